@@ -1,0 +1,1 @@
+"""Everything that uses Ray: the movers and the verifier group."""

@@ -1,0 +1,37 @@
+"""Where an array's bytes are."""
+
+import math
+from typing import NamedTuple
+
+from reshard.dtypes import SIZE
+
+
+class Blob(NamedTuple):
+    path: str
+    offset: int
+    length: int  # from the first element to the end of the last; for an item, the whole item
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None = None  # in elements; None when row-major
+    item: bool = False  # a torch zip of its own, whose header says where the elements are and how they lie
+    version: str | None = None
+    store: int = 0  # which of a job's inputs holds it
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * SIZE[self.dtype]
+
+
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size
+    return tuple(reversed(strides))
+
+
+def whole_numbers(values: object) -> tuple[int, ...]:
+    """A shape, offset or stride from a file. Raises ValueError for anything else."""
+    if not isinstance(values, list | tuple) or not all(type(value) is int and value >= 0 for value in values):
+        raise ValueError("a shape or an offset is not a list of whole numbers")
+    return tuple(values)

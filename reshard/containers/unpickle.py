@@ -1,0 +1,121 @@
+"""Read a pickle as data. Nothing that it names is imported or called."""
+
+import collections
+import gc
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from reshard.containers.blob import whole_numbers
+from reshard.dtypes import FROM_STORAGE, FROM_TORCH
+from reshard.errors import InputError
+
+
+class Inert:
+    """Stands for an instance of a class that the pickle names, and keeps what it was given."""
+
+    qualname = ""
+    args: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Inert":
+        made = object.__new__(cls)
+        if args:
+            made.args = args
+        return made
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Subclasses of dict and list are filled through these."""
+
+    def extend(self, values: Any) -> None:
+        pass
+
+    def append(self, value: Any) -> None:
+        pass
+
+
+class Storage(NamedTuple):
+    key: str
+    dtype: str
+
+
+class Tensor(NamedTuple):
+    """A saved tensor: a view of one of the archive's records."""
+
+    key: str
+    dtype: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def loads(data: bytes | bytearray | memoryview, name: str) -> Any:
+    """The pickle's value. A class or function becomes a subclass of Inert, and a tensor a Tensor."""
+    collecting = gc.isenabled()
+    gc.disable()  # a large index loads four times as fast
+    try:
+        return _Reader(io.BytesIO(data)).load()
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise InputError(f"{name} holds a damaged pickle ({type(error).__name__}). Copy the file again.") from error
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def fields(value: Any) -> dict[str, Any]:
+    """The attributes of an unpickled object, or the items of a dict. Empty for anything else."""
+    if isinstance(value, Inert):
+        value = value.state
+    return value if isinstance(value, dict) else {}
+
+
+def qualname(value: Any) -> str:
+    """The dotted name of an unpickled class, or of an instance's class."""
+    inert = isinstance(value, Inert) or (isinstance(value, type) and issubclass(value, Inert))
+    return str(value.qualname) if inert else ""
+
+
+def torch_dtype(value: Any) -> str | None:
+    return FROM_TORCH.get(qualname(value).removeprefix("torch."))
+
+
+def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Tensor:
+    dtype = (torch_dtype(rest[2]) or qualname(rest[2]) if len(rest) > 2 else None) or storage.dtype
+    if not isinstance(storage, Storage) or len(shape) != len(strides):
+        raise ValueError("not a tensor")
+    return Tensor(storage.key, dtype, whole_numbers([offset])[0], whole_numbers(shape), whole_numbers(strides))
+
+
+_KNOWN: dict[str, Callable[..., Any]] = {
+    "collections.OrderedDict": collections.OrderedDict,
+    "collections.defaultdict": lambda *args: {},
+    "torch.Size": lambda sizes: whole_numbers(sizes),
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_tensor_v3": _tensor,
+    "torch._utils._rebuild_parameter": lambda tensor, *rest: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *rest: tensor,
+    "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, args, state: rebuild(*args),
+}
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, encoding="latin1")
+        self._classes: dict[str, Any] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        dotted = f"{module}.{name}"
+        if dotted not in self._classes:
+            # Made afresh for each pickle, since a pickle can set attributes on what it is handed.
+            known = _KNOWN.get(dotted)
+            made = (lambda *args: known(*args)) if known else type("Inert", (Inert,), {"qualname": dotted})
+            self._classes[dotted] = made
+        return self._classes[dotted]
+
+    def persistent_load(self, pid: Any) -> Storage:
+        kind = qualname(pid[1]).rpartition(".")[2]
+        return Storage(str(pid[2]), "uint8" if kind == "UntypedStorage" else FROM_STORAGE.get(kind, kind))

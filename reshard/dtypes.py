@@ -1,0 +1,50 @@
+"""Element types, under the short names that reshard uses and the names that each file format uses."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Values = NDArray[Any]
+
+
+class DType(NamedTuple):
+    size: int
+    torch: str
+    safetensors: str
+    storage: str | None  # torch's typed storage class; newer types have none
+
+
+DTYPES = {
+    "fp64": DType(8, "float64", "F64", "DoubleStorage"),
+    "fp32": DType(4, "float32", "F32", "FloatStorage"),
+    "bf16": DType(2, "bfloat16", "BF16", "BFloat16Storage"),
+    "fp16": DType(2, "float16", "F16", "HalfStorage"),
+    "fp8": DType(1, "float8_e4m3fn", "F8_E4M3", None),
+    "fp8_e5m2": DType(1, "float8_e5m2", "F8_E5M2", None),
+    "e8m0": DType(1, "float8_e8m0fnu", "F8_E8M0", None),
+    "int64": DType(8, "int64", "I64", "LongStorage"),
+    "int32": DType(4, "int32", "I32", "IntStorage"),
+    "int16": DType(2, "int16", "I16", "ShortStorage"),
+    "int8": DType(1, "int8", "I8", "CharStorage"),
+    "uint8": DType(1, "uint8", "U8", "ByteStorage"),
+    "bool": DType(1, "bool", "BOOL", "BoolStorage"),
+}
+SIZE = {name: dtype.size for name, dtype in DTYPES.items()}
+FROM_TORCH = {dtype.torch: name for name, dtype in DTYPES.items()}
+FROM_SAFETENSORS = {dtype.safetensors: name for name, dtype in DTYPES.items()}
+FROM_STORAGE = {dtype.storage: name for name, dtype in DTYPES.items() if dtype.storage}
+PLAIN_FLOATS = ("bf16", "fp16", "fp32", "fp64")
+
+# Movers hold every element as an unsigned integer, so that a copy cannot alter a NaN.
+BITS: dict[str, np.dtype[Any]] = {name: np.dtype(f"<u{size}") for name, size in SIZE.items()}
+
+
+@functools.cache
+def numeric(dtype: str) -> np.dtype[Any]:
+    """The numpy type that gives the bits their value."""
+    import ml_dtypes  # slow to import, and a plain copy never needs it
+
+    name = DTYPES[dtype].torch
+    return np.dtype(getattr(ml_dtypes, name, name))

@@ -1,0 +1,18 @@
+"""What a forward check is told about a checkpoint. Nothing here comes from reshard's weight tables."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from reshard.layout import Layout
+from reshard.storage import Store
+
+
+@dataclass(frozen=True)
+class Side:
+    format: str  # "hf", "megatron" (torch_dist), "megatron-legacy" or "nanotron"
+    store: Store  # the folder that holds the weights: for Megatron, the iteration's
+    layout: Layout  # the layout to run: as saved, or as the user asked
+    config: Mapping[str, Any]  # the Hugging Face config.json: its own, or that of --like, or one made from its args
+    side_files: Mapping[str, bytes]  # tokenizer, chat template and so on, by their Hugging Face names
+    megatron_args: Mapping[str, Any]  # the architecture under Megatron-LM's argument names, as `reshard args` gives it

@@ -1,0 +1,169 @@
+"""Parallel layouts, and which layers each pipeline stage holds."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from reshard.errors import InputError
+
+MAX_LAYOUT_LENGTH = 100_000
+
+
+class Stage(NamedTuple):
+    """One model chunk: what a pipeline rank holds in one virtual stage."""
+
+    pp: int
+    vpp: int
+    layers: range
+    embedding: bool
+    output: bool
+    mtp: bool
+
+
+@dataclass(frozen=True)
+class Layout:
+    tp: int = 1
+    pp: int = 1
+    vpp: int = 1
+    ep: int = 1
+    etp: int = 0  # 0 follows tp
+    first_stage_layers: int | None = None
+    last_stage_layers: int | None = None
+    count_embedding: bool = False
+    count_loss: bool = False
+    pipeline_layout: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "etp", self.etp or self.tp)
+        for name in ("tp", "pp", "vpp", "ep", "etp"):
+            if getattr(self, name) < 1:
+                raise InputError(f"--{name} is {getattr(self, name)}. Give a whole number of 1 or more.")
+        uneven = self.first_stage_layers is not None or self.last_stage_layers is not None
+        if uneven + (self.count_embedding or self.count_loss) + (self.pipeline_layout is not None) > 1:
+            raise InputError(
+                "Megatron takes one way of placing layers at a time. Give --pipeline-layout, or "
+                "--first-stage-layers and --last-stage-layers, or --count-embedding and --count-loss."
+            )
+        if self.pipeline_layout is not None:
+            chunks = len(expand(self.pipeline_layout))
+            if chunks % self.pp or self.vpp not in (1, chunks // self.pp):
+                raise InputError(
+                    f"--pipeline-layout has {chunks} stages, which --pp {self.pp} and --vpp {self.vpp} do not give. "
+                    f"Use --pp {chunks}, or a divisor of it."
+                )
+            object.__setattr__(self, "vpp", chunks // self.pp)
+
+    @property
+    def stage_ranks(self) -> int:
+        """The fewest ranks that one pipeline stage needs."""
+        ranks = self.tp
+        while ranks % (self.ep * self.etp):
+            ranks += self.tp
+        return ranks
+
+    @property
+    def world_size(self) -> int:
+        return self.pp * self.stage_ranks
+
+    def __str__(self) -> str:
+        sizes = {"TP": self.tp, "PP": self.pp, "VPP": self.vpp, "EP": self.ep}
+        words = [f"{name}{size}" for name, size in sizes.items() if size > 1] or ["TP1"]
+        return " x ".join(words + [f"ETP{self.etp}"] * (self.etp != self.tp))
+
+    def stages(self, layers: int, mtp_layers: int = 0) -> list[Stage]:
+        """The chunks in the order that a token passes through them."""
+        if self.vpp > 1 and self.pp == 1:
+            raise InputError(f"--vpp {self.vpp} needs a pipeline. Give --pp 2 or more, or leave --vpp out.")
+        last = self.pp * self.vpp - 1
+        mtp_chunk = last
+        if self.pipeline_layout is None:
+            counts = self._counts(layers)
+        else:
+            chunks = expand(self.pipeline_layout)
+            _check_order(chunks, layers, mtp_layers)
+            counts = [chunk.count("t") for chunk in chunks]
+            mtp_chunk = next((i for i, chunk in enumerate(chunks) if "m" in chunk), last)
+        stages, start = [], 0
+        for i, count in enumerate(counts):
+            held = range(start, start + count)
+            stages.append(Stage(i % self.pp, i // self.pp, held, i == 0, i == last, mtp_layers > 0 and i == mtp_chunk))
+            start += count
+        return stages
+
+    def _counts(self, layers: int) -> list[int]:
+        refusal = InputError(
+            f"{layers} layers cannot be placed on {self.pp} pipeline stages"
+            f"{f' of {self.vpp} virtual stages each' if self.vpp > 1 else ''} in this way. {self._remedy(layers)}"
+        )
+        named = {0: self.first_stage_layers, self.pp - 1: self.last_stage_layers}
+        if self.pp == 1 and {self.first_stage_layers, self.last_stage_layers} - {None, layers}:
+            raise refusal
+        fixed = {stage: count for stage, count in named.items() if count is not None}
+        rest = layers + self.count_embedding + self.count_loss - sum(fixed.values())
+        others = self.pp - len(fixed)
+        if any(count < 1 for count in fixed.values()) or (rest % others or rest <= 0 if others else rest):
+            raise refusal
+        by_rank = [fixed.get(stage, rest // max(others, 1)) for stage in range(self.pp)]
+        if any(count % self.vpp for count in by_rank):
+            raise refusal
+        counts = [count // self.vpp for count in by_rank] * self.vpp
+        counts[0] -= self.count_embedding
+        counts[-1] -= self.count_loss
+        return counts
+
+    def _remedy(self, layers: int) -> str:
+        chunks = self.pp * self.vpp
+        if layers % chunks == 0:
+            return f"Use --pp {self.pp} with no other placement flag."
+        even = nearest(self.pp, [n for n in range(1, layers + 1) if layers % (n * self.vpp) == 0])
+        fallback = f", or --pp {even}" if even else ""
+        middle = -(-layers // chunks)
+        ends = layers - middle * (chunks - 2)
+        if self.vpp == 1 and ends >= 2:
+            return f"Add --first-stage-layers {ends - ends // 2} --last-stage-layers {ends // 2}{fallback}."
+        counts = [layers // chunks + (i < layers % chunks) for i in range(chunks)]
+        return f"Add --pipeline-layout '{layout_string(counts)}'{fallback}."
+
+
+def nearest(wanted: int, legal: list[int]) -> str:
+    """The legal values on each side of the wanted one, as text."""
+    around = [n for n in legal if n < wanted][-1:] + [n for n in legal if n > wanted][:1]
+    return " or ".join(map(str, around))
+
+
+def layout_string(counts: list[int], mtp_layers: int = 0, mtp_chunk: int = -1) -> str:
+    """Megatron's notation for these numbers of layers a chunk."""
+    chunks = [f"t*{count}" if count > 2 else "t" * count for count in counts]
+    chunks[mtp_chunk] += "m" * mtp_layers
+    return "E" + "|".join(chunks) + "L"
+
+
+def expand(text: str) -> list[str]:
+    """A pipeline layout string as one string of E, t, m and L for each chunk."""
+    flat = re.sub(r"[,\s\\]", "", text)
+    bad = InputError(
+        f"The pipeline layout {text[:80]!r} cannot be read. Write stages of E (embedding), t (layer), m (MTP) and "
+        "L (loss), separated by |, with x*n or (...)*n to repeat: 'Et*3|(tt|)*2,tL'."
+    )
+    term = r"(?:\(([EtmL|]+)\)|([EtmL|]))(?:\*(\d{1,5}))?"
+    if len(flat) > MAX_LAYOUT_LENGTH or not re.fullmatch(f"(?:{term})+", flat):
+        raise bad
+    terms = [(group or letter, int(times or 1)) for group, letter, times in re.findall(term, flat)]
+    if sum(len(body) * times for body, times in terms) > MAX_LAYOUT_LENGTH:
+        raise bad
+    return "".join(body * times for body, times in terms).split("|")
+
+
+def _check_order(chunks: list[str], layers: int, mtp_layers: int) -> None:
+    flat = "".join(chunks)
+    if flat.count("t") != layers or flat.count("m") != mtp_layers:
+        raise InputError(
+            f"The pipeline layout has {flat.count('t')} layers (t) and {flat.count('m')} MTP layers (m), but the "
+            f"model has {layers} and {mtp_layers}. Change the layout to match."
+        )
+    ordered = flat == f"E{'t' * layers}{'m' * mtp_layers}L" and "E" in chunks[0] and "L" in chunks[-1]
+    if not ordered or sum("m" in chunk for chunk in chunks) > 1:
+        raise InputError(
+            "The pipeline layout is out of order. Put E first in the first stage, then the layers, then all MTP "
+            "layers in one stage, and L last in the last stage."
+        )

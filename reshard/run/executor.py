@@ -1,0 +1,63 @@
+"""How tasks are handed out, and the executor that runs them on threads."""
+
+import itertools
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from typing import Self, TypeVar
+
+from reshard.run.worker import LANES, Setup, Task, Worker
+
+T = TypeVar("T")
+MAX_LOCAL_WORKERS = 8  # threads share one interpreter, which stops scaling about here
+
+
+class Executor(ABC):
+    name: str
+    workers: int
+
+    @abstractmethod
+    def run(self, tasks: Iterable[Task[T]]) -> Iterator[tuple[int, T]]:
+        """Each task's position and result, as it finishes. Takes tasks lazily, and raises the first failure."""
+
+    @abstractmethod
+    def on_every_node(self, task: Task[T]) -> dict[str, T]:
+        """The task's result on each machine that has a worker, by the machine's name."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop the workers. No task is still writing when this returns."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class LocalExecutor(Executor):
+    name = "local"
+
+    def __init__(self, setup: Setup, workers: int | None = None) -> None:
+        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self.workers = workers or min(cpus, MAX_LOCAL_WORKERS)
+        self._worker = Worker(setup)
+        self._threads = ThreadPoolExecutor(self.workers * LANES, "mover")
+
+    def run(self, tasks: Iterable[Task[T]]) -> Iterator[tuple[int, T]]:
+        waiting = enumerate(tasks)
+        running = {}
+        while True:
+            for position, task in itertools.islice(waiting, self.workers * LANES + 1 - len(running)):
+                running[self._threads.submit(task.run, self._worker)] = position
+            if not running:
+                return
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                yield running.pop(future), future.result()
+
+    def on_every_node(self, task: Task[T]) -> dict[str, T]:
+        return {"this machine": task.run(self._worker)}
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)

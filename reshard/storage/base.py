@@ -1,0 +1,90 @@
+"""What reshard asks of a place that holds files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from reshard.errors import InputError, StorageError
+
+
+class FileInfo(NamedTuple):
+    size: int
+    version: str  # changes when the file does: an ETag, or a modification time
+
+
+class UploadGoneError(StorageError):
+    """The store no longer knows the upload: it was completed, aborted or has expired."""
+
+
+class Store(ABC):
+    """A folder, local or remote. Paths are relative to it. A store can be pickled and used from many threads."""
+
+    url: str
+    side = "checkpoint"  # "source" or "target", for messages
+    remote = True  # whether requests are slow enough to be worth overlapping
+    equal_parts = False  # whether every part of a file but the last must be the same size
+
+    @abstractmethod
+    def child(self, folder: str) -> "Store":
+        """The store of a folder below this one, or of the one above for '..'."""
+
+    @abstractmethod
+    def files(self) -> dict[str, FileInfo]:
+        """Every file below the folder. Empty if there is no such folder."""
+
+    @abstractmethod
+    def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
+        """Fill the buffer, or raise. With a version, raise if the file has changed."""
+
+    @abstractmethod
+    def get(self, path: str) -> bytes | None:
+        """A whole file, or None if there is none."""
+
+    @abstractmethod
+    def put(self, path: str, data: bytes | memoryview) -> None:
+        """Write a whole file, so that no reader sees a part of it."""
+
+    @abstractmethod
+    def create(self, path: str, data: bytes) -> bool:
+        """Write a whole file only if there is none. Of two racing callers, one gets False."""
+
+    @abstractmethod
+    def delete(self, path: str) -> None:
+        """Remove a file if it is there."""
+
+    @abstractmethod
+    def begin(self, path: str, size: int) -> str:
+        """Start a file that is written in parts, and return the upload's id."""
+
+    @abstractmethod
+    def write_part(self, path: str, upload: str, number: int, offset: int, data: memoryview) -> str:
+        """Write one part, numbered from 1, and return its tag."""
+
+    @abstractmethod
+    def finish(self, path: str, upload: str, tags: Sequence[str]) -> None:
+        """Join the parts."""
+
+    @abstractmethod
+    def abort(self, path: str, upload: str) -> None:
+        """Give up an upload, if it is still open."""
+
+    def open_uploads(self, path: str) -> list[str]:
+        """The ids of this file's unfinished uploads, where the store keeps any."""
+        return []
+
+    def read(self, path: str, offset: int, size: int, version: str | None = None) -> bytearray:
+        data = bytearray(size)
+        if size:
+            self.read_into(path, offset, memoryview(data), version)
+        return data
+
+    def name(self, path: str) -> str:
+        """A file's full name, for messages."""
+        return f"{self.url}/{path}"
+
+
+def safe_path(path: object, named_by: str) -> str:
+    """A file name taken from a checkpoint, which must stay inside that checkpoint."""
+    if not isinstance(path, str) or "\0" in path or "\\" in path or {"", ".", ".."} & set(path.split("/")):
+        raise InputError(f"{named_by} names the file {path!r}, which is outside the checkpoint. Do not trust it.")
+    return path

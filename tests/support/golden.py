@@ -1,0 +1,14 @@
+"""Checkpoints that the real frameworks wrote. tests/golden/README.md says how."""
+
+import tarfile
+from pathlib import Path
+
+ARCHIVES = Path(__file__).parents[1] / "golden"
+NAMES = sorted(path.name.removesuffix(".tar.xz") for path in ARCHIVES.glob("*.tar.xz"))
+
+
+def unpack(name, folder):
+    """A fresh copy of one checkpoint below the folder, which the test may damage."""
+    with tarfile.open(ARCHIVES / f"{name}.tar.xz") as archive:
+        archive.extractall(folder / name, filter="data")
+    return folder / name
