@@ -6,6 +6,7 @@ from typing import Any
 
 from reshard.storage.base import FileInfo, Store, safe_path
 from reshard.storage.local import LocalStore
+from reshard.storage.options import refuse_secrets_in
 
 __all__ = ["FileInfo", "Store", "open_store", "safe_path"]
 
@@ -16,6 +17,7 @@ def open_store(location: str | PathLike[str], options: Mapping[str, Any] | None 
     protocol, found, rest = url.partition("://")
     if not found or protocol == "file":
         return LocalStore(rest if found else url)
+    refuse_secrets_in(url)
     if protocol in ("s3", "s3a"):
         from reshard.storage.s3 import S3Store  # s3fs is slow to import
 

@@ -82,6 +82,20 @@ class Store(ABC):
         """A file's full name, for messages."""
         return f"{self.url}/{path}"
 
+    def changed(self, path: str) -> InputError:
+        return InputError(f"{self.name(path)} changed while it was being read. Start again when it is final.")
+
+    def cut_short(self, path: str, end: int) -> InputError:
+        return InputError(f"{self.name(path)} is cut short at byte {end}. Copy it again.")
+
+    def upload_gone(self, path: str) -> UploadGoneError:
+        return UploadGoneError(
+            f"The upload of {self.name(path)} was aborted or has expired. Run the same command again to redo that file."
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.url!r})"
+
 
 def safe_path(path: object, named_by: str) -> str:
     """A file name taken from a checkpoint, which must stay inside that checkpoint."""

@@ -17,7 +17,9 @@ class LocalStore(Store):
         self.url = os.path.abspath(os.path.expanduser(path))
 
     def child(self, folder: str) -> "LocalStore":
-        return LocalStore(self.name(folder))
+        child = LocalStore(self.name(folder))
+        child.side = self.side
+        return child
 
     def files(self) -> dict[str, FileInfo]:
         if os.path.isfile(self.url):
@@ -41,9 +43,9 @@ class LocalStore(Store):
             while done < len(buffer) and (count := os.preadv(file, [buffer[done:]], offset + done)):
                 done += count
             if version is not None and _version(os.fstat(file)) != version:
-                raise InputError(f"{self.name(path)} changed while it was being read. Start again when it is final.")
+                raise self.changed(path)
             if done < len(buffer):
-                raise InputError(f"{self.name(path)} is cut short at byte {offset + done}. Copy it again.")
+                raise self.cut_short(path, offset + done)
 
     def get(self, path: str) -> bytes | None:
         if not os.path.isfile(self.name(path)):
@@ -111,7 +113,8 @@ class LocalStore(Store):
         except OSError as error:
             verb = "read" if flags == os.O_RDONLY else "write"
             remedy = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path and access"
-            raise StorageError(f"Cannot {verb} {self.name(path)}: {error.strerror}. {remedy}.") from error
+            message = f"Cannot {verb} the {self.side} {self.name(path)}: {error.strerror}. {remedy}."
+            raise StorageError(message) from error
 
 
 def _version(status: os.stat_result) -> str:

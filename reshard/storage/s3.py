@@ -1,0 +1,150 @@
+"""A folder in an S3 bucket, or in a store that speaks S3."""
+
+import base64
+import copy
+import hashlib
+import posixpath
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from reshard.errors import InputError
+from reshard.storage.base import FileInfo, Store
+from reshard.storage.options import parse
+from reshard.storage.s3_client import RefusedError, Reply, S3Client
+
+
+class S3Store(Store):
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._bucket, _, folder = url.partition("://")[2].partition("/")
+        if not self._bucket:
+            raise InputError(f"{url} names no bucket. Write s3://bucket/folder.")
+        self._enter(folder)
+        settings = parse(options)
+        equal_parts = settings.pop("equal_parts", None)
+        self._client = S3Client(settings)
+        is_r2 = ".r2.cloudflarestorage.com" in self._client.endpoint
+        self.equal_parts = is_r2 if equal_parts is None else bool(equal_parts)
+
+    def _enter(self, folder: str) -> None:
+        folder = posixpath.normpath(f"/{folder}").strip("/")
+        self._prefix = folder and f"{folder}/"
+        self.url = f"s3://{self._bucket}/{folder}".rstrip("/")
+
+    def child(self, folder: str) -> "S3Store":
+        child = copy.copy(self)
+        child._enter(self._prefix + folder)
+        return child
+
+    def files(self) -> dict[str, FileInfo]:
+        found, page = {}, dict[str, str]()
+        while True:
+            doing = f"list the {self.side} {self.url}"
+            reply = self._client.call(doing, "list_objects_v2", Bucket=self._bucket, Prefix=self._prefix, **page)
+            for item in reply.get("Contents", ()):
+                if not item["Key"].endswith("/"):  # consoles make folders as empty objects
+                    found[item["Key"].removeprefix(self._prefix)] = FileInfo(item["Size"], item["ETag"].strip('"'))
+            if not reply.get("IsTruncated"):
+                return found
+            page = {"ContinuationToken": reply["NextContinuationToken"]}
+
+    def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
+        if not buffer.nbytes:
+            return
+        span, pin = f"bytes={offset}-{offset + buffer.nbytes - 1}", {"IfMatch": f'"{version}"'} if version else {}
+        try:
+            reply = self._call("read", "get_object", path, into=buffer.cast("B"), Range=span, **pin)
+        except RefusedError as error:
+            if error.code == "PreconditionFailed" or (version and error.code == "NoSuchKey"):
+                raise self.changed(path) from None
+            if error.code == "InvalidRange":
+                raise self.cut_short(path, offset) from None
+            raise
+        if version and reply.get("ETag", version).strip('"') != version:  # a store that ignores If-Match
+            raise self.changed(path)
+        if reply["ContentLength"] != buffer.nbytes:
+            raise self.cut_short(path, offset + reply["ContentLength"])
+
+    def get(self, path: str) -> bytes | None:
+        try:
+            return bytes(self._call("read", "get_object", path)["Body"])
+        except RefusedError as error:
+            if error.code == "NoSuchKey":
+                return None
+            raise
+
+    def put(self, path: str, data: bytes | memoryview) -> None:
+        self._call("write", "put_object", path, **_checked(data))
+
+    def create(self, path: str, data: bytes) -> bool:
+        try:
+            self._call("write", "put_object", path, IfNoneMatch="*", **_checked(data))
+        except RefusedError as error:
+            if error.code == "PreconditionFailed":
+                return error.repeated and self.get(path) == data
+            raise
+        return True
+
+    def delete(self, path: str) -> None:
+        self._call("delete", "delete_object", path)
+
+    def begin(self, path: str, size: int) -> str:
+        return str(self._call("write", "create_multipart_upload", path, ChecksumAlgorithm="CRC32")["UploadId"])
+
+    def write_part(self, path: str, upload: str, number: int, offset: int, data: memoryview) -> str:
+        body = _checked(data)
+        try:
+            reply = self._call("write", "upload_part", path, UploadId=upload, PartNumber=number, **body)
+        except RefusedError as error:
+            raise (self.upload_gone(path) if error.code == "NoSuchUpload" else error) from None
+        return " ".join((reply["ETag"].strip('"'), body["ChecksumCRC32"]))
+
+    def finish(self, path: str, upload: str, tags: Sequence[str]) -> None:
+        parts = [
+            {"PartNumber": number, "ETag": f'"{etag}"', "ChecksumCRC32": crc}
+            for number, (etag, _, crc) in enumerate((tag.partition(" ") for tag in tags), 1)
+        ]
+        try:
+            self._call("write", "complete_multipart_upload", path, UploadId=upload, MultipartUpload={"Parts": parts})
+        except RefusedError as error:
+            if error.code not in ("NoSuchUpload", "InvalidPart"):
+                raise
+            if not self._is_made_of(path, tags):
+                raise self.upload_gone(path) from None
+
+    def _is_made_of(self, path: str, tags: Sequence[str]) -> bool:
+        """Whether these parts were joined already, by an attempt whose reply was lost."""
+        try:
+            head = self._call("read", "head_object", path, ChecksumMode="ENABLED")
+            etags, crcs = zip(*(tag.split(" ") for tag in tags), strict=True)
+            if whole := head.get("ChecksumCRC32"):
+                return bool(whole.partition("-")[0] == _crc(b"".join(map(base64.b64decode, crcs))))
+            joined = hashlib.md5(bytes.fromhex("".join(etags)), usedforsecurity=False).hexdigest()
+        except (RefusedError, ValueError):
+            return False
+        return bool(head["ETag"].strip('"') == f"{joined}-{len(tags)}")
+
+    def abort(self, path: str, upload: str) -> None:
+        try:
+            self._call("abort an upload to", "abort_multipart_upload", path, UploadId=upload)
+        except RefusedError as error:
+            if error.code != "NoSuchUpload":
+                raise
+
+    def open_uploads(self, path: str) -> list[str]:
+        doing, key = f"list the uploads to the {self.side} {self.name(path)}", self._prefix + path
+        reply = self._client.call(doing, "list_multipart_uploads", Bucket=self._bucket, Prefix=key)
+        return [upload["UploadId"] for upload in reply.get("Uploads", ()) if upload["Key"] == key]
+
+    def _call(self, verb: str, method: str, path: str, **fields: Any) -> Reply:
+        doing = f"{verb} the {self.side} {self.name(path)}"
+        return self._client.call(doing, method, Bucket=self._bucket, Key=self._prefix + path, **fields)
+
+
+def _checked(data: bytes | memoryview) -> dict[str, Any]:
+    return {"Body": memoryview(data).cast("B") if len(data) else b"", "ChecksumCRC32": _crc(data)}
+
+
+def _crc(data: bytes | memoryview) -> str:
+    return base64.b64encode(zlib_ng.crc32(data).to_bytes(4, "big")).decode()

@@ -1,0 +1,200 @@
+"""One S3 request: its credentials, its body, its time limit and its retries."""
+
+import asyncio
+import os
+import re
+import threading
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any
+
+import aiohttp
+import botocore.exceptions as boto
+import s3fs
+from botocore.parsers import ResponseParserError
+from fsspec.asyn import sync
+
+from reshard.errors import InputError, StorageError
+from reshard.storage.options import merged, redact
+from reshard.storage.retry import Patience, TransientError
+
+Reply = dict[str, Any]
+SLICE = 1 << 20
+_CONFIG = {
+    # Signing a body means a SHA-256 of it, which costs more than the rest of a conversion. We send a CRC instead.
+    "s3": {"payload_signing_enabled": False},
+    "request_checksum_calculation": "when_required",
+    "response_checksum_validation": "when_required",
+    "retries": {"total_max_attempts": 1},
+    "max_pool_connections": 64,
+}
+_PASSING = {"SlowDown", "RequestTimeout", "IncompleteBody", "InternalError", "ConditionalRequestConflict"}
+_DAMAGED = {"BadDigest", "XAmzContentChecksumMismatch", "XAmzContentSHA256Mismatch"}
+_EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidTokenId"}
+_FULL = {"XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "507"}
+_BROKEN_LINE = (
+    boto.HTTPClientError,
+    boto.ConnectionError,
+    boto.IncompleteReadError,
+    boto.CredentialRetrievalError,
+    ResponseParserError,
+    aiohttp.ClientError,
+    ConnectionError,
+)
+
+
+class RefusedError(StorageError):
+    """The store answered, and would answer the same again."""
+
+    code = ""
+    repeated = False  # an earlier attempt may have taken effect, with its reply lost
+
+
+class S3Client:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._patience = Patience.take_from(options)
+        timeouts = dict.fromkeys(("connect_timeout", "read_timeout"), self._patience.stall_timeout)
+        self._options = merged({"config_kwargs": _CONFIG | timeouts}, _with_environment(options))
+        self._lock = threading.Lock()
+        self._live: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_patience": self._patience, "_options": self._options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock(), _live=None)
+
+    @property
+    def endpoint(self) -> str:
+        return str(self._options.get("endpoint_url") or self._options.get("client_kwargs", {}).get("endpoint_url", ""))
+
+    def call(self, doing: str, method: str, into: memoryview | None = None, **fields: Any) -> Reply:
+        """The reply. Its body fills `into`, or else comes back as bytes. `doing` completes "Cannot ..."."""
+        attempts = 0
+
+        def attempt() -> Reply:
+            nonlocal attempts
+            attempts += 1
+            filesystem = self._filesystem()
+            try:
+                reply: Reply = sync(filesystem.loop, self._request, filesystem, method, fields, into)
+            except TransientError:
+                raise
+            except Exception as error:
+                raise self._explain(error, doing, filesystem, repeated=attempts > 1) from None
+            return reply
+
+        return self._patience.run(doing, attempt)
+
+    def _filesystem(self) -> Any:
+        with self._lock:
+            if self._live is None:
+                self._live = s3fs.S3FileSystem(**self._options, skip_instance_cache=True)
+                self._live.retries = 1
+            return self._live
+
+    async def _request(self, filesystem: Any, method: str, fields: Reply, into: memoryview | None) -> Reply:
+        seconds, clock = self._patience.stall_timeout, asyncio.get_running_loop().time
+        await filesystem.set_session()
+        async with asyncio.timeout(seconds) as limit:
+            active = True
+
+            def moved() -> None:
+                if active and not limit.expired():
+                    limit.reschedule(clock() + seconds)
+
+            if (body := fields.get("Body")) is not None:
+                fields = fields | {"Body": _Body(body, moved) if len(body) > SLICE else bytearray(body)}
+            try:
+                reply: Reply = await filesystem._call_s3(method, **fields)
+                if (stream := reply.get("Body")) is not None:
+                    try:
+                        size = reply.get("ContentLength", 0)
+                        if into is None:
+                            reply["Body"] = into = memoryview(bytearray(size))
+                        if size == len(into):  # otherwise the caller finds that the object is too short
+                            await _receive(stream, into, moved)
+                    finally:
+                        stream.close()
+            finally:
+                active = False
+        return reply
+
+    def _explain(self, error: Exception, doing: str, filesystem: Any, repeated: bool) -> Exception:
+        if isinstance(error, TimeoutError | boto.ReadTimeoutError):
+            return TransientError(f"no answer for {self._patience.stall_timeout:g} s")
+        if isinstance(error.__cause__, boto.ClientError):  # s3fs folds many codes into one errno
+            error = error.__cause__
+        if not isinstance(error, boto.ClientError):
+            text = redact(str(error), self._options).rstrip(".") or type(error).__name__
+            if isinstance(error, _BROKEN_LINE) and not isinstance(error, boto.SSLError):
+                return TransientError(text)
+            if isinstance(error, TypeError | ValueError | boto.ParamValidationError | boto.ProfileNotFound):
+                return InputError(f"Cannot {doing}: {text}. Check the URL and its storage options.")
+            return StorageError(f"Cannot {doing}: {text}. Check the credentials; a public bucket needs anon=true.")
+        code = str(error.response.get("Error", {}).get("Code"))
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        text = redact(f"{code}, {error.response.get('Error', {}).get('Message')}", self._options).rstrip(".")
+        if code in _EXPIRED:
+            with self._lock:  # a new session looks for credentials afresh
+                self._live = None if self._live is filesystem else self._live
+            return TransientError(f"the credentials have expired and no newer ones were found: {text}")
+        if code not in _FULL and (code in _PASSING | _DAMAGED or status in (408, 429, 500, 502, 503, 504)):
+            return TransientError(text)
+        refusal = RefusedError(f"Cannot {doing}: {text}. {_remedy(code, status)}.")
+        refusal.code, refusal.repeated = code, repeated
+        return refusal
+
+
+class _Body:
+    """Passes for a file with botocore, and hands aiohttp slices of the caller's buffer, uncopied."""
+
+    def __init__(self, data: memoryview, moved: Callable[[], None]) -> None:
+        self._data, self._moved = data, moved
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def read(self, size: int = -1) -> bytes:
+        raise ValueError("payload signing and botocore's own checksums must stay off")
+
+    def seek(self, position: int) -> None:
+        """Every pass starts from the first byte."""
+
+    async def __aiter__(self) -> AsyncIterator[memoryview]:
+        for start in range(0, len(self._data), SLICE):
+            self._moved()
+            yield self._data[start : start + SLICE]
+
+
+async def _receive(stream: Any, buffer: memoryview, moved: Callable[[], None]) -> None:
+    done = 0
+    while chunk := await stream.read(SLICE):
+        buffer[done : done + len(chunk)] = chunk
+        done += len(chunk)
+        moved()
+    if done < len(buffer):
+        raise TransientError(f"the reply ended after {done} of {len(buffer)} bytes")
+
+
+def _remedy(code: str, status: int) -> str:
+    if code == "NoSuchBucket":
+        return "Check the name and the endpoint, or create the bucket: reshard never does"
+    if code in _FULL:
+        return "Free some space, then run the same command again"
+    if status in (401, 403):
+        return "Check this side's keys and the bucket's policy"
+    return "Check the URL and its storage options"
+
+
+def _with_environment(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Fold in the AWS_* variables, since workers on other machines do not inherit the driver's."""
+    given, found = {*options, *options.get("client_kwargs", ())}, dict[str, Any]()
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    if endpoint and "endpoint_url" not in given:
+        found["endpoint_url"] = endpoint
+    if region := options.get("region_name") or os.environ.get("AWS_DEFAULT_REGION") or os.environ.get("AWS_REGION"):
+        found["client_kwargs"] = {"region_name": region}
+    if not any(re.search("^(key|username|anon|profile|session|aws_access_key_id)$", name) for name in given):
+        names = {"key": "AWS_ACCESS_KEY_ID", "secret": "AWS_SECRET_ACCESS_KEY", "token": "AWS_SESSION_TOKEN"}
+        found |= {option: os.environ[name] for option, name in names.items() if os.environ.get(name)}
+    return merged(found, {name: value for name, value in options.items() if name != "region_name"})
