@@ -1,0 +1,216 @@
+"""The executor that pushes tasks to mover actors, and replaces the movers that die."""
+
+import contextlib
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import ray
+
+from actors import cluster, sizing
+from actors.mover import Mover
+from reshard.errors import InputError, ReshardError, StorageError
+from reshard.run.executor import Executor
+from reshard.run.worker import LANES, Setup, Task
+
+T = TypeVar("T")
+WINDOW = LANES + 1  # one task waits in each mover, so that a lane never waits for the driver
+MAX_DEATHS = 5  # of the movers that held one task; more than bad luck explains
+SURVEY_SECONDS = 1.0
+_LOST = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.ObjectLostError)
+log = logging.getLogger("reshard")
+
+
+@dataclass(eq=False)
+class _Seat:
+    actor: Any
+    node: str | None = None  # known once the mover has started
+    checks: int = 0  # how many of the pool's checks it was sent
+    load: int = 0
+
+
+class RayExecutor(Executor):
+    name = "ray"
+
+    def __init__(self, setup: Setup, workers: int | None = None) -> None:
+        self._setup, self._asked = setup, workers
+        self._seats: list[_Seat] = []
+        self._starting: dict[Any, _Seat] = {}
+        self._running: dict[Any, tuple[_Seat, int, Task[Any]]] = {}
+        self._checks: list[Task[object]] = []
+        self._failed_starts = 0
+        self._connection = contextlib.ExitStack()
+        try:
+            self._connection.enter_context(cluster.connect())
+            self._may_grow, self._patience = cluster.may_grow(), cluster.wait_seconds()
+            self._request = sizing.size(cluster.nodes(), setup.memory, workers, self._may_grow)
+            self._staffed_at = time.monotonic()
+            self._survey()
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, tasks: Iterable[Task[T]]) -> Iterator[tuple[int, T]]:
+        while self._running:  # left by a run that failed
+            self._wait(discard=True)
+        waiting, again, deaths = enumerate(tasks), deque[tuple[int, Task[T]]](), Counter[int]()
+        self._staffed_at = time.monotonic()
+        while True:
+            for seat in self._free_places():
+                if (item := again.popleft() if again else next(waiting, None)) is None:
+                    break
+                seat.load += 1
+                self._running[seat.actor.run.remote(item[1])] = (seat, *item)
+            if not self._running and not again:
+                if (item := next(waiting, None)) is None:
+                    return
+                again.append(item)
+            for position, task, result, failure in self._wait():
+                if failure is None:
+                    yield position, result
+                    continue
+                if not isinstance(failure, _LOST):
+                    raise failure
+                deaths[position] += 1
+                if deaths[position] >= MAX_DEATHS:
+                    raise StorageError(
+                        f"{MAX_DEATHS} movers died on the same unit. If the nodes are short of memory, lower "
+                        f"--workers; then run the same command again. Ray says: {_gist(failure)}"
+                    )
+                again.append((position, task))
+
+    def on_every_node(self, task: Task[T]) -> dict[str, T]:
+        """Movers that start later run the task too, before any other: one that raises keeps a bad node out."""
+        self._checks.append(task)
+        results: dict[str, T] = {}
+        grace = None
+        self._staffed_at = time.monotonic()
+        while True:
+            seats = {seat.node: seat for seat in self._seats if seat.node and seat.node not in results}
+            for node, reply in [(node, seat.actor.run.remote(task)) for node, seat in seats.items()]:
+                result, failure = _outcome(reply)
+                if failure is None:
+                    results[node] = result
+                elif isinstance(failure, _LOST):
+                    self._drop(seats[node])
+                else:
+                    raise failure
+            if results:
+                grace = grace or time.monotonic() + 10
+                unseen = {node.id for node in self._nodes.values() if node.cpus} - self._request.avoided - set(results)
+                if not (self._starting and unseen) or time.monotonic() > grace:
+                    return {self._nodes[id].name if id in self._nodes else id: value for id, value in results.items()}
+            self._wait(discard=True)
+
+    def close(self) -> None:
+        with self._connection:
+            seats, self._seats = self._seats, []
+            for seat in seats:
+                ray.kill(seat.actor)
+            # A call that is never served fails only once its actor is gone.
+            if last := [*self._running, *(seat.actor.start.remote(()) for seat in seats if seat.node)]:
+                ray.wait(last, num_returns=len(last), timeout=10)
+            self._running.clear()
+            self._starting.clear()
+
+    def _free_places(self) -> Iterator[_Seat]:
+        """Idle movers first, so that a short job still uses them all."""
+        for load in range(WINDOW):
+            yield from (seat for seat in self._seats if seat.node and seat.load == load)
+
+    def _wait(self, discard: bool = False) -> list[tuple[int, Task[Any], Any, BaseException | None]]:
+        """The tasks that ended within a moment: position, task, result and failure. Tends the pool meanwhile."""
+        if time.monotonic() > self._surveyed_at + SURVEY_SECONDS or len(self._seats) < self._request.movers:
+            self._survey()
+        pending = [*self._starting, *self._running]
+        if not pending:
+            return []
+        ray.wait(pending, timeout=SURVEY_SECONDS)
+        ended = []
+        for reply in ray.wait(pending, num_returns=len(pending), timeout=0)[0]:
+            result, failure = _outcome(reply)
+            if reply in self._starting:
+                self._started(self._starting.pop(reply), result, failure)
+                continue
+            seat, position, task = self._running.pop(reply)
+            seat.load -= 1
+            if isinstance(failure, _LOST) and seat in self._seats:
+                log.warning("A mover was lost; its units go to the others while it is replaced.")
+                self._drop(seat)
+            ended.append((position, task, result, failure))
+        return [] if discard else ended
+
+    def _started(self, seat: _Seat, node: str, failure: BaseException | None) -> None:
+        if failure is None and seat.checks < len(self._checks):
+            self._greet(seat)
+        elif failure is None:
+            self._survey()  # its node may be new
+            seat.node, self._failed_starts = node, 0
+            if node in self._request.avoided:
+                self._drop(seat)
+        elif isinstance(failure, ReshardError):
+            raise failure
+        else:
+            self._drop(seat)
+            self._failed_starts += 1
+            preempted = isinstance(failure, _LOST) and not getattr(failure, "actor_init_failed", False)
+            if not preempted or self._failed_starts > MAX_DEATHS * self._request.movers:
+                raise StorageError(
+                    "A mover could not start. Install the same reshard on every node, or submit the job with "
+                    f"--working-dir and a runtime environment. Ray says: {_gist(failure)}"
+                )
+
+    def _survey(self) -> None:
+        """Ask for movers until the pool fits the cluster as it is now."""
+        self._surveyed_at = now = time.monotonic()
+        self._nodes = {node.id: node for node in cluster.nodes()}
+        with contextlib.suppress(InputError):  # the cluster has shrunk, and its nodes may come back
+            self._request = sizing.size(list(self._nodes.values()), self._setup.memory, self._asked, self._may_grow)
+        self.workers = self._request.movers
+        while len(self._seats) < self._request.movers:
+            self._seats.append(seat := _Seat(self._new_mover()))
+            self._greet(seat)
+        if any(seat.node for seat in self._seats):
+            self._staffed_at = now
+        elif now - self._staffed_at > self._patience:
+            free = ray.available_resources()
+            raise StorageError(
+                f"No mover has started in {self._patience:g} s. Each needs {self._request.cpus:g} CPU and "
+                f"{self._setup.memory >> 20} MiB on one node, and the cluster has {free.get('CPU', 0):g} CPUs and "
+                f"{int(free.get('memory', 0)) >> 20} MiB free. See `ray status`, then add nodes, lower "
+                "--memory-per-worker or raise RESHARD_WAIT_SECONDS, and run the same command again."
+            )
+
+    def _new_mover(self) -> Any:
+        avoided = ",".join(sorted(self._request.avoided))
+        return _RemoteMover.options(
+            num_cpus=self._request.cpus,
+            memory=self._setup.memory,
+            label_selector={"ray.io/node-id": f"!in({avoided})"} if avoided else None,
+        ).remote(self._setup)
+
+    def _greet(self, seat: _Seat) -> None:
+        self._starting[seat.actor.start.remote(self._checks[seat.checks :])] = seat
+        seat.checks = len(self._checks)
+
+    def _drop(self, seat: _Seat) -> None:
+        self._seats.remove(seat)
+        ray.kill(seat.actor)
+
+
+_RemoteMover = ray.remote(max_concurrency=LANES, scheduling_strategy="SPREAD")(Mover)
+
+
+def _outcome(reply: Any) -> tuple[Any, BaseException | None]:
+    try:
+        return ray.get(reply), None
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", None)
+        return None, cause if isinstance(cause, ReshardError) else error
+
+
+def _gist(failure: BaseException) -> str:
+    return str(failure).strip().splitlines()[-1]

@@ -1,0 +1,67 @@
+"""Small tasks for testing executors. They live here so that Ray's workers can import them."""
+
+import os
+import signal
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from reshard.errors import InputError
+
+
+@dataclass
+class Locate:
+    """Where it ran, after a pause."""
+
+    seconds: float = 0
+
+    def run(self, worker):
+        import ray
+
+        time.sleep(self.seconds)
+        context = ray.get_runtime_context()
+        return {
+            "node": context.get_node_id(),
+            "pid": os.getpid(),
+            "resources": context.get_assigned_resources(),
+            "torch": "torch" in sys.modules,
+            "home": sorted(os.listdir(Path.home())),
+        }
+
+
+@dataclass
+class Write:
+    """Writes a file, after killing the first `kills` movers that try."""
+
+    name: str
+    kills: int = 0
+
+    def run(self, worker):
+        store = worker.stores[0]
+        if any(store.create(f"died/{self.name}-{count}", b"") for count in range(self.kills)):
+            os.kill(os.getpid(), signal.SIGKILL)
+        store.put(self.name, self.name.encode())
+        return self.name
+
+
+@dataclass
+class Refuse:
+    """Raises on every node but the listed ones."""
+
+    nodes: tuple = ()
+
+    def run(self, worker):
+        if Locate().run(worker)["node"] not in self.nodes:
+            raise InputError("Not on this node.")
+
+
+@dataclass
+class AppendForever:
+    path: Path
+
+    def run(self, worker):
+        while True:
+            with self.path.open("a") as file:
+                file.write("x")
+            time.sleep(0.001)
