@@ -108,6 +108,7 @@ def _moe_args(arch: Arch) -> dict[str, Any]:
         "moe_router_group_topk": arch.top_groups if arch.groups > 1 else None,
         "moe_router_topk_scaling_factor": arch.routed_scale if arch.routed_scale != 1 else None,
         "moe_router_dtype": "fp32" if arch.score_bias else None,  # bf16 cannot tell the biased scores apart
+        **({"bias_dropout_fusion": False} if arch.mlp_bias else {}),  # grouped experts with biases refuse it
     }
 
 
@@ -123,6 +124,11 @@ def _block_gaps(arch: Arch) -> Iterator[str]:
         )
     if arch.activation not in ("silu", "clamped_glu"):
         yield f"hidden_act is {arch.activation!r}, but Megatron-LM has no flag for that gate and will use SiLU."
+    if arch.kv_rank and not arch.q_rank:
+        yield (
+            "q_lora_rank is null, and megatron-core 0.21 then puts a norm before the query projection that the model "
+            "lacks: use 0.16, or a layer spec without that norm."
+        )
     biases = [arch.qkv_bias, arch.out_bias, arch.mlp_bias] + [arch.router_bias] * bool(arch.moe_layers)
     if any(biases[1:]) and not all(biases):
         yield "Only some linear layers have a bias, but Megatron gives one to all of them, or to q, k and v alone."

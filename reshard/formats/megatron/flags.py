@@ -11,6 +11,7 @@ _NO_FLAG = {"softmax_scale", "beta_fast", "beta_slow", *MULTIPLIERS.values()}
 _WHEN_OFF = {
     "add_bias_linear": "--disable-bias-linear",
     "apply_rope_fusion": "--no-rope-fusion",
+    "bias_dropout_fusion": "--no-bias-dropout-fusion",
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
 }
 _RENAMED = {"virtual_pipeline_model_parallel_size": "num_virtual_stages_per_pipeline_rank"}
@@ -47,6 +48,10 @@ def flags(args: Mapping[str, Any]) -> list[str]:
             words += [flag, ",".join(map(str, value))]
         else:
             words += [flag, _pattern(list(value)) if isinstance(value, list | tuple) else str(value)]
+    # Newer releases group the experts by default. Older ones lack this flag, so it comes only where names depend on it.
+    rank_files = args.get("ckpt_format") == "torch" and args.get("transformer_impl") != "local"
+    if rank_files and args.get("num_experts") and not args.get("moe_grouped_gemm"):
+        words.append("--no-moe-grouped-gemm")
     return words
 
 

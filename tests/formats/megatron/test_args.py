@@ -1,0 +1,92 @@
+"""Whether the arguments are right is judged by Megatron-LM, in tests/oracle. These hold the rest."""
+
+from dataclasses import replace
+
+import pytest
+
+from reshard.formats.megatron.args import layout_args, megatron_args, untranslated
+from reshard.formats.megatron.saved import conflicts, read_arch, read_layout
+from reshard.layout import Layout
+from reshard.model import Arch
+
+DENSE = Arch(layers=4, hidden=24, heads=12, kv_heads=4, head_dim=8, ffn=88, vocab=301, max_positions=64)
+MOE = replace(DENSE, moe_layers=(0, 1, 2, 3), experts=12, top_k=4, expert_ffn=16)
+SIGMOID = replace(MOE, moe_layers=(1, 2, 3), scoring="sigmoid", score_bias=True, groups=3, top_groups=2)
+LATENT = replace(SIGMOID, kv_heads=12, kv_rank=28, q_rank=20, rope_dim=8, v_dim=14, shared_ffn=32, mtp_layers=1)
+YARN = {"rope_type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
+LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+BIASES = {"qkv_bias": True, "out_bias": True, "mlp_bias": True, "router_bias": True}
+
+EXPRESSIBLE = [
+    DENSE,
+    replace(DENSE, kv_heads=12, tied=True, qkv_bias=True, qk_norm=True, rope_fraction=0.5, norm_eps=1e-5),
+    replace(DENSE, rope_scaling=LLAMA3 | {"original_max_position_embeddings": 8192}),
+    replace(DENSE, rope_scaling={"rope_type": "linear", "factor": 4.0}),
+    replace(DENSE, rope_scaling=YARN),
+    replace(DENSE, rope_scaling=YARN | {"attention_factor": 1.25, "beta_fast": 16.0, "truncate": False}),
+    replace(DENSE, window=6, window_layers=(0, 1, 2, 3)),
+    replace(MOE, normalise_top_k=False, shared_ffn=56, shared_gate=True),
+    replace(MOE, **BIASES, sinks=True, window=8, window_layers=(0, 2), activation="clamped_glu", glu_limit=7.0),
+    replace(SIGMOID, routed_scale=2.5),
+    LATENT,
+    replace(LATENT, rope_scaling=YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32, "beta_slow": 1}),
+]
+GAPS = [
+    ("embedding_multiplier", replace(MOE, embedding_scale=12.0)),
+    ("residual_multiplier", replace(MOE, residual_scale=0.22)),
+    ("logits_scaling", replace(MOE, logit_divisor=6.0)),
+    ("softmax_scale", replace(DENSE, attention_scale=0.015625)),
+    ("hidden_act", replace(DENSE, activation="gelu")),
+    ("bias", replace(DENSE, qkv_bias=True, out_bias=True)),
+    ("rope_theta", replace(DENSE, rope_theta=10000.5)),
+    ("high_freq_factor", replace(DENSE, rope_scaling=LLAMA3 | {"high_freq_factor": 1.0})),
+    ("'dynamic'", replace(DENSE, rope_scaling={"rope_type": "dynamic", "factor": 2.0})),
+    ("'longrope'", replace(DENSE, rope_scaling={"rope_type": "longrope", "short_factor": [1.0]})),
+    ("whole numbers", replace(DENSE, rope_scaling={"rope_type": "linear", "factor": 2.5})),
+    ("partial_rotary_factor", replace(DENSE, rope_scaling=YARN, rope_fraction=0.5)),
+    ("'linear'", replace(LATENT, rope_scaling={"rope_type": "linear", "factor": 2.0})),
+    ("beta_fast", replace(LATENT, rope_scaling=YARN | {"beta_fast": 1.0})),
+    ("truncate", replace(LATENT, rope_scaling=YARN | {"truncate": False})),
+    ("q_lora_rank", replace(LATENT, q_rank=0)),
+    ("norm_topk_prob", replace(SIGMOID, normalise_top_k=False)),
+    ("one expert", replace(MOE, top_k=1)),
+    ("best 2, but Megatron by its best 3", replace(SIGMOID, top_k=6)),
+    ("best 1, but Megatron by its best 2", replace(MOE, groups=3, top_groups=2, normalise_top_k=False)),
+]
+
+
+@pytest.mark.parametrize("arch", EXPRESSIBLE)
+def test_what_megatron_can_express_comes_back(arch):
+    assert untranslated(arch) == []
+    assert read_arch(megatron_args(arch)) == arch
+
+
+@pytest.mark.parametrize(("words", "arch"), GAPS, ids=[words for words, _ in GAPS])
+def test_what_it_cannot_is_named_and_is_no_conflict_with_our_own_output(words, arch):
+    [sentence] = untranslated(arch)
+    assert words in sentence
+    assert conflicts(arch, megatron_args(arch)) == []
+
+
+def test_multipliers_are_recorded():
+    arch = replace(MOE, embedding_scale=12.0, residual_scale=0.22, logit_divisor=6.0, attention_scale=0.015625)
+    assert read_arch(megatron_args(arch)) == arch
+
+
+def test_moe_layer_freq_is_a_list_only_with_dense_layers():
+    assert megatron_args(MOE)["moe_layer_freq"] == 1
+    assert megatron_args(SIGMOID)["moe_layer_freq"] == [0, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        Layout(),
+        Layout(tp=4, pp=2, vpp=2, ep=8, etp=1),
+        Layout(pp=4, first_stage_layers=1, last_stage_layers=2),
+        Layout(pp=2, count_embedding=True, count_loss=True),
+        Layout(pp=2, pipeline_layout="Et|tt|tt|L"),
+    ],
+)
+def test_a_layout_comes_back(layout):
+    assert read_layout(layout_args(layout)) == layout
