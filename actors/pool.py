@@ -20,6 +20,7 @@ T = TypeVar("T")
 WINDOW = LANES + 1  # one task waits in each mover, so that a lane never waits for the driver
 MAX_DEATHS = 5  # of the movers that held one task; more than bad luck explains
 SURVEY_SECONDS = 1.0
+STOP_SECONDS = 10.0
 _LOST = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.ObjectLostError)
 log = logging.getLogger("reshard")
 
@@ -108,11 +109,11 @@ class RayExecutor(Executor):
     def close(self) -> None:
         with self._connection:
             seats, self._seats = self._seats, []
+            # A kill takes effect some time after it returns, so busy movers are asked to stop first.
+            if stops := [seat.actor.stop.options(concurrency_group="control").remote() for seat in seats if seat.load]:
+                ray.wait(stops, num_returns=len(stops), timeout=STOP_SECONDS)
             for seat in seats:
                 ray.kill(seat.actor)
-            # A call that is never served fails only once its actor is gone.
-            if last := [*self._running, *(seat.actor.start.remote(()) for seat in seats if seat.node)]:
-                ray.wait(last, num_returns=len(last), timeout=10)
             self._running.clear()
             self._starting.clear()
 
@@ -201,7 +202,7 @@ class RayExecutor(Executor):
         ray.kill(seat.actor)
 
 
-_RemoteMover = ray.remote(max_concurrency=LANES, scheduling_strategy="SPREAD")(Mover)
+_RemoteMover = ray.remote(max_concurrency=LANES, concurrency_groups={"control": 1}, scheduling_strategy="SPREAD")(Mover)
 
 
 def _outcome(reply: Any) -> tuple[Any, BaseException | None]:

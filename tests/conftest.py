@@ -4,8 +4,10 @@ import shutil
 
 import pytest
 
+from tests.support import emulators
 from tests.support.minio import s3_server
 from tests.support.offline import go_offline
+from tests.support.proxy import FaultProxy
 
 go_offline()
 
@@ -24,3 +26,22 @@ def bucket(minio):
     made = minio.new_bucket()
     yield made
     made.empty()
+
+
+@pytest.fixture
+def proxy(minio):
+    """A way to the S3 server that can inject faults. See tests.support.proxy.FaultProxy."""
+    with FaultProxy(minio) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def gcs(tmp_path_factory):
+    with emulators.gcs(tmp_path_factory.mktemp("gcs")) as place:
+        yield place
+
+
+@pytest.fixture(scope="session")
+def azure(tmp_path_factory):
+    with emulators.azure(tmp_path_factory.mktemp("azure")) as place:
+        yield place

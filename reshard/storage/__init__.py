@@ -1,6 +1,7 @@
 """Ranged reads and parallel writes, on local disks and object stores."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from os import PathLike, fspath
 from typing import Any
 
@@ -10,6 +11,13 @@ from reshard.storage.options import refuse_secrets_in
 
 __all__ = ["FileInfo", "Store", "open_store", "safe_path"]
 
+_STORES = {  # by name, because their clients are slow to import
+    **dict.fromkeys(("s3", "s3a"), "s3.S3Store"),
+    **dict.fromkeys(("gs", "gcs"), "gcs.GcsStore"),
+    **dict.fromkeys(("az", "abfs", "abfss"), "azure.AzureStore"),
+    "hf": "hub.HubStore",
+}
+
 
 def open_store(location: str | PathLike[str], options: Mapping[str, Any] | None = None) -> Store:
     """The store for a local path or an fsspec URL."""
@@ -18,10 +26,6 @@ def open_store(location: str | PathLike[str], options: Mapping[str, Any] | None 
     if not found or protocol == "file":
         return LocalStore(rest if found else url)
     refuse_secrets_in(url)
-    if protocol in ("s3", "s3a"):
-        from reshard.storage.s3 import S3Store  # s3fs is slow to import
-
-        return S3Store(url, options or {})
-    from reshard.storage.generic import FsspecStore
-
-    return FsspecStore(url, options or {})
+    module, _, name = _STORES.get(protocol, "generic.FsspecStore").partition(".")
+    store: Store = getattr(import_module(f"{__name__}.{module}"), name)(url, options or {})
+    return store

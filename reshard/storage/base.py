@@ -1,10 +1,13 @@
 """What reshard asks of a place that holds files."""
 
+import contextlib
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from reshard.errors import InputError, StorageError
+from reshard.storage.retry import Patience
 
 
 class FileInfo(NamedTuple):
@@ -23,6 +26,7 @@ class Store(ABC):
     side = "checkpoint"  # "source" or "target", for messages
     remote = True  # whether requests are slow enough to be worth overlapping
     equal_parts = False  # whether every part of a file but the last must be the same size
+    _patience: Patience | None = None  # shared with the stores of its folders
 
     @abstractmethod
     def child(self, folder: str) -> "Store":
@@ -46,7 +50,7 @@ class Store(ABC):
 
     @abstractmethod
     def create(self, path: str, data: bytes) -> bool:
-        """Write a whole file only if there is none. Of two racing callers, one gets False."""
+        """Write a whole file only if there is none. Of two racing callers with different data, one gets False."""
 
     @abstractmethod
     def delete(self, path: str) -> None:
@@ -71,6 +75,16 @@ class Store(ABC):
     def open_uploads(self, path: str) -> list[str]:
         """The ids of this file's unfinished uploads, where the store keeps any."""
         return []
+
+    @contextlib.contextmanager
+    def stopping(self) -> Iterator[None]:
+        """Within this block, requests give up instead of waiting, so that the threads making them end soon."""
+        stopped = self._patience.stopped if self._patience else threading.Event()
+        stopped.set()
+        try:
+            yield
+        finally:
+            stopped.clear()
 
     def read(self, path: str, offset: int, size: int, version: str | None = None) -> bytearray:
         data = bytearray(size)

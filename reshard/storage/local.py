@@ -38,7 +38,7 @@ class LocalStore(Store):
         return found
 
     def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
-        with self._open(path, os.O_RDONLY) as file:
+        with self._open(path, os.O_RDONLY, pinned=version is not None) as file:
             done = 0
             while done < len(buffer) and (count := os.preadv(file, [buffer[done:]], offset + done)):
                 done += count
@@ -101,7 +101,7 @@ class LocalStore(Store):
         """Nothing is held open."""
 
     @contextlib.contextmanager
-    def _open(self, path: str, flags: int) -> Iterator[int]:
+    def _open(self, path: str, flags: int, pinned: bool = False) -> Iterator[int]:
         try:
             if flags & os.O_CREAT:
                 os.makedirs(os.path.dirname(self.name(path)), exist_ok=True)
@@ -111,6 +111,8 @@ class LocalStore(Store):
             finally:
                 os.close(file)
         except OSError as error:
+            if pinned and isinstance(error, FileNotFoundError):
+                raise self.changed(path) from error
             verb = "read" if flags == os.O_RDONLY else "write"
             remedy = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path and access"
             message = f"Cannot {verb} the {self.side} {self.name(path)}: {error.strerror}. {remedy}."

@@ -1,9 +1,9 @@
 """Try a request again when the fault may pass."""
 
 import random
-import time
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 from reshard.errors import InputError, StorageError
@@ -16,11 +16,15 @@ class TransientError(Exception):
     """A fault that another attempt may not meet. The message says what it was."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Patience:
     attempts: int = 10
     backoff: float = 0.25  # seconds before the second attempt, doubled for each one after
     stall_timeout: float = 60.0  # seconds in which a request moves no byte
+    stopped: threading.Event = field(default_factory=threading.Event)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[int, float, float]]:
+        return type(self), (self.attempts, self.backoff, self.stall_timeout)
 
     @classmethod
     def take_from(cls, options: dict[str, Any]) -> Self:
@@ -34,6 +38,8 @@ class Patience:
     def run(self, doing: str, request: Callable[[], T]) -> T:
         attempt = 1
         while True:
+            if self.stopped.is_set():
+                raise StorageError(f"Cannot {doing}: the job is stopping.")
             try:
                 return request()
             except TransientError as error:
@@ -43,5 +49,8 @@ class Patience:
                         "Check the endpoint and the network, then run the same command again."
                     ) from None
             # Jitter keeps workers that were throttled together from coming back together.
-            time.sleep(min(self.backoff * 2 ** min(attempt - 1, 30), LONGEST_PAUSE) * random.uniform(0.25, 1))
+            self._pause(min(self.backoff * 2 ** min(attempt - 1, 30), LONGEST_PAUSE) * random.uniform(0.25, 1))
             attempt += 1
+
+    def _pause(self, seconds: float) -> None:
+        self.stopped.wait(seconds)

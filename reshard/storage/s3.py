@@ -12,6 +12,7 @@ from zlib_ng import zlib_ng
 from reshard.errors import InputError
 from reshard.storage.base import FileInfo, Store
 from reshard.storage.options import parse
+from reshard.storage.retry import Patience
 from reshard.storage.s3_client import RefusedError, Reply, S3Client
 
 
@@ -23,7 +24,8 @@ class S3Store(Store):
         self._enter(folder)
         settings = parse(options)
         equal_parts = settings.pop("equal_parts", None)
-        self._client = S3Client(settings)
+        self._patience = Patience.take_from(settings)
+        self._client = S3Client(settings, self._patience)
         is_r2 = ".r2.cloudflarestorage.com" in self._client.endpoint
         self.equal_parts = is_r2 if equal_parts is None else bool(equal_parts)
 
@@ -38,7 +40,7 @@ class S3Store(Store):
         return child
 
     def files(self) -> dict[str, FileInfo]:
-        found, page = {}, dict[str, str]()
+        found, page = {}, dict[str, Any]()
         while True:
             doing = f"list the {self.side} {self.url}"
             reply = self._client.call(doing, "list_objects_v2", Bucket=self._bucket, Prefix=self._prefix, **page)
@@ -82,7 +84,7 @@ class S3Store(Store):
             self._call("write", "put_object", path, IfNoneMatch="*", **_checked(data))
         except RefusedError as error:
             if error.code == "PreconditionFailed":
-                return error.repeated and self.get(path) == data
+                return self.get(path) == data  # our own first attempt, if its reply was lost
             raise
         return True
 

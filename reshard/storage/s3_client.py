@@ -1,8 +1,8 @@
 """One S3 request: its credentials, its body, its time limit and its retries."""
 
 import asyncio
+import concurrent.futures
 import os
-import re
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
@@ -11,7 +11,6 @@ import aiohttp
 import botocore.exceptions as boto
 import s3fs
 from botocore.parsers import ResponseParserError
-from fsspec.asyn import sync
 
 from reshard.errors import InputError, StorageError
 from reshard.storage.options import merged, redact
@@ -46,12 +45,11 @@ class RefusedError(StorageError):
     """The store answered, and would answer the same again."""
 
     code = ""
-    repeated = False  # an earlier attempt may have taken effect, with its reply lost
 
 
 class S3Client:
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._patience = Patience.take_from(options)
+    def __init__(self, options: dict[str, Any], patience: Patience) -> None:
+        self._patience = patience
         timeouts = dict.fromkeys(("connect_timeout", "read_timeout"), self._patience.stall_timeout)
         self._options = merged({"config_kwargs": _CONFIG | timeouts}, _with_environment(options))
         self._lock = threading.Lock()
@@ -69,19 +67,21 @@ class S3Client:
 
     def call(self, doing: str, method: str, into: memoryview | None = None, **fields: Any) -> Reply:
         """The reply. Its body fills `into`, or else comes back as bytes. `doing` completes "Cannot ..."."""
-        attempts = 0
 
         def attempt() -> Reply:
-            nonlocal attempts
-            attempts += 1
             filesystem = self._filesystem()
+            request = asyncio.run_coroutine_threadsafe(self._request(filesystem, method, fields, into), filesystem.loop)
             try:
-                reply: Reply = sync(filesystem.loop, self._request, filesystem, method, fields, into)
+                while not self._patience.stopped.is_set():
+                    if concurrent.futures.wait([request], timeout=0.2).done:
+                        return request.result()
+                raise TransientError("the job is stopping")
             except TransientError:
                 raise
             except Exception as error:
-                raise self._explain(error, doing, filesystem, repeated=attempts > 1) from None
-            return reply
+                raise self._explain(error, doing, filesystem) from None
+            finally:
+                request.cancel()
 
         return self._patience.run(doing, attempt)
 
@@ -119,7 +119,7 @@ class S3Client:
                 active = False
         return reply
 
-    def _explain(self, error: Exception, doing: str, filesystem: Any, repeated: bool) -> Exception:
+    def _explain(self, error: Exception, doing: str, filesystem: Any) -> Exception:
         if isinstance(error, TimeoutError | boto.ReadTimeoutError):
             return TransientError(f"no answer for {self._patience.stall_timeout:g} s")
         if isinstance(error.__cause__, boto.ClientError):  # s3fs folds many codes into one errno
@@ -141,7 +141,7 @@ class S3Client:
         if code not in _FULL and (code in _PASSING | _DAMAGED or status in (408, 429, 500, 502, 503, 504)):
             return TransientError(text)
         refusal = RefusedError(f"Cannot {doing}: {text}. {_remedy(code, status)}.")
-        refusal.code, refusal.repeated = code, repeated
+        refusal.code = code
         return refusal
 
 
@@ -194,7 +194,8 @@ def _with_environment(options: Mapping[str, Any]) -> dict[str, Any]:
         found["endpoint_url"] = endpoint
     if region := options.get("region_name") or os.environ.get("AWS_DEFAULT_REGION") or os.environ.get("AWS_REGION"):
         found["client_kwargs"] = {"region_name": region}
-    if not any(re.search("^(key|username|anon|profile|session|aws_access_key_id)$", name) for name in given):
+    chosen = given & {"key", "username", "anon", "profile", "session", "aws_access_key_id"}
+    if os.environ.get("AWS_ACCESS_KEY_ID") and not chosen:
         names = {"key": "AWS_ACCESS_KEY_ID", "secret": "AWS_SECRET_ACCESS_KEY", "token": "AWS_SESSION_TOKEN"}
         found |= {option: os.environ[name] for option, name in names.items() if os.environ.get(name)}
     return merged(found, {name: value for name, value in options.items() if name != "region_name"})

@@ -57,11 +57,11 @@ class Refuse:
 
 
 @dataclass
-class AppendForever:
+class AppendSlowly:
     path: Path
 
     def run(self, worker):
-        while True:
+        for _ in range(1000):
             with self.path.open("a") as file:
                 file.write("x")
             time.sleep(0.001)

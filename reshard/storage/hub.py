@@ -1,0 +1,142 @@
+"""A model on the Hugging Face Hub, read by ranges at one commit, with no local copy."""
+
+import copy
+import http.client
+import json
+import os
+import posixpath
+import re
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, TypeVar
+from urllib.parse import quote, unquote, urlsplit
+
+from reshard.errors import InputError, StorageError
+from reshard.storage.base import FileInfo, Store
+from reshard.storage.options import parse, redact
+from reshard.storage.retry import Patience, TransientError
+
+T = TypeVar("T")
+_URL = re.compile(r"hf://(?P<model>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<folder>.*))?")
+
+
+class HubStore(Store):
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        from huggingface_hub import constants, get_token
+
+        if not (parts := _URL.fullmatch(url)):
+            raise InputError(f"{url} names no model. Write hf://org/model, or hf://org/model@revision.")
+        settings = parse(options)
+        self._patience: Patience = Patience.take_from(settings)
+        self._endpoint = (settings.pop("endpoint", None) or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip(
+            "/"
+        )
+        self._token = settings.pop("token", None) or get_token()
+        if settings:
+            raise InputError(f"hf:// has no option {next(iter(settings))!r}. It takes token and endpoint.")
+        if constants.HF_HUB_OFFLINE and urlsplit(self._endpoint).hostname not in ("127.0.0.1", "localhost", "::1"):
+            raise InputError(f"HF_HUB_OFFLINE is set, so {url} cannot be read. Unset it, or give a local folder.")
+        self._model = parts["model"]
+        self._redirects: dict[str, str] = {}
+        revision = quote(unquote(parts["revision"] or "main"), safe="")
+        try:
+            self._commit = str(self._ask(url, f"revision/{revision}")[0]["sha"])
+            self._files = {
+                entry["path"]: FileInfo(int(entry["size"]), entry.get("oid") or self._commit)
+                for page in self._ask(url, f"tree/{self._commit}?recursive=true")
+                for entry in page
+                if entry["type"] == "file"
+            }
+        except (ValueError, KeyError, TypeError):
+            raise StorageError(f"The Hub's reply for {url} is not a list of files. Check HF_ENDPOINT.") from None
+        self._enter(parts["folder"] or "")
+
+    def _ask(self, about: str, question: str) -> list[Any]:
+        """Every page of an answer from the Hub's API."""
+        pages, url = [], f"{self._endpoint}/api/models/{self._model}/{question}"
+        while True:
+            page, links = self._fetch(f"read {about}", url, {}, lambda reply: (reply.read(), reply.headers["Link"]))
+            pages.append(json.loads(page))
+            if not (following := re.search(r'<(https?://[^>]+)>; *rel="next"', links or "")):
+                return pages
+            url = following[1]
+
+    def _enter(self, folder: str) -> None:
+        folder = posixpath.normpath(f"/{folder}").strip("/")
+        self._prefix = folder and f"{folder}/"
+        self.url = f"hf://{self._model}@{self._commit}/{folder}".rstrip("/")
+
+    def child(self, folder: str) -> "HubStore":
+        child = copy.copy(self)
+        child._enter(self._prefix + folder)
+        return child
+
+    def files(self) -> dict[str, FileInfo]:
+        return {path[len(self._prefix) :]: info for path, info in self._files.items() if path.startswith(self._prefix)}
+
+    def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
+        """The commit pins the version."""
+        size, end = self._files.get(self._prefix + path, FileInfo(0, "")).size, offset + len(buffer)
+        if end > size:
+            raise self.cut_short(path, size)
+
+        def receive(reply: http.client.HTTPResponse) -> None:
+            if not reply.headers.get("Content-Range", "").startswith(f"bytes {offset}-") and offset:
+                raise StorageError(f"The server of {self.name(path)} ignores byte ranges. Download the model first.")
+            done = 0
+            while done < len(buffer) and (count := reply.readinto(buffer[done:])):
+                done += count
+            if done < len(buffer):
+                raise TransientError(f"the reply ended after {done} of {len(buffer)} bytes")
+
+        if buffer:
+            url = f"{self._endpoint}/{self._model}/resolve/{self._commit}/{quote(self._prefix + path)}"
+            self._fetch(f"read the {self.side} {self.name(path)}", url, {"Range": f"bytes={offset}-{end - 1}"}, receive)
+
+    def get(self, path: str) -> bytes | None:
+        info = self._files.get(self._prefix + path)
+        return None if info is None else bytes(self.read(path, 0, info.size))
+
+    def _fetch(self, doing: str, url: str, headers: dict[str, str], receive: Callable[[Any], T]) -> T:
+        def attempt() -> T:
+            # The Hub limits how often a file may be resolved, so its answer is reused until that stops working.
+            direct = self._redirects.get(url, url)
+            request = urllib.request.Request(direct, headers={"User-Agent": "reshard", **headers})
+            if self._token and direct.startswith(f"{self._endpoint}/"):
+                request.add_unredirected_header("Authorization", f"Bearer {self._token}")
+            try:
+                with _OPENER.open(request, timeout=self._patience.stall_timeout) as reply:
+                    self._redirects[url] = reply.url
+                    return receive(reply)
+            except urllib.error.HTTPError as error:
+                error.close()
+                self._redirects.pop(url, None)
+                if direct != url or error.code in (408, 429) or error.code >= 500:
+                    raise TransientError(f"HTTP {error.code}") from None
+                raise InputError(
+                    f"Cannot {doing}: HTTP {error.code}. Check the name and the revision; "
+                    "a private or gated model needs HF_TOKEN."
+                ) from None
+            except (OSError, http.client.HTTPException) as error:
+                raise TransientError(redact(str(error), {"token": self._token})) from None
+
+        return self._patience.run(doing, attempt)
+
+    def _read_only(self, *arguments: object, **named: object) -> NoReturn:
+        raise InputError(f"{self.url} is read only. Convert to a folder or a bucket, then use `hf upload`.")
+
+    put = create = delete = begin = write_part = finish = abort = _read_only
+
+
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    """The token follows a redirect within the Hub, and never one to its CDN."""
+
+    def redirect_request(self, req: Any, *arguments: Any, **named: Any) -> urllib.request.Request | None:
+        new = super().redirect_request(req, *arguments, **named)
+        if new and urlsplit(new.full_url)[:2] == urlsplit(req.full_url)[:2] and req.has_header("Authorization"):
+            new.add_unredirected_header("Authorization", req.get_header("Authorization"))
+        return new
+
+
+_OPENER = urllib.request.build_opener(_Redirects)

@@ -1,0 +1,63 @@
+import pickle
+
+import pytest
+
+from reshard.errors import InputError
+from reshard.storage import open_store
+from reshard.storage.options import parse, redact
+
+
+def test_text_becomes_values_but_keys_stay_text():
+    typed = {
+        "anon": "False",
+        "key": "12345",
+        "secret": "true",
+        "stall_timeout": "1.5",
+        "client_kwargs": '{"verify": false}',
+        "client_kwargs.region_name": "7",
+        "config_kwargs.s3.addressing_style": "path",
+    }
+    assert parse(typed) == {
+        "anon": False,
+        "key": "12345",
+        "secret": "true",
+        "stall_timeout": 1.5,
+        "client_kwargs": {"verify": False, "region_name": "7"},
+        "config_kwargs": {"s3": {"addressing_style": "path"}},
+    }
+
+
+@pytest.mark.parametrize(
+    ("url", "options", "says"),
+    [
+        ("s3://", {}, "names no bucket"),
+        ("s3://b", {"client_kwargs": '{"aws_secret_access_key": hunter22'}, "not valid JSON"),
+        ("s3://b", {"attempts": "many"}, "above zero"),
+        ("s3://me:hunter22@b/x", {}, "--src-option"),
+        ("az://c/x?sig=hunter22", {}, "--src-option"),
+        ("nonesuch://x", {}, "Protocol not known"),
+        ("hf://model", {}, "hf://org/model"),
+    ],
+)
+def test_bad_locations_are_refused_without_repeating_secrets(url, options, says):
+    with pytest.raises(InputError, match=says) as refusal:
+        open_store(url, options)
+    assert "hunter22" not in str(refusal.value)
+
+
+def test_secrets_are_cut_from_other_peoples_messages():
+    options = {"client_kwargs": {"aws_secret_access_key": "hunter22"}, "connection_string": "A=b;AccountKey=swordfish;"}
+    text = redact("hunter22 swordfish http://me:pass@host/path?sig=abc failed", options)
+    assert text == "*** *** http://***@host/path failed"
+
+
+def test_a_store_shows_only_its_url():
+    store = pickle.loads(pickle.dumps(open_store("s3a://bucket//a/b/", {"key": "me", "secret": "hunter22"})))
+    assert repr(store) == "S3Store('s3://bucket/a/b')"
+
+
+def test_equal_parts_are_automatic_for_r2():
+    r2 = {"endpoint_url": "https://account.r2.cloudflarestorage.com"}  # opening a store sends nothing
+    assert open_store("s3://b", r2).child("x").equal_parts
+    assert open_store("s3://b", {"equal_parts": "true"}).equal_parts
+    assert not open_store("s3://b").equal_parts
