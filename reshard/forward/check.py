@@ -1,0 +1,160 @@
+"""The forward check: which passes run, and in what order."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+from reshard.dtypes import Values
+from reshard.errors import InputError
+from reshard.forward import compare, layers, sizing, tolerance
+from reshard.forward.group import Group
+from reshard.forward.outcome import Outcome, Ran
+from reshard.forward.records import Finding, Logits, Precision, Run
+from reshard.forward.request import Side
+from reshard.forward.session import Session
+
+DTYPES = ("fp32", "bf16")
+LOG_SECONDS = 10
+
+
+def check(
+    group: Group, a: Side, b: Side, dtype: str, prompt: str | None, log: Callable[[str], None], whole_model: bool = True
+) -> dict[str, Any]:
+    """Compare b, run in `dtype`, with a, run in fp32."""
+    capacity = group.capacity()
+    runs = sizing.plan_check(a, capacity), sizing.plan_check(b, capacity)._replace(dtype=dtype)
+    session = Session(group, max(run.ranks for run in runs), capacity.gpus > 0)
+    outcome = Outcome(session.device, session.backend, dtype, session.first("prompt", (a, b), prompt))
+    checker = _Checker(session, (a, b), runs, outcome, log)
+    with tempfile.TemporaryDirectory(prefix="reshard-forward-") as folder:
+        ran = checker.compare_layers(layers.Tape(folder))
+    if not ran or outcome.problems:
+        outcome.whole_skipped = "the checkpoints did not load as the same model"
+    elif whole_model:
+        checker.compare_whole()
+    outcome.peak_rank_bytes = max(peak for _, _, peak in session.everywhere("machine").values())
+    return outcome.as_dict()
+
+
+def require_dtype(dtype: str) -> None:
+    if dtype not in DTYPES:
+        raise InputError(f"A model cannot be run in {dtype!r}. Use {' or '.join(DTYPES)}.")
+
+
+class _Checker:
+    def __init__(
+        self,
+        session: Session,
+        sides: tuple[Side, Side],
+        runs: tuple[Run, Run],
+        out: Outcome,
+        log: Callable[[str], None],
+    ) -> None:
+        self._session, self._out, self._log = session, out, log
+        self._sides = dict(zip(("reference", "target"), zip(sides, runs, strict=True), strict=True))
+        self._shortfall: str | None = None
+
+    def compare_layers(self, tape: layers.Tape) -> bool:
+        session, out = self._session, self._out
+        a, run = self._sides["reference"]
+        if not self._open("reference"):
+            return False
+        ours = session.surveys[0]
+        out.outline = ours.outline
+        layers.trace(session, out.prompt.ids, tape, a.format == "hf", self._progress("Reference"))
+        self._collect("reference")
+        if not self._open("target"):
+            return False
+        theirs = session.surveys[0]
+        for name, want, got in zip(ours.outline._fields, ours.outline, theirs.outline, strict=True):
+            if want != got:
+                message = (
+                    f"The models differ in {name.replace('_', ' ')}: {want} in the reference, {got} in the target."
+                )
+                out.problems.append(Finding(None, "architecture", None, message))
+                return False
+        every = range(-1, ours.outline.layers + 1)
+        errors = layers.replay(session, tape, every, False, self._progress("Target"))
+        self._collect("target")
+        noises = {}
+        if doubtful := tolerance.above_floor(errors):
+            session.open(a, run._replace(dtype=out.dtype, rounding=_rounding(ours.precision, theirs.precision)))
+            noises = layers.replay(session, tape, doubtful, True, self._progress("Noise"))
+        out.measures = list(tolerance.measures(errors, noises))
+        return True
+
+    def compare_whole(self) -> None:
+        out = self._out
+        if self._shortfall:
+            out.whole_skipped = self._shortfall
+            return
+        self._log("Running both models whole")
+        want = self._run_whole("reference", {})
+        if want is None:
+            return
+        # Noise tips near ties between experts, and the logits would then differ for no fault. Routers that have
+        # passed their own check follow the reference on those tokens.
+        sound = all(measure.ok for measure in out.measures)
+        got = self._run_whole("target", want.routing if sound else {})
+        if got is None:
+            return
+        assert got.values is not None and want.values is not None
+        start = out.prompt.answer
+        answer = slice(start - 1, -1) if start else None  # the rows that predict the answer's tokens
+        out.whole = {
+            "all": compare.logit_errors(got.values, want.values),
+            "answer": compare.logit_errors(got.values[answer], want.values[answer]) if answer else None,
+            "tolerance": tolerance.whole_model(out.measures),
+            "rerouted": sum(got.rerouted.values()),
+        }
+
+    def _open(self, role: str) -> bool:
+        side, run = self._sides[role]
+        problems = self._session.open(side, run)
+        surveys = self._session.surveys.values()
+        spec = max((survey.spec for survey in surveys), key=len)
+        self._out.ran[role] = ran = Ran(side.format, spec, run.layout, side.layout, run.ranks)
+        self._log(f"{role.capitalize()}: {ran}, on {self._session.device}")
+        self._out.unexercised += [f"{note} ({role})" for survey in surveys for note in survey.unexercised]
+        self._report(role, problems)
+        self._shortfall = self._shortfall or self._session.shortfall()
+        return not problems
+
+    def _collect(self, role: str) -> None:
+        for problems, flags in self._session.call("remarks").values():
+            self._report(role, problems)
+            self._out.flags.update(dict.fromkeys((role, flag) for flag in flags))
+
+    def _report(self, role: str, problems: list[Finding]) -> None:
+        self._out.problems += [p._replace(message=f"The {role} does not load. {p.message}") for p in problems]
+
+    def _run_whole(self, role: str, routing: dict[int, Values]) -> Logits | None:
+        side, run = self._sides[role]
+        self._session.open(side, run if side.format in sizing.MEGATRON else run._replace(ranks=1))
+        if problems := [problem for problem in self._session.call("load_whole").values() if problem]:
+            self._report(role, problems[:1])
+            self._out.whole_skipped = f"the {role} did not load"
+            return None
+        parts = self._session.call("logits", self._out.prompt.ids, routing).values()
+        return Logits(
+            next(part.values for part in parts if part.values is not None),
+            {layer: weights for part in parts for layer, weights in part.routing.items()},
+            {layer: count for part in parts for layer, count in part.rerouted.items()},
+        )
+
+    def _progress(self, label: str) -> Callable[[int, int], None]:
+        last = time.monotonic()
+
+        def report(done: int, total: int) -> None:
+            nonlocal last
+            if time.monotonic() - last > LOG_SECONDS:
+                last = time.monotonic()
+                self._log(f"{label}: {done} of {total} steps")
+
+        return report
+
+
+def _rounding(reference: Precision, target: Precision) -> Precision:
+    """Two checkpoints that are quantised alike should hold the same values, so that buys no tolerance."""
+    return target._replace(quantised=None) if target.quantised == reference.quantised else target

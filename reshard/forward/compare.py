@@ -1,0 +1,102 @@
+"""How far one side's activations are from the reference's."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from reshard.dtypes import Values
+from reshard.forward.records import UNCHOSEN, Errors, Trace, Trial
+
+# These have a row for each entry of the vocabulary, and one wrong row must not be averaged away.
+VOCABULARY_MODULES = ("embedding", "output")
+
+
+def trace_errors(got: Trace, want: Trace) -> Errors:
+    errors = Errors()
+    for name, values in got.modules.items():
+        if name not in want.modules:  # Transformer Engine fuses some norms, which leaves nothing to compare
+            continue
+        rows = row_errors(values, want.modules[name])
+        if name in VOCABULARY_MODULES:
+            errors.modules[name] = float(rows.max())
+            errors.details[name] = f"The worst row is that of token {rows.argmax()}."
+        else:
+            errors.modules[name] = _rms(rows)
+    if got.trial and want.trial:
+        errors.modules["routing"], errors.details["routing"] = _routing_error(got.trial, want.trial)
+    for expert, values in got.experts.items():
+        errors.experts[expert] = error = _rms(row_errors(values, want.experts[expert]))
+        if error > 0.3:
+            nearest, twin = min((_rms(row_errors(values, other)), number) for number, other in want.experts.items())
+            if nearest < error / 4:
+                errors.twins[expert] = twin
+    return errors
+
+
+def worst(parts: Iterable[Errors]) -> Errors:
+    """The largest error of any rank. Ranks that hold copies of a weight each answer for their own."""
+    merged = Errors()
+    for part in parts:
+        for name, error in part.modules.items():
+            if error > merged.modules.get(name, -1):
+                merged.modules[name], merged.details[name] = error, part.details.get(name, "")
+        for expert, error in part.experts.items():
+            merged.experts[expert] = max(error, merged.experts.get(expert, 0))
+        merged.twins |= part.twins
+    return merged
+
+
+def row_errors(got: Values, want: Values) -> Values:
+    """Each row's error over its size. A row near zero is measured against the usual row, and NaN is infinitely far."""
+    with np.errstate(all="ignore"):
+        sizes = _norms(want)
+        finite = sizes[np.isfinite(sizes)]
+        least = max(0.1 * float(np.median(finite)) if finite.size else 0, 1e-30)
+        errors: Values = _norms(got - want) / np.maximum(sizes, least)
+    return np.where(np.isfinite(errors), errors, np.inf)
+
+
+def logit_errors(got: Values, want: Values) -> dict[str, Any]:
+    with np.errstate(all="ignore"):
+        gaps = np.abs(got - want)
+        divergences = []
+        for ours, theirs in zip(got, want, strict=True):  # a row at a time, since this is in fp64
+            log_q, log_p = _log_softmax(ours), _log_softmax(theirs)
+            divergences.append(np.exp(log_p) @ (log_p - log_q))
+        return {
+            "tokens": len(want),
+            "mean_error": float(gaps.mean()),
+            "max_error": float(gaps.max()),
+            "relative_error": _rms(row_errors(got, want)),
+            "kl": float(np.maximum(np.mean(divergences), 0)),
+            "top1": float(np.mean(got.argmax(-1) == want.argmax(-1))),
+        }
+
+
+def _routing_error(got: Trial, want: Trial) -> tuple[float, str]:
+    ours, theirs = got.weights[want.firm], want.weights[want.firm]
+    moved = (ours == UNCHOSEN) != (theirs == UNCHOSEN)
+    if moved.any():
+        return 1.0, (
+            f"Given the same router logits, {moved.any(1).sum()} of {len(moved)} rows with a clear margin choose "
+            f"other experts; expert {moved.sum(0).argmax()} gains or loses the most."
+        )
+    error = row_errors(np.maximum(ours, 0), np.maximum(theirs, 0)).max(initial=0)
+    return float(error), "The same experts are chosen, with other weights."
+
+
+def _norms(rows: Values) -> Values:
+    norms: Values = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+    return norms
+
+
+def _rms(values: Values) -> float:
+    return math.hypot(*values) / math.sqrt(len(values))
+
+
+def _log_softmax(row: Values) -> Values:
+    shifted: Values = row.astype(np.float64) - row.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted

@@ -1,0 +1,60 @@
+"""Make a process fit to be a rank, on a GPU or on the CPU. torch is imported only when that is asked for."""
+
+import importlib.util
+import logging
+import os
+import warnings
+from typing import Any
+
+from reshard.forward.group import failure
+
+
+class Host:
+    """Holds one rank, in a local process or a Ray actor."""
+
+    def __init__(self, number: int, gpu: int | None) -> None:
+        self._number, self._gpu = number, gpu
+        self._rank: Any = None
+
+    def call(self, method: str, args: tuple[Any, ...]) -> Any:
+        """The method's result, or the ReshardError for the driver to raise."""
+        try:
+            if self._rank is None:
+                prepare(self._gpu)
+                from reshard.forward.rank import Rank  # imports Megatron, which must follow prepare()
+
+                self._rank = Rank(self._number, self._gpu)
+            return getattr(self._rank, method)(*args)
+        except Exception as error:
+            return failure(self._number, error)
+
+
+def count_gpus() -> int:
+    import torch
+
+    return int(torch.cuda.device_count())  # asks the driver, and does not start CUDA
+
+
+def prepare(gpu: int | None) -> None:
+    os.environ.update(TORCHDYNAMO_DISABLE="1", NVIDIA_TF32_OVERRIDE="0", TOKENIZERS_PARALLELISM="false")
+    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_OFFLINE="1")
+    warnings.simplefilter("ignore")  # every rank would list the optional kernels that Megatron lacks
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    import torch
+
+    from reshard.forward import cpu
+
+    torch.set_grad_enabled(False)
+    if gpu is None:
+        cpu.install()
+    else:
+        torch.cuda.set_device(gpu)
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        cpu.backport_python()
+        if not has_transformer_engine():
+            cpu.repair_missing_transformer_engine()
+    warnings.simplefilter("ignore")  # again, since imports add filters of their own
+
+
+def has_transformer_engine() -> bool:
+    return importlib.util.find_spec("transformer_engine") is not None

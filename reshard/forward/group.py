@@ -1,0 +1,78 @@
+"""A group of ranks, as the driver sees it. Local processes and Ray actors both provide this."""
+
+import os
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from reshard.errors import ReshardError, StorageError
+
+RANK_BYTES = 500 << 20  # torch, Megatron and transformers, before any weight
+RANKS_PER_CORE = 8
+MEMORY_SHARE = 0.6  # of what is free: the rest is for activations, and for whatever else runs here
+
+Call = tuple[str, tuple[Any, ...]]  # a method of reshard.forward.rank.Rank, and its arguments
+
+
+class Capacity(NamedTuple):
+    """The most that a group could be given."""
+
+    gpus: int
+    cpus: float
+    memory: int
+    machines: int = 1
+
+
+class Group(Protocol):
+    def capacity(self) -> Capacity: ...
+
+    def start(self, size: int) -> int:
+        """Have at least this many ranks, each on a GPU of its own if the capacity has any. Returns how many."""
+
+    def meeting_point(self) -> str:
+        """An address, not used before, at which the ranks can form a process group."""
+
+    def run(self, calls: Mapping[int, Call]) -> dict[int, Any]:
+        """Make one call on each of these ranks at once. If one fails, all ranks are stopped and it is raised."""
+
+
+def failure(rank: int, error: BaseException) -> ReshardError:
+    """A rank's exception, in a form that the driver can unpickle and report."""
+    if isinstance(error, ReshardError):
+        return error
+    frames = traceback.extract_tb(error.__traceback__)[-3:]
+    place = " < ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in reversed(frames))
+    return StorageError(
+        f"Rank {rank} of the forward run failed, and the others were stopped: {type(error).__name__}: "
+        f"{str(error)[:500]} (at {place}). If a node or a link failed, run the command again."
+    )
+
+
+def died(rank: int) -> StorageError:
+    return StorageError(
+        f"Rank {rank} of the forward run died, and the others were stopped. The usual cause is too little memory: "
+        "free some, or use a larger machine, and run the command again."
+    )
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def free_memory() -> int:
+    """What this machine, or the container that we are in, can still give."""
+    try:
+        free = _field("/proc/meminfo", "MemAvailable:") << 10
+    except (OSError, ValueError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    try:
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        return min(free, limit - _field("/sys/fs/cgroup/memory.stat", "anon"))
+    except (OSError, ValueError):
+        return free
+
+
+def _field(path: str, name: str) -> int:
+    words = Path(path).read_text().split()
+    return int(words[words.index(name) + 1])

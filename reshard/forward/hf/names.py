@@ -1,0 +1,42 @@
+"""Where on disk transformers' in-memory tensors are. The whole-model check leaves this to transformers itself."""
+
+import re
+from collections.abc import Container, Iterator
+
+_GRANITE = {
+    "experts.gate_up_proj": "input_linear.weight",
+    "experts.down_proj": "output_linear.weight",
+    "router.weight": "router.layer.weight",
+}
+_ONE_BY_ONE = {"gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")), "down_proj": (("down_proj",), ("w2",))}
+
+
+def stored_name(name: str, stored: Container[str]) -> str | None:
+    return next((spelling for spelling in _spellings(name) if spelling in stored), None)
+
+
+def expert_names(name: str, expert: int, stored: Container[str]) -> list[str]:
+    """The tensors that make one expert of a fused tensor, top to bottom. Empty if any is missing."""
+    block, _, leaf = name.rpartition(".")
+    for parts in _ONE_BY_ONE.get(leaf, ()):
+        found = [stored_name(f"{block}.{expert}.{part}.weight", stored) for part in parts]
+        if all(found):
+            return [part for part in found if part]
+    return []
+
+
+def is_routed(name: str) -> bool:
+    return ".experts." in name
+
+
+def layer_of(name: str) -> int | None:
+    found = re.match(r"model\.layers\.(\d{1,6})\.", name)
+    return int(found[1]) if found else None
+
+
+def _spellings(name: str) -> Iterator[str]:
+    yield name
+    yield name.replace(".mlp.", ".block_sparse_moe.")
+    for new, old in _GRANITE.items():
+        if name.endswith(f".block_sparse_moe.{new}"):
+            yield name.removesuffix(new) + old

@@ -1,0 +1,1 @@
+"""A Megatron checkpoint, run by megatron-core."""

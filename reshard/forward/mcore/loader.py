@@ -1,0 +1,91 @@
+"""Megatron's and torch's own torch_dist loaders, reading from any store and running nothing that a pickle names."""
+
+import contextlib
+import io
+import pickle
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.core import CheckpointingException
+from megatron.core.dist_checkpointing.mapping import ShardedObject
+from megatron.core.dist_checkpointing.strategies import torch as strategy
+from torch.distributed.checkpoint import CheckpointException, FileSystemReader, filesystem, metadata
+
+from reshard.containers import dcp, unpickle
+from reshard.errors import ReshardError
+from reshard.forward.runner import LoadError, replacing
+from reshard.storage import FileInfo, Store
+
+MARKER = "metadata.json"
+_INDEX_CLASSES = (
+    *(metadata.Metadata, metadata.MetadataIndex, metadata.TensorProperties, metadata._MEM_FORMAT_ENCODING),
+    *(metadata.TensorStorageMetadata, metadata.BytesStorageMetadata, metadata.ChunkStorageMetadata),
+    *(filesystem._StorageInfo, torch.Size, torch.serialization._get_layout),
+)
+_ALLOWED = {f"{value.__module__}.{value.__name__}": value for value in _INDEX_CLASSES}
+_ALLOWED["megatron.core.dist_checkpointing.strategies.torch.MCoreMetadata"] = metadata.Metadata
+
+
+def load(store: Store, files: Mapping[str, FileInfo], chunks: list[Any], requests: list[dict[str, Any]]) -> None:
+    """Every rank must call this. Stored _extra_state is left unread, since Transformer Engine would unpickle it."""
+    state = {
+        f"model{i}": {name: value for name, value in request.items() if not isinstance(value, ShardedObject)}
+        for i, request in enumerate(requests)
+    }
+    reader = _Reader(store, files)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        replacing(strategy, "_get_filesystem_reader", lambda *_, **__: reader),
+    ):
+        # Megatron looks for its marker and the common state in a local folder.
+        if MARKER in files:
+            Path(folder, MARKER).write_bytes(store.read(MARKER, 0, *files[MARKER]))
+        torch.save({}, Path(folder, "common.pt"))
+        try:
+            loaded = dist_checkpointing.load(state, folder)
+            for i, chunk in enumerate(chunks):
+                own = {name: value for name, value in chunk.state_dict().items() if name.endswith("_extra_state")}
+                chunk.load_state_dict(own | loaded.pop(f"model{i}"), strict=True)
+        except CheckpointException as error:  # every rank is told of every rank's failure
+            cause = next(iter(error.failures.values()))[0]
+            if isinstance(cause, ReshardError):
+                raise cause from None
+            raise LoadError(f"Megatron's loader fails with {type(cause).__name__}: {str(cause)[:300]}") from None
+        except (CheckpointingException, TypeError, ValueError) as error:
+            reason = str(error).replace(folder, store.url)[:300]
+            raise LoadError(f"Megatron's loader fails with {type(error).__name__}: {reason}") from error
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        return _ALLOWED.get(f"{module}.{name}") or type("Inert", (unpickle.Inert,), {})
+
+
+class _Reader(FileSystemReader):  # type: ignore[misc]
+    """torch's reader, which opens each chunk with torch.load(weights_only=True)."""
+
+    def __init__(self, store: Store, files: Mapping[str, FileInfo]) -> None:
+        super().__init__(".")
+        self._store, self._files, self.fs = store, files, self
+        self._index: Any = None
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        if self._index is None:
+            self._index = _IndexUnpickler(io.BytesIO(self._store.read(dcp.INDEX, 0, *self._files[dcp.INDEX]))).load()
+        return self._index
+
+    def concat_path(self, folder: Any, path: str) -> str:
+        return path
+
+    @contextlib.contextmanager
+    def create_stream(self, path: str, mode: str) -> Iterator[str]:
+        yield path
+
+    def _slice_file(self, path: str, item: Any) -> io.BytesIO:
+        return io.BytesIO(self._store.read(path, item.offset, item.length, self._files[path].version))

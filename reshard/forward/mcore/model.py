@@ -1,0 +1,180 @@
+"""Build megatron-core's GPTModel from Megatron-LM's arguments, with its weights on the meta device."""
+
+import dataclasses
+import datetime
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
+
+from reshard.errors import InputError
+from reshard.forward.request import Side
+from reshard.forward.runner import place
+from reshard.layout import Layout, expand
+
+_RENAMED = {"num_experts": "num_moe_experts", "norm_epsilon": "layernorm_epsilon"}
+# How to run, which changes neither the keys nor the mathematics.
+_RUN = {
+    "perform_initialization": False,
+    "mtp_num_layers": None,
+    "sequence_parallel": False,
+    "apply_rope_fusion": False,
+    "attention_softmax_in_fp32": True,
+    "moe_token_dispatcher_type": "alltoall",
+    "moe_router_load_balancing_type": "none",
+    "fp16": False,
+}
+# GPTModel reads YaRN's settings from attributes that TransformerConfig does not declare: (argument, default).
+_YARN = {
+    "yarn_rotary_scaling_factor": ("rotary_scaling_factor", 1.0),
+    "yarn_original_max_position_embeddings": ("yarn_original_max_position_embeddings", 4096),
+    "yarn_beta_fast": ("yarn_beta_fast", 32.0),
+    "yarn_beta_slow": ("yarn_beta_slow", 1.0),
+    "yarn_mscale": ("mscale", 1.0),
+    "yarn_mscale_all_dim": ("mscale_all_dim", 0.0),
+    "yarn_correction_range_round_to_int": ("yarn_correction_range_round_to_int", True),
+}
+
+
+def start(layout: Layout, timeout: datetime.timedelta) -> None:
+    minutes = int(timeout.total_seconds() // 60)
+    parallel_state.initialize_model_parallel(
+        **_sizes(layout), distributed_timeout_minutes=minutes, create_gloo_process_groups=False
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+
+def stop() -> None:
+    parallel_state.destroy_model_parallel()
+
+
+def build(side: Side, layout: Layout, dtype: Any, engine: bool = False, grouped: bool = False) -> list[Any]:
+    """This rank's chunks, one for each virtual stage. `engine` selects the Transformer Engine spec."""
+    try:
+        config = _config(side.megatron_args, layout, dtype, engine, grouped)
+        stages = list(range(layout.vpp)) if layout.vpp > 1 else [None]
+        return [_chunk(side, config, stage, engine) for stage in stages]
+    except (AssertionError, ValueError) as error:
+        raise InputError(f"Megatron refuses this model at {layout}: {error}. Choose another layout.") from error
+
+
+def weights(chunk: Any) -> dict[str, Any]:
+    return {name: value for name, value in chunk.state_dict().items() if not name.endswith("_extra_state")}
+
+
+def _sizes(layout: Layout) -> dict[str, int | None]:
+    return {
+        "tensor_model_parallel_size": layout.tp,
+        "pipeline_model_parallel_size": layout.pp,
+        "virtual_pipeline_model_parallel_size": layout.vpp if layout.vpp > 1 else None,
+        "expert_model_parallel_size": layout.ep,
+        "expert_tensor_parallel_size": layout.etp,
+    }
+
+
+def _config(args: Mapping[str, Any], layout: Layout, dtype: Any, engine: bool, grouped: bool) -> Any:
+    kind = MLATransformerConfig if args.get("multi_latent_attention") else TransformerConfig
+    known = {field.name for field in dataclasses.fields(kind)}
+    renamed = {_RENAMED.get(name, name): value for name, value in args.items()}
+    fields = {name: value for name, value in renamed.items() if name in known and value is not None}
+    if kind is MLATransformerConfig:
+        fields["q_lora_rank"] = args.get("q_lora_rank")  # here None is a setting, and not the default
+    if not args.get("group_query_attention"):
+        fields.pop("num_query_groups", None)
+    if "window_size" in fields:
+        fields["window_size"] = tuple(fields["window_size"])
+    placement = layout.pipeline_layout and "|".join(expand(layout.pipeline_layout)).replace("m", "")
+    fields |= _RUN | _sizes(layout)
+    fields |= {
+        "num_layers_in_first_pipeline_stage": layout.first_stage_layers if layout.pp > 1 else None,
+        "num_layers_in_last_pipeline_stage": layout.last_stage_layers if layout.pp > 1 else None,
+        "account_for_embedding_in_pipeline_split": layout.count_embedding,
+        "account_for_loss_in_pipeline_split": layout.count_loss,
+        "pipeline_model_parallel_layout": placement,
+        "gated_linear_unit": bool(args.get("swiglu") or args.get("quick_geglu")),
+        "activation_func": quick_gelu if args.get("quick_geglu") else torch.nn.functional.silu,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "transformer_impl": "transformer_engine" if engine else "local",
+        "moe_grouped_gemm": grouped,
+        "use_cpu_initialization": not engine,
+        "init_model_with_meta_device": engine,
+    }
+    config = kind(**fields)
+    if args.get("position_embedding_type") == "yarn":
+        for attribute, (name, default) in _YARN.items():
+            setattr(config, attribute, args.get(name, default))
+    return config
+
+
+def _chunk(side: Side, config: Any, stage: int | None, engine: bool) -> Any:
+    args, tp = side.megatron_args, config.tensor_model_parallel_size
+    spec = get_gpt_decoder_block_spec(config, engine, normalization=config.normalization, vp_stage=stage)
+    if config.multi_latent_attention and not engine:
+        for layer in spec.layer_specs:
+            layer.submodules.self_attention.submodules.core_attention = _LatentCoreAttention
+    with torch.device("meta"):
+        chunk = _Model(
+            config,
+            spec,
+            -(-max(args.get("padded_vocab_size") or 0, args["vocab_size"]) // tp) * tp,
+            args["max_position_embeddings"],
+            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
+            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
+            share_embeddings_and_output_weights=not args["untie_embeddings_and_output_weights"],
+            position_embedding_type=args["position_embedding_type"],
+            rotary_percent=args.get("rotary_percent", 1.0),
+            rotary_base=args["rotary_base"],
+            rope_scaling=args.get("use_rope_scaling", False),
+            rope_scaling_factor=args.get("rope_scaling_factor", 8.0),
+            seq_len_interpolation_factor=args.get("rotary_seq_len_interpolation_factor"),
+            vp_stage=stage,
+        )
+    for name, tensor in weights(chunk).items():  # some ignore the meta device, and torch's norms the dtype
+        dtype = torch.float32 if name.endswith("expert_bias") else config.params_dtype
+        place(chunk, name, torch.empty(tensor.shape, dtype=dtype, device="meta"))
+    _apply_multipliers(chunk, side.config)
+    if (eps := args.get("attention_latent_norm_epsilon")) and not engine:
+        for name, module in chunk.named_modules():
+            if name.endswith(("q_layernorm", "kv_layernorm")) and not hasattr(config, "attention_latent_norm_epsilon"):
+                module.eps = eps
+    return chunk.eval()
+
+
+def _apply_multipliers(chunk: Any, config: Mapping[str, Any]) -> None:
+    """Granite scales four activations by constants that are in no weight. Megatron has a setting for only one."""
+    scaled = [(layer.self_attention, config.get("residual_multiplier", 1)) for layer in chunk.decoder.layers]
+    scaled += [(layer.mlp, config.get("residual_multiplier", 1)) for layer in chunk.decoder.layers]
+    if chunk.pre_process:
+        scaled.append((chunk.embedding, config.get("embedding_multiplier", 1)))
+    if chunk.post_process:
+        scaled.append((chunk.output_layer, 1 / config.get("logits_scaling", 1)))
+    for module, factor in scaled:
+        if factor != 1:
+            module.register_forward_hook(partial(_scale, factor))
+
+
+def _scale(factor: float, module: Any, args: Any, output: Any) -> Any:
+    if isinstance(output, tuple):
+        return tuple(None if part is None else part * factor for part in output)
+    return output * factor
+
+
+class _Model(GPTModel):  # type: ignore[misc]
+    def setup_embeddings_and_output_layer(self) -> None:
+        """Would copy the first stage's initial embedding to the last. Ours have no values until each is loaded."""
+
+
+class _LatentCoreAttention(DotProductAttention):  # type: ignore[misc]
+    """Latent attention passes two sizes that only Transformer Engine takes. kv_channels stands for the second."""
+
+    def __init__(self, *args: Any, k_channels: Any = None, v_channels: Any = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)

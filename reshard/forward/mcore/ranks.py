@@ -1,0 +1,243 @@
+"""Megatron's mp_rank files, read as data.
+
+At the saved layout each rank reads the one file that Megatron would open for it. At any other, a weight is put
+together from the files that hold it, every copy is compared, and it is cut again.
+"""
+
+import re
+from typing import Any, NamedTuple
+
+import torch
+from megatron.core import parallel_state as mpu
+
+from reshard.containers import torchzip, unpickle
+from reshard.containers.blob import Blob
+from reshard.errors import InputError, some
+from reshard.forward.mcore.source import HEAD, TABLE, Complain, Source, Weight, spellings
+from reshard.forward.records import Finding, Survey
+from reshard.forward.request import Side
+from reshard.forward.tensors import Tensor, list_files, precision_of, read_box, read_whole
+from reshard.layout import Layout
+
+
+class Seat(NamedTuple):
+    """A saved rank's place in its pipeline stage."""
+
+    tp: int
+    ep: int
+    etp: int
+
+
+class Part(NamedTuple):
+    label: str
+    blob: Blob
+    expert: int | None = None  # its index, where one array holds all of a rank's experts
+    transposed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.blob.shape[self.expert is not None :]
+        return shape[::-1] if self.transposed else shape
+
+
+class RankSource(Source):
+    def __init__(self, side: Side, layout: Layout) -> None:
+        self._side, self._saved, self._layout = side, side.layout, layout
+        self._files = list_files(side.store)
+        self._opened: dict[str, dict[str, Blob | None]] = {}
+        self._parts: dict[str, list[list[Part]]] = {}
+        saved, args = self._saved, side.megatron_args
+        self._same = layout == saved
+        self._seats = [Seat(r % saved.tp, r // saved.etp % saved.ep, r % saved.etp) for r in range(saved.stage_ranks)]
+        if self._same:
+            own = mpu.get_tensor_model_parallel_rank(), mpu.get_expert_model_parallel_rank()
+            self._seats = [Seat(*own, mpu.get_expert_tensor_parallel_rank())]
+        self._stages = saved.stages(args["num_layers"], args.get("mtp_num_layers") or 0)
+        self._first = self._open(self._path(Seat(0, 0, 0), 0))
+        self.precision = precision_of((blob.dtype, blob.shape) for blob in self._first.values() if blob)
+
+    def suits_engine(self) -> bool:
+        return any(name.endswith("layer_norm_weight") for name in self._first)
+
+    def survey(self, chunks: list[Any], wanted: list[Weight], survey: Survey) -> None:
+        claimed, renamed = set(), False
+        for weight in wanted:
+            copies: dict[int, list[Part]] = {}
+            for shard, path, names in self._candidates(weight):
+                part = self._find(path, names, weight)
+                if part is None:
+                    fault = f"{path} lacks {names[0]!r}." if path in self._files else f"{path} is missing."
+                    survey.problems.append(Finding(weight.layer, "load", weight.expert, fault))
+                    continue
+                copies.setdefault(shard, []).append(part)
+                claimed.add(part.label)
+                renamed |= not part.label.endswith(f"/{weight.name}")
+                if part.shape not in (shapes := self._stored_shapes(weight)):
+                    fault = f"{part.label!r} has the shape {list(part.shape)}, not {list(shapes[0])}."
+                    survey.problems.append(Finding(weight.layer, "load", weight.expert, fault))
+            self._parts[str(weight)] = [parts for _, parts in sorted(copies.items())]
+        stored = {f"{path}:{name}" for path, names in self._opened.items() for name in names if names[name]}
+        stored = {label for label in stored if not label.endswith("_extra_state")}
+        mtp = {label for label in stored if "/mtp." in label}
+        if self._side.megatron_args.get("mtp_num_layers"):
+            mtp |= {label for label in stored - claimed if label.endswith(TABLE)}
+            survey.unexercised.append("the MTP layers")
+        survey.unclaimed, survey.claimed = stored - mtp - claimed, claimed
+        if not self._same:
+            survey.unexercised.append("the rank files' _extra_state, since they were read at another layout")
+        elif renamed:
+            survey.spec += ", with names from the other spec"
+            survey.unexercised.append("the rank files' _extra_state, which belongs to the other layer spec")
+        else:
+            self._check_extra_state(chunks, survey)
+
+    def fill(self, weight: Weight, out: Tensor, complain: Complain) -> None:
+        shards = self._parts[str(weight)]
+        first, axis = shards[0][0], _split_axis(weight.leaf)
+        if self._same and first.shape == out.shape and first.expert is None:
+            read_box(self._side.store, first.blob, [0] * out.ndim, out)
+            return
+        if axis is None or self._is_whole(weight, first):
+            whole = self._agreed([part for copies in shards for part in copies], complain)
+        elif self._same:  # the local spec splits MLA's down projections, and Transformer Engine does not
+            whole = self._agreed(shards[0], complain)
+            if whole.shape != out.shape:
+                parts = [torch.empty_like(whole, device=out.device) for _ in range(self._layout.tp)]
+                torch.distributed.all_gather(parts, whole.to(out.device), mpu.get_tensor_model_parallel_group())
+                whole = torch.cat(parts)
+        else:
+            pieces = [self._agreed(copies, complain) for copies in shards]
+            halves = 2 if "linear_fc1." in weight.leaf else 1  # each rank has its gate rows, then its up rows
+            whole = torch.cat([piece.chunk(halves)[half] for half in range(halves) for piece in pieces], axis)
+        out.copy_(self._cut(weight, whole, out) if axis is not None and whole.shape != out.shape else whole)
+
+    def _cut(self, weight: Weight, whole: Tensor, out: Tensor) -> Tensor:
+        routed = weight.expert is not None
+        ways = self._layout.etp if routed else self._layout.tp
+        rank = mpu.get_expert_tensor_parallel_rank() if routed else mpu.get_tensor_model_parallel_rank()
+        if weight.name in (TABLE, HEAD):
+            whole = torch.nn.functional.pad(whole, (0, 0, 0, len(out) * ways - len(whole)))
+        halves = whole.chunk(2 if "linear_fc1." in weight.leaf else 1)
+        return torch.cat([half.chunk(ways, _split_axis(weight.leaf))[rank] for half in halves])
+
+    def _agreed(self, copies: list[Part], complain: Complain) -> Tensor:
+        first = self._read(copies[0])
+        for copy in copies[1:]:
+            if not torch.allclose(first, self._read(copy), 0, 0, equal_nan=True):
+                complain(f"{copies[0].label!r} and {copy.label!r} are copies of one weight, but they differ.")
+        return first
+
+    def _read(self, part: Part) -> Tensor:
+        if part.expert is None:
+            return read_whole(self._side.store, part.blob)
+        out = torch.empty(1, *part.blob.shape[1:])
+        read_box(self._side.store, part.blob, [part.expert, 0, 0], out)
+        return out[0].T if part.transposed else out[0]
+
+    def _is_whole(self, weight: Weight, part: Part) -> bool:
+        return "_down_proj." in weight.leaf and part.shape == self._stored_shapes(weight)[-1]
+
+    def _stored_shapes(self, weight: Weight) -> list[tuple[int, ...]]:
+        """The shapes that a file may hold for this weight."""
+        shape, axis, args = list(weight.empty.shape), _split_axis(weight.leaf), self._side.megatron_args
+        if axis is None:
+            return [tuple(shape)]
+        if "_down_proj." in weight.leaf:
+            rows = args["q_lora_rank"] if "_q_" in weight.leaf else args["kv_lora_rank"] + args["qk_pos_emb_head_dim"]
+            return [(rows // self._saved.tp, shape[1]), (rows, shape[1])]
+        ours, theirs = (one.tp if weight.expert is None else one.etp for one in (self._layout, self._saved))
+        shape[axis] = shape[axis] * ours // theirs
+        if weight.name in (TABLE, HEAD):
+            shape[0] = -(-max(args.get("padded_vocab_size") or 0, args["vocab_size"]) // theirs)
+        return [tuple(shape)]
+
+    def _candidates(self, weight: Weight) -> list[tuple[int, str, list[str]]]:
+        """For each file that should hold some of the weight: which shard, the file, and the names to try."""
+        args, stages, name = self._side.megatron_args, self._stages, weight.name
+        if weight.layer is not None:
+            stage = next(stage for stage in stages if weight.layer in stage.layers)
+            pp, vpp, local = stage.pp, stage.vpp, weight.layer - stage.layers.start
+            if self._same:  # then Megatron's own numbering decides
+                pp, vpp, local = mpu.get_pipeline_model_parallel_rank(), weight.chunk, int(name.split(".")[2])
+            prefix = f"{self._chunk(vpp)}decoder.layers.{local}."
+        else:
+            stage = stages[0] if name == TABLE else stages[-1]
+            if args.get("mtp_num_layers") and "final_layernorm" in name:  # it then follows the last layer
+                stage = next(stage for stage in reversed(stages) if stage.layers)
+            pp, prefix = stage.pp, self._chunk(stage.vpp)
+        if weight.expert is None:
+            names = spellings(prefix + weight.leaf)
+            return [(seat.tp, self._path(seat, pp), names) for seat in self._seats] + self._tied_copies(weight)
+        ep, index = divmod(weight.expert, args["num_experts"] // self._saved.ep)
+        names = [
+            f"{prefix}mlp.experts.local_experts.{index}.{weight.leaf}",
+            f"{prefix}mlp.experts.{weight.leaf}{index}",
+        ]
+        return [(seat.etp, self._path(seat, pp), names) for seat in self._seats if seat.ep == ep]
+
+    def _tied_copies(self, weight: Weight) -> list[tuple[int, str, list[str]]]:
+        """With tied embeddings, a saved pipeline has a second copy, which a run without a pipeline must still see."""
+        if weight.name != TABLE or self._layout.pp > 1 or self._saved.pp == 1:
+            return []
+        if self._side.megatron_args["untie_embeddings_and_output_weights"]:
+            return []
+        last = self._stages[-1]
+        names = [self._chunk(last.vpp) + name for name in (HEAD, TABLE)]
+        return [(seat.tp, self._path(seat, last.pp), names) for seat in self._seats]
+
+    def _find(self, path: str, names: list[str], weight: Weight) -> Part | None:
+        stored = self._open(path)
+        if weight.name == HEAD and not self._side.megatron_args["untie_embeddings_and_output_weights"]:
+            names = [*names, names[0].replace(HEAD, TABLE)]
+        for name in names:
+            if blob := stored.get(name):
+                return Part(f"{path}:{name}", blob)
+        if weight.expert is None or not (found := re.fullmatch(r"(.+\.)linear_fc(\d)\.weight(\d+)", names[-1])):
+            return None
+        args = self._side.megatron_args
+        count, hidden = args["num_experts"] // self._saved.ep, args["hidden_size"]
+        if blob := stored.get(name := f"{found[1]}linear_fc{found[2]}.weight"):
+            return Part(f"{path}:{name}", blob, int(found[3])) if blob.shape[0] == count else None
+        if blob := stored.get(name := f"{found[1]}weight{found[2]}"):  # declared as a matrix, but laid out by expert
+            width = torch.Size(blob.shape).numel() // (count * hidden)
+            shape = (count, hidden, width) if found[2] == "1" else (count, width, hidden)
+            return Part(f"{path}:{name}", blob._replace(shape=shape), int(found[3]), transposed=True)
+        return None
+
+    def _check_extra_state(self, chunks: list[Any], survey: Survey) -> None:
+        path = self._path(self._seats[0], mpu.get_pipeline_model_parallel_rank())
+        for index, chunk in enumerate(chunks):
+            names = [self._chunk(index) + name for name in chunk.state_dict()]
+            lacking = [name for name in names if name.endswith("_extra_state") and name not in self._open(path)]
+            if lacking and path in self._files:
+                survey.problems.append(Finding(None, "load", None, f"{path} lacks {some(lacking)}."))
+
+    def _chunk(self, vpp: int) -> str:
+        return f"model{vpp}/" if self._saved.vpp > 1 else "model/"
+
+    def _path(self, seat: Seat, pp: int) -> str:
+        name = f"mp_rank_{seat.tp:02d}" + f"_{pp:03d}" * (self._saved.pp > 1) + f"_{seat.ep:03d}" * (self._saved.ep > 1)
+        return f"{name}/model_optim_rng.pt"
+
+    def _open(self, path: str) -> dict[str, Blob | None]:
+        """A file's entries by 'chunk/name'. What is not a tensor is None."""
+        if path not in self._opened:
+            entries = self._opened[path] = {}
+            if path in self._files:
+                archive = torchzip.read_archive(self._side.store, path, self._files[path])
+                for chunk, state in unpickle.fields(archive.value).items():
+                    for name, value in unpickle.fields(state).items() if re.fullmatch(r"model\d*", str(chunk)) else ():
+                        entries[f"{chunk}/{name}"] = archive.blob(value) if isinstance(value, unpickle.Tensor) else None
+            if any(name.endswith("/language_model") for name in entries):
+                raise InputError(
+                    f"{self._side.store.name(path)} holds a model from before megatron-core, which megatron-core "
+                    "cannot run. Convert it, and check the result against the Hugging Face original."
+                )
+        return self._opened[path]
+
+
+def _split_axis(leaf: str) -> int | None:
+    """The axis that tensor parallelism cuts."""
+    if leaf.endswith(("linear_proj.weight", "linear_fc2.weight")):
+        return 1
+    return None if re.search(r"norm|router\.|gate_weight|(linear_proj|linear_fc2)\.bias", leaf) else 0

@@ -1,0 +1,268 @@
+"""Run megatron-core's layers one at a time, or the whole model through its pipeline schedule."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state as mpu
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+from reshard.dtypes import Values
+from reshard.forward.device import has_transformer_engine
+from reshard.forward.mcore import model as mcore
+from reshard.forward.mcore.dist import DistSource
+from reshard.forward.mcore.ranks import RankSource
+from reshard.forward.mcore.source import HEAD, TABLE, Source, Weight, list_weights
+from reshard.forward.records import EMBEDDING, IGNORED, UNCHOSEN, Logits, Outline, Run, Sample, Survey
+from reshard.forward.request import Side
+from reshard.forward.runner import LoadError, Runner, holding, place, replacing
+from reshard.forward.tap import Tap, steer
+from reshard.forward.tensors import Tensor, from_numpy, oddity, to_numpy
+
+GROUPED_SHARE = 0.3  # of a GPU's memory: grouped GEMM needs all of a rank's experts in a layer at once
+
+
+class MegatronRunner(Runner):
+    def __init__(self, side: Side, run: Run, device: Any) -> None:
+        super().__init__(side, run, device)
+        self._args = side.megatron_args
+        self._source: Source = DistSource(side) if side.format == "megatron" else RankSource(side, run.layout)
+        self._engine, self._grouped = self._choose_spec()
+        self._chunks = mcore.build(side, run.layout, self.dtype, self._engine, self._grouped)
+        self._layers = {
+            layer.layer_number - 1: (chunk, layer) for chunk in self._chunks for layer in chunk.decoder.layers
+        }
+        self._wanted = list_weights(self._chunks)
+        self._by_place: dict[tuple[int | None, int | None], list[Weight]] = {}
+        for weight in self._wanted:
+            self._by_place.setdefault((weight.layer, weight.expert), []).append(weight)
+
+    def survey(self) -> Survey:
+        config = self._chunks[0].config
+        count, experts, pattern = config.num_layers, config.num_moe_experts or 0, config.moe_layer_freq
+        moe = [i for i in range(count) if experts and (pattern[i] if isinstance(pattern, list) else i % pattern == 0)]
+        top_k = config.moe_router_topk if moe else 0
+        outline = Outline(count, config.hidden_size, self._args["vocab_size"], experts, top_k, tuple(moe))
+        steps = [EMBEDDING] * self._chunks[0].pre_process + list(self._layers) + [count] * self._chunks[-1].post_process
+        spec = "Transformer Engine spec" + " with grouped GEMM" * self._grouped if self._engine else "local spec"
+        # Megatron's loader holds each gated layer twice while it joins the halves.
+        size = sum(weight.empty.nbytes * (1 + ("linear_fc1" in weight.leaf)) for weight in self._wanted)
+        survey = Survey(outline, steps, spec, self._source.precision, size)
+        self._source.survey(self._chunks, self._wanted, survey)
+        return survey
+
+    @contextlib.contextmanager
+    def embedding(self) -> Iterator[Callable[[Tensor], Tensor]]:
+        with self._holding(self._ends(TABLE)):
+            yield lambda ids: self._chunks[0].embedding(ids[None], None)[:, 0]
+
+    def layer(self, number: int, hidden: Tensor, tap: Tap, together: bool) -> Tensor:
+        chunk, layer = self._layers[number]
+        rotary = chunk.rotary_pos_emb(len(hidden)) if hasattr(chunk, "rotary_pos_emb") else None
+        watched = {
+            "attention_norm": layer.input_layernorm,
+            "attention": layer.self_attention,
+            "mlp_norm": layer.pre_mlp_layernorm,
+            "mlp": layer.mlp,
+        }
+        with self._holding(self._by_place[number, None]), contextlib.ExitStack() as hooks:
+            for name, module in watched.items():
+                if next(module.parameters(), None) is not None:  # a fused norm leaves an identity in its place
+                    hooks.enter_context(module.register_forward_hook(partial(_watch, tap, name), prepend=True))
+            if hasattr(layer.mlp, "router"):
+                self._watch_experts(number, layer.mlp, tap, hooks)
+            output, _ = layer(
+                hidden_states=hidden[:, None],
+                attention_mask=self._mask(len(hidden)),
+                rotary_pos_emb=rotary[0] if isinstance(rotary, tuple) else rotary,
+            )
+        return output[:, 0]
+
+    def output(self, hidden: Tensor, tap: Tap) -> Tensor:
+        chunk = self._chunks[-1]
+        with self._holding(self._ends("decoder.final_layernorm.weight") + (self._ends(HEAD) or self._ends(TABLE))):
+            normed = tap("final_norm", chunk.decoder.final_layernorm(hidden[:, None]))
+            tied = chunk.shared_embedding_or_output_weight() if chunk.share_embeddings_and_output_weights else None
+            logits, _ = chunk.output_layer(normed, weight=tied, runtime_gather_output=True)
+        return logits[:, 0, : self._args["vocab_size"]]
+
+    def load_whole(self) -> None:
+        tensors = [torch.full_like(weight.empty, torch.nan, device=self.device) for weight in self._wanted]
+        for weight, tensor in zip(self._wanted, tensors, strict=True):
+            place(self._chunks[weight.chunk], weight.name, tensor)
+        faults: list[str] = []
+        if not self._source.load(self._chunks):
+            for weight, tensor in zip(self._wanted, tensors, strict=True):
+                self._source.fill(weight, tensor, faults.append)
+        for weight, tensor in zip(self._wanted, tensors, strict=True):
+            if oddity(tensor) == "not finite":
+                faults.append(
+                    f"{str(weight)!r} holds NaN or infinity after the load: it is stored so, or in part only."
+                )
+        if faults:
+            raise LoadError(faults[0])
+
+    def logits(self, ids: Tensor, routing: Mapping[int, Values]) -> Logits:
+        result = Logits(None, {}, {})
+
+        def watch(number: int, router: Any, args: Any, output: Any) -> Any:
+            weights = _spread(output)
+            result.routing[number] = to_numpy(weights)
+            if number in routing:
+                weights, result.rerouted[number] = steer(weights, from_numpy(routing[number], weights))
+            return _gather(weights, output)
+
+        with contextlib.ExitStack() as hooks:
+            for number, (_, layer) in self._layers.items():
+                if hasattr(layer.mlp, "router"):
+                    hooks.enter_context(layer.mlp.router.register_forward_hook(partial(watch, number)))
+            # The interleaved schedule needs a microbatch for each pipeline rank.
+            outputs = self._schedule([(ids, None)] * (self.run.layout.pp if self.run.layout.vpp > 1 else 1))
+        last = dist.get_rank() == self.run.ranks - 1
+        return result._replace(values=to_numpy(outputs[0][..., : self._args["vocab_size"]]) if last else None)
+
+    def loss(self, batches: Sequence[Sequence[Sample]]) -> float:
+        replicas, pp = mpu.get_data_parallel_world_size(), self.run.layout.pp
+        length, rows = max(len(sample.inputs) for batch in batches for sample in batch), max(map(len, batches))
+        # Replicas exchange tokens with each other's experts, so all take the same steps, on padding if need be.
+        count = -(-len(batches) // (replicas * pp)) * pp
+        ours = [*batches[mpu.get_data_parallel_rank() :: replicas], *[()] * count][:count]
+        padded = [self.pad(batch, length, rows, IGNORED) for batch in ours]
+        with contextlib.ExitStack() as hooks:
+            if self._chunks[-1].post_process:
+                hooks.enter_context(self._chunks[-1].output_layer.register_forward_hook(self._hide_padding))
+            losses = self._schedule([(inputs, labels.clamp(min=0)) for inputs, labels in padded])
+        if not losses or mpu.get_tensor_model_parallel_rank():
+            return 0.0
+        return sum(
+            float(loss[labels != IGNORED].double().sum()) for loss, (_, labels) in zip(losses, padded, strict=True)
+        )
+
+    def _choose_spec(self) -> tuple[bool, bool]:
+        """Whether to use Transformer Engine, and its grouped GEMM. Every rank must decide alike."""
+        if self.device.type != "cuda" or not has_transformer_engine():
+            return False, False
+        args, layout = self._args, self.run.layout
+        experts = 3 * args["hidden_size"] * (args.get("moe_ffn_hidden_size") or 0) * (args.get("num_experts") or 0)
+        room = GROUPED_SHARE * torch.cuda.get_device_properties(self.device).total_memory
+        fits = torch.tensor(
+            int(0 < experts * self.dtype.itemsize / (layout.ep * layout.etp) < room), device=self.device
+        )
+        dist.all_reduce(fits, dist.ReduceOp.MIN)
+        engine = self._source.suits_engine()
+        return engine, engine and bool(fits)
+
+    def _ends(self, name: str) -> list[Weight]:
+        return [weight for weight in self._by_place[None, None] if weight.name == name]
+
+    def _holding(self, weights: list[Weight]) -> contextlib.AbstractContextManager[None]:
+        return holding(self._chunks[weights[0].chunk], ((weight.name, self._fetch(weight)) for weight in weights))
+
+    def _fetch(self, weight: Weight) -> Tensor:
+        out = torch.empty_like(weight.empty, device=self.device)
+        self._source.fill(weight, out, lambda message: self.problem(message, weight.layer, weight.expert))
+        used = out
+        if weight.name in (TABLE, HEAD):  # a rank's share may be all padding, and so rightly zero
+            used = out[: max(0, self._args["vocab_size"] - len(out) * mpu.get_tensor_model_parallel_rank())]
+        self.inspect(str(weight), used, weight.layer, weight.expert)
+        return out
+
+    def _watch_experts(self, number: int, mlp: Any, tap: Tap, hooks: contextlib.ExitStack) -> None:
+        """The prompt goes through Megatron's dispatcher. The probes join it at the door of each expert."""
+        experts = mlp.local_expert_indices
+
+        def fetching(module: Any, held: list[int]) -> None:
+            def forward(*args: Any, **kwargs: Any) -> Any:
+                with self._holding([weight for expert in held for weight in self._by_place[number, expert]]):
+                    return type(module).forward(module, *args, **kwargs)
+
+            hooks.enter_context(replacing(module, "forward", forward))
+
+        def add_probes(module: Any, args: Any) -> Any:
+            hidden, counts, weights = args
+            probes = tap.probes(hidden)
+            sizes[:] = [size for count in counts.tolist() for size in (count, len(probes))]
+            hidden = torch.cat([part for rows in hidden.split(sizes[::2]) for part in (rows, probes)])
+            ones = weights.new_ones(len(probes))
+            weights = torch.cat([part for rows in weights.split(sizes[::2]) for part in (rows, ones)])
+            return hidden, counts + len(probes), weights
+
+        def take_probes(module: Any, args: Any, output: Any) -> Any:
+            parts = output[0].split(sizes)
+            probed = torch.stack(parts[1::2]).float()
+            dist.all_reduce(probed, group=mpu.get_expert_tensor_parallel_group())
+            for expert, rows in zip(experts, probed, strict=True):
+                tap.expert(expert, rows)
+            return torch.cat(parts[::2]), output[1]
+
+        sizes: list[int] = []
+        if self._grouped:
+            fetching(mlp.experts, experts)
+        else:
+            for expert, module in zip(experts, mlp.experts.local_experts, strict=True):
+                fetching(module, [expert])
+        hooks.enter_context(mlp.experts.register_forward_pre_hook(add_probes))
+        hooks.enter_context(mlp.experts.register_forward_hook(take_probes))
+        hooks.enter_context(mlp.router.register_forward_hook(partial(_watch_router, tap)))
+        if mlp.shared_experts is not None:
+            hooks.enter_context(
+                mlp.shared_experts.register_forward_hook(lambda _, __, output: tap.record("shared_expert", output))
+            )
+
+    def _hide_padding(self, module: Any, args: Any, output: Any) -> None:
+        """Rows that only pad the vocabulary would otherwise take a share of the softmax."""
+        logits = output[0]
+        real = self._args["vocab_size"] - logits.shape[-1] * mpu.get_tensor_model_parallel_rank()
+        logits[..., max(real, 0) :] = -1e30
+
+    def _mask(self, length: int) -> Tensor:
+        return None if self._engine else torch.ones(1, 1, length, length, dtype=torch.bool, device=self.device).triu(1)
+
+    def _schedule(self, batches: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+        """On the last stage, each batch's logits; or with labels, the loss of each token."""
+        rows, length = batches[0][0].shape
+        positions, mask = torch.arange(length, device=self.device).expand(rows, length), self._mask(length)
+
+        def step(feed: Iterator[tuple[Tensor, Tensor]], chunk: Any) -> Any:
+            ids, labels = next(feed)
+            output = chunk(ids, positions, mask, labels=labels, runtime_gather_output=labels is None)
+            return output, lambda output, **_: output.clone()
+
+        feeds, many = [iter(batches) for _ in self._chunks], len(self._chunks) > 1
+        outputs = get_forward_backward_func()(
+            forward_step_func=step,
+            data_iterator=feeds if many else feeds[0],
+            model=self._chunks if many else self._chunks[0],
+            num_microbatches=len(batches),
+            seq_length=length,
+            micro_batch_size=rows,
+            forward_only=True,
+            collect_non_loss_data=True,
+        )
+        return list(outputs)
+
+
+def _watch(tap: Tap, name: str, module: Any, args: Any, output: Any) -> Any:
+    if not isinstance(output, tuple):
+        return tap(name, output)
+    values, bias = output
+    return tap(name, values if bias is None else values + bias), None
+
+
+def _watch_router(tap: Tap, router: Any, args: Any, output: Any) -> Any:
+    weights = tap.route(
+        router.gating(args[0]), _spread(output), lambda logits: _spread(router.routing(logits[:, None]))
+    )
+    return _gather(weights, output)
+
+
+def _spread(output: Any) -> Tensor:
+    """A router's (weights, chosen) as one table."""
+    return torch.where(output[1], output[0].float(), UNCHOSEN)
+
+
+def _gather(table: Tensor, like: Any) -> Any:
+    return table.clamp(min=0).to(like[0].dtype), table != UNCHOSEN

@@ -1,0 +1,123 @@
+"""What one rank does when the driver calls."""
+
+import datetime
+import gc
+import resource
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from reshard.dtypes import Values
+from reshard.errors import InputError
+from reshard.forward import compare, prompts
+from reshard.forward.group import cores, free_memory
+from reshard.forward.hf.runner import HfRunner
+from reshard.forward.mcore import model as mcore
+from reshard.forward.mcore.runner import MegatronRunner
+from reshard.forward.records import EMBEDDING, Errors, Finding, Logits, Prompt, Remarks, Run, Sample, Survey, Trace
+from reshard.forward.request import Side
+from reshard.forward.runner import LoadError, Runner
+from reshard.forward.tap import Tap, sketch
+
+RUNNERS: dict[str, type[Runner]] = {"hf": HfRunner, "megatron": MegatronRunner, "megatron-legacy": MegatronRunner}
+TIMEOUT = datetime.timedelta(minutes=20)  # a rank may wait this long for another to fetch its share of a layer
+VOCABULARY_SLICE = 4096
+
+
+class Rank:
+    def __init__(self, number: int, gpu: int | None) -> None:
+        self._number = number
+        self._device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
+        self._joined: Any = None
+        self._runner: Runner
+        self._layers = self._vocabulary = 0
+
+    def machine(self) -> tuple[str, int, int]:
+        """The name of the memory that this rank draws on, what is free of it, and the rank's own peak so far."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+            return f"the GPU of rank {self._number}", torch.cuda.mem_get_info()[0], peak
+        return socket.gethostname(), free_memory(), peak
+
+    def prompt(self, sides: Sequence[Side], text: str | None) -> Prompt:
+        return prompts.make_prompt(sides, text)
+
+    def tokenize(self, side: Side, texts: list[str]) -> list[list[int]]:
+        return prompts.tokenize(side, texts)
+
+    def open(self, side: Side, run: Run, meeting_point: str, neighbours: int) -> Survey | None:
+        """Take up a side. Every rank is told, so that those which the run leaves out drop what they held."""
+        vars(self).pop("_runner", None)
+        gc.collect()
+        if side.format not in RUNNERS:
+            raise InputError(f"A {side.format} checkpoint cannot be run. Convert it to hf or megatron first.")
+        megatron = RUNNERS[side.format] is MegatronRunner
+        if megatron or run.ranks > 1:
+            self._join(run, meeting_point, megatron)
+        if self._number >= run.ranks:
+            return None
+        torch.set_num_threads(max(1, cores() // neighbours))
+        self._runner = RUNNERS[side.format](side, run, self._device)
+        survey = self._runner.survey()
+        self._layers, self._vocabulary = survey.outline.layers, survey.outline.vocabulary
+        return survey
+
+    def trace(self, step: int, inputs: Values, leader: bool) -> Trace:
+        """Run a step as the reference. Ranks that share it agree on all but the experts, so one speaks for them."""
+        seen = self._step(step, inputs, Tap(), together=True)
+        return seen if leader else Trace(experts=seen.experts)
+
+    def replay(self, step: int, inputs: Values, reference: Trace, jitter: bool) -> Errors:
+        return compare.trace_errors(self._step(step, inputs, Tap(reference, jitter), together=False), reference)
+
+    def remarks(self) -> Remarks:
+        remarks, self._runner.remarks = self._runner.remarks, Remarks([], [])
+        return remarks
+
+    def load_whole(self) -> Finding | None:
+        try:
+            self._runner.load_whole()
+        except LoadError as error:
+            return Finding(None, "load", None, str(error))
+        return None
+
+    def logits(self, ids: list[int], routing: Mapping[int, Values]) -> Logits:
+        return self._runner.logits(torch.tensor([ids], device=self._device), routing)
+
+    def loss(self, batches: Sequence[Sequence[Sample]]) -> float:
+        return self._runner.loss(batches)
+
+    def _step(self, step: int, inputs: Values, tap: Tap, together: bool) -> Trace:
+        runner, given = self._runner, torch.tensor(inputs).to(self._device)
+        if step == EMBEDDING:
+            with runner.embedding() as embed:
+                every = torch.arange(self._vocabulary, device=self._device).split(VOCABULARY_SLICE)
+                tap.record("embedding", torch.cat([sketch(embed(ids)) for ids in every]))
+                tap.record("residual", embed(given))
+            return tap.seen
+        hidden = tap.disturb(given.to(runner.dtype))
+        if step < self._layers:
+            tap.record("residual", runner.layer(step, hidden, tap, together))
+        else:
+            tap.record("output", runner.output(hidden, tap).T)
+        return tap.seen
+
+    def _join(self, run: Run, meeting_point: str, megatron: bool) -> None:
+        layout = run.layout
+        wanted = run.ranks, megatron and (layout.tp, layout.pp, layout.vpp, layout.ep, layout.etp)
+        if wanted == self._joined:
+            return
+        if dist.is_initialized():
+            mcore.stop()
+            dist.destroy_process_group()
+        self._joined = wanted
+        if self._number < run.ranks:
+            backend = "gloo" if self._device.type == "cpu" else "nccl"
+            dist.init_process_group(backend, meeting_point, TIMEOUT, run.ranks, self._number)
+            if megatron:
+                mcore.start(layout, TIMEOUT)

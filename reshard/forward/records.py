@@ -1,0 +1,124 @@
+"""What the driver and the ranks tell each other. Plain values and numpy arrays, so the driver needs no torch."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from reshard.dtypes import Values
+from reshard.layout import Layout
+
+# A model is checked in steps: this one, then each layer by its number, then the output at the number of layers.
+EMBEDDING = -1
+UNCHOSEN = -1.0  # in a table of routing weights, [tokens, experts]: the token does not go to this expert
+IGNORED = -100  # a label that adds nothing to the loss
+
+
+class Finding(NamedTuple):
+    layer: int | None
+    module: str
+    expert: int | None
+    message: str
+
+
+class Precision(NamedTuple):
+    """How most of a checkpoint's weights are stored."""
+
+    plain: str = "fp32"
+    quantised: str | None = None  # "fp8" or "mxfp4"
+
+
+class Run(NamedTuple):
+    """How one side is to be run."""
+
+    layout: Layout
+    ranks: int
+    dtype: str = "fp32"
+    rounding: Precision | None = None  # round the weights as they load, to see what that costs
+
+
+class Outline(NamedTuple):
+    """What two models must share for their activations to be comparable."""
+
+    layers: int
+    hidden_size: int
+    vocabulary: int
+    experts: int
+    experts_per_token: int
+    moe_layers: tuple[int, ...]
+
+
+@dataclass
+class Survey:
+    """What a rank learns from a model on the meta device and the checkpoint's headers."""
+
+    outline: Outline
+    steps: list[int]  # those that this rank takes part in
+    spec: str
+    precision: Precision
+    whole_bytes: int  # the memory that this rank needs to hold all of its share
+    problems: list[Finding] = field(default_factory=list)
+    unclaimed: set[str] = field(default_factory=set)  # stored tensors that this rank did not ask for
+    claimed: set[str] = field(default_factory=set)  # those that it did, where ranks do not all see the same files
+    unexercised: list[str] = field(default_factory=list)
+
+
+class Trial(NamedTuple):
+    """Router logits, and what the reference makes of them."""
+
+    logits: Values
+    weights: Values
+    firm: Values  # the rows whose choice of experts does not hang on a near tie
+
+
+@dataclass
+class Trace:
+    """What the reference computed in one step. Every array has a row for each token."""
+
+    modules: dict[str, Values] = field(default_factory=dict)
+    experts: dict[int, Values] = field(default_factory=dict)
+    routing: Values | None = None
+    trial: Trial | None = None
+
+
+@dataclass
+class Errors:
+    """Relative errors against a Trace."""
+
+    modules: dict[str, float] = field(default_factory=dict)
+    experts: dict[int, float] = field(default_factory=dict)
+    twins: dict[int, int] = field(default_factory=dict)  # an expert, and another of the reference's that it resembles
+    details: dict[str, str] = field(default_factory=dict)
+
+
+class Flag(NamedTuple):
+    """A tensor with values that no trained weight should have."""
+
+    tensor: str
+    kind: str  # "zero", "large" or "not finite"
+    layer: int | None
+    expert: int | None
+
+
+class Remarks(NamedTuple):
+    """What a rank noticed while it loaded weights."""
+
+    problems: list[Finding]
+    flags: list[Flag]
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    answer: int | None  # where the answer starts
+    origin: str
+
+
+class Logits(NamedTuple):
+    """One rank's part in a run of the whole model."""
+
+    values: Values | None
+    routing: dict[int, Values]
+    rerouted: dict[int, int]  # by layer, the tokens that were sent to the reference's experts
+
+
+class Sample(NamedTuple):
+    inputs: list[int]
+    labels: list[int]  # the token that follows each input

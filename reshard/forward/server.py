@@ -1,0 +1,89 @@
+"""Imports the frameworks once, forks a process for each local rank, and relays the driver's calls to them."""
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from reshard.errors import ReshardError
+from reshard.forward import device
+from reshard.forward.group import Call, Capacity, cores, died, free_memory
+
+
+class Server:
+    def __init__(self, driver: Connection) -> None:
+        self._driver = driver
+        self._ranks: list[tuple[int, Connection]] = []
+        self._gpus = device.count_gpus()
+        if not self._gpus:  # CUDA does not survive a fork, and Transformer Engine starts it when imported
+            device.prepare(None)
+            import reshard.forward.rank  # noqa: F401
+
+            gc.freeze()  # or each rank's collector would copy every page that it shares
+
+    def serve(self) -> None:
+        try:
+            with contextlib.suppress(EOFError, ConnectionError):
+                while True:
+                    method, args = self._driver.recv()
+                    self._driver.send(getattr(self, method)(*args))
+        finally:
+            self._stop()
+
+    def capacity(self) -> Capacity:
+        return Capacity(self._gpus, cores(), free_memory())
+
+    def start(self, size: int) -> int:
+        for number in range(len(self._ranks), size):
+            ours, theirs = Pipe()
+            if pid := os.fork():
+                theirs.close()
+                self._ranks.append((pid, ours))
+                continue
+            try:
+                for link in (self._driver, ours, *(link for _, link in self._ranks)):
+                    link.close()
+                rank = device.Host(number, number if self._gpus else None)
+                while True:
+                    theirs.send(rank.call(*theirs.recv()))
+            finally:
+                os._exit(1)
+        return len(self._ranks)
+
+    def run(self, calls: dict[int, Call]) -> dict[int, Any] | ReshardError:
+        waiting = {self._ranks[rank][1]: rank for rank in calls}
+        for link, rank in waiting.items():
+            with contextlib.suppress(OSError):  # a dead rank shows below
+                link.send(calls[rank])
+        answers = {}
+        while waiting:
+            ready = wait([self._driver, *waiting])
+            if self._driver in ready:
+                raise EOFError  # the driver has gone
+            for link in [link for link in waiting if link in ready]:
+                rank = waiting.pop(link)
+                try:
+                    answers[rank] = link.recv()
+                except (EOFError, OSError):
+                    self._stop()
+                    return died(rank)
+            if failed := [answer for answer in answers.values() if isinstance(answer, ReshardError)]:
+                self._stop()
+                return failed[0]
+        return dict(sorted(answers.items()))
+
+    def _stop(self) -> None:
+        for pid, _ in self._ranks:
+            os.kill(pid, signal.SIGKILL)
+        while self._ranks:
+            pid, link = self._ranks.pop()
+            link.close()
+            os.waitpid(pid, 0)
+
+
+if __name__ == "__main__":
+    Server(Connection(int(sys.argv[1]))).serve()

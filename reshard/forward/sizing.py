@@ -1,0 +1,69 @@
+"""Choose the layout that a side runs at: its own where the hardware allows, and a smaller one otherwise."""
+
+import math
+from collections.abc import Iterator
+
+from reshard.errors import InputError
+from reshard.forward.group import MEMORY_SHARE, RANK_BYTES, RANKS_PER_CORE, Capacity
+from reshard.forward.records import Run
+from reshard.forward.request import Side
+from reshard.layout import Layout
+
+MEGATRON = ("megatron", "megatron-legacy")
+MOST_HF_RANKS = 8
+
+
+def plan_check(side: Side, capacity: Capacity) -> Run:
+    """A run in which each rank holds one step at a time."""
+    if side.format not in MEGATRON:
+        # On one machine torch's threads do as well as more ranks would.
+        return Run(Layout(), min(capacity.gpus or capacity.machines, MOST_HF_RANKS))
+    for layout in _smaller(side.layout):
+        memory = layout.world_size * (RANK_BYTES + _step_bytes(side) // layout.tp)
+        if layout.world_size <= most_ranks(capacity) and (capacity.gpus or memory <= capacity.memory * MEMORY_SHARE):
+            return Run(layout, layout.world_size)
+    return Run(Layout(), 1)
+
+
+def plan_eval(layout: Layout, dp: int, capacity: Capacity) -> Run:
+    """A run with at least this much data parallelism."""
+    ranks = layout.pp * math.lcm(layout.tp * dp, layout.ep * layout.etp)
+    if ranks > most_ranks(capacity):
+        held = (
+            f"{capacity.gpus} GPUs" if capacity.gpus else f"{capacity.cpus:g} cores, for {most_ranks(capacity)} ranks"
+        )
+        smaller = next(small for small in _smaller(layout) if small.world_size <= most_ranks(capacity))
+        raise InputError(
+            f"{layout} with --dp {dp} takes {ranks} ranks, and there are {held}. Use a larger cluster, or "
+            f"--tp {smaller.tp} --pp {smaller.pp} --ep {smaller.ep} --etp {smaller.etp} --dp 1."
+        )
+    return Run(layout, ranks)
+
+
+def most_ranks(capacity: Capacity) -> int:
+    return capacity.gpus or max(1, int(capacity.cpus * RANKS_PER_CORE))
+
+
+def _smaller(layout: Layout) -> Iterator[Layout]:
+    """The layout, then ever smaller ones. The pipeline goes first, since it changes no tensor's shape."""
+    yield layout
+    tp, ep, etp = layout.tp, layout.ep, layout.etp
+    while True:
+        yield Layout(tp=tp, ep=ep, etp=etp)
+        if tp == ep == etp == 1:
+            return
+        if ep > 1 and Layout(tp=tp, ep=ep, etp=etp).stage_ranks > tp:
+            ep = _divisor(ep)
+        else:
+            tp, etp = _divisor(tp), _divisor(etp)
+
+
+def _divisor(number: int) -> int:
+    return max((n for n in range(1, number) if number % n == 0), default=1)
+
+
+def _step_bytes(side: Side) -> int:
+    """Roughly the most that one step holds in fp32: the embedding, or a layer without its routed experts."""
+    args = side.megatron_args
+    attention = 4 * args["num_attention_heads"] * args["kv_channels"]
+    return int(4 * args["hidden_size"] * max(args["vocab_size"], attention + 3 * args["ffn_hidden_size"]))

@@ -1,0 +1,86 @@
+"""Watch a layer's modules as they run, and hand each the reference's input."""
+
+from collections.abc import Callable
+
+import torch
+
+from reshard.forward.records import UNCHOSEN, Trace, Trial
+from reshard.forward.tensors import Tensor, from_numpy, to_numpy
+
+PROBES = 16  # the tokens that are forced through every expert
+SKETCH = 32
+TRIAL_MARGIN = 1e-3  # of the logits' spread. The trial runs in fp32, so this is far above the noise
+
+
+class Tap:
+    """Records what each module gives. With a reference, the next module then gets the reference's value."""
+
+    def __init__(self, reference: Trace | None = None, jitter: bool = False) -> None:
+        self.seen = Trace()
+        self._reference, self._jitter = reference, jitter
+
+    def __call__(self, module: str, output: Tensor) -> Tensor:
+        self.record(module, output)
+        if self._reference is None or module not in self._reference.modules:
+            return output
+        return self.disturb(from_numpy(self._reference.modules[module], output).view(output.shape))
+
+    def record(self, module: str, output: Tensor) -> None:
+        self.seen.modules[module] = to_numpy(output)
+
+    def disturb(self, values: Tensor) -> Tensor:
+        """When noise is being measured, change the last bit, so that everything after it rounds another way."""
+        if not self._jitter:
+            return values
+        signs = torch.randint(2, values.shape, generator=_seeded()).to(values.device) * 2 - 1
+        return (values * (1 + signs * 2.0**-23)).to(values.dtype)
+
+    def route(self, logits: Tensor, weights: Tensor, choose: Callable[[Tensor], Tensor]) -> Tensor:
+        """Record a router's logits and try its rule for choosing. Returns the routing weights to go on with."""
+        self.record("router", logits)
+        if self._reference is None:
+            self.seen.routing, self.seen.trial = to_numpy(weights), _new_trial(logits, choose)
+            return weights
+        assert self._reference.trial is not None
+        given = self._reference.trial
+        self.seen.trial = given._replace(weights=to_numpy(choose(torch.tensor(given.logits).to(logits.device))))
+        return from_numpy(self._reference.routing, weights)
+
+    def probes(self, like: Tensor) -> Tensor:
+        """Real inputs of this layer's experts, spread over the prompt."""
+        inputs = (self._reference or self.seen).modules["mlp_norm"]
+        return self.disturb(from_numpy(inputs[:: max(1, len(inputs) // PROBES)][:PROBES], like))
+
+    def expert(self, number: int, output: Tensor) -> None:
+        self.seen.experts[number] = to_numpy(sketch(output))
+
+
+def sketch(rows: Tensor) -> Tensor:
+    """A random projection, which keeps relative errors and is small enough to hold for every expert and token."""
+    directions = torch.randn(rows.shape[-1], SKETCH, generator=_seeded())
+    return rows.reshape(-1, rows.shape[-1]).float() @ directions.to(rows.device)
+
+
+def steer(weights: Tensor, wanted: Tensor) -> tuple[Tensor, int]:
+    """The routing weights, with the reference's for each token that chose other experts, and how many those are."""
+    moved = ((weights == UNCHOSEN) != (wanted == UNCHOSEN)).any(-1, keepdim=True)
+    return torch.where(moved, wanted, weights), int(moved.sum())
+
+
+def _new_trial(logits: Tensor, choose: Callable[[Tensor], Tensor]) -> Trial:
+    """The prompt's logits, and shuffled copies of them, so that experts which the prompt shuns also compete."""
+    real = logits.reshape(-1, logits.shape[-1]).float().cpu()
+    generator, experts = _seeded(), real.shape[1]
+    copies = real.repeat(-(-max(16 * experts, 512) // len(real)), 1)
+    rows = torch.cat([real, copies.gather(1, torch.rand(copies.shape, generator=generator).argsort(1))])
+    weights = choose(rows.to(logits.device)).cpu()
+    firm = torch.ones(len(rows), dtype=torch.bool)
+    for _ in range(4):
+        push = torch.randn(rows.shape, generator=generator) * TRIAL_MARGIN * real.std()
+        for moved in (rows + push, rows - push):
+            firm &= ((choose(moved.to(logits.device)).cpu() == UNCHOSEN) == (weights == UNCHOSEN)).all(1)
+    return Trial(rows.numpy(), to_numpy(weights), firm.numpy())
+
+
+def _seeded() -> torch.Generator:
+    return torch.Generator().manual_seed(0)

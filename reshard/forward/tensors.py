@@ -1,0 +1,105 @@
+"""Fetch parts of stored arrays into torch tensors, and round them as a coarser checkpoint would."""
+
+import collections
+import itertools
+import math
+import socket
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from reshard.containers import elements
+from reshard.containers.blob import Blob, row_major
+from reshard.dtypes import DTYPES, PLAIN_FLOATS
+from reshard.errors import InputError
+from reshard.forward.records import Precision
+from reshard.storage import FileInfo, Store
+
+Tensor = Any
+SLAB = 8 << 20  # elements fetched at a time
+LARGE = 1e4  # trained weights, norms included, stay in the hundreds
+MANTISSA_BITS = {"fp8": 3, "mxfp4": 1}
+
+
+def torch_dtype(name: str) -> Any:
+    return getattr(torch, DTYPES[name].torch)
+
+
+def list_files(store: Store) -> dict[str, FileInfo]:
+    if not (files := store.files()):
+        raise InputError(
+            f"{socket.gethostname()} sees no files in {store.url}. Put the checkpoint in a bucket, or on a disk that "
+            "every node shares."
+        )
+    return files
+
+
+def read_box(store: Store, blob: Blob, corner: Sequence[int], out: Tensor) -> None:
+    """Fill `out` with the box of its shape that starts at this corner of the blob. Only its rows are fetched."""
+    if not out.numel():
+        return
+    shape = blob.shape
+    while len(shape) < 2:
+        shape, corner, out = (1, *shape), (0, *corner), out[None]
+    located, strides, columns = elements.locate(store, blob), row_major(shape), shape[-1]
+    for index in itertools.product(*map(range, out.shape[:-2])):
+        start = sum((at + i) * step for at, i, step in zip(corner[:-1], (*index, 0), strides[:-1], strict=True))
+        for rows in slabs(out[index], columns):
+            bits = elements.read_elements(store, located, start, start + len(rows) * columns)
+            values = torch.from_numpy(bits.view(np.uint8)).view(torch_dtype(blob.dtype)).view(-1, columns)
+            rows.copy_(values[:, corner[-1] : corner[-1] + rows.shape[1]])
+            start += len(rows) * columns
+
+
+def read_whole(store: Store, blob: Blob, dtype: Any = torch.float32) -> Tensor:
+    out = torch.empty(blob.shape, dtype=dtype)
+    read_box(store, blob, [0] * out.ndim, out)
+    return out
+
+
+def slabs(tensor: Tensor, row_size: int = 0) -> Iterator[Tensor]:
+    """Views of the tensor's rows, few enough that a copy of one costs little."""
+    yield from tensor.split(max(1, SLAB // max(row_size or math.prod(tensor.shape[1:]), 1)))
+
+
+def precision_of(blobs: Iterable[tuple[str, tuple[int, ...]]], quantised: str | None = None) -> Precision:
+    counts: collections.Counter[str] = collections.Counter()
+    for dtype, shape in blobs:
+        if dtype in PLAIN_FLOATS:
+            counts[dtype] += math.prod(shape)
+    return Precision(counts.most_common(1)[0][0] if counts else "fp32", quantised)
+
+
+def round_like(tensor: Tensor, name: str, precision: Precision) -> None:
+    """Lose, in place, about what a checkpoint of this precision loses of the named weight."""
+    if name.endswith(("score_correction_bias", "expert_bias")):  # these stay in fp32
+        return
+    projection = "bias" not in name and "norm" not in name and ("_proj" in name or "linear_" in name)
+    routed = ".experts." in name
+    bits = MANTISSA_BITS[precision.quantised] if precision.quantised and projection else None
+    for part in slabs(tensor):
+        if bits and (routed or precision.quantised == "fp8"):
+            mantissa, exponent = torch.frexp(part.float())
+            part.copy_(torch.ldexp((mantissa * 2 ** (bits + 1)).round(), exponent - bits - 1))
+        else:
+            part.copy_(part.to(torch_dtype(precision.plain)))
+
+
+def oddity(tensor: Tensor) -> str | None:
+    if not tensor.numel():
+        return None
+    low, high = (float(value) for value in (tensor.amin(), tensor.amax()))
+    if not math.isfinite(low) or not math.isfinite(high):
+        return "not finite"
+    return "zero" if low == high == 0 else "large" if max(-low, high) > LARGE else None
+
+
+def to_numpy(tensor: Tensor) -> Any:
+    """A copy in fp32, with a row for each token."""
+    return tensor.detach().reshape(-1, tensor.shape[-1]).to("cpu", torch.float32, copy=True).numpy()
+
+
+def from_numpy(values: Any, like: Tensor) -> Tensor:
+    return torch.tensor(values).to(like.device, like.dtype)
