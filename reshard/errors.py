@@ -1,6 +1,7 @@
 """The failures that reshard reports, one class for each exit status."""
 
 from collections.abc import Iterable
+from typing import Any
 
 
 class ReshardError(Exception):
@@ -10,9 +11,13 @@ class ReshardError(Exception):
 
 
 class MismatchError(ReshardError):
-    """A check found a difference."""
+    """A check found a difference. `result` is what the function would have returned, if it got that far."""
 
     exit_status = 1
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class InputError(ReshardError):

@@ -107,6 +107,12 @@ def keeps_precision(tensor: str) -> bool:
     return tensor.endswith("router.score_bias")
 
 
+def quantisable(tensor: str, shape: Shape) -> bool:
+    """Whether FP8 releases quantise this tensor: they do the attention and MLP matrices, and nothing else."""
+    block = tensor.split(".")[2:3]
+    return len(shape) == 2 and block in (["attn"], ["mlp"], ["experts"], ["shared"]) and shape[0] > 1
+
+
 def _linear(name: str, rows: int, columns: int, bias: bool = False) -> Shapes:
     yield name, (rows, columns)
     if bias:

@@ -15,7 +15,6 @@ class Blob(NamedTuple):
     strides: tuple[int, ...] | None = None  # in elements; None when row-major
     item: bool = False  # a torch zip of its own, whose header says where the elements are and how they lie
     version: str | None = None
-    store: int = 0  # which of a job's inputs holds it
 
     @property
     def nbytes(self) -> int:

@@ -98,7 +98,7 @@ def _view(tensor: unpickle.Tensor, record: Record, like: Blob, name: str) -> Blo
         raise InputError(f"{name} holds a tensor that is larger than its storage. Copy it again.")
     plain = all(stride == usual for count, stride, usual in axes if count > 1)
     offset, strides = record.offset + tensor.offset * size, None if plain else tensor.strides
-    return Blob(like.path, offset, span * size, tensor.dtype, tensor.shape, strides, False, like.version, like.store)
+    return Blob(like.path, offset, span * size, tensor.dtype, tensor.shape, strides, False, like.version)
 
 
 def _directory(tail: bytearray) -> tuple[int, int]:

@@ -7,10 +7,12 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from reshard.dtypes import Values
+from reshard.planner.budget import LANES
 from reshard.storage import Store
 
+__all__ = ["LANES", "Setup", "Task", "Worker"]
+
 Result = TypeVar("Result", covariant=True)
-LANES = 2  # tasks in flight in one worker, so that one can compute while the other waits for the store
 
 
 @dataclass(frozen=True)

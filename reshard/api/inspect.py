@@ -1,0 +1,38 @@
+"""reshard.inspect"""
+
+import dataclasses
+from collections import Counter
+from typing import Unpack
+
+from reshard.api import sizes
+from reshard.api.options import Location, SourceOptions, check
+from reshard.api.planning import dropped_counts
+from reshard.api.results import Inspection
+from reshard.api.sources import open_source
+
+
+def inspect(ckpt: Location, **options: Unpack[SourceOptions]) -> Inspection:
+    """Describe a checkpoint from its headers. One that is not whole raises InputError, which says what it lacks."""
+    check(options, SourceOptions)
+    checkpoint = open_source(ckpt, options)
+    arch = checkpoint.model.arch
+    parameters, tensors, _ = sizes.count(checkpoint.model)
+    return Inspection(
+        path=checkpoint.store.url,
+        format=checkpoint.format,
+        family=checkpoint.model.family.model_type,
+        complete=True,
+        parameters=parameters,
+        tensors=tensors,
+        bytes=sizes.weight_bytes(checkpoint),
+        dtypes=dict(Counter(tensor.dtype for tensor in checkpoint.tensors.values()).most_common()),
+        layers=arch.layers,
+        mtp_layers=arch.mtp_layers,
+        experts=arch.experts,
+        vocab_size=arch.vocab,
+        layout=dataclasses.asdict(checkpoint.layout) if checkpoint.layout else None,
+        iteration=checkpoint.iteration or None,
+        details=checkpoint.details,
+        dropped=dropped_counts(checkpoint),
+        warnings=checkpoint.warnings,
+    )

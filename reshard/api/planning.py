@@ -1,0 +1,54 @@
+"""From the user's options to a plan, for both `plan` and `convert`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from reshard.api.options import choice, flag, layout_of
+from reshard.errors import InputError
+from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.target import Writing
+from reshard.layout import Layout
+from reshard.planner.budget import Budget
+from reshard.planner.plan import Plan, make_plan
+from reshard.text import parse_size
+
+_MEGATRON_ONLY = ("layer_spec", "experts", "vocab_multiple", "mtp_module")
+
+
+def target_format(to: str) -> str:
+    if not (name := choice("to", to)):
+        raise InputError("Name the target's format with --to: hf, megatron or megatron-legacy.")
+    return name
+
+
+def writing_of(to: str, options: Mapping[str, Any], budget: Budget) -> Writing:
+    if not to.startswith("megatron") and (given := [name for name in _MEGATRON_ONLY if options.get(name)]):
+        raise InputError(f"{flag(given[0])} describes a Megatron target, and --to is {to}. Leave it out.")
+    return Writing(
+        layout_of(options) or Layout(),
+        budget.outputs,
+        parse_size(options.get("max_shard_size", "5GB"), "--max-shard-size"),
+        choice("layer_spec", options.get("layer_spec")) or None,
+        choice("experts", options.get("experts")) or None,
+        choice("key_scheme", options.get("key_scheme")),
+        options.get("vocab_multiple"),
+        choice("mtp_module", options.get("mtp_module")).replace("-", "_") or None,
+    )
+
+
+def plan_for(source: Checkpoint, to: str, writing: Writing, options: Mapping[str, Any], budget: Budget) -> Plan:
+    return make_plan(source, to, choice("dtype", options.get("dtype")), writing, budget)
+
+
+def deciding_options(to: str, writing: Writing, options: Mapping[str, Any], budget: Budget) -> dict[str, Any]:
+    """The options that decide the target's bytes or its units, by their flags' names."""
+    chosen = dataclasses.asdict(writing)
+    del chosen["object_size"]
+    named = {name: choice(name, options.get(name)) for name in ("dtype", "mtp")}
+    sizes = {"memory_per_worker": budget.memory, "equal_parts": budget.equal_parts}
+    return {"to": to, **chosen.pop("layout"), **chosen, **named, **sizes}
+
+
+def dropped_counts(source: Checkpoint) -> dict[str, int]:
+    return {rule: len(keys) for rule, keys in source.dropped.items()}

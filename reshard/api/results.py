@@ -1,0 +1,109 @@
+"""What the public functions return. Each field is a key of the command's --json output."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Result:
+    def to_dict(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+
+@dataclass(frozen=True)
+class Inspection(Result):
+    path: str
+    format: str
+    family: str
+    complete: bool
+    parameters: int
+    tensors: int
+    bytes: int  # of the weights, counting one copy of each
+    dtypes: dict[str, int]  # tensors of each type
+    layers: int
+    mtp_layers: int
+    experts: int
+    vocab_size: int
+    layout: dict[str, Any] | None
+    iteration: int | None
+    details: dict[str, str]
+    dropped: dict[str, int]  # what a conversion would leave behind, and how many keys of it
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Estimate(Result):
+    source: str
+    format: str
+    family: str
+    layout: dict[str, Any]
+    parameters: int  # as transformers counts them: without MTP layers and score biases
+    tensors: int  # in the model's Hugging Face form, scales aside
+    values: int  # in those tensors
+    source_bytes: int
+    read_bytes: int
+    write_bytes: int
+    files: int
+    requests: int
+    read_requests: int
+    units: int
+    peak_worker_bytes: int
+    ranks: list[dict[str, Any]]
+    dropped: dict[str, int]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Conversion(Result):
+    source: str
+    target: str
+    format: str
+    family: str
+    layout: dict[str, Any]
+    read_bytes: int
+    write_bytes: int
+    resumed_bytes: int
+    files: int
+    requests: int
+    seconds: float
+    executor: str
+    workers: int
+    verify: dict[str, Any]  # "level", then "ok", "bytes" and "forward" for the checks that ran
+    world_size: int | None
+    stages: list[dict[str, Any]]
+    ranks: list[dict[str, Any]]
+    dropped: dict[str, int]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Verification(Result):
+    ok: bool
+    level: str
+    first_mismatch: dict[str, Any] | None
+    world_size: int | None
+    bytes: dict[str, Any]
+    forward: dict[str, Any] | None
+    seconds: float
+    stages: list[dict[str, Any]]
+    ranks: list[dict[str, Any]]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Difference(Result):
+    ok: bool
+    tensors: int
+    only_in_a: list[str]
+    only_in_b: list[str]
+    different: list[dict[str, Any]]
+    first_mismatch: dict[str, Any] | None
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Flags(Result):
+    flags: list[str]
+    command: str  # the same, quoted for a shell
+    warnings: list[str]

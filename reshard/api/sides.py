@@ -1,0 +1,59 @@
+"""Hand opened checkpoints to the forward check, with none of our weight tables."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from reshard.api.workers import executor_name
+from reshard.errors import InputError
+from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.megatron.loading import loading_args
+from reshard.forward.request import Side
+from reshard.layout import Layout
+from reshard.progress import Progress
+
+
+def side_of(checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
+    """The checkpoint at the layout asked for, or else as it was saved."""
+    layout = running_layout(checkpoint, layout)
+    model = checkpoint.model
+    return Side(
+        checkpoint.format, checkpoint.store, layout, model.config, model.side_files, loading_args(checkpoint, layout)
+    )
+
+
+def running_layout(checkpoint: Checkpoint, asked: Layout | None) -> Layout:
+    saved = checkpoint.layout or Layout()
+    if asked is None:
+        return saved
+    if checkpoint.format != "megatron-legacy":
+        return asked
+    if dataclasses.astuple(asked)[:5] != dataclasses.astuple(saved)[:5]:
+        raise InputError(
+            f"The rank files in {checkpoint.store.url} load only at {saved}, not at {asked}. "
+            "Leave the layout out, or convert them to the one you want."
+        )
+    return saved
+
+
+def require_forward() -> None:
+    from reshard.api import forward
+
+    forward.require_forward()
+
+
+def forward_result(
+    a: Checkpoint,
+    b: Checkpoint,
+    layout: Layout | None,
+    options: Mapping[str, Any],
+    dtype: str,
+    prompt: str | None,
+    progress: Progress,
+) -> dict[str, Any]:
+    """The layout is B's, or A's where only A is a Megatron checkpoint."""
+    from reshard.api.forward import check_forward
+
+    for_b = b.format.startswith("megatron") or not a.format.startswith("megatron")
+    sides = side_of(a, None if for_b else layout), side_of(b, layout if for_b else None)
+    return check_forward(*sides, executor=executor_name(options), dtype=dtype, prompt=prompt, log=progress.note)

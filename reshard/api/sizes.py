@@ -1,0 +1,22 @@
+"""How large a model is."""
+
+import math
+
+from reshard.dtypes import SIZE
+from reshard.formats.checkpoint import Checkpoint, Description
+from reshard.formats.hf.entries import entries
+from reshard.model import keeps_precision
+
+
+def count(model: Description) -> tuple[int, int, int]:
+    """Parameters, tensors and values, as Estimate defines them."""
+    parameters = tensors = values = 0
+    for entry in entries(model.family, model.arch):
+        size = entry.member_size * len(entry.members)
+        parameters += 0 if entry.mtp or keeps_precision(entry.members[0][0]) else size
+        tensors, values = tensors + 1, values + size
+    return parameters, tensors, values
+
+
+def weight_bytes(checkpoint: Checkpoint) -> int:
+    return sum(math.prod(tensor.shape) * SIZE[tensor.dtype] for tensor in checkpoint.tensors.values())

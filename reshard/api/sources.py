@@ -1,0 +1,73 @@
+"""Open what the user named."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from reshard.api.options import Location, StoreOptions, choice
+from reshard.errors import InputError
+from reshard.formats.checkpoint import Checkpoint, Reading
+from reshard.formats.detect import open_checkpoint
+from reshard.formats.megatron.identify import NoArchitectureError
+from reshard.formats.side_files import CONFIG, SideFiles
+from reshard.planner.plan import collector_paused
+from reshard.storage import FileInfo, Store, open_store
+
+
+def store_at(location: Location, options: StoreOptions, side: str) -> Store:
+    if not os.fspath(location).strip():
+        raise InputError(f"The {side} path is empty. Give a folder or a URL.")
+    store = open_store(location, options)
+    store.side = side
+    return store
+
+
+def open_source(location: Location, options: Mapping[str, Any], like: SideFiles | None = None) -> Checkpoint:
+    """`like` stands in for --like, where that is not given."""
+    store = store_at(location, options.get("src_options"), "source")
+    if options.get("like") is not None:
+        same_kind = _protocol(options["like"]) == _protocol(location)
+        like = side_files_at(options["like"], options.get("src_options") if same_kind else None)
+    with collector_paused():
+        return open_checkpoint(store, Reading(like, keeps_mtp(options), options.get("iteration")))
+
+
+def open_pair(a: Location, b: Location, options: Mapping[str, Any]) -> tuple[Checkpoint, Checkpoint]:
+    """Two checkpoints of one model. One that does not record its architecture takes --like's, or the other's."""
+    sides = [(a, dict(options)), (b, {**options, "src_options": options.get("dst_options"), "iteration": None})]
+    opened: dict[int, Checkpoint] = {}
+    for number, (location, own) in enumerate(sides):
+        try:
+            opened[number] = open_source(location, own | {"like": None})
+        except NoArchitectureError:
+            if options.get("like") is None and number == 1 and not opened:
+                raise
+    for number, (location, own) in enumerate(sides):
+        if number not in opened:
+            lent = opened[1 - number].model.side_files if 1 - number in opened else None
+            opened[number] = open_source(location, own, lent)
+    return opened[0], opened[1]
+
+
+def keeps_mtp(options: Mapping[str, Any]) -> bool:
+    return choice("mtp", options.get("mtp")) == "keep"
+
+
+def side_files_at(location: Location, options: StoreOptions) -> SideFiles:
+    """A model's folder, or one JSON file taken as its config."""
+    text = os.fspath(location)
+    if text.endswith(".json"):
+        folder, _, name = text.rpartition("/")
+        store = store_at(folder or ("/" if text.startswith("/") else "."), options, "source")
+        if (data := store.get(name)) is not None:
+            return SideFiles({CONFIG: (store, name, FileInfo(len(data), ""))}, {CONFIG: data})
+    store = store_at(location, options, "source")
+    files = SideFiles.among(store, store.files())
+    if CONFIG not in files:
+        raise InputError(f"There is no config at {store.url}. Give a Hugging Face model's folder, or its {CONFIG}.")
+    return files
+
+
+def _protocol(location: Location) -> str:
+    protocol, found, _ = os.fspath(location).partition("://")
+    return protocol if found else "file"

@@ -1,0 +1,70 @@
+"""reshard.verify"""
+
+import time
+from typing import Unpack
+
+from reshard.api.comparing import compare
+from reshard.api.options import CheckOptions, Location, StoreOptions, check, choice, layout_of
+from reshard.api.reporting import check_report, write_report
+from reshard.api.results import Verification
+from reshard.api.sides import forward_result, require_forward, running_layout
+from reshard.api.sources import open_pair
+from reshard.api.workers import budget_of, start_executor
+from reshard.formats.megatron.legal import checked_stages
+from reshard.formats.megatron.rank_table import rank_table
+from reshard.progress import Progress
+from reshard.run.digests import Digester
+from reshard.run.worker import Setup
+
+
+def verify(
+    a: Location,
+    b: Location,
+    *,
+    level: str = "bytes",
+    verify_dtype: str = "fp32",
+    prompt: str | None = None,
+    report: Location | None = None,
+    dst_options: StoreOptions = None,
+    **options: Unpack[CheckOptions],
+) -> Verification:
+    """Whether B holds A's weights ("bytes"), or computes what A computes ("forward"). Check `.ok`."""
+    started = time.monotonic()
+    check(options, CheckOptions)
+    check_report(report, a, b)
+    level, verify_dtype, budget = choice("level", level), choice("verify_dtype", verify_dtype), budget_of(options)
+    if level == "forward":
+        require_forward()
+    first, second = open_pair(a, b, {**options, "dst_options": dst_options})
+    ranks = []
+    if second.format.startswith("megatron"):
+        layout, arch = running_layout(second, layout_of(options)), second.model.arch
+        ranks = rank_table(arch, layout, checked_stages(arch, layout), second.settings["padded_vocab_size"])
+    with Progress(options.get("progress", False)) as progress:
+        with start_executor(Setup((first.store, second.store), budget.memory), options) as executor:
+            found = compare(first, second, Digester(executor, budget, progress))
+        forward = None
+        if level == "forward":
+            forward = forward_result(first, second, layout_of(options), options, verify_dtype, prompt, progress)
+    mismatch = found.mismatches[0] if found.mismatches else None
+    result = Verification(
+        ok=mismatch is None and (forward is None or forward["ok"]),
+        level=level,
+        first_mismatch=(forward and forward["first_mismatch"]) or mismatch,
+        world_size=forward["world_size"] if forward else None,
+        bytes={
+            "ok": mismatch is None,
+            "tensors": len(found.shapes),
+            "converted": len(found.converted),
+            "mismatches": len(found.mismatches),
+            "first_mismatch": mismatch,
+            "read_bytes": found.read_bytes,
+        },
+        forward=forward,
+        seconds=round(time.monotonic() - started, 3),
+        stages=progress.stages,
+        ranks=ranks,
+        warnings=found.warnings,
+    )
+    write_report(report, "verify", result)
+    return result

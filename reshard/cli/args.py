@@ -1,0 +1,20 @@
+"""reshard args"""
+
+from typing import Any
+
+import reshard
+from reshard.cli import options as flags
+from reshard.cli.inspect import Checkpoint
+from reshard.cli.output import show
+
+
+@flags.with_flags(flags.LAYOUT, flags.SOURCE)
+def command(ckpt: Checkpoint, json: flags.Json = False, **options: Any) -> None:
+    """Print the Megatron-LM flags that load a checkpoint.
+
+    \b
+    Example:
+      reshard args qwen3-megatron --tp 4 --ep 8
+    """
+    result = reshard.args(ckpt, **options)
+    show(result.to_dict(), [result.command], json)

@@ -1,0 +1,43 @@
+"""reshard inspect"""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import reshard
+from reshard.cli import options as flags
+from reshard.cli.output import row, show
+from reshard.cli.summaries import target_text
+from reshard.text import count_text, size_text
+
+if TYPE_CHECKING:
+    from reshard.api.results import Inspection
+
+Checkpoint = Annotated[str, typer.Argument(help="A checkpoint: a path or a URL.")]
+
+
+@flags.with_flags(flags.SOURCE)
+def command(ckpt: Checkpoint, json: flags.Json = False, **options: Any) -> None:
+    """Show a checkpoint's format, family, layout and types, and check that it is whole. Reads headers only.
+
+    \b
+    Example:
+      reshard inspect s3://ckpt/qwen3
+    """
+    result = reshard.inspect(ckpt, **options)
+    show(result.to_dict(), _summary(result), json)
+
+
+def _summary(result: "Inspection") -> Iterator[str]:
+    yield result.path
+    details = "".join(f", {name.replace('_', ' ')} {value}" for name, value in result.details.items())
+    yield row("format", target_text(result.format, result.layout) + details)
+    counts = {"layers": result.layers, "MTP": result.mtp_layers, "experts": result.experts, "tokens": result.vocab_size}
+    yield row("family", ", ".join([result.family, *(f"{count} {name}" for name, count in counts.items() if count)]))
+    yield row("size", f"{count_text(result.parameters)} parameters, {size_text(result.bytes)}")
+    yield row("dtypes", ", ".join(f"{dtype} ({count} tensors)" for dtype, count in result.dtypes.items()))
+    if result.iteration:
+        yield row("iteration", result.iteration)
+    yield from (row("also", f"{rule} ({count})") for rule, count in result.dropped.items())
+    yield row("complete", "yes: the headers cover every tensor once")

@@ -1,0 +1,37 @@
+"""What every command prints: a result on standard output, and all else on standard error."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import typer
+
+from reshard.errors import MismatchError, ReshardError
+from reshard.text import printable
+
+
+@contextlib.contextmanager
+def failures(as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except ReshardError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        if as_json:
+            result = error.result.to_dict() if isinstance(error, MismatchError) and error.result else {}
+            print(json.dumps(result | {"ok": False, "error": str(error)}))
+        raise typer.Exit(error.exit_status) from None
+
+
+def show(result: Mapping[str, Any], lines: Iterable[str], as_json: bool) -> None:
+    """Print the result, and exit with 1 if it says that a check failed."""
+    for warning in result.get("warnings", ()):
+        print(f"warning: {printable(warning)}", file=sys.stderr)
+    print(json.dumps(result) if as_json else "\n".join(map(printable, lines)))
+    if result.get("ok") is False:
+        raise typer.Exit(MismatchError.exit_status)
+
+
+def row(label: str, text: object) -> str:
+    return f"  {label:<10} {text}"

@@ -1,0 +1,63 @@
+"""A family is data: how its config spells an architecture, and what Hugging Face calls its tensors."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from reshard.errors import InputError
+from reshard.model import Arch
+
+Config = Mapping[str, Any]
+
+
+class Field(NamedTuple):
+    """One part of a config, in both directions."""
+
+    read: Callable[[Config, Config], Config]  # from the config and the Arch fields so far, to more Arch fields
+    write: Callable[[Arch], Config]
+
+
+class Fused(NamedTuple):
+    """One array that holds these matrices of every expert: [experts, out, in], unless transposed."""
+
+    key: str
+    parts: tuple[str, ...]
+    transposed: bool = False
+    interleaved: bool = False  # the parts' rows alternate
+
+
+# From a layer's logical tensor to its key after "model.layers.N.". A bias follows its weight.
+Names = Mapping[str, str | Fused]
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    model_type: str
+    architecture: str
+    fields: Sequence[Field]
+    names: Names
+    other_names: Sequence[Names] = ()  # read but never written
+
+    def read(self, config: Config) -> Arch:
+        values: dict[str, Any] = {}
+        try:
+            for field in self.fields:
+                values.update(field.read(config, values))
+            return Arch(**values)
+        except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+            raise InputError(f"config.json holds a value that cannot be used ({error}). Correct it.") from error
+
+    def write(self, arch: Arch) -> dict[str, Any]:
+        config: dict[str, Any] = {"architectures": [self.architecture], "model_type": self.model_type}
+        for field in self.fields:
+            config.update(field.write(arch))
+        return config
+
+    def expresses(self, arch: Arch) -> bool:
+        """Whether a config of this family can describe the architecture."""
+        try:
+            back = self.read(self.write(arch))
+        except InputError:
+            return False
+        unused = {"ffn": arch.ffn} if len(arch.moe_layers) == arch.layers else {}
+        return dataclasses.replace(back, **unused) == arch  # type: ignore[arg-type]

@@ -1,0 +1,197 @@
+"""The ways that configs spell things. A family lists those that it uses.
+
+Defaults are those of transformers' config classes. Configs are written in version 4's spelling, which 5 reads too.
+"""
+
+import math
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from reshard.errors import InputError
+from reshard.families.family import Config, Field
+from reshard.model import Arch
+
+REQUIRED: Any = object()
+MAX_COUNT = {"layers": 4096, "experts": 65536, "mtp_layers": 64}
+_TYPES = typing.get_type_hints(Arch)
+
+
+def key(field: str, *names: str, default: Any = REQUIRED) -> Field:
+    """An Arch field under the first of these names that the config has. The first name is the one written."""
+
+    def read(config: Config, _: Config) -> Config:
+        return {field: _value(config, field, names, default)}
+
+    return Field(read, lambda arch: {names[0]: getattr(arch, field)})
+
+
+def nullable(field: str, name: str, absent: int) -> Field:
+    """A size where null means that there is no such part."""
+
+    def read(config: Config, _: Config) -> Config:
+        return {field: _value(config, field, [name], 0 if name in config else absent)}
+
+    return Field(read, lambda arch: {name: getattr(arch, field) or None})
+
+
+def fixed(**values: Any) -> Field:
+    """What is true of every model in the family."""
+    return Field(lambda config, _: values, lambda arch: {})
+
+
+def derived(field: str, value: Callable[[Config], Any]) -> Field:
+    """An Arch field that follows from those listed before it."""
+    return Field(lambda _, known: {field: value(known)}, lambda arch: {})
+
+
+def only(name: str, value: Any) -> Field:
+    """A config key of which reshard can convert one value."""
+
+    def read(config: Config, _: Config) -> Config:
+        if config.get(name) not in (None, value):
+            raise InputError(
+                f"config.json sets {name} to {config[name]!r}, and reshard converts this family only with {value!r}. "
+                "If the model was trained with that value, correct the config."
+            )
+        return {}
+
+    return Field(read, lambda arch: {name: value})
+
+
+def heads(kv_heads: int | None = None, head_dim: int | None = None) -> Field:
+    """Grouped-query attention. Without a default, there is a KV head for each head, and heads share out the width."""
+
+    def read(config: Config, known: Config) -> Config:
+        usual = kv_heads if kv_heads and "num_key_value_heads" not in config else known["heads"]
+        groups = _value(config, "kv_heads", ["num_key_value_heads"], usual)
+        if not groups or known["heads"] % groups:
+            raise ValueError(f"{known['heads']} attention heads do not divide among {groups} KV heads")
+        size = _value(config, "head_dim", ["head_dim"], head_dim or known["hidden"] // known["heads"])
+        return {"kv_heads": groups, "head_dim": size}
+
+    return Field(read, lambda arch: {"num_key_value_heads": arch.kv_heads, "head_dim": arch.head_dim})
+
+
+def rope(theta: float = 10000.0, fraction: float = 1.0, scaling: Config | None = None) -> Field:
+    def read(config: Config, _: Config) -> Config:
+        given = dict(config.get("rope_scaling") or config.get("rope_parameters") or scaling or {})
+        both = {**config, **{name: value for name, value in given.items() if value is not None}}
+        kind = given.get("rope_type") or given.get("type") or "default"
+        settings = {k: v for k, v in given.items() if k not in ("type", "rope_theta", "partial_rotary_factor")}
+        return {
+            "rope_theta": _value(both, "rope_theta", ["rope_theta"], theta),
+            "rope_fraction": _value(both, "rope_fraction", ["partial_rotary_factor"], fraction),
+            "rope_scaling": {} if kind == "default" else settings | {"rope_type": kind},
+        }
+
+    def write(arch: Arch) -> Config:
+        plain = {"rope_type": "default"} if scaling else None
+        config = {"rope_theta": arch.rope_theta, "rope_scaling": dict(arch.rope_scaling) or plain}
+        # Only a family that rotates a part of each head by default heeds this key.
+        return config | ({"partial_rotary_factor": arch.rope_fraction} if fraction != 1 else {})
+
+    return Field(read, write)
+
+
+def window(size: int | None, switch: str = "", layers: Callable[[int, Config], bool] | None = None) -> Field:
+    """A sliding window: on every layer, or where layer_types (failing that, `layers`) says. `switch` turns it on."""
+
+    def read(config: Config, known: Config) -> Config:
+        width = _value(config, "window", ["sliding_window"], 0 if "sliding_window" in config else size or 0)
+        sliding = list(range(known["layers"] if width and (not switch or config.get(switch)) else 0))
+        if layers and (types := config.get("layer_types")):
+            if len(types) < known["layers"]:
+                raise ValueError("layer_types has fewer entries than there are layers")
+            sliding = [i for i in sliding if types[i] == "sliding_attention"]
+        elif layers:
+            sliding = [i for i in sliding if layers(i, config)]
+        return {"window": width if sliding else 0, "window_layers": tuple(sliding)}
+
+    def write(arch: Arch) -> Config:
+        config: dict[str, Any] = {"sliding_window": arch.window or None}
+        if switch:
+            config[switch] = bool(arch.window)
+        if layers and (arch.window or not switch):
+            kinds = ("full_attention", "sliding_attention")
+            config["layer_types"] = [kinds[i in arch.window_layers] for i in range(arch.layers)]
+        return config
+
+    return Field(read, write)
+
+
+def _value(config: Config, field: str, names: typing.Sequence[str], default: Any) -> Any:
+    name = next((name for name in names if config.get(name) is not None), None)
+    if name is None:
+        if default is REQUIRED:
+            raise InputError(f"config.json lacks {names[0]}. Add it, or use the model's original config.")
+        return default
+    value, kind = config[name], _TYPES[field]
+    if kind is int:
+        good = type(value) is int and (default is REQUIRED) <= value <= MAX_COUNT.get(field, 2**40)
+    elif kind in (bool, str):
+        good = type(value) is kind
+    else:
+        good = type(value) in (int, float) and math.isfinite(value)
+    if not good:
+        raise InputError(f"config.json sets {name} to {str(value)[:40]!r}, which is not a usable value. Correct it.")
+    return value if kind in (int, bool, str) else float(value)
+
+
+def dense_first(default: int) -> Field:
+    """The first few layers are dense, and the rest have experts."""
+
+    def read(config: Config, known: Config) -> Config:
+        first = _value(config, "layers", ["first_k_dense_replace"], default)
+        return {"moe_layers": tuple(range(first, known["layers"]))}
+
+    return Field(read, lambda arch: {"first_k_dense_replace": arch.layers - len(arch.moe_layers)})
+
+
+def shared_experts(default: int) -> Field:
+    """A shared MLP that is some number of experts wide."""
+
+    def read(config: Config, known: Config) -> Config:
+        count = _value(config, "experts", ["n_shared_experts"], 0 if "n_shared_experts" in config else default)
+        return {"shared_ffn": count * known["expert_ffn"]}
+
+    return Field(read, lambda arch: {"n_shared_experts": arch.shared_ffn // max(arch.expert_ffn, 1)})
+
+
+def _sparse_layers(config: Config, known: Config) -> Config:
+    step, dense = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
+    return {"moe_layers": tuple(i for i in range(known["layers"]) if i not in dense and (i + 1) % step == 0)}
+
+
+SPARSE_STEP = Field(
+    _sparse_layers,
+    lambda arch: {"decoder_sparse_step": 1, "mlp_only_layers": sorted({*range(arch.layers)} - {*arch.moe_layers})},
+)
+EVERY_LAYER_SPARSE = derived("moe_layers", lambda known: tuple(range(known["layers"])))
+MTP_KEY = "num_nextn_predict_layers"
+
+
+def sizes(max_positions: int, norm_eps: float = 1e-6) -> tuple[Field, ...]:
+    """What every family's config has."""
+    return (
+        key("layers", "num_hidden_layers"),
+        key("hidden", "hidden_size"),
+        key("heads", "num_attention_heads"),
+        key("ffn", "intermediate_size"),
+        key("vocab", "vocab_size"),
+        key("max_positions", "max_position_embeddings", default=max_positions),
+        key("tied", "tie_word_embeddings", default=False),
+        key("norm_eps", "rms_norm_eps", default=norm_eps),
+        key("activation", "hidden_act", default="silu"),
+    )
+
+
+def attention_bias(default: bool = False) -> tuple[Field, ...]:
+    """One switch for the biases of all four attention projections."""
+    return key("qkv_bias", "attention_bias", default=default), derived("out_bias", lambda known: known["qkv_bias"])
+
+
+def uniform_experts() -> tuple[Field, ...]:
+    """Every layer has experts, and intermediate_size is their width."""
+    counts = key("experts", "num_local_experts", "num_experts"), key("top_k", "num_experts_per_tok")
+    return *counts, key("expert_ffn", "intermediate_size"), EVERY_LAYER_SPARSE

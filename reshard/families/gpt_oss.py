@@ -1,0 +1,36 @@
+"""gpt-oss: attention sinks, biases everywhere, and experts stored transposed with gate and up interleaved."""
+
+from reshard.families import fields, names
+from reshard.families.family import Family, Field
+
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
+
+GPT_OSS = Family(
+    "gpt_oss",
+    "GptOssForCausalLM",
+    fields=(
+        *fields.sizes(max_positions=131072, norm_eps=1e-5),
+        fields.heads(kv_heads=8, head_dim=64),
+        fields.rope(theta=150000.0, scaling=_YARN),
+        fields.window(128, layers=lambda i, _: i % 2 == 0),
+        *fields.attention_bias(default=True),
+        *fields.uniform_experts(),
+        fields.fixed(sinks=True, router_bias=True, mlp_bias=True),
+        Field(lambda *_: {"activation": "clamped_glu"}, lambda _: {"hidden_act": "silu"}),  # hidden_act is unused
+        fields.key("glu_limit", "swiglu_limit", default=7.0),
+        fields.only("swiglu_alpha", 1.702),
+    ),
+    names={
+        **names.DENSE,
+        "attn.sinks": "self_attn.sinks",
+        "router": "mlp.router.weight",
+        **names.fused_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj", transposed=True, interleaved=True),
+    },
+)

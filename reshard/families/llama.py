@@ -1,0 +1,17 @@
+"""Llama 2 and 3.x, and the models that reuse their config."""
+
+from reshard.families import fields, names
+from reshard.families.family import Family
+
+LLAMA = Family(
+    "llama",
+    "LlamaForCausalLM",
+    fields=(
+        *fields.sizes(max_positions=2048),
+        fields.heads(),
+        fields.rope(),
+        *fields.attention_bias(),
+        fields.key("mlp_bias", "mlp_bias", default=False),
+    ),
+    names=names.DENSE,
+)

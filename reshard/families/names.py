@@ -1,0 +1,32 @@
+"""The Hugging Face names that most families share."""
+
+from reshard.families.family import Fused, Names
+
+
+def mlp(block: str, module: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> Names:
+    """A gated MLP. In the experts' block, {} stands for the expert's number."""
+    return {
+        f"{block}.{ours}": f"{module}.{theirs}.weight" for ours, theirs in zip(_PARTS, (gate, up, down), strict=True)
+    }
+
+
+def fused_experts(gate_up: str, down: str, transposed: bool = False, interleaved: bool = False) -> Names:
+    first = Fused(gate_up, ("gate", "up"), transposed, interleaved)
+    return {"experts.gate": first, "experts.up": first, "experts.down": Fused(down, ("down",), transposed)}
+
+
+_PARTS = ("gate", "up", "down")
+DENSE: Names = {
+    "attn_norm": "input_layernorm.weight",
+    "attn.q": "self_attn.q_proj.weight",
+    "attn.k": "self_attn.k_proj.weight",
+    "attn.v": "self_attn.v_proj.weight",
+    "attn.out": "self_attn.o_proj.weight",
+    "attn.q_norm": "self_attn.q_norm.weight",
+    "attn.k_norm": "self_attn.k_norm.weight",
+    "mlp_norm": "post_attention_layernorm.weight",
+    **mlp("mlp", "mlp"),
+}
+MOE: Names = {**DENSE, "router": "mlp.gate.weight", **mlp("experts", "mlp.experts.{}")}
+# transformers 5 holds experts this way in memory, and saves them so with save_original_format=False.
+IN_MEMORY: Names = {"router": "mlp.gate.weight", **fused_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj")}

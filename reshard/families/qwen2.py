@@ -1,0 +1,19 @@
+"""Qwen2 and Qwen2.5: biases on q, k and v."""
+
+from reshard.families import fields, names
+from reshard.families.family import Family
+
+LATE_WINDOW = fields.window(4096, "use_sliding_window", lambda i, config: i >= config.get("max_window_layers", 28))
+
+QWEN2 = Family(
+    "qwen2",
+    "Qwen2ForCausalLM",
+    fields=(
+        *fields.sizes(max_positions=32768),
+        fields.heads(kv_heads=32),
+        fields.rope(),
+        LATE_WINDOW,
+        fields.fixed(qkv_bias=True),
+    ),
+    names=names.DENSE,
+)

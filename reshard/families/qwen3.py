@@ -1,0 +1,19 @@
+"""Qwen3: a norm on each query and key head, whose size does not follow from the model's width."""
+
+from reshard.families import fields, names
+from reshard.families.family import Family
+from reshard.families.qwen2 import LATE_WINDOW
+
+QWEN3 = Family(
+    "qwen3",
+    "Qwen3ForCausalLM",
+    fields=(
+        *fields.sizes(max_positions=32768),
+        fields.heads(kv_heads=32, head_dim=128),
+        fields.rope(),
+        LATE_WINDOW,
+        *fields.attention_bias(),
+        fields.fixed(qk_norm=True),
+    ),
+    names=names.DENSE,
+)

@@ -1,0 +1,21 @@
+"""Qwen3-MoE: Qwen3's attention, and experts with no shared one."""
+
+from reshard.families import fields, names
+from reshard.families.family import Family
+from reshard.families.qwen2_moe import QWEN_EXPERTS
+
+QWEN3_MOE = Family(
+    "qwen3_moe",
+    "Qwen3MoeForCausalLM",
+    fields=(
+        *fields.sizes(max_positions=32768),
+        fields.heads(kv_heads=4),
+        fields.rope(),
+        fields.window(4096, "use_sliding_window"),
+        *fields.attention_bias(),
+        fields.fixed(qk_norm=True),
+        *QWEN_EXPERTS,
+    ),
+    names=names.MOE,
+    other_names=(names.IN_MEMORY,),
+)

@@ -1,0 +1,63 @@
+"""Find the family of a config, or of an architecture."""
+
+import functools
+from collections.abc import Iterator
+
+from reshard.errors import InputError
+from reshard.families.deepseek_v2 import DEEPSEEK_V2
+from reshard.families.deepseek_v3 import DEEPSEEK_V3, KIMI_K2
+from reshard.families.family import Config, Family
+from reshard.families.glm4_moe import GLM4_MOE
+from reshard.families.gpt_oss import GPT_OSS
+from reshard.families.granitemoe import GRANITEMOE
+from reshard.families.llama import LLAMA
+from reshard.families.mistral import MISTRAL
+from reshard.families.mixtral import MIXTRAL
+from reshard.families.qwen2 import QWEN2
+from reshard.families.qwen2_moe import QWEN2_MOE
+from reshard.families.qwen3 import QWEN3
+from reshard.families.qwen3_moe import QWEN3_MOE
+from reshard.model import Arch
+
+ENTRY_POINTS = "reshard.families"
+# Where two can express an architecture, the earlier is chosen.
+BUILT_IN = (
+    *(LLAMA, MISTRAL, QWEN2, QWEN3),
+    *(MIXTRAL, QWEN2_MOE, QWEN3_MOE, GRANITEMOE, DEEPSEEK_V2, DEEPSEEK_V3, KIMI_K2, GLM4_MOE, GPT_OSS),
+)
+
+
+def family_of(config: Config) -> Family:
+    wanted = config.get("model_type")
+    for family in _families():
+        if family.model_type == wanted:
+            return family
+    raise InputError(
+        f"config.json has the model_type {wanted!r}, which reshard does not know. It knows "
+        f"{', '.join(family.model_type for family in _families())}. docs/adding-a-family.md shows how to add one."
+    )
+
+
+def family_expressing(arch: Arch) -> Family | None:
+    return next((family for family in _families() if family.expresses(arch)), None)
+
+
+def _families() -> Iterator[Family]:
+    yield from BUILT_IN
+    yield from _installed()
+
+
+@functools.cache
+def _installed() -> list[Family]:
+    from importlib.metadata import entry_points  # slow, and seldom needed
+
+    families = []
+    for entry in entry_points(group=ENTRY_POINTS):
+        try:
+            family = entry.load()
+        except Exception as error:
+            raise InputError(f"The family {entry.value} failed to load ({error!r}). Mend or uninstall it.") from error
+        if not isinstance(family, Family):
+            raise InputError(f"The entry point {entry.value} is not a Family. Mend or uninstall its package.")
+        families.append(family)
+    return families

@@ -1,0 +1,43 @@
+"""An opened checkpoint: what it is, and where each logical tensor lies."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from reshard.families.family import Family
+from reshard.formats.side_files import SideFiles
+from reshard.formats.stored import Replica, Stored
+from reshard.layout import Layout
+from reshard.model import Arch
+from reshard.storage import FileInfo, Store
+
+
+class Reading(NamedTuple):
+    """How the user asked for a source to be read."""
+
+    like: SideFiles | None = None
+    keep_mtp: bool = True
+    iteration: int | None = None
+
+
+class Description(NamedTuple):
+    family: Family
+    arch: Arch
+    config: dict[str, Any]
+    side_files: SideFiles
+
+
+@dataclass
+class Checkpoint:
+    format: str
+    store: Store  # the folder that holds the weights
+    files: dict[str, FileInfo]
+    model: Description
+    tensors: dict[str, Stored]
+    replicas: list[Replica] = field(default_factory=list)
+    dropped: dict[str, list[str]] = field(default_factory=dict)  # the keys that each rule leaves behind
+    warnings: list[str] = field(default_factory=list)
+    layout: Layout | None = None
+    fp8_block: tuple[int, int] | None = None
+    iteration: int = 0
+    details: dict[str, str] = field(default_factory=dict)  # which of the format's variants it is
+    settings: dict[str, Any] = field(default_factory=dict)  # the framework's own, such as Megatron's args

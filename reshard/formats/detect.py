@@ -1,0 +1,116 @@
+"""Find the checkpoint in a folder and its format, or say what the folder holds instead."""
+
+import re
+from collections.abc import Callable, Mapping
+
+from reshard.containers import dcp
+from reshard.errors import InputError, some
+from reshard.formats.checkpoint import Checkpoint, Reading
+from reshard.formats.hf import files as hf_files
+from reshard.formats.hf import read as hf_read
+from reshard.formats.hf import write as hf_write
+from reshard.formats.megatron import dist_read, dist_write, ranks_read, ranks_write
+from reshard.formats.megatron.folder import RANK_FILE, TRACKER, iteration_folder, tracked_folder
+from reshard.formats.side_files import CONFIG, json_object
+from reshard.formats.target import Contents, Target, Writing
+from reshard.storage import FileInfo, Store
+
+JOURNAL = ".reshard/"
+WRITERS: dict[str, Callable[[Contents, Writing], Target]] = {
+    hf_read.FORMAT: hf_write.write,
+    dist_read.FORMAT: dist_write.write,
+    ranks_read.FORMAT: ranks_write.write,
+}
+_NOT_READ = (
+    (r"\.gguf$", "a GGUF model. Convert the Hugging Face model that it was made from"),
+    (
+        r"(_model_states\.pt|zero_to_fp32\.py)$",
+        "a DeepSpeed checkpoint. Make a Hugging Face one with its zero_to_fp32.py",
+    ),
+    (r"\.(incomplete|aria2)$", "an unfinished download. Finish it"),
+    (r"^adapter_config\.json$", "a LoRA adapter, with no base model. Give the base model"),
+    (r"^consolidated.*\.(pth|safetensors)$", "weights in their maker's own format. Download the Hugging Face release"),
+)
+
+
+class ConfigOnlyError(InputError):
+    """The folder has a config but no weights, which is enough for a plan."""
+
+
+def open_checkpoint(store: Store, reading: Reading) -> Checkpoint:
+    """Index a checkpoint from its headers, and refuse it unless it is whole."""
+    store, files = _weights_folder(store, reading.iteration)
+    if dist_read.MARKER in files and not hf_files.holds_weights(files):
+        _check_backend(store, files)
+        return dist_read.read(store, files, reading)
+    if any(RANK_FILE.fullmatch(path) for path in files):
+        return ranks_read.read(store, files, reading)
+    if hf_files.holds_weights(files):
+        return hf_read.read(store, files, reading)
+    raise (ConfigOnlyError if CONFIG in files else InputError)(_what_instead(store, files))
+
+
+def _weights_folder(store: Store, iteration: int | None) -> tuple[Store, dict[str, FileInfo]]:
+    if iteration is not None:
+        folder, named_by = iteration_folder(iteration), "--iteration"
+    elif (tracker := store.get(TRACKER)) is not None:
+        folder, named_by = tracked_folder(tracker, store.name(TRACKER)), TRACKER
+    else:
+        return store, store.files()
+    files = store.child(folder).files()
+    if files.keys() - {dist_read.COMMON}:
+        return store.child(folder), files
+    above = store.files()
+    if hf_files.holds_weights(above) and iteration is None:  # ms-swift can save this way
+        return store, above
+    raise InputError(
+        f"{named_by} names {folder}, but {store.name(folder)} is missing or holds no weights. "
+        f"Iterations there: {some(_iterations(above)) or 'none'}. Choose one with --iteration."
+    )
+
+
+def _check_backend(store: Store, files: Mapping[str, FileInfo]) -> None:
+    marker = dist_read.MARKER
+    backend = json_object(store.read(marker, 0, *files[marker]), store.name(marker)).get("sharded_backend")
+    if backend != "torch_dist":
+        raise InputError(
+            f"{store.url} is a Megatron checkpoint of the kind {backend!r}, which reshard does not read. Load it in "
+            "megatron-core 0.15 or older, the last to read zarr, and save it with --ckpt-format torch_dist."
+        )
+    if dcp.INDEX not in files:
+        raise InputError(f"{store.name(dcp.INDEX)} is missing. Copy the checkpoint again, with its hidden files.")
+
+
+def _iterations(files: Mapping[str, FileInfo]) -> list[str]:
+    return sorted({path.split("/")[0] for path in files if re.match(r"(iter_\d+|release)/", path)}, reverse=True)
+
+
+def _what_instead(store: Store, files: Mapping[str, FileInfo]) -> str:
+    if not files:
+        return f"{store.url} does not exist or is empty. Check the path."
+    if any(path.startswith(JOURNAL) for path in files):
+        return f"{store.url} is an unfinished conversion. Run the same reshard convert command again to finish it."
+    if dcp.INDEX in files:
+        return (
+            f"{store.url} has no {dist_read.MARKER}: it is an fsdp_dtensor or plain DCP checkpoint, or its save did not "
+            "finish. Load it in the job that wrote it, and save it with --ckpt-format torch_dist."
+        )
+    if iterations := _iterations(files):
+        return f"{store.url} has no {TRACKER}. Give one of its folders, such as {iterations[0]!r}, or --iteration."
+    for pattern, text in _NOT_READ:
+        if found := next((path for path in files if re.search(pattern, path)), None):
+            return f"{store.url} holds {found!r}: {text}."
+    if CONFIG in files:
+        return f"{store.url} has a config but no {hf_files.SINGLE} or {hf_files.INDEX}. Finish the download."
+    return f"{store.url} holds no Hugging Face or Megatron checkpoint. Give the folder that has {CONFIG} or {TRACKER}."
+
+
+def is_entry_file(path: str) -> bool:
+    """Whether a loader takes this file as a sign that a checkpoint is there."""
+    name = path.rpartition("/")[2]
+    return path in (CONFIG, *hf_files.ENTRY_FILES) or name in (
+        TRACKER,
+        "latest_train_state.pt",
+        dist_read.MARKER,
+        dcp.INDEX,
+    )

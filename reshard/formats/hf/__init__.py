@@ -1,0 +1,1 @@
+"""Hugging Face: config.json, and safetensors under a family's names."""

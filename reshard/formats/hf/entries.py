@@ -1,0 +1,114 @@
+"""The arrays of a Hugging Face checkpoint, and the logical tensors in each."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from reshard.errors import InputError
+from reshard.families.family import Family, Fused, Names
+from reshard.formats.stored import MX_CODES, MX_EXPONENTS, SCALES
+from reshard.model import Arch, Shape, layer_tensors, matrix
+from reshard.ops.mxfp4 import GROUP
+from reshard.pieces import Box, Piece
+
+KEY_SUFFIX = {"": "", SCALES: "_scale_inv", MX_CODES: "_blocks", MX_EXPONENTS: "_scales"}
+
+
+class Entry(NamedTuple):
+    key: str
+    members: list[tuple[str, ...]]  # logical tensors: a tuple for each expert when fused, else just one
+    shape: Shape  # of each member
+    fused: Fused | None = None
+    mtp: bool = False
+
+    def companion(self, kind: str, block: tuple[int, int] | None) -> "Entry":
+        """The entry of this weight's scales, codes or exponents."""
+        rows, columns = matrix(self.shape)
+        fused = self.fused
+        if kind == SCALES:
+            assert block
+            if fused and (fused.transposed or (len(fused.parts) > 1 and rows % block[0])):
+                raise InputError(f"The FP8 blocks of {self.key} straddle its parts. Save the experts one by one.")
+            shape = (-(-rows // block[0]), -(-columns // block[1]))
+        else:
+            shape = (rows, columns // (2 if kind == MX_CODES else GROUP))
+            fused = fused and fused._replace(transposed=False)
+        members = [tuple(name + kind for name in names) for names in self.members]
+        return Entry(self.key + KEY_SUFFIX[kind], members, shape, fused, self.mtp)
+
+    @property
+    def stored_shape(self) -> Shape:
+        shape = self.shape
+        if self.fused:
+            inner = (shape[0] * len(self.fused.parts), *shape[1:])
+            shape = (len(self.members), *(inner[::-1] if self.fused.transposed else inner))
+        if self.members[0][0].endswith(MX_CODES):
+            shape = (*shape[:-1], shape[-1] // (GROUP // 2), GROUP // 2)
+        return shape
+
+    @property
+    def member_size(self) -> int:
+        """The elements of one expert, or of the whole array when it is not fused."""
+        return math.prod(self.shape) * len(self.members[0])
+
+    def pieces(self, member: int, offset: int = 0) -> list[Piece]:
+        rows, columns = matrix(self.shape)
+        box, names = Box.whole(rows, columns), self.members[member]
+        if not self.fused:
+            return [Piece(names[0], box, offset, columns, 1)]
+        row_step, column_step = (1, rows * len(names)) if self.fused.transposed and columns > 1 else (columns, 1)
+        apart, step = (1, len(names)) if self.fused.interleaved else (rows, 1)
+        return [
+            Piece(name, box, offset + i * apart * row_step, step * row_step, column_step)
+            for i, name in enumerate(names)
+        ]
+
+
+def entries(family: Family, arch: Arch) -> Iterator[Entry]:
+    """The arrays that we write, in order."""
+    table = (arch.vocab, arch.hidden)
+    yield Entry("model.embed_tokens.weight", [("embed",)], table)
+    for layer in range(arch.layers):
+        yield from _layer(family, family.names, arch, layer)
+    yield Entry("model.norm.weight", [("norm",)], (arch.hidden,))
+    if not arch.tied:
+        yield Entry("lm_head.weight", [("head",)], table)
+    for layer in range(arch.layers, arch.layers + arch.mtp_layers):
+        yield from _layer(family, family.names, arch, layer)
+        for name in ("embed", "head"):
+            if name in family.names:
+                key = f"model.layers.{layer}.{family.names[name]}"
+                yield Entry(key, [("embed" if arch.tied else name,)], table, mtp=True)
+
+
+def other_entries(family: Family, arch: Arch) -> Iterator[Entry]:
+    """Arrays that other writers may use instead, or as well."""
+    if arch.tied:
+        yield Entry("lm_head.weight", [("embed",)], (arch.vocab, arch.hidden))
+    for names in family.other_names:
+        for layer in range(arch.layers + arch.mtp_layers):
+            yield from _layer(None, names, arch, layer)
+
+
+def _layer(complete_for: Family | None, names: Names, arch: Arch, layer: int) -> Iterator[Entry]:
+    ours, theirs, mtp = f"layers.{layer}.", f"model.layers.{layer}.", layer >= arch.layers
+    for name, shape in layer_tensors(arch, layer):
+        stem, bias = (name[:-5], ".bias") if name.endswith(".bias") else (name, "")
+        expert = ""
+        if stem.startswith("experts."):
+            _, expert, part = stem.split(".")
+            stem = f"experts.{part}"
+        named = names.get(stem)
+        if isinstance(named, str):
+            yield Entry(theirs + _key(named.replace("{}", expert), bias), [(ours + name,)], shape, None, mtp)
+        elif named and expert == "0" and part == named.parts[0]:
+            members = [tuple(f"{ours}experts.{e}.{p}{bias}" for p in named.parts) for e in range(arch.experts)]
+            yield Entry(theirs + _key(named.key, bias), members, shape, named, mtp)
+        elif named is None and complete_for:
+            raise InputError(f"The family {complete_for.model_type} has no name for {name}. Add it to its names.")
+
+
+def _key(weight: str, bias: str) -> str:
+    if not bias:
+        return weight
+    return weight.removesuffix("weight") + "bias" if weight.endswith(".weight") else f"{weight}_bias"

@@ -1,0 +1,51 @@
+"""Which files of a Hugging Face folder hold the weights, and the arrays in them."""
+
+import re
+from collections.abc import Mapping
+
+from reshard.containers import safetensors, torchzip, unpickle
+from reshard.containers.blob import Blob
+from reshard.errors import InputError, some
+from reshard.formats.parallel import for_each
+from reshard.formats.side_files import json_object
+from reshard.storage import FileInfo, Store, safe_path
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ENTRY_FILES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")  # as transformers prefers them
+_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+
+
+def holds_weights(files: Mapping[str, FileInfo]) -> bool:
+    return any(path in ENTRY_FILES or _SHARD.fullmatch(path) for path in files)
+
+
+def read_arrays(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Blob]:
+    entry = next((name for name in ENTRY_FILES if name in files), None)
+    if entry is None:
+        raise InputError(f"{store.name(INDEX)} is missing, so the download or conversion did not finish. Finish it.")
+    if not entry.endswith(".json"):
+        return _arrays(store, entry, files[entry])
+    weight_map = json_object(store.read(entry, 0, *files[entry]), store.name(entry)).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(path, str) for path in weight_map.values()):
+        raise InputError(f"{store.name(entry)} has no usable weight_map. Copy or download it again.")
+    shards = sorted(safe_path(path, store.name(entry)) for path in set(weight_map.values()))
+    if missing := [path for path in shards if path not in files]:
+        raise InputError(f"{store.name(entry)} names {some(missing)}, missing from the folder. Finish the download.")
+    arrays: dict[str, Blob] = {}
+    for held in for_each(store, lambda path: _arrays(store, path, files[path]), shards):
+        if twice := held.keys() & arrays.keys():
+            raise InputError(f"Two shards in {store.url} hold {some(sorted(twice))}. Download the model again.")
+        arrays |= held
+    if absent := [key for key in weight_map if key not in arrays]:
+        raise InputError(f"{store.name(entry)} lists {some(absent)}, which no shard holds. Download the model again.")
+    return arrays
+
+
+def _arrays(store: Store, path: str, info: FileInfo) -> dict[str, Blob]:
+    if path.endswith(".safetensors"):
+        return safetensors.read_header(store, path, info).arrays
+    archive = torchzip.read_archive(store, path, info)
+    state = archive.value
+    if not isinstance(state, dict) or not all(isinstance(value, unpickle.Tensor) for value in state.values()):
+        raise InputError(f"{store.name(path)} is not a plain state dict. Save the model with save_pretrained.")
+    return {str(key): archive.blob(tensor) for key, tensor in state.items()}

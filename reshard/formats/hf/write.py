@@ -1,0 +1,81 @@
+"""Lay out a Hugging Face checkpoint."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from reshard.containers import safetensors
+from reshard.dtypes import SIZE
+from reshard.errors import InputError
+from reshard.formats.hf import quantisation
+from reshard.formats.hf.entries import Entry, entries
+from reshard.formats.hf.files import INDEX, SINGLE
+from reshard.formats.side_files import CONFIG, json_bytes
+from reshard.formats.stored import MX_CODES, MX_EXPONENTS, SCALES
+from reshard.formats.target import Array, Block, Contents, OutFile, Section, Target, Writing
+from reshard.layout import Layout
+
+
+class _Item(NamedTuple):
+    entry: Entry
+    dtype: str
+    arrays: list[Array]  # one for each expert, so that the file is cut between them
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.entry.stored_shape) * SIZE[self.dtype]
+
+
+def write(contents: Contents, writing: Writing) -> Target:
+    if writing.layout != Layout():
+        raise InputError("A Hugging Face checkpoint has no parallel layout. Leave out --tp, --pp, --ep and the like.")
+    shards: list[list[_Item]] = [[]]
+    size = 0
+    for items in _weights(contents):
+        added = sum(item.size for item in items)
+        if size and size + added > writing.max_shard_size:
+            shards.append([])
+            size = 0
+        shards[-1] += items
+        size += added
+    names = [f"model-{i:05d}-of-{len(shards):05d}.safetensors" for i in range(1, len(shards) + 1)]
+    small_files = contents.model.side_files.with_config(contents.model.config)
+    entry_files = {CONFIG: small_files.pop(CONFIG)}
+    if len(shards) == 1:
+        names = [SINGLE]
+    else:
+        entry_files = {INDEX: json_bytes(_index(names, shards))} | entry_files
+    return Target([_file(name, shard) for name, shard in zip(names, shards, strict=True)], small_files, entry_files)
+
+
+def stored_entries(contents: Contents) -> Iterator[list[Entry]]:
+    """For each weight, its entry, or the entries of its quantised form."""
+    block = quantisation.fp8_block(contents.model.config)
+    for weight in entries(contents.model.family, contents.model.arch):
+        first = weight.members[0][0]
+        kinds = [kind for kind in (SCALES, MX_CODES, MX_EXPONENTS) if first + kind in contents.tensors]
+        yield [weight] * (first in contents.tensors) + [weight.companion(kind, block) for kind in kinds]
+
+
+def _weights(contents: Contents) -> Iterator[list[_Item]]:
+    for group in stored_entries(contents):
+        items = []
+        for entry in group:
+            shape, also = (entry.member_size,), entry.members[0]
+            arrays = [contents.array(entry.key, shape, entry.pieces(i), also) for i in range(len(entry.members))]
+            items.append(_Item(entry, arrays[0].dtype, arrays))
+        yield items
+
+
+def _file(path: str, items: list[_Item]) -> OutFile:
+    # Arrays of odd sizes go last, widest type first, so that every element stays aligned.
+    items = sorted(items, key=lambda item: 8 - SIZE[item.dtype] + 1 if item.size % 4 else -(SIZE[item.dtype] == 8))
+    header = safetensors.header_bytes(((i.entry.key, i.dtype, i.entry.stored_shape) for i in items), {"format": "pt"})
+    blocks: list[Block] = [header, *(array for item in items for array in item.arrays)]
+    return OutFile(path, [Section(path, blocks)])
+
+
+def _index(names: list[str], shards: list[list[_Item]]) -> dict[str, Any]:
+    weight_map = {item.entry.key: name for name, shard in zip(names, shards, strict=True) for item in shard}
+    total = sum(item.size for shard in shards for item in shard)
+    return {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}

@@ -1,0 +1,99 @@
+"""What both Megatron formats save beside the weights: args, the tracker, and the Hugging Face files."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from reshard.containers import pickler
+from reshard.formats.megatron.args import layout_args, megatron_args, untranslated
+from reshard.formats.megatron.companions import companion_files
+from reshard.formats.megatron.folder import SIDE_FILES, TRACKER, iteration_folder
+from reshard.formats.megatron.rank_table import rank_table
+from reshard.formats.target import Contents, OutFile, Target, Writing
+from reshard.layout import Stage
+
+USUAL_VOCAB_MULTIPLE = 128
+# The only _extra_state that every Transformer Engine release loads: a byte tensor that holds a pickled None.
+EXTRA_STATE = pickler.Shared(pickler.tensor("none", "uint8", (4,)))
+EXTRA_STATE_RECORD = [("none", b"\x80\x04N.")]
+_OF_THE_OLD_JOB = re.compile(r"parallel|pipeline|world_size|^(local_)?rank$|^ckpt_|^dist_ckpt|^use_dist_ckpt|^load$")
+
+
+class Common:
+    def __init__(self, contents: Contents, writing: Writing, ckpt_format: str, te: bool, grouped: bool) -> None:
+        self._contents, self._layout = contents, writing.layout
+        arch = contents.model.arch
+        multiple = writing.vocab_multiple or vocab_multiple(contents.settings)
+        self.vocab_rows = vocab_rows(arch.vocab, multiple, writing.layout.tp)
+        self.iteration = contents.iteration or 1  # older loaders refuse 0, and ms-swift refuses "release"
+        self.folder = iteration_folder(self.iteration)
+        self.dtype = Counter(tensor.dtype for tensor in contents.tensors.values()).most_common(1)[0][0]
+        self.args = {
+            **_carried(contents.settings),
+            **megatron_args(arch),
+            **layout_args(writing.layout),
+            **storage_args(self.dtype, ckpt_format, te, grouped and bool(arch.moe_layers)),
+            "padded_vocab_size": self.vocab_rows,
+            "make_vocab_size_divisible_by": multiple,
+            "no_save_optim": True,
+            "no_save_rng": True,
+        }
+
+    def state(self) -> dict[str, Any]:
+        args = pickler.namespace(self.args | {"params_dtype": pickler.dtype(self.dtype)})
+        return {"args": args, "checkpoint_version": 3.0, "iteration": self.iteration}
+
+    def target(
+        self, files: list[OutFile], small: dict[str, bytes], entry: dict[str, bytes], stages: list[Stage]
+    ) -> Target:
+        """Paths come in relative to the iteration's folder."""
+        model = self._contents.model
+        small = small | {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
+        companions = companion_files(self.args, self.iteration, self.folder)
+        inside = {path: data for path, data in companions.items() if path.startswith(self.folder)}
+        trackers = {path: data for path, data in companions.items() if path not in inside}
+        return Target(
+            [file._replace(path=f"{self.folder}/{file.path}") for file in files],
+            self._below(small) | inside,
+            self._below(entry) | trackers | {TRACKER: str(self.iteration).encode()},
+            self.folder,
+            max(self._layout.tp, self._layout.etp),
+            rank_table(model.arch, self._layout, stages, self.vocab_rows),
+            untranslated(model.arch),
+        )
+
+    def _below(self, files: dict[str, bytes]) -> dict[str, bytes]:
+        return {f"{self.folder}/{path}": data for path, data in files.items()}
+
+
+def vocab_multiple(args: Mapping[str, Any]) -> int:
+    saved = args.get("make_vocab_size_divisible_by")
+    return saved if type(saved) is int and 0 < saved < 2**20 else USUAL_VOCAB_MULTIPLE
+
+
+def vocab_rows(vocab: int, multiple: int, tp: int) -> int:
+    return vocab + -vocab % (multiple * tp)
+
+
+def storage_args(dtype: str, ckpt_format: str, te: bool, grouped: bool) -> dict[str, Any]:
+    return {
+        "bf16": dtype == "bf16",
+        "fp16": dtype == "fp16",
+        "ckpt_format": ckpt_format,
+        "transformer_impl": "transformer_engine" if te else "local",
+        "moe_grouped_gemm": grouped,
+    }
+
+
+def _carried(args: Mapping[str, Any]) -> dict[str, Any]:
+    """The source's plain settings, such as the samples consumed. A pickled class would stop a strict torch.load."""
+    if "num_layers" not in args:
+        return {}
+    return {k: v for k, v in args.items() if type(k) is str and not _OF_THE_OLD_JOB.search(k) and _plain(v)}
+
+
+def _plain(value: Any, depth: int = 0) -> bool:
+    if type(value) in (list, tuple):
+        return depth < 2 and len(value) < 100_000 and all(_plain(item, depth + 1) for item in value)
+    return value is None or type(value) in (bool, float, str) or (type(value) is int and abs(value) < 2**128)

@@ -1,0 +1,77 @@
+"""Recognise the keys of a Megatron state dict, in either format."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from reshard.formats.megatron.params import EMBEDDING, FINAL_NORM, OUTPUT, Param, Params
+from reshard.pieces import Strip
+
+_LAYER = re.compile(r"(decoder|mtp)\.layers\.(?:(\d{1,6})\.)?(transformer_layer\.|mtp_model_layer\.)?(.+)")
+
+
+class LayerKey(NamedTuple):
+    mtp: bool
+    index: int | None  # None when the layers are stacked
+    inner: bool  # in an MTP layer: whether it belongs to the transformer layer inside
+    rest: str
+
+
+def layer_key(key: str) -> LayerKey | None:
+    found = _LAYER.fullmatch(key)
+    if not found:
+        return None
+    return LayerKey(found[1] == "mtp", int(found[2]) if found[2] else None, bool(found[3]), found[4])
+
+
+def count_mtp_layers(keys: Iterable[str]) -> int:
+    return len({key.split(".")[2] for key in keys if key.startswith("mtp.layers.")})
+
+
+class Lookup:
+    """Parameters by any of their names."""
+
+    def __init__(self, params: Params) -> None:
+        self.arch = params.arch
+        self.expert = _by_name(params.expert)
+        self._mtp = _by_name(params.mtp)
+        kinds = {self.arch.is_moe(layer): params.layer(layer) for layer in range(self.arch.layers)}
+        self._layers = {moe: _by_name(listed) | _fused_down(_by_name(listed)) for moe, listed in kinds.items()}
+
+    def find(self, key: LayerKey, layer: int) -> Param | None:
+        if key.mtp and not key.inner:
+            return self._mtp.get(key.rest)
+        return self._layers[self.arch.is_moe(layer)].get(key.rest)
+
+
+def _by_name(params: list[Param]) -> dict[str, Param]:
+    return {name: param for param in params for name in param.names}
+
+
+def _fused_down(named: dict[str, Param]) -> dict[str, Param]:
+    """With mla_down_proj_fusion, a rank file holds both down projections and the norm before them in one module."""
+    q, kv = (named.get(f"self_attention.linear_{x}_down_proj.weight") for x in ("q", "kv"))
+    if not q or not kv:
+        return {}
+    module = "self_attention.linear_qkv_down_proj"
+    strips = (*q.strips, Strip(kv.strips[0].tensor, 0, kv.shape[0], q.shape[0]))
+    fused = Param(f"{module}.weight", (q.shape[0] + kv.shape[0], q.shape[1]), strips)
+    return {fused.name: fused, f"{module}.layer_norm_weight": named["input_layernorm.weight"]}
+
+
+def names_for_messages(params: Params) -> Callable[[str], str]:
+    """From a logical tensor to the Megatron parameter that holds it."""
+
+    def name(tensor: str) -> str:
+        words, arch = tensor.split(".", 2), params.arch
+        if len(words) == 1:
+            return {"embed": EMBEDDING, "head": OUTPUT}.get(tensor, FINAL_NORM)
+        layer, rest = int(words[1]), words[2]
+        where = f"decoder.layers.{layer}." if layer < arch.layers else f"mtp.layers.{layer - arch.layers}."
+        listed = params.layer(layer) + params.mtp
+        if rest.startswith("experts."):
+            _, expert, rest = rest.split(".", 2)
+            where, listed = f"{where}mlp.experts.{expert}.", params.expert
+        return where + next(param.name for param in listed if any(strip.tensor == rest for strip in param.strips))
+
+    return name

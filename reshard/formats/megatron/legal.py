@@ -1,0 +1,60 @@
+"""Which layouts Megatron can run a model at."""
+
+from reshard.errors import InputError
+from reshard.layout import Layout, Stage, nearest
+from reshard.model import Arch
+
+
+def checked_stages(arch: Arch, layout: Layout, split_latents: bool = False) -> list[Stage]:
+    """The pipeline's chunks, or a refusal that names the nearest legal sizes."""
+    if fault := _tp_fault(arch, layout.tp, split_latents):
+        legal = [tp for tp in range(1, arch.heads + 1) if not _tp_fault(arch, tp, split_latents)]
+        raise InputError(f"TP {layout.tp} does not fit {fault}. The nearest legal is --tp {nearest(layout.tp, legal)}.")
+    if not arch.moe_layers:
+        if layout.ep > 1 or layout.tp % layout.etp:
+            raise InputError("The model has no experts. Leave out --ep and --etp: the only legal value is --ep 1.")
+    elif arch.experts % layout.ep:
+        legal = _divisors(arch.experts)
+        raise InputError(
+            f"EP {layout.ep} does not divide the {arch.experts} experts. "
+            f"The nearest legal is --ep {nearest(layout.ep, legal)}."
+        )
+    elif arch.mlp_bias and layout.etp > 1:
+        raise InputError(f"Megatron cannot split experts that have biases, as ETP {layout.etp} would. Add --etp 1.")
+    elif arch.expert_ffn % layout.etp:
+        raise InputError(
+            f"ETP {layout.etp} (which follows TP unless given) does not divide the experts' width of "
+            f"{arch.expert_ffn}. The nearest legal is --etp {nearest(layout.etp, _divisors(arch.expert_ffn))}."
+        )
+    return layout.stages(arch.layers, arch.mtp_layers)
+
+
+def check_rank_files(layout: Layout) -> None:
+    """A rank file is named by its TP rank, so that must tell which share of the experts it holds."""
+    if layout.tp % layout.etp:
+        raise InputError(
+            f"Rank files cannot hold ETP {layout.etp} with TP {layout.tp}: two ranks would share one file name, and "
+            f"Megatron itself loses weights there. Use --etp {nearest(layout.etp, _divisors(layout.tp))}, "
+            "or --to megatron."
+        )
+
+
+def _tp_fault(arch: Arch, tp: int, split_latents: bool) -> str | None:
+    sizes = {"attention heads": arch.heads}
+    if len(arch.moe_layers) < arch.layers:
+        sizes["MLP columns"] = arch.ffn
+    if arch.moe_layers:
+        sizes["shared expert columns"] = arch.shared_ffn
+    if arch.mtp_layers:
+        sizes["rows of the MTP projection"] = arch.hidden
+    if not arch.kv_rank:
+        sizes["rows of the fused QKV"] = (arch.heads + 2 * arch.kv_heads) * arch.head_dim
+    elif split_latents:
+        sizes |= {"query latents": arch.q_rank, "key and value latents": arch.kv_rank + arch.rope_dim}
+    if fault := next((f"the {size} {name}" for name, size in sizes.items() if size % tp), None):
+        return fault
+    return f"the {arch.kv_heads} KV heads" if arch.kv_heads % tp and tp % arch.kv_heads else None
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]

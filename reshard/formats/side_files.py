@@ -1,0 +1,82 @@
+"""The config, tokenizer and other small files that travel with a model."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from reshard.errors import InputError
+from reshard.storage import FileInfo, Store
+
+CONFIG = "config.json"
+MANIFEST = "reshard.json"
+MAX_SIZE = 256 << 20
+_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|ot|distcp)(\.index\.json)?$")
+
+
+class SideFiles(Mapping[str, bytes]):
+    """Files by their Hugging Face names, read when first asked for."""
+
+    def __init__(
+        self, places: Mapping[str, tuple[Store, str, FileInfo]] | None = None, read: Mapping[str, bytes] | None = None
+    ) -> None:
+        self._places = dict(places or {})
+        self._read = dict(read or {})
+
+    @classmethod
+    def among(cls, store: Store, files: Mapping[str, FileInfo], folder: str = "") -> "SideFiles":
+        """Everything in the folder but weights, hidden files, and subfolders that hold other weights."""
+        inside = {path.removeprefix(folder): path for path in files if path.startswith(folder)}
+        other_models = {name.split("/")[0] for name in inside if "/" in name and _WEIGHTS.search(name)}
+        return cls(
+            {
+                name: (store, path, files[path])
+                for name, path in sorted(inside.items())
+                if not (_WEIGHTS.search(name) or name == MANIFEST or name.split("/")[0] in other_models)
+                and not any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
+                and files[path].size <= MAX_SIZE
+            }
+        )
+
+    def __getitem__(self, name: str) -> bytes:
+        if name not in self._read:
+            store, path, info = self._places[name]
+            self._read[name] = bytes(store.read(path, 0, *info))
+        return self._read[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __or__(self, other: "SideFiles") -> "SideFiles":
+        kept = {name: data for name, data in self._read.items() if name not in other}
+        return SideFiles(self._places | other._places, kept | other._read)
+
+    def config(self) -> dict[str, Any] | None:
+        if CONFIG not in self:
+            return None
+        store, path, _ = self._places[CONFIG]
+        return json_object(self[CONFIG], store.name(path))
+
+    def with_config(self, config: Mapping[str, Any]) -> dict[str, bytes]:
+        """Every file, byte for byte. config.json is written afresh only if it no longer says the same."""
+        return dict(self) if self.config() == config else {**self, CONFIG: json_bytes(config)}
+
+
+def json_object(data: bytes | bytearray, name: str) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not valid JSON ({error}). Correct it, or copy it again.") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{name} does not hold a JSON object. Correct it, or copy it again.")
+    return value
+
+
+def json_bytes(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"

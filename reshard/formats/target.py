@@ -1,0 +1,103 @@
+"""A checkpoint to be written: files, as constant bytes and arrays made of pieces."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from reshard.dtypes import SIZE
+from reshard.errors import InputError
+from reshard.formats.checkpoint import Description
+from reshard.layout import Layout
+from reshard.model import Shape
+from reshard.pieces import PADDING, Piece
+
+
+class Array:
+    """Compared by identity: files that hold the same object hold the same bytes, which are then made once."""
+
+    __slots__ = ("dtype", "pieces", "size")
+
+    def __init__(self, dtype: str, shape: Shape, pieces: list[Piece]) -> None:
+        self.dtype, self.pieces = dtype, pieces
+        self.size = math.prod(shape) * SIZE[dtype]
+
+    def __len__(self) -> int:
+        return self.size
+
+
+@dataclass(frozen=True, eq=False)
+class Directory:
+    """Bytes with gaps for the CRC-32 of each array since the file's start, or since the directory before."""
+
+    data: bytes
+    crc_at: list[int]
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+
+Block = bytes | Array | Directory
+
+
+class Section(NamedTuple):
+    """A run of a file. Sections of one group have the same layout, and draw on the same rows of the source."""
+
+    group: object
+    blocks: list[Block]
+
+
+class OutFile(NamedTuple):
+    path: str
+    sections: list[Section]
+    whole: bool = False  # small enough to be written by one request
+
+
+@dataclass
+class Target:
+    files: list[OutFile]
+    small_files: dict[str, bytes]
+    entry_files: dict[str, bytes]  # what loaders look for. They are written last, in this order
+    folder: str = ""  # the one that holds the weights
+    fan_out: int = 1  # how many different files one source row can feed
+    ranks: list[dict[str, Any]] = field(default_factory=list)  # what each rank holds, for people
+    warnings: list[str] = field(default_factory=list)
+
+
+class Tensor(NamedTuple):
+    dtype: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a target is to hold."""
+
+    model: Description
+    tensors: Mapping[str, Tensor]
+    iteration: int = 0
+    settings: Mapping[str, Any] = field(default_factory=dict)  # Megatron's args, where the source had them
+
+    def array(self, key: str, shape: Shape, pieces: list[Piece], also: Iterable[str] = ()) -> Array:
+        """An array of these pieces. `also` names tensors that must share its type."""
+        names = {*also, *(piece.tensor for piece in pieces)} - {PADDING}
+        dtypes = {self.tensors[name].dtype for name in names}
+        if len(dtypes) > 1:
+            raise InputError(
+                f"{key} would join tensors of the types {' and '.join(sorted(dtypes))}. Choose one with --dtype."
+            )
+        return Array(dtypes.pop(), shape, pieces)
+
+
+@dataclass(frozen=True)
+class Writing:
+    """How the user asked for a target to be written. None leaves the choice to the format."""
+
+    layout: Layout
+    object_size: int  # the most that one unit can write at once
+    max_shard_size: int = 5_000_000_000
+    layer_spec: str | None = None
+    experts: str | None = None
+    key_scheme: str = "auto"
+    vocab_multiple: int | None = None
+    mtp_module: str | None = None

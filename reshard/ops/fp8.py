@@ -1,0 +1,102 @@
+"""Block FP8: e4m3 codes, and one scale for each block. A weight is its code times its block's scale."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from reshard.dtypes import BITS, Values, numeric
+from reshard.errors import InputError
+from reshard.ops.base import Copy, Fetch, Op, floats, rounded
+from reshard.pieces import Box
+
+Block = tuple[int, int]
+LARGEST = 448.0
+LOOKUP_ELEMENTS = 1 << 15  # indices for this many stay in the cache
+
+
+def blocks(box: Box, block: Block) -> Box:
+    """The blocks that a box touches."""
+    rows, columns = block
+    return Box(box.top // rows, -(-box.bottom // rows), box.left // columns, -(-box.right // columns))
+
+
+@dataclass(frozen=True, slots=True)
+class Dequantise:
+    tensor: str
+    scales: Copy
+    block: Block
+    dtype: str
+
+    def needs(self, box: Box) -> list[tuple[str, Box]]:
+        return [(self.tensor, box), (self.scales.tensor, blocks(box, self.block))]
+
+    def apply(self, box: Box, fetch: Fetch) -> Values:
+        codes, touched = fetch(self.tensor, box), blocks(box, self.block)
+        scales = floats(self.scales, touched, fetch)
+        rows, columns = self.block
+        column_blocks = np.arange(box.left, box.right) // columns - touched.left
+        levels = np.arange(256, dtype=np.uint8).view(numeric("fp8")).astype(np.float32)
+        if self.dtype == "fp16" or rows * columns < 1024:  # fp16 may overflow only on codes that are in use
+            row_blocks = np.arange(box.top, box.bottom) // rows - touched.top
+            return rounded(levels[codes] * scales[row_blocks][:, column_blocks], self.dtype, self.tensor)
+        # A block has only 256 values, and looking them up is several times faster than multiplying and rounding.
+        out = np.empty(box.shape, BITS[self.dtype])
+        step = max(LOOKUP_ELEMENTS // codes.shape[1], 1)
+        table_starts, index = column_blocks * 256, np.empty((step, codes.shape[1]), np.intp)
+        for number, row_scales in enumerate(scales, touched.top):
+            with np.errstate(over="ignore", invalid="ignore"):
+                table = rounded(np.outer(row_scales, levels), self.dtype, self.tensor).reshape(-1)
+            first, last = max(number * rows - box.top, 0), min((number + 1) * rows - box.top, len(codes))
+            for top in range(first, last, step):
+                band = slice(top, min(top + step, last))
+                at = np.add(codes[band], table_starts, out=index[: band.stop - top])
+                table.take(at, out=out[band], mode="wrap")
+        return out
+
+
+@dataclass(frozen=True, slots=True)
+class Scales:
+    """The scales that quantising gives a tensor: each block's largest magnitude maps to the largest code."""
+
+    inner: Op
+    shape: tuple[int, int]
+    block: Block
+    dtype: str = "fp32"
+
+    def needs(self, box: Box) -> list[tuple[str, Box]]:
+        return self.inner.needs(self.covered(box))
+
+    def apply(self, box: Box, fetch: Fetch) -> Values:
+        return self.of(floats(self.inner, self.covered(box), fetch)).view(BITS["fp32"])
+
+    def covered(self, box: Box) -> Box:
+        (rows, columns), (height, width) = self.shape, self.block
+        return Box(box.top * height, min(box.bottom * height, rows), box.left * width, min(box.right * width, columns))
+
+    def of(self, values: Values) -> Values:
+        largest = np.abs(values)
+        for axis, size in enumerate(self.block):
+            largest = np.maximum.reduceat(largest, np.arange(0, largest.shape[axis], size), axis)
+        if not np.isfinite(largest).all():
+            name = self.needs(Box.whole(1, 1))[0][0]
+            raise InputError(f"{name} holds NaN or infinity, which FP8 cannot scale. Use --dtype keep.")
+        scales: Values = np.maximum(largest / np.float32(LARGEST), np.finfo(np.float32).tiny)
+        return scales
+
+
+@dataclass(frozen=True, slots=True)
+class Quantise:
+    scales: Scales
+    dtype: str = "fp8"
+
+    def needs(self, box: Box) -> list[tuple[str, Box]]:
+        return self.scales.needs(blocks(box, self.scales.block))
+
+    def apply(self, box: Box, fetch: Fetch) -> Values:
+        rows, columns = self.scales.block
+        covered = self.scales.covered(blocks(box, self.scales.block))
+        values = floats(self.scales.inner, covered, fetch)
+        spread = self.scales.of(values).repeat(rows, 0)[: len(values)].repeat(columns, 1)[:, : values.shape[1]]
+        scaled = np.divide(values, spread, out=spread)[box.within(covered)]
+        codes: Values = np.clip(scaled, -LARGEST, LARGEST, out=scaled).astype(numeric("fp8")).view(np.uint8)
+        return codes

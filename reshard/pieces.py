@@ -1,0 +1,171 @@
+"""Pieces: where a box of a logical tensor lies in a stored array.
+
+Fusing, splitting, interleaving and transposing are all strides, so one description serves reading and writing.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from reshard.dtypes import Values
+
+PADDING = ""  # in place of a tensor's name: zeros on writing, dropped on reading
+_PRIME = 2**127 - 1
+_BASE = 0x2545F4914F6CDD1D9E3779B97F4A7C15
+
+
+class Box(NamedTuple):
+    """Rows top to bottom and columns left to right, the ends left out."""
+
+    top: int
+    bottom: int
+    left: int
+    right: int
+
+    @classmethod
+    def whole(cls, rows: int, columns: int) -> "Box":
+        return cls(0, rows, 0, columns)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.bottom - self.top, self.right - self.left
+
+    @property
+    def size(self) -> int:
+        return (self.bottom - self.top) * (self.right - self.left)
+
+    def overlap(self, other: "Box") -> "Box | None":
+        if self == other:
+            return self
+        top, bottom = max(self.top, other.top), min(self.bottom, other.bottom)
+        left, right = max(self.left, other.left), min(self.right, other.right)
+        return Box(top, bottom, left, right) if top < bottom and left < right else None
+
+    def within(self, outer: "Box") -> tuple[slice, slice]:
+        """The index of this box in an array that holds `outer`."""
+        rows = slice(self.top - outer.top, self.bottom - outer.top)
+        return rows, slice(self.left - outer.left, self.right - outer.left)
+
+    def __str__(self) -> str:
+        return f"rows {self.top}:{self.bottom}, columns {self.left}:{self.right}"
+
+
+class Piece(NamedTuple):
+    """A box of a tensor, and its place in a flat array. Offsets and steps count elements."""
+
+    tensor: str
+    box: Box
+    offset: int
+    row_step: int
+    column_step: int
+
+    @property
+    def end(self) -> int:
+        top, bottom, left, right = self.box
+        return self.offset + (bottom - top - 1) * self.row_step + (right - left - 1) * self.column_step + 1
+
+    @property
+    def transposed(self) -> bool:
+        return self.column_step > self.row_step
+
+    def part(self, box: Box) -> "Piece":
+        """The piece for a box that lies inside this one."""
+        if box == self.box:
+            return self
+        offset = self.offset + (box.top - self.box.top) * self.row_step + (box.left - self.box.left) * self.column_step
+        return Piece(self.tensor, box, offset, self.row_step, self.column_step)
+
+    def view(self, flat: Values, first: int = 0) -> Values:
+        """The piece as a matrix, in an array that starts at element `first`."""
+        size = flat.itemsize
+        steps = (self.row_step * size, self.column_step * size)
+        return np.ndarray(self.box.shape, flat.dtype, flat, (self.offset - first) * size, steps)
+
+    def between(self, start: int, stop: int) -> Iterator["Piece"]:
+        """What lies in elements start to stop: whole lines, with perhaps a part of one before and after."""
+        if start <= self.offset and self.end <= stop:
+            yield self
+            return
+        top, bottom, left, right = self.box
+        rows, columns = self.box.shape
+        flipped = columns > 1 and (rows == 1 or self.transposed)
+        lines, width = (columns, rows) if flipped else (rows, columns)
+        major, minor = (self.column_step, self.row_step) if flipped else (self.row_step, self.column_step)
+
+        def elements_before(position: int) -> int:
+            line, rest = divmod(max(position - self.offset, 0), major)
+            return min(line * width + min(-(-rest // minor), width), lines * width)
+
+        at, last = elements_before(start), elements_before(stop)
+        while at < last:
+            line, first = divmod(at, width)
+            count = 1 if first else max((last - at) // width, 1)
+            reach = min(width, first + last - at)
+            across, along = (line, line + count), (first, reach)
+            (a, b), (c, d) = (along, across) if flipped else (across, along)
+            yield self.part(Box(top + a, min(top + b, bottom), left + c, min(left + d, right)))
+            at += count * (reach - first)
+
+
+class Strip(NamedTuple):
+    """Rows of a logical tensor, as every `step`th row of a fused matrix from row `at`."""
+
+    tensor: str
+    first: int
+    rows: int
+    at: int
+    step: int = 1
+
+
+def place(strips: Iterable[Strip], window: Box, offset: int = 0, steps: tuple[int, int] | None = None) -> list[Piece]:
+    """The pieces of a fused matrix's window, when the window is stored from `offset` with these steps."""
+    row_step, column_step = steps or (window.right - window.left, 1)
+    pieces = []
+    for tensor, first, rows, at, step in strips:
+        low, high = max(-((at - window.top) // step), 0), min(-((at - window.bottom) // step), rows)
+        if low < high:
+            box = Box(first + low, first + high, window.left, window.right)
+            start = offset + (at + low * step - window.top) * row_step
+            pieces.append(Piece(tensor, box, start, row_step * step, column_step))
+    return pieces
+
+
+def tiles(boxes: Sequence[Box], whole: Box) -> bool:
+    """Whether the boxes cover the whole exactly once. They do just when their signed corners cancel."""
+    if len(boxes) == 1:
+        return boxes[0] == whole
+    corners: Counter[tuple[int, int]] = Counter()
+    for sign, group in ((1, boxes), (-1, [whole])):
+        for top, bottom, left, right in group:
+            corners[top, left] += sign
+            corners[bottom, right] += sign
+            corners[top, right] -= sign
+            corners[bottom, left] -= sign
+    return not any(corners.values())
+
+
+def fills(pieces: Iterable[Piece], size: int) -> bool:
+    """Whether the pieces write each of an array's elements exactly once.
+
+    Element i stands for BASE**i modulo a prime, which makes a strided piece a product of two geometric series.
+    """
+    total = sum(_power(p.offset) * _lattice(p.box.shape, p.row_step, p.column_step) for p in pieces)
+    return total % _PRIME == _series(size, 1)
+
+
+@functools.lru_cache(4096)
+def _power(exponent: int) -> int:
+    return pow(_BASE, exponent, _PRIME)
+
+
+@functools.lru_cache(4096)
+def _lattice(shape: tuple[int, int], row_step: int, column_step: int) -> int:
+    return _series(shape[0], row_step) * _series(shape[1], column_step) % _PRIME
+
+
+@functools.lru_cache(4096)
+def _series(count: int, step: int) -> int:
+    return (_power(count * step) - 1) * pow(_power(step) - 1, -1, _PRIME) % _PRIME if step else count

@@ -1,0 +1,50 @@
+"""How a worker's memory is shared out."""
+
+from dataclasses import dataclass
+
+from reshard.errors import InputError
+
+MIB = 1 << 20
+LANES = 2  # tasks in flight in one worker, so that one can compute while the other waits for the store
+LEAST, LEAST_REMOTE = 16 * MIB, 128 * MIB
+MIN_PART = 5 * MIB  # S3's, for every part of a file but the last
+MAX_PARTS = 10_000
+
+
+@dataclass(frozen=True)
+class Budget:
+    memory: int
+    equal_parts: bool = False
+
+    def __post_init__(self) -> None:
+        if self.memory < LEAST:
+            raise InputError(f"--memory-per-worker is {self.memory} bytes. Give 16MiB or more; 512MiB is the default.")
+
+    @property
+    def runtime(self) -> int:
+        """Set aside for Python, numpy, the store's client and Ray."""
+        return min(self.memory * 3 // 8, 192 * MIB)
+
+    @property
+    def lane(self) -> int:
+        return (self.memory - self.runtime) // LANES
+
+    @property
+    def outputs(self) -> int:
+        """The usual size of what one unit writes. As much again is left for the client's copy of it."""
+        return min(self.lane * 2 // 5, 64 * MIB)
+
+    @property
+    def reads(self) -> int:
+        """The source bytes held at once."""
+        return self.outputs // 2
+
+    @property
+    def band(self) -> int:
+        """The elements worked on at once: few enough to stay in the cache."""
+        return min(self.outputs // 64, 1 << 18)
+
+    @property
+    def min_part(self) -> int:
+        """Object stores are refused below LEAST_REMOTE, so only then can parts be smaller than S3 allows."""
+        return MIN_PART if self.memory >= LEAST_REMOTE else self.outputs // 8

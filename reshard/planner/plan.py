@@ -1,0 +1,111 @@
+"""A whole conversion, decided and proved, and what it will cost."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from reshard.errors import InputError
+from reshard.formats.checkpoint import Checkpoint, Description
+from reshard.formats.detect import WRITERS
+from reshard.formats.hf import read as hf
+from reshard.formats.stored import Replica
+from reshard.formats.target import Contents, Target, Writing
+from reshard.model import matrix
+from reshard.ops import fp8
+from reshard.planner import probes, recipes
+from reshard.planner.budget import LANES, MIB, Budget
+from reshard.planner.cover import check_cover
+from reshard.planner.units import Unit, make_units
+
+VERSION = 1  # raised whenever the same inputs would give other units or other bytes
+
+
+class Costs(NamedTuple):
+    read_bytes: int
+    write_bytes: int
+    files: int
+    read_requests: int
+    write_requests: int
+
+
+@dataclass
+class Plan:
+    source: Checkpoint
+    format: str
+    model: Description  # as the target will describe itself
+    recipes: recipes.Recipes
+    target: Target
+    units: list[Unit]
+    budget: Budget
+
+    def paths(self) -> list[str]:
+        return [file.path for file in self.target.files] + [*self.target.small_files, *self.target.entry_files]
+
+    def multipart(self) -> dict[str, int]:
+        """The size of each file that is written in parts."""
+        sizes: dict[str, int] = {}
+        for unit in self.units:
+            for output in unit.outputs:
+                for path, _, part in output.places:
+                    if part:
+                        sizes[path] = sizes.get(path, 0) + output.size
+        return sizes
+
+    def replicas(self, thorough: bool) -> list[Replica]:
+        """The source's copies that are compared before anything is written."""
+        return [replica for replica in self.source.replicas if thorough or replica.tied]
+
+    @property
+    def write_bytes(self) -> int:
+        small = sum(map(len, [*self.target.small_files.values(), *self.target.entry_files.values()]))
+        return small + sum(unit.write_bytes for unit in self.units)
+
+    @property
+    def peak_worker_bytes(self) -> int:
+        budget = self.budget
+        # Quantising holds a whole row of blocks in fp32, a few times over.
+        quantised = (op for op, _ in self.recipes.values() if isinstance(op, fp8.Scales))
+        scratch = max((12 * op.block[0] * matrix(op.shape)[1] for op in quantised), default=0)
+        scratch = max(scratch, budget.reads // 2)
+        lane = max(unit.size + max(scratch, *(output.size for output in unit.outputs)) for unit in self.units)
+        return budget.runtime + LANES * (lane + budget.reads)
+
+    def costs(self, thorough: bool) -> Costs:
+        with collector_paused():
+            checks = probes.parts((), self.replicas(thorough), self.source.tensors, self.budget)
+            each = [batch.cost() for batch in checks]
+            each += (batch.cost() for unit in self.units for batch in unit.batches(self.budget))
+        small = len(self.target.small_files) + len(self.target.entry_files) + 1  # and the manifest
+        writes = sum(len(output.places) for unit in self.units for output in unit.outputs)
+        writes += 2 * len(self.multipart()) + small
+        read_bytes, requests = map(sum, zip(*each, strict=True))
+        return Costs(read_bytes, self.write_bytes, len(self.target.files) + small, requests, writes)
+
+
+def make_plan(source: Checkpoint, to: str, dtype: str, writing: Writing, budget: Budget) -> Plan:
+    with collector_paused():
+        chosen, model = recipes.choose(source, dtype, holds_quantised=to == hf.FORMAT)
+        target = WRITERS[to](Contents(model, recipes.tensors(chosen), source.iteration, source.settings), writing)
+        units = make_units(target.files, target.fan_out, chosen, source.tensors, budget)
+        check_cover(target.files, units, chosen)
+    plan = Plan(source, to, model, chosen, target, units, budget)
+    if (peak := plan.peak_worker_bytes) > budget.memory:
+        raise InputError(
+            f"This conversion needs {-(-peak // MIB)} MiB in a worker, and may use {budget.memory // MIB}. "
+            f"Give --memory-per-worker {2 * -(-peak // MIB)}MiB, or write smaller files."
+        )
+    return plan
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A plan is millions of tuples with no cycles, and scanning them would double its time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()

@@ -1,0 +1,158 @@
+"""Turn wanted boxes into batches of ranged reads, in the order of the source's bytes."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from reshard.containers.blob import Blob
+from reshard.containers.torchzip import ITEM_HEAD
+from reshard.dtypes import SIZE
+from reshard.formats.stored import Stored
+from reshard.model import matrix
+from reshard.ops import fp8
+from reshard.ops.base import Op
+from reshard.pieces import Box, Piece
+
+GAP = 1024  # bridges the header between two zip records, but never a whole DCP item
+MAX_SLACK = 8192  # an item with more than this around its elements holds a larger storage
+
+
+class Want(NamedTuple):
+    op: Op
+    box: Box
+    purpose: Any  # for the task that asked
+
+
+class Input(NamedTuple):
+    store: int
+    blob: Blob
+    piece: Piece
+
+    @property
+    def irregular(self) -> bool:
+        """Whether it must be read on its own, because its elements are not known to be one run of bytes."""
+        return self.blob.strides is not None or (self.blob.item and self.blob.length - self.blob.nbytes > MAX_SLACK)
+
+
+class Range(NamedTuple):
+    store: int
+    path: str
+    start: int
+    stop: int
+    version: str | None
+
+
+class Move(NamedTuple):
+    want: Want
+    inputs: list[Input]
+
+
+class Batch(NamedTuple):
+    moves: list[Move]
+    reads: list[Range]
+
+    def cost(self) -> tuple[int, int]:
+        """Bytes and requests. Those of irregular inputs are the least that they can be."""
+        apart = [span(item) for move in self.moves for item in move.inputs if item.irregular]
+        return sum(r.stop - r.start for r in self.reads + apart), len(self.reads) + len(apart)
+
+
+def schedule(wants: Iterable[Want], stored: Mapping[str, Stored], limit: int) -> Iterator[Batch]:
+    """Batches that each read about `limit` bytes at most."""
+    moves = []
+    for want in wants:
+        for box in _cut(want, stored, limit // 2):
+            inputs = [item for name, needed in want.op.needs(box) for item in _inputs(stored[name], needed)]
+            moves.append((span(inputs[0]), Move(Want(want.op, box, want.purpose), inputs)))
+    moves.sort(key=lambda pair: pair[0][:3])
+    batch: list[Move] = []
+    ranges: set[Range] = set()
+    size, last = 0, Range(-1, "", 0, 0, None)
+    for first, move in moves:
+        own = {first} if len(move.inputs) == 1 else {span(item) for item in move.inputs}
+        # Moves that feed sibling ranks, or a tensor and its scales, share their bytes.
+        shared = (
+            max(min(last.stop, first.stop) - first.start, 0) if last[:2] == first[:2] and first not in ranges else 0
+        )
+        added = sum(r.stop - r.start for r in own - ranges) - shared
+        if batch and size + added > limit and added > limit // 64:
+            yield _batch(batch)
+            batch, ranges, size, last = [], set(), 0, first
+            added = sum(r.stop - r.start for r in own)
+        batch.append(move)
+        ranges |= own
+        size += added
+        last = first if last[:2] != first[:2] or first.stop > last.stop else last
+        if size > limit + limit // 8:
+            yield _batch(batch)
+            batch, ranges, size, last = [], set(), 0, Range(-1, "", 0, 0, None)
+    if batch:
+        yield _batch(batch)
+
+
+def span(item: Input) -> Range:
+    """The bytes that hold an input. An item's elements start somewhere in its slack, so that is read too."""
+    blob, size = item.blob, SIZE[item.blob.dtype]
+    start, stop = blob.offset + item.piece.offset * size, blob.offset + item.piece.end * size
+    if blob.item:
+        stop += min(blob.length - blob.nbytes, MAX_SLACK)
+    return Range(item.store, blob.path, start, stop, blob.version)
+
+
+def head(item: Input) -> Range:
+    blob = item.blob
+    return Range(
+        item.store,
+        blob.path,
+        blob.offset,
+        blob.offset + min(max(blob.length - blob.nbytes, 0), ITEM_HEAD),
+        blob.version,
+    )
+
+
+def bands(op: Op, box: Box, rows: int) -> Iterator[Box]:
+    """The box, cut on a grid of about this many source rows. All who want one tensor get the same cuts."""
+    if isinstance(op, fp8.Scales):
+        rows //= op.block[0]
+    elif isinstance(op, fp8.Quantise):
+        rows = max(rows // op.scales.block[0], 1) * op.scales.block[0]
+    rows = max(rows, 1)
+    for top in range(box.top // rows * rows, box.bottom, rows):
+        yield Box(max(top, box.top), min(top + rows, box.bottom), box.left, box.right)
+
+
+def _cut(want: Want, stored: Mapping[str, Stored], limit: int) -> Iterator[Box]:
+    name, needed = want.op.needs(want.box)[0]
+    tensor = stored[name]
+    elements = limit // SIZE[tensor.dtype]
+    if needed != want.box or isinstance(want.op, fp8.Quantise | fp8.Scales):
+        line = max(matrix(tensor.shape)[1], tensor.parts[0].piece.row_step)
+        yield from bands(want.op, want.box, elements // line)
+        return
+    for _, piece in tensor.parts:
+        if box := piece.box.overlap(want.box):
+            if piece.end - piece.offset <= elements:
+                yield box
+            elif piece.transposed:
+                step = max(elements // piece.column_step, 1)
+                for left in range(box.left // step * step, box.right, step):
+                    yield box._replace(left=max(left, box.left), right=min(left + step, box.right))
+            else:
+                yield from bands(want.op, box, elements // piece.row_step)
+
+
+def _inputs(tensor: Stored, box: Box) -> list[Input]:
+    return [
+        Input(tensor.store, blob, piece.part(part)) for blob, piece in tensor.parts if (part := piece.box.overlap(box))
+    ]
+
+
+def _batch(moves: list[Move]) -> Batch:
+    regular = [item for move in moves for item in move.inputs if not item.irregular]
+    reads: list[Range] = []
+    for wanted in sorted({*map(span, regular), *(head(item) for item in regular if item.blob.item)}):
+        if reads and reads[-1][:2] == wanted[:2] and wanted.start <= reads[-1].stop + GAP:
+            if wanted.stop > reads[-1].stop:
+                reads[-1] = reads[-1]._replace(stop=wanted.stop)
+        else:
+            reads.append(wanted)
+    return Batch(moves, reads)

@@ -1,0 +1,56 @@
+"""The checks on either side of the move: the source's replicas before, and the written bytes after."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from reshard.errors import InputError, MismatchError
+from reshard.formats.checkpoint import Reading
+from reshard.formats.detect import open_checkpoint
+from reshard.planner import probes
+from reshard.planner.plan import Plan, collector_paused
+from reshard.run.digests import Digester, describe_replica, in_store
+from reshard.run.staged import staged
+from reshard.run.stream import Traffic
+from reshard.storage import Store
+
+WEIGHTS = 2  # the position in Setup.stores of the target's folder of weights
+
+
+def check_replicas(plan: Plan, digester: Digester, thorough: bool) -> Traffic:
+    """Refuse a source whose copies of one tensor differ: whichever we kept, the other would be lost."""
+    survey = digester.survey(plan.source.tensors, (), plan.replicas(thorough), "Comparing copies")
+    if survey.unequal:
+        replica = survey.unequal[0]
+        remedy = (
+            "If the model is not tied, give a config with tie_word_embeddings false; if the copy is an MTP layer's, "
+            "use --mtp drop."
+            if replica.tied
+            else "The ranks disagree, so use another save."
+        )
+        raise InputError(f"{describe_replica(replica, plan.source)}. {remedy}")
+    return survey.traffic
+
+
+def source_digests(plan: Plan, digester: Digester) -> dict[str, int]:
+    """What each target tensor's digest should be, for a target that was moved without taking them."""
+    sums, _ = digester.take(probes.whole(plan.recipes, plan.source.tensors, plan.budget), "Reading the source")
+    return {key.tensor: value for key, value in sums.items()}
+
+
+def read_back(plan: Plan, target: Store, expected: Mapping[str, int], digester: Digester) -> dict[str, Any]:
+    """Open the target as a stranger would, and compare its digests. Raises MismatchError on any difference."""
+    try:
+        with collector_paused():
+            written = open_checkpoint(staged(target, plan.target.entry_files), Reading())
+        survey = digester.survey(in_store(written, WEIGHTS), written.tensors, written.replicas, "Reading back")
+    except InputError as error:
+        raise MismatchError(f"The target cannot be read back: {error}") from error
+    found = {name: (tensor.dtype, tensor.shape, survey.digests[name]) for name, tensor in written.tensors.items()}
+    wanted = {name: (op.dtype, shape, expected[name]) for name, (op, shape) in plan.recipes.items()}
+    faults = [f"{name} differs from the source" for name in wanted | found if found.get(name) != wanted.get(name)]
+    faults += [describe_replica(replica, written) for replica in survey.unequal]
+    if faults:
+        raise MismatchError(
+            f"Read back from {target.url}, {faults[0]} ({len(faults)} in all). Run the command again with --overwrite."
+        )
+    return {"ok": True, "tensors": len(found), "replicas": len(written.replicas), "read_bytes": survey.traffic.bytes}
