@@ -66,7 +66,7 @@ class Store(ABC):
 
     @abstractmethod
     def finish(self, path: str, upload: str, tags: Sequence[str]) -> None:
-        """Join the parts."""
+        """Join the parts. Doing so twice is harmless; an upload that was lost raises UploadGoneError."""
 
     @abstractmethod
     def abort(self, path: str, upload: str) -> None:
@@ -74,6 +74,10 @@ class Store(ABC):
 
     def open_uploads(self, path: str) -> list[str]:
         """The ids of this file's unfinished uploads, where the store keeps any."""
+        return []
+
+    def interrupted_writes(self) -> list[tuple[str, str]]:
+        """Paths and ids for `abort`, on a store where even a `put` leaves something behind when it is killed."""
         return []
 
     @contextlib.contextmanager

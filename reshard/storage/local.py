@@ -3,11 +3,14 @@
 import contextlib
 import errno
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 
 from reshard.errors import InputError, StorageError
 from reshard.storage.base import FileInfo, Store
+
+_DRAFT = re.compile(r"(?P<path>.+)\.(?P<upload>[0-9a-f]{12})\.reshard-draft")
 
 
 class LocalStore(Store):
@@ -22,9 +25,12 @@ class LocalStore(Store):
         return child
 
     def files(self) -> dict[str, FileInfo]:
+        return {path: info for path, info in self._walk() if not _DRAFT.fullmatch(path)}
+
+    def _walk(self) -> Iterator[tuple[str, FileInfo]]:
         if os.path.isfile(self.url):
             raise InputError(f"{self.url} is a file. Give the folder of the checkpoint.")
-        found, seen = {}, set()
+        seen = set()
         for folder, subfolders, names in os.walk(self.url, followlinks=True):
             if (real := os.path.realpath(folder)) in seen:  # a link that leads back up
                 subfolders.clear()
@@ -34,11 +40,11 @@ class LocalStore(Store):
             for name in names:
                 with contextlib.suppress(FileNotFoundError):  # a dangling link counts as a missing file
                     status = os.stat(f"{folder}/{name}")
-                    found[f"{folder}/{name}"[len(self.url) + 1 :]] = FileInfo(status.st_size, _version(status))
-        return found
+                    yield f"{folder}/{name}"[len(self.url) + 1 :], FileInfo(status.st_size, _version(status))
 
     def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
-        with self._open(path, os.O_RDONLY, pinned=version is not None) as file:
+        gone = None if version is None else self.changed
+        with self._explaining("read", path, gone), _opened(self.name(path), os.O_RDONLY) as file:
             done = 0
             while done < len(buffer) and (count := os.preadv(file, [buffer[done:]], offset + done)):
                 done += count
@@ -48,75 +54,148 @@ class LocalStore(Store):
                 raise self.cut_short(path, offset + done)
 
     def get(self, path: str) -> bytes | None:
-        if not os.path.isfile(self.name(path)):
-            return None
-        with self._open(path, os.O_RDONLY) as file, open(file, "rb", closefd=False) as stream:
-            return stream.read()
+        with self._explaining("read", path):
+            try:
+                with open(self.name(path), "rb") as file:
+                    return file.read()
+            except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+                return None
 
     def put(self, path: str, data: bytes | memoryview) -> None:
-        self._place(path, data, os.replace)
+        with self._drafted(path, data) as draft:
+            os.replace(draft, self.name(path))
 
     def create(self, path: str, data: bytes) -> bool:
-        try:
-            self._place(path, data, os.link)
-        except StorageError as error:
-            if isinstance(error.__cause__, FileExistsError):
+        with self._drafted(path, data) as draft:
+            try:
+                os.link(draft, self.name(path))
+            except FileExistsError:
                 return False
-            raise
+            except OSError:  # no hard links here, so a reader may find the file empty for a moment
+                try:
+                    os.close(os.open(self.name(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+                except FileExistsError:
+                    return False
+                os.replace(draft, self.name(path))
         return True
 
-    def _place(self, path: str, data: bytes | memoryview, move: Callable[[str, str], None]) -> None:
-        partial = f"{path}.{uuid.uuid4().hex[:8]}.partial"
+    @contextlib.contextmanager
+    def _drafted(self, path: str, data: bytes | memoryview) -> Iterator[str]:
+        """The data on disk under another name, for the block to move into place."""
+        draft = self.name(_draft(path, _new_id()))
         try:
-            with self._open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
-                _write(file, memoryview(data), 0)
-                os.fsync(file)
-                move(self.name(partial), self.name(path))
+            with self._explaining("write", path):
+                _make_folder(os.path.dirname(draft))
+                with _opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
+                    _write(file, memoryview(data), 0)
+                    os.fsync(file)
+                yield draft
+                _sync_folder(os.path.dirname(draft))
         finally:
             with contextlib.suppress(OSError):
-                os.unlink(self.name(partial))
+                os.unlink(draft)
 
     def delete(self, path: str) -> None:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        with self._explaining("delete", path), contextlib.suppress(FileNotFoundError, NotADirectoryError):
             os.unlink(self.name(path))
         with contextlib.suppress(OSError):  # stops at the first folder that still holds something
             while path := os.path.dirname(path):
                 os.rmdir(self.name(path))
 
     def begin(self, path: str, size: int) -> str:
-        with self._open(path, os.O_WRONLY | os.O_CREAT) as file:
-            os.ftruncate(file, size)
-        return "in-place"
+        """Parts go into a draft, so a file with holes never has its real name, and no other job can write to it."""
+        upload = _new_id()
+        draft = self.name(_draft(path, upload))
+        with self._explaining("write", path):
+            _make_folder(os.path.dirname(draft))
+            with _opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
+                os.ftruncate(file, size)
+            _sync_folder(os.path.dirname(draft))
+        return upload
 
     def write_part(self, path: str, upload: str, number: int, offset: int, data: memoryview) -> str:
-        with self._open(path, os.O_WRONLY) as file:
+        with (
+            self._explaining("write", path, self.upload_gone),
+            _opened(self.name(_draft(path, upload)), os.O_WRONLY) as file,
+        ):
             _write(file, data, offset)
-            os.fdatasync(file)
-        return ""
+            getattr(os, "fdatasync", os.fsync)(file)
+            return str(os.fstat(file).st_ino)
 
     def finish(self, path: str, upload: str, tags: Sequence[str]) -> None:
-        """The parts are in place already."""
+        with self._explaining("write", path, self.upload_gone):
+            try:
+                os.replace(self.name(_draft(path, upload)), self.name(path))
+            except FileNotFoundError:
+                if str(os.stat(self.name(path)).st_ino) not in tags:  # otherwise it was moved already
+                    raise
+            _sync_folder(os.path.dirname(self.name(path)))
 
     def abort(self, path: str, upload: str) -> None:
-        """Nothing is held open."""
+        self.delete(_draft(path, upload))
+
+    def open_uploads(self, path: str) -> list[str]:
+        folder, name = os.path.split(self.name(path))
+        drafts = map(_DRAFT.fullmatch, os.listdir(folder) if os.path.isdir(folder) else ())
+        return [draft["upload"] for draft in drafts if draft and draft["path"] == name]
+
+    def interrupted_writes(self) -> list[tuple[str, str]]:
+        drafts = (_DRAFT.fullmatch(path) for path, _ in self._walk())
+        return [(draft["path"], draft["upload"]) for draft in drafts if draft]
 
     @contextlib.contextmanager
-    def _open(self, path: str, flags: int, pinned: bool = False) -> Iterator[int]:
+    def _explaining(self, verb: str, path: str, if_missing: Callable[[str], Exception] | None = None) -> Iterator[None]:
         try:
-            if flags & os.O_CREAT:
-                os.makedirs(os.path.dirname(self.name(path)), exist_ok=True)
-            file = os.open(self.name(path), flags, 0o666)
-            try:
-                yield file
-            finally:
-                os.close(file)
+            yield
         except OSError as error:
-            if pinned and isinstance(error, FileNotFoundError):
-                raise self.changed(path) from error
-            verb = "read" if flags == os.O_RDONLY else "write"
-            remedy = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path and access"
-            message = f"Cannot {verb} the {self.side} {self.name(path)}: {error.strerror}. {remedy}."
-            raise StorageError(message) from error
+            if if_missing and isinstance(error, FileNotFoundError):
+                raise if_missing(path) from error
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            remedy = (
+                "Free some space, then run the same command again" if full else "Check the path and its permissions"
+            )
+            raise StorageError(
+                f"Cannot {verb} the {self.side} {self.name(path)}: {error.strerror}. {remedy}."
+            ) from error
+
+
+def _new_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+def _draft(path: str, upload: str) -> str:
+    if not _DRAFT.fullmatch(draft := f"{path}.{upload}.reshard-draft"):
+        raise InputError(
+            f"{upload!r} is not the id of an upload to {path}. The journal is damaged: use `reshard clean`."
+        )
+    return draft
+
+
+@contextlib.contextmanager
+def _opened(name: str, flags: int) -> Iterator[int]:
+    file = os.open(name, flags, 0o666)
+    try:
+        yield file
+    finally:
+        os.close(file)
+
+
+def _make_folder(name: str) -> None:
+    if not os.path.isdir(name):
+        _make_folder(os.path.dirname(name))
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(name)
+        _sync_folder(os.path.dirname(name))
+
+
+def _sync_folder(name: str) -> None:
+    """A new name survives a power cut only once its folder is synced. Some filesystems cannot, and need not."""
+    try:
+        with _opened(name, os.O_RDONLY) as folder:
+            os.fsync(folder)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+            raise
 
 
 def _version(status: os.stat_result) -> str:

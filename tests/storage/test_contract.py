@@ -65,8 +65,6 @@ def test_parts_join_in_order_and_finishing_twice_is_harmless(store):
 
 
 def test_an_aborted_upload_leaves_nothing_and_cannot_be_finished(store):
-    if not store.remote:
-        pytest.skip("local parts are written in place")
     upload, tags = write_parts(store, "file", data=DATA[:1000])
     assert (store.open_uploads("file"), store.open_uploads("fil"), store.files()) == ([upload], [], {})
     store.abort("file", upload)
