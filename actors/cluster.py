@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import ray
+import yaml
 
 from reshard.errors import InputError, StorageError
 
@@ -42,12 +43,33 @@ def nodes() -> list[Node]:
     ]
 
 
+def possible_nodes() -> list[Node]:
+    """The nodes that an autoscaler may run at once, as far as is known.
+
+    Ray's autoscalers do not publish this. The launcher leaves its config on the head; elsewhere RESHARD_NODE_TYPES can
+    hold the same `available_node_types` mapping.
+    """
+    given, config = os.environ.get("RESHARD_NODE_TYPES"), Path.home() / LAUNCHER_CONFIG
+    try:
+        if given:
+            types = yaml.safe_load(given)
+        else:
+            types = yaml.safe_load(config.read_text()).get("available_node_types", {}) if config.is_file() else {}
+        found = []
+        for name, kind in types.items():
+            cpus, gpus, memory = (float(kind.get("resources", {}).get(key, 0)) for key in ("CPU", "GPU", "memory"))
+            found += [Node("", name, cpus, gpus, memory or cpus * (2 << 30))] * min(kind.get("max_workers", 0), 1024)
+    except (yaml.YAMLError, AttributeError, TypeError, ValueError):
+        raise InputError(
+            f"Cannot read the node types in {'RESHARD_NODE_TYPES' if given else config}. "
+            "They look like {gpu: {max_workers: 2, resources: {CPU: 96, GPU: 8}}}."
+        ) from None
+    return found
+
+
 def may_grow() -> bool:
     """Whether an autoscaler may add nodes. Ray does not say, but its launcher and KubeRay name their node groups."""
-    if any(node.get("Labels", {}).get("ray.io/node-group") for node in ray.nodes()):
-        return True
-    config = Path.home() / LAUNCHER_CONFIG
-    return config.is_file() and "available_node_types" in config.read_text()
+    return bool(possible_nodes()) or any(node.get("Labels", {}).get("ray.io/node-group") for node in ray.nodes())
 
 
 def wait_seconds() -> float:

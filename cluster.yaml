@@ -1,0 +1,80 @@
+# A Ray cluster on AWS for reshard. From the root of a checkout:  ray up cluster.yaml
+# Create the two instance profiles first, and set the region to the buckets'. docs/clusters.md has the steps.
+cluster_name: reshard
+auth_mode: token # `ray up` sends ~/.ray/auth_token to every node
+max_workers: 18
+upscaling_speed: 16 # all the movers at once: a conversion takes minutes
+idle_timeout_minutes: 3
+
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: rayproject/ray:2.61.0-py311-cpu
+  container_name: ray
+  run_options: ["--ulimit nofile=65536:65536"]
+
+head_node_type: head
+available_node_types:
+  head: # plans and hands out work; no tensor passes through it
+    resources: { CPU: 0 }
+    node_config:
+      InstanceType: m7i.xlarge
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-22.04/latest/ami-id
+      IamInstanceProfile: { Name: reshard-head }
+      BlockDeviceMappings: &disk
+        - { DeviceName: /dev/sda1, Ebs: { VolumeSize: 150, VolumeType: gp3 } }
+      MetadataOptions: &metadata { HttpTokens: required, HttpPutResponseHopLimit: 2 }
+
+  mover: # 32 CPUs, 64 GiB, 50 Gbit/s. Losing one costs only the units that it held
+    min_workers: 0
+    max_workers: 16
+    resources: { CPU: 32 }
+    node_config:
+      InstanceType: c6in.8xlarge
+      InstanceMarketOptions: { MarketType: spot }
+      ImageId: *image
+      IamInstanceProfile: { Name: reshard-worker }
+      BlockDeviceMappings: *disk
+      MetadataOptions: *metadata
+
+  verifier: # 8 x H100 80 GB, started only by a forward check. On demand, since losing one fails the whole group
+    min_workers: 0
+    max_workers: 2
+    resources: { CPU: 192, GPU: 8 }
+    docker:
+      worker_image: rayproject/ray:2.61.0-py311-cu130
+    worker_setup_commands:
+      - pip install '/tmp/reshard[verify]'
+      - pip install --no-build-isolation 'transformer-engine[pytorch]' # it compiles against the torch above
+    node_config:
+      InstanceType: p5.48xlarge
+      ImageId: *image
+      IamInstanceProfile: { Name: reshard-worker }
+      BlockDeviceMappings: *disk
+      MetadataOptions: *metadata
+
+file_mounts:
+  /tmp/reshard: .
+rsync_exclude: ["**/.git", "**/.venv*", "**/.tools", "out"]
+
+setup_commands: []
+head_setup_commands:
+  - pip install /tmp/reshard boto3 # the autoscaler needs boto3
+worker_setup_commands:
+  - pip install /tmp/reshard
+
+# The dashboard takes jobs, so it listens on loopback only. Reach it with `ray dashboard cluster.yaml`.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ray start --head --port=6379 --object-manager-port=8076 --dashboard-host=127.0.0.1 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076

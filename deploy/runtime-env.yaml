@@ -1,0 +1,13 @@
+# Runs a checkout on a cluster where reshard is not installed:
+#   ray job submit --working-dir . --runtime-env deploy/runtime-env.yaml -- python -m reshard convert ...
+excludes: [.git, tests, benchmarks, docs]
+pip:
+  - fsspec>=2025.3
+  - huggingface_hub>=0.30
+  - ml_dtypes>=0.5
+  - numpy>=1.26
+  - PyYAML>=6
+  - rich>=13
+  - s3fs>=2025.3
+  - typer>=0.15
+  - zlib-ng>=0.5

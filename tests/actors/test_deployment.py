@@ -1,0 +1,67 @@
+"""The files that describe clusters, held against Ray's schema and against each other."""
+
+import re
+import tomllib
+
+import jsonschema
+import pytest
+import yaml
+from ray.autoscaler._private.util import fillout_defaults, merge_setup_commands, validate_config
+from ray.runtime_env import RuntimeEnv
+
+from actors.cluster import LAUNCHER_CONFIG, possible_nodes
+from tests.support.offline import ROOT
+
+
+def load(name):
+    return yaml.safe_load((ROOT / name).read_text())
+
+
+def validate(config):
+    """What `ray up` does before it calls AWS."""
+    validate_config(merge_setup_commands(fillout_defaults(config)))
+
+
+def test_the_launcher_config_passes_rays_schema_and_a_typo_does_not():
+    config = load("cluster.yaml")
+    validate(config)
+    config["available_node_types"]["mover"]["max_worker"] = 1
+    with pytest.raises(jsonschema.ValidationError, match="max_worker"):
+        validate(config)
+
+
+def test_its_nodes_are_requests_that_ec2_understands():
+    import botocore.session
+    from botocore.validate import validate_parameters
+
+    shape = botocore.session.Session().get_service_model("ec2").operation_model("RunInstances").input_shape
+    types = load("cluster.yaml")["available_node_types"]
+    for node in types.values():
+        validate_parameters({"MinCount": 1, "MaxCount": 1, **node["node_config"]}, shape)
+    assert types["head"]["resources"] == {"CPU": 0}
+    assert types["mover"]["node_config"]["InstanceMarketOptions"] == {"MarketType": "spot"}
+    assert types["verifier"]["min_workers"] == 0
+
+
+def test_every_image_has_the_same_ray_and_python():
+    text = "".join((ROOT / name).read_text() for name in ("cluster.yaml", "deploy/Dockerfile"))
+    [(version, _)] = set(re.findall(r"rayproject/ray:([\d.]+)-(py\d+)", text))
+    assert load("deploy/rayjob.yaml")["spec"]["rayClusterSpec"]["rayVersion"] == version
+
+
+def test_the_runtime_environment_lists_what_the_package_needs():
+    environment = load("deploy/runtime-env.yaml")
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert RuntimeEnv(**environment).pip_config()["packages"] == [name for name in needed if not name.startswith("ray")]
+
+
+def test_gpus_are_known_before_any_verifier_exists(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert possible_nodes() == []
+    (tmp_path / LAUNCHER_CONFIG).write_text((ROOT / "cluster.yaml").read_text())
+    assert sum(node.gpus for node in possible_nodes()) == 16
+    job = load("deploy/rayjob.yaml")["spec"]
+    monkeypatch.setenv("RESHARD_NODE_TYPES", yaml.safe_load(job["runtimeEnvYAML"])["env_vars"]["RESHARD_NODE_TYPES"])
+    group = job["rayClusterSpec"]["workerGroupSpecs"][1]
+    gpus = int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
+    assert [node.gpus for node in possible_nodes()] == [gpus] * group["maxReplicas"]
