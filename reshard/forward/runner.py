@@ -80,7 +80,7 @@ def place(model: Any, name: str, tensor: Tensor) -> Tensor:
     old = getattr(module, leaf)
     if isinstance(old, torch.nn.Parameter) and not isinstance(tensor, torch.nn.Parameter):
         tensor = torch.nn.Parameter(tensor, requires_grad=False)
-        vars(tensor).update(vars(old))  # Megatron keeps notes on its parameters
+        tensor.__dict__.update(vars(old))  # Megatron keeps notes on its parameters
     setattr(module, leaf, tensor)
     return old
 

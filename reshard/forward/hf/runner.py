@@ -45,7 +45,9 @@ class HfRunner(Runner):
         survey = Survey(outline, steps, "transformers", self._weights.precision, int(size * 1.3))
         survey.unclaimed = set(stored) - self._skipped
         for name, empty in self._empty.items():
-            shapes = [(None, self._stored(name), tuple(empty.shape))]
+            shapes: list[tuple[int | None, str | None, tuple[int, ...]]] = [
+                (None, self._stored(name), tuple(empty.shape))
+            ]
             if is_routed(name) and empty.ndim == 3 and shapes[0][1] is None:
                 shapes = []
                 for expert in range(experts):
@@ -93,9 +95,12 @@ class HfRunner(Runner):
 
     def output(self, hidden: Tensor, tap: Tap) -> Tensor:
         norm = self._model.model.norm
-        with self._holding(["model.norm.weight", HEAD]), self._without_layers(lambda *args, **kwargs: hidden[None]):
-            with norm.register_forward_hook(partial(_watch, tap, "final_norm")):
-                return self._model(inputs_embeds=hidden[None]).logits[0]
+        with (
+            self._holding(["model.norm.weight", HEAD]),
+            self._without_layers(lambda *args, **kwargs: hidden[None]),
+            norm.register_forward_hook(partial(_watch, tap, "final_norm")),
+        ):
+            return self._model(inputs_embeds=hidden[None]).logits[0]
 
     def load_whole(self) -> None:
         self._whole = hf.load_pretrained(self._model, self._weights, self._skipped, self.dtype, self.device)

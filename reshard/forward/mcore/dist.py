@@ -96,7 +96,7 @@ class DistSource(Source):
     def _misfit(self, key: str, shard: Any) -> str | None:
         stored, wanted = self._tensors[key].shape, tuple(shard.global_shape)
         if shard.allow_shape_mismatch:  # Megatron would fill absent rows of the vocabulary with zeros, and say nothing
-            wanted = (max(stored[:1] + (self._side.megatron_args["vocab_size"],)), *wanted[1:])
+            wanted = (max(*stored[:1], self._side.megatron_args["vocab_size"], 0), *wanted[1:])
         return None if stored == wanted else f"{key!r} has the shape {list(stored)}, not {list(wanted)}."
 
     def _read(self, key: str, shard: Any, out: Tensor, complain: Complain) -> None:
