@@ -28,7 +28,8 @@ def compare(a: Checkpoint, b: Checkpoint, digester: Digester) -> Comparison:
     in_a, in_b = logical_tensors(a.model.arch), logical_tensors(b.model.arch)
     shapes = {name: shape for name, shape in in_a.items() if in_b.get(name) == shape}
     made: recipes.Recipes = {}
-    kept, parts, foreign = [], {}, set()
+    kept: list[str] = []
+    parts, foreign = {}, set()
     for name, shape in shapes.items():
         parts[name] = recipes.as_stored(b, name)
         if parts[name] == recipes.as_stored(a, name) and (name + SCALES not in b.tensors or a.fp8_block == b.fp8_block):

@@ -29,6 +29,7 @@ class SourceOptions(TypedDict, total=False):
     like: Location | None
     iteration: int | None
     mtp: str
+    rope_interleaved: bool | str | None
     src_options: StoreOptions
 
 
@@ -64,13 +65,14 @@ class ConvertOptions(CheckOptions, TargetOptions, total=False):
 
 # The first of each is the default.
 CHOICES: dict[str, tuple[str | None, ...]] = {
-    "to": (None, "hf", "megatron", "megatron-legacy"),
+    "to": (None, "hf", "megatron", "megatron-legacy", "nanotron"),
     "dtype": ("keep", "bf16", "fp16", "fp32", "fp8"),
     "layer_spec": (None, "te", "local", "both"),
     "experts": (None, "grouped", "sequential"),
     "key_scheme": ("auto", "stacked", "per-layer"),
     "mtp": ("keep", "drop"),
     "mtp_module": (None, "transformer-layer", "mtp-model-layer"),
+    "rope_interleaved": (None, "false", "true"),
     "executor": ("auto", "ray", "local"),
     "verify": ("bytes", "none", "forward"),
     "level": ("bytes", "forward"),

@@ -18,7 +18,7 @@ _MEGATRON_ONLY = ("layer_spec", "experts", "vocab_multiple", "mtp_module")
 
 def target_format(to: str) -> str:
     if not (name := choice("to", to)):
-        raise InputError("Name the target's format with --to: hf, megatron or megatron-legacy.")
+        raise InputError("Name the target's format with --to: hf, megatron, megatron-legacy or nanotron.")
     return name
 
 
@@ -34,6 +34,7 @@ def writing_of(to: str, options: Mapping[str, Any], budget: Budget) -> Writing:
         choice("key_scheme", options.get("key_scheme")),
         options.get("vocab_multiple"),
         choice("mtp_module", options.get("mtp_module")).replace("-", "_") or None,
+        choice("rope_interleaved", options.get("rope_interleaved")) == "true",
     )
 
 

@@ -28,8 +28,9 @@ def open_source(location: Location, options: Mapping[str, Any], like: SideFiles 
     if options.get("like") is not None:
         same_kind = _protocol(options["like"]) == _protocol(location)
         like = side_files_at(options["like"], options.get("src_options") if same_kind else None)
+    interleaved = {"true": True, "false": False}.get(choice("rope_interleaved", options.get("rope_interleaved")))
     with collector_paused():
-        return open_checkpoint(store, Reading(like, keeps_mtp(options), options.get("iteration")))
+        return open_checkpoint(store, Reading(like, keeps_mtp(options), options.get("iteration"), interleaved))
 
 
 def open_pair(a: Location, b: Location, options: Mapping[str, Any]) -> tuple[Checkpoint, Checkpoint]:

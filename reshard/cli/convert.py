@@ -14,7 +14,7 @@ from reshard.text import duration_text, size_text
 if TYPE_CHECKING:
     from reshard.api.results import Conversion
 
-To = Annotated[str, typer.Option("--to", metavar="hf|megatron|megatron-legacy", help="The target's format.")]
+To = Annotated[str, typer.Option("--to", metavar="hf|megatron|megatron-legacy|nanotron", help="The target's format.")]
 
 
 @flags.with_flags(

@@ -53,6 +53,9 @@ SOURCE: Group = (
     _text("like", None, "HF_DIR", "Config, tokenizer and side files, for a source that lacks them."),
     _count("iteration", "Which iteration of a Megatron run; the tracker's unless given."),
     _text("mtp", "keep", "keep|drop", "What to do with multi-token prediction layers."),
+    _text(
+        "rope_interleaved", None, "false|true", "nanotron's order of RoPE rows: overrides a source, chooses a target."
+    ),
     _flag("src_options", list[str] | None, None, "K=V", "An fsspec option for the source. Repeat for more."),
 )
 DESTINATION: Group = (

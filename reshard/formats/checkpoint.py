@@ -17,6 +17,7 @@ class Reading(NamedTuple):
     like: SideFiles | None = None
     keep_mtp: bool = True
     iteration: int | None = None
+    rope_interleaved: bool | None = None  # None believes the checkpoint
 
 
 class Description(NamedTuple):

@@ -25,7 +25,7 @@ _NOT_READ = (
     (r"\.gguf$", "a GGUF model. Convert the Hugging Face model that it was made from"),
     (
         r"(_model_states\.pt|zero_to_fp32\.py)$",
-        "a DeepSpeed checkpoint. Make a Hugging Face one with its zero_to_fp32.py",
+        "a DeepSpeed checkpoint. Run its zero_to_fp32.py first",
     ),
     (r"\.(incomplete|aria2)$", "an unfinished download. Finish it"),
     (r"^adapter_config\.json$", "a LoRA adapter, with no base model. Give the base model"),

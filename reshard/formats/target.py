@@ -101,3 +101,4 @@ class Writing:
     key_scheme: str = "auto"
     vocab_multiple: int | None = None
     mtp_module: str | None = None
+    rope_interleaved: bool = False

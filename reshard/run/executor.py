@@ -4,7 +4,7 @@ import itertools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Self, TypeVar
 
 from reshard.run.worker import LANES, Setup, Task, Worker
@@ -47,7 +47,7 @@ class LocalExecutor(Executor):
 
     def run(self, tasks: Iterable[Task[T]]) -> Iterator[tuple[int, T]]:
         waiting = enumerate(tasks)
-        running = {}
+        running: dict[Future[T], int] = {}
         while True:
             for position, task in itertools.islice(waiting, self.workers * LANES + 1 - len(running)):
                 running[self._threads.submit(task.run, self._worker)] = position

@@ -87,15 +87,15 @@ class Mapper:
         if key == FINAL_NORM:
             return self._chunks(key, tensor, self._params.final_norm, "", ())
         parsed = layer_key(key)
-        if parsed is None or (parsed.mtp and parsed.index is None):
+        if parsed is None or (parsed.mtp and parsed.number is None):
             return False
-        if parsed.index is None:
+        if parsed.number is None:
             if 0 < len(arch.moe_layers) < arch.layers:
                 return False
             return self._layer(key, tensor, parsed, 0, "layers.{}.", (arch.layers,))
-        if parsed.index >= (arch.mtp_layers if parsed.mtp else arch.layers):
+        if parsed.number >= (arch.mtp_layers if parsed.mtp else arch.layers):
             return False
-        layer = parsed.index + arch.layers * parsed.mtp
+        layer = parsed.number + arch.layers * parsed.mtp
         return self._layer(key, tensor, parsed, layer, f"layers.{layer}.", ())
 
     def _layer(

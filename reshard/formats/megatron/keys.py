@@ -12,7 +12,7 @@ _LAYER = re.compile(r"(decoder|mtp)\.layers\.(?:(\d{1,6})\.)?(transformer_layer\
 
 class LayerKey(NamedTuple):
     mtp: bool
-    index: int | None  # None when the layers are stacked
+    number: int | None  # None when the layers are stacked
     inner: bool  # in an MTP layer: whether it belongs to the transformer layer inside
     rest: str
 

@@ -112,7 +112,7 @@ def layer_numbers(ranks: list[Rank], layout: Layout) -> list[list[int]]:
     for rank in {rank.pp: rank for rank in ranks}.values():
         for virtual, chunk in enumerate(rank.file.chunks):
             keys = filter(None, map(layer_key, chunk))
-            numbers[virtual * layout.pp + rank.pp] |= {k.index for k in keys if not k.mtp and k.index is not None}
+            numbers[virtual * layout.pp + rank.pp] |= {k.number for k in keys if not k.mtp and k.number is not None}
     return [sorted(held) for held in numbers]
 
 

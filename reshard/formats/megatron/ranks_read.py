@@ -111,10 +111,10 @@ class _Mapper:
         if key == FINAL_NORM:
             return self._shard(key, blob, self._params.final_norm, "", rank)
         parsed = layer_key(key)
-        if parsed is None or parsed.index not in (range(arch.mtp_layers) if parsed.mtp else layers):
+        if parsed is None or parsed.number not in (range(arch.mtp_layers) if parsed.mtp else layers):
             return False
-        assert parsed.index is not None
-        layer = arch.layers + parsed.index if parsed.mtp else layers[parsed.index]
+        assert parsed.number is not None
+        layer = arch.layers + parsed.number if parsed.mtp else layers[parsed.number]
         if parsed.rest.startswith("mlp.experts."):
             return arch.is_moe(layer) and self._experts(key, parsed.rest, blob, layer, rank)
         param = self._lookup.find(parsed, layer)
