@@ -1,5 +1,6 @@
 """reshard.clean"""
 
+import dataclasses
 from dataclasses import dataclass
 
 from reshard.api.options import Location, StoreOptions
@@ -7,6 +8,7 @@ from reshard.api.results import Result
 from reshard.api.sources import store_at
 from reshard.errors import InputError
 from reshard.run import journal, publish
+from reshard.run.admission import Found
 
 
 @dataclass(frozen=True)
@@ -17,14 +19,21 @@ class Cleaning(Result):
 
 
 def clean(dst: Location, *, dst_options: StoreOptions = None) -> Cleaning:
-    """Remove an unfinished conversion and its open uploads."""
+    """Remove an unfinished conversion and its open uploads. A job that is still running there stops."""
     target = store_at(dst, dst_options, "target")
-    record = journal.read(target)
-    if record is None:
+    found = Found.at(target)
+    leftovers = [*found.files, *(path for path, _ in target.interrupted_writes())]
+    if not any(map(journal.is_ours, leftovers)):
+        if found.manifest:
+            raise InputError(f"{target.url} is a finished checkpoint, which clean leaves alone. Nothing was removed.")
         raise InputError(f"{target.url} holds no unfinished conversion. Nothing was removed.")
-    for path, upload in record["uploads"].items():
-        target.abort(path, upload)
-    present = target.files().keys() & set(record["files"])
-    publish.remove(target, present)
-    journal.remove(target)
-    return Cleaning(target.url, len(present), len(record["uploads"]))
+    job = found.job or journal.Job({}, "", [], [])
+    # A job that died while removing its journal has left a whole checkpoint.
+    published = (
+        job.sealed and found.manifest is not None and all(path in found.files for path in found.manifest["files"])
+    )
+    claim, present = found.claim(job if published else dataclasses.replace(job, identity={}, sealed=False))
+    removed = 0 if published else publish.remove_files(claim, present)
+    aborted = publish.abort_uploads(claim)
+    claim.release()
+    return Cleaning(target.url, removed, aborted)

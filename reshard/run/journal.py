@@ -1,26 +1,134 @@
-"""The record, kept in the target, of a conversion that has not finished."""
+"""Who may write to an unfinished target, and what they are writing.
+
+A job owns the target while its claim is the last in a numbered series. The next number is taken by a conditional
+write, both to take over and to publish, so of a job that is about to publish and its successor, exactly one goes on.
+"""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+import re
+import uuid
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
 
+from reshard.errors import InputError, StorageError
 from reshard.formats.detect import JOURNAL
-from reshard.formats.side_files import json_object
-from reshard.storage import Store
+from reshard.run.stream import overlapped
+from reshard.storage import Store, safe_path
 
 VERSION = 1
-JOB = f"{JOURNAL}job.json"
+AT_ONCE = 16  # of the driver's small requests
+_CLAIM = re.compile(rf"{re.escape(JOURNAL)}claim-(\d{{6}})\.json")
+_OURS = re.compile(rf"{re.escape(JOURNAL)}(claim-\d+\.json|log-[\w-]+\.json|probe-[\w-]+)")
 
 
-def read(target: Store) -> dict[str, Any] | None:
-    data = target.get(JOB)
-    return None if data is None else json_object(data, target.name(JOB))
+class SupersededError(StorageError):
+    def __init__(self, url: str) -> None:
+        super().__init__(
+            f"Another job has taken over {url}, or it was cleaned. This one has stopped; let that one finish."
+        )
 
 
-def write(target: Store, identity: Mapping[str, Any], files: list[str], uploads: Mapping[str, str]) -> None:
-    record = {"format_version": VERSION, "identity": identity, "files": files, "uploads": uploads}
-    target.put(JOB, json.dumps(record).encode())
+def new_token() -> str:
+    return uuid.uuid4().hex[:16]
 
 
-def remove(target: Store) -> None:
-    target.delete(JOB)
+@dataclass(frozen=True)
+class Job:
+    identity: dict[str, Any]  # empty while the target is being cleaned
+    units: str  # a fingerprint of the plan, since receipts name units by position
+    files: list[str]  # all that may be deleted: this job's, and those of the conversion that it replaces
+    multipart: list[str]  # those of them that may have open uploads
+    attempt: str = field(default_factory=new_token)  # names the logs that count; a new one starts from nothing
+    sealed: bool = False  # every file is written and checked
+
+
+@dataclass
+class Claim:
+    target: Store
+    job: Job
+    number: int
+    data: bytes
+
+    @classmethod
+    def take(cls, target: Store, job: Job, after: int) -> Self:
+        """Follow claim number `after`, which is 0 for none."""
+        data = json.dumps({"format_version": VERSION, "owner": new_token(), **asdict(job)}).encode()
+        if not target.create(_claim_path(after + 1), data):
+            raise SupersededError(target.url)
+        return cls(target, job, after + 1, data)
+
+    def check(self) -> None:
+        # In this order, because a successor that has finished deletes this claim before its own.
+        if self.target.get(_claim_path(self.number + 1)) is not None or not self.exists():
+            raise SupersededError(self.target.url)
+
+    def exists(self) -> bool:
+        return self.target.get(_claim_path(self.number)) == self.data
+
+    def amend(self, **changes: Any) -> None:
+        """Follow this claim with another, unless someone else has."""
+        self.check()
+        following = self.take(self.target, replace(self.job, **changes), self.number)
+        if not self.exists():  # a successor came and went between those two requests
+            following.retract()
+            raise SupersededError(self.target.url)
+        self.job, self.number, self.data = following.job, following.number, following.data
+
+    def retract(self) -> None:
+        self.target.delete(_claim_path(self.number))
+
+    def release(self) -> None:
+        """Remove the journal. The newest claim goes last, so that a crash here is still understood."""
+        paths = [JOURNAL + path for path in self.target.child(JOURNAL[:-1]).files()]
+        self.check()
+        sweep(self.target, paths)
+        for number in numbers(paths):
+            if number <= self.number:
+                self.target.delete(_claim_path(number))
+
+
+def latest(target: Store, paths: Iterable[str]) -> tuple[Job | None, int]:
+    """The unfinished job among these files of the target, if there is one, and the last claim's number."""
+    series = numbers(paths)
+    for number in reversed(series):
+        # A claim can be empty if its job died on a disk with no hard links. That job wrote nothing else.
+        if data := target.get(_claim_path(number)):
+            return _parse(data, target.name(_claim_path(number))), series[-1]
+    return None, max(series, default=0)
+
+
+def sweep(target: Store, paths: Iterable[str]) -> None:
+    """Delete the journal's files among these, claims aside."""
+    overlapped(target.delete, [path for path in paths if is_ours(path) and not _CLAIM.fullmatch(path)], AT_ONCE)
+
+
+def is_ours(path: str) -> bool:
+    return bool(_OURS.fullmatch(path))
+
+
+def _claim_path(number: int) -> str:
+    return f"{JOURNAL}claim-{number:06}.json"
+
+
+def numbers(paths: Iterable[str]) -> list[int]:
+    return sorted(int(found[1]) for path in paths if (found := _CLAIM.fullmatch(path)))
+
+
+def _parse(data: bytes, name: str) -> Job:
+    try:
+        record = json.loads(data)
+    except (ValueError, RecursionError):
+        record = None
+    version = record.get("format_version") if isinstance(record, dict) else None
+    if type(version) is int and version > VERSION:
+        raise InputError(f"{name} has format version {version}. Upgrade reshard to continue or clean this conversion.")
+    kinds = {"identity": dict, "units": str, "files": list, "multipart": list, "attempt": str, "sealed": bool}
+    if version != VERSION or not all(isinstance(record.get(key), kind) for key, kind in kinds.items()):
+        raise InputError(
+            f"{name} is damaged, so reshard cannot tell which files are its own. Choose another target, "
+            "or empty this one yourself."
+        )
+    for path in record["files"] + record["multipart"]:
+        safe_path(path, name)
+    return Job(**{key: record[key] for key in kinds})

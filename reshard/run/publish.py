@@ -1,50 +1,70 @@
 """Make room in a target, and make a finished one visible to loaders."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from reshard.errors import InputError, some
-from reshard.formats.detect import JOURNAL, is_entry_file
+from reshard.errors import StorageError
+from reshard.formats.detect import is_entry_file
 from reshard.formats.side_files import MANIFEST
 from reshard.planner.plan import Plan
 from reshard.run import journal, manifest
-from reshard.storage import Store, safe_path
+from reshard.run.journal import AT_ONCE, Claim
+from reshard.run.stream import overlapped
+
+BATCH = 256  # deletions between checks of the claim
 
 
-def finished(target: Store, identity: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The manifest, if the target is the whole result of this same job."""
-    record = manifest.read(target)
-    if record is None or journal.read(target) or any(record.get(key) != value for key, value in identity.items()):
-        return None
-    return record if target.files().keys() >= set(record["files"]) else None
-
-
-def check_room(plan: Plan, target: Store, identity: Mapping[str, Any], overwrite: bool) -> list[str]:
-    """Refuse a target that holds something else. Returns the recorded files that must go first."""
-    present = {path for path in target.files() if not path.startswith(JOURNAL)}
-    unfinished, earlier = journal.read(target), manifest.read(target)
-    record = unfinished or earlier
-    recorded = [*record["files"], MANIFEST] if record else []
-    if record and not overwrite and not (unfinished and unfinished["identity"] == identity):
-        raise InputError(f"{target.url} holds another conversion. Choose another folder, or give --overwrite.")
-    foreign = present - set(recorded)
-    in_the_way = foreign & set(plan.paths()) | set(filter(is_entry_file, foreign)) if record else foreign
-    if in_the_way:
-        raise InputError(
-            f"{target.url} already holds {some(sorted(in_the_way))}, which reshard did not write and will not remove, "
-            "even with --overwrite. Choose an empty folder, or move those files away."
-        )
-    return recorded
-
-
-def remove(target: Store, paths: Iterable[str]) -> None:
-    """Entry files go first, so that what is left never looks like a checkpoint."""
-    for path in sorted(paths, key=lambda path: (path == MANIFEST, not is_entry_file(path))):
-        target.delete(safe_path(path, target.name(MANIFEST)))
-
-
-def publish(plan: Plan, target: Store, record: Mapping[str, Any]) -> None:
-    manifest.write(target, record)
+def publish(plan: Plan, claim: Claim, record: Mapping[str, Any]) -> None:
+    claim.amend(sealed=True)
+    manifest.write(claim.target, record)
     for path, data in plan.target.entry_files.items():
-        target.put(path, data)
-    journal.remove(target)
+        claim.check()
+        claim.target.put(path, data)
+    abort_strays(claim)
+    claim.release()
+
+
+def withdraw(claim: Claim, present: Iterable[str]) -> None:
+    """Delete the files that make the target look like a checkpoint."""
+    _delete(claim, [path for path in set(present) & set(claim.job.files) if _announces(path)])
+
+
+def remove_files(claim: Claim, present: Iterable[str]) -> int:
+    """Delete what the claim records, in an order that never leaves a checkpoint with holes."""
+    doomed = set(present) & set(claim.job.files)
+    withdraw(claim, doomed)
+    _delete(claim, [path for path in doomed if not _announces(path)])
+    return len(doomed)
+
+
+def _announces(path: str) -> bool:
+    return is_entry_file(path) or path == MANIFEST
+
+
+def _delete(claim: Claim, paths: list[str]) -> None:
+    for start in range(0, len(paths), BATCH):
+        claim.check()
+        overlapped(claim.target.delete, paths[start : start + BATCH], AT_ONCE if claim.target.remote else 1)
+
+
+def abort_uploads(claim: Claim) -> int:
+    """Abort every upload to a recorded file. The store is asked, since a job can die before it records an id."""
+    target, job, recorded = claim.target, claim.job, set(claim.job.files)
+    uploads = {item for item in target.interrupted_writes() if item[0] in recorded or journal.is_ours(item[0])}
+    for path, found in zip(job.multipart, overlapped(target.open_uploads, job.multipart, AT_ONCE), strict=True):
+        uploads.update((path, upload) for upload in found)
+    if uploads:
+        claim.check()  # so none of them is a successor's
+        overlapped(lambda item: target.abort(*item), sorted(uploads), AT_ONCE if target.remote else 1)
+    return len(uploads)
+
+
+def abort_strays(claim: Claim) -> None:
+    """Uploads whose ids were lost cost money but harm nothing, so being unable to list them does not stop a job."""
+    try:
+        abort_uploads(claim)
+    except journal.SupersededError:
+        raise
+    except StorageError as error:
+        logging.getLogger("reshard").warning("Stray uploads may be left. %s", error)

@@ -18,6 +18,8 @@ class FileInfo(NamedTuple):
 class UploadGoneError(StorageError):
     """The store no longer knows the upload: it was completed, aborted or has expired."""
 
+    path = ""
+
 
 class Store(ABC):
     """A folder, local or remote. Paths are relative to it. A store can be pickled and used from many threads."""
@@ -106,10 +108,10 @@ class Store(ABC):
     def cut_short(self, path: str, end: int) -> InputError:
         return InputError(f"{self.name(path)} is cut short at byte {end}. Copy it again.")
 
-    def upload_gone(self, path: str) -> UploadGoneError:
-        return UploadGoneError(
-            f"The upload of {self.name(path)} was aborted or has expired. Run the same command again to redo that file."
-        )
+    def upload_gone(self, path: str, why: str = "was aborted or has expired") -> UploadGoneError:
+        error = UploadGoneError(f"The upload of {self.name(path)} {why}. Run the same command again to redo that file.")
+        error.path = path
+        return error
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"

@@ -193,10 +193,9 @@ class FsspecStore(Store):
             return None
 
     def abort(self, path: str, upload: str) -> None:
-        self.delete(f"{path}{PARTS}/{upload}-open")
-        for name in self._list(path + PARTS):
-            if name.startswith(f"{upload}-"):
-                self.delete(f"{path}{PARTS}/{name}")
+        names = [name for name in self._list(path + PARTS) if name.startswith(f"{upload}-")]
+        for name in sorted(names, key=lambda name: name != f"{upload}-open"):  # the marker first: see `finish`
+            self.delete(f"{path}{PARTS}/{name}")
         self._tidy(path + PARTS)
 
     def _tidy(self, folder: str) -> None:

@@ -96,6 +96,9 @@ class LocalStore(Store):
                 os.unlink(draft)
 
     def delete(self, path: str) -> None:
+        root = os.path.realpath(self.url)
+        if os.path.commonpath([root, os.path.realpath(os.path.dirname(self.name(path)))]) != root:
+            raise InputError(f"{self.name(path)} lies behind a link that leaves {self.url}. Remove it yourself.")
         with self._explaining("delete", path), contextlib.suppress(FileNotFoundError, NotADirectoryError):
             os.unlink(self.name(path))
         with contextlib.suppress(OSError):  # stops at the first folder that still holds something

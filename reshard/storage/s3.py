@@ -112,8 +112,12 @@ class S3Store(Store):
         except RefusedError as error:
             if error.code not in ("NoSuchUpload", "InvalidPart"):
                 raise
-            if not self._is_made_of(path, tags):
-                raise self.upload_gone(path) from None
+            if self._is_made_of(path, tags):
+                return
+            if error.code == "InvalidPart":
+                why = "has parts that the store rejects (one that demands equal parts needs equal_parts=true)"
+                raise self.upload_gone(path, why) from None
+            raise self.upload_gone(path) from None
 
     def _is_made_of(self, path: str, tags: Sequence[str]) -> bool:
         """Whether these parts were joined already, by an attempt whose reply was lost."""

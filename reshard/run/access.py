@@ -1,0 +1,72 @@
+"""Find out, before the work, that every worker can read the source and write to the target."""
+
+import contextlib
+import socket
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from reshard.errors import InputError, ReshardError
+from reshard.formats.detect import JOURNAL
+from reshard.run.journal import new_token
+from reshard.run.move import SOURCE, TARGET
+from reshard.run.worker import Worker
+from reshard.storage import Store
+
+
+@dataclass(frozen=True)
+class SeeSource:
+    path: str
+    version: str
+
+    @classmethod
+    def of(cls, identity: Mapping[str, Any]) -> "SeeSource":
+        path, (_, version) = next(iter(identity["source"]["files"].items()))
+        return cls(path, version)
+
+    def run(self, worker: Worker) -> None:
+        store = worker.stores[SOURCE]
+        try:
+            store.read(self.path, 0, 1, self.version)
+        except InputError:
+            if store.remote:
+                raise
+            raise _not_shared(store) from None
+
+
+@dataclass(frozen=True)
+class WriteTarget:
+    probe: str
+
+    def run(self, worker: Worker) -> None:
+        store = worker.stores[TARGET]
+        if store.get(self.probe) is None:
+            raise _not_shared(store)
+        check_writable(store)
+
+
+def check_writable(target: Store) -> None:
+    with probed(target):
+        pass
+
+
+@contextlib.contextmanager
+def probed(target: Store) -> Iterator[WriteTarget]:
+    """Leave a file for workers to find, including those that join later."""
+    probe = f"{JOURNAL}probe-{new_token()}"
+    target.put(probe, b"")
+    try:
+        yield WriteTarget(probe)
+    except BaseException:
+        if not target.remote:  # a store that has just failed is not waited for again; the next run removes the file
+            with contextlib.suppress(ReshardError):
+                target.delete(probe)
+        raise
+    target.delete(probe)
+
+
+def _not_shared(store: Store) -> InputError:
+    return InputError(
+        f"The {store.side} {store.url} is not shared: a worker on {socket.gethostname()} does not see there what the "
+        "driver sees. Use a bucket, or a disk that every node mounts at that path, or --executor local."
+    )

@@ -1,0 +1,139 @@
+"""Write whatever of a plan's weights the ledger does not have yet."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from zlib_ng import zlib_ng
+
+from reshard.errors import StorageError
+from reshard.planner.plan import Plan
+from reshard.planner.units import Fragment, Output, Place, Unit
+from reshard.progress import Progress
+from reshard.run.executor import Executor
+from reshard.run.journal import AT_ONCE
+from reshard.run.ledger import Ledger
+from reshard.run.move import TARGET, MoveTask
+from reshard.run.stream import overlapped
+from reshard.run.worker import Worker
+from reshard.storage import FileInfo, Store
+from reshard.storage.base import UploadGoneError
+from reshard.version import __version__
+
+
+class Moved(NamedTuple):
+    read_bytes: int
+    kept_bytes: int
+    requests: int
+
+
+@dataclass(frozen=True)
+class FinishTask:
+    path: str
+    upload: str
+    tags: list[str]
+
+    def run(self, worker: Worker) -> None:
+        worker.stores[TARGET].finish(self.path, self.upload, self.tags)
+
+
+def fingerprint(plan: Plan) -> str:
+    """Changes if a receipt from another run could mean other bytes."""
+    summary = hashlib.sha256(__version__.encode())
+    for number, unit in enumerate(plan.units):
+        for output in unit.outputs:
+            literals = zlib_ng.crc32(b"".join(data for _, data in output.literals))
+            places = [tuple(place) for place in output.places]
+            summary.update(repr((number, output.size, len(output.fills), literals, places)).encode())
+    return summary.hexdigest()
+
+
+class Transfer:
+    def __init__(self, plan: Plan, target: Store, ledger: Ledger, present: Mapping[str, FileInfo]) -> None:
+        self._plan, self._target, self._ledger, self._present = plan, target, ledger, present
+        self._sizes = plan.multipart()
+        self._parts = dict.fromkeys(self._sizes, 0)
+        for place in (place for unit in plan.units for output in unit.outputs for place in output.places if place.part):
+            self._parts[place.path] += 1
+
+    def run(self, executor: Executor, progress: Progress, digests: bool) -> Moved:
+        ledger, paths = self._ledger, list(self._sizes)
+        lost = [path for path, kept in zip(paths, overlapped(self._survives, paths, AT_ONCE), strict=True) if not kept]
+        begun = overlapped(lambda path: self._target.begin(path, self._sizes[path]), lost, AT_ONCE)
+        ledger.note_uploads(dict(zip(lost, begun, strict=True)))
+        ledger.save()
+        left = {
+            number: rest for number, unit in enumerate(self._plan.units) if (rest := self._rest(number, unit, digests))
+        }
+        to_write = sum(unit.write_bytes for unit in left.values())
+        kept = sum(unit.write_bytes for unit in self._plan.units) - to_write
+        if kept:
+            progress.note(f"Continuing an earlier run: {len(left)} of {len(self._plan.units)} units are left")
+        progress.start("Converting", to_write)
+        try:
+            with ledger.saving():
+                read_bytes, requests = self._move(left, executor, progress, digests)
+            list(executor.run(FinishTask(path, ledger.uploads[path], self._tags(path)) for path in paths))
+        except UploadGoneError as error:
+            ledger.note_uploads({error.path: None})
+            ledger.save()  # this raises first if the cause is a successor
+            raise
+        return Moved(read_bytes, kept, requests + len(lost) + len(paths))
+
+    def _move(self, left: dict[int, Unit], executor: Executor, progress: Progress, digests: bool) -> tuple[int, int]:
+        ledger, read_bytes, requests = self._ledger, 0, 0
+        crcs: dict[Fragment, int] = {}
+
+        def task(unit: Unit) -> MoveTask:
+            uploads = {p.path: ledger.uploads[p.path] for output in unit.outputs for p in output.places if p.part}
+            known = {f: crcs[f] for output in unit.outputs for f in output.foreign_fragments} if unit.closing else {}
+            return MoveTask(unit, self._plan.budget, uploads, known, digests)
+
+        for closing in (False, True):
+            numbers = [number for number, unit in left.items() if unit.closing == closing]
+            if closing and numbers:
+                crcs.update((Fragment(*entry[:3]), entry[3]) for done in ledger.done.values() for entry in done.crcs)
+            for position, receipt in executor.run(task(left[number]) for number in numbers):
+                ledger.note_receipt(numbers[position], receipt, digests)
+                progress.advance(receipt.write_bytes)
+                read_bytes += receipt.read_bytes
+                requests += receipt.requests
+        return read_bytes, requests
+
+    def _survives(self, path: str) -> bool:
+        """Whether the file's recorded upload is still open, or was finished. It may instead have expired."""
+        if (upload := self._ledger.uploads.get(path)) is None:
+            return False
+        if self._has(path, self._sizes[path]) and all(
+            (path, upload, part + 1) in self._ledger.tags for part in range(self._parts[path])
+        ):
+            return True
+        try:
+            return upload in self._target.open_uploads(path)
+        except StorageError:  # not allowed to list them; writing to it will tell
+            return True
+
+    def _has(self, path: str, size: int) -> bool:
+        return path in self._present and self._present[path].size == size
+
+    def _tags(self, path: str) -> list[str]:
+        return [self._ledger.tags[path, self._ledger.uploads[path], part + 1] for part in range(self._parts[path])]
+
+    def _rest(self, number: int, unit: Unit, digests: bool) -> Unit | None:
+        """The unit, writing only to the places that lack it: a sibling file may be finished. None if it is done."""
+        if (done := self._ledger.done.get(number)) is None:
+            return unit
+
+        def written(place: Place, output: Output) -> bool:
+            if place.part:
+                return (place.path, self._ledger.uploads[place.path], place.part) in self._ledger.tags
+            return self._has(place.path, output.size)
+
+        outputs = [
+            dataclasses.replace(output, places=[place for place in output.places if not written(place, output)])
+            for output in unit.outputs
+        ]
+        needed = any(output.places for output in outputs) or (digests and done.digests is None)
+        return unit._replace(outputs=outputs) if needed else None
