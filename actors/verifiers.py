@@ -9,12 +9,10 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from actors.cluster import Node, connect, nodes, wait_seconds
+from actors.cluster import Node, connect, nodes, possible_nodes, wait_seconds
 from reshard.errors import InputError, ReshardError, StorageError
 from reshard.forward.device import Host
 from reshard.forward.group import RANK_BYTES, RANKS_PER_CORE, Call, Capacity, died
-
-MOST_NODES = 64  # counted for a node group that has no limit
 
 
 class Verifier(Host):
@@ -38,7 +36,7 @@ def ray_group(log: Callable[[str], None]) -> Iterator["RayGroup"]:
 class RayGroup:
     def __init__(self, log: Callable[[str], None]) -> None:
         self._log = log
-        self._nodes = usable(nodes(), _possible_nodes())
+        self._nodes = usable(nodes(), possible_nodes())
         self._placement: Any = None
         self._actors: list[Any] = []
 
@@ -123,15 +121,3 @@ def bundle(found: Sequence[Node], size: int) -> dict[str, float]:
         f"This Ray cluster can never hold {size} ranks: its CPUs and memory have room for {room}. "
         "Use a smaller layout, or add nodes."
     )
-
-
-def _possible_nodes() -> list[Node]:
-    """The cluster at its largest, as the autoscaler has told Ray. Empty if there is no autoscaler."""
-    config = getattr(ray._private.state.state, "get_cluster_config", lambda: None)()
-    found = []
-    for group in config.node_group_configs if config else ():
-        cpus, gpus = group.resources.get("CPU", 0), group.resources.get("GPU", 0)
-        memory = group.resources.get("memory") or max(cpus, 1) * (2 << 30)  # node groups often leave it out
-        count = group.max_count if 0 <= group.max_count < MOST_NODES else MOST_NODES
-        found += [Node("", group.name, cpus, gpus, memory)] * count
-    return found

@@ -30,14 +30,14 @@ class Host:
 
 
 def count_gpus() -> int:
+    _set_environment()
     import torch
 
     return int(torch.cuda.device_count())  # asks the driver, and does not start CUDA
 
 
 def prepare(gpu: int | None) -> None:
-    os.environ.update(TORCHDYNAMO_DISABLE="1", NVIDIA_TF32_OVERRIDE="0", TOKENIZERS_PARALLELISM="false")
-    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_OFFLINE="1")
+    _set_environment()
     warnings.simplefilter("ignore")  # every rank would list the optional kernels that Megatron lacks
     logging.getLogger("megatron").setLevel(logging.ERROR)
     import torch
@@ -58,3 +58,10 @@ def prepare(gpu: int | None) -> None:
 
 def has_transformer_engine() -> bool:
     return importlib.util.find_spec("transformer_engine") is not None
+
+
+def _set_environment() -> None:
+    """These are read when torch and transformers are imported."""
+    os.environ.update(TORCHDYNAMO_DISABLE="1", NVIDIA_TF32_OVERRIDE="0", TOKENIZERS_PARALLELISM="false")
+    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_OFFLINE="1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # ranks share cores, so an idle thread must not spin

@@ -1,0 +1,72 @@
+"""The forward check on a trained MoE: a clean conversion, and one with two rarely used experts swapped.
+
+Usage: python benchmarks/forward_granite.py SCRATCH_FOLDER     (needs 8 GB there)
+"""
+
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from forward_measure import measured
+from huggingface_hub import snapshot_download
+
+import reshard
+from reshard.api.forward import open_group
+from reshard.api.sides import side_of
+from reshard.api.sources import open_source
+from reshard.forward import layers
+from reshard.forward.records import UNCHOSEN, Run
+from reshard.forward.session import Session
+from reshard.layout import Layout
+
+MODEL, LAYER = "ibm-granite/granite-3.1-1b-a400m-instruct", 12
+LAYOUT = {"tp": 2, "pp": 2, "ep": 2}
+
+
+def rarest_experts(source: Path) -> list[int]:
+    """The two experts of the layer that the built-in prompt uses least."""
+    side = side_of(open_source(source, {}))
+    with open_group("local", print) as group, tempfile.TemporaryDirectory() as folder:
+        session, tape = Session(group, 1, False), layers.Tape(folder)
+        session.open(side, Run(Layout(), 1))
+        layers.trace(session, session.first("prompt", [side], None).ids, tape, True, lambda *progress: None)
+        routing = tape.get(LAYER)[1].routing
+    visits = (routing != UNCHOSEN).sum(0)
+    rarest = sorted(int(expert) for expert in np.argsort(visits)[:2])
+    print(f"Swapping experts {rarest} of layer {LAYER}, which get {visits[rarest]} of {len(routing)} tokens")
+    return rarest
+
+
+def swap(folder: Path, first: int, second: int) -> None:
+    for path in folder.glob("*.safetensors"):
+        data = np.memmap(path, np.uint8, "r+")
+        start = 8 + int.from_bytes(data[:8], "little")
+        for name, entry in json.loads(bytes(data[8:start])).items():
+            if f".layers.{LAYER}." in name and name.endswith("put_linear.weight"):
+                experts = data[start:][slice(*entry["data_offsets"])].reshape(entry["shape"][0], -1)
+                experts[[first, second]] = experts[[second, first]]
+        data.flush()
+
+
+def main(scratch: Path) -> None:
+    source = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    reshard.convert(source, scratch / "clean", to="megatron", verify="none", **LAYOUT)
+    for dtype in ("fp32", "bf16"):
+        print(f"Clean, {dtype}:")
+        result = measured(source, scratch / "clean", dtype)
+        assert result["ok"] and result["experts"]["exercised"] == 768
+    shutil.rmtree(scratch / "clean")
+    experts = rarest_experts(source)
+    swap(shutil.copytree(source, scratch / "wrong"), *experts)
+    reshard.convert(scratch / "wrong", scratch / "swapped", to="megatron", verify="none", **LAYOUT)
+    print("Swapped, bf16:")
+    result = measured(source, scratch / "swapped", "bf16")
+    assert (result["first_mismatch"]["layer"], result["first_mismatch"]["expert"]) == (LAYER, experts[0])
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(dir=sys.argv[1]) as folder:
+        main(Path(folder))

@@ -1,0 +1,67 @@
+"""Checkpoints that real Megatron and other converters wrote, on either side and at any size of group."""
+
+import json
+
+import pytest
+
+from tests.forward.helpers import Limited, convert, edit, edit_rank, located, open_side
+from tests.support import golden, tiny
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("name", golden.NAMES)
+def test_each_matches_its_twin(name, run, tmp_path):
+    root = golden.unpack(name, tmp_path)
+    result = run(
+        root / "hf", open_side(root / ("legacy" if (root / "legacy").exists() else "torch_dist"), like=root / "hf")
+    )
+    assert located(result) is None
+    assert result["whole_model"]["all"]["max_error"] < 1e-4
+    assert json.loads(json.dumps(result, allow_nan=False)) == result
+    assert any("MTP" in note for note in result["unexercised"]) == (name in WITH_MTP)
+
+
+WITH_MTP = ("peer_swift_deepseek_v3_mtp_ep2", "te_deepseek_v3_tp2pp2ep2")
+
+
+def test_megatron_against_megatron_at_another_layout(run, tmp_path):
+    root = golden.unpack("mixtral_tp2ep2", tmp_path)
+    other = convert(root / "torch_dist", tmp_path / "other", pp=2)
+    result = run(root / "legacy", other, "bf16")
+    assert located(result) is None
+    assert (result["reference"]["layout"], result["target"]["layout"], result["world_size"]) == ("TP2 x EP2", "PP2", 4)
+    edit_rank(
+        root / "legacy", "01_001", lambda m: m["decoder.layers.1.mlp.experts.local_experts.1.linear_fc2.weight"].neg_()
+    )
+    assert located(run(root / "legacy", other)) == (1, "expert", 3)
+
+
+@pytest.mark.parametrize("machines", [1, 2])
+def test_hugging_face_against_itself(machines, run, group, tmp_path):
+    on = Limited(group, machines=machines)
+    source = tiny.save(tmp_path / "one-by-one", "qwen2_moe")
+    fused = tiny.save(tmp_path / "fused", "qwen2_moe", save_options={"save_original_format": False})
+    result = run(source, fused, on=on)
+    assert (located(result), result["world_size"], result["reference"]["ranks"]) == (None, 0, machines)
+    assert result["experts"]["exercised"] == 8
+    edit(fused, lambda tensors: tensors["model.layers.1.mlp.shared_expert_gate.weight"].mul_(1.1))
+    assert located(run(source, fused, on=on)) == (1, "shared_expert", None)
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "ranks"),
+    [
+        ("v021_qwen3_moe_tp2pp2ep2etp1", "torch_dist", 2),
+        ("te_deepseek_v3_tp2pp2ep2", "legacy", 2),
+        ("te_deepseek_v3_tp2pp2ep2", "legacy", 1),
+        ("te_qwen3_moe_grouped_tp2ep2", "legacy", 1),
+        ("v021_llama_tp2pp2vpp2", "legacy", 1),
+        ("qwen2_tied_tp2pp2", "legacy", 1),
+    ],
+)
+def test_small_hardware_runs_a_smaller_layout_and_says_so(name, form, ranks, run, group, tmp_path):
+    root = golden.unpack(name, tmp_path)
+    result = run(root / "hf", open_side(root / form, like=root / "hf"), on=Limited(group, cpus=ranks / 8))
+    assert (located(result), result["world_size"]) == (None, ranks)
+    assert f"as {result['target']['asked']} is too large" in result["summary"][1]

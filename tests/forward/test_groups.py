@@ -1,0 +1,138 @@
+"""How many ranks run, where they run, and how they fail."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from actors.cluster import Node
+from actors.verifiers import bundle, ray_group, usable
+from reshard.api.forward import require_forward
+from reshard.errors import InputError, StorageError
+from reshard.forward.group import Capacity
+from reshard.forward.records import Run
+from reshard.forward.session import Session
+from reshard.forward.sizing import plan_check
+from reshard.layout import Layout
+from tests.forward.helpers import convert, edit, located, open_side
+from tests.support import tiny
+from tests.support.ray_cluster import grow, ray_cluster
+
+GIB = 1 << 30
+DEEPSEEK = {"hidden_size": 7168, "vocab_size": 129280, "ffn_hidden_size": 18432}
+DEEPSEEK |= {"num_attention_heads": 128, "kv_channels": 128}
+
+
+@pytest.mark.parametrize(
+    ("capacity", "layout"),
+    [
+        (Capacity(1024, 0, 0), "TP2 x PP16 x EP64 x ETP1"),
+        (Capacity(8, 0, 0), "TP2 x EP8 x ETP1"),
+        (Capacity(1, 0, 0), "TP1"),
+        (Capacity(0, 2, 24 * GIB), "TP2 x EP4 x ETP1"),
+        (Capacity(0, 64, 4 * GIB), "TP1"),
+    ],
+)
+def test_the_layout_shrinks_to_the_hardware(capacity, layout):
+    side = SimpleNamespace(format="megatron", layout=Layout(tp=2, pp=16, ep=64, etp=1), megatron_args=DEEPSEEK)
+    run = plan_check(side, capacity)
+    assert (str(run.layout), run.ranks) == (layout, run.layout.world_size)
+
+
+def test_ranks_take_gpus_that_the_cluster_has_or_may_add_and_else_share_cpus():
+    cpu, gpu = Node("", "cpu", 2, 0, 16 * GIB), Node("", "gpu", 8, 4, 64 * GIB)
+    assert bundle(usable([cpu], []), 8)["CPU"] == 0.25
+    assert bundle(usable([cpu, gpu], []), 4) == bundle(usable([cpu], [cpu, gpu, gpu]), 8) == {"GPU": 1}
+    with pytest.raises(InputError, match="8 ranks need 8 GPUs, and this cluster can have 4"):
+        bundle([gpu], 8)
+    with pytest.raises(InputError, match=r"can never hold 64 ranks.*room for 16"):
+        bundle([cpu], 64)
+
+
+def test_a_missing_extra_is_named_with_its_install_line(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "megatron" else object())
+    with pytest.raises(InputError, match=r"needs megatron-core\. Run `pip install 'reshard\[verify\]'`"):
+        require_forward()
+
+
+@pytest.mark.slow
+def test_when_one_rank_fails_the_one_that_waits_for_it_is_stopped(group, run, tmp_path):
+    source = tiny.save(tmp_path / "hf", "llama")
+    side = open_side(convert(source, tmp_path / "out", tp=2))
+    Session(group, 2, False).open(side, Run(side.layout, 2))
+    with pytest.raises(StorageError, match=r"Rank 1 .* failed, and the others were stopped: AttributeError"):
+        group.run({0: ("load_whole", ()), 1: ("absent", ())})
+    assert run(source, side)["ok"]
+
+
+@pytest.mark.slow
+def test_a_model_that_does_not_fit_is_still_checked_layer_by_layer(run, tmp_path, monkeypatch):
+    source = tiny.save(tmp_path / "hf", "mixtral")
+    monkeypatch.setattr("reshard.forward.session.MEMORY_SHARE", 0)
+    result = run(source, convert(source, tmp_path / "out"))
+    assert (result["ok"], result["whole_model"], result["experts"]["exercised"]) == (True, None, 8)
+    assert result["summary"][-1].startswith("Whole model: not run, as it needs")
+
+
+@pytest.mark.slow
+def test_a_script_needs_no_main_guard_and_imports_no_torch(tmp_path):
+    source = tiny.save(tmp_path / "hf", "llama")
+    (tmp_path / "script.py").write_text(
+        "import json, sys, reshard\n"
+        "done = reshard.convert(*sys.argv[1:], to='megatron', pp=2, verify='forward', executor='local')\n"
+        "print(json.dumps([done.to_dict()['world_size'], 'torch' in sys.modules]))\n"
+    )
+    command = [sys.executable, tmp_path / "script.py", source, tmp_path / "out"]
+    output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": os.getcwd()})
+    assert json.loads(output) == [2, False]
+
+
+@pytest.mark.slow
+def test_only_the_needed_ranges_are_fetched_from_a_bucket(run, bucket, proxy, tmp_path):
+    source = tiny.save(tmp_path / "hf", "mixtral", hidden_size=256, intermediate_size=512)
+    target = convert(source, tmp_path / "out", tp=2, ep=2, etp=1)
+    side = open_side(bucket.upload(target, "out"), src_options=proxy.options)
+    proxy.reset()
+    assert run(source, side, whole=False)["ok"]
+    ranges = [r.headers["Range"][6:].split("-") for r in proxy.requests if r.key.endswith(".distcp")]
+    stored = sum(path.stat().st_size for path in target.rglob("*.distcp"))
+    assert 0.9 < sum(int(last) + 1 - int(first) for first, last in ranges) / stored < 1.1
+    assert run(source, side)["whole_model"]["all"]["max_error"] < 1e-4
+
+
+@pytest.mark.slow
+def test_on_ray(run, tmp_path, monkeypatch):
+    import ray
+
+    source = tiny.save(tmp_path / "hf", "mixtral")
+    target = convert(source, tmp_path / "out", ep=2)
+    with ray_cluster() as cluster:
+        with pytest.raises(InputError, match="No node of this Ray cluster"), ray_group(print):
+            pass
+        grow(cluster, cpus=1)
+        cluster.wait_for_nodes()
+        with ray_group(print) as ranks:
+            result = run(source, target, on=ranks)
+            assert (located(result), result["world_size"]) == (None, 2)
+            edit(source, lambda tensors: tensors["model.layers.0.block_sparse_moe.experts.3.w3.weight"].neg_())
+            assert located(run(source, target, on=ranks, whole=False)) == (0, "expert", 3)
+
+            monkeypatch.setenv("RESHARD_WAIT_SECONDS", "0.5")
+            with pytest.raises(StorageError, match="could not place 1 rank of 1 CPU"), ray_group(print) as crowded:
+                crowded.start(1)
+
+            ray.kill(ranks._actors[1])
+            with pytest.raises(StorageError, match=r"Rank 1 .* died"):
+                run(source, target, on=ranks)
+            assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
+
+        grow(cluster, cpus=0, gpus=2)  # as Ray counts them: no actor is asked to use one
+        cluster.wait_for_nodes()
+        monkeypatch.delenv("RESHARD_WAIT_SECONDS")
+        with ray_group(print) as ranks:
+            assert ranks.start(ranks.capacity().gpus) == 2
+            assert [seat["GPU"] for seat in ranks._placement.bundle_specs] == [1, 1]

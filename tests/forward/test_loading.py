@@ -1,0 +1,163 @@
+"""Damage that the frameworks' loaders would pass over in silence. Sides are opened first, and damaged afterwards."""
+
+import dataclasses
+import os
+import pickle
+
+import pytest
+import torch
+
+from reshard.errors import InputError
+from reshard.forward import tolerance
+from tests.forward.helpers import Limited, convert, edit, edit_rank, located, open_side
+from tests.support import golden, tiny
+
+pytestmark = pytest.mark.slow
+FC2 = "decoder.layers.mlp.experts.experts.linear_fc2.weight"
+NORM = "decoder.layers.1.pre_mlp_layernorm.weight"
+
+
+@pytest.fixture
+def root(tmp_path):
+    return golden.unpack("mixtral_tp2ep2", tmp_path)
+
+
+def edit_index(folder, change):
+    (path,) = folder.glob("*/.metadata")
+    index = pickle.loads(path.read_bytes())
+    change(index)
+    path.write_bytes(pickle.dumps(index))
+
+
+def drop(index, word):
+    index.state_dict_metadata.pop(next(key for key in index.state_dict_metadata if word in key))
+
+
+def shorten_vocabulary(index):
+    table = index.state_dict_metadata["output_layer.weight"]
+    table.size, table.chunks = torch.Size([256, 24]), [chunk for chunk in table.chunks if chunk.offsets[0] == 0]
+
+
+def add_key(index):
+    index.state_dict_metadata["decoder.adapter.weight"] = dataclasses.replace(index.state_dict_metadata[FC2], chunks=[])
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda index: drop(index, "router.weight"), "router.weight' is missing"),
+        (lambda index: drop(index, "linear_proj._extra_state"), "_extra_state"),
+        (lambda index: index.state_dict_metadata[FC2].chunks.pop(), "give 0 of the 480 elements"),
+        (shorten_vocabulary, "[256, 24], not [301, 24]"),
+        (add_key, "no place for 'decoder.adapter.weight'"),
+    ],
+)
+def test_a_damaged_index_fails(change, words, root, run):
+    side = open_side(root / "torch_dist")
+    edit_index(root / "torch_dist", change)
+    result = run(root / "hf", side)
+    assert located(result)[1] == "load"
+    assert words in result["first_mismatch"]["message"]
+
+
+def test_megatrons_own_loader_has_the_last_word(root, run):
+    side = open_side(root / "torch_dist")
+    (marker,) = (root / "torch_dist").glob("*/metadata.json")
+    marker.write_text('{"sharded_backend": "torch_dist", "unknown": 1}')
+    result = run(root / "hf", side)
+    assert located(result) == (None, "load", None)
+    assert all(row["ok"] for row in result["modules"])
+
+
+@pytest.mark.parametrize(
+    ("change", "where", "words"),
+    [
+        (lambda model: model.pop(NORM), (1, "load", None), "lacks"),
+        (lambda model: model.update({NORM: model[NORM][1:]}), (1, "load", None), "[23], not [24]"),
+        (lambda model: model.update(stray=model[NORM]), (None, "load", None), "stray"),
+        (lambda model: model.pop("output_layer._extra_state"), (None, "load", None), "_extra_state"),
+        (lambda model: model[NORM].mul_(1.01), (1, "mlp_norm", None), "Layer 1"),
+        (lambda model: model["embedding.word_embeddings.weight"][40].neg_(), (None, "embedding", None), "token 296"),
+        (lambda model: model["output_layer.weight"][3].mul_(1.01), (None, "output", None), "token 259"),
+    ],
+)
+def test_one_damaged_rank_file_fails(change, where, words, root, run):
+    side = open_side(root / "legacy")
+    edit_rank(root / "legacy", "01_001", change)
+    result = run(root / "hf", side, whole=False)
+    assert located(result) == where
+    assert words in result["first_mismatch"]["message"]
+
+
+def test_a_smaller_layout_still_compares_every_copy(root, run, group):
+    side = open_side(root / "legacy")
+    edit_rank(root / "legacy", "01_001", lambda model: model[NORM].mul_(1.01))
+    result = run(root / "hf", side, on=Limited(group, cpus=1 / 8))
+    assert located(result) == (1, "load", None)
+    assert "copies of one weight" in result["first_mismatch"]["message"]
+
+
+def test_the_other_specs_name_for_a_norm_is_checked_too(root, run, tmp_path):
+    side = open_side(convert(root / "hf", tmp_path / "both"))
+
+    def misdirect(index):
+        for place in [place for place in index.storage_data if place.fqn == "decoder.layers.pre_mlp_layernorm.weight"]:
+            wrong = dataclasses.replace(place, fqn="decoder.layers.self_attention.linear_qkv.layer_norm_weight")
+            index.storage_data[place] = index.storage_data[wrong]
+
+    edit_index(tmp_path / "both", misdirect)
+    assert "under the two layer specs" in run(root / "hf", side)["first_mismatch"]["message"]
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_nothing_in_a_pickle_runs(root, run, tmp_path):
+    sides = [open_side(root / form) for form in ("torch_dist", "legacy")]
+    trap = Trap(tmp_path / "sprung")
+    edit_index(root / "torch_dist", lambda index: setattr(index, "planner_data", trap))
+    torch.save({"args": trap}, next((root / "torch_dist").glob("*/common.pt")))
+    edit_rank(root / "legacy", "00_000", lambda model: model.update({"output_layer._extra_state": trap}))
+    assert located(run(*sides)) is None
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_odd_values_are_flagged_even_when_both_sides_have_them(run, tmp_path):
+    def spoil(tensors):
+        tensors["model.layers.0.block_sparse_moe.experts.2.w2.weight"].zero_()
+        tensors["model.layers.1.self_attn.o_proj.weight"][0, 0] = 1e6
+
+    source = edit(tiny.save(tmp_path / "hf", "mixtral"), spoil)
+    result = run(source, convert(source, tmp_path / "out"))
+    flags = {(flag["side"], flag["kind"], flag["layer"], flag["expert"]) for flag in result["flags"]}
+    assert flags == {(side, *odd) for side in ("reference", "target") for odd in (("zero", 0, 2), ("large", 1, None))}
+    assert result["ok"]
+    assert any(line.startswith("All zero in the target") for line in result["summary"])
+
+    edit(source, lambda tensors: tensors["model.layers.1.block_sparse_moe.experts.3.w1.weight"][0].fill_(torch.nan))
+    result = run(source, convert(source, tmp_path / "nan"))
+    assert located(result) == (1, "expert", 3)
+    assert ("not finite", 1, 3) in {(flag["kind"], flag["layer"], flag["expert"]) for flag in result["flags"]}
+
+
+def test_the_whole_model_check_fails_on_its_own(run, tmp_path, monkeypatch):
+    source = tiny.save(tmp_path / "a", "llama")
+    other = edit(tiny.save(tmp_path / "b", "llama"), lambda tensors: tensors["model.norm.weight"].mul_(1.01))
+    monkeypatch.setattr(tolerance.Measure, "ok", True)
+    assert located(run(source, other)) == (None, "logits", None)
+
+
+def test_different_architectures_are_a_difference(run, tmp_path):
+    result = run(tiny.save(tmp_path / "a", "llama"), tiny.save(tmp_path / "b", "llama", num_hidden_layers=3))
+    assert located(result) == (None, "architecture", None)
+    assert "layers: 2 in the reference, 3 in the target" in result["first_mismatch"]["message"]
+
+
+def test_a_format_without_a_runner_is_refused(root, run):
+    with pytest.raises(InputError, match="Convert it to hf or megatron"):
+        run(dataclasses.replace(open_side(root / "hf"), format="other"), root / "hf")
