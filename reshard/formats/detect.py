@@ -11,6 +11,9 @@ from reshard.formats.hf import read as hf_read
 from reshard.formats.hf import write as hf_write
 from reshard.formats.megatron import dist_read, dist_write, ranks_read, ranks_write
 from reshard.formats.megatron.folder import RANK_FILE, TRACKER, iteration_folder, tracked_folder
+from reshard.formats.nanotron import folder as nanotron_folder
+from reshard.formats.nanotron import read as nanotron_read
+from reshard.formats.nanotron import write as nanotron_write
 from reshard.formats.side_files import CONFIG, json_object
 from reshard.formats.target import Contents, Target, Writing
 from reshard.storage import FileInfo, Store
@@ -20,6 +23,7 @@ WRITERS: dict[str, Callable[[Contents, Writing], Target]] = {
     hf_read.FORMAT: hf_write.write,
     dist_read.FORMAT: dist_write.write,
     ranks_read.FORMAT: ranks_write.write,
+    nanotron_read.FORMAT: nanotron_write.write,
 }
 _NOT_READ = (
     (r"\.gguf$", "a GGUF model. Convert the Hugging Face model that it was made from"),
@@ -47,14 +51,18 @@ def open_checkpoint(store: Store, reading: Reading) -> Checkpoint:
         return ranks_read.read(store, files, reading)
     if hf_files.holds_weights(files):
         return hf_read.read(store, files, reading)
+    if nanotron_folder.holds_weights(files) and nanotron_folder.MODEL_CONFIG in files:
+        return nanotron_read.read(store, files, reading)
     raise (ConfigOnlyError if CONFIG in files else InputError)(_what_instead(store, files))
 
 
 def _weights_folder(store: Store, iteration: int | None) -> tuple[Store, dict[str, FileInfo]]:
     if iteration is not None:
-        folder, named_by = iteration_folder(iteration), "--iteration"
+        folder, named_by = nanotron_folder.step_folder(store, iteration) or iteration_folder(iteration), "--iteration"
     elif (tracker := store.get(TRACKER)) is not None:
         folder, named_by = tracked_folder(tracker, store.name(TRACKER)), TRACKER
+    elif step := nanotron_folder.step_folder(store, None):
+        folder, named_by = step, nanotron_folder.TRACKER
     else:
         return store, store.files()
     files = store.child(folder).files()
@@ -63,6 +71,8 @@ def _weights_folder(store: Store, iteration: int | None) -> tuple[Store, dict[st
     above = store.files()
     if hf_files.holds_weights(above) and iteration is None:  # ms-swift can save this way
         return store, above
+    if steps := nanotron_folder.steps(above):
+        raise InputError(f"{store.url} has no step {iteration}. It has {some(steps)}: choose one with --iteration.")
     raise InputError(
         f"{named_by} names {folder}, but {store.name(folder)} is missing or holds no weights. "
         f"Iterations there: {some(_iterations(above)) or 'none'}. Choose one with --iteration."
@@ -92,24 +102,35 @@ def _what_instead(store: Store, files: Mapping[str, FileInfo]) -> str:
         return f"{store.url} is an unfinished conversion. Run the same reshard convert command again to finish it."
     if dcp.INDEX in files:
         return (
-            f"{store.url} has no {dist_read.MARKER}: it is an fsdp_dtensor or plain DCP checkpoint, or its save did not "
-            "finish. Load it in the job that wrote it, and save it with --ckpt-format torch_dist."
+            f"{store.url} has no {dist_read.MARKER}: it is an fsdp_dtensor or plain DCP checkpoint, or its save did "
+            "not finish. Load it in the job that wrote it, and save it with --ckpt-format torch_dist."
         )
     if iterations := _iterations(files):
         return f"{store.url} has no {TRACKER}. Give one of its folders, such as {iterations[0]!r}, or --iteration."
+    if nanotron_folder.holds_weights(files):
+        return f"{store.name(nanotron_folder.MODEL_CONFIG)} is missing. Copy the whole checkpoint."
+    if steps := nanotron_folder.steps(files):
+        return (
+            f"{store.name(nanotron_folder.TRACKER)} is missing, or names no finished step. "
+            f"Give one of the run's folders, such as {steps[0]!r}, or --iteration."
+        )
     for pattern, text in _NOT_READ:
         if found := next((path for path in files if re.search(pattern, path)), None):
             return f"{store.url} holds {found!r}: {text}."
     if CONFIG in files:
         return f"{store.url} has a config but no {hf_files.SINGLE} or {hf_files.INDEX}. Finish the download."
-    return f"{store.url} holds no Hugging Face or Megatron checkpoint. Give the folder that has {CONFIG} or {TRACKER}."
+    return (
+        f"{store.url} holds no Hugging Face, Megatron or nanotron checkpoint. "
+        f"Give the folder that has {CONFIG}, {TRACKER} or {nanotron_folder.MODEL_CONFIG}."
+    )
 
 
 def is_entry_file(path: str) -> bool:
     """Whether a loader takes this file as a sign that a checkpoint is there."""
     name = path.rpartition("/")[2]
-    return path in (CONFIG, *hf_files.ENTRY_FILES) or name in (
+    return path in (CONFIG, nanotron_folder.MODEL_CONFIG, *hf_files.ENTRY_FILES) or name in (
         TRACKER,
+        nanotron_folder.TRACKER,
         "latest_train_state.pt",
         dist_read.MARKER,
         dcp.INDEX,

@@ -1,0 +1,1 @@
+"""nanotron: one safetensors file for each share of each parameter."""

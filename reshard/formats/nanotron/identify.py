@@ -1,0 +1,109 @@
+"""Work out which model a nanotron checkpoint holds: from --like, the config that it carries, or its own."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import yaml
+
+from reshard.errors import InputError, some
+from reshard.formats.checkpoint import Description, Reading
+from reshard.formats.describe import describe, describe_arch
+from reshard.formats.nanotron import model_config
+from reshard.formats.nanotron.folder import METADATA, MODEL_CONFIG, RUN_CONFIG, SIDE_FILES
+from reshard.formats.side_files import SideFiles, json_object
+from reshard.model import Arch
+from reshard.storage import FileInfo, Store
+
+
+class Identity(NamedTuple):
+    model: Description
+    vocab_rows: int
+    interleaved: bool
+    overridden: bool  # the user gave another RoPE order than the checkpoint does
+    warnings: list[str]
+
+
+def identify(store: Store, files: Mapping[str, FileInfo], reading: Reading, tp: int) -> Identity:
+    name = store.name(MODEL_CONFIG)
+    config = _json(store, files, MODEL_CONFIG)
+    saved, warnings = model_config.read_arch(config, name), []
+    trainer = _trainer_settings(store, files)
+    if config.get(model_config.PLAIN) and _inside(trainer, "init_method", "use_mup") is not None:
+        raise InputError(
+            f"{store.name(RUN_CONFIG)} sets use_mup, under which nanotron scales attention as no family that reshard "
+            "knows does. Keep this model in nanotron."
+        )
+    if unknown := sorted(config.keys() - model_config.KNOWN_KEYS):
+        warnings.append(f"{name} sets {some(unknown)}, which nanotron itself lacks. Any effect of that is lost.")
+    carried = SideFiles.among(store, files, SIDE_FILES)
+    model = describe(carried, reading.like)
+    if model is None:
+        model = describe_arch(saved, carried, store.url)
+        ids = {key: config[key] for key in model_config.TOKEN_IDS if type(config.get(key)) is int}
+        model = model._replace(config=model.config | ids)
+        warnings.append(
+            f"The config ({model.family.model_type}, vocabulary {saved.vocab}) was made from {MODEL_CONFIG}. "
+            "Give --like HF_DIR for the original config and tokenizer."
+        )
+    else:
+        whose = "of --like" if reading.like is not None else f"in {store.name(SIDE_FILES)}"
+        _check_agreement(model.arch, saved, tp * _vocab_multiple(trainer), whose, name)
+    stated = model_config.is_interleaved(config, name)
+    interleaved = stated if reading.rope_interleaved is None else reading.rope_interleaved
+    if interleaved != stated:
+        warnings.append(
+            f"Queries and keys were read as {'' if interleaved else 'not '}interleaved, as --rope-interleaved says, "
+            f"although {MODEL_CONFIG} means the opposite."
+        )
+    elif model_config.INTERLEAVED not in config and reading.rope_interleaved is None:
+        warnings.append(
+            f"{MODEL_CONFIG} has no {model_config.INTERLEAVED}, so queries and keys were read as interleaved, as "
+            "nanotron stored them before it had that key. If they are not, give --rope-interleaved false."
+        )
+    return Identity(model, saved.vocab, interleaved, interleaved != stated, warnings)
+
+
+def train_step(store: Store, files: Mapping[str, FileInfo]) -> int:
+    step = _inside(_json(store, files, METADATA), "metas", "last_train_step") if METADATA in files else 0
+    return step if type(step) is int and 0 <= step < 2**63 else 0
+
+
+def _check_agreement(arch: Arch, saved: Arch, vocab_multiple: int, whose: str, name: str) -> None:
+    if arch.vocab + -arch.vocab % vocab_multiple == saved.vocab:
+        saved = dataclasses.replace(saved, vocab=arch.vocab)
+    keys = model_config.SIZES | model_config.OPTIONAL
+    conflicts = [
+        f"{keys.get(field, field)} is {theirs!r}, not {ours!r}"
+        for field, (theirs, ours) in model_config.differences(arch, saved).items()
+    ]
+    if conflicts:
+        raise InputError(
+            f"The config {whose} disagrees with {name}: {'; '.join(conflicts)}. "
+            "Give --like a config with the checkpoint's values."
+        )
+
+
+def _trainer_settings(store: Store, files: Mapping[str, FileInfo]) -> Any:
+    """The model's section of the training config, with every value as text: this loader builds no objects."""
+    if RUN_CONFIG not in files:
+        return None
+    try:
+        return _inside(yaml.load(bytes(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG])), yaml.BaseLoader), "model")
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{store.name(RUN_CONFIG)} is not valid YAML. Correct it, or copy it again.") from error
+
+
+def _vocab_multiple(trainer: Any) -> int:
+    text = _inside(trainer, "make_vocab_size_divisible_by")
+    return max(int(text), 1) if isinstance(text, str) and text.isdecimal() and len(text) < 7 else 1
+
+
+def _json(store: Store, files: Mapping[str, FileInfo], path: str) -> dict[str, Any]:
+    return json_object(store.read(path, 0, *files[path]), store.name(path))
+
+
+def _inside(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value

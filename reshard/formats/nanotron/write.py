@@ -1,0 +1,101 @@
+"""Lay out a nanotron checkpoint."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from reshard.containers import safetensors
+from reshard.errors import InputError
+from reshard.formats.nanotron import legal, model_config, params, slices
+from reshard.formats.nanotron.folder import MODEL_CONFIG, SIDE_FILES, Rank, path_of
+from reshard.formats.nanotron.params import COLUMNS, Param
+from reshard.formats.nanotron.read import ARRAY, ROPE_OVERRIDE
+from reshard.formats.side_files import json_bytes
+from reshard.formats.target import Array, Contents, OutFile, Section, Target, Writing
+from reshard.layout import Layout
+from reshard.model import Arch
+from reshard.text import ranges_text
+
+OLD_VERSION, VERSION = "1.2", "1.5"  # of the checkpoints of nanotron 0.4, and of later ones
+
+
+def write(contents: Contents, writing: Writing) -> Target:
+    model, arch, layout = contents.model, contents.model.arch, writing.layout
+    legal.check_model(arch)
+    legal.check_layout(arch, layout)
+    if ROPE_OVERRIDE in contents.settings:
+        raise InputError(
+            "--rope-interleaved differs from the source's own order, and between two nanotron checkpoints it could "
+            f"mean either side. If the source's {MODEL_CONFIG} is wrong, correct it. To reorder the rows, convert "
+            "with --to hf first, and give the flag on the way back."
+        )
+    rows = arch.vocab + -arch.vocab % layout.tp
+    config = model_config.write_config(dataclasses.replace(arch, vocab=rows), writing.rope_interleaved, model.config)
+    # nanotron 0.4 will not reshard a later version. Only what it computes correctly gets the version that it will.
+    old = model_config.PLAIN in config and writing.rope_interleaved and arch.rope_theta == model_config.OLD_THETA
+    blocks = list(params.blocks(arch, rows, writing.rope_interleaved))
+    stages = legal.block_stages(arch, rows, layout.pp)
+    files = [
+        file
+        for block, stage in zip(blocks, stages, strict=True)
+        for param in block
+        for file in _files(contents, writing, param, stage, OLD_VERSION if old else VERSION)
+    ]
+    side_files = {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
+    target = Target(files, side_files, {MODEL_CONFIG: json_bytes(config)}, fan_out=layout.tp)
+    target.ranks = _rank_table(arch, layout, blocks, stages)
+    if rows > arch.vocab:
+        target.warnings.append(
+            f"The vocabulary of {arch.vocab} was padded to {rows} with rows of zeros, to suit TP {layout.tp}. "
+            "nanotron takes them for tokens, as it does its own padding."
+        )
+    if idle := range(stages[-1] + 1, layout.pp):
+        target.warnings.append(f"nanotron's own cut leaves no weights on pipeline stage {ranges_text(idle)}.")
+    return target
+
+
+def _files(contents: Contents, writing: Writing, param: Param, stage: int, version: str) -> Iterator[OutFile]:
+    layout = writing.layout
+    ranks = [None] if param.axis is None else [Rank(stage, layout.pp, tp, layout.tp) for tp in range(layout.tp)]
+    shape = param.shard_shape(len(ranks))
+    shares = [_arrays(contents, param, tp, len(ranks)) for tp in range(len(ranks))]
+    records = [slices.record(param, rank.tp, len(ranks), version) if rank else {} for rank in ranks]
+    headers = [safetensors.header_bytes([(ARRAY, shares[0][0].dtype, shape)], record) for record in records]
+    length = max(map(len, headers))
+    for rank, header, arrays in zip(ranks, headers, shares, strict=True):
+        # Shares of the columns draw on the same source rows. With headers of one length, they are cut at the same rows.
+        padded = (length - 8).to_bytes(8, "little") + header[8:].ljust(length - 8)
+        path, siblings = path_of(param.name, rank), param.axis == COLUMNS
+        whole = not siblings and length + sum(map(len, arrays)) <= writing.object_size
+        yield OutFile(path, [Section(param.name if siblings else path, [padded, *arrays])], whole)
+
+
+def _arrays(contents: Contents, param: Param, rank: int, ranks: int) -> list[Array]:
+    """One for each expert, so that a large file is cut between them."""
+    shape, first = param.shard_shape(ranks), param.tensors()[:1]
+    if not param.experts:
+        return [contents.array(param.name, shape, param.pieces(rank, ranks), first)]
+    return [contents.array(param.name, shape[1:], param.expert_pieces(e, 0), first) for e in range(param.experts)]
+
+
+def _rank_table(arch: Arch, layout: Layout, blocks: list[list[Param]], stages: list[int]) -> list[dict[str, Any]]:
+    if arch.tied and stages[-1] > 0:  # that stage holds a copy, which is not saved
+        blocks = [*blocks[:-1], blocks[0]]
+    table = []
+    for pp in range(layout.pp):
+        held = [param for block, stage in zip(blocks, stages, strict=True) if stage == pp for param in block]
+        layers = [layer for layer in range(arch.layers) if stages[layer + 1] == pp]
+        table.append(
+            {
+                "pp": pp,
+                "ranks": layout.tp,
+                "layers": layers,
+                "mtp_layers": 0,
+                "embedding": pp == 0,
+                "output": pp == stages[-1],
+                "experts_per_rank": arch.experts * any(map(arch.is_moe, layers)),
+                "parameters_per_rank": sum(math.prod(param.shard_shape(layout.tp)) for param in held),
+            }
+        )
+    return table
