@@ -88,7 +88,6 @@ def _attention_args(arch: Arch) -> dict[str, Any]:
         "qk_head_dim": arch.head_dim,
         "qk_pos_emb_head_dim": arch.rope_dim,
         "v_head_dim": arch.v_dim,
-        "attention_latent_norm_epsilon": None if arch.norm_eps == LATENT_NORM_EPS else LATENT_NORM_EPS,
     }
 
 
@@ -128,6 +127,11 @@ def _block_gaps(arch: Arch) -> Iterator[str]:
         yield (
             "q_lora_rank is null, and megatron-core 0.21 then puts a norm before the query projection that the model "
             "lacks: use 0.16, or a layer spec without that norm."
+        )
+    if arch.kv_rank and arch.norm_eps != LATENT_NORM_EPS:
+        yield (
+            f"rms_norm_eps is {arch.norm_eps}, which Megatron also gives the latent norms, where transformers "
+            f"uses {LATENT_NORM_EPS}."
         )
     biases = [arch.qkv_bias, arch.out_bias, arch.mlp_bias] + [arch.router_bias] * bool(arch.moe_layers)
     if any(biases[1:]) and not all(biases):

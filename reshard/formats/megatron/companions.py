@@ -27,7 +27,7 @@ _SHARED = """
     account_for_loss_in_pipeline_split pipeline_model_parallel_layout
 """.split()  # noqa: SIM905
 _LATENT = """
-    q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim attention_latent_norm_epsilon rope_type
+    q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim rope_type
     rotary_scaling_factor mscale mscale_all_dim original_max_position_embeddings beta_fast beta_slow
 """.split()  # noqa: SIM905
 

@@ -47,6 +47,7 @@ GAPS = [
     ("'linear'", replace(LATENT, rope_scaling={"rope_type": "linear", "factor": 2.0})),
     ("beta_fast", replace(LATENT, rope_scaling=YARN | {"beta_fast": 1.0})),
     ("truncate", replace(LATENT, rope_scaling=YARN | {"truncate": False})),
+    ("latent norms", replace(LATENT, norm_eps=1e-5)),
     ("q_lora_rank", replace(LATENT, q_rank=0)),
     ("norm_topk_prob", replace(SIGMOID, normalise_top_k=False)),
     ("one expert", replace(MOE, top_k=1)),
