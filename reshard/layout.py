@@ -91,6 +91,8 @@ class Layout:
         return stages
 
     def _counts(self, layers: int) -> list[int]:
+        if not layers and self.pp == 1:
+            return [0]
         refusal = InputError(
             f"{layers} layers cannot be placed on {self.pp} pipeline stages"
             f"{f' of {self.vpp} virtual stages each' if self.vpp > 1 else ''} in this way. {self._remedy(layers)}"

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from reshard.vision import Vit, WholeTower
+
 Shape = tuple[int, ...]
 Shapes = Iterator[tuple[str, Shape]]
 
@@ -16,7 +18,7 @@ Shapes = Iterator[tuple[str, Shape]]
 class Arch:
     """Everything that decides a model's shapes and mathematics."""
 
-    layers: int
+    layers: int  # 0 for a vision tower alone
     hidden: int
     heads: int
     kv_heads: int
@@ -28,6 +30,8 @@ class Arch:
     norm_eps: float = 1e-6
     activation: str = "silu"
     mtp_layers: int = 0
+    labels: int = 0  # above 0 for a classifier, whose head has a row for each
+    vision: Vit | WholeTower | None = None
 
     rope_theta: float = 10000.0
     rope_fraction: float = 1.0
@@ -73,12 +77,15 @@ class Arch:
 
 def logical_tensors(arch: Arch) -> dict[str, Shape]:
     """Every tensor of the model, in the order that it is used."""
-    tensors: dict[str, Shape] = {"embed": (arch.vocab, arch.hidden)}
+    tensors: dict[str, Shape] = dict(arch.vision.tensors() if arch.vision else ())
+    if not arch.layers:
+        return tensors
+    tensors["embed"] = (arch.vocab, arch.hidden)
     for layer in range(arch.layers):
         tensors.update((f"layers.{layer}.{name}", shape) for name, shape in layer_tensors(arch, layer))
     tensors["norm"] = (arch.hidden,)
     if not arch.tied:
-        tensors["head"] = (arch.vocab, arch.hidden)
+        tensors["head"] = (arch.labels or arch.vocab, arch.hidden)
     for layer in range(arch.layers, arch.layers + arch.mtp_layers):
         tensors.update((f"layers.{layer}.{name}", shape) for name, shape in layer_tensors(arch, layer))
     return tensors
@@ -109,7 +116,7 @@ def keeps_precision(tensor: str) -> bool:
 
 def quantisable(tensor: str, shape: Shape) -> bool:
     """Whether FP8 releases quantise this tensor: they do the attention and MLP matrices, and nothing else."""
-    block = tensor.split(".")[2:3]
+    block = tensor.split(".")[2:3] if tensor.startswith("layers.") else []
     return len(shape) == 2 and block in (["attn"], ["mlp"], ["experts"], ["shared"]) and shape[0] > 1
 
 

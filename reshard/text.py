@@ -55,4 +55,5 @@ def holdings_text(rank: Mapping[str, Any]) -> str:
     """A row of the rank table, in words."""
     layers = [f"layer{'s' * (len(rank['layers']) > 1)} {ranges_text(rank['layers'])}"] * bool(rank["layers"])
     mtp = [f"{rank['mtp_layers']} MTP"] * bool(rank["mtp_layers"])
-    return "; ".join(["embedding"] * rank["embedding"] + layers + mtp + ["output"] * rank["output"]) or "nothing"
+    first = ["vision tower"] * rank.get("tower", 0) + ["embedding"] * rank["embedding"]
+    return "; ".join(first + layers + mtp + ["output"] * rank["output"]) or "nothing"

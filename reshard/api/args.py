@@ -7,7 +7,8 @@ from reshard.api.options import Location, PlacedOptions, check, layout_of
 from reshard.api.results import Flags
 from reshard.api.sides import running_layout
 from reshard.api.sources import open_source
-from reshard.formats.megatron.args import untranslated
+from reshard.errors import InputError
+from reshard.formats.megatron.common_state import caveats
 from reshard.formats.megatron.flags import flags
 from reshard.formats.megatron.folder import ITERATION_FOLDER
 from reshard.formats.megatron.loading import loading_args
@@ -18,10 +19,16 @@ def args(ckpt: Location, **options: Unpack[PlacedOptions]) -> Flags:
     """The Megatron-LM flags that load a checkpoint, at the layout given or else the one that it was saved at."""
     check(options, PlacedOptions)
     checkpoint = open_source(ckpt, options)
+    if not checkpoint.model.arch.layers:
+        raise InputError("Megatron-LM has no flags for a vision tower's sizes. Give a model that has a language part.")
     layout = running_layout(checkpoint, layout_of(options))
-    resumable = OPTIMIZER_DROPPED in checkpoint.dropped and layout == checkpoint.layout
+    resumable = (
+        checkpoint.format.startswith("megatron")
+        and OPTIMIZER_DROPPED in checkpoint.dropped
+        and layout == checkpoint.layout
+    )
     argv = flags(loading_args(checkpoint, layout) | {"no_load_optim": not resumable, "no_load_rng": not resumable})
-    warnings = checkpoint.warnings + untranslated(checkpoint.model.arch)
+    warnings = checkpoint.warnings + caveats(checkpoint.model.arch)
     run, _, folder = checkpoint.store.url.rpartition("/")
     if not checkpoint.format.startswith("megatron"):
         warnings.append("These flags describe the model. Convert it with --to megatron, then add --load.")

@@ -32,10 +32,11 @@ def compare(a: Checkpoint, b: Checkpoint, digester: Digester) -> Comparison:
     parts, foreign = {}, set()
     for name, shape in shapes.items():
         parts[name] = recipes.as_stored(b, name)
-        if parts[name] == recipes.as_stored(a, name) and (name + SCALES not in b.tensors or a.fp8_block == b.fp8_block):
+        alike = name not in a.merges and parts[name] == recipes.as_stored(a, name)
+        if alike and (name + SCALES not in b.tensors or a.fp8_block == b.fp8_block):
             kept += parts[name]
         elif name + SCALES in b.tensors and b.fp8_block:
-            made |= recipes.quantised(name, recipes.values(a, name, None), shape, b.fp8_block)
+            made |= recipes.quantised(name, recipes.values(a, name, "fp32"), shape, b.fp8_block)
         elif name in b.tensors:
             made[name] = recipes.Recipe(recipes.values(a, name, b.tensors[name].dtype), shape)
         else:
@@ -96,5 +97,5 @@ def _settings(a: Checkpoint, b: Checkpoint) -> list[str]:
     return [
         f"The configs differ, which the bytes cannot show: {name} is {first[name]!r} in A and {second[name]!r} in B."
         for name in first
-        if first[name] != second[name] and name not in ("max_positions", "mtp_layers", "ffn")
+        if first[name] != second[name] and name not in ("max_positions", "mtp_layers", "ffn", "vision")
     ]

@@ -39,7 +39,7 @@ def convert(
     to, level = planning.target_format(to), choice("verify", verify)
     verify_dtype = choice("verify_dtype", verify_dtype)
     if level == "forward":
-        require_forward()
+        require_forward(options)
     target = store_at(dst, options.get("dst_options"), "target")
     _check_apart(store_at(src, options.get("src_options"), "source"), target, options)
     budget = budget_of(options, target.equal_parts)
@@ -54,7 +54,7 @@ def convert(
             plan,
             target,
             planning.deciding_options(to, writing, options, budget),
-            lambda setup: start_executor(setup, options),
+            lambda setup: start_executor(setup, options, source.adapter),
             progress,
             verify=level != "none",
             overwrite=overwrite,

@@ -28,7 +28,10 @@ def diff(a: Location, b: Location, *, dst_options: StoreOptions = None, **option
     budget = budget_of(options)
     first, second = open_pair(a, b, {**options, "dst_options": dst_options})
     setup = Setup((first.store, second.store), budget.memory)
-    with Progress(options.get("progress", False)) as progress, start_executor(setup, options) as executor:
+    with (
+        Progress(options.get("progress", False)) as progress,
+        start_executor(setup, options, first.adapter) as executor,
+    ):
         digester = Digester(executor, budget, progress)
         found = compare(first, second, digester)
         unequal = {m["tensor"]: m for m in found.mismatches if m["kind"] in ("values", "misplaced")}

@@ -29,6 +29,8 @@ class SourceOptions(TypedDict, total=False):
     like: Location | None
     iteration: int | None
     mtp: str
+    adapter: Location | None
+    drop_dummy_heads: bool
     rope_interleaved: bool | str | None
     src_options: StoreOptions
 

@@ -1,6 +1,7 @@
 """reshard.plan"""
 
 import dataclasses
+import math
 import os
 from typing import Unpack
 
@@ -10,17 +11,31 @@ from reshard.api.reporting import check_report, write_report
 from reshard.api.results import Estimate
 from reshard.api.sources import keeps_mtp, open_source, side_files_at, store_at
 from reshard.api.workers import budget_of
+from reshard.dtypes import SIZE
+from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.describe import describe
 from reshard.formats.detect import ConfigOnlyError
 from reshard.formats.hf.imagined import imagine
+from reshard.ops.base import Copy
 from reshard.planner.plan import collector_paused
+from reshard.planner.projection import Cluster, Work, project
 
 
 def plan(
-    src: Location, to: str, *, verify: str = "bytes", report: Location | None = None, **options: Unpack[ConvertOptions]
+    src: Location,
+    to: str,
+    *,
+    verify: str = "bytes",
+    nodes: int | None = None,
+    node_cpus: int = 64,
+    node_gbit: float = 100,
+    report: Location | None = None,
+    **options: Unpack[ConvertOptions],
 ) -> Estimate:
     """What `convert` would read, write and need, or its refusal. `src` may be a config.json alone."""
+    if not (nodes is None or nodes > 0) or not (node_cpus > 0 and 0 < node_gbit < math.inf):
+        raise InputError("--nodes, --node-cpus and --node-gbit must be above zero.")
     check(options, ConvertOptions)
     check_report(report, src)
     equal_parts = str((options.get("dst_options") or {}).get("equal_parts")).lower() == "true"
@@ -29,7 +44,17 @@ def plan(
     with collector_paused():
         source = _source(src, options)
         made = planning.plan_for(source, to, writing, options, budget)
-        costs = made.costs(thorough=choice("verify", verify) != "none")
+        checked = choice("verify", verify) != "none"
+        costs = made.costs(thorough=checked)
+    projection = None
+    if nodes:
+        unpacked = (r for r in made.recipes.values() if not isinstance(r.op, Copy))
+        changed = sum(math.prod(recipe.shape) * SIZE[recipe.op.dtype] for recipe in unpacked)
+        work, cluster = (
+            Work(costs.read_bytes, costs.write_bytes, changed, len(made.units), checked),
+            Cluster(nodes, node_cpus, node_gbit),
+        )
+        projection = cluster._asdict() | project(work, cluster)._asdict()
     parameters, tensors, values = sizes.count(source.model)
     result = Estimate(
         source=source.store.url,
@@ -47,6 +72,7 @@ def plan(
         read_requests=costs.read_requests,
         units=len(made.units),
         peak_worker_bytes=made.peak_worker_bytes,
+        projection=projection,
         ranks=made.target.ranks,
         dropped=planning.dropped_counts(source),
         warnings=source.warnings + made.target.warnings,

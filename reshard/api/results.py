@@ -49,6 +49,7 @@ class Estimate(Result):
     read_requests: int
     units: int
     peak_worker_bytes: int
+    projection: dict[str, Any] | None  # with `nodes`
     ranks: list[dict[str, Any]]
     dropped: dict[str, int]
     warnings: list[str]
@@ -81,6 +82,11 @@ class Conversion(Result):
 class Verification(Result):
     ok: bool
     level: str
+    source: str  # A
+    target: str  # B, which the next three describe
+    format: str
+    family: str
+    layout: dict[str, Any] | None
     first_mismatch: dict[str, Any] | None
     world_size: int | None
     bytes: dict[str, Any]

@@ -36,10 +36,10 @@ def running_layout(checkpoint: Checkpoint, asked: Layout | None) -> Layout:
     return saved
 
 
-def require_forward() -> None:
+def require_forward(options: Mapping[str, Any]) -> None:
     from reshard.api import forward
 
-    forward.require_forward()
+    forward.require_forward(executor_name(options))
 
 
 def forward_result(

@@ -1,11 +1,13 @@
 """Open what the user named."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from reshard.api.options import Location, StoreOptions, choice
 from reshard.errors import InputError
+from reshard.formats.adapters.attach import attach
 from reshard.formats.checkpoint import Checkpoint, Reading
 from reshard.formats.detect import open_checkpoint
 from reshard.formats.megatron.identify import NoArchitectureError
@@ -13,10 +15,15 @@ from reshard.formats.side_files import CONFIG, SideFiles
 from reshard.planner.plan import collector_paused
 from reshard.storage import FileInfo, Store, open_store
 
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
 
 def store_at(location: Location, options: StoreOptions, side: str) -> Store:
     if not os.fspath(location).strip():
         raise InputError(f"The {side} path is empty. Give a folder or a URL.")
+    text = os.fspath(location)
+    if side != "target" and _HUB_ID.fullmatch(text) and not os.path.exists(text.split("/")[0]):
+        location = f"hf://{text}"
     store = open_store(location, options)
     store.side = side
     return store
@@ -25,17 +32,29 @@ def store_at(location: Location, options: StoreOptions, side: str) -> Store:
 def open_source(location: Location, options: Mapping[str, Any], like: SideFiles | None = None) -> Checkpoint:
     """`like` stands in for --like, where that is not given."""
     store = store_at(location, options.get("src_options"), "source")
+
+    def options_for(other: Location) -> StoreOptions:
+        return options.get("src_options") if _protocol(other) == _protocol(location) else None
+
     if options.get("like") is not None:
-        same_kind = _protocol(options["like"]) == _protocol(location)
-        like = side_files_at(options["like"], options.get("src_options") if same_kind else None)
+        like = side_files_at(options["like"], options_for(options["like"]))
     interleaved = {"true": True, "false": False}.get(choice("rope_interleaved", options.get("rope_interleaved")))
+    reading = Reading(
+        like, keeps_mtp(options), options.get("iteration"), interleaved, options.get("drop_dummy_heads", False)
+    )
     with collector_paused():
-        return open_checkpoint(store, Reading(like, keeps_mtp(options), options.get("iteration"), interleaved))
+        checkpoint = open_checkpoint(store, reading)
+        if options.get("adapter") is None:
+            return checkpoint
+        return attach(checkpoint, store_at(options["adapter"], options_for(options["adapter"]), "adapter"))
 
 
 def open_pair(a: Location, b: Location, options: Mapping[str, Any]) -> tuple[Checkpoint, Checkpoint]:
     """Two checkpoints of one model. One that does not record its architecture takes --like's, or the other's."""
-    sides = [(a, dict(options)), (b, {**options, "src_options": options.get("dst_options"), "iteration": None})]
+    sides = [
+        (a, dict(options)),
+        (b, {**options, "src_options": options.get("dst_options"), "iteration": None, "adapter": None}),
+    ]
     opened: dict[int, Checkpoint] = {}
     for number, (location, own) in enumerate(sides):
         try:

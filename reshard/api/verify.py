@@ -1,5 +1,6 @@
 """reshard.verify"""
 
+import dataclasses
 import time
 from typing import Unpack
 
@@ -34,14 +35,14 @@ def verify(
     check_report(report, a, b)
     level, verify_dtype, budget = choice("level", level), choice("verify_dtype", verify_dtype), budget_of(options)
     if level == "forward":
-        require_forward()
+        require_forward(options)
     first, second = open_pair(a, b, {**options, "dst_options": dst_options})
-    ranks = []
+    ranks, layout = [], second.layout
     if second.format.startswith("megatron"):
         layout, arch = running_layout(second, layout_of(options)), second.model.arch
         ranks = rank_table(arch, layout, checked_stages(arch, layout), second.settings["padded_vocab_size"])
     with Progress(options.get("progress", False)) as progress:
-        with start_executor(Setup((first.store, second.store), budget.memory), options) as executor:
+        with start_executor(Setup((first.store, second.store), budget.memory), options, first.adapter) as executor:
             found = compare(first, second, Digester(executor, budget, progress))
         forward = None
         if level == "forward":
@@ -50,6 +51,11 @@ def verify(
     result = Verification(
         ok=mismatch is None and (forward is None or forward["ok"]),
         level=level,
+        source=first.store.url,
+        target=second.store.url,
+        format=second.format,
+        family=second.model.family.model_type,
+        layout=dataclasses.asdict(layout) if layout else None,
         first_mismatch=(forward and forward["first_mismatch"]) or mismatch,
         world_size=forward["world_size"] if forward else None,
         bytes={

@@ -1,5 +1,6 @@
 """Choose the executor, and the memory that its workers get."""
 
+import dataclasses
 import os
 import sys
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from reshard.api.options import choice
 from reshard.planner.budget import Budget
 from reshard.run.executor import Executor, LocalExecutor
 from reshard.run.worker import Setup
+from reshard.storage import Store
 from reshard.text import parse_size
 
 
@@ -20,7 +22,9 @@ def executor_name(options: Mapping[str, Any]) -> str:
     return "ray" if in_job or ("ray" in sys.modules and sys.modules["ray"].is_initialized()) else "local"
 
 
-def start_executor(setup: Setup, options: Mapping[str, Any]) -> Executor:
+def start_executor(setup: Setup, options: Mapping[str, Any], adapter: Store | None = None) -> Executor:
+    if adapter:
+        setup = dataclasses.replace(setup, stores=(*setup.stores, adapter))
     if executor_name(options) == "local":
         return LocalExecutor(setup, options.get("workers"))
     from actors.pool import RayExecutor  # Ray is slow to import

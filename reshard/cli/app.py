@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from reshard.cli import args, clean, convert, diff, inspect, plan, verify
+from reshard.cli import args, clean, convert, diff, evaluate, inspect, plan, verify
 from reshard.version import __version__
 
 app = typer.Typer(
@@ -39,6 +39,7 @@ for _name, _module in {
     "inspect": inspect,
     "verify": verify,
     "diff": diff,
+    "eval": evaluate,
     "args": args,
     "clean": clean,
 }.items():

@@ -56,6 +56,8 @@ SOURCE: Group = (
     _text(
         "rope_interleaved", None, "false|true", "nanotron's order of RoPE rows: overrides a source, chooses a target."
     ),
+    _text("adapter", None, "PATH", "A LoRA adapter to merge into the source: PEFT, ms-swift or Megatron Bridge."),
+    _switch("drop_dummy_heads", "Drop a vision tower's dummy heads even if they are not zero."),
     _flag("src_options", list[str] | None, None, "K=V", "An fsspec option for the source. Repeat for more."),
 )
 DESTINATION: Group = (

@@ -10,7 +10,7 @@ from reshard.cli import options as flags
 from reshard.cli.convert import To
 from reshard.cli.output import row, show
 from reshard.cli.summaries import dropped_rows, target_text
-from reshard.text import count_text, holdings_text, size_text
+from reshard.text import count_text, duration_text, holdings_text, size_text
 
 if TYPE_CHECKING:
     from reshard.api.results import Estimate
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 def command(
     src: Annotated[str, typer.Argument(help="A checkpoint, or a config.json alone.")],
     to: To,
+    nodes: Annotated[int | None, typer.Option(metavar="N", help="Project the time on this many nodes.")] = None,
+    node_cpus: Annotated[int, typer.Option(metavar="N", help="CPUs on each of those nodes.")] = 64,
+    node_gbit: Annotated[float, typer.Option(metavar="N", help="Each node's network, in Gbit/s.")] = 100,
     json: flags.Json = False,
     **options: Any,
 ) -> None:
@@ -29,7 +32,7 @@ def command(
     Example:
       reshard plan config.json --to megatron --pp 8 --ep 16
     """
-    result = reshard.plan(src, to, **options)
+    result = reshard.plan(src, to, nodes=nodes, node_cpus=node_cpus, node_gbit=node_gbit, **options)
     show(result.to_dict(), _summary(result), json)
 
 
@@ -40,6 +43,11 @@ def _summary(result: "Estimate") -> Iterator[str]:
     yield row("write", f"{size_text(result.write_bytes)} in {result.files:,} files")
     yield row("requests", f"{result.requests:,}, in {result.units:,} units")
     yield row("memory", f"{result.peak_worker_bytes >> 20} MiB a worker at most")
+    if found := result.projection:
+        cluster = f"{found['nodes']} nodes of {found['cpus']} CPUs and {found['gbit']:g} Gbit/s"
+        yield row(
+            "time", f"about {duration_text(found['seconds'])} on {cluster}, bound by {found['limit']} (projected)"
+        )
     yield from dropped_rows(result.dropped)
     if result.ranks:
         yield ""

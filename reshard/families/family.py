@@ -30,6 +30,15 @@ class Fused(NamedTuple):
 Names = Mapping[str, str | Fused]
 
 
+class Prefixes(NamedTuple):
+    """What comes before the keys of each part of a model."""
+
+    body: str = "model."
+    head: str = ""
+    tower: str = ""
+    projector: str = ""
+
+
 @dataclasses.dataclass(frozen=True)
 class Family:
     model_type: str
@@ -37,6 +46,8 @@ class Family:
     fields: Sequence[Field]
     names: Names
     other_names: Sequence[Names] = ()  # read but never written
+    prefixes: Sequence[Prefixes] = (Prefixes(),)  # the first is written, and all are read
+    tower_names: Sequence[Names] = ()  # likewise
 
     def read(self, config: Config) -> Arch:
         values: dict[str, Any] = {}
@@ -44,7 +55,7 @@ class Family:
             for field in self.fields:
                 values.update(field.read(config, values))
             return Arch(**values)
-        except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        except (TypeError, ValueError, KeyError, AttributeError, ZeroDivisionError) as error:
             raise InputError(f"config.json holds a value that cannot be used ({error}). Correct it.") from error
 
     def write(self, arch: Arch) -> dict[str, Any]:

@@ -168,7 +168,25 @@ SPARSE_STEP = Field(
     lambda arch: {"decoder_sparse_step": 1, "mlp_only_layers": sorted({*range(arch.layers)} - {*arch.moe_layers})},
 )
 EVERY_LAYER_SPARSE = derived("moe_layers", lambda known: tuple(range(known["layers"])))
+CLASSIFIER = "ForSequenceClassification"
 MTP_KEY = "num_nextn_predict_layers"
+
+
+def count(config: Config, name: str, most: int = 2**40) -> int:
+    """A size that the config must have."""
+    value = config.get(name)
+    if type(value) is not int or not 0 < value <= most:
+        raise InputError(f"config.json needs {name} as a whole number from 1, and has {str(value)[:40]}. Correct it.")
+    return value
+
+
+def _classifier(config: Config, _: Config) -> Config:
+    if not any(str(name).endswith(CLASSIFIER) for name in config.get("architectures") or ()):
+        return {}
+    return {
+        "labels": len(config.get("id2label") or ()) or count({"num_labels": 2, **config}, "num_labels"),
+        "tied": False,
+    }
 
 
 def sizes(max_positions: int, norm_eps: float = 1e-6) -> tuple[Field, ...]:
@@ -183,6 +201,7 @@ def sizes(max_positions: int, norm_eps: float = 1e-6) -> tuple[Field, ...]:
         key("tied", "tie_word_embeddings", default=False),
         key("norm_eps", "rms_norm_eps", default=norm_eps),
         key("activation", "hidden_act", default="silu"),
+        Field(_classifier, lambda arch: {"num_labels": arch.labels} if arch.labels else {}),
     )
 
 

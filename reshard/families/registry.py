@@ -10,13 +10,17 @@ from reshard.families.family import Config, Family
 from reshard.families.glm4_moe import GLM4_MOE
 from reshard.families.gpt_oss import GPT_OSS
 from reshard.families.granitemoe import GRANITEMOE
+from reshard.families.internvit import INTERNVIT, INTERNVIT_REMOTE
+from reshard.families.internvl import INTERNVL, INTERNVL_REMOTE
 from reshard.families.llama import LLAMA
 from reshard.families.mistral import MISTRAL
 from reshard.families.mixtral import MIXTRAL
 from reshard.families.qwen2 import QWEN2
+from reshard.families.qwen2_5_vl import QWEN2_5_VL
 from reshard.families.qwen2_moe import QWEN2_MOE
 from reshard.families.qwen3 import QWEN3
 from reshard.families.qwen3_moe import QWEN3_MOE
+from reshard.families.qwen3_vl import QWEN3_VL, QWEN3_VL_MOE
 from reshard.model import Arch
 
 ENTRY_POINTS = "reshard.families"
@@ -24,17 +28,27 @@ ENTRY_POINTS = "reshard.families"
 BUILT_IN = (
     *(LLAMA, MISTRAL, QWEN2, QWEN3),
     *(MIXTRAL, QWEN2_MOE, QWEN3_MOE, GRANITEMOE, DEEPSEEK_V2, DEEPSEEK_V3, KIMI_K2, GLM4_MOE, GPT_OSS),
+    *(INTERNVIT, INTERNVIT_REMOTE),
 )
+MULTIMODAL = {m.model_type: m for m in (INTERNVL, INTERNVL_REMOTE, QWEN2_5_VL, QWEN3_VL, QWEN3_VL_MOE)}
 
 
 def family_of(config: Config) -> Family:
     wanted = config.get("model_type")
+    if any("audio_config" in part for part in (config, config.get("thinker_config")) if isinstance(part, dict)):
+        raise InputError(
+            f"The {wanted} model has an audio tower (audio_config), which reshard cannot convert. "
+            "Save its language model alone, and convert that."
+        )
+    if isinstance(wanted, str) and wanted in MULTIMODAL:
+        return MULTIMODAL[wanted].resolve(config, family_of)
     for family in _families():
         if family.model_type == wanted:
             return family
     raise InputError(
         f"config.json has the model_type {wanted!r}, which reshard does not know. It knows "
-        f"{', '.join(family.model_type for family in _families())}. docs/adding-a-family.md shows how to add one."
+        f"{', '.join([*(family.model_type for family in _families()), *MULTIMODAL])}. "
+        "docs/adding-a-family.md shows how to add one."
     )
 
 

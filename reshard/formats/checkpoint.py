@@ -18,6 +18,7 @@ class Reading(NamedTuple):
     keep_mtp: bool = True
     iteration: int | None = None
     rope_interleaved: bool | None = None  # None believes the checkpoint
+    drop_dummy_heads: bool = False
 
 
 class Description(NamedTuple):
@@ -42,3 +43,6 @@ class Checkpoint:
     iteration: int = 0
     details: dict[str, str] = field(default_factory=dict)  # which of the format's variants it is
     settings: dict[str, Any] = field(default_factory=dict)  # the framework's own, such as Megatron's args
+    adapter: Store | None = None
+    adapter_files: dict[str, FileInfo] = field(default_factory=dict)
+    merges: dict[str, float] = field(default_factory=dict)  # the scale of each tensor's LoRA factors

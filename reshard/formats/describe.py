@@ -1,9 +1,10 @@
 """Settle a checkpoint's family and architecture, from its own config or from --like."""
 
 import dataclasses
+from typing import Any
 
 from reshard.errors import InputError
-from reshard.families.fields import MTP_KEY
+from reshard.families.fields import CLASSIFIER, MTP_KEY
 from reshard.families.registry import family_expressing, family_of
 from reshard.formats.checkpoint import Description
 from reshard.formats.side_files import SideFiles
@@ -52,3 +53,15 @@ def with_mtp(model: Description, count: int) -> Description:
     return model._replace(
         arch=dataclasses.replace(model.arch, mtp_layers=count), config=model.config | {MTP_KEY: count}
     )
+
+
+def as_classifier(model: Description, labels: int) -> Description:
+    names = {str(label): f"LABEL_{label}" for label in range(labels)}
+    changes = {"id2label": names, "label2id": {name: int(label) for label, name in names.items()}}
+    architecture = model.family.architecture.rpartition("For")[0] + CLASSIFIER
+    return with_config(model, model.config | changes | {"architectures": [architecture]})
+
+
+def with_config(model: Description, config: dict[str, Any]) -> Description:
+    arch = dataclasses.replace(model.family.read(config), mtp_layers=model.arch.mtp_layers)
+    return model._replace(arch=arch, config=config)

@@ -64,7 +64,12 @@ def _weights_folder(store: Store, iteration: int | None) -> tuple[Store, dict[st
     elif step := nanotron_folder.step_folder(store, None):
         folder, named_by = step, nanotron_folder.TRACKER
     else:
-        return store, store.files()
+        files = store.files()
+        only = _iterations(files)
+        # Megatron's vision converter writes one iteration and no tracker.
+        if len(only) == 1 and all(path.startswith(only[0]) for path in files if not path.endswith(".DS_Store")):
+            return store.child(only[0]), store.child(only[0]).files()
+        return store, files
     files = store.child(folder).files()
     if files.keys() - {dist_read.COMMON}:
         return store.child(folder), files

@@ -13,9 +13,12 @@ from reshard.pieces import PADDING, Box, Piece, tiles
 SCALES = "#scales"
 MX_CODES = "#codes"
 MX_EXPONENTS = "#exponents"
+# An adapter's factors are stored as these, in the last of a job's stores.
+LORA_A, LORA_B, ADAPTER_STORE = "#lora_a", "#lora_b", -1
 # The rules by which more than one format leaves a key behind.
 MTP_DROPPED = "MTP layers"
 OPTIMIZER_DROPPED = "optimizer state"
+DUMMY_HEADS_DROPPED = "dummy attention heads, not checked for zeros"
 STATE_DROPPED = "RNG state, FP8 history and other run state"
 
 
@@ -34,7 +37,7 @@ class Stored(NamedTuple):
 
 
 class Replica(NamedTuple):
-    """A second copy of a part, which must equal the first."""
+    """A second copy of a part, which must equal the first. With no first key, padding that must be zero."""
 
     part: Part
     key: str
@@ -66,6 +69,16 @@ class Inventory:
                             f"{first.blob.dtype}. Save them in one type."
                         )
                     self.replicas.append(Replica(part, key, first_key))
+
+    def expect_zeros(self, key: str, blob: Blob, pieces: Iterable[Piece]) -> None:
+        self.replicas += [Replica(Part(blob, piece), key, "") for piece in pieces if piece.tensor == PADDING]
+
+    def names(self) -> list[str]:
+        return list(self._found)
+
+    def extent(self, name: str) -> tuple[int, int]:
+        """The rows and columns that a tensor's pieces reach."""
+        return max(box.bottom for box in self._found[name]), max(box.right for box in self._found[name])
 
     def drop(self, key: str, rule: str) -> None:
         self.dropped.setdefault(rule, []).append(key)

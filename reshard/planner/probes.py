@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from reshard.formats.stored import Replica, Stored
+from reshard.formats.stored import ADAPTER_STORE, Part, Replica, Stored
 from reshard.model import matrix
 from reshard.ops.base import Copy
 from reshard.pieces import Box
@@ -30,14 +30,12 @@ def parts(
 ) -> list[reads.Batch]:
     """Each stored part of these tensors, each replica, and each part that a replica repeats."""
     keys = {Key(name, part.piece.box) for name in names for part in stored[name].parts}
-    keys |= {Key(*replica.part.piece[:2]) for replica in replicas}
+    keys |= {Key(*replica.part.piece[:2]) for replica in replicas if replica.first_key}
     wants = [reads.Want(Copy(key.tensor, stored[key.tensor].dtype), key.box, key) for key in sorted(keys) if key.box]
-    copies = {}
-    for number, replica in enumerate(replicas):
-        name, box = replica.part.piece[:2]
-        alias = f"{name}@{number}"
-        copies[alias] = stored[name]._replace(
-            parts=[replica.part._replace(piece=replica.part.piece._replace(tensor=alias))]
-        )
-        wants.append(reads.Want(Copy(alias, stored[name].dtype), box, Key(name, box, number)))
+    copies, store = {}, next((tensor.store for tensor in stored.values() if tensor.store != ADAPTER_STORE), 0)
+    for number, ((blob, piece), *_) in enumerate(replicas):
+        alias = f"{piece.tensor}@{number}"
+        shape = (piece.box.bottom, piece.box.right)
+        copies[alias] = Stored(blob.dtype, shape, [Part(blob, piece._replace(tensor=alias))], store)
+        wants.append(reads.Want(Copy(alias, blob.dtype), piece.box, Key(piece.tensor, piece.box, number)))
     return list(reads.schedule(wants, {**stored, **copies}, budget.reads))

@@ -9,10 +9,10 @@ from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.hf import quantisation
 from reshard.formats.hf.entries import entries
 from reshard.formats.side_files import CONFIG
-from reshard.formats.stored import MX_CODES, MX_EXPONENTS, SCALES
+from reshard.formats.stored import LORA_A, LORA_B, MX_CODES, MX_EXPONENTS, SCALES
 from reshard.formats.target import Tensor
 from reshard.model import Shape, keeps_precision, logical_tensors, matrix, quantisable
-from reshard.ops import fp8, mxfp4
+from reshard.ops import fp8, lora, mxfp4
 from reshard.ops.base import Cast, Copy, Op
 from reshard.pieces import Box
 
@@ -30,17 +30,17 @@ def choose(source: Checkpoint, dtype: str, holds_quantised: bool) -> tuple[Recip
     model, shapes = source.model, logical_tensors(source.model.arch)
     if dtype == "fp8" and not holds_quantised:
         raise InputError("Only a Hugging Face target can hold block FP8. Use --to hf, or another --dtype.")
-    if holds_quantised and (dtype == "keep" or (dtype == "fp8" and source.fp8_block)):
+    if holds_quantised and not source.adapter and (dtype == "keep" or (dtype == "fp8" and source.fp8_block)):
         recipes = {name: recipe for base in shapes for name, recipe in as_stored(source, base).items()}
         return recipes, _with_dtype(model, recipes)
     config = {key: value for key, value in model.config.items() if key != quantisation.KEY}
     recipes = {}
     for name, shape in shapes.items():
-        op = values(source, name, None if dtype in ("keep", "fp8") or keeps_precision(name) else dtype)
         if dtype == "fp8" and quantisable(name, shape):
-            recipes |= quantised(name, op, shape, quantisation.USUAL_BLOCK)
+            recipes |= quantised(name, values(source, name, "fp32"), shape, quantisation.USUAL_BLOCK)
         else:
-            recipes[name] = Recipe(op, shape)
+            kept = dtype in ("keep", "fp8") or keeps_precision(name)
+            recipes[name] = Recipe(values(source, name, None if kept else dtype), shape)
     if dtype == "fp8":
         config[quantisation.KEY] = quantisation.fp8_settings(quantisation.USUAL_BLOCK, _plain_modules(model, recipes))
     return recipes, _with_dtype(model._replace(config=config), recipes, force=dtype in PLAIN_FLOATS)
@@ -53,7 +53,16 @@ def as_stored(source: Checkpoint, name: str) -> Recipes:
 
 
 def values(source: Checkpoint, name: str, dtype: str | None) -> Op:
-    """A tensor's values in this type. None keeps a plain type, and makes a quantised one bf16."""
+    """A tensor's values in this type, with any adapter merged. None keeps a plain type, and makes others bf16."""
+    base = _stored_values(source, name, dtype)
+    if name not in source.merges:
+        return base
+    a, b = (Copy(name + factor, source.tensors[name + factor].dtype) for factor in (LORA_A, LORA_B))
+    rank = source.tensors[a.tensor].shape[0]
+    return lora.Merge(_stored_values(source, name, "fp32"), a, b, rank, source.merges[name], base.dtype)
+
+
+def _stored_values(source: Checkpoint, name: str, dtype: str | None) -> Op:
     if name not in source.tensors:
         return mxfp4.Unpack(name + MX_CODES, name + MX_EXPONENTS, dtype or "bf16")
     if scales := source.tensors.get(name + SCALES):
@@ -76,7 +85,7 @@ def tensors(recipes: Recipes) -> dict[str, Tensor]:
 def _plain_modules(model: Description, recipes: Recipes) -> list[str]:
     modules = ["lm_head"] * model.arch.tied
     for entry in entries(model.family, model.arch):
-        if entry.fused:
+        if entry.fused and not entry.stored:
             raise InputError(
                 f"{model.family.model_type} stores its experts fused, and has no block FP8 release to follow. "
                 "Use another --dtype."

@@ -62,7 +62,7 @@ class Digester:
             if key.replica is None and key.tensor in wanted:
                 wanted[key.tensor] = (wanted[key.tensor] + value) % MODULUS
         pairs = ((replica, Key(*replica.part.piece[:2]), number) for number, replica in enumerate(replicas))
-        unequal = [replica for replica, key, number in pairs if sums[key] != sums[key._replace(replica=number)]]
+        unequal = [replica for replica, key, number in pairs if sums.get(key, 0) != sums[key._replace(replica=number)]]
         return Survey(wanted, unequal, traffic)
 
 
@@ -73,6 +73,8 @@ def in_store(checkpoint: Checkpoint, store: int) -> dict[str, Stored]:
 
 def describe_replica(replica: Replica, checkpoint: Checkpoint) -> str:
     name, box = replica.part.piece[:2]
+    if not replica.first_key:
+        return f"The dummy heads in {replica.key!r} of {checkpoint.store.name(replica.part.blob.path)} are not zero"
     first = next(part for part in checkpoint.tensors[name].parts if part.piece.box == box)
     return (
         f"{replica.key!r} in {checkpoint.store.name(replica.part.blob.path)} differs from "

@@ -53,7 +53,8 @@ class LocalExecutor(Executor):
                 running[self._threads.submit(task.run, self._worker)] = position
             if not running:
                 return
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
+            # Without a timeout, Python can miss a Ctrl-C that lands just before the wait.
+            for future in wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done:
                 yield running.pop(future), future.result()
 
     def on_every_node(self, task: Task[T]) -> dict[str, T]:

@@ -20,7 +20,7 @@ MAX_LISTED = 100  # dropped keys for each rule; a MoE has tens of thousands of _
 def identity(plan: Plan, options: Mapping[str, Any]) -> dict[str, Any]:
     """What decides the target's bytes. Equal identities give equal units."""
     source = plan.source
-    used = {part.blob.path for tensor in source.tensors.values() for part in tensor.parts}
+    used = {part.blob.path for tensor in source.tensors.values() if not tensor.store for part in tensor.parts}
     small = sorted({**plan.target.small_files, **plan.target.entry_files}.items())
     return {
         "source": {
@@ -28,6 +28,8 @@ def identity(plan: Plan, options: Mapping[str, Any]) -> dict[str, Any]:
             "format": source.format,
             "files": {path: list(source.files[path]) for path in sorted(used)},
         },
+        "adapter": source.adapter
+        and {"url": source.adapter.url, "files": {p: list(i) for p, i in source.adapter_files.items()}},
         "options": dict(options),
         "planner_version": planner.VERSION,
         "small_files": {path: hashlib.sha256(data).hexdigest() for path, data in small},

@@ -27,6 +27,8 @@ def check_replicas(plan: Plan, digester: Digester, thorough: bool) -> Traffic:
             if replica.tied
             else "The ranks disagree, so use another save."
         )
+        if not replica.first_key:
+            remedy = "The model may have learnt to use them. To lose them all the same, give --drop-dummy-heads."
         raise InputError(f"{describe_replica(replica, plan.source)}. {remedy}")
     return survey.traffic
 
@@ -51,6 +53,6 @@ def read_back(plan: Plan, target: Store, expected: Mapping[str, int], digester: 
     faults += [describe_replica(replica, written) for replica in survey.unequal]
     if faults:
         raise MismatchError(
-            f"Read back from {target.url}, {faults[0]} ({len(faults)} in all). Run the command again with --overwrite."
+            f"Read back from {target.url}, {faults[0]} ({len(faults)} in all). Run it again, with --overwrite."
         )
     return {"ok": True, "tensors": len(found), "replicas": len(written.replicas), "read_bytes": survey.traffic.bytes}

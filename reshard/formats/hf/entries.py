@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from reshard.errors import InputError
-from reshard.families.family import Family, Fused, Names
+from reshard.families.family import Family, Fused, Names, Prefixes
 from reshard.formats.stored import MX_CODES, MX_EXPONENTS, SCALES
 from reshard.model import Arch, Shape, layer_tensors, matrix
 from reshard.ops.mxfp4 import GROUP
 from reshard.pieces import Box, Piece
+from reshard.vision import WholeTower
 
 KEY_SUFFIX = {"": "", SCALES: "_scale_inv", MX_CODES: "_blocks", MX_EXPONENTS: "_scales"}
 
@@ -20,6 +21,7 @@ class Entry(NamedTuple):
     shape: Shape  # of each member
     fused: Fused | None = None
     mtp: bool = False
+    stored: Shape | None = None  # the array's shape, where that does not follow from the members'
 
     def companion(self, kind: str, block: tuple[int, int] | None) -> "Entry":
         """The entry of this weight's scales, codes or exponents."""
@@ -38,6 +40,8 @@ class Entry(NamedTuple):
 
     @property
     def stored_shape(self) -> Shape:
+        if self.stored:
+            return self.stored
         shape = self.shape
         if self.fused:
             inner = (shape[0] * len(self.fused.parts), *shape[1:])
@@ -66,34 +70,69 @@ class Entry(NamedTuple):
 
 def entries(family: Family, arch: Arch) -> Iterator[Entry]:
     """The arrays that we write, in order."""
-    table = (arch.vocab, arch.hidden)
-    yield Entry("model.embed_tokens.weight", [("embed",)], table)
-    for layer in range(arch.layers):
-        yield from _layer(family, family.names, arch, layer)
-    yield Entry("model.norm.weight", [("norm",)], (arch.hidden,))
-    if not arch.tied:
-        yield Entry("lm_head.weight", [("head",)], table)
-    for layer in range(arch.layers, arch.layers + arch.mtp_layers):
-        yield from _layer(family, family.names, arch, layer)
-        for name in ("embed", "head"):
-            if name in family.names:
-                key = f"model.layers.{layer}.{family.names[name]}"
-                yield Entry(key, [("embed" if arch.tied else name,)], table, mtp=True)
+    return _spelling(family, family.prefixes[0], arch)
 
 
 def other_entries(family: Family, arch: Arch) -> Iterator[Entry]:
     """Arrays that other writers may use instead, or as well."""
-    if arch.tied:
-        yield Entry("lm_head.weight", [("embed",)], (arch.vocab, arch.hidden))
-    for names in family.other_names:
-        for layer in range(arch.layers + arch.mtp_layers):
-            yield from _layer(None, names, arch, layer)
+    for number, prefixes in enumerate(family.prefixes):
+        if number:
+            yield from _spelling(family, prefixes, arch)
+        if arch.tied:
+            yield Entry(f"{prefixes.head}lm_head.weight", [("embed",)], (arch.vocab, arch.hidden))
+        for names in family.tower_names[1:]:
+            yield from _tower(names, prefixes, arch)
+        for names in family.other_names:
+            for layer in range(arch.layers + arch.mtp_layers):
+                yield from layer_entries(names, prefixes, arch, layer)
 
 
-def _layer(complete_for: Family | None, names: Names, arch: Arch, layer: int) -> Iterator[Entry]:
-    ours, theirs, mtp = f"layers.{layer}.", f"model.layers.{layer}.", layer >= arch.layers
+def _spelling(family: Family, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]:
+    yield from _tower(family.tower_names[0] if family.tower_names else {}, prefixes, arch)
+    if not arch.layers:
+        return
+    table = (arch.vocab, arch.hidden)
+    yield Entry(f"{prefixes.body}embed_tokens.weight", [("embed",)], table)
+    for layer in range(arch.layers):
+        yield from layer_entries(family.names, prefixes, arch, layer, family)
+    yield Entry(f"{prefixes.body}norm.weight", [("norm",)], (arch.hidden,))
+    if arch.labels:
+        yield Entry(f"{prefixes.head}score.weight", [("head",)], (arch.labels, arch.hidden))
+    elif not arch.tied:
+        yield Entry(f"{prefixes.head}lm_head.weight", [("head",)], table)
+    for layer in range(arch.layers, arch.layers + arch.mtp_layers):
+        yield from layer_entries(family.names, prefixes, arch, layer, family)
+        for name in ("embed", "head"):
+            if name in family.names:
+                key = f"{prefixes.body}layers.{layer}.{family.names[name]}"
+                yield Entry(key, [("embed" if arch.tied else name,)], table, mtp=True)
+
+
+def _tower(names: Names, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]:
+    for name, shape in arch.vision.tensors() if arch.vision else ():
+        part, rest = name.split(".", 1)
+        prefix = prefixes.tower if part == "vision" else prefixes.projector
+        if isinstance(arch.vision, WholeTower):
+            yield Entry(prefix + rest, [(name,)], shape)
+            continue
+        _, layer, rest = rest.split(".", 2) if rest.startswith("layers.") else ("", "", rest)
+        stem, bias = _split_bias(rest)
+        named = names[stem]
+        if isinstance(named, str):
+            stored = (1, *shape) if stem == "positions" else None
+            yield Entry(prefix + _key(named.replace("{}", layer), bias), [(name,)], shape, stored=stored)
+        elif stem.endswith(f".{named.parts[0]}"):
+            members = [tuple(f"vision.layers.{layer}.attn.{x}{bias}" for x in named.parts)]
+            stored = (shape[0] * len(named.parts), *shape[1:])
+            yield Entry(prefix + _key(named.key.replace("{}", layer), bias), members, shape, named, stored=stored)
+
+
+def layer_entries(
+    names: Names, prefixes: Prefixes, arch: Arch, layer: int, complete_for: Family | None = None
+) -> Iterator[Entry]:
+    ours, theirs, mtp = f"layers.{layer}.", f"{prefixes.body}layers.{layer}.", layer >= arch.layers
     for name, shape in layer_tensors(arch, layer):
-        stem, bias = (name[:-5], ".bias") if name.endswith(".bias") else (name, "")
+        stem, bias = _split_bias(name)
         expert = ""
         if stem.startswith("experts."):
             _, expert, part = stem.split(".")
@@ -106,6 +145,10 @@ def _layer(complete_for: Family | None, names: Names, arch: Arch, layer: int) ->
             yield Entry(theirs + _key(named.key, bias), members, shape, named, mtp)
         elif named is None and complete_for:
             raise InputError(f"The family {complete_for.model_type} has no name for {name}. Add it to its names.")
+
+
+def _split_bias(name: str) -> tuple[str, str]:
+    return (name[:-5], ".bias") if name.endswith(".bias") else (name, "")
 
 
 def _key(weight: str, bias: str) -> str:

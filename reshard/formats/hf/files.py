@@ -24,7 +24,7 @@ def read_arrays(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Blob]:
     if entry is None:
         raise InputError(f"{store.name(INDEX)} is missing, so the download or conversion did not finish. Finish it.")
     if not entry.endswith(".json"):
-        return _arrays(store, entry, files[entry])
+        return file_arrays(store, entry, files[entry])
     weight_map = json_object(store.read(entry, 0, *files[entry]), store.name(entry)).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(path, str) for path in weight_map.values()):
         raise InputError(f"{store.name(entry)} has no usable weight_map. Copy or download it again.")
@@ -32,7 +32,7 @@ def read_arrays(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Blob]:
     if missing := [path for path in shards if path not in files]:
         raise InputError(f"{store.name(entry)} names {some(missing)}, missing from the folder. Finish the download.")
     arrays: dict[str, Blob] = {}
-    for held in for_each(store, lambda path: _arrays(store, path, files[path]), shards):
+    for held in for_each(store, lambda path: file_arrays(store, path, files[path]), shards):
         if twice := held.keys() & arrays.keys():
             raise InputError(f"Two shards in {store.url} hold {some(sorted(twice))}. Download the model again.")
         arrays |= held
@@ -41,7 +41,7 @@ def read_arrays(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Blob]:
     return arrays
 
 
-def _arrays(store: Store, path: str, info: FileInfo) -> dict[str, Blob]:
+def file_arrays(store: Store, path: str, info: FileInfo) -> dict[str, Blob]:
     if path.endswith(".safetensors"):
         return safetensors.read_header(store, path, info).arrays
     archive = torchzip.read_archive(store, path, info)

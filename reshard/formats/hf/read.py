@@ -1,5 +1,6 @@
 """Open a Hugging Face checkpoint."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Container
@@ -7,10 +8,11 @@ from collections.abc import Container
 from reshard.containers.blob import Blob
 from reshard.dtypes import PLAIN_FLOATS
 from reshard.errors import InputError
+from reshard.families.family import Family, Fused
 from reshard.formats.checkpoint import Checkpoint, Description, Reading
 from reshard.formats.describe import describe, with_mtp
 from reshard.formats.hf import quantisation
-from reshard.formats.hf.entries import KEY_SUFFIX, Entry, entries, other_entries
+from reshard.formats.hf.entries import KEY_SUFFIX, Entry, entries, layer_entries, other_entries
 from reshard.formats.hf.files import read_arrays
 from reshard.formats.side_files import CONFIG, SideFiles
 from reshard.formats.stored import MTP_DROPPED, MX_CODES, MX_EXPONENTS, SCALES, Inventory
@@ -50,7 +52,8 @@ def index(
     kept = model if keep_mtp else with_mtp(model, 0)
     shapes: dict[str, Shape] = logical_tensors(kept.arch)
     keys: dict[str, str] = {}
-    for weight in itertools.chain(entries(model.family, model.arch), other_entries(model.family, model.arch)):
+    family = _oriented(model, arrays)
+    for weight in itertools.chain(entries(family, model.arch), other_entries(family, model.arch)):
         if not unclaimed and len(keys) >= len(shapes):
             break
         held = _held(weight, unclaimed, block, store.url)
@@ -76,6 +79,23 @@ def index(
             inventory.unknown(key)
     tensors = inventory.tensors(shapes, model.family.model_type, lambda name: keys.get(name, name))
     return Checkpoint(FORMAT, store, {}, kept, tensors, inventory.replicas, inventory.dropped, fp8_block=block)
+
+
+def _oriented(model: Description, arrays: dict[str, Blob]) -> Family:
+    """Where a family has one key for fused experts and for their transpose, the spelling that fits both arrays.
+
+    gate_up and down cannot both be square, so at most one fits.
+    """
+    family, arch = model.family, model.arch
+    for names in family.other_names if arch.moe_layers else ():
+        for prefixes in family.prefixes:
+            fused = [entry for entry in layer_entries(names, prefixes, arch, arch.moe_layers[0]) if entry.fused]
+            if fused and all(e.key in arrays and arrays[e.key].shape == e.stored_shape for e in fused):
+                changed = {name: named for name, named in names.items() if isinstance(family.names[name], Fused)}
+                return dataclasses.replace(
+                    family, names={**family.names, **changed}, other_names=(*family.other_names, family.names)
+                )
+    return family
 
 
 def _held(weight: Entry, arrays: dict[str, Blob], block: tuple[int, int] | None, where: str) -> list[Entry]:

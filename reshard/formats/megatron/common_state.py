@@ -12,6 +12,7 @@ from reshard.formats.megatron.folder import SIDE_FILES, TRACKER, iteration_folde
 from reshard.formats.megatron.rank_table import rank_table
 from reshard.formats.target import Contents, OutFile, Target, Writing
 from reshard.layout import Stage
+from reshard.model import Arch
 
 USUAL_VOCAB_MULTIPLE = 128
 # The only _extra_state that every Transformer Engine release loads: a byte tensor that holds a pickled None.
@@ -31,7 +32,7 @@ class Common:
         self.dtype = Counter(tensor.dtype for tensor in contents.tensors.values()).most_common(1)[0][0]
         self.args = {
             **_carried(contents.settings),
-            **megatron_args(arch),
+            **language_args(arch),
             **layout_args(writing.layout),
             **storage_args(self.dtype, ckpt_format, te, grouped and bool(arch.moe_layers)),
             "padded_vocab_size": self.vocab_rows,
@@ -50,7 +51,8 @@ class Common:
         """Paths come in relative to the iteration's folder."""
         model = self._contents.model
         small = small | {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
-        companions = companion_files(self.args, self.iteration, self.folder)
+        plain_gpt = not (model.arch.vision or model.arch.labels)
+        companions = companion_files(self.args, self.iteration, self.folder) if plain_gpt else {}
         inside = {path: data for path, data in companions.items() if path.startswith(self.folder)}
         trackers = {path: data for path, data in companions.items() if path not in inside}
         return Target(
@@ -60,11 +62,27 @@ class Common:
             self.folder,
             max(self._layout.tp, self._layout.etp),
             rank_table(model.arch, self._layout, stages, self.vocab_rows),
-            untranslated(model.arch),
+            caveats(model.arch),
         )
 
     def _below(self, files: dict[str, bytes]) -> dict[str, bytes]:
         return {f"{self.folder}/{path}": data for path, data in files.items()}
+
+
+def language_args(arch: Arch) -> dict[str, Any]:
+    return megatron_args(arch) if arch.layers else {}
+
+
+def caveats(arch: Arch) -> list[str]:
+    """What the args cannot say."""
+    notes = untranslated(arch) if arch.layers else []
+    if arch.vision and arch.layers:
+        notes.append("The args describe the language model alone. The tower and any M-RoPE sections are in the config.")
+    if arch.labels:
+        notes.append(
+            f"The output layer has {arch.labels} labels. ms-swift builds such a head, and Megatron-LM does not."
+        )
+    return notes
 
 
 def vocab_multiple(args: Mapping[str, Any]) -> int:

@@ -1,6 +1,8 @@
 """Lay out a torch_dist checkpoint: chunks within the target's ranks, packed into objects of one unit each."""
 
+import dataclasses
 import functools
+import itertools
 import json
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,7 +14,8 @@ from reshard.errors import InputError
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
 from reshard.formats.megatron.dist_read import COMMON, MARKER
 from reshard.formats.megatron.legal import checked_stages
-from reshard.formats.megatron.params import COLUMNS, EMBEDDING, OUTPUT, ROWS, Param, Params, vocabulary
+from reshard.formats.megatron.params import COLUMNS, EMBEDDING, FINAL_NORM, OUTPUT, ROWS, Param, Params, vocabulary
+from reshard.formats.megatron.tower import VIT, Tower, language_prefix
 from reshard.formats.target import Block, Contents, Directory, OutFile, Section, Target, Writing
 from reshard.model import Arch, Shape, matrix
 from reshard.pieces import Box
@@ -48,7 +51,9 @@ def write(contents: Contents, writing: Writing) -> Target:
     packer = _Packer(contents, writing.object_size, spec)
     state = zipframe.small_archive([EXTRA_STATE], EXTRA_STATE_RECORD)
     state_blob = Blob(STATE_FILE, 0, len(state), "uint8", ())
-    for slot in _slots(arch, writing, common.vocab_rows, stacked):
+    for slot in itertools.chain(
+        _tower_slots(arch, writing.layout.tp), _slots(arch, writing, common.vocab_rows, stacked)
+    ):
         packer.add(slot)
         for module in _stateful(slot, arch, spec):
             where = "_".join(".".join(map(str, part)) for part in (slot.position or [0], slot.axes or [1]))
@@ -70,8 +75,18 @@ def _stacked(arch: Arch, scheme: str) -> bool:
     return alike and scheme != "per-layer"
 
 
+def _tower_slots(arch: Arch, tp: int) -> Iterator[Slot]:
+    tower = Tower(arch, tp)
+    yield from (Slot("", dataclasses.replace(param, name=tower.key(param.name)), "", tp) for param in tower.single)
+    for layer in range(tower.layers):
+        place = (f"vision.layers.{layer}.", tp, (layer,), (tower.layers,))
+        yield from (Slot(tower.key(f"{VIT}decoder.layers."), param, *place) for param in tower.per_layer)
+
+
 def _slots(arch: Arch, writing: Writing, vocab_rows: int, stacked: bool) -> Iterator[Slot]:
-    params, tp = Params(arch), writing.layout.tp
+    if not arch.layers:
+        return
+    params, tp, root = Params(arch), writing.layout.tp, language_prefix(arch)
 
     def layer_slots(layer: int, prefix: str, position: tuple[int, ...], axes: tuple[int, ...]) -> Iterator[Slot]:
         yield from (Slot(prefix, param, f"layers.{layer}.", tp, position, axes) for param in params.layer(layer))
@@ -84,29 +99,29 @@ def _slots(arch: Arch, writing: Writing, vocab_rows: int, stacked: bool) -> Iter
             )
             yield from (Slot(f"{prefix}mlp.experts.experts.", param, *place) for param in params.expert)
 
-    yield Slot("", vocabulary(EMBEDDING, arch, vocab_rows), "", tp)
+    yield Slot(root, vocabulary(EMBEDDING, arch, vocab_rows), "", tp)
     for layer in range(arch.layers):
         if stacked:
-            yield from layer_slots(layer, "decoder.layers.", (layer,), (arch.layers,))
+            yield from layer_slots(layer, f"{root}decoder.layers.", (layer,), (arch.layers,))
         else:
-            yield from layer_slots(layer, f"decoder.layers.{layer}.", (), ())
-    yield Slot("", params.final_norm, "", tp)
+            yield from layer_slots(layer, f"{root}decoder.layers.{layer}.", (), ())
+    yield Slot(root, params.final_norm, "", tp)
     if not arch.tied:
-        yield Slot("", vocabulary(OUTPUT, arch, vocab_rows), "", tp)
+        yield Slot(root, vocabulary(OUTPUT, arch, vocab_rows), "", tp)
     for number in range(arch.mtp_layers):
         layer = arch.layers + number
-        yield from (Slot(f"mtp.layers.{number}.", param, f"layers.{layer}.", tp) for param in params.mtp)
-        yield from layer_slots(layer, f"mtp.layers.{number}.transformer_layer.", (), ())
+        yield from (Slot(f"{root}mtp.layers.{number}.", param, f"layers.{layer}.", tp) for param in params.mtp)
+        yield from layer_slots(layer, f"{root}mtp.layers.{number}.transformer_layer.", (), ())
 
 
 def _stateful(slot: Slot, arch: Arch, spec: str) -> list[str]:
     """The modules whose _extra_state a loading job may ask for."""
     # Where Transformer Engine is installed, a dense local-spec model still takes its final norm from it.
-    module = slot.param.module(te=spec != "local" or (slot.prefix == "" and not arch.moe_layers))
+    module = slot.param.module(te=spec != "local" or (slot.param.name == FINAL_NORM and not arch.moe_layers))
     if module != "self_attention.linear_proj":
         return [module] if module else []
     # Releases up to 0.14 ask for this one always; later ones with sinks, and 0.16 in MTP layers.
-    wanted = spec == "both" or (spec == "te" and (arch.sinks or slot.prefix.startswith("mtp.")))
+    wanted = spec == "both" or (spec == "te" and (arch.sinks or "mtp.layers." in slot.prefix))
     return [module, "self_attention.core_attention"] if wanted else [module]
 
 
@@ -134,13 +149,17 @@ class _Packer:
                 self.files.append(OutFile(path, [Section(path, [])], whole=True))
                 self._size = 0
             for window in bundle:
-                shape = (1,) * len(slot.axes) + window.shape[: len(param.shape)]
+                shape = (1,) * len(slot.axes) + (
+                    window.shape if len(param.shape) == 2 else (window.shape[0], *param.shape[1:])
+                )
                 array = self._contents.array(keys[0], shape, param.pieces(slot.logical, [window]), [first])
                 head, directory = _item_frame(dtype, shape, array.size)
                 blocks: list[Block] = [head, array, directory]
                 self.files[-1].sections[0].blocks.extend(blocks)
                 blob = Blob(self.files[-1].path, self._size, len(head) + array.size + len(directory), dtype, shape)
-                whole.chunks.append(dcp.Chunk(slot.position + (window.top, window.left)[: len(param.shape)], blob))
+                whole.chunks.append(
+                    dcp.Chunk(slot.position + (window.top, window.left, 0, 0, 0)[: len(param.shape)], blob)
+                )
                 self._size += blob.length
 
 

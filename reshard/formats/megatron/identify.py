@@ -6,11 +6,16 @@ from typing import Any, NamedTuple
 
 from reshard.containers import unpickle
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Description, Reading
-from reshard.formats.describe import describe, describe_arch, with_mtp
+from reshard.formats.checkpoint import Checkpoint, Description, Reading
+from reshard.formats.describe import as_classifier, describe, describe_arch, with_mtp
 from reshard.formats.megatron import saved
 from reshard.formats.megatron.folder import SIDE_FILES
+from reshard.formats.megatron.keys import names_for_messages
+from reshard.formats.megatron.params import Params
+from reshard.formats.megatron.tower import guess_vit
 from reshard.formats.side_files import SideFiles
+from reshard.formats.stored import DUMMY_HEADS_DROPPED, Inventory
+from reshard.model import Arch, Shape, logical_tensors
 from reshard.storage import FileInfo, Store
 
 RUN_CONFIG = "run_config.yaml"
@@ -19,6 +24,15 @@ USUAL_PADDING = 4096  # more spare rows than this suggest that tokens were added
 
 class NoArchitectureError(InputError):
     """The checkpoint needs --like."""
+
+
+class Evidence(NamedTuple):
+    """What the tensors show."""
+
+    mtp_layers: int
+    vocab_rows: int  # 0 if unknown
+    tower: Mapping[str, Shape]
+    tp: int = 1  # how many ranks share the tower's shapes
 
 
 class Identity(NamedTuple):
@@ -37,38 +51,82 @@ def saved_args(store: Store, files: Mapping[str, FileInfo], common: Mapping[str,
 
 
 def identify(
-    store: Store, files: Mapping[str, FileInfo], common: Mapping[str, Any], reading: Reading, mtp: int, vocab_rows: int
+    store: Store, files: Mapping[str, FileInfo], common: Mapping[str, Any], reading: Reading, evidence: Evidence
 ) -> Identity:
-    """`mtp` and `vocab_rows` are what the tensors show."""
-    args, warnings = saved_args(store, files, common), []
+    args, warnings, mtp = saved_args(store, files, common), [], evidence.mtp_layers
     carried = SideFiles.among(store, files, "tokenizer/") | SideFiles.among(store, files, SIDE_FILES)
     model = describe(carried, reading.like)
     if model is None:
-        arch = saved.read_arch(args)
-        if arch is None:
-            base = next((args[key] for key in ("model", "hf_model_id") if isinstance(args.get(key), str)), None)
-            raise NoArchitectureError(
-                f"{store.url} does not record its architecture. Give the Hugging Face model that it came from with "
-                f"--like HF_DIR.{f' It names the base model {base!r}.' if base else ''}"
-            )
-        model = describe_arch(dataclasses.replace(arch, mtp_layers=mtp), carried, store.url)
+        model = describe_arch(_saved_arch(args, evidence, store.url), carried, store.url)
+        origin = "the tower's shapes" if evidence.tower else f"Megatron's settings, with {model.arch.vocab} tokens"
         warnings.append(
-            f"The config ({model.family.model_type}, vocabulary {arch.vocab}) was made from Megatron's saved settings. "
-            "Give --like HF_DIR for the original config and tokenizer."
+            f"The {model.family.model_type} config was made from {origin}. "
+            "Give --like HF_DIR for the original config and side files."
         )
-    elif conflicts := saved.conflicts(model.arch, args):
+    elif model.arch.layers and (conflicts := saved.conflicts(model.arch, args)):
         whose = "of --like" if reading.like is not None else f"in {store.name(SIDE_FILES)}"
         raise InputError(
             f"The config {whose} disagrees with the settings that the checkpoint was saved with: "
             f"{'; '.join(conflicts)}. Give --like a config with the checkpoint's values."
         )
+    labels = args.get("num_labels") if args.get("task_type") == "seq_cls" else None
+    if type(labels) is int and 0 < labels < 2**20 and not model.arch.labels:  # ms-swift names the causal base
+        model = as_classifier(model, labels)
     if mtp and "mtp.proj" not in model.family.names:
         if reading.keep_mtp:
             raise InputError(f"{store.url} has MTP layers, which {model.family.model_type} lacks. Use --mtp drop.")
         mtp = 0
-    warnings += _check_vocabulary(model.arch.vocab, vocab_rows, args, store.url)
+    warnings += _check_vocabulary(model.arch.vocab, evidence.vocab_rows, args, store.url)
     iteration = common.get("iteration")
     return Identity(with_mtp(model, mtp), args, iteration if type(iteration) is int else 0, warnings)
+
+
+def opened(
+    format: str,
+    store: Store,
+    files: dict[str, FileInfo],
+    identity: Identity,
+    inventory: Inventory,
+    reading: Reading,
+    details: dict[str, str],
+    vocab_rows: int,
+) -> Checkpoint:
+    """The checkpoint, once every key is in the inventory."""
+    model = identity.model
+    tensors = inventory.tensors(
+        logical_tensors(model.arch), model.family.model_type, names_for_messages(Params(model.arch))
+    )
+    if reading.drop_dummy_heads:
+        for key in dict.fromkeys(replica.key for replica in inventory.replicas if not replica.first_key):
+            inventory.drop(key, DUMMY_HEADS_DROPPED)
+    return Checkpoint(
+        format,
+        store,
+        files,
+        model,
+        tensors,
+        [replica for replica in inventory.replicas if replica.first_key or not reading.drop_dummy_heads],
+        inventory.dropped,
+        identity.warnings,
+        saved.read_layout(identity.args),
+        iteration=identity.iteration,
+        details=details,
+        settings=identity.args | {"padded_vocab_size": vocab_rows},
+    )
+
+
+def _saved_arch(args: Mapping[str, Any], evidence: Evidence, where: str) -> Arch:
+    if evidence.tower:
+        arch = None if "num_layers" in args or evidence.vocab_rows else guess_vit(evidence.tower, evidence.tp)
+    else:
+        arch = saved.read_arch(args)
+    if arch is None:
+        base = next((args[key] for key in ("model", "hf_model_id") if isinstance(args.get(key), str)), None)
+        raise NoArchitectureError(
+            f"{where} does not record its architecture. Give the Hugging Face model that it came from with "
+            f"--like HF_DIR.{f' It names the base model {base!r}.' if base else ''}"
+        )
+    return dataclasses.replace(arch, mtp_layers=evidence.mtp_layers)
 
 
 def _check_vocabulary(vocab: int, rows: int, args: Mapping[str, Any], where: str) -> list[str]:

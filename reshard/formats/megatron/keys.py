@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from reshard.formats.megatron.params import EMBEDDING, FINAL_NORM, OUTPUT, Param, Params
+from reshard.formats.megatron.tower import VIT, Tower
 from reshard.pieces import Strip
 
 _LAYER = re.compile(r"(decoder|mtp)\.layers\.(?:(\d{1,6})\.)?(transformer_layer\.|mtp_model_layer\.)?(.+)")
@@ -44,6 +45,22 @@ class Lookup:
         return self._layers[self.arch.is_moe(layer)].get(key.rest)
 
 
+class TowerLookup:
+    def __init__(self, tower: Tower) -> None:
+        self._layers, self._single, self._per_layer = tower.layers, _by_name(tower.single), _by_name(tower.per_layer)
+
+    def find(self, key: str) -> tuple[Param, str, tuple[int, ...]] | None:
+        """The parameter, the prefix of its logical tensors, and its stacked axes."""
+        if key in self._single:
+            return self._single[key], "", ()
+        parsed = layer_key(key.removeprefix(VIT))
+        if parsed is None or parsed.rest not in self._per_layer or (parsed.number or 0) >= self._layers:
+            return None
+        if parsed.number is None:
+            return self._per_layer[parsed.rest], "vision.layers.{}.", (self._layers,)
+        return self._per_layer[parsed.rest], f"vision.layers.{parsed.number}.", ()
+
+
 def _by_name(params: list[Param]) -> dict[str, Param]:
     return {name: param for param in params for name in param.names}
 
@@ -64,6 +81,13 @@ def names_for_messages(params: Params) -> Callable[[str], str]:
 
     def name(tensor: str) -> str:
         words, arch = tensor.split(".", 2), params.arch
+        if words[0] in ("vision", "projector"):
+            held = (
+                (prefix + p.name, logical + s.tensor)
+                for prefix, p, logical in Tower(arch).parameters()
+                for s in p.strips
+            )
+            return next(key for key, logical in held if logical == tensor)
         if len(words) == 1:
             return {"embed": EMBEDDING, "head": OUTPUT}.get(tensor, FINAL_NORM)
         layer, rest = int(words[1]), words[2]

@@ -3,13 +3,16 @@
 from reshard.errors import InputError
 from reshard.layout import Layout, Stage, nearest
 from reshard.model import Arch
+from reshard.vision import Vit
 
 
 def checked_stages(arch: Arch, layout: Layout, split_latents: bool = False) -> list[Stage]:
     """The pipeline's chunks, or a refusal that names the nearest legal sizes."""
     if fault := _tp_fault(arch, layout.tp, split_latents):
-        legal = [tp for tp in range(1, arch.heads + 1) if not _tp_fault(arch, tp, split_latents)]
+        legal = [tp for tp in range(1, (arch.heads or 2 * layout.tp) + 1) if not _tp_fault(arch, tp, split_latents)]
         raise InputError(f"TP {layout.tp} does not fit {fault}. The nearest legal is --tp {nearest(layout.tp, legal)}.")
+    if not arch.layers and layout != Layout(layout.tp):
+        raise InputError("A vision tower alone is cut by TP only. Leave out the other layout options.")
     if not arch.moe_layers:
         if layout.ep > 1 or layout.tp % layout.etp:
             raise InputError("The model has no experts. Leave out --ep and --etp: the only legal value is --ep 1.")
@@ -41,6 +44,8 @@ def check_rank_files(layout: Layout) -> None:
 
 def _tp_fault(arch: Arch, tp: int, split_latents: bool) -> str | None:
     sizes = {"attention heads": arch.heads}
+    if isinstance(arch.vision, Vit):
+        sizes |= {"tower's MLP columns": arch.vision.ffn, "projector's columns": (arch.vision.projector or (0, 0))[1]}
     if len(arch.moe_layers) < arch.layers:
         sizes["MLP columns"] = arch.ffn
     if arch.moe_layers:

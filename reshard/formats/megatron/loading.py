@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Any
 
 from reshard.formats.checkpoint import Checkpoint
-from reshard.formats.megatron.args import layout_args, megatron_args
-from reshard.formats.megatron.common_state import storage_args, vocab_multiple, vocab_rows
+from reshard.formats.megatron.args import layout_args
+from reshard.formats.megatron.common_state import language_args, storage_args, vocab_multiple, vocab_rows
 from reshard.formats.megatron.legal import checked_stages
 from reshard.layout import Layout
 
@@ -21,8 +21,8 @@ def loading_args(checkpoint: Checkpoint, layout: Layout) -> dict[str, Any]:
     te = details.get("layer_spec", "te") != "local"
     grouped = details.get("experts", "grouped") == "grouped" and te and bool(arch.moe_layers)
     dtype = Counter(tensor.dtype for tensor in checkpoint.tensors.values()).most_common(1)[0][0]
-    args = megatron_args(arch) | layout_args(layout)
-    if details.get("key_scheme") == "per-layer" and len(arch.moe_layers) == arch.layers:
+    args = language_args(arch) | layout_args(layout)
+    if details.get("key_scheme") == "per-layer" and len(arch.moe_layers) == arch.layers > 0:
         args["moe_layer_freq"] = [1] * arch.layers  # any list makes Megatron ask for per-layer keys
     return (
         args

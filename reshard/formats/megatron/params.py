@@ -24,6 +24,7 @@ class Param:
     local: str = ""  # the name in a local-spec rank file, where it differs
     local_dist: str = ""  # the name in a local-spec torch_dist checkpoint, where it differs
     local_split: bool = False  # whole on each rank under Transformer Engine, but cut by rows under the local spec
+    columns: int | None = None  # how many are real, where the rest are padding
 
     @property
     def names(self) -> set[str]:
@@ -34,7 +35,7 @@ class Param:
         module, _, leaf = self.name.rpartition(".")
         last = module.rpartition(".")[2]
         stateful = last.startswith("linear_") or last == "eh_proj" or (te and last.endswith("norm"))
-        return module if leaf == "weight" and stateful else None
+        return module if leaf == "weight" and stateful and not module.startswith("visual.") else None
 
     def windows(self, rank: int, ranks: int, axis: int | None) -> list[Box]:
         """What one rank holds, in the order that it stacks them."""
@@ -65,7 +66,16 @@ def _geometry(param: Param, windows: tuple[Box, ...], transposed: bool) -> list[
     for window in windows:
         pieces += place(param.strips, window, row * steps[0], steps)
         row += window.shape[0]
-    return pieces
+    if param.columns is None:
+        return pieces
+    height, width = matrix(param.shape)
+    sides = ((Box(0, height, 0, param.columns), None), (Box(0, height, param.columns, width), PADDING))
+    return [
+        piece.part(box)._replace(tensor=piece.tensor if name is None else name)
+        for side, name in sides
+        for piece in pieces
+        if (box := piece.box.overlap(side))
+    ]
 
 
 def plain(name: str, tensor: str, shape: Shape, axis: int | None = None, **more: str) -> Param:
@@ -75,6 +85,8 @@ def plain(name: str, tensor: str, shape: Shape, axis: int | None = None, **more:
 
 def vocabulary(name: str, arch: Arch, rows: int) -> Param:
     """The embedding or the output layer, with padding up to this many rows."""
+    if name == OUTPUT and arch.labels:
+        return plain(name, "head", (arch.labels, arch.hidden))
     tensor = "embed" if name == EMBEDDING or arch.tied else "head"
     strips = (Strip(tensor, 0, arch.vocab, 0), Strip(PADDING, 0, max(rows - arch.vocab, 0), arch.vocab))
     return Param(name, (rows, arch.hidden), strips, ROWS)
@@ -93,7 +105,7 @@ class Params:
             plain("eh_proj.weight", "mtp.proj", (arch.hidden, 2 * arch.hidden), ROWS),
             plain("final_layernorm.weight", "mtp.norm", (arch.hidden,)),
         ]
-        attention = _latent_attention(arch) if arch.kv_rank else _grouped_attention(arch)
+        attention = _latent_attention(arch) if arch.kv_rank else _grouped_attention(arch) if arch.layers else []
         self._layers = {False: attention + _dense(arch), True: attention + _moe(arch)}
 
     def layer(self, layer: int) -> list[Param]:

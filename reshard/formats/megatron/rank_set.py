@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from reshard.containers import torchzip, unpickle
 from reshard.containers.blob import Blob
 from reshard.errors import InputError, some
-from reshard.formats.megatron import precore
+from reshard.formats.megatron import precore, tower
 from reshard.formats.megatron.folder import RANK_FILE, rank_file
 from reshard.formats.megatron.keys import layer_key
 from reshard.formats.megatron.params import EMBEDDING
@@ -21,6 +21,7 @@ class RankFile(NamedTuple):
     path: str
     numbers: tuple[int, ...]  # from the folder's name
     chunks: list[dict[str, Blob]]  # one for each virtual stage
+    tower: dict[str, Blob]
     other_keys: list[str]  # in the model, but not weights
     common: dict[str, Any]
     precore: bool
@@ -60,7 +61,16 @@ def _read_file(store: Store, path: str, info: FileInfo, first: bool) -> RankFile
                 raise InputError(f"{key!r} in {store.name(path)} is not a plain tensor. Save it in a float type.")
     kept = state.keys() - set(names) if first else state.keys() & {"iteration"}
     numbers = tuple(int(number) for number in RANK_FILE.findall(path)[0] if number)
-    return RankFile(path, numbers, chunks, other_keys, {key: state[key] for key in kept}, old)
+    parts = [tower.split(chunk) for chunk in chunks]
+    return RankFile(
+        path,
+        numbers,
+        [language for language, _ in parts],
+        parts[0][1],
+        other_keys,
+        {key: state[key] for key in kept},
+        old,
+    )
 
 
 def place_files(files: list[RankFile], stated: Layout | None, where: str) -> list[Rank]:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from reshard.formats.megatron.params import Param, Params
+from reshard.formats.megatron.tower import Tower
 from reshard.layout import Layout, Stage
 from reshard.model import Arch
 
@@ -12,6 +13,7 @@ def rank_table(arch: Arch, layout: Layout, stages: list[Stage], vocab_rows: int)
     """One row for each pipeline rank. The ranks of one stage differ only in which share they hold."""
     params, local_experts = Params(arch), arch.experts // layout.ep
     table = vocab_rows // layout.tp * arch.hidden
+    tower = _share([param for _, param, _ in Tower(arch, layout.tp).parameters()], layout.tp)
     rows = []
     for pp in range(layout.pp):
         own = [stage for stage in stages if stage.pp == pp]
@@ -22,16 +24,18 @@ def rank_table(arch: Arch, layout: Layout, stages: list[Stage], vocab_rows: int)
             count += _share(params.layer(layer), layout.tp)
             count += arch.is_moe(layer) * local_experts * _share(params.expert, layout.etp)
         for stage in own:
-            count += table * (stage.embedding or stage.mtp)
-            count += stage.output * (arch.hidden + table * (not (arch.tied and stage.embedding)))
+            head = arch.labels * arch.hidden or table * (not (arch.tied and stage.embedding))
+            count += table * (stage.embedding or stage.mtp) + stage.output * (arch.hidden + head)
+            count += stage.embedding * tower
         rows.append(
             {
                 "pp": pp,
                 "ranks": layout.stage_ranks,
                 "layers": layers,
                 "mtp_layers": mtp,
-                "embedding": any(stage.embedding for stage in own),
-                "output": any(stage.output for stage in own),
+                "tower": bool(tower) and pp == 0,
+                "embedding": bool(table) and any(stage.embedding for stage in own),
+                "output": bool(table) and any(stage.output for stage in own),
                 "experts_per_rank": local_experts * any(map(arch.is_moe, layers + [arch.layers] * mtp)),
                 "parameters_per_rank": count,
             }

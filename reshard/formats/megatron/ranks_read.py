@@ -8,15 +8,17 @@ from reshard.dtypes import PLAIN_FLOATS
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, Reading
 from reshard.formats.describe import with_mtp
-from reshard.formats.megatron import precore, rank_set, saved
-from reshard.formats.megatron.identify import identify, saved_args
-from reshard.formats.megatron.keys import Lookup, count_mtp_layers, layer_key, names_for_messages
+from reshard.formats.megatron import precore, rank_set, saved, tower
+from reshard.formats.megatron.identify import Evidence, identify, opened, saved_args
+from reshard.formats.megatron.keys import Lookup, TowerLookup, count_mtp_layers, layer_key
 from reshard.formats.megatron.params import EMBEDDING, FINAL_NORM, OUTPUT, ROWS, Param, Params, vocabulary
 from reshard.formats.megatron.rank_set import Rank
 from reshard.formats.stored import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.layout import Layout
-from reshard.model import Arch, logical_tensors, matrix
+from reshard.model import Arch, Shape, matrix
+from reshard.pieces import Piece
 from reshard.storage import FileInfo, Store
+from reshard.vision import Vit
 
 FORMAT = "megatron-legacy"
 _ONE_EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d{1,6})\.(.+)|(linear_fc[12]\.(?:weight|bias))(\d{1,6}))")
@@ -34,7 +36,8 @@ def read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoi
     rows = matrix(embedding.shape)[0] * tp if embedding else 0
     mtp = count_mtp_layers(keys)
     # Without saved args, a missing last rank would look like a short vocabulary, so that check waits for the layout.
-    identity = identify(store, files, common, reading, mtp, rows if stated else 0)
+    shapes = {key: blob.shape for key, blob in rank_files[0].tower.items()}
+    identity = identify(store, files, common, reading, Evidence(mtp, rows if stated or shapes else 0, shapes, tp))
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
     layout = _layout(ranks, model.arch, stated, tp)
     rank_set.check_complete(ranks, layout, store)
@@ -50,7 +53,14 @@ def read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoi
     version = (version if isinstance(version, int | float) else 0) if rank_files[0].precore else 3
     mapper = _Mapper(params, inventory, layout, version)
     starts, mtp_chunk = [0, *itertools.accumulate(counts)], -1
+    lookup = TowerLookup(tower.Tower(model.arch, heads=tower.stored_heads(model.arch, shapes, layout.tp)))
     for rank in ranks:
+        for key, blob in rank.file.tower.items():
+            found = lookup.find(key)
+            if found and not found[2]:
+                inventory.expect_zeros(key, blob, mapper.shard(key, blob, found[0], found[1], rank))
+            else:
+                inventory.unknown(key)
         for virtual, chunk in enumerate(rank.file.chunks):
             position = virtual * layout.pp + rank.pp
             layers = {number: starts[position] + i for i, number in enumerate(numbers[position])}
@@ -66,15 +76,13 @@ def read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoi
         inventory.drop(key, STATE_DROPPED)
     for key in [*(common.keys() & {"optimizer"}), *(path for path in files if path.endswith("distrib_optim.pt"))]:
         inventory.drop(key, OPTIMIZER_DROPPED)
-    tensors = inventory.tensors(logical_tensors(model.arch), model.family.model_type, names_for_messages(params))
-    checkpoint = Checkpoint(FORMAT, store, files, model, tensors, inventory.replicas, inventory.dropped)
-    checkpoint.warnings, checkpoint.iteration = identity.warnings, identity.iteration
-    checkpoint.settings = identity.args | {"padded_vocab_size": rows}
-    checkpoint.layout = rank_set.with_placement(layout, stated, counts, mtp, mtp_chunk)
-    te = any(key.endswith("layer_norm_weight") for key in keys)
-    checkpoint.details = {"layer_spec": "te" if te else "local"}
+    details = (
+        {"layer_spec": "te" if any(key.endswith("layer_norm_weight") for key in keys) else "local"} if keys else {}
+    )
     if model.arch.moe_layers:
-        checkpoint.details["experts"] = "sequential" if any(".local_experts." in key for key in keys) else "grouped"
+        details["experts"] = "sequential" if any(".local_experts." in key for key in keys) else "grouped"
+    checkpoint = opened(FORMAT, store, files, identity._replace(model=model), inventory, reading, details, rows)
+    checkpoint.layout = rank_set.with_placement(layout, stated, counts, mtp, mtp_chunk)
     return checkpoint
 
 
@@ -87,6 +95,9 @@ def _layout(ranks: list[Rank], arch: Arch, stated: Layout | None, tp: int) -> La
         elif arch.experts and all(blob.shape) and re.search(r"mlp\.experts\..*linear_fc2\.weight", key):
             etp = arch.expert_ffn // blob.shape[-1]
             break
+    up = next((blob for key, blob in ranks[0].file.tower.items() if key.endswith("mlp.linear_fc1.weight")), None)
+    if isinstance(arch.vision, Vit) and up and all(up.shape):
+        tp = max(tp, arch.vision.ffn // matrix(up.shape)[0])
     pp = max(stated.pp if stated else 1, 1 + max(rank.pp for rank in ranks))
     if arch.experts:
         ep, etp = max(ep, stated.ep if stated else 1), etp or (stated.etp if stated else 0)
@@ -102,14 +113,14 @@ class _Mapper:
     def add(self, key: str, blob: Blob, rank: Rank, layers: dict[int, int]) -> bool:
         """False if the model has no such parameter."""
         arch = self._arch
-        if blob.dtype not in PLAIN_FLOATS:
-            raise InputError(f"{key!r} in {self._inventory.where} is {blob.dtype}. Save it in a plain float type.")
+        if not arch.layers:
+            return False
         name = precore.core_name(key) if rank.file.precore else key
         if name in (EMBEDDING, OUTPUT):
             rows = matrix(blob.shape)[0] * self._layout.tp
-            return self._shard(key, blob, vocabulary(name, arch, rows), "", rank)
+            return bool(self.shard(key, blob, vocabulary(name, arch, rows), "", rank))
         if key == FINAL_NORM:
-            return self._shard(key, blob, self._params.final_norm, "", rank)
+            return bool(self.shard(key, blob, self._params.final_norm, "", rank))
         parsed = layer_key(key)
         if parsed is None or parsed.number not in (range(arch.mtp_layers) if parsed.mtp else layers):
             return False
@@ -120,14 +131,20 @@ class _Mapper:
         param = self._lookup.find(parsed, layer)
         if param and self._version < 2 and re.search(r"linear_qkv\.(weight|bias)$", key):
             param = precore.old_qkv(param, arch, self._version, self._layout.tp, self._inventory.where)
-        return param is not None and self._shard(key, blob, param, f"layers.{layer}.", rank)
+        return param is not None and bool(self.shard(key, blob, param, f"layers.{layer}.", rank))
 
-    def _shard(self, key: str, blob: Blob, param: Param, prefix: str, rank: Rank) -> bool:
+    def shard(self, key: str, blob: Blob, param: Param, prefix: str, rank: Rank) -> list[Piece]:
         tp = self._layout.tp
         axis = ROWS if param.local_split and blob.shape != param.shape else param.axis
-        self._inventory.check_shape(key, blob.shape, param.shard_shape(tp, axis), rank.file.path)
-        self._inventory.add(key, blob, param.pieces(prefix, param.windows(rank.tp, tp, axis)))
-        return True
+        self._check(key, blob, param.shard_shape(tp, axis), rank)
+        pieces = param.pieces(prefix, param.windows(rank.tp, tp, axis))
+        self._inventory.add(key, blob, pieces)
+        return pieces
+
+    def _check(self, key: str, blob: Blob, shape: Shape, rank: Rank) -> None:
+        if blob.dtype not in PLAIN_FLOATS:
+            raise InputError(f"{key!r} in {self._inventory.where} is {blob.dtype}. Save it in a plain float type.")
+        self._inventory.check_shape(key, blob.shape, shape, rank.file.path)
 
     def _experts(self, key: str, rest: str, blob: Blob, layer: int, rank: Rank) -> bool:
         etp, count = self._layout.etp, self._local_experts
@@ -146,7 +163,7 @@ class _Mapper:
             shape = (columns, count * rows) if name == "linear_fc1.weight" else (count * columns, rows)
         elif every:
             shape = (count, *shape)
-        self._inventory.check_shape(key, blob.shape, shape, rank.file.path)
+        self._check(key, blob, shape, rank)
         windows = param.windows(rank.tp % etp, etp, param.axis)
         for i, local in enumerate(held):
             prefix = f"layers.{layer}.experts.{rank.ep * count + local}."

@@ -10,6 +10,7 @@ from reshard.formats.megatron import rank_set
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
 from reshard.formats.megatron.legal import check_rank_files, checked_stages
 from reshard.formats.megatron.params import EMBEDDING, OUTPUT, ROWS, Param, Params, vocabulary
+from reshard.formats.megatron.tower import Tower, language_prefix
 from reshard.formats.target import Array, Block, Contents, Directory, OutFile, Section, Target, Writing
 from reshard.layout import Stage
 from reshard.model import Shape
@@ -68,7 +69,7 @@ class _Writer:
         pp = stages[0].pp
         states: list[dict[str, Any]] = [{} for _ in stages]
         held = sorted(
-            (item for stage in stages for item in self._held(stage, states[stage.vpp])), key=lambda h: h.section
+            (item for stage in stages for item in self._chunk(stage, states[stage.vpp])), key=lambda h: h.section
         )
         arrays = [self._array(item, 0, 0) for item in held]
         for record, (item, array) in enumerate(zip(held, arrays, strict=True)):
@@ -87,8 +88,20 @@ class _Writer:
             sections.append(Section((pp, ep), [directory]))
             yield OutFile(rank_set.path_of(self._layout, tp, pp, ep), sections)
 
-    def _held(self, stage: Stage, state: dict[str, Any]) -> Iterator[Held]:
+    def _chunk(self, stage: Stage, state: dict[str, Any]) -> Iterator[Held]:
         """The chunk's parameters. Its other keys go straight into the state."""
+        tower = Tower(self._arch, self._layout.tp)
+        for prefix, param, logical in tower.parameters() if stage.embedding else ():
+            if module := param.module(te=False):
+                state[tower.key(f"{prefix}{module}._extra_state")] = None
+            yield Held(stage.vpp, tower.key(prefix + param.name), param, logical, DENSE, param.axis)
+        if self._arch.layers:
+            own: dict[str, Any] = {}
+            root = language_prefix(self._arch)
+            yield from (item._replace(key=root + item.key) for item in self._language(stage, own))
+            state.update((root + key, value) for key, value in own.items())
+
+    def _language(self, stage: Stage, state: dict[str, Any]) -> Iterator[Held]:
         arch = self._arch
 
         def hold(prefix: str, param: Param, logical: str, section: int = DENSE) -> Held:

@@ -1,0 +1,60 @@
+"""A vision-language family: a tower, and a language model whose config is nested in the whole one's."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from reshard.families.family import Config, Family, Field, Names, Prefixes
+from reshard.model import Arch
+
+# These place an image's tokens. For text, the rotation is the plain one.
+_MULTI_AXIS_ROPE = ("mrope_section", "mrope_interleaved")
+
+
+@dataclasses.dataclass(frozen=True)
+class Multimodal:
+    model_type: str
+    architecture: str
+    text_key: str
+    language: Callable[[Config], Family] | None  # from the whole config; None lets the nested one name its family
+    tower: Sequence[Field]  # read from vision_config
+    prefixes: Sequence[Prefixes]
+    tower_names: Sequence[Names] = ()
+    joint: Sequence[Field] = ()  # read from the whole config, after both parts
+
+    def resolve(self, config: Config, family_of: Callable[[Config], Family]) -> Family:
+        language = self.language(config) if self.language else family_of(self._text(config))
+        fields = (
+            _nested(self.text_key, self._text, language.fields),
+            _nested("vision_config", lambda whole: whole.get("vision_config") or {}, self.tower),
+            *self.joint,
+        )
+        own = {"model_type": self.model_type, "architecture": self.architecture, "fields": fields}
+        return dataclasses.replace(language, prefixes=self.prefixes, tower_names=self.tower_names, **own)  # type: ignore[arg-type]
+
+    def _text(self, config: Config) -> Config:
+        """Older configs are flat. The outer config decides on tying, where it says anything."""
+        nested = config.get(self.text_key)
+        text = dict(nested if isinstance(nested, dict) else config)
+        if self.language is None and not isinstance(nested, dict):
+            text.pop("model_type")
+        if config.get("tie_word_embeddings") is not None:
+            text["tie_word_embeddings"] = config["tie_word_embeddings"]
+        for key in ("rope_scaling", "rope_parameters"):
+            if isinstance(text.get(key), dict):
+                plain = {k: v for k, v in text[key].items() if k not in _MULTI_AXIS_ROPE and v != "mrope"}
+                text[key] = plain or {"rope_type": "default"}
+        return text | {"architectures": config.get("architectures")}
+
+
+def _nested(key: str, part: Callable[[Config], Config], fields: Sequence[Field]) -> Field:
+    def read(config: Config, known: Config) -> Config:
+        inner, values = part(config), dict(known)
+        for field in fields:
+            values.update(field.read(inner, values))
+        return values
+
+    def write(arch: Arch) -> dict[str, Any]:
+        return {f"{key}.{name}": value for field in fields for name, value in field.write(arch).items()}
+
+    return Field(read, write)

@@ -1,0 +1,62 @@
+"""Qwen3-VL, dense and MoE: Qwen3, and a tower that is kept whole."""
+
+import dataclasses
+
+from reshard.families import fields, names
+from reshard.families.family import Config, Family, Field
+from reshard.families.multimodal import Multimodal
+from reshard.families.qwen2_5_vl import PREFIXES, linear, patch_shape, tower_sizes
+from reshard.families.qwen2_moe import QWEN_EXPERTS
+from reshard.families.qwen3 import QWEN3
+from reshard.vision import Shapes, WholeTower
+
+
+def _tower(config: Config) -> Shapes:
+    depth, hidden, ffn, merged, out = tower_sizes(config)
+    yield from linear("patch_embed.proj", *patch_shape(config, 16))
+    positions = fields.count({"num_position_embeddings": 2304, **config}, "num_position_embeddings")
+    yield "pos_embed.weight", (positions, hidden)
+    for block in (f"blocks.{i}" for i in range(depth)):
+        yield from linear(f"{block}.norm1", hidden)
+        yield from linear(f"{block}.norm2", hidden)
+        yield from linear(f"{block}.attn.qkv", 3 * hidden, hidden)
+        yield from linear(f"{block}.attn.proj", hidden, hidden)
+        yield from linear(f"{block}.mlp.linear_fc1", ffn, hidden)
+        yield from linear(f"{block}.mlp.linear_fc2", hidden, ffn)
+    deep = len(config.get("deepstack_visual_indexes", (8, 16, 24)))
+    for merger, normed in [("merger", hidden), *((f"deepstack_merger_list.{i}", merged) for i in range(deep))]:
+        yield from linear(f"{merger}.norm", normed)
+        yield from linear(f"{merger}.linear_fc1", merged, merged)
+        yield from linear(f"{merger}.linear_fc2", out, merged)
+
+
+_COMMON = (
+    *fields.sizes(max_positions=128000),
+    fields.rope(theta=500000.0),
+    *fields.attention_bias(),
+    fields.fixed(qk_norm=True),
+)
+_DENSE = dataclasses.replace(QWEN3, fields=(*_COMMON, fields.heads(kv_heads=32, head_dim=128)))
+
+
+def _sparse(config: Config) -> Family:
+    """transformers 4 stored the fused experts transposed, and 5 does not. Either is read, by its shapes."""
+    old = str(config.get("transformers_version", "4")).startswith("4")
+    written, other = (
+        names.fused_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj", t) for t in (old, not old)
+    )
+    own = (*_COMMON, fields.heads(kv_heads=16), *QWEN_EXPERTS, fields.fixed(normalise_top_k=True))
+    return dataclasses.replace(QWEN3, fields=own, names={**names.MOE, **written}, other_names=(other, names.MOE))
+
+
+QWEN3_VL = Multimodal(
+    "qwen3_vl",
+    "Qwen3VLForConditionalGeneration",
+    text_key="text_config",
+    language=lambda _: _DENSE,
+    tower=(Field(lambda config, _: {"vision": WholeTower(tuple(_tower(config)))}, lambda arch: {}),),
+    prefixes=PREFIXES[::-1],
+)
+QWEN3_VL_MOE = dataclasses.replace(
+    QWEN3_VL, model_type="qwen3_vl_moe", architecture="Qwen3VLMoeForConditionalGeneration", language=_sparse
+)

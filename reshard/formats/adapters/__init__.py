@@ -1,0 +1,1 @@
+"""LoRA adapters, as more stored tensors of the checkpoint that they adapt."""

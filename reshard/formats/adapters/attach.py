@@ -1,0 +1,68 @@
+"""Attach an adapter to its base, and prove that all of it will be merged."""
+
+import dataclasses
+
+from reshard.errors import InputError
+from reshard.formats.adapters import megatron, peft
+from reshard.formats.adapters.found import Found
+from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.describe import as_classifier, with_config
+from reshard.formats.stored import ADAPTER_STORE, LORA_A, LORA_B, MX_CODES, MX_EXPONENTS, SCALES, Part
+from reshard.model import logical_tensors, matrix
+from reshard.storage import Store
+
+
+def attach(base: Checkpoint, store: Store) -> Checkpoint:
+    files = store.files()
+    if not files:
+        raise InputError(f"The adapter {store.url} does not exist or is empty. Check the path.")
+    reader = peft.PeftAdapter(store, files) if peft.CONFIG in files else megatron.MegatronAdapter(store, files)
+    merged = dataclasses.replace(base, tensors=dict(base.tensors), dropped=dict(base.dropped), adapter=reader.store)
+    if reader.labels and reader.labels != base.model.arch.labels:
+        _as_classifier(merged, reader.labels)
+    elif reader.touches_tables and base.model.arch.tied:
+        _untie(merged)
+    try:
+        found = reader.read(merged.model)
+        _add(merged, found)
+    except InputError as error:
+        named = f" It names the base {reader.base_name!r}." if reader.base_name else ""
+        raise InputError(f"The adapter does not fit {base.store.url}: {error}{named}") from error
+    merged.adapter_files = {path: reader.files[path] for path in sorted(found.paths)}
+    return merged
+
+
+def _add(merged: Checkpoint, found: Found) -> None:
+    model, shapes = merged.model, logical_tensors(merged.model.arch)
+    wanted = {name: shapes[name] for name in found.inventory.names() if name in shapes}
+    for name in wanted:  # saved whole, in place of the base's
+        for kind in (SCALES, MX_CODES, MX_EXPONENTS):
+            merged.tensors.pop(name + kind, None)
+    merged.replicas = [replica for replica in merged.replicas if replica.part.piece.tensor not in wanted]
+    for name, (rank, _) in found.merges.items():
+        rows, columns = matrix(shapes[name])
+        wanted |= {name + LORA_A: (rank, columns), name + LORA_B: (rows, rank)}
+    tensors = found.inventory.tensors(wanted, model.family.model_type, lambda name: name.replace("#", "'s "))
+    if not tensors or "head" in shapes.keys() - merged.tensors.keys() - tensors.keys() - found.merges.keys():
+        raise InputError(f"{found.inventory.where} holds no weights to merge. Give the folder that training saved.")
+    merged.tensors |= {name: tensor._replace(store=ADAPTER_STORE) for name, tensor in tensors.items()}
+    merged.merges = {name: scale for name, (_, scale) in found.merges.items()}
+
+
+def _untie(merged: Checkpoint) -> None:
+    """An adapter on one of two tied tables leaves the other as it was, so they are tied no longer."""
+    embed = merged.tensors["embed"]
+    merged.tensors["head"] = embed._replace(parts=[Part(blob, p._replace(tensor="head")) for blob, p in embed.parts])
+    config = dict(merged.model.config, tie_word_embeddings=False)
+    for key in ("text_config", "llm_config"):
+        if isinstance(config.get(key), dict):
+            config[key] = config[key] | {"tie_word_embeddings": False}
+    merged.model = with_config(merged.model, config)
+    merged.warnings = [*merged.warnings, "The adapter changes the embedding or the output layer, so they are untied."]
+
+
+def _as_classifier(merged: Checkpoint, labels: int) -> None:
+    if merged.tensors.pop("head", None):
+        merged.dropped["the base's output layer, which the adapter's classifier replaces"] = ["head"]
+    merged.replicas = [replica for replica in merged.replicas if replica.part.piece.tensor != "head"]
+    merged.model = as_classifier(merged.model, labels)

@@ -1,0 +1,131 @@
+"""A LoRA adapter in a torch_dist checkpoint, as ms-swift and Megatron Bridge save them."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any
+
+import yaml
+
+from reshard.containers import dcp, unpickle
+from reshard.errors import InputError
+from reshard.formats.adapters.found import Found, refuse_variant
+from reshard.formats.checkpoint import Description
+from reshard.formats.megatron import tower
+from reshard.formats.megatron.dist_map import Mapper
+from reshard.formats.megatron.dist_read import OPTIMIZER_KEY, common_state
+from reshard.formats.megatron.folder import TRACKER, tracked_folder
+from reshard.formats.megatron.identify import RUN_CONFIG
+from reshard.formats.megatron.params import Param, Params
+from reshard.formats.side_files import json_object
+from reshard.formats.stored import LORA_A, LORA_B, Inventory
+from reshard.pieces import Strip
+from reshard.storage import FileInfo, Store
+
+_SWIFT = re.compile(r"(?P<module>.+)\.lora_(?P<factor>[AB])\.default\.weight")
+_BRIDGE = re.compile(
+    r"(?P<module>.+)\.adapter\.(?:adapter_(?P<part>q|k|v|gate|up)\.)?linear_(?P<factor>in|out)\.weight"
+)
+_SAVED_WHOLE = ".modules_to_save.default."
+_ARGS = "args.json"
+
+
+class MegatronAdapter:
+    def __init__(self, store: Store, files: dict[str, FileInfo]) -> None:
+        stated = json_object(store.read(_ARGS, 0, *files[_ARGS]), store.name(_ARGS)) if _ARGS in files else {}
+        if TRACKER in files:
+            store = store.child(tracked_folder(bytes(store.read(TRACKER, 0, *files[TRACKER])), store.name(TRACKER)))
+            files = store.files()
+        if dcp.INDEX not in files:
+            raise InputError(f"{store.url} has no adapter_config.json or {dcp.INDEX}. Give a PEFT or Megatron adapter.")
+        self.store, self.files = store, files
+        index = dcp.read_index(store, files)
+        self._args = unpickle.fields(common_state(store, files, index).get("args")) | stated
+        weights = {k: t for k, t in index.tensors.items() if not OPTIMIZER_KEY.match(k) and "._extra_state" not in k}
+        self._tensors = {key.removeprefix(tower.LANGUAGE): tensor for key, tensor in weights.items()}
+        self._alpha = self._args.get("lora_alpha")
+        self.base_name = self._args.get("mcore_model") or self._args.get("model")
+        if any(_BRIDGE.fullmatch(key) for key in self._tensors):
+            self._read_bridge_settings()
+        elif self._args.get("tuner_type", self._args.get("train_type", "lora")) != "lora":
+            raise InputError(f"{store.url} is not a LoRA adapter. Convert it as a checkpoint, without --adapter.")
+        if self._args.get("use_dora") or any("magnitude" in key for key in self._tensors):
+            raise refuse_variant("DoRA", store.url)
+        head = self._tensors.get(f"output_layer{_SAVED_WHOLE}weight")
+        self.labels = head.shape[0] if head and head.shape and self._args.get("task_type") == "seq_cls" else 0
+        self.touches_tables = any(key.startswith(("output_layer.", "embedding.")) for key in self._tensors)
+
+    def _read_bridge_settings(self) -> None:
+        if RUN_CONFIG not in self.files:
+            raise InputError(f"{self.store.name(RUN_CONFIG)} is missing, and holds the adapter's alpha. Copy it too.")
+        text = bytes(self.store.read(RUN_CONFIG, 0, *self.files[RUN_CONFIG]))
+        try:
+            config = unpickle.fields(yaml.safe_load(text))
+        except (yaml.YAMLError, RecursionError, ValueError) as error:
+            raise InputError(f"{self.store.name(RUN_CONFIG)} is not plain YAML. Copy the file again.") from error
+        peft, checkpoint = (unpickle.fields(config.get(key)) for key in ("peft", "checkpoint"))
+        kind = str(peft.get("_target_", "LoRA")).rpartition(".")[2]
+        if kind not in ("LoRA", "CanonicalLoRA", "VLMLoRA"):
+            raise refuse_variant(kind, self.store.url)
+        self._alpha, self.base_name = peft.get("alpha"), checkpoint.get("pretrained_checkpoint")
+
+    def read(self, model: Description) -> Found:
+        found = Found(Inventory(self.store.url))
+        mapper = Mapper(Params(model.arch), found.inventory)
+        for key, tensor in sorted(self._tensors.items()):
+            for chunk in tensor.chunks:
+                found.use(key, chunk.blob)
+            lora = _SWIFT.fullmatch(key) or _BRIDGE.fullmatch(key)
+            if lora and len(tensor.shape) >= 2:
+                known = mapper.add(f"{lora['module']}.weight", tensor, self._factor(lora, tensor), key)
+            else:
+                known = _SAVED_WHOLE in key and mapper.add(key.replace(_SAVED_WHOLE, "."), tensor, label=key)
+            if not known:
+                found.inventory.unknown(key)
+        for name in found.inventory.names():
+            if name.endswith((LORA_A, LORA_B)):
+                extent = found.inventory.extent(name)
+                rank = extent[0] if name.endswith(LORA_A) else extent[1]
+                found.merge(name.partition("#")[0], rank, self._alpha, bool(self._args.get("use_rslora")))
+        return found
+
+    def _factor(self, lora: re.Match[str], tensor: dcp.Chunked) -> Callable[[Param], Param | None]:
+        """From the adapted weight to the factor that this key holds."""
+        part = lora.groupdict().get("part")
+
+        def derive(weight: Param) -> Param | None:
+            strips = [s for s in weight.strips if not part or s.tensor.rpartition(".")[2] == part]
+            if len(weight.shape) != 2 or not strips:
+                return None
+            if lora["factor"] in ("A", "in"):  # one A serves everything that is fused in the weight
+                rank, names = tensor.shape[-2], dict.fromkeys(strip.tensor for strip in strips if strip.tensor)
+                return Param("", (rank, weight.shape[1]), tuple(Strip(name + LORA_A, 0, rank, 0) for name in names))
+            rows = weight.shape[0]
+            if part:
+                rows = sum(strip.rows for strip in strips)
+                strips = [Strip(strips[0].tensor, 0, rows, 0)]
+            elif weight.gated and lora["factor"] == "B":
+                strips = self._rank_by_rank(lora.string, tensor, strips)
+            named = tuple(strip._replace(tensor=strip.tensor and strip.tensor + LORA_B) for strip in strips)
+            return dataclasses.replace(weight, shape=(rows, tensor.shape[-1]), strips=named)
+
+        return derive
+
+    def _rank_by_rank(self, key: str, tensor: dcp.Chunked, halves: list[Strip]) -> list[Strip]:
+        """ms-swift stacks each rank's share of B as it lies: gate 0, up 0, gate 1, up 1, and so on."""
+        tp: Any = self._args.get("tensor_model_parallel_size")
+        ranks = self._args.get("expert_tensor_parallel_size") or tp if ".experts.experts." in key else tp
+        chunks = len({chunk.offsets[-2] for chunk in tensor.chunks})
+        if type(ranks) is int and chunks == 2 * ranks:  # gate and up were saved apart, so they are in order
+            return halves
+        if chunks != ranks or halves[0].rows % chunks:
+            raise InputError(
+                f"{key!r} is in {chunks} chunks, but the adapter's settings give TP {ranks!r}, so the order of its "
+                f"rows is unknown. Restore the {_ARGS} that was saved with it."
+            )
+        share = halves[0].rows // chunks
+        return [
+            Strip(half.tensor, r * share, share, (2 * r + i) * share)
+            for r in range(chunks)
+            for i, half in enumerate(halves)
+        ]

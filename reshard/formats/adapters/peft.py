@@ -1,0 +1,101 @@
+"""A PEFT LoRA adapter: adapter_config.json, and weights under the base's Hugging Face names."""
+
+import re
+from typing import Any
+
+from reshard.containers.blob import Blob
+from reshard.errors import InputError
+from reshard.formats.adapters.found import Found, refuse_variant
+from reshard.formats.checkpoint import Description
+from reshard.formats.hf.entries import Entry, entries, other_entries
+from reshard.formats.hf.files import file_arrays
+from reshard.formats.side_files import json_object
+from reshard.formats.stored import LORA_A, LORA_B, Inventory
+from reshard.model import matrix
+from reshard.pieces import Box, Piece
+from reshard.storage import FileInfo, Store
+
+CONFIG = "adapter_config.json"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_VARIANTS = {
+    "use_dora": "DoRA",
+    "use_qalora": "QA-LoRA",
+    "alora_invocation_tokens": "aLoRA",
+    "arrow_config": "Arrow",
+    "use_bdlora": "block-diagonal LoRA",
+    "layer_replication": "layer_replication",
+    "trainable_token_indices": "trainable_token_indices",
+    "target_parameters": "target_parameters",
+    "lora_bias": "lora_bias",
+    "fan_in_fan_out": "fan_in_fan_out",
+}
+_CHANGES_THE_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
+_LORA = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
+_WRAPPERS = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.)")
+
+
+class PeftAdapter:
+    def __init__(self, store: Store, files: dict[str, FileInfo]) -> None:
+        self.store, self.files = store, files
+        self._config = config = json_object(store.read(CONFIG, 0, *files[CONFIG]), store.name(CONFIG))
+        variants = [name for key, name in _VARIANTS.items() if config.get(key)]
+        if config.get("peft_type") != "LORA":
+            variants.append(repr(config.get("peft_type")))
+        if _CHANGES_THE_BASE.match(str(config.get("init_lora_weights"))):
+            variants.append(f"init_lora_weights={config['init_lora_weights']!r}")
+        if variants:
+            raise refuse_variant(variants[0], store.url)
+        path = next((path for path in _WEIGHTS if path in files), None)
+        if path is None:
+            raise InputError(f"{store.name(_WEIGHTS[0])} is missing. Copy the whole adapter.")
+        arrays = file_arrays(store, path, files[path])
+        self._arrays = {_WRAPPERS.sub("", key.removeprefix("base_model.model.")): blob for key, blob in arrays.items()}
+        self.base_name = config.get("base_model_name_or_path")
+        self.labels = matrix(self._arrays["score.weight"].shape)[0] if "score.weight" in self._arrays else 0
+        self.touches_tables = any(re.search(r"(^|\.)(lm_head|embed_tokens)\.", key) for key in self._arrays)
+
+    def read(self, model: Description) -> Found:
+        found = Found(Inventory(self.store.url), paths={CONFIG})
+        known = {e.key: e for e in (*other_entries(model.family, model.arch), *entries(model.family, model.arch))}
+        for key, blob in self._arrays.items():
+            found.use(key, blob)
+            lora = _LORA.fullmatch(key)
+            entry = known.get(f"{lora[1]}.weight" if lora else key)
+            if entry is None or (lora and (len(entry.shape) != 2 or len(entry.members) > 1 or len(blob.shape) != 2)):
+                found.inventory.unknown(key)
+            elif lora:
+                self._factor(key, blob, lora, entry, found)
+            else:
+                found.inventory.check_shape(key, blob.shape, entry.stored_shape)
+                for member in range(len(entry.members)):
+                    found.inventory.add(key, blob, entry.pieces(member, member * entry.member_size))
+        return found
+
+    def _factor(self, key: str, blob: Blob, lora: re.Match[str], entry: Entry, found: Found) -> None:
+        module, names, (rows, columns) = lora[1], entry.members[0], entry.shape
+        rank = self._setting("rank_pattern", module, "r")
+        if type(rank) is not int:
+            raise InputError(f"{self.store.name(CONFIG)} has the rank {rank!r}. Restore it.")
+        # An embedding's factors are the transposes of a linear layer's, and each other's.
+        flipped = bool(lora[2])
+        tall = (lora[3] == "B") != flipped
+        shape = (rows * len(names), rank) if tall else (rank, columns)
+        found.inventory.check_shape(key, blob.shape, shape[::-1] if flipped else shape)
+        steps = (1, shape[0]) if flipped else (shape[1], 1)
+        for i, name in enumerate(names):
+            box, offset = (Box.whole(rows, rank), i * rows * steps[0]) if tall else (Box.whole(*shape), 0)
+            found.inventory.add(key, blob, [Piece(name + (LORA_B if tall else LORA_A), box, offset, *steps)])
+            alpha = self._setting("alpha_pattern", module, "lora_alpha")
+            found.merge(name, rank, alpha, bool(self._config.get("use_rslora")))
+
+    def _setting(self, patterns: str, module: str, default: str) -> Any:
+        """PEFT takes the first pattern that matches the end of the module's name, from a dot."""
+        try:
+            for pattern, value in (self._config.get(patterns) or {}).items():
+                if re.search(r"\)[*+{]", pattern) or len(re.findall(r"[*+{]", pattern)) > 4:
+                    raise ValueError(f"{pattern!r} repeats so much that matching might not end")
+                if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                    return value
+        except (re.error, ValueError, AttributeError) as error:
+            raise InputError(f"{patterns} in {self.store.name(CONFIG)} cannot be used: {error}. Correct it.") from error
+        return self._config.get(default, 8)

@@ -1,0 +1,130 @@
+"""How Megatron stores a vision tower and its projector."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+from reshard.formats.megatron.params import COLUMNS, ROWS, Param, plain
+from reshard.model import Arch, Shape
+from reshard.pieces import PADDING, Strip
+from reshard.vision import Vit
+
+T = TypeVar("T")
+LANGUAGE, VIT, PROJECTOR, WHOLE = "language_model.", "vision_model.", "vision_projection.encoder.", "visual.visual."
+QKV = "self_attention.linear_qkv.weight"
+
+
+def language_prefix(arch: Arch) -> str:
+    return LANGUAGE if arch.vision else ""
+
+
+def split(state: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
+    """The language model's keys with no prefix, and the tower's with the prefix that a combined model gives them."""
+    if "class_token" in state:
+        return {}, {VIT + key: value for key, value in state.items()}
+    language, tower = {}, {}
+    for key, value in state.items():
+        if key.startswith("visual."):  # Megatron Bridge has the prefix once, and ms-swift twice
+            tower[WHOLE + key.removeprefix("visual.").removeprefix("visual.")] = value
+        elif key.startswith((VIT, "vision_projection.")):
+            tower[key] = value
+        else:
+            language[key.removeprefix(LANGUAGE)] = value
+    return language, tower
+
+
+class Tower:
+    """The parameters of a model's tower, at some number of heads: zero heads are added until TP divides them."""
+
+    def __init__(self, arch: Arch, tp: int = 1, heads: int = 0) -> None:
+        self._alone = not arch.layers
+        self.single: list[Param] = []  # under their whole keys
+        self.per_layer: list[Param] = []
+        self.layers = 0
+        vision = arch.vision
+        if isinstance(vision, Vit):
+            self.single, self.layers = _ends(vision), vision.layers
+            self.per_layer = _layer(vision, max(heads, vision.heads + -vision.heads % tp))
+        elif vision:
+            self.single = [plain(WHOLE + name, f"vision.{name}", shape) for name, shape in vision.shapes]
+
+    def key(self, name: str) -> str:
+        """A tower that is saved alone has no prefix."""
+        return name.removeprefix(VIT) if self._alone else name
+
+    def parameters(self) -> Iterator[tuple[str, Param, str]]:
+        """Each with the prefix of its key, and that of its logical tensors."""
+        yield from (("", param, "") for param in self.single)
+        for layer in range(self.layers):
+            yield from ((f"{VIT}decoder.layers.{layer}.", param, f"vision.layers.{layer}.") for param in self.per_layer)
+
+
+def stored_heads(arch: Arch, shapes: Mapping[str, Shape], tp: int = 1) -> int:
+    """The heads of a saved tower, dummy ones included. `tp` is 1 where the shapes are global."""
+    vit = arch.vision
+    shape = next((shape for key, shape in shapes.items() if key.endswith(QKV) and len(shape) > 1), None)
+    heads = shape[-2] * tp // (3 * vit.hidden // vit.heads) if shape and isinstance(vit, Vit) else 0
+    return min(heads, 4096)
+
+
+def _biased(name: str, tensor: str, shape: Shape, axis: int | None = None, bias: bool = True) -> list[Param]:
+    """`name` ends where "weight" or "bias" follows."""
+    weight = plain(f"{name}weight", tensor, shape, axis)
+    return [weight, plain(f"{name}bias", f"{tensor}.bias", shape[:1], ROWS if axis == ROWS else None)][: 1 + bias]
+
+
+def _ends(vit: Vit) -> list[Param]:
+    params = [
+        plain(f"{VIT}class_token", "vision.class_token", (1, 1, vit.hidden)),
+        plain(f"{VIT}position_embeddings.weight", "vision.positions", (vit.positions, vit.hidden)),
+        *_biased(f"{VIT}conv1.", "vision.patch", (vit.hidden, vit.channels, *vit.patch)),
+    ]
+    if vit.projector:
+        wide, out = vit.projector
+        params += _biased(f"{PROJECTOR}linear_fc1.layer_norm_", "projector.norm", (wide,))
+        params += _biased(f"{PROJECTOR}linear_fc1.", "projector.up", (out, wide), ROWS)
+        params += _biased(f"{PROJECTOR}linear_fc2.", "projector.down", (out, out), COLUMNS)
+    return params
+
+
+def _layer(vit: Vit, heads: int) -> list[Param]:
+    size, vector = vit.hidden // vit.heads, (vit.hidden,)
+    width, spare = heads * size, (heads - vit.heads) * size
+    params = [plain("ls1", "attn_scale", vector), plain("ls2", "mlp_scale", vector)]
+    params += _biased("input_layernorm.", "attn_norm", vector, bias=vit.norm_bias)
+    for leaf, suffix, rest in [("weight", "", vector), ("bias", ".bias", ())][: 1 + vit.qkv_bias]:
+        real = [
+            Strip(f"attn.{x}{suffix}", h * size, size, (3 * h + i) * size)
+            for h in range(vit.heads)
+            for i, x in enumerate("qkv")
+        ]
+        strips = (*real, Strip(PADDING, 0, 3 * spare, 3 * vit.hidden))
+        params.append(Param(f"self_attention.linear_qkv.{leaf}", (3 * width, *rest), strips, ROWS))
+    for x in "qk" * vit.qk_norm:
+        strips = (Strip(f"attn.{x}_norm", 0, vit.hidden, 0), Strip(PADDING, 0, spare, vit.hidden))
+        params.append(Param(f"self_attention.{x}_layernorm.weight", (width,), strips, ROWS))
+    out, bias = _biased("self_attention.linear_proj.", "attn.out", (vit.hidden, width), COLUMNS)
+    params += [dataclasses.replace(out, columns=vit.hidden), bias]
+    params += _biased("pre_mlp_layernorm.", "mlp_norm", vector, bias=vit.norm_bias)
+    params += _biased("mlp.linear_fc1.", "mlp.up", (vit.ffn, vit.hidden), ROWS)
+    return params + _biased("mlp.linear_fc2.", "mlp.down", (vit.hidden, vit.ffn), COLUMNS)
+
+
+def guess_vit(shapes: Mapping[str, Shape], tp: int) -> Arch | None:
+    """The architecture of a tower saved with none, if it has the form of one of the two that Megatron builds."""
+
+    def shape(ending: str) -> Shape:
+        return next((shape for key, shape in shapes.items() if key.endswith(ending)), ())
+
+    conv, positions, up = shape("conv1.weight"), shape("position_embeddings.weight"), shape("mlp.linear_fc1.weight")
+    if len(conv) != 4 or len(positions) != 2 or len(up) < 2 or not all(conv + positions + up):
+        return None
+    layers = up[0] if len(up) == 3 else sum(key.endswith(".ls1") for key in shapes)
+    qk_norm, side = bool(shape("q_layernorm.weight")), round((positions[0] - 1) ** 0.5)
+    heads = 25 if qk_norm else 16  # Megatron's norm across heads has the 25 built in
+    if conv[0] % heads or not (qk_norm or conv[0] == 1024):
+        return None
+    switches = bool(shape("linear_qkv.bias")), qk_norm, bool(shape("input_layernorm.bias"))
+    image, patch = (side * conv[2], side * conv[3]), (conv[2], conv[3])
+    vit = Vit(layers, conv[0], heads, up[-2] * tp, image, patch, conv[1], *switches, 1e-6, "gelu")
+    return Arch(0, 0, 0, 0, 0, 0, 0, 0, vision=vit)

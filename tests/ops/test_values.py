@@ -1,0 +1,133 @@
+"""Casts, block FP8 and MXFP4, against the same arithmetic in torch."""
+
+import json
+
+import pytest
+import torch
+
+import reshard
+from tests.support import tiny, weights
+
+FP8 = torch.float8_e4m3fn
+
+
+def spread(scales, block, shape):
+    return scales.float().repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: shape[0], : shape[1]]
+
+
+def fp8_release(folder, block, family="deepseek_v3", **changes):
+    """Random codes and a different scale in each block, with the scales in a file of their own. Returns fp32 values."""
+    tiny.save(folder, family, **changes)
+    tensors = {key: value.clone() for key, value in weights.load(folder).items()}
+    scales, exact = {}, dict(tensors)
+    for key, value in tensors.items():
+        if "_proj" in key:
+            tensors[key] = (torch.randn(value.shape) * 100).clamp(-448, 448).to(FP8)
+            grid = [-(-size // step) for size, step in zip(value.shape, block, strict=True)]
+            scales[f"{key}_scale_inv"] = torch.rand(grid) / 100 + 1e-4
+            exact[key] = tensors[key].float() * spread(scales[f"{key}_scale_inv"], block, value.shape)
+    weight_map = {}
+    for name, held in {"a.safetensors": tensors, "b.safetensors": scales}.items():
+        weights.save(folder, held)
+        (folder / "model.safetensors").rename(folder / name)
+        weight_map |= dict.fromkeys(held, name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    weights.edit_config(folder, quantization_config={"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": block})
+    return exact
+
+
+def rounded(tensors, dtype):
+    return {key: value if "e_score" in key else value.to(dtype) for key, value in tensors.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16), ("fp32", torch.float32)]
+)
+def test_a_cast_rounds_once_and_leaves_the_score_bias(tmp_path, name, dtype):
+    def refine(tensors):
+        tensors.update({key: torch.randn(value.shape) for key, value in tensors.items()})
+        tensors["model.layers.1.mlp.gate.e_score_correction_bias"] = torch.linspace(6.82, 7.06, 12)
+
+    source = weights.edit(tiny.save(tmp_path / "hf", "deepseek_v3"), refine)
+    reshard.convert(source, tmp_path / "mcore", "megatron", tp=2, dtype=name)
+    reshard.convert(tmp_path / "mcore", tmp_path / "out", "hf")
+    weights.assert_same(tmp_path / "out", rounded(weights.load(source), dtype))
+    assert weights.config(tmp_path / "out")["dtype"] == str(dtype).removeprefix("torch.")
+    assert reshard.verify(source, tmp_path / "mcore").ok
+
+
+def test_a_value_too_large_for_fp16_is_refused(tmp_path):
+    source = weights.edit(tiny.save(tmp_path / "hf", "llama"), lambda t: t["model.norm.weight"].fill_(1e6))
+    with pytest.raises(reshard.InputError, match="too large for fp16"):
+        reshard.convert(source, tmp_path / "out", "hf", dtype="fp16")
+    assert not (tmp_path / "out/config.json").exists()
+
+
+@pytest.mark.parametrize("to", ["megatron", "megatron-legacy"])
+@pytest.mark.parametrize(("block", "family"), [([5, 7], "deepseek_v3"), ([32, 32], "qwen3_moe"), ([128, 128], "qwen3")])
+def test_fp8_becomes_weight_times_scale_rounded_once(tmp_path, to, block, family):
+    exact = fp8_release(tmp_path / "hf", block, family, hidden_size=168, intermediate_size=264)
+    reshard.convert(tmp_path / "hf", tmp_path / "mcore", to, tp=4)
+    reshard.convert(tmp_path / "mcore", tmp_path / "out", "hf")
+    weights.assert_same(tmp_path / "out", rounded(exact, torch.bfloat16))
+    assert "quantization_config" not in weights.config(tmp_path / "out")
+    assert reshard.verify(tmp_path / "hf", tmp_path / "mcore").ok
+
+
+def test_keep_carries_fp8_unchanged(tmp_path):
+    fp8_release(tmp_path / "hf", [5, 7])
+    reshard.convert(tmp_path / "hf", tmp_path / "out", "hf", max_shard_size="10KB")
+    weights.assert_same(tmp_path / "out", tmp_path / "hf")
+    assert weights.config(tmp_path / "out") == weights.config(tmp_path / "hf")
+
+
+def test_fp8_without_its_scales_is_refused(tmp_path):
+    key = "model.layers.0.mlp.up_proj.weight"
+    source = weights.edit(tiny.save(tmp_path / "hf", "llama"), lambda t: t.update({key: t[key].to(FP8)}))
+    with pytest.raises(reshard.InputError, match=r"up_proj\.weight_scale_inv"):
+        reshard.convert(source, tmp_path / "out", "megatron")
+
+
+@pytest.mark.parametrize("memory", ["128MiB", "512MiB"])
+def test_writing_fp8_from_tp_shards(tmp_path, memory):
+    source = tiny.save(tmp_path / "hf", "deepseek_v3", hidden_size=300, intermediate_size=8200)
+    weights.edit(source, lambda t: t["model.layers.0.mlp.up_proj.weight"][:128].zero_())
+    reshard.convert(source, tmp_path / "mcore", "megatron-legacy", tp=4)
+    reshard.convert(tmp_path / "mcore", tmp_path / "out", "hf", dtype="fp8", memory_per_worker=memory)
+    found, settings = weights.load(tmp_path / "out"), weights.config(tmp_path / "out")["quantization_config"]
+    assert (settings["quant_method"], settings["weight_block_size"]) == ("fp8", [128, 128])
+    for key, value in weights.load(source).items():
+        if "_proj" not in key:
+            assert weights.same_bits(found.pop(key), value)
+            assert value.ndim == 1 or key.removesuffix(".weight") in settings["modules_to_not_convert"]
+            continue
+        scales = found.pop(f"{key}_scale_inv")
+        largest = torch.nn.functional.max_pool2d(value.float().abs()[None], 128, ceil_mode=True)[0]
+        assert torch.allclose(scales, largest / 448) and scales.min() > 0
+        assert weights.same_bits(
+            found.pop(key), (value.float() / spread(scales, (128, 128), value.shape)).clamp(-448, 448).to(FP8)
+        )
+    assert not found
+    assert reshard.verify(source, tmp_path / "out").ok
+
+
+def test_mxfp4_equals_transformers_own_unpacking(tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    source, wanted = tiny.save(tmp_path / "hf", "gpt_oss", hidden_size=64, intermediate_size=64), {}
+
+    def pack(tensors):
+        wanted.update(tensors)
+        for key in [key for key in tensors if key.endswith("_proj")]:
+            experts, inputs, outputs = tensors.pop(key).shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(118, 130, blocks.shape[:-1], dtype=torch.uint8)
+            tensors.update({f"{key}_blocks": blocks, f"{key}_scales": scales})
+            wanted[key] = convert_moe_packed_tensors(blocks, scales)
+
+    weights.edit_config(weights.edit(source, pack), quantization_config={"quant_method": "mxfp4"})
+    reshard.convert(source, tmp_path / "mcore", "megatron", tp=2, etp=1, ep=2)
+    reshard.convert(tmp_path / "mcore", tmp_path / "out", "hf")
+    weights.assert_same(tmp_path / "out", wanted)
+    reshard.convert(source, tmp_path / "kept", "hf")
+    weights.assert_same(tmp_path / "kept", source)
