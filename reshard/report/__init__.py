@@ -1,0 +1,1 @@
+"""--report: a result as one self-contained HTML page, with no script."""

@@ -1,0 +1,103 @@
+"""Error by layer, error by expert, and throughput."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from reshard.report.markup import Markup, note, section, table, tag
+from reshard.text import duration_text, size_text
+
+Record = Mapping[str, Any]
+WIDTH, HEIGHT, MARGIN = 960, 220, 52
+DECADES = range(-9, 2)
+COLOURS = ("#2563eb", "#0d9488", "#a855f7", "#ca8a04", "#475569", "#65a30d")
+
+
+def errors_by_layer(modules: Sequence[Record]) -> Markup:
+    columns = list(dict.fromkeys(_column(module) for module in modules))
+    kinds = list(dict.fromkeys(module["module"] for module in modules if module["layer"] is not None))
+    step = (WIDTH - MARGIN) / len(columns)
+    marks = []
+    for decade in DECADES[::2]:
+        y = _height(10.0**decade)
+        marks += [tag("line", x1=MARGIN, x2=WIDTH, y1=y, y2=y, class_="grid"), tag("text", f"1e{decade}", x=4, y=y + 4)]
+    for i, column in enumerate(columns):
+        if i % math.ceil(len(columns) / 32) == 0:
+            marks.append(
+                tag("text", str(column)[:6], x=round(MARGIN + (i + 0.5) * step), y=HEIGHT + 16, text_anchor="middle")
+            )
+    for module in modules:
+        x, limit = round(MARGIN + (columns.index(_column(module)) + 0.5) * step, 1), _height(module["tolerance"])
+        colour = _colour(kinds, module["module"]) if module["layer"] is not None else "#94a3b8"
+        title = tag("title", f"{_column(module)} {module['module']}: {_number(module['error'])}")
+        marks.append(tag("line", x1=x - step / 3, x2=x + step / 3, y1=limit, y2=limit, stroke=colour))
+        state = "" if module["ok"] else "over"
+        marks.append(tag("circle", title, cx=x, cy=_height(module["error"]), r=4, fill=colour, class_=state))
+    legend = (tag("span", f"● {kind} ", style=f"color: {_colour(kinds, kind)}") for kind in kinds)
+    return section(
+        "Error by layer",
+        note("Dots are relative errors and dashes their tolerances. A red ring marks an error above its tolerance."),
+        tag("p", *legend),
+        tag("svg", *marks, viewBox=f"0 0 {WIDTH} {HEIGHT + 24}", id="layers"),
+    )
+
+
+def expert_map(experts: Record) -> Markup:
+    count = max(map(len, experts["error"]))
+    width, height = min((WIDTH - MARGIN) / count, 40), 14 if len(experts["layers"]) < 40 else 8
+    marks = [tag("text", e, x=round(MARGIN + e * width + 2), y=11) for e in range(0, count, math.ceil(count / 32))]
+    for row, layer in enumerate(experts["layers"]):
+        y = 16 + row * height
+        if height > 10 or row % 2 == 0:
+            marks.append(tag("text", layer, x=4, y=y + height - 2))
+        for expert, (error, limit, ok) in enumerate(
+            zip(*(experts[k][row] for k in ("error", "tolerance", "ok")), strict=True)
+        ):
+            share = min(error / limit, 1) if error and limit else 0
+            title = tag("title", f"layer {layer}, expert {expert}: {_number(error)}")
+            shade = {"fill": f"hsl(210 70% {92 - 50 * share:.0f}%)"} if ok else {"class_": "over"}
+            size = {"width": round(width * 0.94, 1), "height": height - 1}
+            marks.append(tag("rect", title, x=round(MARGIN + expert * width, 1), y=y, **size, **shade))
+    return section(
+        "Error by layer and expert",
+        note(
+            f"{experts['exercised']} of {experts['total']} experts ran. Darker is nearer the tolerance, and red is above it."
+        ),
+        tag("svg", *marks, viewBox=f"0 0 {WIDTH} {20 + len(experts['layers']) * height}", id="experts"),
+    )
+
+
+def throughput(stages: Sequence[Record], seconds: float) -> Markup:
+    rates = [stage["bytes"] / max(stage["seconds"], 1e-3) for stage in stages]
+    rows = (
+        (
+            stage["stage"],
+            size_text(stage["bytes"]),
+            duration_text(stage["seconds"]),
+            f"{size_text(rate)}/s",
+            tag("div", class_="bar", style=f"width: {300 * rate / (max(rates) or 1):.0f}px"),
+        )
+        for stage, rate in zip(stages, rates, strict=True)
+    )
+    return section(
+        "Throughput", note(f"{duration_text(seconds)} in all."), table(("Stage", "Bytes", "Time", "Rate", ""), rows)
+    )
+
+
+def _column(module: Record) -> object:
+    return module["module"] if module["layer"] is None else module["layer"]
+
+
+def _colour(kinds: list[str], kind: str) -> str:
+    return COLOURS[kinds.index(kind) % len(COLOURS)]
+
+
+def _height(error: float | None) -> float:
+    """None stands for NaN, and is drawn at the top."""
+    low, high = DECADES[0], DECADES[-1]
+    decade = high if error is None else min(math.log10(max(error, 10.0**low)), high)
+    return round(8 + (high - decade) / (high - low) * (HEIGHT - 16), 1)
+
+
+def _number(error: float | None) -> str:
+    return "not finite" if error is None else f"{error:.2g}"

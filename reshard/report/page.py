@@ -1,0 +1,91 @@
+"""The page: verdicts first, then the pictures that the result has data for."""
+
+from collections.abc import Iterator, Mapping
+from importlib import resources
+from typing import Any
+
+from reshard.layout import Layout
+from reshard.report import charts, ranks
+from reshard.report.markup import Markup, join, note, section, table, tag
+from reshard.text import count_text, duration_text, size_text
+
+Result = Mapping[str, Any]
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_TITLES = {"convert": "Conversion", "plan": "Plan", "verify": "Verification"}
+
+
+def page(command: str, result: Result) -> str:
+    proof = result.get("verify", result)
+    forward = proof.get("forward")
+    style = Markup(resources.files("reshard.report").joinpath("style.css").read_text())
+    body = [
+        tag("h1", _TITLES[command], tag("small", _subject(result))),
+        note(" → ".join(result[key] for key in ("source", "target") if key in result)),
+        tag("div", *_verdicts(proof), class_="verdicts"),
+        *_remarks(result, forward),
+        ranks.picture(result["ranks"], result.get("layout")) if result["ranks"] else None,
+        charts.errors_by_layer(forward["modules"]) if forward and forward.get("modules") else None,
+        charts.expert_map(forward["experts"]) if forward and forward.get("experts") else None,
+        _costs(result) if command == "plan" else charts.throughput(result["stages"], result["seconds"]),
+    ]
+    head = Markup(f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">')
+    head = tag("head", head, tag("title", f"reshard {command}"), tag("style", style))
+    return "<!doctype html>\n" + tag("html", head, tag("body", join(body)), lang="en")
+
+
+def _subject(result: Result) -> str:
+    layout = f", {Layout(**result['layout'])}" if result.get("layout") and result["format"] != "hf" else ""
+    return f"{result['family']}, {result['format']}{layout}"
+
+
+def _verdicts(proof: Result) -> Iterator[Markup]:
+    yield _card("Cover", True, "Every tensor is whole and accounted for, from the headers.")
+    if not (found := proof.get("bytes")):
+        yield _card("Bytes", None, "Digests were not compared.")
+    elif found["ok"]:
+        yield _card("Bytes", True, f"The digests of {found['tensors']:,} tensors match.")
+    else:
+        yield _card("Bytes", False, f"{found['first_mismatch']['message']} ({found['mismatches']} in all).")
+    if not (found := proof.get("forward")):
+        yield _card("Forward", None, "The models were not run.")
+    else:
+        yield _card(
+            "Forward",
+            found["ok"],
+            "Both models compute the same." if found["ok"] else found["first_mismatch"]["message"],
+        )
+
+
+def _card(level: str, ok: bool | None, text: str) -> Markup:
+    verdict = {True: "passed", False: "failed", None: "not run"}[ok]
+    return tag(
+        "div",
+        tag("h2", f"{level}: {verdict}"),
+        tag("p", text),
+        class_=f"card {verdict.replace(' ', '-')}",
+        id=level.lower(),
+    )
+
+
+def _remarks(result: Result, forward: Result | None) -> Iterator[Markup]:
+    dropped = [f"Dropped: {rule} ({count})" for rule, count in result.get("dropped", {}).items()]
+    for title, lines in (
+        ("Warnings", result["warnings"] + dropped),
+        ("What ran", forward["summary"] if forward else []),
+    ):
+        if lines:
+            yield section(title, tag("ul", *(tag("li", line) for line in lines)))
+
+
+def _costs(plan: Result) -> Markup:
+    costs = {
+        "Parameters": count_text(plan["parameters"]),
+        "Read": size_text(plan["read_bytes"]),
+        "Written": size_text(plan["write_bytes"]),
+        "Files": f"{plan['files']:,}",
+        "Requests": f"{plan['requests']:,}",
+        "Memory a worker": f"{plan['peak_worker_bytes'] >> 20} MiB",
+    }
+    if projected := plan["projection"]:
+        costs[f"Projected on {projected['nodes']} nodes"] = duration_text(projected["seconds"])
+    return section("Costs", table(costs, [costs.values()]))
