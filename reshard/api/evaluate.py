@@ -36,7 +36,7 @@ def eval(
     """The checkpoint's token-weighted loss and perplexity on a file of text or JSON Lines."""
     check(options, EvalOptions)
     require_dtype(dtype)
-    require_forward()
+    require_forward(executor_name(options))
     checkpoint = open_source(ckpt, options)
     side = side_of(checkpoint)  # as saved: rank files are read at that layout, and cut again for the one asked for
     settings = Settings(layout_of(options) or side.layout, dp, dtype, sequence_length, batch_size)

@@ -1,29 +1,28 @@
 """The forward check, on local processes or on Ray. torch is imported by the ranks, never by the caller."""
 
 import contextlib
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
 from reshard.errors import InputError
 from reshard.forward import check
+from reshard.forward.device import require_frameworks
 from reshard.forward.group import Group
 from reshard.forward.local import LocalGroup
 from reshard.forward.request import Side
 
-NEEDED = {"torch": "torch", "transformers": "transformers", "megatron": "megatron-core"}
 
-
-def require_forward() -> None:
-    if missing := [package for module, package in NEEDED.items() if importlib.util.find_spec(module) is None]:
-        raise InputError(f"Running a model needs {', '.join(missing)}. Run `pip install 'reshard[verify]'`.")
+def require_forward(executor: str = "local") -> None:
+    """Raise if the frameworks are missing. On Ray only the ranks need them, and each looks when it starts."""
+    if executor != "ray":
+        require_frameworks()
 
 
 def check_forward(
     a: Side, b: Side, *, executor: str, dtype: str = "fp32", prompt: str | None = None, log: Callable[[str], None]
 ) -> dict[str, Any]:
     """Whether b computes what a does. A difference is a result; docs/forward-check.md lists the keys."""
-    require_forward()
+    require_forward(executor)
     check.require_dtype(dtype)
     with open_group(executor, log) as group:
         return check.check(group, a, b, dtype, prompt, log)

@@ -10,7 +10,7 @@ from reshard.errors import InputError
 from reshard.forward import compare, layers, sizing, tolerance
 from reshard.forward.group import Group
 from reshard.forward.outcome import Outcome, Ran
-from reshard.forward.records import Finding, Logits, Precision, Run
+from reshard.forward.records import EMBEDDING, Finding, Logits, Precision, Run
 from reshard.forward.request import Side
 from reshard.forward.session import Session
 
@@ -26,6 +26,8 @@ def check(
     runs = sizing.plan_check(a, capacity), sizing.plan_check(b, capacity)._replace(dtype=dtype)
     session = Session(group, max(run.ranks for run in runs), capacity.gpus > 0)
     outcome = Outcome(session.device, session.backend, dtype, session.first("prompt", (a, b), prompt))
+    if (window := a.megatron_args.get("window_size")) and len(outcome.prompt.ids) <= window[0] + 1:
+        outcome.unexercised.append(f"the sliding window of {window[0] + 1} tokens, which is longer than the prompt")
     checker = _Checker(session, (a, b), runs, outcome, log)
     with tempfile.TemporaryDirectory(prefix="reshard-forward-") as folder:
         ran = checker.compare_layers(layers.Tape(folder))
@@ -74,7 +76,7 @@ class _Checker:
                 )
                 out.problems.append(Finding(None, "architecture", None, message))
                 return False
-        every = range(-1, ours.outline.layers + 1)
+        every = range(EMBEDDING, ours.outline.layers + 1)
         errors = layers.replay(session, tape, every, False, self._progress("Target"))
         self._collect("target")
         noises = {}

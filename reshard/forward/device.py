@@ -3,10 +3,14 @@
 import importlib.util
 import logging
 import os
+import socket
 import warnings
 from typing import Any
 
+from reshard.errors import InputError
 from reshard.forward.group import failure
+
+FRAMEWORKS = {"torch": "torch", "transformers": "transformers", "megatron": "megatron-core"}
 
 
 class Host:
@@ -20,6 +24,7 @@ class Host:
         """The method's result, or the ReshardError for the driver to raise."""
         try:
             if self._rank is None:
+                require_frameworks()
                 prepare(self._gpu)
                 from reshard.forward.rank import Rank  # imports Megatron, which must follow prepare()
 
@@ -27,6 +32,12 @@ class Host:
             return getattr(self._rank, method)(*args)
         except Exception as error:
             return failure(self._number, error)
+
+
+def require_frameworks() -> None:
+    if missing := [package for module, package in FRAMEWORKS.items() if importlib.util.find_spec(module) is None]:
+        remedy = f"Run `pip install 'reshard[verify]'` on {socket.gethostname()}."
+        raise InputError(f"Running a model needs {', '.join(missing)}. {remedy}")
 
 
 def count_gpus() -> int:

@@ -47,3 +47,4 @@ def describe(path):
 torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 model.start(Layout(), datetime.timedelta(minutes=1))
 print(json.dumps([describe(path) for path in sys.argv[1:]]))
+torch.distributed.destroy_process_group()

@@ -8,9 +8,12 @@ from tests.forward.helpers import Limited, convert, edit, edit_rank, located, op
 from tests.support import golden, tiny
 
 pytestmark = pytest.mark.slow
+OTHER_KINDS = ("internvit", "nanotron", "seq_cls", "lora")
+LANGUAGE_MODELS = [name for name in golden.NAMES if not any(kind in name for kind in OTHER_KINDS)]
+WITH_MTP = ("peer_swift_deepseek_v3_mtp_ep2", "te_deepseek_v3_tp2pp2ep2")
 
 
-@pytest.mark.parametrize("name", golden.NAMES)
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
 def test_each_matches_its_twin(name, run, tmp_path):
     root = golden.unpack(name, tmp_path)
     result = run(
@@ -20,9 +23,6 @@ def test_each_matches_its_twin(name, run, tmp_path):
     assert result["whole_model"]["all"]["max_error"] < 1e-4
     assert json.loads(json.dumps(result, allow_nan=False)) == result
     assert any("MTP" in note for note in result["unexercised"]) == (name in WITH_MTP)
-
-
-WITH_MTP = ("peer_swift_deepseek_v3_mtp_ep2", "te_deepseek_v3_tp2pp2ep2")
 
 
 def test_megatron_against_megatron_at_another_layout(run, tmp_path):
@@ -65,3 +65,18 @@ def test_small_hardware_runs_a_smaller_layout_and_says_so(name, form, ranks, run
     result = run(root / "hf", open_side(root / form, like=root / "hf"), on=Limited(group, cpus=ranks / 8))
     assert (located(result), result["world_size"]) == (None, ranks)
     assert f"as {result['target']['asked']} is too large" in result["summary"][1]
+
+
+@pytest.mark.parametrize(
+    "placement",
+    [
+        {"pp": 2, "pipeline_layout": "Et|tt|t|L"},
+        {"pp": 2, "first_stage_layers": 1},
+        {"pp": 3, "count_embedding": True, "count_loss": True},
+    ],
+)
+def test_uneven_pipelines(placement, run, group, tmp_path):
+    source = tiny.save(tmp_path / "hf", "qwen2", num_hidden_layers=4)
+    target = convert(source, tmp_path / "out", "megatron-legacy", **placement)
+    results = run(source, target), run(source, target, on=Limited(group, cpus=1 / 8))
+    assert [(located(result), result["world_size"]) for result in results] == [(None, placement["pp"]), (None, 1)]

@@ -55,3 +55,10 @@ def test_the_logit_figures_match_torchs():
     kl = torch.nn.functional.kl_div(got.log_softmax(1), want.log_softmax(1), log_target=True, reduction="batchmean")
     expected = [(got - want).abs().mean(), (got - want).abs().max(), kl, (got.argmax(1) == want.argmax(1)).sum() / 50]
     np.testing.assert_allclose([figures[name] for name in ("mean_error", "max_error", "kl", "top1")], expected, 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("window", "listed"), [(6, False), (64, True)])
+def test_a_window_that_the_prompt_does_not_fill_is_listed(window, listed, run, tmp_path):
+    model = tiny.save(tmp_path / "hf", "mistral", sliding_window=window)
+    assert bool(run(model, model, whole=False)["unexercised"]) == listed

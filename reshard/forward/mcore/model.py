@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import itertools
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -12,7 +13,9 @@ from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from reshard.errors import InputError
 from reshard.forward.request import Side
@@ -65,6 +68,21 @@ def build(side: Side, layout: Layout, dtype: Any, engine: bool = False, grouped:
         raise InputError(f"Megatron refuses this model at {layout}: {error}. Choose another layout.") from error
 
 
+def placement(side: Side) -> dict[int, tuple[int, int, int]]:
+    """Where Megatron puts each layer at the side's own layout: its pipeline rank, its chunk and its number there."""
+    layout = side.layout
+    places: dict[int, tuple[int, int, int]] = {}
+    config = _config(side.megatron_args, layout, torch.float32, False, False)
+    for vpp, pp in itertools.product(range(layout.vpp), range(layout.pp)):
+        stage = {"vp_stage": vpp if layout.vpp > 1 else None, "pp_rank": pp}
+        if given := config.pipeline_model_parallel_layout:  # 0.16 gives its offsets for the calling rank only
+            first, count = len(places), given.get_num_layers_to_build(**stage)
+        else:
+            first, count = get_transformer_layer_offset(config, **stage), get_num_layers_to_build(config, **stage)
+        places |= {first + number: (pp, vpp, number) for number in range(count)}
+    return places
+
+
 def weights(chunk: Any) -> dict[str, Any]:
     return {name: value for name, value in chunk.state_dict().items() if not name.endswith("_extra_state")}
 
@@ -90,14 +108,14 @@ def _config(args: Mapping[str, Any], layout: Layout, dtype: Any, engine: bool, g
         fields.pop("num_query_groups", None)
     if "window_size" in fields:
         fields["window_size"] = tuple(fields["window_size"])
-    placement = layout.pipeline_layout and "|".join(expand(layout.pipeline_layout)).replace("m", "")
+    stages = layout.pipeline_layout and "|".join(expand(layout.pipeline_layout)).replace("m", "")
     fields |= _RUN | _sizes(layout)
     fields |= {
         "num_layers_in_first_pipeline_stage": layout.first_stage_layers if layout.pp > 1 else None,
         "num_layers_in_last_pipeline_stage": layout.last_stage_layers if layout.pp > 1 else None,
         "account_for_embedding_in_pipeline_split": layout.count_embedding,
         "account_for_loss_in_pipeline_split": layout.count_loss,
-        "pipeline_model_parallel_layout": placement,
+        "pipeline_model_parallel_layout": stages,
         "gated_linear_unit": bool(args.get("swiglu") or args.get("quick_geglu")),
         "activation_func": quick_gelu if args.get("quick_geglu") else torch.nn.functional.silu,
         "params_dtype": dtype,
@@ -142,9 +160,9 @@ def _chunk(side: Side, config: Any, stage: int | None, engine: bool) -> Any:
         dtype = torch.float32 if name.endswith("expert_bias") else config.params_dtype
         place(chunk, name, torch.empty(tensor.shape, dtype=dtype, device="meta"))
     _apply_multipliers(chunk, side.config)
-    if (eps := args.get("attention_latent_norm_epsilon")) and not engine:
+    if eps := args.get("attention_latent_norm_epsilon"):  # older releases lack the setting
         for name, module in chunk.named_modules():
-            if name.endswith(("q_layernorm", "kv_layernorm")) and not hasattr(config, "attention_latent_norm_epsilon"):
+            if name.endswith(("q_layernorm", "kv_layernorm", "_up_proj")) and hasattr(module, "eps"):
                 module.eps = eps
     return chunk.eval()
 

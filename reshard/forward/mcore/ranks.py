@@ -13,6 +13,7 @@ from megatron.core import parallel_state as mpu
 from reshard.containers import torchzip, unpickle
 from reshard.containers.blob import Blob
 from reshard.errors import InputError, some
+from reshard.forward.mcore.model import placement
 from reshard.forward.mcore.source import HEAD, TABLE, Complain, Source, Weight, spellings
 from reshard.forward.records import Finding, Survey
 from reshard.forward.request import Side
@@ -46,13 +47,13 @@ class RankSource(Source):
         self._files = list_files(side.store)
         self._opened: dict[str, dict[str, Blob | None]] = {}
         self._parts: dict[str, list[list[Part]]] = {}
-        saved, args = self._saved, side.megatron_args
+        saved = self._saved
         self._same = layout == saved
         self._seats = [Seat(r % saved.tp, r // saved.etp % saved.ep, r % saved.etp) for r in range(saved.stage_ranks)]
         if self._same:
             own = mpu.get_tensor_model_parallel_rank(), mpu.get_expert_model_parallel_rank()
             self._seats = [Seat(*own, mpu.get_expert_tensor_parallel_rank())]
-        self._stages = saved.stages(args["num_layers"], args.get("mtp_num_layers") or 0)
+        self._places = placement(side)
         self._first = self._open(self._path(Seat(0, 0, 0), 0))
         self.precision = precision_of((blob.dtype, blob.shape) for blob in self._first.values() if blob)
 
@@ -153,18 +154,15 @@ class RankSource(Source):
 
     def _candidates(self, weight: Weight) -> list[tuple[int, str, list[str]]]:
         """For each file that should hold some of the weight: which shard, the file, and the names to try."""
-        args, stages, name = self._side.megatron_args, self._stages, weight.name
+        args = self._side.megatron_args
         if weight.layer is not None:
-            stage = next(stage for stage in stages if weight.layer in stage.layers)
-            pp, vpp, local = stage.pp, stage.vpp, weight.layer - stage.layers.start
-            if self._same:  # then Megatron's own numbering decides
-                pp, vpp, local = mpu.get_pipeline_model_parallel_rank(), weight.chunk, int(name.split(".")[2])
-            prefix = f"{self._chunk(vpp)}decoder.layers.{local}."
+            pp, vpp, number = self._places[weight.layer]
+            prefix = f"{self._chunk(vpp)}decoder.layers.{number}."
         else:
-            stage = stages[0] if name == TABLE else stages[-1]
-            if args.get("mtp_num_layers") and "final_layernorm" in name:  # it then follows the last layer
-                stage = next(stage for stage in reversed(stages) if stage.layers)
-            pp, prefix = stage.pp, self._chunk(stage.vpp)
+            pp, vpp = (0, 0) if weight.name == TABLE else (self._saved.pp - 1, self._saved.vpp - 1)
+            if args.get("mtp_num_layers") and "final_layernorm" in weight.name:  # it then follows the last layer
+                pp, vpp, _ = self._places[args["num_layers"] - 1]
+            prefix = self._chunk(vpp)
         if weight.expert is None:
             names = spellings(prefix + weight.leaf)
             return [(seat.tp, self._path(seat, pp), names) for seat in self._seats] + self._tied_copies(weight)
@@ -181,9 +179,8 @@ class RankSource(Source):
             return []
         if self._side.megatron_args["untie_embeddings_and_output_weights"]:
             return []
-        last = self._stages[-1]
-        names = [self._chunk(last.vpp) + name for name in (HEAD, TABLE)]
-        return [(seat.tp, self._path(seat, last.pp), names) for seat in self._seats]
+        names = [self._chunk(self._saved.vpp - 1) + name for name in (HEAD, TABLE)]
+        return [(seat.tp, self._path(seat, self._saved.pp - 1), names) for seat in self._seats]
 
     def _find(self, path: str, names: list[str], weight: Weight) -> Part | None:
         stored = self._open(path)
