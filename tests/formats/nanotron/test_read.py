@@ -61,6 +61,7 @@ FAULTS = {
     "layers without RoPE": (config(no_rope_layer=2), "no_rope_layer"),
     "another model": (config(is_qwen2_config=False, is_starcoder2_config=True), "is_starcoder2_config"),
     "a word for a flag": (config(rope_interleaved="false"), "sets rope_interleaved to 'false'"),
+    "no shared expert": (config(moe_config={"num_experts": 4, "top_k": 2, "moe_intermediate_size": 8}), "No family"),
     "no width": (config(without=["hidden_size"]), "lacks hidden_size"),
     "fewer layers": (config(num_hidden_layers=3), "holds 'model.decoder.3"),
     "no biases": (config(attention_bias=False), "qkv_proj.bias"),

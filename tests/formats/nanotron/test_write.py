@@ -85,6 +85,7 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
         ("llama", {"mlp_bias": True}, "no biases in the MLP"),
         ("llama", {"hidden_act": "xielu"}, "lacks the activation 'xielu'"),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 2}, "on every layer or on none"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"], "num_labels": 3}, "no classifier head"),
         ("qwen3", {}, "no norm on queries and keys"),
         ("qwen2_moe", EXPERTS | {"norm_topk_prob": True}, "never renormalises"),
         ("mixtral", EXPERTS, "never renormalises"),
