@@ -49,7 +49,7 @@ def run_job(
     """`options` are the user's choices that decide the bytes. The executor is closed before this returns."""
     identity = json.loads(json.dumps(manifest.identity(plan, options)))  # as it will be read back
     run = _Run(plan, target, identity, start, progress, verify)
-    with stoppable(progress.note):
+    with stoppable((plan.source.store, target), progress.note):
         found = Found.at(target)
         if found.manifest and found.records(identity):
             if found.job is None and not overwrite and not found.lacking(plan):

@@ -87,8 +87,12 @@ class Ledger:
             try:
                 claim.check()
             except SupersededError:
-                if not claim.exists():  # nobody is left to remove it
+                if not claim.exists():  # the successor has finished, so nobody else will remove these
                     claim.target.delete(path)
+                    for entry in entries:
+                        for file, upload in entry.get("uploads", {}).items():
+                            if upload:
+                                claim.target.abort(file, upload)
                 raise
 
     @contextlib.contextmanager

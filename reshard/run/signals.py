@@ -1,25 +1,34 @@
-"""Let SIGTERM unwind a job as Ctrl-C does, so that its receipts are saved."""
+"""Let Ctrl-C and SIGTERM unwind a job promptly, with its receipts saved."""
 
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+
+from reshard.run.ledger import LAST_SAVE_SECONDS
+from reshard.storage import Store
 
 
 @contextlib.contextmanager
-def stoppable(say: Callable[[str], None]) -> Iterator[None]:
-    def stop(number: int, frame: object) -> None:
-        raise SystemExit(128 + number)
+def stoppable(stores: Sequence[Store], say: Callable[[str], None]) -> Iterator[None]:
+    """SIGTERM becomes SystemExit. A program that has its own handler for either signal keeps it."""
+    with contextlib.ExitStack() as undo:
+        # Unwinding joins threads, which may be waiting for a store that does not answer.
+        impatience = threading.Timer(LAST_SAVE_SECONDS, lambda: [undo.enter_context(s.stopping()) for s in stores])
+        impatience.daemon = True
 
-    # A program that has its own handler keeps it.
-    ours = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    if ours:
-        signal.signal(signal.SIGTERM, stop)
-    try:
-        yield
-    except (KeyboardInterrupt, SystemExit):
-        say("Stopped. Run the same command again to continue, or `reshard clean` to give up.")
-        raise
-    finally:
-        if ours:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        def stop(number: int, frame: object) -> None:
+            if impatience.ident is None:
+                impatience.start()
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+        for number, default in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)):
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) == default:
+                undo.callback(signal.signal, number, signal.signal(number, stop))
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            say("Stopped. Run the same command again to continue, or `reshard clean` to give up.")
+            raise
+        finally:
+            impatience.cancel()

@@ -10,6 +10,8 @@ from typing import Any
 import aiohttp
 import botocore.exceptions as boto
 import s3fs
+from aiobotocore.session import AioSession
+from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 
 from reshard.errors import InputError, StorageError
@@ -18,6 +20,7 @@ from reshard.storage.retry import Patience, TransientError
 
 Reply = dict[str, Any]
 SLICE = 1 << 20
+MODELS = create_loader()  # shared, since parsing the description of S3 is most of the cost of a client
 _CONFIG = {
     # Signing a body means a SHA-256 of it, which costs more than the rest of a conversion. We send a CRC instead.
     "s3": {"payload_signing_enabled": False},
@@ -69,7 +72,11 @@ class S3Client:
         """The reply. Its body fills `into`, or else comes back as bytes. `doing` completes "Cannot ..."."""
 
         def attempt() -> Reply:
-            filesystem = self._filesystem()
+            try:
+                filesystem = self._filesystem()
+            except (TypeError, ValueError, KeyError, boto.BotoCoreError) as error:
+                text = redact(str(error), self._options)
+                raise InputError(f"Cannot {doing}: {text}. Check the storage options.") from None
             request = asyncio.run_coroutine_threadsafe(self._request(filesystem, method, fields, into), filesystem.loop)
             try:
                 while not self._patience.stopped.is_set():
@@ -88,8 +95,12 @@ class S3Client:
     def _filesystem(self) -> Any:
         with self._lock:
             if self._live is None:
-                self._live = s3fs.S3FileSystem(**self._options, skip_instance_cache=True)
-                self._live.retries = 1
+                filesystem = s3fs.S3FileSystem(**self._options, skip_instance_cache=True)
+                filesystem.retries = 1
+                if filesystem.session is None:
+                    filesystem.session = AioSession(**filesystem.kwargs)
+                    filesystem.session.register_component("data_loader", MODELS)
+                self._live = filesystem
             return self._live
 
     async def _request(self, filesystem: Any, method: str, fields: Reply, into: memoryview | None) -> Reply:

@@ -70,11 +70,11 @@ class Bucket:
             (u["Key"], u["UploadId"]) for u in self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", ())
         ]
 
-    def empty(self):
+    def empty(self, prefix=""):
         for key, upload in self.open_uploads():
             self.client.abort_multipart_upload(Bucket=self.name, Key=key, UploadId=upload)
-        for key in self.names():
-            self.client.delete_object(Bucket=self.name, Key=key)
+        for name in self.names(prefix):
+            self.client.delete_object(Bucket=self.name, Key=f"{prefix}/{name}".lstrip("/"))
 
 
 @contextlib.contextmanager

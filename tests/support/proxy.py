@@ -42,7 +42,10 @@ class Request:
 
 
 class FaultProxy(ThreadingHTTPServer):
-    """`rule(request)` names the fault for each request, or None. `after(request)` runs once the store has acted."""
+    """`rule(request)` gives a fault's name, an Event to hold the request for, or None.
+
+    `after(request)` runs once the store has acted, before the client hears of it.
+    """
 
     request_queue_size = 128
 
@@ -110,8 +113,10 @@ class _Handler(BaseHTTPRequestHandler):
             fault = proxy.rule(request)
             if fault == "flipped" and not (body and self.command == "PUT"):
                 fault = None
-            if fault:
+            if isinstance(fault, str):
                 proxy.injected[fault] += 1
+        if isinstance(fault, threading.Event):
+            fault.wait()
         if fault in REPLIES:
             status, code = REPLIES[fault]
             text = f"<Error><Code>{code}</Code><Message>Injected.</Message></Error>" if code else "Bad gateway"

@@ -1,0 +1,34 @@
+"""S3's limits hold by plan, from a few megabytes to a single file of 200 GB. The sources are sparse."""
+
+from collections import defaultdict
+
+import pytest
+
+from reshard.api import planning
+from reshard.api.sources import open_source
+from reshard.planner.budget import Budget
+from tests.support import plain_model
+
+MIB = 1 << 20
+
+
+@pytest.mark.parametrize("equal_parts", [False, True])
+@pytest.mark.parametrize(("to", "options"), [("hf", {"max_shard_size": "1TB"}), ("megatron-legacy", {"tp": 4})])
+@pytest.mark.parametrize(
+    ("hidden", "ffn", "layers", "memory"), [(256, 4100, 5, 128), (1024, 8192, 9, 128), (8192, 131072, 30, 1024)]
+)
+def test_parts_are_within_the_limits(hidden, ffn, layers, memory, to, options, equal_parts, tmp_path):
+    source = open_source(plain_model.save(tmp_path, hidden, ffn, layers, filled=1), {})
+    budget = Budget(memory * MIB, equal_parts)
+    plan = planning.plan_for(source, to, planning.writing_of(to, options, budget), options, budget)
+    files = defaultdict(dict)
+    for output in (output for unit in plan.units for output in unit.outputs):
+        for place in output.places:
+            files[place.path][place.part] = output.size
+    for parts in files.values():
+        *most, last = (size for _, size in sorted(parts.items()))
+        assert list(parts) == [0] or sorted(parts) == list(range(1, len(parts) + 1))
+        assert len(parts) <= 10_000
+        assert all(5 * MIB <= size <= 5 << 30 for size in most)
+        assert last <= 5 << 30
+        assert not (equal_parts and most) or (len(set(most)) == 1 and last <= most[0])

@@ -1,0 +1,304 @@
+"""The journal's rules, on a local disk, with jobs stopped or overtaken at chosen points."""
+
+import contextlib
+import errno
+import itertools
+import json
+import os
+import shutil
+
+import pytest
+
+import reshard
+from reshard.errors import InputError, MismatchError, StorageError
+from reshard.run import admission, readback
+from reshard.run.journal import Claim
+from reshard.storage.local import LocalStore
+from tests.support import plain_model
+from tests.support.trials import digests, is_entry_point
+
+OPTIONS = {"to": "megatron-legacy", "tp": 2, "memory_per_worker": "16MiB", "executor": "local", "workers": 1}
+SIZES = {"hidden": 128, "ffn": 2048, "layers": 4}
+
+
+class Job:
+    def __init__(self, folder):
+        self.source, self.target = plain_model.save(folder / "source", **SIZES), folder / "out"
+        reshard.convert(self.source, folder / "reference", **OPTIONS)
+        self.reference = digests(folder / "reference")
+
+    def run(self, **changes):
+        return reshard.convert(self.source, self.target, **OPTIONS | changes)
+
+    def interrupt(self, parts=6, **changes):
+        """Run until the disk fills up."""
+        real, calls = LocalStore.write_part, itertools.count()
+
+        def write_part(store, *arguments):
+            if next(calls) >= parts:
+                raise StorageError("Full.")
+            return real(store, *arguments)
+
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(StorageError, match="Full"):
+            patch.setattr(LocalStore, "write_part", write_part)
+            self.run(**changes)
+
+    def finishes(self, **changes):
+        result = self.run(**changes)
+        assert digests(self.target) == self.reference
+        return result
+
+    def looks_finished(self):
+        return any(map(is_entry_point, digests(self.target)))
+
+    def journal(self, pattern):
+        return sorted((self.target / ".reshard").glob(pattern))
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Job(tmp_path)
+
+
+@contextlib.contextmanager
+def once_before(owner, name, action):
+    real, actions = getattr(owner, name), [action]
+
+    def hooked(*arguments, **named):
+        if actions:
+            actions.pop()()
+        return real(*arguments, **named)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, hooked)
+        yield
+    assert not actions
+
+
+def fail():
+    raise StorageError("Died.")
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_rerun_does_only_what_is_left_and_then_nothing(job, overwrite):
+    job.interrupt()
+    assert not job.looks_finished()
+    second, third = job.finishes(workers=3, overwrite=overwrite), job.finishes()
+    assert second.resumed_bytes > 1 << 20
+    assert second.read_bytes < (job.source / "model.safetensors").stat().st_size - (1 << 20)
+    assert (third.read_bytes, third.write_bytes, third.resumed_bytes) == (
+        0,
+        0,
+        second.resumed_bytes + second.write_bytes,
+    )
+
+
+def test_work_done_without_digests_is_kept_and_still_checked(job):
+    job.interrupt(verify="none")
+    result = job.finishes()
+    assert result.resumed_bytes > 0
+    assert result.verify["ok"]
+
+
+def test_what_changed_is_named_and_nothing_is_touched(job, tmp_path):
+    job.interrupt()
+    before = digests(job.target)
+    with pytest.raises(InputError, match="--tp has changed from 2 to 4"):
+        job.run(tp=4)
+    with pytest.raises(InputError, match=r"the source has changed from .* to .*copy"):
+        reshard.convert(shutil.copytree(job.source, tmp_path / "copy"), job.target, **OPTIONS)
+    (job.source / "tokenizer.json").write_text("[]")
+    with pytest.raises(InputError, match=r"tokenizer\.json' would be different"):
+        job.run()
+    plain_model.save(job.source, **SIZES, seed=1)
+    with pytest.raises(InputError, match=r"the source's 'model\.safetensors' has changed"):
+        job.run()
+    assert digests(job.target) == before
+
+
+def test_receipts_of_another_plan_are_not_believed(job, monkeypatch):
+    job.interrupt()
+    monkeypatch.setattr("reshard.run.transfer.__version__", "0.0.1")
+    with pytest.raises(InputError, match="version has changed"):
+        job.run()
+
+
+def test_overwrite_removes_an_unfinished_conversion_and_no_more(job):
+    job.interrupt(tp=4)
+    (job.target / "notes.txt").write_text("mine")
+    job.run(overwrite=True)
+    assert (job.target / "notes.txt").read_text() == "mine"
+    assert {name: value for name, value in digests(job.target).items() if name != "notes.txt"} == job.reference
+
+
+@pytest.mark.parametrize(("owner", "name"), [(LocalStore, "begin"), (readback, "read_back")])
+def test_a_source_overwritten_in_mid_job_stops_it(job, owner, name):
+    def overwrite():
+        plain_model.save(job.source, **SIZES, seed=1)
+
+    with once_before(owner, name, overwrite), pytest.raises(InputError, match="changed while it was being read"):
+        job.run()
+    assert not job.looks_finished()
+
+
+def test_a_lost_upload_costs_only_its_own_file(job):
+    with once_before(readback, "read_back", fail), pytest.raises(StorageError):
+        job.run()
+    first, second = sorted(job.target.rglob("*.pt"))
+    first.unlink()
+    assert job.finishes().resumed_bytes == second.stat().st_size
+
+
+def test_an_upload_lost_in_mid_job_is_redone_by_the_next(job):
+    def lose():
+        next(job.target.rglob("*.reshard-draft")).unlink()
+
+    with once_before(LocalStore, "write_part", lose), pytest.raises(StorageError, match="Run the same command"):
+        job.run()
+    job.finishes()
+
+
+def test_bytes_damaged_between_runs_are_caught_and_then_written_again(job):
+    with once_before(readback, "read_back", fail), pytest.raises(StorageError):
+        job.run()
+    with next(job.target.rglob("*.pt")).open("r+b") as file:
+        file.seek(1 << 20)
+        file.write(bytes(4096))
+    with pytest.raises(MismatchError):
+        job.run()
+    assert not job.looks_finished()
+    assert job.finishes().resumed_bytes == 0
+
+
+def test_a_finished_target_that_was_cut_short_is_not_a_success(job):
+    job.run()
+    os.truncate(next(job.target.rglob("*.pt")), 100)
+    with pytest.raises(InputError, match=r"model_optim_rng\.pt' has been removed or changed"):
+        job.run()
+    job.finishes(overwrite=True)
+
+
+def test_a_damaged_log_is_not_believed(job):
+    job.interrupt()
+    for log in job.journal("log-*")[1:]:
+        log.write_text(log.read_text().replace('"unit":1', '"unit":7').replace('"unit":0', '"unit":6'))
+    job.finishes()
+
+
+@pytest.mark.parametrize(
+    ("change", "says"),
+    [
+        ({"format_version": 99}, "Upgrade reshard"),
+        ({"files": None}, "is damaged"),
+        ({"files": ["../precious"]}, "outside the checkpoint"),
+        ({"multipart": ["/precious"]}, "outside the checkpoint"),
+        ({"files": ["link/precious"], "identity": {}}, "behind a link"),
+    ],
+)
+def test_a_claim_is_only_text(job, tmp_path, change, says):
+    job.interrupt()
+    (outside := tmp_path / "outside").mkdir()
+    (job.target / "link").symlink_to(outside)
+    for folder in (tmp_path, outside):
+        (folder / "precious").write_text("mine")
+    [claim] = job.journal("claim-*")
+    claim.write_text(json.dumps(json.loads(claim.read_text()) | change))
+    for command in (lambda: job.run(overwrite=True), lambda: reshard.clean(job.target)):
+        with pytest.raises(InputError, match=says):
+            command()
+    assert (tmp_path / "precious").exists()
+    assert (outside / "precious").exists()
+
+
+def test_of_two_jobs_that_start_together_one_stops(job):
+    with once_before(admission.Found, "claim", job.interrupt), pytest.raises(StorageError, match="Another job"):
+        job.run(tp=4)
+    assert job.finishes().resumed_bytes > 0
+
+
+def test_a_job_that_was_slow_to_claim_leaves_a_finished_target_alone(job):
+    with once_before(admission.Found, "claim", job.run), pytest.raises(StorageError, match="Another job"):
+        job.run(tp=4)
+    assert digests(job.target) == job.reference
+
+
+@pytest.mark.parametrize("point", [(LocalStore, "begin"), (readback, "read_back"), (Claim, "amend")])
+def test_a_superseded_job_cannot_publish(job, point):
+    with once_before(*point, lambda: job.interrupt(overwrite=True)), pytest.raises(StorageError, match="Another job"):
+        job.run(tp=4)
+    assert not job.looks_finished()
+    job.finishes()
+
+
+@pytest.mark.parametrize("point", [(LocalStore, "begin"), (LocalStore, "finish"), (Claim, "amend")])
+def test_a_job_that_wakes_after_its_successor_finished_changes_nothing(job, point):
+    with once_before(*point, lambda: job.run(overwrite=True)), pytest.raises(StorageError, match="Another job"):
+        job.run(tp=4)
+    assert digests(job.target) == job.reference
+
+
+def test_a_takeover_between_the_last_check_and_the_seal_wins(job):
+    def race():
+        with once_before(LocalStore, "create", lambda: job.interrupt(overwrite=True)):
+            yield
+
+    racing = race()
+    with once_before(Claim, "amend", lambda: next(racing)), pytest.raises(StorageError, match="Another job"):
+        job.run(tp=4)
+    racing.close()
+    assert not job.looks_finished()
+
+
+def test_clean_removes_what_was_recorded_and_stops_the_job(job):
+    def clean():
+        (job.target / "iter_0000001/notes.txt").write_text("mine")
+        assert reshard.clean(job.target).removed_files == 4
+
+    with once_before(readback, "read_back", clean), pytest.raises(StorageError, match="cleaned"):
+        job.run()
+    assert list(digests(job.target)) == ["iter_0000001/notes.txt"]
+    with pytest.raises(InputError, match="no unfinished conversion"):
+        reshard.clean(job.target)
+
+
+def test_clean_never_removes_a_published_checkpoint(job):
+    with once_before(Claim, "release", fail), pytest.raises(StorageError):
+        job.run()
+    assert reshard.clean(job.target).removed_files == 0
+    with pytest.raises(InputError, match="finished checkpoint"):
+        reshard.clean(job.target)
+    assert digests(job.target) == job.reference
+
+
+def test_a_full_disk_names_the_side_and_the_path(job, monkeypatch):
+    def pwrite(file, data, offset):
+        if len(data) > 100_000:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return real(file, data, offset)
+
+    real = os.pwrite
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwrite", pwrite)
+        with pytest.raises(StorageError, match=r"the target .*model_optim_rng\.pt: No space left on device\. Free"):
+            job.run()
+    job.finishes()
+
+
+def test_every_file_and_its_folder_is_synced_before_the_tracker_appears(job, monkeypatch):
+    dirty, checked = set(), []
+
+    def spy(name, note):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *arguments: (note(*arguments), real(*arguments))[1])
+
+    def renaming(old, new):
+        if is_entry_point(os.path.relpath(new, job.target)):
+            checked.append(set(dirty))
+        dirty.add(os.stat(os.path.dirname(new)).st_ino)
+
+    spy("pwrite", lambda file, *_: dirty.add(os.fstat(file).st_ino))
+    spy("replace", renaming)
+    for name in ("fsync", "fdatasync"):
+        spy(name, lambda file: dirty.discard(os.fstat(file).st_ino))
+    job.run()
+    assert checked == [set()]
