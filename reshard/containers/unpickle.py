@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from reshard.containers import pickle_limits
 from reshard.containers.blob import whole_numbers
 from reshard.dtypes import FROM_STORAGE, FROM_TORCH
 from reshard.errors import InputError
@@ -58,7 +59,8 @@ def loads(data: bytes | bytearray | memoryview, name: str) -> Any:
     collecting = gc.isenabled()
     gc.disable()  # a large index loads four times as fast
     try:
-        return _Reader(io.BytesIO(data)).load()
+        pickle_limits.check(whole := bytes(data))
+        return _Reader(io.BytesIO(whole)).load()
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise InputError(f"{name} holds a damaged pickle ({type(error).__name__}). Copy the file again.") from error
     finally:

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from reshard.formats.target import Array, Block, Directory, OutFile
@@ -20,12 +20,15 @@ class Segment(NamedTuple):
     spans: list[tuple[Block, int, int]]  # each block that it touches, from which byte to which
 
 
-def cut(file: OutFile, budget: Budget, fan_out: int) -> list[Segment]:
+def cut(file: OutFile, budget: Budget, fan_out: Mapping[object, int]) -> list[Segment]:
+    """`fan_out` is how many different sections each group has: a unit must hold a part of each."""
     blocks = [block for section in file.sections for block in section.blocks]
     starts = [0, *itertools.accumulate(map(len, blocks))]
     size = starts[-1]
     # Snapping to an array's edge can halve a part.
-    part = max(budget.outputs // fan_out, budget.min_part + ALIGNMENT, 2 * size // (MAX_PARTS - 100))
+    least = max(budget.min_part + ALIGNMENT, 2 * size // (MAX_PARTS - 100))
+    parts = {section.group: max(budget.outputs // fan_out[section.group], least) for section in file.sections}
+    part = min(parts.values())
     ends = list(itertools.accumulate(len(section.blocks) for section in file.sections))
     runs = [(section.group, starts[end]) for section, end in zip(file.sections, ends, strict=True)]
     tail = len(blocks[-1]) if isinstance(blocks[-1], Directory) else 0
@@ -36,7 +39,7 @@ def cut(file: OutFile, budget: Budget, fan_out: int) -> list[Segment]:
     else:
         places = []
         for group, start, stop in _merged(runs[:-1] if tail else runs, budget.min_part):
-            edges = _edges(blocks, starts, start, stop, part, budget.min_part)
+            edges = _edges(blocks, starts, start, stop, parts[group], budget.min_part)
             places += [((group, k), a, b) for k, (a, b) in enumerate(itertools.pairwise(edges))]
         if tail:
             places.append(((runs[-1][0], -1), size - tail, size))

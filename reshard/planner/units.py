@@ -1,5 +1,6 @@
 """Units: the parts of target files that draw on the same source rows, so that those are read once."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -81,11 +82,10 @@ class Unit(NamedTuple):
         return reads.schedule(wants, self.stored, budget.reads)
 
 
-def make_units(
-    files: list[OutFile], fan_out: int, recipes: Recipes, stored: Mapping[str, Stored], budget: Budget
-) -> list[Unit]:
+def make_units(files: list[OutFile], recipes: Recipes, stored: Mapping[str, Stored], budget: Budget) -> list[Unit]:
     """The units in a fixed order, closing ones last. They do not depend on the number of workers."""
     gatherer = _Gatherer()
+    fan_out = Counter(group for group, _ in {(s.group, id(s.blocks)) for file in files for s in file.sections})
     for file in files:
         gatherer.add(file.path, cuts.cut(file, budget, fan_out))
     units = []

@@ -60,9 +60,7 @@ def expert_map(experts: Record) -> Markup:
             marks.append(tag("rect", title, x=round(MARGIN + expert * width, 1), y=y, **size, **shade))
     return section(
         "Error by layer and expert",
-        note(
-            f"{experts['exercised']} of {experts['total']} experts ran. Darker is nearer the tolerance, and red is above it."
-        ),
+        note(f"{experts['exercised']} of {experts['total']} experts ran. Darker is nearer the tolerance; red is over."),
         tag("svg", *marks, viewBox=f"0 0 {WIDTH} {20 + len(experts['layers']) * height}", id="experts"),
     )
 

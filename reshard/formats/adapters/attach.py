@@ -53,7 +53,7 @@ def _untie(merged: Checkpoint) -> None:
     """An adapter on one of two tied tables leaves the other as it was, so they are tied no longer."""
     embed = merged.tensors["embed"]
     merged.tensors["head"] = embed._replace(parts=[Part(blob, p._replace(tensor="head")) for blob, p in embed.parts])
-    config = dict(merged.model.config, tie_word_embeddings=False)
+    config = merged.model.config | {"tie_word_embeddings": False}
     for key in ("text_config", "llm_config"):
         if isinstance(config.get(key), dict):
             config[key] = config[key] | {"tie_word_embeddings": False}

@@ -1,0 +1,98 @@
+"""The container formats against the real libraries, and against damage."""
+
+import contextlib
+import io
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import reshard
+from reshard.containers import elements, pickler, torchzip, unpickle
+from reshard.errors import InputError
+from reshard.storage import open_store
+from tests.support import golden
+
+
+def ours(path):
+    store = open_store(path.parent)
+    archive = torchzip.read_archive(store, path.name, store.files()[path.name])
+    return store, {key: archive.blob(tensor) for key, tensor in archive.value.items()}
+
+
+@pytest.mark.parametrize("rezipped", [False, True])
+def test_views_are_read_as_torch_reads_them(tmp_path, monkeypatch, rezipped):
+    monkeypatch.setattr(elements, "SLAB", 64)
+    base = torch.arange(2 * 6 * 10, dtype=torch.int32).view(2, 6, 10)
+    views = {"whole": base, "slice": base[1, 2:5], "columns": base[:, :, 3:7], "turned": base.permute(2, 0, 1)}
+    views |= {"repeated": base[0, :1].expand(4, 10), "parameter": torch.nn.Parameter(base[0].T, requires_grad=False)}
+    torch.save(views, tmp_path / "a.pt")
+    if rezipped:  # no alignment, so payloads must be found from their own headers
+        source = zipfile.ZipFile(io.BytesIO((tmp_path / "a.pt").read_bytes()))
+        with zipfile.ZipFile(tmp_path / "a.pt", "w") as target:
+            for name in source.namelist():
+                target.writestr(name, source.read(name))
+    store, blobs = ours(tmp_path / "a.pt")
+    for key, view in views.items():
+        assert np.array_equal(elements.read_elements(store, blobs[key]), view.reshape(-1))
+        assert np.array_equal(elements.read_elements(store, blobs[key], 7, 23), view.reshape(-1)[7:23])
+
+
+def test_a_compressed_zip_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.pt", "w", zipfile.ZIP_DEFLATED) as target:
+        target.writestr("a/data.pkl", pickle.dumps({}))
+    with pytest.raises(InputError, match="compressed"):
+        ours(tmp_path / "a.pt")
+
+
+def test_our_pickles_load_in_python():
+    value = {"a": [1, -(2**40), 2**70, 0.5, None, True, "é\ud800"], "b": ((), ("a",)), 3: {}}
+    assert pickle.loads(pickler.dumps(value)) == value
+
+
+def test_a_pickle_cannot_change_the_reader_for_the_next():
+    hostile = b"ctorch._utils\n_rebuild_tensor_v2\n(N}V__defaults__\n(I1\ntstb."
+    unpickle.loads(hostile, "a")
+    assert unpickle._tensor.__defaults__ is None
+
+
+@pytest.mark.parametrize("opcodes", [b"Nr\xff\xff\xff\x7f.", b"Np2000000000\n.", b"\x8e" + b"\xff" * 7 + b"\x00"])
+def test_a_pickle_cannot_ask_for_gigabytes(opcodes):
+    with pytest.raises(InputError, match="damaged pickle"):
+        unpickle.loads(b"\x80\x04" + opcodes, "a")
+
+
+FILES = [
+    "hf/model.safetensors",
+    "hf/config.json",
+    "torch_dist/iter_0000010/.metadata",
+    "torch_dist/iter_0000010/common.pt",
+    "torch_dist/iter_0000010/__0_0.distcp",
+    "legacy/iter_0000010/mp_rank_00_000/model_optim_rng.pt",
+]
+
+
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    return golden.unpack("mixtral_tp2ep2", tmp_path_factory.mktemp("fuzz"))
+
+
+@pytest.mark.parametrize("name", FILES)
+@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(edits=st.lists(st.tuples(st.integers(-4000, 9000), st.integers(0, 255)), min_size=1, max_size=3))
+def test_damage_gives_a_result_or_one_of_our_errors(mixtral, name, edits):
+    path, source = mixtral / name, mixtral / name.split("/")[0]
+    original = path.read_bytes()
+    damaged = bytearray(original)
+    for at, byte in edits:
+        damaged[at % len(damaged)] = byte
+    path.write_bytes(damaged)
+    try:
+        with contextlib.suppress(InputError):
+            assert reshard.verify(source, source, workers=1).bytes["tensors"] == 41
+    finally:
+        path.write_bytes(original)
