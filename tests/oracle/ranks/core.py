@@ -26,6 +26,9 @@ def run(job):
         stand_ins.save_helpers()
     for request in job["save"]:
         _save(chunks, sizes, **request)
+    if job["config"].get("moe_use_legacy_grouped_gemm"):
+        for chunk in chunks.values():
+            chunk.config.bf16 = True  # GroupedMLP asks for this on behalf of its kernel; the stand-in runs in fp32
     forward.record(list(chunks.values()), job)
 
 

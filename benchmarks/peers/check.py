@@ -1,0 +1,101 @@
+"""Have the peers export reshard's torch_dist, and compare that with the original bit for bit.
+
+scripts/offline python -m benchmarks.peers.check [--jobs swift-export ...] [--models qwen3_moe ...]
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+import reshard
+from benchmarks.peers.peer import ROOT
+from tests.oracle import reference
+
+JOBS = ["swift-export", "bridge-export", "bridge-resume"]
+DEEPSEEK_V3 = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # ms-swift drops the score bias without these
+# Name: family, changes to its config, and the layout that reshard cuts for.
+MODELS = {
+    "llama": ("llama", {}, {"tp": 2, "pp": 2}),
+    "mistral": ("mistral", {}, {}),
+    "qwen2": ("qwen2", {}, {"tp": 2, "pp": 2}),
+    "qwen3": ("qwen3", {}, {"pp": 2, "pipeline_layout": "Et|tL"}),
+    "qwen2_moe": ("qwen2_moe", {}, {"ep": 2}),
+    "qwen3_moe": ("qwen3_moe", {}, {"tp": 2, "pp": 2, "ep": 2}),
+    "deepseek_v2": ("deepseek_v2", {}, {"ep": 2}),
+    "deepseek_v3": ("deepseek_v3", DEEPSEEK_V3, {"pp": 2, "ep": 2}),
+    "deepseek_v3_mtp": ("deepseek_v3", DEEPSEEK_V3 | {"mtp": 1}, {"ep": 2}),
+    "glm4_moe": ("glm4_moe", {"n_shared_experts": 1}, {"ep": 2}),  # as released, and as Bridge assumes
+    "gpt_oss": ("gpt_oss", {}, {"ep": 2}),
+}
+UNSUPPORTED = {"swift": {"mistral"}, "bridge": {"qwen2_moe", "deepseek_v2"}}  # by the peer itself
+WIDENED = {"swift": ("self_attn.sinks",)}  # the peer writes these in fp32, so they are compared by value
+
+
+def write_tokenizer(path: Path) -> None:
+    """The peers want one: 256 bytes and three special tokens."""
+    special = {"pad_token": "<|endoftext|>", "bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    words = [*special.values(), *sorted(byte_level.alphabet())]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({word: i for i, word in enumerate(words)}, []))
+    tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(path)
+
+
+def different(original: Path, back: Path, widened: tuple[str, ...]) -> list[str]:
+    wanted, got = reference.stored(original), reference.stored(back)
+    wanted |= {name: tensor.float() for name, tensor in wanted.items() if name.endswith(widened)}
+    return [
+        name
+        for name in sorted(wanted.keys() | got.keys())
+        if name not in wanted
+        or name not in got
+        or wanted[name].dtype != got[name].dtype
+        or not torch.equal(wanted[name].view(torch.uint8), got[name].view(torch.uint8))
+    ]
+
+
+def run(job: str, folders: list[Path]) -> bool:
+    """Print a line of JSON for each model, and say whether all came back."""
+    peer, direction = job.split("-")
+    folders = [folder for folder in folders if folder.name not in UNSUPPORTED[peer]]
+    if not folders:
+        return True
+    paths = [folder / name for folder in folders for name in ("hf", "dist", job)]
+    command = [sys.executable, "-m", "benchmarks.peers.peer", peer, direction, *paths]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if len(done.stdout.splitlines()) != len(folders):
+        sys.exit(done.stderr)
+    passed = True
+    for folder, line in zip(folders, done.stdout.splitlines(), strict=True):
+        error = json.loads(line)["error"]
+        faults = [error] if error else different(folder / "hf", folder / job, WIDENED.get(peer, ()))
+        print(json.dumps({"job": job, "model": folder.name, "ok": not faults, "faults": faults}), flush=True)
+        passed &= not faults
+    return passed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    options = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as temporary:
+        folders = [Path(temporary, name) for name in options.models]
+        for folder in folders:
+            family, changes, layout = MODELS[folder.name]
+            write_tokenizer(reference.make(folder / "hf", family, **changes).path)
+            reshard.convert(str(folder / "hf"), str(folder / "dist"), to="megatron", executor="local", **layout)
+        passed = [run(job, folders) for job in options.jobs]
+    sys.exit(not all(passed))
+
+
+if __name__ == "__main__":
+    main()
