@@ -49,7 +49,8 @@ def mbridge():
             dist_checkpointing.save(model.sharded_state_dict(), paths[0])
         else:
             folder = max(Path(paths[0]).glob("iter_*"), default=paths[0])
-            model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), str(folder)))
+            loaded = dist_checkpointing.load(model.sharded_state_dict(), str(folder))  # with any common state
+            model.load_state_dict({name: loaded[name] for name in model.state_dict() if name in loaded})
             peer.safetensor_io = peer._get_safetensor_io(hf)  # only load_weights sets it
             peer.save_weights(chunks, paths[1], memory_efficient=True)
 
