@@ -1,6 +1,8 @@
 """--verify bytes, verify and diff, each against planted faults."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -100,3 +102,11 @@ def test_verify_sees_a_wrong_replica_and_a_changed_config(mixtral):
     path = weights.rank_files(mixtral / "legacy")["mp_rank_01_001"]
     weights.edit_rank(path, lambda state: state["model"]["decoder.layers.0.mlp.router.weight"].neg_())
     assert reshard.verify(mixtral / "torch_dist", mixtral / "legacy").first_mismatch["kind"] == "replica"
+
+
+def test_the_example_in_the_docs_runs(mixtral, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs/python-api.md").read_text()
+    (mixtral / "hf").rename(mixtral / "model")
+    monkeypatch.chdir(mixtral)
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    assert "--expert-model-parallel-size 2" in capsys.readouterr().out

@@ -1,0 +1,44 @@
+# `make demo` and `make test` each do their own set-up, in .venv and .tools.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+DOWNLOAD := $(BIN)/python -c "import huggingface_hub as hub, sys; \
+	print(hub.snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.txt', 'model*.safetensors']))"
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test quick lint bench tools
+
+demo: .venv/.installed
+	model=$$($(DOWNLOAD) $(DEMO_MODEL)) && scripts/offline reshard convert "$$model" out/demo --overwrite \
+		--to megatron --tp 3 --pp 2 --executor ray --verify forward --report out/demo.html
+
+test: tools
+	scripts/offline pytest -q --numprocesses 2 --dist loadfile $(ARGS)
+
+quick: .venv/.installed
+	scripts/offline pytest -q --numprocesses 2 -m "not slow" $(ARGS)
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.installed
+	scripts/install-servers minio
+	benchmarks/install
+	$(DOWNLOAD) ibm-granite/granite-3.1-1b-a400m-instruct
+	scripts/offline python -m benchmarks $(ARGS)
+
+tools: .venv/.installed
+	scripts/install-servers
+	scripts/install-oracles
+	scripts/install-nanotron
+
+# torch goes first and alone, so that no other package picks its build.
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) torch
+	$(PIP) --editable '.[dev]'
+	touch $@

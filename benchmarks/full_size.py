@@ -1,0 +1,82 @@
+"""The real pipeline on Ray at 235B and 671B, from sparse files to a sink that counts and discards. One run each."""
+
+import json
+import os
+import resource
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import synthetic
+from benchmarks.harness import Bench, timed
+from reshard.storage.local import LocalStore
+from tests.support.presets import PRESETS
+
+LAYOUTS = {
+    "qwen3-235b": {"tp": 4, "pp": 2, "ep": 16, "etp": 1},
+    "deepseek-v3": {"pp": 16, "ep": 64, "first_stage_layers": 3, "last_stage_layers": 2},
+}
+
+
+class Discard(LocalStore):
+    """Leaves a hole of the right size for each object of weights, and notes what the process has used so far."""
+
+    def put(self, path: str, data: bytes | memoryview) -> None:
+        if not path.endswith("_0.distcp"):
+            super().put(path, data)
+            return
+        os.makedirs(os.path.dirname(self.name(path)), exist_ok=True)
+        with open(self.name(path), "wb") as file:
+            file.truncate(len(data))
+        with open(f"{self.url}.movers", "a") as notes:
+            notes.write(f"{os.getpid()} {time.process_time()} {peak_mib()}\n")
+
+
+def peak_mib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def drive(name: str, source: str, target: str) -> None:
+    """The driver. Its CPU time is the serial share: indexing, planning, dispatching and publishing."""
+    from unittest import mock
+
+    import reshard
+    from actors.cluster import connect
+    from benchmarks import full_size  # so that the movers can import Discard by name
+    from reshard.api import convert
+
+    def store_at(location: str, options: object, side: str) -> LocalStore:
+        return full_size.Discard(location) if side == "target" else LocalStore(location)
+
+    with connect(), mock.patch.object(convert, "store_at", store_at):
+        before = time.process_time()
+        result = reshard.convert(
+            source, target, "megatron", verify="none", executor="ray", progress=True, **LAYOUTS[name]
+        )
+        driver = {"driver_cpu": time.process_time() - before, "driver_mib": peak_mib()}
+    notes = [line.split() for line in Path(f"{target}.movers").read_text().splitlines()]
+    movers = {pid: (float(cpu), float(peak)) for pid, cpu, peak in notes}.values()
+    used = {
+        "mover_cpu": sum(cpu for cpu, _ in movers),
+        "mover_mib": max(peak for _, peak in movers),
+        "units": len(notes),
+    }
+    print(json.dumps(result.to_dict() | driver | used))
+
+
+def run(bench: Bench) -> None:
+    for name in LAYOUTS:
+        source, target = synthetic.save(bench.scratch / name, PRESETS[name], sparse=True), bench.scratch / f"{name}-out"
+        there = [sys.executable, "-m", "benchmarks.full_size", name, source, target]
+        back = [sys.executable, "-m", "reshard", "plan", target, "--to", "hf", "--json"]
+        bench.interleave({name: lambda c=there: timed(c), f"{name}, plan back": lambda c=back: timed(c)}, rounds=1)
+        found = bench.runs[name][0]["printed"]
+        bench.figure(f"{name}, driver's serial share, CPU-seconds", found["driver_cpu"], at_most=20)
+        bench.figure(f"{name}, driver's peak, MiB", found["driver_mib"], at_most=2048)
+        bench.figure(f"{name}, mover's peak, MiB", found["mover_mib"], at_most=512)
+        bench.figure(f"{name}, driver's milliseconds a unit", 1000 * found["driver_cpu"] / found["units"])
+        bench.figure(f"{name}, GB written a mover CPU-second", found["write_bytes"] / 1e9 / found["mover_cpu"])
+
+
+if __name__ == "__main__":
+    drive(*sys.argv[1:])

@@ -1,0 +1,89 @@
+"""Time whole processes, interleaved, and compare them as ratios within a round."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+Run = dict[str, Any]
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE_LAYOUT = ("--tp", 2, "--pp", 2, "--ep", 2)
+
+
+def granite() -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(GRANITE, "config.json")).parent
+
+
+def convert(source: object, target: object, to: str, *more: object, verify: str = "none") -> list[object]:
+    return [sys.executable, "-m", "reshard", "convert", source, target, "--to", to, "--verify", verify, "--json", *more]
+
+
+def timed(command: Sequence[object], remove: Path | None = None, **environment: str) -> Run:
+    """One process and the `sync` after it. CPU is of its whole tree, and memory is its largest process's peak."""
+    if remove:
+        shutil.rmtree(remove, ignore_errors=True)
+    os.sync()
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
+        started = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=errors, env=os.environ | environment)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        os.sync()
+        wall = time.perf_counter() - started
+        out.seek(0)
+        errors.seek(0)
+        if status:
+            raise RuntimeError(f"{command} failed:\n{errors.read().decode()[-3000:]}")
+        last = (out.read().splitlines() or [b""])[-1]
+    cpu, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    printed = json.loads(last) if last.startswith(b"{") else {}
+    kept = {k: v for k, v in printed.items() if isinstance(v, int | float) or k in ("stages", "error")}
+    return {"wall": round(wall, 3), "cpu": round(cpu, 3), "peak_mib": round(peak), "printed": kept}
+
+
+def moving_seconds(run: Run) -> float:
+    """The stage in which bytes move, with no start-up."""
+    return next(stage["seconds"] for stage in run["printed"]["stages"] if stage["stage"] == "Converting")
+
+
+class Bench:
+    def __init__(self, scratch: Path, rounds: int) -> None:
+        self.scratch, self.rounds = scratch, rounds
+        self.runs: dict[str, list[Run]] = {}
+        self.figures: list[dict[str, Any]] = []
+
+    def interleave(self, jobs: dict[str, Callable[[], Run]], rounds: int | None = None) -> None:
+        for _ in range(rounds or self.rounds):
+            for name, job in jobs.items():
+                self.runs.setdefault(name, []).append(job())
+        for name in jobs:
+            medians = {key: self.median(name, key) for key in ("wall", "cpu", "peak_mib") if key in self.runs[name][0]}
+            print(f"  {name}: " + ", ".join(f"{key} {value:.4g}" for key, value in medians.items()), flush=True)
+
+    def median(self, job: str, of: str | Callable[[Run], float] = "wall") -> float:
+        return statistics.median(_value(run, of) for run in self.runs[job])
+
+    def ratio(self, job: str, to: str, of: str | Callable[[Run], float] = "wall") -> float:
+        pairs = zip(self.runs[job], self.runs[to], strict=True)
+        return statistics.median(_value(a, of) / _value(b, of) for a, b in pairs)
+
+    def figure(self, name: str, value: float, at_most: float | None = None, at_least: float | None = None) -> None:
+        met = value <= at_most if at_most else value >= at_least if at_least else None
+        self.figures.append(
+            {"name": name, "value": round(value, 3), "at_most": at_most, "at_least": at_least, "met": met}
+        )
+        target = f" (target {'at most' if at_most else 'at least'} {at_most or at_least}: {'met' if met else 'MISSED'})"
+        print(f"{name}: {value:.4g}{target * (met is not None)}", flush=True)
+
+
+def _value(run: Run, of: str | Callable[[Run], float]) -> float:
+    return run[of] if isinstance(of, str) else of(run)

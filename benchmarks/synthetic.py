@@ -1,0 +1,34 @@
+"""Checkpoints of any size from a config: random bytes, or holes."""
+
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reshard.containers.safetensors import header_bytes
+from reshard.families.registry import family_of
+from reshard.formats.checkpoint import Description
+from reshard.formats.hf.imagined import imagined_arrays
+from reshard.formats.side_files import SideFiles
+
+
+def save(folder: Path, config: dict[str, Any], sparse: bool) -> Path:
+    """With the true names, shapes and types. Random values are finite in every type."""
+    family = family_of(config)
+    arrays = imagined_arrays(Description(family, family.read(config), config, SideFiles()))
+    noise = np.random.default_rng(0).integers(0, 256, 1 << 24, np.uint8) & 0xBB
+    folder.mkdir()
+    for path, group in itertools.groupby(arrays.items(), lambda item: item[1].path):
+        held = list(group)
+        with (folder / path).open("wb") as file:
+            file.write(header_bytes(((key, blob.dtype, blob.shape) for key, blob in held), {"format": "pt"}))
+            end = file.tell() + sum(blob.length for _, blob in held)
+            while not sparse and file.tell() < end:
+                file.write(noise)
+            file.truncate(end)
+    weight_map = {key: blob.path for key, blob in arrays.items()}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
