@@ -12,7 +12,7 @@ from reshard.formats.megatron.common_state import caveats
 from reshard.formats.megatron.flags import flags
 from reshard.formats.megatron.folder import ITERATION_FOLDER
 from reshard.formats.megatron.loading import loading_args
-from reshard.formats.stored import OPTIMIZER_DROPPED
+from reshard.formats.megatron.optimizer.resuming import resuming_args
 
 
 def args(ckpt: Location, **options: Unpack[PlacedOptions]) -> Flags:
@@ -22,13 +22,9 @@ def args(ckpt: Location, **options: Unpack[PlacedOptions]) -> Flags:
     if not checkpoint.model.arch.layers:
         raise InputError("Megatron-LM has no flags for a vision tower's sizes. Give a model that has a language part.")
     layout = running_layout(checkpoint, layout_of(options))
-    resumable = (
-        checkpoint.format.startswith("megatron")
-        and OPTIMIZER_DROPPED in checkpoint.dropped
-        and layout == checkpoint.layout
-    )
-    argv = flags(loading_args(checkpoint, layout) | {"no_load_optim": not resumable, "no_load_rng": not resumable})
-    warnings = checkpoint.warnings + caveats(checkpoint.model.arch)
+    resuming, notes = resuming_args(checkpoint, layout)
+    argv = flags(loading_args(checkpoint, layout) | resuming)
+    warnings = checkpoint.warnings + caveats(checkpoint.model.arch) + notes
     run, _, folder = checkpoint.store.url.rpartition("/")
     if not checkpoint.format.startswith("megatron"):
         warnings.append("These flags describe the model. Convert it with --to megatron, then add --load.")

@@ -25,14 +25,14 @@ class Comparison(NamedTuple):
 
 def compare(a: Checkpoint, b: Checkpoint, digester: Digester) -> Comparison:
     """B is taken as a conversion of A: where their types differ, A's values are cast or quantised to B's type."""
-    in_a, in_b = logical_tensors(a.model.arch), logical_tensors(b.model.arch)
+    in_a, in_b = _shapes(a), _shapes(b)
     shapes = {name: shape for name, shape in in_a.items() if in_b.get(name) == shape}
     made: recipes.Recipes = {}
     kept: list[str] = []
     parts, foreign = {}, set()
     for name, shape in shapes.items():
         parts[name] = recipes.as_stored(b, name)
-        alike = name not in a.merges and parts[name] == recipes.as_stored(a, name)
+        alike = name not in a.merges and not a.from_master and parts[name] == recipes.as_stored(a, name)
         if alike and (name + SCALES not in b.tensors or a.fp8_block == b.fp8_block):
             kept += parts[name]
         elif name + SCALES in b.tensors and b.fp8_block:
@@ -56,10 +56,20 @@ def compare(a: Checkpoint, b: Checkpoint, digester: Digester) -> Comparison:
         for replica in survey.unequal:
             message = describe_replica(replica, checkpoint)
             mismatches.append({"tensor": replica.part.piece.tensor, "kind": "replica", "message": message})
+    if a.training and b.training:
+        for field, first_value, second_value in zip(a.training._fields, a.training, b.training, strict=True):
+            if first_value != second_value:
+                message = f"The run's progress differs in its {field}: {first_value} in A, and {second_value} in B"
+                mismatches.append(_record(field, "training", message))
     only_a, only_b = [name for name in in_a if name not in in_b], [name for name in in_b if name not in in_a]
     read_bytes = first.traffic.bytes + traffic.bytes + second.traffic.bytes
     converted = made.keys() & shapes.keys()
     return Comparison(shapes, only_a, only_b, mismatches, converted, read_bytes, _settings(a, b))
+
+
+def _shapes(checkpoint: Checkpoint) -> dict[str, Shape]:
+    state = {name: recipe.shape for name, recipe in recipes.optimizer_state(checkpoint).items()}
+    return logical_tensors(checkpoint.model.arch) | state
 
 
 def _unmatched(name: str, in_a: Shape | None, in_b: Shape | None) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 from typing import Unpack
 
-from reshard.api import sizes
+from reshard.api import optimizer, sizes
 from reshard.api.options import Location, SourceOptions, check
 from reshard.api.planning import dropped_counts
 from reshard.api.results import Inspection
@@ -33,6 +33,7 @@ def inspect(ckpt: Location, **options: Unpack[SourceOptions]) -> Inspection:
         layout=dataclasses.asdict(checkpoint.layout) if checkpoint.layout else None,
         iteration=checkpoint.iteration or None,
         details=checkpoint.details,
+        optimizer=optimizer.summary(checkpoint),
         dropped=dropped_counts(checkpoint),
         warnings=checkpoint.warnings,
     )

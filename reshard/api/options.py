@@ -42,7 +42,12 @@ class WorkerOptions(TypedDict, total=False):
     progress: bool
 
 
-class TargetOptions(TypedDict, total=False):
+class OptimizerOptions(TypedDict, total=False):
+    optimizer: str | None
+    from_master: bool
+
+
+class TargetOptions(OptimizerOptions, total=False):
     dtype: str
     layer_spec: str | None
     experts: str | None
@@ -61,6 +66,10 @@ class CheckOptions(PlacedOptions, WorkerOptions, total=False):
     pass
 
 
+class VerifyOptions(CheckOptions, OptimizerOptions, total=False):
+    pass
+
+
 class ConvertOptions(CheckOptions, TargetOptions, total=False):
     pass
 
@@ -73,6 +82,7 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     "experts": (None, "grouped", "sequential"),
     "key_scheme": ("auto", "stacked", "per-layer"),
     "mtp": ("keep", "drop"),
+    "optimizer": (None, "keep", "drop"),
     "mtp_module": (None, "transformer-layer", "mtp-model-layer"),
     "rope_interleaved": (None, "false", "true"),
     "executor": ("auto", "ray", "local"),

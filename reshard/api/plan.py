@@ -5,7 +5,7 @@ import math
 import os
 from typing import Unpack
 
-from reshard.api import planning, sizes
+from reshard.api import optimizer, planning, sizes
 from reshard.api.options import ConvertOptions, Location, check, choice
 from reshard.api.reporting import check_report, write_report
 from reshard.api.results import Estimate
@@ -43,6 +43,7 @@ def plan(
     writing = planning.writing_of(to, options, budget)
     with collector_paused():
         source = _source(src, options)
+        source_bytes = sizes.weight_bytes(source)  # before any optimizer state joins them
         made = planning.plan_for(source, to, writing, options, budget)
         checked = choice("verify", verify) != "none"
         costs = made.costs(thorough=checked)
@@ -64,7 +65,7 @@ def plan(
         parameters=parameters,
         tensors=tensors,
         values=values,
-        source_bytes=sizes.weight_bytes(source),
+        source_bytes=source_bytes,
         read_bytes=costs.read_bytes,
         write_bytes=costs.write_bytes,
         files=costs.files,
@@ -73,6 +74,7 @@ def plan(
         units=len(made.units),
         peak_worker_bytes=made.peak_worker_bytes,
         projection=projection,
+        optimizer=(state := optimizer.summary(source)) and state | {"kept": source.training is not None},
         ranks=made.target.ranks,
         dropped=planning.dropped_counts(source),
         warnings=source.warnings + made.target.warnings,

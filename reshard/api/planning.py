@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from reshard.api import optimizer
 from reshard.api.options import choice, flag, layout_of
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
@@ -39,6 +40,8 @@ def writing_of(to: str, options: Mapping[str, Any], budget: Budget) -> Writing:
 
 
 def plan_for(source: Checkpoint, to: str, writing: Writing, options: Mapping[str, Any], budget: Budget) -> Plan:
+    """The source gains whatever optimizer state the conversion needs."""
+    optimizer.settle(source, to, writing, options)
     return make_plan(source, to, choice("dtype", options.get("dtype")), writing, budget)
 
 
@@ -47,8 +50,9 @@ def deciding_options(to: str, writing: Writing, options: Mapping[str, Any], budg
     chosen = dataclasses.asdict(writing)
     del chosen["object_size"]
     named = {name: choice(name, options.get(name)) for name in ("dtype", "mtp")}
+    state = {"optimizer": optimizer.action(to, options), "from_master": bool(options.get("from_master"))}
     sizes = {"memory_per_worker": budget.memory, "equal_parts": budget.equal_parts}
-    return {"to": to, **chosen.pop("layout"), **chosen, **named, **sizes}
+    return {"to": to, **chosen.pop("layout"), **chosen, **named, **state, **sizes}
 
 
 def dropped_counts(source: Checkpoint) -> dict[str, int]:

@@ -28,6 +28,7 @@ class Inspection(Result):
     layout: dict[str, Any] | None
     iteration: int | None
     details: dict[str, str]
+    optimizer: dict[str, Any] | None  # the state's "kind" and stored "bytes"
     dropped: dict[str, int]  # what a conversion would leave behind, and how many keys of it
     warnings: list[str]
 
@@ -49,6 +50,7 @@ class Estimate(Result):
     read_requests: int
     units: int
     peak_worker_bytes: int
+    optimizer: dict[str, Any] | None  # the state's "kind" and stored "bytes", and whether it is "kept"
     projection: dict[str, Any] | None  # with `nodes`
     ranks: list[dict[str, Any]]
     dropped: dict[str, int]

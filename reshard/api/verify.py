@@ -5,7 +5,8 @@ import time
 from typing import Unpack
 
 from reshard.api.comparing import compare
-from reshard.api.options import CheckOptions, Location, StoreOptions, check, choice, layout_of
+from reshard.api.optimizer import settle_pair
+from reshard.api.options import Location, StoreOptions, VerifyOptions, check, choice, layout_of
 from reshard.api.reporting import check_report, write_report
 from reshard.api.results import Verification
 from reshard.api.sides import forward_result, require_forward, running_layout
@@ -27,16 +28,17 @@ def verify(
     prompt: str | None = None,
     report: Location | None = None,
     dst_options: StoreOptions = None,
-    **options: Unpack[CheckOptions],
+    **options: Unpack[VerifyOptions],
 ) -> Verification:
     """Whether B holds A's weights ("bytes"), or computes what A computes ("forward"). Check `.ok`."""
     started = time.monotonic()
-    check(options, CheckOptions)
+    check(options, VerifyOptions)
     check_report(report, a, b)
     level, verify_dtype, budget = choice("level", level), choice("verify_dtype", verify_dtype), budget_of(options)
     if level == "forward":
         require_forward(options)
     first, second = open_pair(a, b, {**options, "dst_options": dst_options})
+    warnings = settle_pair(first, second, options)
     ranks, layout = [], second.layout
     if second.format.startswith("megatron"):
         layout, arch = running_layout(second, layout_of(options)), second.model.arch
@@ -70,7 +72,7 @@ def verify(
         seconds=round(time.monotonic() - started, 3),
         stages=progress.stages,
         ranks=ranks,
-        warnings=found.warnings,
+        warnings=warnings + found.warnings,
     )
     write_report(report, "verify", result)
     return result

@@ -39,5 +39,7 @@ def _summary(result: "Inspection") -> Iterator[str]:
     yield row("dtypes", ", ".join(f"{dtype} ({count} tensors)" for dtype, count in result.dtypes.items()))
     if result.iteration:
         yield row("iteration", result.iteration)
+    if result.optimizer:
+        yield row("optimizer", f"{result.optimizer['kind']}, {size_text(result.optimizer['bytes'])}")
     yield from (row("also", f"{rule} ({count})") for rule, count in result.dropped.items())
     yield row("complete", "yes: the headers cover every tensor once")

@@ -63,7 +63,12 @@ SOURCE: Group = (
 DESTINATION: Group = (
     _flag("dst_options", list[str] | None, None, "K=V", "An fsspec option for the target, or for B. Repeat for more."),
 )
+OPTIMIZER: Group = (
+    _text("optimizer", None, "keep|drop", "Optimizer state: kept between Megatron checkpoints, else dropped."),
+    _switch("from_master", "Take the optimizer's fp32 master weights as the source's model."),
+)
 TARGET: Group = (
+    *OPTIMIZER,
     _text("dtype", "keep", "keep|bf16|fp16|fp32|fp8", "The weights' type."),
     _text("layer_spec", None, "te|local|both", "Whose key names to write: both for torch_dist, te for rank files."),
     _text("experts", None, "grouped|sequential", "Expert names in rank files: grouped with te, else sequential."),

@@ -48,6 +48,9 @@ def _summary(result: "Estimate") -> Iterator[str]:
         yield row(
             "time", f"about {duration_text(found['seconds'])} on {cluster}, bound by {found['limit']} (projected)"
         )
+    if state := result.optimizer:
+        fate = "kept, as fully_reshardable" if state["kept"] else "dropped"
+        yield row("optimizer", f"{state['kind']}, {size_text(state['bytes'])}: {fate}")
     yield from dropped_rows(result.dropped)
     if result.ranks:
         yield ""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from reshard.families.family import Family
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import Replica, Stored
+from reshard.formats.training import Inferred, Optimizer, Training
 from reshard.layout import Layout
 from reshard.model import Arch
 from reshard.storage import FileInfo, Store
@@ -46,3 +47,8 @@ class Checkpoint:
     adapter: Store | None = None
     adapter_files: dict[str, FileInfo] = field(default_factory=dict)
     merges: dict[str, float] = field(default_factory=dict)  # the scale of each tensor's LoRA factors
+    optimizer: Optimizer | None = None
+    # The rest are set once that state is among the tensors.
+    training: Training | None = None
+    inferred: list[Inferred] = field(default_factory=list)
+    from_master: bool = False

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Description
+from reshard.formats.training import Training
 from reshard.layout import Layout
 from reshard.model import Shape
 from reshard.pieces import PADDING, Piece
@@ -77,6 +78,7 @@ class Contents:
     tensors: Mapping[str, Tensor]
     iteration: int = 0
     settings: Mapping[str, Any] = field(default_factory=dict)  # Megatron's args, where the source had them
+    training: Training | None = None  # where the tensors include optimizer state
 
     def array(self, key: str, shape: Shape, pieces: list[Piece], also: Iterable[str] = ()) -> Array:
         """An array of these pieces. `also` names tensors that must share its type."""

@@ -14,7 +14,7 @@ from reshard.formats.stored import Replica
 from reshard.formats.target import Contents, Target, Writing
 from reshard.model import matrix
 from reshard.ops import fp8
-from reshard.planner import probes, recipes
+from reshard.planner import masters, probes, recipes
 from reshard.planner.budget import LANES, MIB, Budget
 from reshard.planner.cover import check_cover
 from reshard.planner.units import Unit, make_units
@@ -75,6 +75,7 @@ class Plan:
     def costs(self, thorough: bool) -> Costs:
         with collector_paused():
             checks = probes.parts((), self.replicas(thorough), self.source.tensors, self.budget)
+            checks += masters.probes(self.source.inferred, self.source.tensors, self.budget)
             each = [batch.cost() for batch in checks]
             each += (batch.cost() for unit in self.units for batch in unit.batches(self.budget))
         small = len(self.target.small_files) + len(self.target.entry_files) + 1  # and the manifest
@@ -87,8 +88,10 @@ class Plan:
 def make_plan(source: Checkpoint, to: str, dtype: str, writing: Writing, budget: Budget) -> Plan:
     with collector_paused():
         chosen, model = recipes.choose(source, dtype, holds_quantised=to == hf.FORMAT)
-        target = WRITERS[to](Contents(model, recipes.tensors(chosen), source.iteration, source.settings), writing)
-        units = make_units(target.files, target.fan_out, chosen, source.tensors, budget)
+        target = WRITERS[to](
+            Contents(model, recipes.tensors(chosen), source.iteration, source.settings, source.training), writing
+        )
+        units = make_units(target.files, chosen, source.tensors, budget)
         check_cover(target.files, units, chosen)
     plan = Plan(source, to, model, chosen, target, units, budget)
     if (peak := plan.peak_worker_bytes) > budget.memory:

@@ -11,6 +11,7 @@ from reshard.formats.hf.entries import entries
 from reshard.formats.side_files import CONFIG
 from reshard.formats.stored import LORA_A, LORA_B, MX_CODES, MX_EXPONENTS, SCALES
 from reshard.formats.target import Tensor
+from reshard.formats.training import MASTER, is_state
 from reshard.model import Shape, keeps_precision, logical_tensors, matrix, quantisable
 from reshard.ops import fp8, lora, mxfp4
 from reshard.ops.base import Cast, Copy, Op
@@ -30,7 +31,8 @@ def choose(source: Checkpoint, dtype: str, holds_quantised: bool) -> tuple[Recip
     model, shapes = source.model, logical_tensors(source.model.arch)
     if dtype == "fp8" and not holds_quantised:
         raise InputError("Only a Hugging Face target can hold block FP8. Use --to hf, or another --dtype.")
-    if holds_quantised and not source.adapter and (dtype == "keep" or (dtype == "fp8" and source.fp8_block)):
+    untouched = not source.adapter and not source.from_master
+    if holds_quantised and untouched and (dtype == "keep" or (dtype == "fp8" and source.fp8_block)):
         recipes = {name: recipe for base in shapes for name, recipe in as_stored(source, base).items()}
         return recipes, _with_dtype(model, recipes)
     config = {key: value for key, value in model.config.items() if key != quantisation.KEY}
@@ -43,7 +45,14 @@ def choose(source: Checkpoint, dtype: str, holds_quantised: bool) -> tuple[Recip
             recipes[name] = Recipe(values(source, name, None if kept else dtype), shape)
     if dtype == "fp8":
         config[quantisation.KEY] = quantisation.fp8_settings(quantisation.USUAL_BLOCK, _plain_modules(model, recipes))
-    return recipes, _with_dtype(model._replace(config=config), recipes, force=dtype in PLAIN_FLOATS)
+    cast = dtype in PLAIN_FLOATS or source.from_master
+    return recipes | optimizer_state(source), _with_dtype(model._replace(config=config), recipes, force=cast)
+
+
+def optimizer_state(source: Checkpoint) -> Recipes:
+    """Whatever state is kept. It is never cast."""
+    held = source.tensors.items() if source.training else ()
+    return {name: Recipe(Copy(name, tensor.dtype), tensor.shape) for name, tensor in held if is_state(name)}
 
 
 def as_stored(source: Checkpoint, name: str) -> Recipes:
@@ -63,6 +72,8 @@ def values(source: Checkpoint, name: str, dtype: str | None) -> Op:
 
 
 def _stored_values(source: Checkpoint, name: str, dtype: str | None) -> Op:
+    if source.from_master and name + MASTER in source.tensors:
+        name += MASTER
     if name not in source.tensors:
         return mxfp4.Unpack(name + MX_CODES, name + MX_EXPONENTS, dtype or "bf16")
     if scales := source.tensors.get(name + SCALES):

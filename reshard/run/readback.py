@@ -6,9 +6,11 @@ from typing import Any
 from reshard.errors import InputError, MismatchError
 from reshard.formats.checkpoint import Reading
 from reshard.formats.detect import open_checkpoint
+from reshard.formats.megatron.optimizer import attach
 from reshard.planner import probes
 from reshard.planner.plan import Plan, collector_paused
 from reshard.run.digests import Digester, describe_replica, in_store
+from reshard.run.masters import check_masters
 from reshard.run.staged import staged
 from reshard.run.stream import Traffic
 from reshard.storage import Store
@@ -30,7 +32,8 @@ def check_replicas(plan: Plan, digester: Digester, thorough: bool) -> Traffic:
         if not replica.first_key:
             remedy = "The model may have learnt to use them. To lose them all the same, give --drop-dummy-heads."
         raise InputError(f"{describe_replica(replica, plan.source)}. {remedy}")
-    return survey.traffic
+    proof = check_masters(plan.source, digester)  # in a flat buffer, a master weight is a copy too
+    return Traffic(survey.traffic.bytes + proof.bytes, survey.traffic.requests + proof.requests)
 
 
 def source_digests(plan: Plan, digester: Digester) -> dict[str, int]:
@@ -44,12 +47,15 @@ def read_back(plan: Plan, target: Store, expected: Mapping[str, int], digester: 
     try:
         with collector_paused():
             written = open_checkpoint(staged(target, plan.target.entry_files), Reading())
+            if plan.source.training:
+                attach.keep(written, attach.read_state(written))
         survey = digester.survey(in_store(written, WEIGHTS), written.tensors, written.replicas, "Reading back")
     except InputError as error:
         raise MismatchError(f"The target cannot be read back: {error}") from error
     found = {name: (tensor.dtype, tensor.shape, survey.digests[name]) for name, tensor in written.tensors.items()}
     wanted = {name: (op.dtype, shape, expected[name]) for name, (op, shape) in plan.recipes.items()}
     faults = [f"{name} differs from the source" for name in wanted | found if found.get(name) != wanted.get(name)]
+    faults += ["the run's progress differs from the source's"] * (written.training != plan.source.training)
     faults += [describe_replica(replica, written) for replica in survey.unequal]
     if faults:
         raise MismatchError(

@@ -9,8 +9,10 @@ from reshard.containers import pickler
 from reshard.formats.megatron.args import layout_args, megatron_args, untranslated
 from reshard.formats.megatron.companions import companion_files
 from reshard.formats.megatron.folder import SIDE_FILES, TRACKER, iteration_folder
+from reshard.formats.megatron.optimizer.write import resumed_args
 from reshard.formats.megatron.rank_table import rank_table
 from reshard.formats.target import Contents, OutFile, Target, Writing
+from reshard.formats.training import is_state
 from reshard.layout import Stage
 from reshard.model import Arch
 
@@ -29,7 +31,7 @@ class Common:
         self.vocab_rows = vocab_rows(arch.vocab, multiple, writing.layout.tp)
         self.iteration = contents.iteration or 1  # older loaders refuse 0, and ms-swift refuses "release"
         self.folder = iteration_folder(self.iteration)
-        self.dtype = Counter(tensor.dtype for tensor in contents.tensors.values()).most_common(1)[0][0]
+        self.dtype = Counter(t.dtype for name, t in contents.tensors.items() if not is_state(name)).most_common(1)[0][0]
         self.args = {
             **_carried(contents.settings),
             **language_args(arch),
@@ -39,6 +41,7 @@ class Common:
             "make_vocab_size_divisible_by": multiple,
             "no_save_optim": True,
             "no_save_rng": True,
+            **(resumed_args(contents.training) if contents.training else {}),
         }
 
     def state(self) -> dict[str, Any]:
@@ -53,6 +56,8 @@ class Common:
         small = small | {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
         plain_gpt = not (model.arch.vision or model.arch.labels)
         companions = companion_files(self.args, self.iteration, self.folder) if plain_gpt else {}
+        if self._contents.training:  # Megatron-LM believes this file over the args, and would load no moments
+            companions = {p: data.replace(b"save_optim: false", b"save_optim: true") for p, data in companions.items()}
         inside = {path: data for path, data in companions.items() if path.startswith(self.folder)}
         trackers = {path: data for path, data in companions.items() if path not in inside}
         return Target(

@@ -11,6 +11,8 @@ from reshard.formats.megatron import tower
 from reshard.formats.megatron.dist_map import Mapper, Meaning
 from reshard.formats.megatron.identify import Evidence, identify, opened
 from reshard.formats.megatron.keys import TowerLookup, count_mtp_layers, layer_key
+from reshard.formats.megatron.optimizer import in_dist
+from reshard.formats.megatron.optimizer.progress import Saved
 from reshard.formats.megatron.params import EMBEDDING, Params
 from reshard.formats.stored import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.model import matrix
@@ -35,7 +37,8 @@ def read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoi
     language, vision = tower.split(weights)
     rows = matrix(language[EMBEDDING].shape)[0] if EMBEDDING in language else 0
     evidence = Evidence(count_mtp_layers(language), rows, {key: tensor.shape for key, tensor in vision.items()})
-    identity = identify(store, files, common_state(store, files, index), reading, evidence)
+    common = _common(store, files, index)
+    identity = identify(store, files, common.value if common else {}, reading, evidence)
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
     params = Params(model.arch)
     mapper = Mapper(params, inventory)
@@ -52,9 +55,15 @@ def read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoi
             inventory.unknown(key)
     stacked = any(key.number is None for key in map(layer_key, language) if key)
     details = {"key_scheme": "stacked" if stacked else "per-layer", "layer_spec": _spec(params, language, index)}
-    return opened(
+    checkpoint = opened(
         FORMAT, store, files, identity._replace(model=model), inventory, reading, details if language else {}, rows
     )
+    state = dcp.Index(
+        {key: tensor for key, tensor in index.tensors.items() if OPTIMIZER_KEY.match(key)},
+        {key: blob for key, blob in index.objects.items() if OPTIMIZER_KEY.match(key)},
+    )
+    checkpoint.optimizer = in_dist.find(checkpoint, state, common, identity.model.arch)
+    return checkpoint
 
 
 def _spec(params: Params, tensors: Iterable[str], index: dcp.Index) -> str:
@@ -68,9 +77,16 @@ def _spec(params: Params, tensors: Iterable[str], index: dcp.Index) -> str:
 
 
 def common_state(store: Store, files: dict[str, FileInfo], index: dcp.Index) -> dict[str, Any]:
+    common = _common(store, files, index)
+    return unpickle.fields(common and common.value)
+
+
+def _common(store: Store, files: dict[str, FileInfo], index: dcp.Index) -> Saved | None:
     if COMMON in files:
-        return unpickle.fields(torchzip.read_archive(store, COMMON, files[COMMON]).value)
+        archive = torchzip.read_archive(store, COMMON, files[COMMON])
+        return Saved(archive, unpickle.fields(archive.value))
     if _COMMON_ITEM not in index.objects:
-        return {}
-    value = dcp.read_object(store, index.objects[_COMMON_ITEM]).value
-    return unpickle.fields(value[0] if isinstance(value, list) and value else value)
+        return None
+    archive = dcp.read_object(store, index.objects[_COMMON_ITEM])
+    value = archive.value
+    return Saved(archive, unpickle.fields(value[0] if isinstance(value, list) and value else value))

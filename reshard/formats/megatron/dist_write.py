@@ -14,6 +14,8 @@ from reshard.errors import InputError
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
 from reshard.formats.megatron.dist_read import COMMON, MARKER
 from reshard.formats.megatron.legal import checked_stages
+from reshard.formats.megatron.optimizer import write as optimizer
+from reshard.formats.megatron.optimizer.roles import SUFFIX, in_role, trained
 from reshard.formats.megatron.params import COLUMNS, EMBEDDING, FINAL_NORM, OUTPUT, ROWS, Param, Params, vocabulary
 from reshard.formats.megatron.tower import VIT, Tower, language_prefix
 from reshard.formats.target import Block, Contents, Directory, OutFile, Section, Target, Writing
@@ -55,13 +57,20 @@ def write(contents: Contents, writing: Writing) -> Target:
         _tower_slots(arch, writing.layout.tp), _slots(arch, writing, common.vocab_rows, stacked)
     ):
         packer.add(slot)
+        for role, suffix in SUFFIX.items() if contents.training and trained(slot.param.name) else ():
+            packer.add(slot._replace(prefix=f"optimizer.state.{role}.{slot.prefix}", param=in_role(slot.param, suffix)))
         for module in _stateful(slot, arch, spec):
             where = "_".join(".".join(map(str, part)) for part in (slot.position or [0], slot.axes or [1]))
             packer.index.objects[f"{slot.prefix}{module}._extra_state/shard_{where}"] = state_blob
-    metadata = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
+    metadata: dict[str, object] = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     if not stacked and len(arch.moe_layers) in (0, arch.layers):
         metadata["non_homogeneous_layers"] = True  # Megatron-LM hands this to the model, which then asks per layer
-    small = {STATE_FILE: state, COMMON: zipframe.small_archive(common.state() | {"content_metadata": metadata})}
+    saved = common.state() | {"content_metadata": metadata}
+    records: list[tuple[str, bytes]] = []
+    if contents.training:
+        progress, records = optimizer.common_entries(contents.training, optimizer.experts_apart(arch, writing.layout))
+        saved |= progress | {"content_metadata": metadata | optimizer.METADATA}
+    small = {STATE_FILE: state, COMMON: zipframe.small_archive(saved, records)}
     entry = {dcp.INDEX: dcp.index_bytes(packer.index), MARKER: json.dumps(_BACKENDS).encode()}
     return common.target(packer.files, small, entry, stages)
 

@@ -11,6 +11,7 @@ from reshard.formats.describe import with_mtp
 from reshard.formats.megatron import precore, rank_set, saved, tower
 from reshard.formats.megatron.identify import Evidence, identify, opened, saved_args
 from reshard.formats.megatron.keys import Lookup, TowerLookup, count_mtp_layers, layer_key
+from reshard.formats.megatron.optimizer import in_ranks
 from reshard.formats.megatron.params import EMBEDDING, FINAL_NORM, OUTPUT, ROWS, Param, Params, vocabulary
 from reshard.formats.megatron.rank_set import Rank
 from reshard.formats.stored import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
@@ -83,6 +84,7 @@ def read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoi
         details["experts"] = "sequential" if any(".local_experts." in key for key in keys) else "grouped"
     checkpoint = opened(FORMAT, store, files, identity._replace(model=model), inventory, reading, details, rows)
     checkpoint.layout = rank_set.with_placement(layout, stated, counts, mtp, mtp_chunk)
+    checkpoint.optimizer = in_ranks.find(checkpoint, ranks)
     return checkpoint
 
 

@@ -1,0 +1,84 @@
+"""Find the optimizer state of a torch_dist checkpoint. Nothing of it is fetched until it is asked for."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from reshard.containers import dcp, unpickle
+from reshard.dtypes import SIZE
+from reshard.errors import InputError
+from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.megatron.identify import RUN_CONFIG
+from reshard.formats.megatron.optimizer import buckets, named
+from reshard.formats.megatron.optimizer.order import Model
+from reshard.formats.megatron.optimizer.progress import Saved, read_training
+from reshard.formats.megatron.optimizer.roles import DP_RESHARDABLE, FULLY_RESHARDABLE, NOT_DISTRIBUTED
+from reshard.formats.megatron.optimizer.shares import Gatherer
+from reshard.formats.megatron.optimizer.small import chain
+from reshard.formats.megatron.params import Params
+from reshard.formats.stored import Stored
+from reshard.formats.training import Optimizer, State
+from reshard.model import Arch
+
+
+def find(checkpoint: Checkpoint, state: dcp.Index, common: Saved | None, saved_arch: Arch) -> Optimizer | None:
+    """`state` is the optimizer's part of the index. `saved_arch` has the MTP layers, even if they are being dropped."""
+    if not state.tensors and not state.objects:
+        return None
+    entries = chain(common.value.get("optimizer")) if common else []
+    stated = unpickle.fields(entries[0]).get("param_state_sharding_type") if entries else None
+    flat = any(".distributed." in key for key in [*state.tensors, *state.objects])
+    kind = stated if isinstance(stated, str) else "unknown" if flat else NOT_DISTRIBUTED
+    once = {
+        tensor.chunks[0].blob: tensor for tensor in state.tensors.values() if tensor.chunks
+    }  # a key can be an alias
+    size = sum(math.prod(tensor.shape) * SIZE[tensor.dtype] for tensor in once.values())
+    size = size or sum(blob.length for blob in state.objects.values())
+    return Optimizer(kind, size, len(entries) > 1, _Reader(checkpoint, kind, state, common, saved_arch).read)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    checkpoint: Checkpoint
+    kind: str
+    index: dcp.Index
+    common: Saved | None
+    saved_arch: Arch
+
+    def read(self, weights: Mapping[str, Stored]) -> State:
+        store, files, common = self.checkpoint.store, self.checkpoint.files, self.common
+        if self.kind not in (DP_RESHARDABLE, FULLY_RESHARDABLE, NOT_DISTRIBUTED) or common is None:
+            raise InputError(
+                f"Its kind is {self.kind}, which reshard does not read. Resume in megatron-core 0.15, the last to load "
+                "the older kinds, and save with --dist-ckpt-optim-fully-reshardable."
+            )
+        if self.kind == DP_RESHARDABLE:
+            return self._buckets(weights, common)
+        if self._holds_remainders():
+            raise InputError("Its precision-aware optimizer saved the low bits of each weight, and no master weights.")
+        entries = [Saved(common.archive, entry) for entry in chain(common.value.get("optimizer"))]
+        training = read_training(store, files, common, entries)
+        return named.read(self.index.tensors, Params(self.checkpoint.model.arch), weights, store.url, training)
+
+    def _buckets(self, weights: Mapping[str, Stored], common: Saved) -> State:
+        store, args, layout = self.checkpoint.store, self.checkpoint.settings, self.checkpoint.layout
+        if layout is None:
+            raise InputError("Its buckets follow the layout of the job that saved them, which is not recorded.")
+        entries = buckets.read_entries(store, self.index)
+        training = read_training(store, self.checkpoint.files, common, entries.values())
+        model = Model(Params(self.saved_arch), layout, args["padded_vocab_size"], weights, buckets.likeliest_spec(args))
+        gatherer = Gatherer(weights)
+        buckets.gather(self.index.tensors, entries, model, gatherer)
+        return gatherer.state(training)
+
+    def _holds_remainders(self) -> bool:
+        """They are widened to fp32 on saving, so only the settings can tell."""
+        args: dict[str, Any] = dict(self.checkpoint.settings)
+        if info := self.checkpoint.files.get(RUN_CONFIG):
+            text = self.checkpoint.store.read(RUN_CONFIG, 0, *info).decode(errors="replace")
+            found = re.findall(r"^ +(use_precision_aware_optimizer|store_param_remainders): (true|false)$", text, re.M)
+            args |= {name: value == "true" for name, value in found}
+        aware = args.get("use_precision_aware_optimizer") is True and args.get("bf16") is True
+        return aware and args.get("store_param_remainders") is not False

@@ -1,0 +1,85 @@
+"""Find the optimizer state of rank files. It names no parameter, but each file lists its own in order."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from reshard.containers import torchzip, unpickle
+from reshard.containers.blob import Blob
+from reshard.errors import InputError
+from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.megatron.optimizer import rank_buffers, rank_groups
+from reshard.formats.megatron.optimizer.progress import Saved, read_training
+from reshard.formats.megatron.optimizer.roles import NOT_DISTRIBUTED, RANK_BUFFERS, trained
+from reshard.formats.megatron.optimizer.shares import Gatherer, Share
+from reshard.formats.megatron.optimizer.small import chain, inner
+from reshard.formats.megatron.rank_set import Rank
+from reshard.formats.parallel import for_each
+from reshard.formats.stored import Stored
+from reshard.formats.training import Optimizer, State
+from reshard.pieces import Piece
+
+
+def find(checkpoint: Checkpoint, ranks: list[Rank]) -> Optimizer | None:
+    files, saved = checkpoint.files, ranks[0].file.common.get("optimizer")
+    size = sum(info.size for path, info in files.items() if path.endswith(f"/{RANK_BUFFERS}"))
+    if not saved and not size:
+        return None
+    entries = chain(saved)
+    kind = NOT_DISTRIBUTED if "state" in inner(entries[0]) else RANK_BUFFERS
+    if kind == NOT_DISTRIBUTED:  # nearly all that the files hold beside the weights
+        blobs = {blob for rank in ranks for chunk in rank.file.chunks for blob in chunk.values()}
+        size = sum(files[rank.file.path].size for rank in ranks) - sum(blob.nbytes for blob in blobs)
+    return Optimizer(kind, size, len(entries) > 1, _Reader(checkpoint, kind, ranks).read)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    checkpoint: Checkpoint
+    kind: str
+    ranks: list[Rank]
+
+    def read(self, weights: Mapping[str, Stored]) -> State:
+        store, files = self.checkpoint.store, self.checkpoint.files
+        if self.ranks[0].file.precore:
+            raise InputError("It belongs to a model from before megatron-core.")
+        # Copies come in the order in which Megatron prefers them.
+        ranks = sorted(self.ranks, key=lambda rank: (rank.pp, rank.ep, rank.tp))
+        beside = {rank.file.path: f"{rank.file.path.rpartition('/')[0]}/{RANK_BUFFERS}" for rank in ranks}
+        paths = [*beside, *(path for path in beside.values() if path in files and self.kind == RANK_BUFFERS)]
+        opened = for_each(store, lambda path: torchzip.read_archive(store, path, files[path]), paths)
+        archives = dict(zip(paths, opened, strict=True))
+        pieces, gatherer, entries = self._pieces(weights), Gatherer(weights), []
+        for rank in ranks:
+            archive, chunks = archives[rank.file.path], [list(_shares(chunk, pieces)) for chunk in rank.file.chunks]
+            own = [entry for entry in chain(unpickle.fields(archive.value).get("optimizer")) if entry]
+            entries += [Saved(archive, entry) for entry in own]
+            if self.kind == NOT_DISTRIBUTED:
+                rank_groups.gather(archive, own, [share for chunk in chunks for share in chunk], gatherer)
+            elif buffers := archives.get(beside[rank.file.path]):
+                rank_buffers.gather(buffers, own, chunks, self._job(rank), gatherer)
+        first = archives[ranks[0].file.path]
+        return gatherer.state(read_training(store, files, Saved(first, unpickle.fields(first.value)), entries))
+
+    def _pieces(self, weights: Mapping[str, Stored]) -> dict[Blob, list[Piece]]:
+        parts = [part for tensor in weights.values() for part in tensor.parts]
+        pieces: dict[Blob, list[Piece]] = {}
+        for blob, piece in parts + [replica.part for replica in self.checkpoint.replicas]:
+            pieces.setdefault(blob, []).append(piece)
+        return pieces
+
+    def _job(self, rank: Rank) -> rank_buffers.Job:
+        arch = self.checkpoint.model.arch
+        mtp = any(key.startswith("mtp.") for other in self.ranks for chunk in other.file.chunks for key in chunk)
+        pipelined = any(other.pp for other in self.ranks)
+        args: Mapping[str, Any] = self.checkpoint.settings
+        return rank_buffers.Job(args, rank.pp, pipelined and (arch.tied or mtp), arch.tied)
+
+
+def _shares(chunk: Mapping[str, Blob], pieces: Mapping[Blob, list[Piece]]) -> Iterator[Share]:
+    seen = set()
+    for key, blob in chunk.items():
+        if trained(key) and not key.endswith(".inv_freq") and blob not in seen and math.prod(blob.shape):
+            seen.add(blob)
+            yield Share(key, blob.shape, blob.dtype, pieces.get(blob, []))

@@ -1,0 +1,90 @@
+"""Turn state that is stored by position into pieces, one rank's share of a parameter at a time."""
+
+import bisect
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from reshard.containers.blob import Blob
+from reshard.errors import InputError, some
+from reshard.formats.megatron.optimizer.roles import state_shapes
+from reshard.formats.stored import Part, Stored
+from reshard.formats.training import Inferred, State, Training
+from reshard.model import matrix
+from reshard.pieces import Box, Piece, tiles
+
+ALIGNMENT = 64  # of each parameter in a bucket
+
+
+class Share(NamedTuple):
+    """A parameter as one rank holds it."""
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+    pieces: list[Piece]  # from its own start
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def expert(self) -> bool:
+        return ".mlp.experts." in self.key
+
+
+class Run(NamedTuple):
+    """A stretch of a flat array."""
+
+    start: int
+    blob: Blob
+
+    @property
+    def stop(self) -> int:
+        return self.start + math.prod(self.blob.shape)
+
+
+def aligned(position: int) -> int:
+    return position + -position % ALIGNMENT
+
+
+def buffers(chunk: Sequence[Share]) -> list[list[Share]]:
+    """A model chunk's parameters in their buffers: one for each type, filled from the last parameter to the first."""
+    dtypes = dict.fromkeys(share.dtype for share in chunk)
+    return [[share for share in reversed(chunk) if share.dtype == dtype] for dtype in dtypes]
+
+
+class Gatherer:
+    def __init__(self, weights: Mapping[str, Stored]) -> None:
+        self._weights, self._shapes = weights, state_shapes(weights)
+        self._parts: dict[str, list[Part]] = {name: [] for name in self._shapes}
+        self._inferred: dict[tuple[tuple[str, Box], ...], Inferred] = {}
+
+    def add(self, share: Share, start: int, roles: Mapping[str, Sequence[Run]]) -> None:
+        """The share lies from `start` in each role's array. Of copies the first counts, as in Megatron's own saves."""
+        pieces = [piece for piece in share.pieces if piece.tensor in self._weights]
+        identity = tuple(sorted(piece[:2] for piece in pieces))
+        if not pieces or identity in self._inferred:
+            return
+        self._inferred[identity] = Inferred(share.key, share.size, pieces)
+        for suffix, runs in roles.items():
+            first = max(bisect.bisect_right(runs, start, key=lambda run: run.start) - 1, 0)
+            for run in runs[first : bisect.bisect_left(runs, start + share.size, key=lambda run: run.start)]:
+                if run.blob.dtype != "fp32":
+                    raise InputError(
+                        f"It is held in {run.blob.dtype}, as a precision-aware optimizer does, not in fp32."
+                    )
+                shift = start - run.start
+                for piece in pieces:
+                    for part in piece.between(-shift, run.stop - start):
+                        moved = part._replace(tensor=piece.tensor + suffix, offset=part.offset + shift)
+                        self._parts[moved.tensor].append(Part(run.blob, moved))
+
+    def state(self, training: Training) -> State:
+        if short := [name for name in self._shapes if not self._whole(name)]:
+            raise InputError(f"It lacks some or all of {some(short)}: a file or a chunk is missing.")
+        tensors = {name: Stored("fp32", shape, self._parts[name]) for name, shape in self._shapes.items()}
+        return State(tensors, list(self._inferred.values()), [], training)
+
+    def _whole(self, name: str) -> bool:
+        return tiles([part.piece.box for part in self._parts[name]], Box.whole(*matrix(self._shapes[name])))
