@@ -142,6 +142,7 @@ def _private(home: Path) -> Iterator[None]:
                 (home / entry.name).symlink_to(entry)
     (home / LAUNCHER_CONFIG).write_text("provider: {type: local}\n")
     settings = {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    settings["RAY_worker_niceness"] = "0"  # the local executor's threads do not yield to other programs either
     before = {name: os.environ.get(name) for name in settings}
     constants = ray._private.ray_constants  # it read the last of those variables when Ray was imported
     clustered, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False

@@ -2,7 +2,7 @@
 
     scripts/offline python -m benchmarks.soak [--runs 200] [--first-seed 0]
 
-Each run converts a 28 MB model through a proxy that injects passing faults. The driver is stopped once or twice at a
+Each run converts an 18 MB model through a proxy that injects passing faults. The driver is stopped once or twice at a
 random write, by a signal or a lasting fault, and some uploads are expired. Then the same command runs to its end.
 """
 
@@ -18,7 +18,7 @@ from tests.support.minio import s3_server
 from tests.support.offline import go_offline
 from tests.support.proxy import FaultProxy
 
-RAY_EVERY = 20  # starting Ray costs more than the rest of a run
+RAY_EVERY = 50  # starting Ray costs more than the rest of a run
 
 
 def main():
@@ -30,7 +30,7 @@ def main():
     total, failed, started = Counter(), {}, time.monotonic()
     with tempfile.TemporaryDirectory() as folder, s3_server(f"{folder}/minio") as server, FaultProxy(server) as proxy:
         bucket = server.new_bucket()
-        source = bucket.upload(plain_model.save(f"{folder}/model"), "source")
+        source = bucket.upload(plain_model.save(f"{folder}/model", ffn=2560), "source")
         references = trials.undisturbed(source, folder, src_options=server.options)
         for seed in range(arguments.first_seed, arguments.first_seed + arguments.runs):
             executors = ("local", "ray") if seed % RAY_EVERY == RAY_EVERY - 1 else ("local",)

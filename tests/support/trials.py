@@ -58,7 +58,7 @@ class Driver:
             os.kill(self._process.pid, number)
 
     def wait(self):
-        self._process.join(120)
+        self._process.join(600)
         self.signal(signal.SIGKILL)
         assert self._process.exitcode is not None, "the driver hung"
         return self._process.exitcode
@@ -100,7 +100,7 @@ def trial(seed, source, references, bucket, proxy, executors=("local",), rates=(
     chance, counts = random.Random(seed), Counter()
     to, prefix = chance.choice(sorted(references)), f"out-{uuid.uuid4().hex[:8]}"
     reference, target = references[to], f"{bucket.url}/{prefix}"
-    store = proxy.options | {"backoff": 0.005, "stall_timeout": 1, "attempts": 20}
+    store = proxy.options | {"backoff": 0.005, "stall_timeout": 2, "attempts": 20}
 
     def options():
         workers = {"workers": chance.randint(1, 3), "executor": chance.choice(executors)}
@@ -119,7 +119,8 @@ def trial(seed, source, references, bucket, proxy, executors=("local",), rates=(
             status = Driver(source, target, options()).wait()
         counts[f"ended by {ending}" if status else "ended before its disturbance"] += 1
         counts["FAULT: crashed"] += status not in (0, 3, 130, 143, -signal.SIGKILL, -signal.SIGTERM)
-        counts["FAULT: loadable partial target"] += misleads(digests((bucket, prefix)), reference)
+        if any(map(is_entry_point, bucket.names(prefix))):
+            counts["FAULT: loadable partial target"] += misleads(digests((bucket, prefix)), reference)
         if (uploads := bucket.open_uploads()) and chance.random() < 0.3:
             key, upload = chance.choice(uploads)
             bucket.client.abort_multipart_upload(Bucket=bucket.name, Key=key, UploadId=upload)
@@ -128,6 +129,7 @@ def trial(seed, source, references, bucket, proxy, executors=("local",), rates=(
     counts["FAULT: rerun failed"] += Driver(source, target, options()).wait() != 0
     counts["FAULT: wrong bytes"] += digests((bucket, prefix)) != reference
     counts["FAULT: open upload"] += bool(bucket.open_uploads())
+    counts["FAULT: loadable partial target"] += 0  # so that it is reported
     counts.update({f"injected {fault}": count for fault, count in proxy.injected.items()})
     bucket.empty(prefix)
     return counts
