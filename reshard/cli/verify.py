@@ -13,7 +13,9 @@ First = Annotated[str, typer.Argument(help="The reference checkpoint.")]
 Second = Annotated[str, typer.Argument(help="The checkpoint to compare with it, in any format.")]
 
 
-@flags.with_flags(flags.LAYOUT, flags.SOURCE, flags.DESTINATION, flags.WORKERS, flags.FORWARD, flags.REPORT)
+@flags.with_flags(
+    flags.LAYOUT, flags.SOURCE, flags.OPTIMIZER, flags.DESTINATION, flags.WORKERS, flags.FORWARD, flags.REPORT
+)
 def command(
     a: First,
     b: Second,

@@ -60,7 +60,6 @@ class Target:
     small_files: dict[str, bytes]
     entry_files: dict[str, bytes]  # what loaders look for. They are written last, in this order
     folder: str = ""  # the one that holds the weights
-    fan_out: int = 1  # how many different files one source row can feed
     ranks: list[dict[str, Any]] = field(default_factory=list)  # what each rank holds, for people
     warnings: list[str] = field(default_factory=list)
 

@@ -31,7 +31,9 @@ def choose(source: Checkpoint, dtype: str, holds_quantised: bool) -> tuple[Recip
     model, shapes = source.model, logical_tensors(source.model.arch)
     if dtype == "fp8" and not holds_quantised:
         raise InputError("Only a Hugging Face target can hold block FP8. Use --to hf, or another --dtype.")
-    untouched = not source.adapter and not source.from_master
+    # A config from --like can describe a quantised release over plain weights. The other path corrects it.
+    truthful = quantisation.KEY not in model.config or any(name.endswith((SCALES, MX_CODES)) for name in source.tensors)
+    untouched = truthful and not source.adapter and not source.from_master
     if holds_quantised and untouched and (dtype == "keep" or (dtype == "fp8" and source.fp8_block)):
         recipes = {name: recipe for base in shapes for name, recipe in as_stored(source, base).items()}
         return recipes, _with_dtype(model, recipes)

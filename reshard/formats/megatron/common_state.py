@@ -56,8 +56,6 @@ class Common:
         small = small | {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
         plain_gpt = not (model.arch.vision or model.arch.labels)
         companions = companion_files(self.args, self.iteration, self.folder) if plain_gpt else {}
-        if self._contents.training:  # Megatron-LM believes this file over the args, and would load no moments
-            companions = {p: data.replace(b"save_optim: false", b"save_optim: true") for p, data in companions.items()}
         inside = {path: data for path, data in companions.items() if path.startswith(self.folder)}
         trackers = {path: data for path, data in companions.items() if path not in inside}
         return Target(
@@ -65,7 +63,6 @@ class Common:
             self._below(small) | inside,
             self._below(entry) | trackers | {TRACKER: str(self.iteration).encode()},
             self.folder,
-            max(self._layout.tp, self._layout.etp),
             rank_table(model.arch, self._layout, stages, self.vocab_rows),
             caveats(model.arch),
         )

@@ -36,9 +36,10 @@ def companion_files(args: Mapping[str, Any], iteration: int, folder: str) -> dic
     """Paths relative to the run folder, and their contents."""
     if args.get("ckpt_format", "torch_dist") != "torch_dist":
         return {}  # Bridge reads no rank files
+    state = not args.get("no_save_optim", True)  # Megatron-LM believes this file over the args
     document = {
         "model": _provider(args),
-        "checkpoint": {"save_optim": False, "save_rng": False, "fully_parallel_save": False},
+        "checkpoint": {"save_optim": state, "save_rng": False, "fully_parallel_save": False},
         "rng": {"data_parallel_random_init": False},
     }
     return {f"{folder}/run_config.yaml": yaml.safe_dump(document).encode()}

@@ -43,7 +43,7 @@ def write(contents: Contents, writing: Writing) -> Target:
         for file in _files(contents, writing, param, stage, OLD_VERSION if old else VERSION)
     ]
     side_files = {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
-    target = Target(files, side_files, {MODEL_CONFIG: json_bytes(config)}, fan_out=layout.tp)
+    target = Target(files, side_files, {MODEL_CONFIG: json_bytes(config)})
     target.ranks = _rank_table(arch, layout, blocks, stages)
     if rows > arch.vocab:
         target.warnings.append(
