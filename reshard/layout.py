@@ -1,11 +1,13 @@
 """Parallel layouts, and which layers each pipeline stage holds."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from reshard.errors import InputError
 
+MAX_RANKS = 1 << 20
 MAX_LAYOUT_LENGTH = 100_000
 
 
@@ -38,6 +40,8 @@ class Layout:
         for name in ("tp", "pp", "vpp", "ep", "etp"):
             if getattr(self, name) < 1:
                 raise InputError(f"--{name} is {getattr(self, name)}. Give a whole number of 1 or more.")
+        if self.world_size * self.vpp > MAX_RANKS:
+            raise InputError(f"The layout {self} has more than {MAX_RANKS} ranks and chunks. Give smaller sizes.")
         uneven = self.first_stage_layers is not None or self.last_stage_layers is not None
         if uneven + (self.count_embedding or self.count_loss) + (self.pipeline_layout is not None) > 1:
             raise InputError(
@@ -56,10 +60,7 @@ class Layout:
     @property
     def stage_ranks(self) -> int:
         """The fewest ranks that one pipeline stage needs."""
-        ranks = self.tp
-        while ranks % (self.ep * self.etp):
-            ranks += self.tp
-        return ranks
+        return math.lcm(self.tp, self.ep * self.etp)
 
     @property
     def world_size(self) -> int:

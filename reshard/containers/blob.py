@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from reshard.dtypes import SIZE
 
+MAX_AXES = 32
+
 
 class Blob(NamedTuple):
     path: str
@@ -31,6 +33,10 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def whole_numbers(values: object) -> tuple[int, ...]:
     """A shape, offset or stride from a file. Raises ValueError for anything else."""
-    if not isinstance(values, list | tuple) or not all(type(value) is int and value >= 0 for value in values):
+    if (
+        not isinstance(values, list | tuple)
+        or not len(values) > MAX_AXES
+        or not all(type(value) is int and 0 <= value < 2**63 for value in values)
+    ):
         raise ValueError("a shape or an offset is not a list of whole numbers")
     return tuple(values)

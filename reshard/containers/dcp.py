@@ -40,12 +40,12 @@ def read_index(store: Store, files: Mapping[str, FileInfo]) -> Index:
             if not isinstance(key, str):
                 raise TypeError("a key is not text")
             if unpickle.qualname(entry).endswith("BytesStorageMetadata"):
-                path, offset, length = places[key, None]
+                path, offset, length = places[key, ()]
                 index.objects[key] = Blob(path, offset, length, "uint8", (), None, True, files[path].version)
             else:
                 index.tensors[key] = _chunked(key, entry.state, places, files)
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
-        raise InputError(f"{name} is damaged or incomplete ({error!r}). Copy it again.") from error
+        raise InputError(f"{name} is damaged or incomplete ({type(error).__name__}). Copy it again.") from error
     return index
 
 
@@ -53,7 +53,7 @@ def read_object(store: Store, blob: Blob) -> torchzip.Archive:
     return torchzip.read_archive(store, blob.path, FileInfo(blob.length, blob.version or ""), blob.offset)
 
 
-_Places = dict[tuple[str, tuple[int, ...] | None], tuple[str, int, int]]
+_Places = dict[tuple[str, tuple[int, ...]], tuple[str, int, int]]
 
 
 def _places(storage: dict[Any, Any], store: Store, files: Mapping[str, FileInfo]) -> _Places:
@@ -62,12 +62,14 @@ def _places(storage: dict[Any, Any], store: Store, files: Mapping[str, FileInfo]
         path, offset, length = place.state["relative_path"], place.state["offset"], place.state["length"]
         if place.state.get("transform_descriptors"):
             raise InputError(f"{store.name(INDEX)} lists compressed chunks. Save again with no stream transforms.")
+        if not isinstance(path, str) or not isinstance(key.state["fqn"], str):
+            raise TypeError("a name is not text")
         if path not in files:
             safe_path(path, store.name(INDEX))
             raise InputError(f"{store.name(path)} is missing, and the index needs it. Copy the whole checkpoint.")
         if sum(whole_numbers((offset, length))) > files[path].size:
             raise InputError(f"{store.name(path)} is cut short at {files[path].size} bytes. Copy it again.")
-        places[key.state["fqn"], key.state.get("offset")] = path, offset, length
+        places[key.state["fqn"], whole_numbers(key.state.get("offset") or ())] = path, offset, length
     return places
 
 

@@ -1,13 +1,10 @@
 """Read a pickle as data. Nothing that it names is imported or called."""
 
-import collections
 import gc
-import io
-import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from reshard.containers import pickle_limits
+from reshard.containers import pickle_machine
 from reshard.containers.blob import whole_numbers
 from reshard.dtypes import FROM_STORAGE, FROM_TORCH
 from reshard.errors import InputError
@@ -55,12 +52,11 @@ class Tensor(NamedTuple):
 
 
 def loads(data: bytes | bytearray | memoryview, name: str) -> Any:
-    """The pickle's value. A class or function becomes a subclass of Inert, and a tensor a Tensor."""
+    """The pickle's value. A tensor becomes a Tensor, and any other class, function or instance an Inert."""
     collecting = gc.isenabled()
     gc.disable()  # a large index loads four times as fast
     try:
-        pickle_limits.check(whole := bytes(data))
-        return _Reader(io.BytesIO(whole)).load()
+        return pickle_machine.run(bytes(data), _StandIns())
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise InputError(f"{name} holds a damaged pickle ({type(error).__name__}). Copy the file again.") from error
     finally:
@@ -77,8 +73,7 @@ def fields(value: Any) -> dict[str, Any]:
 
 def qualname(value: Any) -> str:
     """The dotted name of an unpickled class, or of an instance's class."""
-    inert = isinstance(value, Inert) or (isinstance(value, type) and issubclass(value, Inert))
-    return str(value.qualname) if inert else ""
+    return value.qualname if isinstance(value, Inert) else ""
 
 
 def torch_dtype(value: Any) -> str | None:
@@ -93,31 +88,36 @@ def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> 
 
 
 _KNOWN: dict[str, Callable[..., Any]] = {
-    "collections.OrderedDict": collections.OrderedDict,
-    "collections.defaultdict": lambda *args: {},
-    "torch.Size": lambda sizes: whole_numbers(sizes),
+    "collections.OrderedDict": dict,
+    "collections.defaultdict": lambda *factory: {},
+    "torch.Size": whole_numbers,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *rest: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *rest: tensor,
-    "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, args, state: rebuild(*args),
+    "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, args, state: _StandIns().called(rebuild, args),
 }
 
 
-class _Reader(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, encoding="latin1")
-        self._classes: dict[str, Any] = {}
+class _StandIns:
+    def named(self, dotted: str) -> Inert:
+        made = Inert()
+        made.qualname = dotted
+        return made
 
-    def find_class(self, module: str, name: str) -> Any:
-        dotted = f"{module}.{name}"
-        if dotted not in self._classes:
-            # Made afresh for each pickle, since a pickle can set attributes on what it is handed.
-            known = _KNOWN.get(dotted)
-            made = (lambda *args: known(*args)) if known else type("Inert", (Inert,), {"qualname": dotted})
-            self._classes[dotted] = made
-        return self._classes[dotted]
+    def called(self, function: Inert, args: tuple[Any, ...]) -> Any:
+        if known := _KNOWN.get(function.qualname):
+            return known(*args)
+        made = Inert(*args)
+        made.qualname = function.qualname
+        return made
 
-    def persistent_load(self, pid: Any) -> Storage:
+    def built(self, instance: Any, state: Any) -> None:
+        if isinstance(instance, Inert):
+            instance.state = state
+
+    def persistent(self, pid: Any) -> Storage:
         kind = qualname(pid[1]).rpartition(".")[2]
+        if not isinstance(pid[2], str | int):
+            raise ValueError("not a storage")
         return Storage(str(pid[2]), "uint8" if kind == "UntypedStorage" else FROM_STORAGE.get(kind, kind))

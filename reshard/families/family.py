@@ -8,6 +8,7 @@ from reshard.errors import InputError
 from reshard.model import Arch
 
 Config = Mapping[str, Any]
+MAX_EXPERTS = 1 << 18  # eleven times Kimi-K2's
 
 
 class Field(NamedTuple):
@@ -54,9 +55,12 @@ class Family:
         try:
             for field in self.fields:
                 values.update(field.read(config, values))
-            return Arch(**values)
-        except (TypeError, ValueError, KeyError, AttributeError, ZeroDivisionError) as error:
+            arch = Arch(**values)
+        except (TypeError, ValueError, KeyError, AttributeError, ArithmeticError) as error:
             raise InputError(f"config.json holds a value that cannot be used ({error}). Correct it.") from error
+        if (len(arch.moe_layers) + arch.mtp_layers) * arch.experts > MAX_EXPERTS:
+            raise InputError(f"config.json describes more than {MAX_EXPERTS} experts in all its layers. Correct it.")
+        return arch
 
     def write(self, arch: Arch) -> dict[str, Any]:
         config: dict[str, Any] = {"architectures": [self.architecture], "model_type": self.model_type}

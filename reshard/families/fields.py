@@ -13,7 +13,7 @@ from reshard.families.family import Config, Field
 from reshard.model import Arch
 
 REQUIRED: Any = object()
-MAX_COUNT = {"layers": 4096, "experts": 65536, "mtp_layers": 64}
+MAX_COUNT = {"layers": 4096, "heads": 4096, "experts": 65536, "mtp_layers": 64}
 _TYPES = typing.get_type_hints(Arch)
 
 

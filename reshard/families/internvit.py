@@ -61,7 +61,7 @@ def tower(bias_key: str, norm_key: str, defaults: Config) -> Field:
         hidden, heads, ffn = (
             fields.count(config, k) for k in ("hidden_size", "num_attention_heads", "intermediate_size")
         )
-        if hidden % heads or config["norm_type"] not in ("layer_norm", "rms_norm"):
+        if heads > fields.MAX_COUNT["heads"] or hidden % heads or config["norm_type"] not in ("layer_norm", "rms_norm"):
             raise ValueError("the tower's heads do not divide its width, or its norm_type is unknown")
         sizes = _pair(config, "image_size"), _pair(config, "patch_size"), fields.count(config, "num_channels")
         switches = bool(config[bias_key]), bool(config[norm_key]), config["norm_type"] == "layer_norm"

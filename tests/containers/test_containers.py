@@ -1,9 +1,11 @@
 """The container formats against the real libraries, and against damage."""
 
+import argparse
 import contextlib
 import io
 import pickle
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -54,16 +56,32 @@ def test_our_pickles_load_in_python():
     assert pickle.loads(pickler.dumps(value)) == value
 
 
-def test_a_pickle_cannot_change_the_reader_for_the_next():
-    hostile = b"ctorch._utils\n_rebuild_tensor_v2\n(N}V__defaults__\n(I1\ntstb."
-    unpickle.loads(hostile, "a")
-    assert unpickle._tensor.__defaults__ is None
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_plain_values_are_read_as_python_reads_them(protocol):
+    shared = [1, 2]
+    value = {"a": [0, 300, -5, 2**40, 0.5, None, True, "é" * 200], (1, ("b",)): (shared, shared, (1, 2, 3, 4))}
+    value |= {"many": {str(n): [n] for n in range(1500)}}
+    assert unpickle.loads(pickle.dumps(value, protocol), "a") == value
+    found = unpickle.loads(pickle.dumps(argparse.Namespace(a={1}, b=frozenset([2]), c=Path("x"), d=1), protocol), "a")
+    assert unpickle.fields(found)["d"] == 1
 
 
-@pytest.mark.parametrize("opcodes", [b"Nr\xff\xff\xff\x7f.", b"Np2000000000\n.", b"\x8e" + b"\xff" * 7 + b"\x00"])
-def test_a_pickle_cannot_ask_for_gigabytes(opcodes):
+@pytest.mark.parametrize(
+    "opcodes",
+    [
+        b"\x8e" + b"\xff" * 7 + b"\x00",  # a length of petabytes
+        b"}N" + b"\x85" * 500_000 + b"Ns.",  # a key so deep that hashing it overflows the stack
+        b"N\x85q\x00" + b"h\x00\x86q\x00" * 200 + b".",  # a value that doubles 200 times
+    ],
+    ids=["long", "deep", "doubling"],
+)
+def test_a_small_pickle_cannot_cost_much(opcodes):
     with pytest.raises(InputError, match="damaged pickle"):
         unpickle.loads(b"\x80\x04" + opcodes, "a")
+
+
+def test_a_distant_memo_slot_costs_nothing():
+    assert unpickle.loads(b"\x80\x02K\x07r\xff\xff\xff\x7f.", "a") == 7
 
 
 FILES = [

@@ -85,6 +85,13 @@ FAULTS = {
     "lacks hidden_size": lambda f: weights.edit_config(f, hidden_size=...),
     "sets num_hidden_layers to 'four'": lambda f: weights.edit_config(f, num_hidden_layers="four"),
     "quantised with 'gptq'": lambda f: weights.edit_config(f, quantization_config={"quant_method": "gptq"}),
+    "sets num_attention_heads to '1000000'": lambda f: weights.edit_config(f, num_attention_heads=10**6),
+    "experts in all its layers": lambda f: weights.edit_config(
+        f, model_type="mixtral", num_hidden_layers=4000, num_local_experts=60000, num_experts_per_tok=2
+    ),
+    "DeepSpeed": lambda f: (f / "model.safetensors").rename(f / "mp_rank_00_model_states.pt"),
+    "unfinished download": lambda f: (f / "model.safetensors").rename(f / "model.safetensors.incomplete"),
+    "quantised with 'awq'": lambda f: weights.edit_config(f, quantization_config={"quant_method": "awq"}),
     "is not valid JSON": lambda f: (f / "config.json").write_text("{"),
     "config.json is missing": lambda f: (f / "config.json").unlink(),
     "names 'model-00002-": lambda f: shard(f)[1].unlink(),
