@@ -33,6 +33,7 @@ bench: .venv/.installed
 
 tools: .venv/.installed
 	scripts/install-servers
+	test -x .tools/minio/bin/minio || command -v minio >/dev/null || $(PIP) 'moto[server]'
 	scripts/install-oracles
 	scripts/install-nanotron
 

@@ -12,7 +12,8 @@ from benchmarks.peers.check import write_tokenizer
 config = transformers.Qwen3MoeConfig(
     vocab_size=98304, hidden_size=1024, num_hidden_layers=10, num_attention_heads=16, num_key_value_heads=4,
     head_dim=128, num_experts=64, moe_intermediate_size=512, num_experts_per_tok=8, norm_topk_prob=True)
-transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(sys.argv[1], max_shard_size="1GB")
+model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+model.save_pretrained(sys.argv[1], max_shard_size="1GB")
 write_tokenizer(sys.argv[1])
 """
 

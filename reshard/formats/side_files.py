@@ -10,6 +10,7 @@ from reshard.storage import FileInfo, Store
 
 CONFIG = "config.json"
 MANIFEST = "reshard.json"
+_NOT_OF_THE_MODEL = (MANIFEST, "latest_checkpointed_iteration.txt")  # ms-swift leaves a tracker beside its export
 MAX_SIZE = 256 << 20
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|ot|distcp)(\.index\.json)?$")
 
@@ -32,7 +33,7 @@ class SideFiles(Mapping[str, bytes]):
             {
                 name: (store, path, files[path])
                 for name, path in sorted(inside.items())
-                if not (_WEIGHTS.search(name) or name == MANIFEST or name.split("/")[0] in other_models)
+                if not (_WEIGHTS.search(name) or name in _NOT_OF_THE_MODEL or name.split("/")[0] in other_models)
                 and not any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
                 and files[path].size <= MAX_SIZE
             }

@@ -11,7 +11,7 @@ from reshard.pieces import Box
 
 Block = tuple[int, int]
 LARGEST = 448.0
-LOOKUP_ELEMENTS = 1 << 15  # indices for this many stay in the cache
+LOOKUP_ELEMENTS = 1 << 16  # indices for this many stay in the cache
 
 
 def blocks(box: Box, block: Block) -> Box:
@@ -31,26 +31,31 @@ class Dequantise:
         return [(self.tensor, box), (self.scales.tensor, blocks(box, self.block))]
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
+        return self.apply_into(box, fetch, np.empty(box.shape, BITS[self.dtype]))
+
+    def apply_into(self, box: Box, fetch: Fetch, out: Values) -> Values:
         codes, touched = fetch(self.tensor, box), blocks(box, self.block)
         scales = floats(self.scales, touched, fetch)
         rows, columns = self.block
         column_blocks = np.arange(box.left, box.right) // columns - touched.left
         levels = np.arange(256, dtype=np.uint8).view(numeric("fp8")).astype(np.float32)
         if self.dtype == "fp16" or rows * columns < 1024:  # fp16 may overflow only on codes that are in use
-            row_blocks = np.arange(box.top, box.bottom) // rows - touched.top
-            return rounded(levels[codes] * scales[row_blocks][:, column_blocks], self.dtype, self.tensor)
+            for row, row_codes in enumerate(codes, box.top):
+                values = levels[row_codes] * scales[row // rows - touched.top][column_blocks]
+                out[row - box.top] = rounded(values, self.dtype, self.tensor)
+            return out
         # A block has only 256 values, and looking them up is several times faster than multiplying and rounding.
-        out = np.empty(box.shape, BITS[self.dtype])
         step = max(LOOKUP_ELEMENTS // codes.shape[1], 1)
-        table_starts, index = column_blocks * 256, np.empty((step, codes.shape[1]), np.intp)
+        table_starts = (column_blocks * 256).astype(np.uint16 if scales.shape[1] <= 256 else np.uint32)
+        narrow, wide = (np.empty((step, codes.shape[1]), kind) for kind in (table_starts.dtype, np.intp))
         for number, row_scales in enumerate(scales, touched.top):
             with np.errstate(over="ignore", invalid="ignore"):
                 table = rounded(np.outer(row_scales, levels), self.dtype, self.tensor).reshape(-1)
             first, last = max(number * rows - box.top, 0), min((number + 1) * rows - box.top, len(codes))
             for top in range(first, last, step):
-                band = slice(top, min(top + step, last))
-                at = np.add(codes[band], table_starts, out=index[: band.stop - top])
-                table.take(at, out=out[band], mode="wrap")
+                count = min(step, last - top)
+                np.copyto(wide[:count], np.add(codes[top : top + count], table_starts, out=narrow[:count]))
+                table.take(wide[:count], out=out[top : top + count], mode="wrap")
         return out
 
 

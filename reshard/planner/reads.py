@@ -13,6 +13,7 @@ from reshard.ops.base import Op
 from reshard.pieces import Box, Piece
 
 GAP = 1024  # bridges the header between two zip records, but never a whole DCP item
+MAX_BLOCK_ROWS = 128  # a band keeps blocks up to this tall whole, so that their tables are made once
 MAX_SLACK = 8192  # an item with more than this around its elements holds a larger storage
 
 
@@ -115,6 +116,8 @@ def bands(op: Op, box: Box, rows: int) -> Iterator[Box]:
         rows //= op.block[0]
     elif isinstance(op, fp8.Quantise):
         rows = max(rows // op.scales.block[0], 1) * op.scales.block[0]
+    elif isinstance(op, fp8.Dequantise) and op.block[0] <= MAX_BLOCK_ROWS:
+        rows = max(rows // op.block[0], 1) * op.block[0]
     rows = max(rows, 1)
     for top in range(box.top // rows * rows, box.bottom, rows):
         yield Box(max(top, box.top), min(top + rows, box.bottom), box.left, box.right)

@@ -57,9 +57,12 @@ class MoveTask:
         for batch in self.unit.batches(self.budget):
             for want, box, fetch in stream(batch, worker, self.budget.band, traffic):
                 number, fill, piece = want.purpose
-                bits = want.op.apply(box, fetch)
-                copy(_view(buffers[number], fill, piece.part(box)), bits)
-                # Taken from the source's side, so that a misplaced copy shows when the target is read back.
+                place = _view(buffers[number], fill, piece.part(box))
+                if isinstance(want.op, fp8.Dequantise):
+                    bits = want.op.apply_into(box, fetch, place)
+                else:
+                    copy(place, bits := want.op.apply(box, fetch))
+                # Taken by logical position, so that a misplaced copy shows when the target is read back.
                 if self.take_digests and fill.counted:
                     after[piece.tensor] += digest(bits, box)
                     before.update(_origin_digest(want.op, box, fetch))

@@ -74,6 +74,20 @@ def test_fp8_becomes_weight_times_scale_rounded_once(tmp_path, to, block, family
     assert reshard.verify(tmp_path / "hf", tmp_path / "mcore").ok
 
 
+def test_like_an_fp8_release_gives_a_config_for_plain_weights(tmp_path):
+    fp8_release(tmp_path / "hf", [32, 32])
+    reshard.convert(tmp_path / "hf", tmp_path / "mcore", "megatron")
+    reshard.convert(tmp_path / "mcore", tmp_path / "out", "hf", like=tmp_path / "hf")
+    assert "quantization_config" not in weights.config(tmp_path / "out")
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("fp16", torch.float16), ("fp32", torch.float32)])
+def test_fp8_to_the_other_types(tmp_path, name, dtype):
+    exact = fp8_release(tmp_path / "hf", [32, 48], hidden_size=100)
+    reshard.convert(tmp_path / "hf", tmp_path / "out", "hf", dtype=name)
+    weights.assert_same(tmp_path / "out", rounded(exact, dtype))
+
+
 def test_keep_carries_fp8_unchanged(tmp_path):
     fp8_release(tmp_path / "hf", [5, 7])
     reshard.convert(tmp_path / "hf", tmp_path / "out", "hf", max_shard_size="10KB")
