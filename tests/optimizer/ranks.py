@@ -1,0 +1,141 @@
+"""Train with Megatron-LM's own parser, set-up, train_step, save_checkpoint and load_checkpoint."""
+
+import json
+import os
+import sys
+import types
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.enums import ModelType
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import get_model_config
+from megatron.training import argument_utils, arguments, checkpointing, global_vars, initialize, training
+
+from tests.oracle.ranks.forward import LatentAttention
+
+LENGTH, BATCH = 16, 4
+# What a user's own script adds: data, schedule and machine. The rate still rises at the step where a run resumes.
+RUN_FLAGS = f"""
+    --mock-data --tokenizer-type NullTokenizer --seq-length {LENGTH} --micro-batch-size 1 --global-batch-size {BATCH}
+    --train-iters 20 --lr 2e-3 --min-lr 1e-4 --lr-warmup-iters 5 --lr-warmup-init 1e-3 --weight-decay 0.1
+    --hidden-dropout 0 --attention-dropout 0 --eval-iters 0 --eval-interval 100 --save-interval 100
+    --no-save-tokenizer-assets --no-one-logger --distributed-backend gloo --use-cpu-initialization --rerun-mode disabled
+    --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-persist-layer-norm --no-rope-fusion
+    --no-bias-swiglu-fusion --no-bias-dropout-fusion
+"""
+
+
+def run(job):
+    """Each action is ["train", steps], ["advance", steps], ["invent"] or ["save", form, path]."""
+    model, optimizer, scheduler = _start(job["flags"])
+    losses = []
+    for action, *details in job["actions"]:
+        if action == "train":
+            losses += [_step(model, optimizer, scheduler) for _ in range(*details)]
+        elif action == "advance":
+            global_vars.get_train_state().consumed_train_samples = details[0] * BATCH
+            scheduler.step(details[0] * BATCH)
+        elif action == "invent":
+            _invent(optimizer)
+        else:
+            _save(model, optimizer, scheduler, *details)
+    if dist.get_rank() == dist.get_world_size() - 1:
+        state = global_vars.get_train_state()
+        result = {
+            "losses": losses,
+            "iteration": state.iteration,
+            "samples": state.consumed_train_samples,
+            "scheduler": scheduler.state_dict(),
+            "scale": optimizer.get_loss_scale().item(),
+            "steps": [group.get("step") for group in optimizer.param_groups],
+        }
+        with open(job["result"], "w") as file:
+            json.dump(result, file)
+
+
+def _start(flags):
+    torch.cuda.device_count = lambda: 1  # Megatron-LM sets up model parallelism only where it counts a device
+    torch.cuda.get_device_properties = lambda *args: types.SimpleNamespace(major=9, minor=0)
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    if "transformer_engine.pytorch" not in sys.modules:
+        from megatron.core.models import backends
+
+        backends.DotProductAttention = LatentAttention
+    sys.argv = ["pretrain_gpt.py", *RUN_FLAGS.split(), *flags]
+    args = arguments.parse_and_validate_args()
+    config = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
+    global_vars.set_run_config(config)
+    config.validate()
+    config.finalize()
+    groups = initialize.initialize_megatron(allow_no_cuda=True, skip_dependency_compilation=True, training=True)
+    training.load_checkpoint = _load
+    return training.setup_model_and_optimizer(ModelType.encoder_or_decoder, cfg_container=config, pg_collection=groups)
+
+
+def _load(model, chained, *rest, **options):
+    """Megatron's loader is made for fused Adam. torch's needs state before a load, and steps of its own after one."""
+    adams = [link.optimizer for link in chained.chained_optimizers if isinstance(link.optimizer, torch.optim.AdamW)]
+    for adam in adams:
+        for master in (master for group in adam.param_groups for master in group["params"]):
+            moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
+            adam.state[master] = moments | {"step": torch.tensor(0.0)}
+    loaded = checkpointing.load_checkpoint(model, chained, *rest, **options)
+    for state in (state for adam in adams for state in adam.state.values()):
+        state["step"] = state["step"].clone()
+    return loaded
+
+
+def _step(model, optimizer, scheduler):
+    """The data follow from the samples consumed, so a run that lost that count sees the wrong ones."""
+    state, config = global_vars.get_train_state(), get_model_config(model[0])
+    first, ranks = state.consumed_train_samples, parallel_state.get_data_parallel_world_size()
+    samples = range(first + parallel_state.get_data_parallel_rank(), first + BATCH, ranks)
+    data = [iter(samples) for _ in model]
+
+    def forward(numbers, chunk):
+        start = next(numbers)
+        ids = (5 * start + (1 + start % 2) * torch.arange(LENGTH + 1)[None]) % 24  # there is something to learn
+        mask = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool).triu(1)
+        return chunk(ids[:, :-1], torch.arange(LENGTH)[None], mask, labels=ids[:, 1:].contiguous()), _loss
+
+    config.finalize_model_grads_func, config.grad_scale_func = finalize_model_grads, optimizer.scale_loss
+    data = data if len(model) > 1 else data[0]
+    schedule = get_forward_backward_func()
+    losses, skipped, *_ = training.train_step(
+        forward, data, model, optimizer, scheduler, config, schedule, state.iteration
+    )
+    config.finalize_model_grads_func = config.grad_scale_func = None  # a save would put them in run_config.yaml
+    assert not skipped
+    state.iteration += 1
+    state.consumed_train_samples += BATCH
+    return float(losses["lm loss"]) if losses else None
+
+
+def _loss(losses):
+    count = torch.tensor(losses.numel(), dtype=torch.int)
+    return losses.float().sum(), count, {"lm loss": torch.stack([losses.detach().float().sum(), count])}
+
+
+@torch.no_grad()
+def _invent(chained):
+    """State for a model that cannot run on a CPU. It follows from the weights, so that replicas agree."""
+    for optimizer in chained.chained_optimizers:
+        for group in optimizer.param_groups:
+            group["step"] = 7
+            for master in group["params"]:
+                master.mul_(1 + 2**-13)  # too little to change its rounding
+                moments = {"exp_avg": (master * 999).sin(), "exp_avg_sq": (master * 77).cos().abs()}
+                optimizer.optimizer.state[master] = moments
+                if isinstance(optimizer.optimizer, torch.optim.AdamW):
+                    moments["step"] = torch.tensor(7.0)
+    state = global_vars.get_train_state()
+    state.iteration, state.consumed_train_samples = 7, 7 * BATCH
+
+
+def _save(model, optimizer, scheduler, form, path):
+    global_vars.get_run_config().checkpoint.dist_ckpt_optim_fully_reshardable = form == "fully_reshardable"
+    iteration, form = global_vars.get_train_state().iteration, "torch" if form == "ranks" else "torch_dist"
+    checkpointing.save_checkpoint(iteration, model, optimizer, scheduler, 1e6, save=path, ckpt_format=form)
