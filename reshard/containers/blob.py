@@ -1,7 +1,7 @@
 """Where an array's bytes are."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from reshard.dtypes import SIZE
 
@@ -31,12 +31,9 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-def whole_numbers(values: object) -> tuple[int, ...]:
+def whole_numbers(values: Any) -> tuple[int, ...]:
     """A shape, offset or stride from a file. Raises ValueError for anything else."""
-    if (
-        not isinstance(values, list | tuple)
-        or not len(values) > MAX_AXES
-        or not all(type(value) is int and 0 <= value < 2**63 for value in values)
-    ):
+    listed = isinstance(values, list | tuple) and len(values) <= MAX_AXES
+    if not listed or not all(type(value) is int and 0 <= value < 2**63 for value in values):
         raise ValueError("a shape or an offset is not a list of whole numbers")
     return tuple(values)
