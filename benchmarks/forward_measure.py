@@ -41,6 +41,7 @@ def measured(a: Path, b: Path, dtype: str, layout: Layout | None = None, whole_m
     seconds = time.monotonic() - started
     verdict = "passed" if result["ok"] else "FAILED"
     print(f"{verdict} in {seconds:.0f} s, peak {peak / 2**30:.2f} GiB, load before {before:.1f}")
+    print(f"  Largest rank: {result['peak_rank_bytes'] / 2**30:.2f} GiB")
     for line in (*result["summary"], *(mismatch["message"] for mismatch in result["mismatches"][:3])):
         print(f"  {line}", flush=True)
     return result | {"seconds": seconds, "peak_gib": peak / 2**30}

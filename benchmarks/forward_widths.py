@@ -1,6 +1,9 @@
 """The forward check at Qwen3-235B-A22B's real widths, with one dense layer and then more and more MoE layers.
 
-Usage: python benchmarks/forward_widths.py SCRATCH_FOLDER [MOE_LAYERS ...]     (6 GB there, and 10 GB a MoE layer)
+Usage: python benchmarks/forward_widths.py SCRATCH_FOLDER [--slim] [MOE_LAYERS ...]
+
+It needs 6 GB there, and 10 GB for each MoE layer. --slim keeps the widths but has 8 experts and 8,192 tokens, so that
+many layers are cheap and the embedding does not hide what a layer takes.
 """
 
 import json
@@ -17,7 +20,8 @@ from forward_measure import measured
 import reshard
 from reshard.containers.safetensors import header_bytes
 
-HIDDEN, FFN, EXPERT_FFN, EXPERTS, HEADS, KV_HEADS, HEAD, VOCABULARY = 4096, 12288, 1536, 128, 64, 4, 128, 151936
+HIDDEN, FFN, EXPERT_FFN, HEADS, KV_HEADS, HEAD = 4096, 12288, 1536, 64, 4, 128
+EXPERTS, VOCABULARY = (8, 8192) if "--slim" in sys.argv else (128, 151936)
 CONFIG = {
     "model_type": "qwen3_moe",
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -85,4 +89,4 @@ def main(scratch: str, counts: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], [int(count) for count in sys.argv[2:]] or [1, 3])
+    main(sys.argv[1], [int(count) for count in sys.argv[2:] if count != "--slim"] or [1, 3])

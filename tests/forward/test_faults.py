@@ -23,7 +23,7 @@ VARIANTS = {
     ),
     "deepseek_v3_yarn": ("deepseek_v3", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
     "deepseek_v3_no_q_lora": ("deepseek_v3", {"q_lora_rank": None}),
-    "kimi_k2": ("deepseek_v3", {"n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5}),
+    "kimi_k2": ("deepseek_v3", {"n_group": 1, "topk_group": 1}),
 }
 
 

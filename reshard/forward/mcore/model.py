@@ -160,10 +160,6 @@ def _chunk(side: Side, config: Any, stage: int | None, engine: bool) -> Any:
         dtype = torch.float32 if name.endswith("expert_bias") else config.params_dtype
         place(chunk, name, torch.empty(tensor.shape, dtype=dtype, device="meta"))
     _apply_multipliers(chunk, side.config)
-    if eps := args.get("attention_latent_norm_epsilon"):  # older releases lack the setting
-        for name, module in chunk.named_modules():
-            if name.endswith(("q_layernorm", "kv_layernorm", "_up_proj")) and hasattr(module, "eps"):
-                module.eps = eps
     return chunk.eval()
 
 
