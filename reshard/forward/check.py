@@ -64,7 +64,7 @@ class _Checker:
             return False
         ours = session.surveys[0]
         out.outline = ours.outline
-        layers.trace(session, out.prompt.ids, tape, a.format == "hf", self._progress("Reference"))
+        layers.trace(session, out.prompt.ids, tape, a.format not in sizing.MEGATRON, self._progress("Reference"))
         self._collect("reference")
         if not self._open("target"):
             return False

@@ -58,9 +58,11 @@ def evaluate(
     group: Group, side: Side, documents: list[data.Document], settings: Settings, log: Callable[[str], None]
 ) -> Evaluation:
     capacity, layout, megatron = group.capacity(), settings.layout, side.format in sizing.MEGATRON
+    if not megatron and layout == side.layout:  # nanotron's shards are joined
+        layout = Layout()
     if not megatron and layout != Layout():
         raise InputError(
-            f"transformers runs a Hugging Face checkpoint whole, so {layout} does not apply. Leave the layout out, "
+            f"transformers runs this checkpoint whole, so {layout} does not apply. Leave the layout out, "
             "or convert the checkpoint with --to megatron first."
         )
     run = sizing.plan_eval(layout, settings.dp, capacity)._replace(dtype=settings.dtype)

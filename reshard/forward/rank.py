@@ -18,12 +18,18 @@ from reshard.forward.group import cores, free_memory
 from reshard.forward.hf.runner import HfRunner
 from reshard.forward.mcore import model as mcore
 from reshard.forward.mcore.runner import MegatronRunner
+from reshard.forward.nanotron.runner import NanotronRunner
 from reshard.forward.records import EMBEDDING, Errors, Finding, Logits, Prompt, Remarks, Run, Sample, Survey, Trace
 from reshard.forward.request import Side
 from reshard.forward.runner import LoadError, Runner
 from reshard.forward.tap import Tap, sketch
 
-RUNNERS: dict[str, type[Runner]] = {"hf": HfRunner, "megatron": MegatronRunner, "megatron-legacy": MegatronRunner}
+RUNNERS: dict[str, type[Runner]] = {
+    "hf": HfRunner,
+    "megatron": MegatronRunner,
+    "megatron-legacy": MegatronRunner,
+    "nanotron": NanotronRunner,
+}
 TIMEOUT = datetime.timedelta(minutes=20)  # a rank may wait this long for another to fetch its share of a layer
 VOCABULARY_SLICE = 4096
 

@@ -23,11 +23,11 @@ TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class HfRunner(Runner):
-    def __init__(self, side: Side, run: Run, device: Any) -> None:
+    def __init__(self, side: Side, run: Run, device: Any, weights: Weights | None = None) -> None:
         super().__init__(side, run, device)
         self._model = hf.build_empty(hf.read_config(side), self.dtype, device)
         self._layers = self._model.model.layers
-        self._weights = Weights(side)
+        self._weights = weights or Weights(side)
         self._empty = dict(self._model.state_dict())
         self._rank = dist.get_rank() if run.ranks > 1 else 0
         stored = self._weights.shapes

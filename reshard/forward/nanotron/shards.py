@@ -1,0 +1,81 @@
+"""Put a parameter together from its shards' slice records, as nanotron does at another layout than it saved."""
+
+import math
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from reshard.containers import safetensors
+from reshard.containers.blob import Blob
+from reshard.errors import InputError
+from reshard.forward.tensors import Tensor, list_files, read_box
+from reshard.storage import Store
+
+_FILE = re.compile(r"model/(.+)/model_(\w+?)(?:_pp-rank-[\w-]+)?\.safetensors")
+
+
+class Slice(NamedTuple):
+    blob: Blob
+    local: list[range]  # for each dimension
+    place: list[range]
+
+
+class Parameter(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    slices: list[Slice]
+
+    def read(self, store: Store, first: int, out: Tensor) -> None:
+        """Fill `out` with the parameter's rows from this one on."""
+        out.fill_(math.nan)  # so that a hole shows even when an overlap makes up the count
+        filled = 0
+        for blob, local, place in self.slices:
+            top, bottom = max(place[0].start, first), min(place[0].stop, first + len(out))
+            if top < bottom:
+                part = out[(slice(top - first, bottom - first), *(slice(r.start, r.stop) for r in place[1:]))]
+                read_box(store, blob, [local[0].start + top - place[0].start, *(r.start for r in local[1:])], part)
+                filled += part.numel()
+        if filled != out.numel():
+            raise InputError(f"The shards of {self.name!r} in {store.url} do not cover it once. Copy them again.")
+
+
+def find_parameters(store: Store) -> dict[str, Parameter]:
+    files = list_files(store)
+    names = {path: f"{m[1].replace('/', '.')}.{m[2]}" for path in files if (m := _FILE.fullmatch(path))}
+    with ThreadPoolExecutor(16 if store.remote else 1) as pool:
+        headers = list(pool.map(lambda path: safetensors.read_header(store, path, files[path]), names))
+    parameters: dict[str, Parameter] = {}
+    for (path, name), header in zip(names.items(), headers, strict=True):
+        try:
+            shape, slices = _record(header)
+            if parameters.setdefault(name, Parameter(name, shape, [])).shape != shape:
+                raise ValueError("its shape is not the other shards'")
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{store.name(path)} has no usable slice record. Copy it again.") from error
+        parameters[name].slices.extend(slices)
+    return parameters
+
+
+def _record(header: safetensors.Header) -> tuple[tuple[int, ...], list[Slice]]:
+    blob = header.arrays["data"]
+    if "unsharded_shape" not in header.metadata:
+        whole = [range(size) for size in blob.shape]
+        return blob.shape, [Slice(blob, whole, whole)]
+    shape = tuple(map(int, re.findall(r"\b[0-9]+\b", header.metadata["unsharded_shape"])))
+    slices = []
+    for pair in header.metadata["local_global_slices_pairs"].split(";"):
+        local, place = (_ranges(text, sizes) for text, sizes in zip(pair.split("#"), (blob.shape, shape), strict=True))
+        if list(map(len, local)) != list(map(len, place)):
+            raise ValueError("the two sides of a pair differ in size")
+        slices.append(Slice(blob, local, place))
+    return shape, slices
+
+
+def _ranges(text: str, shape: tuple[int, ...]) -> list[range]:
+    ranges = []
+    for part, size in zip(text.split("|"), shape, strict=True):
+        start, stop, step = (None if word == "None" else int(word) for word in part.split(","))
+        if step not in (None, 1):
+            raise ValueError("a slice has a step")
+        ranges.append(range(size)[start:stop])
+    return ranges
