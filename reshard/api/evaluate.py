@@ -13,7 +13,7 @@ from reshard.errors import InputError
 from reshard.formats.megatron.legal import checked_stages
 from reshard.forward import data as documents
 from reshard.forward.check import require_dtype
-from reshard.forward.evaluate import Evaluation, Settings, evaluate
+from reshard.forward.evaluate import Evaluation, Settings, evaluate, require_language_model
 from reshard.progress import Progress
 
 
@@ -38,6 +38,7 @@ def eval(
     require_dtype(dtype)
     require_forward(executor_name(options))
     checkpoint = open_source(ckpt, options)
+    require_language_model(checkpoint.model.config, checkpoint.store.url)
     side = side_of(checkpoint)  # as saved: rank files are read at that layout, and cut again for the one asked for
     settings = Settings(layout_of(options) or side.layout, dp, dtype, sequence_length, batch_size)
     if side.format != "hf":

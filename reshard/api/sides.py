@@ -9,6 +9,7 @@ from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.megatron.loading import loading_args
 from reshard.formats.nanotron.read import ROPE_OVERRIDE
+from reshard.forward import scope
 from reshard.forward.request import Side
 from reshard.layout import Layout
 from reshard.progress import Progress
@@ -18,8 +19,21 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
     """The checkpoint at the layout asked for, or else as it was saved."""
     layout = running_layout(checkpoint, layout)
     model = checkpoint.model
-    args, interleaved = loading_args(checkpoint, layout), checkpoint.settings.get(ROPE_OVERRIDE)
-    return Side(checkpoint.format, checkpoint.store, layout, model.config, model.side_files, args, interleaved)
+    return Side(
+        checkpoint.format,
+        checkpoint.store,
+        layout,
+        model.config,
+        model.side_files,
+        loading_args(checkpoint, layout),
+        adapter=checkpoint.adapter,
+        rope_interleaved=checkpoint.settings.get(ROPE_OVERRIDE),
+    )
+
+
+def require_checkable(source: Checkpoint, to: str, prompt: str | None) -> None:
+    """Refuse, before anything is written, a conversion that the forward check could not prove."""
+    scope.require_checkable(side_of(source), to, prompt)
 
 
 def running_layout(checkpoint: Checkpoint, asked: Layout | None) -> Layout:
@@ -39,11 +53,6 @@ def running_layout(checkpoint: Checkpoint, asked: Layout | None) -> Layout:
 def require_forward(options: Mapping[str, Any]) -> None:
     from reshard.api import forward
 
-    if options.get("from_master"):
-        raise InputError(
-            "The forward check runs the source's own weights, not its master weights. Leave out --from-master, "
-            "or check the bytes alone."
-        )
     forward.require_forward(executor_name(options))
 
 

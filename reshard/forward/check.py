@@ -7,10 +7,10 @@ from typing import Any
 
 from reshard.dtypes import Values
 from reshard.errors import InputError
-from reshard.forward import compare, layers, sizing, tolerance
+from reshard.forward import compare, layers, scope, sizing, tolerance
 from reshard.forward.group import Group
 from reshard.forward.outcome import Outcome, Ran
-from reshard.forward.records import EMBEDDING, Finding, Logits, Precision, Run
+from reshard.forward.records import Finding, Logits, Precision, Run
 from reshard.forward.request import Side
 from reshard.forward.session import Session
 
@@ -22,6 +22,8 @@ def check(
     group: Group, a: Side, b: Side, dtype: str, prompt: str | None, log: Callable[[str], None], whole_model: bool = True
 ) -> dict[str, Any]:
     """Compare b, run in `dtype`, with a, run in fp32."""
+    scope.require_checkable(a, b.format, prompt)
+    scope.require_checkable(b, a.format, prompt)
     capacity = group.capacity()
     runs = sizing.plan_check(a, capacity), sizing.plan_check(b, capacity)._replace(dtype=dtype)
     session = Session(group, max(run.ranks for run in runs), capacity.gpus > 0)
@@ -35,6 +37,8 @@ def check(
         outcome.whole_skipped = "the checkpoints did not load as the same model"
     elif whole_model:
         checker.compare_whole()
+    if outcome.outline.vision_layers and outcome.outline.layers and not outcome.whole:
+        outcome.unexercised.append("the image's way into the language model, which only the whole model takes")
     outcome.peak_rank_bytes = max(peak for _, _, peak in session.everywhere("machine").values())
     return outcome.as_dict()
 
@@ -60,6 +64,10 @@ class _Checker:
     def compare_layers(self, tape: layers.Tape) -> bool:
         session, out = self._session, self._out
         a, run = self._sides["reference"]
+        if a.adapter:  # merged as the target is stored, so that rounding hides no small adapter
+            session.open(*self._sides["target"])
+            run = run._replace(merged=session.surveys[0].precision.plain)
+            self._sides["reference"] = a, run
         if not self._open("reference"):
             return False
         ours = session.surveys[0]
@@ -76,12 +84,12 @@ class _Checker:
                 )
                 out.problems.append(Finding(None, "architecture", None, message))
                 return False
-        every = range(EMBEDDING, ours.outline.layers + 1)
-        errors = layers.replay(session, tape, every, False, self._progress("Target"))
+        errors = layers.replay(session, tape, ours.outline.steps, False, self._progress("Target"))
         self._collect("target")
         noises = {}
         if doubtful := tolerance.above_floor(errors):
-            session.open(a, run._replace(dtype=out.dtype, rounding=_rounding(ours.precision, theirs.precision)))
+            rounding = theirs.precision if a.adapter else _rounding(ours.precision, theirs.precision)
+            session.open(a, run._replace(dtype=out.dtype, rounding=rounding))
             noises = layers.replay(session, tape, doubtful, True, self._progress("Noise"))
         out.measures = list(tolerance.measures(errors, noises))
         return True
@@ -102,11 +110,13 @@ class _Checker:
         if got is None:
             return
         assert got.values is not None and want.values is not None
-        start = out.prompt.answer
+        start = None if out.outline.labels else out.prompt.answer
+        start = start and start + len(want.values) - len(out.prompt.ids)  # an image's tokens come before the answer
         answer = slice(start - 1, -1) if start else None  # the rows that predict the answer's tokens
         out.whole = {
             "all": compare.logit_errors(got.values, want.values),
             "answer": compare.logit_errors(got.values[answer], want.values[answer]) if answer else None,
+            "last_token": compare.last_scores(got.values, want.values) if out.outline.labels else None,
             "tolerance": tolerance.whole_model(out.measures),
             "rerouted": sum(got.rerouted.values()),
         }
@@ -115,7 +125,7 @@ class _Checker:
         side, run = self._sides[role]
         problems = self._session.open(side, run)
         surveys = self._session.surveys.values()
-        spec = max((survey.spec for survey in surveys), key=len)
+        spec = max((survey.spec for survey in surveys), key=len) + ", with the adapter merged" * bool(side.adapter)
         self._out.ran[role] = ran = Ran(side.format, spec, run.layout, side.layout, run.ranks)
         self._log(f"{role.capitalize()}: {ran}, on {self._session.device}")
         self._out.unexercised += [f"{note} ({role})" for survey in surveys for note in survey.unexercised]

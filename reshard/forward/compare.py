@@ -9,8 +9,8 @@ import numpy as np
 from reshard.dtypes import Values
 from reshard.forward.records import UNCHOSEN, Errors, Trace, Trial
 
-# These have a row for each entry of the vocabulary, and one wrong row must not be averaged away.
-VOCABULARY_MODULES = ("embedding", "output")
+# Each row of these comes from weights of its own, and one wrong row must not be averaged away.
+VOCABULARY_MODULES = ("embedding", "output", "patch_embedding", "score")
 
 
 def trace_errors(got: Trace, want: Trace) -> Errors:
@@ -21,7 +21,9 @@ def trace_errors(got: Trace, want: Trace) -> Errors:
         rows = row_errors(values, want.modules[name])
         if name in VOCABULARY_MODULES:
             errors.modules[name] = float(rows.max())
-            errors.details[name] = f"The worst row is that of token {rows.argmax()}."
+            errors.details[name] = (
+                f"The worst row is that of {'label' if name == 'score' else 'token'} {rows.argmax()}."
+            )
         else:
             errors.modules[name] = _rms(rows)
     if got.trial and want.trial:
@@ -73,6 +75,14 @@ def logit_errors(got: Values, want: Values) -> dict[str, Any]:
             "kl": float(np.maximum(np.mean(divergences), 0)),
             "top1": float(np.mean(got.argmax(-1) == want.argmax(-1))),
         }
+
+
+def last_scores(got: Values, want: Values) -> dict[str, Any]:
+    """A classifier's verdict. One score may be near zero, so its error is measured against all tokens' scores."""
+    with np.errstate(all="ignore"):
+        gap, size = np.abs(got[-1] - want[-1]).max(), max(np.abs(want).max(), 1e-30)
+        figures = {"max_error": float(gap), "relative_error": float(gap / size)}
+    return {"reference": want[-1].tolist(), "target": got[-1].tolist(), **figures}
 
 
 def _routing_error(got: Trial, want: Trial) -> tuple[float, str]:

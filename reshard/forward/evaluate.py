@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from reshard.errors import InputError
-from reshard.forward import data, sizing
+from reshard.forward import configs, data, sizing
 from reshard.forward.check import LOG_SECONDS
 from reshard.forward.group import Group
 from reshard.forward.outcome import Ran
@@ -54,6 +54,15 @@ class Settings:
                 raise InputError(f"--{name.replace('_', '-')} is {value}. Give a whole number of 1 or more.")
 
 
+def require_language_model(config: configs.Config, url: str) -> None:
+    if configs.is_tower(config) or configs.is_classifier(config):
+        kind = "a vision tower" if configs.is_tower(config) else "a classifier"
+        raise InputError(
+            f"{url} is {kind}, which predicts no tokens and so has no loss on text. Compare it with its original by "
+            "`reshard verify --level forward`."
+        )
+
+
 def evaluate(
     group: Group, side: Side, documents: list[data.Document], settings: Settings, log: Callable[[str], None]
 ) -> Evaluation:
@@ -67,7 +76,9 @@ def evaluate(
         )
     run = sizing.plan_eval(layout, settings.dp, capacity)._replace(dtype=settings.dtype)
     session = Session(group, run.ranks, capacity.gpus > 0)
-    length = settings.sequence_length or min(LONGEST, side.config.get("max_position_embeddings") or LONGEST)
+    length = settings.sequence_length or min(
+        LONGEST, configs.language(side.config).get("max_position_embeddings") or LONGEST
+    )
     samples = _samples(session, side, documents, length)
     problems = session.open(side, run)
     if not problems and (shortfall := session.shortfall()):
@@ -94,6 +105,8 @@ def evaluate(
         f"Loss {loss:.6f}, perplexity {perplexity:.6g}, over {tokens} tokens",
         f"Ran {ran}{f', DP{dp}' * (dp > 1)}, on {session.device} with {session.backend}, in {settings.dtype}",
     ]
+    if configs.has_tower(side.config):
+        summary.append("The data has no images, so the vision tower took no part")
     counts = tokens, len(documents), run.ranks * megatron, dp
     return Evaluation(loss, perplexity, *counts, str(layout), session.device.lower(), settings.dtype, length, summary)
 
@@ -103,7 +116,7 @@ def _samples(session: Session, side: Side, documents: list[data.Document], lengt
     texts = [document.text for document in documents if document.text is not None]
     tokenized = iter(session.first("tokenize", side, texts) if texts else ())
     documents = [d if d.text is None else d._replace(ids=next(tokenized)) for d in documents]
-    samples = sorted(data.samples(documents, side.config["vocab_size"], length), key=lambda s: -len(s.inputs))
+    samples = sorted(data.samples(documents, side.megatron_args["vocab_size"], length), key=lambda s: -len(s.inputs))
     if not samples:
         raise InputError("The data has no token to predict. Give documents of two tokens or more, with some labels.")
     return samples

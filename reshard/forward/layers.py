@@ -10,7 +10,7 @@ import numpy as np
 from reshard.dtypes import Values
 from reshard.forward import compare
 from reshard.forward.group import Call
-from reshard.forward.records import EMBEDDING, Errors, Trace
+from reshard.forward.records import PROJECTOR, Errors, Trace
 from reshard.forward.session import Session
 
 
@@ -31,7 +31,7 @@ class Tape:
 def trace(session: Session, ids: list[int], tape: Tape, shared: bool, progress: Callable[[int, int], None]) -> None:
     """Run the open side from end to end. With `shared`, any rank can take part in any layer."""
     inputs: Values = np.array(ids)
-    steps = range(EMBEDDING, session.surveys[0].outline.layers + 1)
+    steps = session.surveys[0].outline.steps
     moe = session.surveys[0].outline.moe_layers
     for done, step in enumerate(steps, 1):
         ranks = [rank for rank, survey in session.surveys.items() if step in survey.steps or (shared and step in moe)]
@@ -39,7 +39,7 @@ def trace(session: Session, ids: list[int], tape: Tape, shared: bool, progress: 
         for other in others:
             first.experts |= other.experts
         tape.put(step, inputs, first)
-        inputs = first.modules.get("residual")
+        inputs = np.array(ids) if step == PROJECTOR else first.modules.get("residual")
         progress(done, len(steps))
 
 

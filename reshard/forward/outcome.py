@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from reshard.errors import some
-from reshard.forward.records import EMBEDDING, Finding, Flag, Outline, Prompt
+from reshard.forward.records import Finding, Flag, Outline, Prompt
 from reshard.forward.sizing import MEGATRON
 from reshard.forward.tolerance import Measure
 from reshard.layout import Layout
@@ -63,6 +63,7 @@ class Outcome:
                 "origin": self.prompt.origin,
                 "tokens": len(self.prompt.ids),
                 "answer_start": self.prompt.answer,
+                "image_patches": self.outline.image_patches,
             },
             "modules": [self._row(measure) for measure in self.measures if measure.expert is None],
             "experts": self._grid(),
@@ -74,6 +75,10 @@ class Outcome:
         }
         return dict(_finite(result))
 
+    @property
+    def _output(self) -> str:
+        return "score" if self.outline.labels else "logit" if self.outline.layers else "hidden state"
+
     def _mismatches(self) -> list[Finding]:
         found = list(dict.fromkeys(self.problems))
         differing = [measure.finding(self.outline.layers) for measure in self.measures if not measure.ok]
@@ -84,14 +89,18 @@ class Outcome:
                 message = f"{flag.tensor!r} in the {role} holds NaN or infinity."
                 found.append(Finding(flag.layer, "weights", flag.expert, message))
         if self.whole and not (error := self.whole["all"]["relative_error"]) <= self.whole["tolerance"]:
-            message = f"The logits have a relative error of {error:.2g}, against {self.whole['tolerance']:.2g} allowed."
+            allowed = self.whole["tolerance"]
+            message = f"The {self._output}s have a relative error of {error:.2g}, against {allowed:.2g} allowed."
             found.append(Finding(None, "logits", None, message))
+        if self.whole and (last := self.whole["last_token"]) and not last["relative_error"] <= self.whole["tolerance"]:
+            found.append(
+                Finding(None, "score", None, f"The last token's scores differ by up to {last['max_error']:.2g}.")
+            )
         return found
 
     def _row(self, measure: Measure) -> dict[str, Any]:
-        layer = measure.step if EMBEDDING < measure.step < self.outline.layers else None
         numbers = {"error": measure.error, "noise": measure.noise, "tolerance": measure.tolerance}
-        return {"layer": layer, "module": measure.module, **numbers, "ok": measure.ok}
+        return {"layer": measure.layer(self.outline.layers), "module": measure.name, **numbers, "ok": measure.ok}
 
     def _grid(self) -> dict[str, Any] | None:
         """A row for each MoE layer, and a column for each expert."""
@@ -107,23 +116,28 @@ class Outcome:
     def _summary(self, mismatches: list[Finding]) -> list[str]:
         lines = [f"{role.capitalize()}: {ran}" for role, ran in self.ran.items()]
         prompt = self.prompt
-        lines.append(
-            f"Ran on {self.device} with {self.backend}, in {self.dtype}: {len(prompt.ids)} tokens, {prompt.origin}"
-        )
+        inputs = [f"{len(prompt.ids)} tokens, {prompt.origin}"] if prompt.ids else []
+        if patches := self.outline.image_patches:
+            inputs.append(f"a seeded random image of {patches} patches")
+        lines.append(f"Ran on {self.device} with {self.backend}, in {self.dtype}: {'; '.join(inputs) or prompt.origin}")
         if self.measures:
             worst = max(self.measures, key=lambda measure: measure.error / measure.tolerance)
             grid = self._grid()
             experts = f", {grid['exercised']} of {grid['total']} experts exercised" if grid else ""
+            counts = {"vision layers": self.outline.vision_layers, "layers": self.outline.layers}
+            depth = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
             lines.append(
-                f"Layer by layer: {self.outline.layers} layers{experts}; worst relative error {worst.error:.2g} "
+                f"Layer by layer: {depth}{experts}; worst relative error {worst.error:.2g} "
                 f"(tolerance {worst.tolerance:.2g})"
             )
         for part, label in (("all", "Whole model"), ("answer", "Answer tokens")):
             if self.whole and (figures := self.whole[part]):
-                lines.append(
-                    f"{label}: logit error mean {figures['mean_error']:.2g}, max {figures['max_error']:.2g}; "
-                    f"KL {figures['kl']:.2g}; top-1 agreement {figures['top1']:.1%}"
-                )
+                line = f"{label}: {self._output} error mean {figures['mean_error']:.2g}, max {figures['max_error']:.2g}"
+                if self._output == "logit":
+                    line += f"; KL {figures['kl']:.2g}; top-1 agreement {figures['top1']:.1%}"
+                lines.append(line)
+        if self.whole and (last := self.whole["last_token"]):
+            lines.append(f"Last token: {self.outline.labels} scores, max error {last['max_error']:.2g}")
         if not self.whole:
             lines.append(f"Whole model: not run, as {self.whole_skipped}")
         elif self.whole["rerouted"]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from reshard.errors import InputError
+from reshard.forward import configs
 from reshard.forward.records import Prompt
 from reshard.forward.request import Side
 
@@ -24,8 +25,11 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken
 
 
 def make_prompt(sides: Sequence[Side], text: str | None) -> Prompt:
-    vocabulary = min(side.config["vocab_size"] for side in sides)
-    longest = min(MOST_TOKENS, *(side.config.get("max_position_embeddings") or MOST_TOKENS for side in sides))
+    if any(configs.is_tower(side.config) for side in sides):
+        return Prompt([], None, "no text")
+    vocabulary = min(side.megatron_args["vocab_size"] for side in sides)
+    limits = (configs.language(side.config).get("max_position_embeddings") or MOST_TOKENS for side in sides)
+    longest = min(MOST_TOKENS, *limits)
     try:
         tokenizer = _load(next((side for side in sides if _has_tokenizer(side)), sides[0]))
         ids, answer, origin = _converse(tokenizer, QUESTION if text is None else text)

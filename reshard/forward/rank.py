@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from reshard.dtypes import Values
 from reshard.errors import InputError
-from reshard.forward import compare, prompts
+from reshard.forward import compare, configs, prompts
 from reshard.forward.group import cores, free_memory
 from reshard.forward.hf.runner import HfRunner
 from reshard.forward.mcore import model as mcore
@@ -23,6 +23,9 @@ from reshard.forward.records import EMBEDDING, Errors, Finding, Logits, Prompt, 
 from reshard.forward.request import Side
 from reshard.forward.runner import LoadError, Runner
 from reshard.forward.tap import Tap, sketch
+from reshard.forward.vision.alone import HfTowerRunner, MegatronTowerRunner
+from reshard.forward.vision.hf import HfVisionRunner
+from reshard.forward.vision.mcore import MegatronVisionRunner
 
 RUNNERS: dict[str, type[Runner]] = {
     "hf": HfRunner,
@@ -68,7 +71,12 @@ class Rank:
         if self._number >= run.ranks:
             return None
         torch.set_num_threads(max(1, cores() // neighbours))
-        self._runner = RUNNERS[side.format](side, run, self._device)
+        kind = RUNNERS[side.format]
+        if configs.is_tower(side.config):
+            kind = MegatronTowerRunner if megatron else HfTowerRunner
+        elif configs.has_tower(side.config):
+            kind = MegatronVisionRunner if megatron else HfVisionRunner
+        self._runner = kind(side, run, self._device)
         survey = self._runner.survey()
         self._layers, self._vocabulary = survey.outline.layers, survey.outline.vocabulary
         return survey
@@ -107,10 +115,12 @@ class Rank:
                 tap.record("residual", embed(given))
             return tap.seen
         hidden = tap.disturb(given.to(runner.dtype))
-        if step < self._layers:
+        if step < EMBEDDING:
+            runner.look(step, hidden, tap)
+        elif step < self._layers:
             tap.record("residual", runner.layer(step, hidden, tap, together))
         else:
-            tap.record("output", runner.output(hidden, tap).T)
+            tap.record("score" if configs.is_classifier(runner.side.config) else "output", runner.output(hidden, tap).T)
         return tap.seen
 
     def _join(self, run: Run, meeting_point: str, megatron: bool) -> None:

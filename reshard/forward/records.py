@@ -8,6 +8,8 @@ from reshard.layout import Layout
 
 # A model is checked in steps: this one, then each layer by its number, then the output at the number of layers.
 EMBEDDING = -1
+# A vision tower's steps come before those: its patches, its blocks counted up from the first, then its projector.
+PATCHES, FIRST_BLOCK, PROJECTOR = -100_001, -100_000, -2
 UNCHOSEN = -1.0  # in a table of routing weights, [tokens, experts]: the token does not go to this expert
 IGNORED = -100  # a label that adds nothing to the loss
 
@@ -33,6 +35,7 @@ class Run(NamedTuple):
     ranks: int
     dtype: str = "fp32"
     rounding: Precision | None = None  # round the weights as they load, to see what that costs
+    merged: str = "fp32"  # what the weights that an adapter changes are rounded to
 
 
 class Outline(NamedTuple):
@@ -44,6 +47,20 @@ class Outline(NamedTuple):
     experts: int
     experts_per_token: int
     moe_layers: tuple[int, ...]
+    labels: int = 0  # of a classifier
+    vision_layers: int = 0
+    vision_hidden_size: int = 0
+    image_patches: int = 0
+
+    @property
+    def tower_steps(self) -> list[int]:
+        if not self.vision_layers:
+            return []
+        return [PATCHES, *range(FIRST_BLOCK, FIRST_BLOCK + self.vision_layers), *[PROJECTOR] * bool(self.layers)]
+
+    @property
+    def steps(self) -> list[int]:
+        return [*self.tower_steps, *(range(EMBEDDING, self.layers + 1) if self.layers else ())]
 
 
 @dataclass

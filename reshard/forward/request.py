@@ -16,4 +16,5 @@ class Side:
     config: Mapping[str, Any]  # the Hugging Face config.json: its own, or that of --like, or one made from its args
     side_files: Mapping[str, bytes]  # tokenizer, chat template and so on, by their Hugging Face names
     megatron_args: Mapping[str, Any]  # the architecture under Megatron-LM's argument names, as `reshard args` gives it
+    adapter: Store | None = None  # the folder of a LoRA adapter, which is merged into the weights as they are read
     rope_interleaved: bool | None = None  # for nanotron: the user's word, where it overrules the checkpoint's

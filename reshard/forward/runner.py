@@ -54,6 +54,10 @@ class Runner(ABC):
     def loss(self, batches: Sequence[Sequence[Sample]]) -> float:
         """This rank's part of the summed loss of the batches. The ranks share the batches out among themselves."""
 
+    def look(self, step: int, hidden: Tensor, tap: Tap) -> None:
+        """Run one step of the vision tower. Only a model whose survey lists such steps is asked."""
+        raise NotImplementedError
+
     def inspect(self, name: str, tensor: Tensor, layer: int | None, expert: int | None = None) -> None:
         """Called for each weight as it arrives."""
         if kind := oddity(tensor):

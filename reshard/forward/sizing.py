@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from reshard.errors import InputError
+from reshard.forward import configs
 from reshard.forward.group import MEMORY_SHARE, RANK_BYTES, RANKS_PER_CORE, Capacity
 from reshard.forward.records import Run
 from reshard.forward.request import Side
@@ -65,5 +66,8 @@ def _divisor(number: int) -> int:
 def _step_bytes(side: Side) -> int:
     """Roughly the most that one step holds in fp32: the embedding, or a layer without its routed experts."""
     args = side.megatron_args
+    if configs.is_tower(side.config):
+        tower = configs.native(side.config)
+        return int(4 * 12 * tower.get("hidden_size", 1024) ** 2)
     attention = 4 * args["num_attention_heads"] * args["kv_channels"]
     return int(4 * args["hidden_size"] * max(args["vocab_size"], attention + 3 * args["ffn_hidden_size"]))

@@ -41,6 +41,8 @@ def read_box(store: Store, blob: Blob, corner: Sequence[int], out: Tensor) -> No
     if not out.numel():
         return
     shape = blob.shape
+    if len(shape) > 3 and shape[1:] == out.shape[1:] and out.is_contiguous():  # a convolution, in one read and not many
+        shape, corner, out = (shape[0], math.prod(shape[1:])), (corner[0], 0), out.flatten(1)
     while len(shape) < 2:
         shape, corner, out = (1, *shape), (0, *corner), out[None]
     located, strides, columns = elements.locate(store, blob), row_major(shape), shape[-1]

@@ -9,14 +9,25 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from reshard.forward.records import EMBEDDING, Errors, Finding
+from reshard.forward.records import EMBEDDING, FIRST_BLOCK, PROJECTOR, Errors, Finding
 
 FLOOR = 2e-5  # the frameworks order fp32 sums and compute rotary angles differently; see docs/forward-check.md
 NOISE_MULTIPLE = 4
 # In the order that a token meets them, so that the first to differ is the cause.
 MODULES = (
-    *("embedding", "attention_norm", "attention", "mlp_norm", "router", "routing", "expert", "shared_expert", "mlp"),
-    *("residual", "final_norm", "output"),
+    *("patch_embedding", "embedding", "attention_norm", "attention", "attention_residual", "mlp_norm", "router"),
+    *(
+        "routing",
+        "expert",
+        "shared_expert",
+        "mlp",
+        "residual",
+        "deepstack",
+        "projector",
+        "final_norm",
+        "output",
+        "score",
+    ),
 )
 
 
@@ -36,14 +47,24 @@ class Measure(NamedTuple):
     def ok(self) -> bool:
         return math.isfinite(self.error) and self.error <= self.tolerance
 
+    @property
+    def name(self) -> str:
+        """The module, told apart from the language model's where it is the tower's."""
+        return "vision_" * (self.step < PROJECTOR) + self.module
+
+    def layer(self, layers: int) -> int | None:
+        if FIRST_BLOCK <= self.step < PROJECTOR:
+            return self.step - FIRST_BLOCK
+        return self.step if EMBEDDING < self.step < layers else None
+
     def finding(self, layers: int) -> Finding:
-        layer = self.step if EMBEDDING < self.step < layers else None
+        layer = self.layer(layers)
         name = self.module.replace("_", " ") if self.expert is None else f"expert {self.expert}"
-        where = f"The {name}" if layer is None else f"Layer {layer}, {name}"
+        where = f"The {name}" if layer is None else f"{'Vision layer' if self.step < 0 else 'Layer'} {layer}, {name}"
         size = f"relative error {self.error:.2g}, against a tolerance of {self.tolerance:.2g}"
         if not math.isfinite(self.error):
             size = "NaN or infinity in the output"
-        return Finding(layer, self.module, self.expert, f"{where}: {size}. {self.detail}".strip())
+        return Finding(layer, self.name, self.expert, f"{where}: {size}. {self.detail}".strip())
 
 
 def above_floor(errors: dict[int, Errors]) -> set[int]:
@@ -68,5 +89,15 @@ def measures(errors: dict[int, Errors], noises: dict[int, Errors]) -> Iterator[M
 
 def whole_model(measured: Iterable[Measure]) -> float:
     """The tolerance of the logits: the modules' errors are independent, and later layers may enlarge them."""
-    on_path = ("embedding", "attention_norm", "attention", "mlp_norm", "mlp", "residual", "final_norm", "output")
+    on_path: tuple[str, ...] = (
+        "embedding",
+        "attention_norm",
+        "attention",
+        "mlp_norm",
+        "mlp",
+        "residual",
+        "final_norm",
+        "output",
+    )
+    on_path += ("patch_embedding", "deepstack", "projector", "score")
     return 2 * math.hypot(*(measure.tolerance for measure in measured if measure.module in on_path))

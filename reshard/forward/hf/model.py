@@ -1,12 +1,14 @@
 """transformers' own model for a config. Nothing that a checkpoint names is imported or downloaded."""
 
 import copy
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from reshard.errors import InputError, some
-from reshard.forward.hf.weights import Weights
+from reshard.forward import configs
+from reshard.forward.hf.weights import Tensors
 from reshard.forward.request import Side
 from reshard.forward.runner import LoadError
 from reshard.forward.tensors import Tensor
@@ -20,30 +22,49 @@ _KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager"}
 def read_config(side: Side) -> Any:
     from transformers import CONFIG_MAPPING
 
-    kind = str(side.config.get("model_type"))
+    stated = configs.native(side.config)
+    kind = str(stated.get("model_type"))
     kind = SAME_MODEL.get(kind, kind)
     if kind not in CONFIG_MAPPING:
         raise InputError(f"This release of transformers has no model of the type {kind!r}. Upgrade transformers.")
-    fields = {key: value for key, value in side.config.items() if key not in _DROPPED and "implementation" not in key}
+    fields = {key: value for key, value in stated.items() if key not in _DROPPED and "implementation" not in key}
     try:
         config = CONFIG_MAPPING[kind](**copy.deepcopy(fields))
     except Exception as error:  # its validation raises many kinds
         raise InputError(f"transformers refuses the config of {side.store.url}: {error}. Correct it.") from error
-    config.use_cache = config.output_router_logits = False
+    text = config.get_text_config()
+    text.use_cache = text.output_router_logits = False
     return config
 
 
-def build_empty(config: Any, dtype: Any, device: Any) -> Any:
+def build_empty(side: Side, dtype: Any) -> Any:
     """The model with its weights on the meta device."""
-    from transformers import AutoModelForCausalLM
+    import transformers
 
+    config, auto = read_config(side), transformers.AutoModelForCausalLM
+    if configs.has_tower(side.config):
+        auto = transformers.AutoModel if configs.is_tower(side.config) else transformers.AutoModelForImageTextToText
+    elif configs.is_classifier(side.config):
+        if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise InputError(f"transformers has no classifier of the type {config.model_type!r}. Use --verify bytes.")
+        auto = transformers.AutoModelForSequenceClassification
+        config.pad_token_id, config.tie_word_embeddings = None, False  # so the last token is the one that it scores
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, **_KERNELS)
+        return auto.from_config(config, dtype=dtype, **_KERNELS).eval()
+
+
+def language_part(outer: Any, device: Any) -> Any:
+    """The model's decoder and head, under the names that they have in a plain language model."""
+    model = outer if decoder(outer) is outer.model and hasattr(outer, "lm_head") else _Headed(outer)
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
-    return model.eval()
+    return model
 
 
-def load_pretrained(empty: Any, weights: Weights, skipped: set[str], dtype: Any, device: Any) -> Any:
+def decoder(model: Any) -> Any:
+    return getattr(model.model, "language_model", model.model)
+
+
+def load_pretrained(empty: Any, weights: Tensors, skipped: set[str], dtype: Any, device: Any) -> Any:
     """The model as from_pretrained reads it, so that transformers decides what each stored name means."""
     state = {name: _Lazy(weights, name) for name in weights.shapes if name not in skipped}
     try:
@@ -60,10 +81,23 @@ def load_pretrained(empty: Any, weights: Weights, skipped: set[str], dtype: Any,
     return model.to(device).eval()
 
 
+class _Headed(torch.nn.Module):  # type: ignore[misc]
+    """The text side of a vision-language model; or a classifier, scoring every token."""
+
+    def __init__(self, outer: Any) -> None:
+        super().__init__()
+        self.model, self.lm_head = decoder(outer), outer.score if hasattr(outer, "score") else outer.lm_head
+        self.config = copy.copy(self.model.config)
+        self.config.tie_word_embeddings = outer.config.tie_word_embeddings
+
+    def forward(self, **inputs: Tensor) -> Any:
+        return SimpleNamespace(logits=self.lm_head(self.model(**inputs).last_hidden_state))
+
+
 class _Lazy:
     """Reads a tensor when it is indexed, as the safetensors slices that transformers expects do."""
 
-    def __init__(self, weights: Weights, name: str) -> None:
+    def __init__(self, weights: Tensors, name: str) -> None:
         self._weights, self._name = weights, name
         self.error: Exception | None = None  # transformers would report a failed read as a failed conversion
 

@@ -30,12 +30,16 @@ def is_routed(name: str) -> bool:
 
 
 def layer_of(name: str) -> int | None:
-    found = re.match(r"model\.layers\.(\d{1,6})\.", name)
+    found = re.match(r"(?:model\.|language_model\.)+layers\.(\d{1,6})\.", name)
     return int(found[1]) if found else None
 
 
 def _spellings(name: str) -> Iterator[str]:
     yield name
+    yield f"language_model.{name}"  # InternVL
+    yield re.sub(r"^model\.", "model.language_model.", name)
+    if name == "lm_head.weight":
+        yield "score.weight"
     yield name.replace(".mlp.", ".block_sparse_moe.")
     for new, old in _GRANITE.items():
         if name.endswith(f".block_sparse_moe.{new}"):

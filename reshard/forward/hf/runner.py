@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 from reshard.dtypes import Values
 from reshard.forward.hf import model as hf
 from reshard.forward.hf.names import expert_names, is_routed, layer_of, stored_name
-from reshard.forward.hf.weights import Weights
+from reshard.forward.hf.views import open_weights
+from reshard.forward.hf.weights import Tensors
 from reshard.forward.records import EMBEDDING, IGNORED, UNCHOSEN, Finding, Logits, Outline, Run, Sample, Survey
 from reshard.forward.request import Side
 from reshard.forward.runner import Runner, holding, replacing
@@ -23,11 +24,12 @@ TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class HfRunner(Runner):
-    def __init__(self, side: Side, run: Run, device: Any, weights: Weights | None = None) -> None:
+    def __init__(self, side: Side, run: Run, device: Any, weights: Tensors | None = None) -> None:
         super().__init__(side, run, device)
-        self._model = hf.build_empty(hf.read_config(side), self.dtype, device)
+        self._outer = hf.build_empty(side, self.dtype)
+        self._model = hf.language_part(self._outer, device)
         self._layers = self._model.model.layers
-        self._weights = weights or Weights(side)
+        self._weights = weights or open_weights(side, run)
         self._empty = dict(self._model.state_dict())
         self._rank = dist.get_rank() if run.ranks > 1 else 0
         stored = self._weights.shapes
@@ -40,6 +42,7 @@ class HfRunner(Runner):
         experts = max((len(router.weight) for router in routers.values()), default=0)
         top_k = config.num_experts_per_tok if routers else 0
         outline = Outline(len(self._layers), config.hidden_size, config.vocab_size, experts, top_k, tuple(routers))
+        outline = outline._replace(labels=getattr(self._outer, "num_labels", 0))
         size = sum(parameter.numel() for parameter in self._model.parameters()) * self.dtype.itemsize
         steps = list(range(EMBEDDING, len(self._layers) + 1))[self._rank :: self.run.ranks]
         survey = Survey(outline, steps, "transformers", self._weights.precision, int(size * 1.3))
@@ -103,7 +106,7 @@ class HfRunner(Runner):
             return self._model(inputs_embeds=hidden[None]).logits[0]
 
     def load_whole(self) -> None:
-        self._whole = hf.load_pretrained(self._model, self._weights, self._skipped, self.dtype, self.device)
+        self._whole = hf.load_pretrained(self._outer, self._weights, self._skipped, self.dtype, self.device)
 
     def logits(self, ids: Tensor, routing: Mapping[int, Values]) -> Logits:
         result = Logits(None, {}, {})
@@ -116,10 +119,10 @@ class HfRunner(Runner):
             return _gather(weights, output)
 
         with contextlib.ExitStack() as hooks:
-            for number, layer in enumerate(self._whole.model.layers):
+            for number, layer in enumerate(hf.decoder(self._whole).layers):
                 if (router := _router(layer)) is not None:
                     hooks.enter_context(router.register_forward_hook(partial(watch, number)))
-            return result._replace(values=to_numpy(self._whole(ids).logits))
+            return result._replace(values=to_numpy(self._whole_logits(ids)))
 
     def loss(self, batches: Sequence[Sequence[Sample]]) -> float:
         total = 0.0
@@ -128,6 +131,14 @@ class HfRunner(Runner):
             logits = self._whole(inputs).logits.flatten(0, 1).float()
             total += float(torch.nn.functional.cross_entropy(logits, labels.flatten(), reduction="none").double().sum())
         return total
+
+    def _whole_logits(self, ids: Tensor) -> Tensor:
+        if not hasattr(self._whole, "score"):
+            return self._whole(ids).logits
+        every = []  # a classifier scores every token, and answers with the last one's scores
+        with self._whole.score.register_forward_hook(lambda _, __, scores: every.append(scores[0])):
+            last = self._whole(ids).logits
+        return torch.cat([every[0][:-1], last])
 
     def _stored(self, name: str) -> str | None:
         found = stored_name(name, self._weights.shapes)

@@ -2,18 +2,29 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
 
 import torch
 
 from reshard.containers import safetensors
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
+from reshard.forward.records import Precision
 from reshard.forward.request import Side
 from reshard.forward.tensors import Tensor, list_files, precision_of, read_box
 from reshard.storage import Store, safe_path
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+class Tensors(Protocol):
+    """A checkpoint's tensors by name: those stored, or a view of them."""
+
+    shapes: dict[str, tuple[int, ...]]
+    precision: Precision
+
+    def read(self, name: str, out: Tensor, expert: int | None = None) -> None: ...
 
 
 class Weights:

@@ -11,8 +11,9 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTenso
 
 from reshard.containers import dcp
 from reshard.errors import InputError, some
+from reshard.forward import configs
 from reshard.forward.mcore import loader
-from reshard.forward.mcore.source import Complain, Source, Weight, spellings
+from reshard.forward.mcore.source import HEAD, Complain, Source, Weight, spellings
 from reshard.forward.records import Finding, Survey
 from reshard.forward.request import Side
 from reshard.forward.tensors import Tensor, list_files, precision_of, read_box
@@ -23,6 +24,7 @@ _NOT_WEIGHTS = re.compile(r"(chained_\d+\.)?optimizer\.|rng_state|rerun_state")
 class DistSource(Source):
     def __init__(self, side: Side) -> None:
         self._side, self._store = side, side.store
+        self._prefix = configs.language_prefix(side.config)
         files = list_files(side.store)
         if dcp.INDEX not in files:
             raise InputError(f"{side.store.name(dcp.INDEX)} is missing. Copy the whole checkpoint.")
@@ -34,10 +36,10 @@ class DistSource(Source):
         self.precision = precision_of((tensor.dtype, tensor.shape) for tensor in self._tensors.values())
 
     def suits_engine(self) -> bool:
-        return any(key.startswith("decoder.final_layernorm._extra_state") for key in self._objects)
+        return any(key.startswith(f"{self._prefix}decoder.final_layernorm._extra_state") for key in self._objects)
 
     def survey(self, chunks: list[Any], wanted: list[Weight], survey: Survey) -> None:
-        self._requests = [chunk.sharded_state_dict(metadata=self._key_scheme()) for chunk in chunks]
+        self._requests = [self._request(chunk) for chunk in chunks]
         mtp = {key for key in self._tensors if key.startswith("mtp.")}
         survey.unclaimed = set(self._tensors) - mtp
         renamed = False
@@ -69,17 +71,25 @@ class DistSource(Source):
                     complain(f"{key!r} and {alias!r} are one norm under the two layer specs, but they differ.")
 
     def load(self, chunks: list[Any]) -> bool:
-        requests = [chunk.sharded_state_dict(metadata=self._key_scheme()) for chunk in chunks]
+        requests = [self._request(chunk) for chunk in chunks]
         for request in requests:
             for value in request.values():
                 value.key = (self._keys(value.key) or [value.key])[0]
         loader.load(self._store, self._files, chunks, requests)
         return True
 
+    def _request(self, chunk: Any) -> dict[str, Any]:
+        """What Megatron asks the checkpoint for, by each weight's name in the chunk."""
+        asked = chunk.sharded_state_dict(prefix=self._prefix, metadata=self._key_scheme())
+        request = {name.removeprefix(self._prefix): value for name, value in asked.items()}
+        if HEAD in request and configs.is_classifier(self._side.config):
+            request[HEAD].allow_shape_mismatch = False  # labels are not padded as a vocabulary is
+        return request
+
     def _key_scheme(self) -> dict[str, Any]:
         return {
             "singleton_local_shards": any(key.endswith("linear_fc1.weight_w") for key in self._tensors),
-            "non_homogeneous_layers": any(key.startswith("decoder.layers.0.") for key in self._tensors),
+            "non_homogeneous_layers": any(key.startswith(f"{self._prefix}decoder.layers.0.") for key in self._tensors),
             "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
         }
 

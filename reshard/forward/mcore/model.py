@@ -18,6 +18,8 @@ from megatron.core.transformer.transformer_config import MLATransformerConfig, T
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from reshard.errors import InputError
+from reshard.forward import configs
+from reshard.forward.mcore.scores import ScoreLayer
 from reshard.forward.request import Side
 from reshard.forward.runner import place
 from reshard.layout import Layout, expand
@@ -156,10 +158,12 @@ def _chunk(side: Side, config: Any, stage: int | None, engine: bool) -> Any:
             seq_len_interpolation_factor=args.get("rotary_seq_len_interpolation_factor"),
             vp_stage=stage,
         )
+    if chunk.post_process and configs.is_classifier(side.config):
+        chunk.output_layer = ScoreLayer(configs.labels(side.config), config.hidden_size)
     for name, tensor in weights(chunk).items():  # some ignore the meta device, and torch's norms the dtype
         dtype = torch.float32 if name.endswith("expert_bias") else config.params_dtype
         place(chunk, name, torch.empty(tensor.shape, dtype=dtype, device="meta"))
-    _apply_multipliers(chunk, side.config)
+    _apply_multipliers(chunk, configs.language(side.config))
     return chunk.eval()
 
 

@@ -13,6 +13,7 @@ from megatron.core import parallel_state as mpu
 from reshard.containers import torchzip, unpickle
 from reshard.containers.blob import Blob
 from reshard.errors import InputError, some
+from reshard.forward import configs
 from reshard.forward.mcore.model import placement
 from reshard.forward.mcore.source import HEAD, TABLE, Complain, Source, Weight, spellings
 from reshard.forward.records import Finding, Survey
@@ -53,12 +54,13 @@ class RankSource(Source):
         if self._same:
             own = mpu.get_tensor_model_parallel_rank(), mpu.get_expert_model_parallel_rank()
             self._seats = [Seat(*own, mpu.get_expert_tensor_parallel_rank())]
-        self._places = placement(side)
+        self._places = {} if configs.is_tower(side.config) else placement(side)
+        self._prefix = configs.language_prefix(side.config)
         self._first = self._open(self._path(Seat(0, 0, 0), 0))
         self.precision = precision_of((blob.dtype, blob.shape) for blob in self._first.values() if blob)
 
     def suits_engine(self) -> bool:
-        return any(name.endswith("layer_norm_weight") for name in self._first)
+        return any(name.endswith("layer_norm_weight") and "/vision_" not in name for name in self._first)
 
     def survey(self, chunks: list[Any], wanted: list[Weight], survey: Survey) -> None:
         claimed, renamed = set(), False
@@ -72,7 +74,7 @@ class RankSource(Source):
                     continue
                 copies.setdefault(shard, []).append(part)
                 claimed.add(part.label)
-                renamed |= not part.label.endswith(f"/{weight.name}")
+                renamed |= not part.label.endswith(f"/{self._prefix}{weight.name}")
                 if part.shape not in (shapes := self._stored_shapes(weight)):
                     fault = f"{part.label!r} has the shape {list(part.shape)}, not {list(shapes[0])}."
                     survey.problems.append(Finding(weight.layer, "load", weight.expert, fault))
@@ -94,7 +96,7 @@ class RankSource(Source):
 
     def fill(self, weight: Weight, out: Tensor, complain: Complain) -> None:
         shards = self._parts[str(weight)]
-        first, axis = shards[0][0], _split_axis(weight.leaf)
+        first, axis = shards[0][0], self._axis(weight)
         if self._same and first.shape == out.shape and first.expert is None:
             read_box(self._side.store, first.blob, [0] * out.ndim, out)
             return
@@ -111,6 +113,9 @@ class RankSource(Source):
             halves = 2 if "linear_fc1." in weight.leaf else 1  # each rank has its gate rows, then its up rows
             whole = torch.cat([piece.chunk(halves)[half] for half in range(halves) for piece in pieces], axis)
         out.copy_(self._cut(weight, whole, out) if axis is not None and whole.shape != out.shape else whole)
+
+    def _axis(self, weight: Weight) -> int | None:
+        return None if weight.name == HEAD and configs.is_classifier(self._side.config) else _split_axis(weight.leaf)
 
     def _cut(self, weight: Weight, whole: Tensor, out: Tensor) -> Tensor:
         routed = weight.expert is not None
@@ -140,7 +145,7 @@ class RankSource(Source):
 
     def _stored_shapes(self, weight: Weight) -> list[tuple[int, ...]]:
         """The shapes that a file may hold for this weight."""
-        shape, axis, args = list(weight.empty.shape), _split_axis(weight.leaf), self._side.megatron_args
+        shape, axis, args = list(weight.empty.shape), self._axis(weight), self._side.megatron_args
         if axis is None:
             return [tuple(shape)]
         if "_down_proj." in weight.leaf:
@@ -210,7 +215,7 @@ class RankSource(Source):
                 survey.problems.append(Finding(None, "load", None, f"{path} lacks {some(lacking)}."))
 
     def _chunk(self, vpp: int) -> str:
-        return f"model{vpp}/" if self._saved.vpp > 1 else "model/"
+        return (f"model{vpp}/" if self._saved.vpp > 1 else "model/") + self._prefix
 
     def _path(self, seat: Seat, pp: int) -> str:
         name = f"mp_rank_{seat.tp:02d}" + f"_{pp:03d}" * (self._saved.pp > 1) + f"_{seat.ep:03d}" * (self._saved.ep > 1)

@@ -11,16 +11,18 @@ from megatron.core import parallel_state as mpu
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from reshard.dtypes import Values
+from reshard.forward import configs
+from reshard.forward.adapters.mcore import AdaptedSource
 from reshard.forward.device import has_transformer_engine
 from reshard.forward.mcore import model as mcore
 from reshard.forward.mcore.dist import DistSource
 from reshard.forward.mcore.ranks import RankSource
-from reshard.forward.mcore.source import HEAD, TABLE, Source, Weight, list_weights
+from reshard.forward.mcore.source import HEAD, TABLE, Source, Weight, list_weights, load_chunks
 from reshard.forward.records import EMBEDDING, IGNORED, UNCHOSEN, Logits, Outline, Run, Sample, Survey
 from reshard.forward.request import Side
-from reshard.forward.runner import LoadError, Runner, holding, place, replacing
+from reshard.forward.runner import Runner, holding, replacing
 from reshard.forward.tap import Tap, steer
-from reshard.forward.tensors import Tensor, from_numpy, oddity, to_numpy
+from reshard.forward.tensors import Tensor, from_numpy, to_numpy
 
 GROUPED_SHARE = 0.3  # of a GPU's memory: grouped GEMM needs all of a rank's experts in a layer at once
 
@@ -30,6 +32,9 @@ class MegatronRunner(Runner):
         super().__init__(side, run, device)
         self._args = side.megatron_args
         self._source: Source = DistSource(side) if side.format == "megatron" else RankSource(side, run.layout)
+        if side.adapter:
+            self._source = AdaptedSource(self._source, side, run)
+        self._labels = configs.labels(side.config) if configs.is_classifier(side.config) else 0
         self._engine, self._grouped = self._choose_spec()
         self._chunks = mcore.build(side, run.layout, self.dtype, self._engine, self._grouped)
         self._layers = {
@@ -45,7 +50,7 @@ class MegatronRunner(Runner):
         count, experts, pattern = config.num_layers, config.num_moe_experts or 0, config.moe_layer_freq
         moe = [i for i in range(count) if experts and (pattern[i] if isinstance(pattern, list) else i % pattern == 0)]
         top_k = config.moe_router_topk if moe else 0
-        outline = Outline(count, config.hidden_size, self._args["vocab_size"], experts, top_k, tuple(moe))
+        outline = Outline(count, config.hidden_size, self._args["vocab_size"], experts, top_k, tuple(moe), self._labels)
         steps = [EMBEDDING] * self._chunks[0].pre_process + list(self._layers) + [count] * self._chunks[-1].post_process
         spec = "Transformer Engine spec" + " with grouped GEMM" * self._grouped if self._engine else "local spec"
         # Megatron's loader holds each gated layer twice while it joins the halves.
@@ -87,23 +92,10 @@ class MegatronRunner(Runner):
             normed = tap("final_norm", chunk.decoder.final_layernorm(hidden[:, None]))
             tied = chunk.shared_embedding_or_output_weight() if chunk.share_embeddings_and_output_weights else None
             logits, _ = chunk.output_layer(normed, weight=tied, runtime_gather_output=True)
-        return logits[:, 0, : self._args["vocab_size"]]
+        return logits[:, 0, : self._labels or self._args["vocab_size"]]
 
     def load_whole(self) -> None:
-        tensors = [torch.full_like(weight.empty, torch.nan, device=self.device) for weight in self._wanted]
-        for weight, tensor in zip(self._wanted, tensors, strict=True):
-            place(self._chunks[weight.chunk], weight.name, tensor)
-        faults: list[str] = []
-        if not self._source.load(self._chunks):
-            for weight, tensor in zip(self._wanted, tensors, strict=True):
-                self._source.fill(weight, tensor, faults.append)
-        for weight, tensor in zip(self._wanted, tensors, strict=True):
-            if oddity(tensor) == "not finite":
-                faults.append(
-                    f"{str(weight)!r} holds NaN or infinity after the load: it is stored so, or in part only."
-                )
-        if faults:
-            raise LoadError(faults[0])
+        load_chunks(self._source, self._chunks, self._wanted, self.device)
 
     def logits(self, ids: Tensor, routing: Mapping[int, Values]) -> Logits:
         result = Logits(None, {}, {})
@@ -122,7 +114,9 @@ class MegatronRunner(Runner):
             # The interleaved schedule needs a microbatch for each pipeline rank.
             outputs = self._schedule([(ids, None)] * (self.run.layout.pp if self.run.layout.vpp > 1 else 1))
         last = dist.get_rank() == self.run.ranks - 1
-        return result._replace(values=to_numpy(outputs[0][..., : self._args["vocab_size"]]) if last else None)
+        return result._replace(
+            values=to_numpy(outputs[0][..., : self._labels or self._args["vocab_size"]]) if last else None
+        )
 
     def loss(self, batches: Sequence[Sequence[Sample]]) -> float:
         replicas, pp = mpu.get_data_parallel_world_size(), self.run.layout.pp
@@ -165,7 +159,9 @@ class MegatronRunner(Runner):
         out = torch.empty_like(weight.empty, device=self.device)
         self._source.fill(weight, out, lambda message: self.problem(message, weight.layer, weight.expert))
         used = out
-        if weight.name in (TABLE, HEAD):  # a rank's share may be all padding, and so rightly zero
+        if weight.name == TABLE or (
+            weight.name == HEAD and not self._labels
+        ):  # a rank's share may be all padding, and so rightly zero
             used = out[: max(0, self._args["vocab_size"] - len(out) * mpu.get_tensor_model_parallel_rank())]
         self.inspect(str(weight), used, weight.layer, weight.expert)
         return out

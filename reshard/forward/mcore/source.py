@@ -5,9 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from reshard.forward.mcore.model import weights
 from reshard.forward.records import Precision, Survey
-from reshard.forward.tensors import Tensor
+from reshard.forward.runner import LoadError, place
+from reshard.forward.tensors import Tensor, oddity
 
 TABLE, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 # The local spec's norms, and their names when Transformer Engine fuses them into the next linear layer.
@@ -68,6 +71,22 @@ def list_weights(chunks: list[Any]) -> list[Weight]:
                     expert, leaf = layer.mlp.local_expert_indices[int(found[1] or found[4])], found[2] or found[3]
             listed.append(Weight(index, name, leaf, number, expert, empty))
     return listed
+
+
+def load_chunks(source: Source, chunks: list[Any], wanted: list[Weight], device: Any) -> None:
+    """Give the chunks all of their weights, or raise LoadError."""
+    tensors = [torch.full_like(weight.empty, torch.nan, device=device) for weight in wanted]
+    for weight, tensor in zip(wanted, tensors, strict=True):
+        place(chunks[weight.chunk], weight.name, tensor)
+    faults: list[str] = []
+    if not source.load(chunks):
+        for weight, tensor in zip(wanted, tensors, strict=True):
+            source.fill(weight, tensor, faults.append)
+    for weight, tensor in zip(wanted, tensors, strict=True):
+        if oddity(tensor) == "not finite":
+            faults.append(f"{str(weight)!r} holds NaN or infinity after the load: it is stored so, or in part only.")
+    if faults:
+        raise LoadError(faults[0])
 
 
 def spellings(name: str) -> list[str]:

@@ -1,0 +1,75 @@
+"""What kind of model a config describes, and where its parts are. Needs no torch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Config = Mapping[str, Any]
+
+TOWERS = ("internvl_vision", "intern_vit_6b")
+LLAVA = ("internvl", "internvl_chat")
+WHOLE_TOWER = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")  # Megatron keeps transformers' own tower for these
+OPENGVLAB = ("intern_vit_6b", "internvl_chat")
+# OpenGVLab's fields: transformers' name for each, and OpenGVLab's default, which is not transformers'.
+_TOWER_FIELDS = {
+    "qkv_bias": ("attention_bias", False),
+    "qk_normalization": ("use_qk_norm", True),
+    "norm_type": ("norm_type", "rms_norm"),
+    "hidden_act": ("hidden_act", "gelu"),
+    "hidden_size": ("hidden_size", 3200),
+    "intermediate_size": ("intermediate_size", 12800),
+    "num_attention_heads": ("num_attention_heads", 25),
+    "num_hidden_layers": ("num_hidden_layers", 48),
+    "num_channels": ("num_channels", 3),
+    "image_size": ("image_size", 224),
+    "patch_size": ("patch_size", 14),
+    "layer_norm_eps": ("layer_norm_eps", 1e-6),
+}
+
+
+def is_tower(config: Config) -> bool:
+    """A vision tower with no language model."""
+    return config.get("model_type") in TOWERS
+
+
+def has_tower(config: Config) -> bool:
+    return config.get("model_type") in (*TOWERS, *LLAVA, *WHOLE_TOWER)
+
+
+def is_classifier(config: Config) -> bool:
+    return any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures") or ())
+
+
+def labels(config: Config) -> int:
+    return len(config.get("id2label") or ()) or int(config.get("num_labels", 2))
+
+
+def language(config: Config) -> Config:
+    """The language model's fields. Qwen2.5-VL's first releases keep them at the top."""
+    return config.get("text_config") or config.get("llm_config") or config
+
+
+def language_prefix(config: Config) -> str:
+    """What Megatron puts before the language model's keys."""
+    return "language_model." * has_tower(config)
+
+
+def native(config: Config) -> Config:
+    """A config written for OpenGVLab's own code, restated for transformers' classes. Any other is returned as it is."""
+    if config.get("model_type") == "intern_vit_6b":
+        return _native_tower(config)
+    if config.get("model_type") != "internvl_chat":
+        return config
+    text = {name: value for name, value in config["llm_config"].items() if name != "auto_map"}
+    return {
+        "model_type": "internvl",
+        "vision_config": _native_tower(config["vision_config"]),
+        "text_config": text,
+        "downsample_ratio": config.get("downsample_ratio", 0.5),
+        "vision_feature_layer": config.get("select_layer", -1),
+        "tie_word_embeddings": text.get("tie_word_embeddings", False),
+    }
+
+
+def _native_tower(config: Config) -> Config:
+    fields = {ours: config.get(theirs, default) for theirs, (ours, default) in _TOWER_FIELDS.items()}
+    return {"model_type": "internvl_vision", **fields}

@@ -1,0 +1,1 @@
+"""Vision towers and their projectors, alone or in front of a language model."""

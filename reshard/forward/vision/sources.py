@@ -1,0 +1,74 @@
+"""A tower's weights in either Megatron format."""
+
+import re
+from typing import Any
+
+import torch
+from megatron.core import parallel_state as mpu
+
+from reshard.errors import some
+from reshard.forward.mcore.dist import DistSource
+from reshard.forward.mcore.ranks import Part, RankSource
+from reshard.forward.mcore.source import Complain, Weight
+from reshard.forward.records import Finding, Survey
+from reshard.forward.request import Side
+from reshard.forward.tensors import Tensor
+
+_BY_ROW = re.compile(r"(linear_qkv|linear_fc1|[qk]_layernorm)\.(weight|bias)$")
+_BY_COLUMN = re.compile(r"(linear_proj|linear_fc2)\.weight$")
+
+
+class DistTowerSource(DistSource):
+    def __init__(self, side: Side) -> None:
+        super().__init__(side)
+        self._prefix = ""  # the tower's names are whole
+
+    def _key_scheme(self) -> dict[str, Any]:
+        numbered = any(re.match(r"(vision_model\.)?decoder\.layers\.0\.", key) for key in self._tensors)
+        return super()._key_scheme() | {"singleton_local_shards": False, "non_homogeneous_layers": numbered}
+
+    def _keys(self, key: str) -> list[str]:
+        """A tower's norms are never fused, so each has one name."""
+        return [key] if key in self._tensors else []
+
+
+class RankTowerSource(RankSource):
+    """The tower is in the files of the first stage."""
+
+    def survey(self, chunks: list[Any], wanted: list[Weight], survey: Survey) -> None:
+        ours, theirs = self._layout.tp, self._saved.tp
+        for seat in self._seats if chunks else ():
+            path, prefix = self._path(seat, 0), "model0/" if self._saved.vpp > 1 else "model/"
+            stored = self._open(path)
+            survey.unclaimed |= {f"{path}:{name}" for name in stored if stored[name] and "_extra_state" not in name}
+            faults = []
+            if lacking := [prefix + name for name in chunks[0].state_dict() if prefix + name not in stored]:
+                faults.append(f"{path} lacks {some(lacking)}." if path in self._files else f"{path} is missing.")
+            for weight in wanted:
+                if prefix + weight.name not in stored:
+                    continue
+                blob, label = stored[prefix + weight.name], f"{path}:{prefix}{weight.name}"
+                shape = list(weight.empty.shape)
+                if (axis := _split_axis(weight.name)) is not None:
+                    shape[axis] = shape[axis] * ours // theirs
+                survey.claimed.add(label)
+                if blob is None or list(blob.shape) != shape:
+                    faults.append(f"{label!r} has the shape {blob and list(blob.shape)}, not {shape}.")
+                else:
+                    self._parts.setdefault(weight.name, [[] for _ in range(theirs)])[seat.tp].append(Part(label, blob))
+            survey.problems += [Finding(None, "load", None, fault) for fault in faults]
+
+    def fill(self, weight: Weight, out: Tensor, complain: Complain) -> None:
+        shards, axis = [copies for copies in self._parts[weight.name] if copies], _split_axis(weight.name)
+        if axis is None or self._same:
+            out.copy_(self._agreed([part for copies in shards for part in copies], complain))
+            return
+        each = len(shards) // self._layout.tp  # a smaller TP divides the saved one
+        ours = shards[each * mpu.get_tensor_model_parallel_rank() :][:each]
+        out.copy_(torch.cat([self._agreed(copies, complain) for copies in ours], axis))
+
+
+def _split_axis(name: str) -> int | None:
+    if name.startswith("visual."):  # kept whole, though Qwen3-VL's own names include linear_fc1
+        return None
+    return 0 if _BY_ROW.search(name) else 1 if _BY_COLUMN.search(name) else None
