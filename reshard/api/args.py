@@ -11,6 +11,7 @@ from reshard.errors import InputError
 from reshard.formats.megatron.common_state import caveats
 from reshard.formats.megatron.flags import flags
 from reshard.formats.megatron.folder import ITERATION_FOLDER
+from reshard.formats.megatron.keys import mtp_name_warning
 from reshard.formats.megatron.loading import loading_args
 from reshard.formats.megatron.optimizer.resuming import resuming_args
 
@@ -25,6 +26,8 @@ def args(ckpt: Location, **options: Unpack[PlacedOptions]) -> Flags:
     resuming, notes = resuming_args(checkpoint, layout)
     argv = flags(loading_args(checkpoint, layout) | resuming)
     warnings = checkpoint.warnings + caveats(checkpoint.model.arch) + notes
+    if module := checkpoint.details.get("mtp_module"):
+        warnings.append(mtp_name_warning(module))
     run, _, folder = checkpoint.store.url.rpartition("/")
     if not checkpoint.format.startswith("megatron"):
         warnings.append("These flags describe the model. Convert it with --to megatron, then add --load.")

@@ -8,6 +8,7 @@ from reshard.formats.megatron.params import EMBEDDING, FINAL_NORM, OUTPUT, Param
 from reshard.formats.megatron.tower import VIT, Tower
 from reshard.pieces import Strip
 
+OLD_MTP_MODULE, NEW_MTP_MODULE = "transformer_layer", "mtp_model_layer"
 _LAYER = re.compile(r"(decoder|mtp)\.layers\.(?:(\d{1,6})\.)?(transformer_layer\.|mtp_model_layer\.)?(.+)")
 
 
@@ -23,6 +24,16 @@ def layer_key(key: str) -> LayerKey | None:
     if not found:
         return None
     return LayerKey(found[1] == "mtp", int(found[2]) if found[2] else None, bool(found[3]), found[4])
+
+
+def mtp_name_warning(module: str) -> str:
+    suited, other = (
+        ("0.16 and older", NEW_MTP_MODULE) if module == OLD_MTP_MODULE else ("0.17 and newer", OLD_MTP_MODULE)
+    )
+    return (
+        f"These rank files name the MTP layer as megatron-core {suited} do. Other releases would skip its weights "
+        f"with only a printed note: for them, convert with --mtp-module {other}."
+    )
 
 
 def count_mtp_layers(keys: Iterable[str]) -> int:

@@ -10,7 +10,14 @@ from reshard.formats.checkpoint import Checkpoint, Reading
 from reshard.formats.describe import with_mtp
 from reshard.formats.megatron import precore, rank_set, saved, tower
 from reshard.formats.megatron.identify import Evidence, identify, opened, saved_args
-from reshard.formats.megatron.keys import Lookup, TowerLookup, count_mtp_layers, layer_key
+from reshard.formats.megatron.keys import (
+    NEW_MTP_MODULE,
+    OLD_MTP_MODULE,
+    Lookup,
+    TowerLookup,
+    count_mtp_layers,
+    layer_key,
+)
 from reshard.formats.megatron.optimizer import in_ranks
 from reshard.formats.megatron.params import EMBEDDING, FINAL_NORM, OUTPUT, ROWS, Param, Params, vocabulary
 from reshard.formats.megatron.rank_set import Rank
@@ -82,6 +89,8 @@ def read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoi
     )
     if model.arch.moe_layers:
         details["experts"] = "sequential" if any(".local_experts." in key for key in keys) else "grouped"
+    if model.arch.mtp_layers:
+        details["mtp_module"] = NEW_MTP_MODULE if any(NEW_MTP_MODULE in key for key in keys) else OLD_MTP_MODULE
     checkpoint = opened(FORMAT, store, files, identity._replace(model=model), inventory, reading, details, rows)
     checkpoint.layout = rank_set.with_placement(layout, stated, counts, mtp, mtp_chunk)
     checkpoint.optimizer = in_ranks.find(checkpoint, ranks)

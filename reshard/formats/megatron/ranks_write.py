@@ -8,6 +8,7 @@ from reshard.containers import pickler, zipframe
 from reshard.errors import InputError
 from reshard.formats.megatron import rank_set
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
+from reshard.formats.megatron.keys import OLD_MTP_MODULE, mtp_name_warning
 from reshard.formats.megatron.legal import check_rank_files, checked_stages
 from reshard.formats.megatron.params import EMBEDDING, OUTPUT, ROWS, Param, Params, vocabulary
 from reshard.formats.megatron.tower import Tower, language_prefix
@@ -15,7 +16,6 @@ from reshard.formats.target import Array, Block, Contents, Directory, OutFile, S
 from reshard.layout import Stage
 from reshard.model import Shape
 
-OLD_MTP_MODULE, NEW_MTP_MODULE = "transformer_layer", "mtp_model_layer"
 # The order of a file's sections. Each is shared with a different set of files.
 EMBED, DENSE, EXPERTS = range(3)
 
@@ -47,10 +47,7 @@ def write(contents: Contents, writing: Writing) -> Target:
     files = [file for pp in range(layout.pp) for file in writer.files([stage for stage in stages if stage.pp == pp])]
     target = common.target(files, {}, {}, stages)
     if arch.mtp_layers and writing.mtp_module is None:
-        target.warnings.append(
-            f"These rank files name the MTP layer as megatron-core 0.16 and older do. Later releases would skip its "
-            f"weights with only a printed note: for them, convert with --mtp-module {NEW_MTP_MODULE}."
-        )
+        target.warnings.append(mtp_name_warning(OLD_MTP_MODULE))
     return target
 
 

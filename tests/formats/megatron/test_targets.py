@@ -130,6 +130,20 @@ def test_progress_through_the_data_survives_a_reshard(tmp_path):
     assert (args.tensor_model_parallel_size, args.pipeline_model_parallel_size) == (4, 1)
 
 
+@pytest.mark.parametrize(("module", "other"), [(None, "mtp_model_layer"), ("mtp_model_layer", "transformer_layer")])
+def test_args_warns_of_the_releases_that_would_skip_the_mtp_layer(tmp_path, module, other):
+    source = golden.unpack("te_deepseek_v3_tp2pp2ep2", tmp_path) / "hf"
+    reshard.convert(source, tmp_path / "out", "megatron-legacy", mtp_module=module)
+    assert any(f"--mtp-module {other}" in warning for warning in reshard.args(tmp_path / "out").warnings)
+
+
+def test_master_weights_are_refused_a_forward_check_before_any_write(tmp_path):
+    source = golden.unpack("v021_llama_tp2dp2_optim_fully_reshardable", tmp_path) / "torch_dist"
+    with pytest.raises(reshard.InputError, match="--from-master"):
+        reshard.convert(source, tmp_path / "out", "hf", from_master=True, verify="forward")
+    assert not (tmp_path / "out").exists()
+
+
 def test_args_quotes_a_path_for_the_shell(tmp_path):
     target = tmp_path / "a b; $(x)"
     reshard.convert(tiny.save(tmp_path / "hf", "llama"), target, "megatron", pp=2, pipeline_layout="Et|tL")
