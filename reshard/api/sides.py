@@ -53,6 +53,11 @@ def running_layout(checkpoint: Checkpoint, asked: Layout | None) -> Layout:
 def require_forward(options: Mapping[str, Any]) -> None:
     from reshard.api import forward
 
+    if options.get("from_master"):
+        raise InputError(
+            "The forward check runs the source's own weights, not its master weights. Leave out --from-master, "
+            "or check the bytes alone."
+        )
     forward.require_forward(executor_name(options))
 
 
