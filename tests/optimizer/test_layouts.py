@@ -78,6 +78,18 @@ def _refused(source, tmp_path, words):
     assert saved.convert(source, tmp_path / "out", optimizer="drop").dropped["optimizer state"]
 
 
+def test_a_model_in_fp32_is_its_own_master(te, tmp_path):
+    saved.convert(reference.make(tmp_path / "hf", "llama").path, tmp_path / "seed", dtype="fp32")
+    actions = [("save", form, tmp_path / form) for form in ("default", "ranks")]
+    te.run(1, [*reshard.args(tmp_path / "seed").flags, "--finetune"], ("invent",), *actions)
+    saved.convert(tmp_path / "default", tmp_path / "kept")
+    found = saved.tensors(tmp_path / "kept")
+    for key, tensor in saved.tensors(tmp_path / "default").items():
+        ours = found[key if key.startswith(saved.STATE) else f"{saved.STATE}param.{key}"]
+        assert torch.equal(ours[:301], tensor[:301]), key
+    _refused(tmp_path / "ranks", tmp_path, "nothing can prove their order")
+
+
 def test_a_missing_rank_of_buffers_is_refused(saves, tmp_path):
     source = shutil.copytree(saves("tied, VPP, buckets") / "ranks", tmp_path / "source")
     (saved.folder(source) / "mp_rank_00_001/distrib_optim.pt").unlink()

@@ -1,6 +1,5 @@
 """Find the optimizer state of rank files. It names no parameter, but each file lists its own in order."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -80,6 +79,6 @@ class _Reader:
 def _shares(chunk: Mapping[str, Blob], pieces: Mapping[Blob, list[Piece]]) -> Iterator[Share]:
     seen = set()
     for key, blob in chunk.items():
-        if trained(key) and not key.endswith(".inv_freq") and blob not in seen and math.prod(blob.shape):
+        if trained(key) and not key.endswith(".inv_freq") and blob not in seen and blob.nbytes:
             seen.add(blob)
             yield Share(key, blob.shape, blob.dtype, pieces.get(blob, []))
