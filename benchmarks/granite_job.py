@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.harness import GRANITE_LAYOUT, granite
 from tests.support import weights
 from tests.support.minio import s3_server
-from tests.support.ray_cluster import grow, ray_cluster
+from tests.support.ray_cluster import ray_cluster
 from tests.support.servers import free_port
 
 
@@ -37,7 +37,7 @@ def main() -> None:
             subprocess.run([*ray, "--", *job], check=True)
 
         with ray_cluster(port) as cluster:
-            grow(cluster, cpus=2)
+            cluster.add_node(num_cpus=2, memory=18 << 30, object_store_memory=200 << 20)  # room for 8 whole ranks
             submit(source, f"{second.url}/mcore", "--to", "megatron", *GRANITE_LAYOUT, "--verify", "forward")
             submit(f"{second.url}/mcore", f"{first.url}/back", "--to", "hf")
         weights.assert_same(first.download("back", back), granite())

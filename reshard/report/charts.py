@@ -10,7 +10,7 @@ from reshard.text import duration_text, size_text
 Record = Mapping[str, Any]
 WIDTH, HEIGHT, MARGIN = 960, 220, 52
 DECADES = range(-9, 2)
-COLOURS = ("#2563eb", "#0d9488", "#a855f7", "#ca8a04", "#475569", "#65a30d")
+COLOURS = ("#2563eb", "#0d9488", "#a855f7", "#ca8a04", "#475569", "#65a30d", "#0ea5e9", "#92400e")
 
 
 def errors_by_layer(modules: Sequence[Record]) -> Markup:
@@ -23,9 +23,7 @@ def errors_by_layer(modules: Sequence[Record]) -> Markup:
         marks += [tag("line", x1=MARGIN, x2=WIDTH, y1=y, y2=y, class_="grid"), tag("text", f"1e{decade}", x=4, y=y + 4)]
     for i, column in enumerate(columns):
         if i % math.ceil(len(columns) / 32) == 0:
-            marks.append(
-                tag("text", str(column)[:6], x=round(MARGIN + (i + 0.5) * step), y=HEIGHT + 16, text_anchor="middle")
-            )
+            marks.append(tag("text", column, x=round(MARGIN + (i + 0.5) * step), y=HEIGHT + 16, text_anchor="middle"))
     for module in modules:
         x, limit = round(MARGIN + (columns.index(_column(module)) + 0.5) * step, 1), _height(module["tolerance"])
         colour = _colour(kinds, module["module"]) if module["layer"] is not None else "#94a3b8"
@@ -83,7 +81,9 @@ def throughput(stages: Sequence[Record], seconds: float) -> Markup:
 
 
 def _column(module: Record) -> object:
-    return module["module"] if module["layer"] is None else module["layer"]
+    if module["layer"] is not None:
+        return module["layer"]
+    return "out" if module["module"] in ("final_norm", "output") else "in"
 
 
 def _colour(kinds: list[str], kind: str) -> str:

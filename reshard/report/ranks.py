@@ -27,7 +27,7 @@ def _cells(stage: Mapping[str, Any], layout: Layout) -> Markup:
         label = f"TP {rank % layout.tp}"
         if count:
             label += f", experts {ranges_text(range(group * count, (group + 1) * count))}"
-        colour = f"background: hsl({(205 + group * 137) % 360} 60% 84%)" if count else ""
+        colour = f"background: hsl({50 + (155 + group * 149) % 240} 60% 84%)" if count else ""  # never red
         cells.append(tag("span", label if stage["ranks"] <= MAX_LABELLED else "", title=label, style=colour))
     more = f"and {stage['ranks'] - MAX_CELLS} more" if stage["ranks"] > MAX_CELLS else None
     return tag("div", *cells, more, class_="ranks")

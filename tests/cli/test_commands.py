@@ -5,6 +5,7 @@ import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -129,3 +130,19 @@ def test_help_loads_nothing_heavy_and_has_an_example_for_each_command():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
     for command in app.registered_commands:
         assert f"reshard {command.name} " in run(command.name, "--help")[1].split("Example", 1)[1]
+
+
+def test_the_recipes_run(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    (golden.unpack("qwen3_moe_pp2ep2", tmp_path) / "hf").rename(tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    commands = [line.split()[1:] for line in page.splitlines() if line.startswith("reshard ")]
+    assert len(commands) == 10
+    assert [run(*words)[0] for words in commands] == [0] * 10
+
+
+def test_home_and_relative_paths(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(source)
+    assert run("convert", ".", "~/out/", "--to", "torch_dist")[0] == 0
+    assert run("verify", "~/mixtral_tp2ep2/hf", "../../out")[0] == 0

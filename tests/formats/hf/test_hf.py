@@ -1,5 +1,6 @@
 """Hugging Face sources as they come, and Hugging Face output."""
 
+import json
 import os
 import re
 
@@ -51,6 +52,25 @@ def test_a_folder_as_people_have_it(llama, tmp_path):
     weights.assert_same(tmp_path / "out", wanted)
     assert weights.contents(tmp_path / "out").keys() == weights.contents(llama).keys() | {"reshard.json"}
     assert sorted(result.dropped.values()) == [1, 3]
+
+
+def test_sharded_pytorch_model_bin(llama, tmp_path):
+    tensors, weight_map = {key: value.clone() for key, value in weights.load(llama).items()}, {}
+    for number in (0, 1):
+        held = dict(list(tensors.items())[number::2])
+        torch.save(held, llama / f"pytorch_model-0000{number + 1}-of-00002.bin")
+        weight_map |= dict.fromkeys(held, f"pytorch_model-0000{number + 1}-of-00002.bin")
+    (llama / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    (llama / "model.safetensors").unlink()
+    reshard.convert(llama, tmp_path / "out", "hf")
+    weights.assert_same(tmp_path / "out", tensors)
+
+
+def test_an_index_cannot_lead_outside_the_folder(llama, tmp_path):
+    (llama / "model.safetensors").rename(llama.parent / "model.safetensors")
+    (llama / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../model.safetensors"}}))
+    with pytest.raises(reshard.InputError, match="outside the checkpoint"):
+        reshard.inspect(llama)
 
 
 def test_pytorch_model_bin_with_a_shared_head(tmp_path):
