@@ -20,6 +20,7 @@ def main():
             stand_ins.install()
     with stand_ins.mocked("triton"):  # the newest Megatron cannot import without it
         from tests.optimizer import ranks
+    importlib.import_module("megatron.core.tokenizers.text")  # or each rank would, for half of its time
     gc.freeze()
     for line in sys.stdin:
         job = json.loads(line)
