@@ -1,6 +1,7 @@
 """Attach an adapter to its base, and prove that all of it will be merged."""
 
 import dataclasses
+from typing import Any
 
 from reshard.errors import InputError
 from reshard.formats.adapters import megatron, peft
@@ -53,7 +54,7 @@ def _untie(merged: Checkpoint) -> None:
     """An adapter on one of two tied tables leaves the other as it was, so they are tied no longer."""
     embed = merged.tensors["embed"]
     merged.tensors["head"] = embed._replace(parts=[Part(blob, p._replace(tensor="head")) for blob, p in embed.parts])
-    config = merged.model.config | {"tie_word_embeddings": False}
+    config: dict[str, Any] = merged.model.config | {"tie_word_embeddings": False}
     for key in ("text_config", "llm_config"):
         if isinstance(config.get(key), dict):
             config[key] = config[key] | {"tie_word_embeddings": False}
