@@ -27,7 +27,9 @@ def publish(plan: Plan, claim: Claim, record: Mapping[str, Any]) -> None:
 
 def withdraw(claim: Claim, present: Iterable[str]) -> None:
     """Delete the files that make the target look like a checkpoint."""
-    _delete(claim, [path for path in set(present) & set(claim.job.files) if _announces(path)])
+    recorded = set(present) & set(claim.job.files)
+    _delete(claim, sorted(filter(is_entry_file, recorded)))
+    _delete(claim, list(recorded & {MANIFEST}))  # it describes the checkpoint for as long as that loads
 
 
 def remove_files(claim: Claim, present: Iterable[str]) -> int:
