@@ -113,5 +113,7 @@ def _differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterato
         yield "the source has changed from {!r} to {!r}".format(*source["url"])
     elif "files" in source:
         yield f"the source's {some(changed(*source['files']))} has changed"
-    if not (options or source) and (small := changed(before.get("small_files"), after["small_files"])):
+    if before.get("adapter") != after["adapter"]:
+        yield "--adapter, or one of its files, has changed"
+    elif not (options or source) and (small := changed(before.get("small_files"), after["small_files"])):
         yield f"{some(small)} would be different, so a config or a side file has changed"

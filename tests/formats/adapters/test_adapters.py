@@ -122,6 +122,14 @@ def test_what_cannot_be_merged_is_refused_by_name(tmp_path, config, base, messag
         reshard.convert(tiny.save(tmp_path / "hf", "llama", **base), tmp_path / "out", "hf", adapter=tmp_path / "lora")
 
 
+def test_another_adapter_is_another_conversion(tmp_path):
+    folder = golden.unpack("peer_swift_qwen3_lora_tp2", tmp_path)
+    reshard.convert(folder / "hf", tmp_path / "out", "hf", adapter=folder / "peft")
+    weights.edit_config(folder / "peft", "adapter_config.json", lora_alpha=16)
+    with pytest.raises(reshard.InputError, match="--adapter, or one of its files, has changed"):
+        reshard.convert(folder / "hf", tmp_path / "out", "hf", adapter=folder / "peft")
+
+
 def test_swifts_b_is_refused_when_the_saving_tp_is_in_doubt(tmp_path):
     folder = golden.unpack("peer_swift_qwen3_lora_tp2", tmp_path)
     weights.edit_config(folder / "adapter", "args.json", tensor_model_parallel_size=4)
