@@ -9,7 +9,7 @@ from reshard.api import planning
 from reshard.api.options import ConvertOptions, Location, StoreOptions, check, choice
 from reshard.api.reporting import check_report, write_report
 from reshard.api.results import Conversion
-from reshard.api.sides import forward_result, require_forward
+from reshard.api.sides import forward_result, require_checkable, require_forward
 from reshard.api.sources import open_source, store_at
 from reshard.api.workers import budget_of, executor_name, start_executor
 from reshard.errors import InputError, MismatchError
@@ -47,6 +47,8 @@ def convert(
         raise InputError("An object store's parts are 5 MiB or more. Give --memory-per-worker 128MiB or more.")
     writing = planning.writing_of(to, options, budget)
     source = open_source(src, options)
+    if level == "forward":
+        require_checkable(source, to, prompt)
     plan = planning.plan_for(source, to, writing, options, budget)
     warnings = source.warnings + plan.target.warnings
     with Progress(options.get("progress", False)) as progress:

@@ -82,8 +82,10 @@ def throughput(stages: Sequence[Record], seconds: float) -> Markup:
 
 def _column(module: Record) -> object:
     if module["layer"] is not None:
-        return module["layer"]
-    return "out" if module["module"] in ("final_norm", "output") else "in"
+        return f"v{module['layer']}" if module["module"].startswith("vision_") else module["layer"]
+    if module["module"].startswith(("vision_", "projector", "deepstack")):
+        return "image"
+    return "out" if module["module"] in ("final_norm", "output", "score") else "in"
 
 
 def _colour(kinds: list[str], kind: str) -> str:

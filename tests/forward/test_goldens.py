@@ -3,9 +3,10 @@
 import json
 
 import pytest
+import torch
 
 from tests.forward.helpers import Limited, convert, edit, edit_rank, located, open_side
-from tests.support import golden, tiny
+from tests.support import golden, tiny, weights
 
 pytestmark = pytest.mark.slow
 OTHER_KINDS = ("internvit", "nanotron", "seq_cls", "lora")
@@ -23,6 +24,14 @@ def test_each_matches_its_twin(name, run, tmp_path):
     assert result["whole_model"]["all"]["max_error"] < 1e-4
     assert json.loads(json.dumps(result, allow_nan=False)) == result
     assert any("MTP" in note for note in result["unexercised"]) == (name in WITH_MTP)
+
+
+def test_a_reference_in_pytorch_model_bin(run, tmp_path):
+    root = golden.unpack("llama_tp2pp2", tmp_path)
+    tensors = {name: value.clone() for name, value in weights.load(root / "hf").items()}
+    (root / "hf/model.safetensors").unlink()
+    torch.save(tensors, root / "hf/pytorch_model.bin")
+    assert located(run(root / "hf", open_side(root / "torch_dist", like=root / "hf"))) is None
 
 
 def test_megatron_against_megatron_at_another_layout(run, tmp_path):

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from reshard.containers import safetensors, torchzip, unpickle
 from reshard.containers.blob import Blob
+from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError, some
 from reshard.formats.parallel import for_each
 from reshard.formats.side_files import json_object
@@ -39,13 +39,3 @@ def read_arrays(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Blob]:
     if absent := [key for key in weight_map if key not in arrays]:
         raise InputError(f"{store.name(entry)} lists {some(absent)}, which no shard holds. Download the model again.")
     return arrays
-
-
-def file_arrays(store: Store, path: str, info: FileInfo) -> dict[str, Blob]:
-    if path.endswith(".safetensors"):
-        return safetensors.read_header(store, path, info).arrays
-    archive = torchzip.read_archive(store, path, info)
-    state = archive.value
-    if not isinstance(state, dict) or not all(isinstance(value, unpickle.Tensor) for value in state.values()):
-        raise InputError(f"{store.name(path)} is not a plain state dict. Save the model with save_pretrained.")
-    return {str(key): archive.blob(tensor) for key, tensor in state.items()}

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from reshard.containers import safetensors, torchzip, unpickle
 from reshard.containers.blob import Blob
 from reshard.containers.dcp import Chunk
+from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
 from reshard.forward.adapters.changes import Change, Stored, plain_name, unchecked
 from reshard.storage import Store
@@ -55,10 +55,7 @@ def _alpha(config: Mapping[str, Any], module: str) -> float:
 
 def _blobs(store: Store) -> dict[str, Blob]:
     files = store.files()
-    if WEIGHTS in files:
-        return dict(safetensors.read_header(store, WEIGHTS, files[WEIGHTS]).arrays)
-    if PICKLED not in files:
+    path = WEIGHTS if WEIGHTS in files else PICKLED
+    if path not in files:
         raise InputError(f"{store.name(WEIGHTS)} is missing. Copy the whole adapter.")
-    archive = torchzip.read_archive(store, PICKLED, files[PICKLED])
-    entries = unpickle.fields(archive.value).items()
-    return {str(key): archive.blob(value) for key, value in entries if isinstance(value, unpickle.Tensor)}
+    return file_arrays(store, path, files[path])

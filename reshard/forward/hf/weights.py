@@ -1,4 +1,4 @@
-"""The tensors of a safetensors checkpoint under their stored names, dequantised as they are read."""
+"""The tensors of a Hugging Face checkpoint under their stored names, dequantised as they are read."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -6,15 +6,15 @@ from typing import Protocol
 
 import torch
 
-from reshard.containers import safetensors
 from reshard.containers.blob import Blob
+from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
 from reshard.forward.records import Precision
 from reshard.forward.request import Side
 from reshard.forward.tensors import Tensor, list_files, precision_of, read_box
 from reshard.storage import Store, safe_path
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -97,16 +97,17 @@ class Weights:
 def _read_headers(store: Store) -> dict[str, Blob]:
     """The files are those that transformers would open: the single one if it is there, else those of the index."""
     files = list_files(store)
-    paths = [SINGLE]
-    if SINGLE not in files and INDEX in files:
+    entry = next((name for name in ENTRY_FILES if name in files), ENTRY_FILES[0])
+    paths = [entry]
+    if entry.endswith(".json"):
         try:
-            named = json.loads(store.read(INDEX, 0, *files[INDEX]))["weight_map"].values()
-            paths = sorted({safe_path(path, store.name(INDEX)) for path in named})
+            named = json.loads(store.read(entry, 0, *files[entry]))["weight_map"].values()
+            paths = sorted({safe_path(path, store.name(entry)) for path in named})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{store.name(INDEX)} is damaged. Copy or download it again.") from error
+            raise InputError(f"{store.name(entry)} is damaged. Copy or download it again.") from error
     for path in paths:
         if path not in files:
             raise InputError(f"{store.name(path)} is missing, and transformers needs it. Copy the whole checkpoint.")
     with ThreadPoolExecutor(16 if store.remote else 1) as pool:
-        headers = list(pool.map(lambda path: safetensors.read_header(store, path, files[path]), paths))
-    return {name: blob for header in headers for name, blob in header.arrays.items()}
+        headers = list(pool.map(lambda path: file_arrays(store, path, files[path]), paths))
+    return {name: blob for header in headers for name, blob in header.items()}

@@ -130,6 +130,14 @@ def test_another_adapter_is_another_conversion(tmp_path):
         reshard.convert(folder / "hf", tmp_path / "out", "hf", adapter=folder / "peft")
 
 
+def test_a_merge_that_the_forward_check_cannot_judge_is_refused_before_any_write(tmp_path):
+    folder = golden.unpack("llama_tp2pp2", tmp_path)
+    by_hand(tmp_path / "lora", weights.load(folder / "hf"), ["lm_head"])
+    with pytest.raises(reshard.InputError, match="--verify bytes"):
+        reshard.convert(folder / "torch_dist", tmp_path / "out", "hf", adapter=tmp_path / "lora", verify="forward")
+    assert not (tmp_path / "out").exists()
+
+
 def test_swifts_b_is_refused_when_the_saving_tp_is_in_doubt(tmp_path):
     folder = golden.unpack("peer_swift_qwen3_lora_tp2", tmp_path)
     weights.edit_config(folder / "adapter", "args.json", tensor_model_parallel_size=4)
