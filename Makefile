@@ -5,6 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DOWNLOAD := $(BIN)/python -c "import huggingface_hub as hub, sys; \
 	print(hub.snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.txt', 'model*.safetensors']))"
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test quick lint bench tools

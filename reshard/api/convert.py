@@ -5,7 +5,7 @@ import os
 import time
 from typing import Any, Unpack
 
-from reshard.api import planning
+from reshard.api import planning, sizes
 from reshard.api.options import ConvertOptions, Location, StoreOptions, check, choice
 from reshard.api.reporting import check_report, write_report
 from reshard.api.results import Conversion
@@ -86,7 +86,7 @@ def convert(
         world_size=proof.get("world_size"),
         stages=progress.stages,
         ranks=plan.target.ranks,
-        dropped=planning.dropped_counts(source),
+        dropped=sizes.dropped_counts(source),
         warnings=warnings,
     )
     write_report(report, "convert", result)

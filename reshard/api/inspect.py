@@ -6,7 +6,6 @@ from typing import Unpack
 
 from reshard.api import optimizer, sizes
 from reshard.api.options import Location, SourceOptions, check
-from reshard.api.planning import dropped_counts
 from reshard.api.results import Inspection
 from reshard.api.sources import open_source
 
@@ -34,6 +33,6 @@ def inspect(ckpt: Location, **options: Unpack[SourceOptions]) -> Inspection:
         iteration=checkpoint.iteration or None,
         details=checkpoint.details,
         optimizer=optimizer.summary(checkpoint),
-        dropped=dropped_counts(checkpoint),
+        dropped=sizes.dropped_counts(checkpoint),
         warnings=checkpoint.warnings,
     )

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard.api.options import choice
+from reshard.collector import collector_paused
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.megatron.optimizer import attach
 from reshard.formats.target import Writing
 from reshard.formats.training import State
-from reshard.planner.plan import collector_paused
 
 
 def action(to: str, options: Mapping[str, Any]) -> str:

@@ -11,6 +11,7 @@ from reshard.api.reporting import check_report, write_report
 from reshard.api.results import Estimate
 from reshard.api.sources import keeps_mtp, open_source, side_files_at, store_at
 from reshard.api.workers import budget_of
+from reshard.collector import collector_paused
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
@@ -18,7 +19,6 @@ from reshard.formats.describe import describe
 from reshard.formats.detect import ConfigOnlyError
 from reshard.formats.hf.imagined import imagine
 from reshard.ops.base import Copy
-from reshard.planner.plan import collector_paused
 from reshard.planner.projection import Cluster, Work, project
 
 
@@ -76,7 +76,7 @@ def plan(
         projection=projection,
         optimizer=(state := optimizer.summary(source)) and state | {"kept": source.training is not None},
         ranks=made.target.ranks,
-        dropped=planning.dropped_counts(source),
+        dropped=sizes.dropped_counts(source),
         warnings=source.warnings + made.target.warnings,
     )
     write_report(report, "plan", result)

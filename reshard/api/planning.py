@@ -53,7 +53,3 @@ def deciding_options(to: str, writing: Writing, options: Mapping[str, Any], budg
     state = {"optimizer": optimizer.action(to, options), "from_master": bool(options.get("from_master"))}
     sizes = {"memory_per_worker": budget.memory, "equal_parts": budget.equal_parts}
     return {"to": to, **chosen.pop("layout"), **chosen, **named, **state, **sizes}
-
-
-def dropped_counts(source: Checkpoint) -> dict[str, int]:
-    return {rule: len(keys) for rule, keys in source.dropped.items()}

@@ -20,3 +20,7 @@ def count(model: Description) -> tuple[int, int, int]:
 
 def weight_bytes(checkpoint: Checkpoint) -> int:
     return sum(math.prod(tensor.shape) * SIZE[tensor.dtype] for tensor in checkpoint.tensors.values())
+
+
+def dropped_counts(source: Checkpoint) -> dict[str, int]:
+    return {rule: len(keys) for rule, keys in source.dropped.items()}

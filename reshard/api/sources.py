@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard.api.options import Location, StoreOptions, choice
+from reshard.collector import collector_paused
 from reshard.errors import InputError
 from reshard.formats.adapters.attach import attach
 from reshard.formats.checkpoint import Checkpoint, Reading
 from reshard.formats.detect import open_checkpoint
 from reshard.formats.megatron.identify import NoArchitectureError
 from reshard.formats.side_files import CONFIG, SideFiles
-from reshard.planner.plan import collector_paused
 from reshard.storage import FileInfo, Store, open_store
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)

@@ -1,9 +1,9 @@
 """Read a pickle as data. Nothing that it names is imported or called."""
 
-import gc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from reshard.collector import collector_paused
 from reshard.containers import pickle_machine
 from reshard.containers.blob import whole_numbers
 from reshard.dtypes import FROM_STORAGE, FROM_TORCH
@@ -53,15 +53,11 @@ class Tensor(NamedTuple):
 
 def loads(data: bytes | bytearray | memoryview, name: str) -> Any:
     """The pickle's value. A tensor becomes a Tensor, and any other class, function or instance an Inert."""
-    collecting = gc.isenabled()
-    gc.disable()  # a large index loads four times as fast
     try:
-        return pickle_machine.run(bytes(data), _StandIns())
+        with collector_paused():
+            return pickle_machine.run(bytes(data), _StandIns())
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise InputError(f"{name} holds a damaged pickle ({type(error).__name__}). Copy the file again.") from error
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def fields(value: Any) -> dict[str, Any]:

@@ -1,11 +1,9 @@
 """A whole conversion, decided and proved, and what it will cost."""
 
-import contextlib
-import gc
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from reshard.collector import collector_paused
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.detect import WRITERS
@@ -100,15 +98,3 @@ def make_plan(source: Checkpoint, to: str, dtype: str, writing: Writing, budget:
             f"Give --memory-per-worker {2 * -(-peak // MIB)}MiB, or write smaller files."
         )
     return plan
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """A plan is millions of tuples with no cycles, and scanning them would double its time."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()

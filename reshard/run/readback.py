@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from reshard.collector import collector_paused
 from reshard.errors import InputError, MismatchError
 from reshard.formats.checkpoint import Reading
 from reshard.formats.detect import open_checkpoint
 from reshard.formats.megatron.optimizer import attach
 from reshard.planner import probes
-from reshard.planner.plan import Plan, collector_paused
+from reshard.planner.plan import Plan
 from reshard.run.digests import Digester, describe_replica, in_store
 from reshard.run.masters import check_masters
 from reshard.run.staged import staged

@@ -48,6 +48,8 @@ class LocalStore(Store):
             done = 0
             while done < len(buffer) and (count := os.preadv(file, [buffer[done:]], offset + done)):
                 done += count
+            if self.side == "target":
+                _uncache(file, offset, done)
             if version is not None and _version(os.fstat(file)) != version:
                 raise self.changed(path)
             if done < len(buffer):
@@ -89,6 +91,7 @@ class LocalStore(Store):
                 with _opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
                     _write(file, memoryview(data), 0)
                     os.fsync(file)
+                    _uncache(file, 0, len(data))
                 yield draft
                 _sync_folder(os.path.dirname(draft))
         finally:
@@ -123,6 +126,7 @@ class LocalStore(Store):
         ):
             _write(file, data, offset)
             getattr(os, "fdatasync", os.fsync)(file)
+            _uncache(file, offset, len(data))
             return str(os.fstat(file).st_ino)
 
     def finish(self, path: str, upload: str, tags: Sequence[str]) -> None:
@@ -199,6 +203,12 @@ def _sync_folder(name: str) -> None:
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
             raise
+
+
+def _uncache(file: int, offset: int, size: int) -> None:
+    """A target's pages are given up at once. The next write reuses them, and a read-back then reads the disk itself."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file, offset, size, os.POSIX_FADV_DONTNEED)
 
 
 def _version(status: os.stat_result) -> str:

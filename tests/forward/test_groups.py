@@ -38,7 +38,9 @@ DEEPSEEK |= {"num_attention_heads": 128, "kv_channels": 128}
     ],
 )
 def test_the_layout_shrinks_to_the_hardware(capacity, layout):
-    side = SimpleNamespace(format="megatron", layout=Layout(tp=2, pp=16, ep=64, etp=1), megatron_args=DEEPSEEK)
+    side = SimpleNamespace(
+        config={}, format="megatron", layout=Layout(tp=2, pp=16, ep=64, etp=1), megatron_args=DEEPSEEK
+    )
     run = plan_check(side, capacity)
     assert (str(run.layout), run.ranks) == (layout, run.layout.world_size)
 
