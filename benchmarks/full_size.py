@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -65,8 +66,14 @@ def drive(name: str, source: str, target: str) -> None:
 
 
 def run(bench: Bench) -> None:
+    # A hole in tmpfs is read without filling the page cache, which would cost more than the conversion.
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as holes:
+        measure(bench, Path(holes))
+
+
+def measure(bench: Bench, holes: Path) -> None:
     for name in LAYOUTS:
-        source, target = synthetic.save(bench.scratch / name, PRESETS[name], sparse=True), bench.scratch / f"{name}-out"
+        source, target = synthetic.save(holes / name, PRESETS[name], sparse=True), bench.scratch / f"{name}-out"
         there = [sys.executable, "-m", "benchmarks.full_size", name, source, target]
         back = [sys.executable, "-m", "reshard", "plan", target, "--to", "hf", "--json"]
         bench.interleave({name: lambda c=there: timed(c), f"{name}, plan back": lambda c=back: timed(c)}, rounds=1)
