@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 GB = 1e9
-# CPU seconds for each GB, measured on one machine by benchmarks/.
-READ_CPU, WRITE_CPU, DEQUANTISE_CPU, DIGEST_CPU = 1.2, 1.2, 0.8, 0.4
-START_SECONDS = 5.0  # actors, on a cluster that is already up
-SERIAL_SECONDS_A_UNIT = 0.0005  # index, plan, dispatch and publish
+# Measured on one machine by benchmarks/: CPU seconds for each GB, and the driver's for each unit.
+READ_CPU, WRITE_CPU, DEQUANTISE_CPU, DIGEST_CPU = 1.0, 1.0, 0.5, 0.4
+PLAN_SECONDS, DISPATCH_SECONDS = 0.0002, 0.0023
+# Assumed.
+START_SECONDS = 5.0  # for actors, on a cluster that is already up
 LINK_SHARE = 0.8  # of a node's nominal bandwidth, in each direction
 CONNECTION_GB = 0.09  # a second, for one request to an object store
 CONNECTIONS_A_CPU = 2
@@ -28,25 +29,25 @@ class Work(NamedTuple):
 
 class Projection(NamedTuple):
     seconds: float
-    serial_seconds: float
-    limit: str  # what bounds the parallel part
+    serial_seconds: float  # before any byte moves
+    limit: str  # what bounds the move
 
 
 def project(work: Work, cluster: Cluster) -> Projection:
     read, write = work.read_bytes / GB, work.write_bytes / GB
-    moving = (
-        read * READ_CPU + write * (WRITE_CPU + DIGEST_CPU * work.verify) + work.dequantised_bytes / GB * DEQUANTISE_CPU
-    )
-    passes = [(moving, read, write), *[(write * (READ_CPU + DIGEST_CPU), write, 0.0)] * work.verify]
     cpus = min(cluster.nodes * cluster.cpus, max(work.units, 1))
-    link = cluster.nodes * cluster.gbit / 8 * LINK_SHARE
-    bounds = [
-        max(
+
+    def bound(cpu: float, down: float, up: float, tasks: int) -> tuple[float, str]:
+        return max(
             (cpu / cpus, "CPU"),
-            (max(down, up) / link, "network"),
+            (max(down, up) / (cluster.nodes * cluster.gbit / 8 * LINK_SHARE), "network"),
             ((down + up) / (cpus * CONNECTIONS_A_CPU * CONNECTION_GB), "connections"),
+            (tasks * DISPATCH_SECONDS, "the driver"),
         )
-        for cpu, down, up in passes
-    ]
-    serial = START_SECONDS + work.units * SERIAL_SECONDS_A_UNIT * len(passes)
-    return Projection(round(serial + sum(seconds for seconds, _ in bounds), 1), round(serial, 1), bounds[0][1])
+
+    changing = work.dequantised_bytes / GB * DEQUANTISE_CPU + write * DIGEST_CPU * work.verify
+    moving, limit = bound(read * READ_CPU + write * WRITE_CPU + changing, read, write, work.units)
+    # A read-back's tasks are half the size of a unit.
+    checking = bound(write * (READ_CPU + DIGEST_CPU), write, 0, 2 * work.units)[0] if work.verify else 0
+    serial = START_SECONDS + work.units * PLAN_SECONDS
+    return Projection(round(serial + moving + checking, 1), round(serial, 1), limit)
