@@ -2,6 +2,7 @@
 
 import functools
 import re
+import threading
 import time
 
 from benchmarks import synthetic
@@ -25,11 +26,14 @@ class Throttle:
     def __init__(self) -> None:
         self.transfers: list[tuple[float, float]] = []
 
-    def __call__(self, request: Request) -> None:
+    def __call__(self, request: Request) -> threading.Event:
+        """The proxy runs a rule under its lock, and waits for the returned event outside it."""
         wanted = re.search(r"(\d+)-(\d+)", {k.lower(): v for k, v in request.headers.items()}.get("range", ""))
         seconds = (request.size + (int(wanted[2]) - int(wanted[1]) if wanted else 0)) / RATE
-        time.sleep(LATENCY + seconds)
-        self.transfers.append((time.monotonic() - seconds, time.monotonic()))
+        start, passed = time.monotonic() + LATENCY, threading.Event()
+        self.transfers.append((start, start + seconds))
+        threading.Timer(LATENCY + seconds, passed.set).start()
+        return passed
 
     def sustained(self) -> float:
         """Bytes a second in the best WINDOW. Actors take seconds to start on two cores, and that is left out."""
