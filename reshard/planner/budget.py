@@ -32,7 +32,7 @@ class Budget:
     @property
     def outputs(self) -> int:
         """The usual size of what one unit writes. As much again is left for the client's copy of it."""
-        return min(self.lane * 2 // 5, 256 * MIB)
+        return min(self.lane * 2 // 5, 64 * MIB)
 
     @property
     def reads(self) -> int:
