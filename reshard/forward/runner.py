@@ -56,7 +56,7 @@ class Runner(ABC):
 
     def look(self, step: int, hidden: Tensor, tap: Tap) -> None:
         """Run one step of the vision tower. Only a model whose survey lists such steps is asked."""
-        raise NotImplementedError
+        raise TypeError(f"{type(self).__name__} runs a model with no vision tower")
 
     def inspect(self, name: str, tensor: Tensor, layer: int | None, expert: int | None = None) -> None:
         """Called for each weight as it arrives."""
