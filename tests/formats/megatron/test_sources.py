@@ -258,3 +258,23 @@ def test_fp8_history_in_extra_state_is_left_behind(tmp_path):
 def test_rank_files_of_two_saves_are_refused(llama, tmp_path):
     shutil.copytree(llama / "legacy/iter_0000010/mp_rank_00_000", llama / "legacy/iter_0000010/mp_rank_00")
     refused(llama / "legacy", tmp_path, "different saves")
+
+
+def test_single_grouped_weights_and_fused_down_projections(tmp_path):
+    """A real save, regrouped here as those two options are documented to store it."""
+    folder = golden.unpack("te_deepseek_v3_tp2pp2ep2", tmp_path)
+
+    def regroup(state):
+        model = state["model"]
+        for stem in [key[:-1] for key in model if key.endswith(".weight0")]:
+            model[stem] = torch.stack([model.pop(f"{stem}{expert}") for expert in range(3)])
+        for layer in [key.partition("self_attention.")[0] for key in model if key.endswith("kv_down_proj.weight")]:
+            parts = [model.pop(f"{layer}self_attention.linear_{x}_down_proj.weight") for x in ("q", "kv")]
+            fused = f"{layer}self_attention.linear_qkv_down_proj"
+            model[f"{fused}.weight"] = torch.cat(parts)
+            model[f"{fused}.layer_norm_weight"] = model.pop(f"{layer}input_layernorm.weight")
+        assert any("qkv_down_proj" in key for key in model)
+
+    for path in weights.rank_files(folder / "legacy").values():
+        weights.edit_rank(path, regroup)
+    exports(folder / "legacy", folder / "hf", tmp_path)
