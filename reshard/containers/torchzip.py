@@ -1,5 +1,6 @@
 """Read what torch.save writes: an uncompressed zip with a pickle and one record for each storage."""
 
+import functools
 import re
 import struct
 from collections.abc import Callable
@@ -81,11 +82,14 @@ def locate_item(item: Blob, head: bytes | bytearray | memoryview, name: str) -> 
     if not found or head[:4] != b"PK\x03\x04" or found[1] != b"\0\0":
         raise InputError(f"{name} has a damaged or compressed chunk at byte {item.offset}. Copy it again.")
     payload = found.start() + LOCAL.size + sum(int.from_bytes(found[group], "little") for group in (2, 3))
-    tensor = unpickle.loads(head[LOCAL.size + sum(LOCAL.unpack_from(head)[-2:]) : found.start()], name)
+    tensor = _item_pickle(bytes(head[LOCAL.size + sum(LOCAL.unpack_from(head)[-2:]) : found.start()]), name)
     fits = isinstance(tensor, unpickle.Tensor) and tensor.dtype == item.dtype
     if not fits or [n for n in tensor.shape if n != 1] != [n for n in item.shape if n != 1]:
         raise InputError(f"The chunk at byte {item.offset} of {name} is not what the index says. Copy both again.")
     return _view(tensor, Record(item.offset + payload, item.length - payload), item, name)
+
+
+_item_pickle = functools.lru_cache(256)(unpickle.loads)  # chunks of one shape have the same
 
 
 def _view(tensor: unpickle.Tensor, record: Record, like: Blob, name: str) -> Blob:

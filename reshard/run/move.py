@@ -1,6 +1,5 @@
 """Run one unit: read its source rows, assemble its outputs, and write them."""
 
-import itertools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -41,9 +40,7 @@ class MoveTask:
 
     def run(self, worker: Worker) -> Receipt:
         outputs = self.unit.outputs
-        starts = [0, *itertools.accumulate(output.size + -output.size % 64 for output in outputs)]
-        whole = worker.buffer("outputs", starts[-1])
-        buffers = [whole[start : start + output.size] for start, output in zip(starts, outputs, strict=False)]
+        buffers = worker.buffers("outputs", ((o.places[0].offset if o.places else 0, o.size) for o in outputs))
         traffic = Traffic()
         digests, source_digests = self._gather(buffers, worker, traffic)
         crcs = [crc for output, buffer in zip(outputs, buffers, strict=True) for crc in self._frame(output, buffer)]

@@ -23,7 +23,6 @@ T = TypeVar("T")
 U = TypeVar("U")
 CONNECTIONS = 4
 TILE = 128  # a transposed copy is three times as fast in tiles
-_ALIGNMENT = 64
 
 
 @dataclass
@@ -83,27 +82,20 @@ class _Held:
         self._stores, self._traffic, self._reads = worker.stores, traffic, batch.reads
         self._starts = [read[:3] for read in batch.reads]
         self._located: dict[Blob, Blob] = {}
-        self._at, end = [], 0
-        for read in batch.reads:
-            end += (read.start - end) % _ALIGNMENT  # elements that are aligned in the file stay so
-            self._at.append(end)
-            end += read.stop - read.start
-            traffic.add(read.stop - read.start)
-        self._buffer = worker.buffer("reads", end)
+        self._buffers = worker.buffers("reads", ((read.start, read.stop - read.start) for read in batch.reads))
+        traffic.add(sum(map(len, self._buffers)), len(self._buffers))
         remote = any(self._stores[read.store].remote for read in batch.reads)
         overlapped(self._fetch, range(len(batch.reads)), CONNECTIONS if remote else 1)
 
     def _fetch(self, number: int) -> None:
-        read, at = self._reads[number], self._at[number]
-        into = self._buffer[at : at + read.stop - read.start].data
-        self._stores[read.store].read_into(read.path, read.start, into, read.version)
+        read = self._reads[number]
+        self._stores[read.store].read_into(read.path, read.start, self._buffers[number].data, read.version)
 
     def _bytes(self, wanted: Range) -> Values:
         number = bisect.bisect_right(self._starts, wanted[:3]) - 1
         read = self._reads[number]
         assert read[:2] == wanted[:2] and wanted.stop <= read.stop, "a batch must hold what its moves need"
-        at = self._at[number] + wanted.start - read.start
-        return self._buffer[at : at + wanted.stop - wanted.start]
+        return self._buffers[number][wanted.start - read.start : wanted.stop - read.start]
 
     def matrix(self, item: Input) -> Values:
         store, blob, piece = self._stores[item.store], item.blob, item.piece

@@ -1,14 +1,13 @@
 """What a task finds where it runs: the stores, and buffers that outlive it."""
 
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-import numpy as np
-
 from reshard.dtypes import Values
 from reshard.planner.budget import LANES
-from reshard.storage import Store
+from reshard.storage import Store, direct
 
 __all__ = ["LANES", "Setup", "Task", "Worker"]
 
@@ -28,13 +27,20 @@ class Worker:
         self.stores = setup.stores
         self._lane = threading.local()
 
-    def buffer(self, purpose: str, size: int) -> Values:
-        """Bytes for this thread to reuse, since the first touch of fresh memory costs more than a copy."""
+    def buffers(self, purpose: str, runs: Iterable[tuple[int, int]]) -> list[Values]:
+        """Room for runs of files, each given by its offset and size, and aligned as it is in its file.
+
+        The next call for this purpose on this thread reuses it: the first touch of memory costs more than a copy.
+        """
+        places, size = [], 0
+        for offset, length in runs:
+            size += (offset - size) % direct.alignment(length)
+            places.append(slice(size, size := size + length))
         held: dict[str, Values] = vars(self._lane)
         if purpose not in held or len(held[purpose]) < size:
             held.pop(purpose, None)
-            held[purpose] = np.empty(size + size // 8, np.uint8)
-        return held[purpose][:size]
+            held[purpose] = direct.page_aligned(size + size // 8)
+        return [held[purpose][place] for place in places]
 
 
 class Task(Protocol[Result]):

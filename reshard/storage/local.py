@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 
 from reshard.errors import InputError, StorageError
+from reshard.storage import direct
 from reshard.storage.base import FileInfo, Store
 
 _DRAFT = re.compile(r"(?P<path>.+)\.(?P<upload>[0-9a-f]{12})\.reshard-draft")
@@ -45,11 +46,11 @@ class LocalStore(Store):
     def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
         gone = None if version is None else self.changed
         with self._explaining("read", path, gone), _opened(self.name(path), os.O_RDONLY) as file:
-            done = 0
-            while done < len(buffer) and (count := os.preadv(file, [buffer[done:]], offset + done)):
-                done += count
             if self.side == "target":
+                done = direct.uncached(os.preadv, file, buffer, offset)
                 _uncache(file, offset, done)
+            else:
+                done = direct.cached(os.preadv, file, buffer, offset)
             if version is not None and _version(os.fstat(file)) != version:
                 raise self.changed(path)
             if done < len(buffer):
@@ -206,7 +207,7 @@ def _sync_folder(name: str) -> None:
 
 
 def _uncache(file: int, offset: int, size: int) -> None:
-    """A target's pages are given up at once. The next write reuses them, and a read-back then reads the disk itself."""
+    """Give up whatever of a target went through the cache, so that a read-back reads the disk itself."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(file, offset, size, os.POSIX_FADV_DONTNEED)
 
@@ -216,6 +217,5 @@ def _version(status: os.stat_result) -> str:
 
 
 def _write(file: int, data: memoryview, offset: int) -> None:
-    done = 0
-    while done < len(data):
-        done += os.pwrite(file, data[done:], offset + done)
+    if direct.uncached(os.pwritev, file, data, offset) < len(data):
+        raise OSError(errno.ENOSPC, "the disk takes no more")

@@ -272,13 +272,13 @@ def test_clean_never_removes_a_published_checkpoint(job):
 
 def test_a_full_disk_names_the_side_and_the_path(job, monkeypatch):
     def pwrite(file, data, offset):
-        if len(data) > 100_000:
+        if len(data[0]) > 100_000:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return real(file, data, offset)
 
-    real = os.pwrite
+    real = os.pwritev
     with monkeypatch.context() as patch:
-        patch.setattr(os, "pwrite", pwrite)
+        patch.setattr(os, "pwritev", pwrite)
         with pytest.raises(StorageError, match=r"the target .*model_optim_rng\.pt: No space left on device\. Free"):
             job.run()
     job.finishes()
@@ -296,7 +296,7 @@ def test_every_file_and_its_folder_is_synced_before_the_tracker_appears(job, mon
             checked.append(set(dirty))
         dirty.add(os.stat(os.path.dirname(new)).st_ino)
 
-    spy("pwrite", lambda file, *_: dirty.add(os.fstat(file).st_ino))
+    spy("pwritev", lambda file, *_: dirty.add(os.fstat(file).st_ino))
     spy("replace", renaming)
     for name in ("fsync", "fdatasync"):
         spy(name, lambda file: dirty.discard(os.fstat(file).st_ino))

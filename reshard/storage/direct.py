@@ -1,0 +1,61 @@
+"""Move long runs of bytes between memory and a file, past the page cache.
+
+Filling the cache with bytes that nobody will ask for again costs as much CPU as the rest of a conversion.
+"""
+
+import errno
+import os
+from collections.abc import Callable
+
+import numpy as np
+
+from reshard.dtypes import Values
+
+PAGE = 4096
+LEAST = 1 << 20  # shorter runs do better in the cache
+_BLOCK = 64 << 10  # the largest page of any machine, so that no cached page holds bytes that went direct
+
+Call = Callable[[int, list[memoryview], int], int]  # os.preadv or os.pwritev
+
+
+def alignment(size: int) -> int:
+    """A run goes direct only if its address and its offset in the file agree modulo this. Elements need 64."""
+    return PAGE if size >= LEAST else 64
+
+
+def page_aligned(size: int) -> Values:
+    spare = np.empty(size + PAGE, np.uint8)
+    return spare[-spare.ctypes.data % PAGE :][:size]
+
+
+def cached(call: Call, file: int, data: memoryview, offset: int) -> int:
+    """How many bytes were moved: all of them, unless the file ends first."""
+    done = 0
+    while done < len(data) and (count := call(file, [data[done:]], offset + done)):
+        done += count
+    return done
+
+
+def uncached(call: Call, file: int, data: memoryview, offset: int) -> int:
+    """The same, with the whole blocks going direct where the system and the alignment allow."""
+    head, tail = -offset % _BLOCK, (offset + len(data)) % _BLOCK
+    aligned = len(data) >= LEAST and (np.frombuffer(data, np.uint8).ctypes.data - offset) % PAGE == 0
+    done = 0
+    if aligned and hasattr(os, "O_DIRECT") and (done := cached(call, file, data[:head], offset)) == head:
+        done += _direct(call, file, data[head : len(data) - tail], offset + head)
+    return done + cached(call, file, data[done:], offset + done)
+
+
+def _direct(call: Call, file: int, data: memoryview, offset: int) -> int:
+    import fcntl  # wherever O_DIRECT exists
+
+    usual = fcntl.fcntl(file, fcntl.F_GETFL)
+    try:
+        fcntl.fcntl(file, fcntl.F_SETFL, usual | os.O_DIRECT)
+        return cached(call, file, data, offset)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+        return 0  # this filesystem cannot, or wants another alignment
+    finally:
+        fcntl.fcntl(file, fcntl.F_SETFL, usual)
