@@ -2,6 +2,7 @@
 #   ray job submit --working-dir . --runtime-env deploy/runtime-env.yaml -- python -m reshard convert ...
 excludes: [.git, tests, benchmarks, docs]
 pip:
+  - click>=8.2
   - fsspec>=2025.3
   - huggingface_hub>=0.30
   - ml_dtypes>=0.5
@@ -9,5 +10,4 @@ pip:
   - PyYAML>=6
   - rich>=13
   - s3fs>=2025.3
-  - typer>=0.15
   - zlib-ng>=0.5

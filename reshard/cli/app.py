@@ -1,46 +1,43 @@
 """The commands, gathered."""
 
-from typing import Annotated
+import os
 
-import typer
+import click
 
 from reshard.cli import args, clean, convert, diff, evaluate, inspect, plan, verify
 from reshard.version import __version__
 
-app = typer.Typer(
-    no_args_is_help=True,
-    rich_markup_mode=None,  # rich would double the time that --help takes
-    pretty_exceptions_enable=False,  # those print local variables, which may hold keys
+SHELLS = ("bash", "zsh", "fish")
+
+
+def _show_completion(context: click.Context, option: click.Parameter, shell: str | None) -> None:
+    if shell is None:
+        return
+    from click.shell_completion import get_completion_class
+
+    kind = get_completion_class(shell or os.path.basename(os.environ.get("SHELL", "")))
+    if kind is None:
+        raise click.BadParameter(f"Name the shell: {', '.join(SHELLS)}.")
+    print(kind(context.command, {}, "reshard", "_RESHARD_COMPLETE").source())
+    context.exit()
+
+
+@click.group(
+    commands=[module.command for module in (convert, plan, inspect, verify, diff, evaluate, args, clean)],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-
-
-def _version(asked: bool) -> None:
-    if asked:
-        print(f"reshard {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _top(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    """Convert and reshard model checkpoints between Hugging Face and Megatron, and prove the result.
+@click.version_option(__version__, message="reshard %(version)s", help="Print the version.")
+@click.option(
+    "--show-completion",
+    is_flag=False,
+    flag_value="",
+    metavar=f"[{'|'.join(SHELLS)}]",
+    callback=_show_completion,
+    expose_value=False,
+    help="Print the completion script for this shell, or for yours.",
+)
+def app() -> None:
+    """Convert and reshard checkpoints between Hugging Face, Megatron and nanotron, and prove the result.
 
     Exit status: 0 done; 1 a check found a difference; 2 bad input or a refusal; 3 storage or cluster failure.
     """
-
-
-for _name, _module in {
-    "convert": convert,
-    "plan": plan,
-    "inspect": inspect,
-    "verify": verify,
-    "diff": diff,
-    "eval": evaluate,
-    "args": args,
-    "clean": clean,
-}.items():
-    app.command(_name)(_module.command)

@@ -4,12 +4,11 @@ from typing import Any
 
 import reshard
 from reshard.cli import options as flags
-from reshard.cli.inspect import Checkpoint
 from reshard.cli.output import show
 
 
-@flags.with_flags(flags.LAYOUT, flags.SOURCE)
-def command(ckpt: Checkpoint, json: flags.Json = False, **options: Any) -> None:
+@flags.command("args CKPT", flags.LAYOUT, flags.SOURCE)
+def command(ckpt: str, json: bool, **options: Any) -> None:
     """Print the Megatron-LM flags that load a checkpoint.
 
     \b

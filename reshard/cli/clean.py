@@ -1,21 +1,15 @@
 """reshard clean"""
 
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 import reshard
 from reshard.cli import options as flags
 from reshard.cli.output import show
 
 
-@flags.with_flags(flags.DESTINATION)
-def command(
-    dst: Annotated[str, typer.Argument(help="The target of a conversion that did not finish.")],
-    json: flags.Json = False,
-    **options: Any,
-) -> None:
-    """Remove an unfinished conversion and its open uploads.
+@flags.command("clean DST", flags.DESTINATION)
+def command(dst: str, json: bool, **options: Any) -> None:
+    """Remove an unfinished conversion at DST, and its open uploads.
 
     \b
     Example:

@@ -1,9 +1,7 @@
 """reshard convert"""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 import reshard
 from reshard.cli import options as flags
@@ -14,28 +12,33 @@ from reshard.text import duration_text, size_text
 if TYPE_CHECKING:
     from reshard.api.results import Conversion
 
-To = Annotated[str, typer.Option("--to", metavar="hf|megatron|megatron-legacy|nanotron", help="The target's format.")]
+
+OVERWRITE = flags.switch("overwrite", "Replace what reshard wrote there before.")
 
 
-@flags.with_flags(
-    flags.LAYOUT, flags.TARGET, flags.SOURCE, flags.DESTINATION, flags.WORKERS, flags.FORWARD, flags.REPORT
+@flags.command(
+    "convert SRC DST",
+    flags.TO,
+    [OVERWRITE],
+    flags.LAYOUT,
+    flags.TARGET,
+    flags.SOURCE,
+    flags.DESTINATION,
+    flags.WORKERS,
+    flags.FORWARD,
+    flags.REPORT,
 )
-def command(
-    src: Annotated[str, typer.Argument(help="A checkpoint: a path or a URL.")],
-    dst: Annotated[str, typer.Argument(help="An empty or new folder: a path or a URL.")],
-    to: To,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what reshard wrote there before.")] = False,
-    json: flags.Json = False,
-    **options: Any,
-) -> None:
+def command(src: str, dst: str, json: bool, **options: Any) -> None:
     """Convert a checkpoint to another format or layout.
+
+    SRC and DST are paths or URLs, and DST is an empty or new folder.
 
     \b
     Example:
       reshard convert s3://models/qwen3 s3://ckpt/qwen3 --to megatron --tp 2 --pp 2 --ep 8 --verify forward
     """
     try:
-        result = reshard.convert(src, dst, to, overwrite=overwrite, progress=True, **options)
+        result = reshard.convert(src, dst, progress=True, **options)
     except reshard.MismatchError as error:
         if error.result and not json:
             show(error.result.to_dict(), _summary(error.result), False)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import reshard
 from reshard.cli import options as flags
 from reshard.cli.output import show
-from reshard.cli.verify import First, Second
 
 if TYPE_CHECKING:
     from reshard.api.results import Difference
@@ -14,9 +13,9 @@ if TYPE_CHECKING:
 MAX_LINES = 200
 
 
-@flags.with_flags(flags.SOURCE, flags.DESTINATION, flags.WORKERS)
-def command(a: First, b: Second, json: flags.Json = False, **options: Any) -> None:
-    """List the tensors that differ between two checkpoints, and by how much.
+@flags.command("diff A B", flags.SOURCE, flags.DESTINATION, flags.WORKERS)
+def command(a: str, b: str, json: bool, **options: Any) -> None:
+    """List the tensors that differ between A and B, and by how much.
 
     \b
     Example:

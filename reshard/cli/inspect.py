@@ -1,9 +1,7 @@
 """reshard inspect"""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 import reshard
 from reshard.cli import options as flags
@@ -14,12 +12,10 @@ from reshard.text import count_text, size_text
 if TYPE_CHECKING:
     from reshard.api.results import Inspection
 
-Checkpoint = Annotated[str, typer.Argument(help="A checkpoint: a path or a URL.")]
 
-
-@flags.with_flags(flags.SOURCE)
-def command(ckpt: Checkpoint, json: flags.Json = False, **options: Any) -> None:
-    """Show a checkpoint's format, family, layout and types, and check that it is whole. Reads headers only.
+@flags.command("inspect CKPT", flags.SOURCE)
+def command(ckpt: str, json: bool, **options: Any) -> None:
+    """Show a checkpoint's format, family, layout and types. Checks from the headers alone that it is whole.
 
     \b
     Example:

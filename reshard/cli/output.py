@@ -2,11 +2,10 @@
 
 import contextlib
 import json
+import signal
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
-
-import typer
 
 from reshard.errors import MismatchError, ReshardError
 from reshard.text import printable
@@ -21,7 +20,9 @@ def failures(as_json: bool) -> Iterator[None]:
         if as_json:
             result = error.result.to_dict() if isinstance(error, MismatchError) and error.result else {}
             print(json.dumps(result | {"ok": False, "error": str(error)}))
-        raise typer.Exit(error.exit_status) from None
+        raise SystemExit(error.exit_status) from None
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None  # click would give 1, which means a difference
 
 
 def show(result: Mapping[str, Any], lines: Iterable[str], as_json: bool) -> None:
@@ -30,7 +31,7 @@ def show(result: Mapping[str, Any], lines: Iterable[str], as_json: bool) -> None
         print(f"warning: {printable(warning)}", file=sys.stderr)
     print(json.dumps(result) if as_json else "\n".join(map(printable, lines)))
     if result.get("ok") is False:
-        raise typer.Exit(MismatchError.exit_status)
+        raise SystemExit(MismatchError.exit_status)
 
 
 def row(label: str, text: object) -> str:

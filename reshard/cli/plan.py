@@ -1,13 +1,10 @@
 """reshard plan"""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 import reshard
 from reshard.cli import options as flags
-from reshard.cli.convert import To
 from reshard.cli.output import row, show
 from reshard.cli.summaries import dropped_rows, target_text
 from reshard.text import count_text, duration_text, holdings_text, size_text
@@ -16,23 +13,34 @@ if TYPE_CHECKING:
     from reshard.api.results import Estimate
 
 
-@flags.with_flags(flags.LAYOUT, flags.TARGET, flags.SOURCE, flags.DESTINATION, flags.WORKERS, flags.REPORT)
-def command(
-    src: Annotated[str, typer.Argument(help="A checkpoint, or a config.json alone.")],
-    to: To,
-    nodes: Annotated[int | None, typer.Option(metavar="N", help="Project the time on this many nodes.")] = None,
-    node_cpus: Annotated[int, typer.Option(metavar="N", help="CPUs on each of those nodes.")] = 64,
-    node_gbit: Annotated[float, typer.Option(metavar="N", help="Each node's network, in Gbit/s.")] = 100,
-    json: flags.Json = False,
-    **options: Any,
-) -> None:
+CLUSTER = (
+    flags.count("nodes", "Project the time on this many nodes."),
+    flags.count("node_cpus", "CPUs on each of those nodes.", default=64),
+    flags.flag("node_gbit", "Each node's network, in Gbit/s.", type=float, default=100, metavar="N"),
+)
+
+
+@flags.command(
+    "plan SRC",
+    flags.TO,
+    CLUSTER,
+    flags.LAYOUT,
+    flags.TARGET,
+    flags.SOURCE,
+    flags.DESTINATION,
+    flags.WORKERS,
+    flags.REPORT,
+)
+def command(src: str, json: bool, **options: Any) -> None:
     """Say what a conversion would cost, or why it would be refused. Writes nothing.
+
+    SRC is a checkpoint, or a config.json alone.
 
     \b
     Example:
       reshard plan config.json --to megatron --pp 8 --ep 16
     """
-    result = reshard.plan(src, to, nodes=nodes, node_cpus=node_cpus, node_gbit=node_gbit, **options)
+    result = reshard.plan(src, **options)
     show(result.to_dict(), _summary(result), json)
 
 

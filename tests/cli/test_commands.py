@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from reshard.cli.app import app
 from tests.support import golden, weights
@@ -128,8 +128,17 @@ def test_a_terminal_gets_a_bar(source, tmp_path):
 def test_help_loads_nothing_heavy_and_has_an_example_for_each_command():
     code = "import sys; from reshard.cli.app import app; print({'numpy', 'ray', 'rich', 'torch'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
-    for command in app.registered_commands:
+    for command in app.commands.values():
         assert f"reshard {command.name} " in run(command.name, "--help")[1].split("Example", 1)[1]
+
+
+def test_a_shell_can_complete_commands_and_flags(monkeypatch):
+    monkeypatch.setenv("SHELL", "/bin/zsh")
+    assert "#compdef reshard" in run("--show-completion")[1]
+    assert "_RESHARD_COMPLETE" in run("--show-completion", "bash")[1]
+    assert run("--show-completion", "csh")[0] == 2
+    asked = {"_RESHARD_COMPLETE": "bash_complete", "COMP_WORDS": "reshard convert --ov", "COMP_CWORD": "2"}
+    assert CliRunner().invoke(app, prog_name="reshard", env=asked).stdout == "plain,--overwrite\n"
 
 
 def test_the_recipes_run(tmp_path, monkeypatch):

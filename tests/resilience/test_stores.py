@@ -6,7 +6,7 @@ import logging
 import shutil
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import reshard
 from reshard.cli.app import app

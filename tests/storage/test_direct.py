@@ -11,7 +11,6 @@ import reshard
 from reshard.storage import direct, open_store
 from tests.support import tiny
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="this system has no direct I/O")
 SIZE = 3 * direct.LEAST + 1234
 
 
@@ -20,8 +19,13 @@ def went_direct(file):
 
 
 @pytest.fixture
-def calls(monkeypatch):
+def calls(monkeypatch, tmp_path):
     """Whether each read and write went direct, and its size."""
+    try:
+        with open(tmp_path / "probe", "wb") as probe:
+            fcntl.fcntl(probe, fcntl.F_SETFL, os.O_DIRECT)
+    except (OSError, AttributeError):
+        pytest.skip("this filesystem has no direct I/O")
     seen = []
     for name in ("preadv", "pwritev"):
 
