@@ -1,16 +1,14 @@
 """The actor that runs tasks. It holds the stores and the buffers, and imports no torch."""
 
 import contextlib
+import pickle
 import threading
 from collections.abc import Sequence
-from typing import TypeVar
 
 import ray
 
 from reshard.errors import StorageError
 from reshard.run.worker import LANES, Setup, Task, Worker
-
-T = TypeVar("T")
 
 
 class Mover:
@@ -25,11 +23,15 @@ class Mover:
             check.run(self._worker)
         return str(ray.get_runtime_context().get_node_id())
 
-    def run(self, task: Task[T]) -> T:
+    def run(self, tasks: bytes) -> bytes:
+        """The results of a list of tasks. Both travel as plain pickles, which cost the driver less than Ray's."""
+        results = []
         with self._lanes:
-            if self._stopped:
-                raise StorageError("The mover is stopping.")
-            return task.run(self._worker)
+            for task in pickle.loads(tasks):
+                if self._stopped:
+                    raise StorageError("The mover is stopping.")
+                results.append(task.run(self._worker))
+        return pickle.dumps(results)
 
     def stop(self) -> None:
         """Return when no task is running, or ever will."""

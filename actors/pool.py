@@ -1,7 +1,10 @@
 """The executor that pushes tasks to mover actors, and replaces the movers that die."""
 
 import contextlib
+import itertools
 import logging
+import operator
+import pickle
 import time
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
@@ -13,11 +16,12 @@ import ray
 from actors import cluster, sizing
 from actors.mover import Mover
 from reshard.errors import InputError, ReshardError, StorageError
+from reshard.planner.bundles import WINDOW, bundle_size
 from reshard.run.executor import Executor
 from reshard.run.worker import LANES, Setup, Task
 
 T = TypeVar("T")
-WINDOW = LANES + 1  # one task waits in each mover, so that a lane never waits for the driver
+Bundle = list[tuple[int, Task[Any]]]  # tasks that travel in one call, with their positions
 MAX_DEATHS = 5  # of the movers that held one task; more than bad luck explains
 SURVEY_SECONDS = 1.0
 STOP_SECONDS = 10.0
@@ -32,6 +36,9 @@ class _Seat:
     checks: int = 0  # how many of the pool's checks it was sent
     load: int = 0
 
+    def send(self, tasks: list[Task[Any]]) -> Any:
+        return self.actor.run.remote(pickle.dumps(tasks))
+
 
 class RayExecutor(Executor):
     name = "ray"
@@ -40,7 +47,7 @@ class RayExecutor(Executor):
         self._setup, self._asked = setup, workers
         self._seats: list[_Seat] = []
         self._starting: dict[Any, _Seat] = {}
-        self._running: dict[Any, tuple[_Seat, int, Task[Any]]] = {}
+        self._running: dict[Any, tuple[_Seat, Bundle]] = {}
         self._checks: list[Task[object]] = []
         self._failed_starts = 0
         self._connection = contextlib.ExitStack()
@@ -57,31 +64,32 @@ class RayExecutor(Executor):
     def run(self, tasks: Iterable[Task[T]]) -> Iterator[tuple[int, T]]:
         while self._running:  # left by a run that failed
             self._wait(discard=True)
-        waiting, again, deaths = enumerate(tasks), deque[tuple[int, Task[T]]](), Counter[int]()
+        waiting, again, deaths = self._bundles(tasks), deque[Bundle](), Counter[int]()
         self._staffed_at = time.monotonic()
         while True:
             for seat in self._free_places():
-                if (item := again.popleft() if again else next(waiting, None)) is None:
+                if (bundle := again.popleft() if again else next(waiting, None)) is None:
                     break
                 seat.load += 1
-                self._running[seat.actor.run.remote(item[1])] = (seat, *item)
+                self._running[seat.send([task for _, task in bundle])] = (seat, bundle)
             if not self._running and not again:
-                if (item := next(waiting, None)) is None:
+                if (bundle := next(waiting, None)) is None:
                     return
-                again.append(item)
-            for position, task, result, failure in self._wait():
+                again.append(bundle)
+            for bundle, results, failure in self._wait():
+                positions = [position for position, _ in bundle]
                 if failure is None:
-                    yield position, result
+                    yield from zip(positions, pickle.loads(results), strict=True)
                     continue
                 if not isinstance(failure, _LOST):
                     raise failure
-                deaths[position] += 1
-                if deaths[position] >= MAX_DEATHS:
+                deaths.update(positions)
+                if deaths[positions[0]] >= MAX_DEATHS:
                     raise StorageError(
                         f"{MAX_DEATHS} movers died on the same unit. If the nodes are short of memory, lower "
                         f"--workers; then run the same command again. Ray says: {_gist(failure)}"
                     )
-                again.append((position, task))
+                again.extend([item] for item in bundle)
 
     def on_every_node(self, task: Task[T]) -> dict[str, T]:
         """Movers that start later run the task too, before any other: one that raises keeps a bad node out."""
@@ -91,10 +99,10 @@ class RayExecutor(Executor):
         self._staffed_at = time.monotonic()
         while True:
             seats = {seat.node: seat for seat in self._seats if seat.node and seat.node not in results}
-            for node, reply in [(node, seat.actor.run.remote(task)) for node, seat in seats.items()]:
+            for node, reply in [(node, seat.send([task])) for node, seat in seats.items()]:
                 result, failure = _outcome(reply)
                 if failure is None:
-                    results[node] = result
+                    results[node] = pickle.loads(result)[0]
                 elif isinstance(failure, _LOST):
                     self._drop(seats[node])
                 else:
@@ -117,13 +125,21 @@ class RayExecutor(Executor):
             self._running.clear()
             self._starting.clear()
 
+    def _bundles(self, tasks: Iterable[Task[Any]]) -> Iterator[Bundle]:
+        """Tasks whose number is not known go one at a time."""
+        left = total = operator.length_hint(tasks)
+        waiting = enumerate(tasks)
+        while bundle := list(itertools.islice(waiting, bundle_size(left, total, self.workers))):
+            left -= len(bundle)
+            yield bundle
+
     def _free_places(self) -> Iterator[_Seat]:
         """Idle movers first, so that a short job still uses them all."""
         for load in range(WINDOW):
             yield from (seat for seat in self._seats if seat.node and seat.load == load)
 
-    def _wait(self, discard: bool = False) -> list[tuple[int, Task[Any], Any, BaseException | None]]:
-        """The tasks that ended within a moment: position, task, result and failure. Tends the pool meanwhile."""
+    def _wait(self, discard: bool = False) -> list[tuple[Bundle, Any, BaseException | None]]:
+        """The calls that ended within a moment, each with its results or its failure. Tends the pool meanwhile."""
         if time.monotonic() > self._surveyed_at + SURVEY_SECONDS or len(self._seats) < self._request.movers:
             self._survey()
         pending = [*self._starting, *self._running]
@@ -136,12 +152,12 @@ class RayExecutor(Executor):
             if reply in self._starting:
                 self._started(self._starting.pop(reply), result, failure)
                 continue
-            seat, position, task = self._running.pop(reply)
+            seat, bundle = self._running.pop(reply)
             seat.load -= 1
             if isinstance(failure, _LOST) and seat in self._seats:
                 log.warning("A mover was lost; its units go to the others while it is replaced.")
                 self._drop(seat)
-            ended.append((position, task, result, failure))
+            ended.append((bundle, result, failure))
         return [] if discard else ended
 
     def _started(self, seat: _Seat, node: str, failure: BaseException | None) -> None:

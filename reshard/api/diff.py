@@ -69,7 +69,7 @@ def _measure(a: Checkpoint, b: Checkpoint, shapes: dict[str, Shape], digester: D
     distances = dict.fromkeys(shapes, Distance())
     if batches:
         digester.progress.start("Measuring", sum(batch.cost()[0] for batch in batches))
-    for _, (found, traffic) in digester.executor.run(DistanceTask(batch, digester.budget.band) for batch in batches):
+    for _, (found, traffic) in digester.executor.run([DistanceTask(b, digester.budget.band) for b in batches]):
         distances |= {name: distances[name].plus(distance) for name, distance in found.items()}
         digester.progress.advance(traffic.bytes)
     return distances

@@ -48,7 +48,7 @@ class Digester:
         total = Traffic()
         if batches:
             self.progress.start(label, sum(batch.cost()[0] for batch in batches))
-        for _, (found, traffic) in self.executor.run(DigestTask(batch, self.budget.band) for batch in batches):
+        for _, (found, traffic) in self.executor.run([DigestTask(batch, self.budget.band) for batch in batches]):
             sums.update(found)
             total.add(traffic.bytes, traffic.requests)
             self.progress.advance(traffic.bytes)

@@ -15,8 +15,8 @@ from reshard.run.journal import AT_ONCE, Claim, SupersededError
 from reshard.run.move import Receipt
 from reshard.run.stream import overlapped
 
-# A killed job loses the receipts of at most about this long, or this many bytes.
-SAVE_SECONDS, SAVE_BYTES = 1.0, 128 << 20
+# A killed job loses the receipts of at most about this long, or of this many bytes or this share of the job.
+SAVE_SECONDS, SAVE_BYTES, SAVE_SHARE = 1.0, 128 << 20, 0.01
 LAST_SAVE_SECONDS = 2.0  # `ray job stop` allows three
 _LOG = re.compile(rf"{re.escape(JOURNAL)}log-(?P<attempt>\w+)-\d+-\d+-(?P<crc>[0-9a-f]{{8}})\.json")
 
@@ -34,7 +34,7 @@ class Ledger:
         self.done: dict[int, Done] = {}  # by unit, so that one that ran twice counts once
         self._claim, self._count = claim, 0
         self._unsaved: list[dict[str, Any]] = []
-        self._unsaved_bytes = 0
+        self._unsaved_bytes, self._most_unsaved = 0, float(SAVE_BYTES)
         self._saving, self._wake = threading.Lock(), threading.Event()
         self._failure: Exception | None = None
         logs = sorted(path for path in paths if (log := _LOG.fullmatch(path)) and log["attempt"] == claim.job.attempt)
@@ -55,7 +55,7 @@ class Ledger:
         digests = (receipt.digests, receipt.source_digests) if with_digests else None
         self._note({"unit": unit, "tags": tags, "crcs": receipt.crcs, "digests": digests})
         self._unsaved_bytes += receipt.write_bytes
-        if self._unsaved_bytes >= SAVE_BYTES:
+        if self._unsaved_bytes >= self._most_unsaved:
             self._wake.set()
         if self._failure:
             raise self._failure
@@ -96,9 +96,10 @@ class Ledger:
                 raise
 
     @contextlib.contextmanager
-    def saving(self) -> Iterator[None]:
+    def saving(self, job_bytes: int) -> Iterator[None]:
         """Save in the background, so that handing out units never waits for the store, and once more at the end."""
         ending = threading.Event()
+        self._most_unsaved = max(SAVE_BYTES, SAVE_SHARE * job_bytes)
 
         def keep_saving() -> None:
             try:

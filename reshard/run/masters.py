@@ -47,7 +47,7 @@ def check_masters(source: Checkpoint, digester: Digester) -> Traffic:
         return total
     batches = masters.probes(source.inferred, source.tensors, digester.budget)
     digester.progress.start("Proving master weights", sum(batch.cost()[0] for batch in batches))
-    for _, (counts, sums, traffic) in digester.executor.run(MasterTask(b, digester.budget.band) for b in batches):
+    for _, (counts, sums, traffic) in digester.executor.run([MasterTask(b, digester.budget.band) for b in batches]):
         unequal.update(counts)
         prints.update(sums)
         total.add(traffic.bytes, traffic.requests)

@@ -73,9 +73,9 @@ class Transfer:
             progress.note(f"Continuing an earlier run: {len(left)} of {len(self._plan.units)} units are left")
         progress.start("Converting", to_write)
         try:
-            with ledger.saving():
+            with ledger.saving(to_write):
                 read_bytes, requests = self._move(left, executor, progress, digests)
-            list(executor.run(FinishTask(path, ledger.uploads[path], self._tags(path)) for path in paths))
+            list(executor.run([FinishTask(path, ledger.uploads[path], self._tags(path)) for path in paths]))
         except UploadGoneError as error:
             ledger.note_uploads({error.path: None})
             ledger.save()  # this raises first if the cause is a successor
@@ -95,7 +95,7 @@ class Transfer:
             numbers = [number for number, unit in left.items() if unit.closing == closing]
             if closing and numbers:
                 crcs.update((Fragment(*entry[:3]), entry[3]) for done in ledger.done.values() for entry in done.crcs)
-            for position, receipt in executor.run(task(left[number]) for number in numbers):
+            for position, receipt in executor.run([task(left[number]) for number in numbers]):
                 ledger.note_receipt(numbers[position], receipt, digests)
                 progress.advance(receipt.write_bytes)
                 read_bytes += receipt.read_bytes

@@ -7,8 +7,9 @@ import pytest
 import ray
 
 from actors.cluster import connect
-from actors.pool import WINDOW, RayExecutor
+from actors.pool import RayExecutor, _Seat
 from reshard.errors import InputError, StorageError
+from reshard.planner import bundles
 from reshard.run.worker import Setup
 from reshard.storage import open_store
 from tests.support.ray_cluster import grow, ray_cluster
@@ -39,7 +40,7 @@ def test_movers_spread_over_cpu_nodes_and_take_tasks_lazily(cluster, pool):
     assert all(place["resources"] == {"CPU": 1, "memory": MEMORY} and not place["torch"] for place in places)
     taken = itertools.count()
     next(pool.run(Locate() for _ in taken))
-    assert next(taken) == pool.workers * WINDOW
+    assert next(taken) == pool.workers * bundles.WINDOW
     with pytest.raises(InputError) as refusal:
         list(pool.run([Refuse()]))
     assert (type(refusal.value), str(refusal.value)) == (InputError, "Not on this node.")
@@ -53,6 +54,17 @@ def test_dead_movers_are_replaced_but_not_for_ever(pool, tmp_path, monkeypatch, 
     with pytest.raises(StorageError, match="2 movers died on the same unit"):
         list(pool.run([Write("poison", kills=9)]))
     assert capfd.readouterr().out == ""
+
+
+def test_a_long_job_takes_few_calls_and_survives_a_death_inside_one(pool, monkeypatch):
+    sizes, send = [], _Seat.send
+    monkeypatch.setattr(_Seat, "send", lambda seat, tasks: (sizes.append(len(tasks)), send(seat, tasks))[1])
+    monkeypatch.setattr(bundles, "FEW_CALLS", 10)
+    assert len(list(pool.run([Locate()] * 1000))) == 1000
+    assert len(sizes) == bundles.calls(1000, pool.workers) < 120
+    assert (sizes[0], sizes[-pool.workers * bundles.WINDOW]) == (bundles.LARGEST, 1)
+    results = sorted(pool.run([Write(str(n), kills=n == 3) for n in range(100)]))
+    assert results == [(n, str(n)) for n in range(100)]
 
 
 def test_a_node_that_joins_gets_work_once_it_passes_the_checks(cluster, pool):
