@@ -50,6 +50,10 @@ class Family:
     prefixes: Sequence[Prefixes] = (Prefixes(),)  # the first is written, and all are read
     tower_names: Sequence[Names] = ()  # likewise
 
+    @property
+    def fuses_experts(self) -> bool:
+        return isinstance(self.names.get("experts.down"), Fused)
+
     def read(self, config: Config) -> Arch:
         values: dict[str, Any] = {}
         try:

@@ -52,8 +52,7 @@ def test_real_widths_are_read_once_in_large_requests(tmp_path, name, layout, to)
     config = preset(tmp_path, name, num_hidden_layers=4, num_nextn_predict_layers=0)
     plan = reshard.plan(config, to, **layout)
     assert plan.source_bytes <= plan.read_bytes <= 1.05 * plan.source_bytes
-    # An MXFP4 expert is 13 MB in six arrays, two of them biases.
-    assert plan.read_bytes / plan.read_requests >= (2 if name == "gpt-oss-120b" else 4) * MIB
+    assert plan.read_bytes / plan.read_requests >= 4 * MIB
     assert plan.peak_worker_bytes <= 512 * MIB
 
 

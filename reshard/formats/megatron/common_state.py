@@ -54,14 +54,12 @@ class Common:
         """Paths come in relative to the iteration's folder."""
         model = self._contents.model
         small = small | {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
-        plain_gpt = not (model.arch.vision or model.arch.labels)
-        companions = companion_files(self.args, self.iteration, self.folder) if plain_gpt else {}
-        inside = {path: data for path, data in companions.items() if path.startswith(self.folder)}
-        trackers = {path: data for path, data in companions.items() if path not in inside}
+        if not (model.arch.vision or model.arch.labels):
+            small |= companion_files(self.args)
         return Target(
             [file._replace(path=f"{self.folder}/{file.path}") for file in files],
-            self._below(small) | inside,
-            self._below(entry) | trackers | {TRACKER: str(self.iteration).encode()},
+            self._below(small),
+            self._below(entry) | {TRACKER: str(self.iteration).encode()},
             self.folder,
             rank_table(model.arch, self._layout, stages, self.vocab_rows),
             caveats(model.arch),

@@ -32,8 +32,8 @@ _LATENT = """
 """.split()  # noqa: SIM905
 
 
-def companion_files(args: Mapping[str, Any], iteration: int, folder: str) -> dict[str, bytes]:
-    """Paths relative to the run folder, and their contents."""
+def companion_files(args: Mapping[str, Any]) -> dict[str, bytes]:
+    """Paths in the iteration's folder, and their contents."""
     if args.get("ckpt_format", "torch_dist") != "torch_dist":
         return {}  # Bridge reads no rank files
     state = not args.get("no_save_optim", True)  # Megatron-LM believes this file over the args
@@ -42,7 +42,7 @@ def companion_files(args: Mapping[str, Any], iteration: int, folder: str) -> dic
         "checkpoint": {"save_optim": state, "save_rng": False, "fully_parallel_save": False},
         "rng": {"data_parallel_random_init": False},
     }
-    return {f"{folder}/run_config.yaml": yaml.safe_dump(document).encode()}
+    return {"run_config.yaml": yaml.safe_dump(document).encode()}
 
 
 def _provider(args: Mapping[str, Any]) -> dict[str, Any]:

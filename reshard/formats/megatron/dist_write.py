@@ -11,6 +11,7 @@ from reshard.containers import dcp, pickler, zipframe
 from reshard.containers.blob import Blob
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
+from reshard.formats.checkpoint import Description
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
 from reshard.formats.megatron.dist_read import COMMON, MARKER
 from reshard.formats.megatron.legal import checked_stages
@@ -54,7 +55,7 @@ def write(contents: Contents, writing: Writing) -> Target:
     state = zipframe.small_archive([EXTRA_STATE], EXTRA_STATE_RECORD)
     state_blob = Blob(STATE_FILE, 0, len(state), "uint8", ())
     for slot in itertools.chain(
-        _tower_slots(arch, writing.layout.tp), _slots(arch, writing, common.vocab_rows, stacked)
+        _tower_slots(arch, writing.layout.tp), _slots(contents.model, writing, common.vocab_rows, stacked)
     ):
         packer.add(slot)
         for role, suffix in SUFFIX.items() if contents.training and trained(slot.param.name) else ():
@@ -92,21 +93,18 @@ def _tower_slots(arch: Arch, tp: int) -> Iterator[Slot]:
         yield from (Slot(tower.key(f"{VIT}decoder.layers."), param, *place) for param in tower.per_layer)
 
 
-def _slots(arch: Arch, writing: Writing, vocab_rows: int, stacked: bool) -> Iterator[Slot]:
+def _slots(model: Description, writing: Writing, vocab_rows: int, stacked: bool) -> Iterator[Slot]:
+    arch = model.arch
     if not arch.layers:
         return
     params, tp, root = Params(arch), writing.layout.tp, language_prefix(arch)
 
     def layer_slots(layer: int, prefix: str, position: tuple[int, ...], axes: tuple[int, ...]) -> Iterator[Slot]:
         yield from (Slot(prefix, param, f"layers.{layer}.", tp, position, axes) for param in params.layer(layer))
-        for expert in range(arch.experts if arch.is_moe(layer) else 0):
-            place = (
-                f"layers.{layer}.experts.{expert}.",
-                writing.layout.etp,
-                (*position, expert),
-                (*axes, arch.experts),
-            )
-            yield from (Slot(f"{prefix}mlp.experts.experts.", param, *place) for param in params.expert)
+        module, stack = f"{prefix}mlp.experts.experts.", (*axes, arch.experts)
+        for expert, param in params.routed(layer, arch.experts, model.family.fuses_experts):
+            logical = f"layers.{layer}.experts.{expert}."
+            yield Slot(module, param, logical, writing.layout.etp, (*position, expert), stack)
 
     yield Slot(root, vocabulary(EMBEDDING, arch, vocab_rows), "", tp)
     for layer in range(arch.layers):

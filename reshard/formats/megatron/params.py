@@ -78,8 +78,9 @@ def _geometry(param: Param, windows: tuple[Box, ...], transposed: bool) -> list[
     ]
 
 
-def plain(name: str, tensor: str, shape: Shape, axis: int | None = None, **more: str) -> Param:
-    local, local_dist = more.get("local", ""), more.get("local_dist", "")
+def plain(
+    name: str, tensor: str, shape: Shape, axis: int | None = None, local: str = "", local_dist: str = ""
+) -> Param:
     return Param(name, shape, (Strip(tensor, 0, shape[0], 0),), axis, local=local, local_dist=local_dist)
 
 
@@ -111,6 +112,13 @@ class Params:
     def layer(self, layer: int) -> list[Param]:
         """A layer's parameters, apart from its routed experts'."""
         return self._layers[self.arch.is_moe(layer)]
+
+    def routed(self, layer: int, count: int, fused: bool) -> list[tuple[int, Param]]:
+        """The parameters of `count` experts, in the order of the model's release, so that reads either way are long."""
+        experts = range(count if self.arch.is_moe(layer) else 0)
+        if fused:
+            return [(expert, param) for param in self.expert for expert in experts]
+        return [(expert, param) for expert in experts for param in self.expert]
 
 
 def _row_parallel(module: str, tensor: str, shape: Shape, bias: bool) -> list[Param]:

@@ -99,7 +99,7 @@ class _Writer:
             state.update((root + key, value) for key, value in own.items())
 
     def _language(self, stage: Stage, state: dict[str, Any]) -> Iterator[Held]:
-        arch = self._arch
+        arch, fused = self._arch, self._contents.model.family.fuses_experts
 
         def hold(prefix: str, param: Param, logical: str, section: int = DENSE) -> Held:
             if module := param.module(self._te):
@@ -112,11 +112,10 @@ class _Writer:
             if self._te:
                 state[f"{prefix}self_attention.core_attention._extra_state"] = EXTRA_STATE
             yield from (hold(prefix, param, f"layers.{number}.") for param in self._params.layer(number))
-            for local in range(self._local_experts if arch.is_moe(number) else 0):
+            for local, param in self._params.routed(number, self._local_experts, fused):
                 module = "mlp.experts." if self._grouped else f"mlp.experts.local_experts.{local}."
-                for param in self._params.expert:
-                    item = hold(prefix + module, param, f"layers.{number}.experts.{{}}.", EXPERTS)
-                    yield item._replace(key=f"{item.key}{local if self._grouped else ''}", local_expert=local)
+                item = hold(prefix + module, param, f"layers.{number}.experts.{{}}.", EXPERTS)
+                yield item._replace(key=f"{item.key}{local if self._grouped else ''}", local_expert=local)
 
         if stage.embedding or stage.mtp:
             yield hold("", self._tables[EMBEDDING], "", EMBED)
