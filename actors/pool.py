@@ -164,7 +164,8 @@ class RayExecutor(Executor):
         if failure is None and seat.checks < len(self._checks):
             self._greet(seat)
         elif failure is None:
-            self._survey()  # its node may be new
+            if node not in self._nodes:
+                self._survey()
             seat.node, self._failed_starts = node, 0
             if node in self._request.avoided:
                 self._drop(seat)

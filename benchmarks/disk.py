@@ -3,7 +3,7 @@
 import functools
 import sys
 
-from benchmarks.harness import GRANITE_LAYOUT, Bench, convert, granite, timed
+from benchmarks.harness import GRANITE_LAYOUT, Bench, convert, granite, timed, warmed
 
 FORMATS = {"megatron": "torch_dist", "megatron-legacy": "rank files"}
 
@@ -19,9 +19,7 @@ def run(bench: Bench) -> None:
     commands["verified"] = convert(model, out, "megatron-legacy", *GRANITE_LAYOUT, verify="bytes")
     commands["one worker"] = convert(model, out, "megatron-legacy", *GRANITE_LAYOUT, "--workers", 1)
     commands["baseline"] = [sys.executable, "-m", "benchmarks.baseline", model, out]
-    # Each job's output takes the memory that the one before has just given up, so the first is run twice.
-    jobs = {name: functools.partial(timed, command, out) for name, command in commands.items()}
-    bench.interleave({"warm-up": jobs["cp rank files"], **jobs})
+    bench.interleave({name: functools.partial(warmed, command, out) for name, command in commands.items()})
     for name in FORMATS.values():
         bench.figure(f"HF to {name}, times cp", bench.ratio(f"hf to {name}", f"cp {name}"), at_most=1.2)
         bench.figure(f"{name} to HF, times cp", bench.ratio(f"{name} to hf", "cp hf"), at_most=1.2)

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from benchmarks import synthetic
 from benchmarks.harness import Bench, timed
@@ -37,6 +38,21 @@ def peak_mib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
+def call_seconds(source: str, calls: int = 5000) -> float:
+    """The driver's CPU time for a call that carries next to nothing. A large cluster makes more of them."""
+    from actors.pool import RayExecutor
+    from reshard.run.access import SeeSource
+    from reshard.run.worker import Setup
+
+    store = LocalStore(source)
+    task = SeeSource("config.json", store.files()["config.json"].version)
+    with RayExecutor(Setup((store,), 512 << 20)) as pool:
+        pool.on_every_node(task)
+        before = time.process_time()
+        list(pool.run(task for _ in range(calls)))
+        return (time.process_time() - before) / calls
+
+
 def drive(name: str, source: str, target: str) -> None:
     """The driver. Its CPU time is the serial share: indexing, planning, dispatching and publishing."""
     from unittest import mock
@@ -45,16 +61,26 @@ def drive(name: str, source: str, target: str) -> None:
     from actors.cluster import connect
     from benchmarks import full_size  # so that the movers can import Discard by name
     from reshard.api import convert
+    from reshard.run.transfer import Transfer
+
+    def move(*arguments: Any, real: Any = Transfer.run) -> Any:
+        started = time.process_time()
+        try:
+            return real(*arguments)
+        finally:
+            driver["dispatch_cpu"] = time.process_time() - started
 
     def store_at(location: str, options: object, side: str) -> LocalStore:
         return full_size.Discard(location) if side == "target" else LocalStore(location)
 
-    with connect(), mock.patch.object(convert, "store_at", store_at):
+    driver: dict[str, float] = {}
+    with connect(), mock.patch.object(convert, "store_at", store_at), mock.patch.object(Transfer, "run", move):
         before = time.process_time()
         result = reshard.convert(
             source, target, "megatron", verify="none", executor="ray", progress=True, **LAYOUTS[name]
         )
-        driver = {"driver_cpu": time.process_time() - before, "driver_mib": peak_mib()}
+        driver |= {"driver_cpu": time.process_time() - before, "driver_mib": peak_mib()}
+        driver["call_cpu"] = call_seconds(source)
     notes = [line.split() for line in Path(f"{target}.movers").read_text().splitlines()]
     movers = {pid: (float(cpu), float(peak)) for pid, cpu, peak in notes}.values()
     used = {
@@ -81,7 +107,13 @@ def measure(bench: Bench, holes: Path) -> None:
         bench.figure(f"{name}, driver's serial share, CPU-seconds", found["driver_cpu"], at_most=20)
         bench.figure(f"{name}, driver's peak, MiB", found["driver_mib"], at_most=2048)
         bench.figure(f"{name}, mover's peak, MiB", found["mover_mib"], at_most=512)
-        bench.figure(f"{name}, driver's milliseconds a unit", 1000 * found["driver_cpu"] / found["units"])
+        each = 1000 / found["units"]
+        bench.figure(f"{name}, driver's milliseconds a unit, dispatching", each * found["dispatch_cpu"])
+        bench.figure(f"{name}, the same for all else", each * (found["driver_cpu"] - found["dispatch_cpu"]))
+        bench.figure(f"{name}, driver's milliseconds a call", 1000 * found["call_cpu"])
+        way_back = bench.runs[f"{name}, plan back"][0]["printed"]
+        size = way_back["read_bytes"] / way_back["read_requests"] / 2**20
+        bench.figure(f"{name}, MiB a read request on the way back", size, at_least=4)
         bench.figure(f"{name}, GB written a mover CPU-second", found["write_bytes"] / 1e9 / found["mover_cpu"])
 
 

@@ -50,6 +50,12 @@ def timed(command: Sequence[object], remove: Path | None = None, **environment: 
     return {"wall": round(wall, 3), "cpu": round(cpu, 3), "peak_mib": round(peak), "printed": kept}
 
 
+def warmed(command: Sequence[object], remove: Path) -> Run:
+    """The second of two runs, so that its source is in the page cache and its memory has been touched before."""
+    timed(command, remove)
+    return timed(command, remove)
+
+
 def moving_seconds(run: Run) -> float:
     """The stage in which bytes move, with no start-up."""
     return next(stage["seconds"] for stage in run["printed"]["stages"] if stage["stage"] == "Converting")

@@ -3,7 +3,7 @@
 import functools
 
 from benchmarks import synthetic
-from benchmarks.harness import Bench, convert, timed
+from benchmarks.harness import Bench, convert, warmed
 from tests.support.presets import PRESETS
 
 
@@ -13,7 +13,7 @@ def run(bench: Bench) -> None:
         config = PRESETS["qwen3-235b"] | {"num_hidden_layers": layers, "num_experts": 12, "vocab_size": 128 * layers}
         source = synthetic.save(bench.scratch / name, config, sparse=False)
         jobs[name] = functools.partial(
-            timed, convert(source, out, "megatron", "--tp", 2, "--ep", 2, "--workers", 1), out
+            warmed, convert(source, out, "megatron", "--tp", 2, "--ep", 2, "--workers", 1), out
         )
     bench.interleave(jobs)
     bench.figure("Ten times the model, times the time", bench.ratio("large", "small"), at_most=11)

@@ -44,7 +44,9 @@ BITS: dict[str, np.dtype[Any]] = {name: np.dtype(f"<u{size}") for name, size in 
 @functools.cache
 def numeric(dtype: str) -> np.dtype[Any]:
     """The numpy type that gives the bits their value."""
-    import ml_dtypes  # slow to import, and a plain copy never needs it
-
     name = DTYPES[dtype].torch
-    return np.dtype(getattr(ml_dtypes, name, name))
+    if hasattr(np, name):
+        return np.dtype(name)
+    import ml_dtypes  # half a second, and neither a copy nor FP8 to bf16 needs it
+
+    return np.dtype(getattr(ml_dtypes, name))

@@ -33,7 +33,10 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def whole_numbers(values: Any) -> tuple[int, ...]:
     """A shape, offset or stride from a file. Raises ValueError for anything else."""
-    listed = isinstance(values, list | tuple) and len(values) <= MAX_AXES
-    if not listed or not all(type(value) is int and 0 <= value < 2**63 for value in values):
-        raise ValueError("a shape or an offset is not a list of whole numbers")
-    return tuple(values)
+    if isinstance(values, (list, tuple)) and len(values) <= MAX_AXES:
+        for value in values:  # a plain loop, since an index has millions
+            if type(value) is not int or not 0 <= value < 2**63:
+                break
+        else:
+            return tuple(values)
+    raise ValueError("a shape or an offset is not a list of whole numbers")

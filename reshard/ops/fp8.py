@@ -14,6 +14,16 @@ LARGEST = 448.0
 LOOKUP_ELEMENTS = 1 << 16  # indices for this many stay in the cache
 
 
+def _levels() -> Values:
+    """The value of each code: a sign, four bits of exponent and three of mantissa."""
+    exponent, mantissa = np.divmod(np.arange(127), 8)
+    sizes = np.append(np.ldexp(mantissa + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10), np.nan)
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
+
+
+LEVELS = _levels()
+
+
 def blocks(box: Box, block: Block) -> Box:
     """The blocks that a box touches."""
     rows, columns = block
@@ -38,10 +48,9 @@ class Dequantise:
         scales = floats(self.scales, touched, fetch)
         rows, columns = self.block
         column_blocks = np.arange(box.left, box.right) // columns - touched.left
-        levels = np.arange(256, dtype=np.uint8).view(numeric("fp8")).astype(np.float32)
         if self.dtype == "fp16" or rows * columns < 1024:  # fp16 may overflow only on codes that are in use
             for row, row_codes in enumerate(codes, box.top):
-                values = levels[row_codes] * scales[row // rows - touched.top][column_blocks]
+                values = LEVELS[row_codes] * scales[row // rows - touched.top][column_blocks]
                 out[row - box.top] = rounded(values, self.dtype, self.tensor)
             return out
         # A block has only 256 values, and looking them up is several times faster than multiplying and rounding.
@@ -49,14 +58,23 @@ class Dequantise:
         table_starts = (column_blocks * 256).astype(np.uint16 if scales.shape[1] <= 256 else np.uint32)
         narrow, wide = (np.empty((step, codes.shape[1]), kind) for kind in (table_starts.dtype, np.intp))
         for number, row_scales in enumerate(scales, touched.top):
-            with np.errstate(over="ignore", invalid="ignore"):
-                table = rounded(np.outer(row_scales, levels), self.dtype, self.tensor).reshape(-1)
+            table = self._table(row_scales)
             first, last = max(number * rows - box.top, 0), min((number + 1) * rows - box.top, len(codes))
             for top in range(first, last, step):
                 count = min(step, last - top)
                 np.copyto(wide[:count], np.add(codes[top : top + count], table_starts, out=narrow[:count]))
                 table.take(wide[:count], out=out[top : top + count], mode="wrap")
         return out
+
+    def _table(self, scales: Values) -> Values:
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = (scales[:, None] * LEVELS).reshape(-1)
+        if self.dtype != "bf16":
+            return rounded(values, self.dtype, self.tensor)
+        # To the nearest, and a tie to even. By hand, since importing ml_dtypes costs as much as 1 GB of lookups.
+        bits = values.view(np.uint32)
+        nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return np.where(np.isnan(values), bits >> 16 & 0x8000 | 0x7FC0, nearest).astype(np.uint16)
 
 
 @dataclass(frozen=True, slots=True)

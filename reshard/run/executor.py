@@ -43,13 +43,16 @@ class LocalExecutor(Executor):
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.workers = workers or min(cpus, MAX_LOCAL_WORKERS)
         self._worker = Worker(setup)
-        self._threads = ThreadPoolExecutor(self.workers * LANES, "mover")
+        # A disk answers so soon that second lanes only add memory and waiting for the interpreter.
+        waits = any(store.remote for store in setup.stores)
+        self._lanes = self.workers * LANES if waits else max(self.workers, LANES)
+        self._threads = ThreadPoolExecutor(self._lanes, "mover")
 
     def run(self, tasks: Iterable[Task[T]]) -> Iterator[tuple[int, T]]:
         waiting = enumerate(tasks)
         running: dict[Future[T], int] = {}
         while True:
-            for position, task in itertools.islice(waiting, self.workers * LANES + 1 - len(running)):
+            for position, task in itertools.islice(waiting, self._lanes + 1 - len(running)):
                 running[self._threads.submit(task.run, self._worker)] = position
             if not running:
                 return

@@ -2,10 +2,14 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 
 import reshard
+from reshard.ops.base import Copy
+from reshard.ops.fp8 import Dequantise
+from reshard.pieces import Box
 from tests.support import tiny, weights
 
 FP8 = torch.float8_e4m3fn
@@ -54,6 +58,19 @@ def test_a_cast_rounds_once_and_leaves_the_score_bias(tmp_path, name, dtype):
     weights.assert_same(tmp_path / "out", rounded(weights.load(source), dtype))
     assert weights.config(tmp_path / "out")["dtype"] == str(dtype).removeprefix("torch.")
     assert reshard.verify(source, tmp_path / "mcore").ok
+
+
+def test_every_fp8_code_rounds_as_torch_does_at_ties_and_at_the_ends_of_the_range():
+    ties = (1 + torch.arange(512) / 256) * 2.0**-7
+    ends = torch.tensor([0, -1.5, 1e-45, 3e-40, 1e-38, 7.59e35, 7.6e35, 3e38, torch.inf, torch.nan])
+    scales = torch.cat([ties, ends, torch.rand(2000).mul(60).sub(30).exp()])[None]
+    codes = torch.arange(256, dtype=torch.uint8).repeat(4, scales.shape[1])
+    stored = {"codes": codes.numpy(), "scales": scales.numpy().view(np.uint32)}
+    op = Dequantise("codes", Copy("scales", "fp32"), (4, 256), "bf16")
+    ours = torch.from_numpy(op.apply(Box.whole(*codes.shape), lambda name, box: stored[name])).view(torch.bfloat16)
+    theirs = (codes.view(FP8).float() * scales.repeat_interleave(256, 1)).bfloat16()
+    assert torch.equal(ours.isnan(), theirs.isnan())
+    assert torch.equal(ours[~ours.isnan()].view(torch.int16), theirs[~theirs.isnan()].view(torch.int16))
 
 
 def test_a_value_too_large_for_fp16_is_refused(tmp_path):
