@@ -8,13 +8,14 @@ from collections.abc import Sequence
 import ray
 
 from reshard.errors import StorageError
-from reshard.run.worker import LANES, Setup, Task, Worker
+from reshard.run.worker import Setup, Task, Worker
 
 
 class Mover:
     def __init__(self, setup: Setup) -> None:
         self._worker = Worker(setup)
-        self._lanes = threading.Semaphore(LANES)
+        self._lanes = threading.Semaphore(setup.lanes)
+        self._lane_count = setup.lanes
         self._stopped = False
 
     def start(self, checks: Sequence[Task[object]]) -> str:
@@ -39,5 +40,5 @@ class Mover:
         with contextlib.ExitStack() as held:
             for store in self._worker.stores:
                 held.enter_context(store.stopping())
-            for _ in range(LANES):
+            for _ in range(self._lane_count):
                 held.enter_context(self._lanes)

@@ -16,9 +16,10 @@ import ray
 from actors import cluster, sizing
 from actors.mover import Mover
 from reshard.errors import InputError, ReshardError, StorageError
+from reshard.planner.budget import LANES
 from reshard.planner.bundles import WINDOW, bundle_size
 from reshard.run.executor import Executor
-from reshard.run.worker import LANES, Setup, Task
+from reshard.run.worker import Setup, Task
 
 T = TypeVar("T")
 Bundle = list[tuple[int, Task[Any]]]  # tasks that travel in one call, with their positions

@@ -11,7 +11,7 @@ from reshard.pieces import Box
 
 Block = tuple[int, int]
 LARGEST = 448.0
-LOOKUP_ELEMENTS = 1 << 16  # indices for this many stay in the cache
+LOOKUP_ELEMENTS = 1 << 17  # indices for this many stay in the cache
 
 
 def _levels() -> Values:
@@ -55,15 +55,15 @@ class Dequantise:
             return out
         # A block has only 256 values, and looking them up is several times faster than multiplying and rounding.
         step = max(LOOKUP_ELEMENTS // codes.shape[1], 1)
-        table_starts = (column_blocks * 256).astype(np.uint16 if scales.shape[1] <= 256 else np.uint32)
-        narrow, wide = (np.empty((step, codes.shape[1]), kind) for kind in (table_starts.dtype, np.intp))
+        indices = np.tile((column_blocks * 256).astype("<i8"), (min(step, len(codes)), 1))
+        low_bytes = indices.view(np.uint8)[:, ::8]  # the rest of each index says whose table it is in
         for number, row_scales in enumerate(scales, touched.top):
             table = self._table(row_scales)
             first, last = max(number * rows - box.top, 0), min((number + 1) * rows - box.top, len(codes))
             for top in range(first, last, step):
                 count = min(step, last - top)
-                np.copyto(wide[:count], np.add(codes[top : top + count], table_starts, out=narrow[:count]))
-                table.take(wide[:count], out=out[top : top + count], mode="wrap")
+                low_bytes[:count] = codes[top : top + count]
+                table.take(indices[:count], out=out[top : top + count], mode="wrap")
         return out
 
     def _table(self, scales: Values) -> Values:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Self, TypeVar
 
-from reshard.run.worker import LANES, Setup, Task, Worker
+from reshard.planner.budget import LANES
+from reshard.run.worker import Setup, Task, Worker
 
 T = TypeVar("T")
 MAX_LOCAL_WORKERS = 8  # threads share one interpreter, which stops scaling about here
@@ -43,9 +44,7 @@ class LocalExecutor(Executor):
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.workers = workers or min(cpus, MAX_LOCAL_WORKERS)
         self._worker = Worker(setup)
-        # A disk answers so soon that second lanes only add memory and waiting for the interpreter.
-        waits = any(store.remote for store in setup.stores)
-        self._lanes = self.workers * LANES if waits else max(self.workers, LANES)
+        self._lanes = max(self.workers * setup.lanes, LANES)
         self._threads = ThreadPoolExecutor(self._lanes, "mover")
 
     def run(self, tasks: Iterable[Task[T]]) -> Iterator[tuple[int, T]]:

@@ -9,8 +9,6 @@ from reshard.dtypes import Values
 from reshard.planner.budget import LANES
 from reshard.storage import Store, direct
 
-__all__ = ["LANES", "Setup", "Task", "Worker"]
-
 Result = TypeVar("Result", covariant=True)
 
 
@@ -20,6 +18,11 @@ class Setup:
 
     stores: tuple[Store, ...]  # tasks name them by position
     memory: int  # bytes that one worker may use
+
+    @property
+    def lanes(self) -> int:
+        """A disk answers so soon that a second task at once only adds memory, and waiting for the interpreter."""
+        return LANES if any(store.remote for store in self.stores) else 1
 
 
 class Worker:
