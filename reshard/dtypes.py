@@ -1,6 +1,7 @@
 """Element types, under the short names that reshard uses and the names that each file format uses."""
 
 import functools
+import importlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,8 +46,6 @@ BITS: dict[str, np.dtype[Any]] = {name: np.dtype(f"<u{size}") for name, size in 
 def numeric(dtype: str) -> np.dtype[Any]:
     """The numpy type that gives the bits their value."""
     name = DTYPES[dtype].torch
-    if hasattr(np, name):
-        return np.dtype(name)
-    import ml_dtypes  # half a second, and neither a copy nor FP8 to bf16 needs it
-
-    return np.dtype(getattr(ml_dtypes, name))
+    # ml_dtypes takes half a second to import, and neither a copy nor FP8 to bf16 needs it.
+    kind: type[np.generic] = getattr(np, name, None) or getattr(importlib.import_module("ml_dtypes"), name)
+    return np.dtype(kind)

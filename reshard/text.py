@@ -37,6 +37,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def decoded(data: bytes) -> str:
+    """A small text file, as any editor or shell may have saved it."""
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+
+
 def _scaled(value: float, units: tuple[str, ...], gap: str) -> str:
     for unit in units[:-1]:
         if value < 999.5:

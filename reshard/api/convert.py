@@ -50,7 +50,6 @@ def convert(
     if level == "forward":
         require_checkable(source, to, prompt)
     plan = planning.plan_for(source, to, writing, options, budget)
-    warnings = source.warnings + plan.target.warnings
     with Progress(options.get("progress", False)) as progress:
         outcome = run_job(
             plan,
@@ -86,8 +85,8 @@ def convert(
         world_size=proof.get("world_size"),
         stages=progress.stages,
         ranks=plan.target.ranks,
-        dropped=sizes.dropped_counts(source),
-        warnings=warnings,
+        dropped=sizes.dropped_counts(plan.source),
+        warnings=plan.source.warnings + plan.target.warnings,
     )
     write_report(report, "convert", result)
     if proof.get("ok") is False:

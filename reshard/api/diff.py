@@ -15,6 +15,7 @@ from reshard.planner import reads, recipes
 from reshard.progress import Progress
 from reshard.run.digests import Digester, in_store
 from reshard.run.distance import Both, Distance, DistanceTask, side_by_side
+from reshard.run.stream import Traffic
 from reshard.run.worker import Setup
 
 
@@ -67,11 +68,8 @@ def _measure(a: Checkpoint, b: Checkpoint, shapes: dict[str, Shape], digester: D
     stored = side_by_side(a.tensors, in_store(b, B), (part for name in shapes for part in recipes.as_stored(b, name)))
     batches = list(reads.schedule(wants, stored, digester.budget.reads // 2))
     distances = dict.fromkeys(shapes, Distance())
-    if batches:
-        digester.progress.start("Measuring", sum(batch.cost()[0] for batch in batches))
-    for _, (found, traffic) in digester.executor.run([DistanceTask(b, digester.budget.band) for b in batches]):
+    for found in digester.each(DistanceTask, batches, "Measuring", Traffic()):
         distances |= {name: distances[name].plus(distance) for name, distance in found.items()}
-        digester.progress.advance(traffic.bytes)
     return distances
 
 

@@ -1,5 +1,6 @@
 """--optimizer and --from-master: what becomes of a checkpoint's optimizer state."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,8 +19,8 @@ def action(to: str, options: Mapping[str, Any]) -> str:
     return choice("optimizer", options.get("optimizer")) or ("keep" if kept else "drop")
 
 
-def settle(source: Checkpoint, to: str, writing: Writing, options: Mapping[str, Any]) -> None:
-    """Add to the source's tensors the state that this conversion needs, or refuse."""
+def settle(source: Checkpoint, to: str, writing: Writing, options: Mapping[str, Any]) -> Checkpoint:
+    """The source, with the state that this conversion needs among its tensors."""
     asked = options.get("optimizer") is not None
     state = None
     if action(to, options) == "keep" and (asked or source.optimizer):
@@ -32,14 +33,14 @@ def settle(source: Checkpoint, to: str, writing: Writing, options: Mapping[str, 
                 "To convert the weights alone, give --optimizer drop."
             ) from error
     if options.get("from_master"):
-        attach.use_masters(source, state or _masters(source))
-    if state:
-        attach.keep(source, state)
-        source.warnings = [*source.warnings, *_caveats(source, writing)]
+        source = attach.use_masters(source, state or _masters(source))
+    if state is None:
+        return source
+    return dataclasses.replace(attach.keep(source, state), warnings=source.warnings + _caveats(source, writing))
 
 
-def settle_pair(a: Checkpoint, b: Checkpoint, options: Mapping[str, Any]) -> list[str]:
-    """Add their state to two checkpoints that both have some. Returns a warning if it cannot be compared."""
+def settle_pair(a: Checkpoint, b: Checkpoint, options: Mapping[str, Any]) -> tuple[Checkpoint, Checkpoint, list[str]]:
+    """The two with their state, if both have some, and a warning if it cannot be compared."""
     asked, states, warnings = choice("optimizer", options.get("optimizer")), [], []
     if asked == "keep" or (not asked and a.optimizer and b.optimizer):
         for checkpoint in (a, b):
@@ -50,11 +51,10 @@ def settle_pair(a: Checkpoint, b: Checkpoint, options: Mapping[str, Any]) -> lis
                 if asked:
                     raise InputError(f"{warnings[0]} To compare the weights alone, give --optimizer drop.") from error
     if options.get("from_master"):
-        attach.use_masters(a, _masters(a))
+        a = attach.use_masters(a, _masters(a))
     if len(states) == 2:
-        attach.keep(a, states[0])
-        attach.keep(b, states[1])
-    return warnings
+        a, b = attach.keep(a, states[0]), attach.keep(b, states[1])
+    return a, b, warnings
 
 
 def summary(checkpoint: Checkpoint) -> dict[str, Any] | None:

@@ -43,7 +43,6 @@ def plan(
     writing = planning.writing_of(to, options, budget)
     with collector_paused():
         source = _source(src, options)
-        source_bytes = sizes.weight_bytes(source)  # before any optimizer state joins them
         made = planning.plan_for(source, to, writing, options, budget)
         checked = choice("verify", verify) != "none"
         costs = made.costs(thorough=checked)
@@ -65,7 +64,7 @@ def plan(
         parameters=parameters,
         tensors=tensors,
         values=values,
-        source_bytes=source_bytes,
+        source_bytes=sizes.weight_bytes(source),
         read_bytes=costs.read_bytes,
         write_bytes=costs.write_bytes,
         files=costs.files,
@@ -74,10 +73,10 @@ def plan(
         units=len(made.units),
         peak_worker_bytes=made.peak_worker_bytes,
         projection=projection,
-        optimizer=(state := optimizer.summary(source)) and state | {"kept": source.training is not None},
+        optimizer=(state := optimizer.summary(source)) and state | {"kept": made.source.training is not None},
         ranks=made.target.ranks,
-        dropped=sizes.dropped_counts(source),
-        warnings=source.warnings + made.target.warnings,
+        dropped=sizes.dropped_counts(made.source),
+        warnings=made.source.warnings + made.target.warnings,
     )
     write_report(report, "plan", result)
     return result

@@ -40,8 +40,7 @@ def writing_of(to: str, options: Mapping[str, Any], budget: Budget) -> Writing:
 
 
 def plan_for(source: Checkpoint, to: str, writing: Writing, options: Mapping[str, Any], budget: Budget) -> Plan:
-    """The source gains whatever optimizer state the conversion needs."""
-    optimizer.settle(source, to, writing, options)
+    source = optimizer.settle(source, to, writing, options)
     return make_plan(source, to, choice("dtype", options.get("dtype")), writing, budget)
 
 

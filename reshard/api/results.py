@@ -13,18 +13,20 @@ class Result:
 
 @dataclass(frozen=True)
 class Inspection(Result):
+    """Of a checkpoint that records no architecture, the family and all that follows from it are None."""
+
     path: str
     format: str
-    family: str
-    complete: bool
-    parameters: int
+    family: str | None
+    complete: bool | None
+    parameters: int | None
     tensors: int
     bytes: int  # of the weights, counting one copy of each
     dtypes: dict[str, int]  # tensors of each type
-    layers: int
-    mtp_layers: int
-    experts: int
-    vocab_size: int
+    layers: int | None
+    mtp_layers: int | None
+    experts: int | None
+    vocab_size: int | None
     layout: dict[str, Any] | None
     iteration: int | None
     details: dict[str, str]

@@ -38,7 +38,7 @@ def verify(
     if level == "forward":
         require_forward(options)
     first, second = open_pair(a, b, {**options, "dst_options": dst_options})
-    warnings = settle_pair(first, second, options)
+    first, second, warnings = settle_pair(first, second, options)
     ranks, layout = [], second.layout
     if second.format.startswith("megatron"):
         layout, arch = running_layout(second, layout_of(options)), second.model.arch

@@ -30,12 +30,14 @@ def _summary(result: "Inspection") -> Iterator[str]:
     details = "".join(f", {name.replace('_', ' ')} {value}" for name, value in result.details.items())
     yield row("format", target_text(result.format, result.layout) + details)
     counts = {"layers": result.layers, "MTP": result.mtp_layers, "experts": result.experts, "tokens": result.vocab_size}
-    yield row("family", ", ".join([result.family, *(f"{count} {name}" for name, count in counts.items() if count)]))
-    yield row("size", f"{count_text(result.parameters)} parameters, {size_text(result.bytes)}")
+    sizes = (f"{count} {name}" for name, count in counts.items() if count)
+    yield row("family", ", ".join([result.family or "not recorded", *sizes]))
+    parameters = f"{count_text(result.parameters)} parameters, " if result.parameters else ""
+    yield row("size", parameters + size_text(result.bytes))
     yield row("dtypes", ", ".join(f"{dtype} ({count} tensors)" for dtype, count in result.dtypes.items()))
     if result.iteration:
         yield row("iteration", result.iteration)
     if result.optimizer:
         yield row("optimizer", f"{result.optimizer['kind']}, {size_text(result.optimizer['bytes'])}")
     yield from (row("also", f"{rule} ({count})") for rule, count in result.dropped.items())
-    yield row("complete", "yes: the headers cover every tensor once")
+    yield row("complete", "yes: the headers cover every tensor once" if result.complete else "unknown without --like")

@@ -11,29 +11,11 @@ from reshard.errors import InputError
 
 
 class Inert:
-    """Stands for an instance of a class that the pickle names, and keeps what it was given."""
+    """Stands for an instance of a class that the pickle names, and keeps its state."""
 
-    qualname = ""
-    args: tuple[Any, ...] = ()
-    state: Any = None
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Inert":
-        made = object.__new__(cls)
-        if args:
-            made.args = args
-        return made
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        """Subclasses of dict and list are filled through these."""
-
-    def extend(self, values: Any) -> None:
-        pass
-
-    def append(self, value: Any) -> None:
-        pass
+    def __init__(self, qualname: str = "") -> None:
+        self.qualname = qualname
+        self.state: Any = None
 
 
 class Storage(NamedTuple):
@@ -97,16 +79,12 @@ _KNOWN: dict[str, Callable[..., Any]] = {
 
 class _StandIns:
     def named(self, dotted: str) -> Inert:
-        made = Inert()
-        made.qualname = dotted
-        return made
+        return Inert(dotted)
 
     def called(self, function: Inert, args: tuple[Any, ...]) -> Any:
         if known := _KNOWN.get(function.qualname):
             return known(*args)
-        made = Inert(*args)
-        made.qualname = function.qualname
-        return made
+        return Inert(function.qualname)
 
     def built(self, instance: Any, state: Any) -> None:
         if isinstance(instance, Inert):

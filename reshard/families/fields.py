@@ -14,6 +14,9 @@ from reshard.model import Arch
 
 REQUIRED: Any = object()
 MAX_COUNT = {"layers": 4096, "heads": 4096, "experts": 65536, "mtp_layers": 64}
+_ROPE_NUMBERS = {"factor", "attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow"}
+_ROPE_NUMBERS |= {"low_freq_factor", "high_freq_factor", "original_max_position_embeddings"}
+_NEVER_ZERO = ("head_dim", "max_positions", "groups", "top_groups")
 _TYPES = typing.get_type_hints(Arch)
 
 
@@ -68,6 +71,8 @@ def heads(kv_heads: int | None = None, head_dim: int | None = None) -> Field:
         if not groups or known["heads"] % groups:
             raise ValueError(f"{known['heads']} attention heads do not divide among {groups} KV heads")
         size = _value(config, "head_dim", ["head_dim"], head_dim or known["hidden"] // known["heads"])
+        if not size:
+            raise ValueError(f"{known['heads']} attention heads do not fit a width of {known['hidden']}")
         return {"kv_heads": groups, "head_dim": size}
 
     return Field(read, lambda arch: {"num_key_value_heads": arch.kv_heads, "head_dim": arch.head_dim})
@@ -79,6 +84,11 @@ def rope(theta: float = 10000.0, fraction: float = 1.0, scaling: Config | None =
         both = {**config, **{name: value for name, value in given.items() if value is not None}}
         kind = given.get("rope_type") or given.get("type") or "default"
         settings = {k: v for k, v in given.items() if k not in ("type", "rope_theta", "partial_rotary_factor")}
+        for name in _ROPE_NUMBERS & settings.keys():
+            if (value := settings[name]) is not None and not (type(value) in (int, float) and 0 <= value < 1e30):
+                raise ValueError(f"RoPE's {name} is {str(value)[:40]!r}")
+        if not isinstance(kind, str):
+            raise ValueError("rope_type is not text")
         return {
             "rope_theta": _value(both, "rope_theta", ["rope_theta"], theta),
             "rope_fraction": _value(both, "rope_fraction", ["partial_rotary_factor"], fraction),
@@ -128,7 +138,7 @@ def _value(config: Config, field: str, names: typing.Sequence[str], default: Any
         return default
     value, kind = config[name], _TYPES[field]
     if kind is int:
-        good = type(value) is int and (default is REQUIRED) <= value <= MAX_COUNT.get(field, 2**40)
+        good = type(value) is int and (default is REQUIRED or field in _NEVER_ZERO) <= value <= MAX_COUNT.get(field, 2**40)
     elif kind in (bool, str):
         good = type(value) is kind
     else:

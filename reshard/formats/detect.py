@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from reshard.containers import dcp
+from reshard.containers.documents import json_object
 from reshard.errors import InputError, some
 from reshard.formats.checkpoint import Checkpoint, Reading
 from reshard.formats.hf import files as hf_files
@@ -14,7 +15,7 @@ from reshard.formats.megatron.folder import RANK_FILE, TRACKER, iteration_folder
 from reshard.formats.nanotron import folder as nanotron_folder
 from reshard.formats.nanotron import read as nanotron_read
 from reshard.formats.nanotron import write as nanotron_write
-from reshard.formats.side_files import CONFIG, json_object
+from reshard.formats.side_files import CONFIG
 from reshard.formats.target import Contents, Target, Writing
 from reshard.storage import FileInfo, Store
 

@@ -1,11 +1,10 @@
 """The config, tokenizer and other small files that travel with a model."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from reshard.errors import InputError
+from reshard.containers.documents import json_bytes, json_object
 from reshard.storage import FileInfo, Store
 
 CONFIG = "config.json"
@@ -67,17 +66,3 @@ class SideFiles(Mapping[str, bytes]):
     def with_config(self, config: Mapping[str, Any]) -> dict[str, bytes]:
         """Every file, byte for byte. config.json is written afresh only if it no longer says the same."""
         return dict(self) if self.config() == config else {**self, CONFIG: json_bytes(config)}
-
-
-def json_object(data: bytes | bytearray, name: str) -> dict[str, Any]:
-    try:
-        value = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{name} is not valid JSON ({error}). Correct it, or copy it again.") from error
-    if not isinstance(value, dict):
-        raise InputError(f"{name} does not hold a JSON object. Correct it, or copy it again.")
-    return value
-
-
-def json_bytes(value: object) -> bytes:
-    return json.dumps(value, indent=2).encode() + b"\n"

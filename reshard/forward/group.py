@@ -1,6 +1,5 @@
 """A group of ranks, as the driver sees it. Local processes and Ray actors both provide this."""
 
-import os
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
@@ -54,25 +53,3 @@ def died(rank: int) -> StorageError:
         f"Rank {rank} of the forward run died, and the others were stopped. The usual cause is too little memory: "
         "free some, or use a larger machine, and run the command again."
     )
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def free_memory() -> int:
-    """What this machine, or the container that we are in, can still give."""
-    try:
-        free = _field("/proc/meminfo", "MemAvailable:") << 10
-    except (OSError, ValueError):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    try:
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        return min(free, limit - _field("/sys/fs/cgroup/memory.stat", "anon"))
-    except (OSError, ValueError):
-        return free
-
-
-def _field(path: str, name: str) -> int:
-    words = Path(path).read_text().split()
-    return int(words[words.index(name) + 1])

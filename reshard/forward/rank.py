@@ -14,7 +14,6 @@ import torch.distributed as dist
 from reshard.dtypes import Values
 from reshard.errors import InputError
 from reshard.forward import compare, configs, prompts
-from reshard.forward.group import cores, free_memory
 from reshard.forward.hf.runner import HfRunner
 from reshard.forward.mcore import model as mcore
 from reshard.forward.mcore.runner import MegatronRunner
@@ -26,6 +25,7 @@ from reshard.forward.tap import Tap, sketch
 from reshard.forward.vision.alone import HfTowerRunner, MegatronTowerRunner
 from reshard.forward.vision.hf import HfVisionRunner
 from reshard.forward.vision.mcore import MegatronVisionRunner
+from reshard.machine import cores, free_memory
 
 RUNNERS: dict[str, type[Runner]] = {
     "hf": HfRunner,

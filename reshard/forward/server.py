@@ -11,7 +11,8 @@ from typing import Any
 
 from reshard.errors import ReshardError
 from reshard.forward import device
-from reshard.forward.group import Call, Capacity, cores, died, free_memory
+from reshard.forward.group import Call, Capacity, died
+from reshard.machine import cores, free_memory
 
 
 class Server:

@@ -1,10 +1,11 @@
 """Watch a layer's modules as they run, and hand each the reference's input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
-from reshard.forward.records import UNCHOSEN, Trace, Trial
+from reshard.dtypes import Values
+from reshard.forward.records import UNCHOSEN, Logits, Trace, Trial
 from reshard.forward.tensors import Tensor, from_numpy, to_numpy
 
 PROBES = 16  # the tokens that are forced through every expert
@@ -61,10 +62,15 @@ def sketch(rows: Tensor) -> Tensor:
     return rows.reshape(-1, rows.shape[-1]).float() @ directions.to(rows.device)
 
 
-def steer(weights: Tensor, wanted: Tensor) -> tuple[Tensor, int]:
-    """The routing weights, with the reference's for each token that chose other experts, and how many those are."""
+def steer(result: Logits, routing: Mapping[int, Values], layer: int, weights: Tensor) -> Tensor:
+    """Note a layer's routing weights. Returns them with the reference's for each token that chose other experts."""
+    result.routing[layer] = to_numpy(weights)
+    if layer not in routing:
+        return weights
+    wanted = from_numpy(routing[layer], weights)
     moved = ((weights == UNCHOSEN) != (wanted == UNCHOSEN)).any(-1, keepdim=True)
-    return torch.where(moved, wanted, weights), int(moved.sum())
+    result.rerouted[layer] = int(moved.sum())
+    return torch.where(moved, wanted, weights)
 
 
 def _new_trial(logits: Tensor, choose: Callable[[Tensor], Tensor]) -> Trial:

@@ -16,19 +16,10 @@ NOISE_MULTIPLE = 4
 # In the order that a token meets them, so that the first to differ is the cause.
 MODULES = (
     *("patch_embedding", "embedding", "attention_norm", "attention", "attention_residual", "mlp_norm", "router"),
-    *(
-        "routing",
-        "expert",
-        "shared_expert",
-        "mlp",
-        "residual",
-        "deepstack",
-        "projector",
-        "final_norm",
-        "output",
-        "score",
-    ),
+    *("routing", "expert", "shared_expert", "mlp", "residual", "deepstack", "projector", "final_norm", "output"),
+    "score",
 )
+_OFF_THE_PATH = ("attention_residual", "router", "routing", "expert", "shared_expert")  # another module includes each
 
 
 class Measure(NamedTuple):
@@ -89,15 +80,4 @@ def measures(errors: dict[int, Errors], noises: dict[int, Errors]) -> Iterator[M
 
 def whole_model(measured: Iterable[Measure]) -> float:
     """The tolerance of the logits: the modules' errors are independent, and later layers may enlarge them."""
-    on_path: tuple[str, ...] = (
-        "embedding",
-        "attention_norm",
-        "attention",
-        "mlp_norm",
-        "mlp",
-        "residual",
-        "final_norm",
-        "output",
-    )
-    on_path += ("patch_embedding", "deepstack", "projector", "score")
-    return 2 * math.hypot(*(measure.tolerance for measure in measured if measure.module in on_path))
+    return 2 * math.hypot(*(measure.tolerance for measure in measured if measure.module not in _OFF_THE_PATH))

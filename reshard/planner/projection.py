@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+from reshard.planner.bundles import calls
+
 GB = 1e9
-# Measured on one machine by benchmarks/: CPU seconds for each GB, and the driver's for each unit.
+# Measured on one machine by benchmarks/: CPU seconds for each GB, and the driver's for each unit and each call.
 READ_CPU, WRITE_CPU, DEQUANTISE_CPU, DIGEST_CPU = 1.0, 1.0, 0.5, 0.4
-PLAN_SECONDS, DISPATCH_SECONDS = 0.0002, 0.0023
+PLAN_SECONDS, DISPATCH_SECONDS, CALL_SECONDS = 0.00025, 0.0003, 0.0005
 # Assumed.
 START_SECONDS = 5.0  # for actors, on a cluster that is already up
 LINK_SHARE = 0.8  # of a node's nominal bandwidth, in each direction
@@ -29,7 +31,7 @@ class Work(NamedTuple):
 
 class Projection(NamedTuple):
     seconds: float
-    serial_seconds: float  # before any byte moves
+    serial_seconds: float  # in which no byte moves
     limit: str  # what bounds the move
 
 
@@ -42,12 +44,12 @@ def project(work: Work, cluster: Cluster) -> Projection:
             (cpu / cpus, "CPU"),
             (max(down, up) / (cluster.nodes * cluster.gbit / 8 * LINK_SHARE), "network"),
             ((down + up) / (cpus * CONNECTIONS_A_CPU * CONNECTION_GB), "connections"),
-            (tasks * DISPATCH_SECONDS, "the driver"),
+            (tasks * DISPATCH_SECONDS + calls(tasks, cpus) * CALL_SECONDS, "the driver"),
         )
 
     changing = work.dequantised_bytes / GB * DEQUANTISE_CPU + write * DIGEST_CPU * work.verify
     moving, limit = bound(read * READ_CPU + write * WRITE_CPU + changing, read, write, work.units)
     # A read-back's tasks are half the size of a unit.
     checking = bound(write * (READ_CPU + DIGEST_CPU), write, 0, 2 * work.units)[0] if work.verify else 0
-    serial = START_SECONDS + work.units * PLAN_SECONDS
+    serial = START_SECONDS + work.units * PLAN_SECONDS * (1 + work.verify)  # a read-back indexes the target
     return Projection(round(serial + moving + checking, 1), round(serial, 1), limit)

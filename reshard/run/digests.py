@@ -1,9 +1,9 @@
 """Take digests of what a checkpoint holds, through its own headers, and compare them."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from reshard.digest import MODULUS, digest
 from reshard.formats.checkpoint import Checkpoint
@@ -15,7 +15,9 @@ from reshard.planner.reads import Batch
 from reshard.progress import Progress
 from reshard.run.executor import Executor
 from reshard.run.stream import Traffic, stream
-from reshard.run.worker import Worker
+from reshard.run.worker import Task, Worker
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -43,15 +45,22 @@ class Digester:
     budget: Budget
     progress: Progress
 
+    def each(
+        self, task: Callable[[Batch, int], Task[tuple[T, Traffic]]], batches: list[Batch], label: str, total: Traffic
+    ) -> Iterator[T]:
+        """What the task finds in each batch, in any order. Its reads are added to `total`."""
+        if batches:
+            self.progress.start(label, sum(batch.cost()[0] for batch in batches))
+        for _, (found, traffic) in self.executor.run([task(batch, self.budget.band) for batch in batches]):
+            total.add(traffic.bytes, traffic.requests)
+            self.progress.advance(traffic.bytes)
+            yield found
+
     def take(self, batches: list[Batch], label: str) -> tuple[dict[Key, int], Traffic]:
         sums: Counter[Key] = Counter()
         total = Traffic()
-        if batches:
-            self.progress.start(label, sum(batch.cost()[0] for batch in batches))
-        for _, (found, traffic) in self.executor.run([DigestTask(batch, self.budget.band) for batch in batches]):
+        for found in self.each(DigestTask, batches, label, total):
             sums.update(found)
-            total.add(traffic.bytes, traffic.requests)
-            self.progress.advance(traffic.bytes)
         return {key: value % MODULUS for key, value in sums.items()}, total
 
     def survey(self, stored: Mapping[str, Stored], names: Iterable[str], replicas: list[Replica], label: str) -> Survey:

@@ -1,12 +1,12 @@
 """How tasks are handed out, and the executor that runs them on threads."""
 
 import itertools
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Self, TypeVar
 
+from reshard.machine import cores
 from reshard.planner.budget import LANES
 from reshard.run.worker import Setup, Task, Worker
 
@@ -41,8 +41,7 @@ class LocalExecutor(Executor):
     name = "local"
 
     def __init__(self, setup: Setup, workers: int | None = None) -> None:
-        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.workers = workers or min(cpus, MAX_LOCAL_WORKERS)
+        self.workers = workers or min(cores(), MAX_LOCAL_WORKERS)
         self._worker = Worker(setup)
         self._lanes = max(self.workers * setup.lanes, LANES)
         self._threads = ThreadPoolExecutor(self._lanes, "mover")

@@ -20,10 +20,10 @@ from reshard.run.executor import Executor, LocalExecutor
 from reshard.run.journal import Claim
 from reshard.run.ledger import Ledger
 from reshard.run.signals import stoppable
-from reshard.run.stream import overlapped
 from reshard.run.transfer import Transfer
 from reshard.run.worker import Setup
 from reshard.storage import Store
+from reshard.storage.parallel import overlapped
 
 
 @dataclass
@@ -99,7 +99,7 @@ class _Run:
                 publish.abort_strays(claim)
             moved = Transfer(plan, target, ledger, present).run(executor, self.progress, self.verify)
             claim.check()
-            overlapped(lambda file: target.put(*file), list(plan.target.small_files.items()), journal.AT_ONCE)
+            overlapped(lambda file: target.put(*file), list(plan.target.small_files.items()))
             record = self._record(claim, ledger, digester)
             workers = executor.workers
         admission.check_source(plan, self.identity)

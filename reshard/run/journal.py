@@ -13,11 +13,10 @@ from typing import Any, Self
 
 from reshard.errors import InputError, StorageError
 from reshard.formats.detect import JOURNAL
-from reshard.run.stream import overlapped
 from reshard.storage import Store, safe_path
+from reshard.storage.parallel import overlapped
 
 VERSION = 1
-AT_ONCE = 16  # of the driver's small requests
 _CLAIM = re.compile(rf"{re.escape(JOURNAL)}claim-(\d{{6}})\.json")
 _OURS = re.compile(rf"{re.escape(JOURNAL)}(claim-\d+\.json|log-[\w-]+\.json|probe-[\w-]+)")
 
@@ -100,7 +99,7 @@ def latest(target: Store, paths: Iterable[str]) -> tuple[Job | None, int]:
 
 def sweep(target: Store, paths: Iterable[str]) -> None:
     """Delete the journal's files among these, claims aside."""
-    overlapped(target.delete, [path for path in paths if is_ours(path) and not _CLAIM.fullmatch(path)], AT_ONCE)
+    overlapped(target.delete, [path for path in paths if is_ours(path) and not _CLAIM.fullmatch(path)])
 
 
 def is_ours(path: str) -> bool:

@@ -11,9 +11,9 @@ from zlib_ng import zlib_ng
 
 from reshard.errors import ReshardError
 from reshard.formats.detect import JOURNAL
-from reshard.run.journal import AT_ONCE, Claim, SupersededError
+from reshard.run.journal import Claim, SupersededError
 from reshard.run.move import Receipt
-from reshard.run.stream import overlapped
+from reshard.storage.parallel import overlapped
 
 # A killed job loses the receipts of at most about this long, or of this many bytes or this share of the job.
 SAVE_SECONDS, SAVE_BYTES, SAVE_SHARE = 1.0, 128 << 20, 0.01
@@ -39,7 +39,7 @@ class Ledger:
         self._failure: Exception | None = None
         logs = sorted(path for path in paths if (log := _LOG.fullmatch(path)) and log["attempt"] == claim.job.attempt)
         self.started = bool(logs)
-        for path, data in zip(logs, overlapped(claim.target.get, logs, AT_ONCE), strict=True):
+        for path, data in zip(logs, overlapped(claim.target.get, logs), strict=True):
             # Work that a damaged log records is simply done again.
             if data and path.endswith(f"{zlib_ng.crc32(data):08x}.json"):
                 with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):

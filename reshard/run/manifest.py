@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard import digest
+from reshard.containers.documents import json_object
 from reshard.errors import InputError
-from reshard.formats.side_files import MANIFEST, json_object
+from reshard.formats.side_files import MANIFEST
 from reshard.planner import plan as planner
 from reshard.planner.plan import Plan
 from reshard.storage import Store

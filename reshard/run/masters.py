@@ -25,7 +25,7 @@ class MasterTask:
     batch: Batch
     band: int
 
-    def run(self, worker: Worker) -> tuple[dict[int, int], dict[int, int], Traffic]:
+    def run(self, worker: Worker) -> tuple[tuple[dict[int, int], dict[int, int]], Traffic]:
         """For each share, how many values differ, and a fingerprint of its weights."""
         unequal: Counter[int] = Counter()
         prints: Counter[int] = Counter()
@@ -35,7 +35,7 @@ class MasterTask:
             weights = fetch(piece.tensor, box)
             unequal[number] += int(np.count_nonzero(want.op.apply(box, fetch) != weights))
             prints[number] += _fingerprint(weights, piece.part(box))
-        return unequal, prints, traffic
+        return (unequal, prints), traffic
 
 
 def check_masters(source: Checkpoint, digester: Digester) -> Traffic:
@@ -46,12 +46,9 @@ def check_masters(source: Checkpoint, digester: Digester) -> Traffic:
     if not source.inferred:
         return total
     batches = masters.probes(source.inferred, source.tensors, digester.budget)
-    digester.progress.start("Proving master weights", sum(batch.cost()[0] for batch in batches))
-    for _, (counts, sums, traffic) in digester.executor.run([MasterTask(b, digester.budget.band) for b in batches]):
+    for counts, sums in digester.each(MasterTask, batches, "Proving master weights", total):
         unequal.update(counts)
         prints.update(sums)
-        total.add(traffic.bytes, traffic.requests)
-        digester.progress.advance(traffic.bytes)
     where = f"The optimizer state in {source.store.url} names no parameters"
     for number, share in enumerate(source.inferred):
         if unequal[number]:

@@ -14,8 +14,9 @@ from reshard.ops.base import Copy, Fetch, Op
 from reshard.pieces import PADDING, Box, Piece
 from reshard.planner.budget import Budget
 from reshard.planner.units import Fill, Fragment, Output, Place, Unit
-from reshard.run.stream import CONNECTIONS, Traffic, copy, overlapped, stream
+from reshard.run.stream import CONNECTIONS, Traffic, copy, stream
 from reshard.run.worker import Worker
+from reshard.storage.parallel import overlapped
 
 SOURCE, TARGET = 0, 1  # positions in Setup.stores
 

@@ -9,8 +9,8 @@ from reshard.formats.detect import is_entry_file
 from reshard.formats.side_files import MANIFEST
 from reshard.planner.plan import Plan
 from reshard.run import journal, manifest
-from reshard.run.journal import AT_ONCE, Claim
-from reshard.run.stream import overlapped
+from reshard.run.journal import Claim
+from reshard.storage.parallel import for_each, overlapped
 
 BATCH = 256  # deletions between checks of the claim
 
@@ -47,18 +47,18 @@ def _announces(path: str) -> bool:
 def _delete(claim: Claim, paths: list[str]) -> None:
     for start in range(0, len(paths), BATCH):
         claim.check()
-        overlapped(claim.target.delete, paths[start : start + BATCH], AT_ONCE if claim.target.remote else 1)
+        for_each(claim.target, claim.target.delete, paths[start : start + BATCH])
 
 
 def abort_uploads(claim: Claim) -> int:
     """Abort every upload to a recorded file. The store is asked, since a job can die before it records an id."""
     target, job, recorded = claim.target, claim.job, set(claim.job.files)
     uploads = {item for item in target.interrupted_writes() if item[0] in recorded or journal.is_ours(item[0])}
-    for path, found in zip(job.multipart, overlapped(target.open_uploads, job.multipart, AT_ONCE), strict=True):
+    for path, found in zip(job.multipart, overlapped(target.open_uploads, job.multipart), strict=True):
         uploads.update((path, upload) for upload in found)
     if uploads:
         claim.check()  # so none of them is a successor's
-        overlapped(lambda item: target.abort(*item), sorted(uploads), AT_ONCE if target.remote else 1)
+        for_each(target, lambda item: target.abort(*item), sorted(uploads))
     return len(uploads)
 
 

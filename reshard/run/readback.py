@@ -49,7 +49,7 @@ def read_back(plan: Plan, target: Store, expected: Mapping[str, int], digester: 
         with collector_paused():
             written = open_checkpoint(staged(target, plan.target.entry_files), Reading())
             if plan.source.training:
-                attach.keep(written, attach.read_state(written))
+                written = attach.keep(written, attach.read_state(written))
         survey = digester.survey(in_store(written, WEIGHTS), written.tensors, written.replicas, "Reading back")
     except InputError as error:
         raise MismatchError(f"The target cannot be read back: {error}") from error

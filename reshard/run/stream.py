@@ -2,10 +2,8 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
@@ -18,9 +16,8 @@ from reshard.pieces import Box
 from reshard.planner import reads
 from reshard.planner.reads import Batch, Input, Range, Want
 from reshard.run.worker import Worker
+from reshard.storage.parallel import overlapped
 
-T = TypeVar("T")
-U = TypeVar("U")
 CONNECTIONS = 4
 TILE = 128  # a transposed copy is three times as fast in tiles
 
@@ -33,13 +30,6 @@ class Traffic:
     def add(self, size: int, requests: int = 1) -> None:
         self.bytes += size
         self.requests += requests
-
-
-def overlapped(function: Callable[[T], U], items: Sequence[T], at_once: int) -> list[U]:
-    if at_once <= 1 or len(items) <= 1:
-        return [function(item) for item in items]
-    with ThreadPoolExecutor(min(at_once, len(items))) as threads:
-        return list(threads.map(function, items))
 
 
 def stream(batch: Batch, worker: Worker, band: int, traffic: Traffic) -> Iterator[tuple[Want, Box, Fetch]]:

@@ -13,13 +13,12 @@ from reshard.planner.plan import Plan
 from reshard.planner.units import Fragment, Output, Place, Unit
 from reshard.progress import Progress
 from reshard.run.executor import Executor
-from reshard.run.journal import AT_ONCE
 from reshard.run.ledger import Ledger
 from reshard.run.move import TARGET, MoveTask
-from reshard.run.stream import overlapped
 from reshard.run.worker import Worker
 from reshard.storage import FileInfo, Store
 from reshard.storage.base import UploadGoneError
+from reshard.storage.parallel import overlapped
 from reshard.version import __version__
 
 
@@ -60,8 +59,8 @@ class Transfer:
 
     def run(self, executor: Executor, progress: Progress, digests: bool) -> Moved:
         ledger, paths = self._ledger, list(self._sizes)
-        lost = [path for path, kept in zip(paths, overlapped(self._survives, paths, AT_ONCE), strict=True) if not kept]
-        begun = overlapped(lambda path: self._target.begin(path, self._sizes[path]), lost, AT_ONCE)
+        lost = [path for path, kept in zip(paths, overlapped(self._survives, paths), strict=True) if not kept]
+        begun = overlapped(lambda path: self._target.begin(path, self._sizes[path]), lost)
         ledger.note_uploads(dict(zip(lost, begun, strict=True)))
         ledger.save()
         left = {

@@ -29,9 +29,8 @@ class HubStore(Store):
             raise InputError(f"{url} names no model. Write hf://org/model, or hf://org/model@revision.")
         settings = parse(options)
         self._patience: Patience = Patience.take_from(settings)
-        self._endpoint = (settings.pop("endpoint", None) or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip(
-            "/"
-        )
+        endpoint = settings.pop("endpoint", None) or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
+        self._endpoint = endpoint.rstrip("/")
         self._token = settings.pop("token", None) or get_token()
         if settings:
             raise InputError(f"hf:// has no option {next(iter(settings))!r}. It takes token and endpoint.")

@@ -99,6 +99,7 @@ def mixtral(tmp_path_factory):
     return golden.unpack("mixtral_tp2ep2", tmp_path_factory.mktemp("fuzz"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 @settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(edits=st.lists(st.tuples(st.integers(-4000, 9000), st.integers(0, 255)), min_size=1, max_size=3))

@@ -1,5 +1,6 @@
 """Configs against transformers' own reading of them."""
 
+import json
 import os
 import re
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 import transformers
 
+import reshard
 from reshard.families.registry import family_expressing, family_of
 from tests.support import tiny, weights
 
@@ -90,3 +92,22 @@ def test_a_package_that_follows_the_docs_adds_a_family(tmp_path):
     assert run("inspect", acme, path=twin) == 2
     assert run("convert", acme, tmp_path / "out", "--to", "megatron", "--ep", "2") == 0
     assert run("verify", twin, tmp_path / "out") == 0
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3", "gpt_oss", "qwen2_moe"])
+def test_a_config_with_any_value_spoilt_is_planned_or_refused(name, tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0, "attention_factor": 1.0}
+    rope |= {"beta_fast": 32, "original_max_position_embeddings": 64}
+    config = full(tiny.BASE | tiny.FAMILIES[name] | {"model_type": name}) | {"rope_parameters": rope}
+    path, refused = tmp_path / "config.json", set()
+    for holder in (config, rope):
+        for key, good in holder.items():
+            for junk in ("x", 0, -1, [{}]):
+                holder[key] = junk
+                path.write_text(json.dumps(config))
+                try:
+                    reshard.plan(path, "megatron")
+                except reshard.InputError:
+                    refused.add(key)
+            holder[key] = good
+    assert refused >= {"hidden_size", "rms_norm_eps", *rope}

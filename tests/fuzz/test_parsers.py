@@ -9,6 +9,7 @@ from tests.fuzz.targets import attempt, seeds
 SPLICES = st.lists(st.tuples(st.integers(0, 2000), st.integers(0, 3), st.binary(max_size=3)), min_size=1, max_size=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", seeds(), ids=lambda target: target.__name__)
 @settings(max_examples=200, deadline=None, derandomize=True)
 @given(splices=SPLICES, same_length=st.booleans())

@@ -34,6 +34,7 @@ def test_deepseek_v3_has_the_counts_of_its_release(tmp_path):
     assert [len(rank["layers"]) for rank in plan.ranks] == [3, *[4] * 14, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["megatron", "megatron-legacy"])
 @pytest.mark.parametrize(
     ("name", "layout"),
@@ -74,6 +75,7 @@ def sources(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["hf", "megatron", "megatron-legacy"])
 @pytest.mark.parametrize("to", ["hf", "megatron", "megatron-legacy"])
 def test_a_real_run_matches_its_plan(sources, tmp_path, monkeypatch, source, to):

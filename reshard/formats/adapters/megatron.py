@@ -5,19 +5,17 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import yaml
-
 from reshard.containers import dcp, unpickle
+from reshard.containers.documents import json_object, yaml_document
 from reshard.errors import InputError
 from reshard.formats.adapters.found import Found, refuse_variant
 from reshard.formats.checkpoint import Description
 from reshard.formats.megatron import tower
 from reshard.formats.megatron.dist_map import Mapper
-from reshard.formats.megatron.dist_read import OPTIMIZER_KEY, common_state
+from reshard.formats.megatron.dist_read import common_state, is_weight
 from reshard.formats.megatron.folder import TRACKER, tracked_folder
-from reshard.formats.megatron.identify import RUN_CONFIG
 from reshard.formats.megatron.params import Param, Params
-from reshard.formats.side_files import json_object
+from reshard.formats.megatron.run_config import RUN_CONFIG
 from reshard.formats.stored import LORA_A, LORA_B, Inventory
 from reshard.pieces import Strip
 from reshard.storage import FileInfo, Store
@@ -41,7 +39,7 @@ class MegatronAdapter:
         self.store, self.files = store, files
         index = dcp.read_index(store, files)
         self._args = unpickle.fields(common_state(store, files, index).get("args")) | stated
-        weights = {k: t for k, t in index.tensors.items() if not OPTIMIZER_KEY.match(k) and "._extra_state" not in k}
+        weights = {k: t for k, t in index.tensors.items() if is_weight(k)}
         self._tensors = {key.removeprefix(tower.LANGUAGE): tensor for key, tensor in weights.items()}
         self._alpha = self._args.get("lora_alpha")
         self.base_name = self._args.get("mcore_model") or self._args.get("model")
@@ -58,11 +56,8 @@ class MegatronAdapter:
     def _read_bridge_settings(self) -> None:
         if RUN_CONFIG not in self.files:
             raise InputError(f"{self.store.name(RUN_CONFIG)} is missing, and holds the adapter's alpha. Copy it too.")
-        text = bytes(self.store.read(RUN_CONFIG, 0, *self.files[RUN_CONFIG]))
-        try:
-            config = unpickle.fields(yaml.safe_load(text))
-        except (yaml.YAMLError, RecursionError, ValueError) as error:
-            raise InputError(f"{self.store.name(RUN_CONFIG)} is not plain YAML. Copy the file again.") from error
+        text = self.store.read(RUN_CONFIG, 0, *self.files[RUN_CONFIG])
+        config = unpickle.fields(yaml_document(text, self.store.name(RUN_CONFIG)))
         peft, checkpoint = (unpickle.fields(config.get(key)) for key in ("peft", "checkpoint"))
         kind = str(peft.get("_target_", "LoRA")).rpartition(".")[2]
         if kind not in ("LoRA", "CanonicalLoRA", "VLMLoRA"):

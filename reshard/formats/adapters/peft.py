@@ -4,12 +4,12 @@ import re
 from typing import Any
 
 from reshard.containers.blob import Blob
+from reshard.containers.documents import json_object
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
 from reshard.formats.adapters.found import Found, refuse_variant
 from reshard.formats.checkpoint import Description
 from reshard.formats.hf.entries import Entry, entries, other_entries
-from reshard.formats.side_files import json_object
 from reshard.formats.stored import LORA_A, LORA_B, Inventory
 from reshard.model import matrix
 from reshard.pieces import Box, Piece

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 
 from reshard.containers.blob import Blob
+from reshard.containers.documents import json_object
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError, some
-from reshard.formats.parallel import for_each
-from reshard.formats.side_files import json_object
 from reshard.storage import FileInfo, Store, safe_path
+from reshard.storage.parallel import for_each
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ENTRY_FILES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")  # as transformers prefers them

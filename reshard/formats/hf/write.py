@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from reshard.containers import safetensors
+from reshard.containers.documents import json_bytes
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.hf import quantisation
 from reshard.formats.hf.entries import Entry, entries
 from reshard.formats.hf.files import INDEX, SINGLE
-from reshard.formats.side_files import CONFIG, json_bytes
+from reshard.formats.side_files import CONFIG
 from reshard.formats.stored import MX_CODES, MX_EXPONENTS, SCALES
 from reshard.formats.target import Array, Block, Contents, OutFile, Section, Target, Writing
 from reshard.layout import Layout

@@ -6,10 +6,8 @@ Megatron Bridge builds the model to export from run_config.yaml. Megatron-LM and
 from collections.abc import Mapping
 from typing import Any
 
-import yaml
-
 from reshard.formats.megatron.rope import YARN_DEFAULTS
-from reshard.formats.megatron.run_config import RENAMED, YARN_PREFIXED
+from reshard.formats.megatron.run_config import RENAMED, RUN_CONFIG, YARN_PREFIXED
 
 # Arguments that Bridge's providers have under the same name. They refuse any that they do not know.
 _SHARED = """
@@ -42,7 +40,9 @@ def companion_files(args: Mapping[str, Any]) -> dict[str, bytes]:
         "checkpoint": {"save_optim": state, "save_rng": False, "fully_parallel_save": False},
         "rng": {"data_parallel_random_init": False},
     }
-    return {"run_config.yaml": yaml.safe_dump(document).encode()}
+    import yaml  # slow to import
+
+    return {RUN_CONFIG: yaml.safe_dump(document).encode()}
 
 
 def _provider(args: Mapping[str, Any]) -> dict[str, Any]:

@@ -28,10 +28,10 @@ def read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoi
     index, inventory = dcp.read_index(store, files), Inventory(store.url)
     weights = {}
     for key, tensor in sorted(index.tensors.items()):
-        if OPTIMIZER_KEY.match(key) or "._extra_state" in key:
-            inventory.drop(key, OPTIMIZER_DROPPED if OPTIMIZER_KEY.match(key) else STATE_DROPPED)
-        else:
+        if is_weight(key):
             weights[key] = tensor
+        else:
+            inventory.drop(key, OPTIMIZER_DROPPED if OPTIMIZER_KEY.match(key) else STATE_DROPPED)
     for key in index.objects.keys() - {_COMMON_ITEM}:
         inventory.drop(key, OPTIMIZER_DROPPED if OPTIMIZER_KEY.match(key) else STATE_DROPPED)
     language, vision = tower.split(weights)
@@ -64,6 +64,10 @@ def read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoi
     )
     checkpoint.optimizer = in_dist.find(checkpoint, state, common, identity.model.arch)
     return checkpoint
+
+
+def is_weight(key: str) -> bool:
+    return not OPTIMIZER_KEY.match(key) and "._extra_state" not in key
 
 
 def _spec(params: Params, tensors: Iterable[str], index: dcp.Index) -> str:

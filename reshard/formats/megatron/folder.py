@@ -3,6 +3,7 @@
 import re
 
 from reshard.errors import InputError
+from reshard.text import decoded
 
 TRACKER = "latest_checkpointed_iteration.txt"
 SIDE_FILES = "huggingface/"
@@ -15,7 +16,7 @@ def iteration_folder(iteration: int) -> str:
 
 
 def tracked_folder(tracker: bytes, name: str) -> str:
-    text = tracker.decode("utf-16" if tracker[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace").strip()
+    text = decoded(tracker).strip()
     if text == "release":
         return text
     if not re.fullmatch(r"[0-9]{1,18}", text):

@@ -12,18 +12,25 @@ from reshard.formats.megatron import saved
 from reshard.formats.megatron.folder import SIDE_FILES
 from reshard.formats.megatron.keys import names_for_messages
 from reshard.formats.megatron.params import Params
+from reshard.formats.megatron.run_config import RUN_CONFIG, run_config_args
 from reshard.formats.megatron.tower import guess_vit
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import DUMMY_HEADS_DROPPED, Inventory
 from reshard.model import Arch, Shape, logical_tensors
 from reshard.storage import FileInfo, Store
 
-RUN_CONFIG = "run_config.yaml"
 USUAL_PADDING = 4096  # more spare rows than this suggest that tokens were added
 
 
 class NoArchitectureError(InputError):
     """The checkpoint needs --like."""
+
+    def __init__(self, message: str, store: Store) -> None:
+        super().__init__(message)
+        self.store = store  # the folder of its weights
+
+    def __reduce__(self) -> tuple[type[InputError], tuple[str]]:
+        return InputError, (str(self),)  # a store holds credentials
 
 
 class Evidence(NamedTuple):
@@ -45,8 +52,8 @@ class Identity(NamedTuple):
 def saved_args(store: Store, files: Mapping[str, FileInfo], common: Mapping[str, Any]) -> dict[str, Any]:
     args = unpickle.fields(common.get("args"))
     if "num_layers" not in args and RUN_CONFIG in files:
-        text = bytes(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG]))
-        return args | saved.run_config_args(text, store.name(RUN_CONFIG))
+        text = store.read(RUN_CONFIG, 0, *files[RUN_CONFIG])
+        return args | run_config_args(text, store.name(RUN_CONFIG))
     return args
 
 
@@ -57,7 +64,7 @@ def identify(
     carried = SideFiles.among(store, files, "tokenizer/") | SideFiles.among(store, files, SIDE_FILES)
     model = describe(carried, reading.like)
     if model is None:
-        model = describe_arch(_saved_arch(args, evidence, store.url), carried, store.url)
+        model = describe_arch(_saved_arch(args, evidence, store), carried, store.url)
         origin = "the tower's shapes" if evidence.tower else f"Megatron's settings, with {model.arch.vocab} tokens"
         warnings.append(
             f"The {model.family.model_type} config was made from {origin}. "
@@ -115,7 +122,7 @@ def opened(
     )
 
 
-def _saved_arch(args: Mapping[str, Any], evidence: Evidence, where: str) -> Arch:
+def _saved_arch(args: Mapping[str, Any], evidence: Evidence, store: Store) -> Arch:
     if evidence.tower:
         arch = None if "num_layers" in args or evidence.vocab_rows else guess_vit(evidence.tower, evidence.tp)
     else:
@@ -123,8 +130,9 @@ def _saved_arch(args: Mapping[str, Any], evidence: Evidence, where: str) -> Arch
     if arch is None:
         base = next((args[key] for key in ("model", "hf_model_id") if isinstance(args.get(key), str)), None)
         raise NoArchitectureError(
-            f"{where} does not record its architecture. Give the Hugging Face model that it came from with "
-            f"--like HF_DIR.{f' It names the base model {base!r}.' if base else ''}"
+            f"{store.url} does not record its architecture. Give the Hugging Face model that it came from with "
+            f"--like HF_DIR.{f' It names the base model {base!r}.' if base else ''}",
+            store,
         )
     return dataclasses.replace(arch, mtp_layers=evidence.mtp_layers)
 

@@ -12,9 +12,9 @@ from reshard.formats.megatron import precore, tower
 from reshard.formats.megatron.folder import RANK_FILE, rank_file
 from reshard.formats.megatron.keys import layer_key
 from reshard.formats.megatron.params import EMBEDDING
-from reshard.formats.parallel import for_each
 from reshard.layout import Layout, layout_string
 from reshard.storage import FileInfo, Store
+from reshard.storage.parallel import for_each
 
 
 class RankFile(NamedTuple):
@@ -36,7 +36,7 @@ class Rank(NamedTuple):
 
 def read_files(store: Store, files: Mapping[str, FileInfo]) -> list[RankFile]:
     paths = sorted(path for path in files if RANK_FILE.fullmatch(path))
-    return list(for_each(store, lambda path: _read_file(store, path, files[path], path == paths[0]), paths))
+    return for_each(store, lambda path: _read_file(store, path, files[path], path == paths[0]), paths)
 
 
 def _read_file(store: Store, path: str, info: FileInfo, first: bool) -> RankFile:

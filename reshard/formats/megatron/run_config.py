@@ -1,13 +1,13 @@
-"""The run_config.yaml of Megatron Bridge and of newer Megatron-LM. It names classes to build; none is looked up."""
+"""The run_config.yaml of Megatron Bridge and of newer Megatron-LM."""
 
 from typing import Any
 
-import yaml
-
+from reshard.containers.documents import yaml_document
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.formats.megatron.settings import Settings
 
+RUN_CONFIG = "run_config.yaml"
 # Megatron-LM's argument, and the config field that holds it.
 RENAMED = {
     "num_experts": "num_moe_experts",
@@ -21,25 +21,9 @@ RENAMED = {
 YARN_PREFIXED = ("rotary_scaling_factor", "mscale", "mscale_all_dim")
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads a tagged node as the plain data below it."""
-
-
-def _untagged(loader: yaml.SafeLoader, tag: str, node: yaml.Node) -> Any:
-    if isinstance(node, yaml.MappingNode):
-        return loader.construct_mapping(node)
-    return loader.construct_sequence(node) if isinstance(node, yaml.SequenceNode) else node.value or tag
-
-
-_Loader.add_multi_constructor("", _untagged)
-
-
-def run_config_args(text: bytes, name: str) -> dict[str, Any]:
+def run_config_args(text: bytes | bytearray, name: str) -> dict[str, Any]:
     """The model's settings under Megatron-LM's argument names, and `hf_model_id` where a base model is named."""
-    try:
-        document = fields(yaml.load(text, _Loader))
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"{name} is not valid YAML ({type(error).__name__}). Copy the file again.") from error
+    document = fields(yaml_document(text, name))
     model = fields(document.get("model"))
     if not model:
         raise InputError(f"{name} has no model section. Copy the file again, or remove it and give --like.")

@@ -9,13 +9,10 @@ from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.formats.megatron.args import MULTIPLIERS, megatron_args
 from reshard.formats.megatron.rope import YARN_DEFAULTS
-from reshard.formats.megatron.run_config import run_config_args
 from reshard.formats.megatron.settings import MAX_LAYERS, Settings
 from reshard.formats.megatron.stated import refuse_unsupported, stated_fields
 from reshard.layout import Layout
 from reshard.model import Arch
-
-__all__ = ["conflicts", "read_arch", "read_layout", "run_config_args"]
 
 # Each field as a config.json and as Megatron name it.
 _NAMES = {

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from reshard.errors import InputError
 from reshard.storage import Store
+from reshard.text import decoded
 
 MODEL_CONFIG, RUN_CONFIG, METADATA = "model_config.json", "config.yaml", "checkpoint_metadata.json"
 TRACKER = "latest.txt"
@@ -51,7 +52,7 @@ def holds_weights(paths: Iterable[str]) -> bool:
 
 def step_folder(store: Store, step: int | None) -> str | None:
     """In a run's folder: that of this step, or of the latest. None where there is no such checkpoint."""
-    name = str(step) if step is not None else (store.get(TRACKER) or b"").decode(errors="replace").strip()
+    name = str(step) if step is not None else decoded(store.get(TRACKER) or b"").strip()
     return name if re.fullmatch(r"[0-9]{1,18}", name) and store.get(f"{name}/{MODEL_CONFIG}") is not None else None
 
 

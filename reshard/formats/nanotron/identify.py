@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import yaml
-
+from reshard.containers.documents import json_object, yaml_document
+from reshard.containers.unpickle import fields
 from reshard.errors import InputError, some
 from reshard.formats.checkpoint import Description, Reading
 from reshard.formats.describe import describe, describe_arch
 from reshard.formats.nanotron import model_config
 from reshard.formats.nanotron.folder import METADATA, MODEL_CONFIG, RUN_CONFIG, SIDE_FILES
-from reshard.formats.side_files import SideFiles, json_object
+from reshard.formats.side_files import SideFiles
 from reshard.model import Arch
 from reshard.storage import FileInfo, Store
 
@@ -29,7 +29,7 @@ def identify(store: Store, files: Mapping[str, FileInfo], reading: Reading, tp: 
     config = _json(store, files, MODEL_CONFIG)
     saved, warnings = model_config.read_arch(config, name), []
     trainer = _trainer_settings(store, files)
-    if config.get(model_config.PLAIN) and _inside(trainer, "init_method", "use_mup") is not None:
+    if config.get(model_config.PLAIN) and "use_mup" in fields(_inside(trainer, "init_method")):
         raise InputError(
             f"{store.name(RUN_CONFIG)} sets use_mup, under which nanotron scales attention as no family that reshard "
             "knows does. Keep this model in nanotron."
@@ -85,18 +85,15 @@ def _check_agreement(arch: Arch, saved: Arch, vocab_multiple: int, whose: str, n
 
 
 def _trainer_settings(store: Store, files: Mapping[str, FileInfo]) -> Any:
-    """The model's section of the training config, with every value as text: this loader builds no objects."""
+    """The model's section of the training config."""
     if RUN_CONFIG not in files:
         return None
-    try:
-        return _inside(yaml.load(bytes(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG])), yaml.BaseLoader), "model")
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{store.name(RUN_CONFIG)} is not valid YAML. Correct it, or copy it again.") from error
+    return _inside(yaml_document(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG]), store.name(RUN_CONFIG)), "model")
 
 
 def _vocab_multiple(trainer: Any) -> int:
-    text = _inside(trainer, "make_vocab_size_divisible_by")
-    return max(int(text), 1) if isinstance(text, str) and text.isdecimal() and len(text) < 7 else 1
+    multiple = _inside(trainer, "make_vocab_size_divisible_by")
+    return multiple if type(multiple) is int and 0 < multiple < 2**20 else 1
 
 
 def _json(store: Store, files: Mapping[str, FileInfo], path: str) -> dict[str, Any]:

@@ -11,11 +11,11 @@ from reshard.formats.nanotron.folder import MODEL_CONFIG, Rank
 from reshard.formats.nanotron.identify import identify, train_step
 from reshard.formats.nanotron.legal import tp_fault
 from reshard.formats.nanotron.shards import Shards, find_shards, layers_by_stage
-from reshard.formats.parallel import for_each
 from reshard.formats.stored import OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.layout import Layout, layout_string
 from reshard.model import Arch, logical_tensors
 from reshard.storage import FileInfo, Store
+from reshard.storage.parallel import for_each
 
 FORMAT = "nanotron"
 ARRAY = "data"  # the one key of every file

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from reshard.containers import safetensors
+from reshard.containers.documents import json_bytes
 from reshard.errors import InputError
 from reshard.formats.nanotron import legal, model_config, params, slices
 from reshard.formats.nanotron.folder import MODEL_CONFIG, SIDE_FILES, Rank, path_of
 from reshard.formats.nanotron.params import COLUMNS, Param
 from reshard.formats.nanotron.read import ARRAY, ROPE_OVERRIDE
-from reshard.formats.side_files import json_bytes
 from reshard.formats.target import Array, Contents, OutFile, Section, Target, Writing
 from reshard.layout import Layout
 from reshard.model import Arch

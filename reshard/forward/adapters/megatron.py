@@ -1,21 +1,20 @@
 """The changes of a torch_dist adapter from ms-swift or Megatron Bridge, from its index."""
 
 import itertools
-import json
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import yaml
-
 from reshard.containers import dcp
+from reshard.containers.documents import json_object, yaml_document
 from reshard.errors import InputError
 from reshard.forward import configs
 from reshard.forward.adapters.changes import HEAD, TABLE, Change, Stored, fused_rows, held_by, unchecked
 from reshard.forward.request import Side
 from reshard.storage import Store
+from reshard.text import decoded
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _NOT_WEIGHTS = re.compile(r"(chained_\d+\.)?optimizer\.|rng_state|rerun_state")
@@ -37,7 +36,7 @@ class _Recipe(NamedTuple):
 def open_iteration(store: Store) -> Store:
     if (tracked := store.get(TRACKER)) is None:
         return store
-    name = tracked.decode(errors="replace").strip()
+    name = decoded(tracked).strip()
     return store.child(f"iter_{int(name):07d}" if name.isdecimal() else "release")
 
 
@@ -111,13 +110,13 @@ def _recipe(iteration: Store, bridge: bool) -> _Recipe:
         )
     try:
         if bridge:
-            peft = yaml.safe_load(text)["peft"]
+            peft = yaml_document(text, folder.name(name))["peft"]
             if "dora" in str(peft.get("_target_")).lower():
                 raise unchecked("a DoRA adapter")
             return _Recipe(float(peft["alpha"]))
-        args = json.loads(text)
+        args = json_object(text, folder.name(name))
         tp = int(args["tensor_model_parallel_size"])
         etp = int(args.get("expert_tensor_parallel_size") or tp)
         return _Recipe(float(args["lora_alpha"]), bool(args.get("use_rslora")), tp, etp)
-    except (ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder.name(name)} does not state the adapter's settings. Copy it again.") from error

@@ -1,8 +1,8 @@
 """Open a side's adapter, and refuse by name one that the check cannot apply."""
 
-import json
 from typing import NamedTuple
 
+from reshard.containers.documents import json_object
 from reshard.errors import InputError
 from reshard.forward import configs
 from reshard.forward.adapters import megatron, peft
@@ -26,11 +26,7 @@ def read_adapter(side: Side) -> Adapter:
     if (text := store.get(peft.CONFIG)) is None:
         adapter = Adapter(megatron.open_iteration(store), megatron.read_changes(store, side))
     else:
-        try:
-            config = dict(json.loads(text))
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{store.name(peft.CONFIG)} is damaged. Copy it again.") from error
-        adapter = Adapter(store, peft.read_changes(store, config))
+        adapter = Adapter(store, peft.read_changes(store, json_object(text, store.name(peft.CONFIG))))
     if not adapter.changes:
         raise InputError(f"The adapter in {store.url} holds no weights. Copy it again.")
     for name, change in adapter.changes.items():

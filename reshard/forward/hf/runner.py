@@ -18,7 +18,7 @@ from reshard.forward.records import EMBEDDING, IGNORED, UNCHOSEN, Finding, Logit
 from reshard.forward.request import Side
 from reshard.forward.runner import Runner, holding, replacing
 from reshard.forward.tap import Tap, steer
-from reshard.forward.tensors import Tensor, from_numpy, to_numpy
+from reshard.forward.tensors import Tensor, to_numpy
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -112,11 +112,7 @@ class HfRunner(Runner):
         result = Logits(None, {}, {})
 
         def watch(number: int, router: Any, args: Any, output: Any) -> Any:
-            weights = _spread(output)
-            result.routing[number] = to_numpy(weights)
-            if number in routing:
-                weights, result.rerouted[number] = steer(weights, from_numpy(routing[number], weights))
-            return _gather(weights, output)
+            return _gather(steer(result, routing, number, _spread(output)), output)
 
         with contextlib.ExitStack() as hooks:
             for number, layer in enumerate(hf.decoder(self._whole).layers):

@@ -1,7 +1,6 @@
 """The tensors of a Hugging Face checkpoint under their stored names, dequantised as they are read."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import torch
@@ -13,6 +12,7 @@ from reshard.forward.records import Precision
 from reshard.forward.request import Side
 from reshard.forward.tensors import Tensor, list_files, precision_of, read_box
 from reshard.storage import Store, safe_path
+from reshard.storage.parallel import for_each
 
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -108,6 +108,5 @@ def _read_headers(store: Store) -> dict[str, Blob]:
     for path in paths:
         if path not in files:
             raise InputError(f"{store.name(path)} is missing, and transformers needs it. Copy the whole checkpoint.")
-    with ThreadPoolExecutor(16 if store.remote else 1) as pool:
-        headers = list(pool.map(lambda path: file_arrays(store, path, files[path]), paths))
+    headers = for_each(store, lambda path: file_arrays(store, path, files[path]), paths)
     return {name: blob for header in headers for name, blob in header.items()}

@@ -1,8 +1,8 @@
 """Megatron's and torch's own torch_dist loaders, reading from any store and running nothing that a pickle names."""
 
 import contextlib
+import dataclasses
 import io
-import pickle
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,7 +15,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject
 from megatron.core.dist_checkpointing.strategies import torch as strategy
 from torch.distributed.checkpoint import CheckpointException, FileSystemReader, filesystem, metadata
 
-from reshard.containers import dcp, unpickle
+from reshard.containers import dcp, pickle_machine
 from reshard.errors import ReshardError
 from reshard.forward.runner import LoadError, replacing
 from reshard.storage import FileInfo, Store
@@ -60,11 +60,26 @@ def load(store: Store, files: Mapping[str, FileInfo], chunks: list[Any], request
             raise LoadError(f"Megatron's loader fails with {type(error).__name__}: {reason}") from error
 
 
-class _IndexUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
-            return vars(torch)[name]
-        return _ALLOWED.get(f"{module}.{name}") or type("Inert", (unpickle.Inert,), {})
+class _IndexObjects:
+    """Builds torch's own records from the pickle. Whatever else it names becomes None."""
+
+    def named(self, dotted: str) -> Any:
+        value = vars(torch).get(dotted.removeprefix("torch."))
+        return value if isinstance(value, torch.dtype) else _ALLOWED.get(dotted)
+
+    def called(self, function: Any, args: tuple[Any, ...]) -> Any:
+        if isinstance(function, type) and dataclasses.is_dataclass(function):
+            return object.__new__(function)
+        return function(*args) if function in _INDEX_CLASSES else None
+
+    def built(self, instance: Any, state: Any) -> None:
+        if type(instance) is metadata.TensorProperties and isinstance(state, tuple):
+            instance.__setstate__(state)
+        elif type(instance) in _INDEX_CLASSES and dataclasses.is_dataclass(instance):
+            vars(instance).update((f.name, state[f.name]) for f in dataclasses.fields(instance) if f.name in state)
+
+    def persistent(self, pid: Any) -> None:
+        return None
 
 
 class _Reader(FileSystemReader):  # type: ignore[misc]
@@ -77,7 +92,9 @@ class _Reader(FileSystemReader):  # type: ignore[misc]
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         if self._index is None:
-            self._index = _IndexUnpickler(io.BytesIO(self._store.read(dcp.INDEX, 0, *self._files[dcp.INDEX]))).load()
+            self._index = pickle_machine.run(
+                bytes(self._store.read(dcp.INDEX, 0, *self._files[dcp.INDEX])), _IndexObjects()
+            )
         return self._index
 
     def concat_path(self, folder: Any, path: str) -> str:

@@ -22,7 +22,7 @@ from reshard.forward.records import EMBEDDING, IGNORED, UNCHOSEN, Logits, Outlin
 from reshard.forward.request import Side
 from reshard.forward.runner import Runner, holding, replacing
 from reshard.forward.tap import Tap, steer
-from reshard.forward.tensors import Tensor, from_numpy, to_numpy
+from reshard.forward.tensors import Tensor, to_numpy
 
 GROUPED_SHARE = 0.3  # of a GPU's memory: grouped GEMM needs all of a rank's experts in a layer at once
 
@@ -101,11 +101,7 @@ class MegatronRunner(Runner):
         result = Logits(None, {}, {})
 
         def watch(number: int, router: Any, args: Any, output: Any) -> Any:
-            weights = _spread(output)
-            result.routing[number] = to_numpy(weights)
-            if number in routing:
-                weights, result.rerouted[number] = steer(weights, from_numpy(routing[number], weights))
-            return _gather(weights, output)
+            return _gather(steer(result, routing, number, _spread(output)), output)
 
         with contextlib.ExitStack() as hooks:
             for number, (_, layer) in self._layers.items():
@@ -159,9 +155,8 @@ class MegatronRunner(Runner):
         out = torch.empty_like(weight.empty, device=self.device)
         self._source.fill(weight, out, lambda message: self.problem(message, weight.layer, weight.expert))
         used = out
-        if weight.name == TABLE or (
-            weight.name == HEAD and not self._labels
-        ):  # a rank's share may be all padding, and so rightly zero
+        # A rank's share of the vocabulary may be all padding, and so rightly zero.
+        if weight.name == TABLE or (weight.name == HEAD and not self._labels):
             used = out[: max(0, self._args["vocab_size"] - len(out) * mpu.get_tensor_model_parallel_rank())]
         self.inspect(str(weight), used, weight.layer, weight.expert)
         return out

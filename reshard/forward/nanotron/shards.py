@@ -2,7 +2,6 @@
 
 import math
 import re
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from reshard.containers import safetensors
@@ -10,6 +9,7 @@ from reshard.containers.blob import Blob
 from reshard.errors import InputError
 from reshard.forward.tensors import Tensor, list_files, read_box
 from reshard.storage import Store
+from reshard.storage.parallel import for_each
 
 _FILE = re.compile(r"model/(.+)/model_(\w+?)(?:_pp-rank-[\w-]+)?\.safetensors")
 
@@ -42,8 +42,7 @@ class Parameter(NamedTuple):
 def find_parameters(store: Store) -> dict[str, Parameter]:
     files = list_files(store)
     names = {path: f"{m[1].replace('/', '.')}.{m[2]}" for path in files if (m := _FILE.fullmatch(path))}
-    with ThreadPoolExecutor(16 if store.remote else 1) as pool:
-        headers = list(pool.map(lambda path: safetensors.read_header(store, path, files[path]), names))
+    headers = for_each(store, lambda path: safetensors.read_header(store, path, files[path]), names)
     parameters: dict[str, Parameter] = {}
     for (path, name), header in zip(names.items(), headers, strict=True):
         try:

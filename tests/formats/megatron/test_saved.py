@@ -7,7 +7,8 @@ import pytest
 from reshard.containers import unpickle
 from reshard.errors import InputError
 from reshard.formats.megatron.args import megatron_args
-from reshard.formats.megatron.saved import conflicts, read_arch, read_layout, run_config_args
+from reshard.formats.megatron.run_config import run_config_args
+from reshard.formats.megatron.saved import conflicts, read_arch, read_layout
 from reshard.layout import Layout
 from tests.formats.megatron.test_args import DENSE, LATENT, MOE, YARN
 from tests.support import golden

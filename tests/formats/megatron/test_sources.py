@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import torch
+from torch.distributed.checkpoint import FileSystemReader
 
 import reshard
 from tests.support import golden, tiny, weights
@@ -160,6 +161,25 @@ def test_without_an_architecture_it_needs_like_and_names_the_base(tmp_path, llam
     torch.save({}, bare / "common.pt")
     refused(bare, tmp_path, "--like")
     exports(bare, llama / "hf", tmp_path, like=llama / "hf")
+
+
+def test_without_an_architecture_inspect_says_what_is_stored(llama):
+    torch.save({}, llama / "torch_dist/iter_0000010/common.pt")
+    index = FileSystemReader(llama / "torch_dist/iter_0000010").read_metadata().state_dict_metadata
+    sizes = [entry.size.numel() * entry.properties.dtype.itemsize for entry in index.values() if hasattr(entry, "size")]
+    found = reshard.inspect(llama / "torch_dist")
+    assert (found.format, found.family, found.complete) == ("megatron", None, None)
+    assert (found.tensors, found.bytes) == (len(sizes), sum(sizes))
+    assert "--like" in found.warnings[0]
+    assert reshard.inspect(llama / "torch_dist", like=llama / "hf").complete
+
+    held = []
+    for path in weights.rank_files(llama / "legacy").values():
+        weights.edit_rank(path, lambda state: state.pop("args"))
+        model = torch.load(path, weights_only=False)["model"]
+        held += [value.nbytes for key, value in model.items() if "_extra_state" not in key]
+    found = reshard.inspect(llama / "legacy")
+    assert (found.format, found.iteration, found.tensors, found.bytes) == ("megatron-legacy", 10, len(held), sum(held))
 
 
 @pytest.mark.parametrize("ours", [True, False])

@@ -189,6 +189,7 @@ def models(draw):
     return sizes, layout(), layout()
 
 
+@pytest.mark.slow
 @settings(max_examples=15, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(models(), st.sampled_from(FORMATS))
 def test_random_shapes_and_layouts(tmp_path_factory, model, via):

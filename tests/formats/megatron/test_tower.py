@@ -65,6 +65,7 @@ def test_dummy_heads_that_have_learnt_something_are_reported(vit, tmp_path, key)
     weights.assert_same(tmp_path / "out", vit / "hf")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["megatron", "megatron-legacy"])
 @pytest.mark.parametrize("family", [*tiny_vision.FAMILIES, "opengvlab"])
 def test_weights_and_processor_files_come_back(tmp_path, family, to):

@@ -117,7 +117,7 @@ def test_a_runs_folder_gives_its_latest_step_or_the_one_asked_for(saved, tmp_pat
         edit_json(run / str(step) / "checkpoint_metadata.json", metas={"last_train_step": step})
     with pytest.raises(InputError, match=r"latest\.txt is missing.*such as '10'"):
         reshard.inspect(run)
-    (run / "latest.txt").write_text("10\n")
+    (run / "latest.txt").write_bytes(b"\xef\xbb\xbf10\r\n\r\n")
     assert (reshard.inspect(run).iteration, reshard.inspect(run, iteration=9).iteration) == (10, 9)
     with pytest.raises(InputError, match=r"no step 8\. It has '10', '9'"):
         reshard.inspect(run, iteration=8)

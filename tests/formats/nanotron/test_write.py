@@ -13,6 +13,7 @@ SIDE_FILES = {"tokenizer.json": b'{ "odd":  "spacing" }', "chat_template.jinja":
 MANY_EXPERTS = {"num_experts": 12, "moe_intermediate_size": 48, "mlp_only_layers": [1], "num_hidden_layers": 12}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes", "options"),
     [

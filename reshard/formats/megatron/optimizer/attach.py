@@ -1,5 +1,7 @@
 """Add a checkpoint's optimizer state to its tensors, for a job that needs it."""
 
+import dataclasses
+
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.stored import OPTIMIZER_DROPPED
@@ -17,14 +19,18 @@ def read_state(checkpoint: Checkpoint) -> State:
     return checkpoint.optimizer.read(checkpoint.tensors)
 
 
-def keep(checkpoint: Checkpoint, state: State) -> None:
-    checkpoint.tensors = checkpoint.tensors | state.tensors
-    checkpoint.replicas = checkpoint.replicas + state.replicas
-    checkpoint.inferred, checkpoint.training = state.inferred, state.training
-    checkpoint.dropped.pop(OPTIMIZER_DROPPED, None)
+def keep(checkpoint: Checkpoint, state: State) -> Checkpoint:
+    return dataclasses.replace(
+        checkpoint,
+        tensors=checkpoint.tensors | state.tensors,
+        replicas=checkpoint.replicas + state.replicas,
+        dropped={rule: keys for rule, keys in checkpoint.dropped.items() if rule != OPTIMIZER_DROPPED},
+        inferred=state.inferred,
+        training=state.training,
+    )
 
 
-def use_masters(checkpoint: Checkpoint, state: State) -> None:
-    """From here on the model's values are the master weights."""
-    checkpoint.tensors = checkpoint.tensors | {name: t for name, t in state.tensors.items() if name.endswith(MASTER)}
-    checkpoint.inferred, checkpoint.from_master = state.inferred, True
+def use_masters(checkpoint: Checkpoint, state: State) -> Checkpoint:
+    """The checkpoint with the master weights as its model's values."""
+    tensors = checkpoint.tensors | {name: t for name, t in state.tensors.items() if name.endswith(MASTER)}
+    return dataclasses.replace(checkpoint, tensors=tensors, inferred=state.inferred, from_master=True)

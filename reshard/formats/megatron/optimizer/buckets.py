@@ -11,8 +11,8 @@ from reshard.formats.megatron.optimizer.progress import Saved
 from reshard.formats.megatron.optimizer.roles import SUFFIX
 from reshard.formats.megatron.optimizer.shares import Gatherer, Run, Share, aligned, buffers
 from reshard.formats.megatron.optimizer.small import for_experts, plain
-from reshard.formats.parallel import for_each
 from reshard.storage import Store
+from reshard.storage.parallel import for_each
 
 _RANK = r"(?:chained_(\d{1,3})\.)?optimizer\.distributed\.dp_group_idx_(\d{1,7})\."
 _BUCKET = re.compile(_RANK + r"gbuf_idx_(\d{1,4})\.dtype_.+\.bucket_idx_(\d{1,6})\.(\w+)")

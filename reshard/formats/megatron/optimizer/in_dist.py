@@ -1,16 +1,15 @@
 """Find the optimizer state of a torch_dist checkpoint. Nothing of it is fetched until it is asked for."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from reshard.containers import dcp, unpickle
+from reshard.containers.documents import yaml_document
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
-from reshard.formats.megatron.identify import RUN_CONFIG
 from reshard.formats.megatron.optimizer import buckets, named
 from reshard.formats.megatron.optimizer.order import Model
 from reshard.formats.megatron.optimizer.progress import Saved, read_training
@@ -18,6 +17,7 @@ from reshard.formats.megatron.optimizer.roles import DP_RESHARDABLE, FULLY_RESHA
 from reshard.formats.megatron.optimizer.shares import Gatherer
 from reshard.formats.megatron.optimizer.small import chain
 from reshard.formats.megatron.params import Params
+from reshard.formats.megatron.run_config import RUN_CONFIG
 from reshard.formats.stored import Stored
 from reshard.formats.training import Optimizer, State
 from reshard.model import Arch
@@ -31,9 +31,7 @@ def find(checkpoint: Checkpoint, state: dcp.Index, common: Saved | None, saved_a
     stated = unpickle.fields(entries[0]).get("param_state_sharding_type") if entries else None
     flat = any(".distributed." in key for key in [*state.tensors, *state.objects])
     kind = stated if isinstance(stated, str) else "unknown" if flat else NOT_DISTRIBUTED
-    once = {
-        tensor.chunks[0].blob: tensor for tensor in state.tensors.values() if tensor.chunks
-    }  # a key can be an alias
+    once = {t.chunks[0].blob: t for t in state.tensors.values() if t.chunks}  # a key can be an alias
     size = sum(math.prod(tensor.shape) * SIZE[tensor.dtype] for tensor in once.values())
     size = size or sum(blob.length for blob in state.objects.values())
     return Optimizer(kind, size, len(entries) > 1, _Reader(checkpoint, kind, state, common, saved_arch).read)
@@ -77,8 +75,8 @@ class _Reader:
         """They are widened to fp32 on saving, so only the settings can tell."""
         args: dict[str, Any] = dict(self.checkpoint.settings)
         if info := self.checkpoint.files.get(RUN_CONFIG):
-            text = self.checkpoint.store.read(RUN_CONFIG, 0, *info).decode(errors="replace")
-            found = re.findall(r"^ +(use_precision_aware_optimizer|store_param_remainders): (true|false)$", text, re.M)
-            args |= {name: value == "true" for name, value in found}
+            store = self.checkpoint.store
+            document = unpickle.fields(yaml_document(store.read(RUN_CONFIG, 0, *info), store.name(RUN_CONFIG)))
+            args |= unpickle.fields(document.get("optimizer"))
         aware = args.get("use_precision_aware_optimizer") is True and args.get("bf16") is True
         return aware and args.get("store_param_remainders") is not False

@@ -14,10 +14,10 @@ from reshard.formats.megatron.optimizer.roles import NOT_DISTRIBUTED, RANK_BUFFE
 from reshard.formats.megatron.optimizer.shares import Gatherer, Share
 from reshard.formats.megatron.optimizer.small import chain, inner
 from reshard.formats.megatron.rank_set import Rank
-from reshard.formats.parallel import for_each
 from reshard.formats.stored import Stored
 from reshard.formats.training import Optimizer, State
 from reshard.pieces import Piece
+from reshard.storage.parallel import for_each
 
 
 def find(checkpoint: Checkpoint, ranks: list[Rank]) -> Optimizer | None:

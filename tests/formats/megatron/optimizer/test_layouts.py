@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import reshard
-from tests.optimizer import saved
+from tests.formats.megatron.optimizer import saved
 from tests.oracle import reference
 
 pytestmark = pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.optimizer.trainer import Trainer
+from tests.formats.megatron.optimizer.trainer import Trainer
 from tests.support import golden
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import reshard
-from tests.optimizer import saved
+from tests.formats.megatron.optimizer import saved
 from tests.support import tiny
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[4]
 
 
 class Trainer:
@@ -25,7 +25,7 @@ class Trainer:
         }
         with open(self._log, "w") as log:
             self._server = subprocess.Popen(
-                [sys.executable, "-m", "tests.optimizer.server"],
+                [sys.executable, "-m", "tests.formats.megatron.optimizer.server"],
                 env=os.environ | settings,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -19,7 +19,7 @@ def main():
         with stand_ins.mocked("triton"):
             stand_ins.install()
     with stand_ins.mocked("triton"):  # the newest Megatron cannot import without it
-        from tests.optimizer import ranks
+        from tests.formats.megatron.optimizer import ranks
     importlib.import_module("megatron.core.tokenizers.text")  # or each rank would, for half of its time
     gc.freeze()
     for line in sys.stdin:

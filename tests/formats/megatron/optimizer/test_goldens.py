@@ -16,7 +16,7 @@ from reshard.formats.megatron.dist_read import common_state
 from reshard.run import move
 from reshard.storage import open_store
 from reshard.storage.local import LocalStore
-from tests.optimizer import saved
+from tests.formats.megatron.optimizer import saved
 
 BUCKET = "optimizer.distributed.dp_group_idx_{}."
 # Where the bucket holds the two layers' norms before attention, and the second layer's fc2.
@@ -148,9 +148,10 @@ def test_damaged_state_is_refused_but_the_weights_are_not(source, damage, words,
     assert checked.ok and "cannot be compared" in checked.warnings[0]
 
 
-def test_remainders_are_not_taken_for_master_weights(named, tmp_path):
+@pytest.mark.parametrize(("true", "newline"), [("true", "\n"), ("true", "\r\n"), ("True  # edited", "\n")])
+def test_remainders_are_not_taken_for_master_weights(named, tmp_path, true, newline):
     config = saved.folder(named) / "run_config.yaml"
-    config.write_text(config.read_text().replace("precision_aware_optimizer: false", "precision_aware_optimizer: true"))
+    config.write_text(config.read_text().replace("aware_optimizer: false", f"aware_optimizer: {true}"), newline=newline)
     refused(named, tmp_path, "low bits")
 
 

@@ -1,0 +1,33 @@
+"""What can be said of a Megatron checkpoint that does not record its architecture."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from reshard.containers import dcp, unpickle
+from reshard.containers.blob import Blob
+from reshard.formats.megatron import dist_read, rank_set, ranks_read, saved
+from reshard.layout import Layout
+from reshard.storage import FileInfo, Store
+
+
+class Outline(NamedTuple):
+    format: str
+    arrays: list[list[Blob]]  # the chunks of each stored key, with any padding and copies
+    layout: Layout | None
+    iteration: int | None
+
+
+def outline(store: Store, files: dict[str, FileInfo]) -> Outline:
+    if dist_read.MARKER in files:
+        index = dcp.read_index(store, files)
+        held = (tensor.chunks for key, tensor in index.tensors.items() if dist_read.is_weight(key) and tensor.chunks)
+        once = {chunks[0].blob: [chunk.blob for chunk in chunks] for chunks in held}  # a key can be an alias
+        return _outline(dist_read.FORMAT, list(once.values()), dist_read.common_state(store, files, index))
+    ranks = rank_set.read_files(store, files)
+    arrays = [[blob] for file in ranks for chunk in (*file.chunks, file.tower) for blob in chunk.values()]
+    return _outline(ranks_read.FORMAT, arrays, ranks[0].common)
+
+
+def _outline(format: str, arrays: list[list[Blob]], common: Mapping[str, Any]) -> Outline:
+    layout, iteration = saved.read_layout(unpickle.fields(common.get("args"))), common.get("iteration")
+    return Outline(format, arrays, layout, iteration if type(iteration) is int and iteration else None)
