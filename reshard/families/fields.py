@@ -138,7 +138,8 @@ def _value(config: Config, field: str, names: typing.Sequence[str], default: Any
         return default
     value, kind = config[name], _TYPES[field]
     if kind is int:
-        good = type(value) is int and (default is REQUIRED or field in _NEVER_ZERO) <= value <= MAX_COUNT.get(field, 2**40)
+        least = 1 if default is REQUIRED or field in _NEVER_ZERO else 0
+        good = type(value) is int and least <= value <= MAX_COUNT.get(field, 2**40)
     elif kind in (bool, str):
         good = type(value) is kind
     else:
