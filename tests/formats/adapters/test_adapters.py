@@ -22,7 +22,7 @@ def assert_within_one_step(found, wanted):
         assert ((found[key].float() - value.float()).abs() <= value.float().abs() * 2**-7 + 1e-7).all(), key
 
 
-@pytest.mark.parametrize("name", ["peer_swift_qwen3_lora_tp2", "peer_swift_qwen3_moe_lora_tp2ep2"])
+@pytest.mark.parametrize("name", [name for name in golden.ADAPTED if "_lora_" in name])
 @pytest.mark.parametrize(
     ("base", "adapter"), [("hf", "peft"), ("hf", "adapter"), ("torch_dist", "peft"), ("torch_dist", "adapter")]
 )

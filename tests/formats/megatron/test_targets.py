@@ -36,6 +36,27 @@ def test_side_files_and_weights_come_back_byte_for_byte(tmp_path, family, to):
     assert all(after[name] == data for name, data in before.items() if name != "model.safetensors")
 
 
+@pytest.mark.parametrize("version", [4, 5])
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "yarn", "factor": 4.0},
+        {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    ],
+)
+def test_either_spelling_of_a_config_comes_back_unchanged(tmp_path, version, scaling):
+    source, scaling = tiny.save(tmp_path / "hf", "llama"), scaling | {"original_max_position_embeddings": 16}
+    config = {key: value for key, value in weights.config(source).items() if key not in ("rope_parameters", "dtype")}
+    if version == 4:
+        config |= {"rope_theta": 5e4, "rope_scaling": scaling, "torch_dtype": "bfloat16"}
+    else:
+        config |= {"rope_parameters": scaling | {"rope_theta": 5e4}, "dtype": "bfloat16"}
+    (source / "config.json").write_text(text := json.dumps(config | {"unknown_key": 1}))
+    reshard.convert(source, tmp_path / "mcore", "megatron", tp=2)
+    reshard.convert(tmp_path / "mcore", tmp_path / "back", "hf")
+    assert (tmp_path / "back/config.json").read_text() == text
+
+
 @pytest.mark.parametrize("tp", [4, 8])
 def test_fewer_kv_heads_than_ranks_are_cut_evenly_with_nothing_repeated(tmp_path, tp):
     source = tiny.save(tmp_path / "hf", "llama", num_attention_heads=8, num_key_value_heads=2)
@@ -52,6 +73,7 @@ def test_fewer_kv_heads_than_ranks_are_cut_evenly_with_nothing_repeated(tmp_path
 @pytest.mark.parametrize("to", FORMATS)
 def test_an_odd_tied_vocabulary_through_tp4_and_pp4(tmp_path, to):
     source = tiny.save(tmp_path / "hf", "qwen2", vocab_size=1001, num_hidden_layers=4)
+    (source / "vocab.json").write_text(json.dumps({str(token): token for token in range(900)}))  # fewer than the config
     reshard.convert(source, tmp_path / "out", to, tp=4, pp=4)
     reshard.convert(tmp_path / "out", tmp_path / "back", "hf")
     weights.assert_same(tmp_path / "back", source)
