@@ -3,7 +3,7 @@
 import functools
 import sys
 
-from benchmarks.harness import Bench, convert, timed
+from benchmarks.harness import Bench, convert, timed, warmed
 
 PEERS = ("swift", "mbridge", "bridge")
 MAKE = """
@@ -26,8 +26,8 @@ def run(bench: Bench) -> None:
         peer = [sys.executable, "-m", "benchmarks.peers.peer", name]
         there = convert(hf, mcore, "megatron") if name == "reshard" else [*peer, "import", hf, mcore]
         home = convert(mcore, back, "hf") if name == "reshard" else [*peer, "export", hf, mcore, back]
-        jobs[f"{name} to torch_dist"] = functools.partial(timed, there, mcore)
-        jobs[f"{name} to HF"] = functools.partial(timed, home, back)
+        jobs[f"{name} to torch_dist"] = functools.partial(warmed, there, mcore, rehearse=False)
+        jobs[f"{name} to HF"] = functools.partial(warmed, home, back, rehearse=False)
     bench.interleave(jobs)
     if failed := [name for name, runs in bench.runs.items() if any(run["printed"].get("error") for run in runs)]:
         raise RuntimeError(f"these did not convert: {failed}")

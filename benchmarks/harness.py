@@ -50,9 +50,15 @@ def timed(command: Sequence[object], remove: Path | None = None, **environment: 
     return {"wall": round(wall, 3), "cpu": round(cpu, 3), "peak_mib": round(peak), "printed": kept}
 
 
-def warmed(command: Sequence[object], remove: Path) -> Run:
-    """The second of two runs, so that its source is in the page cache and its memory has been touched before."""
-    timed(command, remove)
+def warmed(command: Sequence[object], remove: Path, rehearse: bool = True) -> Run:
+    """With the folders that it names in the page cache, and after a rehearsal, which has touched its memory before."""
+    sources = [word for word in command if isinstance(word, Path) and word != remove]
+    for path in (path for source in sources for path in source.rglob("*") if path.is_file()):
+        with path.open("rb", 0) as file:
+            while file.read(1 << 20):
+                pass
+    if rehearse:
+        timed(command, remove)
     return timed(command, remove)
 
 

@@ -46,6 +46,19 @@ def uncached(call: Call, file: int, data: memoryview, offset: int) -> int:
     return done + cached(call, file, data[done:], offset + done)
 
 
+def read_once(file: int, data: memoryview, offset: int) -> int:
+    """Take what the cache has already, and leave the rest out of it."""
+    if len(data) < LEAST or not hasattr(os, "RWF_NOWAIT"):
+        return cached(os.preadv, file, data, offset)
+    try:
+        done = os.preadv(file, [data], offset, os.RWF_NOWAIT)
+    except BlockingIOError:
+        done = 0
+    except (OSError, NotImplementedError):  # NFS and FUSE cannot say, and do well to read ahead
+        return cached(os.preadv, file, data, offset)
+    return done + uncached(os.preadv, file, data[done:], offset + done)
+
+
 def _direct(call: Call, file: int, data: memoryview, offset: int) -> int:
     import fcntl  # wherever O_DIRECT exists
 

@@ -50,7 +50,7 @@ class LocalStore(Store):
                 done = direct.uncached(os.preadv, file, buffer, offset)
                 _uncache(file, offset, done)
             else:
-                done = direct.cached(os.preadv, file, buffer, offset)
+                done = direct.read_once(file, buffer, offset)
             if version is not None and _version(os.fstat(file)) != version:
                 raise self.changed(path)
             if done < len(buffer):

@@ -29,9 +29,9 @@ def calls(monkeypatch, tmp_path):
     seen = []
     for name in ("preadv", "pwritev"):
 
-        def noted(file, data, offset, real=getattr(os, name)):  # noqa: B008
+        def noted(file, data, offset, *flags, real=getattr(os, name)):  # noqa: B008
             seen.append((went_direct(file), len(data[0])))
-            return real(file, data, offset)
+            return real(file, data, offset, *flags)
 
         monkeypatch.setattr(os, name, noted)
     return seen
@@ -68,6 +68,21 @@ def test_a_file_that_ends_early_is_noticed(tmp_path, length):
     store.side = "target"
     with pytest.raises(reshard.InputError, match=f"cut short at byte {length}"):
         store.read_into("file", 3, direct.page_aligned(SIZE)[3:].data)
+
+
+@pytest.mark.parametrize("held", [0, 4096, direct.LEAST + 8192])
+def test_a_source_is_read_whole_whatever_part_of_it_is_cached(tmp_path, monkeypatch, calls, held):
+    def preadv(file, data, offset, flags=0, real=os.preadv):
+        if flags and not held:
+            raise BlockingIOError
+        return real(file, [data[0][: held - offset]] if flags else data, offset)
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    (tmp_path / "file").write_bytes(noise())
+    into = direct.page_aligned(SIZE)[3:]
+    open_store(tmp_path).read_into("file", 3, into.data)
+    assert into.tobytes() == noise()[3:].tobytes()
+    assert sum(size for way, size in calls if way) > SIZE - held - (128 << 10)
 
 
 def test_a_conversion_and_its_read_back_leave_the_cache_alone(tmp_path, calls):

@@ -6,6 +6,8 @@ import secrets
 from pathlib import Path
 from unittest import mock
 
+from tests.support.servers import free_port
+
 GIB = 1 << 30
 
 
@@ -24,6 +26,7 @@ def ray_cluster(dashboard_port=None):
             # Notice a dead node in seconds.
             health = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
             dashboard = {"include_dashboard": bool(dashboard_port), "dashboard_port": dashboard_port}
+            dashboard["dashboard_agent_listen_port"] = free_port()  # another test's cluster may hold the usual one
             cluster.add_node(num_cpus=0, object_store_memory=80 << 20, _system_config=health, **dashboard)
             os.environ["RAY_ADDRESS"] = cluster.address
             yield cluster
