@@ -16,8 +16,7 @@ import ray
 from actors import cluster, sizing
 from actors.mover import Mover
 from reshard.errors import InputError, ReshardError, StorageError
-from reshard.planner.budget import LANES
-from reshard.planner.bundles import WINDOW, bundle_size
+from reshard.planner.bundles import bundle_size
 from reshard.run.executor import Executor
 from reshard.run.worker import Setup, Task
 
@@ -135,8 +134,8 @@ class RayExecutor(Executor):
             yield bundle
 
     def _free_places(self) -> Iterator[_Seat]:
-        """Idle movers first, so that a short job still uses them all."""
-        for load in range(WINDOW):
+        """Idle movers first, so that a short job still uses them all. One call waits in each, to be taken at once."""
+        for load in range(self._setup.lanes + 1):
             yield from (seat for seat in self._seats if seat.node and seat.load == load)
 
     def _wait(self, discard: bool = False) -> list[tuple[Bundle, Any, BaseException | None]]:
@@ -206,6 +205,7 @@ class RayExecutor(Executor):
     def _new_mover(self) -> Any:
         avoided = ",".join(sorted(self._request.avoided))
         return _RemoteMover.options(
+            max_concurrency=self._setup.lanes,
             num_cpus=self._request.cpus,
             memory=self._setup.memory,
             label_selector={"ray.io/node-id": f"!in({avoided})"} if avoided else None,
@@ -220,7 +220,10 @@ class RayExecutor(Executor):
         ray.kill(seat.actor)
 
 
-_RemoteMover = ray.remote(max_concurrency=LANES, concurrency_groups={"control": 1}, scheduling_strategy="SPREAD")(Mover)
+# Out of order, so that a stop never queues behind a call that waits for a lane.
+_RemoteMover = ray.remote(
+    concurrency_groups={"control": 1}, allow_out_of_order_execution=True, scheduling_strategy="SPREAD"
+)(Mover)
 
 
 def _outcome(reply: Any) -> tuple[Any, BaseException | None]:

@@ -2,7 +2,7 @@
 
 from reshard.planner.budget import LANES
 
-WINDOW = LANES + 1  # calls in each mover: one waits, so that a lane never waits for the driver
+WINDOW = LANES + 1  # the most calls in each mover
 LARGEST = 16
 FEW_CALLS = 500  # this many cost the driver about a second, and a lost call then loses little of the job
 

@@ -40,7 +40,7 @@ def test_movers_spread_over_cpu_nodes_and_take_tasks_lazily(cluster, pool):
     assert all(place["resources"] == {"CPU": 1, "memory": MEMORY} and not place["torch"] for place in places)
     taken = itertools.count()
     next(pool.run(Locate() for _ in taken))
-    assert next(taken) == pool.workers * bundles.WINDOW
+    assert next(taken) == pool.workers * 2  # on a disk, one runs in each mover and one waits
     with pytest.raises(InputError) as refusal:
         list(pool.run([Refuse()]))
     assert (type(refusal.value), str(refusal.value)) == (InputError, "Not on this node.")
