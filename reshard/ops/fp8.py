@@ -11,7 +11,7 @@ from reshard.pieces import Box
 
 Block = tuple[int, int]
 LARGEST = 448.0
-LOOKUP_ELEMENTS = 1 << 17  # indices for this many stay in the cache
+LOOKUP_ELEMENTS = 1 << 16  # indices for this many stay in the cache
 
 
 def _levels() -> Values:
@@ -55,7 +55,8 @@ class Dequantise:
             return out
         # A block has only 256 values, and looking them up is several times faster than multiplying and rounding.
         step = max(LOOKUP_ELEMENTS // codes.shape[1], 1)
-        indices = np.tile((column_blocks * 256).astype("<i8"), (min(step, len(codes)), 1))
+        indices = np.empty((min(step, len(codes)), codes.shape[1]), "<i8")
+        indices[:] = column_blocks * 256  # np.tile takes several times as long
         low_bytes = indices.view(np.uint8)[:, ::8]  # the rest of each index says whose table it is in
         for number, row_scales in enumerate(scales, touched.top):
             table = self._table(row_scales)
