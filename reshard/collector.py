@@ -4,6 +4,8 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+MANY = 100_000  # new objects
+
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
@@ -14,4 +16,8 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if collecting:
+            # Thawed objects join the oldest generation unscanned. What the caller froze must stay frozen.
+            if gc.get_count()[0] > MANY and not gc.get_freeze_count():
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
