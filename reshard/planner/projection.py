@@ -6,8 +6,8 @@ from reshard.planner.bundles import calls
 
 GB = 1e9
 # Measured on one machine by benchmarks/: CPU seconds for each GB, and the driver's for each unit and each call.
-READ_CPU, WRITE_CPU, DEQUANTISE_CPU, DIGEST_CPU = 1.0, 1.0, 0.5, 0.4
-PLAN_SECONDS, DISPATCH_SECONDS, CALL_SECONDS = 0.00025, 0.0003, 0.0005
+READ_CPU, WRITE_CPU, DEQUANTISE_CPU, DIGEST_CPU = 1.8, 1.8, 0.9, 0.5
+PLAN_SECONDS, DISPATCH_SECONDS, CALL_SECONDS = 0.0004, 0.0005, 0.00065
 # Assumed.
 START_SECONDS = 5.0  # for actors, on a cluster that is already up
 LINK_SHARE = 0.8  # of a node's nominal bandwidth, in each direction
