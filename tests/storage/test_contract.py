@@ -1,5 +1,6 @@
 """What every writable store must do, on the real client and a real or emulated server."""
 
+import itertools
 import pickle
 import random
 import time
@@ -92,9 +93,24 @@ def test_a_read_past_the_end_is_refused(store):
         store.read("file", 2, 10)
 
 
-def test_one_of_many_racing_creators_wins(store):
+def honour_the_precondition(monkeypatch):
+    """The emulator ignores ifGenerationMatch=0. GCS answers 412 to all such writes of an object but the first."""
+    from gcsfs.core import GCSFileSystem
+    from gcsfs.retry import validate_response
+
+    real, writes = GCSFileSystem._request, itertools.count()
+
+    async def request(self, method, path, *arguments, **fields):
+        if fields.get("ifGenerationMatch") == "0" and next(writes):
+            validate_response(412, b"", path)
+        return await real(self, method, path, *arguments, **fields)
+
+    monkeypatch.setattr(GCSFileSystem, "_request", request)
+
+
+def test_one_of_many_racing_creators_wins(store, monkeypatch):
     if store.url.startswith("gs://"):
-        pytest.skip("the emulator ignores ifGenerationMatch")
+        honour_the_precondition(monkeypatch)
     with ThreadPoolExecutor(6) as threads:
         won = list(threads.map(lambda n: store.create("claim", bytes([n])), range(6)))
     assert won.count(True) == 1
