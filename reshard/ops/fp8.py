@@ -56,7 +56,7 @@ class Dequantise:
         # A block has only 256 values, and looking them up is several times faster than multiplying and rounding.
         step = max(LOOKUP_ELEMENTS // codes.shape[1], 1)
         indices = np.empty((min(step, len(codes)), codes.shape[1]), "<i8")
-        indices[:] = column_blocks * 256  # np.tile takes several times as long
+        indices[:] = column_blocks * 256  # np.tile is slower on wide rows
         low_bytes = indices.view(np.uint8)[:, ::8]  # the rest of each index says whose table it is in
         for number, row_scales in enumerate(scales, touched.top):
             table = self._table(row_scales)
