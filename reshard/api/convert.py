@@ -47,10 +47,12 @@ def convert(
         raise InputError("An object store's parts are 5 MiB or more. Give --memory-per-worker 128MiB or more.")
     writing = planning.writing_of(to, options, budget)
     source = open_source(src, options)
-    if level == "forward":
-        require_checkable(source, to, prompt)
     plan = planning.plan_for(source, to, writing, options, budget)
     with Progress(options.get("progress", False)) as progress:
+        if level == "forward":
+            require_checkable(
+                source, to, prompt, layout=writing.layout, options=options, dtype=verify_dtype, progress=progress
+            )
         outcome = run_job(
             plan,
             target,

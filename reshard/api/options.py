@@ -42,6 +42,10 @@ class WorkerOptions(TypedDict, total=False):
     progress: bool
 
 
+class DeviceOptions(TypedDict, total=False):
+    device: str
+
+
 class OptimizerOptions(TypedDict, total=False):
     optimizer: str | None
     from_master: bool
@@ -62,7 +66,7 @@ class PlacedOptions(LayoutOptions, SourceOptions, total=False):
     pass
 
 
-class CheckOptions(PlacedOptions, WorkerOptions, total=False):
+class CheckOptions(PlacedOptions, WorkerOptions, DeviceOptions, total=False):
     pass
 
 
@@ -89,6 +93,7 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     "verify": ("bytes", "none", "forward"),
     "level": ("bytes", "forward"),
     "verify_dtype": ("fp32", "bf16"),
+    "device": ("auto", "cpu", "gpu"),
 }
 _ALIASES = {
     "torch-dist": "megatron",

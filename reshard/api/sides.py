@@ -31,7 +31,16 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
     )
 
 
-def require_checkable(source: Checkpoint, to: str, prompt: str | None) -> None:
+def require_checkable(
+    source: Checkpoint,
+    to: str,
+    prompt: str | None,
+    *,
+    layout: Layout | None,
+    options: Mapping[str, Any],
+    dtype: str,
+    progress: Progress,
+) -> None:
     """Refuse, before anything is written, a conversion that the forward check could not prove."""
     scope.require_checkable(side_of(source), to, prompt)
 

@@ -9,7 +9,7 @@ from reshard.api.optimizer import settle_pair
 from reshard.api.options import Location, StoreOptions, VerifyOptions, check, choice, layout_of
 from reshard.api.reporting import check_report, write_report
 from reshard.api.results import Verification
-from reshard.api.sides import forward_result, require_forward, running_layout
+from reshard.api.sides import forward_result, require_checkable, require_forward, running_layout
 from reshard.api.sources import open_pair
 from reshard.api.workers import budget_of, start_executor
 from reshard.formats.megatron.legal import checked_stages
@@ -44,6 +44,10 @@ def verify(
         layout, arch = running_layout(second, layout_of(options)), second.model.arch
         ranks = rank_table(arch, layout, checked_stages(arch, layout), second.settings["padded_vocab_size"])
     with Progress(options.get("progress", False)) as progress:
+        if level == "forward":
+            require_checkable(
+                first, second.format, prompt, layout=layout, options=options, dtype=verify_dtype, progress=progress
+            )
         with start_executor(Setup((first.store, second.store), budget.memory), options, first.adapter) as executor:
             found = compare(first, second, Digester(executor, budget, progress))
         forward = None

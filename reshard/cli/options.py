@@ -86,7 +86,9 @@ WORKERS: Group = (
     count("workers", "How many movers; from the CPUs at hand unless given."),
     text("memory_per_worker", "512MiB", "SIZE", "The most that one mover may use."),
 )
+DEVICE: Group = (text("device", "auto", "auto|cpu|gpu", "Where models run. auto takes GPUs where there are any."),)
 FORWARD: Group = (
+    *DEVICE,
     text("verify_dtype", "fp32", "fp32|bf16", "The type that the forward check computes in."),
     text("prompt", None, "TEXT", "The forward check's prompt, in place of the built-in one."),
 )
