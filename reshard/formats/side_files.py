@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from reshard.containers.documents import json_bytes, json_object
@@ -12,6 +13,24 @@ MANIFEST = "reshard.json"
 _NOT_OF_THE_MODEL = (MANIFEST, "latest_checkpointed_iteration.txt")  # ms-swift leaves a tracker beside its export
 MAX_SIZE = 256 << 20
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|ot|distcp)(\.index\.json)?$")
+
+
+@dataclass(frozen=True)
+class Carried:
+    """A file that a target takes as it is. It is read only when it is written."""
+
+    store: Store
+    path: str
+    info: FileInfo
+
+    def __len__(self) -> int:
+        return self.info.size
+
+    def __bytes__(self) -> bytes:
+        return bytes(self.store.read(self.path, 0, *self.info))
+
+
+SmallFile = bytes | Carried
 
 
 class SideFiles(Mapping[str, bytes]):
@@ -40,8 +59,7 @@ class SideFiles(Mapping[str, bytes]):
 
     def __getitem__(self, name: str) -> bytes:
         if name not in self._read:
-            store, path, info = self._places[name]
-            self._read[name] = bytes(store.read(path, 0, *info))
+            self._read[name] = bytes(Carried(*self._places[name]))
         return self._read[name]
 
     def __contains__(self, name: object) -> bool:
@@ -63,6 +81,10 @@ class SideFiles(Mapping[str, bytes]):
         store, path, _ = self._places[CONFIG]
         return json_object(self[CONFIG], store.name(path))
 
-    def with_config(self, config: Mapping[str, Any]) -> dict[str, bytes]:
+    def origins(self) -> list[Carried]:
+        return [Carried(*place) for place in self._places.values()]
+
+    def with_config(self, config: Mapping[str, Any]) -> dict[str, SmallFile]:
         """Every file, byte for byte. config.json is written afresh only if it no longer says the same."""
-        return dict(self) if self.config() == config else {**self, CONFIG: json_bytes(config)}
+        files: dict[str, SmallFile] = {name: Carried(*place) for name, place in self._places.items()}
+        return files | {CONFIG: self[CONFIG] if self.config() == config else json_bytes(config)}

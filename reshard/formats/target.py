@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Description
+from reshard.formats.side_files import SmallFile
 from reshard.formats.training import Training
 from reshard.layout import Layout
 from reshard.model import Shape
@@ -57,11 +58,14 @@ class OutFile(NamedTuple):
 @dataclass
 class Target:
     files: list[OutFile]
-    small_files: dict[str, bytes]
+    small_files: Mapping[str, SmallFile]
     entry_files: dict[str, bytes]  # what loaders look for. They are written last, in this order
     folder: str = ""  # the one that holds the weights
     ranks: list[dict[str, Any]] = field(default_factory=list)  # what each rank holds, for people
     warnings: list[str] = field(default_factory=list)
+
+    def every_small_file(self) -> dict[str, SmallFile]:
+        return {**self.small_files, **self.entry_files}
 
 
 class Tensor(NamedTuple):

@@ -57,8 +57,7 @@ class Plan:
 
     @property
     def write_bytes(self) -> int:
-        small = sum(map(len, [*self.target.small_files.values(), *self.target.entry_files.values()]))
-        return small + sum(unit.write_bytes for unit in self.units)
+        return sum(map(len, self.target.every_small_file().values())) + sum(unit.write_bytes for unit in self.units)
 
     @property
     def peak_worker_bytes(self) -> int:

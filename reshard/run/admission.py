@@ -8,7 +8,7 @@ from reshard.errors import InputError, some
 from reshard.formats.detect import JOURNAL, is_entry_file
 from reshard.formats.side_files import MANIFEST
 from reshard.planner.plan import Plan
-from reshard.run import journal, manifest
+from reshard.run import journal, manifest, small_files
 from reshard.run.journal import Claim, Job
 from reshard.run.transfer import fingerprint
 from reshard.storage import FileInfo, Store, safe_path
@@ -45,7 +45,7 @@ class Found:
 
     def lacking(self, plan: Plan, entry_files: bool = True) -> list[str]:
         """The plan's files that are missing, or of the wrong size."""
-        small = plan.target.small_files | (plan.target.entry_files if entry_files else {})
+        small = {**plan.target.small_files, **(plan.target.entry_files if entry_files else {})}
         sizes = {path: len(data) for path, data in small.items()}
         for output in (output for unit in plan.units for output in unit.outputs):
             for place in output.places:
@@ -83,7 +83,11 @@ def admit(plan: Plan, found: Found, identity: dict[str, Any], overwrite: bool) -
         )
     if earlier and continues:
         return earlier
-    multipart = {*plan.multipart(), *(earlier.multipart if earlier else ())}
+    multipart = {
+        *plan.multipart(),
+        *small_files.in_parts(plan.target.small_files),
+        *(earlier.multipart if earlier else ()),
+    }
     return Job(identity, units, sorted({*recorded, *plan.paths(), MANIFEST}), sorted(multipart))
 
 

@@ -13,7 +13,7 @@ from reshard.errors import MismatchError
 from reshard.formats.side_files import MANIFEST
 from reshard.planner.plan import Plan
 from reshard.progress import Progress
-from reshard.run import access, admission, journal, manifest, publish, readback
+from reshard.run import access, admission, journal, manifest, publish, readback, small_files
 from reshard.run.admission import Found
 from reshard.run.digests import Digester
 from reshard.run.executor import Executor, LocalExecutor
@@ -23,7 +23,6 @@ from reshard.run.signals import stoppable
 from reshard.run.transfer import Transfer
 from reshard.run.worker import Setup
 from reshard.storage import Store
-from reshard.storage.parallel import overlapped
 
 
 @dataclass
@@ -99,7 +98,7 @@ class _Run:
                 publish.abort_strays(claim)
             moved = Transfer(plan, target, ledger, present).run(executor, self.progress, self.verify)
             claim.check()
-            overlapped(lambda file: target.put(*file), list(plan.target.small_files.items()))
+            small_files.write(target, plan.target.small_files)
             record = self._record(claim, ledger, digester)
             workers = executor.workers
         admission.check_source(plan, self.identity)

@@ -1,6 +1,5 @@
 """reshard.json: where a checkpoint came from, what was left behind, and what has been proved of it."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from reshard.errors import InputError
 from reshard.formats.side_files import MANIFEST
 from reshard.planner import plan as planner
 from reshard.planner.plan import Plan
+from reshard.run import small_files
 from reshard.storage import Store
 from reshard.version import __version__
 
@@ -22,7 +22,6 @@ def identity(plan: Plan, options: Mapping[str, Any]) -> dict[str, Any]:
     """What decides the target's bytes. Equal identities give equal units."""
     source = plan.source
     used = {part.blob.path for tensor in source.tensors.values() if not tensor.store for part in tensor.parts}
-    small = sorted({**plan.target.small_files, **plan.target.entry_files}.items())
     return {
         "source": {
             "url": source.store.url,
@@ -33,7 +32,7 @@ def identity(plan: Plan, options: Mapping[str, Any]) -> dict[str, Any]:
         and {"url": source.adapter.url, "files": {p: list(i) for p, i in source.adapter_files.items()}},
         "options": dict(options),
         "planner_version": planner.VERSION,
-        "small_files": {path: hashlib.sha256(data).hexdigest() for path, data in small},
+        "small_files": small_files.hashes(plan.target.every_small_file()),
     }
 
 

@@ -41,7 +41,7 @@ def write(contents: Contents, writing: Writing) -> Target:
         size += added
     names = [f"model-{i:05d}-of-{len(shards):05d}.safetensors" for i in range(1, len(shards) + 1)]
     small_files = contents.model.side_files.with_config(contents.model.config)
-    entry_files = {CONFIG: small_files.pop(CONFIG)}
+    entry_files = {CONFIG: bytes(small_files.pop(CONFIG))}
     if len(shards) == 1:
         names = [SINGLE]
     else:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from reshard.containers import pickler
 from reshard.formats.megatron.args import layout_args, megatron_args, untranslated
@@ -16,6 +16,7 @@ from reshard.formats.training import is_state
 from reshard.layout import Stage
 from reshard.model import Arch
 
+T = TypeVar("T")
 USUAL_VOCAB_MULTIPLE = 128
 # The only _extra_state that every Transformer Engine release loads: a byte tensor that holds a pickled None.
 EXTRA_STATE = pickler.Shared(pickler.tensor("none", "uint8", (4,)))
@@ -53,19 +54,19 @@ class Common:
     ) -> Target:
         """Paths come in relative to the iteration's folder."""
         model = self._contents.model
-        small = small | {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
+        side = {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
         if not (model.arch.vision or model.arch.labels):
-            small |= companion_files(self.args)
+            small = small | companion_files(self.args)
         return Target(
             [file._replace(path=f"{self.folder}/{file.path}") for file in files],
-            self._below(small),
+            self._below(side | small),
             self._below(entry) | {TRACKER: str(self.iteration).encode()},
             self.folder,
             rank_table(model.arch, self._layout, stages, self.vocab_rows),
             caveats(model.arch),
         )
 
-    def _below(self, files: dict[str, bytes]) -> dict[str, bytes]:
+    def _below(self, files: Mapping[str, T]) -> dict[str, T]:
         return {f"{self.folder}/{path}": data for path, data in files.items()}
 
 

@@ -1,0 +1,48 @@
+"""The files beside the weights, which the driver streams itself."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+
+from reshard.formats.side_files import Carried, SmallFile
+from reshard.storage import Store
+from reshard.storage.parallel import overlapped
+
+PART = 8 << 20
+AT_ONCE = 8
+
+
+def hashes(files: Mapping[str, SmallFile]) -> dict[str, str]:
+    paths = sorted(files)
+    return dict(zip(paths, overlapped(lambda path: _sha256(files[path]), paths, AT_ONCE), strict=True))
+
+
+def in_parts(files: Mapping[str, SmallFile]) -> list[str]:
+    return [path for path, file in files.items() if isinstance(file, Carried) and len(file) > PART]
+
+
+def write(target: Store, files: Mapping[str, SmallFile]) -> None:
+    large = in_parts(files)
+
+    def write_one(path: str) -> None:
+        if path not in large:
+            target.put(path, bytes(files[path]))
+            return
+        upload, parts = target.begin(path, len(files[path])), enumerate(_parts(files[path]))
+        target.finish(path, upload, [target.write_part(path, upload, n + 1, n * PART, part) for n, part in parts])
+
+    overlapped(write_one, files, AT_ONCE)
+
+
+def _sha256(file: SmallFile) -> str:
+    summary = hashlib.sha256()
+    for part in _parts(file):
+        summary.update(part)
+    return summary.hexdigest()
+
+
+def _parts(file: SmallFile) -> Iterator[memoryview]:
+    if isinstance(file, bytes):
+        yield memoryview(file)
+        return
+    for at in range(0, len(file), PART):
+        yield memoryview(file.store.read(file.path, at, min(PART, len(file) - at), file.info.version))
