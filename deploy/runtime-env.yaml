@@ -2,6 +2,7 @@
 #   ray job submit --working-dir . --runtime-env deploy/runtime-env.yaml -- python -m reshard convert ...
 excludes: [.git, tests, benchmarks, docs]
 pip:
+  - aiobotocore>=2.19
   - click>=8.2
   - fsspec>=2025.3
   - huggingface_hub>=0.30
@@ -10,4 +11,5 @@ pip:
   - PyYAML>=6
   - rich>=13
   - s3fs>=2025.3
+  - urllib3>=1.26
   - zlib-ng>=0.5
