@@ -1,5 +1,7 @@
-"""Progress on standard error: a bar on a terminal, and plain lines in a log."""
+"""Progress on standard error: a bar on a terminal, and timestamped lines in a log."""
 
+import contextlib
+import logging
 import sys
 import time
 from typing import TYPE_CHECKING, Self
@@ -10,6 +12,7 @@ if TYPE_CHECKING:
     import rich.progress
 
 LINE_EVERY = 5.0  # seconds
+log = logging.getLogger("reshard")
 
 
 class Progress:
@@ -18,6 +21,7 @@ class Progress:
         self._bar: rich.progress.Progress | None = None
         self._label, self._total, self._done = "", 0, 0
         self._started = self._printed = 0.0
+        self._undo = contextlib.ExitStack()
         self.stages: list[dict[str, object]] = []  # those that have ended, for the report
 
     def start(self, label: str, total: int) -> None:
@@ -29,6 +33,8 @@ class Progress:
             self._bar = _bar()
             self._bar.add_task(label, total=total)
             self._bar.start()
+        else:
+            self.record(f"{label}: {size_text(total)} to do")
 
     def advance(self, size: int) -> None:
         self._done += size
@@ -41,7 +47,13 @@ class Progress:
 
     def note(self, text: str) -> None:
         if self._show:
-            print(printable(text), file=sys.stderr, flush=True)
+            stamp = "" if sys.stderr.isatty() else time.strftime("%Y-%m-%dT%H:%M:%SZ ", time.gmtime())
+            print(f"{stamp}{printable(text)}\n", end="", file=sys.stderr, flush=True)  # one write, as threads log too
+
+    def record(self, text: str) -> None:
+        """A line for whoever reads the log later. At a terminal the command and its summary say as much."""
+        if self._show and not sys.stderr.isatty():
+            self.note(text)
 
     def end(self) -> None:
         if not self._label:
@@ -58,15 +70,34 @@ class Progress:
     def _line(self) -> None:
         self._printed = time.monotonic()
         rate = self._done / max(self._printed - self._started, 1e-6)
-        left = duration_text(max(self._total - self._done, 0) / rate) if rate else "unknown time"
+        time_text = f"{duration_text((self._total - self._done) / rate) if rate else 'unknown time'} left"
+        if self._done >= self._total:
+            time_text = f"took {duration_text(self._printed - self._started)}"
         share = f"{size_text(self._done)} of {size_text(self._total)} ({self._done / max(self._total, 1):.0%})"
-        self.note(f"{self._label}: {share}, {size_text(rate)}/s, {left} left")
+        self.note(f"{self._label}: {share}, {size_text(rate)}/s, {time_text}")
 
     def __enter__(self) -> Self:
+        if self._show:
+            self._undo.callback(log.setLevel, log.level)
+            log.setLevel(min(log.getEffectiveLevel(), logging.INFO))
+            log.addHandler(handler := _Notes(self))
+            self._undo.callback(log.removeHandler, handler)
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.end()
+        with self._undo:
+            self.end()
+
+
+class _Notes(logging.Handler):
+    """Shows what the stores and the cluster log."""
+
+    def __init__(self, progress: Progress) -> None:
+        super().__init__(logging.INFO)
+        self._progress = progress
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._progress.note("warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
 
 
 def _bar() -> "rich.progress.Progress":

@@ -1,14 +1,13 @@
 """reshard.clean"""
 
-import dataclasses
 from dataclasses import dataclass
 
 from reshard.api.options import Location, StoreOptions
 from reshard.api.results import Result
 from reshard.api.sources import store_at
 from reshard.errors import InputError
-from reshard.run import journal, publish
-from reshard.run.admission import Found
+from reshard.run import journal, publish, safeguards
+from reshard.run.found import Found
 
 
 @dataclass(frozen=True)
@@ -27,13 +26,15 @@ def clean(dst: Location, *, dst_options: StoreOptions = None) -> Cleaning:
         if found.manifest:
             raise InputError(f"{target.url} is a finished checkpoint, which clean leaves alone. Nothing was removed.")
         raise InputError(f"{target.url} holds no unfinished conversion. Nothing was removed.")
-    job = found.job or journal.Job({}, "", [], [])
-    # A job that died while removing its journal has left a whole checkpoint.
-    published = (
-        job.sealed and found.manifest is not None and all(path in found.files for path in found.manifest["files"])
-    )
-    claim, present = found.claim(job if published else dataclasses.replace(job, identity={}, sealed=False))
-    removed = 0 if published else publish.remove_files(claim, present)
+    if publish.settle(found) is not found:
+        return Cleaning(target.url, 0, 0)
+    files, multipart = (found.job.files, found.job.multipart) if found.job else ([], [])
+    job = journal.Job({}, files, multipart, replaces=found.published)
+    if doomed := job.own & found.files.keys():
+        safeguards.refuse_trained_run(found)
+        safeguards.refuse_links_out(target, doomed)
+    claim, present = found.claim(job)
+    removed = publish.remove_files(claim, present)
     aborted = publish.abort_uploads(claim)
     claim.release()
     return Cleaning(target.url, removed, aborted)

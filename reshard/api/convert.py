@@ -5,17 +5,22 @@ import os
 import time
 from typing import Any, Unpack
 
-from reshard.api import planning, sizes
+from reshard.api import narration, planning, sizes
 from reshard.api.options import ConvertOptions, Location, StoreOptions, check, choice
-from reshard.api.reporting import check_report, write_report
+from reshard.api.reporting import Report
 from reshard.api.results import Conversion
 from reshard.api.sides import forward_result, require_checkable, require_forward
 from reshard.api.sources import open_source, store_at
 from reshard.api.workers import budget_of, executor_name, start_executor
+from reshard.collector import collector_paused
 from reshard.errors import InputError, MismatchError
+from reshard.formats.checkpoint import Reading
+from reshard.formats.detect import open_checkpoint
 from reshard.planner.budget import LEAST_REMOTE
 from reshard.progress import Progress
 from reshard.run import manifest
+from reshard.run.context import Context
+from reshard.run.identity import identify
 from reshard.run.job import run_job
 from reshard.storage import Store
 
@@ -35,7 +40,6 @@ def convert(
     """Write the checkpoint at `src` to `dst` in the format `to`. A failed check raises MismatchError."""
     started = time.monotonic()
     check(options, ConvertOptions)
-    check_report(report, src)
     to, level = planning.target_format(to), choice("verify", verify)
     verify_dtype = choice("verify_dtype", verify_dtype)
     if level == "forward":
@@ -45,30 +49,35 @@ def convert(
     budget = budget_of(options, target.equal_parts)
     if target.remote and budget.memory < LEAST_REMOTE:
         raise InputError("An object store's parts are 5 MiB or more. Give --memory-per-worker 128MiB or more.")
+    page = Report.at(report, [(src, options.get("src_options"))], options.get("dst_options"), dst)
     writing = planning.writing_of(to, options, budget)
     source = open_source(src, options)
     plan = planning.plan_for(source, to, writing, options, budget)
     with Progress(options.get("progress", False)) as progress:
+        for line in narration.opening(plan, target, writing.layout, options):
+            progress.record(line)
         if level == "forward":
             require_checkable(
                 source, to, prompt, layout=writing.layout, options=options, dtype=verify_dtype, progress=progress
             )
-        outcome = run_job(
+
+        def forward(store: Store) -> dict[str, Any]:
+            progress.record("Forward check: starting")
+            with collector_paused():
+                written = open_checkpoint(store, Reading())
+            return forward_result(source, written, None, options, verify_dtype, prompt, progress)
+
+        run = Context(
             plan,
             target,
-            planning.deciding_options(to, writing, options, budget),
+            identify(plan, planning.deciding_options(to, writing, options, budget), planning.reading_options(options)),
             lambda setup: start_executor(setup, options, source.adapter),
             progress,
             verify=level != "none",
-            overwrite=overwrite,
+            forward=forward if level == "forward" else None,
         )
-        proof: dict[str, Any] = outcome.manifest["verify"]
-        if level == "forward":
-            written = open_source(dst, {"src_options": options.get("dst_options")})
-            forward = forward_result(source, written, None, options, verify_dtype, prompt, progress)
-            proof = proof | {key: forward[key] for key in ("ok", "first_mismatch", "world_size")}
-            proof |= {"level": "forward", "forward": forward}
-            manifest.write(target, outcome.manifest | {"verify": proof})
+        outcome = run_job(run, overwrite)
+    proof = manifest.proof(outcome.checks)
     result = Conversion(
         source=source.store.url,
         target=target.url,
@@ -88,11 +97,19 @@ def convert(
         stages=progress.stages,
         ranks=plan.target.ranks,
         dropped=sizes.dropped_counts(plan.source),
-        warnings=plan.source.warnings + plan.target.warnings,
+        warnings=plan.source.warnings + plan.target.warnings + outcome.warnings,
     )
-    write_report(report, "convert", result)
+    if page:
+        page.write("convert", result)
+    progress.record(narration.closing(result, outcome.published))
     if proof.get("ok") is False:
-        raise MismatchError(f"The forward check of {target.url} failed: {proof['first_mismatch']['message']}", result)
+        fate = (
+            "An earlier run published it, and it stays so."
+            if outcome.published
+            else "It is not published. Its data stays: the same command with --verify bytes publishes it all the same."
+        )
+        message = proof["first_mismatch"]["message"]
+        raise MismatchError(f"The forward check of {target.url} failed: {message} {fate}", result)
     return result
 
 

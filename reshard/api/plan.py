@@ -7,7 +7,7 @@ from typing import Unpack
 
 from reshard.api import optimizer, planning, sizes
 from reshard.api.options import ConvertOptions, Location, check, choice
-from reshard.api.reporting import check_report, write_report
+from reshard.api.reporting import Report
 from reshard.api.results import Estimate
 from reshard.api.sources import keeps_mtp, open_source, side_files_at, store_at
 from reshard.api.workers import budget_of
@@ -37,7 +37,7 @@ def plan(
     if not (nodes is None or nodes > 0) or not (node_cpus > 0 and 0 < node_gbit < math.inf):
         raise InputError("--nodes, --node-cpus and --node-gbit must be above zero.")
     check(options, ConvertOptions)
-    check_report(report, src)
+    page = Report.at(report, [(src, options.get("src_options"))], options.get("dst_options"))
     equal_parts = str((options.get("dst_options") or {}).get("equal_parts")).lower() == "true"
     to, budget = planning.target_format(to), budget_of(options, equal_parts)
     writing = planning.writing_of(to, options, budget)
@@ -78,7 +78,8 @@ def plan(
         dropped=sizes.dropped_counts(made.source),
         warnings=made.source.warnings + made.target.warnings,
     )
-    write_report(report, "plan", result)
+    if page:
+        page.write("plan", result, headers_read=bool(source.files))
     return result
 
 

@@ -44,6 +44,11 @@ def plan_for(source: Checkpoint, to: str, writing: Writing, options: Mapping[str
     return make_plan(source, to, choice("dtype", options.get("dtype")), writing, budget)
 
 
+def reading_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The source's options that change its values, and that its URL does not show."""
+    return {"rope_interleaved": choice("rope_interleaved", options.get("rope_interleaved")) or None}
+
+
 def deciding_options(to: str, writing: Writing, options: Mapping[str, Any], budget: Budget) -> dict[str, Any]:
     """The options that decide the target's bytes or its units, by their flags' names."""
     chosen = dataclasses.asdict(writing)

@@ -7,7 +7,7 @@ from typing import Unpack
 from reshard.api.comparing import compare
 from reshard.api.optimizer import settle_pair
 from reshard.api.options import Location, StoreOptions, VerifyOptions, check, choice, layout_of
-from reshard.api.reporting import check_report, write_report
+from reshard.api.reporting import Report
 from reshard.api.results import Verification
 from reshard.api.sides import forward_result, require_checkable, require_forward, running_layout
 from reshard.api.sources import open_pair
@@ -17,6 +17,7 @@ from reshard.formats.megatron.rank_table import rank_table
 from reshard.progress import Progress
 from reshard.run.digests import Digester
 from reshard.run.worker import Setup
+from reshard.version import __version__
 
 
 def verify(
@@ -33,7 +34,7 @@ def verify(
     """Whether B holds A's weights ("bytes"), or computes what A computes ("forward"). Check `.ok`."""
     started = time.monotonic()
     check(options, VerifyOptions)
-    check_report(report, a, b)
+    page = Report.at(report, [(b, dst_options), (a, options.get("src_options"))])
     level, verify_dtype, budget = choice("level", level), choice("verify_dtype", verify_dtype), budget_of(options)
     if level == "forward":
         require_forward(options)
@@ -44,6 +45,9 @@ def verify(
         layout, arch = running_layout(second, layout_of(options)), second.model.arch
         ranks = rank_table(arch, layout, checked_stages(arch, layout), second.settings["padded_vocab_size"])
     with Progress(options.get("progress", False)) as progress:
+        progress.record(f"reshard {__version__}: verify, level {level}")
+        progress.record(f"A: {first.store.url} ({first.format})")
+        progress.record(f"B: {second.store.url} ({second.format})")
         if level == "forward":
             require_checkable(
                 first, second.format, prompt, layout=layout, options=options, dtype=verify_dtype, progress=progress
@@ -78,5 +82,6 @@ def verify(
         ranks=ranks,
         warnings=warnings + found.warnings,
     )
-    write_report(report, "verify", result)
+    if page:
+        page.write("verify", result)
     return result

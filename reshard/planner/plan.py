@@ -43,11 +43,15 @@ class Plan:
 
     def multipart(self) -> dict[str, int]:
         """The size of each file that is written in parts."""
+        return self.sizes(whole_too=False)
+
+    def sizes(self, whole_too: bool = True) -> dict[str, int]:
+        """The size of each file of weights."""
         sizes: dict[str, int] = {}
         for unit in self.units:
             for output in unit.outputs:
                 for path, _, part in output.places:
-                    if part:
+                    if part or whole_too:
                         sizes[path] = sizes.get(path, 0) + output.size
         return sizes
 

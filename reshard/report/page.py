@@ -8,25 +8,27 @@ from reshard.layout import Layout
 from reshard.report import charts, ranks
 from reshard.report.markup import Markup, join, note, section, table, tag
 from reshard.text import count_text, duration_text, size_text
+from reshard.version import __version__
 
 Result = Mapping[str, Any]
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _TITLES = {"convert": "Conversion", "plan": "Plan", "verify": "Verification"}
 
 
-def page(command: str, result: Result) -> str:
+def page(command: str, result: Result, headers_read: bool = True) -> str:
     proof = result.get("verify", result)
     forward = proof.get("forward")
     style = Markup(resources.files("reshard.report").joinpath("style.css").read_text())
     body = [
         tag("h1", _TITLES[command], tag("small", _subject(result))),
         note(" → ".join(result[key] for key in ("source", "target") if key in result)),
-        tag("div", *_verdicts(proof), class_="verdicts"),
+        tag("div", *_verdicts(proof, headers_read), class_="verdicts"),
         *_remarks(result, forward),
         ranks.picture(result["ranks"], result.get("layout")) if result["ranks"] else None,
         charts.errors_by_layer(forward["modules"]) if forward and forward.get("modules") else None,
         charts.expert_map(forward["experts"]) if forward and forward.get("experts") else None,
         _costs(result) if command == "plan" else charts.throughput(result["stages"], result["seconds"]),
+        note(f"Made by reshard {__version__}."),
     ]
     head = Markup(f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">')
     head = tag("head", head, tag("title", f"reshard {command}"), tag("style", style))
@@ -38,8 +40,11 @@ def _subject(result: Result) -> str:
     return f"{result['family']}, {result['format']}{layout}"
 
 
-def _verdicts(proof: Result) -> Iterator[Markup]:
-    yield _card("Cover", True, "Every tensor is whole and accounted for, from the headers.")
+def _verdicts(proof: Result, headers_read: bool) -> Iterator[Markup]:
+    if headers_read:
+        yield _card("Cover", True, "Every tensor is whole and accounted for, from the headers.")
+    else:
+        yield _card("Cover", None, "Planned from a config alone: no checkpoint was opened.")
     if not (found := proof.get("bytes")):
         yield _card("Bytes", None, "Digests were not compared.")
     elif found["ok"]:
@@ -49,11 +54,8 @@ def _verdicts(proof: Result) -> Iterator[Markup]:
     if not (found := proof.get("forward")):
         yield _card("Forward", None, "The models were not run.")
     else:
-        yield _card(
-            "Forward",
-            found["ok"],
-            "Both models compute the same." if found["ok"] else found["first_mismatch"]["message"],
-        )
+        verdict = "Both models compute the same." if found["ok"] else found["first_mismatch"]["message"]
+        yield _card("Forward", found["ok"], f"{verdict} The check took {duration_text(found['seconds'])}.")
 
 
 def _card(level: str, ok: bool | None, text: str) -> Markup:

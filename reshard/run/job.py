@@ -1,141 +1,163 @@
-"""A conversion from start to finish: check, claim, move, read back, publish."""
+"""A conversion from start to finish: check, claim, move, read back, forward-check, publish."""
 
 import contextlib
-import dataclasses
-import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from reshard.digest import MODULUS
-from reshard.errors import MismatchError
+from reshard.errors import MismatchError, some
 from reshard.formats.side_files import MANIFEST
-from reshard.planner.plan import Plan
-from reshard.progress import Progress
-from reshard.run import access, admission, journal, manifest, publish, readback, small_files
-from reshard.run.admission import Found
+from reshard.run import access, admission, journal, manifest, publish, readback, rerun, safeguards, small_files
+from reshard.run.audit import Proved, audit
+from reshard.run.context import Context, Outcome
 from reshard.run.digests import Digester
-from reshard.run.executor import Executor, LocalExecutor
-from reshard.run.journal import Claim
+from reshard.run.executor import LocalExecutor
+from reshard.run.found import Found
+from reshard.run.identity import changes, same
+from reshard.run.journal import STAGING, Claim, Job
 from reshard.run.ledger import Ledger
 from reshard.run.signals import stoppable
+from reshard.run.staged import Staged
 from reshard.run.transfer import Transfer
-from reshard.run.worker import Setup
-from reshard.storage import Store
+from reshard.storage import FileInfo, Store
 
 
-@dataclass
-class Outcome:
-    manifest: dict[str, Any] = field(default_factory=dict)
-    read_bytes: int = 0  # of the source, in this run
-    write_bytes: int = 0  # in this run
-    resumed_bytes: int = 0  # written by earlier runs, and kept
-    requests: int = 0  # as Plan.costs counts them
-    workers: int = 0
+def run_job(run: Context, overwrite: bool) -> Outcome:
+    """Every executor is closed before this returns. A failed forward check is in the outcome, and is not raised."""
+    plan, identity = run.plan, run.identity
+    with stoppable((plan.source.store, run.target), run.progress.note):
+        found = publish.settle(Found.at(run.target))
+        record = None if found.job or overwrite else found.manifest
+        altered = found.altered() if record else []
+        if record and same(record, identity) and not (altered := altered + found.resized(plan)):
+            rerun.recheck(run, found, record)
+            return run.outcome
+        safeguards.refuse_trained_run(found)
+        if not overwrite:
+            admission.require_same_command(found, identity)
+        if altered:
+            raise admission.not_intact(found, list(dict.fromkeys(altered)))
+        proved = rerun.prove(run, found) if record else Proved()
+        if record and not (outdated := _outdated(run, record, proved)):
+            run.outcome.read_bytes = proved.read_bytes
+            digests = _digests(receipt[2:4] for receipt in proved.receipts.values())
+            rerun.recheck(run, found, manifest.build(plan, identity, *digests, manifest.checks(record)))
+            return run.outcome
+        admission.require_room(plan, found)
+        if record:
+            run.outcome.warnings.append(
+                f"This reshard makes {some(outdated)} otherwise than the run that wrote {run.target.url} did, so "
+                "the checkpoint is brought up to date."
+            )
+        elif _inherits(found, run):
+            with run.workers(run.target, run.target) as digester:
+                proved = audit(plan, found, digester)
+        _convert(run, found, admission.admit(plan, found, identity, proved.files), proved)
+        return run.outcome
 
 
-def run_job(
-    plan: Plan,
-    target: Store,
-    options: Mapping[str, Any],
-    start: Callable[[Setup], Executor],
-    progress: Progress,
-    *,
-    verify: bool,
-    overwrite: bool,
-) -> Outcome:
-    """`options` are the user's choices that decide the bytes. The executor is closed before this returns."""
-    identity = json.loads(json.dumps(manifest.identity(plan, options)))  # as it will be read back
-    run = _Run(plan, target, identity, start, progress, verify)
-    with stoppable((plan.source.store, target), progress.note):
-        found = Found.at(target)
-        if found.manifest and found.records(identity):
-            if found.job is None and not overwrite and not found.lacking(plan):
-                journal.sweep(target, found.files)
-                return run.reuse(found.manifest)
-            if found.job and found.job.sealed and not found.lacking(plan, entry_files=False):  # it died publishing
-                publish.publish(plan, found.claim(found.job)[0], found.manifest)
-                return run.reuse(found.manifest)
-        return run.convert(found, admission.admit(plan, found, identity, overwrite))
+def _outdated(run: Context, record: Mapping[str, Any], proved: Proved) -> list[str]:
+    wanted = run.identity["small_files"]
+    right = proved.files | {path for path in wanted if record["small_files"].get(path) == wanted[path]}
+    return sorted({*run.plan.paths(), *record["files"]} - right)
 
 
-@dataclass(frozen=True)
-class _Run:
-    plan: Plan
-    target: Store
-    identity: dict[str, Any]
-    start: Callable[[Setup], Executor]
-    progress: Progress
-    verify: bool
-
-    def reuse(self, record: dict[str, Any]) -> Outcome:
-        """The target is finished. All that can be left to do is a check that the first run did not ask for."""
-        if self.verify and record["verify"]["level"] == "none":
-            with self._workers() as digester:
-                record = self._verified(readback.source_digests(self.plan, digester), {}, digester)
-            manifest.write(self.target, record)
-        return Outcome(record, resumed_bytes=self.plan.write_bytes)
-
-    def convert(self, found: Found, job: journal.Job) -> Outcome:
-        plan, target = self.plan, self.target
-        if target.remote:
-            access.check_writable(target)  # now, since a cluster can take minutes to start
-        with self._workers() as digester, contextlib.ExitStack() as probe:
-            executor = digester.executor
-            elsewhere = not isinstance(executor, LocalExecutor)
-            if elsewhere:
-                executor.on_every_node(access.SeeSource.of(self.identity))
-            checked = readback.check_replicas(plan, digester, thorough=self.verify)
-            if elsewhere:
-                executor.on_every_node(probe.enter_context(access.probed(target)))
-            claim, present = found.claim(dataclasses.replace(job, sealed=False))
-            ledger = Ledger(claim, present)
-            if ledger.started:
-                publish.withdraw(claim, present.keys() & {*plan.target.entry_files, MANIFEST})
-            elif found.job or found.manifest or present.keys() & set(job.files):
-                publish.remove_files(claim, present)
-                publish.abort_strays(claim)
-            moved = Transfer(plan, target, ledger, present).run(executor, self.progress, self.verify)
-            claim.check()
-            small_files.write(target, plan.target.small_files)
-            record = self._record(claim, ledger, digester)
-            workers = executor.workers
-        admission.check_source(plan, self.identity)
-        publish.publish(plan, claim, record)
-        small = len(plan.target.small_files) + len(plan.target.entry_files) + 1
-        read_bytes, requests = checked.bytes + moved.read_bytes, checked.requests + moved.requests + small
-        return Outcome(record, read_bytes, plan.write_bytes - moved.kept_bytes, moved.kept_bytes, requests, workers)
-
-    def _record(self, claim: Claim, ledger: Ledger, digester: Digester) -> dict[str, Any]:
-        if not self.verify:
-            return manifest.build(self.plan, self.identity, {}, {})
-        shares = [done.digests for done in ledger.done.values() if done.digests]
-        try:
-            return self._verified(_sum(share[0] for share in shares), _sum(share[1] for share in shares), digester)
-        except MismatchError:
-            claim.amend(attempt=journal.new_token())  # the receipts vouch for wrong bytes, so the next run has none
-            raise
-
-    def _verified(self, after: Mapping[str, int], before: Mapping[str, int], digester: Digester) -> dict[str, Any]:
-        result = readback.read_back(self.plan, self.target, after, digester)
-        proof = {"level": "bytes", "ok": True, "bytes": result}
-        return manifest.build(self.plan, self.identity, after, before) | {"verify": proof}
-
-    @contextlib.contextmanager
-    def _workers(self) -> Iterator[Digester]:
-        plan, target = self.plan, self.target
-        weights = target.child(plan.target.folder) if plan.target.folder else target
-        executor = self.start(Setup((plan.source.store, target, weights), plan.budget.memory))
-        try:
-            yield Digester(executor, plan.budget, self.progress)
-        finally:
-            with plan.source.store.stopping(), target.stopping():
-                executor.close()
+def _inherits(found: Found, run: Context) -> bool:
+    """Whether the unfinished job is this command's, though its receipts are not to be believed."""
+    job = found.job
+    return bool(
+        job and not (found.published or same(job.identity, run.identity) or changes(job.identity, run.identity))
+    )
 
 
-def _sum(shares: Iterable[Mapping[str, int]]) -> dict[str, int]:
-    total: Counter[str] = Counter()
+def _convert(run: Context, found: Found, job: Job, proved: Proved) -> None:
+    plan, target, outcome = run.plan, run.target, run.outcome
+    staging = target.child(STAGING[:-1])
+    written = staging if job.staged and not target.remote else target
+    view = Staged(target, job, plan.target.entry_files)
+    old_goes_first = bool(job.replaces and not job.staged)
+    access.check_writable(target)  # now, since a cluster can take minutes to start
+    if old_goes_first:
+        view = Staged(target, Job({}, [], []), plan.target.entry_files)
+        outcome.warnings.append(
+            f"The old checkpoint in {target.url} goes first, since the new one needs its files' names and a bucket "
+            "cannot rename. To keep it until the new one has passed, convert to another folder."
+        )
+        run.progress.note(outcome.warnings[-1])
+    with run.workers(written, view.stored()) as digester, contextlib.ExitStack() as probe:
+        executor = digester.executor
+        elsewhere = not isinstance(executor, LocalExecutor)
+        if elsewhere:
+            executor.on_every_node(access.SeeSource.of(run.identity))
+        checked = readback.check_replicas(plan, digester, thorough=run.verify)
+        if old_goes_first:
+            readback.check_values(plan, digester)
+        if elsewhere:
+            executor.on_every_node(probe.enter_context(access.probed(written)))
+        claim, present = found.claim(job)
+        if old_goes_first:
+            publish.give_up_old(claim, present)
+        ledger, present = _open_ledger(run, claim, present, proved, fresh=not (found.job or found.manifest))
+        if written is staging:
+            present = {path.removeprefix(STAGING): info for path, info in present.items() if path.startswith(STAGING)}
+        moved = Transfer(plan, written, ledger, present, job.kept).run(executor, run.progress, run.verify)
+        claim.check()
+        small_files.write(staging if job.staged else target, plan.target.small_files)
+        record = _read_back(run, claim, ledger, view, digester)
+    run.check_forward(view)
+    run.recall_failure(job.checks)
+    record["verify"] = manifest.proof(job.checks | outcome.checks)
+    outcome.read_bytes = proved.read_bytes + checked.bytes + moved.read_bytes
+    outcome.write_bytes, outcome.resumed_bytes = plan.write_bytes - moved.kept_bytes, moved.kept_bytes
+    outcome.requests = checked.requests + moved.requests + len(plan.target.every_small_file()) + 1
+    if not all(check["ok"] for check in outcome.checks.values()):
+        outcome.published = False
+        claim.amend(checks={"forward": outcome.checks["forward"]})
+        manifest.write(staging if job.staged else target, record)
+        return
+    admission.check_source(plan, run.identity)
+    run.progress.record(f"Publishing {target.url}")
+    publish.publish(plan, claim, record)
+
+
+def _open_ledger(
+    run: Context, claim: Claim, present: dict[str, FileInfo], proved: Proved, fresh: bool
+) -> tuple[Ledger, dict[str, FileInfo]]:
+    """The ledger of a target that holds nothing but what it vouches for, and the files that are left."""
+    ledger, own = Ledger(claim, present), claim.job.own
+    if ledger.started:
+        publish.remove(claim, present.keys() & {*run.plan.target.entry_files, MANIFEST} & own)
+    elif not fresh or present.keys() & own:
+        publish.remove_files(claim, present)
+        publish.abort_strays(claim, proved.uploads.items())
+        present = {path: info for path, info in present.items() if path not in own and not path.startswith(STAGING)}
+    if proved.receipts:
+        ledger.note_uploads(proved.uploads)
+        for unit, receipt in proved.receipts.items():
+            ledger.note_receipt(unit, receipt, with_digests=True)
+    return ledger, present
+
+
+def _read_back(run: Context, claim: Claim, ledger: Ledger, view: Store, digester: Digester) -> dict[str, Any]:
+    if not run.verify:
+        return manifest.build(run.plan, run.identity, {}, {}, {})
+    digests = _digests(done.digests for done in ledger.done.values() if done.digests)
+    record = manifest.build(run.plan, run.identity, *digests, {})
+    try:
+        run.outcome.checks["bytes"] = readback.read_back(run.plan, view, record["tensors"], digester)
+    except MismatchError:
+        claim.amend(
+            attempt=journal.new_token(), kept=[]
+        )  # the receipts vouch for wrong bytes, so the next run has none
+        raise
+    return record
+
+
+def _digests(shares: Iterable[tuple[Mapping[str, int], Mapping[str, int]]]) -> tuple[dict[str, int], dict[str, int]]:
+    """Of the target's tensors, and of the stored ones whose values were changed."""
+    after, before = Counter[str](), Counter[str]()
     for share in shares:
-        total.update(share)
-    return {name: value % MODULUS for name, value in total.items()}
+        after.update(share[0])
+        before.update(share[1])
+    return {k: v % MODULUS for k, v in after.items()}, {k: v % MODULUS for k, v in before.items()}

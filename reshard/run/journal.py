@@ -16,9 +16,10 @@ from reshard.formats.detect import JOURNAL
 from reshard.storage import Store, safe_path
 from reshard.storage.parallel import overlapped
 
-VERSION = 1
+VERSION = 2
+STAGING = f"{JOURNAL}new/"  # holds the files of a checkpoint that is to replace a published one
 _CLAIM = re.compile(rf"{re.escape(JOURNAL)}claim-(\d{{6}})\.json")
-_OURS = re.compile(rf"{re.escape(JOURNAL)}(claim-\d+\.json|log-[\w-]+\.json|probe-[\w-]+)")
+_OURS = re.compile(rf"{re.escape(JOURNAL)}(claim-\d+\.json|log-[\w-]+\.json|probe-[\w-]+|new/.+)")
 
 
 class SupersededError(StorageError):
@@ -35,11 +36,19 @@ def new_token() -> str:
 @dataclass(frozen=True)
 class Job:
     identity: dict[str, Any]  # empty while the target is being cleaned
-    units: str  # a fingerprint of the plan, since receipts name units by position
-    files: list[str]  # all that may be deleted: this job's, and those of the conversion that it replaces
-    multipart: list[str]  # those of them that may have open uploads
+    files: list[str]  # those that it writes in place, and those that it inherits from an unfinished job
+    multipart: list[str]  # those that may have open uploads
     attempt: str = field(default_factory=new_token)  # names the logs that count; a new one starts from nothing
     sealed: bool = False  # every file is written and checked
+    replaces: list[str] = field(default_factory=list)  # the published checkpoint's files, which stay until the seal
+    staged: list[str] = field(default_factory=list)  # files that wait under STAGING, in the order that they leave it
+    kept: list[str] = field(default_factory=list)  # files of an earlier run that were proved right, and stay in place
+    checks: dict[str, Any] = field(default_factory=dict)  # a forward check that failed
+
+    @property
+    def own(self) -> set[str]:
+        """The files in place that the job may delete."""
+        return {*self.files} - {*self.replaces, *self.kept}
 
 
 @dataclass
@@ -122,12 +131,14 @@ def _parse(data: bytes, name: str) -> Job:
     version = record.get("format_version") if isinstance(record, dict) else None
     if type(version) is int and version > VERSION:
         raise InputError(f"{name} has format version {version}. Upgrade reshard to continue or clean this conversion.")
-    kinds = {"identity": dict, "units": str, "files": list, "multipart": list, "attempt": str, "sealed": bool}
-    if version != VERSION or not all(isinstance(record.get(key), kind) for key, kind in kinds.items()):
+    kinds = {"identity": dict, "files": list, "multipart": list, "attempt": str, "sealed": bool}
+    if version != 1:  # which always wrote in place
+        kinds |= {"replaces": list, "staged": list, "kept": list, "checks": dict}
+    if version not in (1, VERSION) or not all(isinstance(record.get(key), kind) for key, kind in kinds.items()):
         raise InputError(
             f"{name} is damaged, so reshard cannot tell which files are its own. Choose another target, "
             "or empty this one yourself."
         )
-    for path in record["files"] + record["multipart"]:
+    for path in (path for key, kind in kinds.items() if kind is list for path in record[key]):
         safe_path(path, name)
     return Job(**{key: record[key] for key in kinds})

@@ -5,14 +5,15 @@ import json
 import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from zlib_ng import zlib_ng
 
-from reshard.errors import ReshardError
+from reshard.errors import ReshardError, StorageError
 from reshard.formats.detect import JOURNAL
-from reshard.run.journal import Claim, SupersededError
+from reshard.run.journal import Claim, Job, SupersededError
 from reshard.run.move import Receipt
+from reshard.storage import Store
 from reshard.storage.parallel import overlapped
 
 # A killed job loses the receipts of at most about this long, or of this many bytes or this share of the job.
@@ -45,6 +46,18 @@ class Ledger:
                 with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
                     for entry in json.loads(data):
                         self._apply(entry)
+
+    @classmethod
+    def left_by(cls, target: Store, job: Job, paths: Iterable[str]) -> Self:
+        """Another job's ledger, to be read and not added to."""
+        return cls(Claim(target, job, 0, b""), paths)
+
+    def is_open(self, store: Store, path: str) -> bool:
+        """Whether the file's recorded upload is still there. It may have been finished, or have expired."""
+        try:
+            return self.uploads[path] in store.open_uploads(path)
+        except StorageError:  # not allowed to list them; writing to it will tell
+            return True
 
     def note_uploads(self, uploads: Mapping[str, str | None]) -> None:
         """None forgets a file's upload."""

@@ -8,35 +8,18 @@ from reshard import digest
 from reshard.containers.documents import json_object
 from reshard.errors import InputError
 from reshard.formats.side_files import MANIFEST
-from reshard.planner import plan as planner
 from reshard.planner.plan import Plan
-from reshard.run import small_files
-from reshard.storage import Store
+from reshard.storage import Store, safe_path
 from reshard.version import __version__
 
-VERSION = 1
+VERSION = 2
+LEVELS = ("bytes", "forward")
 MAX_LISTED = 100  # dropped keys for each rule; a MoE has tens of thousands of _extra_state
 
 
-def identity(plan: Plan, options: Mapping[str, Any]) -> dict[str, Any]:
-    """What decides the target's bytes. Equal identities give equal units."""
-    source = plan.source
-    used = {part.blob.path for tensor in source.tensors.values() if not tensor.store for part in tensor.parts}
-    return {
-        "source": {
-            "url": source.store.url,
-            "format": source.format,
-            "files": {path: list(source.files[path]) for path in sorted(used)},
-        },
-        "adapter": source.adapter
-        and {"url": source.adapter.url, "files": {p: list(i) for p, i in source.adapter_files.items()}},
-        "options": dict(options),
-        "planner_version": planner.VERSION,
-        "small_files": small_files.hashes(plan.target.every_small_file()),
-    }
-
-
-def build(plan: Plan, job: Mapping[str, Any], after: Mapping[str, int], before: Mapping[str, int]) -> dict[str, Any]:
+def build(
+    plan: Plan, job: Mapping[str, Any], after: Mapping[str, int], before: Mapping[str, int], checks: Mapping[str, Any]
+) -> dict[str, Any]:
     """`job` is the identity. `after` and `before` are digests, and empty if none were taken."""
     tensors = {}
     for name, (op, shape) in plan.recipes.items():
@@ -55,12 +38,32 @@ def build(plan: Plan, job: Mapping[str, Any], after: Mapping[str, int], before: 
             rule: {"count": len(keys), "keys": sorted(keys)[:MAX_LISTED]} for rule, keys in plan.source.dropped.items()
         },
         "warnings": plan.source.warnings + plan.target.warnings,
-        "verify": {"level": "none"},
+        "verify": proof(checks),
         "files": sorted(plan.paths()),
         "digest_version": digest.VERSION,
         "tensors": tensors,
         "changed_from": {n: {"dtype": stored[n].dtype, "digest": digest.text(before[n])} for n in sorted(before)},
     }
+
+
+def proof(checks: Mapping[str, Any]) -> dict[str, Any]:
+    """The `verify` of a result or a manifest, from the latest check at each level."""
+    levels = [level for level in LEVELS if level in checks]
+    if not levels:
+        return {"level": "none"}
+    failed = [checks[level]["first_mismatch"] for level in levels if not checks[level]["ok"]]
+    found = {"level": levels[-1], "ok": not failed, **{level: checks[level] for level in levels}}
+    if failed or "forward" in checks:
+        found["first_mismatch"] = next(iter(failed), None)
+    return found | ({"world_size": checks["forward"]["world_size"]} if "forward" in checks else {})
+
+
+def checks(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    return {level: manifest["verify"][level] for level in LEVELS if level in manifest["verify"]}
+
+
+def has_digests(manifest: Mapping[str, Any]) -> bool:
+    return all(isinstance(tensor, dict) and "digest" in tensor for tensor in manifest["tensors"].values())
 
 
 def write(target: Store, manifest: Mapping[str, Any]) -> None:
@@ -82,8 +85,12 @@ def read(target: Store) -> dict[str, Any] | None:
     version = manifest.get("format_version")
     if type(version) is int and version > VERSION:
         raise InputError(f"{target.name(MANIFEST)} has format version {version}. Upgrade reshard to read it.")
-    if version != VERSION or not isinstance(manifest.get("files"), list):
+    # Version 1 lacks a part of the identity, so its bytes are proved before they are kept.
+    kinds = {"files": list, "small_files": dict, "tensors": dict, "verify": dict}
+    if version not in (1, VERSION) or not all(isinstance(manifest.get(key), kind) for key, kind in kinds.items()):
         raise InputError(f"{target.name(MANIFEST)} is damaged, or reshard did not write it. Choose another target.")
+    for path in manifest["files"]:
+        safe_path(path, target.name(MANIFEST))
     return manifest
 
 

@@ -3,16 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+from reshard import digest
 from reshard.collector import collector_paused
 from reshard.errors import InputError, MismatchError
 from reshard.formats.checkpoint import Reading
 from reshard.formats.detect import open_checkpoint
 from reshard.formats.megatron.optimizer import attach
+from reshard.ops.base import Copy
 from reshard.planner import probes
 from reshard.planner.plan import Plan
 from reshard.run.digests import Digester, describe_replica, in_store
 from reshard.run.masters import check_masters
-from reshard.run.staged import staged
 from reshard.run.stream import Traffic
 from reshard.storage import Store
 
@@ -37,25 +38,35 @@ def check_replicas(plan: Plan, digester: Digester, thorough: bool) -> Traffic:
     return Traffic(survey.traffic.bytes + proof.bytes, survey.traffic.requests + proof.requests)
 
 
+def check_values(plan: Plan, digester: Digester) -> None:
+    """Meet now whatever a change of values would refuse later, such as a weight too large for fp16."""
+    changed = {name: recipe for name, recipe in plan.recipes.items() if not isinstance(recipe.op, Copy)}
+    digester.take(probes.whole(changed, plan.source.tensors, plan.budget), "Checking values")
+
+
 def source_digests(plan: Plan, digester: Digester) -> dict[str, int]:
     """What each target tensor's digest should be, for a target that was moved without taking them."""
     sums, _ = digester.take(probes.whole(plan.recipes, plan.source.tensors, plan.budget), "Reading the source")
     return {key.tensor: value for key, value in sums.items()}
 
 
-def read_back(plan: Plan, target: Store, expected: Mapping[str, int], digester: Digester) -> dict[str, Any]:
-    """Open the target as a stranger would, and compare its digests. Raises MismatchError on any difference."""
+def read_back(plan: Plan, target: Store, expected: Mapping[str, Any], digester: Digester) -> dict[str, Any]:
+    """Open the target as a stranger would, and compare it with a manifest's `tensors`. A difference raises."""
     try:
         with collector_paused():
-            written = open_checkpoint(staged(target, plan.target.entry_files), Reading())
+            written = open_checkpoint(target, Reading())
             if plan.source.training:
                 written = attach.keep(written, attach.read_state(written))
         survey = digester.survey(in_store(written, WEIGHTS), written.tensors, written.replicas, "Reading back")
     except InputError as error:
         raise MismatchError(f"The target cannot be read back: {error}") from error
-    found = {name: (tensor.dtype, tensor.shape, survey.digests[name]) for name, tensor in written.tensors.items()}
-    wanted = {name: (op.dtype, shape, expected[name]) for name, (op, shape) in plan.recipes.items()}
-    faults = [f"{name} differs from the source" for name in wanted | found if found.get(name) != wanted.get(name)]
+    found = {
+        name: {"dtype": tensor.dtype, "shape": list(tensor.shape), "digest": digest.text(survey.digests[name])}
+        for name, tensor in written.tensors.items()
+    }
+    faults = [
+        f"{name} differs from the source" for name in {**expected, **found} if found.get(name) != expected.get(name)
+    ]
     faults += ["the run's progress differs from the source's"] * (written.training != plan.source.training)
     faults += [describe_replica(replica, written) for replica in survey.unequal]
     if faults:

@@ -1,33 +1,67 @@
-"""A target as it will be once its entry files are written, so that it can be checked before any loader can see it."""
+"""A target as it will be once it is published, so that it can be checked before any loader can see it."""
 
+import copy
+import posixpath
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import NoReturn
 
+from reshard.formats.detect import JOURNAL
+from reshard.formats.side_files import MANIFEST
+from reshard.run.journal import STAGING, Job
 from reshard.storage import FileInfo, Store
 
 
-class _Staged:
-    def __init__(self, store: Store, pending: Mapping[str, bytes]) -> None:
-        self._store, self._pending = store, pending
+class Staged(Store):
+    def __init__(self, target: Store, job: Job, pending: Mapping[str, bytes]) -> None:
+        """`pending` are the files that are not written anywhere yet."""
+        self._target, self._pending, self._prefix = target, pending, ""
+        self._staged, self._hidden = frozenset(job.staged), frozenset({*job.replaces, MANIFEST} - {*job.kept})
+        self.url, self.side, self.remote, self._patience = target.url, target.side, target.remote, target._patience
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._store, name)
+    def stored(self) -> "Staged":
+        """Without the pending files, which movers do not read and which can be large."""
+        lighter = copy.copy(self)
+        lighter._pending = {}
+        return lighter
 
     def child(self, folder: str) -> Store:
-        below = {path[len(folder) + 1 :]: data for path, data in self._pending.items() if path.startswith(f"{folder}/")}
-        return staged(self._store.child(folder), below)
+        folder = posixpath.normpath(self._prefix + folder)
+        if folder.split("/")[0] == "..":
+            return self._target.child(folder)
+        child = copy.copy(self)
+        child._prefix = "" if folder == "." else f"{folder}/"
+        child.url = f"{self._target.url}/{child._prefix}".rstrip("/")
+        return child
 
     def files(self) -> dict[str, FileInfo]:
-        return self._store.files() | {path: FileInfo(len(data), "staged") for path, data in self._pending.items()}
+        stored = self._target.files()
+        paths = {path.removeprefix(STAGING) for path in stored}
+        found = {path: stored[place] for path in sorted(paths) if (place := self._place(path)) and place in stored}
+        found |= {path: FileInfo(len(data), "staged") for path, data in self._pending.items()}
+        return {path.removeprefix(self._prefix): info for path, info in found.items() if path.startswith(self._prefix)}
 
     def get(self, path: str) -> bytes | None:
-        return self._pending[path] if path in self._pending else self._store.get(path)
-
-    def read(self, path: str, offset: int, size: int, version: str | None = None) -> bytearray:
+        path = self._prefix + path
         if path in self._pending:
-            return bytearray(self._pending[path][offset : offset + size])
-        return self._store.read(path, offset, size, version)
+            return self._pending[path]
+        return self._target.get(place) if (place := self._place(path)) else None
 
+    def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
+        whole = self._prefix + path
+        if whole not in self._pending:
+            self._target.read_into(STAGING * (whole in self._staged) + whole, offset, buffer, version)
+            return
+        data = memoryview(self._pending[whole])[offset : offset + buffer.nbytes]
+        if len(data) < buffer.nbytes:
+            raise self.cut_short(path, offset + len(data))
+        buffer.cast("B")[:] = data
 
-def staged(store: Store, pending: Mapping[str, bytes]) -> Store:
-    return cast(Store, _Staged(store, pending))
+    def _place(self, path: str) -> str | None:
+        if path in self._staged and path != MANIFEST:
+            return STAGING + path
+        return None if path in self._hidden or path.startswith(JOURNAL) else path
+
+    def _read_only(self, *arguments: object, **named: object) -> NoReturn:
+        raise AssertionError("a check writes nothing")
+
+    put = create = delete = begin = write_part = finish = abort = _read_only

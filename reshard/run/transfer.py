@@ -1,14 +1,11 @@
 """Write whatever of a plan's weights the ledger does not have yet."""
 
 import dataclasses
-import hashlib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from zlib_ng import zlib_ng
-
-from reshard.errors import StorageError
 from reshard.planner.plan import Plan
 from reshard.planner.units import Fragment, Output, Place, Unit
 from reshard.progress import Progress
@@ -19,7 +16,6 @@ from reshard.run.worker import Worker
 from reshard.storage import FileInfo, Store
 from reshard.storage.base import UploadGoneError
 from reshard.storage.parallel import overlapped
-from reshard.version import __version__
 
 
 class Moved(NamedTuple):
@@ -38,24 +34,14 @@ class FinishTask:
         worker.stores[TARGET].finish(self.path, self.upload, self.tags)
 
 
-def fingerprint(plan: Plan) -> str:
-    """Changes if a receipt from another run could mean other bytes."""
-    summary = hashlib.sha256(__version__.encode())
-    for number, unit in enumerate(plan.units):
-        for output in unit.outputs:
-            literals = zlib_ng.crc32(b"".join(data for _, data in output.literals))
-            places = [tuple(place) for place in output.places]
-            summary.update(repr((number, output.size, len(output.fills), literals, places)).encode())
-    return summary.hexdigest()
-
-
 class Transfer:
-    def __init__(self, plan: Plan, target: Store, ledger: Ledger, present: Mapping[str, FileInfo]) -> None:
+    def __init__(
+        self, plan: Plan, target: Store, ledger: Ledger, present: Mapping[str, FileInfo], kept: Collection[str]
+    ) -> None:
         self._plan, self._target, self._ledger, self._present = plan, target, ledger, present
-        self._sizes = plan.multipart()
-        self._parts = dict.fromkeys(self._sizes, 0)
-        for place in (place for unit in plan.units for output in unit.outputs for place in output.places if place.part):
-            self._parts[place.path] += 1
+        self._kept = frozenset(kept)
+        self._sizes = {path: size for path, size in plan.multipart().items() if path not in self._kept}
+        self._parts = Counter(place.path for unit in plan.units for output in unit.outputs for place in output.places)
 
     def run(self, executor: Executor, progress: Progress, digests: bool) -> Moved:
         ledger, paths = self._ledger, list(self._sizes)
@@ -109,10 +95,7 @@ class Transfer:
             (path, upload, part + 1) in self._ledger.tags for part in range(self._parts[path])
         ):
             return True
-        try:
-            return upload in self._target.open_uploads(path)
-        except StorageError:  # not allowed to list them; writing to it will tell
-            return True
+        return self._ledger.is_open(self._target, path)
 
     def _has(self, path: str, size: int) -> bool:
         return path in self._present and self._present[path].size == size
@@ -122,10 +105,13 @@ class Transfer:
 
     def _rest(self, number: int, unit: Unit, digests: bool) -> Unit | None:
         """The unit, writing only to the places that lack it: a sibling file may be finished. None if it is done."""
-        if (done := self._ledger.done.get(number)) is None:
+        done = self._ledger.done.get(number)
+        if done is None and not self._kept:
             return unit
 
         def written(place: Place, output: Output) -> bool:
+            if place.path in self._kept or done is None:
+                return place.path in self._kept
             if place.part:
                 return (place.path, self._ledger.uploads[place.path], place.part) in self._ledger.tags
             return self._has(place.path, output.size)
@@ -134,5 +120,5 @@ class Transfer:
             dataclasses.replace(output, places=[place for place in output.places if not written(place, output)])
             for output in unit.outputs
         ]
-        needed = any(output.places for output in outputs) or (digests and done.digests is None)
+        needed = done is None or any(output.places for output in outputs) or (digests and done.digests is None)
         return unit._replace(outputs=outputs) if needed else None

@@ -37,6 +37,7 @@ def test_a_failed_forward_check_marks_the_layer_and_the_expert(tmp_path):
     assert re.findall(r'<rect[^>]*class="over"[^>]*><title>([^:]*)', document) == ["layer 1, expert 2"]
     assert re.search(r'<circle[^>]*class="over"[^>]*><title>1 ', document)
     assert "TP 1, experts 2-3" in document and "Reading B" in document
+    assert re.search(r"The check took [\d.]+ (s|min)", document)
     assert "&lt;img src=x" in document and "<title>reshard verify</title>" in document
 
 

@@ -116,11 +116,15 @@ def test_what_changed_is_named_and_nothing_is_touched(job, tmp_path):
     assert digests(job.target) == before
 
 
-def test_receipts_of_another_plan_are_not_believed(job, monkeypatch):
+def test_another_version_keeps_the_parts_that_it_can_prove_and_redoes_the_rest(job, monkeypatch):
     job.interrupt()
-    monkeypatch.setattr("reshard.run.transfer.__version__", "0.0.1")
-    with pytest.raises(InputError, match="version has changed"):
-        job.run()
+    with next(job.target.rglob("*.reshard-draft")).open("r+b") as draft:
+        draft.seek(1000)
+        draft.write(b"wrong")
+    monkeypatch.setattr("reshard.version.__version__", "9.0")
+    result = job.run(verify="none")
+    assert digests(job.target) | {"reshard.json": ""} == job.reference | {"reshard.json": ""}
+    assert 1 << 20 < result.resumed_bytes < result.write_bytes + result.resumed_bytes - (1 << 20)
 
 
 def test_overwrite_removes_an_unfinished_conversion_and_no_more(job):

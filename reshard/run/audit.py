@@ -1,0 +1,102 @@
+"""Prove bytes that were made under another identity, by making them again from the source and comparing."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from reshard.dtypes import Values
+from reshard.planner.plan import Plan
+from reshard.planner.units import Fragment, Place, Unit
+from reshard.run.digests import Digester
+from reshard.run.found import Found
+from reshard.run.ledger import Ledger
+from reshard.run.move import TARGET, MoveTask, Receipt
+from reshard.run.worker import Worker
+from reshard.storage import Store
+from reshard.storage.parallel import overlapped
+from reshard.storage.reuse import holds_part
+
+
+@dataclass
+class Proved:
+    files: set[str] = field(default_factory=set)  # finished ones, that are right in every byte
+    uploads: dict[str, str] = field(default_factory=dict)  # open ones, of which some part is right
+    receipts: dict[int, Receipt] = field(default_factory=dict)  # by unit, with the tags of those parts
+    read_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class AuditTask(MoveTask):
+    """Its receipt's tags are of the places that hold the right bytes already."""
+
+    finished: Mapping[str, str]  # the versions of whole files
+    tags: Mapping[tuple[str, int], str]  # of the parts of `uploads`
+    sizes: Mapping[str, int]
+
+    def _write(self, buffers: list[Values], worker: Worker) -> list[tuple[str, int, str]]:
+        return [
+            (place.path, place.part, self.tags.get((place.path, place.part), ""))
+            for output, buffer in zip(self.unit.outputs, buffers, strict=True)
+            for place in output.places
+            if self._holds(worker.stores[TARGET], place, buffer)
+        ]
+
+    def _holds(self, store: Store, place: Place, data: Values) -> bool:
+        path, offset, part = place
+        if path in self.finished:
+            step, version = self.budget.reads // 2, self.finished[path]
+            runs = ((at, data[at : at + step]) for at in range(0, len(data), step))
+            return all(
+                np.array_equal(run, np.frombuffer(store.read(path, offset + at, len(run), version), np.uint8))
+                for at, run in runs
+            )
+        tag = self.tags.get((path, part))
+        return tag is not None and holds_part(store, path, self.uploads[path], self.sizes[path], offset, tag, data.data)
+
+
+def audit(plan: Plan, found: Found, digester: Digester) -> Proved:
+    """Which of the plan's weights the target holds already. Nothing is written."""
+    sizes = plan.sizes()
+    finished = {path: found.files[path].version for path in sizes.keys() - set(found.resized(plan))}
+    uploads, tags = _open_parts(found, sizes.keys() - finished.keys())
+    proved, crcs, right = Proved(), dict[Fragment, int](), Counter[str]()
+
+    def task(unit: Unit) -> AuditTask | None:
+        places = [(place.path, place.part) for output in unit.outputs for place in output.places]
+        needed = {f for output in unit.outputs for f in output.foreign_fragments} if unit.closing else set()
+        whole = {path: finished[path] for path, _ in places if path in finished}
+        parts = {place: tags[place] for place in places if place in tags}
+        if not (whole or parts) or needed - crcs.keys():
+            return None
+        ids, lengths = {path: uploads[path] for path, _ in parts}, {path: sizes[path] for path, _ in parts}
+        return AuditTask(unit, plan.budget, ids, {f: crcs[f] for f in needed}, True, whole, parts, lengths)
+
+    for closing in (False, True):
+        tasks = {n: made for n, unit in enumerate(plan.units) if unit.closing == closing and (made := task(unit))}
+        numbers, total = list(tasks), sum(made.unit.write_bytes for made in tasks.values())
+        if tasks:
+            digester.progress.start("Proving zip directories" if closing else "Proving earlier work", total)
+        for position, receipt in digester.executor.run(list(tasks.values())):
+            right.update(path for path, _, _ in receipt.tags)
+            crcs.update((Fragment(*entry[:3]), entry[3]) for entry in receipt.crcs)
+            proved.receipts[numbers[position]] = receipt._replace(tags=[t for t in receipt.tags if t[0] in uploads])
+            proved.read_bytes += receipt.read_bytes
+            digester.progress.advance(receipt.write_bytes)
+    wanted = Counter(place.path for unit in plan.units for output in unit.outputs for place in output.places)
+    proved.files = {path for path in finished if right[path] == wanted[path]}
+    proved.uploads = {path: upload for path, upload in uploads.items() if right[path]}
+    return proved
+
+
+def _open_parts(found: Found, paths: set[str]) -> tuple[dict[str, str], dict[tuple[str, int], str]]:
+    if found.job is None:
+        return {}, {}
+    ledger = Ledger.left_by(found.target, found.job, found.files)
+    recorded = sorted(paths & ledger.uploads.keys())
+    still_open = overlapped(lambda path: ledger.is_open(found.target, path), recorded)
+    uploads = {path: ledger.uploads[path] for path, alive in zip(recorded, still_open, strict=True) if alive}
+    return uploads, {
+        (path, part): tag for (path, upload, part), tag in ledger.tags.items() if uploads.get(path) == upload
+    }
