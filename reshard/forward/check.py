@@ -28,6 +28,7 @@ def check(
     runs = sizing.plan_check(a, capacity), sizing.plan_check(b, capacity)._replace(dtype=dtype)
     session = Session(group, max(run.ranks for run in runs), capacity.gpus > 0)
     outcome = Outcome(session.device, session.backend, dtype, session.first("prompt", (a, b), prompt))
+    outcome.versions = session.first("versions")
     if (window := a.megatron_args.get("window_size")) and len(outcome.prompt.ids) <= window[0] + 1:
         outcome.unexercised.append(f"the sliding window of {window[0] + 1} tokens, which is longer than the prompt")
     checker = _Checker(session, (a, b), runs, outcome, log)

@@ -24,20 +24,32 @@ class Host:
         """The method's result, or the ReshardError for the driver to raise."""
         try:
             if self._rank is None:
-                require_frameworks()
-                prepare(self._gpu)
-                from reshard.forward.rank import Rank  # imports Megatron, which must follow prepare()
-
-                self._rank = Rank(self._number, self._gpu)
+                self._rank = rank_class(self._gpu)(self._number, self._gpu)
             return getattr(self._rank, method)(*args)
         except Exception as error:
             return failure(self._number, error)
 
 
+def rank_class(gpu: int | None) -> Any:
+    """Import the frameworks, for this device."""
+    require_frameworks()
+    try:
+        prepare(gpu)
+        from reshard.forward.rank import Rank  # imports Megatron, which must follow prepare()
+    except ModuleNotFoundError as error:  # megatron-core imports more than it declares: triton, in 0.21
+        raise _lacking(str(error.name or error).partition(".")[0]) from error
+    return Rank
+
+
 def require_frameworks() -> None:
     if missing := [package for module, package in FRAMEWORKS.items() if importlib.util.find_spec(module) is None]:
-        remedy = f"Run `pip install 'reshard[verify]'` on {socket.gethostname()}."
-        raise InputError(f"Running a model needs {', '.join(missing)}. {remedy}")
+        raise _lacking(", ".join(missing))
+
+
+def _lacking(packages: str) -> InputError:
+    return InputError(
+        f"Running a model needs {packages}. Run `pip install 'reshard[verify]'` on {socket.gethostname()}."
+    )
 
 
 def count_gpus() -> int:

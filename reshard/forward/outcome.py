@@ -46,6 +46,7 @@ class Outcome:
     whole: dict[str, Any] | None = None
     whole_skipped: str = "it was not asked for"
     peak_rank_bytes: int = 0
+    versions: dict[str, str] = field(default_factory=dict)
 
     def as_dict(self) -> dict[str, Any]:
         mismatches = self._mismatches()
@@ -58,6 +59,7 @@ class Outcome:
             "device": self.device.lower(),
             "backend": self.backend.lower(),
             "dtype": self.dtype,
+            "versions": self.versions,
             **{role: ran.as_dict() for role, ran in self.ran.items()},
             "prompt": {
                 "origin": self.prompt.origin,

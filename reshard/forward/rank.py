@@ -8,8 +8,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import megatron.core
 import torch
 import torch.distributed as dist
+import transformers
 
 from reshard.dtypes import Values
 from reshard.errors import InputError
@@ -52,6 +54,10 @@ class Rank:
             torch.cuda.empty_cache()
             return f"the GPU of rank {self._number}", torch.cuda.mem_get_info()[0], peak
         return socket.gethostname(), free_memory(), peak
+
+    def versions(self) -> dict[str, str]:
+        frameworks = {"torch": torch, "transformers": transformers, "megatron-core": megatron.core}
+        return {name: str(module.__version__) for name, module in frameworks.items()}
 
     def prompt(self, sides: Sequence[Side], text: str | None) -> Prompt:
         return prompts.make_prompt(sides, text)

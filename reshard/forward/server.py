@@ -21,9 +21,8 @@ class Server:
         self._ranks: list[tuple[int, Connection]] = []
         self._gpus = device.count_gpus()
         if not self._gpus:  # CUDA does not survive a fork, and Transformer Engine starts it when imported
-            device.prepare(None)
-            import reshard.forward.rank  # noqa: F401
-
+            with contextlib.suppress(ReshardError):  # each rank meets it again, and reports it
+                device.rank_class(None)
             gc.freeze()  # or each rank's collector would copy every page that it shares
 
     def serve(self) -> None:

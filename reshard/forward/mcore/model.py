@@ -13,6 +13,7 @@ from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
@@ -85,6 +86,12 @@ def placement(side: Side) -> dict[int, tuple[int, int, int]]:
     return places
 
 
+def omits_query_norm(config: Any) -> bool:
+    """Where latent attention has no query rank, 0.21 insists on a norm that neither 0.16 nor any model has."""
+    insists = hasattr(MLASelfAttention, "_resolve_qk_norm_config")
+    return insists and config.multi_latent_attention and config.q_lora_rank is None
+
+
 def weights(chunk: Any) -> dict[str, Any]:
     return {name: value for name, value in chunk.state_dict().items() if not name.endswith("_extra_state")}
 
@@ -141,6 +148,9 @@ def _chunk(side: Side, config: Any, stage: int | None, engine: bool) -> Any:
     if config.multi_latent_attention and not engine:
         for layer in spec.layer_specs:
             layer.submodules.self_attention.submodules.core_attention = _LatentCoreAttention
+    if omits_query_norm(config):
+        for layer in spec.layer_specs:
+            layer.submodules.self_attention.module = _PlainQueryAttention
     with torch.device("meta"):
         chunk = _Model(
             config,
@@ -189,6 +199,12 @@ def _scale(factor: float, module: Any, args: Any, output: Any) -> Any:
 class _Model(GPTModel):  # type: ignore[misc]
     def setup_embeddings_and_output_layer(self) -> None:
         """Would copy the first stage's initial embedding to the last. Ours have no values until each is loaded."""
+
+
+class _PlainQueryAttention(MLASelfAttention):  # type: ignore[misc]
+    def _resolve_qk_norm_config(self, submodules: Any) -> dict[str, Any]:
+        """Takes the spec at its word."""
+        return dict(vars(submodules))
 
 
 class _LatentCoreAttention(DotProductAttention):  # type: ignore[misc]

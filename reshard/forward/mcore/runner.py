@@ -53,6 +53,7 @@ class MegatronRunner(Runner):
         outline = Outline(count, config.hidden_size, self._args["vocab_size"], experts, top_k, tuple(moe), self._labels)
         steps = [EMBEDDING] * self._chunks[0].pre_process + list(self._layers) + [count] * self._chunks[-1].post_process
         spec = "Transformer Engine spec" + " with grouped GEMM" * self._grouped if self._engine else "local spec"
+        spec += ", without the query norm that this release would add" * mcore.omits_query_norm(config)
         # Megatron's loader holds each gated layer twice while it joins the halves.
         size = sum(weight.empty.nbytes * (1 + ("linear_fc1" in weight.leaf)) for weight in self._wanted)
         survey = Survey(outline, steps, spec, self._source.precision, size)
@@ -80,7 +81,7 @@ class MegatronRunner(Runner):
             if hasattr(layer.mlp, "router"):
                 self._watch_experts(number, layer.mlp, tap, hooks)
             output, _ = layer(
-                hidden_states=hidden[:, None],
+                hidden[:, None],
                 attention_mask=self._mask(len(hidden)),
                 rotary_pos_emb=rotary[0] if isinstance(rotary, tuple) else rotary,
             )

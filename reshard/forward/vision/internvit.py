@@ -51,6 +51,7 @@ class MegatronInternViT(Network):
             kv_channels=size,
             normalization="RMSNorm" if tower.norm_type == "rms_norm" else "LayerNorm",
             layernorm_epsilon=tower.layer_norm_eps,
+            qk_layernorm=tower.use_qk_norm,
         )
         (height, width), patch = tower.image_size, tower.patch_size[0]
         self._tower = CLIPViTModel(

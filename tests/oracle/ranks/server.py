@@ -13,8 +13,7 @@ def main():
     from tests.oracle.ranks import launch, stand_ins
 
     stand_ins.install()
-    with stand_ins.mocked(*["triton"] * (sys.argv[1] == "trainer")):  # the newest Megatron cannot import without it
-        worker = importlib.import_module(f"tests.oracle.ranks.{sys.argv[1]}")
+    worker = importlib.import_module(f"tests.oracle.ranks.{sys.argv[1]}")
     gc.freeze()  # a collection in a rank would copy the whole heap
     for line in sys.stdin:
         job = json.loads(line)
