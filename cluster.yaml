@@ -1,5 +1,5 @@
 # A Ray cluster on AWS for reshard. From the root of a checkout:  ray up cluster.yaml
-# Create the two instance profiles first, and set the region to the buckets'. docs/clusters.md has the steps.
+# First prepare the account, push the GPU image and set the region to the buckets'. docs/clusters.md has the steps.
 cluster_name: reshard
 auth_mode: token # `ray up` sends ~/.ray/auth_token to every node
 max_workers: 18
@@ -18,6 +18,7 @@ docker:
   image: rayproject/ray:2.61.0-py311-cpu
   container_name: ray
   run_options: ["--ulimit nofile=65536:65536"]
+  head_run_options: ["--env RESHARD_WAIT_SECONDS=1800"] # a verifier has to boot, and pull a large image
 
 head_node_type: head
 available_node_types:
@@ -47,11 +48,15 @@ available_node_types:
     min_workers: 0
     max_workers: 2
     resources: { CPU: 192, GPU: 8 }
+    labels: { reshard/role: verifier } # so that the autoscaler never launches one for a mover
     docker:
-      worker_image: rayproject/ray:2.61.0-py311-cu130
-    worker_setup_commands:
-      - pip install '/tmp/reshard[verify]'
-      - pip install --no-build-isolation 'transformer-engine[pytorch]' # it compiles against the torch above
+      worker_image: 123456789012.dkr.ecr.us-west-2.amazonaws.com/reshard:gpu # from deploy/Dockerfile
+    initialization_commands:
+      - >-
+        aws ecr get-login-password --region us-west-2 |
+        docker login --username AWS --password-stdin 123456789012.dkr.ecr.us-west-2.amazonaws.com
+    worker_setup_commands: # the image has every package, so this only puts the checkout's reshard in place of its own
+      - pip install --constraint /tmp/reshard/constraints.txt '/tmp/reshard[verify]' boto3
     node_config:
       InstanceType: p5.48xlarge
       ImageId: *image
@@ -61,13 +66,14 @@ available_node_types:
 
 file_mounts:
   /tmp/reshard: .
-rsync_exclude: ["**/.git", "**/.venv*", "**/.tools", "out"]
+rsync_exclude: ["**/.git", "**/.venv*", "**/.tools", "out", "build"]
 
+# The image's boto3, which the autoscaler needs, is too old for our botocore. The constraints name one that fits, and
+# give a node that starts next week the versions that the head has.
 setup_commands: []
-head_setup_commands:
-  - pip install /tmp/reshard boto3 # the autoscaler needs boto3
-worker_setup_commands:
-  - pip install /tmp/reshard
+head_setup_commands: &install
+  - pip install --constraint /tmp/reshard/constraints.txt /tmp/reshard boto3
+worker_setup_commands: *install
 
 # The dashboard takes jobs, so it listens on loopback only. Reach it with `ray dashboard cluster.yaml`.
 head_start_ray_commands:

@@ -1,24 +1,22 @@
-"""Join a Ray cluster or start one, and see what it has."""
+"""What a Ray cluster has, and what its autoscaler may add."""
 
-import contextlib
-import logging
+import functools
 import os
-import secrets
-import shutil
-import signal
-import sys
-import tempfile
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import ray
 import yaml
 
-from reshard.errors import InputError, StorageError
+from actors.connection import LAUNCHER_CONFIG as LAUNCHER_CONFIG
+from actors.connection import connect as connect
+from reshard.errors import InputError
 
-LAUNCHER_CONFIG = "ray_bootstrap_config.yaml"  # Ray's launcher leaves it in the head's home
+# Declared on a node type, this keeps movers off its nodes, even those that the autoscaler has yet to launch.
+ROLE, VERIFIER = "reshard/role", "verifier"
+_HEAD = "node:__internal_head__"  # a resource that only the head has
+_ASK_HEAD_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,16 @@ class Node:
     cpus: float
     gpus: float
     memory: float
+    reserved: bool = False  # for verifiers
+    head: bool = False
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The actor or task that reshard was called in."""
+
+    node: str
+    cpus: float
 
 
 def nodes() -> list[Node]:
@@ -36,11 +44,27 @@ def nodes() -> list[Node]:
         Node(
             node["NodeID"],
             f"{node['NodeManagerHostname']} (node {node['NodeID'][:8]})",
-            *(node["Resources"].get(resource, 0) for resource in ("CPU", "GPU", "memory")),
+            cpus=node["Resources"].get("CPU", 0),
+            gpus=node["Resources"].get("GPU", 0),
+            memory=node["Resources"].get("memory", 0),
+            reserved=node["Labels"].get(ROLE) == VERIFIER,
+            head=_HEAD in node["Resources"],
         )
         for node in ray.nodes()
         if node["Alive"]
     ]
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """What nobody held a moment ago, by node id. Ray Client cannot tell, and gives no nodes."""
+    return dict(ray._private.state.available_resources_per_node()) if _is_member() else {}
+
+
+def caller() -> Caller | None:
+    if ray._private.worker.global_worker.mode != ray.WORKER_MODE:
+        return None
+    context = ray.get_runtime_context()
+    return Caller(context.get_node_id(), context.get_assigned_resources().get("CPU", 0))
 
 
 def possible_nodes() -> list[Node]:
@@ -49,27 +73,30 @@ def possible_nodes() -> list[Node]:
     Ray's autoscalers do not publish this. The launcher leaves its config on the head; elsewhere RESHARD_NODE_TYPES can
     hold the same `available_node_types` mapping.
     """
-    given, config = os.environ.get("RESHARD_NODE_TYPES"), Path.home() / LAUNCHER_CONFIG
+    given = os.environ.get("RESHARD_NODE_TYPES")
     try:
-        if given:
-            types = yaml.safe_load(given)
-        else:
-            types = yaml.safe_load(config.read_text()).get("available_node_types", {}) if config.is_file() else {}
+        types = yaml.safe_load(given) if given else (yaml.safe_load(_head()[0]) or {}).get("available_node_types", {})
         found = []
         for name, kind in types.items():
             cpus, gpus, memory = (float(kind.get("resources", {}).get(key, 0)) for key in ("CPU", "GPU", "memory"))
-            found += [Node("", name, cpus, gpus, memory or cpus * (2 << 30))] * min(kind.get("max_workers", 0), 1024)
+            node = Node("", name, cpus, gpus, memory or cpus * (2 << 30), kind.get("labels", {}).get(ROLE) == VERIFIER)
+            found += [node] * min(kind.get("max_workers", 0), 1024)
     except (yaml.YAMLError, AttributeError, TypeError, ValueError):
+        place = "RESHARD_NODE_TYPES" if given else f"~/{LAUNCHER_CONFIG} on the head"
         raise InputError(
-            f"Cannot read the node types in {'RESHARD_NODE_TYPES' if given else config}. "
+            f"Cannot read the node types in {place}. "
             "They look like {gpu: {max_workers: 2, resources: {CPU: 96, GPU: 8}}}."
         ) from None
     return found
 
 
 def may_grow() -> bool:
-    """Whether an autoscaler may add nodes. Ray does not say, but its launcher and KubeRay name their node groups."""
-    return bool(possible_nodes()) or any(node.get("Labels", {}).get("ray.io/node-group") for node in ray.nodes())
+    """Whether an autoscaler may add nodes. Ray does not say, but what started the head does."""
+    if possible_nodes():
+        return True
+    if kuberay_command := _head()[1].split():
+        return "--no-monitor" in kuberay_command  # KubeRay's autoscaler takes the place of Ray's monitor
+    return _managed_head() is not None
 
 
 def wait_seconds() -> float:
@@ -81,91 +108,58 @@ def wait_seconds() -> float:
         raise InputError(f"RESHARD_WAIT_SECONDS is {given!r}. Give a number of seconds.") from None
 
 
-@contextlib.contextmanager
-def connect() -> Iterator[None]:
-    """Use the Ray that is connected already, or the one that RAY_ADDRESS names (jobs set it), or else a new one."""
-    if ray.is_initialized():
-        yield
-        return
-    address = os.environ.get("RAY_ADDRESS") or "local"
-    with tempfile.TemporaryDirectory(prefix="reshard-ray-", ignore_cleanup_errors=True) as home, _news_to_stderr():
-        try:
-            with _private(Path(home)) if address == "local" else contextlib.nullcontext():
-                _init(address)
-            yield
-        finally:
-            ray.shutdown()
+def launches() -> tuple[list[str], list[str]]:
+    """The type of each node that the autoscaler is starting, and of each that it has failed to launch."""
+    if not _is_member():
+        return [], []
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 
-
-def _init(address: str) -> None:
-    on_sigterm = signal.getsignal(signal.SIGTERM)
-    options = {"include_dashboard": False, "object_store_memory": 256 << 20} if address == "local" else {}
     try:
-        with contextlib.redirect_stdout(sys.stderr):
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
-    except Exception as error:
-        if address == "local":
-            raise StorageError(f"Cannot start Ray: {error}. Try --executor local.") from error
-        raise StorageError(
-            f"Cannot join the Ray cluster that RAY_ADDRESS names: {str(error).rstrip('.')}. "
-            "Check the address and Ray's auth token, or use --executor local."
-        ) from error
-    finally:
-        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_sigterm)  # Ray replaces it with one that exits
+        reply = ray._private.worker.global_worker.gcs_client.get_cluster_status(timeout_s=5)
+    except ray.exceptions.RayError:
+        return [], []
+    state = GetClusterStatusReply.FromString(reply).autoscaling_state
+    requested = [asked.ray_node_type_name for asked in state.pending_instance_requests for _ in range(asked.count)]
+    starting = requested + [instance.ray_node_type_name for instance in state.pending_instances]
+    return starting, [failed.ray_node_type_name for failed in state.failed_instance_requests]
 
 
-@contextlib.contextmanager
-def _news_to_stderr() -> Iterator[None]:
-    """Ray reports dead workers on standard output, which belongs to --json, and has no setting for that."""
-    worker = ray._private.worker
-    show = worker.print_to_stdstream
-    worker.print_to_stdstream = lambda data, *rest, **named: show(data | {"is_err": True}, *rest, **named)
+def _is_member() -> bool:
+    return bool(ray._private.worker.global_worker.connected)
+
+
+def _managed_head() -> str | None:
+    """The head's id, if a launcher or an operator started the cluster: they name their node groups."""
+    alive = [node for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else []
+    if any(node["Labels"].get("ray.io/node-group") for node in alive):
+        return next((node["NodeID"] for node in alive if _HEAD in node["Resources"]), None)
+    return None
+
+
+def _head() -> tuple[str, str]:
+    """The launcher's config, and the command that KubeRay started the head with. Either may be empty."""
+    config, command = _reader()()
+    if config or "--head" in command.split():
+        return config, command
+    return _ask(head) if (head := _managed_head()) else ("", "")
+
+
+@functools.cache
+def _ask(head: str) -> tuple[str, str]:
+    reply = ray.remote(num_cpus=0, resources={_HEAD: 0.001}, scheduling_strategy="DEFAULT")(_reader()).remote()
     try:
-        yield
-    finally:
-        worker.print_to_stdstream = show
+        config, command = ray.get(reply, timeout=_ASK_HEAD_SECONDS)
+    except ray.exceptions.RayError:
+        ray.cancel(reply)
+        return "", ""
+    return config, command
 
 
-@contextlib.contextmanager
-def _private(home: Path) -> Iterator[None]:
-    """Ray processes started in this block stay on loopback, and ask no cloud metadata address who they are.
+def _reader() -> Callable[[], tuple[str, str]]:
+    """A nested function is pickled by value, so the head can run it without having reshard."""
 
-    Only a launcher config in the home folder stops the asking. So they get a home of links to the real one, with that
-    file added.
-    """
-    with contextlib.suppress(OSError):
-        _share_token(home)
-    with contextlib.suppress(OSError):
-        for entry in Path.home().iterdir():
-            if entry.name not in (LAUNCHER_CONFIG, ".ray"):
-                (home / entry.name).symlink_to(entry)
-    (home / LAUNCHER_CONFIG).write_text("provider: {type: local}\n")
-    settings = {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    settings["RAY_worker_niceness"] = "0"  # the local executor's threads do not yield to other programs either
-    before = {name: os.environ.get(name) for name in settings}
-    constants = ray._private.ray_constants  # it read the last of those variables when Ray was imported
-    clustered, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        constants.ENABLE_RAY_CLUSTER = clustered
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+    def read() -> tuple[str, str]:
+        config = Path.home() / LAUNCHER_CONFIG
+        return config.read_text() if config.is_file() else "", os.environ.get("KUBERAY_GEN_RAY_START_CMD", "")
 
-
-def _share_token(home: Path) -> None:
-    """Ray remembers its auth token for the life of a process, so every cluster started here gets the user's own."""
-    token = Path.home() / ".ray/auth_token"
-    token.parent.mkdir(0o700, exist_ok=True)
-    with (
-        contextlib.suppress(FileExistsError),
-        open(os.open(token, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file,
-    ):
-        file.write(secrets.token_hex(32))
-    (home / ".ray").mkdir(0o700)
-    shutil.copy(token, home / ".ray")
+    return read

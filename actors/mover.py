@@ -1,12 +1,14 @@
 """The actor that runs tasks. It holds the stores and the buffers, and imports no torch."""
 
 import contextlib
+import logging
 import pickle
 import threading
 from collections.abc import Sequence
 
 import ray
 
+from actors.relay import Notice, Outbox
 from reshard.errors import StorageError
 from reshard.run.worker import Setup, Task, Worker
 
@@ -17,6 +19,10 @@ class Mover:
         self._lanes = threading.Semaphore(setup.lanes)
         self._lane_count = setup.lanes
         self._stopped = False
+        self._outbox = Outbox()
+        log = logging.getLogger("reshard")
+        log.addHandler(self._outbox)
+        log.propagate = False  # or a driver that shows its workers' output shows every copy
 
     def start(self, checks: Sequence[Task[object]]) -> str:
         """Pass the checks that the other nodes passed, and return this node's id."""
@@ -33,6 +39,10 @@ class Mover:
                     raise StorageError("The mover is stopping.")
                 results.append(task.run(self._worker))
         return pickle.dumps(results)
+
+    def warning(self) -> Notice:
+        """The next warning that is logged here, however long that takes."""
+        return self._outbox.take()
 
     def stop(self) -> None:
         """Return when no task is running, or ever will."""

@@ -1,11 +1,13 @@
 """The files that describe clusters, held against Ray's schema and against each other."""
 
+import json
 import re
 import tomllib
 
 import jsonschema
 import pytest
 import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import _generate_available_node_types_from_ray_cr_spec
 from ray.autoscaler._private.util import fillout_defaults, merge_setup_commands, validate_config
 from ray.runtime_env import RuntimeEnv
 
@@ -14,7 +16,8 @@ from tests.support.offline import ROOT
 
 
 def load(name):
-    return yaml.safe_load((ROOT / name).read_text())
+    *_, last = yaml.safe_load_all((ROOT / name).read_text())
+    return last
 
 
 def validate(config):
@@ -62,6 +65,32 @@ def test_gpus_are_known_before_any_verifier_exists(tmp_path, monkeypatch):
     assert sum(node.gpus for node in possible_nodes()) == 16
     job = load("deploy/rayjob.yaml")["spec"]
     monkeypatch.setenv("RESHARD_NODE_TYPES", yaml.safe_load(job["runtimeEnvYAML"])["env_vars"]["RESHARD_NODE_TYPES"])
-    group = job["rayClusterSpec"]["workerGroupSpecs"][1]
-    gpus = int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
-    assert [node.gpus for node in possible_nodes()] == [gpus] * group["maxReplicas"]
+    told = possible_nodes()
+    groups = _generate_available_node_types_from_ray_cr_spec(job["rayClusterSpec"])
+    monkeypatch.setenv("RESHARD_NODE_TYPES", json.dumps(groups))
+    assert told == possible_nodes()
+    assert [node.gpus for node in told if node.reserved] == [8, 8]
+
+
+def test_the_manifest_makes_the_service_account_that_its_pods_name():
+    account, job = yaml.safe_load_all((ROOT / "deploy/rayjob.yaml").read_text())
+    spec = job["spec"]["rayClusterSpec"]
+    named = {g["template"]["spec"]["serviceAccountName"] for g in (spec["headGroupSpec"], *spec["workerGroupSpecs"])}
+    assert (account["kind"], {account["metadata"]["name"]}) == ("ServiceAccount", named)
+
+
+def test_a_verifier_compiles_nothing_as_it_starts_and_its_image_is_pinned():
+    verifier = load("cluster.yaml")["available_node_types"]["verifier"]
+    registry, name = verifier["docker"]["worker_image"].split("/")
+    assert (name, verifier["initialization_commands"][0].split()[-1]) == ("reshard:gpu", registry)
+    assert "transformer-engine" not in str(verifier["worker_setup_commands"])
+    installs = re.findall(r"pip install [^&\n]*", (ROOT / "deploy/Dockerfile").read_text().replace("\\\n", ""))
+    assert all("constraints.txt" in line or "==" in line for line in installs)
+    assert "ninja==" in installs[-2]
+    assert re.search(r"transformer-engine\[pytorch\]==", installs[-1])
+
+
+def test_the_constraints_pin_the_images_ray_and_a_boto3_for_their_botocore():
+    pins = dict(re.findall(r"^(\S+)==(\S+)$", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
+    assert pins["boto3"] == pins["botocore"]
+    assert f"/ray:{pins['ray']}-" in load("cluster.yaml")["docker"]["image"]

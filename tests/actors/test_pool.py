@@ -1,18 +1,21 @@
 """The Ray executor on a cluster of a head, two CPU nodes and one that claims a GPU."""
 
 import itertools
+import logging
+import re
+import socket
 import time
 
 import pytest
 import ray
 
-from actors.cluster import connect
-from actors.pool import RayExecutor, _Seat
+from actors.pool import RayExecutor, _send
 from reshard.errors import InputError, StorageError
 from reshard.planner import bundles
 from reshard.run.worker import Setup
 from reshard.storage import open_store
-from tests.support.ray_cluster import grow, ray_cluster
+from tests.actors.tasks import WarnAndWait
+from tests.support.ray_cluster import grow
 from tests.support.tasks import AppendSlowly, Locate, Refuse, Write
 
 pytestmark = pytest.mark.slow
@@ -20,12 +23,10 @@ MEMORY = 256 << 20
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with ray_cluster() as running:
-        running.cpu_nodes = {grow(running).node_id for _ in range(2)}
-        grow(running, gpus=1)
-        with connect():
-            yield running
+def cluster(head):
+    head.cpu_nodes = {grow(head).node_id for _ in range(2)}
+    grow(head, gpus=1)
+    return head
 
 
 @pytest.fixture
@@ -35,6 +36,7 @@ def pool(cluster, tmp_path):
 
 
 def test_movers_spread_over_cpu_nodes_and_take_tasks_lazily(cluster, pool):
+    assert pool.workers == 2
     places = list(pool.on_every_node(Locate()).values())
     assert {place["node"] for place in places} == cluster.cpu_nodes
     assert all(place["resources"] == {"CPU": 1, "memory": MEMORY} and not place["torch"] for place in places)
@@ -46,19 +48,22 @@ def test_movers_spread_over_cpu_nodes_and_take_tasks_lazily(cluster, pool):
     assert (type(refusal.value), str(refusal.value)) == (InputError, "Not on this node.")
 
 
-def test_dead_movers_are_replaced_but_not_for_ever(pool, tmp_path, monkeypatch, capfd):
+def test_dead_movers_are_replaced_but_not_for_ever(pool, tmp_path, monkeypatch, capfd, lines):
     results = sorted(pool.run(Write(str(n), kills=2 * (n == 3)) for n in range(12)))
     assert results == [(n, str(n)) for n in range(12)]
     assert len(list((tmp_path / "died").iterdir())) >= 2
     monkeypatch.setattr("actors.pool.MAX_DEATHS", 2)
     with pytest.raises(StorageError, match="2 movers died on the same unit"):
         list(pool.run([Write("poison", kills=9)]))
-    assert capfd.readouterr().out == ""
+    pool.close()
+    assert capfd.readouterr() == ("", "")
+    assert lines
+    assert all(re.match(r"Lost \d movers? on .* \(node \w{8}\); .* Ray says: ", line) for line in lines), lines
 
 
 def test_a_long_job_takes_few_calls_and_survives_a_death_inside_one(pool, monkeypatch):
-    sizes, send = [], _Seat.send
-    monkeypatch.setattr(_Seat, "send", lambda seat, tasks: (sizes.append(len(tasks)), send(seat, tasks))[1])
+    sizes = []
+    monkeypatch.setattr("actors.pool._send", lambda seat, tasks: (sizes.append(len(tasks)), _send(seat, tasks))[1])
     monkeypatch.setattr(bundles, "FEW_CALLS", 10)
     assert len(list(pool.run([Locate()] * 1000))) == 1000
     assert len(sizes) == bundles.calls(1000, pool.workers) < 120
@@ -67,18 +72,55 @@ def test_a_long_job_takes_few_calls_and_survives_a_death_inside_one(pool, monkey
     assert results == [(n, str(n)) for n in range(100)]
 
 
-def test_a_node_that_joins_gets_work_once_it_passes_the_checks(cluster, pool):
+def test_a_node_that_joins_gets_work_once_it_passes_the_checks(cluster, pool, lines):
     def until_seen(node):
         return any(place["node"] == node.node_id for _, place in pool.run(Locate(0.05) for _ in range(10_000)))
 
-    joined = grow(cluster)
+    joined = grow(cluster, cpus=2)
     assert until_seen(joined)
-    cluster.remove_node(joined)
+    pids = set()
+    next(None for _, place in pool.run(Locate(0.05) for _ in range(10_000)) if pids.add(place["pid"]) or len(pids) == 4)
+    cluster.remove_node(joined, allow_graceful=False)
+    next(None for _ in pool.run(Locate(0.05) for _ in range(10_000)) if pool.workers == 2 and "Lost" in "".join(lines))
+    name = f"{socket.gethostname()} (node {joined.node_id[:8]})"
+    assert [line for line in lines if name in line] == [
+        f"{name} has joined, with 2 CPUs.",
+        f"Lost {name}, with 2 movers; their units go to other movers.",
+    ]
     pool.on_every_node(Refuse(tuple(cluster.cpu_nodes)))
     joined = grow(cluster)
     with pytest.raises(InputError, match="Not on this node"):
         until_seen(joined)
     cluster.remove_node(joined)
+
+
+def test_a_burst_of_warnings_is_one_line_while_the_units_are_still_stuck(pool, tmp_path, lines, monkeypatch):
+    """The tasks return only when the driver has logged, and a check keeps the driver's own thread busy."""
+
+    def release(record):
+        (tmp_path / "heard").touch()
+        return True
+
+    monkeypatch.setattr(logging.getLogger("reshard"), "filters", [release])
+    pool.on_every_node(Locate())
+    lines.clear()
+    (tmp_path / "heard").unlink(missing_ok=True)
+    assert list(pool.on_every_node(WarnAndWait(tmp_path / "heard")).values()) == [True, True]
+    pool.close()
+    [line] = lines
+    assert re.fullmatch(r"On .* \(node \w{8}\)( \(2 movers in all\))?: Retry 0 of \d+\.", line)
+
+
+def test_a_cpu_that_another_job_holds_is_not_asked_for_until_it_is_free(cluster):
+    other = ray.util.placement_group([{"CPU": 1}], bundle_label_selector=[{"ray.io/node-id": min(cluster.cpu_nodes)}])
+    assert other.wait(60)
+    while ray.available_resources().get("CPU") != 2:
+        time.sleep(0.05)
+    with RayExecutor(Setup((), MEMORY)) as pool:
+        assert pool.workers == 1
+        ray.util.remove_placement_group(other)
+        assert any(at["node"] == min(cluster.cpu_nodes) for _, at in pool.run(Locate(0.05) for _ in range(10_000)))
+        assert pool.workers == 2
 
 
 def test_closing_stops_the_writing_and_frees_the_cluster(pool, tmp_path):

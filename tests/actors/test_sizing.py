@@ -1,40 +1,86 @@
+import dataclasses
+
 import pytest
 
-from actors.cluster import Node
-from actors.sizing import Request, size
+from actors.cluster import Caller, Node
+from actors.sizing import Offer, Request, size
 from reshard.errors import InputError
 
 GIB = 1 << 30
-HEAD = Node("head", "head", cpus=0, gpus=0, memory=8 * GIB)
+HEAD = Node("head", "head", cpus=0, gpus=0, memory=8 * GIB, head=True)
 CPU = Node("cpu", "cpu", cpus=4, gpus=0, memory=3 * GIB)
 GPU = Node("gpu", "gpu", cpus=16, gpus=4, memory=64 * GIB)
+VERIFIER = dataclasses.replace(GPU, reserved=True)
+NONE = frozenset()
 
 
-def test_one_mover_a_cpu_as_far_as_memory_goes():
-    assert size([HEAD, CPU, CPU], GIB // 2, None, may_grow=False) == Request(8, 1, frozenset())
-    assert size([HEAD, CPU, CPU], GIB, None, may_grow=False).movers == 6
+def test_one_mover_a_free_cpu_as_far_as_memory_goes():
+    assert size(Offer([HEAD, CPU, CPU]), GIB // 2, None) == Request(8, 1, NONE)
+    assert size(Offer([HEAD, CPU, CPU]), GIB, None).movers == 6
+    assert size(Offer([CPU], free={"cpu": (3, 3 * GIB)}), GIB // 2, None).movers == 3
+    assert size(Offer([CPU], free={"cpu": (4, GIB)}), GIB // 2, None).movers == 2
+    assert size(Offer([CPU], free={"cpu": (0, GIB)}), GIB // 2, None).movers == 1  # which waits
 
 
-def test_gpu_nodes_are_used_only_when_no_other_will_do():
-    assert size([CPU, GPU], GIB, None, may_grow=False) == Request(3, 1, frozenset({"gpu"}))
-    assert size([HEAD, GPU], GIB, None, may_grow=False) == Request(16, 1, frozenset())
-    assert size([CPU, GPU], 4 * GIB, None, may_grow=False) == Request(16, 1, frozenset())
+def test_gpu_nodes_are_used_only_when_no_other_will_do_and_verifiers_never():
+    assert size(Offer([CPU, GPU]), GIB, None) == Request(3, 1, frozenset({"gpu"}))
+    assert size(Offer([HEAD, GPU]), GIB, None) == Request(16, 1, NONE)
+    assert size(Offer([CPU, GPU]), 4 * GIB, None) == Request(16, 1, NONE)
+    assert size(Offer([HEAD, VERIFIER], True, [CPU, VERIFIER]), GIB, None) == Request(3, 1, NONE)
 
 
 def test_movers_share_cpus_only_where_no_node_can_be_added():
-    assert size([CPU], GIB // 4, 12, may_grow=False) == Request(12, 0.333, frozenset())
-    assert size([CPU], GIB // 4, 12, may_grow=True) == Request(12, 1, frozenset())
-    assert size([HEAD], GIB, None, may_grow=True).movers == 1
+    assert size(Offer([CPU]), GIB // 4, 12) == Request(12, 0.333, NONE)
+    assert size(Offer([CPU], free={"cpu": (2, 3 * GIB)}), GIB // 4, 4) == Request(4, 0.5, NONE)
+    assert size(Offer([CPU], free={"cpu": (0, 0)}), GIB // 4, 4) == Request(4, 1, NONE)
+    assert size(Offer([CPU], may_grow=True), GIB // 4, 12) == Request(12, 1, NONE)
+    assert size(Offer([HEAD], may_grow=True), GIB, None).movers == 1
 
 
 @pytest.mark.parametrize(
-    ("nodes", "memory", "workers", "says"),
+    ("offer", "most"),
     [
-        ([HEAD], GIB, None, "none offers a CPU"),
-        ([HEAD, CPU], 4 * GIB, None, "the largest has 3072 MiB. Lower --memory-per-worker"),
-        ([CPU], GIB, 4, "never hold 4 movers of 1024 MiB: its nodes have room for 3"),
+        (Offer([HEAD], True, [CPU, CPU, GPU]), 8),
+        (Offer([HEAD, CPU], True, [CPU, CPU, GPU], {"cpu": (3, 3 * GIB)}), 7),
+        (Offer([dataclasses.replace(HEAD, cpus=2), CPU], True, [CPU, CPU]), 10),
+        (Offer([HEAD], True, [GPU]), 100),  # the CPU types were not listed
+        (Offer([HEAD], True, [CPU, Node("", "unsized", 0, 0, 0)]), 100),
     ],
 )
-def test_a_request_that_can_never_be_met_is_explained(nodes, memory, workers, says):
+def test_workers_stop_at_what_the_cpu_node_types_hold(offer, most):
+    assert size(offer, GIB // 2, 100).movers == most
+
+
+@pytest.mark.parametrize(
+    ("held", "free", "workers", "may_grow", "movers", "guests"),
+    [
+        (4, 0, None, False, 0, 4),
+        (4, 4, None, False, 0, 4),  # a task's CPUs look free while it waits
+        (4, 0, None, True, 0, 4),
+        (1, 3, None, False, 3, 1),
+        (0, 0, None, False, 0, 1),  # its placement group, or its parent, holds them
+        (4, 0, 2, False, 0, 2),
+        (1, 1, 6, False, 1, 5),
+        (1, 1, 6, True, 5, 1),
+    ],
+)
+def test_a_caller_lends_its_cpus(held, free, workers, may_grow, movers, guests):
+    offer = Offer([CPU], may_grow, free={"cpu": (free, 3 * GIB)}, caller=Caller("cpu", held))
+    assert size(offer, GIB // 2, workers) == Request(movers, 1, NONE, guests)
+
+
+@pytest.mark.parametrize(
+    ("offer", "memory", "workers", "says"),
+    [
+        (Offer([HEAD]), GIB, None, "none offers a CPU"),
+        (Offer([HEAD], caller=Caller("head", 0)), GIB, None, "none offers a CPU"),
+        (Offer([HEAD, VERIFIER]), GIB, None, "labelled reshard/role=verifier"),
+        (Offer([HEAD, CPU]), 4 * GIB, None, "the largest has 3072 MiB. Lower --memory-per-worker"),
+        (Offer([HEAD], True, [CPU, VERIFIER]), 4 * GIB, None, "the largest has 3072 MiB"),
+        (Offer([CPU]), GIB, 4, "never hold 4 movers of 1024 MiB: its nodes have room for 3"),
+        (Offer([CPU], caller=Caller("cpu", 4)), GIB, 4, "inside a Ray actor or task, 4 movers .* room for 3"),
+    ],
+)
+def test_a_request_that_can_never_be_met_is_explained(offer, memory, workers, says):
     with pytest.raises(InputError, match=says):
-        size(nodes, memory, workers, may_grow=False)
+        size(offer, memory, workers)
