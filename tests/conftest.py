@@ -36,12 +36,26 @@ def proxy(minio):
 
 
 @pytest.fixture(scope="session")
-def gcs(tmp_path_factory):
-    with emulators.gcs(tmp_path_factory.mktemp("gcs")) as place:
-        yield place
+def gcs_server(tmp_path_factory):
+    with emulators.gcs(tmp_path_factory.mktemp("gcs")) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")
-def azure(tmp_path_factory):
-    with emulators.azure(tmp_path_factory.mktemp("azure")) as place:
-        yield place
+def azure_server(tmp_path_factory):
+    with emulators.azure(tmp_path_factory.mktemp("azure")) as server:
+        yield server
+
+
+@pytest.fixture
+def gcs(gcs_server):
+    """A bucket's URL and its options."""
+    gcs_server.reset()
+    return gcs_server.url, gcs_server.options
+
+
+@pytest.fixture
+def azure(azure_server):
+    """A container's URL and its options."""
+    azure_server.reset()
+    return azure_server.url, azure_server.options

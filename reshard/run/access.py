@@ -1,6 +1,7 @@
 """Find out, before the work, that every worker can read the source and write to the target."""
 
 import contextlib
+import logging
 import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -42,18 +43,33 @@ class WriteTarget:
         store = worker.stores[TARGET]
         if store.get(self.probe) is None:
             raise _not_shared(store)
-        check_writable(store)
+        with probed(store):
+            pass
 
 
-def check_writable(target: Store) -> None:
-    with probed(target):
-        pass
+def check_writable(target: Store) -> list[str]:
+    """Raise if the target cannot take a claim. The warnings are logged as well. Nothing is left behind."""
+    target.check_target()
+    if not target.remote:
+        return []
+    probe = _new_probe()
+    target.create(probe, b"first")
+    overwritten = target.create(probe, b"second")
+    target.delete(probe)
+    if not overwritten:
+        return []
+    warning = (
+        f"The store of {target.url} ignores conditional writes, so it cannot keep two jobs apart: run one at a time "
+        "there. If it is Google Cloud Storage, use a gs:// URL."
+    )
+    logging.getLogger("reshard").warning("%s", warning)
+    return [warning]
 
 
 @contextlib.contextmanager
 def probed(target: Store) -> Iterator[WriteTarget]:
     """Leave a file for workers to find, including those that join later."""
-    probe = f"{JOURNAL}probe-{new_token()}"
+    probe = _new_probe()
     target.put(probe, b"")
     try:
         yield WriteTarget(probe)
@@ -63,6 +79,10 @@ def probed(target: Store) -> Iterator[WriteTarget]:
                 target.delete(probe)
         raise
     target.delete(probe)
+
+
+def _new_probe() -> str:
+    return f"{JOURNAL}probe-{new_token()}"
 
 
 def _not_shared(store: Store) -> InputError:

@@ -7,9 +7,9 @@ from typing import Any
 
 from reshard.storage.base import FileInfo, Store, safe_path
 from reshard.storage.local import LocalStore
-from reshard.storage.options import refuse_secrets_in
+from reshard.storage.locations import check_location
 
-__all__ = ["FileInfo", "Store", "open_store", "safe_path"]
+__all__ = ["FileInfo", "Store", "check_location", "open_store", "safe_path"]
 
 _STORES = {  # by name, because their clients are slow to import
     **dict.fromkeys(("s3", "s3a"), "s3.S3Store"),
@@ -22,10 +22,10 @@ _STORES = {  # by name, because their clients are slow to import
 def open_store(location: str | PathLike[str], options: Mapping[str, Any] | None = None) -> Store:
     """The store for a local path or an fsspec URL."""
     url = fspath(location)
+    check_location(url)
     protocol, found, rest = url.partition("://")
     if not found or protocol == "file":
         return LocalStore(rest if found else url)
-    refuse_secrets_in(url)
     module, _, name = _STORES.get(protocol, "generic.FsspecStore").partition(".")
     store: Store = getattr(import_module(f"{__name__}.{module}"), name)(url, options or {})
     return store

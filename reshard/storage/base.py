@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from reshard.errors import InputError, StorageError
+from reshard.storage.locations import check_name
 from reshard.storage.retry import Patience
 
 
@@ -74,6 +75,10 @@ class Store(ABC):
     def abort(self, path: str, upload: str) -> None:
         """Give up an upload, if it is still open."""
 
+    def check_target(self) -> None:
+        """Raise if it is known, without leaving anything there, that no checkpoint can be written here."""
+        return
+
     def open_uploads(self, path: str) -> list[str]:
         """The ids of this file's unfinished uploads, where the store keeps any."""
         return []
@@ -100,6 +105,8 @@ class Store(ABC):
 
     def name(self, path: str) -> str:
         """A file's full name, for messages."""
+        if self.remote:
+            check_name(self.url, path)
         return f"{self.url}/{path}"
 
     def changed(self, path: str) -> InputError:

@@ -1,37 +1,113 @@
 """A folder in a Google Cloud Storage bucket, where the server joins the parts."""
 
-from collections.abc import Mapping
-from typing import Any
+import base64
+import hashlib
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
-from reshard.storage.generic import FsspecStore
+from reshard.storage.base import FileInfo
+from reshard.storage.generic import PARTS, FsspecStore
+from reshard.storage.parallel import overlapped
 
 COMPOSE = 32  # the most objects that one request can join
+UPLOAD = "reshard-upload"  # in a joined object's metadata
+
+
+class _Run(NamedTuple):
+    """A part, or consecutive parts joined. Its name is below the file's folder of parts."""
+
+    name: str
+    size: int
+    sources: Sequence["_Run"] = ()
 
 
 class GcsStore(FsspecStore):
+    """gcsfs signs and sends the requests. Its own calls cannot give a hash, delete sources or pin a read."""
+
     extra = "reshard[gcs]"
 
     def _open(self) -> tuple[Any, str]:
         from gcsfs.core import GCSFileSystem  # the registered class also opens a gRPC channel, which we do not need
 
         # gcsfs limits a whole request, not a pause in it.
-        defaults = {"consistency": "md5", "requests_timeout": 10 * self._patience.stall_timeout}
+        defaults = {"requests_timeout": 10 * self._patience.stall_timeout}
         return GCSFileSystem(**defaults | self._options), self.url.partition("://")[2]
 
-    def _pipe(self, filesystem: Any, full: str, data: bytes, mode: str) -> None:
-        filesystem.pipe_file(full, data, mode=mode)
+    def _range(self, filesystem: Any, full: str, start: int, end: int, version: str | None) -> tuple[bytes, bool]:
+        generation = version and version.partition("-")[2]
+        span = {"Range": f"bytes={start}-{end - 1}"}
+        headers, data = filesystem.call("GET", filesystem.url(full), headers=span, generation=generation)
+        return data, headers.get("X-Goog-Generation") == generation
 
-    def _join(self, path: str, parts: Mapping[str, tuple[int, int]]) -> None:
-        names = list(parts)
-        while len(names) > COMPOSE:
-            groups = [names[start : start + COMPOSE] for start in range(0, len(names), COMPOSE)]
-            names = [self._compose(f"{group[0]}+", group) for group in groups]
-        self._compose(path, names)
+    def _pipe(self, filesystem: Any, full: str, data: bytes | memoryview, mode: str) -> None:
+        """With the hash in the request, GCS stores nothing if the bytes arrive damaged."""
+        bucket, _, name = full.partition("/")
+        md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        boundary = uuid.uuid4().hex
+        head = (
+            f"--{boundary}\r\nContent-Type: application/json\r\n\r\n{json.dumps({'name': name, 'md5Hash': md5})}\r\n"
+            f"--{boundary}\r\nContent-Type: application/octet-stream\r\n\r\n"
+        )
+        filesystem.call(
+            "POST",
+            f"{filesystem._location}/upload/storage/v1/b/{quote(bucket)}/o",
+            headers={"Content-Type": f'multipart/related; boundary="{boundary}"'},
+            data=b"".join((head.encode(), data, f"\r\n--{boundary}--".encode())),
+            uploadType="multipart",
+            ifGenerationMatch="0" if mode == "create" else None,
+        )
 
-    def _compose(self, path: str, sources: list[str]) -> str:
-        root = self._open()[1]
-        self._do("write", path, lambda filesystem, full: filesystem.merge(full, [f"{root}/{name}" for name in sources]))
-        return path
+    def _join(self, path: str, upload: str, parts: Mapping[str, tuple[int, int]], held: Mapping[str, FileInfo]) -> bool:
+        """Each compose consumes its sources, so an attempt goes on from whichever runs the last one left."""
+        runs = [_Run(name, size) for name, (size, _) in parts.items()]
+        while len(runs) > COMPOSE:
+            groups = [runs[start : start + COMPOSE] for start in range(0, len(runs), COMPOSE)]
+            runs = [_Run(f"{group[0].name}+", sum(run.size for run in group), group) for group in groups]
+
+        def ready(run: _Run) -> bool:
+            if run.name in held and held[run.name].size == run.size:
+                return True
+            return bool(run.sources) and compose(f"{path}{PARTS}/{run.name}", run.sources)
+
+        def compose(joined: str, sources: Sequence[_Run]) -> bool:
+            at_once = 8 if sources[0].sources else 1
+            names = [f"{path}{PARTS}/{run.name}" for run in sources]
+            done = all(overlapped(ready, sources, at_once)) and self._compose(joined, upload, names)
+            return done or self._made_by(joined) == upload  # an attempt whose reply was lost
+
+        return compose(path, runs)
+
+    def _compose(self, path: str, upload: str, sources: Sequence[str]) -> bool:
+        """False if a source is missing."""
+
+        def send(filesystem: Any, full: str) -> None:
+            bucket, _, name = full.partition("/")
+            request = {
+                "sourceObjects": [{"name": name.removesuffix(path) + source} for source in sources],
+                "destination": {"contentType": "application/octet-stream", "metadata": {UPLOAD: upload}},
+                "deleteSourceObjects": True,  # deleted in any other way, they are kept and billed for days
+            }
+            filesystem.call("POST", "b/{}/o/{}/compose", bucket, name, json=request)
+
+        try:
+            self._do("write", path, send, FileNotFoundError)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _made_by(self, path: str) -> str | None:
+        def ask(filesystem: Any, full: str) -> str | None:
+            about = filesystem.call("GET", "b/{}/o/{}", *full.split("/", 1), json_out=True)
+            upload: str | None = about.get("metadata", {}).get(UPLOAD)
+            return upload
+
+        try:
+            return self._do("read", path, ask, FileNotFoundError)
+        except FileNotFoundError:
+            return None
 
     def _tidy(self, folder: str) -> None:
         """There are no folders, and gcsfs's rmdir is for buckets."""

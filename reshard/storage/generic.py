@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import posixpath
+import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
@@ -13,14 +14,20 @@ from zlib_ng import zlib_ng
 
 from reshard.errors import InputError, ReshardError, StorageError
 from reshard.storage.base import FileInfo, Store
-from reshard.storage.options import parse, redact
-from reshard.storage.retry import Patience, TransientError
+from reshard.storage.locations import redact
+from reshard.storage.options import parse
+from reshard.storage.parallel import overlapped
+from reshard.storage.retry import SLOW_DOWN, Patience, TransientError, may_pass, untrusted
 
 T = TypeVar("T")
 PARTS = ".reshard-parts"
 BLOCK = 16 << 20  # fsspec returns bytes, so this bounds the copy that a read makes
 _VERSIONS = ("generation", "etag", "ETag", "mtime", "last_modified", "modify", "modificationTime", "created")
-_BROKEN_LINE = {"ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError", "IncompleteReadError"}
+_BROKEN_LINE = {  # by name, since the clients are optional
+    *("ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError", "IncompleteReadError"),
+    *("ServiceRequestError", "ServiceResponseError", "TransportError", "ChecksumError"),
+}
+_DAMAGED = re.compile(r"match calculated MD5|Md5Mismatch")  # GCS's words and Azure's, with status 400
 
 
 class FsspecStore(Store):
@@ -55,21 +62,40 @@ class FsspecStore(Store):
             except (ReshardError, TransientError):
                 raise
             except Exception as error:
+                if fault := self._of_the_network(error, doing):
+                    raise fault from None
                 if expect and isinstance(error, expect):
                     raise
-                text = redact(f"{type(error).__name__}: {error}", self._options).splitlines()[0].rstrip(".")
-                if _BROKEN_LINE & {kind.__name__ for kind in type(error).__mro__}:
-                    raise TransientError(text) from None
+                text = self._gist(error)
                 raise StorageError(
                     f"Cannot {doing}: {text}. Check this side's credentials, and that the bucket exists and has room."
                 ) from None
 
         return self._patience.run(doing, attempt)
 
+    def _of_the_network(self, error: BaseException | None, doing: str) -> Exception | None:
+        """What to raise if the fault is not in the request. Some clients report any such fault as a missing file."""
+        while error is not None:
+            text = self._gist(error)
+            codes = (getattr(error, name, None) for name in ("status_code", "status", "code"))
+            status = next((code for code in codes if isinstance(code, int)), 0)
+            if refusal := untrusted(doing, text, "set SSL_CERT_FILE on every node"):
+                return refusal
+            if may_pass(status):
+                return TransientError(text, SLOW_DOWN if status in (429, 503) else None)
+            if _BROKEN_LINE & {kind.__name__ for kind in type(error).__mro__} or _DAMAGED.search(str(error)):
+                return TransientError(text)
+            error = error.__cause__
+        return None
+
+    def _gist(self, error: BaseException) -> str:
+        return redact(f"{type(error).__name__}: {error}", self._options).splitlines()[0].rstrip(".")
+
     def child(self, folder: str) -> Self:
-        protocol, _, path = self.url.partition("://")
+        protocol, _, rest = self.url.partition("://")
+        path, chained, outer = rest.partition("::") if "[" not in rest else (rest, "", "")  # not an IPv6 address
         child = copy.copy(self)
-        child.url = f"{protocol}://{posixpath.normpath(f'{path}/{folder}')}"
+        child.url = f"{protocol}://{posixpath.normpath(f'{path}/{folder}')}{chained}{outer}"
         return child
 
     def files(self) -> dict[str, FileInfo]:
@@ -93,17 +119,19 @@ class FsspecStore(Store):
 
     def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
         def read(filesystem: Any, full: str) -> None:
-            done = 0
+            done, pinned = 0, True
             try:
                 while done < len(buffer):
                     start, size = offset + done, min(BLOCK, len(buffer) - done)
-                    if len(data := filesystem.cat_file(full, start=start, end=start + size)) != size:
+                    data, of_version = self._range(filesystem, full, start, start + size, version)
+                    pinned &= of_version
+                    if len(data) != size:
                         raise TransientError(f"the reply had {len(data)} bytes, not {size}")
                     buffer[done : done + size] = data
                     done += size
             finally:
-                # fsspec has no conditional read. A file that is unchanged after the read was unchanged during it.
-                if version is not None or done < len(buffer):
+                # A file that is unchanged after the read was unchanged during it.
+                if (version is not None and not pinned) or done < len(buffer):
                     filesystem.invalidate_cache()
                     now = _info(filesystem.info(full))
                     if version not in (None, now.version):
@@ -116,6 +144,10 @@ class FsspecStore(Store):
         except FileNotFoundError:
             raise self.changed(path) from None
 
+    def _range(self, filesystem: Any, full: str, start: int, end: int, version: str | None) -> tuple[bytes, bool]:
+        """The bytes, and whether the server vouches that they are of that version. fsspec has no conditional read."""
+        return filesystem.cat_file(full, start=start, end=end), False
+
     def get(self, path: str) -> bytes | None:
         try:
             return self._do("read", path, lambda filesystem, full: bytes(filesystem.cat_file(full)), FileNotFoundError)
@@ -123,7 +155,7 @@ class FsspecStore(Store):
             return None
 
     def put(self, path: str, data: bytes | memoryview) -> None:
-        self._do("write", path, lambda filesystem, full: self._pipe(filesystem, full, bytes(data), "overwrite"))
+        self._do("write", path, lambda filesystem, full: self._pipe(filesystem, full, data, "overwrite"))
 
     def create(self, path: str, data: bytes) -> bool:
         try:
@@ -134,7 +166,8 @@ class FsspecStore(Store):
             return self.get(path) == data  # our own first attempt, if its reply was lost
         return True
 
-    def _pipe(self, filesystem: Any, full: str, data: bytes, mode: str) -> None:
+    def _pipe(self, filesystem: Any, full: str, data: bytes | memoryview, mode: str) -> None:
+        data = bytes(data)
         try:
             filesystem.pipe_file(full, data, mode=mode)
         except FileNotFoundError:  # a store with real folders. Its top one may be a bucket, and is never made
@@ -158,15 +191,19 @@ class FsspecStore(Store):
 
     def finish(self, path: str, upload: str, tags: Sequence[str]) -> None:
         held = self._list(path + PARTS)
-        parts = {f"{upload}-{number}": tuple(map(int, tag.split())) for number, tag in enumerate(tags, 1)}
-        if all(name in held and held[name].size == size for name, (size, _) in parts.items()):
-            self._join(path, {f"{path}{PARTS}/{name}": (size, crc) for name, (size, crc) in parts.items()})
-        elif f"{upload}-open" in held or self._size(path) != sum(size for size, _ in parts.values()):
+        parts = {
+            f"{upload}-{number}": (int(size), int(crc)) for number, (size, crc) in enumerate(map(str.split, tags), 1)
+        }
+        if not self._join(path, upload, parts, held) and (
+            f"{upload}-open" in held or self._size(path) != sum(size for size, _ in parts.values())
+        ):
             raise self.upload_gone(path)
         self.abort(path, upload)
 
-    def _join(self, path: str, parts: Mapping[str, tuple[int, int]]) -> None:
-        """Stream the parts, each with its size and CRC, into the file."""
+    def _join(self, path: str, upload: str, parts: Mapping[str, tuple[int, int]], held: Mapping[str, FileInfo]) -> bool:
+        """Stream the parts, each with its size and CRC, into the file. False if the store does not hold them all."""
+        if not all(name in held and held[name].size == size for name, (size, _) in parts.items()):
+            return False
 
         def stream(filesystem: Any, full: str) -> None:
             buffer = memoryview(bytearray(BLOCK))
@@ -174,7 +211,8 @@ class FsspecStore(Store):
                 for part, (size, expected) in parts.items():
                     crc = 0
                     for start in range(0, size, BLOCK):
-                        self.read_into(part, start, block := buffer[: min(BLOCK, size - start)])
+                        block = buffer[: min(BLOCK, size - start)]
+                        self.read_into(f"{path}{PARTS}/{part}", start, block)
                         crc = zlib_ng.crc32(block, crc)
                         file.write(bytes(block))
                     if crc != expected:
@@ -185,6 +223,7 @@ class FsspecStore(Store):
         except ReshardError:
             self.delete(path)  # closing the file has published what it held
             raise
+        return True
 
     def _size(self, path: str) -> int | None:
         try:
@@ -193,9 +232,10 @@ class FsspecStore(Store):
             return None
 
     def abort(self, path: str, upload: str) -> None:
-        names = [name for name in self._list(path + PARTS) if name.startswith(f"{upload}-")]
-        for name in sorted(names, key=lambda name: name != f"{upload}-open"):  # the marker first: see `finish`
-            self.delete(f"{path}{PARTS}/{name}")
+        names = {f"{path}{PARTS}/{name}" for name in self._list(path + PARTS) if name.startswith(f"{upload}-")}
+        marker = {f"{path}{PARTS}/{upload}-open"}
+        for batch in (names & marker, names - marker):  # the marker first: see `finish`
+            overlapped(self.delete, batch)
         self._tidy(path + PARTS)
 
     def _tidy(self, folder: str) -> None:

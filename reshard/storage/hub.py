@@ -1,23 +1,22 @@
 """A model on the Hugging Face Hub, read by ranges at one commit, with no local copy."""
 
 import copy
-import http.client
 import json
 import os
 import posixpath
 import re
-import urllib.error
-import urllib.request
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Mapping
+from typing import Any, NoReturn
 from urllib.parse import quote, unquote, urlsplit
 
 from reshard.errors import InputError, StorageError
 from reshard.storage.base import FileInfo, Store
-from reshard.storage.options import parse, redact
+from reshard.storage.hub_client import client_for
+from reshard.storage.locations import check_name
+from reshard.storage.options import parse
 from reshard.storage.retry import Patience, TransientError
 
-T = TypeVar("T")
+SLICE = 1 << 18  # urllib3 reads into bytes of its own, which stay in the CPU's cache at this size
 _URL = re.compile(r"hf://(?P<model>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<folder>.*))?")
 
 
@@ -30,14 +29,12 @@ class HubStore(Store):
         settings = parse(options)
         self._patience: Patience = Patience.take_from(settings)
         endpoint = settings.pop("endpoint", None) or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
-        self._endpoint = endpoint.rstrip("/")
-        self._token = settings.pop("token", None) or get_token()
+        self._client = client_for(endpoint.rstrip("/"), settings.pop("token", None) or get_token())
         if settings:
             raise InputError(f"hf:// has no option {next(iter(settings))!r}. It takes token and endpoint.")
-        if constants.HF_HUB_OFFLINE and urlsplit(self._endpoint).hostname not in ("127.0.0.1", "localhost", "::1"):
+        if constants.HF_HUB_OFFLINE and urlsplit(endpoint).hostname not in ("127.0.0.1", "localhost", "::1"):
             raise InputError(f"HF_HUB_OFFLINE is set, so {url} cannot be read. Unset it, or give a local folder.")
         self._model = parts["model"]
-        self._redirects: dict[str, str] = {}
         revision = quote(unquote(parts["revision"] or "main"), safe="")
         try:
             self._commit = str(self._ask(url, f"revision/{revision}")[0]["sha"])
@@ -53,11 +50,17 @@ class HubStore(Store):
 
     def _ask(self, about: str, question: str) -> list[Any]:
         """Every page of an answer from the Hub's API."""
-        pages, url = [], f"{self._endpoint}/api/models/{self._model}/{question}"
+        pages, url = [], f"{self._client.endpoint}/api/models/{self._model}/{question}"
+        doing = f"read {about}"
+
+        def attempt() -> tuple[bytes, str]:
+            with self._client.get(doing, url, self._patience.stall_timeout) as reply:
+                return reply.read(), reply.headers.get("Link", "")
+
         while True:
-            page, links = self._fetch(f"read {about}", url, {}, lambda reply: (reply.read(), reply.headers["Link"]))
+            page, links = self._patience.run(doing, attempt)
             pages.append(json.loads(page))
-            if not (following := re.search(r'<(https?://[^>]+)>; *rel="next"', links or "")):
+            if not (following := re.search(r'<(https?://[^>]+)>; *rel="next"', links)):
                 return pages
             url = following[1]
 
@@ -79,63 +82,30 @@ class HubStore(Store):
         size, end = self._files.get(self._prefix + path, FileInfo(0, "")).size, offset + len(buffer)
         if end > size:
             raise self.cut_short(path, size)
+        url = f"{self._client.endpoint}/{self._model}/resolve/{self._commit}/{quote(self._prefix + path)}"
+        doing = f"read the {self.side} {self.name(path)}"
 
-        def receive(reply: http.client.HTTPResponse) -> None:
-            if not reply.headers.get("Content-Range", "").startswith(f"bytes {offset}-") and offset:
-                raise StorageError(f"The server of {self.name(path)} ignores byte ranges. Download the model first.")
-            done = 0
-            while done < len(buffer) and (count := reply.readinto(buffer[done:])):
-                done += count
-            if done < len(buffer):
-                raise TransientError(f"the reply ended after {done} of {len(buffer)} bytes")
+        def attempt() -> None:
+            with self._client.get_range(doing, url, f"bytes={offset}-{end - 1}", self._patience.stall_timeout) as reply:
+                if not reply.headers.get("Content-Range", "").startswith(f"bytes {offset}-") and offset:
+                    raise StorageError(
+                        f"The server of {self.name(path)} ignores byte ranges. Download the model first."
+                    )
+                done = 0
+                while done < len(buffer) and (count := reply.readinto(buffer[done : done + SLICE])):
+                    done += count
+                if done < len(buffer):
+                    raise TransientError(f"the reply ended after {done} of {len(buffer)} bytes")
 
         if buffer:
-            url = f"{self._endpoint}/{self._model}/resolve/{self._commit}/{quote(self._prefix + path)}"
-            self._fetch(f"read the {self.side} {self.name(path)}", url, {"Range": f"bytes={offset}-{end - 1}"}, receive)
+            self._patience.run(doing, attempt)
 
     def get(self, path: str) -> bytes | None:
+        check_name(self.url, path)
         info = self._files.get(self._prefix + path)
         return None if info is None else bytes(self.read(path, 0, info.size))
-
-    def _fetch(self, doing: str, url: str, headers: dict[str, str], receive: Callable[[Any], T]) -> T:
-        def attempt() -> T:
-            # The Hub limits how often a file may be resolved, so its answer is reused until that stops working.
-            direct = self._redirects.get(url, url)
-            request = urllib.request.Request(direct, headers={"User-Agent": "reshard", **headers})
-            if self._token and direct.startswith(f"{self._endpoint}/"):
-                request.add_unredirected_header("Authorization", f"Bearer {self._token}")
-            try:
-                with _OPENER.open(request, timeout=self._patience.stall_timeout) as reply:
-                    self._redirects[url] = reply.url
-                    return receive(reply)
-            except urllib.error.HTTPError as error:
-                error.close()
-                self._redirects.pop(url, None)
-                if direct != url or error.code in (408, 429) or error.code >= 500:
-                    raise TransientError(f"HTTP {error.code}") from None
-                raise InputError(
-                    f"Cannot {doing}: HTTP {error.code}. Check the name and the revision; "
-                    "a private or gated model needs HF_TOKEN."
-                ) from None
-            except (OSError, http.client.HTTPException) as error:
-                raise TransientError(redact(str(error), {"token": self._token})) from None
-
-        return self._patience.run(doing, attempt)
 
     def _read_only(self, *arguments: object, **named: object) -> NoReturn:
         raise InputError(f"{self.url} is read only. Convert to a folder or a bucket, then use `hf upload`.")
 
     put = create = delete = begin = write_part = finish = abort = _read_only
-
-
-class _Redirects(urllib.request.HTTPRedirectHandler):
-    """The token follows a redirect within the Hub, and never one to its CDN."""
-
-    def redirect_request(self, req: Any, *arguments: Any, **named: Any) -> urllib.request.Request | None:
-        new = super().redirect_request(req, *arguments, **named)
-        if new and urlsplit(new.full_url)[:2] == urlsplit(req.full_url)[:2] and req.has_header("Authorization"):
-            new.add_unredirected_header("Authorization", req.get_header("Authorization"))
-        return new
-
-
-_OPENER = urllib.request.build_opener(_Redirects)

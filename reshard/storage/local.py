@@ -2,14 +2,17 @@
 
 import contextlib
 import errno
+import functools
 import os
 import re
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 
 from reshard.errors import InputError, StorageError
 from reshard.storage import direct
 from reshard.storage.base import FileInfo, Store
+from reshard.storage.mounts import BucketMount, bucket_mount
 
 _DRAFT = re.compile(r"(?P<path>.+)\.(?P<upload>[0-9a-f]{12})\.reshard-draft")
 
@@ -24,6 +27,22 @@ class LocalStore(Store):
         child = LocalStore(self.name(folder))
         child.side = self.side
         return child
+
+    @functools.cached_property
+    def _mount(self) -> BucketMount | None:
+        return bucket_mount(self.url)
+
+    def check_target(self) -> None:
+        if self._mount:
+            raise InputError(
+                f"{self.url} is in a bucket that {self._mount.program} has mounted, where parts of a file cannot be "
+                f"written in place as on a disk. Give the bucket's own {self._mount.scheme} URL as the target."
+            )
+        nearest = self.url
+        while not os.path.lexists(nearest):  # a folder made here and removed again might be another job's by then
+            nearest = os.path.dirname(nearest)
+        with self._explaining("write", ""), tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+            file.write(b"\0")
 
     def files(self) -> dict[str, FileInfo]:
         return {path: info for path, info in self._walk() if not _DRAFT.fullmatch(path)}
@@ -65,6 +84,12 @@ class LocalStore(Store):
                 return None
 
     def put(self, path: str, data: bytes | memoryview) -> None:
+        if self._mount:  # it may have no rename, and shows a file only once that is closed
+            with self._explaining("write", path):
+                os.makedirs(os.path.dirname(self.name(path)), exist_ok=True)
+                with open(self.name(path), "wb") as file:
+                    file.write(data)
+            return
         with self._drafted(path, data) as draft:
             os.replace(draft, self.name(path))
 
@@ -73,12 +98,12 @@ class LocalStore(Store):
             try:
                 os.link(draft, self.name(path))
             except FileExistsError:
-                return False
+                return self.get(path) == data  # NFS says this of our own link, if it had to ask twice
             except OSError:  # no hard links here, so a reader may find the file empty for a moment
                 try:
                     os.close(os.open(self.name(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
                 except FileExistsError:
-                    return False
+                    return self.get(path) == data
                 os.replace(draft, self.name(path))
         return True
 
@@ -163,7 +188,7 @@ class LocalStore(Store):
                 "Free some space, then run the same command again" if full else "Check the path and its permissions"
             )
             raise StorageError(
-                f"Cannot {verb} the {self.side} {self.name(path)}: {error.strerror}. {remedy}."
+                f"Cannot {verb} the {self.side} {self.name(path).rstrip('/')}: {error.strerror}. {remedy}."
             ) from error
 
 

@@ -1,7 +1,10 @@
-"""Try a request again when the fault may pass."""
+"""Try a request again when the fault may pass, and tell the operator when that happens often."""
 
+import logging
+import math
 import random
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
@@ -10,10 +13,67 @@ from reshard.errors import InputError, StorageError
 
 T = TypeVar("T")
 LONGEST_PAUSE = 20.0
+LONGEST_WAIT = 3600.0  # seconds that one request waits for a rate limit, in all
+BURST = 3  # retries that are worth a warning
+QUIET_SECONDS = 60.0  # between warnings
+SLOW_DOWN = "The store is overloaded or is limiting requests. Lower --workers"
+log = logging.getLogger("reshard")
 
 
 class TransientError(Exception):
     """A fault that another attempt may not meet. The message says what it was."""
+
+    def __init__(self, message: str, remedy: str | None = None, wait: float | None = None) -> None:
+        super().__init__(message)
+        self.remedy = remedy or "Check the endpoint and the network"  # if it does not pass
+        self.wait = wait  # seconds until it passes, if the server says
+
+
+def may_pass(status: int) -> bool:
+    """Of the server's errors, only "not implemented" and "no space" would be the same next time."""
+    return status in (408, 429) or (500 <= status < 600 and status not in (501, 507))
+
+
+def untrusted(doing: str, text: str, remedy: str) -> StorageError | None:
+    """The error to raise, if a client's message is OpenSSL's verdict on a certificate."""
+    if "CERTIFICATE_VERIFY_FAILED" not in text:
+        return None
+    why = text.rpartition("certificate verify failed: ")[2].partition(" (_ssl")[0].rstrip(".")
+    return StorageError(
+        f"Cannot {doing}: the server's TLS certificate is not trusted ({why}). Check the endpoint's name. "
+        f"If a private CA signed it, {remedy}."
+    )
+
+
+class _Warnings:
+    """One for each process, so that its threads and stores do not all say the same."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._count, self._first = 0, 0.0
+        self._last = self._said = self._waiting_until = -math.inf
+
+    def retrying(self, doing: str, error: TransientError) -> None:
+        with self._lock:
+            now = time.monotonic()
+            if not self._count or now - self._last > QUIET_SECONDS:
+                self._count, self._first = 0, now
+            count, seconds, self._last = self._count + 1, max(now - self._first, 1), now
+            if count < BURST or now - self._said < QUIET_SECONDS:
+                self._count = count
+                return
+            self._count, self._said = 0, now
+        log.warning("Retrying after %d failed requests in %.0f s, the last to %s: %s.", count, seconds, doing, error)
+
+    def waiting(self, doing: str, error: TransientError, seconds: float) -> None:
+        with self._lock:
+            if (now := time.monotonic()) < self._waiting_until:
+                return
+            self._waiting_until = now + max(seconds, QUIET_SECONDS)
+        log.warning("Waiting %.0f s to %s: %s. %s.", seconds, doing, error, error.remedy)
+
+
+_warnings = _Warnings()
 
 
 @dataclass
@@ -36,21 +96,29 @@ class Patience:
         return cls(**given)
 
     def run(self, doing: str, request: Callable[[], T]) -> T:
-        attempt = 1
-        while True:
-            if self.stopped.is_set():
-                raise StorageError(f"Cannot {doing}: the job is stopping.")
+        attempt, waited = 1, 0.0
+        while not self.stopped.is_set():
             try:
                 return request()
             except TransientError as error:
-                if attempt >= self.attempts:
+                if self.stopped.is_set():
+                    break
+                # Jitter keeps workers that were throttled together from coming back together.
+                if error.wait is None and attempt < self.attempts:
+                    _warnings.retrying(doing, error)
+                    pause = min(self.backoff * 2 ** min(attempt - 1, 30), LONGEST_PAUSE) * random.uniform(0.25, 1)
+                    attempt += 1
+                elif error.wait is not None and waited + error.wait <= LONGEST_WAIT:
+                    _warnings.waiting(doing, error, error.wait)
+                    pause = error.wait * random.uniform(1, 1.02)
+                    waited += pause
+                else:
+                    why = f"tried {attempt} times" if error.wait is None else "it lasts more than an hour"
                     raise StorageError(
-                        f"Cannot {doing}: {error} (tried {attempt} times). "
-                        "Check the endpoint and the network, then run the same command again."
+                        f"Cannot {doing}: {error} ({why}). {error.remedy}, then run the same command again."
                     ) from None
-            # Jitter keeps workers that were throttled together from coming back together.
-            self._pause(min(self.backoff * 2 ** min(attempt - 1, 30), LONGEST_PAUSE) * random.uniform(0.25, 1))
-            attempt += 1
+            self._pause(pause)
+        raise StorageError(f"Cannot {doing}: the job is stopping.")
 
     def _pause(self, seconds: float) -> None:
         self.stopped.wait(seconds)

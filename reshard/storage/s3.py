@@ -27,6 +27,7 @@ class S3Store(Store):
         self._patience = Patience.take_from(settings)
         self._client = S3Client(settings, self._patience)
         is_r2 = ".r2.cloudflarestorage.com" in self._client.endpoint
+        self._lists_folders_only = self._bucket.endswith(("--x-s3", "--xa-s3"))  # a directory bucket
         self.equal_parts = is_r2 if equal_parts is None else bool(equal_parts)
 
     def _enter(self, folder: str) -> None:
@@ -85,6 +86,11 @@ class S3Store(Store):
         except RefusedError as error:
             if error.code == "PreconditionFailed":
                 return self.get(path) == data  # our own first attempt, if its reply was lost
+            if error.code in ("NotImplemented", "501"):
+                raise InputError(
+                    f"The store of {self.url} does not implement a PUT with If-None-Match and a CRC32, by which a job "
+                    "claims its target. Convert to a disk or another store, and copy the result there."
+                ) from None
             raise
         return True
 
@@ -139,9 +145,26 @@ class S3Store(Store):
                 raise
 
     def open_uploads(self, path: str) -> list[str]:
+        """MinIO lists uploads only by a whole key, and a directory bucket only by a folder."""
+        key = self._prefix + path
+        if not self._lists_folders_only:
+            try:
+                return self._uploads(path, key)
+            except RefusedError as error:
+                if error.code not in ("InvalidRequest", "InvalidArgument"):
+                    raise
+                self._lists_folders_only = True
+        return self._uploads(path, key[: key.rfind("/") + 1])
+
+    def _uploads(self, path: str, prefix: str) -> list[str]:
         doing, key = f"list the uploads to the {self.side} {self.name(path)}", self._prefix + path
-        reply = self._client.call(doing, "list_multipart_uploads", Bucket=self._bucket, Prefix=key)
-        return [upload["UploadId"] for upload in reply.get("Uploads", ()) if upload["Key"] == key]
+        found, page = list[str](), dict[str, Any]()
+        while True:
+            reply = self._client.call(doing, "list_multipart_uploads", Bucket=self._bucket, Prefix=prefix, **page)
+            found += [upload["UploadId"] for upload in reply.get("Uploads", ()) if upload["Key"] == key]
+            page = {name: reply[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker") if reply.get(f"Next{name}")}
+            if not (reply.get("IsTruncated") and page):
+                return found
 
     def _call(self, verb: str, method: str, path: str, **fields: Any) -> Reply:
         doing = f"{verb} the {self.side} {self.name(path)}"

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import os
+import re
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
@@ -15,11 +16,14 @@ from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 
 from reshard.errors import InputError, StorageError
-from reshard.storage.options import merged, redact
-from reshard.storage.retry import Patience, TransientError
+from reshard.storage.certificates import CaBundle
+from reshard.storage.locations import redact
+from reshard.storage.options import merged
+from reshard.storage.retry import SLOW_DOWN, Patience, TransientError, may_pass, untrusted
 
 Reply = dict[str, Any]
 SLICE = 1 << 20
+LONGEST_JOIN = 3600.0  # seconds
 MODELS = create_loader()  # shared, since parsing the description of S3 is most of the cost of a client
 _CONFIG = {
     # Signing a body means a SHA-256 of it, which costs more than the rest of a conversion. We send a CRC instead.
@@ -29,7 +33,13 @@ _CONFIG = {
     "retries": {"total_max_attempts": 1},
     "max_pool_connections": 64,
 }
-_PASSING = {"SlowDown", "RequestTimeout", "IncompleteBody", "InternalError", "ConditionalRequestConflict"}
+# botocore asks for a node's role once, for a second. EC2 throttles that, and all of a node's movers ask together.
+_METADATA = {"metadata_service_num_attempts": 3, "metadata_service_timeout": 2}
+_PASSING = {
+    *("RequestTimeout", "RequestTimeoutException", "IncompleteBody", "InternalError", "ClientDisconnect"),
+    *("ConditionalRequestConflict", "OperationAborted", "PriorRequestNotComplete", "TransactionInProgressException"),
+}
+_THROTTLED = re.compile(r"SlowDown|Throttl|TooManyRequests|(Request|Bandwidth|^)LimitExceeded|ThroughputExceeded")
 _DAMAGED = {"BadDigest", "XAmzContentChecksumMismatch", "XAmzContentSHA256Mismatch"}
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidTokenId"}
 _FULL = {"XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "507"}
@@ -57,12 +67,15 @@ class S3Client:
         self._options = merged({"config_kwargs": _CONFIG | timeouts}, _with_environment(options))
         self._lock = threading.Lock()
         self._live: Any = None
+        self._had_credentials = False
+        verify = self._options.get("client_kwargs", {}).get("verify")
+        self._ca = CaBundle(verify) if isinstance(verify, str | os.PathLike) else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_patience": self._patience, "_options": self._options}
+        return {"_patience": self._patience, "_options": self._options, "_ca": self._ca}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock(), _live=None)
+        vars(self).update(state, _lock=threading.Lock(), _live=None, _had_credentials=True)  # the driver had
 
     @property
     def endpoint(self) -> str:
@@ -81,7 +94,8 @@ class S3Client:
             try:
                 while not self._patience.stopped.is_set():
                     if concurrent.futures.wait([request], timeout=0.2).done:
-                        return request.result()
+                        reply, self._had_credentials = request.result(), True
+                        return reply
                 raise TransientError("the job is stopping")
             except TransientError:
                 raise
@@ -95,16 +109,21 @@ class S3Client:
     def _filesystem(self) -> Any:
         with self._lock:
             if self._live is None:
-                filesystem = s3fs.S3FileSystem(**self._options, skip_instance_cache=True)
+                trust = {"client_kwargs": {"verify": self._ca.path()}} if self._ca else {}
+                filesystem = s3fs.S3FileSystem(**merged(self._options, trust), skip_instance_cache=True)
                 filesystem.retries = 1
                 if filesystem.session is None:
-                    filesystem.session = AioSession(**filesystem.kwargs)
-                    filesystem.session.register_component("data_loader", MODELS)
+                    session = filesystem.session = AioSession(**filesystem.kwargs)
+                    session.register_component("data_loader", MODELS)
+                    for name, least in _METADATA.items():
+                        session.set_config_variable(name, max(session.get_config_variable(name), least))
                 self._live = filesystem
             return self._live
 
     async def _request(self, filesystem: Any, method: str, fields: Reply, into: memoryview | None) -> Reply:
         seconds, clock = self._patience.stall_timeout, asyncio.get_running_loop().time
+        if method == "complete_multipart_upload":  # S3 sends blanks meanwhile, which only the socket's timeout sees
+            seconds = max(seconds, LONGEST_JOIN)
         await filesystem.set_session()
         async with asyncio.timeout(seconds) as limit:
             active = True
@@ -116,14 +135,10 @@ class S3Client:
             if (body := fields.get("Body")) is not None:
                 fields = fields | {"Body": _Body(body, moved) if len(body) > SLICE else bytearray(body)}
             try:
-                reply: Reply = await filesystem._call_s3(method, **fields)
+                reply: Reply = await filesystem._call_s3(method, filesystem.req_kw, **fields)
                 if (stream := reply.get("Body")) is not None:
                     try:
-                        size = reply.get("ContentLength", 0)
-                        if into is None:
-                            reply["Body"] = into = memoryview(bytearray(size))
-                        if size == len(into):  # otherwise the caller finds that the object is too short
-                            await _receive(stream, into, moved)
+                        await _take_body(reply, stream, into, moved)
                     finally:
                         stream.close()
             finally:
@@ -137,7 +152,14 @@ class S3Client:
             error = error.__cause__
         if not isinstance(error, boto.ClientError):
             text = redact(str(error), self._options).rstrip(".") or type(error).__name__
-            if isinstance(error, _BROKEN_LINE) and not isinstance(error, boto.SSLError):
+            if isinstance(error, boto.SSLError):
+                refusal = untrusted(doing, text, "name its file in AWS_CA_BUNDLE or the storage option verify")
+                return refusal or StorageError(f"Cannot {doing}: {text}. Check that the endpoint speaks HTTPS.")
+            if isinstance(error, boto.NoCredentialsError):
+                self._forget(filesystem)
+                if self._had_credentials:
+                    return TransientError(text, "Give every node the role or the profile that the driver has")
+            if isinstance(error, _BROKEN_LINE):
                 return TransientError(text)
             if isinstance(error, TypeError | ValueError | boto.ParamValidationError | boto.ProfileNotFound):
                 return InputError(f"Cannot {doing}: {text}. Check the URL and its storage options.")
@@ -146,14 +168,20 @@ class S3Client:
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         text = redact(f"{code}, {error.response.get('Error', {}).get('Message')}", self._options).rstrip(".")
         if code in _EXPIRED:
-            with self._lock:  # a new session looks for credentials afresh
-                self._live = None if self._live is filesystem else self._live
+            self._forget(filesystem)
             return TransientError(f"the credentials have expired and no newer ones were found: {text}")
-        if code not in _FULL and (code in _PASSING | _DAMAGED or status in (408, 429, 500, 502, 503, 504)):
+        if code not in _FULL and (_THROTTLED.search(code) or status == 429):
+            return TransientError(text, SLOW_DOWN)
+        if code not in _FULL and (code in _PASSING | _DAMAGED or may_pass(status)):
             return TransientError(text)
-        refusal = RefusedError(f"Cannot {doing}: {text}. {_remedy(code, status)}.")
-        refusal.code = code
-        return refusal
+        refused = RefusedError(f"Cannot {doing}: {text}. {_remedy(code, status)}.")
+        refused.code = code
+        return refused
+
+    def _forget(self, filesystem: Any) -> None:
+        """A new session looks for credentials afresh."""
+        with self._lock:
+            self._live = None if self._live is filesystem else self._live
 
 
 class _Body:
@@ -177,9 +205,25 @@ class _Body:
             yield self._data[start : start + SLICE]
 
 
+async def _take_body(reply: Reply, stream: Any, into: memoryview | None, moved: Callable[[], None]) -> None:
+    """A proxy may leave out the Content-Length."""
+    if into is None:
+        reply["Body"] = body = bytearray()
+        while chunk := await stream.read(SLICE):
+            body += chunk
+            moved()
+        return
+    span = re.match(r"bytes (\d+)-(\d+)", reply.get("ContentRange", ""))
+    size = reply.setdefault("ContentLength", int(span[2]) - int(span[1]) + 1 if span else len(into))
+    if size == len(into):  # otherwise the caller finds that the object is too short
+        await _receive(stream, into, moved)
+
+
 async def _receive(stream: Any, buffer: memoryview, moved: Callable[[], None]) -> None:
     done = 0
     while chunk := await stream.read(SLICE):
+        if done + len(chunk) > len(buffer):
+            raise TransientError(f"the reply is longer than the {len(buffer)} bytes asked for")
         buffer[done : done + len(chunk)] = chunk
         done += len(chunk)
         moved()
@@ -205,8 +249,10 @@ def _with_environment(options: Mapping[str, Any]) -> dict[str, Any]:
         found["endpoint_url"] = endpoint
     if region := options.get("region_name") or os.environ.get("AWS_DEFAULT_REGION") or os.environ.get("AWS_REGION"):
         found["client_kwargs"] = {"region_name": region}
+    if (verify := options.get("verify", os.environ.get("AWS_CA_BUNDLE") or None)) is not None:
+        found = merged(found, {"client_kwargs": {"verify": verify}})
     chosen = given & {"key", "username", "anon", "profile", "session", "aws_access_key_id"}
     if os.environ.get("AWS_ACCESS_KEY_ID") and not chosen:
         names = {"key": "AWS_ACCESS_KEY_ID", "secret": "AWS_SECRET_ACCESS_KEY", "token": "AWS_SESSION_TOKEN"}
         found |= {option: os.environ[name] for option, name in names.items() if os.environ.get(name)}
-    return merged(found, {name: value for name, value in options.items() if name != "region_name"})
+    return merged(found, {name: value for name, value in options.items() if name not in ("region_name", "verify")})

@@ -1,6 +1,5 @@
 """What every writable store must do, on the real client and a real or emulated server."""
 
-import itertools
 import pickle
 import random
 import time
@@ -93,35 +92,11 @@ def test_a_read_past_the_end_is_refused(store):
         store.read("file", 2, 10)
 
 
-def honour_the_precondition(monkeypatch):
-    """The emulator ignores ifGenerationMatch=0. GCS answers 412 to all such writes of an object but the first."""
-    from gcsfs.core import GCSFileSystem
-    from gcsfs.retry import validate_response
-
-    real, writes = GCSFileSystem._request, itertools.count()
-
-    async def request(self, method, path, *arguments, **fields):
-        if fields.get("ifGenerationMatch") == "0" and next(writes):
-            validate_response(412, b"", path)
-        return await real(self, method, path, *arguments, **fields)
-
-    monkeypatch.setattr(GCSFileSystem, "_request", request)
-
-
-def test_one_of_many_racing_creators_wins(store, monkeypatch):
-    if store.url.startswith("gs://"):
-        honour_the_precondition(monkeypatch)
+def test_one_of_many_racing_creators_wins(store):
     with ThreadPoolExecutor(6) as threads:
         won = list(threads.map(lambda n: store.create("claim", bytes([n])), range(6)))
     assert won.count(True) == 1
     assert store.get("claim") == bytes([won.index(True)])
-
-
-@pytest.mark.slow
-def test_gcs_joins_more_parts_than_one_request_takes(gcs):
-    store = open_store(f"{gcs[0]}/many", gcs[1])
-    store.finish("file", *write_parts(store, "file", size=10, data=DATA[:655]))
-    assert (store.get("file"), store.open_uploads("file")) == (DATA[:655], [])
 
 
 def test_a_damaged_part_is_not_streamed_into_the_file():

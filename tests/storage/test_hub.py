@@ -1,10 +1,19 @@
+import base64
+import os
 import pickle
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from reshard.errors import InputError, StorageError
 from reshard.storage import open_store
 from tests.support.hub import mock_hub
+from tests.support.servers import PrivateCa, free_port
 
 FILES = {"config.json": b"{}", "model.safetensors": bytes(range(200)), "sub/extra.txt": b"extra"}
 
@@ -14,6 +23,22 @@ def hub():
     with mock_hub() as running:
         running.first = running.commit(FILES)
         yield running
+
+
+@pytest.fixture
+def clock(hub, monkeypatch):
+    """The time for the Hub and its client. A pause moves it on."""
+    clock = SimpleNamespace(now=1_800_000_000.0)
+    hub.clock = clock.time = lambda: clock.now
+    monkeypatch.setattr("reshard.storage.hub_client.time", clock)
+    monkeypatch.setattr("reshard.storage.retry.Patience._pause", lambda _, t: setattr(clock, "now", clock.now + t))
+    return clock
+
+
+def read_all_over(store):
+    with ThreadPoolExecutor(8) as threads:
+        found = threads.map(lambda at: store.read("model.safetensors", at, 2), range(0, 200, 2))
+        assert b"".join(found) == FILES["model.safetensors"]
 
 
 def opened(hub, url="hf://org/model", **options):
@@ -44,21 +69,115 @@ def test_the_token_goes_to_the_hub_and_not_its_cdn(hub):
     with pytest.raises(InputError, match="HF_TOKEN"):
         opened(hub, token="hf_wrong")
     store = opened(hub, token=hub.token)
-    assert store.get("config.json") == store.get("config.json") == b"{}"
+    assert {path: store.get(path) for path in FILES} == FILES
+    assert store.read("model.safetensors", 1, 1) == b"\1"
     assert [headers.get("Authorization") for path, headers in hub.requests if path.startswith("/cdn")] == [None, None]
 
 
-def test_a_file_is_resolved_again_only_when_its_link_expires(hub):
+def test_the_mock_binds_a_link_to_the_range_that_was_resolved(hub):
+    url = f"{hub.endpoint}/org/model/resolve/main/model.safetensors"
+    with urllib.request.urlopen(urllib.request.Request(url, headers={"Range": "bytes=0-1"})) as reply:
+        assert reply.read() == b"\0\1"
+    with pytest.raises(urllib.error.HTTPError, match="403"):
+        urllib.request.urlopen(urllib.request.Request(reply.url, headers={"Range": "bytes=2-3"}))
+    assert hub.forbidden == 1
+
+
+def test_many_threads_resolve_a_file_once_and_keep_their_connections(hub):
     store = opened(hub)
-    for hub.signature in ("first", "first", "second", "second"):
-        assert store.read("model.safetensors", 1, 1) == b"\1"
-    assert sum("/resolve/" in path for path, _ in hub.requests) == 2
+    read_all_over(store)
+    assert [store.read("sub/extra.txt", at, 1) for at in range(2)] == [b"e", b"x"]
+    assert (hub.resolves, hub.forbidden) == ({"model.safetensors": 1, "sub/extra.txt": 1}, 0)
+    assert hub.connections <= 1 + 8
+
+
+def test_another_process_inherits_the_links(hub):
+    store = opened(hub)
+    store.read("model.safetensors", 0, 1)
+    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).read('model.safetensors', 7, 1)[0])"
+    assert subprocess.check_output([sys.executable, "-c", code], input=pickle.dumps(store)).strip() == b"7"
+    assert (hub.resolves, hub.forbidden) == ({"model.safetensors": 1}, 0)
+
+
+@pytest.mark.parametrize("ahead", [0, 7200, -7200])
+def test_a_link_is_renewed_once_and_before_it_expires_whatever_our_clock_says(ahead, hub, clock):
+    clock.time = lambda: clock.now + ahead
+    store = opened(hub)
+    read_all_over(store)
+    old = pickle.dumps(store)
+    clock.now += hub.life + 1
+    read_all_over(store)
+    read_all_over(pickle.loads(old))
+    assert (hub.resolves, hub.forbidden) == ({"model.safetensors": 2}, 0)
+
+
+def test_a_link_that_is_revoked_or_whose_host_is_gone_is_replaced(hub):
+    store, cdn = opened(hub, attempts=2), hub.cdn
+    hub.cdn = f"http://127.0.0.1:{free_port()}"
+    with pytest.raises(StorageError, match="Connection refused") as failure:
+        store.read("model.safetensors", 0, 1)
+    assert "Signature" not in str(failure.value)
+    hub.cdn = cdn
+    read_all_over(store)
+    hub.resolves.clear()
+    hub.signature = "new"
+    read_all_over(store)
+    assert hub.resolves == {"model.safetensors": 1}
+
+
+def test_a_rate_limit_is_waited_out_without_spending_attempts(hub, clock, caplog):
+    hub.limit, start = 1, clock.now
+    store = opened(hub, attempts=1)
+    assert {path: store.get(path) for path in FILES} == FILES
+    assert hub.limited == 2
+    assert 600 <= clock.now - start < 620
+    [warning] = caplog.messages
+    assert warning.startswith(f"Waiting 301 s to read the checkpoint {store.url}/model.safetensors: HTTP 429")
+    assert "HF_TOKEN" in warning
+
+
+def test_a_rate_limit_that_never_lifts_names_the_token(hub, clock):
+    hub.limit = 0
+    with pytest.raises(StorageError, match=r"rate limit \(it lasts more than an hour\)\. Set HF_TOKEN"):
+        opened(hub).get("config.json")
+
+
+def test_a_folder_of_links_is_served_from_disk(hub, tmp_path):
+    (tmp_path / "blob").write_bytes(data := os.urandom(1 << 20))
+    (tmp_path / "snapshot").mkdir()
+    (tmp_path / "snapshot/a b.safetensors").symlink_to("../blob")
+    hub.commit_folder(tmp_path / "snapshot")
+    assert opened(hub).read("a b.safetensors", 5, len(data) - 6) == data[5:-1]
+
+
+def test_a_private_ca_is_named_by_ssl_cert_file(tmp_path, monkeypatch):
+    ca = PrivateCa(tmp_path)
+    with mock_hub(ca=ca) as hub:
+        with pytest.raises(StorageError, match=r"certificate is not trusted \(unable to get local.*SSL_CERT_FILE"):
+            opened(hub)
+        assert hub.connections == 1
+    monkeypatch.setenv("SSL_CERT_FILE", ca.bundle)
+    with mock_hub(ca=ca) as hub:
+        hub.commit(FILES)
+        read_all_over(opened(hub))
+
+
+def test_the_proxy_variables_are_honoured(hub, monkeypatch):
+    """The mock answers a request for a whole URL too, so it serves as the proxy to a port where nothing listens."""
+    monkeypatch.setenv("http_proxy", hub.endpoint.replace("://", "://me:p%40ss@"))
+    endpoint = f"http://127.0.0.1:{free_port()}"
+    with pytest.raises(StorageError, match="Connection refused"):
+        opened(hub, endpoint=endpoint, attempts=1)
+    monkeypatch.setenv("no_proxy", "")
+    assert opened(hub, endpoint=endpoint).get("config.json") == b"{}"
+    logins = {headers["proxy-authorization"] for _, headers in hub.requests}
+    assert logins == {f"Basic {base64.b64encode(b'me:p@ss').decode()}"}
 
 
 def test_passing_faults_are_retried_and_an_ignored_range_is_not_believed(hub):
     store = opened(hub)
     hub.faults = [503, 429, "short"]
-    assert (store.read("model.safetensors", 1, 2), hub.faults) == (b"\1\2", [])
+    assert (store.read("model.safetensors", 1, 2), hub.faults, hub.resolves.total()) == (b"\1\2", [], 1)
     hub.faults = [200]
     with pytest.raises(StorageError, match="ignores byte ranges"):
         store.read("model.safetensors", 1, 2)

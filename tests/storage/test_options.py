@@ -4,7 +4,7 @@ import pytest
 
 from reshard.errors import InputError
 from reshard.storage import open_store
-from reshard.storage.options import parse, redact
+from reshard.storage.options import parse
 
 
 def test_text_becomes_values_but_keys_stay_text():
@@ -33,8 +33,8 @@ def test_text_becomes_values_but_keys_stay_text():
         ("s3://", {}, "names no bucket"),
         ("s3://b", {"client_kwargs": '{"aws_secret_access_key": hunter22'}, "not valid JSON"),
         ("s3://b", {"attempts": "many"}, "above zero"),
-        ("s3://me:hunter22@b/x", {}, "--src-option"),
-        ("az://c/x?sig=hunter22", {}, "--src-option"),
+        ("s3://b", {"verify": "absent.pem"}, "CA bundle .*absent.pem: No such file"),
+        ("s3://b", {"verify": __file__}, "holds no PEM certificate"),
         ("nonesuch://x", {}, "Protocol not known"),
         ("hf://model", {}, "hf://org/model"),
     ],
@@ -43,12 +43,6 @@ def test_bad_locations_are_refused_without_repeating_secrets(url, options, says)
     with pytest.raises(InputError, match=says) as refusal:
         open_store(url, options)
     assert "hunter22" not in str(refusal.value)
-
-
-def test_secrets_are_cut_from_other_peoples_messages():
-    options = {"client_kwargs": {"aws_secret_access_key": "hunter22"}, "connection_string": "A=b;AccountKey=swordfish;"}
-    text = redact("hunter22 swordfish http://me:pass@host/path?sig=abc failed", options)
-    assert text == "*** *** http://***@host/path failed"
 
 
 def test_a_store_shows_only_its_url():

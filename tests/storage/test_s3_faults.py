@@ -1,13 +1,16 @@
 """The S3 store, through a proxy that injects each fault."""
 
+import json
 import os
+import pickle
 import random
 
 import pytest
+from botocore.retries import standard
 
-from reshard.errors import StorageError
+from reshard.errors import InputError, StorageError
 from reshard.storage import open_store
-from tests.support.proxy import PASSING, first
+from tests.support.proxy import BLANK_SECONDS, PASSING, FaultProxy, first
 
 pytestmark = pytest.mark.slow
 DATA = random.Random(0).randbytes(2 << 20)
@@ -38,13 +41,78 @@ def test_every_request_outlives_a_passing_fault(fault, bucket, proxy):
     assert proxy.injected[fault] == (2 if fault == "flipped" else 6)
 
 
+def test_every_fault_that_botocore_or_a_store_calls_passing_is_retried(store, bucket, proxy):
+    codes = standard.ThrottledRetryableChecker._THROTTLED_ERROR_CODES
+    codes = {*codes, *standard.TransientRetryableChecker._TRANSIENT_ERROR_CODES, "ClientDisconnect"}
+    for fault in [(409, "OperationAborted"), (520, None), (524, None), (599, None), *((400, code) for code in codes)]:
+        proxy.rule = first(1, fault)
+        store.put("file", repr(fault).encode())
+        assert (proxy.injected[fault], bucket.read("out/file")) == (1, repr(fault).encode())
+
+
+def test_a_slow_join_is_not_a_stall(bucket, proxy):
+    store = open_store(bucket.url, proxy.options | {"stall_timeout": BLANK_SECONDS * 0.6, "backoff": 0.001})
+    upload = store.begin("file", 1)
+    tags = [store.write_part("file", upload, 1, 0, memoryview(b"x"))]
+    proxy.reset()
+    proxy.rule = first(1, "blanks")
+    store.finish("file", upload, tags)
+    assert ([request.method for request in proxy.requests], bucket.read("file")) == (["POST"], b"x")
+
+
+def test_a_join_that_falls_silent_is_a_stall(bucket, proxy):
+    store = open_store(bucket.url, proxy.options | {"stall_timeout": 0.4, "attempts": 1})
+    proxy.rule = first(1, "hang")
+    with pytest.raises(StorageError, match=r"no answer for 0\.4 s"):
+        store.finish("file", "upload", ["etag crc"])
+
+
+@pytest.mark.parametrize("way", ["chunked", "unsized"])
+def test_a_reply_without_a_length_is_read_to_its_end(way, store, proxy):
+    store.put("file", DATA)
+    proxy.rule = lambda request: way
+    assert store.get("file") == DATA
+    assert store.read("file", 3, len(DATA) - 4) == DATA[3:-1]
+    with pytest.raises(InputError, match=f"cut short at byte {len(DATA)}"):
+        store.read("file", 3, len(DATA))
+
+
+def test_every_request_says_that_the_requester_pays(bucket, proxy):
+    store = open_store(bucket.url, proxy.options | {"requester_pays": "true"})
+    upload = store.begin("file", 1)
+    assert store.open_uploads("file") == [upload]
+    store.finish("file", upload, [store.write_part("file", upload, 1, 0, memoryview(b"x"))])
+    assert store.read("file", 0, 1, store.files()["file"].version) == b"x"
+    store.delete("file")
+    assert [request.headers.get("x-amz-request-payer") for request in proxy.requests] == ["requester"] * 7
+
+
+def test_a_directory_bucket_lists_uploads_by_folder_and_in_pages(store, proxy, monkeypatch):
+    held = [("out/a/file", "1"), ("out/a/file.2", "2"), ("out/a/other", "3"), ("out/a/file", "4")]
+
+    def listing(method, path, body, headers):
+        query = proxy.requests[-1].query
+        if query["prefix"] != ["out/a/"]:
+            return 400, [], proxy.error(400, "InvalidRequest")[1].encode()
+        at = int(query.get("key-marker", [0])[0])
+        page = "<Upload><Key>{}</Key><UploadId>{}</UploadId></Upload>".format(*held[at])
+        page += f"<IsTruncated>true</IsTruncated><NextKeyMarker>{at + 1}</NextKeyMarker>" if held[at + 1 :] else ""
+        return 200, [], f"<ListMultipartUploadsResult>{page}</ListMultipartUploadsResult>".encode()
+
+    monkeypatch.setattr(proxy, "forward", listing)
+    assert (store.open_uploads("a/file"), store.open_uploads("a/other")) == (["1", "4"], ["3"])
+    assert len(proxy.requests) == 1 + 2 * len(held)
+
+
 def test_a_lost_reply_does_not_win_someone_elses_claim(store, proxy):
     store.put("claim", b"theirs")
     proxy.rule = first(1, "lost_reply")
     assert not store.create("claim", b"mine")
 
 
-@pytest.mark.parametrize(("fault", "remedy"), [("denied", "keys"), ("full", "Free some space")])
+@pytest.mark.parametrize(
+    ("fault", "remedy"), [("denied", "keys"), ("full", "Free some space"), ((501, "NotImplemented"), "Check the URL")]
+)
 def test_a_lasting_fault_fails_at_once(fault, remedy, store, proxy):
     proxy.rule = lambda request: fault
     with pytest.raises(StorageError, match=f"Cannot write the target {store.url}/file: .*{remedy}"):
@@ -56,7 +124,7 @@ def test_attempts_end_and_their_pauses_grow_with_jitter(bucket, proxy, monkeypat
     pauses = []
     monkeypatch.setattr("reshard.storage.retry.Patience._pause", lambda self, seconds: pauses.append(seconds))
     proxy.rule = lambda request: "slow_down"
-    with pytest.raises(StorageError, match=r"SlowDown.*tried 5 times"):
+    with pytest.raises(StorageError, match=r"SlowDown.*tried 5 times.*Lower --workers"):
         open_store(bucket.url, proxy.options | {"attempts": "5", "backoff": "1"}).get("file")
     shares = [pause / 2**count for count, pause in enumerate(pauses)]
     assert len(proxy.requests) == 5
@@ -79,6 +147,51 @@ def test_expired_credentials_are_read_afresh(bucket, proxy, tmp_path, monkeypatc
     proxy.rule = rotate
     open_store(bucket.url, {"endpoint_url": proxy.options["endpoint_url"], "backoff": 0.001}).put("file", b"x")
     assert (proxy.injected["expired"], bucket.read("file")) == (1, b"x")
+
+
+class Role(FaultProxy):
+    """EC2's metadata service, which throttles the first few look-ups."""
+
+    throttled = 0
+
+    def forward(self, method, path, body, headers):
+        if method == "PUT":
+            return 200, [], b"session"
+        if self.throttled:
+            self.throttled -= 1
+            return 429, [], b""
+        keys = {
+            "AccessKeyId": "minioadmin",
+            "SecretAccessKey": "minioadmin",
+            "Token": "",
+            "Expiration": "2100-01-01T00:00Z",
+        }
+        return 200, [], b"role" if path.endswith("/") else json.dumps(keys).encode()
+
+
+@pytest.fixture
+def role(minio, monkeypatch):
+    with Role(minio) as service:
+        monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", service.options["endpoint_url"])
+        monkeypatch.delenv("AWS_EC2_METADATA_DISABLED")
+        monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+        yield service
+
+
+@pytest.mark.parametrize(("on_a_mover", "throttled"), [(False, 2), (True, 7)])
+def test_a_missed_look_up_of_the_role_is_made_again(on_a_mover, throttled, bucket, role):
+    store = open_store(bucket.url, {"endpoint_url": bucket.options["endpoint_url"], "backoff": 0.001})
+    role.throttled = throttled
+    (pickle.loads(pickle.dumps(store)) if on_a_mover else store).put("file", b"x")
+    assert (role.throttled, bucket.read("file")) == (0, b"x")
+
+
+def test_a_driver_without_credentials_is_told_at_once_and_may_get_them_later(bucket, role):
+    store = open_store(bucket.url, {"endpoint_url": bucket.options["endpoint_url"]})
+    role.throttled = 3
+    with pytest.raises(StorageError, match=r"Unable to locate credentials.*anon=true"):
+        store.files()
+    assert store.files() == {}
 
 
 def test_a_missing_bucket_is_named_and_not_created(minio, proxy):

@@ -3,27 +3,30 @@
 import contextlib
 import functools
 import os
+import ssl
 import sys
+import tempfile
 import urllib.request
 import uuid
 import warnings
 from pathlib import Path
 
-from tests.support.servers import find, free_port, listening, serving
+from tests.support.servers import PrivateCa, find, free_port, listening, serving
 
 
 class S3Server:
-    def __init__(self, port, key, secret, is_minio):
-        self.port, self.is_minio = port, is_minio
-        self.endpoint = f"http://127.0.0.1:{port}"
-        self.options = {"endpoint_url": self.endpoint, "key": key, "secret": secret}
+    def __init__(self, port, key, secret, is_minio, ca=None):
+        self.port, self.is_minio, self.ca = port, is_minio, ca
+        self.endpoint = f"http{'s' if ca else ''}://127.0.0.1:{port}"
+        self.options = {"endpoint_url": self.endpoint, "key": key, "secret": secret} | ({"verify": ca} if ca else {})
 
     @functools.cached_property
     def client(self):
         import botocore.session
 
         keys = {"aws_access_key_id": self.options["key"], "aws_secret_access_key": self.options["secret"]}
-        return botocore.session.Session().create_client("s3", "us-east-1", endpoint_url=self.endpoint, **keys)
+        session = botocore.session.Session()
+        return session.create_client("s3", "us-east-1", endpoint_url=self.endpoint, verify=self.ca, **keys)
 
     def new_bucket(self):
         bucket = Bucket(self, f"test-{uuid.uuid4().hex[:12]}")
@@ -78,26 +81,34 @@ class Bucket:
 
 
 @contextlib.contextmanager
-def s3_server(folder, key="minioadmin", secret="minioadmin"):
-    """MinIO, keeping its data in the folder. Outside CI, moto's server stands in where there is no MinIO."""
+def s3_server(folder, key="minioadmin", secret="minioadmin", tls=False):
+    """MinIO, keeping its data in the folder. Outside CI, moto's server stands in where there is no MinIO.
+
+    With `tls` it speaks HTTPS, and `server.ca` is the file of the private CA that signed its certificate.
+    """
     port, program = free_port(), find("minio/bin/minio")
-    if program:
-        command = [program, "server", "--quiet", "--address", f"127.0.0.1:{port}", str(folder)]
-        environment = {**os.environ, "MINIO_ROOT_USER": key, "MINIO_ROOT_PASSWORD": secret}
-        running = serving(command, lambda: _healthy(port), env=environment)
-    elif os.environ.get("CI"):
-        raise RuntimeError("CI needs a real MinIO. Run scripts/install-servers.")
-    else:
-        warnings.warn("No MinIO (see scripts/install-servers): the S3 tests use moto's server instead.", stacklevel=1)
-        command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
-        running = serving(command, lambda: listening(port))
-    with running:
-        yield S3Server(port, key, secret, is_minio=bool(program))
+    with tempfile.TemporaryDirectory() as certificates:
+        ca = PrivateCa(certificates) if tls else None
+        server = S3Server(port, key, secret, bool(program), ca and ca.bundle)
+        if program:
+            command = [program, "server", "--quiet", "--address", f"127.0.0.1:{port}", "--certs-dir", certificates]
+            environment = {**os.environ, "MINIO_ROOT_USER": key, "MINIO_ROOT_PASSWORD": secret}
+            running = serving([*command, str(folder)], lambda: _healthy(server), env=environment)
+        elif os.environ.get("CI"):
+            raise RuntimeError("CI needs a real MinIO. Run scripts/install-servers.")
+        else:
+            warnings.warn("No MinIO (see scripts/install-servers): the S3 tests use moto's server.", stacklevel=1)
+            command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
+            command += ["--ssl-cert", ca.certificate, "--ssl-key", ca.key] if ca else []
+            running = serving(command, lambda: listening(port))
+        with running:
+            yield server
 
 
-def _healthy(port):
+def _healthy(server):
+    context = server.ca and ssl.create_default_context(cafile=server.ca)
     try:
-        with urllib.request.urlopen(f"http://127.0.0.1:{port}/minio/health/cluster", timeout=5):
+        with urllib.request.urlopen(f"{server.endpoint}/minio/health/cluster", timeout=5, context=context):
             return True
     except OSError:
         return False

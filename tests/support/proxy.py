@@ -1,4 +1,4 @@
-"""An HTTP proxy on loopback that stands between reshard and an S3 server, and breaks things on request."""
+"""An HTTP proxy on loopback that stands between reshard and an object store, and breaks things on request."""
 
 import contextlib
 import http.client
@@ -6,6 +6,7 @@ import random
 import socket
 import struct
 import threading
+import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -19,9 +20,13 @@ REPLIES = {
     "denied": (403, "AccessDenied"),
     "full": (507, "XMinioStorageFull"),
     "unequal": (400, "InvalidPart"),
+    "not_implemented": (400, "NotImplemented"),
 }
 # reset: the store never sees the request. lost_reply: it acts, and the client never hears. flipped: one bit of a body.
 PASSING = ("internal", "gateway", "slow_down", "expired", "reset", "lost_reply", "short_body", "hang", "flipped")
+# Not faults, but other stores' ways. unconditional: If-None-Match is ignored. chunked, unsized: the reply has no
+# Content-Length, and comes in chunks or ends with the connection. blanks: they precede the reply, for BLANK_SECONDS.
+BLANK_SECONDS = 2.5
 
 
 @dataclass
@@ -42,23 +47,34 @@ class Request:
 
 
 class FaultProxy(ThreadingHTTPServer):
-    """`rule(request)` gives a fault's name, an Event to hold the request for, or None.
+    """`rule(request)` gives a fault's name, a status and an error code, an Event to hold the request for, or None.
 
     `after(request)` runs once the store has acted, before the client hears of it.
     """
 
     request_queue_size = 128
 
-    def __init__(self, server):
+    def __init__(self, server=None, port=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.upstream = server.port
-        self.options = server.options | {"endpoint_url": f"http://127.0.0.1:{self.server_port}"}
+        self.upstream = port or server.port
+        self.options = server and server.options | {"endpoint_url": f"http://127.0.0.1:{self.server_port}"}
         self.lock = threading.Lock()
         self.reset()
 
     def reset(self):
         self.rule = self.after = lambda request: None
         self.requests, self.injected = [], Counter()
+
+    def error(self, status, code):
+        """The headers and text of an injected error."""
+        return {}, f"<Error><Code>{code}</Code><Message>Injected.</Message></Error>" if code else "Bad gateway"
+
+    def forward(self, method, path, body, headers):
+        """The store's status, headers and content."""
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.upstream)) as store:
+            store.request(method, path, body, headers)
+            answer = store.getresponse()
+            return answer.status, answer.getheaders(), answer.read()
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -83,6 +99,11 @@ def at_random(seed, rate, faults=PASSING):
     return lambda request: chance.choice(faults) if chance.random() < rate else None
 
 
+def conditional(fault):
+    """A rule: "unconditional" is GCS's S3 API, and "not_implemented" is Alibaba OSS."""
+    return lambda request: fault if request.writes and "If-None-Match" in request.headers else None
+
+
 def equal_parts_only():
     """A rule: Cloudflare R2's, that the parts of an upload are one size, but for a last one that may be smaller."""
     sizes = defaultdict(dict)
@@ -98,6 +119,18 @@ def equal_parts_only():
     return rule
 
 
+def _without_the_condition(method, path, body, headers, keys):
+    """The headers, signed again, since the client's signature covers the condition."""
+    from botocore.auth import S3SigV4Auth
+    from botocore.awsrequest import AWSRequest
+    from botocore.credentials import Credentials
+
+    request = AWSRequest(method, f"http://{headers['Host']}{path}", headers, body)
+    del request.headers["If-None-Match"]
+    S3SigV4Auth(Credentials(keys["key"], keys["secret"]), "s3", "us-east-1").add_auth(request)
+    return dict(request.headers)
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -111,37 +144,47 @@ class _Handler(BaseHTTPRequestHandler):
         with proxy.lock:
             proxy.requests.append(request)
             fault = proxy.rule(request)
-            if fault == "flipped" and not (body and self.command == "PUT"):
+            if fault == "flipped" and not (body and (self.command == "PUT" or "uploadType" in request.query)):
                 fault = None
-            if isinstance(fault, str):
+            if isinstance(fault, str | tuple):
                 proxy.injected[fault] += 1
         if isinstance(fault, threading.Event):
             fault.wait()
-        if fault in REPLIES:
-            status, code = REPLIES[fault]
-            text = f"<Error><Code>{code}</Code><Message>Injected.</Message></Error>" if code else "Bad gateway"
-            return self.reply(status, [("Content-Length", len(text))], text.encode())
+        if fault in REPLIES or isinstance(fault, tuple):
+            status, code = REPLIES.get(fault, fault)
+            headers, text = proxy.error(status, code)
+            return self.reply(status, [*headers.items(), ("Content-Length", len(text))], text.encode())
         if fault == "hang":
             with contextlib.suppress(OSError):
                 self.rfile.read(1)  # until the client gives up
         if fault in ("reset", "hang"):
             return self.hang_up()
         if fault == "flipped":
-            body = bytes([body[0] ^ 1]) + body[1:]
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", proxy.upstream)) as store:
-            store.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
-            answer = store.getresponse()
-            content = answer.read()
+            body = body[: size // 2] + bytes([body[size // 2] ^ 1]) + body[size // 2 + 1 :]
+        sent = {name: value for name, value in self.headers.items() if name != "Expect"}
+        if fault == "unconditional":
+            sent = _without_the_condition(self.command, self.path, body, sent, proxy.options)
+        status, headers, content = proxy.forward(self.command, self.path, body, sent)
         with proxy.lock:
             proxy.after(request)
-        headers = [(name, value) for name, value in answer.getheaders() if name != "Transfer-Encoding"]
-        if answer.getheader("Content-Length") is None:
-            headers.append(("Content-Length", len(content)))
+        size = next((value for name, value in headers if name.lower() == "content-length"), len(content))
+        headers = [item for item in headers if item[0].lower() not in ("transfer-encoding", "content-length")]
         if fault == "lost_reply":
             return self.hang_up()
+        if fault == "chunked":
+            chunks = b"%x\r\n%s\r\n0\r\n\r\n" % (len(content), content)
+            return self.reply(status, [*headers, ("Transfer-Encoding", "chunked")], chunks)
+        if fault == "unsized":
+            return self.reply(status, [*headers, ("Connection", "close")], content)
+        if fault == "blanks":
+            self.reply(status, [*headers, ("Connection", "close")], b"")
+            for _ in range(50):
+                time.sleep(BLANK_SECONDS / 50)
+                self.wfile.write(b" ")
+            return self.wfile.write(content.partition(b"?>")[2])
         if fault == "short_body":
             content, self.close_connection = content[: len(content) // 2], True
-        return self.reply(answer.status, headers, content)
+        return self.reply(status, [*headers, ("Content-Length", size)], content)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 from tests.support.offline import ROOT
 
@@ -14,6 +15,21 @@ def find(path):
     """A program under .tools/, or else on PATH, or else None."""
     installed = ROOT / ".tools" / path
     return str(installed) if installed.exists() else shutil.which(installed.name)
+
+
+class PrivateCa:
+    """A new CA, whose certificate is `bundle`, and a `certificate` and `key` for 127.0.0.1, named as MinIO wants."""
+
+    def __init__(self, folder):
+        self.bundle, self.certificate, self.key = (f"{folder}/{n}" for n in ("ca.pem", "public.crt", "private.key"))
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
+        for rest in (
+            "-subj /CN=ca -keyout ca.key -out ca.pem -addext keyUsage=keyCertSign",
+            "-subj /CN=server -keyout private.key -out public.crt -CA ca.pem -CAkey ca.key "
+            "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
+        ):
+            subprocess.run(f"{new} {rest}".split(), cwd=folder, check=True, capture_output=True)
 
 
 def free_port():

@@ -1,0 +1,81 @@
+"""Refuse a location that is a damaged URL or holds a secret, and keep secrets out of other programs' messages."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from reshard.errors import InputError
+from reshard.storage.options import SECRET
+
+_SCHEME = r"[A-Za-z][A-Za-z0-9+._-]+"
+_NEXT_LINK = re.compile(rf"::(?={_SCHEME}:[:/])")  # fsspec chains URLs: zip://folder::https://host/file.zip
+# Where NAME@ is a user, a container or part of a path. Anywhere else it can only be a token.
+_NAMED = re.compile(r"abfss?|az|wasbs?|oci(lake)?|s?ftp|ssh|smb|(arrow_|web)?hdfs|git|file|local|memory|zip|tar")
+_SIGNED = re.compile(r"[?#].*(sig|signature|token|key|secret|password|credential|auth)=", re.IGNORECASE)
+
+
+def check_location(location: str) -> None:
+    """Call before a location is printed or recorded. No message repeats it."""
+    if "://" not in location:
+        _refuse_collapsed(location)
+        return
+    for link in _NEXT_LINK.split(location):
+        if not (parts := re.search(r"([\w+.-]*):(?:///?|/)(.*)", link, re.DOTALL)):
+            continue
+        scheme, rest = parts[1].lower(), parts[2]
+        if link.startswith("file:///"):
+            continue
+        password = re.match(r"[^/@]*:[^@]*@", unquote(rest))
+        token = re.match(r"[^/]*@", rest) and not _NAMED.fullmatch(scheme)
+        query = ("?" in rest and scheme != "file") or _SIGNED.search(rest)
+        if password or token or query:
+            raise _holds_a_secret(scheme)
+
+
+def check_name(url: str, name: str) -> None:
+    """Where a file's URL was cut at its last slash, the query has ended up in the name."""
+    if _SIGNED.search(name) or ("?" in name and url.startswith("http")):
+        raise _holds_a_secret(url.partition(":")[0])
+
+
+def _holds_a_secret(scheme: str) -> InputError:
+    return InputError(
+        f"The {scheme}:// URL holds a password, a token or a query, which would end up in logs. "
+        "Give those with --src-option or --dst-option."
+    )
+
+
+def _refuse_collapsed(path: str) -> None:
+    found = re.match(rf"(?:{_SCHEME}::)*({_SCHEME}):(?:/|$)", path)
+    if not found:  # it may have been made absolute as well
+        found = re.search(r"/(s3a?|gs|gcs|az|abfss?|hf|https?):(?:/|$)", path)
+        if not found or os.path.isdir(os.path.expanduser(path[: found.end()])):
+            return
+    scheme = found[1]
+    raise InputError(
+        f"A location has {scheme}:/ with one slash, which is what pathlib and os.path make of a URL. Give it as a "
+        f"string that starts with {scheme}://. For a local folder named '{scheme}:', make it and give its full path."
+    )
+
+
+def redact(text: str, options: Mapping[str, Any]) -> str:
+    """Someone else's message, without the options' secrets, URL passwords or URL signatures."""
+    for secret in sorted(_secrets(options, inside=False), key=len, reverse=True):
+        text = text.replace(secret, "***")
+    text = re.sub(r"://(?:[^/\s]*|[^/\s@:]*:(?!\d+/)\S*)@", "://***@", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
+
+
+def _secrets(value: object, inside: bool) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _secrets(item, inside or bool(SECRET.search(str(name))))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _secrets(item, inside)
+    elif isinstance(value, str):
+        found = [value, *re.findall(r"(?:AccountKey|SharedAccessSignature)=([^;]+)", value)] if inside else []
+        found += re.findall(r"://(?:[^/@:]*:)?(.+)@", value)
+        yield from (secret for secret in found if len(secret) > 4)
