@@ -6,13 +6,13 @@ from typing import Unpack
 from reshard.api.options import Location, PlacedOptions, check, layout_of
 from reshard.api.results import Flags
 from reshard.api.sides import running_layout
-from reshard.api.sources import open_source
+from reshard.api.sources import open_source, store_at
 from reshard.errors import InputError
 from reshard.formats.megatron.common_state import caveats
 from reshard.formats.megatron.flags import flags
-from reshard.formats.megatron.folder import ITERATION_FOLDER
 from reshard.formats.megatron.keys import mtp_name_warning
 from reshard.formats.megatron.loading import loading_args
+from reshard.formats.megatron.locating import STOP_IF_MISSING, locating_args
 from reshard.formats.megatron.optimizer.resuming import resuming_args
 
 
@@ -28,13 +28,13 @@ def args(ckpt: Location, **options: Unpack[PlacedOptions]) -> Flags:
     warnings = checkpoint.warnings + caveats(checkpoint.model.arch) + notes
     if module := checkpoint.details.get("mtp_module"):
         warnings.append(mtp_name_warning(module))
-    run, _, folder = checkpoint.store.url.rpartition("/")
-    if not checkpoint.format.startswith("megatron"):
-        warnings.append("These flags describe the model. Convert it with --to megatron, then add --load.")
-    elif not ITERATION_FOLDER.fullmatch(folder):
-        warnings.append(f"Megatron-LM needs a tracker and an iter_ folder, which {folder} is not. Convert it first.")
+    if checkpoint.format.startswith("megatron") and not checkpoint.adapter:
+        given = store_at(ckpt, options.get("src_options"), "source")
+        pinned = options.get("iteration") is not None or given.url == checkpoint.store.url
+        place, notes = locating_args(checkpoint.store, pinned)
     else:
-        argv += ["--load", run]
-        if options.get("iteration") is not None:
-            argv += ["--ckpt-step", str(options["iteration"])]
-    return Flags(argv, shlex.join(argv), warnings)
+        merging = " and --adapter" if checkpoint.adapter else ""
+        place = STOP_IF_MISSING
+        notes = [f"These flags describe the model. Convert it with --to megatron{merging}, then add --load."]
+    argv += flags(place)
+    return Flags(argv, shlex.join(argv), warnings + notes)

@@ -48,17 +48,17 @@ class Archive(NamedTuple):
 
 
 def read_archive(store: Store, path: str, info: FileInfo, start: int = 0) -> Archive:
-    """The archive that takes up info.size bytes from `start`."""
-    name = store.name(path)
+    """The archive that takes up info.size bytes from `start`. An empty version pins nothing."""
+    name, version = store.name(path), info.version or None
     tail_at = max(info.size - TAIL_READ, 0)
-    tail = store.read(path, start + tail_at, info.size - tail_at, info.version)
+    tail = store.read(path, start + tail_at, info.size - tail_at, version)
 
     def read(offset: int, size: int) -> bytes | bytearray:
         if offset < 0 or offset + size > info.size or size > MAX_INDEX:
             raise ValueError("a record lies outside the file")
         if offset >= tail_at:
             return tail[offset - tail_at : offset - tail_at + size]
-        return store.read(path, start + offset, size, info.version)
+        return store.read(path, start + offset, size, version)
 
     if tail.startswith(b"version https://git-lfs"):
         raise InputError(f"{name} is a Git LFS pointer, not weights. Run `git lfs pull`, or download the file.")
@@ -73,7 +73,7 @@ def read_archive(store: Store, path: str, info: FileInfo, start: int = 0) -> Arc
             "with torch 1.6 or later."
         ) from error
     moved = {key: Record(start + record.offset, record.size) for key, record in records.items()}
-    return Archive(unpickle.loads(pickled, name), moved, path, name, info.version)
+    return Archive(unpickle.loads(pickled, name), moved, path, name, version)
 
 
 def locate_item(item: Blob, head: bytes | bytearray | memoryview, name: str) -> Blob:
