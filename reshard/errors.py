@@ -1,6 +1,9 @@
 """The failures that reshard reports, one class for each exit status."""
 
-from collections.abc import Iterable
+import contextlib
+import errno
+import traceback
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 
@@ -30,6 +33,26 @@ class StorageError(ReshardError):
     """The store or the cluster failed. The same command can be run again."""
 
     exit_status = 3
+
+
+class OutOfMemoryError(StorageError, MemoryError):
+    """This process needs more memory than it may have. The input is not at fault."""
+
+
+@contextlib.contextmanager
+def memory_explained(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except OutOfMemoryError:
+        raise
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise
+        traceback.clear_frames(error.__traceback__)  # they hold what filled the memory
+        raise OutOfMemoryError(
+            f"reshard ran out of memory while {doing}. Raise the limit of this process or container, or use a machine "
+            "with more, and run the same command again."
+        ) from None
 
 
 def some(names: Iterable[str], limit: int = 3) -> str:

@@ -7,10 +7,11 @@ from typing import Any
 
 from reshard.api.options import Location, StoreOptions, choice
 from reshard.collector import collector_paused
-from reshard.errors import InputError
+from reshard.errors import InputError, memory_explained
 from reshard.formats.adapters.attach import attach
 from reshard.formats.checkpoint import Checkpoint, Reading
-from reshard.formats.detect import open_checkpoint
+from reshard.formats.detect import open_checkpoint, refuse_unpublished
+from reshard.formats.downloads import check_download
 from reshard.formats.megatron.identify import NoArchitectureError
 from reshard.formats.side_files import CONFIG, SideFiles
 from reshard.storage import FileInfo, Store, open_store
@@ -37,12 +38,12 @@ def open_source(location: Location, options: Mapping[str, Any], like: SideFiles 
         return options.get("src_options") if _protocol(other) == _protocol(location) else None
 
     if options.get("like") is not None:
-        like = side_files_at(options["like"], options_for(options["like"]))
+        like = side_files_at(options["like"], options_for(options["like"]), carried=True)
     interleaved = {"true": True, "false": False}.get(choice("rope_interleaved", options.get("rope_interleaved")))
     reading = Reading(
         like, keeps_mtp(options), options.get("iteration"), interleaved, options.get("drop_dummy_heads", False)
     )
-    with collector_paused():
+    with collector_paused(), memory_explained(f"reading the headers of {store.url}"):
         checkpoint = open_checkpoint(store, reading)
         if options.get("adapter") is None:
             return checkpoint
@@ -73,8 +74,8 @@ def keeps_mtp(options: Mapping[str, Any]) -> bool:
     return choice("mtp", options.get("mtp")) == "keep"
 
 
-def side_files_at(location: Location, options: StoreOptions) -> SideFiles:
-    """A model's folder, or one JSON file taken as its config."""
+def side_files_at(location: Location, options: StoreOptions, carried: bool = False) -> SideFiles:
+    """A model's folder, or one JSON file taken as its config. Files that will be `carried` must be whole."""
     text = os.fspath(location)
     if text.endswith(".json"):
         folder, _, name = text.rpartition("/")
@@ -82,7 +83,11 @@ def side_files_at(location: Location, options: StoreOptions) -> SideFiles:
         if (data := store.get(name)) is not None:
             return SideFiles({CONFIG: (store, name, FileInfo(len(data), ""))}, {CONFIG: data})
     store = store_at(location, options, "source")
-    files = SideFiles.among(store, store.files())
+    listed = store.files()
+    refuse_unpublished(store, listed)
+    if carried:
+        check_download(store, listed, weights=False)
+    files = SideFiles.among(store, listed)
     if CONFIG not in files:
         raise InputError(f"There is no config at {store.url}. Give a Hugging Face model's folder, or its {CONFIG}.")
     return files

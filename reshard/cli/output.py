@@ -7,14 +7,15 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from reshard.errors import MismatchError, ReshardError
+from reshard.errors import MismatchError, ReshardError, memory_explained
 from reshard.text import printable
 
 
 @contextlib.contextmanager
 def failures(as_json: bool) -> Iterator[None]:
     try:
-        yield
+        with memory_explained("running this command"):
+            yield
     except ReshardError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         if as_json:

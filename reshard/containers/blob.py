@@ -4,8 +4,17 @@ import math
 from typing import Any, NamedTuple
 
 from reshard.dtypes import SIZE
+from reshard.errors import InputError
 
 MAX_AXES = 32
+
+
+class LimitError(ValueError):
+    """Input that may be sound, but is past what reshard reads. The text completes "The file ..."."""
+
+
+def past_limit(name: str, error: LimitError) -> InputError:
+    return InputError(f"{name} {error}, which is past reshard's limit. Save the model without what it does not use.")
 
 
 class Blob(NamedTuple):
@@ -33,7 +42,9 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def whole_numbers(values: Any) -> tuple[int, ...]:
     """A shape, offset or stride from a file. Raises ValueError for anything else."""
-    if isinstance(values, (list, tuple)) and len(values) <= MAX_AXES:
+    if isinstance(values, (list, tuple)):
+        if len(values) > MAX_AXES:
+            raise LimitError(f"has a tensor of more than {MAX_AXES} axes")
         for value in values:  # a plain loop, since an index has millions
             if type(value) is not int or not 0 <= value < 2**63:
                 break

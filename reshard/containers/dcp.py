@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from reshard.containers import pickler, torchzip, unpickle
-from reshard.containers.blob import Blob, whole_numbers
+from reshard.containers.blob import Blob, LimitError, past_limit, whole_numbers
+from reshard.containers.documents import refuse_pointer
 from reshard.containers.pickler import Call, Global, Instance, Pairs, Shared
 from reshard.errors import InputError
 from reshard.storage import FileInfo, Store, safe_path
@@ -32,7 +33,9 @@ class Index(NamedTuple):
 def read_index(store: Store, files: Mapping[str, FileInfo]) -> Index:
     """The index of the folder, checked against the sizes of its files."""
     name = store.name(INDEX)
-    root = unpickle.fields(unpickle.loads(store.read(INDEX, 0, *files[INDEX]), name))
+    data = store.read(INDEX, 0, *files[INDEX])
+    refuse_pointer(data, name)
+    root = unpickle.fields(unpickle.loads(data, name))
     try:
         places = _places(root["storage_data"], store, files)
         index = Index({}, {})
@@ -44,6 +47,8 @@ def read_index(store: Store, files: Mapping[str, FileInfo]) -> Index:
                 index.objects[key] = Blob(path, offset, length, "uint8", (), None, True, files[path].version)
             else:
                 index.tensors[key] = _chunked(key, entry.state, places, files)
+    except LimitError as error:
+        raise past_limit(name, error) from error
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise InputError(f"{name} is damaged or incomplete ({type(error).__name__}). Copy it again.") from error
     return index
@@ -68,6 +73,7 @@ def _places(storage: dict[Any, Any], store: Store, files: Mapping[str, FileInfo]
             safe_path(path, store.name(INDEX))
             raise InputError(f"{store.name(path)} is missing, and the index needs it. Copy the whole checkpoint.")
         if sum(whole_numbers((offset, length))) > files[path].size:
+            refuse_pointer(store.read(path, 0, min(files[path].size, 64)), store.name(path))
             raise InputError(f"{store.name(path)} is cut short at {files[path].size} bytes. Copy it again.")
         places[key.state["fqn"], whole_numbers(key.state.get("offset") or ())] = path, offset, length
     return places

@@ -1,6 +1,7 @@
 """JSON and YAML from a checkpoint, as plain values of bounded depth and size."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from reshard.errors import InputError
@@ -10,10 +11,18 @@ MAX_YAML_BYTES = 4 << 20
 MAX_YAML_VALUES = 1_000_000  # with each alias written out
 
 
+def refuse_pointer(head: bytes | bytearray, name: str) -> None:
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`, or download the file.")
+
+
 def json_object(data: bytes | bytearray, name: str) -> dict[str, Any]:
+    refuse_pointer(data, name)
     try:
         value = json.loads(data)
-    except (ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise _too_deep(name) from error
+    except ValueError as error:
         raise InputError(f"{name} is not valid JSON ({error}). Correct it, or copy it again.") from error
     if not isinstance(value, dict):
         raise InputError(f"{name} does not hold a JSON object. Correct it, or copy it again.")
@@ -22,7 +31,7 @@ def json_object(data: bytes | bytearray, name: str) -> dict[str, Any]:
         inside = (item for held in level for item in (held.values() if type(held) is dict else held))
         level = [item for item in inside if type(item) in (dict, list)]
     if level:
-        raise InputError(f"{name} is nested more than {MAX_DEPTH} deep. Correct it, or copy it again.")
+        raise _too_deep(name)
     return value
 
 
@@ -34,7 +43,7 @@ def yaml_document(data: bytes | bytearray, name: str) -> Any:
     """A tag names a class to build. None is looked up: the node is read as the plain data below it."""
     import yaml  # slow to import, and most checkpoints have none
 
-    class Loader(yaml.SafeLoader):
+    class Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
         pass
 
     def untagged(loader: Loader, tag: str, node: yaml.Node) -> Any:
@@ -43,24 +52,47 @@ def yaml_document(data: bytes | bytearray, name: str) -> Any:
         return loader.construct_sequence(node) if isinstance(node, yaml.SequenceNode) else node.value or tag
 
     Loader.add_multi_constructor("", untagged)
+    if len(data) > MAX_YAML_BYTES:
+        raise _too_large(name, f"{MAX_YAML_BYTES >> 20} MiB")
     try:
-        if len(data) > MAX_YAML_BYTES:
-            raise ValueError
-        loader = Loader(bytes(data))
-        root = loader.get_single_node()
-        _check_size(root)
-        return root and loader.construct_document(root)
+        _check_size(yaml.parse(bytes(data), Loader), name)
+        return yaml.load(bytes(data), Loader)
     except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
-        raise InputError(f"{name} is not valid YAML, or is too large. Correct it, or copy it again.") from error
+        raise InputError(f"{name} is not valid YAML. Correct it, or copy it again.") from error
 
 
-def _check_size(root: Any) -> None:
-    """A few aliases can stand for billions of values, and merge keys would write them out."""
-    level, count = [root] if root else [], 0
-    for _ in range(MAX_DEPTH):
-        lists = [node.value for node in level if isinstance(node.value, list)]
-        if (count := count + sum(map(len, lists))) > MAX_YAML_VALUES:
-            break
-        level = [node for items in lists for item in items for node in (item if type(item) is tuple else [item])]
-    if level:
-        raise ValueError
+def _check_size(events: Iterable[Any], name: str) -> None:
+    """Before anything is built: a few aliases can stand for billions of values, and merge keys would write them out."""
+    import yaml
+
+    count = 0
+    anchors: dict[str | None, tuple[int, int]] = {}  # the values and the depth of each
+    opened: list[list[Any]] = [[None, 0, 0]]  # of each collection: its anchor, the count at its start, its depth so far
+    for event in events:
+        depth = 0
+        if isinstance(event, yaml.ScalarEvent):
+            count += 1
+            anchors[event.anchor] = 1, 0
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append([event.anchor, count, 0])
+            count += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start, inside = opened.pop()
+            depth = inside + 1
+            anchors[anchor] = count - start, depth
+        elif isinstance(event, yaml.AliasEvent):
+            values, depth = anchors[event.anchor]  # one that is still open would contain itself
+            count += values
+        opened[-1][2] = max(opened[-1][2], depth)
+        if len(opened) - 1 + depth > MAX_DEPTH:
+            raise _too_deep(name)
+        if count > MAX_YAML_VALUES:
+            raise _too_large(name, f"{MAX_YAML_VALUES:,} values, with its aliases written out")
+
+
+def _too_deep(name: str) -> InputError:
+    return InputError(f"{name} is nested more than {MAX_DEPTH} deep. Correct it, or copy it again.")
+
+
+def _too_large(name: str, limit: str) -> InputError:
+    return InputError(f"{name} is too large: the limit is {limit}. Remove what does not describe the model.")

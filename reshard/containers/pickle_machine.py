@@ -5,11 +5,14 @@ overflow the C stack on a deep tuple, or hash a tuple that doubles at each level
 """
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
+
+from reshard.containers.blob import LimitError
 
 MAX_KEY_NODES = 256
 MAX_REPEAT = 16  # what shared containers may add up to, in values for each byte of the pickle
+_WORTH_KEEPING = 32  # the size of a container this large is not counted twice
 _CONTAINERS = (tuple, list, dict)
 _I32, _U32, _F64 = (struct.Struct(form).unpack_from for form in ("<i", "<I", ">d"))
 _CONSTANTS: dict[int, Any] = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
@@ -145,20 +148,22 @@ def _take(stack: list[Any], count: int) -> list[Any]:
     return items
 
 
-def _size(value: Any, limit: int) -> int:
-    """How many values it holds when written out. Raises past the limit."""
+def _size(value: Any, limit: int, known: Mapping[int, tuple[int, Any]]) -> int:
+    """How many values it holds when written out, or some number past the limit. `known` has sizes by id."""
     waiting, size = [value], 1
-    while waiting:
+    while waiting and size <= limit:
         if isinstance(held := waiting.pop(), _CONTAINERS):
-            if (size := size + len(held)) > limit:
-                raise ValueError("a value repeats itself too often")
-            waiting += held.values() if isinstance(held, dict) else held
+            if id(held) in known:
+                size += known[id(held)][0]
+            else:
+                size += len(held)
+                waiting += held.values() if isinstance(held, dict) else held
     return size
 
 
 def _key(key: Any) -> Any:
-    if isinstance(key, tuple):
-        _size(key, MAX_KEY_NODES)
+    if isinstance(key, tuple) and _size(key, MAX_KEY_NODES, {}) > MAX_KEY_NODES:
+        raise LimitError(f"has a key of more than {MAX_KEY_NODES} values")
     return key
 
 
@@ -168,9 +173,15 @@ class _Shared:
     def __init__(self, budget: int) -> None:
         self._budget = budget
         self._seen: dict[int, Any] = {}  # holds each value, so that its id is not used again
+        self._sizes: dict[int, tuple[int, Any]] = {}
 
     def again(self, value: Any) -> Any:
-        self._budget -= _size(value, self._budget)
+        size = _size(value, self._budget, self._sizes)
+        self._budget -= size
+        if self._budget < 0:
+            raise LimitError(f"repeats more than {MAX_REPEAT} values for each of its bytes")
+        if size > _WORTH_KEEPING:
+            self._sizes[id(value)] = size - 1, value
         if type(value) is not tuple:
             self._seen[id(value)] = value
         return value

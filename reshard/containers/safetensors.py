@@ -6,7 +6,8 @@ import struct
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from reshard.containers.blob import Blob, whole_numbers
+from reshard.containers.blob import Blob, LimitError, past_limit, whole_numbers
+from reshard.containers.documents import refuse_pointer
 from reshard.dtypes import DTYPES, FROM_SAFETENSORS, SIZE
 from reshard.errors import InputError
 from reshard.storage import FileInfo, Store
@@ -23,16 +24,21 @@ class Header(NamedTuple):
 def read_header(store: Store, path: str, info: FileInfo) -> Header:
     name = store.name(path)
     head = store.read(path, 0, min(info.size, FIRST_READ), info.version)
-    if head.startswith(b"version https://git-lfs"):
-        raise InputError(f"{name} is a Git LFS pointer, not weights. Run `git lfs pull`, or download the file.")
+    refuse_pointer(head, name)
     start = 8 + int.from_bytes(head[:8], "little")
-    if start > min(info.size, MAX_HEADER):
+    if MAX_HEADER < start <= info.size:
+        raise InputError(
+            f"{name} has a header of {start} bytes, past the format's limit of 100 MB. Save it in more shards."
+        )
+    if start > info.size:
         raise InputError(f"{name} is cut short, or is not a safetensors file. Copy or download it again.")
     head += store.read(path, len(head), max(start - len(head), 0), info.version)
     try:
         entries = json.loads(head[8:start])
         metadata = dict(entries.pop("__metadata__", None) or {})
         arrays = {key: _blob(key, entry, path, start, info.version) for key, entry in entries.items()}
+    except LimitError as error:
+        raise past_limit(name, error) from error
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{name} has a damaged header ({error}). Copy or download it again.") from error
     end = start

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from reshard.containers import unpickle
-from reshard.containers.blob import Blob, row_major
+from reshard.containers.blob import Blob, LimitError, past_limit, row_major
+from reshard.containers.documents import refuse_pointer
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.storage import FileInfo, Store
@@ -54,19 +55,22 @@ def read_archive(store: Store, path: str, info: FileInfo, start: int = 0) -> Arc
     tail = store.read(path, start + tail_at, info.size - tail_at, version)
 
     def read(offset: int, size: int) -> bytes | bytearray:
-        if offset < 0 or offset + size > info.size or size > MAX_INDEX:
+        if offset < 0 or offset + size > info.size:
             raise ValueError("a record lies outside the file")
+        if size > MAX_INDEX:
+            raise LimitError(f"has a directory or a pickle of more than {MAX_INDEX >> 20} MiB")
         if offset >= tail_at:
             return tail[offset - tail_at : offset - tail_at + size]
         return store.read(path, start + offset, size, version)
 
-    if tail.startswith(b"version https://git-lfs"):
-        raise InputError(f"{name} is a Git LFS pointer, not weights. Run `git lfs pull`, or download the file.")
+    refuse_pointer(tail, name)
     try:
         records = _records(read, *_directory(tail))
         if "byteorder" in records and read(*records["byteorder"]) != b"little":
             raise ValueError("it is big-endian")
         pickled = read(*records["data.pkl"])
+    except LimitError as error:
+        raise past_limit(name, error) from error
     except (ValueError, KeyError, IndexError, struct.error) as error:
         raise InputError(
             f"{name} is cut short, or is not a plain torch.save file ({error}). Copy it again, or save it again "

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from reshard.collector import collector_paused
 from reshard.containers import pickle_machine
-from reshard.containers.blob import whole_numbers
+from reshard.containers.blob import LimitError, whole_numbers
 from reshard.dtypes import FROM_STORAGE, FROM_TORCH
-from reshard.errors import InputError
+from reshard.errors import InputError, memory_explained
 
 
 class Inert:
@@ -36,8 +36,15 @@ class Tensor(NamedTuple):
 def loads(data: bytes | bytearray | memoryview, name: str) -> Any:
     """The pickle's value. A tensor becomes a Tensor, and any other class, function or instance an Inert."""
     try:
-        with collector_paused():
+        with collector_paused(), memory_explained(f"reading {name}"):
             return pickle_machine.run(bytes(data), _StandIns())
+    except MemoryError:
+        raise
+    except LimitError as error:
+        raise InputError(
+            f"{name} {error}, which is past reshard's limit. It holds a damaged pickle, or one made to do harm. "
+            "Use another copy."
+        ) from error
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise InputError(f"{name} holds a damaged pickle ({type(error).__name__}). Copy the file again.") from error
 

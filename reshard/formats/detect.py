@@ -6,20 +6,22 @@ from collections.abc import Callable, Mapping
 from reshard.containers import dcp
 from reshard.containers.documents import json_object
 from reshard.errors import InputError, some
+from reshard.formats import unpublished
 from reshard.formats.checkpoint import Checkpoint, Reading
+from reshard.formats.downloads import check_download
 from reshard.formats.hf import files as hf_files
 from reshard.formats.hf import read as hf_read
 from reshard.formats.hf import write as hf_write
 from reshard.formats.megatron import dist_read, dist_write, ranks_read, ranks_write
-from reshard.formats.megatron.folder import RANK_FILE, TRACKER, iteration_folder, tracked_folder
+from reshard.formats.megatron.folder import RANK_FILE, TRACKER, TRAIN_STATE, iteration_folder, tracked_folder
 from reshard.formats.nanotron import folder as nanotron_folder
 from reshard.formats.nanotron import read as nanotron_read
 from reshard.formats.nanotron import write as nanotron_write
-from reshard.formats.side_files import CONFIG
+from reshard.formats.side_files import CONFIG, MANIFEST
 from reshard.formats.target import Contents, Target, Writing
 from reshard.storage import FileInfo, Store
 
-JOURNAL = ".reshard/"
+JOURNAL = unpublished.JOURNAL
 WRITERS: dict[str, Callable[[Contents, Writing], Target]] = {
     hf_read.FORMAT: hf_write.write,
     dist_read.FORMAT: dist_write.write,
@@ -45,13 +47,27 @@ class ConfigOnlyError(InputError):
 def open_checkpoint(store: Store, reading: Reading) -> Checkpoint:
     """Index a checkpoint from its headers, and refuse it unless it is whole."""
     store, files = _weights_folder(store, reading.iteration)
+    try:
+        warnings = check_download(store, files)
+    except InputError as error:
+        if CONFIG in files and not hf_files.holds_weights(files):
+            raise ConfigOnlyError(str(error)) from None
+        raise
+    checkpoint = _read(store, files, reading)
+    checkpoint.warnings += warnings
+    return checkpoint
+
+
+def _read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoint:
     if dist_read.MARKER in files and not hf_files.holds_weights(files):
         _check_backend(store, files)
         return dist_read.read(store, files, reading)
     if any(RANK_FILE.fullmatch(path) for path in files):
         return ranks_read.read(store, files, reading)
     if hf_files.holds_weights(files):
-        return hf_read.read(store, files, reading)
+        checkpoint = hf_read.read(store, files, reading)
+        checkpoint.warnings += hf_files.passed_over(store, files)
+        return checkpoint
     if nanotron_folder.holds_weights(files) and nanotron_folder.MODEL_CONFIG in files:
         return nanotron_read.read(store, files, reading)
     raise (ConfigOnlyError if CONFIG in files else InputError)(_what_instead(store, files))
@@ -66,15 +82,19 @@ def _weights_folder(store: Store, iteration: int | None) -> tuple[Store, dict[st
         folder, named_by = step, nanotron_folder.TRACKER
     else:
         files = store.files()
+        refuse_unpublished(store, files)
         only = _iterations(files)
         # Megatron's vision converter writes one iteration and no tracker.
         if len(only) == 1 and all(path.startswith(only[0]) for path in files if not path.endswith(".DS_Store")):
             return store.child(only[0]), store.child(only[0]).files()
         return store, files
     files = store.child(folder).files()
+    if named_by != TRACKER:
+        refuse_unpublished(store.child(folder), files)
     if files.keys() - {dist_read.COMMON}:
         return store.child(folder), files
     above = store.files()
+    refuse_unpublished(store, above)
     if hf_files.holds_weights(above) and iteration is None:  # ms-swift can save this way
         return store, above
     if steps := nanotron_folder.steps(above):
@@ -83,6 +103,17 @@ def _weights_folder(store: Store, iteration: int | None) -> tuple[Store, dict[st
         f"{named_by} names {folder}, but {store.name(folder)} is missing or holds no weights. "
         f"Iterations there: {some(_iterations(above)) or 'none'}. Choose one with --iteration."
     )
+
+
+def refuse_unpublished(store: Store, files: Mapping[str, FileInfo]) -> None:
+    """Refuse a conversion's target until it has the file that is written last. A lone model.safetensors is not that."""
+    if files.keys() & {CONFIG, TRACKER, dcp.INDEX, nanotron_folder.MODEL_CONFIG}:
+        return
+    claimed = any(path.startswith(JOURNAL + unpublished.CLAIM) for path in files)
+    if claimed or MANIFEST in files:
+        unpublished.refuse_target(store, claimed)
+    else:
+        unpublished.refuse_iteration(store)
 
 
 def _check_backend(store: Store, files: Mapping[str, FileInfo]) -> None:
@@ -137,7 +168,7 @@ def is_entry_file(path: str) -> bool:
     return path in (CONFIG, nanotron_folder.MODEL_CONFIG, *hf_files.ENTRY_FILES) or name in (
         TRACKER,
         nanotron_folder.TRACKER,
-        "latest_train_state.pt",
+        TRAIN_STATE,
         dist_read.MARKER,
         dcp.INDEX,
     )

@@ -8,6 +8,7 @@ from reshard.formats.adapters import megatron, peft
 from reshard.formats.adapters.found import Found
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.describe import as_classifier, with_config
+from reshard.formats.downloads import check_download
 from reshard.formats.stored import ADAPTER_STORE, LORA_A, LORA_B, MX_CODES, MX_EXPONENTS, SCALES, Part
 from reshard.model import logical_tensors, matrix
 from reshard.storage import Store
@@ -17,8 +18,10 @@ def attach(base: Checkpoint, store: Store) -> Checkpoint:
     files = store.files()
     if not files:
         raise InputError(f"The adapter {store.url} does not exist or is empty. Check the path.")
+    warnings = base.warnings + check_download(store, files)
     reader = peft.PeftAdapter(store, files) if peft.CONFIG in files else megatron.MegatronAdapter(store, files)
     merged = dataclasses.replace(base, tensors=dict(base.tensors), dropped=dict(base.dropped), adapter=reader.store)
+    merged.warnings = warnings + (check_download(reader.store, reader.files) if reader.store is not store else [])
     if reader.labels and reader.labels != base.model.arch.labels:
         _as_classifier(merged, reader.labels)
     elif reader.touches_tables and base.model.arch.tied:

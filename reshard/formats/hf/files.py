@@ -1,7 +1,7 @@
 """Which files of a Hugging Face folder hold the weights, and the arrays in them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from reshard.containers.blob import Blob
 from reshard.containers.documents import json_object
@@ -13,6 +13,9 @@ from reshard.storage.parallel import for_each
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ENTRY_FILES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")  # as transformers prefers them
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+_NUMBERED = re.compile(r"((?:pytorch_)?model[^/]*?)-[0-9]+-of-([0-9]{1,9})\.(safetensors|bin)")
+_UNNUMBERED = re.compile(r"(?!.*-of-)(model[^/]*\.safetensors|pytorch_model\.bin)")
+_REINDEX = f"put their own {INDEX} there, or write one as docs/formats.md shows."
 
 
 def holds_weights(files: Mapping[str, FileInfo]) -> bool:
@@ -22,7 +25,10 @@ def holds_weights(files: Mapping[str, FileInfo]) -> bool:
 def read_arrays(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Blob]:
     entry = next((name for name in ENTRY_FILES if name in files), None)
     if entry is None:
-        raise InputError(f"{store.name(INDEX)} is missing, so the download or conversion did not finish. Finish it.")
+        whole = f" If {some(found)} are whole, {_REINDEX}" if (found := _other_save(files)) else ""
+        raise InputError(
+            f"{store.name(INDEX)} is missing, so the download or conversion did not finish. Finish it.{whole}"
+        )
     if not entry.endswith(".json"):
         return file_arrays(store, entry, files[entry])
     weight_map = json_object(store.read(entry, 0, *files[entry]), store.name(entry)).get("weight_map")
@@ -30,12 +36,49 @@ def read_arrays(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Blob]:
         raise InputError(f"{store.name(entry)} has no usable weight_map. Copy or download it again.")
     shards = sorted(safe_path(path, store.name(entry)) for path in set(weight_map.values()))
     if missing := [path for path in shards if path not in files]:
-        raise InputError(f"{store.name(entry)} names {some(missing)}, missing from the folder. Finish the download.")
+        others = _other_save(files.keys() - set(shards))
+        if others and len(missing) == len(shards):
+            raise _stale(store, entry, shards, others)
+        doubt = f" If the weights are {some(others)}, the index is stale: {_REINDEX}" if others else ""
+        raise InputError(
+            f"{store.name(entry)} names {some(missing)}, missing from the folder. Finish the download.{doubt}"
+        )
     arrays: dict[str, Blob] = {}
     for held in for_each(store, lambda path: file_arrays(store, path, files[path]), shards):
         if twice := held.keys() & arrays.keys():
             raise InputError(f"Two shards in {store.url} hold {some(sorted(twice))}. Download the model again.")
         arrays |= held
     if absent := [key for key in weight_map if key not in arrays]:
-        raise InputError(f"{store.name(entry)} lists {some(absent)}, which no shard holds. Download the model again.")
+        raise InputError(
+            f"{store.name(entry)} is stale, or from another save: it lists {some(absent)}, which no shard holds. "
+            f"If the shards are right, {_REINDEX}"
+        )
     return arrays
+
+
+def passed_over(store: Store, files: Mapping[str, FileInfo]) -> list[str]:
+    """A warning for a folder that holds two saves, of which the older may be the one that loads."""
+    if SINGLE in files and INDEX in files and (others := _other_save(files.keys() - set(ENTRY_FILES))):
+        return [
+            f"{store.name(SINGLE)} was read, as transformers would, and not {some(others)}. "
+            "If it is left from an older save, remove it."
+        ]
+    return []
+
+
+def _other_save(files: Collection[str]) -> list[str]:
+    """A whole set of weights, by the files' names alone."""
+    sets: dict[tuple[str, int, str], list[str]] = {}
+    for path in sorted(files):
+        if found := _NUMBERED.fullmatch(path):
+            sets.setdefault((found[1], int(found[2]), found[3]), []).append(path)
+    whole = (paths for (_, count, _), paths in sets.items() if len(paths) >= count)
+    return next(whole, [path for path in sorted(files) if _UNNUMBERED.fullmatch(path)])
+
+
+def _stale(store: Store, entry: str, named: list[str], held: list[str]) -> InputError:
+    remedy = "remove the index." if held[0].endswith(".bin") and entry == INDEX else _REINDEX
+    return InputError(
+        f"{store.name(entry)} is stale: it names {some(named)}, but the folder's weights are {some(held)}. "
+        f"If those are the weights that you want, {remedy}"
+    )

@@ -1,0 +1,58 @@
+"""A target whose conversion has not published it. Its weights may look whole, so only our own records can tell."""
+
+import contextlib
+import os
+
+from reshard.containers.documents import json_object
+from reshard.containers.unpickle import fields
+from reshard.errors import InputError, StorageError
+from reshard.formats.megatron.folder import ITERATION_FOLDER, TRACKER, tracked_folder
+from reshard.formats.side_files import MANIFEST
+from reshard.storage import Store, open_store
+
+JOURNAL = ".reshard/"
+CLAIM = "claim-"
+
+
+def refuse_target(store: Store, claimed: bool) -> None:
+    """For a folder that has no entry files. `claimed` says whether its journal holds a claim."""
+    verify = fields(_record(store, MANIFEST).get("verify"))
+    if verify.get("ok") is False:
+        cause = str(fields(verify.get("first_mismatch")).get("message", "no cause is recorded"))
+        raise InputError(
+            f"{store.url} was not published, because the forward check failed: {cause.rstrip('.')}. To publish it "
+            "all the same, run the same reshard convert command with --verify bytes."
+        )
+    if claimed:
+        raise _unfinished(store)
+
+
+def refuse_iteration(weights: Store) -> None:
+    """The same for an iteration's folder, whose records are in the folder above."""
+    url = weights.url if weights.remote else os.path.realpath(weights.url)
+    folder = url.rpartition("/")[2]
+    if not ITERATION_FOLDER.fullmatch(folder):
+        return
+    run = (weights if url == weights.url else open_store(url)).child("..")
+    with contextlib.suppress(StorageError):  # the user's keys may open this folder alone
+        claims = sorted(name for name in run.child(JOURNAL[:-1]).files() if name.startswith(CLAIM))
+        if (tracker := run.get(TRACKER)) is None:
+            refuse_target(run, bool(claims))
+        elif claims and tracked_folder(tracker, run.name(TRACKER)) != folder:  # it may be replacing the tracker's
+            claim = _record(run, JOURNAL + claims[-1])
+            paths = claim.get("files") if not claim.get("sealed") else None
+            if isinstance(paths, list) and any(str(path).startswith(f"{folder}/") for path in paths):
+                raise _unfinished(run)
+
+
+def _record(store: Store, path: str) -> dict[str, object]:
+    """Empty if it is absent or damaged, which is for the conversion to report."""
+    with contextlib.suppress(InputError):
+        return json_object(store.get(path) or b"{}", path)
+    return {}
+
+
+def _unfinished(store: Store) -> InputError:
+    return InputError(
+        f"{store.url} is an unfinished conversion. Run the same reshard convert command again to finish it."
+    )
