@@ -32,11 +32,13 @@ class Arch:
     mtp_layers: int = 0
     labels: int = 0  # above 0 for a classifier, whose head has a row for each
     vision: Vit | WholeTower | None = None
+    image_settings: Mapping[str, Any] = field(default_factory=dict)  # what changes an image's path, and no shape
 
     rope_theta: float = 10000.0
     rope_fraction: float = 1.0
     rope_scaling: Mapping[str, Any] = field(default_factory=dict)  # "rope_type" and its settings; empty when plain
 
+    causal: bool = True
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
@@ -69,6 +71,9 @@ class Arch:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
+
+    # The config's keys that reshard does not know, by their dotted names. Any of them may change the mathematics.
+    unmapped: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     def is_moe(self, layer: int) -> bool:
         """MTP layers are numbered after the decoder's, and repeat its last one."""

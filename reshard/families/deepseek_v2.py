@@ -10,7 +10,7 @@ LATENT_ATTENTION = (
     fields.key("kv_rank", "kv_lora_rank"),
     fields.nullable("q_rank", "q_lora_rank", absent=1536),
     Field(lambda _, known: {"kv_heads": known["heads"]}, lambda arch: {"num_key_value_heads": arch.heads}),
-    fields.rope(),
+    fields.rope(whole_head=True),
     fields.only("attention_bias", False),
     fields.only("moe_layer_freq", 1),
 )

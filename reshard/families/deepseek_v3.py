@@ -11,7 +11,7 @@ SIGMOID_ROUTING = (
     fields.shared_experts(1),
     fields.key("normalise_top_k", "norm_topk_prob", default=True),
     fields.fixed(scoring="sigmoid", score_bias=True),
-    fields.key("mtp_layers", fields.MTP_KEY, default=1),
+    fields.key("mtp_layers", fields.MTP_KEY, "num_mtp_layers", default=1),
 )
 SIGMOID_NAMES: Names = {
     **SHARED_NAMES,

@@ -1,10 +1,12 @@
 """A family is data: how its config spells an architecture, and what Hugging Face calls its tensors."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reshard.errors import InputError
+from reshard.families.unmapped import Watched, dotted
 from reshard.model import Arch
 
 Config = Mapping[str, Any]
@@ -56,15 +58,21 @@ class Family:
 
     def read(self, config: Config) -> Arch:
         values: dict[str, Any] = {}
+        watched = Watched(config)
         try:
             for field in self.fields:
-                values.update(field.read(config, values))
+                values.update(field.read(watched, values))
             arch = Arch(**values)
         except (TypeError, ValueError, KeyError, AttributeError, ArithmeticError) as error:
             raise InputError(f"config.json holds a value that cannot be used ({error}). Correct it.") from error
         if (len(arch.moe_layers) + arch.mtp_layers) * arch.experts > MAX_EXPERTS:
             raise InputError(f"config.json describes more than {MAX_EXPERTS} experts in all its layers. Correct it.")
-        return arch
+        unmapped = dict(watched.unmapped())
+        # A field that reads from a copy of the config shows its keys only as it writes. A plug-in's may not write.
+        with contextlib.suppress(Exception):
+            for name in dotted(self.write(arch) if unmapped else {}):
+                unmapped.pop(name, None)
+        return dataclasses.replace(arch, unmapped=unmapped)
 
     def write(self, arch: Arch) -> dict[str, Any]:
         config: dict[str, Any] = {"architectures": [self.architecture], "model_type": self.model_type}
@@ -74,9 +82,14 @@ class Family:
 
     def expresses(self, arch: Arch) -> bool:
         """Whether a config of this family can describe the architecture."""
+        return not self.unexpressed(arch)
+
+    def unexpressed(self, arch: Arch) -> list[str]:
+        """The fields whose values it cannot hold. That is all of them, if it cannot hold such a model at all."""
+        names = [field.name for field in dataclasses.fields(arch) if field.compare]
         try:
             back = self.read(self.write(arch))
         except InputError:
-            return False
-        unused = {"ffn": arch.ffn} if len(arch.moe_layers) == arch.layers else {}
-        return dataclasses.replace(back, **unused) == arch  # type: ignore[arg-type]
+            return names
+        unused = ["ffn"] * (len(arch.moe_layers) == arch.layers)
+        return [name for name in names if getattr(back, name) != getattr(arch, name) and name not in unused]

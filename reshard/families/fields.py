@@ -10,13 +10,14 @@ from typing import Any
 
 from reshard.errors import InputError
 from reshard.families.family import Config, Field
+from reshard.families.rope import ORIGINAL, read_scaling
 from reshard.model import Arch
 
 REQUIRED: Any = object()
 MAX_COUNT = {"layers": 4096, "heads": 4096, "experts": 65536, "mtp_layers": 64}
-_ROPE_NUMBERS = {"factor", "attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow"}
-_ROPE_NUMBERS |= {"low_freq_factor", "high_freq_factor", "original_max_position_embeddings"}
 _NEVER_ZERO = ("head_dim", "max_positions", "groups", "top_groups")
+_PARTIAL = "partial_rotary_factor"
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 _TYPES = typing.get_type_hints(Arch)
 
 
@@ -48,13 +49,35 @@ def derived(field: str, value: Callable[[Config], Any]) -> Field:
     return Field(lambda _, known: {field: value(known)}, lambda arch: {})
 
 
+def ignored(*names: str) -> Field:
+    """Keys that the family's configs carry, and that transformers does not heed for it."""
+
+    def read(config: Config, _: Config) -> Config:
+        for name in names:
+            config.get(name)
+        return {}
+
+    return Field(read, lambda arch: {})
+
+
+def for_images(**defaults: Any) -> Field:
+    """Keys that change how an image is computed, and no shape. Only the config holds them, in every format."""
+
+    def read(config: Config, known: Config) -> Config:
+        given = {name: config.get(name, default) for name, default in defaults.items()}
+        return {"image_settings": {**known.get("image_settings", {}), **given}}
+
+    return Field(read, lambda arch: {name: arch.image_settings.get(name) for name in defaults})
+
+
 def only(name: str, value: Any) -> Field:
     """A config key of which reshard can convert one value."""
 
     def read(config: Config, _: Config) -> Config:
-        if config.get(name) not in (None, value):
+        given = config.get(name, value)
+        if given != value and (given is not None or value is True):  # a null switch is off
             raise InputError(
-                f"config.json sets {name} to {config[name]!r}, and reshard converts this family only with {value!r}. "
+                f"config.json sets {name} to {given!r}, and reshard converts this family only with {value!r}. "
                 "If the model was trained with that value, correct the config."
             )
         return {}
@@ -78,28 +101,32 @@ def heads(kv_heads: int | None = None, head_dim: int | None = None) -> Field:
     return Field(read, lambda arch: {"num_key_value_heads": arch.kv_heads, "head_dim": arch.head_dim})
 
 
-def rope(theta: float = 10000.0, fraction: float = 1.0, scaling: Config | None = None) -> Field:
-    def read(config: Config, _: Config) -> Config:
-        given = dict(config.get("rope_scaling") or config.get("rope_parameters") or scaling or {})
-        both = {**config, **{name: value for name, value in given.items() if value is not None}}
-        kind = given.get("rope_type") or given.get("type") or "default"
-        settings = {k: v for k, v in given.items() if k not in ("type", "rope_theta", "partial_rotary_factor")}
-        for name in _ROPE_NUMBERS & settings.keys():
-            if (value := settings[name]) is not None and not (type(value) in (int, float) and 0 <= value < 1e30):
-                raise ValueError(f"RoPE's {name} is {str(value)[:40]!r}")
-        if not isinstance(kind, str):
-            raise ValueError("rope_type is not text")
-        return {
-            "rope_theta": _value(both, "rope_theta", ["rope_theta"], theta),
-            "rope_fraction": _value(both, "rope_fraction", ["partial_rotary_factor"], fraction),
-            "rope_scaling": {} if kind == "default" else settings | {"rope_type": kind},
-        }
+def rope(
+    theta: float = 10000.0, fraction: float = 1.0, scaling: Config | None = None, whole_head: bool = False
+) -> Field:
+    """`whole_head` is for a family whose model ignores partial_rotary_factor."""
+
+    def read(config: Config, known: Config) -> Config:
+        old, new = config.get("rope_scaling"), config.get("rope_parameters")
+        given = old or (scaling if new is None else new) or {}
+        scaled = read_scaling(given, known.get("max_positions"), config.get(ORIGINAL))
+
+        def number(field: str, name: str, default: float) -> Any:
+            return _value(config if given.get(name) is None else given, field, [name], default)
+
+        config.get("rope_theta")  # mapped, though the scaling's own outranks it
+        values = {"rope_theta": number("rope_theta", "rope_theta", theta), "rope_scaling": scaled}
+        absent = 1.0 if config.get(_PARTIAL, fraction) is None else fraction
+        part = number("rope_fraction", _PARTIAL, absent)
+        if whole_head and scaled and part != 1:
+            raise ValueError(f"{_PARTIAL} is {part}, on which transformers fails when this family's RoPE is scaled")
+        return values if whole_head else values | {"rope_fraction": part}
 
     def write(arch: Arch) -> Config:
         plain = {"rope_type": "default"} if scaling else None
         config = {"rope_theta": arch.rope_theta, "rope_scaling": dict(arch.rope_scaling) or plain}
         # Only a family that rotates a part of each head by default heeds this key.
-        return config | ({"partial_rotary_factor": arch.rope_fraction} if fraction != 1 else {})
+        return config | ({_PARTIAL: arch.rope_fraction} if fraction != 1 else {})
 
     return Field(read, write)
 
@@ -109,10 +136,12 @@ def window(size: int | None, switch: str = "", layers: Callable[[int, Config], b
 
     def read(config: Config, known: Config) -> Config:
         width = _value(config, "window", ["sliding_window"], 0 if "sliding_window" in config else size or 0)
-        sliding = list(range(known["layers"] if width and (not switch or config.get(switch)) else 0))
+        sliding = list(range(known["layers"] if (not switch or config.get(switch)) and width else 0))
         if layers and (types := config.get("layer_types")):
             if len(types) < known["layers"]:
                 raise ValueError("layer_types has fewer entries than there are layers")
+            if others := [kind for kind in types if kind not in (*_LAYER_TYPES, "attention")]:
+                raise ValueError(f"layer_types has {str(others[0])[:40]!r}, which this family does not compute")
             sliding = [i for i in sliding if types[i] == "sliding_attention"]
         elif layers:
             sliding = [i for i in sliding if layers(i, config)]
@@ -123,16 +152,17 @@ def window(size: int | None, switch: str = "", layers: Callable[[int, Config], b
         if switch:
             config[switch] = bool(arch.window)
         if layers and (arch.window or not switch):
-            kinds = ("full_attention", "sliding_attention")
-            config["layer_types"] = [kinds[i in arch.window_layers] for i in range(arch.layers)]
+            config["layer_types"] = [_LAYER_TYPES[i in arch.window_layers] for i in range(arch.layers)]
         return config
 
     return Field(read, write)
 
 
 def _value(config: Config, field: str, names: typing.Sequence[str], default: Any) -> Any:
-    name = next((name for name in names if config.get(name) is not None), None)
+    name = next(iter([name for name in names if config.get(name) is not None]), None)
     if name is None:
+        if _TYPES[field] is bool and any(name in config for name in names):
+            return False  # a null switch is off, whatever its default
         if default is REQUIRED:
             raise InputError(f"config.json lacks {names[0]}. Add it, or use the model's original config.")
         return default
@@ -183,9 +213,9 @@ CLASSIFIER = "ForSequenceClassification"
 MTP_KEY = "num_nextn_predict_layers"
 
 
-def count(config: Config, name: str, most: int = 2**40) -> int:
-    """A size that the config must have."""
-    value = config.get(name)
+def count(config: Config, name: str, most: int = 2**40, default: int | None = None) -> int:
+    """A size. Without a default, the config must have it."""
+    value = config.get(name, default)
     if type(value) is not int or not 0 < value <= most:
         raise InputError(f"config.json needs {name} as a whole number from 1, and has {str(value)[:40]}. Correct it.")
     return value
@@ -194,10 +224,7 @@ def count(config: Config, name: str, most: int = 2**40) -> int:
 def _classifier(config: Config, _: Config) -> Config:
     if not any(str(name).endswith(CLASSIFIER) for name in config.get("architectures") or ()):
         return {}
-    return {
-        "labels": len(config.get("id2label") or ()) or count({"num_labels": 2, **config}, "num_labels"),
-        "tied": False,
-    }
+    return {"labels": len(config.get("id2label") or ()) or count(config, "num_labels", default=2), "tied": False}
 
 
 def sizes(max_positions: int, norm_eps: float = 1e-6) -> tuple[Field, ...]:
@@ -212,6 +239,7 @@ def sizes(max_positions: int, norm_eps: float = 1e-6) -> tuple[Field, ...]:
         key("tied", "tie_word_embeddings", default=False),
         key("norm_eps", "rms_norm_eps", default=norm_eps),
         key("activation", "hidden_act", default="silu"),
+        Field(key("causal", "is_causal", default=True).read, lambda arch: {} if arch.causal else {"is_causal": False}),
         Field(_classifier, lambda arch: {"num_labels": arch.labels} if arch.labels else {}),
     )
 

@@ -18,7 +18,7 @@ GPT_OSS = Family(
     fields=(
         *fields.sizes(max_positions=131072, norm_eps=1e-5),
         fields.heads(kv_heads=8, head_dim=64),
-        fields.rope(theta=150000.0, scaling=_YARN),
+        fields.rope(theta=150000.0, scaling=_YARN, whole_head=True),
         fields.window(128, layers=lambda i, _: i % 2 == 0),
         *fields.attention_bias(default=True),
         *fields.uniform_experts(),
@@ -26,6 +26,7 @@ GPT_OSS = Family(
         Field(lambda *_: {"activation": "clamped_glu"}, lambda _: {"hidden_act": "silu"}),  # hidden_act is unused
         fields.key("glu_limit", "swiglu_limit", default=7.0),
         fields.only("swiglu_alpha", 1.702),
+        fields.ignored("experts_per_token", "initial_context_length"),
     ),
     names={
         **names.DENSE,

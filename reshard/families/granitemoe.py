@@ -9,7 +9,7 @@ GRANITEMOE = Family(
     fields=(
         *fields.sizes(max_positions=2048),
         fields.heads(),
-        fields.rope(),
+        fields.rope(whole_head=True),
         *fields.attention_bias(),
         *fields.uniform_experts(),
         fields.key("attention_scale", "attention_multiplier", default=1.0),

@@ -1,6 +1,7 @@
 """InternViT, 6B and 300M, under transformers' names and under OpenGVLab's."""
 
 import dataclasses
+from collections import ChainMap
 from typing import Any
 
 from reshard.families import fields
@@ -49,14 +50,8 @@ def tower(bias_key: str, norm_key: str, defaults: Config) -> Field:
     """The two configs differ in the names of two switches, and in their defaults."""
 
     def read(given: Config, _: Config) -> Config:
-        config = {
-            "num_channels": 3,
-            "patch_size": 14,
-            "layer_norm_eps": 1e-6,
-            "hidden_act": "gelu",
-            **defaults,
-            **given,
-        }
+        usual = {"num_channels": 3, "patch_size": 14, "layer_norm_eps": 1e-6, "hidden_act": "gelu", **defaults}
+        config = ChainMap(given, usual)  # type: ignore[arg-type]
         layers = fields.count(config, "num_hidden_layers", most=fields.MAX_COUNT["layers"])
         hidden, heads, ffn = (
             fields.count(config, k) for k in ("hidden_size", "num_attention_heads", "intermediate_size")
@@ -111,6 +106,9 @@ REMOTE_TOWER = (
         "qk_normalization",
         {"image_size": 224, "qkv_bias": False, "qk_normalization": True, "norm_type": "rms_norm"},
     ),
+    # Some releases size experts in the tower, and leave use_moe off.
+    fields.ignored("num_experts", "num_routed_experts", "num_shared_experts", "capacity_factor"),
+    fields.ignored("moe_intermediate_size", "shared_expert_intermediate_size"),
 )
 _NO_LANGUAGE = fields.fixed(layers=0, hidden=0, heads=0, kv_heads=0, head_dim=0, ffn=0, vocab=0, max_positions=0)
 

@@ -9,9 +9,10 @@ LLAMA = Family(
     fields=(
         *fields.sizes(max_positions=2048),
         fields.heads(),
-        fields.rope(),
+        fields.rope(whole_head=True),
         *fields.attention_bias(),
         fields.key("mlp_bias", "mlp_bias", default=False),
+        fields.ignored("is_llama_config", "rope_interleaved"),  # left by nanotron's converter
     ),
     names=names.DENSE,
 )

@@ -1,11 +1,26 @@
 """Mistral: Llama with a sliding window."""
 
 from reshard.families import fields, names
-from reshard.families.family import Family
+from reshard.families.family import Config, Family, Field
+from reshard.model import Arch
+
+_EVERY_LAYER = fields.window(4096)
+_LISTED_LAYERS = fields.window(4096, layers=lambda i, _: True)
+
+
+def _write_window(arch: Arch) -> Config:
+    """With layer_types, transformers builds its Ministral. So the key is written only where it is needed."""
+    return (_EVERY_LAYER if len(arch.window_layers) in (0, arch.layers) else _LISTED_LAYERS).write(arch)
+
 
 MISTRAL = Family(
     "mistral",
     "MistralForCausalLM",
-    fields=(*fields.sizes(max_positions=131072), fields.heads(kv_heads=8), fields.rope(), fields.window(4096)),
+    fields=(
+        *fields.sizes(max_positions=131072),
+        fields.heads(kv_heads=8),
+        fields.rope(whole_head=True),
+        Field(_LISTED_LAYERS.read, _write_window),
+    ),
     names=names.DENSE,
 )

@@ -9,7 +9,7 @@ MIXTRAL = Family(
     fields=(
         *fields.sizes(max_positions=131072, norm_eps=1e-5),
         fields.heads(kv_heads=8),
-        fields.rope(theta=1e6),
+        fields.rope(theta=1e6, whole_head=True),
         fields.window(None),
         *fields.uniform_experts(),
     ),

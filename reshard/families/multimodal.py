@@ -1,14 +1,12 @@
 """A vision-language family: a tower, and a language model whose config is nested in the whole one's."""
 
 import dataclasses
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from reshard.families.family import Config, Family, Field, Names, Prefixes
 from reshard.model import Arch
-
-# These place an image's tokens. For text, the rotation is the plain one.
-_MULTI_AXIS_ROPE = ("mrope_section", "mrope_interleaved")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +26,7 @@ class Multimodal:
             _nested(self.text_key, self._text, language.fields),
             _nested("vision_config", lambda whole: whole.get("vision_config") or {}, self.tower),
             *self.joint,
+            Field(self._copies, lambda arch: {}),
         )
         own = {"model_type": self.model_type, "architecture": self.architecture, "fields": fields}
         return dataclasses.replace(language, prefixes=self.prefixes, tower_names=self.tower_names, **own)  # type: ignore[arg-type]
@@ -35,16 +34,21 @@ class Multimodal:
     def _text(self, config: Config) -> Config:
         """Older configs are flat. The outer config decides on tying, where it says anything."""
         nested = config.get(self.text_key)
-        text = dict(nested if isinstance(nested, dict) else config)
-        if self.language is None and not isinstance(nested, dict):
-            text.pop("model_type")
+        text = nested if isinstance(nested, dict) else config
+        outer: dict[str, Any] = {"architectures": config.get("architectures")}
+        if self.language is None and text is config:
+            outer["model_type"] = None
+        text.get("tie_word_embeddings")  # mapped, even where it is outranked
         if config.get("tie_word_embeddings") is not None:
-            text["tie_word_embeddings"] = config["tie_word_embeddings"]
-        for key in ("rope_scaling", "rope_parameters"):
-            if isinstance(text.get(key), dict):
-                plain = {k: v for k, v in text[key].items() if k not in _MULTI_AXIS_ROPE and v != "mrope"}
-                text[key] = plain or {"rope_type": "default"}
-        return text | {"architectures": config.get("architectures")}
+            outer["tie_word_embeddings"] = config["tie_word_embeddings"]
+        return ChainMap(outer, text)  # type: ignore[arg-type]
+
+    def _copies(self, config: Config, _: Config) -> Config:
+        """transformers ignores the language model's keys where the outer config repeats them."""
+        nested = config.get(self.text_key)
+        for key in (*nested, "rope_scaling", "rope_theta", "hidden_size") if isinstance(nested, dict) else ():
+            config.get(key)
+        return {}
 
 
 def _nested(key: str, part: Callable[[Config], Config], fields: Sequence[Field]) -> Field:

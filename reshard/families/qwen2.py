@@ -11,7 +11,7 @@ QWEN2 = Family(
     fields=(
         *fields.sizes(max_positions=32768),
         fields.heads(kv_heads=32),
-        fields.rope(),
+        fields.rope(whole_head=True),
         LATE_WINDOW,
         fields.fixed(qkv_bias=True),
     ),

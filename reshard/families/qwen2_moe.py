@@ -17,7 +17,7 @@ QWEN2_MOE = Family(
     fields=(
         *fields.sizes(max_positions=32768),
         fields.heads(kv_heads=16),
-        fields.rope(),
+        fields.rope(whole_head=True),
         fields.window(4096, "use_sliding_window", lambda i, c: i % 2 == 0 and i < c.get("max_window_layers", 28)),
         fields.key("qkv_bias", "qkv_bias", default=True),
         *QWEN_EXPERTS,

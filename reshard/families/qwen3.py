@@ -10,7 +10,7 @@ QWEN3 = Family(
     fields=(
         *fields.sizes(max_positions=32768),
         fields.heads(kv_heads=32, head_dim=128),
-        fields.rope(),
+        fields.rope(whole_head=True),
         LATE_WINDOW,
         *fields.attention_bias(),
         fields.fixed(qk_norm=True),

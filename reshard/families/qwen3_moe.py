@@ -10,10 +10,11 @@ QWEN3_MOE = Family(
     fields=(
         *fields.sizes(max_positions=32768),
         fields.heads(kv_heads=4),
-        fields.rope(),
+        fields.rope(whole_head=True),
         fields.window(4096, "use_sliding_window"),
         *fields.attention_bias(),
         fields.fixed(qk_norm=True),
+        fields.ignored("use_qk_norm"),
         *QWEN_EXPERTS,
     ),
     names=names.MOE,

@@ -5,7 +5,7 @@ import dataclasses
 from reshard.families import fields, names
 from reshard.families.family import Config, Family, Field
 from reshard.families.multimodal import Multimodal
-from reshard.families.qwen2_5_vl import PREFIXES, linear, patch_shape, tower_sizes
+from reshard.families.qwen2_5_vl import PREFIXES, linear, mrope, patch_shape, tower_settings, tower_sizes
 from reshard.families.qwen2_moe import QWEN_EXPERTS
 from reshard.families.qwen3 import QWEN3
 from reshard.vision import Shapes, WholeTower
@@ -14,7 +14,7 @@ from reshard.vision import Shapes, WholeTower
 def _tower(config: Config) -> Shapes:
     depth, hidden, ffn, merged, out = tower_sizes(config)
     yield from linear("patch_embed.proj", *patch_shape(config, 16))
-    positions = fields.count({"num_position_embeddings": 2304, **config}, "num_position_embeddings")
+    positions = fields.count(config, "num_position_embeddings", default=2304)
     yield "pos_embed.weight", (positions, hidden)
     for block in (f"blocks.{i}" for i in range(depth)):
         yield from linear(f"{block}.norm1", hidden)
@@ -32,7 +32,8 @@ def _tower(config: Config) -> Shapes:
 
 _COMMON = (
     *fields.sizes(max_positions=128000),
-    fields.rope(theta=500000.0),
+    fields.rope(theta=500000.0, whole_head=True),
+    mrope([24, 20, 20]),
     *fields.attention_bias(),
     fields.fixed(qk_norm=True),
 )
@@ -54,7 +55,10 @@ QWEN3_VL = Multimodal(
     "Qwen3VLForConditionalGeneration",
     text_key="text_config",
     language=lambda _: _DENSE,
-    tower=(Field(lambda config, _: {"vision": WholeTower(tuple(_tower(config)))}, lambda arch: {}),),
+    tower=(
+        Field(lambda config, _: {"vision": WholeTower(tuple(_tower(config)))}, lambda arch: {}),
+        *tower_settings(hidden_act="gelu_pytorch_tanh", deepstack_visual_indexes=[8, 16, 24]),
+    ),
     prefixes=PREFIXES[::-1],
 )
 QWEN3_VL_MOE = dataclasses.replace(

@@ -56,6 +56,11 @@ def family_expressing(arch: Arch) -> Family | None:
     return next((family for family in _families() if family.expresses(arch)), None)
 
 
+def nearest_family(arch: Arch) -> tuple[Family, list[str]]:
+    """The one that fails to express the fewest fields, and those fields."""
+    return min(((family, family.unexpressed(arch)) for family in _families()), key=lambda pair: len(pair[1]))
+
+
 def _families() -> Iterator[Family]:
     yield from BUILT_IN
     yield from _installed()

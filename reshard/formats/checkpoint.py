@@ -22,11 +22,20 @@ class Reading(NamedTuple):
     drop_dummy_heads: bool = False
 
 
+class Origin(NamedTuple):
+    """What the framework that saved a model knew or did, and its config does not say."""
+
+    unmapped: tuple[str, ...] = ()  # saved settings that may change the model, and that no config holds
+    differences: tuple[str, ...] = ()  # warnings for a target in any other framework
+
+
 class Description(NamedTuple):
     family: Family
     arch: Arch
     config: dict[str, Any]
     side_files: SideFiles
+    warnings: tuple[str, ...] = ()  # whatever the target
+    origin: Origin = Origin()
 
 
 @dataclass

@@ -1,46 +1,98 @@
 """Settle a checkpoint's family and architecture, from its own config or from --like."""
 
 import dataclasses
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from reshard.errors import InputError
 from reshard.families.fields import CLASSIFIER, MTP_KEY
-from reshard.families.registry import family_expressing, family_of
+from reshard.families.registry import family_expressing, family_of, nearest_family
 from reshard.formats.checkpoint import Description
+from reshard.formats.left_out import names
 from reshard.formats.side_files import SideFiles
+from reshard.formats.tokens import special_ids
 from reshard.model import Arch
 
 _FREE_TO_DIFFER = ("max_positions", "mtp_layers")
 
 
-def describe(own: SideFiles, like: SideFiles | None) -> Description | None:
-    """None if neither has a config. Files of --like replace the checkpoint's own, if the two configs agree."""
+def describe(
+    own: SideFiles, like: SideFiles | None, outdated: Callable[[Arch], Iterable[str]] = lambda _: ()
+) -> Description | None:
+    """None if neither has a config. Files of --like replace the checkpoint's own, if the two configs agree.
+
+    `outdated` gives the fields in which the checkpoint contradicts its own config. --like is free to correct those.
+    """
     files = own if like is None else own | like
     config = files.config()
     if config is None:
         return None
     family = family_of(config)
-    arch = family.read(config)
-    if like is not None and (first := own.config()) is not None:
-        saved = family_of(first).read(first)
-        ignored = {name: getattr(arch, name) for name in _FREE_TO_DIFFER}
-        if (saved := dataclasses.replace(saved, **ignored)) != arch:
-            theirs, ours = family.write(arch), family_of(first).write(saved)
-            differing = [f"{k} is {theirs.get(k)!r}, not {v!r}" for k, v in ours.items() if theirs.get(k) != v]
-            raise InputError(
-                f"The config of --like is not this checkpoint's: {'; '.join(differing)}. "
-                "Leave --like out, or give the model that these weights belong to."
-            )
-    return Description(family, arch, config, files)
+    model = Description(family, family.read(config), config, files)
+    if like is None or (first := own.config()) is None:
+        return model
+    arch, saved = model.arch, family_of(first).read(first)
+    free = {name: getattr(arch, name) for name in (*_FREE_TO_DIFFER, *outdated(saved))}
+    if (held := dataclasses.replace(saved, **free)) != arch:
+        theirs, ours = family.write(arch), family_of(first).write(held)
+        differing = [k for k in ours | theirs if theirs.get(k) != ours.get(k)]
+        listed = "; ".join(f"{k} is {theirs.get(k)!r}, not {ours.get(k)!r}" for k in differing)
+        raise InputError(
+            f"The config of --like is not this checkpoint's: {listed or 'their sizes differ'}. "
+            "Leave --like out, or give the model that these weights belong to."
+        )
+    if unknown := [k for k in {**saved.unmapped, **arch.unmapped} if saved.unmapped.get(k) != arch.unmapped.get(k)]:
+        model = with_warning(
+            model,
+            f"The config of --like replaces the checkpoint's own, and differs from it in {names(unknown)}, which "
+            "reshard does not know. Any effect of the checkpoint's values is lost.",
+        )
+    return with_context(model, saved.max_positions)
 
 
-def describe_arch(arch: Arch, side_files: SideFiles, where: str) -> Description:
-    """For a checkpoint that states its architecture, but has no config."""
+def with_warning(model: Description, warning: str) -> Description:
+    return model._replace(warnings=tuple(dict.fromkeys((*model.warnings, warning))))
+
+
+def with_context(model: Description, positions: int) -> Description:
+    """Tell of a config that allows fewer positions than the checkpoint was made for."""
+    if not model.arch.layers or positions <= model.arch.max_positions:
+        return model
+    return with_warning(
+        model,
+        f"The checkpoint was made for a context of {positions} tokens, but the config's max_position_embeddings is "
+        f"{model.arch.max_positions}. To keep the longer one, give --like a config with {positions} there.",
+    )
+
+
+def with_token_ids(model: Description, saved: dict[str, Any]) -> Description:
+    """For a config that has none: the ids of the tokenizer that it travels with, or else those that the run saved."""
+    ids = special_ids(model.side_files, model.arch.vocab)
+    for key, value in saved.items():
+        numbers = value if isinstance(value, list) and key == "eos_token_id" else [value]
+        if ids.get(key) is None and numbers and all(type(n) is int and 0 <= n < model.arch.vocab for n in numbers):
+            ids[key] = value
+    return model._replace(config=model.config | ids)
+
+
+def made_from(model: Description, origin: str) -> str:
+    """The warning for a config that reshard wrote."""
+    endless = model.arch.layers and model.config.get("eos_token_id") is None
+    return (
+        f"The {model.family.model_type} config was made from {origin}. "
+        + ("The token that ends a text is not recorded, so generation will not stop at it. " if endless else "")
+        + "Give --like HF_DIR for the original config and side files."
+    )
+
+
+def describe_arch(arch: Arch, side_files: SideFiles, where: str, name_of: Callable[[str], str] = str) -> Description:
+    """For a checkpoint that states its architecture, but has no config. `name_of` gives a field's saved name."""
     family = family_expressing(arch)
     if family is None:
+        near, lacking = nearest_family(arch)
         raise InputError(
-            f"No family that reshard knows has the architecture saved in {where}. Give the Hugging Face model "
-            "that it came from with --like, which will also name any setting that differs."
+            f"No family that reshard knows has the architecture saved in {where}: the nearest, {near.model_type}, "
+            f"differs in {', '.join(map(name_of, lacking))}. If it has a Hugging Face model, give that with --like."
         )
     config = family.write(arch)
     return Description(family, family.read(config), config, side_files)
@@ -63,5 +115,13 @@ def as_classifier(model: Description, labels: int) -> Description:
 
 
 def with_config(model: Description, config: dict[str, Any]) -> Description:
-    arch = dataclasses.replace(model.family.read(config), mtp_layers=model.arch.mtp_layers)
-    return model._replace(arch=arch, config=config)
+    stored = {"mtp_layers": model.arch.mtp_layers, "rope_fraction": model.arch.rope_fraction}  # they outrank a config
+    return model._replace(arch=dataclasses.replace(model.family.read(config), **stored), config=config)  # type: ignore[arg-type]
+
+
+def with_text_keys(model: Description, **changes: Any) -> Description:
+    """Change the language model's keys, wherever the config keeps them."""
+    config = dict(model.config)
+    nested = [key for key in ("text_config", "llm_config") if isinstance(config.get(key), dict)]
+    config |= {key: config[key] | changes for key in nested}
+    return with_config(model, config | {key: value for key, value in changes.items() if key in config or not nested})

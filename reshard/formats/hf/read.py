@@ -1,9 +1,10 @@
 """Open a Hugging Face checkpoint."""
 
 import dataclasses
+import functools
 import itertools
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from reshard.containers.blob import Blob
 from reshard.dtypes import PLAIN_FLOATS
@@ -25,7 +26,8 @@ _ROTARY_TABLE = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 
 def read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoint:
     side_files = SideFiles.among(store, files)
-    model = describe(side_files, reading.like)
+    stored = functools.cache(lambda: read_arrays(store, files))
+    model = describe(side_files, reading.like, lambda arch: ["tied"] if arch.tied and _has_head(stored()) else [])
     if model is None:
         raise InputError(
             f"{store.name(CONFIG)} is missing. Finish the download or conversion, or give a config with --like."
@@ -34,10 +36,10 @@ def read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoi
         rest = {key: value for key, value in model.config.items() if key != quantisation.KEY or key in own}
         model = model._replace(config=rest | {key: own[key] for key in [quantisation.KEY] if key in own})
     block = quantisation.fp8_block(model.config)
-    arrays = read_arrays(store, files)
+    arrays = stored()
     model = with_mtp(model, _mtp_layers(model, arrays))
     checkpoint = index(model, arrays, block, reading.keep_mtp, store)
-    checkpoint.files = files
+    checkpoint.files, checkpoint.warnings = files, list(model.warnings)
     paths = {blob.path for blob in arrays.values()}
     if left := [p for p in files if p not in paths and p not in side_files and not _bookkeeping(p)]:
         checkpoint.dropped["files that are other copies of the weights, or too large to carry"] = sorted(left)
@@ -118,6 +120,10 @@ def _held(weight: Entry, arrays: dict[str, Blob], block: tuple[int, int] | None,
             raise InputError(f"{weight.key!r} in {where} needs both _blocks and _scales, as uint8. Copy it whole.")
         return [weight.companion(MX_CODES, None), weight.companion(MX_EXPONENTS, None)]
     return []
+
+
+def _has_head(keys: Iterable[str]) -> bool:
+    return any(key.endswith("lm_head.weight") for key in keys)
 
 
 def _mtp_layers(model: Description, keys: Container[str]) -> int:

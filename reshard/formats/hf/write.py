@@ -9,6 +9,7 @@ from reshard.containers.documents import json_bytes
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.hf import quantisation
+from reshard.formats.hf.caveats import caveats
 from reshard.formats.hf.entries import Entry, entries
 from reshard.formats.hf.files import INDEX, SINGLE
 from reshard.formats.side_files import CONFIG
@@ -30,6 +31,7 @@ class _Item(NamedTuple):
 def write(contents: Contents, writing: Writing) -> Target:
     if writing.layout != Layout():
         raise InputError("A Hugging Face checkpoint has no parallel layout. Leave out --tp, --pp, --ep and the like.")
+    warnings = caveats(contents.model)
     shards: list[list[_Item]] = [[]]
     size = 0
     for items in _weights(contents):
@@ -46,7 +48,8 @@ def write(contents: Contents, writing: Writing) -> Target:
         names = [SINGLE]
     else:
         entry_files = {INDEX: json_bytes(_index(names, shards))} | entry_files
-    return Target([_file(name, shard) for name, shard in zip(names, shards, strict=True)], small_files, entry_files)
+    files = [_file(name, shard) for name, shard in zip(names, shards, strict=True)]
+    return Target(files, small_files, entry_files, warnings=warnings)
 
 
 def stored_entries(contents: Contents) -> Iterator[list[Entry]]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from reshard.formats.megatron.rope import rope_args, rope_gaps
+from reshard.formats.megatron.rope import rope_args, rope_gaps, rope_without_flags
 from reshard.layout import Layout
 from reshard.model import Arch
 
@@ -62,7 +62,30 @@ def layout_args(layout: Layout) -> dict[str, Any]:
 
 def untranslated(arch: Arch) -> list[str]:
     """One sentence for each setting that stock Megatron would compute differently."""
-    return [*_block_gaps(arch), *rope_gaps(arch), *(_router_gaps(arch) if arch.moe_layers else ())]
+    return [*computed_differently(arch), *rope_gaps(arch), *(gap for _, gap in without_flags(arch))]
+
+
+def computed_differently(arch: Arch) -> list[str]:
+    """What no Megatron job computes as the config says, RoPE aside."""
+    return [*_block_gaps(arch), *(_router_gaps(arch) if arch.moe_layers else ())]
+
+
+def without_flags(arch: Arch) -> Iterator[tuple[str, str]]:
+    """What megatron-core has a setting for, and Megatron-LM's command line cannot say: the setting, and a sentence."""
+    scale = arch.attention_scale
+    if scale is not None and not math.isclose(scale, (arch.head_dim + arch.rope_dim) ** -0.5):
+        yield (
+            "softmax_scale",
+            f"The attention scale is {scale}, but Megatron-LM has no flag for it: set "
+            "TransformerConfig.softmax_scale in code.",
+        )
+    if arch.kv_rank and not arch.q_rank:
+        yield (
+            "q_lora_rank",
+            "q_lora_rank is null, and megatron-core 0.21 then puts a norm before the query projection that the model "
+            "lacks: use 0.16, or a layer spec without that norm.",
+        )
+    yield from rope_without_flags(arch)
 
 
 def _attention_args(arch: Arch) -> dict[str, Any]:
@@ -115,19 +138,10 @@ def _block_gaps(arch: Arch) -> Iterator[str]:
     for field, name in MULTIPLIERS.items():
         if getattr(arch, field) != 1:
             yield f"{name} is {getattr(arch, field)}, but Megatron has no such setting and will not apply it."
-    scale = arch.attention_scale
-    if scale is not None and not math.isclose(scale, (arch.head_dim + arch.rope_dim) ** -0.5):
-        yield (
-            f"The attention scale is {scale}, but Megatron-LM has no flag for it: set "
-            "TransformerConfig.softmax_scale in code."
-        )
-    if arch.activation not in ("silu", "clamped_glu"):
+    if not arch.causal:
+        yield "is_causal is off, so each token sees the later ones, but Megatron's GPT model always hides them."
+    if arch.activation not in ("silu", "swish", "clamped_glu"):
         yield f"hidden_act is {arch.activation!r}, but Megatron-LM has no flag for that gate and will use SiLU."
-    if arch.kv_rank and not arch.q_rank:
-        yield (
-            "q_lora_rank is null, and megatron-core 0.21 then puts a norm before the query projection that the model "
-            "lacks: use 0.16, or a layer spec without that norm."
-        )
     if arch.kv_rank and arch.norm_eps != LATENT_NORM_EPS:
         yield (
             f"rms_norm_eps is {arch.norm_eps}, which Megatron also gives the latent norms, where transformers "

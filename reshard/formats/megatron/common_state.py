@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from reshard.containers import pickler
+from reshard.formats.left_out import unknown_settings
 from reshard.formats.megatron.args import layout_args, megatron_args, untranslated
 from reshard.formats.megatron.companions import companion_files
 from reshard.formats.megatron.folder import SIDE_FILES, TRACKER, iteration_folder
@@ -36,6 +37,7 @@ class Common:
         self.args = {
             **_carried(contents.settings),
             **language_args(arch),
+            **_mrope(arch, contents.settings),
             **layout_args(writing.layout),
             **storage_args(self.dtype, ckpt_format, te, grouped and bool(arch.moe_layers)),
             "padded_vocab_size": self.vocab_rows,
@@ -63,8 +65,13 @@ class Common:
             self._below(entry) | {TRACKER: str(self.iteration).encode()},
             self.folder,
             rank_table(model.arch, self._layout, stages, self.vocab_rows),
-            caveats(model.arch),
+            caveats(model.arch, self._left_out()),
         )
+
+    def _left_out(self) -> list[str]:
+        """Megatron-LM's own arguments are carried. Those of a run_config.yaml are not, where Bridge would look."""
+        carried = () if "_target_" in self._contents.settings else self.args
+        return [name for name in self._contents.model.origin.unmapped if name not in carried]
 
     def _below(self, files: Mapping[str, T]) -> dict[str, T]:
         return {f"{self.folder}/{path}": data for path, data in files.items()}
@@ -74,9 +81,10 @@ def language_args(arch: Arch) -> dict[str, Any]:
     return megatron_args(arch) if arch.layers else {}
 
 
-def caveats(arch: Arch) -> list[str]:
-    """What the args cannot say."""
+def caveats(arch: Arch, saved: Iterable[str] = ()) -> list[str]:
+    """What the args cannot say. `saved` names settings of the source's that they leave out."""
     notes = untranslated(arch) if arch.layers else []
+    notes += unknown_settings("Megatron", arch.unmapped, saved)
     if arch.vision and arch.layers:
         notes.append("The args describe the language model alone. The tower and any M-RoPE sections are in the config.")
     if arch.labels:
@@ -103,6 +111,12 @@ def storage_args(dtype: str, ckpt_format: str, te: bool, grouped: bool) -> dict[
         "transformer_impl": "transformer_engine" if te else "local",
         "moe_grouped_gemm": grouped,
     }
+
+
+def _mrope(arch: Arch, args: Mapping[str, Any]) -> dict[str, str]:
+    """A run that placed image tokens itself goes on doing so."""
+    placed = args.get("position_embedding_type") == "mrope" and "num_layers" in args
+    return {"position_embedding_type": "mrope"} if placed and arch.rope_scaling.get("rope_type") != "yarn" else {}
 
 
 def _carried(args: Mapping[str, Any]) -> dict[str, Any]:

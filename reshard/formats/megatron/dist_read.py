@@ -36,7 +36,9 @@ def read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoi
         inventory.drop(key, OPTIMIZER_DROPPED if OPTIMIZER_KEY.match(key) else STATE_DROPPED)
     language, vision = tower.split(weights)
     rows = matrix(language[EMBEDDING].shape)[0] if EMBEDDING in language else 0
-    evidence = Evidence(count_mtp_layers(language), rows, {key: tensor.shape for key, tensor in vision.items()})
+    chunks = [(at[0], blob) for at, blob in language[EMBEDDING].chunks if at] if rows else []
+    shapes = {key: tensor.shape for key, tensor in vision.items()}
+    evidence = Evidence(count_mtp_layers(language), rows, shapes, embedding=chunks)
     common = _common(store, files, index)
     identity = identify(store, files, common.value if common else {}, reading, evidence)
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)

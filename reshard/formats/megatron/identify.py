@@ -1,21 +1,35 @@
 """Work out which model a Megatron checkpoint holds: from --like, the config that it carries, or its own args."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reshard.containers import unpickle
+from reshard.containers.blob import Blob
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, Description, Reading
-from reshard.formats.describe import as_classifier, describe, describe_arch, with_mtp
+from reshard.formats.describe import (
+    as_classifier,
+    describe,
+    describe_arch,
+    made_from,
+    with_context,
+    with_mtp,
+    with_token_ids,
+    with_warning,
+)
 from reshard.formats.megatron import saved
 from reshard.formats.megatron.folder import SIDE_FILES
 from reshard.formats.megatron.keys import names_for_messages
+from reshard.formats.megatron.origin import origin
 from reshard.formats.megatron.params import Params
 from reshard.formats.megatron.run_config import RUN_CONFIG, run_config_args
 from reshard.formats.megatron.tower import guess_vit
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import DUMMY_HEADS_DROPPED, Inventory
+from reshard.formats.tokens import SPECIAL, token_count
+from reshard.formats.vocabulary import Embedding, keep_tokens
 from reshard.model import Arch, Shape, logical_tensors
 from reshard.storage import FileInfo, Store
 
@@ -40,6 +54,7 @@ class Evidence(NamedTuple):
     vocab_rows: int  # 0 if unknown
     tower: Mapping[str, Shape]
     tp: int = 1  # how many ranks share the tower's shapes
+    embedding: Sequence[tuple[int, Blob]] = ()  # its chunks, each with its first row
 
 
 class Identity(NamedTuple):
@@ -60,22 +75,30 @@ def saved_args(store: Store, files: Mapping[str, FileInfo], common: Mapping[str,
 def identify(
     store: Store, files: Mapping[str, FileInfo], common: Mapping[str, Any], reading: Reading, evidence: Evidence
 ) -> Identity:
-    args, warnings, mtp = saved_args(store, files, common), [], evidence.mtp_layers
-    carried = SideFiles.among(store, files, "tokenizer/") | SideFiles.among(store, files, SIDE_FILES)
-    model = describe(carried, reading.like)
+    args, mtp = saved_args(store, files, common), evidence.mtp_layers
+    run, carried = SideFiles.among(store, files, "tokenizer/"), SideFiles.among(store, files, SIDE_FILES)
+    own = run | carried
+
+    def outdated(arch: Arch) -> list[str]:
+        return [*saved.contradicted(arch, args), *["vocab"] * (token_count(own) > arch.vocab)] if arch.layers else []
+
+    model = describe(own, reading.like, outdated)
     if model is None:
-        model = describe_arch(_saved_arch(args, evidence, store), carried, store.url)
-        origin = "the tower's shapes" if evidence.tower else f"Megatron's settings, with {model.arch.vocab} tokens"
-        warnings.append(
-            f"The {model.family.model_type} config was made from {origin}. "
-            "Give --like HF_DIR for the original config and side files."
-        )
-    elif model.arch.layers and (conflicts := saved.conflicts(model.arch, args)):
+        model = describe_arch(_saved_arch(args, evidence, token_count(own), store), own, store.url, saved.saved_name)
+    elif model.arch.layers:
         whose = "of --like" if reading.like is not None else f"in {store.name(SIDE_FILES)}"
-        raise InputError(
-            f"The config {whose} disagrees with the settings that the checkpoint was saved with: "
-            f"{'; '.join(conflicts)}. Give --like a config with the checkpoint's values."
-        )
+        model = _held_to(model, args, whose)
+    model = keep_tokens(model, Embedding(store, evidence.embedding), run, carried, reading.like)
+    model = with_context(model, saved.trained_context(args))
+    warnings = []
+    if model.side_files.config() is None:
+        model = with_token_ids(model, _saved_ids(args))
+        source = "the tower's shapes" if evidence.tower else f"Megatron's settings, with {model.arch.vocab} tokens"
+        warnings.append(made_from(model, source))
+    elif run and not _has_eos(model):
+        model = with_token_ids(model, {})
+    model = model._replace(origin=origin(model.arch, args, _run_config_beside(store, files, common)))
+    warnings += model.warnings
     labels = args.get("num_labels") if args.get("task_type") == "seq_cls" else None
     if type(labels) is int and 0 < labels < 2**20 and not model.arch.labels:  # ms-swift names the causal base
         model = as_classifier(model, labels)
@@ -122,11 +145,60 @@ def opened(
     )
 
 
-def _saved_arch(args: Mapping[str, Any], evidence: Evidence, store: Store) -> Arch:
+def _held_to(model: Description, args: Mapping[str, Any], whose: str) -> Description:
+    """Refuse a config that the saved arguments contradict."""
+    arch, family = model.arch, model.family
+    stated = saved.contradicted(arch, args)
+    wanted = dataclasses.replace(arch, **stated)
+    # No shape depends on the fraction, so a Megatron target can keep one that the family's configs cannot say.
+    if list(stated) == ["rope_fraction"] and family.write(wanted) == family.write(arch):
+        return with_warning(
+            model._replace(arch=wanted),
+            f"The checkpoint was saved with rotary_percent {stated['rope_fraction']}, but transformers' "
+            f"{family.model_type} rotates the whole head, whatever partial_rotary_factor says. Only Megatron computes "
+            "this model.",
+        )
+    if not stated:
+        return model
+    remedy = "Give --like a config with the checkpoint's values."
+    try:
+        nearest = family.read(family.write(wanted))
+    except InputError:
+        nearest = wanted
+    if fixed := [name for name in stated if name != "rope_scaling" and getattr(nearest, name) != stated[name]]:
+        remedy = (
+            f"No {family.model_type} config can change {' or '.join(map(saved.config_name, fixed))}: give --like a "
+            "model of the right family, or leave it out."
+        )
+    raise InputError(
+        f"The config {whose} disagrees with the settings that the checkpoint was saved with: "
+        f"{'; '.join(saved.conflicts(arch, args))}. {remedy}"
+    )
+
+
+def _run_config_beside(store: Store, files: Mapping[str, FileInfo], common: Mapping[str, Any]) -> dict[str, Any]:
+    if RUN_CONFIG in files and "num_layers" in unpickle.fields(common.get("args")):
+        with contextlib.suppress(InputError):  # the args describe the model without it
+            return run_config_args(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG]), store.name(RUN_CONFIG))
+    return {}
+
+
+def _saved_ids(args: Mapping[str, Any]) -> dict[str, Any]:
+    null = {"eos_token_id": args.get("null_tokenizer_eod_id"), "pad_token_id": args.get("null_tokenizer_pad_id")}
+    ids = null if args.get("tokenizer_type") == "NullTokenizer" else {}
+    return ids | {key: args[key] for key in SPECIAL if args.get(key) is not None}
+
+
+def _has_eos(model: Description) -> bool:
+    parts = (model.config, *(part for part in model.config.values() if isinstance(part, dict)))
+    return "generation_config.json" in model.side_files or any(part.get("eos_token_id") is not None for part in parts)
+
+
+def _saved_arch(args: Mapping[str, Any], evidence: Evidence, tokens: int, store: Store) -> Arch:
     if evidence.tower:
         arch = None if "num_layers" in args or evidence.vocab_rows else guess_vit(evidence.tower, evidence.tp)
     else:
-        arch = saved.read_arch(args)
+        arch = saved.read_arch(args, tokens)
     if arch is None:
         base = next((args[key] for key in ("model", "hf_model_id") if isinstance(args.get(key), str)), None)
         raise NoArchitectureError(

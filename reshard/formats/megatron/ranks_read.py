@@ -45,7 +45,10 @@ def read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoi
     mtp = count_mtp_layers(keys)
     # Without saved args, a missing last rank would look like a short vocabulary, so that check waits for the layout.
     shapes = {key: blob.shape for key, blob in rank_files[0].tower.items()}
-    identity = identify(store, files, common, reading, Evidence(mtp, rows if stated or shapes else 0, shapes, tp))
+    shares = {rank.tp: rank.file.chunks[0][EMBEDDING] for rank in ranks if EMBEDDING in rank.file.chunks[0]}
+    chunks = [(number * matrix(blob.shape)[0], blob) for number, blob in shares.items()]
+    evidence = Evidence(mtp, rows if stated or shapes else 0, shapes, tp, chunks)
+    identity = identify(store, files, common, reading, evidence)
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
     layout = _layout(ranks, model.arch, stated, tp)
     rank_set.check_complete(ranks, layout, store)

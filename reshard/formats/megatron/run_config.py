@@ -5,6 +5,7 @@ from typing import Any
 from reshard.containers.documents import yaml_document
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
+from reshard.formats.megatron.saved import SIZED_BY_FLAG
 from reshard.formats.megatron.settings import Settings
 
 RUN_CONFIG = "run_config.yaml"
@@ -55,4 +56,6 @@ def _vocabulary(model: Settings, tokenizer: Settings) -> dict[str, int]:
     if not rows or model.flag("should_pad_vocab"):
         return {}
     true = tokenizer.count("vocab_size") if tokenizer.count("padded_vocab_size") == rows else 0
+    if (tokenizer.raw("tokenizer_type") or "") not in SIZED_BY_FLAG:
+        true = 0
     return {"padded_vocab_size": rows, "vocab_size": true or rows}

@@ -8,7 +8,7 @@ from typing import Any
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.formats.megatron.args import MULTIPLIERS, megatron_args
-from reshard.formats.megatron.rope import YARN_DEFAULTS
+from reshard.formats.megatron.rope import YARN_DEFAULTS, is_as_transformers
 from reshard.formats.megatron.settings import MAX_LAYERS, Settings
 from reshard.formats.megatron.stated import refuse_unsupported, stated_fields
 from reshard.layout import Layout
@@ -54,13 +54,16 @@ _NAMES = {
     "groups": ("n_group", "moe_router_num_groups"),
     "top_groups": ("topk_group", "moe_router_group_topk"),
     "routed_scale": ("routed_scaling_factor", "moe_router_topk_scaling_factor"),
+    "image_settings": ("mrope_section", "mrope_section"),
     **{field: (name, name) for field, name in MULTIPLIERS.items()},
 }
+# Megatron sizes the embedding by its tokenizer, and only these take their size from --vocab-size.
+SIZED_BY_FLAG = ("", "NullTokenizer", "NullMultimodalTokenizer", "TikTokenizer")
 _LAYOUT_LETTERS = {"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}
 
 
-def read_arch(args: Mapping[str, Any]) -> Arch | None:
-    """The saved model's architecture, or None if the arguments hold none."""
+def read_arch(args: Mapping[str, Any], tokens: int = 0) -> Arch | None:
+    """The saved model's architecture, or None if the arguments hold none. `tokens` are its tokenizer's, if known."""
     saved = Settings(args)
     refuse_unsupported(saved)
     found = stated_fields(saved)
@@ -70,7 +73,7 @@ def read_arch(args: Mapping[str, Any]) -> Arch | None:
     needed += ["top_k"] * bool(found.get("experts"))
     needed += ["kv_rank", "rope_dim", "v_dim"] * saved.flag("multi_latent_attention")
     absent = [_NAMES[field][1] for field in needed if field not in found]
-    vocab, positions = _vocabulary(saved), saved.count("max_position_embeddings") or saved.count("seq_length")
+    vocab, positions = _vocabulary(saved, tokens), saved.count("max_position_embeddings") or saved.count("seq_length")
     absent += ["padded_vocab_size"] * (not vocab) + ["max_position_embeddings"] * (not positions)
     if absent:
         raise InputError(
@@ -85,11 +88,47 @@ def read_arch(args: Mapping[str, Any]) -> Arch | None:
 
 def conflicts(arch: Arch, args: Mapping[str, Any]) -> list[str]:
     """One phrase for each setting in which the saved arguments contradict the architecture."""
+    return [
+        f"{_NAMES[field][0]}{part} is {a!r} in the config but {b!r} in the checkpoint (Megatron's {_NAMES[field][1]})"
+        for field, part, a, b in _contradictions(arch, Settings(args))
+    ]
+
+
+def contradicted(arch: Arch, args: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of those conflicts, with the saved values."""
     saved = Settings(args)
-    refuse_unsupported(saved)
+    fields, stated = [field for field, *_ in _contradictions(arch, saved)], stated_fields(saved)
+    stated["image_settings"] = {**arch.image_settings, "mrope_section": _sections(saved)}
+    return {field: stated[field] for field in fields}
+
+
+def config_name(field: str) -> str:
+    return _NAMES[field][0]
+
+
+def saved_name(field: str) -> str:
+    return _NAMES[field][1] if field in _NAMES else field
+
+
+def trained_context(args: Mapping[str, Any]) -> int:
+    lengths = (args.get(name) for name in ("max_position_embeddings", "seq_length", "max_length"))
+    return max((length for length in lengths if type(length) is int and length < 2**40), default=0)
+
+
+def _sections(saved: Settings) -> list[Any] | None:
+    given = saved.raw("mrope_section") if saved.text("position_embedding_type") == "mrope" else None
+    return list(given) if isinstance(given, list | tuple) else None
+
+
+def _contradictions(arch: Arch, saved: Settings) -> list[tuple[str, str, Any, Any]]:
+    refuse_unsupported(saved, mrope="mrope_section" in arch.image_settings)
     # Both sides go through Megatron's terms, so that what those cannot express is no conflict.
     ours, theirs = stated_fields(Settings(megatron_args(arch))), stated_fields(saved)
     ours |= {field: getattr(arch, field) for field in MULTIPLIERS}
+    if is_as_transformers(saved):
+        ours["rope_scaling"] = dict(arch.rope_scaling)
+    if sections := _sections(saved):
+        ours["image_settings"], theirs["image_settings"] = arch.image_settings["mrope_section"], sections
     if len(arch.moe_layers) == arch.layers:
         del ours["ffn"]  # no tensor has this width
     if not theirs.get("window") and 0 < saved.count("seq_length") <= arch.window:
@@ -100,7 +139,7 @@ def conflicts(arch: Arch, args: Mapping[str, Any]) -> list[str]:
         if side.get("groups", 0) == side.get("top_groups"):
             side |= {"groups": 1, "top_groups": 1}
     return [
-        f"{_NAMES[field][0]}{part} is {a!r} in the config but {b!r} in the checkpoint (Megatron's {_NAMES[field][1]})"
+        (field, part, a, b)
         for field in theirs
         if field in ours
         for part, a, b in _parts(ours[field], theirs[field])
@@ -133,11 +172,12 @@ def read_layout(args: Mapping[str, Any]) -> Layout | None:
     )
 
 
-def _vocabulary(saved: Settings) -> int:
+def _vocabulary(saved: Settings, tokens: int) -> int:
     true, padded = saved.count("vocab_size"), saved.count("padded_vocab_size")
     step = (saved.count("make_vocab_size_divisible_by") or 128) * (saved.count("tensor_model_parallel_size") or 1)
-    # Most tokenizers ignore --vocab-size. Trusting one that padding cannot explain would cut off trained rows.
-    return true if true and (not padded or 0 <= padded - true < step) else padded
+    # Trusting a --vocab-size that the tokenizer ignored, or that padding cannot explain, would cut off trained rows.
+    heeded = tokens or (saved.raw("tokenizer_type") or "") in SIZED_BY_FLAG
+    return true if true and (not padded or (heeded and 0 <= padded - true < step)) else padded
 
 
 def _parts(ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
@@ -149,7 +189,7 @@ def _parts(ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
     else:
         unset = dict.fromkeys(("mscale", "mscale_all_dim", "attention_factor"))
         ours = unset | YARN_DEFAULTS | ours
-        yield from ((f"'s {name}", ours[name], value) for name, value in (unset | theirs).items())
+        yield from ((f"'s {name}", ours.get(name), value) for name, value in (unset | theirs).items())
 
 
 def _layout_text(value: Any) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from reshard.formats.megatron.args import MULTIPLIERS
-from reshard.formats.megatron.rope import magnitude, read_scaling
+from reshard.formats.megatron.rope import given_as_config, magnitude, read_scaling
 from reshard.formats.megatron.settings import MAX_LAYERS, Settings
 
 Fields = Iterator[tuple[str, Any]]
@@ -40,16 +40,18 @@ _CHOICES = {
     "softmax_type": (("vanilla", "learnable"), "a fixed attention sink"),
     "moe_router_score_function": (("softmax", "sigmoid"), "another router score"),
 }
+REFUSED = (*_SWITCHES, *_CHOICES)
 
 
-def refuse_unsupported(saved: Settings) -> None:
+def refuse_unsupported(saved: Settings, mrope: bool = False) -> None:
+    """`mrope` says that the model places an image's tokens on several axes."""
     for name, meaning in _SWITCHES.items():
         if saved.raw(name):
             raise saved.unsupported(name, meaning)
     for name, (known, meaning) in _CHOICES.items():
         if saved.given(name) and saved.text(name) not in known:
             raise saved.unsupported(name, meaning)
-    rotary = ("", "rope", "yarn", "none") if saved.flag("multi_latent_attention") else ("", "rope", "yarn")
+    rotary = ["", "rope", "yarn", *["none"] * saved.flag("multi_latent_attention"), *["mrope"] * mrope]
     if saved.text("position_embedding_type") not in rotary and not saved.flag("use_rotary_position_embeddings"):
         raise saved.unsupported("position_embedding_type", "positions other than RoPE")
     if saved.count("num_experts") and saved.raw("moe_router_load_balancing_type") in ("sinkhorn", ["sinkhorn"]):
@@ -103,7 +105,8 @@ def _attention(saved: Settings) -> Fields:
         grouped = not latent and (saved.flag("group_query_attention") or not saved.given("group_query_attention"))
         yield from (("heads", heads), ("kv_heads", (grouped and saved.count("num_query_groups")) or heads))
     yield from _numbers(saved, rope_theta="rotary_base", rope_fraction="rotary_percent")
-    if saved.given("position_embedding_type") or saved.flag("use_rotary_position_embeddings") or latent:
+    rotary = saved.given("position_embedding_type") or saved.flag("use_rotary_position_embeddings")
+    if rotary or latent or given_as_config(saved) is not None:
         yield "rope_scaling", read_scaling(saved)
     if saved.given("softmax_type"):
         yield "sinks", saved.text("softmax_type") == "learnable"

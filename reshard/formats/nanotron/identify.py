@@ -1,19 +1,24 @@
 """Work out which model a nanotron checkpoint holds: from --like, the config that it carries, or its own."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from reshard.containers.documents import json_object, yaml_document
 from reshard.containers.unpickle import fields
-from reshard.errors import InputError, some
+from reshard.errors import InputError
 from reshard.formats.checkpoint import Description, Reading
-from reshard.formats.describe import describe, describe_arch
+from reshard.formats.describe import describe, describe_arch, made_from, with_context, with_token_ids
+from reshard.formats.left_out import names
 from reshard.formats.nanotron import model_config
 from reshard.formats.nanotron.folder import METADATA, MODEL_CONFIG, RUN_CONFIG, SIDE_FILES
 from reshard.formats.side_files import SideFiles
+from reshard.formats.tokens import token_count
+from reshard.formats.vocabulary import Embedding, keep_tokens
 from reshard.model import Arch
 from reshard.storage import FileInfo, Store
+
+_TRAINER_KEYS = {"model_config", "init_method", "dtype", "make_vocab_size_divisible_by", "ddp_bucket_cap_mb"}
 
 
 class Identity(NamedTuple):
@@ -24,31 +29,40 @@ class Identity(NamedTuple):
     warnings: list[str]
 
 
-def identify(store: Store, files: Mapping[str, FileInfo], reading: Reading, tp: int) -> Identity:
+def identify(
+    store: Store, files: Mapping[str, FileInfo], reading: Reading, tp: int, embedding: Callable[[], Embedding]
+) -> Identity:
     name = store.name(MODEL_CONFIG)
     config = _json(store, files, MODEL_CONFIG)
     saved, warnings = model_config.read_arch(config, name), []
-    trainer = _trainer_settings(store, files)
+    run = _run_config(store, files)
+    trainer = _inside(run, "model")
     if config.get(model_config.PLAIN) and "use_mup" in fields(_inside(trainer, "init_method")):
         raise InputError(
             f"{store.name(RUN_CONFIG)} sets use_mup, under which nanotron scales attention as no family that reshard "
             "knows does. Keep this model in nanotron."
         )
-    if unknown := sorted(config.keys() - model_config.KNOWN_KEYS):
-        warnings.append(f"{name} sets {some(unknown)}, which nanotron itself lacks. Any effect of that is lost.")
+    if unknown := model_config.unknown_keys(config) + _unknown_trainer_keys(trainer):
+        warnings.append(f"The run sets {names(unknown)}, which nanotron itself lacks. Any effect of that is lost.")
     carried = SideFiles.among(store, files, SIDE_FILES)
-    model = describe(carried, reading.like)
+
+    def outdated(arch: Arch) -> list[str]:
+        held = _disagreements(arch, saved, tp * _vocab_multiple(trainer))
+        return [*held, *["vocab"] * (token_count(carried) > arch.vocab)]
+
+    model = describe(carried, reading.like, outdated)
     if model is None:
         model = describe_arch(saved, carried, store.url)
-        ids = {key: config[key] for key in model_config.TOKEN_IDS if type(config.get(key)) is int}
-        model = model._replace(config=model.config | ids)
-        warnings.append(
-            f"The config ({model.family.model_type}, vocabulary {saved.vocab}) was made from {MODEL_CONFIG}. "
-            "Give --like HF_DIR for the original config and tokenizer."
-        )
+        model = with_token_ids(model, {key: config.get(key) for key in model_config.TOKEN_IDS})
+        warnings.append(made_from(model, f"{MODEL_CONFIG}, with {saved.vocab} tokens"))
     else:
         whose = "of --like" if reading.like is not None else f"in {store.name(SIDE_FILES)}"
         _check_agreement(model.arch, saved, tp * _vocab_multiple(trainer), whose, name)
+        if model.arch.vocab < saved.vocab:
+            model = keep_tokens(model, embedding(), SideFiles(), carried, reading.like)
+    length = _inside(run, "tokens", "sequence_length")
+    model = with_context(model, max(saved.max_positions, length if type(length) is int else 0))
+    warnings += model.warnings
     stated = model_config.is_interleaved(config, name)
     interleaved = stated if reading.rope_interleaved is None else reading.rope_interleaved
     if interleaved != stated:
@@ -69,13 +83,17 @@ def train_step(store: Store, files: Mapping[str, FileInfo]) -> int:
     return step if type(step) is int and 0 <= step < 2**63 else 0
 
 
-def _check_agreement(arch: Arch, saved: Arch, vocab_multiple: int, whose: str, name: str) -> None:
+def _disagreements(arch: Arch, saved: Arch, vocab_multiple: int) -> dict[str, tuple[Any, Any]]:
     if arch.vocab + -arch.vocab % vocab_multiple == saved.vocab:
         saved = dataclasses.replace(saved, vocab=arch.vocab)
+    return model_config.differences(arch, saved)
+
+
+def _check_agreement(arch: Arch, saved: Arch, vocab_multiple: int, whose: str, name: str) -> None:
     keys = model_config.SIZES | model_config.OPTIONAL
     conflicts = [
         f"{keys.get(field, field)} is {theirs!r}, not {ours!r}"
-        for field, (theirs, ours) in model_config.differences(arch, saved).items()
+        for field, (theirs, ours) in _disagreements(arch, saved, vocab_multiple).items()
     ]
     if conflicts:
         raise InputError(
@@ -84,11 +102,14 @@ def _check_agreement(arch: Arch, saved: Arch, vocab_multiple: int, whose: str, n
         )
 
 
-def _trainer_settings(store: Store, files: Mapping[str, FileInfo]) -> Any:
-    """The model's section of the training config."""
+def _run_config(store: Store, files: Mapping[str, FileInfo]) -> Any:
     if RUN_CONFIG not in files:
         return None
-    return _inside(yaml_document(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG]), store.name(RUN_CONFIG)), "model")
+    return yaml_document(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG]), store.name(RUN_CONFIG))
+
+
+def _unknown_trainer_keys(trainer: Any) -> list[str]:
+    return [f"model.{key}" for key in trainer if key not in _TRAINER_KEYS] if isinstance(trainer, dict) else []
 
 
 def _vocab_multiple(trainer: Any) -> int:

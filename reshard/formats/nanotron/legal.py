@@ -11,8 +11,13 @@ from reshard.model import Arch
 
 _ACTIVATIONS = ("silu", "swish", "relu", "relu2", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "quick_gelu")
 _ELSEWHERE = "Use --to megatron or --to hf."
+_UNSCALED = (
+    f"{_ELSEWHERE} To train it in nanotron all the same, with unscaled positions, remove the scaling from the source's "
+    "config.json and keep its rope_theta."
+)
 _LACKS = {
     "rope_scaling": "it ignores this RoPE scaling (rope_scaling)",
+    "causal": "it always hides later tokens (is_causal)",
     "rope_fraction": "it rotates the whole of each head (partial_rotary_factor)",
     "head_dim": "its heads always share out the hidden size (head_dim)",
     "out_bias": "it has no bias on attention's output (attention_bias)",
@@ -40,7 +45,8 @@ def check_model(arch: Arch) -> None:
     if arch.activation not in _ACTIVATIONS:
         faults.append(f"it lacks the activation {arch.activation[:40]!r}")
     if faults:
-        raise InputError(f"nanotron would not compute this model: {'; '.join(faults)}. {_ELSEWHERE}")
+        remedy = _UNSCALED if faults == [_LACKS["rope_scaling"]] else _ELSEWHERE
+        raise InputError(f"nanotron would not compute this model: {'; '.join(faults)}. {remedy}")
 
 
 def check_layout(arch: Arch, layout: Layout) -> None:

@@ -36,6 +36,14 @@ _OTHER_KEYS = """
     _attn_implementation _fused_rotary_emb _fused_rms_norm _use_qkv_packed _use_doc_masking
 """.split()  # noqa: SIM905
 KNOWN_KEYS = {PLAIN, EXTENDED, INTERLEAVED, STRETCH, *TOKEN_IDS, *SIZES.values(), *OPTIONAL.values(), *_OTHER_KEYS}
+_MOE_KEYS = {*MOE_SIZES.values(), "layers", "enable_shared_expert", "shared_expert_intermediate_size"}
+_MOE_KEYS |= {"router_aux_loss_coef", "token_dispatcher_type"}
+
+
+def unknown_keys(config: Config) -> list[str]:
+    moe = config.get("moe_config")
+    inner = moe.keys() - _MOE_KEYS if isinstance(moe, dict) else ()
+    return sorted([*(config.keys() - KNOWN_KEYS), *(f"moe_config.{key}" for key in inner)])
 
 
 def read_arch(config: Config, name: str) -> Arch:
@@ -102,7 +110,7 @@ def write_config(arch: Arch, interleaved: bool, hf_config: Config) -> dict[str, 
 def differences(first: Arch, second: Arch) -> dict[str, tuple[Any, Any]]:
     """The fields that make them compute differently, each with both its values."""
     idle = {"max_positions", *["ffn"] * (len(first.moe_layers) == first.layers)}
-    pairs = {f.name: (getattr(first, f.name), getattr(second, f.name)) for f in dataclasses.fields(Arch)}
+    pairs = {f.name: (getattr(first, f.name), getattr(second, f.name)) for f in dataclasses.fields(Arch) if f.compare}
     return {field: pair for field, pair in pairs.items() if pair[0] != pair[1] and field not in idle}
 
 

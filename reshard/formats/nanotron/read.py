@@ -12,8 +12,9 @@ from reshard.formats.nanotron.identify import identify, train_step
 from reshard.formats.nanotron.legal import tp_fault
 from reshard.formats.nanotron.shards import Shards, find_shards, layers_by_stage
 from reshard.formats.stored import OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
+from reshard.formats.vocabulary import Embedding
 from reshard.layout import Layout, layout_string
-from reshard.model import Arch, logical_tensors
+from reshard.model import Arch, logical_tensors, matrix
 from reshard.storage import FileInfo, Store
 from reshard.storage.parallel import for_each
 
@@ -25,7 +26,9 @@ _DROPPED = {"optimizer": OPTIMIZER_DROPPED, "lr_scheduler": STATE_DROPPED, "rand
 
 def read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoint:
     shards = find_shards(store, files)
-    model, vocab_rows, interleaved, overridden, warnings = identify(store, files, reading, shards.tp)
+    model, vocab_rows, interleaved, overridden, warnings = identify(
+        store, files, reading, shards.tp, lambda: _embedding(store, files, shards)
+    )
     arch, inventory = model.arch, Inventory(store.url)
     if fault := tp_fault(arch, shards.tp) or (vocab_rows % shards.tp and f"the {vocab_rows} embedding rows"):
         raise InputError(
@@ -50,6 +53,12 @@ def read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoi
     checkpoint.details = {"rope_interleaved": str(interleaved).lower()}
     checkpoint.settings = {ROPE_OVERRIDE: interleaved} if overridden else {}
     return checkpoint
+
+
+def _embedding(store: Store, files: dict[str, FileInfo], shards: Shards) -> Embedding:
+    paths = {rank.tp: path for rank, path in shards.files.get(params.EMBEDDING, {}).items() if rank}
+    blobs = {tp: safetensors.read_header(store, path, files[path]).arrays.get(ARRAY) for tp, path in paths.items()}
+    return Embedding(store, [(tp * matrix(blob.shape)[0], blob) for tp, blob in blobs.items() if blob])
 
 
 def _add(inventory: Inventory, param: params.Param, rank: Rank | None, header: safetensors.Header, path: str) -> None:

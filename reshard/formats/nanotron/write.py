@@ -8,6 +8,7 @@ from typing import Any
 from reshard.containers import safetensors
 from reshard.containers.documents import json_bytes
 from reshard.errors import InputError
+from reshard.formats.left_out import unknown_settings
 from reshard.formats.nanotron import legal, model_config, params, slices
 from reshard.formats.nanotron.folder import MODEL_CONFIG, SIDE_FILES, Rank, path_of
 from reshard.formats.nanotron.params import COLUMNS, Param
@@ -45,6 +46,7 @@ def write(contents: Contents, writing: Writing) -> Target:
     side_files = {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
     target = Target(files, side_files, {MODEL_CONFIG: json_bytes(config)})
     target.ranks = _rank_table(arch, layout, blocks, stages)
+    target.warnings += [*model.origin.differences, *unknown_settings("nanotron", arch.unmapped, model.origin.unmapped)]
     if rows > arch.vocab:
         target.warnings.append(
             f"The vocabulary of {arch.vocab} was padded to {rows} with rows of zeros, to suit TP {layout.tp}. "

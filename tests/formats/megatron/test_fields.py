@@ -1,0 +1,78 @@
+"""Every field of megatron-core's config is classified, and its own logits bear the verdict out."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from reshard.errors import InputError
+from reshard.families.registry import family_of
+from reshard.formats.megatron import origin
+from reshard.formats.megatron.args import megatron_args
+from reshard.formats.megatron.companions import companion_files
+from reshard.formats.megatron.run_config import RUN_CONFIG, run_config_args
+from reshard.formats.megatron.saved import conflicts
+from tests.oracle import megatron_config
+from tests.oracle.judge import ROOT
+from tests.support import tiny
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def configs():
+    return {name: tiny.build(name).config for name in ("qwen3_moe", "deepseek_v3")}
+
+
+@pytest.fixture(scope="module", params=["installed", "megatron-newest"])
+def walked(request, configs, tmp_path_factory):
+    overlays = [] if request.param == "installed" else [ROOT / ".tools" / request.param]
+    if not all((folder / ".installed").exists() for folder in overlays):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"No {request.param}: run scripts/install-oracles.")
+    jobs = {n: (megatron_config.transformer_config(c), megatron_config.model_options(c, 1)) for n, c in configs.items()}
+    out = tmp_path_factory.mktemp("walk") / "found.json"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*overlays, ROOT])), "CUDA_VISIBLE_DEVICES": ""}
+    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    command = [sys.executable, "-m", "tests.formats.megatron.field_walk", json.dumps(jobs), out]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(out.read_text())
+
+
+def is_reported(config, field, value):
+    """When Megatron Bridge saves the model with this one field changed."""
+    arch = family_of(config.to_dict()).read(config.to_dict())
+    document = yaml.safe_load(companion_files(megatron_args(arch))[RUN_CONFIG])
+    document["model"][field] = value
+    try:
+        args = run_config_args(yaml.safe_dump(document).encode(), RUN_CONFIG)
+        return bool(conflicts(arch, args) or list(origin.unmapped(args)))
+    except InputError:
+        return True
+
+
+def missed(walked, configs):
+    changing = [(name, field, value) for name, field, value, seen in walked["effects"] if seen == "logits"]
+    return [field for name, field, value in changing if not is_reported(configs[name], field, value)]
+
+
+def test_every_field_is_classified(walked):
+    assert len(walked["fields"]) > 200
+    usual = {"moe_router_load_balancing_type": "aux_loss"}
+    assert list(origin.unmapped(dict.fromkeys(walked["fields"], False) | usual)) == []
+
+
+def test_whatever_changes_the_logits_is_reported(walked, configs):
+    seen = [seen for *_, seen in walked["effects"]]
+    assert seen.count("logits") > 15 and seen.count("none") > 120
+    assert not any(is_reported(config, "hidden_dropout", 0.5) for config in configs.values())
+    assert missed(walked, configs) == []
+
+
+def test_a_field_wrongly_taken_for_harmless_is_caught(walked, configs, monkeypatch):
+    monkeypatch.setattr(origin, "_WHEN_OFF", frozenset())
+    monkeypatch.setattr(origin, "_NAMES", origin._NAMES | {"moe_expert_capacity_factor"})
+    assert "moe_expert_capacity_factor" in missed(walked, configs)

@@ -1,0 +1,248 @@
+"""A setting that the target cannot hold is refused or named, in both directions."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+import yaml
+
+import reshard
+from tests.support import golden, runs, tiny, tiny_vision, weights
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ORIGINAL = "original_max_position_embeddings"
+
+
+@pytest.fixture
+def llama(tmp_path):
+    return tiny.save(tmp_path / "hf", "llama", head_dim=2)
+
+
+@pytest.fixture
+def convert(tmp_path):
+    def run(source, to, **options):
+        """Gives the target's folder, and the warnings as one text."""
+        target = tmp_path / f"out{len(list(tmp_path.glob('out*')))}"
+        return target, "\n".join(reshard.convert(source, target, to, executor="local", **options).warnings)
+
+    return run
+
+
+def case(name, tmp_path):
+    return golden.unpack(f"settings/{name}", tmp_path)
+
+
+def error(export, folder):
+    """Of transformers' logits for the export, against those that Megatron recorded."""
+    expected = weights.load(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(export, dtype=torch.float32)
+    logits = model(expected["input_ids"]).logits
+    return (logits - expected["logits"][..., : logits.shape[-1]]).abs().max()
+
+
+def test_unknown_keys_are_named_together_wherever_they_are_left_out(llama, convert):
+    unknown = {f"novel_{number}": number for number in range(6)}
+    weights.edit_config(llama, **unknown, rope_parameters={"rope_theta": 500.0, "twist": 1})
+    for to in ("megatron", "megatron-legacy", "nanotron"):
+        out, warning = convert(llama, to)
+        assert "\n" not in warning and all(f"'{name}'" in warning for name in [*unknown, "rope_parameters.twist"])
+        back, warning = convert(out, "hf")
+        assert (weights.config(back), warning) == (weights.config(llama), "")
+    assert convert(llama, "hf")[1] == ""
+    assert "novel_5" in reshard.plan(llama / "config.json", "megatron").warnings[0]
+    assert "novel_5" in reshard.args(llama).warnings[0]
+
+
+def test_like_does_not_silently_replace_an_unknown_key(llama, convert, tmp_path):
+    like = shutil.copytree(llama, tmp_path / "like")
+    assert "'softcap'" in convert(weights.edit_config(llama, softcap=30.0), "hf", like=like)[1]
+
+
+def test_like_is_held_to_the_towers_settings(convert, tmp_path):
+    source = tiny_vision.save(tmp_path / "hf", "qwen2_5_vl")
+    like = shutil.copytree(source, tmp_path / "like")
+    weights.edit_config(like, vision_config=weights.config(like)["vision_config"] | {"num_heads": 2})
+    with pytest.raises(reshard.InputError, match=r"vision_config\.num_heads is 2, not 4"):
+        convert(source, "hf", like=like)
+
+
+def test_unknown_saved_arguments_are_named_unless_they_are_carried(llama, convert):
+    saved = {"novel_gate": False, "novel_key": "secret", "moe_expert_capacity_factor": 1.0, "spec": ["my.spec", "f"]}
+    run = runs.edit_args(convert(llama, "megatron")[0], **saved, unset=None, wandb_project="p", novel_table={"a": 1})
+    for to in ("hf", "nanotron"):
+        warning = convert(run, to, like=llama)[1]
+        assert "\n" not in warning and all(f"'{name}'" in warning for name in [*saved, "novel_table"])
+        assert not any(word in warning for word in ("secret", "unset", "wandb"))
+    again, warning = convert(run, "megatron", like=llama)
+    assert "novel_table" in warning and "novel_gate" not in warning
+    assert "novel_gate" in convert(again, "hf")[1]
+
+
+def edit_run_config(run, change):
+    path = runs.iteration(run) / "run_config.yaml"
+    document = yaml.safe_load(path.read_text())
+    change(document["model"])
+    path.write_text(yaml.safe_dump(document))
+
+
+def test_an_unknown_field_of_bridges_is_named(convert, tmp_path):
+    folder = golden.unpack("peer_bridge_qwen3_moe", tmp_path)
+    edit_run_config(folder / "torch_dist", lambda model: model.update(final_logit_softcapping=30.0))
+    for to in ("hf", "megatron"):
+        assert "'final_logit_softcapping'" in convert(folder / "torch_dist", to, like=folder / "hf")[1]
+
+
+def test_what_a_script_set_in_code_is_found_in_the_run_config(convert, tmp_path):
+    run = case("export_lacks_eos", tmp_path) / "ckpt"
+    edit_run_config(run, lambda model: model["transformer"].update(softmax_scale=0.01, novel=1))
+    warnings = convert(run, "hf")[1]
+    assert "softmax_scale" in warnings and "'novel'" in warnings
+
+
+@pytest.mark.parametrize("name", [name for name in golden.NAMES if name.startswith(("v021", "peer"))])
+def test_real_runs_get_no_false_warning(name, tmp_path):
+    folder = golden.unpack(name, tmp_path)
+    assert reshard.plan(folder / "torch_dist", "hf", like=folder / "hf").warnings == []
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "words"),
+    [
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"rope_parameters": LLAMA3}, f"{ORIGINAL} is 64"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 1, "attention_factor": 1.5}}, "attention_factor"),
+        ("deepseek_v3", {"norm_topk_prob": None}, "norm_topk_prob"),
+        ("granitemoe", {}, "residual_multiplier"),
+    ],
+)
+def test_what_megatron_computes_differently_is_told_both_ways(family, changes, words, convert, tmp_path):
+    out, warnings = convert(weights.edit_config(tiny.save(tmp_path / "hf", family), **changes), "megatron")
+    assert words in warnings
+    assert words in convert(out, "hf")[1]
+
+
+def test_nanotron_refuses_a_model_that_is_not_causal(llama, convert):
+    with pytest.raises(reshard.InputError, match="is_causal"):
+        convert(weights.edit_config(llama, is_causal=False), "nanotron")
+
+
+def test_mistrals_layer_types_reach_megatron_and_come_back(convert, tmp_path):
+    source = tiny.save(tmp_path / "hf", "mistral")
+    out, warnings = convert(
+        weights.edit_config(source, layer_types=["full_attention", "sliding_attention"]), "megatron"
+    )
+    assert warnings == "" and "--window-attn-skip-freq '[0]*1+[1]*1'" in reshard.args(out).command
+    back, ids = convert(runs.edit_args(out), "hf")[0], torch.arange(16)[None]
+    first, second = (transformers.AutoModelForCausalLM.from_pretrained(path)(ids).logits for path in (source, back))
+    assert torch.equal(first, second)
+
+
+def test_a_key_that_transformers_ignores_does_not_change_the_model(llama, convert):
+    out, warnings = convert(weights.edit_config(llama, partial_rotary_factor=0.5), "megatron")
+    assert warnings == "" and "--rotary-percent" not in reshard.args(out).flags
+
+
+def test_nor_does_it_excuse_a_mismatch(convert, tmp_path):
+    folder = case("partial_rotary_like", tmp_path)
+    with pytest.raises(reshard.InputError, match=r"rotary_percent.*--like"):
+        convert(folder / "ckpt", "hf")
+    with pytest.raises(reshard.InputError, match=r"rotates the whole head.*--to megatron"):
+        convert(folder / "ckpt", "hf", like=folder / "like")
+    out, warnings = convert(folder / "ckpt", "megatron", like=folder / "like", tp=2)
+    assert "rotary_percent" in warnings and "--rotary-percent 0.5" in reshard.args(out).command
+    with pytest.raises(reshard.InputError, match="rotates the whole head"):
+        convert(out, "hf")
+
+
+def test_no_config_is_asked_for_that_the_family_cannot_have(llama, convert):
+    run = runs.edit_args(convert(llama, "megatron")[0], window_size=(5, 0))
+    with pytest.raises(reshard.InputError, match=r"No llama config can change sliding_window.*leave it out"):
+        convert(run, "hf", like=llama)
+    assert weights.config(convert(run, "hf")[0])["sliding_window"] == 6
+
+
+@pytest.mark.parametrize("to", ["megatron", "nanotron"])
+def test_like_corrects_a_carried_config_as_advised(to, llama, convert):
+    out = convert(llama, to)[0]
+    weights.edit_config(next(out.rglob("huggingface")), rms_norm_eps=0.1)
+    with pytest.raises(reshard.InputError, match="Give --like a config with the checkpoint's values"):
+        convert(out, "hf")
+    assert weights.config(convert(out, "hf", like=llama)[0]) == weights.config(llama)
+
+
+@pytest.mark.parametrize("with_like", [False, True])
+def test_ms_swift_3s_rope_scaling(with_like, convert, tmp_path):
+    folder = case("swift3_rope_scaling", tmp_path)
+    out, warnings = convert(folder / "ckpt", "hf", like=folder / "like" if with_like else None)
+    assert weights.config(out)["rope_scaling"] == weights.config(folder / "like")["rope_scaling"]
+    assert error(out, folder) < 1e-4 and "rope" not in warnings
+    assert "--use-rope-scaling" in reshard.args(convert(folder / "ckpt", "megatron")[0]).flags
+
+
+def test_ms_swift_3_can_scale_as_megatron_cannot(llama, convert):
+    scaling = LLAMA3 | {"high_freq_factor": 2.0, ORIGINAL: 16}
+    run = runs.edit_args(convert(llama, "megatron")[0], rope_scaling=scaling)
+    out, warnings = convert(run, "hf")
+    assert weights.config(out)["rope_scaling"] == scaling and "rope" not in warnings
+    assert "high_freq_factor" in convert(run, "megatron")[1]
+    with pytest.raises(reshard.InputError, match=r"high_freq_factor is 4\.0 in the config but 2\.0"):
+        convert(run, "hf", like=weights.edit_config(out, rope_scaling=scaling | {"high_freq_factor": 4.0}))
+
+
+def test_an_export_tells_of_group_routing(convert, tmp_path):
+    folder = case("group_routing_export", tmp_path)
+    out, warnings = convert(folder / "ckpt", "hf")
+    assert "by its best 2, but Megatron by its best 3" in warnings and error(out, folder) > 0.1
+
+
+def test_mrope_is_read_for_a_model_that_has_it(llama, convert, tmp_path):
+    source = tiny_vision.save(tmp_path / "vl", "qwen2_5_vl")
+    run = runs.edit_args(convert(source, "megatron")[0], position_embedding_type="mrope", mrope_section=[2, 2, 2])
+    weights.assert_same(convert(run, "hf", like=source)[0], source)
+    again = convert(run, "megatron", like=source, tp=2)[0]
+    assert (
+        torch.load(runs.iteration(again) / "common.pt", weights_only=False)["args"].position_embedding_type == "mrope"
+    )
+    with pytest.raises(reshard.InputError, match=r"mrope_section is \[2, 2, 2\] in the config but \[4, 1, 1\]"):
+        convert(runs.edit_args(run, mrope_section=[4, 1, 1]), "hf", like=source)
+    with pytest.raises(reshard.InputError, match="mrope"):
+        convert(runs.edit_args(convert(llama, "megatron")[0], position_embedding_type="mrope"), "hf", like=llama)
+
+
+def test_a_tied_config_with_its_own_head_converts_as_advised(llama, convert, tmp_path):
+    source = weights.edit_config(shutil.copytree(llama, tmp_path / "tied"), tie_word_embeddings=True)
+    with pytest.raises(reshard.InputError, match="a config with tie_word_embeddings false"):
+        convert(source, "megatron")
+    weights.assert_same(convert(convert(source, "megatron", like=llama)[0], "hf")[0], llama)
+    weights.edit(source, lambda tensors: tensors.pop("lm_head.weight"))
+    with pytest.raises(reshard.InputError, match="tie_word_embeddings is False, not True"):
+        convert(source, "megatron", like=llama)
+
+
+def test_llama_3_2_goes_to_nanotron_as_advised(llama, convert):
+    weights.edit_config(llama, rope_parameters=..., rope_theta=5e5, rope_scaling=LLAMA3 | {ORIGINAL: 8192})
+    with pytest.raises(reshard.InputError, match="remove the scaling"):
+        convert(llama, "nanotron")
+    out = convert(weights.edit_config(llama, rope_scaling=...), "nanotron")[0]
+    assert weights.config(out, "model_config.json")["rope_theta"] == 5e5
+
+
+@pytest.mark.parametrize("to", ["hf", "megatron", "nanotron"])
+def test_a_longer_context_is_told_of_and_kept_as_advised(to, llama, convert, tmp_path):
+    longer = weights.edit_config(shutil.copytree(llama, tmp_path / "longer"), max_position_embeddings=256)
+    run = convert(longer, to)[0]
+    for carried in run.rglob("huggingface"):
+        shutil.rmtree(carried)
+    assert "context of 256 tokens, but the config's max_position_embeddings is 64" in convert(run, "hf", like=llama)[1]
+    out, warnings = convert(run, "hf", like=longer)
+    assert (weights.config(out)["max_position_embeddings"], warnings) == (256, "")
+
+
+def test_nanotrons_unknown_settings_are_named_at_every_depth(tmp_path):
+    saved = golden.unpack("nanotron_qwen2moe_tp1", tmp_path) / "nanotron"
+    [path] = saved.rglob("model_config.json")
+    experts = weights.config(path.parent, path.name)["moe_config"] | {"jitter": 0.1}
+    weights.edit_config(path.parent, path.name, moe_config=experts, a=1, b=1, c=1)
+    (path.parent / "config.yaml").write_text("model: {dtype: bfloat16, logit_scale: 2}")
+    assert "'a', 'b', 'c', 'moe_config.jitter', 'model.logit_scale'" in reshard.inspect(saved).warnings[0]
