@@ -41,10 +41,15 @@ _DENSE = dataclasses.replace(QWEN3, fields=(*_COMMON, fields.heads(kv_heads=32, 
 
 
 def _sparse(config: Config) -> Family:
-    """transformers 4 stored the fused experts transposed, and 5 does not. Either is read, by its shapes."""
-    old = str(config.get("transformers_version", "4")).startswith("4")
+    """The release stores the fused experts transposed, which is all that vLLM and SGLang load. Either way is read.
+
+    transformers 5 tells the two apart by shape, so it would misread a square matrix that was written transposed.
+    """
+    text = config.get("text_config")
+    hidden, width = (text.get(key) if isinstance(text, dict) else 0 for key in ("hidden_size", "moe_intermediate_size"))
+    square = isinstance(width, int) and hidden in (width, 2 * width)
     written, other = (
-        names.fused_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj", t) for t in (old, not old)
+        names.fused_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj", t) for t in (not square, square)
     )
     own = (*_COMMON, fields.heads(kv_heads=16), *QWEN_EXPERTS, fields.fixed(normalise_top_k=True))
     return dataclasses.replace(QWEN3, fields=own, names={**names.MOE, **written}, other_names=(other, names.MOE))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import reshard
 from tests.support import golden, tiny_vision, weights
@@ -75,7 +76,7 @@ def test_weights_and_processor_files_come_back(tmp_path, family, to):
         source = tmp_path / "remote"
     reshard.convert(source, tmp_path / "out", to, tp=2, pp=1 if family == "internvl_vision" else 2)
     reshard.convert(tmp_path / "out", tmp_path / "back", "hf")
-    weights.assert_same(tmp_path / "back", source)
+    weights.assert_same(tmp_path / "back", transposed(source) if family == "qwen3_vl_moe" else source)
     for name in ("config.json", "preprocessor_config.json"):
         assert (tmp_path / "back" / name).read_bytes() == (source / name).read_bytes()
 
@@ -106,20 +107,24 @@ def test_a_whole_towers_linear_fc1_is_not_cut(tmp_path):
         )
 
 
-def test_qwen3_vl_experts_in_the_orientation_of_transformers_4(tmp_path):
-    """With hidden = 2 x width, gate_up is square and only down shows which way both lie."""
-    sizes = {
-        "text_config": {
-            "moe_intermediate_size": tiny_vision.FAMILIES["qwen3_vl_moe"]["text_config"]["hidden_size"] // 2
-        }
-    }
+def transposed(folder):
+    return {key: value.mT if ".experts." in key else value for key, value in weights.load(folder).items()}
+
+
+@pytest.mark.parametrize("version", ["4.57.0", "5.2.0"])
+@pytest.mark.parametrize("width", [40, 48, 96])
+def test_qwen3_vl_experts_lie_as_in_the_release_unless_a_matrix_is_square(tmp_path, width, version):
+    """The model is 96 wide, so gate_up is square at 48 and down at 96."""
+    sizes = {"text_config": {"moe_intermediate_size": width}}
     new, old = (tiny_vision.save(tmp_path / name, "qwen3_vl_moe", **sizes) for name in ("new", "old"))
-    weights.edit(old, lambda t: t.update({key: value.mT for key, value in t.items() if ".experts." in key}))
+    weights.save(old, transposed(new))
     assert reshard.verify(new, old).ok
-    weights.edit_config(old, transformers_version="4.57.0")
-    reshard.convert(old, tmp_path / "out", "megatron", ep=2)
-    reshard.convert(tmp_path / "out", tmp_path / "back", "hf")
-    weights.assert_same(tmp_path / "back", old)
+    reshard.convert(weights.edit_config(old, transformers_version=version), tmp_path / "out", "megatron", ep=2)
+    result = reshard.convert(tmp_path / "out", tmp_path / "back", "hf")
+    weights.assert_same(tmp_path / "back", old if width == 40 else new)
+    assert any("vLLM" in warning for warning in result.warnings) == (width != 40)
+    load = transformers.AutoModelForImageTextToText.from_pretrained
+    weights.assert_same(load(tmp_path / "back").state_dict(), load(new).state_dict())
 
 
 def test_a_flat_qwen2_5_vl_config(tmp_path):
