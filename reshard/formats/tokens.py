@@ -21,6 +21,12 @@ def token_count(files: Mapping[str, bytes]) -> int:
     return 1 + max((number for _, number in _tokens(files)), default=-1)
 
 
+def lacking(files: Mapping[str, bytes], tokens: list[str]) -> list[str]:
+    """Those that the tokenizer has no id for."""
+    ids = dict(_tokens(files)) if tokens else {}
+    return [token for token in dict.fromkeys(tokens) if token not in ids]
+
+
 def special_ids(files: Mapping[str, bytes], vocab: int) -> dict[str, int | None]:
     """For a config. A token that the tokenizer lacks is null, since transformers would assume Llama's."""
     ids = dict(_tokens(files))

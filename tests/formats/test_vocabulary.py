@@ -45,7 +45,7 @@ def test_the_runs_tokenizer_outranks_its_vocab_size_flag(via, tmp_path):
     assert_whole(tmp_path / "out", folder)
 
 
-@pytest.mark.parametrize("left", [None, b'{"model": {"voc'])
+@pytest.mark.parametrize("left", [None, b"[]"])
 def test_without_that_tokenizer_every_row_is_kept(left, tmp_path):
     run = case("vocab_flag_drops_tokens", tmp_path) / "ckpt"
     path = runs.iteration(run) / "tokenizer/tokenizer.json"
@@ -84,6 +84,28 @@ def test_rows_in_the_padding_that_a_carried_tokenizer_names(via, source, tmp_pat
         convert(run, tmp_path / name, "hf", like=weights.edit_config(like, vocab_size=299))
         assert weights.same_bits(weights.load(tmp_path / name)[EMBEDDING], wanted)
         shutil.rmtree(carried, ignore_errors=True)
+
+
+@pytest.mark.parametrize("flag", ["special_tokens", "new_special_tokens"])
+def test_tokens_that_a_flag_added_count_too(flag, source, tmp_path):
+    convert(source, run := tmp_path / "run", "megatron")
+    runs.edit_args(run, vocab_size=None, **{flag: ["<297>", "<a>", "<b>"]})
+    like = name_tokens(weights.edit_config(shutil.copytree(source, tmp_path / "like"), vocab_size=298), 297)
+    with pytest.raises(reshard.InputError, match=r"300 tokens, but the config has vocab_size 298.*vocab_size 300"):
+        convert(run, tmp_path / "out", "hf", like=like)
+    assert "added '<a>', '<b>' to" in convert(
+        run, tmp_path / "out", "hf", like=weights.edit_config(like, vocab_size=300)
+    )
+    weights.assert_same(tmp_path / "out", source)
+
+
+def test_more_rows_than_padding_explains_are_told_of(source, tmp_path):
+    convert(source, run := tmp_path / "run", "megatron")
+    runs.edit_args(run, vocab_size=None)
+    assert convert(run, tmp_path / "whole", "hf", like=source) == ""
+    warning = convert(run, tmp_path / "cut", "hf", like=weights.edit_config(source, vocab_size=256))
+    assert "128 embedding rows" in warning and "vocab_size 384" in warning
+    assert convert(run, tmp_path / "kept", "hf", like=weights.edit_config(source, vocab_size=384)) == ""
 
 
 @pytest.mark.parametrize("via", TARGETS)

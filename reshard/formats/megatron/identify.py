@@ -23,6 +23,7 @@ from reshard.formats.megatron import saved
 from reshard.formats.megatron.folder import SIDE_FILES
 from reshard.formats.megatron.keys import names_for_messages
 from reshard.formats.megatron.origin import origin
+from reshard.formats.megatron.padding import check_rows
 from reshard.formats.megatron.params import Params
 from reshard.formats.megatron.run_config import RUN_CONFIG, run_config_args
 from reshard.formats.megatron.tower import guess_vit
@@ -32,8 +33,6 @@ from reshard.formats.tokens import SPECIAL, token_count
 from reshard.formats.vocabulary import Embedding, keep_tokens
 from reshard.model import Arch, Shape, logical_tensors
 from reshard.storage import FileInfo, Store
-
-USUAL_PADDING = 4096  # more spare rows than this suggest that tokens were added
 
 
 class NoArchitectureError(InputError):
@@ -96,7 +95,7 @@ def identify(
         source = "the tower's shapes" if evidence.tower else f"Megatron's settings, with {model.arch.vocab} tokens"
         warnings.append(made_from(model, source))
     elif run and not _has_eos(model):
-        model = with_token_ids(model, {})
+        model = with_token_ids(model, {key: model.config.get(key) for key in SPECIAL})
     model = model._replace(origin=origin(model.arch, args, _run_config_beside(store, files, common)))
     warnings += model.warnings
     labels = args.get("num_labels") if args.get("task_type") == "seq_cls" else None
@@ -106,7 +105,7 @@ def identify(
         if reading.keep_mtp:
             raise InputError(f"{store.url} has MTP layers, which {model.family.model_type} lacks. Use --mtp drop.")
         mtp = 0
-    warnings += _check_vocabulary(model.arch.vocab, evidence.vocab_rows, args, store.url)
+    warnings += check_rows(model, evidence.vocab_rows, args, store.url)
     iteration = common.get("iteration")
     return Identity(with_mtp(model, mtp), args, iteration if type(iteration) is int else 0, warnings)
 
@@ -207,17 +206,3 @@ def _saved_arch(args: Mapping[str, Any], evidence: Evidence, tokens: int, store:
             store,
         )
     return dataclasses.replace(arch, mtp_layers=evidence.mtp_layers)
-
-
-def _check_vocabulary(vocab: int, rows: int, args: Mapping[str, Any], where: str) -> list[str]:
-    trained = args.get("vocab_size")
-    if 0 < rows < vocab:
-        raise InputError(f"The embedding in {where} has {rows} rows, but vocab_size is {vocab}. Use the right config.")
-    if type(trained) is int and vocab < trained <= rows and trained != args.get("padded_vocab_size", rows):
-        raise InputError(
-            f"{where} was trained with vocab_size {trained}, but the config has {vocab}, which would lose tokens. "
-            f"Give --like a config with vocab_size {trained} or more."
-        )
-    if rows - vocab > USUAL_PADDING and trained != vocab:
-        return [f"{rows - vocab} embedding rows beyond the config's vocab_size were taken as padding and dropped."]
-    return []

@@ -176,7 +176,7 @@ def _vocabulary(saved: Settings, tokens: int) -> int:
     true, padded = saved.count("vocab_size"), saved.count("padded_vocab_size")
     step = (saved.count("make_vocab_size_divisible_by") or 128) * (saved.count("tensor_model_parallel_size") or 1)
     # Trusting a --vocab-size that the tokenizer ignored, or that padding cannot explain, would cut off trained rows.
-    heeded = tokens or (saved.raw("tokenizer_type") or "") in SIZED_BY_FLAG
+    heeded = (tokens and padded - tokens < step) or (saved.raw("tokenizer_type") or "") in SIZED_BY_FLAG
     return true if true and (not padded or (heeded and 0 <= padded - true < step)) else padded
 
 
