@@ -8,13 +8,15 @@ from reshard.api.results import Conversion
 from reshard.api.workers import executor_name
 from reshard.layout import Layout
 from reshard.planner.plan import Plan
+from reshard.run.executor import default_workers
 from reshard.storage import Store
 from reshard.text import duration_text, size_text
 from reshard.version import __version__
 
 
 def opening(plan: Plan, target: Store, layout: Layout, options: Mapping[str, Any]) -> Iterator[str]:
-    source, workers = plan.source, options.get("workers") or "one for each free CPU"
+    source, workers = plan.source, options.get("workers")
+    workers = workers or (default_workers() if executor_name(options) == "local" else "one for each free CPU")
     yield f"reshard {__version__}: convert {plan.model.family.model_type}"
     yield f"Source: {source.store.url} ({source.format})"
     yield f"Target: {target.url} ({plan.format})"

@@ -1,5 +1,6 @@
 """--report: write a result as one HTML page, to a disk or a bucket."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from reshard.api.options import Location, StoreOptions
 from reshard.api.results import Result
 from reshard.errors import InputError, StorageError
 from reshard.run.journal import new_token
-from reshard.storage import Store, open_store
+from reshard.storage import Store, check_location, open_store
 
 Side = tuple[Location, StoreOptions]
 
@@ -31,6 +32,7 @@ class Report:
         if report is None:
             return None
         path = os.fspath(report)
+        check_location(path)
         folder, name = os.path.split(path)
         sides = [*([(dst or path, dst_options)] if dst or dst_options else []), *sources]
         alike = (options for location, options in sides if _scheme(location) == _scheme(path))
@@ -46,9 +48,10 @@ class Report:
         probe = f".reshard-probe-{new_token()}"
         try:
             store.put(probe, b"")
-            store.delete(probe)
         except StorageError as error:
             raise StorageError(f"--report {store.name(name)} cannot be written. {error}") from error
+        with contextlib.suppress(StorageError):  # leave to write is enough
+            store.delete(probe)
         return cls(store, name)
 
     def write(self, command: str, result: Result, headers_read: bool = True) -> None:

@@ -16,7 +16,6 @@ from reshard.run.move import TARGET, MoveTask, Receipt
 from reshard.run.worker import Worker
 from reshard.storage import Store
 from reshard.storage.parallel import overlapped
-from reshard.storage.reuse import holds_part
 
 
 @dataclass
@@ -53,7 +52,7 @@ class AuditTask(MoveTask):
                 for at, run in runs
             )
         tag = self.tags.get((path, part))
-        return tag is not None and holds_part(store, path, self.uploads[path], self.sizes[path], offset, tag, data.data)
+        return tag is not None and store.holds_part(path, self.uploads[path], self.sizes[path], offset, tag, data.data)
 
 
 def audit(plan: Plan, found: Found, digester: Digester) -> Proved:

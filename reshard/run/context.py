@@ -44,6 +44,7 @@ class Context:
         weights = read.child(plan.target.folder) if plan.target.folder else read
         executor = self.start(Setup((plan.source.store, written, weights), plan.budget.memory))
         try:
+            self.progress.record(f"Starting {executor.workers} workers")
             yield Digester(executor, plan.budget, self.progress)
             self.outcome.workers = executor.workers
         finally:

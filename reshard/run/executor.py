@@ -14,6 +14,10 @@ T = TypeVar("T")
 MAX_LOCAL_WORKERS = 8  # threads share one interpreter, which stops scaling about here
 
 
+def default_workers() -> int:
+    return min(cores(), MAX_LOCAL_WORKERS)
+
+
 class Executor(ABC):
     name: str
     workers: int
@@ -41,7 +45,7 @@ class LocalExecutor(Executor):
     name = "local"
 
     def __init__(self, setup: Setup, workers: int | None = None) -> None:
-        self.workers = workers or min(cores(), MAX_LOCAL_WORKERS)
+        self.workers = workers or default_workers()
         self._worker = Worker(setup)
         self._lanes = max(self.workers * setup.lanes, LANES)
         self._threads = ThreadPoolExecutor(self._lanes, "mover")

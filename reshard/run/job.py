@@ -77,7 +77,7 @@ def _convert(run: Context, found: Found, job: Job, proved: Proved) -> None:
     written = staging if job.staged and not target.remote else target
     view = Staged(target, job, plan.target.entry_files)
     old_goes_first = bool(job.replaces and not job.staged)
-    access.check_writable(target)  # now, since a cluster can take minutes to start
+    outcome.warnings += access.check_writable(target)  # now, since a cluster can take minutes to start
     if old_goes_first:
         view = Staged(target, Job({}, [], []), plan.target.entry_files)
         outcome.warnings.append(

@@ -12,7 +12,6 @@ from reshard.run import journal, manifest, safeguards, small_files
 from reshard.run.found import Found
 from reshard.run.journal import STAGING, Claim
 from reshard.storage.parallel import for_each, overlapped
-from reshard.storage.reuse import rename
 
 BATCH = 256  # deletions or renames between checks of the claim
 HELD = ".held"  # ends the names of staged entry files, so that the staging folder never loads
@@ -64,7 +63,7 @@ def _swap(claim: Claim) -> None:
     remove(claim, present.keys() & {*job.replaces} - {*job.kept} - done)
 
     def move(path: str) -> None:
-        if not rename(target, places[path], path):
+        if not target.rename(places[path], path):
             small_files.write(target, {path: Carried(target, places[path], present[places[path]])})
         target.delete(places[path])
 

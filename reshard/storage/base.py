@@ -83,6 +83,14 @@ class Store(ABC):
         """The ids of this file's unfinished uploads, where the store keeps any."""
         return []
 
+    def holds_part(self, path: str, upload: str, size: int, offset: int, tag: str, data: memoryview) -> bool:
+        """Whether the part with this tag is these bytes, in a file of this size. False if the store cannot tell."""
+        return False
+
+    def rename(self, path: str, new_path: str) -> bool:
+        """Give a file another name without copying it. False where the store cannot."""
+        return False
+
     def interrupted_writes(self) -> list[tuple[str, str]]:
         """Paths and ids for `abort`, on a store where even a `put` leaves something behind when it is killed."""
         return []

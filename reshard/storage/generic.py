@@ -187,7 +187,7 @@ class FsspecStore(Store):
 
     def write_part(self, path: str, upload: str, number: int, offset: int, data: memoryview) -> str:
         self.put(f"{path}{PARTS}/{upload}-{number}", data)
-        return f"{len(data)} {zlib_ng.crc32(data)}"
+        return _tag(data)
 
     def finish(self, path: str, upload: str, tags: Sequence[str]) -> None:
         held = self._list(path + PARTS)
@@ -225,6 +225,9 @@ class FsspecStore(Store):
             raise
         return True
 
+    def holds_part(self, path: str, upload: str, size: int, offset: int, tag: str, data: memoryview) -> bool:
+        return tag == _tag(data)
+
     def _size(self, path: str) -> int | None:
         try:
             return self._do("read", path, lambda filesystem, full: int(filesystem.size(full)), FileNotFoundError)
@@ -245,6 +248,10 @@ class FsspecStore(Store):
 
     def open_uploads(self, path: str) -> list[str]:
         return sorted({name.partition("-")[0] for name in self._list(path + PARTS)})
+
+
+def _tag(data: memoryview) -> str:
+    return f"{len(data)} {zlib_ng.crc32(data)}"
 
 
 def _info(entry: Mapping[str, Any]) -> FileInfo:

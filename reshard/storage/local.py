@@ -172,6 +172,19 @@ class LocalStore(Store):
         drafts = map(_DRAFT.fullmatch, os.listdir(folder) if os.path.isdir(folder) else ())
         return [draft["upload"] for draft in drafts if draft and draft["path"] == name]
 
+    def holds_part(self, path: str, upload: str, size: int, offset: int, tag: str, data: memoryview) -> bool:
+        draft = _draft(path, upload)
+        with self._explaining("read", path, self.upload_gone):
+            status = os.stat(self.name(draft))
+        return status.st_size == size and self.read(draft, offset, len(data)) == data
+
+    def rename(self, path: str, new_path: str) -> bool:
+        with self._explaining("write", new_path):
+            _make_folder(os.path.dirname(self.name(new_path)))
+            os.replace(self.name(path), self.name(new_path))
+            _sync_folder(os.path.dirname(self.name(new_path)))
+        return True
+
     def interrupted_writes(self) -> list[tuple[str, str]]:
         drafts = (_DRAFT.fullmatch(path) for path, _ in self._walk())
         return [(draft["path"], draft["upload"]) for draft in drafts if draft]

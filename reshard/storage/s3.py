@@ -166,6 +166,10 @@ class S3Store(Store):
             if not (reply.get("IsTruncated") and page):
                 return found
 
+    def holds_part(self, path: str, upload: str, size: int, offset: int, tag: str, data: memoryview) -> bool:
+        """An open upload cannot be read, but the store checked this CRC when it took the part."""
+        return tag.partition(" ")[2] == _crc(data)
+
     def _call(self, verb: str, method: str, path: str, **fields: Any) -> Reply:
         doing = f"{verb} the {self.side} {self.name(path)}"
         return self._client.call(doing, method, Bucket=self._bucket, Key=self._prefix + path, **fields)

@@ -33,7 +33,13 @@ def test_the_log_opens_with_the_job_and_has_each_stage_and_a_summary(source, tmp
     ]
     assert re.fullmatch(r"Bytes: 7\.08 MB of weights, 7\.\d+ MB to write", said[4])
     assert said[5] == "Workers: 3, of 16 MiB, on the local executor"
-    assert list(dict.fromkeys(line.split()[0] for line in said[6:])) == ["Converting:", "Reading", "Publishing", "Done"]
+    assert list(dict.fromkeys(line.split()[0] for line in said[6:])) == [
+        "Starting",
+        "Converting:",
+        "Reading",
+        "Publishing",
+        "Done",
+    ]
     assert any(re.fullmatch(r"Converting: .* \(\d\d%\), .*B/s, .* left", line) for line in said)
     assert said[-1].endswith(f"bytes check passed, forward check not run; {tmp_path / 'out'} is published")
 

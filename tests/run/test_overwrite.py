@@ -91,7 +91,7 @@ def test_whenever_a_replacement_dies_clean_leaves_one_whole_checkpoint(source, t
         shutil.copytree(tmp_path / "old", out)
         calls = itertools.count()
         with monkeypatch.context() as patch:
-            for name in ("put", "create", "delete"):
+            for name in ("put", "create", "rename", "delete"):
                 patch.setattr(LocalStore, name, failing(getattr(LocalStore, name)))
             try:
                 reshard.convert(source, out, **new)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import shutil
+from unittest import mock
 
 import pytest
 from click.testing import CliRunner
@@ -15,7 +16,7 @@ from reshard.storage import open_store
 from tests.support import plain_model
 from tests.support.hub import mock_hub
 from tests.support.minio import s3_server
-from tests.support.proxy import equal_parts_only, first
+from tests.support.proxy import conditional, equal_parts_only, first
 from tests.support.trials import digests, settings
 
 pytestmark = pytest.mark.slow
@@ -161,3 +162,24 @@ def test_a_rank_file_above_4_gib_loads_in_torch(tmp_path):
                 assert torch.equal(state[ours][-4:], expected)
     finally:
         shutil.rmtree(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["gcs", "azure"])
+def test_another_version_finishes_an_upload_and_keeps_the_parts_that_the_store_can_prove(
+    kind, model, references, request, monkeypatch
+):
+    url, options = request.getfixturevalue(kind)
+    store = open_store(f"{url}/inherited", options)
+    with monkeypatch.context() as patch, pytest.raises(StorageError):
+        patch.setattr("reshard.version.__version__", "0.0")
+        patch.setattr(type(store), "finish", mock.Mock(side_effect=StorageError("Died.")))
+        reshard.convert(model, store.url, **settings(LEGACY, dst_options=options))
+    result = reshard.convert(model, store.url, **settings(LEGACY, dst_options=options))
+    assert (result.resumed_bytes > 20e6) == (kind == "gcs")
+    assert {path: hashlib.sha256(store.get(path)).hexdigest() for path in store.files()} == references[LEGACY]
+
+
+def test_a_store_that_ignores_conditional_writes_is_named_in_the_result(model, bucket, proxy):
+    proxy.rule = conditional("unconditional")
+    result = reshard.convert(model, f"{bucket.url}/out", **settings("hf", dst_options=proxy.options))
+    assert "ignores conditional writes" in result.warnings[-1]
