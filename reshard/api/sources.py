@@ -7,13 +7,15 @@ from typing import Any
 
 from reshard.api.options import Location, StoreOptions, choice
 from reshard.collector import collector_paused
-from reshard.errors import InputError, memory_explained
+from reshard.errors import InputError, memory_explained, some
+from reshard.formats import left_behind
 from reshard.formats.adapters.attach import attach
 from reshard.formats.checkpoint import Checkpoint, Reading
 from reshard.formats.detect import open_checkpoint, refuse_unpublished
 from reshard.formats.downloads import check_download
 from reshard.formats.megatron.identify import NoArchitectureError
 from reshard.formats.side_files import CONFIG, SideFiles
+from reshard.formats.stored import MX_CODES, SCALES
 from reshard.storage import FileInfo, Store, open_store
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -45,9 +47,24 @@ def open_source(location: Location, options: Mapping[str, Any], like: SideFiles 
     )
     with collector_paused(), memory_explained(f"reading the headers of {store.url}"):
         checkpoint = open_checkpoint(store, reading)
-        if options.get("adapter") is None:
-            return checkpoint
-        return attach(checkpoint, store_at(options["adapter"], options_for(options["adapter"]), "adapter"))
+        if options.get("adapter") is not None:
+            checkpoint = attach(checkpoint, store_at(options["adapter"], options_for(options["adapter"]), "adapter"))
+    _name_what_stays(checkpoint)
+    return checkpoint
+
+
+def _name_what_stays(checkpoint: Checkpoint) -> None:
+    """List the files that are not carried, under their rules."""
+    packed = not checkpoint.adapter and any(name.endswith((SCALES, MX_CODES)) for name in checkpoint.tensors)
+    left = checkpoint.model.side_files.left(checkpoint.model.config if packed else {})
+    named = {name for names in left.values() for name in names}
+    others = [name for name in checkpoint.dropped.pop(left_behind.TOO_LARGE, ()) if name not in named]
+    checkpoint.dropped |= left
+    if others:
+        checkpoint.dropped[left_behind.TOO_LARGE] = sorted(others + left.get(left_behind.TOO_LARGE, []))
+    if checkpoint.adapter:
+        left.pop(left_behind.OTHER_ADAPTER, None)
+    checkpoint.warnings += filter(None, (left_behind.warning(rule, some(names)) for rule, names in left.items()))
 
 
 def open_pair(a: Location, b: Location, options: Mapping[str, Any]) -> tuple[Checkpoint, Checkpoint]:

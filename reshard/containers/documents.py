@@ -58,6 +58,8 @@ def yaml_document(data: bytes | bytearray, name: str) -> Any:
         _check_size(yaml.parse(bytes(data), Loader), name)
         return yaml.load(bytes(data), Loader)
     except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+        if "nesting depth" in str(error):  # libyaml looks ahead, and meets its own limit first
+            raise _too_deep(name) from error
         raise InputError(f"{name} is not valid YAML. Correct it, or copy it again.") from error
 
 

@@ -12,7 +12,7 @@ from reshard.containers.blob import LimitError
 
 MAX_KEY_NODES = 256
 MAX_REPEAT = 16  # what shared containers may add up to, in values for each byte of the pickle
-_WORTH_KEEPING = 32  # the size of a container this large is not counted twice
+_WORTH_KEEPING = 8  # the size of a container this large is not counted twice
 _CONTAINERS = (tuple, list, dict)
 _I32, _U32, _F64 = (struct.Struct(form).unpack_from for form in ("<i", "<I", ">d"))
 _CONSTANTS: dict[int, Any] = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}

@@ -45,7 +45,9 @@ _WEIGHTS = re.compile(
     r"(?!consolidated)[^/]*\.(safetensors|distcp)(\.index\.json)?|common\.pt|\.metadata|(mp_rank_[\d_]+|model)/.*"
 )
 _OLDER_WEIGHTS = re.compile(r"(pytorch|adapter)_model[^/]*\.bin(\.index\.json)?")  # read only where the others are not
-_VOCABULARY = re.compile(r"((huggingface|tokenizer)/)?(tokenizer|tiktoken|tekken|vocab|merges)\.(json|model|txt)")
+_VOCABULARY = re.compile(
+    r"((huggingface|tokenizer)/)?(tokenizer(_config)?|tiktoken|tekken|vocab|merges)\.(json|model|txt)"
+)
 _POINTER_SIZES = range(120, 150)
 _TAIL = 256
 

@@ -1,17 +1,18 @@
 """The config, tokenizer and other small files that travel with a model."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from reshard.containers.documents import json_bytes, json_object
+from reshard.errors import InputError
+from reshard.formats import left_behind
 from reshard.storage import FileInfo, Store
 
 CONFIG = "config.json"
 MANIFEST = "reshard.json"
 _NOT_OF_THE_MODEL = (MANIFEST, "latest_checkpointed_iteration.txt")  # ms-swift leaves a tracker beside its export
-MAX_SIZE = 256 << 20
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|ot|distcp)(\.index\.json)?$")
 
 
@@ -37,25 +38,29 @@ class SideFiles(Mapping[str, bytes]):
     """Files by their Hugging Face names, read when first asked for."""
 
     def __init__(
-        self, places: Mapping[str, tuple[Store, str, FileInfo]] | None = None, read: Mapping[str, bytes] | None = None
+        self,
+        places: Mapping[str, tuple[Store, str, FileInfo]] | None = None,
+        read: Mapping[str, bytes] | None = None,
+        left: Mapping[str, str] | None = None,
     ) -> None:
+        """A file in `read` that has no place was made by us. `left` has the rule for each file that stays behind."""
         self._places = dict(places or {})
         self._read = dict(read or {})
+        self._left = {name: rule for name, rule in (left or {}).items() if name not in self}
 
     @classmethod
     def among(cls, store: Store, files: Mapping[str, FileInfo], folder: str = "") -> "SideFiles":
-        """Everything in the folder but weights, hidden files, and subfolders that hold other weights."""
+        """Everything in the folder but weights, hidden files, subfolders of other weights, and what a rule leaves."""
         inside = {path.removeprefix(folder): path for path in files if path.startswith(folder)}
         other_models = {name.split("/")[0] for name in inside if "/" in name and _WEIGHTS.search(name)}
-        return cls(
-            {
-                name: (store, path, files[path])
-                for name, path in sorted(inside.items())
-                if not (_WEIGHTS.search(name) or name in _NOT_OF_THE_MODEL or name.split("/")[0] in other_models)
-                and not any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
-                and files[path].size <= MAX_SIZE
-            }
-        )
+        rules = {
+            name: left_behind.rule_for(name, files[path].size)
+            for name, path in sorted(inside.items())
+            if not (_WEIGHTS.search(name) or name in _NOT_OF_THE_MODEL or name.split("/")[0] in other_models)
+            and not any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
+        }
+        places = {name: (store, inside[name], files[inside[name]]) for name, rule in rules.items() if not rule}
+        return cls(places, left={name: rule for name, rule in rules.items() if rule})
 
     def __getitem__(self, name: str) -> bytes:
         if name not in self._read:
@@ -63,28 +68,60 @@ class SideFiles(Mapping[str, bytes]):
         return self._read[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._places
+        return name in self._places or name in self._read
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
+        return iter(dict.fromkeys([*self._places, *self._read]))
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._places.keys() | self._read.keys())
 
     def __or__(self, other: "SideFiles") -> "SideFiles":
-        kept = {name: data for name, data in self._read.items() if name not in other}
-        return SideFiles(self._places | other._places, kept | other._read)
+        kept = self.only(name for name in self if name not in other)
+        places = {name: place for name, place in self._places.items() if name in kept or name in other._places}
+        return SideFiles(places | other._places, kept._read | other._read, self._left | other._left)
+
+    def only(self, names: Iterable[str]) -> "SideFiles":
+        wanted = set(names)
+        places = {name: place for name, place in self._places.items() if name in wanted}
+        return SideFiles(places, {name: data for name, data in self._read.items() if name in wanted})
+
+    def without(self, names: Iterable[str], rule: str) -> "SideFiles":
+        left = dict.fromkeys(names, rule)
+        kept = self.only(name for name in self if name not in left)
+        return SideFiles(kept._places, kept._read, self._left | left)
+
+    def with_made(self, files: Mapping[str, bytes]) -> "SideFiles":
+        return self | SideFiles(read=files)
+
+    def document(self, name: str) -> dict[str, Any] | None:
+        if name not in self:
+            return None
+        place = self._places.get(name)
+        return json_object(self[name], place[0].name(place[1]) if place else name)
 
     def config(self) -> dict[str, Any] | None:
-        if CONFIG not in self:
-            return None
-        store, path, _ = self._places[CONFIG]
-        return json_object(self[CONFIG], store.name(path))
+        if CONFIG in self._left:
+            raise InputError(f"{CONFIG} is past the limit of {left_behind.MAX_SIZE >> 20} MiB. Use the original one.")
+        return self.document(CONFIG)
 
     def origins(self) -> list[Carried]:
         return [Carried(*place) for place in self._places.values()]
 
+    def left(self, config: Mapping[str, Any]) -> dict[str, list[str]]:
+        """The files that each rule keeps out of a target with this config."""
+        by_rule: dict[str, list[str]] = {}
+        for name, rule in sorted(self._fitting(config)._left.items()):
+            by_rule.setdefault(rule, []).append(name)
+        return by_rule
+
     def with_config(self, config: Mapping[str, Any]) -> dict[str, SmallFile]:
-        """Every file, byte for byte. config.json is written afresh only if it no longer says the same."""
-        files: dict[str, SmallFile] = {name: Carried(*place) for name, place in self._places.items()}
+        """Every file that fits this config, byte for byte. config.json is written afresh only if it differs."""
+        kept = self._fitting(config)
+        files = {name: Carried(*self._places[name]) if name in self._places else self[name] for name in kept}
         return files | {CONFIG: self[CONFIG] if self.config() == config else json_bytes(config)}
+
+    def _fitting(self, config: Mapping[str, Any]) -> "SideFiles":
+        beside = self.config() or {}
+        unfit = (name for name in self if left_behind.of_another_quantisation(name, beside, config))
+        return self.without(unfit, left_behind.OTHER_QUANTISATION)

@@ -82,7 +82,7 @@ def test_a_large_pickle_does_not_buy_time_for_a_value_that_doubles(monkeypatch):
     ("parse", "data", "limit"),
     [
         (json_object, b"[" * 100_000, "64 deep"),
-        (yaml_document, b"[" * 900, "64 deep"),
+        (yaml_document, b"[" * 100_000, "64 deep"),
         (yaml_document, b"- &a0 []\n" + b"".join(b"- &a%d [*a%d]\n" % (n + 1, n) for n in range(70)), "64 deep"),
         (yaml_document, b"#" * (5 << 20), "4 MiB"),
         (yaml_document, b"- &a [" + b"a," * 1000 + b"]\n" + b"- *a\n" * 1000, "1,000,000 values"),

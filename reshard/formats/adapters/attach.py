@@ -6,12 +6,16 @@ from typing import Any
 from reshard.errors import InputError
 from reshard.formats.adapters import megatron, peft
 from reshard.formats.adapters.found import Found
+from reshard.formats.adapters.tokenizer import with_tokenizer
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.describe import as_classifier, with_config
 from reshard.formats.downloads import check_download
+from reshard.formats.megatron.folder import TRACKER
 from reshard.formats.stored import ADAPTER_STORE, LORA_A, LORA_B, MX_CODES, MX_EXPONENTS, SCALES, Part
 from reshard.model import logical_tensors, matrix
 from reshard.storage import Store
+
+_RESIZED = " If training resized the embedding, save the base after the same resize_token_embeddings, and give that."
 
 
 def attach(base: Checkpoint, store: Store) -> Checkpoint:
@@ -21,7 +25,7 @@ def attach(base: Checkpoint, store: Store) -> Checkpoint:
     warnings = base.warnings + check_download(store, files)
     reader = peft.PeftAdapter(store, files) if peft.CONFIG in files else megatron.MegatronAdapter(store, files)
     merged = dataclasses.replace(base, tensors=dict(base.tensors), dropped=dict(base.dropped), adapter=reader.store)
-    merged.warnings = warnings + (check_download(reader.store, reader.files) if reader.store is not store else [])
+    merged.warnings = warnings + (check_download(reader.store, reader.store.files()) if TRACKER in files else [])
     if reader.labels and reader.labels != base.model.arch.labels:
         _as_classifier(merged, reader.labels)
     elif reader.touches_tables and base.model.arch.tied:
@@ -31,8 +35,14 @@ def attach(base: Checkpoint, store: Store) -> Checkpoint:
         _add(merged, found)
     except InputError as error:
         named = f" It names the base {reader.base_name!r}." if reader.base_name else ""
-        raise InputError(f"The adapter does not fit {base.store.url}: {error}{named}") from error
-    merged.adapter_files = {path: reader.files[path] for path in sorted(found.paths)}
+        resized = _RESIZED if reader.touches_tables and "has the shape" in str(error) else ""
+        raise InputError(f"The adapter does not fit {base.store.url}: {error}{named}{resized}") from error
+    merged.model, notes = with_tokenizer(merged.model, reader.side_files, store.url)
+    merged.warnings += notes
+    used = {path: reader.files[path] for path in found.paths}
+    for file in reader.side_files.origins():
+        used[file.path if file.store is reader.store else f"../{file.path}"] = file.info
+    merged.adapter_files = dict(sorted(used.items()))
     return merged
 
 

@@ -1,5 +1,6 @@
 """A LoRA adapter in a torch_dist checkpoint, as ms-swift and Megatron Bridge save them."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Callable
@@ -7,15 +8,17 @@ from typing import Any
 
 from reshard.containers import dcp, unpickle
 from reshard.containers.documents import json_object, yaml_document
-from reshard.errors import InputError
+from reshard.errors import InputError, StorageError, some
 from reshard.formats.adapters.found import Found, refuse_variant
+from reshard.formats.adapters.tokenizer import taken
 from reshard.formats.checkpoint import Description
 from reshard.formats.megatron import tower
 from reshard.formats.megatron.dist_map import Mapper
-from reshard.formats.megatron.dist_read import common_state, is_weight
-from reshard.formats.megatron.folder import TRACKER, tracked_folder
+from reshard.formats.megatron.dist_read import COMMON, common_state, is_weight
+from reshard.formats.megatron.folder import ITERATION_FOLDER, SIDE_FILES, TRACKER, tracked_folder
 from reshard.formats.megatron.params import Param, Params
 from reshard.formats.megatron.run_config import RUN_CONFIG
+from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import LORA_A, LORA_B, Inventory
 from reshard.pieces import Strip
 from reshard.storage import FileInfo, Store
@@ -30,15 +33,32 @@ _ARGS = "args.json"
 
 class MegatronAdapter:
     def __init__(self, store: Store, files: dict[str, FileInfo]) -> None:
-        stated = json_object(store.read(_ARGS, 0, *files[_ARGS]), store.name(_ARGS)) if _ARGS in files else {}
+        self._paths = {dcp.INDEX}  # all that decided the merge, beside the factors' own files
         if TRACKER in files:
-            store = store.child(tracked_folder(bytes(store.read(TRACKER, 0, *files[TRACKER])), store.name(TRACKER)))
+            run, above = store, files
+            store = run.child(tracked_folder(bytes(run.read(TRACKER, 0, *above[TRACKER])), run.name(TRACKER)))
             files = store.files()
+            self._paths.add(f"../{TRACKER}")
+        else:
+            run, above = store.child(".."), _above(store)
         if dcp.INDEX not in files:
-            raise InputError(f"{store.url} has no adapter_config.json or {dcp.INDEX}. Give a PEFT or Megatron adapter.")
-        self.store, self.files = store, files
+            raise InputError(f"{store.url} has no adapter_config.json or {dcp.INDEX}. {_instead(files)}")
+        self.store, self.files = store, files | {f"../{path}": info for path, info in above.items()}
+        self.side_files = taken(
+            SideFiles.among(run, above)
+            | SideFiles.among(store, files)
+            | SideFiles.among(store, files, "tokenizer/")
+            | SideFiles.among(store, files, SIDE_FILES)
+        )
+        stated = {}
+        for folder, held, path in ((run, above, f"../{_ARGS}"), (store, files, _ARGS)):
+            if _ARGS in held and not stated:
+                stated = json_object(folder.read(_ARGS, 0, *held[_ARGS]), folder.name(_ARGS))
+                self._paths.add(path)
         index = dcp.read_index(store, files)
         self._args = unpickle.fields(common_state(store, files, index).get("args")) | stated
+        self._paths |= {blob.path for key, blob in index.objects.items() if key.startswith("common_state")}
+        self._paths |= files.keys() & {COMMON}
         weights = {k: t for k, t in index.tensors.items() if is_weight(k)}
         self._tensors = {key.removeprefix(tower.LANGUAGE): tensor for key, tensor in weights.items()}
         self._alpha = self._args.get("lora_alpha")
@@ -56,6 +76,7 @@ class MegatronAdapter:
     def _read_bridge_settings(self) -> None:
         if RUN_CONFIG not in self.files:
             raise InputError(f"{self.store.name(RUN_CONFIG)} is missing, and holds the adapter's alpha. Copy it too.")
+        self._paths.add(RUN_CONFIG)
         text = self.store.read(RUN_CONFIG, 0, *self.files[RUN_CONFIG])
         config = unpickle.fields(yaml_document(text, self.store.name(RUN_CONFIG)))
         peft, checkpoint = (unpickle.fields(config.get(key)) for key in ("peft", "checkpoint"))
@@ -65,7 +86,7 @@ class MegatronAdapter:
         self._alpha, self.base_name = peft.get("alpha"), checkpoint.get("pretrained_checkpoint")
 
     def read(self, model: Description) -> Found:
-        found = Found(Inventory(self.store.url))
+        found = Found(Inventory(self.store.url), paths=set(self._paths))
         mapper = Mapper(Params(model.arch), found.inventory)
         for key, tensor in sorted(self._tensors.items()):
             for chunk in tensor.chunks:
@@ -124,3 +145,17 @@ class MegatronAdapter:
             for r in range(chunks)
             for i, half in enumerate(halves)
         ]
+
+
+def _above(iteration: Store) -> dict[str, FileInfo]:
+    """ms-swift keeps the settings and the tokenizer beside the iteration's folder."""
+    with contextlib.suppress(StorageError):  # the user's keys may open this folder alone
+        if ITERATION_FOLDER.fullmatch(iteration.url.rpartition("/")[2]) and iteration.child("..").get(_ARGS):
+            return iteration.child("..").files()
+    return {}
+
+
+def _instead(files: dict[str, FileInfo]) -> str:
+    marks = ("/adapter_config.json", f"/{dcp.INDEX}")
+    inside = sorted({path.rpartition("/")[0] for path in files if path.endswith(marks)})
+    return f"Give one of its folders: {some(inside)}." if inside else "Give a PEFT or Megatron adapter."

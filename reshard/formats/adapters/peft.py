@@ -8,8 +8,10 @@ from reshard.containers.documents import json_object
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
 from reshard.formats.adapters.found import Found, refuse_variant
+from reshard.formats.adapters.tokenizer import taken
 from reshard.formats.checkpoint import Description
 from reshard.formats.hf.entries import Entry, entries, other_entries
+from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import LORA_A, LORA_B, Inventory
 from reshard.model import matrix
 from reshard.pieces import Box, Piece
@@ -50,6 +52,7 @@ class PeftAdapter:
             raise InputError(f"{store.name(_WEIGHTS[0])} is missing. Copy the whole adapter.")
         arrays = file_arrays(store, path, files[path])
         self._arrays = {_WRAPPERS.sub("", key.removeprefix("base_model.model.")): blob for key, blob in arrays.items()}
+        self.side_files = taken(SideFiles.among(store, files))
         self.base_name = config.get("base_model_name_or_path")
         self.labels = matrix(self._arrays["score.weight"].shape)[0] if "score.weight" in self._arrays else 0
         self.touches_tables = any(re.search(r"(^|\.)(lm_head|embed_tokens)\.", key) for key in self._arrays)

@@ -24,7 +24,7 @@ def iteration_of(folder: str) -> int | None:
 
 
 def tracked_folder(tracker: bytes, name: str) -> str:
-    text = decoded(tracker).strip()
+    text = decoded(tracker[:4096]).strip()
     if text == RELEASE:
         return text
     if not re.fullmatch(r"[0-9]{1,18}", text):

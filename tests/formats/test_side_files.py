@@ -1,0 +1,94 @@
+"""Which files travel with a model, and that those that do not are named."""
+
+import json
+import os
+
+import pytest
+
+import reshard
+from reshard.formats import left_behind
+from tests.support import golden, tiny, weights
+
+RELEASED = """
+    README.md LICENSE NOTICE USE_POLICY.md merges.txt params.json recipe.yaml modeling_x.py chat_template.jinja
+    figures/benchmark.png inference/configs/config_671B.json trainer_state.json examples/logs.md
+""".split()  # noqa: SIM905
+LEFT = """
+    runs/Jan01/events.out.tfevents.1.host events.out.tfevents.2.host wandb/latest/config.yaml train.log nohup.out
+    checkpoint-500/tokenizer.json logging.jsonl slurm-1.out consolidated.safetensors.aria2
+""".split()  # noqa: SIM905
+MODELOPT = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": None}}
+
+
+@pytest.fixture
+def llama(tmp_path):
+    return golden.unpack("llama_tp2pp2", tmp_path)
+
+
+def put(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+
+
+def dropped(target, rule):
+    return weights.config(target, "reshard.json")["dropped"][rule]["keys"]
+
+
+@pytest.mark.parametrize("through_like", [False, True])
+def test_logs_stay_behind_and_a_releases_files_do_not(llama, tmp_path, through_like):
+    put(llama / "hf", RELEASED + LEFT)
+    source, options = ("torch_dist", {"like": llama / "hf"}) if through_like else ("hf", {})
+    result = reshard.convert(llama / source, tmp_path / "out", "hf", **options)
+    assert weights.contents(tmp_path / "out").keys() & {*RELEASED, *LEFT} == {*RELEASED}
+    assert dropped(tmp_path / "out", left_behind.LEFTOVERS) == sorted(LEFT)
+    assert left_behind.TOO_LARGE not in result.dropped
+
+
+@pytest.mark.parametrize("through_like", [False, True])
+def test_a_file_that_is_too_large_is_warned_of(llama, tmp_path, through_like):
+    put(llama / "hf", ["demo.mp4", "consolidated.safetensors"])
+    os.truncate(llama / "hf/demo.mp4", left_behind.MAX_SIZE + 1)
+    source, options = ("torch_dist", {"like": llama / "hf"}) if through_like else ("hf", {})
+    result = reshard.convert(llama / source, tmp_path / "out", "hf", **options)
+    assert "'demo.mp4' stayed behind: a side file may have 256 MiB" in " ".join(result.warnings)
+    assert dropped(tmp_path / "out", left_behind.TOO_LARGE) == ["consolidated.safetensors", "demo.mp4"][through_like:]
+
+
+def test_a_config_that_is_too_large_is_not_called_missing(llama):
+    os.truncate(llama / "hf/config.json", left_behind.MAX_SIZE + 1)
+    with pytest.raises(reshard.InputError, match="past the limit of 256 MiB"):
+        reshard.inspect(llama / "hf")
+
+
+def test_an_adapter_beside_the_weights_is_warned_of(tmp_path):
+    folder = golden.unpack("peer_swift_qwen3_lora_tp2", tmp_path)
+    for path in (folder / "peft").iterdir():
+        path.rename(folder / "hf" / path.name)
+    assert "give that folder as --adapter" in reshard.convert(folder / "hf", tmp_path / "base", "hf").warnings[-1]
+    merged = reshard.convert(folder / "hf", tmp_path / "merged", "hf", adapter=folder / "hf")
+    assert "--adapter" not in " ".join(merged.warnings)
+    assert not list(tmp_path.glob("[bm]*/adapter_config.json"))
+
+
+@pytest.mark.parametrize("to", ["hf", "megatron"])
+def test_modelopts_file_stays_away_from_plain_weights(llama, tmp_path, to):
+    (llama / "hf/hf_quant_config.json").write_text(json.dumps(MODELOPT))
+    reshard.convert(llama / "torch_dist", tmp_path / "out", to, like=llama / "hf")
+    assert not list((tmp_path / "out").rglob("hf_quant_config.json"))
+    assert dropped(tmp_path / "out", left_behind.OTHER_QUANTISATION) == ["hf_quant_config.json"]
+
+
+def test_such_files_go_on_only_with_the_quantisation_that_they_came_with(tmp_path):
+    names, plain, fp8 = (
+        {"hf_quant_config.json", "recipe.yaml"},
+        tiny.save(tmp_path / "plain", "llama"),
+        tmp_path / "fp8",
+    )
+    put(plain, ["hf_quant_config.json"])
+    reshard.convert(plain, fp8, "hf", dtype="fp8")
+    assert not (fp8 / "hf_quant_config.json").exists()
+    put(fp8, names)
+    for dtype, kept in [("keep", names), ("bf16", set())]:
+        reshard.convert(fp8, tmp_path / dtype, "hf", dtype=dtype)
+        assert weights.contents(tmp_path / dtype).keys() & names == kept
