@@ -7,6 +7,7 @@ from reshard.containers import dcp
 from reshard.containers.documents import json_object
 from reshard.errors import InputError, some
 from reshard.formats import unpublished
+from reshard.formats.adapters.megatron import holds_adapter
 from reshard.formats.checkpoint import Checkpoint, Reading
 from reshard.formats.downloads import check_download
 from reshard.formats.hf import files as hf_files
@@ -28,6 +29,7 @@ WRITERS: dict[str, Callable[[Contents, Writing], Target]] = {
     ranks_read.FORMAT: ranks_write.write,
     nanotron_read.FORMAT: nanotron_write.write,
 }
+_ADAPTER = "a LoRA adapter, with no base model. Give the base model, and this folder as --adapter"
 _NOT_READ = (
     (r"\.gguf$", "a GGUF model. Convert the Hugging Face model that it was made from"),
     (
@@ -35,7 +37,7 @@ _NOT_READ = (
         "a DeepSpeed checkpoint. Run its zero_to_fp32.py first",
     ),
     (r"\.(incomplete|aria2)$", "an unfinished download. Finish it"),
-    (r"^adapter_config\.json$", "a LoRA adapter, with no base model. Give the base model"),
+    (r"^adapter_config\.json$", _ADAPTER),
     (r"^consolidated.*\.(pth|safetensors)$", "weights in their maker's own format. Download the Hugging Face release"),
 )
 
@@ -61,7 +63,12 @@ def open_checkpoint(store: Store, reading: Reading) -> Checkpoint:
 def _read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoint:
     if dist_read.MARKER in files and not hf_files.holds_weights(files):
         _check_backend(store, files)
-        return dist_read.read(store, files, reading)
+        try:
+            return dist_read.read(store, files, reading)
+        except InputError as error:
+            if type(error) is InputError and holds_adapter(store, files):
+                raise InputError(f"{store.url} holds {_ADAPTER}.") from error
+            raise
     if any(RANK_FILE.fullmatch(path) for path in files):
         return ranks_read.read(store, files, reading)
     if hf_files.holds_weights(files):
@@ -99,10 +106,13 @@ def _weights_folder(store: Store, iteration: int | None) -> tuple[Store, dict[st
         return store, above
     if steps := nanotron_folder.steps(above):
         raise InputError(f"{store.url} has no step {iteration}. It has {some(steps)}: choose one with --iteration.")
-    raise InputError(
-        f"{named_by} names {folder}, but {store.name(folder)} is missing or holds no weights. "
-        f"Iterations there: {some(_iterations(above)) or 'none'}. Choose one with --iteration."
-    )
+    if others := [name for name in _iterations(above) if name != folder]:
+        remedy = f"The run has {some(others)}: give one of those folders."
+    elif iteration is not None and above:
+        remedy = "There are no other iterations, so leave --iteration out, or give the run's folder."
+    else:
+        remedy = "There are no other iterations. Check the path, and copy the whole run."
+    raise InputError(f"{named_by} names {folder}, but {store.name(folder)} is missing or holds no weights. {remedy}")
 
 
 def refuse_unpublished(store: Store, files: Mapping[str, FileInfo]) -> None:
@@ -143,7 +153,7 @@ def _what_instead(store: Store, files: Mapping[str, FileInfo]) -> str:
             "not finish. Load it in the job that wrote it, and save it with --ckpt-format torch_dist."
         )
     if iterations := _iterations(files):
-        return f"{store.url} has no {TRACKER}. Give one of its folders, such as {iterations[0]!r}, or --iteration."
+        return f"{store.url} has no {TRACKER}. Give one of its folders, such as {iterations[0]!r}."
     if nanotron_folder.holds_weights(files):
         return f"{store.name(nanotron_folder.MODEL_CONFIG)} is missing. Copy the whole checkpoint."
     if steps := nanotron_folder.steps(files):
@@ -155,7 +165,9 @@ def _what_instead(store: Store, files: Mapping[str, FileInfo]) -> str:
         if found := next((path for path in files if re.search(pattern, path)), None):
             return f"{store.url} holds {found!r}: {text}."
     if CONFIG in files:
-        return f"{store.url} has a config but no {hf_files.SINGLE} or {hf_files.INDEX}. Finish the download."
+        loose = sorted(path for path in files if path.endswith(".safetensors") and "/" not in path)
+        other = f" If the weights are {some(loose)}, {hf_files.REINDEX}" if loose else ""
+        return f"{store.url} has a config but no {hf_files.SINGLE} or {hf_files.INDEX}. Finish the download.{other}"
     return (
         f"{store.url} holds no Hugging Face, Megatron or nanotron checkpoint. "
         f"Give the folder that has {CONFIG}, {TRACKER} or {nanotron_folder.MODEL_CONFIG}."

@@ -50,7 +50,7 @@ class MegatronAdapter:
             | SideFiles.among(store, files, "tokenizer/")
             | SideFiles.among(store, files, SIDE_FILES)
         )
-        stated = {}
+        stated: dict[str, Any] = {}
         for folder, held, path in ((run, above, f"../{_ARGS}"), (store, files, _ARGS)):
             if _ARGS in held and not stated:
                 stated = json_object(folder.read(_ARGS, 0, *held[_ARGS]), folder.name(_ARGS))
@@ -145,6 +145,11 @@ class MegatronAdapter:
             for r in range(chunks)
             for i, half in enumerate(halves)
         ]
+
+
+def holds_adapter(store: Store, files: dict[str, FileInfo]) -> bool:
+    keys = [key for key in dcp.read_index(store, files).tensors if is_weight(key)]
+    return bool(keys) and all(_SWIFT.fullmatch(key) or _BRIDGE.fullmatch(key) or _SAVED_WHOLE in key for key in keys)
 
 
 def _above(iteration: Store) -> dict[str, FileInfo]:

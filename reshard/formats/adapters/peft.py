@@ -42,7 +42,7 @@ class PeftAdapter:
         self._config = config = json_object(store.read(CONFIG, 0, *files[CONFIG]), store.name(CONFIG))
         variants = [name for key, name in _VARIANTS.items() if config.get(key)]
         if config.get("peft_type") != "LORA":
-            variants.append(repr(config.get("peft_type")))
+            variants.append(f"the peft_type {config.get('peft_type')!r} instead of 'LORA'")
         if _CHANGES_THE_BASE.match(str(config.get("init_lora_weights"))):
             variants.append(f"init_lora_weights={config['init_lora_weights']!r}")
         if variants:

@@ -66,7 +66,7 @@ def _outdated(base: SideFiles, own: SideFiles, templated: bool) -> Iterable[str]
 
 
 def _has_template(files: SideFiles) -> bool:
-    return any(map(_TEMPLATES.fullmatch, files)) or bool(_embedded(files, _SETTINGS))
+    return bool(_embedded(files, _SETTINGS)) or any(map(_TEMPLATES.fullmatch, files))
 
 
 def _embedded(files: SideFiles, name: str) -> dict[str, bytes]:
@@ -90,7 +90,7 @@ def _with_end(model: Description, base: SideFiles) -> tuple[Description, list[st
     nested = next((name for name in ("text_config", "llm_config") if key in fields(model.config.get(name))), None)
     generation = files.document(_GENERATION)
     stated = generation if generation is not None else model.config[nested] if nested else model.config
-    ends = stated.get(key) if isinstance(stated.get(key), list) else [stated.get(key)]
+    ends = stated[key] if isinstance(stated.get(key), list) else [stated.get(key)]
     if end in ends:
         return model, []
     stated = stated | {key: [end, *(number for number in ends if number is not None)]}

@@ -15,7 +15,7 @@ ENTRY_FILES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 _NUMBERED = re.compile(r"((?:pytorch_)?model[^/]*?)-[0-9]+-of-([0-9]{1,9})\.(safetensors|bin)")
 _UNNUMBERED = re.compile(r"(?!.*-of-)(model[^/]*\.safetensors|pytorch_model\.bin)")
-_REINDEX = f"put their own {INDEX} there, or write one as docs/formats.md shows."
+REINDEX = f"put their own {INDEX} there, or write one as docs/formats.md shows."
 
 
 def holds_weights(files: Mapping[str, FileInfo]) -> bool:
@@ -25,7 +25,7 @@ def holds_weights(files: Mapping[str, FileInfo]) -> bool:
 def read_arrays(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Blob]:
     entry = next((name for name in ENTRY_FILES if name in files), None)
     if entry is None:
-        whole = f" If {some(found)} are whole, {_REINDEX}" if (found := _other_save(files)) else ""
+        whole = f" If {some(found)} are whole, {REINDEX}" if (found := _other_save(files)) else ""
         raise InputError(
             f"{store.name(INDEX)} is missing, so the download or conversion did not finish. Finish it.{whole}"
         )
@@ -39,7 +39,7 @@ def read_arrays(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Blob]:
         others = _other_save(files.keys() - set(shards))
         if others and len(missing) == len(shards):
             raise _stale(store, entry, shards, others)
-        doubt = f" If the weights are {some(others)}, the index is stale: {_REINDEX}" if others else ""
+        doubt = f" If the weights are {some(others)}, the index is stale: {REINDEX}" if others else ""
         raise InputError(
             f"{store.name(entry)} names {some(missing)}, missing from the folder. Finish the download.{doubt}"
         )
@@ -51,7 +51,7 @@ def read_arrays(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Blob]:
     if absent := [key for key in weight_map if key not in arrays]:
         raise InputError(
             f"{store.name(entry)} is stale, or from another save: it lists {some(absent)}, which no shard holds. "
-            f"If the shards are right, {_REINDEX}"
+            f"If the shards are right, {REINDEX}"
         )
     return arrays
 
@@ -77,7 +77,7 @@ def _other_save(files: Collection[str]) -> list[str]:
 
 
 def _stale(store: Store, entry: str, named: list[str], held: list[str]) -> InputError:
-    remedy = "remove the index." if held[0].endswith(".bin") and entry == INDEX else _REINDEX
+    remedy = "remove the index." if held[0].endswith(".bin") and entry == INDEX else REINDEX
     return InputError(
         f"{store.name(entry)} is stale: it names {some(named)}, but the folder's weights are {some(held)}. "
         f"If those are the weights that you want, {remedy}"

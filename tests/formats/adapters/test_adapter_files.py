@@ -156,6 +156,13 @@ def test_tables_that_were_resized_need_a_resized_base(folder):
     assert weights.same_bits(weights.load(folder / "out")["model.embed_tokens.weight"], table * 2)
 
 
+def test_its_settings_must_be_json(folder):
+    trained(folder / "peft")
+    (folder / "peft/tokenizer_config.json").write_text('{"eos_token": "<|stop|>",}')
+    with pytest.raises(reshard.InputError, match=r"tokenizer_config\.json is not valid JSON"):
+        merged(folder)
+
+
 def test_a_trainers_folder_names_the_adapters_in_it(folder):
     shutil.copytree(folder / "peft", folder / "run/checkpoint-5")
     with pytest.raises(reshard.InputError, match="Give one of its folders: 'checkpoint-5'"):

@@ -27,6 +27,11 @@ def folder(saves, tmp_path):
     return shutil.copytree(saves[0], tmp_path / "hf")
 
 
+def follow_the_docs(folder):
+    with contextlib.chdir(folder):
+        exec(re.search(r"### A stale index.*?```python(.*?)```", DOCS.read_text(), re.DOTALL)[1], {})
+
+
 def another_saves(folder, saves):
     shutil.copy(saves[1] / INDEX, folder)
 
@@ -52,10 +57,19 @@ def test_the_docs_write_a_new_one(folder, saves, tmp_path, fault):
     with pytest.raises(reshard.InputError, match=r"index\.json is stale.*docs/formats\.md") as refusal:
         reshard.inspect(folder)
     assert not re.search("missing|download", str(refusal.value))
-    with contextlib.chdir(folder):
-        exec(re.search(r"### A stale index.*?```python(.*?)```", DOCS.read_text(), re.DOTALL)[1], {})
+    follow_the_docs(folder)
     reshard.convert(folder, tmp_path / "out", "hf")
     weights.assert_same(tmp_path / "out", saves[0])
+
+
+def test_weights_under_another_name_need_one_too(folder):
+    (folder / INDEX).unlink()
+    for path in folder.glob("model-*"):
+        path.rename(folder / path.name.replace("model-", "weights-"))
+    with pytest.raises(reshard.InputError, match=r"If the weights are 'weights-00001.*docs/formats\.md"):
+        reshard.inspect(folder)
+    follow_the_docs(folder)
+    assert reshard.inspect(folder).complete
 
 
 def test_one_that_hides_the_older_format(folder):
