@@ -13,8 +13,8 @@ _KEYS = {
     "yarn": ("factor", "attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate", ORIGINAL),
     "longrope": ("factor", "attention_factor", "short_factor", "long_factor", ORIGINAL),
 }
-_KNOWN = {name for names in _KEYS.values() for name in names}
-_NUMBERS = _KNOWN - {"truncate", "short_factor", "long_factor"}
+KNOWN = {name for names in _KEYS.values() for name in names}
+_NUMBERS = KNOWN - {"truncate", "short_factor", "long_factor"}
 
 
 def read_scaling(given: Mapping[str, Any], positions: int | None, original: Any = None) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def read_scaling(given: Mapping[str, Any], positions: int | None, original: Any 
     kind = kind or older or "default"
     if not isinstance(kind, str):
         raise ValueError("rope_type is not text")
-    settings = {name: given[name] for name in given if name in _KNOWN}
+    settings = {name: given[name] for name in given if name in KNOWN}
     if original is not None:
         settings[ORIGINAL] = original
     for name in _NUMBERS & settings.keys():
@@ -33,7 +33,7 @@ def read_scaling(given: Mapping[str, Any], positions: int | None, original: Any 
         return {}
     if "truncate" in settings:
         settings["truncate"] = bool(settings["truncate"])
-    heeded = _KEYS.get(kind, tuple(_KNOWN))
+    heeded = _KEYS.get(kind, tuple(KNOWN))
     # A beta of zero stands for the default, as null does.
     unset = {name for name, value in settings.items() if value is None or (name.startswith("beta") and not value)}
     scaling = {name: value for name, value in settings.items() if name in heeded and name not in unset}

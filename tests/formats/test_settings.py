@@ -190,6 +190,15 @@ def test_ms_swift_3_can_scale_as_megatron_cannot(llama, convert):
         convert(run, "hf", like=weights.edit_config(out, rope_scaling=scaling | {"high_freq_factor": 4.0}))
 
 
+def test_every_key_of_ms_swift_3s_scaling_is_held_to_like_or_named(llama, convert):
+    yarn = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 16}
+    run = runs.edit_args(convert(llama, "megatron")[0], rope_scaling=yarn | {"twist": 1})
+    out, warnings = convert(run, "hf")
+    assert "'rope_scaling.twist'" in warnings
+    with pytest.raises(reshard.InputError, match="beta_fast is 8 in the config but 32"):
+        convert(run, "hf", like=weights.edit_config(out, rope_scaling=yarn | {"beta_fast": 8}))
+
+
 def test_an_export_tells_of_group_routing(convert, tmp_path):
     folder = case("group_routing_export", tmp_path)
     out, warnings = convert(folder / "ckpt", "hf")

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from reshard.containers.unpickle import fields
+from reshard.families import rope
 from reshard.formats.checkpoint import Origin
 from reshard.formats.megatron import known, saved
 from reshard.formats.megatron.args import computed_differently, without_flags
@@ -17,6 +18,7 @@ _WORDS = " ".join([known.MAPPED, *known.HARMLESS.values(), *REFUSED]).split()
 _NAMES = frozenset(word for word in _WORDS if not word.endswith("*"))
 _PREFIXES = tuple(word[:-1] for word in _WORDS if word.endswith("*"))
 _WHEN_OFF = frozenset(known.HARMLESS_WHEN_OFF.split())
+_OF_A_SCALING = {*rope.KNOWN, "rope_type", "type", "mrope_section", "mrope_interleaved"}
 _SPECS = ("spec", "transformer_layer_spec", "mtp_layer_spec")
 _STOCK_SPECS = ("local", "megatron.core.models.gpt.", "megatron.bridge.models.gpt_provider.", "megatron.training.")
 
@@ -41,6 +43,9 @@ def unmapped(args: Mapping[str, Any]) -> Iterator[str]:
     for name, value in args.items():
         if value is not None and not _accounted_for(str(name), value):
             yield str(name)
+    for name, value in fields(args.get("rope_scaling")).items():
+        if name not in _OF_A_SCALING and (name != "rope_theta" or value != args.get("rotary_base")):
+            yield f"rope_scaling.{name}"
 
 
 def _accounted_for(name: str, value: Any) -> bool:

@@ -127,6 +127,8 @@ def _contradictions(arch: Arch, saved: Settings) -> list[tuple[str, str, Any, An
     ours |= {field: getattr(arch, field) for field in MULTIPLIERS}
     if is_as_transformers(saved):
         ours["rope_scaling"] = dict(arch.rope_scaling)
+        if theirs.get("rope_scaling", {}).get("rope_type") == "yarn":  # here an absent key is a default, not unknown
+            theirs["rope_scaling"] = YARN_DEFAULTS | theirs["rope_scaling"]
     if sections := _sections(saved):
         ours["image_settings"], theirs["image_settings"] = arch.image_settings["mrope_section"], sections
     if len(arch.moe_layers) == arch.layers:
