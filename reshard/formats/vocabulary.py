@@ -7,6 +7,7 @@ from reshard.containers.blob import Blob
 from reshard.containers.elements import SLAB, read_elements
 from reshard.dtypes import PLAIN_FLOATS
 from reshard.errors import InputError
+from reshard.formats.adapters.tokenizer import with_tokenizer
 from reshard.formats.checkpoint import Description
 from reshard.formats.describe import with_text_keys, with_warning
 from reshard.formats.side_files import SideFiles
@@ -49,10 +50,12 @@ def keep_tokens(
     if not model.arch.layers or (vocab >= embedding.rows and (like is None or not run)):
         return model
     trained, own, given = (token_count(files or {}) for files in (run, carried, like))
-    if like is not None and 0 < given < trained:
+    if 0 < given < trained <= vocab:
+        model, new_end = with_tokenizer(model, run, where)
         model = with_warning(
-            model._replace(side_files=model.side_files | run),
-            f"The run's tokenizer has {trained} tokens, and that of --like only {given}, so the run's was kept.",
+            model,
+            f"The run's tokenizer has {trained} tokens, and that of --like only {given}, so the run's was kept"
+            f"{', and its end of text was added to eos_token_id' if new_end else ''}.",
         )
     tokens = max(trained, own, given)
     needed = min(tokens, embedding.rows)

@@ -58,8 +58,13 @@ def test_a_like_that_cuts_added_tokens_is_refused_and_the_advice_works(tmp_path)
     with pytest.raises(reshard.InputError, match=r"105 tokens.*vocab_size 100.*Set vocab_size to 105"):
         convert(folder / "ckpt", tmp_path / "out", "hf", like=folder / "like")
     like = weights.edit_config(folder / "like", vocab_size=105)
+    (like / "special_tokens_map.json").write_text('{"eos_token": "w2"}')
+    (like / "generation_config.json").write_text('{"eos_token_id": 2}')
+    (like / "tokenizer_config.json").write_text('{"eos_token": "w2"}')
     assert "the run's was kept" in convert(folder / "ckpt", tmp_path / "out", "hf", like=like)
     assert_whole(tmp_path / "out", folder)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token_id == 104
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [104, 2]
 
 
 @pytest.fixture
