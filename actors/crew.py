@@ -116,8 +116,7 @@ class Crew:
 
     def close(self) -> None:
         # A kill takes effect some time after it returns, so busy movers are asked to stop first.
-        busy = [seat.actor for seat in self.seats if seat.load]
-        if stops := [actor.stop.options(concurrency_group="control").remote() for actor in busy]:
+        if stops := [seat.actor.stop.remote() for seat in self.seats if seat.load]:
             ray.wait(stops, num_returns=len(stops), timeout=STOP_SECONDS)
         self._relay.close()
         try:

@@ -40,10 +40,13 @@ class Mover:
                 results.append(task.run(self._worker))
         return pickle.dumps(results)
 
+    # Ray Client takes no group in a call's options.
+    @ray.method(concurrency_group="relay")  # type: ignore[untyped-decorator]
     def warning(self) -> Notice:
         """The next warning that is logged here, however long that takes."""
         return self._outbox.take()
 
+    @ray.method(concurrency_group="control")  # type: ignore[untyped-decorator]
     def stop(self) -> None:
         """Return when no task is running, or ever will."""
         self._stopped = True

@@ -59,7 +59,7 @@ class Relay:
         self._thread.start()
 
     def listen(self, mover: Any, place: Callable[[], str]) -> None:
-        self._calls[mover.warning.options(concurrency_group="relay").remote()] = (mover, place)
+        self._calls[mover.warning.remote()] = (mover, place)
 
     def close(self) -> None:
         self._closing.set()

@@ -2,8 +2,11 @@
 
 import itertools
 import logging
+import os
 import re
 import socket
+import subprocess
+import sys
 import time
 
 import pytest
@@ -14,9 +17,11 @@ from reshard.errors import InputError, StorageError
 from reshard.planner import bundles
 from reshard.run.worker import Setup
 from reshard.storage import open_store
-from tests.actors.tasks import WarnAndWait
+from tests.actors.tasks import WarnAndWait, Write
+from tests.support import plain_model
 from tests.support.ray_cluster import grow
-from tests.support.tasks import AppendSlowly, Locate, Refuse, Write
+from tests.support.servers import free_port, listening, serving
+from tests.support.tasks import AppendSlowly, Locate, Refuse
 
 pytestmark = pytest.mark.slow
 MEMORY = 256 << 20
@@ -134,6 +139,16 @@ def test_closing_stops_the_writing_and_frees_the_cluster(pool, tmp_path):
         time.sleep(0.05)
     time.sleep(0.1)
     assert log.stat().st_size == written
+
+
+def test_it_converts_through_ray_client(cluster, tmp_path):
+    port, model = free_port(), plain_model.save(tmp_path / "model", ffn=256, layers=1)
+    server = [sys.executable, "-m", "ray.util.client.server", "--mode=legacy", "--host=127.0.0.1", f"--port={port}"]
+    command = [sys.executable, "-m", "reshard", "convert", model, tmp_path / "out", "--to", "megatron"]
+    with serving([*server, f"--address={cluster.address}"], lambda: listening(port)):
+        client = os.environ | {"RAY_ADDRESS": f"ray://127.0.0.1:{port}"}
+        done = subprocess.run(command, env=client, capture_output=True, text=True)
+    assert "ray executor, 2 workers" in done.stdout, done.stderr
 
 
 def test_a_cluster_that_stays_busy_is_explained(cluster, monkeypatch):

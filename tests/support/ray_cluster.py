@@ -18,7 +18,8 @@ def ray_cluster(dashboard_port=None):
 
     token = Path.home() / ".ray/auth_token"  # the home is scripts/offline's
     if not token.exists():
-        token.parent.mkdir(exist_ok=True)
+        token.parent.mkdir(0o700, exist_ok=True)
+        token.touch(0o600)
         token.write_text(secrets.token_hex(32))
     with mock.patch.dict(os.environ, RAY_AUTH_MODE="token"):
         cluster = Cluster(shutdown_at_exit=False)
