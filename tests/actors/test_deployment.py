@@ -83,7 +83,9 @@ def test_a_verifier_compiles_nothing_as_it_starts_and_its_image_is_pinned():
     verifier = load("cluster.yaml")["available_node_types"]["verifier"]
     registry, name = verifier["docker"]["worker_image"].split("/")
     assert (name, verifier["initialization_commands"][0].split()[-1]) == ("reshard:gpu", registry)
-    assert "transformer-engine" not in str(verifier["worker_setup_commands"])
+    [tested] = load("cluster.yaml")["head_setup_commands"]  # scripts/check-install runs this one
+    assert load("cluster.yaml")["worker_setup_commands"] == [tested]
+    assert verifier["worker_setup_commands"] == [tested.replace(" /tmp/reshard ", " '/tmp/reshard[verify]' ")]
     installs = re.findall(r"pip install [^&\n]*", (ROOT / "deploy/Dockerfile").read_text().replace("\\\n", ""))
     assert all("constraints.txt" in line or "==" in line for line in installs)
     assert "ninja==" in installs[-2]
