@@ -45,13 +45,14 @@ def memory_explained(doing: str) -> Iterator[None]:
         yield
     except OutOfMemoryError:
         raise
-    except (MemoryError, OSError) as error:
-        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+    except (MemoryError, OSError, RuntimeError) as error:
+        threads = str(error) == "can't start new thread"  # there is no room for its stack, or there are too many
+        if not (threads or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM):
             raise
         traceback.clear_frames(error.__traceback__)  # they hold what filled the memory
         raise OutOfMemoryError(
-            f"reshard ran out of memory while {doing}. Raise the limit of this process or container, or use a machine "
-            "with more, and run the same command again."
+            f"reshard ran out of memory{' or of threads' * threads} while {doing}. Raise the limit of this process or "
+            "container, or use a machine with more, and run the same command again."
         ) from None
 
 

@@ -4,9 +4,11 @@ import json
 import struct
 import subprocess
 import sys
+import threading
 
 import pytest
 
+from reshard.cli.output import failures
 from reshard.containers import pickle_machine, torchzip, unpickle
 from reshard.containers.documents import json_object, yaml_document
 from reshard.containers.state_dict import file_arrays
@@ -41,6 +43,16 @@ def test_lack_of_memory_is_not_damage(tmp_path, name):
     assert ran.stderr.startswith("error: reshard ran out of memory while reading")
     assert "Traceback" not in ran.stderr
     assert json.loads(ran.stdout)["ok"] is False
+
+
+def test_no_room_for_a_thread_is_no_traceback(capsys):
+    usual = threading.stack_size(1 << 60)
+    try:
+        with pytest.raises(SystemExit, match="3"), failures(as_json=False):
+            threading.Thread().start()
+    finally:
+        threading.stack_size(usual)
+    assert capsys.readouterr().err.startswith("error: reshard ran out of memory or of threads")
 
 
 def arrays(folder, name, head, size=0, tail=b""):
