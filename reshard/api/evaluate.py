@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Unpack
 
 from reshard.api.forward import open_group, require_forward
-from reshard.api.options import Location, PlacedOptions, StoreOptions, check, layout_of
+from reshard.api.options import DeviceOptions, Location, PlacedOptions, StoreOptions, check, choice, layout_of
 from reshard.api.sides import side_of
 from reshard.api.sources import open_source, store_at
 from reshard.api.workers import executor_name
@@ -17,7 +17,7 @@ from reshard.forward.evaluate import Evaluation, Settings, evaluate, require_lan
 from reshard.progress import Progress
 
 
-class EvalOptions(PlacedOptions, total=False):
+class EvalOptions(PlacedOptions, DeviceOptions, total=False):
     executor: str
     progress: bool
 
@@ -46,7 +46,7 @@ def eval(
     parsed = documents.parse(_read(os.fspath(data), data_options), os.fspath(data))
     with (
         Progress(options.get("progress", False)) as progress,
-        open_group(executor_name(options), progress.note) as group,
+        open_group(executor_name(options), progress.note, choice("device", options.get("device"))) as group,
     ):
         return evaluate(group, side, parsed, settings, progress.note)
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from reshard.api.options import choice
 from reshard.api.workers import executor_name
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
@@ -40,9 +41,21 @@ def require_checkable(
     options: Mapping[str, Any],
     dtype: str,
     progress: Progress,
+    converting: bool = False,
 ) -> None:
-    """Refuse, before anything is written, a conversion that the forward check could not prove."""
-    scope.require_checkable(side_of(source), to, prompt)
+    """Refuse, before any weight is read, what the forward check could not run.
+
+    With `converting`, the source must also load and take the prompt. In `verify` the first is a finding, and B may
+    have the tokenizer.
+    """
+    from reshard.api.forward import rehearse_forward
+
+    a = side_of(source)
+    scope.require_checkable(a, to, prompt)
+    local = choice("layer_spec", options.get("layer_spec")) == "local"
+    args = {**a.megatron_args, "transformer_impl": "local" if local else "transformer_engine"}
+    b = dataclasses.replace(a, format=to, layout=layout or Layout(), megatron_args=args, adapter=None)
+    rehearse_forward(a, b, **_placement(options), dtype=dtype, prompt=prompt, converting=converting, log=progress.note)
 
 
 def running_layout(checkpoint: Checkpoint, asked: Layout | None) -> Layout:
@@ -84,4 +97,8 @@ def forward_result(
 
     for_b = b.format.startswith("megatron") or not a.format.startswith("megatron")
     sides = side_of(a, None if for_b else layout), side_of(b, layout if for_b else None)
-    return check_forward(*sides, executor=executor_name(options), dtype=dtype, prompt=prompt, log=progress.note)
+    return check_forward(*sides, **_placement(options), dtype=dtype, prompt=prompt, log=progress.note)
+
+
+def _placement(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {"executor": executor_name(options), "device": choice("device", options.get("device"))}

@@ -16,7 +16,7 @@ DATA = (
 )
 
 
-@flags.command("eval CKPT", DATA, flags.LAYOUT, flags.SOURCE, flags.EXECUTOR)
+@flags.command("eval CKPT", DATA, flags.LAYOUT, flags.SOURCE, flags.EXECUTOR, flags.DEVICE)
 def command(ckpt: str, json: bool, **options: Any) -> None:
     """Measure a checkpoint's loss and perplexity on a data file.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from reshard.dtypes import Values
 from reshard.errors import InputError
-from reshard.forward import compare, layers, scope, sizing, tolerance
+from reshard.forward import compare, layers, scope, sizing, tolerance, unseen, vocabulary
 from reshard.forward.group import Group
 from reshard.forward.outcome import Outcome, Ran
 from reshard.forward.records import Finding, Logits, Precision, Run
@@ -24,13 +24,14 @@ def check(
     """Compare b, run in `dtype`, with a, run in fp32."""
     scope.require_checkable(a, b.format, prompt)
     scope.require_checkable(b, a.format, prompt)
-    capacity = group.capacity()
-    runs = sizing.plan_check(a, capacity), sizing.plan_check(b, capacity)._replace(dtype=dtype)
+    started, capacity = time.monotonic(), group.capacity()
+    runs = sizing.plan_pair(a, b, dtype, capacity)
     session = Session(group, max(run.ranks for run in runs), capacity.gpus > 0)
     outcome = Outcome(session.device, session.backend, dtype, session.first("prompt", (a, b), prompt))
     outcome.versions = session.first("versions")
-    if (window := a.megatron_args.get("window_size")) and len(outcome.prompt.ids) <= window[0] + 1:
-        outcome.unexercised.append(f"the sliding window of {window[0] + 1} tokens, which is longer than the prompt")
+    outcome.warnings = session.warnings
+    if session.warnings:
+        outcome.unexercised.append("the Transformer Engine spec, since its import fails")
     checker = _Checker(session, (a, b), runs, outcome, log)
     with tempfile.TemporaryDirectory(prefix="reshard-forward-") as folder:
         ran = checker.compare_layers(layers.Tape(folder))
@@ -40,7 +41,8 @@ def check(
         checker.compare_whole()
     if outcome.outline.vision_layers and outcome.outline.layers and not outcome.whole:
         outcome.unexercised.append("the image's way into the language model, which only the whole model takes")
-    outcome.peak_rank_bytes = max(peak for _, _, peak in session.everywhere("machine").values())
+    outcome.peak_rank_bytes = max(machine.peak for machine in session.everywhere("machine").values())
+    outcome.seconds = round(time.monotonic() - started, 3)
     return outcome.as_dict()
 
 
@@ -59,7 +61,10 @@ class _Checker:
         log: Callable[[str], None],
     ) -> None:
         self._session, self._out, self._log = session, out, log
-        self._sides = dict(zip(("reference", "target"), zip(sides, runs, strict=True), strict=True))
+        used = vocabulary.ids_in_use(*sides)
+        planned = [run._replace(ids_in_use=used) for run in runs]
+        self._sides = dict(zip(("reference", "target"), zip(sides, planned, strict=True), strict=True))
+        self._whole_runs: dict[str, Run] = {}
         self._shortfall: str | None = None
 
     def compare_layers(self, tape: layers.Tape) -> bool:
@@ -78,6 +83,7 @@ class _Checker:
         if not self._open("target"):
             return False
         theirs = session.surveys[0]
+        out.unexercised += unseen.between(ours, theirs)
         for name, want, got in zip(ours.outline._fields, ours.outline, theirs.outline, strict=True):
             if want != got:
                 message = (
@@ -99,6 +105,7 @@ class _Checker:
         out = self._out
         if self._shortfall:
             out.whole_skipped = self._shortfall
+            out.unexercised.append("the frameworks' own loaders and the whole model, for lack of memory")
             return
         self._log("Running both models whole")
         want = self._run_whole("reference", {})
@@ -130,12 +137,28 @@ class _Checker:
         self._out.ran[role] = ran = Ran(side.format, spec, run.layout, side.layout, run.ranks)
         self._log(f"{role.capitalize()}: {ran}, on {self._session.device}")
         self._out.unexercised += [f"{note} ({role})" for survey in surveys for note in survey.unexercised]
+        self._out.unexercised += unseen.in_side(side, self._session.surveys[0], len(self._out.prompt.ids))
+        if side.format in sizing.MEGATRON and run.layout != side.layout:
+            remedy = "; --device cpu may run it" * (self._session.device == "GPU")
+            self._out.unexercised.append(f"the layout {side.layout} ({role}){remedy}")
         self._report(role, problems)
-        self._shortfall = self._shortfall or self._session.shortfall()
+        self._plan_whole(role)
         return not problems
 
+    def _plan_whole(self, role: str) -> None:
+        """transformers runs a model on one rank: on its GPU if that has room, and else on its host."""
+        side, run = self._sides[role]
+        run = run._replace(ids_in_use=0)
+        if side.format in sizing.MEGATRON:
+            shortfall = self._session.shortfall()
+        else:
+            run = run._replace(ranks=1, on_host=bool(self._session.shortfall(ranks=1)))
+            shortfall = self._session.shortfall(ranks=1, on_host=True)
+        self._whole_runs[role], self._shortfall = run, self._shortfall or shortfall
+
     def _collect(self, role: str) -> None:
-        for problems, flags in self._session.call("remarks").values():
+        for problems, flags, unexercised in self._session.call("remarks").values():
+            self._out.unexercised += [f"{note} ({role})" for note in unexercised]
             self._report(role, problems)
             self._out.flags.update(dict.fromkeys((role, flag) for flag in flags))
 
@@ -143,8 +166,10 @@ class _Checker:
         self._out.problems += [p._replace(message=f"The {role} does not load. {p.message}") for p in problems]
 
     def _run_whole(self, role: str, routing: dict[int, Values]) -> Logits | None:
-        side, run = self._sides[role]
-        self._session.open(side, run if side.format in sizing.MEGATRON else run._replace(ranks=1))
+        run = self._whole_runs[role]
+        if run.on_host:
+            self._log(f"The {role} is too large for a GPU, and runs whole on the host")
+        self._session.open(self._sides[role][0], run)
         if problems := [problem for problem in self._session.call("load_whole").values() if problem]:
             self._report(role, problems[:1])
             self._out.whole_skipped = f"the {role} did not load"

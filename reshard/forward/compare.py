@@ -18,12 +18,17 @@ def trace_errors(got: Trace, want: Trace) -> Errors:
     for name, values in got.modules.items():
         if name not in want.modules:  # Transformer Engine fuses some norms, which leaves nothing to compare
             continue
-        rows = row_errors(values, want.modules[name])
+        wanted, held = want.modules[name], len(values)
+        if name in ("embedding", "output"):  # a row that one side lacks is a row of zeros
+            values = np.pad(values[: len(wanted)], ((0, max(0, len(wanted) - held)), (0, 0)))
+        rows = row_errors(values, wanted)
         if name in VOCABULARY_MODULES:
             errors.modules[name] = float(rows.max())
             errors.details[name] = (
                 f"The worst row is that of {'label' if name == 'score' else 'token'} {rows.argmax()}."
             )
+            if name in ("embedding", "output") and not values[rows.argmax()].any() and rows.max() > 0:
+                errors.details[name] += " The reference has trained that row, and the target has lost it."
         else:
             errors.modules[name] = _rms(rows)
     if got.trial and want.trial:

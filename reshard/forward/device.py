@@ -1,16 +1,21 @@
 """Make a process fit to be a rank, on a GPU or on the CPU. torch is imported only when that is asked for."""
 
+import contextlib
+import functools
 import importlib.util
 import logging
 import os
 import socket
+import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
-from reshard.errors import InputError
+from reshard.errors import InputError, ReshardError
 from reshard.forward.group import failure
 
 FRAMEWORKS = {"torch": "torch", "transformers": "transformers", "megatron": "megatron-core"}
+ENGINE = "transformer_engine"
 
 
 class Host:
@@ -32,37 +37,78 @@ class Host:
 
 def rank_class(gpu: int | None) -> Any:
     """Import the frameworks, for this device."""
-    require_frameworks()
-    try:
-        prepare(gpu)
-        from reshard.forward.rank import Rank  # imports Megatron, which must follow prepare()
-    except ModuleNotFoundError as error:  # megatron-core imports more than it declares: triton, in 0.21
-        raise _lacking(str(error.name or error).partition(".")[0]) from error
+    with _importing():
+        _prepare(gpu)
+        from reshard.forward.rank import Rank  # imports Megatron, which must come last
+    warnings.simplefilter("ignore")  # again, since imports add filters of their own
     return Rank
 
 
+def missing_frameworks() -> list[str]:
+    return [package for module, package in FRAMEWORKS.items() if importlib.util.find_spec(module) is None]
+
+
 def require_frameworks() -> None:
-    if missing := [package for module, package in FRAMEWORKS.items() if importlib.util.find_spec(module) is None]:
-        raise _lacking(", ".join(missing))
+    if missing := missing_frameworks():
+        raise lacking(missing, socket.gethostname())
 
 
-def _lacking(packages: str) -> InputError:
-    return InputError(
-        f"Running a model needs {packages}. Run `pip install 'reshard[verify]'` on {socket.gethostname()}."
-    )
+def lacking(packages: list[str], machine: str) -> InputError:
+    return InputError(f"Running a model needs {', '.join(packages)}. Run `pip install 'reshard[verify]'` on {machine}.")
 
 
 def count_gpus() -> int:
-    _set_environment()
-    import torch
+    """Counted in a child. Where NVML cannot tell, torch starts CUDA to count, and CUDA does not survive a fork."""
+    with _importing():
+        import torch
+    if not (child := os.fork()):
+        count = 0
+        try:
+            count = torch.cuda.device_count()
+        finally:
+            os._exit(count)
+    return max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
-    return int(torch.cuda.device_count())  # asks the driver, and does not start CUDA
+
+@functools.cache
+def engine_fault() -> str | None:
+    """Why the Transformer Engine that is installed cannot be imported. It is then hidden from Megatron."""
+    if has_transformer_engine():
+        try:
+            importlib.import_module(f"{ENGINE}.pytorch")
+        except Exception as error:  # it raises RuntimeError or OSError where its libraries are missing
+            _hide_transformer_engine()
+            return f"{type(error).__name__}: {str(error).strip()[:200].rstrip('.')}"
+    return None
 
 
-def prepare(gpu: int | None) -> None:
+def has_transformer_engine() -> bool:
+    return importlib.util.find_spec(ENGINE) is not None
+
+
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    require_frameworks()
     _set_environment()
     warnings.simplefilter("ignore")  # every rank would list the optional kernels that Megatron lacks
     logging.getLogger("megatron").setLevel(logging.ERROR)
+    try:
+        yield
+    except ReshardError:
+        raise
+    except ModuleNotFoundError as error:  # megatron-core imports more than it declares: triton, in 0.21
+        raise lacking([error.name or str(error)], socket.gethostname()) from error
+    except Exception as error:
+        raise InputError(
+            f"torch, transformers and megatron-core cannot be imported on {socket.gethostname()}: "
+            f"{type(error).__name__}: {str(error)[:300]}. Install 'reshard[verify]' there in a new environment."
+        ) from error
+
+
+def _prepare(gpu: int | None) -> None:
+    if gpu is None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        _hide_transformer_engine()
     import torch
 
     from reshard.forward import cpu
@@ -70,21 +116,32 @@ def prepare(gpu: int | None) -> None:
     torch.set_grad_enabled(False)
     if gpu is None:
         cpu.install()
-    else:
+        return
+    try:
         torch.cuda.set_device(gpu)
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-        cpu.backport_python()
-        if not has_transformer_engine():
-            cpu.repair_missing_transformer_engine()
-    warnings.simplefilter("ignore")  # again, since imports add filters of their own
+        torch.ones(1, device=f"cuda:{gpu}").add(1).item()  # a build that lacks this GPU's kernels fails only here
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error)[:200]}" if torch.version.cuda else "it is a CPU build"
+        raise InputError(
+            f"torch {torch.__version__} cannot use GPU {gpu} of {socket.gethostname()} ({cause}). Install a build of "
+            "torch that suits its driver, or use --device cpu."
+        ) from error
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    cpu.backport_python()
+    if engine_fault() or not has_transformer_engine():
+        cpu.repair_missing_transformer_engine()
 
 
-def has_transformer_engine() -> bool:
-    return importlib.util.find_spec("transformer_engine") is not None
+def _hide_transformer_engine() -> None:
+    """Importing it, or any part of it, then raises the ImportError that Megatron expects."""
+    loaded = [name for name in sys.modules if name.startswith(f"{ENGINE}.")]
+    sys.modules.update(dict.fromkeys([ENGINE, *loaded]))  # type: ignore[arg-type]
 
 
 def _set_environment() -> None:
-    """These are read when torch and transformers are imported."""
+    """These are read when the frameworks are imported, or a model is built."""
     os.environ.update(TORCHDYNAMO_DISABLE="1", NVIDIA_TF32_OVERRIDE="0", TOKENIZERS_PARALLELISM="false")
     os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_OFFLINE="1")
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # ranks share cores, so an idle thread must not spin
+    for name in ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"):  # Megatron asserts that none is off
+        os.environ.pop(name, None)

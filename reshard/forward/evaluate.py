@@ -76,6 +76,8 @@ def evaluate(
         )
     run = sizing.plan_eval(layout, settings.dp, capacity)._replace(dtype=settings.dtype)
     session = Session(group, run.ranks, capacity.gpus > 0)
+    for warning in session.warnings:
+        log(f"warning: {warning}")
     length = settings.sequence_length or min(
         LONGEST, configs.language(side.config).get("max_position_embeddings") or LONGEST
     )

@@ -26,6 +26,9 @@ class Capacity(NamedTuple):
 class Group(Protocol):
     def capacity(self) -> Capacity: ...
 
+    def is_ready(self, size: int) -> bool:
+        """Whether a rank could start now, with no machine to wait for. Raises if this many could never run."""
+
     def start(self, size: int) -> int:
         """Have at least this many ranks, each on a GPU of its own if the capacity has any. Returns how many."""
 

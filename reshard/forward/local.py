@@ -19,7 +19,7 @@ from reshard.forward.group import Call, Capacity
 class LocalGroup:
     """Talks to reshard.forward.server. That is a fresh interpreter, so the caller's __main__ is never run again."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str = "auto") -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="reshard-ranks-")
         self._meetings = itertools.count()
         ours, theirs = socket.socketpair()
@@ -28,7 +28,7 @@ class LocalGroup:
         environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
         with theirs:
             self._server = subprocess.Popen(
-                [sys.executable, "-P", "-m", "reshard.forward.server", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "reshard.forward.server", str(theirs.fileno()), device],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # standard output is kept for --json
                 pass_fds=[theirs.fileno()],
@@ -49,6 +49,9 @@ class LocalGroup:
 
     def capacity(self) -> Capacity:
         return Capacity(*self._ask("capacity"))
+
+    def is_ready(self, size: int) -> bool:
+        return True
 
     def start(self, size: int) -> int:
         return int(self._ask("start", size))

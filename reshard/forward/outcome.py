@@ -46,6 +46,8 @@ class Outcome:
     whole: dict[str, Any] | None = None
     whole_skipped: str = "it was not asked for"
     peak_rank_bytes: int = 0
+    seconds: float = 0
+    warnings: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
 
     def as_dict(self) -> dict[str, Any]:
@@ -73,6 +75,7 @@ class Outcome:
             "flags": [{"side": role, **flag._asdict()} for role, flag in list(self.flags)[:MOST_LISTED]],
             "unexercised": list(dict.fromkeys(self.unexercised)),
             "peak_rank_bytes": self.peak_rank_bytes,
+            "seconds": self.seconds,
             "summary": self._summary(mismatches),
         }
         return dict(_finite(result))
@@ -132,6 +135,8 @@ class Outcome:
                 f"Layer by layer: {depth}{experts}; worst relative error {worst.error:.2g} "
                 f"(tolerance {worst.tolerance:.2g})"
             )
+        if self.unexercised:
+            lines.append(f"Never exercised: {'; '.join(dict.fromkeys(self.unexercised))}")
         for part, label in (("all", "Whole model"), ("answer", "Answer tokens")):
             if self.whole and (figures := self.whole[part]):
                 line = f"{label}: {self._output} error mean {figures['mean_error']:.2g}, max {figures['max_error']:.2g}"
@@ -148,8 +153,7 @@ class Outcome:
             for role in self.ran:
                 if names := dict.fromkeys(f.tensor for side, f in self.flags if (side, f.kind) == (role, kind)):
                     lines.append(f"{label} in the {role}: {some(names)}")
-        if self.unexercised:
-            lines.append(f"Never exercised: {'; '.join(dict.fromkeys(self.unexercised))}")
+        lines += self.warnings
         if len(mismatches) > 1:
             lines.append(f"{len(mismatches)} differences in all")
         return lines

@@ -16,17 +16,33 @@ import transformers
 from reshard.dtypes import Values
 from reshard.errors import InputError
 from reshard.forward import compare, configs, prompts
+from reshard.forward.device import engine_fault, has_transformer_engine
+from reshard.forward.hf import model as hf
 from reshard.forward.hf.runner import HfRunner
 from reshard.forward.mcore import model as mcore
 from reshard.forward.mcore.runner import MegatronRunner
 from reshard.forward.nanotron.runner import NanotronRunner
-from reshard.forward.records import EMBEDDING, Errors, Finding, Logits, Prompt, Remarks, Run, Sample, Survey, Trace
+from reshard.forward.records import (
+    EMBEDDING,
+    Errors,
+    Finding,
+    Logits,
+    Machine,
+    Prompt,
+    Remarks,
+    Run,
+    Sample,
+    Survey,
+    Trace,
+)
 from reshard.forward.request import Side
 from reshard.forward.runner import LoadError, Runner
 from reshard.forward.tap import Tap, sketch
+from reshard.forward.tensors import torch_dtype
 from reshard.forward.vision.alone import HfTowerRunner, MegatronTowerRunner
 from reshard.forward.vision.hf import HfVisionRunner
-from reshard.forward.vision.mcore import MegatronVisionRunner
+from reshard.forward.vision.mcore import MegatronVisionRunner, build_network
+from reshard.layout import Layout
 from reshard.machine import cores, free_memory
 
 RUNNERS: dict[str, type[Runner]] = {
@@ -45,15 +61,15 @@ class Rank:
         self._device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
         self._joined: Any = None
         self._runner: Runner
-        self._layers = self._vocabulary = 0
+        self._layers = 0
 
-    def machine(self) -> tuple[str, int, int]:
-        """The name of the memory that this rank draws on, what is free of it, and the rank's own peak so far."""
+    def machine(self) -> Machine:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        gpu_free = None
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
-            return f"the GPU of rank {self._number}", torch.cuda.mem_get_info()[0], peak
-        return socket.gethostname(), free_memory(), peak
+            gpu_free = torch.cuda.mem_get_info()[0]
+        return Machine(socket.gethostname(), free_memory(), gpu_free, peak, engine_fault())
 
     def versions(self) -> dict[str, str]:
         frameworks = {"torch": torch, "transformers": transformers, "megatron-core": megatron.core}
@@ -82,10 +98,27 @@ class Rank:
             kind = MegatronTowerRunner if megatron else HfTowerRunner
         elif configs.has_tower(side.config):
             kind = MegatronVisionRunner if megatron else HfVisionRunner
-        self._runner = kind(side, run, self._device)
+        self._runner = kind(side, run, torch.device("cpu") if run.on_host else self._device)
         survey = self._runner.survey()
-        self._layers, self._vocabulary = survey.outline.layers, survey.outline.vocabulary
+        self._layers = survey.outline.layers
+        if self._number == 0 and self._layers:
+            survey.settings = hf.language_settings(self._runner.side)
         return survey
+
+    def rehearse(self, side: Side, run: Run, meeting_point: str) -> None:
+        """Build a side from its settings alone, whole on the first rank, and have Megatron judge the run's layout."""
+        self._join(Run(Layout(), 1), meeting_point, True)
+        if self._number:
+            return
+        if RUNNERS.get(side.format) is not MegatronRunner:
+            hf.build_empty(side, torch_dtype(run.dtype))
+            return
+        if not configs.is_tower(side.config):
+            engine = has_transformer_engine() and side.megatron_args["transformer_impl"] != "local"
+            mcore.build(side, Layout(), torch_dtype(run.dtype), engine)
+            mcore.configure(side, run.layout, torch_dtype(run.dtype))
+        if configs.has_tower(side.config):
+            build_network(side, hf.read_config(side), torch_dtype(run.dtype), self._device)
 
     def trace(self, step: int, inputs: Values, leader: bool) -> Trace:
         """Run a step as the reference. Ranks that share it agree on all but the experts, so one speaks for them."""
@@ -96,7 +129,7 @@ class Rank:
         return compare.trace_errors(self._step(step, inputs, Tap(reference, jitter), together=False), reference)
 
     def remarks(self) -> Remarks:
-        remarks, self._runner.remarks = self._runner.remarks, Remarks([], [])
+        remarks, self._runner.remarks = self._runner.remarks, Remarks([], [], [])
         return remarks
 
     def load_whole(self) -> Finding | None:
@@ -107,7 +140,7 @@ class Rank:
         return None
 
     def logits(self, ids: list[int], routing: Mapping[int, Values]) -> Logits:
-        return self._runner.logits(torch.tensor([ids], device=self._device), routing)
+        return self._runner.logits(torch.tensor([ids], device=self._runner.device), routing)
 
     def loss(self, batches: Sequence[Sequence[Sample]]) -> float:
         return self._runner.loss(batches)
@@ -116,7 +149,7 @@ class Rank:
         runner, given = self._runner, torch.tensor(inputs).to(self._device)
         if step == EMBEDDING:
             with runner.embedding() as embed:
-                every = torch.arange(self._vocabulary, device=self._device).split(VOCABULARY_SLICE)
+                every = torch.arange(runner.rows, device=self._device).split(VOCABULARY_SLICE)
                 tap.record("embedding", torch.cat([sketch(embed(ids)) for ids in every]))
                 tap.record("residual", embed(given))
             return tap.seen

@@ -1,7 +1,7 @@
 """What the driver and the ranks tell each other. Plain values and numpy arrays, so the driver needs no torch."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from reshard.dtypes import Values
 from reshard.layout import Layout
@@ -36,6 +36,18 @@ class Run(NamedTuple):
     dtype: str = "fp32"
     rounding: Precision | None = None  # round the weights as they load, to see what that costs
     merged: str = "fp32"  # what the weights that an adapter changes are rounded to
+    ids_in_use: int = 0  # stored rows up to here are compared, even if the config takes them for padding
+    on_host: bool = False  # a GPU rank runs it on its CPU
+
+
+class Machine(NamedTuple):
+    """Where a rank runs. Sizes are in bytes."""
+
+    name: str
+    free: int
+    gpu_free: int | None
+    peak: int  # of the rank's own host memory so far
+    engine_fault: str | None  # why its Transformer Engine cannot be imported
 
 
 class Outline(NamedTuple):
@@ -76,6 +88,7 @@ class Survey:
     unclaimed: set[str] = field(default_factory=set)  # stored tensors that this rank did not ask for
     claimed: set[str] = field(default_factory=set)  # those that it did, where ranks do not all see the same files
     unexercised: list[str] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)  # the language model's config, as transformers completes it
 
 
 class Trial(NamedTuple):
@@ -120,6 +133,7 @@ class Remarks(NamedTuple):
 
     problems: list[Finding]
     flags: list[Flag]
+    unexercised: list[str]
 
 
 class Prompt(NamedTuple):

@@ -24,7 +24,8 @@ class Runner(ABC):
     def __init__(self, side: Side, run: Run, device: Any) -> None:
         self.side, self.run, self.device = side, run, device
         self.dtype = torch_dtype(run.dtype)
-        self.remarks = Remarks([], [])
+        self.remarks = Remarks([], [], [])
+        self.rows = 0  # of the embedding, to be compared
 
     @abstractmethod
     def survey(self) -> Survey:
@@ -40,7 +41,7 @@ class Runner(ABC):
 
     @abstractmethod
     def output(self, hidden: Tensor, tap: Tap) -> Tensor:
-        """The logits, without any padding of the vocabulary."""
+        """The logits, without the rows that only pad the vocabulary."""
 
     @abstractmethod
     def load_whole(self) -> None:

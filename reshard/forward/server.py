@@ -4,33 +4,42 @@ import contextlib
 import gc
 import os
 import signal
+import socket
 import sys
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from reshard.errors import ReshardError
+from reshard.errors import InputError, ReshardError
 from reshard.forward import device
 from reshard.forward.group import Call, Capacity, died
 from reshard.machine import cores, free_memory
 
 
 class Server:
-    def __init__(self, driver: Connection) -> None:
+    def __init__(self, driver: Connection, wanted: str) -> None:
         self._driver = driver
         self._ranks: list[tuple[int, Connection]] = []
-        self._gpus = device.count_gpus()
-        if not self._gpus:  # CUDA does not survive a fork, and Transformer Engine starts it when imported
-            with contextlib.suppress(ReshardError):  # each rank meets it again, and reports it
+        self._fault: ReshardError | None = None
+        try:
+            self._gpus = 0 if wanted == "cpu" else device.count_gpus()
+            if wanted == "gpu" and not self._gpus:
+                raise InputError(
+                    f"--device is gpu, but torch sees no GPU on {socket.gethostname()}. Install a CUDA build of torch "
+                    "and check CUDA_VISIBLE_DEVICES, or use --device cpu."
+                )
+            if not self._gpus:  # CUDA does not survive a fork, and Transformer Engine starts it when imported
                 device.rank_class(None)
-            gc.freeze()  # or each rank's collector would copy every page that it shares
+                gc.freeze()  # or each rank's collector would copy every page that it shares
+        except ReshardError as error:
+            self._fault = error
 
     def serve(self) -> None:
         try:
             with contextlib.suppress(EOFError, ConnectionError):
                 while True:
                     method, args = self._driver.recv()
-                    self._driver.send(getattr(self, method)(*args))
+                    self._driver.send(self._fault or getattr(self, method)(*args))
         finally:
             self._stop()
 
@@ -86,4 +95,4 @@ class Server:
 
 
 if __name__ == "__main__":
-    Server(Connection(int(sys.argv[1]))).serve()
+    Server(Connection(int(sys.argv[1])), sys.argv[2]).serve()

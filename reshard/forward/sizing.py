@@ -20,10 +20,14 @@ def plan_check(side: Side, capacity: Capacity) -> Run:
         # On one machine torch's threads do as well as more ranks would.
         return Run(Layout(), min(capacity.gpus or capacity.machines, MOST_HF_RANKS))
     for layout in _smaller(side.layout):
-        memory = layout.world_size * (RANK_BYTES + _step_bytes(side) // layout.tp)
+        memory = layout.world_size * (RANK_BYTES + 4 * step_elements(side) // layout.tp)
         if layout.world_size <= most_ranks(capacity) and (capacity.gpus or memory <= capacity.memory * MEMORY_SHARE):
             return Run(layout, layout.world_size)
     return Run(Layout(), 1)
+
+
+def plan_pair(a: Side, b: Side, dtype: str, capacity: Capacity) -> tuple[Run, Run]:
+    return plan_check(a, capacity), plan_check(b, capacity)._replace(dtype=dtype)
 
 
 def plan_eval(layout: Layout, dp: int, capacity: Capacity) -> Run:
@@ -36,7 +40,8 @@ def plan_eval(layout: Layout, dp: int, capacity: Capacity) -> Run:
         smaller = next(small for small in _smaller(layout) if small.world_size <= most_ranks(capacity))
         raise InputError(
             f"{layout} with --dp {dp} takes {ranks} ranks, and there are {held}. Use a larger cluster, or "
-            f"--tp {smaller.tp} --pp {smaller.pp} --ep {smaller.ep} --etp {smaller.etp} --dp 1."
+            f"--tp {smaller.tp} --pp {smaller.pp} --ep {smaller.ep} --etp {smaller.etp} --dp 1"
+            f"{', or --device cpu' * bool(capacity.gpus)}."
         )
     return Run(layout, ranks)
 
@@ -63,11 +68,11 @@ def _divisor(number: int) -> int:
     return max((n for n in range(1, number) if number % n == 0), default=1)
 
 
-def _step_bytes(side: Side) -> int:
-    """Roughly the most that one step holds in fp32: the embedding, or a layer without its routed experts."""
+def step_elements(side: Side) -> int:
+    """Roughly the most that one step holds: the embedding, or a layer without its routed experts."""
     args = side.megatron_args
     if configs.is_tower(side.config):
         tower = configs.native(side.config)
-        return int(4 * 12 * tower.get("hidden_size", 1024) ** 2)
+        return int(12 * tower.get("hidden_size", 1024) ** 2)
     attention = 4 * args["num_attention_heads"] * args["kv_channels"]
-    return int(4 * args["hidden_size"] * max(args["vocab_size"], attention + 3 * args["ffn_hidden_size"]))
+    return int(args["hidden_size"] * max(args["vocab_size"], attention + 3 * args["ffn_hidden_size"]))

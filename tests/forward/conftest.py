@@ -1,4 +1,4 @@
-"""One group of ranks serves every test, since starting it costs more than most checks."""
+"""One group of ranks serves every test, since starting it costs more than most checks. It takes no GPU."""
 
 import dataclasses
 
@@ -12,7 +12,7 @@ from tests.forward.helpers import open_side
 
 @pytest.fixture(scope="session")
 def group():
-    with LocalGroup() as ranks:
+    with LocalGroup("cpu") as ranks:
         yield ranks
 
 

@@ -19,6 +19,10 @@ def overlay(name):
     return TOOLS / name
 
 
-def group_with(*folders, **environment):
+def pretend_gpus(count, *folders, **environment):
+    return group_with(Path(__file__).parent / "pretend", *folders, device="gpu", PRETEND_GPUS=str(count), **environment)
+
+
+def group_with(*folders, device="cpu", **environment):
     with mock.patch.object(sys, "path", [*map(str, folders), *sys.path]), mock.patch.dict(os.environ, environment):
-        return LocalGroup()
+        return LocalGroup(device)

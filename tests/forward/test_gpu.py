@@ -1,15 +1,22 @@
-"""On a machine with a GPU the shared group uses it, so the rest of this folder runs there too."""
+"""The check on real GPUs. test_pretend_gpu.py runs the same path without one."""
 
 import importlib.util
 
 import pytest
 import torch
 
+from reshard.forward.local import LocalGroup
 from tests.forward import faults
 from tests.forward.helpers import convert, located
 from tests.support import tiny
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+
+
+@pytest.fixture(scope="module")
+def group():
+    with LocalGroup("gpu") as ranks:
+        yield ranks
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])

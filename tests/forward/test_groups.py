@@ -10,10 +10,11 @@ from types import SimpleNamespace
 import pytest
 
 from actors.cluster import Node
-from actors.verifiers import bundle, ray_group, usable
+from actors.seating import bundle, less_gpus, usable
+from actors.verifiers import ray_group
 from reshard.api.forward import require_forward
 from reshard.errors import InputError, StorageError
-from reshard.forward.group import Capacity
+from reshard.forward.group import RANK_BYTES, Capacity
 from reshard.forward.records import Run
 from reshard.forward.session import Session
 from reshard.forward.sizing import plan_check
@@ -48,11 +49,25 @@ def test_the_layout_shrinks_to_the_hardware(capacity, layout):
 def test_ranks_take_gpus_that_the_cluster_has_or_may_add_and_else_share_cpus():
     cpu, gpu = Node("", "cpu", 2, 0, 16 * GIB), Node("", "gpu", 8, 4, 64 * GIB)
     assert bundle(usable([cpu], []), 8)["CPU"] == 0.25
-    assert bundle(usable([cpu, gpu], []), 4) == bundle(usable([cpu], [cpu, gpu, gpu]), 8) == {"GPU": 1}
+    assert (
+        bundle(usable([cpu, gpu], []), 4)
+        == bundle(usable([cpu], [cpu, gpu, gpu]), 8)
+        == {"GPU": 1, "memory": RANK_BYTES}
+    )
     with pytest.raises(InputError, match="8 ranks need 8 GPUs, and this cluster can have 4"):
         bundle([gpu], 8)
     with pytest.raises(InputError, match=r"can never hold 64 ranks.*room for 16"):
         bundle([cpu], 64)
+
+
+def test_the_device_narrows_the_nodes():
+    cpu, gpu = Node("", "cpu", 2, 0, 16 * GIB), Node("", "gpu", 8, 4, 64 * GIB)
+    assert bundle(usable([cpu, gpu], [], "cpu"), 10)["CPU"] == 1
+    assert usable([cpu], [gpu], "cpu") == [cpu]
+    assert usable([cpu], [gpu], "gpu") == [gpu]
+    with pytest.raises(InputError, match=r"--device gpu.*RESHARD_NODE_TYPES, or use --device cpu"):
+        usable([cpu], [cpu], "gpu")
+    assert [node.gpus for node in less_gpus([cpu, gpu, gpu], 5)] == [0, 0, 3]
 
 
 def test_a_missing_extra_is_named_with_its_install_line(monkeypatch):
@@ -78,6 +93,7 @@ def test_a_model_that_does_not_fit_is_still_checked_layer_by_layer(run, tmp_path
     result = run(source, convert(source, tmp_path / "out"))
     assert (result["ok"], result["whole_model"], result["experts"]["exercised"]) == (True, None, 8)
     assert result["summary"][-1].startswith("Whole model: not run, as it needs")
+    assert "own loaders and the whole model" in result["unexercised"][-1]
 
 
 @pytest.mark.slow

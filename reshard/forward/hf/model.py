@@ -37,6 +37,14 @@ def read_config(side: Side) -> Any:
     return config
 
 
+def language_settings(side: Side) -> dict[str, Any]:
+    """A Megatron checkpoint runs even where transformers does not know its config, which is then taken as it is."""
+    try:
+        return dict(read_config(side).get_text_config().to_dict())
+    except InputError:
+        return dict(configs.language(side.config))
+
+
 def build_empty(side: Side, dtype: Any) -> Any:
     """The model with its weights on the meta device."""
     import transformers
@@ -68,9 +76,8 @@ def load_pretrained(empty: Any, weights: Tensors, skipped: set[str], dtype: Any,
     """The model as from_pretrained reads it, so that transformers decides what each stored name means."""
     state = {name: _Lazy(weights, name) for name in weights.shapes if name not in skipped}
     try:
-        model, report = type(empty).from_pretrained(
-            None, config=empty.config, state_dict=state, dtype=dtype, output_loading_info=True, **_KERNELS
-        )
+        options = {"output_loading_info": True, "use_kernels": False, **_KERNELS}  # no kernels from the Hub
+        model, report = type(empty).from_pretrained(None, config=empty.config, state_dict=state, dtype=dtype, **options)
     except RuntimeError as error:
         if failed := [lazy.error for lazy in state.values() if lazy.error]:
             raise failed[0] from error

@@ -28,7 +28,7 @@ class HfRunner(Runner):
         super().__init__(side, run, device)
         self._outer = hf.build_empty(side, self.dtype)
         self._model = hf.language_part(self._outer, device)
-        self._layers = self._model.model.layers
+        self._layers, self.rows = self._model.model.layers, self._model.config.vocab_size
         self._weights = weights or open_weights(side, run)
         self._empty = dict(self._model.state_dict())
         self._rank = dist.get_rank() if run.ranks > 1 else 0

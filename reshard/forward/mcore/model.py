@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import __version__, parallel_state, tensor_parallel
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
@@ -63,19 +64,38 @@ def stop() -> None:
 
 def build(side: Side, layout: Layout, dtype: Any, engine: bool = False, grouped: bool = False) -> list[Any]:
     """This rank's chunks, one for each virtual stage. `engine` selects the Transformer Engine spec."""
+    config = configure(side, layout, dtype, engine, grouped)
+    stages = list(range(layout.vpp)) if layout.vpp > 1 else [None]
     try:
-        config = _config(side.megatron_args, layout, dtype, engine, grouped)
-        stages = list(range(layout.vpp)) if layout.vpp > 1 else [None]
         return [_chunk(side, config, stage, engine) for stage in stages]
     except (AssertionError, ValueError) as error:
-        raise InputError(f"Megatron refuses this model at {layout}: {error}. Choose another layout.") from error
+        raise refusal(error, layout) from error
+
+
+def configure(side: Side, layout: Layout, dtype: Any, engine: bool = False, grouped: bool = False) -> Any:
+    """Megatron's config. What it refuses on one rank too is no fault of the layout."""
+    for tried in (Layout(), layout):
+        try:
+            config = _config(side.megatron_args, tried, dtype, engine, grouped)
+        except (AssertionError, ValueError) as error:
+            raise refusal(error, tried, True) from error
+    return config
+
+
+def refusal(error: Exception, layout: Layout, by_layout: bool = False) -> InputError:
+    reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    if layout != Layout() and (by_layout or "divisible" in reason):
+        return InputError(f"Megatron refuses this model at {layout}: {reason}. Choose another layout.")
+    return InputError(
+        f"megatron-core {__version__} cannot build this model: {reason}. Try another release, or check the bytes alone."
+    )
 
 
 def placement(side: Side) -> dict[int, tuple[int, int, int]]:
     """Where Megatron puts each layer at the side's own layout: its pipeline rank, its chunk and its number there."""
     layout = side.layout
     places: dict[int, tuple[int, int, int]] = {}
-    config = _config(side.megatron_args, layout, torch.float32, False, False)
+    config = configure(side, layout, torch.float32)
     for vpp, pp in itertools.product(range(layout.vpp), range(layout.pp)):
         stage = {"vp_stage": vpp if layout.vpp > 1 else None, "pp_rank": pp}
         if given := config.pipeline_model_parallel_layout:  # 0.16 gives its offsets for the calling rank only
@@ -145,6 +165,8 @@ def _config(args: Mapping[str, Any], layout: Layout, dtype: Any, engine: bool, g
 def _chunk(side: Side, config: Any, stage: int | None, engine: bool) -> Any:
     args, tp = side.megatron_args, config.tensor_model_parallel_size
     spec = get_gpt_decoder_block_spec(config, engine, normalization=config.normalization, vp_stage=stage)
+    if not engine:
+        spec.layer_norm = WrappedTorchNorm  # with Apex installed, 0.16 picks a norm that cannot be RMSNorm
     if config.multi_latent_attention and not engine:
         for layer in spec.layer_specs:
             layer.submodules.self_attention.submodules.core_attention = _LatentCoreAttention

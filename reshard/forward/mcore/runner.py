@@ -23,8 +23,15 @@ from reshard.forward.request import Side
 from reshard.forward.runner import Runner, holding, replacing
 from reshard.forward.tap import Tap, steer
 from reshard.forward.tensors import Tensor, to_numpy
+from reshard.forward.unseen import spare_rows
 
 GROUPED_SHARE = 0.3  # of a GPU's memory: grouped GEMM needs all of a rank's experts in a layer at once
+_MODULES = {
+    "attention_norm": "input_layernorm",
+    "attention": "self_attention",
+    "mlp_norm": "pre_mlp_layernorm",
+    "mlp": "mlp",
+}
 
 
 class MegatronRunner(Runner):
@@ -35,6 +42,7 @@ class MegatronRunner(Runner):
         if side.adapter:
             self._source = AdaptedSource(self._source, side, run)
         self._labels = configs.labels(side.config) if configs.is_classifier(side.config) else 0
+        self.rows = max(self._args["vocab_size"], min(run.ids_in_use, self._args.get("padded_vocab_size") or 0))
         self._engine, self._grouped = self._choose_spec()
         self._chunks = mcore.build(side, run.layout, self.dtype, self._engine, self._grouped)
         self._layers = {
@@ -58,6 +66,9 @@ class MegatronRunner(Runner):
         size = sum(weight.empty.nbytes * (1 + ("linear_fc1" in weight.leaf)) for weight in self._wanted)
         survey = Survey(outline, steps, spec, self._source.precision, size)
         self._source.survey(self._chunks, self._wanted, survey)
+        fused = {name for _, layer in self._layers.values() for name in _MODULES.keys() - _watched(layer).keys()}
+        for name in sorted(fused):
+            survey.unexercised.append(f"{name} where Transformer Engine fuses it: its faults show in the next module")
         return survey
 
     @contextlib.contextmanager
@@ -68,16 +79,9 @@ class MegatronRunner(Runner):
     def layer(self, number: int, hidden: Tensor, tap: Tap, together: bool) -> Tensor:
         chunk, layer = self._layers[number]
         rotary = chunk.rotary_pos_emb(len(hidden)) if hasattr(chunk, "rotary_pos_emb") else None
-        watched = {
-            "attention_norm": layer.input_layernorm,
-            "attention": layer.self_attention,
-            "mlp_norm": layer.pre_mlp_layernorm,
-            "mlp": layer.mlp,
-        }
         with self._holding(self._by_place[number, None]), contextlib.ExitStack() as hooks:
-            for name, module in watched.items():
-                if next(module.parameters(), None) is not None:  # a fused norm leaves an identity in its place
-                    hooks.enter_context(module.register_forward_hook(partial(_watch, tap, name), prepend=True))
+            for name, module in _watched(layer).items():
+                hooks.enter_context(module.register_forward_hook(partial(_watch, tap, name), prepend=True))
             if hasattr(layer.mlp, "router"):
                 self._watch_experts(number, layer.mlp, tap, hooks)
             output, _ = layer(
@@ -93,7 +97,7 @@ class MegatronRunner(Runner):
             normed = tap("final_norm", chunk.decoder.final_layernorm(hidden[:, None]))
             tied = chunk.shared_embedding_or_output_weight() if chunk.share_embeddings_and_output_weights else None
             logits, _ = chunk.output_layer(normed, weight=tied, runtime_gather_output=True)
-        return logits[:, 0, : self._labels or self._args["vocab_size"]]
+        return logits[:, 0, : self._labels or self.rows]
 
     def load_whole(self) -> None:
         load_chunks(self._source, self._chunks, self._wanted, self.device)
@@ -134,17 +138,16 @@ class MegatronRunner(Runner):
 
     def _choose_spec(self) -> tuple[bool, bool]:
         """Whether to use Transformer Engine, and its grouped GEMM. Every rank must decide alike."""
-        if self.device.type != "cuda" or not has_transformer_engine():
+        if self.device.type != "cuda":
             return False, False
         args, layout = self._args, self.run.layout
         experts = 3 * args["hidden_size"] * (args.get("moe_ffn_hidden_size") or 0) * (args.get("num_experts") or 0)
         room = GROUPED_SHARE * torch.cuda.get_device_properties(self.device).total_memory
-        fits = torch.tensor(
-            int(0 < experts * self.dtype.itemsize / (layout.ep * layout.etp) < room), device=self.device
-        )
-        dist.all_reduce(fits, dist.ReduceOp.MIN)
-        engine = self._source.suits_engine()
-        return engine, engine and bool(fits)
+        engine = has_transformer_engine() and self._source.suits_engine()
+        fits = 0 < experts * self.dtype.itemsize / (layout.ep * layout.etp) < room
+        votes = torch.tensor([int(engine), int(engine and fits)], device=self.device)
+        dist.all_reduce(votes, dist.ReduceOp.MIN)
+        return bool(votes[0]), bool(votes[1])
 
     def _ends(self, name: str) -> list[Weight]:
         return [weight for weight in self._by_place[None, None] if weight.name == name]
@@ -158,7 +161,10 @@ class MegatronRunner(Runner):
         used = out
         # A rank's share of the vocabulary may be all padding, and so rightly zero.
         if weight.name == TABLE or (weight.name == HEAD and not self._labels):
-            used = out[: max(0, self._args["vocab_size"] - len(out) * mpu.get_tensor_model_parallel_rank())]
+            first = len(out) * mpu.get_tensor_model_parallel_rank()
+            used = out[: max(0, self._args["vocab_size"] - first)]
+            if out[max(0, self.rows - first) :].any():
+                self.remarks.unexercised.append(spare_rows(self.rows))
         self.inspect(str(weight), used, weight.layer, weight.expert)
         return out
 
@@ -235,6 +241,12 @@ class MegatronRunner(Runner):
             collect_non_loss_data=True,
         )
         return list(outputs)
+
+
+def _watched(layer: Any) -> dict[str, Any]:
+    """A fused norm leaves an identity in its place, which is left out."""
+    modules = {name: getattr(layer, attribute) for name, attribute in _MODULES.items()}
+    return {name: module for name, module in modules.items() if next(module.parameters(), None) is not None}
 
 
 def _watch(tap: Tap, name: str, module: Any, args: Any, output: Any) -> Any:

@@ -11,11 +11,12 @@ _SHARED = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidde
 _DEFAULTS = {"hidden_act": "silu", "max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
 
 
-def read_config(side: Side) -> tuple[dict[str, Any], bool]:
+def read_config(side: Side, ids_in_use: int) -> tuple[dict[str, Any], bool]:
     """Also says whether RoPE is interleaved. Of the Hugging Face config, only the unpadded vocabulary is believed."""
     try:
         saved = json.loads(side.store.get(FILE) or b"")
-        config = _translate(saved) | {"vocab_size": side.config["vocab_size"]}
+        rows = max(side.config["vocab_size"], min(ids_in_use, saved.get("vocab_size", 0)))
+        config = _translate(saved) | {"vocab_size": rows}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{side.store.name(FILE)} is missing or damaged. Copy the checkpoint again.") from error
     given = side.rope_interleaved

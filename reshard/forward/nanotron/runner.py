@@ -12,9 +12,12 @@ from reshard.forward.request import Side
 
 class NanotronRunner(HfRunner):
     def __init__(self, side: Side, run: Run, device: Any) -> None:
-        config, interleaved = read_config(side)
+        config, interleaved = read_config(side, run.ids_in_use)
+        self._vocabulary = side.config["vocab_size"]
         weights = NanotronWeights(side.store, config, interleaved)
         super().__init__(dataclasses.replace(side, config=config), run, device, weights)
 
     def survey(self) -> Survey:
-        return dataclasses.replace(super().survey(), spec="transformers on nanotron's shards")
+        survey = super().survey()
+        outline = survey.outline._replace(vocabulary=self._vocabulary)
+        return dataclasses.replace(survey, outline=outline, spec="transformers on nanotron's shards")

@@ -11,7 +11,6 @@ from megatron.core import parallel_state as mpu
 from megatron.core.transformer.module import MegatronModule
 
 from reshard.dtypes import Values
-from reshard.errors import InputError
 from reshard.forward import configs
 from reshard.forward.hf import model as hf
 from reshard.forward.mcore import model as mcore
@@ -34,7 +33,7 @@ class MegatronTower(Tower):
 
     def __init__(self, runner: Runner, config: Any) -> None:
         side, layout = runner.side, runner.run.layout
-        network = _network(runner, config)
+        network = build_network(side, config, runner.dtype, runner.device)
         for name, tensor in mcore.weights(network.module).items():
             place(network.module, name, torch.empty(tensor.shape, dtype=runner.dtype, device="meta"))
         super().__init__(runner, config, network)
@@ -118,18 +117,17 @@ class MegatronVisionRunner(MegatronRunner):
         return (angles, *output[1:]) if isinstance(output, tuple) else angles
 
 
-def _network(runner: Runner, config: Any) -> Network:
-    side = runner.side
+def build_network(side: Side, config: Any, dtype: Any, device: Any) -> Network:
     if config.model_type in configs.WHOLE_TOWER:
-        visual = hf.build_empty(side, runner.dtype).model.visual
+        visual = hf.build_empty(side, dtype).model.visual
         module = MegatronModule(None)
         module.visual = torch.nn.ModuleDict({"visual": visual})
-        return QwenTower(visual, module, runner.device)
+        return QwenTower(visual, module, device)
     width = None if configs.is_tower(side.config) else side.megatron_args["hidden_size"]
     try:
-        return MegatronInternViT(getattr(config, "vision_config", config), width, side.layout.tp, runner.dtype)
+        return MegatronInternViT(getattr(config, "vision_config", config), width, side.layout.tp, dtype)
     except (AssertionError, ValueError) as error:
-        raise InputError(f"Megatron refuses this tower at {side.layout}: {error}. Choose another layout.") from error
+        raise mcore.refusal(error, side.layout) from error
 
 
 def _place_image(features: Tensor, module: Any, args: Any, embedded: Tensor) -> Tensor:

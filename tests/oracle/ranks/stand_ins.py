@@ -21,7 +21,7 @@ from reshard.forward import cpu
 
 GPU = types.SimpleNamespace(major=9, minor=0, multi_processor_count=132, total_memory=80 << 30, name="stand-in")
 ANSWERS = {"get_cudnn_version": 91200, "get_cublasLt_version": 120800, "get_num_cublas_streams": 4}
-
+KERNELS = {}  # by name, those that tests/forward/pretend writes in torch
 OPTIONAL = ("triton.backends",)  # Megatron does without it, but would inspect a mock
 
 
@@ -31,7 +31,7 @@ def install():
     engine = importlib.util.find_spec("transformer_engine")
     cpu.install(transformer_engine=engine is not None)
     if engine:
-        _import_transformer_engine(Path(engine.origin).parent)
+        import_transformer_engine(Path(engine.origin).parent)
     return engine is not None
 
 
@@ -96,7 +96,10 @@ class _Enum(type):
 @functools.cache
 def _compiled(name):
     if name == "__all__":
-        return [*ANSWERS, "FP8TensorMeta", "DType", "FP8FwdTensors", "FP8BwdTensors"]
+        norms = ["layernorm_fwd", "layernorm_bwd", "rmsnorm_bwd"]
+        return [*ANSWERS, *KERNELS, *norms, "FP8TensorMeta", "DType", "FP8FwdTensors", "FP8BwdTensors"]
+    if name in KERNELS:
+        return KERNELS[name]
     if name.startswith("__"):
         raise AttributeError(name)
 
@@ -108,7 +111,7 @@ def _compiled(name):
     return _Enum(name, (int,), {"__members__": {}}) if name[0].isupper() else kernel
 
 
-def _import_transformer_engine(root):
+def import_transformer_engine(root):
     os.environ["NVTE_TORCH_COMPILE"] = "0"
     # Only Transformer Engine is told of a GPU: torch would try to use it.
     torch.cuda.is_available = lambda: sys._getframe(1).f_globals["__name__"].startswith("transformer_engine")

@@ -1,0 +1,36 @@
+"""Changes to a rank's own code or hardware. They last until the ranks are stopped, as a failure does."""
+
+import torch
+
+from tests.forward.pretend.gpu import State
+
+
+def plant(rank, name, *args):
+    globals()[name](rank, *args)
+
+
+def reference_left_on_the_host(rank):
+    from reshard.forward import tap
+
+    tap.from_numpy = lambda values, like: torch.tensor(values).to(like.dtype)
+
+
+def numpy_of_a_gpu_tensor(rank):
+    from reshard.forward import tap
+
+    tap.to_numpy = lambda tensor: tensor.reshape(-1, tensor.shape[-1]).float().numpy()
+
+
+def collective_on_the_host(rank):
+    reduce = torch.distributed.all_reduce
+    torch.distributed.all_reduce = lambda tensor, *args, **kwargs: reduce(tensor.cpu(), *args, **kwargs)
+
+
+def every_rank_on_the_first_gpu(rank):
+    rank._device = torch.device("cuda:0")
+
+
+def free_memory(rank, gpu, host):
+    from reshard.forward import rank as module
+
+    State.free, module.free_memory = gpu, lambda: host

@@ -1,0 +1,152 @@
+"""The GPU path on a pretend device, with and without Transformer Engine's modules. It shows no kernel and no NCCL."""
+
+import json
+
+import pytest
+import torch
+
+from reshard.errors import InputError, StorageError
+from reshard.forward import rehearsal, sizing
+from reshard.forward.data import parse
+from reshard.forward.evaluate import Settings, evaluate
+from reshard.layout import Layout
+from tests.forward.helpers import convert, edit, located, open_side, two_ranks
+from tests.forward.installs import overlay, pretend_gpus
+from tests.support import tiny, tiny_vision
+
+pytestmark = pytest.mark.slow
+GIB = 1 << 30
+IDS = torch.arange(5, 45)[None]
+DOCUMENTS = parse(json.dumps({"input_ids": IDS[0].tolist()}).encode(), "data.jsonl")
+
+
+@pytest.fixture(scope="module")
+def plain():
+    with pretend_gpus(2) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with pretend_gpus(2, overlay("transformer-engine"), PRETEND_ENGINE="1") as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="module")
+def newest():
+    with pretend_gpus(2, overlay("transformer-engine"), overlay("megatron-newest"), PRETEND_ENGINE="1") as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixtral")
+    return tiny.save(folder / "hf", "mixtral"), convert(folder / "hf", folder / "out", tp=2, ep=2, etp=1)
+
+
+def plant(group, *what):
+    group.run(dict.fromkeys(range(group.start(2)), ("plant", what)))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "family", "to", "dtype", "spec"),
+    [
+        ("plain", "deepseek_v3", "megatron", "fp32", "local spec"),
+        ("plain", "gpt_oss", "megatron-legacy", "bf16", "local spec"),
+        ("engine", "mistral", "megatron-legacy", "fp32", "Transformer Engine spec"),
+        ("engine", "deepseek_v3", "megatron-legacy", "fp32", "Transformer Engine spec with grouped GEMM"),
+        ("engine", "gpt_oss", "megatron", "fp32", "Transformer Engine spec with grouped GEMM"),
+        ("newest", "qwen3_moe", "megatron", "bf16", "Transformer Engine spec with grouped GEMM"),
+        ("newest", "deepseek_v3", "megatron", "fp32", "Transformer Engine spec with grouped GEMM"),
+    ],
+)
+def test_a_clean_conversion_passes(ranks, family, to, dtype, spec, run, request, tmp_path):
+    source = tiny.save(tmp_path / "hf", family)
+    target = convert(source, tmp_path / "out", to, **two_ranks(family))
+    result = run(source, target, dtype, on=request.getfixturevalue(ranks))
+    assert (located(result), result["device"], result["backend"], result["world_size"]) == (None, "gpu", "nccl", 2)
+    assert result["target"]["spec"].startswith(spec)
+    assert result["whole_model"]["all"]["max_error"] < (1e-4 if dtype == "fp32" else 0.5)
+
+
+@pytest.mark.parametrize(("ranks", "family"), [("plain", "qwen3_vl_moe"), ("engine", "internvl")])
+def test_vision_models_pass_through_a_pipeline(ranks, family, run, request, tmp_path):
+    source = tiny_vision.save(tmp_path / "hf", family)
+    result = run(source, convert(source, tmp_path / "out", pp=2), on=request.getfixturevalue(ranks))
+    assert (located(result), result["device"]) == (None, "gpu")
+    assert result["whole_model"]["all"]["max_error"] < 1e-4
+
+
+def test_fused_norms_are_listed_and_their_faults_show_in_the_next_module(engine, run, tmp_path):
+    source = tiny.save(tmp_path / "hf", "llama")
+    target = convert(source, tmp_path / "out")
+    edit(source, lambda tensors: tensors["model.layers.1.input_layernorm.weight"].mul_(1.02))
+    result = run(source, target, on=engine, whole=False)
+    assert located(result) == (1, "attention", None)
+    assert [note.split()[0] for note in result["unexercised"]] == ["attention_norm", "mlp_norm"]
+
+
+def test_a_checkpoint_for_the_local_spec_runs_beside_the_engine(engine, run, tmp_path):
+    source = tiny.save(tmp_path / "hf", "llama")
+    result = run(source, convert(source, tmp_path / "out", "megatron-legacy", layer_spec="local"), on=engine)
+    assert (located(result), result["target"]["spec"], result["unexercised"]) == (None, "local spec", [])
+
+
+def test_eval(engine, mixtral):
+    with torch.no_grad():
+        want = float(tiny.build("mixtral")(IDS, labels=IDS).loss)
+    for side in map(open_side, mixtral):
+        result = evaluate(engine, side, DOCUMENTS, Settings(side.layout), print)
+        assert (result.loss, result.device) == (pytest.approx(want, abs=1e-4), "gpu")
+
+
+def test_too_few_gpus_for_the_layout_is_said_with_the_remedy(plain, run, tmp_path):
+    source = tiny.save(tmp_path / "hf", "llama")
+    result = run(source, convert(source, tmp_path / "out", tp=2, pp=2), on=plain, whole=False)
+    assert result["unexercised"] == ["the layout TP2 x PP2 (target); --device cpu may run it"]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        ("reference_left_on_the_host", "Expected all tensors to be on the same device"),
+        ("numpy_of_a_gpu_tensor", "device type tensor to numpy"),
+        ("collective_on_the_host", "No backend type associated with device type cpu"),
+        ("every_rank_on_the_first_gpu", "cuda:0 belongs to another rank"),
+    ],
+)
+def test_a_planted_device_mistake_fails(mistake, words, plain, mixtral, run):
+    plant(plain, mistake)
+    with pytest.raises(StorageError, match=words):
+        run(*mixtral, on=plain)
+
+
+def test_memory_is_counted_on_the_gpu_and_on_the_host(plain, mixtral, run, request):
+    request.addfinalizer(lambda: plant(plain, "free_memory", 70 * GIB, 8 * GIB))
+    source, target = map(open_side, mixtral)
+    plant(plain, "free_memory", 1000, 8 * GIB)
+    result = run(source, source, on=plain)  # on the host, as it is too large for a GPU
+    assert result["whole_model"]["all"]["max_error"] == 0
+    runs = sizing.plan_pair(source, target, "fp32", plain.capacity())
+    with pytest.raises(InputError, match=r"the GPU of .* has 0.0 GiB free\. Use --device cpu"):
+        rehearsal.require_room(rehearsal.rehearse(plain, source, target, runs, print), target, runs[1])
+
+    plant(plain, "free_memory", 70 * GIB, 1000)
+    assert run(source, source, on=plain)["whole_model"] is None
+    with pytest.raises(InputError, match=r"does not fit: it needs .* GiB on (?!the GPU)"):
+        evaluate(plain, source, DOCUMENTS, Settings(Layout()), print)
+
+
+def test_a_broken_transformer_engine_is_named_and_the_local_spec_runs(mixtral, run):
+    """The bare wheel has no libraries. Each rank imports the frameworks after its fork, as on a real GPU."""
+    source, target = map(open_side, mixtral)
+    with pretend_gpus(1, overlay("transformer-engine"), PRETEND_COLD="1") as ranks:
+        said = []
+        rehearsal.rehearse(
+            ranks, source, target, sizing.plan_pair(source, target, "fp32", ranks.capacity()), said.append
+        )
+        result = run(source, target, on=ranks)
+    (warning,) = said
+    assert warning.startswith("warning: Transformer Engine cannot be imported on")
+    assert warning.removeprefix("warning: ") in result["summary"]
+    assert (located(result), result["target"]["spec"]) == (None, "local spec")
