@@ -120,12 +120,16 @@ class Layout:
             return f"Use --pp {self.pp} with no other placement flag."
         even = nearest(self.pp, [n for n in range(1, layers + 1) if layers % (n * self.vpp) == 0])
         fallback = f", or --pp {even}" if even else ""
+        placed = self.count_embedding or self.count_loss or self.first_stage_layers or self.last_stage_layers
+        add = "Replace the placement flags with" if placed else "Add"
         middle = -(-layers // chunks)
         ends = layers - middle * (chunks - 2)
         if self.vpp == 1 and ends >= 2:
-            return f"Add --first-stage-layers {ends - ends // 2} --last-stage-layers {ends // 2}{fallback}."
+            return f"{add} --first-stage-layers {ends - ends // 2} --last-stage-layers {ends // 2}{fallback}."
         counts = [layers // chunks + (i < layers % chunks) for i in range(chunks)]
-        return f"Add --pipeline-layout '{layout_string(counts)}'{fallback}."
+        if len(text := layout_string(counts)) > MAX_LAYOUT_LENGTH // 100:
+            return "Use fewer stages than the model has layers." if chunks > layers else f"Use fewer stages{fallback}."
+        return f"{add} --pipeline-layout '{text}'{fallback}."
 
 
 def nearest(wanted: int, legal: list[int]) -> str:

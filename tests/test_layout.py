@@ -49,3 +49,10 @@ def test_a_bad_layout_string_is_refused(text):
 def test_a_layout_out_of_order_is_refused(text):
     with pytest.raises(InputError, match="out of order"):
         Layout(pp=2, pipeline_layout=text).stages(2)
+
+
+def test_the_remedy_replaces_placement_flags_that_it_would_clash_with():
+    with pytest.raises(InputError, match="Replace the placement flags with --pipeline-layout"):
+        Layout(pp=4, vpp=2, count_embedding=True).stages(61)
+    with pytest.raises(InputError, match="fewer stages than the model has layers"):
+        Layout(pp=1024, vpp=1024).stages(61)

@@ -25,7 +25,7 @@ def args(ckpt: Location, **options: Unpack[PlacedOptions]) -> Flags:
     layout = running_layout(checkpoint, layout_of(options))
     resuming, notes = resuming_args(checkpoint, layout)
     argv = flags(loading_args(checkpoint, layout) | resuming)
-    warnings = checkpoint.warnings + caveats(checkpoint.model.arch) + notes
+    warnings = checkpoint.warnings + caveats(checkpoint.model.arch, checkpoint.model.origin.unmapped) + notes
     if module := checkpoint.details.get("mtp_module"):
         warnings.append(mtp_name_warning(module))
     if checkpoint.format.startswith("megatron") and not checkpoint.adapter:

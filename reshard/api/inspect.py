@@ -10,6 +10,7 @@ from reshard.api.results import Inspection
 from reshard.api.sources import open_source
 from reshard.formats.megatron.identify import NoArchitectureError
 from reshard.formats.megatron.outline import outline
+from reshard.formats.unpublished import failed_checks
 
 
 def inspect(ckpt: Location, **options: Unpack[SourceOptions]) -> Inspection:
@@ -39,7 +40,7 @@ def inspect(ckpt: Location, **options: Unpack[SourceOptions]) -> Inspection:
         details=checkpoint.details,
         optimizer=optimizer.summary(checkpoint),
         dropped=sizes.dropped_counts(checkpoint),
-        warnings=checkpoint.warnings,
+        warnings=checkpoint.warnings + failed_checks(checkpoint.store),
     )
 
 

@@ -128,7 +128,7 @@ def check(options: Mapping[str, Any], kind: type) -> None:
         if name in CHOICES:
             choice(name, value)
         elif name in _COUNTS and value is not None and (type(value) is not int or not 0 < value < 2**20):
-            raise InputError(f"{flag(name)} is {value!r}. Give a whole number of 1 or more.")
+            raise InputError(f"{flag(name)} is {value!r}. Give a whole number of 1 or more, and below {2**20:,}.")
 
 
 def layout_of(options: Mapping[str, Any]) -> Layout | None:

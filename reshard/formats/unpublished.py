@@ -16,11 +16,9 @@ CLAIM = "claim-"
 
 def refuse_target(store: Store, claimed: bool) -> None:
     """For a folder that has no entry files. `claimed` says whether its journal holds a claim."""
-    verify = fields(_record(store, MANIFEST).get("verify"))
-    if verify.get("ok") is False:
-        cause = str(fields(verify.get("first_mismatch")).get("message", "no cause is recorded"))
+    if cause := _failure(store):
         raise InputError(
-            f"{store.url} was not published, because the forward check failed: {cause.rstrip('.')}. To publish it "
+            f"{store.url} was not published, because the forward check failed: {cause}. To publish it "
             "all the same, run the same reshard convert command with --verify bytes."
         )
     if claimed:
@@ -43,6 +41,21 @@ def refuse_iteration(weights: Store) -> None:
             paths = claim.get("files") if not claim.get("sealed") else None
             if isinstance(paths, list) and any(str(path).startswith(f"{folder}/") for path in paths):
                 raise _unfinished(run)
+
+
+def failed_checks(weights: Store) -> list[str]:
+    """A warning for a published checkpoint whose record holds a failure."""
+    with contextlib.suppress(StorageError):
+        run = weights.child("..") if ITERATION_FOLDER.fullmatch(weights.url.rpartition("/")[2]) else weights
+        if cause := _failure(run):
+            return [f"{run.name(MANIFEST)} records a check that failed: {cause}."]
+    return []
+
+
+def _failure(store: Store) -> str | None:
+    verify = fields(_record(store, MANIFEST).get("verify"))
+    cause = str(fields(verify.get("first_mismatch")).get("message") or "no cause is recorded")
+    return cause.rstrip(".") if verify.get("ok") is False else None
 
 
 def _record(store: Store, path: str) -> dict[str, object]:

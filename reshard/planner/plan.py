@@ -1,5 +1,7 @@
 """A whole conversion, decided and proved, and what it will cost."""
 
+import dataclasses
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +10,7 @@ from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.detect import WRITERS
 from reshard.formats.hf import read as hf
+from reshard.formats.left_behind import OTHER_QUANTISATION
 from reshard.formats.stored import Replica
 from reshard.formats.target import Contents, Target, Writing
 from reshard.model import matrix
@@ -16,7 +19,9 @@ from reshard.planner import masters, probes, recipes
 from reshard.planner.budget import LANES, MIB, Budget
 from reshard.planner.cover import check_cover
 from reshard.planner.units import Unit, make_units
+from reshard.text import count_text
 
+MAX_VALUES = 5 * 10**13  # optimizer state included. Planning takes time in proportion
 VERSION = 1  # raised whenever the same inputs would give other units or other bytes
 
 
@@ -89,6 +94,13 @@ class Plan:
 def make_plan(source: Checkpoint, to: str, dtype: str, writing: Writing, budget: Budget) -> Plan:
     with collector_paused():
         chosen, model = recipes.choose(source, dtype, holds_quantised=to == hf.FORMAT)
+        if sum(math.prod(shape) for _, shape in chosen.values()) > MAX_VALUES:
+            raise InputError(f"The model has more than {count_text(MAX_VALUES)} values. Correct its config.json.")
+        # A change of type leaves more side files behind than opening the source did.
+        unfit = {
+            rule: names for rule, names in model.side_files.left(model.config).items() if rule == OTHER_QUANTISATION
+        }
+        source = dataclasses.replace(source, dropped=source.dropped | unfit)
         target = WRITERS[to](
             Contents(model, recipes.tensors(chosen), source.iteration, source.settings, source.training), writing
         )

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import reshard
+from reshard.formats.left_behind import OTHER_QUANTISATION
 from reshard.formats.megatron import params
 from reshard.pieces import Piece
 from reshard.storage.local import LocalStore
@@ -158,3 +159,17 @@ def test_the_projection_falls_with_nodes_down_to_the_serial_share(tmp_path):
     )
     assert many["serial_seconds"] <= many["seconds"] < few["seconds"] < slow["seconds"]
     assert slow["limit"] == "network"
+
+
+@pytest.mark.parametrize("key", ["vocab_size", "intermediate_size"])
+def test_a_config_of_impossible_size_is_refused_before_it_is_planned(key, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS["llama-3.1-405b"] | {key: 10**12}))
+    with pytest.raises(reshard.InputError, match="more than 50"):
+        reshard.plan(tmp_path / "config.json", "megatron")
+
+
+def test_a_file_that_a_change_of_type_leaves_behind_is_listed(tmp_path):
+    reshard.convert(plain_model.save(tmp_path / "plain", hidden=128, ffn=128), tmp_path / "fp8", "hf", dtype="fp8")
+    (tmp_path / "fp8/hf_quant_config.json").write_text("{}")
+    for dtype, dropped in (("keep", None), ("bf16", 1)):
+        assert reshard.plan(tmp_path / "fp8", "hf", dtype=dtype).dropped.get(OTHER_QUANTISATION) == dropped

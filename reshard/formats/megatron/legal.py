@@ -25,9 +25,12 @@ def checked_stages(arch: Arch, layout: Layout, split_latents: bool = False) -> l
     elif arch.mlp_bias and layout.etp > 1:
         raise InputError(f"Megatron cannot split experts that have biases, as ETP {layout.etp} would. Add --etp 1.")
     elif arch.expert_ffn % layout.etp:
+        sizes = _divisors(arch.expert_ffn)
+        near, in_files = (nearest(layout.etp, legal) for legal in (sizes, [n for n in sizes if layout.tp % n == 0]))
         raise InputError(
             f"ETP {layout.etp} (which follows TP unless given) does not divide the experts' width of "
-            f"{arch.expert_ffn}. The nearest legal is --etp {nearest(layout.etp, _divisors(arch.expert_ffn))}."
+            f"{arch.expert_ffn}. The nearest legal is --etp {near}"
+            + ("." if near == in_files else f", or for rank files --etp {in_files}.")
         )
     return layout.stages(arch.layers, arch.mtp_layers)
 
