@@ -15,8 +15,9 @@ from reshard.version import __version__
 
 
 def opening(plan: Plan, target: Store, layout: Layout, options: Mapping[str, Any]) -> Iterator[str]:
-    source, workers = plan.source, options.get("workers")
-    workers = workers or (default_workers() if executor_name(options) == "local" else "one for each free CPU")
+    source, asked = plan.source, options.get("workers")
+    on_ray = f"up to {asked}" if asked else "one for each free CPU"  # the cluster has its say when they start
+    workers = (asked or default_workers()) if executor_name(options) == "local" else on_ray
     yield f"reshard {__version__}: convert {plan.model.family.model_type}"
     yield f"Source: {source.store.url} ({source.format})"
     yield f"Target: {target.url} ({plan.format})"

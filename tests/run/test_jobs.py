@@ -110,10 +110,11 @@ def test_a_job_that_loses_a_node_gives_the_bytes_of_an_undisturbed_run(cluster, 
     submit(cluster, "survivor", *command, "--dst-option", endpoint)
     # Two movers can hold only four units, so the fifth shows that every node has work.
     wait(cluster, "survivor", until=lambda: len({request.query["partNumber"][0] for request in held}) >= 5)
-    cluster.remove_node(cluster.movers.pop(), allow_graceful=False)
+    cluster.remove_node(removed := cluster.movers.pop(), allow_graceful=False)
     gate.set()
     job, log = wait(cluster, "survivor")
     assert (job.status, job.driver_exit_code) == (JobStatus.SUCCEEDED, 0), log
-    assert "A mover was lost" in log
+    [lost] = [line for line in log.splitlines() if "Lost " in line]
+    assert f"(node {removed.node_id[:8]})" in lost
     assert "Converting: " in log
     assert (digests((bucket, "out")), bucket.open_uploads()) == (digests(tmp_path / "calm"), [])
