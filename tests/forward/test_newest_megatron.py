@@ -53,6 +53,12 @@ def test_a_classifier(run, tmp_path):
     assert_alike(run(root / "hf", open_side(root / "torch_dist", like=root / "hf")))
 
 
+def test_an_adapter(run, tmp_path):
+    root = golden.unpack("peer_swift_qwen3_moe_lora_tp2ep2", tmp_path)
+    base = open_side(root / "torch_dist", like=root / "hf", adapter=root / "adapter")
+    assert located(run(base, root / "merged_hf")) is None
+
+
 @pytest.mark.parametrize("to", FORMATS)
 def test_a_pipeline_passes_and_a_fault_is_located(to, run, tmp_path):
     source = tiny.save(tmp_path / "hf", "mixtral", num_hidden_layers=4)

@@ -19,7 +19,7 @@ from reshard.api import forward
 from reshard.errors import InputError, StorageError
 from tests.forward.helpers import convert, open_side
 from tests.support import tiny
-from tests.support.ray_cluster import grow, ray_cluster
+from tests.support.ray_cluster import GIB, grow, ray_cluster
 
 pytestmark = pytest.mark.slow
 
@@ -77,7 +77,13 @@ def test_a_caller_that_holds_everything_finishes_on_the_cpu_or_is_told_at_once(c
     placement = ray.util.placement_group([{"CPU": 1, "GPU": 2}])
     seat = PlacementGroupSchedulingStrategy(placement, placement_group_capture_child_tasks=True)
     trainer = ray.remote(num_cpus=1, num_gpus=1, scheduling_strategy=seat)(Trainer).remote()
+    worker = {"ray.io/node-id": next(node.id for node in nodes() if node.cpus)}
+    hoard = ray.util.placement_group([{"memory": 4 * GIB}], bundle_label_selector=[worker])
     try:
+        ray.get(hoard.ready())
+        with pytest.raises(StorageError, match="too little free for 2 ranks of 500 MiB"):
+            ray.get(trainer.check.remote("cpu"))
+        ray.util.remove_placement_group(hoard)
         with pytest.raises(InputError, match="all 2 GPUs of the cluster are held"):
             ray.get(trainer.check.remote("gpu"))
         result = ray.get(trainer.check.remote("auto"))

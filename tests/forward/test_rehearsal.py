@@ -87,12 +87,13 @@ def test_a_step_that_no_rank_could_hold_is_refused(group, source):
         rehearsal.require_room(session, huge, runs[0])
 
 
-def test_apex_a_broken_engine_and_its_switches_do_not_stop_cpu_ranks(source, run, tmp_path):
+@pytest.mark.parametrize("overlays", [[], ["megatron-newest"]], ids=["oldest", "newest"])
+def test_apex_a_broken_engine_and_its_switches_do_not_stop_cpu_ranks(overlays, source, run, tmp_path):
     """The bare Transformer Engine wheel raises when it is imported. An empty Apex is enough for Megatron to use it."""
     (tmp_path / "site/apex").mkdir(parents=True)
     (tmp_path / "site/apex/__init__.py").touch()
     switches = dict.fromkeys(("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"), "0")
-    with group_with(tmp_path / "site", overlay("transformer-engine"), **switches) as ranks:
+    with group_with(tmp_path / "site", *map(overlay, ["transformer-engine", *overlays]), **switches) as ranks:
         for number, model in enumerate((source, tiny_vision.save(tmp_path / "vision", "internvl"))):
             result = run(model, convert(model, tmp_path / str(number)), on=ranks)
             assert (located(result), result["whole_model"]["all"]["max_error"] < 1e-4) == (None, True)
