@@ -74,6 +74,8 @@ def _installed() -> list[Family]:
     for entry in entry_points(group=ENTRY_POINTS):
         try:
             family = entry.load()
+        except MemoryError:
+            raise
         except Exception as error:
             raise InputError(f"The family {entry.value} failed to load ({error!r}). Mend or uninstall it.") from error
         if not isinstance(family, Family):

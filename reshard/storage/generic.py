@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 import fsspec
 from zlib_ng import zlib_ng
 
-from reshard.errors import InputError, ReshardError, StorageError
+from reshard.errors import InputError, ReshardError, StorageError, memory_explained
 from reshard.storage.base import FileInfo, Store
 from reshard.storage.locations import redact
 from reshard.storage.options import parse
@@ -41,6 +41,8 @@ class FsspecStore(Store):
             self._open()
         except ImportError:
             raise InputError(f"Cannot open {url}: install {self.extra}.") from None
+        except MemoryError:
+            raise
         except Exception as error:
             text = redact(str(error), self._options).rstrip(".")
             raise InputError(f"Cannot open {url}: {text}. Check the URL and its storage options.") from None
@@ -59,7 +61,7 @@ class FsspecStore(Store):
                 filesystem, root = self._open()
                 filesystem.invalidate_cache()  # other processes write here too
                 return action(filesystem, f"{root}/{path}".rstrip("/"))
-            except (ReshardError, TransientError):
+            except (ReshardError, TransientError, MemoryError):
                 raise
             except Exception as error:
                 if fault := self._of_the_network(error, doing):
@@ -71,7 +73,8 @@ class FsspecStore(Store):
                     f"Cannot {doing}: {text}. Check this side's credentials, and that the bucket exists and has room."
                 ) from None
 
-        return self._patience.run(doing, attempt)
+        with memory_explained(f"trying to {doing}"):
+            return self._patience.run(doing, attempt)
 
     def _of_the_network(self, error: BaseException | None, doing: str) -> Exception | None:
         """What to raise if the fault is not in the request. Some clients report any such fault as a missing file."""

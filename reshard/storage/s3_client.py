@@ -15,7 +15,7 @@ from aiobotocore.session import AioSession
 from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 
-from reshard.errors import InputError, StorageError
+from reshard.errors import InputError, StorageError, memory_explained
 from reshard.storage.certificates import CaBundle
 from reshard.storage.locations import redact
 from reshard.storage.options import merged
@@ -97,14 +97,15 @@ class S3Client:
                         reply, self._had_credentials = request.result(), True
                         return reply
                 raise TransientError("the job is stopping")
-            except TransientError:
+            except (TransientError, MemoryError):
                 raise
             except Exception as error:
                 raise self._explain(error, doing, filesystem) from None
             finally:
                 request.cancel()
 
-        return self._patience.run(doing, attempt)
+        with memory_explained(f"trying to {doing}"):
+            return self._patience.run(doing, attempt)
 
     def _filesystem(self) -> Any:
         with self._lock:
