@@ -68,11 +68,21 @@ class Family:
         if (len(arch.moe_layers) + arch.mtp_layers) * arch.experts > MAX_EXPERTS:
             raise InputError(f"config.json describes more than {MAX_EXPERTS} experts in all its layers. Correct it.")
         unmapped = dict(watched.unmapped())
+        if self._is_custom(config):
+            unmapped["auto_map"] = config["auto_map"]
         # A field that reads from a copy of the config shows its keys only as it writes. A plug-in's may not write.
         with contextlib.suppress(Exception):
             for name in dotted(self.write(arch) if unmapped else {}):
                 unmapped.pop(name, None)
         return dataclasses.replace(arch, unmapped=unmapped)
+
+    def _is_custom(self, config: Config) -> bool:
+        """Whether the model is a class in its own code, of another name. That may compute anything from the weights."""
+        names, stem = config.get("architectures"), self.architecture.partition("For")[0]
+        ours = (self.architecture, f"{stem}For", f"{stem}Model")
+        return (
+            bool(config.get("auto_map")) and isinstance(names, list) and any(not str(n).startswith(ours) for n in names)
+        )
 
     def write(self, arch: Arch) -> dict[str, Any]:
         config: dict[str, Any] = {"architectures": [self.architecture], "model_type": self.model_type}

@@ -118,7 +118,9 @@ def rope(
         values = {"rope_theta": number("rope_theta", "rope_theta", theta), "rope_scaling": scaled}
         absent = 1.0 if config.get(_PARTIAL, fraction) is None else fraction
         part = number("rope_fraction", _PARTIAL, absent)
-        if whole_head and scaled and part != 1:
+        if whole_head and scaled.get("rope_type") == "proportional" and part != 1:  # it stills the other frequencies
+            scaled[_PARTIAL] = part
+        elif whole_head and scaled and part != 1:
             raise ValueError(f"{_PARTIAL} is {part}, on which transformers fails when this family's RoPE is scaled")
         return values if whole_head else values | {"rope_fraction": part}
 

@@ -42,3 +42,9 @@ def read_scaling(given: Mapping[str, Any], positions: int | None, original: Any 
         if kind == "yarn":
             scaling.setdefault("factor", positions / scaling[ORIGINAL])
     return scaling | {"rope_type": kind}
+
+
+def depends_on_context(scaling: Mapping[str, Any]) -> bool:
+    """Whether a scaling that was read still takes a value from max_position_embeddings."""
+    kind = scaling.get("rope_type")
+    return kind == "dynamic" or (kind == "longrope" and not scaling.keys() & {"factor", "attention_factor"})

@@ -7,10 +7,12 @@ from typing import Any
 from reshard.errors import InputError
 from reshard.families.fields import CLASSIFIER, MTP_KEY
 from reshard.families.registry import family_expressing, family_of, nearest_family
+from reshard.families.rope import depends_on_context
 from reshard.formats.checkpoint import Description
 from reshard.formats.left_out import names
-from reshard.formats.side_files import SideFiles
-from reshard.formats.tokens import special_ids
+from reshard.formats.side_files import CONFIG, SideFiles
+from reshard.formats.tokenizer_files import lost, overlaid, tokenizer_of, with_end
+from reshard.formats.tokens import special_ids, token_count
 from reshard.model import Arch
 
 _FREE_TO_DIFFER = ("max_positions", "mtp_layers")
@@ -23,12 +25,14 @@ def describe(
 
     `outdated` gives the fields in which the checkpoint contradicts its own config. --like is free to correct those.
     """
-    files = own if like is None else own | like
+    files = own if like is None else overlaid(own, like)
     config = files.config()
     if config is None:
         return None
     family = family_of(config)
     model = Description(family, family.read(config), config, files)
+    if like is not None and tokenizer_of(own) and tokenizer_of(like):
+        model = _with_either_tokenizer(model, own, like)
     if like is None or (first := own.config()) is None:
         return model
     arch, saved = model.arch, family_of(first).read(first)
@@ -47,7 +51,30 @@ def describe(
             f"The config of --like replaces the checkpoint's own, and differs from it in {names(unknown)}, which "
             "reshard does not know. Any effect of the checkpoint's values is lost.",
         )
+    if arch.max_positions != saved.max_positions and depends_on_context(arch.rope_scaling):
+        return with_warning(
+            model,
+            f"The config of --like changes max_position_embeddings from {saved.max_positions} to {arch.max_positions}, "
+            f"and {arch.rope_scaling['rope_type']} RoPE scaling is computed from it, so the model's outputs change.",
+        )
     return with_context(model, saved.max_positions)
+
+
+def _with_either_tokenizer(model: Description, own: SideFiles, like: SideFiles) -> Description:
+    """That of --like, unless it lacks some of the checkpoint's tokens."""
+    trained, given = token_count(own), token_count(like)
+    if 0 < given < trained <= model.arch.vocab:
+        files = overlaid(model.side_files, tokenizer_of(own), processor=bool(model.arch.vision))
+        model, notes = with_end(model._replace(side_files=files), like, "checkpoint's")
+        kept = f"The checkpoint's tokenizer has {trained} tokens, and that of --like only {given}, so its own was kept."
+        return model._replace(warnings=(kept, *notes))
+    if changed := lost(own, model.side_files, model.arch.vocab):
+        return with_warning(
+            model,
+            f"The tokenizer of --like replaces the checkpoint's own, and differs from it in {' and '.join(changed)}. "
+            f"To keep the checkpoint's, give --like only the {CONFIG}.",
+        )
+    return model
 
 
 def with_warning(model: Description, warning: str) -> Description:

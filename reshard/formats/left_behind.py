@@ -9,7 +9,7 @@ TOO_LARGE = "files that are other copies of the weights, or too large to carry"
 LEFTOVERS = "logs, and what other runs and downloads left in the folder"
 OTHER_ADAPTER = "the settings of an adapter that was not merged"
 OTHER_QUANTISATION = "files that describe another quantisation"
-REPLACED = "the base's tokenizer and template files, which the adapter's replace"
+REPLACED = "tokenizer and template files that those of another folder replace"
 
 _LEFTOVER = re.compile(
     r"""(runs|logs?|wandb|tensorboard|tb_logs|mlruns|swanlog|(checkpoint-|global_step_?|iter_)[0-9]+)/.*

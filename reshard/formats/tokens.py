@@ -1,14 +1,17 @@
 """The ids that a tokenizer's files give out. The tokenizer itself is never built."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 Ids = Iterator[tuple[str, Any]]
+Readers = Sequence[tuple[str, Callable[[bytes], Ids]]]  # by a pattern of file names. A later one wins
 SPECIAL = ("bos_token_id", "eos_token_id", "pad_token_id")
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # the later one wins
-# Megatron saves these two kinds with no settings beside them.
+# These kinds often come with no settings beside them.
 _USUAL = {
+    "tekken.json": {"bos_token": "<s>", "eos_token": "</s>"},
     "tokenizer.model": {"bos_token": "<s>", "eos_token": "</s>"},
     "vocab.json": {"eos_token": "<|endoftext|>"},
 }
@@ -21,15 +24,24 @@ def token_count(files: Mapping[str, bytes]) -> int:
     return 1 + max((number for _, number in _tokens(files)), default=-1)
 
 
+def token_ids(files: Mapping[str, bytes]) -> dict[str, int]:
+    return dict(_tokens(files))
+
+
+def added_tokens(files: Mapping[str, bytes]) -> dict[str, int]:
+    """Only these are spelled alike in every kind of file."""
+    return dict(_tokens(files, _ADDED))
+
+
 def lacking(files: Mapping[str, bytes], tokens: list[str]) -> list[str]:
     """Those that the tokenizer has no id for."""
-    ids = dict(_tokens(files)) if tokens else {}
+    ids = token_ids(files) if tokens else {}
     return [token for token in dict.fromkeys(tokens) if token not in ids]
 
 
 def special_ids(files: Mapping[str, bytes], vocab: int) -> dict[str, int | None]:
     """For a config. A token that the tokenizer lacks is null, since transformers would assume Llama's."""
-    ids = dict(_tokens(files))
+    ids = token_ids(files)
     named: dict[str, Any] = {}
     for usual in (usual for name, usual in _USUAL.items() if name in files):
         named |= usual
@@ -43,9 +55,9 @@ def special_ids(files: Mapping[str, bytes], vocab: int) -> dict[str, int | None]
     return found if any(number is not None for number in found.values()) else {}
 
 
-def _tokens(files: Mapping[str, bytes]) -> Iterator[tuple[str, int]]:
-    for name, reader in _READERS.items():
-        for token, number in _read(reader, files[name]) if name in files else ():
+def _tokens(files: Mapping[str, bytes], readers: Readers = ()) -> Iterator[tuple[str, int]]:
+    for pattern, reader in readers or _READERS:
+        for token, number in (t for name in files if re.fullmatch(pattern, name) for t in _read(reader, files[name])):
             if isinstance(token, str) and type(number) is int and number >= 0:
                 yield token, number
 
@@ -70,7 +82,28 @@ def _tokenizers(data: bytes) -> Ids:
     document = json.loads(data)
     vocab = document.get("model", {}).get("vocab", {})
     yield from vocab.items() if isinstance(vocab, dict) else ((piece[0], i) for i, piece in enumerate(vocab))
-    yield from ((token["content"], token["id"]) for token in document.get("added_tokens") or ())
+    yield from _added(document)
+
+
+def _added(document: dict[str, Any]) -> Ids:
+    return ((token["content"], token["id"]) for token in document.get("added_tokens") or ())
+
+
+def _tiktoken(data: bytes) -> Ids:
+    """A line has a token in base64, and its rank. Special tokens are in tokenizer_config.json, or only in code."""
+    for token, rank in map(bytes.split, filter(None, data.splitlines())):
+        yield token.decode("ascii"), int(rank)
+
+
+def _tekken(data: bytes) -> Ids:
+    """Special tokens take the first ids, and the file lists more ranks than the model uses."""
+    document = json.loads(data)
+    config, special = document["config"], document.get("special_tokens")
+    named = {token["token_str"]: token["rank"] for token in special} if special else {"<unk>": 0, "<s>": 1, "</s>": 2}
+    first, size = config.get("default_num_special_tokens", len(named)), config.get("default_vocab_size")
+    used = document["vocab"][: size - first if size else None]
+    yield from ((token["token_bytes"], first + rank) for rank, token in enumerate(used))
+    yield from named.items()
 
 
 def _sentencepiece(data: bytes) -> Ids:
@@ -92,11 +125,14 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
     raise ValueError("not a length")
 
 
-_READERS: dict[str, Callable[[bytes], Ids]] = {
-    "tokenizer.model": _sentencepiece,
-    "vocab.txt": lambda data: ((line.decode(), i) for i, line in enumerate(data.splitlines())),
-    "vocab.json": _by_token,
-    "added_tokens.json": _by_token,
-    "tokenizer_config.json": _decoder,
-    "tokenizer.json": _tokenizers,
-}
+_BESIDE: Readers = ((r"added_tokens\.json", _by_token), (r"tokenizer_config\.json", _decoder))
+_READERS: Readers = (
+    (r"tokenizer\.model(\.v\w+)?|spiece\.model", _sentencepiece),
+    (r"(tokenizer|tiktoken)\.model|[^/]*\.tiktoken", _tiktoken),
+    (r"tekken\.json", _tekken),
+    (r"vocab\.txt", lambda data: ((line.decode(), i) for i, line in enumerate(data.splitlines()))),
+    (r"vocab\.json", _by_token),
+    *_BESIDE,
+    (r"tokenizer\.json", _tokenizers),
+)
+_ADDED: Readers = (*_BESIDE, (r"tokenizer\.json", lambda data: _added(json.loads(data))))

@@ -7,7 +7,6 @@ from reshard.containers.blob import Blob
 from reshard.containers.elements import SLAB, read_elements
 from reshard.dtypes import PLAIN_FLOATS
 from reshard.errors import InputError
-from reshard.formats.adapters.tokenizer import with_tokenizer
 from reshard.formats.checkpoint import Description
 from reshard.formats.describe import with_text_keys, with_warning
 from reshard.formats.side_files import SideFiles
@@ -47,16 +46,9 @@ def keep_tokens(
     `run` is the tokenizer that training saved, and `carried` the files of the model that the checkpoint was made from.
     """
     vocab, where = model.arch.vocab, embedding.store.url
-    if not model.arch.layers or (vocab >= embedding.rows and (like is None or not run)):
+    if not model.arch.layers or vocab >= embedding.rows:
         return model
     trained, own, given = (token_count(files or {}) for files in (run, carried, like))
-    if 0 < given < trained <= vocab:
-        model, new_end = with_tokenizer(model, run, where)
-        model = with_warning(
-            model,
-            f"The run's tokenizer has {trained} tokens, and that of --like only {given}, so the run's was kept"
-            f"{', and its end of text was added to eos_token_id' if new_end else ''}.",
-        )
     tokens = max(trained, own, given)
     needed = min(tokens, embedding.rows)
     if needed <= vocab:

@@ -54,9 +54,36 @@ def test_unknown_keys_are_named_together_wherever_they_are_left_out(llama, conve
     assert "novel_5" in reshard.args(llama).warnings[0]
 
 
+def test_a_model_whose_own_code_is_another_class_is_named(llama):
+    for name, custom in (("LlamaForCausalLM", False), ("LlamaBidirectionalForCausalLM", True)):
+        weights.edit_config(llama, architectures=[name], auto_map={"AutoModelForCausalLM": f"modeling.{name}"})
+        assert ["'auto_map'" in warning for warning in reshard.plan(llama, "megatron").warnings] == [True] * custom
+
+
+def test_proportional_rope_heeds_the_partial_factor_in_any_family(convert, tmp_path):
+    source = tiny.save(tmp_path / "wide", "llama", head_dim=8)
+    like, logits = shutil.copytree(source, tmp_path / "like"), []
+    for folder, part in ((source, 0.5), (like, 1.0)):
+        rope = {"rope_type": "proportional", "rope_theta": 500.0, "partial_rotary_factor": part}
+        out, _ = convert(weights.edit_config(folder, rope_parameters=rope), "hf")
+        logits.append(transformers.AutoModelForCausalLM.from_pretrained(out)(torch.arange(40)[None]).logits)
+    assert not torch.equal(*logits)
+    assert "unscaled positions" in convert(source, "megatron")[1]
+    with pytest.raises(reshard.InputError, match="partial_rotary_factor"):
+        convert(source, "hf", like=like)
+
+
 def test_like_does_not_silently_replace_an_unknown_key(llama, convert, tmp_path):
     like = shutil.copytree(llama, tmp_path / "like")
     assert "'softcap'" in convert(weights.edit_config(llama, softcap=30.0), "hf", like=like)[1]
+
+
+def test_a_longer_like_is_told_of_where_the_scaling_follows_the_length(llama, convert, tmp_path):
+    like = weights.edit_config(shutil.copytree(llama, tmp_path / "like"), max_position_embeddings=4096)
+    assert convert(llama, "hf", like=like)[1] == ""
+    for folder in (llama, like):
+        weights.edit_config(folder, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 500.0})
+    assert "dynamic RoPE scaling is computed from it" in convert(llama, "hf", like=like)[1]
 
 
 def test_like_is_held_to_the_towers_settings(convert, tmp_path):
@@ -74,6 +101,8 @@ def test_unknown_saved_arguments_are_named_unless_they_are_carried(llama, conver
         warning = convert(run, to, like=llama)[1]
         assert "\n" not in warning and all(f"'{name}'" in warning for name in [*saved, "novel_table"])
         assert not any(word in warning for word in ("secret", "unset", "wandb"))
+    warning = "\n".join(reshard.args(run, like=llama).warnings)
+    assert all(f"'{name}'" in warning for name in saved) and "secret" not in warning
     again, warning = convert(run, "megatron", like=llama)
     assert "novel_table" in warning and "novel_gate" not in warning
     assert "novel_gate" in convert(again, "hf")[1]

@@ -1,5 +1,6 @@
 """No row that a tokenizer names is dropped, and an export knows its special tokens."""
 
+import base64
 import json
 import shutil
 
@@ -61,7 +62,7 @@ def test_a_like_that_cuts_added_tokens_is_refused_and_the_advice_works(tmp_path)
     (like / "special_tokens_map.json").write_text('{"eos_token": "w2"}')
     (like / "generation_config.json").write_text('{"eos_token_id": 2}')
     (like / "tokenizer_config.json").write_text('{"eos_token": "w2"}')
-    assert "the run's was kept" in convert(folder / "ckpt", tmp_path / "out", "hf", like=like)
+    assert "its own was kept" in convert(folder / "ckpt", tmp_path / "out", "hf", like=like)
     assert_whole(tmp_path / "out", folder)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token_id == 104
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [104, 2]
@@ -134,6 +135,13 @@ def test_an_export_stops_at_its_tokenizers_last_token(with_like, tmp_path):
     assert (generation.bos_token_id, generation.eos_token_id, generation.pad_token_id) == (None, 104, 101)
 
 
+def test_so_does_one_whose_like_is_only_the_config_of_the_base(tmp_path):
+    folder = case("like_drops_added_tokens", tmp_path)
+    like = weights.edit_config(folder / "like", vocab_size=105, eos_token_id=2) / "config.json"
+    assert "token 104" in convert(folder / "ckpt", out := tmp_path / "out", "hf", like=like)
+    assert transformers.AutoModelForCausalLM.from_pretrained(out).generation_config.eos_token_id == [104, 2]
+
+
 def test_without_a_tokenizer_the_ids_are_the_runs_or_are_said_to_be_missing(source, tmp_path):
     convert(source, tmp_path / "run", "megatron")
     assert "generation will not stop" in convert(runs.edit_args(tmp_path / "run"), tmp_path / "none", "hf")
@@ -172,7 +180,37 @@ def test_a_sentencepiece_model():
     assert special_ids(files, 304) == {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
 
 
+def ranked(count):
+    return [base64.b64encode(bytes([rank]) if rank < 256 else b"%d" % rank).decode() for rank in range(count)]
+
+
+@pytest.mark.parametrize("name", ["tokenizer.model", "tiktoken.model", "qwen.tiktoken"])
+def test_a_like_that_cuts_a_tiktoken_vocabulary_is_refused(name, source, tmp_path):
+    convert(source, run := tmp_path / "run", "megatron")
+    runs.edit_args(run, vocab_size=None)
+    (source / name).write_text("".join(f"{token} {rank}\n" for rank, token in enumerate(ranked(300))))
+    assert reshard.inspect(run, like=source).warnings == []
+    with pytest.raises(reshard.InputError, match=r"300 tokens.*vocab_size 297"):
+        reshard.inspect(run, like=weights.edit_config(source, vocab_size=297))
+
+
+@pytest.mark.parametrize("size", [290, None])
+def test_a_tekken_file_is_counted_as_transformers_counts_it(size, tmp_path):
+    from transformers.integrations.mistral.tokenizer import MistralConverter
+
+    special = [{"rank": rank, "token_str": text} for rank, text in enumerate(["<unk>", "<pad>", "<s>", "</s>"])]
+    document = {
+        "config": {"pattern": ".", "default_num_special_tokens": 10, "default_vocab_size": size},
+        "vocab": [{"rank": rank, "token_bytes": token} for rank, token in enumerate(ranked(300))],
+        "special_tokens": special,
+    }
+    (tmp_path / "tekken.json").write_text(json.dumps(document))
+    real, files = MistralConverter(str(tmp_path / "tekken.json")).converted(), weights.contents(tmp_path)
+    assert token_count(files) == real.get_vocab_size() == (size or 310)
+    assert special_ids(files, 310)["eos_token_id"] == real.token_to_id("</s>")
+
+
 @pytest.mark.parametrize("junk", [b"", b"\n\xff\xff", b"[]", b'{"model": 1, "added_tokens_decoder": [1], "a": "b"}'])
 def test_a_file_that_is_no_tokenizer_names_no_token(junk):
-    files = dict.fromkeys(("tokenizer.json", "tokenizer.model", "tokenizer_config.json"), junk)
+    files = dict.fromkeys(("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "tekken.json"), junk)
     assert (token_count(files), special_ids(files, 10)) == (0, {})

@@ -16,8 +16,8 @@ def method(config: Mapping[str, Any]) -> str | None:
     name = settings.get("quant_method") if isinstance(settings, dict) else None
     if name not in ("fp8", "mxfp4"):
         raise InputError(
-            f"The model is quantised with {name!r}. reshard reads block FP8 and MXFP4; convert the model's "
-            "unquantised release instead."
+            f"The model is quantised with {repr(name) if name else 'a method that its config does not name'}. "
+            "reshard reads block FP8 and MXFP4; convert the model's unquantised release instead."
         )
     return str(name)
 

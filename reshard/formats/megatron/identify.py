@@ -29,6 +29,7 @@ from reshard.formats.megatron.run_config import RUN_CONFIG, run_config_args
 from reshard.formats.megatron.tower import guess_vit
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import DUMMY_HEADS_DROPPED, Inventory
+from reshard.formats.tokenizer_files import overlaid, tokenizer_of, with_end
 from reshard.formats.tokens import SPECIAL, token_count
 from reshard.formats.vocabulary import Embedding, keep_tokens
 from reshard.model import Arch, Shape, logical_tensors
@@ -76,7 +77,8 @@ def identify(
 ) -> Identity:
     args, mtp = saved_args(store, files, common), evidence.mtp_layers
     run, carried = SideFiles.among(store, files, "tokenizer/"), SideFiles.among(store, files, SIDE_FILES)
-    own = run | carried
+    grown = bool(run and carried) and token_count(run) > token_count(carried)
+    own = overlaid(carried, run) if grown else overlaid(run, carried)
 
     def outdated(arch: Arch) -> list[str]:
         return [*saved.contradicted(arch, args), *["vocab"] * (token_count(own) > arch.vocab)] if arch.layers else []
@@ -89,13 +91,15 @@ def identify(
         model = _held_to(model, args, whose)
     model = keep_tokens(model, Embedding(store, evidence.embedding), run, carried, reading.like)
     model = with_context(model, saved.trained_context(args))
-    warnings = []
+    warnings: list[str] = []
     if model.side_files.config() is None:
         model = with_token_ids(model, _saved_ids(args))
         source = "the tower's shapes" if evidence.tower else f"Megatron's settings, with {model.arch.vocab} tokens"
         warnings.append(made_from(model, source))
     elif run and not _has_eos(model):
         model = with_token_ids(model, {key: model.config.get(key) for key in SPECIAL})
+    elif run and not tokenizer_of(reading.like or SideFiles()):
+        model, warnings = with_end(model, carried, "run's")
     model = model._replace(origin=origin(model.arch, args, _run_config_beside(store, files, common)))
     warnings += model.warnings
     labels = args.get("num_labels") if args.get("task_type") == "seq_cls" else None

@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 import safetensors.torch
-import tokenizers
 import transformers
 
 import reshard
@@ -14,6 +13,7 @@ from reshard.formats.adapters.tokenizer import with_tokenizer
 from reshard.formats.left_behind import REPLACED
 from reshard.formats.side_files import SideFiles
 from tests.support import golden, tiny_vision, weights
+from tests.support.tokenizer import save_tokenizer
 
 TEXT, TEMPLATE, OLD_TEMPLATE = "w5 <|turn|> w6", "{{ messages[0].content }} <|stop|>", "old"
 
@@ -24,18 +24,6 @@ def folder(tmp_path):
     save_tokenizer(folder / "hf", "w99", OLD_TEMPLATE)
     (folder / "hf/generation_config.json").write_text('{"eos_token_id": 99, "temperature": 0.5, "do_sample": true}')
     return folder
-
-
-def save_tokenizer(path, end, template, added=(), embedded=False, words=100):
-    model = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(words)}, "w0"))
-    model.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    model.add_special_tokens(list(added))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=model, eos_token=end, unk_token="w0")
-    tokenizer.chat_template = None if embedded else template
-    tokenizer.save_pretrained(path)
-    if embedded:  # as transformers 4 saves it
-        (path / "chat_template.jinja").unlink(missing_ok=True)
-        weights.edit_config(path, "tokenizer_config.json", chat_template=template)
 
 
 def trained(path, template=TEMPLATE, **options):
@@ -141,6 +129,16 @@ def test_a_tokenizer_with_more_tokens_than_rows_is_refused_and_both_remedies_wor
     for path in (folder / "peft").glob("tokenizer*"):
         path.unlink()
     assert len(merged(folder)[0]) == 100
+
+
+@pytest.mark.parametrize("embedded", [False, True])
+def test_a_padding_token_with_no_row_does_not_stop_the_merge(folder, embedded):
+    rows = weights.config(folder / "hf")["vocab_size"]
+    save_tokenizer(folder / "peft", "w99", TEMPLATE, ["[PAD]"], embedded, words=rows)
+    weights.edit_config(folder / "peft", "tokenizer_config.json", pad_token="[PAD]")
+    tokenizer, result = merged(folder)
+    assert (len(tokenizer), tokenizer.chat_template) == (100, TEMPLATE)
+    assert "only for padding" in result.warnings[-1]
 
 
 def test_tables_that_were_resized_need_a_resized_base(folder):

@@ -1,0 +1,81 @@
+"""Where two folders have a tokenizer, transformers loads one of them whole, and a loss is told of."""
+
+import json
+import shutil
+
+import pytest
+import transformers
+
+import reshard
+from tests.support import runs, tiny, weights
+from tests.support.tokenizer import save_tokenizer
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tiny.save(tmp_path / "hf", "llama", head_dim=2)
+
+
+@pytest.fixture
+def like(source, tmp_path):
+    return shutil.copytree(source, tmp_path / "like")
+
+
+@pytest.fixture
+def export(tmp_path):
+    def run(source, via="hf", **options):
+        if via != "hf":
+            reshard.convert(source, source := tmp_path / "via", via, executor="local")
+        result = reshard.convert(source, tmp_path / "out", "hf", executor="local", **options)
+        return transformers.AutoTokenizer.from_pretrained(tmp_path / "out"), "\n".join(result.warnings)
+
+    return run
+
+
+@pytest.mark.parametrize("via", ["hf", "megatron", "nanotron"])
+def test_no_template_of_the_checkpoint_outranks_that_of_like(via, source, like, export):
+    save_tokenizer(source, "w9", "old")
+    save_tokenizer(like, "w9", "new", embedded=True)
+    tokenizer, warning = export(source, via, like=like)
+    assert tokenizer.chat_template == "new" and "differs from it in the chat template" in warning
+
+
+def test_nor_does_its_vocabulary(source, like, export):
+    save_tokenizer(source, "w9", None, words=10)
+    (like / "vocab.json").write_text(json.dumps({letter: i for i, letter in enumerate("abcdefghijk")}))
+    (like / "merges.txt").write_text("#version: 0.2\n")
+    (like / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    assert export(source, like=like)[0].encode("cab") == [2, 0, 1]
+
+
+def test_the_same_tokenizer_saved_another_way_is_no_loss(source, like, export):
+    save_tokenizer(source, "<end>", "same", ["<end>"])
+    save_tokenizer(like, "<end>", "same\n", ["<end>"], embedded=True)
+    assert export(source, like=like)[1] == ""
+
+
+def test_other_tokens_or_another_end_are_told_of_and_kept_as_advised(source, like, export, tmp_path):
+    save_tokenizer(source, "<turn>", None, ["<turn>"])
+    save_tokenizer(like, "w9", None, ["<reserved>"])
+    assert "'<turn>' and the end of text, which was token 100" in export(source, like=like)[1]
+    shutil.rmtree(tmp_path / "out")
+    tokenizer, warning = export(source, like=like / "config.json")
+    assert (tokenizer.eos_token, warning) == ("<turn>", "")
+
+
+@pytest.mark.parametrize("via", ["hf", "megatron", "nanotron"])
+def test_the_base_as_like_does_not_cost_a_fine_tune_its_tokens(via, source, like, export, tmp_path):
+    save_tokenizer(source, "<end>", "new", ["<end>"], embedded=True)
+    save_tokenizer(like, "w2", "old")
+    tokenizer, warning = export(source, via, like=like)
+    assert (len(tokenizer), tokenizer.chat_template) == (101, "new") and "its own was kept" in warning
+    assert 100 in transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").generation_config.eos_token_id
+
+
+def test_a_runs_larger_tokenizer_wins_over_the_one_that_it_carries(source, export, tmp_path):
+    save_tokenizer(source, "w2", "old")
+    reshard.convert(source, run := tmp_path / "run", "megatron", executor="local")
+    save_tokenizer(runs.iteration(run) / "tokenizer", "<end>", "new", ["<end>"], embedded=True)
+    tokenizer, warning = export(run)
+    assert (len(tokenizer), tokenizer.chat_template) == (101, "new") and "token 100" in warning
+    weights.assert_same(tmp_path / "out", source)
