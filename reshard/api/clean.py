@@ -26,12 +26,15 @@ def clean(dst: Location, *, dst_options: StoreOptions = None) -> Cleaning:
         if found.manifest:
             raise InputError(f"{target.url} is a finished checkpoint, which clean leaves alone. Nothing was removed.")
         raise InputError(f"{target.url} holds no unfinished conversion. Nothing was removed.")
+    if found.swapping:
+        safeguards.refuse_cleaning_source(found, found.files.keys() - found.foreign)
     if publish.settle(found) is not found:
         return Cleaning(target.url, 0, 0)
     files, multipart = (found.job.files, found.job.multipart) if found.job else ([], [])
     job = journal.Job({}, files, multipart, replaces=found.published)
     if doomed := job.own & found.files.keys():
         safeguards.refuse_trained_run(found)
+        safeguards.refuse_cleaning_source(found, doomed)
         safeguards.refuse_links_out(target, doomed)
     claim, present = found.claim(job)
     removed = publish.remove_files(claim, present)

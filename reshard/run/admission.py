@@ -3,12 +3,14 @@
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import PurePosixPath
+from typing import Any
 
 from reshard.errors import InputError, some
 from reshard.formats.detect import is_entry_file
-from reshard.formats.side_files import MANIFEST
+from reshard.formats.megatron.folder import TRACKER
+from reshard.formats.side_files import CONFIG, MANIFEST
 from reshard.planner.plan import Plan
-from reshard.run import safeguards, small_files
+from reshard.run import manifest, safeguards, small_files
 from reshard.run.found import Found
 from reshard.run.identity import Identity, changes, same
 from reshard.run.journal import STAGING, Job
@@ -38,15 +40,26 @@ def not_intact(found: Found, paths: list[str]) -> InputError:
 
 def require_room(plan: Plan, found: Found) -> None:
     """Refuse a target where the job would harm what is not its own."""
-    foreign = found.foreign
-    if in_the_way := foreign & set(plan.paths()) | set(filter(is_entry_file, foreign)) if found.recorded else foreign:
+    foreign, paths = found.foreign, {*plan.paths()}
+    taken = paths | {folder for path in paths for folder in _folders(path)}
+    in_the_way = [
+        path
+        for path in foreign
+        if not found.recorded or path in taken or is_entry_file(path) or not paths.isdisjoint(_folders(path))
+    ]
+    if in_the_way:
         raise InputError(
             f"{found.target.url} already holds {some(sorted(in_the_way))}, which reshard did not write and will not "
             "remove, even with --overwrite. Choose an empty folder, or move those files away."
         )
     doomed = found.files.keys() - foreign
-    safeguards.refuse_removing_source(plan.source, found, doomed)
-    safeguards.refuse_links_out(found.target, [*doomed, *(plan.paths() if found.published else ())])
+    # Behind a link to a folder, a file is listed under another name than the one that replaces it.
+    safeguards.refuse_removing_source(plan.source, found, doomed if found.target.remote else doomed | paths)
+    safeguards.refuse_links_out(found.target, [*doomed, *(paths if found.published else ())])
+
+
+def _folders(path: str) -> list[str]:
+    return [str(folder) for folder in PurePosixPath(path).parents]
 
 
 def admit(plan: Plan, found: Found, identity: Identity, kept: Collection[str]) -> Job:
@@ -56,9 +69,7 @@ def admit(plan: Plan, found: Found, identity: Identity, kept: Collection[str]) -
         job = replace(earlier, sealed=False, kept=sorted({*earlier.kept} - {*found.resized(plan)}))
     else:
         job = Job(dict(identity), earlier.files if earlier else [], earlier.multipart if earlier else [])
-        job = replace(job, replaces=old, kept=sorted(kept))
-        if earlier and not changes(earlier.identity, identity):
-            job = replace(job, checks=earlier.checks)
+        job = replace(job, replaces=old, kept=sorted(kept), checks=_failed_before(plan, found, identity, kept))
     weights = [file.path for file in plan.target.files if file.path not in job.kept]
     last = [*plan.target.small_files, MANIFEST, *plan.target.entry_files]
     # A disk can rename. A bucket cannot, so weights go straight to their places there.
@@ -69,15 +80,30 @@ def admit(plan: Plan, found: Found, identity: Identity, kept: Collection[str]) -
     return replace(job, files=sorted(files), multipart=sorted({*job.multipart, *multipart}), staged=staged)
 
 
+def _failed_before(plan: Plan, found: Found, identity: Identity, kept: Collection[str]) -> dict[str, Any]:
+    """The forward check that these same weights have failed, if any. Writing them again does not clear it."""
+    records = [(found.job.identity, found.job.checks)] if found.job else []
+    records += [(found.manifest, manifest.checks(found.manifest))] if found.manifest else []
+    all_kept = plan.sizes().keys() <= {*kept}
+    for before, checks in records:
+        alike = not changes(before, identity) and (all_kept or before.get("mapping") == identity["mapping"])
+        if alike and "forward" in checks and not checks["forward"]["ok"]:
+            return {"forward": checks["forward"]}
+    return {}
+
+
 def _clash(weights: list[str], old: list[str]) -> bool:
     """Whether these files would take the old checkpoint's places, or a loader would take them for part of it."""
 
     def kind(path: str) -> tuple[str, str]:
         return path.partition("/")[0] if "/" in path else "", PurePosixPath(path).name
 
-    taken = {kind(path) for path in old}
+    if {*map(kind, weights)} & {*map(kind, old)}:
+        return True
+    if TRACKER in old and CONFIG not in old:  # its loaders look only where the tracker points
+        return False
     alone = {PurePosixPath(path).suffix for path in old if is_entry_file(path)}  # with no index to say what belongs
-    return any(kind(path) in taken or is_entry_file(path) or PurePosixPath(path).suffix in alone for path in weights)
+    return any(is_entry_file(path) or ("/" not in path and PurePosixPath(path).suffix in alone) for path in weights)
 
 
 def check_source(plan: Plan, identity: Identity) -> None:

@@ -7,7 +7,7 @@ from reshard.formats.detect import JOURNAL, is_entry_file
 from reshard.formats.side_files import MANIFEST, Carried
 from reshard.planner.plan import Plan
 from reshard.run import journal, manifest, small_files
-from reshard.run.journal import Claim, Job
+from reshard.run.journal import STAGING, Claim, Job
 from reshard.storage import FileInfo, Store
 
 
@@ -44,6 +44,12 @@ class Found:
             return []
         files = [*self.manifest["files"], MANIFEST]
         return files if not self.job or all(path in self.files for path in files if is_entry_file(path)) else []
+
+    @property
+    def swapping(self) -> bool:
+        """Whether a job has died while putting a checked checkpoint in place of the old one."""
+        sealed = bool(self.job and self.job.sealed and self.job.staged)
+        return sealed and any(path.startswith(STAGING) for path in self.files)
 
     @property
     def recorded(self) -> set[str]:

@@ -25,42 +25,48 @@ from reshard.storage import FileInfo, Store
 
 def run_job(run: Context, overwrite: bool) -> Outcome:
     """Every executor is closed before this returns. A failed forward check is in the outcome, and is not raised."""
-    plan, identity = run.plan, run.identity
-    with stoppable((plan.source.store, run.target), run.progress.note):
-        found = publish.settle(Found.at(run.target))
-        record = None if found.job or overwrite else found.manifest
-        altered = found.altered() if record else []
-        if record and same(record, identity) and not (altered := altered + found.resized(plan)):
-            rerun.recheck(run, found, record)
-            return run.outcome
+    with stoppable((run.plan.source.store, run.target), run.progress.note):
+        found = Found.at(run.target)
+        if found.swapping:  # finishing that removes files
+            safeguards.refuse_removing_source(run.plan.source, found, found.files.keys() - found.foreign)
+        found = publish.settle(found)
         safeguards.refuse_trained_run(found)
         if not overwrite:
-            admission.require_same_command(found, identity)
-        if altered:
-            raise admission.not_intact(found, list(dict.fromkeys(altered)))
-        proved = rerun.prove(run, found) if record else Proved()
-        if record and not (outdated := _outdated(run, record, proved)):
-            run.outcome.read_bytes = proved.read_bytes
-            digests = _digests(receipt[2:4] for receipt in proved.receipts.values())
-            rerun.recheck(run, found, manifest.build(plan, identity, *digests, manifest.checks(record)))
+            admission.require_same_command(found, run.identity)
+        if found.manifest and not (found.job or overwrite):
+            _again(run, found, found.manifest)
             return run.outcome
-        admission.require_room(plan, found)
-        if record:
-            run.outcome.warnings.append(
-                f"This reshard makes {some(outdated)} otherwise than the run that wrote {run.target.url} did, so "
-                "the checkpoint is brought up to date."
-            )
-        elif _inherits(found, run):
+        admission.require_room(run.plan, found)
+        proved = Proved()
+        if _inherits(found, run):
             with run.workers(run.target, run.target) as digester:
-                proved = audit(plan, found, digester)
-        _convert(run, found, admission.admit(plan, found, identity, proved.files), proved)
+                proved = audit(run.plan, found, digester)
+        _convert(run, found, proved)
         return run.outcome
 
 
-def _outdated(run: Context, record: Mapping[str, Any], proved: Proved) -> list[str]:
+def _again(run: Context, found: Found, record: dict[str, Any]) -> None:
+    """This command has published here before. The checkpoint stays, unless today's bytes are others."""
+    plan, vouched = run.plan, same(record, run.identity)
+    if altered := sorted({*found.altered(), *(found.resized(plan) if vouched else ())}):
+        raise admission.not_intact(found, altered)
+    if vouched:
+        rerun.recheck(run, found, record)
+        return
+    proved = rerun.prove(run, found, record)
     wanted = run.identity["small_files"]
     right = proved.files | {path for path in wanted if record["small_files"].get(path) == wanted[path]}
-    return sorted({*run.plan.paths(), *record["files"]} - right)
+    if outdated := sorted({*plan.paths(), *record["files"]} - right):
+        admission.require_room(plan, found)
+        run.outcome.warnings.append(
+            f"This reshard makes {some(outdated)} otherwise than the run that wrote {run.target.url} did, so "
+            "the checkpoint is brought up to date."
+        )
+        _convert(run, found, proved)
+    else:
+        run.outcome.read_bytes = proved.read_bytes
+        digests = _digests((receipt.digests, receipt.source_digests) for receipt in proved.receipts.values())
+        rerun.recheck(run, found, manifest.build(plan, run.identity, *digests, manifest.checks(record)))
 
 
 def _inherits(found: Found, run: Context) -> bool:
@@ -71,15 +77,15 @@ def _inherits(found: Found, run: Context) -> bool:
     )
 
 
-def _convert(run: Context, found: Found, job: Job, proved: Proved) -> None:
+def _convert(run: Context, found: Found, proved: Proved) -> None:
     plan, target, outcome = run.plan, run.target, run.outcome
-    staging = target.child(STAGING[:-1])
-    written = staging if job.staged and not target.remote else target
-    view = Staged(target, job, plan.target.entry_files)
+    job = admission.admit(plan, found, run.identity, proved.files)
+    waiting = target.child(STAGING[:-1]) if job.staged else target  # where the small files go
+    written = target if target.remote else waiting  # and the weights
     old_goes_first = bool(job.replaces and not job.staged)
+    view = Staged(target, Job({}, [], []) if old_goes_first else job, plan.target.entry_files)
     outcome.warnings += access.check_writable(target)  # now, since a cluster can take minutes to start
     if old_goes_first:
-        view = Staged(target, Job({}, [], []), plan.target.entry_files)
         outcome.warnings.append(
             f"The old checkpoint in {target.url} goes first, since the new one needs its files' names and a bucket "
             "cannot rename. To keep it until the new one has passed, convert to another folder."
@@ -99,11 +105,11 @@ def _convert(run: Context, found: Found, job: Job, proved: Proved) -> None:
         if old_goes_first:
             publish.give_up_old(claim, present)
         ledger, present = _open_ledger(run, claim, present, proved, fresh=not (found.job or found.manifest))
-        if written is staging:
+        if written is not target:
             present = {path.removeprefix(STAGING): info for path, info in present.items() if path.startswith(STAGING)}
         moved = Transfer(plan, written, ledger, present, job.kept).run(executor, run.progress, run.verify)
         claim.check()
-        small_files.write(staging if job.staged else target, plan.target.small_files)
+        small_files.write(waiting, plan.target.small_files)
         record = _read_back(run, claim, ledger, view, digester)
     run.check_forward(view)
     run.recall_failure(job.checks)
@@ -114,7 +120,7 @@ def _convert(run: Context, found: Found, job: Job, proved: Proved) -> None:
     if not all(check["ok"] for check in outcome.checks.values()):
         outcome.published = False
         claim.amend(checks={"forward": outcome.checks["forward"]})
-        manifest.write(staging if job.staged else target, record)
+        manifest.write(waiting, record)
         return
     admission.check_source(plan, run.identity)
     run.progress.record(f"Publishing {target.url}")
@@ -147,9 +153,8 @@ def _read_back(run: Context, claim: Claim, ledger: Ledger, view: Store, digester
     try:
         run.outcome.checks["bytes"] = readback.read_back(run.plan, view, record["tensors"], digester)
     except MismatchError:
-        claim.amend(
-            attempt=journal.new_token(), kept=[]
-        )  # the receipts vouch for wrong bytes, so the next run has none
+        # The receipts vouch for wrong bytes, so the next run has none.
+        claim.amend(attempt=journal.new_token(), kept=[])
         raise
     return record
 

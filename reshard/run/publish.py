@@ -40,7 +40,7 @@ def settle(found: Found) -> Found:
     """Finish the publishing of a job that had passed its checks, and then died."""
     if not (found.job and found.job.sealed and found.published):
         return found
-    if found.job.staged and any(path.startswith(STAGING) for path in found.files):
+    if found.swapping:
         safeguards.refuse_trained_run(found)
     claim, _ = found.claim(found.job)
     if MANIFEST in claim.job.staged:

@@ -18,6 +18,8 @@ def recheck(run: Context, found: Found, record: dict[str, Any]) -> None:
     journal.sweep(run.target, found.files)
     if run.verify or not earlier.get("bytes", {"ok": True})["ok"]:  # known damage is never passed over
         with run.workers(run.target, run.target) as digester:
+            if "bytes" not in earlier:  # the first run compared only some of the source's copies
+                readback.check_replicas(plan, digester, thorough=True)
             if not manifest.has_digests(record):
                 record = manifest.build(plan, run.identity, readback.source_digests(plan, digester), {}, earlier)
             try:
@@ -31,10 +33,8 @@ def recheck(run: Context, found: Found, record: dict[str, Any]) -> None:
     _save(found, record, run.outcome.checks)
 
 
-def prove(run: Context, found: Found) -> Proved:
+def prove(run: Context, found: Found, record: dict[str, Any]) -> Proved:
     """What can be kept of a checkpoint whose record does not vouch for it."""
-    record = found.manifest
-    assert record is not None
     with run.workers(run.target, run.target) as digester:
         proved = audit(run.plan, found, digester)
         if len(proved.files) < len(run.plan.target.files) and manifest.has_digests(record):

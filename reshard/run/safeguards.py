@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 
+from reshard.containers.unpickle import fields
 from reshard.errors import InputError, some
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.megatron.folder import TRACKER, iteration_folder
@@ -14,7 +15,8 @@ from reshard.text import decoded
 
 # What Megatron, nanotron and transformers' Trainer save where they were told to, and reshard never writes.
 _SAVED_BY_A_RUN = re.compile(
-    r"(iter_\d+|release)/.*\.(pt|distcp)|latest\.txt|(optimizer|lr_scheduler)/.*\.pt|training_args\.bin"
+    r"(iter_\d+|release)/.*\.(pt|distcp)|latest\.txt|(optimizer|lr_scheduler)/.*\.pt"
+    r"|(checkpoint-\d+/)?training_args\.bin"
 )
 
 
@@ -46,15 +48,24 @@ def refuse_removing_source(source: Checkpoint, found: Found, doomed: Collection[
             for path in doomed
             if {(target.name(path), found.files[path].size, v) for v in (found.files[path].version, None)} & seen
         ]
-    elif doomed:
-        names = {name for file in used if not file.store.remote for name in _links(file.store.name(file.path))}
-        shared = [path for path in doomed if _own_name(target.name(path)) in names]
     else:
-        return
+        shared = _reached(target, doomed, [file.store.name(file.path) for file in used if not file.store.remote])
     if shared:
         raise InputError(
             f"This conversion reads {some(sorted(shared))} in {target.url}, as its source, --like or --adapter, or "
             "through a link. Replacing the target would remove that. Choose another target."
+        )
+
+
+def refuse_cleaning_source(found: Found, doomed: Collection[str]) -> None:
+    """`clean` is given no source, but the journal names one."""
+    identity = found.job.identity if found.job and not found.target.remote else {}
+    sides = [fields(identity.get(side)) for side in ("source", "adapter")]
+    names = [f"{side.get('url')}/{path}" for side in sides for path in fields(side.get("files"))]
+    if shared := _reached(found.target, doomed, filter(os.path.exists, names)):
+        raise InputError(
+            f"The source of the unfinished conversion in {found.target.url} reads {some(sorted(shared))} there, "
+            "through a link. Nothing was removed. Put copies in place of the links, then clean again."
         )
 
 
@@ -69,6 +80,12 @@ def refuse_links_out(target: Store, paths: Iterable[str]) -> None:
                 f"{folder} lies behind a link that leaves {target.url}. Nothing was changed. "
                 "Choose another target, or remove the link yourself."
             )
+
+
+def _reached(target: Store, paths: Iterable[str], opened: Iterable[str]) -> list[str]:
+    """Those of a disk's files that opening these others goes through."""
+    names = {name for file in opened for name in _links(file)}
+    return [path for path in paths if _own_name(target.name(path)) in names]
 
 
 def _links(name: str) -> Iterator[str]:
