@@ -67,15 +67,15 @@ def test_clean_spares_what_the_journals_source_uses(source, out, dying):
 
 
 def test_a_source_behind_a_link_within_the_target_is_not_replaced(source, out, tmp_path):
-    reshard.convert(source, out, "megatron-legacy")
-    (out / "iter_0000001/mp_rank_00").rename(out / "a")
-    (out / "iter_0000001/mp_rank_00").symlink_to("../a")
-    view, rank = tmp_path / "view", "iter_0000001/mp_rank_00/model_optim_rng.pt"
-    reshard.convert(source, view, "megatron-legacy")
-    relink(view / rank, out / rank)
+    reshard.convert(source, out, "nanotron")
+    view = shutil.copytree(out, tmp_path / "view")
+    (out / "model").rename(out / "moved")
+    (out / "model").symlink_to("moved")
+    shutil.rmtree(view / "model")
+    (view / "model").symlink_to(out / "moved")
     before = digests(out)
     with pytest.raises(InputError, match="would remove that"):
-        reshard.convert(view, out, "megatron-legacy", dtype="fp16", overwrite=True)
+        reshard.convert(view, out, "nanotron", dtype="fp16", overwrite=True)
     assert digests(out) == before
 
 
