@@ -58,7 +58,14 @@ def convert(
             progress.record(line)
         if level == "forward":
             require_checkable(
-                source, to, prompt, layout=writing.layout, options=options, dtype=verify_dtype, progress=progress
+                source,
+                to,
+                prompt,
+                layout=writing.layout,
+                options=options,
+                dtype=verify_dtype,
+                progress=progress,
+                converting=True,
             )
 
         def forward(store: Store) -> dict[str, Any]:

@@ -73,6 +73,8 @@ def _load(side: Side) -> Any:
                 Path(folder, name).write_bytes(data)
         try:
             return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, local_files_only=True)
+        except MemoryError:
+            raise
         except Exception as error:  # transformers and tokenizers raise many kinds
             raise InputError(
                 f"the checkpoint has no tokenizer that loads without running its code: {type(error).__name__}"

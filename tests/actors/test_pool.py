@@ -17,11 +17,10 @@ from reshard.errors import InputError, StorageError
 from reshard.planner import bundles
 from reshard.run.worker import Setup
 from reshard.storage import open_store
-from tests.actors.tasks import WarnAndWait, Write
 from tests.support import plain_model
 from tests.support.ray_cluster import grow
 from tests.support.servers import free_port, listening, serving
-from tests.support.tasks import AppendSlowly, Locate, Refuse
+from tests.support.tasks import AppendSlowly, Locate, Refuse, WarnAndWait, Write
 
 pytestmark = pytest.mark.slow
 MEMORY = 256 << 20

@@ -1,5 +1,6 @@
 """Small tasks for testing executors. They live here so that Ray's workers can import them."""
 
+import logging
 import os
 import signal
 import sys
@@ -31,6 +32,21 @@ class Locate:
 
 
 @dataclass
+class WarnAndWait:
+    """Logs a burst of warnings, and returns whether the file then appeared."""
+
+    path: Path
+
+    def run(self, worker):
+        for number in range(100):
+            logging.getLogger("reshard").warning("Retry %d of %d.", number, os.getpid())
+        deadline = time.monotonic() + 120
+        while not self.path.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return self.path.exists()
+
+
+@dataclass
 class Write:
     """Writes a file, after killing the first `kills` movers that try."""
 
@@ -38,8 +54,8 @@ class Write:
     kills: int = 0
 
     def run(self, worker):
-        store = worker.stores[0]
-        if any(store.create(f"died/{self.name}-{count}", b"") for count in range(self.kills)):
+        store, mover = worker.stores[0], os.urandom(8)  # a store takes equal bytes for its own earlier write
+        if any(store.create(f"died/{self.name}-{count}", mover) for count in range(self.kills)):
             os.kill(os.getpid(), signal.SIGKILL)
         store.put(self.name, self.name.encode())
         return self.name

@@ -24,12 +24,15 @@ def read_config(side: Side) -> Any:
 
     stated = configs.native(side.config)
     kind = str(stated.get("model_type"))
-    kind = SAME_MODEL.get(kind, kind)
+    # AutoConfig makes this choice too: only Ministral's code has a window in some layers and not in others.
+    kind = "ministral" if kind == "mistral" and "layer_types" in stated else SAME_MODEL.get(kind, kind)
     if kind not in CONFIG_MAPPING:
         raise InputError(f"This release of transformers has no model of the type {kind!r}. Upgrade transformers.")
     fields = {key: value for key, value in stated.items() if key not in _DROPPED and "implementation" not in key}
     try:
         config = CONFIG_MAPPING[kind](**copy.deepcopy(fields))
+    except MemoryError:
+        raise
     except Exception as error:  # its validation raises many kinds
         raise InputError(f"transformers refuses the config of {side.store.url}: {error}. Correct it.") from error
     text = config.get_text_config()
