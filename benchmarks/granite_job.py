@@ -17,9 +17,20 @@ from benchmarks.harness import GRANITE, GRANITE_LAYOUT, granite
 from tests.support import weights
 from tests.support.hub import mock_hub
 from tests.support.minio import s3_server
-from tests.support.servers import free_port, listening
+from tests.support.servers import free_port
 
 NODES = 3
+# `ray start --address` refuses to run while Ray is kept on loopback.
+JOIN = """
+import signal, sys
+from ray._private import node, parameter
+
+ports = {"node_manager_port": 0, "min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": None}
+sizes = {"num_cpus": 1, "memory": 6 << 30, "object_store_memory": 100 << 20}
+node.Node(parameter.RayParams(gcs_address=sys.argv[1], include_log_monitor=False, **ports, **sizes))
+print("Ray runtime started", flush=True)
+signal.pause()
+"""
 
 
 @contextlib.contextmanager
@@ -29,33 +40,32 @@ def cluster(head: Path, worker: Path, folder: Path) -> Iterator[Callable[..., No
     shared |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     port, dashboard = free_port(), free_port()
 
-    def ray(environment: Path, *words: object, **options: object) -> subprocess.Popen:
+    def run(environment: Path, program: str, *words: object, **options: object) -> subprocess.Popen:
         variables = shared | {"PATH": f"{environment / 'bin'}{os.pathsep}{shared['PATH']}"}
-        return subprocess.Popen([environment / "bin/ray", *map(str, words)], env=variables, cwd=folder, **options)
+        return subprocess.Popen([environment / "bin" / program, *map(str, words)], env=variables, cwd=folder, **options)
 
-    def start(environment: Path, *words: object) -> None:
-        common = ["--block", "--object-store-memory", 100 << 20, "--dashboard-agent-listen-port", free_port()]
-        node = running.enter_context(ray(environment, "start", *words, *common, stdout=subprocess.PIPE, text=True))
+    def start(environment: Path, *command: object) -> None:
+        node = running.enter_context(run(environment, *command, stdout=subprocess.PIPE, text=True))
         running.callback(node.terminate)
         if not any("Ray runtime started" in line for line in node.stdout):
             raise RuntimeError("A Ray node did not start.")
 
     def submit(variables: dict[str, str], *command: object) -> None:
-        address = ["--address", f"http://127.0.0.1:{dashboard}"]
-        job = ray(
-            head, "job", "submit", *address, "--runtime-env-json", json.dumps({"env_vars": variables}), "--", *command
-        )
-        if job.wait():
+        flags = [
+            "--address",
+            f"http://127.0.0.1:{dashboard}",
+            "--runtime-env-json",
+            json.dumps({"env_vars": variables}),
+        ]
+        if run(head, "ray", "job", "submit", *flags, "--", *command).wait():
             raise RuntimeError("The job failed.")
 
     with contextlib.ExitStack() as running:
-        start(
-            head, "--head", "--port", port, "--dashboard-port", dashboard, "--num-cpus", 0, "--temp-dir", folder / "ray"
-        )
-        assert listening(dashboard)
-        for number in range(NODES):
-            ports = ["--min-worker-port", 21000 + 500 * number, "--max-worker-port", 21499 + 500 * number]
-            start(worker, "--address", f"127.0.0.1:{port}", "--num-cpus", 1, "--memory", 6 << 30, *ports)
+        ports = ["--port", port, "--dashboard-port", dashboard, "--dashboard-agent-listen-port", free_port()]
+        sizes = ["--num-cpus", 0, "--object-store-memory", 100 << 20]
+        start(head, "ray", "start", "--head", "--block", *ports, *sizes, "--temp-dir", folder / "ray")
+        for _ in range(NODES):
+            start(worker, "python", "-c", JOIN, f"127.0.0.1:{port}")
         yield submit
 
 
