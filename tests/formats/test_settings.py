@@ -284,3 +284,9 @@ def test_nanotrons_unknown_settings_are_named_at_every_depth(tmp_path):
     weights.edit_config(path.parent, path.name, moe_config=experts, a=1, b=1, c=1)
     (path.parent / "config.yaml").write_text("model: {dtype: bfloat16, logit_scale: 2}")
     assert "'a', 'b', 'c', 'moe_config.jitter', 'model.logit_scale'" in reshard.inspect(saved).warnings[0]
+
+
+def test_settings_for_other_runtimes_pass_without_a_word(tmp_path):
+    source = tiny.save(tmp_path / "hf", "llama")
+    weights.edit_config(source, **{"transformers.js_config": {"kv_cache_dtype": {"q4f16": "float16"}}})
+    assert reshard.plan(source, "megatron").warnings == []

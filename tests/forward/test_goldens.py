@@ -89,3 +89,9 @@ def test_uneven_pipelines(placement, run, group, tmp_path):
     target = convert(source, tmp_path / "out", "megatron-legacy", **placement)
     results = run(source, target), run(source, target, on=Limited(group, cpus=1 / 8))
     assert [(located(result), result["world_size"]) for result in results] == [(None, placement["pp"]), (None, 1)]
+
+
+def test_a_mistral_with_a_window_in_some_layers_only(run, tmp_path):
+    source = tiny.save(tmp_path / "hf", "mistral")
+    weights.edit_config(source, layer_types=["sliding_attention", "full_attention"])
+    assert located(run(source, convert(source, tmp_path / "out"))) is None

@@ -119,3 +119,9 @@ def test_transformers_is_told_to_take_no_kernels_from_the_hub(source, monkeypatc
     monkeypatch.setattr(type(empty), "set_use_kernels", lambda self, wanted, *args: told.append(wanted))
     model.load_pretrained(empty, Weights(side), set(), torch.float32, "cpu")
     assert told == [False]
+
+
+def test_a_prompt_that_no_tokenizer_can_take_is_refused_with_nothing_written(rehearse, source, tmp_path):
+    with pytest.raises(InputError, match="--prompt cannot be used"):
+        reshard.convert(source, tmp_path / "out", "megatron", verify="forward", prompt="Why?", executor="local")
+    assert not (tmp_path / "out").exists()
