@@ -71,11 +71,12 @@ def _read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpo
             raise
     if any(RANK_FILE.fullmatch(path) for path in files):
         return ranks_read.read(store, files, reading)
-    if hf_files.holds_weights(files):
+    nanotron = nanotron_folder.holds_weights(files) and nanotron_folder.MODEL_CONFIG in files
+    if hf_files.holds_weights(files) and (CONFIG in files or not nanotron):  # or they wait to replace nanotron's
         checkpoint = hf_read.read(store, files, reading)
         checkpoint.warnings += hf_files.passed_over(store, files)
         return checkpoint
-    if nanotron_folder.holds_weights(files) and nanotron_folder.MODEL_CONFIG in files:
+    if nanotron:
         return nanotron_read.read(store, files, reading)
     raise (ConfigOnlyError if CONFIG in files else InputError)(_what_instead(store, files))
 

@@ -169,6 +169,13 @@ class TestInABucket:
         reshard.convert(source, tmp_path / "fresh", "megatron")
         assert digests((bucket, "out")) == digests(tmp_path / "fresh")
 
+    def test_a_nanotron_checkpoint_opens_while_shards_wait_beside_it(self, convert, bucket, monkeypatch):
+        convert("nanotron")
+        monkeypatch.setattr(readback, "read_back", die)
+        with pytest.raises(StorageError):
+            convert("hf", max_shard_size="100kB")
+        assert reshard.inspect(f"{bucket.url}/out", src_options=bucket.options).format == "nanotron"
+
     def test_otherwise_every_refusal_comes_first_and_the_loss_is_said(self, convert, source, bucket):
         too_large_for_fp16(source)
         convert("hf")
