@@ -122,6 +122,7 @@ def test_a_cpu_that_another_job_holds_is_not_asked_for_until_it_is_free(cluster)
         time.sleep(0.05)
     with RayExecutor(Setup((), MEMORY)) as pool:
         assert pool.workers == 1
+        list(pool.run([Locate()]))  # or the first mover might take the CPU that is freed next
         ray.util.remove_placement_group(other)
         assert any(at["node"] == min(cluster.cpu_nodes) for _, at in pool.run(Locate(0.05) for _ in range(10_000)))
         assert pool.workers == 2

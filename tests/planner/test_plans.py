@@ -84,7 +84,8 @@ def test_a_real_run_matches_its_plan(sources, tmp_path, monkeypatch, source, to)
     sizes, real = [], LocalStore.read_into
 
     def counted(self, path, offset, buffer, version=None):
-        sizes.extend([len(buffer)] * self.url.startswith(str(sources)))
+        side_file = path.endswith("generation_config.json")  # a plan does not read it, or count it among the weights
+        sizes.extend([len(buffer)] * (self.url.startswith(str(sources)) and not side_file))
         real(self, path, offset, buffer, version)
 
     monkeypatch.setattr(LocalStore, "read_into", counted)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -21,7 +22,11 @@ def ray_cluster(dashboard_port=None):
         token.parent.mkdir(0o700, exist_ok=True)
         token.touch(0o600)
         token.write_text(secrets.token_hex(32))
-    with mock.patch.dict(os.environ, RAY_AUTH_MODE="token"):
+    # A job finds its cluster by a file in Ray's folder, which another test's cluster would overwrite.
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        mock.patch.dict(os.environ, RAY_AUTH_MODE="token", RAY_TMPDIR=folder),
+    ):
         cluster = Cluster(shutdown_at_exit=False)
         try:
             # Notice a dead node in seconds.
