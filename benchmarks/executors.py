@@ -12,7 +12,7 @@ from benchmarks.harness import Bench, granite, moving_seconds, warmed
 
 class WhoRuns:
     def run(self, worker: object) -> int:
-        import reshard.run.transfer  # noqa: F401  a mover's first unit would import it
+        import reshard.run.dispatch  # noqa: F401  a mover's first unit would import it
 
         time.sleep(0.05)
         return os.getpid()

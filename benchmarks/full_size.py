@@ -40,9 +40,10 @@ def peak_mib() -> float:
 
 def call_seconds(source: str, calls: int = 5000) -> float:
     """The driver's CPU time for a call that carries next to nothing. A large cluster makes more of them."""
-    from actors.pool import RayExecutor
+    from reshard_actors.pool import RayExecutor
+
     from reshard.run.access import SeeSource
-    from reshard.run.worker import Setup
+    from reshard.run.mover.worker import Setup
 
     store = LocalStore(source)
     task = SeeSource("config.json", store.files()["config.json"].version)
@@ -57,11 +58,12 @@ def drive(name: str, source: str, target: str) -> None:
     """The driver. Its CPU time is the serial share: indexing, planning, dispatching and publishing."""
     from unittest import mock
 
+    from reshard_actors.cluster import connect
+
     import reshard
-    from actors.cluster import connect
     from benchmarks import full_size  # so that the movers can import Discard by name
     from reshard.api import convert
-    from reshard.run.transfer import Transfer
+    from reshard.run.dispatch import Transfer
 
     def move(*arguments: Any, real: Any = Transfer.run) -> Any:
         started = time.process_time()

@@ -10,7 +10,7 @@ import numpy as np
 from reshard.containers.safetensors import header_bytes
 from reshard.families.registry import family_of
 from reshard.formats.checkpoint import Description
-from reshard.formats.hf.imagined import imagined_arrays
+from reshard.formats.hf.from_config import imagined_arrays
 from reshard.formats.side_files import SideFiles
 
 

@@ -6,7 +6,7 @@ belong to no format. Each is a matrix; a vector is one column.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from reshard.vision import Vit, WholeTower
 
@@ -114,15 +114,21 @@ def matrix(shape: Shape) -> tuple[int, int]:
     return shape[0] if shape else 1, columns
 
 
-def keeps_precision(tensor: str) -> bool:
-    """Whether a cast must leave this tensor alone: bf16 cannot tell the experts' score biases apart."""
-    return tensor.endswith("router.score_bias")
+class Weight(NamedTuple):
+    name: str
+    shape: Shape
+    quantisable: bool = False  # whether quantised releases quantise it
+    keeps_precision: bool = False  # whether a cast must leave it alone
 
 
-def quantisable(tensor: str, shape: Shape) -> bool:
-    """Whether FP8 releases quantise this tensor: they do the attention and MLP matrices, and nothing else."""
-    block = tensor.split(".")[2:3] if tensor.startswith("layers.") else []
-    return len(shape) == 2 and block in (["attn"], ["mlp"], ["experts"], ["shared"]) and shape[0] > 1
+def weights(arch: Arch) -> dict[str, Weight]:
+    """Every logical tensor, in the order that it is used."""
+    found = {}
+    for name, shape in logical_tensors(arch).items():
+        block = name.split(".")[2:3] if name.startswith("layers.") else []
+        quantisable = len(shape) == 2 and block in (["attn"], ["mlp"], ["experts"], ["shared"]) and shape[0] > 1
+        found[name] = Weight(name, shape, quantisable, name.endswith("router.score_bias"))
+    return found
 
 
 def _linear(name: str, rows: int, columns: int, bias: bool = False) -> Shapes:

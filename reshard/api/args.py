@@ -8,11 +8,11 @@ from reshard.api.results import Flags
 from reshard.api.sides import running_layout
 from reshard.api.sources import open_source, store_at
 from reshard.errors import InputError
+from reshard.formats.megatron.args.flags import flags
+from reshard.formats.megatron.args.loading import loading_args
+from reshard.formats.megatron.args.locating import STOP_IF_MISSING, locating_args
 from reshard.formats.megatron.common_state import caveats
-from reshard.formats.megatron.flags import flags
 from reshard.formats.megatron.keys import mtp_name_warning
-from reshard.formats.megatron.loading import loading_args
-from reshard.formats.megatron.locating import STOP_IF_MISSING, locating_args
 from reshard.formats.megatron.optimizer.resuming import resuming_args
 
 

@@ -6,7 +6,8 @@ from reshard.api.options import Location, StoreOptions
 from reshard.api.results import Result
 from reshard.api.sources import store_at
 from reshard.errors import InputError
-from reshard.run import journal, publish, safeguards
+from reshard.run import safeguards
+from reshard.run.commit import journal, publish
 from reshard.run.found import Found
 
 

@@ -12,10 +12,10 @@ from reshard.api.results import Conversion
 from reshard.api.sides import forward_result, require_checkable, require_forward
 from reshard.api.sources import open_source, store_at
 from reshard.api.workers import budget_of, executor_name, start_executor
-from reshard.collector import collector_paused
 from reshard.errors import InputError, MismatchError
-from reshard.formats.checkpoint import Reading
+from reshard.formats.checkpoint import ReadOptions
 from reshard.formats.detect import open_checkpoint
+from reshard.gc import gc_paused
 from reshard.planner.budget import LEAST_REMOTE
 from reshard.progress import Progress
 from reshard.run import manifest
@@ -70,8 +70,8 @@ def convert(
 
         def forward(store: Store) -> dict[str, Any]:
             progress.record("Forward check: starting")
-            with collector_paused():
-                written = open_checkpoint(store, Reading())
+            with gc_paused():
+                written = open_checkpoint(store, ReadOptions())
             return forward_result(source, written, None, options, verify_dtype, prompt, progress)
 
         run = Context(

@@ -15,8 +15,8 @@ from reshard.planner import reads, recipes
 from reshard.progress import Progress
 from reshard.run.digests import Digester, in_store
 from reshard.run.distance import Both, Distance, DistanceTask, side_by_side
-from reshard.run.stream import Traffic
-from reshard.run.worker import Setup
+from reshard.run.mover.stream import Traffic
+from reshard.run.mover.worker import Setup
 
 
 class DiffOptions(SourceOptions, WorkerOptions, total=False):

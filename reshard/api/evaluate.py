@@ -10,7 +10,7 @@ from reshard.api.sides import side_of
 from reshard.api.sources import open_source, store_at
 from reshard.api.workers import executor_name
 from reshard.errors import InputError
-from reshard.formats.megatron.legal import checked_stages
+from reshard.formats.megatron.parallel import checked_stages
 from reshard.forward import data as documents
 from reshard.forward.check import require_dtype
 from reshard.forward.evaluate import Evaluation, Settings, evaluate, require_language_model

@@ -73,7 +73,7 @@ def open_group(
     if executor == "local":
         return LocalGroup(device)
     if executor == "ray":
-        from actors.verifiers import ray_group  # Ray is slow to import
+        from reshard_actors.verifiers import ray_group  # Ray is slow to import
 
         return ray_group(log, device)
     raise InputError(f"There is no executor {executor!r}. Use ray or local.")

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard.api.options import choice
-from reshard.collector import collector_paused
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.megatron.optimizer import attach
-from reshard.formats.target import Writing
+from reshard.formats.target import WriteOptions
 from reshard.formats.training import State
+from reshard.gc import gc_paused
 
 
 def action(to: str, options: Mapping[str, Any]) -> str:
@@ -19,7 +19,7 @@ def action(to: str, options: Mapping[str, Any]) -> str:
     return choice("optimizer", options.get("optimizer")) or ("keep" if kept else "drop")
 
 
-def settle(source: Checkpoint, to: str, writing: Writing, options: Mapping[str, Any]) -> Checkpoint:
+def settle(source: Checkpoint, to: str, writing: WriteOptions, options: Mapping[str, Any]) -> Checkpoint:
     """The source, with the state that this conversion needs among its tensors."""
     asked = options.get("optimizer") is not None
     state = None
@@ -63,7 +63,7 @@ def summary(checkpoint: Checkpoint) -> dict[str, Any] | None:
 
 
 def _read(checkpoint: Checkpoint) -> State:
-    with collector_paused():
+    with gc_paused():
         return attach.read_state(checkpoint)
 
 
@@ -86,7 +86,7 @@ def _check_keepable(source: Checkpoint, to: str) -> None:
         raise InputError("Only --to megatron writes it.")
 
 
-def _caveats(source: Checkpoint, writing: Writing) -> list[str]:
+def _caveats(source: Checkpoint, writing: WriteOptions) -> list[str]:
     arch, layout = source.model.arch, writing.layout
     notes = ["RNG state cannot follow a change of layout, so it is dropped. `reshard args` gives the flags to resume."]
     if padding := source.settings["padded_vocab_size"] - arch.vocab:

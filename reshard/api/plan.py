@@ -11,13 +11,13 @@ from reshard.api.reporting import Report
 from reshard.api.results import Estimate
 from reshard.api.sources import keeps_mtp, open_source, side_files_at, store_at
 from reshard.api.workers import budget_of
-from reshard.collector import collector_paused
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.describe import describe
 from reshard.formats.detect import ConfigOnlyError
-from reshard.formats.hf.imagined import imagine
+from reshard.formats.hf.from_config import imagine
+from reshard.gc import gc_paused
 from reshard.ops.base import Copy
 from reshard.planner.projection import Cluster, Work, project
 
@@ -41,7 +41,7 @@ def plan(
     equal_parts = str((options.get("dst_options") or {}).get("equal_parts")).lower() == "true"
     to, budget = planning.target_format(to), budget_of(options, equal_parts)
     writing = planning.writing_of(to, options, budget)
-    with collector_paused():
+    with gc_paused():
         source = _source(src, options)
         made = planning.plan_for(source, to, writing, options, budget)
         checked = choice("verify", verify) != "none"

@@ -8,7 +8,7 @@ from reshard.api import optimizer
 from reshard.api.options import choice, flag, layout_of
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
-from reshard.formats.target import Writing
+from reshard.formats.target import WriteOptions
 from reshard.layout import Layout
 from reshard.planner.budget import Budget
 from reshard.planner.plan import Plan, make_plan
@@ -23,10 +23,10 @@ def target_format(to: str) -> str:
     return name
 
 
-def writing_of(to: str, options: Mapping[str, Any], budget: Budget) -> Writing:
+def writing_of(to: str, options: Mapping[str, Any], budget: Budget) -> WriteOptions:
     if not to.startswith("megatron") and (given := [name for name in _MEGATRON_ONLY if options.get(name)]):
         raise InputError(f"{flag(given[0])} describes a Megatron target, and --to is {to}. Leave it out.")
-    return Writing(
+    return WriteOptions(
         layout_of(options) or Layout(),
         budget.outputs,
         parse_size(options.get("max_shard_size", "5GB"), "--max-shard-size"),
@@ -39,7 +39,7 @@ def writing_of(to: str, options: Mapping[str, Any], budget: Budget) -> Writing:
     )
 
 
-def plan_for(source: Checkpoint, to: str, writing: Writing, options: Mapping[str, Any], budget: Budget) -> Plan:
+def plan_for(source: Checkpoint, to: str, writing: WriteOptions, options: Mapping[str, Any], budget: Budget) -> Plan:
     source = optimizer.settle(source, to, writing, options)
     return make_plan(source, to, choice("dtype", options.get("dtype")), writing, budget)
 
@@ -49,7 +49,7 @@ def reading_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {"rope_interleaved": choice("rope_interleaved", options.get("rope_interleaved")) or None}
 
 
-def deciding_options(to: str, writing: Writing, options: Mapping[str, Any], budget: Budget) -> dict[str, Any]:
+def deciding_options(to: str, writing: WriteOptions, options: Mapping[str, Any], budget: Budget) -> dict[str, Any]:
     """The options that decide the target's bytes or its units, by their flags' names."""
     chosen = dataclasses.asdict(writing)
     del chosen["object_size"]

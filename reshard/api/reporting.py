@@ -9,7 +9,7 @@ from typing import Self
 from reshard.api.options import Location, StoreOptions
 from reshard.api.results import Result
 from reshard.errors import InputError, StorageError
-from reshard.run.journal import new_token
+from reshard.run.commit.journal import new_token
 from reshard.storage import Store, check_location, open_store
 
 Side = tuple[Location, StoreOptions]

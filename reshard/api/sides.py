@@ -8,7 +8,7 @@ from reshard.api.options import choice
 from reshard.api.workers import executor_name
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
-from reshard.formats.megatron.loading import loading_args
+from reshard.formats.megatron.args.loading import loading_args
 from reshard.formats.nanotron.read import ROPE_OVERRIDE
 from reshard.forward import scope
 from reshard.forward.request import Side

@@ -5,15 +5,16 @@ import math
 from reshard.dtypes import SIZE
 from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.hf.entries import entries
-from reshard.model import keeps_precision
+from reshard.model import weights
 
 
 def count(model: Description) -> tuple[int, int, int]:
     """Parameters, tensors and values, as Estimate defines them."""
     parameters = tensors = values = 0
+    known = weights(model.arch)
     for entry in entries(model.family, model.arch):
         size = entry.member_size * len(entry.members)
-        parameters += 0 if entry.mtp or keeps_precision(entry.members[0][0]) else size
+        parameters += 0 if entry.mtp or known[entry.members[0][0]].keeps_precision else size
         tensors, values = tensors + 1, values + size
     return parameters, tensors, values
 

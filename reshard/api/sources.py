@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard.api.options import Location, StoreOptions, choice
-from reshard.collector import collector_paused
 from reshard.errors import InputError, memory_explained, some
 from reshard.formats import left_behind
 from reshard.formats.adapters.attach import attach
-from reshard.formats.checkpoint import Checkpoint, Reading
+from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.detect import open_checkpoint, refuse_unpublished
 from reshard.formats.downloads import check_download
 from reshard.formats.megatron.identify import NoArchitectureError
 from reshard.formats.side_files import CONFIG, SideFiles
 from reshard.formats.stored import MX_CODES, SCALES
+from reshard.gc import gc_paused
 from reshard.storage import FileInfo, Store, open_store
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -42,10 +42,10 @@ def open_source(location: Location, options: Mapping[str, Any], like: SideFiles 
     if options.get("like") is not None:
         like = side_files_at(options["like"], options_for(options["like"]), carried=True)
     interleaved = {"true": True, "false": False}.get(choice("rope_interleaved", options.get("rope_interleaved")))
-    reading = Reading(
+    reading = ReadOptions(
         like, keeps_mtp(options), options.get("iteration"), interleaved, options.get("drop_dummy_heads", False)
     )
-    with collector_paused(), memory_explained(f"reading the headers of {store.url}"):
+    with gc_paused(), memory_explained(f"reading the headers of {store.url}"):
         checkpoint = open_checkpoint(store, reading)
         if options.get("adapter") is not None:
             checkpoint = attach(checkpoint, store_at(options["adapter"], options_for(options["adapter"]), "adapter"))

@@ -12,11 +12,10 @@ from reshard.api.results import Verification
 from reshard.api.sides import forward_result, require_checkable, require_forward, running_layout
 from reshard.api.sources import open_pair
 from reshard.api.workers import budget_of, start_executor
-from reshard.formats.megatron.legal import checked_stages
-from reshard.formats.megatron.rank_table import rank_table
+from reshard.formats.megatron.parallel import checked_stages, rank_table
 from reshard.progress import Progress
 from reshard.run.digests import Digester
-from reshard.run.worker import Setup
+from reshard.run.mover.worker import Setup
 from reshard.version import __version__
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from reshard.api.options import choice
 from reshard.planner.budget import Budget
 from reshard.run.executor import Executor, LocalExecutor
-from reshard.run.worker import Setup
+from reshard.run.mover.worker import Setup
 from reshard.storage import Store
 from reshard.text import parse_size
 
@@ -27,7 +27,7 @@ def start_executor(setup: Setup, options: Mapping[str, Any], adapter: Store | No
         setup = dataclasses.replace(setup, stores=(*setup.stores, adapter))
     if executor_name(options) == "local":
         return LocalExecutor(setup, options.get("workers"))
-    from actors.pool import RayExecutor  # Ray is slow to import
+    from reshard_actors.pool import RayExecutor  # Ray is slow to import
 
     return RayExecutor(setup, options.get("workers"))
 

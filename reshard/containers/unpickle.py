@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from reshard.collector import collector_paused
 from reshard.containers import pickle_machine
 from reshard.containers.blob import LimitError, whole_numbers
 from reshard.dtypes import FROM_STORAGE, FROM_TORCH
 from reshard.errors import InputError, memory_explained
+from reshard.gc import gc_paused
 
 
 class Inert:
@@ -36,7 +36,7 @@ class Tensor(NamedTuple):
 def loads(data: bytes | bytearray | memoryview, name: str) -> Any:
     """The pickle's value. A tensor becomes a Tensor, and any other class, function or instance an Inert."""
     try:
-        with collector_paused(), memory_explained(f"reading {name}"):
+        with gc_paused(), memory_explained(f"reading {name}"):
             return pickle_machine.run(bytes(data), _StandIns())
     except MemoryError:
         raise

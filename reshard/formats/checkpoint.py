@@ -12,7 +12,7 @@ from reshard.model import Arch
 from reshard.storage import FileInfo, Store
 
 
-class Reading(NamedTuple):
+class ReadOptions(NamedTuple):
     """How the user asked for a source to be read."""
 
     like: SideFiles | None = None
@@ -50,6 +50,7 @@ class Checkpoint:
     warnings: list[str] = field(default_factory=list)
     layout: Layout | None = None
     fp8_block: tuple[int, int] | None = None
+    encodings: dict[str, str] = field(default_factory=dict)  # by logical tensor, where it is not stored plainly
     iteration: int = 0
     details: dict[str, str] = field(default_factory=dict)  # which of the format's variants it is
     settings: dict[str, Any] = field(default_factory=dict)  # the framework's own, such as Megatron's args

@@ -8,22 +8,25 @@ from reshard.containers.documents import json_object
 from reshard.errors import InputError, some
 from reshard.formats import unpublished
 from reshard.formats.adapters.megatron import holds_adapter
-from reshard.formats.checkpoint import Checkpoint, Reading
+from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.downloads import check_download
 from reshard.formats.hf import files as hf_files
 from reshard.formats.hf import read as hf_read
 from reshard.formats.hf import write as hf_write
-from reshard.formats.megatron import dist_read, dist_write, ranks_read, ranks_write
 from reshard.formats.megatron.folder import RANK_FILE, TRACKER, TRAIN_STATE, iteration_folder, tracked_folder
+from reshard.formats.megatron.legacy import read as ranks_read
+from reshard.formats.megatron.legacy import write as ranks_write
+from reshard.formats.megatron.torch_dist import read as dist_read
+from reshard.formats.megatron.torch_dist import write as dist_write
 from reshard.formats.nanotron import folder as nanotron_folder
 from reshard.formats.nanotron import read as nanotron_read
 from reshard.formats.nanotron import write as nanotron_write
 from reshard.formats.side_files import CONFIG, MANIFEST
-from reshard.formats.target import Contents, Target, Writing
+from reshard.formats.target import Contents, Target, WriteOptions
 from reshard.storage import FileInfo, Store
 
 JOURNAL = unpublished.JOURNAL
-WRITERS: dict[str, Callable[[Contents, Writing], Target]] = {
+WRITERS: dict[str, Callable[[Contents, WriteOptions], Target]] = {
     hf_read.FORMAT: hf_write.write,
     dist_read.FORMAT: dist_write.write,
     ranks_read.FORMAT: ranks_write.write,
@@ -46,7 +49,7 @@ class ConfigOnlyError(InputError):
     """The folder has a config but no weights, which is enough for a plan."""
 
 
-def open_checkpoint(store: Store, reading: Reading) -> Checkpoint:
+def open_checkpoint(store: Store, reading: ReadOptions) -> Checkpoint:
     """Index a checkpoint from its headers, and refuse it unless it is whole."""
     store, files = _weights_folder(store, reading.iteration)
     try:
@@ -60,7 +63,7 @@ def open_checkpoint(store: Store, reading: Reading) -> Checkpoint:
     return checkpoint
 
 
-def _read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoint:
+def _read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
     if dist_read.MARKER in files and not hf_files.holds_weights(files):
         _check_backend(store, files)
         try:

@@ -95,7 +95,7 @@ class Contents:
 
 
 @dataclass(frozen=True)
-class Writing:
+class WriteOptions:
     """How the user asked for a target to be written. None leaves the choice to the format."""
 
     layout: Layout

@@ -20,6 +20,7 @@ from reshard.forward.device import engine_fault, has_transformer_engine
 from reshard.forward.hf import model as hf
 from reshard.forward.hf.runner import HfRunner
 from reshard.forward.mcore import model as mcore
+from reshard.forward.mcore.config import configure
 from reshard.forward.mcore.runner import MegatronRunner
 from reshard.forward.nanotron.runner import NanotronRunner
 from reshard.forward.records import (
@@ -116,7 +117,7 @@ class Rank:
         if not configs.is_tower(side.config):
             engine = has_transformer_engine() and side.megatron_args["transformer_impl"] != "local"
             mcore.build(side, Layout(), torch_dtype(run.dtype), engine)
-            mcore.configure(side, run.layout, torch_dtype(run.dtype))
+            configure(side, run.layout, torch_dtype(run.dtype))
         if configs.has_tower(side.config):
             build_network(side, hf.read_config(side), torch_dtype(run.dtype), self._device)
 

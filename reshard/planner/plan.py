@@ -5,14 +5,14 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from reshard.collector import collector_paused
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.detect import WRITERS
 from reshard.formats.hf import read as hf
 from reshard.formats.left_behind import OTHER_QUANTISATION
 from reshard.formats.stored import Replica
-from reshard.formats.target import Contents, Target, Writing
+from reshard.formats.target import Contents, Target, WriteOptions
+from reshard.gc import gc_paused
 from reshard.model import matrix
 from reshard.ops import fp8
 from reshard.planner import masters, probes, recipes
@@ -79,7 +79,7 @@ class Plan:
         return budget.runtime + LANES * (lane + budget.reads)
 
     def costs(self, thorough: bool) -> Costs:
-        with collector_paused():
+        with gc_paused():
             checks = probes.parts((), self.replicas(thorough), self.source.tensors, self.budget)
             checks += masters.probes(self.source.inferred, self.source.tensors, self.budget)
             each = [batch.cost() for batch in checks]
@@ -91,8 +91,8 @@ class Plan:
         return Costs(read_bytes, self.write_bytes, len(self.target.files) + small, requests, writes)
 
 
-def make_plan(source: Checkpoint, to: str, dtype: str, writing: Writing, budget: Budget) -> Plan:
-    with collector_paused():
+def make_plan(source: Checkpoint, to: str, dtype: str, writing: WriteOptions, budget: Budget) -> Plan:
+    with gc_paused():
         chosen, model = recipes.choose(source, dtype, holds_quantised=to == hf.FORMAT)
         if sum(math.prod(shape) for _, shape in chosen.values()) > MAX_VALUES:
             raise InputError(f"The model has more than {count_text(MAX_VALUES)} values. Correct its config.json.")

@@ -12,7 +12,7 @@ from reshard.formats.side_files import CONFIG
 from reshard.formats.stored import LORA_A, LORA_B, MX_CODES, MX_EXPONENTS, SCALES
 from reshard.formats.target import Tensor
 from reshard.formats.training import MASTER, is_state
-from reshard.model import Shape, keeps_precision, logical_tensors, matrix, quantisable
+from reshard.model import Shape, matrix, weights
 from reshard.ops import fp8, lora, mxfp4
 from reshard.ops.base import Cast, Copy, Op
 from reshard.pieces import Box
@@ -28,7 +28,7 @@ Recipes = dict[str, Recipe]
 
 def choose(source: Checkpoint, dtype: str, holds_quantised: bool) -> tuple[Recipes, Description]:
     """The recipes, and the model with a config that tells the truth about them."""
-    model, shapes = source.model, logical_tensors(source.model.arch)
+    model, shapes = source.model, weights(source.model.arch)
     if dtype == "fp8" and not holds_quantised:
         raise InputError("Only a Hugging Face target can hold block FP8. Use --to hf, or another --dtype.")
     # A config from --like can describe a quantised release over plain weights. The other path corrects it.
@@ -39,11 +39,11 @@ def choose(source: Checkpoint, dtype: str, holds_quantised: bool) -> tuple[Recip
         return recipes, _with_dtype(model, recipes)
     config = {key: value for key, value in model.config.items() if key != quantisation.KEY}
     recipes = {}
-    for name, shape in shapes.items():
-        if dtype == "fp8" and quantisable(name, shape):
+    for name, shape, quantisable, keeps_precision in shapes.values():
+        if dtype == "fp8" and quantisable:
             recipes |= quantised(name, values(source, name, "fp32"), shape, quantisation.USUAL_BLOCK)
         else:
-            kept = dtype in ("keep", "fp8") or keeps_precision(name)
+            kept = dtype in ("keep", "fp8") or keeps_precision
             recipes[name] = Recipe(values(source, name, None if kept else dtype), shape)
     if dtype == "fp8":
         config[quantisation.KEY] = quantisation.fp8_settings(quantisation.USUAL_BLOCK, _plain_modules(model, recipes))

@@ -9,9 +9,9 @@ from typing import Any
 
 from reshard.errors import InputError, ReshardError
 from reshard.formats.detect import JOURNAL
-from reshard.run.journal import new_token
-from reshard.run.move import SOURCE, TARGET
-from reshard.run.worker import Worker
+from reshard.run.commit.journal import new_token
+from reshard.run.mover.move import SOURCE, TARGET
+from reshard.run.mover.worker import Worker
 from reshard.storage import Store
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from reshard.dtypes import Values
 from reshard.planner.plan import Plan
 from reshard.planner.units import Fragment, Place, Unit
+from reshard.run.commit.receipts import Ledger
 from reshard.run.digests import Digester
 from reshard.run.found import Found
-from reshard.run.ledger import Ledger
-from reshard.run.move import TARGET, MoveTask, Receipt
-from reshard.run.worker import Worker
+from reshard.run.mover.move import TARGET, MoveTask, Receipt
+from reshard.run.mover.worker import Worker
 from reshard.storage import Store
 from reshard.storage.parallel import overlapped
 

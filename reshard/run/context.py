@@ -10,7 +10,7 @@ from reshard.progress import Progress
 from reshard.run.digests import Digester
 from reshard.run.executor import Executor
 from reshard.run.identity import Identity
-from reshard.run.worker import Setup
+from reshard.run.mover.worker import Setup
 from reshard.storage import Store
 
 

@@ -14,8 +14,8 @@ from reshard.planner.probes import Key
 from reshard.planner.reads import Batch
 from reshard.progress import Progress
 from reshard.run.executor import Executor
-from reshard.run.stream import Traffic, stream
-from reshard.run.worker import Task, Worker
+from reshard.run.mover.stream import Traffic, stream
+from reshard.run.mover.worker import Task, Worker
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ from reshard.formats.stored import Part, Stored
 from reshard.ops.base import Fetch, Op, floats
 from reshard.pieces import Box
 from reshard.planner.reads import Batch
-from reshard.run.stream import Traffic, stream
-from reshard.run.worker import Worker
+from reshard.run.mover.stream import Traffic, stream
+from reshard.run.mover.worker import Worker
 
 _SECOND = "B:"  # keeps the two checkpoints' tensors apart within one batch
 

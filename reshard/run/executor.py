@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 
 from reshard.machine import cores
 from reshard.planner.budget import LANES
-from reshard.run.worker import Setup, Task, Worker
+from reshard.run.mover.worker import Setup, Task, Worker
 
 T = TypeVar("T")
 MAX_LOCAL_WORKERS = 8  # threads share one interpreter, which stops scaling about here

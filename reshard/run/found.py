@@ -6,8 +6,9 @@ from typing import Any, Self
 from reshard.formats.detect import JOURNAL, is_entry_file
 from reshard.formats.side_files import MANIFEST, Carried
 from reshard.planner.plan import Plan
-from reshard.run import journal, manifest, small_files
-from reshard.run.journal import STAGING, Claim, Job
+from reshard.run import manifest, small_files
+from reshard.run.commit import journal
+from reshard.run.commit.journal import STAGING, Claim, Job
 from reshard.storage import FileInfo, Store
 
 

@@ -8,18 +8,19 @@ from typing import Any
 from reshard.digest import MODULUS
 from reshard.errors import MismatchError, some
 from reshard.formats.side_files import MANIFEST
-from reshard.run import access, admission, journal, manifest, publish, readback, rerun, safeguards, small_files
+from reshard.run import access, manifest, readback, rerun, safeguards, small_files
 from reshard.run.audit import Proved, audit
+from reshard.run.commit import admit, journal, publish
+from reshard.run.commit.journal import STAGING, Claim, Job
+from reshard.run.commit.receipts import Ledger
 from reshard.run.context import Context, Outcome
 from reshard.run.digests import Digester
+from reshard.run.dispatch import Transfer
 from reshard.run.executor import LocalExecutor
 from reshard.run.found import Found
 from reshard.run.identity import changes, same
-from reshard.run.journal import STAGING, Claim, Job
-from reshard.run.ledger import Ledger
 from reshard.run.signals import stoppable
 from reshard.run.staged import Staged
-from reshard.run.transfer import Transfer
 from reshard.storage import FileInfo, Store
 
 
@@ -32,11 +33,11 @@ def run_job(run: Context, overwrite: bool) -> Outcome:
         found = publish.settle(found)
         safeguards.refuse_trained_run(found)
         if not overwrite:
-            admission.require_same_command(found, run.identity)
+            admit.require_same_command(found, run.identity)
         if found.manifest and not (found.job or overwrite):
             _again(run, found, found.manifest)
             return run.outcome
-        admission.require_room(run.plan, found)
+        admit.require_room(run.plan, found)
         proved = Proved()
         if _inherits(found, run):
             with run.workers(run.target, run.target) as digester:
@@ -49,7 +50,7 @@ def _again(run: Context, found: Found, record: dict[str, Any]) -> None:
     """This command has published here before. The checkpoint stays, unless today's bytes are others."""
     plan, vouched = run.plan, same(record, run.identity)
     if altered := sorted({*found.altered(), *(found.resized(plan) if vouched else ())}):
-        raise admission.not_intact(found, altered)
+        raise admit.not_intact(found, altered)
     if vouched:
         rerun.recheck(run, found, record)
         return
@@ -57,7 +58,7 @@ def _again(run: Context, found: Found, record: dict[str, Any]) -> None:
     wanted = run.identity["small_files"]
     right = proved.files | {path for path in wanted if record["small_files"].get(path) == wanted[path]}
     if outdated := sorted({*plan.paths(), *record["files"]} - right):
-        admission.require_room(plan, found)
+        admit.require_room(plan, found)
         run.outcome.warnings.append(
             f"This reshard makes {some(outdated)} otherwise than the run that wrote {run.target.url} did, so "
             "the checkpoint is brought up to date."
@@ -79,7 +80,7 @@ def _inherits(found: Found, run: Context) -> bool:
 
 def _convert(run: Context, found: Found, proved: Proved) -> None:
     plan, target, outcome = run.plan, run.target, run.outcome
-    job = admission.admit(plan, found, run.identity, proved.files)
+    job = admit.admit(plan, found, run.identity, proved.files)
     waiting = target.child(STAGING[:-1]) if job.staged else target  # where the small files go
     written = target if target.remote else waiting  # and the weights
     old_goes_first = bool(job.replaces and not job.staged)
@@ -122,7 +123,7 @@ def _convert(run: Context, found: Found, proved: Proved) -> None:
         claim.amend(checks={"forward": outcome.checks["forward"]})
         manifest.write(waiting, record)
         return
-    admission.check_source(plan, run.identity)
+    admit.check_source(plan, run.identity)
     run.progress.record(f"Publishing {target.url}")
     publish.publish(plan, claim, record)
 

@@ -13,8 +13,8 @@ from reshard.pieces import Piece
 from reshard.planner import masters
 from reshard.planner.reads import Batch
 from reshard.run.digests import Digester
-from reshard.run.stream import Traffic, stream
-from reshard.run.worker import Worker
+from reshard.run.mover.stream import Traffic, stream
+from reshard.run.mover.worker import Worker
 
 _BASE = 0x9E3779B97F4A7C15
 _REMEDY = "Save it with --dist-ckpt-optim-fully-reshardable, or convert the weights alone: --optimizer drop."

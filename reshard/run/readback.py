@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard import digest
-from reshard.collector import collector_paused
 from reshard.errors import InputError, MismatchError
-from reshard.formats.checkpoint import Reading
+from reshard.formats.checkpoint import ReadOptions
 from reshard.formats.detect import open_checkpoint
 from reshard.formats.megatron.optimizer import attach
+from reshard.gc import gc_paused
 from reshard.ops.base import Copy
 from reshard.planner import probes
 from reshard.planner.plan import Plan
 from reshard.run.digests import Digester, describe_replica, in_store
 from reshard.run.masters import check_masters
-from reshard.run.stream import Traffic
+from reshard.run.mover.stream import Traffic
 from reshard.storage import Store
 
 WEIGHTS = 2  # the position in Setup.stores of the target's folder of weights
@@ -53,8 +53,8 @@ def source_digests(plan: Plan, digester: Digester) -> dict[str, int]:
 def read_back(plan: Plan, target: Store, expected: Mapping[str, Any], digester: Digester) -> dict[str, Any]:
     """Open the target as a stranger would, and compare it with a manifest's `tensors`. A difference raises."""
     try:
-        with collector_paused():
-            written = open_checkpoint(target, Reading())
+        with gc_paused():
+            written = open_checkpoint(target, ReadOptions())
             if plan.source.training:
                 written = attach.keep(written, attach.read_state(written))
         survey = digester.survey(in_store(written, WEIGHTS), written.tensors, written.replicas, "Reading back")

@@ -4,11 +4,12 @@ from typing import Any
 
 from reshard.errors import MismatchError
 from reshard.formats.side_files import MANIFEST
-from reshard.run import journal, manifest, readback
+from reshard.run import manifest, readback
 from reshard.run.audit import Proved, audit
+from reshard.run.commit import journal
+from reshard.run.commit.journal import Job
 from reshard.run.context import Context
 from reshard.run.found import Found
-from reshard.run.journal import Job
 from reshard.run.staged import Staged
 
 

@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
-from reshard.run.ledger import LAST_SAVE_SECONDS
+from reshard.run.commit.receipts import LAST_SAVE_SECONDS
 from reshard.storage import Store
 
 

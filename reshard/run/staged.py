@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from reshard.formats.detect import JOURNAL
 from reshard.formats.side_files import MANIFEST
-from reshard.run.journal import STAGING, Job
+from reshard.run.commit.journal import STAGING, Job
 from reshard.storage import FileInfo, Store
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from reshard.errors import InputError, StorageError
 from reshard.storage.locations import check_name
-from reshard.storage.retry import Patience
+from reshard.storage.retry import RetryPolicy
 
 
 class FileInfo(NamedTuple):
@@ -29,7 +29,7 @@ class Store(ABC):
     side = "checkpoint"  # "source" or "target", for messages
     remote = True  # whether requests are slow enough to be worth overlapping
     equal_parts = False  # whether every part of a file but the last must be the same size
-    _patience: Patience | None = None  # shared with the stores of its folders
+    _patience: RetryPolicy | None = None  # shared with the stores of its folders
 
     @abstractmethod
     def child(self, folder: str) -> "Store":

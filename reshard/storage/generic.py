@@ -17,7 +17,7 @@ from reshard.storage.base import FileInfo, Store
 from reshard.storage.locations import redact
 from reshard.storage.options import parse
 from reshard.storage.parallel import overlapped
-from reshard.storage.retry import SLOW_DOWN, Patience, TransientError, may_pass, untrusted
+from reshard.storage.retry import SLOW_DOWN, RetryPolicy, TransientError, may_pass, untrusted
 
 T = TypeVar("T")
 PARTS = ".reshard-parts"
@@ -36,7 +36,7 @@ class FsspecStore(Store):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.url = url.rstrip("/")
         self._options = parse(options)
-        self._patience: Patience = Patience.take_from(self._options)
+        self._patience: RetryPolicy = RetryPolicy.take_from(self._options)
         try:
             self._open()
         except ImportError:

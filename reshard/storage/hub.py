@@ -14,7 +14,7 @@ from reshard.storage.base import FileInfo, Store
 from reshard.storage.hub_client import client_for
 from reshard.storage.locations import check_name
 from reshard.storage.options import parse
-from reshard.storage.retry import Patience, TransientError
+from reshard.storage.retry import RetryPolicy, TransientError
 
 SLICE = 1 << 18  # urllib3 reads into bytes of its own, which stay in the CPU's cache at this size
 _URL = re.compile(r"hf://(?P<model>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<folder>.*))?")
@@ -27,7 +27,7 @@ class HubStore(Store):
         if not (parts := _URL.fullmatch(url)):
             raise InputError(f"{url} names no model. Write hf://org/model, or hf://org/model@revision.")
         settings = parse(options)
-        self._patience: Patience = Patience.take_from(settings)
+        self._patience: RetryPolicy = RetryPolicy.take_from(settings)
         endpoint = settings.pop("endpoint", None) or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
         self._client = client_for(endpoint.rstrip("/"), settings.pop("token", None) or get_token())
         if settings:

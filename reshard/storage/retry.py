@@ -77,7 +77,7 @@ _warnings = _Warnings()
 
 
 @dataclass
-class Patience:
+class RetryPolicy:
     attempts: int = 10
     backoff: float = 0.25  # seconds before the second attempt, doubled for each one after
     stall_timeout: float = 60.0  # seconds in which a request moves no byte

@@ -12,7 +12,7 @@ from zlib_ng import zlib_ng
 from reshard.errors import InputError
 from reshard.storage.base import FileInfo, Store
 from reshard.storage.options import parse
-from reshard.storage.retry import Patience
+from reshard.storage.retry import RetryPolicy
 from reshard.storage.s3_client import RefusedError, Reply, S3Client
 
 
@@ -24,7 +24,7 @@ class S3Store(Store):
         self._enter(folder)
         settings = parse(options)
         equal_parts = settings.pop("equal_parts", None)
-        self._patience = Patience.take_from(settings)
+        self._patience = RetryPolicy.take_from(settings)
         self._client = S3Client(settings, self._patience)
         is_r2 = ".r2.cloudflarestorage.com" in self._client.endpoint
         self._lists_folders_only = self._bucket.endswith(("--x-s3", "--xa-s3"))  # a directory bucket

@@ -19,7 +19,7 @@ from reshard.errors import InputError, StorageError, memory_explained
 from reshard.storage.certificates import CaBundle
 from reshard.storage.locations import redact
 from reshard.storage.options import merged
-from reshard.storage.retry import SLOW_DOWN, Patience, TransientError, may_pass, untrusted
+from reshard.storage.retry import SLOW_DOWN, RetryPolicy, TransientError, may_pass, untrusted
 
 Reply = dict[str, Any]
 SLICE = 1 << 20
@@ -61,7 +61,7 @@ class RefusedError(StorageError):
 
 
 class S3Client:
-    def __init__(self, options: dict[str, Any], patience: Patience) -> None:
+    def __init__(self, options: dict[str, Any], patience: RetryPolicy) -> None:
         self._patience = patience
         timeouts = dict.fromkeys(("connect_timeout", "read_timeout"), self._patience.stall_timeout)
         self._options = merged({"config_kwargs": _CONFIG | timeouts}, _with_environment(options))

@@ -1,8 +1,8 @@
 import logging
 
 import pytest
+from reshard_actors.cluster import connect
 
-from actors.cluster import connect
 from tests.support.ray_cluster import ray_cluster
 
 

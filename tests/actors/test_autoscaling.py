@@ -18,12 +18,12 @@ from ray.autoscaler.v2.schema import AutoscalerInstance
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.core.generated import autoscaler_pb2
 from ray.core.generated.instance_manager_pb2 import Instance
+from reshard_actors import cluster, news
+from reshard_actors.pool import RayExecutor
+from reshard_actors.sizing import Offer, size
 
-from actors import cluster, news
-from actors.pool import RayExecutor
-from actors.sizing import Offer, size
 from reshard.errors import StorageError
-from reshard.run.worker import Setup
+from reshard.run.mover.worker import Setup
 from tests.support.offline import ROOT
 from tests.support.ray_cluster import GIB, grow
 from tests.support.tasks import Locate

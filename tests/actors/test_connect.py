@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 import ray
+from reshard_actors.cluster import LAUNCHER_CONFIG, connect
+from reshard_actors.pool import RayExecutor
 
-from actors.cluster import LAUNCHER_CONFIG, connect
-from actors.pool import RayExecutor
-from reshard.run.worker import Setup
+from reshard.run.mover.worker import Setup
 from tests.support.tasks import Locate
 
 

@@ -10,8 +10,8 @@ import yaml
 from ray.autoscaler._private.kuberay.autoscaling_config import _generate_available_node_types_from_ray_cr_spec
 from ray.autoscaler._private.util import fillout_defaults, merge_setup_commands, validate_config
 from ray.runtime_env import RuntimeEnv
+from reshard_actors.cluster import LAUNCHER_CONFIG, possible_nodes
 
-from actors.cluster import LAUNCHER_CONFIG, possible_nodes
 from tests.support.offline import ROOT
 
 

@@ -11,11 +11,11 @@ import time
 
 import pytest
 import ray
+from reshard_actors.pool import RayExecutor, _send
 
-from actors.pool import RayExecutor, _send
 from reshard.errors import InputError, StorageError
 from reshard.planner import bundles
-from reshard.run.worker import Setup
+from reshard.run.mover.worker import Setup
 from reshard.storage import open_store
 from tests.support import plain_model
 from tests.support.ray_cluster import grow
@@ -56,7 +56,7 @@ def test_dead_movers_are_replaced_but_not_for_ever(pool, tmp_path, monkeypatch, 
     results = sorted(pool.run(Write(str(n), kills=2 * (n == 3)) for n in range(12)))
     assert results == [(n, str(n)) for n in range(12)]
     assert len(list((tmp_path / "died").iterdir())) >= 2
-    monkeypatch.setattr("actors.pool.MAX_DEATHS", 2)
+    monkeypatch.setattr("reshard_actors.pool.MAX_DEATHS", 2)
     with pytest.raises(StorageError, match="2 movers died on the same unit"):
         list(pool.run([Write("poison", kills=9)]))
     pool.close()
@@ -67,7 +67,9 @@ def test_dead_movers_are_replaced_but_not_for_ever(pool, tmp_path, monkeypatch, 
 
 def test_a_long_job_takes_few_calls_and_survives_a_death_inside_one(pool, monkeypatch):
     sizes = []
-    monkeypatch.setattr("actors.pool._send", lambda seat, tasks: (sizes.append(len(tasks)), _send(seat, tasks))[1])
+    monkeypatch.setattr(
+        "reshard_actors.pool._send", lambda seat, tasks: (sizes.append(len(tasks)), _send(seat, tasks))[1]
+    )
     monkeypatch.setattr(bundles, "FEW_CALLS", 10)
     assert len(list(pool.run([Locate()] * 1000))) == 1000
     assert len(sizes) == bundles.calls(1000, pool.workers) < 120

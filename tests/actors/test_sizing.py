@@ -1,9 +1,9 @@
 import dataclasses
 
 import pytest
+from reshard_actors.cluster import Caller, Node
+from reshard_actors.sizing import Offer, Request, size
 
-from actors.cluster import Caller, Node
-from actors.sizing import Offer, Request, size
 from reshard.errors import InputError
 
 GIB = 1 << 30

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 import reshard
-from reshard.formats.checkpoint import Reading
+from reshard.formats.checkpoint import ReadOptions
 from reshard.formats.detect import is_entry_file, open_checkpoint
-from reshard.run.journal import Job
+from reshard.run.commit.journal import Job
 from reshard.run.staged import Staged
 from reshard.storage import open_store
 from tests.support import golden, weights
@@ -58,12 +58,12 @@ def test_only_the_read_back_opens_it(hf, tmp_path, to):
     for path, options in ways_in(target, hf):
         with pytest.raises(reshard.InputError, match=r"forward check failed: Layer 0 differs.*--verify bytes"):
             reshard.inspect(path, **options)
-    assert open_checkpoint(Staged(open_store(target), Job({}, [], []), pending), Reading()).format == to
+    assert open_checkpoint(Staged(open_store(target), Job({}, [], []), pending), ReadOptions()).format == to
     (target / "reshard.json").unlink()
     for path, options in ways_in(target, hf):
         with pytest.raises(reshard.InputError, match="unfinished conversion"):
             reshard.inspect(path, **options)
-    assert open_checkpoint(Staged(open_store(target), Job({}, [], []), pending), Reading()).format == to
+    assert open_checkpoint(Staged(open_store(target), Job({}, [], []), pending), ReadOptions()).format == to
 
 
 def test_the_failure_is_printed_as_text_even_from_a_copy_without_the_journal(hf, tmp_path):

@@ -8,10 +8,10 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from reshard_actors.cluster import Node
+from reshard_actors.seating import bundle, less_gpus, usable
+from reshard_actors.verifiers import ray_group
 
-from actors.cluster import Node
-from actors.seating import bundle, less_gpus, usable
-from actors.verifiers import ray_group
 from reshard.api.forward import require_forward
 from reshard.errors import InputError, StorageError
 from reshard.forward.group import RANK_BYTES, Capacity

@@ -10,11 +10,11 @@ import pytest
 import ray
 import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from reshard_actors import verifiers
+from reshard_actors.cluster import connect, nodes
+from reshard_actors.verifiers import gpu_index, interface_of, ray_group
 
 import reshard
-from actors import verifiers
-from actors.cluster import connect, nodes
-from actors.verifiers import gpu_index, interface_of, ray_group
 from reshard.api import forward
 from reshard.errors import InputError, StorageError
 from tests.forward.helpers import convert, open_side

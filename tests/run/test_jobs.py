@@ -82,7 +82,7 @@ def test_a_checkout_runs_stops_and_is_continued_by_the_local_executor(
     checkout = tmp_path / "checkout"
     for package in ("reshard", "actors"):
         shutil.copytree(ROOT / package, checkout / package, ignore=shutil.ignore_patterns("__pycache__"))
-    with (checkout / "actors/mover.py").open("a") as mover:  # shows which copy the movers ran
+    with (checkout / "actors/reshard_actors/mover.py").open("a") as mover:  # shows which copy the movers ran
         mover.write(f"\nopen({str(tmp_path / 'importers')!r}, 'a').write('x')\n")
     environment = yaml.safe_load((ROOT / "deploy/runtime-env.yaml").read_text())
     del environment["pip"]  # there is no package index here

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import reshard
-from reshard.run import publish
+from reshard.run.commit import publish
 from tests.support import plain_model, trials
 from tests.support.trials import Driver, digests, misleads, settings
 

@@ -7,8 +7,9 @@ import pytest
 
 import reshard
 from reshard.errors import InputError, StorageError
-from reshard.run import publish, readback
-from reshard.run.journal import Claim
+from reshard.run import readback
+from reshard.run.commit import publish
+from reshard.run.commit.journal import Claim
 from reshard.storage.local import LocalStore
 from tests.support import plain_model, weights
 from tests.support.trials import digests

@@ -7,7 +7,8 @@ import pytest
 
 import reshard
 from reshard.errors import InputError, MismatchError, StorageError
-from reshard.run import publish, readback
+from reshard.run import readback
+from reshard.run.commit import publish
 from reshard.run.context import Context
 from tests.run.test_overwrite import SMALL, die
 from tests.support import golden, plain_model, weights

@@ -31,7 +31,7 @@ def clock(hub, monkeypatch):
     clock = SimpleNamespace(now=1_800_000_000.0)
     hub.clock = clock.time = lambda: clock.now
     monkeypatch.setattr("reshard.storage.hub_client.time", clock)
-    monkeypatch.setattr("reshard.storage.retry.Patience._pause", lambda _, t: setattr(clock, "now", clock.now + t))
+    monkeypatch.setattr("reshard.storage.retry.RetryPolicy._pause", lambda _, t: setattr(clock, "now", clock.now + t))
     return clock
 
 

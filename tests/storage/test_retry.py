@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from reshard.storage.retry import Patience, TransientError
+from reshard.storage.retry import RetryPolicy, TransientError
 
 
 def test_a_burst_of_retries_gives_one_warning_a_minute(caplog, monkeypatch):
@@ -14,7 +14,7 @@ def test_a_burst_of_retries_gives_one_warning_a_minute(caplog, monkeypatch):
             if faults:
                 raise faults.pop()
 
-        Patience(backoff=1e-9).run("write the target s3://b/x", request)
+        RetryPolicy(backoff=1e-9).run("write the target s3://b/x", request)
 
     for at in (0, 100, 200, 300):
         fail_once(at)

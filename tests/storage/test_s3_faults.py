@@ -122,7 +122,7 @@ def test_a_lasting_fault_fails_at_once(fault, remedy, store, proxy):
 
 def test_attempts_end_and_their_pauses_grow_with_jitter(bucket, proxy, monkeypatch):
     pauses = []
-    monkeypatch.setattr("reshard.storage.retry.Patience._pause", lambda self, seconds: pauses.append(seconds))
+    monkeypatch.setattr("reshard.storage.retry.RetryPolicy._pause", lambda self, seconds: pauses.append(seconds))
     proxy.rule = lambda request: "slow_down"
     with pytest.raises(StorageError, match=r"SlowDown.*tried 5 times.*Lower --workers"):
         open_store(bucket.url, proxy.options | {"attempts": "5", "backoff": "1"}).get("file")

@@ -1,7 +1,7 @@
 """A LoRA adapter in a torch_dist checkpoint, as ms-swift and Megatron Bridge save them."""
 
 import contextlib
-import dataclasses
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,15 +12,15 @@ from reshard.errors import InputError, StorageError, some
 from reshard.formats.adapters.found import Found, refuse_variant
 from reshard.formats.adapters.tokenizer import taken
 from reshard.formats.checkpoint import Description
+from reshard.formats.megatron import lora as factors
 from reshard.formats.megatron import tower
-from reshard.formats.megatron.dist_map import Mapper
-from reshard.formats.megatron.dist_read import COMMON, common_state, is_weight
+from reshard.formats.megatron.args.run_config import RUN_CONFIG
 from reshard.formats.megatron.folder import ITERATION_FOLDER, SIDE_FILES, TRACKER, tracked_folder
 from reshard.formats.megatron.params import Param, Params
-from reshard.formats.megatron.run_config import RUN_CONFIG
+from reshard.formats.megatron.torch_dist.chunks import Mapper
+from reshard.formats.megatron.torch_dist.read import COMMON, common_state, is_weight
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import LORA_A, LORA_B, Inventory
-from reshard.pieces import Strip
 from reshard.storage import FileInfo, Store
 
 _SWIFT = re.compile(r"(?P<module>.+)\.lora_(?P<factor>[AB])\.default\.weight")
@@ -106,45 +106,10 @@ class MegatronAdapter:
         return found
 
     def _factor(self, lora: re.Match[str], tensor: dcp.Chunked) -> Callable[[Param], Param | None]:
-        """From the adapted weight to the factor that this key holds."""
-        part = lora.groupdict().get("part")
-
-        def derive(weight: Param) -> Param | None:
-            strips = [s for s in weight.strips if not part or s.tensor.rpartition(".")[2] == part]
-            if len(weight.shape) != 2 or not strips:
-                return None
-            if lora["factor"] in ("A", "in"):  # one A serves everything that is fused in the weight
-                rank, names = tensor.shape[-2], dict.fromkeys(strip.tensor for strip in strips if strip.tensor)
-                return Param("", (rank, weight.shape[1]), tuple(Strip(name + LORA_A, 0, rank, 0) for name in names))
-            rows = weight.shape[0]
-            if part:
-                rows = sum(strip.rows for strip in strips)
-                strips = [Strip(strips[0].tensor, 0, rows, 0)]
-            elif weight.gated and lora["factor"] == "B":
-                strips = self._rank_by_rank(lora.string, tensor, strips)
-            named = tuple(strip._replace(tensor=strip.tensor and strip.tensor + LORA_B) for strip in strips)
-            return dataclasses.replace(weight, shape=(rows, tensor.shape[-1]), strips=named)
-
-        return derive
-
-    def _rank_by_rank(self, key: str, tensor: dcp.Chunked, halves: list[Strip]) -> list[Strip]:
-        """ms-swift stacks each rank's share of B as it lies: gate 0, up 0, gate 1, up 1, and so on."""
-        tp: Any = self._args.get("tensor_model_parallel_size")
-        ranks = self._args.get("expert_tensor_parallel_size") or tp if ".experts.experts." in key else tp
-        chunks = len({chunk.offsets[-2] for chunk in tensor.chunks})
-        if type(ranks) is int and chunks == 2 * ranks:  # gate and up were saved apart, so they are in order
-            return halves
-        if chunks != ranks or halves[0].rows % chunks:
-            raise InputError(
-                f"{key!r} is in {chunks} chunks, but the adapter's settings give TP {ranks!r}, so the order of its "
-                f"rows is unknown. Restore the {_ARGS} that was saved with it."
-            )
-        share = halves[0].rows // chunks
-        return [
-            Strip(half.tensor, r * share, share, (2 * r + i) * share)
-            for r in range(chunks)
-            for i, half in enumerate(halves)
-        ]
+        if lora["factor"] in ("A", "in"):
+            return functools.partial(factors.factor_a, tensor, lora.groupdict().get("part"), LORA_A)
+        args = self._args if lora["factor"] == "B" else None
+        return functools.partial(factors.factor_b, tensor, lora.groupdict().get("part"), LORA_B, lora.string, args)
 
 
 def holds_adapter(store: Store, files: dict[str, FileInfo]) -> bool:

@@ -10,7 +10,7 @@ from reshard.containers.blob import Blob
 from reshard.dtypes import PLAIN_FLOATS
 from reshard.errors import InputError
 from reshard.families.family import Family, Fused
-from reshard.formats.checkpoint import Checkpoint, Description, Reading
+from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
 from reshard.formats.describe import describe, with_mtp
 from reshard.formats.hf import quantisation
 from reshard.formats.hf.entries import KEY_SUFFIX, Entry, entries, layer_entries, other_entries
@@ -24,7 +24,7 @@ FORMAT = "hf"
 _ROTARY_TABLE = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 
 
-def read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoint:
+def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
     side_files = SideFiles.among(store, files)
     stored = functools.cache(lambda: read_arrays(store, files))
     model = describe(side_files, reading.like, lambda arch: ["tied"] if arch.tied and _has_head(stored()) else [])

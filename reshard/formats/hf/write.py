@@ -14,7 +14,7 @@ from reshard.formats.hf.entries import Entry, entries
 from reshard.formats.hf.files import INDEX, SINGLE
 from reshard.formats.side_files import CONFIG
 from reshard.formats.stored import MX_CODES, MX_EXPONENTS, SCALES
-from reshard.formats.target import Array, Block, Contents, OutFile, Section, Target, Writing
+from reshard.formats.target import Array, Block, Contents, OutFile, Section, Target, WriteOptions
 from reshard.layout import Layout
 
 
@@ -28,7 +28,7 @@ class _Item(NamedTuple):
         return math.prod(self.entry.stored_shape) * SIZE[self.dtype]
 
 
-def write(contents: Contents, writing: Writing) -> Target:
+def write(contents: Contents, writing: WriteOptions) -> Target:
     if writing.layout != Layout():
         raise InputError("A Hugging Face checkpoint has no parallel layout. Leave out --tp, --pp, --ep and the like.")
     warnings = caveats(contents.model)

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 from reshard.containers import pickler
 from reshard.formats.left_out import unknown_settings
-from reshard.formats.megatron.args import layout_args, megatron_args, untranslated
+from reshard.formats.megatron.args.write import layout_args, megatron_args, untranslated
 from reshard.formats.megatron.companions import companion_files
 from reshard.formats.megatron.folder import SIDE_FILES, TRACKER, iteration_folder
 from reshard.formats.megatron.optimizer.write import resumed_args
-from reshard.formats.megatron.rank_table import rank_table
-from reshard.formats.target import Contents, OutFile, Target, Writing
+from reshard.formats.megatron.parallel import rank_table
+from reshard.formats.target import Contents, OutFile, Target, WriteOptions
 from reshard.formats.training import is_state
 from reshard.layout import Stage
 from reshard.model import Arch
@@ -26,7 +26,7 @@ _OF_THE_OLD_JOB = re.compile(r"parallel|pipeline|world_size|^(local_)?rank$|^ckp
 
 
 class Common:
-    def __init__(self, contents: Contents, writing: Writing, ckpt_format: str, te: bool, grouped: bool) -> None:
+    def __init__(self, contents: Contents, writing: WriteOptions, ckpt_format: str, te: bool, grouped: bool) -> None:
         self._contents, self._layout = contents, writing.layout
         arch = contents.model.arch
         multiple = writing.vocab_multiple or vocab_multiple(contents.settings)

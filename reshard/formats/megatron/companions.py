@@ -6,8 +6,8 @@ Megatron Bridge builds the model to export from run_config.yaml. Megatron-LM and
 from collections.abc import Mapping
 from typing import Any
 
-from reshard.formats.megatron.rope import YARN_DEFAULTS
-from reshard.formats.megatron.run_config import RENAMED, RUN_CONFIG, YARN_PREFIXED
+from reshard.formats.megatron.args.rope import YARN_DEFAULTS
+from reshard.formats.megatron.args.run_config import RENAMED, RUN_CONFIG, YARN_PREFIXED
 
 # Arguments that Bridge's providers have under the same name. They refuse any that they do not know.
 _SHARED = """

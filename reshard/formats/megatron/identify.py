@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from reshard.containers import unpickle
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Checkpoint, Description, Reading
+from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
 from reshard.formats.describe import (
     as_classifier,
     describe,
@@ -19,13 +19,13 @@ from reshard.formats.describe import (
     with_token_ids,
     with_warning,
 )
-from reshard.formats.megatron import saved
+from reshard.formats.megatron.args import read as saved
+from reshard.formats.megatron.args.run_config import RUN_CONFIG, run_config_args
+from reshard.formats.megatron.args.unmapped import origin
 from reshard.formats.megatron.folder import SIDE_FILES
 from reshard.formats.megatron.keys import names_for_messages
-from reshard.formats.megatron.origin import origin
 from reshard.formats.megatron.padding import check_rows
-from reshard.formats.megatron.params import Params
-from reshard.formats.megatron.run_config import RUN_CONFIG, run_config_args
+from reshard.formats.megatron.params import Params, stored_encodings
 from reshard.formats.megatron.tower import guess_vit
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import DUMMY_HEADS_DROPPED, Inventory
@@ -73,7 +73,7 @@ def saved_args(store: Store, files: Mapping[str, FileInfo], common: Mapping[str,
 
 
 def identify(
-    store: Store, files: Mapping[str, FileInfo], common: Mapping[str, Any], reading: Reading, evidence: Evidence
+    store: Store, files: Mapping[str, FileInfo], common: Mapping[str, Any], reading: ReadOptions, evidence: Evidence
 ) -> Identity:
     args, mtp = saved_args(store, files, common), evidence.mtp_layers
     run, carried = SideFiles.among(store, files, "tokenizer/"), SideFiles.among(store, files, SIDE_FILES)
@@ -120,7 +120,7 @@ def opened(
     files: dict[str, FileInfo],
     identity: Identity,
     inventory: Inventory,
-    reading: Reading,
+    reading: ReadOptions,
     details: dict[str, str],
     vocab_rows: int,
 ) -> Checkpoint:
@@ -143,6 +143,7 @@ def opened(
         identity.warnings,
         saved.read_layout(identity.args),
         iteration=identity.iteration,
+        encodings=stored_encodings(model.arch),
         details=details,
         settings=identity.args | {"padded_vocab_size": vocab_rows},
     )

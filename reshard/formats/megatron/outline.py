@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 
 from reshard.containers import dcp, unpickle
 from reshard.containers.blob import Blob
-from reshard.formats.megatron import dist_read, rank_set, ranks_read, saved
+from reshard.formats.megatron.args import read as saved
+from reshard.formats.megatron.legacy import rank_files as rank_set
+from reshard.formats.megatron.legacy import read as ranks_read
+from reshard.formats.megatron.torch_dist import read as dist_read
 from reshard.layout import Layout
 from reshard.storage import FileInfo, Store
 

@@ -121,6 +121,11 @@ class Params:
         return [(expert, param) for expert in experts for param in self.expert]
 
 
+def stored_encodings(arch: Arch) -> dict[str, str]:
+    """The logical tensors that Megatron stores in an encoding, each with that one's name."""
+    return {}
+
+
 def _row_parallel(module: str, tensor: str, shape: Shape, bias: bool) -> list[Param]:
     weight = plain(f"{module}.weight", tensor, shape, COLUMNS)
     return [weight, plain(f"{module}.bias", f"{tensor}.bias", shape[:1])] if bias else [weight]

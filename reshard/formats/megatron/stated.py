@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from reshard.formats.megatron.args import MULTIPLIERS
-from reshard.formats.megatron.rope import given_as_config, magnitude, read_scaling
+from reshard.formats.megatron.args.rope import given_as_config, magnitude, read_scaling
+from reshard.formats.megatron.args.write import MULTIPLIERS
 from reshard.formats.megatron.settings import MAX_LAYERS, Settings
 
 Fields = Iterator[tuple[str, Any]]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from reshard.containers.documents import json_object, yaml_document
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Description, Reading
+from reshard.formats.checkpoint import Description, ReadOptions
 from reshard.formats.describe import describe, describe_arch, made_from, with_context, with_token_ids
 from reshard.formats.left_out import names
 from reshard.formats.nanotron import model_config
@@ -30,7 +30,7 @@ class Identity(NamedTuple):
 
 
 def identify(
-    store: Store, files: Mapping[str, FileInfo], reading: Reading, tp: int, embedding: Callable[[], Embedding]
+    store: Store, files: Mapping[str, FileInfo], reading: ReadOptions, tp: int, embedding: Callable[[], Embedding]
 ) -> Identity:
     name = store.name(MODEL_CONFIG)
     config = _json(store, files, MODEL_CONFIG)

@@ -5,7 +5,7 @@ import math
 from reshard.containers import safetensors
 from reshard.dtypes import PLAIN_FLOATS
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Checkpoint, Reading
+from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.nanotron import params, slices
 from reshard.formats.nanotron.folder import MODEL_CONFIG, Rank
 from reshard.formats.nanotron.identify import identify, train_step
@@ -24,7 +24,7 @@ ROPE_OVERRIDE = "rope_override"  # in Checkpoint.settings: the order that the us
 _DROPPED = {"optimizer": OPTIMIZER_DROPPED, "lr_scheduler": STATE_DROPPED, "random": STATE_DROPPED}
 
 
-def read(store: Store, files: dict[str, FileInfo], reading: Reading) -> Checkpoint:
+def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
     shards = find_shards(store, files)
     model, vocab_rows, interleaved, overridden, warnings = identify(
         store, files, reading, shards.tp, lambda: _embedding(store, files, shards)

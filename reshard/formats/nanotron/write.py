@@ -13,7 +13,7 @@ from reshard.formats.nanotron import legal, model_config, params, slices
 from reshard.formats.nanotron.folder import MODEL_CONFIG, SIDE_FILES, Rank, path_of
 from reshard.formats.nanotron.params import COLUMNS, Param
 from reshard.formats.nanotron.read import ARRAY, ROPE_OVERRIDE
-from reshard.formats.target import Array, Contents, OutFile, Section, Target, Writing
+from reshard.formats.target import Array, Contents, OutFile, Section, Target, WriteOptions
 from reshard.layout import Layout
 from reshard.model import Arch
 from reshard.text import ranges_text
@@ -21,7 +21,7 @@ from reshard.text import ranges_text
 OLD_VERSION, VERSION = "1.2", "1.5"  # of the checkpoints of nanotron 0.4, and of later ones
 
 
-def write(contents: Contents, writing: Writing) -> Target:
+def write(contents: Contents, writing: WriteOptions) -> Target:
     model, arch, layout = contents.model, contents.model.arch, writing.layout
     legal.check_model(arch)
     legal.check_layout(arch, layout)
@@ -57,7 +57,7 @@ def write(contents: Contents, writing: Writing) -> Target:
     return target
 
 
-def _files(contents: Contents, writing: Writing, param: Param, stage: int, version: str) -> Iterator[OutFile]:
+def _files(contents: Contents, writing: WriteOptions, param: Param, stage: int, version: str) -> Iterator[OutFile]:
     layout = writing.layout
     ranks = [None] if param.axis is None else [Rank(stage, layout.pp, tp, layout.tp) for tp in range(layout.tp)]
     shape = param.shard_shape(len(ranks))

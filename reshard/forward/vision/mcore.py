@@ -14,6 +14,7 @@ from reshard.dtypes import Values
 from reshard.forward import configs
 from reshard.forward.hf import model as hf
 from reshard.forward.mcore import model as mcore
+from reshard.forward.mcore.config import refusal
 from reshard.forward.mcore.runner import MegatronRunner
 from reshard.forward.mcore.source import Source, Weight, load_chunks
 from reshard.forward.records import Logits, Run, Survey
@@ -127,7 +128,7 @@ def build_network(side: Side, config: Any, dtype: Any, device: Any) -> Network:
     try:
         return MegatronInternViT(getattr(config, "vision_config", config), width, side.layout.tp, dtype)
     except (AssertionError, ValueError) as error:
-        raise mcore.refusal(error, side.layout) from error
+        raise refusal(error, side.layout) from error
 
 
 def _place_image(features: Tensor, module: Any, args: Any, embedded: Tensor) -> Tensor:

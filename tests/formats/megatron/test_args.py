@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from reshard.formats.megatron.args import layout_args, megatron_args, untranslated
-from reshard.formats.megatron.saved import conflicts, read_arch, read_layout
+from reshard.formats.megatron.args.read import conflicts, read_arch, read_layout
+from reshard.formats.megatron.args.write import layout_args, megatron_args, untranslated
 from reshard.layout import Layout
 from reshard.model import Arch
 

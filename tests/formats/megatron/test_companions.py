@@ -3,10 +3,10 @@
 import pytest
 import yaml
 
-from reshard.formats.megatron.args import layout_args, megatron_args
+from reshard.formats.megatron.args.read import conflicts, read_arch, read_layout
+from reshard.formats.megatron.args.run_config import run_config_args
+from reshard.formats.megatron.args.write import layout_args, megatron_args
 from reshard.formats.megatron.companions import companion_files
-from reshard.formats.megatron.run_config import run_config_args
-from reshard.formats.megatron.saved import conflicts, read_arch, read_layout
 from reshard.layout import Layout
 from tests.formats.megatron.test_args import DENSE, EXPRESSIBLE
 from tests.support import golden

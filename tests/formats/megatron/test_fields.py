@@ -10,11 +10,11 @@ import yaml
 
 from reshard.errors import InputError
 from reshard.families.registry import family_of
-from reshard.formats.megatron import origin
-from reshard.formats.megatron.args import megatron_args
+from reshard.formats.megatron.args import unmapped as origin
+from reshard.formats.megatron.args.read import conflicts
+from reshard.formats.megatron.args.run_config import RUN_CONFIG, run_config_args
+from reshard.formats.megatron.args.write import megatron_args
 from reshard.formats.megatron.companions import companion_files
-from reshard.formats.megatron.run_config import RUN_CONFIG, run_config_args
-from reshard.formats.megatron.saved import conflicts
 from tests.oracle import megatron_config
 from tests.oracle.judge import ROOT
 from tests.support import tiny

@@ -2,8 +2,8 @@
 
 import pytest
 
-from reshard.formats.megatron.args import layout_args
-from reshard.formats.megatron.flags import flags
+from reshard.formats.megatron.args.flags import flags
+from reshard.formats.megatron.args.write import layout_args
 from reshard.layout import Layout
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from reshard.containers import unpickle
 from reshard.errors import InputError
-from reshard.formats.megatron.args import megatron_args
-from reshard.formats.megatron.run_config import run_config_args
-from reshard.formats.megatron.saved import conflicts, read_arch, read_layout
+from reshard.formats.megatron.args.read import conflicts, read_arch, read_layout
+from reshard.formats.megatron.args.run_config import run_config_args
+from reshard.formats.megatron.args.write import megatron_args
 from reshard.layout import Layout
 from tests.formats.megatron.test_args import DENSE, LATENT, MOE, YARN
 from tests.support import golden

@@ -10,6 +10,7 @@ from reshard.containers.documents import yaml_document
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.megatron.args.run_config import RUN_CONFIG
 from reshard.formats.megatron.optimizer import buckets, named
 from reshard.formats.megatron.optimizer.order import Model
 from reshard.formats.megatron.optimizer.progress import Saved, read_training
@@ -17,7 +18,6 @@ from reshard.formats.megatron.optimizer.roles import DP_RESHARDABLE, FULLY_RESHA
 from reshard.formats.megatron.optimizer.shares import Gatherer
 from reshard.formats.megatron.optimizer.small import chain
 from reshard.formats.megatron.params import Params
-from reshard.formats.megatron.run_config import RUN_CONFIG
 from reshard.formats.stored import Stored
 from reshard.formats.training import Optimizer, State
 from reshard.model import Arch

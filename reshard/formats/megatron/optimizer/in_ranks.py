@@ -8,12 +8,12 @@ from reshard.containers import torchzip, unpickle
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.megatron.legacy.rank_files import Rank
 from reshard.formats.megatron.optimizer import rank_buffers, rank_groups
 from reshard.formats.megatron.optimizer.progress import Saved, read_training
 from reshard.formats.megatron.optimizer.roles import NOT_DISTRIBUTED, RANK_BUFFERS, trained
 from reshard.formats.megatron.optimizer.shares import Gatherer, Share
 from reshard.formats.megatron.optimizer.small import chain, inner
-from reshard.formats.megatron.rank_set import Rank
 from reshard.formats.stored import Stored
 from reshard.formats.training import Optimizer, State
 from reshard.pieces import Piece

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from reshard.containers import dcp
 from reshard.errors import InputError, some
-from reshard.formats.megatron.dist_map import Mapper
 from reshard.formats.megatron.optimizer.roles import SUFFIX, in_role, state_shapes
 from reshard.formats.megatron.params import Params
+from reshard.formats.megatron.torch_dist.chunks import Mapper
 from reshard.formats.stored import Inventory, Part, Stored
 from reshard.formats.training import MASTER, State, Training
 

@@ -12,8 +12,8 @@ import yaml
 
 import reshard
 from reshard.containers import dcp
-from reshard.formats.megatron.dist_read import common_state
-from reshard.run import move
+from reshard.formats.megatron.torch_dist.read import common_state
+from reshard.run.mover import move
 from reshard.storage import open_store
 from reshard.storage.local import LocalStore
 from tests.formats.megatron.optimizer import saved

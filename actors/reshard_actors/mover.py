@@ -1,0 +1,57 @@
+"""The actor that runs tasks. It holds the stores and the buffers, and imports no torch."""
+
+import contextlib
+import logging
+import pickle
+import threading
+from collections.abc import Sequence
+
+import ray
+
+from reshard.errors import StorageError
+from reshard.run.mover.worker import Setup, Task, Worker
+from reshard_actors.relay import Notice, Outbox
+
+
+class Mover:
+    def __init__(self, setup: Setup) -> None:
+        self._worker = Worker(setup)
+        self._lanes = threading.Semaphore(setup.lanes)
+        self._lane_count = setup.lanes
+        self._stopped = False
+        self._outbox = Outbox()
+        log = logging.getLogger("reshard")
+        log.addHandler(self._outbox)
+        log.propagate = False  # or a driver that shows its workers' output shows every copy
+
+    def start(self, checks: Sequence[Task[object]]) -> str:
+        """Pass the checks that the other nodes passed, and return this node's id."""
+        for check in checks:
+            check.run(self._worker)
+        return str(ray.get_runtime_context().get_node_id())
+
+    def run(self, tasks: bytes) -> bytes:
+        """The results of a list of tasks. Both travel as plain pickles, which cost the driver less than Ray's."""
+        results = []
+        with self._lanes:
+            for task in pickle.loads(tasks):
+                if self._stopped:
+                    raise StorageError("The mover is stopping.")
+                results.append(task.run(self._worker))
+        return pickle.dumps(results)
+
+    # Ray Client takes no group in a call's options.
+    @ray.method(concurrency_group="relay")  # type: ignore[untyped-decorator]
+    def warning(self) -> Notice:
+        """The next warning that is logged here, however long that takes."""
+        return self._outbox.take()
+
+    @ray.method(concurrency_group="control")  # type: ignore[untyped-decorator]
+    def stop(self) -> None:
+        """Return when no task is running, or ever will."""
+        self._stopped = True
+        with contextlib.ExitStack() as held:
+            for store in self._worker.stores:
+                held.enter_context(store.stopping())
+            for _ in range(self._lane_count):
+                held.enter_context(self._lanes)

@@ -1,0 +1,103 @@
+"""What the operator's log says of nodes: the wait for them, and those that join or are lost."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from reshard_actors import cluster
+from reshard_actors.cluster import Node
+
+FIRST_SECONDS = 10.0  # movers on free CPUs start sooner than this
+WAITING_SECONDS = 30.0  # between lines while there is no mover
+SHORT_SECONDS = 120.0  # between lines while there are some
+SURE_SECONDS = 60.0  # Ray takes less than this to call a node dead
+log = logging.getLogger("reshard")
+
+
+@dataclass
+class _Loss:
+    at: float
+    cause: str
+    movers: int = 0
+
+
+class News:
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}  # of every node seen, dead or alive
+        self.losses: dict[str, _Loss] = {}
+        self._short_since: float | None = None
+        self._due = 0.0
+
+    def name(self, node: str | None) -> str:
+        return self._names.get(node or "", "a node that is starting")
+
+    def surveyed(self, alive: Mapping[str, Node]) -> None:
+        first = not self._names
+        for node in alive.values():
+            if node.id not in self._names and not first:
+                gpus = f" and {counted(node.gpus, 'GPU')}" if node.gpus else ""
+                log.info("%s has joined, with %s%s.", node.name, counted(node.cpus, "CPU"), gpus)
+            self._names[node.id] = node.name
+        for id, loss in list(self.losses.items()):
+            if id not in alive:
+                del self.losses[id]
+                movers = counted(loss.movers, "mover")
+                log.warning("Lost %s, with %s; their units go to other movers.", self.name(id), movers)
+            elif time.monotonic() > loss.at + SURE_SECONDS:
+                self._lost_movers(id)
+
+    def lost(self, node: str, cause: str) -> None:
+        """A mover has died. The line waits until it is known whether its node has too."""
+        self.losses.setdefault(node, _Loss(time.monotonic(), cause)).movers += 1
+
+    def heard(self, node: str) -> None:
+        """A mover there has answered. An answer may have been under way for a moment."""
+        if node in self.losses and time.monotonic() > self.losses[node].at + 1:
+            self._lost_movers(node)
+
+    def close(self) -> None:
+        for node in list(self.losses):
+            self._lost_movers(node)
+
+    def staffed(self, started: int, asked: int, needs: str, patience: float, no_room: bool) -> None:
+        """Say now and then what is being waited for: at once, if the cluster has no room for any mover."""
+        now = time.monotonic()
+        if started == asked:
+            self._short_since = None
+            return
+        if self._short_since is None:
+            self._short_since, self._due = now, now + (0 if no_room else FIRST_SECONDS)
+        if now < self._due:
+            return
+        self._due = now + (SHORT_SECONDS if started else WAITING_SECONDS)
+        waited = f"{now - self._short_since:.0f} s so far"
+        if started:
+            state = f"Working with {started} of {asked} movers, and waiting for {needs} for each of the rest: {waited}"
+        else:
+            state = f"Waiting for {needs} on one node, to start {counted(asked, 'mover')}: {waited}"
+            state += f", {patience:g} s at most"
+        log.info("%s%s.", state, autoscaler_text())
+
+    def unstaffed(self) -> None:
+        """The last mover has gone, so a wait with a limit begins."""
+        self._short_since = None
+
+    def _lost_movers(self, node: str) -> None:
+        loss = self.losses.pop(node)
+        movers = counted(loss.movers, "mover")
+        log.warning("Lost %s on %s; their units go to other movers. Ray says: %s", movers, self.name(node), loss.cause)
+
+
+def autoscaler_text() -> str:
+    """A clause on what the autoscaler is doing, or nothing."""
+    starting, failed = cluster.launches()
+    doing = [f"is starting {counted(count, 'node')} of type {kind}" for kind, count in Counter(starting).items()]
+    if failed:
+        doing.append(f"has failed to launch type {', '.join(sorted(set(failed)))} (its log says why)")
+    return f"; the autoscaler {', and '.join(doing)}" if doing else ""
+
+
+def counted(count: float, thing: str) -> str:
+    return f"{count:g} {thing}{'s' * (count != 1)}"

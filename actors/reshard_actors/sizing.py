@@ -1,0 +1,137 @@
+"""How many movers to ask a cluster for, and where."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from reshard.errors import InputError
+from reshard_actors.cluster import ROLE, VERIFIER, Caller, Node
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a cluster has for us."""
+
+    nodes: Sequence[Node]
+    may_grow: bool = False
+    possible: Sequence[Node] = ()
+    free: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # CPUs and memory by node id; else all
+    caller: Caller | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    movers: int  # that ask Ray for resources
+    cpus: float  # for each of those
+    avoided: frozenset[str]  # ids of nodes
+    guests: int = 0  # more movers, which use the CPUs of the caller while it waits for them
+
+    @property
+    def selector(self) -> dict[str, str]:
+        """Node ids cannot name a node that the autoscaler has yet to launch. A label can."""
+        by_id = {"ray.io/node-id": f"!in({','.join(sorted(self.avoided))})"} if self.avoided else {}
+        return {ROLE: f"!{VERIFIER}"} | by_id
+
+
+def size(offer: Offer, memory: int, workers: int | None) -> Request:
+    """What to ask for now. Raises if the cluster could never meet it.
+
+    A mover that does not fit stays pending, and the autoscaler adds a node for it. So none is asked for by accident.
+    """
+    usable = [node for node in offer.nodes if _fits(node, memory)]
+    avoided = frozenset[str]()
+    if any(not node.gpus for node in usable):
+        usable = [node for node in usable if not node.gpus]
+        avoided = frozenset(node.id for node in offer.nodes if node.gpus and not node.reserved)
+    guests = most_guests = 0
+    for node in offer.nodes:
+        if offer.caller and node.id == offer.caller.node and node.cpus:
+            most_guests = int(node.memory // memory)
+            guests = min(max(int(offer.caller.cpus), 1), most_guests, workers or most_guests)
+    free = [_free_part(node, offer, guests * memory) for node in usable]
+
+    if not (usable or guests) and not _may_appear(offer, memory):
+        raise _no_node([*offer.nodes, *offer.possible], memory)
+    if offer.may_grow:
+        return Request(_on_growing(offer.possible, usable, free, memory, workers, guests), 1, avoided, guests)
+    if workers is None:
+        return Request(max(_room(free, memory), not guests), 1, avoided, guests)
+    if guests:  # what is busy may be the caller's own placement group, which is not freed before we return
+        movers = min(workers - guests, _room(free, memory))
+        if workers - movers <= most_guests:
+            return Request(movers, 1, avoided, workers - movers)
+        raise InputError(
+            f"Called inside a Ray actor or task, {workers} movers of {memory >> 20} MiB do not fit: its node and the "
+            f"free CPUs have room for {movers + most_guests}. Lower --workers or --memory-per-worker, or add nodes."
+        )
+    for nodes in (free, usable):
+        for sharing in range(1, 65):  # movers mostly wait for the store, so several can share a CPU
+            if _room(nodes, memory, cpus := math.floor(1000 / sharing) / 1000) >= workers:
+                return Request(workers, cpus, avoided)
+    raise InputError(
+        f"This Ray cluster can never hold {workers} movers of {memory >> 20} MiB: its nodes have room for "
+        f"{_room(usable, memory, cpus)}. Lower --workers or --memory-per-worker, or add nodes."
+    )
+
+
+def has_room(offer: Offer, request: Request, memory: int) -> bool:
+    """Whether a mover can start without waiting for anybody."""
+    free = [_free_part(node, offer, 0) for node in offer.nodes if not node.reserved and node.id not in request.avoided]
+    return bool(request.guests or _room(free, memory, request.cpus))
+
+
+def _on_growing(
+    possible: Sequence[Node],
+    usable: Sequence[Node],
+    free: Sequence[Node],
+    memory: int,
+    workers: int | None,
+    guests: int,
+) -> int:
+    launchable = [node for node in possible if _fits(node, memory) and not node.gpus]
+    if workers:
+        wanted = workers - guests
+    elif (wanted := _room(free, memory)) == 0 and not guests:
+        wanted = min((_room([node], memory) for node in launchable), default=1)  # one node's worth
+    if not launchable or not all(node.cpus for node in possible):  # a type that names no CPUs may have any number
+        return wanted
+    # Past the CPU node types' total, the autoscaler would turn to GPU nodes. Those that run count by what is free.
+    launched = [node for node in usable if not node.gpus and not node.head]
+    most = _room(free, memory) + max(_room(launchable, memory) - _room(launched, memory), 0)
+    return min(wanted, max(most, not guests))
+
+
+def _fits(node: Node, memory: int) -> bool:
+    return node.cpus >= 1 and node.memory >= memory and not node.reserved
+
+
+def _room(nodes: Iterable[Node], memory: int, cpus: float = 1) -> int:
+    return sum(int(min(node.cpus / cpus, node.memory / memory)) for node in nodes)
+
+
+def _free_part(node: Node, offer: Offer, guests_memory: int) -> Node:
+    cpus, memory = offer.free.get(node.id, (node.cpus, node.memory))
+    most_cpus, most_memory = node.cpus, node.memory
+    if offer.caller and offer.caller.node == node.id:  # Ray shows a waiting task's CPUs as free, but guests use them
+        most_cpus, most_memory = node.cpus - offer.caller.cpus, node.memory - guests_memory
+    return dataclasses.replace(node, cpus=min(cpus, most_cpus), memory=min(memory, most_memory))
+
+
+def _may_appear(offer: Offer, memory: int) -> bool:
+    """RESHARD_NODE_TYPES may list the GPU nodes alone, so only a list with CPU nodes is taken as complete."""
+    complete = all(node.cpus for node in offer.possible) and any(not node.gpus for node in offer.possible)
+    return offer.may_grow and (not complete or any(_fits(node, memory) for node in offer.possible))
+
+
+def _no_node(nodes: Sequence[Node], memory: int) -> InputError:
+    if sizes := [node.memory for node in nodes if node.cpus >= 1 and not node.reserved]:
+        advice = f"the largest has {int(max(sizes)) >> 20} MiB. Lower --memory-per-worker, add"
+    elif any(node.reserved for node in nodes):
+        advice = f"those with CPUs are labelled {ROLE}={VERIFIER}. Add"
+    else:
+        advice = "none offers a CPU. Add"
+    return InputError(
+        f"A mover needs 1 CPU and {memory >> 20} MiB, and no node of this Ray cluster has that: {advice} a node, "
+        "or use --executor local."
+    )

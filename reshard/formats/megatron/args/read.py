@@ -1,0 +1,203 @@
+"""What a checkpoint's saved arguments say about its model and its layout."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from reshard.containers.unpickle import fields
+from reshard.errors import InputError
+from reshard.formats.megatron.args.rope import YARN_DEFAULTS, is_as_transformers
+from reshard.formats.megatron.args.write import MULTIPLIERS, megatron_args
+from reshard.formats.megatron.settings import MAX_LAYERS, Settings
+from reshard.formats.megatron.stated import refuse_unsupported, stated_fields
+from reshard.layout import Layout
+from reshard.model import Arch
+
+# Each field as a config.json and as Megatron name it.
+_NAMES = {
+    "layers": ("num_hidden_layers", "num_layers"),
+    "hidden": ("hidden_size", "hidden_size"),
+    "ffn": ("intermediate_size", "ffn_hidden_size"),
+    "heads": ("num_attention_heads", "num_attention_heads"),
+    "kv_heads": ("num_key_value_heads", "num_query_groups"),
+    "head_dim": ("head_dim", "kv_channels or qk_head_dim"),
+    "tied": ("tie_word_embeddings", "untie_embeddings_and_output_weights"),
+    "norm_eps": ("rms_norm_eps", "norm_epsilon"),
+    "activation": ("hidden_act", "swiglu"),
+    "glu_limit": ("swiglu_limit", "activation_func_clamp_value"),
+    "rope_theta": ("rope_theta", "rotary_base"),
+    "rope_fraction": ("partial_rotary_factor", "rotary_percent"),
+    "rope_scaling": ("rope_scaling", "RoPE scaling arguments"),
+    "qkv_bias": ("attention_bias", "add_qkv_bias"),
+    "out_bias": ("the attention output's bias", "add_bias_linear"),
+    "mlp_bias": ("mlp_bias", "add_bias_linear"),
+    "router_bias": ("the router's bias", "add_bias_linear"),
+    "qk_norm": ("use_qk_norm", "qk_layernorm"),
+    "sinks": ("the use of attention sinks", "softmax_type"),
+    "window": ("sliding_window", "window_size"),
+    "window_layers": ("the list of sliding layers in layer_types", "window_attn_skip_freq"),
+    "attention_scale": ("the attention scale", "softmax_scale"),
+    "kv_rank": ("kv_lora_rank", "kv_lora_rank"),
+    "q_rank": ("q_lora_rank", "q_lora_rank"),
+    "rope_dim": ("qk_rope_head_dim", "qk_pos_emb_head_dim"),
+    "v_dim": ("v_head_dim", "v_head_dim"),
+    "moe_layers": ("the list of MoE layers", "moe_layer_freq"),
+    "experts": ("num_experts", "num_experts"),
+    "top_k": ("num_experts_per_tok", "moe_router_topk"),
+    "expert_ffn": ("moe_intermediate_size", "moe_ffn_hidden_size"),
+    "shared_ffn": ("the shared experts' width", "moe_shared_expert_intermediate_size"),
+    "shared_gate": ("the shared expert's gate", "moe_shared_expert_gate"),
+    "score_bias": ("the experts' score bias", "moe_router_enable_expert_bias"),
+    "scoring": ("scoring_func", "moe_router_score_function"),
+    "normalise_top_k": ("norm_topk_prob", "moe_router_pre_softmax"),
+    "groups": ("n_group", "moe_router_num_groups"),
+    "top_groups": ("topk_group", "moe_router_group_topk"),
+    "routed_scale": ("routed_scaling_factor", "moe_router_topk_scaling_factor"),
+    "image_settings": ("mrope_section", "mrope_section"),
+    **{field: (name, name) for field, name in MULTIPLIERS.items()},
+}
+# Megatron sizes the embedding by its tokenizer, and only these take their size from --vocab-size.
+SIZED_BY_FLAG = ("", "NullTokenizer", "NullMultimodalTokenizer", "TikTokenizer")
+_LAYOUT_LETTERS = {"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}
+
+
+def read_arch(args: Mapping[str, Any], tokens: int = 0) -> Arch | None:
+    """The saved model's architecture, or None if the arguments hold none. `tokens` are its tokenizer's, if known."""
+    saved = Settings(args)
+    refuse_unsupported(saved)
+    found = stated_fields(saved)
+    if not found.keys() >= {"layers", "hidden", "heads"}:
+        return None
+    needed = ["ffn", "head_dim", "norm_eps", "activation", "tied", "rope_scaling"]
+    needed += ["top_k"] * bool(found.get("experts"))
+    needed += ["kv_rank", "rope_dim", "v_dim"] * saved.flag("multi_latent_attention")
+    absent = [_NAMES[field][1] for field in needed if field not in found]
+    vocab, positions = _vocabulary(saved, tokens), saved.count("max_position_embeddings") or saved.count("seq_length")
+    absent += ["padded_vocab_size"] * (not vocab) + ["max_position_embeddings"] * (not positions)
+    if absent:
+        raise InputError(
+            f"The checkpoint's saved arguments lack {', '.join(absent)}, so they do not describe its model. "
+            "Give --like with the folder of the Hugging Face model that it was trained from."
+        )
+    if found["rope_scaling"].get("rope_type") == "yarn":
+        original = "original_max_position_embeddings"  # the one key whose default is not the same in transformers
+        found["rope_scaling"].setdefault(original, YARN_DEFAULTS[original])
+    return Arch(**found, vocab=vocab, max_positions=positions, mtp_layers=saved.count("mtp_num_layers", MAX_LAYERS))
+
+
+def conflicts(arch: Arch, args: Mapping[str, Any]) -> list[str]:
+    """One phrase for each setting in which the saved arguments contradict the architecture."""
+    return [
+        f"{_NAMES[field][0]}{part} is {a!r} in the config but {b!r} in the checkpoint (Megatron's {_NAMES[field][1]})"
+        for field, part, a, b in _contradictions(arch, Settings(args))
+    ]
+
+
+def contradicted(arch: Arch, args: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of those conflicts, with the saved values."""
+    saved = Settings(args)
+    fields, stated = [field for field, *_ in _contradictions(arch, saved)], stated_fields(saved)
+    stated["image_settings"] = {**arch.image_settings, "mrope_section": _sections(saved)}
+    return {field: stated[field] for field in fields}
+
+
+def config_name(field: str) -> str:
+    return _NAMES[field][0]
+
+
+def saved_name(field: str) -> str:
+    return _NAMES[field][1] if field in _NAMES else field
+
+
+def trained_context(args: Mapping[str, Any]) -> int:
+    lengths = (args.get(name) for name in ("max_position_embeddings", "seq_length", "max_length"))
+    return max((length for length in lengths if type(length) is int and length < 2**40), default=0)
+
+
+def _sections(saved: Settings) -> list[Any] | None:
+    given = saved.raw("mrope_section") if saved.text("position_embedding_type") == "mrope" else None
+    return list(given) if isinstance(given, list | tuple) else None
+
+
+def _contradictions(arch: Arch, saved: Settings) -> list[tuple[str, str, Any, Any]]:
+    refuse_unsupported(saved, mrope="mrope_section" in arch.image_settings)
+    # Both sides go through Megatron's terms, so that what those cannot express is no conflict.
+    ours, theirs = stated_fields(Settings(megatron_args(arch))), stated_fields(saved)
+    ours |= {field: getattr(arch, field) for field in MULTIPLIERS}
+    if is_as_transformers(saved):
+        ours["rope_scaling"] = dict(arch.rope_scaling)
+        if theirs.get("rope_scaling", {}).get("rope_type") == "yarn":  # here an absent key is a default, not unknown
+            theirs["rope_scaling"] = YARN_DEFAULTS | theirs["rope_scaling"]
+    if sections := _sections(saved):
+        ours["image_settings"], theirs["image_settings"] = arch.image_settings["mrope_section"], sections
+    if len(arch.moe_layers) == arch.layers:
+        del ours["ffn"]  # no tensor has this width
+    if not theirs.get("window") and 0 < saved.count("seq_length") <= arch.window:
+        del ours["window"], ours["window_layers"]  # training never saw a sequence longer than the window
+    for side in (ours, theirs):
+        if side.get("attention_scale", 0) is None:
+            side["attention_scale"] = (arch.head_dim + arch.rope_dim) ** -0.5
+        if side.get("groups", 0) == side.get("top_groups"):
+            side |= {"groups": 1, "top_groups": 1}
+    return [
+        (field, part, a, b)
+        for field in theirs
+        if field in ours
+        for part, a, b in _parts(ours[field], theirs[field])
+        if not (math.isclose(a, b, rel_tol=1e-6) if isinstance(a, float) and isinstance(b, float) else a == b)
+    ]
+
+
+def read_layout(args: Mapping[str, Any]) -> Layout | None:
+    """The layout of the job that saved the checkpoint, or None if the arguments give none."""
+    saved = Settings(args)
+    if not saved.given("tensor_model_parallel_size"):
+        return None
+    sizes = Layout(
+        tp=saved.count("tensor_model_parallel_size") or 1,
+        pp=saved.count("pipeline_model_parallel_size") or 1,
+        vpp=saved.count("virtual_pipeline_model_parallel_size") or 1,
+        ep=saved.count("expert_model_parallel_size") or 1,
+        etp=saved.count("expert_tensor_parallel_size"),
+    )
+    first, last = (saved.count(f"decoder_{end}_pipeline_num_layers") or None for end in ("first", "last"))
+    embedding, loss = (saved.flag(f"account_for_{end}_in_pipeline_split") for end in ("embedding", "loss"))
+    text = _layout_text(saved.raw("pipeline_model_parallel_layout"))
+    return replace(
+        sizes,
+        first_stage_layers=first,
+        last_stage_layers=last,
+        count_embedding=embedding,
+        count_loss=loss,
+        pipeline_layout=text,
+    )
+
+
+def _vocabulary(saved: Settings, tokens: int) -> int:
+    true, padded = saved.count("vocab_size"), saved.count("padded_vocab_size")
+    step = (saved.count("make_vocab_size_divisible_by") or 128) * (saved.count("tensor_model_parallel_size") or 1)
+    # Trusting a --vocab-size that the tokenizer ignored, or that padding cannot explain, would cut off trained rows.
+    heeded = (tokens and padded - tokens < step) or (saved.raw("tokenizer_type") or "") in SIZED_BY_FLAG
+    return true if true and (not padded or (heeded and 0 <= padded - true < step)) else padded
+
+
+def _parts(ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
+    """The values to compare: one pair, or one for each setting of a RoPE scaling."""
+    if not isinstance(ours, dict):
+        yield "", ours, theirs
+    elif ours.get("rope_type") != theirs.get("rope_type"):
+        yield "'s rope_type", ours.get("rope_type", "default"), theirs.get("rope_type", "default")
+    else:
+        unset = dict.fromkeys(("mscale", "mscale_all_dim", "attention_factor"))
+        ours = unset | YARN_DEFAULTS | ours
+        yield from ((f"'s {name}", ours.get(name), value) for name, value in (unset | theirs).items())
+
+
+def _layout_text(value: Any) -> str | None:
+    """Megatron takes a string or lists of names, and a config holds an object made from either."""
+    value = fields(value).get("input_data", value)
+    if isinstance(value, list) and all(isinstance(chunk, list) for chunk in value) and len(value) <= MAX_LAYERS:
+        names = ([name if isinstance(name, str) else "" for name in chunk] for chunk in value)
+        return "|".join("".join(_LAYOUT_LETTERS.get(name, "?") for name in chunk) for chunk in names)
+    return value if isinstance(value, str) else None

@@ -1,0 +1,1 @@
+"""Megatron's legacy checkpoints: one torch.save file for each rank."""

@@ -1,0 +1,142 @@
+"""The rank files of a legacy checkpoint: what each holds, and the layout that they add up to."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from reshard.containers import torchzip, unpickle
+from reshard.containers.blob import Blob
+from reshard.errors import InputError, some
+from reshard.formats.megatron import tower
+from reshard.formats.megatron.folder import RANK_FILE, rank_file
+from reshard.formats.megatron.keys import layer_key
+from reshard.formats.megatron.legacy import precore
+from reshard.formats.megatron.params import EMBEDDING
+from reshard.layout import Layout, layout_string
+from reshard.storage import FileInfo, Store
+from reshard.storage.parallel import for_each
+
+
+class RankFile(NamedTuple):
+    path: str
+    numbers: tuple[int, ...]  # from the folder's name
+    chunks: list[dict[str, Blob]]  # one for each virtual stage
+    tower: dict[str, Blob]
+    other_keys: list[str]  # in the model, but not weights
+    common: dict[str, Any]
+    precore: bool
+
+
+class Rank(NamedTuple):
+    tp: int
+    pp: int
+    ep: int
+    file: RankFile
+
+
+def read_files(store: Store, files: Mapping[str, FileInfo]) -> list[RankFile]:
+    paths = sorted(path for path in files if RANK_FILE.fullmatch(path))
+    return for_each(store, lambda path: _read_file(store, path, files[path], path == paths[0]), paths)
+
+
+def _read_file(store: Store, path: str, info: FileInfo, first: bool) -> RankFile:
+    archive = torchzip.read_archive(store, path, info)
+    state = unpickle.fields(archive.value)
+    names = sorted((key for key in state if re.fullmatch(r"model\d*", str(key))), key=lambda key: int(key[5:] or 0))
+    if not names or not all(isinstance(state[name], dict) for name in names):
+        raise InputError(f"{store.name(path)} holds no model. Give a checkpoint that Megatron's save_checkpoint wrote.")
+    old = precore.is_precore(state[names[0]])
+    chunks: list[dict[str, Blob]] = []
+    other_keys = []
+    for name in names:
+        chunks.append({})
+        for key, value in precore.flatten(state[name]):
+            if "_extra_state" in key or value is None:
+                other_keys.append(key)
+            elif isinstance(value, unpickle.Tensor):
+                core = precore.core_name(key) if old else key
+                # Two old names can mean the output layer. The second keeps its own, and counts as a copy.
+                chunks[-1][key if core in chunks[-1] else core] = archive.blob(value)
+            else:
+                raise InputError(f"{key!r} in {store.name(path)} is not a plain tensor. Save it in a float type.")
+    kept = state.keys() - set(names) if first else state.keys() & {"iteration"}
+    numbers = tuple(int(number) for number in RANK_FILE.findall(path)[0] if number)
+    parts = [tower.split(chunk) for chunk in chunks]
+    return RankFile(
+        path,
+        numbers,
+        [language for language, _ in parts],
+        parts[0][1],
+        other_keys,
+        {key: state[key] for key in kept},
+        old,
+    )
+
+
+def place_files(files: list[RankFile], stated: Layout | None, where: str) -> list[Rank]:
+    """Read the folder names. A second number alone may be the PP rank or the EP rank."""
+    if len({(len(file.numbers), len(file.chunks), repr(file.common.get("iteration"))) for file in files}) > 1:
+        raise InputError(f"The rank files in {where} come from different saves. Keep only those of one.")
+    if len(files[0].numbers) == 3:
+        return [Rank(file.numbers[0], file.numbers[1], file.numbers[2], file) for file in files]
+    if stated and (stated.pp > 1) != (stated.ep > 1):
+        by_expert = stated.ep > 1
+    else:
+        by_expert = all(EMBEDDING in file.chunks[0] and _has_final_norm(file) for file in files)
+    pairs = [(file.numbers[0], sum(file.numbers[1:]), file) for file in files]
+    return [Rank(tp, 0, n, file) if by_expert else Rank(tp, n, 0, file) for tp, n, file in pairs]
+
+
+def _has_final_norm(file: RankFile) -> bool:
+    return any(key.startswith("decoder.final_layernorm.") for key in file.chunks[-1])
+
+
+def coordinates(layout: Layout) -> list[tuple[int, int]]:
+    """The (TP rank, EP rank) of each file in a stage. With ETP below TP, only some pairs exist."""
+    return list(dict.fromkeys((r % layout.tp, r // layout.etp % layout.ep) for r in range(layout.stage_ranks)))
+
+
+def path_of(layout: Layout, tp: int, pp: int, ep: int) -> str:
+    return rank_file(tp, pp if layout.pp > 1 else None, ep if layout.ep > 1 else None)
+
+
+def check_complete(ranks: list[Rank], layout: Layout, store: Store) -> None:
+    if layout.etp > layout.tp:
+        raise InputError(
+            f"{store.url} was saved with ETP {layout.etp} above TP {layout.tp}, where Megatron's ranks overwrite each "
+            "other's files, so expert weights are lost. Use a torch_dist save of this run."
+        )
+    found = {(rank.tp, rank.pp, rank.ep) for rank in ranks}
+    wanted = [(tp, pp, ep) for pp in range(layout.pp) for tp, ep in coordinates(layout)]
+    if missing := [path_of(layout, *place) for place in wanted if place not in found]:
+        raise InputError(f"{store.url} lacks {some(missing)}, which {layout} needs. Copy the whole checkpoint.")
+    if surplus := [r.file.path for r in ranks if r.tp >= layout.tp or r.pp >= layout.pp or r.ep >= layout.ep]:
+        raise InputError(
+            f"{store.url} holds {some(surplus)}, which {layout} does not have. Keep the files of one save."
+        )
+
+
+def layer_numbers(ranks: list[Rank], layout: Layout) -> list[list[int]]:
+    """For each chunk, in the order of the model, the numbers that its layers have in the files."""
+    numbers: list[set[int]] = [set() for _ in range(layout.pp * layout.vpp)]
+    for rank in {rank.pp: rank for rank in ranks}.values():
+        for virtual, chunk in enumerate(rank.file.chunks):
+            keys = filter(None, map(layer_key, chunk))
+            numbers[virtual * layout.pp + rank.pp] |= {k.number for k in keys if not k.mtp and k.number is not None}
+    return [sorted(held) for held in numbers]
+
+
+def with_placement(layout: Layout, stated: Layout | None, counts: list[int], mtp: int, mtp_chunk: int) -> Layout:
+    """The layout, with flags that put the layers where they are: the saved ones if they do."""
+    for candidate in filter(None, (stated, layout)):
+        try:
+            candidate = dataclasses.replace(
+                candidate, tp=layout.tp, pp=layout.pp, vpp=layout.vpp, ep=layout.ep, etp=layout.etp
+            )
+            stages = candidate.stages(sum(counts), mtp)
+        except InputError:
+            continue
+        if [len(stage.layers) for stage in stages] == counts and (not mtp or stages[mtp_chunk].mtp):
+            return candidate
+    return dataclasses.replace(layout, pipeline_layout=layout_string(counts, mtp, mtp_chunk))

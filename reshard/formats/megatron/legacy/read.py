@@ -1,0 +1,188 @@
+"""Open a legacy checkpoint, one torch.save file for each rank."""
+
+import itertools
+import re
+
+from reshard.containers.blob import Blob
+from reshard.dtypes import PLAIN_FLOATS
+from reshard.errors import InputError
+from reshard.formats.checkpoint import Checkpoint, ReadOptions
+from reshard.formats.describe import with_mtp
+from reshard.formats.megatron import tower
+from reshard.formats.megatron.args import read as saved
+from reshard.formats.megatron.identify import Evidence, identify, opened, saved_args
+from reshard.formats.megatron.keys import (
+    NEW_MTP_MODULE,
+    OLD_MTP_MODULE,
+    Lookup,
+    TowerLookup,
+    count_mtp_layers,
+    layer_key,
+)
+from reshard.formats.megatron.legacy import precore
+from reshard.formats.megatron.legacy import rank_files as rank_set
+from reshard.formats.megatron.legacy.rank_files import Rank
+from reshard.formats.megatron.optimizer import in_ranks
+from reshard.formats.megatron.params import EMBEDDING, FINAL_NORM, OUTPUT, ROWS, Param, Params, vocabulary
+from reshard.formats.stored import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
+from reshard.layout import Layout
+from reshard.model import Arch, Shape, matrix
+from reshard.pieces import Piece
+from reshard.storage import FileInfo, Store
+from reshard.vision import Vit
+
+FORMAT = "megatron-legacy"
+_ONE_EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d{1,6})\.(.+)|(linear_fc[12]\.(?:weight|bias))(\d{1,6}))")
+_ALL_EXPERTS = re.compile(r"mlp\.experts\.(?:weight([12])|(linear_fc[12]\.(?:weight|bias)))")
+
+
+def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
+    rank_files = rank_set.read_files(store, files)
+    common = rank_files[0].common
+    stated = saved.read_layout(saved_args(store, files, common))
+    ranks = rank_set.place_files(rank_files, stated, store.url)
+    keys = {key for file in rank_files for chunk in file.chunks for key in chunk}
+    embedding = rank_files[0].chunks[0].get(EMBEDDING)
+    tp = max(stated.tp if stated else 1, 1 + max(rank.tp for rank in ranks))
+    rows = matrix(embedding.shape)[0] * tp if embedding else 0
+    mtp = count_mtp_layers(keys)
+    # Without saved args, a missing last rank would look like a short vocabulary, so that check waits for the layout.
+    shapes = {key: blob.shape for key, blob in rank_files[0].tower.items()}
+    shares = {rank.tp: rank.file.chunks[0][EMBEDDING] for rank in ranks if EMBEDDING in rank.file.chunks[0]}
+    chunks = [(number * matrix(blob.shape)[0], blob) for number, blob in shares.items()]
+    evidence = Evidence(mtp, rows if stated or shapes else 0, shapes, tp, chunks)
+    identity = identify(store, files, common, reading, evidence)
+    model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
+    layout = _layout(ranks, model.arch, stated, tp)
+    rank_set.check_complete(ranks, layout, store)
+    numbers = rank_set.layer_numbers(ranks, layout)
+    counts = [len(held) for held in numbers]
+    if sum(counts) != model.arch.layers:
+        raise InputError(
+            f"The {layout.pp} pipeline stages in {store.url} hold {sum(counts)} layers, but the model has "
+            f"{model.arch.layers}. Copy every mp_rank folder, and check that the config belongs to them."
+        )
+    params, inventory = Params(model.arch), Inventory(store.url)
+    version = common.get("checkpoint_version")
+    version = (version if isinstance(version, int | float) else 0) if rank_files[0].precore else 3
+    mapper = _Mapper(params, inventory, layout, version)
+    starts, mtp_chunk = [0, *itertools.accumulate(counts)], -1
+    lookup = TowerLookup(tower.Tower(model.arch, heads=tower.stored_heads(model.arch, shapes, layout.tp)))
+    for rank in ranks:
+        for key, blob in rank.file.tower.items():
+            found = lookup.find(key)
+            if found and not found[2]:
+                inventory.expect_zeros(key, blob, mapper.shard(key, blob, found[0], found[1], rank))
+            else:
+                inventory.unknown(key)
+        for virtual, chunk in enumerate(rank.file.chunks):
+            position = virtual * layout.pp + rank.pp
+            layers = {number: starts[position] + i for i, number in enumerate(numbers[position])}
+            for key, blob in chunk.items():
+                mtp_chunk = position if key.startswith("mtp.") else mtp_chunk
+                if key.startswith("mtp.") and not reading.keep_mtp:
+                    inventory.drop(key, MTP_DROPPED)
+                elif key.endswith(".inv_freq"):
+                    inventory.drop(key, STATE_DROPPED)
+                elif not mapper.add(key, blob, rank, layers):
+                    inventory.unknown(key)
+    for key in [*rank_files[0].other_keys, *(common.keys() & {"rng_state", "rerun_state_machine"})]:
+        inventory.drop(key, STATE_DROPPED)
+    for key in [*(common.keys() & {"optimizer"}), *(path for path in files if path.endswith("distrib_optim.pt"))]:
+        inventory.drop(key, OPTIMIZER_DROPPED)
+    details = (
+        {"layer_spec": "te" if any(key.endswith("layer_norm_weight") for key in keys) else "local"} if keys else {}
+    )
+    if model.arch.moe_layers:
+        details["experts"] = "sequential" if any(".local_experts." in key for key in keys) else "grouped"
+    if model.arch.mtp_layers:
+        details["mtp_module"] = NEW_MTP_MODULE if any(NEW_MTP_MODULE in key for key in keys) else OLD_MTP_MODULE
+    checkpoint = opened(FORMAT, store, files, identity._replace(model=model), inventory, reading, details, rows)
+    checkpoint.layout = rank_set.with_placement(layout, stated, counts, mtp, mtp_chunk)
+    checkpoint.optimizer = in_ranks.find(checkpoint, ranks)
+    return checkpoint
+
+
+def _layout(ranks: list[Rank], arch: Arch, stated: Layout | None, tp: int) -> Layout:
+    """The sizes that the shapes show. They outrank the args, which a converter may have left stale."""
+    etp, ep = 0, 1 + max(rank.ep for rank in ranks)
+    for key, blob in (item for rank in ranks for chunk in rank.file.chunks for item in chunk.items()):
+        if key.endswith("self_attention.linear_proj.weight") and all(blob.shape):
+            tp = max(tp, arch.heads * (arch.v_dim or arch.head_dim) // blob.shape[-1])
+        elif arch.experts and all(blob.shape) and re.search(r"mlp\.experts\..*linear_fc2\.weight", key):
+            etp = arch.expert_ffn // blob.shape[-1]
+            break
+    up = next((blob for key, blob in ranks[0].file.tower.items() if key.endswith("mlp.linear_fc1.weight")), None)
+    if isinstance(arch.vision, Vit) and up and all(up.shape):
+        tp = max(tp, arch.vision.ffn // matrix(up.shape)[0])
+    pp = max(stated.pp if stated else 1, 1 + max(rank.pp for rank in ranks))
+    if arch.experts:
+        ep, etp = max(ep, stated.ep if stated else 1), etp or (stated.etp if stated else 0)
+    return Layout(tp, pp, len(ranks[0].file.chunks), ep, etp)
+
+
+class _Mapper:
+    def __init__(self, params: Params, inventory: Inventory, layout: Layout, version: float) -> None:
+        self._params, self._lookup, self._inventory = params, Lookup(params), inventory
+        self._arch, self._layout, self._version = params.arch, layout, version
+        self._local_experts = params.arch.experts // layout.ep
+
+    def add(self, key: str, blob: Blob, rank: Rank, layers: dict[int, int]) -> bool:
+        """False if the model has no such parameter."""
+        arch = self._arch
+        if not arch.layers:
+            return False
+        name = precore.core_name(key) if rank.file.precore else key
+        if name in (EMBEDDING, OUTPUT):
+            rows = matrix(blob.shape)[0] * self._layout.tp
+            return bool(self.shard(key, blob, vocabulary(name, arch, rows), "", rank))
+        if key == FINAL_NORM:
+            return bool(self.shard(key, blob, self._params.final_norm, "", rank))
+        parsed = layer_key(key)
+        if parsed is None or parsed.number not in (range(arch.mtp_layers) if parsed.mtp else layers):
+            return False
+        assert parsed.number is not None
+        layer = arch.layers + parsed.number if parsed.mtp else layers[parsed.number]
+        if parsed.rest.startswith("mlp.experts."):
+            return arch.is_moe(layer) and self._experts(key, parsed.rest, blob, layer, rank)
+        param = self._lookup.find(parsed, layer)
+        if param and self._version < 2 and re.search(r"linear_qkv\.(weight|bias)$", key):
+            param = precore.old_qkv(param, arch, self._version, self._layout.tp, self._inventory.where)
+        return param is not None and bool(self.shard(key, blob, param, f"layers.{layer}.", rank))
+
+    def shard(self, key: str, blob: Blob, param: Param, prefix: str, rank: Rank) -> list[Piece]:
+        tp = self._layout.tp
+        axis = ROWS if param.local_split and blob.shape != param.shape else param.axis
+        self._check(key, blob, param.shard_shape(tp, axis), rank)
+        pieces = param.pieces(prefix, param.windows(rank.tp, tp, axis))
+        self._inventory.add(key, blob, pieces)
+        return pieces
+
+    def _check(self, key: str, blob: Blob, shape: Shape, rank: Rank) -> None:
+        if blob.dtype not in PLAIN_FLOATS:
+            raise InputError(f"{key!r} in {self._inventory.where} is {blob.dtype}. Save it in a plain float type.")
+        self._inventory.check_shape(key, blob.shape, shape, rank.file.path)
+
+    def _experts(self, key: str, rest: str, blob: Blob, layer: int, rank: Rank) -> bool:
+        etp, count = self._layout.etp, self._local_experts
+        one, every = _ONE_EXPERT.fullmatch(rest), _ALL_EXPERTS.fullmatch(rest)
+        if one:
+            name, held = one[2] or one[3], [int(one[1] or one[4])]
+        elif every:
+            name, held = every[2] or f"linear_fc{every[1]}.weight", list(range(count))
+        param = self._lookup.expert.get(name) if one or every else None
+        if param is None or not held or held[-1] >= count:
+            return False
+        shape = param.shard_shape(etp, param.axis)
+        rows, columns = matrix(shape)
+        transposed = bool(every and every[1])
+        if transposed:  # GroupedMLP declares one wide matrix, but its bytes are each expert's transpose in turn
+            shape = (columns, count * rows) if name == "linear_fc1.weight" else (count * columns, rows)
+        elif every:
+            shape = (count, *shape)
+        self._check(key, blob, shape, rank)
+        windows = param.windows(rank.tp % etp, etp, param.axis)
+        for i, local in enumerate(held):
+            prefix = f"layers.{layer}.experts.{rank.ep * count + local}."
+            self._inventory.add(key, blob, param.pieces(prefix, windows, i * rows * columns, transposed))
+        return True

@@ -1,0 +1,151 @@
+"""Lay out a legacy checkpoint: one torch.save file for each rank."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from reshard.containers import pickler, zipframe
+from reshard.errors import InputError
+from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
+from reshard.formats.megatron.keys import OLD_MTP_MODULE, mtp_name_warning
+from reshard.formats.megatron.legacy import rank_files as rank_set
+from reshard.formats.megatron.parallel import check_rank_files, checked_stages
+from reshard.formats.megatron.params import EMBEDDING, OUTPUT, ROWS, Param, Params, vocabulary
+from reshard.formats.megatron.tower import Tower, language_prefix
+from reshard.formats.target import Array, Block, Contents, Directory, OutFile, Section, Target, WriteOptions
+from reshard.layout import Stage
+from reshard.model import Shape
+
+# The order of a file's sections. Each is shared with a different set of files.
+EMBED, DENSE, EXPERTS = range(3)
+
+
+class Held(NamedTuple):
+    """A parameter that every rank of a pipeline stage holds a share of."""
+
+    chunk: int
+    key: str
+    param: Param
+    logical: str  # for a routed expert, with {} in place of its number
+    section: int
+    axis: int | None
+    local_expert: int = 0
+
+
+def write(contents: Contents, writing: WriteOptions) -> Target:
+    arch, layout = contents.model.arch, writing.layout
+    if writing.layer_spec == "both":
+        raise InputError("A rank file holds one spec's names. Use --layer-spec te or local, or --to megatron.")
+    te = writing.layer_spec != "local"
+    grouped = writing.experts == "grouped" if writing.experts else te
+    if grouped and not te and arch.moe_layers:
+        raise InputError("Grouped experts need Transformer Engine. Use --experts sequential, or --layer-spec te.")
+    stages = checked_stages(arch, layout, split_latents=not te)
+    check_rank_files(layout)
+    common = Common(contents, writing, "torch", te, grouped)
+    writer = _Writer(contents, writing, common, te, grouped)
+    files = [file for pp in range(layout.pp) for file in writer.files([stage for stage in stages if stage.pp == pp])]
+    target = common.target(files, {}, {}, stages)
+    if arch.mtp_layers and writing.mtp_module is None:
+        target.warnings.append(mtp_name_warning(OLD_MTP_MODULE))
+    return target
+
+
+class _Writer:
+    def __init__(self, contents: Contents, writing: WriteOptions, common: Common, te: bool, grouped: bool) -> None:
+        self._contents, self._layout, self._common = contents, writing.layout, common
+        self._arch, self._te, self._grouped = contents.model.arch, te, grouped
+        self._params = Params(self._arch)
+        self._mtp_module = writing.mtp_module or OLD_MTP_MODULE
+        self._local_experts = self._arch.experts // self._layout.ep
+        self._arrays: dict[tuple[Param, str, int], Array] = {}
+        self._tables = {name: vocabulary(name, self._arch, common.vocab_rows) for name in (EMBEDDING, OUTPUT)}
+
+    def files(self, stages: list[Stage]) -> Iterator[OutFile]:
+        """The files of one pipeline rank. They differ only in their arrays."""
+        pp = stages[0].pp
+        states: list[dict[str, Any]] = [{} for _ in stages]
+        held = sorted(
+            (item for stage in stages for item in self._chunk(stage, states[stage.vpp])), key=lambda h: h.section
+        )
+        arrays = [self._array(item, 0, 0) for item in held]
+        for record, (item, array) in enumerate(zip(held, arrays, strict=True)):
+            states[item.chunk][item.key] = pickler.tensor(str(record), array.dtype, self._shape(item))
+        models = {"model" if len(states) == 1 else f"model{i}": state for i, state in enumerate(states)}
+        frame = zipframe.frame(self._common.state() | models, [a.size for a in arrays], EXTRA_STATE_RECORD * self._te)
+        directory = Directory(frame.tail, frame.crc_at)
+        shared: dict[tuple[int, int, int], list[Block]] = {}
+        for tp, ep in rank_set.coordinates(self._layout):
+            sections = []
+            for kind, run in itertools.groupby(zip(held, frame.before, strict=True), lambda pair: pair[0].section):
+                share = (kind, tp % self._layout.etp, ep) if kind == EXPERTS else (kind, tp, 0)
+                if share not in shared:
+                    shared[share] = [block for item, head in run for block in (head, self._array(item, tp, ep))]
+                sections.append(Section("embed" if kind == EMBED else (kind, pp, share[2]), shared[share]))
+            sections.append(Section((pp, ep), [directory]))
+            yield OutFile(rank_set.path_of(self._layout, tp, pp, ep), sections)
+
+    def _chunk(self, stage: Stage, state: dict[str, Any]) -> Iterator[Held]:
+        """The chunk's parameters. Its other keys go straight into the state."""
+        tower = Tower(self._arch, self._layout.tp)
+        for prefix, param, logical in tower.parameters() if stage.embedding else ():
+            if module := param.module(te=False):
+                state[tower.key(f"{prefix}{module}._extra_state")] = None
+            yield Held(stage.vpp, tower.key(prefix + param.name), param, logical, DENSE, param.axis)
+        if self._arch.layers:
+            own: dict[str, Any] = {}
+            root = language_prefix(self._arch)
+            yield from (item._replace(key=root + item.key) for item in self._language(stage, own))
+            state.update((root + key, value) for key, value in own.items())
+
+    def _language(self, stage: Stage, state: dict[str, Any]) -> Iterator[Held]:
+        arch, fused = self._arch, self._contents.model.family.fuses_experts
+
+        def hold(prefix: str, param: Param, logical: str, section: int = DENSE) -> Held:
+            if module := param.module(self._te):
+                state[f"{prefix}{module}._extra_state"] = EXTRA_STATE if self._te else None
+            axis = ROWS if param.local_split and not self._te else param.axis
+            name = param.name if self._te else param.local or param.name
+            return Held(stage.vpp, prefix + name, param, logical, section, axis)
+
+        def layer(prefix: str, number: int) -> Iterator[Held]:
+            if self._te:
+                state[f"{prefix}self_attention.core_attention._extra_state"] = EXTRA_STATE
+            yield from (hold(prefix, param, f"layers.{number}.") for param in self._params.layer(number))
+            for local, param in self._params.routed(number, self._local_experts, fused):
+                module = "mlp.experts." if self._grouped else f"mlp.experts.local_experts.{local}."
+                item = hold(prefix + module, param, f"layers.{number}.experts.{{}}.", EXPERTS)
+                yield item._replace(key=f"{item.key}{local if self._grouped else ''}", local_expert=local)
+
+        if stage.embedding or stage.mtp:
+            yield hold("", self._tables[EMBEDDING], "", EMBED)
+        for local, number in enumerate(stage.layers):
+            yield from layer(f"decoder.layers.{local}.", number)
+        # With MTP, the final norm stays with the last layer, which may be before the last stage.
+        if arch.layers - 1 in stage.layers if arch.mtp_layers else stage.output:
+            yield hold("", self._params.final_norm, "")
+        for k in range(arch.mtp_layers if stage.mtp else 0):
+            yield from (hold(f"mtp.layers.{k}.", param, f"layers.{arch.layers + k}.") for param in self._params.mtp)
+            yield from layer(f"mtp.layers.{k}.{self._mtp_module}.", arch.layers + k)
+        if stage.output:
+            state["output_layer._extra_state"] = None
+            if not arch.tied:
+                yield hold("", self._tables[OUTPUT], "")
+            elif not stage.embedding:
+                yield hold("", self._tables[OUTPUT], "", EMBED)
+
+    def _ranks(self, item: Held) -> int:
+        return 1 if item.axis is None else self._layout.etp if item.section == EXPERTS else self._layout.tp
+
+    def _shape(self, item: Held) -> Shape:
+        return item.param.shard_shape(self._ranks(item), item.axis)
+
+    def _array(self, item: Held, tp: int, ep: int) -> Array:
+        ranks = self._ranks(item)
+        logical = item.logical.format(ep * self._local_experts + item.local_expert)
+        identity = (item.param, logical, tp % ranks)
+        if identity not in self._arrays:
+            pieces = item.param.pieces(logical, item.param.windows(tp % ranks, ranks, item.axis))
+            also = [logical + item.param.strips[0].tensor, item.logical.format(0) + item.param.strips[0].tensor]
+            self._arrays[identity] = self._contents.array(item.key, self._shape(item), pieces, also)
+        return self._arrays[identity]

@@ -1,0 +1,57 @@
+"""A LoRA factor as a parameter, from the weight that it adapts."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from reshard.containers import dcp
+from reshard.errors import InputError
+from reshard.formats.megatron.params import Param
+from reshard.pieces import Strip
+
+
+def factor_a(tensor: dcp.Chunked, part: str | None, suffix: str, weight: Param) -> Param | None:
+    """One A serves everything that is fused in the weight, unless `part` names one of those."""
+    rank, names = tensor.shape[-2], dict.fromkeys(strip.tensor for strip in _adapted(weight, part) if strip.tensor)
+    strips = tuple(Strip(name + suffix, 0, rank, 0) for name in names)
+    return Param("", (rank, weight.shape[1]), strips) if names else None
+
+
+def factor_b(
+    tensor: dcp.Chunked, part: str | None, suffix: str, key: str, swift_args: Mapping[str, Any] | None, weight: Param
+) -> Param | None:
+    strips, rows = _adapted(weight, part), weight.shape[0]
+    if not strips:
+        return None
+    if part:
+        rows = sum(strip.rows for strip in strips)
+        strips = [Strip(strips[0].tensor, 0, rows, 0)]
+    elif weight.gated and swift_args is not None:
+        strips = _rank_by_rank(key, tensor, strips, swift_args)
+    named = tuple(strip._replace(tensor=strip.tensor and strip.tensor + suffix) for strip in strips)
+    return dataclasses.replace(weight, shape=(rows, tensor.shape[-1]), strips=named)
+
+
+def _adapted(weight: Param, part: str | None) -> list[Strip]:
+    strips = weight.strips if len(weight.shape) == 2 else ()
+    return [strip for strip in strips if not part or strip.tensor.rpartition(".")[2] == part]
+
+
+def _rank_by_rank(key: str, tensor: dcp.Chunked, halves: list[Strip], args: Mapping[str, Any]) -> list[Strip]:
+    """ms-swift stacks each rank's share of B as it lies: gate 0, up 0, gate 1, up 1, and so on."""
+    tp: Any = args.get("tensor_model_parallel_size")
+    ranks = args.get("expert_tensor_parallel_size") or tp if ".experts.experts." in key else tp
+    chunks = len({chunk.offsets[-2] for chunk in tensor.chunks})
+    if type(ranks) is int and chunks == 2 * ranks:  # gate and up were saved apart, so they are in order
+        return halves
+    if chunks != ranks or halves[0].rows % chunks:
+        raise InputError(
+            f"{key!r} is in {chunks} chunks, but the adapter's settings give TP {ranks!r}, so the order of its "
+            "rows is unknown. Restore the args.json that was saved with it."
+        )
+    share = halves[0].rows // chunks
+    return [
+        Strip(half.tensor, r * share, share, (2 * r + i) * share)
+        for r in range(chunks)
+        for i, half in enumerate(halves)
+    ]

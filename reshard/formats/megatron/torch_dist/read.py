@@ -1,0 +1,98 @@
+"""Open a torch_dist checkpoint, from its index alone."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from reshard.containers import dcp, torchzip, unpickle
+from reshard.formats.checkpoint import Checkpoint, ReadOptions
+from reshard.formats.describe import with_mtp
+from reshard.formats.megatron import tower
+from reshard.formats.megatron.identify import Evidence, identify, opened
+from reshard.formats.megatron.keys import TowerLookup, count_mtp_layers, layer_key
+from reshard.formats.megatron.optimizer import in_dist
+from reshard.formats.megatron.optimizer.progress import Saved
+from reshard.formats.megatron.params import EMBEDDING, Params
+from reshard.formats.megatron.torch_dist.chunks import Mapper, Meaning
+from reshard.formats.stored import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
+from reshard.model import matrix
+from reshard.storage import FileInfo, Store
+
+FORMAT = "megatron"
+MARKER, COMMON = "metadata.json", "common.pt"
+_COMMON_ITEM = "common_state/shard_0_1"
+OPTIMIZER_KEY = re.compile(r"(chained_\d+\.)?optimizer\.")
+
+
+def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
+    index, inventory = dcp.read_index(store, files), Inventory(store.url)
+    weights = {}
+    for key, tensor in sorted(index.tensors.items()):
+        if is_weight(key):
+            weights[key] = tensor
+        else:
+            inventory.drop(key, OPTIMIZER_DROPPED if OPTIMIZER_KEY.match(key) else STATE_DROPPED)
+    for key in index.objects.keys() - {_COMMON_ITEM}:
+        inventory.drop(key, OPTIMIZER_DROPPED if OPTIMIZER_KEY.match(key) else STATE_DROPPED)
+    language, vision = tower.split(weights)
+    rows = matrix(language[EMBEDDING].shape)[0] if EMBEDDING in language else 0
+    chunks = [(at[0], blob) for at, blob in language[EMBEDDING].chunks if at] if rows else []
+    shapes = {key: tensor.shape for key, tensor in vision.items()}
+    evidence = Evidence(count_mtp_layers(language), rows, shapes, embedding=chunks)
+    common = _common(store, files, index)
+    identity = identify(store, files, common.value if common else {}, reading, evidence)
+    model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
+    params = Params(model.arch)
+    mapper = Mapper(params, inventory)
+    for key, tensor in language.items():
+        if key.startswith("mtp.") and not reading.keep_mtp:
+            inventory.drop(key, MTP_DROPPED)
+        elif not mapper.add(key, tensor):
+            inventory.unknown(key)
+    lookup = TowerLookup(tower.Tower(model.arch, heads=tower.stored_heads(model.arch, evidence.tower)))
+    for key, tensor in vision.items():
+        if found := lookup.find(key):
+            mapper.add_chunks(key, tensor, Meaning(*found), zero_padding=True)
+        else:
+            inventory.unknown(key)
+    stacked = any(key.number is None for key in map(layer_key, language) if key)
+    details = {"key_scheme": "stacked" if stacked else "per-layer", "layer_spec": _spec(params, language, index)}
+    checkpoint = opened(
+        FORMAT, store, files, identity._replace(model=model), inventory, reading, details if language else {}, rows
+    )
+    state = dcp.Index(
+        {key: tensor for key, tensor in index.tensors.items() if OPTIMIZER_KEY.match(key)},
+        {key: blob for key, blob in index.objects.items() if OPTIMIZER_KEY.match(key)},
+    )
+    checkpoint.optimizer = in_dist.find(checkpoint, state, common, identity.model.arch)
+    return checkpoint
+
+
+def is_weight(key: str) -> bool:
+    return not OPTIMIZER_KEY.match(key) and "._extra_state" not in key
+
+
+def _spec(params: Params, tensors: Iterable[str], index: dcp.Index) -> str:
+    """Whose names the checkpoint has. Where the specs' tensors agree, only one of them gives the norms a state."""
+    held = {key.rest for key in map(layer_key, tensors) if key}
+    differing = [param for layer in (0, params.arch.layers - 1) for param in params.layer(layer) if param.local_dist]
+    stateful = any("final_layernorm._extra" in key for key in index.objects)
+    te = stateful and all(param.name in held for param in differing)
+    local = all(param.local_dist in held for param in differing)
+    return "both" if te and local else "local" if local else "te"
+
+
+def common_state(store: Store, files: dict[str, FileInfo], index: dcp.Index) -> dict[str, Any]:
+    common = _common(store, files, index)
+    return unpickle.fields(common and common.value)
+
+
+def _common(store: Store, files: dict[str, FileInfo], index: dcp.Index) -> Saved | None:
+    if COMMON in files:
+        archive = torchzip.read_archive(store, COMMON, files[COMMON])
+        return Saved(archive, unpickle.fields(archive.value))
+    if _COMMON_ITEM not in index.objects:
+        return None
+    archive = dcp.read_object(store, index.objects[_COMMON_ITEM])
+    value = archive.value
+    return Saved(archive, unpickle.fields(value[0] if isinstance(value, list) and value else value))

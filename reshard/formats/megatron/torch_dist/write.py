@@ -1,0 +1,199 @@
+"""Lay out a torch_dist checkpoint: chunks within the target's ranks, packed into objects of one unit each."""
+
+import dataclasses
+import functools
+import itertools
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from reshard.containers import dcp, pickler, zipframe
+from reshard.containers.blob import Blob
+from reshard.dtypes import SIZE
+from reshard.errors import InputError
+from reshard.formats.checkpoint import Description
+from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
+from reshard.formats.megatron.optimizer import write as optimizer
+from reshard.formats.megatron.optimizer.roles import SUFFIX, in_role, trained
+from reshard.formats.megatron.parallel import checked_stages
+from reshard.formats.megatron.params import COLUMNS, EMBEDDING, FINAL_NORM, OUTPUT, ROWS, Param, Params, vocabulary
+from reshard.formats.megatron.torch_dist.read import COMMON, MARKER
+from reshard.formats.megatron.tower import VIT, Tower, language_prefix
+from reshard.formats.target import Block, Contents, Directory, OutFile, Section, Target, WriteOptions
+from reshard.model import Arch, Shape, matrix
+from reshard.pieces import Box
+
+STATE_FILE = "__extra_state.distcp"
+ITEM_OVERHEAD = 2048
+_BACKENDS = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+
+
+class Slot(NamedTuple):
+    """One layer's or expert's share of a key."""
+
+    prefix: str  # of the key
+    param: Param
+    logical: str  # the prefix of its logical tensors
+    ranks: int
+    position: tuple[int, ...] = ()  # on the stacked axes
+    axes: tuple[int, ...] = ()
+
+
+def write(contents: Contents, writing: WriteOptions) -> Target:
+    arch, spec = contents.model.arch, writing.layer_spec or "both"
+    stages = checked_stages(arch, writing.layout, split_latents=spec == "local")
+    common = Common(
+        contents, writing, "torch_dist", spec != "local", spec != "local" and writing.experts != "sequential"
+    )
+    stacked = _stacked(arch, writing.key_scheme)
+    packer = _Packer(contents, writing.object_size, spec)
+    state = zipframe.small_archive([EXTRA_STATE], EXTRA_STATE_RECORD)
+    state_blob = Blob(STATE_FILE, 0, len(state), "uint8", ())
+    for slot in itertools.chain(
+        _tower_slots(arch, writing.layout.tp), _slots(contents.model, writing, common.vocab_rows, stacked)
+    ):
+        packer.add(slot)
+        for role, suffix in SUFFIX.items() if contents.training and trained(slot.param.name) else ():
+            packer.add(slot._replace(prefix=f"optimizer.state.{role}.{slot.prefix}", param=in_role(slot.param, suffix)))
+        for module in _stateful(slot, arch, spec):
+            where = "_".join(".".join(map(str, part)) for part in (slot.position or [0], slot.axes or [1]))
+            packer.index.objects[f"{slot.prefix}{module}._extra_state/shard_{where}"] = state_blob
+    metadata: dict[str, object] = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
+    if not stacked and len(arch.moe_layers) in (0, arch.layers):
+        metadata["non_homogeneous_layers"] = True  # Megatron-LM hands this to the model, which then asks per layer
+    saved = common.state() | {"content_metadata": metadata}
+    records: list[tuple[str, bytes]] = []
+    if contents.training:
+        progress, records = optimizer.common_entries(contents.training, optimizer.experts_apart(arch, writing.layout))
+        saved |= progress | {"content_metadata": metadata | optimizer.METADATA}
+    small = {STATE_FILE: state, COMMON: zipframe.small_archive(saved, records)}
+    entry = {dcp.INDEX: dcp.index_bytes(packer.index), MARKER: json.dumps(_BACKENDS).encode()}
+    return common.target(packer.files, small, entry, stages)
+
+
+def _stacked(arch: Arch, scheme: str) -> bool:
+    alike = len(arch.moe_layers) in (0, arch.layers)
+    if scheme == "stacked" and not alike:
+        raise InputError(
+            "The model has both dense and MoE layers, which cannot be stacked. Use --key-scheme per-layer."
+        )
+    return alike and scheme != "per-layer"
+
+
+def _tower_slots(arch: Arch, tp: int) -> Iterator[Slot]:
+    tower = Tower(arch, tp)
+    yield from (Slot("", dataclasses.replace(param, name=tower.key(param.name)), "", tp) for param in tower.single)
+    for layer in range(tower.layers):
+        place = (f"vision.layers.{layer}.", tp, (layer,), (tower.layers,))
+        yield from (Slot(tower.key(f"{VIT}decoder.layers."), param, *place) for param in tower.per_layer)
+
+
+def _slots(model: Description, writing: WriteOptions, vocab_rows: int, stacked: bool) -> Iterator[Slot]:
+    arch = model.arch
+    if not arch.layers:
+        return
+    params, tp, root = Params(arch), writing.layout.tp, language_prefix(arch)
+
+    def layer_slots(layer: int, prefix: str, position: tuple[int, ...], axes: tuple[int, ...]) -> Iterator[Slot]:
+        yield from (Slot(prefix, param, f"layers.{layer}.", tp, position, axes) for param in params.layer(layer))
+        module, stack = f"{prefix}mlp.experts.experts.", (*axes, arch.experts)
+        for expert, param in params.routed(layer, arch.experts, model.family.fuses_experts):
+            logical = f"layers.{layer}.experts.{expert}."
+            yield Slot(module, param, logical, writing.layout.etp, (*position, expert), stack)
+
+    yield Slot(root, vocabulary(EMBEDDING, arch, vocab_rows), "", tp)
+    for layer in range(arch.layers):
+        if stacked:
+            yield from layer_slots(layer, f"{root}decoder.layers.", (layer,), (arch.layers,))
+        else:
+            yield from layer_slots(layer, f"{root}decoder.layers.{layer}.", (), ())
+    yield Slot(root, params.final_norm, "", tp)
+    if not arch.tied:
+        yield Slot(root, vocabulary(OUTPUT, arch, vocab_rows), "", tp)
+    for number in range(arch.mtp_layers):
+        layer = arch.layers + number
+        yield from (Slot(f"{root}mtp.layers.{number}.", param, f"layers.{layer}.", tp) for param in params.mtp)
+        yield from layer_slots(layer, f"{root}mtp.layers.{number}.transformer_layer.", (), ())
+
+
+def _stateful(slot: Slot, arch: Arch, spec: str) -> list[str]:
+    """The modules whose _extra_state a loading job may ask for."""
+    # Where Transformer Engine is installed, a dense local-spec model still takes its final norm from it.
+    module = slot.param.module(te=spec != "local" or (slot.param.name == FINAL_NORM and not arch.moe_layers))
+    if module != "self_attention.linear_proj":
+        return [module] if module else []
+    # Releases up to 0.14 ask for this one always; later ones with sinks, and 0.16 in MTP layers.
+    wanted = spec == "both" or (spec == "te" and (arch.sinks or "mtp.layers." in slot.prefix))
+    return [module, "self_attention.core_attention"] if wanted else [module]
+
+
+class _Packer:
+    def __init__(self, contents: Contents, object_size: int, spec: str) -> None:
+        self._contents, self._limit, self._spec = contents, object_size, spec
+        self.index = dcp.Index({}, {})
+        self.files: list[OutFile] = []
+        self._size = 0
+
+    def add(self, slot: Slot) -> None:
+        param = slot.param
+        names = {"te": [param.name], "local": [param.local_dist or param.name]}
+        keys = [slot.prefix + name for name in dict.fromkeys(names.get(self._spec, names["te"] + names["local"]))]
+        first = slot.logical + param.strips[0].tensor
+        dtype = self._contents.tensors[first].dtype
+        whole = self.index.tensors.setdefault(keys[0], dcp.Chunked(dtype, slot.axes + param.shape, []))
+        self.index.tensors.update(dict.fromkeys(keys, whole))  # the other spec's name points at the same bytes
+        if whole.dtype != dtype:
+            raise InputError(f"{keys[0]} would stack {whole.dtype} with {dtype}. Choose one type with --dtype.")
+        split = param.local_split and self._spec != "te" and param.shape[0] % slot.ranks == 0
+        for size, bundle in _bundles(param, slot.ranks, ROWS if split else param.axis, SIZE[dtype], self._limit):
+            if not self.files or self._size + size > self._limit:
+                path = f"__{len(self.files)}_0.distcp"
+                self.files.append(OutFile(path, [Section(path, [])], whole=True))
+                self._size = 0
+            for window in bundle:
+                shape = (1,) * len(slot.axes) + (
+                    window.shape if len(param.shape) == 2 else (window.shape[0], *param.shape[1:])
+                )
+                array = self._contents.array(keys[0], shape, param.pieces(slot.logical, [window]), [first])
+                head, directory = _item_frame(dtype, shape, array.size)
+                blocks: list[Block] = [head, array, directory]
+                self.files[-1].sections[0].blocks.extend(blocks)
+                blob = Blob(self.files[-1].path, self._size, len(head) + array.size + len(directory), dtype, shape)
+                whole.chunks.append(
+                    dcp.Chunk(slot.position + (window.top, window.left, 0, 0, 0)[: len(param.shape)], blob)
+                )
+                self._size += blob.length
+
+
+@functools.lru_cache(1024)
+def _bundles(param: Param, ranks: int, axis: int | None, element: int, limit: int) -> list[tuple[int, list[Box]]]:
+    """The chunks, in groups that draw on the same source rows and so belong in one object, with each group's size."""
+    rows, columns = matrix(param.shape)
+    windows = sorted({window for rank in range(ranks) for window in param.windows(rank, ranks, axis)})
+    room = limit - ITEM_OVERHEAD * len(windows)
+    if rows * columns * element <= room:
+        groups = [windows]
+    else:
+        most = max(room // (columns * element), 1)
+        siblings = [windows] if axis == COLUMNS else [[window] for window in windows]
+        groups = [
+            [box._replace(top=top, bottom=bottom) for box in group]
+            for group in siblings
+            for top, bottom in _bands(group[0].top, group[0].bottom, most)
+        ]
+    return [(sum(box.size * element + ITEM_OVERHEAD for box in group), group) for group in groups]
+
+
+def _bands(top: int, bottom: int, most: int) -> list[tuple[int, int]]:
+    return [(at, min(at + most, bottom)) for at in range(top, bottom, most)]
+
+
+@functools.lru_cache(1024)
+def _item_frame(dtype: str, shape: Shape, size: int) -> tuple[bytes, Directory]:
+    frame = zipframe.frame(pickler.tensor("0", dtype, shape), [size])
+    return frame.before[0], Directory(frame.tail, frame.crc_at)

@@ -1,0 +1,127 @@
+"""Make room in a target, and make a finished one visible to loaders."""
+
+import logging
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from reshard.errors import StorageError
+from reshard.formats.detect import JOURNAL, is_entry_file
+from reshard.formats.side_files import MANIFEST, Carried
+from reshard.planner.plan import Plan
+from reshard.run import manifest, safeguards, small_files
+from reshard.run.commit import journal
+from reshard.run.commit.journal import STAGING, Claim
+from reshard.run.found import Found
+from reshard.storage.parallel import for_each, overlapped
+
+BATCH = 256  # deletions or renames between checks of the claim
+HELD = ".held"  # ends the names of staged entry files, so that the staging folder never loads
+
+
+def publish(plan: Plan, claim: Claim, record: Mapping[str, Any]) -> None:
+    if claim.job.staged:
+        # With every file stored before the seal, whoever comes next can finish the swap, and needs no source.
+        staging = claim.target.child(STAGING[:-1])
+        manifest.write(staging, record)
+        small_files.write(staging, {path + HELD: data for path, data in plan.target.entry_files.items()})
+        safeguards.refuse_trained_run(Found.at(claim.target))
+        claim.amend(sealed=True)
+        _swap(claim)
+    else:
+        claim.amend(sealed=True)
+        manifest.write(claim.target, record)
+        for path, data in plan.target.entry_files.items():
+            claim.check()
+            claim.target.put(path, data)
+    abort_strays(claim)
+    claim.release()
+
+
+def settle(found: Found) -> Found:
+    """Finish the publishing of a job that had passed its checks, and then died."""
+    if not (found.job and found.job.sealed and found.published):
+        return found
+    if found.swapping:
+        safeguards.refuse_trained_run(found)
+    claim, _ = found.claim(found.job)
+    if MANIFEST in claim.job.staged:
+        _swap(claim)
+    abort_strays(claim)
+    claim.release()
+    return Found.at(found.target)
+
+
+def _swap(claim: Claim) -> None:
+    """Put the staged files in place of the old checkpoint. It can be done again from any point."""
+    target, job = claim.target, claim.job
+    present = target.files()
+    entries = job.staged[job.staged.index(MANIFEST) + 1 :]
+    places = {path: STAGING + path + HELD * (path in entries) for path in job.staged}
+    left = [path for path in job.staged if places[path] in present]
+    if not left:
+        return
+    done = {*job.staged} - {*left}
+    remove(claim, present.keys() & {*job.replaces} - {*job.kept} - done)
+
+    def move(path: str) -> None:
+        if not target.rename(places[path], path):
+            small_files.write(target, {path: Carried(target, places[path], present[places[path]])})
+        target.delete(places[path])
+
+    body = left[: left.index(MANIFEST)] if MANIFEST in left else []
+    for start in range(0, len(body), BATCH):
+        claim.check()
+        for_each(target, move, body[start : start + BATCH])
+    for path in left[len(body) :]:
+        claim.check()
+        move(path)
+
+
+def give_up_old(claim: Claim, present: Collection[str]) -> None:
+    """Where the new checkpoint needs the old one's places. From here on its files are the job's, to remove."""
+    job = claim.job
+    _delete(claim, sorted(filter(is_entry_file, {*job.replaces} - {*job.kept} & {*present})))
+    claim.amend(replaces=[], files=sorted({*job.files, *job.replaces}))
+
+
+def remove(claim: Claim, paths: Collection[str]) -> None:
+    """Delete these files, in an order that never leaves a checkpoint with holes."""
+    _delete(claim, sorted(filter(is_entry_file, paths)))
+    _delete(claim, [MANIFEST] * (MANIFEST in paths))  # it describes the checkpoint for as long as that loads
+    _delete(claim, [path for path in paths if not is_entry_file(path) and path != MANIFEST])
+
+
+def remove_files(claim: Claim, present: Iterable[str]) -> int:
+    """Delete what the job has written, or inherited from an unfinished one."""
+    own, probes = claim.job.own, STAGING + JOURNAL  # workers that join later look for those
+    doomed = [path for path in present if path in own or (path.startswith(STAGING) and not path.startswith(probes))]
+    remove(claim, doomed)
+    return len(doomed)
+
+
+def _delete(claim: Claim, paths: list[str]) -> None:
+    for start in range(0, len(paths), BATCH):
+        claim.check()
+        for_each(claim.target, claim.target.delete, paths[start : start + BATCH])
+
+
+def abort_uploads(claim: Claim, spared: Collection[tuple[str, str]] = ()) -> int:
+    """Abort every upload to a recorded file. The store is asked, since a job can die before it records an id."""
+    target, job, recorded = claim.target, claim.job, set(claim.job.files)
+    uploads = {item for item in target.interrupted_writes() if item[0] in recorded or journal.is_ours(item[0])}
+    for path, found in zip(job.multipart, overlapped(target.open_uploads, job.multipart), strict=True):
+        uploads.update((path, upload) for upload in found)
+    if uploads := uploads - {*spared}:
+        claim.check()  # so none of them is a successor's
+        for_each(target, lambda item: target.abort(*item), sorted(uploads))
+    return len(uploads)
+
+
+def abort_strays(claim: Claim, spared: Collection[tuple[str, str]] = ()) -> None:
+    """Uploads whose ids were lost cost money but harm nothing, so being unable to list them does not stop a job."""
+    try:
+        abort_uploads(claim, spared)
+    except journal.SupersededError:
+        raise
+    except StorageError as error:
+        logging.getLogger("reshard").warning("Stray uploads may be left. %s", error)

@@ -1,0 +1,142 @@
+"""What an attempt has written so far: upload ids, parts and receipts, kept in the journal as a series of logs."""
+
+import contextlib
+import json
+import re
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from zlib_ng import zlib_ng
+
+from reshard.errors import ReshardError, StorageError
+from reshard.formats.detect import JOURNAL
+from reshard.run.commit.journal import Claim, Job, SupersededError
+from reshard.run.mover.move import Receipt
+from reshard.storage import Store
+from reshard.storage.parallel import overlapped
+
+# A killed job loses the receipts of at most about this long, or of this many bytes or this share of the job.
+SAVE_SECONDS, SAVE_BYTES, SAVE_SHARE = 1.0, 128 << 20, 0.01
+LAST_SAVE_SECONDS = 2.0  # `ray job stop` allows three
+_LOG = re.compile(rf"{re.escape(JOURNAL)}log-(?P<attempt>\w+)-\d+-\d+-(?P<crc>[0-9a-f]{{8}})\.json")
+
+
+class Done(NamedTuple):
+    crcs: list[tuple[int, int, int, int]]
+    digests: tuple[dict[str, int], dict[str, int]] | None  # as in a Receipt, if they were taken
+
+
+class Ledger:
+    def __init__(self, claim: Claim, paths: Iterable[str]) -> None:
+        """Read the attempt's logs among these files of the target."""
+        self.uploads: dict[str, str] = {}
+        self.tags: dict[tuple[str, str, int], str] = {}  # by path, upload and part
+        self.done: dict[int, Done] = {}  # by unit, so that one that ran twice counts once
+        self._claim, self._count = claim, 0
+        self._unsaved: list[dict[str, Any]] = []
+        self._unsaved_bytes, self._most_unsaved = 0, float(SAVE_BYTES)
+        self._saving, self._wake = threading.Lock(), threading.Event()
+        self._failure: Exception | None = None
+        logs = sorted(path for path in paths if (log := _LOG.fullmatch(path)) and log["attempt"] == claim.job.attempt)
+        self.started = bool(logs)
+        for path, data in zip(logs, overlapped(claim.target.get, logs), strict=True):
+            # Work that a damaged log records is simply done again.
+            if data and path.endswith(f"{zlib_ng.crc32(data):08x}.json"):
+                with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
+                    for entry in json.loads(data):
+                        self._apply(entry)
+
+    @classmethod
+    def left_by(cls, target: Store, job: Job, paths: Iterable[str]) -> Self:
+        """Another job's ledger, to be read and not added to."""
+        return cls(Claim(target, job, 0, b""), paths)
+
+    def is_open(self, store: Store, path: str) -> bool:
+        """Whether the file's recorded upload is still there. It may have been finished, or have expired."""
+        try:
+            return self.uploads[path] in store.open_uploads(path)
+        except StorageError:  # not allowed to list them; writing to it will tell
+            return True
+
+    def note_uploads(self, uploads: Mapping[str, str | None]) -> None:
+        """None forgets a file's upload."""
+        self._note({"uploads": dict(uploads)})
+
+    def note_receipt(self, unit: int, receipt: Receipt, with_digests: bool) -> None:
+        tags = [(path, self.uploads[path], part, tag) for path, part, tag in receipt.tags]
+        digests = (receipt.digests, receipt.source_digests) if with_digests else None
+        self._note({"unit": unit, "tags": tags, "crcs": receipt.crcs, "digests": digests})
+        self._unsaved_bytes += receipt.write_bytes
+        if self._unsaved_bytes >= self._most_unsaved:
+            self._wake.set()
+        if self._failure:
+            raise self._failure
+
+    def _note(self, entry: dict[str, Any]) -> None:
+        self._apply(entry)
+        self._unsaved.append(entry)
+
+    def _apply(self, entry: dict[str, Any]) -> None:
+        for path, upload in entry.get("uploads", {}).items():
+            self.uploads.pop(path, None)
+            if isinstance(upload, str):
+                self.uploads[path] = upload
+        if "unit" in entry:
+            self.tags.update(((path, upload, part), str(tag)) for path, upload, part, tag in entry["tags"])
+            self.done[entry["unit"]] = Done(entry["crcs"], entry["digests"])
+
+    def save(self) -> None:
+        """Write a log of what is new, and raise if the job has been superseded."""
+        with self._saving:
+            claim, entries, self._unsaved_bytes = self._claim, self._unsaved[:], 0
+            if not entries:
+                return
+            data = json.dumps(entries, separators=(",", ":")).encode()
+            path = f"{JOURNAL}log-{claim.job.attempt}-{claim.number:06}-{self._count:08}-{zlib_ng.crc32(data):08x}.json"
+            claim.target.put(path, data)
+            del self._unsaved[: len(entries)]
+            self._count += 1
+            try:
+                claim.check()
+            except SupersededError:
+                if not claim.exists():  # the successor has finished, so nobody else will remove these
+                    claim.target.delete(path)
+                    for entry in entries:
+                        for file, upload in entry.get("uploads", {}).items():
+                            if upload:
+                                claim.target.abort(file, upload)
+                raise
+
+    @contextlib.contextmanager
+    def saving(self, job_bytes: int) -> Iterator[None]:
+        """Save in the background, so that handing out units never waits for the store, and once more at the end."""
+        ending = threading.Event()
+        self._most_unsaved = max(SAVE_BYTES, SAVE_SHARE * job_bytes)
+
+        def keep_saving() -> None:
+            try:
+                while not ending.is_set():
+                    self._wake.wait(SAVE_SECONDS)
+                    self._wake.clear()
+                    self.save()
+                    ending.wait(0.1)
+                self.save()
+            except ReshardError as error:
+                self._failure = error
+
+        thread = threading.Thread(target=keep_saving, name="journal", daemon=True)
+        thread.start()
+        deadline = None
+        try:
+            yield
+        except BaseException:
+            deadline = LAST_SAVE_SECONDS
+            raise
+        finally:
+            ending.set()
+            self._wake.set()
+            thread.join(deadline)
+        if self._failure:
+            raise self._failure
+        self.save()

@@ -1,0 +1,123 @@
+"""Run one unit: read its source rows, assemble its outputs, and write them."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from zlib_ng import zlib_ng
+
+from reshard.digest import MODULUS, digest
+from reshard.dtypes import BITS, SIZE, Values
+from reshard.ops import fp8, mxfp4
+from reshard.ops.base import Copy, Fetch, Op
+from reshard.pieces import PADDING, Box, Piece
+from reshard.planner.budget import Budget
+from reshard.planner.units import Fill, Fragment, Output, Place, Unit
+from reshard.run.mover.stream import CONNECTIONS, Traffic, copy, stream
+from reshard.run.mover.worker import Worker
+from reshard.storage.parallel import overlapped
+
+SOURCE, TARGET = 0, 1  # positions in Setup.stores
+
+
+class Receipt(NamedTuple):
+    tags: list[tuple[str, int, str]]  # path, part number and tag of each part
+    crcs: list[tuple[int, int, int, int]]  # a fragment, then its CRC
+    digests: dict[str, int]  # this unit's share of each target tensor's digest
+    source_digests: dict[str, int]  # and of the stored tensors whose values were changed
+    read_bytes: int
+    write_bytes: int
+    requests: int
+
+
+@dataclass(frozen=True)
+class MoveTask:
+    unit: Unit
+    budget: Budget
+    uploads: Mapping[str, str]  # the ids for the files that it writes parts of
+    crcs: Mapping[Fragment, int]  # for a closing unit, those that other units worked out
+    take_digests: bool
+
+    def run(self, worker: Worker) -> Receipt:
+        outputs = self.unit.outputs
+        buffers = worker.buffers("outputs", ((o.places[0].offset if o.places else 0, o.size) for o in outputs))
+        traffic = Traffic()
+        digests, source_digests = self._gather(buffers, worker, traffic)
+        crcs = [crc for output, buffer in zip(outputs, buffers, strict=True) for crc in self._frame(output, buffer)]
+        tags = self._write(buffers, worker)
+        requests = traffic.requests + sum(len(output.places) for output in outputs)
+        return Receipt(tags, crcs, digests, source_digests, traffic.bytes, self.unit.write_bytes, requests)
+
+    def _gather(self, buffers: list[Values], worker: Worker, traffic: Traffic) -> tuple[dict[str, int], dict[str, int]]:
+        after: Counter[str] = Counter()
+        before: Counter[str] = Counter()
+        for batch in self.unit.batches(self.budget):
+            for want, box, fetch in stream(batch, worker, self.budget.band, traffic):
+                number, fill, piece = want.purpose
+                place = _view(buffers[number], fill, piece.part(box))
+                if isinstance(want.op, fp8.Dequantise):
+                    bits = want.op.apply_into(box, fetch, place)
+                else:
+                    copy(place, bits := want.op.apply(box, fetch))
+                # Taken by logical position, so that a misplaced copy shows when the target is read back.
+                if self.take_digests and fill.counted:
+                    after[piece.tensor] += digest(bits, box)
+                    before.update(_origin_digest(want.op, box, fetch))
+        return {k: v % MODULUS for k, v in after.items()}, {k: v % MODULUS for k, v in before.items()}
+
+    def _frame(self, output: Output, buffer: Values) -> list[tuple[int, int, int, int]]:
+        """Add padding, headers and checksums. Returns the CRCs that a closing unit will need."""
+        data = buffer.data
+        for at, literal in output.literals:
+            data[at : at + len(literal)] = literal
+        own = {}
+        for fill in output.fills:
+            for piece in fill.pieces:
+                if piece.tensor == PADDING:
+                    _view(buffer, fill, piece)[...] = 0
+            if output.checksummed:
+                own[fill.fragment] = zlib_ng.crc32(data[fill.at : fill.at + fill.fragment.stop - fill.fragment.start])
+        for at, fragments in output.crcs:
+            crc = 0
+            for part in fragments:
+                crc = zlib_ng.crc32_combine(crc, own[part] if part in own else self.crcs[part], part.stop - part.start)
+            data[at : at + 4] = crc.to_bytes(4, "little")
+        return [] if output.crcs else [(*fragment, crc) for fragment, crc in own.items()]
+
+    def _write(self, buffers: list[Values], worker: Worker) -> list[tuple[str, int, str]]:
+        store = worker.stores[TARGET]
+
+        def write(job: tuple[Place, Values]) -> tuple[str, int, str]:
+            (path, offset, part), buffer = job
+            if part:
+                return path, part, store.write_part(path, self.uploads[path], part, offset, buffer.data)
+            store.put(path, buffer.data)
+            return path, 0, ""
+
+        jobs = [
+            (place, buffer)
+            for output, buffer in zip(self.unit.outputs, buffers, strict=True)
+            for place in output.places
+        ]
+        # A client may copy each body in flight, and the budget has room for one unit's worth of such copies.
+        room = self.budget.lane - self.budget.reads - self.unit.size
+        at_once = min(CONNECTIONS, room // max(map(len, buffers))) if store.remote else 1
+        return [tag for tag in overlapped(write, jobs, at_once) if tag[1]]
+
+
+def _view(buffer: Values, fill: Fill, piece: Piece) -> Values:
+    _, start, stop = fill.fragment
+    return piece.view(buffer[fill.at : fill.at + stop - start].view(BITS[fill.dtype]), start // SIZE[fill.dtype])
+
+
+def _origin_digest(op: Op, box: Box, fetch: Fetch) -> dict[str, int]:
+    """The digest of the stored elements that this box alone is made from."""
+    if isinstance(op, Copy | fp8.Scales):
+        return {}
+    if isinstance(op, fp8.Quantise):
+        op = op.scales.inner
+    name, needed = op.needs(box)[0]
+    if isinstance(op, mxfp4.Unpack):  # two elements a byte, which goes with the first
+        needed = Box(box.top, box.bottom, -(-box.left // 2), -(-box.right // 2))
+    return {name: digest(fetch(name, needed), needed)} if needed.size else {}

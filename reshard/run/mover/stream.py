@@ -1,0 +1,103 @@
+"""Fetch a batch's ranges into a reused buffer, and hand each move its inputs as matrices."""
+
+import bisect
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from reshard.containers import torchzip
+from reshard.containers.blob import Blob
+from reshard.containers.elements import read_elements
+from reshard.dtypes import BITS, Values
+from reshard.ops.base import Fetch
+from reshard.pieces import Box
+from reshard.planner import reads
+from reshard.planner.reads import Batch, Input, Range, Want
+from reshard.run.mover.worker import Worker
+from reshard.storage.parallel import overlapped
+
+CONNECTIONS = 4
+TILE = 128  # a transposed copy is three times as fast in tiles
+
+
+@dataclass
+class Traffic:
+    bytes: int = 0
+    requests: int = 0
+
+    def add(self, size: int, requests: int = 1) -> None:
+        self.bytes += size
+        self.requests += requests
+
+
+def stream(batch: Batch, worker: Worker, band: int, traffic: Traffic) -> Iterator[tuple[Want, Box, Fetch]]:
+    """Each band of each move, with the means to fetch what it needs. Valid until the next is taken."""
+    held = _Held(batch, worker, traffic)
+    for want, inputs in batch.moves:
+        fetch = _fetcher([(item.piece.tensor, item.piece.box, held.matrix(item)) for item in inputs])
+        width = want.op.needs(want.box)[0][1].shape[1]
+        for box in reads.bands(want.op, want.box, band // max(width, want.box.shape[1])):
+            yield want, box, fetch
+
+
+def copy(destination: Values, source: Values) -> None:
+    (down, across), (source_down, source_across) = destination.strides, source.strides
+    if (down < across) == (source_down < source_across) or 1 in source.shape:
+        np.copyto(destination, source)
+        return
+    for top, left in itertools.product(range(0, len(source), TILE), range(0, source.shape[1], TILE)):
+        tile = slice(top, top + TILE), slice(left, left + TILE)
+        destination[tile] = source[tile]
+
+
+def _fetcher(matrices: list[tuple[str, Box, Values]]) -> Fetch:
+    def fetch(tensor: str, box: Box) -> Values:
+        found = [
+            (part, bits[part.within(at)]) for name, at, bits in matrices if name == tensor and (part := at.overlap(box))
+        ]
+        if len(found) == 1:
+            return found[0][1]
+        joined = np.empty(box.shape, found[0][1].dtype)
+        for part, bits in found:
+            copy(joined[part.within(box)], bits)
+        return joined
+
+    return fetch
+
+
+class _Held:
+    def __init__(self, batch: Batch, worker: Worker, traffic: Traffic) -> None:
+        self._stores, self._traffic, self._reads = worker.stores, traffic, batch.reads
+        self._starts = [read[:3] for read in batch.reads]
+        self._located: dict[Blob, Blob] = {}
+        self._buffers = worker.buffers("reads", ((read.start, read.stop - read.start) for read in batch.reads))
+        traffic.add(sum(map(len, self._buffers)), len(self._buffers))
+        remote = any(self._stores[read.store].remote for read in batch.reads)
+        overlapped(self._fetch, range(len(batch.reads)), CONNECTIONS if remote else 1)
+
+    def _fetch(self, number: int) -> None:
+        read = self._reads[number]
+        self._stores[read.store].read_into(read.path, read.start, self._buffers[number].data, read.version)
+
+    def _bytes(self, wanted: Range) -> Values:
+        number = bisect.bisect_right(self._starts, wanted[:3]) - 1
+        read = self._reads[number]
+        assert read[:2] == wanted[:2] and wanted.stop <= read.stop, "a batch must hold what its moves need"
+        return self._buffers[number][wanted.start - read.start : wanted.stop - read.start]
+
+    def matrix(self, item: Input) -> Values:
+        store, blob, piece = self._stores[item.store], item.blob, item.piece
+        if blob.item and not item.irregular:
+            if blob not in self._located:
+                self._located[blob] = torchzip.locate_item(
+                    blob, self._bytes(reads.head(item)).data, store.name(blob.path)
+                )
+            blob = self._located[blob]
+        if item.irregular or blob.strides is not None:
+            flat = read_elements(store, blob, piece.offset, piece.end)
+            self._traffic.add(flat.nbytes)
+        else:
+            flat = self._bytes(reads.span(Input(item.store, blob, piece))).view(BITS[blob.dtype])
+        return piece.view(flat, piece.offset)
