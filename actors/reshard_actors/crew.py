@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from reshard.checkout import importable
 from reshard.errors import InputError, ReshardError, StorageError
 from reshard.run.mover.worker import Setup, Task
 from reshard_actors import cluster, sizing
@@ -200,7 +201,7 @@ class Crew:
 # Out of order, so that a stop never queues behind a call that waits for a lane.
 _RemoteMover = ray.remote(
     concurrency_groups={"control": 1, "relay": 1}, allow_out_of_order_execution=True, scheduling_strategy="SPREAD"
-)(Mover)
+)(importable(Mover))
 
 
 def outcome(reply: Any) -> tuple[Any, BaseException | None]:

@@ -12,6 +12,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from reshard.checkout import importable
 from reshard.errors import InputError, ReshardError, StorageError
 from reshard.forward.device import FRAMEWORKS, Host, lacking
 from reshard.forward.group import RANK_BYTES, Call, Capacity, died
@@ -103,7 +104,8 @@ class RayGroup:
         )
         each = "".join(f"{share[kind]:g} {kind} and " for kind in ("GPU", "CPU") if kind in share)
         self._await_placement(f"{counted(size, 'rank')} of {each}{RANK_BYTES >> 20} MiB")
-        remote = ray.remote(num_cpus=share.get("CPU", 0), num_gpus=int(self._gpus), max_restarts=0)(Verifier)
+        needs = {"num_cpus": share.get("CPU", 0), "num_gpus": int(self._gpus)}
+        remote = ray.remote(max_restarts=0, **needs)(importable(Verifier))
         for rank in range(size):
             seat = PlacementGroupSchedulingStrategy(self._placement, rank)
             self._actors.append(remote.options(scheduling_strategy=seat).remote(rank, self._gpus))

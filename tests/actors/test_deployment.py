@@ -7,12 +7,17 @@ import tomllib
 import jsonschema
 import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.version import Version
 from ray.autoscaler._private.kuberay.autoscaling_config import _generate_available_node_types_from_ray_cr_spec
 from ray.autoscaler._private.util import fillout_defaults, merge_setup_commands, validate_config
 from ray.runtime_env import RuntimeEnv
 from reshard_actors.cluster import LAUNCHER_CONFIG, possible_nodes
 
 from tests.support.offline import ROOT
+
+NEEDED = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+PINS = dict(re.findall(r"^(\S+)==(\S+)$", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
 
 
 def load(name):
@@ -54,8 +59,7 @@ def test_every_image_has_the_same_ray_and_python():
 
 def test_the_runtime_environment_lists_what_the_package_needs():
     environment = load("deploy/runtime-env.yaml")
-    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert RuntimeEnv(**environment).pip_config()["packages"] == [name for name in needed if not name.startswith("ray")]
+    assert RuntimeEnv(**environment).pip_config()["packages"] == [name for name in NEEDED if not name.startswith("ray")]
 
 
 def test_gpus_are_known_before_any_verifier_exists(tmp_path, monkeypatch):
@@ -93,6 +97,12 @@ def test_a_verifier_compiles_nothing_as_it_starts_and_its_image_is_pinned():
 
 
 def test_the_constraints_pin_the_images_ray_and_a_boto3_for_their_botocore():
-    pins = dict(re.findall(r"^(\S+)==(\S+)$", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
-    assert pins["boto3"] == pins["botocore"]
-    assert f"/ray:{pins['ray']}-" in load("cluster.yaml")["docker"]["image"]
+    assert PINS["boto3"] == PINS["botocore"]
+    assert f"/ray:{PINS['ray']}-" in load("cluster.yaml")["docker"]["image"]
+
+
+def test_every_dependency_is_pinned_in_its_range_and_no_ray_newer_than_the_tested_one_is_allowed():
+    ranges = {needed.name: needed.specifier for needed in map(Requirement, NEEDED)}
+    assert [name for name, allowed in ranges.items() if PINS[name] not in allowed] == []
+    tested = Version(PINS["ray"])
+    assert f"{tested.major}.{tested.minor + 1}.0" not in ranges["ray"]

@@ -1,5 +1,6 @@
 """What a node must be able to do. scripts/check-install runs this in the environments that it makes."""
 
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -11,9 +12,16 @@ from tests.support import plain_model
 
 def test_the_wheel_is_under_test():
     assert Path(reshard.__file__).is_relative_to(sys.prefix)
+    assert importlib.metadata.distribution("reshard").read_text("top_level.txt").split() == [
+        "reshard",
+        "reshard_actors",
+    ]
 
 
-def test_movers_convert_from_a_bucket_to_a_bucket(bucket, tmp_path):
+def test_movers_convert_from_a_bucket_to_a_bucket_beside_a_users_actors_py(bucket, tmp_path, monkeypatch):
+    (tmp_path / "actors.py").write_text("raise SystemExit('actors.py was imported')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     model = plain_model.save(tmp_path / "model")  # large enough for S3 parts
     command = [Path(sys.executable).with_name("reshard"), "convert", bucket.upload(model, "in"), f"{bucket.url}/out"]
     command += ["--to", "megatron-legacy", "--tp", "2", "--executor", "ray", "--workers", "2", "--json"]
