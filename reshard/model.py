@@ -1,22 +1,36 @@
-"""A model's architecture, and the logical tensors that follow from it.
+"""A model's architecture, the stack of blocks that it describes, and their logical tensors.
 
-Logical tensors are unfused and unpadded: q, k and v apart, gate and up apart, one matrix for each expert. Their names
+Logical tensors are unpadded, with q, k and v apart, gate and up apart, and one matrix for each expert. Their names
 belong to no format. Each is a matrix; a vector is one column.
 """
 
-from collections.abc import Iterator, Mapping
+import dataclasses
+import functools
+import itertools
+import typing
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
+from reshard.blocks import kinds
+from reshard.blocks.base import Block, Layer
+from reshard.blocks.base import Weight as Weight
+from reshard.blocks.gqa import Gqa
+from reshard.blocks.mla import Mla
+from reshard.blocks.mlp import Mlp
+from reshard.blocks.moe import Moe
+from reshard.blocks.mtp import Mtp
+from reshard.blocks.norm import Norm
+from reshard.pieces import Shape as Shape
+from reshard.pieces import matrix as matrix
 from reshard.vision import Vit, WholeTower
 
-Shape = tuple[int, ...]
-Shapes = Iterator[tuple[str, Shape]]
+B = TypeVar("B", bound=Block)
 
 
 @dataclass(frozen=True)
 class Arch:
-    """Everything that decides a model's shapes and mathematics."""
+    """Everything that decides a model's shapes and mathematics. Plug-in families name these fields; blocks add none."""
 
     layers: int  # 0 for a vision tower alone
     hidden: int
@@ -72,109 +86,99 @@ class Arch:
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
 
+    block_fields: Mapping[str, Any] = field(default_factory=dict)  # by dotted name, where not the block's default
     # The config's keys that reshard does not know, by their dotted names. Any of them may change the mathematics.
     unmapped: Mapping[str, Any] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Arch":
+        """From its own fields, and the blocks' by their dotted names."""
+        own = {name: value for name, value in values.items() if "." not in name}
+        dotted = {name: value for name, value in values.items() if "." in name and value != _default(name)}
+        return cls(**own, block_fields=dotted)
+
+    def values(self) -> dict[str, Any]:
+        own = (field.name for field in dataclasses.fields(self) if field.name != "block_fields")
+        return {name: getattr(self, name) for name in own} | dict(self.block_fields)
+
+    def get(self, name: str) -> Any:
+        return self.block_fields.get(name, _default(name)) if "." in name else getattr(self, name)
+
+    def replace(self, changes: Mapping[str, Any]) -> "Arch":
+        return Arch.of(self.values() | dict(changes))
+
+    def differences(self, other: "Arch") -> list[str]:
+        """The fields in which the two differ, but for those that no layer of this one uses."""
+        idle = ["unmapped", *["ffn"] * (len(self.moe_layers) == self.layers)]
+        return [n for n in self.values() | other.values() if n not in idle and self.get(n) != other.get(n)]
 
     def is_moe(self, layer: int) -> bool:
         """MTP layers are numbered after the decoder's, and repeat its last one."""
         return min(layer, self.layers - 1) in self.moe_layers
 
+    @functools.cached_property
+    def attention(self) -> Gqa | Mla:
+        return self._block(Mla) if self.kv_rank else self._block(Gqa)
 
-def logical_tensors(arch: Arch) -> dict[str, Shape]:
-    """Every tensor of the model, in the order that it is used."""
-    tensors: dict[str, Shape] = dict(arch.vision.tensors() if arch.vision else ())
-    if not arch.layers:
-        return tensors
-    tensors["embed"] = (arch.vocab, arch.hidden)
-    for layer in range(arch.layers):
-        tensors.update((f"layers.{layer}.{name}", shape) for name, shape in layer_tensors(arch, layer))
-    tensors["norm"] = (arch.hidden,)
-    if not arch.tied:
-        tensors["head"] = (arch.labels or arch.vocab, arch.hidden)
-    for layer in range(arch.layers, arch.layers + arch.mtp_layers):
-        tensors.update((f"layers.{layer}.{name}", shape) for name, shape in layer_tensors(arch, layer))
-    return tensors
+    @functools.cached_property
+    def stack(self) -> tuple[Layer, ...]:
+        """The decoder's layers, then the MTP layers. Each kind that has a field set may change them."""
+        first, second = (self._block(Norm, name=name) for name in ("attn_norm", "mlp_norm"))
+        mtp, mlps = self._block(Mtp), (self._block(Mlp), self._block(Moe))
+        named = {name.partition(".")[0] for name in self.block_fields}
+        joining = [self._block(kind) for name, kind in kinds().items() if name in named and kind.join is not Block.join]
+        layers = []
+        for number in range(self.layers and self.layers + self.mtp_layers):
+            layer: Layer = (*[mtp] * (number >= self.layers), first, self.attention, second, mlps[self.is_moe(number)])
+            for block in joining:
+                layer = block.join(number, layer)
+            layers.append(layer)
+        return tuple(layers)
 
+    @functools.cached_property
+    def blocks(self) -> tuple[Block, ...]:
+        """Each distinct one. Attention is always among them, since frameworks need its sizes for any model."""
+        return tuple(dict.fromkeys(itertools.chain([self.attention] if self.layers else [], *self.stack)))
 
-def layer_tensors(arch: Arch, layer: int) -> Shapes:
-    if layer >= arch.layers:
-        yield from ((f"mtp.{norm}", (arch.hidden,)) for norm in ("embed_norm", "hidden_norm", "norm"))
-        yield "mtp.proj", (arch.hidden, 2 * arch.hidden)
-    yield "attn_norm", (arch.hidden,)
-    yield from _latent_attention(arch) if arch.kv_rank else _grouped_attention(arch)
-    yield "mlp_norm", (arch.hidden,)
-    yield from _moe(arch) if arch.is_moe(layer) else _gated_mlp("mlp", arch.ffn, arch)
-
-
-def matrix(shape: Shape) -> tuple[int, int]:
-    """The rows and columns of a logical tensor."""
-    columns = 1
-    for size in shape[1:]:
-        columns *= size
-    return shape[0] if shape else 1, columns
+    def _block(self, kind: type[B], **given: Any) -> B:
+        folder = kind.__module__.rpartition(".")[2]
+        for name, default in ((f.name, f.default) for f in dataclasses.fields(kind) if f.name not in given):
+            given[name] = self.get(name if default is dataclasses.MISSING else f"{folder}.{name}")
+        return kind(**given)
 
 
-class Weight(NamedTuple):
-    name: str
-    shape: Shape
-    quantisable: bool = False  # whether quantised releases quantise it
-    keeps_precision: bool = False  # whether a cast must leave it alone
+@functools.cache
+def field_type(name: str) -> Any:
+    folder, _, own = name.rpartition(".")
+    return typing.get_type_hints(kinds()[folder] if folder else Arch)[own]
+
+
+def _default(name: str) -> Any:
+    folder, _, own = name.partition(".")
+    return getattr(kinds()[folder], own)
 
 
 def weights(arch: Arch) -> dict[str, Weight]:
     """Every logical tensor, in the order that it is used."""
-    found = {}
-    for name, shape in logical_tensors(arch).items():
-        block = name.split(".")[2:3] if name.startswith("layers.") else []
-        quantisable = len(shape) == 2 and block in (["attn"], ["mlp"], ["experts"], ["shared"]) and shape[0] > 1
-        found[name] = Weight(name, shape, quantisable, name.endswith("router.score_bias"))
-    return found
+    found = [Weight(*tensor) for tensor in (arch.vision.tensors() if arch.vision else ())]
+    for number, layer in enumerate(arch.stack):
+        if number == 0:
+            found.append(Weight("embed", (arch.vocab, arch.hidden)))
+        found += [Weight(f"layers.{number}.{w[0]}", w[1], w[2], w[3]) for w in _layer_weights(layer)]
+        if number == arch.layers - 1:
+            found.append(Weight("norm", (arch.hidden,)))
+            found += [Weight("head", (arch.labels or arch.vocab, arch.hidden))] * (not arch.tied)
+    return {weight.name: weight for weight in found}
 
 
-def _linear(name: str, rows: int, columns: int, bias: bool = False) -> Shapes:
-    yield name, (rows, columns)
-    if bias:
-        yield f"{name}.bias", (rows,)
+def logical_tensors(arch: Arch) -> dict[str, Shape]:
+    return {name: weight.shape for name, weight in weights(arch).items()}
 
 
-def _grouped_attention(arch: Arch) -> Shapes:
-    for name, heads in (("q", arch.heads), ("k", arch.kv_heads), ("v", arch.kv_heads)):
-        yield from _linear(f"attn.{name}", heads * arch.head_dim, arch.hidden, arch.qkv_bias)
-    yield from _linear("attn.out", arch.hidden, arch.heads * arch.head_dim, arch.out_bias)
-    if arch.qk_norm:
-        yield "attn.q_norm", (arch.head_dim,)
-        yield "attn.k_norm", (arch.head_dim,)
-    if arch.sinks:
-        yield "attn.sinks", (arch.heads,)
+def layer_tensors(arch: Arch, layer: int) -> list[tuple[str, Shape]]:
+    return [weight[:2] for weight in _layer_weights(arch.stack[layer])]
 
 
-def _latent_attention(arch: Arch) -> Shapes:
-    queries = arch.heads * (arch.head_dim + arch.rope_dim)
-    if arch.q_rank:
-        yield "attn.q_down", (arch.q_rank, arch.hidden)
-        yield "attn.q_down_norm", (arch.q_rank,)
-        yield "attn.q_up", (queries, arch.q_rank)
-    else:
-        yield "attn.q", (queries, arch.hidden)
-    yield "attn.kv_down", (arch.kv_rank + arch.rope_dim, arch.hidden)
-    yield "attn.kv_down_norm", (arch.kv_rank,)
-    yield "attn.kv_up", (arch.heads * (arch.head_dim + arch.v_dim), arch.kv_rank)
-    yield "attn.out", (arch.hidden, arch.heads * arch.v_dim)
-
-
-def _gated_mlp(name: str, width: int, arch: Arch) -> Shapes:
-    yield from _linear(f"{name}.gate", width, arch.hidden, arch.mlp_bias)
-    yield from _linear(f"{name}.up", width, arch.hidden, arch.mlp_bias)
-    yield from _linear(f"{name}.down", arch.hidden, width, arch.mlp_bias)
-
-
-def _moe(arch: Arch) -> Shapes:
-    yield from _linear("router", arch.experts, arch.hidden, arch.router_bias)
-    if arch.score_bias:
-        yield "router.score_bias", (arch.experts,)
-    if arch.shared_ffn:
-        yield from _gated_mlp("shared", arch.shared_ffn, arch)
-    if arch.shared_gate:
-        yield "shared.weighting", (1, arch.hidden)
-    for expert in range(arch.experts):
-        yield from _gated_mlp(f"experts.{expert}", arch.expert_ffn, arch)
+@functools.lru_cache(16)
+def _layer_weights(layer: Layer) -> list[Weight]:
+    return [weight for block in layer for weight in block.weights()]

@@ -4,6 +4,7 @@ Fusing, splitting, interleaving and transposing are all strides, so one descript
 """
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,9 +13,15 @@ import numpy as np
 
 from reshard.dtypes import Values
 
+Shape = tuple[int, ...]
 PADDING = ""  # in place of a tensor's name: zeros on writing, dropped on reading
 _PRIME = 2**127 - 1
 _BASE = 0x2545F4914F6CDD1D9E3779B97F4A7C15
+
+
+def matrix(shape: Shape) -> tuple[int, int]:
+    """The rows and columns of a logical tensor."""
+    return shape[0] if shape else 1, math.prod(shape[1:])
 
 
 class Box(NamedTuple):

@@ -29,7 +29,7 @@ class Fused(NamedTuple):
     interleaved: bool = False  # the parts' rows alternate
 
 
-# From a layer's logical tensor to its key after "model.layers.N.". A bias follows its weight.
+# From a layer's logical tensor to its key after the layer's prefix. A bias follows its weight.
 Names = Mapping[str, str | Fused]
 
 
@@ -42,6 +42,18 @@ class Prefixes(NamedTuple):
     projector: str = ""
 
 
+class Keys(NamedTuple):
+    """The keys around the layers. In the MTP prefixes, {layer} counts on from the decoder's and {mtp} from 0."""
+
+    embed: str = "{body}embed_tokens.weight"
+    norm: str = "{body}norm.weight"
+    head: str = "{head}lm_head.weight"
+    score: str = "{head}score.weight"  # a classifier's head
+    layer: str = "{body}layers.{layer}."
+    mtp_layer: str = "{body}layers.{layer}."
+    mtp: str = "{body}layers.{layer}."  # before the names that start with "mtp."
+
+
 @dataclasses.dataclass(frozen=True)
 class Family:
     model_type: str
@@ -51,6 +63,7 @@ class Family:
     other_names: Sequence[Names] = ()  # read but never written
     prefixes: Sequence[Prefixes] = (Prefixes(),)  # the first is written, and all are read
     tower_names: Sequence[Names] = ()  # likewise
+    keys: Keys = Keys()  # noqa: RUF009
 
     @property
     def fuses_experts(self) -> bool:
@@ -62,7 +75,8 @@ class Family:
         try:
             for field in self.fields:
                 values.update(field.read(watched, values))
-            arch = Arch(**values)
+            arch = Arch.of(values)
+            _ = arch.stack  # a block refuses sizes that do not fit each other
         except (TypeError, ValueError, KeyError, AttributeError, ArithmeticError) as error:
             raise InputError(f"config.json holds a value that cannot be used ({error}). Correct it.") from error
         if (len(arch.moe_layers) + arch.mtp_layers) * arch.experts > MAX_EXPERTS:
@@ -96,10 +110,7 @@ class Family:
 
     def unexpressed(self, arch: Arch) -> list[str]:
         """The fields whose values it cannot hold. That is all of them, if it cannot hold such a model at all."""
-        names = [field.name for field in dataclasses.fields(arch) if field.compare]
         try:
-            back = self.read(self.write(arch))
+            return arch.differences(self.read(self.write(arch)))
         except InputError:
-            return names
-        unused = ["ffn"] * (len(arch.moe_layers) == arch.layers)
-        return [name for name in names if getattr(back, name) != getattr(arch, name) and name not in unused]
+            return list(arch.values())

@@ -11,23 +11,22 @@ from typing import Any
 from reshard.errors import InputError
 from reshard.families.family import Config, Field
 from reshard.families.rope import ORIGINAL, read_scaling
-from reshard.model import Arch
+from reshard.model import Arch, field_type
 
 REQUIRED: Any = object()
 MAX_COUNT = {"layers": 4096, "heads": 4096, "experts": 65536, "mtp_layers": 64}
 _NEVER_ZERO = ("head_dim", "max_positions", "groups", "top_groups")
 _PARTIAL = "partial_rotary_factor"
-_LAYER_TYPES = ("full_attention", "sliding_attention")
-_TYPES = typing.get_type_hints(Arch)
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 def key(field: str, *names: str, default: Any = REQUIRED) -> Field:
-    """An Arch field under the first of these names that the config has. The first name is the one written."""
+    """A field under the first of these names that the config has. The first name is the one written."""
 
     def read(config: Config, _: Config) -> Config:
         return {field: _value(config, field, names, default)}
 
-    return Field(read, lambda arch: {names[0]: getattr(arch, field)})
+    return Field(read, lambda arch: {names[0]: arch.get(field)})
 
 
 def nullable(field: str, name: str, absent: int) -> Field:
@@ -36,7 +35,7 @@ def nullable(field: str, name: str, absent: int) -> Field:
     def read(config: Config, _: Config) -> Config:
         return {field: _value(config, field, [name], 0 if name in config else absent)}
 
-    return Field(read, lambda arch: {name: getattr(arch, field) or None})
+    return Field(read, lambda arch: {name: arch.get(field) or None})
 
 
 def fixed(**values: Any) -> Field:
@@ -133,18 +132,37 @@ def rope(
     return Field(read, write)
 
 
+def marked_layers(field: str, kind: str, otherwise: Callable[[int, Config], bool]) -> Field:
+    """The layers to which layer_types (failing that, `otherwise`) gives this kind in place of full attention."""
+
+    def read(config: Config, known: Config) -> Config:
+        usual = [i for i in range(known["layers"]) if config.get("layer_types") is None and otherwise(i, config)]
+        return {field: tuple(usual or _listed(config, known["layers"], kind))}
+
+    def write(arch: Arch) -> Config:
+        return {"layer_types": [kind if i in arch.get(field) else _FULL for i in range(arch.layers)]}
+
+    return Field(read, write)
+
+
+def _listed(config: Config, layers: int, kind: str) -> list[int]:
+    if (types := config.get("layer_types")) is None:
+        return []
+    if len(types) < layers:
+        raise ValueError("layer_types has fewer entries than there are layers")
+    if others := [other for other in types if other not in (kind, _FULL, "attention")]:
+        raise ValueError(f"layer_types has {str(others[0])[:40]!r}, which this family does not compute")
+    return [i for i in range(layers) if types[i] == kind]
+
+
 def window(size: int | None, switch: str = "", layers: Callable[[int, Config], bool] | None = None) -> Field:
     """A sliding window: on every layer, or where layer_types (failing that, `layers`) says. `switch` turns it on."""
 
     def read(config: Config, known: Config) -> Config:
         width = _value(config, "window", ["sliding_window"], 0 if "sliding_window" in config else size or 0)
         sliding = list(range(known["layers"] if (not switch or config.get(switch)) and width else 0))
-        if layers and (types := config.get("layer_types")):
-            if len(types) < known["layers"]:
-                raise ValueError("layer_types has fewer entries than there are layers")
-            if others := [kind for kind in types if kind not in (*_LAYER_TYPES, "attention")]:
-                raise ValueError(f"layer_types has {str(others[0])[:40]!r}, which this family does not compute")
-            sliding = [i for i in sliding if types[i] == "sliding_attention"]
+        if layers and config.get("layer_types"):
+            sliding = sorted({*sliding} & {*_listed(config, known["layers"], _SLIDING)})
         elif layers:
             sliding = [i for i in sliding if layers(i, config)]
         return {"window": width if sliding else 0, "window_layers": tuple(sliding)}
@@ -154,7 +172,7 @@ def window(size: int | None, switch: str = "", layers: Callable[[int, Config], b
         if switch:
             config[switch] = bool(arch.window)
         if layers and (arch.window or not switch):
-            config["layer_types"] = [_LAYER_TYPES[i in arch.window_layers] for i in range(arch.layers)]
+            config["layer_types"] = [_SLIDING if i in arch.window_layers else _FULL for i in range(arch.layers)]
         return config
 
     return Field(read, write)
@@ -163,12 +181,12 @@ def window(size: int | None, switch: str = "", layers: Callable[[int, Config], b
 def _value(config: Config, field: str, names: typing.Sequence[str], default: Any) -> Any:
     name = next(iter([name for name in names if config.get(name) is not None]), None)
     if name is None:
-        if _TYPES[field] is bool and any(name in config for name in names):
+        if field_type(field) is bool and any(name in config for name in names):
             return False  # a null switch is off, whatever its default
         if default is REQUIRED:
             raise InputError(f"config.json lacks {names[0]}. Add it, or use the model's original config.")
         return default
-    value, kind = config[name], _TYPES[field]
+    value, kind = config[name], field_type(field)
     if kind is int:
         least = 1 if default is REQUIRED or field in _NEVER_ZERO else 0
         good = type(value) is int and least <= value <= MAX_COUNT.get(field, 2**40)

@@ -36,8 +36,8 @@ def describe(
     if like is None or (first := own.config()) is None:
         return model
     arch, saved = model.arch, family_of(first).read(first)
-    free = {name: getattr(arch, name) for name in (*_FREE_TO_DIFFER, *outdated(saved))}
-    if (held := dataclasses.replace(saved, **free)) != arch:
+    free = {name: arch.get(name) for name in (*_FREE_TO_DIFFER, *outdated(saved))}
+    if (held := saved.replace(free)) != arch:
         theirs, ours = family.write(arch), family_of(first).write(held)
         differing = [k for k in ours | theirs if theirs.get(k) != ours.get(k)]
         listed = "; ".join(f"{k} is {theirs.get(k)!r}, not {ours.get(k)!r}" for k in differing)
@@ -143,7 +143,7 @@ def as_classifier(model: Description, labels: int) -> Description:
 
 def with_config(model: Description, config: dict[str, Any]) -> Description:
     stored = {"mtp_layers": model.arch.mtp_layers, "rope_fraction": model.arch.rope_fraction}  # they outrank a config
-    return model._replace(arch=dataclasses.replace(model.family.read(config), **stored), config=config)  # type: ignore[arg-type]
+    return model._replace(arch=model.family.read(config).replace(stored), config=config)
 
 
 def with_text_keys(model: Description, **changes: Any) -> Description:

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from reshard.containers import pickler
 from reshard.formats.left_out import unknown_settings
+from reshard.formats.megatron.args.run_config import run_config_file
 from reshard.formats.megatron.args.write import layout_args, megatron_args, untranslated
-from reshard.formats.megatron.companions import companion_files
 from reshard.formats.megatron.folder import SIDE_FILES, TRACKER, iteration_folder
 from reshard.formats.megatron.optimizer.write import resumed_args
 from reshard.formats.megatron.parallel import rank_table
@@ -58,7 +58,7 @@ class Common:
         model = self._contents.model
         side = {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
         if not (model.arch.vision or model.arch.labels):
-            small = small | companion_files(self.args)
+            small = small | run_config_file(self.args)
         return Target(
             [file._replace(path=f"{self.folder}/{file.path}") for file in files],
             self._below(side | small),

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from reshard.blocks.megatron import CORE
 from reshard.containers import unpickle
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
@@ -143,7 +144,7 @@ def opened(
         identity.warnings,
         saved.read_layout(identity.args),
         iteration=identity.iteration,
-        encodings=stored_encodings(model.arch),
+        encodings=stored_encodings(model.arch, details.get("loader", CORE)),
         details=details,
         settings=identity.args | {"padded_vocab_size": vocab_rows},
     )
@@ -152,24 +153,24 @@ def opened(
 def _held_to(model: Description, args: Mapping[str, Any], whose: str) -> Description:
     """Refuse a config that the saved arguments contradict."""
     arch, family = model.arch, model.family
-    stated = saved.contradicted(arch, args)
-    wanted = dataclasses.replace(arch, **stated)
+    values = saved.contradicted(arch, args)
+    wanted = arch.replace(values)
     # No shape depends on the fraction, so a Megatron target can keep one that the family's configs cannot say.
-    if list(stated) == ["rope_fraction"] and family.write(wanted) == family.write(arch):
+    if list(values) == ["rope_fraction"] and family.write(wanted) == family.write(arch):
         return with_warning(
             model._replace(arch=wanted),
-            f"The checkpoint was saved with rotary_percent {stated['rope_fraction']}, but transformers' "
+            f"The checkpoint was saved with rotary_percent {values['rope_fraction']}, but transformers' "
             f"{family.model_type} rotates the whole head, whatever partial_rotary_factor says. Only Megatron computes "
             "this model.",
         )
-    if not stated:
+    if not values:
         return model
     remedy = "Give --like a config with the checkpoint's values."
     try:
         nearest = family.read(family.write(wanted))
     except InputError:
         nearest = wanted
-    if fixed := [name for name in stated if name != "rope_scaling" and getattr(nearest, name) != stated[name]]:
+    if fixed := [name for name in values if name != "rope_scaling" and nearest.get(name) != values[name]]:
         remedy = (
             f"No {family.model_type} config can change {' or '.join(map(saved.config_name, fixed))}: give --like a "
             "model of the right family, or leave it out."

@@ -4,9 +4,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from reshard.formats.megatron.params import EMBEDDING, FINAL_NORM, OUTPUT, Param, Params
+from reshard.formats.megatron.params import EMBEDDING, FINAL_NORM, OUTPUT, Param, Params, by_name
 from reshard.formats.megatron.tower import VIT, Tower
-from reshard.pieces import Strip
 
 OLD_MTP_MODULE, NEW_MTP_MODULE = "transformer_layer", "mtp_model_layer"
 _LAYER = re.compile(r"(decoder|mtp)\.layers\.(?:(\d{1,6})\.)?(transformer_layer\.|mtp_model_layer\.)?(.+)")
@@ -40,25 +39,9 @@ def count_mtp_layers(keys: Iterable[str]) -> int:
     return len({key.split(".")[2] for key in keys if key.startswith("mtp.layers.")})
 
 
-class Lookup:
-    """Parameters by any of their names."""
-
-    def __init__(self, params: Params) -> None:
-        self.arch = params.arch
-        self.expert = _by_name(params.expert)
-        self._mtp = _by_name(params.mtp)
-        kinds = {self.arch.is_moe(layer): params.layer(layer) for layer in range(self.arch.layers)}
-        self._layers = {moe: _by_name(listed) | _fused_down(_by_name(listed)) for moe, listed in kinds.items()}
-
-    def find(self, key: LayerKey, layer: int) -> Param | None:
-        if key.mtp and not key.inner:
-            return self._mtp.get(key.rest)
-        return self._layers[self.arch.is_moe(layer)].get(key.rest)
-
-
 class TowerLookup:
     def __init__(self, tower: Tower) -> None:
-        self._layers, self._single, self._per_layer = tower.layers, _by_name(tower.single), _by_name(tower.per_layer)
+        self._layers, self._single, self._per_layer = tower.layers, by_name(tower.single), by_name(tower.per_layer)
 
     def find(self, key: str) -> tuple[Param, str, tuple[int, ...]] | None:
         """The parameter, the prefix of its logical tensors, and its stacked axes."""
@@ -70,21 +53,6 @@ class TowerLookup:
         if parsed.number is None:
             return self._per_layer[parsed.rest], "vision.layers.{}.", (self._layers,)
         return self._per_layer[parsed.rest], f"vision.layers.{parsed.number}.", ()
-
-
-def _by_name(params: list[Param]) -> dict[str, Param]:
-    return {name: param for param in params for name in param.names}
-
-
-def _fused_down(named: dict[str, Param]) -> dict[str, Param]:
-    """With mla_down_proj_fusion, a rank file holds both down projections and the norm before them in one module."""
-    q, kv = (named.get(f"self_attention.linear_{x}_down_proj.weight") for x in ("q", "kv"))
-    if not q or not kv:
-        return {}
-    module = "self_attention.linear_qkv_down_proj"
-    strips = (*q.strips, Strip(kv.strips[0].tensor, 0, kv.shape[0], q.shape[0]))
-    fused = Param(f"{module}.weight", (q.shape[0] + kv.shape[0], q.shape[1]), strips)
-    return {fused.name: fused, f"{module}.layer_norm_weight": named["input_layernorm.weight"]}
 
 
 def names_for_messages(params: Params) -> Callable[[str], str]:

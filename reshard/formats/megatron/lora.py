@@ -1,6 +1,5 @@
 """A LoRA factor as a parameter, from the weight that it adapts."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,28 +7,29 @@ from reshard.containers import dcp
 from reshard.errors import InputError
 from reshard.formats.megatron.params import Param
 from reshard.pieces import Strip
+from reshard.sharding import Section
 
 
 def factor_a(tensor: dcp.Chunked, part: str | None, suffix: str, weight: Param) -> Param | None:
     """One A serves everything that is fused in the weight, unless `part` names one of those."""
     rank, names = tensor.shape[-2], dict.fromkeys(strip.tensor for strip in _adapted(weight, part) if strip.tensor)
     strips = tuple(Strip(name + suffix, 0, rank, 0) for name in names)
-    return Param("", (rank, weight.shape[1]), strips) if names else None
+    return Param("", (Section(rank, strips),), weight.columns) if names else None
 
 
 def factor_b(
     tensor: dcp.Chunked, part: str | None, suffix: str, key: str, swift_args: Mapping[str, Any] | None, weight: Param
 ) -> Param | None:
     strips, rows = _adapted(weight, part), weight.shape[0]
-    if not strips:
+    if not strips or (part and strips != sorted(strips)):  # a part whose rows are reordered has no known order
         return None
     if part:
         rows = sum(strip.rows for strip in strips)
         strips = [Strip(strips[0].tensor, 0, rows, 0)]
-    elif weight.gated and swift_args is not None:
+    elif len(weight.sections) == 2 and swift_args is not None:
         strips = _rank_by_rank(key, tensor, strips, swift_args)
     named = tuple(strip._replace(tensor=strip.tensor and strip.tensor + suffix) for strip in strips)
-    return dataclasses.replace(weight, shape=(rows, tensor.shape[-1]), strips=named)
+    return Param(weight.name, (Section(rows, named),), tensor.shape[-1:])
 
 
 def _adapted(weight: Param, part: str | None) -> list[Strip]:

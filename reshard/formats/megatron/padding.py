@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from reshard.blocks.saved_args import SavedArgs
 from reshard.errors import InputError, some
 from reshard.formats.checkpoint import Description
-from reshard.formats.megatron.settings import Settings
 from reshard.formats.tokens import lacking, token_count
 
 USUAL_PADDING = 4096  # more spare rows than this suggest that tokens were added
@@ -23,7 +23,7 @@ def check_rows(model: Description, rows: int, args: Mapping[str, Any], where: st
             f"Give --like a config with vocab_size {trained} or more."
         )
     warnings = _check_added(model, rows, args, where)
-    if trained != vocab and rows > vocab and (trained == rows or rows - vocab > _most_padding(Settings(args))):
+    if trained != vocab and rows > vocab and (trained == rows or rows - vocab > _most_padding(SavedArgs(args))):
         warnings.append(
             f"{rows - vocab} embedding rows beyond the config's vocab_size were taken as padding and dropped, though "
             f"the run may have had more tokens. To keep them, give --like a config with vocab_size {rows}."
@@ -31,7 +31,7 @@ def check_rows(model: Description, rows: int, args: Mapping[str, Any], where: st
     return warnings
 
 
-def _most_padding(saved: Settings) -> int:
+def _most_padding(saved: SavedArgs) -> int:
     step = saved.count("make_vocab_size_divisible_by") * saved.count("tensor_model_parallel_size")
     return step - 1 if step else USUAL_PADDING
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from reshard.blocks.megatron import all_held
 from reshard.errors import InputError
 from reshard.formats.megatron.params import Param, Params
 from reshard.formats.megatron.tower import Tower
@@ -11,10 +12,12 @@ from reshard.model import Arch
 from reshard.vision import Vit
 
 
-def checked_stages(arch: Arch, layout: Layout, split_latents: bool = False) -> list[Stage]:
+def checked_stages(arch: Arch, layout: Layout, te: bool = True) -> list[Stage]:
     """The pipeline's chunks, or a refusal that names the nearest legal sizes."""
-    if fault := _tp_fault(arch, layout.tp, split_latents):
-        legal = [tp for tp in range(1, (arch.heads or 2 * layout.tp) + 1) if not _tp_fault(arch, tp, split_latents)]
+    if not te and (block := Params(arch).needs_te):
+        raise InputError(f"Megatron builds {block} only with Transformer Engine. Leave out --layer-spec local.")
+    if fault := _tp_fault(arch, layout.tp, te):
+        legal = [tp for tp in range(1, (arch.heads or 2 * layout.tp) + 1) if not _tp_fault(arch, tp, te)]
         raise InputError(f"TP {layout.tp} does not fit {fault}. The nearest legal is --tp {nearest(layout.tp, legal)}.")
     if not arch.layers and layout != Layout(layout.tp):
         raise InputError("A vision tower alone is cut by TP only. Leave out the other layout options.")
@@ -50,23 +53,12 @@ def check_rank_files(layout: Layout) -> None:
         )
 
 
-def _tp_fault(arch: Arch, tp: int, split_latents: bool) -> str | None:
-    sizes = {"attention heads": arch.heads}
+def _tp_fault(arch: Arch, tp: int, te: bool) -> str | None:
+    faults = [block.tp_fault(tp, te) for block in all_held(arch)]
     if isinstance(arch.vision, Vit):
-        sizes |= {"tower's MLP columns": arch.vision.ffn, "projector's columns": (arch.vision.projector or (0, 0))[1]}
-    if len(arch.moe_layers) < arch.layers:
-        sizes["MLP columns"] = arch.ffn
-    if arch.moe_layers:
-        sizes["shared expert columns"] = arch.shared_ffn
-    if arch.mtp_layers:
-        sizes["rows of the MTP projection"] = arch.hidden
-    if not arch.kv_rank:
-        sizes["rows of the fused QKV"] = (arch.heads + 2 * arch.kv_heads) * arch.head_dim
-    elif split_latents:
-        sizes |= {"query latents": arch.q_rank, "key and value latents": arch.kv_rank + arch.rope_dim}
-    if fault := next((f"the {size} {name}" for name, size in sizes.items() if size % tp), None):
-        return fault
-    return f"the {arch.kv_heads} KV heads" if arch.kv_heads % tp and tp % arch.kv_heads else None
+        sizes = {"tower's MLP columns": arch.vision.ffn, "projector's columns": (arch.vision.projector or (0, 0))[1]}
+        faults += [f"the {size} {name}" for name, size in sizes.items() if size % tp]
+    return next(filter(None, faults), None)
 
 
 def _divisors(number: int) -> list[int]:
@@ -108,4 +100,4 @@ def rank_table(arch: Arch, layout: Layout, stages: list[Stage], vocab_rows: int)
 
 
 def _share(params: list[Param], ranks: int) -> int:
-    return sum(math.prod(param.shard_shape(ranks, param.axis)) for param in params)
+    return sum(math.prod(param.shard_shape(ranks)) for param in params)

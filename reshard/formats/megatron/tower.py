@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-from reshard.formats.megatron.params import COLUMNS, ROWS, Param, plain
+from reshard.blocks.megatron import column_parallel
 from reshard.model import Arch, Shape
-from reshard.pieces import PADDING, Strip
+from reshard.pieces import PADDING
+from reshard.sharding import Parallel, Param, joined, padded, plain
 from reshard.vision import Vit
 
 T = TypeVar("T")
@@ -67,10 +68,13 @@ def stored_heads(arch: Arch, shapes: Mapping[str, Shape], tp: int = 1) -> int:
     return min(heads, 4096)
 
 
-def _biased(name: str, tensor: str, shape: Shape, axis: int | None = None, bias: bool = True) -> list[Param]:
+def _biased(name: str, tensor: str, shape: Shape, parallel: Parallel = "replicated", bias: bool = True) -> list[Param]:
     """`name` ends where "weight" or "bias" follows."""
-    weight = plain(f"{name}weight", tensor, shape, axis)
-    return [weight, plain(f"{name}bias", f"{tensor}.bias", shape[:1], ROWS if axis == ROWS else None)][: 1 + bias]
+    weight = plain(f"{name}weight", tensor, shape, parallel)
+    if parallel != "replicated" or name.endswith("norm."):
+        weight = dataclasses.replace(weight, extra_state="te" if parallel == "replicated" else "always")
+    cut: Parallel = "column" if parallel == "column" else "replicated"
+    return [weight, plain(f"{name}bias", f"{tensor}.bias", shape[:1], cut)][: 1 + bias]
 
 
 def _ends(vit: Vit) -> list[Param]:
@@ -82,8 +86,8 @@ def _ends(vit: Vit) -> list[Param]:
     if vit.projector:
         wide, out = vit.projector
         params += _biased(f"{PROJECTOR}linear_fc1.layer_norm_", "projector.norm", (wide,))
-        params += _biased(f"{PROJECTOR}linear_fc1.", "projector.up", (out, wide), ROWS)
-        params += _biased(f"{PROJECTOR}linear_fc2.", "projector.down", (out, out), COLUMNS)
+        params += _biased(f"{PROJECTOR}linear_fc1.", "projector.up", (out, wide), "column")
+        params += _biased(f"{PROJECTOR}linear_fc2.", "projector.down", (out, out), "row")
     return params
 
 
@@ -92,22 +96,17 @@ def _layer(vit: Vit, heads: int) -> list[Param]:
     width, spare = heads * size, (heads - vit.heads) * size
     params = [plain("ls1", "attn_scale", vector), plain("ls2", "mlp_scale", vector)]
     params += _biased("input_layernorm.", "attn_norm", vector, bias=vit.norm_bias)
-    for leaf, suffix, rest in [("weight", "", vector), ("bias", ".bias", ())][: 1 + vit.qkv_bias]:
-        real = [
-            Strip(f"attn.{x}{suffix}", h * size, size, (3 * h + i) * size)
-            for h in range(vit.heads)
-            for i, x in enumerate("qkv")
-        ]
-        strips = (*real, Strip(PADDING, 0, 3 * spare, 3 * vit.hidden))
-        params.append(Param(f"self_attention.linear_qkv.{leaf}", (3 * width, *rest), strips, ROWS))
+    real = [(f"attn.{x}", head * size, size) for head in range(vit.heads) for x in "qkv"]
+    qkv = joined([*real, (PADDING, 0, 3 * spare)])
+    params += column_parallel("self_attention.linear_qkv", [qkv], vit.hidden, vit.qkv_bias)
     for x in "qk" * vit.qk_norm:
-        strips = (Strip(f"attn.{x}_norm", 0, vit.hidden, 0), Strip(PADDING, 0, spare, vit.hidden))
-        params.append(Param(f"self_attention.{x}_layernorm.weight", (width,), strips, ROWS))
-    out, bias = _biased("self_attention.linear_proj.", "attn.out", (vit.hidden, width), COLUMNS)
-    params += [dataclasses.replace(out, columns=vit.hidden), bias]
+        rows = (padded(f"attn.{x}_norm", vit.hidden, width),)
+        params.append(Param(f"self_attention.{x}_layernorm.weight", rows, (), "column", extra_state="te"))
+    out, bias = _biased("self_attention.linear_proj.", "attn.out", (vit.hidden, width), "row")
+    params += [dataclasses.replace(out, real_columns=vit.hidden), bias]
     params += _biased("pre_mlp_layernorm.", "mlp_norm", vector, bias=vit.norm_bias)
-    params += _biased("mlp.linear_fc1.", "mlp.up", (vit.ffn, vit.hidden), ROWS)
-    return params + _biased("mlp.linear_fc2.", "mlp.down", (vit.hidden, vit.ffn), COLUMNS)
+    params += _biased("mlp.linear_fc1.", "mlp.up", (vit.ffn, vit.hidden), "column")
+    return params + _biased("mlp.linear_fc2.", "mlp.down", (vit.hidden, vit.ffn), "row")
 
 
 def guess_vit(shapes: Mapping[str, Shape], tp: int) -> Arch | None:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+from reshard.blocks import in_format
 from reshard.errors import InputError
 from reshard.formats.nanotron.folder import MODEL_CONFIG
 from reshard.formats.nanotron.model_config import differences, read_arch, write_config
@@ -23,11 +24,9 @@ _LACKS = {
     "out_bias": "it has no bias on attention's output (attention_bias)",
     "mlp_bias": "it has no biases in the MLP",
     "qk_norm": "it has no norm on queries and keys",
-    "kv_rank": "it has no latent attention",
     "window_layers": "its sliding window is on every layer or on none",
     "normalise_top_k": "it never renormalises the chosen experts' weights (norm_topk_prob)",
     "shared_gate": "its shared expert always has a gate",
-    "mtp_layers": "it has no MTP layers",
     "labels": "it has no classifier head",
 }
 
@@ -36,7 +35,9 @@ def check_model(arch: Arch) -> None:
     """Refuse an architecture unless the config that we would write means exactly that to nanotron."""
     if arch.vision:
         raise InputError(f"nanotron would not compute this model: it has no vision tower. {_ELSEWHERE}")
-    if arch.hidden % (2 * arch.heads):
+    if lacking := [block.title for block in arch.blocks if not in_format(type(block), "nanotron")]:
+        faults = [f"it has no {title}" for title in lacking]
+    elif arch.hidden % (2 * arch.heads):
         faults = [_LACKS["head_dim"]]
     else:
         lost = differences(arch, read_arch(write_config(arch, False, {}), MODEL_CONFIG))

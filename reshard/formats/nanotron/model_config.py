@@ -1,6 +1,5 @@
 """model_config.json, to and from the architecture that nanotron computes from it."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -109,9 +108,7 @@ def write_config(arch: Arch, interleaved: bool, hf_config: Config) -> dict[str, 
 
 def differences(first: Arch, second: Arch) -> dict[str, tuple[Any, Any]]:
     """The fields that make them compute differently, each with both its values."""
-    idle = {"max_positions", *["ffn"] * (len(first.moe_layers) == first.layers)}
-    pairs = {f.name: (getattr(first, f.name), getattr(second, f.name)) for f in dataclasses.fields(Arch) if f.compare}
-    return {field: pair for field, pair in pairs.items() if pair[0] != pair[1] and field not in idle}
+    return {n: (first.get(n), second.get(n)) for n in first.differences(second) if n != "max_positions"}
 
 
 def _refuse_unconvertible(config: Config, name: str) -> None:

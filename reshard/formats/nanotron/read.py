@@ -61,21 +61,19 @@ def _embedding(store: Store, files: dict[str, FileInfo], shards: Shards) -> Embe
     return Embedding(store, [(tp * matrix(blob.shape)[0], blob) for tp, blob in blobs.items() if blob])
 
 
-def _add(inventory: Inventory, param: params.Param, rank: Rank | None, header: safetensors.Header, path: str) -> None:
+def _add(inventory: Inventory, slot: params.Slot, rank: Rank | None, header: safetensors.Header, path: str) -> None:
     file, blob = f"{inventory.where}/{path}", header.arrays.get(ARRAY)
     if blob is None or header.arrays.keys() - {ARRAY, "_no_weight_decay"} or blob.dtype not in PLAIN_FLOATS:
         raise InputError(f"{file} does not hold one array of plain floats named {ARRAY!r}. Copy or save it again.")
-    if (rank is None) != (param.axis is None):
+    if (rank is None) != (slot.param.axis is None):
         fault = "keeps this parameter whole" if rank else "cuts this parameter"
         raise InputError(f"{file} is wrongly named: nanotron {fault}. Give the file back its name.")
     tp, ranks = (rank.tp, rank.tp_size) if rank else (0, 1)
-    inventory.check_shape(param.name, blob.shape, param.shard_shape(ranks), path)
+    inventory.check_shape(slot.name, blob.shape, slot.shard_shape(ranks), path)
     if rank:
-        slices.check_record(header.metadata, param, tp, ranks, file)
-    for expert in range(param.experts):
-        inventory.add(param.name, blob, param.expert_pieces(expert, expert * math.prod(blob.shape[1:])))
-    if not param.experts:
-        inventory.add(param.name, blob, param.pieces(tp, ranks))
+        slices.check_record(header.metadata, slot.param, tp, ranks, file)
+    for number, prefix in enumerate(slot.prefixes()):
+        inventory.add(slot.name, blob, slot.pieces(prefix, tp, ranks, number * math.prod(blob.shape[1:])))
 
 
 def _layout(arch: Arch, shards: Shards) -> Layout:

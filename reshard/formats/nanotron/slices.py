@@ -1,12 +1,13 @@
 """The record in a shard's header that says where it lies in the whole parameter."""
 
+import itertools
 import re
 from collections.abc import Mapping
 
 from reshard.errors import InputError
-from reshard.formats.nanotron.params import COLUMNS, Param
 from reshard.model import Shape
 from reshard.pieces import Box
+from reshard.sharding import Param
 
 SHAPE, PAIRS = "unsharded_shape", "local_global_slices_pairs"
 _SIZE = re.compile(r" ?(?:([0-9]{1,15})|np\.int(?:32|64)\(([0-9]{1,15})\))")  # the second is NumPy 2's repr
@@ -16,10 +17,10 @@ _ALL = "None,None,None"
 
 def record(param: Param, rank: int, ranks: int, version: str) -> dict[str, str]:
     def text(box: Box, cut: bool) -> str:
-        start, stop = box[2:] if param.axis == COLUMNS else box[:2]
+        start, stop = box[2:] if param.parallel == "row" else box[:2]
         return "|".join(f"{start},{stop},None" if cut and i == param.axis else _ALL for i in range(len(param.shape)))
 
-    windows = param.windows(rank, ranks)
+    windows = _pairs(param, rank, ranks)
     pairs = ";".join(f"{text(local, len(windows) > 1)}#{text(whole, True)}" for local, whole in windows)
     return {"version": version, SHAPE: str(param.shape), PAIRS: pairs}
 
@@ -36,11 +37,18 @@ def check_record(metadata: Mapping[str, object], param: Param, rank: int, ranks:
             f"{file} is a share of the shape {list(shape)}, but the architecture needs {list(param.shape)}. "
             "Use the config that belongs to these weights."
         )
-    if sorted(windows) != param.windows(rank, ranks):
+    if sorted(windows) != _pairs(param, rank, ranks):
         raise InputError(
             f"{file} is named for TP rank {rank} of {ranks}, but its slice record describes another share. "
             "Give the files back their names, or copy the checkpoint again."
         )
+
+
+def _pairs(param: Param, rank: int, ranks: int) -> list[tuple[Box, Box]]:
+    """Boxes of a rank's shard, each with its place in the whole parameter."""
+    windows = param.windows(rank, ranks)
+    tops = itertools.accumulate((window.shape[0] for window in windows), initial=0)
+    return [(Box(top, top + box.shape[0], 0, box.shape[1]), box) for top, box in zip(tops, windows, strict=False)]
 
 
 def _shape(text: object) -> Shape:

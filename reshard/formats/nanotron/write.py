@@ -11,7 +11,7 @@ from reshard.errors import InputError
 from reshard.formats.left_out import unknown_settings
 from reshard.formats.nanotron import legal, model_config, params, slices
 from reshard.formats.nanotron.folder import MODEL_CONFIG, SIDE_FILES, Rank, path_of
-from reshard.formats.nanotron.params import COLUMNS, Param
+from reshard.formats.nanotron.params import Slot
 from reshard.formats.nanotron.read import ARRAY, ROPE_OVERRIDE
 from reshard.formats.target import Array, Contents, OutFile, Section, Target, WriteOptions
 from reshard.layout import Layout
@@ -57,31 +57,29 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     return target
 
 
-def _files(contents: Contents, writing: WriteOptions, param: Param, stage: int, version: str) -> Iterator[OutFile]:
-    layout = writing.layout
+def _files(contents: Contents, writing: WriteOptions, slot: Slot, stage: int, version: str) -> Iterator[OutFile]:
+    layout, param = writing.layout, slot.param
     ranks = [None] if param.axis is None else [Rank(stage, layout.pp, tp, layout.tp) for tp in range(layout.tp)]
-    shape = param.shard_shape(len(ranks))
-    shares = [_arrays(contents, param, tp, len(ranks)) for tp in range(len(ranks))]
+    shape = slot.shard_shape(len(ranks))
+    shares = [_arrays(contents, slot, tp, len(ranks)) for tp in range(len(ranks))]
     records = [slices.record(param, rank.tp, len(ranks), version) if rank else {} for rank in ranks]
     headers = [safetensors.header_bytes([(ARRAY, shares[0][0].dtype, shape)], record) for record in records]
     length = max(map(len, headers))
     for rank, header, arrays in zip(ranks, headers, shares, strict=True):
         # Shares of the columns draw on the same source rows. With headers of one length, they are cut at the same rows.
         padded = (length - 8).to_bytes(8, "little") + header[8:].ljust(length - 8)
-        path, siblings = path_of(param.name, rank), param.axis == COLUMNS
+        path, siblings = path_of(slot.name, rank), param.parallel == "row"
         whole = not siblings and length + sum(map(len, arrays)) <= writing.object_size
-        yield OutFile(path, [Section(param.name if siblings else path, [padded, *arrays])], whole)
+        yield OutFile(path, [Section(slot.name if siblings else path, [padded, *arrays])], whole)
 
 
-def _arrays(contents: Contents, param: Param, rank: int, ranks: int) -> list[Array]:
+def _arrays(contents: Contents, slot: Slot, rank: int, ranks: int) -> list[Array]:
     """One for each expert, so that a large file is cut between them."""
-    shape, first = param.shard_shape(ranks), param.tensors()[:1]
-    if not param.experts:
-        return [contents.array(param.name, shape, param.pieces(rank, ranks), first)]
-    return [contents.array(param.name, shape[1:], param.expert_pieces(e, 0), first) for e in range(param.experts)]
+    shape, first = slot.param.shard_shape(ranks), slot.tensors()[:1]
+    return [contents.array(slot.name, shape, slot.pieces(prefix, rank, ranks), first) for prefix in slot.prefixes()]
 
 
-def _rank_table(arch: Arch, layout: Layout, blocks: list[list[Param]], stages: list[int]) -> list[dict[str, Any]]:
+def _rank_table(arch: Arch, layout: Layout, blocks: list[list[Slot]], stages: list[int]) -> list[dict[str, Any]]:
     if arch.tied and stages[-1] > 0:  # that stage holds a copy, which is not saved
         blocks = [*blocks[:-1], blocks[0]]
     table = []

@@ -12,9 +12,8 @@ from reshard.errors import InputError
 from reshard.families.registry import family_of
 from reshard.formats.megatron.args import unmapped as origin
 from reshard.formats.megatron.args.read import conflicts
-from reshard.formats.megatron.args.run_config import RUN_CONFIG, run_config_args
+from reshard.formats.megatron.args.run_config import RUN_CONFIG, run_config_args, run_config_file
 from reshard.formats.megatron.args.write import megatron_args
-from reshard.formats.megatron.companions import companion_files
 from tests.oracle import megatron_config
 from tests.oracle.judge import ROOT
 from tests.support import tiny
@@ -45,7 +44,7 @@ def walked(request, configs, tmp_path_factory):
 def is_reported(config, field, value):
     """When Megatron Bridge saves the model with this one field changed."""
     arch = family_of(config.to_dict()).read(config.to_dict())
-    document = yaml.safe_load(companion_files(megatron_args(arch))[RUN_CONFIG])
+    document = yaml.safe_load(run_config_file(megatron_args(arch))[RUN_CONFIG])
     document["model"][field] = value
     try:
         args = run_config_args(yaml.safe_dump(document).encode(), RUN_CONFIG)

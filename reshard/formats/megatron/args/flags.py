@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
+from reshard.blocks.megatron import kinds
 from reshard.formats.megatron.args.write import MULTIPLIERS
 
 # Megatron-LM has no flag for these. `untranslated` names those that matter.
-_NO_FLAG = {"softmax_scale", "beta_fast", "beta_slow", *MULTIPLIERS.values()}
+_NO_FLAG = {"softmax_scale", *MULTIPLIERS.values(), *(name for kind in kinds() for name in kind.NO_FLAG)}
 _WHEN_OFF = {
     "add_bias_linear": "--disable-bias-linear",
     "apply_rope_fusion": "--no-rope-fusion",

@@ -1,6 +1,6 @@
 """Every setting that Megatron-LM, Megatron Bridge or ms-swift is known to save, by what it means for a model."""
 
-# Read into an architecture. stated.py has those that are refused.
+# Read into an architecture. refused.py has those that are refused.
 MAPPED = """
     num_layers encoder_num_layers hidden_size ffn_hidden_size num_attention_heads group_query_attention num_query_groups
     kv_channels vocab_size padded_vocab_size make_vocab_size_divisible_by max_position_embeddings seq_length max_length

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.megatron.args.write import layout_args
 from reshard.formats.megatron.common_state import language_args, storage_args, vocab_multiple, vocab_rows
@@ -13,6 +14,11 @@ from reshard.layout import Layout
 def loading_args(checkpoint: Checkpoint, layout: Layout) -> dict[str, Any]:
     arch, saved, details = checkpoint.model.arch, checkpoint.settings, checkpoint.details
     checked_stages(arch, layout)
+    if loader := details.get("loader"):
+        raise InputError(
+            f"{checkpoint.store.url} has its tensors in the order of {loader}, whose own modules megatron-core and "
+            "Megatron-LM lack. Convert it with --to megatron, and use that."
+        )
     multiple = vocab_multiple(saved)
     rows = saved.get("padded_vocab_size")
     if not rows or rows % layout.tp:

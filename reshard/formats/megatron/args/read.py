@@ -5,12 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from reshard.blocks import yarn
+from reshard.blocks.megatron import kinds
+from reshard.blocks.saved_args import MAX_LAYERS, Fields, SavedArgs
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
-from reshard.formats.megatron.args.rope import YARN_DEFAULTS, is_as_transformers
+from reshard.families import rope
+from reshard.formats.megatron.args.refused import refuse_unsupported
 from reshard.formats.megatron.args.write import MULTIPLIERS, megatron_args
-from reshard.formats.megatron.settings import MAX_LAYERS, Settings
-from reshard.formats.megatron.stated import refuse_unsupported, stated_fields
 from reshard.layout import Layout
 from reshard.model import Arch
 
@@ -19,43 +21,16 @@ _NAMES = {
     "layers": ("num_hidden_layers", "num_layers"),
     "hidden": ("hidden_size", "hidden_size"),
     "ffn": ("intermediate_size", "ffn_hidden_size"),
-    "heads": ("num_attention_heads", "num_attention_heads"),
-    "kv_heads": ("num_key_value_heads", "num_query_groups"),
-    "head_dim": ("head_dim", "kv_channels or qk_head_dim"),
     "tied": ("tie_word_embeddings", "untie_embeddings_and_output_weights"),
     "norm_eps": ("rms_norm_eps", "norm_epsilon"),
     "activation": ("hidden_act", "swiglu"),
     "glu_limit": ("swiglu_limit", "activation_func_clamp_value"),
-    "rope_theta": ("rope_theta", "rotary_base"),
-    "rope_fraction": ("partial_rotary_factor", "rotary_percent"),
-    "rope_scaling": ("rope_scaling", "RoPE scaling arguments"),
     "qkv_bias": ("attention_bias", "add_qkv_bias"),
     "out_bias": ("the attention output's bias", "add_bias_linear"),
     "mlp_bias": ("mlp_bias", "add_bias_linear"),
-    "router_bias": ("the router's bias", "add_bias_linear"),
-    "qk_norm": ("use_qk_norm", "qk_layernorm"),
-    "sinks": ("the use of attention sinks", "softmax_type"),
-    "window": ("sliding_window", "window_size"),
-    "window_layers": ("the list of sliding layers in layer_types", "window_attn_skip_freq"),
-    "attention_scale": ("the attention scale", "softmax_scale"),
-    "kv_rank": ("kv_lora_rank", "kv_lora_rank"),
-    "q_rank": ("q_lora_rank", "q_lora_rank"),
-    "rope_dim": ("qk_rope_head_dim", "qk_pos_emb_head_dim"),
-    "v_dim": ("v_head_dim", "v_head_dim"),
-    "moe_layers": ("the list of MoE layers", "moe_layer_freq"),
-    "experts": ("num_experts", "num_experts"),
-    "top_k": ("num_experts_per_tok", "moe_router_topk"),
-    "expert_ffn": ("moe_intermediate_size", "moe_ffn_hidden_size"),
-    "shared_ffn": ("the shared experts' width", "moe_shared_expert_intermediate_size"),
-    "shared_gate": ("the shared expert's gate", "moe_shared_expert_gate"),
-    "score_bias": ("the experts' score bias", "moe_router_enable_expert_bias"),
-    "scoring": ("scoring_func", "moe_router_score_function"),
-    "normalise_top_k": ("norm_topk_prob", "moe_router_pre_softmax"),
-    "groups": ("n_group", "moe_router_num_groups"),
-    "top_groups": ("topk_group", "moe_router_group_topk"),
-    "routed_scale": ("routed_scaling_factor", "moe_router_topk_scaling_factor"),
     "image_settings": ("mrope_section", "mrope_section"),
     **{field: (name, name) for field, name in MULTIPLIERS.items()},
+    **{field: names for kind in kinds() for field, names in kind.NAMES.items()},
 }
 # Megatron sizes the embedding by its tokenizer, and only these take their size from --vocab-size.
 SIZED_BY_FLAG = ("", "NullTokenizer", "NullMultimodalTokenizer", "TikTokenizer")
@@ -64,14 +39,13 @@ _LAYOUT_LETTERS = {"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}
 
 def read_arch(args: Mapping[str, Any], tokens: int = 0) -> Arch | None:
     """The saved model's architecture, or None if the arguments hold none. `tokens` are its tokenizer's, if known."""
-    saved = Settings(args)
+    saved = SavedArgs(args)
     refuse_unsupported(saved)
-    found = stated_fields(saved)
+    found = saved_fields(saved)
     if not found.keys() >= {"layers", "hidden", "heads"}:
         return None
     needed = ["ffn", "head_dim", "norm_eps", "activation", "tied", "rope_scaling"]
-    needed += ["top_k"] * bool(found.get("experts"))
-    needed += ["kv_rank", "rope_dim", "v_dim"] * saved.flag("multi_latent_attention")
+    needed += [field for kind in kinds() for field in kind.needed(saved)]
     absent = [_NAMES[field][1] for field in needed if field not in found]
     vocab, positions = _vocabulary(saved, tokens), saved.count("max_position_embeddings") or saved.count("seq_length")
     absent += ["padded_vocab_size"] * (not vocab) + ["max_position_embeddings"] * (not positions)
@@ -82,28 +56,70 @@ def read_arch(args: Mapping[str, Any], tokens: int = 0) -> Arch | None:
         )
     if found["rope_scaling"].get("rope_type") == "yarn":
         original = "original_max_position_embeddings"  # the one key whose default is not the same in transformers
-        found["rope_scaling"].setdefault(original, YARN_DEFAULTS[original])
-    return Arch(**found, vocab=vocab, max_positions=positions, mtp_layers=saved.count("mtp_num_layers", MAX_LAYERS))
+        found["rope_scaling"].setdefault(original, yarn.DEFAULTS[original])
+    mtp = saved.count("mtp_num_layers", MAX_LAYERS)
+    return Arch.of(found | {"vocab": vocab, "max_positions": positions, "mtp_layers": mtp})
+
+
+def saved_fields(saved: SavedArgs) -> dict[str, Any]:
+    """The fields of Arch that the arguments really give."""
+    found = dict([*_trunk(saved), *(pair for kind in kinds() for pair in kind.from_args(saved))])
+    return found if (scaling := _config_scaling(saved)) is None else found | {"rope_scaling": scaling}
+
+
+def _trunk(saved: SavedArgs) -> Fields:
+    yield from saved.counts(layers="num_layers", hidden="hidden_size", ffn="ffn_hidden_size")
+    yield from saved.numbers(norm_eps="norm_epsilon", **MULTIPLIERS)
+    if saved.given("untie_embeddings_and_output_weights"):
+        yield "tied", not saved.flag("untie_embeddings_and_output_weights")
+    if saved.flag("quick_geglu"):
+        yield from (("activation", "clamped_glu"), ("glu_limit", saved.number("activation_func_clamp_value")))
+    elif saved.flag("swiglu"):
+        yield "activation", "silu"
+    yield from saved.flags(out_bias="add_bias_linear", mlp_bias="add_bias_linear")
+    if saved.flag("add_bias_linear") or saved.given("add_qkv_bias"):
+        yield "qkv_bias", saved.flag("add_bias_linear") or saved.flag("add_qkv_bias")
+
+
+def _config_scaling(saved: SavedArgs) -> dict[str, Any] | None:
+    """ms-swift saves a config's own rope_scaling, and has transformers compute it."""
+    given = saved.raw("rope_scaling")
+    if not isinstance(given, dict) or not given:
+        return None
+    try:
+        positions = saved.count("max_position_embeddings")
+        return rope.read_scaling(given, positions)
+    except (ValueError, ArithmeticError) as error:
+        raise saved.damaged("rope_scaling", "a config's RoPE scaling") from error
+
+
+def is_as_transformers(saved: SavedArgs) -> bool:
+    """Whether the run could use scalings that Megatron's own arguments cannot say."""
+    return _config_scaling(saved) is not None or saved.given("old_context_len")
 
 
 def conflicts(arch: Arch, args: Mapping[str, Any]) -> list[str]:
     """One phrase for each setting in which the saved arguments contradict the architecture."""
     return [
         f"{_NAMES[field][0]}{part} is {a!r} in the config but {b!r} in the checkpoint (Megatron's {_NAMES[field][1]})"
-        for field, part, a, b in _contradictions(arch, Settings(args))
+        for field, part, a, b in _contradictions(arch, SavedArgs(args))
     ]
 
 
 def contradicted(arch: Arch, args: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of those conflicts, with the saved values."""
-    saved = Settings(args)
-    fields, stated = [field for field, *_ in _contradictions(arch, saved)], stated_fields(saved)
-    stated["image_settings"] = {**arch.image_settings, "mrope_section": _sections(saved)}
-    return {field: stated[field] for field in fields}
+    saved = SavedArgs(args)
+    fields, values = [field for field, *_ in _contradictions(arch, saved)], saved_fields(saved)
+    values["image_settings"] = {**arch.image_settings, "mrope_section": _sections(saved)}
+    return {field: values[field] for field in fields}
 
 
 def config_name(field: str) -> str:
     return _NAMES[field][0]
+
+
+def mapped_arguments() -> set[str]:
+    return {word for _, words in _NAMES.values() for word in words.split(" or ")}
 
 
 def saved_name(field: str) -> str:
@@ -115,20 +131,20 @@ def trained_context(args: Mapping[str, Any]) -> int:
     return max((length for length in lengths if type(length) is int and length < 2**40), default=0)
 
 
-def _sections(saved: Settings) -> list[Any] | None:
+def _sections(saved: SavedArgs) -> list[Any] | None:
     given = saved.raw("mrope_section") if saved.text("position_embedding_type") == "mrope" else None
     return list(given) if isinstance(given, list | tuple) else None
 
 
-def _contradictions(arch: Arch, saved: Settings) -> list[tuple[str, str, Any, Any]]:
+def _contradictions(arch: Arch, saved: SavedArgs) -> list[tuple[str, str, Any, Any]]:
     refuse_unsupported(saved, mrope="mrope_section" in arch.image_settings)
     # Both sides go through Megatron's terms, so that what those cannot express is no conflict.
-    ours, theirs = stated_fields(Settings(megatron_args(arch))), stated_fields(saved)
-    ours |= {field: getattr(arch, field) for field in MULTIPLIERS}
+    ours, theirs = saved_fields(SavedArgs(megatron_args(arch))), saved_fields(saved)
+    ours |= {field: arch.get(field) for field in (*MULTIPLIERS, *(field for field in theirs if "." in field))}
     if is_as_transformers(saved):
         ours["rope_scaling"] = dict(arch.rope_scaling)
         if theirs.get("rope_scaling", {}).get("rope_type") == "yarn":  # here an absent key is a default, not unknown
-            theirs["rope_scaling"] = YARN_DEFAULTS | theirs["rope_scaling"]
+            theirs["rope_scaling"] = yarn.DEFAULTS | theirs["rope_scaling"]
     if sections := _sections(saved):
         ours["image_settings"], theirs["image_settings"] = arch.image_settings["mrope_section"], sections
     if len(arch.moe_layers) == arch.layers:
@@ -137,7 +153,7 @@ def _contradictions(arch: Arch, saved: Settings) -> list[tuple[str, str, Any, An
         del ours["window"], ours["window_layers"]  # training never saw a sequence longer than the window
     for side in (ours, theirs):
         if side.get("attention_scale", 0) is None:
-            side["attention_scale"] = (arch.head_dim + arch.rope_dim) ** -0.5
+            side["attention_scale"] = arch.attention.key_dim**-0.5
         if side.get("groups", 0) == side.get("top_groups"):
             side |= {"groups": 1, "top_groups": 1}
     return [
@@ -151,7 +167,7 @@ def _contradictions(arch: Arch, saved: Settings) -> list[tuple[str, str, Any, An
 
 def read_layout(args: Mapping[str, Any]) -> Layout | None:
     """The layout of the job that saved the checkpoint, or None if the arguments give none."""
-    saved = Settings(args)
+    saved = SavedArgs(args)
     if not saved.given("tensor_model_parallel_size"):
         return None
     sizes = Layout(
@@ -174,7 +190,7 @@ def read_layout(args: Mapping[str, Any]) -> Layout | None:
     )
 
 
-def _vocabulary(saved: Settings, tokens: int) -> int:
+def _vocabulary(saved: SavedArgs, tokens: int) -> int:
     true, padded = saved.count("vocab_size"), saved.count("padded_vocab_size")
     step = (saved.count("make_vocab_size_divisible_by") or 128) * (saved.count("tensor_model_parallel_size") or 1)
     # Trusting a --vocab-size that the tokenizer ignored, or that padding cannot explain, would cut off trained rows.
@@ -190,7 +206,7 @@ def _parts(ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
         yield "'s rope_type", ours.get("rope_type", "default"), theirs.get("rope_type", "default")
     else:
         unset = dict.fromkeys(("mscale", "mscale_all_dim", "attention_factor"))
-        ours = unset | YARN_DEFAULTS | ours
+        ours = unset | yarn.DEFAULTS | ours
         yield from ((f"'s {name}", ours.get(name), value) for name, value in (unset | theirs).items())
 
 

@@ -1,12 +1,15 @@
-"""The run_config.yaml of Megatron Bridge and of newer Megatron-LM."""
+"""The run_config.yaml of Megatron Bridge and of newer Megatron-LM. Bridge builds the model to export from it."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from reshard.blocks.gqa.megatron import YARN_PREFIXED
+from reshard.blocks.megatron import given, kinds
+from reshard.blocks.saved_args import SavedArgs
 from reshard.containers.documents import yaml_document
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.formats.megatron.args.read import SIZED_BY_FLAG
-from reshard.formats.megatron.settings import Settings
 
 RUN_CONFIG = "run_config.yaml"
 # Megatron-LM's argument, and the config field that holds it.
@@ -19,7 +22,18 @@ RENAMED = {
     "decoder_first_pipeline_num_layers": "num_layers_in_first_pipeline_stage",
     "decoder_last_pipeline_num_layers": "num_layers_in_last_pipeline_stage",
 }
-YARN_PREFIXED = ("rotary_scaling_factor", "mscale", "mscale_all_dim")
+# Arguments that Bridge's providers have under the same name. The blocks add their own.
+_PROVIDED = """
+    num_layers hidden_size ffn_hidden_size vocab_size make_vocab_size_divisible_by normalization hidden_dropout
+    attention_dropout glu_linear_offset activation_func_clamp_value add_bias_linear add_qkv_bias mtp_num_layers
+    num_attention_heads num_query_groups kv_channels qk_layernorm softmax_type softmax_scale window_size
+    window_attn_skip_freq position_embedding_type rotary_base rotary_percent apply_rope_fusion
+    multi_latent_attention bf16 fp16 bias_dropout_fusion
+    yarn_original_max_position_embeddings yarn_beta_fast yarn_beta_slow yarn_correction_range_round_to_int
+    tensor_model_parallel_size pipeline_model_parallel_size virtual_pipeline_model_parallel_size
+    expert_model_parallel_size expert_tensor_parallel_size account_for_embedding_in_pipeline_split
+    account_for_loss_in_pipeline_split pipeline_model_parallel_layout
+"""
 
 
 def run_config_args(text: bytes | bytearray, name: str) -> dict[str, Any]:
@@ -39,7 +53,7 @@ def run_config_args(text: bytes | bytearray, name: str) -> dict[str, Any]:
         args |= {"use_rope_scaling": True, "rope_scaling_factor": args["scale_factor"]}
     if "share_embeddings_and_output_weights" in args:
         args["untie_embeddings_and_output_weights"] = not args["share_embeddings_and_output_weights"]
-    return args | _activation(args) | _vocabulary(Settings(args), Settings(fields(document.get("tokenizer"))))
+    return args | _activation(args) | _vocabulary(SavedArgs(args), SavedArgs(fields(document.get("tokenizer"))))
 
 
 def _activation(args: dict[str, Any]) -> dict[str, bool]:
@@ -50,7 +64,7 @@ def _activation(args: dict[str, Any]) -> dict[str, bool]:
     return {"swiglu": gate == "silu", "quick_geglu": gate == "quick_gelu"}
 
 
-def _vocabulary(model: Settings, tokenizer: Settings) -> dict[str, int]:
+def _vocabulary(model: SavedArgs, tokenizer: SavedArgs) -> dict[str, int]:
     """Megatron-LM gives the model its padded size, and keeps the true one with the tokenizer."""
     rows = model.count("vocab_size")
     if not rows or model.flag("should_pad_vocab"):
@@ -59,3 +73,39 @@ def _vocabulary(model: Settings, tokenizer: Settings) -> dict[str, int]:
     if (tokenizer.raw("tokenizer_type") or "") not in SIZED_BY_FLAG:
         true = 0
     return {"padded_vocab_size": rows, "vocab_size": true or rows}
+
+
+def run_config_file(args: Mapping[str, Any]) -> dict[str, bytes]:
+    """Its path in the iteration's folder and its contents, or nothing."""
+    if args.get("ckpt_format", "torch_dist") != "torch_dist":
+        return {}  # Bridge reads no rank files
+    state = not args.get("no_save_optim", True)  # Megatron-LM believes this file over the args
+    document = {
+        "model": _provider(args),
+        "checkpoint": {"save_optim": state, "save_rng": False, "fully_parallel_save": False},
+        "rng": {"data_parallel_random_init": False},
+    }
+    import yaml  # slow to import
+
+    return {RUN_CONFIG: yaml.safe_dump(document).encode()}
+
+
+def _provider(args: Mapping[str, Any]) -> dict[str, Any]:
+    model = given(args, _PROVIDED) | {"_target_": "megatron.bridge.models.gpt_provider.GPTModelProvider"}
+    model |= {theirs: args[ours] for ours, theirs in RENAMED.items() if args.get(ours) is not None}
+    if args.get("num_experts"):  # the default spec makes every layer alike
+        block = "megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec"
+        model["transformer_layer_spec"] = {"_target_": block, "_partial_": True, "use_transformer_engine": True}
+    gate = (
+        "megatron.core.fusions.fused_bias_geglu.quick_gelu" if args.get("quick_geglu") else "torch.nn.functional.silu"
+    )
+    dtype = "bfloat16" if args.get("bf16") else "float16" if args.get("fp16") else "float32"
+    for kind in kinds():
+        model |= kind.provider(args)
+    return model | {
+        "activation_func": {"_target_": gate, "_call_": False},
+        "gated_linear_unit": True,
+        "params_dtype": {"_target_": f"torch.{dtype}", "_call_": False},
+        "share_embeddings_and_output_weights": not args["untie_embeddings_and_output_weights"],
+        "should_pad_vocab": True,
+    }

@@ -3,19 +3,18 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from reshard.blocks.saved_args import SavedArgs
 from reshard.containers.unpickle import fields
 from reshard.families import rope
 from reshard.formats.checkpoint import Origin
 from reshard.formats.megatron.args import known
 from reshard.formats.megatron.args import read as saved
-from reshard.formats.megatron.args.rope import is_as_transformers, rope_gaps
+from reshard.formats.megatron.args.refused import REFUSED
 from reshard.formats.megatron.args.run_config import RUN_CONFIG
-from reshard.formats.megatron.args.write import computed_differently, without_flags
-from reshard.formats.megatron.settings import Settings
-from reshard.formats.megatron.stated import REFUSED
+from reshard.formats.megatron.args.write import computed_differently, rope_gaps, without_flags
 from reshard.model import Arch
 
-_WORDS = " ".join([known.MAPPED, *known.HARMLESS.values(), *REFUSED]).split()
+_WORDS = " ".join([known.MAPPED, *known.HARMLESS.values(), *REFUSED, *saved.mapped_arguments()]).split()
 _NAMES = frozenset(word for word in _WORDS if not word.endswith("*"))
 _PREFIXES = tuple(word[:-1] for word in _WORDS if word.endswith("*"))
 _WHEN_OFF = frozenset(known.HARMLESS_WHEN_OFF.split())
@@ -32,7 +31,7 @@ def origin(arch: Arch, args: Mapping[str, Any], run_config: Mapping[str, Any]) -
     gaps = list(computed_differently(arch))
     if "num_layers" in args:  # ms-swift 4 saves none, and builds the model from its config
         gaps += [gap for name, gap in without_flags(arch) if name not in args and name not in run_config]
-        gaps += () if is_as_transformers(Settings(args)) else rope_gaps(arch)
+        gaps += () if saved.is_as_transformers(SavedArgs(args)) else rope_gaps(arch)
     gaps += [f"by {RUN_CONFIG}, {phrase}." for phrase in saved.conflicts(arch, run_config)]
     return Origin(
         unknown, tuple(f"If Megatron trained these weights, the target computes otherwise: {g}" for g in gaps)

@@ -8,6 +8,7 @@ from reshard.errors import InputError
 from reshard.formats.megatron.params import EMBEDDING, FINAL_NORM, OUTPUT, Param
 from reshard.model import Arch
 from reshard.pieces import Strip
+from reshard.sharding import Section
 
 _WHOLE_KEYS = {
     "language_model.embedding.word_embeddings.weight": EMBEDDING,
@@ -62,4 +63,4 @@ def old_qkv(param: Param, arch: Arch, version: float, tp: int, where: str) -> Pa
     else:
         share = rows // tp
         strips = [Strip(n, r * share, share, (3 * r + i) * share) for r in range(tp) for i, n in enumerate(names)]
-    return dataclasses.replace(param, strips=tuple(strips))
+    return dataclasses.replace(param, sections=(Section(3 * rows, tuple(strips)),))

@@ -74,14 +74,14 @@ def _read_file(store: Store, path: str, info: FileInfo, first: bool) -> RankFile
     )
 
 
-def place_files(files: list[RankFile], stated: Layout | None, where: str) -> list[Rank]:
+def place_files(files: list[RankFile], saved_layout: Layout | None, where: str) -> list[Rank]:
     """Read the folder names. A second number alone may be the PP rank or the EP rank."""
     if len({(len(file.numbers), len(file.chunks), repr(file.common.get("iteration"))) for file in files}) > 1:
         raise InputError(f"The rank files in {where} come from different saves. Keep only those of one.")
     if len(files[0].numbers) == 3:
         return [Rank(file.numbers[0], file.numbers[1], file.numbers[2], file) for file in files]
-    if stated and (stated.pp > 1) != (stated.ep > 1):
-        by_expert = stated.ep > 1
+    if saved_layout and (saved_layout.pp > 1) != (saved_layout.ep > 1):
+        by_expert = saved_layout.ep > 1
     else:
         by_expert = all(EMBEDDING in file.chunks[0] and _has_final_norm(file) for file in files)
     pairs = [(file.numbers[0], sum(file.numbers[1:]), file) for file in files]
@@ -127,9 +127,9 @@ def layer_numbers(ranks: list[Rank], layout: Layout) -> list[list[int]]:
     return [sorted(held) for held in numbers]
 
 
-def with_placement(layout: Layout, stated: Layout | None, counts: list[int], mtp: int, mtp_chunk: int) -> Layout:
+def with_placement(layout: Layout, saved_layout: Layout | None, counts: list[int], mtp: int, mtp_chunk: int) -> Layout:
     """The layout, with flags that put the layers where they are: the saved ones if they do."""
-    for candidate in filter(None, (stated, layout)):
+    for candidate in filter(None, (saved_layout, layout)):
         try:
             candidate = dataclasses.replace(
                 candidate, tp=layout.tp, pp=layout.pp, vpp=layout.vpp, ep=layout.ep, etp=layout.etp

@@ -14,19 +14,17 @@ from reshard.formats.megatron.identify import Evidence, identify, opened, saved_
 from reshard.formats.megatron.keys import (
     NEW_MTP_MODULE,
     OLD_MTP_MODULE,
-    Lookup,
     TowerLookup,
     count_mtp_layers,
     layer_key,
 )
-from reshard.formats.megatron.legacy import precore
-from reshard.formats.megatron.legacy import rank_files as rank_set
+from reshard.formats.megatron.legacy import precore, rank_files
 from reshard.formats.megatron.legacy.rank_files import Rank
 from reshard.formats.megatron.optimizer import in_ranks
-from reshard.formats.megatron.params import EMBEDDING, FINAL_NORM, OUTPUT, ROWS, Param, Params, vocabulary
+from reshard.formats.megatron.params import EMBEDDING, FINAL_NORM, OUTPUT, Param, Params, by_name, vocabulary
 from reshard.formats.stored import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.layout import Layout
-from reshard.model import Arch, Shape, matrix
+from reshard.model import Shape, matrix
 from reshard.pieces import Piece
 from reshard.storage import FileInfo, Store
 from reshard.vision import Vit
@@ -37,34 +35,34 @@ _ALL_EXPERTS = re.compile(r"mlp\.experts\.(?:weight([12])|(linear_fc[12]\.(?:wei
 
 
 def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
-    rank_files = rank_set.read_files(store, files)
-    common = rank_files[0].common
-    stated = saved.read_layout(saved_args(store, files, common))
-    ranks = rank_set.place_files(rank_files, stated, store.url)
-    keys = {key for file in rank_files for chunk in file.chunks for key in chunk}
-    embedding = rank_files[0].chunks[0].get(EMBEDDING)
-    tp = max(stated.tp if stated else 1, 1 + max(rank.tp for rank in ranks))
+    opened_files = rank_files.read_files(store, files)
+    common = opened_files[0].common
+    saved_layout = saved.read_layout(saved_args(store, files, common))
+    ranks = rank_files.place_files(opened_files, saved_layout, store.url)
+    keys = {key for file in opened_files for chunk in file.chunks for key in chunk}
+    embedding = opened_files[0].chunks[0].get(EMBEDDING)
+    tp = max(saved_layout.tp if saved_layout else 1, 1 + max(rank.tp for rank in ranks))
     rows = matrix(embedding.shape)[0] * tp if embedding else 0
     mtp = count_mtp_layers(keys)
     # Without saved args, a missing last rank would look like a short vocabulary, so that check waits for the layout.
-    shapes = {key: blob.shape for key, blob in rank_files[0].tower.items()}
+    shapes = {key: blob.shape for key, blob in opened_files[0].tower.items()}
     shares = {rank.tp: rank.file.chunks[0][EMBEDDING] for rank in ranks if EMBEDDING in rank.file.chunks[0]}
     chunks = [(number * matrix(blob.shape)[0], blob) for number, blob in shares.items()]
-    evidence = Evidence(mtp, rows if stated or shapes else 0, shapes, tp, chunks)
+    evidence = Evidence(mtp, rows if saved_layout or shapes else 0, shapes, tp, chunks)
     identity = identify(store, files, common, reading, evidence)
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
-    layout = _layout(ranks, model.arch, stated, tp)
-    rank_set.check_complete(ranks, layout, store)
-    numbers = rank_set.layer_numbers(ranks, layout)
+    params, inventory = Params(model.arch), Inventory(store.url)
+    layout = _layout(ranks, params, saved_layout, tp)
+    rank_files.check_complete(ranks, layout, store)
+    numbers = rank_files.layer_numbers(ranks, layout)
     counts = [len(held) for held in numbers]
     if sum(counts) != model.arch.layers:
         raise InputError(
             f"The {layout.pp} pipeline stages in {store.url} hold {sum(counts)} layers, but the model has "
             f"{model.arch.layers}. Copy every mp_rank folder, and check that the config belongs to them."
         )
-    params, inventory = Params(model.arch), Inventory(store.url)
     version = common.get("checkpoint_version")
-    version = (version if isinstance(version, int | float) else 0) if rank_files[0].precore else 3
+    version = (version if isinstance(version, int | float) else 0) if opened_files[0].precore else 3
     mapper = _Mapper(params, inventory, layout, version)
     starts, mtp_chunk = [0, *itertools.accumulate(counts)], -1
     lookup = TowerLookup(tower.Tower(model.arch, heads=tower.stored_heads(model.arch, shapes, layout.tp)))
@@ -86,7 +84,7 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
                     inventory.drop(key, STATE_DROPPED)
                 elif not mapper.add(key, blob, rank, layers):
                     inventory.unknown(key)
-    for key in [*rank_files[0].other_keys, *(common.keys() & {"rng_state", "rerun_state_machine"})]:
+    for key in [*opened_files[0].other_keys, *(common.keys() & {"rng_state", "rerun_state_machine"})]:
         inventory.drop(key, STATE_DROPPED)
     for key in [*(common.keys() & {"optimizer"}), *(path for path in files if path.endswith("distrib_optim.pt"))]:
         inventory.drop(key, OPTIMIZER_DROPPED)
@@ -98,32 +96,35 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     if model.arch.mtp_layers:
         details["mtp_module"] = NEW_MTP_MODULE if any(NEW_MTP_MODULE in key for key in keys) else OLD_MTP_MODULE
     checkpoint = opened(FORMAT, store, files, identity._replace(model=model), inventory, reading, details, rows)
-    checkpoint.layout = rank_set.with_placement(layout, stated, counts, mtp, mtp_chunk)
+    checkpoint.layout = rank_files.with_placement(layout, saved_layout, counts, mtp, mtp_chunk)
     checkpoint.optimizer = in_ranks.find(checkpoint, ranks)
     return checkpoint
 
 
-def _layout(ranks: list[Rank], arch: Arch, stated: Layout | None, tp: int) -> Layout:
+def _layout(ranks: list[Rank], params: Params, saved_layout: Layout | None, tp: int) -> Layout:
     """The sizes that the shapes show. They outrank the args, which a converter may have left stale."""
-    etp, ep = 0, 1 + max(rank.ep for rank in ranks)
+    arch, etp, ep = params.arch, 0, 1 + max(rank.ep for rank in ranks)
+    cut = (param for layer in params.layers for param in layer.params if param.parallel == "row")
+    widths = {param.name: param.shape[-1] for param in cut if param.name.startswith("self_attention.")}
     for key, blob in (item for rank in ranks for chunk in rank.file.chunks for item in chunk.items()):
-        if key.endswith("self_attention.linear_proj.weight") and all(blob.shape):
-            tp = max(tp, arch.heads * (arch.v_dim or arch.head_dim) // blob.shape[-1])
+        if (parsed := layer_key(key)) and parsed.rest in widths and all(blob.shape):
+            tp = max(tp, widths[parsed.rest] // blob.shape[-1])
         elif arch.experts and all(blob.shape) and re.search(r"mlp\.experts\..*linear_fc2\.weight", key):
             etp = arch.expert_ffn // blob.shape[-1]
             break
     up = next((blob for key, blob in ranks[0].file.tower.items() if key.endswith("mlp.linear_fc1.weight")), None)
     if isinstance(arch.vision, Vit) and up and all(up.shape):
         tp = max(tp, arch.vision.ffn // matrix(up.shape)[0])
-    pp = max(stated.pp if stated else 1, 1 + max(rank.pp for rank in ranks))
+    pp = max(saved_layout.pp if saved_layout else 1, 1 + max(rank.pp for rank in ranks))
     if arch.experts:
-        ep, etp = max(ep, stated.ep if stated else 1), etp or (stated.etp if stated else 0)
+        ep, etp = max(ep, saved_layout.ep if saved_layout else 1), etp or (saved_layout.etp if saved_layout else 0)
     return Layout(tp, pp, len(ranks[0].file.chunks), ep, etp)
 
 
 class _Mapper:
     def __init__(self, params: Params, inventory: Inventory, layout: Layout, version: float) -> None:
-        self._params, self._lookup, self._inventory = params, Lookup(params), inventory
+        self._params, self._inventory = params, inventory
+        self._mtp, self._expert = by_name(params.mtp), by_name(params.expert)
         self._arch, self._layout, self._version = params.arch, layout, version
         self._local_experts = params.arch.experts // layout.ep
 
@@ -145,16 +146,16 @@ class _Mapper:
         layer = arch.layers + parsed.number if parsed.mtp else layers[parsed.number]
         if parsed.rest.startswith("mlp.experts."):
             return arch.is_moe(layer) and self._experts(key, parsed.rest, blob, layer, rank)
-        param = self._lookup.find(parsed, layer)
+        param = (self._mtp if parsed.mtp and not parsed.inner else self._params.layers[layer].named).get(parsed.rest)
         if param and self._version < 2 and re.search(r"linear_qkv\.(weight|bias)$", key):
             param = precore.old_qkv(param, arch, self._version, self._layout.tp, self._inventory.where)
         return param is not None and bool(self.shard(key, blob, param, f"layers.{layer}.", rank))
 
     def shard(self, key: str, blob: Blob, param: Param, prefix: str, rank: Rank) -> list[Piece]:
         tp = self._layout.tp
-        axis = ROWS if param.local_split and blob.shape != param.shape else param.axis
-        self._check(key, blob, param.shard_shape(tp, axis), rank)
-        pieces = param.pieces(prefix, param.windows(rank.tp, tp, axis))
+        param = param.local if blob.shape != param.shape else param
+        self._check(key, blob, param.shard_shape(tp), rank)
+        pieces = param.pieces(prefix, param.windows(rank.tp, tp))
         self._inventory.add(key, blob, pieces)
         return pieces
 
@@ -170,10 +171,10 @@ class _Mapper:
             name, held = one[2] or one[3], [int(one[1] or one[4])]
         elif every:
             name, held = every[2] or f"linear_fc{every[1]}.weight", list(range(count))
-        param = self._lookup.expert.get(name) if one or every else None
+        param = self._expert.get(name) if one or every else None
         if param is None or not held or held[-1] >= count:
             return False
-        shape = param.shard_shape(etp, param.axis)
+        shape = param.shard_shape(etp)
         rows, columns = matrix(shape)
         transposed = bool(every and every[1])
         if transposed:  # GroupedMLP declares one wide matrix, but its bytes are each expert's transpose in turn
@@ -181,7 +182,7 @@ class _Mapper:
         elif every:
             shape = (count, *shape)
         self._check(key, blob, shape, rank)
-        windows = param.windows(rank.tp % etp, etp, param.axis)
+        windows = param.windows(rank.tp % etp, etp)
         for i, local in enumerate(held):
             prefix = f"layers.{layer}.experts.{rank.ep * count + local}."
             self._inventory.add(key, blob, param.pieces(prefix, windows, i * rows * columns, transposed))

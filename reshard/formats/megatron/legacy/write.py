@@ -8,9 +8,9 @@ from reshard.containers import pickler, zipframe
 from reshard.errors import InputError
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
 from reshard.formats.megatron.keys import OLD_MTP_MODULE, mtp_name_warning
-from reshard.formats.megatron.legacy import rank_files as rank_set
+from reshard.formats.megatron.legacy import rank_files
 from reshard.formats.megatron.parallel import check_rank_files, checked_stages
-from reshard.formats.megatron.params import EMBEDDING, OUTPUT, ROWS, Param, Params, vocabulary
+from reshard.formats.megatron.params import EMBEDDING, OUTPUT, Param, Params, vocabulary
 from reshard.formats.megatron.tower import Tower, language_prefix
 from reshard.formats.target import Array, Block, Contents, Directory, OutFile, Section, Target, WriteOptions
 from reshard.layout import Stage
@@ -28,7 +28,6 @@ class Held(NamedTuple):
     param: Param
     logical: str  # for a routed expert, with {} in place of its number
     section: int
-    axis: int | None
     local_expert: int = 0
 
 
@@ -40,7 +39,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     grouped = writing.experts == "grouped" if writing.experts else te
     if grouped and not te and arch.moe_layers:
         raise InputError("Grouped experts need Transformer Engine. Use --experts sequential, or --layer-spec te.")
-    stages = checked_stages(arch, layout, split_latents=not te)
+    stages = checked_stages(arch, layout, te)
     check_rank_files(layout)
     common = Common(contents, writing, "torch", te, grouped)
     writer = _Writer(contents, writing, common, te, grouped)
@@ -75,7 +74,7 @@ class _Writer:
         frame = zipframe.frame(self._common.state() | models, [a.size for a in arrays], EXTRA_STATE_RECORD * self._te)
         directory = Directory(frame.tail, frame.crc_at)
         shared: dict[tuple[int, int, int], list[Block]] = {}
-        for tp, ep in rank_set.coordinates(self._layout):
+        for tp, ep in rank_files.coordinates(self._layout):
             sections = []
             for kind, run in itertools.groupby(zip(held, frame.before, strict=True), lambda pair: pair[0].section):
                 share = (kind, tp % self._layout.etp, ep) if kind == EXPERTS else (kind, tp, 0)
@@ -83,15 +82,15 @@ class _Writer:
                     shared[share] = [block for item, head in run for block in (head, self._array(item, tp, ep))]
                 sections.append(Section("embed" if kind == EMBED else (kind, pp, share[2]), shared[share]))
             sections.append(Section((pp, ep), [directory]))
-            yield OutFile(rank_set.path_of(self._layout, tp, pp, ep), sections)
+            yield OutFile(rank_files.path_of(self._layout, tp, pp, ep), sections)
 
     def _chunk(self, stage: Stage, state: dict[str, Any]) -> Iterator[Held]:
         """The chunk's parameters. Its other keys go straight into the state."""
         tower = Tower(self._arch, self._layout.tp)
         for prefix, param, logical in tower.parameters() if stage.embedding else ():
-            if module := param.module(te=False):
+            if module := param.stateful_module(te=False):
                 state[tower.key(f"{prefix}{module}._extra_state")] = None
-            yield Held(stage.vpp, tower.key(prefix + param.name), param, logical, DENSE, param.axis)
+            yield Held(stage.vpp, tower.key(prefix + param.name), param, logical, DENSE)
         if self._arch.layers:
             own: dict[str, Any] = {}
             root = language_prefix(self._arch)
@@ -102,14 +101,13 @@ class _Writer:
         arch, fused = self._arch, self._contents.model.family.fuses_experts
 
         def hold(prefix: str, param: Param, logical: str, section: int = DENSE) -> Held:
-            if module := param.module(self._te):
+            if module := param.stateful_module(self._te):
                 state[f"{prefix}{module}._extra_state"] = EXTRA_STATE if self._te else None
-            axis = ROWS if param.local_split and not self._te else param.axis
-            name = param.name if self._te else param.local or param.name
-            return Held(stage.vpp, prefix + name, param, logical, section, axis)
+            param = param if self._te else param.local
+            return Held(stage.vpp, prefix + param.name, param, logical, section)
 
         def layer(prefix: str, number: int) -> Iterator[Held]:
-            if self._te:
+            if self._te and "self_attention.linear_proj.weight" in self._params.layers[number].named:
                 state[f"{prefix}self_attention.core_attention._extra_state"] = EXTRA_STATE
             yield from (hold(prefix, param, f"layers.{number}.") for param in self._params.layer(number))
             for local, param in self._params.routed(number, self._local_experts, fused):
@@ -135,17 +133,17 @@ class _Writer:
                 yield hold("", self._tables[OUTPUT], "", EMBED)
 
     def _ranks(self, item: Held) -> int:
-        return 1 if item.axis is None else self._layout.etp if item.section == EXPERTS else self._layout.tp
+        return 1 if item.param.axis is None else self._layout.etp if item.section == EXPERTS else self._layout.tp
 
     def _shape(self, item: Held) -> Shape:
-        return item.param.shard_shape(self._ranks(item), item.axis)
+        return item.param.shard_shape(self._ranks(item))
 
     def _array(self, item: Held, tp: int, ep: int) -> Array:
         ranks = self._ranks(item)
         logical = item.logical.format(ep * self._local_experts + item.local_expert)
         identity = (item.param, logical, tp % ranks)
         if identity not in self._arrays:
-            pieces = item.param.pieces(logical, item.param.windows(tp % ranks, ranks, item.axis))
+            pieces = item.param.pieces(logical, item.param.windows(tp % ranks, ranks))
             also = [logical + item.param.strips[0].tensor, item.logical.format(0) + item.param.strips[0].tensor]
             self._arrays[identity] = self._contents.array(item.key, self._shape(item), pieces, also)
         return self._arrays[identity]

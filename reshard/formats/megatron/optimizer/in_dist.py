@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from reshard.blocks.megatron import CORE
 from reshard.containers import dcp, unpickle
 from reshard.containers.documents import yaml_document
 from reshard.dtypes import SIZE
@@ -58,7 +59,7 @@ class _Reader:
             raise InputError("Its precision-aware optimizer saved the low bits of each weight, and no master weights.")
         entries = [Saved(common.archive, entry) for entry in chain(common.value.get("optimizer"))]
         training = read_training(store, files, common, entries)
-        return named.read(self.index.tensors, Params(self.checkpoint.model.arch), weights, store.url, training)
+        return named.read(self.index.tensors, self._params(self.checkpoint.model.arch), weights, store.url, training)
 
     def _buckets(self, weights: Mapping[str, Stored], common: Saved) -> State:
         store, args, layout = self.checkpoint.store, self.checkpoint.settings, self.checkpoint.layout
@@ -66,10 +67,14 @@ class _Reader:
             raise InputError("Its buckets follow the layout of the job that saved them, which is not recorded.")
         entries = buckets.read_entries(store, self.index)
         training = read_training(store, self.checkpoint.files, common, entries.values())
-        model = Model(Params(self.saved_arch), layout, args["padded_vocab_size"], weights, buckets.likeliest_spec(args))
+        params = self._params(self.saved_arch)
+        model = Model(params, layout, args["padded_vocab_size"], weights, buckets.likeliest_spec(args))
         gatherer = Gatherer(weights)
         buckets.gather(self.index.tensors, entries, model, gatherer)
         return gatherer.state(training)
+
+    def _params(self, arch: Arch) -> Params:
+        return Params(arch, self.checkpoint.details.get("loader", CORE))
 
     def _holds_remainders(self) -> bool:
         """They are widened to fp32 on saving, so only the settings can tell."""

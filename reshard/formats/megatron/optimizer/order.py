@@ -3,21 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from reshard.errors import InputError
 from reshard.formats.megatron.optimizer.roles import trained
 from reshard.formats.megatron.optimizer.shares import Share
-from reshard.formats.megatron.params import EMBEDDING, OUTPUT, ROWS, Param, Params, vocabulary
+from reshard.formats.megatron.params import EMBEDDING, OUTPUT, Param, Params, vocabulary
 from reshard.formats.stored import Stored
 from reshard.layout import Layout, Stage
-
-# Parameters by the start of their logical names. A weight comes before its bias, and a module's own before its parts'.
-_AFTER_ATTENTION = "mlp_norm mlp. router experts shared.weighting shared."
-_LOCAL = "attn_norm attn.sinks attn.out attn.q attn.q_down attn.q_up attn.kv_down attn.kv_up attn.q_norm attn.k_norm "
-_LOCAL += "attn.q_down_norm attn.kv_down_norm"
-# Transformer Engine holds a norm inside the linear layer that follows it.
-_ENGINE = "attn.sinks attn.out attn_norm attn.q attn.q_norm attn.k_norm"
-_ENGINE_LATENT = (
-    "attn_norm attn.out attn.q attn.q_down attn.q_down_norm attn.q_up attn.kv_down attn.kv_down_norm attn.kv_up"
-)
 
 
 class Spec(NamedTuple):
@@ -53,14 +44,16 @@ class Model(NamedTuple):
             yield self._share("", vocabulary(OUTPUT, arch, self.vocab_rows), "", tp, self.layout.tp)
 
     def _layer(self, key: str, layer: int, tp: int, ep: int) -> Iterator[Share]:
-        attention = (_ENGINE_LATENT if self.params.arch.kv_rank else _ENGINE) if self.spec.te else _LOCAL
-        left = [param for param in self.params.layer(layer) if trained(param.name)]
-        for word in f"{attention} {_AFTER_ATTENTION}".split():
-            if word == "experts" and self.params.arch.is_moe(layer):
+        held = self.params.layers[layer]
+        left = [param if self.spec.te else param.local for param in held.params if trained(param.name)]
+        for start in held.registered:
+            if start == "mlp.experts.":
                 yield from self._experts(key, layer, tp % self.layout.etp, ep)
-            for param in [param for param in left if _named(param, word)]:
+            for param in [param for param in left if param.name.startswith(start)]:
                 left.remove(param)
                 yield self._share(key, param, f"layers.{layer}.", tp, self.layout.tp)
+        if left:
+            raise InputError(f"reshard does not know where in its buffers Megatron puts {key}{left[0].name}.")
 
     def _experts(self, key: str, layer: int, etp: int, ep: int) -> Iterator[Share]:
         count = self.params.arch.experts // self.layout.ep
@@ -72,13 +65,7 @@ class Model(NamedTuple):
             yield self._share(f"{key}mlp.experts.{expert}.", param, logical, etp, self.layout.etp)
 
     def _share(self, key: str, param: Param, logical: str, rank: int, ranks: int) -> Share:
-        axis = ROWS if param.local_split and not self.spec.te else param.axis
         # A dropped MTP layer has no weights to ask.
         dtype = self.weights.get(logical + param.strips[0].tensor, self.weights["embed"]).dtype
-        pieces = param.pieces(logical, param.windows(rank, ranks, axis))
-        return Share(key + param.name, param.shard_shape(ranks, axis), dtype, pieces)
-
-
-def _named(param: Param, word: str) -> bool:
-    name = param.strips[0].tensor
-    return name.startswith(word) if word.endswith(".") else name.removesuffix(".bias") == word
+        pieces = param.pieces(logical, param.windows(rank, ranks))
+        return Share(key + param.name, param.shard_shape(ranks), dtype, pieces)

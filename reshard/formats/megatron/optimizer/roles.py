@@ -1,6 +1,5 @@
 """Megatron's names for the state of a parameter, and for the ways of saving it."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping
 
@@ -25,5 +24,4 @@ def state_shapes(weights: Mapping[str, Stored]) -> dict[str, Shape]:
 
 @functools.lru_cache(1024)
 def in_role(param: Param, suffix: str) -> Param:
-    strips = tuple(strip._replace(tensor=strip.tensor and strip.tensor + suffix) for strip in param.strips)
-    return dataclasses.replace(param, strips=strips)
+    return param.suffixed(suffix)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from reshard.blocks.megatron import CORE, kinds
 from reshard.containers import dcp, torchzip, unpickle
 from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.describe import with_mtp
@@ -13,7 +14,7 @@ from reshard.formats.megatron.keys import TowerLookup, count_mtp_layers, layer_k
 from reshard.formats.megatron.optimizer import in_dist
 from reshard.formats.megatron.optimizer.progress import Saved
 from reshard.formats.megatron.params import EMBEDDING, Params
-from reshard.formats.megatron.torch_dist.chunks import Mapper, Meaning
+from reshard.formats.megatron.torch_dist.chunks import Mapper, Placement
 from reshard.formats.stored import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.model import matrix
 from reshard.storage import FileInfo, Store
@@ -42,7 +43,8 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     common = _common(store, files, index)
     identity = identify(store, files, common.value if common else {}, reading, evidence)
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
-    params = Params(model.arch)
+    loader = next(filter(None, (kind.loader_of(language) for kind in kinds())), CORE)
+    params = Params(model.arch, loader)
     mapper = Mapper(params, inventory)
     for key, tensor in language.items():
         if key.startswith("mtp.") and not reading.keep_mtp:
@@ -52,11 +54,12 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     lookup = TowerLookup(tower.Tower(model.arch, heads=tower.stored_heads(model.arch, evidence.tower)))
     for key, tensor in vision.items():
         if found := lookup.find(key):
-            mapper.add_chunks(key, tensor, Meaning(*found), zero_padding=True)
+            mapper.add_chunks(key, tensor, Placement(*found), zero_padding=True)
         else:
             inventory.unknown(key)
     stacked = any(key.number is None for key in map(layer_key, language) if key)
     details = {"key_scheme": "stacked" if stacked else "per-layer", "layer_spec": _spec(params, language, index)}
+    details |= {"loader": loader} if loader != CORE else {}
     checkpoint = opened(
         FORMAT, store, files, identity._replace(model=model), inventory, reading, details if language else {}, rows
     )
@@ -75,10 +78,10 @@ def is_weight(key: str) -> bool:
 def _spec(params: Params, tensors: Iterable[str], index: dcp.Index) -> str:
     """Whose names the checkpoint has. Where the specs' tensors agree, only one of them gives the norms a state."""
     held = {key.rest for key in map(layer_key, tensors) if key}
-    differing = [param for layer in (0, params.arch.layers - 1) for param in params.layer(layer) if param.local_dist]
+    differing = [param for layer in params.layers for param in layer.params if param.local_key != param.name]
     stateful = any("final_layernorm._extra" in key for key in index.objects)
     te = stateful and all(param.name in held for param in differing)
-    local = all(param.local_dist in held for param in differing)
+    local = not params.needs_te and all(param.local_key in held for param in differing)
     return "both" if te and local else "local" if local else "te"
 
 

@@ -16,7 +16,7 @@ from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECOR
 from reshard.formats.megatron.optimizer import write as optimizer
 from reshard.formats.megatron.optimizer.roles import SUFFIX, in_role, trained
 from reshard.formats.megatron.parallel import checked_stages
-from reshard.formats.megatron.params import COLUMNS, EMBEDDING, FINAL_NORM, OUTPUT, ROWS, Param, Params, vocabulary
+from reshard.formats.megatron.params import EMBEDDING, FINAL_NORM, OUTPUT, Param, Params, vocabulary
 from reshard.formats.megatron.torch_dist.read import COMMON, MARKER
 from reshard.formats.megatron.tower import VIT, Tower, language_prefix
 from reshard.formats.target import Block, Contents, Directory, OutFile, Section, Target, WriteOptions
@@ -45,12 +45,13 @@ class Slot(NamedTuple):
 
 
 def write(contents: Contents, writing: WriteOptions) -> Target:
-    arch, spec = contents.model.arch, writing.layer_spec or "both"
-    stages = checked_stages(arch, writing.layout, split_latents=spec == "local")
+    arch, params = contents.model.arch, Params(contents.model.arch)
+    spec = "te" if params.needs_te and writing.layer_spec != "local" else writing.layer_spec or "both"
+    stages = checked_stages(arch, writing.layout, te=spec != "local")
     common = Common(
         contents, writing, "torch_dist", spec != "local", spec != "local" and writing.experts != "sequential"
     )
-    stacked = _stacked(arch, writing.key_scheme)
+    stacked = _stacked(params, writing.key_scheme)
     packer = _Packer(contents, writing.object_size, spec)
     state = zipframe.small_archive([EXTRA_STATE], EXTRA_STATE_RECORD)
     state_blob = Blob(STATE_FILE, 0, len(state), "uint8", ())
@@ -76,13 +77,10 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     return common.target(packer.files, small, entry, stages)
 
 
-def _stacked(arch: Arch, scheme: str) -> bool:
-    alike = len(arch.moe_layers) in (0, arch.layers)
-    if scheme == "stacked" and not alike:
-        raise InputError(
-            "The model has both dense and MoE layers, which cannot be stacked. Use --key-scheme per-layer."
-        )
-    return alike and scheme != "per-layer"
+def _stacked(params: Params, scheme: str) -> bool:
+    if scheme == "stacked" and not params.stackable:
+        raise InputError("The model has layers of several kinds, which cannot be stacked. Use --key-scheme per-layer.")
+    return params.stackable and scheme != "per-layer"
 
 
 def _tower_slots(arch: Arch, tp: int) -> Iterator[Slot]:
@@ -100,7 +98,9 @@ def _slots(model: Description, writing: WriteOptions, vocab_rows: int, stacked: 
     params, tp, root = Params(arch), writing.layout.tp, language_prefix(arch)
 
     def layer_slots(layer: int, prefix: str, position: tuple[int, ...], axes: tuple[int, ...]) -> Iterator[Slot]:
-        yield from (Slot(prefix, param, f"layers.{layer}.", tp, position, axes) for param in params.layer(layer))
+        for param in params.layer(layer):
+            for keyed in param.apart if param.keys_apart else [param]:
+                yield Slot(prefix, keyed, f"layers.{layer}.", tp, position, axes)
         module, stack = f"{prefix}mlp.experts.experts.", (*axes, arch.experts)
         for expert, param in params.routed(layer, arch.experts, model.family.fuses_experts):
             logical = f"layers.{layer}.experts.{expert}."
@@ -124,7 +124,7 @@ def _slots(model: Description, writing: WriteOptions, vocab_rows: int, stacked: 
 def _stateful(slot: Slot, arch: Arch, spec: str) -> list[str]:
     """The modules whose _extra_state a loading job may ask for."""
     # Where Transformer Engine is installed, a dense local-spec model still takes its final norm from it.
-    module = slot.param.module(te=spec != "local" or (slot.param.name == FINAL_NORM and not arch.moe_layers))
+    module = slot.param.stateful_module(te=spec != "local" or (slot.param.name == FINAL_NORM and not arch.moe_layers))
     if module != "self_attention.linear_proj":
         return [module] if module else []
     # Releases up to 0.14 ask for this one always; later ones with sinks, and 0.16 in MTP layers.
@@ -141,7 +141,7 @@ class _Packer:
 
     def add(self, slot: Slot) -> None:
         param = slot.param
-        names = {"te": [param.name], "local": [param.local_dist or param.name]}
+        names = {"te": [param.name], "local": [param.local_key or param.name]}
         keys = [slot.prefix + name for name in dict.fromkeys(names.get(self._spec, names["te"] + names["local"]))]
         first = slot.logical + param.strips[0].tensor
         dtype = self._contents.tensors[first].dtype
@@ -149,8 +149,8 @@ class _Packer:
         self.index.tensors.update(dict.fromkeys(keys, whole))  # the other spec's name points at the same bytes
         if whole.dtype != dtype:
             raise InputError(f"{keys[0]} would stack {whole.dtype} with {dtype}. Choose one type with --dtype.")
-        split = param.local_split and self._spec != "te" and param.shape[0] % slot.ranks == 0
-        for size, bundle in _bundles(param, slot.ranks, ROWS if split else param.axis, SIZE[dtype], self._limit):
+        split = param.local_parallel and self._spec != "te" and param.shape[0] % slot.ranks == 0
+        for size, bundle in _bundles(param.local if split else param, slot.ranks, SIZE[dtype], self._limit):
             if not self.files or self._size + size > self._limit:
                 path = f"__{len(self.files)}_0.distcp"
                 self.files.append(OutFile(path, [Section(path, [])], whole=True))
@@ -171,16 +171,16 @@ class _Packer:
 
 
 @functools.lru_cache(1024)
-def _bundles(param: Param, ranks: int, axis: int | None, element: int, limit: int) -> list[tuple[int, list[Box]]]:
+def _bundles(param: Param, ranks: int, element: int, limit: int) -> list[tuple[int, list[Box]]]:
     """The chunks, in groups that draw on the same source rows and so belong in one object, with each group's size."""
     rows, columns = matrix(param.shape)
-    windows = sorted({window for rank in range(ranks) for window in param.windows(rank, ranks, axis)})
+    windows = sorted({window for rank in range(ranks) for window in param.windows(rank, ranks)})
     room = limit - ITEM_OVERHEAD * len(windows)
     if rows * columns * element <= room:
         groups = [windows]
     else:
         most = max(room // (columns * element), 1)
-        siblings = [windows] if axis == COLUMNS else [[window] for window in windows]
+        siblings = [windows] if param.parallel == "row" else [[window] for window in windows]
         groups = [
             [box._replace(top=top, bottom=bottom) for box in group]
             for group in siblings

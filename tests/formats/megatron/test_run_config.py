@@ -4,9 +4,8 @@ import pytest
 import yaml
 
 from reshard.formats.megatron.args.read import conflicts, read_arch, read_layout
-from reshard.formats.megatron.args.run_config import run_config_args
+from reshard.formats.megatron.args.run_config import run_config_args, run_config_file
 from reshard.formats.megatron.args.write import layout_args, megatron_args
-from reshard.formats.megatron.companions import companion_files
 from reshard.layout import Layout
 from tests.formats.megatron.test_args import DENSE, EXPRESSIBLE
 from tests.support import golden
@@ -17,7 +16,7 @@ PATH = "run_config.yaml"
 @pytest.mark.parametrize("arch", EXPRESSIBLE)
 def test_the_run_config_describes_the_same_model(arch):
     layout = Layout(tp=2, pp=2, first_stage_layers=1)
-    files = companion_files(megatron_args(arch) | layout_args(layout))
+    files = run_config_file(megatron_args(arch) | layout_args(layout))
     args = run_config_args(files[PATH], PATH)
     assert conflicts(arch, args) == []
     assert conflicts(read_arch(args), megatron_args(arch)) == []
@@ -29,9 +28,9 @@ def test_every_field_is_one_that_bridge_wrote_too(name, tmp_path):
     text = next(golden.unpack(name, tmp_path).rglob("run_config.yaml")).read_bytes()
     theirs = yaml.safe_load(text)["model"]
     args = megatron_args(read_arch(run_config_args(text, PATH))) | {"moe_setting_of_a_fork": 1}
-    ours = yaml.safe_load(companion_files(args)[PATH])["model"]
+    ours = yaml.safe_load(run_config_file(args)[PATH])["model"]
     assert ours.keys() <= theirs.keys() | theirs["transformer"].keys()
 
 
 def test_rank_files_get_none():
-    assert companion_files(megatron_args(DENSE) | {"ckpt_format": "torch"}) == {}
+    assert run_config_file(megatron_args(DENSE) | {"ckpt_format": "torch"}) == {}

@@ -1,13 +1,14 @@
-"""Typed access to the arguments that a checkpoint saved, which can hold anything."""
+"""Typed access to the arguments that a Megatron checkpoint saved, which can hold anything."""
 
 import ast
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from reshard.errors import InputError
 
+Fields = Iterator[tuple[str, Any]]  # of an Arch. One whose argument the saving job did not know is left out
 MAX_LAYERS = 100_000
 # Each name, and what other Megatron versions call it.
 _SPELLINGS = {
@@ -17,7 +18,7 @@ _SPELLINGS = {
 }
 
 
-class Settings:
+class SavedArgs:
     """An argument that is absent or None reads as False, 0 or the empty string."""
 
     def __init__(self, args: Mapping[str, Any]) -> None:
@@ -51,6 +52,15 @@ class Settings:
         if not 0 <= value <= limit:
             raise self.damaged(name, f"a whole number from 0 to {limit}")
         return int(value)
+
+    def counts(self, **arguments: str) -> Fields:
+        return ((field, self.count(name)) for field, name in arguments.items() if self.count(name))
+
+    def numbers(self, **arguments: str) -> Fields:
+        return ((field, self.number(name)) for field, name in arguments.items() if self.given(name))
+
+    def flags(self, **arguments: str) -> Fields:
+        return ((field, self.flag(name)) for field, name in arguments.items() if self.given(name))
 
     def pattern(self, name: str, layers: int) -> int | list[int] | None:
         """A period, or one mark for each layer. Some tools keep the command line's form, such as "[0]+[1]*3"."""

@@ -1,0 +1,38 @@
+"""What a block is."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from reshard.pieces import Shape
+
+
+class Weight(NamedTuple):
+    name: str
+    shape: Shape
+    quantisable: bool = False  # whether quantised releases quantise it
+    keeps_precision: bool = False  # whether a cast must leave it alone
+
+
+@dataclass(frozen=True)
+class Block:
+    """A field with no default is Arch's field of that name. A family sets the others as "folder.field"."""
+
+    title: ClassVar[str]  # for messages
+    hidden: int
+
+    def weights(self) -> Iterator[Weight]:
+        raise NotImplementedError
+
+    def join(self, number: int, layer: "Layer") -> "Layer":
+        """The layer of this number once the block has its place there. The usual four have theirs already."""
+        return layer
+
+
+Layer = tuple[Block, ...]
+
+
+def linear(name: str, rows: int, columns: int, bias: bool = False, quantisable: bool = True) -> Iterator[Weight]:
+    yield Weight(name, (rows, columns), quantisable and rows > 1)
+    if bias:
+        yield Weight(f"{name}.bias", (rows,))

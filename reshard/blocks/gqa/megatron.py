@@ -1,0 +1,137 @@
+"""How Megatron holds grouped-query attention."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from reshard.blocks import yarn
+from reshard.blocks.attention import Attention
+from reshard.blocks.gqa import Gqa
+from reshard.blocks.megatron import SWIFT, Args, column_parallel, given, norm, row_parallel
+from reshard.blocks.saved_args import Fields, SavedArgs
+from reshard.sharding import Param, joined, plain
+
+LLAMA3_CONSTANTS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+_EARLY_BRIDGE = dict(zip(LLAMA3_CONSTANTS, ("low_freq_factor", "high_freq_factor", "old_context_len"), strict=True))
+_YARN = {name: f"yarn_{name}" for name in yarn.DEFAULTS} | {"truncate": "yarn_correction_range_round_to_int"}
+YARN_PREFIXED = ("rotary_scaling_factor", "mscale", "mscale_all_dim")  # in a provider, and not in the arguments
+
+
+class Megatron(Attention[Gqa]):
+    REGISTERED = tuple(
+        f"self_attention.{module}."
+        for module in ("core_attention", "linear_proj", "linear_qkv", "q_layernorm", "k_layernorm")
+    )
+    INPUT_NORM = ("self_attention.linear_qkv.layer_norm_weight", "input_layernorm.weight")
+    LOCAL_KEYS: ClassVar = {
+        INPUT_NORM[1]: INPUT_NORM[0],
+        "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
+    }
+    SCALINGS = ("yarn", "llama3", "linear")
+    NAMES: ClassVar = {
+        **Attention.NAMES,
+        "qk_norm": ("use_qk_norm", "qk_layernorm"),
+        "gqa.output_gate": ("the gate on attention's output", "attention_output_gate"),
+    }
+
+    def params(self) -> list[Param]:
+        block, size = self.block, self.block.head_dim
+        params = [
+            *column_parallel("self_attention.linear_qkv", [joined(self._qkv())], block.hidden, block.qkv_bias),
+            *row_parallel("self_attention.linear_proj", "attn.out", (block.hidden, block.heads * size), block.out_bias),
+            *(norm(f"self_attention.{x}_layernorm.weight", f"attn.{x}_norm", size) for x in "qk" * block.qk_norm),
+        ]
+        if block.sinks:
+            params.append(plain("self_attention.core_attention.softmax_offset", "attn.sinks", (block.heads,), "column"))
+        return params
+
+    def _qkv(self) -> Iterator[tuple[str, int, int]]:
+        """Group by group. megatron-core puts a group's gates after all its queries, and ms-swift after each."""
+        size, queries = self.block.head_dim, self.block.query_rows // self.block.kv_heads
+        for group in range(self.block.kv_heads):
+            first = group * queries
+            if self.block.output_gate and self.loader != SWIFT:
+                heads = range(first, first + queries, 2 * size)
+                yield from (("attn.q", head + gate, size) for gate in (0, size) for head in heads)
+            else:
+                yield "attn.q", first, queries
+            yield from (("attn.k", group * size, size), ("attn.v", group * size, size))
+
+    def tp_sizes(self, te: bool) -> dict[str, int]:
+        fused = self.block.query_rows + 2 * self.block.kv_heads * self.block.head_dim
+        return {"attention heads": self.block.heads, "rows of the fused QKV": fused}
+
+    def tp_fault(self, tp: int, te: bool) -> str | None:
+        groups = self.block.kv_heads
+        return super().tp_fault(tp, te) or (f"the {groups} KV heads" if groups % tp and tp % groups else None)
+
+    def args(self) -> Args:
+        block, kind = self.block, self.arch.rope_scaling.get("rope_type")
+        args = {
+            "num_attention_heads": block.heads,
+            "group_query_attention": block.kv_heads != block.heads,
+            "num_query_groups": block.kv_heads,
+            "kv_channels": block.head_dim,
+            "qk_layernorm": block.qk_norm,
+            **self.softmax_args(),
+            "multi_latent_attention": False,
+            **({"attention_output_gate": True} if block.output_gate else {}),
+            **self.rope_args(),
+        }
+        if kind == "yarn":
+            args |= {"position_embedding_type": "yarn", **yarn.args(self.arch, _YARN)}
+        elif kind == "llama3":
+            args |= {"use_rope_scaling": True, "rope_scaling_factor": yarn.factor_of(self.arch)}
+        elif kind == "linear":
+            args["rotary_seq_len_interpolation_factor"] = yarn.as_written(yarn.factor_of(self.arch))
+        return args
+
+    def rope_gaps(self) -> Iterator[str]:
+        yield from super().rope_gaps()
+        scaling = self.arch.rope_scaling
+        for name, fixed in LLAMA3_CONSTANTS.items() if scaling.get("rope_type") == "llama3" else ():
+            if scaling.get(name, fixed) != fixed:
+                yield f"rope_scaling's {name} is {scaling[name]}, but Megatron always uses {fixed}."
+
+    def without_flags(self) -> Iterator[tuple[str, str]]:
+        yield from super().without_flags()
+        if self.arch.rope_scaling.get("rope_type") == "linear" and (factor := yarn.factor_of(self.arch)) % 1:
+            yield (
+                "rotary_seq_len_interpolation_factor",
+                f"rope_scaling's factor is {factor}, but Megatron-LM's flag for it takes whole numbers only.",
+            )
+
+    @classmethod
+    def from_args(cls, saved: SavedArgs) -> Fields:
+        if saved.flag("multi_latent_attention"):
+            return
+        yield from super().from_args(saved)
+        if heads := saved.count("num_attention_heads"):
+            # num_query_groups defaults to 1, and means nothing while group_query_attention is off.
+            grouped = saved.flag("group_query_attention") or not saved.given("group_query_attention")
+            yield "kv_heads", (grouped and saved.count("num_query_groups")) or heads
+        if head_dim := saved.count("kv_channels") or (heads and saved.count("hidden_size") // heads):
+            yield "head_dim", head_dim
+        yield from saved.flags(qk_norm="qk_layernorm", **{"gqa.output_gate": "attention_output_gate"})
+        if saved.given("position_embedding_type") or saved.flag("use_rotary_position_embeddings"):
+            yield "rope_scaling", _read_scaling(saved)
+
+    @classmethod
+    def provider(cls, args: Mapping[str, Any]) -> Args:
+        fields = given(args, "rope_scaling_factor" + " attention_output_gate" * bool(args.get("attention_output_gate")))
+        if args.get("position_embedding_type") == "yarn" and not args.get("multi_latent_attention"):
+            usual = {_YARN[name]: yarn.DEFAULTS[name] for name in ("beta_fast", "beta_slow", "truncate")}
+            fields |= usual | given(args, " ".join(_YARN.values())) | {f"yarn_{n}": args[n] for n in YARN_PREFIXED}
+        return fields
+
+
+def _read_scaling(saved: SavedArgs) -> dict[str, Any]:
+    """Hugging Face's `rope_scaling`, with only the keys that the saved arguments give."""
+    if saved.text("position_embedding_type") == "yarn":
+        return yarn.from_args(saved, _YARN)
+    linear = saved.number("rotary_seq_len_interpolation_factor") or 1
+    if saved.flag("use_rope_scaling"):
+        if linear != 1:
+            raise saved.unsupported("rotary_seq_len_interpolation_factor", "two RoPE scalings at once")
+        own = {ours: yarn.as_written(value) for ours, value in saved.numbers(**_EARLY_BRIDGE)}
+        return {"rope_type": "llama3", "factor": saved.number("rope_scaling_factor") or 8.0, **LLAMA3_CONSTANTS, **own}
+    return {"rope_type": "linear", "factor": linear} if linear != 1 else {}

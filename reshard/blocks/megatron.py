@@ -1,0 +1,126 @@
+"""What each kind's megatron.py says of its block. The class there is named Megatron."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Generic, TypeVar
+
+from reshard import blocks
+from reshard.blocks.base import Block
+from reshard.blocks.saved_args import Fields, SavedArgs
+from reshard.errors import InputError
+from reshard.model import Arch
+from reshard.pieces import Shape
+from reshard.sharding import Param, Section, plain, whole
+
+B = TypeVar("B", bound=Block)
+Args = dict[str, Any]
+CORE, SWIFT = "megatron", "swift"  # the loaders, which order some tensors differently under equal names
+
+
+@dataclasses.dataclass(frozen=True)
+class MegatronBlock(Generic[B]):
+    block: B
+    arch: Arch
+    loader: str = CORE
+
+    # The starts of its parameters' names, in the order that Megatron registers them. The optimizer's buffers follow it.
+    REGISTERED: ClassVar[tuple[str, ...]] = ()
+    # The norm before it: its name under the Transformer Engine spec, and where it is a module of its own.
+    INPUT_NORM: ClassVar[tuple[str, str]] = ("", "")
+    LOCAL_SPEC: ClassVar[bool] = True  # whether Megatron can build it without Transformer Engine
+    LOCAL_KEYS: ClassVar[Mapping[str, str]] = {}  # what the local spec renames in this block's layers, in torch_dist
+    STACKS: ClassVar[bool] = True  # whether torch_dist may stack its layers
+    NAMES: ClassVar[Mapping[str, tuple[str, str]]] = {}  # each field as a config.json and as Megatron name it
+    VARIANTS: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # the values that choose it, of settings otherwise refused
+    NO_FLAG: ClassVar[tuple[str, ...]] = ()  # those of its arguments that Megatron-LM's command line lacks
+
+    def params(self) -> list[Param]:
+        """In the order that they are written."""
+        raise NotImplementedError
+
+    def expert_params(self) -> list[Param]:
+        """Those of one routed expert."""
+        return []
+
+    def aliases(self, named: Mapping[str, Param]) -> dict[str, Param]:
+        """Forms that are read and never written. `named` has the layer's parameters."""
+        return {}
+
+    def tp_sizes(self, te: bool) -> dict[str, int]:
+        """What TP must divide."""
+        return {}
+
+    def tp_fault(self, tp: int, te: bool) -> str | None:
+        return next((f"the {size} {name}" for name, size in self.tp_sizes(te).items() if size % tp), None)
+
+    def args(self) -> Args:
+        return {}
+
+    def gaps(self) -> Iterable[str]:
+        """One sentence for each thing that no Megatron job computes as the config says."""
+        return ()
+
+    def rope_gaps(self) -> Iterable[str]:
+        """Those that a job avoids if it has transformers compute the positions."""
+        return ()
+
+    def without_flags(self) -> Iterable[tuple[str, str]]:
+        """What megatron-core has a setting for and Megatron-LM's command line cannot say, with a sentence for each."""
+        return ()
+
+    @classmethod
+    def from_args(cls, saved: SavedArgs) -> Fields:
+        """Every kind is asked, of every checkpoint."""
+        return iter(())
+
+    @classmethod
+    def needed(cls, saved: SavedArgs) -> list[str]:
+        """The fields without which these arguments do not describe the block."""
+        return []
+
+    @classmethod
+    def provider(cls, args: Mapping[str, Any]) -> Args:
+        """Its part of these arguments, as the fields of a Megatron Bridge provider. One refuses any that it lacks."""
+        return {}
+
+    @classmethod
+    def loader_of(cls, keys: Collection[str]) -> str | None:
+        """Whose order a torch_dist has, if its keys show that it is not megatron-core's."""
+        return None
+
+
+def held(block: Block, arch: Arch, loader: str = CORE) -> MegatronBlock[Any]:
+    if not (module := blocks.in_format(type(block), "megatron")):
+        raise InputError(f"reshard does not know how Megatron holds this model's {block.title}. Use --to hf.")
+    found: MegatronBlock[Any] = module.Megatron(block, arch, loader)
+    return found
+
+
+def all_held(arch: Arch) -> list[MegatronBlock[Any]]:
+    return [held(block, arch) for block in arch.blocks]
+
+
+def kinds() -> list[type[MegatronBlock[Any]]]:
+    return [module.Megatron for kind in blocks.kinds().values() if (module := blocks.in_format(kind, "megatron"))]
+
+
+def given(args: Mapping[str, Any], names: str) -> Args:
+    return {name: args[name] for name in names.split() if args.get(name) is not None}
+
+
+def norm(name: str, tensor: str, size: int, own_module: str = "") -> Param:
+    """`own_module` is its name under the local spec, where Transformer Engine holds it inside a linear layer."""
+    param = Param(name, (whole(tensor, size),), local_name=own_module)
+    return param if name.endswith("layer_norm_weight") else dataclasses.replace(param, extra_state="te")
+
+
+def column_parallel(module: str, sections: Iterable[Section], columns: int, bias: bool = False) -> Iterator[Param]:
+    yield (weight := Param(f"{module}.weight", tuple(sections), (columns,), "column", extra_state="always"))
+    if bias:
+        yield Param(f"{module}.bias", weight.suffixed(".bias").sections, (), "column")
+
+
+def row_parallel(module: str, tensor: str, shape: Shape, bias: bool = False) -> Iterator[Param]:
+    yield Param(f"{module}.weight", (whole(tensor, shape[0]),), shape[1:], "row", extra_state="always")
+    if bias:
+        yield plain(f"{module}.bias", f"{tensor}.bias", shape[:1])

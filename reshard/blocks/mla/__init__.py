@@ -1,0 +1,36 @@
+"""Multi-head latent attention."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from reshard.blocks.base import Block, Weight, linear
+
+
+@dataclass(frozen=True)
+class Mla(Block):
+    title = "latent attention"
+    heads: int
+    head_dim: int
+    rope_dim: int
+    v_dim: int
+    q_rank: int
+    kv_rank: int
+
+    @property
+    def key_dim(self) -> int:
+        return self.head_dim + self.rope_dim
+
+    def weights(self) -> Iterator[Weight]:
+        if self.q_rank:
+            yield from linear("attn.q_down", self.q_rank, self.hidden)
+            yield Weight("attn.q_down_norm", (self.q_rank,))
+            yield from linear("attn.q_up", self.heads * self.key_dim, self.q_rank)
+        else:
+            yield from linear("attn.q", self.heads * self.key_dim, self.hidden)
+        yield from linear("attn.kv_down", self.kv_rank + self.rope_dim, self.hidden)
+        yield Weight("attn.kv_down_norm", (self.kv_rank,))
+        yield from linear("attn.kv_up", self.heads * (self.head_dim + self.v_dim), self.kv_rank)
+        yield from linear("attn.out", self.hidden, self.heads * self.v_dim)
+
+
+BLOCK = Mla

@@ -1,0 +1,149 @@
+"""How Megatron holds latent attention."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from reshard.blocks import yarn
+from reshard.blocks.attention import Attention
+from reshard.blocks.megatron import Args, column_parallel, given, norm, row_parallel
+from reshard.blocks.mla import Mla
+from reshard.blocks.saved_args import Fields, SavedArgs
+from reshard.sharding import Param, whole
+
+NORM_EPS = 1e-6  # transformers keeps the latent norms at this, whatever the model's other norms use
+_YARN = {name: name for name in yarn.DEFAULTS if name != "truncate"}  # it has no choice of rounding
+_LINEARS = ("proj", "q_proj", "q_down_proj", "q_up_proj", "kv_down_proj", "kv_up_proj")
+
+
+class Megatron(Attention[Mla]):
+    REGISTERED = (
+        *(f"self_attention.linear_{module}." for module in _LINEARS),
+        *(f"self_attention.{x}_layernorm." for x in ("q", "kv")),
+    )
+    INPUT_NORM = ("input_layernorm.weight", "input_layernorm.weight")
+    SCALINGS = ("yarn",)
+    NO_FLAG = ("beta_fast", "beta_slow")
+    NAMES: ClassVar = {
+        "kv_rank": ("kv_lora_rank", "kv_lora_rank"),
+        "q_rank": ("q_lora_rank", "q_lora_rank"),
+        "rope_dim": ("qk_rope_head_dim", "qk_pos_emb_head_dim"),
+        "v_dim": ("v_head_dim", "v_head_dim"),
+    }
+
+    def params(self) -> list[Param]:
+        block, queries = self.block, self.block.heads * self.block.key_dim
+        return [
+            *(
+                self._bottleneck("q", block.q_rank, block.q_rank, queries)
+                if block.q_rank
+                else column_parallel("self_attention.linear_q_proj", [whole("attn.q", queries)], block.hidden)
+            ),
+            *self._bottleneck(
+                "kv", block.kv_rank + block.rope_dim, block.kv_rank, block.heads * (block.head_dim + block.v_dim)
+            ),
+            *row_parallel("self_attention.linear_proj", "attn.out", (block.hidden, block.heads * block.v_dim)),
+        ]
+
+    def _bottleneck(self, x: str, down: int, rank: int, up: int) -> Iterator[Param]:
+        module, own = f"self_attention.linear_{x}", f"self_attention.{x}_layernorm.weight"
+        (first,) = column_parallel(f"{module}_down_proj", [whole(f"attn.{x}_down", down)], self.block.hidden)
+        yield dataclasses.replace(first, parallel="replicated", local_parallel="column")
+        yield norm(f"{module}_up_proj.layer_norm_weight", f"attn.{x}_down_norm", rank, own)
+        yield from column_parallel(f"{module}_up_proj", [whole(f"attn.{x}_up", up)], rank)
+
+    def aliases(self, named: Mapping[str, Param]) -> dict[str, Param]:
+        """With mla_down_proj_fusion, a rank file holds both down projections and the norm before them in one module."""
+        if not self.block.q_rank:
+            return {}
+        module = "self_attention.linear_qkv_down_proj"
+        q, kv = (named[f"self_attention.linear_{x}_down_proj.weight"] for x in ("q", "kv"))
+        fused = Param(f"{module}.weight", q.sections + kv.sections, q.columns)
+        return {fused.name: fused, f"{module}.layer_norm_weight": named["input_layernorm.weight"]}
+
+    def tp_sizes(self, te: bool) -> dict[str, int]:
+        block = self.block
+        latents = {"query latents": block.q_rank, "key and value latents": block.kv_rank + block.rope_dim}
+        return {"attention heads": block.heads, **({} if te else latents)}
+
+    def args(self) -> Args:
+        block, scaled = self.block, self.arch.rope_scaling.get("rope_type") == "yarn"
+        # Megatron derives the softmax scale from these with YaRN off too, and fuses only YaRN.
+        unscaled = {"rotary_scaling_factor": 1.0, "mscale": 1.0, "mscale_all_dim": 0.0, "apply_rope_fusion": False}
+        return {
+            "num_attention_heads": block.heads,
+            "group_query_attention": self.arch.kv_heads != block.heads,
+            "num_query_groups": self.arch.kv_heads,
+            "kv_channels": block.v_dim,
+            "qk_layernorm": True,
+            **self.softmax_args(),
+            "multi_latent_attention": True,
+            "q_lora_rank": block.q_rank or None,
+            "kv_lora_rank": block.kv_rank,
+            "qk_head_dim": block.head_dim,
+            "qk_pos_emb_head_dim": block.rope_dim,
+            "v_head_dim": block.v_dim,
+            **self.rope_args(),
+            "rope_type": "yarn" if scaled else "rope",
+            **(yarn.args(self.arch, _YARN, scales_softmax=True) if scaled else unscaled),
+        }
+
+    def gaps(self) -> Iterator[str]:
+        if self.arch.norm_eps != NORM_EPS:
+            yield (
+                f"rms_norm_eps is {self.arch.norm_eps}, which Megatron also gives the latent norms, where transformers "
+                f"uses {NORM_EPS}."
+            )
+
+    def rope_gaps(self) -> Iterator[str]:
+        yield from super().rope_gaps()
+        if self.arch.rope_scaling.get("rope_type") == "yarn" and not self.arch.rope_scaling.get("truncate", True):
+            yield "rope_scaling's truncate is false, but Megatron's latent attention always rounds YaRN's range."
+
+    def without_flags(self) -> Iterator[tuple[str, str]]:
+        yield from super().without_flags()
+        if not self.block.q_rank:
+            yield (
+                "q_lora_rank",
+                "q_lora_rank is null, and megatron-core 0.21 then puts a norm before the query projection that the "
+                "model lacks: use 0.16, or a layer spec without that norm.",
+            )
+        scaling = self.arch.rope_scaling
+        for name in self.NO_FLAG if scaling.get("rope_type") == "yarn" else ():
+            if (scaling.get(name) or yarn.DEFAULTS[name]) != yarn.DEFAULTS[name]:
+                yield (
+                    name,
+                    f"rope_scaling's {name} is {scaling[name]}, but Megatron-LM has no flag for it with latent "
+                    f"attention and uses {yarn.DEFAULTS[name]}: set MLATransformerConfig.{name} in code.",
+                )
+
+    @classmethod
+    def from_args(cls, saved: SavedArgs) -> Fields:
+        if not saved.flag("multi_latent_attention"):
+            yield from [("kv_rank", 0)] * saved.given("multi_latent_attention")
+            return
+        if saved.flag("attention_output_gate"):
+            raise saved.unsupported("attention_output_gate", "gated latent attention")
+        heated = yarn.magnitude(saved.number("rotary_scaling_factor"), saved.number("mscale_all_dim")) != 1
+        if saved.text("rope_type") == "rope" and heated:
+            raise saved.unsupported("mscale_all_dim", "YaRN's attention scale without its positions")
+        yield from super().from_args(saved)
+        yield from saved.counts(kv_heads="num_attention_heads", kv_rank="kv_lora_rank", v_dim="v_head_dim")
+        yield from saved.counts(head_dim="qk_head_dim", rope_dim="qk_pos_emb_head_dim")
+        yield "q_rank", saved.count("q_lora_rank")
+        yield "rope_scaling", yarn.from_args(saved, _YARN) if (saved.text("rope_type") or "yarn") == "yarn" else {}
+
+    @classmethod
+    def needed(cls, saved: SavedArgs) -> list[str]:
+        return ["kv_rank", "rope_dim", "v_dim"] * saved.flag("multi_latent_attention")
+
+    @classmethod
+    def provider(cls, args: Mapping[str, Any]) -> Args:
+        if not args.get("multi_latent_attention"):
+            return {}
+        return {
+            **given(args, "kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim rope_type"),
+            **given(args, f"rotary_scaling_factor mscale mscale_all_dim {' '.join(_YARN)}"),
+            "q_lora_rank": args.get("q_lora_rank"),  # absent, it would be 512
+            "_target_": "megatron.bridge.models.mla_provider.MLAModelProvider",
+        }

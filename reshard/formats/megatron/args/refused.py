@@ -1,0 +1,58 @@
+"""The saved settings that no block computes."""
+
+from reshard.blocks.megatron import kinds
+from reshard.blocks.saved_args import SavedArgs
+
+# Most of these leave every name and shape as it was, so nothing later would notice them.
+_SWITCHES = {
+    "rotary_interleaved": "RoPE on neighbouring pairs",
+    "moe_mlp_glu_interleave_size": "gate and up rows stored in alternating blocks",
+    "moe_shared_expert_glu_interleave_size": "gate and up rows stored in alternating blocks",
+    "apply_residual_connection_post_layernorm": "residuals taken after the norm",
+    "squared_relu": "a squared ReLU",
+    "activation_func_tanh_clamp_scale": "a soft clamp in the MLP",
+    "activation_func_tanh_clamp_scale_linear": "a soft clamp in the MLP",
+    "attn_logit_softcapping": "capped attention logits",
+    "qk_l2_norm": "L2-normalised queries and keys",
+    "no_rope_freq": "layers without RoPE",
+    "use_mup": "muP multipliers",
+    "moe_apply_probs_on_input": "router weights applied before the experts",
+    "moe_latent_size": "experts in a latent space",
+    "moe_num_hash_layers": "routing by token",
+    "moe_shortcut_connection": "shortcut-connected experts",
+    "enable_mhc_connections": "several residual streams",
+    "experimental_attention_variant": "another kind of attention",
+    "hybrid_layer_pattern": "a hybrid model",
+    "hybrid_override_pattern": "a hybrid model",
+    "heterogeneous_layers_config_path": "layers of different sizes",
+}
+_CHOICES = {
+    "normalization": (("RMSNorm",), "a norm other than RMSNorm"),
+    "softmax_type": (("vanilla", "learnable"), "a fixed attention sink"),
+    "moe_router_score_function": (("softmax", "sigmoid"), "another router score"),
+}
+REFUSED = (*_SWITCHES, *_CHOICES)
+
+
+def refuse_unsupported(saved: SavedArgs, mrope: bool = False) -> None:
+    """`mrope` says that the model places an image's tokens on several axes."""
+    for name, meaning in _SWITCHES.items():
+        if saved.raw(name) and not any(saved.raw(name) in kind.VARIANTS.get(name, ()) for kind in kinds()):
+            raise saved.unsupported(name, meaning)
+    for name, (known, meaning) in _CHOICES.items():
+        if saved.given(name) and saved.text(name) not in known:
+            raise saved.unsupported(name, meaning)
+    rotary = ["", "rope", "yarn", *["none"] * saved.flag("multi_latent_attention"), *["mrope"] * mrope]
+    if saved.text("position_embedding_type") not in rotary and not saved.flag("use_rotary_position_embeddings"):
+        raise saved.unsupported("position_embedding_type", "positions other than RoPE")
+    if saved.count("num_experts") and saved.raw("moe_router_load_balancing_type") in ("sinkhorn", ["sinkhorn"]):
+        raise saved.unsupported("moe_router_load_balancing_type", "Sinkhorn routing")
+    if saved.flag("quick_geglu"):
+        if saved.number("glu_linear_offset") != 1 or not saved.number("activation_func_clamp_value"):
+            raise saved.unsupported("quick_geglu", "a GELU gate without a clamp and an offset of 1")
+        return
+    if saved.given("swiglu") and not saved.flag("swiglu"):
+        raise saved.unsupported("swiglu", "an MLP without a SiLU gate")
+    for name in ("glu_linear_offset", "activation_func_clamp_value"):
+        if saved.number(name):
+            raise saved.unsupported(name, "an altered SiLU gate")
