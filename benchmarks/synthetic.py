@@ -10,14 +10,14 @@ import numpy as np
 from reshard.containers.safetensors import header_bytes
 from reshard.families.registry import family_of
 from reshard.formats.checkpoint import Description
-from reshard.formats.hf.from_config import imagined_arrays
+from reshard.formats.hf.from_config import release_arrays
 from reshard.formats.side_files import SideFiles
 
 
 def save(folder: Path, config: dict[str, Any], sparse: bool) -> Path:
     """With the true names, shapes and types. Random values are finite in every type."""
     family = family_of(config)
-    arrays = imagined_arrays(Description(family, family.read(config), config, SideFiles()))
+    arrays = release_arrays(Description(family, family.read(config), config, SideFiles()))
     noise = np.random.default_rng(0).integers(0, 256, 1 << 24, np.uint8) & 0xBB
     folder.mkdir()
     for path, group in itertools.groupby(arrays.items(), lambda item: item[1].path):

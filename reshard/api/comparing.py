@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from reshard.formats.checkpoint import Checkpoint
-from reshard.formats.stored import SCALES
 from reshard.model import Shape, logical_tensors
 from reshard.planner import probes, recipes
 from reshard.run.digests import Digester, describe_replica, in_store
+from reshard.run.mover.stream import Traffic
 
 A, B = 0, 1  # positions in Setup.stores
 
@@ -29,28 +29,29 @@ def compare(a: Checkpoint, b: Checkpoint, digester: Digester) -> Comparison:
     shapes = {name: shape for name, shape in in_a.items() if in_b.get(name) == shape}
     made: recipes.Recipes = {}
     kept: list[str] = []
-    parts, foreign = {}, set()
     for name, shape in shapes.items():
-        parts[name] = recipes.as_stored(b, name)
-        alike = name not in a.merges and not a.from_master and parts[name] == recipes.as_stored(a, name)
-        if alike and (name + SCALES not in b.tensors or a.fp8_block == b.fp8_block):
-            kept += parts[name]
-        elif name + SCALES in b.tensors and b.fp8_block:
-            made |= recipes.quantised(name, recipes.values(a, name, "fp32"), shape, b.fp8_block)
-        elif name in b.tensors:
-            made[name] = recipes.Recipe(recipes.values(a, name, b.tensors[name].dtype), shape)
+        alike = name not in a.merges and not a.from_master and a.encoding(name) == b.encoding(name)
+        if alike and recipes.as_stored(a, name) == recipes.as_stored(b, name):
+            kept += b.components(name)
         else:
-            foreign.add(name)
+            made |= _as_in(a, b, name, shape)
     first = digester.survey(a.tensors, kept, a.replicas, "Reading A")
     sums, traffic = digester.take(probes.whole(made, a.tensors, digester.budget), "Converting A")
     expected = first.digests | {key.tensor: value for key, value in sums.items()}
     second = digester.survey(in_store(b, B), expected, b.replicas, "Reading B")
+    unequal = {
+        name: shape
+        for name, shape in shapes.items()
+        if any(part not in expected or expected[part] != second.digests[part] for part in b.components(name))
+    }
+    for name in _converted_from_b(a, b, unequal, digester, traffic):
+        del unequal[name]
     owners = {(shapes[name], expected[name]): name for name in reversed(shapes) if expected.get(name)}
     mismatches = []
     for name in in_a | in_b:
         if name not in shapes:
             mismatches.append(_unmatched(name, in_a.get(name), in_b.get(name)))
-        elif name in foreign or any(expected[part] != second.digests[part] for part in parts[name]):
+        elif name in unequal:
             mismatches.append(_different(name, owners.get((shapes[name], second.digests.get(name, 0)))))
     for checkpoint, survey in ((a, first), (b, second)):
         for replica in survey.unequal:
@@ -67,9 +68,31 @@ def compare(a: Checkpoint, b: Checkpoint, digester: Digester) -> Comparison:
     return Comparison(shapes, only_a, only_b, mismatches, converted, read_bytes, _settings(a, b))
 
 
+def _as_in(source: Checkpoint, model: Checkpoint, name: str, shape: Shape) -> recipes.Recipes:
+    """The source's tensor, stored as the other checkpoint stores it. Empty for a form that we do not write."""
+    encoding, dtype = model.encoding(name), model.tensors[model.components(name)[0]].dtype
+    return recipes.encoded(source, name, shape, encoding, dtype) if not encoding or encoding.writable else {}
+
+
+def _converted_from_b(
+    a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape], digester: Digester, traffic: Traffic
+) -> list[str]:
+    """A format's own encoding can round both ways, and either checkpoint may have come first."""
+    made: recipes.Recipes = {}
+    for name, shape in shapes.items():
+        kinds = {a.encoding(name), b.encoding(name)}
+        if len(kinds) == 2 and not (
+            any(kind and kind.quantised for kind in kinds) or name in a.merges or a.from_master
+        ):
+            made |= _as_in(b, a, name, shape)
+    sums, read = digester.take(probes.whole(made, in_store(b, B), digester.budget), "Converting B")
+    held = digester.survey(a.tensors, made, [], "Reading A")
+    traffic.add(read.bytes + held.traffic.bytes)
+    return [key.tensor for key, value in sums.items() if value == held.digests[key.tensor]]
+
+
 def _shapes(checkpoint: Checkpoint) -> dict[str, Shape]:
-    state = {name: recipe.shape for name, recipe in recipes.optimizer_state(checkpoint).items()}
-    return logical_tensors(checkpoint.model.arch) | state
+    return logical_tensors(checkpoint.model.arch) | recipes.optimizer_state(checkpoint)
 
 
 def _unmatched(name: str, in_a: Shape | None, in_b: Shape | None) -> dict[str, Any]:

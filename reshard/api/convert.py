@@ -14,7 +14,7 @@ from reshard.api.sources import open_source, store_at
 from reshard.api.workers import budget_of, executor_name, start_executor
 from reshard.errors import InputError, MismatchError
 from reshard.formats.checkpoint import ReadOptions
-from reshard.formats.detect import open_checkpoint
+from reshard.formats.open import open_checkpoint
 from reshard.gc import gc_paused
 from reshard.planner.budget import LEAST_REMOTE
 from reshard.progress import Progress

@@ -78,7 +78,7 @@ def _masters(source: Checkpoint) -> State:
 
 
 def _check_keepable(source: Checkpoint, to: str) -> None:
-    if any("#" in name for name in source.tensors) and not source.adapter:
+    if source.quantised and not source.adapter:
         raise InputError("The weights are quantised, and no state belongs to their dequantised values.")
     if to == "megatron-legacy":
         raise InputError("Rank files tie it to one data-parallel job, so only --to megatron writes it.")

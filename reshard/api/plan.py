@@ -15,8 +15,8 @@ from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.describe import describe
-from reshard.formats.detect import ConfigOnlyError
-from reshard.formats.hf.from_config import imagine
+from reshard.formats.hf.from_config import from_config
+from reshard.formats.open import ConfigOnlyError
 from reshard.gc import gc_paused
 from reshard.ops.base import Copy
 from reshard.planner.projection import Cluster, Work, project
@@ -91,4 +91,4 @@ def _source(src: Location, options: ConvertOptions) -> Checkpoint:
             pass
     model = describe(side_files_at(src, options.get("src_options")), None)
     assert model
-    return imagine(model, keeps_mtp(options), store_at(src, options.get("src_options"), "source"))
+    return from_config(model, keeps_mtp(options), store_at(src, options.get("src_options"), "source"))

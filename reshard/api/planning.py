@@ -8,6 +8,7 @@ from reshard.api import optimizer
 from reshard.api.options import choice, flag, layout_of
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.registry import FORMATS
 from reshard.formats.target import WriteOptions
 from reshard.layout import Layout
 from reshard.planner.budget import Budget
@@ -41,7 +42,7 @@ def writing_of(to: str, options: Mapping[str, Any], budget: Budget) -> WriteOpti
 
 def plan_for(source: Checkpoint, to: str, writing: WriteOptions, options: Mapping[str, Any], budget: Budget) -> Plan:
     source = optimizer.settle(source, to, writing, options)
-    return make_plan(source, to, choice("dtype", options.get("dtype")), writing, budget)
+    return make_plan(source, FORMATS[to], choice("dtype", options.get("dtype")), writing, budget)
 
 
 def reading_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,11 +10,10 @@ from reshard.errors import InputError, memory_explained, some
 from reshard.formats import left_behind
 from reshard.formats.adapters.attach import attach
 from reshard.formats.checkpoint import Checkpoint, ReadOptions
-from reshard.formats.detect import open_checkpoint, refuse_unpublished
 from reshard.formats.downloads import check_download
 from reshard.formats.megatron.identify import NoArchitectureError
+from reshard.formats.open import open_checkpoint, refuse_unpublished
 from reshard.formats.side_files import CONFIG, SideFiles
-from reshard.formats.stored import MX_CODES, SCALES
 from reshard.gc import gc_paused
 from reshard.storage import FileInfo, Store, open_store
 
@@ -55,7 +54,7 @@ def open_source(location: Location, options: Mapping[str, Any], like: SideFiles 
 
 def _name_what_stays(checkpoint: Checkpoint) -> None:
     """List the files that are not carried, under their rules."""
-    packed = not checkpoint.adapter and any(name.endswith((SCALES, MX_CODES)) for name in checkpoint.tensors)
+    packed = not checkpoint.adapter and checkpoint.quantised
     left = checkpoint.model.side_files.left(checkpoint.model.config if packed else {})
     named = {name for names in left.values() for name in names}
     others = [name for name in checkpoint.dropped.pop(left_behind.TOO_LARGE, ()) if name not in named]

@@ -1,12 +1,15 @@
 """An opened checkpoint: what it is, and where each logical tensor lies."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from reshard.encodings import registry
+from reshard.encodings.base import Encoding
 from reshard.families.family import Family
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import Replica, Stored
-from reshard.formats.training import Inferred, Optimizer, Training
+from reshard.formats.training import MASTER, Inferred, Optimizer, Training
 from reshard.layout import Layout
 from reshard.model import Arch
 from reshard.storage import FileInfo, Store
@@ -49,8 +52,7 @@ class Checkpoint:
     dropped: dict[str, list[str]] = field(default_factory=dict)  # the keys that each rule leaves behind
     warnings: list[str] = field(default_factory=list)
     layout: Layout | None = None
-    fp8_block: tuple[int, int] | None = None
-    encodings: dict[str, str] = field(default_factory=dict)  # by logical tensor, where it is not stored plainly
+    encodings: Mapping[str, Encoding | str] = field(default_factory=dict)  # of the tensors that are not stored plainly
     iteration: int = 0
     details: dict[str, str] = field(default_factory=dict)  # which of the format's variants it is
     settings: dict[str, Any] = field(default_factory=dict)  # the framework's own, such as Megatron's args
@@ -62,3 +64,17 @@ class Checkpoint:
     training: Training | None = None
     inferred: list[Inferred] = field(default_factory=list)
     from_master: bool = False
+
+    def encoding(self, name: str) -> Encoding | None:
+        """A master weight has its weight's."""
+        name = name.removesuffix(MASTER)
+        return registry.named(self.encodings[name]) if name in self.encodings else None
+
+    def components(self, name: str) -> list[str]:
+        """The stored tensors that hold a logical one."""
+        encoding = self.encoding(name)
+        return [name + component.suffix for component in encoding.components] if encoding else [name]
+
+    @property
+    def quantised(self) -> dict[str, Encoding]:
+        return {name: kind for name in self.encodings if (kind := self.encoding(name)) and kind.quantised}

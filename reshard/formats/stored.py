@@ -9,10 +9,6 @@ from reshard.errors import InputError, some
 from reshard.model import Shape, matrix
 from reshard.pieces import PADDING, Box, Piece, tiles
 
-# A quantised tensor is stored as these companions of its logical name.
-SCALES = "#scales"
-MX_CODES = "#codes"
-MX_EXPONENTS = "#exponents"
 # An adapter's factors are stored as these, in the last of a job's stores.
 LORA_A, LORA_B, ADAPTER_STORE = "#lora_a", "#lora_b", -1
 # The rules by which more than one format leaves a key behind.

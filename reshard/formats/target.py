@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from reshard.dtypes import SIZE
+from reshard.encodings.base import Encoding
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Description
 from reshard.formats.side_files import SmallFile
@@ -82,6 +83,7 @@ class Contents:
     iteration: int = 0
     settings: Mapping[str, Any] = field(default_factory=dict)  # Megatron's args, where the source had them
     training: Training | None = None  # where the tensors include optimizer state
+    encodings: Mapping[str, Encoding] = field(default_factory=dict)  # `tensors` has the components of these
 
     def array(self, key: str, shape: Shape, pieces: list[Piece], also: Iterable[str] = ()) -> Array:
         """An array of these pieces. `also` names tensors that must share its type."""

@@ -1,1 +1,1 @@
-"""The closed set of operations that change values. Each computes in fp32 and rounds once."""
+"""Operations that change values, beside those of reshard/encodings. Each computes in fp32 and rounds once."""

@@ -1,8 +1,9 @@
 """What an operation is, and the two simplest."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar
 
 import numpy as np
 
@@ -10,28 +11,59 @@ from reshard.dtypes import BITS, Values, numeric
 from reshard.errors import InputError
 from reshard.pieces import Box
 
+Need = tuple[str, Box]
 Fetch = Callable[[str, Box], Values]  # the bits of a box of a stored tensor
 
 
-class Op(Protocol):
-    """How any box of a tensor is made from stored tensors."""
+class Op(ABC):
+    """How any box of a tensor is made from stored tensors. Each is a frozen dataclass."""
 
-    @property
-    def dtype(self) -> str: ...
+    __slots__ = ()
+    dtype: str
+    reduces: ClassVar[bool] = False  # an element depends on its neighbours, so it is cut only by `band_rows`
+    writes_in_place: ClassVar[bool] = False  # `apply_into` saves a copy
+    warns_of_rounding: ClassVar[bool] = False  # nobody asked for what it rounds, so `rounding` is reported
 
-    def needs(self, box: Box) -> list[tuple[str, Box]]:
+    @abstractmethod
+    def needs(self, box: Box) -> list[Need]:
         """The stored boxes that this box is made from, the weight itself first."""
 
+    @abstractmethod
     def apply(self, box: Box, fetch: Fetch) -> Values:
         """The box's bits."""
 
+    def apply_into(self, box: Box, fetch: Fetch, out: Values) -> Values:
+        out[...] = self.apply(box, fetch)
+        return out
+
+    def origin(self, box: Box) -> Need | None:
+        """The stored elements that count towards the source's digest with this box, and with no other."""
+        return self.needs(box)[0]
+
+    def band_rows(self, source_rows: int) -> int:
+        """How many of its rows to make at once, from about this many of the source's."""
+        return source_rows
+
+    def scratch_bytes(self) -> int:
+        """The memory that it needs however small a band is."""
+        return 0
+
+    def rounding(self, box: Box, fetch: Fetch) -> float:
+        """The largest change to a value."""
+        raise NotImplementedError
+
+    @property
+    def name(self) -> str:
+        """The stored weight's, for messages."""
+        return self.needs(Box.whole(1, 1))[0][0]
+
 
 @dataclass(frozen=True, slots=True)
-class Copy:
+class Copy(Op):
     tensor: str
     dtype: str
 
-    def needs(self, box: Box) -> list[tuple[str, Box]]:
+    def needs(self, box: Box) -> list[Need]:
         return [(self.tensor, box)]
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
@@ -39,15 +71,19 @@ class Copy:
 
 
 @dataclass(frozen=True, slots=True)
-class Cast:
+class Cast(Op):
     inner: Op
     dtype: str
 
-    def needs(self, box: Box) -> list[tuple[str, Box]]:
+    def needs(self, box: Box) -> list[Need]:
         return self.inner.needs(box)
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
-        return rounded(floats(self.inner, box, fetch), self.dtype, self.needs(box)[0][0])
+        return rounded(floats(self.inner, box, fetch), self)
+
+
+def cast(op: Op, dtype: str | None) -> Op:
+    return op if dtype is None or dtype == op.dtype else Cast(op, dtype)
 
 
 def floats(op: Op, box: Box, fetch: Fetch) -> Values:
@@ -55,10 +91,10 @@ def floats(op: Op, box: Box, fetch: Fetch) -> Values:
     return op.apply(box, fetch).view(numeric(op.dtype)).astype(np.float32, copy=False)
 
 
-def rounded(values: Values, dtype: str, tensor: str) -> Values:
-    """The bits of the nearest values in another type. A finite value never becomes infinite."""
+def rounded(values: Values, op: Op) -> Values:
+    """The bits of the nearest values in the operation's type. A finite value never becomes infinite."""
     with np.errstate(over="ignore", invalid="ignore"):
-        result = values.astype(numeric(dtype), copy=False)
-    if dtype == "fp16" and (lost := np.isinf(result)).any() and np.isfinite(values[lost]).any():
-        raise InputError(f"{tensor} holds values that are too large for fp16. Use --dtype bf16 or fp32.")
-    return result.view(BITS[dtype])
+        result = values.astype(numeric(op.dtype), copy=False)
+    if op.dtype == "fp16" and (lost := np.isinf(result)).any() and np.isfinite(values[lost]).any():
+        raise InputError(f"{op.name} holds values that are too large for fp16. Use --dtype bf16 or fp32.")
+    return result.view(BITS[op.dtype])

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from reshard.dtypes import Values
-from reshard.ops.base import Copy, Fetch, Op, floats, rounded
+from reshard.ops.base import Copy, Fetch, Need, Op, floats, rounded
 from reshard.pieces import Box
 
 
 @dataclass(frozen=True, slots=True)
-class Merge:
+class Merge(Op):
     base: Op
     a: Copy
     b: Copy
@@ -18,13 +18,16 @@ class Merge:
     scale: float
     dtype: str
 
-    def needs(self, box: Box) -> list[tuple[str, Box]]:
+    def needs(self, box: Box) -> list[Need]:
         rows, columns = Box(box.top, box.bottom, 0, self.rank), Box(0, self.rank, box.left, box.right)
-        return [*self.base.needs(box), (self.b.tensor, rows), (self.a.tensor, columns)]
+        return self.base.needs(box) + self.b.needs(rows) + self.a.needs(columns)
+
+    def origin(self, box: Box) -> Need | None:
+        return self.base.origin(box)
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
-        (name, _), *_, (_, rows), (_, columns) = self.needs(box)
+        *_, (_, rows), (_, columns) = self.needs(box)
         # The product is summed in fp64, so that the result does not depend on the BLAS or on how the tensor is cut.
         product = floats(self.b, rows, fetch).astype(np.float64) @ floats(self.a, columns, fetch).astype(np.float64)
         delta = np.multiply(product, self.scale, out=product).astype(np.float32)
-        return rounded(np.add(delta, floats(self.base, box, fetch), out=delta), self.dtype, name)
+        return rounded(np.add(delta, floats(self.base, box, fetch), out=delta), self)

@@ -8,14 +8,14 @@ import numpy as np
 from reshard.dtypes import BITS, Values, numeric
 from reshard.formats.stored import Stored
 from reshard.formats.training import MASTER, Inferred
-from reshard.ops.base import Fetch
+from reshard.ops.base import Fetch, Op
 from reshard.pieces import Box
 from reshard.planner import reads
 from reshard.planner.budget import Budget
 
 
 @dataclass(frozen=True, slots=True)
-class Rounded:
+class Rounded(Op):
     """A master weight in the model's type. It also fetches the weight, for the two to be compared."""
 
     tensor: str

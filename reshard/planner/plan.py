@@ -7,14 +7,11 @@ from typing import NamedTuple
 
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, Description
-from reshard.formats.detect import WRITERS
-from reshard.formats.hf import read as hf
+from reshard.formats.format import Format
 from reshard.formats.left_behind import OTHER_QUANTISATION
 from reshard.formats.stored import Replica
-from reshard.formats.target import Contents, Target, WriteOptions
+from reshard.formats.target import Contents, Target, Tensor, WriteOptions
 from reshard.gc import gc_paused
-from reshard.model import matrix
-from reshard.ops import fp8
 from reshard.planner import masters, probes, recipes
 from reshard.planner.budget import LANES, MIB, Budget
 from reshard.planner.cover import check_cover
@@ -71,10 +68,7 @@ class Plan:
     @property
     def peak_worker_bytes(self) -> int:
         budget = self.budget
-        # Quantising holds a whole row of blocks in fp32, a few times over.
-        quantised = (op for op, _ in self.recipes.values() if isinstance(op, fp8.Scales))
-        scratch = max((12 * op.block[0] * matrix(op.shape)[1] for op in quantised), default=0)
-        scratch = max(scratch, budget.reads // 2)
+        scratch = max(budget.reads // 2, *(op.scratch_bytes() for op, _ in self.recipes.values()))
         lane = max(unit.size + max(scratch, *(output.size for output in unit.outputs)) for unit in self.units)
         return budget.runtime + LANES * (lane + budget.reads)
 
@@ -91,9 +85,9 @@ class Plan:
         return Costs(read_bytes, self.write_bytes, len(self.target.files) + small, requests, writes)
 
 
-def make_plan(source: Checkpoint, to: str, dtype: str, writing: WriteOptions, budget: Budget) -> Plan:
+def make_plan(source: Checkpoint, to: Format, dtype: str, writing: WriteOptions, budget: Budget) -> Plan:
     with gc_paused():
-        chosen, model = recipes.choose(source, dtype, holds_quantised=to == hf.FORMAT)
+        chosen, encodings, model = recipes.choose(source, dtype, to)
         if sum(math.prod(shape) for _, shape in chosen.values()) > MAX_VALUES:
             raise InputError(f"The model has more than {count_text(MAX_VALUES)} values. Correct its config.json.")
         # A change of type leaves more side files behind than opening the source did.
@@ -101,12 +95,14 @@ def make_plan(source: Checkpoint, to: str, dtype: str, writing: WriteOptions, bu
             rule: names for rule, names in model.side_files.left(model.config).items() if rule == OTHER_QUANTISATION
         }
         source = dataclasses.replace(source, dropped=source.dropped | unfit)
-        target = WRITERS[to](
-            Contents(model, recipes.tensors(chosen), source.iteration, source.settings, source.training), writing
+        tensors = {name: Tensor(op.dtype, shape) for name, (op, shape) in chosen.items()}
+        assert to.write
+        target = to.write(
+            Contents(model, tensors, source.iteration, source.settings, source.training, encodings), writing
         )
         units = make_units(target.files, chosen, source.tensors, budget)
         check_cover(target.files, units, chosen)
-    plan = Plan(source, to, model, chosen, target, units, budget)
+    plan = Plan(source, to.name, model, chosen, target, units, budget)
     if (peak := plan.peak_worker_bytes) > budget.memory:
         raise InputError(
             f"This conversion needs {-(-peak // MIB)} MiB in a worker, and may use {budget.memory // MIB}. "

@@ -6,7 +6,7 @@ from reshard.planner.bundles import calls
 
 GB = 1e9
 # Measured on one machine by benchmarks/: CPU seconds for each GB, and the driver's for each unit and each call.
-READ_CPU, WRITE_CPU, DEQUANTISE_CPU, DIGEST_CPU = 1.8, 1.8, 0.9, 0.5
+READ_CPU, WRITE_CPU, DECODE_CPU, DIGEST_CPU = 1.8, 1.8, 0.9, 0.5
 PLAN_SECONDS, DISPATCH_SECONDS, CALL_SECONDS = 0.0004, 0.0005, 0.00065
 # Assumed.
 START_SECONDS = 5.0  # for actors, on a cluster that is already up
@@ -24,7 +24,7 @@ class Cluster(NamedTuple):
 class Work(NamedTuple):
     read_bytes: int
     write_bytes: int
-    dequantised_bytes: int  # of output
+    decoded_bytes: int  # of output
     units: int
     verify: bool
 
@@ -47,7 +47,7 @@ def project(work: Work, cluster: Cluster) -> Projection:
             (tasks * DISPATCH_SECONDS + calls(tasks, cpus) * CALL_SECONDS, "the driver"),
         )
 
-    changing = work.dequantised_bytes / GB * DEQUANTISE_CPU + write * DIGEST_CPU * work.verify
+    changing = work.decoded_bytes / GB * DECODE_CPU + write * DIGEST_CPU * work.verify
     moving, limit = bound(read * READ_CPU + write * WRITE_CPU + changing, read, write, work.units)
     # A read-back's tasks are half the size of a unit.
     checking = bound(write * (READ_CPU + DIGEST_CPU), write, 0, 2 * work.units)[0] if work.verify else 0

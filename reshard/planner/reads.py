@@ -8,12 +8,10 @@ from reshard.containers.torchzip import ITEM_HEAD
 from reshard.dtypes import SIZE
 from reshard.formats.stored import Stored
 from reshard.model import matrix
-from reshard.ops import fp8
 from reshard.ops.base import Op
 from reshard.pieces import Box, Piece
 
 GAP = 1024  # bridges the header between two zip records, but never a whole DCP item
-MAX_BLOCK_ROWS = 128  # a band keeps blocks up to this tall whole, so that their tables are made once
 MAX_SLACK = 8192  # an item with more than this around its elements holds a larger storage
 
 
@@ -112,13 +110,7 @@ def head(item: Input) -> Range:
 
 def bands(op: Op, box: Box, rows: int) -> Iterator[Box]:
     """The box, cut on a grid of about this many source rows. All who want one tensor get the same cuts."""
-    if isinstance(op, fp8.Scales):
-        rows //= op.block[0]
-    elif isinstance(op, fp8.Quantise):
-        rows = max(rows // op.scales.block[0], 1) * op.scales.block[0]
-    elif isinstance(op, fp8.Dequantise) and op.block[0] <= MAX_BLOCK_ROWS:
-        rows = max(rows // op.block[0], 1) * op.block[0]
-    rows = max(rows, 1)
+    rows = max(op.band_rows(rows), 1)
     for top in range(box.top // rows * rows, box.bottom, rows):
         yield Box(max(top, box.top), min(top + rows, box.bottom), box.left, box.right)
 
@@ -127,7 +119,7 @@ def _cut(want: Want, stored: Mapping[str, Stored], limit: int) -> Iterator[Box]:
     name, needed = want.op.needs(want.box)[0]
     tensor = stored[name]
     elements = limit // SIZE[tensor.dtype]
-    if needed != want.box or isinstance(want.op, fp8.Quantise | fp8.Scales):
+    if needed != want.box or want.op.reduces:
         line = max(matrix(tensor.shape)[1], tensor.parts[0].piece.row_step)
         yield from bands(want.op, want.box, elements // line)
         return

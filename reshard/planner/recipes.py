@@ -4,18 +4,17 @@ from collections import Counter
 from typing import NamedTuple
 
 from reshard.dtypes import DTYPES, PLAIN_FLOATS
+from reshard.encodings import registry
+from reshard.encodings.base import QUANTISATION, Encoding
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, Description
-from reshard.formats.hf import quantisation
-from reshard.formats.hf.entries import entries
+from reshard.formats.format import Format
 from reshard.formats.side_files import CONFIG
-from reshard.formats.stored import LORA_A, LORA_B, MX_CODES, MX_EXPONENTS, SCALES
-from reshard.formats.target import Tensor
+from reshard.formats.stored import LORA_A, LORA_B
 from reshard.formats.training import MASTER, is_state
-from reshard.model import Shape, matrix, weights
-from reshard.ops import fp8, lora, mxfp4
-from reshard.ops.base import Cast, Copy, Op
-from reshard.pieces import Box
+from reshard.model import Shape, weights
+from reshard.ops import lora
+from reshard.ops.base import Copy, Op, cast
 
 
 class Recipe(NamedTuple):
@@ -26,41 +25,51 @@ class Recipe(NamedTuple):
 Recipes = dict[str, Recipe]
 
 
-def choose(source: Checkpoint, dtype: str, holds_quantised: bool) -> tuple[Recipes, Description]:
-    """The recipes, and the model with a config that tells the truth about them."""
-    model, shapes = source.model, weights(source.model.arch)
-    if dtype == "fp8" and not holds_quantised:
-        raise InputError("Only a Hugging Face target can hold block FP8. Use --to hf, or another --dtype.")
-    # A config from --like can describe a quantised release over plain weights. The other path corrects it.
-    truthful = quantisation.KEY not in model.config or any(name.endswith((SCALES, MX_CODES)) for name in source.tensors)
-    untouched = truthful and not source.adapter and not source.from_master
-    if holds_quantised and untouched and (dtype == "keep" or (dtype == "fp8" and source.fp8_block)):
-        recipes = {name: recipe for base in shapes for name, recipe in as_stored(source, base).items()}
-        return recipes, _with_dtype(model, recipes)
-    config = {key: value for key, value in model.config.items() if key != quantisation.KEY}
-    recipes = {}
-    for name, shape, quantisable, keeps_precision in shapes.values():
-        if dtype == "fp8" and quantisable:
-            recipes |= quantised(name, values(source, name, "fp32"), shape, quantisation.USUAL_BLOCK)
-        else:
-            kept = dtype in ("keep", "fp8") or keeps_precision
-            recipes[name] = Recipe(values(source, name, None if kept else dtype), shape)
-    if dtype == "fp8":
-        config[quantisation.KEY] = quantisation.fp8_settings(quantisation.USUAL_BLOCK, _plain_modules(model, recipes))
-    cast = dtype in PLAIN_FLOATS or source.from_master
-    return recipes | optimizer_state(source), _with_dtype(model._replace(config=config), recipes, force=cast)
+def choose(source: Checkpoint, dtype: str, to: Format) -> tuple[Recipes, dict[str, Encoding], Description]:
+    """The recipes, each encoded tensor's encoding, and the model with a config that tells the truth about them."""
+    model, asked, held = source.model, registry.WRITABLE.get(dtype), source.quantised
+    if asked and not to.declare:
+        raise InputError(f"Only a Hugging Face target can hold {asked.title}. Use --to hf, or another --dtype.")
+    # A config from --like can describe a quantised release over plain weights.
+    untouched = (held or QUANTISATION not in model.config) and not source.adapter and not source.from_master
+    carried = to.declare and untouched and (dtype == "keep" or any(kind.name == dtype for kind in held.values()))
+    encodings = {name: registry.named(kind) for name, kind in to.encodings(model.arch).items()}
+    plain = dtype if dtype in PLAIN_FLOATS else None
+    recipes: Recipes = {}
+    for name, weight in weights(model.arch).items():
+        if carried and name in held:
+            encodings[name] = held[name]
+            recipes |= as_stored(source, name)
+            continue
+        if asked and not carried and asked.covers(weight):
+            encodings[name] = asked
+        recipes |= encoded(source, name, weight.shape, encodings.get(name), None if weight.keeps_precision else plain)
+    if not carried:
+        config = {key: value for key, value in model.config.items() if key != QUANTISATION}
+        model = model._replace(config=config | (to.declare(model, asked, encodings) if to.declare and asked else {}))
+    for name, shape in optimizer_state(source).items():  # never cast
+        recipes |= encoded(source, name, shape, encodings.get(name.removesuffix(MASTER)), None)
+    return recipes, encodings, _with_dtype(model, recipes, bool(plain or source.from_master))
 
 
-def optimizer_state(source: Checkpoint) -> Recipes:
-    """Whatever state is kept. It is never cast."""
-    held = source.tensors.items() if source.training else ()
-    return {name: Recipe(Copy(name, tensor.dtype), tensor.shape) for name, tensor in held if is_state(name)}
+def optimizer_state(source: Checkpoint) -> dict[str, Shape]:
+    """Whatever state is kept."""
+    return {name: tensor.shape for name, tensor in source.tensors.items() if is_state(name)} if source.training else {}
 
 
 def as_stored(source: Checkpoint, name: str) -> Recipes:
     """A tensor's stored arrays, untouched."""
-    held = (name + kind for kind in ("", SCALES, MX_CODES, MX_EXPONENTS) if name + kind in source.tensors)
-    return {part: Recipe(Copy(part, source.tensors[part].dtype), source.tensors[part].shape) for part in held}
+    held = {part: source.tensors[part] for part in source.components(name)}
+    return {part: Recipe(Copy(part, tensor.dtype), tensor.shape) for part, tensor in held.items()}
+
+
+def encoded(source: Checkpoint, name: str, shape: Shape, encoding: Encoding | None, dtype: str | None) -> Recipes:
+    """The arrays that hold a tensor's values in this encoding."""
+    if encoding is None:
+        return {name: Recipe(values(source, name, dtype), shape)}
+    ops = encoding.encode(values(source, name, "fp32"), shape, dtype or values(source, name, None).dtype)
+    made = zip(encoding.components, ops, encoding.shapes(shape), strict=True)
+    return {name + component.suffix: Recipe(op, size) for component, op, size in made}
 
 
 def values(source: Checkpoint, name: str, dtype: str | None) -> Op:
@@ -76,39 +85,12 @@ def values(source: Checkpoint, name: str, dtype: str | None) -> Op:
 def _stored_values(source: Checkpoint, name: str, dtype: str | None) -> Op:
     if source.from_master and name + MASTER in source.tensors:
         name += MASTER
-    if name not in source.tensors:
-        return mxfp4.Unpack(name + MX_CODES, name + MX_EXPONENTS, dtype or "bf16")
-    if scales := source.tensors.get(name + SCALES):
-        assert source.fp8_block
-        return fp8.Dequantise(name, Copy(name + SCALES, scales.dtype), source.fp8_block, dtype or "bf16")
-    copy = Copy(name, source.tensors[name].dtype)
-    return copy if dtype in (None, copy.dtype) else Cast(copy, dtype)
+    stored = [Copy(part, source.tensors[part].dtype) for part in source.components(name)]
+    encoding = source.encoding(name)
+    return encoding.decode(stored, dtype) if encoding else cast(stored[0], dtype)
 
 
-def quantised(name: str, op: Op, shape: Shape, block: fp8.Block) -> Recipes:
-    scales = fp8.Scales(op, matrix(shape), block)
-    grid = fp8.blocks(Box.whole(*matrix(shape)), block).shape
-    return {name: Recipe(fp8.Quantise(scales), shape), name + SCALES: Recipe(scales, grid)}
-
-
-def tensors(recipes: Recipes) -> dict[str, Tensor]:
-    return {name: Tensor(op.dtype, shape) for name, (op, shape) in recipes.items()}
-
-
-def _plain_modules(model: Description, recipes: Recipes) -> list[str]:
-    modules = ["lm_head"] * model.arch.tied
-    for entry in entries(model.family, model.arch):
-        if entry.fused and not entry.stored:
-            raise InputError(
-                f"{model.family.model_type} stores its experts fused, and has no block FP8 release to follow. "
-                "Use another --dtype."
-            )
-        if len(entry.shape) == 2 and entry.members[0][0] + SCALES not in recipes:
-            modules.append(entry.key.removesuffix(".weight"))
-    return modules
-
-
-def _with_dtype(model: Description, recipes: Recipes, force: bool = False) -> Description:
+def _with_dtype(model: Description, recipes: Recipes, force: bool) -> Description:
     """Name the weights' type in a config that was made by us, or whose weights were cast."""
     counts = Counter(op.dtype for name, (op, _) in recipes.items() if op.dtype in PLAIN_FLOATS and "#" not in name)
     name = DTYPES[counts.most_common(1)[0][0]].torch

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from reshard.errors import InputError, ReshardError
-from reshard.formats.detect import JOURNAL
+from reshard.formats.unpublished import JOURNAL
 from reshard.run.commit.journal import new_token
 from reshard.run.mover.move import SOURCE, TARGET
 from reshard.run.mover.worker import Worker

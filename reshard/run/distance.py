@@ -29,7 +29,7 @@ class Distance(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Both:
+class Both(Op):
     """The values of a tensor in A and in B, stacked."""
 
     a: Op

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from reshard.formats.detect import JOURNAL, is_entry_file
+from reshard.formats.registry import is_entry_file
 from reshard.formats.side_files import MANIFEST, Carried
+from reshard.formats.unpublished import JOURNAL
 from reshard.planner.plan import Plan
 from reshard.run import manifest, small_files
 from reshard.run.commit import journal

@@ -19,6 +19,7 @@ from reshard.run.dispatch import Transfer
 from reshard.run.executor import LocalExecutor
 from reshard.run.found import Found
 from reshard.run.identity import changes, same
+from reshard.run.rounding import rounding_warnings
 from reshard.run.signals import stoppable
 from reshard.run.staged import Staged
 from reshard.storage import FileInfo, Store
@@ -34,6 +35,7 @@ def run_job(run: Context, overwrite: bool) -> Outcome:
         safeguards.refuse_trained_run(found)
         if not overwrite:
             admit.require_same_command(found, run.identity)
+        run.plan.target.warnings += rounding_warnings(run.plan)
         if found.manifest and not (found.job or overwrite):
             _again(run, found, found.manifest)
             return run.outcome

@@ -6,8 +6,8 @@ from typing import Any
 from reshard import digest
 from reshard.errors import InputError, MismatchError
 from reshard.formats.checkpoint import ReadOptions
-from reshard.formats.detect import open_checkpoint
 from reshard.formats.megatron.optimizer import attach
+from reshard.formats.open import open_checkpoint
 from reshard.gc import gc_paused
 from reshard.ops.base import Copy
 from reshard.planner import probes

@@ -1,36 +1,22 @@
 """The refusals that keep --overwrite and `clean` from costing a checkpoint."""
 
 import os
-import re
 from collections.abc import Collection, Iterable, Iterator
 
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError, some
 from reshard.formats.checkpoint import Checkpoint
-from reshard.formats.megatron.folder import TRACKER, iteration_folder
+from reshard.formats.registry import signs_of_training
 from reshard.formats.side_files import Carried
 from reshard.run.found import Found
 from reshard.storage import Store
-from reshard.text import decoded
-
-# What Megatron, nanotron and transformers' Trainer save where they were told to, and reshard never writes.
-_SAVED_BY_A_RUN = re.compile(
-    r"(iter_\d+|release)/.*\.(pt|distcp)|latest\.txt|(optimizer|lr_scheduler)/.*\.pt"
-    r"|(checkpoint-\d+/)?training_args\.bin"
-)
 
 
 def refuse_trained_run(found: Found) -> None:
     """A run that was started with this folder as both --load and --save has made it its own."""
     if not (found.published or found.job):
         return
-    signs = sorted(filter(_SAVED_BY_A_RUN.fullmatch, found.foreign))
-    if TRACKER in found.files and TRACKER in found.recorded:
-        text = decoded(found.target.get(TRACKER) or b"").strip()
-        folder = iteration_folder(int(text)) if re.fullmatch(r"[0-9]{1,18}", text) else None
-        if folder and not any(path.startswith(f"{folder}/") for path in found.recorded):
-            signs.append(TRACKER)
-    if signs:
+    if signs := signs_of_training(found.target, found.foreign, found.recorded):
         raise InputError(
             f"A training run has saved in {found.target.url} since reshard wrote there: see {some(signs)}. "
             "reshard leaves that run and its tracker alone, even with --overwrite. Choose another folder."

@@ -5,8 +5,8 @@ import posixpath
 from collections.abc import Mapping
 from typing import NoReturn
 
-from reshard.formats.detect import JOURNAL
 from reshard.formats.side_files import MANIFEST
+from reshard.formats.unpublished import JOURNAL
 from reshard.run.commit.journal import STAGING, Job
 from reshard.storage import FileInfo, Store
 

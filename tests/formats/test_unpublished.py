@@ -9,7 +9,8 @@ import pytest
 
 import reshard
 from reshard.formats.checkpoint import ReadOptions
-from reshard.formats.detect import is_entry_file, open_checkpoint
+from reshard.formats.open import open_checkpoint
+from reshard.formats.registry import is_entry_file
 from reshard.run.commit.journal import Job
 from reshard.run.staged import Staged
 from reshard.storage import open_store

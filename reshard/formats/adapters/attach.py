@@ -11,7 +11,7 @@ from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.describe import as_classifier, with_config
 from reshard.formats.downloads import check_download
 from reshard.formats.megatron.folder import TRACKER
-from reshard.formats.stored import ADAPTER_STORE, LORA_A, LORA_B, MX_CODES, MX_EXPONENTS, SCALES, Part
+from reshard.formats.stored import ADAPTER_STORE, LORA_A, LORA_B, Part
 from reshard.model import logical_tensors, matrix
 from reshard.storage import Store
 
@@ -26,16 +26,17 @@ def attach(base: Checkpoint, store: Store) -> Checkpoint:
     reader = peft.PeftAdapter(store, files) if peft.CONFIG in files else megatron.MegatronAdapter(store, files)
     merged = dataclasses.replace(base, tensors=dict(base.tensors), dropped=dict(base.dropped), adapter=reader.store)
     merged.warnings = warnings + (check_download(reader.store, reader.store.files()) if TRACKER in files else [])
-    if reader.labels and reader.labels != base.model.arch.labels:
-        _as_classifier(merged, reader.labels)
-    elif reader.touches_tables and base.model.arch.tied:
+    labels, touches_tables = reader.labels(base.model), reader.touches_tables(base.model)
+    if labels and labels != base.model.arch.labels:
+        _as_classifier(merged, labels)
+    elif touches_tables and base.model.arch.tied:
         _untie(merged)
     try:
         found = reader.read(merged.model)
         _add(merged, found)
     except InputError as error:
         named = f" It names the base {reader.base_name!r}." if reader.base_name else ""
-        resized = _RESIZED if reader.touches_tables and "has the shape" in str(error) else ""
+        resized = _RESIZED if touches_tables and "has the shape" in str(error) else ""
         raise InputError(f"The adapter does not fit {base.store.url}: {error}{named}{resized}") from error
     merged.model, notes = with_tokenizer(merged.model, reader.side_files, store.url)
     merged.warnings += notes
@@ -50,8 +51,10 @@ def _add(merged: Checkpoint, found: Found) -> None:
     model, shapes = merged.model, logical_tensors(merged.model.arch)
     wanted = {name: shapes[name] for name in found.inventory.names() if name in shapes}
     for name in wanted:  # saved whole, in place of the base's
-        for kind in (SCALES, MX_CODES, MX_EXPONENTS):
-            merged.tensors.pop(name + kind, None)
+        for part in merged.components(name):
+            merged.tensors.pop(part, None)
+    merged.encodings = {name: kind for name, kind in merged.encodings.items() if name not in wanted}
+    merged.encodings |= {name: kind for name, kind in found.encodings.items() if name in wanted}
     merged.replicas = [replica for replica in merged.replicas if replica.part.piece.tensor not in wanted]
     for name, (rank, _) in found.merges.items():
         rows, columns = matrix(shapes[name])

@@ -13,6 +13,7 @@ from reshard.formats.stored import Inventory
 class Found:
     inventory: Inventory
     merges: dict[str, tuple[int, float]] = field(default_factory=dict)  # each adapted tensor's rank and scale
+    encodings: dict[str, str] = field(default_factory=dict)  # of its format, for the tensors that it saves whole
     paths: set[str] = field(default_factory=set)
 
     def use(self, key: str, blob: Blob) -> None:

@@ -16,7 +16,7 @@ from reshard.formats.megatron import lora as factors
 from reshard.formats.megatron import tower
 from reshard.formats.megatron.args.run_config import RUN_CONFIG
 from reshard.formats.megatron.folder import ITERATION_FOLDER, SIDE_FILES, TRACKER, tracked_folder
-from reshard.formats.megatron.params import Param, Params
+from reshard.formats.megatron.params import Param, Params, stored_encodings
 from reshard.formats.megatron.torch_dist.chunks import Mapper
 from reshard.formats.megatron.torch_dist.read import COMMON, common_state, is_weight
 from reshard.formats.side_files import SideFiles
@@ -29,6 +29,7 @@ _BRIDGE = re.compile(
 )
 _SAVED_WHOLE = ".modules_to_save.default."
 _ARGS = "args.json"
+ONLY_AN_ADAPTER = "a LoRA adapter, with no base model. Give the base model, and this folder as --adapter"
 
 
 class MegatronAdapter:
@@ -69,9 +70,13 @@ class MegatronAdapter:
             raise InputError(f"{store.url} is not a LoRA adapter. Convert it as a checkpoint, without --adapter.")
         if self._args.get("use_dora") or any("magnitude" in key for key in self._tensors):
             raise refuse_variant("DoRA", store.url)
+
+    def labels(self, model: Description) -> int:
         head = self._tensors.get(f"output_layer{_SAVED_WHOLE}weight")
-        self.labels = head.shape[0] if head and head.shape and self._args.get("task_type") == "seq_cls" else 0
-        self.touches_tables = any(key.startswith(("output_layer.", "embedding.")) for key in self._tensors)
+        return head.shape[0] if head and head.shape and self._args.get("task_type") == "seq_cls" else 0
+
+    def touches_tables(self, model: Description) -> bool:
+        return any(key.startswith(("output_layer.", "embedding.")) for key in self._tensors)
 
     def _read_bridge_settings(self) -> None:
         if RUN_CONFIG not in self.files:
@@ -86,7 +91,7 @@ class MegatronAdapter:
         self._alpha, self.base_name = peft.get("alpha"), checkpoint.get("pretrained_checkpoint")
 
     def read(self, model: Description) -> Found:
-        found = Found(Inventory(self.store.url), paths=set(self._paths))
+        found = Found(Inventory(self.store.url), paths=set(self._paths), encodings=stored_encodings(model.arch))
         mapper = Mapper(Params(model.arch), found.inventory)
         for key, tensor in sorted(self._tensors.items()):
             for chunk in tensor.chunks:

@@ -1,5 +1,6 @@
 """A PEFT LoRA adapter: adapter_config.json, and weights under the base's Hugging Face names."""
 
+import dataclasses
 import re
 from typing import Any
 
@@ -54,8 +55,15 @@ class PeftAdapter:
         self._arrays = {_WRAPPERS.sub("", key.removeprefix("base_model.model.")): blob for key, blob in arrays.items()}
         self.side_files = taken(SideFiles.among(store, files))
         self.base_name = config.get("base_model_name_or_path")
-        self.labels = matrix(self._arrays["score.weight"].shape)[0] if "score.weight" in self._arrays else 0
-        self.touches_tables = any(re.search(r"(^|\.)(lm_head|embed_tokens)\.", key) for key in self._arrays)
+        self._modules = {_module(key) for key in self._arrays}
+
+    def labels(self, model: Description) -> int:
+        """Above 0 if it holds a classifier's head."""
+        keys = _table_keys(model, labels=1) - _table_keys(model)
+        return next((matrix(self._arrays[key].shape)[0] for key in sorted(keys) if key in self._arrays), 0)
+
+    def touches_tables(self, model: Description) -> bool:
+        return not self._modules.isdisjoint(map(_module, _table_keys(model)))
 
     def read(self, model: Description) -> Found:
         found = Found(Inventory(self.store.url), paths={CONFIG})
@@ -102,3 +110,14 @@ class PeftAdapter:
         except (re.error, ValueError, AttributeError) as error:
             raise InputError(f"{patterns} in {self.store.name(CONFIG)} cannot be used: {error}. Correct it.") from error
         return self._config.get(default, 8)
+
+
+def _module(key: str) -> str:
+    return lora[1] if (lora := _LORA.fullmatch(key)) else key.rpartition(".")[0]
+
+
+def _table_keys(model: Description, labels: int = 0) -> set[str]:
+    """The embedding's and the output layer's, were they untied."""
+    family, arch = model.family, dataclasses.replace(model.arch, tied=False, labels=labels, mtp_layers=0)
+    spellings = (*entries(family, arch), *other_entries(family, arch))
+    return {entry.key for entry in spellings if entry.members in ([("embed",)], [("head",)])}

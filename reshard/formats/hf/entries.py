@@ -6,13 +6,9 @@ from typing import NamedTuple
 
 from reshard.errors import InputError
 from reshard.families.family import Family, Fused, Names, Prefixes
-from reshard.formats.stored import MX_CODES, MX_EXPONENTS, SCALES
 from reshard.model import Arch, Shape, layer_tensors, matrix
-from reshard.ops.mxfp4 import GROUP
 from reshard.pieces import Box, Piece
 from reshard.vision import WholeTower
-
-KEY_SUFFIX = {"": "", SCALES: "_scale_inv", MX_CODES: "_blocks", MX_EXPONENTS: "_scales"}
 
 
 class Entry(NamedTuple):
@@ -23,21 +19,6 @@ class Entry(NamedTuple):
     mtp: bool = False
     stored: Shape | None = None  # the array's shape, where that does not follow from the members'
 
-    def companion(self, kind: str, block: tuple[int, int] | None) -> "Entry":
-        """The entry of this weight's scales, codes or exponents."""
-        rows, columns = matrix(self.shape)
-        fused = self.fused
-        if kind == SCALES:
-            assert block
-            if fused and (fused.transposed or (len(fused.parts) > 1 and rows % block[0])):
-                raise InputError(f"The FP8 blocks of {self.key} straddle its parts. Save the experts one by one.")
-            shape = (-(-rows // block[0]), -(-columns // block[1]))
-        else:
-            shape = (rows, columns // (2 if kind == MX_CODES else GROUP))
-            fused = fused and fused._replace(transposed=False)
-        members = [tuple(name + kind for name in names) for names in self.members]
-        return Entry(self.key + KEY_SUFFIX[kind], members, shape, fused, self.mtp)
-
     @property
     def stored_shape(self) -> Shape:
         if self.stored:
@@ -46,8 +27,6 @@ class Entry(NamedTuple):
         if self.fused:
             inner = (shape[0] * len(self.fused.parts), *shape[1:])
             shape = (len(self.members), *(inner[::-1] if self.fused.transposed else inner))
-        if self.members[0][0].endswith(MX_CODES):
-            shape = (*shape[:-1], shape[-1] // (GROUP // 2), GROUP // 2)
         return shape
 
     @property

@@ -13,7 +13,6 @@ from reshard.formats.hf.caveats import caveats
 from reshard.formats.hf.entries import Entry, entries
 from reshard.formats.hf.files import INDEX, SINGLE
 from reshard.formats.side_files import CONFIG
-from reshard.formats.stored import MX_CODES, MX_EXPONENTS, SCALES
 from reshard.formats.target import Array, Block, Contents, OutFile, Section, Target, WriteOptions
 from reshard.layout import Layout
 
@@ -52,19 +51,10 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     return Target(files, small_files, entry_files, warnings=warnings)
 
 
-def stored_entries(contents: Contents) -> Iterator[list[Entry]]:
-    """For each weight, its entry, or the entries of its quantised form."""
-    block = quantisation.fp8_block(contents.model.config)
-    for weight in entries(contents.model.family, contents.model.arch):
-        first = weight.members[0][0]
-        kinds = [kind for kind in (SCALES, MX_CODES, MX_EXPONENTS) if first + kind in contents.tensors]
-        yield [weight] * (first in contents.tensors) + [weight.companion(kind, block) for kind in kinds]
-
-
 def _weights(contents: Contents) -> Iterator[list[_Item]]:
-    for group in stored_entries(contents):
+    for weight in entries(contents.model.family, contents.model.arch):
         items = []
-        for entry in group:
+        for entry in quantisation.components(weight, contents.encodings.get(weight.members[0][0])):
             shape, also = (entry.member_size,), entry.members[0]
             arrays = [contents.array(entry.key, shape, entry.pieces(i), also) for i in range(len(entry.members))]
             items.append(_Item(entry, arrays[0].dtype, arrays))

@@ -6,8 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from reshard.errors import InputError, some
-from reshard.formats.detect import is_entry_file
-from reshard.formats.megatron.folder import TRACKER
+from reshard.formats.registry import is_entry_file, is_tracker
 from reshard.formats.side_files import CONFIG, MANIFEST
 from reshard.planner.plan import Plan
 from reshard.run import manifest, safeguards, small_files
@@ -100,7 +99,7 @@ def _clash(weights: list[str], old: list[str]) -> bool:
 
     if {*map(kind, weights)} & {*map(kind, old)}:
         return True
-    if TRACKER in old and CONFIG not in old:  # its loaders look only where the tracker points
+    if any(map(is_tracker, old)) and CONFIG not in old:  # its loaders look only where the tracker points
         return False
     alone = {PurePosixPath(path).suffix for path in old if is_entry_file(path)}  # with no index to say what belongs
     return any(is_entry_file(path) or ("/" not in path and PurePosixPath(path).suffix in alone) for path in weights)

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from reshard.errors import StorageError
-from reshard.formats.detect import JOURNAL, is_entry_file
+from reshard.formats.registry import is_entry_file
 from reshard.formats.side_files import MANIFEST, Carried
+from reshard.formats.unpublished import JOURNAL
 from reshard.planner.plan import Plan
 from reshard.run import manifest, safeguards, small_files
 from reshard.run.commit import journal

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from zlib_ng import zlib_ng
 
 from reshard.errors import ReshardError, StorageError
-from reshard.formats.detect import JOURNAL
+from reshard.formats.unpublished import JOURNAL
 from reshard.run.commit.journal import Claim, Job, SupersededError
 from reshard.run.mover.move import Receipt
 from reshard.storage import Store

@@ -9,7 +9,6 @@ from zlib_ng import zlib_ng
 
 from reshard.digest import MODULUS, digest
 from reshard.dtypes import BITS, SIZE, Values
-from reshard.ops import fp8, mxfp4
 from reshard.ops.base import Copy, Fetch, Op
 from reshard.pieces import PADDING, Box, Piece
 from reshard.planner.budget import Budget
@@ -56,7 +55,7 @@ class MoveTask:
             for want, box, fetch in stream(batch, worker, self.budget.band, traffic):
                 number, fill, piece = want.purpose
                 place = _view(buffers[number], fill, piece.part(box))
-                if isinstance(want.op, fp8.Dequantise):
+                if want.op.writes_in_place:
                     bits = want.op.apply_into(box, fetch, place)
                 else:
                     copy(place, bits := want.op.apply(box, fetch))
@@ -113,11 +112,5 @@ def _view(buffer: Values, fill: Fill, piece: Piece) -> Values:
 
 def _origin_digest(op: Op, box: Box, fetch: Fetch) -> dict[str, int]:
     """The digest of the stored elements that this box alone is made from."""
-    if isinstance(op, Copy | fp8.Scales):
-        return {}
-    if isinstance(op, fp8.Quantise):
-        op = op.scales.inner
-    name, needed = op.needs(box)[0]
-    if isinstance(op, mxfp4.Unpack):  # two elements a byte, which goes with the first
-        needed = Box(box.top, box.bottom, -(-box.left // 2), -(-box.right // 2))
-    return {name: digest(fetch(name, needed), needed)} if needed.size else {}
+    origin = None if isinstance(op, Copy) else op.origin(box)
+    return {origin[0]: digest(fetch(*origin), origin[1])} if origin and origin[1].size else {}

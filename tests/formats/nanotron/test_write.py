@@ -6,7 +6,7 @@ import pytest
 
 import reshard
 from reshard.errors import InputError
-from reshard.formats.detect import is_entry_file
+from reshard.formats.registry import is_entry_file
 from tests.formats.nanotron.helpers import contents, convert, differing, save_tiny, shards, unpack
 
 SIDE_FILES = {"tokenizer.json": b'{ "odd":  "spacing" }', "chat_template.jinja": b"{{ x }}", "code.py": b"raise\n"}

@@ -1,17 +1,67 @@
 """Block FP8: e4m3 codes, and one scale for each block. A weight is its code times its block's scale."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
-from reshard.dtypes import BITS, Values, numeric
+from reshard.dtypes import BITS, PLAIN_FLOATS, Values, numeric
+from reshard.encodings.base import QUANTISATION, Component, Config, Encoding
 from reshard.errors import InputError
-from reshard.ops.base import Copy, Fetch, Op, floats, rounded
+from reshard.model import Shape, matrix
+from reshard.ops.base import Copy, Fetch, Need, Op, floats, rounded
 from reshard.pieces import Box
 
 Block = tuple[int, int]
 LARGEST = 448.0
 LOOKUP_ELEMENTS = 1 << 16  # indices for this many stay in the cache
+MAX_BLOCK_ROWS = 128  # a band keeps blocks up to this tall whole, so that their tables are made once
+
+
+@dataclass(frozen=True)
+class BlockFp8(Encoding):
+    block: Block = (128, 128)
+    name, title = "fp8", "block FP8"
+    components = (
+        Component("", str, ("fp8",)),
+        Component("#scales", "{}_scale_inv".format, ("fp32", *PLAIN_FLOATS, "e8m0")),
+    )
+    writable = True
+
+    def decode(self, stored: Sequence[Copy], dtype: str | None) -> Op:
+        return Dequantise(stored[0], stored[1], self.block, dtype or "bf16")
+
+    def encode(self, values: Op, shape: Shape, dtype: str) -> list[Op]:
+        scales = Scales(values, matrix(shape), self.block)
+        return [Quantise(scales), scales]
+
+    def shapes(self, shape: Shape) -> list[Shape]:
+        return [shape, blocks(Box.whole(*matrix(shape)), self.block).shape]
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        if not cls.declared_by(config):
+            raise InputError(f"The model holds FP8, but its config has no {QUANTISATION}. Use the original config.")
+        block = config[QUANTISATION].get("weight_block_size")
+        if not isinstance(block, list) or len(block) != 2 or not all(type(n) is int and n > 0 for n in block):
+            raise InputError(
+                f"The FP8 model's weight_block_size is {block!r}. reshard reads FP8 with one scale for each block; "
+                "convert the model's unquantised release instead."
+            )
+        return cls((block[0], block[1]))
+
+    def to_config(self, plain_modules: list[str]) -> dict[str, Any]:
+        settings = {"activation_scheme": "dynamic", "fmt": "e4m3", "modules_to_not_convert": plain_modules}
+        return {QUANTISATION: settings | {"quant_method": self.name, "weight_block_size": list(self.block)}}
+
+    @classmethod
+    def holds(cls, key: str, dtype_of: Callable[[str], str | None]) -> bool:
+        return dtype_of(key) == "fp8"
+
+    @property
+    def block_rows(self) -> int:
+        return self.block[0]
 
 
 def _levels() -> Values:
@@ -31,27 +81,32 @@ def blocks(box: Box, block: Block) -> Box:
 
 
 @dataclass(frozen=True, slots=True)
-class Dequantise:
-    tensor: str
+class Dequantise(Op):
+    codes: Copy
     scales: Copy
     block: Block
     dtype: str
+    writes_in_place = True
 
-    def needs(self, box: Box) -> list[tuple[str, Box]]:
-        return [(self.tensor, box), (self.scales.tensor, blocks(box, self.block))]
+    def needs(self, box: Box) -> list[Need]:
+        return self.codes.needs(box) + self.scales.needs(blocks(box, self.block))
+
+    def band_rows(self, source_rows: int) -> int:
+        height = self.block[0]
+        return max(source_rows // height, 1) * height if height <= MAX_BLOCK_ROWS else source_rows
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
         return self.apply_into(box, fetch, np.empty(box.shape, BITS[self.dtype]))
 
     def apply_into(self, box: Box, fetch: Fetch, out: Values) -> Values:
-        codes, touched = fetch(self.tensor, box), blocks(box, self.block)
+        codes, touched = self.codes.apply(box, fetch), blocks(box, self.block)
         scales = floats(self.scales, touched, fetch)
         rows, columns = self.block
         column_blocks = np.arange(box.left, box.right) // columns - touched.left
         if self.dtype == "fp16" or rows * columns < 1024:  # fp16 may overflow only on codes that are in use
             for row, row_codes in enumerate(codes, box.top):
                 values = LEVELS[row_codes] * scales[row // rows - touched.top][column_blocks]
-                out[row - box.top] = rounded(values, self.dtype, self.tensor)
+                out[row - box.top] = rounded(values, self)
             return out
         # A block has only 256 values, and looking them up is several times faster than multiplying and rounding.
         step = max(LOOKUP_ELEMENTS // codes.shape[1], 1)
@@ -71,7 +126,7 @@ class Dequantise:
         with np.errstate(over="ignore", invalid="ignore"):
             values = (scales[:, None] * LEVELS).reshape(-1)
         if self.dtype != "bf16":
-            return rounded(values, self.dtype, self.tensor)
+            return rounded(values, self)
         # To the nearest, and a tie to even. By hand, since importing ml_dtypes costs as much as 1 GB of lookups.
         bits = values.view(np.uint32)
         nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
@@ -79,19 +134,29 @@ class Dequantise:
 
 
 @dataclass(frozen=True, slots=True)
-class Scales:
+class Scales(Op):
     """The scales that quantising gives a tensor: each block's largest magnitude maps to the largest code."""
 
     inner: Op
     shape: tuple[int, int]
     block: Block
     dtype: str = "fp32"
+    reduces = True
 
-    def needs(self, box: Box) -> list[tuple[str, Box]]:
+    def needs(self, box: Box) -> list[Need]:
         return self.inner.needs(self.covered(box))
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
         return self.of(floats(self.inner, self.covered(box), fetch)).view(BITS["fp32"])
+
+    def origin(self, box: Box) -> None:
+        """The codes count the same elements."""
+
+    def band_rows(self, source_rows: int) -> int:
+        return source_rows // self.block[0]
+
+    def scratch_bytes(self) -> int:
+        return 12 * self.block[0] * self.shape[1]  # a whole row of blocks in fp32, a few times over
 
     def covered(self, box: Box) -> Box:
         (rows, columns), (height, width) = self.shape, self.block
@@ -102,19 +167,25 @@ class Scales:
         for axis, size in enumerate(self.block):
             largest = np.maximum.reduceat(largest, np.arange(0, largest.shape[axis], size), axis)
         if not np.isfinite(largest).all():
-            name = self.needs(Box.whole(1, 1))[0][0]
-            raise InputError(f"{name} holds NaN or infinity, which FP8 cannot scale. Use --dtype keep.")
+            raise InputError(f"{self.name} holds NaN or infinity, which FP8 cannot scale. Use --dtype keep.")
         scales: Values = np.maximum(largest / np.float32(LARGEST), np.finfo(np.float32).tiny)
         return scales
 
 
 @dataclass(frozen=True, slots=True)
-class Quantise:
+class Quantise(Op):
     scales: Scales
     dtype: str = "fp8"
+    reduces = True
 
-    def needs(self, box: Box) -> list[tuple[str, Box]]:
+    def needs(self, box: Box) -> list[Need]:
         return self.scales.needs(blocks(box, self.scales.block))
+
+    def origin(self, box: Box) -> Need | None:
+        return self.scales.inner.origin(box)
+
+    def band_rows(self, source_rows: int) -> int:
+        return max(self.scales.band_rows(source_rows), 1) * self.scales.block[0]
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
         rows, columns = self.scales.block

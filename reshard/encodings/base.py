@@ -1,0 +1,78 @@
+"""What an encoding is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+from reshard.dtypes import PLAIN_FLOATS
+from reshard.model import Shape, Weight
+from reshard.ops.base import Copy, Op
+
+QUANTISATION = "quantization_config"
+Config = Mapping[str, Any]  # the whole of config.json
+
+
+class Component(NamedTuple):
+    """One of the arrays that hold an encoded tensor."""
+
+    suffix: str  # after the tensor's logical name
+    key: Callable[[str], str]  # its Hugging Face key, from the weight's
+    dtypes: tuple[str, ...]  # the usual one first
+    group: int = 0  # if above 0, each row is stored as groups of this many
+
+
+class Encoding(ABC):
+    """Each is a frozen dataclass of its settings. The defaults are those that `--dtype` writes."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]  # for messages
+    components: ClassVar[tuple[Component, ...]] = (Component("", str, PLAIN_FLOATS),)
+    quantised: ClassVar[bool] = True  # a model's own choice, which its config declares. Else a format's
+    writable: ClassVar[bool] = False  # it has `encode`
+    upright: ClassVar[bool] = False  # stored as outputs by inputs, even where the plain weight is transposed
+
+    @abstractmethod
+    def decode(self, stored: Sequence[Copy], dtype: str | None) -> Op:
+        """The values, from each component. None leaves the type to the encoding."""
+
+    def encode(self, values: Op, shape: Shape, dtype: str) -> list[Op]:
+        """Each component, from values in fp32. `dtype` is what a plain tensor would have had."""
+        raise NotImplementedError
+
+    def shapes(self, shape: Shape) -> list[Shape]:
+        """Each component's, for a tensor of this shape."""
+        return [shape]
+
+    # The rest is for quantisations.
+
+    @classmethod
+    def declared_by(cls, config: Config) -> bool:
+        return bool(method(config) == cls.name)
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        """Refuses settings that are missing, or that it cannot decode."""
+        return cls()
+
+    def to_config(self, plain_modules: list[str]) -> dict[str, Any]:
+        """The keys of config.json that declare it."""
+        raise NotImplementedError
+
+    @classmethod
+    def holds(cls, key: str, dtype_of: Callable[[str], str | None]) -> bool:
+        """Whether a checkpoint stores this weight so, even in part. `dtype_of` is None for a key that it lacks."""
+        return any(dtype_of(component.key(key)) in component.dtypes for component in cls.components)
+
+    def covers(self, weight: Weight) -> bool:
+        """Whether releases store this weight so."""
+        return weight.quantisable
+
+    @property
+    def block_rows(self) -> int:
+        """How many rows share a scale."""
+        return 1
+
+
+def method(config: Config) -> object:
+    settings = config.get(QUANTISATION)
+    return settings.get("quant_method") if isinstance(settings, dict) else None

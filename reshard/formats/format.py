@@ -1,0 +1,43 @@
+"""What a format is. Each format's folder has its record in format.py, and registry.py lists them."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from reshard.encodings.base import Encoding
+from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
+from reshard.formats.target import Contents, Target, WriteOptions
+from reshard.layout import Layout
+from reshard.model import Arch
+from reshard.storage import FileInfo, Store
+
+Files = dict[str, FileInfo]
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    detect: Callable[[Files], bool]  # whether a folder of weights is of this format
+    read: Callable[[Store, Files, ReadOptions], Checkpoint]
+    is_entry_file: Callable[[str], bool]  # whether its loaders take this file as a sign that a checkpoint is there
+    aliases: tuple[str, ...] = ()
+    # What is amiss, in a folder that nearly has this format.
+    diagnose: Callable[[Store, Files], str | None] = lambda store, files: None
+
+    # A training run's folder.
+    tracker: str | None = None  # the file that names the latest step
+    step_folder: Callable[[Store, int | None], str | None] = lambda store, step: None  # None asks for the latest
+    # The signs that a trainer has saved in a target, given the files there that are not ours, and those that are.
+    trained: Callable[[Store, Collection[str], Collection[str]], list[str]] = lambda store, foreign, ours: []
+
+    # Where its loaders run on ranks: what each holds at a layout, and whether only the saved layout loads.
+    rank_table: Callable[[Checkpoint, Layout], list[dict[str, Any]]] | None = None
+    fixed_layout: bool = False
+
+    write: Callable[[Contents, WriteOptions], Target] | None = None
+    options: tuple[str, ...] = ()  # the WriteOptions that are refused for a format that does not list them
+    encodings: Callable[[Arch], Mapping[str, str]] = lambda arch: {}  # the tensors that it never stores plainly
+    # If it holds quantised weights: the keys of config.json which declare that these tensors are.
+    declare: Callable[[Description, Encoding, Collection[str]], dict[str, Any]] | None = None
+    # If a source's optimizer state is kept unless dropped: the warnings that go with that, or a refusal.
+    keep_optimizer: Callable[[Checkpoint, WriteOptions], list[str]] | None = None

@@ -1,0 +1,20 @@
+"""The record of the Hugging Face format."""
+
+import re
+
+from reshard.formats.format import Format
+from reshard.formats.hf import files, quantisation, read, write
+from reshard.formats.side_files import CONFIG
+
+_SAVED_BY_TRAINER = re.compile(r"(checkpoint-\d+/)?training_args\.bin")
+
+HF = Format(
+    read.FORMAT,
+    files.holds_weights,
+    read.read,
+    lambda path: path in (CONFIG, *files.ENTRY_FILES),
+    aliases=("huggingface",),
+    trained=lambda store, foreign, ours: list(filter(_SAVED_BY_TRAINER.fullmatch, foreign)),
+    write=write.write,
+    declare=quantisation.declare,
+)

@@ -1,0 +1,125 @@
+"""The records of Megatron's two formats."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from reshard.containers import dcp
+from reshard.containers.documents import json_object
+from reshard.errors import InputError
+from reshard.formats.adapters.megatron import ONLY_AN_ADAPTER, holds_adapter
+from reshard.formats.checkpoint import Checkpoint, ReadOptions
+from reshard.formats.format import Files, Format
+from reshard.formats.hf import files as hf
+from reshard.formats.megatron import params
+from reshard.formats.megatron.folder import RANK_FILE, TRACKER, TRAIN_STATE, iteration_folder, tracked_folder
+from reshard.formats.megatron.legacy import read as legacy_read
+from reshard.formats.megatron.legacy import write as legacy_write
+from reshard.formats.megatron.parallel import checked_stages, rank_table
+from reshard.formats.megatron.torch_dist import read as dist_read
+from reshard.formats.megatron.torch_dist import write as dist_write
+from reshard.formats.target import WriteOptions
+from reshard.layout import Layout
+from reshard.storage import Store
+from reshard.text import decoded
+
+_SAVED_BY_A_RUN = re.compile(r"(iter_\d+|release)/.*\.(pt|distcp)")
+
+
+def iterations(paths: Iterable[str]) -> list[str]:
+    """The folders of a run, the newest first."""
+    return sorted({path.split("/")[0] for path in paths if re.match(r"(iter_\d+|release)/", path)}, reverse=True)
+
+
+def _read(store: Store, files: Files, reading: ReadOptions) -> Checkpoint:
+    marker = dist_read.MARKER
+    backend = json_object(store.read(marker, 0, *files[marker]), store.name(marker)).get("sharded_backend")
+    if backend != "torch_dist":
+        raise InputError(
+            f"{store.url} is a Megatron checkpoint of the kind {backend!r}, which reshard does not read. Load it in "
+            "megatron-core 0.15 or older, the last to read zarr, and save it with --ckpt-format torch_dist."
+        )
+    if dcp.INDEX not in files:
+        raise InputError(f"{store.name(dcp.INDEX)} is missing. Copy the checkpoint again, with its hidden files.")
+    try:
+        return dist_read.read(store, files, reading)
+    except InputError as error:
+        if type(error) is InputError and holds_adapter(store, files):
+            raise InputError(f"{store.url} holds {ONLY_AN_ADAPTER}.") from error
+        raise
+
+
+def _diagnose(store: Store, files: Files) -> str | None:
+    if dcp.INDEX in files:
+        return (
+            f"{store.url} has no {dist_read.MARKER}: it is an fsdp_dtensor or plain DCP checkpoint, or its save did "
+            "not finish. Load it in the job that wrote it, and save it with --ckpt-format torch_dist."
+        )
+    folders = iterations(files)
+    return f"{store.url} has no {TRACKER}. Give one of its folders, such as {folders[0]!r}." if folders else None
+
+
+def _tracked(store: Store, step: int | None) -> str | None:
+    tracker = store.get(TRACKER) if step is None else None
+    return None if tracker is None else tracked_folder(tracker, store.name(TRACKER))
+
+
+def _trained(store: Store, foreign: Collection[str], ours: Collection[str]) -> list[str]:
+    text = decoded(store.get(TRACKER) or b"").strip() if TRACKER in ours else ""
+    folder = iteration_folder(int(text)) if re.fullmatch(r"[0-9]{1,18}", text) else None
+    moved_on = folder is not None and not any(path.startswith(f"{folder}/") for path in ours)
+    return [*filter(_SAVED_BY_A_RUN.fullmatch, foreign), *[TRACKER] * moved_on]
+
+
+def _rank_table(checkpoint: Checkpoint, layout: Layout) -> list[dict[str, Any]]:
+    arch = checkpoint.model.arch
+    return rank_table(arch, layout, checked_stages(arch, layout), checkpoint.settings["padded_vocab_size"])
+
+
+def _keep_optimizer(source: Checkpoint, writing: WriteOptions) -> list[str]:
+    arch, layout = source.model.arch, writing.layout
+    notes = ["RNG state cannot follow a change of layout, so it is dropped. `reshard args` gives the flags to resume."]
+    if padding := source.settings.get("padded_vocab_size", arch.vocab) - arch.vocab:
+        notes.append(
+            f"The {padding} rows that pad the vocabulary restart from zero, with their state. Megatron counts them in "
+            "its softmax, so the first losses can differ a little."
+        )
+    if arch.moe_layers and layout.ep == 1 and layout.etp != layout.tp:
+        notes.append("With EP 1 and ETP unlike TP the state suits megatron-core 0.21, and 0.16 does not load it.")
+    return notes
+
+
+def _refuse_optimizer(source: Checkpoint, writing: WriteOptions) -> list[str]:
+    raise InputError("Rank files tie it to one data-parallel job, so only --to megatron writes it.")
+
+
+TORCH_DIST = Format(
+    dist_read.FORMAT,
+    lambda files: dist_read.MARKER in files and not hf.holds_weights(files),
+    _read,
+    lambda path: path.rpartition("/")[2] in (TRACKER, TRAIN_STATE, dist_read.MARKER, dcp.INDEX),
+    aliases=("torch-dist", "mcore"),
+    diagnose=_diagnose,
+    tracker=TRACKER,
+    step_folder=_tracked,
+    trained=_trained,
+    rank_table=_rank_table,
+    write=dist_write.write,
+    options=("layer_spec", "experts", "vocab_multiple", "mtp_module"),
+    encodings=lambda arch: params.stored_encodings(arch),
+    keep_optimizer=_keep_optimizer,
+)
+# The run's folder is the same for both, so the record above speaks for it.
+LEGACY = dataclasses.replace(
+    TORCH_DIST,
+    name=legacy_read.FORMAT,
+    detect=lambda files: any(map(RANK_FILE.fullmatch, files)),
+    read=legacy_read.read,
+    aliases=(),
+    step_folder=Format.step_folder,
+    trained=Format.trained,
+    fixed_layout=True,
+    write=legacy_write.write,
+    keep_optimizer=_refuse_optimizer,
+)
