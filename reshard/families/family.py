@@ -34,24 +34,28 @@ Names = Mapping[str, str | Fused]
 
 
 class Prefixes(NamedTuple):
-    """What comes before the keys of each part of a model."""
+    """What comes before the keys of each part of a model, and the keys at its ends."""
 
     body: str = "model."
     head: str = ""
     tower: str = ""
     projector: str = ""
-
-
-class Keys(NamedTuple):
-    """The keys around the layers. In the MTP prefixes, {layer} counts on from the decoder's and {mtp} from 0."""
-
+    # The rest may name {body} and {head}. {layer} counts on from the decoder's layers, and {mtp} from 0.
     embed: str = "{body}embed_tokens.weight"
     norm: str = "{body}norm.weight"
-    head: str = "{head}lm_head.weight"
-    score: str = "{head}score.weight"  # a classifier's head
+    output: str = "{head}lm_head.weight"
+    score: str = "{head}score.weight"  # a classifier's output
     layer: str = "{body}layers.{layer}."
     mtp_layer: str = "{body}layers.{layer}."
     mtp: str = "{body}layers.{layer}."  # before the names that start with "mtp."
+
+    def spelt(self, template: str, layer: int = 0, mtp: int = 0) -> str:
+        return template.format(body=self.body, head=self.head, layer=layer, mtp=mtp)
+
+    def before(self, name: str, layer: int, decoder_layers: int) -> str:
+        """What comes before the family's name for this logical tensor of a layer."""
+        template = self.layer if layer < decoder_layers else self.mtp if name.startswith("mtp.") else self.mtp_layer
+        return self.spelt(template, layer, layer - decoder_layers)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +67,6 @@ class Family:
     other_names: Sequence[Names] = ()  # read but never written
     prefixes: Sequence[Prefixes] = (Prefixes(),)  # the first is written, and all are read
     tower_names: Sequence[Names] = ()  # likewise
-    keys: Keys = Keys()  # noqa: RUF009
 
     @property
     def fuses_experts(self) -> bool:
@@ -111,6 +114,7 @@ class Family:
     def unexpressed(self, arch: Arch) -> list[str]:
         """The fields whose values it cannot hold. That is all of them, if it cannot hold such a model at all."""
         try:
-            return arch.differences(self.read(self.write(arch)))
+            differing = arch.differences(self.read(self.write(arch)))
         except InputError:
             return list(arch.values())
+        return [name for name in differing if name != "mtp_layers" or "mtp.proj" not in self.names]  # tensors show it

@@ -1,36 +1,31 @@
 """Find the family of a config, or of an architecture."""
 
 import functools
+import importlib
+import pkgutil
 from collections.abc import Iterator
 
+from reshard import families
 from reshard.errors import InputError
-from reshard.families.deepseek_v2 import DEEPSEEK_V2
-from reshard.families.deepseek_v3 import DEEPSEEK_V3, KIMI_K2
 from reshard.families.family import Config, Family
-from reshard.families.glm4_moe import GLM4_MOE
-from reshard.families.gpt_oss import GPT_OSS
-from reshard.families.granitemoe import GRANITEMOE
-from reshard.families.internvit import INTERNVIT, INTERNVIT_REMOTE
-from reshard.families.internvl import INTERNVL, INTERNVL_REMOTE
-from reshard.families.llama import LLAMA
-from reshard.families.mistral import MISTRAL
-from reshard.families.mixtral import MIXTRAL
-from reshard.families.qwen2 import QWEN2
-from reshard.families.qwen2_5_vl import QWEN2_5_VL
-from reshard.families.qwen2_moe import QWEN2_MOE
-from reshard.families.qwen3 import QWEN3
-from reshard.families.qwen3_moe import QWEN3_MOE
-from reshard.families.qwen3_vl import QWEN3_VL, QWEN3_VL_MOE
+from reshard.families.multimodal import Multimodal
 from reshard.model import Arch
 
 ENTRY_POINTS = "reshard.families"
-# Where two can express an architecture, the earlier is chosen.
-BUILT_IN = (
-    *(LLAMA, MISTRAL, QWEN2, QWEN3),
-    *(MIXTRAL, QWEN2_MOE, QWEN3_MOE, GRANITEMOE, DEEPSEEK_V2, DEEPSEEK_V3, KIMI_K2, GLM4_MOE, GPT_OSS),
-    *(INTERNVIT, INTERNVIT_REMOTE),
-)
-MULTIMODAL = {m.model_type: m for m in (INTERNVL, INTERNVL_REMOTE, QWEN2_5_VL, QWEN3_VL, QWEN3_VL_MOE)}
+# Where two can express an architecture, the earlier is chosen. The rest come after these, by name.
+_FIRST = "llama mistral qwen2 qwen3 mixtral qwen2_moe qwen3_moe granitemoe deepseek_v2 deepseek_v3 kimi_k2 glm4_moe"
+
+
+def _in_folder() -> Iterator[Family | Multimodal]:
+    """Every public name, in any file here, that holds one."""
+    for found in pkgutil.iter_modules(families.__path__, f"{families.__name__}."):
+        held = vars(importlib.import_module(found.name)).items() if found.name != __name__ else ()
+        yield from (value for name, value in held if isinstance(value, Family | Multimodal) and name[0] != "_")
+
+
+_ALL = dict.fromkeys(_FIRST.split()) | {family.model_type: family for family in _in_folder()}
+BUILT_IN = tuple(family for family in _ALL.values() if isinstance(family, Family))
+MULTIMODAL = {name: family for name, family in _ALL.items() if isinstance(family, Multimodal)}
 
 
 def family_of(config: Config) -> Family:
@@ -70,7 +65,7 @@ def _families() -> Iterator[Family]:
 def _installed() -> list[Family]:
     from importlib.metadata import entry_points  # slow, and seldom needed
 
-    families = []
+    installed = []
     for entry in entry_points(group=ENTRY_POINTS):
         try:
             family = entry.load()
@@ -80,5 +75,5 @@ def _installed() -> list[Family]:
             raise InputError(f"The family {entry.value} failed to load ({error!r}). Mend or uninstall it.") from error
         if not isinstance(family, Family):
             raise InputError(f"The entry point {entry.value} is not a Family. Mend or uninstall its package.")
-        families.append(family)
-    return families
+        installed.append(family)
+    return installed

@@ -129,9 +129,9 @@ def with_mtp(model: Description, count: int) -> Description:
     """The description for this many MTP layers: the tensors outrank the config."""
     if count == model.arch.mtp_layers:
         return model
-    return model._replace(
-        arch=dataclasses.replace(model.arch, mtp_layers=count), config=model.config | {MTP_KEY: count}
-    )
+    said = MTP_KEY in model.config or any(key.endswith(MTP_KEY) for key in model.family.write(model.arch))
+    config = model.config | {MTP_KEY: count} if said else model.config
+    return model._replace(arch=dataclasses.replace(model.arch, mtp_layers=count), config=config)
 
 
 def as_classifier(model: Description, labels: int) -> Description:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from reshard.blocks.megatron import CORE, SWIFT
 from reshard.containers import dcp, unpickle
 from reshard.containers.documents import json_object, yaml_document
 from reshard.errors import InputError, StorageError, some
@@ -91,8 +92,9 @@ class MegatronAdapter:
         self._alpha, self.base_name = peft.get("alpha"), checkpoint.get("pretrained_checkpoint")
 
     def read(self, model: Description) -> Found:
-        found = Found(Inventory(self.store.url), paths=set(self._paths), encodings=stored_encodings(model.arch))
-        mapper = Mapper(Params(model.arch), found.inventory)
+        loader = CORE if any(map(_BRIDGE.fullmatch, self._tensors)) else SWIFT
+        found = Found(Inventory(self.store.url), paths=set(self._paths), encodings=stored_encodings(model.arch, loader))
+        mapper = Mapper(Params(model.arch, loader), found.inventory)
         for key, tensor in sorted(self._tensors.items()):
             for chunk in tensor.chunks:
                 found.use(key, chunk.blob)

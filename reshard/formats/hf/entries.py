@@ -49,7 +49,13 @@ class Entry(NamedTuple):
 
 def entries(family: Family, arch: Arch) -> Iterator[Entry]:
     """The arrays that we write, in order."""
-    return _spelling(family, family.prefixes[0], arch)
+    keys = set()
+    for entry in _spelling(family, family.prefixes[0], arch):
+        if entry.key in keys:
+            remedy = "Use --mtp drop." if entry.mtp else "Correct its names."
+            raise InputError(f"The family {family.model_type} would keep two tensors under {entry.key}. {remedy}")
+        keys.add(entry.key)
+        yield entry
 
 
 def other_entries(family: Family, arch: Arch) -> Iterator[Entry]:
@@ -58,7 +64,7 @@ def other_entries(family: Family, arch: Arch) -> Iterator[Entry]:
         if number:
             yield from _spelling(family, prefixes, arch)
         if arch.tied:
-            yield Entry(f"{prefixes.head}lm_head.weight", [("embed",)], (arch.vocab, arch.hidden))
+            yield Entry(prefixes.spelt(prefixes.output), [("embed",)], (arch.vocab, arch.hidden))
         for names in family.tower_names[1:]:
             yield from _tower(names, prefixes, arch)
         for names in family.other_names:
@@ -71,19 +77,19 @@ def _spelling(family: Family, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]
     if not arch.layers:
         return
     table = (arch.vocab, arch.hidden)
-    yield Entry(f"{prefixes.body}embed_tokens.weight", [("embed",)], table)
+    yield Entry(prefixes.spelt(prefixes.embed), [("embed",)], table)
     for layer in range(arch.layers):
         yield from layer_entries(family.names, prefixes, arch, layer, family)
-    yield Entry(f"{prefixes.body}norm.weight", [("norm",)], (arch.hidden,))
+    yield Entry(prefixes.spelt(prefixes.norm), [("norm",)], (arch.hidden,))
     if arch.labels:
-        yield Entry(f"{prefixes.head}score.weight", [("head",)], (arch.labels, arch.hidden))
+        yield Entry(prefixes.spelt(prefixes.score), [("head",)], (arch.labels, arch.hidden))
     elif not arch.tied:
-        yield Entry(f"{prefixes.head}lm_head.weight", [("head",)], table)
+        yield Entry(prefixes.spelt(prefixes.output), [("head",)], table)
     for layer in range(arch.layers, arch.layers + arch.mtp_layers):
         yield from layer_entries(family.names, prefixes, arch, layer, family)
         for name in ("embed", "head"):
             if name in family.names:
-                key = f"{prefixes.body}layers.{layer}.{family.names[name]}"
+                key = f"{prefixes.before('mtp.', layer, arch.layers)}{family.names[name]}"
                 yield Entry(key, [("embed" if arch.tied else name,)], table, mtp=True)
 
 
@@ -109,9 +115,11 @@ def _tower(names: Names, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]:
 def layer_entries(
     names: Names, prefixes: Prefixes, arch: Arch, layer: int, complete_for: Family | None = None
 ) -> Iterator[Entry]:
-    ours, theirs, mtp = f"layers.{layer}.", f"{prefixes.body}layers.{layer}.", layer >= arch.layers
+    ours, mtp = f"layers.{layer}.", layer >= arch.layers
+    inner, outer = (prefixes.before(start, layer, arch.layers) for start in ("", "mtp."))
     for name, shape in layer_tensors(arch, layer):
         stem, bias = _split_bias(name)
+        theirs = outer if name.startswith("mtp.") else inner
         expert = ""
         if stem.startswith("experts."):
             _, expert, part = stem.split(".")
@@ -119,6 +127,8 @@ def layer_entries(
         named = names.get(stem)
         if isinstance(named, str):
             yield Entry(theirs + _key(named.replace("{}", expert), bias), [(ours + name,)], shape, None, mtp)
+        elif named and not (expert and part in named.parts):
+            raise InputError(f"A family names {name} by Fused, which holds only the listed matrices of the experts.")
         elif named and expert == "0" and part == named.parts[0]:
             members = [tuple(f"{ours}experts.{e}.{p}{bias}" for p in named.parts) for e in range(arch.experts)]
             yield Entry(theirs + _key(named.key, bias), members, shape, named, mtp)

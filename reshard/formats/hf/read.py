@@ -12,6 +12,7 @@ from reshard.encodings import registry
 from reshard.encodings.base import QUANTISATION, Encoding
 from reshard.errors import InputError
 from reshard.families.family import Family, Fused
+from reshard.families.fields import MAX_COUNT
 from reshard.families.registry import family_of
 from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
 from reshard.formats.describe import describe, with_mtp
@@ -117,23 +118,13 @@ def _has_own_head(side_files: SideFiles, arch: Arch, stored: Callable[[], Contai
     return any(entry.members == [("head",)] and entry.key in stored() for entry in spellings)
 
 
-def _mtp_layers(model: Description, stored: Container[str]) -> int:
-    """Each MTP layer has a projection under a key of its own."""
-    family, seen = model.family, set[str]()
-    while "mtp.proj" in family.names:
-        arch, layer = dataclasses.replace(model.arch, mtp_layers=len(seen) + 1), model.arch.layers + len(seen)
-        keys = (
-            next(
-                e.key
-                for e in layer_entries(family.names, p, arch, layer)
-                if e.members == [(f"layers.{layer}.mtp.proj",)]
-            )
-            for p in family.prefixes
-        )
-        if (key := next((key for key in keys if key in stored and key not in seen), None)) is None:
-            break
-        seen.add(key)
-    return len(seen)
+def _mtp_layers(model: Description, keys: Container[str]) -> int:
+    marker, first = model.family.names.get("mtp.proj"), model.arch.layers
+    spelt = (
+        {f"{prefixes.before('mtp.', layer, first)}{marker}" for layer in range(first, first + MAX_COUNT["mtp_layers"])}
+        for prefixes in (model.family.prefixes if marker else ())
+    )
+    return max((sum(key in keys for key in markers) for markers in spelt), default=0)
 
 
 def _bookkeeping(path: str) -> bool:
