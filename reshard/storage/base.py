@@ -1,10 +1,12 @@
 """What reshard asks of a place that holds files."""
 
 import contextlib
+import copy
+import posixpath
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from reshard.errors import InputError, StorageError
 from reshard.storage.locations import check_name
@@ -130,6 +132,21 @@ class Store(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
+
+
+class PrefixStore(Store):
+    """A store whose folders are only the beginnings of its keys."""
+
+    _root: str  # the URL of the top folder
+
+    def _enter(self, folder: str) -> Self:
+        folder = posixpath.normpath(f"/{folder}").strip("/")
+        self._prefix = folder and f"{folder}/"
+        self.url = f"{self._root}/{folder}".rstrip("/")
+        return self
+
+    def child(self, folder: str) -> Self:
+        return copy.copy(self)._enter(self._prefix + folder)
 
 
 def safe_path(path: object, named_by: str) -> str:

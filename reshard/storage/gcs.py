@@ -83,31 +83,22 @@ class GcsStore(FsspecStore):
     def _compose(self, path: str, upload: str, sources: Sequence[str]) -> bool:
         """False if a source is missing."""
 
-        def send(filesystem: Any, full: str) -> None:
+        def send(filesystem: Any, full: str) -> Any:
             bucket, _, name = full.partition("/")
             request = {
                 "sourceObjects": [{"name": name.removesuffix(path) + source} for source in sources],
                 "destination": {"contentType": "application/octet-stream", "metadata": {UPLOAD: upload}},
                 "deleteSourceObjects": True,  # deleted in any other way, they are kept and billed for days
             }
-            filesystem.call("POST", "b/{}/o/{}/compose", bucket, name, json=request)
+            return filesystem.call("POST", "b/{}/o/{}/compose", bucket, name, json=request)
 
-        try:
-            self._do("write", path, send, FileNotFoundError)
-        except FileNotFoundError:
-            return False
-        return True
+        return self._do("write", path, send, FileNotFoundError) is not None
 
-    def _made_by(self, path: str) -> str | None:
-        def ask(filesystem: Any, full: str) -> str | None:
-            about = filesystem.call("GET", "b/{}/o/{}", *full.split("/", 1), json_out=True)
-            upload: str | None = about.get("metadata", {}).get(UPLOAD)
-            return upload
+    def _made_by(self, path: str) -> Any:
+        def ask(filesystem: Any, full: str) -> Any:
+            return filesystem.call("GET", "b/{}/o/{}", *full.split("/", 1), json_out=True).get("metadata", {})
 
-        try:
-            return self._do("read", path, ask, FileNotFoundError)
-        except FileNotFoundError:
-            return None
+        return (self._do("read", path, ask, FileNotFoundError) or {}).get(UPLOAD)
 
     def _tidy(self, folder: str) -> None:
         """There are no folders, and gcsfs's rmdir is for buckets."""

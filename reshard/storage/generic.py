@@ -20,6 +20,7 @@ from reshard.storage.parallel import overlapped
 from reshard.storage.retry import SLOW_DOWN, RetryPolicy, TransientError, may_pass, untrusted
 
 T = TypeVar("T")
+Action = Callable[[Any, str], T]  # takes the filesystem and the full path
 PARTS = ".reshard-parts"
 BLOCK = 16 << 20  # fsspec returns bytes, so this bounds the copy that a read makes
 _VERSIONS = ("generation", "etag", "ETag", "mtime", "last_modified", "modify", "modificationTime", "created")
@@ -52,11 +53,11 @@ class FsspecStore(Store):
         filesystem, root = fsspec.core.url_to_fs(self.url, **self._options)
         return filesystem, root.rstrip("/")
 
-    def _do(self, verb: str, path: str, action: Callable[[Any, str], T], expect: type[OSError] | None = None) -> T:
-        """Call the action with the filesystem and the full path. Failures other than `expect` become ours."""
+    def _do(self, verb: str, path: str, action: Action[T], expect: type[OSError] | None = None) -> T | None:
+        """The action's result, or None if it raises `expect`. Other failures become ours."""
         doing = f"{verb} the {self.side} {self.name(path).rstrip('/')}"
 
-        def attempt() -> T:
+        def attempt() -> T | None:
             try:
                 filesystem, root = self._open()
                 filesystem.invalidate_cache()  # other processes write here too
@@ -67,7 +68,7 @@ class FsspecStore(Store):
                 if fault := self._of_the_network(error, doing):
                     raise fault from None
                 if expect and isinstance(error, expect):
-                    raise
+                    return None
                 text = self._gist(error)
                 raise StorageError(
                     f"Cannot {doing}: {text}. Check this side's credentials, and that the bucket exists and has room."
@@ -115,13 +116,10 @@ class FsspecStore(Store):
                 if name.startswith(f"{full}/") and entry.get("type") == "file" and not name.endswith("/")
             }
 
-        try:
-            return self._do("list", folder, find, FileNotFoundError)
-        except FileNotFoundError:
-            return {}
+        return self._do("list", folder, find, FileNotFoundError) or {}
 
     def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
-        def read(filesystem: Any, full: str) -> None:
+        def read(filesystem: Any, full: str) -> bool:
             done, pinned = 0, True
             try:
                 while done < len(buffer):
@@ -141,33 +139,28 @@ class FsspecStore(Store):
                         raise self.changed(path)
                     if now.size < offset + len(buffer):
                         raise self.cut_short(path, now.size)
+            return True
 
-        try:
-            self._do("read", path, read, FileNotFoundError if version else None)
-        except FileNotFoundError:
-            raise self.changed(path) from None
+        if not self._do("read", path, read, FileNotFoundError if version else None):
+            raise self.changed(path)
 
     def _range(self, filesystem: Any, full: str, start: int, end: int, version: str | None) -> tuple[bytes, bool]:
         """The bytes, and whether the server vouches that they are of that version. fsspec has no conditional read."""
         return filesystem.cat_file(full, start=start, end=end), False
 
     def get(self, path: str) -> bytes | None:
-        try:
-            return self._do("read", path, lambda filesystem, full: bytes(filesystem.cat_file(full)), FileNotFoundError)
-        except FileNotFoundError:
-            return None
+        return self._do("read", path, lambda filesystem, full: bytes(filesystem.cat_file(full)), FileNotFoundError)
 
     def put(self, path: str, data: bytes | memoryview) -> None:
         self._do("write", path, lambda filesystem, full: self._pipe(filesystem, full, data, "overwrite"))
 
     def create(self, path: str, data: bytes) -> bool:
-        try:
-            self._do(
-                "write", path, lambda filesystem, full: self._pipe(filesystem, full, data, "create"), FileExistsError
-            )
-        except FileExistsError:
-            return self.get(path) == data  # our own first attempt, if its reply was lost
-        return True
+        def make(filesystem: Any, full: str) -> bool:
+            self._pipe(filesystem, full, data, "create")
+            return True
+
+        # What is there may be our own first attempt, if its reply was lost.
+        return self._do("write", path, make, FileExistsError) or self.get(path) == data
 
     def _pipe(self, filesystem: Any, full: str, data: bytes | memoryview, mode: str) -> None:
         data = bytes(data)
@@ -180,8 +173,7 @@ class FsspecStore(Store):
             filesystem.pipe_file(full, data, mode=mode)
 
     def delete(self, path: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._do("delete", path, lambda filesystem, full: filesystem.rm_file(full), FileNotFoundError)
+        self._do("delete", path, lambda filesystem, full: filesystem.rm_file(full), FileNotFoundError)
 
     def begin(self, path: str, size: int) -> str:
         upload = uuid.uuid4().hex
@@ -232,10 +224,7 @@ class FsspecStore(Store):
         return tag == _tag(data)
 
     def _size(self, path: str) -> int | None:
-        try:
-            return self._do("read", path, lambda filesystem, full: int(filesystem.size(full)), FileNotFoundError)
-        except FileNotFoundError:
-            return None
+        return self._do("read", path, lambda filesystem, full: int(filesystem.size(full)), FileNotFoundError)
 
     def abort(self, path: str, upload: str) -> None:
         names = {f"{path}{PARTS}/{name}" for name in self._list(path + PARTS) if name.startswith(f"{upload}-")}

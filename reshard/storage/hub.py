@@ -1,26 +1,38 @@
-"""A model on the Hugging Face Hub, read by ranges at one commit, with no local copy."""
+"""A model on the Hugging Face Hub, read by ranges at one commit, with no local copy.
 
-import copy
-import json
+huggingface_hub gives only the token and the endpoint. Its listing has no time limit, retries on its own terms, and
+refuses a mirror on this machine under HF_HUB_OFFLINE.
+"""
+
+import contextlib
+import functools
+import math
 import os
-import posixpath
 import re
-from collections.abc import Mapping
-from typing import Any, NoReturn
-from urllib.parse import quote, unquote, urlsplit
+import ssl
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from email.utils import mktime_tz, parsedate_tz
+from http.cookiejar import DefaultCookiePolicy
+from typing import Any, NamedTuple, NoReturn
+from urllib.parse import quote, unquote, urljoin, urlsplit
+
+import requests
+from urllib3.exceptions import HTTPError, NewConnectionError
 
 from reshard.errors import InputError, StorageError
-from reshard.storage.base import FileInfo, Store
-from reshard.storage.hub_client import client_for
-from reshard.storage.locations import check_name
+from reshard.storage.base import FileInfo, PrefixStore
+from reshard.storage.locations import check_name, redact
 from reshard.storage.options import parse
-from reshard.storage.retry import RetryPolicy, TransientError
+from reshard.storage.retry import RetryPolicy, TransientError, may_pass, untrusted
 
 SLICE = 1 << 18  # urllib3 reads into bytes of its own, which stay in the CPU's cache at this size
+USED_FOR = 0.8  # of a link's life. The rest allows for clocks that differ
 _URL = re.compile(r"hf://(?P<model>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<folder>.*))?")
 
 
-class HubStore(Store):
+class HubStore(PrefixStore):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         from huggingface_hub import constants, get_token
 
@@ -29,50 +41,32 @@ class HubStore(Store):
         settings = parse(options)
         self._patience: RetryPolicy = RetryPolicy.take_from(settings)
         endpoint = settings.pop("endpoint", None) or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
-        self._client = client_for(endpoint.rstrip("/"), settings.pop("token", None) or get_token())
+        self._endpoint, self._token = endpoint.rstrip("/"), settings.pop("token", None) or get_token()
         if settings:
             raise InputError(f"hf:// has no option {next(iter(settings))!r}. It takes token and endpoint.")
         if constants.HF_HUB_OFFLINE and urlsplit(endpoint).hostname not in ("127.0.0.1", "localhost", "::1"):
             raise InputError(f"HF_HUB_OFFLINE is set, so {url} cannot be read. Unset it, or give a local folder.")
-        self._model = parts["model"]
+        self._model, self._links = parts["model"], _links_for(self._token)
         revision = quote(unquote(parts["revision"] or "main"), safe="")
         try:
-            self._commit = str(self._ask(url, f"revision/{revision}")[0]["sha"])
+            self._commit = str(next(self._pages(url, f"revision/{revision}"))["sha"])
             self._files = {
                 entry["path"]: FileInfo(int(entry["size"]), entry.get("oid") or self._commit)
-                for page in self._ask(url, f"tree/{self._commit}?recursive=true")
+                for page in self._pages(url, f"tree/{self._commit}?recursive=true")
                 for entry in page
                 if entry["type"] == "file"
             }
         except (ValueError, KeyError, TypeError):
             raise StorageError(f"The Hub's reply for {url} is not a list of files. Check HF_ENDPOINT.") from None
+        self._root = f"hf://{self._model}@{self._commit}"
         self._enter(parts["folder"] or "")
 
-    def _ask(self, about: str, question: str) -> list[Any]:
-        """Every page of an answer from the Hub's API."""
-        pages, url = [], f"{self._client.endpoint}/api/models/{self._model}/{question}"
-        doing = f"read {about}"
-
-        def attempt() -> tuple[bytes, str]:
-            with self._client.get(doing, url, self._patience.stall_timeout) as reply:
-                return reply.read(), reply.headers.get("Link", "")
-
-        while True:
-            page, links = self._patience.run(doing, attempt)
-            pages.append(json.loads(page))
-            if not (following := re.search(r'<(https?://[^>]+)>; *rel="next"', links)):
-                return pages
-            url = following[1]
-
-    def _enter(self, folder: str) -> None:
-        folder = posixpath.normpath(f"/{folder}").strip("/")
-        self._prefix = folder and f"{folder}/"
-        self.url = f"hf://{self._model}@{self._commit}/{folder}".rstrip("/")
-
-    def child(self, folder: str) -> "HubStore":
-        child = copy.copy(self)
-        child._enter(self._prefix + folder)
-        return child
+    def _pages(self, about: str, question: str) -> Iterator[Any]:
+        doing, url = f"read {about}", f"{self._endpoint}/api/models/{self._model}/{question}"
+        while url:
+            reply = self._patience.run(doing, functools.partial(self._ask, doing, "GET", url))
+            yield reply.json()
+            url = reply.links.get("next", {}).get("url", "")
 
     def files(self) -> dict[str, FileInfo]:
         return {path[len(self._prefix) :]: info for path, info in self._files.items() if path.startswith(self._prefix)}
@@ -82,20 +76,29 @@ class HubStore(Store):
         size, end = self._files.get(self._prefix + path, FileInfo(0, "")).size, offset + len(buffer)
         if end > size:
             raise self.cut_short(path, size)
-        url = f"{self._client.endpoint}/{self._model}/resolve/{self._commit}/{quote(self._prefix + path)}"
-        doing = f"read the {self.side} {self.name(path)}"
+        url = f"{self._endpoint}/{self._model}/resolve/{self._commit}/{quote(self._prefix + path)}"
+        doing, span = f"read the {self.side} {self.name(path)}", {"Range": f"bytes={offset}-{end - 1}"}
 
         def attempt() -> None:
-            with self._client.get_range(doing, url, f"bytes={offset}-{end - 1}", self._patience.stall_timeout) as reply:
-                if not reply.headers.get("Content-Range", "").startswith(f"bytes {offset}-") and offset:
-                    raise StorageError(
-                        f"The server of {self.name(path)} ignores byte ranges. Download the model first."
-                    )
-                done = 0
-                while done < len(buffer) and (count := reply.readinto(buffer[done : done + SLICE])):
-                    done += count
-                if done < len(buffer):
-                    raise TransientError(f"the reply ended after {done} of {len(buffer)} bytes")
+            link = self._links.get(url, lambda: self._resolve(doing, url))
+            try:
+                with self._request(doing, "GET", link.url, headers=span, stream=True) as reply:
+                    if reply.status_code in (400, 401, 403, 404, 410):
+                        self._links.forget(url, link)
+                        host = urlsplit(link.url).hostname
+                        raise TransientError(f"HTTP {reply.status_code} from {host} for the Hub's link")
+                    self._check(doing, reply)
+                    if not reply.headers.get("Content-Range", "").startswith(f"bytes {offset}-") and offset:
+                        name = self.name(path)
+                        raise StorageError(f"The server of {name} ignores byte ranges. Download the model first.")
+                    done = 0
+                    while done < len(buffer) and (count := reply.raw.readinto(buffer[done : done + SLICE])):
+                        done += count
+            except _UnreachableError:  # the Hub may know another host
+                self._links.forget(url, link)
+                raise
+            if done < len(buffer):
+                raise TransientError(f"the reply ended after {done} of {len(buffer)} bytes")
 
         if buffer:
             self._patience.run(doing, attempt)
@@ -109,3 +112,137 @@ class HubStore(Store):
         raise InputError(f"{self.url} is read only. Convert to a folder or a bucket, then use `hf upload`.")
 
     put = create = delete = begin = write_part = finish = abort = _read_only
+
+    def _resolve(self, doing: str, url: str) -> "_Link":
+        """Sends no Range: the Hub would sign the link for that range alone."""
+        for _ in range(requests.models.DEFAULT_REDIRECT_LIMIT):
+            if not (reply := self._ask(doing, "HEAD", url, allow_redirects=False)).is_redirect:
+                return _Link(url, math.inf)
+            url = urljoin(url, reply.headers["Location"])
+            if not self._is_hub(url) and "/resolve/" not in urlsplit(url).path:  # a mirror may pass us on to the Hub
+                return _Link(url, time.time() + USED_FOR * _life(url, reply.headers.get("Date", "")))
+        raise _endless(doing)
+
+    def _ask(self, doing: str, method: str, url: str, **options: Any) -> requests.Response:
+        with self._request(doing, method, url, **options) as reply:
+            self._check(doing, reply)
+            return reply
+
+    @contextlib.contextmanager
+    def _request(self, doing: str, method: str, url: str, **options: Any) -> Iterator[requests.Response]:
+        """One attempt. requests drops the token when a redirect leaves the Hub."""
+        session, timeout = _session(os.getpid()), self._patience.stall_timeout
+        try:
+            with session.request(method, url, auth=self._authorised, timeout=timeout, **options) as reply:
+                yield reply
+        except requests.TooManyRedirects:
+            raise _endless(doing) from None
+        except (OSError, HTTPError) as error:
+            cause = getattr(error.args and error.args[0], "reason", error)  # its wrapper would quote a signed link
+            text = redact(str(cause), {"token": self._token, "endpoint": self._endpoint}).rstrip(".")
+            if isinstance(error, ValueError):
+                raise InputError(f"Cannot {doing}: {text}. Check HF_ENDPOINT and the proxy's address.") from None
+            transient = _UnreachableError if isinstance(cause, NewConnectionError) else TransientError
+            raise untrusted(doing, text, "set SSL_CERT_FILE on every node") or transient(text) from None
+
+    def _authorised(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        if self._token and self._is_hub(str(request.url)):
+            request.headers["Authorization"] = f"Bearer {self._token}"
+        return request
+
+    def _is_hub(self, url: str) -> bool:
+        return urlsplit(url.lower())[:2] == urlsplit(self._endpoint.lower())[:2]
+
+    def _check(self, doing: str, reply: requests.Response) -> None:
+        if reply.status_code == 429:
+            remedy = "Lower --workers, or set HF_TOKEN to" if self._token else "Set HF_TOKEN to"
+            raise TransientError(
+                "HTTP 429, the Hub's rate limit", f"{remedy} a token with a higher limit", _reset(reply.headers)
+            )
+        if may_pass(reply.status_code):
+            raise TransientError(f"HTTP {reply.status_code}")
+        if reply.status_code >= 300 and not reply.is_redirect:
+            raise InputError(
+                f"Cannot {doing}: HTTP {reply.status_code}. Check the name and the revision; "
+                "a private or gated model needs HF_TOKEN."
+            )
+
+
+class _UnreachableError(TransientError):
+    pass
+
+
+class _Link(NamedTuple):
+    url: str
+    renew_at: float  # by the wall clock, since it travels to other machines
+
+
+class _Links:
+    """Signed links by /resolve/ URL. The Hub limits resolves, so a process shares these, as do its workers."""
+
+    def __init__(self, token: str | None) -> None:
+        self._token = token
+        self._known: dict[str, _Link] = {}
+        self._resolving: dict[str, threading.Lock] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fresh = {url: link for url, link in self._known.copy().items() if link.renew_at > time.time()}
+        return _links_for, (self._token,), fresh
+
+    def __setstate__(self, links: Mapping[str, _Link]) -> None:
+        for url, link in links.items():
+            self._known[url] = max(self._known.get(url, link), link, key=lambda known: known.renew_at)
+
+    def get(self, url: str, resolve: Callable[[], _Link]) -> _Link:
+        with self._resolving.setdefault(url, threading.Lock()):
+            if url not in self._known or self._known[url].renew_at <= time.time():
+                self._known[url] = resolve()
+            return self._known[url]
+
+    def forget(self, url: str, link: _Link) -> None:
+        with self._resolving[url]:
+            if self._known.get(url) is link:  # otherwise another thread has renewed it
+                del self._known[url]
+
+
+@functools.cache
+def _links_for(token: str | None) -> _Links:
+    return _Links(token)
+
+
+class _SystemCas(requests.adapters.HTTPAdapter):
+    """requests alone would trust certifi's CAs, and neither the system's nor SSL_CERT_FILE's."""
+
+    def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
+        paths = ssl.get_default_verify_paths()
+        super().cert_verify(conn, url, paths.cafile or verify, cert)
+        conn.ca_cert_dir = paths.capath
+
+
+@functools.cache
+def _session(pid: int) -> requests.Session:
+    """One for each process: a forked child must not share sockets."""
+    session = requests.Session()
+    session.headers.update({"User-Agent": "reshard", "Accept-Encoding": "identity"})
+    session.cookies.set_policy(DefaultCookiePolicy(allowed_domains=[]))  # threads and tokens share the session
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, _SystemCas(pool_maxsize=64))
+    return session
+
+
+def _life(url: str, date: str) -> float:
+    """Seconds for which a link is good, by the clock of the server that signed it."""
+    if not (expires := re.search(r"[?&]Expires=(\d+)", url)):
+        return math.inf
+    return int(expires[1]) - (mktime_tz(now) if (now := parsedate_tz(date)) else time.time())
+
+
+def _reset(headers: Mapping[str, str]) -> float | None:
+    """Seconds until a rate limit's window ends. `RateLimit: "resolvers";r=0;t=55` has 0 requests and 55 s left."""
+    found = re.findall(r"\br *= *0 *; *t *= *(\d+)", headers.get("RateLimit", ""))
+    found = found or re.findall(r"^\d+$", headers.get("Retry-After", ""))
+    return max(map(float, found)) + 1 if found else None  # it is rounded down
+
+
+def _endless(doing: str) -> StorageError:
+    return StorageError(f"Cannot {doing}: the server redirects without end. Check HF_ENDPOINT.")

@@ -1,26 +1,25 @@
 """A folder in an S3 bucket, or in a store that speaks S3."""
 
 import base64
-import copy
 import hashlib
-import posixpath
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from zlib_ng import zlib_ng
 
 from reshard.errors import InputError
-from reshard.storage.base import FileInfo, Store
+from reshard.storage.base import FileInfo, PrefixStore
 from reshard.storage.options import parse
 from reshard.storage.retry import RetryPolicy
 from reshard.storage.s3_client import RefusedError, Reply, S3Client
 
 
-class S3Store(Store):
+class S3Store(PrefixStore):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._bucket, _, folder = url.partition("://")[2].partition("/")
         if not self._bucket:
             raise InputError(f"{url} names no bucket. Write s3://bucket/folder.")
+        self._root = f"s3://{self._bucket}"
         self._enter(folder)
         settings = parse(options)
         equal_parts = settings.pop("equal_parts", None)
@@ -29,16 +28,6 @@ class S3Store(Store):
         is_r2 = ".r2.cloudflarestorage.com" in self._client.endpoint
         self._lists_folders_only = self._bucket.endswith(("--x-s3", "--xa-s3"))  # a directory bucket
         self.equal_parts = is_r2 if equal_parts is None else bool(equal_parts)
-
-    def _enter(self, folder: str) -> None:
-        folder = posixpath.normpath(f"/{folder}").strip("/")
-        self._prefix = folder and f"{folder}/"
-        self.url = f"s3://{self._bucket}/{folder}".rstrip("/")
-
-    def child(self, folder: str) -> "S3Store":
-        child = copy.copy(self)
-        child._enter(self._prefix + folder)
-        return child
 
     def files(self) -> dict[str, FileInfo]:
         found, page = {}, dict[str, Any]()

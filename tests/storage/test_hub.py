@@ -30,7 +30,7 @@ def clock(hub, monkeypatch):
     """The time for the Hub and its client. A pause moves it on."""
     clock = SimpleNamespace(now=1_800_000_000.0)
     hub.clock = clock.time = lambda: clock.now
-    monkeypatch.setattr("reshard.storage.hub_client.time", clock)
+    monkeypatch.setattr("reshard.storage.hub.time", clock)
     monkeypatch.setattr("reshard.storage.retry.RetryPolicy._pause", lambda _, t: setattr(clock, "now", clock.now + t))
     return clock
 
@@ -170,7 +170,7 @@ def test_the_proxy_variables_are_honoured(hub, monkeypatch):
         opened(hub, endpoint=endpoint, attempts=1)
     monkeypatch.setenv("no_proxy", "")
     assert opened(hub, endpoint=endpoint).get("config.json") == b"{}"
-    logins = {headers["proxy-authorization"] for _, headers in hub.requests}
+    logins = {headers["Proxy-Authorization"] for _, headers in hub.requests}
     assert logins == {f"Basic {base64.b64encode(b'me:p@ss').decode()}"}
 
 
@@ -186,3 +186,25 @@ def test_passing_faults_are_retried_and_an_ignored_range_is_not_believed(hub):
 def test_the_hub_is_read_only(hub):
     with pytest.raises(InputError, match="read only"):
         opened(hub).create("claim", b"")
+
+
+def test_a_netrc_neither_replaces_the_token_nor_reaches_the_cdn(hub, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("default login me password other\n")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    hub.token = "hf_hunter22"
+    assert opened(hub, token=hub.token).read("model.safetensors", 1, 1) == b"\1"
+    assert [headers.get("Authorization") for path, headers in hub.requests if path.startswith("/cdn")] == [None]
+
+
+def test_redirects_that_never_end_are_named(hub):
+    store = opened(hub)
+    hub.answer = lambda *request: (307, {"Location": "/again"}, b"")
+    for ask in (lambda: opened(hub), lambda: store.get("config.json")):
+        with pytest.raises(StorageError, match="redirects without end"):
+            ask()
+
+
+def test_an_endpoint_that_is_no_url_is_refused(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    with pytest.raises(InputError, match="Check HF_ENDPOINT"):
+        opened(hub, endpoint="http://127.0.0.1:port")
