@@ -3,8 +3,10 @@
 It keeps to the opcodes that torch.load accepts with weights_only=True.
 """
 
+import pickle
 import struct
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NamedTuple
 
 from reshard.containers.blob import row_major
@@ -60,7 +62,7 @@ def tensor(key: str, element: str, shape: tuple[int, ...]) -> Call:
 def dumps(value: Any) -> bytes:
     writer = _Writer()
     writer.save(value)
-    return b"\x80\x02" + bytes(writer.out) + b"."
+    return pickle.PROTO + bytes([2]) + writer.out + pickle.STOP
 
 
 class _Writer:
@@ -68,19 +70,19 @@ class _Writer:
         self.out = bytearray()
         self._seen: dict[object, bytes] = {}
         self._savers: dict[type, Callable[[Any], object]] = {
-            type(None): lambda _: self.out.extend(b"N"),
-            bool: lambda value: self.out.extend(b"\x88" if value else b"\x89"),
-            float: lambda value: self.out.extend(struct.pack(">cd", b"G", value)),
+            type(None): lambda _: self.out.extend(pickle.NONE),
+            bool: lambda value: self.out.extend(pickle.NEWTRUE if value else pickle.NEWFALSE),
+            float: lambda value: self.out.extend(struct.pack(">cd", pickle.BINFLOAT, value)),
             int: self._int,
             str: self._once,
             Global: self._once,
             Shared: self._once,
-            tuple: lambda value: self._each(b"(", value, b"t"),
-            list: lambda value: self._each(b"](", value, b"e"),
-            dict: lambda value: self._each(b"}(", [part for item in value.items() for part in item], b"u"),
-            Pairs: lambda value: self._each(b"}(", value, b"u"),
-            Call: lambda value: self._each(b"", value, b"R"),
-            Persistent: lambda value: self._each(b"", value, b"Q"),
+            tuple: lambda value: self._each(pickle.MARK, value, pickle.TUPLE),
+            list: lambda value: self._each(pickle.EMPTY_LIST + pickle.MARK, value, pickle.APPENDS),
+            dict: lambda value: self._dict(chain.from_iterable(value.items())),
+            Pairs: self._dict,
+            Call: lambda value: self._each(b"", value, pickle.REDUCE),
+            Persistent: lambda value: self._each(b"", value, pickle.BINPERSID),
             Instance: self._instance,
         }
 
@@ -97,12 +99,15 @@ class _Writer:
                 savers[kind](value)
         self.out += after
 
+    def _dict(self, keys_and_values: Any) -> None:
+        self._each(pickle.EMPTY_DICT + pickle.MARK, keys_and_values, pickle.SETITEMS)
+
     def _int(self, value: int) -> None:
         if -(2**31) <= value < 2**31:
-            self.out += struct.pack("<ci", b"J", value)
+            self.out += struct.pack("<ci", pickle.BININT, value)
         else:
             size = value.bit_length() // 8 + 1
-            self.out += b"\x8a" + bytes([size]) + value.to_bytes(size, "little", signed=True)
+            self.out += pickle.LONG1 + bytes([size]) + value.to_bytes(size, "little", signed=True)
 
     def _once(self, value: str | Global | Shared) -> None:
         if value in self._seen:
@@ -111,19 +116,19 @@ class _Writer:
         if isinstance(value, Shared):
             self.save(value.value)
         elif isinstance(value, Global):
-            self.out += f"c{value.module}\n{value.name}\n".encode()
+            self.out += pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
         else:
             text = value.encode("utf-8", "surrogatepass")
-            self.out += struct.pack("<cI", b"X", len(text)) + text
+            self.out += struct.pack("<cI", pickle.BINUNICODE, len(text)) + text
         index = struct.pack("<I", len(self._seen))
-        self.out += b"r" + index
-        self._seen[value] = b"j" + index
+        self.out += pickle.LONG_BINPUT + index
+        self._seen[value] = pickle.LONG_BINGET + index
 
     def _instance(self, value: Instance) -> None:
         self._once(value.cls)
-        self.out += b")\x81"
+        self.out += pickle.EMPTY_TUPLE + pickle.NEWOBJ
         self.save(value.state)
-        self.out += b"b"
+        self.out += pickle.BUILD
 
 
 class Pairs(list[Any]):

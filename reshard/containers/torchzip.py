@@ -1,12 +1,15 @@
-"""Read what torch.save writes: an uncompressed zip with a pickle and one record for each storage."""
+"""Read and write torch.save's format: an uncompressed zip with a pickle and one record for each storage."""
 
 import functools
+import io
 import re
 import struct
-from collections.abc import Callable
+import zipfile
+import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from reshard.containers import unpickle
+from reshard.containers import pickler, unpickle
 from reshard.containers.blob import Blob, LimitError, past_limit, row_major
 from reshard.containers.documents import refuse_pointer
 from reshard.dtypes import SIZE
@@ -20,11 +23,11 @@ END = struct.Struct("<4s4H2IH")
 ALIGNMENT = 64
 HAS_DESCRIPTOR = 8
 IN_ZIP64 = 0xFFFFFFFF
+ZIP64_VERSION = 45
+EPOCH = 0x21  # 1980-01-01: no clock, so that a rerun gives the same bytes
 TAIL_READ = 1 << 16
 MAX_INDEX = 1 << 28  # for the directory and for the pickle
 ITEM_HEAD = 4096  # holds the header of any single-tensor archive
-
-Read = Callable[[int, int], bytes | bytearray]
 
 
 class Record(NamedTuple):
@@ -48,36 +51,71 @@ class Archive(NamedTuple):
         return _view(tensor, record, Blob(self.path, 0, 0, "", (), version=self.version), self.name)
 
 
-def read_archive(store: Store, path: str, info: FileInfo, start: int = 0) -> Archive:
-    """The archive that takes up info.size bytes from `start`. An empty version pins nothing."""
-    name, version = store.name(path), info.version or None
-    tail_at = max(info.size - TAIL_READ, 0)
-    tail = store.read(path, start + tail_at, info.size - tail_at, version)
+class _File(io.RawIOBase):
+    """An archive as zipfile wants it. One request for its tail usually brings the whole directory."""
 
-    def read(offset: int, size: int) -> bytes | bytearray:
-        if offset < 0 or offset + size > info.size:
+    def __init__(self, store: Store, path: str, info: FileInfo, start: int) -> None:
+        self._fetch = lambda offset, size: store.read(path, start + offset, size, info.version or None)
+        self._size, self._at, self._tail_at = info.size, 0, max(info.size - TAIL_READ, 0)
+        self.tail = self._fetch(self._tail_at, info.size - self._tail_at)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = max(offset + (0, self._at, self._size)[whence], 0)
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        data = self.span(self._at, self._size - self._at if size < 0 else size)
+        self._at += len(data)
+        return bytes(data)
+
+    def span(self, offset: int, size: int) -> bytearray:
+        if offset < 0 or offset + size > self._size:
             raise ValueError("a record lies outside the file")
         if size > MAX_INDEX:
             raise LimitError(f"has a directory or a pickle of more than {MAX_INDEX >> 20} MiB")
-        if offset >= tail_at:
-            return tail[offset - tail_at : offset - tail_at + size]
-        return store.read(path, start + offset, size, version)
+        at = offset - self._tail_at
+        return self.tail[at : at + size] if at >= 0 else self._fetch(offset, size)
 
-    refuse_pointer(tail, name)
+
+def read_archive(store: Store, path: str, info: FileInfo, start: int = 0) -> Archive:
+    """The archive that takes up info.size bytes from `start`. An empty version pins nothing."""
+    name, file = store.name(path), _File(store, path, info, start)
+    refuse_pointer(file.tail, name)
     try:
-        records = _records(read, *_directory(tail))
-        if "byteorder" in records and read(*records["byteorder"]) != b"little":
+        records = _records(file)
+        if "byteorder" in records and file.span(*records["byteorder"]) != b"little":
             raise ValueError("it is big-endian")
-        pickled = read(*records["data.pkl"])
+        pickled = file.span(*records["data.pkl"])
     except LimitError as error:
         raise past_limit(name, error) from error
-    except (ValueError, KeyError, IndexError, struct.error) as error:
+    except (ValueError, KeyError, struct.error, zipfile.BadZipFile, NotImplementedError) as error:
         raise InputError(
             f"{name} is cut short, or is not a plain torch.save file ({error}). Copy it again, or save it again "
             "with torch 1.6 or later."
         ) from error
     moved = {key: Record(start + record.offset, record.size) for key, record in records.items()}
-    return Archive(unpickle.loads(pickled, name), moved, path, name, version)
+    return Archive(unpickle.loads(pickled, name), moved, path, name, info.version or None)
+
+
+def _records(file: _File) -> dict[str, Record]:
+    with zipfile.ZipFile(file) as archive:
+        entries = sorted(archive.infolist(), key=lambda entry: entry.header_offset)
+    if compressed := [entry.filename for entry in entries if entry.compress_type]:
+        raise ValueError(f"{compressed[0]!r} is compressed")
+    headers = [entry.header_offset for entry in entries]
+    if headers[:1] != [0]:  # zipfile shifts every record to make up for bytes that were lost or added
+        raise ValueError("its directory is not where it should be")
+    spans = list(zip(entries, [*headers[1:], archive.start_dir], strict=True))
+    # torch aligns each payload and leaves no gaps, which places them all without a request for each.
+    starts = [(end - entry.file_size) // ALIGNMENT * ALIGNMENT for entry, end in spans]
+    for (entry, end), start in zip(spans, starts, strict=True):
+        gaps = (16, 24) if entry.flag_bits & HAS_DESCRIPTOR else (0,)
+        if start <= entry.header_offset or end - start - entry.file_size not in gaps:
+            starts = [at + LOCAL.size + sum(LOCAL.unpack(file.span(at, LOCAL.size))[-2:]) for at in headers]
+            break
+    if any(start + entry.file_size > end for (entry, end), start in zip(spans, starts, strict=True)):
+        raise ValueError("records overlap")
+    return {e.filename.partition("/")[2]: Record(at, e.file_size) for e, at in zip(entries, starts, strict=True)}
 
 
 def locate_item(item: Blob, head: bytes | bytearray | memoryview, name: str) -> Blob:
@@ -109,62 +147,75 @@ def _view(tensor: unpickle.Tensor, record: Record, like: Blob, name: str) -> Blo
     return Blob(like.path, offset, span * size, tensor.dtype, tensor.shape, strides, False, like.version)
 
 
-def _directory(tail: bytearray) -> tuple[int, int]:
-    """The central directory's offset and size."""
-    end = tail.rfind(b"PK\x05\x06")
-    if end < 0:
-        raise ValueError("no zip directory")
-    size, offset = END.unpack_from(tail, end)[5:7]
-    if end >= 20 + END64.size and tail[end - 20 : end - 16] == b"PK\x06\x07":
-        size, offset = END64.unpack_from(tail, end - 20 - END64.size)[-2:]
-    return offset, size
+class Frame(NamedTuple):
+    """The file is before[0], array 0, before[1], array 1, ..., tail."""
+
+    before: list[bytes]
+    tail: bytes
+    crc_at: list[int]  # where in the tail each array's CRC-32 belongs
 
 
-class _Entry(NamedTuple):
-    header: int
-    size: int
-    described: bool
-    key: str
+def frame(value: Any, sizes: Sequence[int], constants: Sequence[tuple[str, bytes]] = ()) -> Frame:
+    """Frame a value whose tensors use the records "0", "1", ... of these sizes, and these constant records.
+
+    An array's CRC is known only once every part of it is written, so it goes in the central directory alone, where
+    readers look. There is no .format_version record: with one, torch may compute offsets instead of reading them.
+    """
+    records: list[tuple[str, bytes | int]] = [("data.pkl", pickler.dumps(value)), ("byteorder", b"little")]
+    records += [(f"data/{key}", data) for key, data in constants]
+    records += [(f"data/{index}", size) for index, size in enumerate(sizes)]
+    records.append(("version", b"3\n"))
+    before, crc_at, offset = [], [], 0
+    pending, directory = bytearray(), bytearray()
+    for key, body in records:
+        name = f"archive/{key}".encode()
+        size, crc = (body, 0) if isinstance(body, int) else (len(body), zlib.crc32(body))
+        header, descriptor = _local_header(name, offset, size), _descriptor(size, crc)
+        pending += header
+        if isinstance(body, int):
+            before.append(bytes(pending))
+            crc_at.append(len(directory) + 16)
+            pending.clear()
+        else:
+            pending += body
+        pending += descriptor
+        directory += _central_header(name, offset, size, crc)
+        offset += len(header) + size + len(descriptor)
+    tail = bytes(pending + directory) + _end(len(records), offset, len(directory))
+    return Frame(before, tail, [len(pending) + at for at in crc_at])
 
 
-def _records(read: Read, offset: int, size: int) -> dict[str, Record]:
-    entries = sorted(_entries(read(offset, size)))
-    ends = [entry.header for entry in entries[1:]] + [offset]
-    # torch aligns each payload and leaves no gaps, which places them all without a request for each.
-    starts = [(end - entry.size) // ALIGNMENT * ALIGNMENT for entry, end in zip(entries, ends, strict=True)]
-    for entry, start, end in zip(entries, starts, ends, strict=True):
-        if start <= entry.header or end - start - entry.size not in ((16, 24) if entry.described else (0,)):
-            starts = [e.header + LOCAL.size + sum(LOCAL.unpack(read(e.header, LOCAL.size))[-2:]) for e in entries]
-            break
-    if any(start + entry.size > end for entry, start, end in zip(entries, starts, ends, strict=True)):
-        raise ValueError("records overlap")
-    return {entry.key: Record(start, entry.size) for entry, start in zip(entries, starts, strict=True)}
+def small_archive(value: Any, constants: Sequence[tuple[str, bytes]] = ()) -> bytes:
+    """A whole torch.save file, for a value with no large tensors."""
+    return frame(value, (), constants).tail
 
 
-def _entries(directory: bytes | bytearray) -> list[_Entry]:
-    entries, at = [], 0
-    while at < len(directory):
-        magic, _, _, flags, method, _, _, _, packed, size, *lengths, _, _, _, header = CENTRAL.unpack_from(
-            directory, at
-        )
-        name_at = at + CENTRAL.size
-        extra = directory[name_at + lengths[0] : name_at + lengths[0] + lengths[1]]
-        name = directory[name_at : name_at + lengths[0]].decode(errors="replace")
-        if magic != b"PK\x01\x02" or method:
-            raise ValueError(f"{name!r} is compressed" if method else "a damaged zip directory")
-        size, packed, header = _widen(extra, [size, packed, header])
-        entries.append(_Entry(header, size, bool(flags & HAS_DESCRIPTOR), name.partition("/")[2]))
-        at = name_at + sum(lengths)
-    return entries
+def _local_header(name: bytes, offset: int, size: int) -> bytes:
+    extra = struct.pack("<2H2Q", 1, 16, 0, 0) if size >= IN_ZIP64 else b""
+    padding = -(offset + LOCAL.size + len(name) + len(extra) + 4) % ALIGNMENT
+    extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
+    fixed = LOCAL.pack(b"PK\x03\x04", ZIP64_VERSION, HAS_DESCRIPTOR, 0, 0, EPOCH, 0, 0, 0, len(name), len(extra))
+    return fixed + name + extra
 
 
-def _widen(extra: bytes | bytearray, values: list[int]) -> list[int]:
-    """Replace the values that did not fit 32 bits with those in the zip64 field."""
-    at = 0
-    while at < len(extra):
-        kind, length = struct.unpack_from("<2H", extra, at)
-        if kind == 1:
-            wide = list(struct.unpack_from(f"<{length // 8}Q", extra, at + 4))
-            return [wide.pop(0) if value == IN_ZIP64 else value for value in values]
-        at += 4 + length
-    return values
+def _descriptor(size: int, crc: int) -> bytes:
+    return struct.pack("<4sI2Q" if size >= IN_ZIP64 else "<4s3I", b"PK\x07\x08", crc, size, size)
+
+
+def _central_header(name: bytes, offset: int, size: int, crc: int) -> bytes:
+    wide = [value for value in (size, size, offset) if value >= IN_ZIP64]
+    extra = struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
+    size, offset = min(size, IN_ZIP64), min(offset, IN_ZIP64)
+    versions = (ZIP64_VERSION, ZIP64_VERSION, HAS_DESCRIPTOR, 0, 0, EPOCH)
+    return (
+        CENTRAL.pack(b"PK\x01\x02", *versions, crc, size, size, len(name), len(extra), 0, 0, 0, 0, offset)
+        + name
+        + extra
+    )
+
+
+def _end(count: int, offset: int, size: int) -> bytes:
+    wide = END64.pack(b"PK\x06\x06", END64.size - 12, ZIP64_VERSION, ZIP64_VERSION, 0, 0, count, count, size, offset)
+    locator = struct.pack("<4sIQI", b"PK\x06\x07", 0, offset + size, 1)
+    short = min(count, 0xFFFF)
+    return wide + locator + END.pack(b"PK\x05\x06", 0, 0, short, short, size, min(offset, IN_ZIP64), 0)

@@ -1,16 +1,41 @@
-"""Error by layer, error by expert, and throughput."""
+"""What each rank holds, error by layer, error by expert, and throughput."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from reshard.layout import Layout
 from reshard.report.markup import Markup, note, section, table, tag
-from reshard.text import duration_text, size_text
+from reshard.text import count_text, duration_text, holdings_text, ranges_text, size_text
 
 Record = Mapping[str, Any]
 WIDTH, HEIGHT, MARGIN = 960, 220, 52
+MAX_CELLS, MAX_LABELLED = 256, 8
 DECADES = range(-9, 2)
 COLOURS = ("#2563eb", "#0d9488", "#a855f7", "#ca8a04", "#475569", "#65a30d", "#0ea5e9", "#92400e")
+
+
+def ranks(stages: Sequence[Record], sizes: Record | None) -> Markup:
+    layout = Layout(**sizes or {})
+    rows = (
+        (stage["pp"], holdings_text(stage), count_text(stage["parameters_per_rank"]), _cells(stage, layout))
+        for stage in stages
+    )
+    header = ("Stage", "Holds", "Parameters a rank", "Ranks")
+    return section("What each rank holds", note("Ranks of one colour hold the same experts."), table(header, rows))
+
+
+def _cells(stage: Record, layout: Layout) -> Markup:
+    cells, count = [], stage["experts_per_rank"]
+    for rank in range(min(stage["ranks"], MAX_CELLS)):
+        group = rank // layout.etp % layout.ep
+        label = f"TP {rank % layout.tp}"
+        if count:
+            label += f", experts {ranges_text(range(group * count, (group + 1) * count))}"
+        colour = f"background: hsl({50 + (155 + group * 149) % 240} 60% 84%)" if count else ""  # never red
+        cells.append(tag("span", label if stage["ranks"] <= MAX_LABELLED else "", title=label, style=colour))
+    more = f"and {stage['ranks'] - MAX_CELLS} more" if stage["ranks"] > MAX_CELLS else None
+    return tag("div", *cells, more, class_="ranks")
 
 
 def errors_by_layer(modules: Sequence[Record]) -> Markup:

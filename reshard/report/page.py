@@ -5,7 +5,7 @@ from importlib import resources
 from typing import Any
 
 from reshard.layout import Layout
-from reshard.report import charts, ranks
+from reshard.report import charts
 from reshard.report.markup import Markup, join, note, section, table, tag
 from reshard.text import count_text, duration_text, size_text
 from reshard.version import __version__
@@ -24,7 +24,7 @@ def page(command: str, result: Result, headers_read: bool = True) -> str:
         note(" → ".join(result[key] for key in ("source", "target") if key in result)),
         tag("div", *_verdicts(proof, headers_read), class_="verdicts"),
         *_remarks(result, forward),
-        ranks.picture(result["ranks"], result.get("layout")) if result["ranks"] else None,
+        charts.ranks(result["ranks"], result.get("layout")) if result["ranks"] else None,
         charts.errors_by_layer(forward["modules"]) if forward and forward.get("modules") else None,
         charts.expert_map(forward["experts"]) if forward and forward.get("experts") else None,
         _costs(result) if command == "plan" else charts.throughput(result["stages"], result["seconds"]),

@@ -51,6 +51,27 @@ def test_a_compressed_zip_is_refused(tmp_path):
         ours(tmp_path / "a.pt")
 
 
+@pytest.mark.parametrize("change", [-64, 64])
+def test_a_zip_that_has_lost_or_gained_bytes_is_refused(tmp_path, change):
+    torch.save({"a": torch.zeros(4000)}, tmp_path / "a.pt")
+    data = (tmp_path / "a.pt").read_bytes()
+    (tmp_path / "a.pt").write_bytes(data[: 8000 + change] + data[8000:])
+    with pytest.raises(InputError, match="not a plain torch"):
+        ours(tmp_path / "a.pt")
+
+
+def test_records_past_4_gib_are_found_where_torch_finds_them(tmp_path):
+    tensors = {"far": pickler.tensor("0", "uint8", (5 << 30,)), "near": pickler.tensor("1", "uint8", (3,))}
+    frame = torchzip.frame(tensors, [5 << 30, 3])
+    with open(tmp_path / "a.pt", "wb") as file:
+        file.write(frame.before[0])
+        file.seek(5 << 30, io.SEEK_CUR)  # a hole
+        file.write(frame.before[1] + b"abc" + frame.tail)
+    store, blobs = ours(tmp_path / "a.pt")
+    theirs = torch.load(tmp_path / "a.pt", mmap=True)
+    assert elements.read_elements(store, blobs["near"]).tolist() == theirs["near"].tolist() == list(b"abc")
+
+
 def test_our_pickles_load_in_python():
     value = {"a": [1, -(2**40), 2**70, 0.5, None, True, "é\ud800"], "b": ((), ("a",)), 3: {}}
     assert pickle.loads(pickler.dumps(value)) == value
