@@ -1,22 +1,34 @@
-"""What a Ray cluster has, and what its autoscaler may add."""
+"""Join a Ray cluster or start a private one, and see what it has and what its autoscaler may add.
 
+Every use of ray._private is in this file. Check them before raising the cap on Ray's version.
+"""
+
+import contextlib
 import functools
+import logging
 import os
-from collections.abc import Callable
+import secrets
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import ray
 import yaml
 
-from reshard.errors import InputError
-from reshard_actors.connection import LAUNCHER_CONFIG as LAUNCHER_CONFIG
-from reshard_actors.connection import connect as connect
+from reshard.errors import InputError, StorageError
 
+LAUNCHER_CONFIG = "ray_bootstrap_config.yaml"  # Ray's launcher leaves it in the head's home
 # Declared on a node type, this keeps movers off its nodes, even those that the autoscaler has yet to launch.
 ROLE, VERIFIER = "reshard/role", "verifier"
 _HEAD = "node:__internal_head__"  # a resource that only the head has
 _ASK_HEAD_SECONDS = 60
+log = logging.getLogger("reshard")
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,89 @@ class Caller:
 
     node: str
     cpus: float
+
+
+@contextlib.contextmanager
+def connect() -> Iterator[None]:
+    """Use the Ray that is connected already, or the one that RAY_ADDRESS names (jobs set it), or else a new one."""
+    if ray.is_initialized():
+        yield
+        return
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    quiet = patch.object(ray._private.worker, "print_to_stdstream", _print_to_log)
+    with tempfile.TemporaryDirectory(prefix="reshard-ray-", ignore_cleanup_errors=True) as home, quiet:
+        try:
+            with _private(Path(home)) if address == "local" else contextlib.nullcontext():
+                _init(address)
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _init(address: str) -> None:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    options = {"include_dashboard": False, "object_store_memory": 256 << 20} if address == "local" else {}
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+    except Exception as error:
+        if address == "local":
+            raise StorageError(f"Cannot start Ray: {error}. Try --executor local.") from error
+        raise StorageError(
+            f"Cannot join the Ray cluster that RAY_ADDRESS names: {str(error).rstrip('.')}. "
+            "Check the address and Ray's auth token, or use --executor local."
+        ) from error
+    finally:
+        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray replaces it with one that exits
+
+
+def _print_to_log(data: dict[str, list[str]], *arguments: object, **named: object) -> None:
+    """Ray prints a paragraph for each dead worker on standard output, which belongs to --json, with no setting for it.
+
+    reshard reports losses itself, so these are kept for debugging only.
+    """
+    log.debug("Ray says: %s", " ".join(data["lines"]))
+
+
+@contextlib.contextmanager
+def _private(home: Path) -> Iterator[None]:
+    """Ray processes started in this block stay on loopback, and ask no cloud metadata address who they are.
+
+    Only a launcher config in the home folder stops the asking. So they get a home of links to the real one, with that
+    file added.
+    """
+    with contextlib.suppress(OSError):
+        _share_token(home)
+    with contextlib.suppress(OSError):
+        for entry in Path.home().iterdir():
+            if entry.name not in (LAUNCHER_CONFIG, ".ray"):
+                (home / entry.name).symlink_to(entry)
+    (home / LAUNCHER_CONFIG).write_text("provider: {type: local}\n")
+    settings = {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    settings["RAY_worker_niceness"] = "0"  # the local executor's threads do not yield to other programs either
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:  # patch.dict would also undo what Ray sets meanwhile
+        with patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False):  # read when Ray was imported
+            yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _share_token(home: Path) -> None:
+    """Ray remembers its auth token for the life of a process, so every cluster started here gets the user's own."""
+    token = Path.home() / ".ray/auth_token"
+    token.parent.mkdir(0o700, exist_ok=True)
+    with (
+        contextlib.suppress(FileExistsError),
+        open(os.open(token, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file,
+    ):
+        file.write(secrets.token_hex(32))
+    (home / ".ray").mkdir(0o700)
+    shutil.copy(token, home / ".ray")
 
 
 def nodes() -> list[Node]:

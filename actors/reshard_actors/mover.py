@@ -10,7 +10,7 @@ import ray
 
 from reshard.errors import StorageError
 from reshard.run.mover.worker import Setup, Task, Worker
-from reshard_actors.relay import Notice, Outbox
+from reshard_actors.logs import Message, WarningQueue
 
 
 class Mover:
@@ -19,9 +19,9 @@ class Mover:
         self._lanes = threading.Semaphore(setup.lanes)
         self._lane_count = setup.lanes
         self._stopped = False
-        self._outbox = Outbox()
+        self._warnings = WarningQueue()
         log = logging.getLogger("reshard")
-        log.addHandler(self._outbox)
+        log.addHandler(self._warnings)
         log.propagate = False  # or a driver that shows its workers' output shows every copy
 
     def start(self, checks: Sequence[Task[object]]) -> str:
@@ -41,10 +41,10 @@ class Mover:
         return pickle.dumps(results)
 
     # Ray Client takes no group in a call's options.
-    @ray.method(concurrency_group="relay")  # type: ignore[untyped-decorator]
-    def warning(self) -> Notice:
+    @ray.method(concurrency_group="warnings")  # type: ignore[untyped-decorator]
+    def warning(self) -> Message:
         """The next warning that is logged here, however long that takes."""
-        return self._outbox.take()
+        return self._warnings.take()
 
     @ray.method(concurrency_group="control")  # type: ignore[untyped-decorator]
     def stop(self) -> None:

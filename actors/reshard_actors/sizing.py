@@ -25,7 +25,7 @@ class Request:
     movers: int  # that ask Ray for resources
     cpus: float  # for each of those
     avoided: frozenset[str]  # ids of nodes
-    guests: int = 0  # more movers, which use the CPUs of the caller while it waits for them
+    on_caller: int = 0  # more movers, which use the CPUs of the caller while it waits for them
 
     @property
     def selector(self) -> dict[str, str]:
@@ -44,26 +44,26 @@ def size(offer: Offer, memory: int, workers: int | None) -> Request:
     if any(not node.gpus for node in usable):
         usable = [node for node in usable if not node.gpus]
         avoided = frozenset(node.id for node in offer.nodes if node.gpus and not node.reserved)
-    guests = most_guests = 0
+    on_caller = caller_room = 0
     for node in offer.nodes:
         if offer.caller and node.id == offer.caller.node and node.cpus:
-            most_guests = int(node.memory // memory)
-            guests = min(max(int(offer.caller.cpus), 1), most_guests, workers or most_guests)
-    free = [_free_part(node, offer, guests * memory) for node in usable]
+            caller_room = int(node.memory // memory)
+            on_caller = min(max(int(offer.caller.cpus), 1), caller_room, workers or caller_room)
+    free = [_free_part(node, offer, on_caller * memory) for node in usable]
 
-    if not (usable or guests) and not _may_appear(offer, memory):
+    if not (usable or on_caller) and not _may_appear(offer, memory):
         raise _no_node([*offer.nodes, *offer.possible], memory)
     if offer.may_grow:
-        return Request(_on_growing(offer.possible, usable, free, memory, workers, guests), 1, avoided, guests)
+        return Request(_on_growing(offer.possible, usable, free, memory, workers, on_caller), 1, avoided, on_caller)
     if workers is None:
-        return Request(max(_room(free, memory), not guests), 1, avoided, guests)
-    if guests:  # what is busy may be the caller's own placement group, which is not freed before we return
-        movers = min(workers - guests, _room(free, memory))
-        if workers - movers <= most_guests:
+        return Request(max(_room(free, memory), not on_caller), 1, avoided, on_caller)
+    if on_caller:  # what is busy may be the caller's own placement group, which is not freed before we return
+        movers = min(workers - on_caller, _room(free, memory))
+        if workers - movers <= caller_room:
             return Request(movers, 1, avoided, workers - movers)
         raise InputError(
             f"Called inside a Ray actor or task, {workers} movers of {memory >> 20} MiB do not fit: its node and the "
-            f"free CPUs have room for {movers + most_guests}. Lower --workers or --memory-per-worker, or add nodes."
+            f"free CPUs have room for {movers + caller_room}. Lower --workers or --memory-per-worker, or add nodes."
         )
     for nodes in (free, usable):
         for sharing in range(1, 65):  # movers mostly wait for the store, so several can share a CPU
@@ -78,7 +78,7 @@ def size(offer: Offer, memory: int, workers: int | None) -> Request:
 def has_room(offer: Offer, request: Request, memory: int) -> bool:
     """Whether a mover can start without waiting for anybody."""
     free = [_free_part(node, offer, 0) for node in offer.nodes if not node.reserved and node.id not in request.avoided]
-    return bool(request.guests or _room(free, memory, request.cpus))
+    return bool(request.on_caller or _room(free, memory, request.cpus))
 
 
 def _on_growing(
@@ -87,19 +87,19 @@ def _on_growing(
     free: Sequence[Node],
     memory: int,
     workers: int | None,
-    guests: int,
+    on_caller: int,
 ) -> int:
     launchable = [node for node in possible if _fits(node, memory) and not node.gpus]
     if workers:
-        wanted = workers - guests
-    elif (wanted := _room(free, memory)) == 0 and not guests:
+        wanted = workers - on_caller
+    elif (wanted := _room(free, memory)) == 0 and not on_caller:
         wanted = min((_room([node], memory) for node in launchable), default=1)  # one node's worth
     if not launchable or not all(node.cpus for node in possible):  # a type that names no CPUs may have any number
         return wanted
     # Past the CPU node types' total, the autoscaler would turn to GPU nodes. Those that run count by what is free.
     launched = [node for node in usable if not node.gpus and not node.head]
     most = _room(free, memory) + max(_room(launchable, memory) - _room(launched, memory), 0)
-    return min(wanted, max(most, not guests))
+    return min(wanted, max(most, not on_caller))
 
 
 def _fits(node: Node, memory: int) -> bool:
@@ -110,11 +110,11 @@ def _room(nodes: Iterable[Node], memory: int, cpus: float = 1) -> int:
     return sum(int(min(node.cpus / cpus, node.memory / memory)) for node in nodes)
 
 
-def _free_part(node: Node, offer: Offer, guests_memory: int) -> Node:
+def _free_part(node: Node, offer: Offer, caller_memory: int) -> Node:
     cpus, memory = offer.free.get(node.id, (node.cpus, node.memory))
     most_cpus, most_memory = node.cpus, node.memory
-    if offer.caller and offer.caller.node == node.id:  # Ray shows a waiting task's CPUs as free, but guests use them
-        most_cpus, most_memory = node.cpus - offer.caller.cpus, node.memory - guests_memory
+    if offer.caller and offer.caller.node == node.id:  # Ray shows a waiting task's CPUs as free, but movers use them
+        most_cpus, most_memory = node.cpus - offer.caller.cpus, node.memory - caller_memory
     return dataclasses.replace(node, cpus=min(cpus, most_cpus), memory=min(memory, most_memory))
 
 

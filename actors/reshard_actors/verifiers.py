@@ -17,8 +17,8 @@ from reshard.errors import InputError, ReshardError, StorageError
 from reshard.forward.device import FRAMEWORKS, Host, lacking
 from reshard.forward.group import RANK_BYTES, Call, Capacity, died
 from reshard_actors.cluster import Node, caller, connect, free_resources, nodes, possible_nodes, wait_seconds
-from reshard_actors.news import autoscaler_text, counted
-from reshard_actors.seating import Bundle, bundle, fitting, less_gpus, unheld, usable
+from reshard_actors.logs import autoscaler_text, counted
+from reshard_actors.placement import Bundle, available, bundle, fitting, less_gpus, usable
 
 WAITING_SECONDS = 30.0  # between lines of the log
 RELEASE_SECONDS = 5.0  # what the movers held until just now may still show as held
@@ -67,7 +67,7 @@ class RayGroup:
         self._nested = caller() is not None
         present, possible = nodes(), possible_nodes()
         if self._nested:  # what is held may be held by the caller, or by something that waits for it
-            free = unheld(present, free_resources())
+            free = available(present, free_resources())
             held = sum(node.gpus - int(left.gpus) for node, left in zip(present, free, strict=True))
             present = [replace(node, gpus=int(left.gpus)) for node, left in zip(present, free, strict=True)]
             possible = less_gpus(possible, held)
@@ -107,8 +107,8 @@ class RayGroup:
         needs = {"num_cpus": share.get("CPU", 0), "num_gpus": int(self._gpus)}
         remote = ray.remote(max_restarts=0, **needs)(importable(Verifier))
         for rank in range(size):
-            seat = PlacementGroupSchedulingStrategy(self._placement, rank)
-            self._actors.append(remote.options(scheduling_strategy=seat).remote(rank, self._gpus))
+            strategy = PlacementGroupSchedulingStrategy(self._placement, rank)
+            self._actors.append(remote.options(scheduling_strategy=strategy).remote(rank, self._gpus))
         return size
 
     def meeting_point(self) -> str:
@@ -146,7 +146,7 @@ class RayGroup:
 
     def _fitting_now(self, size: int) -> Bundle | None:
         present = self._present()
-        free = unheld(present, free_resources()) if free_resources() else present  # Ray Client cannot tell
+        free = available(present, free_resources()) if free_resources() else present  # Ray Client cannot tell
         if self._gpus:
             return fitting([node for node in free if node.gpus >= 1], size)
         share = fitting([replace(node, gpus=0) for node in free], size)
@@ -169,15 +169,15 @@ class RayGroup:
 
     def _await_placement(self, wanted: str) -> None:
         self._log(f"Asking Ray for {wanted}")
-        started, patience = time.monotonic(), wait_seconds()
-        while not self._placement.wait(max(0.1, min(WAITING_SECONDS, started + patience - time.monotonic()))):
-            if (waited := time.monotonic() - started) >= patience:
+        started, timeout = time.monotonic(), wait_seconds()
+        while not self._placement.wait(max(0.1, min(WAITING_SECONDS, started + timeout - time.monotonic()))):
+            if (waited := time.monotonic() - started) >= timeout:
                 self.stop()
                 raise StorageError(
-                    f"Ray could not place {wanted} at once within {patience:g} seconds. Run the command again when "
+                    f"Ray could not place {wanted} at once within {timeout:g} seconds. Run the command again when "
                     "the cluster is less busy, or set RESHARD_WAIT_SECONDS to wait longer."
                 )
-            self._log(f"Waiting for {wanted}: {waited:.0f} s so far, {patience:g} s at most{autoscaler_text()}")
+            self._log(f"Waiting for {wanted}: {waited:.0f} s so far, {timeout:g} s at most{autoscaler_text()}")
 
 
 def _require_packages(found: list[Node]) -> None:

@@ -18,7 +18,7 @@ from ray.autoscaler.v2.schema import AutoscalerInstance
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.core.generated import autoscaler_pb2
 from ray.core.generated.instance_manager_pb2 import Instance
-from reshard_actors import cluster, news
+from reshard_actors import cluster, logs
 from reshard_actors.pool import RayExecutor
 from reshard_actors.sizing import Offer, size
 
@@ -116,7 +116,7 @@ def test_without_workers_one_node_is_launched_and_a_busy_cpu_adds_none(head, dep
 
 def test_the_wait_for_nodes_is_told_again_and_again_with_what_the_autoscaler_does(head, deployment, lines, monkeypatch):
     monkeypatch.setenv("RESHARD_WAIT_SECONDS", "1.5")
-    monkeypatch.setattr(news, "WAITING_SECONDS", 0)
+    monkeypatch.setattr(logs, "WAITING_SECONDS", 0)
     state = autoscaler_pb2.AutoscalingState(autoscaler_state_version=next(_VERSIONS))
     state.pending_instance_requests.add(ray_node_type_name="mover", count=2)
     state.pending_instances.add(ray_node_type_name="mover")

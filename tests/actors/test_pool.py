@@ -68,7 +68,7 @@ def test_dead_movers_are_replaced_but_not_for_ever(pool, tmp_path, monkeypatch, 
 def test_a_long_job_takes_few_calls_and_survives_a_death_inside_one(pool, monkeypatch):
     sizes = []
     monkeypatch.setattr(
-        "reshard_actors.pool._send", lambda seat, tasks: (sizes.append(len(tasks)), _send(seat, tasks))[1]
+        "reshard_actors.pool._send", lambda mover, tasks: (sizes.append(len(tasks)), _send(mover, tasks))[1]
     )
     monkeypatch.setattr(bundles, "FEW_CALLS", 10)
     assert len(list(pool.run([Locate()] * 1000))) == 1000

@@ -52,7 +52,7 @@ def test_workers_stop_at_what_the_cpu_node_types_hold(offer, most):
 
 
 @pytest.mark.parametrize(
-    ("held", "free", "workers", "may_grow", "movers", "guests"),
+    ("held", "free", "workers", "may_grow", "movers", "on_caller"),
     [
         (4, 0, None, False, 0, 4),
         (4, 4, None, False, 0, 4),  # a task's CPUs look free while it waits
@@ -64,9 +64,9 @@ def test_workers_stop_at_what_the_cpu_node_types_hold(offer, most):
         (1, 1, 6, True, 5, 1),
     ],
 )
-def test_a_caller_lends_its_cpus(held, free, workers, may_grow, movers, guests):
+def test_a_caller_lends_its_cpus(held, free, workers, may_grow, movers, on_caller):
     offer = Offer([CPU], may_grow, free={"cpu": (free, 3 * GIB)}, caller=Caller("cpu", held))
-    assert size(offer, GIB // 2, workers) == Request(movers, 1, NONE, guests)
+    assert size(offer, GIB // 2, workers) == Request(movers, 1, NONE, on_caller)
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_a_zip_that_has_lost_or_gained_bytes_is_refused(tmp_path, change):
     torch.save({"a": torch.zeros(4000)}, tmp_path / "a.pt")
     data = (tmp_path / "a.pt").read_bytes()
     (tmp_path / "a.pt").write_bytes(data[: 8000 + change] + data[8000:])
-    with pytest.raises(InputError, match="not a plain torch"):
+    with pytest.raises(InputError, match="its directory is not where it should be"):
         ours(tmp_path / "a.pt")
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from reshard_actors.cluster import Node
-from reshard_actors.seating import bundle, less_gpus, usable
+from reshard_actors.placement import bundle, less_gpus, usable
 from reshard_actors.verifiers import ray_group
 
 from reshard.api.forward import require_forward

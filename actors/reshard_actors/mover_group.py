@@ -14,47 +14,46 @@ from reshard.checkout import importable
 from reshard.errors import InputError, ReshardError, StorageError
 from reshard.run.mover.worker import Setup, Task
 from reshard_actors import cluster, sizing
+from reshard_actors.logs import NodeEvents, WarningListener, autoscaler_text
 from reshard_actors.mover import Mover
-from reshard_actors.news import News, autoscaler_text
-from reshard_actors.relay import Relay
 
 LOST = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.ObjectLostError)
 MAX_FAILED_STARTS = 5  # in a row, for each mover
 SURVEY_SECONDS = 1.0
 LAG_SECONDS = 0.5  # Ray's count of free resources trails the truth by a few tenths of a second
 STOP_SECONDS = 10.0
-Terms = tuple[float, frozenset[str]] | None  # the CPUs that a mover holds and the nodes that it avoids; None: a guest
+Demand = tuple[float, frozenset[str]] | None  # a mover's CPUs and the nodes that it avoids; None: it uses the caller's
 log = logging.getLogger("reshard")
 
 
 @dataclass(eq=False)
-class Seat:
+class MoverHandle:
     actor: Any
-    terms: Terms
+    demand: Demand
     node: str | None = None  # known once the mover has started
-    greeting: Any = None  # the last call that it had to answer before it got work
-    checks: int = 0  # how many of the crew's checks it was sent
+    start_call: Any = None  # the last call that it had to answer before it got work
+    checks: int = 0  # how many of the group's checks it was sent
     load: int = 0
 
 
-class Crew:
+class MoverGroup:
     def __init__(self, setup: Setup, workers: int | None) -> None:
-        self.seats: list[Seat] = []
-        self.size = 0  # of `seats`, at the last survey
-        self.starting: dict[Any, Seat] = {}
+        self.movers: list[MoverHandle] = []
+        self.size = 0  # of `movers`, at the last survey
+        self.starting: dict[Any, MoverHandle] = {}
         self.checks: list[Task[object]] = []  # that a mover must pass before it gets work
-        self.news = News()
+        self.events = NodeEvents()
         self._setup, self._asked = setup, workers
-        self._patience = cluster.wait_seconds()
+        self._timeout = cluster.wait_seconds()
         self._offer = sizing.Offer((), cluster.may_grow(), cluster.possible_nodes(), caller=cluster.caller())
-        self._failed_starts, self._staffed = 0, False
+        self._failed_starts, self._had_movers = 0, False
         self._survey_due = self._changed_at = -math.inf
-        self._staffed_at = time.monotonic()
-        self._look()
+        self._had_movers_at = time.monotonic()
+        self._survey()
         self._request = sizing.size(self._offer, setup.memory, workers)
-        if workers and (most := self._request.movers + self._request.guests) < workers:
+        if workers and (most := self._request.movers + self._request.on_caller) < workers:
             log.warning("Asking for %d movers, not %d: the cluster's CPU nodes can hold no more.", most, workers)
-        self._relay = Relay()
+        self._warnings = WarningListener()
 
     def expected_nodes(self) -> set[str]:
         """Where movers that are still starting may turn up."""
@@ -63,14 +62,14 @@ class Crew:
 
     def begin_waiting(self) -> None:
         """Time that the driver spent on other things does not count against the cluster."""
-        self._staffed_at = time.monotonic()
+        self._had_movers_at = time.monotonic()
 
-    def tend(self) -> None:
-        """Ask for movers until the crew fits the cluster as it is now."""
+    def rescale(self) -> None:
+        """Ask for movers until the group fits the cluster as it is now."""
         if time.monotonic() < self._survey_due:
             return
         self._survey_due = time.monotonic() + SURVEY_SECONDS
-        settled = self._look()
+        settled = self._survey()
         try:
             request = sizing.size(self._offer, self._setup.memory, self._asked)
         except InputError:  # the cluster has shrunk, and its nodes may come back
@@ -79,128 +78,128 @@ class Crew:
             request = dataclasses.replace(request, movers=min(request.movers, self._request.movers))
         self._request = request
         self._fill(request.movers, (request.cpus, request.avoided))
-        self._fill(request.guests, None)
-        self.size = len(self.seats)
-        self._watch()
+        self._fill(request.on_caller, None)
+        self.size = len(self.movers)
+        self._check_timeout()
 
     def started(self, reply: Any) -> None:
         """Take the answer to one of the calls in `starting`."""
-        if (seat := self.starting.pop(reply, None)) is None:
+        if (mover := self.starting.pop(reply, None)) is None:
             return
         node, failure = outcome(reply)
-        if failure is None and seat.checks < len(self.checks):
-            self._greet(seat)
+        if failure is None and mover.checks < len(self.checks):
+            self._start(mover)
         elif failure is None:
-            seat.node, self._failed_starts, self._changed_at = node, 0, time.monotonic()
-            self.news.heard(node)
-            if seat.terms and node in self._request.avoided:
-                self._drop(seat)
+            mover.node, self._failed_starts, self._changed_at = node, 0, time.monotonic()
+            self.events.answered(node)
+            if mover.demand and node in self._request.avoided:
+                self._drop(mover)
             elif all(node != known.id for known in self._offer.nodes):
-                self._look()
+                self._survey()
         elif isinstance(failure, ReshardError):
             raise failure
         else:
-            self._drop(seat)
+            self._drop(mover)
             self._failed_starts += 1
             preempted = isinstance(failure, LOST) and not getattr(failure, "actor_init_failed", False)
-            if not preempted or self._failed_starts > MAX_FAILED_STARTS * (len(self.seats) + 1):
+            if not preempted or self._failed_starts > MAX_FAILED_STARTS * (len(self.movers) + 1):
                 raise StorageError(
                     "A mover could not start. Install the same reshard on every node, or submit the job with "
-                    f"--working-dir and a runtime environment. Ray says: {gist(failure)}"
+                    f"--working-dir and a runtime environment. Ray says: {last_line(failure)}"
                 )
 
-    def lose(self, seat: Seat, cause: str) -> None:
-        if seat.node and seat in self.seats:
-            self.news.lost(seat.node, cause)
-            self._drop(seat)
+    def lose(self, mover: MoverHandle, cause: str) -> None:
+        if mover.node and mover in self.movers:
+            self.events.lost(mover.node, cause)
+            self._drop(mover)
             self._survey_due = max(self._survey_due, time.monotonic() + LAG_SECONDS)  # its CPU still looks busy
 
     def close(self) -> None:
         # A kill takes effect some time after it returns, so busy movers are asked to stop first.
-        if stops := [seat.actor.stop.remote() for seat in self.seats if seat.load]:
+        if stops := [mover.actor.stop.remote() for mover in self.movers if mover.load]:
             ray.wait(stops, num_returns=len(stops), timeout=STOP_SECONDS)
-        self._relay.close()
+        self._warnings.close()
         try:
-            if self.news.losses:
-                self._look()
-                self.news.close()
+            if self.events.losses:
+                self._survey()
+                self.events.close()
         finally:
-            while self.seats:
-                ray.kill(self.seats.pop().actor)
+            while self.movers:
+                ray.kill(self.movers.pop().actor)
             self.starting.clear()
 
-    def _look(self) -> bool:
+    def _survey(self) -> bool:
         """See the nodes. Returns whether what is free could be seen too: a starting mover holds a CPU, but where?"""
         alive = {node.id: node for node in cluster.nodes()}
-        for seat in [seat for seat in self.seats if seat.node and seat.node not in alive]:
-            self.lose(seat, "its node is dead")
-        self.news.surveyed(alive)
+        for mover in [mover for mover in self.movers if mover.node and mover.node not in alive]:
+            self.lose(mover, "its node is dead")
+        self.events.surveyed(alive)
         self._offer = dataclasses.replace(self._offer, nodes=list(alive.values()))
         if self.starting or time.monotonic() < self._changed_at + LAG_SECONDS:
             return False
         free = {id: [left.get("CPU", 0), left.get("memory", 0)] for id, left in cluster.free_resources().items()}
-        for seat in self.seats:
-            if seat.terms and seat.node in free:  # ours count as free
-                free[seat.node][0] += seat.terms[0]
-                free[seat.node][1] += self._setup.memory
+        for mover in self.movers:
+            if mover.demand and mover.node in free:  # ours count as free
+                free[mover.node][0] += mover.demand[0]
+                free[mover.node][1] += self._setup.memory
         self._offer = dataclasses.replace(self._offer, free={id: (round(c, 4), m) for id, (c, m) in free.items()})
         return True
 
-    def _fill(self, count: int, terms: Terms) -> None:
-        """Movers that have started are kept. Others are withdrawn if they are too many, or wait on outdated terms."""
-        seats = [seat for seat in self.seats if (seat.terms is None) == (terms is None)]
-        have = len(seats)
-        for seat in reversed(seats):
-            if not seat.node and (have > count or seat.terms != terms):
-                self._drop(seat)
+    def _fill(self, count: int, demand: Demand) -> None:
+        """Movers that have started are kept. Others are withdrawn if they are too many, or their demand is outdated."""
+        movers = [mover for mover in self.movers if (mover.demand is None) == (demand is None)]
+        have = len(movers)
+        for mover in reversed(movers):
+            if not mover.node and (have > count or mover.demand != demand):
+                self._drop(mover)
                 have -= 1
         for _ in range(count - have):
-            self._add(terms)
+            self._add(demand)
 
-    def _watch(self) -> None:
-        started, now = sum(1 for seat in self.seats if seat.node), time.monotonic()
-        if self._staffed and not started:
-            self.news.unstaffed()
-        if started or self._staffed:
-            self._staffed_at = now
-        self._staffed = started > 0
+    def _check_timeout(self) -> None:
+        started, now = sum(1 for mover in self.movers if mover.node), time.monotonic()
+        if self._had_movers and not started:
+            self.events.reset_wait()
+        if started or self._had_movers:
+            self._had_movers_at = now
+        self._had_movers = started > 0
         needs = f"{self._request.cpus:g} CPU and {self._setup.memory >> 20} MiB"
         no_room = not started and not sizing.has_room(self._offer, self._request, self._setup.memory)
-        self.news.staffed(started, len(self.seats), needs, self._patience, no_room)
-        if now - self._staffed_at > self._patience:
+        self.events.waiting(started, len(self.movers), needs, self._timeout, no_room)
+        if now - self._had_movers_at > self._timeout:
             free = ray.available_resources()
             raise StorageError(
-                f"No mover has started in {self._patience:g} s. Each needs {needs} on one node, and the cluster has "
+                f"No mover has started in {self._timeout:g} s. Each needs {needs} on one node, and the cluster has "
                 f"{free.get('CPU', 0):g} CPUs and {int(free.get('memory', 0)) >> 20} MiB free{autoscaler_text()}. "
                 "See `ray status`, then add nodes, lower --memory-per-worker or raise RESHARD_WAIT_SECONDS, and run "
                 "the same command again."
             )
 
-    def _add(self, terms: Terms) -> None:
-        if terms is None and (caller := self._offer.caller):
+    def _add(self, demand: Demand) -> None:
+        if demand is None and (caller := self._offer.caller):
             place = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(caller.node, soft=False)}
         else:
             request = self._request
             place = {"num_cpus": request.cpus, "memory": self._setup.memory, "label_selector": request.selector}
-        seat = Seat(_RemoteMover.options(max_concurrency=self._setup.lanes, **place).remote(self._setup), terms)
-        self.seats.append(seat)
-        self._greet(seat)
-        self._relay.listen(seat.actor, lambda: self.news.name(seat.node))
+        actor = _RemoteMover.options(max_concurrency=self._setup.lanes, **place).remote(self._setup)
+        self.movers.append(mover := MoverHandle(actor, demand))
+        self._start(mover)
+        self._warnings.listen(mover.actor, lambda: self.events.name(mover.node))
 
-    def _greet(self, seat: Seat) -> None:
-        seat.greeting = seat.actor.start.remote(self.checks[seat.checks :])
-        self.starting[seat.greeting] = seat
-        seat.checks = len(self.checks)
+    def _start(self, mover: MoverHandle) -> None:
+        mover.start_call = mover.actor.start.remote(self.checks[mover.checks :])
+        self.starting[mover.start_call] = mover
+        mover.checks = len(self.checks)
 
-    def _drop(self, seat: Seat) -> None:
-        self.seats.remove(seat)
-        self.starting.pop(seat.greeting, None)
-        ray.kill(seat.actor)
+    def _drop(self, mover: MoverHandle) -> None:
+        self.movers.remove(mover)
+        self.starting.pop(mover.start_call, None)
+        ray.kill(mover.actor)
 
 
 # Out of order, so that a stop never queues behind a call that waits for a lane.
 _RemoteMover = ray.remote(
-    concurrency_groups={"control": 1, "relay": 1}, allow_out_of_order_execution=True, scheduling_strategy="SPREAD"
+    concurrency_groups={"control": 1, "warnings": 1}, allow_out_of_order_execution=True, scheduling_strategy="SPREAD"
 )(importable(Mover))
 
 
@@ -212,5 +211,5 @@ def outcome(reply: Any) -> tuple[Any, BaseException | None]:
         return None, cause if isinstance(cause, ReshardError) else error
 
 
-def gist(failure: BaseException) -> str:
+def last_line(failure: BaseException) -> str:
     return str(failure).strip().splitlines()[-1]

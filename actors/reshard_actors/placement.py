@@ -53,7 +53,7 @@ def fitting(found: Sequence[Node], size: int) -> Bundle | None:
     return None
 
 
-def unheld(found: Sequence[Node], free: Mapping[str, Mapping[str, float]]) -> list[Node]:
+def available(found: Sequence[Node], free: Mapping[str, Mapping[str, float]]) -> list[Node]:
     """The nodes with only what nobody holds. Ray leaves out a resource of which nothing is free."""
     return [
         replace(node, cpus=left.get("CPU", 0), gpus=left.get("GPU", 0), memory=left.get("memory", 0))
