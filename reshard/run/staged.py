@@ -16,7 +16,7 @@ class Staged(Store):
         """`pending` are the files that are not written anywhere yet."""
         self._target, self._pending, self._prefix = target, pending, ""
         self._staged, self._hidden = frozenset(job.staged), frozenset({*job.replaces, MANIFEST} - {*job.kept})
-        self.url, self.side, self.remote, self._patience = target.url, target.side, target.remote, target._patience
+        self.url, self.side, self.remote, self._retry = target.url, target.side, target.remote, target._retry
 
     def stored(self) -> "Staged":
         """Without the pending files, which movers do not read and which can be large."""

@@ -31,7 +31,7 @@ class Store(ABC):
     side = "checkpoint"  # "source" or "target", for messages
     remote = True  # whether requests are slow enough to be worth overlapping
     equal_parts = False  # whether every part of a file but the last must be the same size
-    _patience: RetryPolicy | None = None  # shared with the stores of its folders
+    _retry: RetryPolicy | None = None  # shared with the stores of its folders
 
     @abstractmethod
     def child(self, folder: str) -> "Store":
@@ -100,7 +100,7 @@ class Store(ABC):
     @contextlib.contextmanager
     def stopping(self) -> Iterator[None]:
         """Within this block, requests give up instead of waiting, so that the threads making them end soon."""
-        stopped = self._patience.stopped if self._patience else threading.Event()
+        stopped = self._retry.stopped if self._retry else threading.Event()
         stopped.set()
         try:
             yield

@@ -33,7 +33,7 @@ class GcsStore(FsspecStore):
         from gcsfs.core import GCSFileSystem  # the registered class also opens a gRPC channel, which we do not need
 
         # gcsfs limits a whole request, not a pause in it.
-        defaults = {"requests_timeout": 10 * self._patience.stall_timeout}
+        defaults = {"requests_timeout": 10 * self._retry.stall_timeout}
         return GCSFileSystem(**defaults | self._options), self.url.partition("://")[2]
 
     def _range(self, filesystem: Any, full: str, start: int, end: int, version: str | None) -> tuple[bytes, bool]:

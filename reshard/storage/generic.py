@@ -37,7 +37,7 @@ class FsspecStore(Store):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.url = url.rstrip("/")
         self._options = parse(options)
-        self._patience: RetryPolicy = RetryPolicy.take_from(self._options)
+        self._retry: RetryPolicy = RetryPolicy.take_from(self._options)
         try:
             self._open()
         except ImportError:
@@ -75,7 +75,7 @@ class FsspecStore(Store):
                 ) from None
 
         with memory_explained(f"trying to {doing}"):
-            return self._patience.run(doing, attempt)
+            return self._retry.run(doing, attempt)
 
     def _of_the_network(self, error: BaseException | None, doing: str) -> Exception | None:
         """What to raise if the fault is not in the request. Some clients report any such fault as a missing file."""

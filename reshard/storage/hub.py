@@ -39,7 +39,7 @@ class HubStore(PrefixStore):
         if not (parts := _URL.fullmatch(url)):
             raise InputError(f"{url} names no model. Write hf://org/model, or hf://org/model@revision.")
         settings = parse(options)
-        self._patience: RetryPolicy = RetryPolicy.take_from(settings)
+        self._retry: RetryPolicy = RetryPolicy.take_from(settings)
         endpoint = settings.pop("endpoint", None) or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
         self._endpoint, self._token = endpoint.rstrip("/"), settings.pop("token", None) or get_token()
         if settings:
@@ -64,7 +64,7 @@ class HubStore(PrefixStore):
     def _pages(self, about: str, question: str) -> Iterator[Any]:
         doing, url = f"read {about}", f"{self._endpoint}/api/models/{self._model}/{question}"
         while url:
-            reply = self._patience.run(doing, functools.partial(self._ask, doing, "GET", url))
+            reply = self._retry.run(doing, functools.partial(self._ask, doing, "GET", url))
             yield reply.json()
             url = reply.links.get("next", {}).get("url", "")
 
@@ -101,7 +101,7 @@ class HubStore(PrefixStore):
                 raise TransientError(f"the reply ended after {done} of {len(buffer)} bytes")
 
         if buffer:
-            self._patience.run(doing, attempt)
+            self._retry.run(doing, attempt)
 
     def get(self, path: str) -> bytes | None:
         check_name(self.url, path)
@@ -131,7 +131,7 @@ class HubStore(PrefixStore):
     @contextlib.contextmanager
     def _request(self, doing: str, method: str, url: str, **options: Any) -> Iterator[requests.Response]:
         """One attempt. requests drops the token when a redirect leaves the Hub."""
-        session, timeout = _session(os.getpid()), self._patience.stall_timeout
+        session, timeout = _session(os.getpid()), self._retry.stall_timeout
         try:
             with session.request(method, url, auth=self._authorised, timeout=timeout, **options) as reply:
                 yield reply

@@ -23,8 +23,8 @@ class S3Store(PrefixStore):
         self._enter(folder)
         settings = parse(options)
         equal_parts = settings.pop("equal_parts", None)
-        self._patience = RetryPolicy.take_from(settings)
-        self._client = S3Client(settings, self._patience)
+        self._retry = RetryPolicy.take_from(settings)
+        self._client = S3Client(settings, self._retry)
         is_r2 = ".r2.cloudflarestorage.com" in self._client.endpoint
         self._lists_folders_only = self._bucket.endswith(("--x-s3", "--xa-s3"))  # a directory bucket
         self.equal_parts = is_r2 if equal_parts is None else bool(equal_parts)

@@ -61,9 +61,9 @@ class RefusedError(StorageError):
 
 
 class S3Client:
-    def __init__(self, options: dict[str, Any], patience: RetryPolicy) -> None:
-        self._patience = patience
-        timeouts = dict.fromkeys(("connect_timeout", "read_timeout"), self._patience.stall_timeout)
+    def __init__(self, options: dict[str, Any], retry: RetryPolicy) -> None:
+        self._retry = retry
+        timeouts = dict.fromkeys(("connect_timeout", "read_timeout"), self._retry.stall_timeout)
         self._options = merged({"config_kwargs": _CONFIG | timeouts}, _with_environment(options))
         self._lock = threading.Lock()
         self._live: Any = None
@@ -72,7 +72,7 @@ class S3Client:
         self._ca = CaBundle(verify) if isinstance(verify, str | os.PathLike) else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_patience": self._patience, "_options": self._options, "_ca": self._ca}
+        return {"_retry": self._retry, "_options": self._options, "_ca": self._ca}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock(), _live=None, _had_credentials=True)  # the driver had
@@ -92,7 +92,7 @@ class S3Client:
                 raise InputError(f"Cannot {doing}: {text}. Check the storage options.") from None
             request = asyncio.run_coroutine_threadsafe(self._request(filesystem, method, fields, into), filesystem.loop)
             try:
-                while not self._patience.stopped.is_set():
+                while not self._retry.stopped.is_set():
                     if concurrent.futures.wait([request], timeout=0.2).done:
                         reply, self._had_credentials = request.result(), True
                         return reply
@@ -105,7 +105,7 @@ class S3Client:
                 request.cancel()
 
         with memory_explained(f"trying to {doing}"):
-            return self._patience.run(doing, attempt)
+            return self._retry.run(doing, attempt)
 
     def _filesystem(self) -> Any:
         with self._lock:
@@ -122,7 +122,7 @@ class S3Client:
             return self._live
 
     async def _request(self, filesystem: Any, method: str, fields: Reply, into: memoryview | None) -> Reply:
-        seconds, clock = self._patience.stall_timeout, asyncio.get_running_loop().time
+        seconds, clock = self._retry.stall_timeout, asyncio.get_running_loop().time
         if method == "complete_multipart_upload":  # S3 sends blanks meanwhile, which only the socket's timeout sees
             seconds = max(seconds, LONGEST_JOIN)
         await filesystem.set_session()
@@ -148,7 +148,7 @@ class S3Client:
 
     def _explain(self, error: Exception, doing: str, filesystem: Any) -> Exception:
         if isinstance(error, TimeoutError | boto.ReadTimeoutError):
-            return TransientError(f"no answer for {self._patience.stall_timeout:g} s")
+            return TransientError(f"no answer for {self._retry.stall_timeout:g} s")
         if isinstance(error.__cause__, boto.ClientError):  # s3fs folds many codes into one errno
             error = error.__cause__
         if not isinstance(error, boto.ClientError):

@@ -5,7 +5,7 @@ import functools
 import json
 import struct
 
-from reshard.containers import dcp, elements, pickler, safetensors, torchzip, unpickle, zipframe
+from reshard.containers import dcp, elements, pickler, safetensors, torchzip, unpickle
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
 from reshard.formats.nanotron import slices
@@ -70,8 +70,8 @@ def seeds():
     index = dcp.Index({"w": dcp.Chunked("bf16", (2, 3), [dcp.Chunk((0, 0), chunk)])}, {"o": chunk})
     return {
         safetensors_header: struct.pack("<Q", len(header)) + header + bytes(12),
-        torch_zip: zipframe.small_archive({"w": tensor}, record),
-        dcp_item: zipframe.small_archive(tensor, record),
+        torch_zip: torchzip.small_archive({"w": tensor}, record),
+        dcp_item: torchzip.small_archive(tensor, record),
         any_pickle: pickler.dumps({"args": pickler.namespace({"a": [1, 2.5, (None, "b")]}), "w": tensor}),
         dcp_index: dcp.index_bytes(index),
         nanotron_slices: b"(np.int64(8), 3)\n0,2,None|None,None,None#0,2,None|None,None,None",

@@ -25,8 +25,8 @@ def store(bucket, proxy):
 
 @pytest.mark.parametrize("fault", PASSING)
 def test_every_request_outlives_a_passing_fault(fault, bucket, proxy):
-    patience = {"backoff": "0.001", "stall_timeout": "0.4" if fault == "hang" else "60"}
-    store = open_store(f"{bucket.url}/out", proxy.options | patience)
+    retry = {"backoff": "0.001", "stall_timeout": "0.4" if fault == "hang" else "60"}
+    store = open_store(f"{bucket.url}/out", proxy.options | retry)
 
     def faulty(call, *arguments):
         proxy.rule = first(1, fault)

@@ -15,7 +15,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject
 from megatron.core.dist_checkpointing.strategies import torch as strategy
 from torch.distributed.checkpoint import CheckpointException, FileSystemReader, filesystem, metadata
 
-from reshard.containers import dcp, pickle_machine
+from reshard.containers import dcp, unpickle
 from reshard.errors import ReshardError
 from reshard.forward.runner import LoadError, replacing
 from reshard.storage import FileInfo, Store
@@ -92,7 +92,7 @@ class _Reader(FileSystemReader):  # type: ignore[misc]
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         if self._index is None:
-            self._index = pickle_machine.run(
+            self._index = unpickle.interpret(
                 bytes(self._store.read(dcp.INDEX, 0, *self._files[dcp.INDEX])), _IndexObjects()
             )
         return self._index

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from reshard.containers import pickler, zipframe
+from reshard.containers import pickler, torchzip
 from reshard.errors import InputError
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
 from reshard.formats.megatron.keys import OLD_MTP_MODULE, mtp_name_warning
@@ -71,7 +71,7 @@ class _Writer:
         for record, (item, array) in enumerate(zip(held, arrays, strict=True)):
             states[item.chunk][item.key] = pickler.tensor(str(record), array.dtype, self._shape(item))
         models = {"model" if len(states) == 1 else f"model{i}": state for i, state in enumerate(states)}
-        frame = zipframe.frame(self._common.state() | models, [a.size for a in arrays], EXTRA_STATE_RECORD * self._te)
+        frame = torchzip.frame(self._common.state() | models, [a.size for a in arrays], EXTRA_STATE_RECORD * self._te)
         directory = Directory(frame.tail, frame.crc_at)
         shared: dict[tuple[int, int, int], list[Block]] = {}
         for tp, ep in rank_files.coordinates(self._layout):

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from reshard.containers import dcp, pickler, zipframe
+from reshard.containers import dcp, pickler, torchzip
 from reshard.containers.blob import Blob
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
@@ -53,7 +53,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     )
     stacked = _stacked(params, writing.key_scheme)
     packer = _Packer(contents, writing.object_size, spec)
-    state = zipframe.small_archive([EXTRA_STATE], EXTRA_STATE_RECORD)
+    state = torchzip.small_archive([EXTRA_STATE], EXTRA_STATE_RECORD)
     state_blob = Blob(STATE_FILE, 0, len(state), "uint8", ())
     for slot in itertools.chain(
         _tower_slots(arch, writing.layout.tp), _slots(contents.model, writing, common.vocab_rows, stacked)
@@ -72,7 +72,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     if contents.training:
         progress, records = optimizer.common_entries(contents.training, optimizer.experts_apart(arch, writing.layout))
         saved |= progress | {"content_metadata": metadata | optimizer.METADATA}
-    small = {STATE_FILE: state, COMMON: zipframe.small_archive(saved, records)}
+    small = {STATE_FILE: state, COMMON: torchzip.small_archive(saved, records)}
     entry = {dcp.INDEX: dcp.index_bytes(packer.index), MARKER: json.dumps(_BACKENDS).encode()}
     return common.target(packer.files, small, entry, stages)
 
@@ -195,5 +195,5 @@ def _bands(top: int, bottom: int, most: int) -> list[tuple[int, int]]:
 
 @functools.lru_cache(1024)
 def _item_frame(dtype: str, shape: Shape, size: int) -> tuple[bytes, Directory]:
-    frame = zipframe.frame(pickler.tensor("0", dtype, shape), [size])
+    frame = torchzip.frame(pickler.tensor("0", dtype, shape), [size])
     return frame.before[0], Directory(frame.tail, frame.crc_at)
