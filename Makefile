@@ -24,7 +24,7 @@ lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --config layers.toml
+	$(BIN)/lint-imports layers.toml
 
 bench: .venv/.installed
 	scripts/install-servers minio

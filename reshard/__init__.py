@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from reshard import checkout  # noqa: F401
 from reshard.errors import InputError, MismatchError, ReshardError, StorageError
 from reshard.version import __version__
 

@@ -1,4 +1,3 @@
-import reshard.checkout  # noqa: F401
 from reshard.cli import main
 
 main()

@@ -17,13 +17,14 @@ from tests.support.servers import free_port
 pytestmark = pytest.mark.slow
 WRONG = "raise RuntimeError(f'{__file__} was imported')\n"
 START_A_VERIFIER = """
-import reshard.checkout
+import reshard
 from reshard_actors.verifiers import ray_group
 
 with ray_group(print) as ranks:
     ranks.start(1)
     ranks.meeting_point()
 """
+CONVERT = "import reshard, sys; reshard.convert(*sys.argv[1:], to='megatron', executor='ray')"
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +51,7 @@ def test_the_workers_run_the_checkouts_copy(how, actor, dashboard, tmp_path):
     with (checkout / f"actors/reshard_actors/{actor}.py").open("a") as module:
         module.write(f"import sys\nwith open({str(importers)!r}, 'a') as file: print(sys.argv[0], file=file)\n")
     model = plain_model.save(tmp_path / "model", ffn=256, layers=1)
-    convert = ["-m", "reshard", "convert", model, tmp_path / "out", "--to", "megatron"]
-    command = ["python", *(convert if actor == "mover" else ["start.py"])]
+    command = ["python", *(["-c", CONVERT, model, tmp_path / "out"] if actor == "mover" else ["start.py"])]
     if how == "submitted":
         released = json.dumps({"excludes": [".git", "tests", "benchmarks", "docs"]})  # less pip: there is no index here
         submit = ["ray", "job", "submit", "--address", dashboard, "--working-dir", ".", "--runtime-env-json", released]
