@@ -1,21 +1,19 @@
 """Make a process fit to be a rank, on a GPU or on the CPU. torch is imported only when that is asked for."""
 
 import contextlib
-import functools
 import importlib.util
 import logging
 import os
 import socket
-import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from reshard.errors import InputError, ReshardError
 from reshard.forward.group import failure
+from reshard.forward.packages import TRANSFORMER_ENGINE, engine_fault, has_transformer_engine, hide
 
 FRAMEWORKS = {"torch": "torch", "transformers": "transformers", "megatron": "megatron-core"}
-ENGINE = "transformer_engine"
 
 
 class Host:
@@ -70,22 +68,6 @@ def count_gpus() -> int:
     return max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 
-@functools.cache
-def engine_fault() -> str | None:
-    """Why the Transformer Engine that is installed cannot be imported. It is then hidden from Megatron."""
-    if has_transformer_engine():
-        try:
-            importlib.import_module(f"{ENGINE}.pytorch")
-        except Exception as error:  # it raises RuntimeError or OSError where its libraries are missing
-            _hide_transformer_engine()
-            return f"{type(error).__name__}: {str(error).strip()[:200].rstrip('.')}"
-    return None
-
-
-def has_transformer_engine() -> bool:
-    return importlib.util.find_spec(ENGINE) is not None
-
-
 @contextlib.contextmanager
 def _importing() -> Iterator[None]:
     require_frameworks()
@@ -108,7 +90,7 @@ def _importing() -> Iterator[None]:
 def _prepare(gpu: int | None) -> None:
     if gpu is None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        _hide_transformer_engine()
+        hide(TRANSFORMER_ENGINE)
     import torch
 
     from reshard.forward import cpu
@@ -130,12 +112,6 @@ def _prepare(gpu: int | None) -> None:
     cpu.backport_python()
     if engine_fault() or not has_transformer_engine():
         cpu.repair_missing_transformer_engine()
-
-
-def _hide_transformer_engine() -> None:
-    """Importing it, or any part of it, then raises the ImportError that Megatron expects."""
-    loaded = [name for name in sys.modules if name.startswith(f"{ENGINE}.")]
-    sys.modules.update(dict.fromkeys([ENGINE, *loaded]))  # type: ignore[arg-type]
 
 
 def _set_environment() -> None:

@@ -16,13 +16,13 @@ import transformers
 from reshard.dtypes import Values
 from reshard.errors import InputError
 from reshard.forward import compare, configs, prompts
-from reshard.forward.device import engine_fault, has_transformer_engine
 from reshard.forward.hf import model as hf
 from reshard.forward.hf.runner import HfRunner
 from reshard.forward.mcore import model as mcore
 from reshard.forward.mcore.config import configure
 from reshard.forward.mcore.runner import MegatronRunner
 from reshard.forward.nanotron.runner import NanotronRunner
+from reshard.forward.packages import engine_fault, has_transformer_engine
 from reshard.forward.records import (
     EMBEDDING,
     Errors,

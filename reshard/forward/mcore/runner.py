@@ -13,11 +13,11 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from reshard.dtypes import Values
 from reshard.forward import configs
 from reshard.forward.adapters.mcore import AdaptedSource
-from reshard.forward.device import has_transformer_engine
 from reshard.forward.mcore import model as mcore
 from reshard.forward.mcore.dist import DistSource
 from reshard.forward.mcore.ranks import RankSource
 from reshard.forward.mcore.source import HEAD, TABLE, Source, Weight, list_weights, load_chunks
+from reshard.forward.packages import has_transformer_engine
 from reshard.forward.records import EMBEDDING, IGNORED, UNCHOSEN, Logits, Outline, Run, Sample, Survey
 from reshard.forward.request import Side
 from reshard.forward.runner import Runner, holding, replacing
