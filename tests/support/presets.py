@@ -35,6 +35,12 @@ _KIMI = {
 }
 _GLM = {"n_routed_experts": 160, "first_k_dense_replace": 3, "attention_bias": True, "use_qk_norm": True}
 _OSS = {"num_local_experts": 128, "num_experts_per_tok": 4, "quantization_config": {"quant_method": "mxfp4"}}
+_NEXT = {
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 PRESETS = {
     "deepseek-v3": _model("deepseek_v3", 61, 7168, 128, 128, 18432, 129280, n_routed_experts=256, **_LATENT),
     "kimi-k2": _model("kimi_k2", 61, 7168, 64, 64, 18432, 163840, **_KIMI, **_LATENT),
@@ -42,5 +48,6 @@ PRESETS = {
     "glm-4.5": _model("glm4_moe", 92, 5120, 96, 8, 12288, 151552, **_GLM, **_WIDE),
     "gpt-oss-120b": _model("gpt_oss", 36, 2880, 64, 8, 2880, 201088, **_OSS),
     "mixtral-8x22b": _model("mixtral", 56, 6144, 48, 8, 16384, 32000, num_local_experts=8, num_experts_per_tok=2),
+    "qwen3-next-80b": _model("qwen3_next", 48, 2048, 16, 2, 5632, 151936, **_NEXT),
     "llama-3.1-405b": _model("llama", 126, 16384, 128, 8, 53248, 128256),
 }

@@ -1,0 +1,42 @@
+"""The checkpoints that Megatron Bridge and ms-swift wrote of the 2026 families, and how to read them with torch."""
+
+import json
+import warnings
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from tests.support import golden, weights
+
+NAMES = sorted(path.name.removesuffix(".tar.xz") for path in (golden.ARCHIVES / "frontier").glob("*.tar.xz"))
+BRIDGE = [name for name in NAMES if name.startswith("bridge_")]
+TWINS = list({name.partition("_")[2]: name for name in reversed(NAMES)}.values())  # one of each model type
+_SIZES = {"tp": "tensor_model", "pp": "pipeline_model", "ep": "expert_model", "etp": "expert_tensor"}
+
+
+def unpack(name, folder):
+    return golden.unpack(f"frontier/{name}", folder)
+
+
+def layout(folder):
+    saved = json.loads((folder / "about.json").read_text())["layout"]
+    return {ours: saved[f"{theirs}_parallel_size"] for ours, theirs in _SIZES.items()}
+
+
+def index(run):
+    return dcp.FileSystemReader(next(run.glob("iter_*"))).read_metadata().state_dict_metadata
+
+
+def tensors(run):
+    entries = {key: entry for key, entry in index(run).items() if hasattr(entry, "size")}
+    state = {key: torch.full(entry.size, 77, dtype=entry.properties.dtype) for key, entry in entries.items()}
+    with warnings.catch_warnings(action="ignore"):
+        dcp.load(state, checkpoint_id=next(run.glob("iter_*")), no_dist=True)
+    return state
+
+
+def assert_same_values(found, wanted):
+    """The peers hold some tensors wider or narrower than the twin does."""
+    found, wanted = (side if isinstance(side, dict) else weights.load(side) for side in (found, wanted))
+    assert found.keys() == wanted.keys()
+    assert [key for key, value in wanted.items() if not torch.equal(found[key].double(), value.double())] == []
