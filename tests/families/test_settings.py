@@ -13,9 +13,10 @@ from reshard.errors import InputError
 from reshard.families import Family, fields, names, unmapped
 from reshard.families.family import Field
 from reshard.families.registry import family_of
+from tests.frontier import peers
 from tests.support import tiny, tiny_vision
 
-IDS = torch.randint(3, 280, (1, 24), generator=torch.Generator().manual_seed(0))
+IDS = torch.randint(3, 260, (1, 24), generator=torch.Generator().manual_seed(0))
 ABSENT = object()
 ORIGINAL = "original_max_position_embeddings"
 YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, ORIGINAL: 16}
@@ -114,7 +115,10 @@ def test_every_field_of_transformers_classes_is_classified(name):
 
 def misjudged(name, folder, only=None):
     """The changes on which reshard and the logits disagree, and how many could be run."""
-    model = tiny_vision.build(name) if name in tiny_vision.FAMILIES else tiny.build(name)
+    if name in peers.NAMES:
+        model = transformers.AutoModelForCausalLM.from_pretrained(peers.unpack(name, folder) / "hf", dtype="float32")
+    else:
+        model = tiny_vision.build(name) if name in tiny_vision.FAMILIES else tiny.build(name)
     base = json.loads(model.config.to_json_string(use_diff=False))
     text = "text_config" if "text_config" in base else ""
     own = [
@@ -149,7 +153,7 @@ def misjudged(name, folder, only=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*tiny.FAMILIES, *list(tiny_vision.FAMILIES)[1:]])
+@pytest.mark.parametrize("name", [*tiny.FAMILIES, *list(tiny_vision.FAMILIES)[1:], *peers.TWINS])
 def test_the_verdict_on_each_changed_field_agrees_with_the_logits(name, tmp_path):
     wrong, run = misjudged(name, tmp_path)
     assert wrong == []

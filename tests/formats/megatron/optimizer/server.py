@@ -18,7 +18,7 @@ def main():
         importlib.import_module("torch._dynamo")
         with stand_ins.mocked("triton"):
             stand_ins.install()
-    with stand_ins.mocked("triton"):  # the newest Megatron cannot import without it
+    with stand_ins.mocked("triton", "fla"):  # the newest Megatron cannot import without one, or build a DeltaNet
         from tests.formats.megatron.optimizer import ranks
     importlib.import_module("megatron.core.tokenizers.text")  # or each rank would, for half of its time
     gc.freeze()
