@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from reshard.dtypes import Values
+from reshard.forward.modules import FUSABLE
 from reshard.forward.records import UNCHOSEN, Errors, Trace, Trial
 
 # Each row of these comes from weights of its own, and one wrong row must not be averaged away.
@@ -15,9 +16,11 @@ VOCABULARY_MODULES = ("embedding", "output", "patch_embedding", "score")
 
 def trace_errors(got: Trace, want: Trace) -> Errors:
     errors = Errors()
-    for name, values in got.modules.items():
-        if name not in want.modules:  # Transformer Engine fuses some norms, which leaves nothing to compare
-            continue
+    for name in (got.modules.keys() ^ want.modules.keys()) - FUSABLE:  # a fused norm leaves nothing to compare
+        errors.modules[name] = 1.0
+        errors.details[name] = f"Only the {'target' if name in got.modules else 'reference'} has this module."
+    for name in got.modules.keys() & want.modules.keys():
+        values = got.modules[name]
         wanted, held = want.modules[name], len(values)
         if name in ("embedding", "output"):  # a row that one side lacks is a row of zeros
             values = np.pad(values[: len(wanted)], ((0, max(0, len(wanted) - held)), (0, 0)))

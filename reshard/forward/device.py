@@ -11,6 +11,7 @@ from typing import Any
 
 from reshard.errors import InputError, ReshardError
 from reshard.forward.group import failure
+from reshard.forward.modules import KINDS
 from reshard.forward.packages import TRANSFORMER_ENGINE, engine_fault, has_transformer_engine, hide
 
 FRAMEWORKS = {"torch": "torch", "transformers": "transformers", "megatron": "megatron-core"}
@@ -88,6 +89,9 @@ def _importing() -> Iterator[None]:
 
 
 def _prepare(gpu: int | None) -> None:
+    for kind in KINDS:
+        for package in kind.gpu_packages:
+            hide(package)
     if gpu is None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         hide(TRANSFORMER_ENGINE)

@@ -21,6 +21,7 @@ from reshard.forward.hf.runner import HfRunner
 from reshard.forward.mcore import model as mcore
 from reshard.forward.mcore.config import configure
 from reshard.forward.mcore.runner import MegatronRunner
+from reshard.forward.mcore.source import list_weights
 from reshard.forward.nanotron.runner import NanotronRunner
 from reshard.forward.packages import engine_fault, has_transformer_engine
 from reshard.forward.records import (
@@ -116,7 +117,10 @@ class Rank:
             return
         if not configs.is_tower(side.config):
             engine = has_transformer_engine() and side.megatron_args["transformer_impl"] != "local"
-            mcore.build(side, Layout(), torch_dtype(run.dtype), engine)
+            mcore.require_release(side, run.layout)
+            list_weights(
+                mcore.build(side, Layout(), torch_dtype(run.dtype), engine), configs.is_classifier(side.config)
+            )
             configure(side, run.layout, torch_dtype(run.dtype))
         if configs.has_tower(side.config):
             build_network(side, hf.read_config(side), torch_dtype(run.dtype), self._device)

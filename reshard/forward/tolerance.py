@@ -9,17 +9,11 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from reshard.forward.modules import MODULES, PARTS, unknown
 from reshard.forward.records import EMBEDDING, FIRST_BLOCK, PROJECTOR, Errors, Finding
 
 FLOOR = 2e-5  # the frameworks order fp32 sums and compute rotary angles differently; see docs/forward-check.md
 NOISE_MULTIPLE = 4
-# In the order that a token meets them, so that the first to differ is the cause.
-MODULES = (
-    *("patch_embedding", "embedding", "attention_norm", "attention", "attention_residual", "mlp_norm", "router"),
-    *("routing", "expert", "shared_expert", "mlp", "residual", "deepstack", "projector", "final_norm", "output"),
-    "score",
-)
-_OFF_THE_PATH = ("attention_residual", "router", "routing", "expert", "shared_expert")  # another module includes each
 
 
 class Measure(NamedTuple):
@@ -68,6 +62,8 @@ def measures(errors: dict[int, Errors], noises: dict[int, Errors]) -> Iterator[M
         noise = noises.get(step, Errors())
         # A few probes say little about one expert's noise, so none is held to less than the layer's usual.
         usual = statistics.median(noise.experts.values()) if noise.experts else None
+        for module in sorted(found.modules.keys() - MODULES):
+            raise unknown(f"the module {module!r}")
         for module in MODULES:
             if module in found.modules:
                 detail = found.details.get(module, "")
@@ -80,4 +76,4 @@ def measures(errors: dict[int, Errors], noises: dict[int, Errors]) -> Iterator[M
 
 def whole_model(measured: Iterable[Measure]) -> float:
     """The tolerance of the logits: the modules' errors are independent, and later layers may enlarge them."""
-    return 2 * math.hypot(*(measure.tolerance for measure in measured if measure.module not in _OFF_THE_PATH))
+    return 2 * math.hypot(*(measure.tolerance for measure in measured if measure.module not in PARTS))

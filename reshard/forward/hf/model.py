@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from reshard.errors import InputError, some
-from reshard.forward import configs
+from reshard.forward import configs, modules
 from reshard.forward.hf.weights import Tensors
 from reshard.forward.request import Side
 from reshard.forward.runner import LoadError
 from reshard.forward.tensors import Tensor
 
+TABLE, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 SAME_MODEL = {"kimi_k2": "deepseek_v3"}
 # These would bring in code or kernels from elsewhere, or a quantiser: our weights arrive dequantised.
 _DROPPED = ("auto_map", "quantization_config", "architectures", "transformers_weights", "model_type")
@@ -61,7 +62,10 @@ def build_empty(side: Side, dtype: Any) -> Any:
         auto = transformers.AutoModelForSequenceClassification
         config.pad_token_id, config.tie_word_embeddings = None, False  # so the last token is the one that it scores
     with torch.device("meta"):
-        return auto.from_config(config, dtype=dtype, **_KERNELS).eval()
+        model = auto.from_config(config, dtype=dtype, **_KERNELS).eval()
+    if not configs.is_tower(side.config):
+        _require_known(decoder(model))
+    return model
 
 
 def language_part(outer: Any, device: Any) -> Any:
@@ -89,6 +93,14 @@ def load_pretrained(empty: Any, weights: Tensors, skipped: set[str], dtype: Any,
         if report[kind]:
             raise LoadError(f"transformers reports {kind.replace('_', ' ')}: {some(sorted(map(str, report[kind])))}.")
     return model.to(device).eval()
+
+
+def _require_known(body: Any) -> None:
+    for name in body.state_dict():
+        if not name.startswith("layers.") and f"model.{name}" not in (TABLE, FINAL_NORM):
+            raise modules.unknown(f"the parameter {name!r} of {type(body).__name__}")
+    for layer in body.layers:
+        modules.children(layer, "transformers")
 
 
 class _Headed(torch.nn.Module):  # type: ignore[misc]

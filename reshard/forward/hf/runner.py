@@ -11,16 +11,16 @@ from torch.overrides import TorchFunctionMode
 
 from reshard.dtypes import Values
 from reshard.forward.hf import model as hf
+from reshard.forward.hf.model import FINAL_NORM, HEAD, TABLE
 from reshard.forward.hf.names import expert_names, is_routed, layer_of, stored_name
 from reshard.forward.hf.views import open_weights
 from reshard.forward.hf.weights import Tensors
+from reshard.forward.modules import children
 from reshard.forward.records import EMBEDDING, IGNORED, UNCHOSEN, Finding, Logits, Outline, Run, Sample, Survey
 from reshard.forward.request import Side
 from reshard.forward.runner import Runner, holding, replacing
 from reshard.forward.tap import Tap, steer
 from reshard.forward.tensors import Tensor, to_numpy
-
-TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class HfRunner(Runner):
@@ -78,15 +78,9 @@ class HfRunner(Runner):
         mlp, router = _mlp(layer), _router(layer)
         (_, *args), kwargs = self._layer_inputs(inputs_embeds=hidden[None])[number]
         names = [name for name in self._empty if name.startswith(prefix)]
-        watched = {
-            "attention_norm": layer.input_layernorm,
-            "attention": layer.self_attn,
-            "mlp_norm": layer.post_attention_layernorm,
-            "mlp": mlp,
-        }
         with self._holding([name for name in names if not is_routed(name)]), contextlib.ExitStack() as hooks:
-            for name, module in watched.items():
-                hooks.enter_context(module.register_forward_hook(partial(_watch, tap, name)))
+            for name, kind in children(layer, "transformers").items():
+                hooks.enter_context(getattr(layer, name).register_forward_hook(partial(_watch, tap, kind.module)))
             if router is not None:
                 routed = [name for name in names if is_routed(name)]
                 experts = partial(self._run_experts, mlp.experts, routed, tap, together and self.run.ranks > 1)
@@ -99,7 +93,7 @@ class HfRunner(Runner):
     def output(self, hidden: Tensor, tap: Tap) -> Tensor:
         norm = self._model.model.norm
         with (
-            self._holding(["model.norm.weight", HEAD]),
+            self._holding([FINAL_NORM, HEAD]),
             self._without_layers(lambda *args, **kwargs: hidden[None]),
             norm.register_forward_hook(partial(_watch, tap, "final_norm")),
         ):

@@ -13,7 +13,8 @@ from reshard.containers import dcp
 from reshard.errors import InputError, some
 from reshard.forward import configs
 from reshard.forward.mcore import loader
-from reshard.forward.mcore.source import HEAD, Complain, Source, Weight, spellings
+from reshard.forward.mcore.source import Complain, Source, Weight, spellings
+from reshard.forward.modules import HEAD
 from reshard.forward.records import Finding, Survey
 from reshard.forward.request import Side
 from reshard.forward.tensors import Tensor, list_files, precision_of, read_box

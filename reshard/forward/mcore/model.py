@@ -1,26 +1,28 @@
 """Build megatron-core's GPTModel from Megatron-LM's arguments, with its weights on the meta device."""
 
+import copy
 import datetime
+import importlib
 import itertools
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import megatron.core
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-from megatron.core.transformer.dot_product_attention import DotProductAttention
-from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
-from reshard.forward import configs
+from reshard.errors import InputError
+from reshard.forward import configs, modules
 from reshard.forward.mcore.config import configure, parallel_sizes, refusal
-from reshard.forward.mcore.scores import ScoreLayer
 from reshard.forward.request import Side
 from reshard.forward.runner import place
+from reshard.forward.tensors import Tensor
 from reshard.layout import Layout
 
 
@@ -38,12 +40,26 @@ def stop() -> None:
 
 def build(side: Side, layout: Layout, dtype: Any, engine: bool = False, grouped: bool = False) -> list[Any]:
     """This rank's chunks, one for each virtual stage. `engine` selects the Transformer Engine spec."""
+    require_release(side, layout)
     config = configure(side, layout, dtype, engine, grouped)
+    for kind in _kinds(side, layout.tp):
+        vars(config).update(kind.config)
     stages = list(range(layout.vpp)) if layout.vpp > 1 else [None]
     try:
         return [_chunk(side, config, stage, engine) for stage in stages]
     except (AssertionError, ValueError) as error:
         raise refusal(error, layout) from error
+
+
+def require_release(side: Side, layout: Layout) -> None:
+    """An older release would pass over settings that it does not know, or fail once the layer runs."""
+    installed = megatron.core.__version__
+    for kind in _kinds(side, layout.tp):
+        if tuple(map(int, installed.split(".")[:2])) < kind.since:
+            raise InputError(
+                f"megatron-core {installed} is too old to run {kind.title}. Install {kind.since[0]}.{kind.since[1]} "
+                "or newer, or use --verify bytes."
+            )
 
 
 def placement(side: Side) -> dict[int, tuple[int, int, int]]:
@@ -61,31 +77,34 @@ def placement(side: Side) -> dict[int, tuple[int, int, int]]:
     return places
 
 
-def omits_query_norm(config: Any) -> bool:
-    """Where latent attention has no query rank, 0.21 insists on a norm that neither 0.16 nor any model has."""
-    insists = hasattr(MLASelfAttention, "_resolve_qk_norm_config")
-    return insists and config.multi_latent_attention and config.q_lora_rank is None
-
-
 def weights(chunk: Any) -> dict[str, Any]:
     return {name: value for name, value in chunk.state_dict().items() if not name.endswith("_extra_state")}
 
 
-def _chunk(side: Side, config: Any, stage: int | None, engine: bool) -> Any:
-    args, tp = side.megatron_args, config.tensor_model_parallel_size
-    spec = get_gpt_decoder_block_spec(config, engine, normalization=config.normalization, vp_stage=stage)
+def _kinds(side: Side, tp: int) -> list[modules.Kind]:
+    return modules.kinds_used({**side.megatron_args, "tensor_model_parallel_size": tp})
+
+
+def _block_spec(side: Side, config: Any, stage: int | None, engine: bool) -> Any:
+    """Megatron's standard spec for this stage, as the stand-ins of the model's kinds change it."""
+    standard = copy.copy(config)
+    standard.experimental_attention_variant = None
+    spec = get_gpt_decoder_block_spec(standard, engine, config.normalization, config.qk_l2_norm, vp_stage=stage)
     if not engine:
         spec.layer_norm = WrappedTorchNorm  # with Apex installed, 0.16 picks a norm that cannot be RMSNorm
-    if config.multi_latent_attention and not engine:
-        for layer in spec.layer_specs:
-            layer.submodules.self_attention.submodules.core_attention = _LatentCoreAttention
-    if omits_query_norm(config):
-        for layer in spec.layer_specs:
-            layer.submodules.self_attention.module = _PlainQueryAttention
+    for kind in _kinds(side, config.tensor_model_parallel_size):
+        if kind.stand_ins:
+            stand_ins = importlib.import_module(f"reshard.forward.mcore.stand_ins.{kind.stand_ins}")
+            stand_ins.adapt(spec, config, engine, get_transformer_layer_offset(config, vp_stage=stage))
+    return spec
+
+
+def _chunk(side: Side, config: Any, stage: int | None, engine: bool) -> Any:
+    args, tp = side.megatron_args, config.tensor_model_parallel_size
     with torch.device("meta"):
         chunk = _Model(
             config,
-            spec,
+            _block_spec(side, config, stage, engine),
             -(-max(args.get("padded_vocab_size") or 0, args["vocab_size"]) // tp) * tp,
             args["max_position_embeddings"],
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
@@ -100,7 +119,7 @@ def _chunk(side: Side, config: Any, stage: int | None, engine: bool) -> Any:
             vp_stage=stage,
         )
     if chunk.post_process and configs.is_classifier(side.config):
-        chunk.output_layer = ScoreLayer(configs.labels(side.config), config.hidden_size)
+        chunk.output_layer = _ScoreLayer(configs.labels(side.config), config.hidden_size)
     for name, tensor in weights(chunk).items():  # some ignore the meta device, and torch's norms the dtype
         dtype = torch.float32 if name.endswith("expert_bias") else config.params_dtype
         place(chunk, name, torch.empty(tensor.shape, dtype=dtype, device="meta"))
@@ -132,14 +151,12 @@ class _Model(GPTModel):  # type: ignore[misc]
         """Would copy the first stage's initial embedding to the last. Ours have no values until each is loaded."""
 
 
-class _PlainQueryAttention(MLASelfAttention):  # type: ignore[misc]
-    def _resolve_qk_norm_config(self, submodules: Any) -> dict[str, Any]:
-        """Takes the spec at its word."""
-        return dict(vars(submodules))
+class _ScoreLayer(torch.nn.Module):  # type: ignore[misc]
+    """A classifier's head as ms-swift keeps it: a row for each label, whole on every rank."""
 
+    def __init__(self, labels: int, hidden: int) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.empty(labels, hidden, device="meta"))
 
-class _LatentCoreAttention(DotProductAttention):  # type: ignore[misc]
-    """Latent attention passes two sizes that only Transformer Engine takes. kv_channels stands for the second."""
-
-    def __init__(self, *args: Any, k_channels: Any = None, v_channels: Any = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def forward(self, hidden: Tensor, **vocabulary_options: Any) -> tuple[Tensor, None]:
+        return torch.nn.functional.linear(hidden, self.weight), None

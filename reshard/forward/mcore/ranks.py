@@ -15,7 +15,8 @@ from reshard.containers.blob import Blob
 from reshard.errors import InputError, some
 from reshard.forward import configs
 from reshard.forward.mcore.model import placement
-from reshard.forward.mcore.source import HEAD, TABLE, Complain, Source, Weight, spellings
+from reshard.forward.mcore.source import Complain, Source, Weight, spellings
+from reshard.forward.modules import HEAD, TABLE
 from reshard.forward.records import Finding, Survey
 from reshard.forward.request import Side
 from reshard.forward.tensors import Tensor, list_files, precision_of, read_box, read_whole
@@ -96,7 +97,7 @@ class RankSource(Source):
 
     def fill(self, weight: Weight, out: Tensor, complain: Complain) -> None:
         shards = self._parts[str(weight)]
-        first, axis = shards[0][0], self._axis(weight)
+        first, axis = shards[0][0], weight.sharding.axis
         if self._same and first.shape == out.shape and first.expert is None:
             read_box(self._side.store, first.blob, [0] * out.ndim, out)
             return
@@ -109,13 +110,13 @@ class RankSource(Source):
                 torch.distributed.all_gather(parts, whole.to(out.device), mpu.get_tensor_model_parallel_group())
                 whole = torch.cat(parts)
         else:
-            pieces = [self._agreed(copies, complain) for copies in shards]
-            halves = 2 if "linear_fc1." in weight.leaf else 1  # each rank has its gate rows, then its up rows
-            whole = torch.cat([piece.chunk(halves)[half] for half in range(halves) for piece in pieces], axis)
+            pieces = [self._sections(weight, self._agreed(copies, complain)) for copies in shards]
+            whole = torch.cat([part for section in zip(*pieces, strict=True) for part in section], axis)
         out.copy_(self._cut(weight, whole, out) if axis is not None and whole.shape != out.shape else whole)
 
-    def _axis(self, weight: Weight) -> int | None:
-        return None if weight.name == HEAD and configs.is_classifier(self._side.config) else _split_axis(weight.leaf)
+    def _sections(self, weight: Weight, tensor: Tensor) -> Tensor:
+        sizes = weight.sharding.sections(self._side.megatron_args)
+        return tensor.split([len(tensor) * size // sum(sizes) for size in sizes])
 
     def _cut(self, weight: Weight, whole: Tensor, out: Tensor) -> Tensor:
         routed = weight.expert is not None
@@ -123,8 +124,7 @@ class RankSource(Source):
         rank = mpu.get_expert_tensor_parallel_rank() if routed else mpu.get_tensor_model_parallel_rank()
         if weight.name in (TABLE, HEAD):
             whole = torch.nn.functional.pad(whole, (0, 0, 0, len(out) * ways - len(whole)))
-        halves = whole.chunk(2 if "linear_fc1." in weight.leaf else 1)
-        return torch.cat([half.chunk(ways, _split_axis(weight.leaf))[rank] for half in halves])
+        return torch.cat([part.chunk(ways, weight.sharding.axis)[rank] for part in self._sections(weight, whole)])
 
     def _agreed(self, copies: list[Part], complain: Complain) -> Tensor:
         first = self._read(copies[0])
@@ -141,16 +141,16 @@ class RankSource(Source):
         return out[0].T if part.transposed else out[0]
 
     def _is_whole(self, weight: Weight, part: Part) -> bool:
-        return "_down_proj." in weight.leaf and part.shape == self._stored_shapes(weight)[-1]
+        return bool(weight.sharding.duplicated_rows) and part.shape == self._stored_shapes(weight)[-1]
 
     def _stored_shapes(self, weight: Weight) -> list[tuple[int, ...]]:
         """The shapes that a file may hold for this weight."""
-        shape, axis, args = list(weight.empty.shape), self._axis(weight), self._side.megatron_args
+        shape, axis, args = list(weight.empty.shape), weight.sharding.axis, self._side.megatron_args
         if axis is None:
             return [tuple(shape)]
-        if "_down_proj." in weight.leaf:
-            rows = args["q_lora_rank"] if "_q_" in weight.leaf else args["kv_lora_rank"] + args["qk_pos_emb_head_dim"]
-            return [(rows // self._saved.tp, shape[1]), (rows, shape[1])]
+        if weight.sharding.duplicated_rows:
+            rows = weight.sharding.duplicated_rows(args)
+            return [(rows // self._saved.tp, *shape[1:]), (rows, *shape[1:])]
         ours, theirs = (one.tp if weight.expert is None else one.etp for one in (self._layout, self._saved))
         shape[axis] = shape[axis] * ours // theirs
         if weight.name in (TABLE, HEAD):
@@ -236,10 +236,3 @@ class RankSource(Source):
                     "cannot run. Convert it, and check the result against the Hugging Face original."
                 )
         return self._opened[path]
-
-
-def _split_axis(leaf: str) -> int | None:
-    """The axis that tensor parallelism cuts."""
-    if leaf.endswith(("linear_proj.weight", "linear_fc2.weight")):
-        return 1
-    return None if re.search(r"norm|router\.|gate_weight|(linear_proj|linear_fc2)\.bias", leaf) else 0

@@ -16,7 +16,9 @@ from reshard.forward.adapters.mcore import AdaptedSource
 from reshard.forward.mcore import model as mcore
 from reshard.forward.mcore.dist import DistSource
 from reshard.forward.mcore.ranks import RankSource
-from reshard.forward.mcore.source import HEAD, TABLE, Source, Weight, list_weights, load_chunks
+from reshard.forward.mcore.source import Source, Weight, list_weights, load_chunks
+from reshard.forward.mcore.stand_ins.mla import omits_query_norm
+from reshard.forward.modules import FINAL_NORM, FUSABLE, HEAD, TABLE, children
 from reshard.forward.packages import has_transformer_engine
 from reshard.forward.records import EMBEDDING, IGNORED, UNCHOSEN, Logits, Outline, Run, Sample, Survey
 from reshard.forward.request import Side
@@ -26,12 +28,6 @@ from reshard.forward.tensors import Tensor, to_numpy
 from reshard.forward.unseen import spare_rows
 
 GROUPED_SHARE = 0.3  # of a GPU's memory: grouped GEMM needs all of a rank's experts in a layer at once
-_MODULES = {
-    "attention_norm": "input_layernorm",
-    "attention": "self_attention",
-    "mlp_norm": "pre_mlp_layernorm",
-    "mlp": "mlp",
-}
 
 
 class MegatronRunner(Runner):
@@ -48,7 +44,7 @@ class MegatronRunner(Runner):
         self._layers = {
             layer.layer_number - 1: (chunk, layer) for chunk in self._chunks for layer in chunk.decoder.layers
         }
-        self._wanted = list_weights(self._chunks)
+        self._wanted = list_weights(self._chunks, bool(self._labels))
         self._by_place: dict[tuple[int | None, int | None], list[Weight]] = {}
         for weight in self._wanted:
             self._by_place.setdefault((weight.layer, weight.expert), []).append(weight)
@@ -61,12 +57,12 @@ class MegatronRunner(Runner):
         outline = Outline(count, config.hidden_size, self._args["vocab_size"], experts, top_k, tuple(moe), self._labels)
         steps = [EMBEDDING] * self._chunks[0].pre_process + list(self._layers) + [count] * self._chunks[-1].post_process
         spec = "Transformer Engine spec" + " with grouped GEMM" * self._grouped if self._engine else "local spec"
-        spec += ", without the query norm that this release would add" * mcore.omits_query_norm(config)
+        spec += ", without the query norm that this release would add" * omits_query_norm(config)
         # Megatron's loader holds each gated layer twice while it joins the halves.
         size = sum(weight.empty.nbytes * (1 + ("linear_fc1" in weight.leaf)) for weight in self._wanted)
         survey = Survey(outline, steps, spec, self._source.precision, size)
         self._source.survey(self._chunks, self._wanted, survey)
-        fused = {name for _, layer in self._layers.values() for name in _MODULES.keys() - _watched(layer).keys()}
+        fused = {name for _, layer in self._layers.values() for name in FUSABLE - _watched(layer).keys()}
         for name in sorted(fused):
             survey.unexercised.append(f"{name} where Transformer Engine fuses it: its faults show in the next module")
         return survey
@@ -93,7 +89,7 @@ class MegatronRunner(Runner):
 
     def output(self, hidden: Tensor, tap: Tap) -> Tensor:
         chunk = self._chunks[-1]
-        with self._holding(self._ends("decoder.final_layernorm.weight") + (self._ends(HEAD) or self._ends(TABLE))):
+        with self._holding(self._ends(FINAL_NORM) + (self._ends(HEAD) or self._ends(TABLE))):
             normed = tap("final_norm", chunk.decoder.final_layernorm(hidden[:, None]))
             tied = chunk.shared_embedding_or_output_weight() if chunk.share_embeddings_and_output_weights else None
             logits, _ = chunk.output_layer(normed, weight=tied, runtime_gather_output=True)
@@ -244,9 +240,7 @@ class MegatronRunner(Runner):
 
 
 def _watched(layer: Any) -> dict[str, Any]:
-    """A fused norm leaves an identity in its place, which is left out."""
-    modules = {name: getattr(layer, attribute) for name, attribute in _MODULES.items()}
-    return {name: module for name, module in modules.items() if next(module.parameters(), None) is not None}
+    return {kind.module: getattr(layer, name) for name, kind in children(layer, "megatron").items()}
 
 
 def _watch(tap: Tap, name: str, module: Any, args: Any, output: Any) -> Any:

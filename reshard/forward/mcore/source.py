@@ -7,19 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from reshard.forward import modules
 from reshard.forward.mcore.model import weights
 from reshard.forward.records import Precision, Survey
 from reshard.forward.runner import LoadError, place
 from reshard.forward.tensors import Tensor, oddity
 
-TABLE, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
-# The local spec's norms, and their names when Transformer Engine fuses them into the next linear layer.
-_FUSED_NORMS = {
-    "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
-    "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
-    "self_attention.q_layernorm.weight": "self_attention.linear_q_up_proj.layer_norm_weight",
-    "self_attention.kv_layernorm.weight": "self_attention.linear_kv_up_proj.layer_norm_weight",
-}
 _EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d+)\.(linear_fc\d\.\w+)|(linear_fc\d\.[a-z]+)(\d+))")
 
 Complain = Callable[[str], None]
@@ -32,6 +25,7 @@ class Weight(NamedTuple):
     layer: int | None  # counted over the whole model, as is the expert
     expert: int | None
     empty: Tensor
+    sharding: modules.Sharding
 
     def __str__(self) -> str:
         place = "" if self.layer is None else f"decoder.layers.{self.layer}."
@@ -59,17 +53,21 @@ class Source(ABC):
         return False
 
 
-def list_weights(chunks: list[Any]) -> list[Weight]:
+def list_weights(chunks: list[Any], classifier: bool) -> list[Weight]:
     listed = []
     for index, chunk in enumerate(chunks):
+        kinds = [modules.children(layer, "megatron") for layer in chunk.decoder.layers]
         for name, empty in weights(chunk).items():
             leaf, number, expert = name, None, None
             if found := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name):
-                layer, leaf = chunk.decoder.layers[int(found[1])], found[2]
+                layer, children, leaf = chunk.decoder.layers[int(found[1])], kinds[int(found[1])], found[2]
                 number = layer.layer_number - 1
                 if found := _EXPERT.fullmatch(leaf):
                     expert, leaf = layer.mlp.local_expert_indices[int(found[1] or found[4])], found[2] or found[3]
-            listed.append(Weight(index, name, leaf, number, expert, empty))
+                sharding = modules.sharding("mlp.experts." * (expert is not None) + leaf, children)
+            else:
+                sharding = modules.REPLICATED if classifier and name == modules.HEAD else modules.sharding(name)
+            listed.append(Weight(index, name, leaf, number, expert, empty, sharding))
     return listed
 
 
@@ -91,7 +89,7 @@ def load_chunks(source: Source, chunks: list[Any], wanted: list[Weight], device:
 
 def spellings(name: str) -> list[str]:
     """The name, and for a norm its name in the other layer spec."""
-    for pair in _FUSED_NORMS.items():
+    for pair in modules.FUSED_NORMS.items():
         for ours, theirs in (pair, pair[::-1]):
             if name.endswith(f".{ours}"):
                 return [name, name.removesuffix(ours) + theirs]

@@ -11,7 +11,7 @@ from megatron.core import parallel_state as mpu
 from megatron.core.transformer.module import MegatronModule
 
 from reshard.dtypes import Values
-from reshard.forward import configs
+from reshard.forward import configs, modules
 from reshard.forward.hf import model as hf
 from reshard.forward.mcore import model as mcore
 from reshard.forward.mcore.config import refusal
@@ -41,7 +41,11 @@ class MegatronTower(Tower):
         self.source: Source = DistTowerSource(side) if side.format == "megatron" else RankTowerSource(side, layout)
         self.here = mpu.get_pipeline_model_parallel_rank() == 0
         self._chunks = [network.module] if self.here else []
-        self._wanted = {name: Weight(0, name, name, None, None, e) for name, e in self._empty.items() if self.here}
+        self._wanted = {
+            name: Weight(0, name, name, None, None, empty, modules.sharding(name, tower=True))
+            for name, empty in self._empty.items()
+            if self.here
+        }
 
     def load_whole(self) -> None:
         self.release()

@@ -14,9 +14,6 @@ from reshard.forward.records import Finding, Survey
 from reshard.forward.request import Side
 from reshard.forward.tensors import Tensor
 
-_BY_ROW = re.compile(r"(linear_qkv|linear_fc1|[qk]_layernorm)\.(weight|bias)$")
-_BY_COLUMN = re.compile(r"(linear_proj|linear_fc2)\.weight$")
-
 
 class DistTowerSource(DistSource):
     def __init__(self, side: Side) -> None:
@@ -49,7 +46,7 @@ class RankTowerSource(RankSource):
                     continue
                 blob, label = stored[prefix + weight.name], f"{path}:{prefix}{weight.name}"
                 shape = list(weight.empty.shape)
-                if (axis := _split_axis(weight.name)) is not None:
+                if (axis := weight.sharding.axis) is not None:
                     shape[axis] = shape[axis] * ours // theirs
                 survey.claimed.add(label)
                 if blob is None or list(blob.shape) != shape:
@@ -59,16 +56,10 @@ class RankTowerSource(RankSource):
             survey.problems += [Finding(None, "load", None, fault) for fault in faults]
 
     def fill(self, weight: Weight, out: Tensor, complain: Complain) -> None:
-        shards, axis = [copies for copies in self._parts[weight.name] if copies], _split_axis(weight.name)
+        shards, axis = [copies for copies in self._parts[weight.name] if copies], weight.sharding.axis
         if axis is None or self._same:
             out.copy_(self._agreed([part for copies in shards for part in copies], complain))
             return
         each = len(shards) // self._layout.tp  # a smaller TP divides the saved one
         ours = shards[each * mpu.get_tensor_model_parallel_rank() :][:each]
         out.copy_(torch.cat([self._agreed(copies, complain) for copies in ours], axis))
-
-
-def _split_axis(name: str) -> int | None:
-    if name.startswith("visual."):  # kept whole, though Qwen3-VL's own names include linear_fc1
-        return None
-    return 0 if _BY_ROW.search(name) else 1 if _BY_COLUMN.search(name) else None
