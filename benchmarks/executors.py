@@ -22,16 +22,16 @@ def drive(executor: str, source: str, target: str) -> None:
     """A conversion starts on the first mover that is up. This one waits for them all."""
     import reshard
     from benchmarks import executors  # so that the movers can import WhoRuns by name
-    from reshard.api import convert
+    from reshard.api.options import Options
 
-    def start(*arguments, real=convert.start_executor):
+    def start(*arguments, real=Options.start):
         pool, seen = real(*arguments), set()
         while executor == "ray" and len(seen) < pool.workers:
             seen.update(pid for _, pid in pool.run([executors.WhoRuns()] * 2 * pool.workers))
         time.sleep(3)  # Ray's own agents are still importing
         return pool
 
-    with mock.patch.object(convert, "start_executor", start):
+    with mock.patch.object(Options, "start", start):
         result = reshard.convert(source, target, "megatron", verify="none", executor=executor, tp=2, pp=2, ep=2)
     print(json.dumps(result.to_dict()))
 

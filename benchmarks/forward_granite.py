@@ -14,9 +14,8 @@ from forward_measure import measured
 from huggingface_hub import snapshot_download
 
 import reshard
-from reshard.api.forward import open_group
-from reshard.api.sides import side_of
-from reshard.api.sources import open_source
+from reshard.api._forward import open_group, side_of
+from reshard.formats.open import SourceSpec
 from reshard.forward import layers
 from reshard.forward.records import UNCHOSEN, Run
 from reshard.forward.session import Session
@@ -28,7 +27,7 @@ LAYOUT = {"tp": 2, "pp": 2, "ep": 2}
 
 def rarest_experts(source: Path) -> list[int]:
     """The two experts of the layer that the built-in prompt uses least."""
-    side = side_of(open_source(source, {}))
+    side = side_of(SourceSpec(source).open())
     with open_group("local", print) as group, tempfile.TemporaryDirectory() as folder:
         session, tape = Session(group, 1, False), layers.Tape(folder)
         session.open(side, Run(Layout(), 1))

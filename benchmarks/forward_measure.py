@@ -6,9 +6,8 @@ import threading
 import time
 from pathlib import Path
 
-from reshard.api.forward import open_group
-from reshard.api.sides import side_of
-from reshard.api.sources import open_source
+from reshard.api._forward import open_group, side_of
+from reshard.formats.open import SourceSpec
 from reshard.forward.check import check
 from reshard.layout import Layout
 
@@ -34,7 +33,7 @@ def measured(a: Path, b: Path, dtype: str, layout: Layout | None = None, whole_m
 
     threading.Thread(target=watch, daemon=True).start()
     started, before = time.monotonic(), os.getloadavg()[0]
-    sides = side_of(open_source(a, {})), side_of(open_source(b, {}), layout)
+    sides = side_of(SourceSpec(a).open()), side_of(SourceSpec(b).open(), layout)
     with open_group("local", print) as group:
         result = check(group, *sides, dtype, None, lambda text: None, whole_model)
     done.set()

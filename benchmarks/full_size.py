@@ -46,8 +46,8 @@ def call_seconds(source: str, calls: int = 5000) -> float:
     from reshard.run.mover.worker import Setup
 
     store = LocalStore(source)
-    task = SeeSource("config.json", store.files()["config.json"].version)
-    with RayExecutor(Setup((store,), 512 << 20)) as pool:
+    task = SeeSource("source", "config.json", store.files()["config.json"].version)
+    with RayExecutor(Setup({"source": store}, 512 << 20)) as pool:
         pool.on_every_node(task)
         before = time.process_time()
         list(pool.run(task for _ in range(calls)))
@@ -73,7 +73,7 @@ def drive(name: str, source: str, target: str) -> None:
             driver["dispatch_cpu"] = time.process_time() - started
 
     def store_at(location: str, options: object, side: str) -> LocalStore:
-        return full_size.Discard(location) if side == "target" else LocalStore(location)
+        return full_size.Discard(location)
 
     driver: dict[str, float] = {}
     with connect(), mock.patch.object(convert, "store_at", store_at), mock.patch.object(Transfer, "run", move):

@@ -51,7 +51,7 @@ class Mover:
         """Return when no task is running, or ever will."""
         self._stopped = True
         with contextlib.ExitStack() as held:
-            for store in self._worker.stores:
+            for store in self._worker.stores.values():
                 held.enter_context(store.stopping())
             for _ in range(self._lane_count):
                 held.enter_context(self._lanes)

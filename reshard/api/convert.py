@@ -1,28 +1,30 @@
 """reshard.convert"""
 
 import dataclasses
-import os
+import functools
 import time
-from typing import Any, Unpack
+from collections.abc import Iterator
+from typing import Unpack
 
-from reshard.api import narration, planning, sizes
-from reshard.api.options import ConvertOptions, Location, StoreOptions, check, choice
-from reshard.api.reporting import Report
+from reshard.api._forward import ForwardCheck, require_forward
+from reshard.api.options import ConvertOptions, Options, choice, parse
 from reshard.api.results import Conversion
-from reshard.api.sides import forward_result, require_checkable, require_forward
-from reshard.api.sources import open_source, store_at
-from reshard.api.workers import budget_of, executor_name, start_executor
 from reshard.errors import InputError, MismatchError
-from reshard.formats.checkpoint import ReadOptions
-from reshard.formats.open import open_checkpoint
-from reshard.gc import gc_paused
+from reshard.formats.checkpoint import TARGET
+from reshard.formats.open import Location, store_at
 from reshard.planner.budget import LEAST_REMOTE
+from reshard.planner.plan import Plan, make_plan
 from reshard.progress import Progress
+from reshard.report.destination import Report
 from reshard.run import manifest
+from reshard.run.commit.safeguards import refuse_overlap
 from reshard.run.context import Context
+from reshard.run.executor import default_workers
 from reshard.run.identity import identify
 from reshard.run.job import run_job
 from reshard.storage import Store
+from reshard.text import duration_text, size_text
+from reshard.version import __version__
 
 
 def convert(
@@ -39,76 +41,57 @@ def convert(
 ) -> Conversion:
     """Write the checkpoint at `src` to `dst` in the format `to`. A failed check raises MismatchError."""
     started = time.monotonic()
-    check(options, ConvertOptions)
-    to, level = planning.target_format(to), choice("verify", verify)
-    verify_dtype = choice("verify_dtype", verify_dtype)
+    asked = parse(src, options, ConvertOptions)
+    format, level, verify_dtype = (
+        asked.target_format(to),
+        choice("verify", verify),
+        choice("verify_dtype", verify_dtype),
+    )
     if level == "forward":
-        require_forward(options)
-    target = store_at(dst, options.get("dst_options"), "target")
-    _check_apart(store_at(src, options.get("src_options"), "source"), target, options)
-    budget = budget_of(options, target.equal_parts)
-    if target.remote and budget.memory < LEAST_REMOTE:
+        require_forward(asked)
+    target = store_at(dst, asked.dst_options, TARGET)
+    refuse_overlap(asked.source.store, target, asked.source.store_options, asked.dst_options)
+    if target.remote and asked.budget.memory < LEAST_REMOTE:
         raise InputError("An object store's parts are 5 MiB or more. Give --memory-per-worker 128MiB or more.")
-    page = Report.at(report, [(src, options.get("src_options"))], options.get("dst_options"), dst)
-    writing = planning.writing_of(to, options, budget)
-    source = open_source(src, options)
-    plan = planning.plan_for(source, to, writing, options, budget)
-    with Progress(options.get("progress", False)) as progress:
-        for line in narration.opening(plan, target, writing.layout, options):
+    page = Report.at(report, asked.source, target=(dst, asked.dst_options))
+    source, layout = asked.source.open(), asked.request.writing.layout
+    plan = make_plan(source, format, asked.request, dataclasses.replace(asked.budget, equal_parts=target.equal_parts))
+    with Progress(asked.progress) as progress:
+        for line in _opening(plan, target, asked):
             progress.record(line)
+        forward = None
         if level == "forward":
-            require_checkable(
-                source,
-                to,
-                prompt,
-                layout=writing.layout,
-                options=options,
-                dtype=verify_dtype,
-                progress=progress,
-                converting=True,
-            )
-
-        def forward(store: Store) -> dict[str, Any]:
-            progress.record("Forward check: starting")
-            with gc_paused():
-                written = open_checkpoint(store, ReadOptions())
-            return forward_result(source, written, None, options, verify_dtype, prompt, progress)
-
-        run = Context(
-            plan,
-            target,
-            identify(plan, planning.deciding_options(to, writing, options, budget), planning.reading_options(options)),
-            lambda setup: start_executor(setup, options, source.adapter),
-            progress,
-            verify=level != "none",
-            forward=forward if level == "forward" else None,
+            check = ForwardCheck(asked, verify_dtype, prompt, progress.note)
+            check.require_checkable(source, format.name, layout, converting=True)
+            forward = functools.partial(check.run, source)
+        outcome = run_job(
+            Context(plan, target, identify(plan), asked.start, progress, level != "none", forward), overwrite
         )
-        outcome = run_job(run, overwrite)
     proof = manifest.proof(outcome.checks)
     result = Conversion(
         source=source.store.url,
         target=target.url,
-        format=to,
+        format=format.name,
         family=source.model.family.model_type,
-        layout=dataclasses.asdict(writing.layout),
+        layout=dataclasses.asdict(layout),
         read_bytes=outcome.read_bytes,
         write_bytes=outcome.write_bytes,
         resumed_bytes=outcome.resumed_bytes,
         files=len(plan.paths()) + 1,
         requests=outcome.requests,
         seconds=round(time.monotonic() - started, 3),
-        executor=executor_name(options),
+        executor=asked.executor,
         workers=outcome.workers,
         verify=proof,
         world_size=proof.get("world_size"),
         stages=progress.stages,
         ranks=plan.target.ranks,
-        dropped=sizes.dropped_counts(plan.source),
+        dropped=plan.source.dropped_counts,
         warnings=plan.source.warnings + plan.target.warnings + outcome.warnings,
     )
     if page:
-        page.write("convert", result)
-    progress.record(narration.closing(result, outcome.published))
+        page.write("convert", result.to_dict())
+    progress.record(_closing(result, outcome.published))
     if proof.get("ok") is False:
         fate = (
             "An earlier run published it, and it stays so."
@@ -120,21 +103,23 @@ def convert(
     return result
 
 
-def _check_apart(source: Store, target: Store, options: ConvertOptions) -> None:
-    """The source is never written to."""
-    if source.remote or target.remote:
-        first, second = source.url, target.url
-        if _endpoint(options.get("src_options")) != _endpoint(options.get("dst_options")):
-            return
-    else:
-        first, second = os.path.realpath(source.url), os.path.realpath(target.url)
-    if f"{second}/".startswith(f"{first.rstrip('/')}/") or f"{first}/".startswith(f"{second.rstrip('/')}/"):
-        raise InputError(
-            f"The target {target.url} is the source {source.url}, or one is inside the other. "
-            "Choose a target beside the source."
-        )
+def _opening(plan: Plan, target: Store, asked: Options) -> Iterator[str]:
+    on_ray = f"up to {asked.workers}" if asked.workers else "one for each free CPU"  # the cluster has its say later
+    workers = (asked.workers or default_workers()) if asked.executor == "local" else on_ray
+    yield f"reshard {__version__}: convert {plan.model.family.model_type}"
+    yield f"Source: {plan.source.store.url} ({plan.source.format})"
+    yield f"Target: {target.url} ({plan.format.name})"
+    yield f"Layout: {plan.request.writing.layout}"
+    yield f"Bytes: {size_text(plan.source.nbytes)} of weights, {size_text(plan.write_bytes)} to write"
+    yield f"Workers: {workers}, of {plan.budget.memory >> 20} MiB, on the {asked.executor} executor"
 
 
-def _endpoint(options: StoreOptions) -> str:
-    given = [str(value) for key, value in (options or {}).items() if "endpoint" in key or "account" in key]
-    return (given or [os.environ.get("AWS_ENDPOINT_URL", "")])[0].rstrip("/")
+def _closing(result: Conversion, published: bool) -> str:
+    verdicts = {True: "passed", False: "FAILED", None: "not run"}
+    checks = [f"{level} check {verdicts[result.verify.get(level, {}).get('ok')]}" for level in ("bytes", "forward")]
+    amounts = {"read": result.read_bytes, "written": result.write_bytes, "kept": result.resumed_bytes}
+    return (
+        f"{'Failed' if result.verify.get('ok') is False else 'Done'} in {duration_text(result.seconds)} with "
+        f"{result.workers} workers: {', '.join(f'{size_text(size)} {what}' for what, size in amounts.items())}; "
+        f"{', '.join(checks)}; {result.target} is {'published' if published else 'not published'}"
+    )

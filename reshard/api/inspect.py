@@ -4,24 +4,23 @@ import dataclasses
 from collections import Counter
 from typing import Unpack
 
-from reshard.api import optimizer, sizes
-from reshard.api.options import Location, SourceOptions, check
+from reshard.api.options import SourceOptions, parse
 from reshard.api.results import Inspection
-from reshard.api.sources import open_source
+from reshard.formats.hf.from_config import count
 from reshard.formats.megatron.identify import NoArchitectureError
 from reshard.formats.megatron.outline import outline
+from reshard.formats.open import Location
 from reshard.formats.unpublished import failed_checks
 
 
 def inspect(ckpt: Location, **options: Unpack[SourceOptions]) -> Inspection:
     """Describe a checkpoint from its headers. One that is not whole raises InputError, which says what it lacks."""
-    check(options, SourceOptions)
     try:
-        checkpoint = open_source(ckpt, options)
+        checkpoint = parse(ckpt, options, SourceOptions).source.open()
     except NoArchitectureError as error:
         return _as_stored(error)
     arch = checkpoint.model.arch
-    parameters, tensors, _ = sizes.count(checkpoint.model)
+    parameters, tensors, _ = count(checkpoint.model)
     return Inspection(
         path=checkpoint.store.url,
         format=checkpoint.format,
@@ -29,7 +28,7 @@ def inspect(ckpt: Location, **options: Unpack[SourceOptions]) -> Inspection:
         complete=True,
         parameters=parameters,
         tensors=tensors,
-        bytes=sizes.weight_bytes(checkpoint),
+        bytes=checkpoint.nbytes,
         dtypes=dict(Counter(tensor.dtype for tensor in checkpoint.tensors.values()).most_common()),
         layers=arch.layers,
         mtp_layers=arch.mtp_layers,
@@ -38,29 +37,29 @@ def inspect(ckpt: Location, **options: Unpack[SourceOptions]) -> Inspection:
         layout=dataclasses.asdict(checkpoint.layout) if checkpoint.layout else None,
         iteration=checkpoint.iteration or None,
         details=checkpoint.details,
-        optimizer=optimizer.summary(checkpoint),
-        dropped=sizes.dropped_counts(checkpoint),
+        optimizer=checkpoint.optimizer.summary() if checkpoint.optimizer else None,
+        dropped=checkpoint.dropped_counts,
         warnings=checkpoint.warnings + failed_checks(checkpoint.store),
     )
 
 
 def _as_stored(unknown: NoArchitectureError) -> Inspection:
-    found = outline(unknown.store, unknown.store.files())
+    stored = outline(unknown.store, unknown.store.files())
     return Inspection(
         path=unknown.store.url,
-        format=found.format,
+        format=stored.format,
         family=None,
         complete=None,
         parameters=None,
-        tensors=len(found.arrays),
-        bytes=sum(blob.nbytes for chunks in found.arrays for blob in chunks),
-        dtypes=dict(Counter(chunks[0].dtype for chunks in found.arrays).most_common()),
+        tensors=len(stored.arrays),
+        bytes=sum(blob.nbytes for chunks in stored.arrays for blob in chunks),
+        dtypes=dict(Counter(chunks[0].dtype for chunks in stored.arrays).most_common()),
         layers=None,
         mtp_layers=None,
         experts=None,
         vocab_size=None,
-        layout=dataclasses.asdict(found.layout) if found.layout else None,
-        iteration=found.iteration,
+        layout=dataclasses.asdict(stored.layout) if stored.layout else None,
+        iteration=stored.iteration,
         details={},
         optimizer=None,
         dropped={},

@@ -1,15 +1,27 @@
-"""The keyword arguments that several functions share. Each is the command line's flag of the same name."""
+"""The keyword arguments that several functions share, and their parsing. Each is the flag of the same name."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any, TypedDict
 
+from reshard.checks.scan import Scanner
+from reshard.encodings.registry import WRITABLE as QUANTISATIONS
 from reshard.errors import InputError
+from reshard.formats.checkpoint import Checkpoint, ReadOptions
+from reshard.formats.format import Format
+from reshard.formats.open import Location, SourceSpec, StoreOptions
+from reshard.formats.registry import FORMATS, WRITABLE, formats_with
+from reshard.formats.target import WriteOptions
 from reshard.layout import Layout
-
-Location = str | os.PathLike[str]
-StoreOptions = Mapping[str, Any] | None
+from reshard.planner.budget import Budget
+from reshard.planner.request import Request
+from reshard.progress import Progress
+from reshard.run.executor import Executor, LocalExecutor
+from reshard.run.mover.worker import Setup
+from reshard.text import parse_size
 
 
 class LayoutOptions(TypedDict, total=False):
@@ -66,6 +78,15 @@ class PlacedOptions(LayoutOptions, SourceOptions, total=False):
     pass
 
 
+class DiffOptions(SourceOptions, WorkerOptions, total=False):
+    pass
+
+
+class EvalOptions(PlacedOptions, DeviceOptions, total=False):
+    executor: str
+    progress: bool
+
+
 class CheckOptions(PlacedOptions, WorkerOptions, DeviceOptions, total=False):
     pass
 
@@ -80,8 +101,8 @@ class ConvertOptions(CheckOptions, TargetOptions, total=False):
 
 # The first of each is the default.
 CHOICES: dict[str, tuple[str | None, ...]] = {
-    "to": (None, "hf", "megatron", "megatron-legacy", "nanotron"),
-    "dtype": ("keep", "bf16", "fp16", "fp32", "fp8"),
+    "to": (None, *WRITABLE),
+    "dtype": ("keep", "bf16", "fp16", "fp32", *QUANTISATIONS),
     "layer_spec": (None, "te", "local", "both"),
     "experts": (None, "grouped", "sequential"),
     "key_scheme": ("auto", "stacked", "per-layer"),
@@ -95,18 +116,12 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     "verify_dtype": ("fp32", "bf16"),
     "device": ("auto", "cpu", "gpu"),
 }
-_ALIASES = {
-    "torch-dist": "megatron",
-    "mcore": "megatron",
-    "huggingface": "hf",
-    "bfloat16": "bf16",
-    "float16": "fp16",
-    "float32": "fp32",
-}
+_ALIASES = {alias: name for name, format in FORMATS.items() for alias in format.aliases}
+_ALIASES |= {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _COUNTS = ("tp", "pp", "vpp", "ep", "etp", "first_stage_layers", "last_stage_layers", "workers", "vocab_multiple")
 
 
-def flag(name: str) -> str:
+def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -117,21 +132,84 @@ def choice(name: str, value: object) -> str:
     spelt = str(value).strip().lower().replace("_", "-")
     spelt = _ALIASES.get(spelt, spelt)
     if spelt not in CHOICES[name]:
-        raise InputError(f"{flag(name)} is {value!r}. Choose from {', '.join(filter(None, CHOICES[name]))}.")
+        raise InputError(f"{_flag(name)} is {value!r}. Choose from {', '.join(filter(None, CHOICES[name]))}.")
     return spelt
 
 
-def check(options: Mapping[str, Any], kind: type) -> None:
-    if unknown := options.keys() - kind.__annotations__.keys():
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A call's arguments, checked, and sorted by the layer that takes them."""
+
+    source: SourceSpec
+    request: Request
+    layout: Layout | None  # None if no layout option was given
+    budget: Budget
+    dst_options: StoreOptions
+    executor: str
+    workers: int | None
+    device: str
+    progress: bool
+
+    def target_format(self, to: str) -> Format:
+        if not (name := choice("to", to)):
+            raise InputError(f"Name the target's format with --to: {', '.join(WRITABLE[:-1])} or {WRITABLE[-1]}.")
+        others = (option for format in FORMATS.values() for option in format.options)
+        if given := next(
+            (o for o in others if getattr(self.request.writing, o) and o not in FORMATS[name].options), ""
+        ):
+            titles, _ = formats_with(lambda format: given in format.options)
+            raise InputError(f"{_flag(given)} describes a {titles} target, and --to is {name}. Leave it out.")
+        return FORMATS[name]
+
+    def start(self, setup: Setup) -> Executor:
+        if self.executor == "local":
+            return LocalExecutor(setup, self.workers)
+        from reshard_actors.pool import RayExecutor  # Ray is slow to import
+
+        return RayExecutor(setup, self.workers)
+
+    @contextlib.contextmanager
+    def scanner(self, a: Checkpoint, b: Checkpoint, progress: Progress) -> Iterator[Scanner]:
+        with self.start(Setup(a.stores() | b.stores(), self.budget.memory)) as executor:
+            yield Scanner(executor, self.budget, progress)
+
+
+def parse(source: Location, given: Mapping[str, Any], kind: type) -> Options:
+    """`kind` says which keyword arguments the function takes."""
+    if unknown := given.keys() - kind.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    for name, value in options.items():
-        if name in CHOICES:
-            choice(name, value)
-        elif name in _COUNTS and value is not None and (type(value) is not int or not 0 < value < 2**20):
-            raise InputError(f"{flag(name)} is {value!r}. Give a whole number of 1 or more, and below {2**20:,}.")
+    get = given.get
+    chosen: dict[str, Any] = {name: choice(name, get(name)) or None for name in CHOICES}
+    for name in _COUNTS:
+        if (value := get(name)) is not None and (type(value) is not int or not 0 < value < 2**20):
+            raise InputError(f"{_flag(name)} is {value!r}. Give a whole number of 1 or more, and below {2**20:,}.")
+    sizes = {field.name: given[field.name] for field in dataclasses.fields(Layout) if get(field.name)}
+    layout, rope, mtp = Layout(**sizes), chosen["rope_interleaved"], chosen["mtp"]
+    reading = ReadOptions(
+        None, mtp == "keep", get("iteration"), rope and rope == "true", get("drop_dummy_heads", False)
+    )
+    writing = WriteOptions(
+        layout,
+        parse_size(get("max_shard_size", "5GB"), "--max-shard-size"),
+        **{name: chosen[name] for name in ("layer_spec", "experts", "key_scheme")},
+        vocab_multiple=get("vocab_multiple"),
+        mtp_module=chosen["mtp_module"] and chosen["mtp_module"].replace("-", "_"),
+        rope_interleaved=rope == "true",
+    )
+    equal_parts = str((get("dst_options") or {}).get("equal_parts")).lower() == "true"
+    return Options(
+        SourceSpec(source, get("src_options"), get("like"), get("adapter"), reading),
+        Request(writing, chosen["dtype"], mtp, rope, chosen["optimizer"], bool(get("from_master"))),
+        layout if sizes else None,
+        Budget(parse_size(get("memory_per_worker", "512MiB"), "--memory-per-worker"), equal_parts),
+        get("dst_options"),
+        _usual_executor() if chosen["executor"] == "auto" else chosen["executor"],
+        get("workers"),
+        chosen["device"],
+        get("progress", False),
+    )
 
 
-def layout_of(options: Mapping[str, Any]) -> Layout | None:
-    """None if no layout option was given."""
-    given = {field.name: options[field.name] for field in dataclasses.fields(Layout) if options.get(field.name)}
-    return Layout(**given) if given else None
+def _usual_executor() -> str:
+    in_job = os.environ.get("RAY_ADDRESS") or os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR")
+    return "ray" if in_job or ("ray" in sys.modules and sys.modules["ray"].is_initialized()) else "local"

@@ -117,3 +117,10 @@ class Flags(Result):
     flags: list[str]
     command: str  # the same, quoted for a shell
     warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Cleaning(Result):
+    target: str
+    removed_files: int
+    aborted_uploads: int

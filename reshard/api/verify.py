@@ -4,18 +4,15 @@ import dataclasses
 import time
 from typing import Unpack
 
-from reshard.api.comparing import compare
-from reshard.api.optimizer import settle_pair
-from reshard.api.options import Location, StoreOptions, VerifyOptions, check, choice, layout_of
-from reshard.api.reporting import Report
+from reshard.api._forward import ForwardCheck, require_forward
+from reshard.api.options import VerifyOptions, choice, parse
 from reshard.api.results import Verification
-from reshard.api.sides import forward_result, require_checkable, require_forward, running_layout
-from reshard.api.sources import open_pair
-from reshard.api.workers import budget_of, start_executor
-from reshard.formats.megatron.parallel import checked_stages, rank_table
+from reshard.checks.compare import compare
+from reshard.formats.open import Location, StoreOptions, open_pair
+from reshard.formats.registry import FORMATS, running_layout
+from reshard.planner.request import both_with_optimizer
 from reshard.progress import Progress
-from reshard.run.digests import Digester
-from reshard.run.mover.worker import Setup
+from reshard.report.destination import Report
 from reshard.version import __version__
 
 
@@ -32,31 +29,26 @@ def verify(
 ) -> Verification:
     """Whether B holds A's weights ("bytes"), or computes what A computes ("forward"). Check `.ok`."""
     started = time.monotonic()
-    check(options, VerifyOptions)
-    page = Report.at(report, [(b, dst_options), (a, options.get("src_options"))])
-    level, verify_dtype, budget = choice("level", level), choice("verify_dtype", verify_dtype), budget_of(options)
+    asked, level = parse(a, options, VerifyOptions), choice("level", level)
+    verify_dtype, other = choice("verify_dtype", verify_dtype), asked.source.other(b, dst_options)
+    page = Report.at(report, other, asked.source)
     if level == "forward":
-        require_forward(options)
-    first, second = open_pair(a, b, {**options, "dst_options": dst_options})
-    first, second, warnings = settle_pair(first, second, options)
+        require_forward(asked)
+    first, second, warnings = both_with_optimizer(*open_pair(asked.source, other), asked.request)
     ranks, layout = [], second.layout
-    if second.format.startswith("megatron"):
-        layout, arch = running_layout(second, layout_of(options)), second.model.arch
-        ranks = rank_table(arch, layout, checked_stages(arch, layout), second.settings["padded_vocab_size"])
-    with Progress(options.get("progress", False)) as progress:
+    if rank_table := FORMATS[second.format].rank_table:
+        ranks = rank_table(second, layout := running_layout(second, asked.layout))
+    with Progress(asked.progress) as progress:
         progress.record(f"reshard {__version__}: verify, level {level}")
         progress.record(f"A: {first.store.url} ({first.format})")
         progress.record(f"B: {second.store.url} ({second.format})")
-        if level == "forward":
-            require_checkable(
-                first, second.format, prompt, layout=layout, options=options, dtype=verify_dtype, progress=progress
-            )
-        with start_executor(Setup((first.store, second.store), budget.memory), options, first.adapter) as executor:
-            found = compare(first, second, Digester(executor, budget, progress))
-        forward = None
-        if level == "forward":
-            forward = forward_result(first, second, layout_of(options), options, verify_dtype, prompt, progress)
-    mismatch = found.mismatches[0] if found.mismatches else None
+        check = ForwardCheck(asked, verify_dtype, prompt, progress.note) if level == "forward" else None
+        if check:
+            check.require_checkable(first, second.format, layout)
+        with asked.scanner(first, second, progress) as scanner:
+            compared = compare(first, second, scanner)
+        forward = check.run(first, second, asked.layout) if check else None
+    mismatch = compared.mismatches[0] if compared.mismatches else None
     result = Verification(
         ok=mismatch is None and (forward is None or forward["ok"]),
         level=level,
@@ -69,18 +61,18 @@ def verify(
         world_size=forward["world_size"] if forward else None,
         bytes={
             "ok": mismatch is None,
-            "tensors": len(found.shapes),
-            "converted": len(found.converted),
-            "mismatches": len(found.mismatches),
+            "tensors": len(compared.shapes),
+            "converted": len(compared.converted),
+            "mismatches": len(compared.mismatches),
             "first_mismatch": mismatch,
-            "read_bytes": found.read_bytes,
+            "read_bytes": scanner.traffic.bytes,
         },
         forward=forward,
         seconds=round(time.monotonic() - started, 3),
         stages=progress.stages,
         ranks=ranks,
-        warnings=warnings + found.warnings,
+        warnings=warnings + compared.warnings,
     )
     if page:
-        page.write("verify", result)
+        page.write("verify", result.to_dict())
     return result

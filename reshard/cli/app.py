@@ -4,7 +4,7 @@ import os
 
 import click
 
-from reshard.cli import args, clean, convert, diff, evaluate, inspect, plan, verify
+from reshard.cli import commands
 from reshard.version import __version__
 
 SHELLS = ("bash", "zsh", "fish")
@@ -23,7 +23,7 @@ def _show_completion(context: click.Context, option: click.Parameter, shell: str
 
 
 @click.group(
-    commands=[module.command for module in (convert, plan, inspect, verify, diff, evaluate, args, clean)],
+    commands=[value for value in vars(commands).values() if isinstance(value, click.Command)],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(__version__, message="reshard %(version)s", help="Print the version.")

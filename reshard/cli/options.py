@@ -1,4 +1,4 @@
-"""The flags that several commands share, and the decorator that makes a command of a function."""
+"""The flags, and the decorator that makes a command of a function."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +9,15 @@ from reshard.cli.output import failures
 from reshard.errors import InputError
 
 Group = Sequence[click.Parameter]
+
+
+class _Choice(click.types.StringParamType):
+    """The function checks the value. Only --help asks what the choices are, which takes the registries."""
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        from reshard.api.options import CHOICES
+
+        return "|".join(filter(None, CHOICES[str(param.name)]))
 
 
 def flag(name: str, help: str, *aliases: str, **settings: Any) -> click.Option:
@@ -22,6 +31,10 @@ def count(name: str, help: str, *aliases: str, default: int | None = None) -> cl
 
 def text(name: str, default: str | None, metavar: str, help: str, *aliases: str) -> click.Option:
     return flag(name, help, *aliases, default=default, metavar=metavar)
+
+
+def choice(name: str, default: str | None, help: str) -> click.Option:
+    return flag(name, help, default=default, type=_Choice())
 
 
 def switch(name: str, help: str, *aliases: str) -> click.Option:
@@ -52,25 +65,23 @@ LAYOUT: Group = (
 SOURCE: Group = (
     text("like", None, "HF_DIR", "Config, tokenizer and side files, for a source that lacks them."),
     count("iteration", "Which iteration of a Megatron run; the tracker's unless given."),
-    text("mtp", "keep", "keep|drop", "What to do with multi-token prediction layers."),
-    text(
-        "rope_interleaved", None, "false|true", "nanotron's order of RoPE rows: overrides a source, chooses a target."
-    ),
+    choice("mtp", "keep", "What to do with multi-token prediction layers."),
+    choice("rope_interleaved", None, "nanotron's order of RoPE rows: overrides a source, chooses a target."),
     text("adapter", None, "PATH", "A LoRA adapter to merge into the source: PEFT, ms-swift or Megatron Bridge."),
     switch("drop_dummy_heads", "Drop a vision tower's dummy heads even if they are not zero."),
     store_options("src_options", "the source"),
 )
 DESTINATION: Group = (store_options("dst_options", "the target, or for B"),)
 OPTIMIZER: Group = (
-    text("optimizer", None, "keep|drop", "Optimizer state: kept between Megatron checkpoints, else dropped."),
+    choice("optimizer", None, "Optimizer state: kept between Megatron checkpoints, else dropped."),
     switch("from_master", "Take the optimizer's fp32 master weights as the source's model."),
 )
 TARGET: Group = (
     *OPTIMIZER,
-    text("dtype", "keep", "keep|bf16|fp16|fp32|fp8", "The weights' type."),
-    text("layer_spec", None, "te|local|both", "Whose key names to write: both for torch_dist, te for rank files."),
-    text("experts", None, "grouped|sequential", "Expert names in rank files: grouped with te, else sequential."),
-    text("key_scheme", "auto", "auto|stacked|per-layer", "The keys of torch_dist."),
+    choice("dtype", "keep", "The weights' type."),
+    choice("layer_spec", None, "Whose key names to write: both for torch_dist, te for rank files."),
+    choice("experts", None, "Expert names in rank files: grouped with te, else sequential."),
+    choice("key_scheme", "auto", "The keys of torch_dist."),
     text(
         "mtp_module", None, "NAME", "In rank files: transformer_layer up to megatron-core 0.16, else mtp_model_layer."
     ),
@@ -78,22 +89,38 @@ TARGET: Group = (
         "vocab_multiple", "Pad the vocabulary to this times TP: the source's, or 128.", "--make-vocab-size-divisible-by"
     ),
     text("max_shard_size", "5GB", "SIZE", "The largest safetensors file."),
-    text("verify", "bytes", "bytes|none|forward", "How to prove the result."),
+    choice("verify", "bytes", "How to prove the result."),
 )
-EXECUTOR: Group = (text("executor", "auto", "auto|ray|local", "auto is Ray inside a Ray job or with RAY_ADDRESS."),)
+EXECUTOR: Group = (choice("executor", "auto", "auto is Ray inside a Ray job or with RAY_ADDRESS."),)
 WORKERS: Group = (
     *EXECUTOR,
     count("workers", "How many movers; from the CPUs at hand unless given."),
     text("memory_per_worker", "512MiB", "SIZE", "The most that one mover may use."),
 )
-DEVICE: Group = (text("device", "auto", "auto|cpu|gpu", "Where models run. auto takes GPUs where there are any."),)
+DEVICE: Group = (choice("device", "auto", "Where models run. auto takes GPUs where there are any."),)
 FORWARD: Group = (
     *DEVICE,
-    text("verify_dtype", "fp32", "fp32|bf16", "The type that the forward check computes in."),
+    choice("verify_dtype", "fp32", "The type that the forward check computes in."),
     text("prompt", None, "TEXT", "The forward check's prompt, in place of the built-in one."),
 )
 REPORT: Group = (text("report", None, "FILE.html", "Also write the result as one self-contained page."),)
-TO: Group = (flag("to", "The target's format.", required=True, metavar="hf|megatron|megatron-legacy|nanotron"),)
+TO: Group = (flag("to", "The target's format.", required=True, type=_Choice()),)
+CONVERSION: Group = (*LAYOUT, *TARGET, *SOURCE, *DESTINATION, *WORKERS)
+OVERWRITE: Group = (switch("overwrite", "Replace what reshard wrote there before."),)
+CLUSTER: Group = (
+    count("nodes", "Project the time on this many nodes."),
+    count("node_cpus", "CPUs on each of those nodes.", default=64),
+    flag("node_gbit", "Each node's network, in Gbit/s.", type=float, default=100, metavar="N"),
+)
+LEVEL: Group = (choice("level", "bytes", "forward also runs both models."),)
+DATA: Group = (
+    flag("data", "Text, or JSON Lines with text, or with input_ids and labels.", required=True, metavar="FILE"),
+    store_options("data_options", "the data file"),
+    count("dp", "The least data parallel size.", default=1),
+    text("dtype", "fp32", "fp32|bf16", "The type to compute in."),
+    count("sequence_length", "Tokens in a window: 2048, or the model's limit."),
+    count("batch_size", "Windows in a microbatch: up to 8, or 2048 tokens."),
+)
 
 
 def command(usage: str, *groups: Group) -> Callable[[Callable[..., None]], click.Command]:

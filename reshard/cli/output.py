@@ -4,7 +4,7 @@ import contextlib
 import json
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from reshard.errors import MismatchError, ReshardError, memory_explained
@@ -26,8 +26,9 @@ def failures(as_json: bool) -> Iterator[None]:
         raise SystemExit(128 + signal.SIGINT) from None  # click would give 1, which means a difference
 
 
-def show(result: Mapping[str, Any], lines: Iterable[str], as_json: bool) -> None:
+def show(returned: Any, lines: Iterable[str], as_json: bool) -> None:
     """Print the result, and exit with 1 if it says that a check failed."""
+    result = returned.to_dict()
     for warning in result.get("warnings", ()):
         print(f"warning: {printable(warning)}", file=sys.stderr)
     print(json.dumps(result) if as_json else "\n".join(map(printable, lines)))

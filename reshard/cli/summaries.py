@@ -1,17 +1,99 @@
-"""Lines that more than one command prints."""
+"""Each result as lines for a person."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reshard.cli.output import row
 from reshard.layout import Layout
+from reshard.text import count_text, duration_text, holdings_text, size_text
+
+if TYPE_CHECKING:
+    from reshard.api.results import Conversion, Difference, Estimate, Inspection
+
+MAX_LINES = 200
+_ERRORS = (("max_error", "maximum error"), ("relative_error", "relative error"))
 
 
-def target_text(format: str, layout: Mapping[str, Any] | None) -> str:
-    return format if format == "hf" or layout is None else f"{format}, {Layout(**layout)}"
+def conversion(result: "Conversion") -> Iterator[str]:
+    yield f"Converted {result.family} to {_target_text(result.format, result.layout)}"
+    yield row("target", result.target)
+    kept = f", {size_text(result.resumed_bytes)} kept from an earlier run" if result.resumed_bytes else ""
+    yield row("moved", f"{size_text(result.read_bytes)} read, {size_text(result.write_bytes)} written{kept}")
+    yield row("took", f"{duration_text(result.seconds)}, {result.executor} executor, {result.workers} workers")
+    yield from _dropped_rows(result.dropped)
+    yield from proof_rows(result.verify.get("bytes"), result.verify.get("forward"))
 
 
-def dropped_rows(dropped: Mapping[str, int]) -> Iterator[str]:
+def estimate(result: "Estimate") -> Iterator[str]:
+    target = _target_text(result.format, result.layout)
+    yield f"{result.family}, {count_text(result.parameters)} parameters, to {target}"
+    times = result.read_bytes / result.source_bytes
+    yield row("read", f"{size_text(result.read_bytes)}, {times:.2f} times the weights")
+    yield row("write", f"{size_text(result.write_bytes)} in {result.files:,} files")
+    yield row("requests", f"{result.requests:,}, in {result.units:,} units")
+    yield row("memory", f"{result.peak_worker_bytes >> 20} MiB a worker at most")
+    if found := result.projection:
+        cluster = f"{found['nodes']} nodes of {found['cpus']} CPUs and {found['gbit']:g} Gbit/s"
+        yield row(
+            "time", f"about {duration_text(found['seconds'])} on {cluster}, bound by {found['limit']} (projected)"
+        )
+    if state := result.optimizer:
+        fate = "kept, as fully_reshardable" if state["kept"] else "dropped"
+        yield row("optimizer", f"{state['kind']}, {size_text(state['bytes'])}: {fate}")
+    yield from _dropped_rows(result.dropped)
+    if result.ranks:
+        yield ""
+        yield "  stage  ranks  experts a rank  parameters a rank  holds"
+    for rank in result.ranks:
+        sizes = f"{rank['ranks']:>5}  {rank['experts_per_rank']:>14}  {count_text(rank['parameters_per_rank']):>17}"
+        yield f"  {rank['pp']:>5}  {sizes}  {holdings_text(rank)}"
+
+
+def inspection(result: "Inspection") -> Iterator[str]:
+    yield result.path
+    details = "".join(f", {name.replace('_', ' ')} {value}" for name, value in result.details.items())
+    yield row("format", _target_text(result.format, result.layout) + details)
+    counts = {"layers": result.layers, "MTP": result.mtp_layers, "experts": result.experts, "tokens": result.vocab_size}
+    sizes = (f"{count} {name}" for name, count in counts.items() if count)
+    yield row("family", ", ".join([result.family or "not recorded", *sizes]))
+    parameters = f"{count_text(result.parameters)} parameters, " if result.parameters else ""
+    yield row("size", parameters + size_text(result.bytes))
+    yield row("dtypes", ", ".join(f"{dtype} ({count} tensors)" for dtype, count in result.dtypes.items()))
+    if result.iteration:
+        yield row("iteration", result.iteration)
+    if result.optimizer:
+        yield row("optimizer", f"{result.optimizer['kind']}, {size_text(result.optimizer['bytes'])}")
+    yield from (row("also", f"{rule} ({count})") for rule, count in result.dropped.items())
+    yield row("complete", "yes: the headers cover every tensor once" if result.complete else "unknown without --like")
+
+
+def difference(result: "Difference") -> list[str]:
+    lines = list(_different(result))
+    more = [f"... and {len(lines) - MAX_LINES} more; --json lists them all"] * (len(lines) > MAX_LINES)
+    missing = len(result.only_in_a) + len(result.only_in_b)
+    total = f"{len(result.different)} of {result.tensors} tensors differ, and {missing} are in only one checkpoint"
+    return [*lines[:MAX_LINES], *more, total]
+
+
+def _different(result: "Difference") -> Iterator[str]:
+    yield from (f"{name} is missing from B" for name in result.only_in_a)
+    yield from (f"{name} is missing from A" for name in result.only_in_b)
+    for found in result.different:
+        errors = (
+            f"{label} {'not finite' if found[key] is None else format(found[key], '.3g')}"
+            for key, label in _ERRORS
+            if key in found
+        )
+        yield ", ".join([found["message"], *errors])
+
+
+def _target_text(format: str, layout: Mapping[str, Any] | None) -> str:
+    from reshard.formats.registry import FORMATS  # too slow to import for --help
+
+    return f"{format}, {Layout(**layout)}" if layout and FORMATS[format].parallel else format
+
+
+def _dropped_rows(dropped: Mapping[str, int]) -> Iterator[str]:
     return (row("dropped", f"{rule} ({count})") for rule, count in dropped.items())
 
 

@@ -167,7 +167,9 @@ class Scales(Op):
         for axis, size in enumerate(self.block):
             largest = np.maximum.reduceat(largest, np.arange(0, largest.shape[axis], size), axis)
         if not np.isfinite(largest).all():
-            raise InputError(f"{self.name} holds NaN or infinity, which FP8 cannot scale. Use --dtype keep.")
+            raise InputError(
+                f"{self.inputs[0].tensor} holds NaN or infinity, which FP8 cannot scale. Use --dtype keep."
+            )
         scales: Values = np.maximum(largest / np.float32(LARGEST), np.finfo(np.float32).tiny)
         return scales
 

@@ -1,6 +1,6 @@
 """An opened checkpoint: what it is, and where each logical tensor lies."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +12,10 @@ from reshard.formats.stored import Replica, Stored
 from reshard.formats.training import MASTER, Inferred, Optimizer, Training
 from reshard.layout import Layout
 from reshard.model import Arch
+from reshard.ops.base import Copy, Op, Ref
 from reshard.storage import FileInfo, Store
+
+SOURCE, TARGET = "source", "target"  # the names of two of a job's stores
 
 
 class ReadOptions(NamedTuple):
@@ -41,6 +44,14 @@ class Description(NamedTuple):
     origin: Origin = Origin()
 
 
+class Overlay(NamedTuple):
+    """A further source of a checkpoint's tensors, such as an adapter."""
+
+    store: Store
+    files: dict[str, FileInfo]  # all that decide what it gives
+    tensors: Collection[str]  # those of the checkpoint that lie here
+
+
 @dataclass
 class Checkpoint:
     format: str
@@ -56,14 +67,38 @@ class Checkpoint:
     iteration: int = 0
     details: dict[str, str] = field(default_factory=dict)  # which of the format's variants it is
     settings: dict[str, Any] = field(default_factory=dict)  # the framework's own, such as Megatron's args
-    adapter: Store | None = None
-    adapter_files: dict[str, FileInfo] = field(default_factory=dict)
-    merges: dict[str, float] = field(default_factory=dict)  # the scale of each tensor's LoRA factors
+    name: str = SOURCE  # of its own store, in a job
+    overlays: dict[str, Overlay] = field(default_factory=dict)  # by the names of their stores
+    # What the overlays do to a tensor: each takes its values in fp32, and the type of the result.
+    updates: dict[str, Callable[[Op, str], Op]] = field(default_factory=dict)
     optimizer: Optimizer | None = None
     # The rest are set once that state is among the tensors.
     training: Training | None = None
     inferred: list[Inferred] = field(default_factory=list)
     from_master: bool = False
+
+    def stores(self) -> dict[str, Store]:
+        return {self.name: self.store} | {name: overlay.store for name, overlay in self.overlays.items()}
+
+    def ref(self, tensor: str) -> Ref:
+        for name, overlay in self.overlays.items():
+            if tensor in overlay.tensors:
+                return Ref(name, tensor)
+        return Ref(self.name, tensor)
+
+    def stored(self) -> dict[Ref, Stored]:
+        return {self.ref(name): tensor for name, tensor in self.tensors.items()}
+
+    def copy(self, tensor: str) -> Copy:
+        return Copy(self.ref(tensor), self.tensors[tensor].dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def dropped_counts(self) -> dict[str, int]:
+        return {rule: len(keys) for rule, keys in self.dropped.items()}
 
     def encoding(self, name: str) -> Encoding | None:
         """A master weight has its weight's."""

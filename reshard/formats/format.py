@@ -17,6 +17,7 @@ Files = dict[str, FileInfo]
 @dataclass(frozen=True)
 class Format:
     name: str
+    title: str  # its framework's, for messages
     detect: Callable[[Files], bool]  # whether a folder of weights is of this format
     read: Callable[[Store, Files, ReadOptions], Checkpoint]
     is_entry_file: Callable[[str], bool]  # whether its loaders take this file as a sign that a checkpoint is there
@@ -30,9 +31,12 @@ class Format:
     # The signs that a trainer has saved in a target, given the files there that are not ours, and those that are.
     trained: Callable[[Store, Collection[str], Collection[str]], list[str]] = lambda store, foreign, ours: []
 
+    parallel: bool = True  # whether a checkpoint has a parallel layout
     # Where its loaders run on ranks: what each holds at a layout, and whether only the saved layout loads.
     rank_table: Callable[[Checkpoint, Layout], list[dict[str, Any]]] | None = None
     fixed_layout: bool = False
+    # If Megatron-LM loads it: the arguments that find a folder of weights, pinned or not, and their warnings.
+    locating_args: Callable[[Store, bool], tuple[dict[str, Any], list[str]]] | None = None
 
     write: Callable[[Contents, WriteOptions], Target] | None = None
     options: tuple[str, ...] = ()  # the WriteOptions that are refused for a format that does not list them

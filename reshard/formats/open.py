@@ -1,119 +1,133 @@
-"""Find the checkpoint in a folder and its format, or say what the folder holds instead."""
+"""Open what the user named."""
 
+import contextlib
+import dataclasses
+import functools
+import os
 import re
 from collections.abc import Mapping
+from typing import Any
 
-from reshard.containers import dcp
-from reshard.errors import InputError, some
-from reshard.formats import unpublished
-from reshard.formats.adapters.megatron import ONLY_AN_ADAPTER
-from reshard.formats.checkpoint import Checkpoint, ReadOptions
+from reshard.errors import InputError, memory_explained, some
+from reshard.formats import left_behind
+from reshard.formats.adapters.attach import ADAPTER, attach
+from reshard.formats.checkpoint import SOURCE, TARGET, Checkpoint, ReadOptions
+from reshard.formats.describe import describe
+from reshard.formats.detect import ConfigOnlyError, open_checkpoint, refuse_unpublished
 from reshard.formats.downloads import check_download
-from reshard.formats.hf import files as hf_files
-from reshard.formats.megatron.folder import TRACKER, iteration_folder
-from reshard.formats.megatron.format import iterations
-from reshard.formats.megatron.torch_dist import read as dist_read
-from reshard.formats.nanotron import folder as nanotron_folder
-from reshard.formats.registry import FORMATS
-from reshard.formats.side_files import CONFIG, MANIFEST
-from reshard.formats.unpublished import JOURNAL
-from reshard.storage import FileInfo, Store
+from reshard.formats.hf.from_config import from_config
+from reshard.formats.megatron.identify import NoArchitectureError
+from reshard.formats.side_files import CONFIG, SideFiles
+from reshard.gc import gc_paused
+from reshard.storage import FileInfo, Store, open_store
 
-_NOT_READ = (
-    (r"\.gguf$", "a GGUF model. Convert the Hugging Face model that it was made from"),
-    (
-        r"(_model_states\.pt|zero_to_fp32\.py)$",
-        "a DeepSpeed checkpoint. Run its zero_to_fp32.py first",
-    ),
-    (r"\.(incomplete|aria2)$", "an unfinished download. Finish it"),
-    (r"^adapter_config\.json$", ONLY_AN_ADAPTER),
-    (r"^consolidated.*\.(pth|safetensors)$", "weights in their maker's own format. Download the Hugging Face release"),
-)
+Location = str | os.PathLike[str]
+StoreOptions = Mapping[str, Any] | None
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-class ConfigOnlyError(InputError):
-    """The folder has a config but no weights, which is enough for a plan."""
+@dataclasses.dataclass(frozen=True)
+class SourceSpec:
+    """A checkpoint as the user named it."""
+
+    location: Location
+    store_options: StoreOptions = None
+    like: Location | None = None
+    adapter: Location | None = None
+    reading: ReadOptions = dataclasses.field(default_factory=ReadOptions)
+
+    @functools.cached_property
+    def store(self) -> Store:
+        return store_at(self.location, self.store_options, SOURCE)
+
+    def open(self, like: SideFiles | None = None) -> Checkpoint:
+        """`like` stands in for --like, where that is not given."""
+        store = self.store
+        if self.like is not None:
+            like = _side_files_at(self.like, self.options_for(self.like), carried=True)
+        with gc_paused(), memory_explained(f"reading the headers of {store.url}"):
+            checkpoint = open_checkpoint(store, self.reading._replace(like=like))
+            if self.adapter is not None:
+                checkpoint = attach(checkpoint, store_at(self.adapter, self.options_for(self.adapter), ADAPTER))
+        _name_what_stays(checkpoint)
+        return checkpoint
+
+    def open_for_plan(self) -> Checkpoint:
+        """A config alone is enough."""
+        if not os.fspath(self.location).endswith(".json"):
+            with contextlib.suppress(ConfigOnlyError):
+                return self.open()
+        model = describe(_side_files_at(self.location, self.store_options), None)
+        assert model
+        return from_config(model, self.reading.keep_mtp, self.store)
+
+    def other(self, location: Location, store_options: StoreOptions) -> "SourceSpec":
+        """The checkpoint that this one is compared with."""
+        return SourceSpec(location, store_options, self.like, None, self.reading._replace(iteration=None))
+
+    def options_for(self, other: Location) -> StoreOptions:
+        return self.store_options if protocol(other) == protocol(self.location) else None
 
 
-def open_checkpoint(store: Store, reading: ReadOptions) -> Checkpoint:
-    """Index a checkpoint from its headers, and refuse it unless it is whole."""
-    store, files = _weights_folder(store, reading.iteration)
-    try:
-        warnings = check_download(store, files)
-    except InputError as error:
-        if CONFIG in files and not hf_files.holds_weights(files):
-            raise ConfigOnlyError(str(error)) from None
-        raise
-    format = next((format for format in FORMATS.values() if format.detect(files)), None)
-    if format is None:
-        raise (ConfigOnlyError if CONFIG in files else InputError)(_what_instead(store, files))
-    checkpoint = format.read(store, files, reading)
-    checkpoint.warnings += warnings
-    return checkpoint
+def store_at(location: Location, options: StoreOptions, side: str) -> Store:
+    if not os.fspath(location).strip():
+        raise InputError(f"The {side} path is empty. Give a folder or a URL.")
+    text = os.fspath(location)
+    if side != TARGET and _HUB_ID.fullmatch(text) and not os.path.exists(text.split("/")[0]):
+        location = f"hf://{text}"
+    store = open_store(location, options)
+    store.side = side
+    return store
 
 
-def _weights_folder(store: Store, iteration: int | None) -> tuple[Store, dict[str, FileInfo]]:
-    steps = (
-        (folder, format.tracker) for format in FORMATS.values() if (folder := format.step_folder(store, iteration))
-    )
-    folder, named_by = next(steps, ("", None))
-    if iteration is not None:
-        folder, named_by = folder or iteration_folder(iteration), "--iteration"
-    elif not folder:
-        files = store.files()
-        refuse_unpublished(store, files)
-        only = iterations(files)
-        # Megatron's vision converter writes one iteration and no tracker.
-        if len(only) == 1 and all(path.startswith(only[0]) for path in files if not path.endswith(".DS_Store")):
-            return store.child(only[0]), store.child(only[0]).files()
-        return store, files
-    files = store.child(folder).files()
-    if named_by != TRACKER:
-        refuse_unpublished(store.child(folder), files)
-    if files.keys() - {dist_read.COMMON}:
-        return store.child(folder), files
-    above = store.files()
-    refuse_unpublished(store, above)
-    if hf_files.holds_weights(above) and iteration is None:  # ms-swift can save this way
-        return store, above
-    if held := nanotron_folder.steps(above):
-        raise InputError(f"{store.url} has no step {iteration}. It has {some(held)}: choose one with --iteration.")
-    if others := [name for name in iterations(above) if name != folder]:
-        remedy = f"The run has {some(others)}: give one of those folders."
-    elif iteration is not None and above:
-        remedy = "There are no other iterations, so leave --iteration out, or give the run's folder."
-    else:
-        remedy = "There are no other iterations. Check the path, and copy the whole run."
-    raise InputError(f"{named_by} names {folder}, but {store.name(folder)} is missing or holds no weights. {remedy}")
+def _name_what_stays(checkpoint: Checkpoint) -> None:
+    """List the files that are not carried, under their rules."""
+    packed = not checkpoint.overlays and checkpoint.quantised
+    left = checkpoint.model.side_files.left(checkpoint.model.config if packed else {})
+    named = {name for names in left.values() for name in names}
+    others = [name for name in checkpoint.dropped.pop(left_behind.TOO_LARGE, ()) if name not in named]
+    checkpoint.dropped |= left
+    if others:
+        checkpoint.dropped[left_behind.TOO_LARGE] = sorted(others + left.get(left_behind.TOO_LARGE, []))
+    if checkpoint.overlays:
+        left.pop(left_behind.OTHER_ADAPTER, None)
+    checkpoint.warnings += filter(None, (left_behind.warning(rule, some(names)) for rule, names in left.items()))
 
 
-def refuse_unpublished(store: Store, files: Mapping[str, FileInfo]) -> None:
-    """Refuse a conversion's target until it has the file that is written last. A lone model.safetensors is not that."""
-    if files.keys() & {CONFIG, TRACKER, dcp.INDEX, nanotron_folder.MODEL_CONFIG}:
-        return
-    claimed = any(path.startswith(JOURNAL + unpublished.CLAIM) for path in files)
-    if claimed or MANIFEST in files:
-        unpublished.refuse_target(store, claimed)
-    else:
-        unpublished.refuse_iteration(store)
+def open_pair(a: SourceSpec, b: SourceSpec) -> tuple[Checkpoint, Checkpoint]:
+    """Two checkpoints of one model. One that does not record its architecture takes --like's, or the other's."""
+    opened: dict[int, Checkpoint] = {}
+    for number, spec in enumerate((a, b)):
+        try:
+            opened[number] = dataclasses.replace(spec, like=None).open()
+        except NoArchitectureError:
+            if spec.like is None and number == 1 and not opened:
+                raise
+    for number, spec in enumerate((a, b)):
+        if number not in opened:
+            opened[number] = spec.open(opened[1 - number].model.side_files if 1 - number in opened else None)
+    return opened[0], dataclasses.replace(opened[1], name=TARGET)
 
 
-def _what_instead(store: Store, files: dict[str, FileInfo]) -> str:
-    if not files:
-        return f"{store.url} does not exist or is empty. Check the path."
-    if any(path.startswith(JOURNAL) for path in files):
-        return f"{store.url} is an unfinished conversion. Run the same reshard convert command again to finish it."
-    for format in FORMATS.values():
-        if fault := format.diagnose(store, files):
-            return fault
-    for pattern, text in _NOT_READ:
-        if found := next((path for path in files if re.search(pattern, path)), None):
-            return f"{store.url} holds {found!r}: {text}."
-    if CONFIG in files:
-        loose = sorted(path for path in files if path.endswith(".safetensors") and "/" not in path)
-        other = f" If the weights are {some(loose)}, {hf_files.REINDEX}" if loose else ""
-        return f"{store.url} has a config but no {hf_files.SINGLE} or {hf_files.INDEX}. Finish the download.{other}"
-    return (
-        f"{store.url} holds no Hugging Face, Megatron or nanotron checkpoint. "
-        f"Give the folder that has {CONFIG}, {TRACKER} or {nanotron_folder.MODEL_CONFIG}."
-    )
+def _side_files_at(location: Location, options: StoreOptions, carried: bool = False) -> SideFiles:
+    """A model's folder, or one JSON file taken as its config. Files that will be `carried` must be whole."""
+    text = os.fspath(location)
+    if text.endswith(".json"):
+        folder, _, name = text.rpartition("/")
+        store = store_at(folder or ("/" if text.startswith("/") else "."), options, SOURCE)
+        if (data := store.get(name)) is not None:
+            return SideFiles({CONFIG: (store, name, FileInfo(len(data), ""))}, {CONFIG: data})
+    store = store_at(location, options, SOURCE)
+    listed = store.files()
+    refuse_unpublished(store, listed)
+    if carried:
+        check_download(store, listed, weights=False)
+    files = SideFiles.among(store, listed)
+    if CONFIG not in files:
+        raise InputError(f"There is no config at {store.url}. Give a Hugging Face model's folder, or its {CONFIG}.")
+    return files
+
+
+def protocol(location: Location) -> str:
+    scheme, is_url, _ = os.fspath(location).partition("://")
+    return scheme if is_url else "file"

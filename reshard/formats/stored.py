@@ -1,16 +1,17 @@
 """Gather a checkpoint's pieces into logical tensors, and prove that they cover each one."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from reshard.containers.blob import Blob
+from reshard.dtypes import SIZE
 from reshard.errors import InputError, some
 from reshard.model import Shape, matrix
 from reshard.pieces import PADDING, Box, Piece, tiles
 
-# An adapter's factors are stored as these, in the last of a job's stores.
-LORA_A, LORA_B, ADAPTER_STORE = "#lora_a", "#lora_b", -1
+LORA_A, LORA_B = "#lora_a", "#lora_b"  # an adapter's factors, after the name of the tensor that they change
 # The rules by which more than one format leaves a key behind.
 MTP_DROPPED = "MTP layers"
 OPTIMIZER_DROPPED = "optimizer state"
@@ -29,7 +30,10 @@ class Stored(NamedTuple):
     dtype: str
     shape: Shape
     parts: list[Part]  # they cover it exactly once
-    store: int = 0  # which of a job's stores holds it
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * SIZE[self.dtype]
 
 
 class Replica(NamedTuple):

@@ -101,7 +101,6 @@ class WriteOptions:
     """How the user asked for a target to be written. None leaves the choice to the format."""
 
     layout: Layout
-    object_size: int  # the most that one unit can write at once
     max_shard_size: int = 5_000_000_000
     layer_spec: str | None = None
     experts: str | None = None
@@ -109,3 +108,4 @@ class WriteOptions:
     vocab_multiple: int | None = None
     mtp_module: str | None = None
     rope_interleaved: bool = False
+    object_size: int = 0  # the most that one unit can write at once, which the planner fills in

@@ -44,6 +44,9 @@ class Optimizer(NamedTuple):
     experts_apart: bool  # whether the experts have an optimizer of their own
     read: Callable[[Mapping[str, Stored]], State]  # for these weights
 
+    def summary(self) -> dict[str, Any]:
+        return {"kind": self.kind, "bytes": self.bytes}
+
 
 def is_state(name: str) -> bool:
     return name.endswith(ROLES)

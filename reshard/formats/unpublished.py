@@ -11,6 +11,7 @@ from reshard.formats.side_files import MANIFEST
 from reshard.storage import Store, open_store
 
 JOURNAL = ".reshard/"
+STAGING = f"{JOURNAL}new/"  # holds the files of a checkpoint that is to replace a published one
 CLAIM = "claim-"
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,17 @@ from reshard.dtypes import BITS, Values, numeric
 from reshard.errors import InputError
 from reshard.pieces import Box
 
-Need = tuple[str, Box]
-Fetch = Callable[[str, Box], Values]  # the bits of a box of a stored tensor
+
+class Ref(NamedTuple):
+    """A stored tensor, in one of a job's sources."""
+
+    source: str
+    tensor: str
+
+
+Need = tuple[Ref, Box]
+Fetch = Callable[[Ref, Box], Values]  # the bits of a box of a stored tensor
+_ANY = Box.whole(1, 1)
 
 
 class Op(ABC):
@@ -53,21 +62,20 @@ class Op(ABC):
         raise NotImplementedError
 
     @property
-    def name(self) -> str:
-        """The stored weight's, for messages."""
-        return self.needs(Box.whole(1, 1))[0][0]
+    def inputs(self) -> list[Ref]:
+        return [ref for ref, _ in self.needs(_ANY)]
 
 
 @dataclass(frozen=True, slots=True)
 class Copy(Op):
-    tensor: str
+    ref: Ref
     dtype: str
 
     def needs(self, box: Box) -> list[Need]:
-        return [(self.tensor, box)]
+        return [(self.ref, box)]
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
-        return fetch(self.tensor, box)
+        return fetch(self.ref, box)
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,5 +104,5 @@ def rounded(values: Values, op: Op) -> Values:
     with np.errstate(over="ignore", invalid="ignore"):
         result = values.astype(numeric(op.dtype), copy=False)
     if op.dtype == "fp16" and (lost := np.isinf(result)).any() and np.isfinite(values[lost]).any():
-        raise InputError(f"{op.name} holds values that are too large for fp16. Use --dtype bf16 or fp32.")
+        raise InputError(f"{op.inputs[0].tensor} holds values that are too large for fp16. Use --dtype bf16 or fp32.")
     return result.view(BITS[op.dtype])

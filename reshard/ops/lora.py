@@ -11,11 +11,11 @@ from reshard.pieces import Box
 
 @dataclass(frozen=True, slots=True)
 class Merge(Op):
-    base: Op
     a: Copy
     b: Copy
     rank: int
     scale: float
+    base: Op
     dtype: str
 
     def needs(self, box: Box) -> list[Need]:

@@ -10,11 +10,14 @@ from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.format import Format
 from reshard.formats.left_behind import OTHER_QUANTISATION
 from reshard.formats.stored import Replica
-from reshard.formats.target import Contents, Target, Tensor, WriteOptions
+from reshard.formats.target import Contents, Target, Tensor
 from reshard.gc import gc_paused
-from reshard.planner import masters, probes, recipes
+from reshard.ops.base import Copy
+from reshard.planner import probes
 from reshard.planner.budget import LANES, MIB, Budget
 from reshard.planner.cover import check_cover
+from reshard.planner.recipes import Recipes, choose
+from reshard.planner.request import Request, with_optimizer
 from reshard.planner.units import Unit, make_units
 from reshard.text import count_text
 
@@ -33,9 +36,10 @@ class Costs(NamedTuple):
 @dataclass
 class Plan:
     source: Checkpoint
-    format: str
+    format: Format
+    request: Request
     model: Description  # as the target will describe itself
-    recipes: recipes.Recipes
+    recipes: Recipes
     target: Target
     units: list[Unit]
     budget: Budget
@@ -57,6 +61,10 @@ class Plan:
                         sizes[path] = sizes.get(path, 0) + output.size
         return sizes
 
+    def changed(self) -> Recipes:
+        """The tensors that are not copies."""
+        return {name: recipe for name, recipe in self.recipes.items() if not isinstance(recipe.op, Copy)}
+
     def replicas(self, thorough: bool) -> list[Replica]:
         """The source's copies that are compared before anything is written."""
         return [replica for replica in self.source.replicas if thorough or replica.tied]
@@ -74,8 +82,8 @@ class Plan:
 
     def costs(self, thorough: bool) -> Costs:
         with gc_paused():
-            checks = probes.parts((), self.replicas(thorough), self.source.tensors, self.budget)
-            checks += masters.probes(self.source.inferred, self.source.tensors, self.budget)
+            checks = probes.parts(self.source, (), self.replicas(thorough), self.budget)
+            checks += probes.masters(self.source, self.budget)
             each = [batch.cost() for batch in checks]
             each += (batch.cost() for unit in self.units for batch in unit.batches(self.budget))
         small = len(self.target.small_files) + len(self.target.entry_files) + 1  # and the manifest
@@ -85,9 +93,11 @@ class Plan:
         return Costs(read_bytes, self.write_bytes, len(self.target.files) + small, requests, writes)
 
 
-def make_plan(source: Checkpoint, to: Format, dtype: str, writing: WriteOptions, budget: Budget) -> Plan:
+def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) -> Plan:
+    writing = dataclasses.replace(request.writing, object_size=budget.outputs)
     with gc_paused():
-        chosen, encodings, model = recipes.choose(source, dtype, to)
+        source = with_optimizer(source, to, request)
+        chosen, encodings, model = choose(source, request.dtype, to)
         if sum(math.prod(shape) for _, shape in chosen.values()) > MAX_VALUES:
             raise InputError(f"The model has more than {count_text(MAX_VALUES)} values. Correct its config.json.")
         # A change of type leaves more side files behind than opening the source did.
@@ -100,9 +110,9 @@ def make_plan(source: Checkpoint, to: Format, dtype: str, writing: WriteOptions,
         target = to.write(
             Contents(model, tensors, source.iteration, source.settings, source.training, encodings), writing
         )
-        units = make_units(target.files, chosen, source.tensors, budget)
+        units = make_units(target.files, chosen, source.stored(), budget)
         check_cover(target.files, units, chosen)
-    plan = Plan(source, to.name, model, chosen, target, units, budget)
+    plan = Plan(source, to, request, model, chosen, target, units, budget)
     if (peak := plan.peak_worker_bytes) > budget.memory:
         raise InputError(
             f"This conversion needs {-(-peak // MIB)} MiB in a worker, and may use {budget.memory // MIB}. "

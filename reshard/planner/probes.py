@@ -1,11 +1,17 @@
-"""Reads that only take digests: of whole tensors, and of the replicas that a checkpoint holds."""
+"""Reads that only measure: whole tensors, a checkpoint's parts and replicas, and its master weights."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from reshard.formats.stored import ADAPTER_STORE, Part, Replica, Stored
+import numpy as np
+
+from reshard.dtypes import BITS, Values, numeric
+from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.stored import Replica, Stored
+from reshard.formats.training import MASTER
 from reshard.model import matrix
-from reshard.ops.base import Copy
+from reshard.ops.base import Copy, Fetch, Need, Op, Ref
 from reshard.pieces import Box
 from reshard.planner import reads
 from reshard.planner.budget import Budget
@@ -13,29 +19,55 @@ from reshard.planner.recipes import Recipes
 
 
 class Key(NamedTuple):
-    """What a digest is of."""
+    """A stored part."""
 
     tensor: str
-    box: Box | None = None  # None for the whole tensor
+    box: Box
     replica: int | None = None
 
 
-def whole(recipes: Recipes, stored: Mapping[str, Stored], budget: Budget) -> list[reads.Batch]:
-    wants = (reads.Want(op, Box.whole(*matrix(shape)), Key(name)) for name, (op, shape) in recipes.items())
+@dataclass(frozen=True, slots=True)
+class Rounded(Op):
+    """A master weight in the model's type. It also fetches the weight, for the two to be compared."""
+
+    master: Ref
+    weight: Ref
+    dtype: str
+
+    def needs(self, box: Box) -> list[Need]:
+        return [(self.master, box), (self.weight, box)]
+
+    def apply(self, box: Box, fetch: Fetch) -> Values:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return fetch(self.master, box).view(np.float32).astype(numeric(self.dtype)).view(BITS[self.dtype])
+
+
+def whole(recipes: Recipes, budget: Budget, *sources: Checkpoint) -> list[reads.Batch]:
+    """Each move's purpose is its tensor's name."""
+    wants = (reads.Want(op, Box.whole(*matrix(shape)), name) for name, (op, shape) in recipes.items())
+    stored = {ref: tensor for source in sources if recipes for ref, tensor in source.stored().items()}
     return list(reads.schedule(wants, stored, budget.reads))
 
 
-def parts(
-    names: Iterable[str], replicas: list[Replica], stored: Mapping[str, Stored], budget: Budget
-) -> list[reads.Batch]:
+def parts(source: Checkpoint, names: Iterable[str], replicas: list[Replica], budget: Budget) -> list[reads.Batch]:
     """Each stored part of these tensors, each replica, and each part that a replica repeats."""
-    keys = {Key(name, part.piece.box) for name in names for part in stored[name].parts}
+    keys = {Key(name, part.piece.box) for name in names for part in source.tensors[name].parts}
     keys |= {Key(*replica.part.piece[:2]) for replica in replicas if replica.first_key}
-    wants = [reads.Want(Copy(key.tensor, stored[key.tensor].dtype), key.box, key) for key in sorted(keys) if key.box]
-    copies, store = {}, next((tensor.store for tensor in stored.values() if tensor.store != ADAPTER_STORE), 0)
-    for number, ((blob, piece), *_) in enumerate(replicas):
-        alias = f"{piece.tensor}@{number}"
-        shape = (piece.box.bottom, piece.box.right)
-        copies[alias] = Stored(blob.dtype, shape, [Part(blob, piece._replace(tensor=alias))], store)
-        wants.append(reads.Want(Copy(alias, blob.dtype), piece.box, Key(piece.tensor, piece.box, number)))
-    return list(reads.schedule(wants, {**stored, **copies}, budget.reads))
+    wants = (reads.Want(source.copy(key.tensor), key.box, key) for key in sorted(keys))
+    moves = list(reads.moves(wants, source.stored(), budget.reads))
+    for number, (part, *_) in enumerate(replicas):
+        (name, box), dtype = part.piece[:2], part.blob.dtype
+        want = reads.Want(Copy(ref := Ref(source.name, name), dtype), box, Key(name, box, number))
+        moves += reads.moves([want], {ref: Stored(dtype, (box.bottom, box.right), [part])}, budget.reads)
+    return list(reads.batched(moves, budget.reads))
+
+
+def masters(source: Checkpoint, budget: Budget) -> list[reads.Batch]:
+    """Each master weight whose place was inferred, beside the weight. A move's purpose is its share and its piece."""
+    wants = []
+    for number, share in enumerate(source.inferred):
+        for piece in share.pieces:
+            weight = source.copy(piece.tensor)
+            op = Rounded(source.ref(piece.tensor + MASTER), weight.ref, weight.dtype)
+            wants.append(reads.Want(op, piece.box, (number, piece)))
+    return list(reads.schedule(wants, source.stored() if wants else {}, budget.reads))

@@ -1,8 +1,11 @@
 """How long a plan would take on a cluster. A projection, not a measurement: docs/benchmarks.md gives its basis."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
+from reshard.dtypes import SIZE
 from reshard.planner.bundles import calls
+from reshard.planner.plan import Costs, Plan
 
 GB = 1e9
 # Measured on one machine by benchmarks/: CPU seconds for each GB, and the driver's for each unit and each call.
@@ -21,23 +24,11 @@ class Cluster(NamedTuple):
     gbit: float  # each node's network
 
 
-class Work(NamedTuple):
-    read_bytes: int
-    write_bytes: int
-    decoded_bytes: int  # of output
-    units: int
-    verify: bool
-
-
-class Projection(NamedTuple):
-    seconds: float
-    serial_seconds: float  # in which no byte moves
-    limit: str  # what bounds the move
-
-
-def project(work: Work, cluster: Cluster) -> Projection:
-    read, write = work.read_bytes / GB, work.write_bytes / GB
-    cpus = min(cluster.nodes * cluster.cpus, max(work.units, 1))
+def project(plan: Plan, costs: Costs, verify: bool, cluster: Cluster) -> dict[str, Any]:
+    """With the cluster: the seconds, those in which no byte moves, and what limits the move."""
+    read, write, units = costs.read_bytes / GB, costs.write_bytes / GB, len(plan.units)
+    decoded = sum(math.prod(shape) * SIZE[op.dtype] for op, shape in plan.changed().values()) / GB
+    cpus = min(cluster.nodes * cluster.cpus, max(units, 1))
 
     def bound(cpu: float, down: float, up: float, tasks: int) -> tuple[float, str]:
         return max(
@@ -47,9 +38,13 @@ def project(work: Work, cluster: Cluster) -> Projection:
             (tasks * DISPATCH_SECONDS + calls(tasks, cpus) * CALL_SECONDS, "the driver"),
         )
 
-    changing = work.decoded_bytes / GB * DECODE_CPU + write * DIGEST_CPU * work.verify
-    moving, limit = bound(read * READ_CPU + write * WRITE_CPU + changing, read, write, work.units)
+    changing = decoded * DECODE_CPU + write * DIGEST_CPU * verify
+    moving, limit = bound(read * READ_CPU + write * WRITE_CPU + changing, read, write, units)
     # A read-back's tasks are half the size of a unit.
-    checking = bound(write * (READ_CPU + DIGEST_CPU), write, 0, 2 * work.units)[0] if work.verify else 0
-    serial = START_SECONDS + work.units * PLAN_SECONDS * (1 + work.verify)  # a read-back indexes the target
-    return Projection(round(serial + moving + checking, 1), round(serial, 1), limit)
+    checking = bound(write * (READ_CPU + DIGEST_CPU), write, 0, 2 * units)[0] if verify else 0
+    serial = START_SECONDS + units * PLAN_SECONDS * (1 + verify)  # a read-back indexes the target
+    return cluster._asdict() | {
+        "seconds": round(serial + moving + checking, 1),
+        "serial_seconds": round(serial, 1),
+        "limit": limit,
+    }

@@ -1,5 +1,6 @@
 """Turn wanted boxes into batches of ranged reads, in the order of the source's bytes."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from reshard.containers.torchzip import ITEM_HEAD
 from reshard.dtypes import SIZE
 from reshard.formats.stored import Stored
 from reshard.model import matrix
-from reshard.ops.base import Op
+from reshard.ops.base import Op, Ref
 from reshard.pieces import Box, Piece
 
 GAP = 1024  # bridges the header between two zip records, but never a whole DCP item
@@ -22,7 +23,7 @@ class Want(NamedTuple):
 
 
 class Input(NamedTuple):
-    store: int
+    source: str
     blob: Blob
     piece: Piece
 
@@ -33,7 +34,7 @@ class Input(NamedTuple):
 
 
 class Range(NamedTuple):
-    store: int
+    source: str
     path: str
     start: int
     stop: int
@@ -55,18 +56,28 @@ class Batch(NamedTuple):
         return sum(r.stop - r.start for r in self.reads + apart), len(self.reads) + len(apart)
 
 
-def schedule(wants: Iterable[Want], stored: Mapping[str, Stored], limit: int) -> Iterator[Batch]:
+def schedule(wants: Iterable[Want], stored: Mapping[Ref, Stored], limit: int) -> Iterator[Batch]:
     """Batches that each read about `limit` bytes at most."""
-    moves = []
+    return batched(moves(wants, stored, limit), limit)
+
+
+def moves(wants: Iterable[Want], stored: Mapping[Ref, Stored], limit: int) -> Iterator[Move]:
     for want in wants:
         for box in _cut(want, stored, limit // 2):
-            inputs = [item for name, needed in want.op.needs(box) for item in _inputs(stored[name], needed)]
-            moves.append((span(inputs[0]), Move(Want(want.op, box, want.purpose), inputs)))
-    moves.sort(key=lambda pair: pair[0][:3])
+            inputs = [
+                Input(ref.source, blob, piece.part(part))
+                for ref, needed in want.op.needs(box)
+                for blob, piece in stored[ref].parts
+                if (part := piece.box.overlap(needed))
+            ]
+            yield Move(Want(want.op, box, want.purpose), inputs)
+
+
+def batched(moves: Iterable[Move], limit: int) -> Iterator[Batch]:
     batch: list[Move] = []
     ranges: set[Range] = set()
-    size, last = 0, Range(-1, "", 0, 0, None)
-    for first, move in moves:
+    size, last = 0, Range("", "", 0, 0, None)
+    for first, move in sorted(((span(move.inputs[0]), move) for move in moves), key=lambda pair: pair[0][:3]):
         own = {first} if len(move.inputs) == 1 else {span(item) for item in move.inputs}
         # Moves that feed sibling ranks, or a tensor and its scales, share their bytes.
         shared = (
@@ -83,7 +94,7 @@ def schedule(wants: Iterable[Want], stored: Mapping[str, Stored], limit: int) ->
         last = first if last[:2] != first[:2] or first.stop > last.stop else last
         if size > limit + limit // 8:
             yield _batch(batch)
-            batch, ranges, size, last = [], set(), 0, Range(-1, "", 0, 0, None)
+            batch, ranges, size, last = [], set(), 0, Range("", "", 0, 0, None)
     if batch:
         yield _batch(batch)
 
@@ -94,13 +105,13 @@ def span(item: Input) -> Range:
     start, stop = blob.offset + item.piece.offset * size, blob.offset + item.piece.end * size
     if blob.item:
         stop += min(blob.length - blob.nbytes, MAX_SLACK)
-    return Range(item.store, blob.path, start, stop, blob.version)
+    return Range(item.source, blob.path, start, stop, blob.version)
 
 
 def head(item: Input) -> Range:
     blob = item.blob
     return Range(
-        item.store,
+        item.source,
         blob.path,
         blob.offset,
         blob.offset + min(max(blob.length - blob.nbytes, 0), ITEM_HEAD),
@@ -115,10 +126,11 @@ def bands(op: Op, box: Box, rows: int) -> Iterator[Box]:
         yield Box(max(top, box.top), min(top + rows, box.bottom), box.left, box.right)
 
 
-def _cut(want: Want, stored: Mapping[str, Stored], limit: int) -> Iterator[Box]:
-    name, needed = want.op.needs(want.box)[0]
-    tensor = stored[name]
-    elements = limit // SIZE[tensor.dtype]
+def _cut(want: Want, stored: Mapping[Ref, Stored], limit: int) -> Iterator[Box]:
+    (ref, needed), *others = want.op.needs(want.box)
+    tensor = stored[ref]
+    # Each element of the first input brings its share of the others. Whole tensors give siblings the same cuts.
+    elements = limit * math.prod(tensor.shape) // (tensor.nbytes + sum(stored[other].nbytes for other, _ in others))
     if needed != want.box or want.op.reduces:
         line = max(matrix(tensor.shape)[1], tensor.parts[0].piece.row_step)
         yield from bands(want.op, want.box, elements // line)
@@ -133,12 +145,6 @@ def _cut(want: Want, stored: Mapping[str, Stored], limit: int) -> Iterator[Box]:
                     yield box._replace(left=max(left, box.left), right=min(left + step, box.right))
             else:
                 yield from bands(want.op, box, elements // piece.row_step)
-
-
-def _inputs(tensor: Stored, box: Box) -> list[Input]:
-    return [
-        Input(tensor.store, blob, piece.part(part)) for blob, piece in tensor.parts if (part := piece.box.overlap(box))
-    ]
 
 
 def _batch(moves: list[Move]) -> Batch:

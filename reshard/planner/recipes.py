@@ -9,12 +9,11 @@ from reshard.encodings.base import QUANTISATION, Encoding
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.format import Format
+from reshard.formats.registry import formats_with
 from reshard.formats.side_files import CONFIG
-from reshard.formats.stored import LORA_A, LORA_B
 from reshard.formats.training import MASTER, is_state
 from reshard.model import Shape, weights
-from reshard.ops import lora
-from reshard.ops.base import Copy, Op, cast
+from reshard.ops.base import Op, cast
 
 
 class Recipe(NamedTuple):
@@ -29,9 +28,10 @@ def choose(source: Checkpoint, dtype: str, to: Format) -> tuple[Recipes, dict[st
     """The recipes, each encoded tensor's encoding, and the model with a config that tells the truth about them."""
     model, asked, held = source.model, registry.WRITABLE.get(dtype), source.quantised
     if asked and not to.declare:
-        raise InputError(f"Only a Hugging Face target can hold {asked.title}. Use --to hf, or another --dtype.")
+        titles, flags = formats_with(lambda format: format.declare)
+        raise InputError(f"Only a {titles} target can hold {asked.title}. Use {flags}, or another --dtype.")
     # A config from --like can describe a quantised release over plain weights.
-    untouched = (held or QUANTISATION not in model.config) and not source.adapter and not source.from_master
+    untouched = (held or QUANTISATION not in model.config) and not source.overlays and not source.from_master
     carried = to.declare and untouched and (dtype == "keep" or any(kind.name == dtype for kind in held.values()))
     encodings = {name: registry.named(kind) for name, kind in to.encodings(model.arch).items()}
     plain = dtype if dtype in PLAIN_FLOATS else None
@@ -59,8 +59,7 @@ def optimizer_state(source: Checkpoint) -> dict[str, Shape]:
 
 def as_stored(source: Checkpoint, name: str) -> Recipes:
     """A tensor's stored arrays, untouched."""
-    held = {part: source.tensors[part] for part in source.components(name)}
-    return {part: Recipe(Copy(part, tensor.dtype), tensor.shape) for part, tensor in held.items()}
+    return {part: Recipe(source.copy(part), source.tensors[part].shape) for part in source.components(name)}
 
 
 def encoded(source: Checkpoint, name: str, shape: Shape, encoding: Encoding | None, dtype: str | None) -> Recipes:
@@ -73,19 +72,16 @@ def encoded(source: Checkpoint, name: str, shape: Shape, encoding: Encoding | No
 
 
 def values(source: Checkpoint, name: str, dtype: str | None) -> Op:
-    """A tensor's values in this type, with any adapter merged. None keeps a plain type, and makes others bf16."""
+    """A tensor's values in this type, with any update made. None keeps a plain type, and makes others bf16."""
     base = _stored_values(source, name, dtype)
-    if name not in source.merges:
-        return base
-    a, b = (Copy(name + factor, source.tensors[name + factor].dtype) for factor in (LORA_A, LORA_B))
-    rank = source.tensors[a.tensor].shape[0]
-    return lora.Merge(_stored_values(source, name, "fp32"), a, b, rank, source.merges[name], base.dtype)
+    update = source.updates.get(name)
+    return update(_stored_values(source, name, "fp32"), base.dtype) if update else base
 
 
 def _stored_values(source: Checkpoint, name: str, dtype: str | None) -> Op:
     if source.from_master and name + MASTER in source.tensors:
         name += MASTER
-    stored = [Copy(part, source.tensors[part].dtype) for part in source.components(name)]
+    stored = [source.copy(part) for part in source.components(name)]
     encoding = source.encoding(name)
     return encoding.decode(stored, dtype) if encoding else cast(stored[0], dtype)
 

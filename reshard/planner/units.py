@@ -8,7 +8,7 @@ from typing import NamedTuple
 from reshard.dtypes import SIZE
 from reshard.formats.stored import Stored
 from reshard.formats.target import Array, Directory, OutFile
-from reshard.ops.base import Op
+from reshard.ops.base import Op, Ref
 from reshard.pieces import PADDING, Box, Piece
 from reshard.planner import cuts, reads
 from reshard.planner.budget import Budget
@@ -59,7 +59,7 @@ class Output:
 class Unit(NamedTuple):
     outputs: list[Output]
     ops: dict[str, Op]
-    stored: dict[str, Stored]
+    stored: dict[Ref, Stored]
     closing: bool  # it writes zip directories, so it runs after the units that write the arrays
 
     @property
@@ -82,7 +82,7 @@ class Unit(NamedTuple):
         return reads.schedule(wants, self.stored, budget.reads)
 
 
-def make_units(files: list[OutFile], recipes: Recipes, stored: Mapping[str, Stored], budget: Budget) -> list[Unit]:
+def make_units(files: list[OutFile], recipes: Recipes, stored: Mapping[Ref, Stored], budget: Budget) -> list[Unit]:
     """The units in a fixed order, closing ones last. They do not depend on the number of workers."""
     gatherer = _Gatherer()
     fan_out = Counter(group for group, _ in {(s.group, id(s.blocks)) for file in files for s in file.sections})
@@ -93,12 +93,9 @@ def make_units(files: list[OutFile], recipes: Recipes, stored: Mapping[str, Stor
         for outputs in _pack(list(gatherer.clusters[closing].values()), budget):
             names = dict.fromkeys(p.tensor for output in outputs for fill in output.fills for p in fill.pieces)
             ops = {name: recipes[name].op for name in names if name != PADDING}
-            needed = {name: stored[name] for op in ops.values() for name, _ in op.needs(_ANY)}
+            needed = {ref: stored[ref] for op in ops.values() for ref in op.inputs}
             units.append(Unit(outputs, ops, needed, closing))
     return units
-
-
-_ANY = Box.whole(1, 1)
 
 
 class _Gatherer:

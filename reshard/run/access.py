@@ -3,30 +3,25 @@
 import contextlib
 import logging
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from reshard.errors import InputError, ReshardError
+from reshard.formats.checkpoint import TARGET
 from reshard.formats.unpublished import JOURNAL
 from reshard.run.commit.journal import new_token
-from reshard.run.mover.move import SOURCE, TARGET
 from reshard.run.mover.worker import Worker
 from reshard.storage import Store
 
 
 @dataclass(frozen=True)
 class SeeSource:
+    source: str
     path: str
     version: str
 
-    @classmethod
-    def of(cls, identity: Mapping[str, Any]) -> "SeeSource":
-        path, (_, version) = next(iter(identity["source"]["files"].items()))
-        return cls(path, version)
-
     def run(self, worker: Worker) -> None:
-        store = worker.stores[SOURCE]
+        store = worker.stores[self.source]
         try:
             store.read(self.path, 0, 1, self.version)
         except InputError:

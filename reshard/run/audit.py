@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from reshard.checks.scan import Scanner
 from reshard.dtypes import Values
+from reshard.formats.checkpoint import TARGET
 from reshard.planner.plan import Plan
 from reshard.planner.units import Fragment, Place, Unit
 from reshard.run.commit.receipts import Ledger
-from reshard.run.digests import Digester
-from reshard.run.found import Found
-from reshard.run.mover.move import TARGET, MoveTask, Receipt
+from reshard.run.commit.state import TargetState
+from reshard.run.mover.move import MoveTask, Receipt
 from reshard.run.mover.worker import Worker
 from reshard.storage import Store
 from reshard.storage.parallel import overlapped
@@ -55,11 +56,11 @@ class AuditTask(MoveTask):
         return tag is not None and store.holds_part(path, self.uploads[path], self.sizes[path], offset, tag, data.data)
 
 
-def audit(plan: Plan, found: Found, digester: Digester) -> Proved:
+def audit(plan: Plan, state: TargetState, scanner: Scanner) -> Proved:
     """Which of the plan's weights the target holds already. Nothing is written."""
     sizes = plan.sizes()
-    finished = {path: found.files[path].version for path in sizes.keys() - set(found.resized(plan))}
-    uploads, tags = _open_parts(found, sizes.keys() - finished.keys())
+    finished = {path: state.files[path].version for path in sizes.keys() - set(state.resized(plan))}
+    uploads, tags = _open_parts(state, sizes.keys() - finished.keys())
     proved, crcs, right = Proved(), dict[Fragment, int](), Counter[str]()
 
     def task(unit: Unit) -> AuditTask | None:
@@ -76,25 +77,25 @@ def audit(plan: Plan, found: Found, digester: Digester) -> Proved:
         tasks = {n: made for n, unit in enumerate(plan.units) if unit.closing == closing and (made := task(unit))}
         numbers, total = list(tasks), sum(made.unit.write_bytes for made in tasks.values())
         if tasks:
-            digester.progress.start("Proving zip directories" if closing else "Proving earlier work", total)
-        for position, receipt in digester.executor.run(list(tasks.values())):
+            scanner.progress.start("Proving zip directories" if closing else "Proving earlier work", total)
+        for position, receipt in scanner.executor.run(list(tasks.values())):
             right.update(path for path, _, _ in receipt.tags)
             crcs.update((Fragment(*entry[:3]), entry[3]) for entry in receipt.crcs)
             proved.receipts[numbers[position]] = receipt._replace(tags=[t for t in receipt.tags if t[0] in uploads])
             proved.read_bytes += receipt.read_bytes
-            digester.progress.advance(receipt.write_bytes)
+            scanner.progress.advance(receipt.write_bytes)
     wanted = Counter(place.path for unit in plan.units for output in unit.outputs for place in output.places)
     proved.files = {path for path in finished if right[path] == wanted[path]}
     proved.uploads = {path: upload for path, upload in uploads.items() if right[path]}
     return proved
 
 
-def _open_parts(found: Found, paths: set[str]) -> tuple[dict[str, str], dict[tuple[str, int], str]]:
-    if found.job is None:
+def _open_parts(state: TargetState, paths: set[str]) -> tuple[dict[str, str], dict[tuple[str, int], str]]:
+    if state.job is None:
         return {}, {}
-    ledger = Ledger.left_by(found.target, found.job, found.files)
+    ledger = Ledger.left_by(state.target, state.job, state.files)
     recorded = sorted(paths & ledger.uploads.keys())
-    still_open = overlapped(lambda path: ledger.is_open(found.target, path), recorded)
+    still_open = overlapped(lambda path: ledger.is_open(state.target, path), recorded)
     uploads = {path: ledger.uploads[path] for path, alive in zip(recorded, still_open, strict=True) if alive}
     return uploads, {
         (path, part): tag for (path, upload, part), tag in ledger.tags.items() if uploads.get(path) == upload

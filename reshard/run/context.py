@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from reshard.checks.readback import WRITTEN
+from reshard.checks.scan import Scanner
+from reshard.formats.checkpoint import TARGET, Checkpoint
+from reshard.formats.detect import open_checkpoint
 from reshard.planner.plan import Plan
 from reshard.progress import Progress
-from reshard.run.digests import Digester
 from reshard.run.executor import Executor
 from reshard.run.identity import Identity
 from reshard.run.mover.worker import Setup
@@ -34,18 +37,18 @@ class Context:
     start: Callable[[Setup], Executor]
     progress: Progress
     verify: bool
-    forward: Callable[[Store], dict[str, Any]] | None  # checks the checkpoint in a store
+    forward: Callable[[Checkpoint], dict[str, Any]] | None  # checks what was written
     outcome: Outcome = field(default_factory=Outcome)
 
     @contextlib.contextmanager
-    def workers(self, written: Store, read: Store) -> Iterator[Digester]:
+    def workers(self, written: Store, read: Store) -> Iterator[Scanner]:
         """Workers that write weights to one store, and read the checkpoint back from another."""
         plan = self.plan
         weights = read.child(plan.target.folder) if plan.target.folder else read
-        executor = self.start(Setup((plan.source.store, written, weights), plan.budget.memory))
+        executor = self.start(Setup(plan.source.stores() | {TARGET: written, WRITTEN: weights}, plan.budget.memory))
         try:
             self.progress.record(f"Starting {executor.workers} workers")
-            yield Digester(executor, plan.budget, self.progress)
+            yield Scanner(executor, plan.budget, self.progress)
             self.outcome.workers = executor.workers
         finally:
             with plan.source.store.stopping(), self.target.stopping():
@@ -53,7 +56,8 @@ class Context:
 
     def check_forward(self, store: Store) -> None:
         if self.forward:
-            self.outcome.checks["forward"] = self.forward(store)
+            self.progress.record("Forward check: starting")
+            self.outcome.checks["forward"] = self.forward(open_checkpoint(store))
 
     def recall_failure(self, earlier: dict[str, Any]) -> None:
         if not self.forward and (failed := earlier.get("forward")) and not failed["ok"]:

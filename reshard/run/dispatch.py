@@ -6,12 +6,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from reshard.formats.checkpoint import TARGET
 from reshard.planner.plan import Plan
 from reshard.planner.units import Fragment, Output, Place, Unit
 from reshard.progress import Progress
 from reshard.run.commit.receipts import Ledger
 from reshard.run.executor import Executor
-from reshard.run.mover.move import TARGET, MoveTask
+from reshard.run.mover.move import MoveTask
 from reshard.run.mover.worker import Worker
 from reshard.storage import FileInfo, Store
 from reshard.storage.base import UploadGoneError

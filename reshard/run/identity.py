@@ -1,5 +1,6 @@
 """What decides a target's bytes, and how two records of that differ."""
 
+import dataclasses
 import functools
 import hashlib
 import json
@@ -8,29 +9,29 @@ from pathlib import Path
 from typing import Any
 
 from reshard import version
+from reshard.containers.unpickle import fields
 from reshard.errors import some
+from reshard.formats.checkpoint import SOURCE, Checkpoint
 from reshard.planner import plan as planner
 from reshard.planner.plan import Plan
 from reshard.run import small_files
+from reshard.storage import FileInfo
 
 Identity = Mapping[str, Any]
-# Equal values of these give equal bytes and equal units. The other keys only help to name a difference.
-_DECIDING = ("source", "adapter", "options", "small_files", "mapping", "build")
+_ADVISORY = ("reading", "planner_version")  # they help to name a difference. The other keys decide bytes and units
 
 
-def identify(plan: Plan, options: Mapping[str, Any], reading: Mapping[str, Any]) -> dict[str, Any]:
-    """`options` are the user's choices for the target, and `reading` those for the source."""
-    source = plan.source
-    used = {part.blob.path for tensor in source.tensors.values() if not tensor.store for part in tensor.parts}
+def identify(plan: Plan) -> dict[str, Any]:
+    source, request, files = plan.source, plan.request, weight_files(plan.source)[SOURCE]
+    writing = {name: value for name, value in dataclasses.asdict(request.writing).items() if name != "object_size"}
+    options = {"to": plan.format.name, **writing.pop("layout"), **writing, "dtype": request.dtype, "mtp": request.mtp}
+    options |= {"optimizer": request.optimizer_for(plan.format), "from_master": request.from_master}
     identity = {
-        "source": {
-            "url": source.store.url,
-            "format": source.format,
-            "files": {path: source.files[path] for path in sorted(used)},
-        },
-        "adapter": source.adapter and {"url": source.adapter.url, "files": source.adapter_files},
-        "options": options,
-        "reading": reading,
+        SOURCE: {"url": source.store.url, "format": source.format, "files": files},
+        "adapter": None,  # a released key, whether there is such a source or not
+        **{name: {"url": overlay.store.url, "files": overlay.files} for name, overlay in source.overlays.items()},
+        "options": options | {"memory_per_worker": plan.budget.memory, "equal_parts": plan.budget.equal_parts},
+        "reading": {"rope_interleaved": request.rope_interleaved},  # it changes values, and the URL does not show it
         "planner_version": planner.VERSION,
         "small_files": small_files.hashes(plan.target.every_small_file()),
         "mapping": _mapping(plan),
@@ -39,8 +40,21 @@ def identify(plan: Plan, options: Mapping[str, Any], reading: Mapping[str, Any])
     return dict(json.loads(json.dumps(identity)))  # as it will be read back
 
 
+def weight_files(source: Checkpoint) -> dict[str, dict[str, FileInfo]]:
+    """The files that tensors are read from, for each source."""
+    listed = {source.name: source.files} | {name: overlay.files for name, overlay in source.overlays.items()}
+    used = {(ref.source, part.blob.path) for ref, tensor in source.stored().items() for part in tensor.parts}
+    return {
+        name: {path: files[path] for path in sorted(files) if (name, path) in used} for name, files in listed.items()
+    }
+
+
+def sources(identity: Identity) -> dict[str, dict[str, Any]]:
+    return {name: value for name, value in identity.items() if {"url", "files"} <= fields(value).keys()}
+
+
 def same(before: Identity, after: Identity) -> bool:
-    return all(before.get(key) == after[key] for key in _DECIDING)
+    return all(before.get(key) == after[key] for key in after if key not in _ADVISORY)
 
 
 def changes(before: Identity, after: Identity) -> list[str]:
@@ -55,32 +69,34 @@ def _changes(before: Identity, after: Identity) -> Iterator[str]:
     options = _differing(before.get("reading"), after["reading"]) | _differing(before.get("options"), after["options"])
     for name, (old, new) in options.items():
         yield f"--{name.replace('_', '-')} has changed from {old!r} to {new!r}"
-    old, new = _record(before.get("source")), after["source"]
+    old, new = fields(before.get(SOURCE)), after[SOURCE]
     if old.get("url") != new["url"]:
         yield f"the source has changed from {old.get('url')!r} to {new['url']!r}"
     elif old.get("files") != new["files"]:
         yield f"the source's {some(_unequal(old.get('files'), new['files']))} has changed"
     small = _unequal(before.get("small_files"), after["small_files"])
-    adapters = _record(before.get("adapter")), _record(after["adapter"])
-    if adapters[0].get("url") != adapters[1].get("url") or _differing(*(one.get("files") for one in adapters)):
-        yield "--adapter, or one of its files, has changed"
-    elif not options and old == new and before.get("build") == after["build"] and small:
+    was, now = sources(before), sources(after)
+    others = [
+        f"--{name}, or one of its files, has changed"
+        for name in sorted({*was, *now} - {SOURCE})
+        if name not in was.keys() & now.keys()
+        or was[name]["url"] != now[name]["url"]
+        or _differing(was[name]["files"], now[name]["files"])
+    ]
+    yield from others
+    if not (others or options) and old == new and before.get("build") == after["build"] and small:
         yield f"{some(small)} would be different, so a config or a side file has changed"
 
 
 def _differing(old: object, new: object) -> dict[str, tuple[Any, Any]]:
     """Among the keys that both have."""
-    old, new = _record(old), _record(new)
+    old, new = fields(old), fields(new)
     return {key: (old[key], new[key]) for key in new if key in old and old[key] != new[key]}
 
 
 def _unequal(old: object, new: Identity) -> list[str]:
-    old = _record(old)
+    old = fields(old)
     return [key for key in {**old, **new} if old.get(key) != new.get(key)]
-
-
-def _record(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
 
 
 def _mapping(plan: Plan) -> str:

@@ -5,88 +5,90 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from reshard.checks import readback
+from reshard.checks.distance import rounding_warnings
+from reshard.checks.preview import Preview
+from reshard.checks.scan import Scanner
 from reshard.digest import MODULUS
 from reshard.errors import MismatchError, some
 from reshard.formats.side_files import MANIFEST
-from reshard.run import access, manifest, readback, rerun, safeguards, small_files
+from reshard.formats.unpublished import STAGING
+from reshard.run import access, manifest, small_files
 from reshard.run.audit import Proved, audit
-from reshard.run.commit import admit, journal, publish
-from reshard.run.commit.journal import STAGING, Claim, Job
+from reshard.run.commit import admit, journal, publish, safeguards
+from reshard.run.commit.journal import Claim
 from reshard.run.commit.receipts import Ledger
+from reshard.run.commit.state import TargetState
 from reshard.run.context import Context, Outcome
-from reshard.run.digests import Digester
 from reshard.run.dispatch import Transfer
 from reshard.run.executor import LocalExecutor
-from reshard.run.found import Found
-from reshard.run.identity import changes, same
-from reshard.run.rounding import rounding_warnings
+from reshard.run.identity import changes, same, weight_files
 from reshard.run.signals import stoppable
-from reshard.run.staged import Staged
 from reshard.storage import FileInfo, Store
 
 
 def run_job(run: Context, overwrite: bool) -> Outcome:
     """Every executor is closed before this returns. A failed forward check is in the outcome, and is not raised."""
-    with stoppable((run.plan.source.store, run.target), run.progress.note):
-        found = Found.at(run.target)
-        if found.swapping:  # finishing that removes files
-            safeguards.refuse_removing_source(run.plan.source, found, found.files.keys() - found.foreign)
-        found = publish.settle(found)
-        safeguards.refuse_trained_run(found)
+    with stoppable((*run.plan.source.stores().values(), run.target), run.progress.note):
+        state = TargetState.at(run.target)
+        if state.swapping:  # finishing that removes files
+            safeguards.refuse_removing_source(run.plan.source, state, state.files.keys() - state.foreign)
+        state = publish.settle(state)
+        safeguards.refuse_trained_run(state)
         if not overwrite:
-            admit.require_same_command(found, run.identity)
+            admit.require_same_command(state, run.identity)
         run.plan.target.warnings += rounding_warnings(run.plan)
-        if found.manifest and not (found.job or overwrite):
-            _again(run, found, found.manifest)
+        if state.manifest and not (state.job or overwrite):
+            _again(run, state, state.manifest)
             return run.outcome
-        admit.require_room(run.plan, found)
+        admit.require_room(run.plan, state)
         proved = Proved()
-        if _inherits(found, run):
-            with run.workers(run.target, run.target) as digester:
-                proved = audit(run.plan, found, digester)
-        _convert(run, found, proved)
+        if _inherits(state, run):
+            with run.workers(run.target, run.target) as scanner:
+                proved = audit(run.plan, state, scanner)
+        _convert(run, state, proved)
         return run.outcome
 
 
-def _again(run: Context, found: Found, record: dict[str, Any]) -> None:
+def _again(run: Context, state: TargetState, record: dict[str, Any]) -> None:
     """This command has published here before. The checkpoint stays, unless today's bytes are others."""
     plan, vouched = run.plan, same(record, run.identity)
-    if altered := sorted({*found.altered(), *(found.resized(plan) if vouched else ())}):
-        raise admit.not_intact(found, altered)
+    if altered := sorted({*state.altered(), *(state.resized(plan) if vouched else ())}):
+        raise admit.not_intact(state, altered)
     if vouched:
-        rerun.recheck(run, found, record)
+        _recheck(run, state, record)
         return
-    proved = rerun.prove(run, found, record)
+    proved = _prove(run, state, record)
     wanted = run.identity["small_files"]
     right = proved.files | {path for path in wanted if record["small_files"].get(path) == wanted[path]}
     if outdated := sorted({*plan.paths(), *record["files"]} - right):
-        admit.require_room(plan, found)
+        admit.require_room(plan, state)
         run.outcome.warnings.append(
             f"This reshard makes {some(outdated)} otherwise than the run that wrote {run.target.url} did, so "
             "the checkpoint is brought up to date."
         )
-        _convert(run, found, proved)
+        _convert(run, state, proved)
     else:
         run.outcome.read_bytes = proved.read_bytes
         digests = _digests((receipt.digests, receipt.source_digests) for receipt in proved.receipts.values())
-        rerun.recheck(run, found, manifest.build(plan, run.identity, *digests, manifest.checks(record)))
+        _recheck(run, state, manifest.build(plan, run.identity, *digests, manifest.checks(record)))
 
 
-def _inherits(found: Found, run: Context) -> bool:
+def _inherits(state: TargetState, run: Context) -> bool:
     """Whether the unfinished job is this command's, though its receipts are not to be believed."""
-    job = found.job
+    job = state.job
     return bool(
-        job and not (found.published or same(job.identity, run.identity) or changes(job.identity, run.identity))
+        job and not (state.published or same(job.identity, run.identity) or changes(job.identity, run.identity))
     )
 
 
-def _convert(run: Context, found: Found, proved: Proved) -> None:
+def _convert(run: Context, state: TargetState, proved: Proved) -> None:
     plan, target, outcome = run.plan, run.target, run.outcome
-    job = admit.admit(plan, found, run.identity, proved.files)
+    job = admit.admit(plan, state, run.identity, proved.files)
     waiting = target.child(STAGING[:-1]) if job.staged else target  # where the small files go
     written = target if target.remote else waiting  # and the weights
     old_goes_first = bool(job.replaces and not job.staged)
-    view = Staged(target, Job({}, [], []) if old_goes_first else job, plan.target.entry_files)
+    view = Preview(target, plan.target.entry_files, job.staged, () if old_goes_first else {*job.replaces} - {*job.kept})
     outcome.warnings += access.check_writable(target)  # now, since a cluster can take minutes to start
     if old_goes_first:
         outcome.warnings.append(
@@ -94,26 +96,28 @@ def _convert(run: Context, found: Found, proved: Proved) -> None:
             "cannot rename. To keep it until the new one has passed, convert to another folder."
         )
         run.progress.note(outcome.warnings[-1])
-    with run.workers(written, view.stored()) as digester, contextlib.ExitStack() as probe:
-        executor = digester.executor
+    with run.workers(written, view.stored()) as scanner, contextlib.ExitStack() as probe:
+        executor = scanner.executor
         elsewhere = not isinstance(executor, LocalExecutor)
         if elsewhere:
-            executor.on_every_node(access.SeeSource.of(run.identity))
-        checked = readback.check_replicas(plan, digester, thorough=run.verify)
-        if old_goes_first:
-            readback.check_values(plan, digester)
+            for name, files in weight_files(plan.source).items():
+                for path, info in list(files.items())[:1]:
+                    executor.on_every_node(access.SeeSource(name, path, info.version))
+        checked = readback.check_replicas(plan, scanner, thorough=run.verify)
+        if old_goes_first:  # meet now what would be refused later, such as a weight too large for fp16
+            scanner.digests(plan.changed(), plan.source, "Checking values")
         if elsewhere:
             executor.on_every_node(probe.enter_context(access.probed(written)))
-        claim, present = found.claim(job)
+        claim, present = state.claim(job)
         if old_goes_first:
             publish.give_up_old(claim, present)
-        ledger, present = _open_ledger(run, claim, present, proved, fresh=not (found.job or found.manifest))
+        ledger, present = _open_ledger(run, claim, present, proved, fresh=not (state.job or state.manifest))
         if written is not target:
             present = {path.removeprefix(STAGING): info for path, info in present.items() if path.startswith(STAGING)}
         moved = Transfer(plan, written, ledger, present, job.kept).run(executor, run.progress, run.verify)
         claim.check()
         small_files.write(waiting, plan.target.small_files)
-        record = _read_back(run, claim, ledger, view, digester)
+        record = _read_back(run, claim, ledger, view, scanner)
     run.check_forward(view)
     run.recall_failure(job.checks)
     record["verify"] = manifest.proof(job.checks | outcome.checks)
@@ -125,7 +129,7 @@ def _convert(run: Context, found: Found, proved: Proved) -> None:
         claim.amend(checks={"forward": outcome.checks["forward"]})
         manifest.write(waiting, record)
         return
-    admit.check_source(plan, run.identity)
+    admit.check_sources(plan.source)
     run.progress.record(f"Publishing {target.url}")
     publish.publish(plan, claim, record)
 
@@ -148,13 +152,13 @@ def _open_ledger(
     return ledger, present
 
 
-def _read_back(run: Context, claim: Claim, ledger: Ledger, view: Store, digester: Digester) -> dict[str, Any]:
+def _read_back(run: Context, claim: Claim, ledger: Ledger, view: Store, scanner: Scanner) -> dict[str, Any]:
     if not run.verify:
         return manifest.build(run.plan, run.identity, {}, {}, {})
     digests = _digests(done.digests for done in ledger.done.values() if done.digests)
     record = manifest.build(run.plan, run.identity, *digests, {})
     try:
-        run.outcome.checks["bytes"] = readback.read_back(run.plan, view, record["tensors"], digester)
+        run.outcome.checks["bytes"] = readback.read_back(run.plan, view, record["tensors"], scanner)
     except MismatchError:
         # The receipts vouch for wrong bytes, so the next run has none.
         claim.amend(attempt=journal.new_token(), kept=[])
@@ -169,3 +173,49 @@ def _digests(shares: Iterable[tuple[Mapping[str, int], Mapping[str, int]]]) -> t
         after.update(share[0])
         before.update(share[1])
     return {k: v % MODULUS for k, v in after.items()}, {k: v % MODULUS for k, v in before.items()}
+
+
+def _recheck(run: Context, state: TargetState, record: dict[str, Any]) -> None:
+    """`record` is the manifest that this run would have written."""
+    plan, earlier = run.plan, manifest.checks(record)
+    journal.sweep(run.target, state.files)
+    if run.verify or not earlier.get("bytes", {"ok": True})["ok"]:  # known damage is never passed over
+        with run.workers(run.target, run.target) as scanner:
+            if "bytes" not in earlier:  # the first run compared only some of the source's copies
+                readback.check_replicas(plan, scanner, thorough=True)
+            if not manifest.has_digests(record):
+                digests = scanner.digests(plan.recipes, plan.source, "Reading the source")
+                record = manifest.build(plan, run.identity, digests, {}, earlier)
+            run.outcome.checks["bytes"] = _read_published(run, state, record, scanner)
+    run.check_forward(run.target)
+    run.recall_failure(earlier)
+    run.outcome.resumed_bytes = plan.write_bytes
+    _save(state, record, run.outcome.checks)
+
+
+def _prove(run: Context, state: TargetState, record: dict[str, Any]) -> Proved:
+    """What can be kept of a checkpoint whose record does not vouch for it."""
+    with run.workers(run.target, run.target) as scanner:
+        proved = audit(run.plan, state, scanner)
+        if len(proved.files) < len(run.plan.target.files) and manifest.has_digests(record):
+            # Weights that were made otherwise are redone. Weights that have changed since may be someone's work.
+            _read_published(run, state, record, scanner)
+    return proved
+
+
+def _read_published(run: Context, state: TargetState, record: dict[str, Any], scanner: Scanner) -> dict[str, Any]:
+    try:
+        return readback.read_back(run.plan, Preview(run.target, {}), record["tensors"], scanner)
+    except MismatchError as error:
+        _save(state, record, {"bytes": {"ok": False, "first_mismatch": {"message": str(error)}}})
+        raise
+
+
+def _save(state: TargetState, record: dict[str, Any], checks: dict[str, Any]) -> None:
+    record = record | {"verify": manifest.proof(manifest.checks(record) | checks)}
+    if record == state.manifest:
+        return
+    now = state.target.files()
+    if journal.numbers(now) != journal.numbers(state.files) or now.get(MANIFEST) != state.files[MANIFEST]:
+        raise journal.SupersededError(state.target.url)
+    manifest.write(state.target, record)

@@ -30,7 +30,7 @@ def build(
     return {
         "format_version": VERSION,
         "reshard_version": __version__,
-        "format": plan.format,
+        "format": plan.format.name,
         "family": plan.model.family.model_type,
         **job,
         "multipliers": _multipliers(plan),

@@ -80,7 +80,7 @@ def demand_of(workers):
             time.sleep(0.1)
 
     pending(0)
-    with RayExecutor(Setup((), MEMORY), workers) as pool:
+    with RayExecutor(Setup({}, MEMORY), workers) as pool:
         return pending(pool.workers)
 
 
@@ -125,7 +125,7 @@ def test_the_wait_for_nodes_is_told_again_and_again_with_what_the_autoscaler_doe
     doing = (
         "; the autoscaler is starting 3 nodes of type mover, and has failed to launch type mover (its log says why)."
     )
-    with RayExecutor(Setup((), MEMORY), 4) as pool:
+    with RayExecutor(Setup({}, MEMORY), 4) as pool:
         wanted = "Waiting for 1 CPU and 512 MiB on one node, to start 4 movers"
         assert lines == [f"{wanted}: 0 s so far, 1.5 s at most{doing}"]
         with pytest.raises(StorageError, match=r"No mover has started in 1\.5 s") as failure:

@@ -16,7 +16,7 @@ def test_a_private_ray_is_quiet_sees_the_users_home_and_leaves_no_trace(capfd):
     (Path.home() / ".users-own").touch()
     before = os.environ["HOME"], signal.getsignal(signal.SIGTERM)
     with connect():
-        with RayExecutor(Setup((), 1 << 20), workers=1) as pool:
+        with RayExecutor(Setup({}, 1 << 20), workers=1) as pool:
             [(_, place)] = pool.run([Locate()])
         assert ray.is_initialized()
         assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]

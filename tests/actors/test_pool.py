@@ -35,7 +35,7 @@ def cluster(head):
 
 @pytest.fixture
 def pool(cluster, tmp_path):
-    with RayExecutor(Setup((open_store(tmp_path),), MEMORY)) as executor:
+    with RayExecutor(Setup({"target": open_store(tmp_path)}, MEMORY)) as executor:
         yield executor
 
 
@@ -122,7 +122,7 @@ def test_a_cpu_that_another_job_holds_is_not_asked_for_until_it_is_free(cluster)
     assert other.wait(60)
     while ray.available_resources().get("CPU") != 2:
         time.sleep(0.05)
-    with RayExecutor(Setup((), MEMORY)) as pool:
+    with RayExecutor(Setup({}, MEMORY)) as pool:
         assert pool.workers == 1
         list(pool.run([Locate()]))  # or the first mover might take the CPU that is freed next
         ray.util.remove_placement_group(other)
@@ -157,6 +157,6 @@ def test_a_cluster_that_stays_busy_is_explained(cluster, monkeypatch):
     monkeypatch.setenv("RESHARD_WAIT_SECONDS", "1")
     others = ray.util.placement_group([{"CPU": 1}] * 3)
     assert others.wait(60)
-    with RayExecutor(Setup((), MEMORY)) as pool, pytest.raises(StorageError, match="the cluster has 0 CPUs"):
+    with RayExecutor(Setup({}, MEMORY)) as pool, pytest.raises(StorageError, match="the cluster has 0 CPUs"):
         list(pool.run([Locate()]))
     ray.util.remove_placement_group(others)

@@ -8,11 +8,9 @@ import sys
 import pytest
 
 import reshard
-from reshard.formats.checkpoint import ReadOptions
-from reshard.formats.open import open_checkpoint
+from reshard.checks.preview import Preview
+from reshard.formats.detect import open_checkpoint
 from reshard.formats.registry import is_entry_file
-from reshard.run.commit.journal import Job
-from reshard.run.staged import Staged
 from reshard.storage import open_store
 from tests.support import golden, weights
 
@@ -59,12 +57,12 @@ def test_only_the_read_back_opens_it(hf, tmp_path, to):
     for path, options in ways_in(target, hf):
         with pytest.raises(reshard.InputError, match=r"forward check failed: Layer 0 differs.*--verify bytes"):
             reshard.inspect(path, **options)
-    assert open_checkpoint(Staged(open_store(target), Job({}, [], []), pending), ReadOptions()).format == to
+    assert open_checkpoint(Preview(open_store(target), pending)).format == to
     (target / "reshard.json").unlink()
     for path, options in ways_in(target, hf):
         with pytest.raises(reshard.InputError, match="unfinished conversion"):
             reshard.inspect(path, **options)
-    assert open_checkpoint(Staged(open_store(target), Job({}, [], []), pending), ReadOptions()).format == to
+    assert open_checkpoint(Preview(open_store(target), pending)).format == to
 
 
 def test_the_failure_is_printed_as_text_even_from_a_copy_without_the_journal(hf, tmp_path):

@@ -4,8 +4,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import reshard
-from reshard.api.sides import side_of
-from reshard.api.sources import open_source
+from reshard.api._forward import side_of
+from reshard.api.options import SourceOptions, parse
 from tests.support import tiny
 
 YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 16}
@@ -20,7 +20,7 @@ LLAMA3 = {
 
 
 def open_side(path, **options):
-    return side_of(open_source(path, options))
+    return side_of(parse(path, options, SourceOptions).source.open())
 
 
 def convert(source, target, to="megatron", **options):

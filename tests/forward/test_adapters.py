@@ -10,8 +10,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
-from reshard.api.sources import store_at
 from reshard.errors import InputError
+from reshard.formats.open import store_at
 from reshard.forward.scope import require_checkable
 from tests.forward.helpers import convert, edit, located, open_side
 from tests.support import golden, tiny, tiny_vision

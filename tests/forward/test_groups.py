@@ -12,7 +12,7 @@ from reshard_actors.cluster import Node
 from reshard_actors.placement import bundle, less_gpus, usable
 from reshard_actors.verifiers import ray_group
 
-from reshard.api.forward import require_forward
+import reshard
 from reshard.errors import InputError, StorageError
 from reshard.forward.group import RANK_BYTES, Capacity
 from reshard.forward.records import Run
@@ -73,7 +73,7 @@ def test_the_device_narrows_the_nodes():
 def test_a_missing_extra_is_named_with_its_install_line(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "megatron" else object())
     with pytest.raises(InputError, match=r"needs megatron-core\. Run `pip install 'reshard\[verify\]'`"):
-        require_forward()
+        reshard.verify("a", "b", level="forward", executor="local")
 
 
 @pytest.mark.slow

@@ -15,7 +15,8 @@ from reshard_actors.cluster import connect, nodes
 from reshard_actors.verifiers import gpu_index, interface_of, ray_group
 
 import reshard
-from reshard.api import forward
+from reshard.api import _forward as forward
+from reshard.api.options import CheckOptions, parse
 from reshard.errors import InputError, StorageError
 from tests.forward.helpers import convert, open_side
 from tests.support import tiny
@@ -70,9 +71,8 @@ def test_a_caller_that_holds_everything_finishes_on_the_cpu_or_is_told_at_once(c
 
     class Trainer:
         def check(self, device):
-            from reshard.api.forward import check_forward
-
-            return check_forward(*sides, executor="ray", device=device, log=print)
+            options = parse("", {"executor": "ray", "device": device}, CheckOptions)
+            return forward.ForwardCheck(options, "fp32", None, print).compare(*sides)
 
     placement = ray.util.placement_group([{"CPU": 1, "GPU": 2}])
     seat = PlacementGroupSchedulingStrategy(placement, placement_group_capture_child_tasks=True)
@@ -101,8 +101,8 @@ def test_nodes_that_are_not_up_are_not_launched_in_advance_and_the_wait_is_logge
     said, side = [], open_side(source)
     with monkeypatch.context() as patch:
         patch.setattr(verifiers, "nodes", lambda: [node for node in nodes() if not node.gpus])
-        options = {"executor": "ray", "device": "auto", "dtype": "fp32", "prompt": None, "converting": True}
-        forward.rehearse_forward(side, side, **options, log=said.append)
+        options = parse("", {"executor": "ray"}, CheckOptions)
+        forward.ForwardCheck(options, "fp32", None, said.append).rehearse(side, side, converting=True)
     assert len(said) == 1
     assert "both models are built here" in said[0]
     with pytest.raises(StorageError, match="could not place 8 ranks of 1 GPU"), ray_group(said.append) as ranks:

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import reshard
-from reshard.api import forward
+from reshard.api import _forward as forward
+from reshard.api.options import CheckOptions, parse
 from reshard.errors import InputError
 from reshard.forward import rehearsal, sizing
 from reshard.layout import Layout
@@ -31,8 +32,8 @@ def rehearse(group, monkeypatch):
     monkeypatch.setattr(forward, "LocalGroup", lambda device: contextlib.nullcontext(group))
 
     def rehearse(a, b, prompt=None, converting=True):
-        options = {"executor": "local", "device": "cpu", "dtype": "fp32", "log": print}
-        forward.rehearse_forward(a, b, prompt=prompt, converting=converting, **options)
+        options = parse("", {"executor": "local", "device": "cpu"}, CheckOptions)
+        forward.ForwardCheck(options, "fp32", prompt, print).rehearse(a, b, converting)
 
     return rehearse
 

@@ -8,7 +8,7 @@ import torch
 
 import reshard
 from reshard.encodings.fp8 import Dequantise
-from reshard.ops.base import Copy
+from reshard.ops.base import Copy, Ref
 from reshard.pieces import Box
 from tests.support import tiny, weights
 
@@ -66,8 +66,8 @@ def test_every_fp8_code_rounds_as_torch_does_at_ties_and_at_the_ends_of_the_rang
     scales = torch.cat([ties, ends, torch.rand(2000).mul(60).sub(30).exp()])[None]
     codes = torch.arange(256, dtype=torch.uint8).repeat(4, scales.shape[1])
     stored = {"codes": codes.numpy(), "scales": scales.numpy().view(np.uint32)}
-    op = Dequantise(Copy("codes", "fp8"), Copy("scales", "fp32"), (4, 256), "bf16")
-    ours = torch.from_numpy(op.apply(Box.whole(*codes.shape), lambda name, box: stored[name])).view(torch.bfloat16)
+    op = Dequantise(Copy(Ref("", "codes"), "fp8"), Copy(Ref("", "scales"), "fp32"), (4, 256), "bf16")
+    ours = torch.from_numpy(op.apply(Box.whole(*codes.shape), lambda ref, box: stored[ref.tensor])).view(torch.bfloat16)
     theirs = (codes.view(FP8).float() * scales.repeat_interleave(256, 1)).bfloat16()
     assert torch.equal(ours.isnan(), theirs.isnan())
     assert torch.equal(ours[~ours.isnan()].view(torch.int16), theirs[~theirs.isnan()].view(torch.int16))

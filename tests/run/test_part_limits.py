@@ -4,9 +4,9 @@ from collections import defaultdict
 
 import pytest
 
-from reshard.api import planning
-from reshard.api.sources import open_source
+from reshard.api.options import ConvertOptions, parse
 from reshard.planner.budget import Budget
+from reshard.planner.plan import make_plan
 from tests.support import plain_model
 
 MIB = 1 << 20
@@ -18,9 +18,8 @@ MIB = 1 << 20
     ("hidden", "ffn", "layers", "memory"), [(256, 4100, 5, 128), (1024, 8192, 9, 128), (8192, 131072, 30, 1024)]
 )
 def test_parts_are_within_the_limits(hidden, ffn, layers, memory, to, options, equal_parts, tmp_path):
-    source = open_source(plain_model.save(tmp_path, hidden, ffn, layers, filled=1), {})
-    budget = Budget(memory * MIB, equal_parts)
-    plan = planning.plan_for(source, to, planning.writing_of(to, options, budget), options, budget)
+    asked = parse(plain_model.save(tmp_path, hidden, ffn, layers, filled=1), options, ConvertOptions)
+    plan = make_plan(asked.source.open(), asked.target_format(to), asked.request, Budget(memory * MIB, equal_parts))
     files = defaultdict(dict)
     for output in (output for unit in plan.units for output in unit.outputs):
         for place in output.places:

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import reshard
+from reshard.checks import readback
 from reshard.errors import InputError, MismatchError, StorageError
-from reshard.run import readback
 from reshard.run.commit import publish
 from reshard.run.context import Context
 from tests.run.test_overwrite import SMALL, die

@@ -10,8 +10,8 @@ import shutil
 import pytest
 
 import reshard
+from reshard.checks import readback
 from reshard.errors import InputError, MismatchError, StorageError
-from reshard.run import readback
 from reshard.run.commit import admit
 from reshard.run.commit.journal import Claim
 from reshard.storage.local import LocalStore
@@ -216,13 +216,13 @@ def test_a_claim_is_only_text(job, tmp_path, change, says):
 
 
 def test_of_two_jobs_that_start_together_one_stops(job):
-    with once_before(admit.Found, "claim", job.interrupt), pytest.raises(StorageError, match="Another job"):
+    with once_before(admit.TargetState, "claim", job.interrupt), pytest.raises(StorageError, match="Another job"):
         job.run(tp=4)
     assert job.finishes().resumed_bytes > 0
 
 
 def test_a_job_that_was_slow_to_claim_leaves_a_finished_target_alone(job):
-    with once_before(admit.Found, "claim", job.run), pytest.raises(StorageError, match="Another job"):
+    with once_before(admit.TargetState, "claim", job.run), pytest.raises(StorageError, match="Another job"):
         job.run(tp=4)
     assert digests(job.target) == job.reference
 

@@ -54,7 +54,7 @@ class Write:
     kills: int = 0
 
     def run(self, worker):
-        store, mover = worker.stores[0], os.urandom(8)  # a store takes equal bytes for its own earlier write
+        store, mover = worker.stores["target"], os.urandom(8)  # a store takes equal bytes for its own earlier write
         if any(store.create(f"died/{self.name}-{count}", mover) for count in range(self.kills)):
             os.kill(os.getpid(), signal.SIGKILL)
         store.put(self.name, self.name.encode())

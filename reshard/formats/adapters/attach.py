@@ -1,20 +1,23 @@
 """Attach an adapter to its base, and prove that all of it will be merged."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from reshard.errors import InputError
 from reshard.formats.adapters import megatron, peft
-from reshard.formats.adapters.found import Found
 from reshard.formats.adapters.tokenizer import with_tokenizer
-from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.adapters.weights import AdapterWeights
+from reshard.formats.checkpoint import Checkpoint, Overlay
 from reshard.formats.describe import as_classifier, with_config
 from reshard.formats.downloads import check_download
 from reshard.formats.megatron.folder import TRACKER
-from reshard.formats.stored import ADAPTER_STORE, LORA_A, LORA_B, Part
+from reshard.formats.stored import LORA_A, LORA_B, Part
 from reshard.model import logical_tensors, matrix
+from reshard.ops.lora import Merge
 from reshard.storage import Store
 
+ADAPTER = "adapter"  # the name of its store
 _RESIZED = " If training resized the embedding, save the base after the same resize_token_embeddings, and give that."
 
 
@@ -24,7 +27,7 @@ def attach(base: Checkpoint, store: Store) -> Checkpoint:
         raise InputError(f"The adapter {store.url} does not exist or is empty. Check the path.")
     warnings = base.warnings + check_download(store, files)
     reader = peft.PeftAdapter(store, files) if peft.CONFIG in files else megatron.MegatronAdapter(store, files)
-    merged = dataclasses.replace(base, tensors=dict(base.tensors), dropped=dict(base.dropped), adapter=reader.store)
+    merged = dataclasses.replace(base, tensors=dict(base.tensors), dropped=dict(base.dropped))
     merged.warnings = warnings + (check_download(reader.store, reader.store.files()) if TRACKER in files else [])
     labels, touches_tables = reader.labels(base.model), reader.touches_tables(base.model)
     if labels and labels != base.model.arch.labels:
@@ -32,38 +35,43 @@ def attach(base: Checkpoint, store: Store) -> Checkpoint:
     elif touches_tables and base.model.arch.tied:
         _untie(merged)
     try:
-        found = reader.read(merged.model)
-        _add(merged, found)
+        adapter = reader.read(merged.model)
+        added = _add(merged, adapter)
     except InputError as error:
         named = f" It names the base {reader.base_name!r}." if reader.base_name else ""
         resized = _RESIZED if touches_tables and "has the shape" in str(error) else ""
         raise InputError(f"The adapter does not fit {base.store.url}: {error}{named}{resized}") from error
     merged.model, notes = with_tokenizer(merged.model, reader.side_files, store.url)
     merged.warnings += notes
-    used = {path: reader.files[path] for path in found.paths}
+    used = {path: reader.files[path] for path in adapter.paths}
     for file in reader.side_files.origins():
         used[file.path if file.store is reader.store else f"../{file.path}"] = file.info
-    merged.adapter_files = dict(sorted(used.items()))
+    merged.overlays = base.overlays | {ADAPTER: Overlay(reader.store, dict(sorted(used.items())), added)}
+    merged.updates = {
+        name: functools.partial(Merge, merged.copy(name + LORA_A), merged.copy(name + LORA_B), rank, scale)
+        for name, (rank, scale) in adapter.merges.items()
+    }
     return merged
 
 
-def _add(merged: Checkpoint, found: Found) -> None:
+def _add(merged: Checkpoint, adapter: AdapterWeights) -> set[str]:
+    """Returns the names of the tensors that now lie in the adapter."""
     model, shapes = merged.model, logical_tensors(merged.model.arch)
-    wanted = {name: shapes[name] for name in found.inventory.names() if name in shapes}
+    wanted = {name: shapes[name] for name in adapter.inventory.names() if name in shapes}
     for name in wanted:  # saved whole, in place of the base's
         for part in merged.components(name):
             merged.tensors.pop(part, None)
     merged.encodings = {name: kind for name, kind in merged.encodings.items() if name not in wanted}
-    merged.encodings |= {name: kind for name, kind in found.encodings.items() if name in wanted}
+    merged.encodings |= {name: kind for name, kind in adapter.encodings.items() if name in wanted}
     merged.replicas = [replica for replica in merged.replicas if replica.part.piece.tensor not in wanted]
-    for name, (rank, _) in found.merges.items():
+    for name, (rank, _) in adapter.merges.items():
         rows, columns = matrix(shapes[name])
         wanted |= {name + LORA_A: (rank, columns), name + LORA_B: (rows, rank)}
-    tensors = found.inventory.tensors(wanted, model.family.model_type, lambda name: name.replace("#", "'s "))
-    if not tensors or "head" in shapes.keys() - merged.tensors.keys() - tensors.keys() - found.merges.keys():
-        raise InputError(f"{found.inventory.where} holds no weights to merge. Give the folder that training saved.")
-    merged.tensors |= {name: tensor._replace(store=ADAPTER_STORE) for name, tensor in tensors.items()}
-    merged.merges = {name: scale for name, (_, scale) in found.merges.items()}
+    tensors = adapter.inventory.tensors(wanted, model.family.model_type, lambda name: name.replace("#", "'s "))
+    if not tensors or "head" in shapes.keys() - merged.tensors.keys() - tensors.keys() - adapter.merges.keys():
+        raise InputError(f"{adapter.inventory.where} holds no weights to merge. Give the folder that training saved.")
+    merged.tensors |= tensors
+    return set(tensors)
 
 
 def _untie(merged: Checkpoint) -> None:

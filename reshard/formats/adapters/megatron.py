@@ -10,8 +10,8 @@ from reshard.blocks.megatron import CORE, SWIFT
 from reshard.containers import dcp, unpickle
 from reshard.containers.documents import json_object, yaml_document
 from reshard.errors import InputError, StorageError, some
-from reshard.formats.adapters.found import Found, refuse_variant
 from reshard.formats.adapters.tokenizer import taken
+from reshard.formats.adapters.weights import AdapterWeights, refuse_variant
 from reshard.formats.checkpoint import Description
 from reshard.formats.megatron import lora as factors
 from reshard.formats.megatron import tower
@@ -91,26 +91,28 @@ class MegatronAdapter:
             raise refuse_variant(kind, self.store.url)
         self._alpha, self.base_name = peft.get("alpha"), checkpoint.get("pretrained_checkpoint")
 
-    def read(self, model: Description) -> Found:
+    def read(self, model: Description) -> AdapterWeights:
         loader = CORE if any(map(_BRIDGE.fullmatch, self._tensors)) else SWIFT
-        found = Found(Inventory(self.store.url), paths=set(self._paths), encodings=stored_encodings(model.arch, loader))
-        mapper = Mapper(Params(model.arch, loader), found.inventory)
+        adapter = AdapterWeights(
+            Inventory(self.store.url), paths=set(self._paths), encodings=stored_encodings(model.arch, loader)
+        )
+        mapper = Mapper(Params(model.arch, loader), adapter.inventory)
         for key, tensor in sorted(self._tensors.items()):
             for chunk in tensor.chunks:
-                found.use(key, chunk.blob)
+                adapter.use(key, chunk.blob)
             lora = _SWIFT.fullmatch(key) or _BRIDGE.fullmatch(key)
             if lora and len(tensor.shape) >= 2:
                 known = mapper.add(f"{lora['module']}.weight", tensor, self._factor(lora, tensor), key)
             else:
                 known = _SAVED_WHOLE in key and mapper.add(key.replace(_SAVED_WHOLE, "."), tensor, label=key)
             if not known:
-                found.inventory.unknown(key)
-        for name in found.inventory.names():
+                adapter.inventory.unknown(key)
+        for name in adapter.inventory.names():
             if name.endswith((LORA_A, LORA_B)):
-                extent = found.inventory.extent(name)
+                extent = adapter.inventory.extent(name)
                 rank = extent[0] if name.endswith(LORA_A) else extent[1]
-                found.merge(name.partition("#")[0], rank, self._alpha, bool(self._args.get("use_rslora")))
-        return found
+                adapter.merge(name.partition("#")[0], rank, self._alpha, bool(self._args.get("use_rslora")))
+        return adapter
 
     def _factor(self, lora: re.Match[str], tensor: dcp.Chunked) -> Callable[[Param], Param | None]:
         if lora["factor"] in ("A", "in"):

@@ -8,8 +8,8 @@ from reshard.containers.blob import Blob
 from reshard.containers.documents import json_object
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
-from reshard.formats.adapters.found import Found, refuse_variant
 from reshard.formats.adapters.tokenizer import taken
+from reshard.formats.adapters.weights import AdapterWeights, refuse_variant
 from reshard.formats.checkpoint import Description
 from reshard.formats.hf.entries import Entry, entries, other_entries
 from reshard.formats.side_files import SideFiles
@@ -65,24 +65,24 @@ class PeftAdapter:
     def touches_tables(self, model: Description) -> bool:
         return not self._modules.isdisjoint(map(_module, _table_keys(model)))
 
-    def read(self, model: Description) -> Found:
-        found = Found(Inventory(self.store.url), paths={CONFIG})
+    def read(self, model: Description) -> AdapterWeights:
+        adapter = AdapterWeights(Inventory(self.store.url), paths={CONFIG})
         known = {e.key: e for e in (*other_entries(model.family, model.arch), *entries(model.family, model.arch))}
         for key, blob in self._arrays.items():
-            found.use(key, blob)
+            adapter.use(key, blob)
             lora = _LORA.fullmatch(key)
             entry = known.get(f"{lora[1]}.weight" if lora else key)
             if entry is None or (lora and (len(entry.shape) != 2 or len(entry.members) > 1 or len(blob.shape) != 2)):
-                found.inventory.unknown(key)
+                adapter.inventory.unknown(key)
             elif lora:
-                self._factor(key, blob, lora, entry, found)
+                self._factor(key, blob, lora, entry, adapter)
             else:
-                found.inventory.check_shape(key, blob.shape, entry.stored_shape)
+                adapter.inventory.check_shape(key, blob.shape, entry.stored_shape)
                 for member in range(len(entry.members)):
-                    found.inventory.add(key, blob, entry.pieces(member, member * entry.member_size))
-        return found
+                    adapter.inventory.add(key, blob, entry.pieces(member, member * entry.member_size))
+        return adapter
 
-    def _factor(self, key: str, blob: Blob, lora: re.Match[str], entry: Entry, found: Found) -> None:
+    def _factor(self, key: str, blob: Blob, lora: re.Match[str], entry: Entry, adapter: AdapterWeights) -> None:
         module, names, (rows, columns) = lora[1], entry.members[0], entry.shape
         rank = self._setting("rank_pattern", module, "r")
         if type(rank) is not int:
@@ -91,13 +91,13 @@ class PeftAdapter:
         flipped = bool(lora[2])
         tall = (lora[3] == "B") != flipped
         shape = (rows * len(names), rank) if tall else (rank, columns)
-        found.inventory.check_shape(key, blob.shape, shape[::-1] if flipped else shape)
+        adapter.inventory.check_shape(key, blob.shape, shape[::-1] if flipped else shape)
         steps = (1, shape[0]) if flipped else (shape[1], 1)
         for i, name in enumerate(names):
             box, offset = (Box.whole(rows, rank), i * rows * steps[0]) if tall else (Box.whole(*shape), 0)
-            found.inventory.add(key, blob, [Piece(name + (LORA_B if tall else LORA_A), box, offset, *steps)])
+            adapter.inventory.add(key, blob, [Piece(name + (LORA_B if tall else LORA_A), box, offset, *steps)])
             alpha = self._setting("alpha_pattern", module, "lora_alpha")
-            found.merge(name, rank, alpha, bool(self._config.get("use_rslora")))
+            adapter.merge(name, rank, alpha, bool(self._config.get("use_rslora")))
 
     def _setting(self, patterns: str, module: str, default: str) -> Any:
         """PEFT takes the first pattern that matches the end of the module's name, from a dot."""

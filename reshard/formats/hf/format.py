@@ -10,11 +10,13 @@ _SAVED_BY_TRAINER = re.compile(r"(checkpoint-\d+/)?training_args\.bin")
 
 HF = Format(
     read.FORMAT,
+    "Hugging Face",
     files.holds_weights,
     read.read,
     lambda path: path in (CONFIG, *files.ENTRY_FILES),
     aliases=("huggingface",),
     trained=lambda store, foreign, ours: list(filter(_SAVED_BY_TRAINER.fullmatch, foreign)),
+    parallel=False,
     write=write.write,
     declare=quantisation.declare,
 )

@@ -1,4 +1,4 @@
-"""The checkpoint that a config.json describes, for planning before there are any weights."""
+"""The checkpoint that a config.json describes, and its size, for planning before there are any weights."""
 
 import math
 
@@ -36,3 +36,14 @@ def release_arrays(model: Description) -> dict[str, Blob]:
             arrays[entry.key] = Blob(f"model-{shard:05d}.safetensors", offset, length, dtype, entry.stored_shape)
             offset += length
     return arrays
+
+
+def count(model: Description) -> tuple[int, int, int]:
+    """Parameters, tensors and values, as `reshard plan` counts them."""
+    parameters = tensors = values = 0
+    known = weights(model.arch)
+    for entry in entries(model.family, model.arch):
+        size = entry.member_size * len(entry.members)
+        parameters += 0 if entry.mtp or known[entry.members[0][0]].keeps_precision else size
+        tensors, values = tensors + 1, values + size
+    return parameters, tensors, values

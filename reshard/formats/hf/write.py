@@ -8,10 +8,12 @@ from reshard.containers import safetensors
 from reshard.containers.documents import json_bytes
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
+from reshard.families.family import Fused
+from reshard.formats.checkpoint import Description
 from reshard.formats.hf import quantisation
-from reshard.formats.hf.caveats import caveats
 from reshard.formats.hf.entries import Entry, entries
 from reshard.formats.hf.files import INDEX, SINGLE
+from reshard.formats.left_out import unknown_settings
 from reshard.formats.side_files import CONFIG
 from reshard.formats.target import Array, Block, Contents, OutFile, Section, Target, WriteOptions
 from reshard.layout import Layout
@@ -30,7 +32,7 @@ class _Item(NamedTuple):
 def write(contents: Contents, writing: WriteOptions) -> Target:
     if writing.layout != Layout():
         raise InputError("A Hugging Face checkpoint has no parallel layout. Leave out --tp, --pp, --ep and the like.")
-    warnings = caveats(contents.model)
+    warnings = _caveats(contents.model)
     shards: list[list[_Item]] = [[]]
     size = 0
     for items in _weights(contents):
@@ -73,3 +75,22 @@ def _index(names: list[str], shards: list[list[_Item]]) -> dict[str, Any]:
     weight_map = {item.entry.key: name for name, shard in zip(names, shards, strict=True) for item in shard}
     total = sum(item.size for shard in shards for item in shard)
     return {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
+
+
+def _caveats(model: Description) -> list[str]:
+    """What the target cannot say of the model: warnings, or a refusal."""
+    family, arch = model.family, model.arch
+    if family.read(model.config).rope_fraction != arch.rope_fraction:
+        raise InputError(
+            f"The checkpoint was saved with rotary_percent {arch.rope_fraction}, but transformers' {family.model_type} "
+            "rotates the whole head, whatever partial_rotary_factor says. Use --to megatron or --to megatron-legacy."
+        )
+    notes = [*model.origin.differences, *unknown_settings("transformers", saved=model.origin.unmapped)]
+    written = family.names.get("experts.down")
+    transposed = isinstance(written, Fused) and written._replace(transposed=True)
+    if written != transposed and any(names.get("experts.down") == transposed for names in family.other_names):
+        notes.append(
+            "An expert's matrix is square, so the experts were written as transformers 5 holds them. transformers 4, "
+            "vLLM and SGLang expect them transposed, and will not load them."
+        )
+    return notes

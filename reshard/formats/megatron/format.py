@@ -13,6 +13,7 @@ from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.format import Files, Format
 from reshard.formats.hf import files as hf
 from reshard.formats.megatron import params
+from reshard.formats.megatron.args.locating import locating_args
 from reshard.formats.megatron.folder import RANK_FILE, TRACKER, TRAIN_STATE, iteration_folder, tracked_folder
 from reshard.formats.megatron.legacy import read as legacy_read
 from reshard.formats.megatron.legacy import write as legacy_write
@@ -96,6 +97,7 @@ def _refuse_optimizer(source: Checkpoint, writing: WriteOptions) -> list[str]:
 
 TORCH_DIST = Format(
     dist_read.FORMAT,
+    "Megatron",
     lambda files: dist_read.MARKER in files and not hf.holds_weights(files),
     _read,
     lambda path: path.rpartition("/")[2] in (TRACKER, TRAIN_STATE, dist_read.MARKER, dcp.INDEX),
@@ -105,6 +107,7 @@ TORCH_DIST = Format(
     step_folder=_tracked,
     trained=_trained,
     rank_table=_rank_table,
+    locating_args=locating_args,
     write=dist_write.write,
     options=("layer_spec", "experts", "vocab_multiple", "mtp_module"),
     encodings=lambda arch: params.stored_encodings(arch),

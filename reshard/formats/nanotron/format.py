@@ -29,6 +29,7 @@ def _diagnose(store: Store, files: Files) -> str | None:
 
 NANOTRON = Format(
     read.FORMAT,
+    "nanotron",
     _detect,
     read.read,
     lambda path: path == folder.MODEL_CONFIG or path.rpartition("/")[2] == folder.TRACKER,

@@ -17,7 +17,6 @@ from reshard.storage import Store, safe_path
 from reshard.storage.parallel import overlapped
 
 VERSION = 2
-STAGING = f"{JOURNAL}new/"  # holds the files of a checkpoint that is to replace a published one
 _CLAIM = re.compile(rf"{re.escape(JOURNAL)}claim-(\d{{6}})\.json")
 _OURS = re.compile(rf"{re.escape(JOURNAL)}(claim-\d+\.json|log-[\w-]+\.json|probe-[\w-]+|new/.+)")
 

@@ -4,15 +4,16 @@ import logging
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from reshard.errors import StorageError
+from reshard.errors import InputError, StorageError
 from reshard.formats.registry import is_entry_file
 from reshard.formats.side_files import MANIFEST, Carried
-from reshard.formats.unpublished import JOURNAL
+from reshard.formats.unpublished import JOURNAL, STAGING
 from reshard.planner.plan import Plan
-from reshard.run import manifest, safeguards, small_files
-from reshard.run.commit import journal
-from reshard.run.commit.journal import STAGING, Claim
-from reshard.run.found import Found
+from reshard.run import manifest, small_files
+from reshard.run.commit import journal, safeguards
+from reshard.run.commit.journal import Claim
+from reshard.run.commit.state import TargetState
+from reshard.storage import Store
 from reshard.storage.parallel import for_each, overlapped
 
 BATCH = 256  # deletions or renames between checks of the claim
@@ -25,7 +26,7 @@ def publish(plan: Plan, claim: Claim, record: Mapping[str, Any]) -> None:
         staging = claim.target.child(STAGING[:-1])
         manifest.write(staging, record)
         small_files.write(staging, {path + HELD: data for path, data in plan.target.entry_files.items()})
-        safeguards.refuse_trained_run(Found.at(claim.target))
+        safeguards.refuse_trained_run(TargetState.at(claim.target))
         claim.amend(sealed=True)
         _swap(claim)
     else:
@@ -38,18 +39,42 @@ def publish(plan: Plan, claim: Claim, record: Mapping[str, Any]) -> None:
     claim.release()
 
 
-def settle(found: Found) -> Found:
+def settle(state: TargetState) -> TargetState:
     """Finish the publishing of a job that had passed its checks, and then died."""
-    if not (found.job and found.job.sealed and found.published):
-        return found
-    if found.swapping:
-        safeguards.refuse_trained_run(found)
-    claim, _ = found.claim(found.job)
+    if not (state.job and state.job.sealed and state.published):
+        return state
+    if state.swapping:
+        safeguards.refuse_trained_run(state)
+    claim, _ = state.claim(state.job)
     if MANIFEST in claim.job.staged:
         _swap(claim)
     abort_strays(claim)
     claim.release()
-    return Found.at(found.target)
+    return TargetState.at(state.target)
+
+
+def clean(target: Store) -> tuple[int, int]:
+    """Remove an unfinished job. Returns how many files and open uploads went."""
+    state = TargetState.at(target)
+    leftovers = [*state.files, *(path for path, _ in target.interrupted_writes())]
+    if not any(map(journal.is_ours, leftovers)):
+        if state.manifest:
+            raise InputError(f"{target.url} is a finished checkpoint, which clean leaves alone. Nothing was removed.")
+        raise InputError(f"{target.url} holds no unfinished conversion. Nothing was removed.")
+    if state.swapping:
+        safeguards.refuse_cleaning_source(state, state.files.keys() - state.foreign)
+    if settle(state) is not state:
+        return 0, 0
+    files, multipart = (state.job.files, state.job.multipart) if state.job else ([], [])
+    job = journal.Job({}, files, multipart, replaces=state.published)
+    if doomed := job.own & state.files.keys():
+        safeguards.refuse_trained_run(state)
+        safeguards.refuse_cleaning_source(state, doomed)
+        safeguards.refuse_links_out(target, doomed)
+    claim, present = state.claim(job)
+    removed, aborted = remove_files(claim, present), abort_uploads(claim)
+    claim.release()
+    return removed, aborted
 
 
 def _swap(claim: Claim) -> None:
@@ -110,8 +135,8 @@ def abort_uploads(claim: Claim, spared: Collection[tuple[str, str]] = ()) -> int
     """Abort every upload to a recorded file. The store is asked, since a job can die before it records an id."""
     target, job, recorded = claim.target, claim.job, set(claim.job.files)
     uploads = {item for item in target.interrupted_writes() if item[0] in recorded or journal.is_ours(item[0])}
-    for path, found in zip(job.multipart, overlapped(target.open_uploads, job.multipart), strict=True):
-        uploads.update((path, upload) for upload in found)
+    for path, ids in zip(job.multipart, overlapped(target.open_uploads, job.multipart), strict=True):
+        uploads.update((path, upload) for upload in ids)
     if uploads := uploads - {*spared}:
         claim.check()  # so none of them is a successor's
         for_each(target, lambda item: target.abort(*item), sorted(uploads))

@@ -9,6 +9,7 @@ from zlib_ng import zlib_ng
 
 from reshard.digest import MODULUS, digest
 from reshard.dtypes import BITS, SIZE, Values
+from reshard.formats.checkpoint import TARGET
 from reshard.ops.base import Copy, Fetch, Op
 from reshard.pieces import PADDING, Box, Piece
 from reshard.planner.budget import Budget
@@ -16,8 +17,6 @@ from reshard.planner.units import Fill, Fragment, Output, Place, Unit
 from reshard.run.mover.stream import CONNECTIONS, Traffic, copy, stream
 from reshard.run.mover.worker import Worker
 from reshard.storage.parallel import overlapped
-
-SOURCE, TARGET = 0, 1  # positions in Setup.stores
 
 
 class Receipt(NamedTuple):
@@ -113,4 +112,4 @@ def _view(buffer: Values, fill: Fill, piece: Piece) -> Values:
 def _origin_digest(op: Op, box: Box, fetch: Fetch) -> dict[str, int]:
     """The digest of the stored elements that this box alone is made from."""
     origin = None if isinstance(op, Copy) else op.origin(box)
-    return {origin[0]: digest(fetch(*origin), origin[1])} if origin and origin[1].size else {}
+    return {origin[0].tensor: digest(fetch(*origin), origin[1])} if origin and origin[1].size else {}

@@ -11,7 +11,7 @@ from reshard.containers import torchzip
 from reshard.containers.blob import Blob
 from reshard.containers.elements import read_elements
 from reshard.dtypes import BITS, Values
-from reshard.ops.base import Fetch
+from reshard.ops.base import Fetch, Ref
 from reshard.pieces import Box
 from reshard.planner import reads
 from reshard.planner.reads import Batch, Input, Range, Want
@@ -36,7 +36,7 @@ def stream(batch: Batch, worker: Worker, band: int, traffic: Traffic) -> Iterato
     """Each band of each move, with the means to fetch what it needs. Valid until the next is taken."""
     held = _Held(batch, worker, traffic)
     for want, inputs in batch.moves:
-        fetch = _fetcher([(item.piece.tensor, item.piece.box, held.matrix(item)) for item in inputs])
+        fetch = _fetcher([((item.source, item.piece.tensor), item.piece.box, held.matrix(item)) for item in inputs])
         width = want.op.needs(want.box)[0][1].shape[1]
         for box in reads.bands(want.op, want.box, band // max(width, want.box.shape[1])):
             yield want, box, fetch
@@ -52,10 +52,10 @@ def copy(destination: Values, source: Values) -> None:
         destination[tile] = source[tile]
 
 
-def _fetcher(matrices: list[tuple[str, Box, Values]]) -> Fetch:
-    def fetch(tensor: str, box: Box) -> Values:
+def _fetcher(matrices: list[tuple[tuple[str, str], Box, Values]]) -> Fetch:
+    def fetch(ref: Ref, box: Box) -> Values:
         found = [
-            (part, bits[part.within(at)]) for name, at, bits in matrices if name == tensor and (part := at.overlap(box))
+            (part, bits[part.within(at)]) for name, at, bits in matrices if name == ref and (part := at.overlap(box))
         ]
         if len(found) == 1:
             return found[0][1]
@@ -74,12 +74,12 @@ class _Held:
         self._located: dict[Blob, Blob] = {}
         self._buffers = worker.buffers("reads", ((read.start, read.stop - read.start) for read in batch.reads))
         traffic.add(sum(map(len, self._buffers)), len(self._buffers))
-        remote = any(self._stores[read.store].remote for read in batch.reads)
+        remote = any(self._stores[read.source].remote for read in batch.reads)
         overlapped(self._fetch, range(len(batch.reads)), CONNECTIONS if remote else 1)
 
     def _fetch(self, number: int) -> None:
         read = self._reads[number]
-        self._stores[read.store].read_into(read.path, read.start, self._buffers[number].data, read.version)
+        self._stores[read.source].read_into(read.path, read.start, self._buffers[number].data, read.version)
 
     def _bytes(self, wanted: Range) -> Values:
         number = bisect.bisect_right(self._starts, wanted[:3]) - 1
@@ -88,7 +88,7 @@ class _Held:
         return self._buffers[number][wanted.start - read.start : wanted.stop - read.start]
 
     def matrix(self, item: Input) -> Values:
-        store, blob, piece = self._stores[item.store], item.blob, item.piece
+        store, blob, piece = self._stores[item.source], item.blob, item.piece
         if blob.item and not item.irregular:
             if blob not in self._located:
                 self._located[blob] = torchzip.locate_item(
@@ -99,5 +99,5 @@ class _Held:
             flat = read_elements(store, blob, piece.offset, piece.end)
             self._traffic.add(flat.nbytes)
         else:
-            flat = self._bytes(reads.span(Input(item.store, blob, piece))).view(BITS[blob.dtype])
+            flat = self._bytes(reads.span(Input(item.source, blob, piece))).view(BITS[blob.dtype])
         return piece.view(flat, piece.offset)

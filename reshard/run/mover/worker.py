@@ -1,7 +1,7 @@
 """What a task finds where it runs: the stores, and buffers that outlive it."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -16,13 +16,13 @@ Result = TypeVar("Result", covariant=True)
 class Setup:
     """Sent to each worker once. Only this holds credentials: tasks never do."""
 
-    stores: tuple[Store, ...]  # tasks name them by position
+    stores: Mapping[str, Store]  # tasks name them
     memory: int  # bytes that one worker may use
 
     @property
     def lanes(self) -> int:
         """A disk answers so soon that a second task at once only adds memory, and waiting for the interpreter."""
-        return LANES if any(store.remote for store in self.stores) else 1
+        return LANES if any(store.remote for store in self.stores.values()) else 1
 
 
 class Worker:

@@ -8,9 +8,9 @@ import safetensors.torch
 import transformers
 
 import reshard
-from reshard.api.sources import open_source
 from reshard.formats.adapters.tokenizer import with_tokenizer
 from reshard.formats.left_behind import REPLACED
+from reshard.formats.open import SourceSpec
 from reshard.formats.side_files import SideFiles
 from tests.support import golden, tiny_vision, weights
 from tests.support.tokenizer import save_tokenizer
@@ -102,7 +102,7 @@ def test_a_template_alone_keeps_the_bases_tokenizer(folder, name, text, embedded
 
 
 def test_a_vision_models_processor_gets_the_template_too(tmp_path):
-    model = open_source(tiny_vision.save(tmp_path / "vl", "qwen2_5_vl"), {}).model
+    model = SourceSpec(tiny_vision.save(tmp_path / "vl", "qwen2_5_vl")).open().model
     base = model.side_files.with_made({"chat_template.json": b'{"chat_template": "old"}'})
     own = SideFiles(read={"tokenizer_config.json": json.dumps({"chat_template": TEMPLATE}).encode()})
     files = with_tokenizer(model._replace(side_files=base), own, "the adapter")[0].side_files
@@ -173,10 +173,10 @@ def test_every_file_that_decided_the_result_is_listed(folder):
     side = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
 
     def listed(adapter):
-        checkpoint = open_source(folder / "hf", {"adapter": folder / adapter})
-        for path, info in checkpoint.adapter_files.items():
-            assert len(checkpoint.adapter.read(path, 0, *info)) == info.size
-        return {path for path in checkpoint.adapter_files if not path.endswith(".distcp")}
+        overlay = SourceSpec(folder / "hf", adapter=folder / adapter).open().overlays["adapter"]
+        for path, info in overlay.files.items():
+            assert len(overlay.store.read(path, 0, *info)) == info.size
+        return {path for path in overlay.files if not path.endswith(".distcp")}
 
     assert listed("peft") == {"adapter_config.json", "adapter_model.safetensors", *side}
     iteration = {".metadata", "common.pt", "../args.json", *(f"../{name}" for name in side)}

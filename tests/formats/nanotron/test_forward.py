@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from reshard.api.sides import side_of
-from reshard.api.sources import open_source
+from reshard.api._forward import side_of
 from reshard.errors import InputError
+from reshard.formats.open import SourceSpec
 from reshard.forward.check import check
 from reshard.forward.data import parse
 from reshard.forward.evaluate import Settings, evaluate
@@ -25,7 +25,7 @@ def group():
 
 
 def side(path):
-    return side_of(open_source(path, {}))
+    return side_of(SourceSpec(path).open())
 
 
 def first_mismatch(group, a, b):

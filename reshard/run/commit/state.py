@@ -1,20 +1,20 @@
-"""What a target holds: a published checkpoint, an unfinished job, or both."""
+"""The state of a target: a published checkpoint, an unfinished job, or both."""
 
 from dataclasses import dataclass
 from typing import Any, Self
 
 from reshard.formats.registry import is_entry_file
 from reshard.formats.side_files import MANIFEST, Carried
-from reshard.formats.unpublished import JOURNAL
+from reshard.formats.unpublished import JOURNAL, STAGING
 from reshard.planner.plan import Plan
 from reshard.run import manifest, small_files
 from reshard.run.commit import journal
-from reshard.run.commit.journal import STAGING, Claim, Job
+from reshard.run.commit.journal import Claim, Job
 from reshard.storage import FileInfo, Store
 
 
 @dataclass(frozen=True)
-class Found:
+class TargetState:
     target: Store
     files: dict[str, FileInfo]
     job: Job | None  # an unfinished one

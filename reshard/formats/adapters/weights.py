@@ -10,7 +10,7 @@ from reshard.formats.stored import Inventory
 
 
 @dataclass
-class Found:
+class AdapterWeights:
     inventory: Inventory
     merges: dict[str, tuple[int, float]] = field(default_factory=dict)  # each adapted tensor's rank and scale
     encodings: dict[str, str] = field(default_factory=dict)  # of its format, for the tensors that it saves whole

@@ -6,17 +6,19 @@ from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.stored import OPTIMIZER_DROPPED
 from reshard.formats.training import MASTER, State
+from reshard.gc import gc_paused
 
 
 def read_state(checkpoint: Checkpoint) -> State:
     """Raises InputError with the cause alone: the remedy depends on what was asked."""
     if checkpoint.optimizer is None:
         raise InputError("It has none that Megatron saved.")
-    if checkpoint.adapter:
+    if checkpoint.overlays:
         raise InputError("It belongs to the base's weights, which the LoRA merge changes.")
     if checkpoint.model.arch.vision:
         raise InputError("reshard does not read the state of a model with a vision tower.")
-    return checkpoint.optimizer.read(checkpoint.tensors)
+    with gc_paused():
+        return checkpoint.optimizer.read(checkpoint.tensors)
 
 
 def keep(checkpoint: Checkpoint, state: State) -> Checkpoint:

@@ -1,54 +1,28 @@
 """Prove a rebuilt layout of optimizer state, before anything is written."""
 
-from collections import Counter
-from dataclasses import dataclass
-
 import numpy as np
 
+from reshard.checks.scan import Scanner
 from reshard.digest import MODULUS
 from reshard.dtypes import Values
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
-from reshard.pieces import Piece
-from reshard.planner import masters
-from reshard.planner.reads import Batch
-from reshard.run.digests import Digester
-from reshard.run.mover.stream import Traffic, stream
-from reshard.run.mover.worker import Worker
+from reshard.ops.base import Fetch
+from reshard.pieces import Box, Piece
+from reshard.planner import probes
+from reshard.planner.reads import Want
 
 _BASE = 0x9E3779B97F4A7C15
 _REMEDY = "Save it with --dist-ckpt-optim-fully-reshardable, or convert the weights alone: --optimizer drop."
 
 
-@dataclass(frozen=True)
-class MasterTask:
-    batch: Batch
-    band: int
-
-    def run(self, worker: Worker) -> tuple[tuple[dict[int, int], dict[int, int]], Traffic]:
-        """For each share, how many values differ, and a fingerprint of its weights."""
-        unequal: Counter[int] = Counter()
-        prints: Counter[int] = Counter()
-        traffic = Traffic()
-        for want, box, fetch in stream(self.batch, worker, self.band, traffic):
-            number, piece = want.purpose
-            weights = fetch(piece.tensor, box)
-            unequal[number] += int(np.count_nonzero(want.op.apply(box, fetch) != weights))
-            prints[number] += _fingerprint(weights, piece.part(box))
-        return (unequal, prints), traffic
-
-
-def check_masters(source: Checkpoint, digester: Digester) -> Traffic:
+def check_masters(source: Checkpoint, scanner: Scanner) -> None:
     """A master that rounds to a weight belongs to it, unless it rounds to another weight as well."""
-    unequal: Counter[int] = Counter()
-    prints: Counter[int] = Counter()
-    total = Traffic()
-    if not source.inferred:
-        return total
-    batches = masters.probes(source.inferred, source.tensors, digester.budget)
-    for counts, sums in digester.each(MasterTask, batches, "Proving master weights", total):
-        unequal.update(counts)
-        prints.update(sums)
+    sums = np.zeros((len(source.inferred), 2), np.uint64)
+    batches = probes.masters(source, scanner.budget)
+    for (number, _), pair in scanner.scan(_measure, batches, "Proving master weights").items():
+        sums[number] += pair
+    unequal, prints = sums.T.tolist()
     where = f"The optimizer state in {source.store.url} names no parameters"
     for number, share in enumerate(source.inferred):
         if unequal[number]:
@@ -58,12 +32,17 @@ def check_masters(source: Checkpoint, digester: Digester) -> Traffic:
             )
     owners: dict[tuple[int, int], int] = {}
     for number, share in enumerate(source.inferred):
-        if (first := owners.setdefault((share.size, prints[number] % MODULUS), number)) != number:
+        if (first := owners.setdefault((share.size, prints[number]), number)) != number:
             one, other = (share.pieces[0].tensor for share in (source.inferred[first], share))
             raise InputError(
                 f"{where}, and {one} and {other} cannot be told apart, since their weights are equal. {_REMEDY}"
             )
-    return total
+
+
+def _measure(want: Want, box: Box, fetch: Fetch) -> Values:
+    """How many values differ, and a fingerprint of the weights."""
+    weights, piece = fetch(want.op.inputs[1], box), want.purpose[1].part(box)
+    return np.array([np.count_nonzero(want.op.apply(box, fetch) != weights), _fingerprint(weights, piece)], np.uint64)
 
 
 def _fingerprint(bits: Values, piece: Piece) -> int:

@@ -2,23 +2,24 @@
 
 import copy
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NoReturn
 
 from reshard.formats.side_files import MANIFEST
-from reshard.formats.unpublished import JOURNAL
-from reshard.run.commit.journal import STAGING, Job
+from reshard.formats.unpublished import JOURNAL, STAGING
 from reshard.storage import FileInfo, Store
 
 
-class Staged(Store):
-    def __init__(self, target: Store, job: Job, pending: Mapping[str, bytes]) -> None:
-        """`pending` are the files that are not written anywhere yet."""
+class Preview(Store):
+    def __init__(
+        self, target: Store, pending: Mapping[str, bytes], staged: Collection[str] = (), replaced: Collection[str] = ()
+    ) -> None:
+        """`pending` files are not written yet, `staged` ones wait under STAGING, and `replaced` ones will go."""
         self._target, self._pending, self._prefix = target, pending, ""
-        self._staged, self._hidden = frozenset(job.staged), frozenset({*job.replaces, MANIFEST} - {*job.kept})
+        self._staged, self._hidden = frozenset(staged), {*replaced, MANIFEST}
         self.url, self.side, self.remote, self._retry = target.url, target.side, target.remote, target._retry
 
-    def stored(self) -> "Staged":
+    def stored(self) -> "Preview":
         """Without the pending files, which movers do not read and which can be large."""
         lighter = copy.copy(self)
         lighter._pending = {}
@@ -36,9 +37,9 @@ class Staged(Store):
     def files(self) -> dict[str, FileInfo]:
         stored = self._target.files()
         paths = {path.removeprefix(STAGING) for path in stored}
-        found = {path: stored[place] for path in sorted(paths) if (place := self._place(path)) and place in stored}
-        found |= {path: FileInfo(len(data), "staged") for path, data in self._pending.items()}
-        return {path.removeprefix(self._prefix): info for path, info in found.items() if path.startswith(self._prefix)}
+        listed = {path: stored[place] for path in sorted(paths) if (place := self._place(path)) and place in stored}
+        listed |= {path: FileInfo(len(data), "staged") for path, data in self._pending.items()}
+        return {path.removeprefix(self._prefix): info for path, info in listed.items() if path.startswith(self._prefix)}
 
     def get(self, path: str) -> bytes | None:
         path = self._prefix + path

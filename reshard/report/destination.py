@@ -2,17 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
-from reshard.api.options import Location, StoreOptions
-from reshard.api.results import Result
 from reshard.errors import InputError, StorageError
+from reshard.formats.open import Location, SourceSpec, StoreOptions, protocol
 from reshard.run.commit.journal import new_token
 from reshard.storage import Store, check_location, open_store
-
-Side = tuple[Location, StoreOptions]
 
 
 @dataclass(frozen=True)
@@ -22,25 +19,21 @@ class Report:
 
     @classmethod
     def at(
-        cls,
-        report: Location | None,
-        sources: Sequence[Side],
-        dst_options: StoreOptions = None,
-        dst: Location | None = None,
+        cls, report: Location | None, *sources: SourceSpec, target: tuple[Location | None, StoreOptions] = (None, None)
     ) -> Self | None:
-        """Refuse a bad path before the work, not after it. A bucket takes the options of a side of its kind."""
+        """Refuse a bad path before the work, not after it. A bucket takes the options of a store of its kind."""
         if report is None:
             return None
         path = os.fspath(report)
         check_location(path)
         folder, name = os.path.split(path)
-        sides = [*([(dst or path, dst_options)] if dst or dst_options else []), *sources]
-        alike = (options for location, options in sides if _scheme(location) == _scheme(path))
+        stores = [(target[0] or path, target[1])] * any(target) + [(s.location, s.store_options) for s in sources]
+        alike = (options for location, options in stores if protocol(location) == protocol(path))
         store = open_store(folder or ".", next(alike, None))
         store.side = "report"
         if not name.lower().endswith((".html", ".htm")) or (not store.remote and os.path.isdir(store.name(name))):
             raise InputError(f"--report is {store.name(name)!r}. Give the name of a file that ends in .html.")
-        if any(_resolved(store.name(name)).startswith(f"{_resolved(source)}/") for source, _ in sources):
+        if any(_resolved(store.name(name)).startswith(f"{_resolved(source.location)}/") for source in sources):
             raise InputError(
                 f"--report {store.name(name)} is inside the source, which reshard never writes to. "
                 "Choose another folder."
@@ -54,15 +47,10 @@ class Report:
             store.delete(probe)
         return cls(store, name)
 
-    def write(self, command: str, result: Result, headers_read: bool = True) -> None:
+    def write(self, command: str, result: Mapping[str, Any], headers_read: bool = True) -> None:
         from reshard.report.page import page
 
-        self.store.put(self.name, page(command, result.to_dict(), headers_read).encode("utf-8", "backslashreplace"))
-
-
-def _scheme(location: Location) -> str:
-    scheme, found, _ = os.fspath(location).partition("://")
-    return scheme if found else "file"
+        self.store.put(self.name, page(command, result, headers_read).encode("utf-8", "backslashreplace"))
 
 
 def _resolved(location: Location) -> str:

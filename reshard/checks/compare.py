@@ -4,13 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from reshard.checks.distance import distances
+from reshard.checks.scan import Scanner, describe_replica
 from reshard.formats.checkpoint import Checkpoint
 from reshard.model import Shape, logical_tensors
-from reshard.planner import probes, recipes
-from reshard.run.digests import Digester, describe_replica, in_store
-from reshard.run.mover.stream import Traffic
-
-A, B = 0, 1  # positions in Setup.stores
+from reshard.planner import recipes
 
 
 class Comparison(NamedTuple):
@@ -19,32 +17,30 @@ class Comparison(NamedTuple):
     only_in_b: list[str]
     mismatches: list[dict[str, Any]]  # in the model's order; each has "tensor", "kind" and "message"
     converted: set[str]  # tensors of A that were brought to B's type first
-    read_bytes: int
     warnings: list[str]
 
 
-def compare(a: Checkpoint, b: Checkpoint, digester: Digester) -> Comparison:
+def compare(a: Checkpoint, b: Checkpoint, scanner: Scanner) -> Comparison:
     """B is taken as a conversion of A: where their types differ, A's values are cast or quantised to B's type."""
     in_a, in_b = _shapes(a), _shapes(b)
     shapes = {name: shape for name, shape in in_a.items() if in_b.get(name) == shape}
     made: recipes.Recipes = {}
     kept: list[str] = []
     for name, shape in shapes.items():
-        alike = name not in a.merges and not a.from_master and a.encoding(name) == b.encoding(name)
-        if alike and recipes.as_stored(a, name) == recipes.as_stored(b, name):
+        alike = name not in a.updates and not a.from_master and a.encoding(name) == b.encoding(name)
+        if alike and _dtypes(a, name) == _dtypes(b, name):
             kept += b.components(name)
         else:
             made |= _as_in(a, b, name, shape)
-    first = digester.survey(a.tensors, kept, a.replicas, "Reading A")
-    sums, traffic = digester.take(probes.whole(made, a.tensors, digester.budget), "Converting A")
-    expected = first.digests | {key.tensor: value for key, value in sums.items()}
-    second = digester.survey(in_store(b, B), expected, b.replicas, "Reading B")
+    first = scanner.survey(a, kept, a.replicas, "Reading A")
+    expected = first.digests | scanner.digests(made, a, "Converting A")
+    second = scanner.survey(b, expected, b.replicas, "Reading B")
     unequal = {
         name: shape
         for name, shape in shapes.items()
         if any(part not in expected or expected[part] != second.digests[part] for part in b.components(name))
     }
-    for name in _converted_from_b(a, b, unequal, digester, traffic):
+    for name in _converted_from_b(a, b, unequal, scanner):
         del unequal[name]
     owners = {(shapes[name], expected[name]): name for name in reversed(shapes) if expected.get(name)}
     mismatches = []
@@ -63,32 +59,44 @@ def compare(a: Checkpoint, b: Checkpoint, digester: Digester) -> Comparison:
                 message = f"The run's progress differs in its {field}: {first_value} in A, and {second_value} in B"
                 mismatches.append(_record(field, "training", message))
     only_a, only_b = [name for name in in_a if name not in in_b], [name for name in in_b if name not in in_a]
-    read_bytes = first.traffic.bytes + traffic.bytes + second.traffic.bytes
     converted = made.keys() & shapes.keys()
-    return Comparison(shapes, only_a, only_b, mismatches, converted, read_bytes, _settings(a, b))
+    return Comparison(shapes, only_a, only_b, mismatches, converted, _settings(a, b))
+
+
+def differences(a: Checkpoint, b: Checkpoint, compared: Comparison, scanner: Scanner) -> list[dict[str, Any]]:
+    """By how much the values differ. Digests say nothing of what a cast has rounded, so that is measured too."""
+    unequal = {m["tensor"]: m for m in compared.mismatches if m["kind"] in ("values", "misplaced")}
+    shapes = {name: shape for name, shape in compared.shapes.items() if name in unequal or name in compared.converted}
+    measured = distances(a, b, shapes, scanner)
+    return [
+        (unequal.get(name) or {"tensor": name, "kind": "rounding", "message": f"{name} differs by rounding"})
+        | measured[name].to_dict()
+        for name in shapes
+        if measured[name].unequal or name in unequal
+    ] + [m for m in compared.mismatches if m["kind"] in ("shape", "replica")]
+
+
+def _dtypes(checkpoint: Checkpoint, name: str) -> list[str]:
+    return [checkpoint.tensors[part].dtype for part in checkpoint.components(name)]
 
 
 def _as_in(source: Checkpoint, model: Checkpoint, name: str, shape: Shape) -> recipes.Recipes:
     """The source's tensor, stored as the other checkpoint stores it. Empty for a form that we do not write."""
-    encoding, dtype = model.encoding(name), model.tensors[model.components(name)[0]].dtype
+    encoding, dtype = model.encoding(name), _dtypes(model, name)[0]
     return recipes.encoded(source, name, shape, encoding, dtype) if not encoding or encoding.writable else {}
 
 
-def _converted_from_b(
-    a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape], digester: Digester, traffic: Traffic
-) -> list[str]:
+def _converted_from_b(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape], scanner: Scanner) -> list[str]:
     """A format's own encoding can round both ways, and either checkpoint may have come first."""
     made: recipes.Recipes = {}
     for name, shape in shapes.items():
         kinds = {a.encoding(name), b.encoding(name)}
         if len(kinds) == 2 and not (
-            any(kind and kind.quantised for kind in kinds) or name in a.merges or a.from_master
+            any(kind and kind.quantised for kind in kinds) or name in a.updates or a.from_master
         ):
             made |= _as_in(b, a, name, shape)
-    sums, read = digester.take(probes.whole(made, in_store(b, B), digester.budget), "Converting B")
-    held = digester.survey(a.tensors, made, [], "Reading A")
-    traffic.add(read.bytes + held.traffic.bytes)
-    return [key.tensor for key, value in sums.items() if value == held.digests[key.tensor]]
+    converted, held = scanner.digests(made, b, "Converting B"), scanner.survey(a, made, [], "Reading A").digests
+    return [name for name in made if converted[name] == held[name]]
 
 
 def _shapes(checkpoint: Checkpoint) -> dict[str, Shape]:

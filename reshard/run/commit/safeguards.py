@@ -1,38 +1,54 @@
 """The refusals that keep --overwrite and `clean` from costing a checkpoint."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError, some
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.registry import signs_of_training
 from reshard.formats.side_files import Carried
-from reshard.run.found import Found
+from reshard.run.commit.state import TargetState
+from reshard.run.identity import sources
 from reshard.storage import Store
 
 
-def refuse_trained_run(found: Found) -> None:
-    """A run that was started with this folder as both --load and --save has made it its own."""
-    if not (found.published or found.job):
+def refuse_overlap(source: Store, target: Store, *options: Mapping[str, Any] | None) -> None:
+    """The source is never written to. `options` are those of the two stores."""
+    first, second = source.url, target.url
+    if not (source.remote or target.remote):
+        first, second = os.path.realpath(first), os.path.realpath(second)
+    elif len(set(map(_endpoint, options))) > 1:
         return
-    if signs := signs_of_training(found.target, found.foreign, found.recorded):
+    if f"{second}/".startswith(f"{first.rstrip('/')}/") or f"{first}/".startswith(f"{second.rstrip('/')}/"):
         raise InputError(
-            f"A training run has saved in {found.target.url} since reshard wrote there: see {some(signs)}. "
+            f"The target {target.url} is the source {source.url}, or one is inside the other. "
+            "Choose a target beside the source."
+        )
+
+
+def refuse_trained_run(state: TargetState) -> None:
+    """A run that was started with this folder as both --load and --save has made it its own."""
+    if not (state.published or state.job):
+        return
+    if signs := signs_of_training(state.target, state.foreign, state.recorded):
+        raise InputError(
+            f"A training run has saved in {state.target.url} since reshard wrote there: see {some(signs)}. "
             "reshard leaves that run and its tracker alone, even with --overwrite. Choose another folder."
         )
 
 
-def refuse_removing_source(source: Checkpoint, found: Found, doomed: Collection[str]) -> None:
-    target, used = found.target, source.model.side_files.origins()
+def refuse_removing_source(source: Checkpoint, state: TargetState, doomed: Collection[str]) -> None:
+    target, used = state.target, source.model.side_files.origins()
     used += [Carried(source.store, *file) for file in source.files.items()]
-    used += [Carried(source.adapter, *file) for file in source.adapter_files.items()] if source.adapter else []
+    used += [Carried(other.store, *file) for other in source.overlays.values() for file in other.files.items()]
     if target.remote:  # one bucket can be reached by two endpoints, so the version tells whether it is that object
         seen = {(file.store.name(file.path), file.info.size, file.info.version or None) for file in used}
         shared = [
             path
             for path in doomed
-            if {(target.name(path), found.files[path].size, v) for v in (found.files[path].version, None)} & seen
+            if {(target.name(path), state.files[path].size, v) for v in (state.files[path].version, None)} & seen
         ]
     else:
         shared = _reached(target, doomed, [file.store.name(file.path) for file in used if not file.store.remote])
@@ -43,14 +59,13 @@ def refuse_removing_source(source: Checkpoint, found: Found, doomed: Collection[
         )
 
 
-def refuse_cleaning_source(found: Found, doomed: Collection[str]) -> None:
+def refuse_cleaning_source(state: TargetState, doomed: Collection[str]) -> None:
     """`clean` is given no source, but the journal names one."""
-    identity = found.job.identity if found.job and not found.target.remote else {}
-    sides = [fields(identity.get(side)) for side in ("source", "adapter")]
-    names = [f"{side.get('url')}/{path}" for side in sides for path in fields(side.get("files"))]
-    if shared := _reached(found.target, doomed, filter(os.path.exists, names)):
+    identity = state.job.identity if state.job and not state.target.remote else {}
+    names = [f"{source['url']}/{path}" for source in sources(identity).values() for path in fields(source["files"])]
+    if shared := _reached(state.target, doomed, filter(os.path.exists, names)):
         raise InputError(
-            f"The source of the unfinished conversion in {found.target.url} reads {some(sorted(shared))} there, "
+            f"The source of the unfinished conversion in {state.target.url} reads {some(sorted(shared))} there, "
             "through a link. Nothing was removed. Put copies in place of the links, then clean again."
         )
 
@@ -83,3 +98,8 @@ def _links(name: str) -> Iterator[str]:
 
 def _own_name(name: str) -> str:
     return os.path.join(os.path.realpath(os.path.dirname(name)), os.path.basename(name))
+
+
+def _endpoint(options: Mapping[str, Any] | None) -> str:
+    given = [str(value) for key, value in (options or {}).items() if "endpoint" in key or "account" in key]
+    return (given or [os.environ.get("AWS_ENDPOINT_URL", "")])[0].rstrip("/")

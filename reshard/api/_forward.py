@@ -1,0 +1,110 @@
+"""Hand opened checkpoints to the forward check, with none of our weight tables. Only its ranks import torch."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from reshard.api.options import Options
+from reshard.errors import InputError
+from reshard.formats.adapters.attach import ADAPTER
+from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.megatron.args.loading import loading_args
+from reshard.formats.nanotron.read import ROPE_OVERRIDE
+from reshard.formats.registry import FORMATS, running_layout
+from reshard.forward import check, rehearsal, scope, sizing
+from reshard.forward.device import missing_frameworks, require_frameworks
+from reshard.forward.group import Group
+from reshard.forward.local import LocalGroup
+from reshard.forward.request import Side
+from reshard.layout import Layout
+
+
+def side_of(checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
+    """The checkpoint at the layout asked for, or else as it was saved."""
+    layout = running_layout(checkpoint, layout)
+    model = checkpoint.model
+    return Side(
+        checkpoint.format,
+        checkpoint.store,
+        layout,
+        model.config,
+        model.side_files,
+        loading_args(checkpoint, layout),
+        adapter=checkpoint.stores().get(ADAPTER),
+        rope_interleaved=checkpoint.settings.get(ROPE_OVERRIDE),
+    )
+
+
+def require_forward(options: Options) -> None:
+    """On Ray only the ranks need the frameworks: see `rehearse`."""
+    if options.request.from_master:
+        raise InputError(
+            "The forward check runs the source's own weights, not its master weights. Leave out --from-master, "
+            "or check the bytes alone."
+        )
+    if options.executor != "ray":
+        require_frameworks()
+
+
+def open_group(
+    executor: str, log: Callable[[str], None], device: str = "auto"
+) -> contextlib.AbstractContextManager[Group]:
+    if executor == "local":
+        return LocalGroup(device)
+    from reshard_actors.verifiers import ray_group  # Ray is slow to import
+
+    return ray_group(log, device)
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardCheck:
+    options: Options
+    dtype: str
+    prompt: str | None
+    log: Callable[[str], None]
+
+    def require_checkable(self, source: Checkpoint, to: str, layout: Layout | None, converting: bool = False) -> None:
+        """Refuse, before any weight is read, what the check could not run.
+
+        With `converting`, the source must also load and take the prompt. In `verify` the first is a finding, and B may
+        have the tokenizer.
+        """
+        a = side_of(source)
+        scope.require_checkable(a, to, self.prompt)
+        local = self.options.request.writing.layer_spec == "local"
+        args = {**a.megatron_args, "transformer_impl": "local" if local else "transformer_engine"}
+        b = dataclasses.replace(a, format=to, layout=layout or Layout(), megatron_args=args, adapter=None)
+        self.rehearse(a, b, converting)
+
+    def rehearse(self, a: Side, b: Side, converting: bool) -> None:
+        """This takes one rank for some seconds, and has no node launched for it."""
+        log, prompt = self.log, self.prompt
+        with open_group(self.options.executor, log, self.options.device) as group:
+            runs = sizing.plan_pair(a, b, self.dtype, group.capacity())
+            if group.is_ready(max(run.ranks for run in runs)):
+                log("Forward check: building both models without their weights")
+                session = rehearsal.rehearse(group, a, b, runs, log)
+                for side, run in zip((a, b), runs, strict=True):
+                    rehearsal.require_room(session, side, run)
+                if converting:
+                    rehearsal.require_source(session, a, prompt)
+                return
+        if missing_frameworks():
+            log("Forward check: nothing can be tried in advance, since no node is free for a rank yet")
+            return
+        log("Forward check: no node is free for a rank yet, so both models are built here, without their weights")
+        with LocalGroup("cpu") as here:
+            session = rehearsal.rehearse(here, a, b, runs, log)
+            if converting:
+                rehearsal.require_source(session, a, prompt)
+
+    def run(self, a: Checkpoint, b: Checkpoint, layout: Layout | None = None) -> dict[str, Any]:
+        """Whether B computes what A does. The layout is B's, or A's where only A runs on ranks."""
+        for_b = FORMATS[b.format].rank_table or not FORMATS[a.format].rank_table
+        return self.compare(side_of(a, None if for_b else layout), side_of(b, layout if for_b else None))
+
+    def compare(self, a: Side, b: Side) -> dict[str, Any]:
+        """A difference is a result. docs/forward-check.md lists the keys."""
+        with open_group(self.options.executor, self.log, self.options.device) as group:
+            return check.check(group, a, b, self.dtype, self.prompt, self.log)

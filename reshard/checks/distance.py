@@ -1,0 +1,87 @@
+"""How far apart values are: those of two checkpoints, or a tensor's before and after a change of encoding."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from reshard.checks.scan import Scanner
+from reshard.dtypes import Values
+from reshard.errors import some
+from reshard.formats.checkpoint import Checkpoint
+from reshard.model import Shape
+from reshard.ops.base import Fetch, Need, Op, floats
+from reshard.pieces import Box
+from reshard.planner import probes
+from reshard.planner.plan import Plan
+from reshard.planner.reads import Want
+from reshard.planner.recipes import Recipe, values
+from reshard.progress import Progress
+from reshard.run.executor import LocalExecutor
+from reshard.run.mover.worker import Setup
+
+
+@dataclass(frozen=True)
+class Distance:
+    largest: float
+    squared_error: float = 0.0
+    squared_norm: float = 0.0
+    unequal: int = 0
+
+    def __add__(self, other: "Distance") -> "Distance":
+        sums = self.squared_error + other.squared_error, self.squared_norm + other.squared_norm
+        return Distance(max(self.largest, other.largest), *sums, self.unequal + other.unequal)
+
+    def to_dict(self) -> dict[str, Any]:
+        """None where one side is not finite, or A is all zero: JSON has no infinity."""
+        relative = math.sqrt(self.squared_error / self.squared_norm) if self.squared_norm else math.inf
+        errors = {"max_error": self.largest, "relative_error": relative}
+        return {key: value if math.isfinite(value) else None for key, value in errors.items()} | {
+            "values": self.unequal
+        }
+
+
+@dataclass(frozen=True)
+class Both(Op):
+    """The values of a tensor in A and in B, stacked."""
+
+    a: Op
+    b: Op
+    dtype: str = "fp32"
+
+    def needs(self, box: Box) -> list[Need]:
+        return self.a.needs(box) + self.b.needs(box)
+
+    def apply(self, box: Box, fetch: Fetch) -> Values:
+        return np.stack([floats(self.a, box, fetch), floats(self.b, box, fetch)])
+
+
+def distances(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape], scanner: Scanner) -> dict[str, Distance]:
+    pairs = {n: Recipe(Both(values(a, n, "fp32"), values(b, n, "fp32")), shape) for n, shape in shapes.items()}
+    return scanner.scan(_distance, probes.whole(pairs, scanner.budget, a, b), "Measuring", scanner.budget.band // 4)
+
+
+def _distance(want: Want, box: Box, fetch: Fetch) -> Distance:
+    a, b = want.op.apply(box, fetch).astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        error = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.abs(a - b))
+    error[np.isnan(error)] = np.inf
+    finite = a[np.isfinite(a)]
+    return Distance(float(error.max()), float((error**2).sum()), float(finite @ finite), int((error > 0).sum()))
+
+
+def rounding_warnings(plan: Plan) -> list[str]:
+    """For rounding that nobody asked for. Such tensors are small, so the driver reads them, even in a rerun."""
+    watched = {name: recipe for name, recipe in plan.recipes.items() if recipe.op.warns_of_rounding}
+    with LocalExecutor(Setup(plan.source.stores(), plan.budget.memory)) as executor:
+        batches, scanner = probes.whole(watched, plan.budget, plan.source), Scanner(executor, plan.budget, Progress())
+        changes = scanner.scan(lambda want, *band: Distance(want.op.rounding(*band)), batches, "Measuring")
+    if not (rounded := {name: changes[name].largest for name in watched if changes[name].largest}):
+        return []
+    worst = max(rounded, key=rounded.__getitem__)
+    return [
+        f"The two formats store {some(rounded, 100)} in different forms, and the target's type cannot hold every value "
+        f"in its form. The largest change is {rounded[worst]:.3g}, in {worst}. --dtype fp32 rounds less, or not at all."
+    ]

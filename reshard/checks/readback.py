@@ -1,0 +1,62 @@
+"""The checks on either side of the move: the source's replicas before, and the written bytes after."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from reshard import digest
+from reshard.checks.masters import check_masters
+from reshard.checks.scan import Scanner, describe_replica
+from reshard.errors import InputError, MismatchError
+from reshard.formats import optimizer
+from reshard.formats.detect import open_checkpoint
+from reshard.planner.plan import Plan
+from reshard.run.mover.stream import Traffic
+from reshard.storage import Store
+
+WRITTEN = "written"  # the name of the target's folder of weights, as it will be published
+
+
+def check_replicas(plan: Plan, scanner: Scanner, thorough: bool) -> Traffic:
+    """Refuse a source whose copies of one tensor differ: whichever we kept, the other would be lost."""
+    scanner = scanner.fresh()
+    survey = scanner.survey(plan.source, (), plan.replicas(thorough), "Comparing copies")
+    if survey.unequal:
+        replica = survey.unequal[0]
+        remedy = (
+            "If the model is not tied, give a config with tie_word_embeddings false; if the copy is an MTP layer's, "
+            "use --mtp drop."
+            if replica.tied
+            else "The ranks disagree, so use another save."
+        )
+        if not replica.first_key:
+            remedy = "The model may have learnt to use them. To lose them all the same, give --drop-dummy-heads."
+        raise InputError(f"{describe_replica(replica, plan.source)}. {remedy}")
+    check_masters(plan.source, scanner)  # in a flat buffer, a master weight is a copy too
+    return scanner.traffic
+
+
+def read_back(plan: Plan, target: Store, expected: Mapping[str, Any], scanner: Scanner) -> dict[str, Any]:
+    """Open the target as a stranger would, and compare it with a manifest's `tensors`. A difference raises."""
+    scanner = scanner.fresh()
+    try:
+        written = dataclasses.replace(open_checkpoint(target), name=WRITTEN)
+        if plan.source.training:
+            written = optimizer.keep(written, optimizer.read_state(written))
+        survey = scanner.survey(written, written.tensors, written.replicas, "Reading back")
+    except InputError as error:
+        raise MismatchError(f"The target cannot be read back: {error}") from error
+    actual = {
+        name: {"dtype": tensor.dtype, "shape": list(tensor.shape), "digest": digest.text(survey.digests[name])}
+        for name, tensor in written.tensors.items()
+    }
+    faults = [
+        f"{name} differs from the source" for name in {**expected, **actual} if actual.get(name) != expected.get(name)
+    ]
+    faults += ["the run's progress differs from the source's"] * (written.training != plan.source.training)
+    faults += [describe_replica(replica, written) for replica in survey.unequal]
+    if faults:
+        raise MismatchError(
+            f"Read back from {target.url}, {faults[0]} ({len(faults)} in all). Run it again, with --overwrite."
+        )
+    return {"ok": True, "tensors": len(actual), "replicas": len(written.replicas), "read_bytes": scanner.traffic.bytes}

@@ -1,0 +1,101 @@
+"""Read what a checkpoint holds through its own headers, and add up a measure of it, such as a digest."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self, TypeVar
+
+from reshard.digest import MODULUS, digest
+from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.stored import Replica
+from reshard.ops.base import Fetch
+from reshard.pieces import Box
+from reshard.planner import probes
+from reshard.planner.budget import Budget
+from reshard.planner.probes import Key
+from reshard.planner.reads import Batch, Want
+from reshard.planner.recipes import Recipes
+from reshard.progress import Progress
+from reshard.run.executor import Executor
+from reshard.run.mover.stream import Traffic, stream
+from reshard.run.mover.worker import Worker
+
+T = TypeVar("T")
+Measure = Callable[[Want, Box, Fetch], T]  # of one band. The results can be added
+
+
+@dataclass(frozen=True)
+class ScanTask:
+    batch: Batch
+    band: int
+    measure: Measure[Any]
+
+    def run(self, worker: Worker) -> tuple[dict[Any, Any], Traffic]:
+        traffic = Traffic()
+        bands = stream(self.batch, worker, self.band, traffic)
+        return _add({}, ((want.purpose, self.measure(want, box, fetch)) for want, box, fetch in bands)), traffic
+
+
+class Survey(NamedTuple):
+    digests: dict[str, int]
+    unequal: list[Replica]  # the copies that differ from their first
+
+
+@dataclass(frozen=True)
+class Scanner:
+    executor: Executor
+    budget: Budget
+    progress: Progress
+    traffic: Traffic = field(default_factory=Traffic)  # all that it has read
+
+    def fresh(self) -> Self:
+        """One that counts its reads from zero."""
+        return replace(self, traffic=Traffic())
+
+    def scan(self, measure: Measure[T], batches: list[Batch], label: str, band: int = 0) -> dict[Any, T]:
+        """The sum of the measure for each purpose."""
+        if batches:
+            self.progress.start(label, sum(batch.cost()[0] for batch in batches))
+        sums: dict[Any, T] = {}
+        tasks = [ScanTask(batch, band or self.budget.band, measure) for batch in batches]
+        for _, (share, traffic) in self.executor.run(tasks):
+            _add(sums, share.items())
+            self.traffic.add(traffic.bytes, traffic.requests)
+            self.progress.advance(traffic.bytes)
+        return sums
+
+    def digests(self, recipes: Recipes, source: Checkpoint, label: str) -> dict[str, int]:
+        """Of what these recipes make."""
+        sums = self.scan(_digest, probes.whole(recipes, self.budget, source), label)
+        return {name: value % MODULUS for name, value in sums.items()}
+
+    def survey(self, source: Checkpoint, names: Iterable[str], replicas: list[Replica], label: str) -> Survey:
+        """The digests of these tensors as stored, and whether these replicas agree."""
+        wanted = dict.fromkeys(names, 0)
+        sums = self.scan(_digest, probes.parts(source, wanted, replicas, self.budget), label)
+        for key, value in sums.items():
+            if key.replica is None and key.tensor in wanted:
+                wanted[key.tensor] = (wanted[key.tensor] + value) % MODULUS
+        pairs = ((replica, Key(*replica.part.piece[:2]), number) for number, replica in enumerate(replicas))
+        unequal = [one for one, key, n in pairs if (sums.get(key, 0) - sums[key._replace(replica=n)]) % MODULUS]
+        return Survey(wanted, unequal)
+
+
+def _digest(want: Want, box: Box, fetch: Fetch) -> int:
+    return digest(want.op.apply(box, fetch), box)
+
+
+def _add(sums: dict[Any, Any], shares: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    for key, value in shares:
+        sums[key] = sums[key] + value if key in sums else value
+    return sums
+
+
+def describe_replica(replica: Replica, checkpoint: Checkpoint) -> str:
+    name, box = replica.part.piece[:2]
+    if not replica.first_key:
+        return f"The dummy heads in {replica.key!r} of {checkpoint.store.name(replica.part.blob.path)} are not zero"
+    first = next(part for part in checkpoint.tensors[name].parts if part.piece.box == box)
+    return (
+        f"{replica.key!r} in {checkpoint.store.name(replica.part.blob.path)} differs from "
+        f"{replica.first_key!r} in {first.blob.path}, which should hold the same values"
+    )

@@ -1,0 +1,126 @@
+"""The commands. Each calls the function of its name, and prints the result."""
+
+from typing import Any
+
+import reshard
+from reshard.cli import options as flags
+from reshard.cli import summaries
+from reshard.cli.output import show
+
+
+@flags.command("convert SRC DST", flags.TO, flags.OVERWRITE, flags.CONVERSION, flags.FORWARD, flags.REPORT)
+def convert(src: str, dst: str, json: bool, **options: Any) -> None:
+    """Convert a checkpoint to another format or layout.
+
+    SRC and DST are paths or URLs, and DST is an empty or new folder.
+
+    \b
+    Example:
+      reshard convert s3://models/qwen3 s3://ckpt/qwen3 --to megatron --tp 2 --pp 2 --ep 8 --verify forward
+    """
+    try:
+        result = reshard.convert(src, dst, progress=True, **options)
+    except reshard.MismatchError as error:
+        if error.result and not json:
+            show(error.result, summaries.conversion(error.result), False)
+        raise
+    show(result, summaries.conversion(result), json)
+
+
+@flags.command("plan SRC", flags.TO, flags.CLUSTER, flags.CONVERSION, flags.REPORT)
+def plan(src: str, json: bool, **options: Any) -> None:
+    """Say what a conversion would cost, or why it would be refused. Writes nothing.
+
+    SRC is a checkpoint, or a config.json alone.
+
+    \b
+    Example:
+      reshard plan config.json --to megatron --pp 8 --ep 16
+    """
+    result = reshard.plan(src, **options)
+    show(result, summaries.estimate(result), json)
+
+
+@flags.command("inspect CKPT", flags.SOURCE)
+def inspect(ckpt: str, json: bool, **options: Any) -> None:
+    """Show a checkpoint's format, family, layout and types. Checks from the headers alone that it is whole.
+
+    \b
+    Example:
+      reshard inspect s3://ckpt/qwen3
+    """
+    result = reshard.inspect(ckpt, **options)
+    show(result, summaries.inspection(result), json)
+
+
+@flags.command(
+    "verify A B",
+    flags.LEVEL,
+    flags.LAYOUT,
+    flags.SOURCE,
+    flags.OPTIMIZER,
+    flags.DESTINATION,
+    flags.WORKERS,
+    flags.FORWARD,
+    flags.REPORT,
+)
+def verify(a: str, b: str, json: bool, **options: Any) -> None:
+    """Check that A and B hold the same model, whoever wrote them.
+
+    A is the reference, and B may be in any format.
+
+    \b
+    Example:
+      reshard verify qwen3-hf qwen3-megatron --level forward
+    """
+    result = reshard.verify(a, b, progress=True, **options)
+    verdict = "The checkpoints match" if result.ok else "The checkpoints DIFFER"
+    show(result, [verdict, *summaries.proof_rows(result.bytes, result.forward)], json)
+
+
+@flags.command("diff A B", flags.SOURCE, flags.DESTINATION, flags.WORKERS)
+def diff(a: str, b: str, json: bool, **options: Any) -> None:
+    """List the tensors that differ between A and B, and by how much.
+
+    \b
+    Example:
+      reshard diff qwen3-hf qwen3-megatron
+    """
+    result = reshard.diff(a, b, progress=True, **options)
+    show(result, summaries.difference(result), json)
+
+
+@flags.command("eval CKPT", flags.DATA, flags.LAYOUT, flags.SOURCE, flags.EXECUTOR, flags.DEVICE)
+def evaluate(ckpt: str, json: bool, **options: Any) -> None:
+    """Measure a checkpoint's loss and perplexity on a data file.
+
+    \b
+    Example:
+      reshard eval mixtral-megatron --data held-out.jsonl --tp 2 --pp 2 --ep 2
+    """
+    result = reshard.eval(ckpt, progress=True, **options)
+    show(result, result.summary, json)
+
+
+@flags.command("args CKPT", flags.LAYOUT, flags.SOURCE)
+def args(ckpt: str, json: bool, **options: Any) -> None:
+    """Print the Megatron-LM flags that load a checkpoint.
+
+    \b
+    Example:
+      reshard args qwen3-megatron --tp 4 --ep 8
+    """
+    result = reshard.args(ckpt, **options)
+    show(result, [result.command], json)
+
+
+@flags.command("clean DST", flags.DESTINATION)
+def clean(dst: str, json: bool, **options: Any) -> None:
+    """Remove an unfinished conversion at DST, and its open uploads.
+
+    \b
+    Example:
+      reshard clean s3://ckpt/qwen3
+    """
+    result = reshard.clean(dst, **options)
+    show(result, [f"Removed {result.removed_files} files and {result.aborted_uploads} open uploads"], json)

@@ -1,0 +1,122 @@
+"""Find the checkpoint in a folder and its format, or say what the folder holds instead."""
+
+import re
+from collections.abc import Mapping
+
+from reshard.containers import dcp
+from reshard.errors import InputError, some
+from reshard.formats import unpublished
+from reshard.formats.adapters.megatron import ONLY_AN_ADAPTER
+from reshard.formats.checkpoint import Checkpoint, ReadOptions
+from reshard.formats.downloads import check_download
+from reshard.formats.hf import files as hf_files
+from reshard.formats.megatron.folder import TRACKER, iteration_folder
+from reshard.formats.megatron.format import iterations
+from reshard.formats.megatron.torch_dist import read as dist_read
+from reshard.formats.nanotron import folder as nanotron_folder
+from reshard.formats.registry import FORMATS
+from reshard.formats.side_files import CONFIG, MANIFEST
+from reshard.formats.unpublished import JOURNAL
+from reshard.gc import gc_paused
+from reshard.storage import FileInfo, Store
+
+_AS_SAVED = ReadOptions()
+_NOT_READ = (
+    (r"\.gguf$", "a GGUF model. Convert the Hugging Face model that it was made from"),
+    (
+        r"(_model_states\.pt|zero_to_fp32\.py)$",
+        "a DeepSpeed checkpoint. Run its zero_to_fp32.py first",
+    ),
+    (r"\.(incomplete|aria2)$", "an unfinished download. Finish it"),
+    (r"^adapter_config\.json$", ONLY_AN_ADAPTER),
+    (r"^consolidated.*\.(pth|safetensors)$", "weights in their maker's own format. Download the Hugging Face release"),
+)
+
+
+class ConfigOnlyError(InputError):
+    """The folder has a config but no weights, which is enough for a plan."""
+
+
+@gc_paused()
+def open_checkpoint(store: Store, reading: ReadOptions = _AS_SAVED) -> Checkpoint:
+    """Index a checkpoint from its headers, and refuse it unless it is whole."""
+    store, files = _weights_folder(store, reading.iteration)
+    try:
+        warnings = check_download(store, files)
+    except InputError as error:
+        if CONFIG in files and not hf_files.holds_weights(files):
+            raise ConfigOnlyError(str(error)) from None
+        raise
+    format = next((format for format in FORMATS.values() if format.detect(files)), None)
+    if format is None:
+        raise (ConfigOnlyError if CONFIG in files else InputError)(_what_instead(store, files))
+    checkpoint = format.read(store, files, reading)
+    checkpoint.warnings += warnings
+    return checkpoint
+
+
+def _weights_folder(store: Store, iteration: int | None) -> tuple[Store, dict[str, FileInfo]]:
+    steps = (
+        (folder, format.tracker) for format in FORMATS.values() if (folder := format.step_folder(store, iteration))
+    )
+    folder, named_by = next(steps, ("", None))
+    if iteration is not None:
+        folder, named_by = folder or iteration_folder(iteration), "--iteration"
+    elif not folder:
+        files = store.files()
+        refuse_unpublished(store, files)
+        only = iterations(files)
+        # Megatron's vision converter writes one iteration and no tracker.
+        if len(only) == 1 and all(path.startswith(only[0]) for path in files if not path.endswith(".DS_Store")):
+            return store.child(only[0]), store.child(only[0]).files()
+        return store, files
+    files = store.child(folder).files()
+    if named_by != TRACKER:
+        refuse_unpublished(store.child(folder), files)
+    if files.keys() - {dist_read.COMMON}:
+        return store.child(folder), files
+    above = store.files()
+    refuse_unpublished(store, above)
+    if hf_files.holds_weights(above) and iteration is None:  # ms-swift can save this way
+        return store, above
+    if held := nanotron_folder.steps(above):
+        raise InputError(f"{store.url} has no step {iteration}. It has {some(held)}: choose one with --iteration.")
+    if others := [name for name in iterations(above) if name != folder]:
+        remedy = f"The run has {some(others)}: give one of those folders."
+    elif iteration is not None and above:
+        remedy = "There are no other iterations, so leave --iteration out, or give the run's folder."
+    else:
+        remedy = "There are no other iterations. Check the path, and copy the whole run."
+    raise InputError(f"{named_by} names {folder}, but {store.name(folder)} is missing or holds no weights. {remedy}")
+
+
+def refuse_unpublished(store: Store, files: Mapping[str, FileInfo]) -> None:
+    """Refuse a conversion's target until it has the file that is written last. A lone model.safetensors is not that."""
+    if files.keys() & {CONFIG, TRACKER, dcp.INDEX, nanotron_folder.MODEL_CONFIG}:
+        return
+    claimed = any(path.startswith(JOURNAL + unpublished.CLAIM) for path in files)
+    if claimed or MANIFEST in files:
+        unpublished.refuse_target(store, claimed)
+    else:
+        unpublished.refuse_iteration(store)
+
+
+def _what_instead(store: Store, files: dict[str, FileInfo]) -> str:
+    if not files:
+        return f"{store.url} does not exist or is empty. Check the path."
+    if any(path.startswith(JOURNAL) for path in files):
+        return f"{store.url} is an unfinished conversion. Run the same reshard convert command again to finish it."
+    for format in FORMATS.values():
+        if fault := format.diagnose(store, files):
+            return fault
+    for pattern, text in _NOT_READ:
+        if found := next((path for path in files if re.search(pattern, path)), None):
+            return f"{store.url} holds {found!r}: {text}."
+    if CONFIG in files:
+        loose = sorted(path for path in files if path.endswith(".safetensors") and "/" not in path)
+        other = f" If the weights are {some(loose)}, {hf_files.REINDEX}" if loose else ""
+        return f"{store.url} has a config but no {hf_files.SINGLE} or {hf_files.INDEX}. Finish the download.{other}"
+    return (
+        f"{store.url} holds no Hugging Face, Megatron or nanotron checkpoint. "
+        f"Give the folder that has {CONFIG}, {TRACKER} or {nanotron_folder.MODEL_CONFIG}."
+    )

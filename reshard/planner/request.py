@@ -1,0 +1,79 @@
+"""What the user asks of a conversion, and what that makes of a source's optimizer state."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from reshard.errors import InputError
+from reshard.formats import optimizer
+from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.format import Format
+from reshard.formats.registry import formats_with
+from reshard.formats.target import WriteOptions
+from reshard.formats.training import State
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options that decide a target's bytes, as the flags spell them."""
+
+    writing: WriteOptions
+    dtype: str
+    mtp: str
+    rope_interleaved: str | None
+    optimizer: str | None
+    from_master: bool
+
+    def optimizer_for(self, to: Format) -> str:
+        """`keep` or `drop`, for a source that has state."""
+        return self.optimizer or ("keep" if to.keep_optimizer and not self.from_master else "drop")
+
+
+def with_optimizer(source: Checkpoint, to: Format, request: Request) -> Checkpoint:
+    """The source, with the state that this conversion needs among its tensors."""
+    state = None
+    if request.optimizer_for(to) == "keep" and (request.optimizer or source.optimizer):
+        try:
+            if source.quantised and not source.overlays:
+                raise InputError("The weights are quantised, and no state belongs to their dequantised values.")
+            if not to.keep_optimizer:
+                raise InputError(
+                    f"Only {formats_with(lambda f: f.keep_optimizer and not f.fixed_layout)[1]} writes it."
+                )
+            warnings = source.warnings + to.keep_optimizer(source, request.writing)
+            source, state = dataclasses.replace(source, warnings=warnings), optimizer.read_state(source)
+        except InputError as error:
+            raise InputError(
+                f"The optimizer state of {source.store.url} cannot be kept. {error} "
+                "To convert the weights alone, give --optimizer drop."
+            ) from error
+    if request.from_master:
+        source = optimizer.use_masters(source, state or _masters(source))
+    return optimizer.keep(source, state) if state else source
+
+
+def both_with_optimizer(a: Checkpoint, b: Checkpoint, request: Request) -> tuple[Checkpoint, Checkpoint, list[str]]:
+    """The two with their state, if both have some, and a warning if it cannot be compared."""
+    asked, states, warnings = request.optimizer, [], []
+    if asked == "keep" or (not asked and a.optimizer and b.optimizer):
+        for checkpoint in (a, b):
+            try:
+                states.append(optimizer.read_state(checkpoint))
+            except InputError as error:
+                warnings = [f"The optimizer state of {checkpoint.store.url} cannot be compared. {error}"]
+                if asked:
+                    raise InputError(f"{warnings[0]} To compare the weights alone, give --optimizer drop.") from error
+    if request.from_master:
+        a = optimizer.use_masters(a, _masters(a))
+    if len(states) == 2:
+        a, b = optimizer.keep(a, states[0]), optimizer.keep(b, states[1])
+    return a, b, warnings
+
+
+def _masters(source: Checkpoint) -> State:
+    try:
+        return optimizer.read_state(source)
+    except InputError as error:
+        raise InputError(
+            f"--from-master needs the optimizer state of {source.store.url}. {error} "
+            "Leave it out to use the model's own weights."
+        ) from error
