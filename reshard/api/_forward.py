@@ -33,6 +33,7 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
         loading_args(checkpoint, layout),
         adapter=checkpoint.stores().get(ADAPTER),
         rope_interleaved=checkpoint.settings.get(ROPE_OVERRIDE),
+        unmapped=model.origin.unmapped,
     )
 
 

@@ -9,9 +9,10 @@ from reshard.dtypes import Values
 from reshard.errors import InputError
 from reshard.forward import compare, layers, scope, sizing, tolerance, unseen, vocabulary
 from reshard.forward.group import Group
+from reshard.forward.mcore.saved import as_saved
 from reshard.forward.outcome import Outcome, Ran
 from reshard.forward.records import Finding, Logits, Precision, Run
-from reshard.forward.request import Side
+from reshard.forward.request import MEGATRON, Side
 from reshard.forward.session import Session
 
 DTYPES = ("fp32", "bf16")
@@ -22,6 +23,7 @@ def check(
     group: Group, a: Side, b: Side, dtype: str, prompt: str | None, log: Callable[[str], None], whole_model: bool = True
 ) -> dict[str, Any]:
     """Compare b, run in `dtype`, with a, run in fp32."""
+    (a, a_notes), (b, b_notes) = as_saved(a), as_saved(b)
     scope.require_checkable(a, b.format, prompt)
     scope.require_checkable(b, a.format, prompt)
     started, capacity = time.monotonic(), group.capacity()
@@ -32,6 +34,7 @@ def check(
     outcome.warnings = session.warnings
     if session.warnings:
         outcome.unexercised.append("the Transformer Engine spec, since its import fails")
+    outcome.unexercised += [f"{note} (reference)" for note in a_notes] + [f"{note} (target)" for note in b_notes]
     checker = _Checker(session, (a, b), runs, outcome, log)
     with tempfile.TemporaryDirectory(prefix="reshard-forward-") as folder:
         ran = checker.compare_layers(layers.Tape(folder))
@@ -78,7 +81,7 @@ class _Checker:
             return False
         ours = session.surveys[0]
         out.outline = ours.outline
-        layers.trace(session, out.prompt.ids, tape, a.format not in sizing.MEGATRON, self._progress("Reference"))
+        layers.trace(session, out.prompt.ids, tape, a.format not in MEGATRON, self._progress("Reference"))
         self._collect("reference")
         if not self._open("target"):
             return False
@@ -138,7 +141,7 @@ class _Checker:
         self._log(f"{role.capitalize()}: {ran}, on {self._session.device}")
         self._out.unexercised += [f"{note} ({role})" for survey in surveys for note in survey.unexercised]
         self._out.unexercised += unseen.in_side(side, self._session.surveys[0], len(self._out.prompt.ids))
-        if side.format in sizing.MEGATRON and run.layout != side.layout:
+        if side.format in MEGATRON and run.layout != side.layout:
             remedy = "; --device cpu may run it" * (self._session.device == "GPU")
             self._out.unexercised.append(f"the layout {side.layout} ({role}){remedy}")
         self._report(role, problems)
@@ -149,7 +152,7 @@ class _Checker:
         """transformers runs a model on one rank: on its GPU if that has room, and else on its host."""
         side, run = self._sides[role]
         run = run._replace(ids_in_use=0)
-        if side.format in sizing.MEGATRON:
+        if side.format in MEGATRON:
             shortfall = self._session.shortfall()
         else:
             run = run._replace(ranks=1, on_host=bool(self._session.shortfall(ranks=1)))

@@ -10,9 +10,10 @@ from reshard.errors import InputError
 from reshard.forward import configs, data, sizing
 from reshard.forward.check import LOG_SECONDS
 from reshard.forward.group import Group
+from reshard.forward.mcore.saved import as_saved
 from reshard.forward.outcome import Ran
 from reshard.forward.records import IGNORED, Sample
-from reshard.forward.request import Side
+from reshard.forward.request import MEGATRON, Side
 from reshard.forward.session import Session
 from reshard.layout import Layout
 
@@ -66,7 +67,8 @@ def require_language_model(config: configs.Config, url: str) -> None:
 def evaluate(
     group: Group, side: Side, documents: list[data.Document], settings: Settings, log: Callable[[str], None]
 ) -> Evaluation:
-    capacity, layout, megatron = group.capacity(), settings.layout, side.format in sizing.MEGATRON
+    side, unexercised = as_saved(side)
+    capacity, layout, megatron = group.capacity(), settings.layout, side.format in MEGATRON
     if not megatron and layout == side.layout:  # nanotron's shards are joined
         layout = Layout()
     if not megatron and layout != Layout():
@@ -107,6 +109,8 @@ def evaluate(
         f"Loss {loss:.6f}, perplexity {perplexity:.6g}, over {tokens} tokens",
         f"Ran {ran}{f', DP{dp}' * (dp > 1)}, on {session.device} with {session.backend}, in {settings.dtype}",
     ]
+    if unexercised:
+        summary.append(f"Never exercised: {'; '.join(unexercised)}")
     if configs.has_tower(side.config):
         summary.append("The data has no images, so the vision tower took no part")
     counts = tokens, len(documents), run.ranks * megatron, dp

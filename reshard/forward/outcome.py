@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from reshard.errors import some
 from reshard.forward.records import Finding, Flag, Outline, Prompt
-from reshard.forward.sizing import MEGATRON
+from reshard.forward.request import MEGATRON
 from reshard.forward.tolerance import Measure
 from reshard.layout import Layout
 

@@ -6,6 +6,7 @@ from reshard.dtypes import DTYPES
 from reshard.errors import InputError
 from reshard.forward import sizing
 from reshard.forward.group import Group
+from reshard.forward.mcore.saved import as_saved
 from reshard.forward.records import Run
 from reshard.forward.request import Side
 from reshard.forward.session import Session
@@ -13,7 +14,8 @@ from reshard.layout import Layout
 
 
 def rehearse(group: Group, a: Side, b: Side, runs: tuple[Run, Run], log: Callable[[str], None]) -> Session:
-    """`b` need not be written yet: only its settings are used. The session is left with `a` open."""
+    """`b` need not be written yet: only the settings that come with it are used. `a` is left open."""
+    a, _ = as_saved(a)
     session = Session(group, 1, group.capacity().gpus > 0)
     for warning in session.warnings:
         log(f"warning: {warning}")

@@ -7,6 +7,8 @@ from typing import Any
 from reshard.layout import Layout
 from reshard.storage import Store
 
+MEGATRON = ("megatron", "megatron-legacy")
+
 
 @dataclass(frozen=True)
 class Side:
@@ -15,6 +17,8 @@ class Side:
     layout: Layout  # the layout to run: as saved, or as the user asked
     config: Mapping[str, Any]  # the Hugging Face config.json: its own, or that of --like, or one made from its args
     side_files: Mapping[str, bytes]  # tokenizer, chat template and so on, by their Hugging Face names
-    megatron_args: Mapping[str, Any]  # the architecture under Megatron-LM's argument names, as `reshard args` gives it
+    # The model under Megatron-LM's argument names: first as `reshard args` gives it, then as mcore/saved.py reads it.
+    megatron_args: Mapping[str, Any]
     adapter: Store | None = None  # the folder of a LoRA adapter, which is merged into the weights as they are read
     rope_interleaved: bool | None = None  # for nanotron: the user's word, where it overrules the checkpoint's
+    unmapped: tuple[str, ...] = ()  # saved settings that the converter found no place for

@@ -7,10 +7,9 @@ from reshard.errors import InputError
 from reshard.forward import configs
 from reshard.forward.group import MEMORY_SHARE, RANK_BYTES, RANKS_PER_CORE, Capacity
 from reshard.forward.records import Run
-from reshard.forward.request import Side
+from reshard.forward.request import MEGATRON, Side
 from reshard.layout import Layout
 
-MEGATRON = ("megatron", "megatron-legacy")
 MOST_HF_RANKS = 8
 
 

@@ -80,21 +80,6 @@ def test_rows_that_no_tokenizer_names_are_listed(trained, run, tmp_path):
     assert (located(result), result["unexercised"]) == (None, [f"{unseen.spare_rows(298)} (reference)"])
 
 
-def test_a_key_that_transformers_ignores_excuses_nothing(trained, run, tmp_path):
-    """The run rotated half of each head. transformers' Llama rotates all of it, whatever its config says."""
-    half, export = open_side(trained), open_side(tiny.save(tmp_path / "hf", "llama"))
-    rope = export.config["rope_parameters"] | {"partial_rotary_factor": 0.5}
-    half, export = (
-        dataclasses.replace(
-            side,
-            config={**side.config, "rope_parameters": rope},
-            megatron_args={**side.megatron_args, "rotary_percent": 0.5},
-        )
-        for side in (half, export)
-    )
-    assert located(run(half, export, whole=False)) == (0, "attention", None)
-
-
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 1.0}
 
 

@@ -1,15 +1,18 @@
 """megatron-core's TransformerConfig, from Megatron-LM's arguments and a layout."""
 
-import dataclasses
+import re
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from megatron.core import __version__
+from megatron.core import ModelParallelConfig, __version__
+from megatron.core.activations import squared_relu
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
 from reshard.errors import InputError
+from reshard.forward.mcore.saved import DEFAULTS, is_run_time
 from reshard.forward.request import Side
 from reshard.layout import Layout, expand
 
@@ -22,19 +25,16 @@ _RUN = {
     "apply_rope_fusion": False,
     "attention_softmax_in_fp32": True,
     "moe_token_dispatcher_type": "alltoall",
-    "moe_router_load_balancing_type": "none",
     "fp16": False,
 }
-# GPTModel reads YaRN's settings from attributes that TransformerConfig does not declare: (argument, default).
-_YARN = {
-    "yarn_rotary_scaling_factor": ("rotary_scaling_factor", 1.0),
-    "yarn_original_max_position_embeddings": ("yarn_original_max_position_embeddings", 4096),
-    "yarn_beta_fast": ("yarn_beta_fast", 32.0),
-    "yarn_beta_slow": ("yarn_beta_slow", 1.0),
-    "yarn_mscale": ("mscale", 1.0),
-    "yarn_mscale_all_dim": ("mscale_all_dim", 0.0),
-    "yarn_correction_range_round_to_int": ("yarn_correction_range_round_to_int", True),
-}
+_ACTIVATIONS = {"swiglu": torch.nn.functional.silu, "quick_geglu": quick_gelu, "squared_relu": squared_relu}
+# GPTModel reads these from attributes that TransformerConfig does not declare, each with "yarn_" in front.
+_YARN = ("rotary_scaling_factor", "mscale", "mscale_all_dim", *(name for name in DEFAULTS if name.startswith("yarn_")))
+# Some releases lack these, which change what a model computes and none of its tensors' names or shapes.
+_NEWER = """
+    attn_logit_softcapping attention_latent_norm_epsilon activation_func_tanh_clamp_scale use_mup
+    activation_func_tanh_clamp_scale_linear moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size
+"""
 
 
 def configure(side: Side, layout: Layout, dtype: Any, engine: bool = False, grouped: bool = False) -> Any:
@@ -42,7 +42,7 @@ def configure(side: Side, layout: Layout, dtype: Any, engine: bool = False, grou
     for tried in (Layout(), layout):
         try:
             config = _config(side.megatron_args, tried, dtype, engine, grouped)
-        except (AssertionError, ValueError) as error:
+        except (AssertionError, ValueError, TypeError, RuntimeError) as error:
             raise refusal(error, tried, True) from error
     return config
 
@@ -68,15 +68,7 @@ def parallel_sizes(layout: Layout) -> dict[str, int | None]:
 
 def _config(args: Mapping[str, Any], layout: Layout, dtype: Any, engine: bool, grouped: bool) -> Any:
     kind = MLATransformerConfig if args.get("multi_latent_attention") else TransformerConfig
-    known = {field.name for field in dataclasses.fields(kind)}
-    renamed = {_RENAMED.get(name, name): value for name, value in args.items()}
-    fields = {name: value for name, value in renamed.items() if name in known and value is not None}
-    if kind is MLATransformerConfig:
-        fields["q_lora_rank"] = args.get("q_lora_rank")  # here None is a setting, and not the default
-    if not args.get("group_query_attention"):
-        fields.pop("num_query_groups", None)
-    if "window_size" in fields:
-        fields["window_size"] = tuple(fields["window_size"])
+    fields = _model_fields(args, kind)
     stages = layout.pipeline_layout and "|".join(expand(layout.pipeline_layout)).replace("m", "")
     fields |= _RUN | parallel_sizes(layout)
     fields |= {
@@ -86,7 +78,7 @@ def _config(args: Mapping[str, Any], layout: Layout, dtype: Any, engine: bool, g
         "account_for_loss_in_pipeline_split": layout.count_loss,
         "pipeline_model_parallel_layout": stages,
         "gated_linear_unit": bool(args.get("swiglu") or args.get("quick_geglu")),
-        "activation_func": quick_gelu if args.get("quick_geglu") else torch.nn.functional.silu,
+        "activation_func": next((f for flag, f in _ACTIVATIONS.items() if args.get(flag)), torch.nn.functional.gelu),
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
         "bf16": dtype == torch.bfloat16,
@@ -97,6 +89,22 @@ def _config(args: Mapping[str, Any], layout: Layout, dtype: Any, engine: bool, g
     }
     config = kind(**fields)
     if args.get("position_embedding_type") == "yarn":
-        for attribute, (name, default) in _YARN.items():
-            setattr(config, attribute, args.get(name, default))
+        for name in _YARN:
+            setattr(config, f"yarn_{name.removeprefix('yarn_')}", args.get(name, DEFAULTS[name]))
     return config
+
+
+def _model_fields(args: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+    """Every argument that the config has a field for, but for those on how a job is spread and scheduled."""
+    known = kind.__dataclass_fields__.keys() - ModelParallelConfig.__dataclass_fields__.keys()
+    named = {_RENAMED.get(name, name): value for name, value in args.items() if value is not None}
+    for name in _NEWER.split():  # the latent norms' epsilon is saved as the others' where it was not set
+        if name not in known and named.get(name, 0) not in (0, args["norm_epsilon"]):
+            raise ValueError(f"it has no {name}, which was saved as {named[name]!r}")
+    fields = {name: value for name, value in named.items() if name in known}
+    for name, value in fields.items():  # saved text must be one word, so that it names no file and no code
+        if isinstance(value, str) and not is_run_time(name) and not re.fullmatch(r"\w*", value):
+            raise ValueError(f"its {name} cannot be {reprlib.repr(value)}")
+    if kind is MLATransformerConfig:
+        fields["q_lora_rank"] = args.get("q_lora_rank")  # here None is a setting, and not the default
+    return fields

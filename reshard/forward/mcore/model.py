@@ -123,18 +123,18 @@ def _chunk(side: Side, config: Any, stage: int | None, engine: bool) -> Any:
     for name, tensor in weights(chunk).items():  # some ignore the meta device, and torch's norms the dtype
         dtype = torch.float32 if name.endswith("expert_bias") else config.params_dtype
         place(chunk, name, torch.empty(tensor.shape, dtype=dtype, device="meta"))
-    _apply_multipliers(chunk, configs.language(side.config))
+    _apply_multipliers(chunk, args)
     return chunk.eval()
 
 
-def _apply_multipliers(chunk: Any, config: Mapping[str, Any]) -> None:
+def _apply_multipliers(chunk: Any, args: Mapping[str, Any]) -> None:
     """Granite scales four activations by constants that are in no weight. Megatron has a setting for only one."""
-    scaled = [(layer.self_attention, config.get("residual_multiplier", 1)) for layer in chunk.decoder.layers]
-    scaled += [(layer.mlp, config.get("residual_multiplier", 1)) for layer in chunk.decoder.layers]
+    scaled = [(layer.self_attention, args.get("residual_multiplier", 1)) for layer in chunk.decoder.layers]
+    scaled += [(layer.mlp, args.get("residual_multiplier", 1)) for layer in chunk.decoder.layers]
     if chunk.pre_process:
-        scaled.append((chunk.embedding, config.get("embedding_multiplier", 1)))
+        scaled.append((chunk.embedding, args.get("embedding_multiplier", 1)))
     if chunk.post_process:
-        scaled.append((chunk.output_layer, 1 / config.get("logits_scaling", 1)))
+        scaled.append((chunk.output_layer, 1 / args.get("logits_scaling", 1)))
     for module, factor in scaled:
         if factor != 1:
             module.register_forward_hook(partial(_scale, factor))

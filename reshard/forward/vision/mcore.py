@@ -112,7 +112,8 @@ class MegatronVisionRunner(MegatronRunner):
         """M-RoPE: each frequency takes its angle from Megatron's table at the token's time, row or column."""
         table = output[0] if isinstance(output, tuple) else output
         rope, dealt = self._config.text_config.rope_parameters, self._config.model_type != "qwen2_5_vl"
-        sections = rope.get("mrope_section") or ([24, 20, 20] if dealt else [16, 24, 24])
+        sections = self._args.get("mrope_section") or rope.get("mrope_section")
+        sections = sections or ([24, 20, 20] if dealt else [16, 24, 24])
         if dealt:  # Qwen3-VL gives the frequencies to the axes in turn, while each one's share lasts
             axes = [i % 3 if i < 3 * sections[i % 3] else 0 for i in range(table.shape[-1] // 2)]
         else:
