@@ -12,7 +12,7 @@ from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.megatron.args.loading import loading_args
 from reshard.formats.nanotron.read import ROPE_OVERRIDE
 from reshard.formats.registry import FORMATS, running_layout
-from reshard.forward import check, rehearsal, scope, sizing
+from reshard.forward import check, preflight, sizing
 from reshard.forward.device import missing_frameworks, require_frameworks
 from reshard.forward.group import Group
 from reshard.forward.local import LocalGroup
@@ -38,7 +38,7 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
 
 
 def require_forward(options: Options) -> None:
-    """On Ray only the ranks need the frameworks: see `rehearse`."""
+    """On Ray only the ranks need the frameworks: see `dry_run`."""
     if options.request.from_master:
         raise InputError(
             "The forward check runs the source's own weights, not its master weights. Leave out --from-master, "
@@ -72,33 +72,33 @@ class ForwardCheck:
         have the tokenizer.
         """
         a = side_of(source)
-        scope.require_checkable(a, to, self.prompt)
+        preflight.require_checkable(a, to, self.prompt)
         local = self.options.request.writing.layer_spec == "local"
         args = {**a.megatron_args, "transformer_impl": "local" if local else "transformer_engine"}
         b = dataclasses.replace(a, format=to, layout=layout or Layout(), megatron_args=args, adapter=None)
-        self.rehearse(a, b, converting)
+        self.dry_run(a, b, converting)
 
-    def rehearse(self, a: Side, b: Side, converting: bool) -> None:
+    def dry_run(self, a: Side, b: Side, converting: bool) -> None:
         """This takes one rank for some seconds, and has no node launched for it."""
         log, prompt = self.log, self.prompt
         with open_group(self.options.executor, log, self.options.device) as group:
             runs = sizing.plan_pair(a, b, self.dtype, group.capacity())
             if group.is_ready(max(run.ranks for run in runs)):
                 log("Forward check: building both models without their weights")
-                session = rehearsal.rehearse(group, a, b, runs, log)
+                session = preflight.dry_run(group, a, b, runs, log)
                 for side, run in zip((a, b), runs, strict=True):
-                    rehearsal.require_room(session, side, run)
+                    preflight.require_room(session, side, run)
                 if converting:
-                    rehearsal.require_source(session, a, prompt)
+                    preflight.require_source(session, a, prompt)
                 return
         if missing_frameworks():
             log("Forward check: nothing can be tried in advance, since no node is free for a rank yet")
             return
         log("Forward check: no node is free for a rank yet, so both models are built here, without their weights")
         with LocalGroup("cpu") as here:
-            session = rehearsal.rehearse(here, a, b, runs, log)
+            session = preflight.dry_run(here, a, b, runs, log)
             if converting:
-                rehearsal.require_source(session, a, prompt)
+                preflight.require_source(session, a, prompt)
 
     def run(self, a: Checkpoint, b: Checkpoint, layout: Layout | None = None) -> dict[str, Any]:
         """Whether B computes what A does. The layout is B's, or A's where only A runs on ranks."""

@@ -7,12 +7,12 @@ from typing import Any
 
 from reshard.dtypes import Values
 from reshard.errors import InputError
-from reshard.forward import compare, layers, scope, sizing, tolerance, unseen, vocabulary
+from reshard.forward import compare, layers, preflight, sizing, tolerance, unseen, vocabulary
 from reshard.forward.group import Group
 from reshard.forward.mcore.saved import as_saved
-from reshard.forward.outcome import Outcome, Ran
 from reshard.forward.records import Finding, Logits, Precision, Run
 from reshard.forward.request import MEGATRON, Side
+from reshard.forward.result import Result, RunInfo
 from reshard.forward.session import Session
 
 DTYPES = ("fp32", "bf16")
@@ -24,29 +24,29 @@ def check(
 ) -> dict[str, Any]:
     """Compare b, run in `dtype`, with a, run in fp32."""
     (a, a_notes), (b, b_notes) = as_saved(a), as_saved(b)
-    scope.require_checkable(a, b.format, prompt)
-    scope.require_checkable(b, a.format, prompt)
+    preflight.require_checkable(a, b.format, prompt)
+    preflight.require_checkable(b, a.format, prompt)
     started, capacity = time.monotonic(), group.capacity()
     runs = sizing.plan_pair(a, b, dtype, capacity)
     session = Session(group, max(run.ranks for run in runs), capacity.gpus > 0)
-    outcome = Outcome(session.device, session.backend, dtype, session.first("prompt", (a, b), prompt))
-    outcome.versions = session.first("versions")
-    outcome.warnings = session.warnings
+    out = Result(session.device, session.backend, dtype, session.first("prompt", (a, b), prompt))
+    out.versions = session.first("versions")
+    out.warnings = session.warnings
     if session.warnings:
-        outcome.unexercised.append("the Transformer Engine spec, since its import fails")
-    outcome.unexercised += [f"{note} (reference)" for note in a_notes] + [f"{note} (target)" for note in b_notes]
-    checker = _Checker(session, (a, b), runs, outcome, log)
+        out.unexercised.append("the Transformer Engine spec, since its import fails")
+    out.unexercised += [f"{note} (reference)" for note in a_notes] + [f"{note} (target)" for note in b_notes]
+    checker = _Checker(session, (a, b), runs, out, log)
     with tempfile.TemporaryDirectory(prefix="reshard-forward-") as folder:
         ran = checker.compare_layers(layers.Tape(folder))
-    if not ran or outcome.problems:
-        outcome.whole_skipped = "the checkpoints did not load as the same model"
+    if not ran or out.problems:
+        out.whole_skipped = "the checkpoints did not load as the same model"
     elif whole_model:
         checker.compare_whole()
-    if outcome.outline.vision_layers and outcome.outline.layers and not outcome.whole:
-        outcome.unexercised.append("the image's way into the language model, which only the whole model takes")
-    outcome.peak_rank_bytes = max(machine.peak for machine in session.everywhere("machine").values())
-    outcome.seconds = round(time.monotonic() - started, 3)
-    return outcome.as_dict()
+    if out.outline.vision_layers and out.outline.layers and not out.whole:
+        out.unexercised.append("the image's way into the language model, which only the whole model takes")
+    out.peak_rank_bytes = max(machine.peak for machine in session.everywhere("machine").values())
+    out.seconds = round(time.monotonic() - started, 3)
+    return out.as_dict()
 
 
 def require_dtype(dtype: str) -> None:
@@ -60,7 +60,7 @@ class _Checker:
         session: Session,
         sides: tuple[Side, Side],
         runs: tuple[Run, Run],
-        out: Outcome,
+        out: Result,
         log: Callable[[str], None],
     ) -> None:
         self._session, self._out, self._log = session, out, log
@@ -137,7 +137,7 @@ class _Checker:
         problems = self._session.open(side, run)
         surveys = self._session.surveys.values()
         spec = max((survey.spec for survey in surveys), key=len) + ", with the adapter merged" * bool(side.adapter)
-        self._out.ran[role] = ran = Ran(side.format, spec, run.layout, side.layout, run.ranks)
+        self._out.ran[role] = ran = RunInfo(side.format, spec, run.layout, side.layout, run.ranks)
         self._log(f"{role.capitalize()}: {ran}, on {self._session.device}")
         self._out.unexercised += [f"{note} ({role})" for survey in surveys for note in survey.unexercised]
         self._out.unexercised += unseen.in_side(side, self._session.surveys[0], len(self._out.prompt.ids))

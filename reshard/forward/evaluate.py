@@ -11,9 +11,9 @@ from reshard.forward import configs, data, sizing
 from reshard.forward.check import LOG_SECONDS
 from reshard.forward.group import Group
 from reshard.forward.mcore.saved import as_saved
-from reshard.forward.outcome import Ran
 from reshard.forward.records import IGNORED, Sample
 from reshard.forward.request import MEGATRON, Side
+from reshard.forward.result import RunInfo
 from reshard.forward.session import Session
 from reshard.layout import Layout
 
@@ -92,7 +92,7 @@ def evaluate(
     problems = problems or [problem for problem in session.call("load_whole").values() if problem]
     if problems:
         raise InputError(f"{side.store.url} does not load. {problems[0].message} Convert or copy it again.")
-    ran = Ran(side.format, session.surveys[0].spec, layout, layout, run.ranks)
+    ran = RunInfo(side.format, session.surveys[0].spec, layout, layout, run.ranks)
     dp = run.ranks // (layout.tp * layout.pp)
     rows = settings.batch_size or max(1, min(MOST_ROWS, BATCH_TOKENS // len(samples[0].inputs)))
     batches = [samples[start : start + rows] for start in range(0, len(samples), rows)]

@@ -107,7 +107,7 @@ class Rank:
             survey.settings = hf.language_settings(self._runner.side)
         return survey
 
-    def rehearse(self, side: Side, run: Run, meeting_point: str) -> None:
+    def dry_run(self, side: Side, run: Run, meeting_point: str) -> None:
         """Build a side from its settings alone, whole on the first rank, and have Megatron judge the run's layout."""
         self._join(Run(Layout(), 1), meeting_point, True)
         if self._number:

@@ -6,8 +6,7 @@ from typing import Any
 from reshard.errors import some
 from reshard.forward.group import MEMORY_SHARE, Group
 from reshard.forward.records import Finding, Machine, Run, Survey
-from reshard.forward.request import Side
-from reshard.forward.sizing import MEGATRON
+from reshard.forward.request import MEGATRON, Side
 
 
 class Session:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from reshard.errors import InputError
-from reshard.forward import compare, modules, rehearsal, sizing, tolerance
+from reshard.forward import compare, modules, preflight, sizing, tolerance
 from reshard.forward.records import Errors, Trace
 from tests.forward.helpers import open_side
 from tests.support import tiny
@@ -51,10 +51,10 @@ def test_what_transformers_builds_without_a_row_is_refused(model_type, words, ll
         ({"position_embedding_type": "learned_absolute"}, "embedding.position_embeddings.weight"),
     ],
 )
-def test_a_parameter_of_megatrons_without_an_axis_is_refused_in_the_rehearsal(args, name, llama, group):
+def test_a_parameter_of_megatrons_without_an_axis_is_refused_in_the_preflight(args, name, llama, group):
     target = dataclasses.replace(llama, format="megatron", megatron_args={**llama.megatron_args, **args})
     with pytest.raises(InputError, match=f"does not know the tensor-parallel axis of Megatron's '{name}'"):
-        rehearsal.rehearse(group, llama, target, sizing.plan_pair(llama, target, "fp32", group.capacity()), print)
+        preflight.dry_run(group, llama, target, sizing.plan_pair(llama, target, "fp32", group.capacity()), print)
 
 
 def test_a_known_attribute_with_an_unknown_class_or_a_layers_own_parameter_is_refused():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from reshard.errors import InputError, StorageError
-from reshard.forward import rehearsal, sizing
+from reshard.forward import preflight, sizing
 from reshard.forward.data import parse
 from reshard.forward.evaluate import Settings, evaluate
 from reshard.layout import Layout
@@ -129,7 +129,7 @@ def test_memory_is_counted_on_the_gpu_and_on_the_host(plain, mixtral, run, reque
     assert result["whole_model"]["all"]["max_error"] == 0
     runs = sizing.plan_pair(source, target, "fp32", plain.capacity())
     with pytest.raises(InputError, match=r"the GPU of .* has 0.0 GiB free\. Use --device cpu"):
-        rehearsal.require_room(rehearsal.rehearse(plain, source, target, runs, print), target, runs[1])
+        preflight.require_room(preflight.dry_run(plain, source, target, runs, print), target, runs[1])
 
     plant(plain, "free_memory", 70 * GIB, 1000)
     assert run(source, source, on=plain)["whole_model"] is None
@@ -142,7 +142,7 @@ def test_a_broken_transformer_engine_is_named_and_the_local_spec_runs(mixtral, r
     source, target = map(open_side, mixtral)
     with pretend_gpus(1, overlay("transformer-engine"), PRETEND_COLD="1") as ranks:
         said = []
-        rehearsal.rehearse(
+        preflight.dry_run(
             ranks, source, target, sizing.plan_pair(source, target, "fp32", ranks.capacity()), said.append
         )
         result = run(source, target, on=ranks)

@@ -102,7 +102,7 @@ def test_nodes_that_are_not_up_are_not_launched_in_advance_and_the_wait_is_logge
     with monkeypatch.context() as patch:
         patch.setattr(verifiers, "nodes", lambda: [node for node in nodes() if not node.gpus])
         options = parse("", {"executor": "ray"}, CheckOptions)
-        forward.ForwardCheck(options, "fp32", None, said.append).rehearse(side, side, converting=True)
+        forward.ForwardCheck(options, "fp32", None, said.append).dry_run(side, side, converting=True)
     assert len(said) == 1
     assert "both models are built here" in said[0]
     with pytest.raises(StorageError, match="could not place 8 ranks of 1 GPU"), ray_group(said.append) as ranks:

@@ -12,7 +12,7 @@ import reshard
 from reshard.errors import InputError
 from reshard.forward.data import parse
 from reshard.forward.evaluate import Settings, evaluate
-from reshard.forward.scope import require_checkable
+from reshard.forward.preflight import require_checkable
 from tests.forward.helpers import convert, edit, edit_rank, located, open_side
 from tests.support import tiny_vision
 

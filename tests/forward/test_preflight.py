@@ -13,7 +13,7 @@ import reshard
 from reshard.api import _forward as forward
 from reshard.api.options import CheckOptions, parse
 from reshard.errors import InputError
-from reshard.forward import rehearsal, sizing
+from reshard.forward import preflight, sizing
 from reshard.layout import Layout
 from tests.forward.helpers import convert, edit_rank, located, open_side
 from tests.forward.installs import group_with, overlay
@@ -28,14 +28,14 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture
-def rehearse(group, monkeypatch):
+def dry_run(group, monkeypatch):
     monkeypatch.setattr(forward, "LocalGroup", lambda device: contextlib.nullcontext(group))
 
-    def rehearse(a, b, prompt=None, converting=True):
+    def dry_run(a, b, prompt=None, converting=True):
         options = parse("", {"executor": "local", "device": "cpu"}, CheckOptions)
-        forward.ForwardCheck(options, "fp32", prompt, print).rehearse(a, b, converting)
+        forward.ForwardCheck(options, "fp32", prompt, print).dry_run(a, b, converting)
 
-    return rehearse
+    return dry_run
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
@@ -49,7 +49,7 @@ def test_no_gpu_is_refused_with_nothing_written(source, tmp_path):
     assert (done.returncode, "sees no GPU" in done.stderr) == (2, True)
 
 
-def test_a_model_that_transformers_refuses_is_refused_with_nothing_written(rehearse, tmp_path):
+def test_a_model_that_transformers_refuses_is_refused_with_nothing_written(dry_run, tmp_path):
     source = tiny.save(tmp_path / "hf", "llama")
     config = json.loads((source / "config.json").read_text())
     (source / "config.json").write_text(json.dumps(config | {"initializer_range": "small"}))
@@ -58,34 +58,34 @@ def test_a_model_that_transformers_refuses_is_refused_with_nothing_written(rehea
     assert not (tmp_path / "out").exists()
 
 
-def test_the_layout_is_blamed_only_for_its_own_faults(rehearse, source):
+def test_the_layout_is_blamed_only_for_its_own_faults(dry_run, source):
     a = open_side(source)
     b = dataclasses.replace(a, format="megatron", layout=Layout(tp=2))
-    rehearse(a, b)
+    dry_run(a, b)
     with pytest.raises(InputError, match=r"refuses this model at TP5: .*Choose another layout"):
-        rehearse(a, dataclasses.replace(b, layout=Layout(tp=5)))
+        dry_run(a, dataclasses.replace(b, layout=Layout(tp=5)))
     with pytest.raises(InputError, match=r"megatron-core 0\.\d+.* cannot build this model: .*Try another release"):
-        rehearse(a, dataclasses.replace(b, megatron_args={**b.megatron_args, "num_experts": -1}))
+        dry_run(a, dataclasses.replace(b, megatron_args={**b.megatron_args, "num_experts": -1}))
 
 
-def test_a_conversion_needs_a_source_that_loads_and_takes_the_prompt(rehearse, source, tmp_path):
+def test_a_conversion_needs_a_source_that_loads_and_takes_the_prompt(dry_run, source, tmp_path):
     with pytest.raises(InputError, match="--prompt cannot be used"):
-        rehearse(open_side(source), open_side(source), "Why?")
+        dry_run(open_side(source), open_side(source), "Why?")
     root = golden.unpack("mixtral_tp2ep2", tmp_path)
     a, b = open_side(root / "legacy"), open_side(root / "hf")
     edit_rank(root / "legacy", "01_001", lambda model: model.pop("decoder.layers.1.pre_mlp_layernorm.weight"))
     with pytest.raises(InputError, match=r"cannot load .* lacks"):
-        rehearse(a, b)
-    rehearse(a, b, "Why?", converting=False)
+        dry_run(a, b)
+    dry_run(a, b, "Why?", converting=False)
 
 
 def test_a_step_that_no_rank_could_hold_is_refused(group, source):
     side = open_side(source)
     runs = sizing.plan_pair(side, side, "fp32", group.capacity())
-    session = rehearsal.rehearse(group, side, side, runs, print)
+    session = preflight.dry_run(group, side, side, runs, print)
     huge = dataclasses.replace(side, megatron_args={**side.megatron_args, "vocab_size": 1 << 40})
     with pytest.raises(InputError, match=r"holds 98304\.0 GiB at once"):
-        rehearsal.require_room(session, huge, runs[0])
+        preflight.require_room(session, huge, runs[0])
 
 
 @pytest.mark.parametrize("overlays", [[], ["megatron-newest"]], ids=["oldest", "newest"])
@@ -122,7 +122,7 @@ def test_transformers_is_told_to_take_no_kernels_from_the_hub(source, monkeypatc
     assert told == [False]
 
 
-def test_a_prompt_that_no_tokenizer_can_take_is_refused_with_nothing_written(rehearse, source, tmp_path):
+def test_a_prompt_that_no_tokenizer_can_take_is_refused_with_nothing_written(dry_run, source, tmp_path):
     with pytest.raises(InputError, match="--prompt cannot be used"):
         reshard.convert(source, tmp_path / "out", "megatron", verify="forward", prompt="Why?", executor="local")
     assert not (tmp_path / "out").exists()

@@ -14,7 +14,7 @@ MOST_LISTED = 200
 _ODDITIES = {"not finite": "NaN or infinity", "zero": "All zero", "large": "Implausibly large"}
 
 
-class Ran(NamedTuple):
+class RunInfo(NamedTuple):
     format: str
     spec: str
     layout: Layout
@@ -32,13 +32,13 @@ class Ran(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class Result:
     device: str
     backend: str
     dtype: str
     prompt: Prompt
     outline: Outline = field(default=Outline(0, 0, 0, 0, 0, ()))
-    ran: dict[str, Ran] = field(default_factory=dict)
+    ran: dict[str, RunInfo] = field(default_factory=dict)
     problems: list[Finding] = field(default_factory=list)
     measures: list[Measure] = field(default_factory=list)
     flags: dict[tuple[str, Flag], None] = field(default_factory=dict)
