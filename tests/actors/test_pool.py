@@ -61,8 +61,9 @@ def test_dead_movers_are_replaced_but_not_for_ever(pool, tmp_path, monkeypatch, 
         list(pool.run([Write("poison", kills=9)]))
     pool.close()
     assert capfd.readouterr() == ("", "")
-    assert lines
-    assert all(re.match(r"Lost \d movers? on .* \(node \w{8}\); .* Ray says: ", line) for line in lines), lines
+    said = [line for line in lines if " s so far" not in line]  # on a busy machine movers are slow to start
+    assert said
+    assert all(re.match(r"Lost \d movers? on .* \(node \w{8}\); .* Ray says: ", line) for line in said), said
 
 
 def test_a_long_job_takes_few_calls_and_survives_a_death_inside_one(pool, monkeypatch):
