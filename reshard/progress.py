@@ -80,7 +80,7 @@ class Progress:
         if self._show:
             self._undo.callback(log.setLevel, log.level)
             log.setLevel(min(log.getEffectiveLevel(), logging.INFO))
-            log.addHandler(handler := _Notes(self))
+            log.addHandler(handler := _LogHandler(self))
             self._undo.callback(log.removeHandler, handler)
         return self
 
@@ -89,7 +89,7 @@ class Progress:
             self.end()
 
 
-class _Notes(logging.Handler):
+class _LogHandler(logging.Handler):
     """Shows what the stores and the cluster log."""
 
     def __init__(self, progress: Progress) -> None:

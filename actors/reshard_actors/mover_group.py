@@ -45,19 +45,19 @@ class MoverGroup:
         self.events = NodeEvents()
         self._setup, self._asked = setup, workers
         self._timeout = cluster.wait_seconds()
-        self._offer = sizing.Offer((), cluster.may_grow(), cluster.possible_nodes(), caller=cluster.caller())
+        self._state = sizing.ClusterState((), cluster.may_grow(), cluster.possible_nodes(), caller=cluster.caller())
         self._failed_starts, self._had_movers = 0, False
         self._survey_due = self._changed_at = -math.inf
         self._had_movers_at = time.monotonic()
         self._survey()
-        self._request = sizing.size(self._offer, setup.memory, workers)
+        self._request = sizing.size(self._state, setup.memory, workers)
         if workers and (most := self._request.movers + self._request.on_caller) < workers:
             log.warning("Asking for %d movers, not %d: the cluster's CPU nodes can hold no more.", most, workers)
         self._warnings = WarningListener()
 
     def expected_nodes(self) -> set[str]:
         """Where movers that are still starting may turn up."""
-        nodes = self._offer.nodes if self.starting else ()
+        nodes = self._state.nodes if self.starting else ()
         return {node.id for node in nodes if node.cpus and not node.reserved} - self._request.avoided
 
     def begin_waiting(self) -> None:
@@ -71,7 +71,7 @@ class MoverGroup:
         self._survey_due = time.monotonic() + SURVEY_SECONDS
         settled = self._survey()
         try:
-            request = sizing.size(self._offer, self._setup.memory, self._asked)
+            request = sizing.size(self._state, self._setup.memory, self._asked)
         except InputError:  # the cluster has shrunk, and its nodes may come back
             request = self._request
         if not settled and self._asked is None:  # a new node may have been launched for somebody else
@@ -94,7 +94,7 @@ class MoverGroup:
             self.events.answered(node)
             if mover.demand and node in self._request.avoided:
                 self._drop(mover)
-            elif all(node != known.id for known in self._offer.nodes):
+            elif all(node != known.id for known in self._state.nodes):
                 self._survey()
         elif isinstance(failure, ReshardError):
             raise failure
@@ -134,7 +134,7 @@ class MoverGroup:
         for mover in [mover for mover in self.movers if mover.node and mover.node not in alive]:
             self.lose(mover, "its node is dead")
         self.events.surveyed(alive)
-        self._offer = dataclasses.replace(self._offer, nodes=list(alive.values()))
+        self._state = dataclasses.replace(self._state, nodes=list(alive.values()))
         if self.starting or time.monotonic() < self._changed_at + LAG_SECONDS:
             return False
         free = {id: [left.get("CPU", 0), left.get("memory", 0)] for id, left in cluster.free_resources().items()}
@@ -142,7 +142,7 @@ class MoverGroup:
             if mover.demand and mover.node in free:  # ours count as free
                 free[mover.node][0] += mover.demand[0]
                 free[mover.node][1] += self._setup.memory
-        self._offer = dataclasses.replace(self._offer, free={id: (round(c, 4), m) for id, (c, m) in free.items()})
+        self._state = dataclasses.replace(self._state, free={id: (round(c, 4), m) for id, (c, m) in free.items()})
         return True
 
     def _fill(self, count: int, demand: Demand) -> None:
@@ -164,7 +164,7 @@ class MoverGroup:
             self._had_movers_at = now
         self._had_movers = started > 0
         needs = f"{self._request.cpus:g} CPU and {self._setup.memory >> 20} MiB"
-        no_room = not started and not sizing.has_room(self._offer, self._request, self._setup.memory)
+        no_room = not started and not sizing.has_room(self._state, self._request, self._setup.memory)
         self.events.waiting(started, len(self.movers), needs, self._timeout, no_room)
         if now - self._had_movers_at > self._timeout:
             free = ray.available_resources()
@@ -176,7 +176,7 @@ class MoverGroup:
             )
 
     def _add(self, demand: Demand) -> None:
-        if demand is None and (caller := self._offer.caller):
+        if demand is None and (caller := self._state.caller):
             place = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(caller.node, soft=False)}
         else:
             request = self._request

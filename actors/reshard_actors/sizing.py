@@ -10,7 +10,7 @@ from reshard_actors.cluster import ROLE, VERIFIER, Caller, Node
 
 
 @dataclass(frozen=True)
-class Offer:
+class ClusterState:
     """What a cluster has for us."""
 
     nodes: Sequence[Node]
@@ -34,27 +34,27 @@ class Request:
         return {ROLE: f"!{VERIFIER}"} | by_id
 
 
-def size(offer: Offer, memory: int, workers: int | None) -> Request:
+def size(state: ClusterState, memory: int, workers: int | None) -> Request:
     """What to ask for now. Raises if the cluster could never meet it.
 
     A mover that does not fit stays pending, and the autoscaler adds a node for it. So none is asked for by accident.
     """
-    usable = [node for node in offer.nodes if _fits(node, memory)]
+    usable = [node for node in state.nodes if _fits(node, memory)]
     avoided = frozenset[str]()
     if any(not node.gpus for node in usable):
         usable = [node for node in usable if not node.gpus]
-        avoided = frozenset(node.id for node in offer.nodes if node.gpus and not node.reserved)
+        avoided = frozenset(node.id for node in state.nodes if node.gpus and not node.reserved)
     on_caller = caller_room = 0
-    for node in offer.nodes:
-        if offer.caller and node.id == offer.caller.node and node.cpus:
+    for node in state.nodes:
+        if state.caller and node.id == state.caller.node and node.cpus:
             caller_room = int(node.memory // memory)
-            on_caller = min(max(int(offer.caller.cpus), 1), caller_room, workers or caller_room)
-    free = [_free_part(node, offer, on_caller * memory) for node in usable]
+            on_caller = min(max(int(state.caller.cpus), 1), caller_room, workers or caller_room)
+    free = [_free_part(node, state, on_caller * memory) for node in usable]
 
-    if not (usable or on_caller) and not _may_appear(offer, memory):
-        raise _no_node([*offer.nodes, *offer.possible], memory)
-    if offer.may_grow:
-        return Request(_on_growing(offer.possible, usable, free, memory, workers, on_caller), 1, avoided, on_caller)
+    if not (usable or on_caller) and not _may_appear(state, memory):
+        raise _no_node([*state.nodes, *state.possible], memory)
+    if state.may_grow:
+        return Request(_on_growing(state.possible, usable, free, memory, workers, on_caller), 1, avoided, on_caller)
     if workers is None:
         return Request(max(_room(free, memory), not on_caller), 1, avoided, on_caller)
     if on_caller:  # what is busy may be the caller's own placement group, which is not freed before we return
@@ -75,9 +75,9 @@ def size(offer: Offer, memory: int, workers: int | None) -> Request:
     )
 
 
-def has_room(offer: Offer, request: Request, memory: int) -> bool:
+def has_room(state: ClusterState, request: Request, memory: int) -> bool:
     """Whether a mover can start without waiting for anybody."""
-    free = [_free_part(node, offer, 0) for node in offer.nodes if not node.reserved and node.id not in request.avoided]
+    free = [_free_part(node, state, 0) for node in state.nodes if not node.reserved and node.id not in request.avoided]
     return bool(request.on_caller or _room(free, memory, request.cpus))
 
 
@@ -110,18 +110,18 @@ def _room(nodes: Iterable[Node], memory: int, cpus: float = 1) -> int:
     return sum(int(min(node.cpus / cpus, node.memory / memory)) for node in nodes)
 
 
-def _free_part(node: Node, offer: Offer, caller_memory: int) -> Node:
-    cpus, memory = offer.free.get(node.id, (node.cpus, node.memory))
+def _free_part(node: Node, state: ClusterState, caller_memory: int) -> Node:
+    cpus, memory = state.free.get(node.id, (node.cpus, node.memory))
     most_cpus, most_memory = node.cpus, node.memory
-    if offer.caller and offer.caller.node == node.id:  # Ray shows a waiting task's CPUs as free, but movers use them
-        most_cpus, most_memory = node.cpus - offer.caller.cpus, node.memory - caller_memory
+    if state.caller and state.caller.node == node.id:  # Ray shows a waiting task's CPUs as free, but movers use them
+        most_cpus, most_memory = node.cpus - state.caller.cpus, node.memory - caller_memory
     return dataclasses.replace(node, cpus=min(cpus, most_cpus), memory=min(memory, most_memory))
 
 
-def _may_appear(offer: Offer, memory: int) -> bool:
+def _may_appear(state: ClusterState, memory: int) -> bool:
     """RESHARD_NODE_TYPES may list the GPU nodes alone, so only a list with CPU nodes is taken as complete."""
-    complete = all(node.cpus for node in offer.possible) and any(not node.gpus for node in offer.possible)
-    return offer.may_grow and (not complete or any(_fits(node, memory) for node in offer.possible))
+    complete = all(node.cpus for node in state.possible) and any(not node.gpus for node in state.possible)
+    return state.may_grow and (not complete or any(_fits(node, memory) for node in state.possible))
 
 
 def _no_node(nodes: Sequence[Node], memory: int) -> InputError:

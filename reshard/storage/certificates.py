@@ -27,7 +27,7 @@ class CaBundle:
         with contextlib.suppress(OSError):
             if self._path.read_bytes() == self._pem:
                 return str(self._path)
-        return _nameless_copy(self._pem)
+        return _unlinked_copy(self._pem)
 
 
 @functools.cache
@@ -37,7 +37,7 @@ def _check(path: Path, pem: bytes) -> None:
 
 
 @functools.cache
-def _nameless_copy(pem: bytes) -> str:
+def _unlinked_copy(pem: bytes) -> str:
     """It lasts as long as the process, and a worker that is killed leaves nothing."""
     with tempfile.TemporaryFile() as file:
         file.write(pem)

@@ -12,7 +12,7 @@ import numpy as np
 from reshard.dtypes import Values
 
 PAGE = 4096
-LEAST = 1 << 20  # shorter runs do better in the cache
+MIN_SIZE = 1 << 20  # shorter runs do better in the cache
 _BLOCK = 64 << 10  # the largest page of any machine, so that no cached page holds bytes that went direct
 
 Call = Callable[[int, list[memoryview], int], int]  # os.preadv or os.pwritev
@@ -20,7 +20,7 @@ Call = Callable[[int, list[memoryview], int], int]  # os.preadv or os.pwritev
 
 def alignment(size: int) -> int:
     """A run goes direct only if its address and its offset in the file agree modulo this. Elements need 64."""
-    return PAGE if size >= LEAST else 64
+    return PAGE if size >= MIN_SIZE else 64
 
 
 def page_aligned(size: int) -> Values:
@@ -39,7 +39,7 @@ def cached(call: Call, file: int, data: memoryview, offset: int) -> int:
 def uncached(call: Call, file: int, data: memoryview, offset: int) -> int:
     """The same, with the whole blocks going direct where the system and the alignment allow."""
     head, tail = -offset % _BLOCK, (offset + len(data)) % _BLOCK
-    aligned = len(data) >= LEAST and (np.frombuffer(data, np.uint8).ctypes.data - offset) % PAGE == 0
+    aligned = len(data) >= MIN_SIZE and (np.frombuffer(data, np.uint8).ctypes.data - offset) % PAGE == 0
     done = 0
     if aligned and hasattr(os, "O_DIRECT") and (done := cached(call, file, data[:head], offset)) == head:
         done += _direct(call, file, data[head : len(data) - tail], offset + head)
@@ -48,7 +48,7 @@ def uncached(call: Call, file: int, data: memoryview, offset: int) -> int:
 
 def read_once(file: int, data: memoryview, offset: int) -> int:
     """Take what the cache has already, and leave the rest out of it."""
-    if len(data) < LEAST or not hasattr(os, "RWF_NOWAIT"):
+    if len(data) < MIN_SIZE or not hasattr(os, "RWF_NOWAIT"):
         return cached(os.preadv, file, data, offset)
     try:
         done = os.preadv(file, [data], offset, os.RWF_NOWAIT)

@@ -16,12 +16,12 @@ COMPOSE = 32  # the most objects that one request can join
 UPLOAD = "reshard-upload"  # in a joined object's metadata
 
 
-class _Run(NamedTuple):
+class _Component(NamedTuple):
     """A part, or consecutive parts joined. Its name is below the file's folder of parts."""
 
     name: str
     size: int
-    sources: Sequence["_Run"] = ()
+    sources: Sequence["_Component"] = ()
 
 
 class GcsStore(FsspecStore):
@@ -61,24 +61,24 @@ class GcsStore(FsspecStore):
         )
 
     def _join(self, path: str, upload: str, parts: Mapping[str, tuple[int, int]], held: Mapping[str, FileInfo]) -> bool:
-        """Each compose consumes its sources, so an attempt goes on from whichever runs the last one left."""
-        runs = [_Run(name, size) for name, (size, _) in parts.items()]
-        while len(runs) > COMPOSE:
-            groups = [runs[start : start + COMPOSE] for start in range(0, len(runs), COMPOSE)]
-            runs = [_Run(f"{group[0].name}+", sum(run.size for run in group), group) for group in groups]
+        """Each compose consumes its sources, so an attempt goes on from whichever components the last one left."""
+        components = [_Component(name, size) for name, (size, _) in parts.items()]
+        while len(components) > COMPOSE:
+            groups = [components[start : start + COMPOSE] for start in range(0, len(components), COMPOSE)]
+            components = [_Component(f"{group[0].name}+", sum(item.size for item in group), group) for group in groups]
 
-        def ready(run: _Run) -> bool:
-            if run.name in held and held[run.name].size == run.size:
+        def ready(item: _Component) -> bool:
+            if item.name in held and held[item.name].size == item.size:
                 return True
-            return bool(run.sources) and compose(f"{path}{PARTS}/{run.name}", run.sources)
+            return bool(item.sources) and compose(f"{path}{PARTS}/{item.name}", item.sources)
 
-        def compose(joined: str, sources: Sequence[_Run]) -> bool:
+        def compose(joined: str, sources: Sequence[_Component]) -> bool:
             at_once = 8 if sources[0].sources else 1
-            names = [f"{path}{PARTS}/{run.name}" for run in sources]
+            names = [f"{path}{PARTS}/{item.name}" for item in sources]
             done = all(overlapped(ready, sources, at_once)) and self._compose(joined, upload, names)
             return done or self._made_by(joined) == upload  # an attempt whose reply was lost
 
-        return compose(path, runs)
+        return compose(path, components)
 
     def _compose(self, path: str, upload: str, sources: Sequence[str]) -> bool:
         """False if a source is missing."""
@@ -100,5 +100,5 @@ class GcsStore(FsspecStore):
 
         return (self._do("read", path, ask, FileNotFoundError) or {}).get(UPLOAD)
 
-    def _tidy(self, folder: str) -> None:
+    def _rmdir(self, folder: str) -> None:
         """There are no folders, and gcsfs's rmdir is for buckets."""

@@ -17,14 +17,14 @@ from reshard.storage.base import FileInfo, Store
 from reshard.storage.locations import redact
 from reshard.storage.options import parse
 from reshard.storage.parallel import overlapped
-from reshard.storage.retry import SLOW_DOWN, RetryPolicy, TransientError, may_pass, untrusted
+from reshard.storage.retry import SLOW_DOWN, RetryPolicy, TransientError, certificate_error, is_retryable
 
 T = TypeVar("T")
 Action = Callable[[Any, str], T]  # takes the filesystem and the full path
 PARTS = ".reshard-parts"
 BLOCK = 16 << 20  # fsspec returns bytes, so this bounds the copy that a read makes
 _VERSIONS = ("generation", "etag", "ETag", "mtime", "last_modified", "modify", "modificationTime", "created")
-_BROKEN_LINE = {  # by name, since the clients are optional
+_CONNECTION_ERRORS = {  # by name, since the clients are optional
     *("ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError", "IncompleteReadError"),
     *("ServiceRequestError", "ServiceResponseError", "TransportError", "ChecksumError"),
 }
@@ -65,11 +65,11 @@ class FsspecStore(Store):
             except (ReshardError, TransientError, MemoryError):
                 raise
             except Exception as error:
-                if fault := self._of_the_network(error, doing):
+                if fault := self._network_error(error, doing):
                     raise fault from None
                 if expect and isinstance(error, expect):
                     return None
-                text = self._gist(error)
+                text = self._summary(error)
                 raise StorageError(
                     f"Cannot {doing}: {text}. Check this side's credentials, and that the bucket exists and has room."
                 ) from None
@@ -77,22 +77,22 @@ class FsspecStore(Store):
         with memory_explained(f"trying to {doing}"):
             return self._retry.run(doing, attempt)
 
-    def _of_the_network(self, error: BaseException | None, doing: str) -> Exception | None:
+    def _network_error(self, error: BaseException | None, doing: str) -> Exception | None:
         """What to raise if the fault is not in the request. Some clients report any such fault as a missing file."""
         while error is not None:
-            text = self._gist(error)
+            text = self._summary(error)
             codes = (getattr(error, name, None) for name in ("status_code", "status", "code"))
             status = next((code for code in codes if isinstance(code, int)), 0)
-            if refusal := untrusted(doing, text, "set SSL_CERT_FILE on every node"):
+            if refusal := certificate_error(doing, text, "set SSL_CERT_FILE on every node"):
                 return refusal
-            if may_pass(status):
+            if is_retryable(status):
                 return TransientError(text, SLOW_DOWN if status in (429, 503) else None)
-            if _BROKEN_LINE & {kind.__name__ for kind in type(error).__mro__} or _DAMAGED.search(str(error)):
+            if _CONNECTION_ERRORS & {kind.__name__ for kind in type(error).__mro__} or _DAMAGED.search(str(error)):
                 return TransientError(text)
             error = error.__cause__
         return None
 
-    def _gist(self, error: BaseException) -> str:
+    def _summary(self, error: BaseException) -> str:
         return redact(f"{type(error).__name__}: {error}", self._options).splitlines()[0].rstrip(".")
 
     def child(self, folder: str) -> Self:
@@ -231,9 +231,9 @@ class FsspecStore(Store):
         marker = {f"{path}{PARTS}/{upload}-open"}
         for batch in (names & marker, names - marker):  # the marker first: see `finish`
             overlapped(self.delete, batch)
-        self._tidy(path + PARTS)
+        self._rmdir(path + PARTS)
 
-    def _tidy(self, folder: str) -> None:
+    def _rmdir(self, folder: str) -> None:
         """Remove the folder if the store has folders and this one is empty."""
         with contextlib.suppress(StorageError):
             self._do("delete", folder, lambda filesystem, full: filesystem.rmdir(full))

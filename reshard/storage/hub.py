@@ -25,10 +25,10 @@ from reshard.errors import InputError, StorageError
 from reshard.storage.base import FileInfo, PrefixStore
 from reshard.storage.locations import check_name, redact
 from reshard.storage.options import parse
-from reshard.storage.retry import RetryPolicy, TransientError, may_pass, untrusted
+from reshard.storage.retry import RetryPolicy, TransientError, certificate_error, is_retryable
 
 SLICE = 1 << 18  # urllib3 reads into bytes of its own, which stay in the CPU's cache at this size
-USED_FOR = 0.8  # of a link's life. The rest allows for clocks that differ
+RENEW_AFTER = 0.8  # of a link's life. The rest allows for clocks that differ
 _URL = re.compile(r"hf://(?P<model>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<folder>.*))?")
 
 
@@ -120,8 +120,8 @@ class HubStore(PrefixStore):
                 return _Link(url, math.inf)
             url = urljoin(url, reply.headers["Location"])
             if not self._is_hub(url) and "/resolve/" not in urlsplit(url).path:  # a mirror may pass us on to the Hub
-                return _Link(url, time.time() + USED_FOR * _life(url, reply.headers.get("Date", "")))
-        raise _endless(doing)
+                return _Link(url, time.time() + RENEW_AFTER * _expires_in(url, reply.headers.get("Date", "")))
+        raise _redirect_loop(doing)
 
     def _ask(self, doing: str, method: str, url: str, **options: Any) -> requests.Response:
         with self._request(doing, method, url, **options) as reply:
@@ -136,14 +136,14 @@ class HubStore(PrefixStore):
             with session.request(method, url, auth=self._authorised, timeout=timeout, **options) as reply:
                 yield reply
         except requests.TooManyRedirects:
-            raise _endless(doing) from None
+            raise _redirect_loop(doing) from None
         except (OSError, HTTPError) as error:
             cause = getattr(error.args and error.args[0], "reason", error)  # its wrapper would quote a signed link
             text = redact(str(cause), {"token": self._token, "endpoint": self._endpoint}).rstrip(".")
             if isinstance(error, ValueError):
                 raise InputError(f"Cannot {doing}: {text}. Check HF_ENDPOINT and the proxy's address.") from None
             transient = _UnreachableError if isinstance(cause, NewConnectionError) else TransientError
-            raise untrusted(doing, text, "set SSL_CERT_FILE on every node") or transient(text) from None
+            raise certificate_error(doing, text, "set SSL_CERT_FILE on every node") or transient(text) from None
 
     def _authorised(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         if self._token and self._is_hub(str(request.url)):
@@ -157,9 +157,9 @@ class HubStore(PrefixStore):
         if reply.status_code == 429:
             remedy = "Lower --workers, or set HF_TOKEN to" if self._token else "Set HF_TOKEN to"
             raise TransientError(
-                "HTTP 429, the Hub's rate limit", f"{remedy} a token with a higher limit", _reset(reply.headers)
+                "HTTP 429, the Hub's rate limit", f"{remedy} a token with a higher limit", _retry_after(reply.headers)
             )
-        if may_pass(reply.status_code):
+        if is_retryable(reply.status_code):
             raise TransientError(f"HTTP {reply.status_code}")
         if reply.status_code >= 300 and not reply.is_redirect:
             raise InputError(
@@ -230,19 +230,19 @@ def _session(pid: int) -> requests.Session:
     return session
 
 
-def _life(url: str, date: str) -> float:
+def _expires_in(url: str, date: str) -> float:
     """Seconds for which a link is good, by the clock of the server that signed it."""
     if not (expires := re.search(r"[?&]Expires=(\d+)", url)):
         return math.inf
     return int(expires[1]) - (mktime_tz(now) if (now := parsedate_tz(date)) else time.time())
 
 
-def _reset(headers: Mapping[str, str]) -> float | None:
+def _retry_after(headers: Mapping[str, str]) -> float | None:
     """Seconds until a rate limit's window ends. `RateLimit: "resolvers";r=0;t=55` has 0 requests and 55 s left."""
     found = re.findall(r"\br *= *0 *; *t *= *(\d+)", headers.get("RateLimit", ""))
     found = found or re.findall(r"^\d+$", headers.get("Retry-After", ""))
     return max(map(float, found)) + 1 if found else None  # it is rounded down
 
 
-def _endless(doing: str) -> StorageError:
+def _redirect_loop(doing: str) -> StorageError:
     return StorageError(f"Cannot {doing}: the server redirects without end. Check HF_ENDPOINT.")

@@ -5,9 +5,10 @@ import errno
 import functools
 import os
 import re
+import secrets
 import tempfile
-import uuid
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from reshard.errors import InputError, StorageError
 from reshard.storage import direct
@@ -87,8 +88,7 @@ class LocalStore(Store):
         if self._mount:  # it may have no rename, and shows a file only once that is closed
             with self._explaining("write", path):
                 os.makedirs(os.path.dirname(self.name(path)), exist_ok=True)
-                with open(self.name(path), "wb") as file:
-                    file.write(data)
+                Path(self.name(path)).write_bytes(data)
             return
         with self._drafted(path, data) as draft:
             os.replace(draft, self.name(path))
@@ -110,7 +110,7 @@ class LocalStore(Store):
     @contextlib.contextmanager
     def _drafted(self, path: str, data: bytes | memoryview) -> Iterator[str]:
         """The data on disk under another name, for the block to move into place."""
-        draft = self.name(_draft(path, _new_id()))
+        draft = self.name(_draft(path, secrets.token_hex(6)))
         try:
             with self._explaining("write", path):
                 _make_folder(os.path.dirname(draft))
@@ -136,7 +136,7 @@ class LocalStore(Store):
 
     def begin(self, path: str, size: int) -> str:
         """Parts go into a draft, so a file with holes never has its real name, and no other job can write to it."""
-        upload = _new_id()
+        upload = secrets.token_hex(6)
         draft = self.name(_draft(path, upload))
         with self._explaining("write", path):
             _make_folder(os.path.dirname(draft))
@@ -203,10 +203,6 @@ class LocalStore(Store):
             raise StorageError(
                 f"Cannot {verb} the {self.side} {self.name(path).rstrip('/')}: {error.strerror}. {remedy}."
             ) from error
-
-
-def _new_id() -> str:
-    return uuid.uuid4().hex[:12]
 
 
 def _draft(path: str, upload: str) -> str:

@@ -12,8 +12,8 @@ from typing import Any, Self, TypeVar
 from reshard.errors import InputError, StorageError
 
 T = TypeVar("T")
-LONGEST_PAUSE = 20.0
-LONGEST_WAIT = 3600.0  # seconds that one request waits for a rate limit, in all
+MAX_BACKOFF = 20.0
+MAX_RATE_LIMIT_WAIT = 3600.0  # seconds that one request waits for a rate limit, in all
 BURST = 3  # retries that are worth a warning
 QUIET_SECONDS = 60.0  # between warnings
 SLOW_DOWN = "The store is overloaded or is limiting requests. Lower --workers"
@@ -29,12 +29,12 @@ class TransientError(Exception):
         self.wait = wait  # seconds until it passes, if the server says
 
 
-def may_pass(status: int) -> bool:
+def is_retryable(status: int) -> bool:
     """Of the server's errors, only "not implemented" and "no space" would be the same next time."""
     return status in (408, 429) or (500 <= status < 600 and status not in (501, 507))
 
 
-def untrusted(doing: str, text: str, remedy: str) -> StorageError | None:
+def certificate_error(doing: str, text: str, remedy: str) -> StorageError | None:
     """The error to raise, if a client's message is OpenSSL's verdict on a certificate."""
     if "CERTIFICATE_VERIFY_FAILED" not in text:
         return None
@@ -106,9 +106,9 @@ class RetryPolicy:
                 # Jitter keeps workers that were throttled together from coming back together.
                 if error.wait is None and attempt < self.attempts:
                     _warnings.retrying(doing, error)
-                    pause = min(self.backoff * 2 ** min(attempt - 1, 30), LONGEST_PAUSE) * random.uniform(0.25, 1)
+                    pause = min(self.backoff * 2 ** min(attempt - 1, 30), MAX_BACKOFF) * random.uniform(0.25, 1)
                     attempt += 1
-                elif error.wait is not None and waited + error.wait <= LONGEST_WAIT:
+                elif error.wait is not None and waited + error.wait <= MAX_RATE_LIMIT_WAIT:
                     _warnings.waiting(doing, error, error.wait)
                     pause = error.wait * random.uniform(1, 1.02)
                     waited += pause

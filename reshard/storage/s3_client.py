@@ -19,11 +19,11 @@ from reshard.errors import InputError, StorageError, memory_explained
 from reshard.storage.certificates import CaBundle
 from reshard.storage.locations import redact
 from reshard.storage.options import merged
-from reshard.storage.retry import SLOW_DOWN, RetryPolicy, TransientError, may_pass, untrusted
+from reshard.storage.retry import SLOW_DOWN, RetryPolicy, TransientError, certificate_error, is_retryable
 
 Reply = dict[str, Any]
 SLICE = 1 << 20
-LONGEST_JOIN = 3600.0  # seconds
+COMPLETE_TIMEOUT = 3600.0  # seconds
 MODELS = create_loader()  # shared, since parsing the description of S3 is most of the cost of a client
 _CONFIG = {
     # Signing a body means a SHA-256 of it, which costs more than the rest of a conversion. We send a CRC instead.
@@ -35,7 +35,7 @@ _CONFIG = {
 }
 # botocore asks for a node's role once, for a second. EC2 throttles that, and all of a node's movers ask together.
 _METADATA = {"metadata_service_num_attempts": 3, "metadata_service_timeout": 2}
-_PASSING = {
+_RETRYABLE = {
     *("RequestTimeout", "RequestTimeoutException", "IncompleteBody", "InternalError", "ClientDisconnect"),
     *("ConditionalRequestConflict", "OperationAborted", "PriorRequestNotComplete", "TransactionInProgressException"),
 }
@@ -43,7 +43,7 @@ _THROTTLED = re.compile(r"SlowDown|Throttl|TooManyRequests|(Request|Bandwidth|^)
 _DAMAGED = {"BadDigest", "XAmzContentChecksumMismatch", "XAmzContentSHA256Mismatch"}
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidTokenId"}
 _FULL = {"XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "507"}
-_BROKEN_LINE = (
+_CONNECTION_ERRORS = (
     boto.HTTPClientError,
     boto.ConnectionError,
     boto.IncompleteReadError,
@@ -124,7 +124,7 @@ class S3Client:
     async def _request(self, filesystem: Any, method: str, fields: Reply, into: memoryview | None) -> Reply:
         seconds, clock = self._retry.stall_timeout, asyncio.get_running_loop().time
         if method == "complete_multipart_upload":  # S3 sends blanks meanwhile, which only the socket's timeout sees
-            seconds = max(seconds, LONGEST_JOIN)
+            seconds = max(seconds, COMPLETE_TIMEOUT)
         await filesystem.set_session()
         async with asyncio.timeout(seconds) as limit:
             active = True
@@ -154,13 +154,13 @@ class S3Client:
         if not isinstance(error, boto.ClientError):
             text = redact(str(error), self._options).rstrip(".") or type(error).__name__
             if isinstance(error, boto.SSLError):
-                refusal = untrusted(doing, text, "name its file in AWS_CA_BUNDLE or the storage option verify")
+                refusal = certificate_error(doing, text, "name its file in AWS_CA_BUNDLE or the storage option verify")
                 return refusal or StorageError(f"Cannot {doing}: {text}. Check that the endpoint speaks HTTPS.")
             if isinstance(error, boto.NoCredentialsError):
                 self._forget(filesystem)
                 if self._had_credentials:
                     return TransientError(text, "Give every node the role or the profile that the driver has")
-            if isinstance(error, _BROKEN_LINE):
+            if isinstance(error, _CONNECTION_ERRORS):
                 return TransientError(text)
             if isinstance(error, TypeError | ValueError | boto.ParamValidationError | boto.ProfileNotFound):
                 return InputError(f"Cannot {doing}: {text}. Check the URL and its storage options.")
@@ -173,7 +173,7 @@ class S3Client:
             return TransientError(f"the credentials have expired and no newer ones were found: {text}")
         if code not in _FULL and (_THROTTLED.search(code) or status == 429):
             return TransientError(text, SLOW_DOWN)
-        if code not in _FULL and (code in _PASSING | _DAMAGED or may_pass(status)):
+        if code not in _FULL and (code in _RETRYABLE | _DAMAGED or is_retryable(status)):
             return TransientError(text)
         refused = RefusedError(f"Cannot {doing}: {text}. {_remedy(code, status)}.")
         refused.code = code

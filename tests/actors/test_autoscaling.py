@@ -20,7 +20,7 @@ from ray.core.generated import autoscaler_pb2
 from ray.core.generated.instance_manager_pb2 import Instance
 from reshard_actors import cluster, logs
 from reshard_actors.pool import RayExecutor
-from reshard_actors.sizing import Offer, size
+from reshard_actors.sizing import ClusterState, size
 
 from reshard.errors import StorageError
 from reshard.run.mover.worker import Setup
@@ -107,7 +107,7 @@ def test_without_workers_one_node_is_launched_and_a_busy_cpu_adds_none(head, dep
     instance = Instance(instance_id="up", instance_type=deployment.movers, status=Instance.RAY_RUNNING, node_id="up")
     running = [AutoscalerInstance(cloud_instance_id="up", ray_node=state, im_instance=instance)]
     demand.count = size(
-        Offer([node], True, cluster.possible_nodes(), {"up": tuple(free.values())}), MEMORY, None
+        ClusterState([node], True, cluster.possible_nodes(), {"up": tuple(free.values())}), MEMORY, None
     ).movers
     assert (demand.count, deployment.launched([demand], running)) == (deployment.cpus - 1, {})
     demand.count += 1

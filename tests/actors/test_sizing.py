@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 from reshard_actors.cluster import Caller, Node
-from reshard_actors.sizing import Offer, Request, size
+from reshard_actors.sizing import ClusterState, Request, size
 
 from reshard.errors import InputError
 
@@ -15,40 +15,40 @@ NONE = frozenset()
 
 
 def test_one_mover_a_free_cpu_as_far_as_memory_goes():
-    assert size(Offer([HEAD, CPU, CPU]), GIB // 2, None) == Request(8, 1, NONE)
-    assert size(Offer([HEAD, CPU, CPU]), GIB, None).movers == 6
-    assert size(Offer([CPU], free={"cpu": (3, 3 * GIB)}), GIB // 2, None).movers == 3
-    assert size(Offer([CPU], free={"cpu": (4, GIB)}), GIB // 2, None).movers == 2
-    assert size(Offer([CPU], free={"cpu": (0, GIB)}), GIB // 2, None).movers == 1  # which waits
+    assert size(ClusterState([HEAD, CPU, CPU]), GIB // 2, None) == Request(8, 1, NONE)
+    assert size(ClusterState([HEAD, CPU, CPU]), GIB, None).movers == 6
+    assert size(ClusterState([CPU], free={"cpu": (3, 3 * GIB)}), GIB // 2, None).movers == 3
+    assert size(ClusterState([CPU], free={"cpu": (4, GIB)}), GIB // 2, None).movers == 2
+    assert size(ClusterState([CPU], free={"cpu": (0, GIB)}), GIB // 2, None).movers == 1  # which waits
 
 
 def test_gpu_nodes_are_used_only_when_no_other_will_do_and_verifiers_never():
-    assert size(Offer([CPU, GPU]), GIB, None) == Request(3, 1, frozenset({"gpu"}))
-    assert size(Offer([HEAD, GPU]), GIB, None) == Request(16, 1, NONE)
-    assert size(Offer([CPU, GPU]), 4 * GIB, None) == Request(16, 1, NONE)
-    assert size(Offer([HEAD, VERIFIER], True, [CPU, VERIFIER]), GIB, None) == Request(3, 1, NONE)
+    assert size(ClusterState([CPU, GPU]), GIB, None) == Request(3, 1, frozenset({"gpu"}))
+    assert size(ClusterState([HEAD, GPU]), GIB, None) == Request(16, 1, NONE)
+    assert size(ClusterState([CPU, GPU]), 4 * GIB, None) == Request(16, 1, NONE)
+    assert size(ClusterState([HEAD, VERIFIER], True, [CPU, VERIFIER]), GIB, None) == Request(3, 1, NONE)
 
 
 def test_movers_share_cpus_only_where_no_node_can_be_added():
-    assert size(Offer([CPU]), GIB // 4, 12) == Request(12, 0.333, NONE)
-    assert size(Offer([CPU], free={"cpu": (2, 3 * GIB)}), GIB // 4, 4) == Request(4, 0.5, NONE)
-    assert size(Offer([CPU], free={"cpu": (0, 0)}), GIB // 4, 4) == Request(4, 1, NONE)
-    assert size(Offer([CPU], may_grow=True), GIB // 4, 12) == Request(12, 1, NONE)
-    assert size(Offer([HEAD], may_grow=True), GIB, None).movers == 1
+    assert size(ClusterState([CPU]), GIB // 4, 12) == Request(12, 0.333, NONE)
+    assert size(ClusterState([CPU], free={"cpu": (2, 3 * GIB)}), GIB // 4, 4) == Request(4, 0.5, NONE)
+    assert size(ClusterState([CPU], free={"cpu": (0, 0)}), GIB // 4, 4) == Request(4, 1, NONE)
+    assert size(ClusterState([CPU], may_grow=True), GIB // 4, 12) == Request(12, 1, NONE)
+    assert size(ClusterState([HEAD], may_grow=True), GIB, None).movers == 1
 
 
 @pytest.mark.parametrize(
-    ("offer", "most"),
+    ("state", "most"),
     [
-        (Offer([HEAD], True, [CPU, CPU, GPU]), 8),
-        (Offer([HEAD, CPU], True, [CPU, CPU, GPU], {"cpu": (3, 3 * GIB)}), 7),
-        (Offer([dataclasses.replace(HEAD, cpus=2), CPU], True, [CPU, CPU]), 10),
-        (Offer([HEAD], True, [GPU]), 100),  # the CPU types were not listed
-        (Offer([HEAD], True, [CPU, Node("", "unsized", 0, 0, 0)]), 100),
+        (ClusterState([HEAD], True, [CPU, CPU, GPU]), 8),
+        (ClusterState([HEAD, CPU], True, [CPU, CPU, GPU], {"cpu": (3, 3 * GIB)}), 7),
+        (ClusterState([dataclasses.replace(HEAD, cpus=2), CPU], True, [CPU, CPU]), 10),
+        (ClusterState([HEAD], True, [GPU]), 100),  # the CPU types were not listed
+        (ClusterState([HEAD], True, [CPU, Node("", "unsized", 0, 0, 0)]), 100),
     ],
 )
-def test_workers_stop_at_what_the_cpu_node_types_hold(offer, most):
-    assert size(offer, GIB // 2, 100).movers == most
+def test_workers_stop_at_what_the_cpu_node_types_hold(state, most):
+    assert size(state, GIB // 2, 100).movers == most
 
 
 @pytest.mark.parametrize(
@@ -65,22 +65,22 @@ def test_workers_stop_at_what_the_cpu_node_types_hold(offer, most):
     ],
 )
 def test_a_caller_lends_its_cpus(held, free, workers, may_grow, movers, on_caller):
-    offer = Offer([CPU], may_grow, free={"cpu": (free, 3 * GIB)}, caller=Caller("cpu", held))
-    assert size(offer, GIB // 2, workers) == Request(movers, 1, NONE, on_caller)
+    state = ClusterState([CPU], may_grow, free={"cpu": (free, 3 * GIB)}, caller=Caller("cpu", held))
+    assert size(state, GIB // 2, workers) == Request(movers, 1, NONE, on_caller)
 
 
 @pytest.mark.parametrize(
-    ("offer", "memory", "workers", "says"),
+    ("state", "memory", "workers", "says"),
     [
-        (Offer([HEAD]), GIB, None, "none offers a CPU"),
-        (Offer([HEAD], caller=Caller("head", 0)), GIB, None, "none offers a CPU"),
-        (Offer([HEAD, VERIFIER]), GIB, None, "labelled reshard/role=verifier"),
-        (Offer([HEAD, CPU]), 4 * GIB, None, "the largest has 3072 MiB. Lower --memory-per-worker"),
-        (Offer([HEAD], True, [CPU, VERIFIER]), 4 * GIB, None, "the largest has 3072 MiB"),
-        (Offer([CPU]), GIB, 4, "never hold 4 movers of 1024 MiB: its nodes have room for 3"),
-        (Offer([CPU], caller=Caller("cpu", 4)), GIB, 4, "inside a Ray actor or task, 4 movers .* room for 3"),
+        (ClusterState([HEAD]), GIB, None, "none offers a CPU"),
+        (ClusterState([HEAD], caller=Caller("head", 0)), GIB, None, "none offers a CPU"),
+        (ClusterState([HEAD, VERIFIER]), GIB, None, "labelled reshard/role=verifier"),
+        (ClusterState([HEAD, CPU]), 4 * GIB, None, "the largest has 3072 MiB. Lower --memory-per-worker"),
+        (ClusterState([HEAD], True, [CPU, VERIFIER]), 4 * GIB, None, "the largest has 3072 MiB"),
+        (ClusterState([CPU]), GIB, 4, "never hold 4 movers of 1024 MiB: its nodes have room for 3"),
+        (ClusterState([CPU], caller=Caller("cpu", 4)), GIB, 4, "inside a Ray actor or task, 4 movers .* room for 3"),
     ],
 )
-def test_a_request_that_can_never_be_met_is_explained(offer, memory, workers, says):
+def test_a_request_that_can_never_be_met_is_explained(state, memory, workers, says):
     with pytest.raises(InputError, match=says):
-        size(offer, memory, workers)
+        size(state, memory, workers)

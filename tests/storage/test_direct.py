@@ -11,7 +11,7 @@ import reshard
 from reshard.storage import direct, open_store
 from tests.support import tiny
 
-SIZE = 3 * direct.LEAST + 1234
+SIZE = 3 * direct.MIN_SIZE + 1234
 
 
 def went_direct(file):
@@ -43,7 +43,7 @@ def noise():
     return data
 
 
-@pytest.mark.parametrize("cut", [direct.LEAST, direct.LEAST + 1, direct.LEAST + 4096, direct.LEAST + 65535])
+@pytest.mark.parametrize("cut", [direct.MIN_SIZE, direct.MIN_SIZE + 1, direct.MIN_SIZE + 4096, direct.MIN_SIZE + 65535])
 @pytest.mark.parametrize("refusing", [False, True])
 def test_parts_that_share_a_page_are_both_kept(tmp_path, monkeypatch, calls, cut, refusing):
     def refuse(file, data, offset, real=os.pwritev):
@@ -61,7 +61,7 @@ def test_parts_that_share_a_page_are_both_kept(tmp_path, monkeypatch, calls, cut
     assert any(way for way, _ in calls) != refusing
 
 
-@pytest.mark.parametrize("length", [5, 70_000, 2 * direct.LEAST + 17, SIZE - 1])
+@pytest.mark.parametrize("length", [5, 70_000, 2 * direct.MIN_SIZE + 17, SIZE - 1])
 def test_a_file_that_ends_early_is_noticed(tmp_path, length):
     (tmp_path / "file").write_bytes(noise()[:length])
     store = open_store(tmp_path)
@@ -70,7 +70,7 @@ def test_a_file_that_ends_early_is_noticed(tmp_path, length):
         store.read_into("file", 3, direct.page_aligned(SIZE)[3:].data)
 
 
-@pytest.mark.parametrize("held", [0, 4096, direct.LEAST + 8192])
+@pytest.mark.parametrize("held", [0, 4096, direct.MIN_SIZE + 8192])
 def test_a_source_is_read_whole_whatever_part_of_it_is_cached(tmp_path, monkeypatch, calls, held):
     def preadv(file, data, offset, flags=0, real=os.preadv):
         if flags and not held:
