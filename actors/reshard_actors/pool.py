@@ -24,8 +24,6 @@ MAX_DEATHS = 5  # of the movers that held one task; more than bad luck explains
 
 
 class RayExecutor(Executor):
-    name = "ray"
-
     def __init__(self, setup: Setup, workers: int | None = None) -> None:
         self._setup = setup
         self._running: dict[Any, tuple[MoverHandle, Bundle]] = {}

@@ -17,11 +17,10 @@ from reshard.planner.plan import Plan, make_plan
 from reshard.progress import Progress
 from reshard.report.destination import Report
 from reshard.run import manifest
-from reshard.run.commit.safeguards import refuse_overlap
-from reshard.run.context import Context
+from reshard.run.commit.admit import refuse_overlap
 from reshard.run.executor import default_workers
 from reshard.run.identity import identify
-from reshard.run.job import run_job
+from reshard.run.job import Context, run_job
 from reshard.storage import Store
 from reshard.text import duration_text, size_text
 from reshard.version import __version__

@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from reshard.errors import InputError
+from reshard.errors import InputError, some
 from reshard.families.fields import CLASSIFIER, MTP_KEY
 from reshard.families.registry import family_expressing, family_of, nearest_family
 from reshard.families.rope import depends_on_context
 from reshard.formats.checkpoint import Description
-from reshard.formats.left_out import names
 from reshard.formats.side_files import CONFIG, SideFiles
 from reshard.formats.tokenizer_files import lost, overlaid, tokenizer_of, with_end
 from reshard.formats.tokens import special_ids, token_count
@@ -48,8 +47,8 @@ def describe(
     if unknown := [k for k in {**saved.unmapped, **arch.unmapped} if saved.unmapped.get(k) != arch.unmapped.get(k)]:
         model = with_warning(
             model,
-            f"The config of --like replaces the checkpoint's own, and differs from it in {names(unknown)}, which "
-            "reshard does not know. Any effect of the checkpoint's values is lost.",
+            f"The config of --like replaces the checkpoint's own, and differs from it in {setting_names(unknown)}, "
+            "which reshard does not know. Any effect of the checkpoint's values is lost.",
         )
     if arch.max_positions != saved.max_positions and depends_on_context(arch.rope_scaling):
         return with_warning(
@@ -152,3 +151,16 @@ def with_text_keys(model: Description, **changes: Any) -> Description:
     nested = [key for key in ("text_config", "llm_config") if isinstance(config.get(key), dict)]
     config |= {key: config[key] | changes for key in nested}
     return with_config(model, config | {key: value for key, value in changes.items() if key in config or not nested})
+
+
+def setting_names(settings: Iterable[str]) -> str:
+    return some((name[:80] for name in settings), 200)
+
+
+def unknown_settings(target: str, config: Iterable[str] = (), saved: Iterable[str] = ()) -> list[str]:
+    """One warning for them all, or none. Values are not shown: a saved setting can be a secret."""
+    places = {"config.json sets": setting_names(config), "the checkpoint was saved with": setting_names(saved)}
+    if not any(places.values()):
+        return []
+    listed = ", and ".join(f"{place} {held}" for place, held in places.items() if held)
+    return [f"Some settings have no counterpart that reshard knows in {target}, so any effect is lost there: {listed}."]

@@ -105,7 +105,7 @@ def _what_instead(store: Store, files: dict[str, FileInfo]) -> str:
     if not files:
         return f"{store.url} does not exist or is empty. Check the path."
     if any(path.startswith(JOURNAL) for path in files):
-        return f"{store.url} is an unfinished conversion. Run the same reshard convert command again to finish it."
+        return str(unpublished.unfinished(store))
     for format in FORMATS.values():
         if fault := format.diagnose(store, files):
             return fault

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard.errors import InputError, memory_explained, some
-from reshard.formats import left_behind
 from reshard.formats.adapters.attach import ADAPTER, attach
 from reshard.formats.checkpoint import SOURCE, TARGET, Checkpoint, ReadOptions
 from reshard.formats.describe import describe
@@ -17,7 +16,7 @@ from reshard.formats.detect import ConfigOnlyError, open_checkpoint, refuse_unpu
 from reshard.formats.downloads import check_download
 from reshard.formats.hf.from_config import from_config
 from reshard.formats.megatron.identify import NoArchitectureError
-from reshard.formats.side_files import CONFIG, SideFiles
+from reshard.formats.side_files import CONFIG, MAX_SIZE, OTHER_ADAPTER, TOO_LARGE, SideFiles
 from reshard.gc import gc_paused
 from reshard.storage import FileInfo, Store, open_store
 
@@ -85,13 +84,17 @@ def _name_what_stays(checkpoint: Checkpoint) -> None:
     packed = not checkpoint.overlays and checkpoint.quantised
     left = checkpoint.model.side_files.left(checkpoint.model.config if packed else {})
     named = {name for names in left.values() for name in names}
-    others = [name for name in checkpoint.dropped.pop(left_behind.TOO_LARGE, ()) if name not in named]
+    others = [name for name in checkpoint.dropped.pop(TOO_LARGE, ()) if name not in named]
     checkpoint.dropped |= left
     if others:
-        checkpoint.dropped[left_behind.TOO_LARGE] = sorted(others + left.get(left_behind.TOO_LARGE, []))
+        checkpoint.dropped[TOO_LARGE] = sorted(others + left.get(TOO_LARGE, []))
+    warnings = {
+        TOO_LARGE: f"{{}} stayed behind: a side file may have {MAX_SIZE >> 20} MiB. Copy what you need yourself.",
+        OTHER_ADAPTER: "The folder also holds an adapter ({}). To merge it, give that folder as --adapter.",
+    }
     if checkpoint.overlays:
-        left.pop(left_behind.OTHER_ADAPTER, None)
-    checkpoint.warnings += filter(None, (left_behind.warning(rule, some(names)) for rule, names in left.items()))
+        del warnings[OTHER_ADAPTER]
+    checkpoint.warnings += [warnings[rule].format(some(names)) for rule, names in left.items() if rule in warnings]
 
 
 def open_pair(a: SourceSpec, b: SourceSpec) -> tuple[Checkpoint, Checkpoint]:

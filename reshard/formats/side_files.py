@@ -1,4 +1,4 @@
-"""The config, tokenizer and other small files that travel with a model."""
+"""The config, tokenizer and other small files that travel with a model, and the rules by which some stay behind."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,14 +6,50 @@ from dataclasses import dataclass
 from typing import Any
 
 from reshard.containers.documents import json_bytes, json_object
+from reshard.encodings.base import QUANTISATION
 from reshard.errors import InputError
-from reshard.formats import left_behind
 from reshard.storage import FileInfo, Store
 
 CONFIG = "config.json"
 MANIFEST = "reshard.json"
 _NOT_OF_THE_MODEL = (MANIFEST, "latest_checkpointed_iteration.txt")  # ms-swift leaves a tracker beside its export
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|ot|distcp)(\.index\.json)?$")
+
+MAX_SIZE = 256 << 20
+TOO_LARGE = "files that are other copies of the weights, or too large to carry"
+LEFTOVERS = "logs, and what other runs and downloads left in the folder"
+OTHER_ADAPTER = "the settings of an adapter that was not merged"
+OTHER_QUANTISATION = "files that describe another quantisation"
+REPLACED = "tokenizer and template files that those of another folder replace"
+
+_LEFTOVER = re.compile(
+    r"""(runs|logs?|wandb|tensorboard|tb_logs|mlruns|swanlog|(checkpoint-|global_step_?|iter_)[0-9]+)/.*
+    | (.*/)?(events\.out\.tfevents\.[^/]* | [^/]*\.log(\.[0-9]+)? | nohup\.out | slurm-[^/]*\.(out|err))
+    | trainer_log\.jsonl | logging\.jsonl
+    | .*\.(aria2|lftp-pget-status|incomplete|part|partial|crdownload|filepart|gstmp)
+    | .*\.(safetensors|bin|pth|gguf)\.(st|tmp|[0-9A-Fa-f]{8})""",
+    re.VERBOSE | re.DOTALL,
+)
+# ModelOpt, GPTQ, AWQ, ExLlama, msModelSlim and AngelSlim. A serving engine believes some of these over the weights.
+_OF_A_QUANTISATION = re.compile(
+    r"(hf_quant|quantize|quant|quantization|angelslim)_config\.json|quant_model_description\.json|quant_log\.csv"
+)
+_RECIPE = "recipe.yaml"  # llm-compressor's, but only where the model is quantised
+
+
+def _rule_for(name: str, size: int) -> str | None:
+    if _LEFTOVER.fullmatch(name):
+        return LEFTOVERS
+    if name == "adapter_config.json":  # with it, transformers would look for the adapter's weights
+        return OTHER_ADAPTER
+    return TOO_LARGE if size > MAX_SIZE else None
+
+
+def _of_another_quantisation(name: str, beside: Mapping[str, Any], target: Mapping[str, Any]) -> bool:
+    """`beside` is the config that the file came with. It goes on only with weights that are still quantised so."""
+    before = beside.get(QUANTISATION)
+    describes = _OF_A_QUANTISATION.fullmatch(name) or (name == _RECIPE and before)
+    return bool(describes) and not (before and before == target.get(QUANTISATION))
 
 
 @dataclass(frozen=True)
@@ -54,7 +90,7 @@ class SideFiles(Mapping[str, bytes]):
         inside = {path.removeprefix(folder): path for path in files if path.startswith(folder)}
         other_models = {name.split("/")[0] for name in inside if "/" in name and _WEIGHTS.search(name)}
         rules = {
-            name: left_behind.rule_for(name, files[path].size)
+            name: _rule_for(name, files[path].size)
             for name, path in sorted(inside.items())
             if not (_WEIGHTS.search(name) or name in _NOT_OF_THE_MODEL or name.split("/")[0] in other_models)
             and not any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
@@ -102,7 +138,7 @@ class SideFiles(Mapping[str, bytes]):
 
     def config(self) -> dict[str, Any] | None:
         if CONFIG in self._left:
-            raise InputError(f"{CONFIG} is past the limit of {left_behind.MAX_SIZE >> 20} MiB. Use the original one.")
+            raise InputError(f"{CONFIG} is past the limit of {MAX_SIZE >> 20} MiB. Use the original one.")
         return self.document(CONFIG)
 
     def origins(self) -> list[Carried]:
@@ -123,5 +159,5 @@ class SideFiles(Mapping[str, bytes]):
 
     def _fitting(self, config: Mapping[str, Any]) -> "SideFiles":
         beside = self.config() or {}
-        unfit = (name for name in self if left_behind.of_another_quantisation(name, beside, config))
-        return self.without(unfit, left_behind.OTHER_QUANTISATION)
+        unfit = (name for name in self if _of_another_quantisation(name, beside, config))
+        return self.without(unfit, OTHER_QUANTISATION)

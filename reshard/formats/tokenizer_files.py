@@ -12,8 +12,7 @@ from reshard.containers.documents import json_bytes
 from reshard.containers.unpickle import fields
 from reshard.errors import some
 from reshard.formats.checkpoint import Description
-from reshard.formats.left_behind import REPLACED
-from reshard.formats.side_files import SideFiles
+from reshard.formats.side_files import REPLACED, SideFiles
 from reshard.formats.tokens import added_tokens, special_ids, token_ids
 
 _VOCABULARY = re.compile(

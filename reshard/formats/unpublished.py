@@ -23,7 +23,7 @@ def refuse_target(store: Store, claimed: bool) -> None:
             "all the same, run the same reshard convert command with --verify bytes."
         )
     if claimed:
-        raise _unfinished(store)
+        raise unfinished(store)
 
 
 def refuse_iteration(weights: Store) -> None:
@@ -41,7 +41,7 @@ def refuse_iteration(weights: Store) -> None:
             claim = _record(run, JOURNAL + claims[-1])
             paths = claim.get("files") if not claim.get("sealed") else None
             if isinstance(paths, list) and any(str(path).startswith(f"{folder}/") for path in paths):
-                raise _unfinished(run)
+                raise unfinished(run)
 
 
 def failed_checks(weights: Store) -> list[str]:
@@ -66,7 +66,7 @@ def _record(store: Store, path: str) -> dict[str, object]:
     return {}
 
 
-def _unfinished(store: Store) -> InputError:
+def unfinished(store: Store) -> InputError:
     return InputError(
         f"{store.url} is an unfinished conversion. Run the same reshard convert command again to finish it."
     )

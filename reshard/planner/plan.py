@@ -2,20 +2,23 @@
 
 import dataclasses
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.format import Format
-from reshard.formats.left_behind import OTHER_QUANTISATION
+from reshard.formats.side_files import OTHER_QUANTISATION
 from reshard.formats.stored import Replica
-from reshard.formats.target import Contents, Target, Tensor
+from reshard.formats.target import Array, Contents, OutFile, Target, Tensor
 from reshard.gc import gc_paused
+from reshard.model import matrix
 from reshard.ops.base import Copy
+from reshard.pieces import PADDING, Box, fills, tiles
 from reshard.planner import probes
 from reshard.planner.budget import LANES, MIB, Budget
-from reshard.planner.cover import check_cover
 from reshard.planner.recipes import Recipes, choose
 from reshard.planner.request import Request, with_optimizer
 from reshard.planner.units import Unit, make_units
@@ -23,6 +26,7 @@ from reshard.text import count_text
 
 MAX_VALUES = 5 * 10**13  # optimizer state included. Planning takes time in proportion
 VERSION = 1  # raised whenever the same inputs would give other units or other bytes
+_OUR_FAULT = "This is a fault in reshard or in the family's definition, and nothing was written. Please report it."
 
 
 class Costs(NamedTuple):
@@ -111,7 +115,7 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
             Contents(model, tensors, source.iteration, source.settings, source.training, encodings), writing
         )
         units = make_units(target.files, chosen, source.stored(), budget)
-        check_cover(target.files, units, chosen)
+        _check_cover(target.files, units, chosen)
     plan = Plan(source, to, request, model, chosen, target, units, budget)
     if (peak := plan.peak_worker_bytes) > budget.memory:
         raise InputError(
@@ -119,3 +123,24 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
             f"Give --memory-per-worker {2 * -(-peak // MIB)}MiB, or write smaller files."
         )
     return plan
+
+
+def _check_cover(files: list[OutFile], units: list[Unit], recipes: Recipes) -> None:
+    seen: set[int] = set()
+    for file in files:
+        for section in file.sections:
+            if id(section.blocks) not in seen:
+                seen.add(id(section.blocks))
+                for block in section.blocks:
+                    if isinstance(block, Array) and not fills(block.pieces, block.size // SIZE[block.dtype]):
+                        raise InputError(f"An array of {file.path} would not be written exactly once. {_OUR_FAULT}")
+    boxes: defaultdict[str, list[Box]] = defaultdict(list)
+    for unit in units:
+        for output in unit.outputs:
+            for fill in output.fills:
+                for piece in fill.pieces if fill.counted else ():
+                    boxes[piece.tensor].append(piece.box)
+    boxes.pop(PADDING, None)
+    for name, recipe in recipes.items():
+        if not tiles(boxes[name], Box.whole(*matrix(recipe.shape))):
+            raise InputError(f"The target would not hold each element of {name} exactly once. {_OUR_FAULT}")

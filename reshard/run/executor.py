@@ -19,7 +19,6 @@ def default_workers() -> int:
 
 
 class Executor(ABC):
-    name: str
     workers: int
 
     @abstractmethod
@@ -42,8 +41,6 @@ class Executor(ABC):
 
 
 class LocalExecutor(Executor):
-    name = "local"
-
     def __init__(self, setup: Setup, workers: int | None = None) -> None:
         self.workers = workers or default_workers()
         self._worker = Worker(setup)

@@ -2,29 +2,85 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from reshard.checks import readback
 from reshard.checks.distance import rounding_warnings
 from reshard.checks.preview import Preview
+from reshard.checks.readback import WRITTEN
 from reshard.checks.scan import Scanner
 from reshard.digest import MODULUS
 from reshard.errors import MismatchError, some
+from reshard.formats.checkpoint import TARGET, Checkpoint
+from reshard.formats.detect import open_checkpoint
 from reshard.formats.side_files import MANIFEST
 from reshard.formats.unpublished import STAGING
+from reshard.planner.plan import Plan
+from reshard.progress import Progress
 from reshard.run import access, manifest, small_files
 from reshard.run.audit import Proved, audit
-from reshard.run.commit import admit, journal, publish, safeguards
+from reshard.run.commit import admit, journal, publish
 from reshard.run.commit.journal import Claim
 from reshard.run.commit.receipts import Ledger
 from reshard.run.commit.state import TargetState
-from reshard.run.context import Context, Outcome
 from reshard.run.dispatch import Transfer
-from reshard.run.executor import LocalExecutor
-from reshard.run.identity import changes, same, weight_files
+from reshard.run.executor import Executor, LocalExecutor
+from reshard.run.identity import Identity, changes, same, weight_files
+from reshard.run.mover.worker import Setup
 from reshard.run.signals import stoppable
 from reshard.storage import FileInfo, Store
+
+
+@dataclass
+class Outcome:
+    checks: dict[str, Any] = field(default_factory=dict)  # those that this run made, by level
+    read_bytes: int = 0  # of the source, in this run
+    write_bytes: int = 0  # in this run
+    resumed_bytes: int = 0  # written by earlier runs, and kept
+    requests: int = 0  # as Plan.costs counts them
+    workers: int = 0
+    warnings: list[str] = field(default_factory=list)
+    published: bool = True
+
+
+@dataclass(frozen=True)
+class Context:
+    plan: Plan
+    target: Store
+    identity: Identity
+    start: Callable[[Setup], Executor]
+    progress: Progress
+    verify: bool
+    forward: Callable[[Checkpoint], dict[str, Any]] | None  # checks what was written
+    outcome: Outcome = field(default_factory=Outcome)
+
+    @contextlib.contextmanager
+    def workers(self, written: Store, read: Store) -> Iterator[Scanner]:
+        """Workers that write weights to one store, and read the checkpoint back from another."""
+        plan = self.plan
+        weights = read.child(plan.target.folder) if plan.target.folder else read
+        executor = self.start(Setup(plan.source.stores() | {TARGET: written, WRITTEN: weights}, plan.budget.memory))
+        try:
+            self.progress.record(f"Starting {executor.workers} workers")
+            yield Scanner(executor, plan.budget, self.progress)
+            self.outcome.workers = executor.workers
+        finally:
+            with plan.source.store.stopping(), self.target.stopping():
+                executor.close()
+
+    def check_forward(self, store: Store) -> None:
+        if self.forward:
+            self.progress.record("Forward check: starting")
+            self.outcome.checks["forward"] = self.forward(open_checkpoint(store))
+
+    def recall_failure(self, earlier: dict[str, Any]) -> None:
+        if not self.forward and (failed := earlier.get("forward")) and not failed["ok"]:
+            self.outcome.warnings.append(
+                "An earlier forward check of this conversion failed, and reshard.json keeps that: "
+                f"{failed['first_mismatch']['message']}"
+            )
 
 
 def run_job(run: Context, overwrite: bool) -> Outcome:
@@ -32,9 +88,9 @@ def run_job(run: Context, overwrite: bool) -> Outcome:
     with stoppable((*run.plan.source.stores().values(), run.target), run.progress.note):
         state = TargetState.at(run.target)
         if state.swapping:  # finishing that removes files
-            safeguards.refuse_removing_source(run.plan.source, state, state.files.keys() - state.foreign)
+            admit.refuse_removing_source(run.plan.source, state, state.files.keys() - state.foreign)
         state = publish.settle(state)
-        safeguards.refuse_trained_run(state)
+        admit.refuse_trained_run(state)
         if not overwrite:
             admit.require_same_command(state, run.identity)
         run.plan.target.warnings += rounding_warnings(run.plan)

@@ -6,7 +6,7 @@ import os
 import pytest
 
 import reshard
-from reshard.formats import left_behind
+from reshard.formats import side_files
 from tests.support import golden, tiny, weights
 
 RELEASED = """
@@ -41,22 +41,22 @@ def test_logs_stay_behind_and_a_releases_files_do_not(llama, tmp_path, through_l
     source, options = ("torch_dist", {"like": llama / "hf"}) if through_like else ("hf", {})
     result = reshard.convert(llama / source, tmp_path / "out", "hf", **options)
     assert weights.contents(tmp_path / "out").keys() & {*RELEASED, *LEFT} == {*RELEASED}
-    assert dropped(tmp_path / "out", left_behind.LEFTOVERS) == sorted(LEFT)
-    assert left_behind.TOO_LARGE not in result.dropped
+    assert dropped(tmp_path / "out", side_files.LEFTOVERS) == sorted(LEFT)
+    assert side_files.TOO_LARGE not in result.dropped
 
 
 @pytest.mark.parametrize("through_like", [False, True])
 def test_a_file_that_is_too_large_is_warned_of(llama, tmp_path, through_like):
     put(llama / "hf", ["demo.mp4", "consolidated.safetensors"])
-    os.truncate(llama / "hf/demo.mp4", left_behind.MAX_SIZE + 1)
+    os.truncate(llama / "hf/demo.mp4", side_files.MAX_SIZE + 1)
     source, options = ("torch_dist", {"like": llama / "hf"}) if through_like else ("hf", {})
     result = reshard.convert(llama / source, tmp_path / "out", "hf", **options)
     assert "'demo.mp4' stayed behind: a side file may have 256 MiB" in " ".join(result.warnings)
-    assert dropped(tmp_path / "out", left_behind.TOO_LARGE) == ["consolidated.safetensors", "demo.mp4"][through_like:]
+    assert dropped(tmp_path / "out", side_files.TOO_LARGE) == ["consolidated.safetensors", "demo.mp4"][through_like:]
 
 
 def test_a_config_that_is_too_large_is_not_called_missing(llama):
-    os.truncate(llama / "hf/config.json", left_behind.MAX_SIZE + 1)
+    os.truncate(llama / "hf/config.json", side_files.MAX_SIZE + 1)
     with pytest.raises(reshard.InputError, match="past the limit of 256 MiB"):
         reshard.inspect(llama / "hf")
 
@@ -76,7 +76,7 @@ def test_modelopts_file_stays_away_from_plain_weights(llama, tmp_path, to):
     (llama / "hf/hf_quant_config.json").write_text(json.dumps(MODELOPT))
     reshard.convert(llama / "torch_dist", tmp_path / "out", to, like=llama / "hf")
     assert not list((tmp_path / "out").rglob("hf_quant_config.json"))
-    assert dropped(tmp_path / "out", left_behind.OTHER_QUANTISATION) == ["hf_quant_config.json"]
+    assert dropped(tmp_path / "out", side_files.OTHER_QUANTISATION) == ["hf_quant_config.json"]
 
 
 def test_such_files_go_on_only_with_the_quantisation_that_they_came_with(tmp_path):

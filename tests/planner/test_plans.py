@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import reshard
-from reshard.formats.left_behind import OTHER_QUANTISATION
 from reshard.formats.megatron import params
+from reshard.formats.side_files import OTHER_QUANTISATION
 from reshard.pieces import Piece
 from reshard.storage.local import LocalStore
 from tests.support import plain_model, tiny, weights

@@ -9,7 +9,7 @@ import reshard
 from reshard.checks import readback
 from reshard.errors import InputError, MismatchError, StorageError
 from reshard.run.commit import publish
-from reshard.run.context import Context
+from reshard.run.job import Context
 from tests.run.test_overwrite import SMALL, die
 from tests.support import golden, plain_model, weights
 from tests.support.trials import digests

@@ -59,6 +59,20 @@ def test_weights_merged_with_another_alpha_are_never_kept(finished, tmp_path, mo
     weights.assert_same(tmp_path / "out", tmp_path / "fresh")
 
 
+def test_an_adapter_that_changes_after_its_last_read_stops_the_job(tmp_path, monkeypatch):
+    folder, real = golden.unpack("peer_swift_qwen3_lora_tp2", tmp_path), readback.read_back
+
+    def save_again(*arguments):
+        for path in folder.glob("adapter/**/*.distcp"):
+            os.utime(path, (1, 1))
+        return real(*arguments)
+
+    monkeypatch.setattr(readback, "read_back", save_again)
+    with pytest.raises(InputError, match=r"adapter/.*changed while it was being read"):
+        reshard.convert(folder / "hf", tmp_path / "out", "hf", adapter=folder / "adapter")
+    assert not any(map(is_entry_point, digests(tmp_path / "out")))
+
+
 def test_a_rerun_reads_the_target_again_and_a_failure_is_recorded(tmp_path):
     source, out = plain_model.save(tmp_path / "in", **SMALL), tmp_path / "out"
     reshard.convert(source, out, "hf")

@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import itertools
+import math
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
+from typing import NamedTuple
 
 from reshard.containers.blob import Blob
 from reshard.dtypes import PLAIN_FLOATS
@@ -19,13 +21,22 @@ from reshard.formats.describe import describe, with_mtp
 from reshard.formats.hf import quantisation
 from reshard.formats.hf.entries import entries, layer_entries, other_entries
 from reshard.formats.hf.files import passed_over, read_arrays
-from reshard.formats.side_files import CONFIG, SideFiles
+from reshard.formats.side_files import CONFIG, TOO_LARGE, SideFiles
 from reshard.formats.stored import MTP_DROPPED, Inventory
 from reshard.model import Arch, Shape, logical_tensors
+from reshard.pieces import Piece
 from reshard.storage import FileInfo, Store
 
 FORMAT = "hf"
 _ROTARY_TABLE = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
+
+
+class Sharded(NamedTuple):
+    """An array that a trainer's ranks hold as runs of its elements."""
+
+    dtype: str
+    shape: Shape
+    runs: list[tuple[int, Blob]]  # each with the number of its first element
 
 
 def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
@@ -46,11 +57,11 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     checkpoint.files, checkpoint.warnings = files, [*model.warnings, *passed_over(store, files)]
     paths = {blob.path for blob in arrays.values()}
     if left := [p for p in files if p not in paths and p not in side_files and not _bookkeeping(p)]:
-        checkpoint.dropped["files that are other copies of the weights, or too large to carry"] = sorted(left)
+        checkpoint.dropped[TOO_LARGE] = sorted(left)
     return checkpoint
 
 
-def index(model: Description, arrays: dict[str, Blob], keep_mtp: bool, store: Store) -> Checkpoint:
+def index(model: Description, arrays: Mapping[str, Blob | Sharded], keep_mtp: bool, store: Store) -> Checkpoint:
     """Account for every array."""
     inventory, unclaimed = Inventory(store.url), dict(arrays)
     kept = model if keep_mtp else with_mtp(model, 0)
@@ -74,13 +85,13 @@ def index(model: Description, arrays: dict[str, Blob], keep_mtp: bool, store: St
                 if all(component.suffix for component in encoding.components):
                     shapes.pop(name, None)
         for entry in held:
-            blob = unclaimed.pop(entry.key)
+            array = unclaimed.pop(entry.key)
             if entry.mtp and not keep_mtp:
                 inventory.drop(entry.key, MTP_DROPPED)
                 continue
-            inventory.check_shape(entry.key, blob.shape, entry.stored_shape)
+            inventory.check_shape(entry.key, array.shape, entry.stored_shape)
             for member, names in enumerate(entry.members):
-                inventory.add(entry.key, blob, entry.pieces(member, member * entry.member_size))
+                _add(inventory, entry.key, array, entry.pieces(member, member * entry.member_size))
                 if entry is not weight:
                     shapes.update(dict.fromkeys(names, entry.shape))
     for key in unclaimed:
@@ -92,7 +103,16 @@ def index(model: Description, arrays: dict[str, Blob], keep_mtp: bool, store: St
     return Checkpoint(FORMAT, store, {}, kept, tensors, inventory.replicas, inventory.dropped, encodings=encodings)
 
 
-def _oriented(model: Description, arrays: dict[str, Blob]) -> Family:
+def _add(inventory: Inventory, key: str, array: Blob | Sharded, pieces: list[Piece]) -> None:
+    if isinstance(array, Blob):
+        inventory.add(key, array, pieces)
+        return
+    for start, blob in array.runs:
+        inside = (part for piece in pieces for part in piece.between(start, start + math.prod(blob.shape)))
+        inventory.add(key, blob, (part._replace(offset=part.offset - start) for part in inside))
+
+
+def _oriented(model: Description, arrays: Mapping[str, Blob | Sharded]) -> Family:
     """Where a family has one key for fused experts and for their transpose, the spelling that fits both arrays.
 
     gate_up and down cannot both be square, so at most one fits.

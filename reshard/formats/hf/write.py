@@ -10,10 +10,10 @@ from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.families.family import Fused
 from reshard.formats.checkpoint import Description
+from reshard.formats.describe import unknown_settings
 from reshard.formats.hf import quantisation
 from reshard.formats.hf.entries import Entry, entries
 from reshard.formats.hf.files import INDEX, SINGLE
-from reshard.formats.left_out import unknown_settings
 from reshard.formats.side_files import CONFIG
 from reshard.formats.target import Array, Block, Contents, OutFile, Section, Target, WriteOptions
 from reshard.layout import Layout

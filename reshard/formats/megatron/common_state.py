@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from reshard.containers import pickler
-from reshard.formats.left_out import unknown_settings
+from reshard.formats.describe import unknown_settings
 from reshard.formats.megatron.args.run_config import run_config_file
 from reshard.formats.megatron.args.write import layout_args, megatron_args, untranslated
 from reshard.formats.megatron.folder import SIDE_FILES, TRACKER, iteration_folder

@@ -8,8 +8,7 @@ from reshard.containers.documents import json_object, yaml_document
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Description, ReadOptions
-from reshard.formats.describe import describe, describe_arch, made_from, with_context, with_token_ids
-from reshard.formats.left_out import names
+from reshard.formats.describe import describe, describe_arch, made_from, setting_names, with_context, with_token_ids
 from reshard.formats.nanotron import model_config
 from reshard.formats.nanotron.folder import METADATA, MODEL_CONFIG, RUN_CONFIG, SIDE_FILES
 from reshard.formats.side_files import SideFiles
@@ -43,7 +42,9 @@ def identify(
             "knows does. Keep this model in nanotron."
         )
     if unknown := model_config.unknown_keys(config) + _unknown_trainer_keys(trainer):
-        warnings.append(f"The run sets {names(unknown)}, which nanotron itself lacks. Any effect of that is lost.")
+        warnings.append(
+            f"The run sets {setting_names(unknown)}, which nanotron itself lacks. Any effect of that is lost."
+        )
     carried = SideFiles.among(store, files, SIDE_FILES)
 
     def outdated(arch: Arch) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from reshard.containers import safetensors
 from reshard.containers.documents import json_bytes
 from reshard.errors import InputError
-from reshard.formats.left_out import unknown_settings
+from reshard.formats.describe import unknown_settings
 from reshard.formats.nanotron import legal, model_config, params, slices
 from reshard.formats.nanotron.folder import MODEL_CONFIG, SIDE_FILES, Rank, path_of
 from reshard.formats.nanotron.params import Slot

@@ -10,7 +10,7 @@ from reshard.formats.side_files import MANIFEST, Carried
 from reshard.formats.unpublished import JOURNAL, STAGING
 from reshard.planner.plan import Plan
 from reshard.run import manifest, small_files
-from reshard.run.commit import journal, safeguards
+from reshard.run.commit import admit, journal
 from reshard.run.commit.journal import Claim
 from reshard.run.commit.state import TargetState
 from reshard.storage import Store
@@ -26,7 +26,7 @@ def publish(plan: Plan, claim: Claim, record: Mapping[str, Any]) -> None:
         staging = claim.target.child(STAGING[:-1])
         manifest.write(staging, record)
         small_files.write(staging, {path + HELD: data for path, data in plan.target.entry_files.items()})
-        safeguards.refuse_trained_run(TargetState.at(claim.target))
+        admit.refuse_trained_run(TargetState.at(claim.target))
         claim.amend(sealed=True)
         _swap(claim)
     else:
@@ -44,7 +44,7 @@ def settle(state: TargetState) -> TargetState:
     if not (state.job and state.job.sealed and state.published):
         return state
     if state.swapping:
-        safeguards.refuse_trained_run(state)
+        admit.refuse_trained_run(state)
     claim, _ = state.claim(state.job)
     if MANIFEST in claim.job.staged:
         _swap(claim)
@@ -62,15 +62,15 @@ def clean(target: Store) -> tuple[int, int]:
             raise InputError(f"{target.url} is a finished checkpoint, which clean leaves alone. Nothing was removed.")
         raise InputError(f"{target.url} holds no unfinished conversion. Nothing was removed.")
     if state.swapping:
-        safeguards.refuse_cleaning_source(state, state.files.keys() - state.foreign)
+        admit.refuse_cleaning_source(state, state.files.keys() - state.foreign)
     if settle(state) is not state:
         return 0, 0
     files, multipart = (state.job.files, state.job.multipart) if state.job else ([], [])
     job = journal.Job({}, files, multipart, replaces=state.published)
     if doomed := job.own & state.files.keys():
-        safeguards.refuse_trained_run(state)
-        safeguards.refuse_cleaning_source(state, doomed)
-        safeguards.refuse_links_out(target, doomed)
+        admit.refuse_trained_run(state)
+        admit.refuse_cleaning_source(state, doomed)
+        admit.refuse_links_out(target, doomed)
     claim, present = state.claim(job)
     removed, aborted = remove_files(claim, present), abort_uploads(claim)
     claim.release()

@@ -9,9 +9,8 @@ import transformers
 
 import reshard
 from reshard.formats.adapters.tokenizer import with_tokenizer
-from reshard.formats.left_behind import REPLACED
 from reshard.formats.open import SourceSpec
-from reshard.formats.side_files import SideFiles
+from reshard.formats.side_files import REPLACED, SideFiles
 from tests.support import golden, tiny_vision, weights
 from tests.support.tokenizer import save_tokenizer
 
