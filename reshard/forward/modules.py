@@ -34,6 +34,7 @@ class Kind:
     megatron_class: str = "Module"
     parameters: Mapping[str, Sharding] = field(default_factory=dict)  # Megatron's, below the module
     fused_norms: Mapping[str, str] = field(default_factory=dict)  # by the local spec's name, Transformer Engine's
+    shifts: Mapping[str, int] = field(default_factory=dict)  # what the other framework adds before it stores a weight
     # The rest is for a kind that megatron-core's standard layer spec cannot run everywhere.
     used: Callable[[Args], Any] = lambda args: False
     since: tuple[int, int] = (0, 16)  # the first release of megatron-core that runs it

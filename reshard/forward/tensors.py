@@ -14,6 +14,7 @@ from reshard.containers import elements
 from reshard.containers.blob import Blob, row_major
 from reshard.dtypes import DTYPES, PLAIN_FLOATS
 from reshard.errors import InputError
+from reshard.forward.modules import KINDS
 from reshard.forward.records import Precision
 from reshard.storage import FileInfo, Store
 
@@ -41,7 +42,8 @@ def read_box(store: Store, blob: Blob, corner: Sequence[int], out: Tensor) -> No
     if not out.numel():
         return
     shape = blob.shape
-    if len(shape) > 3 and shape[1:] == out.shape[1:] and out.is_contiguous():  # a convolution, in one read and not many
+    if len(shape) > 2 and shape[1:] == out.shape[1:] and out.is_contiguous() and out[0].numel() <= SLAB:
+        # A convolution, in one read and not one for each channel.
         shape, corner, out = (shape[0], math.prod(shape[1:])), (corner[0], 0), out.flatten(1)
     while len(shape) < 2:
         shape, corner, out = (1, *shape), (0, *corner), out[None]
@@ -78,13 +80,16 @@ def round_like(tensor: Tensor, name: str, precision: Precision) -> None:
     """Lose, in place, about what a checkpoint of this precision loses of the named weight."""
     if name.endswith(("score_correction_bias", "expert_bias")):  # these stay in fp32
         return
-    projection = "bias" not in name and "norm" not in name and ("_proj" in name or "linear_" in name)
+    projection = tensor.ndim == 2 and ("_proj" in name or "linear_" in name)
     routed = ".experts." in name
     bits = MANTISSA_BITS[precision.quantised] if precision.quantised and projection else None
+    shift = next((shift for kind in KINDS for end, shift in kind.shifts.items() if name.endswith(end)), 0)
     for part in slabs(tensor):
         if bits and (routed or precision.quantised == "fp8"):
             mantissa, exponent = torch.frexp(part.float())
             part.copy_(torch.ldexp((mantissa * 2 ** (bits + 1)).round(), exponent - bits - 1))
+        elif shift:
+            part.copy_((part.float() + shift).to(torch_dtype(precision.plain)).float() - shift)
         else:
             part.copy_(part.to(torch_dtype(precision.plain)))
 

@@ -33,7 +33,7 @@ class HfRunner(Runner):
         self._empty = dict(self._model.state_dict())
         self._rank = dist.get_rank() if run.ranks > 1 else 0
         stored = self._weights.shapes
-        self._mtp = {name for name in stored if (layer_of(name) or 0) >= len(self._layers)}
+        self._mtp = {name for name in stored if name.startswith("mtp.") or (layer_of(name) or 0) >= len(self._layers)}
         self._skipped = self._mtp | {name for name in stored if name.endswith("rotary_emb.inv_freq")}
 
     def survey(self) -> Survey:

@@ -51,19 +51,19 @@ class Weights:
 
     def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
         """Fill `out` with the tensor, or with one expert of a fused one."""
-        if expert is None and out.ndim == 3:
+        if name in self._blobs and f"{name}_scale_inv" not in self._blobs:
+            self._fill(name, expert, out)
+        elif expert is None and out.ndim == 3:
             for number, part in enumerate(out):
                 self.read(name, part, number)
         elif name not in self._blobs:
             out.copy_(self._mxfp4(name, expert).T)
-        elif f"{name}_scale_inv" in self._blobs:
+        else:
             values, scales = self._part(name, expert), self._part(f"{name}_scale_inv", expert)
             rows, columns = self._block
             for band, row in zip(values.split(rows), scales, strict=True):
                 band *= row.repeat_interleave(columns)[: band.shape[1]]
             out.copy_(values)
-        else:
-            self._fill(name, expert, out)
 
     def _fill(self, name: str, expert: int | None, out: Tensor) -> None:
         corner = [0] * out.ndim if expert is None else [expert] + [0] * out.ndim

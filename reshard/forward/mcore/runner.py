@@ -64,7 +64,9 @@ class MegatronRunner(Runner):
         self._source.survey(self._chunks, self._wanted, survey)
         fused = {name for _, layer in self._layers.values() for name in FUSABLE - _watched(layer).keys()}
         for name in sorted(fused):
-            survey.unexercised.append(f"{name} where Transformer Engine fuses it: its faults show in the next module")
+            survey.unexercised.append(
+                f"{name} where the next linear layer fuses it: its faults show in the next module"
+            )
         return survey
 
     @contextlib.contextmanager
