@@ -64,6 +64,13 @@ def _norm(module: str, transformers: str, megatron: str, *parts: str) -> Kind:
     return Kind("a norm", module, parts, (transformers,), (megatron,), parameters=_replicated("weight"))
 
 
+def _deltanet_sections(args: Args) -> list[int]:
+    """Query, key, value, z, beta and alpha."""
+    heads = args["linear_num_value_heads"]
+    keys, values = args["linear_num_key_heads"] * args["linear_key_head_dim"], heads * args["linear_value_head_dim"]
+    return [keys, keys, values, values, heads, heads]
+
+
 # In the order that a token meets them, so that the first to differ is the cause.
 KINDS = (
     _norm("attention_norm", "input_layernorm", "input_layernorm"),
@@ -101,6 +108,34 @@ KINDS = (
         used=lambda args: args.get("multi_latent_attention"),
         stand_ins="mla",
     ),
+    Kind("gated attention", used=lambda args: args.get("attention_output_gate")),
+    Kind(
+        "gated attention on more TP ranks than it has KV heads",  # 0.16 cuts the queries for that, and not their gates
+        used=lambda args: (
+            args.get("attention_output_gate")
+            and args.get("group_query_attention")
+            and args["tensor_model_parallel_size"] > args["num_query_groups"]
+        ),
+        since=(0, 17),
+    ),
+    Kind(
+        "a gated DeltaNet",
+        "linear_attention",
+        transformers=("linear_attn",),
+        megatron=("self_attention",),
+        megatron_class="GatedDeltaNet",
+        parameters=_column_parallel("in_proj", Sharding(0, _deltanet_sections))
+        | {"conv1d.weight": Sharding(0, lambda args: _deltanet_sections(args)[:3])}
+        | {"A_log": COLUMN_PARALLEL, "dt_bias": COLUMN_PARALLEL, "out_norm.weight": REPLICATED}
+        | _row_parallel("out_proj"),
+        shifts={"linear_attn.norm.weight": -1, "self_attention.out_norm.weight": 1},
+        used=lambda args: args.get("experimental_attention_variant") == "gated_delta_net",
+        config={"deterministic_mode": True, "gdn_kernel_backend": "torch"},
+        stand_ins="deltanet",
+        gpu_packages=("fla", "causal_conv1d"),
+    ),
+    # After the kinds whose stand-ins add norms.
+    Kind("zero-centred norms", used=lambda args: args.get("layernorm_zero_centered_gamma"), stand_ins="norm"),
     _norm("mlp_norm", "post_attention_layernorm", "pre_mlp_layernorm", "attention_residual"),
     Kind(
         "a mixture of experts",

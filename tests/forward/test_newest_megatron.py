@@ -8,6 +8,7 @@ import torch
 from reshard.errors import InputError
 from reshard.forward.data import parse
 from reshard.forward.evaluate import Settings, evaluate
+from reshard.layout import Layout
 from tests.forward.helpers import YARN, convert, edit, located, open_side, two_ranks
 from tests.forward.installs import group_with, overlay
 from tests.support import golden, tiny, tiny_vision
@@ -51,6 +52,11 @@ def test_vision_models(number, family, run, tmp_path):
 def test_a_classifier(run, tmp_path):
     root = golden.unpack("peer_swift_qwen3_seq_cls_tp2", tmp_path)
     assert_alike(run(root / "hf", open_side(root / "torch_dist", like=root / "hf")))
+
+
+def test_qwen3_next_on_more_ranks_than_kv_heads(run, tmp_path):
+    root = golden.unpack("frontier/bridge_qwen3_next", tmp_path)
+    assert_alike(run(root / "hf", open_side(root / "torch_dist", like=root / "hf"), layout=Layout(tp=4)), 4)
 
 
 def test_an_adapter(run, tmp_path):

@@ -12,7 +12,7 @@ from reshard.forward.evaluate import Settings, evaluate
 from reshard.layout import Layout
 from tests.forward.helpers import convert, edit, located, open_side, two_ranks
 from tests.forward.installs import overlay, pretend_gpus
-from tests.support import tiny, tiny_vision
+from tests.support import golden, tiny, tiny_vision
 
 pytestmark = pytest.mark.slow
 GIB = 1 << 30
@@ -74,6 +74,15 @@ def test_vision_models_pass_through_a_pipeline(ranks, family, run, request, tmp_
     source = tiny_vision.save(tmp_path / "hf", family)
     result = run(source, convert(source, tmp_path / "out", pp=2), on=request.getfixturevalue(ranks))
     assert (located(result), result["device"]) == (None, "gpu")
+    assert result["whole_model"]["all"]["max_error"] < 1e-4
+
+
+@pytest.mark.parametrize(("ranks", "form"), [("plain", "legacy"), ("engine", "legacy"), ("newest", "torch_dist")])
+def test_qwen3_next(ranks, form, run, request, tmp_path):
+    root = golden.unpack("frontier/bridge_qwen3_next", tmp_path)
+    result = run(root / "hf", open_side(root / form, like=root / "hf"), on=request.getfixturevalue(ranks))
+    assert (located(result), result["device"], result["world_size"]) == (None, "gpu", 2)
+    assert result["target"]["spec"].startswith("local" if ranks == "plain" else "Transformer Engine")
     assert result["whole_model"]["all"]["max_error"] < 1e-4
 
 
