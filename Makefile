@@ -1,24 +1,29 @@
 # `make demo` and `make test` each do their own set-up, in .venv and .tools.
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# Most of what is installed is never imported, so it is compiled on first use.
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
+PYTEST := scripts/offline pytest -q --numprocesses 2 --no-loadscope-reorder --durations 20
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DOWNLOAD := $(BIN)/python -c "import huggingface_hub as hub, sys; \
 	print(hub.snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.txt', 'model*.safetensors']))"
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test quick lint bench tools
+.PHONY: demo test test-all quick lint bench tools
 
 demo: .venv/.installed
 	model=$$($(DOWNLOAD) $(DEMO_MODEL)) && scripts/offline reshard convert "$$model" out/demo --overwrite \
 		--to megatron --tp 3 --pp 2 --executor ray --verify forward --report out/demo.html
 
 test: tools
-	scripts/offline pytest -q --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) --sample $(ARGS)
+
+test-all: tools
+	$(PYTEST) $(ARGS)
 
 quick: .venv/.installed
-	scripts/offline pytest -q --numprocesses 2 -m "not slow" $(ARGS)
+	$(PYTEST) --sample -m "not slow" $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

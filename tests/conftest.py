@@ -1,15 +1,49 @@
-"""Keeps the whole run on loopback, and starts the servers that tests share."""
+"""Keeps the whole run on loopback, shares the tests out among workers, and starts the servers that tests share."""
 
+import gc
 import shutil
 
 import pytest
 
+from tests import sampling
+from tests.sample import SAMPLE
 from tests.support import emulators
 from tests.support.minio import s3_server
 from tests.support.offline import go_offline
 from tests.support.proxy import FaultProxy
 
 go_offline()
+
+# Their tests share frameworks that are slow to start, so each folder stays on one worker. They start first.
+TOGETHER = ("tests/forward/", "tests/oracle/", "tests/formats/megatron/optimizer/")
+
+
+def _scope(nodeid):
+    return next((folder for folder in TOGETHER if nodeid.startswith(folder)), nodeid.partition("::")[0])
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="run only the cases that tests/sample.py names")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -k and -m, which would hide cases that the sample names
+def pytest_collection_modifyitems(config, items):
+    skipped, config.stash[sampling.STALE] = sampling.left_out(items, SAMPLE)
+    if config.getoption("sample"):
+        config.hook.pytest_deselected(items=list(skipped))
+        items[:] = [item for item in items if item not in skipped]
+    items.sort(key=lambda item: _scope(item.nodeid) not in TOGETHER)
+    gc.freeze()  # or every full collection scans torch and transformers
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadScopeScheduling
+
+    class ByFolderOrFile(LoadScopeScheduling):
+        _split_scope = staticmethod(_scope)
+
+    return ByFolderOrFile(config, log)
 
 
 @pytest.fixture(scope="session")
