@@ -6,6 +6,7 @@ import pytest
 
 from reshard.containers import unpickle
 from reshard.errors import InputError
+from reshard.families.registry import family_expressing
 from reshard.formats.megatron.args.read import conflicts, read_arch, read_layout
 from reshard.formats.megatron.args.run_config import run_config_args
 from reshard.formats.megatron.args.write import megatron_args
@@ -92,8 +93,6 @@ def test_a_vocab_size_that_padding_cannot_explain_cuts_no_rows():
         ("position_embedding_type", "learned_absolute"),
         ("swiglu", False),
         ("rotary_interleaved", True),
-        ("apply_layernorm_1p", True),
-        ("layernorm_zero_centered_gamma", True),
         ("moe_mlp_glu_interleave_size", 32),
         ("activation_func_clamp_value", 10.0),
         ("softmax_type", "off-by-one"),
@@ -107,6 +106,13 @@ def test_another_kind_of_model_is_refused_even_with_a_config(name, value):
         read_arch(args)
     with pytest.raises(InputError, match=name):
         conflicts(MOE, args)
+
+
+@pytest.mark.parametrize("name", ["apply_layernorm_1p", "layernorm_zero_centered_gamma"])
+def test_zero_centred_norms_contradict_a_family_without_them(name):
+    args = megatron_args(MOE) | {name: True}
+    assert name in conflicts(MOE, args)[0]
+    assert family_expressing(read_arch(args)) is None
 
 
 def test_half_an_architecture_asks_for_like():

@@ -102,7 +102,7 @@ def test_parameters_in_another_order_are_refused(flat, tmp_path):
     first = saved.edit_chunk(flat, key, NORMS[0], lambda chunk: chunk)
     second = saved.edit_chunk(flat, key, NORMS[1], lambda chunk: first)
     saved.edit_chunk(flat, key, NORMS[0], lambda chunk: second)
-    refused(flat, tmp_path, "layer_norm_weight' does not round to it")
+    refused(flat, tmp_path, "1.input_layernorm.weight' does not round to it")
 
 
 def test_parameters_that_cannot_be_told_apart_are_refused(flat, tmp_path):
