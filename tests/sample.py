@@ -1,1 +1,44 @@
-SAMPLE = {}
+"""The cases of each large matrix that `make test` runs. `make test-all` runs them all."""
+
+from tests.sampling import each, only
+
+SAMPLE = {
+    "tests/actors/test_checkout.py": {"test_the_workers_run_the_checkouts_copy": only("submitted-verifiers")},
+    "tests/families/test_families.py": {
+        "test_a_config_with_any_value_spoilt_is_planned_or_refused": only("llama", "deepseek_v3")
+    },
+    "tests/families/test_settings.py": {
+        "test_the_verdict_on_each_changed_field_agrees_with_the_logits": only("llama", "mistral", "deepseek_v3")
+    },
+    "tests/formats/megatron/optimizer/test_layouts.py": {
+        "test_every_form_gives_the_state_that_megatron_saved_by_name": lambda cases: cases[:3] + cases[-3:]
+    },
+    "tests/formats/megatron/optimizer/test_resume.py": {"test_training_goes_on_as_if_uninterrupted": only("EP2-EP1")},
+    "tests/formats/megatron/test_fields.py": {"test_every_field_is_classified": only("megatron-newest")},
+    "tests/forward/test_eval.py": {"test_the_loss_is_that_of_transformers": each("to")},
+    "tests/forward/test_faults.py": {
+        "test_a_planted_fault_is_located": each("fault"),
+        "test_a_clean_conversion_passes": each("variant"),
+    },
+    "tests/forward/test_goldens.py": {"test_each_matches_its_twin": lambda cases: cases[::3]},
+    "tests/forward/test_newest_megatron.py": {"test_language_models": lambda cases: cases[::3]},
+    "tests/forward/test_preflight.py": {
+        "test_apex_a_broken_engine_and_its_switches_do_not_stop_cpu_ranks": only("newest")
+    },
+    "tests/forward/test_pretend_gpu.py": {"test_a_clean_conversion_passes": each("ranks")},
+    "tests/forward/vision/test_vision_language.py": {
+        "test_each_family_passes_at_tp2_and_comes_back_bit_for_bit": each("family"),
+    },
+    "tests/oracle/test_core_loads.py": {
+        "test_both_specs_with_transformer_engine": lambda cases: cases[::2],
+        "test_local_spec_without_transformer_engine": lambda cases: cases[1::2],
+        "test_rank_files_at_every_kind_of_layout": lambda cases: cases[::3],
+    },
+    "tests/oracle/test_megatron_lm.py": {
+        "test_every_family": each("family"),
+        "test_rank_files": only("vpp", "experts", "mtp"),
+        "test_rope_scaling": only("llama3", "yarn", "latent yarn"),
+    },
+    "tests/planner/test_plans.py": {"test_a_real_run_matches_its_plan": each("source", "to")},
+    "tests/run/test_kills.py": {"test_killed_before_every_step_of_replacing_a_folder": only("hf")},
+}
