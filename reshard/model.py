@@ -140,6 +140,10 @@ class Arch:
         """Each distinct one. Attention is always among them, since frameworks need its sizes for any model."""
         return tuple(dict.fromkeys(itertools.chain([self.attention] if self.layers else [], *self.stack)))
 
+    @property
+    def final_norm(self) -> bool:
+        return not any(block.replaces_final_norm for block in self.blocks)
+
     def _block(self, kind: type[B], **given: Any) -> B:
         folder = kind.__module__.rpartition(".")[2]
         for name, default in ((f.name, f.default) for f in dataclasses.fields(kind) if f.name not in given):
@@ -164,11 +168,15 @@ def weights(arch: Arch) -> dict[str, Weight]:
     for number, layer in enumerate(arch.stack):
         if number == 0:
             found.append(Weight("embed", (arch.vocab, arch.hidden)))
-        found += [Weight(f"layers.{number}.{w[0]}", w[1], w[2], w[3]) for w in _layer_weights(layer)]
+        found += [Weight(f"layers.{number}.{w[0]}", *w[1:]) for w in _layer_weights(layer)]
         if number == arch.layers - 1:
-            found.append(Weight("norm", (arch.hidden,)))
+            found += [*model_weights(arch), *[Weight("norm", (arch.hidden,))] * arch.final_norm]
             found += [Weight("head", (arch.labels or arch.vocab, arch.hidden))] * (not arch.tied)
     return {weight.name: weight for weight in found}
+
+
+def model_weights(arch: Arch) -> list[Weight]:
+    return list(dict.fromkeys(weight for block in arch.blocks for weight in block.model_weights()))
 
 
 def logical_tensors(arch: Arch) -> dict[str, Shape]:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from reshard.pieces import PADDING, Box, Piece, Shape, Strip, matrix, place
 
@@ -48,6 +48,7 @@ class Param:
     encoding: str = ""  # a name in reshard/encodings
     real_columns: int | None = None  # where the rest are padding
     # The rest are Megatron's. `name` and `parallel` are those of its Transformer Engine spec.
+    key: str = ""  # its name in torch_dist, if that differs
     local_name: str = ""
     local_key: str = ""  # the local spec's name in torch_dist
     local_parallel: Parallel | None = None
@@ -72,7 +73,16 @@ class Param:
     def apart(self) -> list["Param"]:
         """The sections that can have keys of their own."""
         named = (section for section in self.sections if section.key_suffix)
-        return [dataclasses.replace(self, name=self.name + s.key_suffix, sections=(s,), local_key="") for s in named]
+        return [self.renamed((self.key or self.name) + s.key_suffix, sections=(s,)) for s in named]
+
+    @functools.cached_property
+    def keyed(self) -> list["Param"]:
+        """As torch_dist is written."""
+        return self.apart if self.keys_apart else [self.renamed(self.key) if self.key else self]
+
+    def renamed(self, name: str, **changes: Any) -> "Param":
+        """With one name, under both specs and in both formats."""
+        return dataclasses.replace(self, name=name, key="", local_name="", local_key="", **changes)
 
     def stateful_module(self, te: bool) -> str | None:
         return self.name.rpartition(".weight")[0] if self.extra_state in ("always", te and "te") else None

@@ -1,7 +1,7 @@
 """Vision towers, and the logical tensors that follow from them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 
@@ -60,6 +60,7 @@ class WholeTower:
     """A tower that every format keeps as Hugging Face does, whole on each rank."""
 
     shapes: tuple[tuple[str, tuple[int, ...]], ...]  # by name within the tower
+    heads: int = field(default=0, repr=False)  # for a loader that cuts it after all
 
     def tensors(self) -> Shapes:
         return ((f"vision.{name}", shape) for name, shape in self.shapes)

@@ -3,9 +3,10 @@
 import shlex
 from typing import Unpack
 
-from reshard.api.options import PlacedOptions, parse
+from reshard.api.options import ArgsOptions, parse
 from reshard.api.results import Flags
 from reshard.errors import InputError
+from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.flags import flags
 from reshard.formats.megatron.args.loading import loading_args
 from reshard.formats.megatron.args.locating import STOP_IF_MISSING
@@ -16,16 +17,17 @@ from reshard.formats.open import Location
 from reshard.formats.registry import FORMATS, running_layout
 
 
-def args(ckpt: Location, **options: Unpack[PlacedOptions]) -> Flags:
+def args(ckpt: Location, **options: Unpack[ArgsOptions]) -> Flags:
     """The Megatron-LM flags that load a checkpoint, at the layout given or else the one that it was saved at."""
-    asked = parse(ckpt, options, PlacedOptions)
+    asked = parse(ckpt, options, ArgsOptions)
     checkpoint = asked.source.open()
     if not checkpoint.model.arch.layers:
         raise InputError("Megatron-LM has no flags for a vision tower's sizes. Give a model that has a language part.")
     layout = running_layout(checkpoint, asked.layout)
     resuming, notes = resuming_args(checkpoint, layout)
-    argv = flags(loading_args(checkpoint, layout) | resuming)
-    warnings = checkpoint.warnings + caveats(checkpoint.model.arch, checkpoint.model.origin.unmapped) + notes
+    build = builds.to_load(checkpoint, asked.request.writing)
+    argv = flags(loading_args(checkpoint, layout, build) | resuming)
+    warnings = checkpoint.warnings + caveats(checkpoint.model, build, checkpoint.model.origin.unmapped) + notes
     if module := checkpoint.details.get("mtp_module"):
         warnings.append(mtp_name_warning(module))
     if (locate := FORMATS[checkpoint.format].locating_args) and not checkpoint.overlays:

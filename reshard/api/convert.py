@@ -87,6 +87,7 @@ def convert(
         ranks=plan.target.ranks,
         dropped=plan.source.dropped_counts,
         warnings=plan.source.warnings + plan.target.warnings + outcome.warnings,
+        **plan.target.choices,
     )
     if page:
         page.write("convert", result.to_dict())

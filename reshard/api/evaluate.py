@@ -7,7 +7,9 @@ from reshard.api._forward import open_group, require_forward, side_of
 from reshard.api.options import EvalOptions, parse
 from reshard.errors import InputError
 from reshard.formats.checkpoint import SOURCE
+from reshard.formats.megatron import builds
 from reshard.formats.megatron.parallel import checked_stages
+from reshard.formats.megatron.params import Params
 from reshard.formats.open import Location, StoreOptions, store_at
 from reshard.formats.registry import FORMATS
 from reshard.forward import data as documents
@@ -36,7 +38,7 @@ def eval(
     side = side_of(checkpoint)  # as saved: rank files are read at that layout, and cut again for the one asked for
     settings = Settings(asked.layout or side.layout, dp, dtype, sequence_length, batch_size)
     if FORMATS[checkpoint.format].parallel:
-        checked_stages(checkpoint.model.arch, settings.layout)
+        checked_stages(Params(checkpoint.model.arch, builds.saved(checkpoint)), settings.layout)
     parsed = documents.parse(_read(os.fspath(data), data_options), os.fspath(data))
     with Progress(asked.progress) as progress, open_group(asked.executor, progress.note, asked.device) as group:
         return evaluate(group, side, parsed, settings, progress.note)

@@ -16,6 +16,7 @@ from reshard.formats.open import Location, SourceSpec, StoreOptions
 from reshard.formats.registry import FORMATS, WRITABLE, formats_with
 from reshard.formats.target import WriteOptions
 from reshard.layout import Layout
+from reshard.loaders import LOADERS
 from reshard.planner.budget import Budget
 from reshard.planner.request import Request
 from reshard.progress import Progress
@@ -63,7 +64,12 @@ class OptimizerOptions(TypedDict, total=False):
     from_master: bool
 
 
-class TargetOptions(OptimizerOptions, total=False):
+class LoaderOptions(TypedDict, total=False):
+    loader: str | None
+    model_class: str | None
+
+
+class TargetOptions(OptimizerOptions, LoaderOptions, total=False):
     dtype: str
     layer_spec: str | None
     experts: str | None
@@ -75,6 +81,10 @@ class TargetOptions(OptimizerOptions, total=False):
 
 
 class PlacedOptions(LayoutOptions, SourceOptions, total=False):
+    pass
+
+
+class ArgsOptions(PlacedOptions, LoaderOptions, total=False):
     pass
 
 
@@ -106,6 +116,8 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     "layer_spec": (None, "te", "local", "both"),
     "experts": (None, "grouped", "sequential"),
     "key_scheme": ("auto", "stacked", "per-layer"),
+    "loader": (None, *LOADERS),
+    "model_class": (None, "gpt", "hybrid"),
     "mtp": ("keep", "drop"),
     "optimizer": (None, "keep", "drop"),
     "mtp_module": (None, "transformer-layer", "mtp-model-layer"),
@@ -191,7 +203,7 @@ def parse(source: Location, given: Mapping[str, Any], kind: type) -> Options:
     writing = WriteOptions(
         layout,
         parse_size(get("max_shard_size", "5GB"), "--max-shard-size"),
-        **{name: chosen[name] for name in ("layer_spec", "experts", "key_scheme")},
+        **{name: chosen[name] for name in ("layer_spec", "experts", "key_scheme", "loader", "model_class")},
         vocab_multiple=get("vocab_multiple"),
         mtp_module=chosen["mtp_module"] and chosen["mtp_module"].replace("-", "_"),
         rope_interleaved=rope == "true",

@@ -58,6 +58,7 @@ def plan(
         ranks=made.target.ranks,
         dropped=made.source.dropped_counts,
         warnings=made.source.warnings + made.target.warnings,
+        **made.target.choices,
     )
     if page:
         page.write("plan", result.to_dict(), headers_read=bool(source.files))

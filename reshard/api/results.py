@@ -57,6 +57,8 @@ class Estimate(Result):
     ranks: list[dict[str, Any]]
     dropped: dict[str, int]
     warnings: list[str]
+    loader: str | None = None  # with the model class, where a Megatron target depends on them
+    model_class: str | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class Conversion(Result):
     ranks: list[dict[str, Any]]
     dropped: dict[str, int]
     warnings: list[str]
+    loader: str | None = None  # with the model class, where a Megatron target depends on them
+    model_class: str | None = None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ A = TypeVar("A", Gqa, Mla)
 
 class Attention(MegatronBlock[A]):
     SCALINGS: tuple[str, ...] = ()  # the kinds of RoPE scaling that it computes
+    STATEFUL: ClassVar[tuple[str, ...]] = ("self_attention.core_attention",)
     NAMES: ClassVar = {
         "heads": ("num_attention_heads", "num_attention_heads"),
         "kv_heads": ("num_key_value_heads", "num_query_groups"),

@@ -19,10 +19,15 @@ class Block:
     """A field with no default is Arch's field of that name. A family sets the others as "folder.field"."""
 
     title: ClassVar[str]  # for messages
+    replaces_final_norm: ClassVar[bool] = False
     hidden: int
 
     def weights(self) -> Iterator[Weight]:
         raise NotImplementedError
+
+    def model_weights(self) -> Iterator[Weight]:
+        """Those that the model has once, after its last layer. A family names them by their whole keys."""
+        return iter(())
 
     def join(self, number: int, layer: "Layer") -> "Layer":
         """The layer of this number once the block has its place there. The usual four have theirs already."""

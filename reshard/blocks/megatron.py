@@ -1,27 +1,29 @@
 """What each kind's megatron.py says of its block. The class there is named Megatron."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
 from reshard import blocks
 from reshard.blocks.base import Block
 from reshard.blocks.saved_args import Fields, SavedArgs
 from reshard.errors import InputError
+from reshard.layout import Layout
+from reshard.loaders import USUAL, Build
 from reshard.model import Arch
 from reshard.pieces import Shape
 from reshard.sharding import Param, Section, plain, whole
 
 B = TypeVar("B", bound=Block)
 Args = dict[str, Any]
-CORE, SWIFT = "megatron", "swift"  # the loaders, which order some tensors differently under equal names
 
 
 @dataclasses.dataclass(frozen=True)
 class MegatronBlock(Generic[B]):
     block: B
     arch: Arch
-    loader: str = CORE
+    build: Build = USUAL
 
     # The starts of its parameters' names, in the order that Megatron registers them. The optimizer's buffers follow it.
     REGISTERED: ClassVar[tuple[str, ...]] = ()
@@ -30,9 +32,21 @@ class MegatronBlock(Generic[B]):
     LOCAL_SPEC: ClassVar[bool] = True  # whether Megatron can build it without Transformer Engine
     LOCAL_KEYS: ClassVar[Mapping[str, str]] = {}  # what the local spec renames in this block's layers, in torch_dist
     STACKS: ClassVar[bool] = True  # whether torch_dist may stack its layers
+    STACKS_APART: ClassVar[bool] = False  # whether it stacks unlike layers too: each key over the layers that have it
+    LETTER: ClassVar[str] = ""  # in a hybrid model's pattern, if the block is a layer there
+    LEADS: ClassVar[bool] = False  # whether it goes with the block after it there, and not with the one before
+    UNPAIRED: ClassVar[bool] = False  # whether a hybrid model with it numbers its layers as Hugging Face does
+    IN_GPT: ClassVar[bool] = True  # whether a GPTModel can hold it
+    INNER: ClassVar[str] = ""  # if it wraps the layer's other blocks, what comes before their names
+    STATEFUL: ClassVar[tuple[str, ...]] = ()  # its modules that have an _extra_state and no parameter
+    BUFFERS: ClassVar[tuple[str, ...]] = ()  # the ends of the names, logical and Megatron's, that no optimizer sees
     NAMES: ClassVar[Mapping[str, tuple[str, str]]] = {}  # each field as a config.json and as Megatron name it
     VARIANTS: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # the values that choose it, of settings otherwise refused
     NO_FLAG: ClassVar[tuple[str, ...]] = ()  # those of its arguments that Megatron-LM's command line lacks
+
+    @property
+    def loader(self) -> str:
+        return self.build.loader
 
     def params(self) -> list[Param]:
         """In the order that they are written."""
@@ -41,6 +55,21 @@ class MegatronBlock(Generic[B]):
     def expert_params(self) -> list[Param]:
         """Those of one routed expert."""
         return []
+
+    def final_params(self) -> list[Param]:
+        """Those of the block's model_weights, which lie with the final norm."""
+        return []
+
+    def outer_params(self) -> list[Param]:
+        """Those outside the language model, which lie with the tower. They have whole keys and whole logical names."""
+        return []
+
+    def amend(self, params: list[Param]) -> list[Param]:
+        """The layer's parameters, where this block changes how the others are held."""
+        return params
+
+    def letter(self) -> str:
+        return self.LETTER
 
     def aliases(self, named: Mapping[str, Param]) -> dict[str, Param]:
         """Forms that are read and never written. `named` has the layer's parameters."""
@@ -52,6 +81,10 @@ class MegatronBlock(Generic[B]):
 
     def tp_fault(self, tp: int, te: bool) -> str | None:
         return next((f"the {size} {name}" for name, size in self.tp_sizes(te).items() if size % tp), None)
+
+    def layout_fault(self, layout: Layout) -> str | None:
+        """Any other reason that Megatron cannot run it so, and the way out."""
+        return None
 
     def args(self) -> Args:
         return {}
@@ -83,23 +116,19 @@ class MegatronBlock(Generic[B]):
         """Its part of these arguments, as the fields of a Megatron Bridge provider. One refuses any that it lacks."""
         return {}
 
-    @classmethod
-    def loader_of(cls, keys: Collection[str]) -> str | None:
-        """Whose order a torch_dist has, if its keys show that it is not megatron-core's."""
-        return None
 
-
-def held(block: Block, arch: Arch, loader: str = CORE) -> MegatronBlock[Any]:
+def held(block: Block, arch: Arch, build: Build = USUAL) -> MegatronBlock[Any]:
     if not (module := blocks.in_format(type(block), "megatron")):
         raise InputError(f"reshard does not know how Megatron holds this model's {block.title}. Use --to hf.")
-    found: MegatronBlock[Any] = module.Megatron(block, arch, loader)
+    found: MegatronBlock[Any] = module.Megatron(block, arch, build)
     return found
 
 
-def all_held(arch: Arch) -> list[MegatronBlock[Any]]:
-    return [held(block, arch) for block in arch.blocks]
+def all_held(arch: Arch, build: Build = USUAL) -> list[MegatronBlock[Any]]:
+    return [held(block, arch, build) for block in arch.blocks]
 
 
+@functools.cache
 def kinds() -> list[type[MegatronBlock[Any]]]:
     return [module.Megatron for kind in blocks.kinds().values() if (module := blocks.in_format(kind, "megatron"))]
 

@@ -10,6 +10,7 @@ from reshard.errors import InputError
 
 Fields = Iterator[tuple[str, Any]]  # of an Arch. One whose argument the saving job did not know is left out
 MAX_LAYERS = 100_000
+LETTERS = "layer_letters"  # ours: a hybrid pattern, by Hugging Face's layers
 # Each name, and what other Megatron versions call it.
 _SPELLINGS = {
     "num_layers": ("encoder_num_layers",),
@@ -27,6 +28,11 @@ class SavedArgs:
     def __contains__(self, name: str) -> bool:
         """Whether the saving job knew the argument. None then says that the feature was off."""
         return name in self._args or self.given(name)
+
+    @property
+    def letters(self) -> list[str]:
+        """Of a hybrid model, those of each layer, such as "GE". Otherwise none."""
+        return self.text(LETTERS).split()
 
     def raw(self, name: str) -> Any:
         values = (self._args.get(spelling) for spelling in (name, *_SPELLINGS.get(name, ())))

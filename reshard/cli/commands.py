@@ -102,7 +102,7 @@ def evaluate(ckpt: str, json: bool, **options: Any) -> None:
     show(result, result.summary, json)
 
 
-@flags.command("args CKPT", flags.LAYOUT, flags.SOURCE)
+@flags.command("args CKPT", flags.LAYOUT, flags.LOADER, flags.SOURCE)
 def args(ckpt: str, json: bool, **options: Any) -> None:
     """Print the Megatron-LM flags that load a checkpoint.
 

@@ -76,8 +76,13 @@ OPTIMIZER: Group = (
     choice("optimizer", None, "Optimizer state: kept between Megatron checkpoints, else dropped."),
     switch("from_master", "Take the optimizer's fp32 master weights as the source's model."),
 )
+LOADER: Group = (
+    choice("loader", None, "The tool that will load a Megatron checkpoint. It decides orders, names and keys."),
+    choice("model_class", None, "How Megatron numbers the layers; as that tool does unless given."),
+)
 TARGET: Group = (
     *OPTIMIZER,
+    *LOADER,
     choice("dtype", "keep", "The weights' type."),
     choice("layer_spec", None, "Whose key names to write: both for torch_dist, te for rank files."),
     choice("experts", None, "Expert names in rank files: grouped with te, else sequential."),

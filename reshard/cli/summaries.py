@@ -17,6 +17,7 @@ _ERRORS = (("max_error", "maximum error"), ("relative_error", "relative error"))
 def conversion(result: "Conversion") -> Iterator[str]:
     yield f"Converted {result.family} to {_target_text(result.format, result.layout)}"
     yield row("target", result.target)
+    yield from _loader_row(result)
     kept = f", {size_text(result.resumed_bytes)} kept from an earlier run" if result.resumed_bytes else ""
     yield row("moved", f"{size_text(result.read_bytes)} read, {size_text(result.write_bytes)} written{kept}")
     yield row("took", f"{duration_text(result.seconds)}, {result.executor} executor, {result.workers} workers")
@@ -27,6 +28,7 @@ def conversion(result: "Conversion") -> Iterator[str]:
 def estimate(result: "Estimate") -> Iterator[str]:
     target = _target_text(result.format, result.layout)
     yield f"{result.family}, {count_text(result.parameters)} parameters, to {target}"
+    yield from _loader_row(result)
     times = result.read_bytes / result.source_bytes
     yield row("read", f"{size_text(result.read_bytes)}, {times:.2f} times the weights")
     yield row("write", f"{size_text(result.write_bytes)} in {result.files:,} files")
@@ -91,6 +93,12 @@ def _target_text(format: str, layout: Mapping[str, Any] | None) -> str:
     from reshard.formats.registry import FORMATS  # too slow to import for --help
 
     return f"{format}, {Layout(**layout)}" if layout and FORMATS[format].parallel else format
+
+
+def _loader_row(result: "Conversion | Estimate") -> Iterator[str]:
+    if result.loader:
+        built = f", as a {result.model_class} model" if result.model_class else ""
+        yield row("loader", f"{result.loader}{built}. For another tool, give --loader")
 
 
 def _dropped_rows(dropped: Mapping[str, int]) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from reshard.errors import InputError
 from reshard.families.unmapped import Watched, dotted
+from reshard.loaders import USUAL, Build
 from reshard.model import Arch
 
 Config = Mapping[str, Any]
@@ -67,6 +68,9 @@ class Family:
     other_names: Sequence[Names] = ()  # read but never written
     prefixes: Sequence[Prefixes] = (Prefixes(),)  # the first is written, and all are read
     tower_names: Sequence[Names] = ()  # likewise
+    mtp_names: Names = dataclasses.field(default_factory=dict)  # where an MTP layer's differ
+    follows_headers: bool = False  # its releases differ, so the spelling of --like, or of the source, is written
+    builds: Sequence[Build] = (USUAL,)  # those that have been judged. The first is written unless --loader is given
 
     @property
     def fuses_experts(self) -> bool:

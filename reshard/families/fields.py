@@ -69,7 +69,7 @@ def for_images(**defaults: Any) -> Field:
     return Field(read, lambda arch: {name: arch.image_settings.get(name) for name in defaults})
 
 
-def only(name: str, value: Any) -> Field:
+def only(name: str, value: Any, written: bool = True) -> Field:
     """A config key of which reshard can convert one value."""
 
     def read(config: Config, _: Config) -> Config:
@@ -81,7 +81,7 @@ def only(name: str, value: Any) -> Field:
             )
         return {}
 
-    return Field(read, lambda arch: {name: value})
+    return Field(read, lambda arch: {name: value} if written else {})
 
 
 def heads(kv_heads: int | None = None, head_dim: int | None = None) -> Field:
@@ -247,13 +247,18 @@ def _classifier(config: Config, _: Config) -> Config:
     return {"labels": len(config.get("id2label") or ()) or count(config, "num_labels", default=2), "tied": False}
 
 
-def sizes(max_positions: int, norm_eps: float = 1e-6) -> tuple[Field, ...]:
-    """What every family's config has."""
+def _no_mlp(config: Config, known: Config) -> Config:
+    config.get("intermediate_size")
+    return {"ffn": 4 * known["hidden"]}  # Megatron's default
+
+
+def sizes(max_positions: int, norm_eps: float = 1e-6, dense: bool = True) -> tuple[Field, ...]:
+    """What every family's config has. `dense` is off for one that has no dense MLP, and so no width for it."""
     return (
         key("layers", "num_hidden_layers"),
         key("hidden", "hidden_size"),
         key("heads", "num_attention_heads"),
-        key("ffn", "intermediate_size"),
+        key("ffn", "intermediate_size") if dense else Field(_no_mlp, lambda arch: {}),
         key("vocab", "vocab_size"),
         key("max_positions", "max_position_embeddings", default=max_positions),
         key("tied", "tie_word_embeddings", default=False),

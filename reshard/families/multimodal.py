@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from reshard.families.family import Config, Family, Field, Names, Prefixes
+from reshard.loaders import USUAL, Build
 from reshard.model import Arch
 
 
@@ -19,6 +20,7 @@ class Multimodal:
     prefixes: Sequence[Prefixes]
     tower_names: Sequence[Names] = ()
     joint: Sequence[Field] = ()  # read from the whole config, after both parts
+    builds: Sequence[Build] = (USUAL,)
 
     def resolve(self, config: Config, family_of: Callable[[Config], Family]) -> Family:
         language = self.language(config) if self.language else family_of(self._text(config))
@@ -28,8 +30,9 @@ class Multimodal:
             *self.joint,
             Field(self._copies, lambda arch: {}),
         )
-        own = {"model_type": self.model_type, "architecture": self.architecture, "fields": fields}
-        return dataclasses.replace(language, prefixes=self.prefixes, tower_names=self.tower_names, **own)  # type: ignore[arg-type]
+        own: dict[str, Any] = {"model_type": self.model_type, "architecture": self.architecture, "fields": fields}
+        own |= {"prefixes": self.prefixes, "tower_names": self.tower_names, "builds": self.builds}
+        return dataclasses.replace(language, **own)
 
     def _text(self, config: Config) -> Config:
         """Older configs are flat. The outer config decides on tying, where it says anything."""

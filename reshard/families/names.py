@@ -30,3 +30,4 @@ DENSE: Names = {
 MOE: Names = {**DENSE, "router": "mlp.gate.weight", **mlp("experts", "mlp.experts.{}")}
 # transformers 5 holds experts this way in memory, and saves them so with save_original_format=False.
 IN_MEMORY: Names = {"router": "mlp.gate.weight", **fused_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj")}
+ONE_BY_ONE: Names = mlp("experts", "mlp.experts.{}")

@@ -11,7 +11,12 @@ from reshard.families.qwen3 import QWEN3
 from reshard.vision import Shapes, WholeTower
 
 
-def _tower(config: Config) -> Shapes:
+def tower(config: Config, deep: int, cut: bool = False) -> WholeTower:
+    """`deep` counts the mergers beside the last. `cut` says that some loader cuts it by TP."""
+    return WholeTower(tuple(_shapes(config, deep)), fields.count(config, "num_heads", default=16) if cut else 0)
+
+
+def _shapes(config: Config, deep: int) -> Shapes:
     depth, hidden, ffn, merged, out = tower_sizes(config)
     yield from linear("patch_embed.proj", *patch_shape(config, 16))
     positions = fields.count(config, "num_position_embeddings", default=2304)
@@ -23,7 +28,6 @@ def _tower(config: Config) -> Shapes:
         yield from linear(f"{block}.attn.proj", hidden, hidden)
         yield from linear(f"{block}.mlp.linear_fc1", ffn, hidden)
         yield from linear(f"{block}.mlp.linear_fc2", hidden, ffn)
-    deep = len(config.get("deepstack_visual_indexes", (8, 16, 24)))
     for merger, normed in [("merger", hidden), *((f"deepstack_merger_list.{i}", merged) for i in range(deep))]:
         yield from linear(f"{merger}.norm", normed)
         yield from linear(f"{merger}.linear_fc1", merged, merged)
@@ -61,7 +65,7 @@ QWEN3_VL = Multimodal(
     text_key="text_config",
     language=lambda _: _DENSE,
     tower=(
-        Field(lambda config, _: {"vision": WholeTower(tuple(_tower(config)))}, lambda arch: {}),
+        Field(lambda c, _: {"vision": tower(c, len(c.get("deepstack_visual_indexes", (8, 16, 24))))}, lambda arch: {}),
         *tower_settings(hidden_act="gelu_pytorch_tanh", deepstack_visual_indexes=[8, 16, 24]),
     ),
     prefixes=PREFIXES[::-1],

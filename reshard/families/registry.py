@@ -56,6 +56,12 @@ def nearest_family(arch: Arch) -> tuple[Family, list[str]]:
     return min(((family, family.unexpressed(arch)) for family in _families()), key=lambda pair: len(pair[1]))
 
 
+def saved_by_bridge(config_class: object) -> list[Family]:
+    """The families that have this class in a run_config.yaml to themselves."""
+    name = str(config_class).rpartition(".")[2]
+    return [family for family in BUILT_IN if name and any(build.config_class == name for build in family.builds)]
+
+
 def _families() -> Iterator[Family]:
     yield from BUILT_IN
     yield from _installed()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from reshard.errors import InputError, some
-from reshard.families.fields import CLASSIFIER, MTP_KEY
+from reshard.families.fields import CLASSIFIER
 from reshard.families.registry import family_expressing, family_of, nearest_family
 from reshard.families.rope import depends_on_context
 from reshard.formats.checkpoint import Description
@@ -128,9 +128,13 @@ def with_mtp(model: Description, count: int) -> Description:
     """The description for this many MTP layers: the tensors outrank the config."""
     if count == model.arch.mtp_layers:
         return model
-    said = MTP_KEY in model.config or any(key.endswith(MTP_KEY) for key in model.family.write(model.arch))
-    config = model.config | {MTP_KEY: count} if said else model.config
-    return model._replace(arch=dataclasses.replace(model.arch, mtp_layers=count), config=config)
+    arch, config = dataclasses.replace(model.arch, mtp_layers=count), dict(model.config)
+    before = model.family.write(model.arch)
+    for name, value in model.family.write(arch).items():
+        part, _, key = name.rpartition(".")
+        if value != before.get(name):
+            config |= {part: config[part] | {key: value}} if isinstance(config.get(part), dict) else {key: value}
+    return model._replace(arch=arch, config=config)
 
 
 def as_classifier(model: Description, labels: int) -> Description:

@@ -8,7 +8,6 @@ from reshard.encodings.base import Encoding
 from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
 from reshard.formats.target import Contents, Target, WriteOptions
 from reshard.layout import Layout
-from reshard.model import Arch
 from reshard.storage import FileInfo, Store
 
 Files = dict[str, FileInfo]
@@ -40,7 +39,8 @@ class Format:
 
     write: Callable[[Contents, WriteOptions], Target] | None = None
     options: tuple[str, ...] = ()  # the WriteOptions that are refused for a format that does not list them
-    encodings: Callable[[Arch], Mapping[str, str]] = lambda arch: {}  # the tensors that it never stores plainly
+    # The tensors that it never stores plainly.
+    encodings: Callable[[Description, WriteOptions], Mapping[str, str]] = lambda model, writing: {}
     # If it holds quantised weights: the keys of config.json which declare that these tensors are.
     declare: Callable[[Description, Encoding, Collection[str]], dict[str, Any]] | None = None
     # If a source's optimizer state is kept unless dropped: the warnings that go with that, or a refusal.

@@ -14,6 +14,8 @@ from reshard.formats.checkpoint import SOURCE, TARGET, Checkpoint, ReadOptions
 from reshard.formats.describe import describe
 from reshard.formats.detect import ConfigOnlyError, open_checkpoint, refuse_unpublished
 from reshard.formats.downloads import check_download
+from reshard.formats.hf.entries import as_spelt
+from reshard.formats.hf.files import listed_keys
 from reshard.formats.hf.from_config import from_config
 from reshard.formats.megatron.identify import NoArchitectureError
 from reshard.formats.side_files import CONFIG, MAX_SIZE, OTHER_ADAPTER, TOO_LARGE, SideFiles
@@ -49,6 +51,9 @@ class SourceSpec:
             if self.adapter is not None:
                 checkpoint = attach(checkpoint, store_at(self.adapter, self.options_for(self.adapter), ADAPTER))
         _name_what_stays(checkpoint)
+        if self.like is not None and not os.fspath(self.like).endswith(".json"):
+            model, folder = checkpoint.model, store_at(self.like, self.options_for(self.like), SOURCE)
+            checkpoint.model = model._replace(family=as_spelt(model.family, model.arch, lambda: listed_keys(folder)))
         return checkpoint
 
     def open_for_plan(self) -> Checkpoint:

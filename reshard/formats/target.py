@@ -64,6 +64,7 @@ class Target:
     folder: str = ""  # the one that holds the weights
     ranks: list[dict[str, Any]] = field(default_factory=list)  # what each rank holds, for people
     warnings: list[str] = field(default_factory=list)
+    choices: Mapping[str, str] = field(default_factory=dict)  # the options that the format settled, where they matter
 
     def every_small_file(self) -> dict[str, SmallFile]:
         return {**self.small_files, **self.entry_files}
@@ -108,4 +109,6 @@ class WriteOptions:
     vocab_multiple: int | None = None
     mtp_module: str | None = None
     rope_interleaved: bool = False
+    loader: str | None = None
+    model_class: str | None = None
     object_size: int = 0  # the most that one unit can write at once, which the planner fills in

@@ -101,7 +101,7 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
     writing = dataclasses.replace(request.writing, object_size=budget.outputs)
     with gc_paused():
         source = with_optimizer(source, to, request)
-        chosen, encodings, model = choose(source, request.dtype, to)
+        chosen, encodings, model = choose(source, request, to)
         if sum(math.prod(shape) for _, shape in chosen.values()) > MAX_VALUES:
             raise InputError(f"The model has more than {count_text(MAX_VALUES)} values. Correct its config.json.")
         # A change of type leaves more side files behind than opening the source did.

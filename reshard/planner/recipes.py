@@ -14,6 +14,7 @@ from reshard.formats.side_files import CONFIG
 from reshard.formats.training import MASTER, is_state
 from reshard.model import Shape, weights
 from reshard.ops.base import Op, cast
+from reshard.planner.request import Request
 
 
 class Recipe(NamedTuple):
@@ -24,8 +25,9 @@ class Recipe(NamedTuple):
 Recipes = dict[str, Recipe]
 
 
-def choose(source: Checkpoint, dtype: str, to: Format) -> tuple[Recipes, dict[str, Encoding], Description]:
+def choose(source: Checkpoint, request: Request, to: Format) -> tuple[Recipes, dict[str, Encoding], Description]:
     """The recipes, each encoded tensor's encoding, and the model with a config that tells the truth about them."""
+    dtype = request.dtype
     model, asked, held = source.model, registry.WRITABLE.get(dtype), source.quantised
     if asked and not to.declare:
         titles, flags = formats_with(lambda format: format.declare)
@@ -33,7 +35,7 @@ def choose(source: Checkpoint, dtype: str, to: Format) -> tuple[Recipes, dict[st
     # A config from --like can describe a quantised release over plain weights.
     untouched = (held or QUANTISATION not in model.config) and not source.overlays and not source.from_master
     carried = to.declare and untouched and (dtype == "keep" or any(kind.name == dtype for kind in held.values()))
-    encodings = {name: registry.named(kind) for name, kind in to.encodings(model.arch).items()}
+    encodings = {name: registry.named(kind) for name, kind in to.encodings(model, request.writing).items()}
     plain = dtype if dtype in PLAIN_FLOATS else None
     recipes: Recipes = {}
     for name, weight in weights(model.arch).items():

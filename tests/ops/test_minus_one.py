@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import reshard
-from reshard.formats.megatron import identify, params
+from reshard.formats.megatron import params
 from reshard.run.mover import move
 from tests.formats.megatron.optimizer import saved
 from tests.support import golden, tiny, weights
@@ -15,8 +15,7 @@ LOSSY = torch.linspace(-0.3, 0.45, 24).bfloat16()
 
 @pytest.fixture(autouse=True)
 def encoded(monkeypatch):
-    for module in (params, identify):
-        monkeypatch.setattr(module, "stored_encodings", lambda *given: {OURS: "minus_one"})
+    monkeypatch.setattr(params.Params, "encodings", lambda self: {OURS: "minus_one"})
 
 
 def llama(folder, norm=None):
@@ -97,7 +96,7 @@ def test_masters_follow_their_weight_and_moments_are_copied(tmp_path, monkeypatc
     run = golden.unpack("v021_llama_tp2dp2_optim_fully_reshardable", tmp_path) / "torch_dist"
     if not source_is_encoded:
         held = iter([{}])  # the source is opened first
-        monkeypatch.setattr(identify, "stored_encodings", lambda *given: next(held, {OURS: "minus_one"}))
+        monkeypatch.setattr(params.Params, "encodings", lambda *given: next(held, {OURS: "minus_one"}))
     before, by = saved.tensors(run), 0 if source_is_encoded else -1
     saved.convert(run, tmp_path / "kept", pp=2)
     after = saved.tensors(tmp_path / "kept")

@@ -18,6 +18,7 @@ class DeltaNet(Block):
     key_dim: int = 0
     value_dim: int = 0
     taps: int = 0  # of the convolution
+    apart: bool = False  # z, b and a have a matrix each, and no input is grouped by key head
 
     def __post_init__(self) -> None:
         if self.layers and not (self.key_heads and self.value_heads and self.key_dim and self.value_dim and self.taps):
@@ -27,8 +28,13 @@ class DeltaNet(Block):
 
     def weights(self) -> Iterator[Weight]:
         keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
-        yield from linear("deltanet.qkvz", 2 * keys + 2 * values, self.hidden)  # key head by key head
-        yield from linear("deltanet.ba", 2 * self.value_heads, self.hidden, quantisable=False)  # likewise
+        if self.apart:
+            yield from linear("deltanet.qkv", 2 * keys + values, self.hidden)
+            yield from linear("deltanet.z", values, self.hidden)
+            yield from (Weight(f"deltanet.{x}", (self.value_heads, self.hidden)) for x in "ba")
+        else:
+            yield from linear("deltanet.qkvz", 2 * keys + 2 * values, self.hidden)
+            yield Weight("deltanet.ba", (2 * self.value_heads, self.hidden))
         yield Weight("deltanet.conv", (2 * keys + values, 1, self.taps))  # all of q, all of k, all of v
         yield Weight("deltanet.dt_bias", (self.value_heads,))
         yield Weight("deltanet.a_log", (self.value_heads,))

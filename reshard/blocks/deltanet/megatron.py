@@ -1,12 +1,13 @@
 """How Megatron holds a gated DeltaNet."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from reshard.blocks.deltanet import DeltaNet
-from reshard.blocks.megatron import SWIFT, Args, MegatronBlock, column_parallel, given, norm, row_parallel
+from reshard.blocks.megatron import Args, MegatronBlock, column_parallel, given, norm, row_parallel
 from reshard.blocks.saved_args import MAX_LAYERS, Fields, SavedArgs
+from reshard.loaders import SWIFT
 from reshard.sharding import Param, Section, joined, plain
 
 Runs = dict[str, list[tuple[str, int, int]]]  # for each section, the rows of each key head
@@ -25,6 +26,7 @@ class Megatron(MegatronBlock[DeltaNet]):
     REGISTERED = tuple(f"self_attention.{x}" for x in ("dt_bias", "A_log", "in_proj", "conv1d", "out_norm", "out_proj"))
     INPUT_NORM = ("self_attention.in_proj.layer_norm_weight", "input_layernorm.weight")
     LOCAL_SPEC = STACKS = False
+    LETTER = "G"
     VARIANTS: ClassVar = {_VARIANT: _CHOICES}
     NAMES: ClassVar = {
         "deltanet.layers": ("the list of linear layers in layer_types", "linear_attention_freq"),
@@ -34,7 +36,8 @@ class Megatron(MegatronBlock[DeltaNet]):
     def params(self) -> list[Param]:
         block, apart = self.block, self.loader != SWIFT
         (in_proj,) = column_parallel("self_attention.in_proj", self._sections(self._inputs()), block.hidden)
-        conv = Param("self_attention.conv1d.weight", self._sections(self._channels()), (1, block.taps), "column")
+        channels = self._sections(self._runs("conv", "query key value"))
+        conv = Param("self_attention.conv1d.weight", channels, (1, block.taps), "column")
         # megatron-core has one switch for all norms, so it adds one to this weight too.
         shifted = "minus_one" if apart and self.arch.get("norm.zero_centered") else ""
         out_norm = norm("self_attention.out_norm.weight", "deltanet.norm", block.value_dim)
@@ -54,26 +57,22 @@ class Megatron(MegatronBlock[DeltaNet]):
         return tuple(joined(heads, f".{name}") for name, heads in runs.items())
 
     def _inputs(self) -> Runs:
-        block, runs = self.block, {}
+        if self.block.apart:
+            own = self._runs("z", "z") | self._runs("b", "beta") | self._runs("a", "alpha")
+            return self._runs("qkv", "query key value") | own
+        return self._runs("qkvz", "query key value z", by_head=True) | self._runs("ba", "beta alpha", by_head=True)
+
+    def _runs(self, tensor: str, sections: str, by_head: bool = False) -> Runs:
+        """The tensor has these sections one after another: within each key head, or else each of them whole."""
+        block, runs, first = self.block, {}, 0
         share = block.value_heads // block.key_heads
         keys, values = block.key_dim, share * block.value_dim
-        for tensor, rows in (
-            ("deltanet.qkvz", {"query": keys, "key": keys, "value": values, "z": values}),
-            ("deltanet.ba", {"beta": share, "alpha": share}),
-        ):
-            first, step = 0, sum(rows.values())
-            for name, count in rows.items():
-                runs[name] = [(tensor, first + head * step, count) for head in range(block.key_heads)]
-                first += count
+        rows = {"query": keys, "key": keys, "value": values, "z": values, "beta": share, "alpha": share}
+        for name in sections.split():
+            step = sum(map(rows.__getitem__, sections.split())) if by_head else rows[name]
+            runs[name] = [(f"deltanet.{tensor}", first + head * step, rows[name]) for head in range(block.key_heads)]
+            first += rows[name] * (1 if by_head else block.key_heads)
         return runs
-
-    def _channels(self) -> Runs:
-        heads, keys = self.block.key_heads, self.block.key_dim
-        rows = {"query": keys, "key": keys, "value": self.block.value_heads // heads * self.block.value_dim}
-        return {
-            name: [("deltanet.conv", number * heads * keys + head * count, count) for head in range(heads)]
-            for number, (name, count) in enumerate(rows.items())
-        }
 
     def tp_sizes(self, te: bool) -> dict[str, int]:
         return {"key heads of the gated DeltaNet": self.block.key_heads}
@@ -85,21 +84,16 @@ class Megatron(MegatronBlock[DeltaNet]):
 
     @classmethod
     def from_args(cls, saved: SavedArgs) -> Fields:
-        layers = saved.count("num_layers", MAX_LAYERS)
-        if _VARIANT not in saved or not layers:
+        if (marks := _marks(saved)) is None:
             return
-        period = saved.pattern("linear_attention_freq", layers) if saved.raw(_VARIANT) in _CHOICES else 1
-        if period is None:
-            return
-        marks = [(layer + 1) % period for layer in range(layers)] if isinstance(period, int) else period
         yield "deltanet.layers", tuple(layer for layer, mark in enumerate(marks) if mark)
         if any(marks):
             yield from saved.counts(**{f"deltanet.{field}": name for field, name in _SIZES.items()})
 
     @classmethod
     def needed(cls, saved: SavedArgs) -> list[str]:
-        unused = saved.raw(_VARIANT) not in _CHOICES or dict(cls.from_args(saved)).get("deltanet.layers") == ()
-        return [] if unused else list(cls.NAMES)
+        marks = _marks(saved)
+        return list(cls.NAMES) * (saved.raw(_VARIANT) in _CHOICES if marks is None else any(marks))
 
     @classmethod
     def provider(cls, args: Mapping[str, Any]) -> Args:
@@ -109,6 +103,13 @@ class Megatron(MegatronBlock[DeltaNet]):
         fields = given(args, " ".join([_VARIANT, "linear_attention_freq", *_SIZES.values()]))
         return fields | {"transformer_layer_spec": spec, "hetereogenous_dist_checkpoint": True}
 
-    @classmethod
-    def loader_of(cls, keys: Collection[str]) -> str | None:
-        return SWIFT if any(key.endswith("self_attention.in_proj.weight") for key in keys) else None
+
+def _marks(saved: SavedArgs) -> list[int] | None:
+    """For each layer, whether it has a DeltaNet. None if the arguments do not say."""
+    if saved.letters:
+        return [Megatron.LETTER in letters for letters in saved.letters]
+    layers = saved.count("num_layers", MAX_LAYERS)
+    if _VARIANT not in saved or not layers:
+        return None
+    period = saved.pattern("linear_attention_freq", layers) if saved.raw(_VARIANT) in _CHOICES else 1
+    return [(layer + 1) % period for layer in range(layers)] if isinstance(period, int) else period

@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 from reshard.blocks import yarn
 from reshard.blocks.attention import Attention
 from reshard.blocks.gqa import Gqa
-from reshard.blocks.megatron import SWIFT, Args, column_parallel, given, norm, row_parallel
+from reshard.blocks.megatron import Args, column_parallel, given, norm, row_parallel
 from reshard.blocks.saved_args import Fields, SavedArgs
+from reshard.loaders import SWIFT
 from reshard.sharding import Param, joined, plain
 
 LLAMA3_CONSTANTS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
@@ -26,6 +27,7 @@ class Megatron(Attention[Gqa]):
         INPUT_NORM[1]: INPUT_NORM[0],
         "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
     }
+    LETTER = "*"
     SCALINGS = ("yarn", "llama3", "linear")
     NAMES: ClassVar = {
         **Attention.NAMES,

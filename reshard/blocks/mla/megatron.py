@@ -22,6 +22,7 @@ class Megatron(Attention[Mla]):
         *(f"self_attention.{x}_layernorm." for x in ("q", "kv")),
     )
     INPUT_NORM = ("input_layernorm.weight", "input_layernorm.weight")
+    LETTER = "+"
     SCALINGS = ("yarn",)
     NO_FLAG = ("beta_fast", "beta_slow")
     NAMES: ClassVar = {

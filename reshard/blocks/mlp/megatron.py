@@ -7,6 +7,7 @@ from reshard.sharding import Param, whole
 
 class Megatron(MegatronBlock[Mlp]):
     REGISTERED = ("mlp.linear_fc1.", "mlp.linear_fc2.")
+    LETTER = "-"
     INPUT_NORM = ("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight")
 
     def params(self) -> list[Param]:

@@ -18,6 +18,8 @@ _PROVIDED = """
 
 class Megatron(MegatronBlock[Moe]):
     REGISTERED = ("mlp.router.", "mlp.experts.", "mlp.shared_experts.gate_weight", "mlp.shared_experts.linear_")
+    LETTER = "E"
+    BUFFERS = ("router.score_bias", "router.expert_bias")
     INPUT_NORM = ("pre_mlp_layernorm.weight", "pre_mlp_layernorm.weight")
     NAMES: ClassVar = {
         "router_bias": ("the router's bias", "add_bias_linear"),

@@ -6,10 +6,13 @@ from reshard.blocks.megatron import MegatronBlock, column_parallel, norm
 from reshard.blocks.mtp import Mtp
 from reshard.sharding import Param, whole
 
+INNER_LAYERS = "mtp_model_layer."
+
 
 class Megatron(MegatronBlock[Mtp]):
+    REGISTERED = ("enorm.", "hnorm.", "eh_proj.", INNER_LAYERS, "final_layernorm.")
+
     def params(self) -> list[Param]:
-        """Megatron registers the inner layer before the last of these."""
         hidden = self.block.hidden
         return [
             norm("enorm.weight", "mtp.embed_norm", hidden),
@@ -22,5 +25,5 @@ class Megatron(MegatronBlock[Mtp]):
         return {"rows of the MTP projection": self.block.hidden}
 
     def gaps(self) -> Iterator[str]:
-        if self.arch.stack[-1][1:] != self.arch.stack[self.arch.layers - 1]:
+        if not self.build.hybrid and self.arch.stack[-1][1:] != self.arch.stack[self.arch.layers - 1]:
             yield "The MTP layer is not of the last layer's kind, which is the only one that Megatron builds there."

@@ -13,6 +13,7 @@ _OLD, _NEW = "apply_layernorm_1p", "layernorm_zero_centered_gamma"  # the flag h
 
 class Megatron(MegatronBlock[Norm]):
     NAMES: ClassVar = {"norm.zero_centered": ("the use of norm weights stored minus one", f"{_OLD} or {_NEW}")}
+    LEADS = True
     NO_FLAG = (_NEW,)
 
     def params(self) -> list[Param]:

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from reshard.blocks.megatron import CORE, SWIFT
 from reshard.containers import dcp, unpickle
 from reshard.containers.documents import json_object, yaml_document
 from reshard.errors import InputError, StorageError, some
@@ -17,11 +16,12 @@ from reshard.formats.megatron import lora as factors
 from reshard.formats.megatron import tower
 from reshard.formats.megatron.args.run_config import RUN_CONFIG
 from reshard.formats.megatron.folder import ITERATION_FOLDER, SIDE_FILES, TRACKER, tracked_folder
-from reshard.formats.megatron.params import Param, Params, stored_encodings
+from reshard.formats.megatron.params import Param, Params
 from reshard.formats.megatron.torch_dist.chunks import Mapper
 from reshard.formats.megatron.torch_dist.read import COMMON, common_state, is_weight
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import LORA_A, LORA_B, Inventory
+from reshard.loaders import BRIDGE, SWIFT, Build
 from reshard.storage import FileInfo, Store
 
 _SWIFT = re.compile(r"(?P<module>.+)\.lora_(?P<factor>[AB])\.default\.weight")
@@ -92,11 +92,12 @@ class MegatronAdapter:
         self._alpha, self.base_name = peft.get("alpha"), checkpoint.get("pretrained_checkpoint")
 
     def read(self, model: Description) -> AdapterWeights:
-        loader = CORE if any(map(_BRIDGE.fullmatch, self._tensors)) else SWIFT
-        adapter = AdapterWeights(
-            Inventory(self.store.url), paths=set(self._paths), encodings=stored_encodings(model.arch, loader)
-        )
-        mapper = Mapper(Params(model.arch, loader), adapter.inventory)
+        loader = BRIDGE if any(map(_BRIDGE.fullmatch, self._tensors)) else SWIFT
+        # An adapter's keys cannot show how the layers are numbered, so it is taken to be that loader's way.
+        build = next((build for build in model.family.builds if build.loader == loader), Build(loader))
+        params = Params(model.arch, build)
+        adapter = AdapterWeights(Inventory(self.store.url), paths=set(self._paths), encodings=params.encodings())
+        mapper = Mapper(params, adapter.inventory)
         for key, tensor in sorted(self._tensors.items()):
             for chunk in tensor.chunks:
                 adapter.use(key, chunk.blob)

@@ -1,14 +1,17 @@
 """The arrays of a Hugging Face checkpoint, and the logical tensors in each."""
 
+import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
 from reshard.errors import InputError
 from reshard.families.family import Family, Fused, Names, Prefixes
-from reshard.model import Arch, Shape, layer_tensors, matrix
+from reshard.model import Arch, Shape, layer_tensors, matrix, model_weights
 from reshard.pieces import Box, Piece
 from reshard.vision import WholeTower
+
+_COPIED = ("embed", "head")
 
 
 class Entry(NamedTuple):
@@ -70,6 +73,7 @@ def other_entries(family: Family, arch: Arch) -> Iterator[Entry]:
         for names in family.other_names:
             for layer in range(arch.layers + arch.mtp_layers):
                 yield from layer_entries(names, prefixes, arch, layer)
+                yield from _copies(names, prefixes, arch, layer)
 
 
 def _spelling(family: Family, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]:
@@ -80,17 +84,59 @@ def _spelling(family: Family, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]
     yield Entry(prefixes.spelt(prefixes.embed), [("embed",)], table)
     for layer in range(arch.layers):
         yield from layer_entries(family.names, prefixes, arch, layer, family)
-    yield Entry(prefixes.spelt(prefixes.norm), [("norm",)], (arch.hidden,))
+    for weight in model_weights(arch):
+        yield Entry(prefixes.spelt(str(family.names[weight.name])), [(weight.name,)], weight.shape)
+    if arch.final_norm:
+        yield Entry(prefixes.spelt(prefixes.norm), [("norm",)], (arch.hidden,))
     if arch.labels:
         yield Entry(prefixes.spelt(prefixes.score), [("head",)], (arch.labels, arch.hidden))
     elif not arch.tied:
         yield Entry(prefixes.spelt(prefixes.output), [("head",)], table)
+    names = {**family.names, **family.mtp_names}
     for layer in range(arch.layers, arch.layers + arch.mtp_layers):
-        yield from layer_entries(family.names, prefixes, arch, layer, family)
-        for name in ("embed", "head"):
-            if name in family.names:
-                key = f"{prefixes.before('mtp.', layer, arch.layers)}{family.names[name]}"
-                yield Entry(key, [("embed" if arch.tied else name,)], table, mtp=True)
+        yield from layer_entries(names, prefixes, arch, layer, family)
+        yield from _copies(names, prefixes, arch, layer)
+
+
+def _copies(names: Names, prefixes: Prefixes, arch: Arch, layer: int) -> Iterator[Entry]:
+    """Some releases repeat the embedding and the head in each MTP layer."""
+    for name in _COPIED if layer >= arch.layers else ():
+        if name in names:
+            key = f"{prefixes.before('mtp.', layer, arch.layers)}{names[name]}"
+            yield Entry(key, [("embed" if arch.tied else name,)], (arch.vocab, arch.hidden), mtp=True)
+
+
+def as_spelt(family: Family, arch: Arch, stored: Callable[[], Container[str]]) -> Family:
+    """The family, writing whichever of its spellings these keys have."""
+    if not family.follows_headers:
+        return family
+    keys = stored()
+    prefixes = next((p for p in family.prefixes if p.spelt(p.embed) in keys), family.prefixes[0])
+
+    def has(found: Iterable[Entry]) -> bool:
+        return {entry.key in keys for entry in found} == {True}
+
+    def spelling(usual: Names, layers: range) -> dict[str, str | Fused]:
+        names = dict(usual)
+        for other in (family.names, *family.other_names):
+            if has(entry for layer in layers for entry in layer_entries(other, prefixes, arch, layer)):
+                names |= {name: key for name, key in other.items() if name not in _COPIED}
+        return names
+
+    usual = {**family.names, **family.mtp_names}
+    mtp = spelling(usual, range(arch.layers, len(arch.stack)))
+    if arch.mtp_layers and has(layer_entries({"mtp.norm": mtp["mtp.norm"]}, prefixes, arch, arch.layers)):
+        copies = ({name: names[name]} for names in (usual, *family.other_names) for name in _COPIED if name in names)
+        mtp = {name: key for name, key in mtp.items() if name not in _COPIED}
+        for copy in copies:
+            mtp |= copy if has(_copies(copy, prefixes, arch, arch.layers)) else {}
+    return dataclasses.replace(
+        family,
+        names={name: key for name, key in spelling(family.names, range(arch.layers)).items() if name not in _COPIED},
+        mtp_names=mtp,
+        other_names=(*family.other_names, usual),
+        prefixes=tuple(dict.fromkeys([prefixes, *family.prefixes])),
+    )
 
 
 def _tower(names: Names, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from reshard.containers.blob import Blob
 from reshard.containers.documents import json_object
 from reshard.containers.state_dict import file_arrays
+from reshard.containers.unpickle import fields
 from reshard.errors import InputError, some
 from reshard.storage import FileInfo, Store, safe_path
 from reshard.storage.parallel import for_each
@@ -54,6 +55,14 @@ def read_arrays(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Blob]:
             f"If the shards are right, {REINDEX}"
         )
     return arrays
+
+
+def listed_keys(store: Store) -> Collection[str]:
+    """Those of a model whose weights need not be there: from its index, or else from its one file."""
+    files = store.files()
+    if INDEX in files and SINGLE not in files:
+        return fields(json_object(store.read(INDEX, 0, *files[INDEX]), store.name(INDEX)).get("weight_map"))
+    return file_arrays(store, SINGLE, files[SINGLE]) if SINGLE in files else ()
 
 
 def passed_over(store: Store, files: Mapping[str, FileInfo]) -> list[str]:

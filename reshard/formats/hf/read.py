@@ -100,6 +100,7 @@ def index(model: Description, arrays: Mapping[str, Blob | Sharded], keep_mtp: bo
         else:
             inventory.unknown(key)
     tensors = inventory.tensors(shapes, model.family.model_type, lambda name: keys.get(name, name))
+    kept = kept._replace(family=as_spelt(kept.family, kept.arch, lambda: arrays))
     return Checkpoint(FORMAT, store, {}, kept, tensors, inventory.replicas, inventory.dropped, encodings=encodings)
 
 

@@ -6,15 +6,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from reshard.containers import pickler
+from reshard.formats.checkpoint import Description
 from reshard.formats.describe import unknown_settings
+from reshard.formats.megatron import builds
+from reshard.formats.megatron.args.hybrid import as_built
 from reshard.formats.megatron.args.run_config import run_config_file
 from reshard.formats.megatron.args.write import layout_args, megatron_args, untranslated
 from reshard.formats.megatron.folder import SIDE_FILES, TRACKER, iteration_folder
 from reshard.formats.megatron.optimizer.write import resumed_args
-from reshard.formats.megatron.parallel import rank_table
+from reshard.formats.megatron.parallel import checked_stages, rank_table
+from reshard.formats.megatron.params import Params
 from reshard.formats.target import Contents, OutFile, Target, WriteOptions
 from reshard.formats.training import is_state
-from reshard.layout import Stage
+from reshard.loaders import Build
 from reshard.model import Arch
 
 T = TypeVar("T")
@@ -22,19 +26,26 @@ USUAL_VOCAB_MULTIPLE = 128
 # The only _extra_state that every Transformer Engine release loads: a byte tensor that holds a pickled None.
 EXTRA_STATE = pickler.Shared(pickler.tensor("none", "uint8", (4,)))
 EXTRA_STATE_RECORD = [("none", b"\x80\x04N.")]
-_OF_THE_OLD_JOB = re.compile(r"parallel|pipeline|world_size|^(local_)?rank$|^ckpt_|^dist_ckpt|^use_dist_ckpt|^load$")
+_OF_THE_OLD_JOB = re.compile(
+    r"parallel|pipeline|world_size|^(local_)?rank$|^ckpt_|^dist_ckpt|^use_dist_ckpt|^load$|^reshard_"
+)
 
 
 class Common:
-    def __init__(self, contents: Contents, writing: WriteOptions, ckpt_format: str, te: bool, grouped: bool) -> None:
-        self._contents, self._layout = contents, writing.layout
-        arch = contents.model.arch
+    def __init__(
+        self, contents: Contents, writing: WriteOptions, params: Params, ckpt_format: str, te: bool, grouped: bool
+    ) -> None:
+        self._contents, self._layout, self._params = contents, writing.layout, params
+        self.stages, arch = checked_stages(params, writing.layout, te), params.arch
+        self._details = builds.details(contents.model, params.build)
+        if writing.loader:
+            self._details["loader"] = writing.loader
         multiple = writing.vocab_multiple or vocab_multiple(contents.settings)
         self.vocab_rows = vocab_rows(arch.vocab, multiple, writing.layout.tp)
         self.iteration = contents.iteration or 1  # older loaders refuse 0, and ms-swift refuses "release"
         self.folder = iteration_folder(self.iteration)
         self.dtype = Counter(t.dtype for name, t in contents.tensors.items() if not is_state(name)).most_common(1)[0][0]
-        self.args = {
+        args = {
             **_carried(contents.settings),
             **language_args(arch),
             **_mrope(arch, contents.settings),
@@ -45,27 +56,29 @@ class Common:
             "no_save_optim": True,
             "no_save_rng": True,
             **(resumed_args(contents.training) if contents.training else {}),
+            **({builds.RECORDED: params.build.loader} if "model_class" in self._details else {}),
         }
+        self.args = as_built(args, params, self.stages)
 
     def state(self) -> dict[str, Any]:
         args = pickler.namespace(self.args | {"params_dtype": pickler.dtype(self.dtype)})
         return {"args": args, "checkpoint_version": 3.0, "iteration": self.iteration}
 
-    def target(
-        self, files: list[OutFile], small: dict[str, bytes], entry: dict[str, bytes], stages: list[Stage]
-    ) -> Target:
+    def target(self, files: list[OutFile], small: dict[str, bytes], entry: dict[str, bytes]) -> Target:
         """Paths come in relative to the iteration's folder."""
         model = self._contents.model
         side = {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
-        if not (model.arch.vision or model.arch.labels):
+        build = self._params.build
+        if not (model.arch.vision or model.arch.labels or build.hybrid) and builds.as_core(model, build):
             small = small | run_config_file(self.args)
         return Target(
             [file._replace(path=f"{self.folder}/{file.path}") for file in files],
             self._below(side | small),
             self._below(entry) | {TRACKER: str(self.iteration).encode()},
             self.folder,
-            rank_table(model.arch, self._layout, stages, self.vocab_rows),
-            caveats(model.arch, self._left_out()),
+            rank_table(self._params, self._layout, self.stages, self.vocab_rows),
+            caveats(model, build, self._left_out()),
+            self._details,
         )
 
     def _left_out(self) -> list[str]:
@@ -81,9 +94,10 @@ def language_args(arch: Arch) -> dict[str, Any]:
     return megatron_args(arch) if arch.layers else {}
 
 
-def caveats(arch: Arch, saved: Iterable[str] = ()) -> list[str]:
+def caveats(model: Description, build: Build, saved: Iterable[str] = ()) -> list[str]:
     """What the args cannot say. `saved` names settings of the source's that they leave out."""
-    notes = untranslated(arch) if arch.layers else []
+    arch = model.arch
+    notes = untranslated(arch, build) if arch.layers else []
     notes += unknown_settings("Megatron", arch.unmapped, saved)
     if arch.vision and arch.layers:
         notes.append("The args describe the language model alone. The tower and any M-RoPE sections are in the config.")

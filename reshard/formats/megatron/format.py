@@ -12,16 +12,18 @@ from reshard.formats.adapters.megatron import ONLY_AN_ADAPTER, holds_adapter
 from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.format import Files, Format
 from reshard.formats.hf import files as hf
-from reshard.formats.megatron import params
+from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.locating import locating_args
 from reshard.formats.megatron.folder import RANK_FILE, TRACKER, TRAIN_STATE, iteration_folder, tracked_folder
 from reshard.formats.megatron.legacy import read as legacy_read
 from reshard.formats.megatron.legacy import write as legacy_write
 from reshard.formats.megatron.parallel import checked_stages, rank_table
+from reshard.formats.megatron.params import Params
 from reshard.formats.megatron.torch_dist import read as dist_read
 from reshard.formats.megatron.torch_dist import write as dist_write
 from reshard.formats.target import WriteOptions
 from reshard.layout import Layout
+from reshard.loaders import LOADERS
 from reshard.storage import Store
 from reshard.text import decoded
 
@@ -74,12 +76,17 @@ def _trained(store: Store, foreign: Collection[str], ours: Collection[str]) -> l
 
 
 def _rank_table(checkpoint: Checkpoint, layout: Layout) -> list[dict[str, Any]]:
-    arch = checkpoint.model.arch
-    return rank_table(arch, layout, checked_stages(arch, layout), checkpoint.settings["padded_vocab_size"])
+    params = Params(checkpoint.model.arch, builds.saved(checkpoint))
+    return rank_table(params, layout, checked_stages(params, layout), checkpoint.settings["padded_vocab_size"])
 
 
 def _keep_optimizer(source: Checkpoint, writing: WriteOptions) -> list[str]:
     arch, layout = source.model.arch, writing.layout
+    if not builds.as_core(source.model, build := builds.to_write(source.model, writing).build):
+        raise InputError(
+            f"{LOADERS[build.loader].title} builds {source.model.family.model_type} from modules of its own, and "
+            "reshard knows the state of megatron-core's alone."
+        )
     notes = ["RNG state cannot follow a change of layout, so it is dropped. `reshard args` gives the flags to resume."]
     if padding := source.settings.get("padded_vocab_size", arch.vocab) - arch.vocab:
         notes.append(
@@ -109,8 +116,8 @@ TORCH_DIST = Format(
     rank_table=_rank_table,
     locating_args=locating_args,
     write=dist_write.write,
-    options=("layer_spec", "experts", "vocab_multiple", "mtp_module"),
-    encodings=lambda arch: params.stored_encodings(arch),
+    options=("layer_spec", "experts", "vocab_multiple", "mtp_module", "loader", "model_class"),
+    encodings=lambda model, writing: builds.to_write(model, writing).encodings(),
     keep_optimizer=_keep_optimizer,
 )
 # The run's folder is the same for both, so the record above speaks for it.
@@ -124,5 +131,6 @@ LEGACY = dataclasses.replace(
     trained=Format.trained,
     fixed_layout=True,
     write=legacy_write.write,
+    encodings=lambda model, writing: builds.to_write(model, writing, ranks=True).encodings(),
     keep_optimizer=_refuse_optimizer,
 )

@@ -5,10 +5,10 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from reshard.blocks.megatron import CORE
 from reshard.containers import unpickle
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
+from reshard.families.registry import saved_by_bridge
 from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
 from reshard.formats.describe import (
     as_classifier,
@@ -20,14 +20,16 @@ from reshard.formats.describe import (
     with_token_ids,
     with_warning,
 )
+from reshard.formats.megatron import builds
 from reshard.formats.megatron.args import read as saved
+from reshard.formats.megatron.args.hybrid import as_gpt
 from reshard.formats.megatron.args.run_config import RUN_CONFIG, run_config_args
 from reshard.formats.megatron.args.unmapped import origin
 from reshard.formats.megatron.folder import SIDE_FILES
 from reshard.formats.megatron.keys import names_for_messages
 from reshard.formats.megatron.padding import check_rows
-from reshard.formats.megatron.params import Params, stored_encodings
-from reshard.formats.megatron.tower import guess_vit
+from reshard.formats.megatron.params import Params
+from reshard.formats.megatron.towers.internvit import guess_vit
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import DUMMY_HEADS_DROPPED, Inventory
 from reshard.formats.tokenizer_files import overlaid, tokenizer_of, with_end
@@ -63,14 +65,15 @@ class Identity(NamedTuple):
     args: dict[str, Any]
     iteration: int
     warnings: list[str]
+    run_config: dict[str, Any]  # one that lies beside full args
 
 
 def saved_args(store: Store, files: Mapping[str, FileInfo], common: Mapping[str, Any]) -> dict[str, Any]:
     args = unpickle.fields(common.get("args"))
     if "num_layers" not in args and RUN_CONFIG in files:
         text = store.read(RUN_CONFIG, 0, *files[RUN_CONFIG])
-        return args | run_config_args(text, store.name(RUN_CONFIG))
-    return args
+        args |= run_config_args(text, store.name(RUN_CONFIG))
+    return as_gpt(args)
 
 
 def identify(
@@ -85,7 +88,12 @@ def identify(
         return [*saved.contradicted(arch, args), *["vocab"] * (token_count(own) > arch.vocab)] if arch.layers else []
 
     model = describe(own, reading.like, outdated)
-    if model is None:
+    if model is None and not evidence.tower and (families := saved_by_bridge(args.get("_target_"))):
+        arch = _saved_arch(args, evidence, token_count(own), store)
+        family = min(families, key=lambda family: len(family.unexpressed(arch)))
+        config = family.write(arch)
+        model = _held_to(Description(family, family.read(config), config, own), args, "that its settings give")
+    elif model is None:
         model = describe_arch(_saved_arch(args, evidence, token_count(own), store), own, store.url, saved.saved_name)
     elif model.arch.layers:
         whose = "of --like" if reading.like is not None else f"in {store.name(SIDE_FILES)}"
@@ -101,7 +109,6 @@ def identify(
         model = with_token_ids(model, {key: model.config.get(key) for key in SPECIAL})
     elif run and not tokenizer_of(reading.like or SideFiles()):
         model, warnings = with_end(model, carried, "run's")
-    model = model._replace(origin=origin(model.arch, args, _run_config_beside(store, files, common)))
     warnings += model.warnings
     labels = args.get("num_labels") if args.get("task_type") == "seq_cls" else None
     if type(labels) is int and 0 < labels < 2**20 and not model.arch.labels:  # ms-swift names the causal base
@@ -112,7 +119,8 @@ def identify(
         mtp = 0
     warnings += check_rows(model, evidence.vocab_rows, args, store.url)
     iteration = common.get("iteration")
-    return Identity(with_mtp(model, mtp), args, iteration if type(iteration) is int else 0, warnings)
+    beside = _run_config_beside(store, files, common)
+    return Identity(with_mtp(model, mtp), args, iteration if type(iteration) is int else 0, warnings, beside)
 
 
 def opened(
@@ -120,16 +128,15 @@ def opened(
     store: Store,
     files: dict[str, FileInfo],
     identity: Identity,
+    params: Params,
     inventory: Inventory,
     reading: ReadOptions,
     details: dict[str, str],
     vocab_rows: int,
 ) -> Checkpoint:
     """The checkpoint, once every key is in the inventory."""
-    model = identity.model
-    tensors = inventory.tensors(
-        logical_tensors(model.arch), model.family.model_type, names_for_messages(Params(model.arch))
-    )
+    model = identity.model._replace(origin=origin(params.arch, params.build, identity.args, identity.run_config))
+    tensors = inventory.tensors(logical_tensors(model.arch), model.family.model_type, names_for_messages(params))
     if reading.drop_dummy_heads:
         for key in dict.fromkeys(replica.key for replica in inventory.replicas if not replica.first_key):
             inventory.drop(key, DUMMY_HEADS_DROPPED)
@@ -144,8 +151,8 @@ def opened(
         identity.warnings,
         saved.read_layout(identity.args),
         iteration=identity.iteration,
-        encodings=stored_encodings(model.arch, details.get("loader", CORE)),
-        details=details,
+        encodings=params.encodings(),
+        details=details | builds.details(model, params.build),
         settings=identity.args | {"padded_vocab_size": vocab_rows},
     )
 
@@ -184,7 +191,7 @@ def _held_to(model: Description, args: Mapping[str, Any], whose: str) -> Descrip
 def _run_config_beside(store: Store, files: Mapping[str, FileInfo], common: Mapping[str, Any]) -> dict[str, Any]:
     if RUN_CONFIG in files and "num_layers" in unpickle.fields(common.get("args")):
         with contextlib.suppress(InputError):  # the args describe the model without it
-            return run_config_args(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG]), store.name(RUN_CONFIG))
+            return as_gpt(run_config_args(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG]), store.name(RUN_CONFIG)))
     return {}
 
 

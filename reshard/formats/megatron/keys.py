@@ -1,28 +1,48 @@
 """Recognise the keys of a Megatron state dict, in either format."""
 
 import re
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
-from reshard.formats.megatron.params import EMBEDDING, FINAL_NORM, OUTPUT, Param, Params, by_name
-from reshard.formats.megatron.tower import VIT, Tower
+from reshard.blocks.saved_args import LETTERS
+from reshard.formats.megatron.params import (
+    EMBEDDING,
+    EXPERTS,
+    NEW_MTP_MODULE,
+    OLD_MTP_MODULE,
+    OUTPUT,
+    Params,
+    Site,
+)
+from reshard.formats.megatron.tower import Tower
 
-OLD_MTP_MODULE, NEW_MTP_MODULE = "transformer_layer", "mtp_model_layer"
-_LAYER = re.compile(r"(decoder|mtp)\.layers\.(?:(\d{1,6})\.)?(transformer_layer\.|mtp_model_layer\.)?(.+)")
+_NUMBER = r"(\d{1,6})\."
+_LAYER = re.compile(
+    rf"(decoder|mtp)\.layers\.(?:{_NUMBER})?(({OLD_MTP_MODULE}|{NEW_MTP_MODULE})\.(?:layers\.{_NUMBER})?)?(.+)"
+)
 
 
 class LayerKey(NamedTuple):
     mtp: bool
     number: int | None  # None when the layers are stacked
-    inner: bool  # in an MTP layer: whether it belongs to the transformer layer inside
+    inner: int  # in an MTP layer: which of the layers inside it belongs to, from 1
     rest: str
+
+    def site(self, params: Params, number: int | None = None) -> Site | None:
+        """`number` is a decoder layer's in the whole model, where the key counts within a stage."""
+        if self.mtp:
+            sites = params.mtp[self.number] if self.number in range(len(params.mtp)) else []  # type: ignore[index]
+            return sites[self.inner] if self.inner < len(sites) else None
+        number = self.number if number is None else number
+        return params.decoder[number] if number is not None and number < len(params.decoder) else None
 
 
 def layer_key(key: str) -> LayerKey | None:
     found = _LAYER.fullmatch(key)
-    if not found:
+    if not found or (found[3] and found[1] != "mtp"):
         return None
-    return LayerKey(found[1] == "mtp", int(found[2]) if found[2] else None, bool(found[3]), found[4])
+    inner = bool(found[3]) + int(found[5] or 0)
+    return LayerKey(found[1] == "mtp", int(found[2]) if found[2] else None, inner, found[6])
 
 
 def mtp_name_warning(module: str) -> str:
@@ -35,46 +55,25 @@ def mtp_name_warning(module: str) -> str:
     )
 
 
+def is_hybrid(keys: Iterable[str], args: Mapping[str, Any]) -> bool:
+    return bool(args.get(LETTERS)) or any(key.startswith("decoder.final_norm.") for key in keys)
+
+
 def count_mtp_layers(keys: Iterable[str]) -> int:
     return len({key.split(".")[2] for key in keys if key.startswith("mtp.layers.")})
-
-
-class TowerLookup:
-    def __init__(self, tower: Tower) -> None:
-        self._layers, self._single, self._per_layer = tower.layers, by_name(tower.single), by_name(tower.per_layer)
-
-    def find(self, key: str) -> tuple[Param, str, tuple[int, ...]] | None:
-        """The parameter, the prefix of its logical tensors, and its stacked axes."""
-        if key in self._single:
-            return self._single[key], "", ()
-        parsed = layer_key(key.removeprefix(VIT))
-        if parsed is None or parsed.rest not in self._per_layer or (parsed.number or 0) >= self._layers:
-            return None
-        if parsed.number is None:
-            return self._per_layer[parsed.rest], "vision.layers.{}.", (self._layers,)
-        return self._per_layer[parsed.rest], f"vision.layers.{parsed.number}.", ()
 
 
 def names_for_messages(params: Params) -> Callable[[str], str]:
     """From a logical tensor to the Megatron parameter that holds it."""
 
     def name(tensor: str) -> str:
-        words, arch = tensor.split(".", 2), params.arch
-        if words[0] in ("vision", "projector"):
-            held = (
-                (prefix + p.name, logical + s.tensor)
-                for prefix, p, logical in Tower(arch).parameters()
-                for s in p.strips
-            )
-            return next(key for key, logical in held if logical == tensor)
-        if len(words) == 1:
-            return {"embed": EMBEDDING, "head": OUTPUT}.get(tensor, FINAL_NORM)
-        layer, rest = int(words[1]), words[2]
-        where = f"decoder.layers.{layer}." if layer < arch.layers else f"mtp.layers.{layer - arch.layers}."
-        listed = params.layer(layer) + params.mtp
-        if rest.startswith("experts."):
-            _, expert, rest = rest.split(".", 2)
-            where, listed = f"{where}mlp.experts.{expert}.", params.expert
-        return where + next(param.name for param in listed if any(strip.tensor == rest for strip in param.strips))
+        held = [*Tower(params).parameters(), *(("", param, "") for param in params.final)]
+        for prefix, site in params.sites():
+            if tensor.startswith(site.logical):
+                held += [(prefix, param, site.logical) for param in site.held.params]
+                if expert := re.match(rf"{re.escape(site.logical)}experts\.(\d+)\.", tensor):
+                    held += [(f"{prefix}{EXPERTS}{expert[1]}.", param, expert[0]) for param in site.held.expert]
+        keys = (at + p.name for at, p, logical in held for strip in p.strips if logical + strip.tensor == tensor)
+        return next(keys, {"embed": EMBEDDING, "head": OUTPUT}.get(tensor, tensor))
 
     return name

@@ -3,21 +3,24 @@
 import math
 from typing import Any
 
-from reshard.blocks.megatron import all_held
 from reshard.errors import InputError
 from reshard.formats.megatron.params import Param, Params
 from reshard.formats.megatron.tower import Tower
 from reshard.layout import Layout, Stage, nearest
-from reshard.model import Arch
-from reshard.vision import Vit
 
 
-def checked_stages(arch: Arch, layout: Layout, te: bool = True) -> list[Stage]:
+def checked_stages(params: Params, layout: Layout, te: bool = True) -> list[Stage]:
     """The pipeline's chunks, or a refusal that names the nearest legal sizes."""
-    if not te and (block := Params(arch).needs_te):
-        raise InputError(f"Megatron builds {block} only with Transformer Engine. Leave out --layer-spec local.")
-    if fault := _tp_fault(arch, layout.tp, te):
-        legal = [tp for tp in range(1, (arch.heads or 2 * layout.tp) + 1) if not _tp_fault(arch, tp, te)]
+    arch = params.arch
+    if not te and params.needs_te:
+        raise InputError(
+            f"Megatron builds {params.needs_te} only with Transformer Engine. Leave out --layer-spec local."
+        )
+    if fault := next(filter(None, (one.layout_fault(layout) for one in params.blocks)), None):
+        raise InputError(fault)
+    tower = Tower(params).tp_sizes
+    if fault := _tp_fault(params, tower, layout.tp, te):
+        legal = [tp for tp in range(1, (arch.heads or 2 * layout.tp) + 1) if not _tp_fault(params, tower, tp, te)]
         raise InputError(f"TP {layout.tp} does not fit {fault}. The nearest legal is --tp {nearest(layout.tp, legal)}.")
     if not arch.layers and layout != Layout(layout.tp):
         raise InputError("A vision tower alone is cut by TP only. Leave out the other layout options.")
@@ -40,7 +43,10 @@ def checked_stages(arch: Arch, layout: Layout, te: bool = True) -> list[Stage]:
             f"{arch.expert_ffn}. The nearest legal is --etp {near}"
             + ("." if near == in_files else f", or for rank files --etp {in_files}.")
         )
-    return layout.stages(arch.layers, arch.mtp_layers)
+    stages = params.stages(layout)
+    if params.build.hybrid and params.mtp and not stages[-1].mtp:
+        raise InputError("A hybrid model has its MTP layers in the last stage. Put m there in --pipeline-layout.")
+    return stages
 
 
 def check_rank_files(layout: Layout) -> None:
@@ -53,11 +59,9 @@ def check_rank_files(layout: Layout) -> None:
         )
 
 
-def _tp_fault(arch: Arch, tp: int, te: bool) -> str | None:
-    faults = [block.tp_fault(tp, te) for block in all_held(arch)]
-    if isinstance(arch.vision, Vit):
-        sizes = {"tower's MLP columns": arch.vision.ffn, "projector's columns": (arch.vision.projector or (0, 0))[1]}
-        faults += [f"the {size} {name}" for name, size in sizes.items() if size % tp]
+def _tp_fault(params: Params, tower: dict[str, int], tp: int, te: bool) -> str | None:
+    faults = [block.tp_fault(tp, te) for block in params.blocks]
+    faults += [f"the {size} {name}" for name, size in tower.items() if size % tp]
     return next(filter(None, faults), None)
 
 
@@ -65,23 +69,21 @@ def _divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
-def rank_table(arch: Arch, layout: Layout, stages: list[Stage], vocab_rows: int) -> list[dict[str, Any]]:
+def rank_table(params: Params, layout: Layout, stages: list[Stage], vocab_rows: int) -> list[dict[str, Any]]:
     """One row for each pipeline rank. The ranks of one stage differ only in which share they hold."""
-    params, local_experts = Params(arch), arch.experts // layout.ep
-    table = vocab_rows // layout.tp * arch.hidden
-    tower = _share([param for _, param, _ in Tower(arch, layout.tp).parameters()], layout.tp)
+    arch = params.arch
+    table, local_experts = vocab_rows // layout.tp * arch.hidden, arch.experts // layout.ep
+    tower = _share([param for _, param, _ in Tower(params, layout.tp).parameters()], layout.tp)
     rows = []
     for pp in range(layout.pp):
         own = [stage for stage in stages if stage.pp == pp]
         mtp = arch.mtp_layers * any(stage.mtp for stage in own)
         layers = [layer for stage in own for layer in stage.layers]
-        count = mtp * _share(params.mtp, layout.tp)
-        for layer in [*layers, *range(arch.layers, arch.layers + mtp)]:
-            count += _share(params.layer(layer), layout.tp)
-            count += arch.is_moe(layer) * local_experts * _share(params.expert, layout.etp)
+        held = [params.decoder[layer].held for layer in layers] + [site.held for _, site in params.mtp_sites() if mtp]
+        count = sum(_share(one.params, layout.tp) + local_experts * _share(one.expert, layout.etp) for one in held)
         for stage in own:
             head = arch.labels * arch.hidden or table * (not (arch.tied and stage.embedding))
-            count += table * (stage.embedding or stage.mtp) + stage.output * (arch.hidden + head)
+            count += table * (stage.embedding or stage.mtp) + stage.output * (_share(params.final, layout.tp) + head)
             count += stage.embedding * tower
         rows.append(
             {
@@ -92,7 +94,7 @@ def rank_table(arch: Arch, layout: Layout, stages: list[Stage], vocab_rows: int)
                 "tower": bool(tower) and pp == 0,
                 "embedding": bool(table) and any(stage.embedding for stage in own),
                 "output": bool(table) and any(stage.output for stage in own),
-                "experts_per_rank": local_experts * any(map(arch.is_moe, layers + [arch.layers] * mtp)),
+                "experts_per_rank": local_experts * any(one.expert for one in held),
                 "parameters_per_rank": count,
             }
         )

@@ -2,21 +2,25 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from reshard.blocks.base import Layer
-from reshard.blocks.megatron import CORE, MegatronBlock, held, norm
-from reshard.blocks.mtp import Mtp
+from reshard.blocks.megatron import MegatronBlock, all_held, held, norm
+from reshard.blocks.mtp.megatron import INNER_LAYERS
 from reshard.blocks.norm import Norm
 from reshard.errors import InputError
+from reshard.layout import Layout, Stage
+from reshard.loaders import USUAL, Build
 from reshard.model import Arch
 from reshard.sharding import Param as Param
 from reshard.sharding import padded, plain
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
-FINAL_NORM = "decoder.final_layernorm.weight"
+FINAL_NORM, HYBRID_FINAL_NORM = "decoder.final_layernorm.weight", "decoder.final_norm.weight"
+OLD_MTP_MODULE, NEW_MTP_MODULE = "transformer_layer", INNER_LAYERS.rstrip(".")
+EXPERTS = "mlp.experts."
 
 
 def vocabulary(name: str, arch: Arch, rows: int) -> Param:
@@ -28,21 +32,26 @@ def vocabulary(name: str, arch: Arch, rows: int) -> Param:
 
 
 class TransformerLayer:
-    """The parameters that all layers of the same blocks have."""
+    """The parameters that all of Megatron's layers of the same blocks have."""
 
     def __init__(self, blocks: list[MegatronBlock[Any]]) -> None:
         self.blocks, params, before = blocks, [], None
+        self.letter = next((one.letter() for one in blocks if one.letter()), "")
+        self.inner = "".join(dict.fromkeys(one.INNER for one in blocks))
         self.registered: list[str] = []  # the starts of the names, in Megatron's order
         for one in blocks:
+            own, starts = one.params(), list(one.REGISTERED)
             if isinstance(before, Norm):
-                fused, own = one.INPUT_NORM
+                fused, module = one.INPUT_NORM
                 if not fused:
                     raise InputError(f"Megatron has no norm before {one.block.title}. Use --to hf.")
-                params.append(norm(fused, before.name, before.hidden, own))
-                self.registered.append(own)
-            params += one.params()
-            self.registered += one.REGISTERED
+                own, starts = [norm(fused, before.name, before.hidden, module), *own], [module, *starts]
+            inner = "" if one.INNER else self.inner
+            params += [param.renamed(inner + param.name) for param in own] if inner else own
+            self.registered += [inner + start for start in starts]
             before = one.block
+        for one in blocks:
+            params = one.amend(params)
         renamed = {local: key for one in blocks for local, key in one.LOCAL_KEYS.items()}
         self.params = [dataclasses.replace(p, local_key=renamed.get(p.local.name, p.local.name)) for p in params]
         self.expert = [param for one in blocks for param in one.expert_params()]
@@ -58,32 +67,92 @@ class TransformerLayer:
         """As torch_dist does."""
         return by_key(self.named)
 
+    def stateful_modules(self) -> list[str]:
+        """Those with no parameter, whose _extra_state a rank file holds."""
+        return [self.inner + module for one in self.blocks for module in one.STATEFUL]
+
+    def routed(self, count: int, fused: bool) -> list[tuple[int, Param]]:
+        """The parameters of `count` experts, in the order of the model's release, so that reads either way are long."""
+        if fused:
+            return [(expert, param) for param in self.expert for expert in range(count)]
+        return [(expert, param) for expert in range(count) for param in self.expert]
+
+
+class Site(NamedTuple):
+    """One of Megatron's layers."""
+
+    layer: int  # the logical one that it is all or half of
+    held: TransformerLayer
+
+    @property
+    def logical(self) -> str:
+        return f"layers.{self.layer}."
+
 
 class Params:
-    """The parameters of one architecture, in one loader's order."""
+    """The parameters of one architecture, as one loader builds it."""
 
-    def __init__(self, arch: Arch, loader: str = CORE) -> None:
-        self.arch = arch
-        self.final_norm = norm(FINAL_NORM, "norm", arch.hidden)
-        self.mtp = held(Mtp(arch.hidden), arch).params()
-        inner: list[Layer] = [layer[number >= arch.layers :] for number, layer in enumerate(arch.stack)]
-        kinds = {layer: TransformerLayer([held(block, arch, loader) for block in layer]) for layer in set(inner)}
-        self.layers = [kinds[layer] for layer in inner]
-        self.expert = next((layer.expert for layer in self.layers if layer.expert), [])
-        blocks = [one for layer in dict.fromkeys(self.layers) for one in layer.blocks]
-        self.stackable = len(set(inner[: arch.layers])) <= 1 and all(one.STACKS for one in blocks)
-        self.needs_te = next((one.block.title for one in blocks if not one.LOCAL_SPEC), None)
+    def __init__(self, arch: Arch, build: Build = USUAL) -> None:
+        self.arch, self.build, self.blocks = arch, build, all_held(arch, build)
+        final_norm = norm(HYBRID_FINAL_NORM if build.hybrid else FINAL_NORM, "norm", arch.hidden)
+        self.final = [*by_name(p for one in self.blocks for p in one.final_params()).values()]
+        self.final += [final_norm] * arch.final_norm
+        self._paired = build.hybrid and not any(one.UNPAIRED for one in self.blocks)
+        built = functools.cache(lambda layer: TransformerLayer([held(block, arch, build) for block in layer]))
+        split = functools.cache(lambda layer, apart: [built(part) for part in self._parts(layer, apart)])
+        decoder, mtp = arch.stack[: arch.layers], arch.stack[arch.layers :]
+        self.decoder = [Site(n, part) for n, layer in enumerate(decoder) for part in split(layer, self._paired)]
+        # Of each MTP layer: what lies around its inner layers, then those.
+        self.mtp = [
+            [Site(n, part) for part in (built(layer[:1]), *split(layer[1:], build.hybrid))]
+            for n, layer in enumerate(mtp, arch.layers)
+        ]
+        alike = len(set(decoder)) <= 1 or any(one.STACKS_APART for one in self.blocks)
+        self.stackable = alike and not build.hybrid and all(one.STACKS for one in self.blocks)
+        self.needs_te = next((one.block.title for one in self.blocks if not one.LOCAL_SPEC), None)
+        self.needs_te = self.needs_te or ("a hybrid model" if build.hybrid else None)
 
-    def layer(self, layer: int) -> list[Param]:
-        """A layer's parameters, apart from its routed experts'."""
-        return self.layers[layer].params
+    def _parts(self, layer: Layer, apart: bool) -> list[Layer]:
+        """A hybrid model's layer has one block with a letter."""
+        parts, lettered = [layer[:0]], False
+        for one in (held(block, self.arch, self.build) for block in layer):
+            if apart and lettered and (one.LEADS or one.letter()):
+                parts, lettered = [*parts, ()], False
+            parts[-1], lettered = (*parts[-1], one.block), lettered or bool(one.letter())
+        return parts
 
-    def routed(self, layer: int, count: int, fused: bool) -> list[tuple[int, Param]]:
-        """The parameters of `count` experts, in the order of the model's release, so that reads either way are long."""
-        params = self.expert if self.layers[layer].expert else []
-        if fused:
-            return [(expert, param) for param in params for expert in range(count)]
-        return [(expert, param) for expert in range(count) for param in params]
+    def stages(self, layout: Layout) -> list[Stage]:
+        return layout.stages(len(self.decoder), len(self.mtp))
+
+    def has_final(self, stage: Stage) -> bool:
+        """With MTP, a GPTModel's final norm stays with the last layer, which may be before the last stage."""
+        return len(self.decoder) - 1 in stage.layers if self.mtp and not self.build.hybrid else stage.output
+
+    def mtp_sites(self, module: str = OLD_MTP_MODULE) -> Iterator[tuple[str, Site]]:
+        """Each with the prefix of its keys."""
+        for number, (outer, *inner) in enumerate(self.mtp):
+            yield f"mtp.layers.{number}.", outer
+            for i, site in enumerate(inner):
+                within = f"{NEW_MTP_MODULE}.layers.{i}" if self.build.hybrid else module
+                yield f"mtp.layers.{number}.{within}.", site
+
+    def sites(self) -> Iterator[tuple[str, Site]]:
+        yield from ((f"decoder.layers.{number}.", site) for number, site in enumerate(self.decoder))
+        yield from self.mtp_sites()
+
+    @functools.cached_property
+    def holders(self) -> dict[str, list[Site]]:
+        """For each key within a layer, and for the experts, the layers that a stacked array holds."""
+        holders: dict[str, list[Site]] = {}
+        for site in self.decoder:
+            for key in (*site.held.keyed, *[EXPERTS] * bool(site.held.expert)):
+                holders.setdefault(key, []).append(site)
+        return holders
+
+    def encodings(self) -> dict[str, str]:
+        """The logical tensors that Megatron stores in an encoding, each with that one's name."""
+        held = [("", self.final), *((site.logical, site.held.params) for _, site in self.sites())]
+        return {at + s.tensor: p.encoding for at, params in held for p in params if p.encoding for s in p.strips}
 
 
 def by_name(params: Iterable[Param]) -> dict[str, Param]:
@@ -91,16 +160,5 @@ def by_name(params: Iterable[Param]) -> dict[str, Param]:
 
 
 def by_key(named: dict[str, Param]) -> dict[str, Param]:
-    together = {name: param for name, param in named.items() if not param.keys_apart}
+    together = {param.key or name: param for name, param in named.items() if not param.keys_apart}
     return together | {section.name: section for param in named.values() for section in param.apart}
-
-
-def stored_encodings(arch: Arch, loader: str = CORE) -> dict[str, str]:
-    """The logical tensors that Megatron stores in an encoding, each with that one's name."""
-    return {
-        f"layers.{number}.{strip.tensor}": param.encoding
-        for number, layer in enumerate(Params(arch, loader).layers)
-        for param in layer.params
-        if param.encoding
-        for strip in param.strips
-    }

@@ -1,18 +1,20 @@
-"""How Megatron stores a vision tower and its projector."""
+"""How Megatron stores what lies outside the language model: a vision tower and its projector."""
 
-import dataclasses
+import re
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-from reshard.blocks.megatron import column_parallel
-from reshard.model import Arch, Shape
-from reshard.pieces import PADDING
-from reshard.sharding import Parallel, Param, joined, padded, plain
+from reshard.formats.megatron.params import Params, by_name
+from reshard.formats.megatron.towers import internvit, qwen_vit
+from reshard.formats.megatron.towers.base import VIT, Cut
+from reshard.model import Arch
+from reshard.sharding import Param, plain
 from reshard.vision import Vit
 
 T = TypeVar("T")
-LANGUAGE, VIT, PROJECTOR, WHOLE = "language_model.", "vision_model.", "vision_projection.encoder.", "visual.visual."
-QKV = "self_attention.linear_qkv.weight"
+LANGUAGE, LAYERS = "language_model.", f"{VIT}decoder.layers."
+CUT = {"qwen_vit": qwen_vit.cut}  # by Build.tower
+_IN_LAYER = re.compile(re.escape(LAYERS) + r"(?:(\d{1,6})\.)?(.+)")
 
 
 def language_prefix(arch: Arch) -> str:
@@ -23,11 +25,12 @@ def split(state: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
     """The language model's keys with no prefix, and the tower's with the prefix that a combined model gives them."""
     if "class_token" in state:
         return {}, {VIT + key: value for key, value in state.items()}
+    bare = ("decoder.", "embedding.", "output_layer.", "mtp.")
+    combined = any(key.startswith(LANGUAGE) for key in state)
     language, tower = {}, {}
     for key, value in state.items():
-        if key.startswith("visual."):  # Megatron Bridge has the prefix once, and ms-swift twice
-            tower[WHOLE + key.removeprefix("visual.").removeprefix("visual.")] = value
-        elif key.startswith((VIT, "vision_projection.")):
+        outside = combined and not key.startswith((LANGUAGE, *bare))
+        if outside or key.startswith(("visual.", VIT, "vision_projection.")):
             tower[key] = value
         else:
             language[key.removeprefix(LANGUAGE)] = value
@@ -35,19 +38,21 @@ def split(state: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
 
 
 class Tower:
-    """The parameters of a model's tower, at some number of heads: zero heads are added until TP divides them."""
+    """Its parameters. `heads` are those of a saved tower, dummy ones included."""
 
-    def __init__(self, arch: Arch, tp: int = 1, heads: int = 0) -> None:
-        self._alone = not arch.layers
-        self.single: list[Param] = []  # under their whole keys
-        self.per_layer: list[Param] = []
-        self.layers = 0
-        vision = arch.vision
+    def __init__(self, params: Params, tp: int = 1, heads: int = 0) -> None:
+        vision, form = params.arch.vision, params.build.tower
+        self._alone = not params.arch.layers
         if isinstance(vision, Vit):
-            self.single, self.layers = _ends(vision), vision.layers
-            self.per_layer = _layer(vision, max(heads, vision.heads + -vision.heads % tp))
-        elif vision:
-            self.single = [plain(WHOLE + name, f"vision.{name}", shape) for name, shape in vision.shapes]
+            cut = internvit.cut(vision, tp, heads)
+        elif vision and form in CUT:
+            cut = CUT[form](vision)
+        else:
+            shapes = vision.shapes if vision else ()
+            cut = Cut([plain(form + name, f"vision.{name}", shape) for name, shape in shapes], [], 0, "", {})
+        self.single, self.per_layer, self.layers, self.logical, self.tp_sizes = cut
+        self.single += by_name(param for one in params.blocks for param in one.outer_params()).values()
+        self._single, self._per_layer = by_name(self.single), by_name(self.per_layer)
 
     def key(self, name: str) -> str:
         """A tower that is saved alone has no prefix."""
@@ -57,73 +62,16 @@ class Tower:
         """Each with the prefix of its key, and that of its logical tensors."""
         yield from (("", param, "") for param in self.single)
         for layer in range(self.layers):
-            yield from ((f"{VIT}decoder.layers.{layer}.", param, f"vision.layers.{layer}.") for param in self.per_layer)
+            yield from ((f"{LAYERS}{layer}.", param, self.logical.format(layer)) for param in self.per_layer)
 
-
-def stored_heads(arch: Arch, shapes: Mapping[str, Shape], tp: int = 1) -> int:
-    """The heads of a saved tower, dummy ones included. `tp` is 1 where the shapes are global."""
-    vit = arch.vision
-    shape = next((shape for key, shape in shapes.items() if key.endswith(QKV) and len(shape) > 1), None)
-    heads = shape[-2] * tp // (3 * vit.hidden // vit.heads) if shape and isinstance(vit, Vit) else 0
-    return min(heads, 4096)
-
-
-def _biased(name: str, tensor: str, shape: Shape, parallel: Parallel = "replicated", bias: bool = True) -> list[Param]:
-    """`name` ends where "weight" or "bias" follows."""
-    weight = plain(f"{name}weight", tensor, shape, parallel)
-    if parallel != "replicated" or name.endswith("norm."):
-        weight = dataclasses.replace(weight, extra_state="te" if parallel == "replicated" else "always")
-    cut: Parallel = "column" if parallel == "column" else "replicated"
-    return [weight, plain(f"{name}bias", f"{tensor}.bias", shape[:1], cut)][: 1 + bias]
-
-
-def _ends(vit: Vit) -> list[Param]:
-    params = [
-        plain(f"{VIT}class_token", "vision.class_token", (1, 1, vit.hidden)),
-        plain(f"{VIT}position_embeddings.weight", "vision.positions", (vit.positions, vit.hidden)),
-        *_biased(f"{VIT}conv1.", "vision.patch", (vit.hidden, vit.channels, *vit.patch)),
-    ]
-    if vit.projector:
-        wide, out = vit.projector
-        params += _biased(f"{PROJECTOR}linear_fc1.layer_norm_", "projector.norm", (wide,))
-        params += _biased(f"{PROJECTOR}linear_fc1.", "projector.up", (out, wide), "column")
-        params += _biased(f"{PROJECTOR}linear_fc2.", "projector.down", (out, out), "row")
-    return params
-
-
-def _layer(vit: Vit, heads: int) -> list[Param]:
-    size, vector = vit.hidden // vit.heads, (vit.hidden,)
-    width, spare = heads * size, (heads - vit.heads) * size
-    params = [plain("ls1", "attn_scale", vector), plain("ls2", "mlp_scale", vector)]
-    params += _biased("input_layernorm.", "attn_norm", vector, bias=vit.norm_bias)
-    real = [(f"attn.{x}", head * size, size) for head in range(vit.heads) for x in "qkv"]
-    qkv = joined([*real, (PADDING, 0, 3 * spare)])
-    params += column_parallel("self_attention.linear_qkv", [qkv], vit.hidden, vit.qkv_bias)
-    for x in "qk" * vit.qk_norm:
-        rows = (padded(f"attn.{x}_norm", vit.hidden, width),)
-        params.append(Param(f"self_attention.{x}_layernorm.weight", rows, (), "column", extra_state="te"))
-    out, bias = _biased("self_attention.linear_proj.", "attn.out", (vit.hidden, width), "row")
-    params += [dataclasses.replace(out, real_columns=vit.hidden), bias]
-    params += _biased("pre_mlp_layernorm.", "mlp_norm", vector, bias=vit.norm_bias)
-    params += _biased("mlp.linear_fc1.", "mlp.up", (vit.ffn, vit.hidden), "column")
-    return params + _biased("mlp.linear_fc2.", "mlp.down", (vit.hidden, vit.ffn), "row")
-
-
-def guess_vit(shapes: Mapping[str, Shape], tp: int) -> Arch | None:
-    """The architecture of a tower saved with none, if it has the form of one of the two that Megatron builds."""
-
-    def shape(ending: str) -> Shape:
-        return next((shape for key, shape in shapes.items() if key.endswith(ending)), ())
-
-    conv, positions, up = shape("conv1.weight"), shape("position_embeddings.weight"), shape("mlp.linear_fc1.weight")
-    if len(conv) != 4 or len(positions) != 2 or len(up) < 2 or not all(conv + positions + up):
-        return None
-    layers = up[0] if len(up) == 3 else sum(key.endswith(".ls1") for key in shapes)
-    qk_norm, side = bool(shape("q_layernorm.weight")), round((positions[0] - 1) ** 0.5)
-    heads = 25 if qk_norm else 16  # Megatron's norm across heads has the 25 built in
-    if conv[0] % heads or not (qk_norm or conv[0] == 1024):
-        return None
-    switches = bool(shape("linear_qkv.bias")), qk_norm, bool(shape("input_layernorm.bias"))
-    image, patch = (side * conv[2], side * conv[3]), (conv[2], conv[3])
-    vit = Vit(layers, conv[0], heads, up[-2] * tp, image, patch, conv[1], *switches, 1e-6, "gelu")
-    return Arch(0, 0, 0, 0, 0, 0, 0, 0, vision=vit)
+    def find(self, key: str) -> tuple[Param, str, tuple[int, ...]] | None:
+        """The parameter, the prefix of its logical tensors, and its stacked axes."""
+        # Megatron Bridge has this prefix once where ms-swift has it twice.
+        if param := self._single.get(key) or self._single.get(f"visual.{key}" * key.startswith("visual.")):
+            return param, "", ()
+        found = _IN_LAYER.fullmatch(key)
+        if not found or found[2] not in self._per_layer or int(found[1] or 0) >= self.layers:
+            return None
+        if found[1] is None:
+            return self._per_layer[found[2]], self.logical, (self.layers,)
+        return self._per_layer[found[2]], self.logical.format(int(found[1])), ()

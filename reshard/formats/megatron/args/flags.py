@@ -30,7 +30,7 @@ _DEFAULTS = {
 def flags(args: Mapping[str, Any]) -> list[str]:
     """The words to give pretrain_gpt.py, unquoted. They need no --use-checkpoint-args."""
     skipped = set(_NO_FLAG)
-    if args.get("pipeline_model_parallel_layout"):
+    if args.get("pipeline_model_parallel_layout") or args.get("hybrid_layer_pattern"):
         skipped.add("virtual_pipeline_model_parallel_size")  # Megatron derives it, and refuses both together
     if not args.get("group_query_attention"):
         skipped.add("num_query_groups")
@@ -47,6 +47,8 @@ def flags(args: Mapping[str, Any]) -> list[str]:
             words += [flag] if value else []
         elif name == "window_size":
             words += [flag, ",".join(map(str, value))]
+        elif name == "spec":
+            words += [flag, *value]
         else:
             words += [flag, _pattern(list(value)) if isinstance(value, list | tuple) else str(value)]
     # Newer releases group the experts by default. Older ones lack this flag, so it comes only where names depend on it.

@@ -16,7 +16,8 @@ MAPPED = """
     num_experts num_moe_experts moe_layer_freq moe_ffn_hidden_size moe_shared_expert_intermediate_size
     moe_shared_expert_gate moe_router_topk moe_router_pre_softmax moe_router_enable_expert_bias moe_router_num_groups
     moe_router_group_topk moe_router_topk_limited_devices moe_router_topk_scaling_factor moe_router_load_balancing_type
-    embedding_multiplier residual_multiplier logits_scaling
+    embedding_multiplier residual_multiplier logits_scaling hybrid_layer_pattern hybrid_override_pattern layer_letters
+    reshard_loader
 """
 # These change the model when they are set, and no config has a place for them.
 HARMLESS_WHEN_OFF = """

@@ -137,9 +137,10 @@ def _sections(saved: SavedArgs) -> list[Any] | None:
 
 
 def _contradictions(arch: Arch, saved: SavedArgs) -> list[tuple[str, str, Any, Any]]:
-    refuse_unsupported(saved, mrope="mrope_section" in arch.image_settings)
+    own = SavedArgs(megatron_args(arch))
+    refuse_unsupported(saved, own, mrope="mrope_section" in arch.image_settings)
     # Both sides go through Megatron's terms, so that what those cannot express is no conflict.
-    ours, theirs = saved_fields(SavedArgs(megatron_args(arch))), saved_fields(saved)
+    ours, theirs = saved_fields(own), saved_fields(saved)
     ours |= {field: arch.get(field) for field in (*MULTIPLIERS, *(field for field in theirs if "." in field))}
     if is_as_transformers(saved):
         ours["rope_scaling"] = dict(arch.rope_scaling)

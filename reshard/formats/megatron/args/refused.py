@@ -2,6 +2,7 @@
 
 from reshard.blocks.megatron import kinds
 from reshard.blocks.saved_args import SavedArgs
+from reshard.errors import InputError
 
 # Most of these leave every name and shape as it was, so nothing later would notice them.
 _SWITCHES = {
@@ -22,8 +23,6 @@ _SWITCHES = {
     "moe_shortcut_connection": "shortcut-connected experts",
     "enable_mhc_connections": "several residual streams",
     "experimental_attention_variant": "another kind of attention",
-    "hybrid_layer_pattern": "a hybrid model",
-    "hybrid_override_pattern": "a hybrid model",
     "heterogeneous_layers_config_path": "layers of different sizes",
 }
 _CHOICES = {
@@ -34,16 +33,28 @@ _CHOICES = {
 REFUSED = (*_SWITCHES, *_CHOICES)
 
 
-def refuse_unsupported(saved: SavedArgs, mrope: bool = False) -> None:
-    """`mrope` says that the model places an image's tokens on several axes."""
+def refuse_unsupported(saved: SavedArgs, own: SavedArgs | None = None, mrope: bool = False) -> None:
+    """`own` are the arguments of the config's model, if there is one. `mrope` says that it places images' tokens."""
+
+    def foreign(name: str) -> bool:
+        value = saved.raw(name)
+        spellings = [kind.VARIANTS[name] for kind in kinds() if value in kind.VARIANTS.get(name, ())]
+        return not spellings and (own is None or own.raw(name) != value)
+
     for name, meaning in _SWITCHES.items():
-        if saved.raw(name) and not any(saved.raw(name) in kind.VARIANTS.get(name, ()) for kind in kinds()):
+        if saved.raw(name) and foreign(name):
             raise saved.unsupported(name, meaning)
+        if own and own.raw(name) and name in saved and not saved.raw(name) and not saved.letters:
+            raise InputError(
+                f"The config's model has {meaning}, but the checkpoint was saved with {name}={saved.raw(name)!r}. "
+                "Give --like the model that these weights belong to."
+            )
     for name, (known, meaning) in _CHOICES.items():
-        if saved.given(name) and saved.text(name) not in known:
+        if saved.given(name) and saved.text(name) not in known and foreign(name):
             raise saved.unsupported(name, meaning)
     rotary = ["", "rope", "yarn", *["none"] * saved.flag("multi_latent_attention"), *["mrope"] * mrope]
-    if saved.text("position_embedding_type") not in rotary and not saved.flag("use_rotary_position_embeddings"):
+    other = saved.text("position_embedding_type") not in rotary and foreign("position_embedding_type")
+    if other and not saved.flag("use_rotary_position_embeddings"):
         raise saved.unsupported("position_embedding_type", "positions other than RoPE")
     if saved.count("num_experts") and saved.raw("moe_router_load_balancing_type") in ("sinkhorn", ["sinkhorn"]):
         raise saved.unsupported("moe_router_load_balancing_type", "Sinkhorn routing")
@@ -51,8 +62,8 @@ def refuse_unsupported(saved: SavedArgs, mrope: bool = False) -> None:
         if saved.number("glu_linear_offset") != 1 or not saved.number("activation_func_clamp_value"):
             raise saved.unsupported("quick_geglu", "a GELU gate without a clamp and an offset of 1")
         return
-    if saved.given("swiglu") and not saved.flag("swiglu"):
+    if saved.given("swiglu") and not saved.flag("swiglu") and foreign("swiglu"):
         raise saved.unsupported("swiglu", "an MLP without a SiLU gate")
     for name in ("glu_linear_offset", "activation_func_clamp_value"):
-        if saved.number(name):
+        if saved.number(name) and foreign(name):
             raise saved.unsupported(name, "an altered SiLU gate")

@@ -12,6 +12,7 @@ from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.args.refused import REFUSED
 from reshard.formats.megatron.args.run_config import RUN_CONFIG
 from reshard.formats.megatron.args.write import computed_differently, rope_gaps, without_flags
+from reshard.loaders import Build
 from reshard.model import Arch
 
 _WORDS = " ".join([known.MAPPED, *known.HARMLESS.values(), *REFUSED, *saved.mapped_arguments()]).split()
@@ -19,16 +20,24 @@ _NAMES = frozenset(word for word in _WORDS if not word.endswith("*"))
 _PREFIXES = tuple(word[:-1] for word in _WORDS if word.endswith("*"))
 _WHEN_OFF = frozenset(known.HARMLESS_WHEN_OFF.split())
 _OF_A_SCALING = {*rope.KNOWN, "rope_type", "type", "mrope_section", "mrope_interleaved"}
-_SPECS = ("spec", "transformer_layer_spec", "mtp_layer_spec")
-_STOCK_SPECS = ("local", "megatron.core.models.gpt.", "megatron.bridge.models.gpt_provider.", "megatron.training.")
+_SPECS = ("spec", "hybrid_stack_spec", "transformer_layer_spec", "mtp_layer_spec")
+_STOCK_SPECS = (
+    "local",
+    "megatron.core.models.gpt.",
+    "megatron.bridge.models.gpt_provider.",
+    "megatron.training.",
+    "megatron.core.models.hybrid.",
+    "megatron.bridge.models.hybrid.",
+)
 
 
-def origin(arch: Arch, args: Mapping[str, Any], run_config: Mapping[str, Any]) -> Origin:
+def origin(arch: Arch, build: Build, args: Mapping[str, Any], run_config: Mapping[str, Any]) -> Origin:
     """`run_config` is one that lies beside full args. Only it shows what a script set in code."""
-    unknown = tuple(dict.fromkeys([*unmapped(args), *unmapped(run_config)]))
+    named = (name for name in (*unmapped(args), *unmapped(run_config)) if name not in build.own_settings.split())
+    unknown = tuple(dict.fromkeys(named))
     if not arch.layers:
         return Origin(unknown)
-    gaps = list(computed_differently(arch))
+    gaps = list(computed_differently(arch, build))
     if "num_layers" in args:  # ms-swift 4 saves none, and builds the model from its config
         gaps += [gap for name, gap in without_flags(arch) if name not in args and name not in run_config]
         gaps += () if saved.is_as_transformers(SavedArgs(args)) else rope_gaps(arch)

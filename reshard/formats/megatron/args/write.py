@@ -5,6 +5,7 @@ from typing import Any
 
 from reshard.blocks.megatron import all_held
 from reshard.layout import Layout
+from reshard.loaders import USUAL, Build
 from reshard.model import Arch
 
 # Megatron reads none of these. They are saved so that the checkpoint still describes its model.
@@ -58,9 +59,9 @@ def layout_args(layout: Layout) -> dict[str, Any]:
     }
 
 
-def untranslated(arch: Arch) -> list[str]:
+def untranslated(arch: Arch, build: Build) -> list[str]:
     """One sentence for each setting that stock Megatron would compute differently."""
-    return [*computed_differently(arch), *rope_gaps(arch), *(gap for _, gap in without_flags(arch))]
+    return [*computed_differently(arch, build), *rope_gaps(arch), *(gap for _, gap in without_flags(arch))]
 
 
 def rope_gaps(arch: Arch) -> list[str]:
@@ -71,7 +72,7 @@ def without_flags(arch: Arch) -> list[tuple[str, str]]:
     return [gap for block in all_held(arch) for gap in block.without_flags()]
 
 
-def computed_differently(arch: Arch) -> Iterator[str]:
+def computed_differently(arch: Arch, build: Build = USUAL) -> Iterator[str]:
     """What no Megatron job computes as the config says, RoPE aside."""
     for field, name in MULTIPLIERS.items():
         if getattr(arch, field) != 1:
@@ -83,4 +84,4 @@ def computed_differently(arch: Arch) -> Iterator[str]:
     biases = [arch.qkv_bias, arch.out_bias, arch.mlp_bias] + [arch.router_bias] * bool(arch.moe_layers)
     if any(biases[1:]) and not all(biases):
         yield "Only some linear layers have a bias, but Megatron gives one to all of them, or to q, k and v alone."
-    yield from (gap for block in all_held(arch) for gap in block.gaps())
+    yield from (gap for block in all_held(arch, build) for gap in block.gaps())

@@ -89,7 +89,7 @@ def place_files(files: list[RankFile], saved_layout: Layout | None, where: str) 
 
 
 def _has_final_norm(file: RankFile) -> bool:
-    return any(key.startswith("decoder.final_layernorm.") for key in file.chunks[-1])
+    return any(key.startswith("decoder.final_") for key in file.chunks[-1])
 
 
 def coordinates(layout: Layout) -> list[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """Open a legacy checkpoint, one torch.save file for each rank."""
 
+import functools
 import itertools
 import re
 
@@ -8,20 +9,26 @@ from reshard.dtypes import PLAIN_FLOATS
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.describe import with_mtp
-from reshard.formats.megatron import tower
+from reshard.formats.megatron import builds, tower
 from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.identify import Evidence, identify, opened, saved_args
-from reshard.formats.megatron.keys import (
-    NEW_MTP_MODULE,
-    OLD_MTP_MODULE,
-    TowerLookup,
-    count_mtp_layers,
-    layer_key,
-)
+from reshard.formats.megatron.keys import count_mtp_layers, is_hybrid, layer_key
 from reshard.formats.megatron.legacy import precore, rank_files
 from reshard.formats.megatron.legacy.rank_files import Rank
 from reshard.formats.megatron.optimizer import in_ranks
-from reshard.formats.megatron.params import EMBEDDING, FINAL_NORM, OUTPUT, Param, Params, by_name, vocabulary
+from reshard.formats.megatron.params import (
+    EMBEDDING,
+    EXPERTS,
+    NEW_MTP_MODULE,
+    OLD_MTP_MODULE,
+    OUTPUT,
+    Param,
+    Params,
+    Site,
+    by_name,
+    vocabulary,
+)
+from reshard.formats.megatron.towers import internvit
 from reshard.formats.stored import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.layout import Layout
 from reshard.model import Shape, matrix
@@ -51,21 +58,28 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     evidence = Evidence(mtp, rows if saved_layout or shapes else 0, shapes, tp, chunks)
     identity = identify(store, files, common, reading, evidence)
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
-    params, inventory = Params(model.arch), Inventory(store.url)
+    inventory = Inventory(store.url)
+
+    def unknown(params: Params) -> int:
+        names, towered = {name for _, site in params.sites() for name in site.held.named}, tower.Tower(params)
+        in_layers = [key.rest for key in map(layer_key, keys) if key and EXPERTS not in key.rest]
+        return sum(name not in names for name in in_layers) + sum(not towered.find(key) for key in shapes)
+
+    params = builds.of_keys(model, identity.args, unknown, is_hybrid(keys, identity.args), ranks=True)
     layout = _layout(ranks, params, saved_layout, tp)
     rank_files.check_complete(ranks, layout, store)
     numbers = rank_files.layer_numbers(ranks, layout)
     counts = [len(held) for held in numbers]
-    if sum(counts) != model.arch.layers:
+    if sum(counts) != len(params.decoder):
         raise InputError(
             f"The {layout.pp} pipeline stages in {store.url} hold {sum(counts)} layers, but the model has "
-            f"{model.arch.layers}. Copy every mp_rank folder, and check that the config belongs to them."
+            f"{len(params.decoder)}. Copy every mp_rank folder, and check that the config belongs to them."
         )
     version = common.get("checkpoint_version")
     version = (version if isinstance(version, int | float) else 0) if opened_files[0].precore else 3
     mapper = _Mapper(params, inventory, layout, version)
     starts, mtp_chunk = [0, *itertools.accumulate(counts)], -1
-    lookup = TowerLookup(tower.Tower(model.arch, heads=tower.stored_heads(model.arch, shapes, layout.tp)))
+    lookup = tower.Tower(params, heads=internvit.stored_heads(model.arch, shapes, layout.tp))
     for rank in ranks:
         for key, blob in rank.file.tower.items():
             found = lookup.find(key)
@@ -93,9 +107,9 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     )
     if model.arch.moe_layers:
         details["experts"] = "sequential" if any(".local_experts." in key for key in keys) else "grouped"
-    if model.arch.mtp_layers:
+    if model.arch.mtp_layers and not params.build.hybrid:
         details["mtp_module"] = NEW_MTP_MODULE if any(NEW_MTP_MODULE in key for key in keys) else OLD_MTP_MODULE
-    checkpoint = opened(FORMAT, store, files, identity._replace(model=model), inventory, reading, details, rows)
+    checkpoint = opened(FORMAT, store, files, identity._replace(model=model), params, inventory, reading, details, rows)
     checkpoint.layout = rank_files.with_placement(layout, saved_layout, counts, mtp, mtp_chunk)
     checkpoint.optimizer = in_ranks.find(checkpoint, ranks)
     return checkpoint
@@ -104,8 +118,10 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
 def _layout(ranks: list[Rank], params: Params, saved_layout: Layout | None, tp: int) -> Layout:
     """The sizes that the shapes show. They outrank the args, which a converter may have left stale."""
     arch, etp, ep = params.arch, 0, 1 + max(rank.ep for rank in ranks)
-    cut = (param for layer in params.layers for param in layer.params if param.parallel == "row")
-    widths = {param.name: param.shape[-1] for param in cut if param.name.startswith("self_attention.")}
+    widths: dict[str, int] = {}
+    for param in (param for site in params.decoder for param in site.held.params if param.parallel == "row"):
+        if "mlp." not in param.name:  # where layers differ, the narrowest never overstates TP
+            widths[param.name] = min(param.shape[-1], widths.get(param.name, param.shape[-1]))
     for key, blob in (item for rank in ranks for chunk in rank.file.chunks for item in chunk.items()):
         if (parsed := layer_key(key)) and parsed.rest in widths and all(blob.shape):
             tp = max(tp, widths[parsed.rest] // blob.shape[-1])
@@ -124,7 +140,7 @@ def _layout(ranks: list[Rank], params: Params, saved_layout: Layout | None, tp: 
 class _Mapper:
     def __init__(self, params: Params, inventory: Inventory, layout: Layout, version: float) -> None:
         self._params, self._inventory = params, inventory
-        self._mtp, self._expert = by_name(params.mtp), by_name(params.expert)
+        self._final, self._expert = by_name(params.final), functools.cache(lambda held: by_name(held.expert))
         self._arch, self._layout, self._version = params.arch, layout, version
         self._local_experts = params.arch.experts // layout.ep
 
@@ -137,19 +153,19 @@ class _Mapper:
         if name in (EMBEDDING, OUTPUT):
             rows = matrix(blob.shape)[0] * self._layout.tp
             return bool(self.shard(key, blob, vocabulary(name, arch, rows), "", rank))
-        if key == FINAL_NORM:
-            return bool(self.shard(key, blob, self._params.final_norm, "", rank))
+        if key in self._final:
+            return bool(self.shard(key, blob, self._final[key], "", rank))
         parsed = layer_key(key)
-        if parsed is None or parsed.number not in (range(arch.mtp_layers) if parsed.mtp else layers):
+        if not parsed or parsed.number is None or not (parsed.mtp or parsed.number in layers):
             return False
-        assert parsed.number is not None
-        layer = arch.layers + parsed.number if parsed.mtp else layers[parsed.number]
-        if parsed.rest.startswith("mlp.experts."):
-            return arch.is_moe(layer) and self._experts(key, parsed.rest, blob, layer, rank)
-        param = (self._mtp if parsed.mtp and not parsed.inner else self._params.layers[layer].named).get(parsed.rest)
+        if not (site := parsed.site(self._params, layers.get(parsed.number))):
+            return False
+        if parsed.rest.startswith(site.held.inner + EXPERTS):
+            return self._experts(key, parsed.rest.removeprefix(site.held.inner), blob, site, rank)
+        param = site.held.named.get(parsed.rest)
         if param and self._version < 2 and re.search(r"linear_qkv\.(weight|bias)$", key):
             param = precore.old_qkv(param, arch, self._version, self._layout.tp, self._inventory.where)
-        return param is not None and bool(self.shard(key, blob, param, f"layers.{layer}.", rank))
+        return param is not None and bool(self.shard(key, blob, param, site.logical, rank))
 
     def shard(self, key: str, blob: Blob, param: Param, prefix: str, rank: Rank) -> list[Piece]:
         tp = self._layout.tp
@@ -164,14 +180,14 @@ class _Mapper:
             raise InputError(f"{key!r} in {self._inventory.where} is {blob.dtype}. Save it in a plain float type.")
         self._inventory.check_shape(key, blob.shape, shape, rank.file.path)
 
-    def _experts(self, key: str, rest: str, blob: Blob, layer: int, rank: Rank) -> bool:
+    def _experts(self, key: str, rest: str, blob: Blob, site: Site, rank: Rank) -> bool:
         etp, count = self._layout.etp, self._local_experts
         one, every = _ONE_EXPERT.fullmatch(rest), _ALL_EXPERTS.fullmatch(rest)
         if one:
             name, held = one[2] or one[3], [int(one[1] or one[4])]
         elif every:
             name, held = every[2] or f"linear_fc{every[1]}.weight", list(range(count))
-        param = self._expert.get(name) if one or every else None
+        param = self._expert(site.held).get(name) if one or every else None
         if param is None or not held or held[-1] >= count:
             return False
         shape = param.shard_shape(etp)
@@ -184,6 +200,6 @@ class _Mapper:
         self._check(key, blob, shape, rank)
         windows = param.windows(rank.tp % etp, etp)
         for i, local in enumerate(held):
-            prefix = f"layers.{layer}.experts.{rank.ep * count + local}."
+            prefix = f"{site.logical}experts.{rank.ep * count + local}."
             self._inventory.add(key, blob, param.pieces(prefix, windows, i * rows * columns, transposed))
         return True

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from reshard.containers import pickler, torchzip
 from reshard.errors import InputError
+from reshard.formats.megatron import builds
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
-from reshard.formats.megatron.keys import OLD_MTP_MODULE, mtp_name_warning
+from reshard.formats.megatron.keys import mtp_name_warning
 from reshard.formats.megatron.legacy import rank_files
-from reshard.formats.megatron.parallel import check_rank_files, checked_stages
-from reshard.formats.megatron.params import EMBEDDING, OUTPUT, Param, Params, vocabulary
-from reshard.formats.megatron.tower import Tower, language_prefix
+from reshard.formats.megatron.parallel import check_rank_files
+from reshard.formats.megatron.params import EMBEDDING, OLD_MTP_MODULE, OUTPUT, Param, Params, Site, vocabulary
+from reshard.formats.megatron.tower import CUT, Tower, language_prefix
 from reshard.formats.target import Array, Block, Contents, Directory, OutFile, Section, Target, WriteOptions
 from reshard.layout import Stage
 from reshard.model import Shape
@@ -39,22 +40,24 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     grouped = writing.experts == "grouped" if writing.experts else te
     if grouped and not te and arch.moe_layers:
         raise InputError("Grouped experts need Transformer Engine. Use --experts sequential, or --layer-spec te.")
-    stages = checked_stages(arch, layout, te)
+    params = builds.to_write(contents.model, writing, ranks=True)
+    common = Common(contents, writing, params, "torch", te, grouped)
     check_rank_files(layout)
-    common = Common(contents, writing, "torch", te, grouped)
-    writer = _Writer(contents, writing, common, te, grouped)
+    writer, stages = _Writer(contents, writing, params, common, te, grouped), common.stages
     files = [file for pp in range(layout.pp) for file in writer.files([stage for stage in stages if stage.pp == pp])]
-    target = common.target(files, {}, {}, stages)
-    if arch.mtp_layers and writing.mtp_module is None:
+    target = common.target(files, {}, {})
+    if arch.mtp_layers and writing.mtp_module is None and not params.build.hybrid:
         target.warnings.append(mtp_name_warning(OLD_MTP_MODULE))
     return target
 
 
 class _Writer:
-    def __init__(self, contents: Contents, writing: WriteOptions, common: Common, te: bool, grouped: bool) -> None:
+    def __init__(
+        self, contents: Contents, writing: WriteOptions, params: Params, common: Common, te: bool, grouped: bool
+    ) -> None:
         self._contents, self._layout, self._common = contents, writing.layout, common
         self._arch, self._te, self._grouped = contents.model.arch, te, grouped
-        self._params = Params(self._arch)
+        self._params = params
         self._mtp_module = writing.mtp_module or OLD_MTP_MODULE
         self._local_experts = self._arch.experts // self._layout.ep
         self._arrays: dict[tuple[Param, str, int], Array] = {}
@@ -86,10 +89,13 @@ class _Writer:
 
     def _chunk(self, stage: Stage, state: dict[str, Any]) -> Iterator[Held]:
         """The chunk's parameters. Its other keys go straight into the state."""
-        tower = Tower(self._arch, self._layout.tp)
+        tower = Tower(self._params, self._layout.tp)
         for prefix, param, logical in tower.parameters() if stage.embedding else ():
-            if module := param.stateful_module(te=False):
-                state[tower.key(f"{prefix}{module}._extra_state")] = None
+            te = self._params.build.tower in CUT  # InternViT has local layers
+            if module := param.stateful_module(te):
+                state[tower.key(f"{prefix}{module}._extra_state")] = EXTRA_STATE if te else None
+                if te and module.endswith("linear_proj"):
+                    state[f"{prefix}self_attention.core_attention._extra_state"] = EXTRA_STATE
             yield Held(stage.vpp, tower.key(prefix + param.name), param, logical, DENSE)
         if self._arch.layers:
             own: dict[str, Any] = {}
@@ -106,25 +112,24 @@ class _Writer:
             param = param if self._te else param.local
             return Held(stage.vpp, prefix + param.name, param, logical, section)
 
-        def layer(prefix: str, number: int) -> Iterator[Held]:
-            if self._te and "self_attention.linear_proj.weight" in self._params.layers[number].named:
-                state[f"{prefix}self_attention.core_attention._extra_state"] = EXTRA_STATE
-            yield from (hold(prefix, param, f"layers.{number}.") for param in self._params.layer(number))
-            for local, param in self._params.routed(number, self._local_experts, fused):
-                module = "mlp.experts." if self._grouped else f"mlp.experts.local_experts.{local}."
-                item = hold(prefix + module, param, f"layers.{number}.experts.{{}}.", EXPERTS)
+        def layer(prefix: str, site: Site) -> Iterator[Held]:
+            held = site.held
+            for module in held.stateful_modules() if self._te else ():
+                state[f"{prefix}{module}._extra_state"] = EXTRA_STATE
+            yield from (hold(prefix, param, site.logical) for param in held.params)
+            for local, param in held.routed(self._local_experts, fused):
+                module = held.inner + ("mlp.experts." if self._grouped else f"mlp.experts.local_experts.{local}.")
+                item = hold(prefix + module, param, f"{site.logical}experts.{{}}.", EXPERTS)
                 yield item._replace(key=f"{item.key}{local if self._grouped else ''}", local_expert=local)
 
         if stage.embedding or stage.mtp:
             yield hold("", self._tables[EMBEDDING], "", EMBED)
         for local, number in enumerate(stage.layers):
-            yield from layer(f"decoder.layers.{local}.", number)
-        # With MTP, the final norm stays with the last layer, which may be before the last stage.
-        if arch.layers - 1 in stage.layers if arch.mtp_layers else stage.output:
-            yield hold("", self._params.final_norm, "")
-        for k in range(arch.mtp_layers if stage.mtp else 0):
-            yield from (hold(f"mtp.layers.{k}.", param, f"layers.{arch.layers + k}.") for param in self._params.mtp)
-            yield from layer(f"mtp.layers.{k}.{self._mtp_module}.", arch.layers + k)
+            yield from layer(f"decoder.layers.{local}.", self._params.decoder[number])
+        if self._params.has_final(stage):
+            yield from (hold("", param, "") for param in self._params.final)
+        for prefix, site in self._params.mtp_sites(self._mtp_module) if stage.mtp else ():
+            yield from layer(prefix, site)
         if stage.output:
             state["output_layer._extra_state"] = None
             if not arch.tied:

@@ -101,8 +101,7 @@ def _place_all(held: Mapping[tuple[bool, int], list[Buffer]], model: Model, apar
 
 def _expected(model: Model, apart: bool) -> Iterator[tuple[tuple[bool, int], list[list[Share]]]]:
     """The buffers of each rank's dense optimizer, then of each rank's optimizer of experts."""
-    layout, arch = model.layout, model.params.arch
-    stages = layout.stages(arch.layers, arch.mtp_layers)
+    layout, stages = model.layout, model.params.stages(model.layout)
     for experts in (False, True)[: 1 + apart]:
         width, depth = (layout.etp, layout.ep) if experts else (layout.tp, 1)
         for rank in range(width * depth * layout.pp):

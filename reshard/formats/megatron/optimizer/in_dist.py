@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from reshard.blocks.megatron import CORE
 from reshard.containers import dcp, unpickle
 from reshard.containers.documents import yaml_document
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.run_config import RUN_CONFIG
 from reshard.formats.megatron.optimizer import buckets, named
 from reshard.formats.megatron.optimizer.order import Model
@@ -74,7 +74,7 @@ class _Reader:
         return gatherer.state(training)
 
     def _params(self, arch: Arch) -> Params:
-        return Params(arch, self.checkpoint.details.get("loader", CORE))
+        return Params(arch, builds.saved(self.checkpoint))
 
     def _holds_remainders(self) -> bool:
         """They are widened to fp32 on saving, so only the settings can tell."""

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping
 
+from reshard.blocks.megatron import kinds
 from reshard.formats.megatron.params import Param
 from reshard.formats.stored import Stored
 from reshard.formats.training import ROLES
@@ -11,11 +12,12 @@ from reshard.model import Shape
 FULLY_RESHARDABLE, DP_RESHARDABLE = "fully_reshardable", "dp_reshardable"
 RANK_BUFFERS, NOT_DISTRIBUTED = "distrib_optim.pt", "non-distributed"
 SUFFIX = dict(zip(("param", "exp_avg", "exp_avg_sq"), ROLES, strict=True))
+_BUFFERS = tuple(name for kind in kinds() for name in kind.BUFFERS)
 
 
 def trained(name: str) -> bool:
-    """For a logical name or Megatron's. The router's score bias is a buffer, which no optimizer sees."""
-    return not name.endswith(("router.score_bias", "router.expert_bias"))
+    """For a logical name or Megatron's."""
+    return not name.endswith(_BUFFERS)
 
 
 def state_shapes(weights: Mapping[str, Stored]) -> dict[str, Shape]:

@@ -1,5 +1,6 @@
 """Turn the chunks of a torch_dist key into pieces, under any of the three key schemes."""
 
+import functools
 import itertools
 import re
 from collections.abc import Callable
@@ -8,8 +9,8 @@ from typing import NamedTuple
 from reshard.containers import dcp
 from reshard.dtypes import PLAIN_FLOATS
 from reshard.errors import InputError
-from reshard.formats.megatron.keys import LayerKey, layer_key
-from reshard.formats.megatron.params import EMBEDDING, FINAL_NORM, OUTPUT, Param, Params, by_key, by_name, vocabulary
+from reshard.formats.megatron.keys import layer_key
+from reshard.formats.megatron.params import EMBEDDING, EXPERTS, OUTPUT, Param, Params, Site, by_key, by_name, vocabulary
 from reshard.formats.stored import Inventory
 from reshard.model import matrix
 from reshard.pieces import Box
@@ -21,25 +22,27 @@ class Placement(NamedTuple):
     param: Param
     prefix: str  # of its logical tensors, with a {} for each stacked axis
     axes: tuple[int, ...] = ()
+    layers: tuple[int, ...] = ()  # those of the first axis, if it stacks the decoder's
 
 
 class Mapper:
     def __init__(self, params: Params, inventory: Inventory) -> None:
         self._params, self._inventory = params, inventory
-        self._mtp, self._expert = by_name(params.mtp), by_key(by_name(params.expert))
+        self._final = by_name(params.final)
+        self._expert = functools.cache(lambda held: by_key(by_name(held.expert)))
 
     def add(
         self, key: str, tensor: dcp.Chunked, derive: Callable[[Param], Param | None] | None = None, label: str = ""
     ) -> bool:
         """False if the model has no such parameter. `derive` is for a tensor, named `label`, that goes with one."""
-        placement = self._placement(key, tensor)
+        placement = self.placement(key, tensor)
         param = placement and (derive(placement.param) if derive else placement.param)
         if placement and param:
             self.add_chunks(label or key, tensor, placement._replace(param=param))
         return param is not None
 
     def add_chunks(self, key: str, tensor: dcp.Chunked, placement: Placement, zero_padding: bool = False) -> None:
-        param, prefix, axes = placement
+        param, prefix, axes, layers = placement
         shape = param.shape
         self._inventory.check_shape(key, tensor.shape, axes + shape)
         if tensor.dtype not in PLAIN_FLOATS:
@@ -51,39 +54,40 @@ class Mapper:
             window = [Box(top, top + rows, left, left + columns)]
             positions = itertools.product(*(range(offsets[i], offsets[i] + blob.shape[i]) for i in range(depth)))
             for number, position in enumerate(positions):
-                pieces = param.pieces(prefix.format(*position), window, number * rows * columns)
+                numbers = (layers[position[0]], *position[1:]) if layers else position
+                pieces = param.pieces(prefix.format(*numbers), window, number * rows * columns)
                 self._inventory.add(key, blob, pieces)
                 if zero_padding:
                     self._inventory.expect_zeros(key, blob, pieces)
 
-    def _placement(self, key: str, tensor: dcp.Chunked) -> Placement | None:
+    def placement(self, key: str, tensor: dcp.Chunked) -> Placement | None:
         arch = self._params.arch
         if not arch.layers:
             return None
         if key in (EMBEDDING, OUTPUT) and tensor.shape:
             return Placement(vocabulary(key, arch, max(tensor.shape[0], arch.vocab)), "")
-        if key == FINAL_NORM:
-            return Placement(self._params.final_norm, "")
+        if key in self._final:
+            return Placement(self._final[key], "")
         parsed = layer_key(key)
         if parsed is None:
             return None
-        if parsed.number is None:
-            alike = not parsed.mtp and self._params.stackable
-            return self._in_layer(parsed, 0, "layers.{}.", (arch.layers,)) if alike else None
-        if parsed.number >= (arch.mtp_layers if parsed.mtp else arch.layers):
+        if parsed.number is not None:
+            site = parsed.site(self._params)
+            return site and self._in_layer(parsed.rest, site, site.logical, ())
+        stacked = self._params.stackable and not parsed.mtp
+        if not (sites := stacked and self._params.holders.get(EXPERTS if _EXPERT.match(parsed.rest) else parsed.rest)):
             return None
-        layer = parsed.number + arch.layers * parsed.mtp
-        return self._in_layer(parsed, layer, f"layers.{layer}.", ())
+        placement = self._in_layer(parsed.rest, sites[0], "layers.{}.", (len(sites),))
+        return placement and placement._replace(layers=tuple(site.layer for site in sites))
 
-    def _in_layer(self, parsed: LayerKey, layer: int, prefix: str, axes: tuple[int, ...]) -> Placement | None:
-        arch = self._params.arch
-        held = self._params.layers[layer]
-        if not (expert := _EXPERT.fullmatch(parsed.rest)):
-            param = (self._mtp if parsed.mtp and not parsed.inner else held.keyed).get(parsed.rest)
-        elif not held.expert or int(expert[1] or 0) >= arch.experts:
+    def _in_layer(self, rest: str, site: Site, prefix: str, axes: tuple[int, ...]) -> Placement | None:
+        held, experts = site.held, self._params.arch.experts
+        if not (expert := rest.startswith(held.inner) and _EXPERT.fullmatch(rest, len(held.inner))):
+            param = held.keyed.get(rest)
+        elif int(expert[1] or 0) >= experts:
             return None
         else:
-            param = self._expert.get(expert[2])
+            param = self._expert(held).get(expert[2])
             prefix += f"experts.{int(expert[1])}." if expert[1] else "experts.{}."
-            axes += () if expert[1] else (arch.experts,)
+            axes += () if expert[1] else (experts,)
         return Placement(param, prefix, axes) if param else None

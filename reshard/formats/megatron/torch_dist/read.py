@@ -4,17 +4,17 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from reshard.blocks.megatron import CORE, kinds
 from reshard.containers import dcp, torchzip, unpickle
 from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.describe import with_mtp
-from reshard.formats.megatron import tower
+from reshard.formats.megatron import builds, tower
 from reshard.formats.megatron.identify import Evidence, identify, opened
-from reshard.formats.megatron.keys import TowerLookup, count_mtp_layers, layer_key
+from reshard.formats.megatron.keys import count_mtp_layers, is_hybrid, layer_key
 from reshard.formats.megatron.optimizer import in_dist
 from reshard.formats.megatron.optimizer.progress import Saved
 from reshard.formats.megatron.params import EMBEDDING, Params
 from reshard.formats.megatron.torch_dist.chunks import Mapper, Placement
+from reshard.formats.megatron.towers import internvit
 from reshard.formats.stored import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.model import matrix
 from reshard.storage import FileInfo, Store
@@ -43,15 +43,21 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     common = _common(store, files, index)
     identity = identify(store, files, common.value if common else {}, reading, evidence)
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
-    loader = next(filter(None, (kind.loader_of(language) for kind in kinds())), CORE)
-    params = Params(model.arch, loader)
+    heads = internvit.stored_heads(model.arch, evidence.tower)
+
+    def unknown(params: Params) -> int:
+        mapper, towered = Mapper(params, inventory), tower.Tower(params, heads=heads)
+        kept = (item for item in language.items() if reading.keep_mtp or not item[0].startswith("mtp."))
+        return sum(not mapper.placement(*item) for item in kept) + sum(not towered.find(k) for k in vision)
+
+    params = builds.of_keys(model, identity.args, unknown, is_hybrid(language, identity.args))
     mapper = Mapper(params, inventory)
     for key, tensor in language.items():
         if key.startswith("mtp.") and not reading.keep_mtp:
             inventory.drop(key, MTP_DROPPED)
         elif not mapper.add(key, tensor):
             inventory.unknown(key)
-    lookup = TowerLookup(tower.Tower(model.arch, heads=tower.stored_heads(model.arch, evidence.tower)))
+    lookup = tower.Tower(params, heads=heads)
     for key, tensor in vision.items():
         if found := lookup.find(key):
             mapper.add_chunks(key, tensor, Placement(*found), zero_padding=True)
@@ -59,9 +65,9 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
             inventory.unknown(key)
     stacked = any(key.number is None for key in map(layer_key, language) if key)
     details = {"key_scheme": "stacked" if stacked else "per-layer", "layer_spec": _spec(params, language, index)}
-    details |= {"loader": loader} if loader != CORE else {}
+    identity_kept = identity._replace(model=model)
     checkpoint = opened(
-        FORMAT, store, files, identity._replace(model=model), inventory, reading, details if language else {}, rows
+        FORMAT, store, files, identity_kept, params, inventory, reading, details if language else {}, rows
     )
     state = dcp.Index(
         {key: tensor for key, tensor in index.tensors.items() if OPTIMIZER_KEY.match(key)},
@@ -78,7 +84,7 @@ def is_weight(key: str) -> bool:
 def _spec(params: Params, tensors: Iterable[str], index: dcp.Index) -> str:
     """Whose names the checkpoint has. Where the specs' tensors agree, only one of them gives the norms a state."""
     held = {key.rest for key in map(layer_key, tensors) if key}
-    differing = [param for layer in params.layers for param in layer.params if param.local_key != param.name]
+    differing = [param for _, site in params.sites() for param in site.held.params if param.local_key != param.name]
     stateful = any("final_layernorm._extra" in key for key in index.objects)
     te = stateful and all(param.name in held for param in differing)
     local = not params.needs_te and all(param.local_key in held for param in differing)

@@ -12,14 +12,15 @@ from reshard.containers.blob import Blob
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Description
+from reshard.formats.megatron import builds
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
 from reshard.formats.megatron.optimizer import write as optimizer
 from reshard.formats.megatron.optimizer.roles import SUFFIX, in_role, trained
-from reshard.formats.megatron.parallel import checked_stages
-from reshard.formats.megatron.params import EMBEDDING, FINAL_NORM, OUTPUT, Param, Params, vocabulary
+from reshard.formats.megatron.params import EMBEDDING, EXPERTS, FINAL_NORM, OUTPUT, Param, Params, Site, vocabulary
 from reshard.formats.megatron.torch_dist.read import COMMON, MARKER
-from reshard.formats.megatron.tower import VIT, Tower, language_prefix
+from reshard.formats.megatron.tower import LAYERS, Tower, language_prefix
 from reshard.formats.target import Block, Contents, Directory, OutFile, Section, Target, WriteOptions
+from reshard.loaders import LOADERS
 from reshard.model import Arch, Shape, matrix
 from reshard.pieces import Box
 
@@ -45,18 +46,16 @@ class Slot(NamedTuple):
 
 
 def write(contents: Contents, writing: WriteOptions) -> Target:
-    arch, params = contents.model.arch, Params(contents.model.arch)
+    arch, params = contents.model.arch, builds.to_write(contents.model, writing)
     spec = "te" if params.needs_te and writing.layer_spec != "local" else writing.layer_spec or "both"
-    stages = checked_stages(arch, writing.layout, te=spec != "local")
-    common = Common(
-        contents, writing, "torch_dist", spec != "local", spec != "local" and writing.experts != "sequential"
-    )
+    grouped = spec != "local" and writing.experts != "sequential"
+    common = Common(contents, writing, params, "torch_dist", spec != "local", grouped)
     stacked = _stacked(params, writing.key_scheme)
     packer = _Packer(contents, writing.object_size, spec)
     state = torchzip.small_archive([EXTRA_STATE], EXTRA_STATE_RECORD)
     state_blob = Blob(STATE_FILE, 0, len(state), "uint8", ())
     for slot in itertools.chain(
-        _tower_slots(arch, writing.layout.tp), _slots(contents.model, writing, common.vocab_rows, stacked)
+        _tower_slots(params, writing.layout.tp), _slots(contents.model, params, writing, common.vocab_rows, stacked)
     ):
         packer.add(slot)
         for role, suffix in SUFFIX.items() if contents.training and trained(slot.param.name) else ():
@@ -64,6 +63,8 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
         for module in _stateful(slot, arch, spec):
             where = "_".join(".".join(map(str, part)) for part in (slot.position or [0], slot.axes or [1]))
             packer.index.objects[f"{slot.prefix}{module}._extra_state/shard_{where}"] = state_blob
+    if params.build.hybrid:
+        packer.index.objects[f"{language_prefix(arch)}output_layer._extra_state/shard_0_1"] = state_blob
     metadata: dict[str, object] = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     if not stacked and len(arch.moe_layers) in (0, arch.layers):
         metadata["non_homogeneous_layers"] = True  # Megatron-LM hands this to the model, which then asks per layer
@@ -74,62 +75,61 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
         saved |= progress | {"content_metadata": metadata | optimizer.METADATA}
     small = {STATE_FILE: state, COMMON: torchzip.small_archive(saved, records)}
     entry = {dcp.INDEX: dcp.index_bytes(packer.index), MARKER: json.dumps(_BACKENDS).encode()}
-    return common.target(packer.files, small, entry, stages)
+    return common.target(packer.files, small, entry)
 
 
 def _stacked(params: Params, scheme: str) -> bool:
     if scheme == "stacked" and not params.stackable:
         raise InputError("The model has layers of several kinds, which cannot be stacked. Use --key-scheme per-layer.")
+    scheme = LOADERS[params.build.loader].key_scheme if scheme == "auto" else scheme
     return params.stackable and scheme != "per-layer"
 
 
-def _tower_slots(arch: Arch, tp: int) -> Iterator[Slot]:
-    tower = Tower(arch, tp)
+def _tower_slots(params: Params, tp: int) -> Iterator[Slot]:
+    tower = Tower(params, tp)
     yield from (Slot("", dataclasses.replace(param, name=tower.key(param.name)), "", tp) for param in tower.single)
     for layer in range(tower.layers):
-        place = (f"vision.layers.{layer}.", tp, (layer,), (tower.layers,))
-        yield from (Slot(tower.key(f"{VIT}decoder.layers."), param, *place) for param in tower.per_layer)
+        place = (tower.logical.format(layer), tp, (layer,), (tower.layers,))
+        yield from (Slot(tower.key(LAYERS), param, *place) for param in tower.per_layer)
 
 
-def _slots(model: Description, writing: WriteOptions, vocab_rows: int, stacked: bool) -> Iterator[Slot]:
+def _slots(model: Description, params: Params, writing: WriteOptions, vocab_rows: int, stacked: bool) -> Iterator[Slot]:
     arch = model.arch
     if not arch.layers:
         return
-    params, tp, root = Params(arch), writing.layout.tp, language_prefix(arch)
+    tp, root = writing.layout.tp, language_prefix(arch)
 
-    def layer_slots(layer: int, prefix: str, position: tuple[int, ...], axes: tuple[int, ...]) -> Iterator[Slot]:
-        for param in params.layer(layer):
-            for keyed in param.apart if param.keys_apart else [param]:
-                yield Slot(prefix, keyed, f"layers.{layer}.", tp, position, axes)
-        module, stack = f"{prefix}mlp.experts.experts.", (*axes, arch.experts)
-        for expert, param in params.routed(layer, arch.experts, model.family.fuses_experts):
-            logical = f"layers.{layer}.experts.{expert}."
-            yield Slot(module, param, logical, writing.layout.etp, (*position, expert), stack)
+    def layer_slots(prefix: str, site: Site, stacked: bool) -> Iterator[Slot]:
+        def place(key: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+            return ((params.holders[key].index(site),), (len(params.holders[key]),)) if stacked else ((), ())
+
+        for keyed in (keyed for param in site.held.params for keyed in param.keyed):
+            yield Slot(prefix, keyed, site.logical, tp, *place(keyed.name))
+        if site.held.expert:
+            module, (position, axes) = f"{prefix}{site.held.inner}{EXPERTS}experts.", place(EXPERTS)
+            for expert, param in site.held.routed(arch.experts, model.family.fuses_experts):
+                logical = f"{site.logical}experts.{expert}."
+                yield Slot(module, param, logical, writing.layout.etp, (*position, expert), (*axes, arch.experts))
 
     yield Slot(root, vocabulary(EMBEDDING, arch, vocab_rows), "", tp)
-    for layer in range(arch.layers):
-        if stacked:
-            yield from layer_slots(layer, f"{root}decoder.layers.", (layer,), (arch.layers,))
-        else:
-            yield from layer_slots(layer, f"{root}decoder.layers.{layer}.", (), ())
-    yield Slot(root, params.final_norm, "", tp)
+    for number, site in enumerate(params.decoder):
+        yield from layer_slots(f"{root}decoder.layers.{'' if stacked else f'{number}.'}", site, stacked)
+    yield from (Slot(root, param, "", tp) for param in params.final)
     if not arch.tied:
         yield Slot(root, vocabulary(OUTPUT, arch, vocab_rows), "", tp)
-    for number in range(arch.mtp_layers):
-        layer = arch.layers + number
-        yield from (Slot(f"{root}mtp.layers.{number}.", param, f"layers.{layer}.", tp) for param in params.mtp)
-        yield from layer_slots(layer, f"{root}mtp.layers.{number}.transformer_layer.", (), ())
+    for prefix, site in params.mtp_sites():
+        yield from layer_slots(root + prefix, site, False)
 
 
 def _stateful(slot: Slot, arch: Arch, spec: str) -> list[str]:
     """The modules whose _extra_state a loading job may ask for."""
     # Where Transformer Engine is installed, a dense local-spec model still takes its final norm from it.
     module = slot.param.stateful_module(te=spec != "local" or (slot.param.name == FINAL_NORM and not arch.moe_layers))
-    if module != "self_attention.linear_proj":
+    if not module or not module.endswith(".linear_proj"):
         return [module] if module else []
     # Releases up to 0.14 ask for this one always; later ones with sinks, and 0.16 in MTP layers.
     wanted = spec == "both" or (spec == "te" and (arch.sinks or "mtp.layers." in slot.prefix))
-    return [module, "self_attention.core_attention"] if wanted else [module]
+    return [module, module.replace("linear_proj", "core_attention")] if wanted else [module]
 
 
 class _Packer:
