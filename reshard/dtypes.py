@@ -37,6 +37,7 @@ FROM_TORCH = {dtype.torch: name for name, dtype in DTYPES.items()}
 FROM_SAFETENSORS = {dtype.safetensors: name for name, dtype in DTYPES.items()}
 FROM_STORAGE = {dtype.storage: name for name, dtype in DTYPES.items() if dtype.storage}
 PLAIN_FLOATS = ("bf16", "fp16", "fp32", "fp64")
+INTEGERS = ("int64", "int32")
 
 # Movers hold every element as an unsigned integer, so that a copy cannot alter a NaN.
 BITS: dict[str, np.dtype[Any]] = {name: np.dtype(f"<u{size}") for name, size in SIZE.items()}

@@ -29,8 +29,11 @@ class Build(NamedTuple):
     loader: str = CORE
     hybrid: bool = False  # a HybridModel, in which attention and the MLP are a layer each
     tower: str = "visual.visual."  # what comes before the keys of a tower, or the name of a form that TP cuts
-    config_class: str = ""  # Megatron Bridge's, in a run_config.yaml, where only this family has it
-    own_settings: str = ""  # the names of those in that class that a config of the family fixes
+    language: str = "language_model."  # what comes before the other keys, beside a tower
+    style: str = ""  # where a block's tensors lie in modules of the loader's own, which these are
+    # The rest are words, each a name or `name=value`, about Megatron Bridge's run_config.yaml.
+    saved_as: str = ""  # the classes, layer specs and settings that together tell the family
+    own_settings: str = ""  # settings that every model of the family has, whatever Megatron would make of them
 
     @property
     def model_class(self) -> str:

@@ -42,7 +42,7 @@ class Arch:
     max_positions: int
     tied: bool = False
     norm_eps: float = 1e-6
-    activation: str = "silu"
+    activation: str = "silu"  # a config's name for a gate, or "clamped_glu", "geglu", or "squared_relu" with no gate
     mtp_layers: int = 0
     labels: int = 0  # above 0 for a classifier, whose head has a row for each
     vision: Vit | WholeTower | None = None
@@ -80,7 +80,7 @@ class Arch:
     groups: int = 1
     top_groups: int = 1
     routed_scale: float = 1.0
-    glu_limit: float | None = None  # with the activation "clamped_glu"
+    glu_limit: float | None = None
 
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
@@ -113,7 +113,9 @@ class Arch:
         return [n for n in self.values() | other.values() if n not in idle and self.get(n) != other.get(n)]
 
     def is_moe(self, layer: int) -> bool:
-        """MTP layers are numbered after the decoder's, and repeat its last one."""
+        """MTP layers are numbered after the decoder's, and usually repeat its last one."""
+        if layer >= self.layers and self.get("mtp.mlp"):
+            return bool(self.get("mtp.mlp") == "sparse")
         return min(layer, self.layers - 1) in self.moe_layers
 
     @functools.cached_property
@@ -164,7 +166,8 @@ def _default(name: str) -> Any:
 
 def weights(arch: Arch) -> dict[str, Weight]:
     """Every logical tensor, in the order that it is used."""
-    found = [Weight(*tensor) for tensor in (arch.vision.tensors() if arch.vision else ())]
+    tower = arch.vision.tensors() if arch.vision else ()
+    found = [Weight(name, shape, buffer=name in getattr(arch.vision, "buffers", ())) for name, shape in tower]
     for number, layer in enumerate(arch.stack):
         if number == 0:
             found.append(Weight("embed", (arch.vocab, arch.hidden)))
@@ -179,12 +182,14 @@ def model_weights(arch: Arch) -> list[Weight]:
     return list(dict.fromkeys(weight for block in arch.blocks for weight in block.model_weights()))
 
 
-def logical_tensors(arch: Arch) -> dict[str, Shape]:
-    return {name: weight.shape for name, weight in weights(arch).items()}
+def logical_tensors(arch: Arch, megatron: bool = True) -> dict[str, Shape]:
+    """`megatron` includes those that only it holds."""
+    return {name: weight.shape for name, weight in weights(arch).items() if megatron or weight.start is None}
 
 
 def layer_tensors(arch: Arch, layer: int) -> list[tuple[str, Shape]]:
-    return [weight[:2] for weight in _layer_weights(arch.stack[layer])]
+    """Those that every format holds."""
+    return [weight[:2] for weight in _layer_weights(arch.stack[layer]) if weight.start is None]
 
 
 @functools.lru_cache(16)

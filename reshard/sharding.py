@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
+from reshard.dtypes import INTEGERS, PLAIN_FLOATS
 from reshard.pieces import PADDING, Box, Piece, Shape, Strip, matrix, place
 
 # Megatron's words. A weight is stored [out, in], so column-parallel cuts its rows, and row-parallel its columns.
@@ -47,6 +48,8 @@ class Param:
     parallel: Parallel = "replicated"
     encoding: str = ""  # a name in reshard/encodings
     real_columns: int | None = None  # where the rest are padding
+    first_column: int = 0  # of its logical tensors, where it holds only some
+    integer: bool = False
     # The rest are Megatron's. `name` and `parallel` are those of its Transformer Engine spec.
     key: str = ""  # its name in torch_dist, if that differs
     local_name: str = ""
@@ -54,6 +57,7 @@ class Param:
     local_parallel: Parallel | None = None
     extra_state: Literal["always", "te", "never"] = "never"  # under which specs its module saves one
     keys_apart: bool = False  # torch_dist always stores each section under its own key
+    neighbours: tuple[str, ...] = ()  # modules with no parameter, whose _extra_state torch_dist has beside it
 
     @functools.cached_property
     def shape(self) -> Shape:
@@ -94,6 +98,9 @@ class Param:
             for section in self.sections
         )
         return dataclasses.replace(self, sections=tuple(sections))
+
+    def takes(self, dtype: str) -> bool:
+        return dtype in (INTEGERS if self.integer else PLAIN_FLOATS)
 
     def windows(self, rank: int, ranks: int) -> list[Box]:
         """What one rank holds, in the order that it stacks them."""
@@ -138,6 +145,8 @@ def _geometry(param: Param, windows: tuple[Box, ...], transposed: bool) -> list[
     for window in windows:
         pieces += place(param.strips, window, row * steps[0], steps)
         row += window.shape[0]
+    if left := param.first_column:
+        return [p._replace(box=p.box._replace(left=p.box.left + left, right=p.box.right + left)) for p in pieces]
     if param.real_columns is None:
         return pieces
     height, width = matrix(param.shape)

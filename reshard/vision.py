@@ -61,6 +61,7 @@ class WholeTower:
 
     shapes: tuple[tuple[str, tuple[int, ...]], ...]  # by name within the tower
     heads: int = field(default=0, repr=False)  # for a loader that cuts it after all
+    buffers: tuple[str, ...] = field(default=(), repr=False)  # by logical name
 
     def tensors(self) -> Shapes:
         return ((f"vision.{name}", shape) for name, shape in self.shapes)

@@ -10,7 +10,7 @@ from reshard.blocks.megatron import Args, MegatronBlock
 from reshard.blocks.mla import Mla
 from reshard.blocks.saved_args import MAX_LAYERS, Fields, SavedArgs
 
-A = TypeVar("A", Gqa, Mla)
+A = TypeVar("A", bound=Gqa | Mla)
 
 
 class Attention(MegatronBlock[A]):
@@ -74,8 +74,11 @@ class Attention(MegatronBlock[A]):
 
     @classmethod
     def from_args(cls, saved: SavedArgs) -> Fields:
+        yield from super().from_args(saved)
         yield from saved.counts(heads="num_attention_heads")
-        yield from saved.numbers(rope_theta="rotary_base", rope_fraction="rotary_percent")
+        latent = saved.flag("multi_latent_attention")
+        if saved.raw("qk_pos_emb_head_dim") != 0 if latent else saved.text("position_embedding_type") != "none":
+            yield from saved.numbers(rope_theta="rotary_base", rope_fraction="rotary_percent")
         if saved.given("softmax_type"):
             yield "sinks", saved.text("softmax_type") == "learnable"
         if "softmax_scale" in saved:

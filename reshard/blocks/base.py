@@ -12,6 +12,10 @@ class Weight(NamedTuple):
     shape: Shape
     quantisable: bool = False  # whether quantised releases quantise it
     keeps_precision: bool = False  # whether a cast must leave it alone
+    buffer: bool = False  # not counted as a parameter
+    integer: bool = False
+    # Only Megatron holds such a tensor. A source that lacks it gives this value, or this tensor of the same layer.
+    start: float | str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,3 +45,11 @@ def linear(name: str, rows: int, columns: int, bias: bool = False, quantisable: 
     yield Weight(name, (rows, columns), quantisable and rows > 1)
     if bias:
         yield Weight(f"{name}.bias", (rows,))
+
+
+def table(name: str, *shape: int) -> Weight:
+    return Weight(name, shape, keeps_precision=True, buffer=True, integer=True)
+
+
+def after(layer: Layer, kind: type[Block] | tuple[type[Block], ...], added: Block) -> Layer:
+    return tuple(one for block in layer for one in (block, *[added] * isinstance(block, kind)))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
 from reshard import blocks
@@ -11,7 +11,7 @@ from reshard.blocks.saved_args import Fields, SavedArgs
 from reshard.errors import InputError
 from reshard.layout import Layout
 from reshard.loaders import USUAL, Build
-from reshard.model import Arch
+from reshard.model import Arch, field_type
 from reshard.pieces import Shape
 from reshard.sharding import Param, Section, plain, whole
 
@@ -42,7 +42,11 @@ class MegatronBlock(Generic[B]):
     BUFFERS: ClassVar[tuple[str, ...]] = ()  # the ends of the names, logical and Megatron's, that no optimizer sees
     NAMES: ClassVar[Mapping[str, tuple[str, str]]] = {}  # each field as a config.json and as Megatron name it
     VARIANTS: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # the values that choose it, of settings otherwise refused
+    SETTINGS: ClassVar[Mapping[str, str]] = {}  # the argument for each of its own fields that is saved as it is
+    REQUIRED: ClassVar[Mapping[str, Any]] = {}  # arguments of which it computes one value
     NO_FLAG: ClassVar[tuple[str, ...]] = ()  # those of its arguments that Megatron-LM's command line lacks
+    ON_BY_DEFAULT: ClassVar[tuple[str, ...]] = ()  # those whose flag is --no-...
+    PROVIDED: ClassVar[bool] = True  # whether `provider` says all that Megatron Bridge needs to build it
 
     @property
     def loader(self) -> str:
@@ -82,12 +86,31 @@ class MegatronBlock(Generic[B]):
     def tp_fault(self, tp: int, te: bool) -> str | None:
         return next((f"the {size} {name}" for name, size in self.tp_sizes(te).items() if size % tp), None)
 
-    def layout_fault(self, layout: Layout) -> str | None:
-        """Any other reason that Megatron cannot run it so, and the way out."""
+    def layout_fault(self, layout: Layout, starts: list[float]) -> str | None:
+        """Any other reason that Megatron cannot run it so, and the way out.
+
+        `starts` has the first layer of each later stage, plus a half where that is an MLP of a hybrid model.
+        """
         return None
 
     def args(self) -> Args:
+        """Those of SETTINGS are left out while they have the block's default."""
+        values = ((name, getattr(self.block, field), field) for field, name in self.SETTINGS.items())
+        return {name: value for name, value, field in values if value != getattr(type(self.block), field)} | {
+            **self.REQUIRED
+        }
+
+    def hybrid_args(self, args: Mapping[str, Any]) -> Args:
+        """Those that a HybridModel takes otherwise, since it counts layers by their letters."""
         return {}
+
+    def loader_gaps(self) -> Iterable[str]:
+        """What the loader's own model computes otherwise than the config says."""
+        return ()
+
+    def tolerated(self, saved: SavedArgs) -> Iterable[tuple[str, str]]:
+        """The fields in which a loader is known to depart from the config, as this run did, with a sentence each."""
+        return ()
 
     def gaps(self) -> Iterable[str]:
         """One sentence for each thing that no Megatron job computes as the config says."""
@@ -102,9 +125,34 @@ class MegatronBlock(Generic[B]):
         return ()
 
     @classmethod
+    def chosen_by(cls, saved: SavedArgs) -> bool:
+        """Whether its SETTINGS count. Megatron saves those of every kind, in use or not."""
+        return True
+
+    @classmethod
     def from_args(cls, saved: SavedArgs) -> Fields:
         """Every kind is asked, of every checkpoint."""
-        return iter(())
+        for name, value in cls.REQUIRED.items() if cls.chosen_by(saved) else ():
+            if saved.given(name) and saved.raw(name) != value:
+                raise saved.unsupported(name, f"every family that has it uses {value!r}")
+        readers: dict[type, Callable[[str], Any]] = {
+            int: saved.count,
+            bool: saved.flag,
+            str: saved.text,
+            float: saved.signed,
+        }
+        for field, name in cls.dotted().items() if cls.chosen_by(saved) else ():
+            if saved.given(name):
+                yield field, readers[field_type(field)](name)
+
+    @classmethod
+    def dotted(cls) -> dict[str, str]:
+        return {f"{cls.__module__.split('.')[-2]}.{field}": name for field, name in cls.SETTINGS.items()}
+
+    @classmethod
+    def from_provider(cls, args: Mapping[str, Any]) -> Args:
+        """Its settings in a run_config.yaml, where one of Megatron Bridge's classes has its own words for them."""
+        return {}
 
     @classmethod
     def needed(cls, saved: SavedArgs) -> list[str]:
@@ -153,3 +201,22 @@ def row_parallel(module: str, tensor: str, shape: Shape, bias: bool = False) -> 
     yield Param(f"{module}.weight", (whole(tensor, shape[0]),), shape[1:], "row", extra_state="always")
     if bias:
         yield plain(f"{module}.bias", f"{tensor}.bias", shape[:1])
+
+
+def duplicated(module: str, tensor: str, shape: Shape) -> Param:
+    """A Transformer Engine linear layer that every rank holds whole."""
+    return dataclasses.replace(plain(f"{module}.weight", tensor, shape), extra_state="te")
+
+
+def as_named(block: Block, names: Mapping[str, str], stateful: str = "", cut: str = "") -> list[Param]:
+    """Each of the block's weights that is named, unchanged. Of those, `stateful` and `cut` list the last words."""
+    return [
+        dataclasses.replace(
+            plain(names[name], name, shape, "column" if name.rpartition(".")[2] in cut.split() else "replicated"),
+            extra_state="te" if name.rpartition(".")[2] in stateful.split() else "never",
+            integer=weight.integer,
+        )
+        for weight in (*block.weights(), *block.model_weights())
+        for name, shape in [weight[:2]]
+        if name in names
+    ]

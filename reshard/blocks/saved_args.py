@@ -53,6 +53,22 @@ class SavedArgs:
             raise self.damaged(name, "a number of 0 or more")
         return float(value)
 
+    def signed(self, name: str) -> float:
+        value = self._typed(name, (int, float), "a number") or 0
+        if not abs(value) < 1e30:
+            raise self.damaged(name, "a finite number")
+        return float(value)
+
+    def integers(self, name: str) -> list[int]:
+        values = self._typed(name, (list, tuple), "a list") or ()
+        if any(type(value) is not int for value in values):
+            raise self.damaged(name, "a list of whole numbers")
+        return list(values)
+
+    def lettered(self, letters: str) -> tuple[int, ...]:
+        """The layers of a hybrid model that have any of these."""
+        return tuple(layer for layer, held in enumerate(self.letters) if set(held) & set(letters))
+
     def count(self, name: str, limit: int = 2**40) -> int:
         value = self._typed(name, (int,), "a whole number") or 0
         if not 0 <= value <= limit:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from reshard.checks.distance import distances
 from reshard.checks.scan import Scanner, describe_replica
 from reshard.formats.checkpoint import Checkpoint
-from reshard.model import Shape, logical_tensors
+from reshard.model import Shape, weights
 from reshard.planner import recipes
 
 
@@ -22,7 +22,7 @@ class Comparison(NamedTuple):
 
 def compare(a: Checkpoint, b: Checkpoint, scanner: Scanner) -> Comparison:
     """B is taken as a conversion of A: where their types differ, A's values are cast or quantised to B's type."""
-    in_a, in_b = _shapes(a), _shapes(b)
+    in_a, in_b = _shapes(a, b), _shapes(b, a)
     shapes = {name: shape for name, shape in in_a.items() if in_b.get(name) == shape}
     made: recipes.Recipes = {}
     kept: list[str] = []
@@ -99,8 +99,11 @@ def _converted_from_b(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape],
     return [name for name in made if converted[name] == held[name]]
 
 
-def _shapes(checkpoint: Checkpoint) -> dict[str, Shape]:
-    return logical_tensors(checkpoint.model.arch) | recipes.optimizer_state(checkpoint)
+def _shapes(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, Shape]:
+    """A tensor that not every format holds counts only where both do."""
+    held = weights(checkpoint.model.arch).items()
+    shapes = {n: w.shape for n, w in held if w.start is None or (n in checkpoint.tensors and n in other.tensors)}
+    return shapes | recipes.optimizer_state(checkpoint)
 
 
 def _unmatched(name: str, in_a: Shape | None, in_b: Shape | None) -> dict[str, Any]:

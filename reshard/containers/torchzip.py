@@ -6,7 +6,7 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from reshard.containers import pickler, unpickle
@@ -55,7 +55,9 @@ class _File(io.RawIOBase):
     """An archive as zipfile wants it. One request for its tail usually brings the whole directory."""
 
     def __init__(self, store: Store, path: str, info: FileInfo, start: int) -> None:
-        self._fetch = lambda offset, size: store.read(path, start + offset, size, info.version or None)
+        self._fetch: Callable[[int, int], bytearray] = lambda at, n: store.read(
+            path, start + at, n, info.version or None
+        )
         self._size, self._at, self._tail_at = info.size, 0, max(info.size - TAIL_READ, 0)
         self.tail = self._fetch(self._tail_at, info.size - self._tail_at)
 

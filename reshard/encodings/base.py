@@ -8,7 +8,7 @@ from reshard.dtypes import PLAIN_FLOATS
 from reshard.model import Shape, Weight
 from reshard.ops.base import Copy, Op
 
-QUANTISATION = "quantization_config"
+QUANTISATION, TEXT = "quantization_config", "text_config"
 Config = Mapping[str, Any]  # the whole of config.json
 
 
@@ -29,6 +29,7 @@ class Encoding(ABC):
     components: ClassVar[tuple[Component, ...]] = (Component("", str, PLAIN_FLOATS),)
     quantised: ClassVar[bool] = True  # a model's own choice, which its config declares. Else a format's
     writable: ClassVar[bool] = False  # it has `encode`
+    config_keys: ClassVar[tuple[str, ...]] = (QUANTISATION,)  # those that declare it
     upright: ClassVar[bool] = False  # stored as outputs by inputs, even where the plain weight is transposed
 
     @abstractmethod
@@ -73,6 +74,12 @@ class Encoding(ABC):
         return 1
 
 
+def settings(config: Config) -> Any:
+    """A model with a tower may keep them with its language model's."""
+    text = config.get(TEXT)
+    return config.get(QUANTISATION) or (text.get(QUANTISATION) if isinstance(text, dict) else None)
+
+
 def method(config: Config) -> object:
-    settings = config.get(QUANTISATION)
-    return settings.get("quant_method") if isinstance(settings, dict) else None
+    given = settings(config)
+    return given.get("quant_method") if isinstance(given, dict) else None

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from reshard.dtypes import BITS, PLAIN_FLOATS, Values, numeric
-from reshard.encodings.base import QUANTISATION, Component, Config, Encoding
+from reshard.encodings.base import QUANTISATION, Component, Config, Encoding, settings
 from reshard.errors import InputError
 from reshard.model import Shape, matrix
 from reshard.ops.base import Copy, Fetch, Need, Op, floats, rounded
@@ -43,7 +43,7 @@ class BlockFp8(Encoding):
     def from_config(cls, config: Config) -> Self:
         if not cls.declared_by(config):
             raise InputError(f"The model holds FP8, but its config has no {QUANTISATION}. Use the original config.")
-        block = config[QUANTISATION].get("weight_block_size")
+        block = settings(config).get("weight_block_size")
         if not isinstance(block, list) or len(block) != 2 or not all(type(n) is int and n > 0 for n in block):
             raise InputError(
                 f"The FP8 model's weight_block_size is {block!r}. reshard reads FP8 with one scale for each block; "
@@ -52,8 +52,8 @@ class BlockFp8(Encoding):
         return cls((block[0], block[1]))
 
     def to_config(self, plain_modules: list[str]) -> dict[str, Any]:
-        settings = {"activation_scheme": "dynamic", "fmt": "e4m3", "modules_to_not_convert": plain_modules}
-        return {QUANTISATION: settings | {"quant_method": self.name, "weight_block_size": list(self.block)}}
+        usual = {"activation_scheme": "dynamic", "fmt": "e4m3", "modules_to_not_convert": plain_modules}
+        return {QUANTISATION: usual | {"quant_method": self.name, "weight_block_size": list(self.block)}}
 
     @classmethod
     def holds(cls, key: str, dtype_of: Callable[[str], str | None]) -> bool:

@@ -22,7 +22,7 @@ class Field(NamedTuple):
 
 
 class Fused(NamedTuple):
-    """One array that holds these matrices of every expert: [experts, out, in], unless transposed."""
+    """One array that holds these matrices: of one MLP, or of every expert as [experts, out, in] unless transposed."""
 
     key: str
     parts: tuple[str, ...]
@@ -30,8 +30,19 @@ class Fused(NamedTuple):
     interleaved: bool = False  # the parts' rows alternate
 
 
+class Row(str):
+    """The key of a vector that is stored as a matrix of one row."""
+
+
+class Parts(NamedTuple):
+    """Keys that each hold a run of a matrix's rows, with {} for its number."""
+
+    key: str
+    field: str  # Arch's, which says how many
+
+
 # From a layer's logical tensor to its key after the layer's prefix. A bias follows its weight.
-Names = Mapping[str, str | Fused]
+Names = Mapping[str, str | Fused | Parts]
 
 
 class Prefixes(NamedTuple):
@@ -69,6 +80,7 @@ class Family:
     prefixes: Sequence[Prefixes] = (Prefixes(),)  # the first is written, and all are read
     tower_names: Sequence[Names] = ()  # likewise
     mtp_names: Names = dataclasses.field(default_factory=dict)  # where an MTP layer's differ
+    other_mtp: str = ""  # a pattern for the keys of MTP layers whose mapping nothing has judged
     follows_headers: bool = False  # its releases differ, so the spelling of --like, or of the source, is written
     builds: Sequence[Build] = (USUAL,)  # those that have been judged. The first is written unless --loader is given
 
@@ -84,7 +96,7 @@ class Family:
                 values.update(field.read(watched, values))
             arch = Arch.of(values)
             _ = arch.stack  # a block refuses sizes that do not fit each other
-        except (TypeError, ValueError, KeyError, AttributeError, ArithmeticError) as error:
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             raise InputError(f"config.json holds a value that cannot be used ({error}). Correct it.") from error
         if (len(arch.moe_layers) + arch.mtp_layers) * arch.experts > MAX_EXPERTS:
             raise InputError(f"config.json describes more than {MAX_EXPERTS} experts in all its layers. Correct it.")

@@ -29,8 +29,8 @@ def key(field: str, *names: str, default: Any = REQUIRED) -> Field:
     return Field(read, lambda arch: {names[0]: arch.get(field)})
 
 
-def nullable(field: str, name: str, absent: int) -> Field:
-    """A size where null means that there is no such part."""
+def nullable(field: str, name: str, absent: float) -> Field:
+    """A number where null means that there is no such part."""
 
     def read(config: Config, _: Config) -> Config:
         return {field: _value(config, field, [name], 0 if name in config else absent)}
@@ -38,8 +38,13 @@ def nullable(field: str, name: str, absent: int) -> Field:
     return Field(read, lambda arch: {name: arch.get(field) or None})
 
 
+def cap(absent: float) -> Field:
+    return nullable("constants.logit_cap", "final_logit_softcapping", absent)
+
+
 def fixed(**values: Any) -> Field:
-    """What is true of every model in the family."""
+    """What is true of every model in the family. Two underscores stand for a field's dot."""
+    values = {field.replace("__", "."): value for field, value in values.items()}
     return Field(lambda config, _: values, lambda arch: {})
 
 
@@ -126,33 +131,88 @@ def rope(
     def write(arch: Arch) -> Config:
         plain = {"rope_type": "default"} if scaling else None
         config = {"rope_theta": arch.rope_theta, "rope_scaling": dict(arch.rope_scaling) or plain}
-        # Only a family that rotates a part of each head by default heeds this key.
-        return config | ({_PARTIAL: arch.rope_fraction} if fraction != 1 else {})
+        heeded = fraction != 1 or (arch.rope_fraction != 1 and not whole_head)
+        return config | ({_PARTIAL: arch.rope_fraction} if heeded else {})
 
     return Field(read, write)
 
 
-def marked_layers(field: str, kind: str, otherwise: Callable[[int, Config], bool]) -> Field:
-    """The layers to which layer_types (failing that, `otherwise`) gives this kind in place of full attention."""
+def rope_by_kind(full: Config | None, sliding: Config, old: tuple[str, str] = ("", "")) -> Field:
+    """rope_parameters for each kind of layer, with these defaults. `old` names the keys of the two bases before that.
+
+    With `full` None, only the sliding layers have RoPE.
+    """
+
+    def part(config: Config, kind: str, usual: Config, theta: str) -> Config:
+        given = (config.get("rope_parameters") or {}).get(kind) or {}
+        scaling = (config.get("rope_scaling") or {}) if kind == _FULL else {}
+        legacy = {"rope_theta": config[theta]} if config.get(theta) else {}
+        return {**usual, **legacy, **{name: given[name] for name in given}, **{name: scaling[name] for name in scaling}}
 
     def read(config: Config, known: Config) -> Config:
-        usual = [i for i in range(known["layers"]) if config.get("layer_types") is None and otherwise(i, config)]
-        return {field: tuple(usual or _listed(config, known["layers"], kind))}
+        whole, local = part(config, _FULL, full or {}, old[0]), part(config, _SLIDING, sliding, old[1])
+        own = rope().read({"rope_parameters": local}, known)
+        if full is None and not whole:
+            return own
+        values = dict(rope().read({"rope_parameters": whole}, known))
+        if values["rope_scaling"] == {"rope_type": "proportional"}:
+            values |= {"rope_scaling": {}, "rope_fraction": 1.0, "sliding.full_fraction": values["rope_fraction"]}
+        if full is None or own["rope_scaling"] or own["rope_fraction"] != values["rope_fraction"]:
+            raise ValueError("rope_parameters differ between the kinds of layer in a way that this family lacks")
+        return values | {"sliding.theta": own["rope_theta"]}
 
     def write(arch: Arch) -> Config:
-        return {"layer_types": [kind if i in arch.get(field) else _FULL for i in range(arch.layers)]}
+        plain = {"rope_type": "default"} | ({_PARTIAL: arch.rope_fraction} if arch.rope_fraction != 1 else {})
+        whole = plain | dict(arch.rope_scaling) | {"rope_theta": arch.rope_theta}
+        if fraction := arch.get("sliding.full_fraction"):
+            whole |= {"rope_type": "proportional", _PARTIAL: fraction}
+        local = plain | {"rope_theta": arch.get("sliding.theta")}
+        return {"rope_parameters": {_FULL: None, _SLIDING: whole} if full is None else {_FULL: whole, _SLIDING: local}}
 
     return Field(read, write)
 
 
-def _listed(config: Config, layers: int, kind: str) -> list[int]:
-    if (types := config.get("layer_types")) is None:
+def marked_layers(
+    field: str, kind: str, otherwise: Callable[[int, Config], Any], rest: str = _FULL, name: str = "layer_types"
+) -> Field:
+    """The layers to which this list (failing that, `otherwise`) gives `kind`. `rest` names the other layers' kinds.
+
+    Either may be several words, of which the first is written.
+    """
+
+    def read(config: Config, known: Config) -> Config:
+        usual = [i for i in range(known["layers"]) if config.get(name) is None and otherwise(i, config)]
+        return {field: tuple(usual or _listed(config, known["layers"], kind, rest, name))}
+
+    def write(arch: Arch) -> Config:
+        return {name: [(kind if i in arch.get(field) else rest).split()[0] for i in range(arch.layers)]}
+
+    return Field(read, write)
+
+
+def sparse_layers(otherwise: Callable[[int, Config], Any]) -> Field:
+    return marked_layers("moe_layers", "sparse", otherwise, "dense", "mlp_layer_types")
+
+
+def _listed(config: Config, layers: int, kind: str, rest: str = _FULL, name: str = "layer_types") -> list[int]:
+    if (types := config.get(name)) is None:
         return []
     if len(types) < layers:
-        raise ValueError("layer_types has fewer entries than there are layers")
-    if others := [other for other in types if other not in (kind, _FULL, "attention")]:
-        raise ValueError(f"layer_types has {str(others[0])[:40]!r}, which this family does not compute")
-    return [i for i in range(layers) if types[i] == kind]
+        raise ValueError(f"{name} has fewer entries than there are layers")
+    if others := [other for other in types if other not in (*kind.split(), *rest.split(), "attention")]:
+        raise ValueError(f"{name} has {str(others[0])[:40]!r}, which this family does not compute")
+    return [i for i in range(layers) if types[i] in kind.split()]
+
+
+def keys(**fields: tuple[str, Any] | str) -> tuple[Field, ...]:
+    """Several of `key`, each a name or a name and its default. Two underscores stand for a field's dot."""
+    pairs = {field: (given, REQUIRED) if isinstance(given, str) else given for field, given in fields.items()}
+    return tuple(key(field.replace("__", "."), name, default=default) for field, (name, default) in pairs.items())
+
+
+def assumed(**values: Any) -> tuple[Field, ...]:
+    """Keys of which reshard converts one value, and which it leaves out of a config that it writes."""
+    return tuple(only(name, value, written=False) for name, value in values.items())
 
 
 def window(size: int | None, switch: str = "", layers: Callable[[int, Config], bool] | None = None) -> Field:
@@ -209,14 +269,14 @@ def dense_first(default: int) -> Field:
     return Field(read, lambda arch: {"first_k_dense_replace": arch.layers - len(arch.moe_layers)})
 
 
-def shared_experts(default: int) -> Field:
+def shared_experts(default: int, name: str = "n_shared_experts") -> Field:
     """A shared MLP that is some number of experts wide."""
 
     def read(config: Config, known: Config) -> Config:
-        count = _value(config, "experts", ["n_shared_experts"], 0 if "n_shared_experts" in config else default)
+        count = _value(config, "experts", [name], 0 if name in config else default)
         return {"shared_ffn": count * known["expert_ffn"]}
 
-    return Field(read, lambda arch: {"n_shared_experts": arch.shared_ffn // max(arch.expert_ffn, 1)})
+    return Field(read, lambda arch: {name: arch.shared_ffn // max(arch.expert_ffn, 1)})
 
 
 def _sparse_layers(config: Config, known: Config) -> Config:
@@ -229,6 +289,10 @@ SPARSE_STEP = Field(
     lambda arch: {"decoder_sparse_step": 1, "mlp_only_layers": sorted({*range(arch.layers)} - {*arch.moe_layers})},
 )
 EVERY_LAYER_SPARSE = derived("moe_layers", lambda known: tuple(range(known["layers"])))
+FULL_LAYERS_LACK_ROPE = derived(
+    "gqa.no_rope",
+    lambda known: tuple(i for i in range(known["layers"]) if known["window"] and i not in known["window_layers"]),
+)
 CLASSIFIER = "ForSequenceClassification"
 MTP_KEY = "num_nextn_predict_layers"
 
@@ -252,7 +316,7 @@ def _no_mlp(config: Config, known: Config) -> Config:
     return {"ffn": 4 * known["hidden"]}  # Megatron's default
 
 
-def sizes(max_positions: int, norm_eps: float = 1e-6, dense: bool = True) -> tuple[Field, ...]:
+def sizes(max_positions: int, norm_eps: float = 1e-6, dense: bool = True, tied: bool = False) -> tuple[Field, ...]:
     """What every family's config has. `dense` is off for one that has no dense MLP, and so no width for it."""
     return (
         key("layers", "num_hidden_layers"),
@@ -261,7 +325,7 @@ def sizes(max_positions: int, norm_eps: float = 1e-6, dense: bool = True) -> tup
         key("ffn", "intermediate_size") if dense else Field(_no_mlp, lambda arch: {}),
         key("vocab", "vocab_size"),
         key("max_positions", "max_position_embeddings", default=max_positions),
-        key("tied", "tie_word_embeddings", default=False),
+        key("tied", "tie_word_embeddings", default=tied),
         key("norm_eps", "rms_norm_eps", default=norm_eps),
         key("activation", "hidden_act", default="silu"),
         Field(key("causal", "is_causal", default=True).read, lambda arch: {} if arch.causal else {"is_causal": False}),

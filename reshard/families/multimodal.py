@@ -21,6 +21,7 @@ class Multimodal:
     tower_names: Sequence[Names] = ()
     joint: Sequence[Field] = ()  # read from the whole config, after both parts
     builds: Sequence[Build] = (USUAL,)
+    audio: bool = False  # whether `joint` reads an audio tower
 
     def resolve(self, config: Config, family_of: Callable[[Config], Family]) -> Family:
         language = self.language(config) if self.language else family_of(self._text(config))

@@ -15,6 +15,11 @@ def fused_experts(gate_up: str, down: str, transposed: bool = False, interleaved
     return {"experts.gate": first, "experts.up": first, "experts.down": Fused(down, ("down",), transposed)}
 
 
+def fused_mlp(block: str, module: str) -> Names:
+    first = Fused(f"{module}.gate_up_proj.weight", ("gate", "up"))
+    return {f"{block}.gate": first, f"{block}.up": first, f"{block}.down": f"{module}.down_proj.weight"}
+
+
 _PARTS = ("gate", "up", "down")
 DENSE: Names = {
     "attn_norm": "input_layernorm.weight",
@@ -31,3 +36,10 @@ MOE: Names = {**DENSE, "router": "mlp.gate.weight", **mlp("experts", "mlp.expert
 # transformers 5 holds experts this way in memory, and saves them so with save_original_format=False.
 IN_MEMORY: Names = {"router": "mlp.gate.weight", **fused_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj")}
 ONE_BY_ONE: Names = mlp("experts", "mlp.experts.{}")
+SANDWICH: Names = {
+    "attn_post_norm": "post_attention_layernorm.weight",
+    "mlp_norm": "pre_feedforward_layernorm.weight",
+    "mlp_post_norm": "post_feedforward_layernorm.weight",
+}
+BIAS_BESIDE: Names = {"router.score_bias": "mlp.e_score_correction_bias"}
+BIAS_INSIDE: Names = {"router.score_bias": "mlp.gate.e_score_correction_bias"}

@@ -6,7 +6,7 @@ from reshard.families import fields, names
 from reshard.families.family import Family, Field, Prefixes
 from reshard.families.multimodal import Multimodal
 from reshard.families.qwen2_5_vl import mrope, tower_settings
-from reshard.families.qwen3_next import DELTANET, QWEN3_NEXT
+from reshard.families.qwen3_next import DELTANET, QWEN3_NEXT, linear_layers
 from reshard.families.qwen3_vl import tower
 from reshard.loaders import BRIDGE, CORE, SWIFT, Build
 
@@ -15,15 +15,26 @@ _COMMON = (
     fields.rope(fraction=0.25),
     mrope([11, 11, 10]),
     *DELTANET,
-    fields.fixed(**{"deltanet.apart": True}),
+    linear_layers(),
+    fields.fixed(deltanet__apart=True),
     fields.key("mtp_layers", "mtp_num_hidden_layers", default=0),
-    fields.only("attn_output_gate", True, written=False),
-    fields.only("mtp_use_dedicated_embeddings", False, written=False),
+    *fields.assumed(attn_output_gate=True, mtp_use_dedicated_embeddings=False, output_gate_type="swish"),
     fields.ignored("mamba_ssm_dtype", "mlp_only_layers"),
 )
+EXPERTS = (
+    *fields.keys(experts="num_experts", top_k="num_experts_per_tok", expert_ffn="moe_intermediate_size"),
+    fields.key("shared_ffn", "shared_expert_intermediate_size"),
+    fields.fixed(shared_gate=True),
+    fields.EVERY_LAYER_SPARSE,
+)
 _NAMES = {**QWEN3_NEXT.names, **{f"deltanet.{x}": f"linear_attn.in_proj_{x}.weight" for x in ("qkv", "z", "b", "a")}}
-_SPEC = "hybrid_stack_spec"  # megatron-core's own, with the dense MLP's norm inside its first linear layer
-_BUILDS = (Build(BRIDGE, hybrid=True, own_settings=_SPEC), Build(CORE), Build(SWIFT))
+
+
+def _builds(saved_as: str) -> tuple[Build, ...]:
+    # Its spec is megatron-core's, with the dense MLP's norm inside the first linear layer.
+    bridge = Build(BRIDGE, hybrid=True, tower="qwen_vit", saved_as=saved_as, own_settings="hybrid_stack_spec")
+    return bridge, Build(CORE, tower="qwen_vit"), Build(SWIFT)
+
 
 QWEN3_5_TEXT = Family(
     "qwen3_5_text",
@@ -32,7 +43,7 @@ QWEN3_5_TEXT = Family(
     names=_NAMES,
     prefixes=(Prefixes(**_MTP), Prefixes("model.language_model.", **_MTP)),
     follows_headers=True,
-    builds=(_BUILDS[0]._replace(config_class="Qwen35HybridModelConfig"), *_BUILDS[1:]),
+    builds=_builds("Qwen35HybridModelConfig num_experts=None"),
 )
 QWEN3_5_MOE_TEXT = dataclasses.replace(
     QWEN3_5_TEXT,
@@ -42,16 +53,12 @@ QWEN3_5_MOE_TEXT = dataclasses.replace(
         *fields.sizes(max_positions=32768, dense=False),
         fields.heads(kv_heads=2, head_dim=256),
         *_COMMON,
-        fields.key("experts", "num_experts"),
-        fields.key("top_k", "num_experts_per_tok"),
-        fields.key("expert_ffn", "moe_intermediate_size"),
-        fields.key("shared_ffn", "shared_expert_intermediate_size"),
-        fields.fixed(shared_gate=True),
-        fields.EVERY_LAYER_SPARSE,
+        *EXPERTS,
     ),
     names={**_NAMES, **names.IN_MEMORY},
     mtp_names=names.ONE_BY_ONE,
     other_names=(names.IN_MEMORY, names.ONE_BY_ONE),
+    builds=_builds("Qwen35HybridModelConfig"),
 )
 
 QWEN3_5 = Multimodal(
@@ -65,11 +72,12 @@ QWEN3_5 = Multimodal(
         fields.ignored("deepstack_visual_indexes"),
     ),
     prefixes=(Prefixes("model.language_model.", "", "model.visual.", **_MTP),),
-    builds=(_BUILDS[0]._replace(tower="qwen_vit"), Build(CORE, tower="qwen_vit"), Build(SWIFT)),
+    builds=_builds("Qwen35VLModelConfig num_experts=None"),
 )
 QWEN3_5_MOE = dataclasses.replace(
     QWEN3_5,
     model_type="qwen3_5_moe",
     architecture="Qwen3_5MoeForConditionalGeneration",
     language=lambda _: QWEN3_5_MOE_TEXT,
+    builds=_builds("Qwen35VLModelConfig"),
 )

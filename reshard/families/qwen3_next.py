@@ -1,23 +1,28 @@
 """Qwen3-Next: Qwen2-MoE's experts, with a gated DeltaNet in most layers and gated attention in the rest."""
 
 from reshard.families import fields, names
-from reshard.families.family import Family, Prefixes
+from reshard.families.family import Family, Field, Prefixes
 from reshard.families.qwen2_moe import QWEN2_MOE, QWEN_EXPERTS
 from reshard.loaders import BRIDGE, CORE, SWIFT, Build
 
 DELTANET = (
     *fields.attention_bias(),
-    fields.fixed(qk_norm=True, **{"gqa.output_gate": True, "norm.zero_centered": True}),
+    fields.fixed(qk_norm=True, gqa__output_gate=True, norm__zero_centered=True),
     fields.ignored("full_attention_interval"),  # where layer_types outranks it
-    fields.marked_layers(
-        "deltanet.layers", "linear_attention", lambda i, c: (i + 1) % c.get("full_attention_interval", 4) > 0
-    ),
     fields.key("deltanet.key_heads", "linear_num_key_heads", default=16),
     fields.key("deltanet.value_heads", "linear_num_value_heads", default=32),
     fields.key("deltanet.key_dim", "linear_key_head_dim", default=128),
     fields.key("deltanet.value_dim", "linear_value_head_dim", default=128),
     fields.key("deltanet.taps", "linear_conv_kernel_dim", default=4),
 )
+
+
+def linear_layers(rest: str = "full_attention") -> Field:
+    return fields.marked_layers(
+        "deltanet.layers", "linear_attention", lambda i, c: (i + 1) % c.get("full_attention_interval", 4), rest
+    )
+
+
 QWEN3_NEXT = Family(
     "qwen3_next",
     "Qwen3NextForCausalLM",
@@ -26,6 +31,7 @@ QWEN3_NEXT = Family(
         fields.heads(kv_heads=2, head_dim=256),
         fields.rope(fraction=0.25),
         *DELTANET,
+        linear_layers(),
         *QWEN_EXPERTS,
         fields.key("normalise_top_k", "norm_topk_prob", default=True),
         fields.key("shared_ffn", "shared_expert_intermediate_size"),

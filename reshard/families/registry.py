@@ -9,11 +9,15 @@ from reshard import families
 from reshard.errors import InputError
 from reshard.families.family import Config, Family
 from reshard.families.multimodal import Multimodal
+from reshard.loaders import CORE
 from reshard.model import Arch
 
 ENTRY_POINTS = "reshard.families"
 # Where two can express an architecture, the earlier is chosen. The rest come after these, by name.
 _FIRST = "llama mistral qwen2 qwen3 mixtral qwen2_moe qwen3_moe granitemoe deepseek_v2 deepseek_v3 kimi_k2 glm4_moe"
+_REFUSED = {
+    "kimi_k3": "transformers cannot build it, so nothing has judged how Megatron holds it. Use Megatron Bridge.",
+}
 
 
 def _in_folder() -> Iterator[Family | Multimodal]:
@@ -30,7 +34,11 @@ MULTIMODAL = {name: family for name, family in _ALL.items() if isinstance(family
 
 def family_of(config: Config) -> Family:
     wanted = config.get("model_type")
-    if any("audio_config" in part for part in (config, config.get("thinker_config")) if isinstance(part, dict)):
+    if isinstance(wanted, str) and wanted in _REFUSED:
+        raise InputError(f"reshard does not convert {wanted}: {_REFUSED[wanted]}")
+    hears = isinstance(wanted, str) and wanted in MULTIMODAL and MULTIMODAL[wanted].audio
+    parts = (part for part in (config, config.get("thinker_config")) if isinstance(part, dict))
+    if not hears and any(part.get("audio_config") is not None for part in parts):
         raise InputError(
             f"The {wanted} model has an audio tower (audio_config), which reshard cannot convert. "
             "Save its language model alone, and convert that."
@@ -48,18 +56,17 @@ def family_of(config: Config) -> Family:
 
 
 def family_expressing(arch: Arch) -> Family | None:
-    return next((family for family in _families() if family.expresses(arch)), None)
+    return next((family for family in _stock() if family.expresses(arch)), None)
 
 
 def nearest_family(arch: Arch) -> tuple[Family, list[str]]:
     """The one that fails to express the fewest fields, and those fields."""
-    return min(((family, family.unexpressed(arch)) for family in _families()), key=lambda pair: len(pair[1]))
+    return min(((family, family.unexpressed(arch)) for family in _stock()), key=lambda pair: len(pair[1]))
 
 
-def saved_by_bridge(config_class: object) -> list[Family]:
-    """The families that have this class in a run_config.yaml to themselves."""
-    name = str(config_class).rpartition(".")[2]
-    return [family for family in BUILT_IN if name and any(build.config_class == name for build in family.builds)]
+def _stock() -> Iterator[Family]:
+    """The others need modules of a loader's own, which settings alone do not show."""
+    return (family for family in _families() if any(build.loader == CORE for build in family.builds))
 
 
 def _families() -> Iterator[Family]:

@@ -26,6 +26,9 @@ _HARMLESS = {
     "token ids": """
         bos_token_id eos_token_id pad_token_id sep_token_id unk_token_id decoder_start_token_id forced_bos_token_id
         forced_eos_token_id image_token_id video_token_id vision_token_id vision_start_token_id vision_end_token_id
+        audio_token_id boa_token_id boi_token_id boi_token_index eoa_token_id eoa_token_index eoi_token_id
+        eoi_token_index image_end_token_id image_start_token_id image_token_index media_placeholder_token_id
+        video_end_token_id video_start_token_id video_token_index
     """,
     "training alone": """
         initializer_range initializer_factor layer_scale_init_value attention_dropout dropout hidden_dropout_prob

@@ -39,6 +39,7 @@ class Format:
 
     write: Callable[[Contents, WriteOptions], Target] | None = None
     options: tuple[str, ...] = ()  # the WriteOptions that are refused for a format that does not list them
+    holds_all: bool = False  # whether it holds the tensors that have a starting value
     # The tensors that it never stores plainly.
     encodings: Callable[[Description, WriteOptions], Mapping[str, str]] = lambda model, writing: {}
     # If it holds quantised weights: the keys of config.json which declare that these tensors are.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from reshard.containers.documents import json_bytes, json_object
-from reshard.encodings.base import QUANTISATION
+from reshard.encodings.base import settings
 from reshard.errors import InputError
 from reshard.storage import FileInfo, Store
 
@@ -47,9 +47,9 @@ def _rule_for(name: str, size: int) -> str | None:
 
 def _of_another_quantisation(name: str, beside: Mapping[str, Any], target: Mapping[str, Any]) -> bool:
     """`beside` is the config that the file came with. It goes on only with weights that are still quantised so."""
-    before = beside.get(QUANTISATION)
+    before = settings(beside)
     describes = _OF_A_QUANTISATION.fullmatch(name) or (name == _RECIPE and before)
-    return bool(describes) and not (before and before == target.get(QUANTISATION))
+    return bool(describes) and not (before and before == settings(target))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What an operation is, and the two simplest."""
+"""What an operation is, and the simplest."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from reshard.dtypes import BITS, Values, numeric
+from reshard.dtypes import BITS, INTEGERS, Values, numeric
 from reshard.errors import InputError
 from reshard.pieces import Box
 
@@ -87,7 +87,27 @@ class Cast(Op):
         return self.inner.needs(box)
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
+        if self.dtype in INTEGERS:
+            return (
+                self.inner.apply(box, fetch).view(numeric(self.inner.dtype)).astype(self.dtype).view(BITS[self.dtype])
+            )
         return rounded(floats(self.inner, box, fetch), self)
+
+
+@dataclass(frozen=True, slots=True)
+class Constant(Op):
+    anchor: Copy  # work is ordered by what it reads, so this reads one element
+    value: float
+    dtype: str
+
+    def needs(self, box: Box) -> list[Need]:
+        return self.anchor.needs(_ANY)
+
+    def origin(self, box: Box) -> None:
+        """It is made from nothing."""
+
+    def apply(self, box: Box, fetch: Fetch) -> Values:
+        return rounded(np.full(box.shape, self.value, np.float32), self)
 
 
 def cast(op: Op, dtype: str | None) -> Op:

@@ -19,7 +19,7 @@ from reshard.ops.base import Copy
 from reshard.pieces import PADDING, Box, fills, tiles
 from reshard.planner import probes
 from reshard.planner.budget import LANES, MIB, Budget
-from reshard.planner.recipes import Recipes, choose
+from reshard.planner.recipes import Recipes, choose, noted
 from reshard.planner.request import Request, with_optimizer
 from reshard.planner.units import Unit, make_units
 from reshard.text import count_text
@@ -108,7 +108,7 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
         unfit = {
             rule: names for rule, names in model.side_files.left(model.config).items() if rule == OTHER_QUANTISATION
         }
-        source = dataclasses.replace(source, dropped=source.dropped | unfit)
+        source = noted(dataclasses.replace(source, dropped=source.dropped | unfit), chosen)
         tensors = {name: Tensor(op.dtype, shape) for name, (op, shape) in chosen.items()}
         assert to.write
         target = to.write(

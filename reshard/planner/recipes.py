@@ -1,19 +1,20 @@
 """Decide each target tensor's type, and the operation that makes it from the source."""
 
+import dataclasses
 from collections import Counter
 from typing import NamedTuple
 
-from reshard.dtypes import DTYPES, PLAIN_FLOATS
+from reshard.dtypes import DTYPES, INTEGERS, PLAIN_FLOATS
 from reshard.encodings import registry
-from reshard.encodings.base import QUANTISATION, Encoding
-from reshard.errors import InputError
+from reshard.encodings.base import Encoding, settings
+from reshard.errors import InputError, some
 from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.format import Format
 from reshard.formats.registry import formats_with
 from reshard.formats.side_files import CONFIG
 from reshard.formats.training import MASTER, is_state
-from reshard.model import Shape, weights
-from reshard.ops.base import Op, cast
+from reshard.model import Shape, Weight, weights
+from reshard.ops.base import Constant, Op, cast
 from reshard.planner.request import Request
 
 
@@ -33,12 +34,15 @@ def choose(source: Checkpoint, request: Request, to: Format) -> tuple[Recipes, d
         titles, flags = formats_with(lambda format: format.declare)
         raise InputError(f"Only a {titles} target can hold {asked.title}. Use {flags}, or another --dtype.")
     # A config from --like can describe a quantised release over plain weights.
-    untouched = (held or QUANTISATION not in model.config) and not source.overlays and not source.from_master
+    untouched = (held or not settings(model.config)) and not source.overlays and not source.from_master
     carried = to.declare and untouched and (dtype == "keep" or any(kind.name == dtype for kind in held.values()))
     encodings = {name: registry.named(kind) for name, kind in to.encodings(model, request.writing).items()}
     plain = dtype if dtype in PLAIN_FLOATS else None
     recipes: Recipes = {}
     for name, weight in weights(model.arch).items():
+        if weight.start is not None and not (to.holds_all and name in source.tensors):
+            recipes |= {name: Recipe(_started(source, weight, plain), weight.shape)} if to.holds_all else {}
+            continue
         if carried and name in held:
             encodings[name] = held[name]
             recipes |= as_stored(source, name)
@@ -47,11 +51,29 @@ def choose(source: Checkpoint, request: Request, to: Format) -> tuple[Recipes, d
             encodings[name] = asked
         recipes |= encoded(source, name, weight.shape, encodings.get(name), None if weight.keeps_precision else plain)
     if not carried:
-        config = {key: value for key, value in model.config.items() if key != QUANTISATION}
+        config = registry.quantised_like(model.config, {})
         model = model._replace(config=config | (to.declare(model, asked, encodings) if to.declare and asked else {}))
     for name, shape in optimizer_state(source).items():  # never cast
         recipes |= encoded(source, name, shape, encodings.get(name.removesuffix(MASTER)), None)
     return recipes, encodings, _with_dtype(model, recipes, bool(plain or source.from_master))
+
+
+def _started(source: Checkpoint, weight: Weight, dtype: str | None) -> Op:
+    if isinstance(weight.start, str):
+        return values(source, ".".join([*weight.name.split(".")[:2], weight.start]), dtype)
+    return Constant(source.copy(source.components("embed")[0]), float(weight.start or 0), "fp32")
+
+
+def noted(source: Checkpoint, recipes: Recipes) -> Checkpoint:
+    """The source, saying which of the tensors that have a starting value the target gains or loses."""
+    special = {name: weight.start for name, weight in weights(source.model.arch).items() if weight.start is not None}
+    gained = [
+        n for n, start in special.items() if isinstance(start, float) and n in recipes and n not in source.tensors
+    ]
+    warnings = [f"The source lacks {some(gained, 100)}, so the target has fixed starting values there."] * bool(gained)
+    left = [name for name in special if name in source.tensors and name not in recipes]
+    dropped = source.dropped | ({"tensors that the target's model does not have": left} if left else {})
+    return dataclasses.replace(source, warnings=source.warnings + warnings, dropped=dropped)
 
 
 def optimizer_state(source: Checkpoint) -> dict[str, Shape]:
@@ -85,6 +107,8 @@ def _stored_values(source: Checkpoint, name: str, dtype: str | None) -> Op:
         name += MASTER
     stored = [source.copy(part) for part in source.components(name)]
     encoding = source.encoding(name)
+    if not encoding and stored[0].dtype in INTEGERS:  # a trainer may narrow a table of int64
+        return cast(stored[0], dtype if dtype in INTEGERS else "int64")
     return encoding.decode(stored, dtype) if encoding else cast(stored[0], dtype)
 
 

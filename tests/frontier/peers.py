@@ -5,6 +5,7 @@ import warnings
 
 import torch
 import torch.distributed.checkpoint as dcp
+import transformers
 
 from tests.support import golden, weights
 
@@ -40,3 +41,20 @@ def assert_same_values(found, wanted):
     found, wanted = (side if isinstance(side, dict) else weights.load(side) for side in (found, wanted))
     assert found.keys() == wanted.keys()
     assert [key for key, value in wanted.items() if not torch.equal(found[key].double(), value.double())] == []
+
+
+def loader(name):
+    return name.partition("_")[0]
+
+
+def model(folder):
+    """transformers' model of a Hugging Face checkpoint, in fp32."""
+    towered = "vision_config" in weights.config(folder)
+    kind = transformers.AutoModelForImageTextToText if towered else transformers.AutoModelForCausalLM
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def unexpected(result, *words):
+    """Bridge fixes some models' context at more than the twin's, and never runs MiniMax-M3's indexers."""
+    words = (*words, "a context of 4096 tokens", "only up to 16 tokens")
+    return [warning for warning in result.warnings if not any(word in warning for word in words)]

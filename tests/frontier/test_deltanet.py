@@ -45,7 +45,7 @@ def test_a_config_that_the_saved_settings_contradict_is_refused(twin, tmp_path, 
 
 def test_megatron_lm_is_given_no_flags_for_a_save_in_swifts_order(tmp_path):
     folder = peers.unpack("swift_qwen3_next", tmp_path)
-    with pytest.raises(reshard.InputError, match="order of swift"):
+    with pytest.raises(reshard.InputError, match=r"ms-swift builds.*--loader megatron"):
         reshard.args(folder / "torch_dist", like=folder / "hf")
 
 

@@ -1,8 +1,9 @@
 """The peers' own checkpoints judge each direction by itself."""
 
+import re
+
 import pytest
 import torch
-import transformers
 
 import reshard
 from tests.frontier import peers
@@ -16,24 +17,45 @@ def test_exports_to_its_twin(tmp_path, name, kind):
     folder = peers.unpack(name, tmp_path)
     result = reshard.convert(folder / kind, tmp_path / "out", "hf", like=folder / "hf")
     peers.assert_same_values(tmp_path / "out", folder / "hf")
-    assert result.warnings == []
+    assert peers.unexpected(result) == []
 
 
 @pytest.mark.parametrize("name", peers.BRIDGE)
 def test_a_config_made_from_the_run_config_gives_the_recorded_logits(tmp_path, name):
     folder = peers.unpack(name, tmp_path)
-    reshard.convert(folder / "torch_dist", tmp_path / "out", "hf")
+    result = reshard.convert(folder / "torch_dist", tmp_path / "out", "hf")
+    assert peers.unexpected(result, "config was made from") == []
+    assert weights.config(tmp_path / "out")["model_type"] == weights.config(folder / "hf")["model_type"]
+    peers.assert_same_values(*map(_unfused, (tmp_path / "out", folder / "hf")))
     expected = weights.load(folder)
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32)
     with torch.no_grad():
-        assert (model(expected["input_ids"]).logits - expected["logits"]).abs().max() < 1e-4
+        assert (peers.model(tmp_path / "out")(expected["input_ids"]).logits - expected["logits"]).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize("name", peers.BRIDGE)
+def _unfused(folder):
+    """Only a config, or a release's headers, say how an MTP layer's experts and an n-gram table are split."""
+    return {
+        key: value for key, value in weights.load(folder).items() if not re.search(r"^mtp.*mlp.experts|shard_", key)
+    }
+
+
+def _fixed(tensors):
+    """Without those that the twin lacks and Bridge draws at random."""
+    return {key: value for key, value in tensors.items() if not re.search(r"language_model.mtp.*mapping_proj", key)}
+
+
+@pytest.mark.parametrize("name", peers.NAMES)
 def test_torch_dist_has_what_the_peer_wrote(tmp_path, name):
     folder = peers.unpack(name, tmp_path)
-    reshard.convert(folder / "hf", tmp_path / "out", "megatron", vocab_multiple=1, **peers.layout(folder))
-    peers.assert_same_values(peers.tensors(tmp_path / "out"), peers.tensors(folder / "torch_dist"))
+    options = {"vocab_multiple": 1, "loader": peers.loader(name), **peers.layout(folder)}
+    reshard.convert(folder / "hf", tmp_path / "out", "megatron", **options)
+    ours, theirs = peers.tensors(tmp_path / "out"), peers.tensors(folder / "torch_dist")
+    assert theirs.keys() - ours.keys() == set()
+    # The local spec's names for the norms point at the same bytes.
+    assert [
+        key for key in ours.keys() - theirs.keys() if not key.endswith(("_layernorm.weight", "layer_norm_weight"))
+    ] == []
+    peers.assert_same_values(*(_fixed({key: side[key] for key in theirs}) for side in (ours, theirs)))
     states = {key for key in peers.index(folder / "torch_dist") if "._extra_state" in key and ".experts." not in key}
     assert states - peers.index(tmp_path / "out").keys() == set()
 
@@ -48,4 +70,6 @@ def test_rank_files_equal_the_peers(tmp_path, name):
     for rank in ours:
         found, wanted = (weights.load_rank(side[rank])["model"] for side in (ours, theirs))
         assert found.keys() == wanted.keys()
-        peers.assert_same_values(*({k: v for k, v in side.items() if "_extra" not in k} for side in (found, wanted)))
+        peers.assert_same_values(
+            *(_fixed({k: v for k, v in side.items() if "_extra" not in k}) for side in (found, wanted))
+        )

@@ -19,6 +19,7 @@ class DeltaNet(Block):
     value_dim: int = 0
     taps: int = 0  # of the convolution
     apart: bool = False  # z, b and a have a matrix each, and no input is grouped by key head
+    gate: str = "silu"  # of its output
 
     def __post_init__(self) -> None:
         if self.layers and not (self.key_heads and self.value_heads and self.key_dim and self.value_dim and self.taps):

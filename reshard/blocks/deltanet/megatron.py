@@ -27,6 +27,7 @@ class Megatron(MegatronBlock[DeltaNet]):
     INPUT_NORM = ("self_attention.in_proj.layer_norm_weight", "input_layernorm.weight")
     LOCAL_SPEC = STACKS = False
     LETTER = "G"
+    SETTINGS: ClassVar = {"gate": "linear_attention_output_gate_activation"}
     VARIANTS: ClassVar = {_VARIANT: _CHOICES}
     NAMES: ClassVar = {
         "deltanet.layers": ("the list of linear layers in layer_types", "linear_attention_freq"),
@@ -80,7 +81,7 @@ class Megatron(MegatronBlock[DeltaNet]):
     def args(self) -> Args:
         marks = [int(layer in self.block.layers) for layer in range(self.arch.layers)]
         sizes = {name: getattr(self.block, field) for field, name in _SIZES.items()}
-        return {_VARIANT: _CHOICES[0], "linear_attention_freq": marks, **sizes}
+        return {_VARIANT: _CHOICES[0], "linear_attention_freq": marks, **sizes, **super().args()}
 
     @classmethod
     def from_args(cls, saved: SavedArgs) -> Fields:
@@ -88,6 +89,7 @@ class Megatron(MegatronBlock[DeltaNet]):
             return
         yield "deltanet.layers", tuple(layer for layer, mark in enumerate(marks) if mark)
         if any(marks):
+            yield from super().from_args(saved)
             yield from saved.counts(**{f"deltanet.{field}": name for field, name in _SIZES.items()})
 
     @classmethod

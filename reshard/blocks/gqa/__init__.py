@@ -17,23 +17,39 @@ class Gqa(Block):
     qk_norm: bool
     sinks: bool
     output_gate: bool = False  # in attn.q, each head's rows are then followed by those of its gate
+    gate_apart: bool = False  # or the gate has a matrix of its own
+    gate_bias: bool = False
+    wide_norm: bool = False  # the norms of queries and keys span all heads
+    l2_norm: bool = False  # they have no weights
+    value_dim: int = 0  # where values are narrower than keys
+    keys_are_values: bool = False
+    interleaved: bool = False  # RoPE turns neighbouring pairs
+    no_rope: tuple[int, ...] = ()  # the layers without RoPE
 
     @property
     def key_dim(self) -> int:
         return self.head_dim
 
     @property
+    def v_dim(self) -> int:
+        return self.value_dim or self.head_dim
+
+    @property
     def query_rows(self) -> int:
-        return self.heads * self.head_dim * (1 + self.output_gate)
+        return self.heads * self.head_dim * (1 + (self.output_gate and not self.gate_apart))
 
     def weights(self) -> Iterator[Weight]:
         yield from linear("attn.q", self.query_rows, self.hidden, self.qkv_bias)
-        for name in ("attn.k", "attn.v"):
-            yield from linear(name, self.kv_heads * self.head_dim, self.hidden, self.qkv_bias)
-        yield from linear("attn.out", self.hidden, self.heads * self.head_dim, self.out_bias)
-        if self.qk_norm:
-            yield Weight("attn.q_norm", (self.head_dim,))
-            yield Weight("attn.k_norm", (self.head_dim,))
+        yield from linear("attn.k", self.kv_heads * self.head_dim, self.hidden, self.qkv_bias)
+        for weight in linear("attn.v", self.kv_heads * self.v_dim, self.hidden, self.qkv_bias):
+            yield weight._replace(start="attn.k") if self.keys_are_values else weight
+        if self.gate_apart:
+            yield from linear("attn.gate", self.query_rows, self.hidden)
+        if self.gate_bias:
+            yield Weight("attn.gate_bias", (self.heads,))
+        yield from linear("attn.out", self.hidden, self.heads * self.v_dim, self.out_bias)
+        for x, heads in (("q", self.heads), ("k", self.kv_heads)) if self.qk_norm else ():
+            yield Weight(f"attn.{x}_norm", (self.head_dim * (heads if self.wide_norm else 1),))
         if self.sinks:
             yield Weight("attn.sinks", (self.heads,))
 

@@ -1,20 +1,25 @@
 """How Megatron holds grouped-query attention."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from reshard.blocks import yarn
 from reshard.blocks.attention import Attention
 from reshard.blocks.gqa import Gqa
-from reshard.blocks.megatron import Args, column_parallel, given, norm, row_parallel
-from reshard.blocks.saved_args import Fields, SavedArgs
+from reshard.blocks.megatron import Args, as_named, column_parallel, given, row_parallel
+from reshard.blocks.saved_args import MAX_LAYERS, Fields, SavedArgs
+from reshard.layout import Layout
 from reshard.loaders import SWIFT
-from reshard.sharding import Param, joined, plain
+from reshard.sharding import Param, joined
 
 LLAMA3_CONSTANTS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 _EARLY_BRIDGE = dict(zip(LLAMA3_CONSTANTS, ("low_freq_factor", "high_freq_factor", "old_context_len"), strict=True))
 _YARN = {name: f"yarn_{name}" for name in yarn.DEFAULTS} | {"truncate": "yarn_correction_range_round_to_int"}
 YARN_PREFIXED = ("rotary_scaling_factor", "mscale", "mscale_all_dim")  # in a provider, and not in the arguments
+
+
+CUT_NORMS = "cut norms"  # a Build.style
 
 
 class Megatron(Attention[Gqa]):
@@ -32,35 +37,57 @@ class Megatron(Attention[Gqa]):
     NAMES: ClassVar = {
         **Attention.NAMES,
         "qk_norm": ("use_qk_norm", "qk_layernorm"),
-        "gqa.output_gate": ("the gate on attention's output", "attention_output_gate"),
+        "gqa.no_rope": ("the list of layers without RoPE", "no_rope_freq"),
+    }
+    SETTINGS: ClassVar = {
+        "output_gate": "attention_output_gate",
+        "interleaved": "rotary_interleaved",
+        "l2_norm": "qk_l2_norm",
     }
 
     def params(self) -> list[Param]:
-        block, size = self.block, self.block.head_dim
-        params = [
+        block, out = self.block, (self.block.hidden, self.block.heads * self.block.v_dim)
+        names = {
+            "attn.sinks": "self_attention.core_attention.softmax_offset",
+            "attn.gate_bias": "self_attention.output_gate_bias.bias",
+        }
+        state = ("self_attention.core_attention",) * (block.sinks and not self.arch.sinks)
+        return [
             *column_parallel("self_attention.linear_qkv", [joined(self._qkv())], block.hidden, block.qkv_bias),
-            *row_parallel("self_attention.linear_proj", "attn.out", (block.hidden, block.heads * size), block.out_bias),
-            *(norm(f"self_attention.{x}_layernorm.weight", f"attn.{x}_norm", size) for x in "qk" * block.qk_norm),
+            *row_parallel("self_attention.linear_proj", "attn.out", out, block.out_bias),
+            *self._norms(),
+            *(dataclasses.replace(p, neighbours=state) for p in as_named(block, names, cut="sinks gate_bias")),
         ]
-        if block.sinks:
-            params.append(plain("self_attention.core_attention.softmax_offset", "attn.sinks", (block.heads,), "column"))
-        return params
+
+    def _norms(self) -> list[Param]:
+        word = "norm" if self.block.wide_norm and self.loader == SWIFT else "layernorm"
+        names = {f"attn.{x}_norm": f"self_attention.{x}_{word}.weight" for x in "qk"}
+        return as_named(self.block, names, **{"cut" if self.build.style == CUT_NORMS else "stateful": "q_norm k_norm"})
 
     def _qkv(self) -> Iterator[tuple[str, int, int]]:
         """Group by group. megatron-core puts a group's gates after all its queries, and ms-swift after each."""
-        size, queries = self.block.head_dim, self.block.query_rows // self.block.kv_heads
-        for group in range(self.block.kv_heads):
+        block = self.block
+        size, queries = block.head_dim, block.query_rows // block.kv_heads
+        for group in range(block.kv_heads):
             first = group * queries
-            if self.block.output_gate and self.loader != SWIFT:
+            if block.output_gate and not block.gate_apart and self.loader != SWIFT:
                 heads = range(first, first + queries, 2 * size)
                 yield from (("attn.q", head + gate, size) for gate in (0, size) for head in heads)
             else:
-                yield "attn.q", first, queries
-            yield from (("attn.k", group * size, size), ("attn.v", group * size, size))
+                yield from ((name, first, queries) for name in ("attn.q", *["attn.gate"] * block.gate_apart))
+            yield from (("attn.k", group * size, size), ("attn.v", group * block.v_dim, block.v_dim))
 
     def tp_sizes(self, te: bool) -> dict[str, int]:
-        fused = self.block.query_rows + 2 * self.block.kv_heads * self.block.head_dim
-        return {"attention heads": self.block.heads, "rows of the fused QKV": fused}
+        block = self.block
+        sizes = {"attention heads": block.heads, "rows of the fused QKV": joined(self._qkv()).rows}
+        return sizes | ({"KV heads": block.kv_heads} if block.wide_norm or block.value_dim else {})
+
+    def layout_fault(self, layout: Layout, starts: list[float]) -> str | None:
+        if self.block.wide_norm and self.loader != SWIFT and self.build.style != CUT_NORMS and layout.tp > 1:
+            return (
+                "Megatron Bridge cannot run this model's norms over all heads with TP. Use --tp 1, or --loader swift."
+            )
+        return None
 
     def tp_fault(self, tp: int, te: bool) -> str | None:
         groups = self.block.kv_heads
@@ -68,6 +95,8 @@ class Megatron(Attention[Gqa]):
 
     def args(self) -> Args:
         block, kind = self.block, self.arch.rope_scaling.get("rope_type")
+        if block != self.arch.attention:  # the block that changed it speaks for it
+            return {}
         args = {
             "num_attention_heads": block.heads,
             "group_query_attention": block.kv_heads != block.heads,
@@ -76,9 +105,11 @@ class Megatron(Attention[Gqa]):
             "qk_layernorm": block.qk_norm,
             **self.softmax_args(),
             "multi_latent_attention": False,
-            **({"attention_output_gate": True} if block.output_gate else {}),
             **self.rope_args(),
+            **super().args(),
         }
+        if block.no_rope:
+            args["no_rope_freq"] = [int(layer in block.no_rope) for layer in range(self.arch.layers)]
         if kind == "yarn":
             args |= {"position_embedding_type": "yarn", **yarn.args(self.arch, _YARN)}
         elif kind == "llama3":
@@ -86,6 +117,10 @@ class Megatron(Attention[Gqa]):
         elif kind == "linear":
             args["rotary_seq_len_interpolation_factor"] = yarn.as_written(yarn.factor_of(self.arch))
         return args
+
+    def gaps(self) -> Iterator[str]:
+        if self.block.l2_norm and self.block.no_rope:
+            yield "use_qk_norm is on, which Megatron applies in the layers without RoPE too, and transformers does not."
 
     def rope_gaps(self) -> Iterator[str]:
         yield from super().rope_gaps()
@@ -113,7 +148,11 @@ class Megatron(Attention[Gqa]):
             yield "kv_heads", (grouped and saved.count("num_query_groups")) or heads
         if head_dim := saved.count("kv_channels") or (heads and saved.count("hidden_size") // heads):
             yield "head_dim", head_dim
-        yield from saved.flags(qk_norm="qk_layernorm", **{"gqa.output_gate": "attention_output_gate"})
+        yield from saved.flags(qk_norm="qk_layernorm")
+        if "no_rope_freq" in saved and (layers := saved.count("num_layers", MAX_LAYERS)):
+            every = (saved.raw("no_rope_freq") and saved.pattern("no_rope_freq", layers)) or [0] * layers
+            marks = [(layer + 1) % every == 0 for layer in range(layers)] if isinstance(every, int) else every
+            yield "gqa.no_rope", tuple(layer for layer, mark in enumerate(marks) if mark)
         if saved.given("position_embedding_type") or saved.flag("use_rotary_position_embeddings"):
             yield "rope_scaling", _read_scaling(saved)
 

@@ -9,6 +9,7 @@ from reshard.blocks.attention import Attention
 from reshard.blocks.megatron import Args, column_parallel, given, norm, row_parallel
 from reshard.blocks.mla import Mla
 from reshard.blocks.saved_args import Fields, SavedArgs
+from reshard.loaders import BRIDGE
 from reshard.sharding import Param, whole
 
 NORM_EPS = 1e-6  # transformers keeps the latent norms at this, whatever the model's other norms use
@@ -90,7 +91,10 @@ class Megatron(Attention[Mla]):
         }
 
     def gaps(self) -> Iterator[str]:
-        if self.arch.norm_eps != NORM_EPS:
+        own = self.loader == BRIDGE or not all(
+            type(block) is Mla for block in self.arch.blocks if isinstance(block, Mla)
+        )
+        if self.arch.norm_eps != NORM_EPS and not own:  # Bridge, and the newer kinds, set an epsilon for these norms
             yield (
                 f"rms_norm_eps is {self.arch.norm_eps}, which Megatron also gives the latent norms, where transformers "
                 f"uses {NORM_EPS}."
@@ -130,7 +134,8 @@ class Megatron(Attention[Mla]):
             raise saved.unsupported("mscale_all_dim", "YaRN's attention scale without its positions")
         yield from super().from_args(saved)
         yield from saved.counts(kv_heads="num_attention_heads", kv_rank="kv_lora_rank", v_dim="v_head_dim")
-        yield from saved.counts(head_dim="qk_head_dim", rope_dim="qk_pos_emb_head_dim")
+        yield from saved.counts(head_dim="qk_head_dim")
+        yield from [("rope_dim", saved.count("qk_pos_emb_head_dim"))] * saved.given("qk_pos_emb_head_dim")
         yield "q_rank", saved.count("q_lora_rank")
         yield "rope_scaling", yarn.from_args(saved, _YARN) if (saved.text("rope_type") or "yarn") == "yarn" else {}
 

@@ -1,4 +1,4 @@
-"""A gated MLP."""
+"""An MLP, usually with a gate."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,10 +11,15 @@ class Mlp(Block):
     title = "gated MLP"
     ffn: int
     mlp_bias: bool
+    activation: str
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return ("up",) if self.activation == "squared_relu" else ("gate", "up")
 
     def weights(self, name: str = "mlp") -> Iterator[Weight]:
-        yield from linear(f"{name}.gate", self.ffn, self.hidden, self.mlp_bias)
-        yield from linear(f"{name}.up", self.ffn, self.hidden, self.mlp_bias)
+        for part in self.inputs:
+            yield from linear(f"{name}.{part}", self.ffn, self.hidden, self.mlp_bias)
         yield from linear(f"{name}.down", self.hidden, self.ffn, self.mlp_bias)
 
 

@@ -1,4 +1,4 @@
-"""How Megatron holds a gated MLP."""
+"""How Megatron holds an MLP."""
 
 from reshard.blocks.megatron import MegatronBlock, column_parallel, row_parallel
 from reshard.blocks.mlp import Mlp
@@ -11,15 +11,16 @@ class Megatron(MegatronBlock[Mlp]):
     INPUT_NORM = ("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight")
 
     def params(self) -> list[Param]:
-        return gated_mlp(self.block, "mlp.", "mlp.")
+        return mlp_params(self.block, "mlp.", "mlp.")
 
     def tp_sizes(self, te: bool) -> dict[str, int]:
         return {"MLP columns": self.block.ffn}
 
 
-def gated_mlp(mlp: Mlp, module: str, logical: str) -> list[Param]:
+def mlp_params(mlp: Mlp, module: str, logical: str) -> list[Param]:
     halves = whole(f"{logical}gate", mlp.ffn, "_w"), whole(f"{logical}up", mlp.ffn, "_v")  # apart as singleton shards
+    sections = halves if "gate" in mlp.inputs else [whole(f"{logical}up", mlp.ffn)]
     return [
-        *column_parallel(f"{module}linear_fc1", halves, mlp.hidden, mlp.mlp_bias),
+        *column_parallel(f"{module}linear_fc1", sections, mlp.hidden, mlp.mlp_bias),
         *row_parallel(f"{module}linear_fc2", f"{logical}down", (mlp.hidden, mlp.ffn), mlp.mlp_bias),
     ]

@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from reshard.blocks.megatron import Args, MegatronBlock, given
-from reshard.blocks.mlp.megatron import gated_mlp
+from reshard.blocks.megatron import Args, MegatronBlock, as_named, given
+from reshard.blocks.mlp.megatron import mlp_params
 from reshard.blocks.moe import Moe
 from reshard.blocks.saved_args import MAX_LAYERS, Fields, SavedArgs
+from reshard.layout import Layout
+from reshard.loaders import SWIFT
 from reshard.sharding import Param, plain
 
 _PROVIDED = """
@@ -14,12 +16,35 @@ _PROVIDED = """
     moe_router_topk moe_router_score_function moe_router_pre_softmax moe_router_enable_expert_bias moe_router_dtype
     moe_router_num_groups moe_router_group_topk moe_router_topk_scaling_factor
 """
+_OTHERS = {
+    "router.table": "mlp.router.tid2eid",
+    "latent.down": "mlp.fc1_latent_proj.weight",
+    "latent.up": "mlp.fc2_latent_proj.weight",
+    "latent.input_norm": "mlp.pre_expert_norm.weight",
+    "latent.output_norm": "mlp.experts.post_expert_norm.weight",
+}
+_NORMALISED = ("sigmoid", "sqrtsoftplus")  # Megatron divides these scores by their sum, if there are several
 
 
 class Megatron(MegatronBlock[Moe]):
-    REGISTERED = ("mlp.router.", "mlp.experts.", "mlp.shared_experts.gate_weight", "mlp.shared_experts.linear_")
+    REGISTERED = tuple(
+        f"mlp.{start}"
+        for start in (
+            "router.",
+            "fc1_latent",
+            "fc2_latent",
+            "experts.",
+            "shared_experts.gate_",
+            "shared_experts.linear_",
+        )
+    )
     LETTER = "E"
-    BUFFERS = ("router.score_bias", "router.expert_bias")
+    BUFFERS = ("router.score_bias", "router.expert_bias", "router.table", "router.tid2eid")
+    SETTINGS: ClassVar = {
+        "latent": "moe_latent_size",
+        "hash_layers": "moe_num_hash_layers",
+        "scales_input": "moe_apply_probs_on_input",
+    }
     INPUT_NORM = ("pre_mlp_layernorm.weight", "pre_mlp_layernorm.weight")
     NAMES: ClassVar = {
         "router_bias": ("the router's bias", "add_bias_linear"),
@@ -45,13 +70,23 @@ class Megatron(MegatronBlock[Moe]):
         if block.score_bias:
             params.append(plain("mlp.router.expert_bias", "router.score_bias", (block.experts,)))
         if block.shared_ffn:
-            params += gated_mlp(block.shared, "mlp.shared_experts.", "shared.")
+            params += mlp_params(block.shared, "mlp.shared_experts.", "shared.")
         if block.shared_gate:
             params.append(plain("mlp.shared_experts.gate_weight", "shared.weighting", (1, block.hidden)))
-        return params
+        return params + as_named(block, _OTHERS, stateful="down up input_norm")
+
+    def layout_fault(self, layout: Layout, starts: list[float]) -> str | None:
+        if self.block.latent and self.loader == SWIFT:
+            return "ms-swift cannot build experts in a latent space. Use --loader bridge."
+        if starts and starts[0] < self.block.hash_layers:
+            return (
+                f"The first {self.block.hash_layers} layers choose experts by token, and only the first pipeline stage "
+                "has the tokens. Give that stage more layers."
+            )
+        return None
 
     def expert_params(self) -> list[Param]:
-        return gated_mlp(self.block.expert, "", "")
+        return mlp_params(self.block.expert, "", "")
 
     def tp_sizes(self, te: bool) -> dict[str, int]:
         return {"shared expert columns": self.block.shared_ffn}
@@ -74,13 +109,15 @@ class Megatron(MegatronBlock[Moe]):
             "moe_router_topk_scaling_factor": arch.routed_scale if arch.routed_scale != 1 else None,
             "moe_router_dtype": "fp32" if arch.score_bias else None,  # bf16 cannot tell the biased scores apart
             **({"bias_dropout_fusion": False} if arch.mlp_bias else {}),  # grouped experts with biases refuse it
+            **({"hash_moe_vocab_size": arch.vocab} if self.block.hash_layers else {}),
+            **super().args(),
         }
 
     def gaps(self) -> Iterator[str]:
         arch = self.arch
-        if arch.scoring == "sigmoid" and arch.normalise_top_k != (arch.top_k > 1):
+        if arch.scoring in _NORMALISED and arch.normalise_top_k != (arch.top_k > 1):
             yield (
-                f"norm_topk_prob is {str(arch.normalise_top_k).lower()}, but Megatron normalises sigmoid scores "
+                f"norm_topk_prob is {str(arch.normalise_top_k).lower()}, but Megatron normalises {arch.scoring} scores "
                 "exactly when a token has more than one expert."
             )
         if arch.scoring == "softmax" and arch.top_k == 1 and arch.normalise_top_k:
@@ -106,6 +143,7 @@ class Megatron(MegatronBlock[Moe]):
         if not routed:
             return
         yield "moe_layers", routed
+        yield from super().from_args(saved)
         yield from saved.counts(top_k="moe_router_topk", expert_ffn="ffn_hidden_size")
         yield from saved.counts(expert_ffn="moe_ffn_hidden_size")
         yield from saved.flags(
@@ -119,7 +157,7 @@ class Megatron(MegatronBlock[Moe]):
             yield "routed_scale", saved.number("moe_router_topk_scaling_factor") or 1.0
         if saved.given("moe_router_score_function"):
             yield "scoring", saved.text("moe_router_score_function")
-        if saved.text("moe_router_score_function") == "sigmoid":
+        if saved.text("moe_router_score_function") in _NORMALISED:
             yield "normalise_top_k", saved.count("moe_router_topk") != 1
         elif saved.given("moe_router_pre_softmax"):
             yield "normalise_top_k", not saved.flag("moe_router_pre_softmax")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
 from reshard.errors import InputError
-from reshard.families.family import Family, Fused, Names, Prefixes
+from reshard.families.family import Family, Fused, Names, Parts, Prefixes, Row
 from reshard.model import Arch, Shape, layer_tensors, matrix, model_weights
 from reshard.pieces import Box, Piece
 from reshard.vision import WholeTower
@@ -21,6 +21,7 @@ class Entry(NamedTuple):
     fused: Fused | None = None
     mtp: bool = False
     stored: Shape | None = None  # the array's shape, where that does not follow from the members'
+    top: int = 0  # its first row, where it is one of a tensor's parts
 
     @property
     def stored_shape(self) -> Shape:
@@ -39,7 +40,7 @@ class Entry(NamedTuple):
 
     def pieces(self, member: int, offset: int = 0) -> list[Piece]:
         rows, columns = matrix(self.shape)
-        box, names = Box.whole(rows, columns), self.members[member]
+        box, names = Box(self.top, self.top + rows, 0, columns), self.members[member]
         if not self.fused:
             return [Piece(names[0], box, offset, columns, 1)]
         row_step, column_step = (1, rows * len(names)) if self.fused.transposed and columns > 1 else (columns, 1)
@@ -116,7 +117,7 @@ def as_spelt(family: Family, arch: Arch, stored: Callable[[], Container[str]]) -
     def has(found: Iterable[Entry]) -> bool:
         return {entry.key in keys for entry in found} == {True}
 
-    def spelling(usual: Names, layers: range) -> dict[str, str | Fused]:
+    def spelling(usual: Names, layers: range) -> dict[str, str | Fused | Parts]:
         names = dict(usual)
         for other in (family.names, *family.other_names):
             if has(entry for layer in layers for entry in layer_entries(other, prefixes, arch, layer)):
@@ -152,7 +153,7 @@ def _tower(names: Names, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]:
         if isinstance(named, str):
             stored = (1, *shape) if stem == "positions" else None
             yield Entry(prefix + _key(named.replace("{}", layer), bias), [(name,)], shape, stored=stored)
-        elif stem.endswith(f".{named.parts[0]}"):
+        elif isinstance(named, Fused) and stem.endswith(f".{named.parts[0]}"):
             members = [tuple(f"vision.layers.{layer}.attn.{x}{bias}" for x in named.parts)]
             stored = (shape[0] * len(named.parts), *shape[1:])
             yield Entry(prefix + _key(named.key.replace("{}", layer), bias), members, shape, named, stored=stored)
@@ -172,7 +173,17 @@ def layer_entries(
             stem = f"experts.{part}"
         named = names.get(stem)
         if isinstance(named, str):
-            yield Entry(theirs + _key(named.replace("{}", expert), bias), [(ours + name,)], shape, None, mtp)
+            stored = (1, *shape) if isinstance(named, Row) else None
+            yield Entry(theirs + _key(named.replace("{}", expert), bias), [(ours + name,)], shape, None, mtp, stored)
+        elif isinstance(named, Parts):
+            step = -(-shape[0] // arch.get(named.field))
+            for number, top in enumerate(range(0, shape[0], step)):
+                rows = (min(step, shape[0] - top), *shape[1:])
+                yield Entry(theirs + named.key.format(number), [(ours + name,)], rows, mtp=mtp, top=top)
+        elif named and stem.startswith(("mlp.", "shared.")):
+            module, _, part = stem.partition(".")
+            members, stored = [tuple(f"{ours}{module}.{p}{bias}" for p in named.parts)], (2 * shape[0], *shape[1:])
+            yield from [Entry(theirs + _key(named.key, bias), members, shape, named, mtp, stored)] * (part == "gate")
         elif named and not (expert and part in named.parts):
             raise InputError(f"A family names {name} by Fused, which holds only the listed matrices of the experts.")
         elif named and expert == "0" and part == named.parts[0]:

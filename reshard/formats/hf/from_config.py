@@ -28,9 +28,8 @@ def release_arrays(model: Description) -> dict[str, Blob]:
             shard, offset = shard + 1, 0
         traits = known[weight.members[0][0]]
         encoding = next((kind for kind in declared if kind.covers(traits)), None)
-        dtypes = (
-            [c.dtypes[0] for c in encoding.components] if encoding else ["fp32" if traits.keeps_precision else usual]
-        )
+        plain = "int64" if traits.integer else "fp32" if traits.keeps_precision else usual
+        dtypes = [component.dtypes[0] for component in encoding.components] if encoding else [plain]
         for entry, dtype in zip(quantisation.components(weight, encoding), dtypes, strict=True):
             length = math.prod(entry.stored_shape) * SIZE[dtype]
             arrays[entry.key] = Blob(f"model-{shard:05d}.safetensors", offset, length, dtype, entry.stored_shape)
@@ -44,6 +43,6 @@ def count(model: Description) -> tuple[int, int, int]:
     known = weights(model.arch)
     for entry in entries(model.family, model.arch):
         size = entry.member_size * len(entry.members)
-        parameters += 0 if entry.mtp or known[entry.members[0][0]].keeps_precision else size
+        parameters += 0 if entry.mtp or known[entry.members[0][0]].buffer else size
         tensors, values = tensors + 1, values + size
     return parameters, tensors, values

@@ -9,9 +9,9 @@ from collections.abc import Callable, Container, Mapping
 from typing import NamedTuple
 
 from reshard.containers.blob import Blob
-from reshard.dtypes import PLAIN_FLOATS
+from reshard.dtypes import INTEGERS, PLAIN_FLOATS
 from reshard.encodings import registry
-from reshard.encodings.base import QUANTISATION, Encoding
+from reshard.encodings.base import Encoding
 from reshard.errors import InputError
 from reshard.families.family import Family, Fused
 from reshard.families.fields import MAX_COUNT
@@ -19,11 +19,11 @@ from reshard.families.registry import family_of
 from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
 from reshard.formats.describe import describe, with_mtp
 from reshard.formats.hf import quantisation
-from reshard.formats.hf.entries import entries, layer_entries, other_entries
+from reshard.formats.hf.entries import as_spelt, entries, layer_entries, other_entries
 from reshard.formats.hf.files import passed_over, read_arrays
 from reshard.formats.side_files import CONFIG, TOO_LARGE, SideFiles
 from reshard.formats.stored import MTP_DROPPED, Inventory
-from reshard.model import Arch, Shape, logical_tensors
+from reshard.model import Arch, Shape, logical_tensors, weights
 from reshard.pieces import Piece
 from reshard.storage import FileInfo, Store
 
@@ -48,8 +48,7 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
             f"{store.name(CONFIG)} is missing. Finish the download or conversion, or give a config with --like."
         )
     if own := side_files.config():  # how these bytes are quantised is not for --like to say
-        rest = {key: value for key, value in model.config.items() if key != QUANTISATION or key in own}
-        model = model._replace(config=rest | {key: own[key] for key in [QUANTISATION] if key in own})
+        model = model._replace(config=registry.quantised_like(model.config, own))
     registry.declared(model.config)  # a form that we cannot decode is refused before any header is read
     arrays = stored()
     model = with_mtp(model, _mtp_layers(model, arrays))
@@ -65,7 +64,8 @@ def index(model: Description, arrays: Mapping[str, Blob | Sharded], keep_mtp: bo
     """Account for every array."""
     inventory, unclaimed = Inventory(store.url), dict(arrays)
     kept = model if keep_mtp else with_mtp(model, 0)
-    shapes: dict[str, Shape] = logical_tensors(kept.arch)
+    shapes: dict[str, Shape] = logical_tensors(kept.arch, megatron=False)
+    integers = {name for name, weight in weights(model.arch).items() if weight.integer}
     keys: dict[str, str] = {}
     encodings: dict[str, Encoding] = {}
     recognise = quantisation.recogniser(
@@ -75,7 +75,8 @@ def index(model: Description, arrays: Mapping[str, Blob | Sharded], keep_mtp: bo
     for weight in itertools.chain(entries(family, model.arch), other_entries(family, model.arch)):
         if not unclaimed and len(keys) >= len(shapes):
             break
-        plain = weight.key in unclaimed and unclaimed[weight.key].dtype in PLAIN_FLOATS
+        dtypes = INTEGERS if weight.members[0][0] in integers else PLAIN_FLOATS
+        plain = weight.key in unclaimed and unclaimed[weight.key].dtype in dtypes
         encoding = None if plain else recognise(weight)
         held = quantisation.components(weight, encoding) if plain or encoding else []
         for name in itertools.chain(*weight.members):
@@ -97,8 +98,15 @@ def index(model: Description, arrays: Mapping[str, Blob | Sharded], keep_mtp: bo
     for key in unclaimed:
         if _ROTARY_TABLE.search(key):
             inventory.drop(key, "rotary tables, which follow from the config")
-        else:
+        elif not family.other_mtp or not re.match(family.other_mtp, key):
             inventory.unknown(key)
+        elif keep_mtp:
+            raise InputError(
+                f"{store.url} has MTP layers ({key!r}), and nothing has shown how a trainer holds those of "
+                f"{family.model_type}. Use --mtp drop."
+            )
+        else:
+            inventory.drop(key, MTP_DROPPED)
     tensors = inventory.tensors(shapes, model.family.model_type, lambda name: keys.get(name, name))
     kept = kept._replace(family=as_spelt(kept.family, kept.arch, lambda: arrays))
     return Checkpoint(FORMAT, store, {}, kept, tensors, inventory.replicas, inventory.dropped, encodings=encodings)

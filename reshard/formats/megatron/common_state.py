@@ -69,7 +69,8 @@ class Common:
         model = self._contents.model
         side = {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
         build = self._params.build
-        if not (model.arch.vision or model.arch.labels or build.hybrid) and builds.as_core(model, build):
+        provided = all(one.PROVIDED for one in self._params.blocks)
+        if provided and not (model.arch.vision or model.arch.labels or build.hybrid) and builds.as_core(model, build):
             small = small | run_config_file(self.args)
         return Target(
             [file._replace(path=f"{self.folder}/{file.path}") for file in files],
@@ -97,7 +98,7 @@ def language_args(arch: Arch) -> dict[str, Any]:
 def caveats(model: Description, build: Build, saved: Iterable[str] = ()) -> list[str]:
     """What the args cannot say. `saved` names settings of the source's that they leave out."""
     arch = model.arch
-    notes = untranslated(arch, build) if arch.layers else []
+    notes = untranslated(arch, build, builds.is_core(model)) if arch.layers else []
     notes += unknown_settings("Megatron", arch.unmapped, saved)
     if arch.vision and arch.layers:
         notes.append("The args describe the language model alone. The tower and any M-RoPE sections are in the config.")

@@ -116,6 +116,7 @@ TORCH_DIST = Format(
     rank_table=_rank_table,
     locating_args=locating_args,
     write=dist_write.write,
+    holds_all=True,
     options=("layer_spec", "experts", "vocab_multiple", "mtp_module", "loader", "model_class"),
     encodings=lambda model, writing: builds.to_write(model, writing).encodings(),
     keep_optimizer=_keep_optimizer,

@@ -5,10 +5,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from reshard.blocks.saved_args import SavedArgs
 from reshard.containers import unpickle
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
-from reshard.families.registry import saved_by_bridge
+from reshard.families.registry import family_of
 from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
 from reshard.formats.describe import (
     as_classifier,
@@ -21,8 +22,10 @@ from reshard.formats.describe import (
     with_warning,
 )
 from reshard.formats.megatron import builds
+from reshard.formats.megatron.args import bridge
 from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.args.hybrid import as_gpt
+from reshard.formats.megatron.args.refused import refuse_unsupported
 from reshard.formats.megatron.args.run_config import RUN_CONFIG, run_config_args
 from reshard.formats.megatron.args.unmapped import origin
 from reshard.formats.megatron.folder import SIDE_FILES
@@ -85,17 +88,13 @@ def identify(
     own = overlaid(carried, run) if grown else overlaid(run, carried)
 
     def outdated(arch: Arch) -> list[str]:
-        return [*saved.contradicted(arch, args), *["vocab"] * (token_count(own) > arch.vocab)] if arch.layers else []
+        heeded = bridge.without_own_settings(args, family_of(own.config() or {}))
+        return [*saved.contradicted(arch, heeded), *["vocab"] * (token_count(own) > arch.vocab)] if arch.layers else []
 
     model = describe(own, reading.like, outdated)
-    if model is None and not evidence.tower and (families := saved_by_bridge(args.get("_target_"))):
-        arch = _saved_arch(args, evidence, token_count(own), store)
-        family = min(families, key=lambda family: len(family.unexpressed(arch)))
-        config = family.write(arch)
-        model = _held_to(Description(family, family.read(config), config, own), args, "that its settings give")
-    elif model is None:
-        model = describe_arch(_saved_arch(args, evidence, token_count(own), store), own, store.url, saved.saved_name)
-    elif model.arch.layers:
+    made, model = model is None, model or from_settings(args, evidence, own, store)
+    args = bridge.without_own_settings(args, model.family)
+    if not made and model.arch.layers:
         whose = "of --like" if reading.like is not None else f"in {store.name(SIDE_FILES)}"
         model = _held_to(model, args, whose)
     model = keep_tokens(model, Embedding(store, evidence.embedding), run, carried, reading.like)
@@ -103,7 +102,9 @@ def identify(
     warnings: list[str] = []
     if model.side_files.config() is None:
         model = with_token_ids(model, _saved_ids(args))
-        source = "the tower's shapes" if evidence.tower else f"Megatron's settings, with {model.arch.vocab} tokens"
+        source = (
+            "the tower's shapes" if not model.arch.layers else f"Megatron's settings, with {model.arch.vocab} tokens"
+        )
         warnings.append(made_from(model, source))
     elif run and not _has_eos(model):
         model = with_token_ids(model, {key: model.config.get(key) for key in SPECIAL})
@@ -135,7 +136,8 @@ def opened(
     vocab_rows: int,
 ) -> Checkpoint:
     """The checkpoint, once every key is in the inventory."""
-    model = identity.model._replace(origin=origin(params.arch, params.build, identity.args, identity.run_config))
+    stock = builds.is_core(identity.model)
+    model = identity.model._replace(origin=origin(params.arch, params.build, stock, identity.args, identity.run_config))
     tensors = inventory.tensors(logical_tensors(model.arch), model.family.model_type, names_for_messages(params))
     if reading.drop_dummy_heads:
         for key in dict.fromkeys(replica.key for replica in inventory.replicas if not replica.first_key):
@@ -206,16 +208,26 @@ def _has_eos(model: Description) -> bool:
     return "generation_config.json" in model.side_files or any(part.get("eos_token_id") is not None for part in parts)
 
 
-def _saved_arch(args: Mapping[str, Any], evidence: Evidence, tokens: int, store: Store) -> Arch:
-    if evidence.tower:
-        arch = None if "num_layers" in args or evidence.vocab_rows else guess_vit(evidence.tower, evidence.tp)
-    else:
-        arch = saved.read_arch(args, tokens)
-    if arch is None:
-        base = next((args[key] for key in ("model", "hf_model_id") if isinstance(args.get(key), str)), None)
-        raise NoArchitectureError(
-            f"{store.url} does not record its architecture. Give the Hugging Face model that it came from with "
-            f"--like HF_DIR.{f' It names the base model {base!r}.' if base else ''}",
-            store,
-        )
-    return dataclasses.replace(arch, mtp_layers=evidence.mtp_layers)
+def from_settings(args: Mapping[str, Any], evidence: Evidence, own: SideFiles, store: Store) -> Description:
+    arch = None
+    try:
+        if not evidence.tower or "_target_" in args:
+            arch = saved.read_arch(args, token_count(own))
+        if arch:
+            arch = dataclasses.replace(arch, mtp_layers=evidence.mtp_layers)
+            if config := bridge.saved_config(args, arch):
+                return Description(family := family_of(config), family.read(config), config, own)
+            if not evidence.tower:
+                return _held_to(describe_arch(arch, own, store.url, saved.saved_name), args, "that its settings give")
+    except InputError:
+        refuse_unsupported(SavedArgs(args), mrope=bool(evidence.tower))  # which says more
+        raise
+    alone = evidence.tower and "num_layers" not in args and not evidence.vocab_rows
+    if alone and (arch := guess_vit(evidence.tower, evidence.tp)):
+        return describe_arch(arch, own, store.url, saved.saved_name)
+    base = next((args[key] for key in ("model", "hf_model_id") if isinstance(args.get(key), str)), None)
+    raise NoArchitectureError(
+        f"{store.url} does not record its architecture. Give the Hugging Face model that it came from with "
+        f"--like HF_DIR.{f' It names the base model {base!r}.' if base else ''}",
+        store,
+    )

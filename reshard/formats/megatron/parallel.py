@@ -16,8 +16,7 @@ def checked_stages(params: Params, layout: Layout, te: bool = True) -> list[Stag
         raise InputError(
             f"Megatron builds {params.needs_te} only with Transformer Engine. Leave out --layer-spec local."
         )
-    if fault := next(filter(None, (one.layout_fault(layout) for one in params.blocks)), None):
-        raise InputError(fault)
+    _refuse_faults(params, layout, [])
     tower = Tower(params).tp_sizes
     if fault := _tp_fault(params, tower, layout.tp, te):
         legal = [tp for tp in range(1, (arch.heads or 2 * layout.tp) + 1) if not _tp_fault(params, tower, tp, te)]
@@ -46,7 +45,17 @@ def checked_stages(params: Params, layout: Layout, te: bool = True) -> list[Stag
     stages = params.stages(layout)
     if params.build.hybrid and params.mtp and not stages[-1].mtp:
         raise InputError("A hybrid model has its MTP layers in the last stage. Put m there in --pipeline-layout.")
+    sites = params.decoder
+    starts = [stage.layers[0] for stage in stages[1:] if stage.layers]
+    _refuse_faults(
+        params, layout, [sites[n].layer + (n > 0 and sites[n - 1].layer == sites[n].layer) / 2 for n in starts]
+    )
     return stages
+
+
+def _refuse_faults(params: Params, layout: Layout, starts: list[float]) -> None:
+    if fault := next(filter(None, (one.layout_fault(layout, starts) for one in params.blocks)), None):
+        raise InputError(fault)
 
 
 def check_rank_files(layout: Layout) -> None:

@@ -68,8 +68,9 @@ class TransformerLayer:
         return by_key(self.named)
 
     def stateful_modules(self) -> list[str]:
-        """Those with no parameter, whose _extra_state a rank file holds."""
-        return [self.inner + module for one in self.blocks for module in one.STATEFUL]
+        """Those with no parameter, whose _extra_state a rank file holds. One that wraps another has none."""
+        modules = [self.inner + module for one in self.blocks for module in one.STATEFUL]
+        return [module for module in modules if not any(other.startswith(f"{module}.") for other in modules)]
 
     def routed(self, count: int, fused: bool) -> list[tuple[int, Param]]:
         """The parameters of `count` experts, in the order of the model's release, so that reads either way are long."""
@@ -95,6 +96,8 @@ class Params:
     def __init__(self, arch: Arch, build: Build = USUAL) -> None:
         self.arch, self.build, self.blocks = arch, build, all_held(arch, build)
         final_norm = norm(HYBRID_FINAL_NORM if build.hybrid else FINAL_NORM, "norm", arch.hidden)
+        if arch.get("norm.plain_final"):  # megatron-core has one switch for all norms
+            final_norm = dataclasses.replace(final_norm, encoding="minus_one")
         self.final = [*by_name(p for one in self.blocks for p in one.final_params()).values()]
         self.final += [final_norm] * arch.final_norm
         self._paired = build.hybrid and not any(one.UNPAIRED for one in self.blocks)
@@ -107,7 +110,8 @@ class Params:
             [Site(n, part) for part in (built(layer[:1]), *split(layer[1:], build.hybrid))]
             for n, layer in enumerate(mtp, arch.layers)
         ]
-        alike = len(set(decoder)) <= 1 or any(one.STACKS_APART for one in self.blocks)
+        shapes = {tuple((param.name, param.shape) for param in site.held.params) for site in self.decoder}
+        alike = len(shapes) <= 1 or any(one.STACKS_APART for one in self.blocks)
         self.stackable = alike and not build.hybrid and all(one.STACKS for one in self.blocks)
         self.needs_te = next((one.block.title for one in self.blocks if not one.LOCAL_SPEC), None)
         self.needs_te = self.needs_te or ("a hybrid model" if build.hybrid else None)

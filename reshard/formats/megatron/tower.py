@@ -7,7 +7,6 @@ from typing import TypeVar
 from reshard.formats.megatron.params import Params, by_name
 from reshard.formats.megatron.towers import internvit, qwen_vit
 from reshard.formats.megatron.towers.base import VIT, Cut
-from reshard.model import Arch
 from reshard.sharding import Param, plain
 from reshard.vision import Vit
 
@@ -17,8 +16,8 @@ CUT = {"qwen_vit": qwen_vit.cut}  # by Build.tower
 _IN_LAYER = re.compile(re.escape(LAYERS) + r"(?:(\d{1,6})\.)?(.+)")
 
 
-def language_prefix(arch: Arch) -> str:
-    return LANGUAGE if arch.vision else ""
+def language_prefix(params: Params) -> str:
+    return params.build.language if params.arch.vision else ""
 
 
 def split(state: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
@@ -30,7 +29,7 @@ def split(state: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
     language, tower = {}, {}
     for key, value in state.items():
         outside = combined and not key.startswith((LANGUAGE, *bare))
-        if outside or key.startswith(("visual.", VIT, "vision_projection.")):
+        if outside or key.startswith(("visual.", "vision_", "audio_")):
             tower[key] = value
         else:
             language[key.removeprefix(LANGUAGE)] = value

@@ -10,7 +10,10 @@ from reshard.families.registry import family_expressing
 from reshard.formats.megatron.args.read import conflicts, read_arch, read_layout
 from reshard.formats.megatron.args.run_config import run_config_args
 from reshard.formats.megatron.args.write import megatron_args
+from reshard.formats.megatron.identify import Evidence, from_settings
+from reshard.formats.side_files import SideFiles
 from reshard.layout import Layout
+from reshard.storage import open_store
 from tests.formats.megatron.test_args import DENSE, LATENT, MOE, YARN
 from tests.support import golden
 
@@ -103,7 +106,7 @@ def test_a_vocab_size_that_padding_cannot_explain_cuts_no_rows():
 def test_another_kind_of_model_is_refused_even_with_a_config(name, value):
     args = megatron_args(MOE) | {name: value}
     with pytest.raises(InputError, match=f"{name}=.*--like"):
-        read_arch(args)
+        from_settings(args, Evidence(0, 0, {}), SideFiles(), open_store("memory://run"))
     with pytest.raises(InputError, match=name):
         conflicts(MOE, args)
 

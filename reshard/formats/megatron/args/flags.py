@@ -15,6 +15,7 @@ _WHEN_OFF = {
     "bias_dropout_fusion": "--no-bias-dropout-fusion",
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
 }
+_WHEN_OFF |= {name: f"--no-{name.replace('_', '-')}" for kind in kinds() for name in kind.ON_BY_DEFAULT}
 _RENAMED = {"virtual_pipeline_model_parallel_size": "num_virtual_stages_per_pipeline_rank"}
 # Every release has these defaults, and the older ones lack the flags.
 _DEFAULTS = {

@@ -28,6 +28,8 @@ def as_gpt(args: dict[str, Any]) -> dict[str, Any]:
     step = 2 if not unpaired and re.fullmatch(r"([^E-][E-])+", letters) else 1
     layers = [letters[at : at + step] for at in range(0, len(letters), step)]
     found = {name: value for name, value in args.items() if name not in _OF_THE_CLASS}
+    if saved.count("mtp_num_layers") <= 1:
+        found.pop("mtp_use_repeated_layer", None)
     found |= {"num_layers": len(layers), LETTERS: " ".join(layers)}
     if set(letters) & {"E", "-"}:
         found["moe_layer_freq"] = [int("E" in layer) for layer in layers]
@@ -53,6 +55,8 @@ def as_built(args: Mapping[str, Any], params: Params, stages: list[Stage]) -> di
     for name in _OF_MIXERS:
         if isinstance(found.get(name), list):
             found[name] = [found[name][site.layer] * (site.held.letter not in "E-") for site in sites]
+    for one in params.blocks:
+        found |= one.hybrid_args(args)
     if found.get("num_experts"):
         found["moe_layer_freq"] = [int(bool(site.held.expert)) for site in sites]
     return found | {"num_layers": len(sites), PATTERN: "/".join(["|".join(chunks), *mtp]), "spec": SPEC}

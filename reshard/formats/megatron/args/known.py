@@ -17,7 +17,7 @@ MAPPED = """
     moe_shared_expert_gate moe_router_topk moe_router_pre_softmax moe_router_enable_expert_bias moe_router_num_groups
     moe_router_group_topk moe_router_topk_limited_devices moe_router_topk_scaling_factor moe_router_load_balancing_type
     embedding_multiplier residual_multiplier logits_scaling hybrid_layer_pattern hybrid_override_pattern layer_letters
-    reshard_loader
+    reshard_loader geglu
 """
 # These change the model when they are set, and no config has a place for them.
 HARMLESS_WHEN_OFF = """
@@ -157,6 +157,13 @@ HARMLESS = {
         relative_attention_max_distance relative_attention_num_buckets residual_stream_recompute_num_layers rmsnorm_impl
         sample_rate short_seq_prob swin_backbone_type titles_data_path use_fused_mhc use_mamba_mem_eff_path
         use_one_sent_docs vision_backbone_type vision_pretraining vision_pretraining_type
+    """,
+    "towers, which only a config describes": """
+        audio_config audio_token_id hf_config hf_config_dict image_end_token_id image_start_token_id image_token_id
+        video_end_token_id video_start_token_id video_token_id language_max_sequence_length
+        max_vision_cuda_graph_seq_length multimodal_projector_bias patch_size projector_hidden_size return_dict
+        spatial_merge_size temporal_patch_size text_config use_hf_vision_model vision_config vision_cuda_graph_*
+        vision_dp_when_cp vision_end_token_id vision_recompute_* vision_soft_tokens_per_image vision_start_token_id
     """,
     "ms-swift's own": """
         _teacher_use_disable_adapter _val_dataset_exists adapters add_non_thinking_prefix advantage_estimator

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from reshard.blocks import yarn
-from reshard.blocks.megatron import kinds
+from reshard.blocks.megatron import all_held, kinds
 from reshard.blocks.saved_args import MAX_LAYERS, Fields, SavedArgs
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.families import rope
 from reshard.formats.megatron.args.refused import refuse_unsupported
-from reshard.formats.megatron.args.write import MULTIPLIERS, megatron_args
+from reshard.formats.megatron.args.write import ACTIVATIONS, MULTIPLIERS, megatron_args
 from reshard.layout import Layout
 from reshard.model import Arch
 
@@ -30,6 +30,7 @@ _NAMES = {
     "mlp_bias": ("mlp_bias", "add_bias_linear"),
     "image_settings": ("mrope_section", "mrope_section"),
     **{field: (name, name) for field, name in MULTIPLIERS.items()},
+    **{field: (name, name) for kind in kinds() for field, name in kind.dotted().items()},
     **{field: names for kind in kinds() for field, names in kind.NAMES.items()},
 }
 # Megatron sizes the embedding by its tokenizer, and only these take their size from --vocab-size.
@@ -38,9 +39,11 @@ _LAYOUT_LETTERS = {"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}
 
 
 def read_arch(args: Mapping[str, Any], tokens: int = 0) -> Arch | None:
-    """The saved model's architecture, or None if the arguments hold none. `tokens` are its tokenizer's, if known."""
+    """The saved model's architecture, or None if the arguments hold none. `tokens` are its tokenizer's, if known.
+
+    What no block computes is left out. `conflicts` refuses that.
+    """
     saved = SavedArgs(args)
-    refuse_unsupported(saved)
     found = saved_fields(saved)
     if not found.keys() >= {"layers", "hidden", "heads"}:
         return None
@@ -76,6 +79,10 @@ def _trunk(saved: SavedArgs) -> Fields:
         yield from (("activation", "clamped_glu"), ("glu_limit", saved.number("activation_func_clamp_value")))
     elif saved.flag("swiglu"):
         yield "activation", "silu"
+        if "activation_func_clamp_value" in saved:
+            yield "glu_limit", saved.number("activation_func_clamp_value") or None
+    else:
+        yield from (("activation", name) for name, flag in ACTIVATIONS.items() if saved.flag(flag))
     yield from saved.flags(out_bias="add_bias_linear", mlp_bias="add_bias_linear")
     if saved.flag("add_bias_linear") or saved.given("add_qkv_bias"):
         yield "qkv_bias", saved.flag("add_bias_linear") or saved.flag("add_qkv_bias")
@@ -114,12 +121,17 @@ def contradicted(arch: Arch, args: Mapping[str, Any]) -> dict[str, Any]:
     return {field: values[field] for field in fields}
 
 
+def tolerated(arch: Arch, saved: SavedArgs) -> dict[str, str]:
+    return dict(pair for block in all_held(arch) for pair in block.tolerated(saved))
+
+
 def config_name(field: str) -> str:
-    return _NAMES[field][0]
+    return _NAMES[field][0] if field in _NAMES else field
 
 
 def mapped_arguments() -> set[str]:
-    return {word for _, words in _NAMES.values() for word in words.split(" or ")}
+    required = (name for kind in kinds() for name in kind.REQUIRED)
+    return {*required, *(word for _, words in _NAMES.values() for word in words.split(" or "))}
 
 
 def saved_name(field: str) -> str:
@@ -141,7 +153,7 @@ def _contradictions(arch: Arch, saved: SavedArgs) -> list[tuple[str, str, Any, A
     refuse_unsupported(saved, own, mrope="mrope_section" in arch.image_settings)
     # Both sides go through Megatron's terms, so that what those cannot express is no conflict.
     ours, theirs = saved_fields(own), saved_fields(saved)
-    ours |= {field: arch.get(field) for field in (*MULTIPLIERS, *(field for field in theirs if "." in field))}
+    ours |= {field: arch.get(field) for field in (*MULTIPLIERS, *(f for f in theirs if "." in f and f in _NAMES))}
     if is_as_transformers(saved):
         ours["rope_scaling"] = dict(arch.rope_scaling)
         if theirs.get("rope_scaling", {}).get("rope_type") == "yarn":  # here an absent key is a default, not unknown
@@ -152,6 +164,8 @@ def _contradictions(arch: Arch, saved: SavedArgs) -> list[tuple[str, str, Any, A
         del ours["ffn"]  # no tensor has this width
     if not theirs.get("window") and 0 < saved.count("seq_length") <= arch.window:
         del ours["window"], ours["window_layers"]  # training never saw a sequence longer than the window
+    for field in tolerated(arch, saved):
+        ours.pop(field, None)
     for side in (ours, theirs):
         if side.get("attention_scale", 0) is None:
             side["attention_scale"] = arch.attention.key_dim**-0.5

@@ -38,6 +38,8 @@ def refuse_unsupported(saved: SavedArgs, own: SavedArgs | None = None, mrope: bo
 
     def foreign(name: str) -> bool:
         value = saved.raw(name)
+        if own and name == "no_rope_freq" and own.raw(name):
+            return False  # a period or a list, which is compared as a field
         spellings = [kind.VARIANTS[name] for kind in kinds() if value in kind.VARIANTS.get(name, ())]
         return not spellings and (own is None or own.raw(name) != value)
 

@@ -44,6 +44,7 @@ def run_config_args(text: bytes | bytearray, name: str) -> dict[str, Any]:
         raise InputError(f"{name} has no model section. Copy the file again, or remove it and give --like.")
     # Latent attention reads its RoPE base from the inner config, so that one wins.
     args = {**model, **fields(model.get("transformer")), **fields(model.get("extra_checkpoint_metadata"))}
+    args |= given(model, "_target_")
     args |= {ours: args[theirs] for ours, theirs in RENAMED.items() if theirs in args}
     if args.get("position_embedding_type") == "yarn" and not args.get("multi_latent_attention"):
         args |= {ours: args.get(f"yarn_{ours}") for ours in YARN_PREFIXED}
@@ -53,6 +54,8 @@ def run_config_args(text: bytes | bytearray, name: str) -> dict[str, Any]:
         args |= {"use_rope_scaling": True, "rope_scaling_factor": args["scale_factor"]}
     if "share_embeddings_and_output_weights" in args:
         args["untie_embeddings_and_output_weights"] = not args["share_embeddings_and_output_weights"]
+    for kind in kinds():
+        args |= kind.from_provider(args)
     return args | _activation(args) | _vocabulary(SavedArgs(args), SavedArgs(fields(document.get("tokenizer"))))
 
 
@@ -60,8 +63,10 @@ def _activation(args: dict[str, Any]) -> dict[str, bool]:
     if "activation_func" not in args:
         return {}
     function = fields(args["activation_func"]).get("_target_", args["activation_func"])
-    gate = function.rpartition(".")[2] if isinstance(function, str) and args.get("gated_linear_unit") else ""
-    return {"swiglu": gate == "silu", "quick_geglu": gate == "quick_gelu"}
+    name, gated = str(function).rpartition(".")[2], args.get("gated_linear_unit")
+    flags = {"swiglu": gated and name == "silu", "quick_geglu": gated and name == "quick_gelu"}
+    others = {"geglu": gated and name == "fast_gelu", "squared_relu": not gated and name == "squared_relu"}
+    return {flag: bool(on) for flag, on in (flags | others).items() if on or flag in flags}
 
 
 def _vocabulary(model: SavedArgs, tokenizer: SavedArgs) -> dict[str, int]:

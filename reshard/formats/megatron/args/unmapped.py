@@ -31,14 +31,13 @@ _STOCK_SPECS = (
 )
 
 
-def origin(arch: Arch, build: Build, args: Mapping[str, Any], run_config: Mapping[str, Any]) -> Origin:
+def origin(arch: Arch, build: Build, stock: bool, args: Mapping[str, Any], run_config: Mapping[str, Any]) -> Origin:
     """`run_config` is one that lies beside full args. Only it shows what a script set in code."""
-    named = (name for name in (*unmapped(args), *unmapped(run_config)) if name not in build.own_settings.split())
-    unknown = tuple(dict.fromkeys(named))
+    unknown = tuple(dict.fromkeys((*unmapped(args), *unmapped(run_config))))
     if not arch.layers:
         return Origin(unknown)
-    gaps = list(computed_differently(arch, build))
-    if "num_layers" in args:  # ms-swift 4 saves none, and builds the model from its config
+    gaps = [*saved.tolerated(arch, SavedArgs(args)).values(), *(computed_differently(arch, build) if stock else ())]
+    if stock and "num_layers" in args:  # ms-swift 4 saves none, and builds the model from its config
         gaps += [gap for name, gap in without_flags(arch) if name not in args and name not in run_config]
         gaps += () if saved.is_as_transformers(SavedArgs(args)) else rope_gaps(arch)
     gaps += [f"by {RUN_CONFIG}, {phrase}." for phrase in saved.conflicts(arch, run_config)]

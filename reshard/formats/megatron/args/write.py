@@ -14,11 +14,13 @@ MULTIPLIERS = {
     "residual_scale": "residual_multiplier",
     "logit_divisor": "logits_scaling",
 }
+# The flag for each activation but SiLU. Only Megatron Bridge's Gemma has the last, so its name is ours.
+ACTIVATIONS = {"clamped_glu": "quick_geglu", "squared_relu": "squared_relu", "geglu": "geglu"}
 
 
 def megatron_args(arch: Arch) -> dict[str, Any]:
     """Everything that decides shapes and mathematics, as plain values."""
-    clamped = arch.activation == "clamped_glu"
+    clamped, flag = arch.activation == "clamped_glu", ACTIVATIONS.get(arch.activation, "swiglu")
     args = {
         "num_layers": arch.layers,
         "hidden_size": arch.hidden,
@@ -28,10 +30,11 @@ def megatron_args(arch: Arch) -> dict[str, Any]:
         "untie_embeddings_and_output_weights": not arch.tied,
         "normalization": "RMSNorm",
         "norm_epsilon": arch.norm_eps,
-        "swiglu": not clamped,
-        "quick_geglu": clamped,
+        "swiglu": False,
+        "quick_geglu": False,
+        flag: True,
         "glu_linear_offset": float(clamped),
-        "activation_func_clamp_value": arch.glu_limit if clamped else None,
+        "activation_func_clamp_value": arch.glu_limit,
         "add_bias_linear": arch.out_bias or arch.mlp_bias or arch.router_bias,
         "add_qkv_bias": arch.qkv_bias,
         "hidden_dropout": 0.0,  # Megatron's default is 0.1 for both
@@ -59,17 +62,18 @@ def layout_args(layout: Layout) -> dict[str, Any]:
     }
 
 
-def untranslated(arch: Arch, build: Build) -> list[str]:
-    """One sentence for each setting that stock Megatron would compute differently."""
-    return [*computed_differently(arch, build), *rope_gaps(arch), *(gap for _, gap in without_flags(arch))]
+def untranslated(arch: Arch, build: Build = USUAL, stock: bool = True) -> list[str]:
+    """One sentence for each setting that the loader would compute differently. `stock` if from Megatron's modules."""
+    own = [*dict.fromkeys(gap for block in all_held(arch, build) for gap in block.loader_gaps())]
+    return own + stock * [*computed_differently(arch, build), *rope_gaps(arch), *(g for _, g in without_flags(arch))]
 
 
 def rope_gaps(arch: Arch) -> list[str]:
-    return [gap for block in all_held(arch) for gap in block.rope_gaps()]
+    return [*dict.fromkeys(gap for block in all_held(arch) for gap in block.rope_gaps())]
 
 
 def without_flags(arch: Arch) -> list[tuple[str, str]]:
-    return [gap for block in all_held(arch) for gap in block.without_flags()]
+    return [*dict.fromkeys(gap for block in all_held(arch) for gap in block.without_flags())]
 
 
 def computed_differently(arch: Arch, build: Build = USUAL) -> Iterator[str]:
@@ -79,9 +83,9 @@ def computed_differently(arch: Arch, build: Build = USUAL) -> Iterator[str]:
             yield f"{name} is {getattr(arch, field)}, but Megatron has no such setting and will not apply it."
     if not arch.causal:
         yield "is_causal is off, so each token sees the later ones, but Megatron's GPT model always hides them."
-    if arch.activation not in ("silu", "swish", "clamped_glu"):
+    if arch.activation not in ("silu", "swish", *ACTIVATIONS):
         yield f"hidden_act is {arch.activation!r}, but Megatron-LM has no flag for that gate and will use SiLU."
     biases = [arch.qkv_bias, arch.out_bias, arch.mlp_bias] + [arch.router_bias] * bool(arch.moe_layers)
     if any(biases[1:]) and not all(biases):
         yield "Only some linear layers have a bias, but Megatron gives one to all of them, or to q, k and v alone."
-    yield from (gap for block in all_held(arch, build) for gap in block.gaps())
+    yield from dict.fromkeys(gap for block in all_held(arch, build) for gap in block.gaps())

@@ -5,7 +5,6 @@ import itertools
 import re
 
 from reshard.containers.blob import Blob
-from reshard.dtypes import PLAIN_FLOATS
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.describe import with_mtp
@@ -160,7 +159,7 @@ class _Mapper:
             return False
         if not (site := parsed.site(self._params, layers.get(parsed.number))):
             return False
-        if parsed.rest.startswith(site.held.inner + EXPERTS):
+        if parsed.rest.startswith(site.held.inner + EXPERTS) and parsed.rest not in site.held.named:
             return self._experts(key, parsed.rest.removeprefix(site.held.inner), blob, site, rank)
         param = site.held.named.get(parsed.rest)
         if param and self._version < 2 and re.search(r"linear_qkv\.(weight|bias)$", key):
@@ -170,13 +169,13 @@ class _Mapper:
     def shard(self, key: str, blob: Blob, param: Param, prefix: str, rank: Rank) -> list[Piece]:
         tp = self._layout.tp
         param = param.local if blob.shape != param.shape else param
-        self._check(key, blob, param.shard_shape(tp), rank)
+        self._check(key, blob, param, param.shard_shape(tp), rank)
         pieces = param.pieces(prefix, param.windows(rank.tp, tp))
         self._inventory.add(key, blob, pieces)
         return pieces
 
-    def _check(self, key: str, blob: Blob, shape: Shape, rank: Rank) -> None:
-        if blob.dtype not in PLAIN_FLOATS:
+    def _check(self, key: str, blob: Blob, param: Param, shape: Shape, rank: Rank) -> None:
+        if not param.takes(blob.dtype):
             raise InputError(f"{key!r} in {self._inventory.where} is {blob.dtype}. Save it in a plain float type.")
         self._inventory.check_shape(key, blob.shape, shape, rank.file.path)
 
@@ -197,7 +196,7 @@ class _Mapper:
             shape = (columns, count * rows) if name == "linear_fc1.weight" else (count * columns, rows)
         elif every:
             shape = (count, *shape)
-        self._check(key, blob, shape, rank)
+        self._check(key, blob, param, shape, rank)
         windows = param.windows(rank.tp % etp, etp)
         for i, local in enumerate(held):
             prefix = f"{site.logical}experts.{rank.ep * count + local}."

@@ -99,7 +99,7 @@ class _Writer:
             yield Held(stage.vpp, tower.key(prefix + param.name), param, logical, DENSE)
         if self._arch.layers:
             own: dict[str, Any] = {}
-            root = language_prefix(self._arch)
+            root = language_prefix(self._params)
             yield from (item._replace(key=root + item.key) for item in self._language(stage, own))
             state.update((root + key, value) for key, value in own.items())
 

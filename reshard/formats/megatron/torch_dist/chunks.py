@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from reshard.containers import dcp
-from reshard.dtypes import PLAIN_FLOATS
 from reshard.errors import InputError
 from reshard.formats.megatron.keys import layer_key
 from reshard.formats.megatron.params import EMBEDDING, EXPERTS, OUTPUT, Param, Params, Site, by_key, by_name, vocabulary
@@ -45,7 +44,7 @@ class Mapper:
         param, prefix, axes, layers = placement
         shape = param.shape
         self._inventory.check_shape(key, tensor.shape, axes + shape)
-        if tensor.dtype not in PLAIN_FLOATS:
+        if not param.takes(tensor.dtype):
             raise InputError(f"{key!r} in {self._inventory.where} is {tensor.dtype}. Save it in a plain float type.")
         depth = len(axes)
         for offsets, blob in tensor.chunks:

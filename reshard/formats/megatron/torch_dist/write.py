@@ -60,11 +60,11 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
         packer.add(slot)
         for role, suffix in SUFFIX.items() if contents.training and trained(slot.param.name) else ():
             packer.add(slot._replace(prefix=f"optimizer.state.{role}.{slot.prefix}", param=in_role(slot.param, suffix)))
-        for module in _stateful(slot, arch, spec):
+        for module in (*_stateful(slot, arch, spec), *slot.param.neighbours):
             where = "_".join(".".join(map(str, part)) for part in (slot.position or [0], slot.axes or [1]))
             packer.index.objects[f"{slot.prefix}{module}._extra_state/shard_{where}"] = state_blob
     if params.build.hybrid:
-        packer.index.objects[f"{language_prefix(arch)}output_layer._extra_state/shard_0_1"] = state_blob
+        packer.index.objects[f"{language_prefix(params)}output_layer._extra_state/shard_0_1"] = state_blob
     metadata: dict[str, object] = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     if not stacked and len(arch.moe_layers) in (0, arch.layers):
         metadata["non_homogeneous_layers"] = True  # Megatron-LM hands this to the model, which then asks per layer
@@ -97,7 +97,7 @@ def _slots(model: Description, params: Params, writing: WriteOptions, vocab_rows
     arch = model.arch
     if not arch.layers:
         return
-    tp, root = writing.layout.tp, language_prefix(arch)
+    tp, root = writing.layout.tp, language_prefix(params)
 
     def layer_slots(prefix: str, site: Site, stacked: bool) -> Iterator[Slot]:
         def place(key: str) -> tuple[tuple[int, ...], tuple[int, ...]]:

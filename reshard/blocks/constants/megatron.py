@@ -1,0 +1,28 @@
+"""The constants that Megatron Bridge's own models have."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from reshard.blocks.constants import Constants
+from reshard.blocks.megatron import (
+    MegatronBlock,
+)
+from reshard.sharding import Param
+
+
+class Megatron(MegatronBlock[Constants]):
+    SETTINGS: ClassVar = {
+        "logit_cap": "final_logit_softcapping",
+        "logit_scale": "output_multiplier",
+        "value_scale": "attention_value_scale",
+    }
+
+    def params(self) -> list[Param]:
+        return []
+
+    def gaps(self) -> Iterator[str]:
+        block, longest = self.block, self.arch.max_positions
+        if 0 < block.chunk < longest:
+            yield f"attention_chunk_size is {block.chunk}, but Megatron lets a token see earlier chunks too."
+        if 0 < block.heat_after <= longest:
+            yield f"attn_temperature_tuning scales queries from position {block.heat_after}, which Megatron does not."

@@ -1,0 +1,42 @@
+"""Manifold-constrained hyper-connections: several residual streams, mixed around attention and around the MLP."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from reshard.blocks.base import Block, Layer, Weight
+from reshard.blocks.mtp import Mtp, stream_merge
+from reshard.blocks.norm import Norm
+
+
+@dataclass(frozen=True)
+class Mhc(Block):
+    title = "hyper-connections"
+
+    streams: int = 0
+    iterations: int = 0  # of Sinkhorn's normalisation
+    learned_merge: bool = False  # or the streams are averaged at the end
+    name: str = ""
+    fresh: bool = False  # releases that average have none in their MTP layers, and Megatron needs them there
+
+    def join(self, number: int, layer: Layer) -> Layer:
+        fresh, joined = isinstance(layer[0], Mtp) and not self.learned_merge, list[Block]()
+        for block in layer:
+            if isinstance(block, Norm):
+                joined.append(replace(self, name=block.name.replace("norm", "streams"), fresh=fresh))
+            if isinstance(block, Mtp):
+                block = replace(block, streams=self.streams, learned_merge=self.learned_merge)
+            joined.append(block)
+        return tuple(joined)
+
+    def weights(self) -> Iterator[Weight]:
+        mixes = self.streams * (self.streams + 2)
+        shapes = {"fn": (mixes, self.streams * self.hidden), "base": (mixes,), "scale": (3,)}
+        for part, shape in shapes.items():
+            start = 0.01 if part == "scale" else 0.0  # Megatron's, but that it draws fn at random
+            yield Weight(f"{self.name}.{part}", shape, keeps_precision=True, start=start if self.fresh else None)
+
+    def model_weights(self) -> Iterator[Weight]:
+        return stream_merge("merge", self.streams, self.hidden) if self.learned_merge else iter(())
+
+
+BLOCK = Mhc

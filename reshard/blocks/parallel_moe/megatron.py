@@ -1,0 +1,25 @@
+"""How Megatron Bridge holds what Gemma 4 has around its experts."""
+
+from reshard.blocks.megatron import (
+    MegatronBlock,
+    as_named,
+)
+from reshard.blocks.parallel_moe import ParallelMoe
+from reshard.sharding import Param
+
+_NAMES = {
+    "shared_norm": "pre_shared_expert_layernorm.weight",
+    "shared_post_norm": "mlp.post_shared_expert_layernorm.weight",
+    "routed_post_norm": "mlp.post_moe_layernorm.weight",
+    "router.input_scale": "mlp.router.scale",
+    "router.expert_scale": "mlp.router.per_expert_scale",
+    "layer_scale": "layer_scalar",
+}
+
+
+class Megatron(MegatronBlock[ParallelMoe]):
+    LOCAL_SPEC = False
+    STACKS_APART = True
+
+    def params(self) -> list[Param]:
+        return as_named(self.block, _NAMES)

@@ -1,0 +1,89 @@
+"""compressed-tensors' packed INT4, as Kimi has it: eight codes an int32, lowest first, and a scale for each group.
+
+A weight is its code minus 8, times the scale.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from reshard.dtypes import PLAIN_FLOATS, Values
+from reshard.encodings.base import Component, Config, Encoding, method, settings
+from reshard.errors import InputError
+from reshard.model import Shape, Weight, matrix
+from reshard.ops.base import Copy, Fetch, Need, Op, floats, rounded
+from reshard.pieces import Box
+
+PACK = 8
+_SCHEME = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "actorder": None}
+
+
+@dataclass(frozen=True)
+class Int4(Encoding):
+    group: int = 32
+
+    name, title = "int4", "packed INT4"
+    components = (
+        Component("#codes", "{}_packed".format, ("int32",)),
+        Component("#scales", "{}_scale".format, PLAIN_FLOATS),
+        Component("#shape", "{}_shape".format, ("int32", "int64")),
+    )
+
+    def decode(self, stored: Sequence[Copy], dtype: str | None) -> Op:
+        return Unpack(stored[0], stored[1], self.group, dtype or "bf16")
+
+    def shapes(self, shape: Shape) -> list[Shape]:
+        rows, columns = matrix(shape)
+        return [(rows, -(-columns // PACK)), (rows, -(-columns // self.group)), (2,)]
+
+    @classmethod
+    def declared_by(cls, config: Config) -> bool:
+        return method(config) == "compressed-tensors" and settings(config).get("format") == "pack-quantized"
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        try:
+            (scheme,) = (group["weights"] for group in settings(config)["config_groups"].values())
+            size = scheme["group_size"]
+            if cls.declared_by(config) and type(size) is int and size > 0 and scheme | _SCHEME == _SCHEME | scheme:
+                return cls(size)
+        except (KeyError, TypeError, ValueError, AttributeError):
+            pass
+        raise InputError(
+            "The model's weights are packed, and its config does not declare one scheme of symmetric 4-bit groups "
+            "in their own order, which is all that reshard reads. Convert the model's unquantised release instead."
+        )
+
+    @classmethod
+    def holds(cls, key: str, dtype_of: Callable[[str], str | None]) -> bool:
+        return dtype_of(f"{key}_packed") is not None
+
+    def covers(self, weight: Weight) -> bool:
+        return weight.quantisable and ".experts." in weight.name
+
+
+@dataclass(frozen=True, slots=True)
+class Unpack(Op):
+    codes: Copy
+    scales: Copy
+    group: int
+    dtype: str
+
+    def needs(self, box: Box) -> list[Need]:
+        codes, scales = (box._replace(left=box.left // n, right=-(-box.right // n)) for n in (PACK, self.group))
+        return self.codes.needs(codes) + self.scales.needs(scales)
+
+    def origin(self, box: Box) -> Need | None:
+        """A word goes with the first of its elements."""
+        return self.codes.origin(box._replace(left=-(-box.left // PACK), right=-(-box.right // PACK)))
+
+    def apply(self, box: Box, fetch: Fetch) -> Values:
+        codes, (_, groups) = self.needs(box)
+        pairs = np.ascontiguousarray(fetch(*codes)).view(np.uint8)
+        nibbles = np.stack([pairs & 15, pairs >> 4], -1).reshape(len(pairs), -1)[:, box.left % PACK :][
+            :, : box.shape[1]
+        ]
+        scales = floats(self.scales, groups, fetch)[:, np.arange(box.left, box.right) // self.group - groups.left]
+        return rounded((nibbles.astype(np.float32) - 8) * scales, self)

@@ -1,0 +1,161 @@
+"""DeepSeek-V4: compressed attention, hyper-connections, and first layers that route by token."""
+
+from reshard.blocks.csa import HEAVY, SPARSE
+from reshard.families import fields, names
+from reshard.families.deepseek_v3 import SIGMOID_ROUTING
+from reshard.families.family import Config, Family, Field, Names, Prefixes
+from reshard.families.rope import read_scaling
+from reshard.loaders import BRIDGE, CORE, Build
+from reshard.model import Arch
+
+_KINDS = {0: "sliding_attention", SPARSE: "compressed_sparse_attention", HEAVY: "heavily_compressed_attention"}
+_UNSCALED = {"mscale": 1.0, "mscale_all_dim": 1.0}  # how YaRN says that it leaves attention's temperature alone
+
+
+def _read_layers(config: Config, known: Config) -> Config:
+    usual = [SPARSE if layer > 1 and layer % 2 else HEAVY for layer in range(known["layers"])]
+    ratios, by_kind = config.get("compress_ratios") or usual, {kind: ratio for ratio, kind in _KINDS.items()}
+    ratios = ([by_kind[kind] for kind in config.get("layer_types") or ()] or ratios)[: known["layers"]]
+    if len(ratios) < known["layers"] or not _KINDS.keys() >= {*ratios}:
+        raise ValueError(f"each layer needs a compression ratio of 0, {SPARSE} or {HEAVY}")
+    hashed = _HASHED.read(config, known)["hashed"]
+    if hashed != tuple(range(len(hashed))):
+        raise ValueError("the layers that route by token are not the first")
+    return {"csa.ratios": tuple(ratios), "moe.hash_layers": len(hashed)}
+
+
+def _write_layers(arch: Arch) -> Config:
+    mlps = ["hash_moe" if layer < arch.get("moe.hash_layers") else "moe" for layer in range(arch.layers)]
+    return {"layer_types": [_KINDS[ratio] for ratio in arch.get("csa.ratios")], "mlp_layer_types": mlps}
+
+
+def _read_rope(config: Config, known: Config) -> Config:
+    """Only the layers that compress are scaled."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    main, scaled = given.get("main") or {}, given.get("compress") or given
+    scaling = read_scaling(scaled, known["max_positions"])
+    if scaling.pop("attention_factor", 1) != 1 or read_scaling(main, None) or scaling.keys() & _UNSCALED.keys():
+        raise ValueError("RoPE is scaled in a way that DeepSeek-V4 does not have")
+    size, fractions = known["v_dim"], [part.get("partial_rotary_factor") for part in (main, scaled, config)]
+    turned = fields.count(config, "qk_rope_head_dim", size - 1, size // 8)
+    turned = next((int(size * fraction) for fraction in fractions if fraction), turned)
+    return {
+        "rope_theta": float(main.get("rope_theta") or known["rope_theta"]),
+        "csa.theta": float(("compress" in given and scaled.get("rope_theta")) or known["csa.theta"]),
+        "rope_scaling": scaling and scaling | _UNSCALED,
+        "rope_dim": turned,
+        "head_dim": size - turned,
+        "kv_rank": size - turned,
+        "kv_heads": known["heads"],
+    }
+
+
+def _write_rope(arch: Arch) -> Config:
+    scaling = {name: value for name, value in arch.rope_scaling.items() if _UNSCALED.get(name) != value}
+    return {"qk_rope_head_dim": arch.rope_dim, "rope_scaling": scaling or None}
+
+
+def streams(ours: str, theirs: str) -> Names:
+    return {f"{ours}.{part}": f"{theirs}_{part}" for part in ("fn", "base", "scale")}
+
+
+def _compressor(module: str) -> Names:
+    parts = {"positions": "ape", "kv": "wkv.weight", "gate": "wgate.weight", "norm": "norm.weight"}
+    return {f"{module}.{ours}": f"attn.{module}.{theirs}" for ours, theirs in parts.items()}
+
+
+_HASHED = fields.marked_layers(
+    "hashed", "hash_moe", lambda i, c: i < c.get("num_hash_layers", 3), "moe", "mlp_layer_types"
+)
+STREAMS = (
+    *fields.keys(
+        mhc__streams=("hc_mult", 4), mhc__iterations=("hc_sinkhorn_iters", 20), glu_limit=("swiglu_limit", 10.0)
+    ),
+    fields.only("hc_eps", 1e-6),  # Megatron's is fixed
+)
+STREAM_NAMES: Names = {**streams("attn_streams", "hc_attn"), **streams("mlp_streams", "hc_ffn")}
+_ATTENTION = {
+    "q_down": "wq_a",
+    "q_down_norm": "q_norm",
+    "q_up": "wq_b",
+    "kv": "wkv",
+    "kv_norm": "kv_norm",
+    "out_down": "wo_a",
+    "out": "wo_b",
+}
+_MTP = {"mtp": "mtp.{mtp}.", "mtp_layer": "mtp.{mtp}."}
+_LINEARS = {"q_down": "q_a", "q_up": "q_b", "kv": "kv", "out_down": "o_a", "out": "o_b"}
+_IN_MEMORY: Names = {  # the linear layers, as an adapter names them
+    **{f"attn.{ours}": f"self_attn.{theirs}_proj.weight" for ours, theirs in _LINEARS.items()},
+    **{f"compressor.{x}": f"self_attn.compressor.{x}_proj.weight" for x in ("kv", "gate")},
+    **{f"indexer.compressor.{x}": f"self_attn.compressor.indexer.{x}_proj.weight" for x in ("kv", "gate")},
+    **names.mlp("shared", "mlp.shared_experts"),
+    "indexer.q": "self_attn.compressor.indexer.q_b_proj.weight",
+    "indexer.weighting": "self_attn.compressor.indexer.scorer.weights_proj.weight",
+}
+
+DEEPSEEK_V4 = Family(
+    "deepseek_v4",
+    "DeepseekV4ForCausalLM",
+    fields=(
+        *fields.sizes(max_positions=1048576, dense=False),
+        *fields.keys(
+            v_dim="head_dim",
+            q_rank="q_lora_rank",
+            rope_theta=("rope_theta", 10000.0),
+            csa__theta=("compress_rope_theta", 160000.0),
+            csa__span=("sliding_window", 128),
+            csa__out_groups="o_groups",
+            csa__out_rank="o_lora_rank",
+            csa__index_heads="index_n_heads",
+            csa__index_dim="index_head_dim",
+            csa__index_top_k="index_topk",
+            routed_scale=("routed_scaling_factor", 1.5),
+        ),
+        Field(_read_rope, _write_rope),
+        Field(_read_layers, _write_layers),
+        *SIGMOID_ROUTING,
+        *STREAMS,
+        fields.EVERY_LAYER_SPARSE,
+        fields.fixed(scoring="sqrtsoftplus", mhc__learned_merge=True, mtp__apart=True),
+        fields.only("num_key_value_heads", 1),
+        *fields.assumed(
+            scoring_func="sqrtsoftplus", topk_method="noaux_tc", compress_rates={_KINDS[r]: r for r in (SPARSE, HEAVY)}
+        ),
+        fields.ignored("expert_dtype", "compress_ratios", "num_hash_layers"),
+    ),
+    names={
+        **{f"attn.{ours}": f"attn.{theirs}.weight" for ours, theirs in _ATTENTION.items()},
+        **_compressor("compressor"),
+        **_compressor("indexer.compressor"),
+        **names.mlp("experts", "ffn.experts.{}", "w1", "w3", "w2"),
+        **names.mlp("shared", "ffn.shared_experts", "w1", "w3", "w2"),
+        **STREAM_NAMES,
+        **streams("merge", "hc_head"),
+        **streams("mtp.merge", "hc_head"),
+        "attn_norm": "attn_norm.weight",
+        "attn.sinks": "attn.attn_sink",
+        "indexer.q": "attn.indexer.wq_b.weight",
+        "indexer.weighting": "attn.indexer.weights_proj.weight",
+        "mlp_norm": "ffn_norm.weight",
+        "router": "ffn.gate.weight",
+        "router.score_bias": "ffn.gate.bias",
+        "router.table": "ffn.gate.tid2eid",
+        "mtp.embed_norm": "enorm.weight",
+        "mtp.hidden_norm": "hnorm.weight",
+        "mtp.proj": "e_proj.weight",
+        "mtp.hidden_proj": "h_proj.weight",
+        "mtp.norm": "norm.weight",
+    },
+    other_names=(_IN_MEMORY,),
+    prefixes=(Prefixes("", embed="embed.weight", output="head.weight", **_MTP), Prefixes(**_MTP)),
+    builds=(
+        Build(
+            BRIDGE,
+            hybrid=True,
+            saved_as="DeepSeekV4ModelConfig",
+            own_settings="moe_router_load_balancing_type=noaux_tc",
+        ),
+        Build(CORE, hybrid=True),
+    ),
+)

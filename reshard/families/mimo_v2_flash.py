@@ -1,0 +1,48 @@
+"""MiMo-V2-Flash: sliding layers with sinks and twice the KV heads, and values narrower than keys."""
+
+from reshard.families import fields, names
+from reshard.families.deepseek_v2 import ROUTED_EXPERTS
+from reshard.families.family import Config, Family, Field
+from reshard.loaders import BRIDGE, Build
+
+_ROPE = {"partial_rotary_factor": 0.334}
+
+
+def _window_size(config: Config, known: Config) -> Config:
+    """The release's key leaves out the token itself."""
+    given = config.get("sliding_window_size") is not None and known["window"]
+    return {"window": fields.count(config, "sliding_window_size") + 1} if given else {}
+
+
+MIMO_V2_FLASH = Family(
+    "mimo_v2_flash",
+    "MiMoV2FlashForCausalLM",
+    fields=(
+        *fields.sizes(max_positions=131072, norm_eps=1e-5),
+        fields.key("norm_eps", "rms_norm_eps", "layernorm_epsilon", default=1e-5),
+        fields.heads(kv_heads=4, head_dim=192),
+        fields.rope_by_kind(_ROPE | {"rope_theta": 5e6}, _ROPE | {"rope_theta": 1e4}, ("rope_theta", "swa_rope_theta")),
+        fields.window(129, layers=lambda i, c: (c.get("hybrid_layer_pattern") or [i and (i + 1) % 6] * (i + 1))[i]),
+        Field(_window_size, lambda arch: {}),
+        *ROUTED_EXPERTS,
+        *fields.keys(gqa__value_dim=("v_head_dim", 128), normalise_top_k=("norm_topk_prob", True)),
+        *fields.keys(routed_scale=("routed_scaling_factor", 1.0), groups=("n_group", 1), top_groups=("topk_group", 1)),
+        fields.nullable("constants.value_scale", "attention_value_scale", 0.707),
+        fields.sparse_layers(lambda i, config: (config.get("moe_layer_freq") or range(i + 1))[i]),
+        fields.derived("sliding.sliding_kv_heads", lambda known: 2 * known["kv_heads"]),
+        fields.fixed(scoring="sigmoid", score_bias=True, sliding__sliding_sinks=True, sliding__spare_token=True),
+        *fields.assumed(scoring_func="sigmoid", topk_method="noaux_tc", partial_rotary_factor=0.334),
+        *fields.assumed(add_swa_attention_sink_bias=True, add_full_attention_sink_bias=False, n_shared_experts=None),
+        # The tensors prove most of these, and the lists above outrank the rest.
+        fields.ignored("swa_num_attention_heads", "swa_num_key_value_heads", "swa_head_dim", "swa_v_head_dim"),
+        fields.ignored("attention_chunk_size", "hybrid_layer_pattern", "moe_layer_freq"),
+    ),
+    names={
+        **names.MOE,
+        "attn.sinks": "self_attn.attention_sink_bias",
+        **names.BIAS_INSIDE,
+    },
+    other_names=(names.IN_MEMORY, {"attn.sinks": "self_attn.sinks"}),
+    other_mtp=r"model\.mtp\.",
+    builds=(Build(BRIDGE, saved_as="MiMoV2FlashModelProvider", own_settings="transformer_layer_spec"),),
+)

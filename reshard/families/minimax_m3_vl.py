@@ -1,0 +1,102 @@
+"""MiniMax-M3: MiniMax-M2's experts with a clamped gate, lightning indexers, and a tower that is kept whole."""
+
+import dataclasses
+
+from reshard.families import fields, names, towers
+from reshard.families.family import Config, Field, Prefixes
+from reshard.families.minimax_m2 import MINIMAX_M2
+from reshard.families.multimodal import Multimodal
+from reshard.loaders import BRIDGE, Build
+from reshard.vision import Shapes
+
+_INDEXER = {  # each field's key, its key in the release's sparse_attention_config, and its default
+    "index_heads": ("index_n_heads", "sparse_num_index_heads", 4),
+    "index_dim": ("index_head_dim", "sparse_index_dim", 128),
+    "block_size": ("index_block_size", "sparse_block_size", 128),
+    "top_blocks": ("index_topk_blocks", "sparse_topk_blocks", 16),
+    "local_blocks": ("index_local_blocks", "sparse_local_block", 1),
+}
+
+
+def _sparse(config: Config) -> Config:
+    return config.get("sparse_attention_config") or {}
+
+
+def _indexer(field: str, name: str, release: str, default: int) -> Field:
+    key = fields.key(f"lightning.{field}", name, default=default)
+    return key._replace(read=lambda c, known: key.read({name: _sparse(c).get(release, c.get(name))}, known))
+
+
+def _tower(config: Config, vision: Config, width: int) -> Shapes:
+    hidden, ffn, channels, patch = towers.sizes(
+        vision, hidden_size=1280, intermediate_size=5120, num_channels=3, patch_size=14
+    )
+    frames, merge = towers.sizes(vision, temporal_patch_size=2, spatial_merge_size=2)
+    (inner,) = towers.sizes(config, projector_hidden_size=6144)
+    yield from towers.weight(
+        "vision_tower.vision_model", "embeddings.patch_embedding", hidden, channels, frames, patch, patch
+    )
+    yield from towers.biased("vision_tower.vision_model", "pre_layrnorm", hidden)
+    for layer in towers.layers("vision_tower.vision_model.encoder.layers", vision, 32):
+        yield from towers.biased(layer, "layer_norm1 layer_norm2", hidden)
+        yield from towers.biased(f"{layer}.self_attn", "q_proj k_proj v_proj out_proj", hidden, hidden)
+        yield from towers.mlp(layer, hidden, ffn)
+    for module, columns in (("multi_modal_projector", hidden), ("patch_merge_mlp", width * merge**2)):
+        yield from towers.biased(module, "linear_1", inner, columns)
+        yield from towers.biased(module, "linear_2", width, inner)
+
+
+_TEXT = dataclasses.replace(
+    MINIMAX_M2,
+    fields=(
+        *fields.sizes(max_positions=524288),
+        fields.heads(kv_heads=4, head_dim=128),
+        fields.rope(theta=5e6),
+        fields.ignored("rotary_dim"),  # transformers goes by partial_rotary_factor
+        *fields.uniform_experts(),
+        *fields.keys(ffn="dense_intermediate_size", shared_ffn="shared_intermediate_size"),
+        *fields.keys(routed_scale=("routed_scaling_factor", 2.0), glu_limit=("swiglu_limit", 7.0)),
+        fields.sparse_layers(lambda i, config: (config.get("moe_layer_freq") or [1] * (i + 1))[i]),
+        fields.marked_layers(
+            "lightning.layers",
+            "indexed_attention minimax_m3_sparse",
+            lambda i, config: (_sparse(config).get("sparse_attention_freq") or [0] * (i + 1))[i],
+        ),
+        *(_indexer(field, *keys) for field, keys in _INDEXER.items()),
+        Field(lambda *_: {"activation": "clamped_glu"}, lambda _: {"hidden_act": "silu"}),  # hidden_act is unused
+        fields.only("swiglu_alpha", 1.702),
+        fields.fixed(qk_norm=True, norm__zero_centered=True, scoring="sigmoid", score_bias=True),
+    ),
+    names={
+        **MINIMAX_M2.names,
+        **names.mlp("shared", "block_sparse_moe.shared_experts"),
+        **{f"indexer.{x}_{part}": f"self_attn.index_{x}_{part}.weight" for x in "qk" for part in ("proj", "norm")},
+    },
+    other_names=(
+        {
+            **names.IN_MEMORY,
+            **names.BIAS_INSIDE,
+            **names.fused_mlp("mlp", "mlp"),
+            **names.fused_mlp("shared", "mlp.shared_experts"),
+            **{f"indexer.{x}_proj": f"self_attn.indexer.{x}_proj.weight" for x in "qk"},
+        },
+    ),
+    other_mtp=r"(.+\.)?mtp\.",
+)
+_OWN = (
+    "transformer_layer_spec index_head_dim index_n_heads lightning_indexer_layers"  # the tensors prove the last three
+)
+
+MINIMAX_M3_VL = Multimodal(
+    "minimax_m3_vl",
+    "MiniMaxM3SparseForConditionalGeneration",
+    text_key="text_config",
+    language=lambda _: _TEXT,
+    tower=(
+        fields.for_images(num_attention_heads=16, hidden_act="gelu", layer_norm_eps=1e-5, rope_parameters=None),
+        fields.ignored("image_size"),
+    ),
+    joint=(towers.whole(_tower), fields.ignored("merged_hidden_size")),
+    prefixes=(Prefixes("language_model.model.", "language_model."), Prefixes("model.language_model.", "", "model.")),
+    builds=(Build(BRIDGE, tower="", saved_as="MiniMaxM3VLModelConfig", own_settings=_OWN),),
+)
