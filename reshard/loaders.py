@@ -10,7 +10,7 @@ CORE, BRIDGE, SWIFT, SLIME, VERL = "megatron", "bridge", "swift", "slime", "verl
 
 class Loader(NamedTuple):
     title: str
-    key_scheme: str = "auto"
+    lists_layers: bool = False  # it gives --moe-layer-freq as a list, so Megatron asks for an MoE's keys by layer
     rank_files: bool = True
 
 
@@ -18,8 +18,8 @@ LOADERS = {
     CORE: Loader("Megatron-LM"),
     BRIDGE: Loader("Megatron Bridge"),
     SWIFT: Loader("ms-swift", rank_files=False),
-    SLIME: Loader("slime", key_scheme="per-layer"),  # its scripts give --moe-layer-freq as a list
-    VERL: Loader("verl"),
+    SLIME: Loader("slime", lists_layers=True),
+    VERL: Loader("verl", rank_files=False),
 }
 
 
@@ -41,6 +41,11 @@ class Build(NamedTuple):
 
 
 USUAL = Build()
+
+
+def alike(*loaders: str) -> tuple[Build, ...]:
+    """For a family that Megatron-LM and these build from megatron-core's standard modules."""
+    return tuple(map(Build, (CORE, *loaders)))
 
 
 def chosen(judged: Sequence[Build], family: str, loader: str | None, model_class: str | None, ranks: bool) -> Build:

@@ -10,6 +10,12 @@ SAMPLE = {
     "tests/families/test_settings.py": {
         "test_the_verdict_on_each_changed_field_agrees_with_the_logits": only("llama", "mistral", "deepseek_v3")
     },
+    "tests/formats/megatron/optimizer/test_frontier.py": {
+        "test_it_loaded_every_weight": only("bridge_glm_moe_dsa", "bridge_deepseek_v4"),
+        "test_the_model_that_the_flags_describe_computes_what_the_twin_does": only("bridge_glm_moe_dsa"),
+        "test_its_flat_buffers_give_the_state_that_it_saved_by_name": only("bridge_glm_moe_dsa", "bridge_deepseek_v4"),
+        "test_it_resumes_from_our_output_at_another_layout": only("bridge_glm_moe_dsa"),
+    },
     "tests/formats/megatron/optimizer/test_layouts.py": {
         "test_every_form_gives_the_state_that_megatron_saved_by_name": lambda cases: cases[:3] + cases[-3:]
     },
@@ -19,6 +25,12 @@ SAMPLE = {
     "tests/forward/test_faults.py": {
         "test_a_planted_fault_is_located": each("fault"),
         "test_a_clean_conversion_passes": each("variant"),
+    },
+    "tests/forward/test_frontier.py": {
+        "test_a_peers_checkpoint_matches_its_twin": lambda cases: cases[::2],
+        "test_our_pipeline_matches_the_twin": lambda cases: cases[2::5],
+        "test_the_gpu_path": only("engine-fp32-bridge_deepseek_v4", "engine-fp32-bridge_nemotron_h"),
+        "test_a_planted_fault_is_located": lambda cases: cases[::2],
     },
     "tests/forward/test_goldens.py": {"test_each_matches_its_twin": lambda cases: cases[::3]},
     "tests/forward/test_newest_megatron.py": {"test_language_models": lambda cases: cases[::3]},

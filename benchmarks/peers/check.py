@@ -16,6 +16,7 @@ import transformers
 
 import reshard
 from benchmarks.peers.peer import ROOT
+from tests.frontier import peers
 from tests.oracle import reference
 
 JOBS = ["swift-export", "bridge-export", "bridge-resume"]
@@ -34,7 +35,14 @@ MODELS = {
     "glm4_moe": ("glm4_moe", {"n_shared_experts": 1}, {"ep": 2}),  # as released, and as Bridge assumes
     "gpt_oss": ("gpt_oss", {}, {"ep": 2}),
 }
+TWINS = ("glm4_moe_lite", "hy_v3")  # of tests/golden/frontier, which lacks ms-swift's saves of them
 UNSUPPORTED = {"swift": {"mistral"}, "bridge": {"qwen2_moe", "deepseek_v2"}}  # by the peer itself
+# ms-swift exports the twins' MTP layer as DeepSeek-V3 has it: with two copies, and with that name for its last norm.
+OWN_NAMES = {
+    "model.layers.3.embed_tokens.weight": "model.embed_tokens.weight",
+    "model.layers.3.shared_head.head.weight": "lm_head.weight",
+    "model.layers.3.shared_head.norm.weight": "model.layers.3.final_layernorm.weight",
+}
 WIDENED = {"swift": ("self_attn.sinks",)}  # the peer writes these in fp32, so they are compared by value
 
 
@@ -48,8 +56,21 @@ def write_tokenizer(path: Path) -> None:
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(path)
 
 
+def make(folder: Path) -> None:
+    if folder.name in MODELS:
+        family, changes, _ = MODELS[folder.name]
+        write_tokenizer(reference.make(folder / "hf", family, **changes).path)
+        return
+    (peers.unpack(f"bridge_{folder.name}", folder) / "hf").rename(folder / "hf")
+    if folder.name == "hy_v3":
+        peers.add_hunyuan_mtp(folder / "hf")
+
+
 def different(original: Path, back: Path, widened: tuple[str, ...]) -> list[str]:
     wanted, got = reference.stored(original), reference.stored(back)
+    for theirs, ours in OWN_NAMES.items():
+        if theirs in got.keys() - wanted.keys():
+            wanted[theirs] = wanted[ours] if ours in got else wanted.pop(ours)
     wanted |= {name: tensor.float() for name, tensor in wanted.items() if name.endswith(widened)}
     return [
         name
@@ -84,14 +105,14 @@ def run(job: str, folders: list[Path]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=[*MODELS, *TWINS], default=[*MODELS, *TWINS])
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as temporary:
         folders = [Path(temporary, name) for name in options.models]
         for folder in folders:
-            family, changes, layout = MODELS[folder.name]
-            write_tokenizer(reference.make(folder / "hf", family, **changes).path)
+            layout = MODELS.get(folder.name, (None, None, {"ep": 2}))[2]
+            make(folder)
             reshard.convert(str(folder / "hf"), str(folder / "dist"), to="megatron", executor="local", **layout)
         passed = [run(job, folders) for job in options.jobs]
     sys.exit(not all(passed))

@@ -9,28 +9,36 @@ from reshard.api.options import Options
 from reshard.errors import InputError
 from reshard.formats.adapters.attach import ADAPTER
 from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.loading import loading_args
 from reshard.formats.nanotron.read import ROPE_OVERRIDE
 from reshard.formats.registry import FORMATS, running_layout
+from reshard.formats.target import WriteOptions
 from reshard.forward import check, preflight, sizing
 from reshard.forward.device import missing_frameworks, require_frameworks
 from reshard.forward.group import Group
 from reshard.forward.local import LocalGroup
 from reshard.forward.request import Side
 from reshard.layout import Layout
+from reshard.loaders import LOADERS
 
 
 def side_of(checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
     """The checkpoint at the layout asked for, or else as it was saved."""
     layout = running_layout(checkpoint, layout)
-    model = checkpoint.model
+    model, build = checkpoint.model, builds.to_load(checkpoint, WriteOptions(layout))
+    if model.arch.layers and not model.family.in_core:
+        raise InputError(
+            f"The forward check runs megatron-core, and {model.family.model_type} needs modules that only "
+            f"{LOADERS[build.loader].title} has. Use --verify bytes."
+        )
     return Side(
         checkpoint.format,
         checkpoint.store,
         layout,
         model.config,
         model.side_files,
-        loading_args(checkpoint, layout),
+        loading_args(checkpoint, layout, build),
         adapter=checkpoint.stores().get(ADAPTER),
         rope_interleaved=checkpoint.settings.get(ROPE_OVERRIDE),
         unmapped=model.origin.unmapped,
@@ -74,7 +82,11 @@ class ForwardCheck:
         a = side_of(source)
         preflight.require_checkable(a, to, self.prompt)
         local = self.options.request.writing.layer_spec == "local"
-        args = {**a.megatron_args, "transformer_impl": "local" if local else "transformer_engine"}
+        args = a.megatron_args
+        if FORMATS[to].locating_args:
+            build = builds.to_write(source.model, self.options.request.writing, FORMATS[to].fixed_layout).build
+            args = loading_args(source, layout or Layout(), build)
+        args = {**args, "transformer_impl": "local" if local else "transformer_engine"}
         b = dataclasses.replace(a, format=to, layout=layout or Layout(), megatron_args=args, adapter=None)
         self.dry_run(a, b, converting)
 

@@ -46,6 +46,8 @@ class MegatronBlock(Generic[B]):
     REQUIRED: ClassVar[Mapping[str, Any]] = {}  # arguments of which it computes one value
     NO_FLAG: ClassVar[tuple[str, ...]] = ()  # those of its arguments that Megatron-LM's command line lacks
     ON_BY_DEFAULT: ClassVar[tuple[str, ...]] = ()  # those whose flag is --no-...
+    SEQUENCE_PARALLEL: ClassVar[bool] = False  # whether Megatron builds it above TP 1 only with that flag
+    KEPT: ClassVar[tuple[str, ...]] = ()  # those on training for which a run's own value stands
     PROVIDED: ClassVar[bool] = True  # whether `provider` says all that Megatron Bridge needs to build it
 
     @property
@@ -122,6 +124,11 @@ class MegatronBlock(Generic[B]):
 
     def without_flags(self) -> Iterable[tuple[str, str]]:
         """What megatron-core has a setting for and Megatron-LM's command line cannot say, with a sentence for each."""
+        return ()
+
+    @classmethod
+    def frozen(cls, args: Mapping[str, Any]) -> tuple[str, ...]:
+        """Parts of the names, logical and Megatron's, that a run with these arguments leaves out of its optimizer."""
         return ()
 
     @classmethod

@@ -2,6 +2,7 @@
 
 from reshard.families import fields, names
 from reshard.families.family import Config, Family, Field, Names
+from reshard.loaders import SWIFT, alike
 
 LATENT_ATTENTION = (
     fields.key("head_dim", "qk_nope_head_dim"),
@@ -57,4 +58,5 @@ DEEPSEEK_V2 = Family(
     ),
     names={**SHARED_NAMES, **LATENT_NAMES},
     other_names=(names.IN_MEMORY,),
+    builds=alike(SWIFT),
 )

@@ -5,6 +5,7 @@ import dataclasses
 from reshard.families import fields, names
 from reshard.families.deepseek_v2 import LATENT_ATTENTION, LATENT_NAMES, ROUTED_EXPERTS, SHARED_NAMES
 from reshard.families.family import Family, Names
+from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike
 
 SIGMOID_ROUTING = (
     *ROUTED_EXPERTS,
@@ -41,5 +42,6 @@ DEEPSEEK_V3 = Family(
     ),
     names={**SIGMOID_NAMES, **LATENT_NAMES},
     other_names=(names.IN_MEMORY,),
+    builds=alike(BRIDGE, SWIFT, SLIME, VERL),
 )
 KIMI_K2 = dataclasses.replace(DEEPSEEK_V3, model_type="kimi_k2")

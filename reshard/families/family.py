@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from reshard.errors import InputError
 from reshard.families.unmapped import Watched, dotted
-from reshard.loaders import USUAL, Build
+from reshard.loaders import CORE, USUAL, Build
 from reshard.model import Arch
 
 Config = Mapping[str, Any]
@@ -83,6 +83,11 @@ class Family:
     other_mtp: str = ""  # a pattern for the keys of MTP layers whose mapping nothing has judged
     follows_headers: bool = False  # its releases differ, so the spelling of --like, or of the source, is written
     builds: Sequence[Build] = (USUAL,)  # those that have been judged. The first is written unless --loader is given
+
+    @property
+    def in_core(self) -> bool:
+        """Whether megatron-core has its modules."""
+        return any(build.loader == CORE for build in self.builds)
 
     @property
     def fuses_experts(self) -> bool:

@@ -3,6 +3,7 @@
 from reshard.families import fields, names
 from reshard.families.deepseek_v3 import SIGMOID_NAMES, SIGMOID_ROUTING
 from reshard.families.family import Family
+from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike
 
 GLM4_MOE = Family(
     "glm4_moe",
@@ -21,4 +22,5 @@ GLM4_MOE = Family(
     ),
     names=SIGMOID_NAMES,
     other_names=(names.IN_MEMORY,),
+    builds=alike(BRIDGE, SWIFT, SLIME, VERL),
 )

@@ -4,7 +4,7 @@ from reshard.families import fields, names
 from reshard.families.deepseek_v2 import LATENT_ATTENTION, LATENT_NAMES
 from reshard.families.deepseek_v3 import SIGMOID_NAMES, SIGMOID_ROUTING
 from reshard.families.family import Family, Names
-from reshard.loaders import BRIDGE, CORE, Build
+from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, Build, alike
 
 ROUTING = (
     *SIGMOID_ROUTING,
@@ -30,6 +30,6 @@ GLM4_MOE_LITE = Family(
     follows_headers=True,
     builds=(
         Build(BRIDGE, saved_as="MLAModelProvider rope_type=yarn rotary_scaling_factor=1.0 moe_router_num_groups=1"),
-        Build(CORE),
+        *alike(SWIFT, SLIME, VERL),
     ),
 )

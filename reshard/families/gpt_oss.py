@@ -2,6 +2,7 @@
 
 from reshard.families import fields, names
 from reshard.families.family import Family, Field
+from reshard.loaders import BRIDGE, SWIFT, VERL, alike
 
 _YARN = {
     "rope_type": "yarn",
@@ -34,4 +35,5 @@ GPT_OSS = Family(
         "router": "mlp.router.weight",
         **names.fused_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj", transposed=True, interleaved=True),
     },
+    builds=alike(BRIDGE, SWIFT, VERL),
 )

@@ -3,7 +3,7 @@
 from reshard.families import fields, names
 from reshard.families.deepseek_v3 import SIGMOID_NAMES
 from reshard.families.family import Family
-from reshard.loaders import BRIDGE, CORE, Build
+from reshard.loaders import BRIDGE, SWIFT, VERL, Build, alike
 
 HY_V3 = Family(
     "hy_v3",
@@ -29,6 +29,9 @@ HY_V3 = Family(
         "router": "mlp.router.gate.weight",
         "router.score_bias": "mlp.expert_bias",
     },
-    other_names=({**names.IN_MEMORY, **names.mlp("shared", "mlp.shared_experts"), **names.BIAS_BESIDE},),
-    builds=(Build(BRIDGE, saved_as="BridgeGPTModelConfig moe_router_num_groups=None"), Build(CORE)),
+    other_names=(
+        {**names.IN_MEMORY, **names.mlp("shared", "mlp.shared_experts"), **names.BIAS_BESIDE},
+        {"mtp.norm": "shared_head.norm.weight"},
+    ),
+    builds=(Build(BRIDGE, saved_as="BridgeGPTModelConfig moe_router_num_groups=None"), *alike(SWIFT, VERL)),
 )

@@ -2,6 +2,7 @@
 
 from reshard.families import fields, names
 from reshard.families.family import Family
+from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike
 
 LLAMA = Family(
     "llama",
@@ -15,4 +16,5 @@ LLAMA = Family(
         fields.ignored("is_llama_config", "rope_interleaved"),  # left by nanotron's converter
     ),
     names=names.DENSE,
+    builds=alike(BRIDGE, SWIFT, SLIME, VERL),
 )

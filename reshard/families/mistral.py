@@ -2,6 +2,7 @@
 
 from reshard.families import fields, names
 from reshard.families.family import Config, Family, Field
+from reshard.loaders import BRIDGE, VERL, alike
 from reshard.model import Arch
 
 _EVERY_LAYER = fields.window(4096)
@@ -23,4 +24,5 @@ MISTRAL = Family(
         Field(_LISTED_LAYERS.read, _write_window),
     ),
     names=names.DENSE,
+    builds=alike(BRIDGE, VERL),
 )

@@ -2,6 +2,7 @@
 
 from reshard.families import fields, names
 from reshard.families.family import Family
+from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike
 
 LATE_WINDOW = fields.window(4096, "use_sliding_window", lambda i, config: i >= config.get("max_window_layers", 28))
 
@@ -16,4 +17,5 @@ QWEN2 = Family(
         fields.fixed(qkv_bias=True),
     ),
     names=names.DENSE,
+    builds=alike(BRIDGE, SWIFT, SLIME, VERL),
 )

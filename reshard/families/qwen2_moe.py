@@ -2,6 +2,7 @@
 
 from reshard.families import fields, names
 from reshard.families.family import Family
+from reshard.loaders import SWIFT, alike
 
 QWEN_EXPERTS = (
     fields.key("experts", "num_experts", "num_local_experts"),
@@ -30,4 +31,5 @@ QWEN2_MOE = Family(
         "shared.weighting": "mlp.shared_expert_gate.weight",
     },
     other_names=(names.IN_MEMORY,),
+    builds=alike(SWIFT),
 )

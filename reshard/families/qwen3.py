@@ -3,6 +3,7 @@
 from reshard.families import fields, names
 from reshard.families.family import Family
 from reshard.families.qwen2 import LATE_WINDOW
+from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike
 
 QWEN3 = Family(
     "qwen3",
@@ -16,4 +17,5 @@ QWEN3 = Family(
         fields.fixed(qk_norm=True),
     ),
     names=names.DENSE,
+    builds=alike(BRIDGE, SWIFT, SLIME, VERL),
 )

@@ -3,6 +3,7 @@
 from reshard.families import fields, names
 from reshard.families.family import Family
 from reshard.families.qwen2_moe import QWEN_EXPERTS
+from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike
 
 QWEN3_MOE = Family(
     "qwen3_moe",
@@ -19,4 +20,5 @@ QWEN3_MOE = Family(
     ),
     names=names.MOE,
     other_names=(names.IN_MEMORY,),
+    builds=alike(BRIDGE, SWIFT, SLIME, VERL),
 )

@@ -3,7 +3,7 @@
 from reshard.families import fields, names
 from reshard.families.family import Family, Field, Prefixes
 from reshard.families.qwen2_moe import QWEN2_MOE, QWEN_EXPERTS
-from reshard.loaders import BRIDGE, CORE, SWIFT, Build
+from reshard.loaders import BRIDGE, SWIFT, VERL, Build, alike
 
 DELTANET = (
     *fields.attention_bias(),
@@ -55,5 +55,5 @@ QWEN3_NEXT = Family(
     other_names=(names.IN_MEMORY,),
     prefixes=(Prefixes(mtp="mtp.", mtp_layer="mtp.layers.{mtp}."),),
     follows_headers=True,
-    builds=(Build(BRIDGE), Build(CORE), Build(SWIFT)),
+    builds=(Build(BRIDGE), *alike(SWIFT, VERL)),
 )

@@ -151,7 +151,7 @@ class _Checker:
     def _plan_whole(self, role: str) -> None:
         """transformers runs a model on one rank: on its GPU if that has room, and else on its host."""
         side, run = self._sides[role]
-        run = run._replace(ids_in_use=0)
+        run = run._replace(ids_in_use=0, mtp_layers=0)
         if side.format in MEGATRON:
             shortfall = self._session.shortfall()
         else:

@@ -11,7 +11,7 @@ from reshard.forward.modules import FUSABLE
 from reshard.forward.records import UNCHOSEN, Errors, Trace, Trial
 
 # Each row of these comes from weights of its own, and one wrong row must not be averaged away.
-VOCABULARY_MODULES = ("embedding", "output", "patch_embedding", "score")
+VOCABULARY_MODULES = ("embedding", "output", "patch_embedding", "score", "token_routing")
 
 
 def trace_errors(got: Trace, want: Trace) -> Errors:

@@ -8,6 +8,8 @@ Config = Mapping[str, Any]
 TOWERS = ("internvl_vision", "intern_vit_6b")
 LLAVA = ("internvl", "internvl_chat")
 WHOLE_TOWER = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")  # Megatron keeps transformers' own tower for these
+IDLE_TOWER = ("qwen3_5", "qwen3_5_moe", "kimi_k25", "glm5_next", "llama4")  # only their language models are run
+RENAMED = ("deepseek_v4", "glm5_next", "hy_v3", "nemotron_h")  # transformers renames their layers' tensors as it loads
 OPENGVLAB = ("intern_vit_6b", "internvl_chat")
 # OpenGVLab's fields: transformers' name for each, and OpenGVLab's default, which is not transformers'.
 _TOWER_FIELDS = {
@@ -35,6 +37,10 @@ def has_tower(config: Config) -> bool:
     return config.get("model_type") in (*TOWERS, *LLAVA, *WHOLE_TOWER)
 
 
+def has_idle_tower(config: Config) -> bool:
+    return config.get("model_type") in IDLE_TOWER
+
+
 def is_classifier(config: Config) -> bool:
     return any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures") or ())
 
@@ -50,7 +56,7 @@ def language(config: Config) -> Config:
 
 def language_prefix(config: Config) -> str:
     """What Megatron puts before the language model's keys."""
-    return "language_model." * has_tower(config)
+    return "language_model." * (has_tower(config) or has_idle_tower(config))
 
 
 def native(config: Config) -> Config:

@@ -1,7 +1,7 @@
 """Let an unmodified megatron-core run without a GPU.
 
 The patches hold for the whole process, so only a process made for the purpose may call install(). They change torch,
-and three module globals that Megatron leaves wrong when Transformer Engine is absent. No Megatron function is replaced.
+and some module globals that Megatron leaves wrong when Transformer Engine is absent. No Megatron function is replaced.
 """
 
 import contextlib
@@ -43,11 +43,15 @@ def backport_python() -> None:
 
 
 def repair_missing_transformer_engine() -> None:
+    from megatron.core.tensor_parallel import inference_layers
     from megatron.core.transformer import multi_latent_attention
     from megatron.core.transformer.moe import moe_utils
 
     vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 never defines it
     _set(multi_latent_attention, HAVE_TE=False, QuantizedTensor=())  # 0.16 says True; 0.21 gives isinstance a None
+    for name in ("InferenceColumnParallelLinear", "InferenceLayerNormColumnParallelLinear"):  # and these, as mocks
+        if not isinstance(getattr(inference_layers, name, object), type):
+            setattr(inference_layers, name, ())
 
 
 def _pretend_cuda() -> None:
@@ -60,6 +64,7 @@ def _pretend_cuda() -> None:
         stream=lambda stream: contextlib.nullcontext(),
         is_current_stream_capturing=lambda: False,
     )
+    _set(torch.cuda.nvtx, range_push=_nothing, range_pop=_nothing)
     for owner in (torch.cuda, torch.cuda.random):
         _set(owner, get_rng_state=lambda *args, **kwargs: torch.get_rng_state(), set_rng_state=_nothing)
     kind = torch.Tensor.type

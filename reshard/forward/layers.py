@@ -33,13 +33,15 @@ def trace(session: Session, ids: list[int], tape: Tape, shared: bool, progress: 
     inputs: Values = np.array(ids)
     steps = session.surveys[0].outline.steps
     moe = session.surveys[0].outline.moe_layers
+    picks = None
     for done, step in enumerate(steps, 1):
         ranks = [rank for rank, survey in session.surveys.items() if step in survey.steps or (shared and step in moe)]
-        first, *others = session.group.run({r: ("trace", (step, inputs, r == ranks[0])) for r in ranks}).values()
+        given = Trace(ids=ids, picks=picks)
+        first, *others = session.group.run({r: ("trace", (step, inputs, given, r == ranks[0])) for r in ranks}).values()
         for other in others:
             first.experts |= other.experts
         tape.put(step, inputs, first)
-        inputs = np.array(ids) if step == PROJECTOR else first.modules.get("residual")
+        inputs, picks = np.array(ids) if step == PROJECTOR else first.modules.get("residual", inputs), first.picks
         progress(done, len(steps))
 
 

@@ -3,6 +3,7 @@
 A module or a parameter that has no row is refused by name. Needs no torch.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -11,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 from reshard.errors import InputError
 
 Args = Mapping[str, Any]  # Megatron-LM's arguments
+PATTERN = "hybrid_layer_pattern"
 
 
 class Sharding(NamedTuple):
@@ -32,6 +34,9 @@ class Kind:
     transformers: tuple[str, ...] = ()  # the attributes of a layer that may hold it
     megatron: tuple[str, ...] = ()
     megatron_class: str = "Module"
+    transformers_class: str = ""  # a pattern in its name, where kinds share an attribute
+    beside: str = ""  # or the result's name for another module of the same layer
+    inner: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # parts, by their paths in the two frameworks
     parameters: Mapping[str, Sharding] = field(default_factory=dict)  # Megatron's, below the module
     fused_norms: Mapping[str, str] = field(default_factory=dict)  # by the local spec's name, Transformer Engine's
     shifts: Mapping[str, int] = field(default_factory=dict)  # what the other framework adds before it stores a weight
@@ -39,6 +44,8 @@ class Kind:
     used: Callable[[Args], Any] = lambda args: False
     since: tuple[int, int] = (0, 16)  # the first release of megatron-core that runs it
     config: Args = field(default_factory=dict)  # fields of TransformerConfig
+    undeclared: tuple[str, ...] = ()  # arguments that its module reads from that config, though they are no fields
+    masked: bool = False  # it needs a mask under Transformer Engine too
     stand_ins: str = ""  # a file of mcore/stand_ins
     gpu_packages: tuple[str, ...] = ()  # hidden from both frameworks, which then compute in torch
 
@@ -60,8 +67,37 @@ def _swiglu(prefix: str = "") -> dict[str, Sharding]:
     return _column_parallel(f"{prefix}linear_fc1", gate_and_up) | _row_parallel(f"{prefix}linear_fc2")
 
 
-def _norm(module: str, transformers: str, megatron: str, *parts: str) -> Kind:
-    return Kind("a norm", module, parts, (transformers,), (megatron,), parameters=_replicated("weight"))
+def _norm(module: str, transformers: str, megatron: str, *parts: str, beside: str = "") -> Kind:
+    return Kind("a norm", module, parts, (transformers,), (megatron,), beside=beside, parameters=_replicated("weight"))
+
+
+def _streams(module: str, transformers: str, *parts: str, beside: str = "") -> Kind:
+    return Kind(
+        "hyper-connections",
+        module,
+        parts,
+        transformers=(transformers,),
+        megatron=("hyper_connection",),
+        beside=beside,
+        parameters=_replicated("mapping_proj.weight", "bias", "alpha_pre", "alpha_post", "alpha_res"),
+        used=lambda args: args.get("enable_mhc_connections"),
+        since=(0, 21),
+    )
+
+
+def _has(letters: str, variant: str = "") -> Callable[[Args], bool]:
+    """Whether a hybrid model's pattern has one of these, or the model this variant of attention."""
+    return lambda args: bool(
+        set(letters) & set(args.get(PATTERN) or "")
+        or (variant and args.get("experimental_attention_variant") == variant)
+    )
+
+
+def _mamba_sections(args: Args) -> list[int]:
+    """z, x, B, C and dt."""
+    heads = args.get("mamba_num_heads") or 2 * args["hidden_size"] // args["mamba_head_dim"]
+    inner, states = heads * args["mamba_head_dim"], args["mamba_num_groups"] * args["mamba_state_dim"]
+    return [inner, inner, states, states, heads]
 
 
 def _deltanet_sections(args: Args) -> list[int]:
@@ -71,13 +107,117 @@ def _deltanet_sections(args: Args) -> list[int]:
     return [keys, keys, values, values, heads, heads]
 
 
+_LATENT = (
+    _column_parallel("linear_q_proj")
+    | _column_parallel("linear_q_down_proj", Sharding(0, duplicated_rows=lambda args: args["q_lora_rank"]))
+    | _column_parallel("linear_q_up_proj")
+    | _column_parallel(
+        "linear_kv_down_proj", Sharding(0, duplicated_rows=lambda a: a["kv_lora_rank"] + a["qk_pos_emb_head_dim"])
+    )
+    | _column_parallel("linear_kv_up_proj")
+    | _row_parallel("linear_proj")
+    | _replicated("q_layernorm.weight", "kv_layernorm.weight")
+)
+MLPS = ("mlp", "block_sparse_moe", "feed_forward", "mixer")  # transformers' attributes
+_INDEXER = "core_attention.indexer."
+_COMPRESSOR = ("ape", "linear_wkv.weight", "linear_wgate.weight", "norm.weight")
+_THREE, _MAMBA_CONV = Sharding(0, lambda args: [1, 1, 1]), Sharding(0, lambda args: _mamba_sections(args)[1:4])
+
 # In the order that a token meets them, so that the first to differ is the cause.
 KINDS = (
+    Kind("an MTP layer's input", "mtp_projection"),
+    _streams("attention_streams", "attn_hc"),
     _norm("attention_norm", "input_layernorm", "input_layernorm"),
+    _norm("attention_norm", "norm", "norm"),
+    Kind(
+        "DeepSeek sparse attention",
+        "attention",
+        transformers=("self_attn",),
+        transformers_class="(Dsa|V32|5NextText)Attention",
+        megatron=("self_attention",),
+        megatron_class="AbsorbedMLASelfAttention",
+        # A short prompt has every token chosen, so what the indexer computes is compared by itself.
+        inner={
+            "indexer_query": ("indexer.wq_b", f"{_INDEXER}linear_wq_b"),
+            "indexer_key": ("indexer.k_norm", f"{_INDEXER}k_norm"),
+            "indexer_weights": ("indexer.weights_proj", f"{_INDEXER}linear_weights_proj"),
+        },
+        parameters=_LATENT
+        | _replicated(*(f"{_INDEXER}linear_{name}.weight" for name in ("wq_b", "wk", "weights_proj")))
+        | _replicated(*(_INDEXER + name for name in ("k_norm.weight", "k_norm.bias")))
+        | _replicated(*(f"{_INDEXER}index_kpool_compress_{name}" for name in ("ape", "gate"))),
+        used=_has("D", "dsa"),
+        since=(0, 21),
+        # Each only changes what the indexer rounds.
+        config=dict.fromkeys(("dsa_indexer_rotate_activation", "dsa_indexer_k_norm_fp32"), False)
+        | {"dsa_indexer_weights_proj_output_dtype": "fp32"},
+        masked=True,  # layers pass their choice of tokens to each other on it
+        stand_ins="dsa",
+    ),
+    Kind(
+        "compressed attention",
+        "attention",
+        transformers=("self_attn",),
+        transformers_class="V4Attention",
+        megatron=("self_attention",),
+        megatron_class="DSv4HybridSelfAttention",
+        inner={
+            "compressor_values": ("compressor.kv_proj", "core_attention.compressor.linear_wkv"),
+            "compressor_gates": ("compressor.gate_proj", "core_attention.compressor.linear_wgate"),
+            "indexer_query": ("compressor.indexer.q_b_proj", f"{_INDEXER}linear_wq_b"),
+            "indexer_key": ("compressor.indexer.kv_norm", f"{_INDEXER}compressor.norm"),
+            "indexer_weights": ("compressor.indexer.scorer.weights_proj", f"{_INDEXER}linear_weights_proj"),
+        },
+        parameters=_replicated(
+            *(f"linear_{name}_proj.weight" for name in ("q_down", "q_up", "kv")),
+            *("q_layernorm.weight", "kv_layernorm.weight", "linear_o_group_proj", "linear_proj.weight"),
+            *(f"{module}compressor.{name}" for module in ("core_attention.", _INDEXER) for name in _COMPRESSOR),
+            *("core_attention.attn_sink", f"{_INDEXER}linear_wq_b.weight", f"{_INDEXER}linear_weights_proj.weight"),
+        ),
+        used=_has("WCH", "dsv4_hybrid"),
+        since=(0, 21),
+        config={"transformer_impl": "transformer_engine"},  # it only asserts that
+        stand_ins="csa",
+    ),
+    Kind(
+        "Kimi delta attention",
+        "linear_attention",
+        transformers=("self_attn",),
+        transformers_class="LinearAttention",
+        megatron=("self_attention",),
+        megatron_class="KimiDeltaAttention",
+        parameters={"in_proj.weight": _THREE, "conv1d.weight": _THREE}
+        | dict.fromkeys(("A_log", "dt_bias", "beta_proj.weight", "f_b_proj.weight", "g_b_proj.weight"), COLUMN_PARALLEL)
+        | _replicated("f_a_proj.weight", "g_a_proj.weight", "out_norm.weight")
+        | _row_parallel("out_proj"),
+        used=_has("K"),
+        since=(0, 21),
+        undeclared=("kda_safe_gate", "kda_lower_bound", "kda_two_stage_gates"),
+        stand_ins="kda",
+        gpu_packages=("fla", "causal_conv1d"),
+    ),
+    Kind(
+        "Mamba-2",
+        "mamba",
+        transformers=("mixer",),
+        transformers_class="Mamba2Mixer",
+        megatron=("mixer",),
+        megatron_class="MambaMixer",
+        parameters=_column_parallel("in_proj", Sharding(0, _mamba_sections))
+        | {"conv1d_weight": _MAMBA_CONV, "conv1d_bias": _MAMBA_CONV}
+        | dict.fromkeys(("A_log", "D", "dt_bias", "norm.weight"), COLUMN_PARALLEL)
+        | _row_parallel("out_proj"),
+        used=_has("M"),
+        since=(0, 21),
+        stand_ins="mamba",
+        gpu_packages=("mamba_ssm", "causal_conv1d"),
+    ),
+    Kind("a hybrid model", used=lambda args: args.get(PATTERN), since=(0, 21)),
     Kind(
         "grouped-query attention",
         "attention",
-        transformers=("self_attn",),
+        transformers=("self_attn", "mixer"),
+        transformers_class="Attention",
         megatron=("self_attention",),
         megatron_class="SelfAttention",
         parameters=_column_parallel("linear_qkv")
@@ -92,15 +232,7 @@ KINDS = (
         transformers=("self_attn",),
         megatron=("self_attention",),
         megatron_class="MLASelfAttention",
-        parameters=_column_parallel("linear_q_proj")
-        | _column_parallel("linear_q_down_proj", Sharding(0, duplicated_rows=lambda args: args["q_lora_rank"]))
-        | _column_parallel("linear_q_up_proj")
-        | _column_parallel(
-            "linear_kv_down_proj", Sharding(0, duplicated_rows=lambda a: a["kv_lora_rank"] + a["qk_pos_emb_head_dim"])
-        )
-        | _column_parallel("linear_kv_up_proj")
-        | _row_parallel("linear_proj")
-        | _replicated("q_layernorm.weight", "kv_layernorm.weight"),
+        parameters=_LATENT,
         fused_norms={
             "self_attention.q_layernorm.weight": "self_attention.linear_q_up_proj.layer_norm_weight",
             "self_attention.kv_layernorm.weight": "self_attention.linear_kv_up_proj.layer_norm_weight",
@@ -129,24 +261,28 @@ KINDS = (
         | {"A_log": COLUMN_PARALLEL, "dt_bias": COLUMN_PARALLEL, "out_norm.weight": REPLICATED}
         | _row_parallel("out_proj"),
         shifts={"linear_attn.norm.weight": -1, "self_attention.out_norm.weight": 1},
-        used=lambda args: args.get("experimental_attention_variant") == "gated_delta_net",
+        used=_has("G", "gated_delta_net"),
         config={"deterministic_mode": True, "gdn_kernel_backend": "torch"},
         stand_ins="deltanet",
         gpu_packages=("fla", "causal_conv1d"),
     ),
     # After the kinds whose stand-ins add norms.
     Kind("zero-centred norms", used=lambda args: args.get("layernorm_zero_centered_gamma"), stand_ins="norm"),
-    _norm("mlp_norm", "post_attention_layernorm", "pre_mlp_layernorm", "attention_residual"),
+    _streams("mlp_streams", "ffn_hc", "attention_residual", beside="mlp"),
+    _norm("mlp_norm", "post_attention_layernorm", "pre_mlp_layernorm"),
+    _norm("mlp_norm", "norm", "pre_mlp_layernorm", beside="mlp"),
     Kind(
         "a mixture of experts",
         "mlp",
-        ("router", "routing", "expert", "shared_expert"),
-        transformers=("mlp", "block_sparse_moe"),
+        ("router", "token_routing", "routing", "expert", "shared_expert"),
+        transformers=MLPS,
+        transformers_class="(?i)mlp|moe",
         megatron=("mlp",),
         megatron_class="MoELayer",
         parameters=_swiglu("experts.")
         | _swiglu("shared_experts.")
-        | _replicated("router.weight", "router.bias", "router.expert_bias", "shared_experts.gate_weight"),
+        | _replicated("router.weight", "router.bias", "router.expert_bias", "shared_experts.gate_weight")
+        | _replicated("router.tid2eid", "fc1_latent_proj.weight", "fc2_latent_proj.weight"),
     ),
     Kind(
         "a dense MLP",
@@ -158,12 +294,16 @@ KINDS = (
         fused_norms={"pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight"},
     ),
     Kind("a layer", "residual"),
+    Kind("an MTP layer's output", "mtp_norm"),
 )
+_INNER = [(kind.module, name) for kind in KINDS for name in (*kind.inner, *kind.parts)]
+_IN_LAYERS = (name for k in KINDS for name in (*(part for module, part in _INNER if module == k.module), k.module))
 MODULES = (
-    *("patch_embedding", "embedding", *dict.fromkeys(name for k in KINDS for name in (*k.parts, k.module) if name)),
+    *("patch_embedding", "embedding", *dict.fromkeys(filter(None, _IN_LAYERS))),
     *("deepstack", "projector", "final_norm", "output", "score"),
 )
 PARTS = {part for kind in KINDS for part in kind.parts}
+IN_FP32 = ("expert_bias", "score_correction_bias", "tid2eid")  # whatever the precision of the rest
 FUSED_NORMS = {local: fused for kind in KINDS for local, fused in kind.fused_norms.items()}
 FUSABLE = {kind.module for kind in KINDS for name in kind.megatron if f"{name}.weight" in FUSED_NORMS}
 
@@ -171,7 +311,9 @@ FUSABLE = {kind.module for kind in KINDS for name in kind.megatron if f"{name}.w
 TABLE, FINAL_NORM, HEAD = "embedding.word_embeddings.weight", "decoder.final_layernorm.weight", "output_layer.weight"
 _OUTER = {
     TABLE: COLUMN_PARALLEL,
-    FINAL_NORM: REPLICATED,
+    **_replicated(FINAL_NORM, "decoder.final_norm.weight", "*.hc_head_*"),
+    "mtp.layers.*.[eh]*_proj.weight": COLUMN_PARALLEL,
+    "mtp.layers.*norm.weight": REPLICATED,
     HEAD: COLUMN_PARALLEL,
     "visual.*": REPLICATED,  # transformers' own tower
 }
@@ -191,26 +333,36 @@ def kinds_used(args: Args) -> list[Kind]:
 
 
 def children(layer: Any, framework: Literal["transformers", "megatron"]) -> dict[str, Kind]:
-    """By attribute, the row of each module of a layer that has weights. A fused norm leaves one that has none."""
+    """By path, the row of each module of a layer that has weights. A fused norm leaves one that has none."""
     for name, _ in layer.named_parameters(recurse=False):
         raise unknown(f"the parameter {name!r} of {type(layer).__name__}")
-    found = {}
+    found, choices = {}, {}
     for name, child in layer.named_children():
-        if next(child.parameters(), None) is None:
-            continue
         classes = [base.__name__ for base in type(child).__mro__]
-        fitting = [kind for kind in KINDS if name in getattr(kind, framework)]
-        if not (fitting := [kind for kind in fitting if framework != "megatron" or kind.megatron_class in classes]):
-            raise unknown(f"the module {name!r} ({classes[0]}) of {type(layer).__name__}")
-        found[name] = fitting[0]
-    return found
+        if name == "inner_layer":  # hyper-connections wrap it
+            found = {f"{name}.{path}": kind for path, kind in children(child, framework).items()}
+        elif next(child.parameters(), None) is not None:
+            choices[name] = [
+                kind
+                for kind in KINDS
+                if name in getattr(kind, framework)
+                and (
+                    kind.megatron_class in classes
+                    if framework == "megatron"
+                    else re.search(kind.transformers_class, classes[0])
+                )
+            ]
+            if not choices[name]:
+                raise unknown(f"the module {name!r} ({classes[0]}) of {type(layer).__name__}")
+    held = {kind.module for kind in (*found.values(), *(kinds[0] for kinds in choices.values()))}
+    return found | {name: next((k for k in kinds if k.beside in held), kinds[0]) for name, kinds in choices.items()}
 
 
 def sharding(name: str, kinds: Mapping[str, Kind] | None = None, tower: bool = False) -> Sharding:
     """Of a Megatron parameter: below a layer with these children, or else outside the layers."""
-    child, _, rest = name.partition(".")
     if kinds is not None:
-        found = kinds[child].parameters.get(rest) if child in kinds else None
+        child = next((path for path in kinds if name.startswith(f"{path}.")), "")
+        found = kinds[child].parameters.get(name[len(child) + 1 :]) if child else None
     else:
         patterns = _OUTER | _INTERNVIT if tower else _OUTER
         found = next((value for pattern, value in patterns.items() if fnmatchcase(name, pattern)), None)

@@ -118,16 +118,15 @@ class Rank:
         if not configs.is_tower(side.config):
             engine = has_transformer_engine() and side.megatron_args["transformer_impl"] != "local"
             mcore.require_release(side, run.layout)
-            list_weights(
-                mcore.build(side, Layout(), torch_dtype(run.dtype), engine), configs.is_classifier(side.config)
-            )
+            chunks = mcore.build(side, Layout(), torch_dtype(run.dtype), engine, mtp_layers=run.mtp_layers)
+            list_weights(chunks, configs.is_classifier(side.config))
             configure(side, run.layout, torch_dtype(run.dtype))
         if configs.has_tower(side.config):
             build_network(side, hf.read_config(side), torch_dtype(run.dtype), self._device)
 
-    def trace(self, step: int, inputs: Values, leader: bool) -> Trace:
+    def trace(self, step: int, inputs: Values, given: Trace, leader: bool) -> Trace:
         """Run a step as the reference. Ranks that share it agree on all but the experts, so one speaks for them."""
-        seen = self._step(step, inputs, Tap(), together=True)
+        seen = self._step(step, inputs, Tap(given=given), together=True)
         return seen if leader else Trace(experts=seen.experts)
 
     def replay(self, step: int, inputs: Values, reference: Trace, jitter: bool) -> Errors:
@@ -161,8 +160,8 @@ class Rank:
         hidden = tap.disturb(given.to(runner.dtype))
         if step < EMBEDDING:
             runner.look(step, hidden, tap)
-        elif step < self._layers:
-            tap.record("residual", runner.layer(step, hidden, tap, together))
+        elif step != self._layers:
+            tap.record("residual", runner.layer(step - (step > self._layers), hidden, tap, together))
         else:
             tap.record("score" if configs.is_classifier(runner.side.config) else "output", runner.output(hidden, tap).T)
         return tap.seen

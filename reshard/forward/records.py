@@ -7,6 +7,7 @@ from reshard.dtypes import Values
 from reshard.layout import Layout
 
 # A model is checked in steps: this one, then each layer by its number, then the output at the number of layers.
+# MTP layers come after that, so each one's step is one more than its number.
 EMBEDDING = -1
 # A vision tower's steps come before those: its patches, its blocks counted up from the first, then its projector.
 PATCHES, FIRST_BLOCK, PROJECTOR = -100_001, -100_000, -2
@@ -25,7 +26,7 @@ class Precision(NamedTuple):
     """How most of a checkpoint's weights are stored."""
 
     plain: str = "fp32"
-    quantised: str | None = None  # "fp8" or "mxfp4"
+    quantised: str | None = None  # "fp8", "mxfp4" or "int4"
 
 
 class Run(NamedTuple):
@@ -38,6 +39,7 @@ class Run(NamedTuple):
     merged: str = "fp32"  # what the weights that an adapter changes are rounded to
     ids_in_use: int = 0  # stored rows up to here are compared, even if the config takes them for padding
     on_host: bool = False  # a GPU rank runs it on its CPU
+    mtp_layers: int = 0
 
 
 class Machine(NamedTuple):
@@ -63,6 +65,7 @@ class Outline(NamedTuple):
     vision_layers: int = 0
     vision_hidden_size: int = 0
     image_patches: int = 0
+    mtp_layers: int = 0
 
     @property
     def tower_steps(self) -> list[int]:
@@ -72,7 +75,7 @@ class Outline(NamedTuple):
 
     @property
     def steps(self) -> list[int]:
-        return [*self.tower_steps, *(range(EMBEDDING, self.layers + 1) if self.layers else ())]
+        return [*self.tower_steps, *(range(EMBEDDING, self.layers + 1 + self.mtp_layers) if self.layers else ())]
 
 
 @dataclass
@@ -107,6 +110,9 @@ class Trace:
     experts: dict[int, Values] = field(default_factory=dict)
     routing: Values | None = None
     trial: Trial | None = None
+    # What a layer may need besides its input.
+    ids: list[int] = field(default_factory=list)
+    picks: Values | None = None  # the tokens that the last indexer chose for each, or -1
 
 
 @dataclass

@@ -110,7 +110,11 @@ class Result:
     def _grid(self) -> dict[str, Any] | None:
         """A row for each MoE layer, and a column for each expert."""
         layers, count = self.outline.moe_layers, self.outline.experts
-        cells = {(measure.step, measure.expert): measure for measure in self.measures if measure.expert is not None}
+        cells = {
+            (measure.step, measure.expert): measure
+            for measure in self.measures
+            if measure.expert is not None and measure.step in layers
+        }
         if not cells:
             return None
         grid: dict[str, Any] = {"layers": list(layers), "total": len(layers) * count, "exercised": len(cells)}
@@ -129,7 +133,11 @@ class Result:
             worst = max(self.measures, key=lambda measure: measure.error / measure.tolerance)
             grid = self._grid()
             experts = f", {grid['exercised']} of {grid['total']} experts exercised" if grid else ""
-            counts = {"vision layers": self.outline.vision_layers, "layers": self.outline.layers}
+            counts = {
+                "vision layers": self.outline.vision_layers,
+                "layers": self.outline.layers,
+                "MTP": self.outline.mtp_layers,
+            }
             depth = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
             lines.append(
                 f"Layer by layer: {depth}{experts}; worst relative error {worst.error:.2g} "

@@ -78,6 +78,11 @@ class Runner(ABC):
         return inputs.to(self.device), labels.to(self.device)
 
 
+def next_embeddings(hidden: Tensor, width: int) -> Tensor:
+    """What an MTP layer is given for the next tokens' embeddings. Any rows serve, if both sides get the same."""
+    return hidden.roll(-1, 0)[:, :width].contiguous()
+
+
 def place(model: Any, name: str, tensor: Tensor) -> Tensor:
     """Put a tensor in the place of a parameter or buffer, and return what was there."""
     path, _, leaf = name.rpartition(".")

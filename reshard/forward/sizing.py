@@ -26,7 +26,18 @@ def plan_check(side: Side, capacity: Capacity) -> Run:
 
 
 def plan_pair(a: Side, b: Side, dtype: str, capacity: Capacity) -> tuple[Run, Run]:
-    return plan_check(a, capacity), plan_check(b, capacity)._replace(dtype=dtype)
+    mtp = _mtp_layers(a, b)
+    return plan_check(a, capacity)._replace(mtp_layers=mtp), plan_check(b, capacity)._replace(
+        dtype=dtype, mtp_layers=mtp
+    )
+
+
+def _mtp_layers(a: Side, b: Side) -> int:
+    """Those that both have alike. Where Megatron averages its streams, only it has hyper-connections in them."""
+    args = a.megatron_args
+    unlike = args.get("mhc_learned_output_contract") is False and not {a.format, b.format} <= {*MEGATRON}
+    counts = {side.megatron_args.get("mtp_num_layers") or 0 for side in (a, b)}
+    return 0 if unlike or a.adapter or b.adapter or len(counts) > 1 else counts.pop()
 
 
 def plan_eval(layout: Layout, dp: int, capacity: Capacity) -> Run:

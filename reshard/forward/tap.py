@@ -1,10 +1,14 @@
 """Watch a layer's modules as they run, and hand each the reference's input."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, Literal
 
 import torch
 
 from reshard.dtypes import Values
+from reshard.forward.modules import children
 from reshard.forward.records import UNCHOSEN, Logits, Trace, Trial
 from reshard.forward.tensors import Tensor, from_numpy, to_numpy
 
@@ -16,8 +20,9 @@ TRIAL_MARGIN = 1e-3  # of the logits' spread. The trial runs in fp32, so this is
 class Tap:
     """Records what each module gives. With a reference, the next module then gets the reference's value."""
 
-    def __init__(self, reference: Trace | None = None, jitter: bool = False) -> None:
-        self.seen = Trace()
+    def __init__(self, reference: Trace | None = None, jitter: bool = False, given: Trace | None = None) -> None:
+        given = given or reference or Trace()
+        self.seen = Trace(ids=given.ids, picks=given.picks)
         self._reference, self._jitter = reference, jitter
 
     def __call__(self, module: str, output: Tensor) -> Tensor:
@@ -48,12 +53,49 @@ class Tap:
         return from_numpy(self._reference.routing, weights)
 
     def probes(self, like: Tensor) -> Tensor:
-        """Real inputs of this layer's experts, spread over the prompt."""
-        inputs = (self._reference or self.seen).modules["mlp_norm"]
+        """Real inputs of this layer's experts, spread over the prompt. Latent experts take some columns."""
+        inputs = (self._reference or self.seen).modules["mlp_norm"].take(range(like.shape[-1]), 1, mode="wrap")
         return self.disturb(from_numpy(inputs[:: max(1, len(inputs) // PROBES)][:PROBES], like))
+
+    def table(self, experts: Tensor, rows: int) -> Tensor:
+        """Record a router's table of each token's experts. Returns ids for a trial of this many rows."""
+        self.record("token_routing", experts.sort().values + 1)
+        return torch.arange(rows, device=experts.device) % len(experts)
+
+    def pick(self, tokens: Tensor) -> None:
+        """Note an indexer's choice, for the layers that reuse it."""
+        tokens = tokens.reshape(-1, tokens.shape[-1]).cpu()
+        self.seen.picks = tokens.where(tokens <= torch.arange(len(tokens))[:, None], -1).numpy()
 
     def expert(self, number: int, output: Tensor) -> None:
         self.seen.experts[number] = to_numpy(sketch(output))
+
+
+@contextlib.contextmanager
+def watching(tap: Tap, layer: Any, framework: Literal["transformers", "megatron"]) -> Iterator[None]:
+    """Tap each module of a layer, and record the parts of it that its row names."""
+
+    def note(name: str, module: Any, args: Any, output: Any) -> None:
+        tap.record(name, output[0] if isinstance(output, tuple) else output)
+
+    def watch(name: str, module: Any, args: Any, output: Any) -> Any:
+        if not isinstance(output, tuple):
+            return tap(name, output)
+        if name.endswith("_streams"):  # what is read from them, and the weights for writing back and for mixing
+            read, mix, back = output[:3] if framework == "megatron" else output[::-1]
+            return tap.record(name, torch.cat([part.flatten(2).float() for part in (read, back, mix)], -1))
+        if framework == "megatron":  # the second is a bias
+            return tap(name, output[0] if output[1] is None else output[0] + output[1]), None
+        return tap(name, output[0]), *output[1:]
+
+    with contextlib.ExitStack() as hooks:
+        for path, kind in children(layer, framework).items():
+            module = layer.get_submodule(path)
+            hooks.enter_context(module.register_forward_hook(partial(watch, kind.module), prepend=True))
+            for name, paths in kind.inner.items():
+                if part := dict(module.named_modules()).get(paths[framework == "megatron"]):
+                    hooks.enter_context(part.register_forward_hook(partial(note, name)))
+        yield
 
 
 def sketch(rows: Tensor) -> Tensor:

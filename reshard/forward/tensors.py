@@ -14,14 +14,14 @@ from reshard.containers import elements
 from reshard.containers.blob import Blob, row_major
 from reshard.dtypes import DTYPES, PLAIN_FLOATS
 from reshard.errors import InputError
-from reshard.forward.modules import KINDS
+from reshard.forward.modules import IN_FP32, KINDS
 from reshard.forward.records import Precision
 from reshard.storage import FileInfo, Store
 
 Tensor = Any
 SLAB = 8 << 20  # elements fetched at a time
 LARGE = 1e4  # trained weights, norms included, stay in the hundreds
-MANTISSA_BITS = {"fp8": 3, "mxfp4": 1}
+MANTISSA_BITS = {"fp8": 3, "mxfp4": 1, "int4": 2}
 
 
 def torch_dtype(name: str) -> Any:
@@ -78,7 +78,7 @@ def precision_of(blobs: Iterable[tuple[str, tuple[int, ...]]], quantised: str | 
 
 def round_like(tensor: Tensor, name: str, precision: Precision) -> None:
     """Lose, in place, about what a checkpoint of this precision loses of the named weight."""
-    if name.endswith(("score_correction_bias", "expert_bias")):  # these stay in fp32
+    if name.endswith(IN_FP32):
         return
     projection = tensor.ndim == 2 and ("_proj" in name or "linear_" in name)
     routed = ".experts." in name

@@ -40,7 +40,7 @@ class Measure(NamedTuple):
     def layer(self, layers: int) -> int | None:
         if FIRST_BLOCK <= self.step < PROJECTOR:
             return self.step - FIRST_BLOCK
-        return self.step if EMBEDDING < self.step < layers else None
+        return self.step - (self.step > layers) if EMBEDDING < self.step != layers else None
 
     def finding(self, layers: int) -> Finding:
         layer = self.layer(layers)

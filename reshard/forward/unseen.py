@@ -49,6 +49,12 @@ def in_side(side: Side, survey: Survey, tokens: int) -> Iterator[str]:
         yield window(size[0] + 1)
     if side.config.get("model_type") in configs.WHOLE_TOWER:
         yield "video"
+    if configs.has_idle_tower(side.config):
+        yield "the vision tower, which megatron-core has no module for"
+    if max(survey.settings.get("compress_rates", {}).values(), default=0) > tokens:
+        yield "what attention reads from its most compressed tokens, of which the prompt does not fill one"
+    if tokens <= (survey.settings.get("index_topk") or 0):
+        yield "the indexer's pooling and its choice among tokens, since the prompt is no longer than index_topk"
 
 
 def between(a: Survey, b: Survey) -> Iterator[str]:

@@ -23,7 +23,7 @@ def test_each_matches_its_twin(name, run, tmp_path):
     assert located(result) is None
     assert result["whole_model"]["all"]["max_error"] < 1e-4
     assert json.loads(json.dumps(result, allow_nan=False)) == result
-    assert any("MTP" in note for note in result["unexercised"]) == (name in WITH_MTP)
+    assert any(row["module"] == "mtp_norm" for row in result["modules"]) == (name in WITH_MTP)
 
 
 def test_a_reference_in_pytorch_model_bin(run, tmp_path):

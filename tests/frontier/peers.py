@@ -12,6 +12,7 @@ from tests.support import golden, weights
 NAMES = sorted(path.name.removesuffix(".tar.xz") for path in (golden.ARCHIVES / "frontier").glob("*.tar.xz"))
 BRIDGE = [name for name in NAMES if name.startswith("bridge_")]
 TWINS = list({name.partition("_")[2]: name for name in reversed(NAMES)}.values())  # one of each model type
+_AROUND_MTP = ("enorm", "hnorm", "final_layernorm")
 _SIZES = {"tp": "tensor_model", "pp": "pipeline_model", "ep": "expert_model", "etp": "expert_tensor"}
 
 
@@ -58,3 +59,17 @@ def unexpected(result, *words):
     """Bridge fixes some models' context at more than the twin's, and never runs MiniMax-M3's indexers."""
     words = (*words, "a context of 4096 tokens", "only up to 16 tokens")
     return [warning for warning in result.warnings if not any(word in warning for word in words)]
+
+
+def add_hunyuan_mtp(twin):
+    """The twin has no MTP layer. This one has the last layer's tensors, shuffled, under the release's names."""
+
+    def add(tensors):
+        last = {key.replace(".2.", ".3.", 1): tensors[key] for key in tensors if key.startswith("model.layers.2.")}
+        norm, square = tensors["model.norm.weight"], tensors["lm_head.weight"]
+        last |= {f"model.layers.3.{name}.weight": norm.roll(n) for n, name in enumerate(_AROUND_MTP)}
+        last["model.layers.3.eh_proj.weight"] = square[: 2 * len(norm)].T
+        tensors |= {key: tensor.flip(0).contiguous() for key, tensor in last.items()}
+
+    weights.edit(twin, add)
+    return weights.edit_config(twin, num_nextn_predict_layers=1)

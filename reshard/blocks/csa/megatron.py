@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from reshard.blocks.csa import HEAVY, SPARSE, Csa
-from reshard.blocks.dsa.megatron import SIZES
+from reshard.blocks.dsa.megatron import LOSS, SIZES
 from reshard.blocks.megatron import (
     Args,
     MegatronBlock,
@@ -37,6 +37,7 @@ class Megatron(MegatronBlock[Csa]):
     REGISTERED = tuple(f"self_attention.{name}" for name in _NAMES.values())
     INPUT_NORM = ("input_layernorm.weight", "input_layernorm.weight")
     LETTER = "".join(_LETTERS.values())
+    KEPT = (LOSS,)
     LOCAL_SPEC = STACKS = PROVIDED = False
     VARIANTS: ClassVar = {"experimental_attention_variant": (_VARIANT,)}
     SETTINGS: ClassVar = SIZES | {
@@ -62,7 +63,7 @@ class Megatron(MegatronBlock[Csa]):
         return super().args() | {
             "experimental_attention_variant": _VARIANT,
             _RATIOS: [*self.block.ratios, *[0] * self.arch.mtp_layers],
-            "dsa_indexer_loss_coeff": 0.0,
+            LOSS: 0.0,
             "apply_rope_fusion": False,
         }
 

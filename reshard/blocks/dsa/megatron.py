@@ -17,6 +17,7 @@ from reshard.blocks.saved_args import MAX_LAYERS, Fields, SavedArgs
 from reshard.layout import Layout, nearest
 from reshard.sharding import Param
 
+LOSS = "dsa_indexer_loss_coeff"
 INDEXER = "self_attention.core_attention.indexer."
 SIZES = {"index_heads": "dsa_indexer_n_heads", "index_dim": "dsa_indexer_head_dim", "index_top_k": "dsa_indexer_topk"}
 _PERIOD, _OFFSET = "dsa_indexer_topk_freq", "dsa_indexer_skip_topk_offset"
@@ -43,6 +44,8 @@ class Megatron(mla.Megatron):
     LOCAL_SPEC = PROVIDED = False
     STATEFUL = ()
     STACKS = False
+    SEQUENCE_PARALLEL = True
+    KEPT = (LOSS,)
     VARIANTS: ClassVar = {"experimental_attention_variant": ("dsa",)}
     SETTINGS: ClassVar = SIZES | {
         "interleaved": "dsa_indexer_rope_interleaved",
@@ -86,10 +89,15 @@ class Megatron(mla.Megatron):
             **dict(zip((_PERIOD, _OFFSET), self._schedule(), strict=True)),
             "dsa_indexer_rotate_activation": False,  # a rotation of both sides, which only FP8 needs
             "dsa_indexer_k_norm_epsilon": mla.NORM_EPS,
-            "dsa_indexer_loss_coeff": 0.0,
+            LOSS: 0.0,
             _EPS: self._eps,
             "apply_rope_fusion": False,
         }
+
+    @classmethod
+    def frozen(cls, args: Mapping[str, Any]) -> tuple[str, ...]:
+        """Only its own loss trains an indexer."""
+        return () if args.get(LOSS) else ("indexer.",)
 
     @property
     def _eps(self) -> float:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from reshard.blocks.mamba import Mamba
@@ -68,6 +68,10 @@ class Megatron(MegatronBlock[Mamba]):
         if self.loader == SWIFT and taken < self.arch.layers:
             return "ms-swift skips the weights of a layer that is a dense MLP. Use --loader bridge."
         return "Megatron's Mamba-2 has a convolution of 4 taps only. Use --to hf." if self.block.taps != 4 else None
+
+    def gaps(self) -> Iterator[str]:
+        if self.arch.norm_eps != 1e-5:
+            yield f"layer_norm_epsilon is {self.arch.norm_eps}, but the norm in Megatron's Mamba-2 always has 1e-05."
 
     def args(self) -> Args:
         return super().args() | {"position_embedding_type": "none"}

@@ -39,6 +39,7 @@ class Megatron(MegatronBlock[Moe]):
         )
     )
     LETTER = "E"
+    NO_FLAG = ("hash_moe_vocab_size",)  # Megatron-LM takes the tokenizer's
     BUFFERS = ("router.score_bias", "router.expert_bias", "router.table", "router.tid2eid")
     SETTINGS: ClassVar = {
         "latent": "moe_latent_size",

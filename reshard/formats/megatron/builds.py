@@ -32,8 +32,7 @@ def to_load(checkpoint: Checkpoint, writing: WriteOptions) -> Build:
         return own
     given = {"loader": writing.loader or own.loader, "model_class": writing.model_class or own.model_class}
     asked = to_write(checkpoint.model, dataclasses.replace(writing, **given))  # type: ignore[arg-type]
-    stacked = checkpoint.details.get("key_scheme") == "stacked"
-    unlike_keys = stacked and LOADERS[asked.build.loader].key_scheme == "per-layer"
+    unlike_keys = asked.listed and checkpoint.details.get("key_scheme") == "stacked"
     if unlike_keys or _layout(asked) != _layout(Params(asked.arch, own)):
         raise InputError(
             f"{checkpoint.store.url} is not held as {LOADERS[asked.build.loader].title} holds a "
@@ -75,26 +74,25 @@ def of_keys(
 
 
 def details(model: Description, build: Build) -> dict[str, str]:
-    """Nothing, where every loader holds the model alike."""
+    """Nothing, where every loader holds the model alike, as a GPTModel."""
     alike = len({_layout(Params(model.arch, other)) for other in {build, *model.family.builds}}) == 1
-    return {} if alike and is_core(model) else {"loader": build.loader, "model_class": build.model_class}
+    return (
+        {}
+        if alike and model.family.in_core and not build.hybrid
+        else {"loader": build.loader, "model_class": build.model_class}
+    )
 
 
 def saved(checkpoint: Checkpoint) -> Build:
     builds, loader = checkpoint.model.family.builds, checkpoint.details.get("loader")
     build = next((build for build in builds if build.loader == loader), builds[0])
-    return build._replace(hybrid=checkpoint.details.get("model_class") == "hybrid")
-
-
-def is_core(model: Description) -> bool:
-    """Whether megatron-core has the family's modules."""
-    return any(build.loader == CORE for build in model.family.builds)
+    return build._replace(hybrid=checkpoint.details.get("model_class", build.model_class) == "hybrid")
 
 
 def as_core(model: Description, build: Build) -> bool:
     """Whether Megatron-LM loads the language model of this build."""
     held = (Params(model.arch, other) for other in (build, build._replace(loader=CORE)))
-    return is_core(model) and len(set(map(_layout, held))) == 1
+    return model.family.in_core and len(set(map(_layout, held))) == 1
 
 
 def _layout(params: Params) -> tuple[object, ...]:

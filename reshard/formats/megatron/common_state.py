@@ -48,6 +48,7 @@ class Common:
         args = {
             **_carried(contents.settings),
             **language_args(arch),
+            **kept_args(params, contents.settings),
             **_mrope(arch, contents.settings),
             **layout_args(writing.layout),
             **storage_args(self.dtype, ckpt_format, te, grouped and bool(arch.moe_layers)),
@@ -95,10 +96,14 @@ def language_args(arch: Arch) -> dict[str, Any]:
     return megatron_args(arch) if arch.layers else {}
 
 
+def kept_args(params: Params, saved: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: saved[name] for one in params.blocks for name in one.KEPT if type(saved.get(name)) in (int, float)}
+
+
 def caveats(model: Description, build: Build, saved: Iterable[str] = ()) -> list[str]:
     """What the args cannot say. `saved` names settings of the source's that they leave out."""
     arch = model.arch
-    notes = untranslated(arch, build, builds.is_core(model)) if arch.layers else []
+    notes = untranslated(arch, build, model.family.in_core) if arch.layers else []
     notes += unknown_settings("Megatron", arch.unmapped, saved)
     if arch.vision and arch.layers:
         notes.append("The args describe the language model alone. The tower and any M-RoPE sections are in the config.")

@@ -136,7 +136,7 @@ def opened(
     vocab_rows: int,
 ) -> Checkpoint:
     """The checkpoint, once every key is in the inventory."""
-    stock = builds.is_core(identity.model)
+    stock = identity.model.family.in_core
     model = identity.model._replace(origin=origin(params.arch, params.build, stock, identity.args, identity.run_config))
     tensors = inventory.tensors(logical_tensors(model.arch), model.family.model_type, names_for_messages(params))
     if reading.drop_dummy_heads:

@@ -11,7 +11,7 @@ from reshard.blocks.mtp.megatron import INNER_LAYERS
 from reshard.blocks.norm import Norm
 from reshard.errors import InputError
 from reshard.layout import Layout, Stage
-from reshard.loaders import USUAL, Build
+from reshard.loaders import LOADERS, USUAL, Build
 from reshard.model import Arch
 from reshard.sharding import Param as Param
 from reshard.sharding import padded, plain
@@ -50,6 +50,7 @@ class TransformerLayer:
             params += [param.renamed(inner + param.name) for param in own] if inner else own
             self.registered += [inner + start for start in starts]
             before = one.block
+        self.registered.sort(key=lambda start: not start.startswith(self.inner))  # a wrapper's own come last
         for one in blocks:
             params = one.amend(params)
         renamed = {local: key for one in blocks for local, key in one.LOCAL_KEYS.items()}
@@ -112,6 +113,7 @@ class Params:
         ]
         shapes = {tuple((param.name, param.shape) for param in site.held.params) for site in self.decoder}
         alike = len(shapes) <= 1 or any(one.STACKS_APART for one in self.blocks)
+        self.listed = LOADERS[build.loader].lists_layers and bool(arch.moe_layers)
         self.stackable = alike and not build.hybrid and all(one.STACKS for one in self.blocks)
         self.needs_te = next((one.block.title for one in self.blocks if not one.LOCAL_SPEC), None)
         self.needs_te = self.needs_te or ("a hybrid model" if build.hybrid else None)

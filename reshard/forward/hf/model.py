@@ -8,12 +8,13 @@ import torch
 
 from reshard.errors import InputError, some
 from reshard.forward import configs, modules
+from reshard.forward.hf import mtp
 from reshard.forward.hf.weights import Tensors
 from reshard.forward.request import Side
 from reshard.forward.runner import LoadError
 from reshard.forward.tensors import Tensor
 
-TABLE, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+HEAD = "lm_head.weight"
 SAME_MODEL = {"kimi_k2": "deepseek_v3"}
 # These would bring in code or kernels from elsewhere, or a quantiser: our weights arrive dequantised.
 _DROPPED = ("auto_map", "quantization_config", "architectures", "transformers_weights", "model_type")
@@ -31,7 +32,7 @@ def read_config(side: Side) -> Any:
         raise InputError(f"This release of transformers has no model of the type {kind!r}. Upgrade transformers.")
     fields = {key: value for key, value in stated.items() if key not in _DROPPED and "implementation" not in key}
     try:
-        config = CONFIG_MAPPING[kind](**copy.deepcopy(fields))
+        config = CONFIG_MAPPING[kind](**CONFIG_MAPPING[kind]._decode_special_floats(copy.deepcopy(fields)))
     except MemoryError:
         raise
     except Exception as error:  # its validation raises many kinds
@@ -49,12 +50,14 @@ def language_settings(side: Side) -> dict[str, Any]:
         return dict(configs.language(side.config))
 
 
-def build_empty(side: Side, dtype: Any) -> Any:
-    """The model with its weights on the meta device."""
+def build_empty(side: Side, dtype: Any, mtp_layers: int = 0) -> Any:
+    """The model with its weights on the meta device. The layers inside any MTP layers follow the decoder's."""
     import transformers
 
     config, auto = read_config(side), transformers.AutoModelForCausalLM
-    if configs.has_tower(side.config):
+    if mtp_layers:
+        mtp.extend(config.get_text_config(), mtp_layers)
+    if configs.has_tower(side.config) or configs.has_idle_tower(side.config):
         auto = transformers.AutoModel if configs.is_tower(side.config) else transformers.AutoModelForImageTextToText
     elif configs.is_classifier(side.config):
         if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
@@ -70,13 +73,23 @@ def build_empty(side: Side, dtype: Any) -> Any:
 
 def language_part(outer: Any, device: Any) -> Any:
     """The model's decoder and head, under the names that they have in a plain language model."""
+    outer = outer if hasattr(outer, "model") else outer.language_model
     model = outer if decoder(outer) is outer.model and hasattr(outer, "lm_head") else _Headed(outer)
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
+    for module in list(model.modules()):
+        if hasattr(module, "rotary_emb"):  # its frequencies are on the meta device too
+            module.rotary_emb = type(module.rotary_emb)(model.config).to(device)
     return model
 
 
 def decoder(model: Any) -> Any:
-    return getattr(model.model, "language_model", model.model)
+    return (
+        getattr(model.model, "language_model", model.model) if hasattr(model, "model") else model.language_model.model
+    )
+
+
+def ends(body: Any) -> tuple[str, str]:
+    """The attributes of its embedding and its last norm."""
+    return ("embeddings", "norm_f") if hasattr(body, "norm_f") else ("embed_tokens", "norm")
 
 
 def load_pretrained(empty: Any, weights: Tensors, skipped: set[str], dtype: Any, device: Any) -> Any:
@@ -97,7 +110,7 @@ def load_pretrained(empty: Any, weights: Tensors, skipped: set[str], dtype: Any,
 
 def _require_known(body: Any) -> None:
     for name in body.state_dict():
-        if not name.startswith("layers.") and f"model.{name}" not in (TABLE, FINAL_NORM):
+        if not name.startswith(("layers.", "hc_head.")) and name.removesuffix(".weight") not in ends(body):
             raise modules.unknown(f"the parameter {name!r} of {type(body).__name__}")
     for layer in body.layers:
         modules.children(layer, "transformers")

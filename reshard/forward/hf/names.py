@@ -8,7 +8,11 @@ _GRANITE = {
     "experts.down_proj": "output_linear.weight",
     "router.weight": "router.layer.weight",
 }
-_ONE_BY_ONE = {"gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")), "down_proj": (("down_proj",), ("w2",))}
+_ONE_BY_ONE = {
+    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
+    "down_proj": (("down_proj",), ("w2",)),
+    "up_proj": (("up_proj",),),
+}
 
 
 def stored_name(name: str, stored: Container[str]) -> str | None:
@@ -25,8 +29,18 @@ def expert_names(name: str, expert: int, stored: Container[str]) -> list[str]:
     return []
 
 
+def joined_names(name: str, stored: Container[str]) -> list[str]:
+    """The same for a convolution that is stored as those of q, k and v."""
+    found = [stored_name(name.replace(".conv1d.", f".{x}_conv1d."), stored) for x in "qkv" if ".conv1d." in name]
+    return [part for part in found if part] if all(found) else []
+
+
 def is_routed(name: str) -> bool:
     return ".experts." in name
+
+
+def is_tower(name: str) -> bool:
+    return bool(re.match(r"(model\.)?(vis|mm_projector|multi_modal_projector)", name))
 
 
 def layer_of(name: str) -> int | None:
@@ -38,6 +52,7 @@ def _spellings(name: str) -> Iterator[str]:
     yield name
     yield f"language_model.{name}"  # InternVL
     yield re.sub(r"^model\.", "model.language_model.", name)
+    yield name.removeprefix("model.")
     if name == "lm_head.weight":
         yield "score.weight"
     yield name.replace(".mlp.", ".block_sparse_moe.")

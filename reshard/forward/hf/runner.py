@@ -7,46 +7,62 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.overrides import TorchFunctionMode
 
 from reshard.dtypes import Values
+from reshard.forward import configs
 from reshard.forward.hf import model as hf
-from reshard.forward.hf.model import FINAL_NORM, HEAD, TABLE
-from reshard.forward.hf.names import expert_names, is_routed, layer_of, stored_name
-from reshard.forward.hf.views import open_weights
+from reshard.forward.hf import moe, mtp
+from reshard.forward.hf.model import HEAD
+from reshard.forward.hf.names import expert_names, is_routed, is_tower, joined_names, layer_of, stored_name
+from reshard.forward.hf.views import Renamed, open_weights
 from reshard.forward.hf.weights import Tensors
-from reshard.forward.modules import children
-from reshard.forward.records import EMBEDDING, IGNORED, UNCHOSEN, Finding, Logits, Outline, Run, Sample, Survey
+from reshard.forward.records import IGNORED, Finding, Logits, Outline, Run, Sample, Survey
 from reshard.forward.request import Side
-from reshard.forward.runner import Runner, holding, replacing
-from reshard.forward.tap import Tap, steer
+from reshard.forward.runner import Runner, holding, next_embeddings, replacing
+from reshard.forward.tap import Tap, steer, watching
 from reshard.forward.tensors import Tensor, to_numpy
+
+PICKS = "prev_topk_indices"  # a layer that is given these returns its own too
 
 
 class HfRunner(Runner):
     def __init__(self, side: Side, run: Run, device: Any, weights: Tensors | None = None) -> None:
         super().__init__(side, run, device)
-        self._outer = hf.build_empty(side, self.dtype)
+        self._outer = hf.build_empty(side, self.dtype, run.mtp_layers)
         self._model = hf.language_part(self._outer, device)
-        self._layers, self.rows = self._model.model.layers, self._model.config.vocab_size
+        body, config = self._model.model, self._model.config
+        self._layers, self.rows, self._halves = body.layers, config.vocab_size, mtp.halves(config)
+        self._count = len(body.layers) - run.mtp_layers * self._halves
+        table, norm = hf.ends(body)
+        self._table, self._norm = f"model.{table}.weight", getattr(body, norm)
+        with torch.device("meta"):
+            around = [mtp.Around(config, self._norm, getattr(body, "hc_head", None)) for _ in range(run.mtp_layers)]
+        self._model.mtp = torch.nn.ModuleList(around).to(self.dtype)
         self._weights = weights or open_weights(side, run)
+        renamed = ((name, mtp.renamed(name, self._count, self._halves)) for name in self._weights.shapes)
+        self._mtp = {name: new for name, new in renamed if new}
+        self._named = Renamed(self._weights, self._outer, self._mtp)
         self._empty = dict(self._model.state_dict())
         self._rank = dist.get_rank() if run.ranks > 1 else 0
-        stored = self._weights.shapes
-        self._mtp = {name for name in stored if name.startswith("mtp.") or (layer_of(name) or 0) >= len(self._layers)}
-        self._skipped = self._mtp | {name for name in stored if name.endswith("rotary_emb.inv_freq")}
+        self._skipped = self._mtp.keys() | {
+            name for name in self._weights.shapes if name.endswith("rotary_emb.inv_freq")
+        }
 
     def survey(self) -> Survey:
-        config, stored = self._model.config, self._weights.shapes
-        routers = {i: router for i, layer in enumerate(self._layers) if (router := _router(layer)) is not None}
+        config, stored = self._model.config, self._named.shapes
+        routers = {i: router for i, layer in enumerate(self._layers) if (router := moe.router_of(layer)) is not None}
         experts = max((len(router.weight) for router in routers.values()), default=0)
-        top_k = config.num_experts_per_tok if routers else 0
-        outline = Outline(len(self._layers), config.hidden_size, config.vocab_size, experts, top_k, tuple(routers))
-        outline = outline._replace(labels=getattr(self._outer, "num_labels", 0))
-        size = sum(parameter.numel() for parameter in self._model.parameters()) * self.dtype.itemsize
-        steps = list(range(EMBEDDING, len(self._layers) + 1))[self._rank :: self.run.ranks]
+        top_k, sparse = config.num_experts_per_tok if routers else 0, tuple(i for i in routers if i < self._count)
+        outline = Outline(self._count, config.hidden_size, config.vocab_size, experts, top_k, sparse)
+        outline = outline._replace(labels=getattr(self._outer, "num_labels", 0), mtp_layers=self.run.mtp_layers)
+        size = sum(parameter.numel() for parameter in self._outer.parameters()) * self.dtype.itemsize
+        steps = outline.steps[self._rank :: self.run.ranks]
         survey = Survey(outline, steps, "transformers", self._weights.precision, int(size * 1.3))
-        survey.unclaimed = set(stored) - self._skipped
+        unrun = {
+            name for name in self._skipped if name not in self._mtp or mtp.COPIES.search(name) or not self._model.mtp
+        }
+        idle = configs.has_idle_tower(self.side.config)
+        survey.unclaimed = {name for name in self._weights.shapes if not (idle and is_tower(name))} - unrun
         for name, empty in self._empty.items():
             shapes: list[tuple[int | None, str | None, tuple[int, ...]]] = [
                 (None, self._stored(name), tuple(empty.shape))
@@ -56,48 +72,70 @@ class HfRunner(Runner):
                 for expert in range(experts):
                     parts: Sequence[str | None] = expert_names(name, expert, stored) or [None]
                     shapes += [(expert, part, (empty.shape[1] // len(parts), empty.shape[2])) for part in parts]
+            elif shapes[0][1] is None and (parts := joined_names(name, stored)):
+                shapes = [(None, part, (len(empty) // len(parts), *empty.shape[1:])) for part in parts]
             for number, found, shape in shapes:
+                origin = found and self._named.origins[found]
                 if found is None or stored[found] != shape:
                     fault = f"has the shape {list(stored[found])}, not {list(shape)}" if found else "is missing"
                     whose = "" if number is None else f" of expert {number}"
                     survey.problems.append(
-                        Finding(layer_of(name), "load", number, f"{found or name!r}{whose} {fault}.")
+                        Finding(layer_of(name), "load", number, f"{origin or name!r}{whose} {fault}.")
                     )
-                survey.unclaimed.discard(found)
-        if self._mtp:
+                survey.unclaimed.discard(origin)
+        if self._mtp and not self._model.mtp:
             survey.unexercised.append(f"{len(self._mtp)} tensors of the MTP layers")
         return survey
 
     @contextlib.contextmanager
     def embedding(self) -> Iterator[Callable[[Tensor], Tensor]]:
-        with self._holding([TABLE]):
-            yield lambda ids: self._layer_inputs(input_ids=ids[None])[0][0][0][0]
+        with self._holding([self._table]):
+            yield lambda ids: self._layer_inputs(input_ids=ids[None])[0][0][0][0].flatten(1)
 
     def layer(self, number: int, hidden: Tensor, tap: Tap, together: bool) -> Tensor:
-        layer, prefix = self._layers[number], f"model.layers.{number}."
-        mlp, router = _mlp(layer), _router(layer)
-        (_, *args), kwargs = self._layer_inputs(inputs_embeds=hidden[None])[number]
-        names = [name for name in self._empty if name.startswith(prefix)]
-        with self._holding([name for name in names if not is_routed(name)]), contextlib.ExitStack() as hooks:
-            for name, kind in children(layer, "transformers").items():
-                hooks.enter_context(getattr(layer, name).register_forward_hook(partial(_watch, tap, kind.module)))
-            if router is not None:
-                routed = [name for name in names if is_routed(name)]
-                experts = partial(self._run_experts, mlp.experts, routed, tap, together and self.run.ranks > 1)
-                hooks.enter_context(replacing(mlp.experts, "forward", experts))
-                hooks.enter_context(router.register_forward_hook(partial(_watch_router, tap)))
-                if (shared := getattr(mlp, "shared_experts", getattr(mlp, "shared_expert", None))) is not None:
-                    hooks.enter_context(shared.register_forward_hook(partial(_watch_shared, tap, mlp)))
-            return layer(hidden[None], *args, **kwargs)[0]
+        if (depth := number - self._count) < 0:
+            return self._run_layer(number, hidden, tap, together)
+        around = self._model.mtp[depth]
+        with self._holding([name for name in self._empty if name.startswith(f"mtp.{depth}.")]):
+            hidden = tap("mtp_projection", around.before(next_embeddings(hidden, len(self._norm.weight)), hidden))
+            for half in range(self._halves):
+                hidden = self._run_layer(self._count + depth * self._halves + half, hidden, tap, False)
+            tap.record("mtp_norm", around.after(tap("residual", hidden)))
+        return hidden
 
     def output(self, hidden: Tensor, tap: Tap) -> Tensor:
-        norm = self._model.model.norm
+        inputs = self._embeddings_like(hidden)
+        streams = hidden.view(self._layer_inputs(inputs_embeds=inputs)[0][0][0].shape)
+        ends = [name for name in self._empty if not name.startswith(("model.layers.", "mtp.", self._table))]
         with (
-            self._holding([FINAL_NORM, HEAD]),
-            self._without_layers(lambda *args, **kwargs: hidden[None]),
-            norm.register_forward_hook(partial(_watch, tap, "final_norm")),
+            self._holding(ends),
+            self._without_layers(lambda *args, **kwargs: streams),
+            self._norm.register_forward_hook(lambda _, __, normed: tap("final_norm", normed)),
         ):
-            return self._model(inputs_embeds=hidden[None]).logits[0]
+            return self._model(inputs_embeds=inputs).logits[0]
+
+    def _embeddings_like(self, hidden: Tensor) -> Tensor:
+        return hidden[None, :, : len(self._norm.weight)]
+
+    def _run_layer(self, number: int, hidden: Tensor, tap: Tap, together: bool) -> Tensor:
+        layer, prefix = self._layers[number], f"model.layers.{number}."
+        (first, *args), kwargs = self._layer_inputs(inputs_embeds=self._embeddings_like(hidden))[number]
+        if "input_ids" in kwargs:
+            kwargs["input_ids"] = torch.tensor([tap.seen.ids], device=self.device)
+        if PICKS in kwargs and tap.seen.picks is not None:
+            picks = torch.tensor(tap.seen.picks, device=self.device)
+            kwargs[PICKS] = picks.where(picks >= 0, picks.amax(1, keepdim=True))[None]
+        names = [name for name in self._empty if name.startswith(prefix)]
+        routed = [name for name in names if is_routed(name)]
+        with (
+            self._holding([name for name in names if name not in routed]),
+            watching(tap, layer, "transformers"),
+            moe.watching(tap, layer, partial(self._holding, routed), self._rank, self.run.ranks if together else 1),
+        ):
+            output = layer(hidden.view(first.shape), *args, **kwargs)
+        if isinstance(output, tuple) and output[1] is not None:
+            tap.pick(output[1])
+        return (output[0] if isinstance(output, tuple) else output)[0].flatten(1)
 
     def load_whole(self) -> None:
         self._whole = hf.load_pretrained(self._outer, self._weights, self._skipped, self.dtype, self.device)
@@ -106,11 +144,11 @@ class HfRunner(Runner):
         result = Logits(None, {}, {})
 
         def watch(number: int, router: Any, args: Any, output: Any) -> Any:
-            return _gather(steer(result, routing, number, _spread(output)), output)
+            return moe.gather(steer(result, routing, number, moe.spread(output)), output)
 
         with contextlib.ExitStack() as hooks:
             for number, layer in enumerate(hf.decoder(self._whole).layers):
-                if (router := _router(layer)) is not None:
+                if (router := moe.router_of(layer)) is not None:
                     hooks.enter_context(router.register_forward_hook(partial(watch, number)))
             return result._replace(values=to_numpy(self._whole_logits(ids)))
 
@@ -131,9 +169,9 @@ class HfRunner(Runner):
         return torch.cat([every[0][:-1], last])
 
     def _stored(self, name: str) -> str | None:
-        found = stored_name(name, self._weights.shapes)
-        if found is None and name in (TABLE, HEAD) and self._model.config.tie_word_embeddings:
-            return stored_name(TABLE if name == HEAD else HEAD, self._weights.shapes)
+        found = stored_name(name, self._named.shapes)
+        if found is None and name in (self._table, HEAD) and self._model.config.tie_word_embeddings:
+            return stored_name(self._table if name == HEAD else HEAD, self._named.shapes)
         return found
 
     def _holding(self, names: list[str], expert: int | None = None) -> contextlib.AbstractContextManager[None]:
@@ -143,35 +181,16 @@ class HfRunner(Runner):
         """A tensor of the model; or one expert of it, as a stack of one."""
         empty = self._empty[name]
         out = torch.empty(empty.shape[expert is not None :], dtype=empty.dtype, device=self.device)
+        stored, origins = self._named.shapes, self._named.origins
         if found := self._stored(name):
-            self._weights.read(found, out, expert)
-            self.inspect(found if expert is None else name, out, layer_of(name), expert)
-        elif expert is not None:
-            parts = expert_names(name, expert, self._weights.shapes)
+            self._named.read(found, out, expert)
+            self.inspect(origins[found] if expert is None else name, out, layer_of(name), expert)
+        else:
+            parts = joined_names(name, stored) if expert is None else expert_names(name, expert, stored)
             for part, rows in zip(parts, out.chunk(len(parts)), strict=True):
-                self._weights.read(part, rows)
-                self.inspect(name if self.run.rounding else part, rows, layer_of(name), expert)
+                self._named.read(part, rows)
+                self.inspect(name if self.run.rounding else origins[part], rows, layer_of(name), expert)
         return out if expert is None else out[None]
-
-    def _run_experts(
-        self, experts: Any, names: list[str], tap: Tap, shared: bool, hidden: Tensor, *args: Tensor, **kwargs: Tensor
-    ) -> Tensor:
-        """transformers' own forward, on one expert at a time, with the probes after that expert's tokens."""
-        chosen, weights = (*args, *kwargs.values())
-        total, probes = torch.zeros_like(hidden), tap.probes(hidden)
-        for expert in (
-            range(experts.num_experts)[self._rank :: self.run.ranks] if shared else range(experts.num_experts)
-        ):
-            tokens, slots = torch.where(chosen == expert)
-            scales = torch.cat([weights[tokens, slots], weights.new_ones(len(probes))])[:, None]
-            with self._holding(names, expert):
-                first = torch.zeros_like(scales, dtype=torch.long)
-                output = type(experts).forward(experts, torch.cat([hidden[tokens], probes]), first, scales)
-            total.index_add_(0, tokens, output[: len(tokens)])
-            tap.expert(expert, output[len(tokens) :])
-        if shared:
-            dist.all_reduce(total)
-        return total
 
     def _layer_inputs(self, **inputs: Tensor) -> list[tuple[Any, Any]]:
         """What the model would pass to each layer: hidden states, its own masks and its own rotary tables."""
@@ -181,61 +200,18 @@ class HfRunner(Runner):
             calls.append((args, kwargs))
             return args[0]
 
-        with self._without_layers(note), replacing(self._model.model.norm, "forward", lambda hidden: hidden):
+        with self._without_layers(note), contextlib.ExitStack() as skipped:
+            for end in filter(None, (self._norm, getattr(self._model.model, "hc_head", None))):
+                skipped.enter_context(replacing(end, "forward", lambda hidden: hidden))
             self._model.model(**inputs)
         return calls
 
     @contextlib.contextmanager
     def _without_layers(self, stand_in: Callable[..., Tensor]) -> Iterator[None]:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return (stand_in(*args, **kwargs), None) if PICKS in kwargs else stand_in(*args, **kwargs)
+
         with contextlib.ExitStack() as stack:
             for layer in self._layers:
-                stack.enter_context(replacing(layer, "forward", stand_in))
+                stack.enter_context(replacing(layer, "forward", forward))
             yield
-
-
-def _mlp(layer: Any) -> Any:
-    return layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
-
-
-def _router(layer: Any) -> Any:
-    mlp = _mlp(layer)
-    return getattr(mlp, "router", getattr(mlp, "gate", None)) if hasattr(mlp, "experts") else None
-
-
-def _watch(tap: Tap, name: str, module: Any, args: Any, output: Any) -> Any:
-    return (tap(name, output[0]), *output[1:]) if isinstance(output, tuple) else tap(name, output)
-
-
-def _watch_shared(tap: Tap, mlp: Any, module: Any, args: Any, output: Tensor) -> None:
-    gate = getattr(mlp, "shared_expert_gate", None)
-    tap.record("shared_expert", output if gate is None else output * gate(args[0]).sigmoid())
-
-
-def _watch_router(tap: Tap, router: Any, args: Any, output: Any) -> Any:
-    def choose(logits: Tensor) -> Tensor:
-        with _GivenLogits(logits):
-            return _spread(router.forward(logits.new_zeros(1, router.weight.shape[1])))
-
-    return _gather(tap.route(output[0], _spread(output), choose), output)
-
-
-def _spread(output: Any) -> Tensor:
-    """A router's (logits, weights, experts) as a table of weights."""
-    logits, weights, chosen = output
-    return torch.full(logits.shape, UNCHOSEN, device=logits.device).scatter(1, chosen, weights.float())
-
-
-def _gather(table: Tensor, like: Any) -> Any:
-    weights, chosen = table.topk(like[2].shape[1])
-    return like[0], weights.to(like[1].dtype), chosen
-
-
-class _GivenLogits(TorchFunctionMode):  # type: ignore[misc]
-    """Stands in for a router's one linear map, which leaves its rule for choosing."""
-
-    def __init__(self, logits: Tensor) -> None:
-        super().__init__()
-        self._logits = logits
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._logits if func is torch.nn.functional.linear else func(*args, **(kwargs or {}))

@@ -1,6 +1,8 @@
 """Stored tensors under the names and shapes of transformers' classes, where a checkpoint's own differ."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -40,6 +42,26 @@ def open_weights(side: Side, run: Run) -> Tensors:
     if side.config.get("model_type") == "qwen3_vl_moe":
         return _ExpertsByInput(weights, side.megatron_args["hidden_size"], side.megatron_args["moe_ffn_hidden_size"])
     return weights
+
+
+class Renamed:
+    """Under the names in memory, by transformers' own rules. What it joins when it loads stays apart."""
+
+    def __init__(self, stored: Tensors, model: Any, first: Mapping[str, str]) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightRenaming
+
+        rules = [rule for rule in get_model_conversion_mapping(model, add_legacy=False) if type(rule) is WeightRenaming]
+        self._stored, self.precision, self.origins = stored, stored.precision, {}
+        for name in stored.shapes:
+            new = first.get(name, name)
+            for rule in () if new.startswith("mtp.") or model.config.model_type not in configs.RENAMED else rules:
+                new = rule.rename_source_key(new)[0]
+            self.origins[new] = name
+        self.shapes = {new: stored.shapes[name] for new, name in self.origins.items()}
+
+    def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
+        self._stored.read(self.origins[name], out, expert)
 
 
 class _OpenGVLab:

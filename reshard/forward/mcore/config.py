@@ -13,6 +13,7 @@ from megatron.core.transformer.transformer_config import MLATransformerConfig, T
 
 from reshard.errors import InputError
 from reshard.forward.mcore.saved import DEFAULTS, is_run_time
+from reshard.forward.modules import PATTERN
 from reshard.forward.request import Side
 from reshard.layout import Layout, expand
 
@@ -87,6 +88,11 @@ def _config(args: Mapping[str, Any], layout: Layout, dtype: Any, engine: bool, g
         "use_cpu_initialization": not engine,
         "init_model_with_meta_device": engine,
     }
+    if args.get(PATTERN):  # which places the layers itself
+        fields = {name: value for name, value in fields.items() if not re.search("pipeline_s|_layout$", name)}
+        fields["is_hybrid_model"] = True
+    if "dsa_kernel_backend" in kind.__dataclass_fields__:
+        fields["dsa_kernel_backend"] = "none"
     config = kind(**fields)
     if args.get("position_embedding_type") == "yarn":
         for name in _YARN:

@@ -37,12 +37,13 @@ class DistSource(Source):
         self.precision = precision_of((tensor.dtype, tensor.shape) for tensor in self._tensors.values())
 
     def suits_engine(self) -> bool:
-        return any(key.startswith(f"{self._prefix}decoder.final_layernorm._extra_state") for key in self._objects)
+        return any(re.match(rf"{self._prefix}decoder\.final_\w*norm\._extra_state", key) for key in self._objects)
 
     def survey(self, chunks: list[Any], wanted: list[Weight], survey: Survey) -> None:
         self._requests = [self._request(chunk) for chunk in chunks]
-        mtp = {key for key in self._tensors if key.startswith("mtp.")}
-        survey.unclaimed = set(self._tensors) - mtp
+        mtp = {key for key in self._tensors if key.startswith(f"{self._prefix}mtp.") and not survey.outline.mtp_layers}
+        idle = configs.has_idle_tower(self._side.config)
+        survey.unclaimed = {key for key in self._tensors if key.startswith(self._prefix) or not idle} - mtp
         renamed = False
         for weight in wanted:
             for shard in self._shards(weight, weight.empty):

@@ -14,13 +14,14 @@ from reshard.containers import torchzip, unpickle
 from reshard.containers.blob import Blob
 from reshard.errors import InputError, some
 from reshard.forward import configs
+from reshard.forward.mcore import hybrid
 from reshard.forward.mcore.model import placement
 from reshard.forward.mcore.source import Complain, Source, Weight, spellings
-from reshard.forward.modules import HEAD, TABLE
+from reshard.forward.modules import FINAL_NORM, HEAD, PATTERN, TABLE
 from reshard.forward.records import Finding, Survey
 from reshard.forward.request import Side
 from reshard.forward.tensors import Tensor, list_files, precision_of, read_box, read_whole
-from reshard.layout import Layout
+from reshard.layout import Layout, expand
 
 
 class Seat(NamedTuple):
@@ -50,7 +51,9 @@ class RankSource(Source):
         self._opened: dict[str, dict[str, Blob | None]] = {}
         self._parts: dict[str, list[list[Part]]] = {}
         saved = self._saved
-        self._same = layout == saved
+        args = side.megatron_args
+        moved = args.get(PATTERN) and hybrid.counts(args, saved) != hybrid.run_counts(args, saved)
+        self._same = layout == saved and not moved
         self._seats = [Seat(r % saved.tp, r // saved.etp % saved.ep, r % saved.etp) for r in range(saved.stage_ranks)]
         if self._same:
             own = mpu.get_tensor_model_parallel_rank(), mpu.get_expert_model_parallel_rank()
@@ -75,17 +78,19 @@ class RankSource(Source):
                     continue
                 copies.setdefault(shard, []).append(part)
                 claimed.add(part.label)
-                renamed |= not part.label.endswith(f"/{self._prefix}{weight.name}")
+                renamed |= not (part.label.endswith(f"/{self._prefix}{weight.name}") or weight.name.startswith("mtp."))
                 if part.shape not in (shapes := self._stored_shapes(weight)):
                     fault = f"{part.label!r} has the shape {list(part.shape)}, not {list(shapes[0])}."
                     survey.problems.append(Finding(weight.layer, "load", weight.expert, fault))
             self._parts[str(weight)] = [parts for _, parts in sorted(copies.items())]
         stored = {f"{path}:{name}" for path, names in self._opened.items() for name in names if names[name]}
         stored = {label for label in stored if not label.endswith("_extra_state")}
-        mtp = {label for label in stored if "/mtp." in label}
+        if configs.has_idle_tower(self._side.config):
+            stored = {label for label in stored if f"/{self._prefix}" in label}
+        mtp = {label for label in stored if f"/{self._prefix}mtp." in label and not survey.outline.mtp_layers}
         if self._side.megatron_args.get("mtp_num_layers"):
             mtp |= {label for label in stored - claimed if label.endswith(TABLE)}
-            survey.unexercised.append("the MTP layers")
+            survey.unexercised += ["the MTP layers"] * (not survey.outline.mtp_layers)
         survey.unclaimed, survey.claimed = stored - mtp - claimed, claimed
         if not self._same:
             survey.unexercised.append("the rank files' _extra_state, since they were read at another layout")
@@ -93,7 +98,7 @@ class RankSource(Source):
             survey.spec += ", with names from the other spec"
             survey.unexercised.append("the rank files' _extra_state, which belongs to the other layer spec")
         else:
-            self._check_extra_state(chunks, survey)
+            self._check_extra_state(chunks[: self._saved.vpp], survey)
 
     def fill(self, weight: Weight, out: Tensor, complain: Complain) -> None:
         shards = self._parts[str(weight)]
@@ -160,21 +165,25 @@ class RankSource(Source):
     def _candidates(self, weight: Weight) -> list[tuple[int, str, list[str]]]:
         """For each file that should hold some of the weight: which shard, the file, and the names to try."""
         args = self._side.megatron_args
-        if weight.layer is not None:
-            pp, vpp, number = self._places[weight.layer]
-            prefix = f"{self._chunk(vpp)}decoder.layers.{number}."
-        else:
-            pp, vpp = (0, 0) if weight.name == TABLE else (self._saved.pp - 1, self._saved.vpp - 1)
-            if args.get("mtp_num_layers") and "final_layernorm" in weight.name:  # it then follows the last layer
-                pp, vpp, _ = self._places[args["num_layers"] - 1]
-            prefix = self._chunk(vpp)
+        saved, path = self._saved, weight.path
+        pp, vpp = (0, 0) if weight.name == TABLE else (saved.pp - 1, saved.vpp - 1)
+        if weight.position is not None:
+            pp, vpp, number = self._places[weight.position]
+            path = re.sub(r"\d+", str(number), path, count=1)
+        elif weight.name.startswith("mtp.") and "m" in (saved.pipeline_layout or ""):
+            vpp, pp = divmod(
+                next(i for i, stage in enumerate(expand(str(saved.pipeline_layout))) if "m" in stage), saved.pp
+            )
+        elif args.get("mtp_num_layers") and weight.name == FINAL_NORM:  # it then follows the last layer
+            pp, vpp, _ = self._places[args["num_layers"] - 1]
+        prefix = self._chunk(vpp) + path
         if weight.expert is None:
             names = spellings(prefix + weight.leaf)
             return [(seat.tp, self._path(seat, pp), names) for seat in self._seats] + self._tied_copies(weight)
-        ep, index = divmod(weight.expert, args["num_experts"] // self._saved.ep)
+        ep, index = divmod(weight.expert, args["num_experts"] // saved.ep)
         names = [
-            f"{prefix}mlp.experts.local_experts.{index}.{weight.leaf}",
-            f"{prefix}mlp.experts.{weight.leaf}{index}",
+            *spellings(f"{prefix}local_experts.{index}.{weight.leaf}"),
+            *spellings(f"{prefix}{weight.leaf}{index}"),
         ]
         return [(seat.etp, self._path(seat, pp), names) for seat in self._seats if seat.ep == ep]
 

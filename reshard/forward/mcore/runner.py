@@ -13,17 +13,18 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from reshard.dtypes import Values
 from reshard.forward import configs
 from reshard.forward.adapters.mcore import AdaptedSource
+from reshard.forward.mcore import hybrid
 from reshard.forward.mcore import model as mcore
 from reshard.forward.mcore.dist import DistSource
 from reshard.forward.mcore.ranks import RankSource
-from reshard.forward.mcore.source import Source, Weight, list_weights, load_chunks
+from reshard.forward.mcore.source import Source, Weight, held_layers, list_weights, load_chunks
 from reshard.forward.mcore.stand_ins.mla import omits_query_norm
-from reshard.forward.modules import FINAL_NORM, FUSABLE, HEAD, TABLE, children
+from reshard.forward.modules import HEAD, TABLE, kinds_used
 from reshard.forward.packages import has_transformer_engine
 from reshard.forward.records import EMBEDDING, IGNORED, UNCHOSEN, Logits, Outline, Run, Sample, Survey
 from reshard.forward.request import Side
-from reshard.forward.runner import Runner, holding, replacing
-from reshard.forward.tap import Tap, steer
+from reshard.forward.runner import Runner, holding, next_embeddings, replacing
+from reshard.forward.tap import Tap, steer, watching
 from reshard.forward.tensors import Tensor, to_numpy
 from reshard.forward.unseen import spare_rows
 
@@ -40,29 +41,42 @@ class MegatronRunner(Runner):
         self._labels = configs.labels(side.config) if configs.is_classifier(side.config) else 0
         self.rows = max(self._args["vocab_size"], min(run.ids_in_use, self._args.get("padded_vocab_size") or 0))
         self._engine, self._grouped = self._choose_spec()
-        self._chunks = mcore.build(side, run.layout, self.dtype, self._engine, self._grouped)
-        self._layers = {
-            layer.layer_number - 1: (chunk, layer) for chunk in self._chunks for layer in chunk.decoder.layers
-        }
-        self._wanted = list_weights(self._chunks, bool(self._labels))
+        self._built = mcore.build(side, run.layout, self.dtype, self._engine, self._grouped, run.mtp_layers)
+        self._chunks = self._built[: run.layout.vpp]
+        self._layers: dict[int, list[Any]] = {}  # as transformers numbers them
+        for number, _, _, layer in held_layers(self._built):
+            self._layers.setdefault(number, []).append(layer)
+        self._count = self._args["num_layers"] // hybrid.halves(self._args)
+        self._wanted = list_weights(self._built, bool(self._labels))
         self._by_place: dict[tuple[int | None, int | None], list[Weight]] = {}
         for weight in self._wanted:
             self._by_place.setdefault((weight.layer, weight.expert), []).append(weight)
 
     def survey(self) -> Survey:
         config = self._chunks[0].config
-        count, experts, pattern = config.num_layers, config.num_moe_experts or 0, config.moe_layer_freq
-        moe = [i for i in range(count) if experts and (pattern[i] if isinstance(pattern, list) else i % pattern == 0)]
+        count, experts, pattern = self._count, config.num_moe_experts or 0, config.moe_layer_freq
+        if letters := hybrid.letters(self._args):
+            moe = [i // hybrid.halves(self._args) for i, letter in enumerate(letters) if letter == "E"]
+        else:
+            moe = [
+                i for i in range(count) if experts and (pattern[i] if isinstance(pattern, list) else i % pattern == 0)
+            ]
         top_k = config.moe_router_topk if moe else 0
         outline = Outline(count, config.hidden_size, self._args["vocab_size"], experts, top_k, tuple(moe), self._labels)
-        steps = [EMBEDDING] * self._chunks[0].pre_process + list(self._layers) + [count] * self._chunks[-1].post_process
+        outline = outline._replace(mtp_layers=self.run.mtp_layers)
+        steps = [EMBEDDING] * self._chunks[0].pre_process + [count] * self._chunks[-1].post_process
+        steps = sorted(steps + [number + (number >= count) for number in self._layers])
         spec = "Transformer Engine spec" + " with grouped GEMM" * self._grouped if self._engine else "local spec"
         spec += ", without the query norm that this release would add" * omits_query_norm(config)
         # Megatron's loader holds each gated layer twice while it joins the halves.
         size = sum(weight.empty.nbytes * (1 + ("linear_fc1" in weight.leaf)) for weight in self._wanted)
         survey = Survey(outline, steps, spec, self._source.precision, size)
-        self._source.survey(self._chunks, self._wanted, survey)
-        fused = {name for _, layer in self._layers.values() for name in FUSABLE - _watched(layer).keys()}
+        self._source.survey(self._built, self._wanted, survey)
+        fused = {
+            "mlp_norm" if "mlp." in weight.leaf else "attention_norm"
+            for weight in self._wanted
+            if weight.leaf.endswith("layer_norm_weight") and "_up_proj" not in weight.leaf
+        }
         for name in sorted(fused):
             survey.unexercised.append(
                 f"{name} where the next linear layer fuses it: its faults show in the next module"
@@ -72,33 +86,62 @@ class MegatronRunner(Runner):
     @contextlib.contextmanager
     def embedding(self) -> Iterator[Callable[[Tensor], Tensor]]:
         with self._holding(self._ends(TABLE)):
-            yield lambda ids: self._chunks[0].embedding(ids[None], None)[:, 0]
+            yield lambda ids: self._chunks[0].embedding(ids[None], None)[:, 0].repeat(1, self._streams)
 
     def layer(self, number: int, hidden: Tensor, tap: Tap, together: bool) -> Tensor:
-        chunk, layer = self._layers[number]
-        rotary = chunk.rotary_pos_emb(len(hidden)) if hasattr(chunk, "rotary_pos_emb") else None
-        with self._holding(self._by_place[number, None]), contextlib.ExitStack() as hooks:
-            for name, module in _watched(layer).items():
-                hooks.enter_context(module.register_forward_hook(partial(_watch, tap, name), prepend=True))
-            if hasattr(layer.mlp, "router"):
-                self._watch_experts(number, layer.mlp, tap, hooks)
-            output, _ = layer(
-                hidden[:, None],
-                attention_mask=self._mask(len(hidden)),
-                rotary_pos_emb=rotary[0] if isinstance(rotary, tuple) else rotary,
+        if number < self._count:
+            return self._run_layers(number, hidden[:, None], tap)[:, 0]
+        around = self._built[-1].mtp.layers[number - self._count]
+        with self._holding(self._ends(f"mtp.layers.{number - self._count}.")):
+            joined = around._concat_embeddings(
+                hidden[:, None], next_embeddings(hidden, self._args["hidden_size"])[:, None]
             )
+            output = self._run_layers(number, tap("mtp_projection", joined), tap)
+            tap.record("mtp_norm", around._postprocess(tap("residual", output)))
         return output[:, 0]
 
     def output(self, hidden: Tensor, tap: Tap) -> Tensor:
-        chunk = self._chunks[-1]
-        with self._holding(self._ends(FINAL_NORM) + (self._ends(HEAD) or self._ends(TABLE))):
-            normed = tap("final_norm", chunk.decoder.final_layernorm(hidden[:, None]))
+        chunk, hidden = self._chunks[-1], hidden[:, None]
+        with self._holding(self._ends("decoder.") + (self._ends(HEAD) or self._ends(TABLE))):
+            # The decoder with no layers: whatever merges the streams, and its norm.
+            with replacing(chunk.decoder, "input_tensor", hidden), contextlib.ExitStack() as skipped:
+                for layer in chunk.decoder.layers:
+                    skipped.enter_context(replacing(layer, "forward", lambda *args, **kwargs: (hidden, None)))
+                skipped.enter_context(replacing(chunk.decoder, "pre_process", False))
+                normed = tap("final_norm", chunk.decoder(hidden, None))
             tied = chunk.shared_embedding_or_output_weight() if chunk.share_embeddings_and_output_weights else None
             logits, _ = chunk.output_layer(normed, weight=tied, runtime_gather_output=True)
         return logits[:, 0, : self._labels or self.rows]
 
+    @property
+    def _streams(self) -> int:
+        return self._args["mhc_num_residual_streams"] if self._args.get("enable_mhc_connections") else 1
+
+    def _run_layers(self, number: int, hidden: Tensor, tap: Tap) -> Tensor:
+        chunk = self._chunks[0]
+        rotary = chunk.rotary_pos_emb(len(hidden)) if hasattr(chunk, "rotary_pos_emb") else None
+        given = {
+            "attention_mask": self._mask(len(hidden)),
+            "rotary_pos_emb": rotary[0] if isinstance(rotary, tuple) else rotary,
+        }
+        with self._holding(self._by_place[number, None]):
+            for layer in self._layers[number]:
+                with (
+                    watching(tap, layer, "megatron"),
+                    _sharing_picks(layer, tap, self.device),
+                    contextlib.ExitStack() as hooks,
+                ):
+                    ids = {}
+                    if (mlp := _experts_of(layer)) is not None:
+                        self._watch_experts(number, mlp, tap, hooks)
+                        if getattr(mlp.router, "is_hash_layer", False):
+                            ids = {"input_ids": torch.tensor([tap.seen.ids], device=self.device)}
+                    output = layer(hidden, **given, **ids)
+                hidden = output[0] if isinstance(output, tuple) else output
+        return hidden
+
     def load_whole(self) -> None:
-        load_chunks(self._source, self._chunks, self._wanted, self.device)
+        load_chunks(self._source, self._built, self._wanted, self.device)
 
     def logits(self, ids: Tensor, routing: Mapping[int, Values]) -> Logits:
         result = Logits(None, {}, {})
@@ -107,9 +150,9 @@ class MegatronRunner(Runner):
             return _gather(steer(result, routing, number, _spread(output)), output)
 
         with contextlib.ExitStack() as hooks:
-            for number, (_, layer) in self._layers.items():
-                if hasattr(layer.mlp, "router"):
-                    hooks.enter_context(layer.mlp.router.register_forward_hook(partial(watch, number)))
+            for number, layers in self._layers.items():
+                if (mlp := _experts_of(layers[-1])) is not None:
+                    hooks.enter_context(mlp.router.register_forward_hook(partial(watch, number)))
             # The interleaved schedule needs a microbatch for each pipeline rank.
             outputs = self._schedule([(ids, None)] * (self.run.layout.pp if self.run.layout.vpp > 1 else 1))
         last = dist.get_rank() == self.run.ranks - 1
@@ -147,11 +190,11 @@ class MegatronRunner(Runner):
         dist.all_reduce(votes, dist.ReduceOp.MIN)
         return bool(votes[0]), bool(votes[1])
 
-    def _ends(self, name: str) -> list[Weight]:
-        return [weight for weight in self._by_place[None, None] if weight.name == name]
+    def _ends(self, start: str) -> list[Weight]:
+        return [weight for weight in self._by_place[None, None] if weight.name.startswith(start)]
 
     def _holding(self, weights: list[Weight]) -> contextlib.AbstractContextManager[None]:
-        return holding(self._chunks[weights[0].chunk], ((weight.name, self._fetch(weight)) for weight in weights))
+        return holding(self._built[weights[0].chunk], ((weight.name, self._fetch(weight)) for weight in weights))
 
     def _fetch(self, weight: Weight) -> Tensor:
         out = torch.empty_like(weight.empty, device=self.device)
@@ -215,7 +258,9 @@ class MegatronRunner(Runner):
         logits[..., max(real, 0) :] = -1e30
 
     def _mask(self, length: int) -> Tensor:
-        return None if self._engine else torch.ones(1, 1, length, length, dtype=torch.bool, device=self.device).triu(1)
+        if self._engine and not any(kind.masked for kind in kinds_used(self._args)):
+            return None
+        return torch.ones(1, 1, length, length, dtype=torch.bool, device=self.device).triu(1)
 
     def _schedule(self, batches: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
         """On the last stage, each batch's logits; or with labels, the loss of each token."""
@@ -241,22 +286,30 @@ class MegatronRunner(Runner):
         return list(outputs)
 
 
-def _watched(layer: Any) -> dict[str, Any]:
-    return {kind.module: getattr(layer, name) for name, kind in children(layer, "megatron").items()}
+def _experts_of(layer: Any) -> Any:
+    return next((module for module in layer.modules() if hasattr(module, "router")), None)
 
 
-def _watch(tap: Tap, name: str, module: Any, args: Any, output: Any) -> Any:
-    if not isinstance(output, tuple):
-        return tap(name, output)
-    values, bias = output
-    return tap(name, values if bias is None else values + bias), None
+@contextlib.contextmanager
+def _sharing_picks(layer: Any, tap: Tap, device: Any) -> Iterator[None]:
+    """Sparse attention may reuse the choice of an earlier layer, which another rank may have run."""
+    core = next((module for module in layer.modules() if getattr(module, "index_share", False)), None)
+    if core is None:
+        yield
+        return
+    held = {core.source_layer: torch.tensor(tap.seen.picks, device=device)[None]} if core.skip_topk else {}
+    with replacing(core, "_get_index_share_topk_holder", lambda *args, **kwargs: held):
+        yield
+    tap.pick(held[core.source_layer])
 
 
 def _watch_router(tap: Tap, router: Any, args: Any, output: Any) -> Any:
-    weights = tap.route(
-        router.gating(args[0]), _spread(output), lambda logits: _spread(router.routing(logits[:, None]))
-    )
-    return _gather(weights, output)
+    def choose(logits: Tensor) -> Tensor:
+        hashed = getattr(router, "is_hash_layer", False)
+        ids = {"input_ids": tap.table(router.tid2eid, len(logits))[None]} if hashed else {}
+        return _spread(router.routing(logits[:, None], **ids))
+
+    return _gather(tap.route(router.gating(args[0]), _spread(output), choose), output)
 
 
 def _spread(output: Any) -> Tensor:

@@ -18,6 +18,7 @@ from reshard.containers.documents import yaml_document
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.forward import configs
+from reshard.forward.modules import PATTERN
 from reshard.forward.request import MEGATRON, Side
 from reshard.storage import FileInfo, Store
 
@@ -31,7 +32,8 @@ _RUN_TIME = """
     *inference* cache_mla_latents distribute_saved_* *_dispatcher_* *deepep* *hybridep* moe_paged_* moe_*pad* test_mode
     *_mem_eff_path *_dtype *bf16* fp16 *fp8* *fp4* *kitchen* fp32_residual_connection *_quantization quant_recipe
     apply_query_key_layer_scaling *_dropout *init_method* *_loss* qk_clip* *_capacity_factor moe_token_drop* *_replay
-    *_jitter_eps moe_router_force_* *_load_balance *_logg*
+    *_jitter_eps moe_router_force_* *_load_balance *_logg* *hybrid_override_pattern is_hybrid_model spec
+    sequence_parallel
 """
 is_run_time = re.compile("|".join(map(fnmatch.translate, _RUN_TIME.split()))).match
 # Megatron's defaults, where they are not off.
@@ -129,7 +131,12 @@ def _translated(raw: Args, given: Args, notes: list[str]) -> Iterator[tuple[str,
     args = {str(name): _plain(value) for name, value in raw.items() if not is_run_time(str(name))}
     latent = (given | args).get("multi_latent_attention")
     if (target := args.get("_target_")) and not _STOCK_MODEL.match(str(target)):
-        notes.append(f"the code of {target!s:.100}, in place of which the stock GPT model ran")
+        notes.append(f"the code of {target!s:.100}, in place of which the stock model ran")
+    if str(target).endswith("GLM5ModelConfig") and (period := args.get("dsa_indexer_topk_freq") or 1) > 1:
+        offset = max(args.get("dsa_indexer_skip_topk_offset") or 0, 1)  # it leaves the MLP layers uncounted
+        args |= {"dsa_indexer_topk_freq": 2 * period, "dsa_indexer_skip_topk_offset": 2 * offset - 1}
+    if pattern := args.get(PATTERN) or _plain(raw.get("hybrid_override_pattern")):
+        args[PATTERN] = pattern
     if "share_embeddings_and_output_weights" in args:
         args["untie_embeddings_and_output_weights"] = not args["share_embeddings_and_output_weights"]
     if args.pop("activation_func", None):
@@ -220,11 +227,10 @@ def _completed(args: Args, side: Side) -> Args:
     args["moe_router_load_balancing_type"] = next((kind for kind in kinds if "aux_loss" not in str(kind)), "none")
     if args.get("experimental_attention_variant") == "gdn":
         args["experimental_attention_variant"] = "gated_delta_net"  # which every release knows
-    if not side.megatron_args.get("mtp_num_layers"):  # they are not stored, or are dropped
-        args["mtp_num_layers"] = None
+    args["mtp_num_layers"] = side.megatron_args.get("mtp_num_layers")  # those stored, and not dropped
     if args.get("multi_latent_attention"):
         args["kv_channels"] = args["v_head_dim"]  # Megatron ignores it there, but for its local attention
-    if args["position_embedding_type"] == "mrope" and configs.has_tower(side.config):
+    if args["position_embedding_type"] == "mrope" and configs.language_prefix(side.config):
         args["position_embedding_type"] = "rope"  # the same for text, and the check chooses an image's angles itself
     if args.get("num_experts") and not args.get("moe_ffn_hidden_size"):
         args["moe_ffn_hidden_size"] = args["ffn_hidden_size"]

@@ -2,19 +2,23 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from reshard.forward import modules
+from reshard.forward.mcore import hybrid
 from reshard.forward.mcore.model import weights
 from reshard.forward.records import Precision, Survey
 from reshard.forward.runner import LoadError, place
 from reshard.forward.tensors import Tensor, oddity
 
-_EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d+)\.(linear_fc\d\.\w+)|(linear_fc\d\.[a-z]+)(\d+))")
+_EXPERT = re.compile(
+    r"(?:inner_layer\.)?mlp\.experts\.(?:local_experts\.(\d+)\.(linear_fc\d\.\w+)|(linear_fc\d\.[a-z]+)(\d+))"
+)
 
+_IN_MTP = re.compile(r"mtp\.layers\.(\d+)\.(?:transformer|mtp_model)_layer(?:\.layers\.\d+)?")
 Complain = Callable[[str], None]
 
 
@@ -26,9 +30,13 @@ class Weight(NamedTuple):
     expert: int | None
     empty: Tensor
     sharding: modules.Sharding
+    path: str = ""  # of its layer in the chunk, or of its experts
+    position: int | None = None  # of that layer among Megatron's own, in the decoder
 
     def __str__(self) -> str:
-        place = "" if self.layer is None else f"decoder.layers.{self.layer}."
+        if self.position is None:
+            return self.name if self.expert is None else f"{self.path}{self.expert}.{self.leaf}"
+        place = f"decoder.layers.{self.position}."
         return place + ("" if self.expert is None else f"mlp.experts.{self.expert}.") + self.leaf
 
 
@@ -53,21 +61,46 @@ class Source(ABC):
         return False
 
 
+def held_layers(chunks: list[Any]) -> Iterator[tuple[int, int, str, Any]]:
+    """Each of Megatron's layers: its number as transformers counts, its chunk, its path there, and itself."""
+    halves = hybrid.halves({modules.PATTERN: getattr(chunks[0], modules.PATTERN, None)})
+    for index, chunk in enumerate(chunks):
+        for path, layer in chunk.named_modules():
+            if re.fullmatch(r"decoder\.layers\.\d+", path):
+                yield (layer.layer_number - 1) // halves, index, f"{path}.", layer
+            elif (found := _IN_MTP.fullmatch(path)) and not hasattr(layer, "layers"):
+                yield chunk.config.num_layers // halves + int(found[1]), index, f"{path}.", layer
+
+
 def list_weights(chunks: list[Any], classifier: bool) -> list[Weight]:
     listed = []
-    for index, chunk in enumerate(chunks):
-        kinds = [modules.children(layer, "megatron") for layer in chunk.decoder.layers]
-        for name, empty in weights(chunk).items():
-            leaf, number, expert = name, None, None
-            if found := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name):
-                layer, children, leaf = chunk.decoder.layers[int(found[1])], kinds[int(found[1])], found[2]
-                number = layer.layer_number - 1
-                if found := _EXPERT.fullmatch(leaf):
-                    expert, leaf = layer.mlp.local_expert_indices[int(found[1] or found[4])], found[2] or found[3]
-                sharding = modules.sharding("mlp.experts." * (expert is not None) + leaf, children)
-            else:
-                sharding = modules.REPLICATED if classifier and name == modules.HEAD else modules.sharding(name)
-            listed.append(Weight(index, name, leaf, number, expert, empty, sharding))
+    unlisted = [weights(chunk) for chunk in chunks]
+    for number, index, path, layer in held_layers(chunks):
+        children, position = (
+            modules.children(layer, "megatron"),
+            None if path.startswith("mtp.") else layer.layer_number - 1,
+        )
+        for leaf in weights(layer):
+            weight = Weight(
+                index,
+                path + leaf,
+                leaf,
+                number,
+                None,
+                unlisted[index].pop(path + leaf),
+                modules.REPLICATED,
+                path,
+                position,
+            )
+            if found := _EXPERT.fullmatch(leaf):
+                mlp = leaf.partition(".experts.")[0]
+                expert = layer.get_submodule(mlp).local_expert_indices[int(found[1] or found[4])]
+                weight = weight._replace(leaf=found[2] or found[3], expert=expert, path=f"{path}{mlp}.experts.")
+            listed.append(weight._replace(sharding=modules.sharding(weight.path[len(path) :] + weight.leaf, children)))
+    for index, rest in enumerate(unlisted):
+        for name, empty in rest.items():
+            sharding = modules.REPLICATED if classifier and name == modules.HEAD else modules.sharding(name)
+            listed.append(Weight(index, name, name, None, None, empty, sharding))
     return listed
 
 
@@ -88,9 +121,12 @@ def load_chunks(source: Source, chunks: list[Any], wanted: list[Weight], device:
 
 
 def spellings(name: str) -> list[str]:
-    """The name, and for a norm its name in the other layer spec."""
-    for pair in modules.FUSED_NORMS.items():
-        for ours, theirs in (pair, pair[::-1]):
-            if name.endswith(f".{ours}"):
-                return [name, name.removesuffix(ours) + theirs]
-    return [name]
+    """The name, for a norm its name in the other layer spec, and in an MTP layer those of other releases."""
+    pairs = (pair for fused in modules.FUSED_NORMS.items() for pair in (fused, fused[::-1]))
+    names = [name, *(name.removesuffix(ours) + theirs for ours, theirs in pairs if name.endswith(f".{ours}"))][:2]
+    others = (
+        re.sub(r"(?<=\d\.)(transformer|mtp_model)(?=_layer\.)", x, n)
+        for x in ("transformer", "mtp_model")
+        for n in names
+    )
+    return list(dict.fromkeys([*names, *others]))

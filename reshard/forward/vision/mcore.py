@@ -93,7 +93,7 @@ class MegatronVisionRunner(MegatronRunner):
                     hooks.enter_context(chunk.embedding.register_forward_hook(partial(_place_image, features)))
                 if image.grid is not None:
                     hooks.enter_context(chunk.rotary_pos_emb.register_forward_hook(self._three_axes))
-            for number, (_, layer) in self._layers.items():
+            for number, (layer,) in self._layers.items():
                 if number < len(deep):
                     hooks.enter_context(layer.register_forward_hook(partial(_add_features, deep[number])))
             return super().logits(ids, routing)

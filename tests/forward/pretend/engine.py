@@ -1,4 +1,4 @@
-"""The four kernels that Transformer Engine's own Python needs to run forward, written in torch."""
+"""The kernels that Transformer Engine's own Python needs to run forward, written in torch."""
 
 import importlib.util
 import os
@@ -14,7 +14,7 @@ DTYPES = {}
 
 def install():
     os.environ["NVTE_MASKED_SOFTMAX_FUSION"] = "0"
-    kernels = (generic_gemm, te_general_grouped_gemm, rmsnorm_fwd, get_fused_attn_backend)
+    kernels = (generic_gemm, te_general_grouped_gemm, rmsnorm_fwd, layernorm_fwd, get_fused_attn_backend)
     stand_ins.KERNELS.update({kernel.__name__: kernel for kernel in kernels})
     cpu.backport_python()
     stand_ins.import_transformer_engine(Path(importlib.util.find_spec("transformer_engine").origin).parent)
@@ -42,6 +42,14 @@ def rmsnorm_fwd(rows, weight, epsilon, out, quantizer, dtype, margin, zero_cente
     _require_fit(rows, weight)
     scale = (rows.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
     return (rows.float() * scale * (weight.float() + zero_centered)).to(DTYPES[dtype]), None, scale[..., 0]
+
+
+def layernorm_fwd(rows, weight, bias, epsilon, out, quantizer, dtype, margin, zero_centered):
+    _require_fit(rows, weight, bias)
+    normed = torch.nn.functional.layer_norm(
+        rows.float(), weight.shape, weight.float() + zero_centered, bias.float(), epsilon
+    )
+    return normed.to(DTYPES[dtype]), None, None
 
 
 def get_fused_attn_backend(*args):

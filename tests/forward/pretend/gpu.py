@@ -46,6 +46,7 @@ def install(count):
         stream=lambda stream: contextlib.nullcontext(),
         is_current_stream_capturing=lambda: False,
     )
+    _set(torch.cuda.nvtx, range_push=_nothing, range_pop=_nothing)
     for owner in (torch.cuda, torch.cuda.random):
         _set(owner, get_rng_state=lambda *args, **kwargs: torch.get_rng_state(), set_rng_state=_nothing)
     Tensor.record_stream = _nothing

@@ -8,7 +8,7 @@ from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.hybrid import as_built
 from reshard.formats.megatron.args.write import layout_args
-from reshard.formats.megatron.common_state import language_args, storage_args, vocab_multiple, vocab_rows
+from reshard.formats.megatron.common_state import kept_args, language_args, storage_args, vocab_multiple, vocab_rows
 from reshard.formats.megatron.parallel import checked_stages
 from reshard.formats.megatron.params import Params
 from reshard.layout import Layout
@@ -20,8 +20,10 @@ def loading_args(checkpoint: Checkpoint, layout: Layout, build: Build | None = N
     params = Params(arch, build or builds.saved(checkpoint))
     stages, title = checked_stages(params, layout), LOADERS[params.build.loader].title
     if not builds.as_core(checkpoint.model, params.build):
-        remedy = "Convert it with --loader megatron." if builds.is_core(checkpoint.model) else "Load it there."
-        raise InputError(f"{title} builds {checkpoint.store.url} from modules that Megatron-LM lacks. {remedy}")
+        remedy = "Convert it with --loader megatron." if checkpoint.model.family.in_core else "Load it there."
+        raise InputError(
+            f"{title} builds {checkpoint.model.family.model_type} from modules that Megatron-LM lacks. {remedy}"
+        )
     multiple = vocab_multiple(saved)
     rows = saved.get("padded_vocab_size")
     if not rows or rows % layout.tp:
@@ -30,12 +32,11 @@ def loading_args(checkpoint: Checkpoint, layout: Layout, build: Build | None = N
     te = details.get("layer_spec", "te") != "local"
     grouped = details.get("experts", "grouped") == "grouped" and te and bool(arch.moe_layers)
     dtype = Counter(tensor.dtype for tensor in checkpoint.tensors.values()).most_common(1)[0][0]
-    args = language_args(arch) | layout_args(layout)
-    if (
-        details.get("key_scheme", LOADERS[params.build.loader].key_scheme) == "per-layer"
-        and len(arch.moe_layers) == arch.layers > 0
-    ):
+    args = language_args(arch) | kept_args(params, saved) | layout_args(layout)
+    if (params.listed or details.get("key_scheme") == "per-layer") and len(arch.moe_layers) == arch.layers > 0:
         args["moe_layer_freq"] = [1] * arch.layers  # any list makes Megatron ask for per-layer keys
+    if layout.tp > 1 and any(one.SEQUENCE_PARALLEL for one in params.blocks):
+        args["sequence_parallel"] = True
     return (
         as_built(args, params, stages)
         | storage_args(dtype if dtype in ("fp16", "fp32") else "bf16", "torch" if legacy else "torch_dist", te, grouped)

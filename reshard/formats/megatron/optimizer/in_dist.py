@@ -1,7 +1,7 @@
 """Find the optimizer state of a torch_dist checkpoint. Nothing of it is fetched until it is asked for."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from reshard.formats.megatron.args.run_config import RUN_CONFIG
 from reshard.formats.megatron.optimizer import buckets, named
 from reshard.formats.megatron.optimizer.order import Model
 from reshard.formats.megatron.optimizer.progress import Saved, read_training
-from reshard.formats.megatron.optimizer.roles import DP_RESHARDABLE, FULLY_RESHARDABLE, NOT_DISTRIBUTED
+from reshard.formats.megatron.optimizer.roles import DP_RESHARDABLE, FULLY_RESHARDABLE, NOT_DISTRIBUTED, trained_by
 from reshard.formats.megatron.optimizer.shares import Gatherer
 from reshard.formats.megatron.optimizer.small import chain
 from reshard.formats.megatron.params import Params
@@ -48,27 +48,29 @@ class _Reader:
 
     def read(self, weights: Mapping[str, Stored]) -> State:
         store, files, common = self.checkpoint.store, self.checkpoint.files, self.common
+        trained = trained_by(self._params(self.saved_arch), self.checkpoint.settings)
+        weights = {name: tensor for name, tensor in weights.items() if trained(name)}
         if self.kind not in (DP_RESHARDABLE, FULLY_RESHARDABLE, NOT_DISTRIBUTED) or common is None:
             raise InputError(
                 f"Its kind is {self.kind}, which reshard does not read. Resume in megatron-core 0.15, the last to load "
                 "the older kinds, and save with --dist-ckpt-optim-fully-reshardable."
             )
         if self.kind == DP_RESHARDABLE:
-            return self._buckets(weights, common)
+            return self._buckets(weights, common, trained)
         if self._holds_remainders():
             raise InputError("Its precision-aware optimizer saved the low bits of each weight, and no master weights.")
         entries = [Saved(common.archive, entry) for entry in chain(common.value.get("optimizer"))]
         training = read_training(store, files, common, entries)
         return named.read(self.index.tensors, self._params(self.checkpoint.model.arch), weights, store.url, training)
 
-    def _buckets(self, weights: Mapping[str, Stored], common: Saved) -> State:
+    def _buckets(self, weights: Mapping[str, Stored], common: Saved, trained: Callable[[str], bool]) -> State:
         store, args, layout = self.checkpoint.store, self.checkpoint.settings, self.checkpoint.layout
         if layout is None:
             raise InputError("Its buckets follow the layout of the job that saved them, which is not recorded.")
         entries = buckets.read_entries(store, self.index)
         training = read_training(store, self.checkpoint.files, common, entries.values())
         params = self._params(self.saved_arch)
-        model = Model(params, layout, args["padded_vocab_size"], weights, buckets.likeliest_spec(args))
+        model = Model(params, layout, args["padded_vocab_size"], weights, buckets.likeliest_spec(args), trained)
         gatherer = Gatherer(weights)
         buckets.gather(self.index.tensors, entries, model, gatherer)
         return gatherer.state(training)

@@ -1,6 +1,6 @@
 """Find the optimizer state of rank files. It names no parameter, but each file lists its own in order."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +8,14 @@ from reshard.containers import torchzip, unpickle
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.megatron import builds
 from reshard.formats.megatron.legacy.rank_files import Rank
 from reshard.formats.megatron.optimizer import rank_buffers, rank_groups
 from reshard.formats.megatron.optimizer.progress import Saved, read_training
-from reshard.formats.megatron.optimizer.roles import NOT_DISTRIBUTED, RANK_BUFFERS, trained
+from reshard.formats.megatron.optimizer.roles import NOT_DISTRIBUTED, RANK_BUFFERS, trained_by
 from reshard.formats.megatron.optimizer.shares import Gatherer, Share
 from reshard.formats.megatron.optimizer.small import chain, inner
+from reshard.formats.megatron.params import Params
 from reshard.formats.stored import Stored
 from reshard.formats.training import Optimizer, State
 from reshard.pieces import Piece
@@ -43,6 +45,10 @@ class _Reader:
         store, files = self.checkpoint.store, self.checkpoint.files
         if self.ranks[0].file.precore:
             raise InputError("It belongs to a model from before megatron-core.")
+        trained = trained_by(
+            Params(self.checkpoint.model.arch, builds.saved(self.checkpoint)), self.checkpoint.settings
+        )
+        weights = {name: tensor for name, tensor in weights.items() if trained(name)}
         # Copies come in the order in which Megatron prefers them.
         ranks = sorted(self.ranks, key=lambda rank: (rank.pp, rank.ep, rank.tp))
         beside = {rank.file.path: f"{rank.file.path.rpartition('/')[0]}/{RANK_BUFFERS}" for rank in ranks}
@@ -51,7 +57,8 @@ class _Reader:
         archives = dict(zip(paths, opened, strict=True))
         pieces, gatherer, entries = self._pieces(weights), Gatherer(weights), []
         for rank in ranks:
-            archive, chunks = archives[rank.file.path], [list(_shares(chunk, pieces)) for chunk in rank.file.chunks]
+            archive = archives[rank.file.path]
+            chunks = [list(_shares(chunk, pieces, trained)) for chunk in rank.file.chunks]
             own = [entry for entry in chain(unpickle.fields(archive.value).get("optimizer")) if entry]
             entries += [Saved(archive, entry) for entry in own]
             if self.kind == NOT_DISTRIBUTED:
@@ -76,7 +83,9 @@ class _Reader:
         return rank_buffers.Job(args, rank.pp, pipelined and (arch.tied or mtp), arch.tied)
 
 
-def _shares(chunk: Mapping[str, Blob], pieces: Mapping[Blob, list[Piece]]) -> Iterator[Share]:
+def _shares(
+    chunk: Mapping[str, Blob], pieces: Mapping[Blob, list[Piece]], trained: Callable[[str], bool]
+) -> Iterator[Share]:
     seen = set()
     for key, blob in chunk.items():
         if trained(key) and not key.endswith(".inv_freq") and blob not in seen and blob.nbytes:

@@ -1,11 +1,10 @@
 """The order in which Megatron registers a rank's parameters. It decides their places in the buffers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from reshard.blocks.mtp.megatron import INNER_LAYERS
 from reshard.errors import InputError
-from reshard.formats.megatron.optimizer.roles import trained
 from reshard.formats.megatron.optimizer.shares import Share
 from reshard.formats.megatron.params import EMBEDDING, EXPERTS, OUTPUT, Param, Params, Site, vocabulary
 from reshard.formats.stored import Stored
@@ -28,22 +27,25 @@ class Model(NamedTuple):
     vocab_rows: int
     weights: Mapping[str, Stored]
     spec: Spec
+    trained: Callable[[str], bool]
 
     def chunk(self, stage: Stage, tp: int, ep: int) -> Iterator[Share]:
         arch = self.params.arch
         if stage.embedding or stage.mtp:
             yield self._share("", vocabulary(EMBEDDING, arch, self.vocab_rows), "", tp, self.layout.tp)
+        final = self.params.final if self.params.has_final(stage) else []
+        # The decoder's own parameters come before those of its modules.
+        yield from (self._share("", p, "", tp, self.layout.tp) for p in final if p.name.count(".") == 1)
         for number in stage.layers:
             yield from self._layer(f"decoder.layers.{number}.", self.params.decoder[number], tp, ep)
-        for param in self.params.final if self.params.has_final(stage) else ():
-            yield self._share("", param, "", tp, self.layout.tp)
+        yield from (self._share("", p, "", tp, self.layout.tp) for p in final if p.name.count(".") > 1)
         for number, (outer, *_) in enumerate(self.params.mtp if stage.mtp else ()):
             yield from self._layer(f"mtp.layers.{number}.", outer, tp, ep)
         if stage.output and not (arch.tied and stage.embedding):
             yield self._share("", vocabulary(OUTPUT, arch, self.vocab_rows), "", tp, self.layout.tp)
 
     def _layer(self, key: str, site: Site, tp: int, ep: int) -> Iterator[Share]:
-        left = [param if self.spec.te else param.local for param in site.held.params if trained(param.name)]
+        left = [param if self.spec.te else param.local for param in site.held.params if self.trained(param.name)]
         for start in site.held.registered:
             if start == site.held.inner + EXPERTS:
                 yield from self._experts(key + start, site, tp % self.layout.etp, ep)

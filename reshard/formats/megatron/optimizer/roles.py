@@ -1,10 +1,11 @@
 """Megatron's names for the state of a parameter, and for the ways of saving it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from reshard.blocks.megatron import kinds
-from reshard.formats.megatron.params import Param
+from reshard.formats.megatron.params import Param, Params
 from reshard.formats.stored import Stored
 from reshard.formats.training import ROLES
 from reshard.model import Shape
@@ -15,13 +16,14 @@ SUFFIX = dict(zip(("param", "exp_avg", "exp_avg_sq"), ROLES, strict=True))
 _BUFFERS = tuple(name for kind in kinds() for name in kind.BUFFERS)
 
 
-def trained(name: str) -> bool:
-    """For a logical name or Megatron's."""
-    return not name.endswith(_BUFFERS)
+def trained_by(params: Params, args: Mapping[str, Any]) -> Callable[[str], bool]:
+    """Whether a run with these arguments has state for a logical name, or for one of Megatron's."""
+    frozen = {part for one in params.blocks for part in one.frozen(args)}
+    return lambda name: not name.endswith(_BUFFERS) and not any(part in name for part in frozen)
 
 
-def state_shapes(weights: Mapping[str, Stored]) -> dict[str, Shape]:
-    return {name + role: tensor.shape for name, tensor in weights.items() if trained(name) for role in ROLES}
+def state_shapes(trained: Mapping[str, Stored]) -> dict[str, Shape]:
+    return {name + role: tensor.shape for name, tensor in trained.items() for role in ROLES}
 
 
 @functools.lru_cache(1024)

@@ -15,7 +15,7 @@ from reshard.formats.checkpoint import Description
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
 from reshard.formats.megatron.optimizer import write as optimizer
-from reshard.formats.megatron.optimizer.roles import SUFFIX, in_role, trained
+from reshard.formats.megatron.optimizer.roles import SUFFIX, in_role, trained_by
 from reshard.formats.megatron.params import EMBEDDING, EXPERTS, FINAL_NORM, OUTPUT, Param, Params, Site, vocabulary
 from reshard.formats.megatron.torch_dist.read import COMMON, MARKER
 from reshard.formats.megatron.tower import LAYERS, Tower, language_prefix
@@ -50,7 +50,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     spec = "te" if params.needs_te and writing.layer_spec != "local" else writing.layer_spec or "both"
     grouped = spec != "local" and writing.experts != "sequential"
     common = Common(contents, writing, params, "torch_dist", spec != "local", grouped)
-    stacked = _stacked(params, writing.key_scheme)
+    stacked, trained = _stacked(params, writing.key_scheme), trained_by(params, contents.settings)
     packer = _Packer(contents, writing.object_size, spec)
     state = torchzip.small_archive([EXTRA_STATE], EXTRA_STATE_RECORD)
     state_blob = Blob(STATE_FILE, 0, len(state), "uint8", ())
@@ -81,8 +81,9 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
 def _stacked(params: Params, scheme: str) -> bool:
     if scheme == "stacked" and not params.stackable:
         raise InputError("The model has layers of several kinds, which cannot be stacked. Use --key-scheme per-layer.")
-    scheme = LOADERS[params.build.loader].key_scheme if scheme == "auto" else scheme
-    return params.stackable and scheme != "per-layer"
+    if scheme == "stacked" and params.listed:
+        raise InputError(f"{LOADERS[params.build.loader].title} asks for keys by layer. Leave out --key-scheme.")
+    return params.stackable and scheme != "per-layer" and not params.listed
 
 
 def _tower_slots(params: Params, tp: int) -> Iterator[Slot]:

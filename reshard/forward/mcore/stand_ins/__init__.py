@@ -1,4 +1,5 @@
 """What a kind of block needs in the place of GPU kernels. A row of forward/modules.py names its file.
 
-Each has `adapt(spec, config, te, first)`, which changes the block spec of a stage that starts at layer `first`.
+`install()` puts kernels in place. `adapt(spec, config, te, first)` changes the block spec of a GPTModel's stage that
+starts at layer `first`.
 """

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
+
+from reshard.forward.mcore.stand_ins.layers import CoreAttention
 
 
 def adapt(spec: Any, config: Any, te: bool, first: int) -> None:
-    for layer in spec.layer_specs:
+    for layer in spec.layer_specs if not config.experimental_attention_variant else ():
         if not te:
-            layer.submodules.self_attention.submodules.core_attention = _CoreAttention
+            layer.submodules.self_attention.submodules.core_attention = CoreAttention
         if omits_query_norm(config):
             layer.submodules.self_attention.module = _PlainQueryAttention
 
@@ -24,10 +25,3 @@ class _PlainQueryAttention(MLASelfAttention):  # type: ignore[misc]
     def _resolve_qk_norm_config(self, submodules: Any) -> dict[str, Any]:
         """Takes the spec at its word."""
         return dict(vars(submodules))
-
-
-class _CoreAttention(DotProductAttention):  # type: ignore[misc]
-    """Latent attention passes two sizes that only Transformer Engine takes. kv_channels stands for the second."""
-
-    def __init__(self, *args: Any, k_channels: Any = None, v_channels: Any = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)

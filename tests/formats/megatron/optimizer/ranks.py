@@ -14,6 +14,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_model_config
 from megatron.training import argument_utils, arguments, checkpointing, global_vars, initialize, training
 
+from reshard.forward.mcore.stand_ins import mamba
 from tests.oracle.ranks.forward import LatentAttention
 
 LENGTH, BATCH = 16, 4
@@ -66,7 +67,10 @@ def _start(flags):
         backends.DotProductAttention = LatentAttention
     sys.argv = ["pretrain_gpt.py", *RUN_FLAGS.split(), *flags]
     args = arguments.parse_and_validate_args()
-    config = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
+    if hybrid := args.hybrid_layer_pattern:
+        mamba.install()
+    model = (argument_utils.hybrid_config_from_args if hybrid else argument_utils.gpt_config_from_args)(args)
+    config = argument_utils.pretrain_cfg_container_from_args(args, model)
     global_vars.set_run_config(config)
     config.validate()
     config.finalize()
@@ -123,10 +127,11 @@ def _loss(losses):
 def _invent(chained):
     """State for a model that cannot run on a CPU. It follows from the weights, so that replicas agree."""
     for optimizer in chained.chained_optimizers:
+        weights = {id(shard) for group in getattr(optimizer, "shard_fp32_groups", ()) for shard in group}
         for group in optimizer.param_groups:
             group["step"] = 7
             for master in group["params"]:
-                master.mul_(1 + 2**-13)  # too little to change its rounding
+                master.mul_(1 if id(master) in weights else 1 + 2**-13)  # too little to change its rounding
                 moments = {"exp_avg": (master * 999).sin(), "exp_avg_sq": (master * 77).cos().abs()}
                 optimizer.optimizer.state[master] = moments
                 if isinstance(optimizer.optimizer, torch.optim.AdamW):

@@ -27,7 +27,7 @@ def index(run):
 def tensors(run):
     entries = index(run).state_dict_metadata
     held = {
-        key.replace(".fp32_param.", ".param."): (key, torch.full(entry.size, torch.nan, dtype=entry.properties.dtype))
+        key.replace(".fp32_param.", ".param."): (key, torch.full(entry.size, torch.nan).to(entry.properties.dtype))
         for key, entry in entries.items()
         if hasattr(entry, "size")
     }

@@ -8,7 +8,6 @@ import torch
 
 import reshard
 from tests.formats.megatron.optimizer import saved
-from tests.frontier import peers
 from tests.oracle import reference
 
 pytestmark = pytest.mark.slow
@@ -16,7 +15,7 @@ pytestmark = pytest.mark.slow
 DISTRIBUTED = "--use-distributed-optimizer"
 BUCKETS = f"{DISTRIBUTED} --overlap-grad-reduce --ddp-bucket-size 3000"
 FOUR = {"num_hidden_layers": 4}
-# Name: layer spec, family or a peer's twin, changes to its config, ranks, layout, flags.
+# Name: layer spec, family, changes to its config, ranks, layout, flags.
 JOBS = {
     "tied, VPP, buckets": ("local", "qwen2", FOUR, 4, {"pp": 2, "vpp": 2}, BUCKETS),
     "latent, ETP": ("local", "deepseek_v3", {}, 2, {"tp": 2, "ep": 2, "etp": 1}, DISTRIBUTED),
@@ -24,7 +23,6 @@ JOBS = {
     "MTP, PP, EP": ("te", "deepseek_v3", {"mtp": 1}, 4, {"pp": 2, "ep": 2}, DISTRIBUTED),
     "biases, sinks, TP": ("te", "gpt_oss", {}, 2, {"tp": 2, "ep": 2, "etp": 1}, BUCKETS),
     "sequential, EP 1": ("te", "glm4_moe", {}, 2, {"tp": 2}, f"{DISTRIBUTED} --no-moe-grouped-gemm"),
-    "DeltaNet": ("te", "bridge_qwen3_next", {}, 2, {"tp": 2, "ep": 2, "etp": 1}, DISTRIBUTED),
 }
 
 
@@ -34,10 +32,7 @@ def saves(request, tmp_path_factory):
     def run(job):
         spec, family, changes, world, layout, flags = JOBS[job]
         folder = tmp_path_factory.mktemp("saves")
-        if family in peers.NAMES:
-            (peers.unpack(family, folder) / "hf").rename(folder / "hf")
-        else:
-            reference.make(folder / "hf", family, **changes)
+        reference.make(folder / "hf", family, **changes)
         saved.convert(folder / "hf", folder / "seed", **layout)
         flags = [*reshard.args(folder / "seed").flags, "--finetune", *flags.split()]
         actions = [("save", form, folder / form) for form in ("default", "fully_reshardable", "ranks")]
@@ -60,14 +55,6 @@ def test_every_form_gives_the_state_that_megatron_saved_by_name(job, form, saves
     common = torch.load(saved.folder(tmp_path / "out") / "common.pt", weights_only=False)
     assert {group["step"] for group in common["optimizer"]["optimizer"]["param_groups"]} == {7}
     assert (common["iteration"], common["args"].consumed_train_samples) == (7, 28)
-
-
-@pytest.mark.parametrize("job", [job for job in JOBS if JOBS[job][1] in peers.NAMES])
-@pytest.mark.parametrize("options", [{}, {"from_master": True, "dtype": "bf16"}])
-def test_megatron_lm_loads_a_2026_family_with_our_flags(job, options, saves, tmp_path):
-    folder = saves(job)
-    saved.convert(folder / "ranks", tmp_path / "out", "hf", like=folder / "hf", **options)
-    peers.assert_same_values(tmp_path / "out", folder / "hf")
 
 
 def test_fused_adam_loads_our_output_at_another_layout(saves, te, tmp_path):

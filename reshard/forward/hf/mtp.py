@@ -1,0 +1,82 @@
+"""MTP layers, which transformers' models leave out. Each is run as a further layer of the model, inside this."""
+
+import re
+from typing import Any
+
+import torch
+
+from reshard.forward.tensors import Tensor
+
+# The layer inside is like the last one, but that it attends in the plainest way that the model has.
+_INSTEAD = {
+    "layer_types": {
+        "linear_attention": "full_attention",
+        "compressed_sparse_attention": "sliding_attention",
+        "heavily_compressed_attention": "sliding_attention",
+    },
+    "indexer_types": {"shared": "full"},
+    "mlp_layer_types": {"hash_moe": "moe"},
+}
+# The releases' names for the tensors around it.
+_AROUND = {
+    "enorm.weight": r"enorm\.weight|pre_fc_norm_embedding\.weight",
+    "hnorm.weight": r"hnorm\.weight|pre_fc_norm_hidden\.weight",
+    "eh_proj.weight": r"eh_proj\.weight|fc\.weight",
+    "e_proj.weight": r"e_proj\.weight",
+    "h_proj.weight": r"h_proj\.weight",
+    "norm.weight": r"(shared_head\.)?norm\.weight|final_layernorm\.weight",
+    **{f"hc_head.hc_{part}": f"hc_head_{part}" for part in ("fn", "base", "scale")},
+}
+COPIES = re.compile(r"layers\.\d+\.(embed_tokens|shared_head\.head)\.weight$")
+
+
+def halves(config: Any) -> int:
+    return len(getattr(config, "mtp_layers_block_type", None) or [0])
+
+
+def extend(config: Any, count: int) -> None:
+    if halves(config) > 1:
+        config.layers_block_type = [*config.layers_block_type, *config.mtp_layers_block_type * count]
+        return
+    for name, instead in _INSTEAD.items():
+        if listed := getattr(config, name, None):
+            setattr(config, name, [*listed, *[instead.get(listed[-1], listed[-1])] * count])
+    config.num_hidden_layers += count
+
+
+def renamed(name: str, layers: int, halves: int) -> str | None:
+    """A stored name of an MTP layer, as one of the extended model or as `mtp.N.` and a name of Around. Else None."""
+    if found := re.fullmatch(r"mtp\.(?:(?:layers\.)?(\d+)\.)?(.+)", name):
+        inner, rest = int(found[1] or 0), found[2]
+    elif (found := re.search(r"\blayers\.(\d+)\.(.+)", name)) and int(found[1]) >= layers and "vis" not in name:
+        inner, rest = int(found[1]) - layers, found[2]
+    else:
+        return None
+    own = halves > 1 and rest == "norm.weight"  # each half's
+    around = next((ours for ours, theirs in _AROUND.items() if re.fullmatch(theirs, rest) and not own), None)
+    return f"mtp.{inner // halves}.{around}" if around else f"model.layers.{layers + inner}.{rest}"
+
+
+class Around(torch.nn.Module):  # type: ignore[misc]
+    """Built from the model's own norm, and from its merge of streams if it has one."""
+
+    def __init__(self, config: Any, norm: Any, merge: Any) -> None:
+        super().__init__()
+        width, eps = config.hidden_size, getattr(config, "rms_norm_eps", None) or config.layer_norm_epsilon
+        self.enorm, self.hnorm, self.norm = (type(norm)(width, eps=eps) for _ in range(3))
+        self.hc_head = None if merge is None else type(merge)(config)
+        if merge is None:
+            self.eh_proj = torch.nn.Linear(2 * width, width, bias=False)
+        else:
+            self.e_proj, self.h_proj = (torch.nn.Linear(width, width, bias=False) for _ in range(2))
+
+    def before(self, embeddings: Tensor, hidden: Tensor) -> Tensor:
+        if self.hc_head is None:
+            return self.eh_proj(torch.cat([self.enorm(embeddings), self.hnorm(hidden)], -1))
+        streams = self.h_proj(self.hnorm(hidden.unflatten(-1, (-1, embeddings.shape[-1]))))
+        return (streams + self.e_proj(self.enorm(embeddings))[:, None]).flatten(1)
+
+    def after(self, hidden: Tensor) -> Tensor:
+        if self.hc_head is not None:
+            hidden = self.hc_head(hidden.unflatten(-1, (-1, len(self.norm.weight)))[None])[0]
+        return self.norm(hidden)
