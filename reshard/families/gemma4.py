@@ -76,7 +76,9 @@ _TEXT = Family(
         fields.EVERY_LAYER_SPARSE,
         fields.fixed(attention_scale=1.0, parallel_moe__on=True),
         *(fields.only(name, 0) for name in ("hidden_size_per_layer_input", "num_kv_shared_layers")),
-        Field(lambda config, _: {"causal": config.get("use_bidirectional_attention") != "all"}, lambda arch: {}),
+        Field(
+            lambda c, known: {"causal": known["causal"] and c.get("use_bidirectional_attention") != "all"}, lambda _: {}
+        ),
         fields.for_images(use_bidirectional_attention=None),
         fields.ignored("use_double_wide_mlp", "vocab_size_per_layer_input"),  # of the two parts refused above
     ),

@@ -3,7 +3,7 @@
 from reshard.families import fields, names
 from reshard.families.deepseek_v2 import LATENT_ATTENTION, LATENT_NAMES
 from reshard.families.deepseek_v3 import SIGMOID_NAMES, SIGMOID_ROUTING
-from reshard.families.family import Family, Names
+from reshard.families.family import Config, Family, Field, Names
 from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, Build, alike
 
 ROUTING = (
@@ -15,12 +15,21 @@ ROUTING = (
 COPIES: Names = {name: SIGMOID_NAMES[name] for name in ("embed", "head")}  # some releases have them in an MTP layer
 NAMES: Names = {name: key for name, key in {**SIGMOID_NAMES, **LATENT_NAMES}.items() if name not in COPIES}
 
+
+def _whole_rope(config: Config, known: Config) -> Config:
+    """Unlike DeepSeek's class, this one heeds partial_rotary_factor."""
+    if (part := fields.rope().read(config, known)["rope_fraction"]) != 1:
+        raise ValueError(f"partial_rotary_factor is {part}, and latent attention in Megatron rotates all of its part")
+    return {}
+
+
 GLM4_MOE_LITE = Family(
     "glm4_moe_lite",
     "Glm4MoeLiteForCausalLM",
     fields=(
         *fields.sizes(max_positions=202752, norm_eps=1e-5),
         *LATENT_ATTENTION,
+        Field(_whole_rope, lambda arch: {}),
         *ROUTING,
         fields.sparse_layers(lambda i, _: i > 0),
         fields.key("routed_scale", "routed_scaling_factor", default=1.8),

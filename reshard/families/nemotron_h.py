@@ -59,7 +59,7 @@ _EXPERTS = (
 _UNHEEDED = """
     chunk_size expand hidden_dropout mamba_ssm_cache_dtype moe_shared_expert_overlap n_shared_experts norm_eps
     num_hidden_layers num_logits_to_keep partial_rotary_factor rescale_prenorm_residual residual_in_fp32 rope_theta
-    time_step_floor time_step_max time_step_min use_mamba_kernels
+    sliding_window time_step_floor time_step_max time_step_min use_mamba_kernels
 """
 _NAMES: Names = {
     **{f"attn.{x}": f"mixer.{x[0]}_proj.weight" for x in ("q", "k", "v", "out")},

@@ -45,11 +45,22 @@ SCALINGS = [
 WORDS = {"hidden_act": "gelu", "topk_method": "group_limited_greedy", "projector_hidden_act": "relu"}
 # These reach Megatron's arguments, and these logits cannot show them.
 UNSEEN = ("max_positions", "mtp_layers", "ffn", "tied", "image_settings", "vision")
+# Keys that reshard heeds, and whose change these logits do not show: they act on longer prompts, are stored in a
+# tensor too, cancel in a norm, or count only in the release's own code.
+UNSHOWN = {
+    **dict.fromkeys(("bridge_glm_moe_dsa", "swift_deepseek_v32", "bridge_glm5_next"), "is_causal"),
+    "bridge_qwen4_exp": "is_causal seed split_ngram_parts",
+    "swift_llama4": "attention_chunk_size attn_temperature_tuning",
+    "bridge_muse_spark": "routed_scaling_factor",
+    "bridge_deepseek_v4": "n_shared_experts norm_topk_prob index_topk",
+    "bridge_beam": "norm_topk_prob",
+}
+OWN_CODE = {"bridge_mimo_v2_flash": [{"rms_norm_eps": ABSENT}]}  # which reads layernorm_epsilon
 
 
 def classes(config):
     yield "", type(config)
-    yield from ((key, type(getattr(config, key))) for key in config.sub_configs)
+    yield from ((key, type(getattr(config, key))) for key in config.sub_configs if getattr(config, key) is not None)
 
 
 def other_values(name, value):
@@ -116,7 +127,7 @@ def test_every_field_of_transformers_classes_is_classified(name):
 def misjudged(name, folder, only=None):
     """The changes on which reshard and the logits disagree, and how many could be run."""
     if name in peers.NAMES:
-        model = transformers.AutoModelForCausalLM.from_pretrained(peers.unpack(name, folder) / "hf", dtype="float32")
+        model = peers.model(peers.unpack(name, folder) / "hf")
     else:
         model = tiny_vision.build(name) if name in tiny_vision.FAMILIES else tiny.build(name)
     base = json.loads(model.config.to_json_string(use_diff=False))
@@ -143,11 +154,11 @@ def misjudged(name, folder, only=None):
         if arch.unmapped:
             right = (part, change) not in own
         elif computed(arch) == computed(read(base)):
-            right = same(found, usual)
+            right = same(found, usual) or change in OWN_CODE.get(name, ())
+        elif same(found, usual):
+            right = change.keys() <= set(UNSHOWN.get(name, "").split())
         else:  # the config that says our reading in full must compute the same
-            right = not same(found, usual) and (
-                text or same(found, logits(family_of(config).write(arch), model, folder))
-            )
+            right = text or same(found, logits(family_of(config).write(arch), model, folder))
         wrong += [] if right else [change]
     return wrong, run
 
@@ -156,7 +167,7 @@ def misjudged(name, folder, only=None):
 @pytest.mark.parametrize("name", [*tiny.FAMILIES, *list(tiny_vision.FAMILIES)[1:], *peers.TWINS])
 def test_the_verdict_on_each_changed_field_agrees_with_the_logits(name, tmp_path):
     wrong, run = misjudged(name, tmp_path)
-    assert wrong == []
+    assert wrong == [], wrong
     assert run > 30
 
 

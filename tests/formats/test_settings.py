@@ -117,9 +117,9 @@ def edit_run_config(run, change):
 
 def test_an_unknown_field_of_bridges_is_named(convert, tmp_path):
     folder = golden.unpack("peer_bridge_qwen3_moe", tmp_path)
-    edit_run_config(folder / "torch_dist", lambda model: model.update(final_logit_softcapping=30.0))
+    edit_run_config(folder / "torch_dist", lambda model: model.update(final_logit_warmth=30.0))
     for to in ("hf", "megatron"):
-        assert "'final_logit_softcapping'" in convert(folder / "torch_dist", to, like=folder / "hf")[1]
+        assert "'final_logit_warmth'" in convert(folder / "torch_dist", to, like=folder / "hf")[1]
 
 
 def test_what_a_script_set_in_code_is_found_in_the_run_config(convert, tmp_path):

@@ -62,7 +62,7 @@ def test_a_peers_checkpoint_matches_its_twin(name, form, run, newest, tmp_path):
 @pytest.mark.parametrize("to", ["megatron", "megatron-legacy"])
 def test_our_pipeline_matches_the_twin(name, to, run, newest, tmp_path):
     root = peers.unpack(name, tmp_path)
-    target = convert(root / "hf", tmp_path / "out", to, pp=2, first_stage_layers=3)  # between the halves of a layer
+    target = convert(root / "hf", tmp_path / "out", to, pp=2, first_stage_layers=1 if name == GLM else 3)  # mid-layer
     result = run(root / "hf", target, on=newest)
     assert_alike(result)
     assert result["world_size"] == 2

@@ -70,8 +70,8 @@ def on_our_ranks(group, monkeypatch):
 
 
 def misread(monkeypatch, **fields):
-    read_arch = read.read_arch
-    monkeypatch.setattr(read, "read_arch", lambda *args: dataclasses.replace(read_arch(*args), **fields))
+    saved_fields = read.saved_fields
+    monkeypatch.setattr(read, "saved_fields", lambda saved: saved_fields(saved) | fields)
 
 
 def bare(run):
