@@ -7,13 +7,14 @@ belong to no format. Each is a matrix; a vector is one column.
 import dataclasses
 import functools
 import itertools
+import math
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from reshard.blocks import kinds
-from reshard.blocks.base import Block, Layer
+from reshard.blocks.base import Block, Layer, norm
 from reshard.blocks.base import Weight as Weight
 from reshard.blocks.gqa import Gqa
 from reshard.blocks.mla import Mla
@@ -26,6 +27,25 @@ from reshard.pieces import matrix as matrix
 from reshard.vision import Vit, WholeTower
 
 B = TypeVar("B", bound=Block)
+STORAGE_ONLY = ("norm.minus_one",)  # fields in which two forms of one model may differ
+
+
+class Keyed(NamedTuple):
+    """A tensor that no block knows, and that goes by its key."""
+
+    key: str
+    shape: Shape
+    verbatim: bool = True  # no cast applies
+    stacked: bool = False  # each of its matrices is a logical tensor, since each may have scales of its own
+    states: tuple[str, ...] = ()  # the keys of its module's _extra_state
+
+    @property
+    def weights(self) -> list[Weight]:
+        """Its last axis is kept as the columns, so that a row stays small."""
+        if self.stacked:
+            return [Weight(f"{self.key}[{n}]", self.shape[1:], verbatim=self.verbatim) for n in range(self.shape[0])]
+        shape = (math.prod(self.shape[:-1]), self.shape[-1]) if len(self.shape) > 2 else self.shape
+        return [Weight(self.key, shape, verbatim=self.verbatim)]
 
 
 @dataclass(frozen=True)
@@ -87,6 +107,7 @@ class Arch:
     logit_divisor: float = 1.0
 
     block_fields: Mapping[str, Any] = field(default_factory=dict)  # by dotted name, where not the block's default
+    keyed: tuple[Keyed, ...] = field(default=(), compare=False)
     # The config's keys that reshard does not know, by their dotted names. Any of them may change the mathematics.
     unmapped: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
@@ -109,7 +130,7 @@ class Arch:
 
     def differences(self, other: "Arch") -> list[str]:
         """The fields in which the two differ, but for those that no layer of this one uses."""
-        idle = ["unmapped", *["ffn"] * (len(self.moe_layers) == self.layers)]
+        idle = ["unmapped", "keyed", *["ffn"] * (len(self.moe_layers) == self.layers)]
         return [n for n in self.values() | other.values() if n not in idle and self.get(n) != other.get(n)]
 
     def is_moe(self, layer: int) -> bool:
@@ -173,8 +194,9 @@ def weights(arch: Arch) -> dict[str, Weight]:
             found.append(Weight("embed", (arch.vocab, arch.hidden)))
         found += [Weight(f"layers.{number}.{w[0]}", *w[1:]) for w in _layer_weights(layer)]
         if number == arch.layers - 1:
-            found += [*model_weights(arch), *[Weight("norm", (arch.hidden,))] * arch.final_norm]
+            found += [*model_weights(arch), *_with_biases([norm("norm", arch.hidden)] * arch.final_norm, layer)]
             found += [Weight("head", (arch.labels or arch.vocab, arch.hidden))] * (not arch.tied)
+    found += [weight for keyed in arch.keyed for weight in keyed.weights]
     return {weight.name: weight for weight in found}
 
 
@@ -194,4 +216,9 @@ def layer_tensors(arch: Arch, layer: int) -> list[tuple[str, Shape]]:
 
 @functools.lru_cache(16)
 def _layer_weights(layer: Layer) -> list[Weight]:
-    return [weight for block in layer for weight in block.weights()]
+    return _with_biases([weight for block in layer for weight in block.weights()], layer)
+
+
+def _with_biases(found: list[Weight], layer: Layer) -> list[Weight]:
+    biased = any(isinstance(block, Norm) and block.bias for block in layer)
+    return found + [Weight(f"{weight.name}.bias", weight.shape) for weight in found if biased and weight.norm]

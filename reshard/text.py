@@ -9,6 +9,8 @@ from reshard.errors import InputError
 
 _UNITS = "kmgt"
 
+NAMELESS = "a model with no family"
+
 
 def parse_size(value: int | str, option: str) -> int:
     """5GB is 5 * 10**9 bytes, and 5GiB is 5 * 2**30, in any case."""

@@ -25,6 +25,8 @@ from reshard.loaders import LOADERS
 
 def side_of(checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
     """The checkpoint at the layout asked for, or else as it was saved."""
+    if checkpoint.model.formats and not checkpoint.model.arch.layers:
+        raise InputError(f"Only a model with a family can be run from Hugging Face. {checkpoint.model.formats.reason}")
     layout = running_layout(checkpoint, layout)
     model, build = checkpoint.model, builds.to_load(checkpoint, WriteOptions(layout))
     if model.arch.layers and not model.family.in_core:

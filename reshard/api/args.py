@@ -22,6 +22,7 @@ def args(ckpt: Location, **options: Unpack[ArgsOptions]) -> Flags:
     asked = parse(ckpt, options, ArgsOptions)
     checkpoint = asked.source.open()
     if not checkpoint.model.arch.layers:
+        checkpoint.model.require("megatron")
         raise InputError("Megatron-LM has no flags for a vision tower's sizes. Give a model that has a language part.")
     layout = running_layout(checkpoint, asked.layout)
     resuming, notes = resuming_args(checkpoint, layout)

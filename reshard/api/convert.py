@@ -22,7 +22,7 @@ from reshard.run.executor import default_workers
 from reshard.run.identity import identify
 from reshard.run.job import Context, run_job
 from reshard.storage import Store
-from reshard.text import duration_text, size_text
+from reshard.text import NAMELESS, duration_text, size_text
 from reshard.version import __version__
 
 
@@ -71,7 +71,7 @@ def convert(
         source=source.store.url,
         target=target.url,
         format=format.name,
-        family=source.model.family.model_type,
+        family=source.model.family_name,
         layout=dataclasses.asdict(layout),
         read_bytes=outcome.read_bytes,
         write_bytes=outcome.write_bytes,
@@ -106,7 +106,7 @@ def convert(
 def _opening(plan: Plan, target: Store, asked: Options) -> Iterator[str]:
     on_ray = f"up to {asked.workers}" if asked.workers else "one for each free CPU"  # the cluster has its say later
     workers = (asked.workers or default_workers()) if asked.executor == "local" else on_ray
-    yield f"reshard {__version__}: convert {plan.model.family.model_type}"
+    yield f"reshard {__version__}: convert {plan.model.family_name or NAMELESS}"
     yield f"Source: {plan.source.store.url} ({plan.source.format})"
     yield f"Target: {target.url} ({plan.format.name})"
     yield f"Layout: {plan.request.writing.layout}"

@@ -20,20 +20,21 @@ def inspect(ckpt: Location, **options: Unpack[SourceOptions]) -> Inspection:
     except NoArchitectureError as error:
         return _as_stored(error)
     arch = checkpoint.model.arch
+    sized = arch.layers or arch.vision  # or else only its keys are known
     parameters, tensors, _ = count(checkpoint.model)
     return Inspection(
         path=checkpoint.store.url,
         format=checkpoint.format,
-        family=checkpoint.model.family.model_type,
+        family=checkpoint.model.family_name,
         complete=True,
         parameters=parameters,
         tensors=tensors,
         bytes=checkpoint.nbytes,
         dtypes=dict(Counter(tensor.dtype for tensor in checkpoint.tensors.values()).most_common()),
-        layers=arch.layers,
-        mtp_layers=arch.mtp_layers,
-        experts=arch.experts,
-        vocab_size=arch.vocab,
+        layers=arch.layers if sized else None,
+        mtp_layers=arch.mtp_layers if sized else None,
+        experts=arch.experts if sized else None,
+        vocab_size=arch.vocab if sized else None,
         layout=dataclasses.asdict(checkpoint.layout) if checkpoint.layout else None,
         iteration=checkpoint.iteration or None,
         details=checkpoint.details,

@@ -40,7 +40,7 @@ def plan(
     result = Estimate(
         source=source.store.url,
         format=format.name,
-        family=source.model.family.model_type,
+        family=source.model.family_name,
         layout=dataclasses.asdict(asked.request.writing.layout),
         parameters=parameters,
         tensors=tensors,

@@ -39,7 +39,7 @@ class Inspection(Result):
 class Estimate(Result):
     source: str
     format: str
-    family: str
+    family: str | None
     layout: dict[str, Any]
     parameters: int  # as transformers counts them: without MTP layers and score biases
     tensors: int  # in the model's Hugging Face form, scales aside
@@ -66,7 +66,7 @@ class Conversion(Result):
     source: str
     target: str
     format: str
-    family: str
+    family: str | None
     layout: dict[str, Any]
     read_bytes: int
     write_bytes: int
@@ -93,7 +93,7 @@ class Verification(Result):
     source: str  # A
     target: str  # B, which the next three describe
     format: str
-    family: str
+    family: str | None
     layout: dict[str, Any] | None
     first_mismatch: dict[str, Any] | None
     world_size: int | None

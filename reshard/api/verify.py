@@ -55,7 +55,7 @@ def verify(
         source=first.store.url,
         target=second.store.url,
         format=second.format,
-        family=second.model.family.model_type,
+        family=second.model.family_name,
         layout=dataclasses.asdict(layout) if layout else None,
         first_mismatch=(forward and forward["first_mismatch"]) or mismatch,
         world_size=forward["world_size"] if forward else None,

@@ -14,6 +14,8 @@ class Weight(NamedTuple):
     keeps_precision: bool = False  # whether a cast must leave it alone
     buffer: bool = False  # not counted as a parameter
     integer: bool = False
+    norm: bool = False  # of the kind that the model has throughout: with a bias or not, zero-centred or not
+    verbatim: bool = False  # copied as it is stored, whatever its type
     # Only Megatron holds such a tensor. A source that lacks it gives this value, or this tensor of the same layer.
     start: float | str | None = None
 
@@ -45,6 +47,10 @@ def linear(name: str, rows: int, columns: int, bias: bool = False, quantisable: 
     yield Weight(name, (rows, columns), quantisable and rows > 1)
     if bias:
         yield Weight(f"{name}.bias", (rows,))
+
+
+def norm(name: str, size: int) -> Weight:
+    return Weight(name, (size,), norm=True)
 
 
 def table(name: str, *shape: int) -> Weight:

@@ -62,6 +62,10 @@ class MegatronBlock(Generic[B]):
         """Those of one routed expert."""
         return []
 
+    def first_params(self) -> list[Param]:
+        """Those of the block's model_weights that lie with the embedding."""
+        return []
+
     def final_params(self) -> list[Param]:
         """Those of the block's model_weights, which lie with the final norm."""
         return []
@@ -151,6 +155,11 @@ class MegatronBlock(Generic[B]):
         for field, name in cls.dotted().items() if cls.chosen_by(saved) else ():
             if saved.given(name):
                 yield field, readers[field_type(field)](name)
+
+    @classmethod
+    def from_keys(cls, keys: Iterable[str]) -> Fields:
+        """What only a checkpoint's keys show, since releases build different modules from the same arguments."""
+        return iter(())
 
     @classmethod
     def dotted(cls) -> dict[str, str]:

@@ -107,8 +107,8 @@ class SavedArgs:
     def unsupported(self, name: str, meaning: str) -> InputError:
         return InputError(
             f"The checkpoint was saved with {name}={reprlib.repr(self.raw(name))} ({meaning}). No family that reshard "
-            "knows computes that, so a config given with --like would describe another model. Export it with the "
-            "tool that trained it."
+            "knows computes that, so a config given with --like would describe another model. Without --like it "
+            "converts to Megatron's formats."
         )
 
     def _typed(self, name: str, types: tuple[type, ...], wanted: str) -> Any:

@@ -1,13 +1,13 @@
 """Compare two checkpoints by digest, for both `verify` and `diff`."""
 
-import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from reshard.checks.distance import distances
 from reshard.checks.scan import Scanner, describe_replica
 from reshard.formats.checkpoint import Checkpoint
-from reshard.model import Shape, weights
+from reshard.model import STORAGE_ONLY, Shape, weights
 from reshard.planner import recipes
 
 
@@ -49,6 +49,12 @@ def compare(a: Checkpoint, b: Checkpoint, scanner: Scanner) -> Comparison:
             mismatches.append(_unmatched(name, in_a.get(name), in_b.get(name)))
         elif name in unequal:
             mismatches.append(_different(name, owners.get((shapes[name], second.digests.get(name, 0)))))
+    stored = {keyed.key: keyed.shape for keyed in a.model.arch.keyed}  # logical ones have their first axes joined
+    mismatches += [
+        _unmatched(key, stored[key], shape)
+        for key, shape, *_ in b.model.arch.keyed
+        if key in shapes and stored.get(key, shape) != shape
+    ]
     for checkpoint, survey in ((a, first), (b, second)):
         for replica in survey.unequal:
             message = describe_replica(replica, checkpoint)
@@ -127,19 +133,19 @@ def _record(name: str, kind: str, message: str) -> dict[str, Any]:
 
 
 def _position(name: str) -> dict[str, Any]:
-    words = name.split(".")
-    if words[0] != "layers":
+    found = re.fullmatch(r"layers\.([0-9]{1,9})\.(?:experts\.([0-9]{1,9})\.)?(.+)", name)
+    if not found:
         return {"layer": None, "expert": None, "module": name}
-    if words[2] == "experts":
-        return {"layer": int(words[1]), "expert": int(words[3]), "module": ".".join(["experts", *words[4:]])}
-    return {"layer": int(words[1]), "expert": None, "module": ".".join(words[2:])}
+    layer, expert, rest = found.groups()
+    return {"layer": int(layer), "expert": expert and int(expert), "module": "experts." * bool(expert) + rest}
 
 
 def _settings(a: Checkpoint, b: Checkpoint) -> list[str]:
-    first: Mapping[str, Any] = dataclasses.asdict(a.model.arch)
-    second = dataclasses.asdict(b.model.arch)
+    one, two = a.model.arch, b.model.arch
+    idle = ("max_positions", "mtp_layers", "ffn", "vision", "keyed", *STORAGE_ONLY)
+    pairs = {name: (one.get(name), two.get(name)) for name in one.values() | two.values() if name not in idle}
     return [
-        f"The configs differ, which the bytes cannot show: {name} is {first[name]!r} in A and {second[name]!r} in B."
-        for name in first
-        if first[name] != second[name] and name not in ("max_positions", "mtp_layers", "ffn", "vision")
+        f"The configs differ, which the bytes cannot show: {name} is {first!r} in A and {second!r} in B."
+        for name, (first, second) in pairs.items()
+        if first != second
     ]

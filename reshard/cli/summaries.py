@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from reshard.cli.output import row
 from reshard.layout import Layout
-from reshard.text import count_text, duration_text, holdings_text, size_text
+from reshard.text import NAMELESS, count_text, duration_text, holdings_text, size_text
 
 if TYPE_CHECKING:
     from reshard.api.results import Conversion, Difference, Estimate, Inspection
@@ -15,7 +15,7 @@ _ERRORS = (("max_error", "maximum error"), ("relative_error", "relative error"))
 
 
 def conversion(result: "Conversion") -> Iterator[str]:
-    yield f"Converted {result.family} to {_target_text(result.format, result.layout)}"
+    yield f"Converted {result.family or NAMELESS} to {_target_text(result.format, result.layout)}"
     yield row("target", result.target)
     yield from _loader_row(result)
     kept = f", {size_text(result.resumed_bytes)} kept from an earlier run" if result.resumed_bytes else ""
@@ -27,7 +27,7 @@ def conversion(result: "Conversion") -> Iterator[str]:
 
 def estimate(result: "Estimate") -> Iterator[str]:
     target = _target_text(result.format, result.layout)
-    yield f"{result.family}, {count_text(result.parameters)} parameters, to {target}"
+    yield f"{result.family or NAMELESS}, {count_text(result.parameters)} parameters, to {target}"
     yield from _loader_row(result)
     times = result.read_bytes / result.source_bytes
     yield row("read", f"{size_text(result.read_bytes)}, {times:.2f} times the weights")
@@ -57,7 +57,7 @@ def inspection(result: "Inspection") -> Iterator[str]:
     yield row("format", _target_text(result.format, result.layout) + details)
     counts = {"layers": result.layers, "MTP": result.mtp_layers, "experts": result.experts, "tokens": result.vocab_size}
     sizes = (f"{count} {name}" for name, count in counts.items() if count)
-    yield row("family", ", ".join([result.family or "not recorded", *sizes]))
+    yield row("family", ", ".join([result.family or ("none" if result.complete else "not recorded"), *sizes]))
     parameters = f"{count_text(result.parameters)} parameters, " if result.parameters else ""
     yield row("size", parameters + size_text(result.bytes))
     yield row("dtypes", ", ".join(f"{dtype} ({count} tensors)" for dtype, count in result.dtypes.items()))

@@ -64,6 +64,10 @@ class Encoding(ABC):
         """Whether a checkpoint stores this weight so, even in part. `dtype_of` is None for a key that it lacks."""
         return any(dtype_of(component.key(key)) in component.dtypes for component in cls.components)
 
+    def weight_of(self, key: str, shape: Shape) -> tuple[str, Shape] | None:
+        """The key and shape of the weight whose first component this array would be. None if only a family knows."""
+        return None
+
     def covers(self, weight: Weight) -> bool:
         """Whether releases store this weight so."""
         return weight.quantisable

@@ -55,6 +55,9 @@ class BlockFp8(Encoding):
         usual = {"activation_scheme": "dynamic", "fmt": "e4m3", "modules_to_not_convert": plain_modules}
         return {QUANTISATION: usual | {"quant_method": self.name, "weight_block_size": list(self.block)}}
 
+    def weight_of(self, key: str, shape: Shape) -> tuple[str, Shape]:
+        return key, shape
+
     @classmethod
     def holds(cls, key: str, dtype_of: Callable[[str], str | None]) -> bool:
         return dtype_of(key) == "fp8"

@@ -60,6 +60,11 @@ class Int4(Encoding):
     def holds(cls, key: str, dtype_of: Callable[[str], str | None]) -> bool:
         return dtype_of(f"{key}_packed") is not None
 
+    def weight_of(self, key: str, shape: Shape) -> tuple[str, Shape] | None:
+        """Only a whole number of groups shows that no code is padding."""
+        columns = shape[-1] * PACK
+        return None if columns % self.group else (key.removesuffix("_packed"), (*shape[:-1], columns))
+
     def covers(self, weight: Weight) -> bool:
         return weight.quantisable and ".experts." in weight.name
 

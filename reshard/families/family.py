@@ -139,3 +139,10 @@ class Family:
         except InputError:
             return list(arch.values())
         return [name for name in differing if name != "mtp_layers" or "mtp.proj" not in self.names]  # tensors show it
+
+
+NO_FAMILY = Family("", "", (), {})  # of a model that is known by its saved arguments, or by its keys alone
+
+
+class NoFamilyError(InputError):
+    """No family maps this model, though nothing is wrong with it."""

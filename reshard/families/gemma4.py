@@ -1,8 +1,7 @@
 """Gemma 4 with experts: full layers whose keys are their values, a dense MLP beside the experts, and a tower."""
 
-from reshard.errors import InputError
 from reshard.families import fields, names, towers
-from reshard.families.family import Config, Family, Field, Prefixes
+from reshard.families.family import Config, Family, Field, NoFamilyError, Prefixes
 from reshard.families.gemma3 import GEMMA
 from reshard.families.multimodal import Multimodal
 from reshard.loaders import BRIDGE, Build
@@ -11,7 +10,7 @@ from reshard.vision import Shapes
 
 def _has_experts(config: Config, _: Config) -> Config:
     if not config.get("enable_moe_block"):
-        raise InputError(
+        raise NoFamilyError(
             "Megatron Bridge has other modules for a Gemma 4 without experts, and nothing has judged those."
         )
     return {}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from reshard import families
 from reshard.errors import InputError
-from reshard.families.family import Config, Family
+from reshard.families.family import Config, Family, NoFamilyError
 from reshard.families.multimodal import Multimodal
 from reshard.loaders import CORE
 from reshard.model import Arch
@@ -27,7 +27,7 @@ def _in_folder() -> Iterator[Family | Multimodal]:
         yield from (value for name, value in held if isinstance(value, Family | Multimodal) and name[0] != "_")
 
 
-_ALL = dict.fromkeys(_FIRST.split()) | {family.model_type: family for family in _in_folder()}
+_ALL = dict.fromkeys(_FIRST.split()) | {family.model_type: family for family in _in_folder() if family.model_type}
 BUILT_IN = tuple(family for family in _ALL.values() if isinstance(family, Family))
 MULTIMODAL = {name: family for name, family in _ALL.items() if isinstance(family, Multimodal)}
 
@@ -35,11 +35,11 @@ MULTIMODAL = {name: family for name, family in _ALL.items() if isinstance(family
 def family_of(config: Config) -> Family:
     wanted = config.get("model_type")
     if isinstance(wanted, str) and wanted in _REFUSED:
-        raise InputError(f"reshard does not convert {wanted}: {_REFUSED[wanted]}")
+        raise NoFamilyError(f"reshard does not convert {wanted}: {_REFUSED[wanted]}")
     hears = isinstance(wanted, str) and wanted in MULTIMODAL and MULTIMODAL[wanted].audio
     parts = (part for part in (config, config.get("thinker_config")) if isinstance(part, dict))
     if not hears and any(part.get("audio_config") is not None for part in parts):
-        raise InputError(
+        raise NoFamilyError(
             f"The {wanted} model has an audio tower (audio_config), which reshard cannot convert. "
             "Save its language model alone, and convert that."
         )
@@ -48,7 +48,7 @@ def family_of(config: Config) -> Family:
     for family in _families():
         if family.model_type == wanted:
             return family
-    raise InputError(
+    raise (NoFamilyError if isinstance(wanted, str) else InputError)(
         f"config.json has the model_type {wanted!r}, which reshard does not know. It knows "
         f"{', '.join([*(family.model_type for family in _families()), *MULTIMODAL])}. "
         "docs/adding-a-family.md shows how to add one."

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from reshard.encodings import registry
 from reshard.encodings.base import Encoding
+from reshard.errors import InputError
 from reshard.families.family import Family
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import Replica, Stored
@@ -33,6 +34,18 @@ class Origin(NamedTuple):
 
     unmapped: tuple[str, ...] = ()  # saved settings that may change the model, and that no config holds
     differences: tuple[str, ...] = ()  # warnings for a target in any other framework
+    run_config: Mapping[str, Any] | None = None  # the whole document, where no family can write one afresh
+
+
+class Limit(NamedTuple):
+    """Where reshard knows too little of a model to take it everywhere."""
+
+    allowed: Collection[str]
+    reason: str  # the refusal of anything else
+
+    def require(self, wanted: str) -> None:
+        if wanted not in self.allowed:
+            raise InputError(self.reason)
 
 
 class Description(NamedTuple):
@@ -42,6 +55,17 @@ class Description(NamedTuple):
     side_files: SideFiles
     warnings: tuple[str, ...] = ()  # whatever the target
     origin: Origin = Origin()
+    formats: Limit | None = None
+    dtypes: Limit | None = None
+
+    @property
+    def family_name(self) -> str | None:
+        return self.family.model_type or None
+
+    def require(self, format: str, dtype: str = "keep") -> None:
+        for limit, wanted in ((self.formats, format), (self.dtypes, dtype)):
+            if limit:
+                limit.require(wanted)
 
 
 class Overlay(NamedTuple):

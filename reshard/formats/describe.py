@@ -12,7 +12,7 @@ from reshard.formats.checkpoint import Description
 from reshard.formats.side_files import CONFIG, SideFiles
 from reshard.formats.tokenizer_files import lost, overlaid, tokenizer_of, with_end
 from reshard.formats.tokens import special_ids, token_count
-from reshard.model import Arch
+from reshard.model import STORAGE_ONLY, Arch
 
 _FREE_TO_DIFFER = ("max_positions", "mtp_layers")
 
@@ -145,7 +145,8 @@ def as_classifier(model: Description, labels: int) -> Description:
 
 
 def with_config(model: Description, config: dict[str, Any]) -> Description:
-    stored = {"mtp_layers": model.arch.mtp_layers, "rope_fraction": model.arch.rope_fraction}  # they outrank a config
+    """What only the checkpoint shows outranks a config."""
+    stored = {name: model.arch.get(name) for name in ("mtp_layers", "rope_fraction", "keyed", *STORAGE_ONLY)}
     return model._replace(arch=model.family.read(config).replace(stored), config=config)
 
 

@@ -114,6 +114,9 @@ def open_pair(a: SourceSpec, b: SourceSpec) -> tuple[Checkpoint, Checkpoint]:
     for number, spec in enumerate((a, b)):
         if number not in opened:
             opened[number] = spec.open(opened[1 - number].model.side_files if 1 - number in opened else None)
+    by_key = [one.model for one in opened.values() if one.model.arch.keyed and not one.model.arch.layers]
+    if len(by_key) == 1 and by_key[0].formats:  # its tensors have no names in common with a family's
+        raise InputError(by_key[0].formats.reason)
     return opened[0], dataclasses.replace(opened[1], name=TARGET)
 
 

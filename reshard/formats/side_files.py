@@ -155,6 +155,8 @@ class SideFiles(Mapping[str, bytes]):
         """Every file that fits this config, byte for byte. config.json is written afresh only if it differs."""
         kept = self._fitting(config)
         files = {name: Carried(*self._places[name]) if name in self._places else self[name] for name in kept}
+        if not config:
+            return files
         return files | {CONFIG: self[CONFIG] if self.config() == config else json_bytes(config)}
 
     def _fitting(self, config: Mapping[str, Any]) -> "SideFiles":

@@ -10,6 +10,7 @@ LLAVA = ("internvl", "internvl_chat")
 WHOLE_TOWER = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")  # Megatron keeps transformers' own tower for these
 IDLE_TOWER = ("qwen3_5", "qwen3_5_moe", "kimi_k25", "glm5_next", "llama4")  # only their language models are run
 RENAMED = ("deepseek_v4", "glm5_next", "hy_v3", "nemotron_h")  # transformers renames their layers' tensors as it loads
+ZERO_CENTRED = ("qwen3_next", "qwen3_5")  # the starts of the types whose norms are so in transformers too
 OPENGVLAB = ("intern_vit_6b", "internvl_chat")
 # OpenGVLab's fields: transformers' name for each, and OpenGVLab's default, which is not transformers'.
 _TOWER_FIELDS = {

@@ -62,8 +62,12 @@ def _replicated(*names: str) -> dict[str, Sharding]:
     return dict.fromkeys(names, REPLICATED)
 
 
-def _swiglu(prefix: str = "") -> dict[str, Sharding]:
-    gate_and_up = Sharding(0, lambda args: [1, 1])
+def is_gated(args: Args) -> bool:
+    return bool(args.get("swiglu") or args.get("quick_geglu"))
+
+
+def _mlp(prefix: str = "") -> dict[str, Sharding]:
+    gate_and_up = Sharding(0, lambda args: [1, 1] if is_gated(args) else [1])
     return _column_parallel(f"{prefix}linear_fc1", gate_and_up) | _row_parallel(f"{prefix}linear_fc2")
 
 
@@ -279,8 +283,8 @@ KINDS = (
         transformers_class="(?i)mlp|moe",
         megatron=("mlp",),
         megatron_class="MoELayer",
-        parameters=_swiglu("experts.")
-        | _swiglu("shared_experts.")
+        parameters=_mlp("experts.")
+        | _mlp("shared_experts.")
         | _replicated("router.weight", "router.bias", "router.expert_bias", "shared_experts.gate_weight")
         | _replicated("router.tid2eid", "fc1_latent_proj.weight", "fc2_latent_proj.weight"),
     ),
@@ -290,7 +294,7 @@ KINDS = (
         transformers=("mlp",),
         megatron=("mlp",),
         megatron_class="MLP",
-        parameters=_swiglu(),
+        parameters=_mlp(),
         fused_norms={"pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight"},
     ),
     Kind("a layer", "residual"),
@@ -305,13 +309,15 @@ MODULES = (
 PARTS = {part for kind in KINDS for part in kind.parts}
 IN_FP32 = ("expert_bias", "score_correction_bias", "tid2eid")  # whatever the precision of the rest
 FUSED_NORMS = {local: fused for kind in KINDS for local, fused in kind.fused_norms.items()}
+FUSED_NORMS |= {local[:-6] + "bias": fused[:-6] + "bias" for local, fused in FUSED_NORMS.items()}
 FUSABLE = {kind.module for kind in KINDS for name in kind.megatron if f"{name}.weight" in FUSED_NORMS}
 
 # Megatron's parameters outside the decoder's layers. The first pattern that fits counts.
 TABLE, FINAL_NORM, HEAD = "embedding.word_embeddings.weight", "decoder.final_layernorm.weight", "output_layer.weight"
+POSITIONS = "embedding.position_embeddings.weight"
 _OUTER = {
     TABLE: COLUMN_PARALLEL,
-    **_replicated(FINAL_NORM, "decoder.final_norm.weight", "*.hc_head_*"),
+    **_replicated(POSITIONS, FINAL_NORM, "decoder.final_norm.weight", "*.hc_head_*"),
     "mtp.layers.*.[eh]*_proj.weight": COLUMN_PARALLEL,
     "mtp.layers.*norm.weight": REPLICATED,
     HEAD: COLUMN_PARALLEL,
@@ -360,6 +366,7 @@ def children(layer: Any, framework: Literal["transformers", "megatron"]) -> dict
 
 def sharding(name: str, kinds: Mapping[str, Kind] | None = None, tower: bool = False) -> Sharding:
     """Of a Megatron parameter: below a layer with these children, or else outside the layers."""
+    name = re.sub(r"(norm[._])bias$", r"\1weight", name) if not tower else name  # a LayerNorm's lies as its weight does
     if kinds is not None:
         child = next((path for path in kinds if name.startswith(f"{path}.")), "")
         found = kinds[child].parameters.get(name[len(child) + 1 :]) if child else None

@@ -29,7 +29,9 @@ def make_prompt(sides: Sequence[Side], text: str | None) -> Prompt:
         return Prompt([], None, "no text")
     vocabulary = min(side.megatron_args["vocab_size"] for side in sides)
     limits = (configs.language(side.config).get("max_position_embeddings") or MOST_TOKENS for side in sides)
-    longest = min(MOST_TOKENS, *limits)
+    longest = min(
+        MOST_TOKENS, *limits, *(side.megatron_args["max_position_embeddings"] for side in sides if not side.config)
+    )
     try:
         tokenizer = _load(next((side for side in sides if _has_tokenizer(side)), sides[0]))
         ids, answer, origin = _converse(tokenizer, QUESTION if text is None else text)
@@ -66,7 +68,7 @@ def _load(side: Side) -> Any:
 
     from reshard.forward.hf.model import read_config
 
-    config = read_config(side)
+    config = read_config(side) if side.config else None
     with tempfile.TemporaryDirectory() as folder:
         for name, data in side.side_files.items():
             if name == Path(name).name and not name.endswith(".py") and name != "config.json":

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from reshard.dtypes import Values
+from reshard.forward import configs
 from reshard.forward.records import Finding, Flag, Logits, Remarks, Run, Sample, Survey
-from reshard.forward.request import Side
+from reshard.forward.request import MEGATRON, Side
 from reshard.forward.tap import Tap
 from reshard.forward.tensors import Tensor, oddity, round_like, torch_dtype
 
@@ -25,6 +26,9 @@ class Runner(ABC):
         self.side, self.run, self.device = side, run, device
         self.dtype = torch_dtype(run.dtype)
         self.remarks = Remarks([], [], [])
+        plain = side.config and not str(side.config.get("model_type")).startswith(configs.ZERO_CENTRED)
+        centred = side.format in MEGATRON and side.megatron_args.get("layernorm_zero_centered_gamma")
+        self._plus_one = bool(plain and centred)  # which an export adds to its norms, and then rounds
         self.rows = 0  # of the embedding, to be compared
 
     @abstractmethod
@@ -64,7 +68,9 @@ class Runner(ABC):
         if kind := oddity(tensor):
             self.remarks.flags.append(Flag(name, kind, layer, expert))
         if self.run.rounding:
-            round_like(tensor, name, self.run.rounding)
+            round_like(
+                tensor, name, self.run.rounding, self._plus_one and name.endswith(("norm.weight", "norm_weight"))
+            )
 
     def problem(self, message: str, layer: int | None = None, expert: int | None = None) -> None:
         self.remarks.problems.append(Finding(layer, "load", expert, message))

@@ -76,14 +76,14 @@ def precision_of(blobs: Iterable[tuple[str, tuple[int, ...]]], quantised: str | 
     return Precision(counts.most_common(1)[0][0] if counts else "fp32", quantised)
 
 
-def round_like(tensor: Tensor, name: str, precision: Precision) -> None:
+def round_like(tensor: Tensor, name: str, precision: Precision, plus_one: bool = False) -> None:
     """Lose, in place, about what a checkpoint of this precision loses of the named weight."""
     if name.endswith(IN_FP32):
         return
     projection = tensor.ndim == 2 and ("_proj" in name or "linear_" in name)
     routed = ".experts." in name
     bits = MANTISSA_BITS[precision.quantised] if precision.quantised and projection else None
-    shift = next((shift for kind in KINDS for end, shift in kind.shifts.items() if name.endswith(end)), 0)
+    shift = next((shift for kind in KINDS for end, shift in kind.shifts.items() if name.endswith(end)), int(plus_one))
     for part in slabs(tensor):
         if bits and (routed or precision.quantised == "fp8"):
             mantissa, exponent = torch.frexp(part.float())

@@ -99,6 +99,7 @@ class Plan:
 
 def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) -> Plan:
     writing = dataclasses.replace(request.writing, object_size=budget.outputs)
+    source.model.require(to.name, request.dtype)
     with gc_paused():
         source = with_optimizer(source, to, request)
         chosen, encodings, model = choose(source, request, to)
@@ -108,7 +109,7 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
         unfit = {
             rule: names for rule, names in model.side_files.left(model.config).items() if rule == OTHER_QUANTISATION
         }
-        source = noted(dataclasses.replace(source, dropped=source.dropped | unfit), chosen)
+        source = noted(dataclasses.replace(source, dropped=source.dropped | unfit), chosen, request.dtype)
         tensors = {name: Tensor(op.dtype, shape) for name, (op, shape) in chosen.items()}
         assert to.write
         target = to.write(

@@ -127,6 +127,8 @@ def bands(op: Op, box: Box, rows: int) -> Iterator[Box]:
 
 
 def _cut(want: Want, stored: Mapping[Ref, Stored], limit: int) -> Iterator[Box]:
+    if not want.box.size:
+        return
     (ref, needed), *others = want.op.needs(want.box)
     tensor = stored[ref]
     # Each element of the first input brings its share of the others. Whole tensors give siblings the same cuts.

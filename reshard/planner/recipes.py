@@ -34,7 +34,7 @@ def choose(source: Checkpoint, request: Request, to: Format) -> tuple[Recipes, d
         titles, flags = formats_with(lambda format: format.declare)
         raise InputError(f"Only a {titles} target can hold {asked.title}. Use {flags}, or another --dtype.")
     # A config from --like can describe a quantised release over plain weights.
-    untouched = (held or not settings(model.config)) and not source.overlays and not source.from_master
+    untouched = (held or model.dtypes or not settings(model.config)) and not source.overlays and not source.from_master
     carried = to.declare and untouched and (dtype == "keep" or any(kind.name == dtype for kind in held.values()))
     encodings = {name: registry.named(kind) for name, kind in to.encodings(model, request.writing).items()}
     plain = dtype if dtype in PLAIN_FLOATS else None
@@ -42,6 +42,9 @@ def choose(source: Checkpoint, request: Request, to: Format) -> tuple[Recipes, d
     for name, weight in weights(model.arch).items():
         if weight.start is not None and not (to.holds_all and name in source.tensors):
             recipes |= {name: Recipe(_started(source, weight, plain), weight.shape)} if to.holds_all else {}
+            continue
+        if weight.verbatim:
+            recipes |= as_stored(source, name)
             continue
         if carried and name in held:
             encodings[name] = held[name]
@@ -64,13 +67,16 @@ def _started(source: Checkpoint, weight: Weight, dtype: str | None) -> Op:
     return Constant(source.copy(source.components("embed")[0]), float(weight.start or 0), "fp32")
 
 
-def noted(source: Checkpoint, recipes: Recipes) -> Checkpoint:
-    """The source, saying which of the tensors that have a starting value the target gains or loses."""
+def noted(source: Checkpoint, recipes: Recipes, dtype: str) -> Checkpoint:
+    """The source, saying which tensors with a starting value the target gains or loses, and which escape a cast."""
     special = {name: weight.start for name, weight in weights(source.model.arch).items() if weight.start is not None}
     gained = [
         n for n, start in special.items() if isinstance(start, float) and n in recipes and n not in source.tensors
     ]
     warnings = [f"The source lacks {some(gained, 100)}, so the target has fixed starting values there."] * bool(gained)
+    kept = (keyed for keyed in source.model.arch.keyed if keyed.verbatim and dtype != "keep")
+    uncast = [keyed.key for keyed in kept if recipes[keyed.weights[0].name].op.dtype != dtype]
+    warnings += [f"The cast left {some(uncast, 100)} in the stored type."] * bool(uncast)
     left = [name for name in special if name in source.tensors and name not in recipes]
     dropped = source.dropped | ({"tensors that the target's model does not have": left} if left else {})
     return dataclasses.replace(source, warnings=source.warnings + warnings, dropped=dropped)
@@ -115,8 +121,8 @@ def _stored_values(source: Checkpoint, name: str, dtype: str | None) -> Op:
 def _with_dtype(model: Description, recipes: Recipes, force: bool) -> Description:
     """Name the weights' type in a config that was made by us, or whose weights were cast."""
     counts = Counter(op.dtype for name, (op, _) in recipes.items() if op.dtype in PLAIN_FLOATS and "#" not in name)
-    name = DTYPES[counts.most_common(1)[0][0]].torch
-    if not force and CONFIG in model.side_files:
+    if not (counts and model.config) or (not force and CONFIG in model.side_files):
         return model
+    name = DTYPES[counts.most_common(1)[0][0]].torch
     keys = [key for key in ("dtype", "torch_dtype") if key in model.config] or ["torch_dtype"]
     return model._replace(config=model.config | dict.fromkeys(keys, name))

@@ -7,7 +7,7 @@ from typing import Any
 from reshard.layout import Layout
 from reshard.report import charts
 from reshard.report.markup import Markup, join, note, section, table, tag
-from reshard.text import count_text, duration_text, size_text
+from reshard.text import NAMELESS, count_text, duration_text, size_text
 from reshard.version import __version__
 
 Result = Mapping[str, Any]
@@ -37,7 +37,7 @@ def page(command: str, result: Result, headers_read: bool = True) -> str:
 
 def _subject(result: Result) -> str:
     layout = f", {Layout(**result['layout'])}" if result.get("layout") and result["format"] != "hf" else ""
-    return f"{result['family']}, {result['format']}{layout}"
+    return f"{result['family'] or NAMELESS}, {result['format']}{layout}"
 
 
 def _verdicts(proof: Result, headers_read: bool) -> Iterator[Markup]:

@@ -24,14 +24,14 @@ def build(
     tensors = {}
     for name, (op, shape) in plan.recipes.items():
         tensors[name] = {"dtype": op.dtype, "shape": list(shape)}
-        if name in after:
-            tensors[name]["digest"] = digest.text(after[name])
+        if name in after or (after and 0 in shape):  # no mover sees a tensor with no elements
+            tensors[name]["digest"] = digest.text(after.get(name, 0))
     stored = plan.source.tensors
     return {
         "format_version": VERSION,
         "reshard_version": __version__,
         "format": plan.format.name,
-        "family": plan.model.family.model_type,
+        "family": plan.model.family_name,
         **job,
         "multipliers": _multipliers(plan),
         "dropped": {

@@ -112,7 +112,7 @@ def test_overwrite_removes_only_what_reshard_recorded(source, tmp_path):
 
 def test_a_name_from_a_checkpoint_cannot_drive_the_terminal(source, tmp_path):
     weights.edit_config(source, model_type="\x1b[2J\nllama")
-    status, _, err = run("inspect", source)
+    status, _, err = run("plan", source, "--to", "megatron")
     assert status == 2 and "\x1b" not in err and err.count("\n") == 1
 
 

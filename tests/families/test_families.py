@@ -89,7 +89,7 @@ def test_a_package_that_follows_the_docs_adds_a_family(tmp_path):
             [sys.executable, "-m", "reshard", *map(str, words)], env=environment, capture_output=True
         ).returncode
 
-    assert run("inspect", acme, path=twin) == 2
+    assert run("plan", acme, "--to", "megatron", path=twin) == 2
     assert run("convert", acme, tmp_path / "out", "--to", "megatron", "--ep", "2") == 0
     assert run("verify", twin, tmp_path / "out") == 0
 

@@ -60,6 +60,13 @@ class Judge:
         """The same, after Megatron-LM has started from this command line."""
         return self._run({"flags": flags, "save": save or {}}, model, layout)
 
+    def ask(self, job):
+        print(json.dumps(job, default=str), file=self._server.stdin, flush=True)
+        reply = self._server.stdout.readline()
+        assert reply, f"The oracle died:\n{self.log.read_text()[-4000:]}"
+        if error := json.loads(reply):
+            raise RefusedError(error)
+
     def _run(self, job, model, layout):
         tp = layout.get("tp", 1)
         job |= {
@@ -69,11 +76,7 @@ class Judge:
             "multipliers": megatron_config.multipliers(model.config),
         }
         with tempfile.TemporaryDirectory() as folder:
-            print(json.dumps(job | {"results": folder}), file=self._server.stdin, flush=True)
-            reply = self._server.stdout.readline()
-            assert reply, f"The oracle died:\n{self.log.read_text()[-4000:]}"
-            if error := json.loads(reply):
-                raise RefusedError(error)
+            self.ask(job | {"results": folder})
             results = [torch.load(file) for file in Path(folder).iterdir()]
         assert len(results) == job["world"] // layout.get("pp", 1), "every rank of the last stage gives a result"
         differences = [

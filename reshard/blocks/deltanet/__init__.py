@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from reshard.blocks.base import Block, Layer, Weight, linear
+from reshard.blocks.base import Block, Layer, Weight, linear, norm
 from reshard.blocks.gqa import Gqa
 
 
@@ -39,7 +39,7 @@ class DeltaNet(Block):
         yield Weight("deltanet.conv", (2 * keys + values, 1, self.taps))  # all of q, all of k, all of v
         yield Weight("deltanet.dt_bias", (self.value_heads,))
         yield Weight("deltanet.a_log", (self.value_heads,))
-        yield Weight("deltanet.norm", (self.value_dim,))  # never zero-centred
+        yield norm("deltanet.norm", self.value_dim)  # never zero-centred
         yield from linear("deltanet.out", self.hidden, values)
 
     def join(self, number: int, layer: Layer) -> Layer:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from reshard.blocks.base import Block, Weight, linear
+from reshard.blocks.base import Block, Weight, linear, norm
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Gqa(Block):
             yield Weight("attn.gate_bias", (self.heads,))
         yield from linear("attn.out", self.hidden, self.heads * self.v_dim, self.out_bias)
         for x, heads in (("q", self.heads), ("k", self.kv_heads)) if self.qk_norm else ():
-            yield Weight(f"attn.{x}_norm", (self.head_dim * (heads if self.wide_norm else 1),))
+            yield norm(f"attn.{x}_norm", self.head_dim * (heads if self.wide_norm else 1))
         if self.sinks:
             yield Weight("attn.sinks", (self.heads,))
 

@@ -20,7 +20,7 @@ class Mamba(Block):
     taps: int = 4
 
     def join(self, number: int, layer: Layer) -> Layer:
-        if self.count % self.state_groups:
+        if self.layers and self.count % self.state_groups:
             raise ValueError(f"{self.count} Mamba heads do not divide among {self.state_groups} groups")
         if number in self.layers:
             return layer[0], self

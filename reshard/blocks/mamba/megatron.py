@@ -78,7 +78,8 @@ class Megatron(MegatronBlock[Mamba]):
 
     @classmethod
     def chosen_by(cls, saved: SavedArgs) -> bool:
-        return bool(saved.lettered(cls.LETTER))
+        """Its `join` also serves a model without Mamba whose MLPs are not paired with attention."""
+        return bool({"M", "E", "-"} & {*saved.letters})
 
     @classmethod
     def from_args(cls, saved: SavedArgs) -> Fields:
@@ -86,7 +87,7 @@ class Megatron(MegatronBlock[Mamba]):
             # With no count of heads, Megatron makes the layer twice as wide as the model.
             yield "mamba.count", 2 * saved.count("hidden_size") // (saved.count("mamba_head_dim") or 1)
             yield from super().from_args(saved)
-            yield from (("mamba.layers", saved.lettered("M")), ("mamba.attention_layers", saved.lettered("*")))
+            yield from (("mamba.layers", saved.lettered("M")), ("mamba.attention_layers", saved.lettered("*+DGK")))
             yield "mtp.mlp", "sparse" if saved.lettered("E") else "dense"
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from reshard.blocks.base import Block, Weight, linear
+from reshard.blocks.base import Block, Weight, linear, norm
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,9 @@ class Mla(Block):
     v_dim: int
     q_rank: int
     kv_rank: int
+    out_bias: bool
+    bare: bool = False  # the latents have no norms
+    query_norm: bool = False  # a query without a latent has one of its input
 
     @property
     def key_dim(self) -> int:
@@ -23,14 +26,15 @@ class Mla(Block):
     def weights(self) -> Iterator[Weight]:
         if self.q_rank:
             yield from linear("attn.q_down", self.q_rank, self.hidden)
-            yield Weight("attn.q_down_norm", (self.q_rank,))
+            yield from [norm("attn.q_down_norm", self.q_rank)] * (not self.bare)
             yield from linear("attn.q_up", self.heads * self.key_dim, self.q_rank)
         else:
+            yield from [norm("attn.q_norm", self.hidden)] * self.query_norm
             yield from linear("attn.q", self.heads * self.key_dim, self.hidden)
         yield from linear("attn.kv_down", self.kv_rank + self.rope_dim, self.hidden)
-        yield Weight("attn.kv_down_norm", (self.kv_rank,))
+        yield from [norm("attn.kv_down_norm", self.kv_rank)] * (not self.bare)
         yield from linear("attn.kv_up", self.heads * (self.head_dim + self.v_dim), self.kv_rank)
-        yield from linear("attn.out", self.hidden, self.heads * self.v_dim)
+        yield from linear("attn.out", self.hidden, self.heads * self.v_dim, self.out_bias)
 
 
 BLOCK = Mla

@@ -1,7 +1,7 @@
 """How Megatron holds latent attention."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from reshard.blocks import yarn
@@ -31,11 +31,14 @@ class Megatron(Attention[Mla]):
         "q_rank": ("q_lora_rank", "q_lora_rank"),
         "rope_dim": ("qk_rope_head_dim", "qk_pos_emb_head_dim"),
         "v_dim": ("v_head_dim", "v_head_dim"),
+        "mla.bare": ("the lack of latent norms", "qk_layernorm"),
     }
 
     def params(self) -> list[Param]:
         block, queries = self.block, self.block.heads * self.block.key_dim
+        fused = "self_attention.linear_q_proj.layer_norm_weight"
         return [
+            *[norm(fused, "attn.q_norm", block.hidden, "self_attention.q_layernorm.weight")] * block.query_norm,
             *(
                 self._bottleneck("q", block.q_rank, block.q_rank, queries)
                 if block.q_rank
@@ -44,14 +47,17 @@ class Megatron(Attention[Mla]):
             *self._bottleneck(
                 "kv", block.kv_rank + block.rope_dim, block.kv_rank, block.heads * (block.head_dim + block.v_dim)
             ),
-            *row_parallel("self_attention.linear_proj", "attn.out", (block.hidden, block.heads * block.v_dim)),
+            *row_parallel(
+                "self_attention.linear_proj", "attn.out", (block.hidden, block.heads * block.v_dim), block.out_bias
+            ),
         ]
 
     def _bottleneck(self, x: str, down: int, rank: int, up: int) -> Iterator[Param]:
         module, own = f"self_attention.linear_{x}", f"self_attention.{x}_layernorm.weight"
         (first,) = column_parallel(f"{module}_down_proj", [whole(f"attn.{x}_down", down)], self.block.hidden)
         yield dataclasses.replace(first, parallel="replicated", local_parallel="column")
-        yield norm(f"{module}_up_proj.layer_norm_weight", f"attn.{x}_down_norm", rank, own)
+        if not self.block.bare:
+            yield norm(f"{module}_up_proj.layer_norm_weight", f"attn.{x}_down_norm", rank, own)
         yield from column_parallel(f"{module}_up_proj", [whole(f"attn.{x}_up", up)], rank)
 
     def aliases(self, named: Mapping[str, Param]) -> dict[str, Param]:
@@ -77,7 +83,7 @@ class Megatron(Attention[Mla]):
             "group_query_attention": self.arch.kv_heads != block.heads,
             "num_query_groups": self.arch.kv_heads,
             "kv_channels": block.v_dim,
-            "qk_layernorm": True,
+            "qk_layernorm": not block.bare,
             **self.softmax_args(),
             "multi_latent_attention": True,
             "q_lora_rank": block.q_rank or None,
@@ -137,7 +143,14 @@ class Megatron(Attention[Mla]):
         yield from saved.counts(head_dim="qk_head_dim")
         yield from [("rope_dim", saved.count("qk_pos_emb_head_dim"))] * saved.given("qk_pos_emb_head_dim")
         yield "q_rank", saved.count("q_lora_rank")
+        yield from [("mla.bare", True)] * (saved.raw("qk_layernorm") is False)
         yield "rope_scaling", yarn.from_args(saved, _YARN) if (saved.text("rope_type") or "yarn") == "yarn" else {}
+
+    @classmethod
+    def from_keys(cls, keys: Iterable[str]) -> Fields:
+        """megatron-core 0.21 has this norm, and 0.16 does not."""
+        if any(".linear_q_proj.layer_norm_" in key for key in keys):
+            yield "mla.query_norm", True
 
     @classmethod
     def needed(cls, saved: SavedArgs) -> list[str]:

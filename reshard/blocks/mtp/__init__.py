@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from reshard.blocks.base import Block, Weight, linear
+from reshard.blocks.base import Block, Weight, linear, norm
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Mtp(Block):
     learned_merge: bool = False  # of those streams
 
     def weights(self) -> Iterator[Weight]:
-        yield from (Weight(f"mtp.{norm}", (self.hidden,)) for norm in ("embed_norm", "hidden_norm", "norm"))
+        yield from (norm(f"mtp.{name}", self.hidden) for name in ("embed_norm", "hidden_norm", "norm"))
         if self.apart:
             yield from linear("mtp.proj", self.hidden, self.hidden)
             yield from linear("mtp.hidden_proj", self.hidden, self.hidden)

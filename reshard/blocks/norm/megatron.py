@@ -12,7 +12,10 @@ _OLD, _NEW = "apply_layernorm_1p", "layernorm_zero_centered_gamma"  # the flag h
 
 
 class Megatron(MegatronBlock[Norm]):
-    NAMES: ClassVar = {"norm.zero_centered": ("the use of norm weights stored minus one", f"{_OLD} or {_NEW}")}
+    NAMES: ClassVar = {
+        "norm.zero_centered": ("the use of norm weights stored minus one", f"{_OLD} or {_NEW}"),
+        "norm.bias": ("the use of LayerNorm", "normalization"),
+    }
     LEADS = True
     NO_FLAG = (_NEW,)
 
@@ -21,10 +24,13 @@ class Megatron(MegatronBlock[Norm]):
         return []
 
     def args(self) -> Args:
-        return {_OLD: True, _NEW: True} if self.block.zero_centered else {}
+        centred = {_OLD: True, _NEW: True} if self.block.zero_centered or self.block.minus_one else {}
+        return centred | ({"normalization": "LayerNorm"} if self.block.bias else {})
 
     @classmethod
     def from_args(cls, saved: SavedArgs) -> Fields:
+        if saved.given("normalization"):
+            yield "norm.bias", saved.text("normalization") == "LayerNorm"
         if saved.given(_OLD) or saved.given(_NEW):
             yield "norm.zero_centered", saved.flag(_OLD) or saved.flag(_NEW)
 

@@ -22,6 +22,8 @@ _RESIZED = " If training resized the embedding, save the base after the same res
 
 
 def attach(base: Checkpoint, store: Store) -> Checkpoint:
+    if base.model.formats and base.model.family_name is None:
+        raise InputError(f"An adapter is merged only into a model that has a family. {base.model.formats.reason}")
     files = store.files()
     if not files:
         raise InputError(f"The adapter {store.url} does not exist or is empty. Check the path.")

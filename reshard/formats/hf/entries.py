@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from reshard.errors import InputError
 from reshard.families.family import Family, Fused, Names, Parts, Prefixes, Row
-from reshard.model import Arch, Shape, layer_tensors, matrix, model_weights
+from reshard.model import Arch, Keyed, Shape, layer_tensors, matrix, model_weights
 from reshard.pieces import Box, Piece
 from reshard.vision import WholeTower
 
@@ -78,6 +78,7 @@ def other_entries(family: Family, arch: Arch) -> Iterator[Entry]:
 
 
 def _spelling(family: Family, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]:
+    yield from map(keyed_entry, arch.keyed)
     yield from _tower(family.tower_names[0] if family.tower_names else {}, prefixes, arch)
     if not arch.layers:
         return
@@ -97,6 +98,13 @@ def _spelling(family: Family, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]
     for layer in range(arch.layers, arch.layers + arch.mtp_layers):
         yield from layer_entries(names, prefixes, arch, layer, family)
         yield from _copies(names, prefixes, arch, layer)
+
+
+def keyed_entry(keyed: Keyed) -> Entry:
+    members, shape = [(weight.name,) for weight in keyed.weights], keyed.weights[0].shape
+    if keyed.stacked:
+        return Entry(keyed.key, list(members), shape, Fused(keyed.key, ("",)))
+    return Entry(keyed.key, list(members), shape, stored=keyed.shape)
 
 
 def _copies(names: Names, prefixes: Prefixes, arch: Arch, layer: int) -> Iterator[Entry]:

@@ -41,6 +41,11 @@ def count(model: Description) -> tuple[int, int, int]:
     """Parameters, tensors and values, as `reshard plan` counts them."""
     parameters = tensors = values = 0
     known = weights(model.arch)
+    if model.family_name is None:
+        sizes = {name: math.prod(weight.shape) for name, weight in known.items()}
+        mtp = tuple(f"layers.{model.arch.layers + number}." for number in range(model.arch.mtp_layers))
+        own = (size for name, size in sizes.items() if not known[name].buffer and not name.startswith(mtp))
+        return sum(own), len(sizes), sum(sizes.values())
     for entry in entries(model.family, model.arch):
         size = entry.member_size * len(entry.members)
         parameters += 0 if entry.mtp or known[entry.members[0][0]].buffer else size

@@ -13,16 +13,17 @@ from reshard.dtypes import INTEGERS, PLAIN_FLOATS
 from reshard.encodings import registry
 from reshard.encodings.base import Encoding
 from reshard.errors import InputError
-from reshard.families.family import Family, Fused
+from reshard.families.family import Family, Fused, NoFamilyError
 from reshard.families.fields import MAX_COUNT
 from reshard.families.registry import family_of
-from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
+from reshard.formats.checkpoint import Checkpoint, Description, Limit, ReadOptions
 from reshard.formats.describe import describe, with_mtp
-from reshard.formats.hf import quantisation
+from reshard.formats.hf import keyed, quantisation
 from reshard.formats.hf.entries import as_spelt, entries, layer_entries, other_entries
 from reshard.formats.hf.files import passed_over, read_arrays
 from reshard.formats.side_files import CONFIG, TOO_LARGE, SideFiles
 from reshard.formats.stored import MTP_DROPPED, Inventory
+from reshard.formats.tokenizer_files import overlaid
 from reshard.model import Arch, Shape, logical_tensors, weights
 from reshard.pieces import Piece
 from reshard.storage import FileInfo, Store
@@ -42,6 +43,25 @@ class Sharded(NamedTuple):
 def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
     side_files = SideFiles.among(store, files)
     stored = functools.cache(lambda: read_arrays(store, files))
+    try:
+        checkpoint = _by_family(store, side_files, stored, reading)
+    except NoFamilyError as error:
+        config = side_files.config()
+        if not reading.keep_mtp or (config and reading.like and reading.like.config() != config):
+            raise
+        side_files = overlaid(side_files, reading.like) if reading.like else side_files
+        checkpoint = keyed.read(store, stored(), side_files.config() or {}, side_files, Limit([FORMAT], str(error)))
+    arrays = stored()
+    checkpoint.files, checkpoint.warnings = files, [*checkpoint.model.warnings, *passed_over(store, files)]
+    paths = {blob.path for blob in arrays.values()}
+    if left := [p for p in files if p not in paths and p not in side_files and not _bookkeeping(p)]:
+        checkpoint.dropped[TOO_LARGE] = sorted(left)
+    return checkpoint
+
+
+def _by_family(
+    store: Store, side_files: SideFiles, stored: Callable[[], Mapping[str, Blob]], reading: ReadOptions
+) -> Checkpoint:
     model = describe(side_files, reading.like, lambda arch: ["tied"] * _has_own_head(side_files, arch, stored))
     if model is None:
         raise InputError(
@@ -50,14 +70,7 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     if own := side_files.config():  # how these bytes are quantised is not for --like to say
         model = model._replace(config=registry.quantised_like(model.config, own))
     registry.declared(model.config)  # a form that we cannot decode is refused before any header is read
-    arrays = stored()
-    model = with_mtp(model, _mtp_layers(model, arrays))
-    checkpoint = index(model, arrays, reading.keep_mtp, store)
-    checkpoint.files, checkpoint.warnings = files, [*model.warnings, *passed_over(store, files)]
-    paths = {blob.path for blob in arrays.values()}
-    if left := [p for p in files if p not in paths and p not in side_files and not _bookkeeping(p)]:
-        checkpoint.dropped[TOO_LARGE] = sorted(left)
-    return checkpoint
+    return index(with_mtp(model, _mtp_layers(model, stored())), stored(), reading.keep_mtp, store)
 
 
 def index(model: Description, arrays: Mapping[str, Blob | Sharded], keep_mtp: bool, store: Store) -> Checkpoint:
@@ -101,7 +114,7 @@ def index(model: Description, arrays: Mapping[str, Blob | Sharded], keep_mtp: bo
         elif not family.other_mtp or not re.match(family.other_mtp, key):
             inventory.unknown(key)
         elif keep_mtp:
-            raise InputError(
+            raise NoFamilyError(
                 f"{store.url} has MTP layers ({key!r}), and nothing has shown how a trainer holds those of "
                 f"{family.model_type}. Use --mtp drop."
             )

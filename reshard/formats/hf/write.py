@@ -80,7 +80,7 @@ def _index(names: list[str], shards: list[list[_Item]]) -> dict[str, Any]:
 def _caveats(model: Description) -> list[str]:
     """What the target cannot say of the model: warnings, or a refusal."""
     family, arch = model.family, model.arch
-    if family.read(model.config).rope_fraction != arch.rope_fraction:
+    if arch.layers and family.read(model.config).rope_fraction != arch.rope_fraction:
         raise InputError(
             f"The checkpoint was saved with rotary_percent {arch.rope_fraction}, but transformers' {family.model_type} "
             "rotates the whole head, whatever partial_rotary_factor says. Use --to megatron or --to megatron-legacy."

@@ -16,7 +16,9 @@ RECORDED = "reshard_loader"  # in the args that we save, where the loaders diffe
 
 
 def to_write(model: Description, writing: WriteOptions, ranks: bool = False) -> Params:
-    builds, family = model.family.builds, model.family.model_type
+    builds, family = model.family.builds, model.family_name or "this model"
+    if model.family_name is None and writing.model_class not in (None, builds[0].model_class):
+        raise InputError("A model with no family keeps its arguments, and so its class. Leave out --model-class.")
     params = Params(model.arch, loaders.chosen(builds, family, writing.loader, writing.model_class, ranks))
     if unfit := _unfit(params):
         raise InputError(f"Megatron's {params.build.model_class} model cannot hold {unfit}. Leave out --model-class.")

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 from reshard.containers import pickler
 from reshard.formats.checkpoint import Description
 from reshard.formats.describe import unknown_settings
-from reshard.formats.megatron import builds
+from reshard.formats.megatron import builds, familyless
 from reshard.formats.megatron.args.hybrid import as_built
-from reshard.formats.megatron.args.run_config import run_config_file
-from reshard.formats.megatron.args.write import layout_args, megatron_args, untranslated
+from reshard.formats.megatron.args.run_config import carried_run_config, run_config_file
+from reshard.formats.megatron.args.write import layout_args, megatron_args, untranslated, without_flags
 from reshard.formats.megatron.folder import SIDE_FILES, TRACKER, iteration_folder
 from reshard.formats.megatron.optimizer.write import resumed_args
 from reshard.formats.megatron.parallel import checked_stages, rank_table
@@ -37,6 +37,7 @@ class Common:
     ) -> None:
         self._contents, self._layout, self._params = contents, writing.layout, params
         self.stages, arch = checked_stages(params, writing.layout, te), params.arch
+        self._familyless = contents.model.family_name is None
         self._details = builds.details(contents.model, params.build)
         if writing.loader:
             self._details["loader"] = writing.loader
@@ -45,11 +46,14 @@ class Common:
         self.iteration = contents.iteration or 1  # older loaders refuse 0, and ms-swift refuses "release"
         self.folder = iteration_folder(self.iteration)
         self.dtype = Counter(t.dtype for name, t in contents.tensors.items() if not is_state(name)).most_common(1)[0][0]
+        if self._familyless:
+            familyless.check_interleaved(contents.settings, writing.layout, bool(contents.training))
+            model = familyless.saved_args(arch)
+        else:
+            model = language_args(arch) | kept_args(params, contents.settings) | _mrope(arch, contents.settings)
         args = {
             **_carried(contents.settings),
-            **language_args(arch),
-            **kept_args(params, contents.settings),
-            **_mrope(arch, contents.settings),
+            **model,
             **layout_args(writing.layout),
             **storage_args(self.dtype, ckpt_format, te, grouped and bool(arch.moe_layers)),
             "padded_vocab_size": self.vocab_rows,
@@ -71,7 +75,9 @@ class Common:
         side = {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
         build = self._params.build
         provided = all(one.PROVIDED for one in self._params.blocks)
-        if provided and not (model.arch.vision or model.arch.labels or build.hybrid) and builds.as_core(model, build):
+        if self._familyless:
+            small = small | carried_run_config(model.origin.run_config, self.args)
+        elif provided and not (model.arch.vision or model.arch.labels or build.hybrid) and builds.as_core(model, build):
             small = small | run_config_file(self.args)
         return Target(
             [file._replace(path=f"{self.folder}/{file.path}") for file in files],
@@ -79,7 +85,7 @@ class Common:
             self._below(entry) | {TRACKER: str(self.iteration).encode()},
             self.folder,
             rank_table(self._params, self._layout, self.stages, self.vocab_rows),
-            caveats(model, build, self._left_out()),
+            [] if self._familyless else caveats(model, build, self._left_out()),
             self._details,
         )
 
@@ -97,12 +103,17 @@ def language_args(arch: Arch) -> dict[str, Any]:
 
 
 def kept_args(params: Params, saved: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: saved[name] for one in params.blocks for name in one.KEPT if type(saved.get(name)) in (int, float)}
+    """Those on training, for which a run's own value stands."""
+    names = ("hidden_dropout", "attention_dropout", *(name for one in params.blocks for name in one.KEPT))
+    return {name: saved[name] for name in names if type(saved.get(name)) in (int, float)}
 
 
 def caveats(model: Description, build: Build, saved: Iterable[str] = ()) -> list[str]:
     """What the args cannot say. `saved` names settings of the source's that they leave out."""
     arch = model.arch
+    if model.family_name is None:
+        unsaid = [gap for name, gap in without_flags(arch) if name != "q_lora_rank"]
+        return unsaid + unknown_settings("Megatron-LM's flags", saved=saved)
     notes = untranslated(arch, build, model.family.in_core) if arch.layers else []
     notes += unknown_settings("Megatron", arch.unmapped, saved)
     if arch.vision and arch.layers:

@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from reshard.blocks.saved_args import SavedArgs
+from reshard.blocks.megatron import kinds
+from reshard.blocks.saved_args import LETTERS, SavedArgs
 from reshard.containers import unpickle
 from reshard.containers.blob import Blob
+from reshard.containers.documents import yaml_document
 from reshard.errors import InputError
-from reshard.families.registry import family_of
+from reshard.families.registry import family_expressing, family_of
 from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
 from reshard.formats.describe import (
     as_classifier,
@@ -21,7 +23,7 @@ from reshard.formats.describe import (
     with_token_ids,
     with_warning,
 )
-from reshard.formats.megatron import builds
+from reshard.formats.megatron import builds, familyless
 from reshard.formats.megatron.args import bridge
 from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.args.hybrid import as_gpt
@@ -38,6 +40,7 @@ from reshard.formats.stored import DUMMY_HEADS_DROPPED, Inventory
 from reshard.formats.tokenizer_files import overlaid, tokenizer_of, with_end
 from reshard.formats.tokens import SPECIAL, token_count
 from reshard.formats.vocabulary import Embedding, keep_tokens
+from reshard.loaders import Build
 from reshard.model import Arch, Shape, logical_tensors
 from reshard.storage import FileInfo, Store
 
@@ -61,6 +64,7 @@ class Evidence(NamedTuple):
     tower: Mapping[str, Shape]
     tp: int = 1  # how many ranks share the tower's shapes
     embedding: Sequence[tuple[int, Blob]] = ()  # its chunks, each with its first row
+    keys: Collection[str] = ()
 
 
 class Identity(NamedTuple):
@@ -93,6 +97,14 @@ def identify(
 
     model = describe(own, reading.like, outdated)
     made, model = model is None, model or from_settings(args, evidence, own, store)
+    if made and model.family.in_core and model.arch.layers and not (model.family_name and "_target_" in args):
+        model = _built_as_saved(model, bool(args.get(LETTERS)))
+    iteration, beside = common.get("iteration"), _run_config_beside(store, files, common)
+    iteration = iteration if type(iteration) is int else 0
+    if model.family_name is None:
+        check_rows(model, evidence.vocab_rows, {}, store.url)
+        model = model._replace(origin=familyless.origin(args, beside, _run_config(store, files)))
+        return Identity(model, args, iteration, [], beside)
     args = bridge.without_own_settings(args, model.family)
     if not made and model.arch.layers:
         whose = "of --like" if reading.like is not None else f"in {store.name(SIDE_FILES)}"
@@ -119,9 +131,7 @@ def identify(
             raise InputError(f"{store.url} has MTP layers, which {model.family.model_type} lacks. Use --mtp drop.")
         mtp = 0
     warnings += check_rows(model, evidence.vocab_rows, args, store.url)
-    iteration = common.get("iteration")
-    beside = _run_config_beside(store, files, common)
-    return Identity(with_mtp(model, mtp), args, iteration if type(iteration) is int else 0, warnings, beside)
+    return Identity(with_mtp(model, mtp), args, iteration, warnings, beside)
 
 
 def opened(
@@ -136,9 +146,12 @@ def opened(
     vocab_rows: int,
 ) -> Checkpoint:
     """The checkpoint, once every key is in the inventory."""
-    stock = identity.model.family.in_core
-    model = identity.model._replace(origin=origin(params.arch, params.build, stock, identity.args, identity.run_config))
-    tensors = inventory.tensors(logical_tensors(model.arch), model.family.model_type, names_for_messages(params))
+    model, stock = identity.model, identity.model.family.in_core
+    if model.family_name:
+        model = model._replace(origin=origin(params.arch, params.build, stock, identity.args, identity.run_config))
+    tensors = inventory.tensors(
+        logical_tensors(model.arch), model.family_name or "Megatron", names_for_messages(params)
+    )
     if reading.drop_dummy_heads:
         for key in dict.fromkeys(replica.key for replica in inventory.replicas if not replica.first_key):
             inventory.drop(key, DUMMY_HEADS_DROPPED)
@@ -159,10 +172,18 @@ def opened(
     )
 
 
+def _built_as_saved(model: Description, hybrid: bool) -> Description:
+    """A run from scratch goes on in the script that saved it, whichever loader its family would follow."""
+    builds = dict.fromkeys((Build(hybrid=hybrid), *model.family.builds))
+    return model._replace(family=dataclasses.replace(model.family, builds=tuple(builds)))
+
+
 def _held_to(model: Description, args: Mapping[str, Any], whose: str) -> Description:
     """Refuse a config that the saved arguments contradict."""
     arch, family = model.arch, model.family
     values = saved.contradicted(arch, args)
+    if values.get("norm.zero_centered") and family.in_core:  # only another way to store the same model
+        return _held_to(model._replace(arch=arch.replace({"norm.minus_one": True})), args, whose)
     wanted = arch.replace(values)
     # No shape depends on the fraction, so a Megatron target can keep one that the family's configs cannot say.
     if list(values) == ["rope_fraction"] and family.write(wanted) == family.write(arch):
@@ -197,6 +218,13 @@ def _run_config_beside(store: Store, files: Mapping[str, FileInfo], common: Mapp
     return {}
 
 
+def _run_config(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Any] | None:
+    with contextlib.suppress(InputError):  # the args then describe the model without it
+        if RUN_CONFIG in files:
+            return unpickle.fields(yaml_document(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG]), store.name(RUN_CONFIG)))
+    return None
+
+
 def _saved_ids(args: Mapping[str, Any]) -> dict[str, Any]:
     null = {"eos_token_id": args.get("null_tokenizer_eod_id"), "pad_token_id": args.get("null_tokenizer_pad_id")}
     ids = null if args.get("tokenizer_type") == "NullTokenizer" else {}
@@ -214,12 +242,17 @@ def from_settings(args: Mapping[str, Any], evidence: Evidence, own: SideFiles, s
         if not evidence.tower or "_target_" in args:
             arch = saved.read_arch(args, token_count(own))
         if arch:
-            arch = dataclasses.replace(arch, mtp_layers=evidence.mtp_layers)
+            shown = {field: value for kind in kinds() for field, value in kind.from_keys(evidence.keys)}
+            arch = arch.replace(shown | {"mtp_layers": evidence.mtp_layers})
             if config := bridge.saved_config(args, arch):
                 return Description(family := family_of(config), family.read(config), config, own)
             if not evidence.tower:
+                arch = arch if family_expressing(arch) else arch.replace({"norm.zero_centered": False})
                 return _held_to(describe_arch(arch, own, store.url, saved.saved_name), args, "that its settings give")
     except InputError:
+        known = evidence.keys, evidence.mtp_layers, evidence.vocab_rows
+        if not evidence.tower and (model := familyless.describe(args, *known, own, store.url)):
+            return model
         refuse_unsupported(SavedArgs(args), mrope=bool(evidence.tower))  # which says more
         raise
     alone = evidence.tower and "num_layers" not in args and not evidence.vocab_rows

@@ -67,7 +67,7 @@ def names_for_messages(params: Params) -> Callable[[str], str]:
     """From a logical tensor to the Megatron parameter that holds it."""
 
     def name(tensor: str) -> str:
-        held = [*Tower(params).parameters(), *(("", param, "") for param in params.final)]
+        held = [*Tower(params).parameters(), *(("", param, "") for param in params.first + params.final)]
         for prefix, site in params.sites():
             if tensor.startswith(site.logical):
                 held += [(prefix, param, site.logical) for param in site.held.params]

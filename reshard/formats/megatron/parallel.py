@@ -93,7 +93,7 @@ def rank_table(params: Params, layout: Layout, stages: list[Stage], vocab_rows: 
         for stage in own:
             head = arch.labels * arch.hidden or table * (not (arch.tied and stage.embedding))
             count += table * (stage.embedding or stage.mtp) + stage.output * (_share(params.final, layout.tp) + head)
-            count += stage.embedding * tower
+            count += stage.embedding * (tower + _share(params.first, layout.tp))
         rows.append(
             {
                 "pp": pp,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -31,6 +32,14 @@ def vocabulary(name: str, arch: Arch, rows: int) -> Param:
     return Param(name, (padded(tensor, arch.vocab, rows),), (arch.hidden,), "column")
 
 
+def _as_norm(param: Param, arch: Arch) -> list[Param]:
+    """With what the model's switches for all its norms make of it."""
+    weight = dataclasses.replace(param, encoding="minus_one") if arch.get("norm.minus_one") else param
+    name, local, key = (re.sub("weight$", "bias", name) for name in (param.name, param.local_name, param.local_key))
+    bias = Param(name, param.suffixed(".bias").sections, (), param.parallel, local_name=local, local_key=key)
+    return [weight, bias] if arch.get("norm.bias") else [weight]
+
+
 class TransformerLayer:
     """The parameters that all of Megatron's layers of the same blocks have."""
 
@@ -45,7 +54,10 @@ class TransformerLayer:
                 fused, module = one.INPUT_NORM
                 if not fused:
                     raise InputError(f"Megatron has no norm before {one.block.title}. Use --to hf.")
-                own, starts = [norm(fused, before.name, before.hidden, module), *own], [module, *starts]
+                own, starts = (
+                    [norm(fused, before.name, before.hidden, module), *own],
+                    [module.removesuffix("weight"), *starts],
+                )
             inner = "" if one.INNER else self.inner
             params += [param.renamed(inner + param.name) for param in own] if inner else own
             self.registered += [inner + start for start in starts]
@@ -54,7 +66,11 @@ class TransformerLayer:
         for one in blocks:
             params = one.amend(params)
         renamed = {local: key for one in blocks for local, key in one.LOCAL_KEYS.items()}
-        self.params = [dataclasses.replace(p, local_key=renamed.get(p.local.name, p.local.name)) for p in params]
+        params = [dataclasses.replace(p, local_key=renamed.get(p.local.name, p.local.name)) for p in params]
+        norms = {weight.name for one in blocks for weight in one.block.weights() if weight.norm}
+        self.params = [
+            part for p in params for part in (_as_norm(p, blocks[0].arch) if p.strips[0].tensor in norms else [p])
+        ]
         self.expert = [param for one in blocks for param in one.expert_params()]
 
     @functools.cached_property
@@ -100,7 +116,8 @@ class Params:
         if arch.get("norm.plain_final"):  # megatron-core has one switch for all norms
             final_norm = dataclasses.replace(final_norm, encoding="minus_one")
         self.final = [*by_name(p for one in self.blocks for p in one.final_params()).values()]
-        self.final += [final_norm] * arch.final_norm
+        self.final += _as_norm(final_norm, arch) * arch.final_norm
+        self.first = [param for one in self.blocks for param in one.first_params()]
         self._paired = build.hybrid and not any(one.UNPAIRED for one in self.blocks)
         built = functools.cache(lambda layer: TransformerLayer([held(block, arch, build) for block in layer]))
         split = functools.cache(lambda layer, apart: [built(part) for part in self._parts(layer, apart)])

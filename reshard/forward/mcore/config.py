@@ -13,7 +13,7 @@ from megatron.core.transformer.transformer_config import MLATransformerConfig, T
 
 from reshard.errors import InputError
 from reshard.forward.mcore.saved import DEFAULTS, is_run_time
-from reshard.forward.modules import PATTERN
+from reshard.forward.modules import PATTERN, is_gated
 from reshard.forward.request import Side
 from reshard.layout import Layout, expand
 
@@ -78,7 +78,7 @@ def _config(args: Mapping[str, Any], layout: Layout, dtype: Any, engine: bool, g
         "account_for_embedding_in_pipeline_split": layout.count_embedding,
         "account_for_loss_in_pipeline_split": layout.count_loss,
         "pipeline_model_parallel_layout": stages,
-        "gated_linear_unit": bool(args.get("swiglu") or args.get("quick_geglu")),
+        "gated_linear_unit": is_gated(args),
         "activation_func": next((f for flag, f in _ACTIVATIONS.items() if args.get(flag)), torch.nn.functional.gelu),
         "params_dtype": dtype,
         "pipeline_dtype": dtype,

@@ -166,7 +166,7 @@ class RankSource(Source):
         """For each file that should hold some of the weight: which shard, the file, and the names to try."""
         args = self._side.megatron_args
         saved, path = self._saved, weight.path
-        pp, vpp = (0, 0) if weight.name == TABLE else (saved.pp - 1, saved.vpp - 1)
+        pp, vpp = (0, 0) if weight.name.startswith("embedding.") else (saved.pp - 1, saved.vpp - 1)
         if weight.position is not None:
             pp, vpp, number = self._places[weight.position]
             path = re.sub(r"\d+", str(number), path, count=1)
@@ -174,7 +174,9 @@ class RankSource(Source):
             vpp, pp = divmod(
                 next(i for i, stage in enumerate(expand(str(saved.pipeline_layout))) if "m" in stage), saved.pp
             )
-        elif args.get("mtp_num_layers") and weight.name == FINAL_NORM:  # it then follows the last layer
+        elif args.get("mtp_num_layers") and weight.name.startswith(
+            FINAL_NORM.removesuffix("weight")
+        ):  # it then follows the last layer
             pp, vpp, _ = self._places[args["num_layers"] - 1]
         prefix = self._chunk(vpp) + path
         if weight.expert is None:

@@ -19,7 +19,7 @@ from reshard.forward.mcore.dist import DistSource
 from reshard.forward.mcore.ranks import RankSource
 from reshard.forward.mcore.source import Source, Weight, held_layers, list_weights, load_chunks
 from reshard.forward.mcore.stand_ins.mla import omits_query_norm
-from reshard.forward.modules import HEAD, TABLE, kinds_used
+from reshard.forward.modules import HEAD, POSITIONS, TABLE, kinds_used
 from reshard.forward.packages import has_transformer_engine
 from reshard.forward.records import EMBEDDING, IGNORED, UNCHOSEN, Logits, Outline, Run, Sample, Survey
 from reshard.forward.request import Side
@@ -71,6 +71,8 @@ class MegatronRunner(Runner):
         # Megatron's loader holds each gated layer twice while it joins the halves.
         size = sum(weight.empty.nbytes * (1 + ("linear_fc1" in weight.leaf)) for weight in self._wanted)
         survey = Survey(outline, steps, spec, self._source.precision, size)
+        if any(weight.name == POSITIONS and len(weight.empty) > self.rows for weight in self._wanted):
+            survey.unexercised.append(f"the learned positions from {self.rows} on")
         self._source.survey(self._built, self._wanted, survey)
         fused = {
             "mlp_norm" if "mlp." in weight.leaf else "attention_norm"
@@ -85,8 +87,13 @@ class MegatronRunner(Runner):
 
     @contextlib.contextmanager
     def embedding(self) -> Iterator[Callable[[Tensor], Tensor]]:
-        with self._holding(self._ends(TABLE)):
-            yield lambda ids: self._chunks[0].embedding(ids[None], None)[:, 0].repeat(1, self._streams)
+        def embed(ids: Tensor) -> Tensor:
+            """Learned positions follow the ids, so that a run of ids goes through all of them."""
+            positions = ids % self._args["max_position_embeddings"]
+            return self._chunks[0].embedding(ids[None], positions[None])[:, 0].repeat(1, self._streams)
+
+        with self._holding(self._ends("embedding.")):
+            yield embed
 
     def layer(self, number: int, hidden: Tensor, tap: Tap, together: bool) -> Tensor:
         if number < self._count:

@@ -174,10 +174,10 @@ def _activation(function: Any, gated: bool) -> Args:
         flag: gated == gate and function in (path, path.rpartition(".")[2])
         for flag, (gate, path) in _ACTIVATIONS.items()
     }
-    if not any(flags.values()):
+    if not any(flags.values()) and (gated or str(function).rpartition(".")[2] != "gelu"):
         raise InputError(
             f"The checkpoint's saved activation_func is {reprlib.repr(function)}, and the forward check runs only a "
-            "gated silu or quick_gelu, or a plain squared_relu. Check the bytes alone."
+            "gated silu or quick_gelu, or a plain gelu or squared_relu. Check the bytes alone."
         )
     return flags
 

@@ -103,10 +103,12 @@ def test_a_vocab_size_that_padding_cannot_explain_cuts_no_rows():
         ("moe_router_load_balancing_type", "sinkhorn"),
     ],
 )
-def test_another_kind_of_model_is_refused_even_with_a_config(name, value):
+def test_another_kind_of_model_has_no_family_and_contradicts_a_config(name, value):
     args = megatron_args(MOE) | {name: value}
+    model = from_settings(args, Evidence(0, 0, {}), SideFiles(), open_store("memory://run"))
+    assert model.family_name is None
     with pytest.raises(InputError, match=f"{name}=.*--like"):
-        from_settings(args, Evidence(0, 0, {}), SideFiles(), open_store("memory://run"))
+        model.require("hf")
     with pytest.raises(InputError, match=name):
         conflicts(MOE, args)
 

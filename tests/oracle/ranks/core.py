@@ -20,12 +20,12 @@ def run(job):
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     chunks = _build(job)
     weights.poison(chunks.values())
-    _load(chunks, Path(job["checkpoint"]), job["strictness"])
+    load(chunks, Path(job["checkpoint"]), job["strictness"])
     weights.assert_overwritten(chunks.values())
     if job["save"]:
         stand_ins.save_helpers()
     for request in job["save"]:
-        _save(chunks, sizes, **request)
+        save(chunks, sizes, **request)
     if job["config"].get("moe_use_legacy_grouped_gemm"):
         for chunk in chunks.values():
             chunk.config.bf16 = True  # GroupedMLP asks for this on behalf of its kernel; the stand-in runs in fp32
@@ -62,7 +62,14 @@ def _rank_file(folder):
     return folder / name / "model_optim_rng.pt"
 
 
-def _load(chunks, run_folder, strictness):
+def _writes_its_file():
+    """Of the ranks that share a file's name, the first."""
+    files = [None] * dist.get_world_size()
+    dist.all_gather_object(files, _rank_file(Path()))
+    return files.index(_rank_file(Path())) == dist.get_rank()
+
+
+def load(chunks, run_folder, strictness):
     folder = run_folder / f"iter_{int((run_folder / 'latest_checkpointed_iteration.txt').read_text()):07d}"
     if (folder / ".metadata").exists():
         metadata = dist_checkpointing.load_content_metadata(str(folder)) or {}
@@ -74,11 +81,11 @@ def _load(chunks, run_folder, strictness):
         chunk.load_state_dict(state[name], strict=True)
 
 
-def _save(chunks, sizes, path, form, metadata):
+def save(chunks, args, path, form, metadata):
     """In bf16, as a training job would. A "bare" folder is dist_checkpointing.save's output and nothing else."""
     folder = Path(path) if form == "bare" else Path(path, "iter_0000010")
     folder.mkdir(parents=True, exist_ok=True)
-    common = {"args": argparse.Namespace(**sizes), "checkpoint_version": 3.0, "iteration": 10}
+    common = {"args": argparse.Namespace(**args), "checkpoint_version": 3.0, "iteration": 10}
     parameters = [parameter for chunk in chunks.values() for parameter in chunk.parameters()]
     for parameter in parameters:
         parameter.data = parameter.data.bfloat16()
@@ -87,7 +94,7 @@ def _save(chunks, sizes, path, form, metadata):
         dist_checkpointing.save(_sharded(chunks, metadata)["model"], str(folder))
     elif form == "torch_dist":
         dist_checkpointing.save(common | _sharded(chunks, metadata), str(folder), content_metadata=metadata)
-    elif parallel_state.get_expert_data_parallel_rank() == 0:
+    elif _writes_its_file():
         _rank_file(folder).parent.mkdir()
         states = {name: chunk.state_dict_for_save_checkpoint() for name, chunk in chunks.items()}
         torch.save(common | states, _rank_file(folder))

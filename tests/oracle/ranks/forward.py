@@ -1,6 +1,7 @@
 """Run loaded chunks in fp32, through Megatron's own pipeline schedule."""
 
 import copy
+import os
 import re
 import sys
 
@@ -83,6 +84,15 @@ def record(chunks, job):
     if last.post_process:
         result = {"logits": outputs[0], **(_mtp_outputs(last, hidden[0], *inputs) if has_mtp else {})}
         torch.save(result, f"{job['results']}/{torch.distributed.get_rank()}.pt")
+
+
+def write_logits(chunks, ids, folder):
+    """In fp32, from chunks of any precision. The last stage's ranks each write a file."""
+    for module in (module for chunk in chunks for module in chunk.float().eval().modules()):
+        if hasattr(module, "config"):
+            vars(module.config).update(params_dtype=torch.float32, pipeline_dtype=torch.float32, bf16=False)
+    os.makedirs(folder, exist_ok=True)
+    record(chunks, {"ids": ids, "results": folder, "multipliers": {}})
 
 
 def _mtp_outputs(chunk, hidden, ids, positions, mask):

@@ -12,6 +12,7 @@ _NO_FLAG = {"softmax_scale", *MULTIPLIERS.values(), *(name for kind in kinds() f
 _WHEN_OFF = {
     "add_bias_linear": "--disable-bias-linear",
     "apply_rope_fusion": "--no-rope-fusion",
+    "bias_gelu_fusion": "--no-bias-gelu-fusion",
     "bias_dropout_fusion": "--no-bias-dropout-fusion",
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
 }

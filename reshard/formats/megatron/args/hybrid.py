@@ -59,4 +59,8 @@ def as_built(args: Mapping[str, Any], params: Params, stages: list[Stage]) -> di
         found |= one.hybrid_args(args)
     if found.get("num_experts"):
         found["moe_layer_freq"] = [int(bool(site.held.expert)) for site in sites]
-    return found | {"num_layers": len(sites), PATTERN: "/".join(["|".join(chunks), *mtp]), "spec": SPEC}
+    return found | {
+        "num_layers": len(sites),
+        PATTERN: "/".join(["|".join(chunks), *mtp]),
+        "spec": args.get("spec") or SPEC,
+    }

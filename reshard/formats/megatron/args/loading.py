@@ -5,7 +5,7 @@ from typing import Any
 
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
-from reshard.formats.megatron import builds
+from reshard.formats.megatron import builds, familyless
 from reshard.formats.megatron.args.hybrid import as_built
 from reshard.formats.megatron.args.write import layout_args
 from reshard.formats.megatron.common_state import kept_args, language_args, storage_args, vocab_multiple, vocab_rows
@@ -32,7 +32,12 @@ def loading_args(checkpoint: Checkpoint, layout: Layout, build: Build | None = N
     te = details.get("layer_spec", "te") != "local"
     grouped = details.get("experts", "grouped") == "grouped" and te and bool(arch.moe_layers)
     dtype = Counter(tensor.dtype for tensor in checkpoint.tensors.values()).most_common(1)[0][0]
-    args = language_args(arch) | kept_args(params, saved) | layout_args(layout)
+    own = checkpoint.model.family_name is None
+    args = (
+        (familyless.loading_args(arch, saved) if own else language_args(arch))
+        | kept_args(params, saved)
+        | layout_args(layout)
+    )
     if (params.listed or details.get("key_scheme") == "per-layer") and len(arch.moe_layers) == arch.layers > 0:
         args["moe_layer_freq"] = [1] * arch.layers  # any list makes Megatron ask for per-layer keys
     if layout.tp > 1 and any(one.SEQUENCE_PARALLEL for one in params.blocks):

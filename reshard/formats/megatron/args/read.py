@@ -154,6 +154,8 @@ def _contradictions(arch: Arch, saved: SavedArgs) -> list[tuple[str, str, Any, A
     # Both sides go through Megatron's terms, so that what those cannot express is no conflict.
     ours, theirs = saved_fields(own), saved_fields(saved)
     ours |= {field: arch.get(field) for field in (*MULTIPLIERS, *(f for f in theirs if "." in f and f in _NAMES))}
+    if arch.get("norm.minus_one"):
+        ours["norm.zero_centered"] = True
     if is_as_transformers(saved):
         ours["rope_scaling"] = dict(arch.rope_scaling)
         if theirs.get("rope_scaling", {}).get("rope_type") == "yarn":  # here an absent key is a default, not unknown

@@ -1,4 +1,6 @@
-"""The saved settings that no block computes."""
+"""The saved settings that no family computes, or only some."""
+
+from collections.abc import Iterator
 
 from reshard.blocks.megatron import kinds
 from reshard.blocks.saved_args import SavedArgs
@@ -35,6 +37,18 @@ REFUSED = (*_SWITCHES, *_CHOICES)
 
 def refuse_unsupported(saved: SavedArgs, own: SavedArgs | None = None, mrope: bool = False) -> None:
     """`own` are the arguments of the config's model, if there is one. `mrope` says that it places images' tokens."""
+    for name, meaning in unsupported(saved, own, mrope):
+        raise saved.unsupported(name, meaning)
+    for name, meaning in _SWITCHES.items():
+        if own and own.raw(name) and name in saved and not saved.raw(name) and not saved.letters:
+            raise InputError(
+                f"The config's model has {meaning}, but the checkpoint was saved with {name}={saved.raw(name)!r}. "
+                "Give --like the model that these weights belong to."
+            )
+
+
+def unsupported(saved: SavedArgs, own: SavedArgs | None = None, mrope: bool = False) -> Iterator[tuple[str, str]]:
+    """Each with what it means."""
 
     def foreign(name: str) -> bool:
         value = saved.raw(name)
@@ -43,29 +57,22 @@ def refuse_unsupported(saved: SavedArgs, own: SavedArgs | None = None, mrope: bo
         spellings = [kind.VARIANTS[name] for kind in kinds() if value in kind.VARIANTS.get(name, ())]
         return not spellings and (own is None or own.raw(name) != value)
 
-    for name, meaning in _SWITCHES.items():
-        if saved.raw(name) and foreign(name):
-            raise saved.unsupported(name, meaning)
-        if own and own.raw(name) and name in saved and not saved.raw(name) and not saved.letters:
-            raise InputError(
-                f"The config's model has {meaning}, but the checkpoint was saved with {name}={saved.raw(name)!r}. "
-                "Give --like the model that these weights belong to."
-            )
+    yield from ((name, meaning) for name, meaning in _SWITCHES.items() if saved.raw(name) and foreign(name))
     for name, (known, meaning) in _CHOICES.items():
         if saved.given(name) and saved.text(name) not in known and foreign(name):
-            raise saved.unsupported(name, meaning)
+            yield name, meaning
     rotary = ["", "rope", "yarn", *["none"] * saved.flag("multi_latent_attention"), *["mrope"] * mrope]
     other = saved.text("position_embedding_type") not in rotary and foreign("position_embedding_type")
     if other and not saved.flag("use_rotary_position_embeddings"):
-        raise saved.unsupported("position_embedding_type", "positions other than RoPE")
+        yield "position_embedding_type", "positions other than RoPE"
     if saved.count("num_experts") and saved.raw("moe_router_load_balancing_type") in ("sinkhorn", ["sinkhorn"]):
-        raise saved.unsupported("moe_router_load_balancing_type", "Sinkhorn routing")
+        yield "moe_router_load_balancing_type", "Sinkhorn routing"
     if saved.flag("quick_geglu"):
         if saved.number("glu_linear_offset") != 1 or not saved.number("activation_func_clamp_value"):
-            raise saved.unsupported("quick_geglu", "a GELU gate without a clamp and an offset of 1")
+            yield "quick_geglu", "a GELU gate without a clamp and an offset of 1"
         return
     if saved.given("swiglu") and not saved.flag("swiglu") and foreign("swiglu"):
-        raise saved.unsupported("swiglu", "an MLP without a SiLU gate")
+        yield "swiglu", "an MLP without a SiLU gate"
     for name in ("glu_linear_offset", "activation_func_clamp_value"):
         if saved.number(name) and foreign(name):
-            raise saved.unsupported(name, "an altered SiLU gate")
+            yield name, "an altered SiLU gate"

@@ -34,6 +34,14 @@ _PROVIDED = """
     expert_model_parallel_size expert_tensor_parallel_size account_for_embedding_in_pipeline_split
     account_for_loss_in_pipeline_split pipeline_model_parallel_layout
 """
+_CONVERTED = """
+    tensor_model_parallel_size pipeline_model_parallel_size virtual_pipeline_model_parallel_size
+    expert_model_parallel_size expert_tensor_parallel_size decoder_first_pipeline_num_layers
+    decoder_last_pipeline_num_layers account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split
+    pipeline_model_parallel_layout hybrid_layer_pattern mtp_num_layers make_vocab_size_divisible_by bf16 fp16
+    transformer_impl moe_grouped_gemm
+"""
+_FOLLOW_TP = ("_num_weight_shards", "_num_sequence_shards")
 
 
 def run_config_args(text: bytes | bytearray, name: str) -> dict[str, Any]:
@@ -84,12 +92,43 @@ def run_config_file(args: Mapping[str, Any]) -> dict[str, bytes]:
     """Its path in the iteration's folder and its contents, or nothing."""
     if args.get("ckpt_format", "torch_dist") != "torch_dist":
         return {}  # Bridge reads no rank files
-    state = not args.get("no_save_optim", True)  # Megatron-LM believes this file over the args
-    document = {
-        "model": _provider(args),
-        "checkpoint": {"save_optim": state, "save_rng": False, "fully_parallel_save": False},
-        "rng": {"data_parallel_random_init": False},
-    }
+    return _file({"model": _provider(args), "checkpoint": _saved(args), "rng": {"data_parallel_random_init": False}})
+
+
+def carried_run_config(document: Mapping[str, Any] | None, args: Mapping[str, Any]) -> dict[str, bytes]:
+    """The source's, with the layout and storage of these arguments. Only it holds what a script set in code."""
+    if not document or not isinstance(document.get("model"), dict):
+        return {}
+    dtype = _dtype(args)
+    changes = {RENAMED.get(name, name): args.get(name) for name in _CONVERTED.split()}
+    changes |= {"params_dtype": dtype, "pipeline_dtype": dtype}
+    changes |= {"sequence_parallel": False} if args["tensor_model_parallel_size"] == 1 else {}
+
+    def changed(section: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
+        kept = (item for item in fields(section).items() if not str(item[0]).endswith(_FOLLOW_TP))
+        return {name: changes.get(name, value) for name, value in kept}
+
+    model, rows = changed(document["model"], changes), args["padded_vocab_size"]
+    model |= {"transformer": changed(model["transformer"], changes)} if "transformer" in model else {}
+    model |= {} if model.get("should_pad_vocab") else {"vocab_size": rows}
+    checkpoint = changed(document.get("checkpoint"), {"ckpt_format": args["ckpt_format"]}) | _saved(args)
+    tokenizer = (
+        {"tokenizer": changed(document["tokenizer"], {"padded_vocab_size": rows})} if "tokenizer" in document else {}
+    )
+    return _file({**document, "model": model, "checkpoint": checkpoint, **tokenizer})
+
+
+def _saved(args: Mapping[str, Any]) -> dict[str, bool]:
+    """Megatron-LM believes this over the args."""
+    return {"save_optim": not args.get("no_save_optim", True), "save_rng": False, "fully_parallel_save": False}
+
+
+def _dtype(args: Mapping[str, Any]) -> dict[str, Any]:
+    name = "bfloat16" if args.get("bf16") else "float16" if args.get("fp16") else "float32"
+    return {"_target_": f"torch.{name}", "_call_": False}
+
+
+def _file(document: Mapping[str, Any]) -> dict[str, bytes]:
     import yaml  # slow to import
 
     return {RUN_CONFIG: yaml.safe_dump(document).encode()}
@@ -104,13 +143,12 @@ def _provider(args: Mapping[str, Any]) -> dict[str, Any]:
     gate = (
         "megatron.core.fusions.fused_bias_geglu.quick_gelu" if args.get("quick_geglu") else "torch.nn.functional.silu"
     )
-    dtype = "bfloat16" if args.get("bf16") else "float16" if args.get("fp16") else "float32"
     for kind in kinds():
         model |= kind.provider(args)
     return model | {
         "activation_func": {"_target_": gate, "_call_": False},
         "gated_linear_unit": True,
-        "params_dtype": {"_target_": f"torch.{dtype}", "_call_": False},
+        "params_dtype": _dtype(args),
         "share_embeddings_and_output_weights": not args["untie_embeddings_and_output_weights"],
         "should_pad_vocab": True,
     }

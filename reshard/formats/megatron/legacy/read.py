@@ -54,7 +54,7 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     shapes = {key: blob.shape for key, blob in opened_files[0].tower.items()}
     shares = {rank.tp: rank.file.chunks[0][EMBEDDING] for rank in ranks if EMBEDDING in rank.file.chunks[0]}
     chunks = [(number * matrix(blob.shape)[0], blob) for number, blob in shares.items()]
-    evidence = Evidence(mtp, rows if saved_layout or shapes else 0, shapes, tp, chunks)
+    evidence = Evidence(mtp, rows if saved_layout or shapes else 0, shapes, tp, chunks, keys)
     identity = identify(store, files, common, reading, evidence)
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
     inventory = Inventory(store.url)
@@ -139,7 +139,8 @@ def _layout(ranks: list[Rank], params: Params, saved_layout: Layout | None, tp: 
 class _Mapper:
     def __init__(self, params: Params, inventory: Inventory, layout: Layout, version: float) -> None:
         self._params, self._inventory = params, inventory
-        self._final, self._expert = by_name(params.final), functools.cache(lambda held: by_name(held.expert))
+        self._final = by_name(params.first + params.final)
+        self._expert = functools.cache(lambda held: by_name(held.expert))
         self._arch, self._layout, self._version = params.arch, layout, version
         self._local_experts = params.arch.experts // layout.ep
 

@@ -124,6 +124,7 @@ class _Writer:
 
         if stage.embedding or stage.mtp:
             yield hold("", self._tables[EMBEDDING], "", EMBED)
+            yield from (hold("", param, "") for param in self._params.first)
         for local, number in enumerate(stage.layers):
             yield from layer(f"decoder.layers.{local}.", self._params.decoder[number])
         if self._params.has_final(stage):

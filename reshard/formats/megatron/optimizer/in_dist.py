@@ -71,7 +71,8 @@ class _Reader:
         training = read_training(store, self.checkpoint.files, common, entries.values())
         params = self._params(self.saved_arch)
         model = Model(params, layout, args["padded_vocab_size"], weights, buckets.likeliest_spec(args), trained)
-        gatherer = Gatherer(weights)
+        unknown = {one.key for one in self.checkpoint.model.arch.keyed}  # if one is trained, the buckets do not fit
+        gatherer = Gatherer({name: tensor for name, tensor in weights.items() if name not in unknown})
         buckets.gather(self.index.tensors, entries, model, gatherer)
         return gatherer.state(training)
 

@@ -8,6 +8,7 @@ from reshard.containers import dcp
 from reshard.errors import InputError, some
 from reshard.formats.megatron.optimizer.roles import SUFFIX, in_role, state_shapes
 from reshard.formats.megatron.params import Params
+from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.chunks import Mapper
 from reshard.formats.stored import Inventory, Part, Stored
 from reshard.formats.training import MASTER, State, Training
@@ -19,17 +20,23 @@ def read(
     tensors: Mapping[str, dcp.Chunked], params: Params, weights: Mapping[str, Stored], where: str, training: Training
 ) -> State:
     inventory = Inventory(where)
-    mapper = Mapper(params, inventory)
+    mapper, unknown = Mapper(params, inventory), {one.key for one in params.arch.keyed}
     for key, tensor in sorted(tensors.items()):
         found = _KEY.fullmatch(key)
         if found and found[2].startswith("mtp.") and not params.arch.mtp_layers:
             continue
         if found and tensor.dtype != "fp32":
             raise InputError(f"{key!r} is {tensor.dtype}, as under a precision-aware optimizer, and not fp32.")
+        if found and found[2] in unknown:
+            keyed.add(inventory, found[2] + SUFFIX.get(found[1], MASTER), tensor)
+            continue
         derive = functools.partial(in_role, suffix=SUFFIX.get(found[1], MASTER)) if found else None
         if not found or not mapper.add(found[2], tensor, derive, key):
             raise InputError(f"It holds {key!r}, which is no part of Adam's state for this model.")
-    shapes, held = state_shapes(weights), set(inventory.names())
+    held = set(inventory.names())
+    # One that no block knows may be a buffer.
+    weights = {n: tensor for n, tensor in weights.items() if n not in unknown or n + SUFFIX["exp_avg"] in held}
+    shapes = state_shapes(weights)
     # Without the distributed optimizer, a weight in fp32 is its own master.
     own = {
         name + MASTER: tensor._replace(parts=[Part(blob, p._replace(tensor=name + MASTER)) for blob, p in tensor.parts])

@@ -33,6 +33,7 @@ class Model(NamedTuple):
         arch = self.params.arch
         if stage.embedding or stage.mtp:
             yield self._share("", vocabulary(EMBEDDING, arch, self.vocab_rows), "", tp, self.layout.tp)
+            yield from (self._share("", param, "", tp, self.layout.tp) for param in self.params.first)
         final = self.params.final if self.params.has_final(stage) else []
         # The decoder's own parameters come before those of its modules.
         yield from (self._share("", p, "", tp, self.layout.tp) for p in final if p.name.count(".") == 1)

@@ -27,7 +27,7 @@ class Placement(NamedTuple):
 class Mapper:
     def __init__(self, params: Params, inventory: Inventory) -> None:
         self._params, self._inventory = params, inventory
-        self._final = by_name(params.final)
+        self._final = by_name(params.first + params.final)
         self._expert = functools.cache(lambda held: by_key(by_name(held.expert)))
 
     def add(

@@ -13,10 +13,11 @@ from reshard.formats.megatron.keys import count_mtp_layers, is_hybrid, layer_key
 from reshard.formats.megatron.optimizer import in_dist
 from reshard.formats.megatron.optimizer.progress import Saved
 from reshard.formats.megatron.params import EMBEDDING, Params
+from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.chunks import Mapper, Placement
 from reshard.formats.megatron.towers import internvit
 from reshard.formats.stored import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
-from reshard.model import matrix
+from reshard.model import logical_tensors, matrix
 from reshard.storage import FileInfo, Store
 
 FORMAT = "megatron"
@@ -39,7 +40,7 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     rows = matrix(language[EMBEDDING].shape)[0] if EMBEDDING in language else 0
     chunks = [(at[0], blob) for at, blob in language[EMBEDDING].chunks if at] if rows else []
     shapes = {key: tensor.shape for key, tensor in vision.items()}
-    evidence = Evidence(count_mtp_layers(language), rows, shapes, embedding=chunks)
+    evidence = Evidence(count_mtp_layers(language), rows, shapes, embedding=chunks, keys=language)
     common = _common(store, files, index)
     identity = identify(store, files, common.value if common else {}, reading, evidence)
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
@@ -51,11 +52,18 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
         return sum(not mapper.placement(*item) for item in kept) + sum(not towered.find(k) for k in vision)
 
     params = builds.of_keys(model, identity.args, unknown, is_hybrid(language, identity.args))
-    mapper = Mapper(params, inventory)
+    mapper, foreign = Mapper(params, inventory), {}
     for key, tensor in language.items():
         if key.startswith("mtp.") and not reading.keep_mtp:
             inventory.drop(key, MTP_DROPPED)
         elif not mapper.add(key, tensor):
+            foreign[key] = tensor
+    # A known tensor of another layer shows a wrong config, and without saved args so may any other.
+    if foreign and "num_layers" in identity.args and not any(_is_misplaced(key, params) for key in foreign):
+        model, warning = keyed.carry(model, foreign, index.objects, inventory, FORMAT)
+        identity.warnings.append(warning)
+    else:
+        for key in foreign:
             inventory.unknown(key)
     lookup = tower.Tower(params, heads=heads)
     for key, tensor in vision.items():
@@ -63,7 +71,7 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
             mapper.add_chunks(key, tensor, Placement(*found), zero_padding=True)
         else:
             inventory.unknown(key)
-    stacked = any(key.number is None for key in map(layer_key, language) if key)
+    stacked = any(key.number is None for key in map(layer_key, language.keys() - foreign.keys()) if key)
     details = {"key_scheme": "stacked" if stacked else "per-layer", "layer_spec": _spec(params, language, index)}
     identity_kept = identity._replace(model=model)
     checkpoint = opened(
@@ -75,6 +83,12 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     )
     checkpoint.optimizer = in_dist.find(checkpoint, state, common, identity.model.arch)
     return checkpoint
+
+
+def _is_misplaced(key: str, params: Params) -> bool:
+    parsed = layer_key(key)
+    known = (site.held.keyed for _, site in params.sites())
+    return key in logical_tensors(params.arch) if not parsed else any(parsed.rest in names for names in known)
 
 
 def is_weight(key: str) -> bool:

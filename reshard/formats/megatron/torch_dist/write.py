@@ -12,14 +12,17 @@ from reshard.containers.blob import Blob
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Description
-from reshard.formats.megatron import builds
+from reshard.formats.megatron import builds, familyless
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
+from reshard.formats.megatron.keys import layer_key
 from reshard.formats.megatron.optimizer import write as optimizer
 from reshard.formats.megatron.optimizer.roles import SUFFIX, in_role, trained_by
 from reshard.formats.megatron.params import EMBEDDING, EXPERTS, FINAL_NORM, OUTPUT, Param, Params, Site, vocabulary
+from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.read import COMMON, MARKER
 from reshard.formats.megatron.tower import LAYERS, Tower, language_prefix
-from reshard.formats.target import Block, Contents, Directory, OutFile, Section, Target, WriteOptions
+from reshard.formats.target import Array, Block, Contents, Directory, OutFile, Section, Target, WriteOptions
+from reshard.formats.training import MASTER
 from reshard.loaders import LOADERS
 from reshard.model import Arch, Shape, matrix
 from reshard.pieces import Box
@@ -50,7 +53,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     spec = "te" if params.needs_te and writing.layer_spec != "local" else writing.layer_spec or "both"
     grouped = spec != "local" and writing.experts != "sequential"
     common = Common(contents, writing, params, "torch_dist", spec != "local", grouped)
-    stacked, trained = _stacked(params, writing.key_scheme), trained_by(params, contents.settings)
+    stacked, trained = _stacked(params, _key_scheme(contents, writing)), trained_by(params, contents.settings)
     packer = _Packer(contents, writing.object_size, spec)
     state = torchzip.small_archive([EXTRA_STATE], EXTRA_STATE_RECORD)
     state_blob = Blob(STATE_FILE, 0, len(state), "uint8", ())
@@ -63,6 +66,11 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
         for module in (*_stateful(slot, arch, spec), *slot.param.neighbours):
             where = "_".join(".".join(map(str, part)) for part in (slot.position or [0], slot.axes or [1]))
             packer.index.objects[f"{slot.prefix}{module}._extra_state/shard_{where}"] = state_blob
+    for one in arch.keyed:
+        packer.add_keyed(one.key, one.key, one.shape)
+        for role, suffix in SUFFIX.items() if one.key + MASTER in contents.tensors else ():
+            packer.add_keyed(f"optimizer.state.{role}.{one.key}", one.key + suffix, one.shape)
+        packer.index.objects.update(dict.fromkeys(one.states, state_blob))
     if params.build.hybrid:
         packer.index.objects[f"{language_prefix(params)}output_layer._extra_state/shard_0_1"] = state_blob
     metadata: dict[str, object] = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
@@ -76,6 +84,18 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     small = {STATE_FILE: state, COMMON: torchzip.small_archive(saved, records)}
     entry = {dcp.INDEX: dcp.index_bytes(packer.index), MARKER: json.dumps(_BACKENDS).encode()}
     return common.target(packer.files, small, entry)
+
+
+def _key_scheme(contents: Contents, writing: WriteOptions) -> str:
+    """Where the keys that are carried, or the arguments, decide which the loader asks for, they choose."""
+    model, asked = contents.model, writing.key_scheme
+    layered = [key for one in model.arch.keyed if (key := layer_key(one.key)) and not key.mtp]
+    needed = "stacked" if layered and layered[0].number is None else "per-layer" if layered else asked
+    if model.family_name is None and familyless.lists_layers(contents.settings):
+        needed = "per-layer"
+    if asked not in ("auto", needed):
+        raise InputError(f"What is carried as it was saved needs {needed} keys. Leave out --key-scheme.")
+    return needed
 
 
 def _stacked(params: Params, scheme: str) -> bool:
@@ -104,8 +124,8 @@ def _slots(model: Description, params: Params, writing: WriteOptions, vocab_rows
         def place(key: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
             return ((params.holders[key].index(site),), (len(params.holders[key]),)) if stacked else ((), ())
 
-        for keyed in (keyed for param in site.held.params for keyed in param.keyed):
-            yield Slot(prefix, keyed, site.logical, tp, *place(keyed.name))
+        for part in (part for param in site.held.params for part in param.keyed):
+            yield Slot(prefix, part, site.logical, tp, *place(part.name))
         if site.held.expert:
             module, (position, axes) = f"{prefix}{site.held.inner}{EXPERTS}experts.", place(EXPERTS)
             for expert, param in site.held.routed(arch.experts, model.family.fuses_experts):
@@ -113,6 +133,7 @@ def _slots(model: Description, params: Params, writing: WriteOptions, vocab_rows
                 yield Slot(module, param, logical, writing.layout.etp, (*position, expert), (*axes, arch.experts))
 
     yield Slot(root, vocabulary(EMBEDDING, arch, vocab_rows), "", tp)
+    yield from (Slot(root, param, "", tp) for param in params.first)
     for number, site in enumerate(params.decoder):
         yield from layer_slots(f"{root}decoder.layers.{'' if stacked else f'{number}.'}", site, stacked)
     yield from (Slot(root, param, "", tp) for param in params.final)
@@ -152,23 +173,36 @@ class _Packer:
             raise InputError(f"{keys[0]} would stack {whole.dtype} with {dtype}. Choose one type with --dtype.")
         split = param.local_parallel and self._spec != "te" and param.shape[0] % slot.ranks == 0
         for size, bundle in _bundles(param.local if split else param, slot.ranks, SIZE[dtype], self._limit):
-            if not self.files or self._size + size > self._limit:
-                path = f"__{len(self.files)}_0.distcp"
-                self.files.append(OutFile(path, [Section(path, [])], whole=True))
-                self._size = 0
+            self._make_room(size)
             for window in bundle:
                 shape = (1,) * len(slot.axes) + (
                     window.shape if len(param.shape) == 2 else (window.shape[0], *param.shape[1:])
                 )
                 array = self._contents.array(keys[0], shape, param.pieces(slot.logical, [window]), [first])
-                head, directory = _item_frame(dtype, shape, array.size)
-                blocks: list[Block] = [head, array, directory]
-                self.files[-1].sections[0].blocks.extend(blocks)
-                blob = Blob(self.files[-1].path, self._size, len(head) + array.size + len(directory), dtype, shape)
-                whole.chunks.append(
-                    dcp.Chunk(slot.position + (window.top, window.left, 0, 0, 0)[: len(param.shape)], blob)
-                )
-                self._size += blob.length
+                offsets = slot.position + (window.top, window.left, 0, 0, 0)[: len(param.shape)]
+                whole.chunks.append(dcp.Chunk(offsets, self._put(array, shape)))
+
+    def add_keyed(self, key: str, name: str, whole: Shape) -> None:
+        dtype = self._contents.tensors[name].dtype
+        self.index.tensors[key] = tensor = dcp.Chunked(dtype, whole, [])
+        for offsets, shape in keyed.chunks(whole, (self._limit - ITEM_OVERHEAD) // SIZE[dtype]):
+            array = self._contents.array(key, shape, keyed.pieces(name, whole, offsets, shape))
+            self._make_room(array.size + ITEM_OVERHEAD)
+            tensor.chunks.append(dcp.Chunk(offsets, self._put(array, shape)))
+
+    def _make_room(self, size: int) -> None:
+        if not self.files or self._size + size > self._limit:
+            path = f"__{len(self.files)}_0.distcp"
+            self.files.append(OutFile(path, [Section(path, [])], whole=True))
+            self._size = 0
+
+    def _put(self, array: Array, shape: Shape) -> Blob:
+        head, directory = _item_frame(array.dtype, shape, array.size)
+        blocks: list[Block] = [head, array, directory]
+        self.files[-1].sections[0].blocks.extend(blocks)
+        blob = Blob(self.files[-1].path, self._size, len(head) + array.size + len(directory), array.dtype, shape)
+        self._size += blob.length
+        return blob
 
 
 @functools.lru_cache(1024)

@@ -24,20 +24,20 @@ class Norm(torch.nn.Module):  # type: ignore[misc]
         self.bias = None if config.normalization == "RMSNorm" else torch.nn.Parameter(torch.empty(hidden_size))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if self.bias is None:
-            return _rms_norm(hidden, self.weight.float() + self._shift, self.eps)
-        weight, bias = self.weight.float() + self._shift, self.bias.float()
-        return torch.nn.functional.layer_norm(hidden.float(), weight.shape, weight, bias, self.eps).to(hidden.dtype)
+        return _norm(hidden, self.weight.float() + self._shift, self.bias, self.eps)
 
 
 class NormLinear(ColumnParallelLinear):  # type: ignore[misc]
     def __init__(self, inputs: int, *args: Any, **kwargs: Any) -> None:
         super().__init__(inputs, *args, **kwargs)
         self.layer_norm_weight = torch.nn.Parameter(torch.empty(inputs))
+        self.layer_norm_bias = (
+            None if self.config.normalization == "RMSNorm" else torch.nn.Parameter(torch.empty(inputs))
+        )
 
     def forward(self, hidden: Tensor) -> Any:
         weight = self.layer_norm_weight.float() + self.config.layernorm_zero_centered_gamma
-        return super().forward(_rms_norm(hidden, weight, self.config.layernorm_epsilon))
+        return super().forward(_norm(hidden, weight, self.layer_norm_bias, self.config.layernorm_epsilon))
 
 
 class Duplicated(torch.nn.Module):  # type: ignore[misc]
@@ -126,5 +126,7 @@ def in_modules() -> Iterator[None]:
             names.update(old)
 
 
-def _rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return torch.nn.functional.rms_norm(hidden.float(), weight.shape, weight, eps).to(hidden.dtype)
+def _norm(hidden: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    if bias is None:
+        return torch.nn.functional.rms_norm(hidden.float(), weight.shape, weight, eps).to(hidden.dtype)
+    return torch.nn.functional.layer_norm(hidden.float(), weight.shape, weight, bias.float(), eps).to(hidden.dtype)

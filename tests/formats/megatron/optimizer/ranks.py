@@ -11,11 +11,12 @@ from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.enums import ModelType
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.utils import get_model_config
+from megatron.core.utils import get_model_config, unwrap_model
 from megatron.training import argument_utils, arguments, checkpointing, global_vars, initialize, training
 
 from reshard.forward.mcore.stand_ins import mamba
-from tests.oracle.ranks.forward import LatentAttention
+from tests.oracle.ranks import weights
+from tests.oracle.ranks.forward import LatentAttention, write_logits
 
 LENGTH, BATCH = 16, 4
 # What a user's own script adds: data, schedule and machine. The rate still rises at the step where a run resumes.
@@ -30,7 +31,9 @@ RUN_FLAGS = f"""
 
 
 def run(job):
-    """Each action is ["train", steps], ["advance", steps], ["invent"] or ["save", form, path]."""
+    """Each action is ["train", steps], ["advance", steps], ["randomise"], ["invent"], ["save", form, path] or,
+    last, ["logits", ids, folder].
+    """
     model, optimizer, scheduler = _start(job["flags"])
     losses = []
     for action, *details in job["actions"]:
@@ -39,6 +42,11 @@ def run(job):
         elif action == "advance":
             global_vars.get_train_state().consumed_train_samples = details[0] * BATCH
             scheduler.step(details[0] * BATCH)
+        elif action == "randomise":
+            weights.randomise(unwrap_model(model))
+            optimizer.reload_model_params()
+        elif action == "logits":
+            write_logits(unwrap_model(model), *details)
         elif action == "invent":
             _invent(optimizer)
         else:
@@ -86,7 +94,13 @@ def _load(model, chained, *rest, **options):
         for master in (master for group in adam.param_groups for master in group["params"]):
             moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
             adam.state[master] = moments | {"step": torch.tensor(0.0)}
+    skipped = []  # a strict load that fails is tried again leniently
+    for chunk in unwrap_model(model):
+        chunk.register_load_state_dict_post_hook(
+            lambda _, keys: skipped.extend(keys.missing_keys + keys.unexpected_keys)
+        )
     loaded = checkpointing.load_checkpoint(model, chained, *rest, **options)
+    assert not skipped, f"load_checkpoint passed over {skipped}"
     for state in (state for adam in adams for state in adam.state.values()):
         state["step"] = state["step"].clone()
     return loaded

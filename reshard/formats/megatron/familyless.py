@@ -1,0 +1,126 @@
+"""A Megatron model that no family has. Its blocks give only its shapes, and its arguments are carried as they are."""
+
+import dataclasses
+import reprlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from reshard.blocks.megatron import kinds
+from reshard.blocks.saved_args import SavedArgs
+from reshard.containers.unpickle import fields
+from reshard.errors import InputError
+from reshard.families.family import NO_FAMILY
+from reshard.families.registry import nearest_family
+from reshard.formats.checkpoint import Description, Limit, Origin
+from reshard.formats.megatron.args import read
+from reshard.formats.megatron.args.refused import REFUSED, unsupported
+from reshard.formats.megatron.args.unmapped import unmapped
+from reshard.formats.megatron.args.write import megatron_args
+from reshard.formats.side_files import SideFiles
+from reshard.formats.tokens import token_count
+from reshard.layout import Layout
+from reshard.model import Arch
+
+FORMATS = ("megatron", "megatron-legacy")
+TOKENS = "reshard_tokens"  # in the args that we save: the embedding's rows that are not our padding
+# Blocks refuse some values of these, and no shape depends on them.
+_SHAPELESS = {"window_size": None, "use_rope_scaling": False, "mscale_all_dim": None}
+# Besides those that the blocks write, these have a flag and decide the mathematics, each if its switch is on.
+_FLAGGED = {
+    **{name: name for name in (*REFUSED, "swiglu", "quick_geglu", "rotary_seq_len_interpolation_factor")},
+    **{name: name for name in ("mtp_use_repeated_layer", "use_grouped_gemm_for_shared_expert")},
+    **dict.fromkeys(("moe_expert_capacity_factor", "moe_token_drop_policy"), "moe_expert_capacity_factor"),
+    **dict.fromkeys(("mup_base_hidden_size", "mup_base_head_dim", "mup_embedding_mult"), "use_mup"),
+    **dict.fromkeys(("mup_output_mult", "mup_attn_scale_power"), "use_mup"),
+    "rope_scaling_factor": "use_rope_scaling",
+}
+_FUSIONS = ("apply_rope_fusion", "bias_gelu_fusion", "bias_dropout_fusion")  # some models need them off
+_FUNCTIONS = {"swiglu": "silu", "quick_geglu": "quick_gelu", "squared_relu": "squared_relu"}
+# Megatron-LM saves interleaved gate and up rows apart from 0.21 on, which is the first release with all of these.
+_SINCE_0_21 = ("mtp_kd_loss_scale", "mamba_kernel_backend", "dsa_indexer_kpool", "moe_router_qb_num_bins")
+
+
+def describe(
+    args: Mapping[str, Any], keys: Collection[str], mtp_layers: int, rows: int, own: SideFiles, where: str
+) -> Description | None:
+    """None if the arguments hold no architecture. `rows` are the embedding's, or 0."""
+    saved = SavedArgs(args)
+    gated = any(map(saved.flag, ("swiglu", "quick_geglu", "gated_linear_unit")))
+    alike = {"swiglu": gated, "squared_relu": not gated, "quick_geglu": False}  # in its shapes
+    if not (arch := read.read_arch({**args, **_SHAPELESS, **alike}, tokens := token_count(own))):
+        return None
+    foreign = {name: saved.raw(name) for name, _ in unsupported(saved)}
+    for name in _SHAPELESS:
+        try:
+            read.saved_fields(SavedArgs({**args, **_SHAPELESS, name: args.get(name)}))
+        except InputError:
+            foreign[name] = args[name]
+    arch = arch.replace(
+        {field: value for kind in kinds() for field, value in kind.from_keys(keys)}
+        | {"vocab": saved.count(TOKENS) or max(arch.vocab, min(tokens, rows)), "mtp_layers": mtp_layers}
+        | {"unmapped": foreign | {name: args[name] for name in _SHAPELESS if args.get(name)}}
+    )
+    try:
+        _ = arch.stack
+    except (ValueError, ArithmeticError) as error:
+        raise InputError(f"The arguments saved in {where} describe no model: {error}. Correct them.") from error
+    return Description(NO_FAMILY, arch, {}, own, formats=Limit(FORMATS, _no_family(arch, foreign, where)))
+
+
+def _no_family(arch: Arch, foreign: Mapping[str, Any], where: str) -> str:
+    usual = arch.replace({"activation": "silu", "norm.bias": False, "positions.rows": 0, "norm.zero_centered": False})
+    near, lacking = nearest_family(usual)
+    settings = [f"{name}={reprlib.repr(value)}" for name, value in foreign.items()]
+    settings += [name for name in dict.fromkeys(map(read.saved_name, lacking)) if name not in foreign]
+    return (
+        f"No family that reshard knows has the architecture saved in {where}: the nearest, {near.model_type}, differs "
+        f"in {', '.join(settings) or 'its settings'}. It converts to Megatron's formats. If it has a "
+        "Hugging Face model, give that with --like, and see docs/adding-a-family.md."
+    )
+
+
+def origin(args: Mapping[str, Any], beside: Mapping[str, Any], document: Mapping[str, Any] | None) -> Origin:
+    """`beside` are the settings of a run_config.yaml that lies beside full args."""
+    names = [name for settings in (args, beside) for name in unmapped(settings) if name not in _FLAGGED]
+    given = beside.get("activation_func") or args.get("activation_func")
+    flagged = next((function for flag, function in _FUNCTIONS.items() if args.get(flag)), "gelu")
+    if given and str(fields(given).get("_target_", given)).rpartition(".")[2] != flagged:
+        names.append("activation_func")
+    return Origin(tuple(dict.fromkeys(names)), run_config=document)
+
+
+def saved_args(arch: Arch) -> dict[str, Any]:
+    """All that a conversion changes in them, but for the layout and the storage."""
+    return {TOKENS: arch.vocab, "mtp_num_layers": arch.mtp_layers or None}
+
+
+def loading_args(arch: Arch, args: Mapping[str, Any]) -> dict[str, Any]:
+    """The blocks say which arguments count, and the checkpoint their values."""
+    ours = megatron_args(arch) | {"swiglu": False, "squared_relu": False}
+    names = [*ours, *_FUSIONS, *(name for name, switch in _FLAGGED.items() if args.get(switch))]
+    ours |= {name: args[name] for name in names if args.get(name) is not None}
+    if args.get("moe_router_load_balancing_type") in ("sinkhorn", ["sinkhorn"]):
+        ours["moe_router_load_balancing_type"] = "sinkhorn"
+    return ours | {"vocab_size": arch.vocab, "mtp_num_layers": arch.mtp_layers or None}
+
+
+def lists_layers(args: Mapping[str, Any]) -> bool:
+    """Whether a job with these arguments asks for keys by layer, even if its layers are alike."""
+    return any(args.get(name) not in (None, 1) for name in ("moe_layer_freq", "linear_attention_freq"))
+
+
+def check_interleaved(args: Mapping[str, Any], layout: Layout, with_state: bool) -> None:
+    """Fused kernels take a rank's gate and up rows in alternating blocks. Those cannot be cut again as two halves."""
+    before = read.read_layout(args) or dataclasses.replace(layout, tp=1, etp=1)
+    apart = "_target_" in args or all(name in args for name in _SINCE_0_21)  # but never the optimizer's state
+    for name, fused, size in (
+        ("moe_mlp_glu_interleave_size", "moe_grouped_gemm", "etp"),
+        ("moe_shared_expert_glu_interleave_size", "use_grouped_gemm_for_shared_expert", "tp"),
+    ):
+        used = args.get(name) and args.get(fused) and args.get("transformer_impl") != "local"
+        if used and getattr(before, size) != getattr(layout, size) and (with_state or not apart):
+            what, other = ("optimizer state", ", or give --optimizer drop") if apart else ("weights", "")
+            raise InputError(
+                f"The checkpoint was saved with {name}={args[name]!r}, so its {what} may hold gate and up rows in "
+                f"alternating blocks on each rank. Keep --{size} {getattr(before, size)}{other}."
+            )
