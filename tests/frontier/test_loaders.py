@@ -85,6 +85,7 @@ def test_a_released_family_is_the_same_for_the_other_loaders(loader, tmp_path):
         ("bridge_qwen3_next", "megatron", {"loader": "swift", "model_class": "hybrid"}, "only as gpt"),
         ("bridge_nemotron_h", "megatron", {"loader": "swift"}, "skips the weights of a layer that is a dense MLP"),
         ("bridge_nemotron_h", "megatron", {"model_class": "gpt"}, "gpt model cannot hold"),
+        ("bridge_nemotron_h", "megatron-legacy", {"experts": "sequential"}, "always groups its experts"),
         ("bridge_glm4_moe_lite", "hf", {"loader": "bridge"}, "--loader"),
     ],
 )

@@ -10,8 +10,10 @@ import torch
 from reshard.containers import dcp
 from reshard.containers.unpickle import fields
 from reshard.formats.megatron.torch_dist.read import common_state
+from reshard.forward.check import check
 from reshard.storage import open_store
 from tests.formats.megatron.optimizer import saved
+from tests.forward.helpers import open_side
 from tests.search import draws
 
 IDS = torch.randint(100, (2, 16), generator=torch.Generator().manual_seed(0)).tolist()
@@ -28,16 +30,19 @@ class IllegalError(Exception):
 def judge(draw, megatron, folder):
     """`megatron(draw, layout, source, outputs)` builds or loads the model, and writes the outputs."""
     first, second = ({name: folder / f"{name} {n}" for name in ("named", "logits")} for n in (1, 2))
-    try:
-        megatron(draw, draw.before, None, first | {draw.saved_as: folder / "saved"})
-    except AssertionError as error:
-        raise IllegalError(re.findall(r"\n(\w*(?:Error|Exit).*)", f"\nError: {error}")[:2][-1]) from error
+    _from_scratch(megatron, draw, draw.before, first | {draw.saved_as: folder / "saved"})
     options = {"layer_spec": draw.spec, "optimizer": "keep" if draw.optimizer else "drop", **draw.after}
-    options["experts"] = "grouped" if draw.args.get("moe_grouped_gemm") else "sequential"
+    options["experts"] = (
+        "grouped" if draw.args.get("moe_grouped_gemm") or "hybrid_layer_pattern" in draw.args else "sequential"
+    )
     options["mtp_module"] = megatron.mtp_module
     result = saved.convert(folder / "saved", folder / "out", draws.FORMATS[draw.converted_to], **options)
     assert not [warning for warning in result.warnings if "No block knows" in warning]
-    megatron(draw, draw.after, folder / "out", second)
+    try:
+        megatron(draw, draw.after, folder / "out", second)
+    except AssertionError:
+        _from_scratch(megatron, draw, draw.after, {name: folder / f"{name} 3" for name in second})
+        raise
     wanted, found = saved.tensors(first["named"]), saved.tensors(second["named"])
     assert wanted.keys() == found.keys()
     assert any(key.startswith(saved.STATE) for key in wanted) == draw.optimizer
@@ -50,9 +55,22 @@ def judge(draw, megatron, folder):
     before, after = _args(first["named"]), _args(folder / "out")
     changed = {name: (value, after.get(name)) for name, value in before.items() if after.get(name) != value}
     if "hybrid_layer_pattern" in draw.args:  # which outranks these
-        changed = {name: pair for name, pair in changed.items() if not re.search("_freq$|^mtp_", name)}
-    assert result.family or {name: pair for name, pair in changed.items() if not LAYOUT.search(name)} == {}, changed
+        changed = {name: pair for name, pair in changed.items() if not re.search("_freq$|^mtp_|^is_hybrid", name)}
+    changed = {name: pair for name, pair in changed.items() if not LAYOUT.search(name)}
+    assert result.family or not changed, changed
     return result.family
+
+
+def _from_scratch(megatron, draw, layout, outputs):
+    try:
+        megatron(draw, layout, None, outputs)
+    except AssertionError as error:
+        raise IllegalError(re.findall(r"\n(\w*(?:Error|Exit).*)", f"\nError: {error}")[:2][-1]) from error
+
+
+def assert_forward_check_passes(group, folder):
+    result = check(group, open_side(folder / "saved"), open_side(folder / "out"), "fp32", None, lambda text: None)
+    assert not result["mismatches"], [found["message"] for found in result["mismatches"]]
 
 
 def _args(run):

@@ -3,12 +3,10 @@
 import pytest
 
 from reshard.blocks.gqa import megatron as gqa
-from reshard.forward.check import check
 from reshard.forward.local import LocalGroup
 from reshard.sharding import joined
-from tests.forward.helpers import open_side
 from tests.search.draws import draw
-from tests.search.judge import judge
+from tests.search.judge import assert_forward_check_passes, judge
 from tests.search.megatrons import Newest, Oldest
 
 pytestmark = pytest.mark.slow
@@ -34,8 +32,7 @@ def test_megatron_lm_loads_what_it_saved_at_another_layout(seed, newest, tmp_pat
 @pytest.mark.parametrize("seed", [0, 2, 5, 6])
 def test_the_oldest_megatron_core_does_and_the_forward_check_agrees(seed, oldest, group, tmp_path):
     assert judge(draw(seed, False), oldest, tmp_path) is None
-    result = check(group, open_side(tmp_path / "saved"), open_side(tmp_path / "out"), "fp32", None, print)
-    assert [found["message"] for found in result["mismatches"]] == []
+    assert_forward_check_passes(group, tmp_path)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from reshard.blocks.megatron import kinds
-from reshard.blocks.saved_args import SavedArgs
+from reshard.blocks.saved_args import LETTERS, SavedArgs
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.families.family import NO_FAMILY
@@ -117,7 +117,7 @@ def check_interleaved(args: Mapping[str, Any], layout: Layout, with_state: bool)
         ("moe_mlp_glu_interleave_size", "moe_grouped_gemm", "etp"),
         ("moe_shared_expert_glu_interleave_size", "use_grouped_gemm_for_shared_expert", "tp"),
     ):
-        used = args.get(name) and args.get(fused) and args.get("transformer_impl") != "local"
+        used = args.get(name) and (args.get(fused) or args.get(LETTERS)) and args.get("transformer_impl") != "local"
         if used and getattr(before, size) != getattr(layout, size) and (with_state or not apart):
             what, other = ("optimizer state", ", or give --optimizer drop") if apart else ("weights", "")
             raise InputError(

@@ -109,7 +109,7 @@ def _model_fields(args: Mapping[str, Any], kind: Any) -> dict[str, Any]:
             raise ValueError(f"it has no {name}, which was saved as {named[name]!r}")
     fields = {name: value for name, value in named.items() if name in known}
     for name, value in fields.items():  # saved text must be one word, so that it names no file and no code
-        if isinstance(value, str) and not is_run_time(name) and not re.fullmatch(r"\w*", value):
+        if isinstance(value, str) and not is_run_time(name) and not re.fullmatch(r"[\w-]*", value):
             raise ValueError(f"its {name} cannot be {reprlib.repr(value)}")
     if kind is MLATransformerConfig:
         fields["q_lora_rank"] = args.get("q_lora_rank")  # here None is a setting, and not the default

@@ -41,6 +41,8 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     if grouped and not te and arch.moe_layers:
         raise InputError("Grouped experts need Transformer Engine. Use --experts sequential, or --layer-spec te.")
     params = builds.to_write(contents.model, writing, ranks=True)
+    if params.build.hybrid and arch.moe_layers and not grouped:
+        raise InputError("Megatron's hybrid model always groups its experts. Leave out --experts sequential.")
     common = Common(contents, writing, params, "torch", te, grouped)
     check_rank_files(layout)
     writer, stages = _Writer(contents, writing, params, common, te, grouped), common.stages
