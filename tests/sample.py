@@ -52,5 +52,9 @@ SAMPLE = {
         "test_rope_scaling": only("llama3", "yarn", "latent yarn"),
     },
     "tests/planner/test_plans.py": {"test_a_real_run_matches_its_plan": each("source", "to")},
+    "tests/search/test_draws.py": {
+        "test_megatron_lm_loads_what_it_saved_at_another_layout": only("2", "144", "156"),
+        "test_the_oldest_megatron_core_does_and_the_forward_check_agrees": only("0", "6"),
+    },
     "tests/run/test_kills.py": {"test_killed_before_every_step_of_replacing_a_folder": only("hf")},
 }

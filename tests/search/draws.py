@@ -101,7 +101,7 @@ def flags(args):
         elif isinstance(value, bool):
             words += [flag] * value
         else:
-            words += [flag, "5,0" if name == "window_size" else str(value).replace(" ", "")]
+            words.append(f"{flag}={'5,0' if name == 'window_size' else str(value).replace(' ', '')}")
     if "hybrid_layer_pattern" in args:
         words += ["--spec", "megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"]
     return words

@@ -24,7 +24,7 @@ def oldest(tmp_path_factory):
         yield megatron
 
 
-@pytest.mark.parametrize("seed", [2, 5, 6])
+@pytest.mark.parametrize("seed", [2, 5, 48, 144, 156])
 def test_megatron_lm_loads_what_it_saved_at_another_layout(seed, newest, tmp_path):
     assert judge(draw(seed, True), newest, tmp_path) is None
 

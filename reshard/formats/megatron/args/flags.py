@@ -49,6 +49,8 @@ def flags(args: Mapping[str, Any]) -> list[str]:
             words += [flag] if value else []
         elif name == "window_size":
             words += [flag, ",".join(map(str, value))]
+        elif isinstance(value, str) and value.startswith("-"):  # a pattern that starts with an MLP
+            words.append(f"{flag}={value}")
         elif name == "spec":
             words += [flag, *value]
         else:

@@ -101,9 +101,11 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
         inventory.drop(key, STATE_DROPPED)
     for key in [*(common.keys() & {"optimizer"}), *(path for path in files if path.endswith("distrib_optim.pt"))]:
         inventory.drop(key, OPTIMIZER_DROPPED)
-    details = (
-        {"layer_spec": "te" if any(key.endswith("layer_norm_weight") for key in keys) else "local"} if keys else {}
-    )
+    if any(param.local_name for _, site in params.sites() for param in site.held.params):
+        te = any(key.endswith("layer_norm_weight") for key in keys)
+    else:  # no norm is fused, so both specs have these names
+        te = identity.args.get("transformer_impl") != "local"
+    details = {"layer_spec": "te" if te else "local"} if keys else {}
     if model.arch.moe_layers:
         details["experts"] = "sequential" if any(".local_experts." in key for key in keys) else "grouped"
     if model.arch.mtp_layers and not params.build.hybrid:
