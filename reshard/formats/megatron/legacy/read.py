@@ -101,7 +101,7 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
         inventory.drop(key, STATE_DROPPED)
     for key in [*(common.keys() & {"optimizer"}), *(path for path in files if path.endswith("distrib_optim.pt"))]:
         inventory.drop(key, OPTIMIZER_DROPPED)
-    if any(param.local_name for _, site in params.sites() for param in site.held.params):
+    if any(param.local.name != param.name for _, site in params.sites() for param in site.held.params):
         te = any(key.endswith("layer_norm_weight") for key in keys)
     else:  # no norm is fused, so both specs have these names
         te = identity.args.get("transformer_impl") != "local"
