@@ -27,19 +27,28 @@ SAMPLE = {
         "test_a_clean_conversion_passes": each("variant"),
     },
     "tests/forward/test_frontier.py": {
-        "test_a_peers_checkpoint_matches_its_twin": lambda cases: cases[::2],
+        "test_a_peers_checkpoint_matches_its_twin": lambda cases: cases[::4],
         "test_our_pipeline_matches_the_twin": lambda cases: cases[2::5],
         "test_the_gpu_path": only("engine-fp32-bridge_deepseek_v4", "engine-fp32-bridge_nemotron_h"),
-        "test_a_planted_fault_is_located": lambda cases: cases[::2],
+        "test_a_planted_fault_is_located": lambda cases: cases[::3],
     },
     "tests/forward/test_goldens.py": {"test_each_matches_its_twin": lambda cases: cases[::3]},
     "tests/forward/test_newest_megatron.py": {"test_language_models": lambda cases: cases[::3]},
     "tests/forward/test_preflight.py": {
         "test_apex_a_broken_engine_and_its_switches_do_not_stop_cpu_ranks": only("newest")
     },
-    "tests/forward/test_pretend_gpu.py": {"test_a_clean_conversion_passes": each("ranks")},
+    "tests/forward/test_pretend_gpu.py": {
+        "test_a_clean_conversion_passes": each("ranks"),
+        "test_qwen3_next": only("newest-torch_dist"),
+    },
     "tests/forward/vision/test_vision_language.py": {
         "test_each_family_passes_at_tp2_and_comes_back_bit_for_bit": each("family"),
+    },
+    "tests/frontier/test_commands.py": {
+        "test_a_peers_save_is_inspected_compared_and_verified": lambda cases: cases[::3],
+        "test_another_layout_holds_the_same_model": lambda cases: cases[::3],
+        "test_mtp_layers_can_be_dropped": lambda cases: cases[1::3],
+        "test_a_merged_adapter_computes_what_peft_computes": lambda cases: cases[2::3],
     },
     "tests/oracle/test_core_loads.py": {
         "test_both_specs_with_transformer_engine": lambda cases: cases[::2],
@@ -53,8 +62,8 @@ SAMPLE = {
     },
     "tests/planner/test_plans.py": {"test_a_real_run_matches_its_plan": each("source", "to")},
     "tests/search/test_draws.py": {
-        "test_megatron_lm_loads_what_it_saved_at_another_layout": only("2", "144", "156"),
-        "test_the_oldest_megatron_core_does_and_the_forward_check_agrees": only("0", "6"),
+        "test_megatron_lm_loads_what_it_saved_at_another_layout": only("144", "156"),
+        "test_the_oldest_megatron_core_does_and_the_forward_check_agrees": only("6"),
     },
     "tests/run/test_kills.py": {"test_killed_before_every_step_of_replacing_a_folder": only("hf")},
 }

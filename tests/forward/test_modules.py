@@ -44,16 +44,12 @@ def test_what_transformers_builds_without_a_row_is_refused(model_type, words, ll
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("args", "name"),
-    [
-        ({"normalization": "LayerNorm"}, "input_layernorm.bias"),
-        ({"position_embedding_type": "learned_absolute"}, "embedding.position_embeddings.weight"),
-    ],
-)
-def test_a_parameter_of_megatrons_without_an_axis_is_refused_in_the_preflight(args, name, llama, group):
+def test_a_parameter_of_megatrons_without_an_axis_is_refused_in_the_preflight(llama, group):
+    """Latent attention has no row for a sink."""
+    latent = {"multi_latent_attention": True, "v_head_dim": llama.megatron_args["kv_channels"], "rope_type": "rope"}
+    args = latent | {"softmax_type": "learnable", "num_query_groups": llama.megatron_args["num_attention_heads"]}
     target = dataclasses.replace(llama, format="megatron", megatron_args={**llama.megatron_args, **args})
-    with pytest.raises(InputError, match=f"does not know the tensor-parallel axis of Megatron's '{name}'"):
+    with pytest.raises(InputError, match=r"does not know the tensor-parallel axis of Megatron's '.*softmax_offset'"):
         preflight.dry_run(group, llama, target, sizing.plan_pair(llama, target, "fp32", group.capacity()), print)
 
 
