@@ -46,8 +46,9 @@ class Common:
         self.iteration = contents.iteration or 1  # older loaders refuse 0, and ms-swift refuses "release"
         self.folder = iteration_folder(self.iteration)
         self.dtype = Counter(t.dtype for name, t in contents.tensors.items() if not is_state(name)).most_common(1)[0][0]
+        storage = storage_args(self.dtype, ckpt_format, te, grouped and bool(arch.moe_layers))
         if self._familyless:
-            familyless.check_interleaved(contents.settings, writing.layout, bool(contents.training))
+            familyless.check_interleaved(contents.settings, writing.layout, storage, bool(contents.training))
             model = familyless.saved_args(arch)
         else:
             model = language_args(arch) | kept_args(params, contents.settings) | _mrope(arch, contents.settings)
@@ -55,7 +56,7 @@ class Common:
             **_carried(contents.settings),
             **model,
             **layout_args(writing.layout),
-            **storage_args(self.dtype, ckpt_format, te, grouped and bool(arch.moe_layers)),
+            **storage,
             "padded_vocab_size": self.vocab_rows,
             "make_vocab_size_divisible_by": multiple,
             "no_save_optim": True,

@@ -109,7 +109,7 @@ def lists_layers(args: Mapping[str, Any]) -> bool:
     return any(args.get(name) not in (None, 1) for name in ("moe_layer_freq", "linear_attention_freq"))
 
 
-def check_interleaved(args: Mapping[str, Any], layout: Layout, with_state: bool) -> None:
+def check_interleaved(args: Mapping[str, Any], layout: Layout, storage: Mapping[str, Any], with_state: bool) -> None:
     """Fused kernels take a rank's gate and up rows in alternating blocks. Those cannot be cut again as two halves."""
     before = read.read_layout(args) or dataclasses.replace(layout, tp=1, etp=1)
     apart = "_target_" in args or all(name in args for name in _SINCE_0_21)  # but never the optimizer's state
@@ -117,10 +117,15 @@ def check_interleaved(args: Mapping[str, Any], layout: Layout, with_state: bool)
         ("moe_mlp_glu_interleave_size", "moe_grouped_gemm", "etp"),
         ("moe_shared_expert_glu_interleave_size", "use_grouped_gemm_for_shared_expert", "tp"),
     ):
-        used = args.get(name) and (args.get(fused) or args.get(LETTERS)) and args.get("transformer_impl") != "local"
-        if used and getattr(before, size) != getattr(layout, size) and (with_state or not apart):
+        used, after = (
+            bool(one.get(name) and (one.get(fused) or one.get(LETTERS)) and one.get("transformer_impl") != "local")
+            for one in (args, {**args, **storage})
+        )
+        moved = used != after or (used and getattr(before, size) != getattr(layout, size))
+        if moved and (with_state or not apart):
             what, other = ("optimizer state", ", or give --optimizer drop") if apart else ("weights", "")
             raise InputError(
                 f"The checkpoint was saved with {name}={args[name]!r}, so its {what} may hold gate and up rows in "
-                f"alternating blocks on each rank. Keep --{size} {getattr(before, size)}{other}."
+                f"alternating blocks on each rank. Keep --{size} {getattr(before, size)}, and the run's "
+                f"--layer-spec and --experts{other}."
             )

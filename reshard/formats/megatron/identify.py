@@ -182,7 +182,7 @@ def _held_to(model: Description, args: Mapping[str, Any], whose: str) -> Descrip
     """Refuse a config that the saved arguments contradict."""
     arch, family = model.arch, model.family
     values = saved.contradicted(arch, args)
-    if values.get("norm.zero_centered") and family.in_core:  # only another way to store the same model
+    if values.get("norm.zero_centered") and family.in_core and _knows_its_norms(arch):  # the same model, stored so
         return _held_to(model._replace(arch=arch.replace({"norm.minus_one": True})), args, whose)
     wanted = arch.replace(values)
     # No shape depends on the fraction, so a Megatron target can keep one that the family's configs cannot say.
@@ -209,6 +209,12 @@ def _held_to(model: Description, args: Mapping[str, Any], whose: str) -> Descrip
         f"The config {whose} disagrees with the settings that the checkpoint was saved with: "
         f"{'; '.join(saved.conflicts(arch, args))}. {remedy}"
     )
+
+
+def _knows_its_norms(arch: Arch) -> bool:
+    """Whether each is marked as following the model's switch. For any other, adding one would be a guess."""
+    held = (weight for block in arch.blocks for weight in block.weights())
+    return not arch.vision and all(weight.norm for weight in held if weight.name.endswith("norm"))
 
 
 def _run_config_beside(store: Store, files: Mapping[str, FileInfo], common: Mapping[str, Any]) -> dict[str, Any]:

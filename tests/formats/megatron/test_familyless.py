@@ -11,6 +11,7 @@ from torch.distributed import checkpoint as dcp
 
 import reshard
 from tests.formats.megatron.optimizer import saved
+from tests.frontier import peers
 from tests.support import golden, weights
 
 DEFAULTS, SINKS, CENTRED = "megatron_gpt_defaults", "megatron_no_family", "layernorm_1p"
@@ -177,3 +178,15 @@ def test_gate_and_up_rows_that_an_older_release_interleaved_are_not_cut_again(tm
     assert reshard.convert(source, tmp_path / "same", "megatron", tp=2, etp=1, ep=2).verify["ok"]
     with pytest.raises(reshard.InputError, match=r"alternating blocks on each rank\. Keep --etp 1"):
         reshard.convert(source, tmp_path / "out", "megatron", tp=2)
+    with pytest.raises(reshard.InputError, match="the run's --layer-spec"):  # which would take them for two halves
+        reshard.convert(source, tmp_path / "out", "megatron", layer_spec="local")
+
+
+def test_one_is_not_added_where_a_norm_may_not_follow_the_switch(tmp_path):
+    """Megatron adds one to the indexer's norm too, which an export would have left as it is."""
+    reshard.convert(peers.unpack("swift_deepseek_v32", tmp_path) / "hf", tmp_path / "run", "megatron")
+    common = torch.load(path := saved.folder(tmp_path / "run") / "common.pt", weights_only=False)
+    common["args"].apply_layernorm_1p = True
+    torch.save(common, path)
+    with pytest.raises(reshard.InputError, match="apply_layernorm_1p"):
+        reshard.convert(tmp_path / "run", tmp_path / "out", "hf")
