@@ -190,3 +190,13 @@ def test_one_is_not_added_where_a_norm_may_not_follow_the_switch(tmp_path):
     torch.save(common, path)
     with pytest.raises(reshard.InputError, match="apply_layernorm_1p"):
         reshard.convert(tmp_path / "run", tmp_path / "out", "hf")
+
+
+def test_an_unknown_tensor_keeps_the_state_that_is_stored_under_its_key(tmp_path):
+    source = golden.unpack("v021_llama_tp2dp2_optim_fully_reshardable", tmp_path) / "torch_dist"
+    values = EXTRA[FORK][0]
+    roles = enumerate(("param", "exp_avg", "exp_avg_sq"))
+    extra = {f"optimizer.state.{role}.{FORK}": (values + n, 1) for n, role in roles} | {FORK: (values.bfloat16(), 2)}
+    reshard.convert(forked(source, extra | {"lab.step": EXTRA["lab.step"]}), tmp_path / "out", "megatron", pp=2)
+    found = saved.tensors(tmp_path / "out")
+    assert [key for key, (tensor, _) in extra.items() if not torch.equal(found[key], tensor)] == []
