@@ -44,7 +44,7 @@ tools: .venv/.installed
 	scripts/install-nanotron
 
 # torch goes first and alone, so that no other package picks its build.
-.venv/.installed: pyproject.toml constraints.txt
+.venv/.installed: pyproject.toml constraints.txt $(wildcard reshard/kernels/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(PIP) torch
 	$(PIP) --editable '.[dev]'

@@ -14,6 +14,7 @@ from benchmarks.harness import Bench
 
 SECTIONS = (
     "startup",
+    "kernels",
     "disk",
     "executors",
     "fp8",

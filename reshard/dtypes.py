@@ -47,6 +47,6 @@ BITS: dict[str, np.dtype[Any]] = {name: np.dtype(f"<u{size}") for name, size in 
 def numeric(dtype: str) -> np.dtype[Any]:
     """The numpy type that gives the bits their value."""
     name = DTYPES[dtype].torch
-    # ml_dtypes takes half a second to import, and neither a copy nor FP8 to bf16 needs it.
+    # ml_dtypes takes half a second to import, and neither a copy nor a native kernel needs it.
     kind: type[np.generic] = getattr(np, name, None) or getattr(importlib.import_module("ml_dtypes"), name)
     return np.dtype(kind)

@@ -6,17 +6,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from reshard.dtypes import BITS, PLAIN_FLOATS, Values, numeric
+from reshard import kernels
+from reshard.dtypes import BITS, PLAIN_FLOATS, Values
 from reshard.encodings.base import QUANTISATION, Component, Config, Encoding, settings
 from reshard.errors import InputError
 from reshard.model import Shape, matrix
-from reshard.ops.base import Copy, Fetch, Need, Op, floats, rounded
+from reshard.ops.base import Cast, Copy, Fetch, Need, Op
+from reshard.ops.dequantise import Block, Dequantise, Powers, blocks
 from reshard.pieces import Box
 
-Block = tuple[int, int]
 LARGEST = 448.0
-LOOKUP_ELEMENTS = 1 << 16  # indices for this many stay in the cache
-MAX_BLOCK_ROWS = 128  # a band keeps blocks up to this tall whole, so that their tables are made once
 
 
 @dataclass(frozen=True)
@@ -30,10 +29,12 @@ class BlockFp8(Encoding):
     writable = True
 
     def decode(self, stored: Sequence[Copy], dtype: str | None) -> Op:
-        return Dequantise(stored[0], stored[1], self.block, dtype or "bf16")
+        codes, scales = stored
+        return Dequantise(codes, Powers(scales) if scales.dtype == "e8m0" else scales, self.block, dtype or "bf16")
 
     def encode(self, values: Op, shape: Shape, dtype: str) -> list[Op]:
-        scales = Scales(values, matrix(shape), self.block)
+        exact = values.inner if isinstance(values, Cast) and values.inner.dtype in kernels.TYPES else values
+        scales = Scales(exact, matrix(shape), self.block)
         return [Quantise(scales), scales]
 
     def shapes(self, shape: Shape) -> list[Shape]:
@@ -67,75 +68,6 @@ class BlockFp8(Encoding):
         return self.block[0]
 
 
-def _levels() -> Values:
-    """The value of each code: a sign, four bits of exponent and three of mantissa."""
-    exponent, mantissa = np.divmod(np.arange(127), 8)
-    sizes = np.append(np.ldexp(mantissa + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10), np.nan)
-    return np.concatenate([sizes, -sizes]).astype(np.float32)
-
-
-LEVELS = _levels()
-
-
-def blocks(box: Box, block: Block) -> Box:
-    """The blocks that a box touches."""
-    rows, columns = block
-    return Box(box.top // rows, -(-box.bottom // rows), box.left // columns, -(-box.right // columns))
-
-
-@dataclass(frozen=True, slots=True)
-class Dequantise(Op):
-    codes: Copy
-    scales: Copy
-    block: Block
-    dtype: str
-    writes_in_place = True
-
-    def needs(self, box: Box) -> list[Need]:
-        return self.codes.needs(box) + self.scales.needs(blocks(box, self.block))
-
-    def band_rows(self, source_rows: int) -> int:
-        height = self.block[0]
-        return max(source_rows // height, 1) * height if height <= MAX_BLOCK_ROWS else source_rows
-
-    def apply(self, box: Box, fetch: Fetch) -> Values:
-        return self.apply_into(box, fetch, np.empty(box.shape, BITS[self.dtype]))
-
-    def apply_into(self, box: Box, fetch: Fetch, out: Values) -> Values:
-        codes, touched = self.codes.apply(box, fetch), blocks(box, self.block)
-        scales = floats(self.scales, touched, fetch)
-        rows, columns = self.block
-        column_blocks = np.arange(box.left, box.right) // columns - touched.left
-        if self.dtype == "fp16" or rows * columns < 1024:  # fp16 may overflow only on codes that are in use
-            for row, row_codes in enumerate(codes, box.top):
-                values = LEVELS[row_codes] * scales[row // rows - touched.top][column_blocks]
-                out[row - box.top] = rounded(values, self)
-            return out
-        # A block has only 256 values, and looking them up is several times faster than multiplying and rounding.
-        step = max(LOOKUP_ELEMENTS // codes.shape[1], 1)
-        indices = np.empty((min(step, len(codes)), codes.shape[1]), "<i8")
-        indices[:] = column_blocks * 256  # np.tile is slower on wide rows
-        low_bytes = indices.view(np.uint8)[:, ::8]  # the rest of each index says whose table it is in
-        for number, row_scales in enumerate(scales, touched.top):
-            table = self._table(row_scales)
-            first, last = max(number * rows - box.top, 0), min((number + 1) * rows - box.top, len(codes))
-            for top in range(first, last, step):
-                count = min(step, last - top)
-                low_bytes[:count] = codes[top : top + count]
-                table.take(indices[:count], out=out[top : top + count], mode="wrap")
-        return out
-
-    def _table(self, scales: Values) -> Values:
-        with np.errstate(over="ignore", invalid="ignore"):
-            values = (scales[:, None] * LEVELS).reshape(-1)
-        if self.dtype != "bf16":
-            return rounded(values, self)
-        # To the nearest, and a tie to even. By hand, since importing ml_dtypes costs as much as 1 GB of lookups.
-        bits = values.view(np.uint32)
-        nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-        return np.where(np.isnan(values), bits >> 16 & 0x8000 | 0x7FC0, nearest).astype(np.uint16)
-
-
 @dataclass(frozen=True, slots=True)
 class Scales(Op):
     """The scales that quantising gives a tensor: each block's largest magnitude maps to the largest code."""
@@ -150,7 +82,7 @@ class Scales(Op):
         return self.inner.needs(self.covered(box))
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
-        return self.of(floats(self.inner, self.covered(box), fetch)).view(BITS["fp32"])
+        return self.of(kernels.rows(self.inner.apply(self.covered(box), fetch))).view(BITS["fp32"])
 
     def origin(self, box: Box) -> None:
         """The codes count the same elements."""
@@ -166,9 +98,8 @@ class Scales(Op):
         return Box(box.top * height, min(box.bottom * height, rows), box.left * width, min(box.right * width, columns))
 
     def of(self, values: Values) -> Values:
-        largest = np.abs(values)
-        for axis, size in enumerate(self.block):
-            largest = np.maximum.reduceat(largest, np.arange(0, largest.shape[axis], size), axis)
+        largest = np.empty(blocks(Box.whole(*values.shape), self.block).shape, np.float32)
+        kernels.loops.largest(values, self.inner.dtype, self.block, largest)
         if not np.isfinite(largest).all():
             raise InputError(
                 f"{self.inputs[0].tensor} holds NaN or infinity, which FP8 cannot scale. Use --dtype keep."
@@ -193,10 +124,8 @@ class Quantise(Op):
         return max(self.scales.band_rows(source_rows), 1) * self.scales.block[0]
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
-        rows, columns = self.scales.block
-        covered = self.scales.covered(blocks(box, self.scales.block))
-        values = floats(self.scales.inner, covered, fetch)
-        spread = self.scales.of(values).repeat(rows, 0)[: len(values)].repeat(columns, 1)[:, : values.shape[1]]
-        scaled = np.divide(values, spread, out=spread)[box.within(covered)]
-        codes: Values = np.clip(scaled, -LARGEST, LARGEST, out=scaled).astype(numeric("fp8")).view(np.uint8)
-        return codes
+        inner, block = self.scales.inner, self.scales.block
+        covered = self.scales.covered(blocks(box, block))
+        values, codes = kernels.rows(inner.apply(covered, fetch)), np.empty(covered.shape, np.uint8)
+        kernels.loops.encode(values, inner.dtype, self.scales.of(values), block, None, False, codes)
+        return codes[box.within(covered)]

@@ -7,14 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-
-from reshard.dtypes import PLAIN_FLOATS, Values
+from reshard.dtypes import PLAIN_FLOATS
 from reshard.encodings.base import Component, Config, Encoding, method, settings
 from reshard.errors import InputError
 from reshard.model import Shape, Weight, matrix
-from reshard.ops.base import Copy, Fetch, Need, Op, floats, rounded
-from reshard.pieces import Box
+from reshard.ops.base import Copy, Op
+from reshard.ops.dequantise import Dequantise
 
 PACK = 8
 _SCHEME = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "actorder": None}
@@ -32,7 +30,7 @@ class Int4(Encoding):
     )
 
     def decode(self, stored: Sequence[Copy], dtype: str | None) -> Op:
-        return Unpack(stored[0], stored[1], self.group, dtype or "bf16")
+        return Dequantise(stored[0], stored[1], (1, self.group), dtype or "bf16", "int4")
 
     def shapes(self, shape: Shape) -> list[Shape]:
         rows, columns = matrix(shape)
@@ -67,28 +65,3 @@ class Int4(Encoding):
 
     def covers(self, weight: Weight) -> bool:
         return weight.quantisable and ".experts." in weight.name
-
-
-@dataclass(frozen=True, slots=True)
-class Unpack(Op):
-    codes: Copy
-    scales: Copy
-    group: int
-    dtype: str
-
-    def needs(self, box: Box) -> list[Need]:
-        codes, scales = (box._replace(left=box.left // n, right=-(-box.right // n)) for n in (PACK, self.group))
-        return self.codes.needs(codes) + self.scales.needs(scales)
-
-    def origin(self, box: Box) -> Need | None:
-        """A word goes with the first of its elements."""
-        return self.codes.origin(box._replace(left=-(-box.left // PACK), right=-(-box.right // PACK)))
-
-    def apply(self, box: Box, fetch: Fetch) -> Values:
-        codes, (_, groups) = self.needs(box)
-        pairs = np.ascontiguousarray(fetch(*codes)).view(np.uint8)
-        nibbles = np.stack([pairs & 15, pairs >> 4], -1).reshape(len(pairs), -1)[:, box.left % PACK :][
-            :, : box.shape[1]
-        ]
-        scales = floats(self.scales, groups, fetch)[:, np.arange(box.left, box.right) // self.group - groups.left]
-        return rounded((nibbles.astype(np.float32) - 8) * scales, self)

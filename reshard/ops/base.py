@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from reshard import kernels
 from reshard.dtypes import BITS, INTEGERS, Values, numeric
 from reshard.errors import InputError
 from reshard.pieces import Box
@@ -30,7 +31,6 @@ class Op(ABC):
     __slots__ = ()
     dtype: str
     reduces: ClassVar[bool] = False  # an element depends on its neighbours, so it is cut only by `band_rows`
-    writes_in_place: ClassVar[bool] = False  # `apply_into` saves a copy
     warns_of_rounding: ClassVar[bool] = False  # nobody asked for what it rounds, so `rounding` is reported
 
     @abstractmethod
@@ -42,8 +42,9 @@ class Op(ABC):
         """The box's bits."""
 
     def apply_into(self, box: Box, fetch: Fetch, out: Values) -> Values:
-        out[...] = self.apply(box, fetch)
-        return out
+        """Fill `out`, which may have any strides. Returns the bits, where they are quickest to read again."""
+        kernels.copy(out, bits := self.apply(box, fetch))
+        return bits
 
     def origin(self, box: Box) -> Need | None:
         """The stored elements that count towards the source's digest with this box, and with no other."""
@@ -66,6 +67,26 @@ class Op(ABC):
         return [ref for ref, _ in self.needs(_ANY)]
 
 
+class InPlace(Op):
+    """One whose kernel writes straight to the target."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def make(self, box: Box, fetch: Fetch, out: Values) -> None:
+        """Fill a matrix that has no gaps in its rows."""
+
+    def apply(self, box: Box, fetch: Fetch) -> Values:
+        self.make(box, fetch, out := np.empty(box.shape, BITS[self.dtype]))
+        return out
+
+    def apply_into(self, box: Box, fetch: Fetch, out: Values) -> Values:
+        if not kernels.gapless(out):
+            return super().apply_into(box, fetch, out)
+        self.make(box, fetch, out)
+        return out
+
+
 @dataclass(frozen=True, slots=True)
 class Copy(Op):
     ref: Ref
@@ -79,19 +100,21 @@ class Copy(Op):
 
 
 @dataclass(frozen=True, slots=True)
-class Cast(Op):
+class Cast(InPlace):
     inner: Op
     dtype: str
 
     def needs(self, box: Box) -> list[Need]:
         return self.inner.needs(box)
 
-    def apply(self, box: Box, fetch: Fetch) -> Values:
+    def make(self, box: Box, fetch: Fetch, out: Values) -> None:
+        bits, dtype = self.inner.apply(box, fetch), self.inner.dtype
         if self.dtype in INTEGERS:
-            return (
-                self.inner.apply(box, fetch).view(numeric(self.inner.dtype)).astype(self.dtype).view(BITS[self.dtype])
-            )
-        return rounded(floats(self.inner, box, fetch), self)
+            np.copyto(out.view(self.dtype), bits.view(numeric(dtype)), "unsafe")
+        elif dtype in kernels.TYPES:
+            _round(bits, dtype, out, self)
+        else:
+            _round(_widened(bits, dtype), "fp32", out, self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,13 +139,30 @@ def cast(op: Op, dtype: str | None) -> Op:
 
 def floats(op: Op, box: Box, fetch: Fetch) -> Values:
     """The box's values in fp32."""
-    return op.apply(box, fetch).view(numeric(op.dtype)).astype(np.float32, copy=False)
+    return _widened(op.apply(box, fetch), op.dtype)
 
 
 def rounded(values: Values, op: Op) -> Values:
-    """The bits of the nearest values in the operation's type. A finite value never becomes infinite."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        result = values.astype(numeric(op.dtype), copy=False)
-    if op.dtype == "fp16" and (lost := np.isinf(result)).any() and np.isfinite(values[lost]).any():
-        raise InputError(f"{op.inputs[0].tensor} holds values that are too large for fp16. Use --dtype bf16 or fp32.")
-    return result.view(BITS[op.dtype])
+    """The bits of the values of the operation's type that are nearest to this fp32 matrix."""
+    if op.dtype == "fp32":
+        return values.view(BITS["fp32"])
+    _round(values, "fp32", out := np.empty(values.shape, BITS[op.dtype]), op)
+    return out
+
+
+def too_large(op: Op) -> InputError:
+    return InputError(f"{op.inputs[0].tensor} holds values that are too large for fp16. Use --dtype bf16 or fp32.")
+
+
+def _widened(bits: Values, dtype: str) -> Values:
+    if dtype == "fp32" or dtype not in kernels.TYPES:
+        return bits.view(numeric(dtype)).astype(np.float32, copy=False)
+    kernels.loops.cast(kernels.rows(bits), dtype, out := np.empty(bits.shape, BITS["fp32"]), "fp32")
+    return out.view(np.float32)
+
+
+def _round(bits: Values, dtype: str, out: Values, op: Op) -> None:
+    if op.dtype not in kernels.TYPES:
+        np.copyto(out.view(numeric(op.dtype)), _widened(bits, dtype), "unsafe")
+    elif kernels.loops.cast(kernels.rows(bits), dtype, out, op.dtype):
+        raise too_large(op)

@@ -122,5 +122,5 @@ def _build() -> str:
 
 @functools.cache
 def _code() -> str:
-    paths = sorted(Path(version.__file__).parent.rglob("*.py"))
+    paths = sorted(path for path in Path(version.__file__).parent.rglob("*") if path.suffix in (".py", ".c", ".h"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]

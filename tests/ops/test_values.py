@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import reshard
-from reshard.encodings.fp8 import Dequantise
 from reshard.ops.base import Copy, Ref
+from reshard.ops.dequantise import Dequantise
 from reshard.pieces import Box
 from tests.support import tiny, weights
 

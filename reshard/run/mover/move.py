@@ -1,7 +1,7 @@
 """Run one unit: read its source rows, assemble its outputs, and write them."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,9 +14,20 @@ from reshard.ops.base import Copy, Fetch, Op
 from reshard.pieces import PADDING, Box, Piece
 from reshard.planner.budget import Budget
 from reshard.planner.units import Fill, Fragment, Output, Place, Unit
-from reshard.run.mover.stream import CONNECTIONS, Traffic, copy, stream
+from reshard.run.mover.stream import CONNECTIONS, Traffic, stream
 from reshard.run.mover.worker import Worker
 from reshard.storage.parallel import overlapped
+
+
+class Run(NamedTuple):
+    """Bytes of a fragment whose CRC is known."""
+
+    at: int
+    size: int
+    crc: int
+
+
+Runs = Mapping[Fragment, list[Run]]
 
 
 class Receipt(NamedTuple):
@@ -40,31 +51,34 @@ class MoveTask:
     def run(self, worker: Worker) -> Receipt:
         outputs = self.unit.outputs
         buffers = worker.buffers("outputs", ((o.places[0].offset if o.places else 0, o.size) for o in outputs))
-        traffic = Traffic()
-        digests, source_digests = self._gather(buffers, worker, traffic)
-        crcs = [crc for output, buffer in zip(outputs, buffers, strict=True) for crc in self._frame(output, buffer)]
+        traffic, runs = Traffic(), [defaultdict[Fragment, list[Run]](list) for _ in outputs]
+        digests, source_digests = self._gather(buffers, worker, traffic, runs)
+        crcs = [crc for each in zip(outputs, buffers, runs, strict=True) for crc in self._frame(*each)]
         tags = self._write(buffers, worker)
         requests = traffic.requests + sum(len(output.places) for output in outputs)
         return Receipt(tags, crcs, digests, source_digests, traffic.bytes, self.unit.write_bytes, requests)
 
-    def _gather(self, buffers: list[Values], worker: Worker, traffic: Traffic) -> tuple[dict[str, int], dict[str, int]]:
+    def _gather(
+        self, buffers: list[Values], worker: Worker, traffic: Traffic, runs: Sequence[Runs]
+    ) -> tuple[dict[str, int], dict[str, int]]:
+        """Each band is checksummed and digested as soon as it is made, while it is in the cache."""
         after: Counter[str] = Counter()
         before: Counter[str] = Counter()
         for batch in self.unit.batches(self.budget):
             for want, box, fetch in stream(batch, worker, self.budget.band, traffic):
                 number, fill, piece = want.purpose
-                place = _view(buffers[number], fill, piece.part(box))
-                if want.op.writes_in_place:
-                    bits = want.op.apply_into(box, fetch, place)
-                else:
-                    copy(place, bits := want.op.apply(box, fetch))
+                place = _view(buffers[number], fill, part := piece.part(box))
+                bits = want.op.apply_into(box, fetch, place)
+                if self.unit.outputs[number].checksummed and place.flags.c_contiguous:
+                    at = part.offset * place.itemsize - fill.fragment.start
+                    runs[number][fill.fragment].append(Run(at, place.nbytes, zlib_ng.crc32(place.data)))
                 # Taken by logical position, so that a misplaced copy shows when the target is read back.
                 if self.take_digests and fill.counted:
                     after[piece.tensor] += digest(bits, box)
                     before.update(_origin_digest(want.op, box, fetch))
         return {k: v % MODULUS for k, v in after.items()}, {k: v % MODULUS for k, v in before.items()}
 
-    def _frame(self, output: Output, buffer: Values) -> list[tuple[int, int, int, int]]:
+    def _frame(self, output: Output, buffer: Values, runs: Runs) -> list[tuple[int, int, int, int]]:
         """Add padding, headers and checksums. Returns the CRCs that a closing unit will need."""
         data = buffer.data
         for at, literal in output.literals:
@@ -75,7 +89,9 @@ class MoveTask:
                 if piece.tensor == PADDING:
                     _view(buffer, fill, piece)[...] = 0
             if output.checksummed:
-                own[fill.fragment] = zlib_ng.crc32(data[fill.at : fill.at + fill.fragment.stop - fill.fragment.start])
+                own[fill.fragment] = _crc(
+                    data[fill.at :][: fill.fragment.stop - fill.fragment.start], runs[fill.fragment]
+                )
         for at, fragments in output.crcs:
             crc = 0
             for part in fragments:
@@ -102,6 +118,13 @@ class MoveTask:
         room = self.budget.lane - self.budget.reads - self.unit.size
         at_once = min(CONNECTIONS, room // max(map(len, buffers))) if store.remote else 1
         return [tag for tag in overlapped(write, jobs, at_once) if tag[1]]
+
+
+def _crc(data: memoryview, runs: list[Run]) -> int:
+    crc = done = 0
+    for at, size, known in sorted(runs):
+        crc, done = zlib_ng.crc32_combine(zlib_ng.crc32(data[done:at], crc), known, size), at + size
+    return zlib_ng.crc32(data[done:], crc)
 
 
 def _view(buffer: Values, fill: Fill, piece: Piece) -> Values:

@@ -1,7 +1,6 @@
 """Fetch a batch's ranges into a reused buffer, and hand each move its inputs as matrices."""
 
 import bisect
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from reshard.containers import torchzip
 from reshard.containers.blob import Blob
 from reshard.containers.elements import read_elements
 from reshard.dtypes import BITS, Values
+from reshard.kernels import copy
 from reshard.ops.base import Fetch, Ref
 from reshard.pieces import Box
 from reshard.planner import reads
@@ -19,7 +19,6 @@ from reshard.run.mover.worker import Worker
 from reshard.storage.parallel import overlapped
 
 CONNECTIONS = 4
-TILE = 128  # a transposed copy is three times as fast in tiles
 
 
 @dataclass
@@ -40,16 +39,6 @@ def stream(batch: Batch, worker: Worker, band: int, traffic: Traffic) -> Iterato
         width = want.op.needs(want.box)[0][1].shape[1]
         for box in reads.bands(want.op, want.box, band // max(width, want.box.shape[1])):
             yield want, box, fetch
-
-
-def copy(destination: Values, source: Values) -> None:
-    (down, across), (source_down, source_across) = destination.strides, source.strides
-    if (down < across) == (source_down < source_across) or 1 in source.shape:
-        np.copyto(destination, source)
-        return
-    for top, left in itertools.product(range(0, len(source), TILE), range(0, source.shape[1], TILE)):
-        tile = slice(top, top + TILE), slice(left, left + TILE)
-        destination[tile] = source[tile]
 
 
 def _fetcher(matrices: list[tuple[tuple[str, str], Box, Values]]) -> Fetch:

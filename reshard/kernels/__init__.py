@@ -1,0 +1,56 @@
+"""The loops over every value: in C where that was built, and else in numpy. Both give the same bits.
+
+RESHARD_KERNELS may name `numpy`, or an instruction set to stop at: `portable` or `avx2`.
+"""
+
+import contextlib
+import importlib
+import itertools
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from reshard.dtypes import Values
+from reshard.kernels import twin
+
+TYPES = ("bf16", "fp16", "fp32")
+NUMPY = "numpy"
+TILE = 128  # a transposed copy is three times as fast in tiles
+Ties = Literal["even", "down", "up"]
+
+loops, NAME = twin, NUMPY
+if not TYPE_CHECKING and (_asked := os.environ.get("RESHARD_KERNELS", "")) != NUMPY:
+    with contextlib.suppress(ImportError):
+        loops = importlib.import_module("reshard.kernels._native")
+        NAME = loops.choose(_asked)
+
+
+def gapless(bits: Values) -> bool:
+    return bits.shape[1] < 2 or bits.strides[1] == bits.itemsize
+
+
+def rows(bits: Values) -> Values:
+    """The matrix as a kernel takes it, copied if its rows have gaps."""
+    if gapless(bits):
+        return bits
+    copy(made := np.empty(bits.shape, bits.dtype), bits)
+    return made
+
+
+def copy(destination: Values, source: Values) -> None:
+    (down, across), (source_down, source_across) = destination.strides, source.strides
+    if (down < across) == (source_down < source_across) or 1 in source.shape:
+        np.copyto(destination, source)
+        return
+    for top, left in itertools.product(range(0, len(source), TILE), range(0, source.shape[1], TILE)):
+        tile = slice(top, top + TILE), slice(left, left + TILE)
+        destination[tile] = source[tile]
+
+
+def grid(sizes: Sequence[float], codes: Sequence[int], ties: Ties) -> Values:
+    """For `encode`: eight magnitudes, and their codes when positive and then when negative."""
+    middles = np.array([(a + b) / 2 for a, b in itertools.pairwise(sizes)], np.float32).view(np.uint32)
+    goes_up = {"even": np.arange(7) % 2, "down": 0, "up": 1}[ties]
+    return np.concatenate([middles - goes_up, np.zeros(9), codes]).astype(np.uint32)

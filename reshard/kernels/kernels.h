@@ -1,0 +1,36 @@
+/* What module.c asks of each instruction set. It has checked every bound before it calls. */
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__ || defined(__FAST_MATH__)
+#error "The kernels need a little-endian machine and IEEE arithmetic."
+#endif
+
+typedef enum { BF16, FP16, FP32 } Type;
+
+typedef struct {
+    char *at;
+    ptrdiff_t rows, columns, step; /* the step between rows is in bytes */
+} Matrix;
+
+typedef struct {
+    Matrix values; /* fp32 */
+    ptrdiff_t height, width; /* of a block */
+    ptrdiff_t top, left; /* where the first element lies in its block */
+} Scales;
+
+typedef struct {
+    const char *name;
+    uint64_t (*digest)(Matrix bytes, uint64_t top, uint64_t left);
+    /* These two return whether a finite value was too large for fp16. */
+    bool (*cast)(Matrix values, Type from, Matrix out, Type to);
+    bool (*decode)(Matrix codes, const float *levels, Scales scales, Matrix out, Type to);
+    void (*largest)(Matrix values, Type from, Scales out);
+    void (*encode)(Matrix values, Type from, Scales scales, const uint32_t *grid, bool through_bf16, Matrix out);
+} Kernels;
+
+extern const Kernels PORTABLE, AVX2, AVX512;
+
+bool plain_pickle(const uint8_t *data, size_t size, uint16_t *stack, uint16_t *memo);

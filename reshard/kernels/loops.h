@@ -1,0 +1,276 @@
+/* The kernels, written once over the few primitives that each instruction set defines. twin.py says what they give. */
+
+#define QUIET 0x7FC00000
+#define FP16_LIMIT 0x477FEFFF /* the largest fp32 that rounds to a finite fp16 */
+#define BYTES(type) ((type) == FP32 ? 4 : 2)
+#define LEAST(a, b) ((a) < (b) ? (a) : (b))
+/* The hardware's own prefetching stops at each page's end. */
+#define AHEAD(at, written) __builtin_prefetch((const void *)((uintptr_t)(at) + 2048), written)
+#define BY_TYPE(type, call, ...) \
+    (type == BF16 ? call(BF16, __VA_ARGS__) : type == FP16 ? call(FP16, __VA_ARGS__) : call(FP32, __VA_ARGS__))
+
+/* A run's last elements go through this, so that no load or store passes the run's end. */
+typedef struct {
+    char in[4 * LANES], out[4 * LANES];
+} Spare;
+
+INLINE U load(Type type, const char *at) {
+    if (type == FP32) return LOAD(U, at);
+    H halves = LOAD(H, at);
+    if (type == BF16) return widen(halves) << 16;
+    U bits = (U)from_half(halves);
+    if (any_above(bits & ~SIGN, INFINITE)) /* the hardware would make a NaN quiet */
+        bits = pick((I)(bits & ~SIGN) > INFINITE, (bits & ~0x400000u) | (widen(halves) << 13 & 0x400000), bits);
+    return bits;
+}
+
+/* In each high half. */
+INLINE U nearest_bf16(U bits) { return bits + 0x7FFF + (bits >> 16 & 1); }
+
+/* `tame` says that any NaN is QUIET. Returns whether a finite value became infinite in fp16. */
+INLINE bool store(Type type, char *at, U bits, bool tame) {
+    U size = bits & ~SIGN;
+    if (type == FP32) {
+        STORE(at, bits);
+    } else if (type == BF16) {
+        if (!tame && any_above(size, INFINITE)) bits = pick((I)size > INFINITE, (bits & SIGN) | QUIET, bits);
+        STORE(at, high_halves(nearest_bf16(bits)));
+    } else if (!any_above(size, FP16_LIMIT)) {
+        STORE(at, to_half((F)bits));
+    } else {
+        U nan = (bits & SIGN) >> 16 | 0x7C00 | larger(size >> 13 & 0x3FF, EACH(1));
+        STORE(at, narrow(pick((I)size > INFINITE, nan, widen(to_half((F)bits)))));
+        return any_above(size & (U)((I)size < INFINITE), FP16_LIMIT);
+    }
+    return false;
+}
+
+INLINE bool cast_to(Type to, Type from, Matrix values, Matrix out) {
+    bool lost = false;
+    for (ptrdiff_t row = 0; row < out.rows; row++) {
+        const char *in = values.at + row * values.step;
+        char *at = out.at + row * out.step;
+        ptrdiff_t left = out.columns;
+        for (; left >= LANES; left -= LANES, in += LANES * BYTES(from), at += LANES * BYTES(to)) {
+            AHEAD(in, 0);
+            AHEAD(at, 1);
+            lost |= store(to, at, load(from, in), false);
+        }
+        if (left) {
+            Spare spare = {{0}, {0}};
+            memcpy(spare.in, in, left * BYTES(from));
+            lost |= store(to, spare.out, load(from, spare.in), false);
+            memcpy(at, spare.out, left * BYTES(to));
+        }
+    }
+    return lost;
+}
+
+INLINE bool cast_from(Type from, Type to, Matrix values, Matrix out) { return BY_TYPE(to, cast_to, from, values, out); }
+
+static TARGET bool cast(Matrix values, Type from, Matrix out, Type to) {
+    return BY_TYPE(from, cast_from, to, values, out);
+}
+
+/* The values of LANES codes of four bits, or a 256th of those of e4m3 codes, which then are fp16s. */
+INLINE F levels_of(bool packed, const U *table, const char *at) {
+    if (packed) {
+        Q bytes = spread_bytes(at);
+        return (F)lookup(table, (U)(bytes | bytes << 28));
+    }
+    H halves = signed_bytes(at) << 7 & 0xBF80;
+    /* Only NaN's code carries into the top bit of the exponent. Flipping this makes it fp16's quiet NaN. */
+    halves ^= (H)((halves & 0x3F80) == 0x3F80) & 0x4180;
+    return from_half(halves);
+}
+
+/* Any run: it may start inside a byte or end inside a vector, and its scale may be huge or NaN. */
+static TARGET bool decode_slowly(Type to, const U *table, const char *codes, ptrdiff_t first, ptrdiff_t count,
+                                 float scale, char *out) {
+    bool lost = false;
+    while (count) {
+        Spare spare = {{0}, {0}};
+        ptrdiff_t taken = LEAST(count, LANES);
+        for (ptrdiff_t i = 0; i < taken; i++, first++) {
+            if (table) spare.in[i / 2] |= (char)(((uint8_t)codes[first / 2] >> first % 2 * 4 & 15) << i % 2 * 4);
+            else spare.in[i] = codes[first];
+        }
+        F levels = table ? levels_of(true, table, spare.in) : levels_of(false, table, spare.in) * 256.0f;
+        U bits = (U)(levels * scale);
+        bits = pick((I)(bits & ~SIGN) > INFINITE, ((U)levels & SIGN) | QUIET, bits);
+        for (ptrdiff_t i = taken; i < LANES; i++) bits[i] = 0;
+        lost |= store(to, spare.out, bits, true);
+        memcpy(out, spare.out, taken * BYTES(to));
+        count -= taken, out += taken * BYTES(to);
+    }
+    return lost;
+}
+
+INLINE bool decode_to(Type to, bool packed, const U *table, Matrix codes, Scales scales, Matrix out) {
+    bool lost = false;
+    for (ptrdiff_t row = 0; row < out.rows; row++) {
+        const char *in = codes.at + row * codes.step;
+        const char *next = scales.values.at + (scales.top + row) / scales.height * scales.values.step;
+        char *at = out.at + row * out.step;
+        ptrdiff_t column = 0;
+        for (ptrdiff_t edge = scales.width - scales.left; column < out.columns; edge += scales.width, next += 4) {
+            ptrdiff_t end = LEAST(edge, out.columns);
+            float scale = LOAD(float, next), whole = packed ? scale : 256 * scale;
+            if (__builtin_expect(__builtin_fabsf(whole) < __builtin_inff() && !(packed && column & 1), 1))
+                for (; column + LANES <= end; column += LANES) {
+                    AHEAD(in + (column >> packed), 0);
+                    AHEAD(at + column * BYTES(to), 1);
+                    F values = levels_of(packed, table, in + (column >> packed)) * whole;
+                    lost |= store(to, at + column * BYTES(to), (U)values, true);
+                }
+            if (__builtin_expect(column < end, 0)) {
+                const U *levels = packed ? table : NULL;
+                lost |= decode_slowly(to, levels, in, column, end - column, scale, at + column * BYTES(to));
+                column = end;
+            }
+        }
+    }
+    return lost;
+}
+
+static TARGET bool decode(Matrix codes, const float *levels, Scales scales, Matrix out, Type to) {
+    U table[16 / LANES];
+    if (!levels) return BY_TYPE(to, decode_to, false, NULL, codes, scales, out);
+    memcpy(table, levels, sizeof table);
+    return BY_TYPE(to, decode_to, true, table, codes, scales, out);
+}
+
+/* Magnitudes are compared as integers, which puts NaN above infinity. */
+INLINE bool largest_from(Type from, Matrix values, Scales out) {
+    for (ptrdiff_t top = 0; top < values.rows; top += out.height) {
+        char *at = out.values.at + top / out.height * out.values.step;
+        for (ptrdiff_t row = top; row < LEAST(top + out.height, values.rows); row++) {
+            const char *in = values.at + row * values.step;
+            for (ptrdiff_t column = 0, block = 0; column < values.columns; block++) {
+                ptrdiff_t end = LEAST(column + out.width, values.columns);
+                U most = EACH(row == top ? 0 : LOAD(uint32_t, at + 4 * block));
+                for (; column + LANES <= end; column += LANES) {
+                    AHEAD(in + column * BYTES(from), 0);
+                    most = larger(most, load(from, in + column * BYTES(from)) & ~SIGN);
+                }
+                if (column < end) {
+                    Spare spare = {{0}, {0}};
+                    memcpy(spare.in, in + column * BYTES(from), (end - column) * BYTES(from));
+                    most = larger(most, load(from, spare.in) & ~SIGN);
+                    column = end;
+                }
+                STORE(at + 4 * block, largest_lane(most));
+            }
+        }
+    }
+    return false;
+}
+
+static TARGET void largest(Matrix values, Type from, Scales out) { BY_TYPE(from, largest_from, values, out); }
+
+/* A grid is seven bounds between the eight magnitudes, padded to 16, and then the code of each signed magnitude. */
+INLINE U codes_of(bool packed, const U *grid, bool through_bf16, U bits, float scale) {
+    U size = smaller((U)((F)bits / scale) & ~SIGN, EACH(0x43E00000)); /* 448 */
+    if (through_bf16) size = nearest_bf16(size) & 0xFFFF0000;
+    if (packed) {
+        U step = (U)((I)size > (I)lookup(grid, EACH(3))) & 4;
+        step |= (U)((I)size > (I)lookup(grid, step | 1)) & 2;
+        step |= (U)((I)size > (I)lookup(grid, step)) & 1;
+        return lookup(grid + 16 / LANES, step | (bits >> 28 & 8));
+    }
+    /* Adding 2**20 times the value's own power of two leaves three bits of mantissa, rounded to even. */
+    U power = larger(size & INFINITE, EACH(121 << 23)), magic = power + (20 << 23);
+    return ((U)((F)size + (F)magic) - magic + ((power - (121 << 23)) >> 20)) | (bits >> 24 & 0x80);
+}
+
+INLINE bool encode_from(Type from, bool packed, const U *grid, bool through_bf16, Matrix values, Scales scales,
+                        Matrix out) {
+    for (ptrdiff_t row = 0; row < values.rows; row++) {
+        const char *in = values.at + row * values.step;
+        const char *next = scales.values.at + row / scales.height * scales.values.step;
+        char *at = out.at + row * out.step;
+        for (ptrdiff_t column = 0; column < values.columns; next += 4) {
+            ptrdiff_t end = LEAST(column + scales.width, values.columns);
+            float scale = LOAD(float, next);
+            for (; column + LANES <= end; column += LANES) {
+                U codes = codes_of(packed, grid, through_bf16, load(from, in + column * BYTES(from)), scale);
+                if (packed) gather_bytes(at + (column >> 1), (Q)codes | (Q)codes >> 28);
+                else store_bytes(at + column, codes);
+            }
+            if (column < end) {
+                Spare spare = {{0}, {0}};
+                memcpy(spare.in, in + column * BYTES(from), (end - column) * BYTES(from));
+                U codes = codes_of(packed, grid, through_bf16, load(from, spare.in), scale);
+                if (packed) gather_bytes(spare.out, (Q)codes | (Q)codes >> 28);
+                else store_bytes(spare.out, codes);
+                memcpy(at + (column >> packed), spare.out, (end - column) >> packed);
+                column = end;
+            }
+        }
+    }
+    return false;
+}
+
+static TARGET void encode(Matrix values, Type from, Scales scales, const uint32_t *grid, bool through_bf16, Matrix out) {
+    U table[32 / LANES];
+    if (grid) {
+        memcpy(table, grid, sizeof table);
+        BY_TYPE(from, encode_from, true, table, through_bf16, values, scales, out);
+    } else {
+        BY_TYPE(from, encode_from, false, NULL, through_bf16, values, scales, out);
+    }
+}
+
+#define ROW_SEED 0x7265736861726421
+#define WORD_SEED 0x776F726473212121
+#define CHUNK 2048 /* words whose weights stay in the first cache */
+
+INLINE uint64_t weight(uint64_t seed, uint64_t position) {
+    uint64_t mixed = (position + 1) * 0x9E3779B97F4A7C15 + seed;
+    mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9;
+    mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB;
+    return (mixed ^ mixed >> 31) | 1;
+}
+
+/* The share of these bytes of each row, one at a time. */
+INLINE uint64_t digest_bytes(Matrix bytes, uint64_t top, uint64_t left, ptrdiff_t first, ptrdiff_t end) {
+    uint64_t total = 0;
+    for (ptrdiff_t byte = first; byte < end; byte++) {
+        uint64_t sum = 0, position = left + byte;
+        for (ptrdiff_t row = 0; row < bytes.rows; row++)
+            sum += (uint8_t)bytes.at[row * bytes.step + byte] * weight(ROW_SEED, top + row);
+        total += sum * weight(WORD_SEED, position / 4) << position % 4 * 8;
+    }
+    return total;
+}
+
+static TARGET uint64_t digest(Matrix bytes, uint64_t top, uint64_t left) {
+    ptrdiff_t head = LEAST((ptrdiff_t)(-left % 4), bytes.columns), words = (bytes.columns - head) / 4;
+    uint64_t total = digest_bytes(bytes, top, left, 0, head);
+    uint32_t lows[CHUNK], highs[CHUNK];
+    for (ptrdiff_t first = 0; first < words; first += CHUNK) {
+        ptrdiff_t count = LEAST(CHUNK, words - first);
+        for (ptrdiff_t i = 0; i < count; i++) {
+            uint64_t whole = weight(WORD_SEED, (left + head) / 4 + first + i);
+            lows[i] = (uint32_t)whole, highs[i] = (uint32_t)(whole >> 32);
+        }
+        for (ptrdiff_t row = 0; row < bytes.rows; row++) {
+            const char *in = bytes.at + row * bytes.step + head + 4 * first;
+            Q low = {0};
+            U high = {0}; /* of these products, only 32 bits count */
+            ptrdiff_t i = 0;
+            for (; i + LANES <= count; i += LANES) {
+                Q pairs = LOAD(Q, in + 4 * i), factors = LOAD(Q, lows + i);
+                __builtin_prefetch((const void *)((uintptr_t)in + 4 * i + bytes.step));
+                low += times_low(pairs, factors) + times_low(pairs >> 32, factors >> 32);
+                high += (U)pairs * LOAD(U, highs + i);
+            }
+            uint64_t sum = 0;
+            low += ((Q)high << 32) + ((Q)high & 0xFFFFFFFF00000000);
+            for (int lane = 0; lane < LANES / 2; lane++) sum += low[lane];
+            for (; i < count; i++) sum += LOAD(uint32_t, in + 4 * i) * ((uint64_t)highs[i] << 32 | lows[i]);
+            total += sum * weight(ROW_SEED, top + row);
+        }
+    }
+    return total + digest_bytes(bytes, top, left, head + 4 * words, bytes.columns);
+}

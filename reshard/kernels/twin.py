@@ -1,0 +1,141 @@
+"""The kernels in numpy: what the C ones must give, bit for bit, and what runs where they could not be built.
+
+Arrays are matrices of bits, with no gaps in a row. The types are bf16, fp16 and fp32.
+"""
+
+import functools
+
+import numpy as np
+
+from reshard.dtypes import Values, numeric
+
+Pair = tuple[int, int]
+_ROW_SEED, _WORD_SEED = 0x7265736861726421, 0x776F726473212121
+_SIGN, _QUIET = np.uint32(1 << 31), np.uint32(0x7FC00000)
+_LOOKUP_ELEMENTS = 1 << 16  # indices for this many stay in the cache
+
+
+def digest(bits: Values, top: int, left: int, /) -> int:
+    """`left` is in bytes."""
+    right = left + bits.shape[1] * bits.itemsize
+    if left % 4 or right % 4 or not bits.flags.aligned:
+        words = np.zeros((len(bits), -(-right // 4) - left // 4), "<u4")
+        words.view(bits.dtype)[:, left % 4 // bits.itemsize :][:, : bits.shape[1]] = bits
+    else:
+        words = bits.view("<u4")
+    by_row = np.einsum("rw,w->r", words, _weights(_WORD_SEED, left // 4, words.shape[1]), dtype=np.uint64)
+    return int(np.dot(by_row, _weights(_ROW_SEED, top, len(bits))))
+
+
+@functools.lru_cache(32)
+def _weights(seed: int, first: int, count: int) -> Values:
+    mixed = np.arange(first + 1, first + count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    weights: Values = mixed ^ (mixed >> np.uint64(31)) | np.uint64(1)
+    return weights
+
+
+def cast(bits: Values, dtype: str, out: Values, to: str, /) -> bool:
+    """To the nearest, and a tie to even. Returns whether a finite value was too large for fp16."""
+    values = _floats(bits, dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        np.copyto(out.view(numeric(to)), values, "unsafe")
+    if to != "fp16" or not (special := out & 0x7C00 == 0x7C00).any():
+        return False
+    nan = np.isnan(values)
+    wide = values.view(np.uint32)[nan]  # some CPUs would make it quiet
+    out[nan] = (wide & _SIGN) >> 16 | 0x7C00 | np.maximum(wide >> 13 & 0x3FF, 1)
+    return bool(np.isfinite(values[special]).any())
+
+
+def _floats(bits: Values, dtype: str) -> Values:
+    with np.errstate(invalid="ignore"):
+        values = bits.view(numeric(dtype)).astype(np.float32, copy=False)
+    if dtype == "fp16" and (nan := bits & 0x7FFF > 0x7C00).any():
+        wide = bits[nan].astype(np.uint32)
+        values.view(np.uint32)[nan] = wide << 16 & _SIGN | 0x7F800000 | (wide & 0x3FF) << 13
+    return values
+
+
+def _e4m3() -> Values:
+    """The value of each code: a sign, four bits of exponent and three of mantissa."""
+    exponent, mantissa = np.divmod(np.arange(127), 8)
+    sizes = np.append(np.ldexp(mantissa + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10), np.nan)
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
+
+
+E4M3 = _e4m3()
+
+
+def decode(
+    codes: Values, levels: Values | None, scales: Values, block: Pair, corner: Pair, out: Values, to: str, /
+) -> bool:
+    """Each code's level times its block's scale, rounded once. Returns as `cast` does.
+
+    With 16 levels a byte has two codes, the low half first; with none it is e4m3. `corner` is where the first code
+    lies in its block.
+    """
+    rows, columns = ((np.arange(count) + at) // size for count, at, size in zip(out.shape, corner, block, strict=True))
+    if levels is not None:
+        found = np.stack([np.tile(levels, 16), levels.repeat(16)], 1).take(codes, 0).reshape(len(codes), -1)
+        return cast(_product(found[:, : out.shape[1]], scales.take(columns, 1)[rows]), "fp32", out, to)
+    if to == "fp16" or block[0] * block[1] < 1024:  # fp16 may overflow only on codes that are in use
+        return cast(_product(E4M3.take(codes), scales.take(columns, 1)[rows]), "fp32", out, to)
+    # A block has only 256 values, and looking them up is several times faster than multiplying and rounding.
+    step = max(_LOOKUP_ELEMENTS // codes.shape[1], 1)
+    indices = np.empty((min(step, len(codes)), codes.shape[1]), "<i8")
+    indices[:] = columns * 256
+    low_bytes = indices.view(np.uint8)[:, ::8]  # the rest of each index says whose table it is in
+    table = np.empty((scales.shape[1], 256), out.dtype)
+    for number, row_scales in enumerate(scales):
+        cast(_product(E4M3, row_scales[:, None]), "fp32", table, to)
+        first, last = np.searchsorted(rows, (number, number + 1))
+        for top in range(first, last, step):
+            count = min(step, last - top)
+            low_bytes[:count] = codes[top : top + count]
+            table.take(indices[:count], out=out[top : top + count], mode="wrap")
+    return False
+
+
+def _product(levels: Values, scales: Values) -> Values:
+    """A NaN has its level's sign, since CPUs disagree on the sign of one that they make."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = levels * scales.view(np.float32)
+    bits: Values = values.view(np.uint32)
+    return np.where(nan, levels.view(np.uint32) & _SIGN | _QUIET, bits) if (nan := np.isnan(values)).any() else bits
+
+
+def largest(bits: Values, dtype: str, block: Pair, out: Values, /) -> None:
+    """The largest magnitude in each block, in fp32. NaN counts as the largest."""
+    sizes = _floats(bits, dtype).view(np.uint32) & ~_SIGN
+    for axis in (1, 0):
+        sizes = np.maximum.reduceat(sizes, np.arange(0, sizes.shape[axis], block[axis]), axis)
+    out.view(np.uint32)[...] = sizes
+
+
+def encode(
+    bits: Values, dtype: str, scales: Values, block: Pair, grid: Values | None, through_bf16: bool, out: Values, /
+) -> None:
+    """The code of each value over its block's scale, which is positive. It keeps its sign, and is clamped.
+
+    With no grid the codes are e4m3, rounded to even. `kernels.grid` makes one for codes of four bits.
+    """
+    values = _floats(bits, dtype)
+    spread = scales.view(np.float32).take(np.arange(bits.shape[1]) // block[1], 1)[np.arange(len(bits)) // block[0]]
+    with np.errstate(all="ignore"):
+        sizes = np.fmin(np.abs(values / spread), np.float32(448))
+    if through_bf16:
+        sizes = sizes.astype(numeric("bf16")).astype(np.float32)
+    negative = np.signbit(values).view(np.uint8)
+    if grid is None:
+        out[...] = sizes.astype(numeric("fp8")).view(np.uint8) | negative << 7
+        return
+    steps = sum(((sizes.view(np.uint32) > bound).view(np.uint8) for bound in grid[:7]), negative << 3)
+    codes = grid[16:].astype(np.uint8).take(steps)
+    out[...] = codes[:, ::2] | codes[:, 1::2] << 4
+
+
+def is_plain_pickle(data: bytes, /) -> bool:
+    """Whether Python's own unpickler can be trusted with it. Finding out here would take longer than it saves."""
+    return False

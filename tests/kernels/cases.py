@@ -1,0 +1,138 @@
+"""Calls of every kernel on hard values. As a program, it holds a build of the extension against the twin."""
+
+import importlib.util
+import itertools
+import pickle
+import sys
+
+import numpy as np
+
+from reshard import kernels
+from reshard.dtypes import BITS
+from reshard.kernels import twin
+from reshard.ops.dequantise import E2M1, LEVELS
+
+SETS = ("portable", "avx2", "avx512")
+HALVES = np.arange(1 << 16, dtype=np.uint16)
+BLOCKS = [(1, 16), (1, 32), (128, 128), (5, 6), (3, 50), (1, 1 << 40), (1 << 40, 1 << 40)]
+SCALES = [1, 0, -1.5, 1e-45, 3e-40, 1e-38, 146.2, 146.3, 1.3e36, 1.4e36, 7.6e35, 3e38, np.inf, -np.inf, np.nan]
+GRIDS = [
+    None,
+    kernels.grid(range(8), [*range(8, 16), *range(8, 0, -1)], "even"),
+    *(kernels.grid(E2M1, range(16), ties) for ties in ("even", "down", "up")),
+]
+
+
+def every_value(dtype):
+    """All 65,536. In fp32: every bf16 and fp16, the ties between them, and the neighbours of each."""
+    if dtype != "fp32":
+        return HALVES
+    with np.errstate(invalid="ignore"):
+        halves = HALVES.view(np.float16).astype(np.float32)
+        ties = (halves[:-1] + halves[1:]) / 2
+    exact = np.concatenate([HALVES.astype(np.uint32) << 16, halves.view(np.uint32), ties.view(np.uint32)])
+    steps = np.array([0, 1, -1, 0x7FFF, 0x8000, 0x8001, 0x0FFF, 0x1000]).astype(np.uint32)
+    return (exact[:, None] + steps).reshape(-1)
+
+
+def shaped(flat, columns):
+    """With gaps between its rows, an odd address, and nothing after its last element."""
+    rows, step = -(-len(flat) // columns), (columns + 3) * flat.itemsize
+    room = np.zeros(1 + (rows - 1) * step + columns * flat.itemsize, np.uint8)
+    matrix = np.ndarray((rows, columns), flat.dtype, room, 1, (step, flat.itemsize))
+    matrix[...] = np.resize(flat, matrix.shape)
+    return matrix
+
+
+def blank(shape, dtype):
+    return np.full(shape, 0x55, dtype)
+
+
+def grid_of(shape, block, corner=(0, 0)):
+    return [-(-(count + at) // size) for count, at, size in zip(shape, corner, block, strict=True)]
+
+
+def digest():
+    random = np.random.default_rng(0)
+    for size, columns, left in itertools.product((1, 2, 4, 8), (1, 2, 3, 37, 64, 8200), range(4)):
+        bits = random.integers(0, 256, 3 * columns * size, np.uint8).view(f"<u{size}")
+        yield shaped(bits, columns), (1 << 33) + left, left * size + (columns % 2 << 34)
+
+
+def cast():
+    for dtype, to, columns in itertools.product(kernels.TYPES, kernels.TYPES, (4096, 37)):
+        if dtype != to:
+            bits = shaped(every_value(dtype), columns)
+            yield bits, dtype, blank(bits.shape, BITS[to]), to
+    for value in (65519.996, 65520, -65520, np.inf, np.nan):
+        yield np.full((1, 1), value, np.float32).view(np.uint32), "fp32", blank((1, 1), np.uint16), "fp16"
+
+
+def decode():
+    random = np.random.default_rng(1)
+    ties = (1 + np.arange(512) / 256) * 2.0**-7
+    every = np.concatenate([SCALES, ties, np.exp(random.uniform(-30, 30, 500))]).astype(np.float32)
+    for levels, to in itertools.product((None, *LEVELS.values()), kernels.TYPES):
+        codes = np.tile(np.arange(256, dtype=np.uint8), (len(every), 1))
+        out = blank((len(every), 256 if levels is None else 512), BITS[to])
+        yield codes, levels, every[:, None], (1, 1024), (0, 0), out, to
+        for block, columns, corner in itertools.product(BLOCKS, (1, 259), ((0, 0), (2, 3), (4, 4))):
+            corner = corner[0] % block[0], corner[1]
+            width = columns if levels is None else (columns + 1) // 2
+            codes = shaped(random.integers(0, 256, 131 * width, np.uint8), width)
+            scales = random.choice(every[: 40 if corner[1] else 6], grid_of((131, columns), block, corner))
+            yield codes, levels, scales, block, corner, blank((131, columns), BITS[to]), to
+
+
+def largest():
+    for dtype, block, columns in itertools.product(kernels.TYPES, BLOCKS, (1, 259)):
+        bits = shaped(np.random.default_rng(2).permutation(every_value(dtype))[: 300 * columns], columns)
+        yield bits, dtype, block, blank(grid_of(bits.shape, block), np.uint32)
+
+
+def encode():
+    random = np.random.default_rng(3)
+    for dtype, grid, through in itertools.product(kernels.TYPES, GRIDS, (False, True)):
+        flat, packing = every_value(dtype), 1 if grid is None else 2
+        for block in [(1, 1 << 40), *BLOCKS]:
+            bits = shaped(flat if block is BLOCKS[0] or dtype != "fp32" else flat[::23], 262)
+            scales = np.exp(random.uniform(-12, 3, grid_of(bits.shape, block))).astype(np.float32)
+            scales.flat[::2] = 1
+            yield bits, dtype, scales, block, grid, through, blank((len(bits), 262 // packing), np.uint8)
+
+
+CASES = {case.__name__: case for case in (digest, cast, decode, largest, encode)}
+WRITTEN = {"cast": 2, "decode": 5, "largest": 3, "encode": 6}
+
+
+def outcome(loops, name, arguments):
+    arguments = [a.copy() if at == WRITTEN.get(name) else a for at, a in enumerate(arguments)]
+    return getattr(loops, name)(*arguments), arguments[WRITTEN[name]].tobytes() if name in WRITTEN else b""
+
+
+def disagreements(native, name):
+    """The instruction set and number of each call in which the two differ."""
+    for number, arguments in enumerate(CASES[name]()):
+        wanted = outcome(twin, name, arguments)
+        for asked in SETS:
+            if native.choose(asked) == asked and outcome(native, name, arguments) != wanted:
+                yield asked, number
+
+
+def damaged_pickles():
+    random = np.random.default_rng(4)
+    for protocol in (2, 4):
+        data = pickle.dumps({"a": [1, (2.0, "b" * 300, b"c", 1 << 70), range], "d": ((), None, True)}, protocol)
+        yield from (data[:size] for size in range(len(data)))
+        for _ in range(5000):
+            spoilt = np.frombuffer(data, np.uint8).copy()
+            spoilt[random.integers(len(data), size=3)] = random.choice([*data, 255], 3)
+            yield spoilt
+
+
+if __name__ == "__main__":
+    spec = importlib.util.spec_from_file_location("_native", sys.argv[1])
+    built = importlib.util.module_from_spec(spec)
+    found = [(name, *case) for name in sys.argv[2:] for case in disagreements(built, name)]
+    print(sum(map(built.is_plain_pickle, damaged_pickles())), "plain pickles")
+    sys.exit(f"They differ: {found}" if found else 0)
