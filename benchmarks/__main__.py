@@ -19,6 +19,7 @@ SECTIONS = (
     "executors",
     "fp8",
     "tenfold",
+    "clients",
     "buckets",
     "latency",
     "against_peers",

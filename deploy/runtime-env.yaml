@@ -3,6 +3,7 @@
 excludes: [.git, tests, benchmarks, docs]
 pip:
   - aiobotocore>=2.19
+  - botocore>=1.36.3
   - click>=8.2
   - fsspec>=2025.3
   - huggingface_hub>=0.30

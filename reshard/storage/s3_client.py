@@ -1,40 +1,24 @@
 """One S3 request: its credentials, its body, its time limit and its retries."""
 
-import asyncio
-import concurrent.futures
 import os
 import re
 import threading
-from collections.abc import AsyncIterator, Callable, Mapping
+from http.client import HTTPException
 from typing import Any
 
-import aiohttp
 import botocore.exceptions as boto
-import s3fs
-from aiobotocore.session import AioSession
-from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
+from urllib3.exceptions import HTTPError
 
 from reshard.errors import InputError, StorageError, memory_explained
 from reshard.storage.certificates import CaBundle
 from reshard.storage.locations import redact
 from reshard.storage.options import merged
 from reshard.storage.retry import SLOW_DOWN, RetryPolicy, TransientError, certificate_error, is_retryable
+from reshard.storage.s3_connection import CONFIG, Connection, with_environment
+from reshard.storage.s3_route import SLICE, Body
 
 Reply = dict[str, Any]
-SLICE = 1 << 20
-COMPLETE_TIMEOUT = 3600.0  # seconds
-MODELS = create_loader()  # shared, since parsing the description of S3 is most of the cost of a client
-_CONFIG = {
-    # Signing a body means a SHA-256 of it, which costs more than the rest of a conversion. We send a CRC instead.
-    "s3": {"payload_signing_enabled": False},
-    "request_checksum_calculation": "when_required",
-    "response_checksum_validation": "when_required",
-    "retries": {"total_max_attempts": 1},
-    "max_pool_connections": 64,
-}
-# botocore asks for a node's role once, for a second. EC2 throttles that, and all of a node's movers ask together.
-_METADATA = {"metadata_service_num_attempts": 3, "metadata_service_timeout": 2}
 _RETRYABLE = {
     *("RequestTimeout", "RequestTimeoutException", "IncompleteBody", "InternalError", "ClientDisconnect"),
     *("ConditionalRequestConflict", "OperationAborted", "PriorRequestNotComplete", "TransactionInProgressException"),
@@ -49,8 +33,9 @@ _CONNECTION_ERRORS = (
     boto.IncompleteReadError,
     boto.CredentialRetrievalError,
     ResponseParserError,
-    aiohttp.ClientError,
-    ConnectionError,
+    HTTPError,
+    HTTPException,
+    OSError,
 )
 
 
@@ -64,9 +49,9 @@ class S3Client:
     def __init__(self, options: dict[str, Any], retry: RetryPolicy) -> None:
         self._retry = retry
         timeouts = dict.fromkeys(("connect_timeout", "read_timeout"), self._retry.stall_timeout)
-        self._options = merged({"config_kwargs": _CONFIG | timeouts}, _with_environment(options))
+        self._options = merged({"config_kwargs": CONFIG | timeouts}, with_environment(options))
         self._lock = threading.Lock()
-        self._live: Any = None
+        self._live: Connection | None = None
         self._had_credentials = False
         verify = self._options.get("client_kwargs", {}).get("verify")
         self._ca = CaBundle(verify) if isinstance(verify, str | os.PathLike) else None
@@ -86,78 +71,41 @@ class S3Client:
 
         def attempt() -> Reply:
             try:
-                filesystem = self._filesystem()
+                connection = self._connection()
+            except boto.CredentialRetrievalError as error:
+                raise TransientError(redact(str(error), self._options)) from None
             except (TypeError, ValueError, KeyError, boto.BotoCoreError) as error:
                 text = redact(str(error), self._options)
                 raise InputError(f"Cannot {doing}: {text}. Check the storage options.") from None
-            request = asyncio.run_coroutine_threadsafe(self._request(filesystem, method, fields, into), filesystem.loop)
+            request = _Request(connection, method, fields, into)
             try:
-                while not self._retry.stopped.is_set():
-                    if concurrent.futures.wait([request], timeout=0.2).done:
-                        reply, self._had_credentials = request.result(), True
-                        return reply
-                raise TransientError("the job is stopping")
+                reply, self._had_credentials = request.wait(self._retry.stopped), True
+                return reply
             except (TransientError, MemoryError):
                 raise
             except Exception as error:
-                raise self._explain(error, doing, filesystem) from None
-            finally:
-                request.cancel()
+                raise self._explain(error, doing, connection) from None
 
         with memory_explained(f"trying to {doing}"):
             return self._retry.run(doing, attempt)
 
-    def _filesystem(self) -> Any:
+    def _connection(self) -> Connection:
         with self._lock:
             if self._live is None:
                 trust = {"client_kwargs": {"verify": self._ca.path()}} if self._ca else {}
-                filesystem = s3fs.S3FileSystem(**merged(self._options, trust), skip_instance_cache=True)
-                filesystem.retries = 1
-                if filesystem.session is None:
-                    session = filesystem.session = AioSession(**filesystem.kwargs)
-                    session.register_component("data_loader", MODELS)
-                    for name, least in _METADATA.items():
-                        session.set_config_variable(name, max(session.get_config_variable(name), least))
-                self._live = filesystem
+                self._live = Connection(merged(self._options, trust))
             return self._live
 
-    async def _request(self, filesystem: Any, method: str, fields: Reply, into: memoryview | None) -> Reply:
-        seconds, clock = self._retry.stall_timeout, asyncio.get_running_loop().time
-        if method == "complete_multipart_upload":  # S3 sends blanks meanwhile, which only the socket's timeout sees
-            seconds = max(seconds, COMPLETE_TIMEOUT)
-        await filesystem.set_session()
-        async with asyncio.timeout(seconds) as limit:
-            active = True
-
-            def moved() -> None:
-                if active and not limit.expired():
-                    limit.reschedule(clock() + seconds)
-
-            if (body := fields.get("Body")) is not None:
-                fields = fields | {"Body": _Body(body, moved) if len(body) > SLICE else bytearray(body)}
-            try:
-                reply: Reply = await filesystem._call_s3(method, filesystem.req_kw, **fields)
-                if (stream := reply.get("Body")) is not None:
-                    try:
-                        await _take_body(reply, stream, into, moved)
-                    finally:
-                        stream.close()
-            finally:
-                active = False
-        return reply
-
-    def _explain(self, error: Exception, doing: str, filesystem: Any) -> Exception:
+    def _explain(self, error: Exception, doing: str, connection: Connection) -> Exception:
         if isinstance(error, TimeoutError | boto.ReadTimeoutError):
             return TransientError(f"no answer for {self._retry.stall_timeout:g} s")
-        if isinstance(error.__cause__, boto.ClientError):  # s3fs folds many codes into one errno
-            error = error.__cause__
         if not isinstance(error, boto.ClientError):
             text = redact(str(error), self._options).rstrip(".") or type(error).__name__
             if isinstance(error, boto.SSLError):
                 refusal = certificate_error(doing, text, "name its file in AWS_CA_BUNDLE or the storage option verify")
                 return refusal or StorageError(f"Cannot {doing}: {text}. Check that the endpoint speaks HTTPS.")
             if isinstance(error, boto.NoCredentialsError):
-                self._forget(filesystem)
+                self._forget(connection)
                 if self._had_credentials:
                     return TransientError(text, "Give every node the role or the profile that the driver has")
             if isinstance(error, _CONNECTION_ERRORS):
@@ -169,7 +117,7 @@ class S3Client:
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         text = redact(f"{code}, {error.response.get('Error', {}).get('Message')}", self._options).rstrip(".")
         if code in _EXPIRED:
-            self._forget(filesystem)
+            self._forget(connection)
             return TransientError(f"the credentials have expired and no newer ones were found: {text}")
         if code not in _FULL and (_THROTTLED.search(code) or status == 429):
             return TransientError(text, SLOW_DOWN)
@@ -179,57 +127,66 @@ class S3Client:
         refused.code = code
         return refused
 
-    def _forget(self, filesystem: Any) -> None:
+    def _forget(self, connection: Connection) -> None:
         """A new session looks for credentials afresh."""
         with self._lock:
-            self._live = None if self._live is filesystem else self._live
+            self._live = None if self._live is connection else self._live
 
 
-class _Body:
-    """Passes for a file with botocore, and hands aiohttp slices of the caller's buffer, uncopied."""
+class _Request:
+    """It runs on a thread of its own, so that a job which is stopping need not wait for a silent socket."""
 
-    def __init__(self, data: memoryview, moved: Callable[[], None]) -> None:
-        self._data, self._moved = data, moved
+    def __init__(self, connection: Connection, method: str, fields: Reply, into: memoryview | None) -> None:
+        self._outcome: Reply | BaseException = {}
+        self._abandoned = False
+        if (body := fields.get("Body")) is not None:
+            fields = fields | {"Body": Body(body, self._check) if len(body) > SLICE else bytes(body)}
+        self._thread = threading.Thread(target=self._run, args=(connection, method, fields, into), daemon=True)
 
-    def __len__(self) -> int:
-        return len(self._data)
+    def wait(self, stopped: threading.Event) -> Reply:
+        try:
+            self._thread.start()
+            while self._thread.is_alive():
+                if stopped.is_set():
+                    raise TransientError("the job is stopping")
+                self._thread.join(0.2)
+        finally:
+            self._abandoned = True
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        return self._outcome
 
-    def read(self, size: int = -1) -> bytes:
-        raise ValueError("payload signing and botocore's own checksums must stay off")
+    def _check(self) -> None:
+        if self._abandoned:
+            raise TransientError("the job is stopping")
 
-    def seek(self, position: int) -> None:
-        """Every pass starts from the first byte."""
+    def _run(self, connection: Connection, method: str, fields: Reply, into: memoryview | None) -> None:
+        try:
+            reply = connection.request(method, fields)
+            if (stream := reply.get("Body")) is not None:
+                try:
+                    self._take_body(reply, stream, into)
+                finally:
+                    stream.close()
+            self._outcome = reply
+        except BaseException as error:
+            self._outcome = error
 
-    async def __aiter__(self) -> AsyncIterator[memoryview]:
-        for start in range(0, len(self._data), SLICE):
-            self._moved()
-            yield self._data[start : start + SLICE]
-
-
-async def _take_body(reply: Reply, stream: Any, into: memoryview | None, moved: Callable[[], None]) -> None:
-    """A proxy may leave out the Content-Length."""
-    if into is None:
-        reply["Body"] = body = bytearray()
-        while chunk := await stream.read(SLICE):
-            body += chunk
-            moved()
-        return
-    span = re.match(r"bytes (\d+)-(\d+)", reply.get("ContentRange", ""))
-    size = reply.setdefault("ContentLength", int(span[2]) - int(span[1]) + 1 if span else len(into))
-    if size == len(into):  # otherwise the caller finds that the object is too short
-        await _receive(stream, into, moved)
-
-
-async def _receive(stream: Any, buffer: memoryview, moved: Callable[[], None]) -> None:
-    done = 0
-    while chunk := await stream.read(SLICE):
-        if done + len(chunk) > len(buffer):
-            raise TransientError(f"the reply is longer than the {len(buffer)} bytes asked for")
-        buffer[done : done + len(chunk)] = chunk
-        done += len(chunk)
-        moved()
-    if done < len(buffer):
-        raise TransientError(f"the reply ended after {done} of {len(buffer)} bytes")
+    def _take_body(self, reply: Reply, stream: Any, into: memoryview | None) -> None:
+        if into is None:
+            reply["Body"] = stream.read()
+            return
+        span = re.match(r"bytes (\d+)-(\d+)", reply.get("ContentRange", ""))  # a proxy may leave out the length
+        size = reply.setdefault("ContentLength", int(span[2]) - int(span[1]) + 1 if span else len(into))
+        if size != len(into):  # the caller finds that the object is too short
+            return
+        done = 0
+        while done < size and (count := stream.readinto(into[done:])):
+            done += count
+        if done < size:
+            raise TransientError(f"the reply ended after {done} of {size} bytes")
+        if stream.read(1):
+            raise TransientError(f"the reply is longer than the {size} bytes asked for")
 
 
 def _remedy(code: str, status: int) -> str:
@@ -240,20 +197,3 @@ def _remedy(code: str, status: int) -> str:
     if status in (401, 403):
         return "Check this side's keys and the bucket's policy"
     return "Check the URL and its storage options"
-
-
-def _with_environment(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Fold in the AWS_* variables, since workers on other machines do not inherit the driver's."""
-    given, found = {*options, *options.get("client_kwargs", ())}, dict[str, Any]()
-    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    if endpoint and "endpoint_url" not in given:
-        found["endpoint_url"] = endpoint
-    if region := options.get("region_name") or os.environ.get("AWS_DEFAULT_REGION") or os.environ.get("AWS_REGION"):
-        found["client_kwargs"] = {"region_name": region}
-    if (verify := options.get("verify", os.environ.get("AWS_CA_BUNDLE") or None)) is not None:
-        found = merged(found, {"client_kwargs": {"verify": verify}})
-    chosen = given & {"key", "username", "anon", "profile", "session", "aws_access_key_id"}
-    if os.environ.get("AWS_ACCESS_KEY_ID") and not chosen:
-        names = {"key": "AWS_ACCESS_KEY_ID", "secret": "AWS_SECRET_ACCESS_KEY", "token": "AWS_SESSION_TOKEN"}
-        found |= {option: os.environ[name] for option, name in names.items() if os.environ.get(name)}
-    return merged(found, {name: value for name, value in options.items() if name not in ("region_name", "verify")})

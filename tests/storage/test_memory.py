@@ -5,7 +5,7 @@ import pytest
 
 from reshard.errors import OutOfMemoryError
 from reshard.storage import open_store
-from reshard.storage.s3_client import S3Client
+from reshard.storage.s3_connection import Connection
 
 
 def exhausted(*_, **__):
@@ -22,10 +22,7 @@ def test_in_fsspec(monkeypatch):
 
 
 def test_in_s3(monkeypatch):
-    async def request(*_):
-        exhausted()
-
-    monkeypatch.setattr(S3Client, "_request", request)
+    monkeypatch.setattr(Connection, "request", exhausted)
     store = open_store("s3://bucket/folder", {"endpoint_url": "http://127.0.0.1", "anon": "true"})
     with pytest.raises(OutOfMemoryError, match="out of memory while trying to"):
         store.get("file")

@@ -5,22 +5,67 @@ import os
 import pickle
 import random
 
+import fsspec
 import pytest
 from botocore.retries import standard
 
 from reshard.errors import InputError, StorageError
 from reshard.storage import open_store
+from reshard.storage.s3_route import Route
 from tests.support.proxy import BLANK_SECONDS, PASSING, FaultProxy, first
 
 pytestmark = pytest.mark.slow
 DATA = random.Random(0).randbytes(2 << 20)
 
 
-@pytest.fixture
-def store(bucket, proxy):
+@pytest.fixture(params=["botocore", "route"])
+def store(request, bucket, proxy, monkeypatch):
+    """A first request goes through botocore, and so do all that need more than a signature."""
     opened = open_store(f"{bucket.url}/out", proxy.options | {"backoff": "0.001"})
     opened.side = "target"
+    if request.param == "route":
+        opened.child("..").put("first", b"")
+        proxy.reset()
+    else:
+        monkeypatch.setattr(Route, "of", lambda *arguments: None)
     return opened
+
+
+def routed(proxy):
+    return ["User-Agent" not in request.headers for request in proxy.requests]
+
+
+def test_objects_take_the_route_until_it_fails(bucket, proxy):
+    store, name = open_store(bucket.url, proxy.options | {"backoff": 0.001}), "a b/ü+%2F~?#&=.bin"
+    for _ in range(2):
+        store.put(name, DATA)
+    assert (store.get("absent"), store.get(name), bucket.read(name)) == (None, DATA, DATA)
+    proxy.rule = first(1, "internal")
+    assert store.read(name, 1, 2) + store.read(name, 3, 2) == DATA[1:5]
+    assert routed(proxy) == [False, True, True, True, True, False, True]
+
+
+@pytest.mark.parametrize("option", ["s3_additional_kwargs.StorageClass", "config_kwargs.proxies.https"])
+def test_an_option_that_the_route_lacks_keeps_botocore(option, bucket, proxy):
+    value = proxy.options["endpoint_url"] if "proxies" in option else "STANDARD"
+    store = open_store(bucket.url, proxy.options | {option: value})
+    for _ in range(2):
+        store.put("file", b"x")
+    assert routed(proxy) == [False, False]
+
+
+def test_s3fs_options_fsspecs_config_and_a_session_are_taken(bucket, monkeypatch):
+    from aiobotocore.session import AioSession
+
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another")
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": bucket.options["endpoint_url"]})
+    (session := AioSession()).set_credentials("minioadmin", "minioadmin")
+    idle = {"default_block_size": 5, "use_listings_cache": False, "config_kwargs": {"connector_args": {}}}
+    for number, options in enumerate([{"session": session}, {"username": "minioadmin", "password": "minioadmin"}]):
+        open_store(bucket.url, options | idle).put(str(number), b"x")
+    assert bucket.names() == ["0", "1"]
+    with pytest.raises(InputError, match="endpont_url"):
+        open_store(bucket.url, {"endpont_url": "x"}).files()
 
 
 @pytest.mark.parametrize("fault", PASSING)
@@ -32,7 +77,7 @@ def test_every_request_outlives_a_passing_fault(fault, bucket, proxy):
         proxy.rule = first(1, fault)
         return call(*arguments)
 
-    assert faulty(store.create, "claim", b"mine")
+    assert faulty(store.create, "claim", b"mine")  # through botocore, which finds the route for the rest
     upload = faulty(store.begin, "file", len(DATA))
     faulty(store.finish, "file", upload, [faulty(store.write_part, "file", upload, 1, 0, memoryview(DATA))])
     version = faulty(store.files)["file"].version

@@ -5,7 +5,7 @@ import importlib
 
 import botocore.session
 
-from reshard.storage.s3_client import MODELS
+from reshard.storage.s3_connection import MODELS
 
 importlib.import_module("reshard.api.convert")
 importlib.import_module("reshard.storage.s3")
