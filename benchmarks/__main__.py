@@ -24,6 +24,7 @@ SECTIONS = (
     "latency",
     "against_peers",
     "large_plans",
+    "driver",
     "full_size",
 )
 

@@ -5,10 +5,14 @@ position), modulo 2**64, with a and b odd splitmix64 values. The digests of boxe
 accidents, not forgeries.
 """
 
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
 from reshard import kernels
 from reshard.dtypes import Values
 from reshard.pieces import Box
 
+Key = TypeVar("Key")
 VERSION = 1
 MODULUS = 1 << 64
 
@@ -16,6 +20,14 @@ MODULUS = 1 << 64
 def digest(bits: Values, box: Box) -> int:
     """The share of the digest that comes from this box, given its elements."""
     return kernels.loops.digest(kernels.rows(bits), box.top, box.left * bits.itemsize)
+
+
+def summed(shares: Iterable[Mapping[Key, int]]) -> dict[Key, int]:
+    sums: dict[Key, int] = {}
+    for share in shares:
+        for key, value in share.items():
+            sums[key] = (sums.get(key, 0) + value) % MODULUS
+    return sums
 
 
 def text(value: int) -> str:

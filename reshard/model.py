@@ -24,6 +24,7 @@ from reshard.blocks.mtp import Mtp
 from reshard.blocks.norm import Norm
 from reshard.pieces import Shape as Shape
 from reshard.pieces import matrix as matrix
+from reshard.pieces import new
 from reshard.vision import Vit, WholeTower
 
 B = TypeVar("B", bound=Block)
@@ -163,6 +164,10 @@ class Arch:
         """Each distinct one. Attention is always among them, since frameworks need its sizes for any model."""
         return tuple(dict.fromkeys(itertools.chain([self.attention] if self.layers else [], *self.stack)))
 
+    @functools.cached_property
+    def _weights(self) -> dict[str, Weight]:
+        return _all_weights(self)
+
     @property
     def final_norm(self) -> bool:
         return not any(block.replaces_final_norm for block in self.blocks)
@@ -185,14 +190,19 @@ def _default(name: str) -> Any:
     return getattr(kinds()[folder], own)
 
 
-def weights(arch: Arch) -> dict[str, Weight]:
+def weights(arch: Arch) -> Mapping[str, Weight]:
     """Every logical tensor, in the order that it is used."""
+    return arch._weights
+
+
+def _all_weights(arch: Arch) -> dict[str, Weight]:
     tower = arch.vision.tensors() if arch.vision else ()
     found = [Weight(name, shape, buffer=name in getattr(arch.vision, "buffers", ())) for name, shape in tower]
     for number, layer in enumerate(arch.stack):
+        prefix = f"layers.{number}."
         if number == 0:
             found.append(Weight("embed", (arch.vocab, arch.hidden)))
-        found += [Weight(f"layers.{number}.{w[0]}", *w[1:]) for w in _layer_weights(layer)]
+        found += [new(Weight, (prefix + w[0], *w[1:])) for w in _layer_weights(layer)]
         if number == arch.layers - 1:
             found += [*model_weights(arch), *_with_biases([norm("norm", arch.hidden)] * arch.final_norm, layer)]
             found += [Weight("head", (arch.labels or arch.vocab, arch.hidden))] * (not arch.tied)

@@ -15,6 +15,7 @@ from reshard.dtypes import Values
 
 Shape = tuple[int, ...]
 PADDING = ""  # in place of a tensor's name: zeros on writing, dropped on reading
+new = tuple.__new__  # makes a NamedTuple in half the time, where a model has a hundred thousand
 _PRIME = 2**127 - 1
 _BASE = 0x2545F4914F6CDD1D9E3779B97F4A7C15
 
@@ -140,6 +141,13 @@ def place(strips: Iterable[Strip], window: Box, offset: int = 0, steps: tuple[in
     return pieces
 
 
+def prefixed(prefix: str, pieces: Iterable[Piece], offset: int = 0) -> list[Piece]:
+    """The pieces of a layer or an expert, from those whose names are relative to it."""
+    return [
+        new(Piece, (name and prefix + name, box, offset + at, down, across)) for name, box, at, down, across in pieces
+    ]
+
+
 def tiles(boxes: Sequence[Box], whole: Box) -> bool:
     """Whether the boxes cover the whole exactly once. They do just when their signed corners cancel."""
     if len(boxes) == 1:
@@ -152,6 +160,12 @@ def tiles(boxes: Sequence[Box], whole: Box) -> bool:
             corners[top, right] -= sign
             corners[bottom, left] -= sign
     return not any(corners.values())
+
+
+@functools.lru_cache(256)
+def covered(boxes: tuple[Box, ...], shape: Shape) -> bool:
+    """`tiles`, for a tensor. Equal tensors are cut alike, and are proved once."""
+    return tiles(boxes, Box.whole(*matrix(shape)))
 
 
 def fills(pieces: Iterable[Piece], size: int) -> bool:

@@ -55,6 +55,11 @@ class Progress:
         if self._show and not sys.stderr.isatty():
             self.note(text)
 
+    def finish(self) -> None:
+        """End a stage that is complete, though its total was an estimate."""
+        self._total = self._done
+        self.end()
+
     def end(self) -> None:
         if not self._label:
             return

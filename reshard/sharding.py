@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from reshard.dtypes import INTEGERS, PLAIN_FLOATS
-from reshard.pieces import PADDING, Box, Piece, Shape, Strip, matrix, place
+from reshard.pieces import PADDING, Box, Piece, Shape, Strip, matrix, place, prefixed
 
 # Megatron's words. A weight is stored [out, in], so column-parallel cuts its rows, and row-parallel its columns.
 Parallel = Literal["column", "row", "replicated"]
@@ -124,10 +124,11 @@ class Param:
 
     def pieces(self, prefix: str, windows: list[Box], offset: int = 0, transposed: bool = False) -> list[Piece]:
         """The pieces of an array that stacks these windows, for the layer or expert with this logical prefix."""
-        return [
-            Piece(name and prefix + name, box, offset + at, row_step, column_step)
-            for name, box, at, row_step, column_step in _geometry(self, tuple(windows), transposed)
-        ]
+        return prefixed(prefix, self.geometry(windows, transposed), offset)
+
+    def geometry(self, windows: list[Box], transposed: bool = False) -> list[Piece]:
+        """The same with no prefix. Every layer and expert shares the one list."""
+        return _geometry(self, tuple(windows), transposed)
 
     def _tops(self) -> Iterable[tuple[int, Section]]:
         return zip(itertools.accumulate((s.rows for s in self.sections), initial=0), self.sections, strict=False)

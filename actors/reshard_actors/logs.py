@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,9 +39,10 @@ class NodeEvents:
         self.losses: dict[str, _Loss] = {}
         self._short_since: float | None = None
         self._due = 0.0
+        self.last_cause = ""
 
-    def name(self, node: str | None) -> str:
-        return self._names.get(node or "", "a node that is starting")
+    def name(self, node: str) -> str:
+        return self._names[node]
 
     def surveyed(self, alive: Mapping[str, Node]) -> None:
         first = not self._names
@@ -60,6 +61,7 @@ class NodeEvents:
 
     def lost(self, node: str, cause: str) -> None:
         """A mover has died. The line waits until it is known whether its node has too."""
+        self.last_cause = cause
         self.losses.setdefault(node, _Loss(time.monotonic(), cause)).movers += 1
 
     def answered(self, node: str) -> None:
@@ -126,22 +128,25 @@ class WarningQueue(logging.Handler):
     def take(self) -> Message:
         return self._messages.get()
 
+    def taken(self) -> list[Message]:
+        return [self._messages.get() for _ in range(self._messages.qsize())]
+
 
 class WarningListener:
     """The driver's end: about one line for each burst. Its thread runs even while the driver is stuck on the store.
 
-    Each mover holds one call open until it has something to say, so a quiet cluster costs no traffic.
+    Each node holds one call open until it has something to say, so a quiet cluster costs no traffic.
     """
 
     def __init__(self) -> None:
-        self._calls: dict[Any, tuple[Any, Callable[[], str]]] = {}
+        self._calls: dict[Any, tuple[Any, str]] = {}
         self._throttle = _Throttle()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="reshard-warnings", daemon=True)
         self._thread.start()
 
-    def listen(self, mover: Any, place: Callable[[], str]) -> None:
-        self._calls[mover.warning.remote()] = (mover, place)
+    def listen(self, supervisor: Any, place: str) -> None:
+        self._calls[supervisor.warnings.remote()] = (supervisor, place)
 
     def close(self) -> None:
         self._closing.set()
@@ -157,11 +162,11 @@ class WarningListener:
         heard: dict[Hashable, list[tuple[int, str, str]]] = defaultdict(list)
         calls = list(self._calls)
         for reply in ray.wait(calls, num_returns=len(calls), timeout=0)[0] if calls else ():
-            mover, place = self._calls.pop(reply)
+            supervisor, place = self._calls.pop(reply)
             with contextlib.suppress(ray.exceptions.RayError):  # the pool reports the dead
-                kind, level, text = ray.get(reply)
-                heard[kind].append((level, text, place()))
-                self.listen(mover, place)
+                for kind, level, text in ray.get(reply):
+                    heard[kind].append((level, text, place))
+                self.listen(supervisor, place)
         for kind, [(level, text, where), *others] in heard.items():
             if self._throttle.allows(kind):
                 log.log(level, "On %s%s: %s", where, f" ({len(others) + 1} movers in all)" if others else "", text)

@@ -4,12 +4,11 @@ import contextlib
 import logging
 import pickle
 import threading
-from collections.abc import Sequence
 
 import ray
 
 from reshard.errors import StorageError
-from reshard.run.mover.worker import Setup, Task, Worker
+from reshard.run.mover.worker import Setup, Worker
 from reshard_actors.logs import Message, WarningQueue
 
 
@@ -24,14 +23,11 @@ class Mover:
         log.addHandler(self._warnings)
         log.propagate = False  # or a driver that shows its workers' output shows every copy
 
-    def start(self, checks: Sequence[Task[object]]) -> str:
-        """Pass the checks that the other nodes passed, and return this node's id."""
-        for check in checks:
-            check.run(self._worker)
-        return str(ray.get_runtime_context().get_node_id())
+    def start(self) -> None:
+        """Returns once the actor is up."""
 
     def run(self, tasks: bytes) -> bytes:
-        """The results of a list of tasks. Both travel as plain pickles, which cost the driver less than Ray's."""
+        """The results of a list of tasks. Both travel as plain pickles, which cost less than Ray's."""
         results = []
         with self._lanes:
             for task in pickle.loads(tasks):
@@ -40,7 +36,6 @@ class Mover:
                 results.append(task.run(self._worker))
         return pickle.dumps(results)
 
-    # Ray Client takes no group in a call's options.
     @ray.method(concurrency_group="warnings")  # type: ignore[untyped-decorator]
     def warning(self) -> Message:
         """The next warning that is logged here, however long that takes."""

@@ -1,138 +1,138 @@
-"""The executor that pushes tasks to mover actors, and gives a dead mover's tasks to the others."""
+"""The executor that hands ranges of tasks to each node's supervisor, and a dead node's to the others."""
 
 import contextlib
 import itertools
-import operator
 import pickle
 import time
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import ray
 
 from reshard.errors import StorageError
-from reshard.planner.bundles import bundle_size
-from reshard.run.executor import Executor
+from reshard.run.executor import Backlog, Executor, Series
 from reshard.run.mover.worker import Setup, Task
 from reshard_actors import cluster
-from reshard_actors.mover_group import LAG_SECONDS, LOST, SURVEY_SECONDS, MoverGroup, MoverHandle, last_line, outcome
+from reshard_actors.fleet import LAG_SECONDS, Fleet, Member
+from reshard_actors.supervisor import Item, Order, Report, as_ranges, pack
 
 T = TypeVar("T")
-Bundle = list[tuple[int, Task[Any]]]  # tasks that travel in one call, with their positions
 MAX_DEATHS = 5  # of the movers that held one task; more than bad luck explains
+AHEAD_SECONDS = 2.0  # of work that a node holds, at its own pace
+LATE_SECONDS = 10.0  # that a check waits for other nodes, once one has movers
+
+
+@dataclass
+class _Load:
+    held: set[Item] = field(default_factory=set)
+    known: set[int] = field(default_factory=set)  # the series that the node has
+    pace: float = 0  # tasks a second
+    heard_at: float = field(default_factory=time.monotonic)
 
 
 class RayExecutor(Executor):
     def __init__(self, setup: Setup, workers: int | None = None) -> None:
-        self._setup = setup
-        self._running: dict[Any, tuple[MoverHandle, Bundle]] = {}
+        self._window = setup.lanes + 1
+        self._loads = defaultdict[Member, _Load](_Load)
+        self._keys: dict[Series, int] = {}  # of the run in progress
+        self._numbering = itertools.count()
+        self._packed: dict[int, Any] = {}
         with contextlib.ExitStack() as opened:
             if ray.is_initialized():  # its next user, often reshard again, must see the movers' CPUs as free
                 opened.callback(time.sleep, LAG_SECONDS)
             opened.enter_context(cluster.connect())
-            self._group = MoverGroup(setup, workers)
-            opened.callback(self._group.close)
-            opened.callback(self._running.clear)
-            self._rescale()
+            self._fleet = Fleet(setup, workers)
+            opened.callback(self._fleet.close)
+            opened.callback(self._packed.clear)
+            self._fleet.rescale()
+            self.workers = self._fleet.size
             self._opened = opened.pop_all()
 
-    def run(self, tasks: Iterable[Task[T]]) -> Iterator[tuple[int, T]]:
-        while self._running:  # left by a run that failed
-            self._wait(discard=True)
-        waiting, again, deaths = self._bundles(tasks), deque[Bundle](), Counter[int]()
-        self._group.begin_waiting()
-        while True:
-            for mover in self._free_places():
-                if (bundle := again.popleft() if again else next(waiting, None)) is None:
-                    break
-                mover.load += 1
-                self._running[_send(mover, [task for _, task in bundle])] = (mover, bundle)
-            if not self._running and not again:
-                if (bundle := next(waiting, None)) is None:
-                    return
-                again.append(bundle)
-            for bundle, results, failure in self._wait():
-                positions = [position for position, _ in bundle]
-                if failure is None:
-                    yield from zip(positions, pickle.loads(results), strict=True)
-                    continue
-                if not isinstance(failure, LOST):
+    def work(self, backlog: Backlog) -> Iterator[tuple[Series, list[int], Any]]:
+        self._settle()
+        deaths = Counter[Item]()
+        self._fleet.begin_waiting()
+        while backlog or any(load.held for load in self._loads.values()):
+            self._hand_out(backlog)
+            for report in self._wait():
+                series = {key: one for one, key in self._keys.items()}
+                for key, (ranges, total) in report.done.items():
+                    yield series[key], [*itertools.chain(*ranges)], pickle.loads(total)
+                for failure in report.failures.values():
                     raise failure
-                deaths.update(positions)
-                if deaths[positions[0]] >= MAX_DEATHS:
+                deaths.update(report.lost)
+                if any(deaths[item] >= MAX_DEATHS for item in report.lost):
                     raise StorageError(
                         f"{MAX_DEATHS} movers died on the same unit. If the nodes are short of memory, lower "
-                        f"--workers; then run the same command again. Ray says: {last_line(failure)}"
+                        f"--workers; then run the same command again. Ray says: {self._fleet.events.last_cause}"
                     )
-                again.extend([item] for item in bundle)
+                backlog.extendleft((series[key], n) for key, n in sorted(report.lost + report.returned, reverse=True))
 
     def on_every_node(self, task: Task[T]) -> dict[str, T]:
-        """Movers that start later run the task too, before any other: one that raises keeps a bad node out."""
-        group = self._group
-        group.checks.append(task)
-        group.begin_waiting()
-        results: dict[str, T] = {}
-        grace = None
+        """Nodes that join later run the task too, before any other: one that raises keeps a bad node out."""
+        self._settle()
+        fleet, late = self._fleet, None
+        place = fleet.require(task)
+        fleet.begin_waiting()
         while True:
-            movers = {mover.node: mover for mover in group.movers if mover.node and mover.node not in results}
-            for node, reply in [(node, _send(mover, [task])) for node, mover in movers.items()]:
-                result, failure = outcome(reply)
-                if failure is None:
-                    results[node] = pickle.loads(result)[0]
-                elif isinstance(failure, LOST):
-                    group.lose(movers[node], last_line(failure))
-                else:
-                    raise failure
-            if results:
-                grace = grace or time.monotonic() + 10
-                if group.expected_nodes() <= results.keys() or time.monotonic() > grace:
-                    return {group.events.name(node): result for node, result in results.items()}
-            self._wait(discard=True)
+            self._wait()
+            passed = [member for member in fleet.members.values() if member.ready]
+            if any(member.report.started for member in passed):
+                late = late or time.monotonic() + LATE_SECONDS
+                if len(passed) == len(fleet.members) or time.monotonic() > late:
+                    return {fleet.events.name(member.node): member.checked[place] for member in passed}
 
     def close(self) -> None:
         self._opened.close()
 
-    def _bundles(self, tasks: Iterable[Task[Any]]) -> Iterator[Bundle]:
-        """Tasks whose number is not known go one at a time."""
-        left = total = operator.length_hint(tasks)
-        waiting = enumerate(tasks)
-        while bundle := list(itertools.islice(waiting, bundle_size(left, total, self.workers))):
-            left -= len(bundle)
-            yield bundle
+    def _hand_out(self, backlog: Backlog) -> None:
+        """Each node is kept ahead of its movers, but never past its share of what is left, so that all end together."""
+        members = [member for member in self._fleet.members.values() if member.ready and member.report.started]
+        left = len(backlog) + sum(len(load.held) for load in self._loads.values())
+        movers = sum(member.report.started for member in members)
+        for member in members if backlog else ():
+            load, own = self._loads[member], member.report.started
+            wanted = min(max(2 * self._window * own, int(AHEAD_SECONDS * load.pace)), -(-left * own // movers))
+            if backlog and len(load.held) <= wanted * 3 // 4:  # or a call would carry next to nothing
+                taken = defaultdict[Series, list[int]](list)
+                for _ in range(min(wanted - len(load.held), len(backlog))):
+                    series, number = backlog.popleft()
+                    taken[series].append(number)
+                member.actor.order.remote([self._order(load, *item) for item in taken.items()])
 
-    def _free_places(self) -> Iterator[MoverHandle]:
-        """Idle movers first, so that a short job still uses them all. One call waits in each, to be taken at once."""
-        for load in range(self._setup.lanes + 1):
-            yield from (mover for mover in self._group.movers if mover.node and mover.load == load)
+    def _order(self, load: _Load, series: Series, numbers: list[int]) -> Order:
+        if (key := self._keys.get(series)) is None:
+            key = self._keys[series] = next(self._numbering)
+        load.held.update((key, number) for number in numbers)
+        if (part := series.only(numbers)) is not series:
+            return Order(key, pack(part), as_ranges(numbers))
+        if key not in self._packed:
+            self._packed[key] = ray.put(pack(series))
+        packed = None if key in load.known else self._packed[key]
+        load.known.add(key)
+        return Order(key, packed, as_ranges(numbers))
 
-    def _rescale(self) -> None:
-        self._group.rescale()
-        self.workers = self._group.size
-
-    def _wait(self, discard: bool = False) -> list[tuple[Bundle, Any, BaseException | None]]:
-        """The calls that ended within a moment, each with its results or its failure. Rescales the group meanwhile."""
-        self._rescale()
-        pending = [*self._group.starting, *self._running]
-        if not pending:
-            time.sleep(SURVEY_SECONDS / 10)
-            return []
-        ray.wait(pending, timeout=SURVEY_SECONDS)
-        ended = []
-        for reply in ray.wait(pending, num_returns=len(pending), timeout=0)[0]:
-            if reply not in self._running:
-                self._group.started(reply)
+    def _wait(self) -> list[Report]:
+        reports = []
+        for member, report in self._fleet.wait():
+            load, now = self._loads[member], time.monotonic()
+            if report is None:
+                reports.append(Report(lost=[*self._loads.pop(member).held]))
                 continue
-            result, failure = outcome(reply)
-            mover, bundle = self._running.pop(reply)
-            mover.load -= 1
-            if isinstance(failure, LOST):
-                self._group.lose(mover, last_line(failure))
-            elif mover.node:
-                self._group.events.answered(mover.node)
-            ended.append((bundle, result, failure))
-        return [] if discard else ended
+            done = [(key, number) for key, (ranges, _) in report.done.items() for number in itertools.chain(*ranges)]
+            load.held.difference_update(done, report.lost, report.returned)
+            load.pace, load.heard_at = len(done) / max(now - load.heard_at, 0.01), now
+            reports.append(report)
+        self.workers = self._fleet.size
+        return reports
 
-
-def _send(mover: MoverHandle, tasks: list[Task[Any]]) -> Any:
-    return mover.actor.run.remote(pickle.dumps(tasks))
+    def _settle(self) -> None:
+        """Wait for what a run that failed, or was left, still has running."""
+        for member in [member for member, load in self._loads.items() if load.held]:
+            member.actor.drop.remote([*self._keys.values()])
+        while any(load.held for load in self._loads.values()):
+            self._wait()
+        self._keys.clear()
+        self._packed.clear()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -26,12 +27,6 @@ class Request:
     cpus: float  # for each of those
     avoided: frozenset[str]  # ids of nodes
     on_caller: int = 0  # more movers, which use the CPUs of the caller while it waits for them
-
-    @property
-    def selector(self) -> dict[str, str]:
-        """Node ids cannot name a node that the autoscaler has yet to launch. A label can."""
-        by_id = {"ray.io/node-id": f"!in({','.join(sorted(self.avoided))})"} if self.avoided else {}
-        return {ROLE: f"!{VERIFIER}"} | by_id
 
 
 def size(state: ClusterState, memory: int, workers: int | None) -> Request:
@@ -73,6 +68,26 @@ def size(state: ClusterState, memory: int, workers: int | None) -> Request:
         f"This Ray cluster can never hold {workers} movers of {memory >> 20} MiB: its nodes have room for "
         f"{_room(usable, memory, cpus)}. Lower --workers or --memory-per-worker, or add nodes."
     )
+
+
+def spread(
+    state: ClusterState, request: Request, memory: int, started: Mapping[str, int], asked: Mapping[str, int]
+) -> dict[str, int]:
+    """Each node's share of the request. On a cluster that may grow, what finds no free room is left out.
+
+    Movers stay where they have started, and then where they were asked for.
+    """
+    nodes = [node for node in state.nodes if _fits(node, memory) and node.id not in request.avoided]
+    caller_memory = request.on_caller * memory
+    free = {node.id: _room([_free_part(node, state, caller_memory)], memory, request.cpus) for node in nodes}
+    whole = {node.id: _room([node], memory, request.cpus) for node in nodes if not state.may_grow}
+    quotas = Counter(started)
+    left = request.movers - quotas.total()
+    for limits in ({id: min(asked.get(id, 0), room) for id, room in free.items()}, free, whole):
+        while left > 0 and (open_ := [id for id, limit in limits.items() if quotas[id] < limit]):
+            quotas.update(chosen := sorted(open_, key=quotas.__getitem__)[:left])
+            left -= len(chosen)
+    return dict(+quotas)
 
 
 def has_room(state: ClusterState, request: Request, memory: int) -> bool:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import logging
 import time
 from collections.abc import Iterator
 from typing import Unpack
 
+from reshard import kernels
 from reshard.api._forward import ForwardCheck, require_forward
 from reshard.api.options import ConvertOptions, Options, choice, parse
 from reshard.api.results import Conversion
@@ -66,7 +68,12 @@ def convert(
         outcome = run_job(
             Context(plan, target, identify(plan), asked.start, progress, level != "none", forward), overwrite
         )
-    proof = manifest.proof(outcome.checks)
+    proof, used = manifest.proof(outcome.checks), outcome.kernels or {kernels.NAME}
+    if kernels.NUMPY in used:
+        logging.getLogger("reshard").warning(
+            "The kernels ran in numpy, which gives the same bytes at a fraction of the speed. For the C kernels, "
+            "install reshard with pip on every node, where there is a C compiler."
+        )
     result = Conversion(
         source=source.store.url,
         target=target.url,
@@ -84,6 +91,7 @@ def convert(
         verify=proof,
         world_size=proof.get("world_size"),
         stages=progress.stages,
+        kernels=kernels.NUMPY if kernels.NUMPY in used else "native",
         ranks=plan.target.ranks,
         dropped=plan.source.dropped_counts,
         warnings=plan.source.warnings + plan.target.warnings + outcome.warnings,
@@ -111,6 +119,7 @@ def _opening(plan: Plan, target: Store, asked: Options) -> Iterator[str]:
     yield f"Target: {target.url} ({plan.format.name})"
     yield f"Layout: {plan.request.writing.layout}"
     yield f"Bytes: {size_text(plan.source.nbytes)} of weights, {size_text(plan.write_bytes)} to write"
+    yield f"Kernels: {kernels.NAME}"
     yield f"Workers: {workers}, of {plan.budget.memory >> 20} MiB, on the {asked.executor} executor"
 
 

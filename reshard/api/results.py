@@ -84,6 +84,7 @@ class Conversion(Result):
     warnings: list[str]
     loader: str | None = None  # with the model class, where a Megatron target depends on them
     model_class: str | None = None
+    kernels: str = "native"  # "numpy" if any mover lacked the C extension
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ def _distance(want: Want, box: Box, fetch: Fetch) -> Distance:
 
 def rounding_warnings(plan: Plan) -> list[str]:
     """For rounding that nobody asked for. Such tensors are small, so the driver reads them, even in a rerun."""
-    watched = {name: recipe for name, recipe in plan.recipes.items() if recipe.op.warns_of_rounding}
+    watched = plan.recipes.where(lambda op: op.warns_of_rounding)
     with LocalExecutor(Setup(plan.source.stores(), plan.budget.memory)) as executor:
         batches, scanner = probes.whole(watched, plan.budget, plan.source), Scanner(executor, plan.budget, Progress())
         changes = scanner.scan(lambda want, *band: Distance(want.op.rounding(*band)), batches, "Measuring")

@@ -50,12 +50,15 @@ class Preview(Store):
     def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
         whole = self._prefix + path
         if whole not in self._pending:
-            self._target.read_into(STAGING * (whole in self._staged) + whole, offset, buffer, version)
+            self._target.read_into(STAGING * (whole in self._staged) + whole, offset, buffer, version or None)
             return
         data = memoryview(self._pending[whole])[offset : offset + buffer.nbytes]
         if len(data) < buffer.nbytes:
             raise self.cut_short(path, offset + len(data))
         buffer.cast("B")[:] = data
+
+    def version(self, path: str) -> str | None:
+        return self._target.version(STAGING * (self._prefix + path in self._staged) + self._prefix + path)
 
     def _place(self, path: str) -> str | None:
         if path in self._staged and path != MANIFEST:

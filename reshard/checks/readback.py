@@ -1,20 +1,23 @@
 """The checks on either side of the move: the source's replicas before, and the written bytes after."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from reshard import digest
+from reshard.checks.by_file import WRITTEN, Scans
+from reshard.checks.following import Follower
 from reshard.checks.masters import check_masters
 from reshard.checks.scan import Scanner, describe_replica
 from reshard.errors import InputError, MismatchError
 from reshard.formats import optimizer
+from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.detect import open_checkpoint
+from reshard.gc import gc_paused
 from reshard.planner.plan import Plan
 from reshard.run.mover.stream import Traffic
 from reshard.storage import Store
-
-WRITTEN = "written"  # the name of the target's folder of weights, as it will be published
 
 
 def check_replicas(plan: Plan, scanner: Scanner, thorough: bool) -> Traffic:
@@ -36,14 +39,24 @@ def check_replicas(plan: Plan, scanner: Scanner, thorough: bool) -> Traffic:
     return scanner.traffic
 
 
-def read_back(plan: Plan, target: Store, expected: Mapping[str, Any], scanner: Scanner) -> dict[str, Any]:
+def follow(plan: Plan, target: Store, scanner: Scanner) -> Follower:
+    return Follower(plan, target, scanner, functools.partial(_open, plan))
+
+
+def _open(plan: Plan, target: Store) -> Checkpoint:
+    with gc_paused():
+        written = dataclasses.replace(open_checkpoint(target), name=WRITTEN)
+        return optimizer.keep(written, optimizer.read_state(written)) if plan.source.training else written
+
+
+def read_back(
+    plan: Plan, target: Store, expected: Mapping[str, Any], scanner: Scanner, follower: Follower | None = None
+) -> dict[str, Any]:
     """Open the target as a stranger would, and compare it with a manifest's `tensors`. A difference raises."""
     scanner = scanner.fresh()
     try:
-        written = dataclasses.replace(open_checkpoint(target), name=WRITTEN)
-        if plan.source.training:
-            written = optimizer.keep(written, optimizer.read_state(written))
-        survey = scanner.survey(written, written.tensors, written.replicas, "Reading back")
+        written, survey = follower.outcome(target, scanner.traffic) if follower else (_open(plan, target), None)
+        survey = survey or Scans(written, plan.budget).run(scanner)
     except InputError as error:
         raise MismatchError(f"The target cannot be read back: {error}") from error
     actual = {

@@ -1,6 +1,6 @@
 """Read what a checkpoint holds through its own headers, and add up a measure of it, such as a digest."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -13,7 +13,7 @@ from reshard.planner import probes
 from reshard.planner.budget import Budget
 from reshard.planner.probes import Key
 from reshard.planner.reads import Batch, Want
-from reshard.planner.recipes import Recipes
+from reshard.planner.recipes import Recipe
 from reshard.progress import Progress
 from reshard.run.executor import Executor
 from reshard.run.mover.stream import Traffic, stream
@@ -63,24 +63,29 @@ class Scanner:
             self.progress.advance(traffic.bytes)
         return sums
 
-    def digests(self, recipes: Recipes, source: Checkpoint, label: str) -> dict[str, int]:
+    def digests(self, recipes: Mapping[str, Recipe], source: Checkpoint, label: str) -> dict[str, int]:
         """Of what these recipes make."""
-        sums = self.scan(_digest, probes.whole(recipes, self.budget, source), label)
+        sums = self.scan(digest_of, probes.whole(recipes, self.budget, source), label)
         return {name: value % MODULUS for name, value in sums.items()}
 
     def survey(self, source: Checkpoint, names: Iterable[str], replicas: list[Replica], label: str) -> Survey:
         """The digests of these tensors as stored, and whether these replicas agree."""
         wanted = dict.fromkeys(names, 0)
-        sums = self.scan(_digest, probes.parts(source, wanted, replicas, self.budget), label)
-        for key, value in sums.items():
-            if key.replica is None and key.tensor in wanted:
-                wanted[key.tensor] = (wanted[key.tensor] + value) % MODULUS
-        pairs = ((replica, Key(*replica.part.piece[:2]), number) for number, replica in enumerate(replicas))
-        unequal = [one for one, key, n in pairs if (sums.get(key, 0) - sums[key._replace(replica=n)]) % MODULUS]
-        return Survey(wanted, unequal)
+        sums = self.scan(digest_of, probes.parts(source, wanted, replicas, self.budget), label)
+        return surveyed(sums, wanted, replicas)
 
 
-def _digest(want: Want, box: Box, fetch: Fetch) -> int:
+def surveyed(sums: Mapping[Key, int], names: Iterable[str], replicas: list[Replica]) -> Survey:
+    digests = dict.fromkeys(names, 0)
+    for (name, _, replica), value in sums.items():
+        if replica is None and name in digests:
+            digests[name] = (digests[name] + value) % MODULUS
+    pairs = ((replica, Key(*replica.part.piece[:2]), number) for number, replica in enumerate(replicas))
+    unequal = [one for one, key, n in pairs if (sums.get(key, 0) - sums[key._replace(replica=n)]) % MODULUS]
+    return Survey(digests, unequal)
+
+
+def digest_of(want: Want, box: Box, fetch: Fetch) -> int:
     return digest(want.op.apply(box, fetch), box)
 
 

@@ -1,13 +1,16 @@
 """The index of a torch.distributed.checkpoint folder: which chunk of which tensor is in which file."""
 
 from collections.abc import Mapping
+from operator import add, gt
+from pickle import APPENDS, EMPTY_DICT, EMPTY_LIST, MARK, NONE, SETITEMS
 from typing import Any, NamedTuple
 
 from reshard.containers import pickler, torchzip, unpickle
-from reshard.containers.blob import Blob, LimitError, past_limit, whole_numbers
+from reshard.containers.blob import Blob, LimitError, Size, past_limit, whole_numbers
 from reshard.containers.documents import refuse_pointer
-from reshard.containers.pickler import Call, Global, Instance, Pairs, Shared
+from reshard.containers.pickler import CLOSE, OPEN, Call, Global, Instance, integer
 from reshard.errors import InputError
+from reshard.pieces import new
 from reshard.storage import FileInfo, Store, safe_path
 
 INDEX = ".metadata"
@@ -35,18 +38,18 @@ def read_index(store: Store, files: Mapping[str, FileInfo]) -> Index:
     name = store.name(INDEX)
     data = store.read(INDEX, 0, *files[INDEX])
     refuse_pointer(data, name)
-    root = unpickle.fields(unpickle.loads(data, name))
+    root = unpickle.fields(unpickle.loads_instances(bytes(data), name))
     try:
-        places = _places(root["storage_data"], store, files)
+        places = _places(root.pop("storage_data"), store, files)
         index = Index({}, {})
         for key, entry in root["state_dict_metadata"].items():
             if not isinstance(key, str):
                 raise TypeError("a key is not text")
             if unpickle.qualname(entry).endswith("BytesStorageMetadata"):
-                path, offset, length = places[key, ()]
-                index.objects[key] = Blob(path, offset, length, "uint8", (), None, True, files[path].version)
+                path, offset, length, version = places[key][()]
+                index.objects[key] = new(Blob, (path, offset, length, "uint8", (), None, True, version))
             else:
-                index.tensors[key] = _chunked(key, entry.state, places, files)
+                index.tensors[key] = _chunked(key, entry.state, places.get(key, {}))
     except LimitError as error:
         raise past_limit(name, error) from error
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
@@ -58,28 +61,33 @@ def read_object(store: Store, blob: Blob) -> torchzip.Archive:
     return torchzip.read_archive(store, blob.path, FileInfo(blob.length, blob.version or ""), blob.offset)
 
 
-_Places = dict[tuple[str, tuple[int, ...]], tuple[str, int, int]]
+_Places = dict[tuple[int, ...], tuple[str, int, int, str]]  # of one key's chunks, by their offsets
 
 
-def _places(storage: dict[Any, Any], store: Store, files: Mapping[str, FileInfo]) -> _Places:
-    places: _Places = {}
-    for key, place in storage.items():
-        path, offset, length = place.state["relative_path"], place.state["offset"], place.state["length"]
-        if place.state.get("transform_descriptors"):
+def _places(storage: dict[Any, Any], store: Store, files: Mapping[str, FileInfo]) -> dict[str, _Places]:
+    places: dict[str, _Places] = {}
+    for item, place in storage.items():
+        item, place = item.state, place.state
+        key, corner = item["fqn"], item.get("offset") or ()
+        path, offset, length = place["relative_path"], place["offset"], place["length"]
+        if place.get("transform_descriptors"):
             raise InputError(f"{store.name(INDEX)} lists compressed chunks. Save again with no stream transforms.")
-        if not isinstance(path, str) or not isinstance(key.state["fqn"], str):
+        if type(path) is not str or type(key) is not str:
             raise TypeError("a name is not text")
-        if path not in files:
+        if (file := files.get(path)) is None:
             safe_path(path, store.name(INDEX))
             raise InputError(f"{store.name(path)} is missing, and the index needs it. Copy the whole checkpoint.")
-        if sum(whole_numbers((offset, length))) > files[path].size:
-            refuse_pointer(store.read(path, 0, min(files[path].size, 64)), store.name(path))
-            raise InputError(f"{store.name(path)} is cut short at {files[path].size} bytes. Copy it again.")
-        places[key.state["fqn"], whole_numbers(key.state.get("offset") or ())] = path, offset, length
+        if type(offset) is not int or type(length) is not int or offset < 0 or length < 0:
+            raise ValueError("a place is not in whole numbers")
+        if offset + length > file[0]:
+            refuse_pointer(store.read(path, 0, min(file.size, 64)), store.name(path))
+            raise InputError(f"{store.name(path)} is cut short at {file.size} bytes. Copy it again.")
+        held = places.get(key) or places.setdefault(key, {})
+        held[corner if type(corner) is Size else whole_numbers(corner)] = path, offset, length, file[1]
     return places
 
 
-def _chunked(key: str, entry: dict[str, Any], places: _Places, files: Mapping[str, FileInfo]) -> Chunked:
+def _chunked(key: str, entry: dict[str, Any], places: _Places) -> Chunked:
     properties = entry["properties"].state
     named = properties["dtype"] if isinstance(properties, dict) else properties[0]
     dtype = unpickle.torch_dtype(named)
@@ -87,47 +95,56 @@ def _chunked(key: str, entry: dict[str, Any], places: _Places, files: Mapping[st
         raise ValueError(f"{key} has the type {unpickle.qualname(named)}")
     shape, chunks = whole_numbers(entry["size"]), []
     for chunk in entry["chunks"]:
-        offsets, sizes = whole_numbers(chunk.state["offsets"]), whole_numbers(chunk.state["sizes"])
-        if any(at + size > whole for at, size, whole in zip(offsets, sizes, shape, strict=True)):
+        offsets, sizes = chunk.state["offsets"], chunk.state["sizes"]
+        if not type(offsets) is type(sizes) is Size:
+            offsets, sizes = whole_numbers(offsets), whole_numbers(sizes)
+        if not len(offsets) == len(sizes) == len(shape) or any(map(gt, map(add, offsets, sizes), shape)):
             raise ValueError(f"a chunk lies outside {key}")
         if 0 not in sizes:
-            path, offset, length = places[key, offsets]
-            chunks.append(Chunk(offsets, Blob(path, offset, length, dtype, sizes, None, True, files[path].version)))
+            path, offset, length, version = places[offsets]
+            chunks.append(new(Chunk, (offsets, new(Blob, (path, offset, length, dtype, sizes, None, True, version)))))
     return Chunked(dtype, shape, chunks)
 
 
+_SIZE, _INFO = Global("torch", "Size"), Global("torch.distributed.checkpoint.filesystem", "_StorageInfo")
+
+
+class _Memo(pickler.Memo):
+    """A tuple is a torch.Size, and a blob is a place in a file."""
+
+    def spell(self, value: Any) -> bytes:
+        if type(value) is tuple:
+            return b"%b((%bttR" % (self[_SIZE], b"".join(map(integer, value)))
+        if type(value) is not Blob:
+            return super().spell(value)
+        path = self[_INFO], OPEN, self["relative_path"], self[value[0]]
+        return b"".join((*path, self["offset"], integer(value[1]), self["length"], integer(value[2]), CLOSE))
+
+
 def index_bytes(index: Index) -> bytes:
-    """The .metadata file for this index."""
-    sizes: dict[tuple[int, ...], Shared] = {}
-
-    def size(values: tuple[int, ...]) -> Shared:
-        return sizes.get(values) or sizes.setdefault(values, Shared(Call(Global("torch", "Size"), (values,))))
-
+    """The .metadata file for this index. Opcodes are joined here, since there are several objects for each chunk."""
     names = ("MetadataIndex", "ChunkStorageMetadata", "TensorStorageMetadata", "BytesStorageMetadata", "Metadata")
     item, chunk_of, tensor_of, bytes_of, root = (Global(_METADATA, name) for name in names)
-    info = Global("torch.distributed.checkpoint.filesystem", "_StorageInfo")
-    places: dict[Blob, Shared] = {}
-
-    def place(blob: Blob) -> Shared:
-        if blob not in places:
-            state = {"relative_path": blob.path, "offset": blob.offset, "length": blob.length}
-            places[blob] = Shared(Instance(info, state))
-        return places[blob]
-
-    entries: dict[str, Instance] = {}
-    storage = Pairs()
+    m, join = _Memo(), b"".join
+    parts = [m[root], OPEN, m["state_dict_metadata"], EMPTY_DICT, MARK]
+    for key, (dtype, shape, chunks) in index.tensors.items():
+        parts += m[key], m[tensor_of], OPEN, m["properties"], m.encode(_properties(dtype)), m["size"], m[shape]
+        parts += m["chunks"], EMPTY_LIST, MARK
+        each = [join((m[chunk_of], OPEN, m["offsets"], m[at], m["sizes"], m[blob[4]], CLOSE)) for at, blob in chunks]
+        parts += join(each), APPENDS, CLOSE
+    parts.append(join([join((m[key], m[bytes_of], OPEN, CLOSE)) for key in index.objects]))
+    parts += SETITEMS, m["storage_data"], EMPTY_DICT, MARK
     for key, tensor in index.tensors.items():
-        chunks = []
-        for number, (offsets, blob) in enumerate(tensor.chunks):
-            chunks.append(Instance(chunk_of, {"offsets": size(offsets), "sizes": size(blob.shape)}))
-            storage += Instance(item, {"fqn": key, "offset": size(offsets), "index": number}), place(blob)
-        state = {"properties": _properties(tensor.dtype), "size": size(tensor.shape), "chunks": chunks}
-        entries[key] = Instance(tensor_of, state)
-    for key, blob in index.objects.items():
-        entries[key] = Instance(bytes_of, {})
-        storage += Instance(item, {"fqn": key, "index": None}), place(blob)
-    whole = {"state_dict_metadata": entries, "storage_data": storage, "planner_data": None, "storage_meta": None}
-    return pickler.dumps(Instance(root, whole | {"version": "1.0.0"}))
+        each = [
+            join((m[item], OPEN, m["fqn"], m[key], m["offset"], m[at], m["index"], integer(n), CLOSE, m[blob]))
+            for n, (at, blob) in enumerate(tensor.chunks)
+        ]
+        parts.append(join(each))
+    each = [
+        join((m[item], OPEN, m["fqn"], m[k], m["index"], NONE, CLOSE, m[blob])) for k, blob in index.objects.items()
+    ]
+    parts += join(each), SETITEMS, m["planner_data"], NONE, m["storage_meta"], NONE, m["version"], m["1.0.0"], CLOSE
+    return pickler.whole(parts)
 
 
 def _properties(dtype: str) -> Instance:

@@ -5,7 +5,7 @@ It keeps to the opcodes that torch.load accepts with weights_only=True.
 
 import pickle
 import struct
-from collections.abc import Callable
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -59,77 +59,63 @@ def tensor(key: str, element: str, shape: tuple[int, ...]) -> Call:
     return Call(Global("torch._utils", "_rebuild_tensor_v3"), (storage, *view, dtype(element)))
 
 
+OPEN, CLOSE = b")\x81}(", b"ub"  # between a class and its instance's fields, and after them
+_INT, _INDEX = struct.Struct("<ci").pack, struct.Struct("<cI").pack
+
+
 def dumps(value: Any) -> bytes:
-    writer = _Writer()
-    writer.save(value)
-    return pickle.PROTO + bytes([2]) + writer.out + pickle.STOP
+    return whole([Memo().encode(value)])
 
 
-class _Writer:
-    def __init__(self) -> None:
-        self.out = bytearray()
-        self._seen: dict[object, bytes] = {}
-        self._savers: dict[type, Callable[[Any], object]] = {
-            type(None): lambda _: self.out.extend(pickle.NONE),
-            bool: lambda value: self.out.extend(pickle.NEWTRUE if value else pickle.NEWFALSE),
-            float: lambda value: self.out.extend(struct.pack(">cd", pickle.BINFLOAT, value)),
-            int: self._int,
-            str: self._once,
-            Global: self._once,
-            Shared: self._once,
-            tuple: lambda value: self._each(pickle.MARK, value, pickle.TUPLE),
-            list: lambda value: self._each(pickle.EMPTY_LIST + pickle.MARK, value, pickle.APPENDS),
-            dict: lambda value: self._dict(chain.from_iterable(value.items())),
-            Pairs: self._dict,
-            Call: lambda value: self._each(b"", value, pickle.REDUCE),
-            Persistent: lambda value: self._each(b"", value, pickle.BINPERSID),
-            Instance: self._instance,
-        }
+def whole(parts: Iterable[bytes]) -> bytes:
+    return b"".join([pickle.PROTO, bytes([2]), *parts, pickle.STOP])
 
-    def save(self, value: Any) -> None:
-        self._savers[type(value)](value)
 
-    def _each(self, before: bytes, values: Any, after: bytes) -> None:
-        self.out += before
-        seen, savers = self._seen, self._savers
-        for value in values:
-            if (kind := type(value)) is str and value in seen:
-                self.out += seen[value]
-            else:
-                savers[kind](value)
-        self.out += after
+def integer(value: int) -> bytes:
+    if -(2**31) <= value < 2**31:
+        return _INT(pickle.BININT, value)
+    size = value.bit_length() // 8 + 1
+    return pickle.LONG1 + bytes([size]) + value.to_bytes(size, "little", signed=True)
 
-    def _dict(self, keys_and_values: Any) -> None:
-        self._each(pickle.EMPTY_DICT + pickle.MARK, keys_and_values, pickle.SETITEMS)
 
-    def _int(self, value: int) -> None:
-        if -(2**31) <= value < 2**31:
-            self.out += struct.pack("<ci", pickle.BININT, value)
-        else:
-            size = value.bit_length() // 8 + 1
-            self.out += pickle.LONG1 + bytes([size]) + value.to_bytes(size, "little", signed=True)
+class Memo(dict[Any, bytes]):
+    """Gives a value's opcodes the first time, and a reference to them afterwards. Ask in the order of writing."""
 
-    def _once(self, value: str | Global | Shared) -> None:
-        if value in self._seen:
-            self.out += self._seen[value]
-            return
-        if isinstance(value, Shared):
-            self.save(value.value)
-        elif isinstance(value, Global):
-            self.out += pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
-        else:
+    def __missing__(self, value: Any) -> bytes:
+        if type(value) is str:
             text = value.encode("utf-8", "surrogatepass")
-            self.out += struct.pack("<cI", pickle.BINUNICODE, len(text)) + text
-        index = struct.pack("<I", len(self._seen))
-        self.out += pickle.LONG_BINPUT + index
-        self._seen[value] = pickle.LONG_BINGET + index
+            made = _INDEX(pickle.BINUNICODE, len(text)) + text
+        else:
+            made = self.spell(value)
+        index = len(self)
+        self[value] = _INDEX(pickle.LONG_BINGET, index)
+        return made + _INDEX(pickle.LONG_BINPUT, index)
 
-    def _instance(self, value: Instance) -> None:
-        self._once(value.cls)
-        self.out += pickle.EMPTY_TUPLE + pickle.NEWOBJ
-        self.save(value.state)
-        self.out += pickle.BUILD
+    def spell(self, value: Any) -> bytes:
+        if type(value) is Shared:
+            return self.encode(value.value)
+        return pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
+
+    def encode(self, value: Any) -> bytes:
+        kind = type(value)
+        if kind in (str, Global, Shared):
+            return self[value]
+        if kind is int:
+            return integer(value)
+        if kind is float:
+            return struct.pack(">cd", pickle.BINFLOAT, value)
+        if kind is bool or value is None:
+            return {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}[value]
+        if kind is Instance:
+            return self[value.cls] + pickle.EMPTY_TUPLE + pickle.NEWOBJ + self.encode(value.state) + pickle.BUILD
+        before, after = _AROUND[kind]
+        return b"".join([before, *map(self.encode, chain(*value.items()) if kind is dict else value), after])
 
 
-class Pairs(list[Any]):
-    """A dict given as key, value, key, value, for keys that cannot be hashed here."""
+_AROUND = {
+    tuple: (pickle.MARK, pickle.TUPLE),
+    list: (pickle.EMPTY_LIST + pickle.MARK, pickle.APPENDS),
+    dict: (pickle.EMPTY_DICT + pickle.MARK, pickle.SETITEMS),
+    Call: (b"", pickle.REDUCE),
+    Persistent: (b"", pickle.BINPERSID),
+}

@@ -4,18 +4,24 @@ Python's own unpickler can be told to import nothing, but a few bytes can still 
 overflow the C stack on a deep tuple, or hash a tuple that doubles at each level. This one refuses those.
 """
 
+import contextlib
+import functools
+import io
+import pickle
 import pickletools
 from collections.abc import Callable, Mapping
 from functools import partial
 from struct import Struct
 from typing import Any, NamedTuple, Protocol
 
-from reshard.containers.blob import LimitError, whole_numbers
+from reshard import kernels
+from reshard.containers.blob import LimitError, Size, whole_numbers
 from reshard.dtypes import FROM_STORAGE, FROM_TORCH
 from reshard.errors import InputError, memory_explained
 from reshard.gc import gc_paused
 
 MAX_KEY_NODES = 256
+MAX_CLASSES = 256
 MAX_REPEAT = 16  # what shared containers may add up to, in values for each byte of the pickle
 _WORTH_KEEPING = 8  # the size of a container this large is not counted twice
 _CONTAINERS = (tuple, list, dict)
@@ -43,9 +49,21 @@ _SIZED: dict[str, tuple[int, Callable[[bytes], Any]]] = {
 class Inert:
     """Stands for an instance of a class that the pickle names, and keeps its state."""
 
+    __slots__ = ("qualname", "state")
+
     def __init__(self, qualname: str = "") -> None:
         self.qualname = qualname
         self.state: Any = None
+
+
+class _Instance(Inert):
+    __slots__ = ()
+
+    def __init__(self, *arguments: Any) -> None:
+        self.state = None
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
 
 
 class Storage(NamedTuple):
@@ -79,16 +97,42 @@ def loads(data: bytes | bytearray | memoryview, name: str) -> Any:
         raise InputError(f"{name} holds a damaged pickle ({type(error).__name__}). Copy the file again.") from error
 
 
+def loads_instances(data: bytes, name: str) -> Any:
+    """As `loads`, for a large pickle of instances and no tensors. Python's own unpickler reads it, if that is safe."""
+    if kernels.loops.is_plain_pickle(data):
+        with gc_paused(), contextlib.suppress(Exception):  # `loads` then says what is wrong
+            return _Unpickler(io.BytesIO(data)).load()
+    return loads(data, name)
+
+
+class _Unpickler(pickle.Unpickler):
+    """Each name is a new class that does nothing, so whatever a pickle does to one goes with it."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._classes: dict[str, type] = {}
+
+    def find_class(self, module: str, name: str) -> type:
+        if (dotted := f"{module}.{name}") not in self._classes:
+            if len(self._classes) == MAX_CLASSES or (dotted in _KNOWN and dotted != "torch.Size"):
+                raise pickle.UnpicklingError(dotted)
+            special = (
+                {"__new__": functools.cache(lambda cls, sizes: Size(whole_numbers(sizes)))} if dotted in _KNOWN else {}
+            )
+            self._classes[dotted] = type("Instance", (_Instance,), {"__slots__": (), "qualname": dotted, **special})
+        return self._classes[dotted]
+
+
 def fields(value: Any) -> dict[str, Any]:
     """The attributes of an unpickled object, or the items of a dict. Empty for anything else."""
     if isinstance(value, Inert):
-        value = value.state
+        value = getattr(value, "state", None)
     return value if isinstance(value, dict) else {}
 
 
 def qualname(value: Any) -> str:
     """The dotted name of an unpickled class, or of an instance's class."""
-    return value.qualname if isinstance(value, Inert) else ""
+    return value.qualname if isinstance(value, Inert) or (isinstance(value, type) and issubclass(value, Inert)) else ""
 
 
 def torch_dtype(value: Any) -> str | None:

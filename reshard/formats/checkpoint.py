@@ -1,15 +1,18 @@
 """An opened checkpoint: what it is, and where each logical tensor lies."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from reshard.dtypes import SIZE
 from reshard.encodings import registry
 from reshard.encodings.base import Encoding
 from reshard.errors import InputError
 from reshard.families.family import Family
 from reshard.formats.side_files import SideFiles
-from reshard.formats.stored import Replica, Stored
+from reshard.formats.stored import Replica, Sources, Stored
 from reshard.formats.training import MASTER, Inferred, Optimizer, Training
 from reshard.layout import Layout
 from reshard.model import Arch
@@ -110,15 +113,16 @@ class Checkpoint:
                 return Ref(name, tensor)
         return Ref(self.name, tensor)
 
-    def stored(self) -> dict[Ref, Stored]:
-        return {self.ref(name): tensor for name, tensor in self.tensors.items()}
+    def stored(self) -> Sources:
+        return Sources(dict.fromkeys((self.name, *self.overlays), self.tensors))
 
     def copy(self, tensor: str) -> Copy:
         return Copy(self.ref(tensor), self.tensors[tensor].dtype)
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors.values())
+        kinds = Counter((tensor.shape, tensor.dtype) for tensor in self.tensors.values())
+        return sum(count * math.prod(shape) * SIZE[dtype] for (shape, dtype), count in kinds.items())
 
     @property
     def dropped_counts(self) -> dict[str, int]:
@@ -136,4 +140,4 @@ class Checkpoint:
 
     @property
     def quantised(self) -> dict[str, Encoding]:
-        return {name: kind for name in self.encodings if (kind := self.encoding(name)) and kind.quantised}
+        return {name: kind for name, given in self.encodings.items() if (kind := registry.named(given)).quantised}

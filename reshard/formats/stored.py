@@ -1,15 +1,16 @@
 """Gather a checkpoint's pieces into logical tensors, and prove that they cover each one."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from reshard.containers.blob import Blob
 from reshard.dtypes import SIZE
 from reshard.errors import InputError, some
 from reshard.model import Shape, matrix
-from reshard.pieces import PADDING, Box, Piece, tiles
+from reshard.ops.base import Ref
+from reshard.pieces import PADDING, Box, Piece, covered, new
 
 LORA_A, LORA_B = "#lora_a", "#lora_b"  # an adapter's factors, after the name of the tensor that they change
 # The rules by which more than one format leaves a key behind.
@@ -24,16 +25,60 @@ class Part(NamedTuple):
     piece: Piece
 
 
-class Stored(NamedTuple):
-    """A logical tensor as a checkpoint holds it."""
+class Stored:
+    """A logical tensor as a checkpoint holds it: in parts that cover it exactly once, or as the whole of a blob."""
 
-    dtype: str
-    shape: Shape
-    parts: list[Part]  # they cover it exactly once
+    __slots__ = ("_held", "dtype", "shape")
+
+    def __init__(self, dtype: str, shape: Shape, held: list[Part] | tuple[str, Blob]) -> None:
+        self.dtype, self.shape, self._held = dtype, shape, held
+
+    @property
+    def parts(self) -> list[Part]:
+        if isinstance(self._held, list):
+            return self._held
+        (name, blob), (rows, columns) = self._held, matrix(self.shape)
+        return [Part(blob, Piece(name, Box.whole(rows, columns), 0, columns, 1))]
+
+    @property
+    def layout(self) -> Sequence[tuple[Blob, object]]:
+        """Each part's blob, and how it lies there, whatever the tensor's name."""
+        if isinstance(self._held, list):
+            return [(blob, piece[1:]) for blob, piece in self._held]
+        return ((self._held[1], self.shape),)
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * SIZE[self.dtype]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As plain tuples, which pickle several times as fast as named ones."""
+        if isinstance(held := self._held, list):
+            return _in_parts, (self.dtype, self.shape, [(b[:], p[0], p[1][:], *p[2:]) for b, p in held])
+        return _in_one, (self.shape, held[0], held[1][:])
+
+
+def _in_parts(dtype: str, shape: Shape, rows: list[tuple[Any, ...]]) -> Stored:
+    parts = [Part(new(Blob, blob), Piece(name, new(Box, box), *place)) for blob, name, box, *place in rows]
+    return Stored(dtype, shape, parts)
+
+
+def _in_one(shape: Shape, name: str, blob: tuple[Any, ...]) -> Stored:
+    return Stored(blob[3], shape, (name, new(Blob, blob)))
+
+
+class Lookup(Protocol):
+    def __getitem__(self, ref: Ref, /) -> Stored: ...
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The tensors of each of a job's sources."""
+
+    tensors: Mapping[str, Mapping[str, Stored]]
+
+    def __getitem__(self, ref: Ref) -> Stored:
+        return self.tensors[ref[0]][ref[1]]
 
 
 class Replica(NamedTuple):
@@ -55,13 +100,27 @@ class Inventory:
     replicas: list[Replica] = field(default_factory=list)
     dropped: dict[str, list[str]] = field(default_factory=dict)
     _found: dict[str, dict[Box, tuple[Part, str]]] = field(default_factory=dict)
+    _plain: dict[str, tuple[Stored, str]] = field(default_factory=dict)  # those that `add_whole` alone has added
     _unknown: list[str] = field(default_factory=list)
+
+    def add_whole(self, key: str, blob: Blob, name: str, shape: Shape) -> None:
+        """A tensor that is all of a blob, row by row. Its one piece is made only when it is asked for."""
+        tensor = Stored(blob.dtype, shape, (name, blob))
+        if name in self._plain or name in self._found:
+            self.add(key, blob, [tensor.parts[0].piece])
+        else:
+            self._plain[name] = tensor, key
 
     def add(self, key: str, blob: Blob, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
-            if piece.tensor != PADDING:
-                part = Part(blob, piece)
-                first, first_key = self._found.setdefault(piece.tensor, {}).setdefault(piece.box, (part, key))
+            if (name := piece[0]) != PADDING:
+                if (held := self._found.get(name)) is None:
+                    held = self._found[name] = {}
+                    if name in self._plain:
+                        tensor, earlier = self._plain.pop(name)
+                        held.update((part.piece.box, (part, earlier)) for part in tensor.parts)
+                part = new(Part, (blob, piece))
+                first, first_key = held.setdefault(piece[1], (part, key))
                 if first is not part and first != part:
                     if first.blob.dtype != blob.dtype:
                         raise InputError(
@@ -74,7 +133,7 @@ class Inventory:
         self.replicas += [Replica(Part(blob, piece), key, "") for piece in pieces if piece.tensor == PADDING]
 
     def names(self) -> list[str]:
-        return list(self._found)
+        return [*self._found, *self._plain]
 
     def extent(self, name: str) -> tuple[int, int]:
         """The rows and columns that a tensor's pieces reach."""
@@ -100,7 +159,7 @@ class Inventory:
                 f"{self.where} holds {some(dict.fromkeys(self._unknown))}, which a {family} model with this config "
                 "does not have. Use the config that belongs to these weights, or remove what the model does not use."
             )
-        if missing := [name for name in shapes if name not in self._found]:
+        if missing := [name for name in shapes if name not in self._plain and name not in self._found]:
             raise InputError(
                 f"{self.where} lacks {some(dict.fromkeys(map(key_of, missing)))}. "
                 "Copy the whole checkpoint, and check that the config belongs to it."
@@ -108,14 +167,15 @@ class Inventory:
         return {name: self._whole(name, shape) for name, shape in shapes.items()}
 
     def _whole(self, name: str, shape: Shape) -> Stored:
+        if plain := self._plain.get(name):
+            return plain[0]
         found = self._found[name]
         parts = [part for part, _ in found.values()]
         key = next(iter(found.values()))[1]
-        whole = Box.whole(*matrix(shape))
-        if not tiles(list(found), whole):
+        if not covered(tuple(found), shape):
             raise InputError(
                 f"{key!r} in {self.where} is incomplete: its chunks hold {sum(box.size for box in found)} of the "
-                f"{whole.size} values of {name}, or overlap. Copy the whole checkpoint, and check its config."
+                f"{math.prod(shape)} values of {name}, or overlap. Copy the whole checkpoint, and check its config."
             )
         if len(parts) > 1 and len({part.blob.dtype for part in parts}) > 1:
             raise InputError(f"The chunks of {key!r} in {self.where} differ in type. Save the checkpoint again.")

@@ -13,17 +13,24 @@ from reshard.formats.side_files import SmallFile
 from reshard.formats.training import Training
 from reshard.layout import Layout
 from reshard.model import Shape
-from reshard.pieces import PADDING, Piece
+from reshard.pieces import PADDING, Piece, prefixed
 
 
 class Array:
     """Compared by identity: files that hold the same object hold the same bytes, which are then made once."""
 
-    __slots__ = ("dtype", "pieces", "size")
+    __slots__ = ("dtype", "geometry", "prefix", "size")
 
-    def __init__(self, dtype: str, shape: Shape, pieces: list[Piece]) -> None:
-        self.dtype, self.pieces = dtype, pieces
-        self.size = math.prod(shape) * SIZE[dtype]
+    def __init__(self, dtype: str, size: int, geometry: list[Piece], prefix: str = "") -> None:
+        """Equal layers and experts share their `geometry`: pieces whose names lack the prefix."""
+        self.dtype, self.size, self.geometry, self.prefix = dtype, size, geometry, prefix
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return prefixed(self.prefix, self.geometry)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Array, (self.dtype, self.size, self.geometry, self.prefix)
 
     def __len__(self) -> int:
         return self.size
@@ -86,15 +93,18 @@ class Contents:
     training: Training | None = None  # where the tensors include optimizer state
     encodings: Mapping[str, Encoding] = field(default_factory=dict)  # `tensors` has the components of these
 
-    def array(self, key: str, shape: Shape, pieces: list[Piece], also: Iterable[str] = ()) -> Array:
-        """An array of these pieces. `also` names tensors that must share its type."""
-        names = {*also, *(piece.tensor for piece in pieces)} - {PADDING}
+    def array(self, key: str, shape: Shape, pieces: list[Piece], also: Iterable[str] = (), prefix: str = "") -> Array:
+        """An array of these pieces. `also` names tensors that must share its type, in full."""
+        names = [*also, *[prefix + piece[0] for piece in pieces if piece[0] != PADDING]]
         dtypes = {self.tensors[name].dtype for name in names}
         if len(dtypes) > 1:
-            raise InputError(
-                f"{key} would join tensors of the types {' and '.join(sorted(dtypes))}. Choose one with --dtype."
-            )
-        return Array(dtypes.pop(), shape, pieces)
+            raise mixed(key, dtypes)
+        dtype = dtypes.pop()
+        return Array(dtype, math.prod(shape) * SIZE[dtype], pieces, prefix)
+
+
+def mixed(key: str, dtypes: Iterable[str]) -> InputError:
+    return InputError(f"{key} would join tensors of the types {' and '.join(sorted(dtypes))}. Choose one with --dtype.")
 
 
 @dataclass(frozen=True)

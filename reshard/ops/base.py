@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -61,6 +61,18 @@ class Op(ABC):
     def rounding(self, box: Box, fetch: Fetch) -> float:
         """The largest change to a value."""
         raise NotImplementedError
+
+    def moved(self, module: str, to: str) -> Self:
+        """The same operation on another module's tensors."""
+
+        def move(value: Any) -> Any:
+            if isinstance(value, Op):
+                return value.moved(module, to)
+            if isinstance(value, Ref):
+                return Ref(value.source, to + value.tensor[len(module) :])
+            return tuple(map(move, value)) if type(value) is tuple else value
+
+        return type(self)(*(move(getattr(self, name)) for name in vars(type(self))["__match_args__"]))
 
     @property
     def inputs(self) -> list[Ref]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from reshard.formats.target import Array, Block, Directory, OutFile
+from reshard.pieces import new
 from reshard.planner.budget import MAX_PARTS, Budget
 
 ALIGNMENT = 64  # a cut this far into an array never splits an element
@@ -17,17 +18,20 @@ class Segment(NamedTuple):
     siblings: tuple[object, int]
     offset: int
     size: int
-    spans: list[tuple[Block, int, int]]  # each block that it touches, from which byte to which
+    blocks: list[Block]  # each that it touches
+    first: int  # its first byte, in the first of them
 
 
 def cut(file: OutFile, budget: Budget, fan_out: Mapping[object, int]) -> list[Segment]:
     """`fan_out` is how many different sections each group has: a unit must hold a part of each."""
+    if file.whole and len(file.sections) == 1 and all(sizes := list(map(len, blocks := file.sections[0].blocks))):
+        return [new(Segment, ((file.sections[0].group, 0), 0, sum(sizes), blocks, 0))]
     blocks = [block for section in file.sections for block in section.blocks]
     starts = [0, *itertools.accumulate(map(len, blocks))]
     size = starts[-1]
     # Snapping to an array's edge can halve a part.
     least = max(budget.min_part + ALIGNMENT, 2 * size // (MAX_PARTS - 100))
-    parts = {section.group: max(budget.outputs // fan_out[section.group], least) for section in file.sections}
+    parts = {section.group: max(budget.outputs // (fan_out[section.group] or 1), least) for section in file.sections}
     part = min(parts.values())
     ends = list(itertools.accumulate(len(section.blocks) for section in file.sections))
     runs = [(section.group, starts[end]) for section, end in zip(file.sections, ends, strict=True)]
@@ -43,7 +47,7 @@ def cut(file: OutFile, budget: Budget, fan_out: Mapping[object, int]) -> list[Se
             places += [((group, k), a, b) for k, (a, b) in enumerate(itertools.pairwise(edges))]
         if tail:
             places.append(((runs[-1][0], -1), size - tail, size))
-    return [Segment(siblings, a, b - a, _spans(blocks, starts, a, b)) for siblings, a, b in places]
+    return [Segment(siblings, a, b - a, *_touched(blocks, starts, a, b)) for siblings, a, b in places]
 
 
 def _merged(runs: list[tuple[object, int]], least: int) -> list[tuple[object, int, int]]:
@@ -84,10 +88,6 @@ def _equal(
         yield (group, k), start, stop
 
 
-def _spans(blocks: list[Block], starts: list[int], start: int, stop: int) -> list[tuple[Block, int, int]]:
+def _touched(blocks: list[Block], starts: list[int], start: int, stop: int) -> tuple[list[Block], int]:
     first, last = bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)
-    return [
-        (blocks[i], max(start - starts[i], 0), min(stop, starts[i + 1]) - starts[i])
-        for i in range(first, last)
-        if starts[i + 1] > starts[i]
-    ]
+    return [blocks[i] for i in range(first, last) if starts[i + 1] > starts[i]], start - starts[first]

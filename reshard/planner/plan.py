@@ -1,8 +1,11 @@
 """A whole conversion, decided and proved, and what it will cost."""
 
 import dataclasses
+import functools
+import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,19 +17,17 @@ from reshard.formats.side_files import OTHER_QUANTISATION
 from reshard.formats.stored import Replica
 from reshard.formats.target import Array, Contents, OutFile, Target, Tensor
 from reshard.gc import gc_paused
-from reshard.model import matrix
 from reshard.ops.base import Copy
-from reshard.pieces import PADDING, Box, fills, tiles
+from reshard.pieces import Box, covered, fills
 from reshard.planner import probes
 from reshard.planner.budget import LANES, MIB, Budget
-from reshard.planner.recipes import Recipes, choose, noted
+from reshard.planner.recipes import Recipes, SharedRecipes, choose, noted
 from reshard.planner.request import Request, with_optimizer
-from reshard.planner.units import Unit, make_units
+from reshard.planner.units import OUR_FAULT, Units
 from reshard.text import count_text
 
 MAX_VALUES = 5 * 10**13  # optimizer state included. Planning takes time in proportion
 VERSION = 1  # raised whenever the same inputs would give other units or other bytes
-_OUR_FAULT = "This is a fault in reshard or in the family's definition, and nothing was written. Please report it."
 
 
 class Costs(NamedTuple):
@@ -43,9 +44,9 @@ class Plan:
     format: Format
     request: Request
     model: Description  # as the target will describe itself
-    recipes: Recipes
+    recipes: SharedRecipes
     target: Target
-    units: list[Unit]
+    units: Units
     budget: Budget
 
     def paths(self) -> list[str]:
@@ -53,21 +54,25 @@ class Plan:
 
     def multipart(self) -> dict[str, int]:
         """The size of each file that is written in parts."""
-        return self.sizes(whole_too=False)
+        return {path: self.sizes[path] for path in self.parts}
 
-    def sizes(self, whole_too: bool = True) -> dict[str, int]:
+    @functools.cached_property
+    def sizes(self) -> dict[str, int]:
         """The size of each file of weights."""
         sizes: dict[str, int] = {}
-        for unit in self.units:
-            for output in unit.outputs:
-                for path, _, part in output.places:
-                    if part or whole_too:
-                        sizes[path] = sizes.get(path, 0) + output.size
+        for part in itertools.chain(*self.units.outlines):
+            for path, _, _ in part.places:
+                sizes[path] = sizes.get(path, 0) + part.size
         return sizes
+
+    @functools.cached_property
+    def parts(self) -> Counter[str]:
+        """How many each file has that is written in parts."""
+        return Counter(path for part in itertools.chain(*self.units.outlines) for path, _, n in part.places if n)
 
     def changed(self) -> Recipes:
         """The tensors that are not copies."""
-        return {name: recipe for name, recipe in self.recipes.items() if not isinstance(recipe.op, Copy)}
+        return self.recipes.where(lambda op: not isinstance(op, Copy))
 
     def replicas(self, thorough: bool) -> list[Replica]:
         """The source's copies that are compared before anything is written."""
@@ -75,24 +80,23 @@ class Plan:
 
     @property
     def write_bytes(self) -> int:
-        return sum(map(len, self.target.every_small_file().values())) + sum(unit.write_bytes for unit in self.units)
+        return sum(map(len, self.target.every_small_file().values())) + sum(self.sizes.values())
 
-    @property
+    @functools.cached_property
     def peak_worker_bytes(self) -> int:
         budget = self.budget
-        scratch = max(budget.reads // 2, *(op.scratch_bytes() for op, _ in self.recipes.values()))
-        lane = max(unit.size + max(scratch, *(output.size for output in unit.outputs)) for unit in self.units)
+        scratch = max(budget.reads // 2, *(pattern.recipe.op.scratch_bytes() for pattern in self.recipes.distinct))
+        units = {tuple([part.size for part in unit]) for unit in self.units.outlines}
+        lane = max(sum(sizes) + max(scratch, *sizes) for sizes in units)
         return budget.runtime + LANES * (lane + budget.reads)
 
     def costs(self, thorough: bool) -> Costs:
         with gc_paused():
             checks = probes.parts(self.source, (), self.replicas(thorough), self.budget)
             checks += probes.masters(self.source, self.budget)
-            each = [batch.cost() for batch in checks]
-            each += (batch.cost() for unit in self.units for batch in unit.batches(self.budget))
+            each = [*(batch.cost() for batch in checks), self.units.read_costs()]
         small = len(self.target.small_files) + len(self.target.entry_files) + 1  # and the manifest
-        writes = sum(len(output.places) for unit in self.units for output in unit.outputs)
-        writes += 2 * len(self.multipart()) + small
+        writes = len(self.sizes) + self.parts.total() + len(self.parts) + small  # a multipart file begins and ends
         read_bytes, requests = map(sum, zip(*each, strict=True))
         return Costs(read_bytes, self.write_bytes, len(self.target.files) + small, requests, writes)
 
@@ -103,20 +107,21 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
     with gc_paused():
         source = with_optimizer(source, to, request)
         chosen, encodings, model = choose(source, request, to)
-        if sum(math.prod(shape) for _, shape in chosen.values()) > MAX_VALUES:
+        if sum(math.prod(recipe.shape) * count for recipe, count in chosen.counted()) > MAX_VALUES:
             raise InputError(f"The model has more than {count_text(MAX_VALUES)} values. Correct its config.json.")
         # A change of type leaves more side files behind than opening the source did.
         unfit = {
             rule: names for rule, names in model.side_files.left(model.config).items() if rule == OTHER_QUANTISATION
         }
         source = noted(dataclasses.replace(source, dropped=source.dropped | unfit), chosen, request.dtype)
-        tensors = {name: Tensor(op.dtype, shape) for name, (op, shape) in chosen.items()}
+        kinds = {id(pattern): Tensor(pattern.recipe.op.dtype, pattern.recipe.shape) for pattern in chosen.distinct}
+        tensors = {name: kinds[id(pattern)] for name, pattern in chosen.patterns.items()}
         assert to.write
         target = to.write(
             Contents(model, tensors, source.iteration, source.settings, source.training, encodings), writing
         )
-        units = make_units(target.files, chosen, source.stored(), budget)
-        _check_cover(target.files, units, chosen)
+        units = Units(target.files, chosen, source.stored(), budget)
+        _check_cover(target.files, units.counted, tensors)
     plan = Plan(source, to, request, model, chosen, target, units, budget)
     if (peak := plan.peak_worker_bytes) > budget.memory:
         raise InputError(
@@ -126,22 +131,22 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
     return plan
 
 
-def _check_cover(files: list[OutFile], units: list[Unit], recipes: Recipes) -> None:
-    seen: set[int] = set()
+def _check_cover(files: list[OutFile], counted: list[Array], tensors: Mapping[str, Tensor]) -> None:
+    seen: set[object] = set()
     for file in files:
-        for section in file.sections:
-            if id(section.blocks) not in seen:
-                seen.add(id(section.blocks))
-                for block in section.blocks:
-                    if isinstance(block, Array) and not fills(block.pieces, block.size // SIZE[block.dtype]):
-                        raise InputError(f"An array of {file.path} would not be written exactly once. {_OUR_FAULT}")
+        for _, blocks in file.sections:
+            if id(blocks) in seen:
+                continue
+            seen.add(id(blocks))
+            for block in blocks:
+                if type(block) is Array and (alike := (id(block.geometry), block.size, block.dtype)) not in seen:
+                    seen.add(alike)
+                    if not fills(block.geometry, block.size // SIZE[block.dtype]):
+                        raise InputError(f"An array of {file.path} would not be written exactly once. {OUR_FAULT}")
     boxes: defaultdict[str, list[Box]] = defaultdict(list)
-    for unit in units:
-        for output in unit.outputs:
-            for fill in output.fills:
-                for piece in fill.pieces if fill.counted else ():
-                    boxes[piece.tensor].append(piece.box)
-    boxes.pop(PADDING, None)
-    for name, recipe in recipes.items():
-        if not tiles(boxes[name], Box.whole(*matrix(recipe.shape))):
-            raise InputError(f"The target would not hold each element of {name} exactly once. {_OUR_FAULT}")
+    for array in counted:
+        for piece in array.geometry:
+            boxes[piece[0] and array.prefix + piece[0]].append(piece[1])
+    for name, (_, shape) in tensors.items():
+        if not covered(tuple(boxes[name]), shape) and 0 not in shape:
+            raise InputError(f"The target would not hold each element of {name} exactly once. {OUR_FAULT}")

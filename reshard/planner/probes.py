@@ -1,6 +1,6 @@
 """Reads that only measure: whole tensors, a checkpoint's parts and replicas, and its master weights."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,14 +8,14 @@ import numpy as np
 
 from reshard.dtypes import BITS, Values, numeric
 from reshard.formats.checkpoint import Checkpoint
-from reshard.formats.stored import Replica, Stored
+from reshard.formats.stored import Part, Replica, Sources, Stored
 from reshard.formats.training import MASTER
 from reshard.model import matrix
 from reshard.ops.base import Copy, Fetch, Need, Op, Ref
 from reshard.pieces import Box
 from reshard.planner import reads
 from reshard.planner.budget import Budget
-from reshard.planner.recipes import Recipes
+from reshard.planner.recipes import Recipe
 
 
 class Key(NamedTuple):
@@ -42,10 +42,10 @@ class Rounded(Op):
             return fetch(self.master, box).view(np.float32).astype(numeric(self.dtype)).view(BITS[self.dtype])
 
 
-def whole(recipes: Recipes, budget: Budget, *sources: Checkpoint) -> list[reads.Batch]:
+def whole(recipes: Mapping[str, Recipe], budget: Budget, *sources: Checkpoint) -> list[reads.Batch]:
     """Each move's purpose is its tensor's name."""
     wants = (reads.Want(op, Box.whole(*matrix(shape)), name) for name, (op, shape) in recipes.items())
-    stored = {ref: tensor for source in sources if recipes for ref, tensor in source.stored().items()}
+    stored = Sources({name: tensors for source in sources for name, tensors in source.stored().tensors.items()})
     return list(reads.schedule(wants, stored, budget.reads))
 
 
@@ -55,11 +55,15 @@ def parts(source: Checkpoint, names: Iterable[str], replicas: list[Replica], bud
     keys |= {Key(*replica.part.piece[:2]) for replica in replicas if replica.first_key}
     wants = (reads.Want(source.copy(key.tensor), key.box, key) for key in sorted(keys))
     moves = list(reads.moves(wants, source.stored(), budget.reads))
-    for number, (part, *_) in enumerate(replicas):
-        (name, box), dtype = part.piece[:2], part.blob.dtype
-        want = reads.Want(Copy(ref := Ref(source.name, name), dtype), box, Key(name, box, number))
-        moves += reads.moves([want], {ref: Stored(dtype, (box.bottom, box.right), [part])}, budget.reads)
+    for number, replica in enumerate(replicas):
+        moves += part(source.name, replica.part, number, budget)
     return list(reads.batched(moves, budget.reads))
+
+
+def part(source: str, held: Part, replica: int | None, budget: Budget) -> Iterator[reads.Move]:
+    (name, box), dtype = held.piece[:2], held.blob.dtype
+    want = reads.Want(Copy(ref := Ref(source, name), dtype), box, Key(name, box, replica))
+    return reads.moves([want], {ref: Stored(dtype, (box.bottom, box.right), [held])}, budget.reads)
 
 
 def masters(source: Checkpoint, budget: Budget) -> list[reads.Batch]:
@@ -70,4 +74,4 @@ def masters(source: Checkpoint, budget: Budget) -> list[reads.Batch]:
             weight = source.copy(piece.tensor)
             op = Rounded(source.ref(piece.tensor + MASTER), weight.ref, weight.dtype)
             wants.append(reads.Want(op, piece.box, (number, piece)))
-    return list(reads.schedule(wants, source.stored() if wants else {}, budget.reads))
+    return list(reads.schedule(wants, source.stored(), budget.reads))

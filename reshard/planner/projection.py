@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 from reshard.dtypes import SIZE
-from reshard.planner.bundles import calls
 from reshard.planner.plan import Costs, Plan
 
 GB = 1e9
@@ -35,7 +34,7 @@ def project(plan: Plan, costs: Costs, verify: bool, cluster: Cluster) -> dict[st
             (cpu / cpus, "CPU"),
             (max(down, up) / (cluster.nodes * cluster.gbit / 8 * LINK_SHARE), "network"),
             ((down + up) / (cpus * CONNECTIONS_A_CPU * CONNECTION_GB), "connections"),
-            (tasks * DISPATCH_SECONDS + calls(tasks, cpus) * CALL_SECONDS, "the driver"),
+            (tasks * DISPATCH_SECONDS, "the driver"),
         )
 
     changing = decoded * DECODE_CPU + write * DIGEST_CPU * verify

@@ -1,15 +1,15 @@
 """Turn wanted boxes into batches of ranged reads, in the order of the source's bytes."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from reshard.containers.blob import Blob
 from reshard.containers.torchzip import ITEM_HEAD
 from reshard.dtypes import SIZE
-from reshard.formats.stored import Stored
+from reshard.formats.stored import Lookup
 from reshard.model import matrix
-from reshard.ops.base import Op, Ref
+from reshard.ops.base import Op
 from reshard.pieces import Box, Piece
 
 GAP = 1024  # bridges the header between two zip records, but never a whole DCP item
@@ -56,12 +56,12 @@ class Batch(NamedTuple):
         return sum(r.stop - r.start for r in self.reads + apart), len(self.reads) + len(apart)
 
 
-def schedule(wants: Iterable[Want], stored: Mapping[Ref, Stored], limit: int) -> Iterator[Batch]:
+def schedule(wants: Iterable[Want], stored: Lookup, limit: int) -> Iterator[Batch]:
     """Batches that each read about `limit` bytes at most."""
     return batched(moves(wants, stored, limit), limit)
 
 
-def moves(wants: Iterable[Want], stored: Mapping[Ref, Stored], limit: int) -> Iterator[Move]:
+def moves(wants: Iterable[Want], stored: Lookup, limit: int) -> Iterator[Move]:
     for want in wants:
         for box in _cut(want, stored, limit // 2):
             inputs = [
@@ -126,7 +126,7 @@ def bands(op: Op, box: Box, rows: int) -> Iterator[Box]:
         yield Box(max(top, box.top), min(top + rows, box.bottom), box.left, box.right)
 
 
-def _cut(want: Want, stored: Mapping[Ref, Stored], limit: int) -> Iterator[Box]:
+def _cut(want: Want, stored: Lookup, limit: int) -> Iterator[Box]:
     if not want.box.size:
         return
     (ref, needed), *others = want.op.needs(want.box)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from reshard.dtypes import DTYPES, INTEGERS, PLAIN_FLOATS
@@ -14,7 +15,7 @@ from reshard.formats.registry import formats_with
 from reshard.formats.side_files import CONFIG
 from reshard.formats.training import MASTER, is_state
 from reshard.model import Shape, Weight, weights
-from reshard.ops.base import Constant, Op, cast
+from reshard.ops.base import Constant, Op, Ref, cast
 from reshard.planner.request import Request
 
 
@@ -26,7 +27,60 @@ class Recipe(NamedTuple):
 Recipes = dict[str, Recipe]
 
 
-def choose(source: Checkpoint, request: Request, to: Format) -> tuple[Recipes, dict[str, Encoding], Description]:
+class Pattern(NamedTuple):
+    """The recipe of one tensor, which its equals in other layers and experts follow."""
+
+    recipe: Recipe
+    module: str  # of that tensor: its name up to the last dot
+    inputs: list[Ref]
+
+
+class SharedRecipes(Mapping[str, Recipe]):
+    """A whole model's. A tensor's own is made only when it is asked for."""
+
+    def __init__(self) -> None:
+        self.patterns: dict[str, Pattern] = {}
+        self.distinct: list[Pattern] = []
+
+    def add(self, recipes: Recipes) -> list[Pattern]:
+        made = [Pattern(recipe, _module(name), recipe.op.inputs) for name, recipe in recipes.items()]
+        self.patterns.update(zip(recipes, made, strict=True))
+        self.distinct += made
+        return made
+
+    def inputs(self, name: str) -> list[tuple[str, str]]:
+        _, first, inputs = self.patterns[name]
+        module, skipped = _module(name), len(first)
+        return [*inputs] if module == first else [(source, module + tensor[skipped:]) for source, tensor in inputs]
+
+    def where(self, wanted: Callable[[Op], bool]) -> Recipes:
+        chosen = {id(pattern) for pattern in self.distinct if wanted(pattern.recipe.op)}
+        return {name: self[name] for name, pattern in self.patterns.items() if id(pattern) in chosen} if chosen else {}
+
+    def counted(self) -> list[tuple[Recipe, int]]:
+        """Each distinct one, and how many tensors follow it."""
+        counts = Counter(map(id, self.patterns.values()))
+        return [(pattern.recipe, counts[id(pattern)]) for pattern in self.distinct]
+
+    def __getitem__(self, name: str) -> Recipe:
+        recipe, first, _ = self.patterns[name]
+        return recipe if (module := _module(name)) == first else Recipe(recipe.op.moved(first, module), recipe.shape)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.patterns
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.patterns)
+
+    def __len__(self) -> int:
+        return len(self.patterns)
+
+
+def _module(name: str) -> str:
+    return name[: name.rfind(".") + 1]
+
+
+def choose(source: Checkpoint, request: Request, to: Format) -> tuple[SharedRecipes, dict[str, Encoding], Description]:
     """The recipes, each encoded tensor's encoding, and the model with a config that tells the truth about them."""
     dtype = request.dtype
     model, asked, held = source.model, registry.WRITABLE.get(dtype), source.quantised
@@ -38,26 +92,36 @@ def choose(source: Checkpoint, request: Request, to: Format) -> tuple[Recipes, d
     carried = to.declare and untouched and (dtype == "keep" or any(kind.name == dtype for kind in held.values()))
     encodings = {name: registry.named(kind) for name, kind in to.encodings(model, request.writing).items()}
     plain = dtype if dtype in PLAIN_FLOATS else None
-    recipes: Recipes = {}
+    recipes, made = SharedRecipes(), dict[object, list[tuple[str, Pattern]]]()
+    repeats = not (source.updates or source.overlays or source.from_master)
+
+    def own(name: str, weight: Weight) -> Recipes:
+        if weight.verbatim or (carried and name in held):
+            return as_stored(source, name)
+        return encoded(source, name, weight.shape, encodings.get(name), None if weight.keeps_precision else plain)
+
     for name, weight in weights(model.arch).items():
         if weight.start is not None and not (to.holds_all and name in source.tensors):
-            recipes |= {name: Recipe(_started(source, weight, plain), weight.shape)} if to.holds_all else {}
+            recipes.add({name: Recipe(_started(source, weight, plain), weight.shape)} if to.holds_all else {})
             continue
-        if weight.verbatim:
-            recipes |= as_stored(source, name)
+        if not weight.verbatim and (name in held if carried else asked and asked.covers(weight)):
+            encodings[name] = asked if asked and not carried else held[name]
+        module, stored = _module(name), source.encodings.get(name)
+        parts = registry.named(stored).components if stored else Encoding.components
+        dtypes = [source.tensors[name + part[0]].dtype for part in parts]
+        alike = name[len(module) :], weight[1:], id(stored), id(encodings.get(name)), *dtypes
+        if alike in made:
+            for leaf, pattern in made[alike]:
+                recipes.patterns[module + leaf] = pattern
             continue
-        if carried and name in held:
-            encodings[name] = held[name]
-            recipes |= as_stored(source, name)
-            continue
-        if asked and not carried and asked.covers(weight):
-            encodings[name] = asked
-        recipes |= encoded(source, name, weight.shape, encodings.get(name), None if weight.keeps_precision else plain)
+        patterns = recipes.add(first := own(name, weight))
+        if repeats and all(ref.tensor.startswith(module) for pattern in patterns for ref in pattern.inputs):
+            made[alike] = [(part[len(module) :], pattern) for part, pattern in zip(first, patterns, strict=True)]
     if not carried:
         config = registry.quantised_like(model.config, {})
         model = model._replace(config=config | (to.declare(model, asked, encodings) if to.declare and asked else {}))
     for name, shape in optimizer_state(source).items():  # never cast
-        recipes |= encoded(source, name, shape, encodings.get(name.removesuffix(MASTER)), None)
+        recipes.add(encoded(source, name, shape, encodings.get(name.removesuffix(MASTER)), None))
     return recipes, encodings, _with_dtype(model, recipes, bool(plain or source.from_master))
 
 
@@ -67,7 +131,7 @@ def _started(source: Checkpoint, weight: Weight, dtype: str | None) -> Op:
     return Constant(source.copy(source.components("embed")[0]), float(weight.start or 0), "fp32")
 
 
-def noted(source: Checkpoint, recipes: Recipes, dtype: str) -> Checkpoint:
+def noted(source: Checkpoint, recipes: SharedRecipes, dtype: str) -> Checkpoint:
     """The source, saying which tensors with a starting value the target gains or loses, and which escape a cast."""
     special = {name: weight.start for name, weight in weights(source.model.arch).items() if weight.start is not None}
     gained = [
@@ -118,10 +182,12 @@ def _stored_values(source: Checkpoint, name: str, dtype: str | None) -> Op:
     return encoding.decode(stored, dtype) if encoding else cast(stored[0], dtype)
 
 
-def _with_dtype(model: Description, recipes: Recipes, force: bool) -> Description:
+def _with_dtype(model: Description, recipes: SharedRecipes, force: bool) -> Description:
     """Name the weights' type in a config that was made by us, or whose weights were cast."""
-    counts = Counter(op.dtype for name, (op, _) in recipes.items() if op.dtype in PLAIN_FLOATS and "#" not in name)
-    if not (counts and model.config) or (not force and CONFIG in model.side_files):
+    if not model.config or (not force and CONFIG in model.side_files):
+        return model
+    dtypes = (pattern.recipe.op.dtype for name, pattern in recipes.patterns.items() if "#" not in name)
+    if not (counts := Counter(dtype for dtype in dtypes if dtype in PLAIN_FLOATS)):
         return model
     name = DTYPES[counts.most_common(1)[0][0]].torch
     keys = [key for key in ("dtype", "torch_dtype") if key in model.config] or ["torch_dtype"]

@@ -1,26 +1,24 @@
 """Units: the parts of target files that draw on the same source rows, so that those are read once."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+import functools
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from reshard.dtypes import SIZE
-from reshard.formats.stored import Stored
-from reshard.formats.target import Array, Directory, OutFile
+from reshard.errors import InputError
+from reshard.formats.stored import Sources, Stored
+from reshard.formats.target import Array, Directory, OutFile, Section
 from reshard.ops.base import Op, Ref
-from reshard.pieces import PADDING, Box, Piece
-from reshard.planner import cuts, reads
+from reshard.pieces import PADDING, Piece, new
+from reshard.planner import reads
 from reshard.planner.budget import Budget
-from reshard.planner.recipes import Recipes
+from reshard.planner.outlines import Fragment, Outline, Place, outline
+from reshard.planner.recipes import SharedRecipes
 
-
-class Fragment(NamedTuple):
-    """Bytes of an array, whose CRC goes towards that of the whole."""
-
-    array: int
-    start: int
-    stop: int
+OUR_FAULT = "This is a fault in reshard or in the family's definition, and nothing was published. Please report it."
 
 
 class Fill(NamedTuple):
@@ -31,12 +29,6 @@ class Fill(NamedTuple):
     fragment: Fragment
     pieces: list[Piece]
     counted: bool  # false for a replica, so that each element enters its tensor's digest once
-
-
-class Place(NamedTuple):
-    path: str
-    offset: int
-    part: int  # from 1; 0 when the output is the whole file
 
 
 @dataclass(slots=True)
@@ -82,95 +74,102 @@ class Unit(NamedTuple):
         return reads.schedule(wants, self.stored, budget.reads)
 
 
-def make_units(files: list[OutFile], recipes: Recipes, stored: Mapping[Ref, Stored], budget: Budget) -> list[Unit]:
-    """The units in a fixed order, closing ones last. They do not depend on the number of workers."""
-    gatherer = _Gatherer()
-    fan_out = Counter(group for group, _ in {(s.group, id(s.blocks)) for file in files for s in file.sections})
-    for file in files:
-        gatherer.add(file.path, cuts.cut(file, budget, fan_out))
-    units = []
-    for closing in (False, True):
-        for outputs in _pack(list(gatherer.clusters[closing].values()), budget):
-            names = dict.fromkeys(p.tensor for output in outputs for fill in output.fills for p in fill.pieces)
-            ops = {name: recipes[name].op for name in names if name != PADDING}
-            needed = {ref: stored[ref] for op in ops.values() for ref in op.inputs}
-            units.append(Unit(outputs, ops, needed, closing))
-    return units
+class Units(Sequence[Unit]):
+    """A plan's units. The driver holds only their outlines, and whoever runs one derives it from its number."""
 
+    def __init__(self, files: list[OutFile], recipes: SharedRecipes, stored: Sources, budget: Budget) -> None:
+        self._files, self._recipes, self._stored, self._budget = files, recipes, stored, budget
+        self.outlines, self.first_closing, self._numbers, self.counted = outline(files, budget)
 
-class _Gatherer:
-    def __init__(self) -> None:
-        self.clusters: dict[bool, dict[object, list[Output]]] = {False: {}, True: {}}
-        self._made: dict[tuple[tuple[int, int, int], ...], Output] = {}
-        self._numbers: dict[Array, int] = {}
-        self._counted: set[tuple[str, Box]] = set()
+    def __len__(self) -> int:
+        return len(self.outlines)
 
-    def add(self, path: str, segments: list[cuts.Segment]) -> None:
-        checksummed = isinstance(segments[-1].spans[-1][0], Directory)
-        pending: list[list[Fragment]] = []  # of each array since the last directory
-        counting: dict[Array, bool] = {}
-        for number, segment in enumerate(segments, 1):
-            identity = tuple((id(block), start, stop) for block, start, stop in segment.spans)
-            output = None if checksummed and number == len(segments) else self._made.get(identity)
-            if output is None:
-                output = self._made[identity] = self._output(segment, checksummed, pending, counting)
-                closing = len(segments) > 1 and bool(output.crcs)
-                self.clusters[closing].setdefault(segment.siblings, []).append(output)
-            else:
-                for fill in output.fills:
-                    _note(pending, fill.fragment)
-            output.places.append(Place(path, segment.offset, number if len(segments) > 1 else 0))
+    def __getitem__(self, number: Any) -> Any:
+        outputs = [self._output(part) for part in self.outlines[number]]
+        names = dict.fromkeys(p.tensor for output in outputs for fill in output.fills for p in fill.pieces)
+        ops = {name: self._recipes[name].op for name in names if name != PADDING}
+        needed = {ref: self._stored[ref] for op in ops.values() for ref in op.inputs}
+        return Unit(outputs, ops, needed, number >= self.first_closing)
 
-    def _output(
-        self, segment: cuts.Segment, checksummed: bool, pending: list[list[Fragment]], counting: dict[Array, bool]
-    ) -> Output:
-        output, at = Output(segment.size, checksummed), 0
-        for block, start, stop in segment.spans:
+    def read_costs(self) -> tuple[int, int]:
+        """Bytes and requests. Units that are made alike, from bytes that lie alike, are scheduled once."""
+        counts: dict[object, list[int]] = {}
+        for number in range(len(self)):
+            counts.setdefault(self._likeness(number), [number, 0])[1] += 1
+        size = requests = 0
+        for number, count in counts.values():
+            for batch in self[number].batches(self._budget):
+                cost = batch.cost()
+                size, requests = size + count * cost[0], requests + count * cost[1]
+        return size, requests
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        places = [[(part.size, part.places) for part in unit] for unit in self.outlines]
+        return hashlib.sha256(json.dumps(places, check_circular=False).encode()).hexdigest()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        files = [(path, [section[:] for section in sections], whole) for path, sections, whole in self._files]
+        return _derived, (files, self._recipes, self._stored, self._budget, self.fingerprint)
+
+    def _output(self, part: Outline) -> Output:
+        output, at, pending = (
+            Output(part.size, part.checksummed, places=part.places),
+            0,
+            [[*run] for run in part.pending],
+        )
+        for position, (block, start, stop) in enumerate(part.spans):
             if isinstance(block, Array):
-                fragment = Fragment(self._numbers.setdefault(block, len(self._numbers)), start, stop)
-                if start == 0:
-                    counting[block] = self._first_copy(block)
+                fragment = Fragment(self._numbers.get(block, -1 - position), start, stop)
                 size, pieces = SIZE[block.dtype], block.pieces
                 if stop - start < block.size:
                     pieces = [part for piece in pieces for part in piece.between(start // size, stop // size)]
-                output.fills.append(Fill(at, block.dtype, fragment, pieces, counting.get(block, False)))
-                _note(pending, fragment)
+                    if sum(piece.box.size for piece in pieces) * size != stop - start:
+                        raise InputError(f"A part of {part.places[0].path} would not be written whole. {OUR_FAULT}")
+                output.fills.append(Fill(at, block.dtype, fragment, pieces, position not in part.replicas))
+                if start == 0 or not pending:
+                    pending.append([])
+                pending[-1].append(fragment)
             elif isinstance(block, Directory):
                 output.literals.append((at, block.data))
                 output.crcs += [(at + where, run) for where, run in zip(block.crc_at, pending, strict=True)]
-                pending.clear()
+                pending = []
             else:
                 output.literals.append((at, block[start:stop]))
             at += stop - start
         return output
 
-    def _first_copy(self, array: Array) -> bool:
-        key, known = array.pieces[0][:2], len(self._counted)
-        self._counted.add(key)
-        return len(self._counted) > known
+    def _likeness(self, number: int) -> object:
+        """All that a unit's reads depend on: no names, and of offsets only their order and the small gaps."""
+        traits: list[object] = []
+        names: dict[str, int] = {}
+        for part in self.outlines[number]:
+            for block, start, stop in part.arrays():
+                traits += id(block.geometry), start, stop
+                for piece in block.geometry:
+                    if piece[0]:
+                        traits.append(names.setdefault(block.prefix + piece[0], len(names)))
+        blobs, tensors, recipes = [], self._stored.tensors, self._recipes
+        for name in names:
+            traits.append(id(recipes.patterns[name]))
+            for source, tensor in recipes.inputs(name):
+                for blob, within in tensors[source][tensor].layout:
+                    blobs.append((source, blob[0], blob[1], len(traits), blob[2]))
+                    traits.append((within, blob[2:7]))
+        blobs.sort()
+        file, end = ("", ""), 0
+        for source, path, offset, position, length in blobs:
+            apart = file != (source, path) or offset - end > reads.GAP
+            traits += position, None if apart else offset - end
+            file, end = (source, path), offset + length if apart else max(end, offset + length)
+        return tuple(traits)
 
 
-def _note(pending: list[list[Fragment]], fragment: Fragment) -> None:
-    if fragment.start == 0:
-        pending.append([])
-    pending[-1].append(fragment)
-
-
-def _pack(clusters: list[list[Output]], budget: Budget) -> Iterator[list[Output]]:
-    """Small clusters share a unit. One that does not fit in memory is split, and its source rows are read again."""
-    unit: list[Output] = []
-    size = 0
-    for cluster in clusters:
-        sizes = [output.size for output in cluster]
-        if unit and size + sum(sizes) > budget.outputs:
-            yield unit
-            unit, size = [], 0
-        room = max(budget.lane - budget.reads * 5 // 4 - max(*sizes, budget.reads), budget.outputs)
-        for output in cluster:
-            if unit and size + output.size > room:
-                yield unit
-                unit, size = [], 0
-            unit.append(output)
-            size += output.size
-    if unit:
-        yield unit
+def _derived(files: list[Any], recipes: SharedRecipes, stored: Sources, budget: Budget, fingerprint: str) -> Units:
+    named = [new(OutFile, (path, [new(Section, s) for s in sections], whole)) for path, sections, whole in files]
+    units = Units(named, recipes, stored, budget)
+    if units.fingerprint != fingerprint:
+        raise InputError(
+            "A node plans this conversion otherwise than the driver. Install the same reshard on every node."
+        )
+    return units

@@ -9,8 +9,9 @@ import numpy as np
 from reshard.checks.scan import Scanner
 from reshard.dtypes import Values
 from reshard.formats.checkpoint import TARGET
+from reshard.planner.outlines import Fragment, Place
 from reshard.planner.plan import Plan
-from reshard.planner.units import Fragment, Place, Unit
+from reshard.planner.units import Unit
 from reshard.run.commit.receipts import Ledger
 from reshard.run.commit.state import TargetState
 from reshard.run.mover.move import MoveTask, Receipt
@@ -58,7 +59,7 @@ class AuditTask(MoveTask):
 
 def audit(plan: Plan, state: TargetState, scanner: Scanner) -> Proved:
     """Which of the plan's weights the target holds already. Nothing is written."""
-    sizes = plan.sizes()
+    sizes = plan.sizes
     finished = {path: state.files[path].version for path in sizes.keys() - set(state.resized(plan))}
     uploads, tags = _open_parts(state, sizes.keys() - finished.keys())
     proved, crcs, right = Proved(), dict[Fragment, int](), Counter[str]()
@@ -74,7 +75,8 @@ def audit(plan: Plan, state: TargetState, scanner: Scanner) -> Proved:
         return AuditTask(unit, plan.budget, ids, {f: crcs[f] for f in needed}, True, whole, parts, lengths)
 
     for closing in (False, True):
-        tasks = {n: made for n, unit in enumerate(plan.units) if unit.closing == closing and (made := task(unit))}
+        stage = range(plan.units.first_closing, len(plan.units)) if closing else range(plan.units.first_closing)
+        tasks = {n: made for n in stage if (made := task(plan.units[n]))}
         numbers, total = list(tasks), sum(made.unit.write_bytes for made in tasks.values())
         if tasks:
             scanner.progress.start("Proving zip directories" if closing else "Proving earlier work", total)
@@ -84,8 +86,7 @@ def audit(plan: Plan, state: TargetState, scanner: Scanner) -> Proved:
             proved.receipts[numbers[position]] = receipt._replace(tags=[t for t in receipt.tags if t[0] in uploads])
             proved.read_bytes += receipt.read_bytes
             scanner.progress.advance(receipt.write_bytes)
-    wanted = Counter(place.path for unit in plan.units for output in unit.outputs for place in output.places)
-    proved.files = {path for path in finished if right[path] == wanted[path]}
+    proved.files = {path for path in finished if right[path] == (plan.parts[path] or 1)}
     proved.uploads = {path: upload for path, upload in uploads.items() if right[path]}
     return proved
 

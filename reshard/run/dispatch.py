@@ -2,17 +2,20 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from reshard.checks.following import Follower
 from reshard.formats.checkpoint import TARGET
+from reshard.planner.budget import Budget
+from reshard.planner.outlines import Fragment, Outline, Place
 from reshard.planner.plan import Plan
-from reshard.planner.units import Fragment, Output, Place, Unit
+from reshard.planner.units import Units
 from reshard.progress import Progress
 from reshard.run.commit.receipts import Ledger
-from reshard.run.executor import Executor
-from reshard.run.mover.move import MoveTask
+from reshard.run.executor import Backlog, Executor, Listed, Series
+from reshard.run.mover.move import MoveTask, Receipt
 from reshard.run.mover.worker import Worker
 from reshard.storage import FileInfo, Store
 from reshard.storage.base import UploadGoneError
@@ -23,6 +26,7 @@ class Moved(NamedTuple):
     read_bytes: int
     kept_bytes: int
     requests: int
+    kernels: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -35,65 +39,149 @@ class FinishTask:
         worker.stores[TARGET].finish(self.path, self.upload, self.tags)
 
 
+@dataclass(frozen=True, eq=False)
+class Moves(Series):
+    units: Units
+    budget: Budget
+    uploads: Mapping[str, str]
+    written: Mapping[int, set[Place]]  # places that need no writing: a sibling file may be finished
+    digests: bool
+
+    def task(self, number: int, crcs: Mapping[Fragment, int] | None = None) -> MoveTask:
+        unit = self.units[number]
+        if skipped := self.written.get(number):
+            outputs = [dataclasses.replace(o, places=[p for p in o.places if p not in skipped]) for o in unit.outputs]
+            unit = unit._replace(outputs=outputs)
+        uploads = {p.path: self.uploads[p.path] for output in unit.outputs for p in output.places if p.part}
+        known = {} if crcs is None else {f: crcs[f] for output in unit.outputs for f in output.foreign_fragments}
+        return MoveTask(unit, self.budget, uploads, known, self.digests)
+
+    def total(self, results: Mapping[int, Receipt]) -> Receipt:
+        return Receipt.total(results.values())
+
+
 class Transfer:
+    """A file's closing unit follows its other units, then its parts are joined, and then it is read back."""
+
     def __init__(
         self, plan: Plan, target: Store, ledger: Ledger, present: Mapping[str, FileInfo], kept: Collection[str]
     ) -> None:
         self._plan, self._target, self._ledger, self._present = plan, target, ledger, present
         self._kept = frozenset(kept)
         self._sizes = {path: size for path, size in plan.multipart().items() if path not in self._kept}
-        self._parts = Counter(place.path for unit in plan.units for output in unit.outputs for place in output.places)
+        self._backlog = Backlog()
+        self._closings: dict[int, MoveTask] = {}
+        self._finishes: dict[int, FinishTask] = {}
+        self._closing, self._finishing = Listed(self._closings), Listed(self._finishes)
+        self._closers: dict[str, int] = {}  # by path, the closing units that are not handed out yet
+        self._awaited = Counter[str]()  # by path, the units that have yet to write to it, or to work out its CRCs
+        self._moves: dict[int, Moves] = {}
 
-    def run(self, executor: Executor, progress: Progress, digests: bool) -> Moved:
-        ledger, paths = self._ledger, list(self._sizes)
+    def run(self, executor: Executor, progress: Progress, follower: Follower | None) -> Moved:
+        """With a follower, digests are taken."""
+        ledger, paths, outlines = self._ledger, list(self._sizes), self._plan.units.outlines
         lost = [path for path, kept in zip(paths, overlapped(self._survives, paths), strict=True) if not kept]
         begun = overlapped(lambda path: self._target.begin(path, self._sizes[path]), lost)
         ledger.note_uploads(dict(zip(lost, begun, strict=True)))
         ledger.save()
-        left = {
-            number: rest for number, unit in enumerate(self._plan.units) if (rest := self._rest(number, unit, digests))
-        }
-        to_write = sum(unit.write_bytes for unit in left.values())
-        kept = sum(unit.write_bytes for unit in self._plan.units) - to_write
+        written = self._queue(follower is not None)
+        to_write = sum(
+            part.size for n in self._moves for part in outlines[n] for at in part.places if at not in written.get(n, ())
+        )
+        kept = sum(self._plan.sizes.values()) - to_write
         if kept:
-            progress.note(f"Continuing an earlier run: {len(left)} of {len(self._plan.units)} units are left")
+            progress.note(f"Continuing an earlier run: {len(self._moves)} of {len(outlines)} units are left")
         progress.start("Converting", to_write)
         try:
             with ledger.saving(to_write):
-                read_bytes, requests = self._move(left, executor, progress, digests)
-            list(executor.run([FinishTask(path, ledger.uploads[path], self._tags(path)) for path in paths]))
+                receipts = self._work(executor, progress, follower)
         except UploadGoneError as error:
             ledger.note_uploads({error.path: None})
             ledger.save()  # this raises first if the cause is a successor
             raise
-        return Moved(read_bytes, kept, requests + len(lost) + len(paths))
+        read_bytes, requests = sum(r.read_bytes for r in receipts), sum(r.requests for r in receipts)
+        return Moved(
+            read_bytes, kept, requests + len(lost) + len(paths), frozenset().union(*(r.kernels for r in receipts))
+        )
 
-    def _move(self, left: dict[int, Unit], executor: Executor, progress: Progress, digests: bool) -> tuple[int, int]:
-        ledger, read_bytes, requests = self._ledger, 0, 0
-        crcs: dict[Fragment, int] = {}
+    def _queue(self, digests: bool) -> dict[int, set[Place]]:
+        """Fill the backlog with the units that are left. Returns the places that those need not write."""
+        ledger, units, written = self._ledger, self._plan.units, dict[int, set[Place]]()
+        plain = Moves(units, self._plan.budget, dict(ledger.uploads), written, False)
+        digesting = dataclasses.replace(plain, digests=True)
+        for number, parts in enumerate(units.outlines):
+            moves = digesting if digests and number not in ledger.digested else plain
+            if (done := number in ledger.done) or self._kept:
+                places = [(place, self._is_written(place, part, done)) for part in parts for place in part.places]
+                if done and moves is plain and all(there for _, there in places):
+                    continue
+                written[number] = {place for place, there in places if there}
+            self._moves[number] = moves
+            for path in self._paths(number):
+                self._awaited[path] += 1
+                if number >= units.first_closing:
+                    self._closers[path] = number
+            if number < units.first_closing:
+                self._backlog.append((moves, number))
+        return written
 
-        def task(unit: Unit) -> MoveTask:
-            uploads = {p.path: ledger.uploads[p.path] for output in unit.outputs for p in output.places if p.part}
-            known = {f: crcs[f] for output in unit.outputs for f in output.foreign_fragments} if unit.closing else {}
-            return MoveTask(unit, self._plan.budget, uploads, known, digests)
+    def _work(self, executor: Executor, progress: Progress, follower: Follower | None) -> list[Receipt]:
+        receipts, unfinished = [], len(self._plan.sizes)
 
-        for closing in (False, True):
-            numbers = [number for number, unit in left.items() if unit.closing == closing]
-            if closing and numbers:
-                crcs.update((Fragment(*entry[:3]), entry[3]) for done in ledger.done.values() for entry in done.crcs)
-            for position, receipt in executor.run([task(left[number]) for number in numbers]):
-                ledger.note_receipt(numbers[position], receipt, digests)
-                progress.advance(receipt.write_bytes)
-                read_bytes += receipt.read_bytes
-                requests += receipt.requests
-        return read_bytes, requests
+        def finished(paths: list[str]) -> None:
+            nonlocal unfinished
+            unfinished -= len(paths)
+            if follower and paths:
+                follower.follow(paths, self._backlog, last=not unfinished)
+
+        def note(numbers: list[int], receipt: Receipt) -> None:
+            self._ledger.note_receipt(numbers, receipt, self._moves[numbers[0]].digests)
+            progress.advance(receipt.write_bytes)
+            receipts.append(receipt._replace(tags=[], crcs=[]))
+            self._awaited.subtract(paths := [path for number in numbers for path in self._paths(number)])
+            finished(self._advance(dict.fromkeys(paths)))
+
+        finished(self._advance(self._plan.sizes))
+        for series, numbers, total in executor.work(self._backlog):
+            if isinstance(series, Moves):
+                note(numbers, total)
+            elif series is self._closing:
+                for number in numbers:
+                    del self._closings[number]
+                    note([number], total[number])
+            elif series is self._finishing:
+                finished([self._finishes[number].path for number in numbers])
+            elif follower:
+                follower.take(numbers, total)
+        return receipts
+
+    def _advance(self, paths: Iterable[str]) -> list[str]:
+        """Hand out what these files are now ready for. Returns those that are finished."""
+        finished = []
+        for path in paths:
+            if (closer := self._closers.get(path)) is not None:
+                if all(self._awaited[other] == 1 for other in self._paths(closer)):
+                    for other in self._paths(closer):
+                        del self._closers[other]
+                    self._closings[closer] = self._moves[closer].task(closer, self._ledger.crcs)
+                    self._backlog.add(self._closing, [closer], first=True)
+            elif not self._awaited[path] and path in self._sizes:
+                number = len(self._finishes)
+                self._finishes[number] = FinishTask(path, self._ledger.uploads[path], self._tags(path))
+                self._backlog.add(self._finishing, [number], first=True)
+            elif not self._awaited[path]:
+                finished.append(path)
+        return finished
+
+    def _paths(self, number: int) -> set[str]:
+        return {place[0] for part in self._plan.units.outlines[number] for place in part.places}
 
     def _survives(self, path: str) -> bool:
         """Whether the file's recorded upload is still open, or was finished. It may instead have expired."""
         if (upload := self._ledger.uploads.get(path)) is None:
             return False
         if self._has(path, self._sizes[path]) and all(
-            (path, upload, part + 1) in self._ledger.tags for part in range(self._parts[path])
+            (path, upload, part + 1) in self._ledger.tags for part in range(self._plan.parts[path])
         ):
             return True
         return self._ledger.is_open(self._target, path)
@@ -102,24 +190,11 @@ class Transfer:
         return path in self._present and self._present[path].size == size
 
     def _tags(self, path: str) -> list[str]:
-        return [self._ledger.tags[path, self._ledger.uploads[path], part + 1] for part in range(self._parts[path])]
+        return [self._ledger.tags[path, self._ledger.uploads[path], part + 1] for part in range(self._plan.parts[path])]
 
-    def _rest(self, number: int, unit: Unit, digests: bool) -> Unit | None:
-        """The unit, writing only to the places that lack it: a sibling file may be finished. None if it is done."""
-        done = self._ledger.done.get(number)
-        if done is None and not self._kept:
-            return unit
-
-        def written(place: Place, output: Output) -> bool:
-            if place.path in self._kept or done is None:
-                return place.path in self._kept
-            if place.part:
-                return (place.path, self._ledger.uploads[place.path], place.part) in self._ledger.tags
-            return self._has(place.path, output.size)
-
-        outputs = [
-            dataclasses.replace(output, places=[place for place in output.places if not written(place, output)])
-            for output in unit.outputs
-        ]
-        needed = done is None or any(output.places for output in outputs) or (digests and done.digests is None)
-        return unit._replace(outputs=outputs) if needed else None
+    def _is_written(self, place: Place, part: Outline, done: bool) -> bool:
+        if place.path in self._kept or not done:
+            return place.path in self._kept
+        if place.part:
+            return (place.path, self._ledger.uploads[place.path], place.part) in self._ledger.tags
+        return self._has(place.path, part.size)

@@ -1,10 +1,10 @@
 """How tasks are handed out, and the executor that runs them on threads."""
 
-import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from reshard.machine import cores
 from reshard.planner.budget import LANES
@@ -18,12 +18,46 @@ def default_workers() -> int:
     return min(cores(), MAX_LOCAL_WORKERS)
 
 
+class Series(ABC):
+    """Numbered tasks. A node is sent the series once, and after that only ranges of numbers."""
+
+    @abstractmethod
+    def task(self, number: int) -> Task[Any]: ...
+
+    def total(self, results: Mapping[int, Any]) -> Any:
+        """What a node sends back for these results."""
+        return results
+
+    def only(self, numbers: Iterable[int]) -> "Series":
+        """What a node needs to run these."""
+        return self
+
+
+class Listed(Series):
+    """Tasks that are made already, and travel one by one."""
+
+    def __init__(self, tasks: Mapping[int, Task[Any]]) -> None:
+        self.tasks = tasks
+
+    def task(self, number: int) -> Task[Any]:
+        return self.tasks[number]
+
+    def only(self, numbers: Iterable[int]) -> Series:
+        return Listed({number: self.tasks[number] for number in numbers})
+
+
+class Backlog(deque[tuple[Series, int]]):
+    def add(self, series: Series, numbers: Iterable[int], first: bool = False) -> None:
+        items = [(series, number) for number in numbers]
+        self.extendleft(reversed(items)) if first else self.extend(items)
+
+
 class Executor(ABC):
     workers: int
 
     @abstractmethod
-    def run(self, tasks: Iterable[Task[T]]) -> Iterator[tuple[int, T]]:
-        """Each task's position and result, as it finishes. Takes tasks lazily, and raises the first failure."""
+    def work(self, backlog: Backlog) -> Iterator[tuple[Series, list[int], Any]]:
+        """Tasks that have finished, and their total. The backlog may grow meanwhile. Raises the first failure."""
 
     @abstractmethod
     def on_every_node(self, task: Task[T]) -> dict[str, T]:
@@ -32,6 +66,13 @@ class Executor(ABC):
     @abstractmethod
     def close(self) -> None:
         """Stop the workers. No task is still writing when this returns."""
+
+    def run(self, tasks: Sequence[Task[T]]) -> Iterator[tuple[int, T]]:
+        """Each task's position and result, as it finishes."""
+        backlog = Backlog()
+        backlog.add(Listed(dict(enumerate(tasks))), range(len(tasks)))
+        for _, _, results in self.work(backlog):
+            yield from results.items()
 
     def __enter__(self) -> Self:
         return self
@@ -47,17 +88,16 @@ class LocalExecutor(Executor):
         self._lanes = max(self.workers * setup.lanes, LANES)
         self._threads = ThreadPoolExecutor(self._lanes, "mover")
 
-    def run(self, tasks: Iterable[Task[T]]) -> Iterator[tuple[int, T]]:
-        waiting = enumerate(tasks)
-        running: dict[Future[T], int] = {}
-        while True:
-            for position, task in itertools.islice(waiting, self._lanes + 1 - len(running)):
-                running[self._threads.submit(task.run, self._worker)] = position
-            if not running:
-                return
+    def work(self, backlog: Backlog) -> Iterator[tuple[Series, list[int], Any]]:
+        running: dict[Future[Any], tuple[Series, int]] = {}
+        while backlog or running:
+            while backlog and len(running) <= self._lanes:
+                series, number = backlog.popleft()
+                running[self._threads.submit(series.task(number).run, self._worker)] = series, number
             # Without a timeout, Python can miss a Ctrl-C that lands just before the wait.
             for future in wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done:
-                yield running.pop(future), future.result()
+                series, number = running.pop(future)
+                yield series, [number], series.total({number: future.result()})
 
     def on_every_node(self, task: Task[T]) -> dict[str, T]:
         return {"this machine": task.run(self._worker)}

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from reshard import version
 from reshard.containers.unpickle import fields
 from reshard.errors import some
 from reshard.formats.checkpoint import SOURCE, Checkpoint
+from reshard.formats.target import Array
 from reshard.planner import plan as planner
 from reshard.planner.plan import Plan
 from reshard.run import small_files
@@ -44,10 +46,10 @@ def identify(plan: Plan) -> dict[str, Any]:
 def weight_files(source: Checkpoint) -> dict[str, dict[str, FileInfo]]:
     """The files that tensors are read from, for each source."""
     listed = {source.name: source.files} | {name: overlay.files for name, overlay in source.overlays.items()}
-    used = {(ref.source, part.blob.path) for ref, tensor in source.stored().items() for part in tensor.parts}
-    return {
-        name: {path: files[path] for path in sorted(files) if (name, path) in used} for name, files in listed.items()
-    }
+    used: dict[str, set[str]] = {name: set() for name in listed}
+    for name, tensor in source.tensors.items():
+        used[source.ref(name).source if source.overlays else source.name].update([part[0][0] for part in tensor.layout])
+    return {name: {path: files[path] for path in sorted(files) if path in used[name]} for name, files in listed.items()}
 
 
 def sources(identity: Identity) -> dict[str, dict[str, Any]]:
@@ -102,16 +104,28 @@ def _unequal(old: object, new: Identity) -> list[str]:
 
 def _mapping(plan: Plan) -> str:
     """Where each element comes from, what is done to it and where it goes. It covers whatever led to that."""
-    summary = hashlib.sha256()
+    summary = hashlib.sha256(plan.units.fingerprint.encode())
     encode = json.JSONEncoder(check_circular=False, separators=(",", ":"), default=repr).encode
-    for name, tensor in plan.source.tensors.items():
-        summary.update(encode((name, tensor)).encode())
-    for unit in plan.units:
-        outputs = [(o.size, o.fills, o.places, [at for at, _ in o.literals]) for o in unit.outputs]
-        summary.update(encode((unit.ops, outputs)).encode())
-        for output in unit.outputs:
-            for _, literal in output.literals:
-                summary.update(literal)
+    known: dict[int, str] = {}
+
+    def short(shared: Any) -> str:
+        """What many tensors have in common is spelt out once."""
+        if (found := known.get(id(shared))) is None:
+            data = shared if isinstance(shared, bytes) else repr(shared).encode()
+            found = known[id(shared)] = hashlib.sha256(data).hexdigest()[:24]
+        return found
+
+    def add(rows: Iterator[object]) -> None:
+        while some_rows := list(itertools.islice(rows, 4096)):
+            summary.update(encode(some_rows).encode())
+
+    def sections() -> Iterator[object]:
+        for blocks in {id(s.blocks): s.blocks for file in plan.target.files for s in file.sections}.values():
+            yield [(b.dtype, b.prefix, short(b.geometry)) if type(b) is Array else short(b) for b in blocks]
+
+    add((name, tensor.shape, tensor.layout) for name, tensor in plan.source.tensors.items())
+    add((name, short(pattern)) for name, pattern in plan.recipes.patterns.items())
+    add(sections())
     return summary.hexdigest()
 
 

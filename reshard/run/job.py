@@ -1,17 +1,17 @@
 """A conversion from start to finish: check, claim, move, read back, forward-check, publish."""
 
 import contextlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from reshard.checks import readback
+from reshard.checks.by_file import WRITTEN
 from reshard.checks.distance import rounding_warnings
+from reshard.checks.following import Follower
 from reshard.checks.preview import Preview
-from reshard.checks.readback import WRITTEN
 from reshard.checks.scan import Scanner
-from reshard.digest import MODULUS
+from reshard.digest import summed
 from reshard.errors import MismatchError, some
 from reshard.formats.checkpoint import TARGET, Checkpoint
 from reshard.formats.detect import open_checkpoint
@@ -23,7 +23,7 @@ from reshard.run import access, manifest, small_files
 from reshard.run.audit import Proved, audit
 from reshard.run.commit import admit, journal, publish
 from reshard.run.commit.journal import Claim
-from reshard.run.commit.receipts import Ledger
+from reshard.run.commit.receipts import Digests, Ledger
 from reshard.run.commit.state import TargetState
 from reshard.run.dispatch import Transfer
 from reshard.run.executor import Executor, LocalExecutor
@@ -41,6 +41,7 @@ class Outcome:
     resumed_bytes: int = 0  # written by earlier runs, and kept
     requests: int = 0  # as Plan.costs counts them
     workers: int = 0
+    kernels: frozenset[str] = frozenset()  # those that the movers ran
     warnings: list[str] = field(default_factory=list)
     published: bool = True
 
@@ -126,7 +127,7 @@ def _again(run: Context, state: TargetState, record: dict[str, Any]) -> None:
         _convert(run, state, proved)
     else:
         run.outcome.read_bytes = proved.read_bytes
-        digests = _digests((receipt.digests, receipt.source_digests) for receipt in proved.receipts.values())
+        digests = _digests([(receipt.digests, receipt.source_digests) for receipt in proved.receipts.values()])
         _recheck(run, state, manifest.build(plan, run.identity, *digests, manifest.checks(record)))
 
 
@@ -154,6 +155,7 @@ def _convert(run: Context, state: TargetState, proved: Proved) -> None:
         run.progress.note(outcome.warnings[-1])
     with run.workers(written, view.stored()) as scanner, contextlib.ExitStack() as probe:
         executor = scanner.executor
+        follower = readback.follow(plan, target, scanner) if run.verify else None  # while the workers start
         elsewhere = not isinstance(executor, LocalExecutor)
         if elsewhere:
             for name, files in weight_files(plan.source).items():
@@ -170,15 +172,16 @@ def _convert(run: Context, state: TargetState, proved: Proved) -> None:
         ledger, present = _open_ledger(run, claim, present, proved, fresh=not (state.job or state.manifest))
         if written is not target:
             present = {path.removeprefix(STAGING): info for path, info in present.items() if path.startswith(STAGING)}
-        moved = Transfer(plan, written, ledger, present, job.kept).run(executor, run.progress, run.verify)
+        moved = Transfer(plan, written, ledger, present, job.kept).run(executor, run.progress, follower)
         claim.check()
         small_files.write(waiting, plan.target.small_files)
-        record = _read_back(run, claim, ledger, view, scanner)
+        record = _read_back(run, claim, ledger, view, scanner, follower)
     run.check_forward(view)
     run.recall_failure(job.checks)
     record["verify"] = manifest.proof(job.checks | outcome.checks)
     outcome.read_bytes = proved.read_bytes + checked.bytes + moved.read_bytes
     outcome.write_bytes, outcome.resumed_bytes = plan.write_bytes - moved.kept_bytes, moved.kept_bytes
+    outcome.kernels = moved.kernels
     outcome.requests = checked.requests + moved.requests + len(plan.target.every_small_file()) + 1
     if not all(check["ok"] for check in outcome.checks.values()):
         outcome.published = False
@@ -204,17 +207,19 @@ def _open_ledger(
     if proved.receipts:
         ledger.note_uploads(proved.uploads)
         for unit, receipt in proved.receipts.items():
-            ledger.note_receipt(unit, receipt, with_digests=True)
+            ledger.note_receipt([unit], receipt, with_digests=True)
     return ledger, present
 
 
-def _read_back(run: Context, claim: Claim, ledger: Ledger, view: Store, scanner: Scanner) -> dict[str, Any]:
+def _read_back(
+    run: Context, claim: Claim, ledger: Ledger, view: Store, scanner: Scanner, follower: Follower | None
+) -> dict[str, Any]:
     if not run.verify:
         return manifest.build(run.plan, run.identity, {}, {}, {})
-    digests = _digests(done.digests for done in ledger.done.values() if done.digests)
+    digests = _digests(ledger.digests)
     record = manifest.build(run.plan, run.identity, *digests, {})
     try:
-        run.outcome.checks["bytes"] = readback.read_back(run.plan, view, record["tensors"], scanner)
+        run.outcome.checks["bytes"] = readback.read_back(run.plan, view, record["tensors"], scanner, follower)
     except MismatchError:
         # The receipts vouch for wrong bytes, so the next run has none.
         claim.amend(attempt=journal.new_token(), kept=[])
@@ -222,13 +227,9 @@ def _read_back(run: Context, claim: Claim, ledger: Ledger, view: Store, scanner:
     return record
 
 
-def _digests(shares: Iterable[tuple[Mapping[str, int], Mapping[str, int]]]) -> tuple[dict[str, int], dict[str, int]]:
+def _digests(shares: list[Digests]) -> Digests:
     """Of the target's tensors, and of the stored ones whose values were changed."""
-    after, before = Counter[str](), Counter[str]()
-    for share in shares:
-        after.update(share[0])
-        before.update(share[1])
-    return {k: v % MODULUS for k, v in after.items()}, {k: v % MODULUS for k, v in before.items()}
+    return summed(after for after, _ in shares), summed(before for _, before in shares)
 
 
 def _recheck(run: Context, state: TargetState, record: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ def build(
 ) -> dict[str, Any]:
     """`job` is the identity. `after` and `before` are digests, and empty if none were taken."""
     tensors = {}
-    for name, (op, shape) in plan.recipes.items():
+    for name, ((op, shape), _, _) in plan.recipes.patterns.items():
         tensors[name] = {"dtype": op.dtype, "shape": list(shape)}
         if name in after or (after and 0 in shape):  # no mover sees a tensor with no elements
             tensors[name]["digest"] = digest.text(after.get(name, 0))

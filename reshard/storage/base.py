@@ -81,6 +81,11 @@ class Store(ABC):
         """Raise if it is known, without leaving anything there, that no checkpoint can be written here."""
         return
 
+    def version(self, path: str) -> str | None:
+        """The file's, as `files` gives it. None if there is no such file."""
+        folder, name = posixpath.split(path)
+        return (found := self.child(folder).files().get(name)) and found.version
+
     def open_uploads(self, path: str) -> list[str]:
         """The ids of this file's unfinished uploads, where the store keeps any."""
         return []

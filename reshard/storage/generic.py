@@ -148,6 +148,13 @@ class FsspecStore(Store):
         """The bytes, and whether the server vouches that they are of that version. fsspec has no conditional read."""
         return filesystem.cat_file(full, start=start, end=end), False
 
+    def version(self, path: str) -> str | None:
+        def ask(filesystem: Any, full: str) -> str:
+            filesystem.invalidate_cache()
+            return _info(filesystem.info(full)).version
+
+        return self._do("read", path, ask, FileNotFoundError)
+
     def get(self, path: str) -> bytes | None:
         return self._do("read", path, lambda filesystem, full: bytes(filesystem.cat_file(full)), FileNotFoundError)
 

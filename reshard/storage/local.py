@@ -76,6 +76,11 @@ class LocalStore(Store):
             if done < len(buffer):
                 raise self.cut_short(path, offset + done)
 
+    def version(self, path: str) -> str | None:
+        with self._explaining("read", path), contextlib.suppress(FileNotFoundError):
+            return _version(os.stat(self.name(path)))
+        return None
+
     def get(self, path: str) -> bytes | None:
         with self._explaining("read", path):
             try:

@@ -58,6 +58,14 @@ class S3Store(PrefixStore):
         if reply["ContentLength"] != buffer.nbytes:
             raise self.cut_short(path, offset + reply["ContentLength"])
 
+    def version(self, path: str) -> str | None:
+        try:
+            return str(self._call("read", "get_object", path, Range="bytes=0-0")["ETag"].strip('"'))
+        except RefusedError as error:  # a HEAD would not say why, and does not take the kept route
+            if error.code in ("NoSuchKey", "InvalidRange"):
+                return None
+            raise
+
     def get(self, path: str) -> bytes | None:
         try:
             return bytes(self._call("read", "get_object", path)["Body"])

@@ -1,9 +1,9 @@
 """The Ray executor on a cluster of a head, two CPU nodes and one that claims a GPU."""
 
-import itertools
 import logging
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -11,16 +11,16 @@ import time
 
 import pytest
 import ray
-from reshard_actors.pool import RayExecutor, _send
+from reshard_actors.pool import RayExecutor
 
 from reshard.errors import InputError, StorageError
-from reshard.planner import bundles
+from reshard.run.executor import Backlog
 from reshard.run.mover.worker import Setup
 from reshard.storage import open_store
 from tests.support import plain_model
 from tests.support.ray_cluster import grow
 from tests.support.servers import free_port, listening, serving
-from tests.support.tasks import AppendSlowly, Locate, Refuse, WarnAndWait, Write
+from tests.support.tasks import AppendSlowly, Locate, Refuse, Squares, WarnAndWait, Write
 
 pytestmark = pytest.mark.slow
 MEMORY = 256 << 20
@@ -39,21 +39,21 @@ def pool(cluster, tmp_path):
         yield executor
 
 
-def test_movers_spread_over_cpu_nodes_and_take_tasks_lazily(cluster, pool):
+def test_movers_spread_over_cpu_nodes(cluster, pool):
     assert pool.workers == 2
-    places = list(pool.on_every_node(Locate()).values())
-    assert {place["node"] for place in places} == cluster.cpu_nodes
-    assert all(place["resources"] == {"CPU": 1, "memory": MEMORY} and not place["torch"] for place in places)
-    taken = itertools.count()
-    next(pool.run(Locate() for _ in taken))
-    assert next(taken) == pool.workers * 2  # on a disk, one runs in each mover and one waits
+    supervisors = list(pool.on_every_node(Locate()).values())
+    assert {place["node"] for place in supervisors} == cluster.cpu_nodes
+    assert not any(place["resources"] or place["torch"] for place in supervisors)
+    movers = {}
+    next(None for _, at in pool.run([Locate(0.05)] * 10_000) if movers.update({at["node"]: at}) or len(movers) == 2)
+    assert all(place["resources"] == {"CPU": 1, "memory": MEMORY} and not place["torch"] for place in movers.values())
     with pytest.raises(InputError) as refusal:
         list(pool.run([Refuse()]))
     assert (type(refusal.value), str(refusal.value)) == (InputError, "Not on this node.")
 
 
 def test_dead_movers_are_replaced_but_not_for_ever(pool, tmp_path, monkeypatch, capfd, lines):
-    results = sorted(pool.run(Write(str(n), kills=2 * (n == 3)) for n in range(12)))
+    results = sorted(pool.run([Write(str(n), kills=2 * (n == 3)) for n in range(12)]))
     assert results == [(n, str(n)) for n in range(12)]
     assert len(list((tmp_path / "died").iterdir())) >= 2
     monkeypatch.setattr("reshard_actors.pool.MAX_DEATHS", 2)
@@ -66,29 +66,52 @@ def test_dead_movers_are_replaced_but_not_for_ever(pool, tmp_path, monkeypatch, 
     assert all(re.match(r"Lost \d movers? on .* \(node \w{8}\); .* Ray says: ", line) for line in said), said
 
 
-def test_a_long_job_takes_few_calls_and_survives_a_death_inside_one(pool, monkeypatch):
-    sizes = []
-    monkeypatch.setattr(
-        "reshard_actors.pool._send", lambda mover, tasks: (sizes.append(len(tasks)), _send(mover, tasks))[1]
-    )
-    monkeypatch.setattr(bundles, "FEW_CALLS", 10)
-    assert len(list(pool.run([Locate()] * 1000))) == 1000
-    assert len(sizes) == bundles.calls(1000, pool.workers) < 120
-    assert (sizes[0], sizes[-pool.workers * bundles.WINDOW]) == (bundles.LARGEST, 1)
+def test_a_node_gets_a_series_once_and_sums_its_results(pool, monkeypatch):
+    orders, real = [], RayExecutor._order
+    monkeypatch.setattr(RayExecutor, "_order", lambda *arguments: orders.append(real(*arguments)) or orders[-1])
+    (backlog := Backlog()).add(Squares(), range(20_000))
+    totals = list(pool.work(backlog))
+    assert sum(total for _, _, total in totals) == sum(n * n for n in range(20_000))
+    assert sorted(n for _, numbers, _ in totals for n in numbers) == list(range(20_000))
+    assert sum(order.series is not None for order in orders) <= 2
+    assert {len(order.ranges) for order in orders} == {1}
+    assert len(orders) + len(totals) < 2000
+
+
+def test_the_drivers_calls_do_not_grow_with_the_movers(cluster, monkeypatch):
+    made, real = [], ray.actor.ActorClass._remote
+    monkeypatch.setattr(ray.actor.ActorClass, "_remote", lambda *a, **k: made.append(a[0]) or real(*a, **k))
+    with RayExecutor(Setup({}, MEMORY), 6) as pool:
+        pids = set()
+        next(None for _, at in pool.run([Locate(0.05)] * 10_000) if pids.add(at["pid"]) or len(pids) == 6)
+        assert len(made) == 2
+        assert len(pool._fleet._calls) == 2
+
+
+def test_the_units_of_a_dead_supervisor_go_on_elsewhere(pool):
+    supervisors, seen = [place["pid"] for place in pool.on_every_node(Locate()).values()], []
+    for position, _ in pool.run([Locate(0.02)] * 100):
+        seen.append(position)
+        while supervisors:
+            os.kill(supervisors.pop(), signal.SIGKILL)
+    assert sorted(seen) == list(range(100))
+
+
+def test_a_death_inside_a_bundle_loses_nothing(pool):
     results = sorted(pool.run([Write(str(n), kills=n == 3) for n in range(100)]))
     assert results == [(n, str(n)) for n in range(100)]
 
 
 def test_a_node_that_joins_gets_work_once_it_passes_the_checks(cluster, pool, lines):
     def until_seen(node):
-        return any(place["node"] == node.node_id for _, place in pool.run(Locate(0.05) for _ in range(10_000)))
+        return any(place["node"] == node.node_id for _, place in pool.run([Locate(0.05)] * 10_000))
 
     joined = grow(cluster, cpus=2)
     assert until_seen(joined)
     pids = set()
-    next(None for _, place in pool.run(Locate(0.05) for _ in range(10_000)) if pids.add(place["pid"]) or len(pids) == 4)
+    next(None for _, place in pool.run([Locate(0.05)] * 10_000) if pids.add(place["pid"]) or len(pids) == 4)
     cluster.remove_node(joined, allow_graceful=False)
-    next(None for _ in pool.run(Locate(0.05) for _ in range(10_000)) if pool.workers == 2 and "Lost" in "".join(lines))
+    next(None for _ in pool.run([Locate(0.05)] * 10_000) if pool.workers == 2 and "Lost" in "".join(lines))
     name = f"{socket.gethostname()} (node {joined.node_id[:8]})"
     assert [line for line in lines if name in line] == [
         f"{name} has joined, with 2 CPUs.",
@@ -102,7 +125,7 @@ def test_a_node_that_joins_gets_work_once_it_passes_the_checks(cluster, pool, li
 
 
 def test_a_burst_of_warnings_is_one_line_while_the_units_are_still_stuck(pool, tmp_path, lines, monkeypatch):
-    """The tasks return only when the driver has logged, and a check keeps the driver's own thread busy."""
+    """The tasks return only when the driver has logged."""
 
     def release(record):
         (tmp_path / "heard").touch()
@@ -112,7 +135,7 @@ def test_a_burst_of_warnings_is_one_line_while_the_units_are_still_stuck(pool, t
     pool.on_every_node(Locate())
     lines.clear()
     (tmp_path / "heard").unlink(missing_ok=True)
-    assert list(pool.on_every_node(WarnAndWait(tmp_path / "heard")).values()) == [True, True]
+    assert dict(pool.run([WarnAndWait(tmp_path / "heard")] * 2)) == {0: True, 1: True}
     pool.close()
     [line] = lines
     assert re.fullmatch(r"On .* \(node \w{8}\)( \(2 movers in all\))?: Retry 0 of \d+\.", line)
@@ -127,7 +150,7 @@ def test_a_cpu_that_another_job_holds_is_not_asked_for_until_it_is_free(cluster)
         assert pool.workers == 1
         list(pool.run([Locate()]))  # or the first mover might take the CPU that is freed next
         ray.util.remove_placement_group(other)
-        assert any(at["node"] == min(cluster.cpu_nodes) for _, at in pool.run(Locate(0.05) for _ in range(10_000)))
+        assert any(at["node"] == min(cluster.cpu_nodes) for _, at in pool.run([Locate(0.05)] * 10_000))
         assert pool.workers == 2
 
 

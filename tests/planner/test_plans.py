@@ -146,8 +146,8 @@ def test_ten_times_the_cap_with_a_tensor_above_it(tmp_path):
     ],
 )
 def test_a_format_that_leaves_a_hole_is_stopped_before_any_write(tmp_path, monkeypatch, fault, message):
-    real = params.Param.pieces
-    monkeypatch.setattr(params.Param, "pieces", lambda *args: fault(real(*args)))
+    real = params.Param.geometry
+    monkeypatch.setattr(params.Param, "geometry", lambda *args: fault(real(*args)))
     with pytest.raises(reshard.InputError, match=message):
         reshard.convert(tiny.save(tmp_path / "hf", "llama"), tmp_path / "out", "megatron-legacy")
     assert not (tmp_path / "out").exists()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reshard.errors import InputError
+from reshard.run.executor import Series
 
 
 @dataclass
@@ -81,3 +82,19 @@ class AppendSlowly:
             with self.path.open("a") as file:
                 file.write("x")
             time.sleep(0.001)
+
+
+@dataclass
+class Square:
+    number: int
+
+    def run(self, worker):
+        return self.number**2
+
+
+class Squares(Series):
+    def task(self, number):
+        return Square(number)
+
+    def total(self, results):
+        return sum(results.values())

@@ -12,7 +12,7 @@ from reshard.formats.checkpoint import Checkpoint, Overlay
 from reshard.formats.describe import as_classifier, with_config
 from reshard.formats.downloads import check_download
 from reshard.formats.megatron.folder import TRACKER
-from reshard.formats.stored import LORA_A, LORA_B, Part
+from reshard.formats.stored import LORA_A, LORA_B, Part, Stored
 from reshard.model import logical_tensors, matrix
 from reshard.ops.lora import Merge
 from reshard.storage import Store
@@ -79,7 +79,8 @@ def _add(merged: Checkpoint, adapter: AdapterWeights) -> set[str]:
 def _untie(merged: Checkpoint) -> None:
     """An adapter on one of two tied tables leaves the other as it was, so they are tied no longer."""
     embed = merged.tensors["embed"]
-    merged.tensors["head"] = embed._replace(parts=[Part(blob, p._replace(tensor="head")) for blob, p in embed.parts])
+    parts = [Part(blob, piece._replace(tensor="head")) for blob, piece in embed.parts]
+    merged.tensors["head"] = Stored(embed.dtype, embed.shape, parts)
     config: dict[str, Any] = merged.model.config | {"tie_word_embeddings": False}
     for key in ("text_config", "llm_config"):
         if isinstance(config.get(key), dict):

@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
+from reshard.blocks.base import Layer
 from reshard.errors import InputError
 from reshard.families.family import Family, Fused, Names, Parts, Prefixes, Row
 from reshard.model import Arch, Keyed, Shape, layer_tensors, matrix, model_weights
-from reshard.pieces import Box, Piece
+from reshard.pieces import Box, Piece, new
 from reshard.vision import WholeTower
 
 _COPIED = ("embed", "head")
@@ -72,7 +73,8 @@ def other_entries(family: Family, arch: Arch) -> Iterator[Entry]:
         for names in family.tower_names[1:]:
             yield from _tower(names, prefixes, arch)
         for names in family.other_names:
-            for layer in range(arch.layers + arch.mtp_layers):
+            yield from _layers(names, prefixes, arch, range(arch.layers))
+            for layer in range(arch.layers, arch.layers + arch.mtp_layers):
                 yield from layer_entries(names, prefixes, arch, layer)
                 yield from _copies(names, prefixes, arch, layer)
 
@@ -84,8 +86,7 @@ def _spelling(family: Family, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]
         return
     table = (arch.vocab, arch.hidden)
     yield Entry(prefixes.spelt(prefixes.embed), [("embed",)], table)
-    for layer in range(arch.layers):
-        yield from layer_entries(family.names, prefixes, arch, layer, family)
+    yield from _layers(family.names, prefixes, arch, range(arch.layers), family)
     for weight in model_weights(arch):
         yield Entry(prefixes.spelt(str(family.names[weight.name])), [(weight.name,)], weight.shape)
     if arch.final_norm:
@@ -167,11 +168,33 @@ def _tower(names: Names, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]:
             yield Entry(prefix + _key(named.key.replace("{}", layer), bias), members, shape, named, stored=stored)
 
 
+def _layers(
+    names: Names, prefixes: Prefixes, arch: Arch, layers: range, complete_for: Family | None = None
+) -> Iterator[Entry]:
+    """Of decoder layers. Equal ones are spelt once, and then renumbered."""
+    spelt: dict[Layer, list[Entry]] = {}
+    for layer in layers:
+        if (blocks := arch.stack[layer]) not in spelt:
+            spelt[blocks] = list(_spelt(names, arch, layer, "", "", "", complete_for))
+        ours, theirs = f"layers.{layer}.", prefixes.before("", layer, arch.layers)
+        for entry in spelt[blocks]:
+            members = (
+                [tuple(ours + n for n in each) for each in entry[1]] if entry.fused else [(ours + entry[1][0][0],)]
+            )
+            yield new(Entry, (theirs + entry[0], members, *entry[2:]))
+
+
 def layer_entries(
     names: Names, prefixes: Prefixes, arch: Arch, layer: int, complete_for: Family | None = None
 ) -> Iterator[Entry]:
-    ours, mtp = f"layers.{layer}.", layer >= arch.layers
     inner, outer = (prefixes.before(start, layer, arch.layers) for start in ("", "mtp."))
+    return _spelt(names, arch, layer, f"layers.{layer}.", inner, outer, complete_for)
+
+
+def _spelt(
+    names: Names, arch: Arch, layer: int, ours: str, inner: str, outer: str, complete_for: Family | None
+) -> Iterator[Entry]:
+    mtp = layer >= arch.layers
     for name, shape in layer_tensors(arch, layer):
         stem, bias = _split_bias(name)
         theirs = outer if name.startswith("mtp.") else inner

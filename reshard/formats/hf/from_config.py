@@ -10,6 +10,7 @@ from reshard.formats.hf import quantisation
 from reshard.formats.hf.entries import entries
 from reshard.formats.hf.read import index
 from reshard.model import weights
+from reshard.pieces import new
 from reshard.storage import Store
 
 SHARD_SIZE = 5_000_000_000
@@ -23,16 +24,23 @@ def release_arrays(model: Description) -> dict[str, Blob]:
     """Arrays as a release stores them: back to back in shards, quantised where the config says so."""
     arrays, shard, offset, known, declared = {}, 1, 0, weights(model.arch), registry.declared(model.config)
     usual = FROM_TORCH.get(str(model.config.get("dtype") or model.config.get("torch_dtype")), "bf16")
+    patterns: dict[object, list[tuple[quantisation.Held, int]]] = {}
+    path = f"model-{shard:05d}.safetensors"
     for weight in entries(model.family, model.arch):
         if offset >= SHARD_SIZE:
-            shard, offset = shard + 1, 0
-        traits = known[weight.members[0][0]]
-        encoding = next((kind for kind in declared if kind.covers(traits)), None)
+            shard, offset, path = shard + 1, 0, f"model-{shard + 1:05d}.safetensors"
+        traits, encoding = known[weight.members[0][0]], None
+        for kind in declared:
+            if kind.covers(traits):
+                encoding = kind
+                break
         plain = "int64" if traits.integer else "fp32" if traits.keeps_precision else usual
-        dtypes = [component.dtypes[0] for component in encoding.components] if encoding else [plain]
-        for entry, dtype in zip(quantisation.components(weight, encoding), dtypes, strict=True):
-            length = math.prod(entry.stored_shape) * SIZE[dtype]
-            arrays[entry.key] = Blob(f"model-{shard:05d}.safetensors", offset, length, dtype, entry.stored_shape)
+        if not (held := patterns.get(alike := (id(encoding), plain, len(weight.members), weight[2:]))):
+            dtypes = [component.dtypes[0] for component in encoding.components] if encoding else [plain]
+            parts = quantisation.pattern(weight, encoding, dtypes)
+            held = patterns[alike] = [(part, math.prod(part.stored_shape) * SIZE[part.dtype]) for part in parts]
+        for (_, key, dtype, shape, _), length in held:
+            arrays[key(weight.key)] = new(Blob, (path, offset, length, dtype, shape, None, False, None))
             offset += length
     return arrays
 

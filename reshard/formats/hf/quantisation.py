@@ -1,14 +1,15 @@
 """The arrays that hold a quantised weight under Hugging Face's keys. reshard/encodings says what each form is."""
 
 import functools
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
 
 from reshard.encodings import registry
 from reshard.encodings.base import Config, Encoding
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Description
 from reshard.formats.hf.entries import Entry, entries, other_entries
+from reshard.model import Shape
 
 
 def components(weight: Entry, encoding: Encoding | None) -> list[Entry]:
@@ -33,6 +34,23 @@ def components(weight: Entry, encoding: Encoding | None) -> list[Entry]:
             entry = entry._replace(stored=(*outer, columns // group, group))
         held.append(entry)
     return held
+
+
+class Held(NamedTuple):
+    """One array of a weight, as all weights of its shape and form have it."""
+
+    suffix: str
+    key: Callable[[str], str]
+    dtype: str
+    stored_shape: Shape
+    shape: Shape
+
+
+def pattern(weight: Entry, encoding: Encoding | None, dtypes: Iterable[str]) -> list[Held]:
+    parts = zip(
+        encoding.components if encoding else Encoding.components, components(weight, encoding), dtypes, strict=True
+    )
+    return [Held(part.suffix, part.key, dtype, entry.stored_shape, entry.shape) for part, entry, dtype in parts]
 
 
 def recogniser(config: Config, dtype_of: Callable[[str], str | None], where: str) -> Callable[[Entry], Encoding | None]:

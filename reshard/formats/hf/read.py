@@ -19,7 +19,7 @@ from reshard.families.registry import family_of
 from reshard.formats.checkpoint import Checkpoint, Description, Limit, ReadOptions
 from reshard.formats.describe import describe, with_mtp
 from reshard.formats.hf import keyed, quantisation
-from reshard.formats.hf.entries import as_spelt, entries, layer_entries, other_entries
+from reshard.formats.hf.entries import Entry, as_spelt, entries, layer_entries, other_entries
 from reshard.formats.hf.files import passed_over, read_arrays
 from reshard.formats.side_files import CONFIG, TOO_LARGE, SideFiles
 from reshard.formats.stored import MTP_DROPPED, Inventory
@@ -85,19 +85,49 @@ def index(model: Description, arrays: Mapping[str, Blob | Sharded], keep_mtp: bo
         model.config, lambda key: unclaimed[key].dtype if key in unclaimed else None, store.url
     )
     family = _oriented(model, arrays)
+    patterns: dict[object, tuple[Encoding | None, list[quantisation.Held]]] = {}
+
+    def note(name: str, weight: Entry, encoding: Encoding | None) -> None:
+        keys.setdefault(name, weight.key)
+        if encoding and (keep_mtp or not weight.mtp):
+            encodings[name] = encoding
+            if encoding.components[0].suffix:
+                shapes.pop(name, None)
+
+    def repeats(weight: Entry, name: str, encoding: Encoding | None, held: list[quantisation.Held]) -> bool:
+        """Take a weight that is stored just as an earlier one was."""
+        found = []
+        for suffix, spelt, dtype, stored_shape, shape in held:
+            blob = unclaimed.get(key := spelt(weight.key))
+            if not isinstance(blob, Blob) or blob.dtype != dtype or blob.shape != stored_shape:
+                return False
+            found.append((key, blob, name + suffix, shape))
+        note(name, weight, encoding)
+        for key, blob, part, shape in found:
+            del unclaimed[key]
+            shapes[part] = shape
+            inventory.add_whole(key, blob, part, shape)
+        return True
+
     for weight in itertools.chain(entries(family, model.arch), other_entries(family, model.arch)):
         if not unclaimed and len(keys) >= len(shapes):
             break
+        name, alike = weight.members[0][0], None
+        if not weight.fused and shapes.get(name) == weight.shape and (keep_mtp or not weight.mtp):
+            main = unclaimed.get(weight.key)
+            alike = weight.shape, weight.stored, name in integers, main and main.dtype
+            if alike in patterns and repeats(weight, name, *patterns[alike]):
+                continue
         dtypes = INTEGERS if weight.members[0][0] in integers else PLAIN_FLOATS
         plain = weight.key in unclaimed and unclaimed[weight.key].dtype in dtypes
         encoding = None if plain else recognise(weight)
         held = quantisation.components(weight, encoding) if plain or encoding else []
+        if alike and held:
+            patterns[alike] = encoding, quantisation.pattern(weight, encoding, (unclaimed[e.key].dtype for e in held))
+            if repeats(weight, name, *patterns[alike]):
+                continue
         for name in itertools.chain(*weight.members):
-            keys.setdefault(name, weight.key)
-            if encoding and (keep_mtp or not weight.mtp):
-                encodings[name] = encoding
-                if all(component.suffix for component in encoding.components):
-                    shapes.pop(name, None)
+            note(name, weight, encoding)
         for entry in held:
             array = unclaimed.pop(entry.key)
             if entry.mtp and not keep_mtp:

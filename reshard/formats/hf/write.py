@@ -1,5 +1,6 @@
 """Lay out a Hugging Face checkpoint."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from reshard.formats.hf.files import INDEX, SINGLE
 from reshard.formats.side_files import CONFIG
 from reshard.formats.target import Array, Block, Contents, OutFile, Section, Target, WriteOptions
 from reshard.layout import Layout
+from reshard.pieces import Piece, Shape
 
 
 class _Item(NamedTuple):
@@ -58,9 +60,18 @@ def _weights(contents: Contents) -> Iterator[list[_Item]]:
         items = []
         for entry in quantisation.components(weight, contents.encodings.get(weight.members[0][0])):
             shape, also = (entry.member_size,), entry.members[0]
-            arrays = [contents.array(entry.key, shape, entry.pieces(i), also) for i in range(len(entry.members))]
+            if entry.fused or also[0].endswith("."):
+                arrays = [contents.array(entry.key, shape, entry.pieces(i), also) for i in range(len(entry.members))]
+            else:
+                module, dot, leaf = also[0].rpartition(".")
+                arrays = [contents.array(entry.key, shape, _geometry(leaf, entry.shape, entry.top), (), module + dot)]
             items.append(_Item(entry, arrays[0].dtype, arrays))
         yield items
+
+
+@functools.lru_cache(1024)
+def _geometry(name: str, shape: Shape, top: int) -> list[Piece]:
+    return Entry("", [(name,)], shape, top=top).pieces(0)
 
 
 def _file(path: str, items: list[_Item]) -> OutFile:

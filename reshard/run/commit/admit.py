@@ -88,7 +88,7 @@ def _failed_before(plan: Plan, state: TargetState, identity: Identity, kept: Col
     """The forward check that these same weights have failed, if any. Writing them again does not clear it."""
     records = [(state.job.identity, state.job.checks)] if state.job else []
     records += [(state.manifest, manifest.checks(state.manifest))] if state.manifest else []
-    all_kept = plan.sizes().keys() <= {*kept}
+    all_kept = plan.sizes.keys() <= {*kept}
     for before, checks in records:
         alike = not changes(before, identity) and (all_kept or before.get("mapping") == identity["mapping"])
         if alike and "forward" in checks and not checks["forward"]["ok"]:

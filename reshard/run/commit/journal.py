@@ -16,7 +16,7 @@ from reshard.formats.unpublished import JOURNAL
 from reshard.storage import Store, safe_path
 from reshard.storage.parallel import overlapped
 
-VERSION = 2
+VERSION = 3
 _CLAIM = re.compile(rf"{re.escape(JOURNAL)}claim-(\d{{6}})\.json")
 _OURS = re.compile(rf"{re.escape(JOURNAL)}(claim-\d+\.json|log-[\w-]+\.json|probe-[\w-]+|new/.+)")
 
@@ -133,7 +133,7 @@ def _parse(data: bytes, name: str) -> Job:
     kinds = {"identity": dict, "files": list, "multipart": list, "attempt": str, "sealed": bool}
     if version != 1:  # which always wrote in place
         kinds |= {"replaces": list, "staged": list, "kept": list, "checks": dict}
-    if version not in (1, VERSION) or not all(isinstance(record.get(key), kind) for key, kind in kinds.items()):
+    if version not in (1, 2, VERSION) or not all(isinstance(record.get(key), kind) for key, kind in kinds.items()):
         raise InputError(
             f"{name} is damaged, so reshard cannot tell which files are its own. Choose another target, "
             "or empty this one yourself."

@@ -5,12 +5,13 @@ import json
 import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from zlib_ng import zlib_ng
 
 from reshard.errors import ReshardError, StorageError
 from reshard.formats.unpublished import JOURNAL
+from reshard.planner.outlines import Fragment
 from reshard.run.commit.journal import Claim, Job, SupersededError
 from reshard.run.mover.move import Receipt
 from reshard.storage import Store
@@ -22,9 +23,7 @@ LAST_SAVE_SECONDS = 2.0  # `ray job stop` allows three
 _LOG = re.compile(rf"{re.escape(JOURNAL)}log-(?P<attempt>\w+)-\d+-\d+-(?P<crc>[0-9a-f]{{8}})\.json")
 
 
-class Done(NamedTuple):
-    crcs: list[tuple[int, int, int, int]]
-    digests: tuple[dict[str, int], dict[str, int]] | None  # as in a Receipt, if they were taken
+Digests = tuple[dict[str, int], dict[str, int]]  # as in a Receipt
 
 
 class Ledger:
@@ -32,7 +31,10 @@ class Ledger:
         """Read the attempt's logs among these files of the target."""
         self.uploads: dict[str, str] = {}
         self.tags: dict[tuple[str, str, int], str] = {}  # by path, upload and part
-        self.done: dict[int, Done] = {}  # by unit, so that one that ran twice counts once
+        self.done: set[int] = set()
+        self.digested: set[int] = set()  # the units in `digests`. One that runs again takes none
+        self.digests: list[Digests] = []
+        self.crcs: dict[Fragment, int] = {}
         self._claim, self._count = claim, 0
         self._unsaved: list[dict[str, Any]] = []
         self._unsaved_bytes, self._most_unsaved = 0, float(SAVE_BYTES)
@@ -63,10 +65,11 @@ class Ledger:
         """None forgets a file's upload."""
         self._note({"uploads": dict(uploads)})
 
-    def note_receipt(self, unit: int, receipt: Receipt, with_digests: bool) -> None:
+    def note_receipt(self, units: list[int], receipt: Receipt, with_digests: bool) -> None:
+        """The receipt is the total of these units'."""
         tags = [(path, self.uploads[path], part, tag) for path, part, tag in receipt.tags]
         digests = (receipt.digests, receipt.source_digests) if with_digests else None
-        self._note({"unit": unit, "tags": tags, "crcs": receipt.crcs, "digests": digests})
+        self._note({"units": units, "tags": tags, "crcs": receipt.crcs, "digests": digests})
         self._unsaved_bytes += receipt.write_bytes
         if self._unsaved_bytes >= self._most_unsaved:
             self._wake.set()
@@ -82,9 +85,15 @@ class Ledger:
             self.uploads.pop(path, None)
             if isinstance(upload, str):
                 self.uploads[path] = upload
-        if "unit" in entry:
+        if units := [entry["unit"]] if "unit" in entry else entry.get("units"):  # before version 3, one each
             self.tags.update(((path, upload, part), str(tag)) for path, upload, part, tag in entry["tags"])
-            self.done[entry["unit"]] = Done(entry["crcs"], entry["digests"])
+            self.crcs.update((Fragment(*crc[:3]), crc[3]) for crc in entry["crcs"])
+            # A superseded job may have logged some of them too. A sum cannot be split, so the rest are done again.
+            if entry["digests"] and self.digested.isdisjoint(units):
+                after, before = entry["digests"]
+                self.digests.append((after, before))
+                self.digested.update(units)
+            self.done.update(units)
 
     def save(self) -> None:
         """Write a log of what is new, and raise if the job has been superseded."""

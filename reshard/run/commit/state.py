@@ -73,4 +73,4 @@ class TargetState:
 
     def resized(self, plan: Plan) -> list[str]:
         """The plan's files of weights that are missing, or of another size."""
-        return [path for path, size in plan.sizes().items() if path not in self.files or self.files[path].size != size]
+        return [path for path, size in plan.sizes.items() if path not in self.files or self.files[path].size != size]

@@ -1,19 +1,22 @@
 """Run one unit: read its source rows, assemble its outputs, and write them."""
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
-from reshard.digest import MODULUS, digest
+from reshard import kernels
+from reshard.digest import digest, summed
 from reshard.dtypes import BITS, SIZE, Values
 from reshard.formats.checkpoint import TARGET
 from reshard.ops.base import Copy, Fetch, Op
 from reshard.pieces import PADDING, Box, Piece
 from reshard.planner.budget import Budget
-from reshard.planner.units import Fill, Fragment, Output, Place, Unit
+from reshard.planner.outlines import Fragment, Place
+from reshard.planner.units import Fill, Output, Unit
 from reshard.run.mover.stream import CONNECTIONS, Traffic, stream
 from reshard.run.mover.worker import Worker
 from reshard.storage.parallel import overlapped
@@ -38,6 +41,13 @@ class Receipt(NamedTuple):
     read_bytes: int
     write_bytes: int
     requests: int
+    kernels: frozenset[str] = frozenset([kernels.NAME])
+
+    @classmethod
+    def total(cls, receipts: Collection["Receipt"]) -> "Receipt":
+        tags, crcs, after, before, read, written, requests, used = zip(*receipts, strict=True)
+        joined = ([*itertools.chain(*tags)], [*itertools.chain(*crcs)], summed(after), summed(before))
+        return cls(*joined, sum(read), sum(written), sum(requests), frozenset().union(*used))
 
 
 @dataclass(frozen=True)
@@ -76,7 +86,7 @@ class MoveTask:
                 if self.take_digests and fill.counted:
                     after[piece.tensor] += digest(bits, box)
                     before.update(_origin_digest(want.op, box, fetch))
-        return {k: v % MODULUS for k, v in after.items()}, {k: v % MODULUS for k, v in before.items()}
+        return summed([after]), summed([before])
 
     def _frame(self, output: Output, buffer: Values, runs: Runs) -> list[tuple[int, int, int, int]]:
         """Add padding, headers and checksums. Returns the CRCs that a closing unit will need."""

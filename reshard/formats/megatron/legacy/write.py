@@ -151,7 +151,7 @@ class _Writer:
         logical = item.logical.format(ep * self._local_experts + item.local_expert)
         identity = (item.param, logical, tp % ranks)
         if identity not in self._arrays:
-            pieces = item.param.pieces(logical, item.param.windows(tp % ranks, ranks))
+            pieces = item.param.geometry(item.param.windows(tp % ranks, ranks))
             also = [logical + item.param.strips[0].tensor, item.logical.format(0) + item.param.strips[0].tensor]
-            self._arrays[identity] = self._contents.array(item.key, self._shape(item), pieces, also)
+            self._arrays[identity] = self._contents.array(item.key, self._shape(item), pieces, also, logical)
         return self._arrays[identity]

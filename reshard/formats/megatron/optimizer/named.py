@@ -39,7 +39,9 @@ def read(
     shapes = state_shapes(weights)
     # Without the distributed optimizer, a weight in fp32 is its own master.
     own = {
-        name + MASTER: tensor._replace(parts=[Part(blob, p._replace(tensor=name + MASTER)) for blob, p in tensor.parts])
+        name + MASTER: Stored(
+            tensor.dtype, tensor.shape, [Part(b, p._replace(tensor=name + MASTER)) for b, p in tensor.parts]
+        )
         for name, tensor in weights.items()
         if tensor.dtype == "fp32" and name + MASTER in shapes and name + MASTER not in held
     }

@@ -2,17 +2,19 @@
 
 import functools
 import itertools
+import math
 import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from reshard.containers import dcp
+from reshard.containers.blob import Blob
 from reshard.errors import InputError
 from reshard.formats.megatron.keys import layer_key
 from reshard.formats.megatron.params import EMBEDDING, EXPERTS, OUTPUT, Param, Params, Site, by_key, by_name, vocabulary
 from reshard.formats.stored import Inventory
 from reshard.model import matrix
-from reshard.pieces import Box
+from reshard.pieces import Box, Piece, prefixed
 
 _EXPERT = re.compile(r"mlp\.experts\.experts\.(?:(\d{1,6})\.)?(.+)")
 
@@ -47,17 +49,31 @@ class Mapper:
         if not param.takes(tensor.dtype):
             raise InputError(f"{key!r} in {self._inventory.where} is {tensor.dtype}. Save it in a plain float type.")
         depth = len(axes)
+        geometries: dict[object, list[Piece]] = {}  # the same in every layer and expert
+
+        @functools.cache
+        def named(position: tuple[int, ...]) -> str:
+            return prefix.format(*((layers[position[0]], *position[1:]) if layers else position))
+
         for offsets, blob in tensor.chunks:
-            top, left = offsets[depth], offsets[depth + 1] if len(shape) > 1 else 0
-            rows, columns = matrix(blob.shape[depth:])
-            window = [Box(top, top + rows, left, left + columns)]
-            positions = itertools.product(*(range(offsets[i], offsets[i] + blob.shape[i]) for i in range(depth)))
-            for number, position in enumerate(positions):
-                numbers = (layers[position[0]], *position[1:]) if layers else position
-                pieces = param.pieces(prefix.format(*numbers), window, number * rows * columns)
-                self._inventory.add(key, blob, pieces)
-                if zero_padding:
-                    self._inventory.expect_zeros(key, blob, pieces)
+            if (geometry := geometries.get(alike := (offsets[depth:], blob[4]))) is None:
+                top, left = offsets[depth], offsets[depth + 1] if len(shape) > 1 else 0
+                rows, columns = matrix(blob.shape[depth:])
+                geometry = param.geometry([Box(top, top + rows, left, left + columns)])
+                if math.prod(blob.shape[:depth]) > 1:
+                    positions = itertools.product(
+                        *(range(offsets[i], offsets[i] + blob.shape[i]) for i in range(depth))
+                    )
+                    for number, position in enumerate(positions):
+                        self._add(key, blob, prefixed(named(position), geometry, number * rows * columns), zero_padding)
+                    continue
+                geometries[alike] = geometry
+            self._add(key, blob, prefixed(named(offsets[:depth]), geometry), zero_padding)
+
+    def _add(self, key: str, blob: Blob, pieces: list[Piece], zero_padding: bool) -> None:
+        self._inventory.add(key, blob, pieces)
+        if zero_padding:
+            self._inventory.expect_zeros(key, blob, pieces)
 
     def placement(self, key: str, tensor: dcp.Chunked) -> Placement | None:
         arch = self._params.arch

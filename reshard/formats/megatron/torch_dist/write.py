@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -21,11 +22,11 @@ from reshard.formats.megatron.params import EMBEDDING, EXPERTS, FINAL_NORM, OUTP
 from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.read import COMMON, MARKER
 from reshard.formats.megatron.tower import LAYERS, Tower, language_prefix
-from reshard.formats.target import Array, Block, Contents, Directory, OutFile, Section, Target, WriteOptions
+from reshard.formats.target import Array, Block, Contents, Directory, OutFile, Section, Target, WriteOptions, mixed
 from reshard.formats.training import MASTER
 from reshard.loaders import LOADERS
 from reshard.model import Arch, Shape, matrix
-from reshard.pieces import Box
+from reshard.pieces import PADDING, Box, Piece, new
 
 STATE_FILE = "__extra_state.distcp"
 ITEM_OVERHEAD = 2048
@@ -48,6 +49,25 @@ class Slot(NamedTuple):
     axes: tuple[int, ...] = ()
 
 
+class _Item(NamedTuple):
+    """A chunk of every slot of one key."""
+
+    room: int  # to make before it, for itself and its siblings
+    corner: Shape  # after the stacked axes
+    shape: Shape
+    geometry: list[Piece]
+    others: tuple[str, ...]  # the tensors in it besides the parameter's first
+    head: bytes
+    size: int
+    directory: Directory
+
+
+class _Key(NamedTuple):
+    name: str
+    whole: dcp.Chunked
+    items: list[_Item]
+
+
 def write(contents: Contents, writing: WriteOptions) -> Target:
     arch, params = contents.model.arch, builds.to_write(contents.model, writing)
     spec = "te" if params.needs_te and writing.layer_spec != "local" else writing.layer_spec or "both"
@@ -57,15 +77,18 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     packer = _Packer(contents, writing.object_size, spec)
     state = torchzip.small_archive([EXTRA_STATE], EXTRA_STATE_RECORD)
     state_blob = Blob(STATE_FILE, 0, len(state), "uint8", ())
+    states: dict[tuple[str, Param], list[tuple[str, str]]] = {}  # what is before and after a slot's position
     for slot in itertools.chain(
         _tower_slots(params, writing.layout.tp), _slots(contents.model, params, writing, common.vocab_rows, stacked)
     ):
         packer.add(slot)
         for role, suffix in SUFFIX.items() if contents.training and trained(slot.param.name) else ():
             packer.add(slot._replace(prefix=f"optimizer.state.{role}.{slot.prefix}", param=in_role(slot.param, suffix)))
-        for module in (*_stateful(slot, arch, spec), *slot.param.neighbours):
-            where = "_".join(".".join(map(str, part)) for part in (slot.position or [0], slot.axes or [1]))
-            packer.index.objects[f"{slot.prefix}{module}._extra_state/shard_{where}"] = state_blob
+        if (spelt := states.get(slot[:2])) is None:
+            modules, axes = (*_stateful(slot, arch, spec), *slot.param.neighbours), _dotted(slot.axes or (1,))
+            spelt = states[slot[:2]] = [(f"{slot.prefix}{module}._extra_state/shard_", axes) for module in modules]
+        for before, axes in spelt:
+            packer.index.objects[f"{before}{_dotted(slot.position or (0,))}_{axes}"] = state_blob
     for one in arch.keyed:
         packer.add_keyed(one.key, one.key, one.shape)
         for role, suffix in SUFFIX.items() if one.key + MASTER in contents.tensors else ():
@@ -84,6 +107,11 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     small = {STATE_FILE: state, COMMON: torchzip.small_archive(saved, records)}
     entry = {dcp.INDEX: dcp.index_bytes(packer.index), MARKER: json.dumps(_BACKENDS).encode()}
     return common.target(packer.files, small, entry)
+
+
+@functools.lru_cache(4096)
+def _dotted(numbers: tuple[int, ...]) -> str:
+    return ".".join(map(str, numbers))
 
 
 def _key_scheme(contents: Contents, writing: WriteOptions) -> str:
@@ -128,9 +156,10 @@ def _slots(model: Description, params: Params, writing: WriteOptions, vocab_rows
             yield Slot(prefix, part, site.logical, tp, *place(part.name))
         if site.held.expert:
             module, (position, axes) = f"{prefix}{site.held.inner}{EXPERTS}experts.", place(EXPERTS)
+            axes, etp = (*axes, arch.experts), writing.layout.etp
+            experts = [(f"{site.logical}experts.{expert}.", (*position, expert)) for expert in range(arch.experts)]
             for expert, param in site.held.routed(arch.experts, model.family.fuses_experts):
-                logical = f"{site.logical}experts.{expert}."
-                yield Slot(module, param, logical, writing.layout.etp, (*position, expert), (*axes, arch.experts))
+                yield new(Slot, (module, param, experts[expert][0], etp, experts[expert][1], axes))
 
     yield Slot(root, vocabulary(EMBEDDING, arch, vocab_rows), "", tp)
     yield from (Slot(root, param, "", tp) for param in params.first)
@@ -159,28 +188,44 @@ class _Packer:
         self._contents, self._limit, self._spec = contents, object_size, spec
         self.index = dcp.Index({}, {})
         self.files: list[OutFile] = []
-        self._size = 0
+        self._keys: dict[tuple[str, Param], _Key] = {}
+        self._path, self._size = "", 0
+        self._blocks: list[Block] = []
 
     def add(self, slot: Slot) -> None:
+        tensors, logical = self._contents.tensors, slot.logical
+        dtype = tensors[logical + slot.param.strips[0].tensor].dtype
+        key = self._keys.get(slot[:2]) or self._keys.setdefault(slot[:2], self._key(slot, dtype))
+        if key.whole.dtype != dtype:
+            raise InputError(f"{key.name} would stack {key.whole.dtype} with {dtype}. Choose one type with --dtype.")
+        for room, corner, shape, geometry, others, head, size, directory in key.items:
+            for name in others:
+                if tensors[logical + name].dtype != dtype:
+                    raise mixed(key.name, {dtype, tensors[logical + name].dtype})
+            self._make_room(room)
+            blob = self._put(head, Array(dtype, size, geometry, logical), directory, shape)
+            key.whole.chunks.append(new(dcp.Chunk, (slot.position + corner, blob)))
+
+    def _key(self, slot: Slot, dtype: str) -> _Key:
+        """What the slots of one key have in common is worked out for the first."""
         param = slot.param
         names = {"te": [param.name], "local": [param.local_key or param.name]}
         keys = [slot.prefix + name for name in dict.fromkeys(names.get(self._spec, names["te"] + names["local"]))]
-        first = slot.logical + param.strips[0].tensor
-        dtype = self._contents.tensors[first].dtype
         whole = self.index.tensors.setdefault(keys[0], dcp.Chunked(dtype, slot.axes + param.shape, []))
         self.index.tensors.update(dict.fromkeys(keys, whole))  # the other spec's name points at the same bytes
-        if whole.dtype != dtype:
-            raise InputError(f"{keys[0]} would stack {whole.dtype} with {dtype}. Choose one type with --dtype.")
         split = param.local_parallel and self._spec != "te" and param.shape[0] % slot.ranks == 0
-        for size, bundle in _bundles(param.local if split else param, slot.ranks, SIZE[dtype], self._limit):
-            self._make_room(size)
+        items = []
+        for room, bundle in _bundles(param.local if split else param, slot.ranks, SIZE[dtype], self._limit):
             for window in bundle:
-                shape = (1,) * len(slot.axes) + (
-                    window.shape if len(param.shape) == 2 else (window.shape[0], *param.shape[1:])
+                inner = window.shape if len(param.shape) == 2 else (window.shape[0], *param.shape[1:])
+                shape, geometry = (1,) * len(slot.axes) + inner, param.geometry([window])
+                others = tuple(sorted({piece.tensor for piece in geometry} - {PADDING, param.strips[0].tensor}))
+                corner, size = (window.top, window.left, 0, 0, 0)[: len(param.shape)], math.prod(shape) * SIZE[dtype]
+                head, directory = _item_frame(dtype, shape, size)
+                items.append(
+                    _Item(room * (window is bundle[0]), corner, shape, geometry, others, head, size, directory)
                 )
-                array = self._contents.array(keys[0], shape, param.pieces(slot.logical, [window]), [first])
-                offsets = slot.position + (window.top, window.left, 0, 0, 0)[: len(param.shape)]
-                whole.chunks.append(dcp.Chunk(offsets, self._put(array, shape)))
+        return _Key(keys[0], whole, items)
 
     def add_keyed(self, key: str, name: str, whole: Shape) -> None:
         dtype = self._contents.tensors[name].dtype
@@ -188,21 +233,19 @@ class _Packer:
         for offsets, shape in keyed.chunks(whole, (self._limit - ITEM_OVERHEAD) // SIZE[dtype]):
             array = self._contents.array(key, shape, keyed.pieces(name, whole, offsets, shape))
             self._make_room(array.size + ITEM_OVERHEAD)
-            tensor.chunks.append(dcp.Chunk(offsets, self._put(array, shape)))
+            head, directory = _item_frame(dtype, shape, array.size)
+            tensor.chunks.append(dcp.Chunk(offsets, self._put(head, array, directory, shape)))
 
     def _make_room(self, size: int) -> None:
-        if not self.files or self._size + size > self._limit:
-            path = f"__{len(self.files)}_0.distcp"
-            self.files.append(OutFile(path, [Section(path, [])], whole=True))
-            self._size = 0
+        if not self.files or (size and self._size + size > self._limit):
+            self._path, self._blocks, self._size = f"__{len(self.files)}_0.distcp", [], 0
+            self.files.append(new(OutFile, (self._path, [new(Section, (self._path, self._blocks))], True)))
 
-    def _put(self, array: Array, shape: Shape) -> Blob:
-        head, directory = _item_frame(array.dtype, shape, array.size)
-        blocks: list[Block] = [head, array, directory]
-        self.files[-1].sections[0].blocks.extend(blocks)
-        blob = Blob(self.files[-1].path, self._size, len(head) + array.size + len(directory), array.dtype, shape)
-        self._size += blob.length
-        return blob
+    def _put(self, head: bytes, array: Array, directory: Directory, shape: Shape) -> Blob:
+        self._blocks += head, array, directory
+        offset, length = self._size, len(head) + array.size + len(directory.data)
+        self._size += length
+        return new(Blob, (self._path, offset, length, array.dtype, shape, None, False, None))
 
 
 @functools.lru_cache(1024)

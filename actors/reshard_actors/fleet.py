@@ -1,0 +1,240 @@
+"""Keep a supervisor on each node that has room for movers, as nodes come and go."""
+
+import dataclasses
+import logging
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from reshard.checkout import importable
+from reshard.errors import InputError, ReshardError, StorageError
+from reshard.run.mover.worker import Setup, Task
+from reshard_actors import cluster, scout, sizing
+from reshard_actors.logs import NodeEvents, WarningListener, autoscaler_text
+from reshard_actors.supervisor import (
+    LOST,
+    MAX_FAILED_STARTS,
+    STOP_SECONDS,
+    Quota,
+    Report,
+    Supervisor,
+    cannot_start,
+    cause_of,
+    last_line,
+)
+
+SURVEY_SECONDS = 1.0
+LAG_SECONDS = 0.5  # Ray's count of free resources trails the truth by a few tenths of a second
+PATIENCE_SECONDS = 60.0  # after this, movers that have not started may be asked for elsewhere
+log = logging.getLogger("reshard")
+
+
+@dataclass(eq=False)
+class Member:
+    """A node's supervisor, as the driver knows it."""
+
+    node: str
+    actor: Any
+    quota: Quota
+    checked: list[Any] = field(default_factory=list)  # the results of the checks that it has passed
+    report: Report = field(default_factory=Report)  # its last
+    ready: bool = False  # it has passed every check
+    changed_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def asked(self) -> int:
+        return max(self.quota.movers + self.quota.on_caller, self.report.started)
+
+
+class Fleet:
+    def __init__(self, setup: Setup, workers: int | None) -> None:
+        self.members: dict[str, Member] = {}
+        self.size = 0  # the movers asked for, at the last survey
+        self.events = NodeEvents()
+        self._checks: list[Task[Any]] = []  # that a node must pass before it gets work
+        self._calls: dict[Any, tuple[Member, bool]] = {}  # those that are open, and whether each is for a report
+        self._gone: list[Member] = []
+        self._setup, self._asked = setup, workers
+        self._timeout = cluster.wait_seconds()
+        self._state = sizing.ClusterState((), cluster.may_grow(), cluster.possible_nodes(), caller=cluster.caller())
+        self._seen_at: dict[str, float] = {}
+        self._scout: tuple[object, Any] = None, None  # what it asks for, and the actor
+        self._failed_starts, self._had_movers, self._survey_due = 0, False, -math.inf
+        self._had_movers_at = time.monotonic()
+        self._survey()
+        self._request = sizing.size(self._state, setup.memory, workers)
+        if workers and (most := self._request.movers + self._request.on_caller) < workers:
+            log.warning("Asking for %d movers, not %d: the cluster's CPU nodes can hold no more.", most, workers)
+        self._warnings = WarningListener()
+
+    @property
+    def started(self) -> int:
+        return sum(member.report.started for member in self.members.values())
+
+    def begin_waiting(self) -> None:
+        """Time that the driver spent on other things does not count against the cluster."""
+        self._had_movers_at = time.monotonic()
+
+    def require(self, check: Task[Any]) -> int:
+        """Have every node run this, and those that join later. Returns its place in a member's `checked`."""
+        self._checks.append(check)
+        for member in self.members.values():
+            if member.ready:
+                self._check(member)
+        return len(self._checks) - 1
+
+    def wait(self) -> list[tuple[Member, Report | None]]:
+        """The reports that come within a moment. None stands for a supervisor's death."""
+        self.rescale()
+        calls, reports = list(self._calls), list[tuple[Member, Report | None]]()
+        if not calls:
+            time.sleep(SURVEY_SECONDS / 10)
+        elif ray.wait(calls, timeout=SURVEY_SECONDS)[0]:
+            for reply in ray.wait(calls, num_returns=len(calls), timeout=0)[0]:
+                member, reporting = self._calls.pop(reply)
+                if self.members.get(member.node) is member and (report := self._take(member, reply, reporting)):
+                    reports.append((member, report))
+        reports += [(member, None) for member in self._gone]
+        self._gone.clear()
+        return reports
+
+    def rescale(self) -> None:
+        """Ask for movers until they fit the cluster as it is now."""
+        if time.monotonic() < self._survey_due:
+            return
+        self._survey_due = time.monotonic() + SURVEY_SECONDS
+        self._survey()
+        state, memory = self._state, self._setup.memory
+        try:
+            request = self._request = sizing.size(state, memory, self._asked)
+        except InputError:  # the cluster has shrunk, and its nodes may come back
+            request = self._request
+        started = {id: member.report.memory // memory for id, member in self.members.items()}
+        asked = {id: member.quota.movers for id, member in self.members.items()}
+        shares = sizing.spread(state, request, memory, started, asked)
+        callers = {state.caller.node: request.on_caller} if state.caller and request.on_caller else {}
+        for id in {*shares, *callers, *self.members}:
+            self._set_quota(id, Quota(shares.get(id, 0), request.cpus, callers.get(id, 0)))
+        unplaced = max(request.movers - sum(shares.values()), 0)
+        self._seek(unplaced if state.may_grow else 0)
+        self.size = sum(member.asked for member in self.members.values()) + unplaced
+        self._check_timeout()
+
+    def close(self) -> None:
+        if stops := [member.actor.stop.remote() for member in self.members.values() if member.report.started]:
+            ray.wait(stops, num_returns=len(stops), timeout=STOP_SECONDS + 1)
+        self._warnings.close()
+        try:
+            if self.events.losses:
+                self._survey()
+                self.events.close()
+        finally:
+            self._seek(0)
+            while self.members:
+                ray.kill(self.members.popitem()[1].actor)  # its movers end with it
+            self._calls.clear()
+
+    def _take(self, member: Member, reply: Any, reporting: bool) -> Report | None:
+        try:
+            answer = ray.get(reply)
+        except ray.exceptions.RayError as error:
+            if isinstance(failure := cause_of(error), ReshardError):
+                raise failure from None
+            self._failed_starts += not member.report.started
+            preempted = isinstance(failure, LOST) and not getattr(failure, "actor_init_failed", False)
+            dead_node = isinstance(failure, ray.exceptions.ActorUnschedulableError)
+            if not (preempted or dead_node) or self._failed_starts > MAX_FAILED_STARTS * (len(self.members) + 1):
+                raise cannot_start(failure) from None
+            self._lose(member, last_line(failure))
+            return None
+        if not reporting:
+            member.checked += answer
+            member.ready = len(member.checked) == len(self._checks)
+            if not member.ready:
+                self._check(member)
+            return None
+        report: Report = answer
+        self._calls[member.actor.report.remote()] = member, True
+        if report.started != member.report.started:
+            member.changed_at, self._failed_starts = time.monotonic(), 0
+        self.events.answered(member.node)
+        for cause in report.causes:
+            self.events.lost(member.node, cause)
+        member.report = report
+        if failure_ := report.failures.get(None):
+            raise failure_
+        return report
+
+    def _check(self, member: Member) -> None:
+        member.ready = False
+        self._calls[member.actor.check.remote(self._checks[len(member.checked) :])] = member, False
+
+    def _set_quota(self, node: str, quota: Quota) -> None:
+        if not (member := self.members.get(node)):
+            place = NodeAffinitySchedulingStrategy(node, soft=False)
+            actor = _RemoteSupervisor.options(scheduling_strategy=place).remote(self._setup, quota)
+            member = self.members[node] = Member(node, actor, quota)
+            self._check(member)
+            self._calls[actor.report.remote()] = member, True
+            self._warnings.listen(actor, self.events.name(node))
+        elif quota != member.quota:
+            member.quota, member.changed_at = quota, time.monotonic()
+            member.actor.resize.remote(quota)
+
+    def _lose(self, member: Member, cause: str) -> None:
+        for _ in range(member.report.started):
+            self.events.lost(member.node, cause)
+        self._gone.append(self.members.pop(member.node))
+        ray.kill(member.actor)
+        self._seen_at[member.node] = time.monotonic()  # its CPUs still look busy
+
+    def _seek(self, count: int) -> None:
+        wanted = (count, self._request.cpus, self._setup.memory, sorted(node.id for node in self._state.nodes))
+        if wanted != self._scout[0]:
+            if self._scout[1] is not None:
+                ray.kill(self._scout[1])
+            self._scout = wanted, scout.send(*wanted) if count else None
+
+    def _survey(self) -> None:
+        """See the nodes, and what is free where nothing of ours is changing. What our movers hold counts as free."""
+        alive, now = {node.id: node for node in cluster.nodes()}, time.monotonic()
+        for member in [member for id, member in self.members.items() if id not in alive]:
+            self._lose(member, "its node is dead")
+        self.events.surveyed(alive)
+        free, first = dict(self._state.free), not self._seen_at
+        for id, left in cluster.free_resources().items():
+            changed_at = self._seen_at.setdefault(id, -math.inf if first else now)
+            held, starting = Report(), False
+            if ours := self.members.get(id):
+                held, starting, changed_at = ours.report, ours.report.started < ours.asked, ours.changed_at
+            if now >= changed_at + (PATIENCE_SECONDS if starting and any(free.get(id, ())) else LAG_SECONDS):
+                free[id] = round(left.get("CPU", 0) + held.cpus, 4), left.get("memory", 0) + held.memory
+            elif self._asked is None and self._scout[1] is None:  # a new node may have been launched for somebody else
+                free.setdefault(id, (0, 0))
+        self._state = dataclasses.replace(self._state, nodes=list(alive.values()), free=free)
+
+    def _check_timeout(self) -> None:
+        started, now = self.started, time.monotonic()
+        if self._had_movers and not started:
+            self.events.reset_wait()
+        if started or self._had_movers:
+            self._had_movers_at = now
+        self._had_movers = started > 0
+        needs = f"{self._request.cpus:g} CPU and {self._setup.memory >> 20} MiB"
+        no_room = not started and not sizing.has_room(self._state, self._request, self._setup.memory)
+        self.events.waiting(started, self.size, needs, self._timeout, no_room)
+        if now - self._had_movers_at > self._timeout:
+            free = ray.available_resources()
+            raise StorageError(
+                f"No mover has started in {self._timeout:g} s. Each needs {needs} on one node, and the cluster has "
+                f"{free.get('CPU', 0):g} CPUs and {int(free.get('memory', 0)) >> 20} MiB free{autoscaler_text()}. "
+                "See `ray status`, then add nodes, lower --memory-per-worker or raise RESHARD_WAIT_SECONDS, and run "
+                "the same command again."
+            )
+
+
+_RemoteSupervisor = ray.remote(num_cpus=0)(importable(Supervisor))

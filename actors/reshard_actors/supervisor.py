@@ -1,0 +1,302 @@
+"""The actor on each node that owns its movers. The driver talks only to these."""
+
+import asyncio
+import contextlib
+import logging
+import pickle
+from collections import defaultdict, deque
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from zlib_ng import zlib_ng
+
+from reshard.checkout import importable
+from reshard.errors import ReshardError, StorageError
+from reshard.gc import gc_paused
+from reshard.run.executor import Series
+from reshard.run.mover.worker import Setup, Task, Worker
+from reshard_actors.logs import Message, WarningQueue
+from reshard_actors.mover import Mover
+
+LOST = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.ObjectLostError)
+MAX_FAILED_STARTS = 5  # in a row, for each mover
+REPORT_SECONDS = 0.5  # the longest that news waits
+STOP_SECONDS = 10.0
+BUNDLE = 16  # the most tasks in one call to a mover
+Item = tuple[int, int]  # a series' key, and a task's number
+
+
+class Quota(NamedTuple):
+    movers: int = 0
+    cpus: float = 1  # for each of those
+    on_caller: int = 0  # more, which ask Ray for nothing
+
+
+class Order(NamedTuple):
+    key: int  # of the series
+    series: Any  # packed, or a reference to that. None if the node has it
+    ranges: list[range]
+
+
+@dataclass
+class Report:
+    """What has happened since the last."""
+
+    started: int = 0  # the movers that are up now
+    cpus: float = 0  # and what those hold
+    memory: int = 0
+    done: dict[int, tuple[list[range], bytes]] = field(default_factory=dict)  # by series: the tasks and their total
+    returned: list[Item] = field(default_factory=list)  # for want of movers
+    lost: list[Item] = field(default_factory=list)  # with the movers that held them
+    causes: list[str] = field(default_factory=list)  # of each mover's death
+    failures: dict[int | None, BaseException] = field(default_factory=dict)  # by series. None: the node's own
+
+
+@dataclass(eq=False)
+class _Handle:
+    actor: Any
+    cpus: float  # 0 on the caller's
+    started: bool = False
+    load: int = 0
+
+
+class Supervisor:
+    def __init__(self, setup: Setup, quota: Quota) -> None:
+        self._setup, self._quota, self._worker = setup, quota, Worker(setup)
+        self._place = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self._movers: list[_Handle] = []
+        self._series: dict[int, Series] = {}
+        self._queue = deque[tuple[Item, Series]]()
+        self._results = defaultdict[int, dict[int, Any]](dict)
+        self._report, self._news = Report(), False
+        self._urgent, self._ordering = asyncio.Event(), asyncio.Lock()
+        self._held = self._low = self._failed_starts = 0
+        self._stopped = False
+        self._calls: set[asyncio.Task[None]] = set()
+        self._warnings, self._heard = WarningQueue(), asyncio.Queue[Message]()
+        log = logging.getLogger("reshard")
+        log.addHandler(self._warnings)
+        log.propagate = False
+
+    async def check(self, tasks: Sequence[Task[Any]]) -> list[Any]:
+        """Run these here. The first call also starts the movers."""
+        if not self._calls:
+            self._spawn(self._hear_own())
+            self._fill()
+        return [await asyncio.to_thread(task.run, self._worker) for task in tasks]
+
+    async def resize(self, quota: Quota) -> None:
+        self._quota = quota
+        self._fill()
+
+    async def order(self, orders: list[Order]) -> None:
+        async with self._ordering:
+            for key, packed, ranges in orders:
+                try:
+                    if packed is not None:
+                        data = packed if isinstance(packed, bytes) else await packed
+                        self._series[key] = await asyncio.to_thread(unpack, data)
+                    series = self._series[key]
+                except Exception as error:
+                    self._report.returned += [(key, number) for run in ranges for number in run]
+                    self._fail(key, error)
+                    continue
+                self._queue.extend(((key, number), series) for run in ranges for number in run)
+                self._held += sum(map(len, ranges))
+            self._low = self._held // 2
+            self._feed()
+
+    async def report(self) -> Report:
+        """Returns once there is news: at once if the node needs work, and else with all of a moment's."""
+        while not self._urgent.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._urgent.wait(), REPORT_SECONDS)
+            if self._news:
+                break
+        self._urgent.clear()
+        report, self._report, self._news, self._low = self._report, Report(), False, 0
+        for key, results in self._results.items():
+            report.done[key] = as_ranges(sorted(results)), pickle.dumps(self._series[key].total(results))
+        self._results.clear()
+        up = [mover for mover in self._movers if mover.started]
+        report.started, report.cpus = len(up), sum(mover.cpus for mover in up)
+        report.memory = sum(self._setup.memory for mover in up if mover.cpus)
+        return report
+
+    async def warnings(self) -> list[Message]:
+        """The next that are logged on this node, however long that takes."""
+        first = await self._heard.get()
+        await asyncio.sleep(REPORT_SECONDS)
+        return [first, *(self._heard.get_nowait() for _ in range(self._heard.qsize()))]
+
+    async def drop(self, keys: list[int]) -> None:
+        """Forget the tasks of these series that no mover has yet."""
+        async with self._ordering:
+            self._give_back(lambda item: item[0] in keys)
+
+    async def stop(self) -> None:
+        """Return when no task is running, or ever will. A kill takes effect some time after it returns."""
+        self._stopped = True
+        if stops := [asyncio.ensure_future(_outcome(m.actor.stop.remote())) for m in self._movers if m.load]:
+            await asyncio.wait(stops, timeout=STOP_SECONDS)
+        for mover in self._movers[:]:
+            self._remove(mover)
+
+    def _fill(self) -> None:
+        """Movers that have started are kept. Others are withdrawn if they are too many, or ask for the wrong share."""
+        for count, cpus in ((self._quota.movers, self._quota.cpus), (self._quota.on_caller, 0)):
+            movers = [mover for mover in self._movers if bool(mover.cpus) == bool(cpus)]
+            have = len(movers)
+            for mover in reversed(movers):
+                if not mover.started and (have > count or mover.cpus != cpus):
+                    self._remove(mover)
+                    have -= 1
+            needs = {"num_cpus": cpus, "memory": self._setup.memory if cpus else None}
+            options = _RemoteMover.options(max_concurrency=self._setup.lanes, scheduling_strategy=self._place, **needs)
+            for _ in range(0 if self._stopped else count - have):
+                self._movers.append(mover := _Handle(options.remote(self._setup), cpus))
+                self._spawn(self._start(mover))
+
+    async def _start(self, mover: _Handle) -> None:
+        _, failure = await _outcome(mover.actor.start.remote())
+        if mover not in self._movers:
+            return
+        if failure:
+            self._remove(mover)
+            self._failed_starts += 1
+            preempted = isinstance(failure, LOST) and not getattr(failure, "actor_init_failed", False)
+            if preempted and self._failed_starts <= MAX_FAILED_STARTS * (len(self._movers) + 1):
+                self._fill()
+            else:
+                self._fail(None, cannot_start(failure))
+            return
+        mover.started, self._failed_starts, self._news = True, 0, True
+        if sum(other.started for other in self._movers) in (1, len(self._movers)):
+            self._urgent.set()
+        self._feed()
+        while not (heard := await _outcome(mover.actor.warning.remote()))[1]:
+            self._heard.put_nowait(heard[0])
+        self._lose(mover, heard[1])
+
+    async def _hear_own(self) -> None:
+        while True:
+            await asyncio.sleep(REPORT_SECONDS)
+            for message in self._warnings.taken():
+                self._heard.put_nowait(message)
+
+    def _feed(self) -> None:
+        """Idle movers first, so that a short job still uses them all. One call waits in each, to be taken at once."""
+        up, window = [mover for mover in self._movers if mover.started], self._setup.lanes + 1
+        for load in range(window):
+            for mover in up:
+                if self._queue and mover.load == load and not self._stopped:
+                    size = min(max(len(self._queue) // (2 * window * len(up)), 1), BUNDLE)
+                    mover.load += 1
+                    self._spawn(self._run(mover, [self._queue.popleft() for _ in range(size)]))
+        if not up:
+            self._give_back(lambda item: True)
+
+    async def _run(self, mover: _Handle, bundle: list[tuple[Item, Series]]) -> None:
+        items = [item for item, _ in bundle]
+        try:
+            tasks = pickle.dumps([series.task(number) for (_, number), series in bundle])
+            results, failure = await _outcome(mover.actor.run.remote(tasks))
+        except Exception as error:
+            results, failure = None, error
+        mover.load -= 1
+        self._held -= len(items)
+        self._news = True
+        if failure is None:
+            for (key, number), result in zip(items, pickle.loads(results), strict=True):
+                self._results[key][number] = result
+        elif isinstance(failure, LOST):
+            self._report.lost += items
+            self._lose(mover, failure)
+        else:
+            self._report.returned += items
+            for key, _ in items:
+                self._fail(key, failure)
+        if self._held <= self._low:
+            self._urgent.set()
+        self._feed()
+
+    def _give_back(self, unwanted: Callable[[Item], bool]) -> None:
+        if items := [item for item, _ in self._queue if unwanted(item)]:
+            self._queue = deque(entry for entry in self._queue if not unwanted(entry[0]))
+            self._held -= len(items)
+            self._report.returned += items
+            self._urgent.set()
+
+    def _lose(self, mover: _Handle, failure: BaseException) -> None:
+        if mover in self._movers:
+            self._report.causes.append(last_line(failure))
+            self._remove(mover)
+            self._urgent.set()
+            self._fill()
+            self._feed()
+
+    def _fail(self, key: int | None, failure: BaseException) -> None:
+        self._report.failures.setdefault(key, failure)
+        self._urgent.set()
+
+    def _remove(self, mover: _Handle) -> None:
+        self._movers.remove(mover)
+        ray.kill(mover.actor)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._calls.add(call := asyncio.ensure_future(work))  # the loop itself would let go of it
+        call.add_done_callback(self._ended)
+
+    def _ended(self, call: asyncio.Task[None]) -> None:
+        self._calls.discard(call)
+        if not call.cancelled() and (error := call.exception()):
+            self._fail(None, error)
+
+
+# Out of order, so that a stop never queues behind a call that waits for a lane.
+_RemoteMover = ray.remote(concurrency_groups={"control": 1, "warnings": 1}, allow_out_of_order_execution=True)(
+    importable(Mover)
+)
+
+
+def pack(series: Series) -> bytes:
+    """A large plan's names shrink tenfold, and every node fetches them from the driver's."""
+    with gc_paused():
+        return zlib_ng.compress(pickle.dumps(series, pickle.HIGHEST_PROTOCOL), 1)
+
+
+def unpack(data: bytes) -> Series:
+    with gc_paused():
+        series: Series = pickle.loads(zlib_ng.decompress(data))
+    return series
+
+
+def as_ranges(numbers: Sequence[int]) -> list[range]:
+    starts = [at for at, number in enumerate(numbers) if not at or number != numbers[at - 1] + 1]
+    return [range(numbers[a], numbers[b - 1] + 1) for a, b in zip(starts, [*starts[1:], len(numbers)], strict=False)]
+
+
+async def _outcome(reply: Any) -> tuple[Any, BaseException | None]:
+    try:
+        return await reply, None
+    except ray.exceptions.RayError as error:
+        return None, cause_of(error)
+
+
+def cause_of(error: BaseException) -> BaseException:
+    cause = getattr(error, "cause", None)
+    return cause if isinstance(cause, ReshardError) else error
+
+
+def cannot_start(failure: BaseException) -> StorageError:
+    return StorageError(
+        "A mover could not start. Install the same reshard on every node, or submit the job with "
+        f"--working-dir and a runtime environment. Ray says: {last_line(failure)}"
+    )
+
+
+def last_line(failure: BaseException) -> str:
+    return str(failure).strip().splitlines()[-1]

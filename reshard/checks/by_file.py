@@ -1,0 +1,92 @@
+"""Digest a written checkpoint file by file, so that each can be read as soon as it is finished."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from reshard.checks.scan import Scanner, ScanTask, Survey, digest_of, surveyed
+from reshard.digest import summed
+from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.stored import Part, Replica, Stored
+from reshard.planner import probes, reads
+from reshard.planner.budget import Budget
+from reshard.planner.probes import Key
+from reshard.run.executor import Backlog, Series
+from reshard.run.mover.worker import Worker
+
+WRITTEN = "written"  # the name of the target's folder of weights, as it will be published
+TASK_BATCHES = 4  # about how many one task reads of a large file
+
+
+class Read(NamedTuple):
+    sums: dict[Key, int]
+    versions: set[tuple[str, str | None]]  # of each file, from before it was read
+    bytes: int
+
+
+@dataclass(frozen=True)
+class FileTask:
+    path: str
+    scans: list[ScanTask]
+
+    def run(self, worker: Worker) -> Read:
+        version = worker.stores[WRITTEN].version(self.path)
+        results = [scan.run(worker) for scan in self.scans]
+        return Read(summed(sums for sums, _ in results), {(self.path, version)}, sum(t.bytes for _, t in results))
+
+
+class Scans(Series):
+    """Task n reads the kth of `count` shares of a file."""
+
+    def __init__(self, written: Checkpoint, budget: Budget) -> None:
+        self._tensors, self._replicas, self._budget = written.tensors, written.replicas, budget
+        self.shares: list[tuple[str, int, int]] = []
+        self.numbers: dict[str, range] = {}  # of each file's tasks
+        paths = [blob[0] for tensor in written.tensors.values() for blob, _ in tensor.layout]
+        self.sizes = {path: written.files[path].size for path in paths + [r.part.blob.path for r in written.replicas]}
+        for path, size in self.sizes.items():
+            count = max(-(-size // (TASK_BATCHES * budget.reads)), 1)
+            self.numbers[path] = range(len(self.shares), len(self.shares) + count)
+            self.shares += [(path, share, count) for share in range(count)]
+        self._parts: dict[str, list[tuple[Part, int | None]]] = {}
+        self._batches: tuple[str, list[reads.Batch]] = "", []
+
+    def task(self, number: int) -> FileTask:
+        path, share, count = self.shares[number]
+        if self._batches[0] != path:
+            self._parts = self._parts or _by_file(self._tensors, self._replicas)
+            moves = [move for pair in self._parts[path] for move in probes.part(WRITTEN, *pair, self._budget)]
+            self._batches = path, list(reads.batched(moves, self._budget.reads))
+        return FileTask(
+            path, [ScanTask(batch, self._budget.band, digest_of) for batch in self._batches[1][share::count]]
+        )
+
+    def total(self, results: Mapping[int, Read]) -> Read:
+        sums, versions, sizes = zip(*results.values(), strict=True)
+        return Read(summed(sums), set().union(*versions), sum(sizes))
+
+    def survey(self, results: list[Read]) -> Survey:
+        return surveyed(summed(read.sums for read in results), self._tensors, self._replicas)
+
+    def run(self, scanner: Scanner) -> Survey:
+        """Read it all now."""
+        backlog, results = Backlog(), []
+        backlog.add(self, range(len(self.shares)))
+        scanner.progress.start("Reading back", sum(self.sizes.values()))
+        for _, _, read in scanner.executor.work(backlog):
+            results.append(read)
+            scanner.traffic.add(read.bytes)
+            scanner.progress.advance(read.bytes)
+        scanner.progress.finish()
+        return self.survey(results)
+
+
+def _by_file(tensors: Mapping[str, Stored], replicas: list[Replica]) -> dict[str, list[tuple[Part, int | None]]]:
+    found = defaultdict[str, list[tuple[Part, int | None]]](list)
+    for part in itertools.chain.from_iterable(tensor.parts for tensor in tensors.values()):
+        found[part.blob.path].append((part, None))
+    for number, replica in enumerate(replicas):
+        found[replica.part.blob.path].append((replica.part, number))
+    return found
