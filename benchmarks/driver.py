@@ -16,22 +16,19 @@ from unittest import mock
 
 NODES = 2
 LAYOUT = {"pp": 16, "ep": 64, "first_stage_layers": 3, "last_stage_layers": 2}
-VARIABLE = "RESHARD_BENCH_MOVERS"
+VARIABLE, RELEASED = "RESHARD_BENCH_MOVERS", "RESHARD_BENCH_RELEASED"
 # Each of Ray's workers runs this first.
 HOOK = f"""
-import os
-from reshard.run.mover import move
+import importlib, os
+move = importlib.import_module("reshard.run.move" if os.environ.get("{RELEASED}") else "reshard.run.mover.move")
 
 def at_once(task, worker):
     digests = dict.fromkeys(task.unit.ops, 1 << 63) if task.take_digests else {{}}
     return move.Receipt([], [], digests, {{}}, 1, task.unit.write_bytes, 2)
 
 move.MoveTask.run = at_once
-try:
+if not os.environ.get("{RELEASED}"):
     from reshard_actors import supervisor
-except ImportError:
-    pass
-else:
     each = int(os.environ["{VARIABLE}"]) // {NODES}
     supervisor.Report.__getstate__ = lambda report: vars(report) | dict(started=report.started * each)
 """
@@ -40,12 +37,13 @@ else:
 def drive(source: str, target: str) -> None:
     """This runs on the release too, so it uses only what both have."""
     import ray
-    from reshard_actors import pool
 
     import reshard
 
     movers, calls = int(os.environ[VARIABLE]), []
-    if hasattr(pool, "bundle_size"):
+    if os.environ.get(RELEASED):
+        from actors import pool
+
         pool.bundle_size = lambda left, total, _, real=pool.bundle_size: real(left, total, movers)
     hook = HOOK
     workers = {"worker_process_setup_hook": lambda: exec(hook, {}), "env_vars": {VARIABLE: str(movers)}}
@@ -67,18 +65,21 @@ def drive(source: str, target: str) -> None:
 def run(bench: Any) -> None:
     from benchmarks import synthetic
     from benchmarks.harness import timed
-    from benchmarks.released import released
+    from benchmarks.released import FOLDER
     from tests.support.presets import PRESETS
     from tests.support.ray_cluster import grow, ray_cluster
 
     with tempfile.TemporaryDirectory(dir="/dev/shm") as holes:
         source, out = synthetic.save(Path(holes, "source"), PRESETS["deepseek-v3"], sparse=True), Path(holes, "out")
         command = [sys.executable, "-P", __file__, source, out]
-        for name, words in {"": command, ", released": released(command)}.items():
-            with mock.patch.dict(os.environ, [words[1].split("=", 1)] if name else {}), ray_cluster() as cluster:
+        for name in ("", ", released"):
+            with (
+                mock.patch.dict(os.environ, {"PYTHONPATH": str(FOLDER), RELEASED: "1"} if name else {}),
+                ray_cluster() as cluster,
+            ):
                 for _ in range(NODES):
                     grow(cluster)
-                jobs = {f"{n}{name}": functools.partial(timed, words, out, **{VARIABLE: str(n)}) for n in (64, 4096)}
+                jobs = {f"{n}{name}": functools.partial(timed, command, out, **{VARIABLE: str(n)}) for n in (64, 4096)}
                 bench.interleave(jobs, rounds=1)
     for movers in (64, 4096):
         ours, theirs = (bench.runs[f"{movers}{name}"][0]["printed"] for name in ("", ", released"))

@@ -28,11 +28,11 @@ LAYOUT = {"tp": 2, "pp": 2, "ep": 2}
 def rarest_experts(source: Path) -> list[int]:
     """The two experts of the layer that the built-in prompt uses least."""
     side = side_of(SourceSpec(source).open())
-    with open_group("local", print) as group, tempfile.TemporaryDirectory() as folder:
-        session, tape = Session(group, 1, False), layers.Tape(folder)
+    with open_group("local", print) as group:
+        session = Session(group, 1, False)
         session.open(side, Run(Layout(), 1))
-        layers.trace(session, session.first("prompt", [side], None).ids, tape, True, lambda *progress: None)
-        routing = tape.get(LAYER)[1].routing
+        tape = layers.trace(session, session.first("prompt", [side], None).ids, True, lambda *progress: None)
+        routing = session.first("fetch", tape[LAYER][1][0]).routing
     visits = (routing != UNCHOSEN).sum(0)
     rarest = sorted(int(expert) for expert in np.argsort(visits)[:2])
     print(f"Swapping experts {rarest} of layer {LAYER}, which get {visits[rarest]} of {len(routing)} tokens")

@@ -24,9 +24,19 @@ WAITING_SECONDS = 30.0  # between lines of the log
 RELEASE_SECONDS = 5.0  # what the movers held until just now may still show as held
 
 
+class ObjectShelf:
+    """A label is a list, since Ray would replace a bare reference with its value."""
+
+    def put(self, value: Any) -> list[Any]:
+        return [ray.put(value)]
+
+    def get(self, label: list[Any]) -> Any:
+        return ray.get(label[0])
+
+
 class Verifier(Host):
     def __init__(self, number: int, on_gpu: bool) -> None:
-        super().__init__(number, gpu_index(ray.get_gpu_ids()[0]) if on_gpu else None)
+        super().__init__(number, gpu_index(ray.get_gpu_ids()[0]) if on_gpu else None, ObjectShelf())
         # gloo would advertise the address of the host name, which is often 127.0.1.1.
         if interface := interface_of(ray.util.get_node_ip_address()):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -83,7 +93,9 @@ class RayGroup:
 
     def capacity(self) -> Capacity:
         gpus, cpus, memory = (sum(getattr(node, kind) for node in self._nodes) for kind in ("gpus", "cpus", "memory"))
-        return Capacity(int(gpus), cpus, int(memory), len(self._nodes))
+        free = available(self._present(), free_resources())
+        idle = sum(min(int(node.gpus if self._gpus else node.cpus), int(node.memory // RANK_BYTES)) for node in free)
+        return Capacity(int(gpus), cpus, int(memory), len(self._nodes), idle + len(self._actors) * self._gpus)
 
     def is_ready(self, size: int) -> bool:
         self._share(size)
@@ -111,8 +123,8 @@ class RayGroup:
             self._actors.append(remote.options(scheduling_strategy=strategy).remote(rank, self._gpus))
         return size
 
-    def meeting_point(self) -> str:
-        return str(self._gather({self._actors[0].meeting_point.remote(): 0})[0])
+    def meeting_point(self, first: int = 0) -> str:
+        return str(self._gather({self._actors[first].meeting_point.remote(): first})[first])
 
     def run(self, calls: Mapping[int, Call]) -> dict[int, Any]:
         return self._gather({self._actors[rank].call.remote(*call): rank for rank, call in calls.items()})

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from reshard.api.options import Options
 from reshard.errors import InputError
@@ -16,7 +16,8 @@ from reshard.formats.registry import FORMATS, running_layout
 from reshard.formats.target import WriteOptions
 from reshard.forward import check, preflight, sizing
 from reshard.forward.device import missing_frameworks, require_frameworks
-from reshard.forward.group import Group
+from reshard.forward.estimate import estimate
+from reshard.forward.group import Capacity, Group
 from reshard.forward.local import LocalGroup
 from reshard.forward.request import Side
 from reshard.layout import Layout
@@ -74,6 +75,25 @@ class ForwardCheck:
     dtype: str
     prompt: str | None
     log: Callable[[str], None]
+    _kept: dict[str, Group] = dataclasses.field(default_factory=dict)
+    _closing: list[contextlib.ExitStack] = dataclasses.field(default_factory=list)
+
+    def __enter__(self) -> Self:
+        """Within the block, local ranks outlive the dry run, so that the frameworks are imported once."""
+        self._closing.append(contextlib.ExitStack())
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._kept.clear()
+        self._closing.pop().close()
+
+    def _group(self) -> contextlib.AbstractContextManager[Group]:
+        executor, device = self.options.executor, self.options.device
+        if not self._closing or executor != "local":  # on a cluster, the movers need the room meanwhile
+            return open_group(executor, self.log, device)
+        if not self._kept:
+            self._kept[executor] = self._closing[0].enter_context(open_group(executor, self.log, device))
+        return contextlib.nullcontext(self._kept[executor])
 
     def require_checkable(self, source: Checkpoint, to: str, layout: Layout | None, converting: bool = False) -> None:
         """Refuse, before any weight is read, what the check could not run.
@@ -83,19 +103,29 @@ class ForwardCheck:
         """
         a = side_of(source)
         preflight.require_checkable(a, to, self.prompt)
+        self.dry_run(a, self._as_written(source, a, to, layout), converting)
+
+    def estimate(
+        self, source: Checkpoint, to: str, layout: Layout, written: int, values: int, capacity: Capacity
+    ) -> dict[str, Any]:
+        a = side_of(source)
+        preflight.require_checkable(a, to, self.prompt)
+        sides = a, self._as_written(source, a, to, layout)
+        return estimate(sides, (source.nbytes, written), values, self.dtype, capacity)
+
+    def _as_written(self, source: Checkpoint, a: Side, to: str, layout: Layout | None) -> Side:
         local = self.options.request.writing.layer_spec == "local"
         args = a.megatron_args
         if FORMATS[to].locating_args:
             build = builds.to_write(source.model, self.options.request.writing, FORMATS[to].fixed_layout).build
             args = loading_args(source, layout or Layout(), build)
         args = {**args, "transformer_impl": "local" if local else "transformer_engine"}
-        b = dataclasses.replace(a, format=to, layout=layout or Layout(), megatron_args=args, adapter=None)
-        self.dry_run(a, b, converting)
+        return dataclasses.replace(a, format=to, layout=layout or Layout(), megatron_args=args, adapter=None)
 
     def dry_run(self, a: Side, b: Side, converting: bool) -> None:
         """This takes one rank for some seconds, and has no node launched for it."""
         log, prompt = self.log, self.prompt
-        with open_group(self.options.executor, log, self.options.device) as group:
+        with self._group() as group:
             runs = sizing.plan_pair(a, b, self.dtype, group.capacity())
             if group.is_ready(max(run.ranks for run in runs)):
                 log("Forward check: building both models without their weights")
@@ -121,5 +151,5 @@ class ForwardCheck:
 
     def compare(self, a: Side, b: Side) -> dict[str, Any]:
         """A difference is a result. docs/forward-check.md lists the keys."""
-        with open_group(self.options.executor, self.log, self.options.device) as group:
+        with self._group() as group:
             return check.check(group, a, b, self.dtype, self.prompt, self.log)

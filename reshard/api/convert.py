@@ -57,12 +57,11 @@ def convert(
     page = Report.at(report, asked.source, target=(dst, asked.dst_options))
     source, layout = asked.source.open(), asked.request.writing.layout
     plan = make_plan(source, format, asked.request, dataclasses.replace(asked.budget, equal_parts=target.equal_parts))
-    with Progress(asked.progress) as progress:
+    with Progress(asked.progress) as progress, ForwardCheck(asked, verify_dtype, prompt, progress.note) as check:
         for line in _opening(plan, target, asked):
             progress.record(line)
         forward = None
         if level == "forward":
-            check = ForwardCheck(asked, verify_dtype, prompt, progress.note)
             check.require_checkable(source, format.name, layout, converting=True)
             forward = functools.partial(check.run, source)
         outcome = run_job(

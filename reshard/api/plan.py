@@ -2,16 +2,19 @@
 
 import dataclasses
 import math
-from typing import Unpack
+from typing import Any, Unpack
 
+from reshard.api._forward import ForwardCheck
 from reshard.api.options import ConvertOptions, choice, parse
 from reshard.api.results import Estimate
 from reshard.errors import InputError
 from reshard.formats.hf.from_config import count
 from reshard.formats.open import Location
+from reshard.forward.group import Capacity
 from reshard.gc import gc_paused
+from reshard.machine import cores, free_memory
 from reshard.planner.plan import make_plan
-from reshard.planner.projection import Cluster, project
+from reshard.planner.projection import CPU_BYTES, Cluster, project, read_back
 from reshard.report.destination import Report
 
 
@@ -29,7 +32,8 @@ def plan(
     """What `convert` would read, write and need, or its refusal. `src` may be a config.json alone."""
     if not (nodes is None or nodes > 0) or not (node_cpus > 0 and 0 < node_gbit < math.inf):
         raise InputError("--nodes, --node-cpus and --node-gbit must be above zero.")
-    asked, checked = parse(src, options, ConvertOptions), choice("verify", verify) != "none"
+    asked, level = parse(src, options, ConvertOptions), choice("verify", verify)
+    checked, cluster = level != "none", Cluster(nodes or 1, node_cpus, node_gbit)
     page = Report.at(report, asked.source, target=(None, asked.dst_options))
     format = asked.target_format(to)
     with gc_paused():
@@ -37,6 +41,13 @@ def plan(
         made = make_plan(source, format, asked.request, asked.budget)
         costs = made.costs(thorough=checked)
     parameters, tensors, values = count(source.model)
+    checks: dict[str, Any] = {"bytes": read_back(made, cluster)} if checked else {}
+    if level == "forward":
+        memory = cluster.nodes * cluster.cpus * CPU_BYTES if nodes else free_memory()
+        cpus = cluster.nodes * cluster.cpus if nodes else cores()
+        check, layout = ForwardCheck(asked, "fp32", None, print), asked.request.writing.layout
+        capacity = Capacity(0, cpus, memory, cluster.nodes, cpus)
+        checks["forward"] = check.estimate(source, format.name, layout, sum(made.sizes.values()), values, capacity)
     result = Estimate(
         source=source.store.url,
         format=format.name,
@@ -53,8 +64,9 @@ def plan(
         read_requests=costs.read_requests,
         units=len(made.units),
         peak_worker_bytes=made.peak_worker_bytes,
-        projection=project(made, costs, checked, Cluster(nodes, node_cpus, node_gbit)) if nodes else None,
+        projection=project(made, costs, checked, cluster) if nodes else None,
         optimizer=source.optimizer.summary() | {"kept": bool(made.source.training)} if source.optimizer else None,
+        checks=checks,
         ranks=made.target.ranks,
         dropped=made.source.dropped_counts,
         warnings=made.source.warnings + made.target.warnings,

@@ -59,6 +59,7 @@ class Estimate(Result):
     warnings: list[str]
     loader: str | None = None  # with the model class, where a Megatron target depends on them
     model_class: str | None = None
+    checks: dict[str, Any] = dataclasses.field(default_factory=dict)  # what "bytes" and "forward" will read and need
 
 
 @dataclass(frozen=True)

@@ -38,16 +38,15 @@ def verify(
     ranks, layout = [], second.layout
     if rank_table := FORMATS[second.format].rank_table:
         ranks = rank_table(second, layout := running_layout(second, asked.layout))
-    with Progress(asked.progress) as progress:
+    with Progress(asked.progress) as progress, ForwardCheck(asked, verify_dtype, prompt, progress.note) as check:
         progress.record(f"reshard {__version__}: verify, level {level}")
         progress.record(f"A: {first.store.url} ({first.format})")
         progress.record(f"B: {second.store.url} ({second.format})")
-        check = ForwardCheck(asked, verify_dtype, prompt, progress.note) if level == "forward" else None
-        if check:
+        if level == "forward":
             check.require_checkable(first, second.format, layout)
         with asked.scanner(first, second, progress) as scanner:
             compared = compare(first, second, scanner)
-        forward = check.run(first, second, asked.layout) if check else None
+        forward = check.run(first, second, asked.layout) if level == "forward" else None
     mismatch = compared.mismatches[0] if compared.mismatches else None
     result = Verification(
         ok=mismatch is None and (forward is None or forward["ok"]),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from reshard.checks.scan import Scanner, ScanTask, Survey, digest_of, surveyed
 from reshard.digest import summed
+from reshard.errors import ReshardError
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.stored import Part, Replica, Stored
 from reshard.planner import probes, reads
@@ -30,17 +31,24 @@ class Read(NamedTuple):
 class FileTask:
     path: str
     scans: list[ScanTask]
+    early: bool  # the job is still writing. A failure then only leaves the file for the end
 
     def run(self, worker: Worker) -> Read:
-        version = worker.stores[WRITTEN].version(self.path)
-        results = [scan.run(worker) for scan in self.scans]
+        try:
+            version = worker.stores[WRITTEN].version(self.path) if self.early else None
+            results = [scan.run(worker) for scan in self.scans]
+        except ReshardError:
+            if not self.early:
+                raise
+            return Read({}, {(self.path, None)}, 0)
         return Read(summed(sums for sums, _ in results), {(self.path, version)}, sum(t.bytes for _, t in results))
 
 
 class Scans(Series):
     """Task n reads the kth of `count` shares of a file."""
 
-    def __init__(self, written: Checkpoint, budget: Budget) -> None:
+    def __init__(self, written: Checkpoint, budget: Budget, early: bool = False) -> None:
+        self._early = early
         self._tensors, self._replicas, self._budget = written.tensors, written.replicas, budget
         self.shares: list[tuple[str, int, int]] = []
         self.numbers: dict[str, range] = {}  # of each file's tasks
@@ -60,7 +68,9 @@ class Scans(Series):
             moves = [move for pair in self._parts[path] for move in probes.part(WRITTEN, *pair, self._budget)]
             self._batches = path, list(reads.batched(moves, self._budget.reads))
         return FileTask(
-            path, [ScanTask(batch, self._budget.band, digest_of) for batch in self._batches[1][share::count]]
+            path,
+            [ScanTask(batch, self._budget.band, digest_of) for batch in self._batches[1][share::count]],
+            self._early,
         )
 
     def total(self, results: Mapping[int, Read]) -> Read:

@@ -69,7 +69,7 @@ class Follower:
             self._expected = opener(Preview(self._forecast, plan.target.entry_files))
         except ReshardError:  # the read-back will meet it again, if it is real
             return
-        self._scans = Scans(self._expected, plan.budget)
+        self._scans = Scans(self._expected, plan.budget, early=True)
         self._numbers = {self._folder + path: numbers for path, numbers in self._scans.numbers.items()}
         self._left = len(self._scans.shares)
 

@@ -132,7 +132,8 @@ def fields(value: Any) -> dict[str, Any]:
 
 def qualname(value: Any) -> str:
     """The dotted name of an unpickled class, or of an instance's class."""
-    return value.qualname if isinstance(value, Inert) or (isinstance(value, type) and issubclass(value, Inert)) else ""
+    named = isinstance(value, Inert) or (isinstance(value, type) and issubclass(value, Inert))
+    return str(getattr(value, "qualname", "")) if named else ""
 
 
 def torch_dtype(value: Any) -> str | None:

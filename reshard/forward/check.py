@@ -1,13 +1,12 @@
 """The forward check: which passes run, and in what order."""
 
-import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
 
 from reshard.dtypes import Values
 from reshard.errors import InputError
-from reshard.forward import compare, layers, preflight, sizing, tolerance, unseen, vocabulary
+from reshard.forward import layers, preflight, sizing, tolerance, unseen, vocabulary
 from reshard.forward.group import Group
 from reshard.forward.mcore.saved import as_saved
 from reshard.forward.records import Finding, Logits, Precision, Run
@@ -28,7 +27,7 @@ def check(
     preflight.require_checkable(b, a.format, prompt)
     started, capacity = time.monotonic(), group.capacity()
     runs = sizing.plan_pair(a, b, dtype, capacity)
-    session = Session(group, max(run.ranks for run in runs), capacity.gpus > 0)
+    session = Session(group, max(run.ranks * run.teams for run in runs), capacity.gpus > 0)
     out = Result(session.device, session.backend, dtype, session.first("prompt", (a, b), prompt))
     out.versions = session.first("versions")
     out.warnings = session.warnings
@@ -36,9 +35,7 @@ def check(
         out.unexercised.append("the Transformer Engine spec, since its import fails")
     out.unexercised += [f"{note} (reference)" for note in a_notes] + [f"{note} (target)" for note in b_notes]
     checker = _Checker(session, (a, b), runs, out, log)
-    with tempfile.TemporaryDirectory(prefix="reshard-forward-") as folder:
-        ran = checker.compare_layers(layers.Tape(folder))
-    if not ran or out.problems:
+    if not checker.compare_layers() or out.problems:
         out.whole_skipped = "the checkpoints did not load as the same model"
     elif whole_model:
         checker.compare_whole()
@@ -70,7 +67,7 @@ class _Checker:
         self._whole_runs: dict[str, Run] = {}
         self._shortfall: str | None = None
 
-    def compare_layers(self, tape: layers.Tape) -> bool:
+    def compare_layers(self) -> bool:
         session, out = self._session, self._out
         a, run = self._sides["reference"]
         if a.adapter:  # merged as the target is stored, so that rounding hides no small adapter
@@ -81,7 +78,7 @@ class _Checker:
             return False
         ours = session.surveys[0]
         out.outline = ours.outline
-        layers.trace(session, out.prompt.ids, tape, a.format not in MEGATRON, self._progress("Reference"))
+        tape = layers.trace(session, out.prompt.ids, a.format not in MEGATRON, self._progress("Reference"))
         self._collect("reference")
         if not self._open("target"):
             return False
@@ -120,14 +117,8 @@ class _Checker:
         got = self._run_whole("target", want.routing if sound else {})
         if got is None:
             return
-        assert got.values is not None and want.values is not None
-        start = None if out.outline.labels else out.prompt.answer
-        start = start and start + len(want.values) - len(out.prompt.ids)  # an image's tokens come before the answer
-        answer = slice(start - 1, -1) if start else None  # the rows that predict the answer's tokens
-        out.whole = {
-            "all": compare.logit_errors(got.values, want.values),
-            "answer": compare.logit_errors(got.values[answer], want.values[answer]) if answer else None,
-            "last_token": compare.last_scores(got.values, want.values) if out.outline.labels else None,
+        errors = self._session.first("compare_logits", got.values, want.values, out.prompt, bool(out.outline.labels))
+        out.whole = errors | {
             "tolerance": tolerance.whole_model(out.measures),
             "rerouted": sum(got.rerouted.values()),
         }
@@ -137,7 +128,7 @@ class _Checker:
         problems = self._session.open(side, run)
         surveys = self._session.surveys.values()
         spec = max((survey.spec for survey in surveys), key=len) + ", with the adapter merged" * bool(side.adapter)
-        self._out.ran[role] = ran = RunInfo(side.format, spec, run.layout, side.layout, run.ranks)
+        self._out.ran[role] = ran = RunInfo(side.format, spec, run.layout, side.layout, run.ranks, run.teams)
         self._log(f"{role.capitalize()}: {ran}, on {self._session.device}")
         self._out.unexercised += [f"{note} ({role})" for survey in surveys for note in survey.unexercised]
         self._out.unexercised += unseen.in_side(side, self._session.surveys[0], len(self._out.prompt.ids))
@@ -151,9 +142,9 @@ class _Checker:
     def _plan_whole(self, role: str) -> None:
         """transformers runs a model on one rank: on its GPU if that has room, and else on its host."""
         side, run = self._sides[role]
-        run = run._replace(ids_in_use=0, mtp_layers=0)
+        run = run._replace(ids_in_use=0, mtp_layers=0, teams=1)
         if side.format in MEGATRON:
-            shortfall = self._session.shortfall()
+            shortfall = self._session.shortfall(run.ranks)
         else:
             run = run._replace(ranks=1, on_host=bool(self._session.shortfall(ranks=1)))
             shortfall = self._session.shortfall(ranks=1, on_host=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from reshard.dtypes import Values
 from reshard.forward.modules import FUSABLE
-from reshard.forward.records import UNCHOSEN, Errors, Trace, Trial
+from reshard.forward.records import UNCHOSEN, Errors, Prompt, Trace, Trial
 
 # Each row of these comes from weights of its own, and one wrong row must not be averaged away.
 VOCABULARY_MODULES = ("embedding", "output", "patch_embedding", "score", "token_routing")
@@ -66,6 +66,17 @@ def row_errors(got: Values, want: Values) -> Values:
         least = max(0.1 * float(np.median(finite)) if finite.size else 0, 1e-30)
         errors: Values = _norms(got - want) / np.maximum(sizes, least)
     return np.where(np.isfinite(errors), errors, np.inf)
+
+
+def whole_errors(got: Values, want: Values, prompt: Prompt, classifier: bool) -> dict[str, Any]:
+    start = None if classifier else prompt.answer
+    start = start and start + len(want) - len(prompt.ids)  # an image's tokens come before the answer
+    answer = slice(start - 1, -1) if start else None  # the rows that predict the answer's tokens
+    return {
+        "all": logit_errors(got, want),
+        "answer": logit_errors(got[answer], want[answer]) if answer else None,
+        "last_token": last_scores(got, want) if classifier else None,
+    }
 
 
 def logit_errors(got: Values, want: Values) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Make a process fit to be a rank, on a GPU or on the CPU. torch is imported only when that is asked for."""
 
 import contextlib
+import ctypes
 import importlib.util
 import logging
 import os
@@ -10,25 +11,27 @@ from collections.abc import Iterator
 from typing import Any
 
 from reshard.errors import InputError, ReshardError
-from reshard.forward.group import failure
+from reshard.forward.group import Shelf, failure
 from reshard.forward.modules import KINDS
 from reshard.forward.packages import TRANSFORMER_ENGINE, engine_fault, has_transformer_engine, hide
 
 FRAMEWORKS = {"torch": "torch", "transformers": "transformers", "megatron": "megatron-core"}
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's
+KEPT_BYTES = 64 << 20  # of freed memory, for the next weight
 
 
 class Host:
     """Holds one rank, in a local process or a Ray actor."""
 
-    def __init__(self, number: int, gpu: int | None) -> None:
-        self._number, self._gpu = number, gpu
+    def __init__(self, number: int, gpu: int | None, shelf: Shelf) -> None:
+        self._number, self._gpu, self._shelf = number, gpu, shelf
         self._rank: Any = None
 
     def call(self, method: str, args: tuple[Any, ...]) -> Any:
         """The method's result, or the ReshardError for the driver to raise."""
         try:
             if self._rank is None:
-                self._rank = rank_class(self._gpu)(self._number, self._gpu)
+                self._rank = rank_class(self._gpu)(self._number, self._gpu, self._shelf)
             return getattr(self._rank, method)(*args)
         except Exception as error:
             return failure(self._number, error)
@@ -100,6 +103,10 @@ def _prepare(gpu: int | None) -> None:
     from reshard.forward import cpu
 
     torch.set_grad_enabled(False)
+    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+        # Each weight would be mapped and unmapped, and the first touch of memory costs more than reading the weight.
+        tune(M_MMAP_THRESHOLD, KEPT_BYTES // 2)
+        tune(M_TRIM_THRESHOLD, KEPT_BYTES)
     if gpu is None:
         cpu.install()
         return

@@ -12,6 +12,15 @@ RANKS_PER_CORE = 8
 MEMORY_SHARE = 0.6  # of what is free: the rest is for activations, and for whatever else runs here
 
 Call = tuple[str, tuple[Any, ...]]  # a method of reshard.forward.rank.Rank, and its arguments
+Label = Any  # of a value on the shelf
+
+
+class Shelf(Protocol):
+    """Where a rank leaves large values for other ranks, so that they never pass through the driver."""
+
+    def put(self, value: Any) -> Label: ...
+
+    def get(self, label: Label) -> Any: ...
 
 
 class Capacity(NamedTuple):
@@ -21,6 +30,7 @@ class Capacity(NamedTuple):
     cpus: float
     memory: int
     machines: int = 1
+    idle: int = 0  # the GPUs, or else the cores, that are free now
 
 
 class Group(Protocol):
@@ -32,8 +42,8 @@ class Group(Protocol):
     def start(self, size: int) -> int:
         """Have at least this many ranks, each on a GPU of its own if the capacity has any. Returns how many."""
 
-    def meeting_point(self) -> str:
-        """An address, not used before, at which the ranks can form a process group."""
+    def meeting_point(self, first: int = 0) -> str:
+        """An address, not used before, at which the ranks from `first` on can form a process group."""
 
     def run(self, calls: Mapping[int, Call]) -> dict[int, Any]:
         """Make one call on each of these ranks at once. If one fails, all ranks are stopped and it is raised."""

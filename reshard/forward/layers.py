@@ -1,63 +1,47 @@
-"""The passes of the layer-by-layer check: trace the reference, then replay each step from that trace."""
+"""The passes of the layer-by-layer check: trace the reference, then replay each step from that trace.
+
+Traces stay on the group's shelf. The driver holds only their labels.
+"""
 
 import itertools
-import pickle
 from collections.abc import Callable, Container
-from pathlib import Path
 
-import numpy as np
-
-from reshard.dtypes import Values
 from reshard.forward import compare
-from reshard.forward.group import Call
-from reshard.forward.records import PROJECTOR, Errors, Trace
+from reshard.forward.group import Call, Label
+from reshard.forward.records import Errors
 from reshard.forward.session import Session
 
-
-class Tape:
-    """Each step's input and trace. They wait on disk, so that memory does not grow with the number of layers."""
-
-    def __init__(self, folder: str) -> None:
-        self._folder = Path(folder)
-
-    def put(self, step: int, inputs: Values, trace: Trace) -> None:
-        (self._folder / str(step)).write_bytes(pickle.dumps((inputs, trace)))
-
-    def get(self, step: int) -> tuple[Values, Trace]:
-        inputs, trace = pickle.loads((self._folder / str(step)).read_bytes())
-        return inputs, trace
+Tape = dict[int, tuple[Label | None, list[Label]]]  # by step: its input, and each rank's part of its trace
 
 
-def trace(session: Session, ids: list[int], tape: Tape, shared: bool, progress: Callable[[int, int], None]) -> None:
+def trace(session: Session, ids: list[int], shared: bool, progress: Callable[[int, int], None]) -> Tape:
     """Run the open side from end to end. With `shared`, any rank can take part in any layer."""
-    inputs: Values = np.array(ids)
-    steps = session.surveys[0].outline.steps
-    moe = session.surveys[0].outline.moe_layers
-    picks = None
-    for done, step in enumerate(steps, 1):
-        ranks = [rank for rank, survey in session.surveys.items() if step in survey.steps or (shared and step in moe)]
-        given = Trace(ids=ids, picks=picks)
-        first, *others = session.group.run({r: ("trace", (step, inputs, given, r == ranks[0])) for r in ranks}).values()
-        for other in others:
-            first.experts |= other.experts
-        tape.put(step, inputs, first)
-        inputs, picks = np.array(ids) if step == PROJECTOR else first.modules.get("residual", inputs), first.picks
-        progress(done, len(steps))
+    outline, tape, inputs = session.surveys[0].outline, Tape(), None
+    team = [(rank, survey.steps) for rank, survey in session.surveys.items() if rank < session.run.ranks]
+    for done, step in enumerate(outline.steps, 1):
+        ranks = [rank for rank, steps in team if step in steps or (shared and step in outline.moe_layers)]
+        parts = session.group.run({rank: ("trace", (step, ids, inputs, rank == ranks[0])) for rank in ranks})
+        tape[step], inputs = (inputs, [part for part, _ in parts.values()]), parts[ranks[0]][1]
+        progress(done, len(outline.steps))
+    return tape
 
 
 def replay(
     session: Session, tape: Tape, steps: Container[int], jitter: bool, progress: Callable[[int, int], None]
 ) -> dict[int, Errors]:
-    """Run these steps of the open side on the reference's inputs. Ranks that hold different steps work at once."""
-    queues = [[step for step in survey.steps if step in steps] for survey in session.surveys.values()]
+    """Run these steps of the open side on the reference's inputs. Stages and teams work at once, on different steps."""
+    run = session.run
+    queues = [
+        [step for step in survey.steps if step in steps][rank // run.ranks :: run.teams]
+        for rank, survey in session.surveys.items()
+    ]
     total = len({step for queue in queues for step in queue})
     errors: dict[int, Errors] = {}
     for turn in itertools.zip_longest(*queues):
         busy = {rank: step for rank, step in zip(session.surveys, turn, strict=True) if step is not None}
-        taped = {step: tape.get(step) for step in set(busy.values())}
-        calls: dict[int, Call] = {rank: ("replay", (step, *taped[step], jitter)) for rank, step in busy.items()}
+        calls: dict[int, Call] = {rank: ("replay", (step, *tape[step], jitter)) for rank, step in busy.items()}
         answers = session.group.run(calls)
-        for step in taped:
+        for step in set(busy.values()):
             errors[step] = compare.worst(answer for rank, answer in answers.items() if busy[rank] == step)
         progress(len(errors), total)
     return dict(sorted(errors.items()))

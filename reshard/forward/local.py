@@ -28,7 +28,7 @@ class LocalGroup:
         environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
         with theirs:
             self._server = subprocess.Popen(
-                [sys.executable, "-P", "-m", "reshard.forward.server", str(theirs.fileno()), device],
+                [sys.executable, "-P", "-m", "reshard.forward.server", str(theirs.fileno()), device, self._folder.name],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # standard output is kept for --json
                 pass_fds=[theirs.fileno()],
@@ -56,7 +56,7 @@ class LocalGroup:
     def start(self, size: int) -> int:
         return int(self._ask("start", size))
 
-    def meeting_point(self) -> str:
+    def meeting_point(self, first: int = 0) -> str:
         return f"file://{self._folder.name}/{next(self._meetings)}"
 
     def run(self, calls: Mapping[int, Call]) -> dict[int, Any]:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import megatron.core
+import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
@@ -16,6 +17,7 @@ import transformers
 from reshard.dtypes import Values
 from reshard.errors import InputError
 from reshard.forward import compare, configs, prompts
+from reshard.forward.group import Label, Shelf
 from reshard.forward.hf import model as hf
 from reshard.forward.hf.runner import HfRunner
 from reshard.forward.mcore import model as mcore
@@ -26,6 +28,7 @@ from reshard.forward.nanotron.runner import NanotronRunner
 from reshard.forward.packages import engine_fault, has_transformer_engine
 from reshard.forward.records import (
     EMBEDDING,
+    PROJECTOR,
     Errors,
     Finding,
     Logits,
@@ -58,8 +61,8 @@ VOCABULARY_SLICE = 4096
 
 
 class Rank:
-    def __init__(self, number: int, gpu: int | None) -> None:
-        self._number = number
+    def __init__(self, number: int, gpu: int | None, shelf: Shelf) -> None:
+        self._number, self._shelf = number, shelf
         self._device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
         self._joined: Any = None
         self._runner: Runner
@@ -92,7 +95,7 @@ class Rank:
         megatron = RUNNERS[side.format] is MegatronRunner
         if megatron or run.ranks > 1:
             self._join(run, meeting_point, megatron)
-        if self._number >= run.ranks:
+        if self._number >= run.ranks * run.teams:
             return None
         torch.set_num_threads(max(1, cores() // neighbours))
         kind = RUNNERS[side.format]
@@ -124,13 +127,27 @@ class Rank:
         if configs.has_tower(side.config):
             build_network(side, hf.read_config(side), torch_dtype(run.dtype), self._device)
 
-    def trace(self, step: int, inputs: Values, given: Trace, leader: bool) -> Trace:
-        """Run a step as the reference. Ranks that share it agree on all but the experts, so one speaks for them."""
-        seen = self._step(step, inputs, Tap(given=given), together=True)
-        return seen if leader else Trace(experts=seen.experts)
+    def trace(self, step: int, ids: list[int], inputs: Label | None, leader: bool) -> tuple[Label, Label | None]:
+        """Run a step as the reference. Returns its trace, and the next step's input.
 
-    def replay(self, step: int, inputs: Values, reference: Trace, jitter: bool) -> Errors:
-        return compare.trace_errors(self._step(step, inputs, Tap(reference, jitter), together=False), reference)
+        Ranks that share a step agree on all but the experts, so one speaks for them.
+        """
+        values, picks = self._inputs(inputs, ids)
+        seen = self._step(step, values, Tap(given=Trace(ids=ids, picks=picks)), together=True)
+        if not leader:
+            return self._shelf.put(Trace(experts=seen.experts)), None
+        following = np.array(ids) if step == PROJECTOR else seen.modules.get("residual", values)
+        return self._shelf.put(seen), self._shelf.put((following, seen.picks))
+
+    def replay(self, step: int, inputs: Label | None, parts: list[Label], jitter: bool) -> Errors:
+        reference, *others = map(self._shelf.get, parts)
+        for other in others:
+            reference.experts |= other.experts
+        seen = self._step(step, self._inputs(inputs, reference.ids)[0], Tap(reference, jitter), together=False)
+        return compare.trace_errors(seen, reference)
+
+    def fetch(self, label: Label) -> Any:
+        return self._shelf.get(label)
 
     def remarks(self) -> Remarks:
         remarks, self._runner.remarks = self._runner.remarks, Remarks([], [], [])
@@ -144,10 +161,18 @@ class Rank:
         return None
 
     def logits(self, ids: list[int], routing: Mapping[int, Values]) -> Logits:
-        return self._runner.logits(torch.tensor([ids], device=self._runner.device), routing)
+        """Its values are left on the shelf."""
+        found = self._runner.logits(torch.tensor([ids], device=self._runner.device), routing)
+        return found if found.values is None else found._replace(values=self._shelf.put(found.values))
+
+    def compare_logits(self, got: Label, want: Label, prompt: Prompt, classifier: bool) -> dict[str, Any]:
+        return compare.whole_errors(self._shelf.get(got), self._shelf.get(want), prompt, classifier)
 
     def loss(self, batches: Sequence[Sequence[Sample]]) -> float:
         return self._runner.loss(batches)
+
+    def _inputs(self, label: Label | None, ids: list[int]) -> tuple[Values, Values | None]:
+        return (np.array(ids), None) if label is None else tuple(self._shelf.get(label))
 
     def _step(self, step: int, inputs: Values, tap: Tap, together: bool) -> Trace:
         runner, given = self._runner, torch.tensor(inputs).to(self._device)
@@ -168,15 +193,15 @@ class Rank:
 
     def _join(self, run: Run, meeting_point: str, megatron: bool) -> None:
         layout = run.layout
-        wanted = run.ranks, megatron and (layout.tp, layout.pp, layout.vpp, layout.ep, layout.etp)
+        wanted = run.ranks, run.teams, megatron and (layout.tp, layout.pp, layout.vpp, layout.ep, layout.etp)
         if wanted == self._joined:
             return
         if dist.is_initialized():
             mcore.stop()
             dist.destroy_process_group()
         self._joined = wanted
-        if self._number < run.ranks:
+        if self._number < run.ranks * run.teams:
             backend = "gloo" if self._device.type == "cpu" else "nccl"
-            dist.init_process_group(backend, meeting_point, TIMEOUT, run.ranks, self._number)
+            dist.init_process_group(backend, meeting_point, TIMEOUT, run.ranks, self._number % run.ranks)
             if megatron:
                 mcore.start(layout, TIMEOUT)

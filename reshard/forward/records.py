@@ -40,6 +40,7 @@ class Run(NamedTuple):
     ids_in_use: int = 0  # stored rows up to here are compared, even if the config takes them for padding
     on_host: bool = False  # a GPU rank runs it on its CPU
     mtp_layers: int = 0
+    teams: int = 1  # of `ranks` each. Every team builds the model, and replays its own share of the layers
 
 
 class Machine(NamedTuple):

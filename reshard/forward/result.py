@@ -20,12 +20,16 @@ class RunInfo(NamedTuple):
     layout: Layout
     asked: Layout
     ranks: int
+    teams: int = 1
 
     def __str__(self) -> str:
         if self.format not in MEGATRON:
             return self.spec
         smaller = f", as {self.asked} is too large for this hardware" if self.layout != self.asked else ""
-        return f"megatron-core ({self.spec}) on {self.ranks} rank{'s' * (self.ranks > 1)} at {self.layout}{smaller}"
+        teams = f"{self.teams} teams of " * (self.teams > 1)
+        return (
+            f"megatron-core ({self.spec}) on {teams}{self.ranks} rank{'s' * (self.ranks > 1)} at {self.layout}{smaller}"
+        )
 
     def as_dict(self) -> dict[str, Any]:
         return self._asdict() | {"layout": str(self.layout), "asked": str(self.asked)}

@@ -3,9 +3,11 @@
 import contextlib
 import gc
 import os
+import pickle
 import signal
 import socket
 import sys
+import tempfile
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -16,9 +18,23 @@ from reshard.forward.group import Call, Capacity, died
 from reshard.machine import cores, free_memory
 
 
+class FolderShelf:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def put(self, value: Any) -> str:
+        with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
+            pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
+        return file.name
+
+    def get(self, label: str) -> Any:
+        with open(label, "rb") as file:
+            return pickle.load(file)
+
+
 class Server:
-    def __init__(self, driver: Connection, wanted: str) -> None:
-        self._driver = driver
+    def __init__(self, driver: Connection, wanted: str, folder: str) -> None:
+        self._driver, self._shelf = driver, FolderShelf(folder)
         self._ranks: list[tuple[int, Connection]] = []
         self._fault: ReshardError | None = None
         try:
@@ -44,7 +60,7 @@ class Server:
             self._stop()
 
     def capacity(self) -> Capacity:
-        return Capacity(self._gpus, cores(), free_memory())
+        return Capacity(self._gpus, cores(), free_memory(), idle=self._gpus or cores())
 
     def start(self, size: int) -> int:
         for number in range(len(self._ranks), size):
@@ -56,7 +72,7 @@ class Server:
             try:
                 for link in (self._driver, ours, *(link for _, link in self._ranks)):
                     link.close()
-                rank = device.Host(number, number if self._gpus else None)
+                rank = device.Host(number, number if self._gpus else None, self._shelf)
                 while True:
                     theirs.send(rank.call(*theirs.recv()))
             finally:
@@ -95,4 +111,4 @@ class Server:
 
 
 if __name__ == "__main__":
-    Server(Connection(int(sys.argv[1])), sys.argv[2]).serve()
+    Server(Connection(int(sys.argv[1])), *sys.argv[2:]).serve()

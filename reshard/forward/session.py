@@ -17,6 +17,7 @@ class Session:
         self.surveys: dict[int, Survey] = {}
         self.problems: list[Finding] = []
         self.machines: dict[int, Machine] = self.everywhere("machine")
+        self.run: Run
         self._megatron = False
 
     @property
@@ -39,9 +40,13 @@ class Session:
 
     def open(self, side: Side, run: Run) -> list[Finding]:
         """Build the side on the meta device. Returns the ways in which the checkpoint does not fit it."""
-        point = self.group.meeting_point()
-        crowds = collections.Counter(self.machines[rank].name for rank in range(run.ranks))
-        calls = {rank: ("open", (side, run, point, crowds[machine.name])) for rank, machine in self.machines.items()}
+        points = [self.group.meeting_point(team * run.ranks) for team in range(run.teams)]
+        crowds = collections.Counter(self.machines[rank].name for rank in range(run.ranks * run.teams))
+        calls = {
+            rank: ("open", (side, run, points[rank // run.ranks % run.teams], crowds[machine.name]))
+            for rank, machine in self.machines.items()
+        }
+        self.run = run
         self._megatron = side.format in MEGATRON
         self.surveys = {rank: survey for rank, survey in self.group.run(calls).items() if survey}
         surveys = self.surveys.values()

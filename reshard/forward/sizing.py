@@ -10,19 +10,38 @@ from reshard.forward.records import Run
 from reshard.forward.request import MEGATRON, Side
 from reshard.layout import Layout
 
-MOST_HF_RANKS = 8
+MOST_HF_RANKS = 8  # unless more are idle
+MOST_RANKS = 256  # that a check takes only because they are idle
+TEAM_BYTES = 256 << 20  # of weights for each rank. With less, starting a rank takes longer than it saves
 
 
 def plan_check(side: Side, capacity: Capacity) -> Run:
     """A run in which each rank holds one step at a time."""
     if side.format not in MEGATRON:
         # On one machine torch's threads do as well as more ranks would.
-        return Run(Layout(), min(capacity.gpus or capacity.machines, MOST_HF_RANKS))
+        most = capacity.gpus or capacity.machines
+        return Run(Layout(), max(min(most, MOST_HF_RANKS), min(most, _worthwhile(side, capacity))))
     for layout in _smaller(side.layout):
         memory = layout.world_size * (RANK_BYTES + 4 * step_elements(side) // layout.tp)
         if layout.world_size <= most_ranks(capacity) and (capacity.gpus or memory <= capacity.memory * MEMORY_SHARE):
-            return Run(layout, layout.world_size)
+            teams = min(
+                _worthwhile(side, capacity) // layout.world_size, side.megatron_args.get("num_layers", 0) // layout.pp
+            )
+            room = teams if capacity.gpus else int(capacity.memory * MEMORY_SHARE // memory)
+            return Run(layout, layout.world_size, teams=max(min(teams, room), 1))
     return Run(Layout(), 1)
+
+
+def _worthwhile(side: Side, capacity: Capacity) -> int:
+    """How many of the idle GPUs or cores would have enough to do."""
+    if not capacity.idle or configs.is_tower(side.config):
+        return 0
+    args = side.megatron_args
+    routed = 3 * (args.get("num_experts") or 0) * (args.get("moe_ffn_hidden_size") or 0)
+    layer = args["hidden_size"] * (
+        4 * args["num_attention_heads"] * args["kv_channels"] + (routed or 3 * args["ffn_hidden_size"])
+    )
+    return int(min(capacity.idle, MOST_RANKS, 2 * args["num_layers"] * layer // TEAM_BYTES))
 
 
 def plan_pair(a: Side, b: Side, dtype: str, capacity: Capacity) -> tuple[Run, Run]:

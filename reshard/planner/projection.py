@@ -4,46 +4,66 @@ import math
 from typing import Any, NamedTuple
 
 from reshard.dtypes import SIZE
+from reshard.ops.base import Copy
 from reshard.planner.plan import Costs, Plan
 
 GB = 1e9
-# Measured on one machine by benchmarks/: CPU seconds for each GB, and the driver's for each unit and each call.
-READ_CPU, WRITE_CPU, DECODE_CPU, DIGEST_CPU = 1.8, 1.8, 0.9, 0.5
-PLAN_SECONDS, DISPATCH_SECONDS, CALL_SECONDS = 0.0004, 0.0005, 0.00065
-# Assumed.
-START_SECONDS = 5.0  # for actors, on a cluster that is already up
-LINK_SHARE = 0.8  # of a node's nominal bandwidth, in each direction
-CONNECTION_GB = 0.09  # a second, for one request to an object store
-CONNECTIONS_A_CPU = 2
+CPU_BYTES = 2 << 30  # a node's memory for each CPU, assumed
+
+
+class Rates(NamedTuple):
+    # Measured on one machine by benchmarks/: a mover's CPU-seconds for each GB, over TLS.
+    read: float = 1.3
+    write: float = 1.3
+    change: float = 0.15
+    digest: float = 0.1
+    # And seconds for each unit: the driver's before a byte moves and meanwhile, and a supervisor's.
+    plan: float = 0.00013
+    dispatch: float = 0.0001
+    supervise: float = 0.0008
+    # Assumed.
+    start: float = 5.0  # seconds for actors, on a cluster that is already up
+    link_share: float = 0.8  # of a node's nominal bandwidth, in each direction
+    connection: float = 0.09  # GB a second, for one request to an object store
+    connections: float = 2  # in use for each mover
 
 
 class Cluster(NamedTuple):
     nodes: int
     cpus: int  # on each node
     gbit: float  # each node's network
+    rates: Rates = Rates()
 
 
 def project(plan: Plan, costs: Costs, verify: bool, cluster: Cluster) -> dict[str, Any]:
     """With the cluster: the seconds, those in which no byte moves, and what limits the move."""
-    read, write, units = costs.read_bytes / GB, costs.write_bytes / GB, len(plan.units)
-    decoded = sum(math.prod(shape) * SIZE[op.dtype] for op, shape in plan.changed().values()) / GB
-    cpus = min(cluster.nodes * cluster.cpus, max(units, 1))
-
-    def bound(cpu: float, down: float, up: float, tasks: int) -> tuple[float, str]:
-        return max(
-            (cpu / cpus, "CPU"),
-            (max(down, up) / (cluster.nodes * cluster.gbit / 8 * LINK_SHARE), "network"),
-            ((down + up) / (cpus * CONNECTIONS_A_CPU * CONNECTION_GB), "connections"),
-            (tasks * DISPATCH_SECONDS, "the driver"),
-        )
-
-    changing = decoded * DECODE_CPU + write * DIGEST_CPU * verify
-    moving, limit = bound(read * READ_CPU + write * WRITE_CPU + changing, read, write, units)
-    # A read-back's tasks are half the size of a unit.
-    checking = bound(write * (READ_CPU + DIGEST_CPU), write, 0, 2 * units)[0] if verify else 0
-    serial = START_SECONDS + units * PLAN_SECONDS * (1 + verify)  # a read-back indexes the target
-    return cluster._asdict() | {
-        "seconds": round(serial + moving + checking, 1),
+    read, write, units, rates = costs.read_bytes / GB, costs.write_bytes / GB, len(plan.units), cluster.rates
+    changed = (recipe for recipe in plan.recipes.counted() if not isinstance(recipe[0].op, Copy))
+    made = sum(math.prod(shape) * SIZE[op.dtype] * count for (op, shape), count in changed) / GB
+    down, tasks = read + write * verify, units * (1 + verify)  # the read-back follows the writes
+    cpu = down * rates.read + write * rates.write + made * rates.change + 2 * write * rates.digest * verify
+    moving, limit = _bound(cluster, cpu, down, write, tasks)
+    serial = rates.start + tasks * rates.plan
+    return dict(zip(cluster._fields, cluster[:3], strict=False)) | {
+        "seconds": round(serial + moving, 1),
         "serial_seconds": round(serial, 1),
         "limit": limit,
     }
+
+
+def read_back(plan: Plan, cluster: Cluster) -> dict[str, Any]:
+    """What it reads, on the movers, and the seconds that it would take alone."""
+    size, rates = sum(plan.sizes.values()), cluster.rates
+    seconds, _ = _bound(cluster, size / GB * (rates.read + rates.digest), size / GB, 0, len(plan.units))
+    return {"read_bytes": size, "seconds": round(seconds, 1)}
+
+
+def _bound(cluster: Cluster, cpu: float, down: float, up: float, tasks: int) -> tuple[float, str]:
+    cpus, rates = min(cluster.nodes * cluster.cpus, max(tasks, 1)), cluster.rates
+    return max(
+        (cpu / cpus, "CPU"),
+        (max(down, up) / (cluster.nodes * cluster.gbit / 8 * rates.link_share), "network"),
+        ((down + up) / (cpus * rates.connections * rates.connection), "connections"),
+        (tasks * rates.supervise / cluster.nodes, "the supervisors"),
+        (tasks * rates.dispatch, "the driver"),
+    )

@@ -8,12 +8,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.core import CheckpointingException
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 from megatron.core.dist_checkpointing.strategies import torch as strategy
-from torch.distributed.checkpoint import CheckpointException, FileSystemReader, filesystem, metadata
+from torch.distributed._shard.sharded_tensor import api as sharded_tensor
+from torch.distributed._shard.sharding_spec import api as sharding_spec
+from torch.distributed.checkpoint import CheckpointException, FileSystemReader, filesystem, metadata, planner_helpers
 
 from reshard.containers import dcp, unpickle
 from reshard.errors import ReshardError
@@ -40,6 +43,10 @@ def load(store: Store, files: Mapping[str, FileInfo], chunks: list[Any], request
     with (
         tempfile.TemporaryDirectory() as folder,
         replacing(strategy, "_get_filesystem_reader", lambda *_, **__: reader),
+        replacing(planner_helpers, "create_read_items_for_chunk_list", _read_items),
+        # Megatron checks its own requests for overlap. torch does so again, pair by pair, for most of a load's time.
+        replacing(sharded_tensor, "validate_non_overlapping_shards_metadata", lambda shards: None),
+        replacing(sharding_spec, "validate_non_overlapping_shards_metadata", lambda shards: None),
     ):
         # Megatron looks for its marker and the common state in a local folder.
         if MARKER in files:
@@ -58,6 +65,21 @@ def load(store: Store, files: Mapping[str, FileInfo], chunks: list[Any], request
         except (CheckpointingException, TypeError, ValueError) as error:
             reason = str(error).replace(folder, store.url)[:300]
             raise LoadError(f"Megatron's loader fails with {type(error).__name__}: {reason}") from error
+
+
+def _read_items(
+    key: str, stored: Any, wanted: list[Any], real: Any = planner_helpers.create_read_items_for_chunk_list
+) -> list[Any]:
+    """torch's own, shown for each shard only the chunks that touch it. It would try every pair."""
+    if len(stored.chunks) < 64 or not stored.size:
+        return list(real(key, stored, wanted))
+    starts = np.array([chunk.offsets for chunk in stored.chunks])
+    ends, items = starts + np.array([chunk.sizes for chunk in stored.chunks]), []
+    for number, shard in enumerate(wanted):
+        near = np.flatnonzero(((starts < np.add(shard.offsets, shard.sizes)) & (ends > shard.offsets)).all(1))
+        for item in real(key, dataclasses.replace(stored, chunks=[stored.chunks[at] for at in near]), [shard]):
+            items.append(dataclasses.replace(item, dest_index=metadata.MetadataIndex(key, shard.offsets, number)))
+    return items
 
 
 class _IndexObjects:
