@@ -4,7 +4,7 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-MANY = 100_000  # new objects
+MANY = 20_000  # new objects
 
 
 @contextlib.contextmanager

@@ -118,8 +118,8 @@ def _opening(plan: Plan, target: Store, asked: Options) -> Iterator[str]:
     yield f"Target: {target.url} ({plan.format.name})"
     yield f"Layout: {plan.request.writing.layout}"
     yield f"Bytes: {size_text(plan.source.nbytes)} of weights, {size_text(plan.write_bytes)} to write"
-    yield f"Kernels: {kernels.NAME}"
     yield f"Workers: {workers}, of {plan.budget.memory >> 20} MiB, on the {asked.executor} executor"
+    yield f"Kernels: {kernels.NAME}"
 
 
 def _closing(result: Conversion, published: bool) -> str:

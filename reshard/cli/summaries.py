@@ -39,6 +39,16 @@ def estimate(result: "Estimate") -> Iterator[str]:
         yield row(
             "time", f"about {duration_text(found['seconds'])} on {cluster}, bound by {found['limit']} (projected)"
         )
+    if found := result.checks.get("bytes"):
+        alone = f", about {duration_text(found['seconds'])} by itself (projected)" * bool(result.projection)
+        yield row("read-back", f"{size_text(found['read_bytes'])}, on the same workers{alone}")
+    if found := result.checks.get("forward"):
+        ranks = f"{found['ranks']} ranks of {size_text(found['rank_bytes'])} at {found['layout']}"
+        whole = (
+            f"{'with' if found['whole_model'] else 'without'} the whole model ({size_text(found['whole_model_bytes'])})"
+        )
+        time = f"about {duration_text(found['seconds'])} on CPUs (projected)"
+        yield row("forward", f"reads {size_text(found['read_bytes'])} on {ranks}, {whole}: {time}")
     if state := result.optimizer:
         fate = "kept, as fully_reshardable" if state["kept"] else "dropped"
         yield row("optimizer", f"{state['kind']}, {size_text(state['bytes'])}: {fate}")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from reshard.checks.following import Follower
 from reshard.formats.checkpoint import TARGET
+from reshard.gc import gc_paused
 from reshard.planner.budget import Budget
 from reshard.planner.outlines import Fragment, Outline, Place
 from reshard.planner.plan import Plan
@@ -104,6 +105,7 @@ class Transfer:
             read_bytes, kept, requests + len(lost) + len(paths), frozenset().union(*(r.kernels for r in receipts))
         )
 
+    @gc_paused()
     def _queue(self, digests: bool) -> dict[int, set[Place]]:
         """Fill the backlog with the units that are left. Returns the places that those need not write."""
         ledger, units, written = self._ledger, self._plan.units, dict[int, set[Place]]()

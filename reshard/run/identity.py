@@ -14,6 +14,7 @@ from reshard.containers.unpickle import fields
 from reshard.errors import some
 from reshard.formats.checkpoint import SOURCE, Checkpoint
 from reshard.formats.target import Array
+from reshard.gc import gc_paused
 from reshard.planner import plan as planner
 from reshard.planner.plan import Plan
 from reshard.run import small_files
@@ -23,6 +24,7 @@ Identity = Mapping[str, Any]
 _ADVISORY = ("reading", "planner_version")  # they help to name a difference. The other keys decide bytes and units
 
 
+@gc_paused()
 def identify(plan: Plan) -> dict[str, Any]:
     source, request, files = plan.source, plan.request, weight_files(plan.source)[SOURCE]
     writing = {name: value for name, value in dataclasses.asdict(request.writing).items() if name != "object_size"}

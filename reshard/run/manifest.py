@@ -8,6 +8,7 @@ from reshard import digest
 from reshard.containers.documents import json_object
 from reshard.errors import InputError
 from reshard.formats.side_files import MANIFEST
+from reshard.gc import gc_paused
 from reshard.planner.plan import Plan
 from reshard.storage import Store, safe_path
 from reshard.version import __version__
@@ -17,6 +18,7 @@ LEVELS = ("bytes", "forward")
 MAX_LISTED = 100  # dropped keys for each rule; a MoE has tens of thousands of _extra_state
 
 
+@gc_paused()
 def build(
     plan: Plan, job: Mapping[str, Any], after: Mapping[str, int], before: Mapping[str, int], checks: Mapping[str, Any]
 ) -> dict[str, Any]:

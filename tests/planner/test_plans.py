@@ -1,6 +1,7 @@
 """What plans promise, at real sizes and in real runs. Only counts are held here; times are in benchmarks/."""
 
 import json
+import pickle
 import subprocess
 import sys
 import zipfile
@@ -10,9 +11,13 @@ import torch
 import transformers
 
 import reshard
+from reshard.api.options import ConvertOptions, parse
 from reshard.formats.megatron import params
 from reshard.formats.side_files import OTHER_QUANTISATION
 from reshard.pieces import Piece
+from reshard.planner import reads
+from reshard.planner.budget import Budget
+from reshard.planner.plan import make_plan
 from reshard.storage.local import LocalStore
 from tests.support import plain_model, tiny, weights
 from tests.support.presets import PRESETS
@@ -151,6 +156,45 @@ def test_a_format_that_leaves_a_hole_is_stopped_before_any_write(tmp_path, monke
     with pytest.raises(reshard.InputError, match=message):
         reshard.convert(tiny.save(tmp_path / "hf", "llama"), tmp_path / "out", "megatron-legacy")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("source", ["hf", "megatron", "megatron-legacy"])
+@pytest.mark.parametrize("to", ["hf", "megatron", "megatron-legacy"])
+def test_units_that_are_costed_once_cost_the_same_and_a_node_derives_the_same(sources, source, to):
+    options = {"memory_per_worker": "16MiB", "dtype": "fp32", **({} if to == "hf" else {"tp": 2, "ep": 2, "etp": 1})}
+    asked = parse(sources / source, options, ConvertOptions)
+    units = make_plan(asked.source.open(), asked.target_format(to), asked.request, asked.budget).units
+    costs = [batch.cost() for unit in units for batch in unit.batches(asked.budget)]
+    assert units.read_costs() == tuple(map(sum, zip(*costs, strict=True)))
+    derived = pickle.loads(pickle.dumps(units))
+    assert [(unit.outputs, unit.ops) for unit in derived] == [(unit.outputs, unit.ops) for unit in units]
+
+
+def test_a_node_that_cuts_other_units_is_refused(sources, monkeypatch):
+    asked = parse(sources / "hf", {"memory_per_worker": "16MiB"}, ConvertOptions)
+    sent = pickle.dumps(make_plan(asked.source.open(), asked.target_format("hf"), asked.request, asked.budget).units)
+    monkeypatch.setattr(Budget, "outputs", 1 << 20)
+    with pytest.raises(reshard.InputError, match="same reshard on every node"):
+        pickle.loads(sent)
+
+
+def test_equal_layers_are_scheduled_once(tmp_path, monkeypatch):
+    calls, real = [], reads.schedule
+    monkeypatch.setattr(reads, "schedule", lambda *arguments: calls.append(None) or real(*arguments))
+    plan = reshard.plan(preset(tmp_path, "deepseek-v3", num_hidden_layers=12), "megatron", ep=8)
+    assert len(calls) < plan.units / 20
+
+
+def test_a_plan_says_what_the_checks_read_and_need(tmp_path):
+    config = preset(tmp_path, "qwen3-235b", num_hidden_layers=8)
+    few, many = (reshard.plan(config, "megatron", tp=2, ep=4, verify="forward", nodes=n, node_cpus=8) for n in (2, 16))
+    assert few.checks["bytes"]["read_bytes"] == pytest.approx(few.write_bytes, rel=0.001)
+    forward = few.checks["forward"]
+    assert forward["read_bytes"] == pytest.approx(few.source_bytes + few.write_bytes, rel=0.001)
+    assert (forward["layout"], forward["whole_model"]) == ("TP2 x EP4", False)
+    assert forward["ranks"] < many.checks["forward"]["ranks"] <= 128
+    assert forward["seconds"] > many.checks["forward"]["seconds"]
+    assert reshard.plan(config, "megatron", verify="none").checks == {}
 
 
 def test_the_projection_falls_with_nodes_down_to_the_serial_share(tmp_path):

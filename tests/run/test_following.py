@@ -9,7 +9,7 @@ from reshard.storage.local import LocalStore
 from tests.support import plain_model
 
 OPTIONS = {"memory_per_worker": "16MiB", "executor": "local", "workers": 1}
-TARGETS = {"megatron": {"tp": 2}, "megatron-legacy": {"pp": 8}, "hf": {"max_shard_size": "2MB"}, "nanotron": {}}
+TARGETS = {"megatron": {"tp": 2}, "megatron-legacy": {"pp": 2}, "hf": {"max_shard_size": "2MB"}, "nanotron": {}}
 
 
 @pytest.fixture

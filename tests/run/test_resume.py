@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import shutil
+import zlib
 
 import pytest
 
@@ -92,6 +93,16 @@ def test_a_rerun_does_only_what_is_left_and_then_nothing(job, overwrite):
         0,
         second.resumed_bytes + second.write_bytes,
     )
+
+
+def test_units_that_two_logs_both_count_are_counted_once(job):
+    job.interrupt()
+    logs = job.journal("log-*")
+    entries = [entry for log in logs for entry in json.loads(log.read_text()) if "units" in entry]
+    both = entries[0] | {"units": [entries[0]["units"][0], entries[1]["units"][0]], "digests": [{"embed": 1}, {}]}
+    data = json.dumps([both]).encode()
+    logs[-1].with_name(f"{logs[-1].name.rsplit('-', 2)[0]}-99999999-{zlib.crc32(data):08x}.json").write_bytes(data)
+    assert job.finishes().resumed_bytes
 
 
 def test_work_done_without_digests_is_kept_and_still_checked(job):

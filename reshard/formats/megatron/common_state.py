@@ -81,7 +81,7 @@ class Common:
         elif provided and not (model.arch.vision or model.arch.labels or build.hybrid) and builds.as_core(model, build):
             small = small | run_config_file(self.args)
         return Target(
-            [file._replace(path=f"{self.folder}/{file.path}") for file in files],
+            [OutFile(f"{self.folder}/{path}", sections, whole) for path, sections, whole in files],
             self._below(side | small),
             self._below(entry) | {TRACKER: str(self.iteration).encode()},
             self.folder,

@@ -45,7 +45,7 @@ def not_intact(state: TargetState, paths: list[str]) -> InputError:
 def require_room(plan: Plan, state: TargetState) -> None:
     """Refuse a target where the job would harm what is not its own."""
     foreign, paths = state.foreign, {*plan.paths()}
-    taken = paths | {folder for path in paths for folder in _folders(path)}
+    taken = paths | {folder for path in paths for folder in _folders(path)} if foreign else set()
     in_the_way = [
         path
         for path in foreign
@@ -191,7 +191,8 @@ def refuse_links_out(target: Store, paths: Iterable[str]) -> None:
 def _reached(target: Store, paths: Iterable[str], opened: Iterable[str]) -> list[str]:
     """Those of a disk's files that opening these others goes through."""
     names = {name for file in opened for name in _links(file)}
-    return [path for path in paths if _own_name(target.name(path)) in names]
+    leaves = {os.path.basename(name) for name in names}
+    return [path for path in paths if path.rpartition("/")[2] in leaves and _own_name(target.name(path)) in names]
 
 
 def _links(name: str) -> Iterator[str]:
