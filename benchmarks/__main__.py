@@ -17,7 +17,7 @@ SECTIONS = (
     "kernels",
     "disk",
     "executors",
-    "fp8",
+    "values",
     "tenfold",
     "clients",
     "buckets",

@@ -14,11 +14,15 @@ from reshard.formats.hf.from_config import release_arrays
 from reshard.formats.side_files import SideFiles
 
 
-def save(folder: Path, config: dict[str, Any], sparse: bool) -> Path:
-    """With the true names, shapes and types. Random values are finite in every type."""
+def save(folder: Path, config: dict[str, Any], sparse: bool, spread: float = 0) -> Path:
+    """With the true names, shapes and types. Random values are finite in every type; with a spread, normal in bf16."""
     family = family_of(config)
     arrays = release_arrays(Description(family, family.read(config), config, SideFiles()))
     noise = np.random.default_rng(0).integers(0, 256, 1 << 24, np.uint8) & 0xBB
+    if spread:
+        noise = (np.random.default_rng(0).normal(0, spread, 1 << 23).astype(np.float32).view(np.uint32) >> 16).astype(
+            "<u2"
+        )
     folder.mkdir()
     for path, group in itertools.groupby(arrays.items(), lambda item: item[1].path):
         held = list(group)

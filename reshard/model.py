@@ -210,6 +210,18 @@ def _all_weights(arch: Arch) -> dict[str, Weight]:
     return {weight.name: weight for weight in found}
 
 
+def module_of(name: str) -> str:
+    """A tensor's name up to its last dot."""
+    return name[: name.rfind(".") + 1]
+
+
+def fused_with(arch: Arch, name: str) -> list[str]:
+    """The matrices that serving engines join this one with, itself included."""
+    known = weights(arch)
+    joined = (module_of(name) + last for last in known[name].fused) if name in known else ()
+    return [other for other in joined if other in known and known[other].start is None] or [name]
+
+
 def model_weights(arch: Arch) -> list[Weight]:
     return list(dict.fromkeys(weight for block in arch.blocks for weight in block.model_weights()))
 

@@ -90,6 +90,7 @@ def convert(
         verify=proof,
         world_size=proof.get("world_size"),
         stages=progress.stages,
+        quantisation=outcome.quantisation,
         kernels=kernels.NUMPY if kernels.NUMPY in used else "native",
         ranks=plan.target.ranks,
         dropped=plan.source.dropped_counts,

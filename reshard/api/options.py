@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
 from reshard.checks.scan import Scanner
+from reshard.encodings.registry import LIKE
 from reshard.encodings.registry import WRITABLE as QUANTISATIONS
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, ReadOptions
@@ -71,6 +72,7 @@ class LoaderOptions(TypedDict, total=False):
 
 class TargetOptions(OptimizerOptions, LoaderOptions, total=False):
     dtype: str
+    keep_plain: str | Sequence[str] | None
     layer_spec: str | None
     experts: str | None
     key_scheme: str
@@ -112,7 +114,7 @@ class ConvertOptions(CheckOptions, TargetOptions, total=False):
 # The first of each is the default.
 CHOICES: dict[str, tuple[str | None, ...]] = {
     "to": (None, *WRITABLE),
-    "dtype": ("keep", "bf16", "fp16", "fp32", *QUANTISATIONS),
+    "dtype": ("keep", "bf16", "fp16", "fp32", *QUANTISATIONS, LIKE),
     "layer_spec": (None, "te", "local", "both"),
     "experts": (None, "grouped", "sequential"),
     "key_scheme": ("auto", "stacked", "per-layer"),
@@ -208,10 +210,11 @@ def parse(source: Location, given: Mapping[str, Any], kind: type) -> Options:
         mtp_module=chosen["mtp_module"] and chosen["mtp_module"].replace("-", "_"),
         rope_interleaved=rope == "true",
     )
+    plain = (patterns,) if isinstance(patterns := get("keep_plain") or (), str) else tuple(patterns)
     equal_parts = str((get("dst_options") or {}).get("equal_parts")).lower() == "true"
     return Options(
         SourceSpec(source, get("src_options"), get("like"), get("adapter"), reading),
-        Request(writing, chosen["dtype"], mtp, rope, chosen["optimizer"], bool(get("from_master"))),
+        Request(writing, chosen["dtype"], mtp, rope, chosen["optimizer"], bool(get("from_master")), plain),
         layout if sizes else None,
         Budget(parse_size(get("memory_per_worker", "512MiB"), "--memory-per-worker"), equal_parts),
         get("dst_options"),

@@ -85,6 +85,7 @@ class Conversion(Result):
     warnings: list[str]
     loader: str | None = None  # with the model class, where a Megatron target depends on them
     model_class: str | None = None
+    quantisation: dict[str, Any] | None = None  # what it has lost, in all and in the "worst" tensors
     kernels: str = "native"  # "numpy" if any mover lacked the C extension
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from reshard.pieces import Shape
 
@@ -18,6 +18,8 @@ class Weight(NamedTuple):
     verbatim: bool = False  # copied as it is stored, whatever its type
     # Only Megatron holds such a tensor. A source that lacks it gives this value, or this tensor of the same layer.
     start: float | str | None = None
+    fused: tuple[str, ...] = ()  # the last names of the matrices in its module that serving engines join, in order
+    ragged: bool = False  # the last of those, where it need not end on a block
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,10 @@ class Block:
 Layer = tuple[Block, ...]
 
 
-def linear(name: str, rows: int, columns: int, bias: bool = False, quantisable: bool = True) -> Iterator[Weight]:
-    yield Weight(name, (rows, columns), quantisable and rows > 1)
+def linear(
+    name: str, rows: int, columns: int, bias: bool = False, quantisable: bool = True, **fusion: Any
+) -> Iterator[Weight]:
+    yield Weight(name, (rows, columns), quantisable and rows > 1, **fusion)
     if bias:
         yield Weight(f"{name}.bias", (rows,))
 

@@ -40,8 +40,9 @@ def compare(a: Checkpoint, b: Checkpoint, scanner: Scanner) -> Comparison:
         for name, shape in shapes.items()
         if any(part not in expected or expected[part] != second.digests[part] for part in b.components(name))
     }
-    for name in _converted_from_b(a, b, unequal, scanner):
-        del unequal[name]
+    for others in (_by_another_rule, _converted_from_b):
+        for name in others(a, b, unequal, scanner):
+            del unequal[name]
     owners = {(shapes[name], expected[name]): name for name in reversed(shapes) if expected.get(name)}
     mismatches = []
     for name in in_a | in_b:
@@ -65,7 +66,7 @@ def compare(a: Checkpoint, b: Checkpoint, scanner: Scanner) -> Comparison:
                 message = f"The run's progress differs in its {field}: {first_value} in A, and {second_value} in B"
                 mismatches.append(_record(field, "training", message))
     only_a, only_b = [name for name in in_a if name not in in_b], [name for name in in_b if name not in in_a]
-    converted = made.keys() & shapes.keys()
+    converted = {name for name in shapes if b.components(name)[0] in made}
     return Comparison(shapes, only_a, only_b, mismatches, converted, _settings(a, b))
 
 
@@ -77,6 +78,7 @@ def differences(a: Checkpoint, b: Checkpoint, compared: Comparison, scanner: Sca
     return [
         (unequal.get(name) or {"tensor": name, "kind": "rounding", "message": f"{name} differs by rounding"})
         | measured[name].to_dict()
+        | {"values": measured[name].unequal}
         for name in shapes
         if measured[name].unequal or name in unequal
     ] + [m for m in compared.mismatches if m["kind"] in ("shape", "replica")]
@@ -92,24 +94,38 @@ def _as_in(source: Checkpoint, model: Checkpoint, name: str, shape: Shape) -> re
     return recipes.encoded(source, name, shape, encoding, dtype) if not encoding or encoding.writable else {}
 
 
+def _by_another_rule(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape], scanner: Scanner) -> list[str]:
+    """No header says how a library chose its scales."""
+    variants = {name: other for name in shapes if (kind := b.encoding(name)) for other in kind.variants()}
+    return _alike(
+        {name: recipes.encoded(a, name, shapes[name], kind, None) for name, kind in variants.items()}, a, b, scanner
+    )
+
+
 def _converted_from_b(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape], scanner: Scanner) -> list[str]:
-    """A format's own encoding can round both ways, and either checkpoint may have come first."""
-    made: recipes.Recipes = {}
+    """A may have been made from B: by dequantising, or through a format's own encoding, which can round both ways."""
+    made = {}
     for name, shape in shapes.items():
-        kinds = {a.encoding(name), b.encoding(name)}
-        if len(kinds) == 2 and not (
-            any(kind and kind.quantised for kind in kinds) or name in a.updates or a.from_master
-        ):
-            made |= _as_in(b, a, name, shape)
-    converted, held = scanner.digests(made, b, "Converting B"), scanner.survey(a, made, [], "Reading A").digests
-    return [name for name in made if converted[name] == held[name]]
+        kind, other = a.encoding(name), b.encoding(name)
+        lossy = kind and (kind.quantised or (other and other.quantised))
+        if kind != other and not (lossy or name in a.updates or a.from_master):
+            made[name] = _as_in(b, a, name, shape)
+    return _alike(made, b, a, scanner)
+
+
+def _alike(made: Mapping[str, recipes.Recipes], source: Checkpoint, other: Checkpoint, scanner: Scanner) -> list[str]:
+    """The tensors of which the other checkpoint holds what these recipes make from the source."""
+    parts = {part: recipe for one in made.values() for part, recipe in one.items()}
+    converted, held = scanner.digests(parts, source, "Converting"), scanner.survey(other, parts, [], "Reading").digests
+    return [name for name, one in made.items() if one and all(converted[part] == held[part] for part in one)]
 
 
 def _shapes(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, Shape]:
     """A tensor that not every format holds counts only where both do."""
     held = weights(checkpoint.model.arch).items()
     shapes = {n: w.shape for n, w in held if w.start is None or (n in checkpoint.tensors and n in other.tensors)}
-    return shapes | recipes.optimizer_state(checkpoint)
+    scales = {n: checkpoint.tensors[n].shape for n in checkpoint.activation_scales if n in other.tensors}
+    return shapes | scales | recipes.optimizer_state(checkpoint)
 
 
 def _unmatched(name: str, in_a: Shape | None, in_b: Shape | None) -> dict[str, Any]:

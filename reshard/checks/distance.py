@@ -1,9 +1,7 @@
 """How far apart values are: those of two checkpoints, or a tensor's before and after a change of encoding."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +10,7 @@ from reshard.dtypes import Values
 from reshard.errors import some
 from reshard.formats.checkpoint import Checkpoint
 from reshard.model import Shape
-from reshard.ops.base import Fetch, Need, Op, floats
+from reshard.ops.base import Distance, Fetch, Need, Op, floats
 from reshard.pieces import Box
 from reshard.planner import probes
 from reshard.planner.plan import Plan
@@ -21,26 +19,6 @@ from reshard.planner.recipes import Recipe, values
 from reshard.progress import Progress
 from reshard.run.executor import LocalExecutor
 from reshard.run.mover.worker import Setup
-
-
-@dataclass(frozen=True)
-class Distance:
-    largest: float
-    squared_error: float = 0.0
-    squared_norm: float = 0.0
-    unequal: int = 0
-
-    def __add__(self, other: "Distance") -> "Distance":
-        sums = self.squared_error + other.squared_error, self.squared_norm + other.squared_norm
-        return Distance(max(self.largest, other.largest), *sums, self.unequal + other.unequal)
-
-    def to_dict(self) -> dict[str, Any]:
-        """None where one side is not finite, or A is all zero: JSON has no infinity."""
-        relative = math.sqrt(self.squared_error / self.squared_norm) if self.squared_norm else math.inf
-        errors = {"max_error": self.largest, "relative_error": relative}
-        return {key: value if math.isfinite(value) else None for key, value in errors.items()} | {
-            "values": self.unequal
-        }
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,13 @@ def check_replicas(plan: Plan, scanner: Scanner, thorough: bool) -> Traffic:
     return scanner.traffic
 
 
+def measure(plan: Plan, scanner: Scanner) -> Traffic:
+    """Give the plan's units what they need to know of whole tensors."""
+    scanner = scanner.fresh()
+    plan.units.largest = plan.units.largest or scanner.largest(plan.measures(), plan.source)
+    return scanner.traffic
+
+
 def follow(plan: Plan, target: Store, scanner: Scanner) -> Follower:
     return Follower(plan, target, scanner, functools.partial(_open, plan))
 

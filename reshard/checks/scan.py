@@ -4,19 +4,21 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
+from reshard import kernels
 from reshard.digest import MODULUS, digest
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.stored import Replica
-from reshard.ops.base import Fetch
+from reshard.ops import quantise
+from reshard.ops.base import Distance, Fetch
 from reshard.pieces import Box
-from reshard.planner import probes
+from reshard.planner import measures, probes
 from reshard.planner.budget import Budget
 from reshard.planner.probes import Key
 from reshard.planner.reads import Batch, Want
 from reshard.planner.recipes import Recipe
 from reshard.progress import Progress
 from reshard.run.executor import Executor
-from reshard.run.mover.stream import Traffic, stream
+from reshard.run.mover.stream import Traffic, added, stream
 from reshard.run.mover.worker import Worker
 
 T = TypeVar("T")
@@ -32,7 +34,7 @@ class ScanTask:
     def run(self, worker: Worker) -> tuple[dict[Any, Any], Traffic]:
         traffic = Traffic()
         bands = stream(self.batch, worker, self.band, traffic)
-        return _add({}, ((want.purpose, self.measure(want, box, fetch)) for want, box, fetch in bands)), traffic
+        return added((want.purpose, self.measure(want, box, fetch)) for want, box, fetch in bands), traffic
 
 
 class Survey(NamedTuple):
@@ -58,15 +60,22 @@ class Scanner:
         sums: dict[Any, T] = {}
         tasks = [ScanTask(batch, band or self.budget.band, measure) for batch in batches]
         for _, (share, traffic) in self.executor.run(tasks):
-            _add(sums, share.items())
+            added(share.items(), sums)
             self.traffic.add(traffic.bytes, traffic.requests)
             self.progress.advance(traffic.bytes)
         return sums
 
     def digests(self, recipes: Mapping[str, Recipe], source: Checkpoint, label: str) -> dict[str, int]:
         """Of what these recipes make."""
+        if largest := self.largest(measures.wanted(recipes.values()), source):
+            recipes = {name: Recipe(measures.given(op, largest), shape) for name, (op, shape) in recipes.items()}
         sums = self.scan(digest_of, probes.whole(recipes, self.budget, source), label)
         return {name: value % MODULUS for name, value in sums.items()}
+
+    def largest(self, recipes: Mapping[str, Recipe], source: Checkpoint) -> dict[str, float]:
+        """The largest magnitude in what each makes."""
+        found = self.scan(_largest, probes.whole(recipes, self.budget, source), "Finding scales")
+        return {name: distance.largest for name, distance in found.items()}
 
     def survey(self, source: Checkpoint, names: Iterable[str], replicas: list[Replica], label: str) -> Survey:
         """The digests of these tensors as stored, and whether these replicas agree."""
@@ -89,10 +98,9 @@ def digest_of(want: Want, box: Box, fetch: Fetch) -> int:
     return digest(want.op.apply(box, fetch), box)
 
 
-def _add(sums: dict[Any, Any], shares: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    for key, value in shares:
-        sums[key] = sums[key] + value if key in sums else value
-    return sums
+def _largest(want: Want, box: Box, fetch: Fetch) -> Distance:
+    bits = kernels.rows(want.op.apply(box, fetch))
+    return Distance(float(quantise.largest(want.op, bits, (1, bits.shape[1])).max()))
 
 
 def describe_replica(replica: Replica, checkpoint: Checkpoint) -> str:

@@ -84,6 +84,7 @@ TARGET: Group = (
     *OPTIMIZER,
     *LOADER,
     choice("dtype", "keep", "The weights' type."),
+    flag("keep_plain", "Modules that --dtype leaves unquantised. Repeat for more.", multiple=True, metavar="PATTERN"),
     choice("layer_spec", None, "Whose key names to write: both for torch_dist, te for rank files."),
     choice("experts", None, "Expert names in rank files: grouped with te, else sequential."),
     choice("key_scheme", "auto", "The keys of torch_dist."),

@@ -21,6 +21,9 @@ def conversion(result: "Conversion") -> Iterator[str]:
     kept = f", {size_text(result.resumed_bytes)} kept from an earlier run" if result.resumed_bytes else ""
     yield row("moved", f"{size_text(result.read_bytes)} read, {size_text(result.write_bytes)} written{kept}")
     yield row("took", f"{duration_text(result.seconds)}, {result.executor} executor, {result.workers} workers")
+    if lost := result.quantisation:
+        worst = "".join(f"; at most {row['relative_error']}, in {row['tensor']}" for row in lost["worst"][:1])
+        yield row("quantised", f"{lost['tensors']:,} tensors, relative error {lost['relative_error'] or 0}{worst}")
     yield from _dropped_rows(result.dropped)
     yield from proof_rows(result.verify.get("bytes"), result.verify.get("forward"))
 

@@ -9,6 +9,7 @@ from reshard.model import Shape, Weight
 from reshard.ops.base import Copy, Op
 
 QUANTISATION, TEXT = "quantization_config", "text_config"
+Fused = Callable[[], list[tuple[Op, Shape]]]  # the values of the matrices that engines fuse with one, itself included
 Config = Mapping[str, Any]  # the whole of config.json
 
 
@@ -29,6 +30,7 @@ class Encoding(ABC):
     components: ClassVar[tuple[Component, ...]] = (Component("", str, PLAIN_FLOATS),)
     quantised: ClassVar[bool] = True  # a model's own choice, which its config declares. Else a format's
     writable: ClassVar[bool] = False  # it has `encode`
+    families: ClassVar[tuple[str, ...]] = ()  # the only ones that `--dtype` writes it for, if it is their own spelling
     config_keys: ClassVar[tuple[str, ...]] = (QUANTISATION,)  # those that declare it
     upright: ClassVar[bool] = False  # stored as outputs by inputs, even where the plain weight is transposed
 
@@ -36,7 +38,7 @@ class Encoding(ABC):
     def decode(self, stored: Sequence[Copy], dtype: str | None) -> Op:
         """The values, from each component. None leaves the type to the encoding."""
 
-    def encode(self, values: Op, shape: Shape, dtype: str) -> list[Op]:
+    def encode(self, values: Op, shape: Shape, dtype: str, fused: Fused) -> list[Op]:
         """Each component, from values in fp32. `dtype` is what a plain tensor would have had."""
         raise NotImplementedError
 
@@ -61,21 +63,42 @@ class Encoding(ABC):
 
     @classmethod
     def holds(cls, key: str, dtype_of: Callable[[str], str | None]) -> bool:
-        """Whether a checkpoint stores this weight so, even in part. `dtype_of` is None for a key that it lacks."""
-        return any(dtype_of(component.key(key)) in component.dtypes for component in cls.components)
+        """Whether a checkpoint has this weight's first component. `dtype_of` is None for a key that it lacks."""
+        return dtype_of(cls.components[0].key(key)) in cls.components[0].dtypes
+
+    def as_stored(self, shape: Shape, found: Sequence[tuple[str, Shape]]) -> Self:
+        """With what only a weight's headers show: each component's type and shape."""
+        return self
+
+    def variants(self) -> list["Encoding"]:
+        """Others that a library may have used instead, and that no header tells apart from this one."""
+        return []
+
+    def side_files(self, plain_modules: list[str]) -> dict[str, Any]:
+        """The JSON documents that declare it, beside config.json."""
+        return {}
+
+    def fits(self, shape: Shape) -> bool:
+        """Whether a matrix of this shape can be stored so."""
+        return True
 
     def weight_of(self, key: str, shape: Shape) -> tuple[str, Shape] | None:
         """The key and shape of the weight whose first component this array would be. None if only a family knows."""
         return None
 
-    def covers(self, weight: Weight) -> bool:
-        """Whether releases store this weight so."""
+    def covers(self, weight: Weight, routed: bool) -> bool:
+        """Whether releases store this weight so. `routed` is whether the model has experts."""
         return weight.quantisable
 
     @property
     def block_rows(self) -> int:
         """How many rows share a scale."""
         return 1
+
+    @property
+    def symmetric(self) -> bool:
+        """Whether its transpose is stored alike."""
+        return False
 
 
 def settings(config: Config) -> Any:
@@ -86,4 +109,6 @@ def settings(config: Config) -> Any:
 
 def method(config: Config) -> object:
     given = settings(config)
-    return given.get("quant_method") if isinstance(given, dict) else None
+    if not isinstance(given, dict):
+        return None
+    return given.get("quant_method") or ("modelopt" if "quant_algo" in given else None)  # its older releases name none

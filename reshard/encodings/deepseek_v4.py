@@ -1,11 +1,15 @@
 """DeepSeek-V4's release: block FP8, and experts in MXFP4. The scales of `X.weight` are `X.scale` in both."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from reshard.encodings.base import QUANTISATION, Component, Config, method
-from reshard.encodings.fp8 import BlockFp8
-from reshard.encodings.mxfp4 import Mxfp4
+from reshard.encodings.fp8 import CODES, BlockFp8
+from reshard.encodings.scaled import Scaled
+from reshard.model import Weight
+from reshard.ops.rules import PowerAbove, Rule
+
+FAMILY, EXPERTS = "deepseek_v4", "expert_dtype"
 
 
 def _scale(key: str) -> str:
@@ -14,28 +18,34 @@ def _scale(key: str) -> str:
 
 @dataclass(frozen=True)
 class Fp8(BlockFp8):
-    components = (Component("", str, ("fp8",)), Component("#scales", _scale, ("e8m0", "fp32")))
-    writable = False
+    families = (FAMILY,)
+    components = (CODES, Component("#scales", _scale, ("e8m0", "fp32")))
 
     @classmethod
     def declared_by(cls, config: Config) -> bool:
-        return super().declared_by(config) and config.get("model_type") == "deepseek_v4"
+        return super().declared_by(config) and config.get("model_type") == FAMILY
 
-    @classmethod
-    def holds(cls, key: str, dtype_of: Callable[[str], str | None]) -> bool:
-        return dtype_of(key) == "fp8" and dtype_of(_scale(key)) is not None
+    def to_config(self, plain_modules: list[str]) -> dict[str, Any]:
+        return super().to_config(plain_modules) | {EXPERTS: "fp8"}
 
 
 @dataclass(frozen=True)
-class Fp4(Mxfp4):
-    name = "fp4"
+class Fp4(Scaled):
+    name, title, form, ties = "fp4", "MXFP4", "e2m1", "down"
+    families = (FAMILY,)
     components = (Component("#codes", str, ("int8",)), Component("#exponents", _scale, ("e8m0",)))
-    config_keys = (QUANTISATION, "expert_dtype")
+    config_keys = (QUANTISATION, EXPERTS)
+
+    @property
+    def rule(self) -> Rule:
+        return PowerAbove("e8m0", 6, 127)
 
     @classmethod
     def declared_by(cls, config: Config) -> bool:
-        return method(config) == Fp8.name and config.get("expert_dtype") == cls.name
+        return method(config) == Fp8.name and config.get(EXPERTS) == cls.name
 
-    @classmethod
-    def holds(cls, key: str, dtype_of: Callable[[str], str | None]) -> bool:
-        return dtype_of(key) == "int8" and dtype_of(_scale(key)) is not None
+    def covers(self, weight: Weight, routed: bool) -> bool:
+        return weight.quantisable and ".experts." in weight.name
+
+    def to_config(self, plain_modules: list[str]) -> dict[str, Any]:
+        return Fp8(powers=True).to_config(plain_modules) | {EXPERTS: self.name}

@@ -1,131 +1,117 @@
-"""Block FP8: e4m3 codes, and one scale for each block. A weight is its code times its block's scale."""
+"""FP8 as `quant_method: fp8` and `mxfp8` spell it. A weight is its e4m3 code times its block's scale."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
-
-from reshard import kernels
-from reshard.dtypes import BITS, PLAIN_FLOATS, Values
-from reshard.encodings.base import QUANTISATION, Component, Config, Encoding, settings
+from reshard.dtypes import PLAIN_FLOATS
+from reshard.encodings import compressed_tensors, modelopt
+from reshard.encodings.base import QUANTISATION, Component, Config, Encoding, method, settings
+from reshard.encodings.scaled import FLOATS, Scaled
 from reshard.errors import InputError
-from reshard.model import Shape, matrix
-from reshard.ops.base import Cast, Copy, Fetch, Need, Op
-from reshard.ops.dequantise import Block, Dequantise, Powers, blocks
-from reshard.pieces import Box
+from reshard.model import Shape
+from reshard.ops.dequantise import WHOLE, Block
+from reshard.ops.rules import PowerAbove, Ratio, Rule
 
-LARGEST = 448.0
+CODES = Component("", str, ("fp8",))
+_USUAL = {"activation_scheme": "dynamic", "fmt": "e4m3"}
 
 
 @dataclass(frozen=True)
-class BlockFp8(Encoding):
+class BlockFp8(Scaled):
     block: Block = (128, 128)
+    powers: bool = False  # its scales are chosen to be powers of two. Reading does not rely on that
     name, title = "fp8", "block FP8"
-    components = (
-        Component("", str, ("fp8",)),
-        Component("#scales", "{}_scale_inv".format, ("fp32", *PLAIN_FLOATS, "e8m0")),
-    )
-    writable = True
+    components = (CODES, Component("#scales", "{}_scale_inv".format, ("fp32", *PLAIN_FLOATS, "e8m0")))
 
-    def decode(self, stored: Sequence[Copy], dtype: str | None) -> Op:
-        codes, scales = stored
-        return Dequantise(codes, Powers(scales) if scales.dtype == "e8m0" else scales, self.block, dtype or "bf16")
+    @property
+    def rule(self) -> Rule:
+        dtype = self.dtype(1)
+        return PowerAbove(dtype, 448, 127) if self.powers or dtype == "e8m0" else Ratio(dtype)
 
-    def encode(self, values: Op, shape: Shape, dtype: str) -> list[Op]:
-        exact = values.inner if isinstance(values, Cast) and values.inner.dtype in kernels.TYPES else values
-        scales = Scales(exact, matrix(shape), self.block)
-        return [Quantise(scales), scales]
-
-    def shapes(self, shape: Shape) -> list[Shape]:
-        return [shape, blocks(Box.whole(*matrix(shape)), self.block).shape]
+    @classmethod
+    def declared_by(cls, config: Config) -> bool:
+        return method(config) == "fp8" and settings(config).get("weight_block_size") is not None
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        if not cls.declared_by(config):
-            raise InputError(f"The model holds FP8, but its config has no {QUANTISATION}. Use the original config.")
-        block = settings(config).get("weight_block_size")
-        if not isinstance(block, list) or len(block) != 2 or not all(type(n) is int and n > 0 for n in block):
-            raise InputError(
-                f"The FP8 model's weight_block_size is {block!r}. reshard reads FP8 with one scale for each block; "
-                "convert the model's unquantised release instead."
-            )
-        return cls((block[0], block[1]))
+        if method(config) != "fp8":
+            raise InputError(f"The model holds block FP8, but no {QUANTISATION} declares it. Use the original config.")
+        return cls(
+            _block(settings(config).get("weight_block_size")), powers=settings(config).get("scale_fmt") == "ue8m0"
+        )
+
+    def variants(self) -> list[Encoding]:
+        return [dataclasses.replace(self, powers=not self.powers)]
 
     def to_config(self, plain_modules: list[str]) -> dict[str, Any]:
-        usual = {"activation_scheme": "dynamic", "fmt": "e4m3", "modules_to_not_convert": plain_modules}
-        return {QUANTISATION: usual | {"quant_method": self.name, "weight_block_size": list(self.block)}}
+        own = {"modules_to_not_convert": plain_modules, "quant_method": "fp8", "weight_block_size": list(self.block)}
+        return {QUANTISATION: _USUAL | own | ({"scale_fmt": "ue8m0"} if self.powers else {})}
 
-    def weight_of(self, key: str, shape: Shape) -> tuple[str, Shape]:
-        return key, shape
 
-    @classmethod
-    def holds(cls, key: str, dtype_of: Callable[[str], str | None]) -> bool:
-        return dtype_of(key) == "fp8"
+@dataclass(frozen=True)
+class Mxfp8(Scaled):
+    name, title = "mxfp8", "MXFP8"
+    components = (CODES, Component("#scales", "{}_scale_inv".format, ("uint8",)))
 
     @property
-    def block_rows(self) -> int:
-        return self.block[0]
+    def rule(self) -> Rule:
+        return PowerAbove("uint8", 448, 0)
+
+    def to_config(self, plain_modules: list[str]) -> dict[str, Any]:
+        own = {"quant_method": self.name, "weight_block_size": list(self.block), "scale_fmt": "ue8m0"}
+        # SGLang reads either list, and vLLM only the second.
+        return {QUANTISATION: _USUAL | own | dict.fromkeys(("modules_to_not_convert", "ignored_layers"), plain_modules)}
 
 
-@dataclass(frozen=True, slots=True)
-class Scales(Op):
-    """The scales that quantising gives a tensor: each block's largest magnitude maps to the largest code."""
+@dataclass(frozen=True)
+class ScaledFp8(Scaled):
+    """With a `weight_scale`: one for the tensor, for each row or for each block, as its shape shows."""
 
-    inner: Op
-    shape: tuple[int, int]
-    block: Block
-    dtype: str = "fp32"
-    reduces = True
+    block: Block = (WHOLE, WHOLE)
+    axes: int = 2  # of the stored scales. One of size 1 may be left out
+    name, title = "fp8-scaled", "FP8 by tensor or channel"
+    components = (CODES, Component("#scales", "{}_scale".format, FLOATS))
 
-    def needs(self, box: Box) -> list[Need]:
-        return self.inner.needs(self.covered(box))
+    @property
+    def rule(self) -> Rule:
+        return Ratio(self.dtype(1))
 
-    def apply(self, box: Box, fetch: Fetch) -> Values:
-        return self.of(kernels.rows(self.inner.apply(self.covered(box), fetch))).view(BITS["fp32"])
+    def shapes(self, shape: Shape) -> list[Shape]:
+        codes, scales = super().shapes(shape)
+        return [codes, scales[: self.axes]]
 
-    def origin(self, box: Box) -> None:
-        """The codes count the same elements."""
+    @classmethod
+    def declared_by(cls, config: Config) -> bool:
+        own = method(config) == "fp8" and not BlockFp8.declared_by(config)
+        return (
+            own
+            or bool(compressed_tensors.scheme(config, "float-quantized"))
+            or modelopt.algorithm(config) in modelopt.FP8
+        )
 
-    def band_rows(self, source_rows: int) -> int:
-        return source_rows // self.block[0]
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        scheme = compressed_tensors.scheme(config, "float-quantized") or {}
+        if scheme.get("strategy") == "group":
+            return cls(_block([1, scheme.get("group_size")]))
+        if scheme.get("strategy") == "block" or BlockFp8.declared_by(config):
+            return cls(_block(scheme.get("block_structure") or settings(config).get("weight_block_size")))
+        return cls((1, WHOLE) if scheme.get("strategy") == "channel" else (WHOLE, WHOLE))
 
-    def scratch_bytes(self) -> int:
-        return 12 * self.block[0] * self.shape[1]  # a whole row of blocks in fp32, a few times over
-
-    def covered(self, box: Box) -> Box:
-        (rows, columns), (height, width) = self.shape, self.block
-        return Box(box.top * height, min(box.bottom * height, rows), box.left * width, min(box.right * width, columns))
-
-    def of(self, values: Values) -> Values:
-        largest = np.empty(blocks(Box.whole(*values.shape), self.block).shape, np.float32)
-        kernels.loops.largest(values, self.inner.dtype, self.block, largest)
-        if not np.isfinite(largest).all():
-            raise InputError(
-                f"{self.inputs[0].tensor} holds NaN or infinity, which FP8 cannot scale. Use --dtype keep."
-            )
-        scales: Values = np.maximum(largest / np.float32(LARGEST), np.finfo(np.float32).tiny)
-        return scales
+    def as_stored(self, shape: Shape, found: Sequence[tuple[str, Shape]]) -> Self:
+        typed, scales = super().as_stored(shape, found), found[1][1]
+        if scales == typed.shapes(shape)[1]:
+            return typed
+        spans: dict[Shape, Block] = {(shape[0], 1): (1, WHOLE), (1, 1): (WHOLE, WHOLE)}
+        block = spans.get((*scales, 1, 1)[:2])
+        return dataclasses.replace(typed, block=block, axes=len(scales)) if block and len(scales) <= 2 else typed
 
 
-@dataclass(frozen=True, slots=True)
-class Quantise(Op):
-    scales: Scales
-    dtype: str = "fp8"
-    reduces = True
-
-    def needs(self, box: Box) -> list[Need]:
-        return self.scales.needs(blocks(box, self.scales.block))
-
-    def origin(self, box: Box) -> Need | None:
-        return self.scales.inner.origin(box)
-
-    def band_rows(self, source_rows: int) -> int:
-        return max(self.scales.band_rows(source_rows), 1) * self.scales.block[0]
-
-    def apply(self, box: Box, fetch: Fetch) -> Values:
-        inner, block = self.scales.inner, self.scales.block
-        covered = self.scales.covered(blocks(box, block))
-        values, codes = kernels.rows(inner.apply(covered, fetch)), np.empty(covered.shape, np.uint8)
-        kernels.loops.encode(values, inner.dtype, self.scales.of(values), block, None, False, codes)
-        return codes[box.within(covered)]
+def _block(block: Any) -> Block:
+    if not isinstance(block, list) or len(block) != 2 or not all(type(n) is int and 0 < n < WHOLE for n in block):
+        raise InputError(
+            f"The FP8 model's block size is {block!r}, and not two whole numbers. Use the original config."
+        )
+    return block[0], block[1]

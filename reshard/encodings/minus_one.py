@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reshard.dtypes import Values
-from reshard.encodings.base import Encoding
+from reshard.encodings.base import Encoding, Fused
 from reshard.model import Shape
 from reshard.ops.base import Copy, Fetch, Need, Op, cast, floats, rounded
 from reshard.pieces import Box
@@ -20,7 +20,7 @@ class MinusOne(Encoding):
     def decode(self, stored: Sequence[Copy], dtype: str | None) -> Op:
         return Shift(stored[0], 1, dtype or stored[0].dtype)
 
-    def encode(self, values: Op, shape: Shape, dtype: str) -> list[Op]:
+    def encode(self, values: Op, shape: Shape, dtype: str, fused: Fused) -> list[Op]:
         # Adding one and taking it away would lose the low bits of a small value, even in fp32.
         return [cast(values.inner, dtype) if isinstance(values, Shift) else Shift(values, -1, dtype)]
 

@@ -1,31 +1,33 @@
-"""MXFP4: two 4-bit codes a byte, the low half first, and a power of two for each 32 along a row."""
+"""gpt-oss's MXFP4: two 4-bit codes a byte, the low half first, and a power of two for each 32 along a row."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from reshard.encodings.base import Component, Encoding
-from reshard.model import Shape, Weight, matrix
-from reshard.ops.base import Copy, Op
-from reshard.ops.dequantise import Dequantise, Powers
-
-GROUP = 32
+from reshard.encodings.base import QUANTISATION, Component
+from reshard.encodings.scaled import Scaled
+from reshard.model import Shape, Weight
+from reshard.ops.rules import PowerAbove, Rule
 
 
 @dataclass(frozen=True)
-class Mxfp4(Encoding):
-    name, title = "mxfp4", "MXFP4"
+class Mxfp4(Scaled):
+    name, title, form, ties = "mxfp4", "MXFP4", "e2m1", "up"
+    families = ("gpt_oss",)
     components = (
-        Component("#codes", "{}_blocks".format, ("uint8",), GROUP // 2),
+        Component("#codes", "{}_blocks".format, ("uint8",), 16),
         Component("#exponents", "{}_scales".format, ("uint8",)),
     )
     upright = True
 
-    def decode(self, stored: Sequence[Copy], dtype: str | None) -> Op:
-        return Dequantise(stored[0], Powers(stored[1], halved=True), (1, GROUP), dtype or "bf16", "twice e2m1")
+    @property
+    def rule(self) -> Rule:
+        return PowerAbove("uint8", 6, 0)
 
-    def shapes(self, shape: Shape) -> list[Shape]:
-        rows, columns = matrix(shape)
-        return [(rows, columns // 2), (rows, columns // GROUP)]
-
-    def covers(self, weight: Weight) -> bool:
+    def covers(self, weight: Weight, routed: bool) -> bool:
         return weight.quantisable and ".experts." in weight.name
+
+    def weight_of(self, key: str, shape: Shape) -> None:
+        """Only a family knows which way round the plain weight is."""
+
+    def to_config(self, plain_modules: list[str]) -> dict[str, Any]:
+        return {QUANTISATION: {"quant_method": self.name, "modules_to_not_convert": plain_modules}}

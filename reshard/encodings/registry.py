@@ -1,8 +1,8 @@
 """Every encoding."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from reshard.encodings import deepseek_v4, fp8, int4, minus_one, mxfp4
+from reshard.encodings import compressed_tensors, deepseek_v4, fp8, minus_one, modelopt, mxfp4
 from reshard.encodings.base import TEXT, Config, Encoding, method, settings
 from reshard.errors import InputError
 
@@ -10,13 +10,39 @@ ENCODINGS: tuple[type[Encoding], ...] = (  # of two that fit a weight, the earli
     deepseek_v4.Fp4,
     deepseek_v4.Fp8,
     fp8.BlockFp8,
+    fp8.Mxfp8,
+    fp8.ScaledFp8,
     mxfp4.Mxfp4,
-    int4.Int4,
+    compressed_tensors.Int4,
+    compressed_tensors.Mxfp4,
+    compressed_tensors.Mxfp8,
+    compressed_tensors.Nvfp4,
+    modelopt.Nvfp4,
     minus_one.MinusOne,
 )
-
 QUANTISATIONS = tuple(kind for kind in ENCODINGS if kind.quantised)
-WRITABLE = {kind.name: kind() for kind in QUANTISATIONS if kind.writable}  # by their --dtype
+LIKE = "like"  # the --dtype that follows the headers of --like
+
+
+class Scheme(NamedTuple):
+    """What a --dtype writes."""
+
+    encodings: tuple[Encoding, ...]  # a weight takes the first that covers it, of its family's own if there are any
+    aligned: bool = False  # the parts of a matrix that engines fuse must end on a block
+
+    def of(self, family: str) -> list[Encoding]:
+        own = [kind for kind in self.encodings if family in kind.families]
+        return own or [kind for kind in self.encodings if not kind.families]
+
+
+WRITABLE = {
+    "fp8": Scheme((fp8.BlockFp8(), deepseek_v4.Fp8(dtypes=("fp8", "fp32"))), aligned=True),
+    "fp8-ue8m0": Scheme((fp8.BlockFp8(powers=True), deepseek_v4.Fp8(powers=True)), aligned=True),
+    "int4": Scheme((compressed_tensors.Int4(),)),
+    "mxfp4": Scheme((compressed_tensors.Mxfp4(), mxfp4.Mxfp4(), deepseek_v4.Fp4(), deepseek_v4.Fp8(powers=True))),
+    "mxfp8": Scheme((fp8.Mxfp8(),)),
+    "nvfp4": Scheme((modelopt.Nvfp4(),)),
+}
 
 
 def named(encoding: Encoding | str) -> Encoding:
@@ -35,7 +61,9 @@ def quantised_like(config: Config, other: Config) -> dict[str, Any]:
 def declared(config: Config) -> list[Encoding]:
     """The quantisations that a config.json declares. Refuses one that we cannot read."""
     known = [kind.from_config(config) for kind in QUANTISATIONS if kind.declared_by(config)]
-    if settings(config) and not known:
+    if (
+        settings(config) and not known and method(config) != compressed_tensors.METHOD
+    ):  # which may hold no weights' scheme
         name, titles = method(config), sorted({kind.title for kind in QUANTISATIONS}, key=str.lower)
         raise InputError(
             f"The model is quantised with {repr(name) if name else 'a method that its config does not name'}. "

@@ -12,7 +12,7 @@ from reshard.encodings.base import Encoding
 from reshard.errors import InputError
 from reshard.families.family import Family
 from reshard.formats.side_files import SideFiles
-from reshard.formats.stored import Replica, Sources, Stored
+from reshard.formats.stored import ACTIVATION, Replica, Sources, Stored
 from reshard.formats.training import MASTER, Inferred, Optimizer, Training
 from reshard.layout import Layout
 from reshard.model import Arch
@@ -99,6 +99,7 @@ class Checkpoint:
     # What the overlays do to a tensor: each takes its values in fp32, and the type of the result.
     updates: dict[str, Callable[[Op, str], Op]] = field(default_factory=dict)
     optimizer: Optimizer | None = None
+    like: Callable[[], "Checkpoint | None"] | None = None  # opens the weights of --like, if it has any
     # The rest are set once that state is among the tensors.
     training: Training | None = None
     inferred: list[Inferred] = field(default_factory=list)
@@ -137,6 +138,10 @@ class Checkpoint:
         """The stored tensors that hold a logical one."""
         encoding = self.encoding(name)
         return [name + component.suffix for component in encoding.components] if encoding else [name]
+
+    @property
+    def activation_scales(self) -> list[str]:
+        return [name for name in self.tensors if name.endswith(ACTIVATION)]
 
     @property
     def quantised(self) -> dict[str, Encoding]:

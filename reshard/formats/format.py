@@ -1,16 +1,26 @@
 """What a format is. Each format's folder has its record in format.py, and registry.py lists them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from reshard.encodings.base import Encoding
 from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
 from reshard.formats.target import Contents, Target, WriteOptions
 from reshard.layout import Layout
+from reshard.ops.base import Op
+from reshard.pieces import Shape
 from reshard.storage import FileInfo, Store
 
 Files = dict[str, FileInfo]
+
+
+class Quantisation(NamedTuple):
+    model: Description  # with the config, the side files and the spelling that go with these
+    encodings: dict[str, Encoding]
+    dtypes: Mapping[str, str] = {}  # of tensors that stay plain, where those change
+    literals: Mapping[str, tuple[Op, Shape]] = {}  # further tensors
+    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -42,7 +52,7 @@ class Format:
     holds_all: bool = False  # whether it holds the tensors that have a starting value
     # The tensors that it never stores plainly.
     encodings: Callable[[Description, WriteOptions], Mapping[str, str]] = lambda model, writing: {}
-    # If it holds quantised weights: the keys of config.json which declare that these tensors are.
-    declare: Callable[[Description, Encoding, Collection[str]], dict[str, Any]] | None = None
+    # If it holds quantised weights: which tensors take which encoding, for a --dtype and the patterns of --keep-plain.
+    quantise: Callable[[Checkpoint, str, Sequence[str]], Quantisation] | None = None
     # If a source's optimizer state is kept unless dropped: the warnings that go with that, or a refusal.
     keep_optimizer: Callable[[Checkpoint, WriteOptions], list[str]] | None = None

@@ -54,7 +54,15 @@ class SourceSpec:
         if self.like is not None and not os.fspath(self.like).endswith(".json"):
             model, folder = checkpoint.model, store_at(self.like, self.options_for(self.like), SOURCE)
             checkpoint.model = model._replace(family=as_spelt(model.family, model.arch, lambda: listed_keys(folder)))
+            checkpoint.like = self._open_like
         return checkpoint
+
+    def _open_like(self) -> Checkpoint | None:
+        assert self.like is not None
+        with contextlib.suppress(ConfigOnlyError):
+            reading = ReadOptions(keep_mtp=self.reading.keep_mtp)
+            return SourceSpec(self.like, self.options_for(self.like), reading=reading).open()
+        return None
 
     def open_for_plan(self) -> Checkpoint:
         """A config alone is enough."""

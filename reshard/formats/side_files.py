@@ -83,6 +83,7 @@ class SideFiles(Mapping[str, bytes]):
         self._places = dict(places or {})
         self._read = dict(read or {})
         self._left = {name: rule for name, rule in (left or {}).items() if name not in self}
+        self._vouched = frozenset[str]()
 
     @classmethod
     def among(cls, store: Store, files: Mapping[str, FileInfo], folder: str = "") -> "SideFiles":
@@ -130,6 +131,18 @@ class SideFiles(Mapping[str, bytes]):
     def with_made(self, files: Mapping[str, bytes]) -> "SideFiles":
         return self | SideFiles(read=files)
 
+    def vouched_by(self, folder: "SideFiles") -> "SideFiles":
+        """For weights that are quantised as that folder's are. Its files that say how go on, whatever the config."""
+        theirs = folder.only(filter(_OF_A_QUANTISATION.fullmatch, folder))
+        stale = (name for name in self if _OF_A_QUANTISATION.fullmatch(name) and name not in theirs)
+        files = self.without(stale, OTHER_QUANTISATION) | theirs
+        files._vouched = frozenset(theirs)
+        return files
+
+    def unvouched(self) -> "SideFiles":
+        """For weights that are no longer as they were."""
+        return self.without(self._vouched, OTHER_QUANTISATION)
+
     def document(self, name: str) -> dict[str, Any] | None:
         if name not in self:
             return None
@@ -161,5 +174,5 @@ class SideFiles(Mapping[str, bytes]):
 
     def _fitting(self, config: Mapping[str, Any]) -> "SideFiles":
         beside = self.config() or {}
-        unfit = (name for name in self if _of_another_quantisation(name, beside, config))
+        unfit = (name for name in self if name not in self._vouched and _of_another_quantisation(name, beside, config))
         return self.without(unfit, OTHER_QUANTISATION)

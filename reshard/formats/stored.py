@@ -13,6 +13,7 @@ from reshard.ops.base import Ref
 from reshard.pieces import PADDING, Box, Piece, covered, new
 
 LORA_A, LORA_B = "#lora_a", "#lora_b"  # an adapter's factors, after the name of the tensor that they change
+ACTIVATION = "#activation"  # after the key of a scale that a quantised release holds for activations
 # The rules by which more than one format leaves a key behind.
 MTP_DROPPED = "MTP layers"
 OPTIMIZER_DROPPED = "optimizer state"

@@ -189,4 +189,4 @@ class _Checker:
 
 def _rounding(reference: Precision, target: Precision) -> Precision:
     """Two checkpoints that are quantised alike should hold the same values, so that buys no tolerance."""
-    return target._replace(quantised=None) if target.quantised == reference.quantised else target
+    return Precision(target.plain) if target.form == reference.form else target

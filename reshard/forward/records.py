@@ -26,7 +26,9 @@ class Precision(NamedTuple):
     """How most of a checkpoint's weights are stored."""
 
     plain: str = "fp32"
-    quantised: str | None = None  # "fp8", "mxfp4" or "int4"
+    routed: str | None = None  # the experts' quantisation: a key of MANTISSA_BITS
+    others: str | None = None  # and that of the other matrices
+    form: str = ""  # equal for two checkpoints that are quantised alike
 
 
 class Run(NamedTuple):

@@ -21,7 +21,7 @@ from reshard.storage import FileInfo, Store
 Tensor = Any
 SLAB = 8 << 20  # elements fetched at a time
 LARGE = 1e4  # trained weights, norms included, stay in the hundreds
-MANTISSA_BITS = {"fp8": 3, "mxfp4": 1, "int4": 2}
+MANTISSA_BITS = {"fp8": 3, "mxfp4": 1, "nvfp4": 1, "int4": 2}
 
 
 def torch_dtype(name: str) -> Any:
@@ -68,12 +68,12 @@ def slabs(tensor: Tensor, row_size: int = 0) -> Iterator[Tensor]:
     yield from tensor.split(max(1, SLAB // max(row_size or math.prod(tensor.shape[1:]), 1)))
 
 
-def precision_of(blobs: Iterable[tuple[str, tuple[int, ...]]], quantised: str | None = None) -> Precision:
+def precision_of(blobs: Iterable[tuple[str, tuple[int, ...]]]) -> Precision:
     counts: collections.Counter[str] = collections.Counter()
     for dtype, shape in blobs:
         if dtype in PLAIN_FLOATS:
             counts[dtype] += math.prod(shape)
-    return Precision(counts.most_common(1)[0][0] if counts else "fp32", quantised)
+    return Precision(counts.most_common(1)[0][0] if counts else "fp32")
 
 
 def round_like(tensor: Tensor, name: str, precision: Precision, plus_one: bool = False) -> None:
@@ -81,11 +81,11 @@ def round_like(tensor: Tensor, name: str, precision: Precision, plus_one: bool =
     if name.endswith(IN_FP32):
         return
     projection = tensor.ndim == 2 and ("_proj" in name or "linear_" in name)
-    routed = ".experts." in name
-    bits = MANTISSA_BITS[precision.quantised] if precision.quantised and projection else None
+    kind = precision.routed if ".experts." in name else precision.others
+    bits = MANTISSA_BITS[kind] if kind and projection else None
     shift = next((shift for kind in KINDS for end, shift in kind.shifts.items() if name.endswith(end)), int(plus_one))
     for part in slabs(tensor):
-        if bits and (routed or precision.quantised == "fp8"):
+        if bits:
             mantissa, exponent = torch.frexp(part.float())
             part.copy_(torch.ldexp((mantissa * 2 ** (bits + 1)).round(), exponent - bits - 1))
         elif shift:

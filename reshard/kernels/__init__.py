@@ -53,4 +53,6 @@ def grid(sizes: Sequence[float], codes: Sequence[int], ties: Ties) -> Values:
     """For `encode`: eight magnitudes, and their codes when positive and then when negative."""
     middles = np.array([(a + b) / 2 for a, b in itertools.pairwise(sizes)], np.float32).view(np.uint32)
     goes_up = {"even": np.arange(7) % 2, "down": 0, "up": 1}[ties]
-    return np.concatenate([middles - np.asarray(goes_up), np.zeros(9), codes]).astype(np.uint32)
+    return np.concatenate(
+        [middles - np.asarray(goes_up), [0], np.array(sizes, np.float32).view(np.uint32), codes]
+    ).astype(np.uint32)

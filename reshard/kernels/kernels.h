@@ -22,13 +22,17 @@ typedef struct {
 } Scales;
 
 typedef struct {
+    double largest, squared_error, squared_norm;
+} Loss;
+
+typedef struct {
     const char *name;
     uint64_t (*digest)(Matrix bytes, uint64_t top, uint64_t left);
     /* These two return whether a finite value was too large for fp16. */
     bool (*cast)(Matrix values, Type from, Matrix out, Type to);
     bool (*decode)(Matrix codes, const float *levels, Scales scales, Matrix out, Type to);
     void (*largest)(Matrix values, Type from, Scales out);
-    void (*encode)(Matrix values, Type from, Scales scales, const uint32_t *grid, bool through_bf16, Matrix out);
+    Loss (*encode)(Matrix values, Type from, Scales scales, const uint32_t *grid, bool through_bf16, Matrix out);
 } Kernels;
 
 extern const Kernels PORTABLE, AVX2, AVX512;

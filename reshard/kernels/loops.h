@@ -168,57 +168,76 @@ INLINE bool largest_from(Type from, Matrix values, Scales out) {
 
 static TARGET void largest(Matrix values, Type from, Scales out) { BY_TYPE(from, largest_from, values, out); }
 
-/* A grid is seven bounds between the eight magnitudes, padded to 16, and then the code of each signed magnitude. */
-INLINE U codes_of(bool packed, const U *grid, bool through_bf16, U bits, float scale) {
-    U size = smaller((U)((F)bits / scale) & ~SIGN, EACH(0x43E00000)); /* 448 */
+typedef struct {
+    U largest;
+    F squared_error, squared_norm;
+} Losses;
+
+/* A grid is seven bounds between the eight magnitudes, a gap, those magnitudes, and the code of each with each sign. */
+INLINE U codes_of(bool packed, const U *grid, bool through_bf16, U bits, float scale, Losses *sums) {
+    F given = (F)(bits & ~SIGN), level;
+    U codes, size = smaller((U)(given / scale) & ~SIGN, EACH(0x43E00000)); /* 448 */
     if (through_bf16) size = nearest_bf16(size) & 0xFFFF0000;
     if (packed) {
         U step = (U)((I)size > (I)lookup(grid, EACH(3))) & 4;
         step |= (U)((I)size > (I)lookup(grid, step | 1)) & 2;
         step |= (U)((I)size > (I)lookup(grid, step)) & 1;
-        return lookup(grid + 16 / LANES, step | (bits >> 28 & 8));
+        level = (F)lookup(grid, step | 8);
+        codes = lookup(grid + 16 / LANES, step | (bits >> 28 & 8));
+    } else {
+        /* Adding 2**20 times the value's own power of two leaves three bits of mantissa, rounded to even. */
+        U power = larger(size & INFINITE, EACH(121 << 23)), magic = power + (20 << 23);
+        F sum = (F)size + (F)magic;
+        level = sum - (F)magic;
+        codes = ((U)sum - magic + ((power - (121 << 23)) >> 20)) | (bits >> 24 & 0x80);
     }
-    /* Adding 2**20 times the value's own power of two leaves three bits of mantissa, rounded to even. */
-    U power = larger(size & INFINITE, EACH(121 << 23)), magic = power + (20 << 23);
-    return ((U)((F)size + (F)magic) - magic + ((power - (121 << 23)) >> 20)) | (bits >> 24 & 0x80);
+    F error = given - level * scale;
+    sums->largest = larger(sums->largest, (U)error & ~SIGN);
+    sums->squared_error += error * error, sums->squared_norm += given * given;
+    return codes;
 }
 
-INLINE bool encode_from(Type from, bool packed, const U *grid, bool through_bf16, Matrix values, Scales scales,
+INLINE Loss encode_from(Type from, bool packed, const U *grid, bool through_bf16, Matrix values, Scales scales,
                         Matrix out) {
+    Loss loss = {0, 0, 0};
+    U largest = {0};
     for (ptrdiff_t row = 0; row < values.rows; row++) {
         const char *in = values.at + row * values.step;
         const char *next = scales.values.at + row / scales.height * scales.values.step;
         char *at = out.at + row * out.step;
+        Losses sums = {largest, {0}, {0}};
         for (ptrdiff_t column = 0; column < values.columns; next += 4) {
             ptrdiff_t end = LEAST(column + scales.width, values.columns);
             float scale = LOAD(float, next);
             for (; column + LANES <= end; column += LANES) {
-                U codes = codes_of(packed, grid, through_bf16, load(from, in + column * BYTES(from)), scale);
+                AHEAD(in + column * BYTES(from), 0);
+                U codes = codes_of(packed, grid, through_bf16, load(from, in + column * BYTES(from)), scale, &sums);
                 if (packed) gather_bytes(at + (column >> 1), (Q)codes | (Q)codes >> 28);
                 else store_bytes(at + column, codes);
             }
             if (column < end) {
                 Spare spare = {{0}, {0}};
                 memcpy(spare.in, in + column * BYTES(from), (end - column) * BYTES(from));
-                U codes = codes_of(packed, grid, through_bf16, load(from, spare.in), scale);
+                U codes = codes_of(packed, grid, through_bf16, load(from, spare.in), scale, &sums);
                 if (packed) gather_bytes(spare.out, (Q)codes | (Q)codes >> 28);
                 else store_bytes(spare.out, codes);
                 memcpy(at + (column >> packed), spare.out, (end - column) >> packed);
                 column = end;
             }
         }
+        largest = sums.largest;
+        for (int lane = 0; lane < LANES; lane++)
+            loss.squared_error += sums.squared_error[lane], loss.squared_norm += sums.squared_norm[lane];
     }
-    return false;
+    loss.largest = ((F)EACH(largest_lane(largest)))[0];
+    return loss;
 }
 
-static TARGET void encode(Matrix values, Type from, Scales scales, const uint32_t *grid, bool through_bf16, Matrix out) {
+static TARGET Loss encode(Matrix values, Type from, Scales scales, const uint32_t *grid, bool through_bf16, Matrix out) {
     U table[32 / LANES];
-    if (grid) {
-        memcpy(table, grid, sizeof table);
-        BY_TYPE(from, encode_from, true, table, through_bf16, values, scales, out);
-    } else {
-        BY_TYPE(from, encode_from, false, NULL, through_bf16, values, scales, out);
-    }
+    if (!grid) return BY_TYPE(from, encode_from, false, NULL, through_bf16, values, scales, out);
+    memcpy(table, grid, sizeof table);
+    return BY_TYPE(from, encode_from, true, table, through_bf16, values, scales, out);
 }
 
 #define ROW_SEED 0x7265736861726421

@@ -149,8 +149,9 @@ static PyObject *encode(PyObject *self, PyObject *args) {
     require(&call, values.rows == out.rows && values.columns == out.columns * (grid ? 2 : 1), "the shapes differ");
     require(&call, !grid || scales.width % 2 == 0, "a block ends inside a byte");
     require_cover(&call, scales, values);
-    RUN(call, chosen->encode(values, from, scales, grid, through_bf16, out))
-    return finish(&call, Py_NewRef(Py_None));
+    Loss loss = {0};
+    RUN(call, loss = chosen->encode(values, from, scales, grid, through_bf16, out))
+    return finish(&call, Py_BuildValue("ddd", loss.largest, loss.squared_error, loss.squared_norm));
 }
 
 static PyObject *is_plain_pickle(PyObject *self, PyObject *data) {

@@ -116,10 +116,11 @@ def largest(bits: Values, dtype: str, block: Pair, out: Values, /) -> None:
 
 def encode(
     bits: Values, dtype: str, scales: Values, block: Pair, grid: Values | None, through_bf16: bool, out: Values, /
-) -> None:
+) -> tuple[float, float, float]:
     """The code of each value over its block's scale, which is positive. It keeps its sign, and is clamped.
 
     With no grid the codes are e4m3, rounded to even. `kernels.grid` makes one for codes of four bits.
+    Returns the largest error, and the sums of the squared errors and values, whose last digits vary with their order.
     """
     values = _floats(bits, dtype)
     spread = scales.view(np.float32).take(np.arange(bits.shape[1]) // block[1], 1)[np.arange(len(bits)) // block[0]]
@@ -129,11 +130,17 @@ def encode(
         sizes = sizes.astype(numeric("bf16")).astype(np.float32)
     negative = np.signbit(values).view(np.uint8)
     if grid is None:
-        out[...] = sizes.astype(numeric("fp8")).view(np.uint8) | negative << 7
-        return
-    steps = sum(((sizes.view(np.uint32) > bound).view(np.uint8) for bound in grid[:7]), negative << 3)
-    codes = grid[16:].astype(np.uint8).take(steps)
-    out[...] = codes[:, ::2] | codes[:, 1::2] << 4
+        steps = sizes.astype(numeric("fp8")).view(np.uint8)
+        levels, out[...] = E4M3.take(steps), steps | negative << 7
+    else:
+        steps = sum(
+            ((sizes.view(np.uint32) > bound).view(np.uint8) for bound in grid[1:7]), sizes.view(np.uint32) > grid[0]
+        )
+        levels, codes = grid[8:16].view(np.float32).take(steps), grid[16:].astype(np.uint8).take(steps | negative << 3)
+        out[...] = codes[:, ::2] | codes[:, 1::2] << 4
+    with np.errstate(all="ignore"):
+        errors = np.abs(np.abs(values) - levels * spread)
+        return float(errors.max()), float(np.square(errors).sum(dtype=float)), float(np.square(values).sum(dtype=float))
 
 
 def is_plain_pickle(data: bytes, /) -> bool:

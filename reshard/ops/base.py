@@ -1,9 +1,10 @@
 """What an operation is, and the simplest."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -20,9 +21,33 @@ class Ref(NamedTuple):
     tensor: str
 
 
+T = TypeVar("T")
 Need = tuple[Ref, Box]
 Fetch = Callable[[Ref, Box], Values]  # the bits of a box of a stored tensor
 _ANY = Box.whole(1, 1)
+
+
+@dataclass(frozen=True)
+class Distance:
+    """Of some values from others."""
+
+    largest: float
+    squared_error: float = 0.0
+    squared_norm: float = 0.0
+    unequal: int = 0
+
+    def __add__(self, other: "Distance") -> "Distance":
+        sums = self.squared_error + other.squared_error, self.squared_norm + other.squared_norm
+        return Distance(max(self.largest, other.largest), *sums, self.unequal + other.unequal)
+
+    @property
+    def relative(self) -> float:
+        return math.sqrt(self.squared_error / self.squared_norm) if self.squared_norm else math.inf
+
+    def to_dict(self) -> dict[str, Any]:
+        """None where one side is not finite, or the first is all zero: JSON has no infinity."""
+        errors = {"max_error": self.largest, "relative_error": self.relative}
+        return {key: value if math.isfinite(value) else None for key, value in errors.items()}
 
 
 class Op(ABC):
@@ -41,10 +66,12 @@ class Op(ABC):
     def apply(self, box: Box, fetch: Fetch) -> Values:
         """The box's bits."""
 
-    def apply_into(self, box: Box, fetch: Fetch, out: Values) -> Values:
-        """Fill `out`, which may have any strides. Returns the bits, where they are quickest to read again."""
+    def apply_into(self, box: Box, fetch: Fetch, out: Values) -> tuple[Values, Distance | None]:
+        """Fill `out`, which may have any strides. Returns the bits, where they are quickest to read again, and the
+        error, if the operation measures one.
+        """
         kernels.copy(out, bits := self.apply(box, fetch))
-        return bits
+        return bits, None
 
     def origin(self, box: Box) -> Need | None:
         """The stored elements that count towards the source's digest with this box, and with no other."""
@@ -62,17 +89,31 @@ class Op(ABC):
         """The largest change to a value."""
         raise NotImplementedError
 
+    def rebuilt(self, change: Callable[[Any], Any]) -> Self:
+        """With this change made to each reference and operation that it holds, the innermost first."""
+
+        def visit(value: Any) -> Any:
+            if isinstance(value, Op | Ref):
+                return value.rebuilt(change) if isinstance(value, Op) else change(value)
+            return tuple(map(visit, value)) if type(value) is tuple else value
+
+        made: Self = change(type(self)(*(visit(getattr(self, name)) for name in vars(type(self))["__match_args__"])))
+        return made
+
     def moved(self, module: str, to: str) -> Self:
         """The same operation on another module's tensors."""
+        return self.rebuilt(lambda ref: Ref(ref[0], to + ref[1][len(module) :]) if isinstance(ref, Ref) else ref)
 
-        def move(value: Any) -> Any:
-            if isinstance(value, Op):
-                return value.moved(module, to)
-            if isinstance(value, Ref):
-                return Ref(value.source, to + value.tensor[len(module) :])
-            return tuple(map(move, value)) if type(value) is tuple else value
+    def within(self, kind: type[T]) -> list[T]:
+        """The references or operations of this kind that it holds, itself included."""
+        seen: list[Any] = []
 
-        return type(self)(*(move(getattr(self, name)) for name in vars(type(self))["__match_args__"]))
+        def note(value: Any) -> Any:
+            seen.append(value)
+            return value
+
+        self.rebuilt(note)
+        return [value for value in seen if isinstance(value, kind)]
 
     @property
     def inputs(self) -> list[Ref]:
@@ -85,18 +126,19 @@ class InPlace(Op):
     __slots__ = ()
 
     @abstractmethod
-    def make(self, box: Box, fetch: Fetch, out: Values) -> None:
+    def make(self, box: Box, fetch: Fetch, out: Values) -> Distance | None:
         """Fill a matrix that has no gaps in its rows."""
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
         self.make(box, fetch, out := np.empty(box.shape, BITS[self.dtype]))
         return out
 
-    def apply_into(self, box: Box, fetch: Fetch, out: Values) -> Values:
-        if not kernels.gapless(out):
-            return super().apply_into(box, fetch, out)
-        self.make(box, fetch, out)
-        return out
+    def apply_into(self, box: Box, fetch: Fetch, out: Values) -> tuple[Values, Distance | None]:
+        bits = out if kernels.gapless(out) else np.empty(out.shape, out.dtype)
+        error = self.make(box, fetch, bits)
+        if bits is not out:
+            kernels.copy(out, bits)
+        return bits, error
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +185,24 @@ class Constant(Op):
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
         return rounded(np.full(box.shape, self.value, np.float32), self)
+
+
+@dataclass(frozen=True, slots=True)
+class Literal(Op):
+    """A few values that the plan itself holds."""
+
+    data: bytes
+    columns: int
+    dtype: str
+
+    def needs(self, box: Box) -> list[Need]:
+        return []
+
+    def origin(self, box: Box) -> None:
+        """It is made from nothing."""
+
+    def apply(self, box: Box, fetch: Fetch) -> Values:
+        return np.frombuffer(self.data, BITS[self.dtype]).reshape(-1, self.columns)[box.within(Box(0, 0, 0, 0))]
 
 
 def cast(op: Op, dtype: str | None) -> Op:

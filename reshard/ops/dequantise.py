@@ -6,17 +6,29 @@ import numpy as np
 
 from reshard import kernels
 from reshard.dtypes import BITS, SIZE, Values
+from reshard.kernels.twin import E4M3
 from reshard.ops.base import Copy, Fetch, InPlace, Need, Op, floats, too_large
 from reshard.pieces import Box
 
 Block = tuple[int, int]
+WHOLE = 1 << 40  # the height or width of a block that spans the tensor
 MAX_BLOCK_ROWS = 128  # a band keeps blocks up to this tall whole, so that numpy makes their tables once
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # and the top bit is the sign
 _FP4 = np.array([*E2M1, *(-size for size in E2M1)], np.float32)
 # The 16 values of each form that has two codes in a byte.
-LEVELS = {"e2m1": _FP4, "twice e2m1": 2 * _FP4, "int4": np.arange(-8, 8, dtype=np.float32)}
+LEVELS = {
+    "e2m1": _FP4,
+    "twice e2m1": 2 * _FP4,
+    "e2m1 with one zero": _FP4 + 0,
+    "int4": np.arange(-8, 8, dtype=np.float32),
+}
 _HALF_POWERS = np.ldexp(np.float32(1), np.arange(-128, 128)).view(BITS["fp32"])
 _POWERS = np.append(_HALF_POWERS[1:], np.float32(np.nan).view(BITS["fp32"]))
+
+
+def packing(form: str, dtype: str) -> int:
+    """The codes in a stored element, lowest first."""
+    return 2 * SIZE[dtype] if form in LEVELS else 1
 
 
 def blocks(box: Box, block: Block) -> Box:
@@ -35,8 +47,7 @@ class Dequantise(InPlace):
 
     @property
     def packing(self) -> int:
-        """The codes in a stored element, lowest first."""
-        return 2 * SIZE[self.codes.dtype] if self.form in LEVELS else 1
+        return packing(self.form, self.codes.dtype)
 
     def needs(self, box: Box) -> list[Need]:
         codes = blocks(box, (1, self.packing)) if self.form in LEVELS else box
@@ -78,3 +89,22 @@ class Powers(Op):
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
         return (_HALF_POWERS if self.halved else _POWERS).take(self.exponents.apply(box, fetch))
+
+
+@dataclass(frozen=True, slots=True)
+class TwoLevel(Op):
+    """NVFP4's scales: each block's e4m3, times or over that of the tensor."""
+
+    scales: Copy
+    overall: Copy
+    divides: bool
+    dtype: str = "fp32"
+
+    def needs(self, box: Box) -> list[Need]:
+        return self.scales.needs(box) + self.overall.needs(Box.whole(1, 1))
+
+    def apply(self, box: Box, fetch: Fetch) -> Values:
+        overall = floats(self.overall, Box.whole(1, 1), fetch)[0, 0]
+        with np.errstate(all="ignore"):
+            table: Values = E4M3 / overall if self.divides else E4M3 * overall
+        return table.view(BITS["fp32"]).take(self.scales.apply(box, fetch))

@@ -66,7 +66,10 @@ def outline(files: list[OutFile], budget: Budget) -> Outlines:
     fan_out = Counter(group for group, _ in {(s.group, id(s.blocks)) for file in parted for s in file.sections})
     for file in files:
         gatherer.add(file.path, cuts.cut(file, budget, fan_out))
-    plain, closing = (list(_pack(list(clusters.values()), budget)) for clusters in gatherer.clusters)
+    plain = list(_pack(list(gatherer.clusters[False].values()), budget))
+    closing = [
+        unit for cluster in gatherer.clusters[True].values() for unit in _pack([cluster], budget)
+    ]  # each when it can
     return Outlines(plain + closing, len(plain), gatherer.numbers, list(gatherer.counted.values()))
 
 

@@ -19,7 +19,7 @@ from reshard.formats.target import Array, Contents, OutFile, Target, Tensor
 from reshard.gc import gc_paused
 from reshard.ops.base import Copy
 from reshard.pieces import Box, covered, fills
-from reshard.planner import probes
+from reshard.planner import measures, probes
 from reshard.planner.budget import LANES, MIB, Budget
 from reshard.planner.recipes import Recipes, SharedRecipes, choose, noted
 from reshard.planner.request import Request, with_optimizer
@@ -74,6 +74,10 @@ class Plan:
         """The tensors that are not copies."""
         return self.recipes.where(lambda op: not isinstance(op, Copy))
 
+    def measures(self) -> Recipes:
+        """What a pass before the move must measure."""
+        return measures.wanted(self.recipes.where(measures.needs_any).values())
+
     def replicas(self, thorough: bool) -> list[Replica]:
         """The source's copies that are compared before anything is written."""
         return [replica for replica in self.source.replicas if thorough or replica.tied]
@@ -94,6 +98,7 @@ class Plan:
         with gc_paused():
             checks = probes.parts(self.source, (), self.replicas(thorough), self.budget)
             checks += probes.masters(self.source, self.budget)
+            checks += probes.whole(self.measures(), self.budget, self.source)
             each = [*(batch.cost() for batch in checks), self.units.read_costs()]
         small = len(self.target.small_files) + len(self.target.entry_files) + 1  # and the manifest
         writes = len(self.sizes) + self.parts.total() + len(self.parts) + small  # a multipart file begins and ends
@@ -106,7 +111,7 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
     source.model.require(to.name, request.dtype)
     with gc_paused():
         source = with_optimizer(source, to, request)
-        chosen, encodings, model = choose(source, request, to)
+        chosen, encodings, model, warnings = choose(source, request, to)
         if sum(math.prod(recipe.shape) * count for recipe, count in chosen.counted()) > MAX_VALUES:
             raise InputError(f"The model has more than {count_text(MAX_VALUES)} values. Correct its config.json.")
         # A change of type leaves more side files behind than opening the source did.
@@ -120,6 +125,7 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
         target = to.write(
             Contents(model, tensors, source.iteration, source.settings, source.training, encodings), writing
         )
+        target.warnings += warnings
         units = Units(target.files, chosen, source.stored(), budget)
         _check_cover(target.files, units.counted, tensors)
     plan = Plan(source, to, request, model, chosen, target, units, budget)

@@ -41,6 +41,9 @@ class Range(NamedTuple):
     version: str | None
 
 
+_NOTHING = Range("", "", 0, 0, None)
+
+
 class Move(NamedTuple):
     want: Want
     inputs: list[Input]
@@ -76,8 +79,9 @@ def moves(wants: Iterable[Want], stored: Lookup, limit: int) -> Iterator[Move]:
 def batched(moves: Iterable[Move], limit: int) -> Iterator[Batch]:
     batch: list[Move] = []
     ranges: set[Range] = set()
-    size, last = 0, Range("", "", 0, 0, None)
-    for first, move in sorted(((span(move.inputs[0]), move) for move in moves), key=lambda pair: pair[0][:3]):
+    size, last = 0, _NOTHING
+    ordered = ((span(move.inputs[0]) if move.inputs else _NOTHING, move) for move in moves)
+    for first, move in sorted(ordered, key=lambda pair: pair[0][:3]):
         own = {first} if len(move.inputs) == 1 else {span(item) for item in move.inputs}
         # Moves that feed sibling ranks, or a tensor and its scales, share their bytes.
         shared = (
@@ -94,7 +98,7 @@ def batched(moves: Iterable[Move], limit: int) -> Iterator[Batch]:
         last = first if last[:2] != first[:2] or first.stop > last.stop else last
         if size > limit + limit // 8:
             yield _batch(batch)
-            batch, ranges, size, last = [], set(), 0, Range("", "", 0, 0, None)
+            batch, ranges, size, last = [], set(), 0, _NOTHING
     if batch:
         yield _batch(batch)
 
@@ -129,7 +133,10 @@ def bands(op: Op, box: Box, rows: int) -> Iterator[Box]:
 def _cut(want: Want, stored: Lookup, limit: int) -> Iterator[Box]:
     if not want.box.size:
         return
-    (ref, needed), *others = want.op.needs(want.box)
+    if not (needs := want.op.needs(want.box)):
+        yield want.box
+        return
+    (ref, needed), *others = needs
     tensor = stored[ref]
     # Each element of the first input brings its share of the others. Whole tensors give siblings the same cuts.
     elements = limit * math.prod(tensor.shape) // (tensor.nbytes + sum(stored[other].nbytes for other, _ in others))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from reshard.dtypes import DTYPES, INTEGERS, PLAIN_FLOATS
@@ -10,11 +10,12 @@ from reshard.encodings import registry
 from reshard.encodings.base import Encoding, settings
 from reshard.errors import InputError, some
 from reshard.formats.checkpoint import Checkpoint, Description
-from reshard.formats.format import Format
+from reshard.formats.format import Format, Quantisation
 from reshard.formats.registry import formats_with
 from reshard.formats.side_files import CONFIG
+from reshard.formats.stored import ACTIVATION
 from reshard.formats.training import MASTER, is_state
-from reshard.model import Shape, Weight, weights
+from reshard.model import Shape, Weight, fused_with, module_of, weights
 from reshard.ops.base import Constant, Op, Ref, cast
 from reshard.planner.request import Request
 
@@ -43,14 +44,14 @@ class SharedRecipes(Mapping[str, Recipe]):
         self.distinct: list[Pattern] = []
 
     def add(self, recipes: Recipes) -> list[Pattern]:
-        made = [Pattern(recipe, _module(name), recipe.op.inputs) for name, recipe in recipes.items()]
+        made = [Pattern(recipe, module_of(name), recipe.op.inputs) for name, recipe in recipes.items()]
         self.patterns.update(zip(recipes, made, strict=True))
         self.distinct += made
         return made
 
     def inputs(self, name: str) -> list[tuple[str, str]]:
         _, first, inputs = self.patterns[name]
-        module, skipped = _module(name), len(first)
+        module, skipped = module_of(name), len(first)
         return [*inputs] if module == first else [(source, module + tensor[skipped:]) for source, tensor in inputs]
 
     def where(self, wanted: Callable[[Op], bool]) -> Recipes:
@@ -64,7 +65,7 @@ class SharedRecipes(Mapping[str, Recipe]):
 
     def __getitem__(self, name: str) -> Recipe:
         recipe, first, _ = self.patterns[name]
-        return recipe if (module := _module(name)) == first else Recipe(recipe.op.moved(first, module), recipe.shape)
+        return recipe if (module := module_of(name)) == first else Recipe(recipe.op.moved(first, module), recipe.shape)
 
     def __contains__(self, name: object) -> bool:
         return name in self.patterns
@@ -76,53 +77,75 @@ class SharedRecipes(Mapping[str, Recipe]):
         return len(self.patterns)
 
 
-def _module(name: str) -> str:
-    return name[: name.rfind(".") + 1]
+class Choice(NamedTuple):
+    recipes: SharedRecipes
+    encodings: dict[str, Encoding]  # of each tensor that is not stored plainly
+    model: Description  # with a config that tells the truth about them
+    warnings: Sequence[str]
 
 
-def choose(source: Checkpoint, request: Request, to: Format) -> tuple[SharedRecipes, dict[str, Encoding], Description]:
-    """The recipes, each encoded tensor's encoding, and the model with a config that tells the truth about them."""
-    dtype = request.dtype
-    model, asked, held = source.model, registry.WRITABLE.get(dtype), source.quantised
-    if asked and not to.declare:
-        titles, flags = formats_with(lambda format: format.declare)
-        raise InputError(f"Only a {titles} target can hold {asked.title}. Use {flags}, or another --dtype.")
-    # A config from --like can describe a quantised release over plain weights.
-    untouched = (held or model.dtypes or not settings(model.config)) and not source.overlays and not source.from_master
-    carried = to.declare and untouched and (dtype == "keep" or any(kind.name == dtype for kind in held.values()))
+def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
+    held, (quantisation, carried) = source.quantised, _quantisation(source, request, to)
+    model, plain = quantisation.model, request.dtype if request.dtype in PLAIN_FLOATS else None
     encodings = {name: registry.named(kind) for name, kind in to.encodings(model, request.writing).items()}
-    plain = dtype if dtype in PLAIN_FLOATS else None
+    encodings |= quantisation.encodings
     recipes, made = SharedRecipes(), dict[object, list[tuple[str, Pattern]]]()
-    repeats = not (source.updates or source.overlays or source.from_master)
+    unchanged = not (source.updates or source.overlays or source.from_master)
+
+    def stored_as(name: str) -> tuple[object, ...]:
+        stored = source.encodings.get(name)
+        parts = registry.named(stored).components if stored else Encoding.components
+        return id(stored), *[source.tensors[name + part[0]].dtype for part in parts]
 
     def own(name: str, weight: Weight) -> Recipes:
-        if weight.verbatim or (carried and name in held):
+        if weight.verbatim or (name in held and unchanged and encodings.get(name) == held[name]):
             return as_stored(source, name)
-        return encoded(source, name, weight.shape, encodings.get(name), None if weight.keeps_precision else plain)
+        dtype = quantisation.dtypes.get(name) or (None if weight.keeps_precision else plain)
+        return encoded(source, name, weight.shape, encodings.get(name), dtype)
 
     for name, weight in weights(model.arch).items():
         if weight.start is not None and not (to.holds_all and name in source.tensors):
             recipes.add({name: Recipe(_started(source, weight, plain), weight.shape)} if to.holds_all else {})
             continue
-        if not weight.verbatim and (name in held if carried else asked and asked.covers(weight)):
-            encodings[name] = asked if asked and not carried else held[name]
-        module, stored = _module(name), source.encodings.get(name)
-        parts = registry.named(stored).components if stored else Encoding.components
-        dtypes = [source.tensors[name + part[0]].dtype for part in parts]
-        alike = name[len(module) :], weight[1:], id(stored), id(encodings.get(name)), *dtypes
+        module, encoding = module_of(name), encodings.get(name)
+        alike = name[len(module) :], weight[1:], id(encoding), quantisation.dtypes.get(name), stored_as(name)
+        if encoding and weight.fused and not carried:  # its scale may depend on theirs
+            alike += tuple(map(stored_as, fused_with(model.arch, name)))  # type: ignore[assignment]
         if alike in made:
             for leaf, pattern in made[alike]:
                 recipes.patterns[module + leaf] = pattern
             continue
         patterns = recipes.add(first := own(name, weight))
-        if repeats and all(ref.tensor.startswith(module) for pattern in patterns for ref in pattern.inputs):
+        if unchanged and all(ref.tensor.startswith(module) for p in patterns for ref in p.recipe.op.within(Ref)):
             made[alike] = [(part[len(module) :], pattern) for part, pattern in zip(first, patterns, strict=True)]
-    if not carried:
-        config = registry.quantised_like(model.config, {})
-        model = model._replace(config=config | (to.declare(model, asked, encodings) if to.declare and asked else {}))
+    for name in source.activation_scales if carried else ():
+        recipes.add(as_stored(source, name))
+    recipes.add({name: Recipe(*literal) for name, literal in quantisation.literals.items()})
     for name, shape in optimizer_state(source).items():  # never cast
         recipes.add(encoded(source, name, shape, encodings.get(name.removesuffix(MASTER)), None))
-    return recipes, encodings, _with_dtype(model, recipes, bool(plain or source.from_master))
+    return Choice(
+        recipes, encodings, _with_dtype(model, recipes, bool(plain or source.from_master)), quantisation.warnings
+    )
+
+
+def _quantisation(source: Checkpoint, request: Request, to: Format) -> tuple[Quantisation, bool]:
+    """The target's, and whether that is the source's own, untouched."""
+    dtype, model, held = request.dtype, source.model, source.quantised
+    asked = dtype in (*registry.WRITABLE, registry.LIKE)
+    if request.keep_plain and not asked:
+        raise InputError(f"--keep-plain is for a --dtype that quantises, and that is {dtype}. Leave it out.")
+    if asked and not to.quantise:
+        titles, flags = formats_with(lambda format: format.quantise)
+        raise InputError(f"--dtype {dtype} is only for a {titles} target. Use {flags}, or another --dtype.")
+    # A config from --like can describe a quantised release over plain weights.
+    untouched = (held or model.dtypes or not settings(model.config)) and not source.overlays and not source.from_master
+    already = bool(held) and not request.keep_plain and all(kind.name == dtype for kind in held.values())
+    if to.quantise and untouched and (dtype == "keep" or already):
+        return Quantisation(model, held), True
+    if to.quantise and asked:
+        return to.quantise(source, dtype, request.keep_plain), False
+    plain = model._replace(config=registry.quantised_like(model.config, {}), side_files=model.side_files.unvouched())
+    return Quantisation(plain, {}), False
 
 
 def _started(source: Checkpoint, weight: Weight, dtype: str | None) -> Op:
@@ -143,6 +166,8 @@ def noted(source: Checkpoint, recipes: SharedRecipes, dtype: str) -> Checkpoint:
     warnings += [f"The cast left {some(uncast, 100)} in the stored type."] * bool(uncast)
     left = [name for name in special if name in source.tensors and name not in recipes]
     dropped = source.dropped | ({"tensors that the target's model does not have": left} if left else {})
+    if unused := [name.removesuffix(ACTIVATION) for name in source.activation_scales if name not in recipes]:
+        dropped["activation scales, which go with the source's quantisation"] = unused
     return dataclasses.replace(source, warnings=source.warnings + warnings, dropped=dropped)
 
 
@@ -160,7 +185,12 @@ def encoded(source: Checkpoint, name: str, shape: Shape, encoding: Encoding | No
     """The arrays that hold a tensor's values in this encoding."""
     if encoding is None:
         return {name: Recipe(values(source, name, dtype), shape)}
-    ops = encoding.encode(values(source, name, "fp32"), shape, dtype or values(source, name, None).dtype)
+
+    def fused() -> list[tuple[Op, Shape]]:
+        known = weights(source.model.arch)
+        return [(values(source, other, "fp32"), known[other].shape) for other in fused_with(source.model.arch, name)]
+
+    ops = encoding.encode(values(source, name, "fp32"), shape, dtype or values(source, name, None).dtype, fused)
     made = zip(encoding.components, ops, encoding.shapes(shape), strict=True)
     return {name + component.suffix: Recipe(op, size) for component, op, size in made}
 

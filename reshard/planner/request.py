@@ -22,6 +22,7 @@ class Request:
     rope_interleaved: str | None
     optimizer: str | None
     from_master: bool
+    keep_plain: tuple[str, ...] = ()
 
     def optimizer_for(self, to: Format) -> str:
         """`keep` or `drop`, for a source that has state."""

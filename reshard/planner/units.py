@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from reshard.formats.stored import Sources, Stored
 from reshard.formats.target import Array, Directory, OutFile, Section
 from reshard.ops.base import Op, Ref
 from reshard.pieces import PADDING, Piece, new
-from reshard.planner import reads
+from reshard.planner import measures, reads
 from reshard.planner.budget import Budget
 from reshard.planner.outlines import Fragment, Outline, Place, outline
 from reshard.planner.recipes import SharedRecipes
@@ -79,6 +79,7 @@ class Units(Sequence[Unit]):
 
     def __init__(self, files: list[OutFile], recipes: SharedRecipes, stored: Sources, budget: Budget) -> None:
         self._files, self._recipes, self._stored, self._budget = files, recipes, stored, budget
+        self.largest: Mapping[str, float] = {}  # once `measures` are taken
         self.outlines, self.first_closing, self._numbers, self.counted = outline(files, budget)
 
     def __len__(self) -> int:
@@ -87,7 +88,7 @@ class Units(Sequence[Unit]):
     def __getitem__(self, number: Any) -> Any:
         outputs = [self._output(part) for part in self.outlines[number]]
         names = dict.fromkeys(p.tensor for output in outputs for fill in output.fills for p in fill.pieces)
-        ops = {name: self._recipes[name].op for name in names if name != PADDING}
+        ops = {name: measures.given(self._recipes[name].op, self.largest) for name in names if name != PADDING}
         needed = {ref: self._stored[ref] for op in ops.values() for ref in op.inputs}
         return Unit(outputs, ops, needed, number >= self.first_closing)
 
@@ -110,7 +111,7 @@ class Units(Sequence[Unit]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         files = [(path, [section[:] for section in sections], whole) for path, sections, whole in self._files]
-        return _derived, (files, self._recipes, self._stored, self._budget, self.fingerprint)
+        return _derived, (files, self._recipes, self._stored, self._budget, self.fingerprint), {"largest": self.largest}
 
     def _output(self, part: Outline) -> Output:
         output, at, pending = (

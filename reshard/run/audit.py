@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from reshard.checks.readback import measure
 from reshard.checks.scan import Scanner
 from reshard.dtypes import Values
 from reshard.formats.checkpoint import TARGET
@@ -62,7 +63,7 @@ def audit(plan: Plan, state: TargetState, scanner: Scanner) -> Proved:
     sizes = plan.sizes
     finished = {path: state.files[path].version for path in sizes.keys() - set(state.resized(plan))}
     uploads, tags = _open_parts(state, sizes.keys() - finished.keys())
-    proved, crcs, right = Proved(), dict[Fragment, int](), Counter[str]()
+    proved, crcs, right = Proved(read_bytes=measure(plan, scanner).bytes), dict[Fragment, int](), Counter[str]()
 
     def task(unit: Unit) -> AuditTask | None:
         places = [(place.path, place.part) for output in unit.outputs for place in output.places]

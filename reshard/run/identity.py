@@ -30,7 +30,7 @@ def identify(plan: Plan) -> dict[str, Any]:
     writing = {name: value for name, value in dataclasses.asdict(request.writing).items() if name != "object_size"}
     options = {"to": plan.format.name, **writing.pop("layout"), **writing, "dtype": request.dtype, "mtp": request.mtp}
     options |= {"optimizer": request.optimizer_for(plan.format), "from_master": request.from_master}
-    options |= plan.target.choices
+    options |= {**plan.target.choices, "keep_plain": request.keep_plain}
     identity = {
         SOURCE: {"url": source.store.url, "format": source.format, "files": files},
         "adapter": None,  # a released key, whether there is such a source or not

@@ -41,6 +41,7 @@ class Outcome:
     resumed_bytes: int = 0  # written by earlier runs, and kept
     requests: int = 0  # as Plan.costs counts them
     workers: int = 0
+    quantisation: dict[str, Any] | None = None
     kernels: frozenset[str] = frozenset()  # those that the movers ran
     warnings: list[str] = field(default_factory=list)
     published: bool = True
@@ -110,6 +111,7 @@ def run_job(run: Context, overwrite: bool) -> Outcome:
 def _again(run: Context, state: TargetState, record: dict[str, Any]) -> None:
     """This command has published here before. The checkpoint stays, unless today's bytes are others."""
     plan, vouched = run.plan, same(record, run.identity)
+    run.outcome.quantisation = record.get("quantisation")
     if altered := sorted({*state.altered(), *(state.resized(plan) if vouched else ())}):
         raise admit.not_intact(state, altered)
     if vouched:
@@ -162,6 +164,8 @@ def _convert(run: Context, state: TargetState, proved: Proved) -> None:
                 for path, info in list(files.items())[:1]:
                     executor.on_every_node(access.SeeSource(name, path, info.version))
         checked = readback.check_replicas(plan, scanner, thorough=run.verify)
+        measured = readback.measure(plan, scanner)
+        checked.add(measured.bytes, measured.requests)
         if old_goes_first:  # meet now what would be refused later, such as a weight too large for fp16
             scanner.digests(plan.changed(), plan.source, "Checking values")
         if elsewhere:
@@ -179,6 +183,7 @@ def _convert(run: Context, state: TargetState, proved: Proved) -> None:
     run.check_forward(view)
     run.recall_failure(job.checks)
     record["verify"] = manifest.proof(job.checks | outcome.checks)
+    record["quantisation"] = outcome.quantisation = manifest.quantisation(plan, ledger.losses)
     outcome.read_bytes = proved.read_bytes + checked.bytes + moved.read_bytes
     outcome.write_bytes, outcome.resumed_bytes = plan.write_bytes - moved.kept_bytes, moved.kept_bytes
     outcome.kernels = moved.kernels
@@ -270,6 +275,7 @@ def _read_published(run: Context, state: TargetState, record: dict[str, Any], sc
 
 def _save(state: TargetState, record: dict[str, Any], checks: dict[str, Any]) -> None:
     record = record | {"verify": manifest.proof(manifest.checks(record) | checks)}
+    record["quantisation"] = state.manifest and state.manifest.get("quantisation")
     if record == state.manifest:
         return
     now = state.target.files()

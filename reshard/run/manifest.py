@@ -9,12 +9,14 @@ from reshard.containers.documents import json_object
 from reshard.errors import InputError
 from reshard.formats.side_files import MANIFEST
 from reshard.gc import gc_paused
+from reshard.ops.base import Distance
 from reshard.planner.plan import Plan
 from reshard.storage import Store, safe_path
 from reshard.version import __version__
 
 VERSION = 2
 LEVELS = ("bytes", "forward")
+WORST = 5
 MAX_LISTED = 100  # dropped keys for each rule; a MoE has tens of thousands of _extra_state
 
 
@@ -41,10 +43,29 @@ def build(
         },
         "warnings": plan.source.warnings + plan.target.warnings,
         "verify": proof(checks),
+        "quantisation": None,
         "files": sorted(plan.paths()),
         "digest_version": digest.VERSION,
         "tensors": tensors,
         "changed_from": {n: {"dtype": stored[n].dtype, "digest": digest.text(before[n])} for n in sorted(before)},
+    }
+
+
+def quantisation(plan: Plan, losses: Mapping[str, Distance]) -> dict[str, Any] | None:
+    """What quantising has lost, and in which tensors the most. The last digits of a sum would vary with the workers."""
+
+    def errors(loss: Distance) -> dict[str, Any]:
+        return {key: value and float(f"{value:.3g}") for key, value in loss.to_dict().items()}
+
+    if not losses:
+        return None
+    found = [{"tensor": name.partition("#")[0], **errors(loss)} for name, loss in losses.items() if loss.squared_norm]
+    worst = sorted(found, key=lambda row: (-(row["relative_error"] or 0), row["tensor"]))[:WORST]
+    return {
+        "dtype": plan.request.dtype,
+        "tensors": len(losses),
+        **errors(sum(losses.values(), Distance(0))),
+        "worst": worst,
     }
 
 

@@ -74,7 +74,7 @@ def test_a_difference_is_status_1(source, command):
     [
         (["--tp", 3], "--tp 2 or 4"),
         (["--tp", 0], "1 or more"),
-        (["--dtype", "int4"], "Choose from"),
+        (["--dtype", "int3"], "Choose from"),
         (["--memory-per-worker", "lots"], "512MiB"),
         (["--src-option", "hunter2"], "KEY=VALUE"),
         (["--report", "out.txt"], ".html"),

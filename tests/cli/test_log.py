@@ -34,6 +34,7 @@ def test_the_log_opens_with_the_job_and_has_each_stage_and_a_summary(source, tmp
     assert re.fullmatch(r"Bytes: 7\.08 MB of weights, 7\.\d+ MB to write", said[4])
     assert said[5] == "Workers: 3, of 16 MiB, on the local executor"
     assert list(dict.fromkeys(line.split()[0] for line in said[6:])) == [
+        "Kernels:",
         "Starting",
         "Converting:",
         "Reading",

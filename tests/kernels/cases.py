@@ -107,7 +107,8 @@ WRITTEN = {"cast": 2, "decode": 5, "largest": 3, "encode": 6}
 
 def outcome(loops, name, arguments):
     arguments = [a.copy() if at == WRITTEN.get(name) else a for at, a in enumerate(arguments)]
-    return getattr(loops, name)(*arguments), arguments[WRITTEN[name]].tobytes() if name in WRITTEN else b""
+    result = getattr(loops, name)(*arguments)
+    return None if name == "encode" else result, arguments[WRITTEN[name]].tobytes() if name in WRITTEN else b""
 
 
 def disagreements(native, name):

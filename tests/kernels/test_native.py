@@ -29,6 +29,17 @@ def test_it_gives_the_bits_of_its_twin(name):
     assert not list(cases.disagreements(native, name))
 
 
+@pytest.mark.parametrize("grid", cases.GRIDS)
+def test_it_measures_the_error_that_its_twin_does(grid):
+    values = np.random.default_rng(0).normal(0, 1, (70, 262)).astype(np.float32)
+    scales, out = np.full((70, 9), 0.4, np.float32), np.empty((70, 262 if grid is None else 131), np.uint8)
+    wanted = kernels.twin.encode(values, "fp32", scales, (1, 32), grid, False, out)
+    assert wanted[2] == pytest.approx((values**2).sum(), rel=1e-5) and 0 < wanted[1] < wanted[2] / 20
+    for name in cases.SETS:
+        native.choose(name)
+        assert native.encode(values, "fp32", scales, (1, 32), grid, False, out) == pytest.approx(wanted, rel=1e-5)
+
+
 def test_the_best_instruction_set_is_chosen():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     assert native.choose("") == ("avx512" if "avx512bw" in flags else "avx2" if "avx2" in flags else "portable")

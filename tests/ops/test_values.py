@@ -121,7 +121,14 @@ def test_fp8_without_its_scales_is_refused(tmp_path):
 
 @pytest.mark.parametrize("memory", ["128MiB", "512MiB"])
 def test_writing_fp8_from_tp_shards(tmp_path, memory):
-    source = tiny.save(tmp_path / "hf", "deepseek_v3", hidden_size=300, intermediate_size=8200)
+    source = tiny.save(
+        tmp_path / "hf",
+        "deepseek_v3",
+        hidden_size=300,
+        intermediate_size=8320,
+        moe_intermediate_size=128,
+        q_lora_rank=128,
+    )
     weights.edit(source, lambda t: t["model.layers.0.mlp.up_proj.weight"][:128].zero_())
     reshard.convert(source, tmp_path / "mcore", "megatron-legacy", tp=4)
     reshard.convert(tmp_path / "mcore", tmp_path / "out", "hf", dtype="fp8", memory_per_worker=memory)

@@ -34,10 +34,10 @@ class Csa(Block):
 
     def weights(self) -> Iterator[Weight]:
         queries, inner = self.heads * self.v_dim, self.out_groups * self.out_rank
-        yield from linear("attn.q_down", self.q_rank, self.hidden)
+        yield from linear("attn.q_down", self.q_rank, self.hidden, fused=("q_down", "kv"))
         yield Weight("attn.q_down_norm", (self.q_rank,))
         yield from linear("attn.q_up", queries, self.q_rank)
-        yield from linear("attn.kv", self.v_dim, self.hidden)
+        yield from linear("attn.kv", self.v_dim, self.hidden, fused=("q_down", "kv"), ragged=True)
         yield Weight("attn.kv_norm", (self.v_dim,))
         yield from linear("attn.out_down", inner, queries // self.out_groups)
         yield from linear("attn.out", self.hidden, inner)

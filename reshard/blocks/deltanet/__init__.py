@@ -30,8 +30,8 @@ class DeltaNet(Block):
     def weights(self) -> Iterator[Weight]:
         keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
         if self.apart:
-            yield from linear("deltanet.qkv", 2 * keys + values, self.hidden)
-            yield from linear("deltanet.z", values, self.hidden)
+            yield from linear("deltanet.qkv", 2 * keys + values, self.hidden, fused=("qkv", "z"))
+            yield from linear("deltanet.z", values, self.hidden, fused=("qkv", "z"))
             yield from (Weight(f"deltanet.{x}", (self.value_heads, self.hidden)) for x in "ba")
         else:
             yield from linear("deltanet.qkvz", 2 * keys + 2 * values, self.hidden)

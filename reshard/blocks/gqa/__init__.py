@@ -39,9 +39,9 @@ class Gqa(Block):
         return self.heads * self.head_dim * (1 + (self.output_gate and not self.gate_apart))
 
     def weights(self) -> Iterator[Weight]:
-        yield from linear("attn.q", self.query_rows, self.hidden, self.qkv_bias)
-        yield from linear("attn.k", self.kv_heads * self.head_dim, self.hidden, self.qkv_bias)
-        for weight in linear("attn.v", self.kv_heads * self.v_dim, self.hidden, self.qkv_bias):
+        yield from linear("attn.q", self.query_rows, self.hidden, self.qkv_bias, fused=("q", "k", "v"))
+        yield from linear("attn.k", self.kv_heads * self.head_dim, self.hidden, self.qkv_bias, fused=("q", "k", "v"))
+        for weight in linear("attn.v", self.kv_heads * self.v_dim, self.hidden, self.qkv_bias, fused=("q", "k", "v")):
             yield weight._replace(start="attn.k") if self.keys_are_values else weight
         if self.gate_apart:
             yield from linear("attn.gate", self.query_rows, self.hidden)

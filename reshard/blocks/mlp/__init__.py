@@ -19,7 +19,7 @@ class Mlp(Block):
 
     def weights(self, name: str = "mlp") -> Iterator[Weight]:
         for part in self.inputs:
-            yield from linear(f"{name}.{part}", self.ffn, self.hidden, self.mlp_bias)
+            yield from linear(f"{name}.{part}", self.ffn, self.hidden, self.mlp_bias, fused=self.inputs)
         yield from linear(f"{name}.down", self.hidden, self.ffn, self.mlp_bias)
 
 

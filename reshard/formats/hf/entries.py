@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from reshard.blocks.base import Layer
@@ -116,11 +116,11 @@ def _copies(names: Names, prefixes: Prefixes, arch: Arch, layer: int) -> Iterato
             yield Entry(key, [("embed" if arch.tied else name,)], (arch.vocab, arch.hidden), mtp=True)
 
 
-def as_spelt(family: Family, arch: Arch, stored: Callable[[], Container[str]]) -> Family:
-    """The family, writing whichever of its spellings these keys have."""
-    if not family.follows_headers:
+def as_spelt(family: Family, arch: Arch, stored: Callable[[], Collection[str]], always: bool = False) -> Family:
+    """The family, writing whichever of its spellings these keys have. Most do so only if `always`."""
+    if not (family.follows_headers or always):
         return family
-    keys = stored()
+    keys = {key.removesuffix("_packed").removesuffix("_blocks") for key in stored()}
     prefixes = next((p for p in family.prefixes if p.spelt(p.embed) in keys), family.prefixes[0])
 
     def has(found: Iterable[Entry]) -> bool:
@@ -130,7 +130,9 @@ def as_spelt(family: Family, arch: Arch, stored: Callable[[], Container[str]]) -
         names = dict(usual)
         for other in (family.names, *family.other_names):
             if has(entry for layer in layers for entry in layer_entries(other, prefixes, arch, layer)):
-                names |= {name: key for name, key in other.items() if name not in _COPIED}
+                names |= {
+                    name: key for name, key in other.items() if name not in _COPIED and not _turns(names.get(name), key)
+                }
         return names
 
     usual = {**family.names, **family.mtp_names}
@@ -147,6 +149,11 @@ def as_spelt(family: Family, arch: Arch, stored: Callable[[], Container[str]]) -
         other_names=(*family.other_names, usual),
         prefixes=tuple(dict.fromkeys([prefixes, *family.prefixes])),
     )
+
+
+def _turns(one: object, other: object) -> bool:
+    """Whether they are one key in two orientations, which keys alone cannot choose between."""
+    return isinstance(one, Fused) and isinstance(other, Fused) and one.key == other.key
 
 
 def _tower(names: Names, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]:

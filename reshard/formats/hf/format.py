@@ -3,7 +3,7 @@
 import re
 
 from reshard.formats.format import Format
-from reshard.formats.hf import files, quantisation, read, write
+from reshard.formats.hf import choice, files, read, write
 from reshard.formats.side_files import CONFIG
 
 _SAVED_BY_TRAINER = re.compile(r"(checkpoint-\d+/)?training_args\.bin")
@@ -18,5 +18,5 @@ HF = Format(
     trained=lambda store, foreign, ours: list(filter(_SAVED_BY_TRAINER.fullmatch, foreign)),
     parallel=False,
     write=write.write,
-    declare=quantisation.declare,
+    quantise=choice.quantise,
 )

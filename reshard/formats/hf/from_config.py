@@ -1,10 +1,15 @@
 """The checkpoint that a config.json describes, and its size, for planning before there are any weights."""
 
 import math
+import re
+from collections.abc import Callable
 
 from reshard.containers.blob import Blob
+from reshard.containers.unpickle import fields
 from reshard.dtypes import FROM_TORCH, SIZE
 from reshard.encodings import registry
+from reshard.encodings.base import Config, settings
+from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.hf import quantisation
 from reshard.formats.hf.entries import entries
@@ -25,13 +30,14 @@ def release_arrays(model: Description) -> dict[str, Blob]:
     arrays, shard, offset, known, declared = {}, 1, 0, weights(model.arch), registry.declared(model.config)
     usual = FROM_TORCH.get(str(model.config.get("dtype") or model.config.get("torch_dtype")), "bf16")
     patterns: dict[object, list[tuple[quantisation.Held, int]]] = {}
+    routed, ignored = bool(model.arch.moe_layers), _ignored(model.config)
     path = f"model-{shard:05d}.safetensors"
     for weight in entries(model.family, model.arch):
         if offset >= SHARD_SIZE:
             shard, offset, path = shard + 1, 0, f"model-{shard + 1:05d}.safetensors"
         traits, encoding = known[weight.members[0][0]], None
         for kind in declared:
-            if kind.covers(traits):
+            if kind.covers(traits, routed and not ignored) and not (ignored and ignored(weight.key)):
                 encoding = kind
                 break
         plain = "int64" if traits.integer else "fp32" if traits.keeps_precision else usual
@@ -43,6 +49,21 @@ def release_arrays(model: Description) -> dict[str, Blob]:
             arrays[key(weight.key)] = new(Blob, (path, offset, length, dtype, shape, None, False, None))
             offset += length
     return arrays
+
+
+def _ignored(config: Config) -> Callable[[str], object] | None:
+    """Whether the config's `ignore` names a key. With no headers to go by, that list is all there is."""
+    listed = fields(settings(config)).get("ignore")
+    if not isinstance(listed, list):
+        return None
+    names = {f"{name}.weight" for name in listed}
+    try:
+        pattern = re.compile("|".join(f"(?:{str(name)[3:]})" for name in listed if str(name).startswith("re:")) or "$^")
+    except re.error as error:
+        raise InputError(
+            f"The config's ignore list has a damaged pattern ({error}). Use the original config."
+        ) from None
+    return lambda key: key in names or pattern.match(key.removesuffix(".weight"))
 
 
 def count(model: Description) -> tuple[int, int, int]:

@@ -15,7 +15,7 @@ from reshard.formats.checkpoint import Checkpoint, Description, Limit
 from reshard.formats.hf import quantisation
 from reshard.formats.hf.entries import keyed_entry
 from reshard.formats.side_files import SideFiles
-from reshard.formats.stored import Inventory
+from reshard.formats.stored import ACTIVATION, Inventory
 from reshard.model import Arch, Keyed, Shape
 from reshard.storage import Store
 
@@ -27,7 +27,8 @@ def read(store: Store, arrays: Mapping[str, Blob], config: Config, side_files: S
         raise InputError(f"{store.url} holds no tensors, or one with no key. Copy or download the model again.")
     quantised = dict(_quantised(arrays, config))
     parts = {e.key for keyed, kind in quantised.items() for e in quantisation.components(keyed_entry(keyed), kind)}
-    plain = {key: blob for key, blob in arrays.items() if key not in parts}
+    scales = {key: blob for key, blob in arrays.items() if quantised and quantisation.is_activation_scale(key)}
+    plain = {key: blob for key, blob in arrays.items() if key not in parts and key not in scales}
     sizes: Counter[str] = Counter()
     for blob in plain.values():
         sizes[blob.dtype] += math.prod(blob.shape) * (blob.dtype in PLAIN_FLOATS)
@@ -45,6 +46,9 @@ def read(store: Store, arrays: Mapping[str, Blob], config: Config, side_files: S
             for member, (name,) in enumerate(entry.members):
                 inventory.add(entry.key, arrays[entry.key], entry.pieces(member, member * entry.member_size))
                 shapes[name] = entry.shape
+    for key, blob in scales.items():
+        inventory.add_whole(key, blob, key + ACTIVATION, blob.shape)
+        shapes[key + ACTIVATION] = blob.shape
     arch = Arch(0, 0, 0, 0, 0, 0, 0, 0, keyed=tuple(held))
     model = Description(NO_FAMILY, arch, dict(config), side_files, formats=formats)
     model = model._replace(dtypes=_dtypes(plain, config, bool(quantised)))
@@ -69,6 +73,9 @@ def _quantised(arrays: Mapping[str, Blob], config: Config) -> Iterator[tuple[Key
                 keyed = _keyed(*found, verbatim=False)
                 if len(blob.shape) == 3 and not keyed.stacked:
                     break
+                held = [arrays.get(component.key(keyed.key)) for component in kind.components]
+                if all(held):
+                    kind = kind.as_stored(keyed.weights[0].shape, [(one.dtype, one.shape) for one in held if one])
                 wanted = zip(quantisation.components(keyed_entry(keyed), kind), kind.components, strict=True)
                 if all(_fits(arrays.get(e.key), e.stored_shape, component.dtypes) for e, component in wanted):
                     yield keyed, kind
@@ -87,7 +94,11 @@ def _place(arrays: Mapping[str, Blob], keyed: Keyed, kind: Encoding | None) -> t
 
 def _dtypes(plain: Mapping[str, Blob], config: Config, decoded: bool) -> Limit:
     packed = (*_CODES, *(("int8", "uint8") if settings(config) else ()))
-    left = [key for key, blob in plain.items() if blob.dtype in packed or key.endswith("_packed")]
+    left = [
+        key
+        for key, blob in plain.items()
+        if blob.dtype in packed or key.endswith(("_packed", "_zero_point", "_g_idx", "pre_quant_scale"))
+    ]
     if left or (settings(config) and not decoded):
         what = some(left) if left else f"weights that are quantised with {method(config)!r}"
         return Limit(["keep"], f"reshard cannot decode {what}, and can only copy this model. Leave out --dtype.")

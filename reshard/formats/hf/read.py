@@ -22,7 +22,7 @@ from reshard.formats.hf import keyed, quantisation
 from reshard.formats.hf.entries import Entry, as_spelt, entries, layer_entries, other_entries
 from reshard.formats.hf.files import passed_over, read_arrays
 from reshard.formats.side_files import CONFIG, TOO_LARGE, SideFiles
-from reshard.formats.stored import MTP_DROPPED, Inventory
+from reshard.formats.stored import ACTIVATION, MTP_DROPPED, Inventory
 from reshard.formats.tokenizer_files import overlaid
 from reshard.model import Arch, Shape, logical_tensors, weights
 from reshard.pieces import Piece
@@ -52,6 +52,8 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
         side_files = overlaid(side_files, reading.like) if reading.like else side_files
         checkpoint = keyed.read(store, stored(), side_files.config() or {}, side_files, Limit([FORMAT], str(error)))
     arrays = stored()
+    if checkpoint.encodings and not reading.like:
+        checkpoint.model = checkpoint.model._replace(side_files=checkpoint.model.side_files.vouched_by(side_files))
     checkpoint.files, checkpoint.warnings = files, [*checkpoint.model.warnings, *passed_over(store, files)]
     paths = {blob.path for blob in arrays.values()}
     if left := [p for p in files if p not in paths and p not in side_files and not _bookkeeping(p)]:
@@ -81,10 +83,8 @@ def index(model: Description, arrays: Mapping[str, Blob | Sharded], keep_mtp: bo
     integers = {name for name, weight in weights(model.arch).items() if weight.integer}
     keys: dict[str, str] = {}
     encodings: dict[str, Encoding] = {}
-    recognise = quantisation.recogniser(
-        model.config, lambda key: unclaimed[key].dtype if key in unclaimed else None, store.url
-    )
-    family = _oriented(model, arrays)
+    recognise = quantisation.recogniser(model.config, unclaimed, store.url)
+    family = oriented(model, arrays)
     patterns: dict[object, tuple[Encoding | None, list[quantisation.Held]]] = {}
 
     def note(name: str, weight: Entry, encoding: Encoding | None) -> None:
@@ -138,6 +138,22 @@ def index(model: Description, arrays: Mapping[str, Blob | Sharded], keep_mtp: bo
                 _add(inventory, entry.key, array, entry.pieces(member, member * entry.member_size))
                 if entry is not weight:
                     shapes.update(dict.fromkeys(names, entry.shape))
+    if encodings:
+        quantisation.refuse_undecodable(unclaimed, store.url)
+    scales = [key for key in unclaimed if quantisation.is_activation_scale(key)] if encodings else []
+    owners = {
+        key.rsplit(".", up)[0]: name in shapes or name in encodings
+        for name, key in keys.items()
+        for up in (1, 2)
+        if scales
+    }
+    for key in [key for key in scales if key.rpartition(".")[0] in owners]:
+        array = unclaimed.pop(key)
+        if owners[key.rpartition(".")[0]] and isinstance(array, Blob):
+            inventory.add_whole(key, array, key + ACTIVATION, array.shape)
+            shapes[key + ACTIVATION] = array.shape
+        else:
+            inventory.drop(key, MTP_DROPPED)
     for key in unclaimed:
         if _ROTARY_TABLE.search(key):
             inventory.drop(key, "rotary tables, which follow from the config")
@@ -151,7 +167,9 @@ def index(model: Description, arrays: Mapping[str, Blob | Sharded], keep_mtp: bo
         else:
             inventory.drop(key, MTP_DROPPED)
     tensors = inventory.tensors(shapes, model.family.model_type, lambda name: keys.get(name, name))
-    kept = kept._replace(family=as_spelt(kept.family, kept.arch, lambda: arrays))
+    # Scales cannot always follow their weights into a fused array, so a quantised model keeps its own spelling.
+    fused = bool(encodings) and isinstance(model.family.names.get("experts.down"), Fused)
+    kept = kept._replace(family=as_spelt(family if fused else kept.family, kept.arch, lambda: arrays, always=fused))
     return Checkpoint(FORMAT, store, {}, kept, tensors, inventory.replicas, inventory.dropped, encodings=encodings)
 
 
@@ -164,7 +182,7 @@ def _add(inventory: Inventory, key: str, array: Blob | Sharded, pieces: list[Pie
         inventory.add(key, blob, (part._replace(offset=part.offset - start) for part in inside))
 
 
-def _oriented(model: Description, arrays: Mapping[str, Blob | Sharded]) -> Family:
+def oriented(model: Description, arrays: Mapping[str, Blob | Sharded]) -> Family:
     """Where a family has one key for fused experts and for their transpose, the spelling that fits both arrays.
 
     gate_up and down cannot both be square, so at most one fits.

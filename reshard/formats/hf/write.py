@@ -16,6 +16,7 @@ from reshard.formats.hf import quantisation
 from reshard.formats.hf.entries import Entry, entries
 from reshard.formats.hf.files import INDEX, SINGLE
 from reshard.formats.side_files import CONFIG
+from reshard.formats.stored import ACTIVATION
 from reshard.formats.target import Array, Block, Contents, OutFile, Section, Target, WriteOptions
 from reshard.layout import Layout
 from reshard.pieces import Piece, Shape
@@ -67,6 +68,10 @@ def _weights(contents: Contents) -> Iterator[list[_Item]]:
                 arrays = [contents.array(entry.key, shape, _geometry(leaf, entry.shape, entry.top), (), module + dot)]
             items.append(_Item(entry, arrays[0].dtype, arrays))
         yield items
+    for name, tensor in contents.tensors.items():
+        if name.endswith(ACTIVATION):
+            entry = Entry(name.removesuffix(ACTIVATION), [(name,)], tensor.shape)
+            yield [_Item(entry, tensor.dtype, [contents.array(entry.key, tensor.shape, entry.pieces(0))])]
 
 
 @functools.lru_cache(1024)

@@ -1,5 +1,6 @@
 """The check's own reading of quantised tensors, apart from the converter's. A form is one function of FORMS."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from reshard.errors import InputError
 from reshard.forward.tensors import Tensor
 
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+ACTIVATION_SCALE = re.compile(r".*\.(input|input_global|output|activation|[qkv]|kv|prob)_scale")
 Blobs = Mapping[str, Blob]
 Settings = Mapping[str, Any]
 
@@ -22,22 +24,31 @@ class Quantised(NamedTuple):
     decode: Callable[..., Tensor]  # one matrix in fp32, from its part of each stored tensor
 
 
-def _block_fp8(name: str, blobs: Blobs, settings: Settings) -> Quantised | None:
-    if not blobs[name].dtype.startswith("fp8"):
+def _fp8(name: str, blobs: Blobs, settings: Settings) -> Quantised | None:
+    if not blobs[name].dtype.startswith("fp8") or name.endswith("_scale"):  # NVFP4's scales are FP8 too
         return None
-    shape, (rows, columns) = blobs[name].shape, settings.get("weight_block_size") or (128, 128)
-    scales = _v4_scales(name) if _v4_scales(name) in blobs else f"{name}_scale_inv"
-    wanted = (*shape[:-2], *(-(-size // block) for size, block in zip(shape[-2:], (rows, columns), strict=False)))
-    if scales not in blobs or blobs[scales].shape != wanted:
+    shape = blobs[name].shape
+    scales = next((key for key in (_v4_scales(name), f"{name}_scale") if key in blobs), f"{name}_scale_inv")
+    held = (*blobs[scales].shape[len(shape) - 2 :], 1, 1)[:2] if scales in blobs else None
+    groups = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
+    blocks = [settings.get("weight_block_size"), *(group.get("block_structure") for group in groups)]
+    blocks += [
+        *((1, group["group_size"]) for group in groups if group.get("group_size")),
+        (1, 32),
+        (1, shape[-1]),
+        shape[-2:],
+    ]
+    block = next((b for b in blocks if b and held == (-(-shape[-2] // b[0]), -(-shape[-1] // b[1]))), None)
+    if block is None:
         raise InputError(
-            f"{name!r} is FP8, and needs {scales!r} of the shape {list(wanted)}. "
-            "Only block-scaled FP8 can be run: copy the whole checkpoint, with its quantization_config."
+            f"{name!r} is FP8, and needs {scales!r} in a shape that its config explains. "
+            "Copy the whole checkpoint, with its quantization_config."
         )
 
     def decode(codes: Tensor, factors: Tensor) -> Tensor:
         values = codes.float()
-        for band, row in zip(values.split(rows), factors.float(), strict=True):
-            band *= row.repeat_interleave(columns)[: band.shape[1]]
+        for band, row in zip(values.split(block[0]), _factors(factors).reshape(held), strict=True):
+            band *= row.repeat_interleave(block[1])[: band.shape[1]]
         return values
 
     return Quantised(name, shape, "fp8", (name, scales), decode)
@@ -50,16 +61,27 @@ def _gpt_oss_fp4(name: str, blobs: Blobs, settings: Settings) -> Quantised | Non
         return None
 
     def decode(codes: Tensor, exponents: Tensor) -> Tensor:
-        return _scaled(_fp4(codes.flatten(1)), torch.exp2(exponents.float() - 127)).T
+        return _scaled(_fp4(codes.flatten(1)), exponents).T
 
     return Quantised(stem, (shape[0], shape[2] * shape[3] * 2, shape[1]), "mxfp4", (name, f"{stem}_scales"), decode)
 
 
-def _v4_fp4(name: str, blobs: Blobs, settings: Settings) -> Quantised | None:
-    if blobs[name].dtype != "int8" or _v4_scales(name) not in blobs:
+def _packed_fp4(name: str, blobs: Blobs, settings: Settings) -> Quantised | None:
+    """MXFP4, or NVFP4, whose scale for the tensor multiplies in ModelOpt and divides in compressed-tensors."""
+    stem = name.removesuffix("_packed")
+    scales = next((key for key in (_v4_scales(name), f"{stem}_scale") if key in blobs), None)
+    if blobs[name].dtype not in ("int8", "uint8") or scales is None:
         return None
     shape = (*blobs[name].shape[:-1], 2 * blobs[name].shape[-1])
-    return Quantised(name, shape, "mxfp4", (name, _v4_scales(name)), lambda codes, by: _scaled(_fp4(codes), by))
+    for ending, join in (("_scale_2", torch.mul), ("_global_scale", torch.div)):
+        if stem + ending in blobs:
+            stored = (name, scales, stem + ending)
+            return Quantised(
+                stem, shape, "nvfp4", stored, lambda c, by, all, f=join: _scaled(_fp4(c), f(by.float(), all))
+            )
+    if blobs[scales].dtype not in ("uint8", "e8m0"):
+        return None
+    return Quantised(stem, shape, "mxfp4", (name, scales), lambda codes, by: _scaled(_fp4(codes), by))
 
 
 def _packed_int4(name: str, blobs: Blobs, settings: Settings) -> Quantised | None:
@@ -71,11 +93,15 @@ def _packed_int4(name: str, blobs: Blobs, settings: Settings) -> Quantised | Non
     return Quantised(stem, shape, "int4", stored, lambda codes, by, _: _scaled(_nibbles(codes) - 8.0, by))
 
 
-FORMS = (_block_fp8, _gpt_oss_fp4, _v4_fp4, _packed_int4)
+FORMS = (_fp8, _gpt_oss_fp4, _packed_fp4, _packed_int4)
 
 
 def _v4_scales(name: str) -> str:
     return f"{name.removesuffix('.weight')}.scale"
+
+
+def _factors(scales: Tensor) -> Tensor:
+    return torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
 
 
 def _nibbles(codes: Tensor) -> Tensor:
@@ -90,4 +116,4 @@ def _fp4(codes: Tensor) -> Tensor:
 
 def _scaled(values: Tensor, scales: Tensor) -> Tensor:
     """Each row is as many equal groups as it has scales."""
-    return (values.unflatten(1, (scales.shape[1], -1)) * scales.float()[..., None]).flatten(1)
+    return (values.unflatten(1, (scales.shape[1], -1)) * _factors(scales)[..., None]).flatten(1)

@@ -184,7 +184,8 @@ class HfRunner(Runner):
         stored, origins = self._named.shapes, self._named.origins
         if found := self._stored(name):
             self._named.read(found, out, expert)
-            self.inspect(origins[found] if expert is None else name, out, layer_of(name), expert)
+            own = expert is not None or (self.run.rounding and self.run.rounding.others)  # it goes by these names
+            self.inspect(name if own else origins[found], out, layer_of(name), expert)
         else:
             parts = joined_names(name, stored) if expert is None else expert_names(name, expert, stored)
             for part, rows in zip(parts, out.chunk(len(parts)), strict=True):

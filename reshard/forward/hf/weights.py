@@ -9,7 +9,7 @@ from reshard.containers.blob import Blob
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
 from reshard.forward import configs
-from reshard.forward.hf.quantised import FORMS
+from reshard.forward.hf.quantised import ACTIVATION_SCALE, FORMS
 from reshard.forward.records import Precision
 from reshard.forward.request import Side
 from reshard.forward.tensors import MANTISSA_BITS, Tensor, list_files, precision_of, read_box, torch_dtype
@@ -37,12 +37,24 @@ class Weights:
         found = (form(name, blobs, settings) for name in blobs for form in FORMS)
         self._quantised = {weight.name: weight for weight in found if weight}
         parts = {name for weight in self._quantised.values() for name in weight.stored}
+        parts.update(filter(ACTIVATION_SCALE.fullmatch, blobs) if parts else ())  # activations stay unquantised here
         plain = {name: blob for name, blob in blobs.items() if name not in parts}
         self.shapes = {name: one.shape for tensors in (plain, self._quantised) for name, one in tensors.items()}
-        coarsest = min(
-            (weight.kind for weight in self._quantised.values()), key=MANTISSA_BITS.__getitem__, default=None
+        routed, others = (
+            min(
+                (w.kind for w in self._quantised.values() if _is_routed(w.name) == wanted),
+                key=MANTISSA_BITS.__getitem__,
+                default=None,
+            )
+            for wanted in (True, False)
         )
-        self.precision = precision_of(((blob.dtype, blob.shape) for blob in plain.values()), coarsest)
+        # Two checkpoints with the same scales should hold the same values.
+        scales = {tuple(blobs[part].dtype for part in weight.stored) for weight in self._quantised.values()}
+        sizes = sum(blobs[part].length for part in parts)
+        form = f"{sorted(scales)} {sizes} {settings.get('scale_fmt')}" if parts else ""
+        self.precision = precision_of((blob.dtype, blob.shape) for blob in plain.values())._replace(
+            routed=routed, others=others, form=form
+        )
 
     def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
         """Fill `out` with the tensor, or with one expert of a fused one."""
@@ -64,6 +76,10 @@ class Weights:
         out = torch.empty(blob.shape[expert is not None :], dtype=torch_dtype(blob.dtype))
         self._fill(name, expert, out)
         return out
+
+
+def _is_routed(name: str) -> bool:
+    return ".experts." in name
 
 
 def _read_headers(store: Store) -> dict[str, Blob]:

@@ -11,9 +11,11 @@ from zlib_ng import zlib_ng
 
 from reshard.errors import ReshardError, StorageError
 from reshard.formats.unpublished import JOURNAL
+from reshard.ops.base import Distance
 from reshard.planner.outlines import Fragment
 from reshard.run.commit.journal import Claim, Job, SupersededError
 from reshard.run.mover.move import Receipt
+from reshard.run.mover.stream import added
 from reshard.storage import Store
 from reshard.storage.parallel import overlapped
 
@@ -34,6 +36,7 @@ class Ledger:
         self.done: set[int] = set()
         self.digested: set[int] = set()  # the units in `digests`. One that runs again takes none
         self.digests: list[Digests] = []
+        self.losses: dict[str, Distance] = {}
         self.crcs: dict[Fragment, int] = {}
         self._claim, self._count = claim, 0
         self._unsaved: list[dict[str, Any]] = []
@@ -69,7 +72,8 @@ class Ledger:
         """The receipt is the total of these units'."""
         tags = [(path, self.uploads[path], part, tag) for path, part, tag in receipt.tags]
         digests = (receipt.digests, receipt.source_digests) if with_digests else None
-        self._note({"units": units, "tags": tags, "crcs": receipt.crcs, "digests": digests})
+        losses = {name: (loss.largest, loss.squared_error, loss.squared_norm) for name, loss in receipt.losses.items()}
+        self._note({"units": units, "tags": tags, "crcs": receipt.crcs, "digests": digests, "losses": losses})
         self._unsaved_bytes += receipt.write_bytes
         if self._unsaved_bytes >= self._most_unsaved:
             self._wake.set()
@@ -93,6 +97,8 @@ class Ledger:
                 after, before = entry["digests"]
                 self.digests.append((after, before))
                 self.digested.update(units)
+            if self.done.isdisjoint(units):
+                added(((name, Distance(*loss)) for name, loss in entry.get("losses", {}).items()), self.losses)
             self.done.update(units)
 
     def save(self) -> None:

@@ -12,12 +12,12 @@ from reshard import kernels
 from reshard.digest import digest, summed
 from reshard.dtypes import BITS, SIZE, Values
 from reshard.formats.checkpoint import TARGET
-from reshard.ops.base import Copy, Fetch, Op
+from reshard.ops.base import Copy, Distance, Fetch, Op
 from reshard.pieces import PADDING, Box, Piece
 from reshard.planner.budget import Budget
 from reshard.planner.outlines import Fragment, Place
 from reshard.planner.units import Fill, Output, Unit
-from reshard.run.mover.stream import CONNECTIONS, Traffic, stream
+from reshard.run.mover.stream import CONNECTIONS, Traffic, added, stream
 from reshard.run.mover.worker import Worker
 from reshard.storage.parallel import overlapped
 
@@ -41,13 +41,21 @@ class Receipt(NamedTuple):
     read_bytes: int
     write_bytes: int
     requests: int
+    losses: Mapping[str, Distance] = {}  # of the tensors that it quantised
     kernels: frozenset[str] = frozenset([kernels.NAME])
 
     @classmethod
     def total(cls, receipts: Collection["Receipt"]) -> "Receipt":
-        tags, crcs, after, before, read, written, requests, used = zip(*receipts, strict=True)
+        tags, crcs, after, before, read, written, requests, losses, used = zip(*receipts, strict=True)
         joined = ([*itertools.chain(*tags)], [*itertools.chain(*crcs)], summed(after), summed(before))
-        return cls(*joined, sum(read), sum(written), sum(requests), frozenset().union(*used))
+        return cls(
+            *joined,
+            sum(read),
+            sum(written),
+            sum(requests),
+            added(itertools.chain(*(one.items() for one in losses))),
+            frozenset().union(*used),
+        )
 
 
 @dataclass(frozen=True)
@@ -62,23 +70,26 @@ class MoveTask:
         outputs = self.unit.outputs
         buffers = worker.buffers("outputs", ((o.places[0].offset if o.places else 0, o.size) for o in outputs))
         traffic, runs = Traffic(), [defaultdict[Fragment, list[Run]](list) for _ in outputs]
-        digests, source_digests = self._gather(buffers, worker, traffic, runs)
+        digests, source_digests, losses = self._gather(buffers, worker, traffic, runs)
         crcs = [crc for each in zip(outputs, buffers, runs, strict=True) for crc in self._frame(*each)]
         tags = self._write(buffers, worker)
         requests = traffic.requests + sum(len(output.places) for output in outputs)
-        return Receipt(tags, crcs, digests, source_digests, traffic.bytes, self.unit.write_bytes, requests)
+        return Receipt(tags, crcs, digests, source_digests, traffic.bytes, self.unit.write_bytes, requests, losses)
 
     def _gather(
         self, buffers: list[Values], worker: Worker, traffic: Traffic, runs: Sequence[Runs]
-    ) -> tuple[dict[str, int], dict[str, int]]:
+    ) -> tuple[dict[str, int], dict[str, int], dict[str, Distance]]:
         """Each band is checksummed and digested as soon as it is made, while it is in the cache."""
         after: Counter[str] = Counter()
         before: Counter[str] = Counter()
+        losses: list[tuple[str, Distance]] = []
         for batch in self.unit.batches(self.budget):
             for want, box, fetch in stream(batch, worker, self.budget.band, traffic):
                 number, fill, piece = want.purpose
                 place = _view(buffers[number], fill, part := piece.part(box))
-                bits = want.op.apply_into(box, fetch, place)
+                bits, loss = want.op.apply_into(box, fetch, place)
+                if loss:
+                    losses.append((piece.tensor, loss))
                 if self.unit.outputs[number].checksummed and place.flags.c_contiguous:
                     at = part.offset * place.itemsize - fill.fragment.start
                     runs[number][fill.fragment].append(Run(at, place.nbytes, zlib_ng.crc32(place.data)))
@@ -86,7 +97,7 @@ class MoveTask:
                 if self.take_digests and fill.counted:
                     after[piece.tensor] += digest(bits, box)
                     before.update(_origin_digest(want.op, box, fetch))
-        return summed([after]), summed([before])
+        return summed([after]), summed([before]), added(losses)
 
     def _frame(self, output: Output, buffer: Values, runs: Runs) -> list[tuple[int, int, int, int]]:
         """Add padding, headers and checksums. Returns the CRCs that a closing unit will need."""

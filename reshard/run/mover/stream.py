@@ -1,8 +1,9 @@
 """Fetch a batch's ranges into a reused buffer, and hand each move its inputs as matrices."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,7 @@ def stream(batch: Batch, worker: Worker, band: int, traffic: Traffic) -> Iterato
     held = _Held(batch, worker, traffic)
     for want, inputs in batch.moves:
         fetch = _fetcher([((item.source, item.piece.tensor), item.piece.box, held.matrix(item)) for item in inputs])
-        width = want.op.needs(want.box)[0][1].shape[1]
+        width = next((needed.shape[1] for _, needed in want.op.needs(want.box)), 1)
         for box in reads.bands(want.op, want.box, band // max(width, want.box.shape[1])):
             yield want, box, fetch
 
@@ -90,3 +91,11 @@ class _Held:
         else:
             flat = self._bytes(reads.span(Input(item.source, blob, piece))).view(BITS[blob.dtype])
         return piece.view(flat, piece.offset)
+
+
+def added(shares: Iterable[tuple[Any, Any]], sums: dict[Any, Any] | None = None) -> dict[Any, Any]:
+    """The sum of the shares of each key, added to `sums`."""
+    sums = {} if sums is None else sums
+    for key, value in shares:
+        sums[key] = sums[key] + value if key in sums else value
+    return sums

@@ -1,0 +1,58 @@
+"""What a change of values costs: CPU-seconds of whole jobs on a 2.5 GB MoE, beside a plain conversion of it."""
+
+import functools
+import sys
+from pathlib import Path
+
+from benchmarks import synthetic
+from benchmarks.harness import Bench, convert, timed, warmed
+from benchmarks.released import released
+from tests.support.presets import PRESETS
+
+SMALLER = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 64, "num_hidden_layers": 4}
+CONFIG = PRESETS["qwen3-235b"] | SMALLER | {"num_attention_heads": 32, "vocab_size": 1024}
+FORMS = ("fp8", "fp8-ue8m0", "int4", "mxfp4", "mxfp8", "nvfp4")
+PEER = Path(__file__).parents[1] / ".tools/llmcompressor"
+SCHEMES = {"fp8": "FP8_BLOCK", "int4": "W4A16", "nvfp4": "NVFP4A16"}
+# Its model-free path imports these, and uses none.
+ABSENT = (
+    "datasets datasets.formatting datasets.formatting.formatting datasets.arrow_dataset pandas "
+    "auto_round auto_round.schemes auto_round.utils auto_round.wrapper"
+)
+PTQ = f"""
+import sys
+from unittest.mock import MagicMock
+from importlib.machinery import ModuleSpec
+import transformers
+for name in "{ABSENT}".split():
+    sys.modules[name] = MagicMock(__spec__=ModuleSpec(name, None), __path__=[])
+from llmcompressor import model_free_ptq
+ignore = ["lm_head", "re:.*embed_tokens", "re:.*mlp.gate$"]
+model_free_ptq(*sys.argv[1:3], scheme=sys.argv[3], ignore=ignore, max_workers=2, device="cpu")
+"""
+
+
+def run(bench: Bench) -> None:
+    plain, out = synthetic.save(bench.scratch / "plain", CONFIG, False, 0.02), bench.scratch / "out"
+    tiny = synthetic.save(bench.scratch / "tiny", CONFIG, False, 1e-6)  # subnormal in fp16
+    commands = {"plain": convert(plain, out, "hf"), "plain, released": released(convert(plain, out, "hf"))}
+    commands |= {f"to {dtype}": convert(plain, out, "hf", "--dtype", dtype) for dtype in ("fp16", *FORMS)}
+    commands["tiny values to fp16"] = convert(tiny, out, "hf", "--dtype", "fp16")
+    for dtype in FORMS[:1] + FORMS[2:]:
+        timed(convert(plain, bench.scratch / dtype, "hf", "--dtype", dtype))
+        commands[f"from {dtype}"] = convert(bench.scratch / dtype, out, "hf", "--dtype", "bf16")
+    bench.interleave({name: functools.partial(warmed, command, out, False) for name, command in commands.items()})
+    for name in list(commands)[2:]:
+        most = 2 if name == "to nvfp4" else 1.5 if name.removeprefix("to ") in FORMS else 1.25
+        bench.figure(f"{name}, times a plain conversion's CPU", bench.ratio(name, "plain", "cpu"), at_most=most)
+    for of in ("cpu", "wall", "peak_mib"):
+        bench.figure(f"plain, share of released's {of}", bench.ratio("plain", "plain, released", of), at_most=1)
+    bench.figure(
+        "Largest process of two workers, MiB", max(bench.median(name, "peak_mib") for name in commands), at_most=1024
+    )
+    if PEER.exists():
+        peer = ["env", f"PYTHONPATH={PEER}", sys.executable, "-c", PTQ, plain, out]
+        jobs = {f"llm-compressor to {d}": functools.partial(warmed, [*peer, s], out, False) for d, s in SCHEMES.items()}
+        bench.interleave(jobs, rounds=1)
+        for name in jobs:
+            bench.figure(f"{name}, times reshard's seconds", bench.median(name) / bench.median(name.partition(" ")[2]))

@@ -1,0 +1,161 @@
+"""compressed-tensors' config, and its packed and microscaling forms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from reshard.dtypes import PLAIN_FLOATS
+from reshard.encodings.base import QUANTISATION, Component, Config, Fused, method, settings
+from reshard.encodings.scaled import Scaled
+from reshard.errors import InputError
+from reshard.model import Shape, Weight, matrix
+from reshard.ops.base import Copy, Literal, Op
+from reshard.ops.dequantise import Block, Dequantise, TwoLevel
+from reshard.ops.rules import OverOverall, PowerNear, Rule, Sevenths
+
+METHOD = "compressed-tensors"
+# The type and the bits of each format's weights.
+FORMATS = {
+    "pack-quantized": ("int", 4),
+    "float-quantized": ("float", 8),
+    "mxfp8-quantized": ("float", 8),
+    "mxfp4-pack-quantized": ("float", 4),
+    "nvfp4-pack-quantized": ("float", 4),
+}
+_PACKED, _SCALE = "{}_packed".format, "{}_scale".format
+
+
+def schemes(config: Config) -> list[tuple[str, dict[str, Any]]]:
+    """The format and the settings of each group of weights. Refuses what cannot be decoded."""
+    if method(config) != METHOD:
+        return []
+    given = settings(config)
+    try:
+        groups = [group for group in given["config_groups"].values() if group["weights"]]
+        found = [(str(group.get("format") or given["format"]), dict(group["weights"])) for group in groups]
+        sparse = any(
+            (given.get(key) or {}).get("format", "dense") != "dense"
+            for key in ("sparsity_config", "moe_sparsity_config")
+        )
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise InputError(f"The model's {QUANTISATION} is not as {METHOD} writes it. Use the original config.") from None
+    found = [("float-quantized" if format == "naive-quantized" else format, weights) for format, weights in found]
+    faults = ["transforms"] * bool(given.get("transform_config")) + ["a sparse format"] * sparse
+    for format, weights in found:
+        kind = weights.get("type"), weights.get("num_bits")
+        faults += [f"the format {format!r} with {kind[1]}-bit {kind[0]} weights"] * (FORMATS.get(format) != kind)
+        faults += ["zero points"] * (weights.get("symmetric") is False) + ["activation order"] * bool(
+            weights.get("actorder")
+        )
+    if faults:
+        raise InputError(
+            f"The model is quantised by {METHOD} with {' and '.join(dict.fromkeys(faults))}, which reshard cannot "
+            "decode. Convert the model's unquantised release instead."
+        )
+    return found
+
+
+def scheme(config: Config, format: str) -> dict[str, Any] | None:
+    return next((weights for name, weights in schemes(config) if name == format), None)
+
+
+@dataclass(frozen=True)
+class _Grouped(Scaled):
+    format: ClassVar[str]
+    extra: ClassVar[dict[str, Any]] = {"scale_dtype": "torch.uint8"}
+
+    @classmethod
+    def declared_by(cls, config: Config) -> bool:
+        return scheme(config, cls.format) is not None
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        sizes: list[Any] = [weights.get("group_size") for name, weights in schemes(config) if name == cls.format]
+        if not sizes or any(type(size) is not int or size != sizes[0] or not 0 < size < 2**31 for size in sizes):
+            raise InputError(
+                f"The model's weights are {cls.title}, and its config does not declare one group_size for them. "
+                "Use the original config, or convert the model's unquantised release instead."
+            )
+        return cls((1, sizes[0]))
+
+    def to_config(self, plain_modules: list[str]) -> dict[str, Any]:
+        kind, bits = FORMATS[self.format]
+        weights = {"num_bits": bits, "type": kind, "symmetric": True, "strategy": "group", "group_size": self.block[1]}
+        group = {"targets": ["Linear"], "weights": weights | {"dynamic": False} | self.extra, "format": self.format}
+        groups = {"group_0": group | {"input_activations": None, "output_activations": None}}
+        own = {"quant_method": METHOD, "format": self.format, "quantization_status": "compressed"}
+        return {QUANTISATION: own | {"config_groups": groups, "ignore": plain_modules, "kv_cache_scheme": None}}
+
+
+@dataclass(frozen=True)
+class Int4(_Grouped):
+    """Eight codes an int32, lowest first. A weight is its code minus 8, times the scale."""
+
+    name, title, format, form = "int4", "packed INT4", "pack-quantized", "int4"
+    extra: ClassVar[dict[str, Any]] = {}
+    components = (
+        Component("#codes", _PACKED, ("int32",)),
+        Component("#scales", _SCALE, PLAIN_FLOATS),
+        Component("#shape", "{}_shape".format, ("int32", "int64")),
+    )
+
+    @property
+    def rule(self) -> Rule:
+        return Sevenths(self.dtype(1))
+
+    def encode(self, values: Op, shape: Shape, dtype: str, fused: Fused) -> list[Op]:
+        size = Literal(np.array(matrix(shape), self.dtype(2)).tobytes(), 1, self.dtype(2))
+        return [*super().encode(values, shape, dtype, fused), size]
+
+    def shapes(self, shape: Shape) -> list[Shape]:
+        return [*super().shapes(shape), (2,)]
+
+    def covers(self, weight: Weight, routed: bool) -> bool:
+        return weight.quantisable and (".experts." in weight.name or not routed)
+
+
+@dataclass(frozen=True)
+class Mxfp4(_Grouped):
+    name, title, format, form = "mxfp4", "MXFP4", "mxfp4-pack-quantized", "e2m1"
+    components = (Component("#codes", _PACKED, ("uint8",)), Component("#exponents", _SCALE, ("uint8",)))
+
+    @property
+    def rule(self) -> Rule:
+        return PowerNear("uint8", 2)
+
+
+@dataclass(frozen=True)
+class Mxfp8(_Grouped):
+    name, title, format = "mxfp8", "MXFP8", "mxfp8-quantized"
+    components = (Component("", str, ("fp8",)), Component("#scales", _SCALE, ("uint8",)))
+
+    @property
+    def rule(self) -> Rule:
+        return PowerNear("uint8", 8)
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        return cls()  # ModelOpt has the same names, and the group is the standard's
+
+
+@dataclass(frozen=True)
+class Nvfp4(_Grouped):
+    block: Block = (1, 16)
+    name, title, format, form = "nvfp4", "NVFP4", "nvfp4-pack-quantized", "e2m1"
+    components = (
+        Component("#codes", _PACKED, ("uint8",)),
+        Component("#scales", _SCALE, ("fp8",)),
+        Component("#overall", "{}_global_scale".format, ("fp32",)),
+    )
+
+    @property
+    def rule(self) -> Rule:
+        return OverOverall("fp8")
+
+    def decode(self, stored: Sequence[Copy], dtype: str | None) -> Op:
+        return Dequantise(stored[0], TwoLevel(stored[1], stored[2], True), self.block, dtype or "bf16", self.form)
+
+    def shapes(self, shape: Shape) -> list[Shape]:
+        return [*super().shapes(shape), (1,)]

@@ -1,0 +1,89 @@
+"""What the quantisations share: codes, and a scale for each block of them."""
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from reshard import kernels
+from reshard.dtypes import PLAIN_FLOATS
+from reshard.encodings.base import Encoding, Fused
+from reshard.model import Shape, matrix
+from reshard.ops.base import Cast, Copy, Op
+from reshard.ops.dequantise import WHOLE, Block, Dequantise, Powers, blocks, packing
+from reshard.ops.quantise import Largest, Overall, Quantise, Scales
+from reshard.ops.rules import Rule
+from reshard.pieces import Box
+
+FLOATS = ("fp32", "bf16", "fp16")
+
+
+@dataclass(frozen=True)
+class Scaled(Encoding):
+    """Its first two components are the codes and the scales."""
+
+    block: Block = (1, 32)
+    dtypes: tuple[str, ...] = ()  # of the components, where they are not the usual ones
+    writable = True
+    form: ClassVar[str] = "e4m3"
+    ties: ClassVar[str] = "even"
+
+    @property
+    @abstractmethod
+    def rule(self) -> Rule: ...
+
+    def dtype(self, component: int) -> str:
+        return self.dtypes[component] if self.dtypes else self.components[component].dtypes[0]
+
+    def decode(self, stored: Sequence[Copy], dtype: str | None) -> Op:
+        codes, scales = stored[:2]
+        if scales.dtype in PLAIN_FLOATS:
+            return Dequantise(codes, scales, self.block, dtype or "bf16", self.form)
+        if self.form == "e2m1":
+            return Dequantise(codes, Powers(scales, halved=True), self.block, dtype or "bf16", "twice e2m1")
+        return Dequantise(codes, Powers(scales), self.block, dtype or "bf16")
+
+    def encode(self, values: Op, shape: Shape, dtype: str, fused: Fused) -> list[Op]:
+        exact, rule = _unwidened(values), self.rule
+        scales: Scales | Overall
+        if self.block == (WHOLE, WHOLE):
+            scales = Overall(Largest(((exact, shape),)), rule, rule.dtype)
+        else:
+            whole = Largest(tuple((_unwidened(op), size) for op, size in fused())) if rule.two_level else None
+            scales = Scales(exact, matrix(shape), self.block, rule, whole, rule.dtype)
+        made: list[Op] = [Quantise(exact, scales, self.form, self.ties, self.dtype(0)), scales]
+        return made + ([Overall(scales.whole, rule, "fp32")] if scales.whole and rule.two_level else [])
+
+    def shapes(self, shape: Shape) -> list[Shape]:
+        whole, each = Box.whole(*matrix(shape)), packing(self.form, self.dtype(0))
+        return [shape if each == 1 else blocks(whole, (1, each)).shape, blocks(whole, self.block).shape]
+
+    def as_stored(self, shape: Shape, found: Sequence[tuple[str, Shape]]) -> Self:
+        dtypes = tuple(dtype for dtype, _ in found)
+        usual = tuple(component.dtypes[0] for component in self.components)
+        return dataclasses.replace(self, dtypes=() if dtypes == usual else dtypes)
+
+    def fits(self, shape: Shape) -> bool:
+        """Engines take groups along a row only whole."""
+        height, width = self.block
+        return height > 1 or width == WHOLE or shape[-1] % width == 0
+
+    def weight_of(self, key: str, shape: Shape) -> tuple[str, Shape] | None:
+        """Only a whole number of groups shows that no code is padding."""
+        whole = (*shape[:-1], shape[-1] * packing(self.form, self.dtype(0)))
+        ending = self.components[0].key("")
+        return (key.removesuffix(ending), whole) if key.endswith(ending) and self.fits(whole) else None
+
+    @property
+    def block_rows(self) -> int:
+        return self.block[0]
+
+    @property
+    def symmetric(self) -> bool:
+        return self.block[0] == self.block[1]
+
+
+def _unwidened(values: Op) -> Op:
+    """The kernels widen as they load."""
+    return values.inner if isinstance(values, Cast) and values.inner.dtype in kernels.TYPES else values

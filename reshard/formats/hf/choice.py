@@ -1,0 +1,195 @@
+"""Choose which weights to quantise so that the serving engines can load them, and declare that."""
+
+import dataclasses
+import fnmatch
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from reshard.containers.documents import json_bytes
+from reshard.containers.unpickle import fields
+from reshard.encodings import registry
+from reshard.encodings.base import QUANTISATION, TEXT, Encoding, method, settings
+from reshard.encodings.modelopt import SIDE_FILE
+from reshard.errors import InputError, some
+from reshard.families.family import Fused
+from reshard.formats.checkpoint import Checkpoint, Description
+from reshard.formats.format import Quantisation
+from reshard.formats.hf.entries import Entry, as_spelt, entries, other_entries
+from reshard.formats.hf.files import read_arrays
+from reshard.formats.hf.read import FORMAT, oriented
+from reshard.formats.side_files import SideFiles
+from reshard.model import Arch, Shape, fused_with, matrix, module_of, weights
+from reshard.ops.base import Literal, Op
+from reshard.storage.parallel import for_each
+
+NEAR = 1 << 16  # activation scales this close together are fetched by one request
+
+
+def quantise(source: Checkpoint, dtype: str, keep_plain: Sequence[str]) -> Quantisation:
+    return _like(source, keep_plain) if dtype == registry.LIKE else _named(source.model, dtype, keep_plain)
+
+
+def _named(model: Description, dtype: str, keep_plain: Sequence[str]) -> Quantisation:
+    arch, scheme = model.arch, registry.WRITABLE[dtype]
+    kinds, routed = scheme.of(model.family.model_type), bool(arch.moe_layers)
+    spelt = model if kinds[0].upright else _one_by_one(model)
+    held = list(entries(spelt.family, arch))
+    chosen = {
+        name: kind
+        for name, weight in weights(arch).items()
+        if weight.quantisable and weight.start is None and not weight.verbatim
+        for kind in itertools.islice((kind for kind in kinds if kind.covers(weight, routed)), 1)
+    }
+    warnings = _leave_matching(chosen, held, arch, keep_plain)
+    shapes = weights(arch)
+    misfits = [name for name, kind in chosen.items() if not kind.fits(shapes[name].shape)]
+    if scheme.aligned:
+        parts = (shapes[name] for name in chosen if shapes[name].fused and not shapes[name].ragged)
+        uneven = [part.name for part in parts if part.shape[0] % kinds[0].block_rows]
+        # The matrix that follows an MLP's has that width too, and could not be split among ranks either.
+        misfits += uneven + [module_of(name) + "down" for name in uneven if name.endswith(".up")]
+    if left := _leave(chosen, misfits, arch):
+        warnings.append(
+            f"{some(_modules(held, left))} stayed plain: vLLM and SGLang need such matrices, and those that they join "
+            f"them with, in whole blocks of {kinds[0].title}."
+        )
+    if not chosen:
+        raise InputError(f"No weight of this model would be quantised. {' '.join(warnings) or 'Use another --dtype.'}")
+    if not kinds[0].upright and any(e.fused and not e.stored and e.members[0][0] in chosen for e in held):
+        raise InputError(
+            f"{model.family.model_type} stores its experts fused, and has no {kinds[0].title} release to follow. "
+            "Give --keep-plain experts, or --dtype like with a release, or another --dtype."
+        )
+    if not any(".experts." in name for name in chosen):
+        spelt, held = model, list(entries(model.family, arch))
+    plain = _tied_head(spelt) + _modules(held, {e.members[0][0] for e in held if len(e.shape) == 2} - chosen.keys())
+    first = next(kind for kind in kinds if any(kind is used for used in chosen.values()))
+    documents = SideFiles(read={name: json_bytes(value) for name, value in first.side_files(plain).items()})
+    config = registry.quantised_like(model.config, {}) | first.to_config(plain)
+    files = model.side_files.unvouched().vouched_by(documents)
+    return Quantisation(spelt._replace(config=config, side_files=files), chosen, warnings=warnings)
+
+
+def _like(source: Checkpoint, keep_plain: Sequence[str]) -> Quantisation:
+    like = source.like() if source.like else None
+    if like is None or like.format != FORMAT:
+        raise InputError("--dtype like follows the headers of --like. Give that a Hugging Face model with its weights.")
+    model, arrays = source.model, read_arrays(like.store, like.files)
+    family = as_spelt(oriented(like.model, arrays), like.model.arch, lambda: arrays, always=True)
+    held, known = list(entries(family, model.arch)), weights(model.arch)
+    chosen = {name: kind for name, kind in like.quantised.items() if name in known}
+    before = {*chosen}
+    warnings = _leave_matching(chosen, held, model.arch, keep_plain)
+    absent = {name for name, w in known.items() if len(w.shape) == 2 and like.components(name)[0] not in like.tensors}
+    config, files = registry.quantised_like(model.config, like.model.config), like.model.side_files
+    if before and (more := _modules(held, before - chosen.keys() | absent)):
+        config, files = _ignoring(config, files, more)
+    gone = tuple(f"{module}." for module in _modules(held, before - chosen.keys()))
+    scales = _read(like, [name for name in like.activation_scales if not name.startswith(gone)])
+    if scales:
+        warnings.append(
+            f"The {len(scales)} activation scales are those of {like.store.url}, which were calibrated on its weights "
+            "and not on these. Calibrate again if the model has changed much."
+        )
+    dtypes = {name: like.tensors[name].dtype for name in known if name in like.tensors and name not in like.encodings}
+    model = model._replace(family=family, config=config, side_files=model.side_files.unvouched().vouched_by(files))
+    return Quantisation(model, chosen, dtypes, scales, warnings)
+
+
+def _one_by_one(model: Description) -> Description:
+    """Quantised releases give each expert keys of its own, where the family has such a spelling."""
+    family = model.family
+    apart = next((names for names in family.other_names if isinstance(names.get("experts.down"), str)), None)
+    if not apart or not isinstance(family.names.get("experts.down"), Fused):
+        return model
+    experts = {name: key for name, key in apart.items() if name.startswith("experts.")}
+    names = {"names": {**family.names, **experts}, "mtp_names": {**family.mtp_names, **experts}}
+    return model._replace(family=dataclasses.replace(family, **names))  # type: ignore[arg-type]
+
+
+def _leave_matching(chosen: dict[str, Encoding], held: list[Entry], arch: Arch, patterns: Sequence[str]) -> list[str]:
+    """Take out what --keep-plain names. Returns a warning, if more had to go with that."""
+    named: set[str] = set()
+    for pattern in patterns:
+        matches = _matcher(pattern)
+        found = [entry for entry in held if matches(entry.key.removesuffix(".weight"))]
+        if not found:
+            example = next((e.key for e in held if e.members[0][0] in chosen), held[0].key).removesuffix(".weight")
+            raise InputError(f"--keep-plain {pattern!r} matches no module. They have names such as {example!r}.")
+        named.update(name for entry in found for names in entry.members for name in names)
+    others = _leave(chosen, named, arch) - named
+    return [f"{some(_modules(held, others))} stayed plain too: engines join them with those of --keep-plain."] * bool(
+        others
+    )
+
+
+def _matcher(pattern: str) -> Callable[[str], object]:
+    """A glob matches whole dotted parts of a name. After `re:` comes a regular expression, as in an ignore list."""
+    try:
+        if pattern.startswith("re:"):
+            return re.compile(pattern[3:]).match
+        glob = re.compile(fnmatch.translate(f"*.{pattern.removesuffix('.weight')}.*"))
+    except re.error as error:
+        raise InputError(f"--keep-plain {pattern!r} is no regular expression: {error}.") from None
+    return lambda module: glob.match(f".{module}.")
+
+
+def _leave(chosen: dict[str, Encoding], names: Iterable[str], arch: Arch) -> set[str]:
+    """Take these out, with the matrices that engines join them with. A layer's experts are one module there."""
+    names = [name for name in names if name in chosen]
+    layers = {name.partition(".experts.")[0] for name in names if ".experts." in name}
+    left = {other for name in names for other in fused_with(arch, name)}
+    left.update(name for name in (chosen if layers else ()) if name.partition(".experts.")[0] in layers)
+    return {name for name in left if chosen.pop(name, None)}
+
+
+def _modules(held: list[Entry], names: Collection[str]) -> list[str]:
+    """Those that hold these tensors."""
+    found = (entry for entry in (held if names else ()) if entry.members[0][0] in names)
+    keys = (e.key.removesuffix(".weight") for e in found)
+    return list(dict.fromkeys(key.rpartition(".")[0] if key.endswith(_STACKED) else key for key in keys))
+
+
+_STACKED = ("experts.gate_up_proj", "experts.down_proj", "experts.up_proj")  # parameters of the module `experts`
+
+
+def _tied_head(model: Description) -> list[str]:
+    """It has no array, but is a module. Its key is the first other one that the embedding has."""
+    heads = (e.key.split(".")[-2] for e in other_entries(model.family, model.arch) if e.members == [("embed",)])
+    return [next(heads)] if model.arch.tied else []
+
+
+def _ignoring(config: dict[str, object], files: SideFiles, modules: list[str]) -> tuple[dict[str, object], SideFiles]:
+    """A release's declaration, with more modules in each list of those that are plain."""
+    if document := files.document(SIDE_FILE):
+        own = fields(document.get("quantization"))
+        more = {"quantization": own | {"exclude_modules": [*(own.get("exclude_modules") or ()), *modules]}}
+        files = files.with_made({SIDE_FILE: json_bytes(document | more)})
+    if not (given := settings(config)):
+        return config, files
+    lists = [key for key in ("ignore", "ignored_layers", "modules_to_not_convert") if key in given]
+    usual = "modules_to_not_convert" if "fp" in str(method(config)).removeprefix("modelopt_fp") else "ignore"
+    changed = {QUANTISATION: given | {key: [*(given.get(key) or ()), *modules] for key in lists or [usual]}}
+    return config | (changed if config.get(QUANTISATION) else {TEXT: fields(config[TEXT]) | changed}), files
+
+
+def _read(like: Checkpoint, names: list[str]) -> dict[str, tuple[Op, Shape]]:
+    """The driver reads them, since the workers may not see --like."""
+    runs = defaultdict[tuple[str, int], list[str]](list)
+    blobs = {name: like.tensors[name].layout[0][0] for name in names}
+    for name, blob in blobs.items():
+        runs[blob.path, blob.offset // NEAR].append(name)
+
+    def fetch(run: list[str]) -> dict[str, tuple[Op, Shape]]:
+        held = [blobs[name] for name in run]
+        start, stop = min(blob.offset for blob in held), max(blob.offset + blob.length for blob in held)
+        data = like.store.read(held[0].path, start, stop - start, held[0].version)
+        return {
+            name: (Literal(bytes(data[b.offset - start :][: b.length]), matrix(b.shape)[1], b.dtype), b.shape)
+            for name, b in zip(run, held, strict=True)
+        }
+
+    found = {name: value for run in for_each(like.store, fetch, list(runs.values())) for name, value in run.items()}
+    return {name: found[name] for name in names}

@@ -1,0 +1,136 @@
+"""How each library chooses a block's scale from its largest magnitude. All arithmetic is in fp32."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from reshard import kernels
+from reshard.dtypes import BITS, Values
+from reshard.kernels.twin import E4M3
+
+F32 = np.float32
+TINY = np.finfo(F32).tiny
+_ONE = np.ones((1, 1), F32)
+
+
+@dataclass(frozen=True)
+class Rule(ABC):
+    dtype: str  # of the stored scales
+    two_level: ClassVar[bool] = False  # it also needs the largest magnitude of the whole tensor
+
+    @abstractmethod
+    def scales(self, largest: Values, whole: F32) -> tuple[Values, Values]:
+        """The bits that are stored, and the positive numbers that the values are divided by."""
+
+    def overall(self, whole: F32) -> F32:
+        """The scale of the whole tensor."""
+        raise NotImplementedError
+
+    @property
+    def through_bf16(self) -> bool:
+        """Whether a quotient is rounded to bf16 on its way to a code, as in a library that computes in that."""
+        return False
+
+
+@dataclass(frozen=True)
+class Ratio(Rule):
+    """The largest magnitude becomes the largest code. In half precision, as compressed-tensors does it."""
+
+    def scales(self, largest: Values, whole: F32) -> tuple[Values, Values]:
+        if self.dtype == "fp32":
+            exact = np.maximum(largest / F32(448), TINY)
+            return exact.view(BITS["fp32"]), exact
+        least = TINY if self.dtype == "bf16" else F32(2**-24)
+        return _stored(np.where(largest > 0, np.maximum(largest / F32(448), least), F32(2**-7)), self.dtype)
+
+    @property
+    def through_bf16(self) -> bool:
+        return self.dtype == "bf16"
+
+
+@dataclass(frozen=True)
+class Sevenths(Rule):
+    """Kimi's grid, which gives back the codes of weights that were on it. It divides by the unrounded scale."""
+
+    def scales(self, largest: Values, whole: F32) -> tuple[Values, Values]:
+        exact = np.maximum(largest / F32(7), F32(1e-10))
+        return _stored(exact, self.dtype)[0], exact
+
+
+@dataclass(frozen=True)
+class PowerAbove(Rule):
+    """The least power of two with which nothing is clamped."""
+
+    top: float  # the largest code
+    if_zero: int  # the exponent's byte for a block of zeros
+
+    def scales(self, largest: Values, whole: F32) -> tuple[Values, Values]:
+        bits = (largest / F32(self.top)).view(np.uint32)
+        exponents = np.where(bits > 1 << 22, (bits + np.uint32(0x7FFFFF)) >> 23, 0)
+        return _powers(np.where(largest > 0, exponents, self.if_zero), largest, self.dtype)
+
+
+@dataclass(frozen=True)
+class PowerNear(Rule):
+    """compressed-tensors' power of two, which rounds up from 1.75. FP4 codes can be clamped."""
+
+    below: int  # the largest code's exponent
+
+    def scales(self, largest: Values, whole: F32) -> tuple[Values, Values]:
+        exponents = (largest.view(np.uint32) + np.uint32(1 << 21)) >> 23
+        return _powers(np.maximum(exponents, self.below) - self.below, largest, self.dtype)
+
+
+@dataclass(frozen=True)
+class TimesOverall(Rule):
+    """ModelOpt's NVFP4: an e4m3 scale, times that of the tensor."""
+
+    two_level = True
+
+    def overall(self, whole: F32) -> F32:
+        return max(whole / F32(6 * 448), TINY) if whole else F32(1)
+
+    def scales(self, largest: Values, whole: F32) -> tuple[Values, Values]:
+        overall = self.overall(whole)
+        codes = _e4m3(np.where(largest > 0, np.maximum(largest / (6 * overall), F32(2**-9)), F32(1)))
+        return codes, E4M3.take(codes) * overall
+
+
+@dataclass(frozen=True)
+class OverOverall(Rule):
+    """compressed-tensors' NVFP4: an e4m3 scale, over that of the tensor."""
+
+    two_level = True
+
+    def overall(self, whole: F32) -> F32:
+        inverse = _stored(_ONE / max(whole, F32(2**-100)), "bf16")[1]
+        return F32(_stored(inverse * F32(6 * 448), "bf16")[1][0, 0]) if whole else F32(1)
+
+    def scales(self, largest: Values, whole: F32) -> tuple[Values, Values]:
+        overall = self.overall(whole)
+        codes = _e4m3(overall * _stored(largest / F32(6), "bf16")[1])
+        codes[codes == 0] = 0x20  # 1/8
+        return codes, E4M3.take(codes) / overall
+
+
+def _stored(values: Values, dtype: str) -> tuple[Values, Values]:
+    """The bits in this type, and their values."""
+    if dtype == "fp32":
+        return values.view(BITS[dtype]), values
+    bits, rounded = np.empty(values.shape, BITS[dtype]), np.empty(values.shape, F32)
+    kernels.loops.cast(values.view(BITS["fp32"]), "fp32", bits, dtype)
+    kernels.loops.cast(bits, dtype, rounded.view(BITS["fp32"]), "fp32")
+    return bits, rounded
+
+
+def _powers(exponents: Values, largest: Values, dtype: str) -> tuple[Values, Values]:
+    values = np.maximum(exponents.astype(np.uint32, copy=False) << 23, np.uint32(1 << 22)).view(F32)
+    bits = _stored(values, dtype)[0] if dtype in kernels.TYPES else exponents.astype(np.uint8)
+    return bits, np.where(largest > 0, values, F32(1))  # dividing by a subnormal is slow
+
+
+def _e4m3(values: Values) -> Values:
+    kernels.loops.encode(values, "fp32", _ONE, values.shape, None, False, codes := np.empty(values.shape, np.uint8))
+    return codes
