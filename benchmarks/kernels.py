@@ -14,7 +14,7 @@ from reshard.kernels import loops
 
 ROWS, COLUMNS, BAND = 16384, 7168, 32  # far more than any cache holds
 LEVELS = np.arange(16, dtype=np.float32)
-GRID = kernels.grid(range(8), range(16), "even")
+GRID = kernels.grid(range(16), 6, 1, 1, "even")
 
 
 def banded(call: Callable[[slice], object]) -> Run:

@@ -100,7 +100,7 @@ def digest_of(want: Want, box: Box, fetch: Fetch) -> int:
 
 def _largest(want: Want, box: Box, fetch: Fetch) -> Distance:
     bits = kernels.rows(want.op.apply(box, fetch))
-    return Distance(float(quantise.largest(want.op, bits, (1, bits.shape[1])).max()))
+    return Distance(float(quantise.largest(want.op, bits, bits.shape).max()))
 
 
 def describe_replica(replica: Replica, checkpoint: Checkpoint) -> str:

@@ -49,10 +49,10 @@ def copy(destination: Values, source: Values) -> None:
         destination[tile] = source[tile]
 
 
-def grid(sizes: Sequence[float], codes: Sequence[int], ties: Ties) -> Values:
-    """For `encode`: eight magnitudes, and their codes when positive and then when negative."""
-    middles = np.array([(a + b) / 2 for a, b in itertools.pairwise(sizes)], np.float32).view(np.uint32)
-    goes_up = {"even": np.arange(7) % 2, "down": 0, "up": 1}[ties]
-    return np.concatenate(
-        [middles - np.asarray(goes_up), [0], np.array(sizes, np.float32).view(np.uint32), codes]
-    ).astype(np.uint32)
+def grid(codes: Sequence[int], top: float, least: float, mantissa: int, ties: Ties) -> Values:
+    """For `encode`, a form of eight magnitudes up to `top`, and their codes when positive and then when negative.
+
+    From `least` on each power of two has `mantissa` bits, and below it the steps stay as they are there.
+    """
+    limits = np.array([top, least], np.float32).view(np.uint32)
+    return np.array([*codes, *limits, ties == "down", ties != "even", mantissa], np.uint32)

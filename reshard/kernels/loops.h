@@ -173,31 +173,29 @@ typedef struct {
     F squared_error, squared_norm;
 } Losses;
 
-/* A grid is seven bounds between the eight magnitudes, a gap, those magnitudes, and the code of each with each sign. */
-INLINE U codes_of(bool packed, const U *grid, bool through_bf16, U bits, float scale, Losses *sums) {
-    F given = (F)(bits & ~SIGN), level;
-    U codes, size = smaller((U)(given / scale) & ~SIGN, EACH(0x43E00000)); /* 448 */
+/* Each form is a small float, whose steps stop halving below some power of two. See kernels.grid. */
+typedef struct {
+    U codes[16 / LANES], top, least, down, up;
+    int dropped; /* bits of mantissa */
+} Grid;
+
+INLINE U codes_of(bool packed, Grid grid, bool through_bf16, U bits, float scale, Losses *sums) {
+    F given = (F)(bits & ~SIGN);
+    U size = smaller((U)(given / scale) & ~SIGN, grid.top);
     if (through_bf16) size = nearest_bf16(size) & 0xFFFF0000;
-    if (packed) {
-        U step = (U)((I)size > (I)lookup(grid, EACH(3))) & 4;
-        step |= (U)((I)size > (I)lookup(grid, step | 1)) & 2;
-        step |= (U)((I)size > (I)lookup(grid, step)) & 1;
-        level = (F)lookup(grid, step | 8);
-        codes = lookup(grid + 16 / LANES, step | (bits >> 28 & 8));
-    } else {
-        /* Adding 2**20 times the value's own power of two leaves three bits of mantissa, rounded to even. */
-        U power = larger(size & INFINITE, EACH(121 << 23)), magic = power + (20 << 23);
-        F sum = (F)size + (F)magic;
-        level = sum - (F)magic;
-        codes = ((U)sum - magic + ((power - (121 << 23)) >> 20)) | (bits >> 24 & 0x80);
-    }
+    if (packed) size = (larger(size, grid.down) - grid.down) | grid.up; /* an odd number is never a tie */
+    /* Adding a large multiple of the value's own power of two rounds away the bits that the form lacks. */
+    U power = larger(size & INFINITE, grid.least), magic = power + (grid.dropped << 23);
+    F sum = (F)size + (F)magic, level = sum - (F)magic;
+    U step = (U)sum - magic + ((power - grid.least) >> grid.dropped);
+    U codes = packed ? lookup(grid.codes, step | (bits >> 28 & 8)) : step | (bits >> 24 & 0x80);
     F error = given - level * scale;
     sums->largest = larger(sums->largest, (U)error & ~SIGN);
     sums->squared_error += error * error, sums->squared_norm += given * given;
     return codes;
 }
 
-INLINE Loss encode_from(Type from, bool packed, const U *grid, bool through_bf16, Matrix values, Scales scales,
+INLINE Loss encode_from(Type from, bool packed, Grid grid, bool through_bf16, Matrix values, Scales scales,
                         Matrix out) {
     Loss loss = {0, 0, 0};
     U largest = {0};
@@ -233,11 +231,14 @@ INLINE Loss encode_from(Type from, bool packed, const U *grid, bool through_bf16
     return loss;
 }
 
-static TARGET Loss encode(Matrix values, Type from, Scales scales, const uint32_t *grid, bool through_bf16, Matrix out) {
-    U table[32 / LANES];
-    if (!grid) return BY_TYPE(from, encode_from, false, NULL, through_bf16, values, scales, out);
-    memcpy(table, grid, sizeof table);
-    return BY_TYPE(from, encode_from, true, table, through_bf16, values, scales, out);
+static TARGET Loss encode(Matrix values, Type from, Scales scales, const uint32_t *given, bool through_bf16, Matrix out) {
+    Grid grid = {.top = EACH(0x43E00000), .least = EACH(121 << 23), .dropped = 20}; /* e4m3: 448, and 2**-6 */
+    if (!given && through_bf16) return BY_TYPE(from, encode_from, false, grid, true, values, scales, out);
+    if (!given) return BY_TYPE(from, encode_from, false, grid, false, values, scales, out);
+    grid = (Grid){.top = EACH(given[16]), .least = EACH(given[17]), .down = EACH(given[18]), .up = EACH(given[19])};
+    grid.dropped = 23 - (given[20] & 7);
+    memcpy(grid.codes, given, sizeof grid.codes);
+    return BY_TYPE(from, encode_from, true, grid, false, values, scales, out);
 }
 
 #define ROW_SEED 0x7265736861726421

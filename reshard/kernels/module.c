@@ -144,9 +144,10 @@ static PyObject *encode(PyObject *self, PyObject *args) {
         return NULL;
     Type from = type_of(&call, name);
     Matrix values = matrix(&call, source, bytes(from), false), out = matrix(&call, target, 1, true);
-    const uint32_t *grid = table(&call, bounds, 32);
+    const uint32_t *grid = table(&call, bounds, 21);
     scales.values = matrix(&call, factors, 4, false);
     require(&call, values.rows == out.rows && values.columns == out.columns * (grid ? 2 : 1), "the shapes differ");
+    require(&call, !grid || !through_bf16, "only e4m3 goes through bf16");
     require(&call, !grid || scales.width % 2 == 0, "a block ends inside a byte");
     require_cover(&call, scales, values);
     Loss loss = {0};

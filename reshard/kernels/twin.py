@@ -133,10 +133,16 @@ def encode(
         steps = sizes.astype(numeric("fp8")).view(np.uint8)
         levels, out[...] = E4M3.take(steps), steps | negative << 7
     else:
-        steps = sum(
-            ((sizes.view(np.uint32) > bound).view(np.uint8) for bound in grid[1:7]), sizes.view(np.uint32) > grid[0]
+        least, (down, up, mantissa) = grid[17:18].view(np.float32)[0], grid[18:].tolist()
+        powers, rest = np.divmod(np.arange(8), 1 << mantissa)
+        known = (
+            np.ldexp(rest + (powers > 0) * 2.0**mantissa, np.maximum(powers - 1, 0) - mantissa).astype(np.float32)
+            * least
         )
-        levels, codes = grid[8:16].view(np.float32).take(steps), grid[16:].astype(np.uint8).take(steps | negative << 3)
+        steps = np.zeros(sizes.shape, np.uint8)
+        for step, middle in enumerate((known[:-1] + known[1:]) / 2):
+            steps += sizes >= middle if (not down if up else step % 2) else sizes > middle
+        levels, codes = known.take(steps), grid[:16].astype(np.uint8).take(steps | negative << 3)
         out[...] = codes[:, ::2] | codes[:, 1::2] << 4
     with np.errstate(all="ignore"):
         errors = np.abs(np.abs(values) - levels * spread)

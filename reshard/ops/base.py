@@ -50,12 +50,19 @@ class Distance:
         return {key: value if math.isfinite(value) else None for key, value in errors.items()}
 
 
+class Made(NamedTuple):
+    bits: Values  # where they are quickest to read again
+    error: Distance | None = None  # if the operation measures one
+    also: tuple["Op", Box, Values] | None = None  # another's bits, that were worked out on the way
+
+
 class Op(ABC):
     """How any box of a tensor is made from stored tensors. Each is a frozen dataclass."""
 
     __slots__ = ()
     dtype: str
     reduces: ClassVar[bool] = False  # an element depends on its neighbours, so it is cut only by `band_rows`
+    lean: ClassVar[bool] = False  # its native kernels make no temporaries, so its bands can be larger
     warns_of_rounding: ClassVar[bool] = False  # nobody asked for what it rounds, so `rounding` is reported
 
     @abstractmethod
@@ -66,12 +73,10 @@ class Op(ABC):
     def apply(self, box: Box, fetch: Fetch) -> Values:
         """The box's bits."""
 
-    def apply_into(self, box: Box, fetch: Fetch, out: Values) -> tuple[Values, Distance | None]:
-        """Fill `out`, which may have any strides. Returns the bits, where they are quickest to read again, and the
-        error, if the operation measures one.
-        """
+    def apply_into(self, box: Box, fetch: Fetch, out: Values) -> Made:
+        """Fill `out`, which may have any strides."""
         kernels.copy(out, bits := self.apply(box, fetch))
-        return bits, None
+        return Made(bits)
 
     def origin(self, box: Box) -> Need | None:
         """The stored elements that count towards the source's digest with this box, and with no other."""
@@ -93,16 +98,16 @@ class Op(ABC):
         """With this change made to each reference and operation that it holds, the innermost first."""
 
         def visit(value: Any) -> Any:
-            if isinstance(value, Op | Ref):
-                return value.rebuilt(change) if isinstance(value, Op) else change(value)
-            return tuple(map(visit, value)) if type(value) is tuple else value
+            if (kind := type(value)) is tuple:
+                return tuple(map(visit, value))
+            return change(value) if kind is Ref else value.rebuilt(change) if Op in kind.__mro__ else value
 
-        made: Self = change(type(self)(*(visit(getattr(self, name)) for name in vars(type(self))["__match_args__"])))
+        made: Self = change(type(self)(*[visit(getattr(self, name)) for name in vars(type(self))["__match_args__"]]))
         return made
 
     def moved(self, module: str, to: str) -> Self:
         """The same operation on another module's tensors."""
-        return self.rebuilt(lambda ref: Ref(ref[0], to + ref[1][len(module) :]) if isinstance(ref, Ref) else ref)
+        return self.rebuilt(lambda ref: Ref(ref[0], to + ref[1][len(module) :]) if type(ref) is Ref else ref)
 
     def within(self, kind: type[T]) -> list[T]:
         """The references or operations of this kind that it holds, itself included."""
@@ -113,7 +118,7 @@ class Op(ABC):
             return value
 
         self.rebuilt(note)
-        return [value for value in seen if isinstance(value, kind)]
+        return [value for value in seen if type(value) is kind]
 
     @property
     def inputs(self) -> list[Ref]:
@@ -124,21 +129,22 @@ class InPlace(Op):
     """One whose kernel writes straight to the target."""
 
     __slots__ = ()
+    lean = True
 
     @abstractmethod
-    def make(self, box: Box, fetch: Fetch, out: Values) -> Distance | None:
+    def make(self, box: Box, fetch: Fetch, out: Values) -> Made | None:
         """Fill a matrix that has no gaps in its rows."""
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
         self.make(box, fetch, out := np.empty(box.shape, BITS[self.dtype]))
         return out
 
-    def apply_into(self, box: Box, fetch: Fetch, out: Values) -> tuple[Values, Distance | None]:
+    def apply_into(self, box: Box, fetch: Fetch, out: Values) -> Made:
         bits = out if kernels.gapless(out) else np.empty(out.shape, out.dtype)
-        error = self.make(box, fetch, bits)
+        made = self.make(box, fetch, bits)
         if bits is not out:
             kernels.copy(out, bits)
-        return bits, error
+        return made or Made(bits)
 
 
 @dataclass(frozen=True, slots=True)

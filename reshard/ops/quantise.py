@@ -7,13 +7,13 @@ import numpy as np
 from reshard import kernels
 from reshard.dtypes import BITS, Values
 from reshard.errors import InputError
-from reshard.ops.base import Distance, Fetch, InPlace, Need, Op
-from reshard.ops.dequantise import E2M1, WHOLE, Block, blocks, packing
+from reshard.ops.base import Distance, Fetch, InPlace, Made, Need, Op
+from reshard.ops.dequantise import WHOLE, Block, blocks, packing
 from reshard.ops.rules import Rule
 from reshard.pieces import Box, Shape
 
-_GRIDS = {"e2m1": (E2M1, range(16)), "int4": (range(8), [*range(8, 16), *range(8, 0, -1)])}
-GRIDS = {(form, ties): kernels.grid(*grid, ties) for form, grid in _GRIDS.items() for ties in ("even", "down", "up")}
+GRIDS = {("e2m1", ties): kernels.grid(range(16), 6, 1, 1, ties) for ties in ("even", "down", "up")}
+GRIDS["int4", "even"] = kernels.grid([*range(8, 16), *range(8, 0, -1)], 7, 8, 3, "even")
 
 
 def largest(op: Op, bits: Values, block: Block) -> Values:
@@ -70,7 +70,7 @@ class Scales(Op):
     rule: Rule
     whole: Largest | None
     dtype: str
-    reduces = True
+    reduces = lean = True
 
     def needs(self, box: Box) -> list[Need]:
         return self.inner.needs(self.covered(box))
@@ -115,7 +115,7 @@ class Quantise(InPlace):
         height = self.scales.block[0] if isinstance(self.scales, Scales) else 1
         return max(source_rows // height, 1) * height
 
-    def make(self, box: Box, fetch: Fetch, out: Values) -> Distance:
+    def make(self, box: Box, fetch: Fetch, out: Values) -> Made:
         scales, covered, wanted, each = (
             self.scales,
             self._covered(box),
@@ -123,8 +123,10 @@ class Quantise(InPlace):
             packing(self.form, self.dtype),
         )
         values = kernels.rows(self.inner.apply(covered, fetch))
+        also = None
         if isinstance(scales, Scales):
-            block, divisors = scales.block, scales.of(values, fetch)[1]
+            block, (stored, divisors) = scales.block, scales.of(values, fetch)
+            also = scales, blocks(covered, block), stored
         else:
             whole = scales.whole.apply(box, fetch)
             block, divisors = (WHOLE, WHOLE), scales.rule.scales(whole, whole[0, 0])[1]
@@ -133,7 +135,7 @@ class Quantise(InPlace):
         loss = kernels.loops.encode(values, self.inner.dtype, divisors, block, grid, through_bf16, codes.view(np.uint8))
         if codes is not out:
             out[...] = codes[box.within(covered._replace(left=covered.left // each))]
-        return Distance(*loss)
+        return Made(out, Distance(*loss), also)
 
     def _values(self, box: Box) -> Box:
         each = packing(self.form, self.dtype)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from reshard.ops.base import Op
-from reshard.ops.quantise import Largest
+from reshard.ops.quantise import Largest, Overall
 from reshard.planner.recipes import Recipe, Recipes
 
 
@@ -17,12 +17,13 @@ def wanted(recipes: Iterable[Recipe]) -> Recipes:
 
 def given(op: Op, largest: Mapping[str, float]) -> Op:
     def fill(held: Any) -> Any:
-        if not isinstance(held, Largest):
+        if type(held) is not Largest:
             return held
         return dataclasses.replace(held, value=max(largest[part.inputs[0].tensor] for part, _ in held.tensors))
 
     return op.rebuilt(fill) if largest else op
 
 
-def needs_any(op: Op) -> bool:
-    return bool(op.within(Largest))
+def is_overall(op: Op) -> bool:
+    """Each tensor that is measured has one such among its components."""
+    return isinstance(op, Overall)

@@ -76,7 +76,7 @@ class Plan:
 
     def measures(self) -> Recipes:
         """What a pass before the move must measure."""
-        return measures.wanted(self.recipes.where(measures.needs_any).values())
+        return measures.wanted(self.recipes.where(measures.is_overall).values())
 
     def replicas(self, thorough: bool) -> list[Replica]:
         """The source's copies that are compared before anything is written."""

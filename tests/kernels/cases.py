@@ -10,17 +10,14 @@ import numpy as np
 from reshard import kernels
 from reshard.dtypes import BITS
 from reshard.kernels import twin
-from reshard.ops.dequantise import E2M1, LEVELS
+from reshard.ops import quantise
+from reshard.ops.dequantise import LEVELS
 
 SETS = ("portable", "avx2", "avx512")
 HALVES = np.arange(1 << 16, dtype=np.uint16)
 BLOCKS = [(1, 16), (1, 32), (128, 128), (5, 6), (3, 50), (1, 1 << 40), (1 << 40, 1 << 40)]
 SCALES = [1, 0, -1.5, 1e-45, 3e-40, 1e-38, 146.2, 146.3, 1.3e36, 1.4e36, 7.6e35, 3e38, np.inf, -np.inf, np.nan]
-GRIDS = [
-    None,
-    kernels.grid(range(8), [*range(8, 16), *range(8, 0, -1)], "even"),
-    *(kernels.grid(E2M1, range(16), ties) for ties in ("even", "down", "up")),
-]
+GRIDS = [None, *quantise.GRIDS.values()]
 
 
 def every_value(dtype):
@@ -92,7 +89,7 @@ def largest():
 
 def encode():
     random = np.random.default_rng(3)
-    for dtype, grid, through in itertools.product(kernels.TYPES, GRIDS, (False, True)):
+    for dtype, (grid, through) in itertools.product(kernels.TYPES, [(None, True), *((one, False) for one in GRIDS)]):
         flat, packing = every_value(dtype), 1 if grid is None else 2
         for block in [(1, 1 << 40), *BLOCKS]:
             bits = shaped(flat if block is BLOCKS[0] or dtype != "fp32" else flat[::23], 262)

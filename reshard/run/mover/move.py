@@ -12,7 +12,7 @@ from reshard import kernels
 from reshard.digest import digest, summed
 from reshard.dtypes import BITS, SIZE, Values
 from reshard.formats.checkpoint import TARGET
-from reshard.ops.base import Copy, Distance, Fetch, Op
+from reshard.ops.base import Copy, Distance, Fetch, Made, Op
 from reshard.pieces import PADDING, Box, Piece
 from reshard.planner.budget import Budget
 from reshard.planner.outlines import Fragment, Place
@@ -84,10 +84,17 @@ class MoveTask:
         before: Counter[str] = Counter()
         losses: list[tuple[str, Distance]] = []
         for batch in self.unit.batches(self.budget):
+            spare: dict[tuple[Op, Box], Values] = {}  # scales, which come just after their codes
             for want, box, fetch in stream(batch, worker, self.budget.band, traffic):
                 number, fill, piece = want.purpose
                 place = _view(buffers[number], fill, part := piece.part(box))
-                bits, loss = want.op.apply_into(box, fetch, place)
+                if spare and (known := spare.pop((want.op, box), None)) is not None:
+                    kernels.copy(place, known)
+                    bits, loss, also = Made(known)
+                else:
+                    bits, loss, also = want.op.apply_into(box, fetch, place)
+                if also:
+                    spare[also[:2]] = also[2]
                 if loss:
                     losses.append((piece.tensor, loss))
                 if self.unit.outputs[number].checksummed and place.flags.c_contiguous:

@@ -11,7 +11,7 @@ from reshard.containers import torchzip
 from reshard.containers.blob import Blob
 from reshard.containers.elements import read_elements
 from reshard.dtypes import BITS, Values
-from reshard.kernels import copy
+from reshard.kernels import NAME, NUMPY, copy
 from reshard.ops.base import Fetch, Ref
 from reshard.pieces import Box
 from reshard.planner import reads
@@ -20,6 +20,7 @@ from reshard.run.mover.worker import Worker
 from reshard.storage.parallel import overlapped
 
 CONNECTIONS = 4
+LEAN = 1 if NAME == NUMPY else 4  # with native kernels, Python's work for a band would take as long as the band
 
 
 @dataclass
@@ -38,7 +39,9 @@ def stream(batch: Batch, worker: Worker, band: int, traffic: Traffic) -> Iterato
     for want, inputs in batch.moves:
         fetch = _fetcher([((item.source, item.piece.tensor), item.piece.box, held.matrix(item)) for item in inputs])
         width = next((needed.shape[1] for _, needed in want.op.needs(want.box)), 1)
-        for box in reads.bands(want.op, want.box, band // max(width, want.box.shape[1])):
+        for box in reads.bands(
+            want.op, want.box, band * (LEAN if want.op.lean else 1) // max(width, want.box.shape[1])
+        ):
             yield want, box, fetch
 
 
