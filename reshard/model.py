@@ -111,6 +111,7 @@ class Arch:
     keyed: tuple[Keyed, ...] = field(default=(), compare=False)
     # The config's keys that reshard does not know, by their dotted names. Any of them may change the mathematics.
     unmapped: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    head_bias: bool = False  # of a classifier or a value head
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Arch":
@@ -206,6 +207,7 @@ def _all_weights(arch: Arch) -> dict[str, Weight]:
         if number == arch.layers - 1:
             found += [*model_weights(arch), *_with_biases([norm("norm", arch.hidden)] * arch.final_norm, layer)]
             found += [Weight("head", (arch.labels or arch.vocab, arch.hidden))] * (not arch.tied)
+            found += [Weight("head.bias", (arch.labels,))] * arch.head_bias
     found += [weight for keyed in arch.keyed for weight in keyed.weights]
     return {weight.name: weight for weight in found}
 

@@ -10,13 +10,14 @@ import torch
 from safetensors.torch import save_file
 
 import reshard
+from reshard.containers.sharded import Run, Sharded
 from reshard.containers.state_dict import file_arrays
 from reshard.encodings import registry
 from reshard.encodings.base import Component, Encoding
 from reshard.families.registry import BUILT_IN, MULTIMODAL
 from reshard.formats.describe import describe
 from reshard.formats.format import Format
-from reshard.formats.hf.read import Sharded, index
+from reshard.formats.hf.read import index
 from reshard.formats.registry import FORMATS
 from reshard.formats.side_files import SideFiles
 from reshard.ops.base import Op, floats, rounded
@@ -49,7 +50,8 @@ def read_halves(store, files, reading):
     shapes, arrays = json.loads(store.get("shapes.json")), {}
     first, second = (file_arrays(store, path, files[path]) for path in ("0.safetensors", "1.safetensors"))
     for key, blob in first.items():
-        arrays[key] = Sharded(blob.dtype, tuple(shapes[key]), [(0, blob), (blob.shape[0], second[key])])
+        runs = [Run(0, blob.shape[0], blob), Run(blob.shape[0], second[key].shape[0], second[key])]
+        arrays[key] = Sharded(blob.dtype, tuple(shapes[key]), runs)
     model = describe(SideFiles.among(store, files).only(["config.json"]), reading.like)
     return dataclasses.replace(index(model, arrays, reading.keep_mtp, store), format="halves", files=files)
 

@@ -9,6 +9,7 @@ from reshard.api.options import Options
 from reshard.errors import InputError
 from reshard.formats.adapters.attach import ADAPTER
 from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.hf.format import HF
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.loading import loading_args
 from reshard.formats.nanotron.read import ROPE_OVERRIDE
@@ -28,6 +29,11 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
     """The checkpoint at the layout asked for, or else as it was saved."""
     if checkpoint.model.formats and not checkpoint.model.arch.layers:
         raise InputError(f"Only a model with a family can be run from Hugging Face. {checkpoint.model.formats.reason}")
+    if checkpoint.unrunnable:
+        raise InputError(
+            f"The forward check cannot run {checkpoint.store.url}: {checkpoint.unrunnable}. Use --verify bytes. With a "
+            "Hugging Face copy of this model, `reshard verify HF_DIR DST --level forward` then judges the output."
+        )
     layout = running_layout(checkpoint, layout)
     model, build = checkpoint.model, builds.to_load(checkpoint, WriteOptions(layout))
     if model.arch.layers and not model.family.in_core:
@@ -36,7 +42,7 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
             f"{LOADERS[build.loader].title} has. Use --verify bytes."
         )
     return Side(
-        checkpoint.format,
+        HF.name if checkpoint.arrays else checkpoint.format,
         checkpoint.store,
         layout,
         model.config,
@@ -45,6 +51,7 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
         adapter=checkpoint.stores().get(ADAPTER),
         rope_interleaved=checkpoint.settings.get(ROPE_OVERRIDE),
         unmapped=model.origin.unmapped,
+        arrays=checkpoint.arrays,
     )
 
 
@@ -120,7 +127,9 @@ class ForwardCheck:
             build = builds.to_write(source.model, self.options.request.writing, FORMATS[to].fixed_layout).build
             args = loading_args(source, layout or Layout(), build)
         args = {**args, "transformer_impl": "local" if local else "transformer_engine"}
-        return dataclasses.replace(a, format=to, layout=layout or Layout(), megatron_args=args, adapter=None)
+        return dataclasses.replace(
+            a, format=to, layout=layout or Layout(), megatron_args=args, adapter=None, arrays=None
+        )
 
     def dry_run(self, a: Side, b: Side, converting: bool) -> None:
         """This takes one rank for some seconds, and has no node launched for it."""

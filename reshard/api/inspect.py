@@ -7,9 +7,8 @@ from typing import Unpack
 from reshard.api.options import SourceOptions, parse
 from reshard.api.results import Inspection
 from reshard.formats.hf.from_config import count
-from reshard.formats.megatron.identify import NoArchitectureError
-from reshard.formats.megatron.outline import outline
 from reshard.formats.open import Location
+from reshard.formats.outline import NoArchitectureError
 from reshard.formats.unpublished import failed_checks
 
 
@@ -45,9 +44,9 @@ def inspect(ckpt: Location, **options: Unpack[SourceOptions]) -> Inspection:
 
 
 def _as_stored(unknown: NoArchitectureError) -> Inspection:
-    stored = outline(unknown.store, unknown.store.files())
+    stored = unknown.outline()
     return Inspection(
-        path=unknown.store.url,
+        path=unknown.url,
         format=stored.format,
         family=None,
         complete=None,

@@ -31,6 +31,7 @@ class Chunked(NamedTuple):
 class Index(NamedTuple):
     tensors: dict[str, Chunked]
     objects: dict[str, Blob]  # pickled values, each a torch zip
+    paths: Mapping[str, Any] = {}  # where the saved dict was nested, the keys that led to each of these
 
 
 def read_index(store: Store, files: Mapping[str, FileInfo]) -> Index:
@@ -41,7 +42,7 @@ def read_index(store: Store, files: Mapping[str, FileInfo]) -> Index:
     root = unpickle.fields(unpickle.loads_instances(bytes(data), name))
     try:
         places = _places(root.pop("storage_data"), store, files)
-        index = Index({}, {})
+        index = Index({}, {}, unpickle.fields(root.get("planner_data")))
         for key, entry in root["state_dict_metadata"].items():
             if not isinstance(key, str):
                 raise TypeError("a key is not text")

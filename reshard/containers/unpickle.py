@@ -147,6 +147,13 @@ def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> 
     return Tensor(storage.key, dtype, whole_numbers([offset])[0], whole_numbers(shape), whole_numbers(strides))
 
 
+def _subclass(rebuild: Any, kind: Any, args: tuple[Any, ...], state: Any) -> Any:
+    """A tensor with attributes is that tensor. One that wraps others, as a DTensor does, keeps its arguments too."""
+    if isinstance(made := _StandIns().called(rebuild, args), Inert):
+        made.qualname, made.state = qualname(kind), (args, state)
+    return made
+
+
 _KNOWN: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": dict,
     "collections.defaultdict": lambda *factory: {},
@@ -155,7 +162,7 @@ _KNOWN: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor_v3": _tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *rest: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *rest: tensor,
-    "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, args, state: _StandIns().called(rebuild, args),
+    "torch._tensor._rebuild_from_type_v2": _subclass,
 }
 
 

@@ -293,7 +293,8 @@ FULL_LAYERS_LACK_ROPE = derived(
     "gqa.no_rope",
     lambda known: tuple(i for i in range(known["layers"]) if known["window"] and i not in known["window_layers"]),
 )
-CLASSIFIER = "ForSequenceClassification"
+CLASSIFIER, TOKEN_CLASSIFIER = "ForSequenceClassification", "ForTokenClassification"
+HEAD_BIAS = "token_classification_bias"
 MTP_KEY = "num_nextn_predict_layers"
 
 
@@ -306,9 +307,11 @@ def count(config: Config, name: str, most: int = 2**40, default: int | None = No
 
 
 def _classifier(config: Config, _: Config) -> Config:
-    if not any(str(name).endswith(CLASSIFIER) for name in config.get("architectures") or ()):
+    names, biased = [str(name) for name in config.get("architectures") or ()], bool(config.get(HEAD_BIAS, True))
+    if not any(name.endswith((CLASSIFIER, TOKEN_CLASSIFIER)) for name in names):
         return {}
-    return {"labels": len(config.get("id2label") or ()) or count(config, "num_labels", default=2), "tied": False}
+    labels = len(config.get("id2label") or ()) or count(config, "num_labels", default=2)
+    return {"labels": labels, "tied": False, "head_bias": biased and any(n.endswith(TOKEN_CLASSIFIER) for n in names)}
 
 
 def _no_mlp(config: Config, known: Config) -> Config:

@@ -33,6 +33,7 @@ _HARMLESS = {
     "training alone": """
         initializer_range initializer_factor layer_scale_init_value attention_dropout dropout hidden_dropout_prob
         projection_dropout drop_path_rate router_aux_loss_coef router_jitter_noise aux_loss_alpha seq_aux
+        classifier_dropout
     """,
     "shapes and biases, which the tensors prove": "head_dim qk_head_dim attention_bias qkv_bias mlp_bias",
     "the layers of a window, whose own key is judged": "max_window_layers",

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from reshard.containers.sharded import Array
 from reshard.dtypes import SIZE
 from reshard.encodings import registry
 from reshard.encodings.base import Encoding
@@ -30,6 +31,7 @@ class ReadOptions(NamedTuple):
     iteration: int | None = None
     rope_interleaved: bool | None = None  # None believes the checkpoint
     drop_dummy_heads: bool = False
+    beside: Callable[[], SideFiles] = SideFiles  # what a trainer keeps next to the folder of weights
 
 
 class Origin(NamedTuple):
@@ -100,6 +102,9 @@ class Checkpoint:
     updates: dict[str, Callable[[Op, str], Op]] = field(default_factory=dict)
     optimizer: Optimizer | None = None
     like: Callable[[], "Checkpoint | None"] | None = None  # opens the weights of --like, if it has any
+    dtype: str | None = None  # what `keep` means, where a trainer leaves some weights narrower than the rest
+    arrays: Mapping[str, Array] | None = None  # a trainer's, where transformers can take them by their keys
+    unrunnable: str = ""  # why the forward check cannot run it
     # The rest are set once that state is among the tensors.
     training: Training | None = None
     inferred: list[Inferred] = field(default_factory=list)

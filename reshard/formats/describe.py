@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from reshard.errors import InputError, some
-from reshard.families.fields import CLASSIFIER
+from reshard.families.fields import CLASSIFIER, HEAD_BIAS, TOKEN_CLASSIFIER
 from reshard.families.registry import family_expressing, family_of, nearest_family
 from reshard.families.rope import depends_on_context
 from reshard.formats.checkpoint import Description
@@ -137,11 +137,29 @@ def with_mtp(model: Description, count: int) -> Description:
     return model._replace(arch=arch, config=config)
 
 
-def as_classifier(model: Description, labels: int) -> Description:
-    names = {str(label): f"LABEL_{label}" for label in range(labels)}
-    changes = {"id2label": names, "label2id": {name: int(label) for label, name in names.items()}}
-    architecture = model.family.architecture.rpartition("For")[0] + CLASSIFIER
-    return with_config(model, model.config | changes | {"architectures": [architecture]})
+def as_classifier(model: Description, labels: int, bias: bool = False) -> Description:
+    """Of transformers' classes, only the one that scores each token can have a bias."""
+    config = dict(model.config)
+    if labels != model.arch.labels:
+        names = {str(label): f"LABEL_{label}" for label in range(labels)}
+        config |= {"id2label": names, "label2id": {name: int(label) for label, name in names.items()}}
+    by_token = bias or any(str(name).endswith(TOKEN_CLASSIFIER) for name in config.get("architectures") or ())
+    if by_token and bias != config.get(HEAD_BIAS, True):
+        config[HEAD_BIAS] = bias
+    stem = model.family.architecture.rpartition("For")[0]
+    return with_config(model, config | {"architectures": [stem + (TOKEN_CLASSIFIER if by_token else CLASSIFIER)]})
+
+
+def with_head(model: Description, labels: int, bias: bool) -> Description:
+    """The description for this value head. A critic's config is often its policy's, so the tensors outrank it."""
+    if (labels, bias) == (model.arch.labels, model.arch.head_bias):
+        return model
+    model = as_classifier(model, labels, bias)
+    return with_warning(
+        model,
+        f"The output layer gives {labels} value{'s' * (labels > 1)} and has {'a' if bias else 'no'} bias, which the "
+        f"config did not say. It now describes that, as a {model.config['architectures'][0]}.",
+    )
 
 
 def with_config(model: Description, config: dict[str, Any]) -> Description:

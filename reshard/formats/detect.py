@@ -9,6 +9,7 @@ from reshard.formats import unpublished
 from reshard.formats.adapters.megatron import ONLY_AN_ADAPTER
 from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.downloads import check_download
+from reshard.formats.folders import Found, beside, enter
 from reshard.formats.hf import files as hf_files
 from reshard.formats.megatron.folder import TRACKER, iteration_folder
 from reshard.formats.megatron.format import iterations
@@ -23,10 +24,6 @@ from reshard.storage import FileInfo, Store
 _AS_SAVED = ReadOptions()
 _NOT_READ = (
     (r"\.gguf$", "a GGUF model. Convert the Hugging Face model that it was made from"),
-    (
-        r"(_model_states\.pt|zero_to_fp32\.py)$",
-        "a DeepSpeed checkpoint. Run its zero_to_fp32.py first",
-    ),
     (r"\.(incomplete|aria2)$", "an unfinished download. Finish it"),
     (r"^adapter_config\.json$", ONLY_AN_ADAPTER),
     (r"^consolidated.*\.(pth|safetensors)$", "weights in their maker's own format. Download the Hugging Face release"),
@@ -40,7 +37,9 @@ class ConfigOnlyError(InputError):
 @gc_paused()
 def open_checkpoint(store: Store, reading: ReadOptions = _AS_SAVED) -> Checkpoint:
     """Index a checkpoint from its headers, and refuse it unless it is whole."""
-    store, files = _weights_folder(store, reading.iteration)
+    found = _weights_folder(store, reading.iteration)
+    found = (_below(*found[:2], None) if not _is_weights(found.files) else None) or found
+    store, files, _ = found
     try:
         warnings = check_download(store, files)
     except InputError as error:
@@ -50,12 +49,29 @@ def open_checkpoint(store: Store, reading: ReadOptions = _AS_SAVED) -> Checkpoin
     format = next((format for format in FORMATS.values() if format.detect(files)), None)
     if format is None:
         raise (ConfigOnlyError if CONFIG in files else InputError)(_what_instead(store, files))
-    checkpoint = format.read(store, files, reading)
+    checkpoint = format.read(store, files, reading._replace(beside=lambda: beside(found)))
     checkpoint.warnings += warnings
     return checkpoint
 
 
-def _weights_folder(store: Store, iteration: int | None) -> tuple[Store, dict[str, FileInfo]]:
+def _is_weights(files: dict[str, FileInfo]) -> bool:
+    return any(format.detect(files) for format in FORMATS.values())
+
+
+def _below(store: Store, files: dict[str, FileInfo], iteration: int | None) -> Found | None:
+    """A Hugging Face model below a config is another model, or another copy: the folder's own weights are missing."""
+    if any(path.startswith(JOURNAL) for path in files):
+        return None
+    other = CONFIG in files
+    found = enter(
+        store, files, iteration, lambda held: _is_weights(held) and not (other and hf_files.holds_weights(held))
+    )
+    if found:
+        refuse_unpublished(found.store, found.files)
+    return found
+
+
+def _weights_folder(store: Store, iteration: int | None) -> Found:
     steps = (
         (folder, format.tracker) for format in FORMATS.values() if (folder := format.step_folder(store, iteration))
     )
@@ -68,19 +84,21 @@ def _weights_folder(store: Store, iteration: int | None) -> tuple[Store, dict[st
         only = iterations(files)
         # Megatron's vision converter writes one iteration and no tracker.
         if len(only) == 1 and all(path.startswith(only[0]) for path in files if not path.endswith(".DS_Store")):
-            return store.child(only[0]), store.child(only[0]).files()
-        return store, files
+            return Found(store.child(only[0]), store.child(only[0]).files())
+        return Found(store, files)
     files = store.child(folder).files()
     if named_by != TRACKER:
         refuse_unpublished(store.child(folder), files)
     if files.keys() - {dist_read.COMMON}:
-        return store.child(folder), files
+        return Found(store.child(folder), files)
     above = store.files()
     refuse_unpublished(store, above)
     if hf_files.holds_weights(above) and iteration is None:  # ms-swift can save this way
-        return store, above
+        return Found(store, above)
     if held := nanotron_folder.steps(above):
         raise InputError(f"{store.url} has no step {iteration}. It has {some(held)}: choose one with --iteration.")
+    if not iterations(above) and (found := _below(store, above, iteration)) and found.entered:
+        return found
     if others := [name for name in iterations(above) if name != folder]:
         remedy = f"The run has {some(others)}: give one of those folders."
     elif iteration is not None and above:
@@ -117,6 +135,6 @@ def _what_instead(store: Store, files: dict[str, FileInfo]) -> str:
         other = f" If the weights are {some(loose)}, {hf_files.REINDEX}" if loose else ""
         return f"{store.url} has a config but no {hf_files.SINGLE} or {hf_files.INDEX}. Finish the download.{other}"
     return (
-        f"{store.url} holds no Hugging Face, Megatron or nanotron checkpoint. "
-        f"Give the folder that has {CONFIG}, {TRACKER} or {nanotron_folder.MODEL_CONFIG}."
+        f"{store.url} holds no checkpoint that reshard knows. "
+        f"Give a run's folder, a step's, or one that has {CONFIG} and the weights."
     )

@@ -17,7 +17,7 @@ from reshard.formats.downloads import check_download
 from reshard.formats.hf.entries import as_spelt
 from reshard.formats.hf.files import listed_keys
 from reshard.formats.hf.from_config import from_config
-from reshard.formats.megatron.identify import NoArchitectureError
+from reshard.formats.outline import NoArchitectureError
 from reshard.formats.side_files import CONFIG, MAX_SIZE, OTHER_ADAPTER, TOO_LARGE, SideFiles
 from reshard.gc import gc_paused
 from reshard.storage import FileInfo, Store, open_store

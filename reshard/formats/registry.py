@@ -9,11 +9,12 @@ from reshard.formats.format import Format
 from reshard.formats.hf.format import HF
 from reshard.formats.megatron.format import LEGACY, TORCH_DIST
 from reshard.formats.nanotron.format import NANOTRON
+from reshard.formats.trainers.formats import TRAINERS
 from reshard.layout import Layout
 from reshard.storage import Store
 
 # The first that detects a folder reads it.
-FORMATS = {format.name: format for format in (TORCH_DIST, LEGACY, NANOTRON, HF)}
+FORMATS = {format.name: format for format in (TORCH_DIST, LEGACY, NANOTRON, HF, *TRAINERS)}
 
 WRITABLE = sorted(name for name, format in FORMATS.items() if format.write)
 

@@ -1,11 +1,13 @@
 """Gather a checkpoint's pieces into logical tensors, and prove that they cover each one."""
 
+import bisect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from reshard.containers.blob import Blob
+from reshard.containers.sharded import Array
 from reshard.dtypes import SIZE
 from reshard.errors import InputError, some
 from reshard.model import Shape, matrix
@@ -19,6 +21,8 @@ MTP_DROPPED = "MTP layers"
 OPTIMIZER_DROPPED = "optimizer state"
 DUMMY_HEADS_DROPPED = "dummy attention heads, not checked for zeros"
 STATE_DROPPED = "RNG state, FP8 history and other run state"
+ROTARY_DROPPED = "rotary tables, which follow from the config"
+_FEW = 16
 
 
 class Part(NamedTuple):
@@ -29,10 +33,11 @@ class Part(NamedTuple):
 class Stored:
     """A logical tensor as a checkpoint holds it: in parts that cover it exactly once, or as the whole of a blob."""
 
-    __slots__ = ("_held", "dtype", "shape")
+    __slots__ = ("_held", "_index", "dtype", "shape")
 
     def __init__(self, dtype: str, shape: Shape, held: list[Part] | tuple[str, Blob]) -> None:
         self.dtype, self.shape, self._held = dtype, shape, held
+        self._index: tuple[list[Part], list[int], int] | None = None
 
     @property
     def parts(self) -> list[Part]:
@@ -40,6 +45,16 @@ class Stored:
             return self._held
         (name, blob), (rows, columns) = self._held, matrix(self.shape)
         return [Part(blob, Piece(name, Box.whole(rows, columns), 0, columns, 1))]
+
+    def near(self, box: Box) -> list[Part]:
+        """At least the parts that overlap the box. Each of hundreds of ranks may hold one."""
+        if len(parts := self.parts) <= _FEW:
+            return parts
+        if self._index is None:
+            parts = sorted(parts, key=lambda part: part.piece.box.top)
+            self._index = parts, [p.piece.box.top for p in parts], max(p.piece.box.shape[0] for p in parts)
+        parts, tops, height = self._index
+        return parts[bisect.bisect_right(tops, box.top - height) : bisect.bisect_left(tops, box.bottom)]
 
     @property
     def layout(self) -> Sequence[tuple[Blob, object]]:
@@ -129,6 +144,14 @@ class Inventory:
                             f"{first.blob.dtype}. Save them in one type."
                         )
                     self.replicas.append(Replica(part, key, first_key))
+
+    def add_array(self, key: str, array: Array, pieces: Iterable[Piece]) -> None:
+        if isinstance(array, Blob):
+            self.add(key, array, pieces)
+            return
+        for piece in pieces:
+            for blob, part in array.locate(piece):
+                self.add(key, blob, (part,))
 
     def expect_zeros(self, key: str, blob: Blob, pieces: Iterable[Piece]) -> None:
         self.replicas += [Replica(Part(blob, piece), key, "") for piece in pieces if piece.tensor == PADDING]

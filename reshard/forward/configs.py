@@ -43,7 +43,19 @@ def has_idle_tower(config: Config) -> bool:
 
 
 def is_classifier(config: Config) -> bool:
-    return any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures") or ())
+    return scores_tokens(config) or _is_class(config, "ForSequenceClassification")
+
+
+def scores_tokens(config: Config) -> bool:
+    return _is_class(config, "ForTokenClassification")
+
+
+def has_head_bias(config: Config) -> bool:
+    return scores_tokens(config) and bool(config.get("token_classification_bias", True))
+
+
+def _is_class(config: Config, ending: str) -> bool:
+    return any(str(name).endswith(ending) for name in config.get("architectures") or ())
 
 
 def labels(config: Config) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from reshard.containers.sharded import Arrays
 from reshard.layout import Layout
 from reshard.storage import Store
 
@@ -22,3 +23,4 @@ class Side:
     adapter: Store | None = None  # the folder of a LoRA adapter, which is merged into the weights as they are read
     rope_interleaved: bool | None = None  # for nanotron: the user's word, where it overrules the checkpoint's
     unmapped: tuple[str, ...] = ()  # saved settings that the converter found no place for
+    arrays: Arrays | None = None  # a trainer's shards under transformers' names, in place of Hugging Face files

@@ -12,6 +12,7 @@ import torch
 
 from reshard.containers import elements
 from reshard.containers.blob import Blob, row_major
+from reshard.containers.sharded import Sharded
 from reshard.dtypes import DTYPES, PLAIN_FLOATS
 from reshard.errors import InputError
 from reshard.forward.modules import IN_FP32, KINDS
@@ -55,6 +56,22 @@ def read_box(store: Store, blob: Blob, corner: Sequence[int], out: Tensor) -> No
             values = torch.from_numpy(bits.view(np.uint8)).view(torch_dtype(blob.dtype)).view(-1, columns)
             rows.copy_(values[:, corner[-1] : corner[-1] + rows.shape[1]])
             start += len(rows) * columns
+
+
+def read_shards(store: Store, array: Sharded, first: int, out: Tensor) -> None:
+    """Fill `out` with the array's elements from this one on."""
+    flat, last = (
+        torch.full((out.numel(),), torch.nan if out.is_floating_point() else 0, dtype=out.dtype),
+        first + out.numel(),
+    )
+    for run in array.near(first, last):
+        located = elements.locate(store, run.blob)
+        for start, length, _, at, _ in array.unrolled(run):
+            high = min(start + length, last)
+            for low in range(max(start, first), high, SLAB):
+                bits = elements.read_elements(store, located, at + low - start, at + min(low + SLAB, high) - start)
+                flat[low - first :][: len(bits)] = torch.from_numpy(bits.view(np.uint8)).view(torch_dtype(array.dtype))
+    out.copy_(flat.view(out.shape))
 
 
 def read_whole(store: Store, blob: Blob, dtype: Any = torch.float32) -> Tensor:

@@ -12,7 +12,7 @@ from reshard.model import matrix
 from reshard.ops.base import Op
 from reshard.pieces import Box, Piece
 
-GAP = 1024  # bridges the header between two zip records, but never a whole DCP item
+GAP = 1024  # bridges the header between two zip records, but never a whole item
 MAX_SLACK = 8192  # an item with more than this around its elements holds a larger storage
 
 
@@ -70,7 +70,7 @@ def moves(wants: Iterable[Want], stored: Lookup, limit: int) -> Iterator[Move]:
             inputs = [
                 Input(ref.source, blob, piece.part(part))
                 for ref, needed in want.op.needs(box)
-                for blob, piece in stored[ref].parts
+                for blob, piece in stored[ref].near(needed)
                 if (part := piece.box.overlap(needed))
             ]
             yield Move(Want(want.op, box, want.purpose), inputs)
@@ -144,7 +144,7 @@ def _cut(want: Want, stored: Lookup, limit: int) -> Iterator[Box]:
         line = max(matrix(tensor.shape)[1], tensor.parts[0].piece.row_step)
         yield from bands(want.op, want.box, elements // line)
         return
-    for _, piece in tensor.parts:
+    for _, piece in tensor.near(want.box):
         if box := piece.box.overlap(want.box):
             if piece.end - piece.offset <= elements:
                 yield box

@@ -86,7 +86,7 @@ class Choice(NamedTuple):
 
 def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
     held, (quantisation, carried) = source.quantised, _quantisation(source, request, to)
-    model, plain = quantisation.model, request.dtype if request.dtype in PLAIN_FLOATS else None
+    model, plain = quantisation.model, request.dtype if request.dtype in PLAIN_FLOATS else source.dtype
     encodings = {name: registry.named(kind) for name, kind in to.encodings(model, request.writing).items()}
     encodings |= quantisation.encodings
     recipes, made = SharedRecipes(), dict[object, list[tuple[str, Pattern]]]()

@@ -5,14 +5,15 @@ import functools
 from typing import Any
 
 from reshard.errors import InputError
-from reshard.formats.adapters import megatron, peft
+from reshard.formats.adapters import inline, megatron, peft
 from reshard.formats.adapters.tokenizer import with_tokenizer
 from reshard.formats.adapters.weights import AdapterWeights
 from reshard.formats.checkpoint import Checkpoint, Overlay
-from reshard.formats.describe import as_classifier, with_config
+from reshard.formats.describe import as_classifier, with_config, with_text_keys
 from reshard.formats.downloads import check_download
 from reshard.formats.megatron.folder import TRACKER
 from reshard.formats.stored import LORA_A, LORA_B, Part, Stored
+from reshard.formats.trainers.ranks import VERL_RANK
 from reshard.model import logical_tensors, matrix
 from reshard.ops.lora import Merge
 from reshard.storage import Store
@@ -21,21 +22,42 @@ ADAPTER = "adapter"  # the name of its store
 _RESIZED = " If training resized the embedding, save the base after the same resize_token_embeddings, and give that."
 
 
+Reader = peft.PeftAdapter | megatron.MegatronAdapter
+
+
 def attach(base: Checkpoint, store: Store) -> Checkpoint:
-    if base.model.formats and base.model.family_name is None:
-        raise InputError(f"An adapter is merged only into a model that has a family. {base.model.formats.reason}")
+    if ADAPTER in base.overlays:
+        raise InputError(f"{base.store.url} holds an adapter of its own. Export it first, and give that as the base.")
     files = store.files()
     if not files:
         raise InputError(f"The adapter {store.url} does not exist or is empty. Check the path.")
     warnings = base.warnings + check_download(store, files)
-    reader = peft.PeftAdapter(store, files) if peft.CONFIG in files else megatron.MegatronAdapter(store, files)
+    if peft.CONFIG in files:
+        reader: Reader = peft.open_folder(store, files)
+    elif any(map(VERL_RANK.fullmatch, files)):
+        reader = inline.from_ranks(store, files)
+    else:
+        reader = megatron.MegatronAdapter(store, files)
+    warnings += check_download(reader.store, reader.store.files()) if TRACKER in files else []
+    return attached(dataclasses.replace(base, warnings=warnings), reader)
+
+
+def attached(base: Checkpoint, reader: Reader) -> Checkpoint:
+    if base.model.formats and base.model.family_name is None:
+        raise InputError(f"An adapter is merged only into a model that has a family. {base.model.formats.reason}")
     merged = dataclasses.replace(base, tensors=dict(base.tensors), dropped=dict(base.dropped))
-    merged.warnings = warnings + (check_download(reader.store, reader.store.files()) if TRACKER in files else [])
+    merged.unrunnable, arch = base.unrunnable or reader.unrunnable, base.model.arch
     labels, touches_tables = reader.labels(base.model), reader.touches_tables(base.model)
-    if labels and labels != base.model.arch.labels:
-        _as_classifier(merged, labels)
-    elif touches_tables and base.model.arch.tied:
+    if labels and (labels != arch.labels or reader.head_bias(base.model) > arch.head_bias):
+        _as_classifier(merged, labels, reader.head_bias(base.model))
+    elif touches_tables and arch.tied:
         _untie(merged)
+    if (rows := reader.vocabulary(base.model)) and rows != arch.vocab:
+        merged.model = with_text_keys(merged.model, vocab_size=rows)
+        merged.warnings = [
+            *merged.warnings,
+            f"The adapter's tables have {rows} rows, so vocab_size is that, not {arch.vocab}.",
+        ]
     try:
         adapter = reader.read(merged.model)
         added = _add(merged, adapter)
@@ -43,8 +65,8 @@ def attach(base: Checkpoint, store: Store) -> Checkpoint:
         named = f" It names the base {reader.base_name!r}." if reader.base_name else ""
         resized = _RESIZED if touches_tables and "has the shape" in str(error) else ""
         raise InputError(f"The adapter does not fit {base.store.url}: {error}{named}{resized}") from error
-    merged.model, notes = with_tokenizer(merged.model, reader.side_files, store.url)
-    merged.warnings += notes
+    merged.model, notes = with_tokenizer(merged.model, reader.side_files, reader.store.url)
+    merged.warnings = merged.warnings + notes
     used = {path: reader.files[path] for path in adapter.paths}
     for file in reader.side_files.origins():
         used[file.path if file.store is reader.store else f"../{file.path}"] = file.info
@@ -89,8 +111,9 @@ def _untie(merged: Checkpoint) -> None:
     merged.warnings = [*merged.warnings, "The adapter changes the embedding or the output layer, so they are untied."]
 
 
-def _as_classifier(merged: Checkpoint, labels: int) -> None:
+def _as_classifier(merged: Checkpoint, labels: int, bias: bool) -> None:
+    merged.tensors.pop("head.bias", None)
     if merged.tensors.pop("head", None):
         merged.dropped["the base's output layer, which the adapter's classifier replaces"] = ["head"]
     merged.replicas = [replica for replica in merged.replicas if replica.part.piece.tensor != "head"]
-    merged.model = as_classifier(merged.model, labels)
+    merged.model = as_classifier(merged.model, labels, bias)

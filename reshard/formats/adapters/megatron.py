@@ -34,6 +34,8 @@ ONLY_AN_ADAPTER = "a LoRA adapter, with no base model. Give the base model, and 
 
 
 class MegatronAdapter:
+    unrunnable = ""
+
     def __init__(self, store: Store, files: dict[str, FileInfo]) -> None:
         self._paths = {dcp.INDEX}  # all that decided the merge, beside the factors' own files
         if TRACKER in files:
@@ -75,6 +77,13 @@ class MegatronAdapter:
     def labels(self, model: Description) -> int:
         head = self._tensors.get(f"output_layer{_SAVED_WHOLE}weight")
         return head.shape[0] if head and head.shape and self._args.get("task_type") == "seq_cls" else 0
+
+    def vocabulary(self, model: Description) -> int:
+        """Its tables are padded, so they do not show one."""
+        return 0
+
+    def head_bias(self, model: Description) -> bool:
+        return f"output_layer{_SAVED_WHOLE}bias" in self._tensors
 
     def touches_tables(self, model: Description) -> bool:
         return any(key.startswith(("output_layer.", "embedding.")) for key in self._tensors)

@@ -1,25 +1,27 @@
 """A PEFT LoRA adapter: adapter_config.json, and weights under the base's Hugging Face names."""
 
 import dataclasses
+import itertools
 import re
 from typing import Any
 
-from reshard.containers.blob import Blob
 from reshard.containers.documents import json_object
+from reshard.containers.sharded import Arrays, blobs
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
+from reshard.formats.adapters.factors import Factor, experts_flipped
 from reshard.formats.adapters.tokenizer import taken
 from reshard.formats.adapters.weights import AdapterWeights, refuse_variant
 from reshard.formats.checkpoint import Description
 from reshard.formats.hf.entries import Entry, entries, other_entries
 from reshard.formats.side_files import SideFiles
-from reshard.formats.stored import LORA_A, LORA_B, Inventory
+from reshard.formats.stored import Inventory
 from reshard.model import matrix
-from reshard.pieces import Box, Piece
 from reshard.storage import FileInfo, Store
 
 CONFIG = "adapter_config.json"
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+ROOT = "base_model.model."
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _VARIANTS = {
     "use_dora": "DoRA",
     "use_qalora": "QA-LoRA",
@@ -28,19 +30,33 @@ _VARIANTS = {
     "use_bdlora": "block-diagonal LoRA",
     "layer_replication": "layer_replication",
     "trainable_token_indices": "trainable_token_indices",
-    "target_parameters": "target_parameters",
     "lora_bias": "lora_bias",
     "fan_in_fan_out": "fan_in_fan_out",
 }
 _CHANGES_THE_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
 _LORA = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
+_INSIDE = ".base_layer"
+_PARAMETERS = ("weight", "gate_up_proj", "up_proj", "down_proj")  # in the order that modules register them
 _WRAPPERS = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.)")
 
 
+def open_folder(store: Store, files: dict[str, FileInfo]) -> "PeftAdapter":
+    config = json_object(store.read(CONFIG, 0, *files[CONFIG]), store.name(CONFIG))
+    path = next((path for path in WEIGHTS if path in files), None)
+    adapter = PeftAdapter(store, files, CONFIG, config, file_arrays(store, path, files[path]) if path else {})
+    if path is None:
+        raise InputError(f"{store.name(WEIGHTS[0])} is missing. Copy the whole adapter.")
+    adapter.side_files, adapter.unrunnable = taken(SideFiles.among(store, files)), ""
+    return adapter
+
+
 class PeftAdapter:
-    def __init__(self, store: Store, files: dict[str, FileInfo]) -> None:
-        self.store, self.files = store, files
-        self._config = config = json_object(store.read(CONFIG, 0, *files[CONFIG]), store.name(CONFIG))
+    def __init__(
+        self, store: Store, files: dict[str, FileInfo], path: str, config: dict[str, Any], arrays: Arrays
+    ) -> None:
+        """`path` is that of the config."""
+        self.store, self.files, self._path, self._config = store, files, path, config
+        self.side_files, self.unrunnable = SideFiles(), "it applies an adapter only from PEFT's or Megatron's own files"
         variants = [name for key, name in _VARIANTS.items() if config.get(key)]
         if config.get("peft_type") != "LORA":
             variants.append(f"the peft_type {config.get('peft_type')!r} instead of 'LORA'")
@@ -48,12 +64,7 @@ class PeftAdapter:
             variants.append(f"init_lora_weights={config['init_lora_weights']!r}")
         if variants:
             raise refuse_variant(variants[0], store.url)
-        path = next((path for path in _WEIGHTS if path in files), None)
-        if path is None:
-            raise InputError(f"{store.name(_WEIGHTS[0])} is missing. Copy the whole adapter.")
-        arrays = file_arrays(store, path, files[path])
-        self._arrays = {_WRAPPERS.sub("", key.removeprefix("base_model.model.")): blob for key, blob in arrays.items()}
-        self.side_files = taken(SideFiles.among(store, files))
+        self._arrays = {_plain(key.removeprefix(ROOT)): array for key, array in arrays.items()}
         self.base_name = config.get("base_model_name_or_path")
         self._modules = {_module(key) for key in self._arrays}
 
@@ -62,42 +73,60 @@ class PeftAdapter:
         keys = _table_keys(model, labels=1) - _table_keys(model)
         return next((matrix(self._arrays[key].shape)[0] for key in sorted(keys) if key in self._arrays), 0)
 
+    def vocabulary(self, model: Description) -> int:
+        """The rows of its embedding, if it holds that whole, and a head to go with it."""
+        rows = [matrix(self._arrays[key].shape)[0] for key in _table_keys(model) if key in self._arrays]
+        return rows[0] if len(rows) + bool(self.labels(model)) == 2 and len(set(rows)) == 1 else 0
+
+    def head_bias(self, model: Description) -> bool:
+        return any(f"{_module(key)}.bias" in self._arrays for key in _table_keys(model, labels=1) - _table_keys(model))
+
     def touches_tables(self, model: Description) -> bool:
         return not self._modules.isdisjoint(map(_module, _table_keys(model)))
 
     def read(self, model: Description) -> AdapterWeights:
-        adapter = AdapterWeights(Inventory(self.store.url), paths={CONFIG})
+        adapter = AdapterWeights(Inventory(self.store.url), paths={self._path})
         known = {e.key: e for e in (*other_entries(model.family, model.arch), *entries(model.family, model.arch))}
-        for key, blob in self._arrays.items():
-            adapter.use(key, blob)
+        factors = []
+        for key, array in self._arrays.items():
+            for blob in blobs(array):
+                adapter.use(key, blob)
             lora = _LORA.fullmatch(key)
-            entry = known.get(f"{lora[1]}.weight" if lora else key)
-            if entry is None or (lora and (len(entry.shape) != 2 or len(entry.members) > 1 or len(blob.shape) != 2)):
+            entry, module = self._adapted(lora[1], known) if lora else (known.get(key), "")
+            if entry is None or (lora and (len(entry.shape) != 2 or len(array.shape) != 2)):
                 adapter.inventory.unknown(key)
             elif lora:
-                self._factor(key, blob, lora, entry, adapter)
+                factors.append((Factor(key, array, entry, lora[3], self._rank(module)), module, bool(lora[2])))
             else:
-                adapter.inventory.check_shape(key, blob.shape, entry.stored_shape)
+                adapter.inventory.check_shape(key, array.shape, entry.stored_shape)
                 for member in range(len(entry.members)):
-                    adapter.inventory.add(key, blob, entry.pieces(member, member * entry.member_size))
+                    adapter.inventory.add_array(key, array, entry.pieces(member, member * entry.member_size))
+        flipped = experts_flipped([factor for factor, _, _ in factors], self.store.url)
+        for factor, module, embedding in factors:
+            factor.add_to(adapter.inventory, embedding or (flipped and factor.stacked))
+            alpha = self._setting("alpha_pattern", module, "lora_alpha")
+            for name in itertools.chain(*factor.entry.members):
+                adapter.merge(name, factor.rank, alpha, bool(self._config.get("use_rslora")))
         return adapter
 
-    def _factor(self, key: str, blob: Blob, lora: re.Match[str], entry: Entry, adapter: AdapterWeights) -> None:
-        module, names, (rows, columns) = lora[1], entry.members[0], entry.shape
+    def _adapted(self, wrapper: str, known: dict[str, Entry]) -> tuple[Entry | None, str]:
+        """The array that a wrapper changes, and the name by which the settings know it.
+
+        PEFT wraps a module once for each of its target parameters, so the last one's wrapper is outermost.
+        """
+        module, targets = wrapper.replace(_INSIDE, ""), self._config.get("target_parameters") or ()
+        named = [key for leaf in _PARAMETERS if (key := f"{module}.{leaf}") in known]
+        chosen = [key for key in named if any(f".{key}".endswith(f".{target}") for target in targets)]
+        if len(chosen) > (depth := wrapper.count(_INSIDE)):
+            return known[chosen[-1 - depth]], chosen[-1 - depth]
+        entry = known.get(f"{wrapper}.weight")
+        return entry if entry and len(entry.members) == 1 else None, module
+
+    def _rank(self, module: str) -> int:
         rank = self._setting("rank_pattern", module, "r")
         if type(rank) is not int:
-            raise InputError(f"{self.store.name(CONFIG)} has the rank {rank!r}. Restore it.")
-        # An embedding's factors are the transposes of a linear layer's, and each other's.
-        flipped = bool(lora[2])
-        tall = (lora[3] == "B") != flipped
-        shape = (rows * len(names), rank) if tall else (rank, columns)
-        adapter.inventory.check_shape(key, blob.shape, shape[::-1] if flipped else shape)
-        steps = (1, shape[0]) if flipped else (shape[1], 1)
-        for i, name in enumerate(names):
-            box, offset = (Box.whole(rows, rank), i * rows * steps[0]) if tall else (Box.whole(*shape), 0)
-            adapter.inventory.add(key, blob, [Piece(name + (LORA_B if tall else LORA_A), box, offset, *steps)])
-            alpha = self._setting("alpha_pattern", module, "lora_alpha")
-            adapter.merge(name, rank, alpha, bool(self._config.get("use_rslora")))
+            raise InputError(f"{self.store.name(self._path)} has the rank {rank!r}. Restore it.")
+        return rank
 
     def _setting(self, patterns: str, module: str, default: str) -> Any:
         """PEFT takes the first pattern that matches the end of the module's name, from a dot."""
@@ -108,8 +137,14 @@ class PeftAdapter:
                 if re.fullmatch(rf"(.*\.)?({pattern})", module):
                     return value
         except (re.error, ValueError, AttributeError) as error:
-            raise InputError(f"{patterns} in {self.store.name(CONFIG)} cannot be used: {error}. Correct it.") from error
+            raise InputError(
+                f"{patterns} in {self.store.name(self._path)} cannot be used: {error}. Correct it."
+            ) from error
         return self._config.get(default, 8)
+
+
+def _plain(key: str) -> str:
+    return key if _LORA.fullmatch(key) else _WRAPPERS.sub("", key)
 
 
 def _module(key: str) -> str:

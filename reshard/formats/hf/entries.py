@@ -93,6 +93,8 @@ def _spelling(family: Family, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]
         yield Entry(prefixes.spelt(prefixes.norm), [("norm",)], (arch.hidden,))
     if arch.labels:
         yield Entry(prefixes.spelt(prefixes.score), [("head",)], (arch.labels, arch.hidden))
+        if arch.head_bias:
+            yield Entry(_key(prefixes.spelt(prefixes.score), ".bias"), [("head.bias",)], (arch.labels,))
     elif not arch.tied:
         yield Entry(prefixes.spelt(prefixes.output), [("head",)], table)
     names = {**family.names, **family.mtp_names}

@@ -3,9 +3,10 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from reshard.containers.blob import Blob
+from reshard.containers.sharded import Array, Arrays, blobs
 from reshard.dtypes import PLAIN_FLOATS, SIZE
 from reshard.encodings import registry
 from reshard.encodings.base import Config, Encoding, method, settings
@@ -22,16 +23,17 @@ from reshard.storage import Store
 _CODES = ("fp8", "fp8_e5m2", "e8m0")  # these mean nothing without their scales
 
 
-def read(store: Store, arrays: Mapping[str, Blob], config: Config, side_files: SideFiles, formats: Limit) -> Checkpoint:
+def read(store: Store, arrays: Arrays, config: Config, side_files: SideFiles, formats: Limit) -> Checkpoint:
     if not arrays or "" in arrays:
         raise InputError(f"{store.url} holds no tensors, or one with no key. Copy or download the model again.")
     quantised = dict(_quantised(arrays, config))
     parts = {e.key for keyed, kind in quantised.items() for e in quantisation.components(keyed_entry(keyed), kind)}
-    scales = {key: blob for key, blob in arrays.items() if quantised and quantisation.is_activation_scale(key)}
+    whole = {key: blob for key, blob in arrays.items() if isinstance(blob, Blob)} if quantised else {}
+    scales = {key: blob for key, blob in whole.items() if quantisation.is_activation_scale(key)}
     plain = {key: blob for key, blob in arrays.items() if key not in parts and key not in scales}
     sizes: Counter[str] = Counter()
-    for blob in plain.values():
-        sizes[blob.dtype] += math.prod(blob.shape) * (blob.dtype in PLAIN_FLOATS)
+    for array in plain.values():
+        sizes[array.dtype] += math.prod(array.shape) * (array.dtype in PLAIN_FLOATS)
     widest = SIZE[sizes.most_common(1)[0][0]] if sizes else 0
     castable = [dtype for dtype in PLAIN_FLOATS if SIZE[dtype] <= widest]
     held = [
@@ -44,7 +46,7 @@ def read(store: Store, arrays: Mapping[str, Blob], config: Config, side_files: S
     for keyed in held:
         for entry in quantisation.components(keyed_entry(keyed), quantised.get(keyed)):
             for member, (name,) in enumerate(entry.members):
-                inventory.add(entry.key, arrays[entry.key], entry.pieces(member, member * entry.member_size))
+                inventory.add_array(entry.key, arrays[entry.key], entry.pieces(member, member * entry.member_size))
                 shapes[name] = entry.shape
     for key, blob in scales.items():
         inventory.add_whole(key, blob, key + ACTIVATION, blob.shape)
@@ -54,7 +56,8 @@ def read(store: Store, arrays: Mapping[str, Blob], config: Config, side_files: S
     model = model._replace(dtypes=_dtypes(plain, config, bool(quantised)))
     encodings = {weight.name: kind for keyed, kind in quantised.items() for weight in keyed.weights}
     (format,) = formats.allowed
-    return Checkpoint(format, store, {}, model, inventory.tensors(shapes, "", str), encodings=encodings)
+    tensors = inventory.tensors(shapes, "", str)
+    return Checkpoint(format, store, {}, model, tensors, inventory.replicas, encodings=encodings)
 
 
 def _keyed(key: str, shape: Shape, verbatim: bool) -> Keyed:
@@ -62,7 +65,7 @@ def _keyed(key: str, shape: Shape, verbatim: bool) -> Keyed:
     return Keyed(key, shape, verbatim, len(shape) == 3 and shape[0] > 0 and min(shape[1:]) >= 16)
 
 
-def _quantised(arrays: Mapping[str, Blob], config: Config) -> Iterator[tuple[Keyed, Encoding]]:
+def _quantised(arrays: Arrays, config: Config) -> Iterator[tuple[Keyed, Encoding]]:
     """The weights of which every array is there, in the type and shape that a declared quantisation gives it."""
     kinds: list[Encoding] = []
     with contextlib.suppress(InputError):  # its bytes can still be copied
@@ -82,17 +85,17 @@ def _quantised(arrays: Mapping[str, Blob], config: Config) -> Iterator[tuple[Key
                     break
 
 
-def _fits(blob: Blob | None, shape: Shape, dtypes: tuple[str, ...]) -> bool:
+def _fits(blob: Array | None, shape: Shape, dtypes: tuple[str, ...]) -> bool:
     return blob is not None and blob.shape == shape and blob.dtype in dtypes
 
 
-def _place(arrays: Mapping[str, Blob], keyed: Keyed, kind: Encoding | None) -> tuple[str, int]:
+def _place(arrays: Arrays, keyed: Keyed, kind: Encoding | None) -> tuple[str, int]:
     """The target keeps the source's order, so that reads are long."""
-    blob = arrays[kind.components[0].key(keyed.key) if kind else keyed.key]
-    return blob.path, blob.offset
+    held = blobs(arrays[kind.components[0].key(keyed.key) if kind else keyed.key])
+    return (held[0].path, held[0].offset) if held else ("", 0)
 
 
-def _dtypes(plain: Mapping[str, Blob], config: Config, decoded: bool) -> Limit:
+def _dtypes(plain: Arrays, config: Config, decoded: bool) -> Limit:
     packed = (*_CODES, *(("int8", "uint8") if settings(config) else ()))
     left = [
         key

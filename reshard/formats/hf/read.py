@@ -3,12 +3,11 @@
 import dataclasses
 import functools
 import itertools
-import math
 import re
-from collections.abc import Callable, Container, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Container
 
 from reshard.containers.blob import Blob
+from reshard.containers.sharded import Arrays
 from reshard.dtypes import INTEGERS, PLAIN_FLOATS
 from reshard.encodings import registry
 from reshard.encodings.base import Encoding
@@ -17,53 +16,49 @@ from reshard.families.family import Family, Fused, NoFamilyError
 from reshard.families.fields import MAX_COUNT
 from reshard.families.registry import family_of
 from reshard.formats.checkpoint import Checkpoint, Description, Limit, ReadOptions
-from reshard.formats.describe import describe, with_mtp
+from reshard.formats.describe import describe, with_head, with_mtp
 from reshard.formats.hf import keyed, quantisation
 from reshard.formats.hf.entries import Entry, as_spelt, entries, layer_entries, other_entries
 from reshard.formats.hf.files import passed_over, read_arrays
 from reshard.formats.side_files import CONFIG, TOO_LARGE, SideFiles
-from reshard.formats.stored import ACTIVATION, MTP_DROPPED, Inventory
+from reshard.formats.stored import ACTIVATION, MTP_DROPPED, ROTARY_DROPPED, Inventory
 from reshard.formats.tokenizer_files import overlaid
 from reshard.model import Arch, Shape, logical_tensors, weights
-from reshard.pieces import Piece
 from reshard.storage import FileInfo, Store
 
 FORMAT = "hf"
 _ROTARY_TABLE = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 
 
-class Sharded(NamedTuple):
-    """An array that a trainer's ranks hold as runs of its elements."""
-
-    dtype: str
-    shape: Shape
-    runs: list[tuple[int, Blob]]  # each with the number of its first element
-
-
 def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
     side_files = SideFiles.among(store, files)
     stored = functools.cache(lambda: read_arrays(store, files))
     try:
-        checkpoint = _by_family(store, side_files, stored, reading)
+        model = described(store, side_files, stored, reading)
+        arrays = with_prefix(model, stored())
+        checkpoint = index(as_stored(model, arrays, bool(model.arch.labels)), arrays, reading.keep_mtp, store)
     except NoFamilyError as error:
-        config = side_files.config()
-        if not reading.keep_mtp or (config and reading.like and reading.like.config() != config):
-            raise
-        side_files = overlaid(side_files, reading.like) if reading.like else side_files
-        checkpoint = keyed.read(store, stored(), side_files.config() or {}, side_files, Limit([FORMAT], str(error)))
-    arrays = stored()
+        checkpoint = by_key(store, side_files, stored, reading, error)
     if checkpoint.encodings and not reading.like:
         checkpoint.model = checkpoint.model._replace(side_files=checkpoint.model.side_files.vouched_by(side_files))
     checkpoint.files, checkpoint.warnings = files, [*checkpoint.model.warnings, *passed_over(store, files)]
-    paths = {blob.path for blob in arrays.values()}
+    paths = {blob.path for blob in stored().values()}
     if left := [p for p in files if p not in paths and p not in side_files and not _bookkeeping(p)]:
         checkpoint.dropped[TOO_LARGE] = sorted(left)
     return checkpoint
 
 
-def _by_family(
-    store: Store, side_files: SideFiles, stored: Callable[[], Mapping[str, Blob]], reading: ReadOptions
+def by_key(
+    store: Store, side_files: SideFiles, stored: Callable[[], Arrays], reading: ReadOptions, error: NoFamilyError
 ) -> Checkpoint:
+    config = side_files.config()
+    if not reading.keep_mtp or (config and reading.like and reading.like.config() != config):
+        raise error
+    side_files = overlaid(side_files, reading.like) if reading.like else side_files
+    return keyed.read(store, stored(), side_files.config() or {}, side_files, Limit([FORMAT], str(error)))
+
+
+def described(store: Store, side_files: SideFiles, stored: Callable[[], Arrays], reading: ReadOptions) -> Description:
     model = describe(side_files, reading.like, lambda arch: ["tied"] * _has_own_head(side_files, arch, stored))
     if model is None:
         raise InputError(
@@ -72,10 +67,33 @@ def _by_family(
     if own := side_files.config():  # how these bytes are quantised is not for --like to say
         model = model._replace(config=registry.quantised_like(model.config, own))
     registry.declared(model.config)  # a form that we cannot decode is refused before any header is read
-    return index(with_mtp(model, _mtp_layers(model, stored())), stored(), reading.keep_mtp, store)
+    return model
 
 
-def index(model: Description, arrays: Mapping[str, Blob | Sharded], keep_mtp: bool, store: Store) -> Checkpoint:
+def with_prefix(model: Description, arrays: Arrays) -> Arrays:
+    """Under the family's keys, where a bare decoder was saved, or a wrapper around the whole model."""
+    spellings = [(prefixes, prefixes.spelt(prefixes.embed)) for prefixes in model.family.prefixes]
+    if not model.arch.layers or any(embed in arrays for _, embed in spellings):
+        return arrays
+    for (body, head, *_), embed in spellings:
+        if embed.removeprefix(body) in arrays:
+            ends = (f"{head}lm_head.", f"{head}score.")
+            return {key if key.startswith(ends) else body + key: array for key, array in arrays.items()}
+        for wrapper in (key.removesuffix(embed) for key in arrays if key.endswith(f".{embed}")):
+            if all(key.startswith(wrapper) for key in arrays):
+                return {key.removeprefix(wrapper): array for key, array in arrays.items()}
+    return arrays
+
+
+def as_stored(model: Description, arrays: Arrays, any_head: bool) -> Description:
+    """With the MTP layers that the arrays show, and with `any_head`, their value head."""
+    for score in (prefixes.spelt(prefixes.score) for prefixes in model.family.prefixes if any_head):
+        if score in arrays and len(shape := arrays[score].shape) == 2 and model.arch.labels in (0, shape[0]):
+            model = with_head(model, shape[0], score.removesuffix("weight") + "bias" in arrays)
+    return with_mtp(model, _mtp_layers(model, arrays))
+
+
+def index(model: Description, arrays: Arrays, keep_mtp: bool, store: Store) -> Checkpoint:
     """Account for every array."""
     inventory, unclaimed = Inventory(store.url), dict(arrays)
     kept = model if keep_mtp else with_mtp(model, 0)
@@ -135,7 +153,7 @@ def index(model: Description, arrays: Mapping[str, Blob | Sharded], keep_mtp: bo
                 continue
             inventory.check_shape(entry.key, array.shape, entry.stored_shape)
             for member, names in enumerate(entry.members):
-                _add(inventory, entry.key, array, entry.pieces(member, member * entry.member_size))
+                inventory.add_array(entry.key, array, entry.pieces(member, member * entry.member_size))
                 if entry is not weight:
                     shapes.update(dict.fromkeys(names, entry.shape))
     if encodings:
@@ -156,7 +174,7 @@ def index(model: Description, arrays: Mapping[str, Blob | Sharded], keep_mtp: bo
             inventory.drop(key, MTP_DROPPED)
     for key in unclaimed:
         if _ROTARY_TABLE.search(key):
-            inventory.drop(key, "rotary tables, which follow from the config")
+            inventory.drop(key, ROTARY_DROPPED)
         elif not family.other_mtp or not re.match(family.other_mtp, key):
             inventory.unknown(key)
         elif keep_mtp:
@@ -173,16 +191,7 @@ def index(model: Description, arrays: Mapping[str, Blob | Sharded], keep_mtp: bo
     return Checkpoint(FORMAT, store, {}, kept, tensors, inventory.replicas, inventory.dropped, encodings=encodings)
 
 
-def _add(inventory: Inventory, key: str, array: Blob | Sharded, pieces: list[Piece]) -> None:
-    if isinstance(array, Blob):
-        inventory.add(key, array, pieces)
-        return
-    for start, blob in array.runs:
-        inside = (part for piece in pieces for part in piece.between(start, start + math.prod(blob.shape)))
-        inventory.add(key, blob, (part._replace(offset=part.offset - start) for part in inside))
-
-
-def oriented(model: Description, arrays: Mapping[str, Blob | Sharded]) -> Family:
+def oriented(model: Description, arrays: Arrays) -> Family:
     """Where a family has one key for fused experts and for their transpose, the spelling that fits both arrays.
 
     gate_up and down cannot both be square, so at most one fits.

@@ -121,7 +121,7 @@ def caveats(model: Description, build: Build, saved: Iterable[str] = ()) -> list
         notes.append("The args describe the language model alone. The tower and any M-RoPE sections are in the config.")
     if arch.labels:
         notes.append(
-            f"The output layer has {arch.labels} labels. ms-swift builds such a head, and Megatron-LM does not."
+            f"The output layer has {arch.labels} labels. Megatron-LM builds no such head; ms-swift and slime do."
         )
     return notes
 

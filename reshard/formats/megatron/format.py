@@ -54,11 +54,6 @@ def _read(store: Store, files: Files, reading: ReadOptions) -> Checkpoint:
 
 
 def _diagnose(store: Store, files: Files) -> str | None:
-    if dcp.INDEX in files:
-        return (
-            f"{store.url} has no {dist_read.MARKER}: it is an fsdp_dtensor or plain DCP checkpoint, or its save did "
-            "not finish. Load it in the job that wrote it, and save it with --ckpt-format torch_dist."
-        )
     folders = iterations(files)
     return f"{store.url} has no {TRACKER}. Give one of its folders, such as {folders[0]!r}." if folders else None
 

@@ -19,6 +19,7 @@ from reshard.formats.describe import (
     describe_arch,
     made_from,
     with_context,
+    with_head,
     with_mtp,
     with_token_ids,
     with_warning,
@@ -33,27 +34,17 @@ from reshard.formats.megatron.args.unmapped import origin
 from reshard.formats.megatron.folder import SIDE_FILES
 from reshard.formats.megatron.keys import names_for_messages
 from reshard.formats.megatron.padding import check_rows
-from reshard.formats.megatron.params import Params
+from reshard.formats.megatron.params import EMBEDDING, OUTPUT, OUTPUT_BIAS, Params
 from reshard.formats.megatron.towers.internvit import guess_vit
+from reshard.formats.outline import NoArchitectureError, Outline
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import DUMMY_HEADS_DROPPED, Inventory
 from reshard.formats.tokenizer_files import overlaid, tokenizer_of, with_end
 from reshard.formats.tokens import SPECIAL, token_count
 from reshard.formats.vocabulary import Embedding, keep_tokens
 from reshard.loaders import Build
-from reshard.model import Arch, Shape, logical_tensors
+from reshard.model import Arch, Shape, logical_tensors, matrix
 from reshard.storage import FileInfo, Store
-
-
-class NoArchitectureError(InputError):
-    """The checkpoint needs --like."""
-
-    def __init__(self, message: str, store: Store) -> None:
-        super().__init__(message)
-        self.store = store  # the folder of its weights
-
-    def __reduce__(self) -> tuple[type[InputError], tuple[str]]:
-        return InputError, (str(self),)  # a store holds credentials
 
 
 class Evidence(NamedTuple):
@@ -65,6 +56,12 @@ class Evidence(NamedTuple):
     tp: int = 1  # how many ranks share the tower's shapes
     embedding: Sequence[tuple[int, Blob]] = ()  # its chunks, each with its first row
     keys: Collection[str] = ()
+    head: tuple[int, bool] = (0, False)  # an output layer's rows, if they are fewer than the embedding's, and its bias
+
+
+def head_of(shapes: Mapping[str, Shape]) -> tuple[int, bool]:
+    rows, tokens = (matrix(shapes.get(key, (0,)))[0] for key in (OUTPUT, EMBEDDING))
+    return rows * (rows < tokens), OUTPUT_BIAS in shapes
 
 
 class Identity(NamedTuple):
@@ -88,6 +85,10 @@ def identify(
 ) -> Identity:
     args, mtp = saved_args(store, files, common), evidence.mtp_layers
     run, carried = SideFiles.among(store, files, "tokenizer/"), SideFiles.among(store, files, SIDE_FILES)
+    carried = carried or reading.beside()
+    value_head = evidence.head[0] == 1 or all(evidence.head)  # any other may be a damaged output layer
+    if value_head and args.get("task_type") != "seq_cls" and "untie_embeddings_and_output_weights" in args:
+        args["untie_embeddings_and_output_weights"] = True  # it has taken the place of a tied one
     grown = bool(run and carried) and token_count(run) > token_count(carried)
     own = overlaid(carried, run) if grown else overlaid(run, carried)
 
@@ -106,9 +107,11 @@ def identify(
         model = model._replace(origin=familyless.origin(args, beside, _run_config(store, files)))
         return Identity(model, args, iteration, [], beside)
     args = bridge.without_own_settings(args, model.family)
+    labels = args.get("num_labels") if args.get("task_type") == "seq_cls" else None
+    declared = labels if type(labels) is int and 0 < labels < 2**20 else 0  # ms-swift names the causal base
     if not made and model.arch.layers:
         whose = "of --like" if reading.like is not None else f"in {store.name(SIDE_FILES)}"
-        model = _held_to(model, args, whose)
+        model = _held_to(with_head(model, *evidence.head) if value_head and not declared else model, args, whose)
     model = keep_tokens(model, Embedding(store, evidence.embedding), run, carried, reading.like)
     model = with_context(model, saved.trained_context(args))
     warnings: list[str] = []
@@ -122,10 +125,11 @@ def identify(
         model = with_token_ids(model, {key: model.config.get(key) for key in SPECIAL})
     elif run and not tokenizer_of(reading.like or SideFiles()):
         model, warnings = with_end(model, carried, "run's")
+    if declared and not model.arch.labels:
+        model = as_classifier(model, declared)
+    if value_head or 0 < evidence.head[0] == model.arch.labels:
+        model = with_head(model, *evidence.head)
     warnings += model.warnings
-    labels = args.get("num_labels") if args.get("task_type") == "seq_cls" else None
-    if type(labels) is int and 0 < labels < 2**20 and not model.arch.labels:  # ms-swift names the causal base
-        model = as_classifier(model, labels)
     if mtp and "mtp.proj" not in model.family.names:
         if reading.keep_mtp:
             raise InputError(f"{store.url} has MTP layers, which {model.family.model_type} lacks. Use --mtp drop.")
@@ -265,8 +269,10 @@ def from_settings(args: Mapping[str, Any], evidence: Evidence, own: SideFiles, s
     if alone and (arch := guess_vit(evidence.tower, evidence.tp)):
         return describe_arch(arch, own, store.url, saved.saved_name)
     base = next((args[key] for key in ("model", "hf_model_id") if isinstance(args.get(key), str)), None)
-    raise NoArchitectureError(
-        f"{store.url} does not record its architecture. Give the Hugging Face model that it came from with "
-        f"--like HF_DIR.{f' It names the base model {base!r}.' if base else ''}",
-        store,
-    )
+
+    def stored() -> Outline:
+        from reshard.formats.megatron.outline import outline  # it imports the readers, and they import this
+
+        return outline(store, store.files())
+
+    raise NoArchitectureError(store.url, stored, f" It names the base model {base!r}." if base else "")

@@ -1,7 +1,7 @@
 """What can be said of a Megatron checkpoint that does not record its architecture."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from reshard.containers import dcp, unpickle
 from reshard.containers.blob import Blob
@@ -9,19 +9,12 @@ from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.legacy import rank_files as rank_set
 from reshard.formats.megatron.legacy import read as ranks_read
 from reshard.formats.megatron.torch_dist import read as dist_read
-from reshard.layout import Layout
+from reshard.formats.outline import Outline
 from reshard.storage import FileInfo, Store
 
 
-class Outline(NamedTuple):
-    format: str
-    arrays: list[list[Blob]]  # the chunks of each stored key, with any padding and copies
-    layout: Layout | None
-    iteration: int | None
-
-
 def outline(store: Store, files: dict[str, FileInfo]) -> Outline:
-    if dist_read.MARKER in files:
+    if dcp.INDEX in files:
         index = dcp.read_index(store, files)
         held = (tensor.chunks for key, tensor in index.tensors.items() if dist_read.is_weight(key) and tensor.chunks)
         once = {chunks[0].blob: [chunk.blob for chunk in chunks] for chunks in held}  # a key can be an alias

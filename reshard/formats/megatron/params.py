@@ -18,7 +18,7 @@ from reshard.sharding import Param as Param
 from reshard.sharding import padded, plain
 
 EMBEDDING = "embedding.word_embeddings.weight"
-OUTPUT = "output_layer.weight"
+OUTPUT, OUTPUT_BIAS = "output_layer.weight", "output_layer.bias"
 FINAL_NORM, HYBRID_FINAL_NORM = "decoder.final_layernorm.weight", "decoder.final_norm.weight"
 OLD_MTP_MODULE, NEW_MTP_MODULE = "transformer_layer", INNER_LAYERS.rstrip(".")
 EXPERTS = "mlp.experts."
@@ -117,6 +117,7 @@ class Params:
             final_norm = dataclasses.replace(final_norm, encoding="minus_one")
         self.final = [*by_name(p for one in self.blocks for p in one.final_params()).values()]
         self.final += _as_norm(final_norm, arch) * arch.final_norm
+        self.final += [plain(OUTPUT_BIAS, "head.bias", (arch.labels,))] * arch.head_bias
         self.first = [param for one in self.blocks for param in one.first_params()]
         self._paired = build.hybrid and not any(one.UNPAIRED for one in self.blocks)
         built = functools.cache(lambda layer: TransformerLayer([held(block, arch, build) for block in layer]))

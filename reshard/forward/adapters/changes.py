@@ -48,10 +48,12 @@ class Stored(NamedTuple):
     full: tuple[int, ...]  # the shape before rows are chosen
     lead: tuple[int, ...] = ()  # its layer and expert, where a key stacks them
     rows: Rows | None = None
+    columns: Rows | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.full if self.rows is None else (len(self.rows), *self.full[1:])
+        rest = self.full[1:] if self.columns is None else (len(self.columns),)
+        return self.full if self.rows is None else (len(self.rows), *rest)
 
 
 @dataclass

@@ -27,6 +27,8 @@ class AdaptedWeights:
         if changes:
             raise InputError(f"The adapter changes {some(changes)}, which the base lacks. Give the base it belongs to.")
         for name, change in self._changes.items():
+            if change.whole and plain_name(name) in (TABLE, HEAD):  # training may have resized them
+                self.shapes[name] = (change.whole.shape[0], *self.shapes[name][1:])
             if change.shape != self.shapes[name]:
                 raise misfit(name, change, list(self.shapes[name]))
 

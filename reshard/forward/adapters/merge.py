@@ -40,4 +40,5 @@ def _read(store: Store, stored: Stored) -> Tensor:
         out[box] = read_whole(store, blob)[within]
     if not out.isfinite().all():
         raise InputError(f"The adapter in {store.url} has a gap, NaN or infinity in a tensor. Copy it again.")
+    out = out if stored.columns is None else out[:, torch.from_numpy(stored.columns)]
     return out if stored.rows is None else out[torch.from_numpy(stored.rows)]

@@ -26,7 +26,12 @@ def read_adapter(side: Side) -> Adapter:
     if (text := store.get(peft.CONFIG)) is None:
         adapter = Adapter(megatron.open_iteration(store), megatron.read_changes(store, side))
     else:
-        adapter = Adapter(store, peft.read_changes(store, json_object(text, store.name(peft.CONFIG))))
+        adapter = Adapter(
+            store,
+            peft.read_changes(
+                store, json_object(text, store.name(peft.CONFIG)), side.megatron_args.get("num_experts") or 0
+            ),
+        )
     if not adapter.changes:
         raise InputError(f"The adapter in {store.url} holds no weights. Copy it again.")
     for name, change in adapter.changes.items():

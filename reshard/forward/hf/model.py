@@ -60,9 +60,14 @@ def build_empty(side: Side, dtype: Any, mtp_layers: int = 0) -> Any:
     if configs.has_tower(side.config) or configs.has_idle_tower(side.config):
         auto = transformers.AutoModel if configs.is_tower(side.config) else transformers.AutoModelForImageTextToText
     elif configs.is_classifier(side.config):
-        if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        by_token = configs.scores_tokens(side.config)
+        auto = (
+            transformers.AutoModelForTokenClassification
+            if by_token
+            else transformers.AutoModelForSequenceClassification
+        )
+        if type(config) not in auto._model_mapping:
             raise InputError(f"transformers has no classifier of the type {config.model_type!r}. Use --verify bytes.")
-        auto = transformers.AutoModelForSequenceClassification
         config.pad_token_id, config.tie_word_embeddings = None, False  # so the last token is the one that it scores
     with torch.device("meta"):
         model = auto.from_config(config, dtype=dtype, **_KERNELS).eval()

@@ -53,8 +53,8 @@ def _spellings(name: str) -> Iterator[str]:
     yield f"language_model.{name}"  # InternVL
     yield re.sub(r"^model\.", "model.language_model.", name)
     yield name.removeprefix("model.")
-    if name == "lm_head.weight":
-        yield "score.weight"
+    if name.startswith("lm_head."):
+        yield name.replace("lm_head", "score")
     yield name.replace(".mlp.", ".block_sparse_moe.")
     for new, old in _GRANITE.items():
         if name.endswith(f".block_sparse_moe.{new}"):

@@ -161,7 +161,7 @@ class HfRunner(Runner):
         return total
 
     def _whole_logits(self, ids: Tensor) -> Tensor:
-        if not hasattr(self._whole, "score"):
+        if not hasattr(self._whole, "score") or configs.scores_tokens(self.side.config):
             return self._whole(ids).logits
         every = []  # a classifier scores every token, and answers with the last one's scores
         with self._whole.score.register_forward_hook(lambda _, __, scores: every.append(scores[0])):

@@ -6,13 +6,14 @@ from typing import Protocol
 import torch
 
 from reshard.containers.blob import Blob
+from reshard.containers.sharded import Sharded
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
 from reshard.forward import configs
 from reshard.forward.hf.quantised import ACTIVATION_SCALE, FORMS
 from reshard.forward.records import Precision
 from reshard.forward.request import Side
-from reshard.forward.tensors import MANTISSA_BITS, Tensor, list_files, precision_of, read_box, torch_dtype
+from reshard.forward.tensors import MANTISSA_BITS, Tensor, list_files, precision_of, read_box, read_shards, torch_dtype
 from reshard.storage import Store, safe_path
 from reshard.storage.parallel import for_each
 
@@ -32,13 +33,14 @@ class Tensors(Protocol):
 class Weights:
     def __init__(self, side: Side) -> None:
         self._store = side.store
-        self._blobs = blobs = _read_headers(side.store)
+        self._blobs = blobs = {} if side.arrays else _read_headers(side.store)
+        self._arrays = side.arrays or blobs
         settings = side.config.get(_SETTINGS) or configs.language(side.config).get(_SETTINGS) or {}
         found = (form(name, blobs, settings) for name in blobs for form in FORMS)
         self._quantised = {weight.name: weight for weight in found if weight}
         parts = {name for weight in self._quantised.values() for name in weight.stored}
         parts.update(filter(ACTIVATION_SCALE.fullmatch, blobs) if parts else ())  # activations stay unquantised here
-        plain = {name: blob for name, blob in blobs.items() if name not in parts}
+        plain = {name: blob for name, blob in self._arrays.items() if name not in parts}
         self.shapes = {name: one.shape for tensors in (plain, self._quantised) for name, one in tensors.items()}
         routed, others = (
             min(
@@ -68,8 +70,11 @@ class Weights:
             out.copy_(weight.decode(*(self._part(part, expert) for part in weight.stored)))
 
     def _fill(self, name: str, expert: int | None, out: Tensor) -> None:
+        if isinstance(array := self._arrays[name], Sharded):
+            read_shards(self._store, array, (expert or 0) * out.numel(), out)
+            return
         corner = [0] * out.ndim if expert is None else [expert] + [0] * out.ndim
-        read_box(self._store, self._blobs[name], corner, out if expert is None else out[None])
+        read_box(self._store, array, corner, out if expert is None else out[None])
 
     def _part(self, name: str, expert: int | None) -> Tensor:
         blob = self._blobs[name]

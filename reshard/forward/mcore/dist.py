@@ -32,6 +32,8 @@ class DistSource(Source):
         index = dcp.read_index(side.store, files)
         self._files, self._objects = files, set(index.objects)
         self._tensors = {key: tensor for key, tensor in index.tensors.items() if not _NOT_WEIGHTS.match(key)}
+        if self._tensors and all(key.startswith("module.") for key in self._tensors):  # as NeMo 2 asks for them
+            self._prefix = f"module.{self._prefix}"
         self._by_start: dict[tuple[str, int], dict[tuple[int, ...], list[dcp.Chunk]]] = {}
         self._requests: list[dict[str, Any]] = []
         self.precision = precision_of((tensor.dtype, tensor.shape) for tensor in self._tensors.values())
@@ -84,8 +86,8 @@ class DistSource(Source):
         """What Megatron asks the checkpoint for, by each weight's name in the chunk."""
         asked = chunk.sharded_state_dict(prefix=self._prefix, metadata=self._key_scheme())
         request = {name.removeprefix(self._prefix): value for name, value in asked.items()}
-        if HEAD in request and configs.is_classifier(self._side.config):
-            request[HEAD].allow_shape_mismatch = False  # labels are not padded as a vocabulary is
+        for name in request.keys() & {HEAD, "output_layer.bias"} if configs.is_classifier(self._side.config) else ():
+            request[name].allow_shape_mismatch = False  # labels are not padded as a vocabulary is
         return request
 
     def _key_scheme(self) -> dict[str, Any]:

@@ -153,7 +153,9 @@ def _chunk(side: Side, config: Any, layout: Layout, stage: int | None, spec: Any
         **options,
     )
     if chunk.post_process and configs.is_classifier(side.config):
-        chunk.output_layer = _ScoreLayer(configs.labels(side.config), config.hidden_size)
+        chunk.output_layer = _ScoreLayer(
+            configs.labels(side.config), config.hidden_size, configs.has_head_bias(side.config)
+        )
     _apply_multipliers(chunk, args)
     return chunk
 
@@ -199,11 +201,12 @@ class _Mtp(MegatronModule):  # type: ignore[misc]
 
 
 class _ScoreLayer(torch.nn.Module):  # type: ignore[misc]
-    """A classifier's head as ms-swift keeps it: a row for each label, whole on every rank."""
+    """A classifier's head as ms-swift and slime keep it: a row for each label, whole on every rank."""
 
-    def __init__(self, labels: int, hidden: int) -> None:
+    def __init__(self, labels: int, hidden: int, bias: bool) -> None:
         super().__init__()
         self.weight = torch.nn.Parameter(torch.empty(labels, hidden, device="meta"))
+        self.bias = torch.nn.Parameter(torch.empty(labels, device="meta")) if bias else None
 
     def forward(self, hidden: Tensor, **vocabulary_options: Any) -> tuple[Tensor, None]:
-        return torch.nn.functional.linear(hidden, self.weight), None
+        return torch.nn.functional.linear(hidden, self.weight, self.bias), None

@@ -109,7 +109,7 @@ class MegatronRunner(Runner):
 
     def output(self, hidden: Tensor, tap: Tap) -> Tensor:
         chunk, hidden = self._chunks[-1], hidden[:, None]
-        with self._holding(self._ends("decoder.") + (self._ends(HEAD) or self._ends(TABLE))):
+        with self._holding(self._ends("decoder.") + (self._ends("output_layer.") or self._ends(TABLE))):
             # The decoder with no layers: whatever merges the streams, and its norm.
             with replacing(chunk.decoder, "input_tensor", hidden), contextlib.ExitStack() as skipped:
                 for layer in chunk.decoder.layers:

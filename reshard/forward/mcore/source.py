@@ -99,7 +99,7 @@ def list_weights(chunks: list[Any], classifier: bool) -> list[Weight]:
             listed.append(weight._replace(sharding=modules.sharding(weight.path[len(path) :] + weight.leaf, children)))
     for index, rest in enumerate(unlisted):
         for name, empty in rest.items():
-            sharding = modules.REPLICATED if classifier and name == modules.HEAD else modules.sharding(name)
+            sharding = modules.REPLICATED if classifier and name.startswith("output_layer.") else modules.sharding(name)
             listed.append(Weight(index, name, name, None, None, empty, sharding))
     return listed
 

@@ -10,7 +10,7 @@ from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.describe import with_mtp
 from reshard.formats.megatron import builds, tower
 from reshard.formats.megatron.args import read as saved
-from reshard.formats.megatron.identify import Evidence, identify, opened, saved_args
+from reshard.formats.megatron.identify import Evidence, head_of, identify, opened, saved_args
 from reshard.formats.megatron.keys import count_mtp_layers, is_hybrid, layer_key
 from reshard.formats.megatron.legacy import precore, rank_files
 from reshard.formats.megatron.legacy.rank_files import Rank
@@ -54,7 +54,8 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     shapes = {key: blob.shape for key, blob in opened_files[0].tower.items()}
     shares = {rank.tp: rank.file.chunks[0][EMBEDDING] for rank in ranks if EMBEDDING in rank.file.chunks[0]}
     chunks = [(number * matrix(blob.shape)[0], blob) for number, blob in shares.items()]
-    evidence = Evidence(mtp, rows if saved_layout or shapes else 0, shapes, tp, chunks, keys)
+    head = head_of({key: blob.shape for file in opened_files for chunk in file.chunks for key, blob in chunk.items()})
+    evidence = Evidence(mtp, rows if saved_layout or shapes else 0, shapes, tp, chunks, keys, head)
     identity = identify(store, files, common, reading, evidence)
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
     inventory = Inventory(store.url)

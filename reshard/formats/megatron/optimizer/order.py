@@ -6,7 +6,7 @@ from typing import NamedTuple
 from reshard.blocks.mtp.megatron import INNER_LAYERS
 from reshard.errors import InputError
 from reshard.formats.megatron.optimizer.shares import Share
-from reshard.formats.megatron.params import EMBEDDING, EXPERTS, OUTPUT, Param, Params, Site, vocabulary
+from reshard.formats.megatron.params import EMBEDDING, EXPERTS, OUTPUT, OUTPUT_BIAS, Param, Params, Site, vocabulary
 from reshard.formats.stored import Stored
 from reshard.layout import Layout, Stage
 
@@ -35,6 +35,7 @@ class Model(NamedTuple):
             yield self._share("", vocabulary(EMBEDDING, arch, self.vocab_rows), "", tp, self.layout.tp)
             yield from (self._share("", param, "", tp, self.layout.tp) for param in self.params.first)
         final = self.params.final if self.params.has_final(stage) else []
+        final, biases = ([p for p in final if (p.name == OUTPUT_BIAS) == last] for last in (False, True))
         # The decoder's own parameters come before those of its modules.
         yield from (self._share("", p, "", tp, self.layout.tp) for p in final if p.name.count(".") == 1)
         for number in stage.layers:
@@ -44,6 +45,7 @@ class Model(NamedTuple):
             yield from self._layer(f"mtp.layers.{number}.", outer, tp, ep)
         if stage.output and not (arch.tied and stage.embedding):
             yield self._share("", vocabulary(OUTPUT, arch, self.vocab_rows), "", tp, self.layout.tp)
+        yield from (self._share("", p, "", tp, self.layout.tp) for p in biases)
 
     def _layer(self, key: str, site: Site, tp: int, ep: int) -> Iterator[Share]:
         left = [param if self.spec.te else param.local for param in site.held.params if self.trained(param.name)]

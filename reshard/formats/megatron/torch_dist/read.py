@@ -1,14 +1,14 @@
 """Open a torch_dist checkpoint, from its index alone."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from reshard.containers import dcp, torchzip, unpickle
 from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.describe import with_mtp
 from reshard.formats.megatron import builds, tower
-from reshard.formats.megatron.identify import Evidence, identify, opened
+from reshard.formats.megatron.identify import Evidence, head_of, identify, opened
 from reshard.formats.megatron.keys import count_mtp_layers, is_hybrid, layer_key
 from reshard.formats.megatron.optimizer import in_dist
 from reshard.formats.megatron.optimizer.progress import Saved
@@ -17,18 +17,38 @@ from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.chunks import Mapper, Placement
 from reshard.formats.megatron.towers import internvit
 from reshard.formats.stored import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
-from reshard.model import logical_tensors, matrix
+from reshard.model import Arch, logical_tensors, matrix
 from reshard.storage import FileInfo, Store
 
 FORMAT = "megatron"
 MARKER, COMMON = "metadata.json", "common.pt"
+_NEMO = "module."  # what NeMo 2 puts before every key
 _COMMON_ITEM = "common_state/shard_0_1"
 OPTIMIZER_KEY = re.compile(r"(chained_\d+\.)?optimizer\.")
 
 
 def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
-    index, inventory = dcp.read_index(store, files), Inventory(store.url)
-    weights = {}
+    index = dcp.read_index(store, files)
+    if all(key.startswith(_NEMO) for key in index.tensors if is_weight(key) and "." in key):
+        index = dcp.Index(
+            {key.removeprefix(_NEMO): tensor for key, tensor in index.tensors.items()},
+            {key.removeprefix(_NEMO): blob for key, blob in index.objects.items()},
+        )
+    common = _common(store, files, index)
+    checkpoint, arch = from_index(store, files, reading, index, common.value if common else {})
+    state = dcp.Index(
+        {key: tensor for key, tensor in index.tensors.items() if OPTIMIZER_KEY.match(key)},
+        {key: blob for key, blob in index.objects.items() if OPTIMIZER_KEY.match(key)},
+    )
+    checkpoint.optimizer = in_dist.find(checkpoint, state, common, arch)
+    return checkpoint
+
+
+def from_index(
+    store: Store, files: dict[str, FileInfo], reading: ReadOptions, index: dcp.Index, common: Mapping[str, Any]
+) -> tuple[Checkpoint, Arch]:
+    """Its weights, and the architecture as saved, with any MTP layers."""
+    weights, inventory = {}, Inventory(store.url)
     for key, tensor in sorted(index.tensors.items()):
         if is_weight(key):
             weights[key] = tensor
@@ -40,9 +60,9 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     rows = matrix(language[EMBEDDING].shape)[0] if EMBEDDING in language else 0
     chunks = [(at[0], blob) for at, blob in language[EMBEDDING].chunks if at] if rows else []
     shapes = {key: tensor.shape for key, tensor in vision.items()}
-    evidence = Evidence(count_mtp_layers(language), rows, shapes, embedding=chunks, keys=language)
-    common = _common(store, files, index)
-    identity = identify(store, files, common.value if common else {}, reading, evidence)
+    head = head_of({key: tensor.shape for key, tensor in language.items()})
+    evidence = Evidence(count_mtp_layers(language), rows, shapes, embedding=chunks, keys=language, head=head)
+    identity = identify(store, files, common, reading, evidence)
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
     heads = internvit.stored_heads(model.arch, evidence.tower)
 
@@ -77,12 +97,7 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     checkpoint = opened(
         FORMAT, store, files, identity_kept, params, inventory, reading, details if language else {}, rows
     )
-    state = dcp.Index(
-        {key: tensor for key, tensor in index.tensors.items() if OPTIMIZER_KEY.match(key)},
-        {key: blob for key, blob in index.objects.items() if OPTIMIZER_KEY.match(key)},
-    )
-    checkpoint.optimizer = in_dist.find(checkpoint, state, common, identity.model.arch)
-    return checkpoint
+    return checkpoint, identity.model.arch
 
 
 def _is_misplaced(key: str, params: Params) -> bool:

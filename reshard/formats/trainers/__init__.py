@@ -1,0 +1,1 @@
+"""What other trainers save. These formats are read, and never written."""

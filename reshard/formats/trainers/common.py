@@ -1,0 +1,84 @@
+"""From a trainer's arrays, under the keys that transformers' model has in memory, to a checkpoint."""
+
+import dataclasses
+import functools
+import re
+from collections import Counter
+
+from reshard.containers.sharded import Array, Arrays, blobs
+from reshard.dtypes import DTYPES, PLAIN_FLOATS
+from reshard.errors import InputError
+from reshard.families.family import NoFamilyError
+from reshard.formats.adapters import inline
+from reshard.formats.adapters.attach import attached
+from reshard.formats.adapters.megatron import ONLY_AN_ADAPTER
+from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
+from reshard.formats.folders import side_files_in, step_of
+from reshard.formats.format import Files
+from reshard.formats.hf import read as hf
+from reshard.formats.outline import NoArchitectureError, Outline
+from reshard.formats.side_files import CONFIG, SideFiles
+from reshard.formats.trainers import by_key
+from reshard.storage import Store
+
+# What torch.compile, activation checkpointing, FSDP and DDP add to a module's name.
+_WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    format: str
+    store: Store
+    files: Files
+    reading: ReadOptions
+    dropped: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def side_files(self) -> SideFiles:
+        own = side_files_in(self.store, self.files)
+        return own if CONFIG in own else self.reading.beside() | own
+
+    def require_config(self, arrays: Arrays) -> None:
+        if CONFIG not in self.side_files and self.reading.like is None:
+            held, step = (blobs(array) for array in arrays.values()), step_of(self.store.url)
+            raise NoArchitectureError(self.store.url, lambda: Outline(self.format, [*filter(None, held)], None, step))
+
+    def open(self, stored: Arrays) -> Checkpoint:
+        arrays, factors = inline.split(unwrapped(stored))
+        if factors and not any(".base_layer." in key for key in stored):
+            raise InputError(f"{self.store.url} holds {ONLY_AN_ADAPTER}.")
+        self.require_config(arrays)
+        try:
+            model = hf.described(self.store, self.side_files, lambda: arrays, self.reading)
+            named = hf.with_prefix(model, arrays)
+            checkpoint = hf.index(hf.as_stored(model, named, True), named, self.reading.keep_mtp, self.store)
+            # A trainer's spelling is no release's, so the target gets the family's usual one.
+            checkpoint.model, checkpoint.arrays = checkpoint.model._replace(family=model.family), named
+        except NoFamilyError as error:
+            checkpoint = by_key.read(self.store, self.side_files, arrays, self.reading, error)
+        checkpoint = self.finish(checkpoint)
+        return attached(checkpoint, inline.adapter(self.store, self.files, factors)) if factors else checkpoint
+
+    def finish(self, checkpoint: Checkpoint) -> Checkpoint:
+        sizes = Counter[str]()
+        for tensor in checkpoint.tensors.values():
+            sizes[tensor.dtype] += tensor.nbytes * (tensor.dtype in PLAIN_FLOATS)
+        return dataclasses.replace(
+            checkpoint,
+            format=self.format,
+            files=self.files,
+            model=with_dtype(checkpoint.model, sizes.most_common(1)[0][0]),
+            dropped=checkpoint.dropped | {rule: sorted(keys) for rule, keys in self.dropped.items() if keys},
+            warnings=list(checkpoint.model.warnings),
+            iteration=step_of(self.store.url) or 0,
+        )
+
+
+def unwrapped(arrays: Arrays) -> dict[str, Array]:
+    return {_WRAPPERS.sub("", key): array for key, array in arrays.items()}
+
+
+def with_dtype(model: Description, dtype: str) -> Description:
+    """The config is often the base model's, and the weights fp32 masters."""
+    named = model.config.keys() & {"dtype", "torch_dtype"}
+    return model._replace(config=model.config | dict.fromkeys(named, DTYPES[dtype].torch))

@@ -1,0 +1,46 @@
+"""Megatron's fsdp_dtensor: torch_dist's tensors, one for each layer and expert, under the model's own keys."""
+
+import re
+
+from reshard.containers import dcp, unpickle
+from reshard.errors import InputError, some
+from reshard.formats.checkpoint import Checkpoint, ReadOptions
+from reshard.formats.format import Files
+from reshard.formats.megatron.torch_dist.read import from_index
+from reshard.formats.stored import STATE_DROPPED
+from reshard.storage import Store
+
+FORMAT = "megatron-fsdp"
+PREFIX = "model.module."
+_COMMON = ("args", "iteration", "checkpoint_version")
+_RENAMED = (
+    (r"^model\.(module\.)+", ""),
+    (r"\.experts\.local_experts\.", ".experts.experts."),
+    (r"\.experts\.(linear_fc[12]\.(?:weight|bias))([0-9]+)(_[wv])?$", r".experts.experts.\2.\1\3"),
+)
+_FUSED = re.compile(r"(linear_fc1|in_proj|conv1d)\.(weight|bias)$")
+
+
+def read(store: Store, files: Files, reading: ReadOptions, index: dcp.Index) -> Checkpoint:
+    common = {key: dcp.read_object(store, index.objects[key]).value for key in _COMMON if key in index.objects}
+    kept = {key: tensor for key, tensor in index.tensors.items() if key.startswith((PREFIX, "optimizer."))}
+    tensors = {_in_torch_dist(key): tensor for key, tensor in kept.items()}
+    fused = [key for key in tensors if _FUSED.search(key) and not key.startswith("optimizer.")]
+    if fused and unpickle.fields(common.get("args")).get("tensor_model_parallel_size") != 1:
+        raise InputError(
+            f"{store.url} holds {some(fused)} in one piece, and nothing has shown how tensor parallel ranks order its "
+            "rows in this format. Load it in the job that wrote it, and save it with --ckpt-format torch_dist."
+        )
+    objects = {key: blob for key, blob in index.objects.items() if key not in common}
+    checkpoint, _ = from_index(store, files, reading, dcp.Index(tensors, objects), common)
+    if others := sorted(index.tensors.keys() - kept.keys()):
+        checkpoint.dropped.setdefault(STATE_DROPPED, []).extend(others)
+    checkpoint.format = FORMAT
+    checkpoint.unrunnable = "Megatron loads fsdp_dtensor only into a model that its FSDP has wrapped"
+    return checkpoint
+
+
+def _in_torch_dist(key: str) -> str:
+    for pattern, new in _RENAMED:
+        key = re.sub(pattern, new, key)
+    return key

@@ -1,0 +1,21 @@
+"""verl's FSDP backend: a state dict of DTensors for each rank."""
+
+from reshard.containers.dtensor import read_ranks
+from reshard.formats.checkpoint import Checkpoint, ReadOptions
+from reshard.formats.format import Files
+from reshard.formats.stored import OPTIMIZER_DROPPED, STATE_DROPPED
+from reshard.formats.trainers.common import Saved
+from reshard.formats.trainers.ranks import verl_paths
+from reshard.storage import Store
+
+FORMAT = "verl"
+
+
+def read(store: Store, files: Files, reading: ReadOptions) -> Checkpoint:
+    arrays, spare = read_ranks(store, files, verl_paths(store, files))
+    dropped = {
+        "ranks that only repeat other ranks' shards": spare,
+        OPTIMIZER_DROPPED: [path for path in files if path.startswith("optim_world_size_")],
+        STATE_DROPPED: [path for path in files if path.startswith("extra_state_world_size_")],
+    }
+    return Saved(FORMAT, store, files, reading, dropped).open(arrays)
