@@ -9,6 +9,7 @@ from reshard.version import __version__
 
 if TYPE_CHECKING:
     from reshard.api.args import args
+    from reshard.api.average import average
     from reshard.api.clean import clean
     from reshard.api.convert import convert
     from reshard.api.diff import diff
@@ -24,6 +25,7 @@ __all__ = [
     "StorageError",
     "__version__",
     "args",
+    "average",
     "clean",
     "convert",
     "diff",

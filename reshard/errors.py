@@ -11,10 +11,11 @@ class ReshardError(Exception):
     """A failure whose message names the cause and the remedy."""
 
     exit_status = 2
+    result: Any = None  # what the function would have returned, if it got that far
 
 
 class MismatchError(ReshardError):
-    """A check found a difference. `result` is what the function would have returned, if it got that far."""
+    """A check found a difference."""
 
     exit_status = 1
 
@@ -27,6 +28,10 @@ class InputError(ReshardError):
     """Bad input, or a conversion that reshard refuses."""
 
     exit_status = 2
+
+
+class UnfinishedError(InputError):
+    """A checkpoint lacks the files that its trainer writes last."""
 
 
 class StorageError(ReshardError):

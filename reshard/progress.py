@@ -4,6 +4,7 @@ import contextlib
 import logging
 import sys
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
 from reshard.text import duration_text, printable, size_text
@@ -13,11 +14,12 @@ if TYPE_CHECKING:
 
 LINE_EVERY = 5.0  # seconds
 log = logging.getLogger("reshard")
+Callback = Callable[[str, int, int], object]  # given a stage, and its bytes that are done and due
 
 
 class Progress:
-    def __init__(self, show: bool = False) -> None:
-        self._show = show
+    def __init__(self, show: bool = False, callback: Callback | None = None) -> None:
+        self._show, self._callback = show, callback or (lambda stage, done, due: None)
         self._bar: rich.progress.Progress | None = None
         self._label, self._total, self._done = "", 0, 0
         self._started = self._printed = 0.0
@@ -29,6 +31,7 @@ class Progress:
         self.end()
         self._label, self._total, self._done = label, total, 0
         self._started = self._printed = time.monotonic()
+        self._callback(label, 0, total)
         if self._show and sys.stderr.isatty():
             self._bar = _bar()
             self._bar.add_task(label, total=total)
@@ -38,6 +41,8 @@ class Progress:
 
     def advance(self, size: int) -> None:
         self._done += size
+        if self._label:
+            self._callback(self._label, min(self._done, self._total), self._total)
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=self._done)
         if self._done >= self._total:
@@ -57,6 +62,8 @@ class Progress:
 
     def finish(self) -> None:
         """End a stage that is complete, though its total was an estimate."""
+        if self._label and self._done < self._total:
+            self._callback(self._label, self._total, self._total)
         self._total = self._done
         self.end()
 

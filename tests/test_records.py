@@ -53,7 +53,7 @@ def read_halves(store, files, reading):
         runs = [Run(0, blob.shape[0], blob), Run(blob.shape[0], second[key].shape[0], second[key])]
         arrays[key] = Sharded(blob.dtype, tuple(shapes[key]), runs)
     model = describe(SideFiles.among(store, files).only(["config.json"]), reading.like)
-    return dataclasses.replace(index(model, arrays, reading.keep_mtp, store), format="halves", files=files)
+    return dataclasses.replace(index(model, arrays, reading, store), format="halves", files=files)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])

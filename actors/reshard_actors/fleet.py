@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from reshard.checkout import importable
 from reshard.errors import InputError, ReshardError, StorageError
-from reshard.run.mover.worker import Setup, Task
+from reshard.run.mover.worker import Setup, Task, Worker
 from reshard_actors import cluster, scout, sizing
 from reshard_actors.logs import NodeEvents, WarningListener, autoscaler_text
 from reshard_actors.supervisor import (
@@ -50,6 +50,13 @@ class Member:
         return max(self.quota.movers + self.quota.on_caller, self.report.started)
 
 
+class _Passed:
+    """In the place of a check for a job that has ended."""
+
+    def run(self, worker: Worker) -> None:
+        pass
+
+
 class Fleet:
     def __init__(self, setup: Setup, workers: int | None) -> None:
         self.members: dict[str, Member] = {}
@@ -78,6 +85,11 @@ class Fleet:
     def begin_waiting(self) -> None:
         """Time that the driver spent on other things does not count against the cluster."""
         self._had_movers_at = time.monotonic()
+
+    def use(self, setup: Setup) -> None:
+        self._setup, self._checks = setup, [_Passed()] * len(self._checks)  # members count theirs by their places
+        for member in self.members.values():
+            member.actor.use.remote(setup)
 
     def require(self, check: Task[Any]) -> int:
         """Have every node run this, and those that join later. Returns its place in a member's `checked`."""

@@ -26,9 +26,11 @@ class Mover:
     def start(self) -> None:
         """Returns once the actor is up."""
 
-    def run(self, tasks: bytes) -> bytes:
+    def run(self, tasks: bytes, setup: Setup | None = None) -> bytes:
         """The results of a list of tasks. Both travel as plain pickles, which cost less than Ray's."""
         results = []
+        if setup:  # the next job of a pool
+            self._worker.stores = setup.stores
         with self._lanes:
             for task in pickle.loads(tasks):
                 if self._stopped:

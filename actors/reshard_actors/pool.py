@@ -70,6 +70,10 @@ class RayExecutor(Executor):
                     )
                 backlog.extendleft((series[key], n) for key, n in sorted(report.lost + report.returned, reverse=True))
 
+    def use(self, setup: Setup) -> None:
+        self._settle()
+        self._fleet.use(setup)
+
     def on_every_node(self, task: Task[T]) -> dict[str, T]:
         """Nodes that join later run the task too, before any other: one that raises keeps a bad node out."""
         self._settle()

@@ -59,6 +59,7 @@ class Report:
 class _Handle:
     actor: Any
     cpus: float  # 0 on the caller's
+    setup: Setup  # the one that it is known to have
     started: bool = False
     load: int = 0
 
@@ -87,6 +88,11 @@ class Supervisor:
             self._spawn(self._hear_own())
             self._fill()
         return [await asyncio.to_thread(task.run, self._worker) for task in tasks]
+
+    async def use(self, setup: Setup) -> None:
+        self._setup, self._worker = setup, Worker(setup)
+        for key in self._series.keys() - self._results.keys():
+            del self._series[key]
 
     async def resize(self, quota: Quota) -> None:
         self._quota = quota
@@ -157,7 +163,7 @@ class Supervisor:
             needs = {"num_cpus": cpus, "memory": self._setup.memory if cpus else None}
             options = _RemoteMover.options(max_concurrency=self._setup.lanes, scheduling_strategy=self._place, **needs)
             for _ in range(0 if self._stopped else count - have):
-                self._movers.append(mover := _Handle(options.remote(self._setup), cpus))
+                self._movers.append(mover := _Handle(options.remote(self._setup), cpus, self._setup))
                 self._spawn(self._start(mover))
 
     async def _start(self, mover: _Handle) -> None:
@@ -203,7 +209,9 @@ class Supervisor:
         items = [item for item, _ in bundle]
         try:
             tasks = pickle.dumps([series.task(number) for (_, number), series in bundle])
-            results, failure = await _outcome(mover.actor.run.remote(tasks))
+            setup = self._setup
+            results, failure = await _outcome(mover.actor.run.remote(tasks, None if setup is mover.setup else setup))
+            mover.setup = mover.setup if failure else setup
         except Exception as error:
             results, failure = None, error
         mover.load -= 1

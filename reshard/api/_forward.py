@@ -9,6 +9,7 @@ from reshard.api.options import Options
 from reshard.errors import InputError
 from reshard.formats.adapters.attach import ADAPTER
 from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.edits.fill import FILL_FROM
 from reshard.formats.hf.format import HF
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.loading import loading_args
@@ -20,7 +21,7 @@ from reshard.forward.device import missing_frameworks, require_frameworks
 from reshard.forward.estimate import estimate
 from reshard.forward.group import Capacity, Group
 from reshard.forward.local import LocalGroup
-from reshard.forward.request import Side
+from reshard.forward.request import Edits, Side
 from reshard.layout import Layout
 from reshard.loaders import LOADERS
 
@@ -29,6 +30,13 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
     """The checkpoint at the layout asked for, or else as it was saved."""
     if checkpoint.model.formats and not checkpoint.model.arch.layers:
         raise InputError(f"Only a model with a family can be run from Hugging Face. {checkpoint.model.formats.reason}")
+    format, edits = HF.name if checkpoint.arrays else checkpoint.format, checkpoint.edits
+    if edits and format != HF.name and not checkpoint.unrunnable:
+        flags = " and ".join(f"--{name.replace('_', '-')}" for name in edits)
+        raise InputError(
+            f"The forward check applies {flags} only to a model that transformers runs. Use --verify bytes, or export "
+            f"{checkpoint.store.url} with --to hf and edit that."
+        )
     if checkpoint.unrunnable:
         raise InputError(
             f"The forward check cannot run {checkpoint.store.url}: {checkpoint.unrunnable}. Use --verify bytes. With a "
@@ -41,8 +49,9 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
             f"The forward check runs megatron-core, and {model.family.model_type} needs modules that only "
             f"{LOADERS[build.loader].title} has. Use --verify bytes."
         )
+    base = checkpoint.overlays.get(FILL_FROM)
     return Side(
-        HF.name if checkpoint.arrays else checkpoint.format,
+        format,
         checkpoint.store,
         layout,
         model.config,
@@ -52,6 +61,7 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
         rope_interleaved=checkpoint.settings.get(ROPE_OVERRIDE),
         unmapped=model.origin.unmapped,
         arrays=checkpoint.arrays,
+        edits=Edits(edits.get("layers", ()), "vocab_size" in edits, base and (base.store, base.config)),
     )
 
 
@@ -128,7 +138,7 @@ class ForwardCheck:
             args = loading_args(source, layout or Layout(), build)
         args = {**args, "transformer_impl": "local" if local else "transformer_engine"}
         return dataclasses.replace(
-            a, format=to, layout=layout or Layout(), megatron_args=args, adapter=None, arrays=None
+            a, format=to, layout=layout or Layout(), megatron_args=args, adapter=None, arrays=None, edits=Edits()
         )
 
     def dry_run(self, a: Side, b: Side, converting: bool) -> None:

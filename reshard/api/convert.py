@@ -1,14 +1,16 @@
 """reshard.convert"""
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Iterator
-from typing import Unpack
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Unpack
 
 from reshard import kernels
 from reshard.api._forward import ForwardCheck, require_forward
+from reshard.api.iterations import are_several, each_iteration, numbered
 from reshard.api.options import ConvertOptions, Options, choice, parse
 from reshard.api.results import Conversion
 from reshard.errors import InputError, MismatchError
@@ -20,9 +22,10 @@ from reshard.progress import Progress
 from reshard.report.destination import Report
 from reshard.run import manifest
 from reshard.run.commit.admit import refuse_overlap
-from reshard.run.executor import default_workers
+from reshard.run.executor import Executor, Pool, default_workers
 from reshard.run.identity import identify
 from reshard.run.job import Context, run_job
+from reshard.run.mover.worker import Setup
 from reshard.storage import Store
 from reshard.text import NAMELESS, duration_text, size_text
 from reshard.version import __version__
@@ -39,10 +42,38 @@ def convert(
     overwrite: bool = False,
     report: Location | None = None,
     **options: Unpack[ConvertOptions],
-) -> Conversion:
-    """Write the checkpoint at `src` to `dst` in the format `to`. A failed check raises MismatchError."""
-    started = time.monotonic()
-    asked = parse(src, options, ConvertOptions)
+) -> Any:
+    """Write the checkpoint at `src` to `dst` in the format `to`. A failed check raises MismatchError.
+
+    Returns a Conversion, or for several iterations, Iterations.
+    """
+    job = Job(dst, to, verify, verify_dtype, prompt, overwrite, report)
+    if not are_several(options):
+        return run(job, parse(src, options, ConvertOptions))
+    # The forward check needs the room that the movers hold.
+    start = parse(src, {**options, "iteration": None}, ConvertOptions).start
+    with contextlib.closing(Pool(start)) as pool:
+        shared = start if choice("verify", verify) == "forward" else pool.start
+        return each_iteration(src, options, lambda asked: run(job, asked, shared), dst, report)
+
+
+class Job(NamedTuple):
+    dst: Location
+    to: str
+    verify: str
+    verify_dtype: str
+    prompt: str | None
+    overwrite: bool
+    report: Location | None
+
+
+def run(job: Job, asked: Options, shared: Callable[[Setup], Executor] | None = None) -> Conversion:
+    """`shared` starts the workers of one job among several. Such a job leaves alone what an earlier run has proved."""
+    started, (dst, to, verify, verify_dtype, prompt, overwrite, report) = time.monotonic(), job
+    dst, report = (
+        numbered(dst, asked.source.reading.iteration),
+        report and numbered(report, asked.source.reading.iteration),
+    )
     format, level, verify_dtype = (
         asked.target_format(to),
         choice("verify", verify),
@@ -51,21 +82,29 @@ def convert(
     if level == "forward":
         require_forward(asked)
     target = store_at(dst, asked.dst_options, TARGET)
-    refuse_overlap(asked.source.store, target, asked.source.store_options, asked.dst_options)
+    for spec in (
+        asked.source,
+        *(asked.source.other(one, asked.source.options_for(one)) for one in asked.source.others),
+    ):
+        refuse_overlap(spec.store, target, spec.store_options, asked.dst_options)
     if target.remote and asked.budget.memory < LEAST_REMOTE:
         raise InputError("An object store's parts are 5 MiB or more. Give --memory-per-worker 128MiB or more.")
     page = Report.at(report, asked.source, target=(dst, asked.dst_options))
     source, layout = asked.source.open(), asked.request.writing.layout
     plan = make_plan(source, format, asked.request, dataclasses.replace(asked.budget, equal_parts=target.equal_parts))
-    with Progress(asked.progress) as progress, ForwardCheck(asked, verify_dtype, prompt, progress.note) as check:
+    with (
+        Progress(asked.progress, asked.on_progress) as progress,
+        ForwardCheck(asked, verify_dtype, prompt, progress.note) as check,
+    ):
         for line in _opening(plan, target, asked):
             progress.record(line)
         forward = None
         if level == "forward":
-            check.require_checkable(source, format.name, layout, converting=True)
+            check.require_checkable(plan.source if format.extract else source, format.name, layout, converting=True)
             forward = functools.partial(check.run, source)
+        start, checked = shared or asked.start, level != "none"
         outcome = run_job(
-            Context(plan, target, identify(plan), asked.start, progress, level != "none", forward), overwrite
+            Context(plan, target, identify(plan), start, progress, checked, forward, not shared), overwrite
         )
     proof, used = manifest.proof(outcome.checks), outcome.kernels or {kernels.NAME}
     if kernels.NUMPY in used:
@@ -92,6 +131,7 @@ def convert(
         stages=progress.stages,
         quantisation=outcome.quantisation,
         kernels=kernels.NUMPY if kernels.NUMPY in used else "native",
+        filled=source.filled,
         ranks=plan.target.ranks,
         dropped=plan.source.dropped_counts,
         warnings=plan.source.warnings + plan.target.warnings + outcome.warnings,
@@ -114,7 +154,8 @@ def convert(
 def _opening(plan: Plan, target: Store, asked: Options) -> Iterator[str]:
     on_ray = f"up to {asked.workers}" if asked.workers else "one for each free CPU"  # the cluster has its say later
     workers = (asked.workers or default_workers()) if asked.executor == "local" else on_ray
-    yield f"reshard {__version__}: convert {plan.model.family_name or NAMELESS}"
+    what = "an adapter" if plan.format.extract else plan.model.family_name or NAMELESS
+    yield f"reshard {__version__}: convert {what}"
     yield f"Source: {plan.source.store.url} ({plan.source.format})"
     yield f"Target: {target.url} ({plan.format.name})"
     yield f"Layout: {plan.request.writing.layout}"

@@ -4,7 +4,7 @@ from typing import Unpack
 
 from reshard.api.options import DiffOptions, parse
 from reshard.api.results import Difference
-from reshard.checks.compare import compare, differences
+from reshard.checks.compare import compare, differences, summary
 from reshard.formats.open import Location, StoreOptions, open_pair
 from reshard.progress import Progress
 
@@ -13,9 +13,11 @@ def diff(a: Location, b: Location, *, dst_options: StoreOptions = None, **option
     """Which tensors of two checkpoints differ in value, and by how much."""
     asked = parse(a, options, DiffOptions)
     pair = open_pair(asked.source, asked.source.other(b, dst_options))
-    with Progress(asked.progress) as progress, asked.scanner(*pair, progress) as scanner:
+    with Progress(asked.progress, asked.on_progress) as progress, asked.scanner(*pair, progress) as scanner:
         compared = compare(*pair, scanner)
         different = differences(*pair, compared, scanner)
     first = next(iter(compared.mismatches + different), None)
     only = compared.only_in_a, compared.only_in_b
-    return Difference(first is None, len(compared.shapes), *only, different, first, compared.warnings)
+    return Difference(
+        first is None, len(compared.shapes), *only, different, first, compared.warnings, summary(compared, different)
+    )

@@ -40,7 +40,10 @@ def eval(
     if FORMATS[checkpoint.format].parallel:
         checked_stages(Params(checkpoint.model.arch, builds.saved(checkpoint)), settings.layout)
     parsed = documents.parse(_read(os.fspath(data), data_options), os.fspath(data))
-    with Progress(asked.progress) as progress, open_group(asked.executor, progress.note, asked.device) as group:
+    with (
+        Progress(asked.progress, asked.on_progress) as progress,
+        open_group(asked.executor, progress.note, asked.device) as group,
+    ):
         return evaluate(group, side, parsed, settings, progress.note)
 
 

@@ -7,11 +7,13 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
+from reshard.api import values
 from reshard.checks.scan import Scanner
 from reshard.encodings.registry import LIKE
 from reshard.encodings.registry import WRITABLE as QUANTISATIONS
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, ReadOptions
+from reshard.formats.edits.edits import Edits
 from reshard.formats.format import Format
 from reshard.formats.open import Location, SourceSpec, StoreOptions
 from reshard.formats.registry import FORMATS, WRITABLE, formats_with
@@ -20,7 +22,7 @@ from reshard.layout import Layout
 from reshard.loaders import LOADERS
 from reshard.planner.budget import Budget
 from reshard.planner.request import Request
-from reshard.progress import Progress
+from reshard.progress import Callback, Progress
 from reshard.run.executor import Executor, LocalExecutor
 from reshard.run.mover.worker import Setup
 from reshard.text import parse_size
@@ -41,7 +43,7 @@ class LayoutOptions(TypedDict, total=False):
 
 class SourceOptions(TypedDict, total=False):
     like: Location | None
-    iteration: int | None
+    iteration: int | str | Sequence[int] | None
     mtp: str
     adapter: Location | None
     drop_dummy_heads: bool
@@ -54,6 +56,14 @@ class WorkerOptions(TypedDict, total=False):
     workers: int | None
     memory_per_worker: int | str
     progress: bool
+    on_progress: Callback | None
+
+
+class EditOptions(TypedDict, total=False):
+    layers: str | Sequence[int] | None
+    fill_from: Location | None
+    set: Mapping[str, Any] | Sequence[str] | None
+    vocab_size: int | None
 
 
 class DeviceOptions(TypedDict, total=False):
@@ -90,7 +100,7 @@ class ArgsOptions(PlacedOptions, LoaderOptions, total=False):
     pass
 
 
-class DiffOptions(SourceOptions, WorkerOptions, total=False):
+class DiffOptions(SourceOptions, EditOptions, WorkerOptions, total=False):
     pass
 
 
@@ -99,7 +109,7 @@ class EvalOptions(PlacedOptions, DeviceOptions, total=False):
     progress: bool
 
 
-class CheckOptions(PlacedOptions, WorkerOptions, DeviceOptions, total=False):
+class CheckOptions(PlacedOptions, EditOptions, WorkerOptions, DeviceOptions, total=False):
     pass
 
 
@@ -120,7 +130,7 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     "key_scheme": ("auto", "stacked", "per-layer"),
     "loader": (None, *LOADERS),
     "model_class": (None, "gpt", "hybrid"),
-    "mtp": ("keep", "drop"),
+    "mtp": ("keep", "drop", "refresh"),
     "optimizer": (None, "keep", "drop"),
     "mtp_module": (None, "transformer-layer", "mtp-model-layer"),
     "rope_interleaved": (None, "false", "true"),
@@ -132,6 +142,7 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
 }
 _ALIASES = {alias: name for name, format in FORMATS.items() for alias in format.aliases}
 _ALIASES |= {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+Weights = str | Sequence[float] | None
 _COUNTS = ("tp", "pp", "vpp", "ep", "etp", "first_stage_layers", "last_stage_layers", "workers", "vocab_multiple")
 
 
@@ -163,6 +174,7 @@ class Options:
     workers: int | None
     device: str
     progress: bool
+    on_progress: Callback | None
 
     def target_format(self, to: str) -> Format:
         if not (name := choice("to", to)):
@@ -188,8 +200,10 @@ class Options:
             yield Scanner(executor, self.budget, progress)
 
 
-def parse(source: Location, given: Mapping[str, Any], kind: type) -> Options:
-    """`kind` says which keyword arguments the function takes."""
+def parse(
+    source: Location | Sequence[Location], given: Mapping[str, Any], kind: type, weights: Weights = None
+) -> Options:
+    """`kind` says which keyword arguments the function takes. Several sources are averaged."""
     if unknown := given.keys() - kind.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     get = given.get
@@ -199,9 +213,17 @@ def parse(source: Location, given: Mapping[str, Any], kind: type) -> Options:
             raise InputError(f"{_flag(name)} is {value!r}. Give a whole number of 1 or more, and below {2**20:,}.")
     sizes = {field.name: given[field.name] for field in dataclasses.fields(Layout) if get(field.name)}
     layout, rope, mtp = Layout(**sizes), chosen["rope_interleaved"], chosen["mtp"]
-    reading = ReadOptions(
-        None, mtp == "keep", get("iteration"), rope and rope == "true", get("drop_dummy_heads", False)
+    if not isinstance(iteration := values.iterations(get("iteration")), int | None):
+        raise InputError("Only convert and plan take several iterations. Give --iteration one number.")
+    if (rows := get("vocab_size")) is not None and (type(rows) is not int or not 0 < rows < 2**31):
+        raise InputError(f"--vocab-size is {rows!r}. Give a whole number of 1 or more.")
+    dummies = get("drop_dummy_heads", False)
+    reading = ReadOptions(None, mtp != "drop", iteration, rope and rope == "true", dummies, mtp == "refresh")
+    edits = Edits(
+        () if get("layers") is None else values.layers(get("layers")), rows, values.settings(get("set") or {})
     )
+    first, *others = [source] if isinstance(source, str | os.PathLike) else source or [""]
+    shares = values.weights(weights, len(others) + 1)
     writing = WriteOptions(
         layout,
         parse_size(get("max_shard_size", "5GB"), "--max-shard-size"),
@@ -213,7 +235,9 @@ def parse(source: Location, given: Mapping[str, Any], kind: type) -> Options:
     plain = (patterns,) if isinstance(patterns := get("keep_plain") or (), str) else tuple(patterns)
     equal_parts = str((get("dst_options") or {}).get("equal_parts")).lower() == "true"
     return Options(
-        SourceSpec(source, get("src_options"), get("like"), get("adapter"), reading),
+        SourceSpec(
+            first, get("src_options"), get("like"), get("adapter"), reading, edits, get("fill_from"), (*others,), shares
+        ),
         Request(writing, chosen["dtype"], mtp, rope, chosen["optimizer"], bool(get("from_master")), plain),
         layout if sizes else None,
         Budget(parse_size(get("memory_per_worker", "512MiB"), "--memory-per-worker"), equal_parts),
@@ -222,6 +246,7 @@ def parse(source: Location, given: Mapping[str, Any], kind: type) -> Options:
         get("workers"),
         chosen["device"],
         get("progress", False),
+        get("on_progress"),
     )
 
 

@@ -1,11 +1,15 @@
 """reshard.plan"""
 
 import dataclasses
+import functools
 import math
+import os
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 from reshard.api._forward import ForwardCheck
-from reshard.api.options import ConvertOptions, choice, parse
+from reshard.api.iterations import are_several, each_iteration, numbered
+from reshard.api.options import ConvertOptions, Options, Weights, choice, parse
 from reshard.api.results import Estimate
 from reshard.errors import InputError
 from reshard.formats.hf.from_config import count
@@ -19,7 +23,7 @@ from reshard.report.destination import Report
 
 
 def plan(
-    src: Location,
+    src: Location | Sequence[Location],
     to: str,
     *,
     verify: str = "bytes",
@@ -27,13 +31,27 @@ def plan(
     node_cpus: int = 64,
     node_gbit: float = 100,
     report: Location | None = None,
+    weights: Weights = None,
     **options: Unpack[ConvertOptions],
-) -> Estimate:
-    """What `convert` would read, write and need, or its refusal. `src` may be a config.json alone."""
+) -> Any:
+    """What `convert` would read, write and need, or its refusal. `src` may be a config.json alone.
+
+    With several sources it plans their `average`. Returns an Estimate, or for several iterations, Iterations.
+    """
     if not (nodes is None or nodes > 0) or not (node_cpus > 0 and 0 < node_gbit < math.inf):
         raise InputError("--nodes, --node-cpus and --node-gbit must be above zero.")
-    asked, level = parse(src, options, ConvertOptions), choice("verify", verify)
-    checked, cluster = level != "none", Cluster(nodes or 1, node_cpus, node_gbit)
+    job = functools.partial(
+        _plan, to, choice("verify", verify), nodes, Cluster(nodes or 1, node_cpus, node_gbit), report
+    )
+    if isinstance(src, str | os.PathLike) and are_several(options):
+        return each_iteration(src, options, job, report)
+    return job(parse(src, options, ConvertOptions, weights))
+
+
+def _plan(
+    to: str, level: str, nodes: int | None, cluster: Cluster, report: Location | None, asked: Options
+) -> Estimate:
+    checked, report = level != "none", report and numbered(report, asked.source.reading.iteration)
     page = Report.at(report, asked.source, target=(None, asked.dst_options))
     format = asked.target_format(to)
     with gc_paused():
@@ -47,7 +65,9 @@ def plan(
         cpus = cluster.nodes * cluster.cpus if nodes else cores()
         check, layout = ForwardCheck(asked, "fp32", None, print), asked.request.writing.layout
         capacity = Capacity(0, cpus, memory, cluster.nodes, cpus)
-        checks["forward"] = check.estimate(source, format.name, layout, sum(made.sizes.values()), values, capacity)
+        checks["forward"] = check.estimate(
+            made.source if format.extract else source, format.name, layout, sum(made.sizes.values()), values, capacity
+        )
     result = Estimate(
         source=source.store.url,
         format=format.name,
@@ -56,7 +76,8 @@ def plan(
         parameters=parameters,
         tensors=tensors,
         values=values,
-        source_bytes=source.nbytes,
+        source_bytes=(made.source if format.extract else source).nbytes,
+        filled=source.filled,
         read_bytes=costs.read_bytes,
         write_bytes=costs.write_bytes,
         files=costs.files,

@@ -60,6 +60,7 @@ class Estimate(Result):
     loader: str | None = None  # with the model class, where a Megatron target depends on them
     model_class: str | None = None
     checks: dict[str, Any] = dataclasses.field(default_factory=dict)  # what "bytes" and "forward" will read and need
+    filled: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,16 @@ class Conversion(Result):
     model_class: str | None = None
     quantisation: dict[str, Any] | None = None  # what it has lost, in all and in the "worst" tensors
     kernels: str = "native"  # "numpy" if any mover lacked the C extension
+    filled: list[str] = dataclasses.field(default_factory=list)  # the parts that came from --fill-from
+
+
+@dataclass(frozen=True)
+class Iterations(Result):
+    ok: bool
+    source: str
+    iterations: list[dict[str, Any]]  # each one's own result, with "iteration", "status", "ok" and "exit_status"
+    seconds: float
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -117,6 +128,7 @@ class Difference(Result):
     different: list[dict[str, Any]]
     first_mismatch: dict[str, Any] | None
     warnings: list[str]
+    summary: dict[str, list[dict[str, Any]]] = dataclasses.field(default_factory=dict)  # "by_layer" and "by_module"
 
 
 @dataclass(frozen=True)

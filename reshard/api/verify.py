@@ -38,7 +38,10 @@ def verify(
     ranks, layout = [], second.layout
     if rank_table := FORMATS[second.format].rank_table:
         ranks = rank_table(second, layout := running_layout(second, asked.layout))
-    with Progress(asked.progress) as progress, ForwardCheck(asked, verify_dtype, prompt, progress.note) as check:
+    with (
+        Progress(asked.progress, asked.on_progress) as progress,
+        ForwardCheck(asked, verify_dtype, prompt, progress.note) as check,
+    ):
         progress.record(f"reshard {__version__}: verify, level {level}")
         progress.record(f"A: {first.store.url} ({first.format})")
         progress.record(f"B: {second.store.url} ({second.format})")

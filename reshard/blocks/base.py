@@ -28,6 +28,10 @@ class Block:
 
     title: ClassVar[str]  # for messages
     replaces_final_norm: ClassVar[bool] = False
+    # For --layers. A tuple of whole numbers is a set of layers, unless it is named here.
+    BY_LAYER: ClassVar[tuple[str, ...]] = ()  # fields with a value for each layer
+    FIRST_LAYERS: ClassVar[tuple[str, ...]] = ()  # counts of layers from the first
+    FOLLOWERS: ClassVar[tuple[str, ...]] = ()  # sets of layers that need one before them
     hidden: int
 
     def weights(self) -> Iterator[Weight]:

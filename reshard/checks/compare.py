@@ -84,6 +84,27 @@ def differences(a: Checkpoint, b: Checkpoint, compared: Comparison, scanner: Sca
     ] + [m for m in compared.mismatches if m["kind"] in ("shape", "replica")]
 
 
+def summary(compared: Comparison, different: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    """How many tensors differ, and by how much at most, in each layer and in each kind of module."""
+    errors = {found["tensor"]: found.get("max_error") for found in different}
+    errors |= dict.fromkeys([*compared.only_in_a, *compared.only_in_b])
+    groups: dict[str, dict[Any, list[str]]] = {"layer": {}, "module": {}}
+    for name in {**compared.shapes, **errors} if errors else ():
+        position = _position(name)
+        for by, names in groups.items():
+            names.setdefault(position[by] if by == "layer" else re.sub(r"\.[0-9]+(?=\.)", "", position[by]), []).append(
+                name
+            )
+
+    def row(by: str, key: Any, names: list[str]) -> dict[str, Any]:
+        found = [errors[name] for name in names if name in errors]
+        largest = None if None in found else max(found, default=0)  # type: ignore[type-var]
+        return {by: key, "tensors": len(names), "different": len(found), "max_error": largest}
+
+    rows = {by: [row(by, *group) for group in names.items()] for by, names in groups.items()}
+    return {f"by_{by}": [row for row in held if row["different"]] for by, held in rows.items()}
+
+
 def _dtypes(checkpoint: Checkpoint, name: str) -> list[str]:
     return [checkpoint.tensors[part].dtype for part in checkpoint.components(name)]
 

@@ -37,7 +37,8 @@ class Both(Op):
 
 
 def distances(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape], scanner: Scanner) -> dict[str, Distance]:
-    pairs = {n: Recipe(Both(values(a, n, "fp32"), values(b, n, "fp32")), shape) for n, shape in shapes.items()}
+    first = scanner.ready({name: Recipe(values(a, name, "fp32"), shape) for name, shape in shapes.items()}, a)
+    pairs = {name: Recipe(Both(op, values(b, name, "fp32")), shape) for name, (op, shape) in first.items()}
     return scanner.scan(_distance, probes.whole(pairs, scanner.budget, a, b), "Measuring", scanner.budget.band // 4)
 
 

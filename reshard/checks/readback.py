@@ -28,7 +28,7 @@ def check_replicas(plan: Plan, scanner: Scanner, thorough: bool) -> Traffic:
         replica = survey.unequal[0]
         remedy = (
             "If the model is not tied, give a config with tie_word_embeddings false; if the copy is an MTP layer's, "
-            "use --mtp drop."
+            "use --mtp refresh to take the main one for both, or --mtp drop."
             if replica.tied
             else "The ranks disagree, so use another save."
         )
@@ -42,7 +42,7 @@ def check_replicas(plan: Plan, scanner: Scanner, thorough: bool) -> Traffic:
 def measure(plan: Plan, scanner: Scanner) -> Traffic:
     """Give the plan's units what they need to know of whole tensors."""
     scanner = scanner.fresh()
-    plan.units.largest = plan.units.largest or scanner.largest(plan.measures(), plan.source)
+    plan.units.measured = plan.units.measured or scanner.measure(plan.measures(), plan.source)
     return scanner.traffic
 
 
@@ -52,7 +52,7 @@ def follow(plan: Plan, target: Store, scanner: Scanner) -> Follower:
 
 def _open(plan: Plan, target: Store) -> Checkpoint:
     with gc_paused():
-        written = dataclasses.replace(open_checkpoint(target), name=WRITTEN)
+        written = dataclasses.replace((plan.format.reopen or open_checkpoint)(target), name=WRITTEN)
         return optimizer.keep(written, optimizer.read_state(written)) if plan.source.training else written
 
 

@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
-from reshard import kernels
 from reshard.digest import MODULUS, digest
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.stored import Replica
-from reshard.ops import quantise
-from reshard.ops.base import Distance, Fetch
+from reshard.ops.base import Fetch
 from reshard.pieces import Box
 from reshard.planner import measures, probes
 from reshard.planner.budget import Budget
@@ -67,15 +65,18 @@ class Scanner:
 
     def digests(self, recipes: Mapping[str, Recipe], source: Checkpoint, label: str) -> dict[str, int]:
         """Of what these recipes make."""
-        if largest := self.largest(measures.wanted(recipes.values()), source):
-            recipes = {name: Recipe(measures.given(op, largest), shape) for name, (op, shape) in recipes.items()}
+        recipes = self.ready(recipes, source)
         sums = self.scan(digest_of, probes.whole(recipes, self.budget, source), label)
         return {name: value % MODULUS for name, value in sums.items()}
 
-    def largest(self, recipes: Mapping[str, Recipe], source: Checkpoint) -> dict[str, float]:
-        """The largest magnitude in what each makes."""
-        found = self.scan(_largest, probes.whole(recipes, self.budget, source), "Finding scales")
-        return {name: distance.largest for name, distance in found.items()}
+    def ready(self, recipes: Mapping[str, Recipe], source: Checkpoint) -> Mapping[str, Recipe]:
+        """With what they must know of whole tensors."""
+        measured = self.measure(measures.wanted(recipes.values()), source)
+        return {name: Recipe(measures.given(op, measured), shape) for name, (op, shape) in recipes.items()}
+
+    def measure(self, wanted: Mapping[str, Recipe], source: Checkpoint) -> measures.Measured:
+        batches = probes.whole(self.ready(wanted, source), self.budget, source) if wanted else []
+        return self.scan(measures.share, batches, "Measuring first")
 
     def survey(self, source: Checkpoint, names: Iterable[str], replicas: list[Replica], label: str) -> Survey:
         """The digests of these tensors as stored, and whether these replicas agree."""
@@ -98,17 +99,13 @@ def digest_of(want: Want, box: Box, fetch: Fetch) -> int:
     return digest(want.op.apply(box, fetch), box)
 
 
-def _largest(want: Want, box: Box, fetch: Fetch) -> Distance:
-    bits = kernels.rows(want.op.apply(box, fetch))
-    return Distance(float(quantise.largest(want.op, bits, bits.shape).max()))
-
-
 def describe_replica(replica: Replica, checkpoint: Checkpoint) -> str:
     name, box = replica.part.piece[:2]
+    store = checkpoint.stores()[checkpoint.ref(name).source]
     if not replica.first_key:
-        return f"The dummy heads in {replica.key!r} of {checkpoint.store.name(replica.part.blob.path)} are not zero"
+        return f"The dummy heads in {replica.key!r} of {store.name(replica.part.blob.path)} are not zero"
     first = next(part for part in checkpoint.tensors[name].parts if part.piece.box == box)
     return (
-        f"{replica.key!r} in {checkpoint.store.name(replica.part.blob.path)} differs from "
+        f"{replica.key!r} in {store.name(replica.part.blob.path)} differs from "
         f"{replica.first_key!r} in {first.blob.path}, which should hold the same values"
     )

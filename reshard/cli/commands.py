@@ -1,5 +1,7 @@
 """The commands. Each calls the function of its name, and prints the result."""
 
+import contextlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import reshard
@@ -18,27 +20,33 @@ def convert(src: str, dst: str, json: bool, **options: Any) -> None:
     Example:
       reshard convert s3://models/qwen3 s3://ckpt/qwen3 --to megatron --tp 2 --pp 2 --ep 8 --verify forward
     """
-    try:
-        result = reshard.convert(src, dst, progress=True, **options)
-    except reshard.MismatchError as error:
-        if error.result and not json:
-            show(error.result, summaries.conversion(error.result), False)
-        raise
-    show(result, summaries.conversion(result), json)
+    _run(lambda: reshard.convert(src, dst, progress=True, **options), summaries.conversion, json)
 
 
-@flags.command("plan SRC", flags.TO, flags.CLUSTER, flags.CONVERSION, flags.REPORT)
-def plan(src: str, json: bool, **options: Any) -> None:
+@flags.command("average SRC... DST", flags.TO, flags.OVERWRITE, flags.WEIGHTS, flags.CONVERSION, flags.REPORT)
+def average(src: tuple[str, ...], dst: str, json: bool, **options: Any) -> None:
+    """Write the weighted mean of several checkpoints of one model.
+
+    They may differ in format and layout. The first gives the config and the tokenizer.
+
+    \b
+    Example:
+      reshard average run/iter_0001000 run/iter_0002000 qwen3-soup --to hf --weights 1,2
+    """
+    _run(lambda: reshard.average(src, dst, progress=True, **options), summaries.conversion, json)
+
+
+@flags.command("plan SRC...", flags.TO, flags.CLUSTER, flags.WEIGHTS, flags.CONVERSION, flags.REPORT)
+def plan(src: tuple[str, ...], json: bool, **options: Any) -> None:
     """Say what a conversion would cost, or why it would be refused. Writes nothing.
 
-    SRC is a checkpoint, or a config.json alone.
+    SRC is a checkpoint, or a config.json alone. Several are planned as their average.
 
     \b
     Example:
       reshard plan config.json --to megatron --pp 8 --ep 16
     """
-    result = reshard.plan(src, **options)
-    show(result, summaries.estimate(result), json)
+    _run(lambda: reshard.plan(src if src[1:] else src[0], **options), summaries.estimate, json)
 
 
 @flags.command("inspect CKPT", flags.SOURCE)
@@ -58,6 +66,7 @@ def inspect(ckpt: str, json: bool, **options: Any) -> None:
     flags.LEVEL,
     flags.LAYOUT,
     flags.SOURCE,
+    flags.EDITS,
     flags.OPTIMIZER,
     flags.DESTINATION,
     flags.WORKERS,
@@ -78,7 +87,7 @@ def verify(a: str, b: str, json: bool, **options: Any) -> None:
     show(result, [verdict, *summaries.proof_rows(result.bytes, result.forward)], json)
 
 
-@flags.command("diff A B", flags.SOURCE, flags.DESTINATION, flags.WORKERS)
+@flags.command("diff A B", flags.SOURCE, flags.EDITS, flags.DESTINATION, flags.WORKERS)
 def diff(a: str, b: str, json: bool, **options: Any) -> None:
     """List the tensors that differ between A and B, and by how much.
 
@@ -124,3 +133,19 @@ def clean(dst: str, json: bool, **options: Any) -> None:
     """
     result = reshard.clean(dst, **options)
     show(result, [f"Removed {result.removed_files} files and {result.aborted_uploads} open uploads"], json)
+
+
+def _run(job: Callable[[], Any], summary: Callable[[Any], Iterable[str]], json: bool) -> None:
+    """A job that fails late still shows what it did."""
+
+    def lines(result: Any) -> Iterable[str]:
+        return summaries.iterations(result) if hasattr(result, "iterations") else summary(result)
+
+    try:
+        result = job()
+    except reshard.ReshardError as error:
+        if error.result and not json:
+            with contextlib.suppress(SystemExit):  # the error has the exit status
+                show(error.result, lines(error.result), False)
+        raise
+    show(result, lines(result), json)

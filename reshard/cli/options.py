@@ -64,13 +64,22 @@ LAYOUT: Group = (
 )
 SOURCE: Group = (
     text("like", None, "HF_DIR", "Config, tokenizer and side files, for a source that lacks them."),
-    count("iteration", "Which iteration of a Megatron run; the tracker's unless given."),
-    choice("mtp", "keep", "What to do with multi-token prediction layers."),
+    text(
+        "iteration", None, "N", "Which step of a run; the tracker's unless given. convert also takes all, or 100,200."
+    ),
+    choice("mtp", "keep", "Multi-token prediction layers. refresh takes their embedding and head from the main ones."),
     choice("rope_interleaved", None, "nanotron's order of RoPE rows: overrides a source, chooses a target."),
     text("adapter", None, "PATH", "A LoRA adapter to merge into the source: PEFT, ms-swift or Megatron Bridge."),
     switch("drop_dummy_heads", "Drop a vision tower's dummy heads even if they are not zero."),
     store_options("src_options", "the source"),
 )
+EDITS: Group = (
+    text("layers", None, "0-3,60", "Take only these layers, counted from 0, and renumber them."),
+    text("fill_from", None, "BASE", "Take MTP layers and a vision tower that the source lacks from this model."),
+    flag("set", "Change a config key to a JSON value. Repeat for more.", multiple=True, metavar="KEY=VALUE"),
+    count("vocab_size", "Resize the embedding and the head. New rows are the mean of the old ones."),
+)
+WEIGHTS: Group = (text("weights", None, "1,1,2", "Each source's share of an average; equal unless given."),)
 DESTINATION: Group = (store_options("dst_options", "the target, or for B"),)
 OPTIMIZER: Group = (
     choice("optimizer", None, "Optimizer state: kept between Megatron checkpoints, else dropped."),
@@ -111,7 +120,7 @@ FORWARD: Group = (
 )
 REPORT: Group = (text("report", None, "FILE.html", "Also write the result as one self-contained page."),)
 TO: Group = (flag("to", "The target's format.", required=True, type=_Choice()),)
-CONVERSION: Group = (*LAYOUT, *TARGET, *SOURCE, *DESTINATION, *WORKERS)
+CONVERSION: Group = (*LAYOUT, *TARGET, *SOURCE, *EDITS, *DESTINATION, *WORKERS)
 OVERWRITE: Group = (switch("overwrite", "Replace what reshard wrote there before."),)
 CLUSTER: Group = (
     count("nodes", "Project the time on this many nodes."),
@@ -132,7 +141,10 @@ DATA: Group = (
 def command(usage: str, *groups: Group) -> Callable[[Callable[..., None]], click.Command]:
     """Make a function into a command, whose failures are exit statuses. `usage` is its name, then its paths'."""
     name, *paths = usage.split()
-    parameters = [click.Argument([path]) for path in paths] + [option for group in groups for option in group]
+    parameters: list[click.Parameter] = [
+        click.Argument([path.rstrip(".")], nargs=-1 if path.endswith("...") else 1, required=True) for path in paths
+    ]
+    parameters += [option for group in groups for option in group]
     parameters.append(switch("json", "Print one JSON object on standard output."))
 
     def decorate(function: Callable[..., None]) -> click.Command:

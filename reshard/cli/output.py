@@ -19,7 +19,7 @@ def failures(as_json: bool) -> Iterator[None]:
     except ReshardError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         if as_json:
-            result = error.result.to_dict() if isinstance(error, MismatchError) and error.result else {}
+            result = error.result.to_dict() if error.result else {}
             print(json.dumps(result | {"ok": False, "error": str(error)}))
         raise SystemExit(error.exit_status) from None
     except KeyboardInterrupt:

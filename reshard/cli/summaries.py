@@ -1,5 +1,6 @@
 """Each result as lines for a person."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -8,9 +9,9 @@ from reshard.layout import Layout
 from reshard.text import NAMELESS, count_text, duration_text, holdings_text, size_text
 
 if TYPE_CHECKING:
-    from reshard.api.results import Conversion, Difference, Estimate, Inspection
+    from reshard.api.results import Conversion, Difference, Estimate, Inspection, Iterations
 
-MAX_LINES = 200
+MAX_LINES, MANY = 200, 20
 _ERRORS = (("max_error", "maximum error"), ("relative_error", "relative error"))
 
 
@@ -24,8 +25,19 @@ def conversion(result: "Conversion") -> Iterator[str]:
     if lost := result.quantisation:
         worst = "".join(f"; at most {row['relative_error']}, in {row['tensor']}" for row in lost["worst"][:1])
         yield row("quantised", f"{lost['tensors']:,} tensors, relative error {lost['relative_error'] or 0}{worst}")
+    yield from (row("filled", part) for part in result.filled)
     yield from _dropped_rows(result.dropped)
     yield from proof_rows(result.verify.get("bytes"), result.verify.get("forward"))
+
+
+def iterations(result: "Iterations") -> Iterator[str]:
+    yield f"{len(result.iterations)} iterations of {result.source}"
+    for one in result.iterations:
+        size = f"{size_text(one['write_bytes'])} to write" if "write_bytes" in one else ""
+        yield row(
+            str(one["iteration"]),
+            f"{one['status']}: {one.get('error') or one.get('reason') or one.get('target') or size}",
+        )
 
 
 def estimate(result: "Estimate") -> Iterator[str]:
@@ -55,6 +67,7 @@ def estimate(result: "Estimate") -> Iterator[str]:
     if state := result.optimizer:
         fate = "kept, as fully_reshardable" if state["kept"] else "dropped"
         yield row("optimizer", f"{state['kind']}, {size_text(state['bytes'])}: {fate}")
+    yield from (row("filled", part) for part in result.filled)
     yield from _dropped_rows(result.dropped)
     if result.ranks:
         yield ""
@@ -87,7 +100,28 @@ def difference(result: "Difference") -> list[str]:
     more = [f"... and {len(lines) - MAX_LINES} more; --json lists them all"] * (len(lines) > MAX_LINES)
     missing = len(result.only_in_a) + len(result.only_in_b)
     total = f"{len(result.different)} of {result.tensors} tensors differ, and {missing} are in only one checkpoint"
-    return [*lines[:MAX_LINES], *more, total]
+    return [*_grouped(result, total) * (len(lines) > MANY), *lines[:MAX_LINES], *more, total]
+
+
+def _grouped(result: "Difference", total: str) -> list[str]:
+    """Neighbouring layers with the same count share a line."""
+    lines = [total]
+    for by in ("layer", "module"):
+        lines.append(f"By {by}:")
+        for (different, tensors, _), group in itertools.groupby(
+            enumerate(result.summary[f"by_{by}"]),
+            lambda item: (item[1]["different"], item[1]["tensors"], _neighbours(*item)),
+        ):
+            rows = [found for _, found in group]
+            name = "-".join(dict.fromkeys(str(found[by]) for found in (rows[0], rows[-1]))).replace("None", "others")
+            errors = [found["max_error"] for found in rows]
+            largest = "" if None in errors else f", maximum error {max(errors):.3g}"
+            lines.append(f"  {name:<24} {different} of {tensors} differ{' in each' * (len(rows) > 1)}{largest}")
+    return [*lines, ""]
+
+
+def _neighbours(place: int, found: Mapping[str, Any]) -> object:
+    return found["layer"] - place if found.get("layer") is not None else str(found)
 
 
 def _different(result: "Difference") -> Iterator[str]:

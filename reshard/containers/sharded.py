@@ -74,6 +74,14 @@ def blobs(array: Array) -> list[Blob]:
     return [array] if isinstance(array, Blob) else list(dict.fromkeys(run.blob for run in array.runs))
 
 
+def gathered(blob: Blob, piece: Piece) -> tuple[Blob, Piece]:
+    """A piece of a plain blob as a strided blob of its own, which is read without holding all that it spans."""
+    size, shape = SIZE[blob.dtype], piece.box.shape
+    offset, length = blob.offset + piece.offset * size, (piece.end - piece.offset) * size
+    own = blob._replace(offset=offset, length=length, shape=shape, strides=piece[3:] if shape != (1, 1) else None)
+    return own, Piece(piece.tensor, piece.box, 0, shape[1], 1)
+
+
 def _runs(whole: Shape, offsets: Shape, blob: Blob) -> Iterator[Run]:
     shape = blob.shape
     if shape[1:] == whole[1:]:

@@ -17,7 +17,7 @@ from reshard.formats.stored import ACTIVATION, Replica, Sources, Stored
 from reshard.formats.training import MASTER, Inferred, Optimizer, Training
 from reshard.layout import Layout
 from reshard.model import Arch
-from reshard.ops.base import Copy, Op, Ref
+from reshard.ops.base import Copy, Ref, Update
 from reshard.storage import FileInfo, Store
 
 SOURCE, TARGET = "source", "target"  # the names of two of a job's stores
@@ -31,6 +31,8 @@ class ReadOptions(NamedTuple):
     iteration: int | None = None
     rope_interleaved: bool | None = None  # None believes the checkpoint
     drop_dummy_heads: bool = False
+    refresh_mtp: bool = False  # MTP's copies of the embedding and the head are not read
+    tower: bool = True  # whether a vision tower that the config has must be there
     beside: Callable[[], SideFiles] = SideFiles  # what a trainer keeps next to the folder of weights
 
 
@@ -79,6 +81,7 @@ class Overlay(NamedTuple):
     store: Store
     files: dict[str, FileInfo]  # all that decide what it gives
     tensors: Collection[str]  # those of the checkpoint that lie here
+    config: Mapping[str, Any] = {}  # where it is a model by itself
 
 
 @dataclass
@@ -98,8 +101,9 @@ class Checkpoint:
     settings: dict[str, Any] = field(default_factory=dict)  # the framework's own, such as Megatron's args
     name: str = SOURCE  # of its own store, in a job
     overlays: dict[str, Overlay] = field(default_factory=dict)  # by the names of their stores
-    # What the overlays do to a tensor: each takes its values in fp32, and the type of the result.
-    updates: dict[str, Callable[[Op, str], Op]] = field(default_factory=dict)
+    updates: dict[str, tuple[Update, ...]] = field(default_factory=dict)  # what is done to a tensor's values, in turn
+    edits: dict[str, Any] = field(default_factory=dict)  # the flags that have changed it, for the record
+    filled: list[str] = field(default_factory=list)  # the parts that another model gave
     optimizer: Optimizer | None = None
     like: Callable[[], "Checkpoint | None"] | None = None  # opens the weights of --like, if it has any
     dtype: str | None = None  # what `keep` means, where a trainer leaves some weights narrower than the rest

@@ -14,6 +14,7 @@ from reshard.formats.tokenizer_files import lost, overlaid, tokenizer_of, with_e
 from reshard.formats.tokens import special_ids, token_count
 from reshard.model import STORAGE_ONLY, Arch
 
+TEXT_PARTS = ("text_config", "llm_config")  # where a vision-language config keeps the language model's keys
 _FREE_TO_DIFFER = ("max_positions", "mtp_layers")
 
 
@@ -171,7 +172,7 @@ def with_config(model: Description, config: dict[str, Any]) -> Description:
 def with_text_keys(model: Description, **changes: Any) -> Description:
     """Change the language model's keys, wherever the config keeps them."""
     config = dict(model.config)
-    nested = [key for key in ("text_config", "llm_config") if isinstance(config.get(key), dict)]
+    nested = [key for key in TEXT_PARTS if isinstance(config.get(key), dict)]
     config |= {key: config[key] | changes for key in nested}
     return with_config(model, config | {key: value for key, value in changes.items() if key in config or not nested})
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from reshard.containers import dcp
-from reshard.errors import InputError, some
+from reshard.errors import InputError, UnfinishedError, some
 from reshard.formats import unpublished
 from reshard.formats.adapters.megatron import ONLY_AN_ADAPTER
 from reshard.formats.checkpoint import Checkpoint, ReadOptions
@@ -30,7 +30,7 @@ _NOT_READ = (
 )
 
 
-class ConfigOnlyError(InputError):
+class ConfigOnlyError(UnfinishedError):
     """The folder has a config but no weights, which is enough for a plan."""
 
 
@@ -48,7 +48,7 @@ def open_checkpoint(store: Store, reading: ReadOptions = _AS_SAVED) -> Checkpoin
         raise
     format = next((format for format in FORMATS.values() if format.detect(files)), None)
     if format is None:
-        raise (ConfigOnlyError if CONFIG in files else InputError)(_what_instead(store, files))
+        raise (ConfigOnlyError if CONFIG in files else UnfinishedError)(_what_instead(store, files))
     checkpoint = format.read(store, files, reading._replace(beside=lambda: beside(found)))
     checkpoint.warnings += warnings
     return checkpoint
@@ -62,7 +62,7 @@ def _below(store: Store, files: dict[str, FileInfo], iteration: int | None) -> F
     """A Hugging Face model below a config is another model, or another copy: the folder's own weights are missing."""
     if any(path.startswith(JOURNAL) for path in files):
         return None
-    other = CONFIG in files
+    other = CONFIG in files and iteration is None
     found = enter(
         store, files, iteration, lambda held: _is_weights(held) and not (other and hf_files.holds_weights(held))
     )
@@ -105,7 +105,9 @@ def _weights_folder(store: Store, iteration: int | None) -> Found:
         remedy = "There are no other iterations, so leave --iteration out, or give the run's folder."
     else:
         remedy = "There are no other iterations. Check the path, and copy the whole run."
-    raise InputError(f"{named_by} names {folder}, but {store.name(folder)} is missing or holds no weights. {remedy}")
+    raise UnfinishedError(
+        f"{named_by} names {folder}, but {store.name(folder)} is missing or holds no weights. {remedy}"
+    )
 
 
 def refuse_unpublished(store: Store, files: Mapping[str, FileInfo]) -> None:

@@ -2,11 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from reshard.errors import InputError, StorageError, some
+from reshard.errors import InputError, StorageError, UnfinishedError, some
 from reshard.formats.megatron.folder import TRACKER
+from reshard.formats.nanotron import folder as nanotron
 from reshard.formats.side_files import CONFIG, LEFTOVERS, SideFiles
 from reshard.storage import FileInfo, Store
 from reshard.text import decoded
@@ -50,10 +51,25 @@ def step_of(url: str) -> int | None:
     return next((number for number in named if number is not None), None)
 
 
-def tracked(store: Store, files: Mapping[str, FileInfo]) -> tuple[str, str] | None:
+def tracked(store: Store, files: Mapping[str, FileInfo], names: Sequence[str] = TRACKERS) -> tuple[str, str] | None:
     """The folder's tracker, and what that says."""
-    name = next((name for name in TRACKERS if name in files), None)
+    name = next((name for name in names if name in files), None)
     return (name, decoded(bytes(store.read(name, 0, min(files[name].size, 4096)))).strip()) if name else None
+
+
+def run_steps(store: Store) -> tuple[list[int], int | None]:
+    """The steps that have a folder in a run, finished or not, and the last that its tracker vouches for."""
+    files = store.files()
+    for _ in range(2):  # torchtitan keeps its steps in a folder of their own
+        folders = subfolders(files)
+        if steps := {number for number in map(step_number, folders) if number is not None}:
+            last = tracked(store, files, (*TRACKERS, nanotron.TRACKER))
+            return sorted(steps), step_number(last[1]) if last else None
+        inner = [name for name, held in folders.items() if any(step_number(f) is not None for f in subfolders(held))]
+        if len(inner) != 1:
+            break
+        store, files = store.child(inner[0]), folders[inner[0]]
+    return [], None
 
 
 def candidates(files: Files, detect: Callable[[Files], bool], depth: int = MAX_DEPTH) -> dict[str, Files]:
@@ -68,7 +84,7 @@ def candidates(files: Files, detect: Callable[[Files], bool], depth: int = MAX_D
 def enter(store: Store, files: Files, iteration: int | None, detect: Callable[[Files], bool]) -> Found | None:
     """Go down to the weights, by the trackers and wherever there is no choice. None if there are none."""
     found = Found(store, files)
-    while not detect(found.files):
+    while iteration is not None or not detect(found.files):
         store, files, _ = found
         if not (folders := candidates(files, detect)):
             return None
@@ -81,7 +97,7 @@ def enter(store: Store, files: Files, iteration: int | None, detect: Callable[[F
             name for name in folders if name == wanted or (wanted.isdecimal() and steps.get(name) == int(wanted[:19]))
         ]
         if asker and not named:
-            raise InputError(
+            raise UnfinishedError(
                 f"{asker} names {wanted[:80]!r}, but {store.url} has no weights of that step. "
                 f"It has {some(folders, 8)}: give one of those folders."
             )
@@ -94,7 +110,7 @@ def enter(store: Store, files: Files, iteration: int | None, detect: Callable[[F
                 f"Give one of those folders{', or --iteration' * bool(steps)}."
             )
         found = Found(store.child(named[0]), folders[named[0]], True)
-    return found if iteration is None else None
+    return found
 
 
 def side_files_in(store: Store, files: Mapping[str, FileInfo]) -> SideFiles:

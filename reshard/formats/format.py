@@ -56,3 +56,6 @@ class Format:
     quantise: Callable[[Checkpoint, str, Sequence[str]], Quantisation] | None = None
     # If a source's optimizer state is kept unless dropped: the warnings that go with that, or a refusal.
     keep_optimizer: Callable[[Checkpoint, WriteOptions], list[str]] | None = None
+    # If it holds only a part of a source: that part as a checkpoint, and this record with its writer and opener.
+    extract: Callable[[Checkpoint], tuple[Checkpoint, "Format"]] | None = None
+    reopen: Callable[[Store], Checkpoint] | None = None

@@ -5,18 +5,25 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from reshard.errors import InputError, memory_explained, some
+from reshard.families.fields import MTP_KEY
 from reshard.formats.adapters.attach import ADAPTER, attach
-from reshard.formats.checkpoint import SOURCE, TARGET, Checkpoint, ReadOptions
+from reshard.formats.checkpoint import SOURCE, TARGET, Checkpoint, Description, ReadOptions
 from reshard.formats.describe import describe
 from reshard.formats.detect import ConfigOnlyError, open_checkpoint, refuse_unpublished
 from reshard.formats.downloads import check_download
+from reshard.formats.edits.average import averaged
+from reshard.formats.edits.common import text_part
+from reshard.formats.edits.edits import Edits
+from reshard.formats.edits.fill import filled
 from reshard.formats.hf.entries import as_spelt
 from reshard.formats.hf.files import listed_keys
 from reshard.formats.hf.from_config import from_config
+from reshard.formats.hf.read import mtp_layers
 from reshard.formats.outline import NoArchitectureError
 from reshard.formats.side_files import CONFIG, MAX_SIZE, OTHER_ADAPTER, TOO_LARGE, SideFiles
 from reshard.gc import gc_paused
@@ -24,6 +31,7 @@ from reshard.storage import FileInfo, Store, open_store
 
 Location = str | os.PathLike[str]
 StoreOptions = Mapping[str, Any] | None
+_ON_THE_HUB = re.compile(r"(?:hf://|https://huggingface\.co/)(\w[\w.-]*/[\w.-]+)(?:@([^/]+))?/?(.*)", re.ASCII)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -36,6 +44,10 @@ class SourceSpec:
     like: Location | None = None
     adapter: Location | None = None
     reading: ReadOptions = dataclasses.field(default_factory=ReadOptions)
+    edits: Edits = dataclasses.field(default_factory=Edits)
+    fill_from: Location | None = None
+    others: tuple[Location, ...] = ()  # to average it with
+    weights: tuple[float, ...] = ()  # its own, then theirs
 
     @functools.cached_property
     def store(self) -> Store:
@@ -43,18 +55,46 @@ class SourceSpec:
 
     def open(self, like: SideFiles | None = None) -> Checkpoint:
         """`like` stands in for --like, where that is not given."""
-        store = self.store
+        checkpoint = self._open_one(like)
+        if self.others:
+            specs = (self.other(location, self.options_for(location)) for location in self.others)
+            specs = (
+                dataclasses.replace(s, fill_from=self.fill_from, adapter=self.adapter, reading=self.reading)
+                for s in specs
+            )
+            others = [spec._open_one(like, checkpoint.model.side_files) for spec in specs]
+            checkpoint = averaged([checkpoint, *others], self.weights)
+            checkpoint.edits = {"weights": self.weights}
+        return self.edits.apply(checkpoint)
+
+    def _open_one(self, like: SideFiles | None, otherwise: SideFiles | None = None) -> Checkpoint:
+        """`otherwise` is for a checkpoint that turns out to have no config."""
+        store, reading, base = self.store, self.reading, None
         if self.like is not None:
             like = _side_files_at(self.like, self.options_for(self.like), carried=True)
+        if self.fill_from is not None:
+            wanted = ReadOptions(keep_mtp=reading.keep_mtp, refresh_mtp=True)
+            base = SourceSpec(self.fill_from, self.options_for(self.fill_from), reading=wanted).open()
+            reading, otherwise = reading._replace(refresh_mtp=True, tower=False), base.model.side_files
         with gc_paused(), memory_explained(f"reading the headers of {store.url}"):
-            checkpoint = open_checkpoint(store, self.reading._replace(like=like))
+            try:
+                checkpoint = open_checkpoint(store, reading._replace(like=like))
+            except NoArchitectureError:
+                if like or not otherwise:
+                    raise
+                checkpoint = open_checkpoint(store, reading._replace(like=otherwise))
+            checkpoint = filled(checkpoint, base) if base else checkpoint
             if self.adapter is not None:
                 checkpoint = attach(checkpoint, store_at(self.adapter, self.options_for(self.adapter), ADAPTER))
         _name_what_stays(checkpoint)
+        keys: Callable[[], Collection[str]] = tuple
         if self.like is not None and not os.fspath(self.like).endswith(".json"):
             model, folder = checkpoint.model, store_at(self.like, self.options_for(self.like), SOURCE)
-            checkpoint.model = model._replace(family=as_spelt(model.family, model.arch, lambda: listed_keys(folder)))
+            keys = functools.cache(lambda: listed_keys(folder))
+            checkpoint.model = model._replace(family=as_spelt(model.family, model.arch, keys))
             checkpoint.like = self._open_like
+        if self.like is not None and like and reading.keep_mtp:
+            checkpoint.warnings += _parts_left_out(checkpoint.model, like, keys)
         return checkpoint
 
     def _open_like(self) -> Checkpoint | None:
@@ -71,7 +111,11 @@ class SourceSpec:
                 return self.open()
         model = describe(_side_files_at(self.location, self.store_options), None)
         assert model
-        return from_config(model, self.reading.keep_mtp, self.store)
+        if self.others or self.fill_from is not None:
+            raise InputError(
+                f"{self.store.url} has no weights, and a plan of an average or of --fill-from needs their headers."
+            )
+        return self.edits.apply(from_config(model, self.reading, self.store))
 
     def other(self, location: Location, store_options: StoreOptions) -> "SourceSpec":
         """The checkpoint that this one is compared with."""
@@ -85,11 +129,28 @@ def store_at(location: Location, options: StoreOptions, side: str) -> Store:
     if not os.fspath(location).strip():
         raise InputError(f"The {side} path is empty. Give a folder or a URL.")
     text = os.fspath(location)
+    if side == TARGET and (hub := _ON_THE_HUB.fullmatch(text)):
+        upload = shlex.join(["hf", "upload", hub[1], "DIR", hub[3] or ".", *["--revision", hub[2]] * bool(hub[2])])
+        raise InputError(f"reshard does not write to the Hub. Convert to a folder DIR, then run: {upload}")
     if side != TARGET and _HUB_ID.fullmatch(text) and not os.path.exists(text.split("/")[0]):
         location = f"hf://{text}"
     store = open_store(location, options)
     store.side = side
     return store
+
+
+def _parts_left_out(model: Description, like: SideFiles, keys: Callable[[], Collection[str]]) -> list[str]:
+    """Many configs declare MTP layers that their release lacks, so the keys of --like decide where it has any."""
+    if not model.family_name or "mtp.proj" not in model.family.names or not (config := like.config()):
+        return []
+    declared = model.family.read(config).mtp_layers
+    if max(declared, 1) <= model.arch.mtp_layers:
+        return []
+    stated = config.get(MTP_KEY) or text_part(config).get(MTP_KEY)
+    count = mtp_layers(model, keys()) if keys() else declared * bool(stated)
+    left = count - model.arch.mtp_layers
+    note = f"--like has {left} MTP layer{'s' * (left > 1)} that the source lacks. For that, give it as --fill-from."
+    return [note] * (left > 0)
 
 
 def _name_what_stays(checkpoint: Checkpoint) -> None:
@@ -105,7 +166,7 @@ def _name_what_stays(checkpoint: Checkpoint) -> None:
         TOO_LARGE: f"{{}} stayed behind: a side file may have {MAX_SIZE >> 20} MiB. Copy what you need yourself.",
         OTHER_ADAPTER: "The folder also holds an adapter ({}). To merge it, give that folder as --adapter.",
     }
-    if checkpoint.overlays:
+    if ADAPTER in checkpoint.overlays:
         del warnings[OTHER_ADAPTER]
     checkpoint.warnings += [warnings[rule].format(some(names)) for rule, names in left.items() if rule in warnings]
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection
 
 from reshard.errors import InputError
+from reshard.formats.adapters.extract import PEFT
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.format import Format
 from reshard.formats.hf.format import HF
@@ -14,7 +15,7 @@ from reshard.layout import Layout
 from reshard.storage import Store
 
 # The first that detects a folder reads it.
-FORMATS = {format.name: format for format in (TORCH_DIST, LEGACY, NANOTRON, HF, *TRAINERS)}
+FORMATS = {format.name: format for format in (TORCH_DIST, LEGACY, NANOTRON, HF, *TRAINERS, PEFT)}
 
 WRITABLE = sorted(name for name, format in FORMATS.items() if format.write)
 

@@ -12,9 +12,10 @@ from reshard.dtypes import SIZE
 from reshard.errors import InputError, some
 from reshard.model import Shape, matrix
 from reshard.ops.base import Ref
+from reshard.ops.lora import LORA_A as LORA_A
+from reshard.ops.lora import LORA_B as LORA_B
 from reshard.pieces import PADDING, Box, Piece, covered, new
 
-LORA_A, LORA_B = "#lora_a", "#lora_b"  # an adapter's factors, after the name of the tensor that they change
 ACTIVATION = "#activation"  # after the key of a scale that a quantised release holds for activations
 # The rules by which more than one format leaves a key behind.
 MTP_DROPPED = "MTP layers"
@@ -22,7 +23,12 @@ OPTIMIZER_DROPPED = "optimizer state"
 DUMMY_HEADS_DROPPED = "dummy attention heads, not checked for zeros"
 STATE_DROPPED = "RNG state, FP8 history and other run state"
 ROTARY_DROPPED = "rotary tables, which follow from the config"
+TOWER = ("vision.", "projector.")  # the starts of its tensors' names
 _FEW = 16
+
+
+class UnknownKeysError(InputError):
+    """The checkpoint holds tensors that its model does not have."""
 
 
 class Part(NamedTuple):
@@ -45,6 +51,13 @@ class Stored:
             return self._held
         (name, blob), (rows, columns) = self._held, matrix(self.shape)
         return [Part(blob, Piece(name, Box.whole(rows, columns), 0, columns, 1))]
+
+    def named(self, name: str) -> "Stored":
+        if isinstance(self._held, tuple):
+            return Stored(self.dtype, self.shape, (name, self._held[1]))
+        if self._held[0].piece.tensor == name:
+            return self
+        return Stored(self.dtype, self.shape, [Part(blob, new(Piece, (name, *rest[1:]))) for blob, rest in self._held])
 
     def near(self, box: Box) -> list[Part]:
         """At least the parts that overlap the box. Each of hundreds of ranks may hold one."""
@@ -176,10 +189,17 @@ class Inventory:
                 f"{list(wanted)}. Use the config that belongs to these weights."
             )
 
-    def tensors(self, shapes: Mapping[str, Shape], family: str, key_of: Callable[[str], str]) -> dict[str, Stored]:
-        """The tensors, once every one is whole. `key_of` gives the format's name for a tensor, for messages."""
+    def tensors(
+        self, shapes: Mapping[str, Shape], family: str, key_of: Callable[[str], str], tower: bool = True
+    ) -> dict[str, Stored]:
+        """The tensors, once every one is whole. `key_of` gives the format's name for a tensor, for messages.
+
+        Unless `tower`, all of a vision tower may be absent.
+        """
+        if not tower and not any(name.startswith(TOWER) for name in self.names()):
+            shapes = {name: shape for name, shape in shapes.items() if not name.startswith(TOWER)}
         if self._unknown:
-            raise InputError(
+            raise UnknownKeysError(
                 f"{self.where} holds {some(dict.fromkeys(self._unknown))}, which a {family} model with this config "
                 "does not have. Use the config that belongs to these weights, or remove what the model does not use."
             )
@@ -187,6 +207,8 @@ class Inventory:
             raise InputError(
                 f"{self.where} lacks {some(dict.fromkeys(map(key_of, missing)))}. "
                 "Copy the whole checkpoint, and check that the config belongs to it."
+                + " If training left the vision tower out, give --fill-from."
+                * all(n.startswith(TOWER) for n in missing)
             )
         return {name: self._whole(name, shape) for name, shape in shapes.items()}
 

@@ -70,7 +70,7 @@ class _Checker:
     def compare_layers(self) -> bool:
         session, out = self._session, self._out
         a, run = self._sides["reference"]
-        if a.adapter:  # merged as the target is stored, so that rounding hides no small adapter
+        if a.adapter or a.edits.resized:  # made as the target is stored, so that rounding hides no small change
             session.open(*self._sides["target"])
             run = run._replace(merged=session.surveys[0].precision.plain)
             self._sides["reference"] = a, run

@@ -1,14 +1,22 @@
 """What a forward check is told about a checkpoint. Nothing here comes from reshard's weight tables."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from reshard.containers.sharded import Arrays
 from reshard.layout import Layout
 from reshard.storage import Store
 
 MEGATRON = ("megatron", "megatron-legacy")
+
+
+class Edits(NamedTuple):
+    """What the user has asked to change in a Hugging Face side. Its config says so already."""
+
+    layers: tuple[int, ...] = ()  # those that are kept
+    resized: bool = False  # its tables may have another vocabulary than the config
+    base: tuple[Store, Mapping[str, Any]] | None = None  # the folder and config of a model that gives missing parts
 
 
 @dataclass(frozen=True)
@@ -24,3 +32,4 @@ class Side:
     rope_interleaved: bool | None = None  # for nanotron: the user's word, where it overrules the checkpoint's
     unmapped: tuple[str, ...] = ()  # saved settings that the converter found no place for
     arrays: Arrays | None = None  # a trainer's shards under transformers' names, in place of Hugging Face files
+    edits: Edits = field(default_factory=Edits)

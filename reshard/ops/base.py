@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -123,6 +123,20 @@ class Op(ABC):
     @property
     def inputs(self) -> list[Ref]:
         return [ref for ref, _ in self.needs(_ANY)]
+
+
+ValuesOf = Callable[[str, str | None], Op]  # those of the tensor whose name has this suffix, in this type
+
+
+class Update(Protocol):
+    """What a job does to a tensor's values. It names no tensor, so equal layers share it."""
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        """Those of the further tensors that it reads."""
+
+    def __call__(self, base: Op, of: ValuesOf, dtype: str) -> Op:
+        """`base` gives the values so far, in fp32."""
 
 
 class InPlace(Op):

@@ -5,14 +5,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from reshard.dtypes import Values
-from reshard.ops.base import Copy, Fetch, Need, Op, floats, rounded
+from reshard.ops.base import Fetch, Need, Op, ValuesOf, floats, rounded
 from reshard.pieces import Box
+
+LORA_A, LORA_B = "#lora_a", "#lora_b"  # an adapter's factors, after the name of the tensor that they change
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    scale: float
+    suffixes: tuple[str, ...] = LORA_A, LORA_B
+
+    def __call__(self, base: Op, of: ValuesOf, dtype: str) -> Op:
+        return Merge(of(LORA_A, None), of(LORA_B, None), self.rank, self.scale, base, dtype)
 
 
 @dataclass(frozen=True, slots=True)
 class Merge(Op):
-    a: Copy
-    b: Copy
+    a: Op
+    b: Op
     rank: int
     scale: float
     base: Op

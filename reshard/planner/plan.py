@@ -76,7 +76,7 @@ class Plan:
 
     def measures(self) -> Recipes:
         """What a pass before the move must measure."""
-        return measures.wanted(self.recipes.where(measures.is_overall).values())
+        return measures.wanted(self.recipes.where(measures.needs_any).values())
 
     def replicas(self, thorough: bool) -> list[Replica]:
         """The source's copies that are compared before anything is written."""
@@ -108,6 +108,7 @@ class Plan:
 
 def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) -> Plan:
     writing = dataclasses.replace(request.writing, object_size=budget.outputs)
+    source, to = to.extract(source) if to.extract else (source, to)
     source.model.require(to.name, request.dtype)
     with gc_paused():
         source = with_optimizer(source, to, request)

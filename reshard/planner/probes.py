@@ -56,7 +56,7 @@ def parts(source: Checkpoint, names: Iterable[str], replicas: list[Replica], bud
     wants = (reads.Want(source.copy(key.tensor), key.box, key) for key in sorted(keys))
     moves = list(reads.moves(wants, source.stored(), budget.reads))
     for number, replica in enumerate(replicas):
-        moves += part(source.name, replica.part, number, budget)
+        moves += part(source.ref(replica.part.piece.tensor).source, replica.part, number, budget)
     return list(reads.batched(moves, budget.reads))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from reshard.containers.blob import Blob
+from reshard.containers.sharded import gathered
 from reshard.containers.torchzip import ITEM_HEAD
 from reshard.dtypes import SIZE
 from reshard.formats.stored import Lookup
@@ -73,7 +74,18 @@ def moves(wants: Iterable[Want], stored: Lookup, limit: int) -> Iterator[Move]:
                 for blob, piece in stored[ref].near(needed)
                 if (part := piece.box.overlap(needed))
             ]
+            if len(inputs) > 1 and len({item.source for item in inputs}) > 1:
+                inputs = [_bounded(item, limit // len(inputs)) for item in inputs]
             yield Move(Want(want.op, box, want.purpose), inputs)
+
+
+def _bounded(item: Input, most: int) -> Input:
+    """A box is cut to suit one source. Where another spreads it thinly, it is gathered there a slab at a time."""
+    source, blob, piece = item
+    spread = piece.end - piece.offset
+    if blob.item or blob.strides or spread < 4 * piece.box.size or spread * SIZE[blob.dtype] <= most:
+        return item
+    return Input(source, *gathered(blob, piece))
 
 
 def batched(moves: Iterable[Move], limit: int) -> Iterator[Batch]:

@@ -95,12 +95,18 @@ def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
     def stored_as(name: str) -> tuple[object, ...]:
         stored = source.encodings.get(name)
         parts = registry.named(stored).components if stored else Encoding.components
-        return id(stored), *[source.tensors[name + part[0]].dtype for part in parts]
+        own = id(stored), *[source.tensors[name + part[0]].dtype for part in parts]
+        if unchanged:
+            return own
+        updates = source.updates.get(name, ())
+        further = (stored_as(name + suffix) for update in updates for suffix in update.suffixes)
+        return own, source.ref(name + parts[0][0]).source, updates, *further
 
     def own(name: str, weight: Weight) -> Recipes:
-        if weight.verbatim or (name in held and unchanged and encodings.get(name) == held[name]):
+        kept = name in held and not source.from_master and encodings.get(name) == held[name]
+        if (weight.verbatim or kept) and name not in source.updates:
             return as_stored(source, name)
-        dtype = quantisation.dtypes.get(name) or (None if weight.keeps_precision else plain)
+        dtype = quantisation.dtypes.get(name) or (None if weight.keeps_precision or weight.verbatim else plain)
         return encoded(source, name, weight.shape, encodings.get(name), dtype)
 
     for name, weight in weights(model.arch).items():
@@ -116,7 +122,9 @@ def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
                 recipes.patterns[module + leaf] = pattern
             continue
         patterns = recipes.add(first := own(name, weight))
-        if unchanged and all(ref.tensor.startswith(module) for p in patterns for ref in p.recipe.op.within(Ref)):
+        if not source.from_master and all(
+            ref.tensor.startswith(module) for p in patterns for ref in p.recipe.op.within(Ref)
+        ):
             made[alike] = [(part[len(module) :], pattern) for part, pattern in zip(first, patterns, strict=True)]
     for name in source.activation_scales if carried else ():
         recipes.add(as_stored(source, name))
@@ -197,9 +205,12 @@ def encoded(source: Checkpoint, name: str, shape: Shape, encoding: Encoding | No
 
 def values(source: Checkpoint, name: str, dtype: str | None) -> Op:
     """A tensor's values in this type, with any update made. None keeps a plain type, and makes others bf16."""
-    base = _stored_values(source, name, dtype)
-    update = source.updates.get(name)
-    return update(_stored_values(source, name, "fp32"), base.dtype) if update else base
+    op = _stored_values(source, name, dtype)
+    if updates := source.updates.get(name):
+        op, dtypes = _stored_values(source, name, "fp32"), ["fp32"] * (len(updates) - 1) + [op.dtype]
+        for update, result in zip(updates, dtypes, strict=True):
+            op = update(op, lambda suffix, wanted: values(source, name + suffix, wanted), result)
+    return op
 
 
 def _stored_values(source: Checkpoint, name: str, dtype: str | None) -> Op:

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -79,7 +79,7 @@ class Units(Sequence[Unit]):
 
     def __init__(self, files: list[OutFile], recipes: SharedRecipes, stored: Sources, budget: Budget) -> None:
         self._files, self._recipes, self._stored, self._budget = files, recipes, stored, budget
-        self.largest: Mapping[str, float] = {}  # once `measures` are taken
+        self.measured: measures.Measured = {}
         self.outlines, self.first_closing, self._numbers, self.counted = outline(files, budget)
 
     def __len__(self) -> int:
@@ -88,7 +88,7 @@ class Units(Sequence[Unit]):
     def __getitem__(self, number: Any) -> Any:
         outputs = [self._output(part) for part in self.outlines[number]]
         names = dict.fromkeys(p.tensor for output in outputs for fill in output.fills for p in fill.pieces)
-        ops = {name: measures.given(self._recipes[name].op, self.largest) for name in names if name != PADDING}
+        ops = {name: measures.given(self._recipes[name].op, self.measured) for name in names if name != PADDING}
         needed = {ref: self._stored[ref] for op in ops.values() for ref in op.inputs}
         return Unit(outputs, ops, needed, number >= self.first_closing)
 
@@ -111,7 +111,11 @@ class Units(Sequence[Unit]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         files = [(path, [section[:] for section in sections], whole) for path, sections, whole in self._files]
-        return _derived, (files, self._recipes, self._stored, self._budget, self.fingerprint), {"largest": self.largest}
+        return (
+            _derived,
+            (files, self._recipes, self._stored, self._budget, self.fingerprint),
+            {"measured": self.measured},
+        )
 
     def _output(self, part: Outline) -> Output:
         output, at, pending = (

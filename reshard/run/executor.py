@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, Self, TypeVar
 
@@ -54,6 +54,11 @@ class Backlog(deque[tuple[Series, int]]):
 
 class Executor(ABC):
     workers: int
+    kept = False  # for the next job of a `Pool`
+
+    @abstractmethod
+    def use(self, setup: Setup) -> None:
+        """Give the workers another job's stores, and forget the last one's `on_every_node`."""
 
     @abstractmethod
     def work(self, backlog: Backlog) -> Iterator[tuple[Series, list[int], Any]]:
@@ -81,6 +86,26 @@ class Executor(ABC):
         self.close()
 
 
+class Pool:
+    """One executor for jobs that run one after another. A job that fails closes it, and the next gets a new one."""
+
+    def __init__(self, start: Callable[[Setup], Executor]) -> None:
+        self._start = start
+        self._executor: Executor | None = None
+
+    def start(self, setup: Setup) -> Executor:
+        if self._executor and self._executor.kept:
+            self._executor.use(setup)
+        else:
+            self._executor = self._start(setup)
+            self._executor.kept = True
+        return self._executor
+
+    def close(self) -> None:
+        if self._executor and self._executor.kept:
+            self._executor.close()
+
+
 class LocalExecutor(Executor):
     def __init__(self, setup: Setup, workers: int | None = None) -> None:
         self.workers = workers or default_workers()
@@ -98,6 +123,9 @@ class LocalExecutor(Executor):
             for future in wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done:
                 series, number = running.pop(future)
                 yield series, [number], series.total({number: future.result()})
+
+    def use(self, setup: Setup) -> None:
+        self._worker.stores = setup.stores
 
     def on_every_node(self, task: Task[T]) -> dict[str, T]:
         return {"this machine": task.run(self._worker)}

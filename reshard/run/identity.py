@@ -37,6 +37,7 @@ def identify(plan: Plan) -> dict[str, Any]:
         **{name: {"url": overlay.store.url, "files": overlay.files} for name, overlay in source.overlays.items()},
         "options": options | {"memory_per_worker": plan.budget.memory, "equal_parts": plan.budget.equal_parts},
         "reading": {"rope_interleaved": request.rope_interleaved},  # it changes values, and the URL does not show it
+        "edits": source.edits or None,
         "planner_version": planner.VERSION,
         "small_files": small_files.hashes(plan.target.every_small_file()),
         "mapping": _mapping(plan),
@@ -72,6 +73,8 @@ def changes(before: Identity, after: Identity) -> list[str]:
 
 def _changes(before: Identity, after: Identity) -> Iterator[str]:
     options = _differing(before.get("reading"), after["reading"]) | _differing(before.get("options"), after["options"])
+    edits = fields(before.get("edits")), fields(after["edits"])
+    options |= {name: (edits[0].get(name), edits[1].get(name)) for name in _unequal(*edits)}
     for name, (old, new) in options.items():
         yield f"--{name.replace('_', '-')} has changed from {old!r} to {new!r}"
     old, new = fields(before.get(SOURCE)), after[SOURCE]
@@ -82,7 +85,7 @@ def _changes(before: Identity, after: Identity) -> Iterator[str]:
     small = _unequal(before.get("small_files"), after["small_files"])
     was, now = sources(before), sources(after)
     others = [
-        f"--{name}, or one of its files, has changed"
+        f"{'--' * (' ' not in name)}{name}, or one of its files, has changed"
         for name in sorted({*was, *now} - {SOURCE})
         if name not in was.keys() & now.keys()
         or was[name]["url"] != now[name]["url"]

@@ -56,6 +56,7 @@ class Context:
     progress: Progress
     verify: bool
     forward: Callable[[Checkpoint], dict[str, Any]] | None  # checks what was written
+    again: bool = True  # whether checks that an earlier run has passed are made again
     outcome: Outcome = field(default_factory=Outcome)
 
     @contextlib.contextmanager
@@ -68,9 +69,13 @@ class Context:
             self.progress.record(f"Starting {executor.workers} workers")
             yield Scanner(executor, plan.budget, self.progress)
             self.outcome.workers = executor.workers
+        except BaseException:
+            executor.kept = False  # only closing it shows that no task still writes
+            raise
         finally:
-            with plan.source.store.stopping(), self.target.stopping():
-                executor.close()
+            if not executor.kept:
+                with plan.source.store.stopping(), self.target.stopping():
+                    executor.close()
 
     def check_forward(self, store: Store) -> None:
         if self.forward:
@@ -86,7 +91,7 @@ class Context:
 
 
 def run_job(run: Context, overwrite: bool) -> Outcome:
-    """Every executor is closed before this returns. A failed forward check is in the outcome, and is not raised."""
+    """No task is running when this returns. A failed forward check is in the outcome, and is not raised."""
     with stoppable((*run.plan.source.stores().values(), run.target), run.progress.note):
         state = TargetState.at(run.target)
         if state.swapping:  # finishing that removes files
@@ -114,6 +119,10 @@ def _again(run: Context, state: TargetState, record: dict[str, Any]) -> None:
     run.outcome.quantisation = record.get("quantisation")
     if altered := sorted({*state.altered(), *(state.resized(plan) if vouched else ())}):
         raise admit.not_intact(state, altered)
+    earlier, levels = manifest.checks(record), ["bytes"] * run.verify + ["forward"] * bool(run.forward)
+    if vouched and not run.again and earlier.keys() >= {*levels} and all(check["ok"] for check in earlier.values()):
+        run.outcome.checks, run.outcome.resumed_bytes = earlier, plan.write_bytes
+        return
     if vouched:
         _recheck(run, state, record)
         return

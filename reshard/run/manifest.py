@@ -41,6 +41,7 @@ def build(
         "dropped": {
             rule: {"count": len(keys), "keys": sorted(keys)[:MAX_LISTED]} for rule, keys in plan.source.dropped.items()
         },
+        "filled": plan.source.filled,
         "warnings": plan.source.warnings + plan.target.warnings,
         "verify": proof(checks),
         "quantisation": None,

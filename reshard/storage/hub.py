@@ -109,7 +109,7 @@ class HubStore(PrefixStore):
         return None if info is None else bytes(self.read(path, 0, info.size))
 
     def _read_only(self, *arguments: object, **named: object) -> NoReturn:
-        raise InputError(f"{self.url} is read only. Convert to a folder or a bucket, then use `hf upload`.")
+        raise InputError(f"{self.url} is read only. Give a folder or a bucket.")
 
     put = create = delete = begin = write_part = finish = abort = _read_only
 

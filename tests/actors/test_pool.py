@@ -13,6 +13,7 @@ import pytest
 import ray
 from reshard_actors.pool import RayExecutor
 
+import reshard
 from reshard.errors import InputError, StorageError
 from reshard.run.executor import Backlog
 from reshard.run.mover.worker import Setup
@@ -165,6 +166,17 @@ def test_closing_stops_the_writing_and_frees_the_cluster(pool, tmp_path):
         time.sleep(0.05)
     time.sleep(0.1)
     assert log.stat().st_size == written
+
+
+def test_one_pool_exports_every_iteration(cluster, tmp_path, monkeypatch):
+    pools, real = [], RayExecutor.__init__
+    monkeypatch.setattr(RayExecutor, "__init__", lambda self, *given: pools.append(self) or real(self, *given))
+    for step in (1, 2, 3):
+        plain_model.save(tmp_path / f"run/checkpoint-{step}", ffn=128 * step, layers=1)
+    result = reshard.convert(tmp_path / "run", tmp_path / "out-{iteration}", "megatron", iteration="all")
+    assert len(pools) == 1 and [(one["executor"], one["status"]) for one in result.iterations] == [("ray", "done")] * 3
+    for step in (1, 2, 3):
+        assert reshard.verify(tmp_path / f"run/checkpoint-{step}", tmp_path / f"out-{step}", executor="local").ok
 
 
 def test_it_converts_through_ray_client(cluster, tmp_path):

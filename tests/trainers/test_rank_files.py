@@ -14,7 +14,7 @@ import reshard
 from reshard.families.registry import BUILT_IN, MULTIMODAL
 from reshard.formats.trainers.by_key import RENAMED
 from tests.frontier import peers
-from tests.support import tiny, weights
+from tests.support import tiny, tiny_vision, weights
 from tests.support.trainers import as_rank, save_verl
 from tests.trainers import saves
 
@@ -36,8 +36,19 @@ def test_every_family_comes_out_as_transformers_saves_it(family, tmp_path):
 @pytest.mark.parametrize("name", peers.TWINS)
 def test_so_do_the_newest(name, tmp_path):
     model = peers.model(peers.unpack(name, tmp_path) / "hf")
-    out = exported(save_verl(tmp_path / "actor", model.state_dict(), model.config, (2,)))
-    weights.assert_same(peers.model(out).state_dict(), model.state_dict())
+    source = save_verl(tmp_path / "actor", model.state_dict(), model.config, (2,))
+    if model.config.model_type in ("deepseek_v4", "glm5_next", "kimi_k25", "minimax_m3_vl"):
+        with pytest.raises(reshard.InputError, match="under other names than its files have"):
+            exported(source)
+    else:
+        weights.assert_same(peers.model(exported(source)).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("family", tiny_vision.FAMILIES)
+def test_and_those_with_a_tower(family, tmp_path):
+    model = tiny_vision.build(family)
+    model.save_pretrained(tmp_path / "twin")
+    assert reshard.diff(tmp_path / "twin", save_verl(tmp_path / "actor", model.state_dict(), model.config, (2,))).ok
 
 
 MESHES = {

@@ -12,6 +12,7 @@ SPARSE, HEAVY = 4, 128  # the two ratios. An indexer chooses among the tokens of
 @dataclass(frozen=True)
 class Csa(Block):
     title = "compressed attention"
+    BY_LAYER = ("ratios",)
 
     heads: int
     q_rank: int

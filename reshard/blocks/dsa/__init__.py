@@ -10,6 +10,7 @@ from reshard.blocks.mla import Mla
 @dataclass(frozen=True)
 class Dsa(Mla):
     title = "DeepSeek sparse attention"
+    FOLLOWERS = ("shared",)
 
     index_heads: int = 0
     index_dim: int = 0

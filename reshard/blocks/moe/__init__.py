@@ -10,6 +10,7 @@ from reshard.blocks.mlp import Mlp
 @dataclass(frozen=True)
 class Moe(Block):
     title = "mixture of experts"
+    FIRST_LAYERS = ("hash_layers",)
     experts: int
     expert_ffn: int
     shared_ffn: int

@@ -1,8 +1,6 @@
 """Attach an adapter to its base, and prove that all of it will be merged."""
 
 import dataclasses
-import functools
-from typing import Any
 
 from reshard.errors import InputError
 from reshard.formats.adapters import inline, megatron, peft
@@ -12,10 +10,10 @@ from reshard.formats.checkpoint import Checkpoint, Overlay
 from reshard.formats.describe import as_classifier, with_config, with_text_keys
 from reshard.formats.downloads import check_download
 from reshard.formats.megatron.folder import TRACKER
-from reshard.formats.stored import LORA_A, LORA_B, Part, Stored
+from reshard.formats.stored import LORA_A, LORA_B
 from reshard.formats.trainers.ranks import VERL_RANK
 from reshard.model import logical_tensors, matrix
-from reshard.ops.lora import Merge
+from reshard.ops.lora import Lora
 from reshard.storage import Store
 
 ADAPTER = "adapter"  # the name of its store
@@ -71,10 +69,8 @@ def attached(base: Checkpoint, reader: Reader) -> Checkpoint:
     for file in reader.side_files.origins():
         used[file.path if file.store is reader.store else f"../{file.path}"] = file.info
     merged.overlays = base.overlays | {ADAPTER: Overlay(reader.store, dict(sorted(used.items())), added)}
-    merged.updates = {
-        name: functools.partial(Merge, merged.copy(name + LORA_A), merged.copy(name + LORA_B), rank, scale)
-        for name, (rank, scale) in adapter.merges.items()
-    }
+    kept = {name: updates for name, updates in merged.updates.items() if name not in added}
+    merged.updates = kept | {name: (*kept.get(name, ()), Lora(*merge)) for name, merge in adapter.merges.items()}
     return merged
 
 
@@ -100,14 +96,9 @@ def _add(merged: Checkpoint, adapter: AdapterWeights) -> set[str]:
 
 def _untie(merged: Checkpoint) -> None:
     """An adapter on one of two tied tables leaves the other as it was, so they are tied no longer."""
-    embed = merged.tensors["embed"]
-    parts = [Part(blob, piece._replace(tensor="head")) for blob, piece in embed.parts]
-    merged.tensors["head"] = Stored(embed.dtype, embed.shape, parts)
-    config: dict[str, Any] = merged.model.config | {"tie_word_embeddings": False}
-    for key in ("text_config", "llm_config"):
-        if isinstance(config.get(key), dict):
-            config[key] = config[key] | {"tie_word_embeddings": False}
-    merged.model = with_config(merged.model, config)
+    merged.tensors["head"] = merged.tensors["embed"].named("head")
+    merged.model = with_text_keys(merged.model, tie_word_embeddings=False)
+    merged.model = with_config(merged.model, merged.model.config | {"tie_word_embeddings": False})
     merged.warnings = [*merged.warnings, "The adapter changes the embedding or the output layer, so they are untied."]
 
 

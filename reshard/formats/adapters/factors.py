@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from reshard.containers.blob import Blob
-from reshard.containers.sharded import Array
-from reshard.dtypes import SIZE
+from reshard.containers.sharded import Array, gathered
 from reshard.errors import InputError
 from reshard.formats.hf.entries import Entry
 from reshard.formats.stored import LORA_A, LORA_B, Inventory
@@ -38,12 +37,8 @@ class Factor(NamedTuple):
         blob = self.array
         for piece in self._pieces(flipped):
             if self.stacked and self.letter == "B" and isinstance(blob, Blob) and not blob.strides:
-                # An expert's values are spread over the whole array, so they are gathered a slab at a time.
-                size, shape = SIZE[blob.dtype], piece.box.shape
-                offset, length = blob.offset + piece.offset * size, (piece.end - piece.offset) * size
-                strides = piece[3:] if shape != (1, 1) else None
-                own = blob._replace(offset=offset, length=length, shape=shape, strides=strides)
-                inventory.add(self.key, own, [Piece(piece.tensor, piece.box, 0, shape[1], 1)])
+                own, dense = gathered(blob, piece)  # an expert's values are spread over the whole array
+                inventory.add(self.key, own, [dense])
             else:
                 inventory.add_array(self.key, blob, [piece])
 

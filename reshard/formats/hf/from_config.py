@@ -10,7 +10,7 @@ from reshard.dtypes import FROM_TORCH, SIZE
 from reshard.encodings import registry
 from reshard.encodings.base import Config, settings
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Checkpoint, Description
+from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
 from reshard.formats.hf import quantisation
 from reshard.formats.hf.entries import entries
 from reshard.formats.hf.read import index
@@ -21,8 +21,8 @@ from reshard.storage import Store
 SHARD_SIZE = 5_000_000_000
 
 
-def from_config(model: Description, keep_mtp: bool, store: Store) -> Checkpoint:
-    return index(model, release_arrays(model), keep_mtp, store)
+def from_config(model: Description, reading: ReadOptions, store: Store) -> Checkpoint:
+    return index(model, release_arrays(model), reading, store)
 
 
 def release_arrays(model: Description) -> dict[str, Blob]:

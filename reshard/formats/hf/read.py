@@ -36,7 +36,7 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     try:
         model = described(store, side_files, stored, reading)
         arrays = with_prefix(model, stored())
-        checkpoint = index(as_stored(model, arrays, bool(model.arch.labels)), arrays, reading.keep_mtp, store)
+        checkpoint = index(as_stored(model, arrays, bool(model.arch.labels)), arrays, reading, store)
     except NoFamilyError as error:
         checkpoint = by_key(store, side_files, stored, reading, error)
     if checkpoint.encodings and not reading.like:
@@ -90,11 +90,12 @@ def as_stored(model: Description, arrays: Arrays, any_head: bool) -> Description
     for score in (prefixes.spelt(prefixes.score) for prefixes in model.family.prefixes if any_head):
         if score in arrays and len(shape := arrays[score].shape) == 2 and model.arch.labels in (0, shape[0]):
             model = with_head(model, shape[0], score.removesuffix("weight") + "bias" in arrays)
-    return with_mtp(model, _mtp_layers(model, arrays))
+    return with_mtp(model, mtp_layers(model, arrays))
 
 
-def index(model: Description, arrays: Arrays, keep_mtp: bool, store: Store) -> Checkpoint:
+def index(model: Description, arrays: Arrays, reading: ReadOptions, store: Store) -> Checkpoint:
     """Account for every array."""
+    keep_mtp = reading.keep_mtp
     inventory, unclaimed = Inventory(store.url), dict(arrays)
     kept = model if keep_mtp else with_mtp(model, 0)
     shapes: dict[str, Shape] = logical_tensors(kept.arch, megatron=False)
@@ -131,6 +132,10 @@ def index(model: Description, arrays: Arrays, keep_mtp: bool, store: Store) -> C
         if not unclaimed and len(keys) >= len(shapes):
             break
         name, alike = weight.members[0][0], None
+        if weight.mtp and keep_mtp and reading.refresh_mtp and name in ("embed", "head"):
+            if unclaimed.pop(weight.key, None):
+                inventory.drop(weight.key, "MTP's copies of the embedding and the head, which follow the main ones")
+            continue
         if not weight.fused and shapes.get(name) == weight.shape and (keep_mtp or not weight.mtp):
             main = unclaimed.get(weight.key)
             alike = weight.shape, weight.stored, name in integers, main and main.dtype
@@ -184,7 +189,7 @@ def index(model: Description, arrays: Arrays, keep_mtp: bool, store: Store) -> C
             )
         else:
             inventory.drop(key, MTP_DROPPED)
-    tensors = inventory.tensors(shapes, model.family.model_type, lambda name: keys.get(name, name))
+    tensors = inventory.tensors(shapes, model.family.model_type, lambda name: keys.get(name, name), reading.tower)
     # Scales cannot always follow their weights into a fused array, so a quantised model keeps its own spelling.
     fused = bool(encodings) and isinstance(model.family.names.get("experts.down"), Fused)
     kept = kept._replace(family=as_spelt(family if fused else kept.family, kept.arch, lambda: arrays, always=fused))
@@ -217,7 +222,7 @@ def _has_own_head(side_files: SideFiles, arch: Arch, stored: Callable[[], Contai
     return any(entry.members == [("head",)] and entry.key in stored() for entry in spellings)
 
 
-def _mtp_layers(model: Description, keys: Container[str]) -> int:
+def mtp_layers(model: Description, keys: Container[str]) -> int:
     marker, first = model.family.names.get("mtp.proj"), model.arch.layers
     spelt = (
         {f"{prefixes.before('mtp.', layer, first)}{marker}" for layer in range(first, first + MAX_COUNT["mtp_layers"])}

@@ -7,7 +7,7 @@ from typing import Any
 
 from reshard.containers import dcp
 from reshard.containers.documents import json_object
-from reshard.errors import InputError
+from reshard.errors import InputError, UnfinishedError
 from reshard.formats.adapters.megatron import ONLY_AN_ADAPTER, holds_adapter
 from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.format import Files, Format
@@ -21,6 +21,7 @@ from reshard.formats.megatron.parallel import checked_stages, rank_table
 from reshard.formats.megatron.params import Params
 from reshard.formats.megatron.torch_dist import read as dist_read
 from reshard.formats.megatron.torch_dist import write as dist_write
+from reshard.formats.outline import NoArchitectureError
 from reshard.formats.target import WriteOptions
 from reshard.layout import Layout
 from reshard.loaders import LOADERS
@@ -44,11 +45,11 @@ def _read(store: Store, files: Files, reading: ReadOptions) -> Checkpoint:
             "megatron-core 0.15 or older, the last to read zarr, and save it with --ckpt-format torch_dist."
         )
     if dcp.INDEX not in files:
-        raise InputError(f"{store.name(dcp.INDEX)} is missing. Copy the checkpoint again, with its hidden files.")
+        raise UnfinishedError(f"{store.name(dcp.INDEX)} is missing. Copy the checkpoint again, with its hidden files.")
     try:
         return dist_read.read(store, files, reading)
     except InputError as error:
-        if type(error) is InputError and holds_adapter(store, files):
+        if not isinstance(error, NoArchitectureError) and holds_adapter(store, files):
             raise InputError(f"{store.url} holds {ONLY_AN_ADAPTER}.") from error
         raise
 

@@ -154,7 +154,7 @@ def opened(
     if model.family_name:
         model = model._replace(origin=origin(params.arch, params.build, stock, identity.args, identity.run_config))
     tensors = inventory.tensors(
-        logical_tensors(model.arch), model.family_name or "Megatron", names_for_messages(params)
+        logical_tensors(model.arch), model.family_name or "Megatron", names_for_messages(params), reading.tower
     )
     if reading.drop_dummy_heads:
         for key in dict.fromkeys(replica.key for replica in inventory.replicas if not replica.first_key):

@@ -18,6 +18,7 @@ from reshard.formats.format import Files
 from reshard.formats.hf import read as hf
 from reshard.formats.outline import NoArchitectureError, Outline
 from reshard.formats.side_files import CONFIG, SideFiles
+from reshard.formats.stored import UnknownKeysError
 from reshard.formats.trainers import by_key
 from reshard.storage import Store
 
@@ -51,11 +52,16 @@ class Saved:
         try:
             model = hf.described(self.store, self.side_files, lambda: arrays, self.reading)
             named = hf.with_prefix(model, arrays)
-            checkpoint = hf.index(hf.as_stored(model, named, True), named, self.reading.keep_mtp, self.store)
+            checkpoint = hf.index(hf.as_stored(model, named, True), named, self.reading, self.store)
             # A trainer's spelling is no release's, so the target gets the family's usual one.
             checkpoint.model, checkpoint.arrays = checkpoint.model._replace(family=model.family), named
         except NoFamilyError as error:
             checkpoint = by_key.read(self.store, self.side_files, arrays, self.reading, error)
+        except UnknownKeysError as error:
+            raise InputError(
+                f"{error} If they are its own, transformers holds this family under other names than its files have, "
+                "and reshard knows only those. Save it with save_pretrained."
+            ) from error
         checkpoint = self.finish(checkpoint)
         return attached(checkpoint, inline.adapter(self.store, self.files, factors)) if factors else checkpoint
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from reshard.containers import dcp
 from reshard.containers.sharded import Sharded
-from reshard.errors import InputError, some
+from reshard.errors import InputError, UnfinishedError, some
 from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.format import Files
 from reshard.formats.megatron.torch_dist.read import MARKER
@@ -24,7 +24,7 @@ def read(store: Store, files: Files, reading: ReadOptions) -> Checkpoint:
     index = dcp.read_index(store, files)
     if any(map(_OF_MEGATRON.search, index.tensors)):
         if not any(key.startswith(megatron_fsdp.PREFIX) for key in index.tensors):
-            raise InputError(
+            raise UnfinishedError(
                 f"{store.url} has no {MARKER}, so Megatron's save did not finish, or was not copied whole. Use another."
             )
         return megatron_fsdp.read(store, files, reading, index)

@@ -3,7 +3,7 @@
 import re
 
 from reshard.containers.documents import json_object
-from reshard.errors import InputError, some
+from reshard.errors import InputError, UnfinishedError, some
 from reshard.formats.format import Files
 from reshard.storage import Store
 
@@ -14,7 +14,7 @@ _VERL_SETTINGS = "fsdp_config.json"
 def require_ranks(store: Store, files: Files, paths: list[str]) -> list[str]:
     if missing := [path for path in paths if path not in files]:
         more = f", and {len(missing) - 1} more" * (len(missing) > 1)
-        raise InputError(f"{store.name(missing[0])} is missing{more}. Copy the files of all {len(paths)} ranks.")
+        raise UnfinishedError(f"{store.name(missing[0])} is missing{more}. Copy the files of all {len(paths)} ranks.")
     return paths
 
 

@@ -8,6 +8,7 @@ import torch
 
 from reshard.forward import configs
 from reshard.forward.adapters.hf import AdaptedWeights
+from reshard.forward.hf.edited import Edited
 from reshard.forward.hf.weights import Tensors, Weights
 from reshard.forward.records import Run
 from reshard.forward.request import Side
@@ -37,6 +38,8 @@ def open_weights(side: Side, run: Run) -> Tensors:
     weights: Tensors = Weights(side)
     if side.adapter:
         weights = AdaptedWeights(weights, side, run)
+    if any(side.edits):
+        weights = Edited(weights, side, run)
     if side.config.get("model_type") in configs.OPENGVLAB:
         return _OpenGVLab(weights)
     if side.config.get("model_type") == "qwen3_vl_moe":

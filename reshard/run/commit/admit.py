@@ -159,7 +159,7 @@ def refuse_removing_source(source: Checkpoint, state: TargetState, doomed: Colle
         shared = _reached(target, doomed, [file.store.name(file.path) for file in used if not file.store.remote])
     if shared:
         raise InputError(
-            f"This conversion reads {some(sorted(shared))} in {target.url}, as its source, --like or --adapter, or "
+            f"This conversion reads {some(sorted(shared))} in {target.url}, as a source, --like or --adapter, or "
             "through a link. Replacing the target would remove that. Choose another target."
         )
 

@@ -1,0 +1,25 @@
+"""The edits that the user asked for."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.edits.layers import cut
+from reshard.formats.edits.settings import with_settings
+from reshard.formats.edits.vocabulary import resized
+
+
+class Edits(NamedTuple):
+    """Under the names of their flags."""
+
+    layers: tuple[int, ...] = ()
+    vocab_size: int | None = None
+    set: Mapping[str, Any] = {}
+
+    def apply(self, source: Checkpoint) -> Checkpoint:
+        source = cut(source, self.layers) if self.layers else source
+        source = resized(source, self.vocab_size) if self.vocab_size else source
+        source = with_settings(source, self.set) if self.set else source
+        given = {name: value for name, value in self._asdict().items() if value}
+        return dataclasses.replace(source, edits=source.edits | given) if given else source

@@ -1,0 +1,81 @@
+"""--fill-from: the MTP layers and the vision tower that training left out, from the model that it started with."""
+
+import dataclasses
+
+from reshard.errors import InputError, some
+from reshard.formats.checkpoint import Checkpoint, Description, Overlay
+from reshard.formats.describe import with_mtp
+from reshard.formats.edits.common import expressing, require_family, restated
+from reshard.formats.side_files import CONFIG
+from reshard.formats.stored import TOWER
+from reshard.formats.tokenizer_files import overlaid
+from reshard.model import STORAGE_ONLY, logical_tensors
+
+FILL_FROM = "fill-from"  # the name of its store
+_REMEDY = "Give the model that training started from."
+
+
+def filled(source: Checkpoint, base: Checkpoint) -> Checkpoint:
+    for one in (source, base):
+        require_family(one, "--fill-from")
+    model, theirs = _whole_model(source.model, base.model), logical_tensors(base.model.arch)
+    ours = logical_tensors(model.arch)
+    missing = [name for name in ours if name in base.tensors or name in base.encodings]
+    missing = [
+        name for name in missing if name not in source.tensors and name not in source.encodings and _part(name, model)
+    ]
+    compared = [name for name in ours | theirs if name.startswith("layers.") and not _part(name, model)] + missing
+    if odd := [name for name in compared if ours.get(name) != theirs.get(name)]:
+        raise InputError(f"--fill-from {base.store.url} is another model: it differs in {some(odd)}. {_REMEDY}")
+    if model.arch.vision and not base.model.arch.vision and not any(n.startswith(TOWER) for n in source.tensors):
+        raise InputError(f"Neither {source.store.url} nor --fill-from has the vision tower. Give the whole model.")
+    if not missing:
+        return dataclasses.replace(
+            source, warnings=[*source.warnings, "--fill-from has nothing that the source lacks."]
+        )
+    if base.updates:
+        raise InputError(f"--fill-from {base.store.url} holds an adapter. {_REMEDY}")
+    taken = {part: base.tensors[part] for name in missing for part in base.components(name)}
+    made = restated(source, model)
+    alike = (
+        base.format == source.format == "hf" and model.family.prefixes[0].body == source.model.family.prefixes[0].body
+    )
+    return dataclasses.replace(
+        made,
+        tensors=source.tensors | taken,
+        encodings={**source.encodings, **{name: base.encodings[name] for name in missing if name in base.encodings}},
+        replicas=source.replicas + [replica for replica in base.replicas if replica.part.piece.tensor in taken],
+        overlays=source.overlays | {FILL_FROM: Overlay(base.store, base.files, taken.keys(), base.model.config)},
+        filled=list(dict.fromkeys(_part(name, model) for name in missing)),
+        unrunnable=source.unrunnable
+        or "--fill-from is run only between two Hugging Face folders of one kind" * (not alike),
+    )
+
+
+def _part(name: str, model: Description) -> str:
+    """The part of a model that a tensor is in, if training may leave that out."""
+    first, second, *_ = [*name.split("."), ""]
+    if first == "layers" and int(second) >= model.arch.layers:
+        return f"MTP layer {second}"
+    return "vision tower" * name.startswith(TOWER)
+
+
+def _whole_model(own: Description, base: Description) -> Description:
+    """The source's settings, with the base's parts. Where its config has no place for those, the base's is used."""
+    mtp = max(own.arch.mtp_layers, base.arch.mtp_layers)
+    if own.family.model_type == base.family.model_type and CONFIG in own.side_files:
+        return with_mtp(own, mtp)
+    parts = [name for name in base.arch.values() if name in ("vision", "image_settings") or name.startswith("mtp.")]
+    wanted = own.arch.replace({name: base.arch.get(name) for name in parts} | {"mtp_layers": mtp})
+    config, wrong = expressing(base.family, with_mtp(base, mtp).config, wanted)
+    if wrong:
+        raise InputError(
+            f"--fill-from is a {base.family.model_type}, and differs from the source in {some(wrong)}. {_REMEDY}"
+        )
+    stored = {name: wanted.get(name) for name in ("mtp_layers", "rope_fraction", *STORAGE_ONLY)}
+    files = overlaid(
+        base.side_files.unvouched(), own.side_files.only(set(own.side_files) - {CONFIG}), bool(wanted.vision)
+    )
+    return own._replace(
+        family=base.family, arch=base.family.read(config).replace(stored), config=config, side_files=files
+    )

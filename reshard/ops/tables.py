@@ -1,0 +1,69 @@
+"""New rows of an embedding or a head, each the mean of the old ones."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from reshard.dtypes import Values
+from reshard.errors import InputError
+from reshard.ops.base import Fetch, Need, Op, ValuesOf, floats, rounded
+from reshard.pieces import Box, Shape
+
+# Sums are taken in two whole numbers, so that they do not depend on how the rows are shared out.
+_HIGH, _LOW, _LIMIT = 2.0**20, 2.0**30, 2.0**20
+
+
+@dataclass(frozen=True)
+class NewRows:
+    shape: Shape  # the old one
+    suffixes: tuple[str, ...] = ()
+
+    def __call__(self, base: Op, of: ValuesOf, dtype: str) -> Op:
+        return Grown(base, self.shape, dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class Grown(Op):
+    base: Op
+    shape: Shape
+    dtype: str
+    mean: bytes | None = None  # in fp32. A pass before the move measures it
+
+    def needs(self, box: Box) -> list[Need]:
+        return self.base.needs(old) if (old := box.overlap(Box.whole(*self.shape))) else []
+
+    def origin(self, box: Box) -> Need | None:
+        return self.base.origin(old) if (old := box.overlap(Box.whole(*self.shape))) else None
+
+    def apply(self, box: Box, fetch: Fetch) -> Values:
+        assert self.mean is not None, "it must be measured first"
+        values = np.empty(box.shape, np.float32)
+        values[max(self.shape[0] - box.top, 0) :] = np.frombuffer(self.mean, np.float32)[box.left : box.right]
+        if old := box.overlap(Box.whole(*self.shape)):
+            values[old.within(box)] = floats(self.base, old, fetch)
+        return rounded(values, self)
+
+    def mean_of(self, sums: Values) -> bytes:
+        return bytes(((sums[0] + sums[1] / _LOW) / _HIGH / self.shape[0]).astype(np.float32).tobytes())
+
+
+@dataclass(frozen=True, slots=True)
+class ColumnSums(Op):
+    """For any box, its share of the sums of all the columns."""
+
+    inner: Op
+    columns: int
+    dtype: str = "int64"
+
+    def needs(self, box: Box) -> list[Need]:
+        return self.inner.needs(box)
+
+    def apply(self, box: Box, fetch: Fetch) -> Values:
+        values, sums = floats(self.inner, box, fetch), np.zeros((2, self.columns), np.int64)
+        if not np.abs(values).max() < _LIMIT:
+            raise InputError(f"{self.inputs[0].tensor} holds NaN or huge values, so its rows have no useful mean.")
+        scaled = values * np.float32(_HIGH)
+        high = np.rint(scaled)
+        for row, part in enumerate((high, np.rint((scaled - high) * np.float32(_LOW)))):
+            sums[row, box.left : box.right] = part.astype(np.int64).sum(0)
+        return sums
