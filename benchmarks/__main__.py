@@ -18,6 +18,8 @@ SECTIONS = (
     "disk",
     "executors",
     "values",
+    "trainers",
+    "many_ranks",
     "tenfold",
     "clients",
     "buckets",

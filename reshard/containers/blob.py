@@ -7,6 +7,8 @@ from reshard.dtypes import SIZE
 from reshard.errors import InputError
 
 MAX_AXES = 32
+Shape = tuple[int, ...]
+new = tuple.__new__  # makes a NamedTuple in half the time, where an index has a hundred thousand
 
 
 class LimitError(ValueError):

@@ -6,11 +6,10 @@ from pickle import APPENDS, EMPTY_DICT, EMPTY_LIST, MARK, NONE, SETITEMS
 from typing import Any, NamedTuple
 
 from reshard.containers import pickler, torchzip, unpickle
-from reshard.containers.blob import Blob, LimitError, Size, past_limit, whole_numbers
+from reshard.containers.blob import Blob, LimitError, Size, new, past_limit, whole_numbers
 from reshard.containers.documents import refuse_pointer
 from reshard.containers.pickler import CLOSE, OPEN, Call, Global, Instance, integer
 from reshard.errors import InputError
-from reshard.pieces import new
 from reshard.storage import FileInfo, Store, safe_path
 
 INDEX = ".metadata"

@@ -9,11 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reshard.containers import torchzip, unpickle
-from reshard.containers.blob import Blob, whole_numbers
+from reshard.containers.blob import Blob, Shape, whole_numbers
 from reshard.containers.sharded import Sharded
 from reshard.containers.unpickle import fields, qualname
 from reshard.errors import InputError, some
-from reshard.pieces import Shape
 from reshard.storage import FileInfo, Store
 from reshard.storage.parallel import for_each
 

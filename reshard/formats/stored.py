@@ -10,6 +10,7 @@ from reshard.containers.blob import Blob
 from reshard.containers.sharded import Array
 from reshard.dtypes import SIZE
 from reshard.errors import InputError, some
+from reshard.formats.shards import locate
 from reshard.model import Shape, matrix
 from reshard.ops.base import Ref
 from reshard.ops.lora import LORA_A as LORA_A
@@ -163,7 +164,7 @@ class Inventory:
             self.add(key, array, pieces)
             return
         for piece in pieces:
-            for blob, part in array.locate(piece):
+            for blob, part in locate(array, piece):
                 self.add(key, blob, (part,))
 
     def expect_zeros(self, key: str, blob: Blob, pieces: Iterable[Piece]) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from reshard.containers.blob import Blob
-from reshard.containers.sharded import gathered
 from reshard.containers.torchzip import ITEM_HEAD
 from reshard.dtypes import SIZE
+from reshard.formats.shards import gathered
 from reshard.formats.stored import Lookup
 from reshard.model import matrix
 from reshard.ops.base import Op

@@ -9,6 +9,7 @@ from reshard.containers.blob import Blob
 from reshard.containers.sharded import Sharded
 from reshard.families.family import Fused
 from reshard.formats.hf.entries import Entry
+from reshard.formats.shards import locate
 from reshard.pieces import Box, tiles
 
 
@@ -26,7 +27,7 @@ def test_any_chunking_gives_the_elements_that_numpy_sliced(transposed, interleav
         chunks = [(tuple(a for a, _ in box), Blob(str(box), 0, 0, "int64", held[str(box)].shape)) for box in boxes]
         array = Sharded.of_chunks("int64", whole.shape, chunks)
         for piece in (piece for expert in range(3) for piece in entry.pieces(expert, expert * entry.member_size)):
-            parts = list(array.locate(piece))
+            parts = list(locate(array, piece))
             assert tiles([part.box for _, part in parts], Box.whole(*size))
             for blob, part in parts:
                 assert (part.view(held[blob.path].ravel()) == piece.part(part.box).view(whole.ravel())).all()

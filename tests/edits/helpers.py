@@ -16,7 +16,7 @@ def cut(tensors, kept):
     for key, value in tensors.items():
         before, _, rest = key.partition("layers.")
         number, _, rest = rest.partition(".")
-        if not rest or "vis" in before:
+        if not rest or "vis" in before or "audio" in before:
             found |= {} if key.startswith("mtp.") else {key: value}
         elif int(number) in kept and "mtp" not in before:
             found[f"{before}layers.{kept.index(int(number))}.{rest}"] = value

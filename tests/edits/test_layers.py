@@ -80,10 +80,10 @@ def test_mtp_layers_go_unless_they_are_named(tmp_path):
 def test_a_quantised_model_keeps_its_bytes_and_its_lists_follow(tmp_path):
     source = tmp_path / "fp8"
     reshard.convert(
-        tiny.save(tmp_path / "hf", "llama", hidden_size=128, intermediate_size=128), source, "hf", dtype="mxfp8"
+        tiny.save(tmp_path / "hf", "llama", hidden_size=96, intermediate_size=128), source, "hf", dtype="mxfp8"
     )
     settings = weights.config(source)["quantization_config"] | {
-        "ignore": ["lm_head", "model.layers.0.x", "re:.*layers\\.1\\.y"]
+        "ignored_layers": ["lm_head", "model.layers.0.x", "re:.*layers\\.1\\.y"]
     }
     reshard.convert(weights.edit_config(source, quantization_config=settings), tmp_path / "out", "hf", layers=[1])
     weights.assert_same(tmp_path / "out", cut(weights.load(source), [1]))

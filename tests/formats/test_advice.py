@@ -26,7 +26,8 @@ def test_the_folder_that_it_names_opens(llama, name, tracker):
     (run / "iter_0000010").rename(run / name)
     (run / "latest_checkpointed_iteration.txt").unlink()
     (run / tracker).write_text("20")
-    assert reshard.inspect(run / re.search(r"'(\w+)'", refusal(run))[1]).complete
+    # With no tracker there is no choice, and so nothing to name.
+    assert reshard.inspect(run if tracker == "notes.txt" else run / re.search(r"'(\w+)'", refusal(run))[1]).complete
 
 
 @pytest.mark.parametrize("path", ["hf", "torch_dist/iter_0000010"])

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from reshard.containers.blob import Blob
-from reshard.containers.sharded import Array, gathered
+from reshard.containers.sharded import Array
 from reshard.errors import InputError
 from reshard.formats.hf.entries import Entry
+from reshard.formats.shards import gathered
 from reshard.formats.stored import LORA_A, LORA_B, Inventory
 from reshard.pieces import Box, Piece, Shape
 

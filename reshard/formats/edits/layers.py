@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from reshard.blocks import kinds
-from reshard.blocks.moe import Moe
 from reshard.encodings.base import settings
 from reshard.errors import InputError, some
 from reshard.formats.checkpoint import Checkpoint
@@ -17,8 +16,12 @@ from reshard.formats.stored import MTP_DROPPED
 from reshard.model import Arch, field_type, layer_tensors
 
 # In a logical name, a Hugging Face key or a pattern for one. A tower's layers are its own, and so are mtp.layers.
-_NUMBER = re.compile(r"^(?!.*(?:visi|visual|mtp\\?\.layers|projector))(.*?\blayers\\?\.)([0-9]+)(?![0-9])")
-_NOT_BY_LAYER = re.compile(r"architectures|.*_(ids?|section)")
+_NUMBER = re.compile(r"^(?!.*(?:visi|visual|audio|mtp\\?\.layers|projector))(.*?\blayers\\?\.)([0-9]+)(?![0-9])")
+_OF_EXPERTS = [
+    *("experts", "top_k", "expert_ffn", "shared_ffn", "shared_gate", "router_bias", "score_bias", "scoring"),
+    *("normalise_top_k", "groups", "top_groups", "routed_scale", "moe.latent"),
+]
+_NOT_BY_LAYER = re.compile(r"architectures|mtp_.*|.*_(ids?|section)")
 
 
 def cut(source: Checkpoint, chosen: Sequence[int]) -> Checkpoint:
@@ -34,9 +37,8 @@ def cut(source: Checkpoint, chosen: Sequence[int]) -> Checkpoint:
         raise InputError(f"Layer {orphans[0]} reuses what an earlier one computes, so --layers cannot start with it.")
     model = with_mtp(model, mtp)
     wanted = model.arch.replace(_renumbered(arch, own))
-    idle = ["window"] * (not wanted.window_layers)  # a config may have no place for what no layer uses
-    idle += [] if wanted.moe_layers else [n for f in dataclasses.fields(Moe) for n in (f.name, f"moe.{f.name}")]
-    idle = [name for name in idle if name in wanted.values() and name != "hidden"]
+    # A config may have no place for what no layer uses.
+    idle = ["window"] * (not wanted.window_layers) + _OF_EXPERTS * (not wanted.moe_layers) + ["mtp.mlp"] * (not mtp)
     config, wrong = expressing(model.family, _cut_config(model.config, arch, own, numbers), wanted, idle)
     if wrong or any(layer_tensors(wanted, new) != layer_tensors(arch, old) for old, new in numbers.items()):
         raise InputError(
@@ -87,6 +89,10 @@ def _cut_config(config: Config, arch: Arch, own: list[int], numbers: dict[int, i
                 and not _NOT_BY_LAYER.fullmatch(key)
             ):
                 part[key] = [value[old] for old in own] + value[arch.layers :]
+            elif isinstance(value, dict) and "layer" in key and all(map(str.isdecimal, value)):
+                part[key] = {str(numbers[int(old)]): held for old, held in value.items() if int(old) in numbers}
+            elif key == "hybrid_override_pattern" and isinstance(value, str) and len(value) == arch.layers:
+                part[key] = "".join(value[old] for old in own)
             elif key == "num_hidden_layers":
                 part[key] = len(own)
             elif key in ("first_k_dense_replace", "num_hash_layers") and type(value) is int:  # engines go by these

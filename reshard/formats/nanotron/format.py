@@ -19,11 +19,6 @@ def _detect(files: Files) -> bool:
 def _diagnose(store: Store, files: Files) -> str | None:
     if folder.holds_weights(files):
         return f"{store.name(folder.MODEL_CONFIG)} is missing. Copy the whole checkpoint."
-    if steps := folder.steps(files):
-        return (
-            f"{store.name(folder.TRACKER)} is missing, or names no finished step. "
-            f"Give one of the run's folders, such as {steps[0]!r}, or --iteration."
-        )
     return None
 
 

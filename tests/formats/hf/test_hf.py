@@ -109,7 +109,6 @@ FAULTS = {
     "experts in all its layers": lambda f: weights.edit_config(
         f, model_type="mixtral", num_hidden_layers=4000, num_local_experts=60000, num_experts_per_tok=2
     ),
-    "DeepSpeed": lambda f: (f / "model.safetensors").rename(f / "mp_rank_00_model_states.pt"),
     "unfinished download": lambda f: (f / "model.safetensors").rename(f / "model.safetensors.incomplete"),
     "quantised with 'awq'": lambda f: weights.edit_config(f, quantization_config={"quant_method": "awq"}),
     "is not valid JSON": lambda f: (f / "config.json").write_text("{"),

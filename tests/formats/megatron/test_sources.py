@@ -198,12 +198,12 @@ def test_like_that_disagrees_is_refused_by_field(llama, tmp_path, ours, changes,
     refused(source, tmp_path, field, like=weights.edit_config(llama / "hf", **changes))
 
 
-def test_zarr_and_fsdp_are_refused_with_the_way_out(llama, tmp_path):
+def test_zarr_and_an_unfinished_save_are_refused_with_the_way_out(llama, tmp_path):
     marker = llama / "torch_dist/iter_0000010/metadata.json"
     marker.write_text('{"sharded_backend": "zarr"}')
     refused(llama / "torch_dist", tmp_path, "zarr.*--ckpt-format torch_dist")
     marker.unlink()
-    refused(llama / "torch_dist", tmp_path, "fsdp_dtensor.*--ckpt-format torch_dist")
+    refused(llama / "torch_dist", tmp_path, "has no metadata.json, so Megatron's save did not finish")
 
 
 def test_weights_alone_fetch_no_optimizer_bytes(tmp_path, monkeypatch):

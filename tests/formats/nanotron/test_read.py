@@ -115,7 +115,7 @@ def test_a_runs_folder_gives_its_latest_step_or_the_one_asked_for(saved, tmp_pat
     for step in (9, 10):
         shutil.copytree(saved, run / str(step))
         edit_json(run / str(step) / "checkpoint_metadata.json", metas={"last_train_step": step})
-    with pytest.raises(InputError, match=r"latest\.txt is missing.*such as '10'"):
+    with pytest.raises(InputError, match=r"several checkpoints: '10', '9'"):
         reshard.inspect(run)
     (run / "latest.txt").write_bytes(b"\xef\xbb\xbf10\r\n\r\n")
     assert (reshard.inspect(run).iteration, reshard.inspect(run, iteration=9).iteration) == (10, 9)
