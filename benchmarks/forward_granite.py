@@ -1,6 +1,6 @@
 """The forward check on a trained MoE: a clean conversion, and one with two rarely used experts swapped.
 
-Usage: python benchmarks/forward_granite.py SCRATCH_FOLDER     (needs 8 GB there)
+Usage: python -m benchmarks.forward_granite SCRATCH_FOLDER     (needs 8 GB there)
 """
 
 import json
@@ -10,10 +10,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from forward_measure import measured
 from huggingface_hub import snapshot_download
 
 import reshard
+from benchmarks.forward_measure import measured
 from reshard.api._forward import open_group, side_of
 from reshard.formats.open import SourceSpec
 from reshard.forward import layers

@@ -1,6 +1,6 @@
 """The forward check at Qwen3-235B-A22B's real widths, with one dense layer and then more and more MoE layers.
 
-Usage: python benchmarks/forward_widths.py SCRATCH_FOLDER [--slim] [MOE_LAYERS ...]
+Usage: python -m benchmarks.forward_widths SCRATCH_FOLDER [--slim] [MOE_LAYERS ...]
 
 It needs 6 GB there, and 10 GB for each MoE layer. --slim keeps the widths but has 8 experts and 8,192 tokens, so that
 many layers are cheap and the embedding does not hide what a layer takes.
@@ -15,9 +15,9 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from forward_measure import measured
 
 import reshard
+from benchmarks.forward_measure import measured
 from reshard.containers.safetensors import header_bytes
 
 HIDDEN, FFN, EXPERT_FFN, HEADS, KV_HEADS, HEAD = 4096, 12288, 1536, 64, 4, 128

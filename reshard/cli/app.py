@@ -37,7 +37,7 @@ def _show_completion(context: click.Context, option: click.Parameter, shell: str
     help="Print the completion script for this shell, or for yours.",
 )
 def app() -> None:
-    """Convert and reshard checkpoints between Hugging Face, Megatron and nanotron, and prove the result.
+    """Convert and reshard model checkpoints, and prove the result.
 
     Exit status: 0 done; 1 a check found a difference; 2 bad input or a refusal; 3 storage or cluster failure.
     """

@@ -69,7 +69,7 @@ SOURCE: Group = (
     ),
     choice("mtp", "keep", "Multi-token prediction layers. refresh takes their embedding and head from the main ones."),
     choice("rope_interleaved", None, "nanotron's order of RoPE rows: overrides a source, chooses a target."),
-    text("adapter", None, "PATH", "A LoRA adapter to merge into the source: PEFT, ms-swift or Megatron Bridge."),
+    text("adapter", None, "PATH", "A LoRA adapter to merge into the source: PEFT, ms-swift, Megatron Bridge or verl."),
     switch("drop_dummy_heads", "Drop a vision tower's dummy heads even if they are not zero."),
     store_options("src_options", "the source"),
 )
@@ -104,8 +104,8 @@ TARGET: Group = (
         "vocab_multiple", "Pad the vocabulary to this times TP: the source's, or 128.", "--make-vocab-size-divisible-by"
     ),
     text("max_shard_size", "5GB", "SIZE", "The largest safetensors file."),
-    choice("verify", "bytes", "How to prove the result."),
 )
+VERIFY: Group = (choice("verify", "bytes", "How to prove the result."),)
 EXECUTOR: Group = (choice("executor", "auto", "auto is Ray inside a Ray job or with RAY_ADDRESS."),)
 WORKERS: Group = (
     *EXECUTOR,
@@ -120,7 +120,7 @@ FORWARD: Group = (
 )
 REPORT: Group = (text("report", None, "FILE.html", "Also write the result as one self-contained page."),)
 TO: Group = (flag("to", "The target's format.", required=True, type=_Choice()),)
-CONVERSION: Group = (*LAYOUT, *TARGET, *SOURCE, *EDITS, *DESTINATION, *WORKERS)
+CONVERSION: Group = (*LAYOUT, *TARGET, *VERIFY, *SOURCE, *EDITS, *DESTINATION, *WORKERS)
 OVERWRITE: Group = (switch("overwrite", "Replace what reshard wrote there before."),)
 CLUSTER: Group = (
     count("nodes", "Project the time on this many nodes."),
@@ -138,6 +138,28 @@ DATA: Group = (
 )
 
 
+_TOPICS = {
+    "Target": (*TO, *TARGET, *OVERWRITE, *WEIGHTS),
+    "Layout": LAYOUT,
+    "Source": SOURCE,
+    "Edits": EDITS,
+    "Data": DATA,
+    "Checks": (*VERIFY, *LEVEL, *FORWARD),
+    "Running": (*WORKERS, *DESTINATION, *CLUSTER),
+}
+
+
+class _Command(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows: dict[str, list[tuple[str, str]]] = {title: [] for title in (*_TOPICS, "Output")}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+                rows[next((title for title, held in _TOPICS.items() if parameter in held), "Output")].append(row)
+        for title in filter(rows.get, rows):
+            with formatter.section(title):
+                formatter.write_dl(rows[title])
+
+
 def command(usage: str, *groups: Group) -> Callable[[Callable[..., None]], click.Command]:
     """Make a function into a command, whose failures are exit statuses. `usage` is its name, then its paths'."""
     name, *paths = usage.split()
@@ -152,7 +174,7 @@ def command(usage: str, *groups: Group) -> Callable[[Callable[..., None]], click
             with failures(values["json"]):
                 function(**{k: _pairs(v) if k.endswith("_options") else v for k, v in values.items()})
 
-        return click.Command(name, callback=run, params=parameters, help=function.__doc__)
+        return _Command(name, callback=run, params=parameters, help=function.__doc__)
 
     return decorate
 

@@ -5,7 +5,6 @@ import os
 import pty
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -139,15 +138,6 @@ def test_a_shell_can_complete_commands_and_flags(monkeypatch):
     assert run("--show-completion", "csh")[0] == 2
     asked = {"_RESHARD_COMPLETE": "bash_complete", "COMP_WORDS": "reshard convert --ov", "COMP_CWORD": "2"}
     assert CliRunner().invoke(app, prog_name="reshard", env=asked).stdout == "plain,--overwrite\n"
-
-
-def test_the_recipes_run(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
-    (golden.unpack("qwen3_moe_pp2ep2", tmp_path) / "hf").rename(tmp_path / "model")
-    monkeypatch.chdir(tmp_path)
-    commands = [line.split()[1:] for line in page.splitlines() if line.startswith("reshard ")]
-    assert len(commands) == 10
-    assert [run(*words)[0] for words in commands] == [0] * 10
 
 
 def test_home_and_relative_paths(source, tmp_path, monkeypatch):

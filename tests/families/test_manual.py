@@ -15,8 +15,10 @@ def table(page):
     return {name: row.split("|")[2].strip() for row in rows for name in re.findall(r"`(\w+)`", row.split("|")[1])}
 
 
-def test_the_readme_names_a_judge_for_every_family():
-    assert table("README.md").keys() == KINDS.keys()
+def test_the_readme_lists_every_family_and_each_has_a_judge():
+    listed = (ROOT / "README.md").read_text().partition("| `model_type` |")[2].partition("\n\n")[0]
+    assert sorted(re.findall(r"`(\w+)`", listed)) == sorted(KINDS)
+    assert table("docs/contributing.md").keys() == KINDS.keys()
 
 
 def test_the_loaders_of_every_family_are_listed():

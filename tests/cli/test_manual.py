@@ -1,0 +1,120 @@
+"""The manual, held against the code: its commands run, and its tables are whole."""
+
+import dataclasses
+import re
+import shlex
+import shutil
+
+import click
+import pytest
+
+import reshard
+from reshard.api import results
+from reshard.api.options import CHOICES
+from reshard.cli.app import app
+from reshard.formats.registry import FORMATS
+from tests.cli.test_commands import run
+from tests.edits.test_fill import trained
+from tests.support import golden, tiny
+from tests.support.offline import ROOT
+from tests.trainers import saves
+
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+FLAGS = (ROOT / "docs/command-line.md").read_text()
+RESULTS = {
+    "convert": results.Conversion,
+    "plan": results.Estimate,
+    "inspect": results.Inspection,
+    "verify": results.Verification,
+    "diff": results.Difference,
+    "args": results.Flags,
+    "clean": results.Cleaning,
+    "several iterations": results.Iterations,
+}
+
+
+def commands(page):
+    """The words after `reshard`, with each URL as a local folder."""
+    text = "".join(re.findall(r"^```sh\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL))
+    lines = re.findall(r"(?:^|-- +)reshard (.*)", text.replace("\\\n", ""), re.MULTILINE)
+    return [[re.sub(r"^\w+://", "", word) for word in shlex.split(line, comments=True)] for line in lines]
+
+
+def moe(folder, layers):
+    sizes = {"hidden_size": 128, "num_attention_heads": 4, "head_dim": 32, "moe_intermediate_size": 128}
+    return tiny.save(folder, "qwen3_moe", num_hidden_layers=layers, num_experts=8, **sizes)
+
+
+def test_every_recipe_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    reshard.convert(moe(tmp_path / "plain", 8), "model", "hf", dtype="fp8")
+    (saves.unpack("verl_fsdp2_qwen3_moe", tmp_path).root / "verl").rename("verl-run")
+    lora = golden.unpack("peer_swift_qwen3_lora_tp2", tmp_path)
+    (lora / "hf").rename("base")
+    (lora / "adapter").rename("lora")
+    release = (saves.field("mtp_stale_copies", tmp_path) / "in").rename(tmp_path / "glm")
+    trained(release, tmp_path / "glm-trained", lambda key: ".layers.2." in key)
+    reshard.convert("plain", "run", "megatron")
+    for step in (100, 200):
+        shutil.copytree("run/iter_0000001", f"run/iter_{step:07d}")
+    (tmp_path / "run/latest_checkpointed_iteration.txt").write_text("200")
+    found = commands("docs/recipes.md")
+    assert len(found) >= 18
+    assert [(words, ended[2]) for words in found if (ended := run(*words))[0]] == []
+
+
+@pytest.mark.slow
+def test_every_command_of_the_readme_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    moe(tmp_path / "Qwen/Qwen3-235B-A22B", 2)
+    found = commands("README.md")
+    assert found and [(words, ended[2]) for words in found if (ended := run(*words))[0]] == []
+
+
+def test_the_flags_are_those_of_the_commands():
+    options = [one for command in app.commands.values() for one in command.params if isinstance(one, click.Option)]
+    rows = {
+        flag: row
+        for row in re.findall(r"^\| (`--.*)", FLAGS, re.MULTILINE)
+        for flag in re.findall(r"`(--[\w-]+)", row.partition(" | ")[0])
+    }
+    assert rows.keys() == {option.opts[0] for option in options}
+    for name, values in CHOICES.items():
+        row = rows[f"--{name.replace('_', '-')}"].replace("_", "-")
+        assert [value for value in values if value and f"`{value}`" not in row] == []
+    assert {*re.findall(r"^reshard (\w+)", FLAGS, re.MULTILINE)} == app.commands.keys()
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_the_json_keys_are_the_results_fields(name):
+    (row,) = re.findall(
+        rf"^\| `?{name}`?(?:, `average`)? \| (.*) \|$", FLAGS.partition("## JSON keys")[2], re.MULTILINE
+    )
+    assert re.findall(r"`(\w+)`", row) == [field.name for field in dataclasses.fields(RESULTS[name])]
+
+
+def test_the_readme_lists_every_format_and_whether_it_is_written():
+    rows = re.findall(r"^\| `([\w-]+)` \|.*\| (yes|no) \|$", PAGES[0].read_text(), re.MULTILINE)
+    assert dict(rows) == {name: "yes" if format.write else "no" for name, format in FORMATS.items()}
+
+
+def test_help_is_grouped_by_topic():
+    titles = re.findall(r"^(\w+):$", run("convert", "--help")[1], re.MULTILINE)
+    assert titles == ["Target", "Layout", "Source", "Edits", "Checks", "Running", "Output"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], anchor
+
+
+def test_each_of_our_errors_in_the_manual_is_one_that_the_source_has():
+    source = "".join(path.read_text() for folder in ("reshard", "actors") for path in (ROOT / folder).rglob("*.py"))
+    source = re.sub(r'"\s+f?"', "", source)
+    ours = (ROOT / "docs/errors.md").read_text().partition("## From reshard")[2].partition("\n## ")[0]
+    quoted = [text for row in re.findall(r"^\| (`.*?) \| ", ours, re.MULTILINE) for text in re.findall(r"`(.*?)`", row)]
+    assert len(quoted) > 15 and [text for text in quoted if text not in source] == []
