@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from reshard.errors import InputError
+from reshard.errors import InputError, some
 from reshard.families.family import Family
 from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.describe import TEXT_PARTS
@@ -75,17 +75,17 @@ def differences(one: Arch, other: Arch, free: Iterable[str] = ()) -> list[str]:
     return [name for name in one.differences(other) if name not in (*STORAGE_ONLY, *free)]
 
 
-def expressing(family: Family, config: Config, wanted: Arch, idle: Iterable[str] = ()) -> tuple[Config, list[str]]:
-    """The config with as few keys changed as will describe this architecture, and the fields that it still cannot."""
-    wrong, target = ["layers"], family.write(wanted)
+def expressing(family: Family, config: Config, wanted: Arch, idle: Iterable[str] = ()) -> tuple[Config, str]:
+    """The config with as few keys changed as will describe this architecture, and if it cannot, why not."""
+    why, target = "", family.write(wanted)
     for attempt in range(3):
         try:
             read = family.read(config)
             if not (wrong := differences(wanted, read, ["mtp_layers", "rope_fraction", *idle])):
-                break
-            before = family.write(read)
-        except InputError:
-            before = {}
+                return config, ""
+            before, why = family.write(read), f"It would differ in {some(wrong)}."
+        except InputError as error:
+            before, why = {}, str(error).removesuffix(" Correct it.")
         # First the keys that should differ. Then all, since one that is left as it was may outrank those.
         for name, value in target.items() if attempt < 2 else ():
             if name not in ("architectures", "model_type") and (attempt or value != before.get(name)):
@@ -93,4 +93,4 @@ def expressing(family: Family, config: Config, wanted: Arch, idle: Iterable[str]
                 config = config | (
                     {part: config[part] | {key: value}} if isinstance(config.get(part), dict) else {key: value}
                 )
-    return config, wrong
+    return config, why

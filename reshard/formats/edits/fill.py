@@ -67,11 +67,9 @@ def _whole_model(own: Description, base: Description) -> Description:
         return with_mtp(own, mtp)
     parts = [name for name in base.arch.values() if name in ("vision", "image_settings") or name.startswith("mtp.")]
     wanted = own.arch.replace({name: base.arch.get(name) for name in parts} | {"mtp_layers": mtp})
-    config, wrong = expressing(base.family, with_mtp(base, mtp).config, wanted)
-    if wrong:
-        raise InputError(
-            f"--fill-from is a {base.family.model_type}, and differs from the source in {some(wrong)}. {_REMEDY}"
-        )
+    config, why = expressing(base.family, with_mtp(base, mtp).config, wanted)
+    if why:
+        raise InputError(f"--fill-from is a {base.family.model_type}, which the source is not. {why} {_REMEDY}")
     stored = {name: wanted.get(name) for name in ("mtp_layers", "rope_fraction", *STORAGE_ONLY)}
     files = overlaid(
         base.side_files.unvouched(), own.side_files.only(set(own.side_files) - {CONFIG}), bool(wanted.vision)

@@ -39,11 +39,11 @@ def cut(source: Checkpoint, chosen: Sequence[int]) -> Checkpoint:
     wanted = model.arch.replace(_renumbered(arch, own))
     # A config may have no place for what no layer uses.
     idle = ["window"] * (not wanted.window_layers) + _OF_EXPERTS * (not wanted.moe_layers) + ["mtp.mlp"] * (not mtp)
-    config, wrong = expressing(model.family, _cut_config(model.config, arch, own, numbers), wanted, idle)
-    if wrong or any(layer_tensors(wanted, new) != layer_tensors(arch, old) for old, new in numbers.items()):
+    config, why = expressing(model.family, _cut_config(model.config, arch, own, numbers), wanted, idle)
+    if why or any(layer_tensors(wanted, new) != layer_tensors(arch, old) for old, new in numbers.items()):
         raise InputError(
-            f"No {model.family.model_type} config describes these --layers: their {some(wrong or ['shapes'])} would "
-            "change. Choose layers that keep the model's pattern, such as its first few."
+            f"No {model.family.model_type} config describes these --layers. {why or 'Their shapes would change.'} "
+            "Choose layers that keep the model's pattern."
         )
     files = model.side_files if settings(config) == settings(model.config) else model.side_files.unvouched()
     read = model.family.read(config)
