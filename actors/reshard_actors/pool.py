@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import pickle
 import time
 from collections import Counter, defaultdict
@@ -34,7 +35,7 @@ class _Load:
 
 class RayExecutor(Executor):
     def __init__(self, setup: Setup, workers: int | None = None) -> None:
-        self._window = setup.lanes + 1
+        self._lanes = setup.lanes
         self._loads = defaultdict[Member, _Load](_Load)
         self._keys: dict[Series, int] = {}  # of the run in progress
         self._numbering = itertools.count()
@@ -96,9 +97,11 @@ class RayExecutor(Executor):
         members = [member for member in self._fleet.members.values() if member.ready and member.report.started]
         left = len(backlog) + sum(len(load.held) for load in self._loads.values())
         movers = sum(member.report.started for member in members)
+        asked = sum(member.asked for member in self._fleet.members.values())
         for member in members if backlog else ():
             load, own = self._loads[member], member.report.started
-            wanted = min(max(2 * self._window * own, int(AHEAD_SECONDS * load.pace)), -(-left * own // movers))
+            ahead = max(2 * (self._lanes + 1) * own, int(AHEAD_SECONDS * load.pace))
+            wanted = min(ahead, share(left, own, movers, asked, self._lanes))
             if backlog and len(load.held) <= wanted * 3 // 4:  # or a call would carry next to nothing
                 taken = defaultdict[Series, list[int]](list)
                 for _ in range(min(wanted - len(load.held), len(backlog))):
@@ -140,3 +143,8 @@ class RayExecutor(Executor):
             self._wait()
         self._keys.clear()
         self._packed.clear()
+
+
+def share(tasks: int, own: int, started: int, asked: int, lanes: int) -> int:
+    """Of a node with `own` movers. Those still starting elsewhere have theirs too, but no lane idles for their sake."""
+    return min(max(math.ceil(tasks * own / asked), lanes * own), math.ceil(tasks * own / started))

@@ -2,6 +2,7 @@ import dataclasses
 
 import pytest
 from reshard_actors.cluster import Caller, Node
+from reshard_actors.pool import share
 from reshard_actors.sizing import ClusterState, Request, size
 
 from reshard.errors import InputError
@@ -84,3 +85,9 @@ def test_a_caller_lends_its_cpus(held, free, workers, may_grow, movers, on_calle
 def test_a_request_that_can_never_be_met_is_explained(state, memory, workers, says):
     with pytest.raises(InputError, match=says):
         size(state, memory, workers)
+
+
+def test_the_first_node_to_start_leaves_work_for_the_others():
+    assert share(1600, own=64, started=64, asked=512, lanes=2) == 200
+    assert share(400, own=64, started=64, asked=512, lanes=2) == 128
+    assert share(400, own=64, started=512, asked=512, lanes=2) == 50

@@ -53,7 +53,7 @@ def test_verify_and_diff_take_it_on_either_side_and_see_one_changed_code(name, t
 
     def change(tensors):
         key = max(
-            (key for key in tensors if ".layers." in key and tensors[key].element_size() != 2),
+            (key for key in tensors if "layers." in key and tensors[key].element_size() != 2),
             key=lambda k: ("experts" in k, tensors[k].nbytes),
         )
         tensors[key].view(torch.uint8).view(-1)[5:6].bitwise_xor_(6)
