@@ -10,7 +10,7 @@ from typing import Any
 
 import botocore.session
 from botocore.config import Config
-from botocore.exceptions import ClientError
+from botocore.exceptions import ClientError, IncompleteReadError
 from botocore.loaders import create_loader
 from fsspec.config import conf
 
@@ -68,6 +68,7 @@ class Connection:
         self._route: Route | None = None
         self._last = threading.local()
         self._client.meta.events.register("before-send.s3", lambda request, **_: setattr(self._last, "sent", request))
+        self._client.meta.events.register("after-call.s3", _require_whole_error)
 
     def request(self, method: str, fields: Mapping[str, Any]) -> dict[str, Any]:
         fields = self._defaults(method) | dict(fields)
@@ -95,6 +96,14 @@ class Connection:
         meta = self._client.meta
         members = meta.service_model.operation_model(meta.method_to_api_mapping[method]).input_shape.members
         return {name: value for name, value in self._always.items() if name in members}
+
+
+def _require_whole_error(http_response: Any, model: Any, **_: Any) -> None:
+    """botocore reads an error that was cut short as its bare status, and 404 does not say what is missing."""
+    if http_response.status_code >= 300 and model.http["method"] != "HEAD":
+        size, expected = len(http_response.content), int(http_response.headers.get("content-length", 0))
+        if size < expected:
+            raise IncompleteReadError(actual_bytes=size, expected_bytes=expected)
 
 
 def _copy(stream: Any, buffer: memoryview) -> int:

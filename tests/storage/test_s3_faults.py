@@ -268,3 +268,16 @@ def test_a_long_listing_is_paged(store, bucket, proxy):
     paged = open_store(store.url, proxy.options | {"s3_additional_kwargs.MaxKeys": "2"})
     assert list(paged.files()) == list("abcde")
     assert sum("continuation-token" in request.query for request in proxy.requests) == 2
+
+
+def test_a_refusal_that_is_cut_short_is_asked_for_again(store, proxy):
+    store.put("claim", b"theirs")
+    refused = {
+        None: [lambda: store.get("absent"), lambda: store.version("absent")],
+        False: [lambda: store.create("claim", b"ours")],
+    }
+    for expected, requests in refused.items():
+        for request in requests:
+            proxy.rule = first(1, "short_body")
+            assert request() is expected
+    assert proxy.injected["short_body"] == 3

@@ -78,6 +78,7 @@ def _drive(source, target, options, die_at):
     try:
         reshard.convert(source, target, **options)
     except ReshardError as error:
+        print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(130)
