@@ -68,8 +68,8 @@ class PowerAbove(Rule):
 
     def scales(self, largest: Values, whole: F32) -> tuple[Values, Values]:
         bits = (largest / F32(self.top)).view(np.uint32)
-        exponents = np.where(bits > 1 << 22, (bits + np.uint32(0x7FFFFF)) >> 23, 0)
-        return _powers(np.where(largest > 0, exponents, self.if_zero), largest, self.dtype)
+        exponents = _but((bits + np.uint32(0x7FFFFF)) >> 23, 0, where=bits <= 1 << 22)
+        return _powers(_but(exponents, self.if_zero, where=largest == 0), largest, self.dtype)
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class TimesOverall(Rule):
 
     def scales(self, largest: Values, whole: F32) -> tuple[Values, Values]:
         overall = self.overall(whole)
-        codes = _e4m3(np.where(largest > 0, np.maximum(largest / (6 * overall), F32(2**-9)), F32(1)))
+        codes = _e4m3(_but(np.maximum(largest / (6 * overall), F32(2**-9)), 1, where=largest == 0))
         return codes, E4M3.take(codes) * overall
 
 
@@ -115,6 +115,12 @@ class OverOverall(Rule):
         return codes, E4M3.take(codes) / overall
 
 
+def _but(values: Values, other: int, where: Values) -> Values:
+    """In place. For exceptions that are rare, this is several times as fast as np.where."""
+    np.copyto(values, other, where=where)
+    return values
+
+
 def _stored(values: Values, dtype: str) -> tuple[Values, Values]:
     """The bits in this type, and their values."""
     if dtype == "fp32":
@@ -128,7 +134,7 @@ def _stored(values: Values, dtype: str) -> tuple[Values, Values]:
 def _powers(exponents: Values, largest: Values, dtype: str) -> tuple[Values, Values]:
     values = np.maximum(exponents.astype(np.uint32, copy=False) << 23, np.uint32(1 << 22)).view(F32)
     bits = _stored(values, dtype)[0] if dtype in kernels.TYPES else exponents.astype(np.uint8)
-    return bits, np.where(largest > 0, values, F32(1))  # dividing by a subnormal is slow
+    return bits, _but(values.copy(), 1, where=largest == 0)  # dividing by a subnormal is slow
 
 
 def _e4m3(values: Values) -> Values:

@@ -13,14 +13,14 @@ CPU_BYTES = 2 << 30  # a node's memory for each CPU, assumed
 
 class Rates(NamedTuple):
     # Measured on one machine by benchmarks/: a mover's CPU-seconds for each GB, over TLS.
-    read: float = 1.3
-    write: float = 1.3
-    change: float = 0.15
+    read: float = 0.75
+    write: float = 0.75
+    change: float = 0.12
     digest: float = 0.1
     # And seconds for each unit: the driver's before a byte moves and meanwhile, and a supervisor's.
-    plan: float = 0.00013
-    dispatch: float = 0.0001
-    supervise: float = 0.0008
+    plan: float = 0.00005
+    dispatch: float = 0.00003
+    supervise: float = 0.0002
     # Assumed.
     start: float = 5.0  # seconds for actors, on a cluster that is already up
     link_share: float = 0.8  # of a node's nominal bandwidth, in each direction
