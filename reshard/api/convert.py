@@ -6,7 +6,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack, cast
 
 from reshard import kernels
 from reshard.api._forward import ForwardCheck, require_forward
@@ -42,10 +42,10 @@ def convert(
     overwrite: bool = False,
     report: Location | None = None,
     **options: Unpack[ConvertOptions],
-) -> Any:
+) -> Conversion:
     """Write the checkpoint at `src` to `dst` in the format `to`. A failed check raises MismatchError.
 
-    Returns a Conversion, or for several iterations, Iterations.
+    With several iterations the result is an Iterations instead.
     """
     job = Job(dst, to, verify, verify_dtype, prompt, overwrite, report)
     if not are_several(options):
@@ -54,7 +54,7 @@ def convert(
     start = parse(src, {**options, "iteration": None}, ConvertOptions).start
     with contextlib.closing(Pool(start)) as pool:
         shared = start if choice("verify", verify) == "forward" else pool.start
-        return each_iteration(src, options, lambda asked: run(job, asked, shared), dst, report)
+        return cast(Conversion, each_iteration(src, options, lambda asked: run(job, asked, shared), dst, report))
 
 
 class Job(NamedTuple):

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from reshard.api._forward import ForwardCheck
 from reshard.api.iterations import are_several, each_iteration, numbered
@@ -33,10 +33,10 @@ def plan(
     report: Location | None = None,
     weights: Weights = None,
     **options: Unpack[ConvertOptions],
-) -> Any:
+) -> Estimate:
     """What `convert` would read, write and need, or its refusal. `src` may be a config.json alone.
 
-    With several sources it plans their `average`. Returns an Estimate, or for several iterations, Iterations.
+    With several sources it plans their `average`. With several iterations the result is an Iterations instead.
     """
     if not (nodes is None or nodes > 0) or not (node_cpus > 0 and 0 < node_gbit < math.inf):
         raise InputError("--nodes, --node-cpus and --node-gbit must be above zero.")
@@ -44,7 +44,7 @@ def plan(
         _plan, to, choice("verify", verify), nodes, Cluster(nodes or 1, node_cpus, node_gbit), report
     )
     if isinstance(src, str | os.PathLike) and are_several(options):
-        return each_iteration(src, options, job, report)
+        return cast(Estimate, each_iteration(src, options, job, report))
     return job(parse(src, options, ConvertOptions, weights))
 
 

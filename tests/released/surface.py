@@ -10,7 +10,6 @@ from click.testing import CliRunner
 import reshard
 from reshard import families
 from reshard.api.options import CHOICES
-from reshard.api.results import Conversion, Estimate
 from reshard.cli.app import app
 from tests.support import golden
 
@@ -24,7 +23,6 @@ def declared():
     plug_in |= {f"names.{name}": getattr(families.names, name) for name in ("mlp", "fused_experts")}
     errors = {name: value for name, value in public.items() if inspect.isclass(value)}
     results = {name: typing.get_type_hints(function)["return"] for name, function in functions.items()}
-    results |= {"convert": Conversion, "plan": Estimate}  # for one iteration
     return {
         "names": dict.fromkeys([*reshard.__all__, *(f"families.{name}" for name in families.__all__)], True),
         "errors": {name: [kind.exit_status, issubclass(kind, reshard.ReshardError)] for name, kind in errors.items()},
