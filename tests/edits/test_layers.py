@@ -110,3 +110,12 @@ def test_other_layers_are_another_conversion(tmp_path):
     reshard.convert(source := tiny.save(tmp_path / "hf", "llama"), tmp_path / "out", "hf")
     with pytest.raises(InputError, match=r"--layers has changed from None to \[1\]"):
         reshard.convert(source, tmp_path / "out", "hf", layers="1")
+
+
+def test_a_list_that_is_only_as_long_as_the_layers_is_kept_or_named(tmp_path):
+    model = tiny.save(tmp_path / "model", "llama", num_hidden_layers=4)
+    weights.edit_config(model, acme_gains=[1, 2, 3, 4], suppress_tokens=[5, 6, 7, 8])
+    [warning] = reshard.convert(model, tmp_path / "out", "hf", layers="0,2").warnings
+    config = weights.config(tmp_path / "out")
+    assert (config["acme_gains"], config["suppress_tokens"]) == ([1, 3], [5, 6, 7, 8])
+    assert "acme_gains" in warning and "suppress_tokens" not in warning

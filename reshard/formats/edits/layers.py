@@ -9,6 +9,7 @@ from typing import Any
 from reshard.blocks import kinds
 from reshard.encodings.base import settings
 from reshard.errors import InputError, some
+from reshard.families.unmapped import HARMLESS
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.describe import setting_names, with_mtp
 from reshard.formats.edits.common import Config, expressing, renamed, require_family, restated, text_part
@@ -53,6 +54,9 @@ def cut(source: Checkpoint, chosen: Sequence[int]) -> Checkpoint:
     )
     doubtful = [name for name, value in unmapped.items() if "layer" in name and value == arch.unmapped.get(name)]
     notes = [f"--layers left {setting_names(doubtful)} in the config, which reshard does not know."] * bool(doubtful)
+    taken = [name for name, value in unmapped.items() if value != arch.unmapped.get(name, value)]
+    if taken:
+        notes.append(f"--layers cut {setting_names(taken)} as if by layer, though reshard does not know it. Check it.")
     left = [f"layers.{number}" for number in range(len(arch.stack)) if number not in numbers]
     dropped = {
         "layers that --layers leaves out": left[: arch.layers - len(own)],
@@ -86,7 +90,7 @@ def _cut_config(config: Config, arch: Arch, own: list[int], numbers: dict[int, i
             if (
                 isinstance(value, list)
                 and len(value) - arch.layers in (0, 1, arch.mtp_layers)
-                and not _NOT_BY_LAYER.fullmatch(key)
+                and not (key in HARMLESS or _NOT_BY_LAYER.fullmatch(key))
             ):
                 part[key] = [value[old] for old in own] + value[arch.layers :]
             elif isinstance(value, dict) and "layer" in key and all(map(str.isdecimal, value)):
