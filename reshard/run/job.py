@@ -215,8 +215,8 @@ def _open_ledger(
     if ledger.started:
         publish.remove(claim, present.keys() & {*run.plan.target.entry_files, MANIFEST} & own)
     elif not fresh or present.keys() & own:
-        publish.remove_files(claim, present)
         publish.abort_strays(claim, proved.uploads.items())
+        publish.remove_files(claim, claim.target.files())  # until that, an earlier job could still finish a file
         present = {path: info for path, info in present.items() if path not in own and not path.startswith(STAGING)}
     if proved.receipts:
         ledger.note_uploads(proved.uploads)

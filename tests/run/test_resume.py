@@ -13,7 +13,7 @@ import pytest
 import reshard
 from reshard.checks import readback
 from reshard.errors import InputError, MismatchError, StorageError
-from reshard.run.commit import admit
+from reshard.run.commit import admit, publish
 from reshard.run.commit.journal import Claim
 from reshard.storage.local import LocalStore
 from tests.support import plain_model
@@ -251,6 +251,17 @@ def test_a_job_that_wakes_after_its_successor_finished_changes_nothing(job, poin
     with once_before(*point, lambda: job.run(overwrite=True)), pytest.raises(StorageError, match="Another job"):
         job.run(tp=4)
     assert digests(job.target) == job.reference
+
+
+@pytest.mark.parametrize("successor", ["convert", "clean"])
+def test_a_file_that_a_superseded_job_finishes_during_the_takeover_goes_too(job, successor):
+    job.interrupt(tp=4)
+    store = LocalStore(str(job.target))
+    path, upload = max(store.interrupted_writes())
+    with once_before(publish, "abort_uploads", lambda: store.finish(path, upload, [])):
+        job.run(overwrite=True, verify="none") if successor == "convert" else reshard.clean(job.target)
+    assert "mp_rank_03" in path
+    assert digests(job.target).keys() == (job.reference.keys() if successor == "convert" else set())
 
 
 def test_a_takeover_between_the_last_check_and_the_seal_wins(job):

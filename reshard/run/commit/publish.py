@@ -73,6 +73,7 @@ def clean(target: Store) -> tuple[int, int]:
         admit.refuse_links_out(target, doomed)
     claim, present = state.claim(job)
     removed, aborted = remove_files(claim, present), abort_uploads(claim)
+    removed += remove_files(claim, target.files())  # those that a running job has finished meanwhile
     claim.release()
     return removed, aborted
 
