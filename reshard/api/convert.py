@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Unpack, cast
 
-from reshard import kernels
+from reshard import gaps, kernels
 from reshard.api._forward import ForwardCheck, require_forward
 from reshard.api.iterations import are_several, each_iteration, numbered
 from reshard.api.options import ConvertOptions, Options, choice, parse
@@ -92,6 +92,8 @@ def run(job: Job, asked: Options, shared: Callable[[Setup], Executor] | None = N
     page = Report.at(report, asked.source, target=(dst, asked.dst_options))
     source, layout = asked.source.open(), asked.request.writing.layout
     plan = make_plan(source, format, asked.request, dataclasses.replace(asked.budget, equal_parts=target.equal_parts))
+    gaps.require_accepted(plan.gaps, asked.request.accept)
+    gaps.require_applicable(plan.gaps, asked.request.accept, gaps.FOUND_LATE)
     with (
         Progress(asked.progress, asked.on_progress) as progress,
         ForwardCheck(asked, verify_dtype, prompt, progress.note) as check,
@@ -134,7 +136,9 @@ def run(job: Job, asked: Options, shared: Callable[[Setup], Executor] | None = N
         filled=source.filled,
         ranks=plan.target.ranks,
         dropped=plan.source.dropped_counts,
-        warnings=plan.source.warnings + plan.target.warnings + outcome.warnings,
+        warnings=plan.warnings + outcome.warnings,
+        differences=gaps.rows(plan.gaps + outcome.gaps, asked.request.accept),
+        accepted=gaps.names(plan.gaps + outcome.gaps),
         **plan.target.choices,
     )
     if page:

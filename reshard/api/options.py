@@ -75,12 +75,16 @@ class OptimizerOptions(TypedDict, total=False):
     from_master: bool
 
 
+class AcceptOptions(TypedDict, total=False):
+    accept: str | Sequence[str] | None
+
+
 class LoaderOptions(TypedDict, total=False):
     loader: str | None
     model_class: str | None
 
 
-class TargetOptions(OptimizerOptions, LoaderOptions, total=False):
+class TargetOptions(OptimizerOptions, LoaderOptions, AcceptOptions, total=False):
     dtype: str
     keep_plain: str | Sequence[str] | None
     layer_spec: str | None
@@ -96,7 +100,7 @@ class PlacedOptions(LayoutOptions, SourceOptions, total=False):
     pass
 
 
-class ArgsOptions(PlacedOptions, LoaderOptions, total=False):
+class ArgsOptions(PlacedOptions, LoaderOptions, AcceptOptions, total=False):
     pass
 
 
@@ -113,7 +117,7 @@ class CheckOptions(PlacedOptions, EditOptions, WorkerOptions, DeviceOptions, tot
     pass
 
 
-class VerifyOptions(CheckOptions, OptimizerOptions, total=False):
+class VerifyOptions(CheckOptions, OptimizerOptions, AcceptOptions, total=False):
     pass
 
 
@@ -232,13 +236,14 @@ def parse(
         mtp_module=chosen["mtp_module"] and chosen["mtp_module"].replace("-", "_"),
         rope_interleaved=rope == "true",
     )
-    plain = (patterns,) if isinstance(patterns := get("keep_plain") or (), str) else tuple(patterns)
+    plain = _repeated(get("keep_plain"))
+    accept = _repeated(get("accept"))
     equal_parts = str((get("dst_options") or {}).get("equal_parts")).lower() == "true"
     return Options(
         SourceSpec(
             first, get("src_options"), get("like"), get("adapter"), reading, edits, get("fill_from"), (*others,), shares
         ),
-        Request(writing, chosen["dtype"], mtp, rope, chosen["optimizer"], bool(get("from_master")), plain),
+        Request(writing, chosen["dtype"], mtp, rope, chosen["optimizer"], bool(get("from_master")), plain, accept),
         layout if sizes else None,
         Budget(parse_size(get("memory_per_worker", "512MiB"), "--memory-per-worker"), equal_parts),
         get("dst_options"),
@@ -248,6 +253,13 @@ def parse(
         get("progress", False),
         get("on_progress"),
     )
+
+
+def _repeated(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    """The values of a flag that can be given several times."""
+    if isinstance(given, str):
+        return (given,)
+    return tuple(given or ())
 
 
 def _usual_executor() -> str:

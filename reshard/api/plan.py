@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, Unpack, cast
 
+from reshard import gaps
 from reshard.api._forward import ForwardCheck
 from reshard.api.iterations import are_several, each_iteration, numbered
 from reshard.api.options import ConvertOptions, Options, Weights, choice, parse
@@ -58,6 +59,7 @@ def _plan(
         source = asked.source.open_for_plan()
         made = make_plan(source, format, asked.request, asked.budget)
         costs = made.costs(thorough=checked)
+    gaps.require_applicable(made.gaps, asked.request.accept, gaps.FOUND_LATE)
     parameters, tensors, values = count(source.model)
     checks: dict[str, Any] = {"bytes": read_back(made, cluster)} if checked else {}
     if level == "forward":
@@ -90,7 +92,9 @@ def _plan(
         checks=checks,
         ranks=made.target.ranks,
         dropped=made.source.dropped_counts,
-        warnings=made.source.warnings + made.target.warnings,
+        warnings=made.warnings,
+        differences=gaps.rows(made.gaps, asked.request.accept),
+        accepted=[name for name in gaps.names(made.gaps) if gaps.is_accepted(name, asked.request.accept)],
         **made.target.choices,
     )
     if page:

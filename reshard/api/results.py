@@ -61,6 +61,8 @@ class Estimate(Result):
     model_class: str | None = None
     checks: dict[str, Any] = dataclasses.field(default_factory=dict)  # what "bytes" and "forward" will read and need
     filled: list[str] = dataclasses.field(default_factory=list)
+    differences: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # "name", "message" and "accepted"
+    accepted: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class Conversion(Result):
     quantisation: dict[str, Any] | None = None  # what it has lost, in all and in the "worst" tensors
     kernels: str = "native"  # "numpy" if any mover lacked the C extension
     filled: list[str] = dataclasses.field(default_factory=list)  # the parts that came from --fill-from
+    differences: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    accepted: list[str] = dataclasses.field(default_factory=list)  # the names of those
 
 
 @dataclass(frozen=True)

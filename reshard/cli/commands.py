@@ -64,6 +64,7 @@ def inspect(ckpt: str, json: bool, **options: Any) -> None:
 @flags.command(
     "verify A B",
     flags.LEVEL,
+    flags.ACCEPT,
     flags.LAYOUT,
     flags.SOURCE,
     flags.EDITS,
@@ -111,7 +112,7 @@ def evaluate(ckpt: str, json: bool, **options: Any) -> None:
     show(result, result.summary, json)
 
 
-@flags.command("args CKPT", flags.LAYOUT, flags.LOADER, flags.SOURCE)
+@flags.command("args CKPT", flags.LAYOUT, flags.LOADER, flags.SOURCE, flags.ACCEPT)
 def args(ckpt: str, json: bool, **options: Any) -> None:
     """Print the Megatron-LM flags that load a checkpoint.
 

@@ -89,6 +89,9 @@ LOADER: Group = (
     choice("loader", None, "The tool that will load a Megatron checkpoint. It decides orders, names and keys."),
     choice("model_class", None, "How Megatron numbers the layers; as that tool does unless given."),
 )
+ACCEPT: Group = (
+    flag("accept", "Go on despite a difference that a refusal names. Repeat for more.", multiple=True, metavar="NAME"),
+)
 TARGET: Group = (
     *OPTIMIZER,
     *LOADER,
@@ -120,7 +123,7 @@ FORWARD: Group = (
 )
 REPORT: Group = (text("report", None, "FILE.html", "Also write the result as one self-contained page."),)
 TO: Group = (flag("to", "The target's format.", required=True, type=_Choice()),)
-CONVERSION: Group = (*LAYOUT, *TARGET, *VERIFY, *SOURCE, *EDITS, *DESTINATION, *WORKERS)
+CONVERSION: Group = (*LAYOUT, *TARGET, *VERIFY, *ACCEPT, *SOURCE, *EDITS, *DESTINATION, *WORKERS)
 OVERWRITE: Group = (switch("overwrite", "Replace what reshard wrote there before."),)
 CLUSTER: Group = (
     count("nodes", "Project the time on this many nodes."),
@@ -144,7 +147,7 @@ _TOPICS = {
     "Source": SOURCE,
     "Edits": EDITS,
     "Data": DATA,
-    "Checks": (*VERIFY, *LEVEL, *FORWARD),
+    "Checks": (*VERIFY, *LEVEL, *ACCEPT, *FORWARD),
     "Running": (*WORKERS, *DESTINATION, *CLUSTER),
 }
 
@@ -163,9 +166,7 @@ class _Command(click.Command):
 def command(usage: str, *groups: Group) -> Callable[[Callable[..., None]], click.Command]:
     """Make a function into a command, whose failures are exit statuses. `usage` is its name, then its paths'."""
     name, *paths = usage.split()
-    parameters: list[click.Parameter] = [
-        click.Argument([path.rstrip(".")], nargs=-1 if path.endswith("...") else 1, required=True) for path in paths
-    ]
+    parameters: list[click.Parameter] = [_argument(path) for path in paths]
     parameters += [option for group in groups for option in group]
     parameters.append(switch("json", "Print one JSON object on standard output."))
 
@@ -177,6 +178,13 @@ def command(usage: str, *groups: Group) -> Callable[[Callable[..., None]], click
         return _Command(name, callback=run, params=parameters, help=function.__doc__)
 
     return decorate
+
+
+def _argument(path: str) -> click.Argument:
+    """`SRC...` takes one or more, and `[B]` can be left out."""
+    if path.endswith("..."):
+        return click.Argument([path.rstrip(".")], nargs=-1, required=True)
+    return click.Argument([path.strip("[]")], required=not path.startswith("["))
 
 
 def _pairs(given: Sequence[str]) -> dict[str, str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from reshard.cli.output import row
+from reshard.gaps import accept_flags
 from reshard.layout import Layout
 from reshard.text import NAMELESS, count_text, duration_text, holdings_text, size_text
 
@@ -27,6 +28,7 @@ def conversion(result: "Conversion") -> Iterator[str]:
         yield row("quantised", f"{lost['tensors']:,} tensors, relative error {lost['relative_error'] or 0}{worst}")
     yield from (row("filled", part) for part in result.filled)
     yield from _dropped_rows(result.dropped)
+    yield from _difference_rows(result.differences)
     yield from proof_rows(result.verify.get("bytes"), result.verify.get("forward"))
 
 
@@ -69,6 +71,7 @@ def estimate(result: "Estimate") -> Iterator[str]:
         yield row("optimizer", f"{state['kind']}, {size_text(state['bytes'])}: {fate}")
     yield from (row("filled", part) for part in result.filled)
     yield from _dropped_rows(result.dropped)
+    yield from _difference_rows(result.differences)
     if result.ranks:
         yield ""
         yield "  stage  ranks  experts a rank  parameters a rank  holds"
@@ -150,6 +153,14 @@ def _loader_row(result: "Conversion | Estimate") -> Iterator[str]:
 
 def _dropped_rows(dropped: Mapping[str, int]) -> Iterator[str]:
     return (row("dropped", f"{rule} ({count})") for rule, count in dropped.items())
+
+
+def _difference_rows(differences: list[dict[str, Any]]) -> Iterator[str]:
+    for one in differences:
+        if one["accepted"]:
+            yield row("accepted", f"{one['name']}: {one['message']}")
+        else:
+            yield row("refused", f"without {accept_flags([one['name']])}: {one['message']}")
 
 
 def proof_rows(bytes: Mapping[str, Any] | None, forward: Mapping[str, Any] | None) -> Iterator[str]:

@@ -15,6 +15,7 @@ from reshard.families.family import Family
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import ACTIVATION, Replica, Sources, Stored
 from reshard.formats.training import MASTER, Inferred, Optimizer, Training
+from reshard.gaps import Gap
 from reshard.layout import Layout
 from reshard.model import Arch
 from reshard.ops.base import Copy, Ref, Update
@@ -40,7 +41,7 @@ class Origin(NamedTuple):
     """What the framework that saved a model knew or did, and its config does not say."""
 
     unmapped: tuple[str, ...] = ()  # saved settings that may change the model, and that no config holds
-    differences: tuple[str, ...] = ()  # warnings for a target in any other framework
+    gaps: tuple[Gap, ...] = ()  # for a target in any other framework
     run_config: Mapping[str, Any] | None = None  # the whole document, where no family can write one afresh
 
 
@@ -64,6 +65,7 @@ class Description(NamedTuple):
     origin: Origin = Origin()
     formats: Limit | None = None
     dtypes: Limit | None = None
+    gaps: tuple[Gap, ...] = ()  # whatever the target
 
     @property
     def family_name(self) -> str | None:
@@ -109,10 +111,16 @@ class Checkpoint:
     dtype: str | None = None  # what `keep` means, where a trainer leaves some weights narrower than the rest
     arrays: Mapping[str, Array] | None = None  # a trainer's, where transformers can take them by their keys
     unrunnable: str = ""  # why the forward check cannot run it
+    gaps: list[Gap] = field(default_factory=list)  # beside those of its model
     # The rest are set once that state is among the tensors.
     training: Training | None = None
     inferred: list[Inferred] = field(default_factory=list)
     from_master: bool = False
+
+    @property
+    def all_gaps(self) -> list[Gap]:
+        """Those that hold whatever the target."""
+        return [*self.model.gaps, *self.gaps]
 
     def stores(self) -> dict[str, Store]:
         return {self.name: self.store} | {name: overlay.store for name, overlay in self.overlays.items()}

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from reshard.errors import InputError, some
+from reshard.errors import InputError
 from reshard.families.fields import CLASSIFIER, HEAD_BIAS, TOKEN_CLASSIFIER
 from reshard.families.registry import family_expressing, family_of, nearest_family
 from reshard.families.rope import depends_on_context
@@ -12,6 +12,8 @@ from reshard.formats.checkpoint import Description
 from reshard.formats.side_files import CONFIG, SideFiles
 from reshard.formats.tokenizer_files import lost, overlaid, tokenizer_of, with_end
 from reshard.formats.tokens import special_ids, token_count
+from reshard.formats.unmapped import setting_names
+from reshard.gaps import Gap
 from reshard.model import STORAGE_ONLY, Arch
 
 TEXT_PARTS = ("text_config", "llm_config")  # where a vision-language config keeps the language model's keys
@@ -79,6 +81,10 @@ def _with_either_tokenizer(model: Description, own: SideFiles, like: SideFiles) 
 
 def with_warning(model: Description, warning: str) -> Description:
     return model._replace(warnings=tuple(dict.fromkeys((*model.warnings, warning))))
+
+
+def with_gap(model: Description, name: str, sentence: str) -> Description:
+    return model._replace(gaps=(*model.gaps, Gap(name, sentence)))
 
 
 def with_context(model: Description, positions: int) -> Description:
@@ -175,16 +181,3 @@ def with_text_keys(model: Description, **changes: Any) -> Description:
     nested = [key for key in TEXT_PARTS if isinstance(config.get(key), dict)]
     config |= {key: config[key] | changes for key in nested}
     return with_config(model, config | {key: value for key, value in changes.items() if key in config or not nested})
-
-
-def setting_names(settings: Iterable[str]) -> str:
-    return some((name[:80] for name in settings), 200)
-
-
-def unknown_settings(target: str, config: Iterable[str] = (), saved: Iterable[str] = ()) -> list[str]:
-    """One warning for them all, or none. Values are not shown: a saved setting can be a secret."""
-    places = {"config.json sets": setting_names(config), "the checkpoint was saved with": setting_names(saved)}
-    if not any(places.values()):
-        return []
-    listed = ", and ".join(f"{place} {held}" for place, held in places.items() if held)
-    return [f"Some settings have no counterpart that reshard knows in {target}, so any effect is lost there: {listed}."]

@@ -11,6 +11,7 @@ from reshard.errors import InputError
 from reshard.formats.checkpoint import Description
 from reshard.formats.side_files import SmallFile
 from reshard.formats.training import Training
+from reshard.gaps import Gap
 from reshard.layout import Layout
 from reshard.model import Shape
 from reshard.pieces import PADDING, Piece, prefixed
@@ -72,6 +73,7 @@ class Target:
     ranks: list[dict[str, Any]] = field(default_factory=list)  # what each rank holds, for people
     warnings: list[str] = field(default_factory=list)
     choices: Mapping[str, str] = field(default_factory=dict)  # the options that the format settled, where they matter
+    gaps: list[Gap] = field(default_factory=list)
 
     def every_small_file(self) -> dict[str, SmallFile]:
         return {**self.small_files, **self.entry_files}

@@ -44,10 +44,26 @@ def refuse_iteration(weights: Store) -> None:
                 raise unfinished(run)
 
 
+def record_folder(weights: Store) -> Store:
+    """Where a conversion puts the reshard.json of this folder of weights."""
+    if ITERATION_FOLDER.fullmatch(weights.url.rpartition("/")[2]):
+        return weights.child("..")
+    return weights
+
+
+def recorded_accepts(weights: Store) -> list[str]:
+    """The gaps that the user accepted when reshard wrote this checkpoint, or the first one of its run."""
+    with contextlib.suppress(StorageError):  # the user's keys may open this folder alone
+        accepted = _record(record_folder(weights), MANIFEST).get("accepted")
+        if isinstance(accepted, list):
+            return [name for name in accepted if isinstance(name, str)]
+    return []
+
+
 def failed_checks(weights: Store) -> list[str]:
     """A warning for a published checkpoint whose record holds a failure."""
     with contextlib.suppress(StorageError):
-        run = weights.child("..") if ITERATION_FOLDER.fullmatch(weights.url.rpartition("/")[2]) else weights
+        run = record_folder(weights)
         if cause := _failure(run):
             return [f"{run.name(MANIFEST)} records a check that failed: {cause}."]
     return []

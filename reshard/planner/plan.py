@@ -16,6 +16,7 @@ from reshard.formats.format import Format
 from reshard.formats.side_files import OTHER_QUANTISATION
 from reshard.formats.stored import Replica
 from reshard.formats.target import Array, Contents, OutFile, Target, Tensor
+from reshard.gaps import Gap
 from reshard.gc import gc_paused
 from reshard.ops.base import Copy
 from reshard.pieces import Box, covered, fills
@@ -48,6 +49,14 @@ class Plan:
     target: Target
     units: Units
     budget: Budget
+
+    @property
+    def gaps(self) -> list[Gap]:
+        return list(dict.fromkeys([*self.source.all_gaps, *self.model.gaps, *self.target.gaps]))
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.source.warnings + self.target.warnings
 
     def paths(self) -> list[str]:
         return [file.path for file in self.target.files] + [*self.target.small_files, *self.target.entry_files]

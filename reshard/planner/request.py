@@ -23,6 +23,7 @@ class Request:
     optimizer: str | None
     from_master: bool
     keep_plain: tuple[str, ...] = ()
+    accept: tuple[str, ...] = ()  # the names of gaps. They decide whether the job runs, and no byte
 
     def optimizer_for(self, to: Format) -> str:
         """`keep` or `drop`, for a source that has state."""

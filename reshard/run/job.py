@@ -17,6 +17,7 @@ from reshard.formats.checkpoint import TARGET, Checkpoint
 from reshard.formats.detect import open_checkpoint
 from reshard.formats.side_files import MANIFEST
 from reshard.formats.unpublished import STAGING
+from reshard.gaps import Gap
 from reshard.planner.plan import Plan
 from reshard.progress import Progress
 from reshard.run import access, manifest, small_files
@@ -45,6 +46,7 @@ class Outcome:
     kernels: frozenset[str] = frozenset()  # those that the movers ran
     warnings: list[str] = field(default_factory=list)
     published: bool = True
+    gaps: list[Gap] = field(default_factory=list)  # those that the work found, all accepted
 
 
 @dataclass(frozen=True)

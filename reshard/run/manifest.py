@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from reshard import digest
+from reshard import digest, gaps
 from reshard.containers.documents import json_object
 from reshard.errors import InputError
 from reshard.formats.side_files import MANIFEST
@@ -42,7 +42,8 @@ def build(
             rule: {"count": len(keys), "keys": sorted(keys)[:MAX_LISTED]} for rule, keys in plan.source.dropped.items()
         },
         "filled": plan.source.filled,
-        "warnings": plan.source.warnings + plan.target.warnings,
+        "warnings": plan.warnings,
+        "accepted": gaps.names(plan.gaps),
         "verify": proof(checks),
         "quantisation": None,
         "files": sorted(plan.paths()),

@@ -8,9 +8,9 @@ from reshard.containers.elements import read_elements
 from reshard.dtypes import PLAIN_FLOATS, Values, numeric
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, Overlay
-from reshard.formats.describe import setting_names
 from reshard.formats.edits.common import differences, renamed, restated
 from reshard.formats.stored import ACTIVATION
+from reshard.formats.unmapped import setting_names
 from reshard.model import matrix, weights
 from reshard.ops.average import Mean
 from reshard.pieces import Box

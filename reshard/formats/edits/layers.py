@@ -11,9 +11,10 @@ from reshard.encodings.base import settings
 from reshard.errors import InputError, some
 from reshard.families.unmapped import HARMLESS
 from reshard.formats.checkpoint import Checkpoint
-from reshard.formats.describe import setting_names, with_mtp
+from reshard.formats.describe import with_mtp
 from reshard.formats.edits.common import Config, expressing, renamed, require_family, restated, text_part
 from reshard.formats.stored import MTP_DROPPED
+from reshard.formats.unmapped import setting_names
 from reshard.model import Arch, field_type, layer_tensors
 
 # In a logical name, a Hugging Face key or a pattern for one. A tower's layers are its own, and so are mtp.layers.

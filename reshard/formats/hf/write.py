@@ -11,13 +11,13 @@ from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.families.family import Fused
 from reshard.formats.checkpoint import Description
-from reshard.formats.describe import unknown_settings
 from reshard.formats.hf import quantisation
 from reshard.formats.hf.entries import Entry, entries
 from reshard.formats.hf.files import INDEX, SINGLE
 from reshard.formats.side_files import CONFIG
 from reshard.formats.stored import ACTIVATION
 from reshard.formats.target import Array, Block, Contents, OutFile, Section, Target, WriteOptions
+from reshard.formats.unmapped import lost_settings
 from reshard.layout import Layout
 from reshard.pieces import Piece, Shape
 
@@ -53,7 +53,9 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     else:
         entry_files = {INDEX: json_bytes(_index(names, shards))} | entry_files
     files = [_file(name, shard) for name, shard in zip(names, shards, strict=True)]
-    return Target(files, small_files, entry_files, warnings=warnings)
+    origin = contents.model.origin
+    gaps = [*origin.gaps, *lost_settings("transformers", origin.unmapped)]
+    return Target(files, small_files, entry_files, warnings=warnings, gaps=gaps)
 
 
 def _weights(contents: Contents) -> Iterator[list[_Item]]:
@@ -101,7 +103,7 @@ def _caveats(model: Description) -> list[str]:
             f"The checkpoint was saved with rotary_percent {arch.rope_fraction}, but transformers' {family.model_type} "
             "rotates the whole head, whatever partial_rotary_factor says. Use --to megatron or --to megatron-legacy."
         )
-    notes = [*model.origin.differences, *unknown_settings("transformers", saved=model.origin.unmapped)]
+    notes = []
     written = family.names.get("experts.down")
     transposed = isinstance(written, Fused) and written._replace(transposed=True)
     if written != transposed and any(names.get("experts.down") == transposed for names in family.other_names):

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from reshard.containers import pickler
 from reshard.formats.checkpoint import Description
-from reshard.formats.describe import unknown_settings
 from reshard.formats.megatron import builds, familyless
 from reshard.formats.megatron.args.hybrid import as_built
 from reshard.formats.megatron.args.run_config import carried_run_config, run_config_file
@@ -18,6 +17,7 @@ from reshard.formats.megatron.parallel import checked_stages, rank_table
 from reshard.formats.megatron.params import Params
 from reshard.formats.target import Contents, OutFile, Target, WriteOptions
 from reshard.formats.training import is_state
+from reshard.formats.unmapped import ignored_keys, lost_keys, lost_settings
 from reshard.loaders import Build
 from reshard.model import Arch
 
@@ -114,9 +114,10 @@ def caveats(model: Description, build: Build, saved: Iterable[str] = ()) -> list
     arch = model.arch
     if model.family_name is None:
         unsaid = [gap for name, gap in without_flags(arch) if name != "q_lora_rank"]
-        return unsaid + unknown_settings("Megatron-LM's flags", saved=saved)
+        return unsaid + [gap.sentence for gap in lost_settings("Megatron-LM's flags", saved)]
     notes = untranslated(arch, build, model.family.in_core) if arch.layers else []
-    notes += unknown_settings("Megatron", arch.unmapped, saved)
+    notes += ignored_keys("Megatron", model)
+    notes += [gap.sentence for gap in lost_settings("Megatron", saved) + lost_keys("Megatron", model)]
     if arch.vision and arch.layers:
         notes.append("The args describe the language model alone. The tower and any M-RoPE sections are in the config.")
     if arch.labels:

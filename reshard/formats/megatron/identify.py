@@ -28,9 +28,9 @@ from reshard.formats.megatron import builds, familyless
 from reshard.formats.megatron.args import bridge
 from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.args.hybrid import as_gpt
+from reshard.formats.megatron.args.origin import origin
 from reshard.formats.megatron.args.refused import refuse_unsupported
 from reshard.formats.megatron.args.run_config import RUN_CONFIG, run_config_args
-from reshard.formats.megatron.args.unmapped import origin
 from reshard.formats.megatron.folder import SIDE_FILES
 from reshard.formats.megatron.keys import names_for_messages
 from reshard.formats.megatron.padding import check_rows

@@ -8,11 +8,12 @@ from reshard.containers.documents import json_object, yaml_document
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Description, ReadOptions
-from reshard.formats.describe import describe, describe_arch, made_from, setting_names, with_context, with_token_ids
+from reshard.formats.describe import describe, describe_arch, made_from, with_context, with_token_ids
 from reshard.formats.nanotron import model_config
 from reshard.formats.nanotron.folder import METADATA, MODEL_CONFIG, RUN_CONFIG, SIDE_FILES
 from reshard.formats.side_files import SideFiles
 from reshard.formats.tokens import token_count
+from reshard.formats.unmapped import setting_names
 from reshard.formats.vocabulary import Embedding, keep_tokens
 from reshard.model import Arch
 from reshard.storage import FileInfo, Store

@@ -8,12 +8,12 @@ from typing import Any
 from reshard.containers import safetensors
 from reshard.containers.documents import json_bytes
 from reshard.errors import InputError
-from reshard.formats.describe import unknown_settings
 from reshard.formats.nanotron import legal, model_config, params, slices
 from reshard.formats.nanotron.folder import MODEL_CONFIG, SIDE_FILES, Rank, path_of
 from reshard.formats.nanotron.params import Slot
 from reshard.formats.nanotron.read import ARRAY, ROPE_OVERRIDE
 from reshard.formats.target import Array, Contents, OutFile, Section, Target, WriteOptions
+from reshard.formats.unmapped import ignored_keys, lost_keys, lost_settings
 from reshard.layout import Layout
 from reshard.model import Arch
 from reshard.text import ranges_text
@@ -46,7 +46,12 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     side_files = {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
     target = Target(files, side_files, {MODEL_CONFIG: json_bytes(config)})
     target.ranks = _rank_table(arch, layout, blocks, stages)
-    target.warnings += [*model.origin.differences, *unknown_settings("nanotron", arch.unmapped, model.origin.unmapped)]
+    target.gaps += [
+        *model.origin.gaps,
+        *lost_settings("nanotron", model.origin.unmapped),
+        *lost_keys("nanotron", model),
+    ]
+    target.warnings += ignored_keys("nanotron", model)
     if rows > arch.vocab:
         target.warnings.append(
             f"The vocabulary of {arch.vocab} was padded to {rows} with rows of zeros, to suit TP {layout.tp}. "

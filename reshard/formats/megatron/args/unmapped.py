@@ -1,19 +1,13 @@
-"""What a Megatron run knew or did that the model's config does not say."""
+"""The settings that a Megatron run saved, and that reshard neither maps nor knows to be harmless."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from reshard.blocks.saved_args import SavedArgs
 from reshard.containers.unpickle import fields
 from reshard.families import rope
-from reshard.formats.checkpoint import Origin
 from reshard.formats.megatron.args import known
 from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.args.refused import REFUSED
-from reshard.formats.megatron.args.run_config import RUN_CONFIG
-from reshard.formats.megatron.args.write import computed_differently, rope_gaps, without_flags
-from reshard.loaders import Build
-from reshard.model import Arch
 
 _WORDS = " ".join([known.MAPPED, *known.HARMLESS.values(), *REFUSED, *saved.mapped_arguments()]).split()
 _NAMES = frozenset(word for word in _WORDS if not word.endswith("*"))
@@ -29,21 +23,6 @@ _STOCK_SPECS = (
     "megatron.core.models.hybrid.",
     "megatron.bridge.models.hybrid.",
 )
-
-
-def origin(arch: Arch, build: Build, stock: bool, args: Mapping[str, Any], run_config: Mapping[str, Any]) -> Origin:
-    """`run_config` is one that lies beside full args. Only it shows what a script set in code."""
-    unknown = tuple(dict.fromkeys((*unmapped(args), *unmapped(run_config))))
-    if not arch.layers:
-        return Origin(unknown)
-    gaps = [*saved.tolerated(arch, SavedArgs(args)).values(), *(computed_differently(arch, build) if stock else ())]
-    if stock and "num_layers" in args:  # ms-swift 4 saves none, and builds the model from its config
-        gaps += [gap for name, gap in without_flags(arch) if name not in args and name not in run_config]
-        gaps += () if saved.is_as_transformers(SavedArgs(args)) else rope_gaps(arch)
-    gaps += [f"by {RUN_CONFIG}, {phrase}." for phrase in saved.conflicts(arch, run_config)]
-    return Origin(
-        unknown, tuple(f"If Megatron trained these weights, the target computes otherwise: {g}" for g in gaps)
-    )
 
 
 def unmapped(args: Mapping[str, Any]) -> Iterator[str]:
