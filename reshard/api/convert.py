@@ -134,6 +134,7 @@ def run(job: Job, asked: Options, shared: Callable[[Setup], Executor] | None = N
         quantisation=outcome.quantisation,
         kernels=kernels.NUMPY if kernels.NUMPY in used else "native",
         filled=source.filled,
+        folded=plan.source.folded,
         ranks=plan.target.ranks,
         dropped=plan.source.dropped_counts,
         warnings=plan.warnings + outcome.warnings,

@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from typing import Unpack
 
+from reshard import gaps
 from reshard.api.options import SourceOptions, parse
 from reshard.api.results import Inspection
 from reshard.formats.hf.from_config import count
@@ -40,6 +41,7 @@ def inspect(ckpt: Location, **options: Unpack[SourceOptions]) -> Inspection:
         optimizer=checkpoint.optimizer.summary() if checkpoint.optimizer else None,
         dropped=checkpoint.dropped_counts,
         warnings=checkpoint.warnings + failed_checks(checkpoint.store),
+        differences=gaps.rows(checkpoint.all_gaps, ()),
     )
 
 

@@ -80,6 +80,7 @@ def _plan(
         values=values,
         source_bytes=(made.source if format.extract else source).nbytes,
         filled=source.filled,
+        folded=made.source.folded,
         read_bytes=costs.read_bytes,
         write_bytes=costs.write_bytes,
         files=costs.files,

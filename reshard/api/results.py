@@ -33,6 +33,7 @@ class Inspection(Result):
     optimizer: dict[str, Any] | None  # the state's "kind" and stored "bytes"
     dropped: dict[str, int]  # what a conversion would leave behind, and how many keys of it
     warnings: list[str]
+    differences: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # those that any conversion has
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Estimate(Result):
     model_class: str | None = None
     checks: dict[str, Any] = dataclasses.field(default_factory=dict)  # what "bytes" and "forward" will read and need
     filled: list[str] = dataclasses.field(default_factory=list)
+    folded: list[str] = dataclasses.field(default_factory=list)
     differences: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # "name", "message" and "accepted"
     accepted: list[str] = dataclasses.field(default_factory=list)
 
@@ -91,6 +93,7 @@ class Conversion(Result):
     quantisation: dict[str, Any] | None = None  # what it has lost, in all and in the "worst" tensors
     kernels: str = "native"  # "numpy" if any mover lacked the C extension
     filled: list[str] = dataclasses.field(default_factory=list)  # the parts that came from --fill-from
+    folded: list[str] = dataclasses.field(default_factory=list)  # the factors that were multiplied into the weights
     differences: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     accepted: list[str] = dataclasses.field(default_factory=list)  # the names of those
 
@@ -140,6 +143,8 @@ class Flags(Result):
     flags: list[str]
     command: str  # the same, quoted for a shell
     warnings: list[str]
+    differences: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    accepted: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclass(frozen=True)

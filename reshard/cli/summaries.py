@@ -27,6 +27,7 @@ def conversion(result: "Conversion") -> Iterator[str]:
         worst = "".join(f"; at most {row['relative_error']}, in {row['tensor']}" for row in lost["worst"][:1])
         yield row("quantised", f"{lost['tensors']:,} tensors, relative error {lost['relative_error'] or 0}{worst}")
     yield from (row("filled", part) for part in result.filled)
+    yield from (row("folded", factor) for factor in result.folded)
     yield from _dropped_rows(result.dropped)
     yield from _difference_rows(result.differences)
     yield from proof_rows(result.verify.get("bytes"), result.verify.get("forward"))
@@ -70,6 +71,7 @@ def estimate(result: "Estimate") -> Iterator[str]:
         fate = "kept, as fully_reshardable" if state["kept"] else "dropped"
         yield row("optimizer", f"{state['kind']}, {size_text(state['bytes'])}: {fate}")
     yield from (row("filled", part) for part in result.filled)
+    yield from (row("folded", factor) for factor in result.folded)
     yield from _dropped_rows(result.dropped)
     yield from _difference_rows(result.differences)
     if result.ranks:
@@ -95,6 +97,7 @@ def inspection(result: "Inspection") -> Iterator[str]:
     if result.optimizer:
         yield row("optimizer", f"{result.optimizer['kind']}, {size_text(result.optimizer['bytes'])}")
     yield from (row("also", f"{rule} ({count})") for rule, count in result.dropped.items())
+    yield from _difference_rows(result.differences)
     yield row("complete", "yes: the headers cover every tensor once" if result.complete else "unknown without --like")
 
 

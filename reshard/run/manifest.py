@@ -42,6 +42,7 @@ def build(
             rule: {"count": len(keys), "keys": sorted(keys)[:MAX_LISTED]} for rule, keys in plan.source.dropped.items()
         },
         "filled": plan.source.filled,
+        "folded": plan.source.folded,
         "warnings": plan.warnings,
         "accepted": gaps.names(plan.gaps),
         "verify": proof(checks),
