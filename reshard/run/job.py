@@ -7,7 +7,6 @@ from typing import Any
 
 from reshard.checks import readback
 from reshard.checks.by_file import WRITTEN
-from reshard.checks.distance import rounding_warnings
 from reshard.checks.following import Follower
 from reshard.checks.preview import Preview
 from reshard.checks.scan import Scanner
@@ -102,7 +101,6 @@ def run_job(run: Context, overwrite: bool) -> Outcome:
         admit.refuse_trained_run(state)
         if not overwrite:
             admit.require_same_command(state, run.identity)
-        run.plan.target.warnings += rounding_warnings(run.plan)
         if state.manifest and not (state.job or overwrite):
             _again(run, state, state.manifest)
             return run.outcome
