@@ -13,7 +13,7 @@ from reshard.containers.unpickle import fields
 from reshard.errors import some
 from reshard.formats.checkpoint import Description
 from reshard.formats.side_files import REPLACED, SideFiles
-from reshard.formats.tokens import added_tokens, special_ids, token_ids
+from reshard.formats.tokens import added_tokens, special_ids, token_ids, tokens_by_id
 
 _VOCABULARY = re.compile(
     r"tokenizer(\.[0-9.]+)?\.json|tokenizer\.model(\.v\w+)?|(tiktoken|spiece)\.model|[^/]*\.tiktoken|tekken\.json"
@@ -54,6 +54,26 @@ def overlaid(base: SideFiles, own: SideFiles, processor: bool = False) -> SideFi
     else:
         made = _embedded(own, _PROCESSORS_TEMPLATE)
     return files.with_made(made)
+
+
+def first_disagreement(a: SideFiles, b: SideFiles) -> str | None:
+    """A phrase for the lowest id that two tokenizers use differently. One that only has more tokens agrees."""
+    ours, theirs = tokens_by_id(a), tokens_by_id(b)
+    if ours == theirs:
+        return None
+    their_ids = {token: number for number, token in theirs.items()}
+    for number, token in sorted(ours.items()):
+        if number in theirs:
+            if not _is_same_token(token, theirs[number]):
+                return f"id {number} is {token[:40]!r} in one and {theirs[number][:40]!r} in the other"
+        elif token in their_ids and ours.get(their_ids[token]) != token:
+            return f"{token[:40]!r} is id {number} in one and id {their_ids[token]} in the other"
+    return None
+
+
+def _is_same_token(a: str, b: str) -> bool:
+    """transformers respells SentencePiece's byte for a tab when it converts Gemma's vocabulary."""
+    return a == b or {a, b} == {"<0x09>", "\t"}
 
 
 def lost(before: SideFiles, after: SideFiles, vocab: int) -> list[str]:

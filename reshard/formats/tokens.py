@@ -1,5 +1,6 @@
 """The ids that a tokenizer's files give out. The tokenizer itself is never built."""
 
+import base64
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +18,9 @@ _USUAL = {
 }
 # Side files travel as bytes. One that is not of the kind that its name suggests names no token.
 _OTHER_KIND = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
+# A byte-level vocabulary spells a printable byte as itself, and the others as the characters from U+0100 on.
+_UNPRINTABLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+_BYTE_LEVEL = {byte: 0x100 + place for place, byte in enumerate(_UNPRINTABLE)}
 
 
 def token_count(files: Mapping[str, bytes]) -> int:
@@ -28,8 +32,12 @@ def token_ids(files: Mapping[str, bytes]) -> dict[str, int]:
     return dict(_tokens(files))
 
 
+def tokens_by_id(files: Mapping[str, bytes]) -> dict[int, str]:
+    """Spelled as tokenizer.json spells them, whichever file they come from."""
+    return {number: token for token, number in _tokens(files)}
+
+
 def added_tokens(files: Mapping[str, bytes]) -> dict[str, int]:
-    """Only these are spelled alike in every kind of file."""
     return dict(_tokens(files, _ADDED))
 
 
@@ -92,7 +100,11 @@ def _added(document: dict[str, Any]) -> Ids:
 def _tiktoken(data: bytes) -> Ids:
     """A line has a token in base64, and its rank. Special tokens are in tokenizer_config.json, or only in code."""
     for token, rank in map(bytes.split, filter(None, data.splitlines())):
-        yield token.decode("ascii"), int(rank)
+        yield _byte_level(token), int(rank)
+
+
+def _byte_level(encoded: str | bytes) -> str:
+    return base64.b64decode(encoded).decode("latin-1").translate(_BYTE_LEVEL)
 
 
 def _tekken(data: bytes) -> Ids:
@@ -102,7 +114,7 @@ def _tekken(data: bytes) -> Ids:
     named = {token["token_str"]: token["rank"] for token in special} if special else {"<unk>": 0, "<s>": 1, "</s>": 2}
     first, size = config.get("default_num_special_tokens", len(named)), config.get("default_vocab_size")
     used = document["vocab"][: size - first if size else None]
-    yield from ((token["token_bytes"], first + rank) for rank, token in enumerate(used))
+    yield from ((_byte_level(token["token_bytes"]), first + rank) for rank, token in enumerate(used))
     yield from named.items()
 
 

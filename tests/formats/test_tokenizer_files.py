@@ -1,5 +1,6 @@
 """Where two folders have a tokenizer, transformers loads one of them whole, and a loss is told of."""
 
+import base64
 import json
 import shutil
 
@@ -7,6 +8,8 @@ import pytest
 import transformers
 
 import reshard
+from reshard.formats.side_files import SideFiles
+from reshard.formats.tokenizer_files import first_disagreement
 from tests.support import runs, tiny, weights
 from tests.support.tokenizer import save_tokenizer
 
@@ -79,3 +82,44 @@ def test_a_runs_larger_tokenizer_wins_over_the_one_that_it_carries(source, expor
     tokenizer, warning = export(run)
     assert (len(tokenizer), tokenizer.chat_template) == (101, "new") and "token 100" in warning
     weights.assert_same(tmp_path / "out", source)
+
+
+def named(**ids):
+    return SideFiles(read={"vocab.json": json.dumps(ids).encode()})
+
+
+@pytest.mark.parametrize(
+    ("other", "phrase"),
+    [
+        ({"a": 0, "b": 1, "c": 2}, None),
+        ({"a": 0}, None),
+        ({}, None),
+        ({"b": 0, "a": 1}, "id 0 is 'a' in one and 'b' in the other"),
+        ({"a": 0, "c": 1, "d": 2}, "id 1 is 'b' in one and 'c' in the other"),
+        ({"a": 0, "b": 2}, "'b' is id 1 in one and id 2 in the other"),
+    ],
+)
+def test_tokenizers_disagree_only_where_they_use_an_id_differently(other, phrase):
+    assert first_disagreement(named(a=0, b=1), named(**other)) == phrase
+
+
+def test_a_tekken_or_tiktoken_file_agrees_with_what_transformers_makes_of_it(tmp_path):
+    from transformers.integrations.mistral.tokenizer import MistralConverter
+
+    ranked = [base64.b64encode(token).decode() for token in (*(bytes([byte]) for byte in range(256)), b" \n")]
+    document = {
+        "config": {"pattern": ".", "default_num_special_tokens": 1},
+        "vocab": [{"rank": rank, "token_bytes": token} for rank, token in enumerate(ranked)],
+        "special_tokens": [{"rank": 0, "token_str": "<unk>"}],
+    }
+    (tmp_path / "tekken.json").write_text(json.dumps(document))
+    converted = MistralConverter(str(tmp_path / "tekken.json")).converted()
+    real = SideFiles(read={"tokenizer.json": converted.to_str().encode()})
+
+    def tiktoken(tokens):
+        lines = "".join(f"{token} {rank}\n" for rank, token in enumerate(tokens, 1))
+        return SideFiles(read={"tiktoken.model": lines.encode()})
+
+    assert first_disagreement(SideFiles(read=weights.contents(tmp_path)), real) is None
+    assert first_disagreement(tiktoken(ranked), real) is None
+    assert "id 1 is" in first_disagreement(tiktoken(ranked[::-1]), real)
