@@ -74,6 +74,7 @@ class Target:
     warnings: list[str] = field(default_factory=list)
     choices: Mapping[str, str] = field(default_factory=dict)  # the options that the format settled, where they matter
     gaps: list[Gap] = field(default_factory=list)
+    undecided: str = ""  # a choice that only the user can make, as a refusal. It can be planned, but not written
 
     def every_small_file(self) -> dict[str, SmallFile]:
         return {**self.small_files, **self.entry_files}
