@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from reshard.errors import InputError
@@ -20,6 +22,16 @@ GOOD = b'{"input_ids": [1, 2]}\n\n'
         (b'{"input_ids": [1, 10]}', "token id 10"),
         (b'{"input_ids": [-100, 1]}', "token id -100"),
         (b'{"input_ids": [1, 2], "labels": [1, -1]}', "token id -1"),
+        (b'{"text": "a", "attention_mask": [1]}', "attention_mask but no input_ids"),
+        (b'{"input_ids": [1, 2], "attention_mask": [1]}', "attention_mask, and that is not"),
+        (b'{"input_ids": [1, 2], "attention_mask": [1, 2]}', "attention_mask, and that is not"),
+        (b'{"input_ids": [1, 2], "attention_mask": [[1, 0], [1, 1]]}', "attention_mask, and that is not"),
+        (b'{"input_ids": [1, 2, 3, 4], "position_ids": [0, 1, 0, 1]}', "position_ids that do not count"),
+        (b'{"input_ids": [1, 2], "loss_mask": [1, 0]}', "'loss_mask', which would change"),
+        (b'{"input_ids": [1, 2], "shift_labels": [2, -100]}', "'shift_labels', which would change"),
+        (b'{"input_ids": [1, 2], "seq_lengths": [1, 1]}', "'seq_lengths', which would change"),
+        (b'{"input_ids": [1, 2], "token_type_ids": [0, 1]}', "'token_type_ids', which would change"),
+        (b'{"text": "a", "sample_weight": 2}', "'sample_weight', which would change"),
         (b'{"text": "\xff"}', "not UTF-8"),
     ],
 )
@@ -39,3 +51,19 @@ def test_text_and_json_lines_are_told_apart():
 def test_windows_predict_every_token_but_the_first_once():
     cut = list(samples([Document("d", ids=list(range(8)))], 10, 3))
     assert cut == [([0, 1, 2], [1, 2, 3]), ([3, 4, 5], [4, 5, 6]), ([6], [7])]
+
+
+@pytest.mark.parametrize(
+    ("line", "labels"),
+    [
+        ({"input_ids": [5, 6, 7, 0, 0], "attention_mask": [1, 1, 1, 0, 0]}, [6, 7]),
+        ({"input_ids": [99, 5, 6, 7], "attention_mask": [False, True, True, True]}, [6, 7]),
+        ({"input_ids": [5, 0, 6, 7], "attention_mask": [1, 0, 1, 1], "position_ids": [0, 1, 1, 2]}, [6, 7]),
+        ({"input_ids": [0, 5, 6, 7, 0], "attention_mask": [0, 1, 1, 1, 0], "labels": [0, 5, -100, 7, 0]}, [-100, 7]),
+        ({"input_ids": [5, 6, 7, 0], "attention_mask": [1, 1, 1, 0], "completion_mask": [0, 0, 1, 1]}, [-100, 7]),
+        ({"input_ids": [5, 6, 7], "assistant_masks": [0, 1, 0]}, [6, -100]),
+        ({"input_ids": [5, 6, 7], "token_type_ids": [0, 0, 0], "loss_mask": None, "id": 3, "url": "a"}, [6, 7]),
+    ],
+)
+def test_padding_is_dropped_and_only_marked_tokens_count(line, labels):
+    assert list(samples(parse(json.dumps(line).encode(), "d.jsonl"), 10, 8)) == [([5, 6], labels)]

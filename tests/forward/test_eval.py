@@ -72,6 +72,16 @@ def test_the_loss_is_that_of_transformers(family, to, saved, layout, dp, world_s
     assert result.perplexity == pytest.approx(math.exp(loss), 1e-4)
 
 
+def test_padded_lines_have_the_loss_of_transformers_under_their_mask(group, tmp_path):
+    mask = torch.tensor([[0, 0, 1, 1, 1, 0, 0, 1, 1, 1, 0]])
+    ids, positions = torch.arange(20, 31)[None] * mask, (mask.cumsum(1) - 1).clamp(min=0)
+    logits = tiny.build("llama")(ids, attention_mask=mask, position_ids=positions).logits[mask == 1]
+    want = torch.nn.functional.cross_entropy(logits[:-1], ids[mask == 1][1:]).item()
+    line = json.dumps({"input_ids": ids[0].tolist(), "attention_mask": mask[0].tolist()})
+    result = score(group, tiny.save(tmp_path / "hf", "llama"), data=line.encode())
+    assert (result.loss, result.tokens) == (pytest.approx(want, abs=1e-4), 5)
+
+
 def test_text_is_tokenized_and_cut_into_windows(group, tmp_path):
     source, text = tiny.save(tmp_path / "hf", "llama"), "The tide comes in twice a day.\n" * 3
     with pytest.raises(InputError, match="no tokenizer"):
