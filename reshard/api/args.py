@@ -3,18 +3,23 @@
 import shlex
 from typing import Unpack
 
+from reshard import gaps
 from reshard.api.options import ArgsOptions, parse
 from reshard.api.results import Flags
 from reshard.errors import InputError
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.flags import flags
+from reshard.formats.megatron.args.gaps import of_target
 from reshard.formats.megatron.args.loading import loading_args
 from reshard.formats.megatron.args.locating import STOP_IF_MISSING
+from reshard.formats.megatron.args.training import router_args
 from reshard.formats.megatron.common_state import caveats
 from reshard.formats.megatron.keys import mtp_name_warning
 from reshard.formats.megatron.optimizer.resuming import resuming_args
 from reshard.formats.open import Location
 from reshard.formats.registry import FORMATS, running_layout
+from reshard.formats.unpublished import recorded_accepts
+from reshard.loaders import CORE, SLIME
 
 
 def args(ckpt: Location, **options: Unpack[ArgsOptions]) -> Flags:
@@ -27,8 +32,16 @@ def args(ckpt: Location, **options: Unpack[ArgsOptions]) -> Flags:
     layout = running_layout(checkpoint, asked.layout)
     resuming, notes = resuming_args(checkpoint, layout)
     build = builds.to_load(checkpoint, asked.request.writing)
-    argv = flags(loading_args(checkpoint, layout, build) | resuming)
-    warnings = checkpoint.warnings + caveats(checkpoint.model, build, checkpoint.model.origin.unmapped) + notes
+    settings = loading_args(checkpoint, layout, build) | router_args(checkpoint.model, checkpoint.settings) | resuming
+    # Whichever tool holds the model alike, these flags are Megatron-LM's.
+    started_by = build if build.loader == SLIME else build._replace(loader=CORE)
+    found = [*checkpoint.all_gaps, *of_target(checkpoint.model, started_by, settings, resharded=False)]
+    recorded = recorded_accepts(checkpoint.store)
+    accepted = [*asked.request.accept, *recorded]
+    gaps.require_accepted(found, accepted)
+    gaps.require_applicable(found, asked.request.accept, recorded)
+    argv = flags(settings)
+    warnings = checkpoint.warnings + caveats(checkpoint.model) + notes
     if module := checkpoint.details.get("mtp_module"):
         warnings.append(mtp_name_warning(module))
     if (locate := FORMATS[checkpoint.format].locating_args) and not checkpoint.overlays:
@@ -39,4 +52,4 @@ def args(ckpt: Location, **options: Unpack[ArgsOptions]) -> Flags:
         place = STOP_IF_MISSING
         notes = [f"These flags describe the model. Convert it with --to megatron{merging}, then add --load."]
     argv += flags(place)
-    return Flags(argv, shlex.join(argv), warnings + notes)
+    return Flags(argv, shlex.join(argv), warnings + notes, gaps.rows(found, accepted), gaps.names(found))

@@ -10,6 +10,7 @@ from typing import NamedTuple, Unpack, cast
 
 from reshard import gaps, kernels
 from reshard.api._forward import ForwardCheck, require_forward
+from reshard.api.accepting import one_of_several, require_applicable, with_accepted
 from reshard.api.iterations import are_several, each_iteration, numbered
 from reshard.api.options import ConvertOptions, Options, choice, parse
 from reshard.api.results import Conversion
@@ -54,7 +55,9 @@ def convert(
     start = parse(src, {**options, "iteration": None}, ConvertOptions).start
     with contextlib.closing(Pool(start)) as pool:
         shared = start if choice("verify", verify) == "forward" else pool.start
-        return cast(Conversion, each_iteration(src, options, lambda asked: run(job, asked, shared), dst, report))
+        return cast(
+            Conversion, each_iteration(src, options, lambda asked: run(job, one_of_several(asked), shared), dst, report)
+        )
 
 
 class Job(NamedTuple):
@@ -92,8 +95,11 @@ def run(job: Job, asked: Options, shared: Callable[[Setup], Executor] | None = N
     page = Report.at(report, asked.source, target=(dst, asked.dst_options))
     source, layout = asked.source.open(), asked.request.writing.layout
     plan = make_plan(source, format, asked.request, dataclasses.replace(asked.budget, equal_parts=target.equal_parts))
+    if plan.target.undecided:
+        raise InputError(plan.target.undecided)
+    asked = with_accepted(asked, plan)
     gaps.require_accepted(plan.gaps, asked.request.accept)
-    gaps.require_applicable(plan.gaps, asked.request.accept, gaps.FOUND_LATE)
+    require_applicable(asked, plan)
     with (
         Progress(asked.progress, asked.on_progress) as progress,
         ForwardCheck(asked, verify_dtype, prompt, progress.note) as check,

@@ -179,6 +179,7 @@ class Options:
     device: str
     progress: bool
     on_progress: Callback | None
+    one_of_several: bool = False  # iterations
 
     def target_format(self, to: str) -> Format:
         if not (name := choice("to", to)):

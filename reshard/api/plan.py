@@ -9,6 +9,7 @@ from typing import Any, Unpack, cast
 
 from reshard import gaps
 from reshard.api._forward import ForwardCheck
+from reshard.api.accepting import one_of_several, require_applicable, with_accepted
 from reshard.api.iterations import are_several, each_iteration, numbered
 from reshard.api.options import ConvertOptions, Options, Weights, choice, parse
 from reshard.api.results import Estimate
@@ -45,7 +46,7 @@ def plan(
         _plan, to, choice("verify", verify), nodes, Cluster(nodes or 1, node_cpus, node_gbit), report
     )
     if isinstance(src, str | os.PathLike) and are_several(options):
-        return cast(Estimate, each_iteration(src, options, job, report))
+        return cast(Estimate, each_iteration(src, options, lambda asked: job(one_of_several(asked)), report))
     return job(parse(src, options, ConvertOptions, weights))
 
 
@@ -59,7 +60,8 @@ def _plan(
         source = asked.source.open_for_plan()
         made = make_plan(source, format, asked.request, asked.budget)
         costs = made.costs(thorough=checked)
-    gaps.require_applicable(made.gaps, asked.request.accept, gaps.FOUND_LATE)
+    asked = with_accepted(asked, made)
+    require_applicable(asked, made)
     parameters, tensors, values = count(source.model)
     checks: dict[str, Any] = {"bytes": read_back(made, cluster)} if checked else {}
     if level == "forward":
@@ -70,6 +72,9 @@ def _plan(
         checks["forward"] = check.estimate(
             made.source if format.extract else source, format.name, layout, sum(made.sizes.values()), values, capacity
         )
+    warnings = made.warnings
+    if made.target.undecided:
+        warnings = [*warnings, f"convert would refuse this. {made.target.undecided}"]
     result = Estimate(
         source=source.store.url,
         format=format.name,
@@ -93,7 +98,7 @@ def _plan(
         checks=checks,
         ranks=made.target.ranks,
         dropped=made.source.dropped_counts,
-        warnings=made.warnings,
+        warnings=warnings,
         differences=gaps.rows(made.gaps, asked.request.accept),
         accepted=[name for name in gaps.names(made.gaps) if gaps.is_accepted(name, asked.request.accept)],
         **made.target.choices,

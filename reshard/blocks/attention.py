@@ -1,6 +1,5 @@
 """What Megatron's kinds of attention share: heads, windows, sinks, the softmax's scale and plain RoPE."""
 
-import math
 from collections.abc import Iterator
 from typing import ClassVar, TypeVar
 
@@ -9,6 +8,7 @@ from reshard.blocks.gqa import Gqa
 from reshard.blocks.megatron import Args, MegatronBlock
 from reshard.blocks.mla import Mla
 from reshard.blocks.saved_args import MAX_LAYERS, Fields, SavedArgs
+from reshard.gaps import Gap
 
 A = TypeVar("A", bound=Gqa | Mla)
 
@@ -49,28 +49,33 @@ class Attention(MegatronBlock[A]):
             "use_rope_scaling": False,
         }
 
-    def rope_gaps(self) -> Iterator[str]:
-        arch, scaling = self.arch, self.arch.rope_scaling
-        if (kind := scaling.get("rope_type")) not in (None, *self.SCALINGS):
-            yield (
-                f"rope_scaling is of type {kind!r}, which Megatron lacks for this model: it will use unscaled "
-                "positions."
+    def rope_gaps(self) -> Iterator[Gap]:
+        arch = self.arch
+        scaling = arch.rope_scaling
+        kind = scaling.get("rope_type")
+        if kind not in (None, *self.SCALINGS):
+            yield Gap(
+                "rope_scaling",
+                f"rope_scaling is of type {kind!r}, which Megatron lacks for this model: it uses unscaled positions.",
             )
         if kind == "yarn" and arch.rope_fraction != 1:
-            yield f"partial_rotary_factor is {arch.rope_fraction}, but Megatron's YaRN always rotates the whole head."
-        if kind == "yarn" and yarn.factor_of(arch) <= 1 and scaling.get("attention_factor", 1) != 1:
-            yield (
+            yield Gap(
+                "partial_rotary_factor",
+                f"partial_rotary_factor is {arch.rope_fraction}, but Megatron's YaRN always rotates the whole head.",
+            )
+        if kind == "yarn" and yarn.factor_of(arch) < 1 and scaling.get("attention_factor", 1) != 1:
+            yield Gap(
+                "rope_scaling",
                 f"rope_scaling's attention_factor is {scaling['attention_factor']}, but Megatron applies none "
-                "unless YaRN's factor is above 1."
+                "where YaRN's factor is below 1.",
             )
 
-    def without_flags(self) -> Iterator[tuple[str, str]]:
-        scale, theta = self.arch.attention_scale, self.arch.rope_theta
-        if scale is not None and not math.isclose(scale, self.block.key_dim**-0.5):
-            advice = "set TransformerConfig.softmax_scale in code"
-            yield "softmax_scale", f"The attention scale is {scale}, but Megatron-LM has no flag for it: {advice}."
+    def without_flags(self) -> Iterator[Gap]:
+        theta = self.arch.rope_theta
         if theta % 1:
-            yield "rotary_base", f"rope_theta is {theta}, but Megatron-LM's --rotary-base takes whole numbers only."
+            yield Gap(
+                "rotary_base", f"rope_theta is {theta}, but Megatron-LM's --rotary-base takes whole numbers only."
+            )
 
     @classmethod
     def from_args(cls, saved: SavedArgs) -> Fields:

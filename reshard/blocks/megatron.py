@@ -9,6 +9,7 @@ from reshard import blocks
 from reshard.blocks.base import Block
 from reshard.blocks.saved_args import Fields, SavedArgs
 from reshard.errors import InputError
+from reshard.gaps import Gap
 from reshard.layout import Layout
 from reshard.loaders import USUAL, Build
 from reshard.model import Arch, field_type
@@ -47,7 +48,7 @@ class MegatronBlock(Generic[B]):
     NO_FLAG: ClassVar[tuple[str, ...]] = ()  # those of its arguments that Megatron-LM's command line lacks
     ON_BY_DEFAULT: ClassVar[tuple[str, ...]] = ()  # those whose flag is --no-...
     SEQUENCE_PARALLEL: ClassVar[bool] = False  # whether Megatron builds it above TP 1 only with that flag
-    KEPT: ClassVar[tuple[str, ...]] = ()  # those on training for which a run's own value stands
+    KEPT: ClassVar[tuple[str, ...]] = ()  # those for which a run's own value stands
     PROVIDED: ClassVar[bool] = True  # whether `provider` says all that Megatron Bridge needs to build it
 
     @property
@@ -110,24 +111,32 @@ class MegatronBlock(Generic[B]):
         """Those that a HybridModel takes otherwise, since it counts layers by their letters."""
         return {}
 
-    def loader_gaps(self) -> Iterable[str]:
+    def query_weights(self) -> list[str] | None:
+        """The weights that can hold a factor of attention's logits. None if it has such logits, and no weight can."""
+        return []
+
+    def loader_gaps(self) -> Iterable[Gap | str]:
         """What the loader's own model computes otherwise than the config says."""
+        return ()
+
+    def module_gaps(self) -> Iterable[Gap]:
+        """Modules that the newest megatron-core builds for it, and that the model lacks."""
         return ()
 
     def tolerated(self, saved: SavedArgs) -> Iterable[tuple[str, str]]:
         """The fields in which a loader is known to depart from the config, as this run did, with a sentence each."""
         return ()
 
-    def gaps(self) -> Iterable[str]:
-        """One sentence for each thing that no Megatron job computes as the config says."""
+    def gaps(self) -> Iterable[Gap | str]:
+        """What no Megatron job computes as the config says."""
         return ()
 
-    def rope_gaps(self) -> Iterable[str]:
+    def rope_gaps(self) -> Iterable[Gap]:
         """Those that a job avoids if it has transformers compute the positions."""
         return ()
 
     def without_flags(self) -> Iterable[tuple[str, str]]:
-        """What megatron-core has a setting for and Megatron-LM's command line cannot say, with a sentence for each."""
+        """What megatron-core has a setting for and Megatron-LM's command line cannot say, by that setting's name."""
         return ()
 
     @classmethod

@@ -7,6 +7,8 @@ from reshard.blocks.saved_args import SavedArgs
 from reshard.model import Arch
 
 DEFAULTS = {"original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+# Megatron corrects the temperature only above a factor of 1. In fp32 this one leaves every frequency as it is.
+_ABOVE_ONE = 1 + 2**-30
 
 
 def magnitude(factor: float, mscale: float) -> float:
@@ -17,6 +19,8 @@ def magnitude(factor: float, mscale: float) -> float:
 def args(arch: Arch, names: dict[str, str], scales_softmax: bool = False) -> dict[str, Any]:
     scaling, factor = {"original_max_position_embeddings": arch.max_positions, **arch.rope_scaling}, factor_of(arch)
     mscale, all_dim, wanted = (scaling.get(name) for name in ("mscale", "mscale_all_dim", "attention_factor"))
+    if factor == 1 and wanted not in (None, 1):
+        factor = _ABOVE_ONE
     if wanted is not None or not (mscale and all_dim):
         # Megatron always multiplies cos and sin by a ratio of two magnitudes, so solve for the upper one.
         all_dim = all_dim if scales_softmax and all_dim else 0.0
@@ -46,6 +50,17 @@ def from_args(saved: SavedArgs, names: dict[str, str]) -> dict[str, Any]:
 def factor_of(arch: Arch) -> float:
     original = arch.rope_scaling.get("original_max_position_embeddings") or arch.max_positions
     return float(arch.rope_scaling.get("factor") or arch.max_positions / original)
+
+
+def blended_pairs(arch: Arch, size: int, beta_fast: float, beta_slow: float) -> tuple[int, int]:
+    """The first and the last pair of a head of this size in which YaRN blends scaled and plain frequencies."""
+    original = arch.rope_scaling.get("original_max_position_embeddings") or arch.max_positions
+
+    def turning(times: float) -> float:
+        """The pair that turns this often over the original context."""
+        return size / 2 * math.log(original / (2 * math.pi * times), arch.rope_theta)
+
+    return max(math.floor(turning(beta_fast)), 0), min(math.ceil(turning(beta_slow)), size - 1)
 
 
 def as_written(value: float) -> float:

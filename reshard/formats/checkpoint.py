@@ -17,7 +17,7 @@ from reshard.formats.stored import ACTIVATION, Replica, Sources, Stored
 from reshard.formats.training import MASTER, Inferred, Optimizer, Training
 from reshard.gaps import Gap
 from reshard.layout import Layout
-from reshard.model import Arch
+from reshard.model import Arch, weights
 from reshard.ops.base import Copy, Ref, Update
 from reshard.storage import FileInfo, Store
 
@@ -37,12 +37,22 @@ class ReadOptions(NamedTuple):
     beside: Callable[[], SideFiles] = SideFiles  # what a trainer keeps next to the folder of weights
 
 
+class Factors(NamedTuple):
+    """Constants by which a framework multiplies parts of a model."""
+
+    embedding: float = 1.0
+    logits: float = 1.0
+    attention: float = 1.0  # beside the usual scale of its logits
+
+
 class Origin(NamedTuple):
     """What the framework that saved a model knew or did, and its config does not say."""
 
     unmapped: tuple[str, ...] = ()  # saved settings that may change the model, and that no config holds
     gaps: tuple[Gap, ...] = ()  # for a target in any other framework
     run_config: Mapping[str, Any] | None = None  # the whole document, where no family can write one afresh
+    factors: Factors = Factors()  # those that the run applied. A target applies them too, or holds them in its weights
+    from_a_run: bool = False
 
 
 class Limit(NamedTuple):
@@ -142,6 +152,18 @@ class Checkpoint:
     def nbytes(self) -> int:
         kinds = Counter((tensor.shape, tensor.dtype) for tensor in self.tensors.values())
         return sum(count * math.prod(shape) * SIZE[dtype] for (shape, dtype), count in kinds.items())
+
+    @property
+    def main_dtype(self) -> str:
+        """The type of most of the model's values. A quantised weight counts as bf16, which it decodes to."""
+        quantised = self.quantised
+        values: Counter[str] = Counter()
+        for name, weight in weights(self.model.arch).items():
+            if name in quantised:
+                values["bf16"] += math.prod(weight.shape)
+            elif name in self.tensors:
+                values[self.tensors[name].dtype] += math.prod(weight.shape)
+        return values.most_common(1)[0][0]
 
     @property
     def dropped_counts(self) -> dict[str, int]:

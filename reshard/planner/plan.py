@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Checkpoint, Description
+from reshard.formats.checkpoint import Checkpoint, Description, Factors
 from reshard.formats.format import Format
+from reshard.formats.megatron.fold import folded
 from reshard.formats.side_files import OTHER_QUANTISATION
 from reshard.formats.stored import Replica
 from reshard.formats.target import Array, Contents, OutFile, Target, Tensor
@@ -117,6 +118,10 @@ class Plan:
 
 def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) -> Plan:
     writing = dataclasses.replace(request.writing, object_size=budget.outputs)
+    if to.extract and source.model.origin.factors != Factors():
+        raise InputError("The run's muP factors change every product with the adapter. Merge it, with --to hf.")
+    if not to.locating_args:  # Megatron applies them itself
+        source = folded(source)
     source, to = to.extract(source) if to.extract else (source, to)
     source.model.require(to.name, request.dtype)
     with gc_paused():

@@ -7,6 +7,7 @@ from reshard.blocks.constants import Constants
 from reshard.blocks.megatron import (
     MegatronBlock,
 )
+from reshard.gaps import Gap
 from reshard.sharding import Param
 
 
@@ -20,9 +21,15 @@ class Megatron(MegatronBlock[Constants]):
     def params(self) -> list[Param]:
         return []
 
-    def gaps(self) -> Iterator[str]:
-        block, longest = self.block, self.arch.max_positions
-        if 0 < block.chunk < longest:
-            yield f"attention_chunk_size is {block.chunk}, but Megatron lets a token see earlier chunks too."
-        if 0 < block.heat_after <= longest:
-            yield f"attn_temperature_tuning scales queries from position {block.heat_after}, which Megatron does not."
+    def gaps(self) -> Iterator[Gap]:
+        block = self.block
+        if 0 < block.chunk < self.arch.max_positions:
+            yield Gap(
+                "attention_chunk_size",
+                f"attention_chunk_size is {block.chunk}, but Megatron lets a token see earlier chunks too.",
+            )
+        if 0 < block.heat_after <= self.arch.max_positions:
+            yield Gap(
+                "attn_temperature_tuning",
+                f"attn_temperature_tuning scales queries from position {block.heat_after}, which Megatron does not.",
+            )

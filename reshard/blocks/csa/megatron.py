@@ -67,6 +67,9 @@ class Megatron(MegatronBlock[Csa]):
             "apply_rope_fusion": False,
         }
 
+    def query_weights(self) -> None:
+        """Its queries are normalised, with no weight."""
+
     def hybrid_args(self, args: Mapping[str, Any]) -> Args:
         return {_RATIOS: [mark for ratio in self.args()[_RATIOS] for mark in (ratio, 0)]}
 

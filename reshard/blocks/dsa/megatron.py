@@ -103,8 +103,12 @@ class Megatron(mla.Megatron):
     def _eps(self) -> float:
         return self.arch.norm_eps if self.block.model_eps else mla.NORM_EPS
 
+    def query_weights(self) -> None:
+        """Megatron gives this attention a scale of its own."""
+
     def tolerated(self, saved: SavedArgs) -> Iterator[tuple[str, str]]:
-        if (eps := saved.number(_EPS) or saved.number("norm_epsilon")) and eps != self._eps:
+        eps = saved.number(_EPS) or saved.number("norm_epsilon")
+        if eps and mla.epsilon_matters(eps, self._eps):
             yield _EPS, f"The run gave the latent norms an epsilon of {eps}, and transformers uses {self._eps}."
 
     def hybrid_args(self, args: Mapping[str, Any]) -> Args:

@@ -9,6 +9,7 @@ from reshard.blocks.attention import Attention
 from reshard.blocks.gqa import Gqa
 from reshard.blocks.megatron import Args, as_named, column_parallel, given, row_parallel
 from reshard.blocks.saved_args import MAX_LAYERS, Fields, SavedArgs
+from reshard.gaps import Gap
 from reshard.layout import Layout
 from reshard.loaders import SWIFT
 from reshard.sharding import Param, joined
@@ -118,21 +119,36 @@ class Megatron(Attention[Gqa]):
             args["rotary_seq_len_interpolation_factor"] = yarn.as_written(yarn.factor_of(self.arch))
         return args
 
-    def gaps(self) -> Iterator[str]:
-        if self.block.l2_norm and self.block.no_rope:
-            yield "use_qk_norm is on, which Megatron applies in the layers without RoPE too, and transformers does not."
+    def query_weights(self) -> list[str] | None:
+        block = self.block
+        if block.l2_norm:
+            return None
+        if block.qk_norm:
+            return None if self.arch.get("norm.zero_centered") else ["attn.q_norm"]
+        gates_among_queries = block.output_gate and not block.gate_apart
+        return None if gates_among_queries else ["attn.q"]
 
-    def rope_gaps(self) -> Iterator[str]:
+    def gaps(self) -> Iterator[Gap]:
+        if self.block.l2_norm and self.block.no_rope:
+            yield Gap(
+                "use_qk_norm",
+                "use_qk_norm is on, which Megatron applies in the layers without RoPE too, and transformers does not.",
+            )
+
+    def rope_gaps(self) -> Iterator[Gap]:
         yield from super().rope_gaps()
         scaling = self.arch.rope_scaling
-        for name, fixed in LLAMA3_CONSTANTS.items() if scaling.get("rope_type") == "llama3" else ():
+        if scaling.get("rope_type") != "llama3":
+            return
+        for name, fixed in LLAMA3_CONSTANTS.items():
             if scaling.get(name, fixed) != fixed:
-                yield f"rope_scaling's {name} is {scaling[name]}, but Megatron always uses {fixed}."
+                sentence = f"rope_scaling's {name} is {scaling[name]}, but Megatron always uses {fixed}."
+                yield Gap("rope_scaling", sentence)
 
-    def without_flags(self) -> Iterator[tuple[str, str]]:
+    def without_flags(self) -> Iterator[Gap]:
         yield from super().without_flags()
         if self.arch.rope_scaling.get("rope_type") == "linear" and (factor := yarn.factor_of(self.arch)) % 1:
-            yield (
+            yield Gap(
                 "rotary_seq_len_interpolation_factor",
                 f"rope_scaling's factor is {factor}, but Megatron-LM's flag for it takes whole numbers only.",
             )

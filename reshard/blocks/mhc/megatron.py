@@ -26,6 +26,7 @@ class Megatron(MegatronBlock[Mhc]):
         "learned_merge": _LEARNED,
     }
     ON_BY_DEFAULT = (_LEARNED,)
+    KEPT = (_INSIDE,)
 
     def params(self) -> list[Param]:
         name = self.block.name

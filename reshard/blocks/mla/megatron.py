@@ -9,12 +9,18 @@ from reshard.blocks.attention import Attention
 from reshard.blocks.megatron import Args, column_parallel, given, norm, row_parallel
 from reshard.blocks.mla import Mla
 from reshard.blocks.saved_args import Fields, SavedArgs
+from reshard.gaps import Gap
 from reshard.loaders import BRIDGE
 from reshard.sharding import Param, whole
 
 NORM_EPS = 1e-6  # transformers keeps the latent norms at this, whatever the model's other norms use
 _YARN = {name: name for name in yarn.DEFAULTS if name != "truncate"}  # it has no choice of rounding
 _LINEARS = ("proj", "q_proj", "q_down_proj", "q_up_proj", "kv_down_proj", "kv_up_proj")
+
+
+def epsilon_matters(one: float, other: float) -> bool:
+    """For the latent norms. Up to 1e-5 the effect is below bf16's rounding: docs/settings.md has the measurement."""
+    return one != other and max(one, other) > 1e-5
 
 
 class Megatron(Attention[Mla]):
@@ -96,36 +102,55 @@ class Megatron(Attention[Mla]):
             **(yarn.args(self.arch, _YARN, scales_softmax=True) if scaled else unscaled),
         }
 
-    def gaps(self) -> Iterator[str]:
-        own = self.loader == BRIDGE or not all(
-            type(block) is Mla for block in self.arch.blocks if isinstance(block, Mla)
-        )
-        if self.arch.norm_eps != NORM_EPS and not own:  # Bridge, and the newer kinds, set an epsilon for these norms
-            yield (
+    def query_weights(self) -> list[str] | None:
+        return ["attn.q_up" if self.block.q_rank else "attn.q"]
+
+    def gaps(self) -> Iterator[Gap]:
+        newer_kind = any(isinstance(block, Mla) and type(block) is not Mla for block in self.arch.blocks)
+        if self.loader == BRIDGE or newer_kind or self.block.bare:  # the first two set an epsilon for these norms
+            return
+        if epsilon_matters(self.arch.norm_eps, NORM_EPS):
+            yield Gap(
+                "rms_norm_eps",
                 f"rms_norm_eps is {self.arch.norm_eps}, which Megatron also gives the latent norms, where transformers "
-                f"uses {NORM_EPS}."
+                f"uses {NORM_EPS}.",
             )
 
-    def rope_gaps(self) -> Iterator[str]:
-        yield from super().rope_gaps()
-        if self.arch.rope_scaling.get("rope_type") == "yarn" and not self.arch.rope_scaling.get("truncate", True):
-            yield "rope_scaling's truncate is false, but Megatron's latent attention always rounds YaRN's range."
-
-    def without_flags(self) -> Iterator[tuple[str, str]]:
-        yield from super().without_flags()
-        if not self.block.q_rank:
-            yield (
+    def module_gaps(self) -> Iterator[Gap]:
+        if not (self.block.q_rank or self.block.query_norm or self.block.bare):
+            yield Gap(
                 "q_lora_rank",
                 "q_lora_rank is null, and megatron-core 0.21 then puts a norm before the query projection that the "
-                "model lacks: use 0.16, or a layer spec without that norm.",
+                "model lacks. Only 0.16, or a layer spec without that norm, computes this model.",
             )
+
+    def rope_gaps(self) -> Iterator[Gap]:
+        yield from super().rope_gaps()
+        if self.arch.rope_scaling.get("rope_type") == "yarn" and not self.arch.rope_scaling.get("truncate", True):
+            yield Gap(
+                "rope_scaling",
+                "rope_scaling's truncate is false, but Megatron's latent attention always rounds YaRN's range.",
+            )
+
+    def without_flags(self) -> Iterator[Gap]:
+        yield from super().without_flags()
         scaling = self.arch.rope_scaling
-        for name in self.NO_FLAG if scaling.get("rope_type") == "yarn" else ():
-            if (scaling.get(name) or yarn.DEFAULTS[name]) != yarn.DEFAULTS[name]:
-                yield (
+        if scaling.get("rope_type") != "yarn":
+            return
+        usual = {name: yarn.DEFAULTS[name] for name in self.NO_FLAG}
+        betas = {name: scaling.get(name) or value for name, value in usual.items()}
+        size = self.block.rope_dim
+        if betas == usual or yarn.blended_pairs(self.arch, size, **betas) == yarn.blended_pairs(
+            self.arch, size, **usual
+        ):
+            return
+        for name, value in betas.items():
+            if value != usual[name]:
+                yield Gap(
                     name,
-                    f"rope_scaling's {name} is {scaling[name]}, but Megatron-LM has no flag for it with latent "
-                    f"attention and uses {yarn.DEFAULTS[name]}: set MLATransformerConfig.{name} in code.",
+                    f"rope_scaling's {name} is {value}, but Megatron-LM has no flag for it with latent attention and "
+                    f"uses {usual[name]}. Set MLATransformerConfig.{name} in your script, or convert with a --loader "
+                    "that builds the model from its config: bridge, swift or verl.",
                 )
 
     @classmethod

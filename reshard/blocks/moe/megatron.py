@@ -7,6 +7,7 @@ from reshard.blocks.megatron import Args, MegatronBlock, as_named, given
 from reshard.blocks.mlp.megatron import mlp_params
 from reshard.blocks.moe import Moe
 from reshard.blocks.saved_args import MAX_LAYERS, Fields, SavedArgs
+from reshard.gaps import Gap
 from reshard.layout import Layout
 from reshard.loaders import SWIFT
 from reshard.sharding import Param, plain
@@ -114,22 +115,31 @@ class Megatron(MegatronBlock[Moe]):
             **super().args(),
         }
 
-    def gaps(self) -> Iterator[str]:
+    def gaps(self) -> Iterator[Gap]:
         arch = self.arch
         if arch.scoring in _NORMALISED and arch.normalise_top_k != (arch.top_k > 1):
-            yield (
+            yield Gap(
+                "norm_topk_prob",
                 f"norm_topk_prob is {str(arch.normalise_top_k).lower()}, but Megatron normalises {arch.scoring} scores "
-                "exactly when a token has more than one expert."
+                "exactly when a token has more than one expert.",
             )
         if arch.scoring == "softmax" and arch.top_k == 1 and arch.normalise_top_k:
-            yield "Each token has one expert with a weight of 1, which Megatron's softmax router refuses."
+            yield Gap(
+                "norm_topk_prob",
+                "Each token has one expert with a weight of 1, which Megatron's softmax router refuses.",
+            )
         if arch.scoring == "softmax" and arch.score_bias:
-            yield "The router adds a bias to softmax scores, which Megatron does for sigmoid scores only."
-        ours, theirs = 2 if arch.score_bias else 1, arch.top_k // arch.top_groups
-        if arch.top_groups < arch.groups and ours != theirs:
-            yield (
-                f"The model ranks a group of experts by its best {ours}, but Megatron by its best {theirs} "
-                "(num_experts_per_tok // topk_group), so some tokens will go to other experts."
+            yield Gap(
+                "scoring_func",
+                "The router adds a bias to softmax scores, which Megatron does for sigmoid scores only.",
+            )
+        ranked_by = 2 if arch.score_bias else 1
+        megatron_ranks_by = arch.top_k // arch.top_groups
+        if arch.top_groups < arch.groups and ranked_by != megatron_ranks_by:
+            yield Gap(
+                "topk_group",
+                f"The model ranks a group of experts by its best {ranked_by}, but Megatron by its best "
+                f"{megatron_ranks_by} (num_experts_per_tok // topk_group), so some tokens go to other experts.",
             )
 
     @classmethod

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from reshard.blocks.megatron import MegatronBlock, as_named, column_parallel, norm
 from reshard.blocks.mtp import Mtp
+from reshard.gaps import Gap
 from reshard.sharding import Param, whole
 
 INNER_LAYERS = "mtp_model_layer."
@@ -34,10 +35,12 @@ class Megatron(MegatronBlock[Mtp]):
     def tp_sizes(self, te: bool) -> dict[str, int]:
         return {"rows of the MTP projection": self.block.hidden}
 
-    def gaps(self) -> Iterator[str]:
-        kinds = (
-            [type(block) for block in layer]
-            for layer in (self.arch.stack[-1][1:], self.arch.stack[self.arch.layers - 1])
-        )
-        if not self.build.hybrid and next(kinds) != next(kinds):
-            yield "The MTP layer is not of the last layer's kind, which is the only one that Megatron builds there."
+    def gaps(self) -> Iterator[Gap]:
+        inside = [type(block) for block in self.arch.stack[-1][1:]]
+        last = [type(block) for block in self.arch.stack[self.arch.layers - 1]]
+        if not self.build.hybrid and inside != last:
+            yield Gap(
+                "mtp_layer",
+                "The MTP layer is not of the last layer's kind, which is the only one that Megatron builds there. "
+                "--mtp drop leaves it out.",
+            )

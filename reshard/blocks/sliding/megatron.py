@@ -10,10 +10,11 @@ from reshard.blocks.megatron import (
 )
 from reshard.blocks.saved_args import MAX_LAYERS, Fields, SavedArgs
 from reshard.blocks.sliding import Sliding
+from reshard.gaps import Gap
 from reshard.sharding import Param
 
 _THETA = "sliding_rotary_base"  # ours: Bridge saves a pair as rotary_base
-_NARROWER = "Megatron Bridge's window is one token narrower than transformers'."
+_NARROWER = Gap("window", "Megatron Bridge's sliding window is one token narrower than transformers'.")
 
 
 class Megatron(MegatronBlock[Sliding]):
@@ -37,12 +38,13 @@ class Megatron(MegatronBlock[Sliding]):
         module = f"self_attention_{'sliding' if self.block.slides else 'global'}."
         return [dataclasses.replace(p, key=p.name.replace("self_attention.", module)) for p in params]
 
-    def loader_gaps(self) -> list[str]:
-        return [_NARROWER] * self.block.spare_token
+    def loader_gaps(self) -> list[Gap]:
+        return [_NARROWER] if self.block.spare_token else []
 
     def tolerated(self, saved: SavedArgs) -> list[tuple[str, str]]:
-        narrower = saved.raw("window_size") == (self.arch.window - 2, 0)
-        return [("window", _NARROWER)] * (self.block.spare_token and narrower)
+        if self.block.spare_token and saved.raw("window_size") == (self.arch.window - 2, 0):
+            return [_NARROWER]
+        return []
 
     @classmethod
     def chosen_by(cls, saved: SavedArgs) -> bool:

@@ -1,24 +1,25 @@
 """What both Megatron formats save beside the weights: args, the tracker, and the Hugging Face files."""
 
+import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from reshard.containers import pickler
 from reshard.formats.checkpoint import Description
 from reshard.formats.megatron import builds, familyless
+from reshard.formats.megatron.args import gaps, mup, repeated_mtp
 from reshard.formats.megatron.args.hybrid import as_built
 from reshard.formats.megatron.args.run_config import carried_run_config, run_config_file
-from reshard.formats.megatron.args.write import layout_args, megatron_args, untranslated, without_flags
+from reshard.formats.megatron.args.write import layout_args, megatron_args
 from reshard.formats.megatron.folder import SIDE_FILES, TRACKER, iteration_folder
 from reshard.formats.megatron.optimizer.write import resumed_args
 from reshard.formats.megatron.parallel import checked_stages, rank_table
 from reshard.formats.megatron.params import Params
 from reshard.formats.target import Contents, OutFile, Target, WriteOptions
 from reshard.formats.training import is_state
-from reshard.formats.unmapped import ignored_keys, lost_keys, lost_settings
-from reshard.loaders import Build
+from reshard.formats.unmapped import ignored_keys
 from reshard.model import Arch
 
 T = TypeVar("T")
@@ -45,13 +46,14 @@ class Common:
         self.vocab_rows = vocab_rows(arch.vocab, multiple, writing.layout.tp)
         self.iteration = contents.iteration or 1  # older loaders refuse 0, and ms-swift refuses "release"
         self.folder = iteration_folder(self.iteration)
-        self.dtype = Counter(t.dtype for name, t in contents.tensors.items() if not is_state(name)).most_common(1)[0][0]
+        self.dtype = _main_dtype(contents)
         storage = storage_args(self.dtype, ckpt_format, te, grouped and bool(arch.moe_layers))
         if self._familyless:
             familyless.check_interleaved(contents.settings, writing.layout, storage, bool(contents.training))
             model = familyless.saved_args(arch)
         else:
-            model = language_args(arch) | kept_args(params, contents.settings) | _mrope(arch, contents.settings)
+            model = language_args(contents.model, contents.settings)
+            model |= kept_args(params, contents.settings) | _mrope(arch, contents.settings)
         args = {
             **_carried(contents.settings),
             **model,
@@ -64,7 +66,7 @@ class Common:
             **(resumed_args(contents.training) if contents.training else {}),
             **({builds.RECORDED: params.build.loader} if "model_class" in self._details else {}),
         }
-        self.args = as_built(args, params, self.stages)
+        self.args = repeated_mtp.by_depths(as_built(args, params, self.stages), contents.settings)
 
     def state(self) -> dict[str, Any]:
         args = pickler.namespace(self.args | {"params_dtype": pickler.dtype(self.dtype)})
@@ -86,45 +88,53 @@ class Common:
             self._below(entry) | {TRACKER: str(self.iteration).encode()},
             self.folder,
             rank_table(self._params, self._layout, self.stages, self.vocab_rows),
-            [] if self._familyless else caveats(model, build, self._left_out()),
+            [] if self._familyless else caveats(model),
             self._details,
+            gaps=[] if self._familyless else gaps.of_target(model, build, self._args_in_force(), resharded=True),
         )
 
-    def _left_out(self) -> list[str]:
+    def _args_in_force(self) -> Mapping[str, Any]:
         """Megatron-LM's own arguments are carried. Those of a run_config.yaml are not, where Bridge would look."""
-        carried = () if "_target_" in self._contents.settings else self.args
-        return [name for name in self._contents.model.origin.unmapped if name not in carried]
+        if "_target_" in self._contents.settings:
+            return kept_args(self._params, self._contents.settings)
+        return self.args
 
     def _below(self, files: Mapping[str, T]) -> dict[str, T]:
         return {f"{self.folder}/{path}": data for path, data in files.items()}
 
 
-def language_args(arch: Arch) -> dict[str, Any]:
-    return megatron_args(arch) if arch.layers else {}
+def language_args(model: Description, saved: Mapping[str, Any]) -> dict[str, Any]:
+    arch = model.arch
+    if not arch.layers:
+        return {}
+    args = megatron_args(arch)
+    if model.family.in_core:  # a loader's own modules take their scales from the config
+        args |= mup.args(arch, model.origin.factors, args, saved)
+    return args
 
 
 def kept_args(params: Params, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Those on training, for which a run's own value stands."""
+    """Those for which a run's own value stands."""
     names = ("hidden_dropout", "attention_dropout", *(name for one in params.blocks for name in one.KEPT))
-    return {name: saved[name] for name in names if type(saved.get(name)) in (int, float)}
+    return {name: saved[name] for name in names if type(saved.get(name)) in (bool, int, float)}
 
 
-def caveats(model: Description, build: Build, saved: Iterable[str] = ()) -> list[str]:
-    """What the args cannot say. `saved` names settings of the source's that they leave out."""
-    arch = model.arch
+def caveats(model: Description) -> list[str]:
+    """What the args leave out with no change to a result."""
     if model.family_name is None:
-        unsaid = [gap for name, gap in without_flags(arch) if name != "q_lora_rank"]
-        return unsaid + [gap.sentence for gap in lost_settings("Megatron-LM's flags", saved)]
-    notes = untranslated(arch, build, model.family.in_core) if arch.layers else []
-    notes += ignored_keys("Megatron", model)
-    notes += [gap.sentence for gap in lost_settings("Megatron", saved) + lost_keys("Megatron", model)]
-    if arch.vision and arch.layers:
+        return []
+    notes = ignored_keys("Megatron", model)
+    if model.arch.vision and model.arch.layers:
         notes.append("The args describe the language model alone. The tower and any M-RoPE sections are in the config.")
-    if arch.labels:
-        notes.append(
-            f"The output layer has {arch.labels} labels. Megatron-LM builds no such head; ms-swift and slime do."
-        )
     return notes
+
+
+def _main_dtype(contents: Contents) -> str:
+    """The type of most of the weights' values."""
+    values: Counter[str] = Counter()
+    for tensor, count in Counter(t for name, t in contents.tensors.items() if not is_state(name)).items():
+        values[tensor.dtype] += count * math.prod(tensor.shape)
+    return values.most_common(1)[0][0]
 
 
 def vocab_multiple(args: Mapping[str, Any]) -> int:
@@ -156,7 +166,8 @@ def _carried(args: Mapping[str, Any]) -> dict[str, Any]:
     """The source's plain settings, such as the samples consumed. A pickled class would stop a strict torch.load."""
     if "num_layers" not in args:
         return {}
-    return {k: v for k, v in args.items() if type(k) is str and not _OF_THE_OLD_JOB.search(k) and _plain(v)}
+    named = {name: value for name, value in args.items() if type(name) is str and name not in mup.CONFIG_KEYS.values()}
+    return {name: value for name, value in named.items() if not _OF_THE_OLD_JOB.search(name) and _plain(value)}
 
 
 def _plain(value: Any, depth: int = 0) -> bool:

@@ -28,7 +28,7 @@ _SHAPELESS = {"window_size": None, "use_rope_scaling": False, "mscale_all_dim": 
 # Besides those that the blocks write, these have a flag and decide the mathematics, each if its switch is on.
 _FLAGGED = {
     **{name: name for name in (*REFUSED, "swiglu", "quick_geglu", "rotary_seq_len_interpolation_factor")},
-    **{name: name for name in ("mtp_use_repeated_layer", "use_grouped_gemm_for_shared_expert")},
+    **{name: name for name in ("use_mup", "use_grouped_gemm_for_shared_expert")},
     **dict.fromkeys(("moe_expert_capacity_factor", "moe_token_drop_policy"), "moe_expert_capacity_factor"),
     **dict.fromkeys(("mup_base_hidden_size", "mup_base_head_dim", "mup_embedding_mult"), "use_mup"),
     **dict.fromkeys(("mup_output_mult", "mup_attn_scale_power"), "use_mup"),
@@ -86,7 +86,7 @@ def origin(args: Mapping[str, Any], beside: Mapping[str, Any], document: Mapping
     flagged = next((function for flag, function in _FUNCTIONS.items() if args.get(flag)), "gelu")
     if given and str(fields(given).get("_target_", given)).rpartition(".")[2] != flagged:
         names.append("activation_func")
-    return Origin(tuple(dict.fromkeys(names)), run_config=document)
+    return Origin(tuple(dict.fromkeys(names)), run_config=document, from_a_run=True)
 
 
 def saved_args(arch: Arch) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from reshard.formats.describe import (
     with_warning,
 )
 from reshard.formats.megatron import builds, familyless
-from reshard.formats.megatron.args import bridge
+from reshard.formats.megatron.args import bridge, mup
 from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.args.hybrid import as_gpt
 from reshard.formats.megatron.args.origin import origin
@@ -37,6 +37,7 @@ from reshard.formats.megatron.padding import check_rows
 from reshard.formats.megatron.params import EMBEDDING, OUTPUT, OUTPUT_BIAS, Params
 from reshard.formats.megatron.towers.internvit import guess_vit
 from reshard.formats.outline import NoArchitectureError, Outline
+from reshard.formats.record import source_format
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import DUMMY_HEADS_DROPPED, Inventory
 from reshard.formats.tokenizer_files import overlaid, tokenizer_of, with_end
@@ -150,9 +151,9 @@ def opened(
     vocab_rows: int,
 ) -> Checkpoint:
     """The checkpoint, once every key is in the inventory."""
-    model, stock = identity.model, identity.model.family.in_core
+    model = identity.model
     if model.family_name:
-        model = model._replace(origin=origin(params.arch, params.build, stock, identity.args, identity.run_config))
+        model = _with_origin(model, store, params, identity)
     tensors = inventory.tensors(
         logical_tensors(model.arch), model.family_name or "Megatron", names_for_messages(params), reading.tower
     )
@@ -176,6 +177,14 @@ def opened(
     )
 
 
+def _with_origin(model: Description, store: Store, params: Params, identity: Identity) -> Description:
+    found = origin(model._replace(arch=params.arch), params.build, identity.args, identity.run_config)
+    # Weights that reshard brought from another framework are still their config's model: no run has trained them.
+    if found.gaps and source_format(store) not in (None, *familyless.FORMATS):
+        found = found._replace(gaps=(), from_a_run=False)
+    return model._replace(origin=found)
+
+
 def _built_as_saved(model: Description, hybrid: bool) -> Description:
     """A run from scratch goes on in the script that saved it, whichever loader its family would follow."""
     builds = dict.fromkeys((Build(hybrid=hybrid), *model.family.builds))
@@ -185,6 +194,7 @@ def _built_as_saved(model: Description, hybrid: bool) -> Description:
 def _held_to(model: Description, args: Mapping[str, Any], whose: str) -> Description:
     """Refuse a config that the saved arguments contradict."""
     arch, family = model.arch, model.family
+    mup.require_same(arch, args, whose)
     values = saved.contradicted(arch, args)
     if values.get("norm.zero_centered") and family.in_core and _knows_its_norms(arch):  # the same model, stored so
         return _held_to(model._replace(arch=arch.replace({"norm.minus_one": True})), args, whose)
@@ -246,6 +256,15 @@ def _has_eos(model: Description) -> bool:
     return "generation_config.json" in model.side_files or any(part.get("eos_token_id") is not None for part in parts)
 
 
+def _with_run_factors(arch: Arch, args: Mapping[str, Any]) -> Arch:
+    """With muP's factors as multipliers where a family has those, and else without: an export then folds them."""
+    if not args.get(mup.ON):
+        return arch
+    plain = mup.without(arch)
+    multiplied = mup.as_multipliers(plain, args)
+    return multiplied if family_expressing(multiplied) else plain
+
+
 def from_settings(args: Mapping[str, Any], evidence: Evidence, own: SideFiles, store: Store) -> Description:
     arch = None
     try:
@@ -257,6 +276,7 @@ def from_settings(args: Mapping[str, Any], evidence: Evidence, own: SideFiles, s
             if config := bridge.saved_config(args, arch):
                 return Description(family := family_of(config), family.read(config), config, own)
             if not evidence.tower:
+                arch = _with_run_factors(arch, args)
                 arch = arch if family_expressing(arch) else arch.replace({"norm.zero_centered": False})
                 return _held_to(describe_arch(arch, own, store.url, saved.saved_name), args, "that its settings give")
     except InputError:

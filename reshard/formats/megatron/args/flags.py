@@ -5,10 +5,10 @@ from itertools import groupby
 from typing import Any
 
 from reshard.blocks.megatron import kinds
-from reshard.formats.megatron.args.write import MULTIPLIERS
+from reshard.formats.megatron.args import training
 
-# Megatron-LM has no flag for these. `untranslated` names those that matter.
-_NO_FLAG = {"softmax_scale", *MULTIPLIERS.values(), *(name for kind in kinds() for name in kind.NO_FLAG)}
+# Megatron-LM has no flag for these. muP's settings give the first, and the others are gaps where they matter.
+_NO_FLAG = {"softmax_scale", *(name for kind in kinds() for name in kind.NO_FLAG)}
 _WHEN_OFF = {
     "add_bias_linear": "--disable-bias-linear",
     "apply_rope_fusion": "--no-rope-fusion",
@@ -18,6 +18,8 @@ _WHEN_OFF = {
 }
 _WHEN_OFF |= {name: f"--no-{name.replace('_', '-')}" for kind in kinds() for name in kind.ON_BY_DEFAULT}
 _RENAMED = {"virtual_pipeline_model_parallel_size": "num_virtual_stages_per_pipeline_rank"}
+_SEVERAL_WORDS = ("spec", training.KIND, training.COEFFICIENT)
+_WHOLE_NUMBERS = ("rotary_base", "rotary_seq_len_interpolation_factor")  # a fraction is a gap, which was accepted
 # Every release has these defaults, and the older ones lack the flags.
 _DEFAULTS = {
     "glu_linear_offset": 0.0,
@@ -51,8 +53,10 @@ def flags(args: Mapping[str, Any]) -> list[str]:
             words += [flag, ",".join(map(str, value))]
         elif isinstance(value, str) and value.startswith("-"):  # a pattern that starts with an MLP
             words.append(f"{flag}={value}")
-        elif name == "spec":
-            words += [flag, *value]
+        elif name in _SEVERAL_WORDS and isinstance(value, list | tuple):
+            words += [flag, *map(str, value)]
+        elif name in _WHOLE_NUMBERS:
+            words += [flag, str(max(round(value), 1))]
         else:
             words += [flag, _pattern(list(value)) if isinstance(value, list | tuple) else str(value)]
     # Newer releases group the experts by default. Older ones lack this flag, so it comes only where names depend on it.

@@ -28,8 +28,6 @@ def as_gpt(args: dict[str, Any]) -> dict[str, Any]:
     step = 2 if not unpaired and re.fullmatch(r"([^E-][E-])+", letters) else 1
     layers = [letters[at : at + step] for at in range(0, len(letters), step)]
     found = {name: value for name, value in args.items() if name not in _OF_THE_CLASS}
-    if saved.count("mtp_num_layers") <= 1:
-        found.pop("mtp_use_repeated_layer", None)
     found |= {"num_layers": len(layers), LETTERS: " ".join(layers)}
     if set(letters) & {"E", "-"}:
         found["moe_layer_freq"] = [int("E" in layer) for layer in layers]

@@ -1,11 +1,11 @@
 """The Megatron-LM arguments under which an opened checkpoint loads."""
 
-from collections import Counter
 from typing import Any
 
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.megatron import builds, familyless
+from reshard.formats.megatron.args import repeated_mtp
 from reshard.formats.megatron.args.hybrid import as_built
 from reshard.formats.megatron.args.write import layout_args
 from reshard.formats.megatron.common_state import kept_args, language_args, storage_args, vocab_multiple, vocab_rows
@@ -31,19 +31,18 @@ def loading_args(checkpoint: Checkpoint, layout: Layout, build: Build | None = N
     legacy = checkpoint.format == "megatron-legacy"
     te = details.get("layer_spec", "te") != "local"
     grouped = details.get("experts", "grouped") == "grouped" and te and bool(arch.moe_layers)
-    dtype = Counter(tensor.dtype for tensor in checkpoint.tensors.values()).most_common(1)[0][0]
-    own = checkpoint.model.family_name is None
-    args = (
-        (familyless.loading_args(arch, saved) if own else language_args(arch))
-        | kept_args(params, saved)
-        | layout_args(layout)
-    )
+    dtype = checkpoint.main_dtype
+    if checkpoint.model.family_name is None:
+        args = familyless.loading_args(arch, saved)
+    else:
+        args = language_args(checkpoint.model, saved)
+    args |= kept_args(params, saved) | layout_args(layout)
     if (params.listed or details.get("key_scheme") == "per-layer") and len(arch.moe_layers) == arch.layers > 0:
         args["moe_layer_freq"] = [1] * arch.layers  # any list makes Megatron ask for per-layer keys
     if layout.tp > 1 and any(one.SEQUENCE_PARALLEL for one in params.blocks):
         args["sequence_parallel"] = True
     return (
-        as_built(args, params, stages)
+        repeated_mtp.by_depths(as_built(args, params, stages), saved)
         | storage_args(dtype if dtype in ("fp16", "fp32") else "bf16", "torch" if legacy else "torch_dist", te, grouped)
         | {"padded_vocab_size": rows, "make_vocab_size_divisible_by": multiple}
     )

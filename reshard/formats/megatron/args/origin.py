@@ -1,30 +1,43 @@
 """What a Megatron run computed that the model's config does not say."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from reshard.blocks.saved_args import SavedArgs
-from reshard.formats.checkpoint import Origin
+from reshard.formats.checkpoint import Description, Origin
+from reshard.formats.megatron.args import gaps, mup
 from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.args.run_config import RUN_CONFIG
 from reshard.formats.megatron.args.unmapped import unmapped
-from reshard.formats.megatron.args.write import computed_differently, rope_gaps, without_flags
 from reshard.gaps import Gap
 from reshard.loaders import Build
-from reshard.model import Arch
+
+Args = Mapping[str, Any]
 
 
-def origin(arch: Arch, build: Build, stock: bool, args: Mapping[str, Any], run_config: Mapping[str, Any]) -> Origin:
+def origin(model: Description, build: Build, args: Args, run_config: Args) -> Origin:
     """`run_config` is one that lies beside full args. Only it shows what a script set in code."""
     unknown = tuple(dict.fromkeys((*unmapped(args), *unmapped(run_config))))
-    if not arch.layers:
+    if not model.arch.layers:
         return Origin(unknown)
-    gaps = [*saved.tolerated(arch, SavedArgs(args)).values(), *(computed_differently(arch, build) if stock else ())]
-    if stock and "num_layers" in args:  # ms-swift 4 saves none, and builds the model from its config
-        gaps += [gap for name, gap in without_flags(arch) if name not in args and name not in run_config]
-        gaps += () if saved.is_as_transformers(SavedArgs(args)) else rope_gaps(arch)
-    gaps += [f"by {RUN_CONFIG}, {phrase}." for phrase in saved.conflicts(arch, run_config)]
-    return Origin(
-        unknown,
-        tuple(Gap("trained", f"The target computes otherwise: {g}") for g in gaps),
+    differences = (
+        Gap(name, f"The run that saved these weights did not compute the model of their config. {sentence}")
+        for name, sentence in _differences(model, build, args, run_config)
     )
+    return Origin(unknown, tuple(differences), factors=mup.beyond_config(model.arch, args), from_a_run=True)
+
+
+def _differences(model: Description, build: Build, args: Args, run_config: Args) -> Iterator[tuple[str, str]]:
+    arch = model.arch
+    yield from saved.tolerated(arch, SavedArgs(args)).items()
+    if model.family.in_core:
+        yield from gaps.computed_differently(arch, build)
+    if model.family.in_core and "num_layers" in args:  # ms-swift 4 saves none, and builds the model from its config
+        yield from mup.unapplied(arch, SavedArgs({**run_config, **args}))
+        yield from (gap for gap in gaps.without_flags(arch) if gap.name not in args and gap.name not in run_config)
+        if not saved.is_as_transformers(SavedArgs(args)):
+            yield from gaps.rope_gaps(arch)
+    for phrase in saved.conflicts(arch, run_config):
+        yield "run_config", f"By {RUN_CONFIG}, {phrase}."
+    if run_config and not mup.same(mup.beyond_config(arch, run_config), mup.beyond_config(arch, args)):
+        yield "run_config", f"{RUN_CONFIG} has other muP settings than the saved arguments."

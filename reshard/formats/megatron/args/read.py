@@ -11,8 +11,9 @@ from reshard.blocks.saved_args import MAX_LAYERS, Fields, SavedArgs
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.families import rope
+from reshard.formats.megatron.args import mup, repeated_mtp
 from reshard.formats.megatron.args.refused import refuse_unsupported
-from reshard.formats.megatron.args.write import ACTIVATIONS, MULTIPLIERS, megatron_args
+from reshard.formats.megatron.args.write import ACTIVATIONS, megatron_args
 from reshard.layout import Layout
 from reshard.model import Arch
 
@@ -29,7 +30,7 @@ _NAMES = {
     "out_bias": ("the attention output's bias", "add_bias_linear"),
     "mlp_bias": ("mlp_bias", "add_bias_linear"),
     "image_settings": ("mrope_section", "mrope_section"),
-    **{field: (name, name) for field, name in MULTIPLIERS.items()},
+    **{field: (name, name) for field, name in mup.CONFIG_KEYS.items()},
     **{field: (name, name) for kind in kinds() for field, name in kind.dotted().items()},
     **{field: names for kind in kinds() for field, names in kind.NAMES.items()},
 }
@@ -72,10 +73,12 @@ def saved_fields(saved: SavedArgs) -> dict[str, Any]:
 
 def _trunk(saved: SavedArgs) -> Fields:
     yield from saved.counts(layers="num_layers", hidden="hidden_size", ffn="ffn_hidden_size")
-    yield from saved.numbers(norm_eps="norm_epsilon", **MULTIPLIERS)
+    yield from saved.numbers(norm_eps="norm_epsilon", **mup.CONFIG_KEYS)
     if saved.given("untie_embeddings_and_output_weights"):
         yield "tied", not saved.flag("untie_embeddings_and_output_weights")
-    if saved.flag("quick_geglu"):
+    if saved.flag("quick_geglu") and not saved.number("activation_func_clamp_value"):
+        yield "activation", "quick_gelu"
+    elif saved.flag("quick_geglu"):
         yield from (("activation", "clamped_glu"), ("glu_limit", saved.number("activation_func_clamp_value")))
     elif saved.flag("swiglu"):
         yield "activation", "silu"
@@ -131,7 +134,8 @@ def config_name(field: str) -> str:
 
 def mapped_arguments() -> set[str]:
     required = (name for kind in kinds() for name in kind.REQUIRED)
-    return {*required, *(word for _, words in _NAMES.values() for word in words.split(" or "))}
+    own = (mup.ON, *mup.SETTINGS, repeated_mtp.REPEATED)
+    return {*required, *own, *(word for _, words in _NAMES.values() for word in words.split(" or "))}
 
 
 def saved_name(field: str) -> str:
@@ -153,7 +157,10 @@ def _contradictions(arch: Arch, saved: SavedArgs) -> list[tuple[str, str, Any, A
     refuse_unsupported(saved, own, mrope="mrope_section" in arch.image_settings)
     # Both sides go through Megatron's terms, so that what those cannot express is no conflict.
     ours, theirs = saved_fields(own), saved_fields(saved)
-    ours |= {field: arch.get(field) for field in (*MULTIPLIERS, *(f for f in theirs if "." in f and f in _NAMES))}
+    ours |= {field: arch.get(field) for field in (*mup.CONFIG_KEYS, *(f for f in theirs if "." in f and f in _NAMES))}
+    if saved.flag(mup.ON):  # mup.require_same compares the factors
+        ours["norm_eps"] = mup.norm_epsilon(arch)
+        ours.pop("attention_scale", None)
     if arch.get("norm.minus_one"):
         ours["norm.zero_centered"] = True
     if is_as_transformers(saved):
@@ -203,7 +210,7 @@ def read_layout(args: Mapping[str, Any]) -> Layout | None:
         last_stage_layers=last,
         count_embedding=embedding,
         count_loss=loss,
-        pipeline_layout=text,
+        pipeline_layout=text and repeated_mtp.by_stored_layers(text, args),
     )
 
 

@@ -18,7 +18,6 @@ _SWITCHES = {
     "attn_logit_softcapping": "capped attention logits",
     "qk_l2_norm": "L2-normalised queries and keys",
     "no_rope_freq": "layers without RoPE",
-    "use_mup": "muP multipliers",
     "moe_apply_probs_on_input": "router weights applied before the experts",
     "moe_latent_size": "experts in a latent space",
     "moe_num_hash_layers": "routing by token",
@@ -68,8 +67,9 @@ def unsupported(saved: SavedArgs, own: SavedArgs | None = None, mrope: bool = Fa
     if saved.count("num_experts") and saved.raw("moe_router_load_balancing_type") in ("sinkhorn", ["sinkhorn"]):
         yield "moe_router_load_balancing_type", "Sinkhorn routing"
     if saved.flag("quick_geglu"):
-        if saved.number("glu_linear_offset") != 1 or not saved.number("activation_func_clamp_value"):
-            yield "quick_geglu", "a GELU gate without a clamp and an offset of 1"
+        offset = 1 if saved.number("activation_func_clamp_value") else 0
+        if saved.number("glu_linear_offset") != offset:
+            yield "quick_geglu", "a GELU gate with only one of a clamp and an offset of 1"
         return
     if saved.given("swiglu") and not saved.flag("swiglu") and foreign("swiglu"):
         yield "swiglu", "an MLP without a SiLU gate"

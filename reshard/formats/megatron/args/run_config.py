@@ -9,6 +9,7 @@ from reshard.blocks.saved_args import SavedArgs
 from reshard.containers.documents import yaml_document
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
+from reshard.formats.megatron.args import mup, repeated_mtp
 from reshard.formats.megatron.args.read import SIZED_BY_FLAG
 
 RUN_CONFIG = "run_config.yaml"
@@ -145,6 +146,9 @@ def _provider(args: Mapping[str, Any]) -> dict[str, Any]:
     )
     for kind in kinds():
         model |= kind.provider(args)
+    if args.get(mup.ON):
+        model |= given(args, " ".join((mup.ON, *mup.SETTINGS)))
+    model |= given(args, repeated_mtp.REPEATED)
     return model | {
         "activation_func": {"_target_": gate, "_call_": False},
         "gated_linear_unit": True,

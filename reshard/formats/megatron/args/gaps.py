@@ -1,0 +1,105 @@
+"""What a loader of Megatron checkpoints computes otherwise than a model's config says."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from reshard.blocks.megatron import all_held
+from reshard.formats.checkpoint import Description
+from reshard.formats.megatron.args import mup
+from reshard.formats.megatron.args.write import ACTIVATIONS
+from reshard.formats.unmapped import lost_keys, lost_settings
+from reshard.gaps import Gap
+from reshard.loaders import BRIDGE, CORE, LOADERS, SWIFT, VERL, Build
+from reshard.model import Arch
+
+_FROM_THE_CONFIG = (BRIDGE, SWIFT, VERL)  # these build the model in code, so they need no flag for a setting
+
+
+def of_target(model: Description, build: Build, args: Mapping[str, Any], resharded: bool) -> list[Gap]:
+    """How the model that the loader builds under these arguments differs from the source's.
+
+    What the source's own run computed otherwise than its config is no difference while the loader does the same.
+    `resharded` says that the script of that run may be the one that loads it.
+    """
+    origin = model.origin
+    gaps = list(_of_loader(model, build))
+    if not (resharded and origin.from_a_run):
+        gaps += _of_modules(model, build)
+    in_both = {gap.name for gap in gaps} & {gap.name for gap in origin.gaps}
+    gaps = [gap for gap in (*gaps, *origin.gaps) if gap.name not in in_both and gap.name not in _kept(model, args)]
+    lost = [name for name in origin.unmapped if name not in args]
+    return gaps + lost_settings("Megatron-LM's flags", lost)
+
+
+def _kept(model: Description, args: Mapping[str, Any]) -> list[str]:
+    return [name for block in all_held(model.arch) for name in block.KEPT if name in args]
+
+
+def _of_loader(model: Description, build: Build) -> Iterator[Gap]:
+    arch = model.arch
+    if not arch.layers:
+        return
+    of_core = model.family.in_core or model.family_name is None
+    if of_core and build.loader not in _FROM_THE_CONFIG:
+        yield from without_flags(arch)
+    if model.family_name is None:  # its arguments are carried as they are
+        return
+    yield from _as_gaps(gap for block in all_held(arch, build) for gap in block.loader_gaps())
+    if model.family.in_core:
+        yield from computed_differently(arch, build)
+        if build.loader != SWIFT:  # it has transformers compute the positions
+            yield from rope_gaps(arch)
+
+
+def _of_modules(model: Description, build: Build) -> Iterator[Gap]:
+    """Modules that the model has and the loader does not build, or the other way round."""
+    arch = model.arch
+    if model.family_name is None:
+        return
+    yield from lost_keys("Megatron", model)
+    yield from (gap for block in all_held(arch, build) for gap in block.module_gaps())
+    if arch.labels and build.loader in (CORE, BRIDGE):
+        yield Gap(
+            "num_labels",
+            f"The output layer gives {arch.labels} labels, and {LOADERS[build.loader].title} would take it for the "
+            "first rows of a vocabulary. ms-swift, slime and verl build such a head: name yours with --loader.",
+        )
+
+
+def rope_gaps(arch: Arch) -> list[Gap]:
+    return _as_gaps(gap for block in all_held(arch) for gap in block.rope_gaps())
+
+
+def without_flags(arch: Arch) -> list[Gap]:
+    return [Gap(*gap) for gap in dict.fromkeys(gap for block in all_held(arch) for gap in block.without_flags())]
+
+
+def computed_differently(arch: Arch, build: Build) -> Iterator[Gap]:
+    """What no Megatron job computes as the config says, RoPE aside."""
+    yield from mup.gaps(arch)
+    if not arch.causal:
+        yield Gap(
+            "is_causal",
+            "is_causal is off, so each token sees the later ones, but Megatron's GPT model always hides them.",
+        )
+    if arch.activation not in ("silu", "swish", *ACTIVATIONS):
+        yield Gap(
+            "hidden_act",
+            f"hidden_act is {arch.activation!r}, but Megatron-LM has no flag for that gate and uses SiLU.",
+        )
+    beyond_qkv = [arch.out_bias, arch.mlp_bias]
+    if arch.moe_layers:
+        beyond_qkv.append(arch.router_bias)
+    if any(beyond_qkv) and not (arch.qkv_bias and all(beyond_qkv)):
+        yield Gap(
+            "linear_biases",
+            "Only some linear layers have a bias, but Megatron gives one to all of them, or to q, k and v alone.",
+        )
+    yield from _as_gaps(gap for block in all_held(arch, build) for gap in block.gaps())
+
+
+def _as_gaps(gaps: Iterable[Gap | str]) -> list[Gap]:
+    return [
+        gap if isinstance(gap, Gap) else Gap("lightning" if "indexers" in gap else "layer_norm_epsilon", gap)
+        for gap in dict.fromkeys(gaps)
+    ]

@@ -1,0 +1,33 @@
+"""What a checkpoint's reshard.json says of its weights, while they are still those that reshard wrote."""
+
+import contextlib
+from typing import Any
+
+from reshard.containers.unpickle import fields
+from reshard.errors import StorageError
+from reshard.formats.side_files import MANIFEST
+from reshard.formats.unpublished import _record, record_folder
+from reshard.storage import Store
+
+
+def record_of(weights: Store) -> dict[str, Any]:
+    """Empty for a folder that the record does not list, such as a later iteration of the same run."""
+    with contextlib.suppress(StorageError):  # the user's keys may open this folder alone
+        above = record_folder(weights)
+        record = _record(above, MANIFEST)
+        folder = "" if above is weights else weights.url.rpartition("/")[2] + "/"
+        paths = record.get("files")
+        if isinstance(paths, list) and any(str(path).startswith(folder) for path in paths):
+            return record
+    return {}
+
+
+def source_format(weights: Store) -> str | None:
+    """The format that reshard converted these weights from, if it did."""
+    return fields(record_of(weights).get("source")).get("format")
+
+
+def accepted_before(weights: Store) -> list[str]:
+    """The gaps that the user accepted when reshard wrote these weights."""
+    accepted = record_of(weights).get("accepted")
+    return [str(name) for name in accepted] if isinstance(accepted, list) else []
