@@ -44,8 +44,25 @@ HARMLESS_WHEN_OFF = frozenset(
     """
     sliding_window use_sliding_window use_mrope rope_interleaved per_layer_config pruned_heads moe_config use_moe
     image_fold use_backbone_lora use_llm_lora shared_expert_intermediate_size num_nextn_predict_layers
+    attention_chunk_size kv_sharing_modes
     """.split()  # noqa: SIM905
 )
+# What transformers heeds though a class has no field of that name. Its masks and its cache read these in any family.
+_HEEDED = "attention_chunk_size is_causal kv_sharing_modes layer_types per_layer_config sliding_window"
+# Other spellings that one family's class takes for its fields.
+_HEEDED_BY = {
+    "deepseek_v4": "compress_rate_csa compress_rate_hca rope_parameters",
+    "ernie4_5_moe": "num_experts num_experts_per_tok",
+    "hy_v3": "num_local_experts",
+    "minimax_m3_vl": "moe_layer_freq",
+    "nemotron_h": "mamba_conv_bias mamba_dt_limit",
+}
+
+
+def transformers_heeds(model_type: str, name: str) -> bool:
+    """Whether a key that a built-in family leaves unmapped can change what transformers computes."""
+    leaf = name.rpartition(".")[2]
+    return leaf in f"{_HEEDED} {_HEEDED_BY.get(model_type, '')}".split()
 
 
 class Watched(dict[str, Any]):

@@ -10,13 +10,24 @@ from reshard.families.registry import family_expressing, family_of, nearest_fami
 from reshard.families.rope import depends_on_context
 from reshard.formats.checkpoint import Description
 from reshard.formats.side_files import CONFIG, SideFiles
-from reshard.formats.tokenizer_files import lost, overlaid, tokenizer_of, with_end
-from reshard.formats.tokens import special_ids, token_count
-from reshard.formats.unmapped import setting_names
+from reshard.formats.tokenizer_files import (
+    end_of_text,
+    first_disagreement,
+    has_other_template,
+    lacks_tokens,
+    overlaid,
+    stated_end,
+    stopping_at,
+    tokenizer_of,
+    with_end,
+)
+from reshard.formats.tokens import special_ids
+from reshard.formats.unmapped import heeded_keys, setting_names
 from reshard.gaps import Gap
 from reshard.model import STORAGE_ONLY, Arch
 
 TEXT_PARTS = ("text_config", "llm_config")  # where a vision-language config keeps the language model's keys
+_CONTEXT = "max_position_embeddings"
 _FREE_TO_DIFFER = ("max_positions", "mtp_layers")
 
 
@@ -47,35 +58,60 @@ def describe(
             f"The config of --like is not this checkpoint's: {listed or 'their sizes differ'}. "
             "Leave --like out, or give the model that these weights belong to."
         )
-    if unknown := [k for k in {**saved.unmapped, **arch.unmapped} if saved.unmapped.get(k) != arch.unmapped.get(k)]:
-        model = with_warning(
-            model,
-            f"The config of --like replaces the checkpoint's own, and differs from it in {setting_names(unknown)}, "
-            "which reshard does not know. Any effect of the checkpoint's values is lost.",
-        )
+    model = _with_unknown_keys_of_like(model, Description(family_of(first), saved, first, own))
     if arch.max_positions != saved.max_positions and depends_on_context(arch.rope_scaling):
-        return with_warning(
+        return with_gap(
             model,
-            f"The config of --like changes max_position_embeddings from {saved.max_positions} to {arch.max_positions}, "
+            _CONTEXT,
+            f"The config of --like changes {_CONTEXT} from {saved.max_positions} to {arch.max_positions}, "
             f"and {arch.rope_scaling['rope_type']} RoPE scaling is computed from it, so the model's outputs change.",
         )
     return with_context(model, saved.max_positions)
 
 
+def _with_unknown_keys_of_like(model: Description, own: Description) -> Description:
+    """A gap for each unknown key that the two configs differ in, unless nothing reads it."""
+    before, after = own.arch.unmapped, model.arch.unmapped
+    heeded = {*heeded_keys(own), *heeded_keys(model)}
+    replaces = "The config of --like replaces the checkpoint's own, and differs from it in"
+    ignored = []
+    for key in {**before, **after}:
+        if before.get(key) == after.get(key):
+            continue
+        if key in heeded:
+            model = with_gap(model, key[:80], f"{replaces} {key[:80]!r}, which may change the model.")
+        else:
+            ignored.append(key)
+    if ignored:
+        return with_warning(model, f"{replaces} {setting_names(ignored)}, which transformers does not read.")
+    return model
+
+
 def _with_either_tokenizer(model: Description, own: SideFiles, like: SideFiles) -> Description:
     """That of --like, unless it lacks some of the checkpoint's tokens."""
-    trained, given = token_count(own), token_count(like)
-    if 0 < given < trained <= model.arch.vocab:
-        files = overlaid(model.side_files, tokenizer_of(own), processor=bool(model.arch.vision))
-        model, notes = with_end(model._replace(side_files=files), like, "checkpoint's")
-        kept = f"The checkpoint's tokenizer has {trained} tokens, and that of --like only {given}, so its own was kept."
-        return model._replace(warnings=(kept, *notes))
-    if changed := lost(own, model.side_files, model.arch.vocab):
-        return with_warning(
-            model,
-            f"The tokenizer of --like replaces the checkpoint's own, and differs from it in {' and '.join(changed)}. "
-            f"To keep the checkpoint's, give --like only the {CONFIG}.",
+    vocab = model.arch.vocab
+    if disagreement := first_disagreement(own, like):
+        raise InputError(
+            f"The tokenizer of --like is not this checkpoint's: {disagreement}. To keep the checkpoint's, give --like "
+            f"only the {CONFIG}. If the weights were trained with that of --like, move the checkpoint's tokenizer "
+            "files away."
         )
+    notes: list[str] = []
+    if lacks_tokens(own, model.side_files, vocab):
+        files = overlaid(model.side_files, tokenizer_of(own), processor=bool(model.arch.vision))
+        model = with_warning(
+            model, "The tokenizer of --like lacks some of the checkpoint's tokens, so its own was kept."
+        )
+        model, notes = with_end(model._replace(side_files=files), like, "checkpoint's")
+    elif (end := stated_end(own, vocab)) is not None and end != end_of_text(model.side_files, vocab):
+        model, notes = stopping_at(model, end, "checkpoint's")
+    if has_other_template(own, model.side_files):
+        notes.append(
+            "The chat template of --like replaces the checkpoint's own. "
+            f"To keep the checkpoint's, give --like only the {CONFIG}."
+        )
+    for note in notes:
+        model = with_warning(model, note)
     return model
 
 
@@ -88,13 +124,16 @@ def with_gap(model: Description, name: str, sentence: str) -> Description:
 
 
 def with_context(model: Description, positions: int) -> Description:
-    """Tell of a config that allows fewer positions than the checkpoint was made for."""
-    if not model.arch.layers or positions <= model.arch.max_positions:
+    """Let the config allow as many positions as the checkpoint was made for."""
+    arch = model.arch
+    if not arch.layers or positions <= arch.max_positions:
+        return model
+    longer = with_text_keys(model, **{_CONTEXT: positions})
+    # Some scalings are computed from that key, to reach beyond it. Raising it would change the outputs.
+    if depends_on_context(arch.rope_scaling) or longer.arch != arch.replace({"max_positions": positions}):
         return model
     return with_warning(
-        model,
-        f"The checkpoint was made for a context of {positions} tokens, but the config's max_position_embeddings is "
-        f"{model.arch.max_positions}. To keep the longer one, give --like a config with {positions} there.",
+        longer, f"{_CONTEXT} was raised from {arch.max_positions} to {positions}, which the checkpoint was made for."
     )
 
 

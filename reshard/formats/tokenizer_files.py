@@ -10,10 +10,9 @@ from typing import Any
 
 from reshard.containers.documents import json_bytes
 from reshard.containers.unpickle import fields
-from reshard.errors import some
 from reshard.formats.checkpoint import Description
 from reshard.formats.side_files import REPLACED, SideFiles
-from reshard.formats.tokens import added_tokens, special_ids, token_ids, tokens_by_id
+from reshard.formats.tokens import special_ids, tokens_by_id
 
 _VOCABULARY = re.compile(
     r"tokenizer(\.[0-9.]+)?\.json|tokenizer\.model(\.v\w+)?|(tiktoken|spiece)\.model|[^/]*\.tiktoken|tekken\.json"
@@ -76,15 +75,20 @@ def _is_same_token(a: str, b: str) -> bool:
     return a == b or {a, b} == {"<0x09>", "\t"}
 
 
-def lost(before: SideFiles, after: SideFiles, vocab: int) -> list[str]:
-    """A phrase for each thing that the first tokenizer had, and that the second has otherwise."""
-    phrases, ids = [], token_ids(after)
-    if changed := [token for token, number in added_tokens(before).items() if ids.get(token) != number]:
-        phrases.append(f"the tokens {some(token[:40] for token in changed)}")
-    if _SETTINGS in before and (end := end_of_text(before, vocab)) not in (None, end_of_text(after, vocab)):
-        phrases.append(f"the end of text, which was token {end}")
-    templates = [templates_of(files).get(_TEMPLATE, b"").strip() for files in (before, after)]
-    return phrases + ["the chat template"] * bool(all(templates) and templates[0] != templates[1])
+def lacks_tokens(before: SideFiles, after: SideFiles, vocab: int) -> bool:
+    """Whether the second tokenizer has no token for a row that the first has one for."""
+    missing = tokens_by_id(before).keys() - tokens_by_id(after).keys()
+    return any(number < vocab for number in missing)
+
+
+def has_other_template(before: SideFiles, after: SideFiles) -> bool:
+    old, new = (templates_of(files).get(_TEMPLATE, b"").strip() for files in (before, after))
+    return bool(old and new) and old != new
+
+
+def stated_end(files: SideFiles, vocab: int) -> int | None:
+    """The end of text, unless it is only what a vocabulary of that kind usually has."""
+    return end_of_text(files, vocab) if _SETTINGS in files else None
 
 
 def end_of_text(files: SideFiles, vocab: int) -> int | None:
@@ -93,10 +97,15 @@ def end_of_text(files: SideFiles, vocab: int) -> int | None:
 
 def with_end(model: Description, base: SideFiles, whose: str) -> tuple[Description, list[str]]:
     """Generation stops at the ids in the configs, whatever the tokenizer says. So a new end of text joins them."""
-    key, files = "eos_token_id", model.side_files
-    end = end_of_text(files, model.arch.vocab)
+    end = end_of_text(model.side_files, model.arch.vocab)
     if end is None or end == end_of_text(base, model.arch.vocab):
         return model, []
+    return stopping_at(model, end, whose)
+
+
+def stopping_at(model: Description, end: int, whose: str) -> tuple[Description, list[str]]:
+    """The description whose generation stops at this token too, and a note if that is new."""
+    key, files = "eos_token_id", model.side_files
     nested = next((name for name in ("text_config", "llm_config") if key in fields(model.config.get(name))), None)
     generation = files.document(_GENERATION)
     stated = generation if generation is not None else model.config[nested] if nested else model.config

@@ -37,10 +37,6 @@ def tokens_by_id(files: Mapping[str, bytes]) -> dict[int, str]:
     return {number: token for token, number in _tokens(files)}
 
 
-def added_tokens(files: Mapping[str, bytes]) -> dict[str, int]:
-    return dict(_tokens(files, _ADDED))
-
-
 def lacking(files: Mapping[str, bytes], tokens: list[str]) -> list[str]:
     """Those that the tokenizer has no id for."""
     ids = token_ids(files) if tokens else {}
@@ -63,8 +59,8 @@ def special_ids(files: Mapping[str, bytes], vocab: int) -> dict[str, int | None]
     return found if any(number is not None for number in found.values()) else {}
 
 
-def _tokens(files: Mapping[str, bytes], readers: Readers = ()) -> Iterator[tuple[str, int]]:
-    for pattern, reader in readers or _READERS:
+def _tokens(files: Mapping[str, bytes]) -> Iterator[tuple[str, int]]:
+    for pattern, reader in _READERS:
         for token, number in (t for name in files if re.fullmatch(pattern, name) for t in _read(reader, files[name])):
             if isinstance(token, str) and type(number) is int and number >= 0:
                 yield token, number
@@ -90,11 +86,7 @@ def _tokenizers(data: bytes) -> Ids:
     document = json.loads(data)
     vocab = document.get("model", {}).get("vocab", {})
     yield from vocab.items() if isinstance(vocab, dict) else ((piece[0], i) for i, piece in enumerate(vocab))
-    yield from _added(document)
-
-
-def _added(document: dict[str, Any]) -> Ids:
-    return ((token["content"], token["id"]) for token in document.get("added_tokens") or ())
+    yield from ((token["content"], token["id"]) for token in document.get("added_tokens") or ())
 
 
 def _tiktoken(data: bytes) -> Ids:
@@ -137,14 +129,13 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
     raise ValueError("not a length")
 
 
-_BESIDE: Readers = ((r"added_tokens\.json", _by_token), (r"tokenizer_config\.json", _decoder))
 _READERS: Readers = (
     (r"tokenizer\.model(\.v\w+)?|spiece\.model", _sentencepiece),
     (r"(tokenizer|tiktoken)\.model|[^/]*\.tiktoken", _tiktoken),
     (r"tekken\.json", _tekken),
     (r"vocab\.txt", lambda data: ((line.decode(), i) for i, line in enumerate(data.splitlines()))),
     (r"vocab\.json", _by_token),
-    *_BESIDE,
+    (r"added_tokens\.json", _by_token),
+    (r"tokenizer_config\.json", _decoder),
     (r"tokenizer\.json", _tokenizers),
 )
-_ADDED: Readers = (*_BESIDE, (r"tokenizer\.json", lambda data: _added(json.loads(data))))

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 
 from reshard.errors import some
+from reshard.families import registry
+from reshard.families.unmapped import transformers_heeds
 from reshard.formats.checkpoint import Description
 from reshard.gaps import Gap
 
@@ -21,14 +23,37 @@ def lost_settings(target: str, saved: Iterable[str]) -> list[Gap]:
 
 def lost_keys(target: str, model: Description) -> list[Gap]:
     """A gap for each key of the config that reshard does not know, and that may change the model."""
-    if "auto_map" not in model.arch.unmapped:
-        return []
-    return [Gap("auto_map", f"config.json names model code of its own, which {target} will not run.")]
+    gaps = []
+    for key in heeded_keys(model):
+        if key == "auto_map":
+            sentence = f"config.json names model code of its own, which {target} will not run."
+        else:
+            sentence = f"config.json sets {key[:80]!r}, which may change the model and has no counterpart in {target}."
+        gaps.append(Gap(key[:80], sentence))
+    return gaps
 
 
 def ignored_keys(target: str, model: Description) -> list[str]:
     """One warning for the unknown keys of the config that transformers ignores too, or none."""
-    keys = [key for key in model.arch.unmapped if key != "auto_map"]
+    heeded = heeded_keys(model)
+    keys = [key for key in model.arch.unmapped if key not in heeded]
     if not keys:
         return []
     return [f"config.json sets {setting_names(keys)}, which neither transformers nor {target} reads."]
+
+
+def heeded_keys(model: Description) -> list[str]:
+    """The unknown keys that the model's code may read. That is all of them, where reshard does not know the code."""
+    model_type = model.family.model_type
+    if _has_own_code(model) or not _is_built_in(model_type):
+        return list(model.arch.unmapped)
+    return [key for key in model.arch.unmapped if transformers_heeds(model_type, key)]
+
+
+def _has_own_code(model: Description) -> bool:
+    parts = [model.config, *(part for part in model.config.values() if isinstance(part, dict))]
+    return any(part.get("auto_map") for part in parts)
+
+
+def _is_built_in(model_type: str) -> bool:
+    return model_type in registry.MULTIMODAL or any(family.model_type == model_type for family in registry.BUILT_IN)

@@ -75,6 +75,14 @@ def other_values(name, value):
     return [WORDS[name]] if name in WORDS else [3] if value is None else [None, ABSENT]
 
 
+def aliased(kind, config, part):
+    """A change of each field under its other name, where the config does not use that."""
+    held = config[part] if part else config
+    for alias, name in kind.attribute_map.items():
+        if part != "vision_config" and alias not in held and type(held.get(name)) is int:
+            yield {alias: held[name] + 1}
+
+
 def changed(config, part, change):
     config = copy.deepcopy(config)
     held = config[part] if part else config
@@ -141,6 +149,7 @@ def misjudged(name, folder, only=None):
     ]
     others = [(text, change) for change in ELSEWHERE + SCALINGS * (name in ("llama", "deepseek_v3"))]
     others += [("", {"is_causal": False})] * bool(text)
+    others += [(part, change) for part, kind in classes(model.config) for change in aliased(kind, base, part)]
     usual, wrong, run = logits(base, model, folder), [], 0
     for part, change in only or own + others:
         config = changed(base, part, change)
@@ -152,7 +161,8 @@ def misjudged(name, folder, only=None):
             continue
         run += 1
         if arch.unmapped:
-            right = (part, change) not in own
+            heeded = any(unmapped.transformers_heeds(base["model_type"], key) for key in arch.unmapped)
+            right = (part, change) not in own and (heeded or same(found, usual))
         elif computed(arch) == computed(read(base)):
             right = same(found, usual) or change in OWN_CODE.get(name, ())
         elif same(found, usual):
@@ -177,6 +187,13 @@ def test_a_key_wrongly_taken_for_harmless_is_caught(tmp_path, monkeypatch):
     monkeypatch.setitem(vars(family), "fields", blind)
     monkeypatch.setattr(unmapped, "HARMLESS", unmapped.HARMLESS | {"is_causal"})
     assert misjudged("llama", tmp_path, [("", {"is_causal": False})]) == ([{"is_causal": False}], 1)
+
+
+def test_a_key_wrongly_taken_for_ignored_is_caught(tmp_path, monkeypatch):
+    change = {"num_experts_per_tok": 1}
+    assert misjudged("bridge_ernie4_5_moe", tmp_path, [("", change)]) == ([], 1)
+    monkeypatch.setattr(unmapped, "_HEEDED_BY", {})
+    assert misjudged("bridge_ernie4_5_moe", tmp_path / "again", [("", change)]) == ([change], 1)
 
 
 def test_unknown_keys_are_found_at_every_depth():

@@ -40,15 +40,16 @@ def test_no_template_of_the_checkpoint_outranks_that_of_like(via, source, like, 
     save_tokenizer(source, "w9", "old")
     save_tokenizer(like, "w9", "new", embedded=True)
     tokenizer, warning = export(source, via, like=like)
-    assert tokenizer.chat_template == "new" and "differs from it in the chat template" in warning
+    assert tokenizer.chat_template == "new" and "chat template of --like replaces" in warning
 
 
 def test_nor_does_its_vocabulary(source, like, export):
     save_tokenizer(source, "w9", None, words=10)
-    (like / "vocab.json").write_text(json.dumps({letter: i for i, letter in enumerate("abcdefghijk")}))
+    words = [f"w{number}" for number in range(10)]
+    (like / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate([*words, "a", "b", "c"])}))
     (like / "merges.txt").write_text("#version: 0.2\n")
     (like / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
-    assert export(source, like=like)[0].encode("cab") == [2, 0, 1]
+    assert export(source, like=like)[0].encode("cab") == [12, 10, 11]
 
 
 def test_the_same_tokenizer_saved_another_way_is_no_loss(source, like, export):
@@ -57,13 +58,23 @@ def test_the_same_tokenizer_saved_another_way_is_no_loss(source, like, export):
     assert export(source, like=like)[1] == ""
 
 
-def test_other_tokens_or_another_end_are_told_of_and_kept_as_advised(source, like, export, tmp_path):
+@pytest.mark.parametrize("via", ["hf", "megatron", "nanotron"])
+@pytest.mark.parametrize("added", [["<tool>", "<turn>"], ["<reserved>"], ["<turn>", "<reserved>", "<tool>"]])
+def test_a_like_with_other_tokens_is_refused_and_the_advice_works(via, added, source, like, export, tmp_path):
+    save_tokenizer(source, "<turn>", None, ["<turn>", "<tool>"])
+    save_tokenizer(like, "w9", None, added)
+    with pytest.raises(reshard.InputError, match=r"id 10[01] is '<\w+>' in one.*only the config\.json"):
+        export(source, via, like=like)
+    assert not (tmp_path / "out").exists()
+    tokenizer, warning = export(source, via, like=like / "config.json")
+    assert (tokenizer.encode("<turn> <tool>"), warning) == ([100, 101], "")
+
+
+def test_generation_still_stops_at_the_checkpoints_end_of_text(source, like, export, tmp_path):
     save_tokenizer(source, "<turn>", None, ["<turn>"])
-    save_tokenizer(like, "w9", None, ["<reserved>"])
-    assert "'<turn>' and the end of text, which was token 100" in export(source, like=like)[1]
-    shutil.rmtree(tmp_path / "out")
-    tokenizer, warning = export(source, like=like / "config.json")
-    assert (tokenizer.eos_token, warning) == ("<turn>", "")
+    save_tokenizer(like, "w2", None, ["<turn>"])
+    assert "token 100" in export(source, like=like)[1]
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [100, 2]
 
 
 @pytest.mark.parametrize("via", ["hf", "megatron", "nanotron"])
@@ -82,6 +93,13 @@ def test_a_runs_larger_tokenizer_wins_over_the_one_that_it_carries(source, expor
     tokenizer, warning = export(run)
     assert (len(tokenizer), tokenizer.chat_template) == (101, "new") and "token 100" in warning
     weights.assert_same(tmp_path / "out", source)
+
+
+def test_so_does_one_that_renamed_a_token(source, export, tmp_path):
+    save_tokenizer(source, "w2", None, ["<reserved>"])
+    reshard.convert(source, run := tmp_path / "run", "megatron", executor="local")
+    save_tokenizer(runs.iteration(run) / "tokenizer", "w2", None, ["<tool>"])
+    assert export(run)[0].encode("<tool>") == [100]
 
 
 def named(**ids):

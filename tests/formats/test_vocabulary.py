@@ -99,19 +99,27 @@ def test_tokens_that_a_flag_added_count_too(flag, source, tmp_path):
     like = name_tokens(weights.edit_config(shutil.copytree(source, tmp_path / "like"), vocab_size=298), 297)
     with pytest.raises(reshard.InputError, match=r"300 tokens, but the config has vocab_size 298.*vocab_size 300"):
         convert(run, tmp_path / "out", "hf", like=like)
-    assert "added '<a>', '<b>' to" in convert(
-        run, tmp_path / "out", "hf", like=weights.edit_config(like, vocab_size=300)
-    )
+    weights.edit_config(like, vocab_size=300)
+    with pytest.raises(reshard.InputError, match=f"added '<a>', '<b>' to.*--accept {flag}"):
+        convert(run, tmp_path / "out", "hf", like=like)
+    assert reshard.plan(run, "megatron", like=like).differences == []  # which keeps the flag
+    convert(run, tmp_path / "accepted", "hf", like=like, accept=[flag])
+    (like / "added_tokens.json").write_text(json.dumps({"<297>": 297, "<a>": 298, "<b>": 299}))
+    convert(run, tmp_path / "out", "hf", like=like)
     weights.assert_same(tmp_path / "out", source)
 
 
-def test_more_rows_than_padding_explains_are_told_of(source, tmp_path):
+def test_more_rows_than_padding_explains_are_kept_unless_they_are_zeros(source, tmp_path):
     convert(source, run := tmp_path / "run", "megatron")
-    runs.edit_args(run, vocab_size=None)
+    runs.edit_args(run, vocab_size=None, make_vocab_size_divisible_by=1)
     assert convert(run, tmp_path / "whole", "hf", like=source) == ""
-    warning = convert(run, tmp_path / "cut", "hf", like=weights.edit_config(source, vocab_size=256))
-    assert "128 embedding rows" in warning and "vocab_size 384" in warning
-    assert convert(run, tmp_path / "kept", "hf", like=weights.edit_config(source, vocab_size=384)) == ""
+    weights.assert_same(tmp_path / "whole", source)
+    like = weights.edit_config(source, vocab_size=256)
+    assert "raised from 256 to 384" in convert(run, tmp_path / "kept", "hf", like=like)
+    kept = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "kept").get_input_embeddings().weight
+    assert torch.equal(kept[:300], weights.load(source)[EMBEDDING])
+    convert(run, tmp_path / "cut", "hf", like=like, vocab_size=256)
+    assert weights.config(tmp_path / "cut")["vocab_size"] == 256
 
 
 @pytest.mark.parametrize("via", TARGETS)

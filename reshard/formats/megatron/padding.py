@@ -6,14 +6,22 @@ from typing import Any
 from reshard.blocks.saved_args import SavedArgs
 from reshard.errors import InputError, some
 from reshard.formats.checkpoint import Description
+from reshard.formats.describe import with_text_keys, with_warning
 from reshard.formats.tokens import lacking, token_count
+from reshard.formats.vocabulary import Embedding
+from reshard.gaps import Gap
 
 USUAL_PADDING = 4096  # more spare rows than this suggest that tokens were added
 _ADDED = ("special_tokens", "new_special_tokens")  # Megatron-LM's, and ms-swift's
 
 
 def check_rows(model: Description, rows: int, args: Mapping[str, Any], where: str) -> list[str]:
-    """Refuse to drop rows that were tokens, and warn of those that may have been. `rows` is 0 if unknown."""
+    require_rows(model, rows, args, where)
+    return []
+
+
+def require_rows(model: Description, rows: int, args: Mapping[str, Any], where: str) -> None:
+    """Refuse a config that wants more rows than there are, or that would drop tokens. `rows` is 0 if unknown."""
     vocab, trained = model.arch.vocab, args.get("vocab_size")
     if 0 < rows < vocab:
         raise InputError(f"The embedding in {where} has {rows} rows, but vocab_size is {vocab}. Use the right config.")
@@ -22,13 +30,44 @@ def check_rows(model: Description, rows: int, args: Mapping[str, Any], where: st
             f"{where} was trained with vocab_size {trained}, but the config has {vocab}, which would lose tokens. "
             f"Give --like a config with vocab_size {trained} or more."
         )
-    warnings = _check_added(model, rows, args, where)
-    if trained != vocab and rows > vocab and (trained == rows or rows - vocab > _most_padding(SavedArgs(args))):
-        warnings.append(
-            f"{rows - vocab} embedding rows beyond the config's vocab_size were taken as padding and dropped, though "
-            f"the run may have had more tokens. To keep them, give --like a config with vocab_size {rows}."
+    added = [token for tokens in _added_by_flags(model, args).values() for token in tokens]
+    if not added or trained == vocab:
+        return
+    needed = token_count(model.side_files) + len(added)
+    if vocab < needed <= rows:
+        raise InputError(
+            f"{where} was trained with {some(added)} added, so it has {needed} tokens, but the config has "
+            f"vocab_size {vocab}. Give --like a config with vocab_size {needed}."
         )
-    return warnings
+
+
+def with_trained_rows(model: Description, embedding: Embedding, rows: int, args: Mapping[str, Any]) -> Description:
+    """Keep the rows beyond the vocabulary, where the run may have had tokens in them."""
+    require_rows(model, rows, args, embedding.store.url)
+    vocab, trained = model.arch.vocab, args.get("vocab_size")
+    if trained == vocab or rows <= vocab:
+        return model
+    if trained != rows and rows - vocab <= _most_padding(SavedArgs(args)):
+        return model
+    if embedding.rows == rows and embedding.is_zero(vocab, rows):
+        return model
+    return with_warning(
+        with_text_keys(model, vocab_size=rows),
+        f"vocab_size was raised from {vocab} to {rows}, since the run may have had tokens in those rows. "
+        f"To drop them, give --vocab-size {vocab}.",
+    )
+
+
+def unsaved_tokens(model: Description, args: Mapping[str, Any]) -> list[Gap]:
+    """For a target that does not keep the run's flags, and so has only the tokenizer's files."""
+    return [
+        Gap(
+            flag,
+            f"The run added {some(token[:40] for token in tokens)} to its tokenizer, and the one that is carried lacks "
+            "them. Give --like a tokenizer that has them, in that order.",
+        )
+        for flag, tokens in _added_by_flags(model, args).items()
+    ]
 
 
 def _most_padding(saved: SavedArgs) -> int:
@@ -36,17 +75,12 @@ def _most_padding(saved: SavedArgs) -> int:
     return step - 1 if step else USUAL_PADDING
 
 
-def _check_added(model: Description, rows: int, args: Mapping[str, Any], where: str) -> list[str]:
-    """A run can add tokens by its flags, and save no tokenizer."""
-    listed = [token for name in _ADDED if isinstance(args.get(name), list) for token in args[name]]
-    added = lacking(model.side_files, [token for token in listed if isinstance(token, str)])
-    if not added or not (known := token_count(model.side_files)):
-        return []
-    if model.arch.vocab < known + len(added) <= rows and args.get("vocab_size") != model.arch.vocab:
-        raise InputError(
-            f"{where} was trained with {some(added)} added, so it has {known + len(added)} tokens, but the config has "
-            f"vocab_size {model.arch.vocab}. Give --like a config with vocab_size {known + len(added)}."
-        )
-    return [
-        f"The run added {some(added)} to its tokenizer, and the one that is carried lacks them. Add them, in order."
-    ]
+def _added_by_flags(model: Description, args: Mapping[str, Any]) -> dict[str, list[str]]:
+    """A run can add tokens by its flags, and save no tokenizer. These are the ones that the model's own lacks."""
+    added = {}
+    for flag in _ADDED:
+        listed = args[flag] if isinstance(args.get(flag), list) else []
+        tokens = lacking(model.side_files, [token for token in listed if isinstance(token, str)])
+        if tokens and token_count(model.side_files):
+            added[flag] = tokens
+    return added

@@ -8,17 +8,18 @@ from reshard.containers.documents import json_object, yaml_document
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Description, ReadOptions
-from reshard.formats.describe import describe, describe_arch, made_from, with_context, with_token_ids
+from reshard.formats.describe import describe, describe_arch, made_from, with_context, with_gap, with_token_ids
 from reshard.formats.nanotron import model_config
 from reshard.formats.nanotron.folder import METADATA, MODEL_CONFIG, RUN_CONFIG, SIDE_FILES
 from reshard.formats.side_files import SideFiles
 from reshard.formats.tokens import token_count
-from reshard.formats.unmapped import setting_names
 from reshard.formats.vocabulary import Embedding, keep_tokens
 from reshard.model import Arch
 from reshard.storage import FileInfo, Store
 
 _TRAINER_KEYS = {"model_config", "init_method", "dtype", "make_vocab_size_divisible_by", "ddp_bucket_cap_mb"}
+# nanotron always interleaved until it gained a key for the order, while it was writing checkpoints of version 1.4.
+_ALWAYS_INTERLEAVED = ("1.2", "1.3")
 
 
 class Identity(NamedTuple):
@@ -30,8 +31,14 @@ class Identity(NamedTuple):
 
 
 def identify(
-    store: Store, files: Mapping[str, FileInfo], reading: ReadOptions, tp: int, embedding: Callable[[], Embedding]
+    store: Store,
+    files: Mapping[str, FileInfo],
+    reading: ReadOptions,
+    tp: int,
+    embedding: Callable[[], Embedding],
+    version: Callable[[], object],
 ) -> Identity:
+    """`embedding` and the checkpoint's `version` cost a read of headers, so they are asked for only at need."""
     name = store.name(MODEL_CONFIG)
     config = _json(store, files, MODEL_CONFIG)
     saved, warnings = model_config.read_arch(config, name), []
@@ -41,10 +48,6 @@ def identify(
         raise InputError(
             f"{store.name(RUN_CONFIG)} sets use_mup, under which nanotron scales attention as no family that reshard "
             "knows does. Keep this model in nanotron."
-        )
-    if unknown := model_config.unknown_keys(config) + _unknown_trainer_keys(trainer):
-        warnings.append(
-            f"The run sets {setting_names(unknown)}, which nanotron itself lacks. Any effect of that is lost."
         )
     carried = SideFiles.among(store, files, SIDE_FILES)
 
@@ -64,20 +67,27 @@ def identify(
             model = keep_tokens(model, embedding(), SideFiles(), carried, reading.like)
     length = _inside(run, "tokens", "sequence_length")
     model = with_context(model, max(saved.max_positions, length if type(length) is int else 0))
+    for key in model_config.unknown_keys(config) + _unknown_trainer_keys(trainer):
+        sentence = f"The run sets {key[:80]!r}, which nanotron itself lacks. Any effect of that would be lost."
+        model = with_gap(model, key[:80], sentence)
     warnings += model.warnings
     stated = model_config.is_interleaved(config, name)
+    if stated is None and version() in _ALWAYS_INTERLEAVED:
+        stated = True
     interleaved = stated if reading.rope_interleaved is None else reading.rope_interleaved
-    if interleaved != stated:
+    if interleaved is None:
+        raise InputError(
+            f"{name} has no {model_config.INTERLEAVED}, so it does not say in which order queries and keys are stored. "
+            "Give --rope-interleaved true if the model comes from a nanotron that lacked that key, which always "
+            "interleaved. Give --rope-interleaved false if a later one ran it with the default."
+        )
+    overridden = stated is not None and interleaved != stated
+    if overridden:
         warnings.append(
             f"Queries and keys were read as {'' if interleaved else 'not '}interleaved, as --rope-interleaved says, "
             f"although {MODEL_CONFIG} means the opposite."
         )
-    elif model_config.INTERLEAVED not in config and reading.rope_interleaved is None:
-        warnings.append(
-            f"{MODEL_CONFIG} has no {model_config.INTERLEAVED}, so queries and keys were read as interleaved, as "
-            "nanotron stored them before it had that key. If they are not, give --rope-interleaved false."
-        )
-    return Identity(model, saved.vocab, interleaved, interleaved != stated, warnings)
+    return Identity(model, saved.vocab, interleaved, overridden, warnings)
 
 
 def train_step(store: Store, files: Mapping[str, FileInfo]) -> int:

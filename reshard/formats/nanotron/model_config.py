@@ -77,9 +77,11 @@ def read_arch(config: Config, name: str) -> Arch:
     return Arch(**fields)
 
 
-def is_interleaved(config: Config, name: str) -> bool:
-    """The key came after the format did, and until then RoPE was always interleaved."""
-    return bool(_Values(config, name).typed(INTERLEAVED, True))
+def is_interleaved(config: Config, name: str) -> bool | None:
+    """None if the config does not say."""
+    if INTERLEAVED not in config:
+        return None
+    return bool(_Values(config, name).typed(INTERLEAVED, False))
 
 
 def write_config(arch: Arch, interleaved: bool, hf_config: Config) -> dict[str, Any]:

@@ -27,7 +27,12 @@ _DROPPED = {"optimizer": OPTIMIZER_DROPPED, "lr_scheduler": STATE_DROPPED, "rand
 def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
     shards = find_shards(store, files)
     model, vocab_rows, interleaved, overridden, warnings = identify(
-        store, files, reading, shards.tp, lambda: _embedding(store, files, shards)
+        store,
+        files,
+        reading,
+        shards.tp,
+        lambda: _embedding(store, files, shards),
+        lambda: _version(store, files, shards),
     )
     arch, inventory = model.arch, Inventory(store.url)
     if fault := tp_fault(arch, shards.tp) or (vocab_rows % shards.tp and f"the {vocab_rows} embedding rows"):
@@ -59,6 +64,13 @@ def _embedding(store: Store, files: dict[str, FileInfo], shards: Shards) -> Embe
     paths = {rank.tp: path for rank, path in shards.files.get(params.EMBEDDING, {}).items() if rank}
     blobs = {tp: safetensors.read_header(store, path, files[path]).arrays.get(ARRAY) for tp, path in paths.items()}
     return Embedding(store, [(tp * matrix(blob.shape)[0], blob) for tp, blob in blobs.items() if blob])
+
+
+def _version(store: Store, files: dict[str, FileInfo], shards: Shards) -> object:
+    """Every share's record has it, while checkpoint_metadata.json may be missing."""
+    for path in shards.files.get(params.EMBEDDING, {}).values():
+        return safetensors.read_header(store, path, files[path]).metadata.get("version")
+    return None
 
 
 def _add(inventory: Inventory, slot: params.Slot, rank: Rank | None, header: safetensors.Header, path: str) -> None:

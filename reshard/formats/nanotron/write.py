@@ -55,7 +55,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     if rows > arch.vocab:
         target.warnings.append(
             f"The vocabulary of {arch.vocab} was padded to {rows} with rows of zeros, to suit TP {layout.tp}. "
-            "nanotron takes them for tokens, as it does its own padding."
+            "Every token's logit is unchanged. nanotron gives those rows a logit too, as it does its own padding."
         )
     if idle := range(stages[-1] + 1, layout.pp):
         target.warnings.append(f"nanotron's own cut leaves no weights on pipeline stage {ranges_text(idle)}.")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -28,14 +29,22 @@ def configs():
 
 @pytest.fixture(scope="module", params=["installed", "megatron-newest"])
 def walked(request, configs, tmp_path_factory):
-    overlays = [] if request.param == "installed" else [ROOT / ".tools" / request.param]
-    if not all((folder / ".installed").exists() for folder in overlays):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"No {request.param}: run scripts/install-oracles.")
+    overlays = [] if request.param == "installed" else [overlay(request.param)]
     jobs = {n: (megatron_config.transformer_config(c), megatron_config.model_options(c, 1)) for n, c in configs.items()}
-    out = tmp_path_factory.mktemp("walk") / "found.json"
+    return run_module("field_walk", overlays, tmp_path_factory.mktemp("walk") / "found.json", json.dumps(jobs))
+
+
+def overlay(name):
+    folder = ROOT / ".tools" / name
+    if not (folder / ".installed").exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"No {name}: run scripts/install-oracles.")
+    return folder
+
+
+def run_module(name, overlays, out, *arguments):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*overlays, ROOT])), "CUDA_VISIBLE_DEVICES": ""}
     environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    command = [sys.executable, "-m", "tests.formats.megatron.field_walk", json.dumps(jobs), out]
+    command = [sys.executable, "-m", f"tests.formats.megatron.{name}", *arguments, out]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     return json.loads(out.read_text())
@@ -64,6 +73,16 @@ def test_every_field_is_classified(walked):
     assert list(origin.unmapped(dict.fromkeys(walked["fields"], False) | usual)) == []
 
 
+def test_so_is_all_that_megatron_lm_parses_or_sets_as_it_runs(tmp_path):
+    newest = overlay("megatron-newest")
+    names = set(run_module("parser_names", [newest], tmp_path / "names.json"))
+    for path in (newest / "megatron/training").rglob("*.py"):
+        names.update(re.findall(r"(?<![\w.])args\.(\w+) [-+|]?= ", path.read_text()))
+    assert {"lr", "params_dtype"} < names
+    usual = {"moe_router_load_balancing_type": "aux_loss"}
+    assert list(origin.unmapped(dict.fromkeys(names, False) | usual)) == []
+
+
 def test_whatever_changes_the_logits_is_reported(walked, configs):
     seen = [seen for *_, seen in walked["effects"]]
     assert seen.count("logits") > 15 and seen.count("none") > 120
@@ -72,6 +91,5 @@ def test_whatever_changes_the_logits_is_reported(walked, configs):
 
 
 def test_a_field_wrongly_taken_for_harmless_is_caught(walked, configs, monkeypatch):
-    monkeypatch.setattr(origin, "_WHEN_OFF", frozenset())
-    monkeypatch.setattr(origin, "_NAMES", origin._NAMES | {"moe_expert_capacity_factor"})
+    monkeypatch.setattr(origin, "_BESIDE", {"num_layers": {"moe_expert_capacity_factor"}})
     assert "moe_expert_capacity_factor" in missed(walked, configs)

@@ -130,11 +130,13 @@ class Bomb:
 @pytest.mark.parametrize("kind", ["legacy", "torch_dist"])
 def test_nothing_in_a_pickle_runs(llama, tmp_path, kind):
     for path in (llama / kind).rglob("*.pt"):
-        weights.edit_rank(path, lambda state: setattr(state["args"], "hook", Bomb(tmp_path / "ran")))
+        weights.edit_rank(path, lambda state: setattr(state["args"], "timers", Bomb(tmp_path / "ran")))
     exports(llama / kind, llama / "hf", tmp_path)
     reshard.convert(llama / kind, tmp_path / "again", "megatron")
     with torch.serialization.safe_globals([argparse.Namespace]):
-        assert "hook" not in vars(torch.load(next((tmp_path / "again").rglob("common.pt")), weights_only=True)["args"])
+        assert "timers" not in vars(
+            torch.load(next((tmp_path / "again").rglob("common.pt")), weights_only=True)["args"]
+        )
     assert not (tmp_path / "ran").exists()
 
 

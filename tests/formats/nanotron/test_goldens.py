@@ -88,7 +88,7 @@ def test_inspect_reports_the_layout_and_the_rope_order(tmp_path):
     found = reshard.inspect(unpack("llama_tp2pp2_tied_v04", tmp_path) / "nanotron")
     assert (found.format, found.family, found.details) == ("nanotron", "llama", {"rope_interleaved": "true"})
     assert (found.layout["tp"], found.layout["pp"], found.layout["pipeline_layout"]) == (2, 2, "Et*3|tL")
-    assert any("has no rope_interleaved" in warning for warning in found.warnings)
+    assert not any("rope_interleaved" in warning for warning in found.warnings)  # version 1.2 decides it
 
 
 def test_optimizer_and_rng_files_are_dropped_unopened(tmp_path):

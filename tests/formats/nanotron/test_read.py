@@ -99,15 +99,26 @@ def test_the_weights_and_the_model_config_are_enough(saved, tmp_path):
     assert differing(convert(saved, tmp_path / "hf", "hf"), saved.parent / "hf") == []
 
 
-def test_the_flag_rescues_a_config_that_lost_its_key(saved, tmp_path):
+def test_a_config_without_a_rope_order_is_refused_with_the_choices(saved, tmp_path):
     edit_json(saved / "model_config.json", without=["rope_interleaved"])
-    assert differing(convert(saved, tmp_path / "believed", "hf"), saved.parent / "hf")
+    with pytest.raises(InputError, match=r"--rope-interleaved true if.*--rope-interleaved false if"):
+        convert(saved, tmp_path / "guessed", "hf")
+    assert differing(convert(saved, tmp_path / "wrong", "hf", rope_interleaved=True), saved.parent / "hf")
     assert differing(convert(saved, tmp_path / "told", "hf", rope_interleaved=False), saved.parent / "hf") == []
+    again = convert(saved, tmp_path / "again", "nanotron", rope_interleaved=False)
+    assert differing(convert(again, tmp_path / "back", "hf"), saved.parent / "hf") == []
 
 
-def test_a_forks_setting_is_reported(saved):
-    edit_json(saved / "model_config.json", logit_cap=30)
-    assert any("'logit_cap'" in warning for warning in reshard.inspect(saved).warnings)
+@pytest.mark.parametrize("to", ["hf", "megatron", "nanotron"])
+def test_a_forks_settings_are_refused_at_every_depth_unless_accepted(to, tmp_path):
+    saved = unpack("qwen2moe_tp1", tmp_path) / "nanotron"
+    experts = json.loads((saved / "model_config.json").read_text())["moe_config"] | {"jitter": 0.1}
+    edit_json(saved / "model_config.json", logit_cap=30, moe_config=experts)
+    (saved / "config.yaml").write_text("model: {dtype: bfloat16, logit_scale: 2}")
+    names = ["logit_cap", "model.logit_scale", "moe_config.jitter"]
+    with pytest.raises(InputError, match=" --accept ".join(names)):
+        convert(saved, tmp_path / "out", to)
+    assert reshard.convert(saved, tmp_path / "out", to, executor="local", accept=names).accepted == names
 
 
 def test_a_runs_folder_gives_its_latest_step_or_the_one_asked_for(saved, tmp_path):

@@ -1,4 +1,4 @@
-"""Every setting that Megatron-LM, Megatron Bridge or ms-swift is known to save, by what it means for a model."""
+"""Every setting that Megatron-LM, Megatron Bridge, ms-swift or slime is known to save, by what it means for a model."""
 
 # Read into an architecture. refused.py has those that are refused.
 MAPPED = """
@@ -17,15 +17,19 @@ MAPPED = """
     moe_shared_expert_gate moe_router_topk moe_router_pre_softmax moe_router_enable_expert_bias moe_router_num_groups
     moe_router_group_topk moe_router_topk_limited_devices moe_router_topk_scaling_factor moe_router_load_balancing_type
     embedding_multiplier residual_multiplier logits_scaling hybrid_layer_pattern hybrid_override_pattern layer_letters
-    reshard_loader reshard_tokens geglu
+    reshard_loader reshard_tokens geglu use_mup mup_* mtp_use_repeated_layer
 """
-# These change the model when they are set, and no config has a place for them.
+# These change the model when they are set, in evaluation too, and no config has a place for them.
 HARMLESS_WHEN_OFF = """
     moe_expert_capacity_factor moe_expert_rank_capacity_factor moe_router_force_load_balancing moe_router_force_biased
-    moe_token_dropping mtp_use_repeated_layer mtp_shared_weights mtp_hybrid_override_pattern is_hybrid_model
+    mtp_shared_weights mtp_hybrid_override_pattern is_hybrid_model
     hybrid_attention_ratio hybrid_mlp_ratio heterogeneous_block_specs heterogeneous_layers_config_encoded_json
-    wide_residual wide_residual_num_streams retro_add_retriever transformations yaml_cfg megatron_extra_kwargs spec
+    wide_residual wide_residual_num_streams retro_add_retriever transformations yaml_cfg spec
     transformer_layer_spec mtp_layer_spec mtp_layer_spec_transform moe_input_jitter_eps
+    post_self_attn_layernorm post_mlp_layernorm use_gated_attention custom_model_provider_path custom_megatron_init_path
+    enable_gpt_oss export_kv_cache_quant export_moe_apply_probs_on_input export_num_eagle_layers export_num_medusa_heads
+    export_offline_model export_qk_l2_norm export_quant_cfg export_real_quant_cfg export_num_mtp
+    enable_hyper_connections head_wise_attn_gate moe_n_hash_layers
 """
 # None of these changes what given weights compute, beyond rounding. A star stands for any ending.
 HARMLESS = {
@@ -37,7 +41,23 @@ HARMLESS = {
         gpu_sniff_test_interval memory_snapshot_path moe_per_layer_logging nvtx_ranges record_memory_history
         record_shapes rerun_mode result_rejected_tracker_filename run_workload_inspector_server sft_loss_log_mode
         sft_mock_dataset_config_json sft_tokenizer_prompt_format spiky_loss_factor tensor_metrics test_mode timers
-        verify_integrity
+        use_nsys_profiler verify_integrity
+    """,
+    "how far a run has come": """
+        _latest_batch_num_sequences _sequences_this_iteration_on_rank allow_transformer_engine do_test do_train do_valid
+        is_training iteration num_floating_point_operations_so_far to_test
+    """,
+    "ModelOpt's, which every run saves where that is installed": """
+        export_kd_* finetune_* export_default_te_spec export_force_local_attention export_legacy_megatron
+        export_draft_vocab_size export_eagle_algorithm export_freeze_mtp export_model_type export_te_mcore_model
+        lsq_scale_lr modelopt_enabled qad_train_target
+    """,
+    "Megatron-LM's own converter": """
+        loader_transformer_impl megatron_path saver_transformer_impl target_expert_parallel_size
+        target_pipeline_parallel_size target_tensor_parallel_size true_vocab_size
+    """,
+    "settings that nothing reads, or that the tensors prove": """
+        decoder_sparse_step linear_attention_type mlp_only_layers moe_token_dropping
     """,
     "saving and loading": """
         async_* ckpt_* dist_ckpt_* load_* no_load_* no_save_* non_persistent_* replication* save_* _builder_ _target_
@@ -61,6 +81,7 @@ HARMLESS = {
         skip_train skipped_train_samples special_tokens split start_eval_at_iter step_batch_size_schedule
         step_lr_rescale_warmup_samples test_data_path use_arbitrary_attention_mask use_gigatoken use_varlen_dataset
         validation_set_names varlen_mock_dataset_config_json varlen_sbhd_validation vocab_extra_ids vocab_file
+        actual_vocab_size extra_vocab_size force_system_message image_tag_type thd_*
     """,
     "the optimizer, the loss and initial values": """
         adam_* embedding_init_* freeze_* init_* lion_* logits_load_* logits_save_* loss_* lr_* muon_* optimizer*
@@ -79,7 +100,7 @@ HARMLESS = {
         pin_cpu_grads rmsnorm_weight_decay_mult sequence_packing_scheduler sgd_momentum skip_sync_grad_norm_across_mp
         start_weight_decay step_lr_rescale_schedule use_cpu_initialization use_distributed_optimizer
         use_inference_optimized_layers use_layer_wise_distributed_optimizer use_torch_optimizer_for_cpu_offload warmup
-        wgrad_deferral_limit
+        kd_config teacher wgrad_deferral_limit
     """,
     "parallelism, memory and kernels": """
         batch_invariant_* cpu_offloading* cuda_graph_* ddp_* distributed_* fine_grained_* fsdp_* gtp_* kitchen_*
@@ -124,7 +145,10 @@ HARMLESS = {
         use_grouped_gemm_for_shared_expert use_layer_wise_param_layout use_legacy_models use_mcore_models
         use_megatron_fsdp use_pytorch_profiler use_ring_exchange_p2p use_sharp use_te_activation_func use_te_rng_tracker
         use_torch_fsdp2 use_tp_pp_dp_mapping use_transformer_engine_full_layer_spec use_transformer_engine_op_fuser
-        variable_seq_lengths virtual_pipeline_model_parallel_size world_size
+        variable_seq_lengths virtual_pipeline_model_parallel_size world_size bias_dropout_add_fusion
+        first_pipeline_num_layers last_pipeline_num_layers moe_ncclep_static_shape use_flashinfer_fused_rope
+        chunked_optimizer_state_offload disable_grad_buffers_cpu_backup disable_param_buffers_cpu_backup
+        fallback_to_eager_attn moe_ncclep_use_symm_mem
     """,
     "precision": """
         bnb_* fp4_* fp8_* accumulate_allreduce_grads_in_fp32 activation_func_fp8_input_store
@@ -136,7 +160,7 @@ HARMLESS = {
         moe_dispatch_fwd_dtype moe_router_dtype moe_router_padding_for_fp8 moe_router_padding_for_quantization
         num_layers_at_end_in_bf16 num_layers_at_start_in_bf16 params_dtype pipeline_dtype quant_recipe
         reuse_grad_buf_for_mxfp8_param_ag te_precision_config_file tp_only_amax_red use_kitchen use_kitchen_attention
-        use_precision_aware_optimizer
+        keep_mtp_spec_in_bf16 use_precision_aware_optimizer
     """,
     "generation and reinforcement learning": """
         cosine_* decision_* fipo_* grpo_* inference_* langrl_* ref_* reward_* rl_* rollout_* teacher_* vllm_*
@@ -144,9 +168,10 @@ HARMLESS = {
         enable_chunked_prefill flash_decode generation_config host kv_cache_management_mode mlp_chunks_for_prefill
         moe_pad_experts_for_cuda_graph_inference moe_training_matches_inference perform_rl_step
         refit_execution_batch_bytes refit_method static_kv_memory_pointers use_legacy_static_engine
+        return_log_probs skip_prompt_log_probs
     """,
     "blocks that another setting turns on, and models other than GPT": """
-        bert_* biencoder_* csa_* dino_* dsa_* gdn_* gdp_* ict_* indexer_* mamba_* mhc_* moe_shortcut_* mup_* retriever_*
+        bert_* biencoder_* csa_* dino_* dsa_* gdn_* gdp_* ict_* indexer_* mamba_* mhc_* moe_shortcut_* retriever_*
         retro_* wide_residual_* add_position_embedding attention_latent_norm_epsilon block_data_path classes_fraction
         decoder_num_layers decoder_seq_length disable_mamba_mem_eff_path embedding_path evidence_data_path
         experimental_attention_variant_loss_scale_func hash_moe_vocab_size img_h img_w iter_per_epoch
@@ -156,7 +181,8 @@ HARMLESS = {
         output_projection_groups output_projection_lora_rank patch_dim query_in_block_prob
         relative_attention_max_distance relative_attention_num_buckets residual_stream_recompute_num_layers rmsnorm_impl
         sample_rate short_seq_prob swin_backbone_type titles_data_path use_fused_mhc use_mamba_mem_eff_path
-        use_one_sent_docs vision_backbone_type vision_pretraining vision_pretraining_type
+        use_one_sent_docs vision_backbone_type vision_pretraining vision_pretraining_type num_residual_streams o_groups
+        o_lora_rank
     """,
     "towers, which only a config describes": """
         audio_config audio_token_id hf_config hf_config_dict image_end_token_id image_start_token_id image_token_id
@@ -164,6 +190,11 @@ HARMLESS = {
         max_vision_cuda_graph_seq_length multimodal_projector_bias patch_size projector_hidden_size return_dict
         spatial_merge_size temporal_patch_size text_config use_hf_vision_model vision_config vision_cuda_graph_*
         vision_dp_when_cp vision_end_token_id vision_recompute_* vision_soft_tokens_per_image vision_start_token_id
+        MODEL_CLASS add_decoder add_encoder classifier_dropout deepstack_visual_indexes dist_train hf_model_path
+        hf_text_config ignore_index language_world_size media_placeholder_token_id modality_keys pretrained_model_name
+        use_dist_train vision_context_parallel_size vision_expert_model_parallel_size vision_expert_tensor_parallel_size
+        vision_pipeline_model_parallel_size vision_tensor_model_parallel_size vision_to_llm_dp_ratio vision_token_id
+        vision_world_size
     """,
     "ms-swift's own": """
         _teacher_use_disable_adapter _val_dataset_exists adapters add_non_thinking_prefix advantage_estimator
@@ -194,5 +225,44 @@ HARMLESS = {
         torch_dtype trainable_parameters trainable_parameters_regex truncation_strategy tuner_backend tuner_type
         undesirable_weight use_chat_template use_gym_env use_hf use_ray use_rslora use_shared_expert_gate use_swift_lora
         use_vllm vit_attn_impl vit_gradient_checkpointing vit_gradient_checkpointing_kwargs vit_lr
+        adapter_load add_version create_checkpoint_symlink enable_cache gradient_checkpointing_kwargs
+        initialize_embedding lora_modules microbatch_group_size_per_virtual_pipeline_stage tools_prompt
+        per_device_generation_batch_size thread_count
+    """,
+}
+# Harmless only in the saves of one trainer, since elsewhere a name as plain as `gamma` could mean anything. Each list
+# is under a setting that the trainer always saves.
+HARMLESS_BESIDE = {
+    # ms-swift 3 reads this only to choose each layer's kind of attention, which the tensors prove.
+    "padding_free": "layer_types",
+    # Megatron-LM's scripts that generate text as they train
+    "num_tokens_to_generate": """
+        incoming_requests_* batch_boundaries coordinator_schedule_output_path drain_between_batches model_provider
+        num_tokens_from_file num_tokens_to_generate num_tokens_to_prompt output_every_n_results output_path
+        output_request_events prompt_file prompt_file_num_truncate prompts record_throughput suspend_resume_interval
+        suspend_timeout termination_id throughput_check_only top_n_logprobs
+    """,
+    # slime
+    "rollout_batch_size": """
+        actor_num_* ci_* critic_* debug_* eps_clip* kl_* megatron_deepgemm_* megatron_server_* memory_snapshot_*
+        n_samples_per_* opd_* over_sampling_* rm_* router_* sglang_* slime_router_* tb_* tis_* update_weight*
+        allgather_cp apply_chat_template apply_chat_template_kwargs balance_by_flops balance_data buffer_filter_path
+        colocate compute_advantages_and_returns custom_advantage_function_path custom_config_path
+        custom_convert_samples_to_train_data_path custom_eval_rollout_log_function_path custom_generate_function_path
+        custom_loss_function_path custom_megatron_before_log_prob_hook_path custom_megatron_before_train_step_hook_path
+        custom_pg_loss_reducer_function_path custom_reward_post_process_path custom_rm_path
+        custom_rollout_log_function_path custom_tis_function_path custom_update_weight_post_write_path
+        custom_delta_pre_push_path disable_rollout_trim_samples dump_details
+        dynamic_sampling_filter_path enable_mtp_training enable_weights_backuper entropy_coef
+        fetch_trajectory_retry_times gamma get_mismatch_metrics group_rm hf_checkpoint http_proxy input_key
+        keep_old_actor label_key lambd mask_offpolicy_in_partial_rollout max_tokens_per_gpu megatron_config_path
+        megatron_to_hf_mode memory_recorder metadata_key min_batch_collection_ratio multimodal_keys normalize_advantages
+        num_critic_only_steps num_epoch num_gpus_per_node num_rollout num_steps_per_rollout offload
+        only_train_params_name_list opsm_delta partial_rollout prefill_num_servers prompt_data qkv_format
+        qwen_gdn_backend release_train reset_optimizer_states rewards_normalization skip_eval_before_train
+        start_rollout_id tool_key true_on_policy_mode use_critic use_distributed_post use_dynamic_batch_size
+        use_dynamic_global_batch_size use_fault_tolerance use_hf_config_for_megatron use_http2 use_kl_loss use_opd
+        use_opsm use_rollout_entropy use_rollout_logprobs use_rollout_routing_replay use_routing_replay use_slime_router
+        use_stateless_adam use_tensorboard use_tis use_unbiased_kl use_wandb value_clip
     """,
 }

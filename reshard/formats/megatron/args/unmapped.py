@@ -9,9 +9,23 @@ from reshard.formats.megatron.args import known
 from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.args.refused import REFUSED
 
-_WORDS = " ".join([known.MAPPED, *known.HARMLESS.values(), *REFUSED, *saved.mapped_arguments()]).split()
-_NAMES = frozenset(word for word in _WORDS if not word.endswith("*"))
-_PREFIXES = tuple(word[:-1] for word in _WORDS if word.endswith("*"))
+
+class _Names:
+    """Lists of names from known.py, where a star stands for any ending."""
+
+    def __init__(self, *lists: str) -> None:
+        words = " ".join(lists).split()
+        self._whole = frozenset(words)
+        self._prefixes = tuple(word[:-1] for word in words if word.endswith("*"))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._whole or name.startswith(self._prefixes)
+
+
+_MAPPED = _Names(known.MAPPED, *REFUSED, *saved.mapped_arguments())
+_HARMLESS = _Names(*known.HARMLESS.values())
+_BESIDE = {mark: _Names(names) for mark, names in known.HARMLESS_BESIDE.items()}
+_EXTRA = ("megatron_extra_kwargs", "extra_megatron_kwargs")  # ms-swift's way to give any other of Megatron's settings
 _WHEN_OFF = frozenset(known.HARMLESS_WHEN_OFF.split())
 _OF_A_SCALING = {*rope.KNOWN, "rope_type", "type", "mrope_section", "mrope_interleaved"}
 _SPECS = ("spec", "hybrid_stack_spec", "transformer_layer_spec", "mtp_layer_spec")
@@ -27,8 +41,11 @@ _STOCK_SPECS = (
 
 def unmapped(args: Mapping[str, Any]) -> Iterator[str]:
     """The saved settings that may change the model, and that no config holds. None means that one was not given."""
+    of_the_trainer = [names for mark, names in _BESIDE.items() if mark in args]
     for name, value in args.items():
-        if value is not None and not _accounted_for(str(name), value):
+        if value is None or any(str(name) in names for names in of_the_trainer):
+            continue
+        if not _accounted_for(str(name), value):
             yield str(name)
     for name, value in fields(args.get("rope_scaling")).items():
         if name not in _OF_A_SCALING and (name != "rope_theta" or value != args.get("rotary_base")):
@@ -40,10 +57,14 @@ def _accounted_for(name: str, value: Any) -> bool:
         first = value[0] if isinstance(value, list | tuple) and value else fields(value).get("_target_", value)
         return not value or (isinstance(first, str) and first.startswith(_STOCK_SPECS))
     if name in _WHEN_OFF:
-        return not value
+        return not value or value in ("none", "None")
+    if name in _EXTRA:
+        return not value or (isinstance(value, dict) and all(str(inner) in _HARMLESS for inner in value))
+    if name == "partial_rotary_factor":  # ms-swift 3's
+        return bool(value == 1)
     if name == "rope_scaling":
         return isinstance(value, bool | dict)
     if name == "moe_router_load_balancing_type":  # the others choose experts in their own way
         kinds = value if isinstance(value, list | tuple) else [value]
         return all(kind in ("none", "aux_loss", "seq_aux_loss", "global_aux_loss") for kind in kinds)
-    return name in _NAMES or name.startswith(_PREFIXES)
+    return name in _MAPPED or name in _HARMLESS
