@@ -14,7 +14,8 @@ from reshard.errors import InputError
 NOT_FINITE = "not_finite"
 ZEROS = "zeros"
 CHANGED_WEIGHTS = "changed_weights"
-FOUND_LATE = (NOT_FINITE, ZEROS, CHANGED_WEIGHTS)
+FAILED_FORWARD_CHECK = "failed_forward_check"
+FOUND_LATE = (NOT_FINITE, ZEROS, CHANGED_WEIGHTS, FAILED_FORWARD_CHECK)
 
 
 class Gap(NamedTuple):

@@ -59,3 +59,8 @@ class Format:
     # If it holds only a part of a source: that part as a checkpoint, and this record with its writer and opener.
     extract: Callable[[Checkpoint], tuple[Checkpoint, "Format"]] | None = None
     reopen: Callable[[Store], Checkpoint] | None = None
+
+    @property
+    def gets_uploaded(self) -> bool:
+        """Whether people publish its folders as they are. They do not publish a trainer's ranks."""
+        return not self.parallel

@@ -3,6 +3,7 @@
 import contextlib
 import os
 
+from reshard import gaps
 from reshard.containers.documents import json_object
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError, StorageError
@@ -20,7 +21,8 @@ def refuse_target(store: Store, claimed: bool) -> None:
     if cause := _failure(store):
         raise InputError(
             f"{store.url} was not published, because the forward check failed: {cause}. To publish it "
-            "all the same, run the same reshard convert command with --verify bytes."
+            "all the same, run the same reshard convert command with --verify bytes "
+            f"{gaps.accept_flags([gaps.FAILED_FORWARD_CHECK])}."
         )
     if claimed:
         raise unfinished(store)

@@ -17,7 +17,7 @@ from reshard.run.commit.receipts import Ledger
 from reshard.run.commit.state import TargetState
 from reshard.run.mover.move import MoveTask, Receipt
 from reshard.run.mover.worker import Worker
-from reshard.storage import Store
+from reshard.storage import FileInfo, Store
 from reshard.storage.parallel import overlapped
 
 
@@ -27,13 +27,14 @@ class Proved:
     uploads: dict[str, str] = field(default_factory=dict)  # open ones, of which some part is right
     receipts: dict[int, Receipt] = field(default_factory=dict)  # by unit, with the tags of those parts
     read_bytes: int = 0
+    wrong: bool = False  # whether any of the bytes that were compared differ
 
 
 @dataclass(frozen=True)
 class AuditTask(MoveTask):
     """Its receipt's tags are of the places that hold the right bytes already."""
 
-    finished: Mapping[str, str]  # the versions of whole files
+    finished: Mapping[str, FileInfo]  # files that are no longer being written
     tags: Mapping[tuple[str, int], str]  # of the parts of `uploads`
     sizes: Mapping[str, int]
 
@@ -48,7 +49,9 @@ class AuditTask(MoveTask):
     def _holds(self, store: Store, place: Place, data: Values) -> bool:
         path, offset, part = place
         if path in self.finished:
-            step, version = self.budget.reads // 2, self.finished[path]
+            size, version = self.finished[path]
+            data = data[: max(size - offset, 0)]
+            step = self.budget.reads // 2
             runs = ((at, data[at : at + step]) for at in range(0, len(data), step))
             return all(
                 np.array_equal(run, np.frombuffer(store.read(path, offset + at, len(run), version), np.uint8))
@@ -58,10 +61,17 @@ class AuditTask(MoveTask):
         return tag is not None and store.holds_part(path, self.uploads[path], self.sizes[path], offset, tag, data.data)
 
 
-def audit(plan: Plan, state: TargetState, scanner: Scanner) -> Proved:
-    """Which of the plan's weights the target holds already. Nothing is written."""
+def audit(plan: Plan, state: TargetState, scanner: Scanner, cut_short: bool = False) -> Proved:
+    """Which of the plan's weights the target holds already. Nothing is written.
+
+    With `cut_short`, a file that lacks its end counts as right if the rest is.
+    """
     sizes = plan.sizes
-    finished = {path: state.files[path].version for path in sizes.keys() - set(state.resized(plan))}
+    finished = {
+        path: info
+        for path, info in state.files.items()
+        if path in sizes and (info.size == sizes[path] or (cut_short and info.size < sizes[path]))
+    }
     uploads, tags = _open_parts(state, sizes.keys() - finished.keys())
     proved, crcs, right = Proved(read_bytes=measure(plan, scanner).bytes), dict[Fragment, int](), Counter[str]()
 
@@ -75,6 +85,10 @@ def audit(plan: Plan, state: TargetState, scanner: Scanner) -> Proved:
         ids, lengths = {path: uploads[path] for path, _ in parts}, {path: sizes[path] for path, _ in parts}
         return AuditTask(unit, plan.budget, ids, {f: crcs[f] for f in needed}, True, whole, parts, lengths)
 
+    def compared(unit: Unit) -> int:
+        places = [place for output in unit.outputs for place in output.places]
+        return sum(place.path in finished or (place.path, place.part) in tags for place in places)
+
     for closing in (False, True):
         stage = range(plan.units.first_closing, len(plan.units)) if closing else range(plan.units.first_closing)
         tasks = {n: made for n in stage if (made := task(plan.units[n]))}
@@ -85,6 +99,7 @@ def audit(plan: Plan, state: TargetState, scanner: Scanner) -> Proved:
             right.update(path for path, _, _ in receipt.tags)
             crcs.update((Fragment(*entry[:3]), entry[3]) for entry in receipt.crcs)
             proved.receipts[numbers[position]] = receipt._replace(tags=[t for t in receipt.tags if t[0] in uploads])
+            proved.wrong |= len(receipt.tags) < compared(tasks[numbers[position]].unit)
             proved.read_bytes += receipt.read_bytes
             scanner.progress.advance(receipt.write_bytes)
     proved.files = {path for path in finished if right[path] == (plan.parts[path] or 1)}

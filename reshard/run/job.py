@@ -2,24 +2,25 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from reshard import gaps
 from reshard.checks import readback
 from reshard.checks.by_file import WRITTEN
 from reshard.checks.following import Follower
 from reshard.checks.preview import Preview
 from reshard.checks.scan import Scanner
 from reshard.digest import summed
-from reshard.errors import MismatchError, some
+from reshard.errors import InputError, MismatchError, some
 from reshard.formats.checkpoint import TARGET, Checkpoint
 from reshard.formats.detect import open_checkpoint
 from reshard.formats.side_files import MANIFEST
 from reshard.formats.unpublished import STAGING
-from reshard.gaps import Gap
+from reshard.gaps import Gap, GapError
 from reshard.planner.plan import Plan
 from reshard.progress import Progress
-from reshard.run import access, manifest, small_files
+from reshard.run import access, manifest, old_weights, small_files
 from reshard.run.audit import Proved, audit
 from reshard.run.commit import admit, journal, publish
 from reshard.run.commit.journal import Claim
@@ -27,7 +28,7 @@ from reshard.run.commit.receipts import Digests, Ledger
 from reshard.run.commit.state import TargetState
 from reshard.run.dispatch import Transfer
 from reshard.run.executor import Executor, LocalExecutor
-from reshard.run.identity import Identity, changes, same, weight_files
+from reshard.run.identity import Identity, changes, doubts, resaved_sources, same, touched_sources, weight_files
 from reshard.run.mover.worker import Setup
 from reshard.run.signals import stoppable
 from reshard.storage import FileInfo, Store
@@ -60,11 +61,18 @@ class Context:
     again: bool = True  # whether checks that an earlier run has passed are made again
     outcome: Outcome = field(default_factory=Outcome)
 
-    @contextlib.contextmanager
-    def workers(self, written: Store, read: Store) -> Iterator[Scanner]:
+    def workers(self, written: Store, read: Store) -> contextlib.AbstractContextManager[Scanner]:
         """Workers that write weights to one store, and read the checkpoint back from another."""
+        folder = self.plan.target.folder
+        return self._workers(written, read.child(folder) if folder else read)
+
+    def readers(self, weights: Store) -> contextlib.AbstractContextManager[Scanner]:
+        """Workers that read a folder of weights which is in the target already."""
+        return self._workers(self.target, weights)
+
+    @contextlib.contextmanager
+    def _workers(self, written: Store, weights: Store) -> Iterator[Scanner]:
         plan = self.plan
-        weights = read.child(plan.target.folder) if plan.target.folder else read
         executor = self.start(Setup(plan.source.stores() | {TARGET: written, WRITTEN: weights}, plan.budget.memory))
         try:
             self.progress.record(f"Starting {executor.workers} workers")
@@ -83,12 +91,22 @@ class Context:
             self.progress.record("Forward check: starting")
             self.outcome.checks["forward"] = self.forward(open_checkpoint(store))
 
+    def require_accepted(self, found: list[Gap]) -> None:
+        """Go on with these gaps if the user has accepted them."""
+        gaps.require_accepted(found, self.plan.request.accept)
+        self.outcome.gaps += found
+
     def recall_failure(self, earlier: dict[str, Any]) -> None:
-        if not self.forward and (failed := earlier.get("forward")) and not failed["ok"]:
-            self.outcome.warnings.append(
-                "An earlier forward check of this conversion failed, and reshard.json keeps that: "
-                f"{failed['first_mismatch']['message']}"
-            )
+        """Weights that have failed a forward check are known to be wrong, until they pass one."""
+        failed = earlier.get("forward")
+        if self.forward or not failed or failed["ok"]:
+            return
+        cause = failed["first_mismatch"]["message"].rstrip(".")
+        sentence = f"An earlier forward check of this conversion failed, and none has passed since: {cause}."
+        self.require_accepted([Gap(gaps.FAILED_FORWARD_CHECK, sentence)])
+
+    def finished(self, record: dict[str, Any], checks: dict[str, Any]) -> dict[str, Any]:
+        return manifest.finished(record, self.plan, self.target, checks, self.outcome.gaps)
 
 
 def run_job(run: Context, overwrite: bool) -> Outcome:
@@ -100,33 +118,56 @@ def run_job(run: Context, overwrite: bool) -> Outcome:
         state = publish.settle(state)
         admit.refuse_trained_run(state)
         if not overwrite:
-            admit.require_same_command(state, run.identity)
+            admit.require_same_command(run.plan, state, run.identity)
         if state.manifest and not (state.job or overwrite):
             _again(run, state, state.manifest)
             return run.outcome
         admit.require_room(run.plan, state)
-        proved = Proved()
-        if _inherits(state, run):
-            with run.workers(run.target, run.target) as scanner:
-                proved = audit(run.plan, state, scanner)
-        _convert(run, state, proved)
+        if change := old_weights.find_change(run.plan, state, run.readers):
+            if not overwrite:
+                raise InputError(_needs_both_flags(run, change))
+            run.require_accepted([Gap(gaps.CHANGED_WEIGHTS, change.sentence(run.target.url))])
+        _convert(run, state, _inherit(run, state, overwrite), overwrite)
         return run.outcome
+
+
+def _needs_both_flags(run: Context, change: old_weights.Change) -> str:
+    flags = f"--overwrite {gaps.accept_flags([gaps.CHANGED_WEIGHTS])}"
+    return f"{change.sentence(run.target.url)} Give {flags} to replace them all the same."
 
 
 def _again(run: Context, state: TargetState, record: dict[str, Any]) -> None:
     """This command has published here before. The checkpoint stays, unless today's bytes are others."""
-    plan, vouched = run.plan, same(record, run.identity)
+    plan = run.plan
     run.outcome.quantisation = record.get("quantisation")
+    vouched = same(record, run.identity)
     if altered := sorted({*state.altered(), *(state.resized(plan) if vouched else ())}):
         raise admit.not_intact(state, altered)
-    earlier, levels = manifest.checks(record), ["bytes"] * run.verify + ["forward"] * bool(run.forward)
-    if vouched and not run.again and earlier.keys() >= {*levels} and all(check["ok"] for check in earlier.values()):
-        run.outcome.checks, run.outcome.resumed_bytes = earlier, plan.write_bytes
-        return
-    if vouched:
+    earlier = manifest.checks(record)
+    if not vouched:
+        _bring_up_to_date(run, state, record)
+    elif run.again or not _has_passed(run, earlier):
         _recheck(run, state, record)
-        return
-    proved = _prove(run, state, record)
+    else:
+        run.require_accepted(manifest.accepted_damage(earlier))
+        run.outcome.checks = earlier
+        run.outcome.resumed_bytes = plan.write_bytes
+
+
+def _has_passed(run: Context, checks: dict[str, Any]) -> bool:
+    """Whether these hold every check that is asked for, and no failure."""
+    if (run.verify and "bytes" not in checks) or (run.forward and "forward" not in checks):
+        return False
+    return all(check["ok"] for check in checks.values())
+
+
+def _bring_up_to_date(run: Context, state: TargetState, record: dict[str, Any]) -> None:
+    """Keep what can be proved of a checkpoint whose record does not vouch for it, and make the rest again."""
+    plan = run.plan
+    with run.workers(run.target, run.target) as scanner:
+        proved = audit(plan, state, scanner)
+    if proved.files != {*plan.sizes, *state.weights}:
+        _require_replaceable(run, state, record)
     wanted = run.identity["small_files"]
     right = proved.files | {path for path in wanted if record["small_files"].get(path) == wanted[path]}
     if outdated := sorted({*plan.paths(), *record["files"]} - right):
@@ -135,27 +176,56 @@ def _again(run: Context, state: TargetState, record: dict[str, Any]) -> None:
             f"This reshard makes {some(outdated)} otherwise than the run that wrote {run.target.url} did, so "
             "the checkpoint is brought up to date."
         )
-        _convert(run, state, proved)
-    else:
-        run.outcome.read_bytes = proved.read_bytes
-        digests = _digests([(receipt.digests, receipt.source_digests) for receipt in proved.receipts.values()])
-        _recheck(run, state, manifest.build(plan, run.identity, *digests, manifest.checks(record)))
+        _convert(run, state, proved, overwrite=False)
+        return
+    run.outcome.read_bytes = proved.read_bytes
+    digests = _digests([(receipt.digests, receipt.source_digests) for receipt in proved.receipts.values()])
+    renewed = manifest.build(plan, run.identity, *digests, manifest.checks(record))
+    _recheck(run, state, renewed | manifest.evidence(plan, renewed, run.target))
 
 
-def _inherits(state: TargetState, run: Context) -> bool:
-    """Whether the unfinished job is this command's, though its receipts are not to be believed."""
+def _require_replaceable(run: Context, state: TargetState, record: dict[str, Any]) -> None:
+    """Without --overwrite, weights are made again only if reshard alone is why they come out otherwise."""
+    change = old_weights.find_change(run.plan, state, run.readers)
+    if change and change.certain:
+        message = _needs_both_flags(run, change)
+        _save(run, state, record, _failed_read_back(message))
+        raise MismatchError(message)
+    if change:
+        raise InputError(_needs_both_flags(run, change))
+    if causes := doubts(record, run.identity):
+        raise admit.other_conversion(state, ["this command gives other weights", *causes])
+
+
+def _inherit(run: Context, state: TargetState, overwrite: bool) -> Proved:
+    """What can be kept of an unfinished job that is this command's, though its receipts are not to be believed."""
     job = state.job
-    return bool(
-        job and not (state.published or same(job.identity, run.identity) or changes(job.identity, run.identity))
-    )
+    if job is None or same(job.identity, run.identity) or changes(job.identity, run.identity, run.plan):
+        return Proved()
+    if state.published:  # nothing is kept, and the old checkpoint must not go for the sake of another source
+        touched = touched_sources(job.identity, run.identity)
+        if touched and not overwrite:
+            raise admit.other_unfinished(state, touched)
+        return Proved()
+    with run.workers(run.target, run.target) as scanner:
+        proved = audit(run.plan, state, scanner)
+    resaved = resaved_sources(job.identity, run.identity)
+    if resaved and proved.wrong and not overwrite:
+        raise admit.other_unfinished(state, resaved)
+    return proved
 
 
-def _convert(run: Context, state: TargetState, proved: Proved) -> None:
+def _convert(run: Context, state: TargetState, proved: Proved, overwrite: bool) -> None:
     plan, target, outcome = run.plan, run.target, run.outcome
     job = admit.admit(plan, state, run.identity, proved.files)
+    old_goes_first = bool(job.replaces and not job.staged)
+    if old_goes_first and not overwrite:
+        raise admit.would_go_first(state)
+    run.recall_failure(job.checks)
+    if "bytes" in job.checks:  # known damage is never passed over
+        run = replace(run, verify=True)
     waiting = target.child(STAGING[:-1]) if job.staged else target  # where the small files go
     written = target if target.remote else waiting  # and the weights
-    old_goes_first = bool(job.replaces and not job.staged)
     view = Preview(target, plan.target.entry_files, job.staged, () if old_goes_first else {*job.replaces} - {*job.kept})
     outcome.warnings += access.check_writable(target)  # now, since a cluster can take minutes to start
     if old_goes_first:
@@ -190,8 +260,7 @@ def _convert(run: Context, state: TargetState, proved: Proved) -> None:
         small_files.write(waiting, plan.target.small_files)
         record = _read_back(run, claim, ledger, view, scanner, follower)
     run.check_forward(view)
-    run.recall_failure(job.checks)
-    record["verify"] = manifest.proof(job.checks | outcome.checks)
+    record = run.finished(record | manifest.evidence(plan, record, view), job.checks | outcome.checks)
     record["quantisation"] = outcome.quantisation = manifest.quantisation(plan, ledger.losses)
     outcome.read_bytes = proved.read_bytes + checked.bytes + moved.read_bytes
     outcome.write_bytes, outcome.resumed_bytes = plan.write_bytes - moved.kept_bytes, moved.kept_bytes
@@ -199,12 +268,40 @@ def _convert(run: Context, state: TargetState, proved: Proved) -> None:
     outcome.requests = checked.requests + moved.requests + len(plan.target.every_small_file()) + 1
     if not all(check["ok"] for check in outcome.checks.values()):
         outcome.published = False
-        claim.amend(checks={"forward": outcome.checks["forward"]})
+        claim.amend(checks=_to_remember(outcome))
         manifest.write(waiting, record)
         return
-    admit.check_sources(plan.source)
+    _check_sources(run, view.stored())
     run.progress.record(f"Publishing {target.url}")
     publish.publish(plan, claim, record)
+
+
+def _to_remember(outcome: Outcome) -> dict[str, Any]:
+    """What the next run of an unpublished job must not pass over: the failed check, and any damage."""
+    checks = {"forward": outcome.checks["forward"]}
+    if damage := manifest.accepted_damage(outcome.checks):
+        checks |= _failed_read_back(damage[0].sentence)
+    return checks
+
+
+def _failed_read_back(message: str) -> dict[str, Any]:
+    return {"bytes": {"ok": False, "first_mismatch": {"message": message}}}
+
+
+def _check_sources(run: Context, written: Store) -> None:
+    """Refuse a source that has changed. One that has only been touched must still give what was written."""
+    plan = run.plan
+    admit.check_side_files(plan, run.identity)
+    touched = admit.check_sources(plan.source)
+    if not touched:
+        return
+    plan.units.measured = {}  # those are of the bytes as they were
+    with run.workers(written, written) as scanner:
+        proved = audit(plan, TargetState(written, written.files(), None, 0, None), scanner)
+    run.outcome.read_bytes += proved.read_bytes
+    stamps_since = [file.info.stamp for file in admit.check_sources(plan.source)]
+    if proved.files != plan.sizes.keys() or stamps_since != [file.info.stamp for file in touched]:
+        raise touched[0].store.changed(touched[0].path)
 
 
 def _open_ledger(
@@ -238,6 +335,10 @@ def _read_back(
         # The receipts vouch for wrong bytes, so the next run has none.
         claim.amend(attempt=journal.new_token(), kept=[])
         raise
+    except GapError as error:  # the bytes are the source's, so the receipts stay
+        claim.amend(checks=claim.job.checks | _failed_read_back(str(error)))
+        raise
+    run.outcome.gaps += manifest.accepted_damage(run.outcome.checks)
     return record
 
 
@@ -249,42 +350,41 @@ def _digests(shares: list[Digests]) -> Digests:
 def _recheck(run: Context, state: TargetState, record: dict[str, Any]) -> None:
     """`record` is the manifest that this run would have written."""
     plan, earlier = run.plan, manifest.checks(record)
+    run.recall_failure(earlier)
     journal.sweep(run.target, state.files)
+    untouched = state.untouched
     if run.verify or not earlier.get("bytes", {"ok": True})["ok"]:  # known damage is never passed over
         with run.workers(run.target, run.target) as scanner:
             if "bytes" not in earlier:  # the first run compared only some of the source's copies
                 readback.check_replicas(plan, scanner, thorough=True)
             if not manifest.has_digests(record):
                 digests = scanner.digests(plan.recipes, plan.source, "Reading the source")
-                record = manifest.build(plan, run.identity, digests, {}, earlier)
+                record = record | manifest.build(plan, run.identity, digests, {}, earlier)
+                record.pop("stamp", None)
             run.outcome.checks["bytes"] = _read_published(run, state, record, scanner)
+        untouched = True
+    run.require_accepted(manifest.accepted_damage(earlier | run.outcome.checks))
     run.check_forward(run.target)
-    run.recall_failure(earlier)
     run.outcome.resumed_bytes = plan.write_bytes
-    _save(state, record, run.outcome.checks)
-
-
-def _prove(run: Context, state: TargetState, record: dict[str, Any]) -> Proved:
-    """What can be kept of a checkpoint whose record does not vouch for it."""
-    with run.workers(run.target, run.target) as scanner:
-        proved = audit(run.plan, state, scanner)
-        if len(proved.files) < len(run.plan.target.files) and manifest.has_digests(record):
-            # Weights that were made otherwise are redone. Weights that have changed since may be someone's work.
-            _read_published(run, state, record, scanner)
-    return proved
+    _save(run, state, record, run.outcome.checks)
+    if untouched:
+        state.note_untouched()
 
 
 def _read_published(run: Context, state: TargetState, record: dict[str, Any], scanner: Scanner) -> dict[str, Any]:
     try:
         return readback.read_back(run.plan, Preview(run.target, {}), record["tensors"], scanner)
     except MismatchError as error:
-        _save(state, record, {"bytes": {"ok": False, "first_mismatch": {"message": str(error)}}})
-        raise
+        _save(run, state, record, _failed_read_back(str(error)))
+        raise MismatchError(f"{error} {admit.WHAT_IS_LOST}") from error
 
 
-def _save(state: TargetState, record: dict[str, Any], checks: dict[str, Any]) -> None:
-    record = record | {"verify": manifest.proof(manifest.checks(record) | checks)}
-    record["quantisation"] = state.manifest and state.manifest.get("quantisation")
+def _save(run: Context, state: TargetState, record: dict[str, Any], checks: dict[str, Any]) -> None:
+    assert state.manifest is not None
+    record = run.finished(record, manifest.checks(record) | checks)
+    record["quantisation"] = state.manifest.get("quantisation")
+    if "bytes" in checks and not checks["bytes"]["ok"]:  # this run stops before it has found its own
+        record["accepted"] = state.manifest.get("accepted", [])
     if record == state.manifest:
         return
     now = state.target.files()

@@ -1,23 +1,28 @@
 """reshard.json: where a checkpoint came from, what was left behind, and what has been proved of it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from reshard import digest, gaps
 from reshard.containers.documents import json_object
+from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.formats.side_files import MANIFEST
 from reshard.gc import gc_paused
 from reshard.ops.base import Distance
 from reshard.planner.plan import Plan
+from reshard.run import redact, small_files
+from reshard.run.commit.stamps import stamp
+from reshard.run.identity import without_locations
 from reshard.storage import Store, safe_path
 from reshard.version import __version__
 
-VERSION = 2
+VERSION = 3
 LEVELS = ("bytes", "forward")
 WORST = 5
 MAX_LISTED = 100  # dropped keys for each rule; a MoE has tens of thousands of _extra_state
+_MESSAGES = ("dropped", "filled", "folded", "warnings", "verify")  # the keys whose text can name a location
 
 
 @gc_paused()
@@ -44,7 +49,7 @@ def build(
         "filled": plan.source.filled,
         "folded": plan.source.folded,
         "warnings": plan.warnings,
-        "accepted": gaps.names(plan.gaps),
+        "accepted": [],
         "verify": proof(checks),
         "quantisation": None,
         "files": sorted(plan.paths()),
@@ -52,6 +57,41 @@ def build(
         "tensors": tensors,
         "changed_from": {n: {"dtype": stored[n].dtype, "digest": digest.text(before[n])} for n in sorted(before)},
     }
+
+
+def finished(
+    record: Mapping[str, Any], plan: Plan, target: Store, checks: Mapping[str, Any], found: Iterable[gaps.Gap]
+) -> dict[str, Any]:
+    """The record as it is to be written, with the latest checks and the gaps that the work has found."""
+    record = {**record, "verify": proof(checks), "accepted": gaps.names([*plan.gaps, *found])}
+    if not plan.format.gets_uploaded:
+        return record
+    stores = [target, *plan.source.stores().values(), *(file.store for file in plan.model.side_files.origins())]
+    messages = {key: record[key] for key in _MESSAGES if key in record}
+    return {**without_locations(record), **redact.removed(messages, stores)}
+
+
+def evidence(plan: Plan, record: Mapping[str, Any], written: Store) -> dict[str, Any]:
+    """Further keys, by which a later job knows these weights where the tensors' digests cannot tell it."""
+    if plan.format.reopen:  # nothing opens its tensors without this job's source
+        return {"weight_hashes": small_files.stored_hashes(written, written.files(), plan.sizes)}
+    if written.remote and not has_digests(record):  # a disk keeps the stamp outside the file
+        return {"stamp": stamp(written.files(), plan.sizes)}
+    return {}
+
+
+def weight_hashes(manifest: Mapping[str, Any]) -> Mapping[str, Any]:
+    return fields(manifest.get("weight_hashes"))
+
+
+def weight_paths(manifest: Mapping[str, Any]) -> list[str]:
+    return [path for path in manifest["files"] if path not in manifest["small_files"]]
+
+
+def accepted_damage(checks: Mapping[str, Any]) -> list[gaps.Gap]:
+    """What the read-back among these checks found and went on with."""
+    rows = fields(checks.get("bytes")).get("differences") or []
+    return [gaps.Gap(row["name"], row["message"]) for row in rows]
 
 
 def quantisation(plan: Plan, losses: Mapping[str, Distance]) -> dict[str, Any] | None:
@@ -111,9 +151,9 @@ def read(target: Store) -> dict[str, Any] | None:
     version = manifest.get("format_version")
     if type(version) is int and version > VERSION:
         raise InputError(f"{target.name(MANIFEST)} has format version {version}. Upgrade reshard to read it.")
-    # Version 1 lacks a part of the identity, so its bytes are proved before they are kept.
+    # Earlier versions lack parts of the identity, so their bytes are proved before they are kept.
     kinds = {"files": list, "small_files": dict, "tensors": dict, "verify": dict}
-    if version not in (1, VERSION) or not all(isinstance(manifest.get(key), kind) for key, kind in kinds.items()):
+    if version not in (1, 2, VERSION) or not all(isinstance(manifest.get(key), kind) for key, kind in kinds.items()):
         raise InputError(f"{target.name(MANIFEST)} is damaged, or reshard did not write it. Choose another target.")
     for path in manifest["files"]:
         safe_path(path, target.name(MANIFEST))

@@ -1,10 +1,10 @@
 """The files beside the weights, which the driver streams itself."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from reshard.formats.side_files import Carried, SmallFile
-from reshard.storage import Store
+from reshard.storage import FileInfo, Store
 from reshard.storage.parallel import overlapped
 
 PART = 8 << 20
@@ -14,6 +14,11 @@ AT_ONCE = 8
 def hashes(files: Mapping[str, SmallFile]) -> dict[str, str]:
     paths = sorted(files)
     return dict(zip(paths, overlapped(lambda path: _sha256(files[path]), paths, AT_ONCE), strict=True))
+
+
+def stored_hashes(store: Store, files: Mapping[str, FileInfo], paths: Iterable[str]) -> dict[str, str]:
+    """Of those of these paths that are among the store's files."""
+    return hashes({path: Carried(store, path, files[path]) for path in paths if path in files})
 
 
 def in_parts(files: Mapping[str, SmallFile]) -> list[str]:

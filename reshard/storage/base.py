@@ -17,6 +17,11 @@ class FileInfo(NamedTuple):
     size: int
     version: str  # changes when the file does: an ETag, or a modification time
 
+    @property
+    def stamp(self) -> str:
+        """Changes whenever the bytes may have, which on a disk is more often than the version does."""
+        return self.version
+
 
 class UploadGoneError(StorageError):
     """The store no longer knows the upload: it was completed, aborted or has expired."""
@@ -97,6 +102,13 @@ class Store(ABC):
     def rename(self, path: str, new_path: str) -> bool:
         """Give a file another name without copying it. False where the store cannot."""
         return False
+
+    def annotate(self, path: str, note: str) -> None:
+        """Attach a note to a file, outside its bytes, where the store can. It goes when the file is replaced."""
+        return
+
+    def annotation(self, path: str) -> str | None:
+        return None
 
     def interrupted_writes(self) -> list[tuple[str, str]]:
         """Paths and ids for `abort`, on a store where even a `put` leaves something behind when it is killed."""

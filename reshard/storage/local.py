@@ -16,6 +16,26 @@ from reshard.storage.base import FileInfo, Store
 from reshard.storage.mounts import BucketMount, bucket_mount
 
 _DRAFT = re.compile(r"(?P<path>.+)\.(?P<upload>[0-9a-f]{12})\.reshard-draft")
+_NOTE = "user.reshard"  # an extended attribute
+
+
+class DiskFileInfo(FileInfo):
+    """A program can set a file's modification time back, but not its change time.
+
+    That is no part of the version, which nodes compare and reads are pinned to, because a chmod moves it too.
+    """
+
+    _status_change: str
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "DiskFileInfo":
+        info = cls(status.st_size, _version(status))
+        info._status_change = f"{status.st_ino}-{status.st_ctime_ns}"
+        return info
+
+    @property
+    def stamp(self) -> str:
+        return f"{self.version}-{self._status_change}"
 
 
 class LocalStore(Store):
@@ -61,7 +81,7 @@ class LocalStore(Store):
             for name in names:
                 with contextlib.suppress(FileNotFoundError):  # a dangling link counts as a missing file
                     status = os.stat(f"{folder}/{name}")
-                    yield f"{folder}/{name}"[len(self.url) + 1 :], FileInfo(status.st_size, _version(status))
+                    yield f"{folder}/{name}"[len(self.url) + 1 :], DiskFileInfo.of(status)
 
     def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
         gone = None if version is None else self.changed
@@ -189,6 +209,17 @@ class LocalStore(Store):
             os.replace(self.name(path), self.name(new_path))
             _sync_folder(os.path.dirname(self.name(new_path)))
         return True
+
+    def annotate(self, path: str, note: str) -> None:
+        if hasattr(os, "setxattr"):
+            with contextlib.suppress(OSError):  # not every filesystem has extended attributes
+                os.setxattr(self.name(path), _NOTE, note.encode())
+
+    def annotation(self, path: str) -> str | None:
+        if hasattr(os, "getxattr"):
+            with contextlib.suppress(OSError):
+                return os.getxattr(self.name(path), _NOTE).decode(errors="replace")
+        return None
 
     def interrupted_writes(self) -> list[tuple[str, str]]:
         drafts = (_DRAFT.fullmatch(path) for path, _ in self._walk())

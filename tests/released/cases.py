@@ -16,6 +16,7 @@ HERE = Path(__file__).parent
 CWD = Path("/proc/self/cwd")  # a record names its source, and this name is the same in every checkout
 PERIOD = 4099  # of the values, so that stored outputs compress. It is prime, so no two rows are alike
 SMALL = {"memory_per_worker": "16MiB", "workers": 1}
+ARCHIVES = {"0.1.0": "stored.tar.xz", "0.2.0": "stored-0.2.0.tar.xz"}
 FINISHED = {
     "hf": {"to": "hf", "max_shard_size": "40kB"},
     "megatron": {"to": "megatron", "tp": 2, "pp": 2},
@@ -76,9 +77,9 @@ def hashes(folder):
     return {path: value for path, value in sorted(digests(folder).items()) if path != "reshard.json"}
 
 
-def unpack(name, folder):
-    """What the release left in a target, as `folder`/out, with its source beside it."""
-    with tarfile.open(HERE / "stored.tar.xz") as archive:
+def unpack(release, name, folder):
+    """What a release left in a target, as `folder`/out, with its source beside it."""
+    with tarfile.open(HERE / ARCHIVES[release]) as archive:
         members = [member for member in archive if member.name.startswith(f"{name}/")]
         archive.extractall(folder, members, filter="data")
     (folder / name).rename(folder / "out")

@@ -36,7 +36,8 @@ def stored(folder):
         "reading-back": ("put", lambda count, path: path.endswith("/config.json")),
         "publishing": ("put", lambda count, path: path.startswith("latest_")),
     }
-    with contextlib.chdir(folder), tarfile.open(cases.HERE / "stored.tar.xz", "w:xz") as archive:
+    path = cases.HERE / cases.ARCHIVES[reshard.__version__]
+    with contextlib.chdir(folder), tarfile.open(path, "x:xz") as archive:  # a release's record never changes
         for name, options in (cases.FINISHED | cases.INTERRUPTED).items():
             source = cases.seeded("llama" if name in cases.FINISHED else "llama_wide", cases.CWD / "source")
             with _failing(*stops[name]) if name in stops else contextlib.nullcontext():

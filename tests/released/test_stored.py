@@ -1,4 +1,4 @@
-"""What the release left in a target opens whole, and the same command accepts or finishes it."""
+"""What each release left in a target opens whole, and the same command accepts or finishes it."""
 
 import pytest
 
@@ -14,14 +14,19 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(params=cases.ARCHIVES)
+def unpack(request, tmp_path):
+    return lambda name: cases.unpack(request.param, name, tmp_path)
+
+
 def fresh(options):
     reshard.convert(SOURCE, "fresh", **options)
     return cases.hashes("fresh")
 
 
 @pytest.mark.parametrize("name", cases.FINISHED)
-def test_a_released_output_opens_and_is_accepted(name, tmp_path):
-    cases.unpack(name, tmp_path)
+def test_a_released_output_opens_and_is_accepted(name, unpack):
+    unpack(name)
     assert reshard.inspect(TARGET).complete
     assert reshard.verify(SOURCE, TARGET).ok
     result = reshard.convert(SOURCE, TARGET, **cases.FINISHED[name])
@@ -30,8 +35,8 @@ def test_a_released_output_opens_and_is_accepted(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", cases.INTERRUPTED)
-def test_a_released_journal_is_finished(name, tmp_path):
-    cases.unpack(name, tmp_path)
+def test_a_released_journal_is_finished(name, unpack):
+    unpack(name)
     assert reshard.convert(SOURCE, TARGET, **cases.INTERRUPTED[name]).resumed_bytes > 1 << 20
     assert cases.hashes(TARGET) == fresh(cases.INTERRUPTED[name])
 
@@ -47,8 +52,8 @@ def change_a_weight_unseen():
 
 @pytest.mark.parametrize("verify", ["bytes", "none"])
 @pytest.mark.parametrize("name", [*cases.FINISHED, *cases.INTERRUPTED])
-def test_released_bytes_that_the_source_does_not_give_are_made_again(name, verify, tmp_path):
-    cases.unpack(name, tmp_path)
+def test_released_bytes_that_the_source_does_not_give_are_made_again(name, verify, unpack):
+    unpack(name)
     options = (cases.FINISHED | cases.INTERRUPTED)[name] | {"verify": verify}
     change_a_weight_unseen()
     result = reshard.convert(SOURCE, TARGET, **options)
@@ -58,25 +63,55 @@ def test_released_bytes_that_the_source_does_not_give_are_made_again(name, verif
     assert any("brought up to date" in warning for warning in result.warnings) == (name in cases.FINISHED)
 
 
-def test_a_released_output_whose_weights_have_changed_since_fails_and_stays(tmp_path):
-    cases.unpack("hf", tmp_path)
+def test_a_released_output_whose_weights_have_changed_since_fails_and_stays(unpack):
+    unpack("hf")
     with max(TARGET.glob("*.safetensors")).open("r+b") as file:
         file.seek(-64, 2)
         file.write(bytes(64))
     before = cases.hashes(TARGET)
-    with pytest.raises(reshard.MismatchError):
+    with pytest.raises(reshard.MismatchError, match="are lost"):
         reshard.convert(SOURCE, TARGET, **cases.FINISHED["hf"])
+    with pytest.raises(reshard.InputError, match="--accept changed_weights"):
+        reshard.convert(SOURCE, TARGET, "megatron", overwrite=True)
+    assert cases.hashes(TARGET) == before
+    assert reshard.convert(SOURCE, TARGET, "megatron", overwrite=True, accept=["changed_weights"]).verify["ok"]
+
+
+@pytest.mark.parametrize("name", cases.FINISHED)
+def test_a_released_output_that_nobody_has_changed_needs_only_overwrite(name, unpack):
+    unpack(name)
+    assert reshard.convert(SOURCE, TARGET, "hf", dtype="fp32", overwrite=True).accepted == []
+
+
+@pytest.mark.parametrize("name", cases.FINISHED)
+@pytest.mark.parametrize("change", ["edited", "added", "removed"])
+def test_a_released_output_is_not_replaced_for_a_side_file(change, name, unpack):
+    unpack(name)
+    if change == "removed":
+        (SOURCE / "generation_config.json").unlink()
+    else:
+        (SOURCE / ("generation_config.json" if change == "edited" else "vocab.json")).write_text("{}")
+    before = cases.hashes(TARGET)
+    with pytest.raises(reshard.InputError, match=r"a side file has changed.*--overwrite"):
+        reshard.convert(SOURCE, TARGET, **cases.FINISHED[name])
     assert cases.hashes(TARGET) == before
 
 
-def test_a_released_output_is_still_refused_to_another_command(tmp_path):
-    cases.unpack("megatron", tmp_path)
+def test_a_rerun_takes_the_locations_out_of_a_released_record(unpack):
+    unpack("hf")
+    assert str(SOURCE) in (TARGET / "reshard.json").read_text()
+    reshard.convert(SOURCE, TARGET, **cases.FINISHED["hf"])
+    assert str(cases.CWD) not in (TARGET / "reshard.json").read_text()
+
+
+def test_a_released_output_is_still_refused_to_another_command(unpack):
+    unpack("megatron")
     with pytest.raises(reshard.InputError, match="--tp has changed from 2 to 4"):
         reshard.convert(SOURCE, TARGET, **cases.FINISHED["megatron"] | {"tp": 4})
 
 
 @pytest.mark.parametrize("name", cases.INTERRUPTED)
-def test_a_released_journal_is_cleaned(name, tmp_path):
-    cases.unpack(name, tmp_path)
+def test_a_released_journal_is_cleaned(name, unpack):
+    unpack(name)
     reshard.clean(TARGET)
     assert cases.hashes(TARGET) == {}

@@ -6,14 +6,17 @@ import shutil
 import pytest
 
 import reshard
+from reshard.api._forward import ForwardCheck
 from reshard.checks import readback
 from reshard.errors import InputError, MismatchError, StorageError
+from reshard.gaps import GapError
 from reshard.run.commit import publish
 from reshard.run.job import Context
 from tests.run.test_overwrite import SMALL, die
 from tests.support import golden, plain_model, weights
 from tests.support.trials import digests
 
+SHARDS = {"to": "hf", "max_shard_size": "100kB"}
 FAILED = {"ok": False, "first_mismatch": {"message": "Planted."}, "world_size": 1}
 
 
@@ -125,16 +128,46 @@ class TestAFailedForwardCheck:
 
         return convert
 
-    @pytest.mark.parametrize("way", ["--overwrite", "another reshard's side files"])
+    @pytest.mark.parametrize("way", ["--overwrite", "another reshard's index"])
     def test_it_stays_on_record_while_the_weights_are_the_same(self, way, failing, source, out, monkeypatch):
-        reshard.convert(source, out, "hf")
-        failing(source, out, "hf")
+        reshard.convert(source, out, **SHARDS)
+        failing(source, out, **SHARDS)
         if way != "--overwrite":
             monkeypatch.setattr("reshard.version.__version__", "9.0")
-            (source / "vocab.txt").write_text("new")
-        result = reshard.convert(source, out, "hf", overwrite=way == "--overwrite")
-        assert result.write_bytes and "An earlier forward check" in result.warnings[-1]
-        assert json.loads((out / "reshard.json").read_text())["verify"]["forward"] == FAILED
+            monkeypatch.setattr("reshard.formats.hf.write.json_bytes", lambda index: json.dumps(index).encode())
+        options = SHARDS | {"overwrite": way == "--overwrite"}
+        before = digests(out)
+        with pytest.raises(GapError, match=r"Planted\. Give --accept failed_forward_check"):
+            reshard.convert(source, out, **options)
+        assert digests(out) == before
+        result = reshard.convert(source, out, **options, accept=["failed_forward_check"])
+        record = json.loads((out / "reshard.json").read_text())
+        assert result.write_bytes
+        assert result.accepted == record["accepted"] == ["failed_forward_check"]
+        assert record["verify"]["forward"] == FAILED
+
+    @pytest.mark.parametrize("verify", ["bytes", "none"])
+    def test_a_plain_rerun_neither_publishes_nor_passes_it(self, verify, failing, source, out):
+        failing(source, out, "hf")
+        (source / "model.safetensors").chmod(0o600)  # that is no other source
+        for published in (False, True):
+            with pytest.raises(GapError, match="--accept failed_forward_check"):
+                reshard.convert(source, out, "hf", verify=verify)
+            assert (out / "config.json").exists() == published
+            result = reshard.convert(source, out, "hf", verify=verify, accept=["failed_forward_check"])
+            assert result.accepted == json.loads((out / "reshard.json").read_text())["accepted"]
+            assert result.accepted == ["failed_forward_check"]
+
+    def test_a_check_that_passes_clears_it(self, failing, source, out, monkeypatch):
+        failing(source, out, "hf")
+        reshard.convert(source, out, "hf", accept=["failed_forward_check"])
+        with monkeypatch.context() as patch:
+            patch.setattr("reshard.api.convert.require_forward", lambda asked: None)
+            patch.setattr(ForwardCheck, "require_checkable", lambda *arguments, **named: None)
+            patch.setattr(ForwardCheck, "run", lambda *arguments: {"ok": True, "world_size": 1})
+            reshard.convert(source, out, "hf", verify="forward")
+        assert json.loads((out / "reshard.json").read_text())["accepted"] == []
+        assert reshard.convert(source, out, "hf").accepted == []
 
     def test_it_is_not_held_against_other_weights(self, failing, out, tmp_path):
         folder = golden.unpack("nanotron_llama_tp2", tmp_path)

@@ -82,10 +82,10 @@ def test_a_rerun_reads_the_target_again_and_a_failure_is_recorded(tmp_path):
         file.seek(-4096, os.SEEK_END)
         file.write(bytes(4096))
     for verify in ("bytes", "none"):
-        with pytest.raises(MismatchError, match=r"head differs.*--overwrite"):
+        with pytest.raises(MismatchError, match=r"head differs.*--overwrite.*lost.*--accept changed_weights"):
             reshard.convert(source, out, "hf", verify=verify)
     assert (record(out)["verify"]["ok"], reshard.inspect(out).complete) == (False, True)
-    reshard.convert(source, out, "hf", overwrite=True)
+    reshard.convert(source, out, "hf", overwrite=True, accept=["changed_weights"])
     weights.assert_same(out, source)
     assert record(out)["verify"]["ok"]
 

@@ -196,9 +196,16 @@ def test_a_finished_target_that_was_cut_short_is_not_a_success(job):
 
 def test_a_damaged_log_is_not_believed(job):
     job.interrupt()
-    for log in job.journal("log-*")[1:]:
-        log.write_text(log.read_text().replace('"unit":1', '"unit":7').replace('"unit":0', '"unit":6'))
-    job.finishes()
+    damaged = 0
+    for log in job.journal("log-*"):
+        entries = json.loads(log.read_text())
+        for entry in entries:
+            if "units" in entry:
+                entry["digests"][0] = dict.fromkeys(entry["digests"][0], 1)
+                log.write_text(json.dumps(entries))
+                damaged += 1
+    assert damaged
+    assert job.finishes().resumed_bytes == 0
 
 
 @pytest.mark.parametrize(

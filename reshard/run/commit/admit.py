@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
+from reshard import gaps
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError, some
 from reshard.formats.checkpoint import Checkpoint
@@ -16,29 +17,51 @@ from reshard.planner.plan import Plan
 from reshard.run import manifest, small_files
 from reshard.run.commit.journal import Job
 from reshard.run.commit.state import TargetState
-from reshard.run.identity import Identity, changes, same, sources, weight_files
+from reshard.run.identity import Identity, changes, resaved_sources, same, sources, weight_files
 from reshard.storage import Store
 
+WHAT_IS_LOST = (
+    "Whatever has been changed there is then lost, so weights that have changed, by training for instance, need "
+    f"{gaps.accept_flags([gaps.CHANGED_WEIGHTS])} as well."
+)
 
-def require_same_command(state: TargetState, identity: Identity) -> None:
+
+def require_same_command(plan: Plan, state: TargetState, identity: Identity) -> None:
     """Without --overwrite, a target is only for the command that began it."""
-    url = state.target.url
-    if state.job and state.job.identity and (changed := changes(state.job.identity, identity)):
-        raise InputError(
-            f"{url} holds an unfinished conversion, and since it began {'; '.join(changed)}. "
-            "Repeat the first command to continue it; to start again, give --overwrite or run `reshard clean`."
-        )
-    replacing = state.job and state.job.identity  # an earlier run of this command was given --overwrite
-    if state.manifest and state.published and not replacing and (changed := changes(state.manifest, identity)):
-        raise InputError(
-            f"{url} holds another conversion: {'; '.join(changed)}. Choose another folder, or give --overwrite."
-        )
+    published = bool(state.published)
+    if state.job and state.job.identity:  # if it replaces a checkpoint, an earlier run of this command was let do so
+        if changed := changes(state.job.identity, identity, plan, published):
+            raise other_unfinished(state, changed)
+    elif state.manifest and published and (changed := changes(state.manifest, identity, plan, published)):
+        raise other_conversion(state, changed)
+
+
+def other_unfinished(state: TargetState, changed: list[str]) -> InputError:
+    return InputError(
+        f"{state.target.url} holds an unfinished conversion, and since it began {'; '.join(changed)}. "
+        "Repeat the first command to continue it; to start again, give --overwrite or run `reshard clean`."
+    )
+
+
+def other_conversion(state: TargetState, changed: list[str]) -> InputError:
+    return InputError(
+        f"{state.target.url} holds another conversion: {'; '.join(changed)}. Choose another folder, or give "
+        "--overwrite, by which that one is lost."
+    )
 
 
 def not_intact(state: TargetState, paths: list[str]) -> InputError:
     return InputError(
         f"{state.target.url} holds this conversion, but {some(paths)} has been removed or changed since. "
-        "Give --overwrite to write it again."
+        f"Give --overwrite to write it again. {WHAT_IS_LOST}"
+    )
+
+
+def would_go_first(state: TargetState) -> InputError:
+    return InputError(
+        f"The checkpoint in {state.target.url} is not what this command now makes. A bucket cannot rename, so it "
+        "would have to be deleted first, and would be lost if this job failed. Convert to another folder, or give "
+        "--overwrite."
     )
 
 
@@ -81,19 +104,25 @@ def admit(plan: Plan, state: TargetState, identity: Identity, kept: Collection[s
     multipart = [*plan.multipart(), *small_files.in_parts(plan.target.small_files)]
     multipart += [STAGING + path for path in {*multipart} & {*staged}]
     files = ({*plan.paths(), MANIFEST} - {*staged}) | {*job.files}
-    return replace(job, files=sorted(files), multipart=sorted({*job.multipart, *multipart}), staged=staged)
+    job = replace(job, files=sorted(files), multipart=sorted({*job.multipart, *multipart}))
+    return replace(job, staged=staged, old_stamp=state.stamp)
 
 
 def _failed_before(plan: Plan, state: TargetState, identity: Identity, kept: Collection[str]) -> dict[str, Any]:
-    """The forward check that these same weights have failed, if any. Writing them again does not clear it."""
-    records = [(state.job.identity, state.job.checks)] if state.job else []
-    records += [(state.manifest, manifest.checks(state.manifest))] if state.manifest else []
+    """The checks that these same weights have failed. Writing them again does not clear those."""
+    records = []
+    if state.job:
+        records.append((state.job.identity, state.job.checks))
+    if state.manifest:  # a read-back that failed there speaks of those files, and not of what the source gives
+        recorded = manifest.checks(state.manifest)
+        records.append((state.manifest, {level: recorded[level] for level in recorded if level != "bytes"}))
     all_kept = plan.sizes.keys() <= {*kept}
+    failed: dict[str, Any] = {}
     for before, checks in records:
-        alike = not changes(before, identity) and (all_kept or before.get("mapping") == identity["mapping"])
-        if alike and "forward" in checks and not checks["forward"]["ok"]:
-            return {"forward": checks["forward"]}
-    return {}
+        same_recipe = before.get("mapping") == identity["mapping"] and not resaved_sources(before, identity)
+        if not changes(before, identity, plan) and (all_kept or same_recipe):
+            failed = {level: check for level, check in checks.items() if not check["ok"]} | failed
+    return failed
 
 
 def _clash(weights: list[str], old: list[str]) -> bool:
@@ -110,13 +139,39 @@ def _clash(weights: list[str], old: list[str]) -> bool:
     return any(is_entry_file(path) or ("/" not in path and PurePosixPath(path).suffix in alone) for path in weights)
 
 
-def check_sources(source: Checkpoint) -> None:
-    """Each read is pinned. This also notices a file that changed after its last read."""
+def check_sources(source: Checkpoint) -> list[Carried]:
+    """Each read is pinned. This also notices a file that changed after its last read.
+
+    Returns the files that have been touched and have kept their versions. Only their bytes can tell.
+    """
     stores = source.stores()
+    touched = []
     for name, files in weight_files(source).items():
         now = stores[name].files()
         if changed := [path for path, info in files.items() if now.get(path) != info]:
             raise stores[name].changed(changed[0])
+        touched += [Carried(stores[name], path, now[path]) for path in files if now[path].stamp != files[path].stamp]
+    return touched
+
+
+def check_side_files(plan: Plan, identity: Identity) -> None:
+    """A side file on a disk is read twice, for its hash and for the target, and its version may hide a change."""
+    carried = {path: file for path, file in plan.target.small_files.items() if isinstance(file, Carried)}
+    listings = {store: store.files() for store in {file.store for file in carried.values()} if not store.remote}
+    for path, file in carried.items():
+        now = listings.get(file.store, {}).get(file.path)
+        touched = now == file.info and now.stamp != file.info.stamp
+        if touched and small_files.hashes({path: file})[path] != identity["small_files"][path]:
+            raise file.store.changed(file.path)
+
+
+def refuse_touched_weights(state: TargetState, job: Job) -> None:
+    """The last look at the old checkpoint before it goes. A job can take hours, and it has been loadable all along."""
+    if state.stamp != job.old_stamp:
+        raise InputError(
+            f"Someone has touched the weights in {state.target.url} while this job ran, so they were not replaced. "
+            "Run the same command again: it looks at them first, and keeps its own work."
+        )
 
 
 def refuse_overlap(source: Store, target: Store, *options: Mapping[str, Any] | None) -> None:

@@ -16,7 +16,7 @@ from reshard.formats.unpublished import JOURNAL
 from reshard.storage import Store, safe_path
 from reshard.storage.parallel import overlapped
 
-VERSION = 3
+VERSION = 4
 _CLAIM = re.compile(rf"{re.escape(JOURNAL)}claim-(\d{{6}})\.json")
 _OURS = re.compile(rf"{re.escape(JOURNAL)}(claim-\d+\.json|log-[\w-]+\.json|probe-[\w-]+|new/.+)")
 
@@ -42,7 +42,8 @@ class Job:
     replaces: list[str] = field(default_factory=list)  # the published checkpoint's files, which stay until the seal
     staged: list[str] = field(default_factory=list)  # files that wait under STAGING, in the order that they leave it
     kept: list[str] = field(default_factory=list)  # files of an earlier run that were proved right, and stay in place
-    checks: dict[str, Any] = field(default_factory=dict)  # a forward check that failed
+    checks: dict[str, Any] = field(default_factory=dict)  # by level, those that failed
+    old_stamp: str = ""  # of the weights that it replaces, from before it looked at them
 
     @property
     def own(self) -> set[str]:
@@ -133,7 +134,9 @@ def _parse(data: bytes, name: str) -> Job:
     kinds = {"identity": dict, "files": list, "multipart": list, "attempt": str, "sealed": bool}
     if version != 1:  # which always wrote in place
         kinds |= {"replaces": list, "staged": list, "kept": list, "checks": dict}
-    if version not in (1, 2, VERSION) or not all(isinstance(record.get(key), kind) for key, kind in kinds.items()):
+    if version == VERSION:
+        kinds |= {"old_stamp": str}
+    if version not in (1, 2, 3, VERSION) or not all(isinstance(record.get(key), kind) for key, kind in kinds.items()):
         raise InputError(
             f"{name} is damaged, so reshard cannot tell which files are its own. Choose another target, "
             "or empty this one yourself."

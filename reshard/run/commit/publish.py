@@ -12,6 +12,7 @@ from reshard.planner.plan import Plan
 from reshard.run import manifest, small_files
 from reshard.run.commit import admit, journal
 from reshard.run.commit.journal import Claim
+from reshard.run.commit.stamps import stamp
 from reshard.run.commit.state import TargetState
 from reshard.storage import Store
 from reshard.storage.parallel import for_each, overlapped
@@ -26,7 +27,10 @@ def publish(plan: Plan, claim: Claim, record: Mapping[str, Any]) -> None:
         staging = claim.target.child(STAGING[:-1])
         manifest.write(staging, record)
         small_files.write(staging, {path + HELD: data for path, data in plan.target.entry_files.items()})
-        admit.refuse_trained_run(TargetState.at(claim.target))
+        state = TargetState.at(claim.target)
+        claim.check()
+        admit.refuse_trained_run(state)
+        admit.refuse_touched_weights(state, claim.job)
         claim.amend(sealed=True)
         _swap(claim)
     else:
@@ -35,6 +39,8 @@ def publish(plan: Plan, claim: Claim, record: Mapping[str, Any]) -> None:
         for path, data in plan.target.entry_files.items():
             claim.check()
             claim.target.put(path, data)
+    if not claim.target.remote:
+        claim.target.annotate(MANIFEST, stamp(claim.target.files(), plan.sizes))
     abort_strays(claim)
     claim.release()
 
@@ -107,6 +113,9 @@ def _swap(claim: Claim) -> None:
 def give_up_old(claim: Claim, present: Collection[str]) -> None:
     """Where the new checkpoint needs the old one's places. From here on its files are the job's, to remove."""
     job = claim.job
+    state = TargetState.at(claim.target)
+    claim.check()
+    admit.refuse_touched_weights(state, job)
     _delete(claim, sorted(filter(is_entry_file, {*job.replaces} - {*job.kept} & {*present})))
     claim.amend(replaces=[], files=sorted({*job.files, *job.replaces}))
 

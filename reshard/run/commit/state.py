@@ -1,16 +1,21 @@
 """The state of a target: a published checkpoint, an unfinished job, or both."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 from reshard.formats.registry import is_entry_file
-from reshard.formats.side_files import MANIFEST, Carried
+from reshard.formats.side_files import MANIFEST
 from reshard.formats.unpublished import JOURNAL, STAGING
 from reshard.planner.plan import Plan
 from reshard.run import manifest, small_files
 from reshard.run.commit import journal
 from reshard.run.commit.journal import Claim, Job
+from reshard.run.commit.stamps import stamp
 from reshard.storage import FileInfo, Store
+
+_SHARDING = re.compile(r"(-|_[a-z]+-rank-)\d+-of-\d+|\.index\.json$")  # what a name says of how weights are split
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,11 @@ class TargetState:
     @classmethod
     def at(cls, target: Store) -> Self:
         files = target.files()
-        return cls(target, files, *journal.latest(target, files), manifest.read(target) if MANIFEST in files else None)
+        job, claims = journal.latest(target, files)
+        state = cls(target, files, job, claims, manifest.read(target) if MANIFEST in files else None)
+        if job and job.sealed and state._waits_to_swap and job.old_stamp not in ("", state.stamp):
+            return replace(state, job=replace(job, sealed=False))  # it has to look at the old weights again
+        return state
 
     def claim(self, job: Job) -> tuple[Claim, dict[str, FileInfo]]:
         """Take the target over. Also returns its files, which may have grown since it was looked at."""
@@ -40,6 +49,10 @@ class TargetState:
     @property
     def published(self) -> list[str]:
         """The files of the checkpoint that loaders find here, if reshard wrote one."""
+        return [*self._published_by_us, *self.resaved]
+
+    @property
+    def _published_by_us(self) -> list[str]:
         if self.job and self.job.replaces:
             return self.job.replaces
         if self.manifest is None:
@@ -47,11 +60,54 @@ class TargetState:
         files = [*self.manifest["files"], MANIFEST]
         return files if not self.job or all(path in self.files for path in files if is_entry_file(path)) else []
 
+    @cached_property
+    def weights(self) -> list[str]:
+        """The files of weights that reshard published here, whether or not they are still there."""
+        if self.manifest is None:
+            return [path for path in self._published_by_us if path != MANIFEST]
+        if not self._published_by_us:
+            return []
+        return manifest.weight_paths(self.manifest)
+
+    @cached_property
+    def resaved(self) -> list[str]:
+        """Files that are not ours, and that are named as our weights would be in another number of shards."""
+        ours = set(self._published_by_us)
+        if self.job:
+            ours.update(self.job.files, self.job.staged if self.job.sealed else ())
+        unsharded = {_SHARDING.sub("", path) for path in self.weights}
+        return sorted(path for path in self.files.keys() - ours if _SHARDING.sub("", path) in unsharded)
+
+    @property
+    def stamp(self) -> str:
+        """Of the published weights, as they are now."""
+        return stamp(self.files, [*self.weights, *self.resaved])
+
+    @property
+    def untouched(self) -> bool:
+        """Whether it is known, without reading them, that the weights are as reshard left them."""
+        if self.manifest is None:
+            return False
+        return self.stamp in (self.manifest.get("stamp"), self.target.annotation(MANIFEST))
+
+    def note_untouched(self) -> None:
+        """Call this only when the weights are known to be right. The note is no part of the checkpoint's bytes."""
+        if not self.untouched:
+            self.target.annotate(MANIFEST, self.stamp)
+
     @property
     def swapping(self) -> bool:
         """Whether a job has died while putting a checked checkpoint in place of the old one."""
         sealed = bool(self.job and self.job.sealed and self.job.staged)
         return sealed and any(path.startswith(STAGING) for path in self.files)
+
+    @property
+    def _waits_to_swap(self) -> bool:
+        """Whether the old checkpoint still loads beside the staged one, so that someone may have worked on it."""
+        if MANIFEST not in self.files or STAGING + MANIFEST not in self.files:
+            return False
+        entry_files = filter(is_entry_file, self._published_by_us)  # a swap removes these first
+        return bool(self.resaved) or all(path in self.files for path in entry_files)
 
     @property
     def recorded(self) -> set[str]:
@@ -64,12 +120,13 @@ class TargetState:
         return {path for path in self.files if not path.startswith(JOURNAL)} - self.recorded - {MANIFEST}
 
     def altered(self) -> list[str]:
-        """The manifest's files that are gone, and its small files that are no longer as they were written."""
+        """The manifest's files that are gone, its small files that have changed, and weights under new names."""
         assert self.manifest is not None
         recorded = self.manifest["small_files"]
-        now = {path: Carried(self.target, path, self.files[path]) for path in recorded if path in self.files}
-        changed = [path for path, value in small_files.hashes(now).items() if value != recorded[path]]
-        return [path for path in self.manifest["files"] if path not in self.files] + changed
+        now = small_files.stored_hashes(self.target, self.files, recorded)
+        changed = [path for path in now if now[path] != recorded[path]]
+        gone = [path for path in self.manifest["files"] if path not in self.files]
+        return gone + changed + self.resaved
 
     def resized(self, plan: Plan) -> list[str]:
         """The plan's files of weights that are missing, or of another size."""
