@@ -60,7 +60,7 @@ _HEEDED_BY = {
 
 
 def transformers_heeds(model_type: str, name: str) -> bool:
-    """Whether a key that a built-in family leaves unmapped can change what transformers computes."""
+    """Whether a key that the family leaves unmapped can change what transformers computes."""
     leaf = name.rpartition(".")[2]
     return leaf in f"{_HEEDED} {_HEEDED_BY.get(model_type, '')}".split()
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from reshard.errors import some
-from reshard.families import registry
 from reshard.families.unmapped import transformers_heeds
 from reshard.formats.checkpoint import Description
 from reshard.gaps import Gap
@@ -43,17 +42,12 @@ def ignored_keys(target: str, model: Description) -> list[str]:
 
 
 def heeded_keys(model: Description) -> list[str]:
-    """The unknown keys that the model's code may read. That is all of them, where reshard does not know the code."""
-    model_type = model.family.model_type
-    if _has_own_code(model) or not _is_built_in(model_type):
+    """The unknown keys that the model's code may read. Code of its own may read any of them."""
+    if _has_own_code(model):
         return list(model.arch.unmapped)
-    return [key for key in model.arch.unmapped if transformers_heeds(model_type, key)]
+    return [key for key in model.arch.unmapped if transformers_heeds(model.family.model_type, key)]
 
 
 def _has_own_code(model: Description) -> bool:
     parts = [model.config, *(part for part in model.config.values() if isinstance(part, dict))]
     return any(part.get("auto_map") for part in parts)
-
-
-def _is_built_in(model_type: str) -> bool:
-    return model_type in registry.MULTIMODAL or any(family.model_type == model_type for family in registry.BUILT_IN)
