@@ -9,14 +9,11 @@ import pytest
 import reshard
 from reshard.checks import readback
 from reshard.errors import InputError, MismatchError, StorageError
+from tests.run.changes import record
 from tests.support import golden, plain_model, weights
 from tests.support.trials import digests, is_entry_point, settings
 
 SMALL = {"hidden": 64, "ffn": 128, "layers": 2}
-
-
-def record(folder):
-    return json.loads((folder / "reshard.json").read_text())
 
 
 def die(*arguments):

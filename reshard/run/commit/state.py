@@ -49,7 +49,7 @@ class TargetState:
     @property
     def published(self) -> list[str]:
         """The files of the checkpoint that loaders find here, if reshard wrote one."""
-        return [*self._published_by_us, *self.resaved]
+        return list(dict.fromkeys([*self._published_by_us, *self.resaved]))
 
     @property
     def _published_by_us(self) -> list[str]:
@@ -72,7 +72,7 @@ class TargetState:
     @cached_property
     def resaved(self) -> list[str]:
         """Files that are not ours, and that are named as our weights would be in another number of shards."""
-        ours = set(self._published_by_us)
+        ours = set(self.manifest["files"] if self.manifest else self._published_by_us)
         if self.job:
             ours.update(self.job.files, self.job.staged if self.job.sealed else ())
         unsharded = {_SHARDING.sub("", path) for path in self.weights}
@@ -107,7 +107,8 @@ class TargetState:
         if MANIFEST not in self.files or STAGING + MANIFEST not in self.files:
             return False
         entry_files = filter(is_entry_file, self._published_by_us)  # a swap removes these first
-        return bool(self.resaved) or all(path in self.files for path in entry_files)
+        saved_since = set(self.resaved) - set(self._published_by_us)
+        return bool(saved_since) or all(path in self.files for path in entry_files)
 
     @property
     def recorded(self) -> set[str]:
