@@ -43,6 +43,28 @@ INTEGERS = ("int64", "int32")
 BITS: dict[str, np.dtype[Any]] = {name: np.dtype(f"<u{size}") for name, size in SIZE.items()}
 
 
+class Pattern(NamedTuple):
+    """How to tell from an element's bits whether it is zero, and whether it is NaN or infinite."""
+
+    zero: int  # the bits of a zero
+    magnitude: int  # those of them that count
+    special: int  # all set in NaN and in infinity, and in no number. 0 for a type that has neither
+
+
+# In bf16 and fp32, all below 2**-111 counts as zero: codes decode to that once their power-of-two scales are wiped.
+PATTERNS = {name: Pattern(0, 256**size - 1, 0) for name, size in SIZE.items()} | {
+    "fp64": Pattern(0, 0x7FFF_FFFF_FFFF_FFFF, 0x7FF0_0000_0000_0000),
+    "fp32": Pattern(0, 0x7800_0000, 0x7F80_0000),
+    "bf16": Pattern(0, 0x7800, 0x7F80),
+    "fp16": Pattern(0, 0x7FFF, 0x7C00),
+    "fp8": Pattern(0, 0x7F, 0x7F),
+    "fp8_e5m2": Pattern(0, 0x7F, 0x7C),
+    "e8m0": Pattern(0, 0xFF, 0xFF),
+}
+# What arithmetic sets in a NaN, and infinity lacks.
+QUIET_NAN = {"fp64": 0x7FF8_0000_0000_0000, "fp32": 0x7FC0_0000, "bf16": 0x7FC0, "fp16": 0x7E00}
+
+
 @functools.cache
 def numeric(dtype: str) -> np.dtype[Any]:
     """The numpy type that gives the bits their value."""

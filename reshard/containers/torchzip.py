@@ -33,6 +33,7 @@ ITEM_HEAD = 4096  # holds the header of any single-tensor archive
 class Record(NamedTuple):
     offset: int
     size: int
+    crc: int = 0  # 0 where torch was told to skip it
 
 
 class Archive(NamedTuple):
@@ -85,9 +86,11 @@ def read_archive(store: Store, path: str, info: FileInfo, start: int = 0) -> Arc
     refuse_pointer(file.tail, name)
     try:
         records = _records(file)
-        if "byteorder" in records and file.span(*records["byteorder"]) != b"little":
+        order = records.get("byteorder")
+        if order and file.span(order.offset, order.size) != b"little":
             raise ValueError("it is big-endian")
-        pickled = file.span(*records["data.pkl"])
+        pickle = records["data.pkl"]
+        pickled = file.span(pickle.offset, pickle.size)
     except LimitError as error:
         raise past_limit(name, error) from error
     except (ValueError, KeyError, struct.error, zipfile.BadZipFile, NotImplementedError) as error:
@@ -95,7 +98,8 @@ def read_archive(store: Store, path: str, info: FileInfo, start: int = 0) -> Arc
             f"{name} is cut short, or is not a plain torch.save file ({error}). Copy it again, or save it again "
             "with torch 1.6 or later."
         ) from error
-    moved = {key: Record(start + record.offset, record.size) for key, record in records.items()}
+    _check_crc(pickled, pickle.crc, name)
+    moved = {key: Record(start + record.offset, record.size, record.crc) for key, record in records.items()}
     return Archive(unpickle.loads(pickled, name), moved, path, name, info.version or None)
 
 
@@ -117,7 +121,13 @@ def _records(file: _File) -> dict[str, Record]:
             break
     if any(start + entry.file_size > end for (entry, end), start in zip(spans, starts, strict=True)):
         raise ValueError("records overlap")
-    return {e.filename.partition("/")[2]: Record(at, e.file_size) for e, at in zip(entries, starts, strict=True)}
+    return {e.filename.partition("/")[2]: Record(at, e.file_size, e.CRC) for e, at in zip(entries, starts, strict=True)}
+
+
+def _check_crc(pickled: bytes | bytearray, crc: int, name: str) -> None:
+    """One flipped bit in a pickle can give a tensor another's storage, and torch.load does not look."""
+    if crc and zlib.crc32(pickled) != crc:
+        raise InputError(f"{name} holds a damaged pickle: it fails the zip's CRC. Copy the file again.")
 
 
 def locate_item(item: Blob, head: bytes | bytearray | memoryview, name: str) -> Blob:
@@ -126,14 +136,27 @@ def locate_item(item: Blob, head: bytes | bytearray | memoryview, name: str) -> 
     if not found or head[:4] != b"PK\x03\x04" or found[1] != b"\0\0":
         raise InputError(f"{name} has a damaged or compressed chunk at byte {item.offset}. Copy it again.")
     payload = found.start() + LOCAL.size + sum(int.from_bytes(found[group], "little") for group in (2, 3))
-    tensor = _item_pickle(bytes(head[LOCAL.size + sum(LOCAL.unpack_from(head)[-2:]) : found.start()]), name)
+    tensor = _item_pickle(bytes(head[: found.start()]), name)
     fits = isinstance(tensor, unpickle.Tensor) and tensor.dtype == item.dtype
     if not fits or [n for n in tensor.shape if n != 1] != [n for n in item.shape if n != 1]:
         raise InputError(f"The chunk at byte {item.offset} of {name} is not what the index says. Copy both again.")
     return _view(tensor, Record(item.offset + payload, item.length - payload), item, name)
 
 
-_item_pickle = functools.lru_cache(256)(unpickle.loads)  # chunks of one shape have the same
+@functools.lru_cache(256)  # chunks of one shape have the same
+def _item_pickle(head: bytes, name: str) -> Any:
+    """The value of an archive's first record. The directory is not at hand, but the record has its own CRC."""
+    _, _, flags, _, _, _, crc, _, size, name_size, extra_size = LOCAL.unpack_from(head.ljust(LOCAL.size))
+    body = head[LOCAL.size + name_size + extra_size :]
+    if flags & HAS_DESCRIPTOR:
+        # A shape could spell the signature, but not with the pickle's last opcode before it as well.
+        found = re.search(rb"(?<=\.)PK\x07\x08(.{4})", body, re.DOTALL)
+        if not found:
+            raise InputError(f"{name} holds a damaged pickle: it does not end in its CRC. Copy the file again.")
+        size = found.start()
+        crc = int.from_bytes(found[1], "little")
+    _check_crc(body[:size], crc, name)
+    return unpickle.loads(body, name)
 
 
 def _view(tensor: unpickle.Tensor, record: Record, like: Blob, name: str) -> Blob:

@@ -41,5 +41,5 @@ INLINE uint32_t largest_lane(U v) {
 INLINE bool any_above(U v, uint32_t limit) { return _mm256_movemask_ps((__m256)((I)v > (int32_t)limit)); }
 
 #include "loops.h"
-const Kernels AVX2 = {"avx2", digest, cast, decode, largest, encode};
+const Kernels AVX2 = {"avx2", digest, scan, cast, decode, largest, encode};
 #endif

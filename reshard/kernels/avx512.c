@@ -25,5 +25,5 @@ INLINE uint32_t largest_lane(U v) { return _mm512_reduce_max_epu32((__m512i)v); 
 INLINE bool any_above(U v, uint32_t limit) { return _mm512_cmpgt_epu32_mask((__m512i)v, (__m512i)EACH(limit)); }
 
 #include "loops.h"
-const Kernels AVX512 = {"avx512", digest, cast, decode, largest, encode};
+const Kernels AVX512 = {"avx512", digest, scan, cast, decode, largest, encode};
 #endif

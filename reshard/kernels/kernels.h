@@ -25,9 +25,21 @@ typedef struct {
     double largest, squared_error, squared_norm;
 } Loss;
 
+/* How to tell an element's kind from its bits. See dtypes.Pattern. */
+typedef struct {
+    uint64_t zero, magnitude, special;
+    int size; /* in bytes: 1, 2, 4 or 8 */
+} Pattern;
+
+typedef struct {
+    uint64_t digest;
+    bool nonzero, special;
+} Scan;
+
 typedef struct {
     const char *name;
     uint64_t (*digest)(Matrix bytes, uint64_t top, uint64_t left);
+    Scan (*scan)(Matrix bytes, uint64_t top, uint64_t left, Pattern pattern);
     /* These two return whether a finite value was too large for fp16. */
     bool (*cast)(Matrix values, Type from, Matrix out, Type to);
     bool (*decode)(Matrix codes, const float *levels, Scales scales, Matrix out, Type to);

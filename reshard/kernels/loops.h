@@ -264,7 +264,21 @@ INLINE uint64_t digest_bytes(Matrix bytes, uint64_t top, uint64_t left, ptrdiff_
     return total;
 }
 
-static TARGET uint64_t digest(Matrix bytes, uint64_t top, uint64_t left) {
+/* A Pattern in every element of a vector, and what the vectors so far have shown. */
+typedef struct {
+    Q zero, special, lowest;
+    Q differing, borrowed;
+} Watch;
+
+INLINE void watch_vector(Watch *watch, Q elements) {
+    /* Taking one from each element sets a top bit that was clear only if some element is 0. */
+    Q lacking = ~elements & watch->special;
+    watch->borrowed |= (lacking - watch->lowest) & ~lacking;
+    watch->differing |= elements ^ watch->zero;
+}
+
+/* With a watch, it also looks at each whole vector of words that it loads. */
+INLINE uint64_t digest_with(Watch *watch, Matrix bytes, uint64_t top, uint64_t left) {
     ptrdiff_t head = LEAST((ptrdiff_t)(-left % 4), bytes.columns), words = (bytes.columns - head) / 4;
     uint64_t total = digest_bytes(bytes, top, left, 0, head);
     uint32_t lows[CHUNK], highs[CHUNK];
@@ -284,6 +298,7 @@ static TARGET uint64_t digest(Matrix bytes, uint64_t top, uint64_t left) {
                 __builtin_prefetch((const void *)((uintptr_t)in + 4 * i + bytes.step));
                 low += times_low(pairs, factors) + times_low(pairs >> 32, factors >> 32);
                 high += (U)pairs * LOAD(U, highs + i);
+                if (watch) watch_vector(watch, pairs);
             }
             uint64_t sum = 0;
             low += ((Q)high << 32) + ((Q)high & 0xFFFFFFFF00000000);
@@ -293,4 +308,42 @@ static TARGET uint64_t digest(Matrix bytes, uint64_t top, uint64_t left) {
         }
     }
     return total + digest_bytes(bytes, top, left, head + 4 * words, bytes.columns);
+}
+
+static TARGET uint64_t digest(Matrix bytes, uint64_t top, uint64_t left) { return digest_with(NULL, bytes, top, left); }
+
+/* The elements in these bytes of each row, one at a time. */
+INLINE void scan_bytes(Matrix bytes, ptrdiff_t first, ptrdiff_t end, Pattern pattern, Scan *found) {
+    for (ptrdiff_t row = 0; row < bytes.rows; row++) {
+        for (ptrdiff_t byte = first; byte < end; byte += pattern.size) {
+            const char *at = bytes.at + row * bytes.step + byte;
+            uint64_t element = pattern.size == 1   ? LOAD(uint8_t, at)
+                               : pattern.size == 2 ? LOAD(uint16_t, at)
+                               : pattern.size == 4 ? LOAD(uint32_t, at)
+                                                   : LOAD(uint64_t, at);
+            found->nonzero |= ((element ^ pattern.zero) & pattern.magnitude) != 0;
+            found->special |= (element & pattern.special) == pattern.special;
+        }
+    }
+}
+
+static TARGET Scan scan(Matrix bytes, uint64_t top, uint64_t left, Pattern pattern) {
+    int bits = 8 * pattern.size;
+    uint64_t lowest = UINT64_MAX / (UINT64_MAX >> (64 - bits)); /* the lowest bit of each element */
+    Watch watch = {
+        .zero = (Q){0} + pattern.zero * lowest,
+        .special = (Q){0} + pattern.special * lowest,
+        .lowest = (Q){0} + lowest,
+    };
+    Scan found = {.digest = digest_with(&watch, bytes, top, left)};
+    for (int lane = 0; lane < LANES / 2; lane++) {
+        found.nonzero |= (watch.differing[lane] & pattern.magnitude * lowest) != 0;
+        found.special |= (watch.borrowed[lane] & lowest << (bits - 1)) != 0;
+    }
+    ptrdiff_t head = LEAST((ptrdiff_t)(-left % 4), bytes.columns);
+    ptrdiff_t tail = (bytes.columns - head) % (4 * LANES);
+    scan_bytes(bytes, 0, head, pattern, &found);
+    scan_bytes(bytes, bytes.columns - tail, bytes.columns, pattern, &found);
+    found.special &= pattern.special != 0;
+    return found;
 }

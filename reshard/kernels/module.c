@@ -84,6 +84,22 @@ static PyObject *digest(PyObject *self, PyObject *args) {
     return finish(&call, PyLong_FromUnsignedLongLong(sum));
 }
 
+static PyObject *scan(PyObject *self, PyObject *args) {
+    Call call = {0};
+    PyObject *array;
+    unsigned long long top, left, zero, magnitude, special;
+    if (!PyArg_ParseTuple(args, "OKK(KKK)", &array, &top, &left, &zero, &magnitude, &special)) return NULL;
+    Matrix bits = matrix(&call, array, 0, false);
+    ptrdiff_t size = call.failed ? 1 : call.views[0].itemsize;
+    require(&call, size == 1 || size == 2 || size == 4 || size == 8, "no kernel has elements of that size");
+    require(&call, call.failed || left % size == 0, "the box starts inside an element");
+    require(&call, size >= 8 || !((zero | magnitude | special) >> 8 * size), "the pattern is wider than an element");
+    Scan found = {0};
+    RUN(call, found = chosen->scan(bits, top, left, (Pattern){zero, magnitude, special, (int)size}))
+    return finish(&call, Py_BuildValue("KNN", (unsigned long long)found.digest, PyBool_FromLong(found.nonzero),
+                                       PyBool_FromLong(found.special)));
+}
+
 static PyObject *cast(PyObject *self, PyObject *args) {
     Call call = {0};
     PyObject *source, *target;
@@ -183,6 +199,7 @@ static PyObject *choose(PyObject *self, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"digest", digest, METH_VARARGS, NULL},
+    {"scan", scan, METH_VARARGS, NULL},
     {"cast", cast, METH_VARARGS, NULL},
     {"decode", decode, METH_VARARGS, NULL},
     {"largest", largest, METH_VARARGS, NULL},

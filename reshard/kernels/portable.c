@@ -48,4 +48,4 @@ INLINE H to_half(F v) {
 }
 
 #include "loops.h"
-const Kernels PORTABLE = {"portable", digest, cast, decode, largest, encode};
+const Kernels PORTABLE = {"portable", digest, scan, cast, decode, largest, encode};

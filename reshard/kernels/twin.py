@@ -7,7 +7,7 @@ import functools
 
 import numpy as np
 
-from reshard.dtypes import Values, numeric
+from reshard.dtypes import Pattern, Values, numeric
 
 Pair = tuple[int, int]
 _ROW_SEED, _WORD_SEED = 0x7265736861726421, 0x776F726473212121
@@ -25,6 +25,15 @@ def digest(bits: Values, top: int, left: int, /) -> int:
         words = bits.view("<u4")
     by_row = np.einsum("rw,w->r", words, _weights(_WORD_SEED, left // 4, words.shape[1]), dtype=np.uint64)
     return int(np.dot(by_row, _weights(_ROW_SEED, top, len(bits))))
+
+
+def scan(bits: Values, top: int, left: int, pattern: Pattern, /) -> tuple[int, bool, bool]:
+    """The digest, whether any element is not zero, and whether any is special."""
+    zero, magnitude, special = pattern
+    # The first row nearly always settles it.
+    nonzero = ((bits[:1] ^ zero) & magnitude).any() or ((bits ^ zero) & magnitude).any()
+    any_special = special and (bits & special).max(initial=0) == special
+    return digest(bits, top, left), bool(nonzero), bool(any_special)
 
 
 @functools.lru_cache(32)

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 
 from reshard import kernels
-from reshard.dtypes import BITS
+from reshard.dtypes import BITS, PATTERNS, Pattern
 from reshard.kernels import twin
 from reshard.ops import quantise
 from reshard.ops.dequantise import LEVELS
@@ -56,6 +56,23 @@ def digest():
         yield shaped(bits, columns), (1 << 33) + left, left * size + (columns % 2 << 34)
 
 
+def scan():
+    """Zeros with one other element: at each place of a row, so in a vector, and before and after the vectors."""
+    patterns = [(BITS[dtype], pattern) for dtype, pattern in PATTERNS.items()]
+    patterns += [(BITS["int32"], Pattern(0x88888888, 0xFFFFFFFF, 0)), (BITS["bf16"], Pattern(0xBF80, 0xFFFF, 0x7F80))]
+    for (kind, pattern), (columns, left) in itertools.product(patterns, ((1, 1), (70, 0), (70, 3), (8300, 1))):
+        sign = 1 << 8 * kind.itemsize - 1
+        largest_number = max(pattern.special - 1, 0)
+        for place in range(0, columns, 1 if columns < 100 else 1037):
+            for value in (pattern.zero, sign, 1, pattern.special, pattern.special | sign, largest_number):
+                bits = shaped(np.full(3 * columns, pattern.zero, kind), columns)
+                bits[place % 3, -1 - place] = value
+                yield bits, 5, left * kind.itemsize, pattern
+    for dtype in ("bf16", "fp16"):  # no number is taken for a special one, whatever its neighbours
+        numbers = HALVES[HALVES & PATTERNS[dtype].special != PATTERNS[dtype].special]
+        yield shaped(np.random.default_rng(5).permutation(numbers), 333), 0, 0, PATTERNS[dtype]
+
+
 def cast():
     for dtype, to, columns in itertools.product(kernels.TYPES, kernels.TYPES, (4096, 37)):
         if dtype != to:
@@ -98,7 +115,7 @@ def encode():
             yield bits, dtype, scales, block, grid, through, blank((len(bits), 262 // packing), np.uint8)
 
 
-CASES = {case.__name__: case for case in (digest, cast, decode, largest, encode)}
+CASES = {case.__name__: case for case in (digest, scan, cast, decode, largest, encode)}
 WRITTEN = {"cast": 2, "decode": 5, "largest": 3, "encode": 6}
 
 

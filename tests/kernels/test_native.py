@@ -89,6 +89,10 @@ WHOLE = (4, 8)
     [
         ("digest", (HALF[0], 0, 0)),
         ("digest", (HALF[:, ::2], 0, 0)),
+        ("scan", (HALF[:, ::2], 0, 0, (0, 1, 1))),
+        ("scan", (HALF, 0, 1, (0, 1, 1))),
+        ("scan", (BYTE, 0, 0, (0, 0x7FFF, 0x7C00))),
+        ("scan", (np.zeros((2, 2), np.complex128), 0, 0, (0, 1, 1))),
         ("cast", (HALF, "bf16", HALF[:3].copy(), "fp16")),
         ("cast", (HALF, "bf16", HALF.copy(), "fp32")),
         ("cast", (HALF, "fp8", HALF.copy(), "fp16")),
