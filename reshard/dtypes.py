@@ -51,11 +51,10 @@ class Pattern(NamedTuple):
     special: int  # all set in NaN and in infinity, and in no number. 0 for a type that has neither
 
 
-# In bf16 and fp32, all below 2**-111 counts as zero: codes decode to that once their power-of-two scales are wiped.
 PATTERNS = {name: Pattern(0, 256**size - 1, 0) for name, size in SIZE.items()} | {
     "fp64": Pattern(0, 0x7FFF_FFFF_FFFF_FFFF, 0x7FF0_0000_0000_0000),
-    "fp32": Pattern(0, 0x7800_0000, 0x7F80_0000),
-    "bf16": Pattern(0, 0x7800, 0x7F80),
+    "fp32": Pattern(0, 0x7FFF_FFFF, 0x7F80_0000),
+    "bf16": Pattern(0, 0x7FFF, 0x7F80),
     "fp16": Pattern(0, 0x7FFF, 0x7C00),
     "fp8": Pattern(0, 0x7F, 0x7F),
     "fp8_e5m2": Pattern(0, 0x7F, 0x7C),

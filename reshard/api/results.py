@@ -124,6 +124,12 @@ class Verification(Result):
     stages: list[dict[str, Any]]
     ranks: list[dict[str, Any]]
     warnings: list[str]
+    alone: bool = False  # there was no B. Only then is the rest filled in
+    record: dict[str, Any] | None = None  # its reshard.json: "path", how many "files", and whether "digests" were held
+    # Each has "kind", "message", "tensor", "file" and "accepted".
+    findings: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    accepted: list[str] = dataclasses.field(default_factory=list)  # the kinds of damage that were found, and passed
+    equal_experts: list[list[str]] = dataclasses.field(default_factory=list)  # groups of experts, or of their matrices
 
 
 @dataclass(frozen=True)

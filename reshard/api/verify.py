@@ -2,12 +2,15 @@
 
 import dataclasses
 import time
-from typing import Unpack
+from collections.abc import Mapping
+from typing import Any, Unpack
 
+from reshard.api._audit import audit
 from reshard.api._forward import ForwardCheck, require_forward
-from reshard.api.options import VerifyOptions, choice, parse
+from reshard.api.options import CHOICES, EditOptions, LayoutOptions, Options, VerifyOptions, choice, parse
 from reshard.api.results import Verification
 from reshard.checks.compare import compare
+from reshard.errors import InputError
 from reshard.formats.open import Location, StoreOptions, open_pair
 from reshard.formats.registry import FORMATS, running_layout
 from reshard.planner.request import both_with_optimizer
@@ -15,10 +18,16 @@ from reshard.progress import Progress
 from reshard.report.destination import Report
 from reshard.version import __version__
 
+_NEED_B = (
+    *("level", "verify_dtype", "prompt", "device", "dst_options", "adapter", "from_master"),
+    *LayoutOptions.__annotations__,
+    *EditOptions.__annotations__,
+)
+
 
 def verify(
     a: Location,
-    b: Location,
+    b: Location | None = None,
     *,
     level: str = "bytes",
     verify_dtype: str = "fp32",
@@ -27,10 +36,18 @@ def verify(
     dst_options: StoreOptions = None,
     **options: Unpack[VerifyOptions],
 ) -> Verification:
-    """Whether B holds A's weights ("bytes"), or computes what A computes ("forward"). Check `.ok`."""
+    """Whether B holds A's weights ("bytes"), or computes what A computes ("forward"). Check `.ok`.
+
+    With no B: whether A is free of damage, and is what its own reshard.json records.
+    """
     started = time.monotonic()
     asked, level = parse(a, options, VerifyOptions), choice("level", level)
-    verify_dtype, other = choice("verify_dtype", verify_dtype), asked.source.other(b, dst_options)
+    verify_dtype = choice("verify_dtype", verify_dtype)
+    if b is None:
+        own = {"level": level, "verify_dtype": verify_dtype, "prompt": prompt, "dst_options": dst_options}
+        _refuse_comparing_options({**own, **options})
+        return _verify_alone(asked, report)
+    other = asked.source.other(b, dst_options)
     page = Report.at(report, other, asked.source)
     if level == "forward":
         require_forward(asked)
@@ -75,6 +92,23 @@ def verify(
         ranks=ranks,
         warnings=warnings + compared.warnings,
     )
+    if page:
+        page.write("verify", result.to_dict())
+    return result
+
+
+def _refuse_comparing_options(given: Mapping[str, Any]) -> None:
+    for name in _NEED_B:
+        value = given.get(name)
+        if not value or (name in CHOICES and choice(name, value) == choice(name, None)):
+            continue
+        flag = "--" + name.replace("_", "-").replace("-options", "-option")
+        raise InputError(f"{flag} is for comparing two checkpoints, and there is only one. Leave it out, or give B.")
+
+
+def _verify_alone(asked: Options, report: Location | None) -> Verification:
+    page = Report.at(report, asked.source)
+    result = audit(asked)
     if page:
         page.write("verify", result.to_dict())
     return result

@@ -2,19 +2,21 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from reshard.checks.scan import Scanner, ScanTask, Survey, digest_of, surveyed
-from reshard.digest import summed
+from reshard.checks.scan import Scanner, ScanTask, Survey, examined, tally_task
+from reshard.digest import Tally
 from reshard.errors import ReshardError
+from reshard.formats import sound
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.stored import Part, Replica, Stored
 from reshard.planner import probes, reads
 from reshard.planner.budget import Budget
 from reshard.planner.probes import Key
 from reshard.run.executor import Backlog, Series
+from reshard.run.mover.stream import added
 from reshard.run.mover.worker import Worker
 
 WRITTEN = "written"  # the name of the target's folder of weights, as it will be published
@@ -22,7 +24,7 @@ TASK_BATCHES = 4  # about how many one task reads of a large file
 
 
 class Read(NamedTuple):
-    sums: dict[Key, int]
+    sums: dict[Key, Tally]
     versions: set[tuple[str, str | None]]  # of each file, from before it was read
     bytes: int
 
@@ -41,7 +43,7 @@ class FileTask:
             if not self.early:
                 raise
             return Read({}, {(self.path, None)}, 0)
-        return Read(summed(sums for sums, _ in results), {(self.path, version)}, sum(t.bytes for _, t in results))
+        return Read(_joined(sums for sums, _ in results), {(self.path, version)}, sum(t.bytes for _, t in results))
 
 
 class Scans(Series):
@@ -50,6 +52,7 @@ class Scans(Series):
     def __init__(self, written: Checkpoint, budget: Budget, early: bool = False) -> None:
         self._early = early
         self._tensors, self._replicas, self._budget = written.tensors, written.replicas, budget
+        self._patterns = sound.patterns(written)
         self.shares: list[tuple[str, int, int]] = []
         self.numbers: dict[str, range] = {}  # of each file's tasks
         paths = [blob[0] for tensor in written.tensors.values() for blob, _ in tensor.layout]
@@ -69,16 +72,16 @@ class Scans(Series):
             self._batches = path, list(reads.batched(moves, self._budget.reads))
         return FileTask(
             path,
-            [ScanTask(batch, self._budget.band, digest_of) for batch in self._batches[1][share::count]],
+            [tally_task(batch, self._budget.band, self._patterns) for batch in self._batches[1][share::count]],
             self._early,
         )
 
     def total(self, results: Mapping[int, Read]) -> Read:
         sums, versions, sizes = zip(*results.values(), strict=True)
-        return Read(summed(sums), set().union(*versions), sum(sizes))
+        return Read(_joined(sums), set().union(*versions), sum(sizes))
 
     def survey(self, results: list[Read]) -> Survey:
-        return surveyed(summed(read.sums for read in results), self._tensors, self._replicas)
+        return examined(_joined(read.sums for read in results), self._tensors, self._replicas)
 
     def run(self, scanner: Scanner) -> Survey:
         """Read it all now."""
@@ -91,6 +94,10 @@ class Scans(Series):
             scanner.progress.advance(read.bytes)
         scanner.progress.finish()
         return self.survey(results)
+
+
+def _joined(shares: Iterable[Mapping[Key, Tally]]) -> dict[Key, Tally]:
+    return added(item for share in shares for item in share.items())
 
 
 def _by_file(tensors: Mapping[str, Stored], replicas: list[Replica]) -> dict[str, list[tuple[Part, int | None]]]:

@@ -5,11 +5,12 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from reshard import digest
+from reshard import digest, gaps
 from reshard.checks.by_file import WRITTEN, Scans
 from reshard.checks.following import Follower
+from reshard.checks.inputs import damage_gaps
 from reshard.checks.masters import check_masters
-from reshard.checks.scan import Scanner, describe_replica
+from reshard.checks.scan import Scanner, Survey, describe_replica
 from reshard.errors import InputError, MismatchError
 from reshard.formats import optimizer
 from reshard.formats.checkpoint import Checkpoint
@@ -59,17 +60,17 @@ def _open(plan: Plan, target: Store) -> Checkpoint:
 def read_back(
     plan: Plan, target: Store, expected: Mapping[str, Any], scanner: Scanner, follower: Follower | None = None
 ) -> dict[str, Any]:
-    """Open the target as a stranger would, and compare it with a manifest's `tensors`. A difference raises."""
+    """Open the target as a stranger would, and compare it with a manifest's `tensors`. A difference raises.
+
+    So does damage that is not accepted. That is the source's, so the bytes that were moved are still good.
+    """
     scanner = scanner.fresh()
     try:
         written, survey = follower.outcome(target, scanner.traffic) if follower else (_open(plan, target), None)
         survey = survey or Scans(written, plan.budget).run(scanner)
     except InputError as error:
         raise MismatchError(f"The target cannot be read back: {error}") from error
-    actual = {
-        name: {"dtype": tensor.dtype, "shape": list(tensor.shape), "digest": digest.text(survey.digests[name])}
-        for name, tensor in written.tensors.items()
-    }
+    actual = as_recorded(written, survey)
     faults = [
         f"{name} differs from the source" for name in {**expected, **actual} if actual.get(name) != expected.get(name)
     ]
@@ -79,4 +80,18 @@ def read_back(
         raise MismatchError(
             f"Read back from {target.url}, {faults[0]} ({len(faults)} in all). Run it again, with --overwrite."
         )
-    return {"ok": True, "tensors": len(actual), "replicas": len(written.replicas), "read_bytes": scanner.traffic.bytes}
+    damaged = damage_gaps(plan, written, survey.tallies, scanner)
+    gaps.require_accepted(damaged, plan.request.accept)
+    proof: dict[str, Any] = {"ok": True, "tensors": len(actual), "replicas": len(written.replicas)}
+    proof["read_bytes"] = scanner.traffic.bytes
+    if damaged:
+        proof["differences"] = gaps.rows(damaged, plan.request.accept)
+    return proof
+
+
+def as_recorded(checkpoint: Checkpoint, survey: Survey) -> dict[str, dict[str, Any]]:
+    """The checkpoint's tensors as a manifest lists them."""
+    return {
+        name: {"dtype": tensor.dtype, "shape": list(tensor.shape), "digest": digest.text(survey.digests[name])}
+        for name, tensor in checkpoint.tensors.items()
+    }

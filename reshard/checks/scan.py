@@ -1,13 +1,15 @@
 """Read what a checkpoint holds through its own headers, and add up a measure of it, such as a digest."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
-from reshard.digest import MODULUS, digest
+from reshard.digest import MODULUS, Tally, digest, tally
+from reshard.dtypes import PATTERNS, Pattern
+from reshard.formats import sound
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.stored import Replica
-from reshard.ops.base import Fetch
+from reshard.ops.base import Copy, Fetch
 from reshard.pieces import Box
 from reshard.planner import measures, probes
 from reshard.planner.budget import Budget
@@ -38,6 +40,24 @@ class ScanTask:
 class Survey(NamedTuple):
     digests: dict[str, int]
     unequal: list[Replica]  # the copies that differ from their first
+    tallies: Mapping[str, Tally] = {}  # where the values were looked at too
+
+
+@dataclass(frozen=True)
+class TallyOf:
+    """The measure of stored tensors that also looks at their values."""
+
+    patterns: Mapping[str, Pattern]  # where a tensor's is not its type's
+
+    def __call__(self, want: Want, box: Box, fetch: Fetch) -> Tally:
+        op = cast(Copy, want.op)
+        return tally(fetch(op.ref, box), box, self.patterns.get(op.ref.tensor) or PATTERNS[op.dtype])
+
+
+def tally_task(batch: Batch, band: int, patterns: Mapping[str, Pattern]) -> ScanTask:
+    """It carries only the patterns of its own tensors, since it may travel to another node."""
+    names = (cast(Copy, move.want.op).ref.tensor for move in batch.moves)
+    return ScanTask(batch, band, TallyOf({name: patterns[name] for name in names if name in patterns}))
 
 
 @dataclass(frozen=True)
@@ -53,10 +73,16 @@ class Scanner:
 
     def scan(self, measure: Measure[T], batches: list[Batch], label: str, band: int = 0) -> dict[Any, T]:
         """The sum of the measure for each purpose."""
-        if batches:
-            self.progress.start(label, sum(batch.cost()[0] for batch in batches))
-        sums: dict[Any, T] = {}
-        tasks = [ScanTask(batch, band or self.budget.band, measure) for batch in batches]
+        return self._run([ScanTask(batch, band or self.budget.band, measure) for batch in batches], label)
+
+    def tallies(self, batches: list[Batch], patterns: Mapping[str, Pattern], label: str) -> dict[Any, Tally]:
+        """The tally for each purpose, of batches that only copy."""
+        return self._run([tally_task(batch, self.budget.band, patterns) for batch in batches], label)
+
+    def _run(self, tasks: list[ScanTask], label: str) -> dict[Any, Any]:
+        if tasks:
+            self.progress.start(label, sum(task.batch.cost()[0] for task in tasks))
+        sums: dict[Any, Any] = {}
         for _, (share, traffic) in self.executor.run(tasks):
             added(share.items(), sums)
             self.traffic.add(traffic.bytes, traffic.requests)
@@ -83,6 +109,17 @@ class Scanner:
         wanted = dict.fromkeys(names, 0)
         sums = self.scan(digest_of, probes.parts(source, wanted, replicas, self.budget), label)
         return surveyed(sums, wanted, replicas)
+
+    def examine(self, source: Checkpoint, names: list[str], replicas: list[Replica], label: str) -> Survey:
+        """A survey that also looks at the values."""
+        batches = probes.parts(source, names, replicas, self.budget)
+        return examined(self.tallies(batches, sound.patterns(source), label), names, replicas)
+
+
+def examined(parts: Mapping[Key, Tally], names: Collection[str], replicas: list[Replica]) -> Survey:
+    survey = surveyed({key: part.digest for key, part in parts.items()}, names, replicas)
+    whole = added((key.tensor, part) for key, part in parts.items() if key.replica is None)
+    return survey._replace(tallies={name: whole[name] for name in names if name in whole})
 
 
 def surveyed(sums: Mapping[Key, int], names: Iterable[str], replicas: list[Replica]) -> Survey:

@@ -62,7 +62,7 @@ def inspect(ckpt: str, json: bool, **options: Any) -> None:
 
 
 @flags.command(
-    "verify A B",
+    "verify A [B]",
     flags.LEVEL,
     flags.ACCEPT,
     flags.LAYOUT,
@@ -74,18 +74,18 @@ def inspect(ckpt: str, json: bool, **options: Any) -> None:
     flags.FORWARD,
     flags.REPORT,
 )
-def verify(a: str, b: str, json: bool, **options: Any) -> None:
-    """Check that A and B hold the same model, whoever wrote them.
+def verify(a: str, b: str | None, json: bool, **options: Any) -> None:
+    """Check that A and B hold the same model, whoever wrote them, or that A alone is sound.
 
-    A is the reference, and B may be in any format.
+    A is the reference, and B may be in any format. Alone, A is scanned for NaN, infinity, matrices of zeros and equal
+    experts, and held against its own reshard.json if it has one.
 
     \b
     Example:
       reshard verify qwen3-hf qwen3-megatron --level forward
     """
     result = reshard.verify(a, b, progress=True, **options)
-    verdict = "The checkpoints match" if result.ok else "The checkpoints DIFFER"
-    show(result, [verdict, *summaries.proof_rows(result.bytes, result.forward)], json)
+    show(result, summaries.verification(result), json)
 
 
 @flags.command("diff A B", flags.SOURCE, flags.EDITS, flags.DESTINATION, flags.WORKERS)

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 from reshard.cli.output import row
 from reshard.gaps import accept_flags
 from reshard.layout import Layout
+from reshard.report import verdicts
 from reshard.text import NAMELESS, count_text, duration_text, holdings_text, size_text
 
 if TYPE_CHECKING:
-    from reshard.api.results import Conversion, Difference, Estimate, Inspection, Iterations
+    from reshard.api.results import Conversion, Difference, Estimate, Inspection, Iterations, Verification
 
 MAX_LINES, MANY = 200, 20
 _ERRORS = (("max_error", "maximum error"), ("relative_error", "relative error"))
@@ -101,6 +102,25 @@ def inspection(result: "Inspection") -> Iterator[str]:
     yield row("complete", "yes: the headers cover every tensor once" if result.complete else "unknown without --like")
 
 
+def verification(result: "Verification") -> Iterator[str]:
+    if not result.alone:
+        yield "The checkpoints match" if result.ok else "The checkpoints DIFFER"
+        yield from proof_rows(result.bytes, result.forward)
+        return
+    yield "The checkpoint has passed" if result.ok else "The checkpoint is DAMAGED"
+    yield row("scanned", f"{result.bytes['tensors']:,} tensors, {size_text(result.bytes['read_bytes'])}")
+    yield row("against", verdicts.record_text(result.record))
+    findings = sorted(result.findings, key=lambda finding: finding["accepted"])
+    yield from _first_rows([row("accepted" if one["accepted"] else "FAILED", one["message"]) for one in findings])
+    yield from _first_rows([row("equal", ", ".join(group)) for group in result.equal_experts])
+
+
+def _first_rows(rows: list[str]) -> Iterator[str]:
+    yield from rows[:MANY]
+    if len(rows) > MANY:
+        yield row("", f"... and {len(rows) - MANY} more; --json lists them all")
+
+
 def difference(result: "Difference") -> list[str]:
     lines = list(_different(result))
     more = [f"... and {len(lines) - MAX_LINES} more; --json lists them all"] * (len(lines) > MAX_LINES)
@@ -178,5 +198,8 @@ def proof_rows(bytes: Mapping[str, Any] | None, forward: Mapping[str, Any] | Non
     if forward is None:
         yield row("forward", "not run")
         return
-    yield row("forward", "passed" if forward["ok"] else f"FAILED: {forward['first_mismatch']['message']}")
+    if forward["ok"]:
+        yield row("forward", f"passed{verdicts.left_out_text(forward)}")
+    else:
+        yield row("forward", f"FAILED: {forward['first_mismatch']['message']}")
     yield from (row("", line) for line in forward["summary"])

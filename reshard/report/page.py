@@ -4,14 +4,16 @@ from collections.abc import Iterator, Mapping
 from importlib import resources
 from typing import Any
 
+from reshard.gaps import NOT_FINITE, ZEROS, accept_flags
 from reshard.layout import Layout
-from reshard.report import charts
+from reshard.report import charts, verdicts
 from reshard.report.markup import Markup, join, note, section, table, tag
 from reshard.text import NAMELESS, count_text, duration_text, size_text
 from reshard.version import __version__
 
 Result = Mapping[str, Any]
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_DAMAGE = (NOT_FINITE, ZEROS, "replica")  # the kinds of finding that need no record
 _TITLES = {"convert": "Conversion", "plan": "Plan", "verify": "Verification"}
 
 
@@ -19,10 +21,12 @@ def page(command: str, result: Result, headers_read: bool = True) -> str:
     proof = result.get("verify", result)
     forward = proof.get("forward")
     style = Markup(resources.files("reshard.report").joinpath("style.css").read_text())
+    cards = _audit_verdicts(result) if result.get("alone") else _verdicts(proof, headers_read)
+    locations = dict.fromkeys(result[key] for key in ("source", "target") if key in result)
     body = [
         tag("h1", _TITLES[command], tag("small", _subject(result))),
-        note(" → ".join(result[key] for key in ("source", "target") if key in result)),
-        tag("div", *_verdicts(proof, headers_read), class_="verdicts"),
+        note(" → ".join(locations)),
+        tag("div", *cards, class_="verdicts"),
         *_remarks(result, forward),
         charts.ranks(result["ranks"], result.get("layout")) if result["ranks"] else None,
         charts.errors_by_layer(forward["modules"]) if forward and forward.get("modules") else None,
@@ -54,8 +58,33 @@ def _verdicts(proof: Result, headers_read: bool) -> Iterator[Markup]:
     if not (found := proof.get("forward")):
         yield _card("Forward", None, "The models were not run.")
     else:
-        verdict = "Both models compute the same." if found["ok"] else found["first_mismatch"]["message"]
+        passed = f"Both models compute the same{verdicts.left_out_text(found)}."
+        verdict = passed if found["ok"] else found["first_mismatch"]["message"]
         yield _card("Forward", found["ok"], f"{verdict} The check took {duration_text(found['seconds'])}.")
+
+
+def _audit_verdicts(result: Result) -> Iterator[Markup]:
+    failures = [finding for finding in result["findings"] if not finding["accepted"]]
+    unreadable = [finding for finding in failures if finding["kind"] == "unreadable"]
+    damage = [finding for finding in failures if finding["kind"] in _DAMAGE]
+    changes = [finding for finding in failures if finding["kind"] not in ("unreadable", *_DAMAGE)]
+    yield _findings_card("Cover", unreadable, "Every tensor is whole and accounted for, from the headers.")
+    if unreadable:
+        yield _card("Scan", None, "The values were not read.")
+    else:
+        accepted = f", but for what is accepted: {', '.join(result['accepted'])}" if result["accepted"] else ""
+        yield _findings_card("Scan", damage, f"{result['bytes']['tensors']:,} tensors show no damage{accepted}.")
+    record = f"Held against {verdicts.record_text(result['record'])}."
+    if changes or (result["record"] and not unreadable):
+        yield _findings_card("Record", changes, record)
+    else:
+        yield _card("Record", None, record)
+
+
+def _findings_card(level: str, findings: list[Result], passed: str) -> Markup:
+    if findings:
+        return _card(level, False, f"{findings[0]['message']} ({len(findings)} in all).")
+    return _card(level, True, passed)
 
 
 def _card(level: str, ok: bool | None, text: str) -> Markup:
@@ -71,12 +100,25 @@ def _card(level: str, ok: bool | None, text: str) -> Markup:
 
 def _remarks(result: Result, forward: Result | None) -> Iterator[Markup]:
     dropped = [f"Dropped: {rule} ({count})" for rule, count in result.get("dropped", {}).items()]
+    findings = [
+        f"Accepted: {one['message']}" if one["accepted"] else one["message"] for one in result.get("findings", ())
+    ]
     for title, lines in (
+        ("Differences", [_difference(one) for one in result.get("differences", ())]),
+        ("Folded into the weights", result.get("folded", [])),
+        ("Findings", findings),
+        ("Equal experts", [", ".join(group) for group in result.get("equal_experts", ())]),
         ("Warnings", result["warnings"] + dropped),
         ("What ran", forward["summary"] if forward else []),
     ):
         if lines:
             yield section(title, tag("ul", *(tag("li", line) for line in lines)))
+
+
+def _difference(difference: Result) -> str:
+    if difference["accepted"]:
+        return f"Accepted, {difference['name']}: {difference['message']}"
+    return f"Refused without {accept_flags([difference['name']])}: {difference['message']}"
 
 
 def _costs(plan: Result) -> Markup:

@@ -85,7 +85,13 @@ def _keys(value):
 
 
 def lost(then, now, place=""):
-    """What was released, and is now gone or changed. Additions are free."""
+    """What was released, and is now gone or changed. Additions are free, and so is making an argument optional."""
     if not (isinstance(then, dict) and isinstance(now, dict)):
-        return [] if then == now else [f"{place} was {then!r}, and is {now!r}"]
+        return [] if then == now or _no_longer_required(then, now, place) else [f"{place} was {then!r}, and is {now!r}"]
     return [found for key, value in then.items() for found in lost(value, now.get(key), f"{place}/{key}")]
+
+
+def _no_longer_required(then, now, place):
+    if place.startswith("/signatures/"):
+        return now == then.replace("required", "None")
+    return place.startswith("/flags/") and then.startswith("True ") and now == then.replace("True", "False", 1)

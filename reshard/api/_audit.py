@@ -1,0 +1,182 @@
+"""reshard.verify with one checkpoint: scan it for damage, and hold it against its own reshard.json."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from reshard import gaps
+from reshard.api._record import Finding, Record, find_record, match_by_digest, tensor_findings
+from reshard.api.options import Options
+from reshard.api.results import Verification
+from reshard.checks import damage
+from reshard.checks.experts import equal_experts
+from reshard.checks.readback import as_recorded
+from reshard.checks.scan import Survey, describe_replica
+from reshard.errors import InputError
+from reshard.formats import optimizer
+from reshard.formats.adapters import peft
+from reshard.formats.adapters.extract import FORMAT as PEFT
+from reshard.formats.bare import open_arrays
+from reshard.formats.checkpoint import Checkpoint, ReadOptions
+from reshard.formats.detect import refuse_unpublished
+from reshard.formats.hf.files import holds_weights
+from reshard.formats.side_files import MANIFEST
+from reshard.formats.training import is_state
+from reshard.progress import Progress
+from reshard.run import manifest
+from reshard.version import __version__
+
+_DAMAGE = {gaps.NOT_FINITE: "holds NaN or infinity", gaps.ZEROS: "holds nothing but zeros"}
+
+
+class _Opened(NamedTuple):
+    checkpoint: Checkpoint | None  # None where a record shows that it once was whole
+    record: Record | None
+    findings: list[Finding]
+    warnings: list[str]
+
+
+def audit(asked: Options) -> Verification:
+    started = time.monotonic()
+    gaps.require_applicable([gaps.Gap(name, "") for name in _DAMAGE], asked.request.accept)
+    checkpoint, record, findings, warnings = _open(asked)
+    accept = [*asked.request.accept, *(record.accepted if record else ())]
+    survey = Survey({}, [])
+    read_bytes = 0
+    with Progress(asked.progress, asked.on_progress) as progress:
+        progress.record(f"reshard {__version__}: verify {asked.source.store.url}")
+        if checkpoint:
+            with asked.scanner(checkpoint, checkpoint, progress) as scanner:
+                survey = scanner.examine(checkpoint, list(checkpoint.tensors), checkpoint.replicas, "Reading")
+            read_bytes = scanner.traffic.bytes
+    compared = False
+    if checkpoint:
+        findings += _damage_findings(checkpoint, survey, accept)
+    if checkpoint and record:
+        differing, compared = _against_record(checkpoint, survey, record)
+        findings += differing
+        if not compared:
+            warnings.append(f"{MANIFEST} holds no digests that fit these weights, so a changed value would not show.")
+    failures = [finding._asdict() for finding in findings if not finding.accepted]
+    first = failures[0] if failures else None
+    return Verification(
+        ok=not failures,
+        level="bytes",
+        source=asked.source.store.url,
+        target=checkpoint.store.url if checkpoint else asked.source.store.url,
+        **_description(checkpoint, record),
+        first_mismatch=first,
+        world_size=None,
+        bytes={
+            "ok": not failures,
+            "tensors": len(survey.digests),
+            "converted": 0,
+            "mismatches": len(failures),
+            "first_mismatch": first,
+            "read_bytes": read_bytes,
+        },
+        forward=None,
+        seconds=round(time.monotonic() - started, 3),
+        stages=progress.stages,
+        ranks=[],
+        warnings=warnings,
+        alone=True,
+        record={"path": record.store.name(MANIFEST), "files": len(record.paths), "digests": compared}
+        if record
+        else None,
+        findings=[finding._asdict() for finding in findings],
+        accepted=sorted({finding.kind for finding in findings if finding.accepted}),
+        equal_experts=equal_experts(checkpoint, survey.tallies) if checkpoint else [],
+    )
+
+
+def _open(asked: Options) -> _Opened:
+    store, iteration = asked.source.store, asked.source.reading.iteration
+    record, warnings = find_record(store, iteration)
+    if record is None:
+        checkpoint = _open_weights(asked, None)
+        if not warnings and checkpoint.store.url != store.url:  # it was found in a folder below
+            record, warnings = find_record(checkpoint.store, None)
+        if record is None:
+            checkpoint, notes = _with_state(checkpoint, asked, None)
+            return _Opened(checkpoint, None, [], warnings + notes)
+    refuse_unpublished(record.store, record.store.files())
+    if asked.source.like is not None or asked.source.reading != ReadOptions(iteration=iteration):
+        raise InputError(
+            f"{record.store.name(MANIFEST)} describes this checkpoint as it is, so leave out --like, --mtp, "
+            "--rope-interleaved and --drop-dummy-heads."
+        )
+    findings = list(record.file_findings())
+    try:
+        checkpoint, notes = _with_state(_open_weights(asked, record), asked, record)
+    except InputError as error:
+        unreadable = Finding("unreadable", f"It cannot be opened: {str(error).rstrip('.')}")
+        return _Opened(None, record, [*findings, unreadable], warnings)
+    return _Opened(checkpoint, record, findings, warnings + notes)
+
+
+def _open_weights(asked: Options, record: Record | None) -> Checkpoint:
+    """An adapter is no model, but its arrays can be scanned."""
+    store = asked.source.store
+    if record and record.manifest.get("format") == PEFT:
+        return open_arrays(store, peft.WEIGHTS[:1], PEFT)
+    if store.get(peft.CONFIG) is not None and not holds_weights(files := store.files()):
+        weights = next((path for path in peft.WEIGHTS if path in files), peft.WEIGHTS[0])
+        return open_arrays(store, [weights], PEFT)
+    return asked.source.open()
+
+
+def _with_state(checkpoint: Checkpoint, asked: Options, record: Record | None) -> tuple[Checkpoint, list[str]]:
+    """With its optimizer state, or else with a warning if it has some that cannot be read."""
+    choice = asked.request.optimizer
+    required = choice == "keep" or (record is not None and any(map(is_state, record.tensors)))
+    if choice == "drop" or not (required or checkpoint.optimizer):
+        return checkpoint, []
+    try:
+        return optimizer.keep(checkpoint, optimizer.read_state(checkpoint)), []
+    except InputError as error:
+        cause = f"The optimizer state of {checkpoint.store.url} cannot be scanned. {error}"
+        if required:
+            raise InputError(f"{cause} To check the weights alone, give --optimizer drop.") from error
+        return checkpoint, [cause]
+
+
+def _damage_findings(checkpoint: Checkpoint, survey: Survey, accept: list[str]) -> Iterator[Finding]:
+    for kind, found in damage.by_kind(damage.find(checkpoint, survey.tallies)).items():
+        for number, one in enumerate(found):
+            place = f" ({damage.place(checkpoint, one.stored)})" if number < damage.NAMED else ""
+            file = checkpoint.tensors[one.stored].parts[0].blob.path
+            message = f"{one.tensor}{place} {_DAMAGE[kind]}"
+            yield Finding(kind, message, one.tensor, file, gaps.is_accepted(kind, accept))
+    for replica in survey.unequal:
+        message = describe_replica(replica, checkpoint)
+        yield Finding("replica", message, replica.part.piece.tensor, replica.part.blob.path)
+
+
+def _against_record(checkpoint: Checkpoint, survey: Survey, record: Record) -> tuple[list[Finding], bool]:
+    """What differs, and whether a changed value would have shown."""
+    actual = as_recorded(checkpoint, survey)
+    if checkpoint.format == PEFT:
+        matched = match_by_digest(record.tensors, actual) if record.has_digests else None
+        return matched or [], matched is not None or bool(manifest.weight_hashes(record.manifest))
+    recorded = {name: tensor for name, tensor in record.tensors.items() if checkpoint.training or not is_state(name)}
+    findings = list(tensor_findings(recorded, actual, record.has_digests))
+    for number, finding in enumerate(findings[: damage.NAMED]):
+        if finding.tensor in actual and finding.kind == "values":
+            place = damage.place(checkpoint, finding.tensor)
+            findings[number] = finding._replace(message=f"{finding.message} ({place})")
+    return findings, record.has_digests
+
+
+def _description(checkpoint: Checkpoint | None, record: Record | None) -> dict[str, Any]:
+    if checkpoint is None:
+        assert record
+        known = record.manifest
+        return {"format": str(known.get("format")), "family": known.get("family"), "layout": None}
+    layout = checkpoint.layout
+    return {
+        "format": checkpoint.format,
+        "family": checkpoint.model.family_name,
+        "layout": dataclasses.asdict(layout) if layout else None,
+    }

@@ -1,0 +1,130 @@
+"""Find the reshard.json that describes a checkpoint, and hold the checkpoint against it."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from reshard import digest
+from reshard.containers.unpickle import fields
+from reshard.errors import InputError, StorageError
+from reshard.formats.megatron.folder import ITERATION_FOLDER, TRACKER, iteration_folder, tracked_folder
+from reshard.formats.side_files import MANIFEST
+from reshard.formats.unpublished import record_folder
+from reshard.run import manifest, small_files
+from reshard.storage import Store
+
+Tensors = Mapping[str, Mapping[str, Any]]  # each one's "dtype", "shape" and "digest"
+
+
+class Finding(NamedTuple):
+    kind: str
+    message: str
+    tensor: str | None = None
+    file: str | None = None
+    accepted: bool = False
+
+
+@dataclass(frozen=True)
+class Record:
+    store: Store  # the folder that holds it
+    manifest: dict[str, Any]
+    prefix: str = ""  # of the files that are audited: an iteration's folder, where only that was asked for
+
+    @property
+    def paths(self) -> list[str]:
+        return [path for path in self.manifest["files"] if path.startswith(self.prefix)]
+
+    @property
+    def tensors(self) -> Tensors:
+        return {name: fields(tensor) for name, tensor in self.manifest["tensors"].items()}
+
+    @property
+    def has_digests(self) -> bool:
+        return self.manifest.get("digest_version") == digest.VERSION and manifest.has_digests(self.manifest)
+
+    @property
+    def accepted(self) -> list[str]:
+        names = self.manifest.get("accepted")
+        return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+    def file_findings(self) -> Iterator[Finding]:
+        files = self.store.files()
+        recorded = self.manifest["small_files"] | dict(manifest.weight_hashes(self.manifest))
+        hashes = small_files.stored_hashes(self.store, files, recorded.keys() & self.paths)
+        for path in self.paths:
+            if path not in files:
+                yield Finding("missing", f"{path} is missing, and {MANIFEST} lists it", file=path)
+            elif path in hashes and hashes[path] != recorded[path]:
+                yield Finding("changed", f"{path} differs from what {MANIFEST} records", file=path)
+
+
+def find_record(store: Store, iteration: int | None) -> tuple[Record | None, list[str]]:
+    """The record of the checkpoint that is asked for, or else a warning if there is one of another iteration."""
+    root = record_folder(store)
+    recorded = None
+    if root is store:
+        recorded = manifest.read(root)
+    else:
+        with contextlib.suppress(StorageError):  # the user's keys may open this folder alone
+            recorded = manifest.read(root)
+    if recorded is None:
+        return None, []
+    folders = (path.partition("/")[0] for path in recorded["files"] if TRACKER in recorded["files"])
+    ours = next(filter(ITERATION_FOLDER.fullmatch, folders), None)
+    if root is not store:
+        wanted: str | None = store.url.rpartition("/")[2]
+    elif ours is None:
+        return Record(root, recorded), []
+    elif iteration is not None:
+        wanted = iteration_folder(iteration)
+    else:
+        wanted = _trained_on(root, ours)
+    if wanted is None:
+        return Record(root, recorded), []
+    if wanted == ours:
+        return Record(root, recorded, f"{ours}/"), []
+    if ours is None:
+        return None, []
+    return None, [
+        f"{MANIFEST} describes {ours}, so {wanted} was only scanned. To hold {ours} against it, verify that folder."
+    ]
+
+
+def _trained_on(run: Store, ours: str) -> str | None:
+    """The folder that the tracker names, if a trainer has saved another. Any other change to it is damage."""
+    with contextlib.suppress(InputError):
+        folder = tracked_folder(run.get(TRACKER) or b"", TRACKER)
+        if folder != ours and run.child(folder).files():
+            return folder
+    return None
+
+
+def tensor_findings(recorded: Tensors, actual: Tensors, digests: bool) -> Iterator[Finding]:
+    for name in {**recorded, **actual}:
+        if name not in actual:
+            yield Finding("missing", f"{name} is missing, and {MANIFEST} lists it", name)
+        elif name not in recorded:
+            yield Finding("surplus", f"{name} is not among the tensors that {MANIFEST} lists", name)
+        elif _form(actual[name]) != _form(recorded[name]):
+            message = f"{name} is {_form(actual[name])}, and {MANIFEST} records {_form(recorded[name])}"
+            yield Finding("shape", message, name)
+        elif digests and actual[name]["digest"] != recorded[name]["digest"]:
+            yield Finding("values", f"{name} differs from what {MANIFEST} records", name)
+
+
+def match_by_digest(recorded: Tensors, actual: Tensors) -> list[Finding] | None:
+    """For arrays whose logical names only their base model knows. None unless each is one recorded tensor as it is."""
+    if Counter(map(_form, recorded.values())) != Counter(map(_form, actual.values())):
+        return None
+    known = {str(tensor["digest"]) for tensor in recorded.values()}
+    return [
+        Finding("values", f"{key} differs from what {MANIFEST} records", key)
+        for key, tensor in actual.items()
+        if tensor["digest"] not in known
+    ]
+
+
+def _form(tensor: Mapping[str, Any]) -> str:
+    return f"{tensor.get('dtype')} {tensor.get('shape')}"
