@@ -19,6 +19,9 @@ SAMPLE = {
     "tests/formats/megatron/optimizer/test_layouts.py": {
         "test_every_form_gives_the_state_that_megatron_saved_by_name": lambda cases: cases[:3] + cases[-3:]
     },
+    "tests/formats/megatron/optimizer/test_mup.py": {
+        "test_an_export_of_another_family_has_the_factors_in_its_weights": only("qwen2", "qwen3", "deepseek_v3")
+    },
     "tests/formats/megatron/optimizer/test_resume.py": {"test_training_goes_on_as_if_uninterrupted": only("EP2-EP1")},
     "tests/formats/megatron/test_fields.py": {"test_every_field_is_classified": only("megatron-newest")},
     "tests/forward/test_eval.py": {"test_the_loss_is_that_of_transformers": each("to")},
@@ -59,6 +62,7 @@ SAMPLE = {
         "test_every_family": each("family"),
         "test_rank_files": only("vpp", "experts", "mtp"),
         "test_rope_scaling": only("llama3", "yarn", "latent yarn"),
+        "test_granite_needs_each_of_its_flags": only("--mup-output-mult"),
     },
     "tests/planner/test_plans.py": {"test_a_real_run_matches_its_plan": each("source", "to")},
     "tests/search/test_draws.py": {

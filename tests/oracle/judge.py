@@ -18,6 +18,16 @@ ROOT = Path(__file__).parents[2]
 TOLERANCE = 1e-4
 
 
+def as_version_0_16(model, to):
+    """The options of a conversion for megatron-core 0.16, where the defaults are for the newest."""
+    options = {}
+    if getattr(model.config, "q_lora_rank", 0) is None:
+        options["accept"] = "q_lora_rank"
+    if "mtp0" in model.expected and to == "megatron-legacy":
+        options["mtp_module"] = "transformer_layer"
+    return options
+
+
 class RefusedError(AssertionError):
     """Megatron could not load or run the checkpoint."""
 
@@ -72,8 +82,6 @@ class Judge:
         job |= {
             "world": layout.get("pp", 1) * math.lcm(tp, layout.get("ep", 1) * layout.get("etp", tp)),
             "ids": IDS.tolist(),
-            "by_hand": megatron_config.by_hand(model.config),
-            "multipliers": megatron_config.multipliers(model.config),
         }
         with tempfile.TemporaryDirectory() as folder:
             self.ask(job | {"results": folder})

@@ -19,7 +19,6 @@ def transformer_config(c):
         "add_qkv_bias": family.startswith("qwen2") or getattr(c, "attention_bias", False),
         "qk_layernorm": family.startswith(("qwen3", "deepseek")) or getattr(c, "use_qk_norm", False),
         "mtp_num_layers": getattr(c, "num_nextn_predict_layers", 0) or None,
-        **by_hand(c),
     }
     if getattr(c, "sliding_window", None):
         kinds = getattr(c, "layer_types", None) or ["sliding_attention"] * c.num_hidden_layers
@@ -29,6 +28,8 @@ def transformer_config(c):
         fields |= _experts(c)
     if family.startswith("deepseek"):
         fields |= _latent(c)
+    if family == "granitemoe":
+        fields["softmax_scale"] = c.attention_multiplier
     if family == "gpt_oss":
         rope = c.rope_parameters
         fields |= {
@@ -73,18 +74,6 @@ def parallel_config(tp=1, pp=1, vpp=None, ep=1, etp=None, **placement):
         "expert_tensor_parallel_size": etp or tp,
         **{names[name]: value for name, value in placement.items()},
     }
-
-
-def by_hand(c):
-    """The settings that megatron-core has and Megatron-LM's command line lacks."""
-    return {"softmax_scale": c.attention_multiplier} if c.model_type == "granitemoe" else {}
-
-
-def multipliers(c):
-    """What Megatron cannot do at all, and the oracle adds with hooks."""
-    if c.model_type != "granitemoe":
-        return {}
-    return {"embedding": c.embedding_multiplier, "residual": c.residual_multiplier, "logits": 1 / c.logits_scaling}
 
 
 def _experts(c):

@@ -3,7 +3,7 @@
 import pytest
 
 import reshard
-from tests.oracle.judge import TOLERANCE
+from tests.oracle.judge import TOLERANCE, as_version_0_16
 from tests.support import tiny
 
 pytestmark = pytest.mark.slow
@@ -22,6 +22,9 @@ FAMILY_LAYOUTS = {
     "glm4_moe": {"tp": 2},
     "gpt_oss": {"tp": 2, "ep": 2, "etp": 1},
 }
+# This megatron-core has no muP. test_megatron_lm.py runs Granite with its multipliers.
+NO_MULTIPLIERS = {"embedding_multiplier": 1.0, "residual_multiplier": 1.0, "logits_scaling": 1.0}
+CHANGES = {"granitemoe": NO_MULTIPLIERS}
 DEEP = {"num_hidden_layers": 12}
 FEW_KV_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2}
 SQUARE_EXPERTS = {"intermediate_size": 24}
@@ -45,7 +48,7 @@ CASES = {
     "12 layers and experts a rank": ("qwen3_moe", DEEP | MANY_EXPERTS, {"ep": 2}),
     "square mlp": ("llama", {"intermediate_size": 24}, {}),
     "square transposed experts": ("gpt_oss", SQUARE_EXPERTS, {"ep": 2}),
-    "square fused experts": ("granitemoe", {"intermediate_size": 48}, {"ep": 2}),
+    "square fused experts": ("granitemoe", {"intermediate_size": 48} | NO_MULTIPLIERS, {"ep": 2}),
     "etp below tp": ("mixtral", {}, {"tp": 4, "ep": 2, "etp": 2}),
     "fewer expert ranks than tp": ("mixtral", {}, {"tp": 4, "ep": 2, "etp": 1}),
     "all four": ("qwen3_moe", {"num_hidden_layers": 4}, {"tp": 2, "pp": 2, "vpp": 2, "ep": 4, "etp": 1}),
@@ -57,6 +60,7 @@ CASES = {
 
 
 def convert(model, folder, to, layout, **options):
+    options |= as_version_0_16(model, to)
     reshard.convert(str(model.path), str(folder), to=to, executor="local", **layout, **options)
     return folder
 
@@ -71,7 +75,7 @@ def test_every_family_has_a_layout():
 
 @pytest.mark.parametrize("family", FAMILY_LAYOUTS)
 def test_local_spec_without_transformer_engine(family, models, plain, tmp_path):
-    model, layout = models(family), FAMILY_LAYOUTS[family]
+    model, layout = models(family, **CHANGES.get(family, {})), FAMILY_LAYOUTS[family]
     dist = convert(model, tmp_path / "dist", "megatron", layout)
     ranks = convert(model, tmp_path / "ranks", "megatron-legacy", layout, layer_spec="local")
     assert plain.load(dist, model, layout, "local") < TOLERANCE
@@ -80,7 +84,7 @@ def test_local_spec_without_transformer_engine(family, models, plain, tmp_path):
 
 @pytest.mark.parametrize("family", FAMILY_LAYOUTS)
 def test_both_specs_with_transformer_engine(family, models, engine, tmp_path):
-    model, layout = models(family), FAMILY_LAYOUTS[family]
+    model, layout = models(family, **CHANGES.get(family, {})), FAMILY_LAYOUTS[family]
     dist = convert(model, tmp_path / "dist", "megatron", layout)
     ranks = convert(model, tmp_path / "ranks", "megatron-legacy", layout)
     assert engine.load(dist, model, layout, "te", grouped(model)) < TOLERANCE

@@ -19,6 +19,8 @@ SETTINGS = {
     "yarn": ("qwen3", YARN | {"beta_fast": 2.0, "beta_slow": 0.1}),
     "yarn with an attention factor": ("qwen3", YARN | {"attention_factor": 1.5}),
     "yarn with a lone mscale": ("qwen3", YARN | {"mscale": 0.5}),
+    "yarn that only changes the temperature": ("qwen3", YARN | {"factor": 1.0, "attention_factor": 1.5}),
+    "latent yarn with betas that blend the same pairs": ("deepseek_v3", YARN | {"beta_fast": 16.0}),
     "latent yarn": ("deepseek_v3", YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}),
     "latent yarn without mscale": ("deepseek_v3", YARN),
 }
@@ -68,22 +70,45 @@ def test_torch_dist_options(family, options, models, trainer, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "words"),
+    ("name", "family", "changes"),
     [
-        ("deepseek_v3", {"rms_norm_eps": 0.01}, "latent norms"),
-        ("deepseek_v3", {"num_experts_per_tok": 6}, "ranks a group"),
-        ("deepseek_v3", {"rope_parameters": YARN | {"beta_fast": 0.2, "beta_slow": 0.1}}, "beta_fast"),
+        ("rms_norm_eps", "deepseek_v3", {"rms_norm_eps": 0.01}),
+        ("topk_group", "deepseek_v3", {"num_experts_per_tok": 6}),
+        ("beta_fast", "deepseek_v3", {"rope_parameters": YARN | {"beta_fast": 0.2}}),
+        ("hidden_act", "llama", {"hidden_act": "gelu"}),
+        ("rotary_base", "llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 10.5}}),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_setting_that_we_warn_of_does_change_the_logits(family, changes, words, models, trainer, tmp_path):
+def test_a_setting_that_we_refuse_does_change_the_logits(name, family, changes, models, trainer, tmp_path):
     model = models(family, **changes)
-    assert start(trainer, model, tmp_path / "out", "megatron", {}) > TOLERANCE
-    assert words in " ".join(reshard.args(str(tmp_path / "out")).warnings)
+    with pytest.raises(reshard.InputError, match=f"--accept {name} "):
+        reshard.convert(model.path, tmp_path / "out", "megatron")
+    assert start(trainer, model, tmp_path / "out", "megatron", {}, accept=name) > TOLERANCE
+
+
+def test_a_gelu_gate_that_megatron_has_a_flag_for(models, trainer, tmp_path):
+    assert start(trainer, models("llama", hidden_act="quick_gelu"), tmp_path / "out", "megatron", {}) < TOLERANCE
+
+
+@pytest.mark.parametrize("left_out", ["--mup-embedding-mult", "--mup-output-mult", "--mup-base-head-dim"])
+def test_granite_needs_each_of_its_flags(left_out, models, trainer, tmp_path):
+    model = models("granitemoe")
+    reshard.convert(model.path, tmp_path / "out", "megatron")
+    flags = reshard.args(tmp_path / "out").flags
+    at = flags.index(left_out)
+    assert trainer.start(flags[:at] + flags[at + 2 :], model, {}) > 100 * TOLERANCE
+
+
+def test_granites_epsilon_follows_its_residual_stream(models, trainer, tmp_path):
+    model = models("granitemoe", rms_norm_eps=0.05, residual_multiplier=0.22)
+    assert start(trainer, model, tmp_path / "out", "megatron", {"tp": 2, "pp": 2}) < TOLERANCE
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_rope_scaling(setting, models, trainer, tmp_path):
     family, rope = SETTINGS[setting]
     positions = int(rope["factor"] * rope.get("original_max_position_embeddings", 16))
+    positions = max(positions, 16)
     model = models(family, rope_parameters=rope, max_position_embeddings=positions)
     assert start(trainer, model, tmp_path / "out", "megatron", {}) < TOLERANCE

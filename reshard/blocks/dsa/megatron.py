@@ -14,6 +14,7 @@ from reshard.blocks.megatron import (
 )
 from reshard.blocks.mla import megatron as mla
 from reshard.blocks.saved_args import MAX_LAYERS, Fields, SavedArgs
+from reshard.gaps import Gap
 from reshard.layout import Layout, nearest
 from reshard.sharding import Param
 
@@ -105,6 +106,9 @@ class Megatron(mla.Megatron):
 
     def query_weights(self) -> None:
         """Megatron gives this attention a scale of its own."""
+
+    def gaps(self) -> Iterator[Gap]:
+        return self.epsilon_gaps(self._eps)
 
     def tolerated(self, saved: SavedArgs) -> Iterator[tuple[str, str]]:
         eps = saved.number(_EPS) or saved.number("norm_epsilon")

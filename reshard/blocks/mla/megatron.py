@@ -106,14 +106,17 @@ class Megatron(Attention[Mla]):
         return ["attn.q_up" if self.block.q_rank else "attn.q"]
 
     def gaps(self) -> Iterator[Gap]:
-        newer_kind = any(isinstance(block, Mla) and type(block) is not Mla for block in self.arch.blocks)
-        if self.loader == BRIDGE or newer_kind or self.block.bare:  # the first two set an epsilon for these norms
-            return
-        if epsilon_matters(self.arch.norm_eps, NORM_EPS):
+        replaced = any(isinstance(block, Mla) and type(block) is not Mla for block in self.arch.blocks)
+        if not (self.loader == BRIDGE or replaced or self.block.bare):  # Bridge's modules have an epsilon of their own
+            yield from self.epsilon_gaps(NORM_EPS)
+
+    def epsilon_gaps(self, wanted: float) -> Iterator[Gap]:
+        """megatron-core 0.21 has attention_latent_norm_epsilon, but only DeepSeek-V4's attention reads it."""
+        if epsilon_matters(self.arch.norm_eps, wanted):
             yield Gap(
                 "rms_norm_eps",
                 f"rms_norm_eps is {self.arch.norm_eps}, which Megatron also gives the latent norms, where transformers "
-                f"uses {NORM_EPS}.",
+                f"uses {wanted}.",
             )
 
     def module_gaps(self) -> Iterator[Gap]:

@@ -180,7 +180,8 @@ def opened(
 def _with_origin(model: Description, store: Store, params: Params, identity: Identity) -> Description:
     found = origin(model._replace(arch=params.arch), params.build, identity.args, identity.run_config)
     # Weights that reshard brought from another framework are still their config's model: no run has trained them.
-    if found.gaps and source_format(store) not in (None, *familyless.FORMATS):
+    saved_by_a_run = "seq_length" in identity.args or "num_layers" not in identity.args
+    if found.gaps and not saved_by_a_run and source_format(store) not in (None, *familyless.FORMATS):
         found = found._replace(gaps=(), from_a_run=False)
     return model._replace(origin=found)
 

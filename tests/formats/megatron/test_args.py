@@ -4,9 +4,14 @@ from dataclasses import replace
 
 import pytest
 
+from reshard.families.llama import LLAMA
+from reshard.formats.checkpoint import Description
+from reshard.formats.megatron.args.gaps import of_target
 from reshard.formats.megatron.args.read import conflicts, read_arch, read_layout
-from reshard.formats.megatron.args.write import layout_args, megatron_args, untranslated
+from reshard.formats.megatron.args.write import layout_args, megatron_args
+from reshard.formats.side_files import SideFiles
 from reshard.layout import Layout
+from reshard.loaders import Build
 from reshard.model import Arch
 
 DENSE = Arch(layers=4, hidden=24, heads=12, kv_heads=4, head_dim=8, ffn=88, vocab=301, max_positions=64)
@@ -29,13 +34,12 @@ EXPRESSIBLE = [
     replace(MOE, **BIASES, sinks=True, window=8, window_layers=(0, 2), activation="clamped_glu", glu_limit=7.0),
     replace(SIGMOID, routed_scale=2.5),
     LATENT,
+    replace(LATENT, norm_eps=1e-5),
+    replace(DENSE, activation="quick_gelu"),
     replace(LATENT, rope_scaling=YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32, "beta_slow": 1}),
 ]
 GAPS = [
-    ("embedding_multiplier", replace(MOE, embedding_scale=12.0)),
-    ("residual_multiplier", replace(MOE, residual_scale=0.22)),
-    ("logits_scaling", replace(MOE, logit_divisor=6.0)),
-    ("softmax_scale", replace(DENSE, attention_scale=0.015625)),
+    ("norms inside its blocks", replace(MOE, residual_scale=0.22, qk_norm=True)),
     ("hidden_act", replace(DENSE, activation="gelu")),
     ("bias", replace(DENSE, qkv_bias=True, out_bias=True)),
     ("rope_theta", replace(DENSE, rope_theta=10000.5)),
@@ -47,13 +51,18 @@ GAPS = [
     ("'linear'", replace(LATENT, rope_scaling={"rope_type": "linear", "factor": 2.0})),
     ("beta_fast", replace(LATENT, rope_scaling=YARN | {"beta_fast": 1.0})),
     ("truncate", replace(LATENT, rope_scaling=YARN | {"truncate": False})),
-    ("latent norms", replace(LATENT, norm_eps=1e-5)),
+    ("latent norms", replace(LATENT, norm_eps=1e-4)),
     ("q_lora_rank", replace(LATENT, q_rank=0)),
     ("norm_topk_prob", replace(SIGMOID, normalise_top_k=False)),
     ("one expert", replace(MOE, top_k=1)),
     ("best 2, but Megatron by its best 3", replace(SIGMOID, top_k=6)),
     ("best 1, but Megatron by its best 2", replace(MOE, groups=3, top_groups=2, normalise_top_k=False)),
 ]
+
+
+def untranslated(arch, loader="megatron"):
+    model = Description(LLAMA, arch, {}, SideFiles())
+    return [gap.sentence for gap in of_target(model, Build(loader), {}, resharded=False)]
 
 
 @pytest.mark.parametrize("arch", EXPRESSIBLE)
@@ -69,9 +78,18 @@ def test_what_it_cannot_is_named_and_is_no_conflict_with_our_own_output(words, a
     assert conflicts(arch, megatron_args(arch)) == []
 
 
-def test_multipliers_are_recorded():
+def test_a_loader_that_builds_from_the_config_needs_no_flag():
+    kimi = replace(LATENT, rope_scaling=YARN | {"beta_fast": 1.0})
+    assert [loader for loader in ("megatron", "slime", "bridge", "swift") if untranslated(kimi, loader)] == [
+        "megatron",
+        "slime",
+    ]
+
+
+def test_the_multipliers_that_earlier_releases_saved_are_read():
     arch = replace(MOE, embedding_scale=12.0, residual_scale=0.22, logit_divisor=6.0, attention_scale=0.015625)
-    assert read_arch(megatron_args(arch)) == arch
+    saved = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 6.0}
+    assert read_arch(megatron_args(arch) | saved) == arch
 
 
 def test_moe_layer_freq_is_a_list_only_with_dense_layers():

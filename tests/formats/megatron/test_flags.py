@@ -14,7 +14,7 @@ def test_switches_appear_only_when_they_change_the_default():
 
 
 def test_settings_without_a_flag_are_left_out():
-    assert flags({"softmax_scale": 0.3, "beta_fast": 1.0, "logits_scaling": 6.0}) == []
+    assert flags({"softmax_scale": 0.3, "beta_fast": 1.0}) == []
 
 
 @pytest.mark.parametrize(

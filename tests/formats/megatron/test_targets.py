@@ -132,13 +132,6 @@ def test_the_key_scheme_can_be_chosen_where_layers_are_alike(tmp_path):
         reshard.convert(tiny.save(tmp_path / "glm", "glm4_moe"), tmp_path / "no", "megatron", key_scheme="stacked")
 
 
-def test_granites_multipliers_are_recorded_and_warned_of(tmp_path):
-    result = reshard.convert(tiny.save(tmp_path / "hf", "granitemoe"), tmp_path / "out", "megatron")
-    recorded = json.loads((tmp_path / "out/reshard.json").read_text())["multipliers"]
-    assert recorded == {"embedding": 3.0, "residual": 0.7, "logits_scaling": 2.0, "attention": 0.3}
-    assert any("residual_multiplier" in warning for warning in result.warnings)
-
-
 def test_progress_through_the_data_survives_a_reshard(tmp_path):
     run = golden.unpack("llama_tp2pp2", tmp_path) / "legacy"
     for path in weights.rank_files(run).values():

@@ -56,9 +56,7 @@ def build(config, stage, engine, **options):
 def record(chunks, job):
     """Write the logits, and the output of each MTP layer, to the job's result file."""
     if "transformer_engine.pytorch" in sys.modules:
-        chunks = [_runnable_twin(chunk, job["by_hand"]) for chunk in chunks]
-    for chunk in chunks:
-        _apply_multipliers(chunk, **job["multipliers"])
+        chunks = [_runnable_twin(chunk) for chunk in chunks]
     ids = torch.tensor(job["ids"])
     batch, length = ids.shape
     inputs = ids, torch.arange(length).repeat(batch, 1), torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
@@ -92,7 +90,7 @@ def write_logits(chunks, ids, folder):
         if hasattr(module, "config"):
             vars(module.config).update(params_dtype=torch.float32, pipeline_dtype=torch.float32, bf16=False)
     os.makedirs(folder, exist_ok=True)
-    record(chunks, {"ids": ids, "results": folder, "multipliers": {}})
+    record(chunks, {"ids": ids, "results": folder})
 
 
 def _mtp_outputs(chunk, hidden, ids, positions, mask):
@@ -102,11 +100,11 @@ def _mtp_outputs(chunk, hidden, ids, positions, mask):
     return {f"mtp{depth}": part.transpose(0, 1) for depth, part in enumerate(joined.split(len(hidden))[1:])}
 
 
-def _runnable_twin(chunk, by_hand):
+def _runnable_twin(chunk):
     """Transformer Engine's kernels need a GPU, so its weights are copied into a chunk of the local spec."""
     moe_utils.te_general_gemm = None
     config = copy.copy(chunk.config)
-    vars(config).update(dict.fromkeys(KERNELS.split(), False), **by_hand, transformer_impl="local", batch_p2p_comm=True)
+    vars(config).update(dict.fromkeys(KERNELS.split(), False), transformer_impl="local", batch_p2p_comm=True)
     config.params_dtype = config.pipeline_dtype = torch.float32
     names = ("vocab_size", "max_sequence_length", "share_embeddings_and_output_weights", "position_embedding_type")
     twin = build(config, chunk.vp_stage, False, **{name: getattr(chunk, name) for name in names})
@@ -129,20 +127,3 @@ def _local_name(name):
     for pattern, replacement in LOCAL_NAMES:
         name = re.sub(pattern, replacement, name)
     return name
-
-
-def _apply_multipliers(chunk, embedding=1, residual=1, logits=1):
-    def scale(module, factor):
-        def hook(module, args, output):
-            return output * factor if torch.is_tensor(output) else (output[0] * factor, *output[1:])
-
-        if factor != 1:
-            module.register_forward_hook(hook)
-
-    if chunk.pre_process:
-        scale(chunk.embedding, embedding)
-    for layer in chunk.decoder.layers:
-        scale(layer.self_attention, residual)
-        scale(layer.mlp, residual)
-    if chunk.post_process:
-        scale(chunk.output_layer, logits)

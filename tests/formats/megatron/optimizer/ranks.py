@@ -31,14 +31,16 @@ RUN_FLAGS = f"""
 
 
 def run(job):
-    """Each action is ["train", steps], ["advance", steps], ["randomise"], ["invent"], ["save", form, path] or,
-    last, ["logits", ids, folder].
+    """Each action is ["train", steps], ["train on", batches], ["advance", steps], ["randomise"], ["invent"],
+    ["save", form, path] or, last, ["logits", ids, folder].
     """
     model, optimizer, scheduler = _start(job["flags"])
     losses = []
     for action, *details in job["actions"]:
         if action == "train":
             losses += [_step(model, optimizer, scheduler) for _ in range(*details)]
+        elif action == "train on":
+            losses += [_step(model, optimizer, scheduler, batch) for batch in details[0]]
         elif action == "advance":
             global_vars.get_train_state().consumed_train_samples = details[0] * BATCH
             scheduler.step(details[0] * BATCH)
@@ -106,8 +108,8 @@ def _load(model, chained, *rest, **options):
     return loaded
 
 
-def _step(model, optimizer, scheduler):
-    """The data follow from the samples consumed, so a run that lost that count sees the wrong ones."""
+def _step(model, optimizer, scheduler, batch=None):
+    """With no batch of ids, the data follow from the samples consumed, so a run that lost that count sees others."""
     state, config = global_vars.get_train_state(), get_model_config(model[0])
     first, ranks = state.consumed_train_samples, parallel_state.get_data_parallel_world_size()
     samples = range(first + parallel_state.get_data_parallel_rank(), first + BATCH, ranks)
@@ -116,6 +118,8 @@ def _step(model, optimizer, scheduler):
     def forward(numbers, chunk):
         start = next(numbers)
         ids = (5 * start + (1 + start % 2) * torch.arange(LENGTH + 1)[None]) % 24  # there is something to learn
+        if batch:
+            ids = torch.tensor([batch[start - first]])
         mask = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool).triu(1)
         return chunk(ids[:, :-1], torch.arange(LENGTH)[None], mask, labels=ids[:, 1:].contiguous()), _loss
 
