@@ -26,6 +26,7 @@ def args(ckpt: Location, **options: Unpack[ArgsOptions]) -> Flags:
     """The Megatron-LM flags that load a checkpoint, at the layout given or else the one that it was saved at."""
     asked = parse(ckpt, options, ArgsOptions)
     checkpoint = asked.source.open()
+    asked.require_rope_order_applies(checkpoint.format)
     if not checkpoint.model.arch.layers:
         checkpoint.model.require("megatron")
         raise InputError("Megatron-LM has no flags for a vision tower's sizes. Give a model that has a language part.")

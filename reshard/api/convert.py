@@ -12,7 +12,7 @@ from reshard import gaps, kernels
 from reshard.api._forward import ForwardCheck, require_forward
 from reshard.api.accepting import one_of_several, require_applicable, with_accepted
 from reshard.api.iterations import are_several, each_iteration, numbered
-from reshard.api.options import ConvertOptions, Options, choice, parse
+from reshard.api.options import ConvertOptions, Options, choice, parse, refuse_without_forward
 from reshard.api.results import Conversion
 from reshard.errors import InputError, MismatchError
 from reshard.formats.checkpoint import TARGET
@@ -84,6 +84,8 @@ def run(job: Job, asked: Options, shared: Callable[[Setup], Executor] | None = N
     )
     if level == "forward":
         require_forward(asked)
+    else:
+        refuse_without_forward("--verify", asked, verify_dtype, prompt)
     target = store_at(dst, asked.dst_options, TARGET)
     for spec in (
         asked.source,
@@ -94,6 +96,7 @@ def run(job: Job, asked: Options, shared: Callable[[Setup], Executor] | None = N
         raise InputError("An object store's parts are 5 MiB or more. Give --memory-per-worker 128MiB or more.")
     page = Report.at(report, asked.source, target=(dst, asked.dst_options))
     source, layout = asked.source.open(), asked.request.writing.layout
+    asked.require_rope_order_applies(source.format, format.name)
     plan = make_plan(source, format, asked.request, dataclasses.replace(asked.budget, equal_parts=target.equal_parts))
     if plan.target.undecided:
         raise InputError(plan.target.undecided)
@@ -155,7 +158,8 @@ def run(job: Job, asked: Options, shared: Callable[[Setup], Executor] | None = N
         fate = (
             "An earlier run published it, and it stays so."
             if outcome.published
-            else "It is not published. Its data stays: the same command with --verify bytes publishes it all the same."
+            else "It is not published, and its data stays. To publish it all the same, run the same command with "
+            f"--verify bytes and {gaps.accept_flags([gaps.FAILED_FORWARD_CHECK])}."
         )
         message = proof["first_mismatch"]["message"]
         raise MismatchError(f"The forward check of {target.url} failed: {message} {fate}", result)

@@ -15,10 +15,12 @@ from reshard.formats.unpublished import failed_checks
 
 def inspect(ckpt: Location, **options: Unpack[SourceOptions]) -> Inspection:
     """Describe a checkpoint from its headers. One that is not whole raises InputError, which says what it lacks."""
+    asked = parse(ckpt, options, SourceOptions)
     try:
-        checkpoint = parse(ckpt, options, SourceOptions).source.open()
+        checkpoint = asked.source.open()
     except NoArchitectureError as error:
         return _as_stored(error)
+    asked.require_rope_order_applies(checkpoint.format)
     arch = checkpoint.model.arch
     sized = arch.layers or arch.vision  # or else only its keys are known
     parameters, tensors, _ = count(checkpoint.model)

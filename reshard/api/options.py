@@ -15,8 +15,9 @@ from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.edits.edits import Edits
 from reshard.formats.format import Format
+from reshard.formats.nanotron.format import NANOTRON
 from reshard.formats.open import Location, SourceSpec, StoreOptions
-from reshard.formats.registry import FORMATS, WRITABLE, formats_with
+from reshard.formats.registry import FORMATS, WRITABLE
 from reshard.formats.target import WriteOptions
 from reshard.layout import Layout
 from reshard.loaders import LOADERS
@@ -92,7 +93,7 @@ class TargetOptions(OptimizerOptions, LoaderOptions, AcceptOptions, total=False)
     key_scheme: str
     mtp_module: str | None
     vocab_multiple: int | None
-    max_shard_size: int | str
+    max_shard_size: int | str | None
     dst_options: StoreOptions
 
 
@@ -179,18 +180,24 @@ class Options:
     device: str
     progress: bool
     on_progress: Callback | None
+    given: tuple[str, ...]  # the names of the arguments that have other than their default value
     one_of_several: bool = False  # iterations
 
     def target_format(self, to: str) -> Format:
         if not (name := choice("to", to)):
             raise InputError(f"Name the target's format with --to: {', '.join(WRITABLE[:-1])} or {WRITABLE[-1]}.")
-        others = (option for format in FORMATS.values() for option in format.options)
-        if given := next(
-            (o for o in others if getattr(self.request.writing, o) and o not in FORMATS[name].options), ""
-        ):
-            titles, _ = formats_with(lambda format: given in format.options)
-            raise InputError(f"{_flag(given)} describes a {titles} target, and --to is {name}. Leave it out.")
+        for option in self.given:
+            takers = [format.name for format in FORMATS.values() if option in format.options]
+            if takers and name not in takers:
+                raise InputError(
+                    f"{_flag(option)} is for --to {' or '.join(takers)}, and --to is {name}. Leave it out."
+                )
         return FORMATS[name]
+
+    def require_rope_order_applies(self, *formats: str) -> None:
+        """`formats` are those of the checkpoints that the command reads or writes."""
+        if "rope_interleaved" in self.given and NANOTRON.name not in formats:
+            raise InputError("--rope-interleaved is for nanotron's checkpoints, and this job has none. Leave it out.")
 
     def start(self, setup: Setup) -> Executor:
         if self.executor == "local":
@@ -231,7 +238,7 @@ def parse(
     shares = values.weights(weights, len(others) + 1)
     writing = WriteOptions(
         layout,
-        parse_size(get("max_shard_size", "5GB"), "--max-shard-size"),
+        parse_size("5GB" if get("max_shard_size") is None else given["max_shard_size"], "--max-shard-size"),
         **{name: chosen[name] for name in ("layer_spec", "experts", "key_scheme", "loader", "model_class")},
         vocab_multiple=get("vocab_multiple"),
         mtp_module=chosen["mtp_module"] and chosen["mtp_module"].replace("-", "_"),
@@ -253,7 +260,16 @@ def parse(
         chosen["device"],
         get("progress", False),
         get("on_progress"),
+        tuple(name for name in given if chosen.get(name, given[name]) != CHOICES.get(name, (None,))[0]),
     )
+
+
+def refuse_without_forward(flag: str, asked: Options, verify_dtype: str, prompt: str | None) -> None:
+    """For a job that runs no model. `flag` is the one that would make it do so."""
+    given = {"device": "device" in asked.given, "verify_dtype": verify_dtype != "fp32", "prompt": prompt is not None}
+    for name, is_given in given.items():
+        if is_given:
+            raise InputError(f"{_flag(name)} is for the forward check. Add {flag} forward, or leave it out.")
 
 
 def _repeated(given: str | Sequence[str] | None) -> tuple[str, ...]:

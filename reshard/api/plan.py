@@ -23,6 +23,9 @@ from reshard.planner.plan import make_plan
 from reshard.planner.projection import CPU_BYTES, Cluster, project, read_back
 from reshard.report.destination import Report
 
+NODE_CPUS = 64
+NODE_GBIT = 100
+
 
 def plan(
     src: Location | Sequence[Location],
@@ -30,8 +33,8 @@ def plan(
     *,
     verify: str = "bytes",
     nodes: int | None = None,
-    node_cpus: int = 64,
-    node_gbit: float = 100,
+    node_cpus: int = NODE_CPUS,
+    node_gbit: float = NODE_GBIT,
     report: Location | None = None,
     weights: Weights = None,
     **options: Unpack[ConvertOptions],
@@ -42,6 +45,8 @@ def plan(
     """
     if not (nodes is None or nodes > 0) or not (node_cpus > 0 and 0 < node_gbit < math.inf):
         raise InputError("--nodes, --node-cpus and --node-gbit must be above zero.")
+    if nodes is None and (node_cpus, node_gbit) != (NODE_CPUS, NODE_GBIT):
+        raise InputError("--node-cpus and --node-gbit describe a cluster to project for. Add --nodes.")
     job = functools.partial(
         _plan, to, choice("verify", verify), nodes, Cluster(nodes or 1, node_cpus, node_gbit), report
     )
@@ -58,6 +63,7 @@ def _plan(
     format = asked.target_format(to)
     with gc_paused():
         source = asked.source.open_for_plan()
+        asked.require_rope_order_applies(source.format, format.name)
         made = make_plan(source, format, asked.request, asked.budget)
         costs = made.costs(thorough=checked)
     asked = with_accepted(asked, made)

@@ -100,13 +100,11 @@ TARGET: Group = (
     choice("layer_spec", None, "Whose key names to write: both for torch_dist, te for rank files."),
     choice("experts", None, "Expert names in rank files: grouped with te, else sequential."),
     choice("key_scheme", "auto", "The keys of torch_dist."),
-    text(
-        "mtp_module", None, "NAME", "In rank files: transformer_layer up to megatron-core 0.16, else mtp_model_layer."
-    ),
+    text("mtp_module", None, "NAME", "In rank files: mtp_model_layer, or transformer_layer for megatron-core 0.16."),
     count(
         "vocab_multiple", "Pad the vocabulary to this times TP: the source's, or 128.", "--make-vocab-size-divisible-by"
     ),
-    text("max_shard_size", "5GB", "SIZE", "The largest safetensors file."),
+    text("max_shard_size", None, "SIZE", "The largest safetensors file; 5GB unless given."),
 )
 VERIFY: Group = (choice("verify", "bytes", "How to prove the result."),)
 EXECUTOR: Group = (choice("executor", "auto", "auto is Ray inside a Ray job or with RAY_ADDRESS."),)

@@ -18,5 +18,6 @@ HF = Format(
     trained=lambda store, foreign, ours: list(filter(_SAVED_BY_TRAINER.fullmatch, foreign)),
     parallel=False,
     write=write.write,
+    options=("max_shard_size",),
     quantise=choice.quantise,
 )

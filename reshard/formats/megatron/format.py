@@ -28,6 +28,7 @@ from reshard.loaders import LOADERS
 from reshard.storage import Store
 from reshard.text import decoded
 
+_OPTIONS = ("layer_spec", "experts", "vocab_multiple", "loader", "model_class")
 _SAVED_BY_A_RUN = re.compile(r"(iter_\d+|release)/.*\.(pt|distcp)")
 
 
@@ -113,7 +114,7 @@ TORCH_DIST = Format(
     locating_args=locating_args,
     write=dist_write.write,
     holds_all=True,
-    options=("layer_spec", "experts", "vocab_multiple", "mtp_module", "loader", "model_class"),
+    options=(*_OPTIONS, "key_scheme"),
     encodings=lambda model, writing: builds.to_write(model, writing).encodings(),
     keep_optimizer=_keep_optimizer,
 )
@@ -127,6 +128,7 @@ LEGACY = dataclasses.replace(
     step_folder=Format.step_folder,
     trained=Format.trained,
     fixed_layout=True,
+    options=(*_OPTIONS, "mtp_module"),
     write=legacy_write.write,
     encodings=lambda model, writing: builds.to_write(model, writing, ranks=True).encodings(),
     keep_optimizer=_refuse_optimizer,

@@ -33,14 +33,14 @@ from reshard.formats.megatron.args.refused import refuse_unsupported
 from reshard.formats.megatron.args.run_config import RUN_CONFIG, run_config_args
 from reshard.formats.megatron.folder import SIDE_FILES
 from reshard.formats.megatron.keys import names_for_messages
-from reshard.formats.megatron.padding import check_rows
+from reshard.formats.megatron.padding import require_rows, unsaved_tokens, with_trained_rows
 from reshard.formats.megatron.params import EMBEDDING, OUTPUT, OUTPUT_BIAS, Params
 from reshard.formats.megatron.towers.internvit import guess_vit
 from reshard.formats.outline import NoArchitectureError, Outline
 from reshard.formats.record import source_format
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import DUMMY_HEADS_DROPPED, Inventory
-from reshard.formats.tokenizer_files import overlaid, tokenizer_of, with_end
+from reshard.formats.tokenizer_files import first_disagreement, overlaid, tokenizer_of, with_end
 from reshard.formats.tokens import SPECIAL, token_count
 from reshard.formats.vocabulary import Embedding, keep_tokens
 from reshard.loaders import Build
@@ -90,8 +90,8 @@ def identify(
     value_head = evidence.head[0] == 1 or all(evidence.head)  # any other may be a damaged output layer
     if value_head and args.get("task_type") != "seq_cls" and "untie_embeddings_and_output_weights" in args:
         args["untie_embeddings_and_output_weights"] = True  # it has taken the place of a tied one
-    grown = bool(run and carried) and token_count(run) > token_count(carried)
-    own = overlaid(carried, run) if grown else overlaid(run, carried)
+    changed = run and carried and (token_count(run) > token_count(carried) or first_disagreement(run, carried))
+    own = overlaid(carried, run) if changed else overlaid(run, carried)
 
     def outdated(arch: Arch) -> list[str]:
         heeded = bridge.without_own_settings(args, family_of(own.config() or {}))
@@ -104,7 +104,7 @@ def identify(
     iteration, beside = common.get("iteration"), _run_config_beside(store, files, common)
     iteration = iteration if type(iteration) is int else 0
     if model.family_name is None:
-        check_rows(model, evidence.vocab_rows, {}, store.url)
+        require_rows(model, evidence.vocab_rows, {}, store.url)
         model = model._replace(origin=familyless.origin(args, beside, _run_config(store, files)))
         return Identity(model, args, iteration, [], beside)
     args = bridge.without_own_settings(args, model.family)
@@ -113,8 +113,11 @@ def identify(
     if not made and model.arch.layers:
         whose = "of --like" if reading.like is not None else f"in {store.name(SIDE_FILES)}"
         model = _held_to(with_head(model, *evidence.head) if value_head and not declared else model, args, whose)
-    model = keep_tokens(model, Embedding(store, evidence.embedding), run, carried, reading.like)
-    model = with_context(model, saved.trained_context(args))
+    embedding = Embedding(store, evidence.embedding)
+    model = keep_tokens(model, embedding, run, carried, reading.like)
+    model = with_trained_rows(model, embedding, evidence.vocab_rows, args)
+    if iteration or "_target_" not in args:  # until Bridge trains a model, its length can be a mere default
+        model = with_context(model, saved.trained_context(args))
     warnings: list[str] = []
     if model.side_files.config() is None:
         model = with_token_ids(model, _saved_ids(args))
@@ -135,7 +138,6 @@ def identify(
         if reading.keep_mtp:
             raise InputError(f"{store.url} has MTP layers, which {model.family.model_type} lacks. Use --mtp drop.")
         mtp = 0
-    warnings += check_rows(model, evidence.vocab_rows, args, store.url)
     return Identity(with_mtp(model, mtp), args, iteration, warnings, beside)
 
 
@@ -183,7 +185,7 @@ def _with_origin(model: Description, store: Store, params: Params, identity: Ide
     saved_by_a_run = "seq_length" in identity.args or "num_layers" not in identity.args
     if found.gaps and not saved_by_a_run and source_format(store) not in (None, *familyless.FORMATS):
         found = found._replace(gaps=(), from_a_run=False)
-    return model._replace(origin=found)
+    return model._replace(origin=found._replace(gaps=(*found.gaps, *unsaved_tokens(model, identity.args))))
 
 
 def _built_as_saved(model: Description, hybrid: bool) -> Description:

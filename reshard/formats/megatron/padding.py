@@ -12,12 +12,7 @@ from reshard.formats.vocabulary import Embedding
 from reshard.gaps import Gap
 
 USUAL_PADDING = 4096  # more spare rows than this suggest that tokens were added
-_ADDED = ("special_tokens", "new_special_tokens")  # Megatron-LM's, and ms-swift's
-
-
-def check_rows(model: Description, rows: int, args: Mapping[str, Any], where: str) -> list[str]:
-    require_rows(model, rows, args, where)
-    return []
+TOKEN_FLAGS = ("special_tokens", "new_special_tokens")  # Megatron-LM's, and ms-swift's
 
 
 def require_rows(model: Description, rows: int, args: Mapping[str, Any], where: str) -> None:
@@ -78,7 +73,7 @@ def _most_padding(saved: SavedArgs) -> int:
 def _added_by_flags(model: Description, args: Mapping[str, Any]) -> dict[str, list[str]]:
     """A run can add tokens by its flags, and save no tokenizer. These are the ones that the model's own lacks."""
     added = {}
-    for flag in _ADDED:
+    for flag in TOKEN_FLAGS:
         listed = args[flag] if isinstance(args.get(flag), list) else []
         tokens = lacking(model.side_files, [token for token in listed if isinstance(token, str)])
         if tokens and token_count(model.side_files):

@@ -7,6 +7,7 @@ from reshard.blocks.megatron import all_held
 from reshard.formats.checkpoint import Description
 from reshard.formats.megatron.args import mup
 from reshard.formats.megatron.args.write import ACTIVATIONS
+from reshard.formats.megatron.padding import TOKEN_FLAGS
 from reshard.formats.unmapped import lost_keys, lost_settings
 from reshard.gaps import Gap
 from reshard.loaders import BRIDGE, CORE, LOADERS, SWIFT, VERL, Build
@@ -26,7 +27,8 @@ def of_target(model: Description, build: Build, args: Mapping[str, Any], reshard
     if not (resharded and origin.from_a_run):
         gaps += _of_modules(model, build)
     in_both = {gap.name for gap in gaps} & {gap.name for gap in origin.gaps}
-    gaps = [gap for gap in (*gaps, *origin.gaps) if gap.name not in in_both and gap.name not in _kept(model, args)]
+    as_before = {*in_both, *_kept(model, args), *TOKEN_FLAGS}  # the job's own script names its tokenizer
+    gaps = [gap for gap in (*gaps, *origin.gaps) if gap.name not in as_before]
     lost = [name for name in origin.unmapped if name not in args]
     return gaps + lost_settings("Megatron-LM's flags", lost)
 
