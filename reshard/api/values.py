@@ -25,9 +25,11 @@ def layers(given: object) -> tuple[int, ...]:
 def settings(given: Mapping[str, Any] | Sequence[str]) -> dict[str, Any]:
     if isinstance(given, Mapping):
         given = [f"{key}={json.dumps(value, default=repr)}" for key, value in given.items()]
-    found = {}
+    found: dict[str, Any] = {}
     for pair in [given] if isinstance(given, str) else given:
         key, _, text = map(str.strip, pair.partition("="))
+        if key in found:
+            raise InputError(f"--set names {key} twice. Give it once.")
         try:
             found[key] = json.loads(text)
             json.dumps(found[key], allow_nan=False)

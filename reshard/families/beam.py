@@ -1,7 +1,7 @@
 """Beam: gated attention, norms on both sides of each block, and full layers that have no RoPE."""
 
 from reshard.families import fields, names
-from reshard.families.family import Family
+from reshard.families.family import Family, Numbered
 from reshard.loaders import BRIDGE, Build
 
 _OWN = """
@@ -37,4 +37,5 @@ BEAM = Family(
     },
     other_names=(names.IN_MEMORY,),
     builds=(Build(BRIDGE, hybrid=True, style="beam", saved_as="BeamModelConfig", own_settings=_OWN),),
+    numbered=Numbered(lambda arch: arch.layers, "a layer's residuals are scaled by its depth"),
 )

@@ -70,6 +70,13 @@ class Prefixes(NamedTuple):
         return self.spelt(template, layer, layer - decoder_layers)
 
 
+class Numbered(NamedTuple):
+    """The first layers of a model, where what they compute depends on their numbers. --layers cannot move those."""
+
+    count: Callable[[Arch], int]
+    why: str  # a clause, for the refusal
+
+
 @dataclasses.dataclass(frozen=True)
 class Family:
     model_type: str
@@ -83,6 +90,7 @@ class Family:
     other_mtp: str = ""  # a pattern for the keys of MTP layers whose mapping nothing has judged
     follows_headers: bool = False  # its releases differ, so the spelling of --like, or of the source, is written
     builds: Sequence[Build] = (USUAL,)  # those that have been judged. The first is written unless --loader is given
+    numbered: Numbered | None = None
 
     @property
     def in_core(self) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 
 from reshard.families import fields, names
-from reshard.families.family import Config, Family, Field
+from reshard.families.family import Config, Family, Field, Numbered
 from reshard.families.multimodal import Multimodal
 from reshard.families.qwen2_5_vl import PREFIXES, linear, mrope, patch_shape, tower_settings, tower_sizes
 from reshard.families.qwen2_moe import QWEN_EXPERTS
@@ -41,7 +41,11 @@ _COMMON = (
     *fields.attention_bias(),
     fields.fixed(qk_norm=True),
 )
-_DENSE = dataclasses.replace(QWEN3, fields=(*_COMMON, fields.heads(kv_heads=32, head_dim=128)))
+_DEEPSTACK = Numbered(
+    lambda arch: len(arch.image_settings.get("deepstack_visual_indexes") or ()),
+    "the tower's deepstack features are added to the first layers by their numbers",
+)
+_DENSE = dataclasses.replace(QWEN3, fields=(*_COMMON, fields.heads(kv_heads=32, head_dim=128)), numbered=_DEEPSTACK)
 
 
 def _sparse(config: Config) -> Family:
@@ -56,7 +60,7 @@ def _sparse(config: Config) -> Family:
         names.fused_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj", t) for t in (not square, square)
     )
     own = (*_COMMON, fields.heads(kv_heads=16), *QWEN_EXPERTS, fields.fixed(normalise_top_k=True))
-    return dataclasses.replace(QWEN3, fields=own, names={**names.MOE, **written}, other_names=(other, names.MOE))
+    return dataclasses.replace(_DENSE, fields=own, names={**names.MOE, **written}, other_names=(other, names.MOE))
 
 
 QWEN3_VL = Multimodal(

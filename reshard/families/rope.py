@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 ORIGINAL = "original_max_position_embeddings"
-_KEYS = {
+HEEDED = {
     "default": (),
     "linear": ("factor",),
     "dynamic": ("factor",),
@@ -13,7 +13,7 @@ _KEYS = {
     "yarn": ("factor", "attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate", ORIGINAL),
     "longrope": ("factor", "attention_factor", "short_factor", "long_factor", ORIGINAL),
 }
-KNOWN = {name for names in _KEYS.values() for name in names}
+KNOWN = {name for names in HEEDED.values() for name in names}
 _NUMBERS = KNOWN - {"truncate", "short_factor", "long_factor"}
 
 
@@ -33,11 +33,11 @@ def read_scaling(given: Mapping[str, Any], positions: int | None, original: Any 
         return {}
     if "truncate" in settings:
         settings["truncate"] = bool(settings["truncate"])
-    heeded = _KEYS.get(kind, tuple(KNOWN))
+    heeded = HEEDED.get(kind, tuple(KNOWN))
     # A beta of zero stands for the default, as null does.
     unset = {name for name, value in settings.items() if value is None or (name.startswith("beta") and not value)}
     scaling = {name: value for name, value in settings.items() if name in heeded and name not in unset}
-    if ORIGINAL in _KEYS.get(kind, ()) and positions:
+    if ORIGINAL in HEEDED.get(kind, ()) and positions:
         scaling.setdefault(ORIGINAL, positions)
         if kind == "yarn":
             scaling.setdefault("factor", positions / scaling[ORIGINAL])

@@ -11,10 +11,10 @@ from reshard.gc import gc_paused
 
 def read_state(checkpoint: Checkpoint) -> State:
     """Raises InputError with the cause alone: the remedy depends on what was asked."""
-    if checkpoint.optimizer is None and (checkpoint.filled or checkpoint.edits.keys() - {"set"}):
-        raise InputError("Any that it has belongs to the weights as they were saved, and this job changes those.")
     if checkpoint.optimizer is None:
         raise InputError("It has none that Megatron saved.")
+    if checkpoint.optimizer.stale:
+        raise InputError(checkpoint.optimizer.stale)
     if checkpoint.overlays:
         raise InputError("It belongs to the base's weights, which the LoRA merge changes.")
     if checkpoint.model.arch.vision:

@@ -43,6 +43,7 @@ class Optimizer(NamedTuple):
     bytes: int
     experts_apart: bool  # whether the experts have an optimizer of their own
     read: Callable[[Mapping[str, Stored]], State]  # for these weights
+    stale: str = ""  # why it no longer belongs to the weights, after an edit
 
     def summary(self) -> dict[str, Any]:
         return {"kind": self.kind, "bytes": self.bytes}

@@ -1,8 +1,21 @@
 import torch
 
 from tests.frontier import peers
+from tests.support import tiny, tiny_vision
 
 IDS = torch.arange(3, 15)[None]
+
+# A tiny model of each family that has a language model.
+MODELS = [*tiny.FAMILIES, *(name for name in tiny_vision.FAMILIES if not name.endswith("_vision")), *peers.TWINS]
+
+
+def save(name, folder):
+    """One of MODELS, as a Hugging Face checkpoint below the folder."""
+    if name in tiny.FAMILIES:
+        return tiny.save(folder / "hf", name, num_hidden_layers=3)
+    if name in tiny_vision.FAMILIES:
+        return tiny_vision.save(folder / "hf", name)
+    return peers.unpack(name, folder) / "hf"
 
 
 def logits(folder):

@@ -6,7 +6,8 @@ from reshard import InputError
 from reshard.api.options import ConvertOptions, parse
 from reshard.planner.plan import make_plan
 from tests.frontier import peers
-from tests.support import golden, tiny, weights
+from tests.support import golden, runs, tiny, weights
+from tests.support.tokenizer import save_tokenizer
 from tests.trainers import saves
 
 
@@ -93,3 +94,51 @@ def test_memory_does_not_grow_with_the_sources(count, tmp_path):
     assert max(batch.cost()[0] for unit in plan.units for batch in unit.batches(plan.budget)) < 2 * plan.budget.reads
     reshard.average([tmp_path / "mcore", source], tmp_path / "out", "hf", memory_per_worker="16MiB")
     weights.assert_same(tmp_path / "out", source)
+
+
+def with_tokens(folder, *added):
+    save_tokenizer(tiny.save(folder, "llama"), "w2", "", added)
+    return folder
+
+
+def test_tokenizers_that_disagree_are_refused_whichever_comes_first(tmp_path):
+    base = with_tokens(tmp_path / "base")
+    one = with_tokens(tmp_path / "one", "<tool>", "<think>")
+    other = with_tokens(tmp_path / "other", "<think>", "<tool>")
+    for sources in ([one, other], [base, one, other], [tiny.save(tmp_path / "bare", "llama"), one, other]):
+        with pytest.raises(InputError, match="id 100 is '<tool>' in one and '<think>' in the other"):
+            reshard.average(sources, tmp_path / "out", "hf")
+
+
+def test_a_later_sources_added_tokens_are_not_lost_unasked(tmp_path):
+    sources = [with_tokens(tmp_path / "base"), with_tokens(tmp_path / "tuned", "<tool>")]
+    with pytest.raises(InputError, match=r"'<tool>'.*--accept added_tokens"):
+        reshard.average(sources, tmp_path / "out", "hf")
+    assert reshard.average(sources[::-1], tmp_path / "out", "hf").accepted == []
+
+
+@pytest.mark.parametrize("reader", [{"model_type": "acme"}, {"auto_map": {"AutoModel": "modeling.LlamaModel"}}, {}])
+def test_an_unknown_key_that_differs_is_a_gap_where_something_may_read_it(reader, tmp_path):
+    sources = [weights.edit_config(tiny.save(tmp_path / str(n), "llama"), acme_gain=n, **reader) for n in (1, 2)]
+    plan = reshard.plan(sources, "hf")
+    assert [row["name"] for row in plan.differences] == (["acme_gain"] if reader else [])
+    assert any("differ in 'acme_gain'" in warning for warning in plan.warnings) == (not reader)
+
+
+def test_the_context_may_differ_unless_rope_is_computed_from_it(tmp_path):
+    sources = [tiny.save(tmp_path / str(n), "llama", max_position_embeddings=n) for n in (64, 128)]
+    assert not reshard.plan(sources, "hf").differences
+    for source in sources:
+        weights.edit_config(source, rope_scaling={"rope_type": "dynamic", "factor": 2.0})
+    with pytest.raises(InputError, match="max_positions"):
+        reshard.plan(sources, "hf")
+
+
+@pytest.mark.parametrize("to", ["hf", "megatron"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_setting_that_one_source_was_saved_with_must_be_accepted(order, to, tmp_path):
+    reshard.convert(source := tiny.save(tmp_path / "hf", "llama"), tmp_path / "run", "megatron")
+    sources = [source, runs.edit_args(tmp_path / "run", acme_gain=2.0)][::order]
+    with pytest.raises(InputError, match="--accept acme_gain"):
+        reshard.average(sources, tmp_path / "out", to)
+    assert reshard.average(sources, tmp_path / "out", to, accept="acme_gain").accepted == ["acme_gain"]

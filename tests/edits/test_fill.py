@@ -80,3 +80,21 @@ def test_a_language_layer_is_never_filled_and_nor_is_another_model_taken(tmp_pat
         reshard.plan(source, "hf", fill_from=base)
     with pytest.raises(InputError, match="is another model"):
         reshard.plan(tiny.save(tmp_path / "other", "glm4_moe"), "hf", fill_from=base)
+
+
+def test_a_base_that_gives_nothing_is_refused(tmp_path):
+    base = saves.field("mtp_stale_copies", tmp_path) / "in"
+    source, _ = trained(base, tmp_path / "hf", lambda key: ".layers.2." in key)
+    whole, _ = trained(base, tmp_path / "whole", lambda key: False)
+    for folder, options in ((whole, {}), (source, {"mtp": "drop"}), (source, {"layers": "0-1"})):
+        with pytest.raises(InputError, match="--fill-from has no MTP layer"):
+            reshard.plan(folder, "hf", fill_from=base, **options)
+    assert reshard.average([whole, source], tmp_path / "out", "hf", fill_from=base).filled == ["MTP layer 2"]
+
+
+def test_a_setting_that_the_base_was_saved_with_must_be_accepted(tmp_path):
+    base = saves.field("mtp_stale_copies", tmp_path) / "in"
+    source, _ = trained(base, tmp_path / "hf", lambda key: ".layers.2." in key)
+    reshard.convert(base, tmp_path / "run", "megatron", mtp="refresh")
+    with pytest.raises(InputError, match="--accept acme_gain"):
+        reshard.convert(source, tmp_path / "out", "hf", fill_from=runs.edit_args(tmp_path / "run", acme_gain=2.0))

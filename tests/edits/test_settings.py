@@ -82,8 +82,13 @@ def test_a_shape_or_a_misspelling_is_refused(pair, words, tmp_path):
         reshard.plan(tiny.save(tmp_path, "qwen3"), "hf", set=[pair])
 
 
-def test_a_key_that_another_outranks_is_warned_of(tmp_path):
-    assert "outranks" in reshard.plan(tiny.save(tmp_path, "qwen3"), "hf", set={"sliding_window": 8}).warnings[0]
+def test_a_key_that_another_outranks_is_refused_unless_that_is_set_too(tmp_path):
+    source = tiny.save(tmp_path / "hf", "qwen3")
+    with pytest.raises(InputError, match="outranks"):
+        reshard.plan(source, "hf", set={"sliding_window": 8, "rope_theta": 1e6})
+    window = {"sliding_window": 4, "use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
+    reshard.convert(source, tmp_path / "out", "hf", set=window)
+    assert torch.equal(logits(tmp_path / "out"), logits(tiny.save(tmp_path / "wanted", "qwen3", **window)))
 
 
 TABLES = ("model.embed_tokens.weight", "lm_head.weight")
@@ -115,8 +120,20 @@ def test_the_mean_does_not_depend_on_how_the_rows_are_read(tmp_path):
     weights.assert_same(tmp_path / "a", tmp_path / "b")
 
 
-def test_cutting_rows_that_the_tokenizer_names_warns(tmp_path):
-    add_tokenizer(source := tiny.save(tmp_path, "llama", pad_token_id=290))
-    assert not [w for w in reshard.plan(source, "hf", vocab_size=291).warnings if "--vocab-size" in w]
-    first, second = reshard.plan(source, "hf", vocab_size=250).warnings
-    assert "and 3 more, which the tokenizer still has" in first and "pad_token_id" in second
+def test_cutting_rows_that_the_tokenizer_names_must_be_accepted(tmp_path):
+    add_tokenizer(source := tiny.save(tmp_path / "hf", "llama", pad_token_id=290))
+    spare = reshard.plan(source, "hf", vocab_size=291)
+    assert not spare.differences and not spare.warnings
+    with pytest.raises(InputError, match=r"and 3 more, which the tokenizer still has.*--accept cut_tokens"):
+        reshard.convert(source, tmp_path / "out", "hf", vocab_size=250)
+    result = reshard.convert(source, tmp_path / "out", "hf", vocab_size=250, accept="cut_tokens")
+    assert "pad_token_id" in result.warnings[0]
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert (model.config.pad_token_id, model.generation_config.pad_token_id) == (None, None)
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
+def test_cutting_the_row_that_ends_a_text_must_be_accepted(name, tmp_path):
+    source = weights.edit_config(tiny.save(tmp_path / "hf", "llama"), name, eos_token_id=[2, 300])
+    with pytest.raises(InputError, match=r"eos_token_id.*--accept cut_tokens"):
+        reshard.convert(source, tmp_path / "out", "hf", vocab_size=300)

@@ -4,13 +4,17 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from reshard.containers.documents import json_bytes
 from reshard.errors import InputError, some
 from reshard.families.family import Family
 from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.describe import TEXT_PARTS
+from reshard.formats.edits.state import selected
 from reshard.formats.megatron.args.write import megatron_args
-from reshard.formats.stored import Replica
+from reshard.formats.stored import Stored
+from reshard.gaps import Gap
 from reshard.model import STORAGE_ONLY, Arch
+from reshard.pieces import PADDING, Piece
 
 Config = dict[str, Any]
 
@@ -24,9 +28,9 @@ def require_family(checkpoint: Checkpoint, flag: str) -> None:
         )
 
 
-def restated(checkpoint: Checkpoint, model: Description, *warnings: str, reshaped: bool = True) -> Checkpoint:
+def restated(checkpoint: Checkpoint, model: Description, *warnings: str) -> Checkpoint:
     """The checkpoint as this model, with the arguments that Megatron saved brought into line."""
-    settings, optimizer = checkpoint.settings, None if reshaped else checkpoint.optimizer
+    settings = checkpoint.settings
     if "num_layers" in settings and model.family_name:
         old, new = megatron_args(checkpoint.model.arch), megatron_args(model.arch)
         stale = {name for name in old | new if old.get(name) != new.get(name)}
@@ -36,10 +40,8 @@ def restated(checkpoint: Checkpoint, model: Description, *warnings: str, reshape
             for name, value in settings.items()
             if name in new or name not in stale
         }
-    if checkpoint.optimizer and not optimizer:
-        warnings += ("The optimizer state belongs to the weights as they were saved, so it is dropped.",)
     notes = list(dict.fromkeys([*checkpoint.warnings, *warnings]))
-    return dataclasses.replace(checkpoint, model=model, settings=settings, optimizer=optimizer, warnings=notes)
+    return dataclasses.replace(checkpoint, model=model, settings=settings, warnings=notes)
 
 
 def renamed(checkpoint: Checkpoint, name_of: Callable[[str], str | None]) -> Checkpoint:
@@ -48,27 +50,62 @@ def renamed(checkpoint: Checkpoint, name_of: Callable[[str], str | None]) -> Che
     def each(held: Mapping[str, Any]) -> dict[str, Any]:
         return {new: value for name, value in held.items() if (new := name_of(name)) is not None}
 
-    replicas = [
-        Replica(part._replace(piece=part.piece._replace(tensor=new)), *keys)
-        for part, *keys in checkpoint.replicas
-        if (new := part.piece.tensor and name_of(part.piece.tensor)) is not None
-    ]
+    def edit_tensors(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+        return {name: tensor.named(name) for name, tensor in each(tensors).items()}
+
+    def edit_piece(piece: Piece) -> Piece | None:
+        name = PADDING if piece.tensor == PADDING else name_of(piece.tensor)
+        return None if name is None else piece._replace(tensor=name)
+
     overlays = {
         source: overlay._replace(tensors=set(each(dict.fromkeys(overlay.tensors))))
         for source, overlay in checkpoint.overlays.items()
     }
     return dataclasses.replace(
-        checkpoint,
-        tensors={name: tensor.named(name) for name, tensor in each(checkpoint.tensors).items()},
+        selected(checkpoint, edit_tensors, edit_piece),
         encodings=each(checkpoint.encodings),
         updates=each(checkpoint.updates),
-        replicas=replicas,
         overlays=overlays,
     )
 
 
+def with_document(model: Description, name: str, document: Any) -> Description:
+    """Replace one JSON side file. The files that describe the weights' quantisation still go with them."""
+    carried = model.side_files.with_config(model.config)
+    files = model.side_files.with_made({name: json_bytes(document)})
+    return model._replace(side_files=files.vouched_by(files.only(carried)))
+
+
+def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Every value that is no object, by its dotted name."""
+    values: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            values |= {f"{key}.{inner}": held for inner, held in flattened(value).items()}
+        else:
+            values[key] = value
+    return values
+
+
+def has_own_code(model: Description) -> bool:
+    """Whether a key that transformers' class ignores may still be read, by code that comes with the model."""
+    return bool(model.config.get("auto_map"))
+
+
 def text_part(config: Config) -> Config:
     return next((config[key] for key in TEXT_PARTS if isinstance(config.get(key), dict)), config)
+
+
+def foreign_gaps(source: Checkpoint, other: Checkpoint) -> list[Gap]:
+    """What `other` was trained with and `source` was not. No target has it, since the source gives the settings."""
+    ours = source.model.origin
+    theirs = other.model.origin
+    gaps = [gap for gap in theirs.gaps if gap not in ours.gaps]
+    for name in theirs.unmapped:
+        if name not in ours.unmapped or other.settings.get(name) != source.settings.get(name):
+            sentence = f"The sources were not all saved with the same {name[:80]!r}, which may change the model."
+            gaps.append(Gap(name[:80], sentence))
+    return gaps
 
 
 def differences(one: Arch, other: Arch, free: Iterable[str] = ()) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.edits.fill import require_filled
 from reshard.formats.edits.layers import cut
 from reshard.formats.edits.settings import with_settings
 from reshard.formats.edits.vocabulary import resized
@@ -19,6 +20,7 @@ class Edits(NamedTuple):
 
     def apply(self, source: Checkpoint) -> Checkpoint:
         source = cut(source, self.layers) if self.layers else source
+        require_filled(source)
         source = resized(source, self.vocab_size) if self.vocab_size else source
         source = with_settings(source, self.set) if self.set else source
         given = {name: value for name, value in self._asdict().items() if value}

@@ -5,7 +5,8 @@ import dataclasses
 from reshard.errors import InputError, some
 from reshard.formats.checkpoint import Checkpoint, Description, Overlay
 from reshard.formats.describe import with_mtp
-from reshard.formats.edits.common import expressing, require_family, restated
+from reshard.formats.edits.common import expressing, foreign_gaps, require_family, restated
+from reshard.formats.edits.state import with_stale_state
 from reshard.formats.side_files import CONFIG
 from reshard.formats.stored import TOWER
 from reshard.formats.tokenizer_files import overlaid
@@ -30,13 +31,13 @@ def filled(source: Checkpoint, base: Checkpoint) -> Checkpoint:
     if model.arch.vision and not base.model.arch.vision and not any(n.startswith(TOWER) for n in source.tensors):
         raise InputError(f"Neither {source.store.url} nor --fill-from has the vision tower. Give the whole model.")
     if not missing:
-        return dataclasses.replace(
-            source, warnings=[*source.warnings, "--fill-from has nothing that the source lacks."]
-        )
+        # Another source of an average may still lack something, so `require_filled` decides.
+        return dataclasses.replace(source, overlays=source.overlays | {FILL_FROM: Overlay(base.store, base.files, ())})
     if base.updates:
         raise InputError(f"--fill-from {base.store.url} holds an adapter. {_REMEDY}")
     taken = {part: base.tensors[part] for name in missing for part in base.components(name)}
-    made = restated(source, model)
+    made = with_stale_state(restated(source, model), "The parts that --fill-from adds have none.")
+    made.gaps = [*source.gaps, *base.model.gaps, *foreign_gaps(source, base)]
     alike = (
         base.format == source.format == "hf" and model.family.prefixes[0].body == source.model.family.prefixes[0].body
     )
@@ -52,11 +53,25 @@ def filled(source: Checkpoint, base: Checkpoint) -> Checkpoint:
     )
 
 
+def require_filled(checkpoint: Checkpoint) -> None:
+    """Refuse a --fill-from that gives the result nothing."""
+    if FILL_FROM in checkpoint.overlays and not checkpoint.filled:
+        raise InputError(
+            "--fill-from has no MTP layer or vision tower that the source lacks and that this job keeps. Leave it out. "
+            "For its config and side files, give it as --like."
+        )
+
+
+def mtp_part(layer: int) -> str:
+    """An MTP layer's name in a result's `filled`."""
+    return f"MTP layer {layer}"
+
+
 def _part(name: str, model: Description) -> str:
     """The part of a model that a tensor is in, if training may leave that out."""
     first, second, *_ = [*name.split("."), ""]
     if first == "layers" and int(second) >= model.arch.layers:
-        return f"MTP layer {second}"
+        return mtp_part(int(second))
     return "vision tower" * name.startswith(TOWER)
 
 

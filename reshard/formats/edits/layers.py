@@ -7,18 +7,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from reshard.blocks import kinds
-from reshard.encodings.base import settings
-from reshard.errors import InputError, some
+from reshard.errors import InputError
 from reshard.families.unmapped import HARMLESS
-from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.describe import with_mtp
-from reshard.formats.edits.common import Config, expressing, renamed, require_family, restated, text_part
+from reshard.formats.edits.common import Config, expressing, has_own_code, require_family, restated, text_part
+from reshard.formats.edits.fill import mtp_part
+from reshard.formats.edits.renumbering import with_lists_renumbered, with_tensors_renumbered
 from reshard.formats.stored import MTP_DROPPED
 from reshard.formats.unmapped import setting_names
+from reshard.gaps import Gap
 from reshard.model import Arch, field_type, layer_tensors
 
-# In a logical name, a Hugging Face key or a pattern for one. A tower's layers are its own, and so are mtp.layers.
-_NUMBER = re.compile(r"^(?!.*(?:visi|visual|audio|mtp\\?\.layers|projector))(.*?\blayers\\?\.)([0-9]+)(?![0-9])")
 _OF_EXPERTS = [
     *("experts", "top_k", "expert_ffn", "shared_ffn", "shared_gate", "router_bias", "score_bias", "scoring"),
     *("normalise_top_k", "groups", "top_groups", "routed_scale", "moe.latent"),
@@ -35,9 +35,9 @@ def cut(source: Checkpoint, chosen: Sequence[int]) -> Checkpoint:
     if not own or mtp > arch.mtp_layers or [*chosen[len(own) :]] != [*range(arch.layers, arch.layers + mtp)]:
         more = f" Its MTP layers count on from {arch.layers}, and can follow in order." * bool(arch.mtp_layers)
         raise InputError(f"--layers must name some of the layers 0 to {arch.layers - 1} of {source.store.url}.{more}")
-    if orphans := [n for field in _fields(arch, "FOLLOWERS") for n in own[:1] if n in arch.get(field)]:
-        raise InputError(f"Layer {orphans[0]} reuses what an earlier one computes, so --layers cannot start with it.")
-    model = with_mtp(model, mtp)
+    _require_same_numbers(model, own)
+    _require_leaders(arch, own)
+    model = with_mtp(with_lists_renumbered(source, numbers).model, mtp)
     wanted = model.arch.replace(_renumbered(arch, own))
     # A config may have no place for what no layer uses.
     idle = ["window"] * (not wanted.window_layers) + _OF_EXPERTS * (not wanted.moe_layers) + ["mtp.mlp"] * (not mtp)
@@ -47,24 +47,70 @@ def cut(source: Checkpoint, chosen: Sequence[int]) -> Checkpoint:
             f"No {model.family.model_type} config describes these --layers. {why or 'Their shapes would change.'} "
             "Choose layers that keep the model's pattern."
         )
-    files = model.side_files if settings(config) == settings(model.config) else model.side_files.unvouched()
     read = model.family.read(config)
-    unmapped = read.unmapped
-    model = model._replace(
-        arch=wanted.replace({name: read.get(name) for name in (*idle, "unmapped")}), config=config, side_files=files
-    )
-    doubtful = [name for name, value in unmapped.items() if "layer" in name and value == arch.unmapped.get(name)]
-    notes = [f"--layers left {setting_names(doubtful)} in the config, which reshard does not know."] * bool(doubtful)
-    taken = [name for name, value in unmapped.items() if value != arch.unmapped.get(name, value)]
-    if taken:
-        notes.append(f"--layers cut {setting_names(taken)} as if by layer, though reshard does not know it. Check it.")
-    left = [f"layers.{number}" for number in range(len(arch.stack)) if number not in numbers]
+    model = model._replace(arch=wanted.replace({name: read.get(name) for name in (*idle, "unmapped")}), config=config)
+    left = [number for number in range(len(arch.stack)) if number not in numbers]
     dropped = {
-        "layers that --layers leaves out": left[: arch.layers - len(own)],
-        MTP_DROPPED: left[arch.layers - len(own) :],
+        "layers that --layers leaves out": [f"layers.{number}" for number in left if number < arch.layers],
+        MTP_DROPPED: [f"layers.{number}" for number in left if number >= arch.layers],
     }
-    made = restated(renamed(source, lambda name: _renamed(name, numbers)), model, *notes)
-    return dataclasses.replace(made, dropped=made.dropped | {rule: keys for rule, keys in dropped.items() if keys})
+    made = restated(with_tensors_renumbered(source, numbers), model)
+    made.dropped = made.dropped | {rule: keys for rule, keys in dropped.items() if keys}
+    made.filled = [part for part in made.filled if part not in map(mtp_part, left)]
+    return made if len(own) == arch.layers else _with_doubts(made, arch)
+
+
+def _require_same_numbers(model: Description, own: list[int]) -> None:
+    numbered = model.family.numbered
+    if numbered is None:
+        return
+    count = numbered.count(model.arch)
+    for new, old in enumerate(own[:count]):
+        if new != old:
+            remedy = "" if count >= model.arch.layers else f", up to layer {count - 1}"
+            raise InputError(
+                f"--layers would make layer {old} layer {new}, where it would compute something else: in "
+                f"{model.family.model_type}, {numbered.why}. Keep layers from 0 on with none left out{remedy}."
+            )
+
+
+def _require_leaders(arch: Arch, own: list[int]) -> None:
+    """A follower reuses what the nearest earlier layer that is no follower has computed."""
+    for field in _fields(arch, "FOLLOWERS"):
+        followers = arch.get(field)
+        kind = kinds()[field.partition(".")[0]]
+        for number in own:
+            if number not in followers or not any(isinstance(block, kind) for block in arch.stack[number]):
+                continue
+            leader = max(earlier for earlier in range(number) if earlier not in followers)
+            if leader not in own:
+                raise InputError(
+                    f"Layer {number} reuses what layer {leader} computes for {kind.title}, and --layers leaves that "
+                    f"out. Keep layer {leader} too, or leave out layer {number}."
+                )
+
+
+def _with_doubts(made: Checkpoint, whole: Arch) -> Checkpoint:
+    """Tell of the settings that reshard does not know, and that may go by layer. Only one that is read is a gap."""
+    unknown = made.model.arch.unmapped
+    left = [name for name, value in unknown.items() if "layer" in name and value == whole.unmapped.get(name)]
+    taken = [name for name, value in unknown.items() if value != whole.unmapped.get(name, value)]
+    gaps = []
+    notes = []
+    if has_own_code(made.model):
+        for name in left + taken:
+            gaps.append(Gap(name[:80], f"--layers cannot tell if the model's own code reads {name[:80]!r} by layer."))
+    else:
+        if left:
+            notes.append(f"--layers left {setting_names(left)} in the config. transformers ignores it.")
+        if taken:
+            notes.append(f"--layers cut {setting_names(taken)} as if by layer. transformers ignores it.")
+    if "auto_map" in unknown:
+        gaps.append(Gap("auto_map", "--layers cannot tell if the model's own code goes by a layer's number."))
+    for name in made.model.origin.unmapped:
+        if "layer" in name or isinstance(made.settings.get(name), list):
+            gaps.append(Gap(name[:80], f"The checkpoint was saved with {name[:80]!r}, which --layers cannot follow."))
+    return dataclasses.replace(made, gaps=[*made.gaps, *gaps], warnings=[*made.warnings, *notes])
 
 
 def _fields(arch: Arch, trait: str) -> list[str]:
@@ -102,31 +148,4 @@ def _cut_config(config: Config, arch: Arch, own: list[int], numbers: dict[int, i
                 part[key] = len(own)
             elif key in ("first_k_dense_replace", "num_hash_layers") and type(value) is int:  # engines go by these
                 part[key] = sum(old < value for old in own)
-            elif key == "quantization_config":
-                part[key] = _modules(value, numbers)
     return config
-
-
-def _modules(value: Any, numbers: dict[int, int]) -> Any:
-    """A quantisation's settings, with the modules that they list renumbered."""
-    if isinstance(value, dict):
-        return {new: _modules(inner, numbers) for key, inner in value.items() if (new := _renamed(key, numbers))}
-    if not isinstance(value, list):
-        return value
-    if ranged := [
-        n for n in value if isinstance(n, str) and re.search(r"layers\\?\.([0-9]*[(\[](\?:)?[0-9]|[0-9]+[*?])", n)
-    ]:
-        raise InputError(
-            f"--layers cannot renumber the pattern {some(ranged)} of the quantisation. Convert with --dtype bf16 first."
-        )
-    return [
-        _renamed(n, numbers) if isinstance(n, str) else n
-        for n in value
-        if not isinstance(n, str) or _renamed(n, numbers)
-    ]
-
-
-def _renamed(name: str, numbers: dict[int, int]) -> str | None:
-    if not (found := _NUMBER.match(name)):
-        return name
-    return f"{found[1]}{numbers[int(found[2])]}{name[found.end() :]}" if int(found[2]) in numbers else None

@@ -7,13 +7,24 @@ from typing import Any
 
 from reshard.errors import InputError, some
 from reshard.families.fields import MTP_KEY
-from reshard.families.unmapped import HARMLESS, dotted
-from reshard.formats.checkpoint import Checkpoint
-from reshard.formats.edits.common import Config, differences, require_family, restated, text_part
-from reshard.model import STORAGE_ONLY, logical_tensors
+from reshard.families.unmapped import HARMLESS
+from reshard.formats.checkpoint import Checkpoint, Description
+from reshard.formats.describe import TEXT_PARTS
+from reshard.formats.edits import allowed, generation
+from reshard.formats.edits.common import (
+    Config,
+    differences,
+    flattened,
+    has_own_code,
+    require_family,
+    restated,
+    text_part,
+)
+from reshard.model import STORAGE_ONLY, Arch, logical_tensors
 
-_OLD_ROPE, _NEW_ROPE = "rope_scaling", "rope_parameters"  # transformers 4's and 5's
+_OLD_ROPE, _NEW_ROPE = allowed.ROPE_OBJECTS
 _OF_ROPE = ("rope_theta", "partial_rotary_factor")
+_OUTLAST_A_SCALING = (*_OF_ROPE, "mrope_section", "mrope_interleaved")
 _OF_THE_TENSORS = {
     "vocab_size": " Use --vocab-size.",
     "num_hidden_layers": " Use --layers.",
@@ -24,40 +35,168 @@ _OF_THE_TENSORS = {
     ),
 }
 _CUTS = ("heads", "kv_heads", "head_dim", "rope_dim", "v_dim", "tied")  # these can change the meaning of equal shapes
+# A tower's other settings decide how its tensors are cut, or how many tokens an image becomes.
+_FREE_IN_A_TOWER = ("_eps", "_act", "_activation", "rope_theta")
 
 
-def with_settings(source: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint:
+def with_settings(source: Checkpoint, given: Mapping[str, Any]) -> Checkpoint:
     require_family(source, "--set")
-    model, config = source.model, copy.deepcopy(source.model.config)
-    for key, value in settings.items():
-        before = copy.deepcopy(config)
-        _set(config, key, value)
-        if config != before and (fixed := next((word for word in key.split(".") if word in _OF_THE_TENSORS), None)):
-            raise InputError(
-                f"--set {key} would change what the tensors are, which no setting can.{_OF_THE_TENSORS[fixed]}"
-            )
+    model = source.model
+    old = model.family.read(model.config)
+    settings = {name: _checked(model, old, name, value) for name, value in given.items()}
+    config = _edited(model.config, settings)
     try:
-        old, new = model.family.read(model.config), model.family.read(config)
+        new = model.family.read(config)
     except InputError as error:
         raise InputError(f"With --set {', '.join(settings)}, {error}") from error
-    if unknown := [key for key in new.unmapped if key not in old.unmapped]:
-        known = {*dotted(text_part(model.config)), *(key.rpartition(".")[2] for key in model.family.write(old))}
-        near = difflib.get_close_matches(unknown[0].rpartition(".")[2], sorted(known), 1)
-        raise InputError(
-            f"--set names {some(unknown)}, which a {model.family.model_type} model does not read. "
-            + (f"Is it {near[0]}?" if near else "Check the spelling.")
-        )
+    _require_known(model, old, [key for key in new.unmapped if key not in old.unmapped])
     changed = differences(new, old)
     if logical_tensors(old) != logical_tensors(new) or {*changed} & {*_CUTS}:
         raise InputError(f"--set {', '.join(settings)} would change the shapes of tensors, which no setting can.")
+    _require_same_image_tokens(old, new)
+    allowed.require_no_new_conflict(
+        model._replace(arch=old), model._replace(arch=new, config=config), f"--set {', '.join(settings)}"
+    )
+    for name in settings:
+        _require_effect(model, settings, name, new)
     # What only the checkpoint shows still outranks the config.
     kept = {
         name: model.arch.get(name) for name in ("mtp_layers", "rope_fraction", *STORAGE_ONLY) if name not in changed
     }
-    meant = [key for key in settings if key.rpartition(".")[2] not in HARMLESS]
-    idle = meant and not changed and config != model.config and new.unmapped == old.unmapped
-    notes = [f"--set {', '.join(meant)} changes nothing that the model computes: another key outranks it."] * bool(idle)
-    return restated(source, model._replace(arch=new.replace(kept), config=config), *notes, reshaped=False)
+    model = model._replace(arch=new.replace(kept), config=config)
+    for_generation = {key: value for name, value in settings.items() if (key := _generation_key(name))}
+    if for_generation:
+        model = generation.with_generation(model, for_generation)
+    return restated(source, model)
+
+
+def _last(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _generation_key(name: str) -> str | None:
+    """The key of generation_config.json that a setting is, if it is one."""
+    part, _, key = name.rpartition(".")
+    return key if part in ("", *TEXT_PARTS) and key in generation.KEYS else None
+
+
+def _is_scaling(name: str, value: Any) -> bool:
+    """Whether a setting is a whole RoPE scaling, of the model or of one kind of layer."""
+    path = name.split(".")
+    return path[-1] in allowed.ROPE_OBJECTS or (
+        isinstance(value, dict) and not {*path}.isdisjoint(allowed.ROPE_OBJECTS)
+    )
+
+
+def _held(config: Config, name: str) -> list[Any]:
+    """The values that a config has for this setting, the language model's first."""
+    found = []
+    for part in (text_part(config), config):
+        value: Any = part
+        for key in name.split("."):
+            if not isinstance(value, dict) or key not in value:
+                break
+            value = value[key]
+        else:
+            found.append(value)
+    return found
+
+
+def _written(model: Description, arch: Arch, name: str) -> list[Any]:
+    """The values that the family would write under this setting's last name."""
+    config = model.family.write(arch)
+    return [value for path, value in (config | flattened(config)).items() if _last(path) == _last(name)]
+
+
+def _checked(model: Description, old: Arch, name: str, value: Any) -> Any:
+    held = _held(model.config, name)
+    if held and all(one == value and type(one) is type(value) for one in held) and not _generation_key(name):
+        return value
+    for word in name.split("."):
+        if word in _OF_THE_TENSORS:
+            raise InputError(
+                f"--set {name} would change what the tensors are, which no setting can.{_OF_THE_TENSORS[word]}"
+            )
+    if name in (*TEXT_PARTS, "vision_config"):
+        raise InputError(f"--set takes the keys of {name} one at a time, as in {name}.KEY=VALUE.")
+    if _is_scaling(name, value):
+        return allowed.checked(name, value, None, old.vocab)
+    examples = [one for one in (*held, *_written(model, old, name)) if one is not None]
+    usual = examples[0] if examples else None
+    # An older config may have a whole number for a key that takes any.
+    if type(usual) is int and type(value) is float and float in map(type, examples):
+        usual = float(usual)
+    return allowed.checked(name, value, usual, old.vocab)
+
+
+def _edited(config: Config, settings: Mapping[str, Any]) -> Config:
+    config = copy.deepcopy(config)
+    for name, value in settings.items():
+        key = _generation_key(name)
+        if key is None:
+            _set(config, name, copy.deepcopy(value))
+        elif key in generation.IN_BOTH_FILES or _held(config, key):
+            _set(config, key, value)  # in both parts, since the outer one outranks the language model's
+    return config
+
+
+def _require_known(model: Description, old: Arch, unknown: list[str]) -> None:
+    if not unknown:
+        return
+    paths = [*flattened(text_part(model.config)), *model.family.write(old), *generation.KEYS]
+    known = {_last(path) for path in paths} - {_last(unknown[0])}
+    near = difflib.get_close_matches(_last(unknown[0]), sorted(known), 1)
+    remedy = f"Is it {near[0]}?" if near else "Check the spelling."
+    raise InputError(f"--set names {some(unknown)}, which a {model.family.model_type} model does not read. {remedy}")
+
+
+def _require_same_image_tokens(old: Arch, new: Arch) -> None:
+    before = flattened(old.image_settings)
+    after = flattened(new.image_settings)
+    if old.vision and new.vision and old.vision != new.vision:
+        before |= vars(old.vision)
+        after |= vars(new.vision)
+    for key in before | after:
+        if before.get(key) != after.get(key) and not key.endswith(_FREE_IN_A_TOWER):
+            raise InputError(
+                f"--set would change {key}, which the weights of the vision tower and the processor depend on. "
+                "Of the settings for images it takes only epsilons, activations and RoPE's base."
+            )
+
+
+def _require_effect(model: Description, settings: Mapping[str, Any], name: str, new: Arch) -> None:
+    """Refuse a setting that nothing would read."""
+    key = _last(name)
+    value = settings[name]
+    if _generation_key(name) or _is_scaling(name, value) or value in _written(model, new, name):
+        return
+    held = _held(model.config, name)
+    if held and all(one == value for one in held):
+        return
+    if _changes_the_model(model, settings, name, new):
+        return
+    if key in allowed.OF_EVERY_MODEL or (key in allowed.OF_EXPERTS and new.moe_layers):
+        return
+    # These are read by something other than the model's mathematics. The config shows that this family has them.
+    if held and key in HARMLESS and key != "max_window_layers" and (allowed.has_rule(key) or None not in held):
+        return
+    is_unknown = any(path == name or path.endswith(f".{name}") for path in new.unmapped)
+    if is_unknown and has_own_code(model):
+        return
+    if is_unknown or (not held and key in HARMLESS):
+        _require_known(model, new, [name])
+    raise InputError(
+        f"--set {name} would change nothing that the model computes: another key outranks it, or "
+        f"{model.family.model_type} ignores it. Set that other key too, or leave this one out."
+    )
+
+
+def _changes_the_model(model: Description, settings: Mapping[str, Any], name: str, new: Arch) -> bool:
+    others = {other: value for other, value in settings.items() if other != name}
+    try:
+        return bool(differences(new, model.family.read(_edited(model.config, others))))
+    except InputError:  # the others need it
+        return True
 
 
 def _set(config: Config, key: str, value: Any) -> None:
@@ -87,12 +226,19 @@ def _set_rope(config: Config, first: str, rest: list[str], value: Any) -> None:
     if not path and not isinstance(value, dict | None):
         raise InputError(f"--set {first} takes a JSON object, or null.")
     if not path:
-        own = {key: held[key] for key in _OF_ROPE if key in held}
-        config[name] = own | (value or {"rope_type": "default"}) if own else value
+        config[name] = _rescaled(held, value)
+    elif len(path) == 1 and path[0] in kinds:
+        held[path[0]] = _rescaled(held[path[0]], value)
     elif path[0] not in _OF_ROPE or name == _NEW_ROPE or path[0] in held:
         _put(config, [name, *path], value)
     if path and path[0] in _OF_ROPE and (name == _OLD_ROPE or path[0] in config):
         _put(config, path, value)
+
+
+def _rescaled(held: Config, scaling: Config | None) -> Config | None:
+    """A new scaling replaces the old, and leaves the rest of RoPE's settings."""
+    own = {key: held[key] for key in _OUTLAST_A_SCALING if key in held}
+    return own | (scaling or {"rope_type": "default"}) if own else scaling
 
 
 def _put(config: Config, path: list[str], value: Any) -> None:

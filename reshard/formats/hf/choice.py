@@ -15,6 +15,7 @@ from reshard.encodings.modelopt import SIDE_FILE
 from reshard.errors import InputError, some
 from reshard.families.family import Fused
 from reshard.formats.checkpoint import Checkpoint, Description
+from reshard.formats.edits.renumbering import with_lists_renumbered, with_tensors_renumbered
 from reshard.formats.format import Quantisation
 from reshard.formats.hf.entries import Entry, as_spelt, entries, other_entries
 from reshard.formats.hf.files import read_arrays
@@ -78,6 +79,7 @@ def _like(source: Checkpoint, keep_plain: Sequence[str]) -> Quantisation:
         raise InputError("--dtype like follows the headers of --like. Give that a Hugging Face model with its weights.")
     model, arrays = source.model, read_arrays(like.store, like.files)
     family = as_spelt(oriented(like.model, arrays), like.model.arch, lambda: arrays, always=True)
+    like = _with_layers_of(source, like)
     held, known = list(entries(family, model.arch)), weights(model.arch)
     chosen = {name: kind for name, kind in like.quantised.items() if name in known}
     before = {*chosen}
@@ -96,6 +98,17 @@ def _like(source: Checkpoint, keep_plain: Sequence[str]) -> Quantisation:
     dtypes = {name: like.tensors[name].dtype for name in known if name in like.tensors and name not in like.encodings}
     model = model._replace(family=family, config=config, side_files=model.side_files.unvouched().vouched_by(files))
     return Quantisation(model, chosen, dtypes, scales, warnings)
+
+
+def _with_layers_of(source: Checkpoint, release: Checkpoint) -> Checkpoint:
+    """The release with only the layers that the source has, under the numbers that they have there."""
+    if chosen := source.edits.get("layers"):
+        numbers = {old: new for new, old in enumerate(chosen)}
+        return with_tensors_renumbered(with_lists_renumbered(release, numbers), numbers)
+    count = len(source.model.arch.stack)
+    if count < len(release.model.arch.stack):  # the source lacks its MTP layers
+        return with_tensors_renumbered(release, {number: number for number in range(count)})
+    return release
 
 
 def _one_by_one(model: Description) -> Description:
