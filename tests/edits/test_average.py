@@ -142,3 +142,10 @@ def test_a_setting_that_one_source_was_saved_with_must_be_accepted(order, to, tm
     with pytest.raises(InputError, match="--accept acme_gain"):
         reshard.average(sources, tmp_path / "out", to)
     assert reshard.average(sources, tmp_path / "out", to, accept="acme_gain").accepted == ["acme_gain"]
+
+
+def test_runs_with_other_mup_factors_are_refused(tmp_path):
+    reshard.convert(source := tiny.save(tmp_path / "hf", "llama"), tmp_path / "run", "megatron")
+    run = runs.edit_args(tmp_path / "run", use_mup=True, mup_embedding_mult=2.0)
+    with pytest.raises(InputError, match="different architectures"):
+        reshard.plan([source, run], "hf")

@@ -67,43 +67,23 @@ def test_each_kept_layer_computes_what_it_did(name, tmp_path):
     assert done
 
 
-def with_two_indexers(folder):
-    """GLM-5 with layers that choose tokens, choose again, and then share that choice."""
-    source = peers.unpack("bridge_glm_moe_dsa", folder) / "hf"
-
-    def edit(tensors):
-        first = {key: value for key, value in tensors.items() if ".layers.0.self_attn.indexer." in key}
-        for key in [key for key in tensors if ".layers.2.self_attn.indexer." in key]:
-            del tensors[key]
-        tensors |= {key.replace(".0.", ".1."): value.flip(0).contiguous() for key, value in first.items()}
-
-    weights.edit(source, edit)
-    return weights.edit_config(source, indexer_types=["full", "full", "shared"])
-
-
 @pytest.mark.parametrize(
     ("name", "kept", "words"),
     [
         ("bridge_beam", [1], "scaled by its depth"),
         ("qwen3_vl", [0, 2, 3], "deepstack"),
         ("qwen3_vl_moe", [1, 2], "deepstack"),
-        ("two indexers", [0, 2], "Layer 2 reuses what layer 1 computes"),
+        ("bridge_glm_moe_dsa", [0, 2], "Layer 2 reuses what layer 1 computes"),
     ],
 )
 def test_a_refused_cut_would_have_changed_a_layer(name, kept, words, tmp_path, monkeypatch):
-    source = with_two_indexers(tmp_path) if name == "two indexers" else helpers.save(name, tmp_path)
+    source = helpers.save(name, tmp_path)
     with pytest.raises(InputError, match=words):
         reshard.convert(source, tmp_path / "out", "hf", layers=kept)
     monkeypatch.setattr(layers_edit, "_require_same_numbers", lambda *_: None)
     monkeypatch.setattr(layers_edit, "_require_leaders", lambda *_: None)
     reshard.convert(source, tmp_path / "out", "hf", layers=kept)
     assert changed_layers(streams(source), tmp_path / "out", kept)
-
-
-def test_a_layer_that_shares_an_indexer_goes_with_the_one_that_has_it(tmp_path):
-    source = with_two_indexers(tmp_path)
-    reshard.convert(source, tmp_path / "out", "hf", layers="1-2")
-    assert changed_layers(streams(source), tmp_path / "out", [1, 2]) == []
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_every_newer_family_is_cut_or_refused(name, tmp_path):
         loaded = peers.model(tmp_path / str(number)).state_dict()
         weights.assert_same(loaded, cut(peers.model(source).state_dict(), kept))
         done += 1
-    assert done >= 2
+    assert done >= (1 if name == "bridge_glm_moe_dsa" else 2)  # its last layer needs the one before it
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,12 @@ from reshard.errors import InputError, some
 from reshard.families.rope import depends_on_context
 from reshard.families.unmapped import HARMLESS
 from reshard.formats.checkpoint import Checkpoint, Overlay
-from reshard.formats.edits.common import differences, flattened, foreign_gaps, has_own_code, renamed, restated
+from reshard.formats.edits.common import differences, flattened, foreign_gaps, renamed, restated
 from reshard.formats.edits.state import with_stale_state
 from reshard.formats.stored import ACTIVATION
 from reshard.formats.tokenizer_files import first_disagreement
 from reshard.formats.tokens import token_count, token_ids
-from reshard.formats.unmapped import setting_names
+from reshard.formats.unmapped import heeded_keys, setting_names
 from reshard.gaps import Gap
 from reshard.model import matrix, weights
 from reshard.ops.average import Mean
@@ -51,15 +51,12 @@ def averaged(sources: Sequence[Checkpoint], shares: Sequence[float]) -> Checkpoi
         notes += [warning for warning in other.warnings if other.store.url in warning]
         made.gaps = [*made.gaps, *other.all_gaps, *foreign_gaps(first, other), *foreign_gaps(other, first)]
         made.gaps += _lost_tokens(first, other)
-        unknown = _differing_unknown_keys(first, other)
-        if first.model.family_name is None or has_own_code(first.model) or has_own_code(other.model):
-            made.gaps += [
-                Gap(key[:80], f"The sources' configs differ in {key[:80]!r}, which their model code may read.")
-                for key in unknown
-            ]
-        elif unknown:
+        heeded, ignored = _differing_unknown_keys(first, other)
+        for key in heeded:
+            made.gaps.append(Gap(key[:80], f"The sources' configs differ in {key[:80]!r}, which may change the model."))
+        if ignored:
             notes.append(
-                f"The sources differ in {setting_names(unknown)}, which transformers ignores. The first's is kept."
+                f"The sources differ in {setting_names(ignored)}, which transformers ignores. The first's is kept."
             )
     made.unrunnable = "a mean of checkpoints is no model that transformers or Megatron has in its files"
     return with_stale_state(restated(made, made.model, *notes), "It belongs to one source's weights, not to the mean.")
@@ -92,17 +89,18 @@ def _lost_tokens(first: Checkpoint, other: Checkpoint) -> list[Gap]:
     return [Gap("added_tokens", sentence)]
 
 
-def _differing_unknown_keys(first: Checkpoint, other: Checkpoint) -> list[str]:
+def _differing_unknown_keys(first: Checkpoint, other: Checkpoint) -> tuple[list[str], list[str]]:
+    """Those that the model may read, and those that it does not."""
     if first.model.family_name is None:
         ours = flattened(first.model.config)
         theirs = flattened(other.model.config)
         keys = [key for key in ours | theirs if HARMLESS.isdisjoint(key.split("."))]
-        return [key for key in keys if ours.get(key) != theirs.get(key)]
+        return [key for key in keys if ours.get(key) != theirs.get(key)], []
     ours = dict(first.model.arch.unmapped)
     theirs = dict(other.model.arch.unmapped)
-    own_code = has_own_code(first.model) or has_own_code(other.model)
-    keys = [key for key in ours | theirs if own_code or (key in ours and key in theirs)]
-    return [key for key in keys if ours.get(key) != theirs.get(key)]
+    differing = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    heeded = [key for key in differing if key in heeded_keys(first.model) or key in heeded_keys(other.model)]
+    return heeded, [key for key in differing if key not in heeded and key in ours and key in theirs]
 
 
 def _join(made: Checkpoint, other: Checkpoint, name: str) -> None:
@@ -132,6 +130,8 @@ def _require_alike(first: Checkpoint, other: Checkpoint) -> None:
     free = [] if depends_on_context(one.rope_scaling) else ["max_positions"]
     odd = [f"{n} ({one.get(n)!r:.60} and {two.get(n)!r:.60})" for n in differences(one, two, free)]
     odd += [repr(key) for key in keys[0] | keys[1] if keys[0].get(key) != keys[1].get(key)]
+    if first.model.origin.factors != other.model.origin.factors:
+        odd.append("muP's factors")
     if odd or (not one.layers and first.model.config.get("model_type") != other.model.config.get("model_type")):
         remedy = (
             "Give --mtp drop."

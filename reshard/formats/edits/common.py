@@ -87,11 +87,6 @@ def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def has_own_code(model: Description) -> bool:
-    """Whether a key that transformers' class ignores may still be read, by code that comes with the model."""
-    return bool(model.config.get("auto_map"))
-
-
 def text_part(config: Config) -> Config:
     return next((config[key] for key in TEXT_PARTS if isinstance(config.get(key), dict)), config)
 

@@ -10,6 +10,7 @@ from reshard.formats.edits.state import with_stale_state
 from reshard.formats.side_files import CONFIG
 from reshard.formats.stored import TOWER
 from reshard.formats.tokenizer_files import overlaid
+from reshard.gaps import Gap
 from reshard.model import STORAGE_ONLY, logical_tensors
 
 FILL_FROM = "fill-from"  # the name of its store
@@ -38,6 +39,8 @@ def filled(source: Checkpoint, base: Checkpoint) -> Checkpoint:
     taken = {part: base.tensors[part] for name in missing for part in base.components(name)}
     made = with_stale_state(restated(source, model), "The parts that --fill-from adds have none.")
     made.gaps = [*source.gaps, *base.model.gaps, *foreign_gaps(source, base)]
+    if base.model.origin.factors != source.model.origin.factors:
+        made.gaps.append(Gap("use_mup", "The parts from --fill-from were made with other muP factors than the source."))
     alike = (
         base.format == source.format == "hf" and model.family.prefixes[0].body == source.model.family.prefixes[0].body
     )

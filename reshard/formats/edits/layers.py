@@ -11,11 +11,11 @@ from reshard.errors import InputError
 from reshard.families.unmapped import HARMLESS
 from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.describe import with_mtp
-from reshard.formats.edits.common import Config, expressing, has_own_code, require_family, restated, text_part
+from reshard.formats.edits.common import Config, expressing, require_family, restated, text_part
 from reshard.formats.edits.fill import mtp_part
 from reshard.formats.edits.renumbering import with_lists_renumbered, with_tensors_renumbered
 from reshard.formats.stored import MTP_DROPPED
-from reshard.formats.unmapped import setting_names
+from reshard.formats.unmapped import heeded_keys, setting_names
 from reshard.gaps import Gap
 from reshard.model import Arch, field_type, layer_tensors
 
@@ -95,16 +95,17 @@ def _with_doubts(made: Checkpoint, whole: Arch) -> Checkpoint:
     unknown = made.model.arch.unmapped
     left = [name for name, value in unknown.items() if "layer" in name and value == whole.unmapped.get(name)]
     taken = [name for name, value in unknown.items() if value != whole.unmapped.get(name, value)]
-    gaps = []
+    heeded = heeded_keys(made.model)
+    gaps = [
+        Gap(name[:80], f"--layers cannot tell if the model reads {name[:80]!r} by layer.")
+        for name in left + taken
+        if name in heeded
+    ]
     notes = []
-    if has_own_code(made.model):
-        for name in left + taken:
-            gaps.append(Gap(name[:80], f"--layers cannot tell if the model's own code reads {name[:80]!r} by layer."))
-    else:
-        if left:
-            notes.append(f"--layers left {setting_names(left)} in the config. transformers ignores it.")
-        if taken:
-            notes.append(f"--layers cut {setting_names(taken)} as if by layer. transformers ignores it.")
+    if ignored := [name for name in left if name not in heeded]:
+        notes.append(f"--layers left {setting_names(ignored)} in the config. transformers ignores it.")
+    if ignored := [name for name in taken if name not in heeded]:
+        notes.append(f"--layers cut {setting_names(ignored)} as if by layer. transformers ignores it.")
     if "auto_map" in unknown:
         gaps.append(Gap("auto_map", "--layers cannot tell if the model's own code goes by a layer's number."))
     for name in made.model.origin.unmapped:

@@ -15,11 +15,11 @@ from reshard.formats.edits.common import (
     Config,
     differences,
     flattened,
-    has_own_code,
     require_family,
     restated,
     text_part,
 )
+from reshard.formats.unmapped import heeded_keys
 from reshard.model import STORAGE_ONLY, Arch, logical_tensors
 
 _OLD_ROPE, _NEW_ROPE = allowed.ROPE_OBJECTS
@@ -82,10 +82,10 @@ def _generation_key(name: str) -> str | None:
 
 def _is_scaling(name: str, value: Any) -> bool:
     """Whether a setting is a whole RoPE scaling, of the model or of one kind of layer."""
-    path = name.split(".")
-    return path[-1] in allowed.ROPE_OBJECTS or (
-        isinstance(value, dict) and not {*path}.isdisjoint(allowed.ROPE_OBJECTS)
-    )
+    *outer, last = name.split(".")
+    if last in allowed.ROPE_OBJECTS:
+        return True
+    return isinstance(value, dict) and any(key in allowed.ROPE_OBJECTS for key in outer)
 
 
 def _held(config: Config, name: str) -> list[Any]:
@@ -180,10 +180,10 @@ def _require_effect(model: Description, settings: Mapping[str, Any], name: str, 
     # These are read by something other than the model's mathematics. The config shows that this family has them.
     if held and key in HARMLESS and key != "max_window_layers" and (allowed.has_rule(key) or None not in held):
         return
-    is_unknown = any(path == name or path.endswith(f".{name}") for path in new.unmapped)
-    if is_unknown and has_own_code(model):
+    unknown = [path for path in new.unmapped if f".{path}".endswith(f".{name}")]
+    if any(path in heeded_keys(model) for path in unknown):
         return
-    if is_unknown or (not held and key in HARMLESS):
+    if unknown or (not held and key in HARMLESS):
         _require_known(model, new, [name])
     raise InputError(
         f"--set {name} would change nothing that the model computes: another key outranks it, or "
