@@ -5,36 +5,44 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
+from reshard import gaps
 from reshard.api.options import Options
+from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.formats.adapters.attach import ADAPTER
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.edits.fill import FILL_FROM
 from reshard.formats.hf.format import HF
 from reshard.formats.megatron import builds
+from reshard.formats.megatron.args.flags import flags
+from reshard.formats.megatron.args.gaps import computed_differently, rope_gaps
 from reshard.formats.megatron.args.loading import loading_args
 from reshard.formats.nanotron.read import ROPE_OVERRIDE
+from reshard.formats.record import record_of
 from reshard.formats.registry import FORMATS, running_layout
 from reshard.formats.target import WriteOptions
+from reshard.formats.unpublished import recorded_accepts
 from reshard.forward import check, preflight, sizing
+from reshard.forward.accepted import RULES
 from reshard.forward.device import missing_frameworks, require_frameworks
 from reshard.forward.estimate import estimate
 from reshard.forward.group import Capacity, Group
 from reshard.forward.local import LocalGroup
-from reshard.forward.request import Edits, Side
+from reshard.forward.mcore.saved import as_saved
+from reshard.forward.request import MEGATRON, Edits, Side
 from reshard.layout import Layout
-from reshard.loaders import LOADERS
+from reshard.loaders import CORE, LOADERS, SLIME, SWIFT, Build
 
 
-def side_of(checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
-    """The checkpoint at the layout asked for, or else as it was saved."""
+def side_of(checkpoint: Checkpoint, layout: Layout | None = None, loader: str | None = None) -> Side:
+    """The checkpoint at the layout and for the loader asked for, or else as it was saved."""
     if checkpoint.model.formats and not checkpoint.model.arch.layers:
         raise InputError(f"Only a model with a family can be run from Hugging Face. {checkpoint.model.formats.reason}")
     format, edits = HF.name if checkpoint.arrays else checkpoint.format, checkpoint.edits
     if edits and format != HF.name and not checkpoint.unrunnable:
-        flags = " and ".join(f"--{name.replace('_', '-')}" for name in edits)
+        named = " and ".join(f"--{name.replace('_', '-')}" for name in edits)
         raise InputError(
-            f"The forward check applies {flags} only to a model that transformers runs. Use --verify bytes, or export "
+            f"The forward check applies {named} only to a model that transformers runs. Use --verify bytes, or export "
             f"{checkpoint.store.url} with --to hf and edit that."
         )
     if checkpoint.unrunnable:
@@ -50,19 +58,47 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
             f"{LOADERS[build.loader].title} has. Use --verify bytes."
         )
     base = checkpoint.overlays.get(FILL_FROM)
+    args = loading_args(checkpoint, layout, build)
+    loader = loader or _recorded_loader(checkpoint) or build.loader
     return Side(
         format,
         checkpoint.store,
         layout,
         model.config,
         model.side_files,
-        loading_args(checkpoint, layout, build),
+        args,
         adapter=checkpoint.stores().get(ADAPTER),
         rope_interleaved=checkpoint.settings.get(ROPE_OVERRIDE),
         unmapped=model.origin.unmapped,
         arrays=checkpoint.arrays,
         edits=Edits(edits.get("layers", ()), "vocab_size" in edits, base and (base.store, base.config)),
+        flags=tuple(flags(args)) if _is_built_from_flags(checkpoint, loader) else None,
+        accepted=(*recorded_accepts(checkpoint.store), *_in_loaders_code(checkpoint, build._replace(loader=loader))),
     )
+
+
+def _recorded_loader(checkpoint: Checkpoint) -> str | None:
+    """The arguments name it only where loaders hold the tensors differently."""
+    loader = fields(record_of(checkpoint.store).get("options")).get("loader")
+    return loader if isinstance(loader, str) and loader in LOADERS else None
+
+
+def _in_loaders_code(checkpoint: Checkpoint, build: Build) -> list[str]:
+    """What megatron-core alone computes differently, and this loader mends in code that the check does not run."""
+    arch = checkpoint.model.arch
+    if build.loader == CORE or not arch.layers or not FORMATS[checkpoint.format].locating_args:
+        return []
+    own = gaps.names(computed_differently(arch, build))
+    mended = [gap for gap in computed_differently(arch, build._replace(loader=CORE)) if gap.name not in own]
+    if build.loader == SWIFT:
+        mended += rope_gaps(arch)
+    return gaps.names(mended)
+
+
+def _is_built_from_flags(checkpoint: Checkpoint, loader: str) -> bool:
+    """The other loaders build their model in code, and save no whole arguments or only their own."""
+    saved = checkpoint.settings
+    return loader in (CORE, SLIME) and "num_layers" in saved and "_target_" not in saved
 
 
 def require_forward(options: Options) -> None:
@@ -71,6 +107,10 @@ def require_forward(options: Options) -> None:
         raise InputError(
             "The forward check runs the source's own weights, not its master weights. Leave out --from-master, "
             "or check the bytes alone."
+        )
+    if gaps.is_accepted(gaps.NOT_FINITE, options.request.accept):
+        raise InputError(
+            f"The forward check cannot leave out {gaps.NOT_FINITE}, since NaN equals nothing. Use --verify bytes."
         )
     if options.executor != "ray":
         require_frameworks()
@@ -112,20 +152,43 @@ class ForwardCheck:
             self._kept[executor] = self._closing[0].enter_context(open_group(executor, self.log, device))
         return contextlib.nullcontext(self._kept[executor])
 
-    def require_checkable(self, source: Checkpoint, to: str, layout: Layout | None, converting: bool = False) -> None:
-        """Refuse, before any weight is read, what the check could not run.
+    def require_checkable(
+        self,
+        source: Checkpoint,
+        to: str,
+        layout: Layout | None,
+        converting: bool = False,
+        target: Checkpoint | None = None,
+    ) -> None:
+        """Refuse, before any weight is read, what the check could not run. `target` is given if it exists already.
 
         With `converting`, the source must also load and take the prompt. In `verify` the first is a finding, and B may
         have the tokenizer.
         """
-        a = side_of(source)
+        a = self._reference(source)
         preflight.require_checkable(a, to, self.prompt)
-        self.dry_run(a, self._as_written(source, a, to, layout), converting)
+        if target is None:
+            b = self._as_written(source, a, to, layout)
+        else:
+            b, _ = as_saved(self._accepting(side_of(target, layout)))
+            preflight.require_checkable(b, a.format, self.prompt)
+        self.dry_run(a, b, converting)
+
+    def _reference(self, checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
+        """What an export lost when it was made does not keep it from being checked against its own conversions."""
+        side = side_of(checkpoint, layout)
+        if side.format not in MEGATRON:
+            side = dataclasses.replace(side, accepted=tuple(name for name in side.accepted if name in RULES))
+        return self._accepting(side)
+
+    def _accepting(self, side: Side) -> Side:
+        asked = (name.replace("-", "_") for name in self.options.request.accept)
+        return dataclasses.replace(side, accepted=(*side.accepted, *asked))
 
     def estimate(
         self, source: Checkpoint, to: str, layout: Layout, written: int, values: int, capacity: Capacity
     ) -> dict[str, Any]:
-        a = side_of(source)
+        a = self._reference(source)
         preflight.require_checkable(a, to, self.prompt)
         sides = a, self._as_written(source, a, to, layout)
         return estimate(sides, (source.nbytes, written), values, self.dtype, capacity)
@@ -166,7 +229,8 @@ class ForwardCheck:
     def run(self, a: Checkpoint, b: Checkpoint, layout: Layout | None = None) -> dict[str, Any]:
         """Whether B computes what A does. The layout is B's, or A's where only A runs on ranks."""
         for_b = FORMATS[b.format].rank_table or not FORMATS[a.format].rank_table
-        return self.compare(side_of(a, None if for_b else layout), side_of(b, layout if for_b else None))
+        target = self._accepting(side_of(b, layout if for_b else None, self.options.request.writing.loader))
+        return self.compare(self._reference(a, None if for_b else layout), target)
 
     def compare(self, a: Side, b: Side) -> dict[str, Any]:
         """A difference is a result. docs/forward-check.md lists the keys."""

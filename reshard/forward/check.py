@@ -1,12 +1,13 @@
 """The forward check: which passes run, and in what order."""
 
+import dataclasses
 import time
 from collections.abc import Callable
 from typing import Any
 
 from reshard.dtypes import Values
 from reshard.errors import InputError
-from reshard.forward import layers, preflight, sizing, tolerance, unseen, vocabulary
+from reshard.forward import accepted, folding, layers, preflight, sizing, tolerance, unseen, vocabulary
 from reshard.forward.group import Group
 from reshard.forward.mcore.saved import as_saved
 from reshard.forward.records import Finding, Logits, Precision, Run
@@ -22,14 +23,20 @@ def check(
     group: Group, a: Side, b: Side, dtype: str, prompt: str | None, log: Callable[[str], None], whole_model: bool = True
 ) -> dict[str, Any]:
     """Compare b, run in `dtype`, with a, run in fp32."""
-    (a, a_notes), (b, b_notes) = as_saved(a), as_saved(b)
     preflight.require_checkable(a, b.format, prompt)
     preflight.require_checkable(b, a.format, prompt)
+    a, b = accepted.shared(a, b)
+    # A run that is only cut anew goes back to the script that saved it.
+    stock_modules = a.format not in MEGATRON and accepted.QUERY_RANK not in b.accepted
+    b = dataclasses.replace(b, is_target=True, stock_modules=stock_modules)
+    (a, a_notes), (b, b_notes) = as_saved(a), as_saved(b)
+    a, b = accepted.left_out(a, b), accepted.left_out(b, a)
     started, capacity = time.monotonic(), group.capacity()
     runs = sizing.plan_pair(a, b, dtype, capacity)
     session = Session(group, max(run.ranks * run.teams for run in runs), capacity.gpus > 0)
     out = Result(session.device, session.backend, dtype, session.first("prompt", (a, b), prompt))
     out.versions = session.first("versions")
+    out.left_out = list(b.accepted)
     out.warnings = session.warnings
     if session.warnings:
         out.unexercised.append("the Transformer Engine spec, since its import fails")
@@ -63,6 +70,9 @@ class _Checker:
         self._session, self._out, self._log = session, out, log
         used = vocabulary.ids_in_use(*sides)
         planned = [run._replace(ids_in_use=used) for run in runs]
+        self._folded = folding.is_folded(*sides)
+        if self._folded:
+            planned = [folding.watched(run, sides[0]) for run in planned]
         self._sides = dict(zip(("reference", "target"), zip(sides, planned, strict=True), strict=True))
         self._whole_runs: dict[str, Run] = {}
         self._shortfall: str | None = None
@@ -96,6 +106,8 @@ class _Checker:
         noises = {}
         if doubtful := tolerance.above_floor(errors):
             rounding = theirs.precision if a.adapter else _rounding(ours.precision, theirs.precision)
+            if self._folded:
+                rounding = folding.rounding(rounding, theirs.precision if a.format in MEGATRON else ours.precision)
             session.open(a, run._replace(dtype=out.dtype, rounding=rounding))
             noises = layers.replay(session, tape, doubtful, True, self._progress("Noise"))
         out.measures = list(tolerance.measures(errors, noises))

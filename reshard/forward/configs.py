@@ -12,6 +12,7 @@ IDLE_TOWER = ("qwen3_5", "qwen3_5_moe", "kimi_k25", "glm5_next", "llama4")  # on
 RENAMED = ("deepseek_v4", "glm5_next", "hy_v3", "nemotron_h")  # transformers renames their layers' tensors as it loads
 ZERO_CENTRED = ("qwen3_next", "qwen3_5")  # the starts of the types whose norms are so in transformers too
 OPENGVLAB = ("intern_vit_6b", "internvl_chat")
+LLAMA3_IN_MEGATRON = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 # OpenGVLab's fields: transformers' name for each, and OpenGVLab's default, which is not transformers'.
 _TOWER_FIELDS = {
     "qkv_bias": ("attention_bias", False),
@@ -65,6 +66,14 @@ def labels(config: Config) -> int:
 def language(config: Config) -> Config:
     """The language model's fields. Qwen2.5-VL's first releases keep them at the top."""
     return config.get("text_config") or config.get("llm_config") or config
+
+
+def with_language(config: Config, changes: Config) -> Config:
+    """The config with these fields of its language model changed."""
+    for part in ("text_config", "llm_config"):
+        if config.get(part):
+            return {**config, part: {**config[part], **changes}}
+    return {**config, **changes}
 
 
 def language_prefix(config: Config) -> str:

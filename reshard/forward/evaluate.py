@@ -3,11 +3,11 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from reshard.errors import InputError
-from reshard.forward import configs, data, sizing
+from reshard.forward import accepted, configs, data, sizing
 from reshard.forward.check import LOG_SECONDS
 from reshard.forward.group import Group
 from reshard.forward.mcore.saved import as_saved
@@ -67,6 +67,8 @@ def require_language_model(config: configs.Config, url: str) -> None:
 def evaluate(
     group: Group, side: Side, documents: list[data.Document], settings: Settings, log: Callable[[str], None]
 ) -> Evaluation:
+    needed = tuple(name for name in side.accepted if name in accepted.TO_LOAD)
+    side = replace(side, is_target=True, accepted=needed, stock_modules=accepted.QUERY_RANK not in needed)
     side, unexercised = as_saved(side)
     capacity, layout, megatron = group.capacity(), settings.layout, side.format in MEGATRON
     if not megatron and layout == side.layout:  # nanotron's shards are joined
@@ -109,6 +111,8 @@ def evaluate(
         f"Loss {loss:.6f}, perplexity {perplexity:.6g}, over {tokens} tokens",
         f"Ran {ran}{f', DP{dp}' * (dp > 1)}, on {session.device} with {session.backend}, in {settings.dtype}",
     ]
+    if needed and megatron:
+        summary.append(f"Megatron was given what no flag can say, as accepted: {', '.join(needed)}")
     if unexercised:
         summary.append(f"Never exercised: {'; '.join(unexercised)}")
     if configs.has_tower(side.config):

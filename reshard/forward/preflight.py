@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from reshard.dtypes import DTYPES
 from reshard.errors import InputError
-from reshard.forward import configs, sizing
+from reshard.forward import accepted, configs, sizing
 from reshard.forward.adapters.read import read_adapter
 from reshard.forward.group import Group
 from reshard.forward.mcore.saved import as_saved
 from reshard.forward.records import Run
-from reshard.forward.request import Side
+from reshard.forward.request import MEGATRON, Side
 from reshard.forward.session import Session
 from reshard.layout import Layout
 
@@ -29,6 +29,8 @@ def require_checkable(side: Side, other_format: str, prompt: str | None) -> None
         raise InputError("A vision tower reads no text, and is checked on a seeded random image. Leave --prompt out.")
     if config.get("model_type") in (*configs.TOWERS, *configs.LLAVA) and formats != {"hf"}:
         _require_megatron_alike(config)
+    if (side.format in MEGATRON) != (other_format in MEGATRON):
+        accepted.require_separable(side)
     if side.adapter:
         read_adapter(side)
 
@@ -52,7 +54,9 @@ def _require_megatron_alike(config: configs.Config) -> None:
 
 def dry_run(group: Group, a: Side, b: Side, runs: tuple[Run, Run], log: Callable[[str], None]) -> Session:
     """One rank builds both models without weights, and is left with `a` open. `b` need not be written yet."""
+    a, b = accepted.shared(a, b)
     a, _ = as_saved(a)
+    a, b = accepted.left_out(a, b), accepted.left_out(b, a)
     session = Session(group, 1, group.capacity().gpus > 0)
     for warning in session.warnings:
         log(f"warning: {warning}")

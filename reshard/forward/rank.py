@@ -176,17 +176,19 @@ class Rank:
 
     def _step(self, step: int, inputs: Values, tap: Tap, together: bool) -> Trace:
         runner, given = self._runner, torch.tensor(inputs).to(self._device)
+        unit = runner.residual_multiplier
+        tap.unwatched = runner.run.unwatched
         if step == EMBEDDING:
             with runner.embedding() as embed:
                 every = torch.arange(runner.rows, device=self._device).split(VOCABULARY_SLICE)
-                tap.record("embedding", torch.cat([sketch(embed(ids)) for ids in every]))
-                tap.record("residual", embed(given))
+                tap.record("embedding", torch.cat([sketch(embed(ids)) for ids in every]) / unit)
+                tap.record("residual", embed(given).float() / unit)
             return tap.seen
-        hidden = tap.disturb(given.to(runner.dtype))
+        hidden = tap.disturb((given * unit).to(runner.dtype))
         if step < EMBEDDING:
             runner.look(step, hidden, tap)
         elif step != self._layers:
-            tap.record("residual", runner.layer(step - (step > self._layers), hidden, tap, together))
+            tap.record("residual", runner.layer(step - (step > self._layers), hidden, tap, together).float() / unit)
         else:
             tap.record("score" if configs.is_classifier(runner.side.config) else "output", runner.output(hidden, tap).T)
         return tap.seen

@@ -29,6 +29,7 @@ class Precision(NamedTuple):
     routed: str | None = None  # the experts' quantisation: a key of MANTISSA_BITS
     others: str | None = None  # and that of the other matrices
     form: str = ""  # equal for two checkpoints that are quantised alike
+    products: str | None = None  # what the weights that a factor was folded into are rounded to
 
 
 class Run(NamedTuple):
@@ -43,6 +44,7 @@ class Run(NamedTuple):
     on_host: bool = False  # a GPU rank runs it on its CPU
     mtp_layers: int = 0
     teams: int = 1  # of `ranks` each. Every team builds the model, and replays its own share of the layers
+    unwatched: tuple[str, ...] = ()  # modules that are compared only through the next one
 
 
 class Machine(NamedTuple):

@@ -33,3 +33,8 @@ class Side:
     unmapped: tuple[str, ...] = ()  # saved settings that the converter found no place for
     arrays: Arrays | None = None  # a trainer's shards under transformers' names, in place of Hugging Face files
     edits: Edits = field(default_factory=Edits)
+    flags: tuple[str, ...] | None = None  # the words of `reshard args`, where the loader builds the model from those
+    accepted: tuple[str, ...] = ()  # the names of the differences to leave out of a comparison
+    is_target: bool = False  # it runs as its loader would build it. A reference runs as it was saved
+    stock_modules: bool = False  # nothing says that its loader has other modules than the installed megatron-core's
+    latent_norm_epsilon: float | None = None  # for transformers, in place of the one that its code fixes

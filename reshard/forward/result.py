@@ -47,6 +47,7 @@ class Result:
     measures: list[Measure] = field(default_factory=list)
     flags: dict[tuple[str, Flag], None] = field(default_factory=dict)
     unexercised: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # the accepted differences that the comparison does not hold
     whole: dict[str, Any] | None = None
     whole_skipped: str = "it was not asked for"
     peak_rank_bytes: int = 0
@@ -78,6 +79,7 @@ class Result:
             "whole_model": self.whole,
             "flags": [{"side": role, **flag._asdict()} for role, flag in list(self.flags)[:MOST_LISTED]],
             "unexercised": list(dict.fromkeys(self.unexercised)),
+            "left_out": self.left_out,
             "peak_rank_bytes": self.peak_rank_bytes,
             "seconds": self.seconds,
             "summary": self._summary(mismatches),
@@ -127,7 +129,10 @@ class Result:
         return grid
 
     def _summary(self, mismatches: list[Finding]) -> list[str]:
-        lines = [f"{role.capitalize()}: {ran}" for role, ran in self.ran.items()]
+        lines = []
+        if self.left_out:
+            lines.append(f"Left out of the comparison: {', '.join(self.left_out)}. The verdict holds for the rest")
+        lines += [f"{role.capitalize()}: {ran}" for role, ran in self.ran.items()]
         prompt = self.prompt
         inputs = [f"{len(prompt.ids)} tokens, {prompt.origin}"] if prompt.ids else []
         if patches := self.outline.image_patches:

@@ -30,6 +30,8 @@ class Runner(ABC):
         centred = side.format in MEGATRON and side.megatron_args.get("layernorm_zero_centered_gamma")
         self._plus_one = bool(plain and centred)  # which an export adds to its norms, and then rounds
         self.rows = 0  # of the embedding, to be compared
+        # What the layers multiply their branches by. States are compared divided by it, which is how Megatron has them.
+        self.residual_multiplier = 1.0
 
     @abstractmethod
     def survey(self) -> Survey:

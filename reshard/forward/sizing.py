@@ -55,8 +55,14 @@ def _mtp_layers(a: Side, b: Side) -> int:
     """Those that both have alike. Where Megatron averages its streams, only it has hyper-connections in them."""
     args = a.megatron_args
     unlike = args.get("mhc_learned_output_contract") is False and not {a.format, b.format} <= {*MEGATRON}
-    counts = {side.megatron_args.get("mtp_num_layers") or 0 for side in (a, b)}
+    counts = {_stored_mtp_layers(side) for side in (a, b)}
     return 0 if unlike or a.adapter or b.adapter or len(counts) > 1 else counts.pop()
+
+
+def _stored_mtp_layers(side: Side) -> int:
+    """Megatron counts a repeated layer once for each depth."""
+    depths: int = side.megatron_args.get("mtp_num_layers") or 0
+    return min(depths, 1) if side.megatron_args.get("mtp_use_repeated_layer") else depths
 
 
 def plan_eval(layout: Layout, dp: int, capacity: Capacity) -> Run:

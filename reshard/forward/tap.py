@@ -24,8 +24,11 @@ class Tap:
         given = given or reference or Trace()
         self.seen = Trace(ids=given.ids, picks=given.picks)
         self._reference, self._jitter = reference, jitter
+        self.unwatched: tuple[str, ...] = ()
 
     def __call__(self, module: str, output: Tensor) -> Tensor:
+        if module in self.unwatched:
+            return output
         self.record(module, output)
         if self._reference is None or module not in self._reference.modules:
             return output

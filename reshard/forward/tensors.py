@@ -15,6 +15,7 @@ from reshard.containers.blob import Blob, row_major
 from reshard.containers.sharded import Sharded
 from reshard.dtypes import DTYPES, PLAIN_FLOATS
 from reshard.errors import InputError
+from reshard.forward.folding import takes_a_factor
 from reshard.forward.modules import IN_FP32, KINDS
 from reshard.forward.records import Precision
 from reshard.storage import FileInfo, Store
@@ -22,6 +23,7 @@ from reshard.storage import FileInfo, Store
 Tensor = Any
 SLAB = 8 << 20  # elements fetched at a time
 LARGE = 1e4  # trained weights, norms included, stay in the hundreds
+ANY_FACTOR = math.sqrt(2)  # a product loses about as much with any factor but a power of two
 MANTISSA_BITS = {"fp8": 3, "mxfp4": 1, "nvfp4": 1, "int4": 2}
 
 
@@ -105,6 +107,9 @@ def round_like(tensor: Tensor, name: str, precision: Precision, plus_one: bool =
         if bits:
             mantissa, exponent = torch.frexp(part.float())
             part.copy_(torch.ldexp((mantissa * 2 ** (bits + 1)).round(), exponent - bits - 1))
+        elif precision.products and takes_a_factor(name):
+            product = (part.float() + shift) * ANY_FACTOR
+            part.copy_(product.to(torch_dtype(precision.products)).float() / ANY_FACTOR - shift)
         elif shift:
             part.copy_((part.float() + shift).to(torch_dtype(precision.plain)).float() - shift)
         else:

@@ -6,8 +6,9 @@ import pytest
 
 from reshard.forward.check import check
 from reshard.forward.local import LocalGroup
-from reshard.forward.request import Side
+from reshard.forward.request import MEGATRON, Side
 from tests.forward.helpers import open_side
+from tests.forward.installs import group_with, overlay
 
 
 @pytest.fixture(scope="session")
@@ -16,13 +17,21 @@ def group():
         yield ranks
 
 
-@pytest.fixture
-def run(group):
-    """Check b against a. Each is a path or a Side; `layout` is b's."""
+@pytest.fixture(scope="session")
+def newest():
+    with group_with(overlay("megatron-newest")) as ranks:
+        yield ranks
 
-    def run(a, b, dtype="fp32", prompt=None, whole=True, layout=None, on=group):
+
+@pytest.fixture
+def run(group, request):
+    """Check b against a. Each is a path or a Side; `layout` is b's. Only the newest megatron-core has muP."""
+
+    def run(a, b, dtype="fp32", prompt=None, whole=True, layout=None, on=None):
         a, b = (one if isinstance(one, Side) else open_side(one) for one in (a, b))
         b = dataclasses.replace(b, layout=layout) if layout else b
-        return check(on, a, b, dtype, prompt, lambda text: None, whole)
+        if on is None and any(side.format in MEGATRON and side.megatron_args.get("use_mup") for side in (a, b)):
+            on = request.getfixturevalue("newest")
+        return check(on or group, a, b, dtype, prompt, lambda text: None, whole)
 
     return run

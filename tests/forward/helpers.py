@@ -1,3 +1,6 @@
+import dataclasses
+import itertools
+
 import tokenizers
 import torch
 import transformers
@@ -47,6 +50,13 @@ def edit_rank(folder, rank, change):
     saved = torch.load(path, weights_only=False)
     change(saved["model"])
     torch.save(saved, path)
+
+
+def without_flag(side, flag):
+    """The side, had `reshard args` left this flag and its values out."""
+    at = side.flags.index(flag)
+    after = itertools.dropwhile(lambda word: not word.startswith("--"), side.flags[at + 1 :])
+    return dataclasses.replace(side, flags=(*side.flags[:at], *after))
 
 
 def located(result):

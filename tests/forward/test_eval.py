@@ -63,7 +63,8 @@ def score(group, path, layout=None, data=DATA, name="d.jsonl", **settings):
         ("granitemoe", "megatron-legacy", {}, Layout(pp=2, vpp=2), 2, 4),
     ],
 )
-def test_the_loss_is_that_of_transformers(family, to, saved, layout, dp, world_size, group, tmp_path):
+def test_the_loss_is_that_of_transformers(family, to, saved, layout, dp, world_size, request, tmp_path):
+    group = request.getfixturevalue("newest" if family == "granitemoe" else "group")
     source = tiny.save(tmp_path / "hf", family, num_hidden_layers=4)
     result = score(group, source if to == "hf" else convert(source, tmp_path / "out", to, **saved), layout, dp=dp)
     loss, tokens = expected(tiny.build(family, num_hidden_layers=4), LINES)

@@ -81,7 +81,8 @@ def test_a_clean_conversion_passes(variant, dtype, to, run, tmp_path):
         remote = {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "remote.Config"}}
         (source / "config.json").write_text(json.dumps(config | remote))
         (source / "remote.py").write_text("raise SystemExit('the code of a checkpoint was run')\n")
-    result = run(source, convert(source, tmp_path / "out", to, **two_ranks(family)), dtype)
+    accept = [name for name in changes if name == "q_lora_rank"]
+    result = run(source, convert(source, tmp_path / "out", to, accept=accept, **two_ranks(family)), dtype)
     assert located(result) is None
     assert result["world_size"] == 2
     assert result["whole_model"]["all"]["max_error"] < (1e-4 if dtype == "fp32" else 0.5)

@@ -8,7 +8,7 @@ import reshard
 from reshard.api import _forward
 from reshard.errors import InputError
 from tests.forward.helpers import convert, edit, located, open_side
-from tests.forward.installs import group_with, overlay, pretend_gpus
+from tests.forward.installs import overlay, pretend_gpus
 from tests.frontier import peers
 from tests.support import golden
 
@@ -21,12 +21,6 @@ RUN = [
     *("bridge_hy_v3", "swift_glm_moe_dsa", "swift_deepseek_v32", "swift_kimi_k25", "swift_llama4"),
 ]
 PEER_ONLY = ["minimax_m2", "qwen4_exp", "minimax_m3_vl", "mimo_v2_flash", "muse_spark", "beam", "gemma4", "olmoe"]
-
-
-@pytest.fixture(scope="module")
-def newest():
-    with group_with(overlay("megatron-newest")) as ranks:
-        yield ranks
 
 
 @pytest.fixture(scope="module")

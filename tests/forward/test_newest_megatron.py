@@ -24,9 +24,8 @@ VARIANTS = {
 
 
 @pytest.fixture(scope="module")
-def group():
-    with group_with(overlay("megatron-newest")) as ranks:
-        yield ranks
+def group(newest):
+    return newest
 
 
 def assert_alike(result, ranks=2):
@@ -39,7 +38,10 @@ def assert_alike(result, ranks=2):
 def test_language_models(number, variant, run, tmp_path):
     family, changes = VARIANTS[variant]
     source = tiny.save(tmp_path / "hf", family, **changes)
-    assert_alike(run(source, convert(source, tmp_path / "out", FORMATS[number % 2], **two_ranks(family))))
+    accept = [name for name in changes if name == "q_lora_rank"]
+    assert_alike(
+        run(source, convert(source, tmp_path / "out", FORMATS[number % 2], accept=accept, **two_ranks(family)))
+    )
 
 
 @pytest.mark.parametrize(("number", "family"), list(enumerate(tiny_vision.FAMILIES)))

@@ -213,19 +213,6 @@ def test_a_setting_that_this_release_lacks_is_refused_before_anything_is_written
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "names"),
-    [
-        ("granitemoe", {}, "embedding_multiplier, residual_multiplier, logits_scaling, softmax_scale"),
-        ("deepseek_v3", {"rope_parameters": YARN | {"beta_fast": 1}}, "beta_fast"),
-    ],
-    ids=["granite", "latent_yarn"],
-)
-def test_what_no_flag_says_is_listed(family, changes, names, tmp_path):
-    (note,) = as_saved(Run(tmp_path, family, **changes).side)[1]
-    assert f" of {names}: no flag" in note
-
-
-@pytest.mark.parametrize(
     ("family", "rope"),
     [
         pytest.param("llama", LLAMA3, id="llama3"),

@@ -113,6 +113,15 @@ def load_pretrained(empty: Any, weights: Tensors, skipped: set[str], dtype: Any,
     return model.to(device).eval()
 
 
+def set_latent_epsilon(model: Any, epsilon: float | None) -> bool:
+    """Returns whether that changed any of latent attention's norms."""
+    norms = [module for name, module in model.named_modules() if name.endswith(("q_a_layernorm", "kv_a_layernorm"))]
+    others = [norm for norm in norms if epsilon and getattr(norm, "variance_epsilon", epsilon) != epsilon]
+    for norm in others:
+        norm.variance_epsilon = epsilon
+    return bool(others)
+
+
 def _require_known(body: Any) -> None:
     for name in body.state_dict():
         if not name.startswith(("layers.", "hc_head.")) and name.removesuffix(".weight") not in ends(body):

@@ -33,6 +33,8 @@ class HfRunner(Runner):
         body, config = self._model.model, self._model.config
         self._layers, self.rows, self._halves = body.layers, config.vocab_size, mtp.halves(config)
         self._count = len(body.layers) - run.mtp_layers * self._halves
+        self._other_epsilon = hf.set_latent_epsilon(self._model, side.latent_norm_epsilon)
+        self.residual_multiplier = getattr(body.layers[0], "residual_multiplier", 1.0)
         table, norm = hf.ends(body)
         self._table, self._norm = f"model.{table}.weight", getattr(body, norm)
         with torch.device("meta"):
@@ -85,6 +87,10 @@ class HfRunner(Runner):
                 survey.unclaimed.discard(origin)
         if self._mtp and not self._model.mtp:
             survey.unexercised.append(f"{len(self._mtp)} tensors of the MTP layers")
+        if self._other_epsilon:
+            survey.unexercised.append(
+                f"transformers' own epsilon in the latent norms: Megatron's {self.side.latent_norm_epsilon} ran there"
+            )
         return survey
 
     @contextlib.contextmanager
@@ -139,6 +145,7 @@ class HfRunner(Runner):
 
     def load_whole(self) -> None:
         self._whole = hf.load_pretrained(self._outer, self._weights, self._skipped, self.dtype, self.device)
+        hf.set_latent_epsilon(self._whole, self.side.latent_norm_epsilon)
 
     def logits(self, ids: Tensor, routing: Mapping[int, Values]) -> Logits:
         result = Logits(None, {}, {})

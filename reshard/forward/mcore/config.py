@@ -35,11 +35,26 @@ _YARN = ("rotary_scaling_factor", "mscale", "mscale_all_dim", *(name for name in
 _NEWER = """
     attn_logit_softcapping attention_latent_norm_epsilon activation_func_tanh_clamp_scale use_mup
     activation_func_tanh_clamp_scale_linear moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size
+    moe_shortcut_connection
 """
+
+
+def require_settings(args: Mapping[str, Any]) -> None:
+    """A release would pass over a setting that it lacks, and compute another model."""
+    for name in _NEWER.split():
+        # The latent norms' epsilon is saved as the others' where it was not set.
+        is_set = args.get(name) not in (None, 0, args.get("norm_epsilon"))
+        if is_set and name not in MLATransformerConfig.__dataclass_fields__:
+            raise InputError(
+                f"megatron-core {__version__} has no {name}, and this model needs it to be "
+                f"{reprlib.repr(args[name])}. Install another release (0.21 or newer, which needs Python 3.12), or "
+                "check the bytes alone."
+            )
 
 
 def configure(side: Side, layout: Layout, dtype: Any, engine: bool = False, grouped: bool = False) -> Any:
     """Megatron's config. What it refuses on one rank too is no fault of the layout."""
+    require_settings(side.megatron_args)
     for tried in (Layout(), layout):
         try:
             config = _config(side.megatron_args, tried, dtype, engine, grouped)
@@ -104,9 +119,6 @@ def _model_fields(args: Mapping[str, Any], kind: Any) -> dict[str, Any]:
     """Every argument that the config has a field for, but for those on how a job is spread and scheduled."""
     known = kind.__dataclass_fields__.keys() - ModelParallelConfig.__dataclass_fields__.keys()
     named = {_RENAMED.get(name, name): value for name, value in args.items() if value is not None}
-    for name in _NEWER.split():  # the latent norms' epsilon is saved as the others' where it was not set
-        if name not in known and named.get(name, 0) not in (0, args["norm_epsilon"]):
-            raise ValueError(f"it has no {name}, which was saved as {named[name]!r}")
     fields = {name: value for name, value in named.items() if name in known}
     for name, value in fields.items():  # saved text must be one word, so that it names no file and no code
         if isinstance(value, str) and not is_run_time(name) and not re.fullmatch(r"[\w-]*", value):

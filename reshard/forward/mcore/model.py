@@ -5,8 +5,6 @@ import copy
 import datetime
 import importlib
 import itertools
-from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import megatron.core
@@ -79,7 +77,7 @@ def require_release(side: Side, layout: Layout) -> None:
         if tuple(map(int, installed.split(".")[:2])) < kind.since:
             raise InputError(
                 f"megatron-core {installed} is too old to run {kind.title}. Install {kind.since[0]}.{kind.since[1]} "
-                "or newer, or use --verify bytes."
+                "or newer, which needs Python 3.12, or use --verify bytes."
             )
 
 
@@ -156,27 +154,7 @@ def _chunk(side: Side, config: Any, layout: Layout, stage: int | None, spec: Any
         chunk.output_layer = _ScoreLayer(
             configs.labels(side.config), config.hidden_size, configs.has_head_bias(side.config)
         )
-    _apply_multipliers(chunk, args)
     return chunk
-
-
-def _apply_multipliers(chunk: Any, args: Mapping[str, Any]) -> None:
-    """Granite scales four activations by constants that are in no weight. Megatron has a setting for only one."""
-    halves = (module for name, module in chunk.named_modules() if name.endswith((".self_attention", ".mlp")))
-    scaled = [(module, args.get("residual_multiplier", 1)) for module in halves]
-    if chunk.pre_process:
-        scaled.append((chunk.embedding, args.get("embedding_multiplier", 1)))
-    if chunk.post_process:
-        scaled.append((chunk.output_layer, 1 / args.get("logits_scaling", 1)))
-    for module, factor in scaled:
-        if factor != 1:
-            module.register_forward_hook(partial(_scale, factor))
-
-
-def _scale(factor: float, module: Any, args: Any, output: Any) -> Any:
-    if isinstance(output, tuple):
-        return tuple(None if part is None else part * factor for part in output)
-    return output * factor
 
 
 class _Mtp(MegatronModule):  # type: ignore[misc]

@@ -21,7 +21,7 @@ from reshard.forward.mcore.source import Source, Weight, held_layers, list_weigh
 from reshard.forward.mcore.stand_ins.mla import omits_query_norm
 from reshard.forward.modules import HEAD, POSITIONS, TABLE, kinds_used
 from reshard.forward.packages import has_transformer_engine
-from reshard.forward.records import EMBEDDING, IGNORED, UNCHOSEN, Logits, Outline, Run, Sample, Survey
+from reshard.forward.records import EMBEDDING, IGNORED, UNCHOSEN, Finding, Logits, Outline, Run, Sample, Survey
 from reshard.forward.request import Side
 from reshard.forward.runner import Runner, holding, next_embeddings, replacing
 from reshard.forward.tap import Tap, steer, watching
@@ -29,6 +29,10 @@ from reshard.forward.tensors import Tensor, to_numpy
 from reshard.forward.unseen import spare_rows
 
 GROUPED_SHARE = 0.3  # of a GPU's memory: grouped GEMM needs all of a rank's experts in a layer at once
+_QUERY_NORM = (
+    "Where q_lora_rank is null, this megatron-core puts a norm before the query projection, and the checkpoint has "
+    "none. megatron-core 0.16 loads it."
+)
 
 
 class MegatronRunner(Runner):
@@ -71,6 +75,9 @@ class MegatronRunner(Runner):
         # Megatron's loader holds each gated layer twice while it joins the halves.
         size = sum(weight.empty.nbytes * (1 + ("linear_fc1" in weight.leaf)) for weight in self._wanted)
         survey = Survey(outline, steps, spec, self._source.precision, size)
+        has_model = bool(self.side.config)  # one with no family may have the norm
+        if self.side.stock_modules and has_model and config.qk_layernorm and omits_query_norm(config):
+            survey.problems.append(Finding(None, "load", None, _QUERY_NORM))
         if any(weight.name == POSITIONS and len(weight.empty) > self.rows for weight in self._wanted):
             survey.unexercised.append(f"the learned positions from {self.rows} on")
         self._source.survey(self._built, self._wanted, survey)
@@ -118,6 +125,8 @@ class MegatronRunner(Runner):
                 normed = tap("final_norm", chunk.decoder(hidden, None))
             tied = chunk.shared_embedding_or_output_weight() if chunk.share_embeddings_and_output_weights else None
             logits, _ = chunk.output_layer(normed, weight=tied, runtime_gather_output=True)
+        if self._args.get("use_mup"):
+            logits = chunk._scale_logits(logits)  # as the model's own forward does next
         return logits[:, 0, : self._labels or self.rows]
 
     @property

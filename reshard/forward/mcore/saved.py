@@ -3,11 +3,9 @@
 They are read apart from the converter, so that one which it misreads reaches one side of the check and not both.
 """
 
-import ast
 import contextlib
 import dataclasses
 import fnmatch
-import operator
 import re
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -17,7 +15,8 @@ from reshard.containers import dcp, torchzip
 from reshard.containers.documents import yaml_document
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
-from reshard.forward import configs
+from reshard.forward import accepted, configs
+from reshard.forward.mcore.printed import NO_FLAG, read_flags, value_of
 from reshard.forward.modules import PATTERN
 from reshard.forward.request import MEGATRON, Side
 from reshard.storage import FileInfo, Store
@@ -40,7 +39,8 @@ is_run_time = re.compile("|".join(map(fnmatch.translate, _RUN_TIME.split()))).ma
 DEFAULTS: Args = {
     **dict.fromkeys(("rotary_percent", "rotary_scaling_factor", "mscale", "beta_slow", "yarn_beta_slow"), 1.0),
     **dict.fromkeys(("original_max_position_embeddings", "yarn_original_max_position_embeddings"), 4096),
-    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "moe_layer_freq"), 1),
+    **dict.fromkeys(("mup_embedding_mult", "mup_output_mult", "mup_attn_scale_power"), 1.0),
+    "moe_layer_freq": 1,
     "beta_fast": 32,
     "yarn_beta_fast": 32,
     "yarn_correction_range_round_to_int": True,
@@ -70,7 +70,9 @@ _ACTIVATIONS = {
     "quick_geglu": (True, "megatron.core.fusions.fused_bias_geglu.quick_gelu"),
     "squared_relu": (False, "megatron.core.activations.squared_relu"),
 }
-_LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}  # fixed in Megatron
+_LLAMA3 = configs.LLAMA3_IN_MEGATRON
+_MUP = ("use_mup", "mup_embedding_mult", "mup_output_mult", "mup_attn_scale_power", "mup_base_head_dim")
+_OLD_MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "logits_scaling")  # as reshard 0.2 saved them
 _STOCK_MODEL = re.compile(r"megatron\.(core|training|bridge\.models\.(gpt|gpt_provider|mla_provider))\.")
 
 
@@ -78,37 +80,74 @@ def as_saved(side: Side) -> tuple[Side, list[str]]:
     """The side with the settings that it saved, and what a pass says nothing about.
 
     The arguments that came with the side stay only for how it is run, and for what the checkpoint does not say.
+    A target has only those settings that reach it through its flags.
     """
     if side.format not in MEGATRON or configs.is_tower(side.config):
         return side, []
     given = {name: value for name, value in side.megatron_args.items() if not is_run_time(name)}
     saved: Args = {}
     notes: list[str] = []
-    for document in _documents(side.store, given):
+    documents = list(_documents(side.store, given))
+    for document in documents:
         for name, value in _translated(document, given, notes):
             if name in given and value is not None and (first := saved.get(name, value)) != value:
                 notes.append(f"{name}={reprlib.repr(value)}, which is saved as well as the {first!r} that ran")
             if value is not None or name not in _NEVER_OFF:
                 saved.setdefault(name, value)
-    args = _completed({**side.megatron_args, **saved}, side)
+    kept = accepted.kept_args(side.accepted)
+    if _is_whole(documents[0]):
+        saved = _as_megatron_lm(saved, side, kept)
+    args = {**side.megatron_args, **saved}
     if names := [n for n, value in given.items() if n not in saved and (value or 0) != DEFAULTS.get(n, 0)]:
         notes.append(f"the run's own {', '.join(names)}: they were not saved, so reshard's reading of the config ran")
-    if names := list(_without_flags(args)):
-        notes.append(f"Megatron-LM's own handling of {', '.join(names)}: no flag can say that, and the check does it")
+    if side.is_target and side.flags is not None:
+        printed = _as_printed(args, given, read_flags(side.flags), kept)
+        if names := [name for name in NO_FLAG if args.get(name) not in (None, printed[name])]:
+            notes.append(f"{', '.join(names)}, which no flag of Megatron-LM's can set")
+        args |= printed
+    args = _completed(args, side)
     if side.unmapped:
         notes.append(f"the effect of the saved {', '.join(side.unmapped)} in training, or outside megatron-core")
     return dataclasses.replace(side, megatron_args=args), notes
+
+
+def _as_megatron_lm(saved: Args, side: Side, kept: list[str]) -> Args:
+    """Whole arguments say all that a run had, so the config gives it neither muP nor what has no flag."""
+    unsaved = {name: DEFAULTS.get(name) for name in NO_FLAG if name not in kept and side.flags is not None}
+    saved = unsaved | saved
+    if saved.get("use_mup"):
+        return saved
+    # Megatron reads none of these by their saved names. `reshard args` says them with muP's flags.
+    if any(saved.get(name) for name in _OLD_MULTIPLIERS) or (side.is_target and saved.get("softmax_scale")):
+        return {name: value for name, value in saved.items() if name not in (*_MUP, "norm_epsilon", "softmax_scale")}
+    return {name: DEFAULTS.get(name) for name in _MUP} | saved
+
+
+def _as_printed(args: Args, given: Args, printed: Args, kept: list[str]) -> Args:
+    """Each setting as the flags say it. A saved one that contradicts the converter stands, so that both are judged."""
+    printed = printed | {name: printed[alias] for alias, name in _ALIASES.items() if alias in printed}
+    if not printed.get("group_query_attention"):
+        printed["num_query_groups"] = printed.get("num_attention_heads")
+    names = [*NO_FLAG, *(name for name, value in given.items() if args[name] in (value, _plain(value)))]
+    if args.get("use_mup") and not given.get("use_mup"):
+        names.append("use_mup")
+    return {name: args.get(name) if name in kept else printed.get(name, DEFAULTS.get(name)) for name in names}
+
+
+def _is_whole(args: Args) -> bool:
+    """Whether Megatron-LM saved them, or reshard."""
+    return bool(args.get("num_layers") or args.get("encoder_num_layers"))
 
 
 def _documents(store: Store, given: Args) -> Iterator[Args]:
     """The args, and then the model of run_config.yaml."""
     files = store.files()
     args = fields(_common_state(store, files).get("args"))
-    whole = args.get("num_layers") or args.get("encoder_num_layers")
+    whole = _is_whole(args)
     # ms-swift 4 builds its model from the config, and saves only what may overrule that.
     yield args if whole else {name: args[name] for name in (*given, "rope_scaling") if args.get(name) is not None}
     if RUN_CONFIG in files:
-        with contextlib.suppress(*[InputError] * bool(whole)):  # Megatron-LM loads without it
+        with contextlib.suppress(*[InputError] * whole):  # Megatron-LM loads without it
             text = store.read(RUN_CONFIG, 0, *files[RUN_CONFIG])
             model = fields(fields(yaml_document(text, store.name(RUN_CONFIG))).get("model"))
             flat = model | fields(model.get("transformer")) | {"_target_": model.get("_target_")}
@@ -218,8 +257,7 @@ def _plain(value: Any, nested: bool = False) -> Any:
 def _completed(args: Args, side: Side) -> Args:
     """What Megatron-LM does to its arguments before it builds a model."""
     for name in [name for name, value in args.items() if name.endswith("_freq") and isinstance(value, str)]:
-        with contextlib.suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):  # refused later
-            args[name] = _arithmetic(ast.parse(args[name].strip(), mode="eval").body, args["num_layers"])
+        args[name] = value_of(args[name], args["num_layers"])  # text that is no pattern is refused later
     if window := args.get("window_size"):
         args["window_size"] = None if window[0] < 0 else (window[0], max(window[1], 0))  # -1 is no limit
     balancing = args.get("moe_router_load_balancing_type") or "none"  # a loss changes no choice, but Sinkhorn does
@@ -227,7 +265,12 @@ def _completed(args: Args, side: Side) -> Args:
     args["moe_router_load_balancing_type"] = next((kind for kind in kinds if "aux_loss" not in str(kind)), "none")
     if args.get("experimental_attention_variant") == "gdn":
         args["experimental_attention_variant"] = "gated_delta_net"  # which every release knows
-    args["mtp_num_layers"] = side.megatron_args.get("mtp_num_layers")  # those stored, and not dropped
+    for name in ("mtp_num_layers", "mtp_use_repeated_layer"):  # those stored, and not dropped
+        args[name] = side.megatron_args.get(name) or None
+    if args.get("moe_num_hash_layers") and not args.get("hash_moe_vocab_size"):
+        args["hash_moe_vocab_size"] = args["vocab_size"]
+    if not args.get("kv_channels"):
+        args["kv_channels"] = args["hidden_size"] // args["num_attention_heads"]
     if args.get("multi_latent_attention"):
         args["kv_channels"] = args["v_head_dim"]  # Megatron ignores it there, but for its local attention
     if args["position_embedding_type"] == "mrope" and configs.language_prefix(side.config):
@@ -235,23 +278,3 @@ def _completed(args: Args, side: Side) -> Args:
     if args.get("num_experts") and not args.get("moe_ffn_hidden_size"):
         args["moe_ffn_hidden_size"] = args["ffn_hidden_size"]
     return args
-
-
-def _arithmetic(node: ast.expr, most: int) -> Any:
-    """Some tools save a pattern of layers in the command line's form, such as "[0]+([1,0]*3)"."""
-    if not isinstance(node, ast.BinOp):
-        return ast.literal_eval(node)
-    operands = _arithmetic(node.left, most), _arithmetic(node.right, most)
-    operation = {ast.Add: operator.add, ast.Mult: operator.mul}.get(type(node.op))
-    if not operation or operation(*(len(one) if type(one) is list else operator.index(one) for one in operands)) > most:
-        raise ValueError("not a pattern of layers")
-    return operation(*operands)
-
-
-def _without_flags(args: Args) -> Iterator[str]:
-    """Settings that a job started from `reshard args` would not have."""
-    unsaid = ("embedding_multiplier", "residual_multiplier", "logits_scaling", "beta_fast", "beta_slow")
-    yield from (name for name in unsaid if args.get(name, DEFAULTS[name]) != DEFAULTS[name])
-    yield from (name for name in ("rotary_base", "rotary_seq_len_interpolation_factor") if (args.get(name) or 0) % 1)
-    if args.get("softmax_scale") not in (None, args["kv_channels"] ** -0.5):
-        yield "softmax_scale"
