@@ -1,5 +1,6 @@
 """A second run keeps only bytes that its own command gives, and reports only checks that it ran."""
 
+import functools
 import json
 import os
 import tracemalloc
@@ -23,8 +24,8 @@ def die(*arguments):
 def test_following_the_advice_about_rope_order_gives_the_right_rows(tmp_path):
     folder, out = golden.unpack("nanotron_llama_tp2", tmp_path), tmp_path / "out"
     weights.edit_config(folder / "nanotron", "model_config.json", rope_interleaved=...)
-    reshard.convert(folder / "nanotron", out, "hf")
-    with pytest.raises(InputError, match=r"--rope-interleaved has changed from None to 'false'.*--overwrite"):
+    reshard.convert(folder / "nanotron", out, "hf", rope_interleaved=True)
+    with pytest.raises(InputError, match=r"--rope-interleaved has changed from 'true' to 'false'.*--overwrite"):
         reshard.convert(folder / "nanotron", out, "hf", rope_interleaved=False)
     reshard.convert(folder / "nanotron", out, "hf", rope_interleaved=False, overwrite=True)
     weights.assert_same(out, folder / "hf")
@@ -128,24 +129,29 @@ def test_another_version_keeps_the_parts_of_an_open_upload(model, references, bu
 def test_nothing_is_published_after_a_failed_forward_check(tmp_path):
     source, out = golden.unpack("llama_tp2pp2", tmp_path) / "hf", tmp_path / "out"
     weights.edit(source, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"][0, 0].fill_(float("nan")))
+    convert = functools.partial(reshard.convert, source, out, accept=["not_finite"])
     with pytest.raises(MismatchError, match="not published") as failure:
-        reshard.convert(source, out, "megatron", verify="forward")
+        convert("megatron", verify="forward")
     assert failure.value.result.verify["bytes"]["ok"]
     assert not any(map(is_entry_point, digests(out)))
     for folder in (out, out / "iter_0000001"):
-        with pytest.raises(InputError, match=r"forward check.*--verify bytes"):
+        with pytest.raises(InputError, match=r"forward check.*--verify bytes --accept failed_forward_check"):
             reshard.inspect(folder)
 
-    result = reshard.convert(source, out, "megatron", verify="bytes")
+    with pytest.raises(InputError, match="Give --accept failed_forward_check"):
+        convert("megatron")
+    with pytest.raises(InputError, match="Give --accept not_finite"):
+        convert("megatron", verify="none", accept=["failed_forward_check"])
+    result = convert("megatron", accept=["not_finite", "failed_forward_check"])
     assert (result.read_bytes, result.verify["level"], result.verify["ok"]) == (0, "bytes", True)
-    assert "An earlier forward check" in result.warnings[-1]
+    assert result.accepted == ["failed_forward_check", "not_finite"]
     assert "records a check that failed" in reshard.inspect(out).warnings[-1]
     assert record(out)["verify"]["forward"]["ok"] is record(out)["verify"]["ok"] is False
 
     published = digests(out)
     with pytest.raises(MismatchError, match="stays so"):
-        reshard.convert(source, out, "megatron", verify="forward")
+        convert("megatron", verify="forward")
     with pytest.raises(MismatchError, match="not published"):
-        reshard.convert(source, out, "hf", verify="forward", overwrite=True)
+        convert("hf", verify="forward", overwrite=True)
     reshard.clean(out)
     assert digests(out) | {"reshard.json": ""} == published | {"reshard.json": ""}
