@@ -1,31 +1,23 @@
 """Keep a supervisor on each node that has room for movers, as nodes come and go."""
 
 import dataclasses
+import enum
 import logging
 import math
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from reshard.checkout import importable
 from reshard.errors import InputError, ReshardError, StorageError
-from reshard.run.mover.worker import Setup, Task, Worker
+from reshard.run.mover.worker import Setup, Task
 from reshard_actors import cluster, scout, sizing
+from reshard_actors.failures import cannot_start, cause_of, is_loss, is_node_leaving, last_line
 from reshard_actors.logs import NodeEvents, WarningListener, autoscaler_text
-from reshard_actors.supervisor import (
-    LOST,
-    MAX_FAILED_STARTS,
-    STOP_SECONDS,
-    Quota,
-    Report,
-    Supervisor,
-    cannot_start,
-    cause_of,
-    last_line,
-)
+from reshard_actors.supervisor import MAX_FAILED_STARTS, STOP_SECONDS, Checked, Quota, Report, Supervisor
 
 SURVEY_SECONDS = 1.0
 LAG_SECONDS = 0.5  # Ray's count of free resources trails the truth by a few tenths of a second
@@ -40,21 +32,28 @@ class Member:
     node: str
     actor: Any
     quota: Quota
-    checked: list[Any] = field(default_factory=list)  # the results of the checks that it has passed
+    checked: list[Any] = field(default_factory=list)  # the results of this job's checks that it has passed
     report: Report = field(default_factory=Report)  # its last
     ready: bool = False  # it has passed every check
     changed_at: float = field(default_factory=time.monotonic)
+    last_command: Any = None  # its reply, which the next command waits for
 
     @property
     def asked(self) -> int:
         return max(self.quota.movers + self.quota.on_caller, self.report.started)
 
 
-class _Passed:
-    """In the place of a check for a job that has ended."""
+class _Answer(enum.Enum):
+    """What the driver wants of a call."""
 
-    def run(self, worker: Worker) -> None:
-        pass
+    REPORT = enum.auto()
+    CHECK = enum.auto()
+    NOTHING = enum.auto()  # but to know if it fails
+
+
+class _Call(NamedTuple):
+    member: Member
+    answer: _Answer
 
 
 class Fleet:
@@ -63,7 +62,7 @@ class Fleet:
         self.size = 0  # the movers asked for, at the last survey
         self.events = NodeEvents()
         self._checks: list[Task[Any]] = []  # that a node must pass before it gets work
-        self._calls: dict[Any, tuple[Member, bool]] = {}  # those that are open, and whether each is for a report
+        self._calls: dict[Any, _Call] = {}  # those that are open, by their replies
         self._gone: list[Member] = []
         self._setup, self._asked = setup, workers
         self._timeout = cluster.wait_seconds()
@@ -86,10 +85,22 @@ class Fleet:
         """Time that the driver spent on other things does not count against the cluster."""
         self._had_movers_at = time.monotonic()
 
+    def send(self, member: Member, command: str, argument: object, answer: _Answer = _Answer.NOTHING) -> None:
+        """Have a supervisor run a command, once it has run all that were sent before."""
+        member.last_command = getattr(member.actor, command).remote(argument, after=member.last_command)
+        self._calls[member.last_command] = _Call(member, answer)
+
     def use(self, setup: Setup) -> None:
-        self._setup, self._checks = setup, [_Passed()] * len(self._checks)  # members count theirs by their places
+        """Turn to the next job. A node that is still at the last one's checks may well fail them, which is ignored."""
+        self._setup = setup
+        self._checks = []
+        for reply, call in self._calls.items():
+            if call.answer is _Answer.CHECK:
+                self._calls[reply] = call._replace(answer=_Answer.NOTHING)
         for member in self.members.values():
-            member.actor.use.remote(setup)
+            member.checked = []
+            member.ready = True
+            self.send(member, "use", setup)
 
     def require(self, check: Task[Any]) -> int:
         """Have every node run this, and those that join later. Returns its place in a member's `checked`."""
@@ -102,14 +113,11 @@ class Fleet:
     def wait(self) -> list[tuple[Member, Report | None]]:
         """The reports that come within a moment. None stands for a supervisor's death."""
         self.rescale()
-        calls, reports = list(self._calls), list[tuple[Member, Report | None]]()
-        if not calls:
-            time.sleep(SURVEY_SECONDS / 10)
-        elif ray.wait(calls, timeout=SURVEY_SECONDS)[0]:
-            for reply in ray.wait(calls, num_returns=len(calls), timeout=0)[0]:
-                member, reporting = self._calls.pop(reply)
-                if self.members.get(member.node) is member and (report := self._take(member, reply, reporting)):
-                    reports.append((member, report))
+        reports: list[tuple[Member, Report | None]] = []
+        for reply in self._replies():
+            call = self._calls.pop(reply)
+            if self.members.get(call.member.node) is call.member and (report := self._take(call, reply)):
+                reports.append((call.member, report))
         reports += [(member, None) for member in self._gone]
         self._gone.clear()
         return reports
@@ -150,40 +158,62 @@ class Fleet:
                 ray.kill(self.members.popitem()[1].actor)  # its movers end with it
             self._calls.clear()
 
-    def _take(self, member: Member, reply: Any, reporting: bool) -> Report | None:
+    def _replies(self) -> list[Any]:
+        """Those that are there after a moment. A command that merely returns is no news, and ends no wait."""
+        awaited = [reply for reply, call in self._calls.items() if call.answer is not _Answer.NOTHING]
+        if not awaited:
+            time.sleep(SURVEY_SECONDS / 10)
+            return []
+        ray.wait(awaited, timeout=SURVEY_SECONDS)
+        ready: list[Any] = ray.wait(list(self._calls), num_returns=len(self._calls), timeout=0)[0]
+        return ready
+
+    def _take(self, call: _Call, reply: Any) -> Report | None:
         try:
             answer = ray.get(reply)
         except ray.exceptions.RayError as error:
-            if isinstance(failure := cause_of(error), ReshardError):
-                raise failure from None
-            self._failed_starts += not member.report.started
-            preempted = isinstance(failure, LOST) and not getattr(failure, "actor_init_failed", False)
-            dead_node = isinstance(failure, ray.exceptions.ActorUnschedulableError)
-            if not (preempted or dead_node) or self._failed_starts > MAX_FAILED_STARTS * (len(self.members) + 1):
-                raise cannot_start(failure) from None
+            self._take_failure(call.member, cause_of(error))
+            return None
+        if call.answer is _Answer.REPORT:
+            return self._take_report(call.member, answer)
+        if call.answer is _Answer.CHECK:
+            self._take_check(call.member, answer)
+        return None
+
+    def _take_failure(self, member: Member, failure: BaseException) -> None:
+        """A supervisor that has failed a call runs no later command. It is replaced, unless it would fail again."""
+        if not member.report.started and not is_node_leaving(failure):
+            self._failed_starts += 1
+        if is_loss(failure) and self._failed_starts <= MAX_FAILED_STARTS * (len(self.members) + 1):
             self._lose(member, last_line(failure))
-            return None
-        if not reporting:
-            member.checked += answer
-            member.ready = len(member.checked) == len(self._checks)
-            if not member.ready:
-                self._check(member)
-            return None
-        report: Report = answer
-        self._calls[member.actor.report.remote()] = member, True
+        elif isinstance(failure, ReshardError) or member.report.started:
+            raise failure from None
+        else:
+            raise cannot_start(failure) from None
+
+    def _take_check(self, member: Member, checked: Checked) -> None:
+        if checked.failure:
+            raise checked.failure
+        member.checked += checked.results
+        member.ready = len(member.checked) == len(self._checks)
+        if not member.ready:
+            self._check(member)
+
+    def _take_report(self, member: Member, report: Report) -> Report:
+        self._calls[member.actor.report.remote()] = _Call(member, _Answer.REPORT)
         if report.started != member.report.started:
             member.changed_at, self._failed_starts = time.monotonic(), 0
         self.events.answered(member.node)
         for cause in report.causes:
             self.events.lost(member.node, cause)
         member.report = report
-        if failure_ := report.failures.get(None):
-            raise failure_
+        if failure := report.failures.get(None):
+            raise failure
         return report
 
     def _check(self, member: Member) -> None:
         member.ready = False
-        self._calls[member.actor.check.remote(self._checks[len(member.checked) :])] = member, False
+        self.send(member, "check", self._checks[len(member.checked) :], _Answer.CHECK)
 
     def _set_quota(self, node: str, quota: Quota) -> None:
         if not (member := self.members.get(node)):
@@ -191,11 +221,11 @@ class Fleet:
             actor = _RemoteSupervisor.options(scheduling_strategy=place).remote(self._setup, quota)
             member = self.members[node] = Member(node, actor, quota)
             self._check(member)
-            self._calls[actor.report.remote()] = member, True
+            self._calls[actor.report.remote()] = _Call(member, _Answer.REPORT)
             self._warnings.listen(actor, self.events.name(node))
         elif quota != member.quota:
             member.quota, member.changed_at = quota, time.monotonic()
-            member.actor.resize.remote(quota)
+            self.send(member, "resize", quota)
 
     def _lose(self, member: Member, cause: str) -> None:
         for _ in range(member.report.started):

@@ -9,11 +9,13 @@ import ray
 
 from reshard.errors import StorageError
 from reshard.run.mover.worker import Setup, Worker
+from reshard_actors.failures import die_on_sigterm
 from reshard_actors.logs import Message, WarningQueue
 
 
 class Mover:
     def __init__(self, setup: Setup) -> None:
+        die_on_sigterm()
         self._worker = Worker(setup)
         self._lanes = threading.Semaphore(setup.lanes)
         self._lane_count = setup.lanes

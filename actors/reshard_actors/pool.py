@@ -107,7 +107,7 @@ class RayExecutor(Executor):
                 for _ in range(min(wanted - len(load.held), len(backlog))):
                     series, number = backlog.popleft()
                     taken[series].append(number)
-                member.actor.order.remote([self._order(load, *item) for item in taken.items()])
+                self._fleet.send(member, "order", [self._order(load, *item) for item in taken.items()])
 
     def _order(self, load: _Load, series: Series, numbers: list[int]) -> Order:
         if (key := self._keys.get(series)) is None:
@@ -138,7 +138,7 @@ class RayExecutor(Executor):
     def _settle(self) -> None:
         """Wait for what a run that failed, or was left, still has running."""
         for member in [member for member, load in self._loads.items() if load.held]:
-            member.actor.drop.remote([*self._keys.values()])
+            self._fleet.send(member, "drop", [*self._keys.values()])
         while any(load.held for load in self._loads.values()):
             self._wait()
         self._keys.clear()

@@ -1,4 +1,8 @@
-"""The actor on each node that owns its movers. The driver talks only to these."""
+"""The actor on each node that owns its movers. The driver talks only to these.
+
+Ray starts an async actor's calls in any order. So each command takes the result of the one before as `after`, which
+makes Ray hold it back until that one has returned.
+"""
 
 import asyncio
 import contextlib
@@ -14,17 +18,25 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from zlib_ng import zlib_ng
 
 from reshard.checkout import importable
-from reshard.errors import ReshardError, StorageError
 from reshard.gc import gc_paused
 from reshard.run.executor import Series
 from reshard.run.mover.worker import Setup, Task, Worker
+from reshard_actors.failures import (
+    cannot_start,
+    cause_of,
+    die_on_sigterm,
+    is_loss,
+    is_node_leaving,
+    last_line,
+    with_traceback_noted,
+)
 from reshard_actors.logs import Message, WarningQueue
 from reshard_actors.mover import Mover
 
-LOST = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.ObjectLostError)
 MAX_FAILED_STARTS = 5  # in a row, for each mover
 REPORT_SECONDS = 0.5  # the longest that news waits
 STOP_SECONDS = 10.0
+RETRY_SECONDS = 1.0  # before a node that is leaving is asked for a mover again
 BUNDLE = 16  # the most tasks in one call to a mover
 Item = tuple[int, int]  # a series' key, and a task's number
 
@@ -39,6 +51,11 @@ class Order(NamedTuple):
     key: int  # of the series
     series: Any  # packed, or a reference to that. None if the node has it
     ranges: list[range]
+
+
+class Checked(NamedTuple):
+    results: list[Any]
+    failure: BaseException | None = None
 
 
 @dataclass
@@ -66,6 +83,7 @@ class _Handle:
 
 class Supervisor:
     def __init__(self, setup: Setup, quota: Quota) -> None:
+        die_on_sigterm()
         self._setup, self._quota, self._worker = setup, quota, Worker(setup)
         self._place = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._movers: list[_Handle] = []
@@ -73,7 +91,7 @@ class Supervisor:
         self._queue = deque[tuple[Item, Series]]()
         self._results = defaultdict[int, dict[int, Any]](dict)
         self._report, self._news = Report(), False
-        self._urgent, self._ordering = asyncio.Event(), asyncio.Lock()
+        self._urgent = asyncio.Event()
         self._held = self._low = self._failed_starts = 0
         self._stopped = False
         self._calls: set[asyncio.Task[None]] = set()
@@ -82,38 +100,39 @@ class Supervisor:
         log.addHandler(self._warnings)
         log.propagate = False
 
-    async def check(self, tasks: Sequence[Task[Any]]) -> list[Any]:
-        """Run these here. The first call also starts the movers."""
+    async def check(self, tasks: Sequence[Task[Any]], after: object = None) -> Checked:
+        """Run these here. The first call also starts the movers.
+
+        A failure is returned, not raised: its job may have ended meanwhile, and the next job's commands must still run.
+        """
         if not self._calls:
             self._spawn(self._hear_own())
             self._fill()
-        return [await asyncio.to_thread(task.run, self._worker) for task in tasks]
+        try:
+            return Checked([await asyncio.to_thread(task.run, self._worker) for task in tasks])
+        except Exception as error:
+            return Checked([], with_traceback_noted(error))
 
-    async def use(self, setup: Setup) -> None:
-        self._setup, self._worker = setup, Worker(setup)
-        for key in self._series.keys() - self._results.keys():
-            del self._series[key]
+    async def use(self, setup: Setup, after: object = None) -> None:
+        """Turn to the next job. The driver has heard of every task of the last."""
+        self._setup = setup
+        self._worker = Worker(setup)
+        self._series.clear()
 
-    async def resize(self, quota: Quota) -> None:
+    async def resize(self, quota: Quota, after: object = None) -> None:
         self._quota = quota
         self._fill()
 
-    async def order(self, orders: list[Order]) -> None:
-        async with self._ordering:
-            for key, packed, ranges in orders:
-                try:
-                    if packed is not None:
-                        data = packed if isinstance(packed, bytes) else await packed
-                        self._series[key] = await asyncio.to_thread(unpack, data)
-                    series = self._series[key]
-                except Exception as error:
-                    self._report.returned += [(key, number) for run in ranges for number in run]
-                    self._fail(key, error)
-                    continue
-                self._queue.extend(((key, number), series) for run in ranges for number in run)
-                self._held += sum(map(len, ranges))
-            self._low = self._held // 2
-            self._feed()
+    async def order(self, orders: list[Order], after: object = None) -> None:
+        for key, packed, ranges in orders:
+            if packed is not None:
+                data = packed if isinstance(packed, bytes) else await packed
+                self._series[key] = await asyncio.to_thread(unpack, data)
+            series = self._series[key]
+            self._queue.extend(((key, number), series) for run in ranges for number in run)
+            self._held += sum(map(len, ranges))
+        self._low = self._held // 2
+        self._feed()
 
     async def report(self) -> Report:
         """Returns once there is news: at once if the node needs work, and else with all of a moment's."""
@@ -138,10 +157,9 @@ class Supervisor:
         await asyncio.sleep(REPORT_SECONDS)
         return [first, *(self._heard.get_nowait() for _ in range(self._heard.qsize()))]
 
-    async def drop(self, keys: list[int]) -> None:
+    async def drop(self, keys: list[int], after: object = None) -> None:
         """Forget the tasks of these series that no mover has yet."""
-        async with self._ordering:
-            self._give_back(lambda item: item[0] in keys)
+        self._give_back(lambda item: item[0] in keys)
 
     async def stop(self) -> None:
         """Return when no task is running, or ever will. A kill takes effect some time after it returns."""
@@ -171,13 +189,7 @@ class Supervisor:
         if mover not in self._movers:
             return
         if failure:
-            self._remove(mover)
-            self._failed_starts += 1
-            preempted = isinstance(failure, LOST) and not getattr(failure, "actor_init_failed", False)
-            if preempted and self._failed_starts <= MAX_FAILED_STARTS * (len(self._movers) + 1):
-                self._fill()
-            else:
-                self._fail(None, cannot_start(failure))
+            await self._start_another(mover, failure)
             return
         mover.started, self._failed_starts, self._news = True, 0, True
         if sum(other.started for other in self._movers) in (1, len(self._movers)):
@@ -186,6 +198,18 @@ class Supervisor:
         while not (heard := await _outcome(mover.actor.warning.remote()))[1]:
             self._heard.put_nowait(heard[0])
         self._lose(mover, heard[1])
+
+    async def _start_another(self, mover: _Handle, failure: BaseException) -> None:
+        """Replace a mover that did not start, unless the next would fare no better."""
+        self._remove(mover)
+        if is_node_leaving(failure):
+            await asyncio.sleep(RETRY_SECONDS)
+        else:
+            self._failed_starts += 1
+        if is_loss(failure) and self._failed_starts <= MAX_FAILED_STARTS * (len(self._movers) + 1):
+            self._fill()
+        else:
+            self._fail(None, cannot_start(failure))
 
     async def _hear_own(self) -> None:
         while True:
@@ -213,14 +237,14 @@ class Supervisor:
             results, failure = await _outcome(mover.actor.run.remote(tasks, None if setup is mover.setup else setup))
             mover.setup = mover.setup if failure else setup
         except Exception as error:
-            results, failure = None, error
+            results, failure = None, with_traceback_noted(error)
         mover.load -= 1
         self._held -= len(items)
         self._news = True
         if failure is None:
             for (key, number), result in zip(items, pickle.loads(results), strict=True):
                 self._results[key][number] = result
-        elif isinstance(failure, LOST):
+        elif is_loss(failure):
             self._report.lost += items
             self._lose(mover, failure)
         else:
@@ -261,7 +285,7 @@ class Supervisor:
     def _ended(self, call: asyncio.Task[None]) -> None:
         self._calls.discard(call)
         if not call.cancelled() and (error := call.exception()):
-            self._fail(None, error)
+            self._fail(None, with_traceback_noted(error))
 
 
 # Out of order, so that a stop never queues behind a call that waits for a lane.
@@ -292,19 +316,3 @@ async def _outcome(reply: Any) -> tuple[Any, BaseException | None]:
         return await reply, None
     except ray.exceptions.RayError as error:
         return None, cause_of(error)
-
-
-def cause_of(error: BaseException) -> BaseException:
-    cause = getattr(error, "cause", None)
-    return cause if isinstance(cause, ReshardError) else error
-
-
-def cannot_start(failure: BaseException) -> StorageError:
-    return StorageError(
-        "A mover could not start. Install the same reshard on every node, or submit the job with "
-        f"--working-dir and a runtime environment. Ray says: {last_line(failure)}"
-    )
-
-
-def last_line(failure: BaseException) -> str:
-    return str(failure).strip().splitlines()[-1]

@@ -86,7 +86,7 @@ def test_the_drivers_calls_do_not_grow_with_the_movers(cluster, monkeypatch):
         pids = set()
         next(None for _, at in pool.run([Locate(0.05)] * 10_000) if pids.add(at["pid"]) or len(pids) == 6)
         assert len(made) == 2
-        assert len(pool._fleet._calls) == 2
+        assert sum(call.answer.name != "NOTHING" for call in pool._fleet._calls.values()) == 2
 
 
 def test_the_units_of_a_dead_supervisor_go_on_elsewhere(pool):

@@ -98,3 +98,42 @@ class Squares(Series):
 
     def total(self, results):
         return sum(results.values())
+
+
+@dataclass
+class WaitFor:
+    path: Path
+
+    def run(self, worker):
+        deadline = time.monotonic() + 120
+        while not self.path.exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+
+@dataclass
+class Announced:
+    """Runs a task, after making one file and waiting for another."""
+
+    task: object
+    begun: Path
+    gate: Path
+
+    def run(self, worker):
+        self.begun.touch()
+        WaitFor(self.gate).run(worker)
+        return self.task.run(worker)
+
+
+class Bug:
+    def run(self, worker):
+        return {}["in a task"]
+
+
+class BugInSeries(Series):
+    def task(self, number):
+        return {}["in a series"]
+
+
+class BugInUnpacking(Squares):
+    def __reduce__(self):
+        return Bug().run, (None,)
