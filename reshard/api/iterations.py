@@ -1,20 +1,42 @@
 """One job for several iterations of a run."""
 
 import dataclasses
+import functools
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from reshard import gaps
 from reshard.api import values
 from reshard.api.options import ConvertOptions, Options, parse
 from reshard.api.results import Iterations, Result
 from reshard.errors import InputError, ReshardError, UnfinishedError, some
-from reshard.formats.folders import run_steps
-from reshard.formats.open import Location
+from reshard.formats.megatron.trackers import non_persistent_save
+from reshard.formats.open import Location, SourceSpec
+from reshard.formats.runs import OneStep, Run
 from reshard.progress import Progress
+from reshard.storage import Store, check_location
 
 MARK = "{iteration}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _StepSource(SourceSpec):
+    """One iteration of a run that has been listed already."""
+
+    run: Run
+
+    @functools.cached_property
+    def store(self) -> Store:
+        if (step := self.reading.iteration) in self.run.folders:
+            return OneStep(self.run, step)
+        return self.run.store
+
+
+def is_one_of_several(asked: Options) -> bool:
+    """If so, an --accept that this iteration does not need may be for another, and `each_iteration` judges it."""
+    return isinstance(asked.source, _StepSource)
 
 
 def are_several(options: Mapping[str, Any]) -> bool:
@@ -23,6 +45,7 @@ def are_several(options: Mapping[str, Any]) -> bool:
 
 def numbered(location: Location, iteration: int | None) -> Location:
     if MARK in os.fspath(location) and iteration is None:
+        check_location(os.fspath(location))
         raise InputError(f"{os.fspath(location)} has {MARK} in it. Give --iteration: a number, several, or all.")
     return os.fspath(location).replace(MARK, str(iteration))
 
@@ -31,24 +54,27 @@ def each_iteration(
     src: Location, options: Mapping[str, Any], job: Callable[[Options], Result], *paths: Location | None
 ) -> Iterations:
     """A failure stops no other iteration. The worst is raised at the end, with the whole result."""
-    started, asked = time.monotonic(), parse(src, {**options, "iteration": None}, ConvertOptions)
-    if unmarked := [os.fspath(path) for path in paths if path is not None and MARK not in os.fspath(path)]:
-        raise InputError(f"Each iteration needs a place of its own. Put {MARK} in {unmarked[0]}.")
-    wanted, (steps, tracked) = values.iterations(options["iteration"]), run_steps(asked.source.store)
-    if not steps:
-        raise InputError(f"{asked.source.store.url} has no folders of iterations. Give the folder of the whole run.")
-    rows, errors = list[dict[str, Any]](), dict[int, ReshardError]()
-    for number in wanted if isinstance(wanted, list) else steps:
+    started = time.monotonic()
+    asked = parse(src, {**options, "iteration": None}, ConvertOptions)
+    for path in paths:
+        if path is not None and MARK not in os.fspath(path):
+            check_location(os.fspath(path))
+            raise InputError(f"Each iteration needs a place of its own. Put {MARK} in {os.fspath(path)}.")
+    run = Run(asked.source.store)
+    if not run.folders:
+        raise InputError(f"{run.store.url} has no folders of iterations. Give the folder of the whole run.")
+    wanted = values.iterations(options["iteration"])
+    rows: list[dict[str, Any]] = []
+    errors: dict[int, ReshardError] = {}
+    for number in wanted if isinstance(wanted, list) else run.steps:
         row: dict[str, Any] = {"iteration": number, "status": "skipped", "exit_status": 0}
-        later = tracked is not None and number > tracked and number in steps
-        reading = asked.source.reading._replace(iteration=number)
         try:
-            if later and wanted == values.ALL:
-                raise UnfinishedError(f"The run's tracker names {tracked}.")
-            row |= job(dataclasses.replace(asked, source=dataclasses.replace(asked.source, reading=reading))).to_dict()
+            if wanted == values.ALL and run.is_past_tracker(number):
+                raise UnfinishedError(f"The run's tracker names {run.tracked}.")
+            row |= job(_at_step(asked, run, number)).to_dict()
             row["status"] = "unchanged" if row.get("resumed_bytes") and not row["write_bytes"] else "done"
         except ReshardError as error:
-            if isinstance(error, UnfinishedError) and (later or number == steps[-1]):
+            if isinstance(error, UnfinishedError) and run.may_be_unfinished(number):
                 row["reason"] = f"It is still being saved. {error}"
             else:
                 errors[number] = error
@@ -59,13 +85,44 @@ def each_iteration(
             f"Iteration {number}: {row['status']}. {row.get('error') or row.get('reason', '')}"
         )
     warnings = list(dict.fromkeys(warning for row in rows for warning in row.get("warnings", ())))
-    result = Iterations(not errors, asked.source.store.url, rows, round(time.monotonic() - started, 3), warnings)
+    if wanted == values.ALL:
+        warnings += _non_persistent_warnings(run)
+    result = Iterations(not errors, run.store.url, rows, round(time.monotonic() - started, 3), warnings)
     if errors:
-        number = max(errors, key=lambda number: errors[number].exit_status)
-        worst = errors[number]
-        worst.args = (
-            f"{len(errors)} of {len(rows)} iterations failed: {some(map(str, errors), 20)}. In {number}: {worst}",
-        )
-        worst.result = result
-        raise worst
+        raise _worst(errors, result)
+    _require_applicable(asked.request.accept, result)
     return result
+
+
+def _at_step(asked: Options, run: Run, number: int) -> Options:
+    fields = {field.name: getattr(asked.source, field.name) for field in dataclasses.fields(SourceSpec)}
+    fields["reading"] = asked.source.reading._replace(iteration=number)
+    return dataclasses.replace(asked, source=_StepSource(**fields, run=run))
+
+
+def _non_persistent_warnings(run: Run) -> list[str]:
+    folder = non_persistent_save(run.store, run.steps[-1] + 1)
+    if folder is None:
+        return []
+    return [f"{run.store.name(folder)} is newer than all of the run's iterations. To convert it too, give that folder."]
+
+
+def _worst(errors: Mapping[int, ReshardError], result: Iterations) -> ReshardError:
+    number = max(errors, key=lambda number: errors[number].exit_status)
+    worst = errors[number]
+    failed = f"{len(errors)} of {len(result.iterations)} iterations failed: {some(map(str, errors), 20)}"
+    worst.args = (f"{failed}. In {number}: {worst}",)
+    worst.result = result
+    return worst
+
+
+def _require_applicable(accepted: Collection[str], result: Iterations) -> None:
+    """Refuse an --accept that no iteration has needed. One that is still being saved may yet need it."""
+    if any(row["status"] == "skipped" for row in result.iterations):
+        return
+    found = [gaps.Gap(gap["name"], gap["message"]) for row in result.iterations for gap in row.get("differences", ())]
+    try:
+        gaps.require_applicable(found, accepted, gaps.FOUND_LATE)
+    except InputError as error:
+        error.result = result
+        raise

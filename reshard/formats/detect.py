@@ -14,8 +14,10 @@ from reshard.formats.hf import files as hf_files
 from reshard.formats.megatron.folder import TRACKER, iteration_folder
 from reshard.formats.megatron.format import iterations
 from reshard.formats.megatron.torch_dist import read as dist_read
+from reshard.formats.megatron.trackers import refuse_non_persistent
 from reshard.formats.nanotron import folder as nanotron_folder
 from reshard.formats.registry import FORMATS
+from reshard.formats.runs import OneStep
 from reshard.formats.side_files import CONFIG, MANIFEST
 from reshard.formats.unpublished import JOURNAL
 from reshard.gc import gc_paused
@@ -37,6 +39,7 @@ class ConfigOnlyError(UnfinishedError):
 @gc_paused()
 def open_checkpoint(store: Store, reading: ReadOptions = _AS_SAVED) -> Checkpoint:
     """Index a checkpoint from its headers, and refuse it unless it is whole."""
+    find_beside = store.run.beside if isinstance(store, OneStep) else beside
     found = _weights_folder(store, reading.iteration)
     found = (_below(*found[:2], None) if not _is_weights(found.files) else None) or found
     store, files, _ = found
@@ -49,7 +52,7 @@ def open_checkpoint(store: Store, reading: ReadOptions = _AS_SAVED) -> Checkpoin
     format = next((format for format in FORMATS.values() if format.detect(files)), None)
     if format is None:
         raise (ConfigOnlyError if CONFIG in files else UnfinishedError)(_what_instead(store, files))
-    checkpoint = format.read(store, files, reading._replace(beside=lambda: beside(found)))
+    checkpoint = format.read(store, files, reading._replace(beside=lambda: find_beside(found)))
     checkpoint.warnings += warnings
     return checkpoint
 
@@ -87,10 +90,14 @@ def _weights_folder(store: Store, iteration: int | None) -> Found:
             return Found(store.child(only[0]), store.child(only[0]).files())
         return Found(store, files)
     files = store.child(folder).files()
-    if named_by != TRACKER:
+    if named_by == TRACKER:
+        refuse_non_persistent(store, folder)
+    else:
         refuse_unpublished(store.child(folder), files)
     if files.keys() - {dist_read.COMMON}:
         return Found(store.child(folder), files)
+    if isinstance(store, OneStep):
+        return _step_weights(store, iteration)
     above = store.files()
     refuse_unpublished(store, above)
     if hf_files.holds_weights(above) and iteration is None:  # ms-swift can save this way
@@ -108,6 +115,13 @@ def _weights_folder(store: Store, iteration: int | None) -> Found:
     raise UnfinishedError(
         f"{named_by} names {folder}, but {store.name(folder)} is missing or holds no weights. {remedy}"
     )
+
+
+def _step_weights(run: OneStep, iteration: int | None) -> Found:
+    if found := _below(run, run.files(), iteration):
+        return found
+    step = run.child(run.folders[0])
+    raise UnfinishedError(_what_instead(step, step.files()))
 
 
 def refuse_unpublished(store: Store, files: Mapping[str, FileInfo]) -> None:

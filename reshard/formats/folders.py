@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from reshard.errors import InputError, StorageError, UnfinishedError, some
 from reshard.formats.megatron.folder import TRACKER
-from reshard.formats.nanotron import folder as nanotron
+from reshard.formats.megatron.trackers import refuse_non_persistent
 from reshard.formats.side_files import CONFIG, LEFTOVERS, SideFiles
 from reshard.storage import FileInfo, Store
 from reshard.text import decoded
@@ -15,9 +15,9 @@ from reshard.text import decoded
 Files = dict[str, FileInfo]
 # Each holds a step's number or its folder's name: Megatron's and verl's, DeepSpeed's, SkyRL's and Automodel's.
 TRACKERS = (TRACKER, "latest", "latest_ckpt_global_step.txt", "LATEST.txt")
+LINK = "LATEST"  # Automodel's tracker, where the disk has links
 MAX_DEPTH = 5
 _STEP = re.compile(r"(?:global_step_?|checkpoint-|step[-_]|epoch_[0-9]+_step_|iter_|)([0-9]{1,18})")
-_LINK = "LATEST"
 _NO_WEIGHTS = re.compile(r"\..*|(optim(izer)?s?|extra|rng|dataloader|(lr_)?scheduler)([_-].*)?")
 _COMPANIONS = ("huggingface", ".hf_metadata")
 _NAMED_BY_A_TRAINER = re.compile(r"global_step[0-9]+|pytorch_model_fsdp_[0-9]+|dist_ckpt|model|weights")
@@ -57,21 +57,6 @@ def tracked(store: Store, files: Mapping[str, FileInfo], names: Sequence[str] = 
     return (name, decoded(bytes(store.read(name, 0, min(files[name].size, 4096)))).strip()) if name else None
 
 
-def run_steps(store: Store) -> tuple[list[int], int | None]:
-    """The steps that have a folder in a run, finished or not, and the last that its tracker vouches for."""
-    files = store.files()
-    for _ in range(2):  # torchtitan keeps its steps in a folder of their own
-        folders = subfolders(files)
-        if steps := {number for number in map(step_number, folders) if number is not None}:
-            last = tracked(store, files, (*TRACKERS, nanotron.TRACKER))
-            return sorted(steps), step_number(last[1]) if last else None
-        inner = [name for name, held in folders.items() if any(step_number(f) is not None for f in subfolders(held))]
-        if len(inner) != 1:
-            break
-        store, files = store.child(inner[0]), folders[inner[0]]
-    return [], None
-
-
 def candidates(files: Files, detect: Callable[[Files], bool], depth: int = MAX_DEPTH) -> dict[str, Files]:
     """The subfolders that hold weights, at any depth."""
     below = {name: held for name, held in sorted(subfolders(files).items()) if not _NO_WEIGHTS.fullmatch(name)}
@@ -102,13 +87,15 @@ def enter(store: Store, files: Files, iteration: int | None, detect: Callable[[F
                 f"It has {some(folders, 8)}: give one of those folders."
             )
         if len(named := named or [*folders]) > 1:
-            latest = store.child(_LINK).files() if steps else None
+            latest = store.child(LINK).files() if steps else None
             named = [name for name in named if folders[name] == latest][:1] or named
         if len(named) > 1:
             raise InputError(
                 f"{store.url} holds several checkpoints: {some(sorted(named, key=lambda n: -steps.get(n, 0)), 8)}. "
                 f"Give one of those folders{', or --iteration' * bool(steps)}."
             )
+        if asker == TRACKER:
+            refuse_non_persistent(store, named[0])
         found = Found(store.child(named[0]), folders[named[0]], True)
     return found
 

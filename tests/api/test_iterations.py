@@ -6,7 +6,11 @@ from click.testing import CliRunner
 
 import reshard
 from reshard.cli.app import app
+from reshard.formats.folders import Found
+from reshard.formats.runs import Run
 from reshard.run.executor import LocalExecutor
+from reshard.storage import open_store
+from reshard.storage.local import LocalStore
 from tests.support import tiny, weights
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -49,11 +53,142 @@ def test_one_pool_exports_each_and_a_rerun_only_the_new(run, monkeypatch):
     assert [one["write_bytes"] > 0 for one in reshard.plan(run, "hf", iteration="all").iterations] == [True] * 3
 
 
-@pytest.mark.parametrize("sign", [TRACKER, "iter_0000300/metadata.json", "iter_0000300/.metadata"])
-def test_one_that_is_still_being_saved_is_skipped(sign, run):
-    (run / sign).write_text("200") if sign == TRACKER else (run / sign).unlink()
+@pytest.mark.parametrize("lacks", [None, "metadata.json", ".metadata"])
+@pytest.mark.parametrize("iteration", ["all", "100,200,300"])
+def test_one_that_is_still_being_saved_is_skipped(lacks, iteration, run):
+    (run / TRACKER).write_text("200")
+    if lacks:
+        (run / "iter_0000300" / lacks).unlink()
+    last = "skipped" if lacks or iteration == "all" else "done"
+    assert export(run, iteration)[:2] == (0, {100: "done", 200: "done", 300: last})
+    assert (run.parent / "hf-300").exists() == (last == "done")
+
+
+def test_with_no_tracker_only_the_newest_may_be_unfinished(run):
+    (run / TRACKER).unlink()
+    (run / "iter_0000300/.metadata").unlink()
     assert export(run)[:2] == (0, {100: "done", 200: "done", 300: "skipped"})
-    assert not (run.parent / "hf-300").exists()
+    (run / "iter_0000200/.metadata").unlink()
+    assert export(run)[:2] == (2, {100: "unchanged", 200: "failed", 300: "skipped"})
+
+
+@pytest.mark.parametrize("lost", ["metadata.json", ".metadata", ""], ids=["marker", "index", "folder"])
+@pytest.mark.parametrize("iteration", ["all", "100,200,300"])
+def test_a_damaged_one_that_the_tracker_names_fails(lost, iteration, run):
+    if lost:
+        (run / "iter_0000300" / lost).unlink()
+    else:
+        shutil.rmtree(run / "iter_0000300")
+    assert export(run, iteration)[:2] == (2, {100: "done", 200: "done", 300: "failed"})
+
+
+def write_train_state(path):
+    import torch
+
+    torch.save({"step": torch.tensor(7)}, path / "latest_train_state.pt")
+
+
+@pytest.mark.parametrize(
+    ("folder", "track"),
+    [
+        ("global_step_7/actor", lambda run: (run / TRACKER).write_text("7\n")),
+        ("global_step7", lambda run: (run / "latest").write_text("global_step7")),
+        ("global_step_7/policy", lambda run: (run / "latest_ckpt_global_step.txt").write_text("7")),
+        ("epoch_0_step_7/model", lambda run: (run / "LATEST.txt").write_text("epoch_0_step_7")),
+        ("epoch_0_step_7/model", lambda run: (run / "LATEST").symlink_to("epoch_0_step_7")),
+        ("7", lambda run: (run / "latest.txt").write_text("7")),
+        ("iter_0000007", write_train_state),
+        ("checkpoint-7/global_step7", lambda run: (run / "checkpoint-7/latest").write_text("global_step7")),
+    ],
+    ids=["verl", "DeepSpeed", "SkyRL", "Automodel", "Automodel's link", "nanotron", "Bridge", "Trainer with DeepSpeed"],
+)
+def test_every_trainers_tracker_turns_a_skip_into_a_failure(folder, track, tmp_path):
+    run = tmp_path / "run"
+    tiny.save(run / folder, "llama")
+    (run / folder / "model.safetensors").unlink()
+    assert export(run)[:2] == (0, {7: "skipped"})
+    track(run)
+    assert export(run)[:2] == (2, {7: "failed"})
+
+
+@pytest.mark.parametrize(
+    "folder", ["global_step_{}/actor", "checkpoint-{}", "checkpoint/step-{}", "iter_{:07d}", "global_step{}", "pruned"]
+)
+def test_the_files_listed_grow_with_the_steps_and_not_with_their_square(folder, tmp_path, monkeypatch):
+    model = tiny.save(tmp_path / "model", "llama")
+    if folder in ("iter_{:07d}", "global_step{}"):
+        reshard.convert(model, tmp_path / "megatron", "megatron", verify="none")
+        model = tmp_path / "megatron/iter_0000001"
+    listed, real = [], LocalStore.files
+    monkeypatch.setattr(LocalStore, "files", lambda store: listed.append(found := real(store)) or found)
+    counts = []
+    for steps in (2, 8):
+        run = tmp_path / f"run{steps}"
+        for step in range(1, steps + 1):
+            if folder == "pruned":  # verl removes the weights of old steps, and leaves the rest
+                (run / f"global_step_{step}").mkdir(parents=True)
+                (run / f"global_step_{step}/data.pt").touch()
+            else:
+                shutil.copytree(model, run / folder.format(step), ignore=shutil.ignore_patterns("huggingface"))
+        if folder == "global_step{}":  # as DeepSpeed's, its steps have no config
+            shutil.copy(tmp_path / "model/config.json", run)
+        listed.clear()
+        try:
+            result = reshard.plan(run, "hf", iteration="all")
+        except reshard.InputError as error:
+            result = error.result
+        assert result.iterations[0]["status"] == ("failed" if folder == "pruned" else "done")
+        assert len(result.iterations) == steps
+        counts.append(sum(map(len, listed)))
+    assert counts[1] <= 4 * counts[0]
+
+
+def test_a_config_beside_the_steps_is_read_again_if_it_changes(tmp_path):
+    run = tmp_path / "run"
+    for step in (1, 2):
+        tiny.save(run / f"global_step{step}", "llama")
+    (run / "config.json").write_text("{}")
+    listed = Run(open_store(run))
+    assert listed.beside(Found(open_store(run / "global_step1"), {})).config() == {}
+    (run / "config.json").write_text('{"new": 1}')
+    assert listed.beside(Found(open_store(run / "global_step2"), {})).config() == {"new": 1}
+
+
+def test_a_newer_non_persistent_save_must_be_chosen_or_passed_over_by_name(run):
+    save(run / "non_persistent", 400)
+    for litter in ("one", "twin-400"):
+        shutil.move(run / litter, run.parent / f"moved-{litter}")
+    above = run.parent / "experiment"
+    run = shutil.move(run, above / "checkpoints")
+    model = above.parent / "twin-300"
+    for call in (
+        lambda: reshard.convert(run, above.parent / "out", "hf"),
+        lambda: reshard.inspect(above),
+        lambda: reshard.plan(run, "hf"),
+        lambda: reshard.args(run),
+        lambda: reshard.diff(model, run),
+    ):
+        with pytest.raises(reshard.InputError, match="two latest saves") as refusal:
+            call()
+        assert f"{run}/iter_0000300, or --iteration 300" in str(refusal.value)
+        assert f"{run}/non_persistent/iter_0000400" in str(refusal.value)
+    assert reshard.verify(run, model, iteration=300).ok
+    assert reshard.verify(run / "iter_0000300", model).ok
+    for chosen in ("non_persistent", "non_persistent/iter_0000400"):
+        assert reshard.verify(run / chosen, above.parent / "moved-twin-400").ok
+    [warning] = reshard.plan(run, "hf", iteration="all").warnings
+    assert "non_persistent/iter_0000400 is newer" in warning
+
+
+@pytest.mark.parametrize(("saved", "tracked", "refused"), [(250, 250, False), (300, 300, True), (250, 400, False)])
+def test_a_non_persistent_save_counts_if_megatron_would_load_it(saved, tracked, refused, run):
+    shutil.copytree(run / "iter_0000100", run / f"non_persistent/iter_{saved:07d}")
+    (run / "non_persistent" / TRACKER).write_text(str(tracked))
+    if refused:
+        with pytest.raises(reshard.InputError, match="two latest saves"):
+            reshard.inspect(run)
+    else:
+        assert reshard.inspect(run).path.endswith("run/iter_0000300")
 
 
 def test_a_bad_one_stops_no_other_and_the_worst_status_wins(run):
