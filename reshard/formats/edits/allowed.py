@@ -172,7 +172,9 @@ def _conflicts(config: Config, arch: Arch) -> Iterator[str]:
         yield "index_topk must be a multiple of index_kpool"
     if arch.get("qsa.ratio") and arch.get("qsa.budget") % arch.get("qsa.ratio"):
         yield "indexer_budget must be a multiple of indexer_compress_ratio"
-    if arch.get("qsa.ratio") and arch.head_dim * arch.rope_fraction > arch.get("qsa.index_dim"):
+    # Proportional RoPE spans the whole head, and stills the frequencies beyond its fraction.
+    spanned = 1 if arch.rope_scaling.get("rope_type") == "proportional" else arch.rope_fraction
+    if arch.get("qsa.ratio") and arch.head_dim * spanned > arch.get("qsa.index_dim"):
         yield "the part of a head that RoPE turns must fit in the indexer's"
     if arch.get("ngram.layers") and arch.get("ngram.end_token") < 0:
         yield "the table of n-grams needs an eos_token_id"
