@@ -11,7 +11,7 @@ class Weight(NamedTuple):
     name: str
     shape: Shape
     quantisable: bool = False  # whether quantised releases quantise it
-    keeps_precision: bool = False  # whether a cast must leave it alone
+    keeps_precision: bool = False  # whether a cast must not round it
     buffer: bool = False  # not counted as a parameter
     integer: bool = False
     norm: bool = False  # of the kind that the model has throughout: with a bias or not, zero-centred or not

@@ -7,18 +7,13 @@ import numpy as np
 
 from reshard.checks.scan import Scanner
 from reshard.dtypes import Values
-from reshard.errors import some
 from reshard.formats.checkpoint import Checkpoint
 from reshard.model import Shape
 from reshard.ops.base import Distance, Fetch, Need, Op, floats
 from reshard.pieces import Box
 from reshard.planner import probes
-from reshard.planner.plan import Plan
 from reshard.planner.reads import Want
 from reshard.planner.recipes import Recipe, values
-from reshard.progress import Progress
-from reshard.run.executor import LocalExecutor
-from reshard.run.mover.worker import Setup
 
 
 @dataclass(frozen=True)
@@ -49,18 +44,3 @@ def _distance(want: Want, box: Box, fetch: Fetch) -> Distance:
     error[np.isnan(error)] = np.inf
     finite = a[np.isfinite(a)]
     return Distance(float(error.max()), float((error**2).sum()), float(finite @ finite), int((error > 0).sum()))
-
-
-def rounding_warnings(plan: Plan) -> list[str]:
-    """For rounding that nobody asked for. Such tensors are small, so the driver reads them, even in a rerun."""
-    watched = plan.recipes.where(lambda op: op.warns_of_rounding)
-    with LocalExecutor(Setup(plan.source.stores(), plan.budget.memory)) as executor:
-        batches, scanner = probes.whole(watched, plan.budget, plan.source), Scanner(executor, plan.budget, Progress())
-        changes = scanner.scan(lambda want, *band: Distance(want.op.rounding(*band)), batches, "Measuring")
-    if not (rounded := {name: changes[name].largest for name in watched if changes[name].largest}):
-        return []
-    worst = max(rounded, key=rounded.__getitem__)
-    return [
-        f"The two formats store {some(rounded, 100)} in different forms, and the target's type cannot hold every value "
-        f"in its form. The largest change is {rounded[worst]:.3g}, in {worst}. --dtype fp32 rounds less, or not at all."
-    ]

@@ -1,7 +1,8 @@
 """A tensor stored as its value minus one, as Megatron stores a plain norm in a model whose others are zero-centred."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,13 +17,21 @@ from reshard.pieces import Box
 class MinusOne(Encoding):
     name, title = "minus_one", "minus one"
     quantised, writable = False, True
+    original: str | None = field(default=None, compare=False)  # the 16-bit type that its values had, if that is known
 
     def decode(self, stored: Sequence[Copy], dtype: str | None) -> Op:
-        return Shift(stored[0], 1, dtype or stored[0].dtype)
+        # In 16 bits, adding one would lose the low bits of a small value.
+        return Shift(stored[0], 1, dtype or self.original or "fp32")
 
     def encode(self, values: Op, shape: Shape, dtype: str, fused: Fused) -> list[Op]:
         # Adding one and taking it away would lose the low bits of a small value, even in fp32.
         return [cast(values.inner, dtype) if isinstance(values, Shift) else Shift(values, -1, dtype)]
+
+
+@functools.cache
+def minus_one(original: str | None) -> MinusOne:
+    """One object for each type, since the planner tells encodings apart by identity."""
+    return MinusOne(original)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,15 +39,9 @@ class Shift(Op):
     inner: Op
     by: int
     dtype: str
-    warns_of_rounding = True
 
     def needs(self, box: Box) -> list[Need]:
         return self.inner.needs(box)
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
         return rounded(floats(self.inner, box, fetch) + np.float32(self.by), self)
-
-    def rounding(self, box: Box, fetch: Fetch) -> float:
-        before, after = (floats(op, box, fetch).astype(np.float64) for op in (self.inner, self))
-        finite = np.isfinite(before)
-        return float(np.abs(after[finite] - self.by - before[finite]).max(initial=0))

@@ -63,7 +63,6 @@ class Op(ABC):
     dtype: str
     reduces: ClassVar[bool] = False  # an element depends on its neighbours, so it is cut only by `band_rows`
     lean: ClassVar[bool] = False  # its native kernels make no temporaries, so its bands can be larger
-    warns_of_rounding: ClassVar[bool] = False  # nobody asked for what it rounds, so `rounding` is reported
 
     @abstractmethod
     def needs(self, box: Box) -> list[Need]:
@@ -89,10 +88,6 @@ class Op(ABC):
     def scratch_bytes(self) -> int:
         """The memory that it needs however small a band is."""
         return 0
-
-    def rounding(self, box: Box, fetch: Fetch) -> float:
-        """The largest change to a value."""
-        raise NotImplementedError
 
     def rebuilt(self, change: Callable[[Any], Any]) -> Self:
         """With this change made to each reference and operation that it holds, the innermost first."""

@@ -1,20 +1,23 @@
 """Decide each target tensor's type, and the operation that makes it from the source."""
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from reshard.dtypes import DTYPES, INTEGERS, PLAIN_FLOATS
+from reshard.dtypes import INTEGERS, PLAIN_FLOATS
 from reshard.encodings import registry
 from reshard.encodings.base import Encoding, settings
 from reshard.errors import InputError, some
+from reshard.formats import precision
 from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.format import Format, Quantisation
 from reshard.formats.registry import formats_with
 from reshard.formats.side_files import CONFIG
 from reshard.formats.stored import ACTIVATION
 from reshard.formats.training import MASTER, is_state
+from reshard.gaps import Gap
 from reshard.model import Shape, Weight, fused_with, module_of, weights
 from reshard.ops.base import Constant, Op, Ref, cast
 from reshard.planner.request import Request
@@ -58,9 +61,9 @@ class SharedRecipes(Mapping[str, Recipe]):
         chosen = {id(pattern) for pattern in self.distinct if wanted(pattern.recipe.op)}
         return {name: self[name] for name, pattern in self.patterns.items() if id(pattern) in chosen} if chosen else {}
 
-    def counted(self) -> list[tuple[Recipe, int]]:
-        """Each distinct one, and how many tensors follow it."""
-        counts = Counter(map(id, self.patterns.values()))
+    def counted(self, wanted: Callable[[str], bool] = bool) -> list[tuple[Recipe, int]]:
+        """Each distinct one, and how many of the tensors whose names are wanted follow it."""
+        counts = Counter(id(pattern) for name, pattern in self.patterns.items() if wanted(name))
         return [(pattern.recipe, counts[id(pattern)]) for pattern in self.distinct]
 
     def __getitem__(self, name: str) -> Recipe:
@@ -87,8 +90,16 @@ class Choice(NamedTuple):
 def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
     held, (quantisation, carried) = source.quantised, _quantisation(source, request, to)
     model, plain = quantisation.model, request.dtype if request.dtype in PLAIN_FLOATS else source.dtype
-    encodings = {name: registry.named(kind) for name, kind in to.encodings(model, request.writing).items()}
-    encodings |= quantisation.encodings
+    imposed = {name: registry.named(kind) for name, kind in to.encodings(model, request.writing).items()}
+
+    def type_of(name: str) -> str:
+        return values(source, name, None).dtype
+
+    dtypes = dict.fromkeys(precision.kept_in_fp32(source, plain, type_of), "fp32")
+    dtypes.update(quantisation.dtypes)
+    encodings = dict(quantisation.encodings)
+    for name, form in imposed.items():
+        encodings[name], dtypes[name] = precision.stored_in(form, source, name, plain, type_of(name))
     recipes, made = SharedRecipes(), dict[object, list[tuple[str, Pattern]]]()
     unchanged = not (source.updates or source.overlays or source.from_master)
 
@@ -106,7 +117,7 @@ def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
         kept = name in held and not source.from_master and encodings.get(name) == held[name]
         if (weight.verbatim or kept) and name not in source.updates:
             return as_stored(source, name)
-        dtype = quantisation.dtypes.get(name) or (None if weight.keeps_precision or weight.verbatim else plain)
+        dtype = dtypes.get(name) or (None if weight.integer or weight.verbatim else plain)
         return encoded(source, name, weight.shape, encodings.get(name), dtype)
 
     for name, weight in weights(model.arch).items():
@@ -114,7 +125,7 @@ def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
             recipes.add({name: Recipe(_started(source, weight, plain), weight.shape)} if to.holds_all else {})
             continue
         module, encoding = module_of(name), encodings.get(name)
-        alike = name[len(module) :], weight[1:], id(encoding), quantisation.dtypes.get(name), stored_as(name)
+        alike = name[len(module) :], weight[1:], id(encoding), dtypes.get(name), stored_as(name)
         if encoding and weight.fused and not carried:  # its scale may depend on theirs
             alike += tuple(map(stored_as, fused_with(model.arch, name)))  # type: ignore[assignment]
         if alike in made:
@@ -131,9 +142,10 @@ def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
     recipes.add({name: Recipe(*literal) for name, literal in quantisation.literals.items()})
     for name, shape in optimizer_state(source).items():  # never cast
         recipes.add(encoded(source, name, shape, encodings.get(name.removesuffix(MASTER)), None))
-    return Choice(
-        recipes, encodings, _with_dtype(model, recipes, bool(plain or source.from_master)), quantisation.warnings
-    )
+    retyped = bool(plain or source.from_master or quantisation.dtypes)
+    if retyped or source.format != to.name or CONFIG not in model.side_files:
+        model = _with_dtype(model, recipes, retyped)
+    return Choice(recipes, encodings, model, quantisation.warnings)
 
 
 def _quantisation(source: Checkpoint, request: Request, to: Format) -> tuple[Quantisation, bool]:
@@ -163,20 +175,46 @@ def _started(source: Checkpoint, weight: Weight, dtype: str | None) -> Op:
 
 
 def noted(source: Checkpoint, recipes: SharedRecipes, dtype: str) -> Checkpoint:
-    """The source, saying which tensors with a starting value the target gains or loses, and which escape a cast."""
-    special = {name: weight.start for name, weight in weights(source.model.arch).items() if weight.start is not None}
-    gained = [
-        n for n, start in special.items() if isinstance(start, float) and n in recipes and n not in source.tensors
-    ]
-    warnings = [f"The source lacks {some(gained, 100)}, so the target has fixed starting values there."] * bool(gained)
-    kept = (keyed for keyed in source.model.arch.keyed if keyed.verbatim and dtype != "keep")
-    uncast = [keyed.key for keyed in kept if recipes[keyed.weights[0].name].op.dtype != dtype]
-    warnings += [f"The cast left {some(uncast, 100)} in the stored type."] * bool(uncast)
-    left = [name for name in special if name in source.tensors and name not in recipes]
-    dropped = source.dropped | ({"tensors that the target's model does not have": left} if left else {})
-    if unused := [name.removesuffix(ACTIVATION) for name in source.activation_scales if name not in recipes]:
+    """The source, saying which tensors the target gains or loses, and which escape a cast."""
+    warnings = list(source.warnings)
+    dropped = dict(source.dropped)
+    if dtype != "keep":
+        verbatim = [keyed for keyed in source.model.arch.keyed if keyed.verbatim]
+        uncast = [keyed.key for keyed in verbatim if recipes[keyed.weights[0].name].op.dtype != dtype]
+        if uncast:
+            warnings.append(f"The cast left {some(uncast, 100)} in the stored type.")
+    starts = {name: weight.start for name, weight in weights(source.model.arch).items() if weight.start is not None}
+    gained = [name for name in starts if name in recipes and name not in source.tensors]
+    lost = [name for name in starts if name in source.tensors and name not in recipes]
+    if lost:
+        dropped["tensors that the target's model does not have"] = lost
+    unused = [name.removesuffix(ACTIVATION) for name in source.activation_scales if name not in recipes]
+    if unused:
         dropped["activation scales, which go with the source's quantisation"] = unused
-    return dataclasses.replace(source, warnings=source.warnings + warnings, dropped=dropped)
+    # One that starts as a copy of another tensor only fills a place that its model never reads.
+    gaps = _gaps_of_starts(
+        [name for name in gained if isinstance(starts[name], float)],
+        [name for name in lost if isinstance(starts[name], float)],
+    )
+    return dataclasses.replace(source, warnings=warnings, dropped=dropped, gaps=source.gaps + gaps)
+
+
+def _gaps_of_starts(gained: list[str], lost: list[str]) -> list[Gap]:
+    remedy = "Where those are MTP layers, --mtp drop avoids that."
+    gaps = []
+    if gained:
+        sentence = (
+            f"The source lacks {some(gained)}. The target would have untrained values there, and their layers would "
+            f"compute something else. {remedy}"
+        )
+        gaps.append(Gap("untrained_tensors", sentence))
+    if lost:
+        sentence = (
+            f"The target's model does not have {some(lost)}, and without them their layers would compute something "
+            f"else. {remedy}"
+        )
+        gaps.append(Gap("lost_tensors", sentence))
+    return gaps
 
 
 def optimizer_state(source: Checkpoint) -> dict[str, Shape]:
@@ -223,13 +261,15 @@ def _stored_values(source: Checkpoint, name: str, dtype: str | None) -> Op:
     return encoding.decode(stored, dtype) if encoding else cast(stored[0], dtype)
 
 
-def _with_dtype(model: Description, recipes: SharedRecipes, force: bool) -> Description:
-    """Name the weights' type in a config that was made by us, or whose weights were cast."""
-    if not model.config or (not force and CONFIG in model.side_files):
+def _with_dtype(model: Description, recipes: SharedRecipes, retyped: bool) -> Description:
+    """Name the weights' type in the config, unless that is a carried one which has it right."""
+    sizes: Counter[str] = Counter()
+    for recipe, count in recipes.counted(lambda name: "#" not in name):  # neither scales nor optimizer state
+        if recipe.op.dtype in PLAIN_FLOATS:
+            sizes[recipe.op.dtype] += count * math.prod(recipe.shape)
+    if not model.config or not sizes:
         return model
-    dtypes = (pattern.recipe.op.dtype for name, pattern in recipes.patterns.items() if "#" not in name)
-    if not (counts := Counter(dtype for dtype in dtypes if dtype in PLAIN_FLOATS)):
-        return model
-    name = DTYPES[counts.most_common(1)[0][0]].torch
-    keys = [key for key in ("dtype", "torch_dtype") if key in model.config] or ["torch_dtype"]
-    return model._replace(config=model.config | dict.fromkeys(keys, name))
+    dtype = sizes.most_common(1)[0][0]
+    if retyped or CONFIG not in model.side_files or precision.names_another_type(model.config, dtype):
+        return model._replace(config=precision.naming_type(model.config, dtype))
+    return model

@@ -38,8 +38,8 @@ class DeltaNet(Block):
             yield Weight("deltanet.ba", (2 * self.value_heads, self.hidden))
         yield Weight("deltanet.conv", (2 * keys + values, 1, self.taps))  # all of q, all of k, all of v
         yield Weight("deltanet.dt_bias", (self.value_heads,))
-        yield Weight("deltanet.a_log", (self.value_heads,))
-        yield norm("deltanet.norm", self.value_dim)  # never zero-centred
+        yield Weight("deltanet.a_log", (self.value_heads,), keeps_precision=True)
+        yield norm("deltanet.norm", self.value_dim)._replace(keeps_precision=True)  # never zero-centred
         yield from linear("deltanet.out", self.hidden, values)
 
     def join(self, number: int, layer: Layer) -> Layer:

@@ -38,7 +38,9 @@ class Mamba(Block):
         yield from linear("mamba.in", inner + channels + self.count, self.hidden)
         yield Weight("mamba.conv", (channels, 1, self.taps))
         yield Weight("mamba.conv.bias", (channels,))
-        yield from (Weight(f"mamba.{name}", (self.count,)) for name in ("dt_bias", "a_log", "skip"))
+        yield Weight("mamba.dt_bias", (self.count,))
+        yield Weight("mamba.a_log", (self.count,), keeps_precision=True)
+        yield Weight("mamba.skip", (self.count,), keeps_precision=True)
         yield Weight("mamba.norm", (inner,))
         yield from linear("mamba.out", self.hidden, inner)
 

@@ -1,0 +1,32 @@
+"""Record the type of the norms that were widened to be stored minus one, so that an export gives it back.
+
+The record lies beside the args. A run that loads the checkpoint does not save it again.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from reshard.encodings.base import Encoding
+from reshard.encodings.minus_one import MinusOne, minus_one
+from reshard.formats.checkpoint import Checkpoint
+
+RECORDED = "reshard_minus_one_from"
+
+
+def record(encodings: Mapping[str, Encoding]) -> dict[str, str]:
+    """The entry for the common state. There is none unless all such norms had one type."""
+    types = {encoding.original for encoding in encodings.values() if isinstance(encoding, MinusOne)}
+    original = types.pop() if len(types) == 1 else None
+    return {RECORDED: original} if original else {}
+
+
+def as_recorded(checkpoint: Checkpoint, common: Mapping[str, Any]) -> dict[str, Encoding | str]:
+    """The checkpoint's encodings, with the type that its common state records."""
+    encodings = dict(checkpoint.encodings)
+    original = common.get(RECORDED)
+    if original not in ("bf16", "fp16"):
+        return encodings
+    for name in encodings:
+        if isinstance(checkpoint.encoding(name), MinusOne) and checkpoint.tensors[name].dtype == "fp32":
+            encodings[name] = minus_one(original)
+    return encodings
