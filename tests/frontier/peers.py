@@ -7,17 +7,31 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 
+import reshard
 from tests.support import golden, weights
 
 NAMES = sorted(path.name.removesuffix(".tar.xz") for path in (golden.ARCHIVES / "frontier").glob("*.tar.xz"))
 BRIDGE = [name for name in NAMES if name.startswith("bridge_")]
 TWINS = list({name.partition("_")[2]: name for name in reversed(NAMES)}.values())  # one of each model type
 _AROUND_MTP = ("enorm", "hnorm", "final_layernorm")
+# The differences that a conversion must accept: from a twin to Megatron, and from a peer's save to Hugging Face.
+TO_MEGATRON = {
+    "bridge_glm5_next": ["untrained_tensors"],
+    "bridge_mimo_v2_flash": ["window"],
+    "bridge_minimax_m3_vl": ["lightning"],
+}
+TO_HF = {"bridge_glm5_next": ["lost_tensors"], "bridge_minimax_m3_vl": ["lightning"]}
 _SIZES = {"tp": "tensor_model", "pp": "pipeline_model", "ep": "expert_model", "etp": "expert_tensor"}
 
 
 def unpack(name, folder):
     return golden.unpack(f"frontier/{name}", folder)
+
+
+def convert_accepting(source, target, to, **options):
+    """For a test of where the tensors go, whatever a loader then computes."""
+    accept = [row["name"] for row in reshard.plan(source, to=to, **options).differences]
+    return reshard.convert(source, target, to, accept=accept, **options)
 
 
 def layout(folder):
@@ -56,8 +70,8 @@ def model(folder):
 
 
 def unexpected(result, *words):
-    """Bridge fixes some models' context at more than the twin's, and never runs MiniMax-M3's indexers."""
-    words = (*words, "a context of 4096 tokens", "only up to 16 tokens")
+    """Bridge fixes some models' context at more than the twin's."""
+    words = (*words, "to 4096, which the checkpoint was made for")
     return [warning for warning in result.warnings if not any(word in warning for word in words)]
 
 

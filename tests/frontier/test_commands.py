@@ -43,15 +43,15 @@ def test_a_peers_save_is_inspected_compared_and_verified(folder):
 @pytest.mark.parametrize("to", ["megatron", "megatron-legacy"])
 def test_another_layout_holds_the_same_model(folder, tmp_path, to):
     layout = LAYOUTS.get(folder.name, USUAL)
-    result = reshard.convert(folder / "torch_dist", tmp_path / "other", to, like=folder / "hf", **layout)
-    back = reshard.convert(tmp_path / "other", tmp_path / "out", "hf")
+    result = peers.convert_accepting(folder / "torch_dist", tmp_path / "other", to, like=folder / "hf", **layout)
+    back = peers.convert_accepting(tmp_path / "other", tmp_path / "out", "hf")
     peers.assert_same_values(tmp_path / "out", folder / "hf")
-    assert peers.unexpected(result, "language model alone", "name the MTP layer", "narrower", "kda_") == []
+    assert peers.unexpected(result, "language model alone") == []
     assert peers.unexpected(back) == []
 
 
 def test_mtp_layers_can_be_dropped(folder, tmp_path):
-    reshard.convert(folder / "torch_dist", tmp_path / "out", "hf", like=folder / "hf", mtp="drop")
+    peers.convert_accepting(folder / "torch_dist", tmp_path / "out", "hf", like=folder / "hf", mtp="drop")
     twin, last = weights.load(folder / "hf"), reshard.inspect(folder / "hf").layers
     kept = {key: twin[key] for key in twin if not re.match(rf"mtp\.|model\.(language_model\.)?layers\.{last}\.", key)}
     peers.assert_same_values(tmp_path / "out", kept)
@@ -66,8 +66,9 @@ def test_a_merged_adapter_computes_what_peft_computes(folder, tmp_path):
     for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
         parameter.data.normal_(0, 0.2, generator=torch.Generator().manual_seed(parameter.numel()))
     model.save_pretrained(tmp_path / "lora")
-    reshard.convert(folder / "hf", tmp_path / "mcore", "megatron", adapter=tmp_path / "lora", dtype="fp32")
-    reshard.convert(tmp_path / "mcore", tmp_path / "out", "hf")
+    options = {"adapter": tmp_path / "lora", "dtype": "fp32", "loader": peers.loader(folder.name)}
+    peers.convert_accepting(folder / "hf", tmp_path / "mcore", "megatron", **options)
+    peers.convert_accepting(tmp_path / "mcore", tmp_path / "out", "hf")
     with torch.no_grad():
         merged, wanted = (one.eval()(input_ids=ids[None]).logits for one in (peers.model(tmp_path / "out"), model))
     assert (merged - wanted).abs().max() < 1e-3

@@ -1,6 +1,8 @@
 """--loader and --model-class: who will load the output, and what each of them needs."""
 
+import dataclasses
 import json
+import pickle
 
 import pytest
 import torch
@@ -37,8 +39,14 @@ def test_one_peers_checkpoint_converts_straight_to_the_others(kind, saver, loade
 @pytest.mark.parametrize(
     ("name", "options", "loader", "model_class", "last_norm"),
     [
-        ("bridge_qwen3_5_moe_text", {}, "bridge", "hybrid", "decoder.final_norm.weight"),
-        ("bridge_qwen3_5_moe_text", {"model_class": "gpt"}, "bridge", "gpt", "decoder.final_layernorm.weight"),
+        ("bridge_qwen3_5_moe_text", {"loader": "bridge"}, "bridge", "hybrid", "decoder.final_norm.weight"),
+        (
+            "bridge_qwen3_5_moe_text",
+            {"loader": "bridge", "model_class": "gpt"},
+            "bridge",
+            "gpt",
+            "decoder.final_layernorm.weight",
+        ),
         ("bridge_qwen3_5_moe_text", {"loader": "swift"}, "swift", "gpt", "decoder.final_layernorm.weight"),
         ("bridge_deepseek_v4", {}, "bridge", "hybrid", "decoder.final_norm.weight"),
         ("bridge_minimax_m2", {}, "bridge", "gpt", "decoder.final_layernorm.weight"),
@@ -112,3 +120,153 @@ def test_hunyuans_mtp_layer_is_held_as_deepseeks(tmp_path):
     found, wanted = peers.tensors(tmp_path / "out"), weights.load(twin)
     for name in ("enorm", "hnorm", "eh_proj", "final_layernorm"):
         assert torch.equal(found[f"mtp.layers.0.{name}.weight"], wanted[f"model.layers.3.{name}.weight"])
+
+
+def needs_a_loader(source, to, target, **options):
+    """Whether the conversion is refused for want of one. What else it would have to accept is accepted."""
+    reshard.plan(source, to=to, **options)
+    try:
+        peers.convert_accepting(source, target, to, **options)
+    except reshard.InputError as error:
+        assert "with --loader, one of: bridge, " in str(error) and not target.exists()
+        return True
+    return False
+
+
+@pytest.mark.parametrize("name", peers.TWINS)
+def test_a_loader_is_needed_where_another_would_take_the_output_for_another_model(name, tmp_path):
+    twin, family = peers.unpack(name, tmp_path) / "hf", name.partition("_")[2]
+    other_values = family.startswith(("qwen3_next", "qwen3_5", "qwen4_exp"))
+    other_numbers = family.startswith(("qwen3_5", "glm_moe_dsa"))
+    assert needs_a_loader(twin, "megatron", tmp_path / "dist") == other_values
+    assert needs_a_loader(twin, "megatron-legacy", tmp_path / "ranks") == other_numbers
+
+
+@pytest.mark.parametrize(
+    ("name", "to", "needed"), [("bridge_qwen3_5", "megatron", True), ("bridge_glm_moe_dsa", "megatron-legacy", False)]
+)
+def test_a_model_class_settles_only_the_numbers_of_the_layers(name, to, needed, tmp_path):
+    assert needs_a_loader(peers.unpack(name, tmp_path) / "hf", to, tmp_path / "out", model_class="gpt") == needed
+
+
+def test_an_average_needs_a_loader_too(tmp_path):
+    twins = [peers.unpack("bridge_qwen3_next", tmp_path / side) / "hf" for side in "ab"]
+    with pytest.raises(reshard.InputError, match="--loader, one of: bridge, megatron, swift, verl"):
+        reshard.average(twins, tmp_path / "out", "megatron")
+
+
+@pytest.mark.parametrize("name", ["swift_qwen3_next", "bridge_qwen3_next", "swift_qwen3_5_moe", "swift_minimax_m2"])
+def test_a_megatron_source_keeps_its_loader(name, tmp_path):
+    folder = peers.unpack(name, tmp_path)
+    reshard.convert(folder / "torch_dist", tmp_path / "out", "megatron", like=folder / "hf", vocab_multiple=1, ep=2)
+    ours, theirs = peers.tensors(tmp_path / "out"), peers.tensors(folder / "torch_dist")
+    peers.assert_same_values({key: ours[key] for key in theirs}, theirs)
+    assert record(tmp_path / "out")["loader"] == peers.loader(name)
+
+
+def test_a_loader_that_reads_no_rank_files_is_not_kept_for_them(tmp_path):
+    folder = peers.unpack("swift_qwen3_5_moe", tmp_path)
+    assert needs_a_loader(folder / "torch_dist", "megatron-legacy", tmp_path / "out", like=folder / "hf")
+
+
+@pytest.mark.parametrize(
+    ("options", "module"),
+    [
+        ({}, "mtp_model_layer"),
+        ({"loader": "bridge"}, "mtp_model_layer"),
+        ({"loader": "slime"}, "transformer_layer"),
+        ({"mtp_module": "transformer_layer"}, "transformer_layer"),
+    ],
+)
+def test_rank_files_name_the_mtp_layer_as_the_loader_does(options, module, tmp_path):
+    reshard.convert(
+        peers.unpack("bridge_glm4_moe_lite", tmp_path) / "hf", tmp_path / "out", "megatron-legacy", **options
+    )
+    keys = weights.load_rank(weights.rank_files(tmp_path / "out")["mp_rank_00"])["model"]
+    assert {key.split(".")[3] for key in keys if key.startswith("mtp.") and "self_attention" in key} == {module}
+
+
+def test_a_hybrid_model_has_no_old_name_for_its_mtp_layer(tmp_path):
+    twin = peers.unpack("bridge_nemotron_h", tmp_path) / "hf"
+    with pytest.raises(reshard.InputError, match="Leave out --mtp-module"):
+        reshard.plan(twin, to="megatron-legacy", mtp_module="transformer_layer")
+
+
+def indexed_layers(state):
+    return {int(key.split(".")[1]) for key in state if key.startswith("lightning_indexers.")}
+
+
+def minimax_in_stages(folder, pipeline_layout):
+    """A model with an indexer in its second layer and its third, and rank files of that."""
+    twin = peers.unpack("bridge_minimax_m3_vl", folder) / "hf"
+
+    def add_layer(tensors):
+        second = [key for key in tensors if key.startswith("language_model.model.layers.1.")]
+        tensors.update({key.replace(".1.", ".2.", 1): tensors[key].flip(0) for key in second})
+
+    text = weights.config(weights.edit(twin, add_layer))["text_config"]
+    longer = {key: [*value, value[-1]] for key, value in text.items() if key.endswith("layer_types")}
+    weights.edit_config(twin, text_config=text | longer | {"num_hidden_layers": 3})
+    options = {"pp": 2, "pipeline_layout": pipeline_layout, "accept": ["lightning"]}
+    reshard.convert(twin, folder / "run", "megatron-legacy", **options)
+    return twin, folder / "run"
+
+
+@pytest.mark.parametrize(
+    ("pipeline_layout", "wanted"),
+    [("Ett|tL", [{"model": {1}}, {"model": {2}}]), ("Et|t|t|L", [{"model1": {2}}, {"model0": {1}}])],
+)
+def test_an_indexer_lies_with_its_layer(pipeline_layout, wanted, tmp_path):
+    twin, run = minimax_in_stages(tmp_path, pipeline_layout)
+    for path, chunks in zip(weights.rank_files(run).values(), wanted, strict=True):
+        found = {
+            key: indexed_layers(state) for key, state in weights.load_rank(path).items() if key.startswith("model")
+        }
+        assert {key: layers for key, layers in found.items() if layers} == chunks
+    assert reshard.verify(twin, run).ok
+
+
+def test_indexers_that_all_lie_on_the_first_stage_are_still_read(tmp_path):
+    twin, run = minimax_in_stages(tmp_path, pipeline_layout="Ett|tL")
+    first, last = weights.rank_files(run).values()
+    moved = {}
+
+    def take(state):
+        moved.update({key: state["model"].pop(key) for key in [*state["model"]] if "lightning_indexers" in key})
+
+    weights.edit_rank(last, take)
+    weights.edit_rank(first, lambda state: state["model"].update(moved))
+    assert moved and reshard.verify(twin, run).ok
+
+
+@pytest.mark.parametrize(
+    ("source", "to", "gap"), [("hf", "megatron", "untrained_tensors"), ("torch_dist", "hf", "lost_tensors")]
+)
+def test_hyper_connections_that_only_megatrons_mtp_layer_has_are_a_difference(source, to, gap, tmp_path):
+    folder = peers.unpack("bridge_glm5_next", tmp_path)
+    with pytest.raises(reshard.InputError, match=f"--mtp drop.*--accept {gap}"):
+        reshard.convert(folder / source, tmp_path / "out", to)
+    assert gap not in [row["name"] for row in reshard.plan(folder / source, to=to, mtp="drop").differences]
+
+
+@pytest.mark.parametrize("edit", [{"mtp": "drop"}, {"layers": "0-1"}, {"vocab_size": 512}], ids=str)
+def test_an_edit_does_not_lose_the_sources_loader(edit, tmp_path):
+    folder = peers.unpack("swift_qwen3_next", tmp_path)
+    peers.convert_accepting(folder / "torch_dist", tmp_path / "out", "megatron", like=folder / "hf", **edit)
+    assert record(tmp_path / "out")["loader"] == "swift"
+
+
+def test_a_tensor_that_no_block_knows_cannot_follow_to_another_model_class(tmp_path):
+    reshard.convert(tiny.save(tmp_path / "hf", "llama"), run := tmp_path / "run", "megatron", key_scheme="per-layer")
+    path = next(run.glob("iter_*/.metadata"))
+    metadata = pickle.loads(path.read_bytes())
+    known, added = "decoder.final_layernorm.weight", "decoder.layers.1.fork.weight"
+    metadata.state_dict_metadata[added] = metadata.state_dict_metadata[known]
+    for index, place in list(metadata.storage_data.items()):
+        if index.fqn == known:
+            metadata.storage_data[dataclasses.replace(index, fqn=added)] = place
+    path.write_bytes(pickle.dumps(metadata))
+    reshard.convert(run, tmp_path / "same", "megatron", tp=2)
+    assert added in peers.index(tmp_path / "same")
+    with pytest.raises(reshard.InputError, match=r"fork.*Leave out --loader and --model-class"):
+        reshard.plan(run, to="megatron", model_class="hybrid")

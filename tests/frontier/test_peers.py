@@ -15,7 +15,9 @@ from tests.support import weights
 )
 def test_exports_to_its_twin(tmp_path, name, kind):
     folder = peers.unpack(name, tmp_path)
-    result = reshard.convert(folder / kind, tmp_path / "out", "hf", like=folder / "hf")
+    result = reshard.convert(
+        folder / kind, tmp_path / "out", "hf", like=folder / "hf", accept=peers.TO_HF.get(name, [])
+    )
     peers.assert_same_values(tmp_path / "out", folder / "hf")
     assert peers.unexpected(result) == []
 
@@ -23,7 +25,7 @@ def test_exports_to_its_twin(tmp_path, name, kind):
 @pytest.mark.parametrize("name", peers.BRIDGE)
 def test_a_config_made_from_the_run_config_gives_the_recorded_logits(tmp_path, name):
     folder = peers.unpack(name, tmp_path)
-    result = reshard.convert(folder / "torch_dist", tmp_path / "out", "hf")
+    result = reshard.convert(folder / "torch_dist", tmp_path / "out", "hf", accept=peers.TO_HF.get(name, []))
     assert peers.unexpected(result, "config was made from") == []
     assert weights.config(tmp_path / "out")["model_type"] == weights.config(folder / "hf")["model_type"]
     peers.assert_same_values(*map(_unfused, (tmp_path / "out", folder / "hf")))
@@ -48,7 +50,7 @@ def _fixed(tensors):
 def test_torch_dist_has_what_the_peer_wrote(tmp_path, name):
     folder = peers.unpack(name, tmp_path)
     options = {"vocab_multiple": 1, "loader": peers.loader(name), **peers.layout(folder)}
-    reshard.convert(folder / "hf", tmp_path / "out", "megatron", **options)
+    reshard.convert(folder / "hf", tmp_path / "out", "megatron", accept=peers.TO_MEGATRON.get(name, []), **options)
     ours, theirs = peers.tensors(tmp_path / "out"), peers.tensors(folder / "torch_dist")
     assert theirs.keys() - ours.keys() == set()
     # The local spec's names for the norms point at the same bytes.
@@ -63,8 +65,10 @@ def test_torch_dist_has_what_the_peer_wrote(tmp_path, name):
 @pytest.mark.parametrize("name", peers.BRIDGE)
 def test_rank_files_equal_the_peers(tmp_path, name):
     folder = peers.unpack(name, tmp_path)
-    options = {"vocab_multiple": 1, "mtp_module": "mtp_model_layer", **peers.layout(folder)}
-    reshard.convert(folder / "hf", tmp_path / "out", "megatron-legacy", **options)
+    options = {"vocab_multiple": 1, "loader": "bridge", **peers.layout(folder)}
+    reshard.convert(
+        folder / "hf", tmp_path / "out", "megatron-legacy", accept=peers.TO_MEGATRON.get(name, []), **options
+    )
     ours, theirs = weights.rank_files(tmp_path / "out"), weights.rank_files(folder / "legacy")
     assert ours.keys() == theirs.keys()
     for rank in ours:

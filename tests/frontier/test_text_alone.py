@@ -24,7 +24,9 @@ def folder(tmp_path):
 
 
 def test_we_write_the_language_model_that_bridge_wrote_and_read_it_back(folder, tmp_path):
-    reshard.convert(folder / "hf", tmp_path / "out", "megatron", vocab_multiple=1, **peers.layout(folder))
+    reshard.convert(
+        folder / "hf", tmp_path / "out", "megatron", loader="bridge", vocab_multiple=1, **peers.layout(folder)
+    )
     ours, theirs = peers.tensors(tmp_path / "out"), peers.tensors(folder / "torch_dist")
     theirs = {key.removeprefix("language_model."): theirs[key] for key in theirs if key.startswith("language_model.")}
     peers.assert_same_values({key: ours[key] for key in theirs}, theirs)

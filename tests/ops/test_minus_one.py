@@ -4,13 +4,14 @@ import pytest
 import torch
 
 import reshard
-from reshard.formats.megatron import params
+from reshard.formats.megatron import minus_one, params
 from reshard.run.mover import move
 from tests.formats.megatron.optimizer import saved
 from tests.support import golden, tiny, weights
 
 OURS, HF, MEGATRON = "norm", "model.norm.weight", "decoder.final_layernorm.weight"
 LOSSY = torch.linspace(-0.3, 0.45, 24).bfloat16()
+SMALL = (torch.linspace(-1, 1, 24) * torch.logspace(-12, -2, 24)).bfloat16()
 
 
 @pytest.fixture(autouse=True)
@@ -27,52 +28,66 @@ def ranks(run):
     return weights.load_rank(weights.rank_files(run)["mp_rank_00"])["model"]
 
 
-def rounding(result):
-    return [warning for warning in result.warnings if "largest change" in warning]
-
-
 def shifted(tensor, by, dtype=torch.bfloat16):
     return (tensor.float() + by).to(dtype)
 
 
+def as_trained(folder, norm):
+    """Rank files as a run in bf16 saves them: with the norm in that type, and nothing of ours."""
+
+    def change(state):
+        state["model"][MEGATRON] = norm
+        del state[minus_one.RECORDED]
+
+    reshard.convert(llama(folder.with_name("hf")), folder, "megatron-legacy")
+    weights.edit_rank(weights.rank_files(folder)["mp_rank_00"], change)
+    return folder
+
+
+@pytest.mark.parametrize("dtype", ["keep", "bf16"])
 @pytest.mark.parametrize("to", ["megatron", "megatron-legacy"])
-def test_values_that_fit_go_there_and_back_without_a_word(tmp_path, to):
-    source = llama(tmp_path / "hf")
-    there = reshard.convert(source, tmp_path / "mcore", to, tp=2)
+def test_values_that_bf16_would_round_go_there_and_back_bit_for_bit(tmp_path, to, dtype):
+    source = llama(tmp_path / "hf", LOSSY)
+    assert not torch.equal(shifted(shifted(LOSSY, -1), 1), LOSSY)
+    reshard.convert(source, tmp_path / "mcore", to, tp=2, dtype=dtype)
     stored = (saved.tensors if to == "megatron" else ranks)(tmp_path / "mcore")[MEGATRON]
-    assert weights.same_bits(stored, shifted(weights.load(source)[HF], -1))
-    back = reshard.convert(tmp_path / "mcore", tmp_path / "out", "hf")
+    assert weights.same_bits(stored, shifted(LOSSY, -1, torch.float32))
+    reshard.convert(tmp_path / "mcore", tmp_path / "moved", "megatron", pp=2, dtype=dtype)
+    reshard.convert(tmp_path / "moved", tmp_path / "out", "hf", dtype=dtype)
     weights.assert_same(tmp_path / "out", source)
-    assert rounding(there) == rounding(back) == []
     assert reshard.diff(source, tmp_path / "mcore").ok and reshard.diff(tmp_path / "mcore", source).ok
 
 
-@pytest.mark.parametrize("verify", ["bytes", "none"])
-def test_lost_bits_are_measured_and_named(tmp_path, verify):
-    source, target = llama(tmp_path / "hf", LOSSY), tmp_path / "mcore"
-    largest = (shifted(LOSSY, -1).double() + 1 - LOSSY.double()).abs().max().item()
-    for _ in ("first", "again"):
-        [warning] = rounding(reshard.convert(source, target, "megatron", verify=verify))
-        assert f"store {OURS!r} in" in warning and f"{largest:.3g}, in {OURS}" in warning
-    assert warning in weights.config(target, "reshard.json")["warnings"]
-    assert reshard.verify(source, target).ok and reshard.verify(target, source).ok
-    for pair in ((source, target), (target, source)):
-        [different] = reshard.diff(*pair).different
-        assert (different["tensor"], different["kind"], different["max_error"]) == (OURS, "rounding", largest)
-    assert rounding(reshard.convert(source, tmp_path / "wide", "megatron", dtype="fp32")) == []
+def test_a_norm_that_came_in_fp32_goes_back_in_fp32(tmp_path):
+    source = weights.edit(llama(tmp_path / "hf"), lambda tensors: tensors.update({HF: LOSSY.float()}))
+    reshard.convert(source, tmp_path / "mcore", "megatron")
+    reshard.convert(tmp_path / "mcore", tmp_path / "out", "hf")
+    weights.assert_same(tmp_path / "out", source)
 
 
-def test_small_trained_values_stay_exact_between_megatrons_and_are_rounded_for_hf(tmp_path):
-    first, small = tmp_path / "first", (torch.linspace(-1, 1, 24) * torch.logspace(-12, -2, 24)).bfloat16()
-    reshard.convert(llama(tmp_path / "hf"), first, "megatron-legacy")
-    weights.edit_rank(weights.rank_files(first)["mp_rank_00"], lambda state: state["model"][MEGATRON].copy_(small))
-    for dtype in ("keep", "fp32"):
-        assert rounding(reshard.convert(first, tmp_path / dtype, "megatron", tp=2, dtype=dtype)) == []
-        assert torch.equal(saved.tensors(tmp_path / dtype)[MEGATRON].float(), small.float())
-        assert reshard.verify(first, tmp_path / dtype).ok
-    assert rounding(reshard.convert(first, tmp_path / "out", "hf"))
-    assert weights.same_bits(weights.load(tmp_path / "out")[HF], shifted(small, 1))
-    assert reshard.verify(first, tmp_path / "out").ok and reshard.verify(tmp_path / "out", first).ok
+def test_what_fp32_loses_is_far_below_the_rounding_of_bf16(tmp_path):
+    reshard.convert(llama(tmp_path / "hf", SMALL), tmp_path / "mcore", "megatron")
+    reshard.convert(tmp_path / "mcore", tmp_path / "out", "hf")
+    assert (weights.load(tmp_path / "out")[HF].double() - SMALL.double()).abs().max() <= 2**-24
+
+
+def test_a_norm_that_an_earlier_release_rounded_still_verifies(tmp_path):
+    run = as_trained(tmp_path / "run", shifted(LOSSY, -1))
+    source = llama(tmp_path / "source", LOSSY)
+    assert reshard.verify(source, run).ok and reshard.verify(run, source).ok
+    [different] = reshard.diff(source, run).different
+    assert (different["tensor"], different["kind"]) == (OURS, "rounding")
+
+
+@pytest.mark.parametrize("dtype", ["keep", "bf16", "fp32"])
+def test_small_trained_values_are_copied_between_megatrons_and_widened_for_hf(tmp_path, dtype):
+    run = as_trained(tmp_path / "run", SMALL)
+    reshard.convert(run, tmp_path / "moved", "megatron", tp=2, dtype=dtype)
+    assert weights.same_bits(saved.tensors(tmp_path / "moved")[MEGATRON], SMALL.float() if dtype == "fp32" else SMALL)
+    assert reshard.verify(run, tmp_path / "moved").ok
+    reshard.convert(run, tmp_path / "out", "hf", dtype=dtype)
+    assert weights.same_bits(weights.load(tmp_path / "out")[HF], shifted(SMALL, 1, torch.float32))
+    assert reshard.verify(run, tmp_path / "out").ok and reshard.verify(tmp_path / "out", run).ok
 
 
 def test_a_norm_that_was_not_shifted_fails_in_either_order(tmp_path):

@@ -7,6 +7,7 @@ from reshard.blocks.megatron import (
     MegatronBlock,
 )
 from reshard.blocks.saved_args import SavedArgs
+from reshard.gaps import Gap
 from reshard.sharding import Param, plain
 
 
@@ -23,12 +24,14 @@ class Megatron(MegatronBlock[Lightning]):
             for name, shape, *_ in self.block.weights()
         ]
 
-    def loader_gaps(self) -> Iterator[str]:
-        if (tokens := self.block.block_size * self.block.top_blocks) < self.arch.max_positions:
-            yield (
+    def loader_gaps(self) -> Iterator[Gap]:
+        tokens = self.block.block_size * self.block.top_blocks
+        if tokens < self.arch.max_positions:
+            yield Gap(
+                "lightning",
                 f"Megatron Bridge stores the indexers and attends to every token, so it computes this model only up "
-                f"to {tokens} tokens."
+                f"to {tokens} tokens.",
             )
 
-    def tolerated(self, saved: SavedArgs) -> list[tuple[str, str]]:
-        return [("lightning", gap) for gap in self.loader_gaps()]
+    def tolerated(self, saved: SavedArgs) -> Iterator[Gap]:
+        return self.loader_gaps()

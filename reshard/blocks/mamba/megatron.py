@@ -14,6 +14,7 @@ from reshard.blocks.megatron import (
     row_parallel,
 )
 from reshard.blocks.saved_args import Fields, SavedArgs
+from reshard.gaps import Gap
 from reshard.layout import Layout
 from reshard.loaders import SWIFT
 from reshard.sharding import Param, Section, joined
@@ -69,9 +70,12 @@ class Megatron(MegatronBlock[Mamba]):
             return "ms-swift skips the weights of a layer that is a dense MLP. Use --loader bridge."
         return "Megatron's Mamba-2 has a convolution of 4 taps only. Use --to hf." if self.block.taps != 4 else None
 
-    def gaps(self) -> Iterator[str]:
+    def gaps(self) -> Iterator[Gap]:
         if self.arch.norm_eps != 1e-5:
-            yield f"layer_norm_epsilon is {self.arch.norm_eps}, but the norm in Megatron's Mamba-2 always has 1e-05."
+            yield Gap(
+                "layer_norm_epsilon",
+                f"layer_norm_epsilon is {self.arch.norm_eps}, but the norm in Megatron's Mamba-2 always has 1e-05.",
+            )
 
     def args(self) -> Args:
         return super().args() | {"position_embedding_type": "none"}

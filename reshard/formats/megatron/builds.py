@@ -1,13 +1,14 @@
 """Which loader's model a checkpoint holds, or is to hold."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from reshard import loaders
-from reshard.errors import InputError
+from reshard.errors import InputError, some
 from reshard.formats.checkpoint import Checkpoint, Description
-from reshard.formats.megatron.params import Params
+from reshard.formats.megatron.params import Param, Params
 from reshard.formats.megatron.tower import Tower
 from reshard.formats.target import WriteOptions
 from reshard.loaders import BRIDGE, CORE, LOADERS, SWIFT, Build
@@ -22,7 +23,69 @@ def to_write(model: Description, writing: WriteOptions, ranks: bool = False) -> 
     params = Params(model.arch, loaders.chosen(builds, family, writing.loader, writing.model_class, ranks))
     if unfit := _unfit(params):
         raise InputError(f"Megatron's {params.build.model_class} model cannot hold {unfit}. Leave out --model-class.")
+    if model.arch.keyed:
+        _require_as_saved(model, params)
     return params
+
+
+def _require_as_saved(model: Description, params: Params) -> None:
+    """A key that no block knows cannot follow the rest to another build's names and layer numbers."""
+    own = next((build for build in model.family.builds if build.of_source), model.family.builds[0])
+    if _layout(params) != _layout(Params(model.arch, own)):
+        raise InputError(
+            f"No block knows {some([keyed.key for keyed in model.arch.keyed])}, so the model can be held only as it "
+            "was saved. Leave out --loader and --model-class."
+        )
+
+
+def undecided(model: Description, writing: WriteOptions, ranks: bool = False) -> str:
+    """The refusal of a target that one of the family's loaders would take for another model, unless one is named."""
+    judged = model.family.builds
+    if writing.loader or loaders.kept(judged, None, writing.model_class, ranks):
+        return ""
+    in_class = (loaders.in_class(judged, build, writing.model_class) for build in loaders.able(judged, ranks))
+    choices = [build for build in in_class if build]
+    distinct: dict[tuple[object, ...], Build] = {}
+    for build in choices:
+        distinct.setdefault(_layout(Params(model.arch, build)), build)
+    for one, other in itertools.combinations(distinct.values(), 2):
+        if difference := _silent_difference(model, one, other, ranks):
+            names = ", ".join(dict.fromkeys(build.loader for build in choices))
+            return (
+                f"{LOADERS[one.loader].title} and {LOADERS[other.loader].title} hold {model.family_name} differently: "
+                f"{difference}. Say which tool will load the output with --loader, one of: {names}."
+            )
+    return ""
+
+
+def _silent_difference(model: Description, one: Build, other: Build, ranks: bool) -> str | None:
+    """How the builds differ in a way that a load need not report."""
+    if ranks and one.hybrid != other.hybrid:
+        return "they number its layers differently, and a load of rank files leaves random what it does not find"
+    # The load of a torch_dist stops at a missing key, so there only the names that both have can mislead.
+    ours, theirs = (_held(Params(model.arch, build._replace(hybrid=one.hybrid))) for build in (one, other))
+    if unlike := [name for name in ours if name in theirs and ours[name] != theirs[name]]:
+        return f"they expect other values under equal names, such as {unlike[0]!r}"
+    if ranks and (unshared := sorted(ours.keys() ^ theirs.keys())):
+        return f"only one has {unshared[0]!r}, and a load of rank files leaves random what it does not find"
+    return None
+
+
+def _held(params: Params) -> dict[str, set[object]]:
+    """What the parameters of each name are made of."""
+    held: dict[str, set[object]] = {}
+    for param in _parameters(params):
+        held.setdefault(param.name, set()).add((param.sections, param.encoding))
+    return held
+
+
+def remembering(checkpoint: Checkpoint, build: Build) -> Description:
+    """Its model, with the build that it was found in, where builds differ. A target then follows that by default."""
+    model = checkpoint.model
+    if "loader" not in checkpoint.details:
+        return model
+    builds = (*model.family.builds, build._replace(of_source=True))
+    return model._replace(family=dataclasses.replace(model.family, builds=builds))
 
 
 def to_load(checkpoint: Checkpoint, writing: WriteOptions) -> Build:
@@ -55,7 +118,7 @@ def of_keys(
     model: Description, args: Mapping[str, Any], unknown: Callable[[Params], int], hybrid: bool, ranks: bool = False
 ) -> Params:
     """The build that knows the most keys. Where several do, and hold the tensors differently, the args must say."""
-    builds = [build for build in model.family.builds if LOADERS[build.loader].rank_files or not ranks]
+    builds = loaders.able(model.family.builds, ranks)
     candidates = [Params(model.arch, build._replace(hybrid=hybrid)) for build in dict.fromkeys(builds or [Build()])]
     said = args.get(RECORDED) or (SWIFT if "swift_version" in args else BRIDGE if "_target_" in args else None)
     candidates.sort(key=lambda params: params.build.loader != said)
@@ -77,7 +140,8 @@ def of_keys(
 
 def details(model: Description, build: Build) -> dict[str, str]:
     """Nothing, where every loader holds the model alike, as a GPTModel."""
-    alike = len({_layout(Params(model.arch, other)) for other in {build, *model.family.builds}}) == 1
+    others = loaders.able(model.family.builds, ranks=False)
+    alike = len({_layout(Params(model.arch, other)) for other in {build, *others}}) == 1
     return (
         {}
         if alike and model.family.in_core and not build.hybrid
@@ -98,10 +162,12 @@ def as_core(model: Description, build: Build) -> bool:
 
 
 def _layout(params: Params) -> tuple[object, ...]:
-    def described() -> Iterator[object]:
-        layers = dict.fromkeys(site.held for _, site in params.sites())
-        inside = [param for layer in layers for param in layer.params + layer.expert]
-        for param in (*Tower(params).single, *params.final, *inside):
-            yield param.name, param.key, param.sections, param.parallel, param.encoding, param.keys_apart
+    described = ((p.name, p.key, p.sections, p.parallel, p.encoding, p.keys_apart) for p in _parameters(params))
+    return params.build.hybrid, *described
 
-    return params.build.hybrid, *described()
+
+def _parameters(params: Params) -> list[Param]:
+    """Those outside the layers, and those of each distinct layer."""
+    layers = dict.fromkeys(site.held for _, site in params.sites())
+    inside = [param for layer in layers for param in layer.params + layer.expert]
+    return [*Tower(params).single, *params.final, *inside]

@@ -82,7 +82,7 @@ def rank_table(params: Params, layout: Layout, stages: list[Stage], vocab_rows: 
     """One row for each pipeline rank. The ranks of one stage differ only in which share they hold."""
     arch = params.arch
     table, local_experts = vocab_rows // layout.tp * arch.hidden, arch.experts // layout.ep
-    tower = _share([param for _, param, _ in Tower(params, layout.tp).parameters()], layout.tp)
+    tower = Tower(params, layout.tp)
     rows = []
     for pp in range(layout.pp):
         own = [stage for stage in stages if stage.pp == pp]
@@ -93,14 +93,16 @@ def rank_table(params: Params, layout: Layout, stages: list[Stage], vocab_rows: 
         for stage in own:
             head = arch.labels * arch.hidden or table * (not (arch.tied and stage.embedding))
             count += table * (stage.embedding or stage.mtp) + stage.output * (_share(params.final, layout.tp) + head)
-            count += stage.embedding * (tower + _share(params.first, layout.tp))
+            count += _share([param for _, param, _ in tower.on_stage(stage)], layout.tp)
+            if stage.embedding:
+                count += _share(params.first, layout.tp)
         rows.append(
             {
                 "pp": pp,
                 "ranks": layout.stage_ranks,
                 "layers": layers,
                 "mtp_layers": mtp,
-                "tower": bool(tower) and pp == 0,
+                "tower": bool(arch.vision) and pp == 0,
                 "embedding": bool(table) and any(stage.embedding for stage in own),
                 "output": bool(table) and any(stage.output for stage in own),
                 "experts_per_rank": local_experts * any(one.expert for one in held),

@@ -7,6 +7,7 @@ from typing import TypeVar
 from reshard.formats.megatron.params import Params, by_name
 from reshard.formats.megatron.towers import internvit, qwen_vit
 from reshard.formats.megatron.towers.base import VIT, Cut
+from reshard.layout import Stage
 from reshard.sharding import Param, plain
 from reshard.vision import Vit
 
@@ -14,6 +15,7 @@ T = TypeVar("T")
 LANGUAGE, LAYERS = "language_model.", f"{VIT}decoder.layers."
 CUT = {"qwen_vit": qwen_vit.cut}  # by Build.tower
 _IN_LAYER = re.compile(re.escape(LAYERS) + r"(?:(\d{1,6})\.)?(.+)")
+_OF_A_LAYER = re.compile(r"layers\.(\d+)\.")
 
 
 def language_prefix(params: Params) -> str:
@@ -42,6 +44,7 @@ class Tower:
     def __init__(self, params: Params, tp: int = 1, heads: int = 0) -> None:
         vision, form = params.arch.vision, params.build.tower
         self._alone = not params.arch.layers
+        self._decoder = params.decoder
         if isinstance(vision, Vit):
             cut = internvit.cut(vision, tp, heads)
         elif vision and form in CUT:
@@ -62,6 +65,15 @@ class Tower:
         yield from (("", param, "") for param in self.single)
         for layer in range(self.layers):
             yield from ((f"{LAYERS}{layer}.", param, self.logical.format(layer)) for param in self.per_layer)
+
+    def on_stage(self, stage: Stage) -> Iterator[tuple[str, Param, str]]:
+        """The tower lies with the embedding. A tensor of one of the language model's layers lies with that layer."""
+        layers = {self._decoder[number].layer for number in stage.layers}
+        for prefix, param, logical in self.parameters():
+            owner = _OF_A_LAYER.match(logical + param.strips[0].tensor)
+            here = int(owner[1]) in layers if owner else stage.embedding
+            if here:
+                yield prefix, param, logical
 
     def find(self, key: str) -> tuple[Param, str, tuple[int, ...]] | None:
         """The parameter, the prefix of its logical tensors, and its stacked axes."""

@@ -22,7 +22,7 @@ class RankFile(NamedTuple):
     path: str
     numbers: tuple[int, ...]  # from the folder's name
     chunks: list[dict[str, Blob]]  # one for each virtual stage
-    tower: dict[str, Blob]
+    tower: dict[str, Blob]  # what lies outside the language model, in any of its virtual stages
     other_keys: list[str]  # in the model, but not weights
     common: dict[str, Any]
     precore: bool
@@ -67,7 +67,7 @@ def _read_file(store: Store, path: str, info: FileInfo, first: bool) -> RankFile
         path,
         numbers,
         [language for language, _ in parts],
-        parts[0][1],
+        {key: blob for _, outside in reversed(parts) for key, blob in outside.items()},
         other_keys,
         {key: state[key] for key in kept},
         old,

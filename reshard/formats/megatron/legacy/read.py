@@ -8,7 +8,7 @@ from reshard.containers.blob import Blob
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.describe import with_mtp
-from reshard.formats.megatron import builds, tower
+from reshard.formats.megatron import builds, minus_one, tower
 from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.identify import Evidence, head_of, identify, opened, saved_args
 from reshard.formats.megatron.keys import count_mtp_layers, is_hybrid, layer_key
@@ -112,6 +112,8 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     if model.arch.mtp_layers and not params.build.hybrid:
         details["mtp_module"] = NEW_MTP_MODULE if any(NEW_MTP_MODULE in key for key in keys) else OLD_MTP_MODULE
     checkpoint = opened(FORMAT, store, files, identity._replace(model=model), params, inventory, reading, details, rows)
+    checkpoint.model = builds.remembering(checkpoint, params.build)
+    checkpoint.encodings = minus_one.as_recorded(checkpoint, common)
     checkpoint.layout = rank_files.with_placement(layout, saved_layout, counts, mtp, mtp_chunk)
     checkpoint.optimizer = in_ranks.find(checkpoint, ranks)
     return checkpoint

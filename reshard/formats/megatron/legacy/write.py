@@ -6,15 +6,24 @@ from typing import Any, NamedTuple
 
 from reshard.containers import pickler, torchzip
 from reshard.errors import InputError
-from reshard.formats.megatron import builds
+from reshard.formats.megatron import builds, minus_one
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
-from reshard.formats.megatron.keys import mtp_name_warning
 from reshard.formats.megatron.legacy import rank_files
 from reshard.formats.megatron.parallel import check_rank_files
-from reshard.formats.megatron.params import EMBEDDING, OLD_MTP_MODULE, OUTPUT, Param, Params, Site, vocabulary
+from reshard.formats.megatron.params import (
+    EMBEDDING,
+    NEW_MTP_MODULE,
+    OLD_MTP_MODULE,
+    OUTPUT,
+    Param,
+    Params,
+    Site,
+    vocabulary,
+)
 from reshard.formats.megatron.tower import CUT, Tower, language_prefix
 from reshard.formats.target import Array, Block, Contents, Directory, OutFile, Section, Target, WriteOptions
 from reshard.layout import Stage
+from reshard.loaders import LOADERS
 from reshard.model import Shape
 
 # The order of a file's sections. Each is shared with a different set of files.
@@ -43,13 +52,14 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     params = builds.to_write(contents.model, writing, ranks=True)
     if params.build.hybrid and arch.moe_layers and not grouped:
         raise InputError("Megatron's hybrid model always groups its experts. Leave out --experts sequential.")
+    if params.build.hybrid and arch.mtp_layers and writing.mtp_module == OLD_MTP_MODULE:
+        raise InputError(f"Megatron's hybrid model names its MTP layers {NEW_MTP_MODULE} only. Leave out --mtp-module.")
     common = Common(contents, writing, params, "torch", te, grouped)
     check_rank_files(layout)
     writer, stages = _Writer(contents, writing, params, common, te, grouped), common.stages
     files = [file for pp in range(layout.pp) for file in writer.files([stage for stage in stages if stage.pp == pp])]
     target = common.target(files, {}, {})
-    if arch.mtp_layers and writing.mtp_module is None and not params.build.hybrid:
-        target.warnings.append(mtp_name_warning(OLD_MTP_MODULE))
+    target.undecided = builds.undecided(contents.model, writing, ranks=True)
     return target
 
 
@@ -60,7 +70,8 @@ class _Writer:
         self._contents, self._layout, self._common = contents, writing.layout, common
         self._arch, self._te, self._grouped = contents.model.arch, te, grouped
         self._params = params
-        self._mtp_module = writing.mtp_module or OLD_MTP_MODULE
+        usual_module = OLD_MTP_MODULE if LOADERS[params.build.loader].old_mtp_name else NEW_MTP_MODULE
+        self._mtp_module = writing.mtp_module or usual_module
         self._local_experts = self._arch.experts // self._layout.ep
         self._arrays: dict[tuple[Param, str, int], Array] = {}
         self._tables = {name: vocabulary(name, self._arch, common.vocab_rows) for name in (EMBEDDING, OUTPUT)}
@@ -76,7 +87,8 @@ class _Writer:
         for record, (item, array) in enumerate(zip(held, arrays, strict=True)):
             states[item.chunk][item.key] = pickler.tensor(str(record), array.dtype, self._shape(item))
         models = {"model" if len(states) == 1 else f"model{i}": state for i, state in enumerate(states)}
-        frame = torchzip.frame(self._common.state() | models, [a.size for a in arrays], EXTRA_STATE_RECORD * self._te)
+        saved = self._common.state() | minus_one.record(self._contents.encodings) | models
+        frame = torchzip.frame(saved, [a.size for a in arrays], EXTRA_STATE_RECORD * self._te)
         directory = Directory(frame.tail, frame.crc_at)
         shared: dict[tuple[int, int, int], list[Block]] = {}
         for tp, ep in rank_files.coordinates(self._layout):
@@ -92,7 +104,7 @@ class _Writer:
     def _chunk(self, stage: Stage, state: dict[str, Any]) -> Iterator[Held]:
         """The chunk's parameters. Its other keys go straight into the state."""
         tower = Tower(self._params, self._layout.tp)
-        for prefix, param, logical in tower.parameters() if stage.embedding else ():
+        for prefix, param, logical in tower.on_stage(stage):
             te = self._params.build.tower in CUT  # InternViT has local layers
             if module := param.stateful_module(te):
                 state[tower.key(f"{prefix}{module}._extra_state")] = EXTRA_STATE if te else None

@@ -7,7 +7,7 @@ from typing import Any
 from reshard.containers import dcp, torchzip, unpickle
 from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.describe import with_mtp
-from reshard.formats.megatron import builds, tower
+from reshard.formats.megatron import builds, minus_one, tower
 from reshard.formats.megatron.identify import Evidence, head_of, identify, opened
 from reshard.formats.megatron.keys import count_mtp_layers, is_hybrid, layer_key
 from reshard.formats.megatron.optimizer import in_dist
@@ -97,6 +97,8 @@ def from_index(
     checkpoint = opened(
         FORMAT, store, files, identity_kept, params, inventory, reading, details if language else {}, rows
     )
+    checkpoint.model = builds.remembering(checkpoint, params.build)
+    checkpoint.encodings = minus_one.as_recorded(checkpoint, common)
     return checkpoint, identity.model.arch
 
 

@@ -13,7 +13,7 @@ from reshard.containers.blob import Blob
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Description
-from reshard.formats.megatron import builds, familyless
+from reshard.formats.megatron import builds, familyless, minus_one
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
 from reshard.formats.megatron.keys import layer_key
 from reshard.formats.megatron.optimizer import write as optimizer
@@ -99,14 +99,16 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     metadata: dict[str, object] = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     if not stacked and len(arch.moe_layers) in (0, arch.layers):
         metadata["non_homogeneous_layers"] = True  # Megatron-LM hands this to the model, which then asks per layer
-    saved = common.state() | {"content_metadata": metadata}
+    saved = common.state() | minus_one.record(contents.encodings) | {"content_metadata": metadata}
     records: list[tuple[str, bytes]] = []
     if contents.training:
         progress, records = optimizer.common_entries(contents.training, optimizer.experts_apart(arch, writing.layout))
         saved |= progress | {"content_metadata": metadata | optimizer.METADATA}
     small = {STATE_FILE: state, COMMON: torchzip.small_archive(saved, records)}
     entry = {dcp.INDEX: dcp.index_bytes(packer.index), MARKER: json.dumps(_BACKENDS).encode()}
-    return common.target(packer.files, small, entry)
+    target = common.target(packer.files, small, entry)
+    target.undecided = builds.undecided(contents.model, writing)
+    return target
 
 
 @functools.lru_cache(4096)
