@@ -1,4 +1,4 @@
-"""A setting that the target cannot hold is refused or named, in both directions."""
+"""A setting that the target cannot hold is refused by its name, in both directions."""
 
 import shutil
 
@@ -29,6 +29,14 @@ def convert(tmp_path):
     return run
 
 
+def differences(source, to, **options):
+    """What a conversion would be refused for: each name, and its messages."""
+    found = {}
+    for row in reshard.plan(source, to, **options).differences:
+        found[row["name"]] = found.get(row["name"], "") + row["message"]
+    return found
+
+
 def case(name, tmp_path):
     return golden.unpack(f"settings/{name}", tmp_path)
 
@@ -57,7 +65,7 @@ def test_unknown_keys_are_named_together_wherever_they_are_left_out(llama, conve
 def test_a_model_whose_own_code_is_another_class_is_named(llama):
     for name, custom in (("LlamaForCausalLM", False), ("LlamaBidirectionalForCausalLM", True)):
         weights.edit_config(llama, architectures=[name], auto_map={"AutoModelForCausalLM": f"modeling.{name}"})
-        assert ["'auto_map'" in warning for warning in reshard.plan(llama, "megatron").warnings] == [True] * custom
+        assert ("auto_map" in differences(llama, "megatron")) == custom
 
 
 def test_proportional_rope_heeds_the_partial_factor_in_any_family(convert, tmp_path):
@@ -68,7 +76,7 @@ def test_proportional_rope_heeds_the_partial_factor_in_any_family(convert, tmp_p
         out, _ = convert(weights.edit_config(folder, rope_parameters=rope), "hf")
         logits.append(transformers.AutoModelForCausalLM.from_pretrained(out)(torch.arange(40)[None]).logits)
     assert not torch.equal(*logits)
-    assert "unscaled positions" in convert(source, "megatron")[1]
+    assert "unscaled positions" in differences(source, "megatron")["rope_scaling"]
     with pytest.raises(reshard.InputError, match="partial_rotary_factor"):
         convert(source, "hf", like=like)
 
@@ -83,7 +91,7 @@ def test_a_longer_like_is_told_of_where_the_scaling_follows_the_length(llama, co
     assert convert(llama, "hf", like=like)[1] == ""
     for folder in (llama, like):
         weights.edit_config(folder, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 500.0})
-    assert "dynamic RoPE scaling is computed from it" in convert(llama, "hf", like=like)[1]
+    assert "dynamic RoPE scaling is computed from it" in differences(llama, "hf", like=like)["max_position_embeddings"]
 
 
 def test_like_is_held_to_the_towers_settings(convert, tmp_path):
@@ -98,14 +106,13 @@ def test_unknown_saved_arguments_are_named_unless_they_are_carried(llama, conver
     saved = {"novel_gate": False, "novel_key": "secret", "moe_expert_capacity_factor": 1.0, "spec": ["my.spec", "f"]}
     run = runs.edit_args(convert(llama, "megatron")[0], **saved, unset=None, wandb_project="p", novel_table={"a": 1})
     for to in ("hf", "nanotron"):
-        warning = convert(run, to, like=llama)[1]
-        assert "\n" not in warning and all(f"'{name}'" in warning for name in [*saved, "novel_table"])
-        assert not any(word in warning for word in ("secret", "unset", "wandb"))
-    warning = "\n".join(reshard.args(run, like=llama).warnings)
-    assert all(f"'{name}'" in warning for name in saved) and "secret" not in warning
-    again, warning = convert(run, "megatron", like=llama)
-    assert "novel_table" in warning and "novel_gate" not in warning
-    assert "novel_gate" in convert(again, "hf")[1]
+        found = differences(run, to, like=llama)
+        assert found.keys() == {*saved, "novel_table"} and "secret" not in str(found)
+    with pytest.raises(reshard.InputError, match="novel_gate --accept novel_key --accept novel_table --accept spec"):
+        reshard.args(run, like=llama)
+    assert [*differences(run, "megatron", like=llama)] == ["novel_table"]
+    again, _ = convert(run, "megatron", like=llama, accept="novel_table")
+    assert "novel_gate" in differences(again, "hf")
 
 
 def edit_run_config(run, change):
@@ -119,36 +126,59 @@ def test_an_unknown_field_of_bridges_is_named(convert, tmp_path):
     folder = golden.unpack("peer_bridge_qwen3_moe", tmp_path)
     edit_run_config(folder / "torch_dist", lambda model: model.update(final_logit_warmth=30.0))
     for to in ("hf", "megatron"):
-        assert "'final_logit_warmth'" in convert(folder / "torch_dist", to, like=folder / "hf")[1]
+        assert [*differences(folder / "torch_dist", to, like=folder / "hf")] == ["final_logit_warmth"]
 
 
 def test_what_a_script_set_in_code_is_found_in_the_run_config(convert, tmp_path):
     run = case("export_lacks_eos", tmp_path) / "ckpt"
     edit_run_config(run, lambda model: model["transformer"].update(softmax_scale=0.01, novel=1))
-    warnings = convert(run, "hf")[1]
-    assert "softmax_scale" in warnings and "'novel'" in warnings
+    found = differences(run, "hf")
+    assert "softmax_scale" in found["run_config"] and "novel" in found
 
 
 @pytest.mark.parametrize("name", [name for name in golden.NAMES if name.startswith(("v021", "peer"))])
 def test_real_runs_get_no_false_warning(name, tmp_path):
     folder = golden.unpack(name, tmp_path)
-    assert reshard.plan(folder / "torch_dist", "hf", like=folder / "hf").warnings == []
+    for to in ("hf", "megatron"):
+        result = reshard.plan(folder / "torch_dist", to, like=folder / "hf", optimizer="drop")
+        assert result.warnings == result.differences == []
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "words"),
+    ("family", "changes", "name"),
     [
         ("llama", {"is_causal": False}, "is_causal"),
-        ("llama", {"rope_parameters": LLAMA3}, f"{ORIGINAL} is 64"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 1, "attention_factor": 1.5}}, "attention_factor"),
+        ("llama", {"rope_parameters": LLAMA3}, "rope_scaling"),
         ("deepseek_v3", {"norm_topk_prob": None}, "norm_topk_prob"),
-        ("granitemoe", {}, "residual_multiplier"),
     ],
 )
-def test_what_megatron_computes_differently_is_told_both_ways(family, changes, words, convert, tmp_path):
-    out, warnings = convert(weights.edit_config(tiny.save(tmp_path / "hf", family), **changes), "megatron")
-    assert words in warnings
-    assert words in convert(out, "hf")[1]
+def test_what_megatron_computes_differently_is_refused_both_ways(family, changes, name, convert, tmp_path):
+    source = weights.edit_config(tiny.save(tmp_path / "hf", family), **changes)
+    assert [*differences(source, "megatron")] == [name]
+    trained = runs.edit_args(convert(source, "megatron", accept=name)[0], carried=True, seq_length=16)
+    assert [*differences(trained, "hf")] == [name]
+
+
+def test_a_granite_that_was_trained_without_its_multipliers_is_refused(convert, tmp_path):
+    source = tiny.save(tmp_path / "hf", "granitemoe")
+    run = runs.edit_args(convert(source, "megatron")[0], use_mup=False, norm_epsilon=1e-6, seq_length=16)
+    for to in ("hf", "megatron"):
+        assert [*differences(run, to, like=source)] == ["embedding_multiplier", "residual_multiplier", "logits_scaling"]
+
+
+def test_a_mup_factor_that_no_weight_can_hold_is_refused(convert, tmp_path):
+    source = golden.unpack("frontier/bridge_qwen3_next", tmp_path) / "hf"
+    run = runs.edit_args(convert(source, "megatron", loader="megatron")[0], carried=True, use_mup=True)
+    assert "multiply the queries by" in differences(run, "hf")["use_mup"]
+    assert differences(run, "megatron", loader="megatron") == {}
+
+
+def test_a_value_head_needs_a_loader_that_builds_one(convert, tmp_path):
+    folder = golden.unpack("field/critic_value_head", tmp_path)
+    critic, _ = convert(folder / "ckpt", "hf", like=folder / "like")
+    assert [*differences(critic, "megatron")] == ["num_labels"]
+    assert differences(critic, "megatron", loader="slime") == {}
+    assert differences(folder / "ckpt", "megatron", like=folder / "like", tp=2) == {}
 
 
 def test_nanotron_refuses_a_model_that_is_not_causal(llama, convert):
@@ -214,7 +244,7 @@ def test_ms_swift_3_can_scale_as_megatron_cannot(llama, convert):
     run = runs.edit_args(convert(llama, "megatron")[0], rope_scaling=scaling)
     out, warnings = convert(run, "hf")
     assert weights.config(out)["rope_scaling"] == scaling and "rope" not in warnings
-    assert "high_freq_factor" in convert(run, "megatron")[1]
+    assert "high_freq_factor" in differences(run, "megatron")["rope_scaling"]
     with pytest.raises(reshard.InputError, match=r"high_freq_factor is 4\.0 in the config but 2\.0"):
         convert(run, "hf", like=weights.edit_config(out, rope_scaling=scaling | {"high_freq_factor": 4.0}))
 
@@ -222,16 +252,18 @@ def test_ms_swift_3_can_scale_as_megatron_cannot(llama, convert):
 def test_every_key_of_ms_swift_3s_scaling_is_held_to_like_or_named(llama, convert):
     yarn = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 16}
     run = runs.edit_args(convert(llama, "megatron")[0], rope_scaling=yarn | {"twist": 1})
-    out, warnings = convert(run, "hf")
-    assert "'rope_scaling.twist'" in warnings
+    assert [*differences(run, "hf")] == ["rope_scaling.twist"]
+    out, _ = convert(run, "hf", accept="rope_scaling.twist")
     with pytest.raises(reshard.InputError, match="beta_fast is 8 in the config but 32"):
         convert(run, "hf", like=weights.edit_config(out, rope_scaling=yarn | {"beta_fast": 8}))
 
 
-def test_an_export_tells_of_group_routing(convert, tmp_path):
+def test_an_export_of_megatrons_group_routing_is_refused(convert, tmp_path):
     folder = case("group_routing_export", tmp_path)
-    out, warnings = convert(folder / "ckpt", "hf")
-    assert "by its best 2, but Megatron by its best 3" in warnings and error(out, folder) > 0.1
+    with pytest.raises(reshard.InputError, match="by its best 2, but Megatron by its best 3"):
+        convert(folder / "ckpt", "hf")
+    assert error(convert(folder / "ckpt", "hf", accept="topk_group")[0], folder) > 0.1
+    assert differences(folder / "ckpt", "megatron", ep=2) == {} and reshard.args(folder / "ckpt").differences == []
 
 
 def test_mrope_is_read_for_a_model_that_has_it(llama, convert, tmp_path):
@@ -267,12 +299,12 @@ def test_llama_3_2_goes_to_nanotron_as_advised(llama, convert):
 
 
 @pytest.mark.parametrize("to", ["hf", "megatron", "nanotron"])
-def test_a_longer_context_is_told_of_and_kept_as_advised(to, llama, convert, tmp_path):
+def test_a_longer_context_is_kept(to, llama, convert, tmp_path):
     longer = weights.edit_config(shutil.copytree(llama, tmp_path / "longer"), max_position_embeddings=256)
     run = convert(longer, to)[0]
     for carried in run.rglob("huggingface"):
         shutil.rmtree(carried)
-    assert "context of 256 tokens, but the config's max_position_embeddings is 64" in convert(run, "hf", like=llama)[1]
+    assert weights.config(convert(run, "hf", like=llama)[0])["max_position_embeddings"] == 256
     out, warnings = convert(run, "hf", like=longer)
     assert (weights.config(out)["max_position_embeddings"], warnings) == (256, "")
 
@@ -283,7 +315,7 @@ def test_nanotrons_unknown_settings_are_named_at_every_depth(tmp_path):
     experts = weights.config(path.parent, path.name)["moe_config"] | {"jitter": 0.1}
     weights.edit_config(path.parent, path.name, moe_config=experts, a=1, b=1, c=1)
     (path.parent / "config.yaml").write_text("model: {dtype: bfloat16, logit_scale: 2}")
-    assert "'a', 'b', 'c', 'moe_config.jitter', 'model.logit_scale'" in reshard.inspect(saved).warnings[0]
+    assert [*differences(saved, "hf")] == ["a", "b", "c", "moe_config.jitter", "model.logit_scale"]
 
 
 def test_settings_for_other_runtimes_pass_without_a_word(tmp_path):

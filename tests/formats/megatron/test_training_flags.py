@@ -55,6 +55,6 @@ def test_a_repeated_mtp_layer_stays_repeated(layout, tmp_path):
         assert flag(source, "--mtp-use-repeated-layer") == "" and flag(source, "--mtp-num-layers") == "2"
         assert flag(source, "--hybrid-layer-pattern").replace("|", "") == "ME*EM-/*E/*E"
         assert reshard.inspect(source).mtp_layers == 1
-    assert flag(tmp_path / "out", "--mtp-use-repeated-layer", mtp="drop") is None
+    assert flag(saved, "--mtp-use-repeated-layer", mtp="drop") is None
     reshard.convert(tmp_path / "out", tmp_path / "hf", "hf")
     assert weights.config(tmp_path / "hf")["num_nextn_predict_layers"] == 1
