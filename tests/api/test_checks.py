@@ -45,7 +45,7 @@ def test_the_manifest_has_the_same_digests_whatever_the_format(mixtral, tmp_path
         reshard.convert(mixtral / source, tmp_path / str(number), to, **options)
         manifests.append(json.loads((tmp_path / str(number) / "reshard.json").read_text()))
     first, second, cast = manifests
-    assert (first["format_version"], first["digest_version"], first["verify"]["level"]) == (2, 1, "bytes")
+    assert (first["format_version"], first["digest_version"], first["verify"]["level"]) == (3, 1, "bytes")
     assert first["tensors"] == second["tensors"] != cast["tensors"]
     assert {n: t["digest"] for n, t in cast["changed_from"].items()} == {
         n: t["digest"] for n, t in first["tensors"].items()

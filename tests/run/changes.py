@@ -8,6 +8,8 @@ import pytest
 import reshard
 from reshard.errors import StorageError
 
+SMALL = {"hidden": 64, "ffn": 128, "layers": 2}
+
 
 def flip_unseen(path, offset=None):
     """Change one bit of a file, in its middle unless told where, and keep its size and modification time."""

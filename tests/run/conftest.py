@@ -1,6 +1,17 @@
 import pytest
 
+from tests.run.changes import SMALL
 from tests.support import plain_model, trials
+
+
+@pytest.fixture
+def source(tmp_path):
+    return plain_model.save(tmp_path / "in", **SMALL)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
 
 
 @pytest.fixture(scope="package")

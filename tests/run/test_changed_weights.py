@@ -19,8 +19,8 @@ from reshard.run import old_weights
 from reshard.run.commit import publish
 from reshard.storage import open_store
 from reshard.storage.local import LocalStore
-from tests.run.changes import die_at, flip_unseen, record, stages
-from tests.run.test_overwrite import SMALL, visible
+from tests.run.changes import SMALL, die_at, flip_unseen, record, stages
+from tests.run.test_overwrite import visible
 from tests.run.test_resume import once_before
 from tests.support import golden, plain_model, weights
 from tests.support.trials import digests
@@ -28,16 +28,6 @@ from tests.support.trials import digests
 ACCEPT = {"overwrite": True, "accept": ["changed_weights"]}
 WIDER = {"to": "hf", "dtype": "fp32"}
 FORMATS = ["hf", "megatron", "megatron-legacy", "nanotron"]
-
-
-@pytest.fixture
-def source(tmp_path):
-    return plain_model.save(tmp_path / "in", **SMALL)
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
 
 
 def change_a_weight(folder):
@@ -147,6 +137,14 @@ def test_an_untouched_target_is_not_read(verify, source, out, tmp_path):
         assert old_weights.LABEL not in stages(reshard.convert(again, out, "hf", verify=verify, overwrite=True))
     reshard.convert(source, out, "hf")  # which may write reshard.json anew
     assert old_weights.LABEL not in stages(reshard.convert(other, out, "hf", overwrite=True))
+
+
+def test_a_disk_without_extended_attributes_still_knows_weights_that_have_no_digests(source, out, monkeypatch):
+    monkeypatch.setattr(LocalStore, "annotate", lambda *arguments: None)
+    for seed in range(3):
+        reshard.convert(plain_model.save(source, **SMALL, seed=seed), out, "hf", verify="none", overwrite=True)
+    change_a_weight(out)
+    require_accept(source, out, to="hf")
 
 
 def test_weights_that_nothing_vouches_for_need_the_accept(source, out, tmp_path):

@@ -3,9 +3,11 @@
 import pytest
 
 import reshard
+from reshard.errors import MismatchError
 from reshard.gaps import GapError
-from tests.run.changes import record
-from tests.run.test_overwrite import SMALL
+from reshard.run.job import Context
+from tests.run.changes import SMALL, record
+from tests.run.test_replacing import FAILED
 from tests.support import plain_model, weights
 from tests.support.trials import digests, is_entry_point
 
@@ -16,11 +18,6 @@ ACCEPTED = ["not_finite"]
 def source(tmp_path):
     folder = plain_model.save(tmp_path / "in", **SMALL)
     return weights.edit(folder, lambda tensors: tensors["lm_head.weight"][3, 3].fill_(float("nan")))
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
 
 
 @pytest.mark.parametrize("verify", ["bytes", "none"])
@@ -58,3 +55,11 @@ def test_damage_that_a_later_check_finds_joins_the_record(source, out):
     assert reshard.convert(source, out, "hf", verify="none", accept=ACCEPTED).accepted == []
     reshard.convert(source, out, "hf", accept=ACCEPTED)
     assert record(out)["accepted"] == ACCEPTED
+
+
+def test_damage_is_remembered_beside_a_failed_forward_check(source, out, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(MismatchError):
+        patch.setattr(Context, "check_forward", lambda run, _: run.outcome.checks.update(forward=FAILED))
+        reshard.convert(source, out, "hf", accept=ACCEPTED)
+    with pytest.raises(GapError, match="--accept not_finite"):
+        reshard.convert(source, out, "hf", verify="none", accept=["failed_forward_check"])

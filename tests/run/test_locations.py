@@ -9,8 +9,7 @@ from reshard.errors import InputError, MismatchError
 from reshard.run import redact
 from reshard.run.job import Context
 from reshard.storage import open_store
-from tests.run.changes import flip_unseen, record
-from tests.run.test_overwrite import SMALL
+from tests.run.changes import SMALL, flip_unseen, record
 from tests.support import golden, plain_model, weights
 
 SECRET = "private runs"

@@ -14,13 +14,7 @@ from reshard.storage.local import LocalStore
 from tests.support import plain_model, weights
 from tests.support.trials import digests
 
-SMALL = {"hidden": 64, "ffn": 128, "layers": 2}
 TRACKER = "latest_checkpointed_iteration.txt"
-
-
-@pytest.fixture
-def source(tmp_path):
-    return plain_model.save(tmp_path / "in", **SMALL)
 
 
 def too_large_for_fp16(source):

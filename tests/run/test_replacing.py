@@ -12,22 +12,12 @@ from reshard.errors import InputError, MismatchError, StorageError
 from reshard.gaps import GapError
 from reshard.run.commit import publish
 from reshard.run.job import Context
-from tests.run.test_overwrite import SMALL, die
-from tests.support import golden, plain_model, weights
+from tests.run.test_overwrite import die
+from tests.support import golden, weights
 from tests.support.trials import digests
 
 SHARDS = {"to": "hf", "max_shard_size": "100kB"}
 FAILED = {"ok": False, "first_mismatch": {"message": "Planted."}, "world_size": 1}
-
-
-@pytest.fixture
-def source(tmp_path):
-    return plain_model.save(tmp_path / "in", **SMALL)
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
 
 
 @pytest.fixture

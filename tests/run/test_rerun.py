@@ -10,11 +10,9 @@ import pytest
 import reshard
 from reshard.checks import readback
 from reshard.errors import InputError, MismatchError, StorageError
-from tests.run.changes import record
+from tests.run.changes import SMALL, record
 from tests.support import golden, plain_model, weights
 from tests.support.trials import digests, is_entry_point, settings
-
-SMALL = {"hidden": 64, "ffn": 128, "layers": 2}
 
 
 def die(*arguments):
@@ -25,7 +23,7 @@ def test_following_the_advice_about_rope_order_gives_the_right_rows(tmp_path):
     folder, out = golden.unpack("nanotron_llama_tp2", tmp_path), tmp_path / "out"
     weights.edit_config(folder / "nanotron", "model_config.json", rope_interleaved=...)
     reshard.convert(folder / "nanotron", out, "hf", rope_interleaved=True)
-    with pytest.raises(InputError, match=r"--rope-interleaved has changed from 'true' to 'false'.*--overwrite"):
+    with pytest.raises(InputError, match=r"--rope-interleaved has changed from True to False.*--overwrite"):
         reshard.convert(folder / "nanotron", out, "hf", rope_interleaved=False)
     reshard.convert(folder / "nanotron", out, "hf", rope_interleaved=False, overwrite=True)
     weights.assert_same(out, folder / "hf")
@@ -128,8 +126,8 @@ def test_another_version_keeps_the_parts_of_an_open_upload(model, references, bu
 @pytest.mark.slow
 def test_nothing_is_published_after_a_failed_forward_check(tmp_path):
     source, out = golden.unpack("llama_tp2pp2", tmp_path) / "hf", tmp_path / "out"
-    weights.edit(source, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"][0, 0].fill_(float("nan")))
-    convert = functools.partial(reshard.convert, source, out, accept=["not_finite"])
+    weights.edit(source, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"].fill_(3e38))  # it overflows
+    convert = functools.partial(reshard.convert, source, out)
     with pytest.raises(MismatchError, match="not published") as failure:
         convert("megatron", verify="forward")
     assert failure.value.result.verify["bytes"]["ok"]
@@ -140,11 +138,9 @@ def test_nothing_is_published_after_a_failed_forward_check(tmp_path):
 
     with pytest.raises(InputError, match="Give --accept failed_forward_check"):
         convert("megatron")
-    with pytest.raises(InputError, match="Give --accept not_finite"):
-        convert("megatron", verify="none", accept=["failed_forward_check"])
-    result = convert("megatron", accept=["not_finite", "failed_forward_check"])
+    result = convert("megatron", accept=["failed_forward_check"])
     assert (result.read_bytes, result.verify["level"], result.verify["ok"]) == (0, "bytes", True)
-    assert result.accepted == ["failed_forward_check", "not_finite"]
+    assert result.accepted == ["failed_forward_check"]
     assert "records a check that failed" in reshard.inspect(out).warnings[-1]
     assert record(out)["verify"]["forward"]["ok"] is record(out)["verify"]["ok"] is False
 

@@ -10,8 +10,7 @@ from reshard.checks import readback
 from reshard.errors import InputError
 from reshard.run import small_files
 from reshard.run.commit.state import TargetState
-from tests.run.changes import die_at, flip_unseen, stages
-from tests.run.test_overwrite import SMALL
+from tests.run.changes import SMALL, die_at, flip_unseen, stages
 from tests.run.test_resume import once_before
 from tests.support import golden, plain_model, weights
 from tests.support.trials import digests, is_entry_point
@@ -28,16 +27,6 @@ UNSEEN = {
     "cp -p": lambda path: copy_again(path, shutil.copy2),
 }
 HARMLESS = UNSEEN | {"cp": lambda path: copy_again(path, shutil.copy)}
-
-
-@pytest.fixture
-def source(tmp_path):
-    return plain_model.save(tmp_path / "in", **SMALL)
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
 
 
 @pytest.mark.parametrize("verify", ["bytes", "none"])

@@ -40,9 +40,20 @@ def publish(plan: Plan, claim: Claim, record: Mapping[str, Any]) -> None:
             claim.check()
             claim.target.put(path, data)
     if not claim.target.remote:
-        claim.target.annotate(MANIFEST, stamp(claim.target.files(), plan.sizes))
+        _leave_stamp(plan, claim, record)
     abort_strays(claim)
     claim.release()
+
+
+def _leave_stamp(plan: Plan, claim: Claim, record: Mapping[str, Any]) -> None:
+    """Let a later --overwrite see that nobody has touched the weights. A rename changes it, so it is taken last."""
+    target = claim.target
+    note = stamp(target.files(), plan.sizes)
+    target.annotate(MANIFEST, note)
+    # In the file it makes reshard.json differ from run to run, so it goes there only if nothing else can tell.
+    if target.annotation(MANIFEST) != note and not manifest.has_digests(record):
+        claim.check()
+        manifest.write(target, {**record, "stamp": note})
 
 
 def settle(state: TargetState) -> TargetState:
