@@ -1,12 +1,16 @@
 """reshard.clean"""
 
+import os
+
 from reshard.api.results import Cleaning
 from reshard.formats.checkpoint import TARGET
 from reshard.formats.open import Location, StoreOptions, store_at
 from reshard.run.commit import publish
+from reshard.storage import check_location
 
 
 def clean(dst: Location, *, dst_options: StoreOptions = None) -> Cleaning:
     """Remove an unfinished conversion and its open uploads. A job that is still running there stops."""
+    check_location(os.fspath(dst))  # before any message repeats it
     target = store_at(dst, dst_options, TARGET)
     return Cleaning(target.url, *publish.clean(target))

@@ -44,8 +44,8 @@ def are_several(options: Mapping[str, Any]) -> bool:
 
 
 def numbered(location: Location, iteration: int | None) -> Location:
+    check_location(os.fspath(location))  # before any message repeats it
     if MARK in os.fspath(location) and iteration is None:
-        check_location(os.fspath(location))
         raise InputError(f"{os.fspath(location)} has {MARK} in it. Give --iteration: a number, several, or all.")
     return os.fspath(location).replace(MARK, str(iteration))
 

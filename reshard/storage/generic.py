@@ -14,9 +14,9 @@ from zlib_ng import zlib_ng
 
 from reshard.errors import InputError, ReshardError, StorageError, memory_explained
 from reshard.storage.base import FileInfo, Store
-from reshard.storage.locations import redact
 from reshard.storage.options import parse
 from reshard.storage.parallel import overlapped
+from reshard.storage.redaction import redact, remember
 from reshard.storage.retry import SLOW_DOWN, RetryPolicy, TransientError, certificate_error, is_retryable
 
 T = TypeVar("T")
@@ -38,6 +38,7 @@ class FsspecStore(Store):
         self.url = url.rstrip("/")
         self._options = parse(options)
         self._retry: RetryPolicy = RetryPolicy.take_from(self._options)
+        remember(self._options)
         try:
             self._open()
         except ImportError:
@@ -45,8 +46,12 @@ class FsspecStore(Store):
         except MemoryError:
             raise
         except Exception as error:
-            text = redact(str(error), self._options).rstrip(".")
+            text = redact(str(error)).rstrip(".")
             raise InputError(f"Cannot open {url}: {text}. Check the URL and its storage options.") from None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        remember(self._options)  # in a worker's process too
 
     def _open(self) -> tuple[Any, str]:
         """The filesystem and this folder's path in it. fsspec keeps the instances, so a store pickles without one."""
@@ -93,7 +98,7 @@ class FsspecStore(Store):
         return None
 
     def _summary(self, error: BaseException) -> str:
-        return redact(f"{type(error).__name__}: {error}", self._options).splitlines()[0].rstrip(".")
+        return redact(f"{type(error).__name__}: {error}").splitlines()[0].rstrip(".")
 
     def child(self, folder: str) -> Self:
         protocol, _, rest = self.url.partition("://")

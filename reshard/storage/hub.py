@@ -23,8 +23,9 @@ from urllib3.exceptions import HTTPError, NewConnectionError
 
 from reshard.errors import InputError, StorageError
 from reshard.storage.base import FileInfo, PrefixStore
-from reshard.storage.locations import check_name, redact
-from reshard.storage.options import parse
+from reshard.storage.locations import check_name
+from reshard.storage.options import checked_secret, parse
+from reshard.storage.redaction import redact, remember
 from reshard.storage.retry import RetryPolicy, TransientError, certificate_error, is_retryable
 
 SLICE = 1 << 18  # urllib3 reads into bytes of its own, which stay in the CPU's cache at this size
@@ -34,17 +35,23 @@ _URL = re.compile(r"hf://(?P<model>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(pr|conve
 
 class HubStore(PrefixStore):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        from huggingface_hub import constants, get_token
+        from huggingface_hub import constants
 
         if not (parts := _URL.fullmatch(url)):
             raise InputError(f"{url} names no model. Write hf://org/model, or hf://org/model@revision.")
         settings = parse(options)
         self._retry: RetryPolicy = RetryPolicy.take_from(settings)
         endpoint = settings.pop("endpoint", None) or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
-        self._endpoint, self._token = endpoint.rstrip("/"), settings.pop("token", None) or get_token()
+        self._endpoint = endpoint.rstrip("/")
+        self._token = _chosen_token(settings.pop("token", None))
+        self._remember_secrets()
         if settings:
             raise InputError(f"hf:// has no option {next(iter(settings))!r}. It takes token and endpoint.")
-        if constants.HF_HUB_OFFLINE and urlsplit(endpoint).hostname not in ("127.0.0.1", "localhost", "::1"):
+        try:
+            host = urlsplit(endpoint).hostname
+        except ValueError:  # its text would quote a password
+            raise InputError("The Hub's endpoint is not a URL. Check HF_ENDPOINT and the option endpoint.") from None
+        if constants.HF_HUB_OFFLINE and host not in ("127.0.0.1", "localhost", "::1"):
             raise InputError(f"HF_HUB_OFFLINE is set, so {url} cannot be read. Unset it, or give a local folder.")
         self._model, self._links = parts["model"], _links_for(self._token)
         revision = quote(unquote(parts["revision"] or "main"), safe="")
@@ -60,6 +67,13 @@ class HubStore(PrefixStore):
             raise StorageError(f"The Hub's reply for {url} is not a list of files. Check HF_ENDPOINT.") from None
         self._root = f"hf://{self._model}@{self._commit}"
         self._enter(parts["folder"] or "")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._remember_secrets()  # in a worker's process too
+
+    def _remember_secrets(self) -> None:
+        remember({"token": self._token, "endpoint": self._endpoint})
 
     def _pages(self, about: str, question: str) -> Iterator[Any]:
         doing, url = f"read {about}", f"{self._endpoint}/api/models/{self._model}/{question}"
@@ -137,9 +151,9 @@ class HubStore(PrefixStore):
                 yield reply
         except requests.TooManyRedirects:
             raise _redirect_loop(doing) from None
-        except (OSError, HTTPError) as error:
+        except (OSError, HTTPError, UnicodeError) as error:
             cause = getattr(error.args and error.args[0], "reason", error)  # its wrapper would quote a signed link
-            text = redact(str(cause), {"token": self._token, "endpoint": self._endpoint}).rstrip(".")
+            text = redact(str(cause)).rstrip(".")
             if isinstance(error, ValueError):
                 raise InputError(f"Cannot {doing}: {text}. Check HF_ENDPOINT and the proxy's address.") from None
             transient = _UnreachableError if isinstance(cause, NewConnectionError) else TransientError
@@ -228,6 +242,15 @@ def _session(pid: int) -> requests.Session:
     for scheme in ("http://", "https://"):
         session.mount(scheme, _SystemCas(pool_maxsize=64))
     return session
+
+
+def _chosen_token(option: object) -> str | None:
+    from huggingface_hub import get_token
+
+    if option and isinstance(option, str):
+        return checked_secret(option, "The storage option token")
+    token = get_token()
+    return token and checked_secret(token, "HF_TOKEN, or the token of `hf auth login`,")
 
 
 def _expires_in(url: str, date: str) -> float:

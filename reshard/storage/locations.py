@@ -1,13 +1,10 @@
-"""Refuse a location that is a damaged URL or holds a secret, and keep secrets out of other programs' messages."""
+"""Refuse a location that is a damaged URL or holds a secret."""
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
 from urllib.parse import unquote
 
 from reshard.errors import InputError
-from reshard.storage.options import SECRET
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+._-]+"
 _NEXT_LINK = re.compile(rf"::(?={_SCHEME}:[:/])")  # fsspec chains URLs: zip://folder::https://host/file.zip
@@ -58,24 +55,3 @@ def _refuse_collapsed(path: str) -> None:
         f"A location has {scheme}:/ with one slash, which is what pathlib and os.path make of a URL. Give it as a "
         f"string that starts with {scheme}://. For a local folder named '{scheme}:', make it and give its full path."
     )
-
-
-def redact(text: str, options: Mapping[str, Any]) -> str:
-    """Someone else's message, without the options' secrets, URL passwords or URL signatures."""
-    for secret in sorted(_secrets(options, inside=False), key=len, reverse=True):
-        text = text.replace(secret, "***")
-    text = re.sub(r"://(?:[^/\s]*|[^/\s@:]*:(?!\d+/)\S*)@", "://***@", text)
-    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
-
-
-def _secrets(value: object, inside: bool) -> Iterator[str]:
-    if isinstance(value, Mapping):
-        for name, item in value.items():
-            yield from _secrets(item, inside or bool(SECRET.search(str(name))))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _secrets(item, inside)
-    elif isinstance(value, str):
-        found = [value, *re.findall(r"(?:AccountKey|SharedAccessSignature)=([^;]+)", value)] if inside else []
-        found += re.findall(r"://(?:[^/@:]*:)?(.+)@", value)
-        yield from (secret for secret in found if len(secret) > 4)

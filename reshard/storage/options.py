@@ -7,7 +7,10 @@ from typing import Any
 
 from reshard.errors import InputError
 
-SECRET = re.compile(r"key$|key_id|secret|token|password|credential|connection_string|authorization", re.IGNORECASE)
+SECRET = re.compile(
+    r"key$|key_id|secret|token|password|passphrase|credential|connection_string|authorization|cookie", re.IGNORECASE
+)
+_NAME = re.compile(r"[\w-]{1,36}(\.[\w-]{1,36})*")
 _TEXT = re.compile(r"name$|_id$|^profile$|^project$|^revision$")  # these may be all digits
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -16,11 +19,23 @@ def parse(options: Mapping[str, Any]) -> dict[str, Any]:
     """Nest dotted names, and read text that spells a number, a truth value or JSON as that."""
     parsed: dict[str, Any] = {}
     for name, value in options.items():
+        if not _NAME.fullmatch(name):  # such as a key in base64, given without its name
+            raise InputError("A storage option's name is not one. Write NAME=VALUE, as in secret=...")
         value = _value(name, value) if isinstance(value, str) else value
         for outer in reversed(name.split(".")):
             value = {outer: value}
         parsed = merged(parsed, value)
     return parsed
+
+
+def checked_secret(secret: str, named: str, in_header: bool = True) -> str:
+    """A secret without the line end that a file leaves. One that no store could take is refused, without quoting it."""
+    secret = secret.strip() if in_header else secret.strip("\r\n")
+    if not secret.isprintable():
+        raise InputError(f"{named} holds a line break or another control character. Copy it again.")
+    if in_header and not secret.isascii():
+        raise InputError(f"{named} holds a character that is not ASCII. Copy it again.")
+    return secret
 
 
 def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,7 +53,9 @@ def _value(name: str, text: str) -> Any:
         except ValueError:
             if not SECRET.search(name):
                 raise InputError(f"The storage option {name!r} is not valid JSON. Check its quotes.") from None
-    if SECRET.search(name) or _TEXT.search(name):
+    if SECRET.search(name):
+        return text.strip("\r\n")  # as a file saved on Windows leaves it
+    if _TEXT.search(name):
         return text
     if re.fullmatch(r"-?\d+(\.\d+)?", text):
         return float(text) if "." in text else int(text)

@@ -12,8 +12,8 @@ from urllib3.exceptions import HTTPError
 
 from reshard.errors import InputError, StorageError, memory_explained
 from reshard.storage.certificates import CaBundle
-from reshard.storage.locations import redact
 from reshard.storage.options import merged
+from reshard.storage.redaction import redact, remember
 from reshard.storage.retry import SLOW_DOWN, RetryPolicy, TransientError, certificate_error, is_retryable
 from reshard.storage.s3_connection import CONFIG, Connection, with_environment
 from reshard.storage.s3_route import SLICE, Body
@@ -73,9 +73,9 @@ class S3Client:
             try:
                 connection = self._connection()
             except boto.CredentialRetrievalError as error:
-                raise TransientError(redact(str(error), self._options)) from None
+                raise TransientError(redact(str(error))) from None
             except (TypeError, ValueError, KeyError, boto.BotoCoreError) as error:
-                text = redact(str(error), self._options)
+                text = redact(str(error))
                 raise InputError(f"Cannot {doing}: {text}. Check the storage options.") from None
             request = _Request(connection, method, fields, into)
             try:
@@ -92,6 +92,7 @@ class S3Client:
     def _connection(self) -> Connection:
         with self._lock:
             if self._live is None:
+                remember(self._options)
                 trust = {"client_kwargs": {"verify": self._ca.path()}} if self._ca else {}
                 self._live = Connection(merged(self._options, trust))
             return self._live
@@ -100,7 +101,7 @@ class S3Client:
         if isinstance(error, TimeoutError | boto.ReadTimeoutError):
             return TransientError(f"no answer for {self._retry.stall_timeout:g} s")
         if not isinstance(error, boto.ClientError):
-            text = redact(str(error), self._options).rstrip(".") or type(error).__name__
+            text = redact(str(error)).rstrip(".") or type(error).__name__
             if isinstance(error, boto.SSLError):
                 refusal = certificate_error(doing, text, "name its file in AWS_CA_BUNDLE or the storage option verify")
                 return refusal or StorageError(f"Cannot {doing}: {text}. Check that the endpoint speaks HTTPS.")
@@ -115,7 +116,7 @@ class S3Client:
             return StorageError(f"Cannot {doing}: {text}. Check the credentials; a public bucket needs anon=true.")
         code = str(error.response.get("Error", {}).get("Code"))
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        text = redact(f"{code}, {error.response.get('Error', {}).get('Message')}", self._options).rstrip(".")
+        text = redact(f"{code}, {error.response.get('Error', {}).get('Message')}").rstrip(".")
         if code in _EXPIRED:
             self._forget(connection)
             return TransientError(f"the credentials have expired and no newer ones were found: {text}")

@@ -14,7 +14,8 @@ from botocore.exceptions import ClientError, IncompleteReadError
 from botocore.loaders import create_loader
 from fsspec.config import conf
 
-from reshard.storage.options import merged, parse
+from reshard.storage.options import checked_secret, merged, parse
+from reshard.storage.redaction import remember
 from reshard.storage.s3_route import FIELDS, SLICE, VERBS, Route
 
 MODELS = create_loader()  # shared, since parsing the description of S3 is most of the cost of a client
@@ -67,7 +68,7 @@ class Connection:
         self._defaults = functools.cache(self._accepted)
         self._route: Route | None = None
         self._last = threading.local()
-        self._client.meta.events.register("before-send.s3", lambda request, **_: setattr(self._last, "sent", request))
+        self._client.meta.events.register("before-send.s3", self._note_request)
         self._client.meta.events.register("after-call.s3", _require_whole_error)
 
     def request(self, method: str, fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,6 +91,10 @@ class Connection:
                 read=stream.read, readinto=functools.partial(_copy, stream), close=stream.close
             )
         return reply
+
+    def _note_request(self, request: Any, **_: Any) -> None:
+        self._last.sent = request
+        remember({"token": request.headers.get("X-Amz-Security-Token")})  # it may be a profile's, or a role's
 
     def _accepted(self, method: str) -> dict[str, Any]:
         """Those of the fields for every request that this operation has."""
@@ -142,5 +147,19 @@ def with_environment(options: Mapping[str, Any]) -> dict[str, Any]:
     chosen = given & {"key", "username", "anon", "profile", "session", "aws_access_key_id"}
     if os.environ.get("AWS_ACCESS_KEY_ID") and not chosen:
         names = {"key": "AWS_ACCESS_KEY_ID", "secret": "AWS_SECRET_ACCESS_KEY", "token": "AWS_SESSION_TOKEN"}
-        found |= {option: os.environ[name] for option, name in names.items() if os.environ.get(name)}
+        for option, name in names.items():
+            if value := os.environ.get(name):
+                found[option] = checked_secret(value, name, in_header=option != "secret")
+    options = _with_checked_keys(options)
+    if isinstance(options.get("client_kwargs"), Mapping):
+        options["client_kwargs"] = _with_checked_keys(options["client_kwargs"])
     return merged(found, {name: value for name, value in options.items() if name not in ("region_name", "verify")})
+
+
+def _with_checked_keys(options: Mapping[str, Any]) -> dict[str, Any]:
+    checked = dict(options)
+    for name, value in options.items():
+        theirs = _NAMES.get(name, name)
+        if theirs in _KEYS.values() and isinstance(value, str):
+            checked[name] = checked_secret(value, f"The storage option {name}", in_header=theirs != _KEYS["secret"])
+    return checked

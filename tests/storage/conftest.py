@@ -1,6 +1,12 @@
 import pytest
 
-from reshard.storage import retry
+from reshard.storage import redaction, retry
+
+
+@pytest.fixture(autouse=True)
+def no_secret_yet(monkeypatch):
+    """A process remembers the secrets of every store that it has used."""
+    monkeypatch.setattr(redaction, "_remembered", set())
 
 
 @pytest.fixture(autouse=True)

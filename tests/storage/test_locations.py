@@ -8,7 +8,6 @@ import pytest
 
 from reshard.errors import InputError
 from reshard.storage import check_location, open_store
-from reshard.storage.locations import redact
 
 
 @pytest.mark.parametrize(
@@ -86,17 +85,3 @@ def test_a_chained_url_keeps_its_chain_in_a_folder_below(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr("model/sub/file", "x")
     assert open_store(f"zip://model::file://{tmp_path}/a.zip").child("sub").get("file") == b"x"
-
-
-@pytest.mark.parametrize(
-    ("text", "left"),
-    [
-        ("hunter22 swordfish http://me:pass@host/path?sig=abc failed", "*** *** http://***@host/path failed"),
-        ("at https://token@host/x or ftp://me:a/b@host", "at https://***@host/x or ftp://***@host"),
-        ("nonnumeric port: 'letmein@host'", "nonnumeric port: '***@host'"),
-        ("http://host:80/model@main", "http://host:80/model@main"),
-    ],
-)
-def test_secrets_are_cut_from_other_peoples_messages(text, left):
-    options = {"client_kwargs": {"aws_secret_access_key": "hunter22"}, "connection_string": "A=b;AccountKey=swordfish;"}
-    assert redact(text, options | {"endpoint_url": "http://me:letmein@host"}) == left
