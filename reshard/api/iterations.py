@@ -14,6 +14,7 @@ from reshard.api.results import Iterations, Result
 from reshard.errors import InputError, ReshardError, UnfinishedError, some
 from reshard.formats.megatron.trackers import non_persistent_save
 from reshard.formats.open import Location, SourceSpec
+from reshard.formats.record import accepted_before
 from reshard.formats.runs import OneStep, Run
 from reshard.progress import Progress
 from reshard.storage import Store, check_location
@@ -32,11 +33,6 @@ class _StepSource(SourceSpec):
         if (step := self.reading.iteration) in self.run.folders:
             return OneStep(self.run, step)
         return self.run.store
-
-
-def is_one_of_several(asked: Options) -> bool:
-    """If so, an --accept that this iteration does not need may be for another, and `each_iteration` judges it."""
-    return isinstance(asked.source, _StepSource)
 
 
 def are_several(options: Mapping[str, Any]) -> bool:
@@ -90,7 +86,7 @@ def each_iteration(
     result = Iterations(not errors, run.store.url, rows, round(time.monotonic() - started, 3), warnings)
     if errors:
         raise _worst(errors, result)
-    _require_applicable(asked.request.accept, result)
+    _require_applicable(asked.request.accept, run, result)
     return result
 
 
@@ -116,13 +112,13 @@ def _worst(errors: Mapping[int, ReshardError], result: Iterations) -> ReshardErr
     return worst
 
 
-def _require_applicable(accepted: Collection[str], result: Iterations) -> None:
+def _require_applicable(accepted: Collection[str], run: Run, result: Iterations) -> None:
     """Refuse an --accept that no iteration has needed. One that is still being saved may yet need it."""
-    if any(row["status"] == "skipped" for row in result.iterations):
+    if not accepted or any(row["status"] == "skipped" for row in result.iterations):
         return
     found = [gaps.Gap(gap["name"], gap["message"]) for row in result.iterations for gap in row.get("differences", ())]
     try:
-        gaps.require_applicable(found, accepted, gaps.FOUND_LATE)
+        gaps.require_applicable(found, accepted, [*gaps.FOUND_LATE, *accepted_before(run.store)])
     except InputError as error:
         error.result = result
         raise

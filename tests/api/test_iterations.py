@@ -203,6 +203,18 @@ def test_a_bad_one_stops_no_other_and_the_worst_status_wins(run):
     assert [one["ok"] for one in raised.value.result.iterations] == [False, True]
 
 
+def test_an_accept_may_be_for_some_iterations_but_not_for_none(tmp_path):
+    run, target = tmp_path / "run", tmp_path / "out-{iteration}"
+    tiny.save(run / "checkpoint-1", "llama")
+    tiny.save(run / "checkpoint-2", "llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    with pytest.raises(reshard.InputError, match=r"1 of 2 iterations failed: '2'.*--accept rope_scaling"):
+        reshard.convert(run, target, "megatron", iteration="all")
+    result = reshard.convert(run, target, "megatron", iteration="all", accept="rope_scaling")
+    assert [row["accepted"] for row in result.iterations] == [[], ["rope_scaling"]]
+    with pytest.raises(reshard.InputError, match=r"no difference named 'typo'.*only these: rope_scaling"):
+        reshard.plan(run, "megatron", iteration="all", accept=["rope_scaling", "typo"])
+
+
 def test_each_needs_a_place_of_its_own(run):
     assert "Put {iteration} in" in export(run, dst="hf")[2]["error"]
     assert export(run, 200)[2]["target"].endswith("hf-200")
