@@ -73,12 +73,13 @@ def stored_in(form: Encoding, source: Checkpoint, name: str, cast: str | None, o
     return encoding, "fp32"
 
 
-def names_another_type(config: Mapping[str, Any], dtype: str) -> bool:
-    """Whether transformers would load the language model in another type than this."""
+def would_round(config: Mapping[str, Any], dtype: str) -> bool:
+    """Whether transformers would round a language model of this type, by loading it in the one that is named."""
     text = config.get(TEXT)
     parts = [config, text] if isinstance(text, dict) else [config]
     named = [part[key] for part in parts for key in _TYPE_KEYS if part.get(key) in _FLOAT_NAMES]
-    return any(name.removeprefix("torch.") != DTYPES[dtype].torch for name in named)
+    exact = (DTYPES[dtype].torch, "float32", "float64")
+    return any(name.removeprefix("torch.") not in exact for name in named)
 
 
 def naming_type(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:

@@ -262,7 +262,7 @@ def _stored_values(source: Checkpoint, name: str, dtype: str | None) -> Op:
 
 
 def _with_dtype(model: Description, recipes: SharedRecipes, retyped: bool) -> Description:
-    """Name the weights' type in the config, unless that is a carried one which has it right."""
+    """Name the weights' type in the config, unless that is a carried one under which they load unchanged."""
     sizes: Counter[str] = Counter()
     for recipe, count in recipes.counted(lambda name: "#" not in name):  # neither scales nor optimizer state
         if recipe.op.dtype in PLAIN_FLOATS:
@@ -270,6 +270,6 @@ def _with_dtype(model: Description, recipes: SharedRecipes, retyped: bool) -> De
     if not model.config or not sizes:
         return model
     dtype = sizes.most_common(1)[0][0]
-    if retyped or CONFIG not in model.side_files or precision.names_another_type(model.config, dtype):
+    if retyped or CONFIG not in model.side_files or precision.would_round(model.config, dtype):
         return model._replace(config=precision.naming_type(model.config, dtype))
     return model

@@ -115,9 +115,11 @@ def test_every_nested_type_follows_the_weights(way, tmp_path):
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").dtype == torch.float32
 
 
-def test_a_copy_keeps_its_config_whatever_that_names(tmp_path):
-    source = weights.edit_config(tiny.save(tmp_path / "hf", "llama"), dtype="float32")
-    reshard.convert(source, tmp_path / "out", "hf")
+@pytest.mark.parametrize(("named", "to"), [("float16", "hf"), ("float32", "megatron")])
+def test_a_config_stays_as_it_is_in_a_copy_and_where_its_type_rounds_nothing(named, to, tmp_path):
+    source = weights.edit_config(tiny.save(tmp_path / "hf", "llama"), dtype=named)
+    reshard.convert(source, tmp_path / "there", to)
+    reshard.convert(tmp_path / "there", tmp_path / "out", "hf")
     assert weights.config(tmp_path / "out") == weights.config(source)
 
 
