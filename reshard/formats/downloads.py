@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from reshard.containers.documents import json_object, refuse_pointer
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
+from reshard.formats.other_weights import possibly_carried
 from reshard.formats.side_files import SideFiles
 from reshard.storage import FileInfo, Store
 
@@ -76,7 +77,8 @@ def check_download(store: Store, files: Mapping[str, FileInfo], weights: bool = 
 def _needs(store: Store, files: Mapping[str, FileInfo], awaited: set[str], weights: bool) -> Callable[[str], bool]:
     """Other copies of the weights may stay unfinished: people stop such downloads on purpose."""
     finished = {**dict.fromkeys(awaited, FileInfo(0, "")), **files}
-    carried = SideFiles.among(store, finished)
+    side_files = SideFiles.among(store, finished)
+    carried = {*side_files, *possibly_carried(side_files.unsorted)}
     older = not any(re.fullmatch(r"(adapter_)?model[^/]*\.safetensors", path) for path in finished)
     kinds = [_WEIGHTS, *[_OLDER_WEIGHTS] * older] * weights
     return lambda path: path in carried or any(kind.fullmatch(path) for kind in kinds)

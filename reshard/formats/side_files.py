@@ -1,5 +1,6 @@
 """The config, tokenizer and other small files that travel with a model, and the rules by which some stay behind."""
 
+import copy
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,21 +9,23 @@ from typing import Any
 from reshard.containers.documents import json_bytes, json_object
 from reshard.encodings.base import settings
 from reshard.errors import InputError
+from reshard.formats.links import leads_out
 from reshard.storage import FileInfo, Store
 
 CONFIG = "config.json"
 MANIFEST = "reshard.json"
 _NOT_OF_THE_MODEL = (MANIFEST, "latest_checkpointed_iteration.txt")  # ms-swift leaves a tracker beside its export
-_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|ot|distcp)(\.index\.json)?$")
+ADAPTER_CONFIG = "adapter_config.json"
+# The forms in which other runtimes take a model.
+EXPORTED = r"gguf|ggml|llamafile|onnx|onnx[._]data|h5|keras|msgpack|ot|tflite|litertlm|mlmodel|pte|engine|nemo"
+WEIGHTS = re.compile(rf".*\.(safetensors|bin|pt|pth|ckpt|distcp|{EXPORTED})(\.index\.json)?", re.DOTALL)
 
-MAX_SIZE = 256 << 20
-TOO_LARGE = "files that are other copies of the weights, or too large to carry"
+MAX_SIZE = 256 << 20  # of a file that is read whole. A larger one is only ever streamed
 LEFTOVERS = "logs, and what other runs and downloads left in the folder"
-OTHER_ADAPTER = "the settings of an adapter that was not merged"
 OTHER_QUANTISATION = "files that describe another quantisation"
 REPLACED = "tokenizer and template files that those of another folder replace"
 
-_LEFTOVER = re.compile(
+LEFTOVER = re.compile(
     r"""(runs|logs?|wandb|tensorboard|tb_logs|mlruns|swanlog|(checkpoint-|global_step_?|iter_)[0-9]+)/.*
     | (.*/)?(events\.out\.tfevents\.[^/]* | [^/]*\.log(\.[0-9]+)? | nohup\.out | slurm-[^/]*\.(out|err))
     | trainer_log\.jsonl | logging\.jsonl
@@ -37,12 +40,12 @@ _OF_A_QUANTISATION = re.compile(
 _RECIPE = "recipe.yaml"  # llm-compressor's, but only where the model is quantised
 
 
-def _rule_for(name: str, size: int) -> str | None:
-    if _LEFTOVER.fullmatch(name):
-        return LEFTOVERS
-    if name == "adapter_config.json":  # with it, transformers would look for the adapter's weights
-        return OTHER_ADAPTER
-    return TOO_LARGE if size > MAX_SIZE else None
+def is_hidden(name: str) -> bool:
+    return any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
+
+
+def _is_of_weights(name: str) -> bool:
+    return bool(WEIGHTS.fullmatch(name)) or name.rpartition("/")[2] == ADAPTER_CONFIG
 
 
 def _of_another_quantisation(name: str, beside: Mapping[str, Any], target: Mapping[str, Any]) -> bool:
@@ -60,6 +63,10 @@ class Carried:
     path: str
     info: FileInfo
 
+    @property
+    def url(self) -> str:
+        return f"{self.store.url}/{self.path}"
+
     def __len__(self) -> int:
         return self.info.size
 
@@ -71,33 +78,52 @@ SmallFile = bytes | Carried
 
 
 class SideFiles(Mapping[str, bytes]):
-    """Files by their Hugging Face names, read when first asked for."""
+    """Files by their Hugging Face names, read when first asked for.
+
+    Two further kinds are no part of the mapping, so nothing reads them whole. Those that are `unsorted` may or may not
+    belong to the model, which other_weights.py decides. Those that are `streamed` do, and go to the target as they are.
+    """
 
     def __init__(
         self,
         places: Mapping[str, tuple[Store, str, FileInfo]] | None = None,
         read: Mapping[str, bytes] | None = None,
         left: Mapping[str, str] | None = None,
+        unsorted: Mapping[str, Carried] | None = None,
+        streamed: Mapping[str, Carried] | None = None,
     ) -> None:
         """A file in `read` that has no place was made by us. `left` has the rule for each file that stays behind."""
         self._places = dict(places or {})
         self._read = dict(read or {})
-        self._left = {name: rule for name, rule in (left or {}).items() if name not in self}
+        self.unsorted = dict(unsorted or {})
+        self.streamed = {name: file for name, file in (streamed or {}).items() if name not in self}
+        self._left = {
+            name: rule for name, rule in (left or {}).items() if name not in self and name not in self.streamed
+        }
         self._vouched = frozenset[str]()
 
     @classmethod
     def among(cls, store: Store, files: Mapping[str, FileInfo], folder: str = "") -> "SideFiles":
-        """Everything in the folder but weights, hidden files, subfolders of other weights, and what a rule leaves."""
+        """The folder's files, but for hidden ones. Weights, their subfolders, large files and links stay unsorted."""
         inside = {path.removeprefix(folder): path for path in files if path.startswith(folder)}
-        other_models = {name.split("/")[0] for name in inside if "/" in name and _WEIGHTS.search(name)}
-        rules = {
-            name: _rule_for(name, files[path].size)
-            for name, path in sorted(inside.items())
-            if not (_WEIGHTS.search(name) or name in _NOT_OF_THE_MODEL or name.split("/")[0] in other_models)
-            and not any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
-        }
-        places = {name: (store, inside[name], files[inside[name]]) for name, rule in rules.items() if not rule}
-        return cls(places, left={name: rule for name, rule in rules.items() if rule})
+        of_weights = {name.split("/")[0] for name in inside if _is_of_weights(name)}
+        places, left, unsorted = {}, {}, {}
+        for name, path in sorted(inside.items()):
+            if name in _NOT_OF_THE_MODEL or is_hidden(name):
+                continue
+            if name.split("/")[0] in of_weights:
+                unsorted[name] = Carried(store, path, files[path])
+            elif LEFTOVER.fullmatch(name):
+                left[name] = LEFTOVERS
+            # The weights cannot be read without their config, so a link to that is judged once it is to be copied.
+            elif files[path].size > MAX_SIZE or (name != CONFIG and leads_out(store, path)):
+                unsorted[name] = Carried(store, path, files[path])
+            else:
+                places[name] = (store, path, files[path])
+        return cls(places, left=left, unsorted=unsorted)
+
+    def __bool__(self) -> bool:
+        return bool(len(self) or self.unsorted or self.streamed)
 
     def __getitem__(self, name: str) -> bytes:
         if name not in self._read:
@@ -116,17 +142,42 @@ class SideFiles(Mapping[str, bytes]):
     def __or__(self, other: "SideFiles") -> "SideFiles":
         kept = self.only(name for name in self if name not in other)
         places = {name: place for name, place in self._places.items() if name in kept or name in other._places}
-        return SideFiles(places | other._places, kept._read | other._read, self._left | other._left)
+        return SideFiles(
+            places | other._places,
+            kept._read | other._read,
+            self._left | other._left,
+            self.unsorted | other.unsorted,
+            self.streamed | other.streamed,
+        )
 
     def only(self, names: Iterable[str]) -> "SideFiles":
         wanted = set(names)
         places = {name: place for name, place in self._places.items() if name in wanted}
         return SideFiles(places, {name: data for name, data in self._read.items() if name in wanted})
 
+    def from_side(self, side: str) -> "SideFiles":
+        """Those that lie in one of a job's sources, such as its adapter."""
+        places = {name: place for name, place in self._places.items() if place[0].side == side}
+        return SideFiles(places, streamed={n: file for n, file in self.streamed.items() if file.store.side == side})
+
     def without(self, names: Iterable[str], rule: str) -> "SideFiles":
         left = dict.fromkeys(names, rule)
         kept = self.only(name for name in self if name not in left)
-        return SideFiles(kept._places, kept._read, self._left | left)
+        unsorted = {name: file for name, file in self.unsorted.items() if name not in left}
+        return SideFiles(kept._places, kept._read, self._left | left, unsorted, self.streamed)
+
+    def without_unsorted(self, names: Iterable[str]) -> "SideFiles":
+        """For files that are accounted for elsewhere, such as the model's own weights."""
+        gone = set(names)
+        files = copy.copy(self)
+        files.unsorted = {name: file for name, file in self.unsorted.items() if name not in gone}
+        return files
+
+    def sorted_as(self, streamed: Mapping[str, Carried], left: Mapping[str, str]) -> "SideFiles":
+        """With just these files streamed, these as well left behind, and none unsorted."""
+        files = SideFiles(self._places, self._read, {**self._left, **left}, streamed=streamed)
+        files._vouched = self._vouched
+        return files
 
     def with_made(self, files: Mapping[str, bytes]) -> "SideFiles":
         return self | SideFiles(read=files)
@@ -150,12 +201,12 @@ class SideFiles(Mapping[str, bytes]):
         return json_object(self[name], place[0].name(place[1]) if place else name)
 
     def config(self) -> dict[str, Any] | None:
-        if CONFIG in self._left:
+        if CONFIG in self.unsorted:
             raise InputError(f"{CONFIG} is past the limit of {MAX_SIZE >> 20} MiB. Use the original one.")
         return self.document(CONFIG)
 
     def origins(self) -> list[Carried]:
-        return [Carried(*place) for place in self._places.values()]
+        return [*(Carried(*place) for place in self._places.values()), *self.streamed.values()]
 
     def left(self, config: Mapping[str, Any]) -> dict[str, list[str]]:
         """The files that each rule keeps out of a target with this config."""
@@ -168,6 +219,7 @@ class SideFiles(Mapping[str, bytes]):
         """Every file that fits this config, byte for byte. config.json is written afresh only if it differs."""
         kept = self._fitting(config)
         files = {name: Carried(*self._places[name]) if name in self._places else self[name] for name in kept}
+        files |= self.streamed
         if not config:
             return files
         return files | {CONFIG: self[CONFIG] if self.config() == config else json_bytes(config)}

@@ -7,6 +7,7 @@ import pytest
 
 import reshard
 from reshard.formats import side_files
+from reshard.formats.other_weights import COPIES
 from tests.support import golden, tiny, weights
 
 RELEASED = """
@@ -42,33 +43,28 @@ def test_logs_stay_behind_and_a_releases_files_do_not(llama, tmp_path, through_l
     result = reshard.convert(llama / source, tmp_path / "out", "hf", **options)
     assert weights.contents(tmp_path / "out").keys() & {*RELEASED, *LEFT} == {*RELEASED}
     assert dropped(tmp_path / "out", side_files.LEFTOVERS) == sorted(LEFT)
-    assert side_files.TOO_LARGE not in result.dropped
+    assert COPIES not in result.dropped
 
 
 @pytest.mark.parametrize("through_like", [False, True])
-def test_a_file_that_is_too_large_is_warned_of(llama, tmp_path, through_like):
-    put(llama / "hf", ["demo.mp4", "consolidated.safetensors"])
-    os.truncate(llama / "hf/demo.mp4", side_files.MAX_SIZE + 1)
+def test_a_large_file_is_streamed(llama, tmp_path, through_like, monkeypatch):
+    monkeypatch.setattr(side_files, "MAX_SIZE", 1 << 20)
+    data = os.urandom(9 << 20)
+    (llama / "hf/demo.mp4").write_bytes(data)
+    read_whole = []
+    as_bytes = side_files.Carried.__bytes__
+    monkeypatch.setattr(side_files.Carried, "__bytes__", lambda file: read_whole.append(file.path) or as_bytes(file))
     source, options = ("torch_dist", {"like": llama / "hf"}) if through_like else ("hf", {})
-    result = reshard.convert(llama / source, tmp_path / "out", "hf", **options)
-    assert "'demo.mp4' stayed behind: a side file may have 256 MiB" in " ".join(result.warnings)
-    assert dropped(tmp_path / "out", side_files.TOO_LARGE) == ["consolidated.safetensors", "demo.mp4"][through_like:]
+    reshard.convert(llama / source, tmp_path / "mcore", "megatron", **options)
+    assert not reshard.convert(tmp_path / "mcore", tmp_path / "out", "hf").warnings
+    assert (tmp_path / "out/demo.mp4").read_bytes() == data
+    assert read_whole and not any(path.endswith("demo.mp4") for path in read_whole)
 
 
 def test_a_config_that_is_too_large_is_not_called_missing(llama):
     os.truncate(llama / "hf/config.json", side_files.MAX_SIZE + 1)
     with pytest.raises(reshard.InputError, match="past the limit of 256 MiB"):
         reshard.inspect(llama / "hf")
-
-
-def test_an_adapter_beside_the_weights_is_warned_of(tmp_path):
-    folder = golden.unpack("peer_swift_qwen3_lora_tp2", tmp_path)
-    for path in (folder / "peft").iterdir():
-        path.rename(folder / "hf" / path.name)
-    assert "give that folder as --adapter" in reshard.convert(folder / "hf", tmp_path / "base", "hf").warnings[-1]
-    merged = reshard.convert(folder / "hf", tmp_path / "merged", "hf", adapter=folder / "hf")
-    assert "--adapter" not in " ".join(merged.warnings)
-    assert not list(tmp_path.glob("[bm]*/adapter_config.json"))
 
 
 @pytest.mark.parametrize("to", ["hf", "megatron"])

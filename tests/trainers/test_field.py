@@ -80,7 +80,7 @@ def test_a_critic_whatever_its_config_says(named, tmp_path):
 def test_a_token_classifier_comes_back(to, bias, tmp_path):
     source = saves.field("token_classifier", tmp_path) / "in"
     weights.edit(source, lambda tensors: tensors["score.bias"].fill_(0.25) if bias else tensors.pop("score.bias"))
-    reshard.convert(source, tmp_path / "mcore", to, tp=2, pp=2)
+    reshard.convert(source, tmp_path / "mcore", to, tp=2, pp=2, accept="num_labels")
     reshard.convert(tmp_path / "mcore", tmp_path / "out", "hf")
     weights.assert_same(tmp_path / "out", source)
     assert logits(tmp_path / "out", kind=BY_TOKEN).shape == (1, 16, 1)

@@ -9,7 +9,9 @@ from reshard.formats.adapters.weights import AdapterWeights
 from reshard.formats.checkpoint import Checkpoint, Overlay
 from reshard.formats.describe import as_classifier, with_config, with_text_keys
 from reshard.formats.downloads import check_download
+from reshard.formats.left_behind import LINKED, beyond_the_model, settle
 from reshard.formats.megatron.folder import TRACKER
+from reshard.formats.other_weights import OTHER_SAVE
 from reshard.formats.stored import LORA_A, LORA_B
 from reshard.formats.trainers.ranks import VERL_RANK
 from reshard.model import logical_tensors, matrix
@@ -17,6 +19,7 @@ from reshard.ops.lora import Lora
 from reshard.storage import Store
 
 ADAPTER = "adapter"  # the name of its store
+_LISTED = (LINKED, OTHER_SAVE)  # of the rules that leave its files behind. Its run's state is no part of a model
 _RESIZED = " If training resized the embedding, save the base after the same resize_token_embeddings, and give that."
 
 
@@ -63,10 +66,13 @@ def attached(base: Checkpoint, reader: Reader) -> Checkpoint:
         named = f" It names the base {reader.base_name!r}." if reader.base_name else ""
         resized = _RESIZED if touches_tables and "has the shape" in str(error) else ""
         raise InputError(f"The adapter does not fit {base.store.url}: {error}{named}{resized}") from error
-    merged.model, notes = with_tokenizer(merged.model, reader.side_files, reader.store.url)
-    merged.warnings = merged.warnings + notes
+    extra = settle(beyond_the_model(reader.side_files), merged.model, rivals=True)
+    own = reader.side_files.sorted_as(extra.carried, {n: rule for n, rule in extra.left.items() if rule in _LISTED})
+    merged.model, notes = with_tokenizer(merged.model, own, reader.store.url)
+    merged.warnings = merged.warnings + notes + extra.warnings
+    merged.gaps = merged.gaps + extra.gaps
     used = {path: reader.files[path] for path in adapter.paths}
-    for file in reader.side_files.origins():
+    for file in own.origins():
         used[file.path if file.store is reader.store else f"../{file.path}"] = file.info
     merged.overlays = base.overlays | {ADAPTER: Overlay(reader.store, dict(sorted(used.items())), added)}
     kept = {name: updates for name, updates in merged.updates.items() if name not in added}

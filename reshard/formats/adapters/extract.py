@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 from reshard.containers import safetensors
 from reshard.containers.documents import json_bytes
+from reshard.containers.unpickle import fields
 from reshard.errors import InputError, some
-from reshard.families.family import NO_FAMILY, Family, Fused
+from reshard.families.family import NO_FAMILY
 from reshard.formats.adapters.attach import ADAPTER
+from reshard.formats.adapters.in_memory import LAST_OF_EXPERTS, RENAMES, parameters
 from reshard.formats.adapters.peft import CONFIG, ROOT, WEIGHTS
-from reshard.formats.adapters.tokenizer import taken
 from reshard.formats.checkpoint import Checkpoint, Description, Limit
 from reshard.formats.format import Format
-from reshard.formats.hf.entries import Entry, entries
+from reshard.formats.hf.entries import Entry
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import LORA_A, LORA_B, MTP_DROPPED, Inventory
 from reshard.formats.target import Block, Contents, OutFile, Section, Target, WriteOptions
@@ -28,7 +29,6 @@ from reshard.pieces import PADDING, Box, Piece, Shape
 from reshard.storage import Store
 
 FORMAT = "peft"
-_LAST = "down_proj"  # of the experts' parameters, so its wrapper is the outermost
 _TURNED = ("llama4", "llama4_text")  # their experts are transposed in memory, and do not tell PEFT so
 
 
@@ -45,13 +45,17 @@ def extract(source: Checkpoint) -> tuple[Checkpoint, Format]:
             f"--to {FORMAT} writes an adapter as it is. Give its base and --adapter, and no flag that edits them."
         )
     loras = {name: update for name, (update, *_) in source.updates.items() if isinstance(update, Lora)}
-    held = [entry for entry in entries(_in_memory(source.model.family), arch) if not entry.mtp]
-    adapted = {entry.key: entry for entry in held if any(name in loras for names in entry.members for name in names)}
-    whole = [entry for entry in held if entry.members[0][0] in overlay.tensors]
-    arrays = [
-        Saved(ROOT + e.key, e.stored_shape, [p for n in range(len(e.members)) for p in e.pieces(n, n * e.member_size)])
-        for e in whole
-    ]
+    _require_known_names(source.model)
+    held = list(parameters(source.model))
+    changed = [entry for entry in held if any(name in loras for names in entry.members for name in names)]
+    whole = [entry for entry in held if any(name in overlay.tensors for names in entry.members for name in names)]
+    if unnamed := [entry.members[0][0] for entry in (*changed, *whole) if not entry.key]:
+        raise InputError(
+            f"transformers joins or splits {some(unnamed)} as it loads, so PEFT has no name for what this adapter "
+            "changes. Merge it, with --to hf."
+        )
+    adapted = {entry.key: entry for entry in changed}
+    arrays = [_whole(entry, adapted) for entry in whole]
     settings = {}
     for key, entry in adapted.items():
         if len(entry.stored_shape) == 3 and source.model.family.model_type in _TURNED:
@@ -60,16 +64,15 @@ def extract(source: Checkpoint) -> tuple[Checkpoint, Format]:
             )
         lora, shared = _lora(entry, loras), _shares_a(entry, source)
         rank = lora.rank * (1 if shared else len(entry.members[0]))
-        inside = (
-            len(entry.stored_shape) == 3 and key != (last := f"{key.rpartition('.')[0]}.{_LAST}") and last in adapted
-        )
-        arrays += _factors(entry, ROOT + key.rpartition(".")[0] + ".base_layer" * inside, lora.rank, rank)
+        wrapper = _module(key)
+        outermost = f"{wrapper}.{LAST_OF_EXPERTS}"
+        if len(entry.stored_shape) == 3 and key != outermost and outermost in adapted:
+            wrapper += ".base_layer"
+        arrays += _factors(entry, ROOT + wrapper, lora.rank, rank)
         settings[key] = rank, round(lora.scale * rank, 9)
     names = dict.fromkeys(piece.tensor for array in arrays for piece in array.pieces if piece.tensor)
     keyed = tuple(Keyed(name, source.tensors[name].shape, verbatim=False) for name in names)
-    files = taken(source.model.side_files).only(
-        f.path.rpartition("/")[2] for f in source.model.side_files.origins() if f.store.side == ADAPTER
-    )
+    files = source.model.side_files.from_side(ADAPTER)
     plain = Limit(["keep", "bf16", "fp16", "fp32"], "PEFT loads an adapter in a plain float type. Use another --dtype.")
     model = Description(NO_FAMILY, Arch(0, 0, 0, 0, 0, 0, 0, 0, keyed=keyed), {}, files, dtypes=plain)
     mtp = [name for name in loras if re.match(r"layers\.", name) and int(name.split(".")[1]) >= arch.layers]
@@ -86,19 +89,44 @@ def extract(source: Checkpoint) -> tuple[Checkpoint, Format]:
         warnings=[],
         unrunnable="an adapter is no model by itself",
     )
-    config = _config(source, adapted, settings, whole)
+    config = _config(source, adapted, settings, _saved_modules(held, whole, adapted))
     write, reopen = functools.partial(_write, arrays, config), functools.partial(_reopen, arrays, made)
     return made, dataclasses.replace(PEFT, write=write, reopen=reopen)
 
 
-def _in_memory(family: Family) -> Family:
-    """PEFT goes by the model's modules, which transformers may name otherwise than its files do."""
-    spellings = (family.names, *family.other_names)
-    fused = (
-        n for n in spellings if isinstance(down := n.get("experts.down"), Fused) and down.key.endswith(f".{_LAST}")
-    )
-    prefixes = sorted(family.prefixes, key=lambda prefixes: prefixes.body != "model.language_model.")
-    return dataclasses.replace(family, names={**family.names, **next(fused, {})}, prefixes=prefixes)
+def _require_known_names(model: Description) -> None:
+    """A tower can be joined to any language model, and that one's names must be known too."""
+    model_type = model.family.model_type
+    language = fields(model.config.get("text_config")).get("model_type", model_type)
+    if model_type not in RENAMES or (language != model_type and RENAMES.get(language)):
+        raise InputError(
+            f"Nothing has shown which names PEFT looks for in this {model_type}. Merge the adapter, with --to hf."
+        )
+
+
+def _module(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def _whole(entry: Entry, adapted: dict[str, Entry]) -> Saved:
+    """A tensor that is saved as it is. In a module with factors, it lies inside one wrapper for each pair of those."""
+    module, _, leaf = entry.key.rpartition(".")
+    wrappers = ".base_layer" * sum(_module(key) == module for key in adapted)
+    pieces = [piece for n in range(len(entry.members)) for piece in entry.pieces(n, n * entry.member_size)]
+    return Saved(f"{ROOT}{module}{wrappers}.{leaf}", entry.stored_shape, pieces)
+
+
+def _saved_modules(held: list[Entry], whole: list[Entry], adapted: dict[str, Entry]) -> list[str]:
+    """PEFT's modules_to_save must be there in full, and have no factors. It loads any other tensor into the base."""
+    modules = dict.fromkeys(_module(entry.key) for entry in whole)
+    saved = {entry.key for entry in whole} - adapted.keys()
+    for entry in held:
+        above = _module(entry.key)
+        if entry.key not in saved:
+            modules.pop(above, None)
+        while above := _module(above):
+            modules.pop(above, None)
+    return list(modules)
 
 
 def _lora(entry: Entry, loras: dict[str, Lora]) -> Lora:
@@ -146,11 +174,11 @@ def _factors(entry: Entry, module: str, own: int, rank: int) -> Iterator[Saved]:
 
 
 def _config(
-    source: Checkpoint, adapted: dict[str, Entry], settings: dict[str, tuple[int, float]], whole: list[Entry]
+    source: Checkpoint, adapted: dict[str, Entry], settings: dict[str, tuple[int, float]], saved: list[str]
 ) -> dict[str, Any]:
     # A router and fused experts are no linear layers, so PEFT takes them as parameters.
-    parameters = [key for key, e in adapted.items() if len(e.stored_shape) == 3 or e.members[0][0].endswith(".router")]
-    names = {key: key if key in parameters else key.removesuffix(".weight") for key in adapted}
+    bare = [key for key, e in adapted.items() if len(e.stored_shape) == 3 or e.members[0][0].endswith(".router")]
+    names = {key: key if key in bare else key.removesuffix(".weight") for key in adapted}
     rank, alpha = Counter(settings.values()).most_common(1)[0][0] if settings else (8, 8)
     odd = {re.escape(names[key]): pair for key, pair in settings.items() if pair != (rank, alpha)}
     return {
@@ -163,9 +191,9 @@ def _config(
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "rank_pattern": {name: pair[0] for name, pair in odd.items()},
         "alpha_pattern": {name: pair[1] for name, pair in odd.items()},
-        "target_modules": [name for key, name in names.items() if key not in parameters],
-        "target_parameters": parameters or None,
-        "modules_to_save": list(dict.fromkeys(entry.key.rpartition(".")[0] for entry in whole)) or None,
+        "target_modules": [name for key, name in names.items() if key not in bare],
+        "target_parameters": bare or None,
+        "modules_to_save": saved or None,
         "inference_mode": True,
     }
 

@@ -28,7 +28,8 @@ def adapter(store: Store, files: Files, arrays: Arrays) -> PeftAdapter:
     settings = json_object(store.read(path, 0, *files[path]), store.name(path)) if path else {}
     if not path or not settings.keys() >= {"r", "lora_alpha"}:
         raise InputError(
-            f"{store.url} holds a LoRA adapter, but not its alpha. Put the run's r and lora_alpha in "
+            f"{store.url} holds a LoRA adapter, but not its alpha. Copy the run's {CONFIG} there. If it has none and "
+            "is a plain LoRA, put its r and lora_alpha in "
             f'{store.name(_SETTINGS[-1])}, as in {{"r": 8, "lora_alpha": 16}}.'
         )
     return PeftAdapter(store, files, path, {"peft_type": "LORA"} | settings, arrays)

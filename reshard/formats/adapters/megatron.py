@@ -10,7 +10,7 @@ from reshard.containers import dcp, unpickle
 from reshard.containers.documents import json_object, yaml_document
 from reshard.errors import InputError, StorageError, some
 from reshard.formats.adapters.tokenizer import taken
-from reshard.formats.adapters.weights import AdapterWeights, refuse_variant
+from reshard.formats.adapters.weights import AdapterWeights, refuse_variant, require_alpha
 from reshard.formats.checkpoint import Description
 from reshard.formats.megatron import lora as factors
 from reshard.formats.megatron import tower
@@ -30,6 +30,7 @@ _BRIDGE = re.compile(
 )
 _SAVED_WHOLE = ".modules_to_save.default."
 _ARGS = "args.json"
+_INNER_FOLDERS = ("tokenizer/", SIDE_FILES)
 ONLY_AN_ADAPTER = "a LoRA adapter, with no base model. Give the base model, and this folder as --adapter"
 
 
@@ -50,7 +51,7 @@ class MegatronAdapter:
         self.store, self.files = store, files | {f"../{path}": info for path, info in above.items()}
         self.side_files = taken(
             SideFiles.among(run, above)
-            | SideFiles.among(store, files)
+            | SideFiles.among(store, {path: files[path] for path in files if not path.startswith(_INNER_FOLDERS)})
             | SideFiles.among(store, files, "tokenizer/")
             | SideFiles.among(store, files, SIDE_FILES)
         )
@@ -65,12 +66,13 @@ class MegatronAdapter:
         self._paths |= files.keys() & {COMMON}
         weights = {k: t for k, t in index.tensors.items() if is_weight(k)}
         self._tensors = {key.removeprefix(tower.LANGUAGE): tensor for key, tensor in weights.items()}
-        self._alpha = self._args.get("lora_alpha")
         self.base_name = self._args.get("mcore_model") or self._args.get("model")
         if any(_BRIDGE.fullmatch(key) for key in self._tensors):
-            self._read_bridge_settings()
+            self._alpha = self._read_bridge_settings()
         elif self._args.get("tuner_type", self._args.get("train_type", "lora")) != "lora":
             raise InputError(f"{store.url} is not a LoRA adapter. Convert it as a checkpoint, without --adapter.")
+        else:
+            self._alpha = require_alpha(self._args.get("lora_alpha"), "lora_alpha", f"The {_ARGS} of {store.url}")
         if self._args.get("use_dora") or any("magnitude" in key for key in self._tensors):
             raise refuse_variant("DoRA", store.url)
 
@@ -88,7 +90,8 @@ class MegatronAdapter:
     def touches_tables(self, model: Description) -> bool:
         return any(key.startswith(("output_layer.", "embedding.")) for key in self._tensors)
 
-    def _read_bridge_settings(self) -> None:
+    def _read_bridge_settings(self) -> float:
+        """Returns the alpha."""
         if RUN_CONFIG not in self.files:
             raise InputError(f"{self.store.name(RUN_CONFIG)} is missing, and holds the adapter's alpha. Copy it too.")
         self._paths.add(RUN_CONFIG)
@@ -98,7 +101,8 @@ class MegatronAdapter:
         kind = str(peft.get("_target_", "LoRA")).rpartition(".")[2]
         if kind not in ("LoRA", "CanonicalLoRA", "VLMLoRA"):
             raise refuse_variant(kind, self.store.url)
-        self._alpha, self.base_name = peft.get("alpha"), checkpoint.get("pretrained_checkpoint")
+        self.base_name = checkpoint.get("pretrained_checkpoint")
+        return require_alpha(peft.get("alpha"), "peft.alpha", self.store.name(RUN_CONFIG))
 
     def read(self, model: Description) -> AdapterWeights:
         loader = BRIDGE if any(map(_BRIDGE.fullmatch, self._tensors)) else SWIFT

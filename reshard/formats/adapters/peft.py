@@ -10,30 +10,20 @@ from reshard.containers.sharded import Arrays, blobs
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
 from reshard.formats.adapters.factors import Factor, experts_flipped
+from reshard.formats.adapters.in_memory import parameters
+from reshard.formats.adapters.settings import require_plain_lora
 from reshard.formats.adapters.tokenizer import taken
 from reshard.formats.adapters.weights import AdapterWeights, refuse_variant
 from reshard.formats.checkpoint import Description
 from reshard.formats.hf.entries import Entry, entries, other_entries
-from reshard.formats.side_files import SideFiles
+from reshard.formats.side_files import ADAPTER_CONFIG, SideFiles
 from reshard.formats.stored import Inventory
 from reshard.model import matrix
 from reshard.storage import FileInfo, Store
 
-CONFIG = "adapter_config.json"
+CONFIG = ADAPTER_CONFIG
 ROOT = "base_model.model."
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_VARIANTS = {
-    "use_dora": "DoRA",
-    "use_qalora": "QA-LoRA",
-    "alora_invocation_tokens": "aLoRA",
-    "arrow_config": "Arrow",
-    "use_bdlora": "block-diagonal LoRA",
-    "layer_replication": "layer_replication",
-    "trainable_token_indices": "trainable_token_indices",
-    "lora_bias": "lora_bias",
-    "fan_in_fan_out": "fan_in_fan_out",
-}
-_CHANGES_THE_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
 _LORA = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
 _INSIDE = ".base_layer"
 _PARAMETERS = ("weight", "gate_up_proj", "up_proj", "down_proj")  # in the order that modules register them
@@ -57,13 +47,7 @@ class PeftAdapter:
         """`path` is that of the config."""
         self.store, self.files, self._path, self._config = store, files, path, config
         self.side_files, self.unrunnable = SideFiles(), "it applies an adapter only from PEFT's or Megatron's own files"
-        variants = [name for key, name in _VARIANTS.items() if config.get(key)]
-        if config.get("peft_type") != "LORA":
-            variants.append(f"the peft_type {config.get('peft_type')!r} instead of 'LORA'")
-        if _CHANGES_THE_BASE.match(str(config.get("init_lora_weights"))):
-            variants.append(f"init_lora_weights={config['init_lora_weights']!r}")
-        if variants:
-            raise refuse_variant(variants[0], store.url)
+        require_plain_lora(config, store.name(path))
         self._arrays = {_plain(key.removeprefix(ROOT)): array for key, array in arrays.items()}
         self.base_name = config.get("base_model_name_or_path")
         self._modules = {_module(key) for key in self._arrays}
@@ -82,11 +66,15 @@ class PeftAdapter:
         return any(f"{_module(key)}.bias" in self._arrays for key in _table_keys(model, labels=1) - _table_keys(model))
 
     def touches_tables(self, model: Description) -> bool:
-        return not self._modules.isdisjoint(map(_module, _table_keys(model)))
+        tables = self._modules.intersection(map(_module, _table_keys(model)))
+        if len(tables) == 1 and model.arch.tied and self._config.get("ensure_weight_tying") and not self.labels(model):
+            raise refuse_variant("ensure_weight_tying with only one of the two tables saved", self.store.url)
+        return bool(tables)
 
     def read(self, model: Description) -> AdapterWeights:
         adapter = AdapterWeights(Inventory(self.store.url), paths={self._path})
         known = {e.key: e for e in (*other_entries(model.family, model.arch), *entries(model.family, model.arch))}
+        known = {entry.key: entry for entry in parameters(model) if entry.key} | known
         factors = []
         for key, array in self._arrays.items():
             for blob in blobs(array):

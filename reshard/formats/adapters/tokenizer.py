@@ -1,17 +1,28 @@
 """An adapter's tokenizer and chat template, in place of its base's."""
 
+import re
+
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Description
-from reshard.formats.side_files import SideFiles
-from reshard.formats.tokenizer_files import end_of_text, overlaid, templates_of, tokenizer_of, with_end
+from reshard.formats.side_files import REPLACED, SideFiles
+from reshard.formats.tokenizer_files import (
+    end_of_text,
+    first_disagreement,
+    overlaid,
+    templates_of,
+    tokenizer_of,
+    with_end,
+)
 from reshard.formats.tokens import special_ids, token_count
 
 _CONFIGS = [f"{kind}_config.json" for kind in ("generation", "processor", "preprocessor", "video_preprocessor")]
+_OF_AN_EMBEDDER = re.compile(r"modules\.json|(sentence_bert_config|config_sentence_transformers)\.json|\d+_\w+/.*")
 
 
 def taken(files: SideFiles) -> SideFiles:
     """Those of an adapter's files that belong to the merged model. Its README and its run's state do not."""
-    return tokenizer_of(files) | files.only(_CONFIGS)
+    configs = files.only(name for name in files if name in _CONFIGS or _OF_AN_EMBEDDER.fullmatch(name))
+    return tokenizer_of(files) | configs | SideFiles(unsorted=files.unsorted)
 
 
 def with_tokenizer(model: Description, own: SideFiles, where: str) -> tuple[Description, list[str]]:
@@ -23,12 +34,12 @@ def with_tokenizer(model: Description, own: SideFiles, where: str) -> tuple[Desc
         excess = f"The tokenizer in {where} has {tokens} tokens, but the base has only {vocab} rows."
         # Many scripts add a token for padding, which is masked, and leave the embedding as it is.
         padding = tokens == vocab + 1 and special_ids(own, tokens).get("pad_token_id") == vocab
-        if not padding or end_of_text(own, tokens) != end_of_text(base, vocab):
+        if not padding or end_of_text(own, tokens) != end_of_text(base, vocab) or first_disagreement(own, base):
             raise InputError(
                 f"{excess} Give the base as training resized it, or move the tokenizer's files out of the adapter to "
                 "keep the base's."
             )
-        own = templates_of(own)
+        own = own.without(tokenizer_of(own), REPLACED) | templates_of(own)
         notes.append(f"{excess} The last is only for padding, so the base's was kept, with any template of this one.")
     files = overlaid(base, own, processor=bool(model.arch.vision))
     model, new_end = with_end(model._replace(side_files=files), base, "adapter's")

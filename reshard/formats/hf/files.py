@@ -11,11 +11,14 @@ from reshard.errors import InputError, some
 from reshard.storage import FileInfo, Store, safe_path
 from reshard.storage.parallel import for_each
 
+FORMAT = "hf"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-ENTRY_FILES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")  # as transformers prefers them
+BIN_INDEX = "pytorch_model.bin.index.json"
+ENTRY_FILES = (SINGLE, INDEX, "pytorch_model.bin", BIN_INDEX)  # as transformers prefers them
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 _NUMBERED = re.compile(r"((?:pytorch_)?model[^/]*?)-[0-9]+-of-([0-9]{1,9})\.(safetensors|bin)")
 _UNNUMBERED = re.compile(r"(?!.*-of-)(model[^/]*\.safetensors|pytorch_model\.bin)")
+OF_MTP = re.compile(r"(model[-_.])?(mtp|nextn)[^/]*\.safetensors")
 REINDEX = f"put their own {INDEX} there, or write one as docs/formats.md shows."
 
 
@@ -23,8 +26,26 @@ def holds_weights(files: Mapping[str, FileInfo]) -> bool:
     return any(path in ENTRY_FILES or _SHARD.fullmatch(path) for path in files)
 
 
+def entry_file(store: Store, files: Mapping[str, FileInfo]) -> str | None:
+    """The one that a loader starts from. An index that lists model.safetensors has added shards to that."""
+    if SINGLE in files and INDEX in files:
+        shards = indexed_files(store, INDEX, files[INDEX])
+        if SINGLE in shards and shards <= files.keys():
+            return INDEX
+    return next((name for name in ENTRY_FILES if name in files), None)
+
+
+def indexed_files(store: Store, path: str, info: FileInfo) -> set[str]:
+    """The files that an index names. A damaged one names none."""
+    try:
+        index = json_object(store.read(path, 0, *info), store.name(path))
+    except InputError:
+        return set()
+    return set(map(str, fields(index.get("weight_map")).values()))
+
+
 def read_arrays(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Blob]:
-    entry = next((name for name in ENTRY_FILES if name in files), None)
+    entry = entry_file(store, files)
     if entry is None:
         whole = f" If {some(found)} are whole, {REINDEX}" if (found := _other_save(files)) else ""
         raise InputError(
@@ -65,14 +86,13 @@ def listed_keys(store: Store) -> Collection[str]:
     return file_arrays(store, SINGLE, files[SINGLE]) if SINGLE in files else ()
 
 
-def passed_over(store: Store, files: Mapping[str, FileInfo]) -> list[str]:
-    """A warning for a folder that holds two saves, of which the older may be the one that loads."""
-    if SINGLE in files and INDEX in files and (others := _other_save(files.keys() - set(ENTRY_FILES))):
-        return [
-            f"{store.name(SINGLE)} was read, as transformers would, and not {some(others)}. "
-            "If it is left from an older save, remove it."
-        ]
-    return []
+def omitted_mtp(store: Store, files: Mapping[str, FileInfo], read: Collection[str]) -> dict[str, Blob]:
+    """The arrays in files that are named for MTP, and that are not among those `read`."""
+    arrays: dict[str, Blob] = {}
+    for path in sorted(files):
+        if OF_MTP.fullmatch(path) and path not in read:
+            arrays |= file_arrays(store, path, files[path])
+    return arrays
 
 
 def _other_save(files: Collection[str]) -> list[str]:

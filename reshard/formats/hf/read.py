@@ -17,16 +17,19 @@ from reshard.families.fields import MAX_COUNT
 from reshard.families.registry import family_of
 from reshard.formats.checkpoint import Checkpoint, Description, Limit, ReadOptions
 from reshard.formats.describe import describe, with_head, with_mtp
+from reshard.formats.hf import files as hf_files
 from reshard.formats.hf import keyed, quantisation
 from reshard.formats.hf.entries import Entry, as_spelt, entries, layer_entries, other_entries
-from reshard.formats.hf.files import passed_over, read_arrays
-from reshard.formats.side_files import CONFIG, TOO_LARGE, SideFiles
+from reshard.formats.hf.files import BIN_INDEX, INDEX, omitted_mtp, read_arrays
+from reshard.formats.left_behind import two_saves
+from reshard.formats.other_weights import BIN_SHARD
+from reshard.formats.side_files import CONFIG, SideFiles
 from reshard.formats.stored import ACTIVATION, MTP_DROPPED, ROTARY_DROPPED, Inventory
 from reshard.formats.tokenizer_files import overlaid
 from reshard.model import Arch, Shape, logical_tensors, weights
 from reshard.storage import FileInfo, Store
 
-FORMAT = "hf"
+FORMAT = hf_files.FORMAT
 _ROTARY_TABLE = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 
 
@@ -35,17 +38,36 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     stored = functools.cache(lambda: read_arrays(store, files))
     try:
         model = described(store, side_files, stored, reading)
-        arrays = with_prefix(model, stored())
+        mtp = _mtp_apart(model, store, files, stored())
+        arrays = {**with_prefix(model, stored()), **mtp}
         checkpoint = index(as_stored(model, arrays, bool(model.arch.labels)), arrays, reading, store)
     except NoFamilyError as error:
+        mtp = {}
         checkpoint = by_key(store, side_files, stored, reading, error)
+    if mtp and reading.keep_mtp:
+        checkpoint.unrunnable = "its MTP layers are in a file that its index omits"
+    own = checkpoint.model.side_files
     if checkpoint.encodings and not reading.like:
-        checkpoint.model = checkpoint.model._replace(side_files=checkpoint.model.side_files.vouched_by(side_files))
-    checkpoint.files, checkpoint.warnings = files, [*checkpoint.model.warnings, *passed_over(store, files)]
-    paths = {blob.path for blob in stored().values()}
-    if left := [p for p in files if p not in paths and p not in side_files and not _bookkeeping(p)]:
-        checkpoint.dropped[TOO_LARGE] = sorted(left)
+        own = own.vouched_by(side_files)
+    paths = {blob.path for blob in itertools.chain(stored().values(), mtp.values())}
+    checkpoint.model = checkpoint.model._replace(side_files=own.without_unsorted([*paths, INDEX, BIN_INDEX]))
+    checkpoint.files, checkpoint.warnings = files, list(checkpoint.model.warnings)
+    older = {path for path in files if BIN_SHARD.fullmatch(path)}
+    if older & paths and older - paths:  # beside safetensors, they are only a copy
+        checkpoint.gaps.append(two_saves(store.url, sorted(older - paths)))
     return checkpoint
+
+
+def _mtp_apart(
+    model: Description, store: Store, files: dict[str, FileInfo], arrays: dict[str, Blob]
+) -> dict[str, Blob]:
+    """The family's own MTP layers, where only a file that the index omits has them."""
+    if "mtp.proj" not in model.family.names or mtp_layers(model, arrays):
+        return {}
+    omitted = omitted_mtp(store, files, {blob.path for blob in arrays.values()})
+    if mtp_layers(model, omitted) and omitted.keys().isdisjoint(arrays):
+        return omitted
+    return {}
 
 
 def by_key(
@@ -229,7 +251,3 @@ def mtp_layers(model: Description, keys: Container[str]) -> int:
         for prefixes in (model.family.prefixes if marker else ())
     )
     return max((sum(key in keys for key in markers) for markers in spelt), default=0)
-
-
-def _bookkeeping(path: str) -> bool:
-    return path.startswith(".") or path.endswith((".index.json", "reshard.json"))

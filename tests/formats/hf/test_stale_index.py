@@ -7,7 +7,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
+import transformers
 
 import reshard
 from tests.support import tiny, weights
@@ -88,8 +90,73 @@ def test_a_missing_shard_is_not_blamed_on_the_index(folder):
         reshard.inspect(folder)
 
 
-def test_a_single_file_beside_shards_is_warned_of(folder):
-    weights.save(folder, weights.load(folder))
-    assert "If it is left from an older save" in reshard.inspect(folder).warnings[-1]
+def an_old_single_file(folder, saves):
+    weights.save(folder, {key: value * 2 for key, value in weights.load(folder).items()})
+
+
+def a_single_file_and_no_index(folder, saves):
+    an_old_single_file(folder, saves)
+    (folder / INDEX).unlink()
+
+
+def another_set_of_shards(folder, saves):
+    for path in saves[1].glob("model-*"):
+        shutil.copy(path, folder)
+
+
+def a_save_that_was_renamed(folder, saves):
+    safetensors.torch.save_file(weights.load(folder), folder / "model_old.safetensors")
+
+
+def other_values_for_one_tensor(folder, saves):
+    safetensors.torch.save_file({"lm_head.weight": weights.load(folder)["lm_head.weight"]}, folder / "head.safetensors")
+
+
+def two_in_the_older_format(folder, saves):
+    for name in ("pytorch_model.bin", "pytorch_model-00001-of-00001.bin"):
+        torch.save(weights.load(saves[0]), folder / name)
+    for path in folder.glob("model*"):
+        path.unlink()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        an_old_single_file,
+        a_single_file_and_no_index,
+        another_set_of_shards,
+        a_save_that_was_renamed,
+        other_values_for_one_tensor,
+        two_in_the_older_format,
+    ],
+)
+def test_two_saves_are_refused_or_read_as_transformers_reads_them(folder, saves, tmp_path, fault):
+    fault(folder, saves)
+    with pytest.raises(reshard.InputError, match=r"holds two saves.*Move one save away.*--accept two_saves"):
+        reshard.convert(folder, tmp_path / "out", "hf")
+    assert not (tmp_path / "out").exists()
+    reshard.convert(folder, tmp_path / "out", "hf", accept="two_saves")
+    weights.assert_same(tmp_path / "out", transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict())
+
+
+def test_moving_the_old_file_away_gives_the_shards(folder, saves, tmp_path):
+    an_old_single_file(folder, saves)
     (folder / "model.safetensors").unlink()
-    assert not any("older save" in warning for warning in reshard.inspect(folder).warnings)
+    assert not reshard.convert(folder, tmp_path / "out", "hf").warnings
+    weights.assert_same(tmp_path / "out", saves[0])
+
+
+def test_an_index_may_list_the_single_files_name(folder, saves, tmp_path):
+    first = min(folder.glob("model-*"))
+    first.rename(folder / "model.safetensors")
+    (folder / INDEX).write_text((folder / INDEX).read_text().replace(first.name, "model.safetensors"))
+    reshard.convert(folder, tmp_path / "out", "hf")
+    weights.assert_same(tmp_path / "out", saves[0])
+
+
+def test_rank_files_beside_a_torch_dist_save(saves, tmp_path):
+    reshard.convert(saves[0], tmp_path / "run", "megatron")
+    reshard.convert(saves[0], tmp_path / "ranks", "megatron-legacy")
+    shutil.copytree(tmp_path / "ranks/iter_0000001/mp_rank_00", tmp_path / "run/iter_0000001/mp_rank_00")
+    with pytest.raises(reshard.InputError, match="holds two saves"):
+        reshard.convert(tmp_path / "run", tmp_path / "out", "hf")
