@@ -99,21 +99,34 @@ def _open(asked: Options) -> _Opened:
         if not warnings and checkpoint.store.url != store.url:  # it was found in a folder below
             record, warnings = find_record(checkpoint.store, None)
         if record is None:
-            checkpoint, notes = _with_state(checkpoint, asked, None)
+            asked.require_rope_order_applies(checkpoint.format)
+            checkpoint, notes = _with_state(checkpoint, asked, False)
             return _Opened(checkpoint, None, [], warnings + notes)
+    return _open_recorded(asked, record)
+
+
+def _open_recorded(asked: Options, record: Record) -> _Opened:
+    """It was whole when the record was written, so a failure to open it is a finding."""
     refuse_unpublished(record.store, record.store.files())
-    if asked.source.like is not None or asked.source.reading != ReadOptions(iteration=iteration):
+    name = record.store.name(MANIFEST)
+    source = asked.source
+    if source.like is not None or source.reading != ReadOptions(iteration=source.reading.iteration):
         raise InputError(
-            f"{record.store.name(MANIFEST)} describes this checkpoint as it is, so leave out --like, --mtp, "
-            "--rope-interleaved and --drop-dummy-heads."
+            f"{name} describes this checkpoint as it is, so leave out --like, --mtp, --rope-interleaved and "
+            "--drop-dummy-heads."
         )
+    if asked.request.optimizer == "keep" and not record.has_state:
+        raise InputError(f"{name} lists no optimizer state. Leave out --optimizer keep.")
     findings = list(record.file_findings())
     try:
-        checkpoint, notes = _with_state(_open_weights(asked, record), asked, record)
+        checkpoint, warnings = _with_state(_open_weights(asked, record), asked, record.has_state)
     except InputError as error:
         unreadable = Finding("unreadable", f"It cannot be opened: {str(error).rstrip('.')}")
-        return _Opened(None, record, [*findings, unreadable], warnings)
-    return _Opened(checkpoint, record, findings, warnings + notes)
+        return _Opened(None, record, [*findings, unreadable], [])
+    family = record.manifest.get("family")
+    if family and not checkpoint.model.family_name and not findings:
+        raise InputError(f"{name} names its tensors as the family {family!r} does. Install that family's plug-in.")
+    return _Opened(checkpoint, record, findings, warnings)
 
 
 def _open_weights(asked: Options, record: Record | None) -> Checkpoint:
@@ -127,10 +140,10 @@ def _open_weights(asked: Options, record: Record | None) -> Checkpoint:
     return asked.source.open()
 
 
-def _with_state(checkpoint: Checkpoint, asked: Options, record: Record | None) -> tuple[Checkpoint, list[str]]:
+def _with_state(checkpoint: Checkpoint, asked: Options, recorded: bool) -> tuple[Checkpoint, list[str]]:
     """With its optimizer state, or else with a warning if it has some that cannot be read."""
     choice = asked.request.optimizer
-    required = choice == "keep" or (record is not None and any(map(is_state, record.tensors)))
+    required = choice == "keep" or recorded
     if choice == "drop" or not (required or checkpoint.optimizer):
         return checkpoint, []
     try:

@@ -10,7 +10,9 @@ from reshard import digest
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError, StorageError
 from reshard.formats.megatron.folder import ITERATION_FOLDER, TRACKER, iteration_folder, tracked_folder
+from reshard.formats.megatron.trackers import refuse_non_persistent
 from reshard.formats.side_files import MANIFEST
+from reshard.formats.training import is_state
 from reshard.formats.unpublished import record_folder
 from reshard.run import manifest, small_files
 from reshard.storage import Store
@@ -45,6 +47,10 @@ class Record:
         return self.manifest.get("digest_version") == digest.VERSION and manifest.has_digests(self.manifest)
 
     @property
+    def has_state(self) -> bool:
+        return any(map(is_state, self.manifest["tensors"]))
+
+    @property
     def accepted(self) -> list[str]:
         names = self.manifest.get("accepted")
         return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
@@ -73,6 +79,8 @@ def find_record(store: Store, iteration: int | None) -> tuple[Record | None, lis
         return None, []
     folders = (path.partition("/")[0] for path in recorded["files"] if TRACKER in recorded["files"])
     ours = next(filter(ITERATION_FOLDER.fullmatch, folders), None)
+    if iteration is not None and (ours is None or root is not store):  # opening it will say that there is no such thing
+        return None, []
     if root is not store:
         wanted: str | None = store.url.rpartition("/")[2]
     elif ours is None:
@@ -82,6 +90,7 @@ def find_record(store: Store, iteration: int | None) -> tuple[Record | None, lis
     else:
         wanted = _trained_on(root, ours)
     if wanted is None:
+        refuse_non_persistent(root, str(ours))  # here, since that is no damage
         return Record(root, recorded), []
     if wanted == ours:
         return Record(root, recorded, f"{ours}/"), []

@@ -7,7 +7,16 @@ from typing import Any, Unpack
 
 from reshard.api._audit import audit
 from reshard.api._forward import ForwardCheck, require_forward
-from reshard.api.options import CHOICES, EditOptions, LayoutOptions, Options, VerifyOptions, choice, parse
+from reshard.api.options import (
+    CHOICES,
+    EditOptions,
+    LayoutOptions,
+    Options,
+    VerifyOptions,
+    choice,
+    parse,
+    refuse_without_forward,
+)
 from reshard.api.results import Verification
 from reshard.checks.compare import compare
 from reshard.errors import InputError
@@ -51,7 +60,12 @@ def verify(
     page = Report.at(report, other, asked.source)
     if level == "forward":
         require_forward(asked)
+    else:
+        refuse_without_forward("--level", asked, verify_dtype, prompt)
+        if asked.request.accept:
+            raise InputError("Equal bytes need no --accept. Add --level forward, or leave it out.")
     first, second, warnings = both_with_optimizer(*open_pair(asked.source, other), asked.request)
+    asked.require_rope_order_applies(first.format, second.format)
     ranks, layout = [], second.layout
     if rank_table := FORMATS[second.format].rank_table:
         ranks = rank_table(second, layout := running_layout(second, asked.layout))

@@ -12,6 +12,7 @@ import reshard
 from reshard.cli.app import app
 from reshard.containers.elements import locate
 from reshard.dtypes import SIZE
+from reshard.families.family import NoFamilyError
 from reshard.formats import optimizer
 from reshard.formats.detect import open_checkpoint
 from reshard.storage import open_store
@@ -233,6 +234,28 @@ def test_equal_experts_are_listed_and_pass(source, tmp_path, dtype):
 def test_an_option_that_needs_b_is_refused(original, flags):
     printed = command(original, *flags.split())
     assert printed.exit_code == 2 and f"{flags.split()[0]} is for comparing" in printed.stderr
+
+
+@pytest.mark.parametrize("flags", ["--iteration 5", "--optimizer keep", "--mtp drop", "--rope-interleaved true"])
+def test_an_option_that_does_not_fit_the_record_is_refused_and_is_no_finding(original, tmp_path, flags):
+    reshard.convert(original, tmp_path / "out", "hf")
+    assert command(tmp_path / "out", *flags.split()).exit_code == 2
+
+
+@pytest.mark.parametrize("flags", ["--accept zeros", "--prompt x", "--device cpu", "--rope-interleaved true"])
+def test_an_option_that_a_comparison_of_bytes_would_ignore_is_refused(original, flags):
+    printed = command(original, original, *flags.split())
+    assert printed.exit_code == 2 and flags.split()[0] in printed.stderr
+
+
+def test_a_record_of_a_family_that_is_not_installed_is_no_finding(original, tmp_path, monkeypatch):
+    def unknown(*arguments):
+        raise NoFamilyError("There is no such family.")
+
+    reshard.convert(original, tmp_path / "out", "hf")
+    monkeypatch.setattr("reshard.formats.hf.read.described", unknown)
+    with pytest.raises(reshard.InputError, match="'qwen3_moe' does"):
+        reshard.verify(tmp_path / "out")
 
 
 def test_an_unfinished_target_is_refused(source, tmp_path):
