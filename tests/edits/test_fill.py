@@ -67,7 +67,7 @@ def test_a_language_model_that_was_trained_alone_gets_its_bases_config(through, 
     weights.save(source, {key.replace("language_model.", ""): value for key, value in weights.load(source).items()})
     config = weights.config(base)["text_config"] | {"architectures": ["Qwen3_5ForCausalLM"], "rms_norm_eps": 0.01}
     (source / "config.json").write_text(json.dumps(config))
-    reshard.convert(source, tmp_path / "run", through)
+    reshard.convert(source, tmp_path / "run", through, loader="bridge" if through == "megatron" else None)
     reshard.convert(tmp_path / "run", tmp_path / "out", "hf", fill_from=base)
     peers.assert_same_values(tmp_path / "out", whole)
     assert peers.model(tmp_path / "out").config.text_config.rms_norm_eps == 0.01

@@ -171,8 +171,8 @@ def test_zeros_and_tiny_values_come_back_finite_and_what_is_not_finite_is_refuse
         tensors[keys[5]].mul_(1e-37)
 
     source = weights.edit(moe(tmp_path / "hf"), change)
-    json.dumps(reshard.convert(source, tmp_path / "out", "hf", dtype=dtype).to_dict(), allow_nan=False)
-    reshard.convert(tmp_path / "out", tmp_path / "back", "hf", dtype="fp32")
+    json.dumps(reshard.convert(source, tmp_path / "out", "hf", dtype=dtype, accept="zeros").to_dict(), allow_nan=False)
+    reshard.convert(tmp_path / "out", tmp_path / "back", "hf", dtype="fp32", accept="zeros")
     back = weights.load(tmp_path / "back")
     assert not any(back[key].any() for key in keys[:3]) and not back[keys[3]][:64].any()
     assert back[keys[5]].abs().max() < 1e-35
@@ -235,7 +235,8 @@ def test_one_form_becomes_another(tmp_path):
 def test_fused_experts_are_written_one_by_one_or_refused(tmp_path):
     config = weights.config(peers.unpack("bridge_qwen3_5_moe_text", tmp_path) / "hf")
     config |= {"hidden_size": 32, "moe_intermediate_size": 32}
-    reshard.convert(synthetic.save(tmp_path / "hf", config, sparse=True), tmp_path / "out", "hf", dtype="nvfp4")
+    source = synthetic.save(tmp_path / "hf", config, sparse=True)
+    reshard.convert(source, tmp_path / "out", "hf", dtype="nvfp4", accept="zeros")
     assert any(re.search(r"experts\.0\.up_proj\.weight_scale_2", key) for key in weights.load(tmp_path / "out"))
     granite = tiny.save(tmp_path / "granite", "granitemoe", hidden_size=96, intermediate_size=64)
     with pytest.raises(reshard.InputError, match="stores its experts fused"):
