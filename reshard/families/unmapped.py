@@ -61,8 +61,8 @@ _HEEDED_BY = {
 
 def transformers_heeds(model_type: str, name: str) -> bool:
     """Whether a key that the family leaves unmapped can change what transformers computes."""
-    leaf = name.rpartition(".")[2]
-    return leaf in f"{_HEEDED} {_HEEDED_BY.get(model_type, '')}".split()
+    heeded = f"{_HEEDED} {_HEEDED_BY.get(model_type, '')}".split()
+    return any(part in heeded for part in name.split("."))
 
 
 class Watched(dict[str, Any]):

@@ -149,9 +149,9 @@ def misjudged(name, folder, only=None):
     ]
     others = [(text, change) for change in ELSEWHERE + SCALINGS * (name in ("llama", "deepseek_v3"))]
     others += [("", {"is_causal": False})] * bool(text)
-    others += [(part, change) for part, kind in classes(model.config) for change in aliased(kind, base, part)]
+    aliases = [(part, change) for part, kind in classes(model.config) for change in aliased(kind, base, part)]
     usual, wrong, run = logits(base, model, folder), [], 0
-    for part, change in only or own + others:
+    for part, change in only or own + others + aliases:
         config = changed(base, part, change)
         try:
             arch = read(config)
@@ -162,7 +162,10 @@ def misjudged(name, folder, only=None):
         run += 1
         if arch.unmapped:
             heeded = any(unmapped.transformers_heeds(base["model_type"], key) for key in arch.unmapped)
-            right = (part, change) not in own and (heeded or same(found, usual))
+            ignored = not heeded and computed(arch) == computed(read(base))
+            right = (part, change) not in own and (same(found, usual) or not ignored)
+        elif (part, change) in aliases:
+            continue  # reshard reads both names, and the tensors' shapes decide between them
         elif computed(arch) == computed(read(base)):
             right = same(found, usual) or change in OWN_CODE.get(name, ())
         elif same(found, usual):
