@@ -11,6 +11,7 @@ import yaml
 
 from reshard.errors import InputError
 from reshard.families.registry import family_of
+from reshard.formats.megatron.args import mup
 from reshard.formats.megatron.args import unmapped as origin
 from reshard.formats.megatron.args.read import conflicts
 from reshard.formats.megatron.args.run_config import RUN_CONFIG, run_config_args, run_config_file
@@ -57,7 +58,8 @@ def is_reported(config, field, value):
     document["model"][field] = value
     try:
         args = run_config_args(yaml.safe_dump(document).encode(), RUN_CONFIG)
-        return bool(conflicts(arch, args) or list(origin.unmapped(args)))
+        folded = mup.beyond_config(arch, args) != mup.beyond_config(arch, {})
+        return bool(conflicts(arch, args) or list(origin.unmapped(args)) or folded)
     except InputError:
         return True
 
