@@ -4,6 +4,10 @@ from tests.sampling import each, only
 
 SAMPLE = {
     "tests/actors/test_checkout.py": {"test_the_workers_run_the_checkouts_copy": only("submitted-verifiers")},
+    "tests/edits/test_cuts.py": {"test_each_kept_layer_computes_what_it_did": lambda cases: cases[::3]},
+    "tests/edits/test_set_values.py": {
+        "test_whatever_is_allowed_loads_and_runs": only("llama", "deepseek_v3", "bridge_gemma4")
+    },
     "tests/families/test_families.py": {
         "test_a_config_with_any_value_spoilt_is_planned_or_refused": only("llama", "deepseek_v3")
     },

@@ -75,6 +75,12 @@ def test_weights_that_a_run_trained_otherwise_reshard_freely_but_do_not_export(g
             reshard.convert(source, tmp_path / "back", "hf")
 
 
+def test_a_warning_comes_once_and_before_the_work(tmp_path):
+    source = weights.edit_config(tiny.save(tmp_path / "hf", "llama"), novel=1)
+    status, _, log = run("convert", source, tmp_path / "out", "--to", "megatron")
+    assert status == 0 and log.count("'novel'") == 1 and log.index("'novel'") < log.index("Converting")
+
+
 def test_a_name_from_a_checkpoint_is_quoted_for_the_shell(tmp_path):
     reshard.convert(tiny.save(tmp_path / "hf", "llama"), tmp_path / "run", "megatron")
     runs.edit_args(tmp_path / "run", carried=True, **{"x; rm -r $HOME": 1})

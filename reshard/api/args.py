@@ -9,12 +9,11 @@ from reshard.api.results import Flags
 from reshard.errors import InputError
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.flags import flags
-from reshard.formats.megatron.args.gaps import of_target
+from reshard.formats.megatron.args.gaps import of_mtp_name, of_target
 from reshard.formats.megatron.args.loading import loading_args
 from reshard.formats.megatron.args.locating import STOP_IF_MISSING
 from reshard.formats.megatron.args.training import router_args
 from reshard.formats.megatron.common_state import caveats
-from reshard.formats.megatron.keys import mtp_name_warning
 from reshard.formats.megatron.optimizer.resuming import resuming_args
 from reshard.formats.open import Location
 from reshard.formats.registry import FORMATS, running_layout
@@ -37,14 +36,13 @@ def args(ckpt: Location, **options: Unpack[ArgsOptions]) -> Flags:
     # Whichever tool holds the model alike, these flags are Megatron-LM's.
     started_by = build if build.loader == SLIME else build._replace(loader=CORE)
     found = [*checkpoint.all_gaps, *of_target(checkpoint.model, started_by, settings, resharded=False)]
+    found += of_mtp_name(checkpoint.details.get("mtp_module"), started_by)
     recorded = recorded_accepts(checkpoint.store)
     accepted = [*asked.request.accept, *recorded]
     gaps.require_accepted(found, accepted)
     gaps.require_applicable(found, asked.request.accept, recorded)
     argv = flags(settings)
     warnings = checkpoint.warnings + caveats(checkpoint.model) + notes
-    if module := checkpoint.details.get("mtp_module"):
-        warnings.append(mtp_name_warning(module))
     if (locate := FORMATS[checkpoint.format].locating_args) and not checkpoint.overlays:
         pinned = asked.source.reading.iteration is not None or asked.source.store.url == checkpoint.store.url
         place, notes = locate(checkpoint.store, pinned)

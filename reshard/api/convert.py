@@ -10,15 +10,15 @@ from typing import NamedTuple, Unpack, cast
 
 from reshard import gaps, kernels
 from reshard.api._forward import ForwardCheck, require_forward
-from reshard.api.accepting import one_of_several, require_applicable, with_accepted
 from reshard.api.iterations import are_several, each_iteration, numbered
-from reshard.api.options import ConvertOptions, Options, choice, parse, refuse_without_forward
+from reshard.api.options import ConvertOptions, Options, choice, one_of_several, parse, refuse_without_forward
+from reshard.api.planning import planned, require_applicable
 from reshard.api.results import Conversion
 from reshard.errors import InputError, MismatchError
 from reshard.formats.checkpoint import TARGET
 from reshard.formats.open import Location, store_at
 from reshard.planner.budget import LEAST_REMOTE
-from reshard.planner.plan import Plan, make_plan
+from reshard.planner.plan import Plan
 from reshard.progress import Progress
 from reshard.report.destination import Report
 from reshard.run import manifest
@@ -96,19 +96,20 @@ def run(job: Job, asked: Options, shared: Callable[[Setup], Executor] | None = N
         raise InputError("An object store's parts are 5 MiB or more. Give --memory-per-worker 128MiB or more.")
     page = Report.at(report, asked.source, target=(dst, asked.dst_options))
     source, layout = asked.source.open(), asked.request.writing.layout
-    asked.require_rope_order_applies(source.format, format.name)
-    plan = make_plan(source, format, asked.request, dataclasses.replace(asked.budget, equal_parts=target.equal_parts))
+    plan = planned(source, format, asked, dataclasses.replace(asked.budget, equal_parts=target.equal_parts))
     if plan.target.undecided:
         raise InputError(plan.target.undecided)
-    asked = with_accepted(asked, plan)
-    gaps.require_accepted(plan.gaps, asked.request.accept)
+    gaps.require_accepted(plan.gaps, plan.request.accept)
     require_applicable(asked, plan)
+    asked = dataclasses.replace(asked, request=plan.request)  # the forward check leaves out what is accepted
     with (
         Progress(asked.progress, asked.on_progress) as progress,
         ForwardCheck(asked, verify_dtype, prompt, progress.note) as check,
     ):
         for line in _opening(plan, target, asked):
             progress.record(line)
+        for warning in plan.warnings:
+            progress.note(f"warning: {warning}")
         forward = None
         if level == "forward":
             check.require_checkable(plan.source if format.extract else source, format.name, layout, converting=True)

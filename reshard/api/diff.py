@@ -5,6 +5,7 @@ from typing import Unpack
 from reshard.api.options import DiffOptions, parse
 from reshard.api.results import Difference
 from reshard.checks.compare import compare, differences, summary
+from reshard.formats.fold import for_comparing
 from reshard.formats.open import Location, StoreOptions, open_pair
 from reshard.progress import Progress
 
@@ -12,7 +13,9 @@ from reshard.progress import Progress
 def diff(a: Location, b: Location, *, dst_options: StoreOptions = None, **options: Unpack[DiffOptions]) -> Difference:
     """Which tensors of two checkpoints differ in value, and by how much."""
     asked = parse(a, options, DiffOptions)
-    pair = open_pair(asked.source, asked.source.other(b, dst_options))
+    one, other = open_pair(asked.source, asked.source.other(b, dst_options))
+    asked.require_rope_order_applies(one.format, other.format)
+    pair = for_comparing(one, other), other
     with Progress(asked.progress, asked.on_progress) as progress, asked.scanner(*pair, progress) as scanner:
         compared = compare(*pair, scanner)
         different = differences(*pair, compared, scanner)

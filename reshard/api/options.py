@@ -264,6 +264,10 @@ def parse(
     )
 
 
+def one_of_several(asked: Options) -> Options:
+    return dataclasses.replace(asked, one_of_several=True)
+
+
 def refuse_without_forward(flag: str, asked: Options, verify_dtype: str, prompt: str | None) -> None:
     """For a job that runs no model. `flag` is the one that would make it do so."""
     given = {"device": "device" in asked.given, "verify_dtype": verify_dtype != "fp32", "prompt": prompt is not None}

@@ -9,9 +9,9 @@ from typing import Any, Unpack, cast
 
 from reshard import gaps
 from reshard.api._forward import ForwardCheck
-from reshard.api.accepting import one_of_several, require_applicable, with_accepted
 from reshard.api.iterations import are_several, each_iteration, numbered
-from reshard.api.options import ConvertOptions, Options, Weights, choice, parse
+from reshard.api.options import ConvertOptions, Options, Weights, choice, one_of_several, parse
+from reshard.api.planning import planned, require_applicable
 from reshard.api.results import Estimate
 from reshard.errors import InputError
 from reshard.formats.hf.from_config import count
@@ -19,7 +19,6 @@ from reshard.formats.open import Location
 from reshard.forward.group import Capacity
 from reshard.gc import gc_paused
 from reshard.machine import cores, free_memory
-from reshard.planner.plan import make_plan
 from reshard.planner.projection import CPU_BYTES, Cluster, project, read_back
 from reshard.report.destination import Report
 
@@ -63,11 +62,10 @@ def _plan(
     format = asked.target_format(to)
     with gc_paused():
         source = asked.source.open_for_plan()
-        asked.require_rope_order_applies(source.format, format.name)
-        made = make_plan(source, format, asked.request, asked.budget)
+        made = planned(source, format, asked, asked.budget)
         costs = made.costs(thorough=checked)
-    asked = with_accepted(asked, made)
     require_applicable(asked, made)
+    asked = dataclasses.replace(asked, request=made.request)
     parameters, tensors, values = count(source.model)
     checks: dict[str, Any] = {"bytes": read_back(made, cluster)} if checked else {}
     if level == "forward":

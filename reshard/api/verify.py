@@ -20,6 +20,7 @@ from reshard.api.options import (
 from reshard.api.results import Verification
 from reshard.checks.compare import compare
 from reshard.errors import InputError
+from reshard.formats.fold import for_comparing
 from reshard.formats.open import Location, StoreOptions, open_pair
 from reshard.formats.registry import FORMATS, running_layout
 from reshard.planner.request import both_with_optimizer
@@ -79,7 +80,7 @@ def verify(
         if level == "forward":
             check.require_checkable(first, second.format, layout)
         with asked.scanner(first, second, progress) as scanner:
-            compared = compare(first, second, scanner)
+            compared = compare(for_comparing(first, second), second, scanner)
         forward = check.run(first, second, asked.layout) if level == "forward" else None
     mismatch = compared.mismatches[0] if compared.mismatches else None
     result = Verification(

@@ -72,7 +72,10 @@ class MegatronBlock(Generic[B]):
         return []
 
     def outer_params(self) -> list[Param]:
-        """Those outside the language model, which lie with the tower. They have whole keys and whole logical names."""
+        """Those outside the language model, with whole keys and whole logical names.
+
+        One of a layer lies with that layer, and the rest with the tower.
+        """
         return []
 
     def amend(self, params: list[Param]) -> list[Param]:
@@ -115,7 +118,7 @@ class MegatronBlock(Generic[B]):
         """The weights that can hold a factor of attention's logits. None if it has such logits, and no weight can."""
         return []
 
-    def loader_gaps(self) -> Iterable[Gap | str]:
+    def loader_gaps(self) -> Iterable[Gap]:
         """What the loader's own model computes otherwise than the config says."""
         return ()
 
@@ -123,11 +126,11 @@ class MegatronBlock(Generic[B]):
         """Modules that the newest megatron-core builds for it, and that the model lacks."""
         return ()
 
-    def tolerated(self, saved: SavedArgs) -> Iterable[tuple[str, str]]:
-        """The fields in which a loader is known to depart from the config, as this run did, with a sentence each."""
+    def tolerated(self, saved: SavedArgs) -> Iterable[Gap]:
+        """The fields in which a loader is known to depart from the config, as this run did, by their names."""
         return ()
 
-    def gaps(self) -> Iterable[Gap | str]:
+    def gaps(self) -> Iterable[Gap]:
         """What no Megatron job computes as the config says."""
         return ()
 
@@ -135,7 +138,7 @@ class MegatronBlock(Generic[B]):
         """Those that a job avoids if it has transformers compute the positions."""
         return ()
 
-    def without_flags(self) -> Iterable[tuple[str, str]]:
+    def without_flags(self) -> Iterable[Gap]:
         """What megatron-core has a setting for and Megatron-LM's command line cannot say, by that setting's name."""
         return ()
 

@@ -34,10 +34,10 @@ class Both(Op):
 def distances(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape], scanner: Scanner) -> dict[str, Distance]:
     first = scanner.ready({name: Recipe(values(a, name, "fp32"), shape) for name, shape in shapes.items()}, a)
     pairs = {name: Recipe(Both(op, values(b, name, "fp32")), shape) for name, (op, shape) in first.items()}
-    return scanner.scan(_distance, probes.whole(pairs, scanner.budget, a, b), "Measuring", scanner.budget.band // 4)
+    return scanner.scan(distance, probes.whole(pairs, scanner.budget, a, b), "Measuring", scanner.budget.band // 4)
 
 
-def _distance(want: Want, box: Box, fetch: Fetch) -> Distance:
+def distance(want: Want, box: Box, fetch: Fetch) -> Distance:
     a, b = want.op.apply(box, fetch).astype(np.float64)
     with np.errstate(invalid="ignore"):
         error = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.abs(a - b))

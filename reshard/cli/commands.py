@@ -46,7 +46,7 @@ def plan(src: tuple[str, ...], json: bool, **options: Any) -> None:
     Example:
       reshard plan config.json --to megatron --pp 8 --ep 16
     """
-    _run(lambda: reshard.plan(src if src[1:] else src[0], **options), summaries.estimate, json)
+    _run(lambda: reshard.plan(src if src[1:] else src[0], **options), summaries.estimate, json, warned=False)
 
 
 @flags.command("inspect CKPT", flags.SOURCE)
@@ -74,7 +74,7 @@ def inspect(ckpt: str, json: bool, **options: Any) -> None:
     flags.FORWARD,
     flags.REPORT,
 )
-def verify(a: str, b: str | None, json: bool, **options: Any) -> None:
+def verify(a: str, json: bool, b: str | None = None, **options: Any) -> None:
     """Check that A and B hold the same model, whoever wrote them, or that A alone is sound.
 
     A is the reference, and B may be in any format. Alone, A is scanned for NaN, infinity, matrices of zeros and equal
@@ -136,7 +136,7 @@ def clean(dst: str, json: bool, **options: Any) -> None:
     show(result, [f"Removed {result.removed_files} files and {result.aborted_uploads} open uploads"], json)
 
 
-def _run(job: Callable[[], Any], summary: Callable[[Any], Iterable[str]], json: bool) -> None:
+def _run(job: Callable[[], Any], summary: Callable[[Any], Iterable[str]], json: bool, warned: bool = True) -> None:
     """A job that fails late still shows what it did."""
 
     def lines(result: Any) -> Iterable[str]:
@@ -147,6 +147,6 @@ def _run(job: Callable[[], Any], summary: Callable[[Any], Iterable[str]], json: 
     except reshard.ReshardError as error:
         if error.result and not json:
             with contextlib.suppress(SystemExit):  # the error has the exit status
-                show(error.result, lines(error.result), False)
+                show(error.result, lines(error.result), False, warned)
         raise
-    show(result, lines(result), json)
+    show(result, lines(result), json, warned)

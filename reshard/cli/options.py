@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from reshard.cli.output import failures
 from reshard.errors import InputError
@@ -104,7 +105,7 @@ TARGET: Group = (
     count(
         "vocab_multiple", "Pad the vocabulary to this times TP: the source's, or 128.", "--make-vocab-size-divisible-by"
     ),
-    text("max_shard_size", None, "SIZE", "The largest safetensors file; 5GB unless given."),
+    text("max_shard_size", "5GB", "SIZE", "The largest safetensors file."),
 )
 VERIFY: Group = (choice("verify", "bytes", "How to prove the result."),)
 EXECUTOR: Group = (choice("executor", "auto", "auto is Ray inside a Ray job or with RAY_ADDRESS."),)
@@ -170,8 +171,12 @@ def command(usage: str, *groups: Group) -> Callable[[Callable[..., None]], click
 
     def decorate(function: Callable[..., None]) -> click.Command:
         def run(**values: Any) -> None:
+            # The function has the same defaults, and refuses only an option that was really given.
+            source_of = click.get_current_context().get_parameter_source
+            given = {key: value for key, value in values.items() if source_of(key) != ParameterSource.DEFAULT}
             with failures(values["json"]):
-                function(**{k: _pairs(v) if k.endswith("_options") else v for k, v in values.items()})
+                parsed = {key: _pairs(value) if key.endswith("_options") else value for key, value in given.items()}
+                function(**parsed | {"json": values["json"]})
 
         return _Command(name, callback=run, params=parameters, help=function.__doc__)
 

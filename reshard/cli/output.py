@@ -26,11 +26,12 @@ def failures(as_json: bool) -> Iterator[None]:
         raise SystemExit(128 + signal.SIGINT) from None  # click would give 1, which means a difference
 
 
-def show(returned: Any, lines: Iterable[str], as_json: bool) -> None:
-    """Print the result, and exit with 1 if it says that a check failed."""
+def show(returned: Any, lines: Iterable[str], as_json: bool, warned: bool = False) -> None:
+    """Print the result, and exit with 1 if it says that a check failed. `warned` if the job printed its warnings."""
     result = returned.to_dict()
-    for warning in result.get("warnings", ()):
-        print(f"warning: {printable(warning)}", file=sys.stderr)
+    if not warned:
+        for warning in result.get("warnings", ()):
+            print(f"warning: {printable(warning)}", file=sys.stderr)
     print(json.dumps(result) if as_json else "\n".join(map(printable, lines)))
     if result.get("ok") is False:
         raise SystemExit(MismatchError.exit_status)

@@ -117,6 +117,7 @@ class Checkpoint:
     edits: dict[str, Any] = field(default_factory=dict)  # the flags that have changed it, for the record
     filled: list[str] = field(default_factory=list)  # the parts that another model gave
     folded: list[str] = field(default_factory=list)  # the factors that its updates multiply into the weights
+    exact_shifts: Collection[str] = ()  # norms that 16 bits hold exactly, both as they are and minus one
     optimizer: Optimizer | None = None
     like: Callable[[], "Checkpoint | None"] | None = None  # opens the weights of --like, if it has any
     dtype: str | None = None  # what `keep` means, where a trainer leaves some weights narrower than the rest

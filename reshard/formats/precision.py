@@ -63,6 +63,8 @@ def stored_in(form: Encoding, source: Checkpoint, name: str, cast: str | None, o
     if not isinstance(form, MinusOne):
         return form, cast or own
     unchanged = name not in source.updates and not source.from_master
+    if unchanged and name in source.exact_shifts and cast in (None, own):
+        return minus_one(None), own
     # Master weights share their weight's encoding, and must not come back narrow.
     returns = unchanged and SIZE[own] == 2 and cast in (None, own) and not source.training
     encoding = minus_one(own if returns else None)

@@ -6,7 +6,7 @@ from typing import Any
 from reshard.containers.unpickle import fields
 from reshard.errors import StorageError
 from reshard.formats.side_files import MANIFEST
-from reshard.formats.unpublished import _record, record_folder
+from reshard.formats.unpublished import read_record, record_folder
 from reshard.storage import Store
 
 
@@ -14,7 +14,7 @@ def record_of(weights: Store) -> dict[str, Any]:
     """Empty for a folder that the record does not list, such as a later iteration of the same run."""
     with contextlib.suppress(StorageError):  # the user's keys may open this folder alone
         above = record_folder(weights)
-        record = _record(above, MANIFEST)
+        record = read_record(above, MANIFEST)
         folder = "" if above is weights else weights.url.rpartition("/")[2] + "/"
         paths = record.get("files")
         if isinstance(paths, list) and any(str(path).startswith(folder) for path in paths):

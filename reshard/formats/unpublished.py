@@ -40,7 +40,7 @@ def refuse_iteration(weights: Store) -> None:
         if (tracker := run.get(TRACKER)) is None:
             refuse_target(run, bool(claims))
         elif claims and tracked_folder(tracker, run.name(TRACKER)) != folder:  # it may be replacing the tracker's
-            claim = _record(run, JOURNAL + claims[-1])
+            claim = read_record(run, JOURNAL + claims[-1])
             paths = claim.get("files") if not claim.get("sealed") else None
             if isinstance(paths, list) and any(str(path).startswith(f"{folder}/") for path in paths):
                 raise unfinished(run)
@@ -56,7 +56,7 @@ def record_folder(weights: Store) -> Store:
 def recorded_accepts(weights: Store) -> list[str]:
     """The gaps that the user accepted when reshard wrote this checkpoint, or the first one of its run."""
     with contextlib.suppress(StorageError):  # the user's keys may open this folder alone
-        accepted = _record(record_folder(weights), MANIFEST).get("accepted")
+        accepted = read_record(record_folder(weights), MANIFEST).get("accepted")
         if isinstance(accepted, list):
             return [name for name in accepted if isinstance(name, str)]
     return []
@@ -72,12 +72,12 @@ def failed_checks(weights: Store) -> list[str]:
 
 
 def _failure(store: Store) -> str | None:
-    verify = fields(_record(store, MANIFEST).get("verify"))
+    verify = fields(read_record(store, MANIFEST).get("verify"))
     cause = str(fields(verify.get("first_mismatch")).get("message") or "no cause is recorded")
     return cause.rstrip(".") if verify.get("ok") is False else None
 
 
-def _record(store: Store, path: str) -> dict[str, object]:
+def read_record(store: Store, path: str) -> dict[str, object]:
     """Empty if it is absent or damaged, which is for the conversion to report."""
     with contextlib.suppress(InputError):
         return json_object(store.get(path) or b"{}", path)

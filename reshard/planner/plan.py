@@ -12,8 +12,8 @@ from typing import NamedTuple
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, Description, Factors
+from reshard.formats.fold import folded
 from reshard.formats.format import Format
-from reshard.formats.megatron.fold import folded
 from reshard.formats.side_files import OTHER_QUANTISATION
 from reshard.formats.stored import Replica
 from reshard.formats.target import Array, Contents, OutFile, Target, Tensor
@@ -29,7 +29,7 @@ from reshard.planner.units import OUR_FAULT, Units
 from reshard.text import count_text
 
 MAX_VALUES = 5 * 10**13  # optimizer state included. Planning takes time in proportion
-VERSION = 1  # raised whenever the same inputs would give other units or other bytes
+VERSION = 2  # raised whenever the same inputs would give other units or other bytes
 
 
 class Costs(NamedTuple):
@@ -119,8 +119,8 @@ class Plan:
 def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) -> Plan:
     writing = dataclasses.replace(request.writing, object_size=budget.outputs)
     if to.extract and source.model.origin.factors != Factors():
-        raise InputError("The run's muP factors change every product with the adapter. Merge it, with --to hf.")
-    if not to.locating_args:  # Megatron applies them itself
+        raise InputError("The run's factors would have to be folded into the base too. Merge the adapter instead.")
+    if not to.applies_factors:
         source = folded(source)
     source, to = to.extract(source) if to.extract else (source, to)
     source.model.require(to.name, request.dtype)

@@ -86,6 +86,10 @@ class Context:
                 with plan.source.store.stopping(), self.target.stopping():
                     executor.close()
 
+    def warn(self, warning: str) -> None:
+        self.outcome.warnings.append(warning)
+        self.progress.note(f"warning: {warning}")
+
     def check_forward(self, store: Store) -> None:
         if self.forward:
             self.progress.record("Forward check: starting")
@@ -172,7 +176,7 @@ def _bring_up_to_date(run: Context, state: TargetState, record: dict[str, Any]) 
     right = proved.files | {path for path in wanted if record["small_files"].get(path) == wanted[path]}
     if outdated := sorted({*plan.paths(), *record["files"]} - right):
         admit.require_room(plan, state)
-        run.outcome.warnings.append(
+        run.warn(
             f"This reshard makes {some(outdated)} otherwise than the run that wrote {run.target.url} did, so "
             "the checkpoint is brought up to date."
         )
@@ -229,11 +233,10 @@ def _convert(run: Context, state: TargetState, proved: Proved, overwrite: bool) 
     view = Preview(target, plan.target.entry_files, job.staged, () if old_goes_first else {*job.replaces} - {*job.kept})
     outcome.warnings += access.check_writable(target)  # now, since a cluster can take minutes to start
     if old_goes_first:
-        outcome.warnings.append(
+        run.warn(
             f"The old checkpoint in {target.url} goes first, since the new one needs its files' names and a bucket "
             "cannot rename. To keep it until the new one has passed, convert to another folder."
         )
-        run.progress.note(outcome.warnings[-1])
     with run.workers(written, view.stored()) as scanner, contextlib.ExitStack() as probe:
         executor = scanner.executor
         follower = readback.follow(plan, target, scanner) if run.verify else None  # while the workers start

@@ -37,7 +37,7 @@ def as_trained(folder, norm):
 
     def change(state):
         state["model"][MEGATRON] = norm
-        del state[minus_one.RECORDED]
+        state.pop(minus_one.RECORDED, None)
 
     reshard.convert(llama(folder.with_name("hf")), folder, "megatron-legacy")
     weights.edit_rank(weights.rank_files(folder)["mp_rank_00"], change)
@@ -56,6 +56,16 @@ def test_values_that_bf16_would_round_go_there_and_back_bit_for_bit(tmp_path, to
     reshard.convert(tmp_path / "moved", tmp_path / "out", "hf", dtype=dtype)
     weights.assert_same(tmp_path / "out", source)
     assert reshard.diff(source, tmp_path / "mcore").ok and reshard.diff(tmp_path / "mcore", source).ok
+
+
+def test_values_that_bf16_holds_in_both_forms_stay_in_bf16(tmp_path):
+    exact = torch.linspace(0.5, 1.5, 24).bfloat16()
+    source = llama(tmp_path / "hf", exact)
+    planned = reshard.plan(source, "megatron-legacy")
+    assert reshard.convert(source, tmp_path / "mcore", "megatron-legacy").write_bytes == planned.write_bytes
+    assert weights.same_bits(ranks(tmp_path / "mcore")[MEGATRON], shifted(exact, -1))
+    reshard.convert(tmp_path / "mcore", tmp_path / "out", "hf")
+    weights.assert_same(tmp_path / "out", source)
 
 
 def test_a_norm_that_came_in_fp32_goes_back_in_fp32(tmp_path):

@@ -110,10 +110,10 @@ class Megatron(mla.Megatron):
     def gaps(self) -> Iterator[Gap]:
         return self.epsilon_gaps(self._eps)
 
-    def tolerated(self, saved: SavedArgs) -> Iterator[tuple[str, str]]:
+    def tolerated(self, saved: SavedArgs) -> Iterator[Gap]:
         eps = saved.number(_EPS) or saved.number("norm_epsilon")
         if eps and mla.epsilon_matters(eps, self._eps):
-            yield _EPS, f"The run gave the latent norms an epsilon of {eps}, and transformers uses {self._eps}."
+            yield Gap(_EPS, f"The run gave the latent norms an epsilon of {eps}, and transformers uses {self._eps}.")
 
     def hybrid_args(self, args: Mapping[str, Any]) -> Args:
         return _with_mlps(*self._schedule())

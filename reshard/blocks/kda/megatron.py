@@ -13,6 +13,7 @@ from reshard.blocks.megatron import (
     row_parallel,
 )
 from reshard.blocks.saved_args import Fields, SavedArgs
+from reshard.gaps import Gap
 from reshard.sharding import Param, whole
 
 _NAMES = {
@@ -69,9 +70,9 @@ class Megatron(MegatronBlock[Kda]):
         values = {"linear_num_value_heads": self.block.count, "linear_value_head_dim": self.block.size}
         return super().args() | values | {"position_embedding_type": "none"}
 
-    def without_flags(self) -> Iterator[tuple[str, str]]:
+    def without_flags(self) -> Iterator[Gap]:
         names = ", ".join(self.NO_FLAG)
-        yield "kda_two_stage_gates", f"Megatron-LM has no flags for {names}: set them on the TransformerConfig in code."
+        yield Gap("kda_two_stage_gates", f"Megatron-LM has no flags for {names}: set them in your script.")
 
     @classmethod
     def chosen_by(cls, saved: SavedArgs) -> bool:

@@ -10,6 +10,7 @@ from reshard.blocks.megatron import (
 )
 from reshard.blocks.mhc import Mhc
 from reshard.blocks.saved_args import Fields, SavedArgs
+from reshard.gaps import Gap
 from reshard.sharding import Param, joined
 
 _ON, _LEARNED, _INSIDE = "enable_mhc_connections", "mhc_learned_output_contract", "mhc_norm_eps_inside_sqrt"
@@ -42,9 +43,9 @@ class Megatron(MegatronBlock[Mhc]):
     def args(self) -> Args:
         return super().args() | {_ON: True, _LEARNED: self.block.learned_merge, _INSIDE: True}
 
-    def tolerated(self, saved: SavedArgs) -> Iterator[tuple[str, str]]:
+    def tolerated(self, saved: SavedArgs) -> Iterator[Gap]:
         if saved.flag(_ON) and not saved.flag(_INSIDE):
-            yield (
+            yield Gap(
                 _INSIDE,
                 "The run normalised its streams with epsilon outside the root, and transformers has it inside.",
             )

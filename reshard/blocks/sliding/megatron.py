@@ -41,7 +41,7 @@ class Megatron(MegatronBlock[Sliding]):
     def loader_gaps(self) -> list[Gap]:
         return [_NARROWER] if self.block.spare_token else []
 
-    def tolerated(self, saved: SavedArgs) -> list[tuple[str, str]]:
+    def tolerated(self, saved: SavedArgs) -> list[Gap]:
         if self.block.spare_token and saved.raw("window_size") == (self.arch.window - 2, 0):
             return [_NARROWER]
         return []

@@ -45,16 +45,6 @@ def layer_key(key: str) -> LayerKey | None:
     return LayerKey(found[1] == "mtp", int(found[2]) if found[2] else None, inner, found[6])
 
 
-def mtp_name_warning(module: str) -> str:
-    suited, other = (
-        ("0.16 and older", NEW_MTP_MODULE) if module == OLD_MTP_MODULE else ("0.17 and newer", OLD_MTP_MODULE)
-    )
-    return (
-        f"These rank files name the MTP layer as megatron-core {suited} do. Other releases would skip its weights "
-        f"with only a printed note: for them, convert with --mtp-module {other}."
-    )
-
-
 def is_hybrid(keys: Iterable[str], args: Mapping[str, Any]) -> bool:
     return bool(args.get(LETTERS)) or any(key.startswith("decoder.final_norm.") for key in keys)
 

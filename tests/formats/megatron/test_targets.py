@@ -145,11 +145,13 @@ def test_progress_through_the_data_survives_a_reshard(tmp_path):
     assert (args.tensor_model_parallel_size, args.pipeline_model_parallel_size) == (4, 1)
 
 
-@pytest.mark.parametrize(("module", "other"), [(None, "mtp_model_layer"), ("mtp_model_layer", "transformer_layer")])
-def test_args_warns_of_the_releases_that_would_skip_the_mtp_layer(tmp_path, module, other):
+def test_args_refuses_rank_files_whose_mtp_layer_megatron_would_skip(tmp_path):
     source = golden.unpack("te_deepseek_v3_tp2pp2ep2", tmp_path) / "hf"
-    reshard.convert(source, tmp_path / "out", "megatron-legacy", mtp_module=module)
-    assert any(f"--mtp-module {other}" in warning for warning in reshard.args(tmp_path / "out").warnings)
+    reshard.convert(source, tmp_path / "new", "megatron-legacy")
+    assert reshard.args(tmp_path / "new").warnings == []
+    reshard.convert(source, tmp_path / "old", "megatron-legacy", mtp_module="transformer_layer")
+    with pytest.raises(reshard.InputError, match=r"leave it random.*--accept mtp_module"):
+        reshard.args(tmp_path / "old")
 
 
 def test_master_weights_are_refused_a_forward_check_before_any_write(tmp_path):

@@ -1,6 +1,6 @@
 """What a loader of Megatron checkpoints computes otherwise than a model's config says."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from reshard.blocks.megatron import all_held
@@ -8,6 +8,7 @@ from reshard.formats.checkpoint import Description
 from reshard.formats.megatron.args import mup
 from reshard.formats.megatron.args.write import ACTIVATIONS
 from reshard.formats.megatron.padding import TOKEN_FLAGS
+from reshard.formats.megatron.params import NEW_MTP_MODULE, OLD_MTP_MODULE
 from reshard.formats.unmapped import lost_keys, lost_settings
 from reshard.gaps import Gap
 from reshard.loaders import BRIDGE, CORE, LOADERS, SWIFT, VERL, Build
@@ -28,9 +29,22 @@ def of_target(model: Description, build: Build, args: Mapping[str, Any], reshard
         gaps += _of_modules(model, build)
     in_both = {gap.name for gap in gaps} & {gap.name for gap in origin.gaps}
     as_before = {*in_both, *_kept(model, args), *TOKEN_FLAGS}  # the job's own script names its tokenizer
-    gaps = [gap for gap in (*gaps, *origin.gaps) if gap.name not in as_before]
+    gaps = [gap for gap in dict.fromkeys((*gaps, *origin.gaps)) if gap.name not in as_before]
     lost = [name for name in origin.unmapped if name not in args]
     return gaps + lost_settings("Megatron-LM's flags", lost)
+
+
+def of_mtp_name(stored: str | None, build: Build) -> list[Gap]:
+    """`stored` is the name that rank files give the layer inside MTP, if they have one."""
+    loader = LOADERS[build.loader]
+    wanted = OLD_MTP_MODULE if loader.old_mtp_name else NEW_MTP_MODULE
+    if stored in (None, wanted):
+        return []
+    sentence = (
+        f"These rank files name the layer inside MTP {stored}. Today's {loader.title} looks for {wanted}, and would "
+        "leave it random. Convert them with --to megatron."
+    )
+    return [Gap("mtp_module", sentence)]
 
 
 def _kept(model: Description, args: Mapping[str, Any]) -> list[str]:
@@ -46,7 +60,7 @@ def _of_loader(model: Description, build: Build) -> Iterator[Gap]:
         yield from without_flags(arch)
     if model.family_name is None:  # its arguments are carried as they are
         return
-    yield from _as_gaps(gap for block in all_held(arch, build) for gap in block.loader_gaps())
+    yield from (gap for block in all_held(arch, build) for gap in block.loader_gaps())
     if model.family.in_core:
         yield from computed_differently(arch, build)
         if build.loader != SWIFT:  # it has transformers compute the positions
@@ -69,11 +83,11 @@ def _of_modules(model: Description, build: Build) -> Iterator[Gap]:
 
 
 def rope_gaps(arch: Arch) -> list[Gap]:
-    return _as_gaps(gap for block in all_held(arch) for gap in block.rope_gaps())
+    return [gap for block in all_held(arch) for gap in block.rope_gaps()]
 
 
 def without_flags(arch: Arch) -> list[Gap]:
-    return [Gap(*gap) for gap in dict.fromkeys(gap for block in all_held(arch) for gap in block.without_flags())]
+    return [gap for block in all_held(arch) for gap in block.without_flags()]
 
 
 def computed_differently(arch: Arch, build: Build) -> Iterator[Gap]:
@@ -97,11 +111,4 @@ def computed_differently(arch: Arch, build: Build) -> Iterator[Gap]:
             "linear_biases",
             "Only some linear layers have a bias, but Megatron gives one to all of them, or to q, k and v alone.",
         )
-    yield from _as_gaps(gap for block in all_held(arch, build) for gap in block.gaps())
-
-
-def _as_gaps(gaps: Iterable[Gap | str]) -> list[Gap]:
-    return [
-        gap if isinstance(gap, Gap) else Gap("lightning" if "indexers" in gap else "layer_norm_epsilon", gap)
-        for gap in dict.fromkeys(gaps)
-    ]
+    yield from (gap for block in all_held(arch, build) for gap in block.gaps())

@@ -55,6 +55,16 @@ def test_an_export_of_another_family_has_the_factors_in_its_weights(family, loca
         assert len(result.folded) == 3
         assert (logits(tmp_path / name) - trained).abs().max() < 1e-4
 
+    # In the run's own type each product is rounded once, and `verify` knows of the factors.
+    reshard.convert(tmp_path / "run", tmp_path / "bf16", "hf", like=source)
+    weights.assert_same(
+        tmp_path / "bf16",
+        {key: value.to(weights.load(source)[key].dtype) for key, value in weights.load(tmp_path / "like").items()},
+    )
+    assert reshard.verify(tmp_path / "run", tmp_path / "bf16").ok
+    with pytest.raises(reshard.InputError, match="give the run first"):
+        reshard.verify(tmp_path / "bf16", tmp_path / "run")
+
     # Megatron applies the factors itself, and its learning rates follow the run's base width.
     result = reshard.convert(tmp_path / "run", tmp_path / "again", "megatron", like=source)
     flags = reshard.args(tmp_path / "again").flags

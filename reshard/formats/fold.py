@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from reshard.blocks.megatron import held
+from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, Factors
 from reshard.gaps import Gap
 from reshard.model import Arch, weights
@@ -48,6 +49,18 @@ def folded(checkpoint: Checkpoint) -> Checkpoint:
         folded=checkpoint.folded + done,
         gaps=checkpoint.gaps + gaps,
     )
+
+
+def for_comparing(a: Checkpoint, b: Checkpoint) -> Checkpoint:
+    """A, with its factors where B has them: in the settings, or in the weights."""
+    if a.model.origin.factors == b.model.origin.factors:
+        return a
+    if b.model.origin.factors != Factors():
+        raise InputError(
+            f"{b.store.url} was saved with muP factors that {a.store.url} does not have, so equal weights would be "
+            "different models. To compare a run with its export, give the run first."
+        )
+    return folded(a)
 
 
 def _folds(arch: Arch, factors: Factors) -> Iterator[Fold]:

@@ -1,0 +1,40 @@
+"""The steps from an opened source to a plan that `convert` and `plan` share."""
+
+import dataclasses
+
+from reshard import gaps
+from reshard.api.options import Options
+from reshard.checks.shifts import with_exact_shifts
+from reshard.formats.checkpoint import Checkpoint
+from reshard.formats.format import Format
+from reshard.formats.record import accepted_before
+from reshard.planner.budget import Budget
+from reshard.planner.plan import Plan, make_plan
+
+
+def planned(source: Checkpoint, to: Format, asked: Options, budget: Budget) -> Plan:
+    """Its request also accepts what was accepted when reshard wrote the source."""
+    request = asked.request
+    asked.require_rope_order_applies(source.format, to.name)
+    source.model.require(to.name, request.dtype)
+    with_masters = request.from_master or (source.optimizer and request.optimizer_for(to) == "keep")
+    if not with_masters:
+        source = with_exact_shifts(source, to.encodings(source.model, request.writing), budget)
+    plan = make_plan(source, to, request, budget)
+    plan.request = dataclasses.replace(request, accept=(*request.accept, *_recorded(plan)))
+    return plan
+
+
+def _recorded(plan: Plan) -> list[str]:
+    """A difference between a config and its loader was accepted for those weights, wherever they go next."""
+    of_settings = gaps.names([*plan.target.gaps, *plan.source.model.origin.gaps])
+    if not of_settings:
+        return []
+    return [name for name in accepted_before(plan.source.store) if name in of_settings]
+
+
+def require_applicable(asked: Options, plan: Plan) -> None:
+    """Of a run's iterations only some may have a gap, so that is judged once they are all done."""
+    if asked.request.accept and not asked.one_of_several:
+        later = [*gaps.FOUND_LATE, *accepted_before(plan.source.store)]
+        gaps.require_applicable(plan.gaps, asked.request.accept, later)
