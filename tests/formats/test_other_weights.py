@@ -168,3 +168,11 @@ def test_one_that_is_still_being_downloaded(source):
     (put_further(source) / "2_Dense/model.safetensors.aria2").touch()
     with pytest.raises(reshard.InputError, match="unfinished download"):
         reshard.inspect(source)
+
+
+@pytest.mark.slow
+def test_one_of_several_parts_goes_through_a_bucket(source, tmp_path, bucket):
+    put(put_further(source), "value_head.safetensors", {"v_head.summary.weight": torch.randn(5 << 20)})
+    reshard.convert(source, f"{bucket.url}/run", "megatron", dst_options=bucket.options)
+    reshard.convert(f"{bucket.url}/run", tmp_path / "out", "hf", src_options=bucket.options)
+    assert_carried(tmp_path / "out", source)
