@@ -4,7 +4,8 @@ import dataclasses
 
 from reshard import gaps
 from reshard.api.options import Options
-from reshard.checks.shifts import with_exact_shifts
+from reshard.checks.distance import are_equal
+from reshard.formats import precision
 from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.format import Format
 from reshard.formats.record import accepted_before
@@ -18,8 +19,11 @@ def planned(source: Checkpoint, to: Format, asked: Options, budget: Budget) -> P
     asked.require_rope_order_applies(source.format, to.name)
     source.model.require(to.name, request.dtype)
     with_masters = request.from_master or (source.optimizer and request.optimizer_for(to) == "keep")
-    if not with_masters:
-        source = with_exact_shifts(source, to.encodings(source.model, request.writing), budget)
+    if source.files and not with_masters:
+        # These few small tensors are all that a plan reads beyond headers: their values decide their type.
+        shifts = precision.shifts(source, to.encodings(source.model, request.writing))
+        if shifts and are_equal(source, shifts, budget):
+            source = precision.with_exact_shifts(source, shifts)
     plan = make_plan(source, to, request, budget)
     plan.request = dataclasses.replace(request, accept=(*request.accept, *_recorded(plan)))
     return plan

@@ -1,18 +1,20 @@
 """The tensors that do not take the type of the rest, and the type that a config names."""
 
+import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 from reshard.dtypes import DTYPES, PLAIN_FLOATS, SIZE
 from reshard.encodings.base import QUANTISATION, TEXT, Encoding
-from reshard.encodings.minus_one import MinusOne, minus_one
+from reshard.encodings.minus_one import MinusOne, Shift, minus_one
 from reshard.families.precision import always_fp32, sometimes_fp32
 from reshard.formats.checkpoint import Checkpoint
 from reshard.model import weights
+from reshard.ops.base import Op
 
 _LAYER = re.compile(r"^layers\.\d+\.")
 _TYPE_KEYS = ("dtype", "torch_dtype")
@@ -56,6 +58,30 @@ def _is_mostly_fp32(source: Checkpoint) -> bool:
         if name in source.tensors and source.tensors[name].dtype == "fp32":
             wide += size
     return 2 * wide > total
+
+
+def shifts(source: Checkpoint, in_target: Collection[str]) -> dict[str, tuple[Op, Op]]:
+    """For each norm that only one side stores minus one, that change in its own 16 bits and in fp32.
+
+    `in_target` are those that the target stores so. Empty unless every such norm could stay in 16 bits.
+    """
+    in_source = {name for name in source.encodings if isinstance(source.encoding(name), MinusOne)}
+    pairs: dict[str, tuple[Op, Op]] = {}
+    for name in sorted(in_source.symmetric_difference(in_target) & source.tensors.keys()):
+        stored = source.copy(name)
+        if SIZE[stored.dtype] != 2 or name in source.updates:
+            return {}
+        by = 1 if name in in_source else -1
+        pairs[name] = Shift(stored, by, stored.dtype), Shift(stored, by, "fp32")
+    return pairs
+
+
+def with_exact_shifts(source: Checkpoint, names: Collection[str]) -> Checkpoint:
+    """The source, marked so that these norms keep their type."""
+    encodings = dict(source.encodings)
+    for name in encodings.keys() & names:
+        encodings[name] = minus_one(source.tensors[name].dtype)
+    return dataclasses.replace(source, encodings=encodings, exact_shifts=frozenset(names))
 
 
 def stored_in(form: Encoding, source: Checkpoint, name: str, cast: str | None, own: str) -> tuple[Encoding, str]:
