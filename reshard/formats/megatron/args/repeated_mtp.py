@@ -29,9 +29,10 @@ def by_depths(args: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, Any]
     """These arguments, which count stored layers, repeating the layer as the source's run did."""
     found = dict(args)
     count = depths(run)
-    if not count or args.get("mtp_num_layers") != 1:
-        found.pop(REPEATED, None)
+    if not count:
         return found
+    if args.get("mtp_num_layers") != 1:  # the layer was dropped
+        return found | {REPEATED: False}
     found |= {REPEATED: True, "mtp_num_layers": count}
     if args.get(_LAYOUT):
         found[_LAYOUT] = "|".join(expand(args[_LAYOUT])).replace("m", "m" * count)

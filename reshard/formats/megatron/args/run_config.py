@@ -148,7 +148,8 @@ def _provider(args: Mapping[str, Any]) -> dict[str, Any]:
         model |= kind.provider(args)
     if args.get(mup.ON):
         model |= given(args, " ".join((mup.ON, *mup.SETTINGS)))
-    model |= given(args, repeated_mtp.REPEATED)
+    if args.get(repeated_mtp.REPEATED):
+        model[repeated_mtp.REPEATED] = True
     return model | {
         "activation_func": {"_target_": gate, "_call_": False},
         "gated_linear_unit": True,
