@@ -46,8 +46,9 @@ def refuse_non_persistent(run: Store, tracked: str) -> None:
     """Which of two saves is the run's model depends on a flag of the job that loads it, so the user must choose."""
     iteration = iteration_of(tracked) or 0  # Megatron counts a release as 0
     if other := non_persistent_save(run, iteration):
+        by_flag = f", or --iteration {iteration} if the run is the source" if iteration else ""
         raise InputError(
             f"{run.url} has two latest saves. Its tracker names {tracked}, but with --non-persistent-ckpt-type global "
-            f"Megatron loads {other}. For the first give {run.name(tracked)}"
-            f"{f', or --iteration {iteration}' if iteration else ''}. For the second give {run.name(other)}."
+            f"Megatron loads {other}. For the first give {run.name(tracked)}{by_flag}. "
+            f"For the second give {run.name(other)}."
         )
