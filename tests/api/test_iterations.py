@@ -167,6 +167,9 @@ def test_a_newer_non_persistent_save_must_be_chosen_or_passed_over_by_name(run):
         lambda: reshard.plan(run, "hf"),
         lambda: reshard.args(run),
         lambda: reshard.diff(model, run),
+        lambda: reshard.verify(run),
+        lambda: reshard.plan(model, "hf", adapter=run),
+        lambda: reshard.plan(model, "hf", fill_from=run),
     ):
         with pytest.raises(reshard.InputError, match="two latest saves") as refusal:
             call()

@@ -19,6 +19,7 @@ from reshard.formats.megatron.folder import ITERATION_FOLDER, SIDE_FILES, TRACKE
 from reshard.formats.megatron.params import Param, Params
 from reshard.formats.megatron.torch_dist.chunks import Mapper
 from reshard.formats.megatron.torch_dist.read import COMMON, common_state, is_weight
+from reshard.formats.megatron.trackers import refuse_non_persistent
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import LORA_A, LORA_B, Inventory
 from reshard.loaders import BRIDGE, SWIFT, Build
@@ -41,7 +42,9 @@ class MegatronAdapter:
         self._paths = {dcp.INDEX}  # all that decided the merge, beside the factors' own files
         if TRACKER in files:
             run, above = store, files
-            store = run.child(tracked_folder(bytes(run.read(TRACKER, 0, *above[TRACKER])), run.name(TRACKER)))
+            iteration = tracked_folder(bytes(run.read(TRACKER, 0, *above[TRACKER])), run.name(TRACKER))
+            refuse_non_persistent(run, iteration)
+            store = run.child(iteration)
             files = store.files()
             self._paths.add(f"../{TRACKER}")
         else:
