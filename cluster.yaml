@@ -57,6 +57,8 @@ available_node_types:
         docker login --username AWS --password-stdin 123456789012.dkr.ecr.us-west-2.amazonaws.com
     worker_setup_commands: # the image has every package, so this only puts the checkout's reshard in place of its own
       - pip install --constraint /tmp/reshard/constraints.txt '/tmp/reshard[verify]' boto3
+      # The constraints have 0.16, which cannot run Granite or the newest families. See deploy/Dockerfile.
+      - "pip install --no-deps --only-binary :all: --ignore-requires-python megatron-core==0.21.0"
     node_config:
       InstanceType: p5.48xlarge
       ImageId: *image

@@ -3,14 +3,15 @@
 import functools
 import sys
 
-from benchmarks.harness import GRANITE_LAYOUT, Bench, convert, granite, timed, warmed
+from benchmarks.harness import GRANITE_LAYOUT, NEWEST_MEGATRON, Bench, convert, granite, timed, warmed
 from benchmarks.released import released
 
 
 def run(bench: Bench) -> None:
-    target, nothing = bench.scratch / "megatron", bench.scratch / "nothing"
-    timed(convert(granite(), target, "megatron", *GRANITE_LAYOUT))
-    command = [sys.executable, "-m", "reshard", "verify", granite(), target, "--level", "forward", "--json"]
-    jobs = {"reshard": command, "released": released(command)}
+    ours, theirs, nothing = (bench.scratch / name for name in ("ours", "theirs", "nothing"))
+    timed(convert(granite(), ours, "megatron", *GRANITE_LAYOUT))
+    timed(released(convert(granite(), theirs, "megatron", *GRANITE_LAYOUT)))  # the release does not know muP
+    verify = [sys.executable, "-m", "reshard", "verify", "--level", "forward", "--json", granite()]
+    jobs = {"reshard": ["env", f"PYTHONPATH={NEWEST_MEGATRON}", *verify, ours], "released": released([*verify, theirs])}
     bench.interleave({name: functools.partial(warmed, words, nothing, False) for name, words in jobs.items()})
     bench.figure("Granite's forward check, times as fast as released", bench.ratio("released", "reshard"), at_least=3)

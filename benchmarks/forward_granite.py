@@ -1,6 +1,6 @@
 """The forward check on a trained MoE: a clean conversion, and one with two rarely used experts swapped.
 
-Usage: python -m benchmarks.forward_granite SCRATCH_FOLDER     (needs 8 GB there)
+Usage: python -m benchmarks.forward_granite SCRATCH_FOLDER     (needs 8 GB there, and scripts/install-oracles)
 """
 
 import json
@@ -14,6 +14,7 @@ from huggingface_hub import snapshot_download
 
 import reshard
 from benchmarks.forward_measure import measured
+from benchmarks.harness import NEWEST_MEGATRON
 from reshard.api._forward import open_group, side_of
 from reshard.formats.open import SourceSpec
 from reshard.forward import layers
@@ -67,5 +68,6 @@ def main(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
+    sys.path.insert(0, str(NEWEST_MEGATRON))  # the ranks inherit it
     with tempfile.TemporaryDirectory(dir=sys.argv[1]) as folder:
         main(Path(folder))

@@ -15,6 +15,7 @@ from typing import Any
 Run = dict[str, Any]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GRANITE_LAYOUT = ("--tp", 2, "--pp", 2, "--ep", 2)
+NEWEST_MEGATRON = Path(__file__).parents[1] / ".tools/megatron-newest"  # from scripts/install-oracles. It has muP
 
 
 def granite() -> Path:

@@ -115,3 +115,11 @@ def test_a_loader_that_needs_no_flag_is_not_held_to_them(case, loader, left_out,
     source = tiny.save(tmp_path / "hf", family, **changes)
     result = run(source, convert(source, tmp_path / "out", loader=loader), whole=False)
     assert (located(result), result["left_out"]) == (None, left_out)
+
+
+def test_delta_attention_gets_its_gates_only_if_that_was_accepted(run, newest, tmp_path):
+    source = peers.unpack("bridge_glm5_next", tmp_path) / "hf"
+    target = convert(source, tmp_path / "out", loader="megatron", accept=["kda_two_stage_gates"])
+    result = run(source, target, whole=False, on=newest)
+    assert (located(result), result["left_out"]) == (None, ["kda_two_stage_gates"])
+    assert not run(source, unaccepted(target), whole=False, on=newest)["ok"]

@@ -95,3 +95,11 @@ def test_a_mistral_with_a_window_in_some_layers_only(run, tmp_path):
     source = tiny.save(tmp_path / "hf", "mistral")
     weights.edit_config(source, layer_types=["sliding_attention", "full_attention"])
     assert located(run(source, convert(source, tmp_path / "out"))) is None
+
+
+def test_a_repeated_mtp_layer_runs_once(run, tmp_path):
+    saved = golden.unpack("field/mtp_repeated_layer", tmp_path) / "ckpt"
+    target = convert(saved, tmp_path / "out")
+    assert open_side(target).megatron_args["mtp_num_layers"] == 2
+    result = run(saved, target)
+    assert (located(result), [row["module"] for row in result["modules"]].count("mtp_norm")) == (None, 1)
