@@ -15,7 +15,7 @@ from reshard.formats.edits.fill import FILL_FROM
 from reshard.formats.hf.format import HF
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.flags import flags
-from reshard.formats.megatron.args.gaps import computed_differently, rope_gaps
+from reshard.formats.megatron.args.gaps import computed_differently, of_target, rope_gaps
 from reshard.formats.megatron.args.loading import loading_args
 from reshard.formats.nanotron.read import ROPE_OVERRIDE
 from reshard.formats.record import record_of
@@ -23,7 +23,7 @@ from reshard.formats.registry import FORMATS, running_layout
 from reshard.formats.target import WriteOptions
 from reshard.formats.unpublished import recorded_accepts
 from reshard.forward import check, preflight, sizing
-from reshard.forward.accepted import RULES
+from reshard.forward.accepted import INSEPARABLE
 from reshard.forward.device import missing_frameworks, require_frameworks
 from reshard.forward.estimate import estimate
 from reshard.forward.group import Capacity, Group
@@ -70,6 +70,7 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None, loader: str | 
         adapter=checkpoint.stores().get(ADAPTER),
         rope_interleaved=checkpoint.settings.get(ROPE_OVERRIDE),
         unmapped=model.origin.unmapped,
+        unknown_keys=tuple(model.arch.unmapped) if model.config else (),
         arrays=checkpoint.arrays,
         edits=Edits(edits.get("layers", ()), "vocab_size" in edits, base and (base.store, base.config)),
         flags=tuple(flags(args)) if _is_built_from_flags(checkpoint, loader) else None,
@@ -93,6 +94,13 @@ def _in_loaders_code(checkpoint: Checkpoint, build: Build) -> list[str]:
     if build.loader == SWIFT:
         mended += rope_gaps(arch)
     return gaps.names(mended)
+
+
+def _differences(checkpoint: Checkpoint) -> list[gaps.Gap]:
+    """All in which Megatron-LM and transformers may disagree about this model."""
+    model = checkpoint.model
+    build = builds.to_load(checkpoint, WriteOptions(Layout()))._replace(loader=CORE)
+    return [*model.origin.gaps, *of_target(model, build, {}, resharded=False)]
 
 
 def _is_built_from_flags(checkpoint: Checkpoint, loader: str) -> bool:
@@ -170,6 +178,8 @@ class ForwardCheck:
         if target is None:
             b = self._as_written(source, a, to, layout)
         else:
+            if accept := self.options.request.accept:
+                gaps.require_applicable([*_differences(source), *_differences(target)], accept)
             b, _ = as_saved(self._accepting(side_of(target, layout)))
             preflight.require_checkable(b, a.format, self.prompt)
         self.dry_run(a, b, converting)
@@ -178,7 +188,8 @@ class ForwardCheck:
         """What an export lost when it was made does not keep it from being checked against its own conversions."""
         side = side_of(checkpoint, layout)
         if side.format not in MEGATRON:
-            side = dataclasses.replace(side, accepted=tuple(name for name in side.accepted if name in RULES))
+            separable = tuple(name for name in side.accepted if name not in INSEPARABLE)
+            side = dataclasses.replace(side, accepted=separable)
         return self._accepting(side)
 
     def _accepting(self, side: Side) -> Side:

@@ -78,7 +78,7 @@ def verify(
         progress.record(f"A: {first.store.url} ({first.format})")
         progress.record(f"B: {second.store.url} ({second.format})")
         if level == "forward":
-            check.require_checkable(first, second.format, layout)
+            check.require_checkable(first, second.format, layout, target=second)
         with asked.scanner(first, second, progress) as scanner:
             compared = compare(for_comparing(first, second), second, scanner)
         forward = check.run(first, second, asked.layout) if level == "forward" else None

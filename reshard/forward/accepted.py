@@ -117,7 +117,7 @@ def shared(a: Side, b: Side) -> tuple[Side, Side]:
     """Both sides, each with all the accepted names that bear on their comparison."""
     names: set[str] = set()
     if a.format in MEGATRON or b.format in MEGATRON:
-        known = {*RULES, *a.unmapped, *b.unmapped}
+        known = {*RULES, *a.unmapped, *b.unmapped, *a.unknown_keys, *b.unknown_keys}
         names = known & {*a.accepted, *b.accepted}
     accepted = tuple(sorted(names))
     return dataclasses.replace(a, accepted=accepted), dataclasses.replace(b, accepted=accepted)
@@ -133,6 +133,9 @@ def left_out(side: Side, other: Side) -> Side:
     config = side.config
     args = dict(side.megatron_args)
     for name in side.accepted:
+        if name in (*side.unknown_keys, *other.unknown_keys):
+            config = configs.without(config, name)
+            continue
         rule = RULES.get(name) or Rule(args={name: None})  # a saved setting that the converter has no place for
         config = configs.with_language(config, rule.config(configs.language(config), megatron.megatron_args))
         args |= rule.args or {}

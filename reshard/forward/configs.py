@@ -12,6 +12,7 @@ IDLE_TOWER = ("qwen3_5", "qwen3_5_moe", "kimi_k25", "glm5_next", "llama4")  # on
 RENAMED = ("deepseek_v4", "glm5_next", "hy_v3", "nemotron_h")  # transformers renames their layers' tensors as it loads
 ZERO_CENTRED = ("qwen3_next", "qwen3_5")  # the starts of the types whose norms are so in transformers too
 OPENGVLAB = ("intern_vit_6b", "internvl_chat")
+_LANGUAGE_PARTS = ("text_config", "llm_config")
 LLAMA3_IN_MEGATRON = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 # OpenGVLab's fields: transformers' name for each, and OpenGVLab's default, which is not transformers'.
 _TOWER_FIELDS = {
@@ -70,10 +71,24 @@ def language(config: Config) -> Config:
 
 def with_language(config: Config, changes: Config) -> Config:
     """The config with these fields of its language model changed."""
-    for part in ("text_config", "llm_config"):
+    for part in _LANGUAGE_PARTS:
         if config.get(part):
             return {**config, part: {**config[part], **changes}}
     return {**config, **changes}
+
+
+def without(config: Config, dotted: str) -> Config:
+    """The config without this key, at its top or in its language model."""
+    key, _, rest = dotted.partition(".")
+    kept = dict(config)
+    if not rest:
+        kept.pop(key, None)
+    elif isinstance(config.get(key), Mapping):
+        kept[key] = without(config[key], rest)
+    for part in _LANGUAGE_PARTS:
+        if config.get(part) and part != key:
+            kept[part] = without(config[part], dotted)
+    return kept
 
 
 def language_prefix(config: Config) -> str:

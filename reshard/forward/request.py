@@ -31,6 +31,7 @@ class Side:
     adapter: Store | None = None  # the folder of a LoRA adapter, which is merged into the weights as they are read
     rope_interleaved: bool | None = None  # for nanotron: the user's word, where it overrules the checkpoint's
     unmapped: tuple[str, ...] = ()  # saved settings that the converter found no place for
+    unknown_keys: tuple[str, ...] = ()  # and such keys of the config, by their dotted names
     arrays: Arrays | None = None  # a trainer's shards under transformers' names, in place of Hugging Face files
     edits: Edits = field(default_factory=Edits)
     flags: tuple[str, ...] | None = None  # the words of `reshard args`, where the loader builds the model from those

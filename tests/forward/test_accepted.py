@@ -8,6 +8,7 @@ import pytest
 import reshard
 from reshard.api import _forward
 from reshard.errors import InputError
+from reshard.forward import accepted
 from reshard.forward.data import parse
 from reshard.forward.evaluate import Settings, evaluate
 from reshard.layout import Layout
@@ -71,6 +72,12 @@ def test_llama4s_differences_are_left_out(run, newest, tmp_path):
     assert not run(source, unaccepted(target), whole=False, on=newest)["ok"]
 
 
+def test_an_unknown_key_that_was_accepted_leaves_the_config(tmp_path):
+    source = tiny.save(tmp_path / "hf", "granitemoe", sliding_window=4)
+    a, b = accepted.shared(open_side(source), open_side(convert(source, tmp_path / "out", accept=["sliding_window"])))
+    assert a.config.keys() - accepted.left_out(a, b).config.keys() == {"sliding_window"}
+
+
 def test_convert_and_verify_take_the_option_and_the_record(on_our_ranks, tmp_path):
     source, target = tiny.save(tmp_path / "hf", "llama", hidden_act="gelu"), tmp_path / "out"
     done = reshard.convert(source, target, "megatron", verify="forward", accept=["hidden-act"], executor="local")
@@ -80,6 +87,9 @@ def test_convert_and_verify_take_the_option_and_the_record(on_our_ranks, tmp_pat
     assert reshard.verify(source, target, level="forward", executor="local").forward["left_out"] == ["hidden_act"]
     (target / "reshard.json").unlink()
     assert reshard.verify(source, target, level="forward", executor="local").first_mismatch["module"] == "mlp"
+    assert reshard.verify(source, target, level="forward", accept=["hidden_act"], executor="local").ok
+    with pytest.raises(InputError, match="no difference named 'is_causal'"):
+        reshard.verify(source, target, level="forward", accept=["is_causal"], executor="local")
 
 
 @pytest.mark.parametrize(("name", "changes"), [("linear_biases", {"attention_bias": True}), ("not_finite", {})])
@@ -119,7 +129,7 @@ def test_a_loader_that_needs_no_flag_is_not_held_to_them(case, loader, left_out,
 
 def test_delta_attention_gets_its_gates_only_if_that_was_accepted(run, newest, tmp_path):
     source = peers.unpack("bridge_glm5_next", tmp_path) / "hf"
-    target = convert(source, tmp_path / "out", loader="megatron", accept=["kda_two_stage_gates"])
+    target = convert(source, tmp_path / "out", loader="megatron", mtp="drop", accept=["kda_two_stage_gates"])
     result = run(source, target, whole=False, on=newest)
     assert (located(result), result["left_out"]) == (None, ["kda_two_stage_gates"])
     assert not run(source, unaccepted(target), whole=False, on=newest)["ok"]

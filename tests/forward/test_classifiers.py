@@ -38,7 +38,7 @@ def test_ms_swifts_classifier_passes(run, tmp_path):
 )
 def test_the_last_tokens_scores_are_transformers(run, tmp_path, family, labels, to, dtype):
     source = save_classifier(tmp_path / "source", family, labels)
-    result = run(source, convert(source, tmp_path / "out", to, tp=2), dtype)
+    result = run(source, convert(source, tmp_path / "out", to, tp=2, accept=["num_labels"]), dtype)
     assert located(result) is None
     model = transformers.AutoModelForSequenceClassification.from_pretrained(source, dtype=torch.float32)
     with torch.no_grad():
@@ -48,7 +48,7 @@ def test_the_last_tokens_scores_are_transformers(run, tmp_path, family, labels, 
 
 def test_labels_in_another_order_on_one_rank_fail(run, tmp_path):
     source = save_classifier(tmp_path / "source", "qwen3", 3)
-    target = open_side(convert(source, tmp_path / "out", "megatron-legacy", tp=2))
+    target = open_side(convert(source, tmp_path / "out", "megatron-legacy", tp=2, accept=["num_labels"]))
     swapped = load_file(source / "model.safetensors")["score.weight"][[0, 2, 1]]
     edit_rank(tmp_path / "out", "01", lambda model: model.update({"output_layer.weight": swapped}))
     result = run(source, target)

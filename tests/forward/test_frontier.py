@@ -39,6 +39,12 @@ def saved(root, form="torch_dist"):
     return open_side(root / form, like=root / "hf")
 
 
+def for_bridge(source):
+    """Options that convert any of these models for Megatron Bridge."""
+    differences = reshard.plan(source, to="megatron", loader="bridge").differences
+    return {"loader": "bridge", "accept": [gap["name"] for gap in differences]}
+
+
 def assert_alike(result, error=1e-4):
     assert not result["mismatches"], [mismatch["message"] for mismatch in result["mismatches"]]
     assert result["whole_model"]["all"]["max_error"] < error
@@ -56,7 +62,8 @@ def test_a_peers_checkpoint_matches_its_twin(name, form, run, newest, tmp_path):
 @pytest.mark.parametrize("to", ["megatron", "megatron-legacy"])
 def test_our_pipeline_matches_the_twin(name, to, run, newest, tmp_path):
     root = peers.unpack(name, tmp_path)
-    target = convert(root / "hf", tmp_path / "out", to, pp=2, first_stage_layers=1 if name == GLM else 3)  # mid-layer
+    first = 1 if name == GLM else 3  # mid-layer
+    target = convert(root / "hf", tmp_path / "out", to, pp=2, first_stage_layers=first, **for_bridge(root / "hf"))
     result = run(root / "hf", target, on=newest)
     assert_alike(result)
     assert result["world_size"] == 2
@@ -138,7 +145,7 @@ def test_a_quantised_release_is_read_apart_from_the_converter(name, run, newest,
 def test_a_family_whose_modules_only_a_peer_has_is_refused_with_nothing_written(kind, tmp_path):
     source = peers.unpack(f"bridge_{kind}", tmp_path) / "hf"
     with pytest.raises(InputError, match=f"{kind} needs modules that only Megatron Bridge has"):
-        reshard.convert(source, tmp_path / "out", "megatron", verify="forward", executor="local")
+        reshard.convert(source, tmp_path / "out", "megatron", verify="forward", executor="local", **for_bridge(source))
     assert not (tmp_path / "out").exists()
 
 
@@ -147,5 +154,5 @@ def test_a_release_that_is_too_old_is_refused_with_nothing_written(name, group, 
     monkeypatch.setattr(_forward, "LocalGroup", lambda device: contextlib.nullcontext(group))
     source = peers.unpack(name, tmp_path) / "hf"
     with pytest.raises(InputError, match=r"0\.16\.1 is too old to run .* Install 0\.21"):
-        reshard.convert(source, tmp_path / "out", "megatron", verify="forward", executor="local")
+        reshard.convert(source, tmp_path / "out", "megatron", verify="forward", executor="local", **for_bridge(source))
     assert not (tmp_path / "out").exists()

@@ -97,9 +97,9 @@ def test_a_mistral_with_a_window_in_some_layers_only(run, tmp_path):
     assert located(run(source, convert(source, tmp_path / "out"))) is None
 
 
-def test_a_repeated_mtp_layer_runs_once(run, tmp_path):
+def test_a_repeated_mtp_layer_runs_once(run, newest, tmp_path):
     saved = golden.unpack("field/mtp_repeated_layer", tmp_path) / "ckpt"
     target = convert(saved, tmp_path / "out")
     assert open_side(target).megatron_args["mtp_num_layers"] == 2
-    result = run(saved, target)
+    result = run(saved, target, on=newest)
     assert (located(result), [row["module"] for row in result["modules"]].count("mtp_norm")) == (None, 1)

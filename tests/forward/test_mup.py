@@ -7,7 +7,7 @@ import pytest
 import reshard
 from reshard.api import _forward
 from reshard.errors import InputError, MismatchError
-from reshard.formats.megatron import fold
+from reshard.formats import fold
 from tests.forward.helpers import convert, located, open_side, without_flag
 from tests.support import tiny, weights
 
@@ -75,6 +75,10 @@ def test_a_release_without_mup_is_refused_before_the_work(group, monkeypatch, tm
     with pytest.raises(InputError, match=r"0\.16\.1 has no use_mup.*0\.21 or newer"):
         reshard.convert(source, tmp_path / "out", "megatron", verify="forward", executor="local")
     assert not (tmp_path / "out").exists()
+    run = mup_run(tmp_path / "mup", "llama")
+    monkeypatch.setattr(_forward.ForwardCheck, "run", lambda *args: pytest.fail("the weights were read"))
+    with pytest.raises(InputError, match="has no use_mup"):
+        reshard.verify(tmp_path / "mup/hf", run, level="forward", executor="local")
 
 
 def test_a_run_that_never_applied_the_multipliers_is_not_given_them(granite, run, tmp_path):
@@ -98,14 +102,14 @@ def mup_run(folder, family):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "deepseek_v3"], ids=["tied", "query_norm", "latent"])
-def test_an_export_with_folded_factors_passes(family, newest, monkeypatch, tmp_path):
+def test_an_export_with_folded_factors_passes(family, newest, run, monkeypatch, tmp_path):
     use_ranks(newest, monkeypatch)
     source = mup_run(tmp_path, family)
     done = reshard.convert(source, tmp_path / "export", "hf", verify="forward", executor="local")
     assert done.folded and done.verify["forward"]["whole_model"]
     mlps = [row["tolerance"] for row in done.verify["forward"]["modules"] if row["module"] == "mlp"]
     assert max(mlps) < 1e-4  # only what holds a product is allowed its rounding
-    assert reshard.verify(tmp_path / "export", source, level="forward", executor="local").forward["ok"]
+    assert located(run(tmp_path / "export", source, whole=False)) is None
     assert reshard.verify(source, tmp_path / "export", level="forward", executor="local").ok
 
 

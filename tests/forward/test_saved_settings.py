@@ -84,7 +84,6 @@ def bare(run):
     ("family", "fields", "place"),
     [
         pytest.param("llama", {"rope_theta": 10000.0}, (0, "attention", None), id="rope_theta"),
-        pytest.param("granitemoe", {"embedding_scale": 2.0}, (None, "embedding", None), id="multiplier"),
         pytest.param("qwen3_moe", {"normalise_top_k": False}, (0, "routing", None), id="normalise_top_k"),
     ],
 )
@@ -121,7 +120,7 @@ def test_convert_verify_and_eval_all_run_what_was_saved(llama, on_our_ranks, gro
 def test_a_miswritten_argument_fails(to, wrong, module, run, monkeypatch, tmp_path):
     """The converter reads its own arguments back, and refuses these. Here it is as blind as it was wrong."""
     language_args = common_state.language_args
-    monkeypatch.setattr(common_state, "language_args", lambda arch: language_args(arch) | wrong)
+    monkeypatch.setattr(common_state, "language_args", lambda *args: language_args(*args) | wrong)
     monkeypatch.setattr(read, "contradicted", lambda arch, args: {})
     made = Run(tmp_path, "qwen3_moe", to)
     assert located(run(made.hf, made.side, whole=False)) == (0, module, None)

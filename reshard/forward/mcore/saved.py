@@ -102,7 +102,8 @@ def as_saved(side: Side) -> tuple[Side, list[str]]:
         notes.append(f"the run's own {', '.join(names)}: they were not saved, so reshard's reading of the config ran")
     if side.is_target and side.flags is not None:
         printed = _as_printed(args, given, read_flags(side.flags), kept)
-        if names := [name for name in NO_FLAG if args.get(name) not in (None, printed[name])]:
+        dropped = [name for name in NO_FLAG if args.get(name) not in (None, printed[name])]
+        if names := [name for name in dropped if name != "softmax_scale"]:  # muP's flags say that one
             notes.append(f"{', '.join(names)}, which no flag of Megatron-LM's can set")
         args |= printed
     args = _completed(args, side)
