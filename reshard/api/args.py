@@ -14,6 +14,7 @@ from reshard.formats.megatron.args.loading import loading_args
 from reshard.formats.megatron.args.locating import STOP_IF_MISSING
 from reshard.formats.megatron.args.training import router_args
 from reshard.formats.megatron.common_state import caveats
+from reshard.formats.megatron.format import TORCH_DIST
 from reshard.formats.megatron.optimizer.resuming import resuming_args
 from reshard.formats.open import Location
 from reshard.formats.registry import FORMATS, running_layout
@@ -24,6 +25,7 @@ from reshard.loaders import CORE, SLIME
 def args(ckpt: Location, **options: Unpack[ArgsOptions]) -> Flags:
     """The Megatron-LM flags that load a checkpoint, at the layout given or else the one that it was saved at."""
     asked = parse(ckpt, options, ArgsOptions)
+    asked.require_loader_of(TORCH_DIST)
     checkpoint = asked.source.open()
     asked.require_rope_order_applies(checkpoint.format)
     if not checkpoint.model.arch.layers:

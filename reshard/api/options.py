@@ -11,6 +11,7 @@ from reshard.api import values
 from reshard.checks.scan import Scanner
 from reshard.encodings.registry import LIKE
 from reshard.encodings.registry import WRITABLE as QUANTISATIONS
+from reshard.engines import ENGINES
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.edits.edits import Edits
@@ -133,7 +134,7 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     "layer_spec": (None, "te", "local", "both"),
     "experts": (None, "grouped", "sequential"),
     "key_scheme": ("auto", "stacked", "per-layer"),
-    "loader": (None, *LOADERS),
+    "loader": (None, *LOADERS, *ENGINES),
     "model_class": (None, "gpt", "hybrid"),
     "mtp": ("keep", "drop", "refresh"),
     "optimizer": (None, "keep", "drop"),
@@ -192,7 +193,15 @@ class Options:
                 raise InputError(
                     f"{_flag(option)} is for --to {' or '.join(takers)}, and --to is {name}. Leave it out."
                 )
+        self.require_loader_of(FORMATS[name])
         return FORMATS[name]
+
+    def require_loader_of(self, format: Format) -> None:
+        loader = self.request.writing.loader
+        if loader and loader not in format.loaders:
+            raise InputError(
+                f"--loader {loader} loads no {format.title} checkpoint. Choose from {', '.join(format.loaders)}."
+            )
 
     def require_rope_order_applies(self, *formats: str) -> None:
         """`formats` are those of the checkpoints that the command reads or writes."""

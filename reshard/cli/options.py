@@ -87,7 +87,7 @@ OPTIMIZER: Group = (
     switch("from_master", "Take the optimizer's fp32 master weights as the source's model."),
 )
 LOADER: Group = (
-    choice("loader", None, "The tool that will load a Megatron checkpoint. It decides orders, names and keys."),
+    choice("loader", None, "The program that will load the output. It decides orders, names and keys."),
     choice("model_class", None, "How Megatron numbers the layers; as that tool does unless given."),
 )
 ACCEPT: Group = (

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from reshard.dtypes import SIZE
 from reshard.encodings.base import Encoding
+from reshard.engines import Misload
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Description
 from reshard.formats.side_files import SmallFile
@@ -74,6 +75,7 @@ class Target:
     warnings: list[str] = field(default_factory=list)
     choices: Mapping[str, str] = field(default_factory=dict)  # the options that the format settled, where they matter
     gaps: list[Gap] = field(default_factory=list)
+    misloads: list[Misload] = field(default_factory=list)
     undecided: str = ""  # a choice that only the user can make, as a refusal. It can be planned, but not written
 
     def every_small_file(self) -> dict[str, SmallFile]:

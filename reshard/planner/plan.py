@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from reshard import engines
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.checkpoint import Checkpoint, Description, Factors
@@ -141,6 +142,7 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
             Contents(model, tensors, source.iteration, source.settings, source.training, encodings), writing
         )
         target.warnings += warnings
+        _judge_loading(target, writing.loader)
         units = Units(target.files, chosen, source.stored(), budget)
         _check_cover(target.files, units.counted, tensors)
     plan = Plan(source, to, request, model, chosen, target, units, budget)
@@ -150,6 +152,14 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
             f"Give --memory-per-worker {2 * -(-peak // MIB)}MiB, or write smaller files."
         )
     return plan
+
+
+def _judge_loading(target: Target, loader: str | None) -> None:
+    engines.require_loadable(target.misloads, loader)
+    target.undecided = target.undecided or engines.undecided(target.misloads, loader)
+    target.warnings += engines.warnings(target.misloads, loader)
+    if loader:
+        target.choices = {"loader": loader, **target.choices}
 
 
 def _check_cover(files: list[OutFile], counted: list[Array], tensors: Mapping[str, Tensor]) -> None:

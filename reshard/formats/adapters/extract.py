@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from reshard.containers import safetensors
 from reshard.containers.documents import json_bytes
 from reshard.containers.unpickle import fields
+from reshard.engines import ENGINES
 from reshard.errors import InputError, some
 from reshard.families.family import NO_FAMILY
 from reshard.formats.adapters.attach import ADAPTER
@@ -231,5 +232,7 @@ PEFT = Format(
     CONFIG.__eq__,
     parallel=False,
     write=_only_as_an_adapter,
+    options=("loader",),
+    loaders=tuple(ENGINES),
     extract=extract,
 )

@@ -2,6 +2,7 @@
 
 import re
 
+from reshard.engines import ENGINES
 from reshard.formats.format import Format
 from reshard.formats.hf import choice, files, read, write
 from reshard.formats.side_files import CONFIG
@@ -18,6 +19,7 @@ HF = Format(
     trained=lambda store, foreign, ours: list(filter(_SAVED_BY_TRAINER.fullmatch, foreign)),
     parallel=False,
     write=write.write,
-    options=("max_shard_size",),
+    options=("max_shard_size", "loader"),
+    loaders=tuple(ENGINES),
     quantise=choice.quantise,
 )

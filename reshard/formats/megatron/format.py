@@ -113,6 +113,7 @@ TORCH_DIST = Format(
     rank_table=_rank_table,
     locating_args=locating_args,
     write=dist_write.write,
+    loaders=tuple(LOADERS),
     applies_factors=True,
     holds_all=True,
     options=(*_OPTIONS, "key_scheme"),
