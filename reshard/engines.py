@@ -1,7 +1,7 @@
 """The programs that load a Hugging Face checkpoint or a PEFT adapter, and what follows if one would fail on ours.
 
-A writer uses a spelling that serves them all where there is one, or else that of --loader. It reports a Misload for each
-that its output would still fail in.
+A writer uses a spelling that serves them all where there is one, or else that of --loader. It reports a Misload for
+each that its output would still fail in.
 """
 
 from collections.abc import Sequence
