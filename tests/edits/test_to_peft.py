@@ -1,3 +1,4 @@
+import json
 import warnings
 
 import peft
@@ -88,3 +89,27 @@ def test_it_needs_an_adapter_and_takes_no_layout_or_forward_check(tmp_path):
     ):
         with pytest.raises(InputError, match=words):
             reshard.convert(case / "base", tmp_path / "out", "peft", **{"adapter": case / "adapter"} | options)
+
+
+@pytest.mark.parametrize(
+    ("name", "kept"),
+    [
+        ("Qwen/Qwen3-0.6B", True),
+        ("/home/ada/base", False),
+        ("./base", False),
+        ("../base", False),
+        ("~/base", False),
+        ("base", False),
+        ("runs/secret/base", False),
+        ("C:\\models\\base", False),
+        ("s3://private/base", False),
+        ("models.internal/base", False),
+        (["Qwen/Qwen3-0.6B"], False),
+    ],
+)
+def test_the_base_is_named_only_by_a_hub_id(name, kept, tmp_path):
+    case = saves.field("lora_fused_experts", tmp_path)
+    weights.edit_config(case / "base", _name_or_path=name)
+    reshard.convert(case / "base", tmp_path / "out", "peft", adapter=case / "adapter")
+    config = json.loads((tmp_path / "out" / "adapter_config.json").read_text())
+    assert config["base_model_name_or_path"] == (name if kept else None)

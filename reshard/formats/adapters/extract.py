@@ -31,6 +31,7 @@ from reshard.storage import Store
 
 FORMAT = "peft"
 _TURNED = ("llama4", "llama4_text")  # their experts are transposed in memory, and do not tell PEFT so
+_HUB_ID = re.compile(r"\w[\w-]*/\w[\w.-]*", re.ASCII)  # owner/name
 
 
 class Saved(NamedTuple):
@@ -187,7 +188,7 @@ def _config(
         "task_type": ("TOKEN_CLS" if source.model.arch.head_bias else "SEQ_CLS")
         if source.model.arch.labels
         else "CAUSAL_LM",
-        "base_model_name_or_path": source.model.config.get("_name_or_path") or None,
+        "base_model_name_or_path": _hub_id(source.model),
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "rank_pattern": {name: pair[0] for name, pair in odd.items()},
@@ -197,6 +198,14 @@ def _config(
         "modules_to_save": saved or None,
         "inference_mode": True,
     }
+
+
+def _hub_id(base: Description) -> str | None:
+    """Adapters are uploaded, so a base that is named by a folder or a URL goes unnamed."""
+    name = base.config.get("_name_or_path")
+    if isinstance(name, str) and _HUB_ID.fullmatch(name):
+        return name
+    return None
 
 
 def _write(arrays: list[Saved], config: dict[str, Any], contents: Contents, writing: WriteOptions) -> Target:
