@@ -15,7 +15,7 @@ from tests.support.proxy import FaultProxy
 go_offline()
 
 # Their tests share frameworks that are slow to start, so each folder stays on one worker. They start first.
-TOGETHER = ("tests/forward/", "tests/oracle/", "tests/formats/megatron/optimizer/")
+TOGETHER = ("tests/engines/", "tests/forward/", "tests/oracle/", "tests/formats/megatron/optimizer/")
 
 
 def _scope(nodeid):

@@ -1,0 +1,1 @@
+"""What runs in the engines' own environment. It imports nothing of reshard or of pytest."""

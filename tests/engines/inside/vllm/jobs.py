@@ -1,0 +1,120 @@
+"""Drive vLLM through its own LLM class, in one process."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+from vllm import LLM, SamplingParams
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.models import registry
+
+from tests.engines.inside import strict
+from tests.engines.inside.findings import Findings
+from tests.engines.inside.patching import replaces
+from tests.engines.inside.vllm import batches, layers, paged_attention, recurrent  # noqa: F401  (each patches vLLM)
+
+WARM = [
+    "vllm.v1.worker.cpu_worker",
+    "vllm.v1.worker.cpu.standalone_model_runner",
+    "vllm.v1.engine.core",
+    "vllm.model_executor.models.transformers",
+    "vllm.model_executor.models.deepseek_v2",
+    "vllm.model_executor.models.qwen3_moe",
+    "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors",
+    "vllm.model_executor.layers.quantization.modelopt",
+    "transformers.models.llama.modeling_llama",
+]
+OPTIONS = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "skip_tokenizer_init": True,
+    "max_model_len": 32,
+    "enable_prefix_caching": False,
+    "use_tqdm_on_load": False,
+}
+SERVING = {
+    "language_model_only": True,
+    "max_num_seqs": 1,
+    "max_num_batched_tokens": 64,
+    "kv_cache_memory_bytes": 1 << 27,
+    "disable_log_stats": True,
+    "compilation_config": {"custom_ops": ["none"]},
+    "kernel_config": {"enable_jit_warmup": False},
+}
+SHARED = ("embed_tokens", "lm_head", "shared_head.head")  # a draft model takes these from the main one
+
+registry._run_in_subprocess = lambda function: function()  # a new process would lack the stand-ins
+_create_model = BaseModelLoader.create_model
+
+
+def _watch_next_model(findings: Findings) -> None:
+    @replaces(BaseModelLoader)
+    def create_model(self, *args, **kwargs):
+        model = _create_model(self, *args, **kwargs)
+        layers.stand_in(model)
+        strict.watch(model, findings)
+        return model
+
+
+def _logits(llm: LLM, prompt: list[int], request: LoRARequest | None) -> list[list[float]]:
+    """The logits at every position of one prompt, sent through the engine's own generate."""
+    model = llm.apply_model(lambda model: model)[0]
+    outputs = []
+    model.register_forward_hook(lambda module, args, output: outputs.append(output.clone()))
+    greedy = SamplingParams(max_tokens=1, temperature=0)
+    llm.generate({"prompt_token_ids": prompt}, greedy, lora_request=request, use_tqdm=False)
+    with torch.inference_mode():
+        states = torch.cat(outputs)[: len(prompt)]
+        # With LoRA on, the head takes one row for each request.
+        return [model.compute_logits(row[None])[0].float().tolist() for row in states]
+
+
+def serve(findings: Findings, folder: str, prompt: list[int] | None, options: dict, lora: str | None = None) -> None:
+    _watch_next_model(findings)
+    llm = LLM(folder, **(OPTIONS | SERVING | options))
+    request = None
+    if lora:
+        fused = options.get("enable_mixed_moe_lora_format", False)
+        request = LoRARequest("adapter", 1, lora, is_3d_lora_weight=fused)
+        llm.llm_engine.add_lora(request)
+    findings.loaded = True
+    if prompt:
+        findings.logits = _logits(llm, prompt, request)
+
+
+def _has_mtp(folder: str) -> bool:
+    config = json.loads(Path(folder, "config.json").read_text())
+    text = config.get("text_config", config)
+    return bool(text.get("num_nextn_predict_layers") or text.get("mtp_num_hidden_layers"))
+
+
+def _not_shared(names: list[str]) -> list[str]:
+    return [name for name in names if not any(part in name for part in SHARED)]
+
+
+def load_parts(findings: Findings, folder: str, options: dict) -> None:
+    """Load the model with its tower, and the draft model of `--speculative-config '{"method": "mtp"}'`."""
+    from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+
+    VllmConfig._get_standalone_cpu_model_runner_unsupported_features = lambda self: []  # no runner is made here
+    if _has_mtp(folder):
+        options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}} | options
+    config = EngineArgs(model=folder, **(OPTIONS | options)).create_engine_config()
+    with set_current_vllm_config(config), tempfile.TemporaryDirectory() as scratch:
+        init_worker_distributed_environment(config, 0, f"file://{scratch}/store", 0, "gloo")
+        _watch_next_model(findings)
+        get_model(vllm_config=config)
+        if config.speculative_config:
+            draft = Findings()
+            _watch_next_model(draft)
+            get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
+            findings.model += f" and {draft.model}"
+            findings.unread = [key for key in findings.unread if key in draft.unread]
+            findings.unfilled += _not_shared(draft.unfilled)
+    findings.unread = _not_shared(findings.unread)
+    findings.loaded = True

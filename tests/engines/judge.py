@@ -1,0 +1,129 @@
+"""The judges. Each loads a Hugging Face folder strictly, and compares its logits with transformers' on another."""
+
+import re
+import traceback
+from pathlib import Path
+
+import torch
+
+from reshard import engines
+from tests.engines import reference
+from tests.engines.process import EngineProcess
+from tests.engines.verdict import Verdict
+
+# A right model gives about 1e-6 in fp32.
+TOLERANCES = {"float32": 1e-3, "float16": 4e-2, "bfloat16": 4e-2}
+# vLLM has LoRA in 16 bits only.
+LORA_OPTIONS = {"enable_lora": True, "max_lora_rank": 16, "dtype": "bfloat16"}
+_TOWER = re.compile(r"(^|\.)(visual|vision_\w+|multi_modal_projector|mm_projector|embed_vision|mlp1)\.")
+_MTP = re.compile(r"(^|\.)mtp\.")
+_LAYER = re.compile(r"layers\.(\d+)\.")
+
+
+def _is_mtp(key: str, text: dict) -> bool:
+    if _MTP.search(key):
+        return True
+    layer = _LAYER.search(key)
+    if not layer or not text.get("num_nextn_predict_layers"):
+        return False
+    return int(layer[1]) >= text["num_hidden_layers"]
+
+
+def _served(keys: list[str], folder: Path) -> tuple[str, ...]:
+    """Leave out what an engine that serves text without speculation skips: towers, MTP layers and a tied head."""
+    config = reference.read_config(folder)
+    text = config.get("text_config", config)
+    if text.get("tie_word_embeddings", config.get("tie_word_embeddings")):
+        keys = [key for key in keys if not key.endswith("lm_head.weight")]
+    return tuple(key for key in keys if not _TOWER.search(key) and not _is_mtp(key, text))
+
+
+def _verdict(answer: dict, unread: tuple[str, ...], error: float | None = None, tolerance: float = 0.0) -> Verdict:
+    return Verdict(
+        loaded=answer["loaded"],
+        model=answer["model"],
+        unread=unread,
+        unfilled=tuple(answer["unfilled"]),
+        error=error,
+        tolerance=tolerance,
+        failure=answer["failure"],
+        trace=answer["trace"],
+    )
+
+
+class Engine:
+    """vLLM or SGLang. `name` is its value of --loader."""
+
+    def __init__(self, name: str, process: EngineProcess) -> None:
+        self.name = name
+        self._process = process
+
+    def load(self, folder: Path, **options: object) -> Verdict:
+        answer = self._process.run("serve", folder=folder, prompt=None, options=options)
+        return _verdict(answer, _served(answer["unread"], folder))
+
+    def judge(
+        self,
+        folder: Path,
+        against: Path | torch.Tensor | None = None,
+        lora: Path | None = None,
+        tolerance: float | None = None,
+        **options: object,
+    ) -> Verdict:
+        """`against` is a folder, by default this one, or the logits that are right for `reference.PROMPT`."""
+        adapter = {}
+        if lora:
+            adapter = {"lora": lora}
+            options = LORA_OPTIONS | options
+        answer = self._process.run("serve", folder=folder, prompt=reference.PROMPT, options=options, **adapter)
+        unread = _served(answer["unread"], folder)
+        if answer["logits"] is None:
+            return _verdict(answer, unread)
+        error = reference.error(torch.tensor(answer["logits"]), _wanted(against, folder))
+        return _verdict(answer, unread, error, tolerance or TOLERANCES[options.get("dtype", "float32")])
+
+    def load_parts(self, folder: Path, **options: object) -> Verdict:
+        """Every key must be read, by the model with its tower or by the MTP draft model."""
+        answer = self._process.run("load_parts", folder=folder, options=options)
+        return _verdict(answer, tuple(answer["unread"]))
+
+
+class Transformers:
+    """transformers, in this process, with the methods of an Engine."""
+
+    name = engines.TRANSFORMERS
+
+    def load(self, folder: Path) -> Verdict:
+        return _verdict(*self._load(folder)[1:])
+
+    def judge(
+        self, folder: Path, against: Path | torch.Tensor | None = None, tolerance: float | None = None
+    ) -> Verdict:
+        model, answer, unread = self._load(folder)
+        if model is None:
+            return _verdict(answer, unread)
+        try:
+            logits = reference.forward(model)
+        except Exception as failure:
+            return _verdict(answer | _described(failure), unread)
+        error = reference.error(logits, _wanted(against, folder))
+        return _verdict(answer, unread, error, tolerance or TOLERANCES["float32"])
+
+    def _load(self, folder: Path) -> tuple[torch.nn.Module | None, dict, tuple[str, ...]]:
+        answer = {"loaded": False, "model": "", "unfilled": [], "failure": "", "trace": ""}
+        try:
+            model, report = reference.load(folder)
+        except Exception as failure:
+            return None, answer | _described(failure), ()
+        answer.update(loaded=True, model=type(model).__name__, unfilled=sorted(report["missing_keys"]))
+        return model, answer, _served(sorted(report["unexpected_keys"]), folder)
+
+
+def _described(failure: Exception) -> dict:
+    return {"failure": f"{type(failure).__name__}: {failure}"[:600], "trace": traceback.format_exc()}
+
+
+def _wanted(against: Path | torch.Tensor | None, folder: Path) -> torch.Tensor:
+    if isinstance(against, torch.Tensor):
+        return against
+    return reference.logits(against or folder)
