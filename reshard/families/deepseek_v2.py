@@ -1,6 +1,6 @@
 """DeepSeek-V2: latent attention, dense first layers, shared experts, and softmax routing."""
 
-from reshard.families import fields, names
+from reshard.families import engine_keys, fields, names
 from reshard.families.family import Config, Family, Field, Names
 from reshard.loaders import SWIFT, alike
 
@@ -59,4 +59,5 @@ DEEPSEEK_V2 = Family(
     names={**SHARED_NAMES, **LATENT_NAMES},
     other_names=(names.IN_MEMORY,),
     builds=alike(SWIFT),
+    readings=engine_keys.needed(scoring_func="softmax", moe_layer_freq=1),
 )

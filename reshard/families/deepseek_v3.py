@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from reshard.families import fields, names
+from reshard.families import engine_keys, fields, names
 from reshard.families.deepseek_v2 import LATENT_ATTENTION, LATENT_NAMES, ROUTED_EXPERTS, SHARED_NAMES
 from reshard.families.family import Family, Names
 from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike
@@ -14,6 +14,7 @@ SIGMOID_ROUTING = (
     fields.fixed(scoring="sigmoid", score_bias=True),
     fields.key("mtp_layers", fields.MTP_KEY, "num_mtp_layers", default=1),
 )
+ROUTING_KEYS = engine_keys.needed(scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
 SIGMOID_NAMES: Names = {
     **SHARED_NAMES,
     "router.score_bias": "mlp.gate.e_score_correction_bias",
@@ -43,5 +44,6 @@ DEEPSEEK_V3 = Family(
     names={**SIGMOID_NAMES, **LATENT_NAMES},
     other_names=(names.IN_MEMORY,),
     builds=alike(BRIDGE, SWIFT, SLIME, VERL),
+    readings=ROUTING_KEYS,
 )
 KIMI_K2 = dataclasses.replace(DEEPSEEK_V3, model_type="kimi_k2")

@@ -2,8 +2,9 @@
 
 import dataclasses
 
-from reshard.families import fields
+from reshard.families import engine_keys, fields
 from reshard.families.deepseek_v2 import LATENT_ATTENTION
+from reshard.families.deepseek_v3 import ROUTING_KEYS
 from reshard.families.glm4_moe_lite import GLM4_MOE_LITE, ROUTING
 from reshard.loaders import CORE, SWIFT, Build
 
@@ -34,4 +35,5 @@ DEEPSEEK_V32 = dataclasses.replace(
         "indexer.weighting": "self_attn.indexer.weights_proj.weight",
     },
     builds=(Build(SWIFT), Build(CORE)),
+    readings=(engine_keys.dense_first(absent=3), *ROUTING_KEYS),
 )

@@ -1,9 +1,10 @@
 """DeepSeek-V4: compressed attention, hyper-connections, and first layers that route by token."""
 
 from reshard.blocks.csa import HEAVY, SPARSE
-from reshard.families import fields, names
+from reshard.engines import SGLANG
+from reshard.families import engine_keys, fields, names
 from reshard.families.deepseek_v3 import SIGMOID_ROUTING
-from reshard.families.family import Config, Family, Field, Names, Prefixes
+from reshard.families.family import Config, Family, Field, Names, Prefixes, Reading
 from reshard.families.rope import read_scaling
 from reshard.loaders import BRIDGE, CORE, Build
 from reshard.model import Arch
@@ -27,6 +28,11 @@ def _read_layers(config: Config, known: Config) -> Config:
 def _write_layers(arch: Arch) -> Config:
     mlps = ["hash_moe" if layer < arch.get("moe.hash_layers") else "moe" for layer in range(arch.layers)]
     return {"layer_types": [_KINDS[ratio] for ratio in arch.get("csa.ratios")], "mlp_layer_types": mlps}
+
+
+def _ratios(arch: Arch) -> list[int]:
+    """SGLang's list goes on through the MTP layers, which compress nothing."""
+    return [*arch.get("csa.ratios"), *[0] * arch.mtp_layers]
 
 
 def _read_rope(config: Config, known: Config) -> Config:
@@ -157,5 +163,16 @@ DEEPSEEK_V4 = Family(
             own_settings="moe_router_load_balancing_type=noaux_tc",
         ),
         Build(CORE, hybrid=True),
+    ),
+    readings=(
+        Reading(
+            [SGLANG],
+            holds=lambda config, arch: engine_keys.starts_with(config.get("compress_ratios"), _ratios(arch)),
+            keys=lambda config, arch: {"compress_ratios": _ratios(arch)},
+        ),
+        engine_keys.key("num_hash_layers", lambda arch: arch.get("moe.hash_layers")),
+        engine_keys.key("qk_rope_head_dim", lambda arch: arch.rope_dim, absent=64),
+        *engine_keys.needed(topk_method="noaux_tc"),
+        engine_keys.usual(scoring_func="sqrtsoftplus", attention_bias=False),
     ),
 )

@@ -1,8 +1,9 @@
 """ERNIE 4.5: RoPE on neighbouring pairs, and softmax routing with a score bias."""
 
+from reshard.engines import SGLANG
 from reshard.families import fields, names
 from reshard.families.deepseek_v2 import SHARED_NAMES
-from reshard.families.family import Config, Family, Field, Row
+from reshard.families.family import Config, Family, Field, Reading, Row
 from reshard.loaders import BRIDGE, Build
 from reshard.model import Arch
 
@@ -17,6 +18,12 @@ def _write_sparse(arch: Arch) -> Config:
     first, last = min(arch.moe_layers, default=0), max(arch.moe_layers, default=0)
     step = arch.moe_layers[1] - first if len(arch.moe_layers) > 1 else 1
     return {"moe_layer_start_index": first, "moe_layer_end_index": last, "moe_layer_interval": step}
+
+
+def _counted_from_start(config: Config, arch: Arch) -> bool:
+    """SGLang counts the interval from the start index, and the others from layer 0."""
+    first = config.get("moe_layer_start_index", 1)
+    return not arch.moe_layers or (arch.moe_layers[0] - first) % config.get("moe_layer_interval", 1) == 0
 
 
 ERNIE4_5_MOE = Family(
@@ -43,4 +50,5 @@ ERNIE4_5_MOE = Family(
             own_settings="transformer_layer_spec moe_router_score_function=sigmoid",
         ),
     ),
+    readings=(Reading([SGLANG], _counted_from_start, lambda config, arch: _write_sparse(arch)),),
 )

@@ -77,13 +77,30 @@ class Numbered(NamedTuple):
     why: str  # a clause, for the refusal
 
 
+class Served(NamedTuple):
+    """The names that vLLM and SGLang read, where no spelling serves both them and transformers."""
+
+    names: Names
+    why: str  # a sentence, without its full stop
+
+
+class Reading(NamedTuple):
+    """Something that serving engines take from a config otherwise than transformers does. See engine_keys.py."""
+
+    engines: Sequence[str]  # those that build another model unless it holds
+    holds: Callable[[Config, Arch], bool]  # whether they take the language model's config for this model
+    keys: Callable[[Config, Arch], Config]  # those that make it hold, if any do
+    assumption: str = ""  # a clause for the refusal, where some models have no such keys
+    tower: bool = False  # it goes by vision_config, in place of the language model's config
+
+
 @dataclasses.dataclass(frozen=True)
 class Family:
     model_type: str
     architecture: str
     fields: Sequence[Field]
     names: Names
-    other_names: Sequence[Names] = ()  # read but never written
+    other_names: Sequence[Names] = ()  # reshard reads these too
     prefixes: Sequence[Prefixes] = (Prefixes(),)  # the first is written, and all are read
     tower_names: Sequence[Names] = ()  # likewise
     mtp_names: Names = dataclasses.field(default_factory=dict)  # where an MTP layer's differ
@@ -91,6 +108,11 @@ class Family:
     follows_headers: bool = False  # its releases differ, so the spelling of --like, or of the source, is written
     builds: Sequence[Build] = (USUAL,)  # those that have been judged. The first is written unless --loader is given
     numbered: Numbered | None = None
+    readings: Sequence[Reading] = ()
+    loaded_names: Sequence[Names] = ()  # those of other_names that its loaders read too. No others are written plain
+    # Those that transformers reads in place of `names`, by the config's quant_method, even of plain tensors.
+    names_by_method: Mapping[str, Names] = dataclasses.field(default_factory=dict)
+    served: Served | None = None
 
     @property
     def in_core(self) -> bool:

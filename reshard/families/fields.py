@@ -289,10 +289,6 @@ SPARSE_STEP = Field(
     lambda arch: {"decoder_sparse_step": 1, "mlp_only_layers": sorted({*range(arch.layers)} - {*arch.moe_layers})},
 )
 EVERY_LAYER_SPARSE = derived("moe_layers", lambda known: tuple(range(known["layers"])))
-FULL_LAYERS_LACK_ROPE = derived(
-    "gqa.no_rope",
-    lambda known: tuple(i for i in range(known["layers"]) if known["window"] and i not in known["window_layers"]),
-)
 CLASSIFIER, TOKEN_CLASSIFIER = "ForSequenceClassification", "ForTokenClassification"
 HEAD_BIAS = "token_classification_bias"
 MTP_KEY = "num_nextn_predict_layers"

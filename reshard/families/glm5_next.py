@@ -2,15 +2,17 @@
 
 import dataclasses
 
-from reshard.families import fields, towers
+from reshard.engines import SGLANG
+from reshard.families import engine_keys, fields, towers
 from reshard.families.deepseek_v4 import STREAM_NAMES, STREAMS
 from reshard.families.deepseek_v32 import DEEPSEEK_V32, INDEXER
-from reshard.families.family import Config, Field, Prefixes
+from reshard.families.family import Config, Field, Prefixes, Reading
 from reshard.families.glm4_moe_lite import ROUTING
 from reshard.families.glm_moe_dsa import SHARED_INDEXERS
 from reshard.families.multimodal import Multimodal
 from reshard.families.qwen2_5_vl import patch_shape
 from reshard.loaders import BRIDGE, CORE, Build
+from reshard.model import Arch
 from reshard.vision import Shapes
 
 _LINEAR = fields.keys(
@@ -30,8 +32,25 @@ _NESTED = {
 def _nested(config: Config, known: Config) -> Config:
     """The release's keys outrank transformers' own."""
     given = config.get("linear_attn_config") or {}
+    fields.ignored("kda_layers", "full_attn_layers").read(given, known)
     keys = (fields.key(field, name, default=known[field]) for field, name in _NESTED.items())
     return {field: value for key in keys for field, value in key.read(given, known).items()}
+
+
+def _layer_lists(arch: Arch) -> Config:
+    linear = list(arch.get("kda.layers"))
+    return {"kda_layers": linear, "full_attn_layers": [layer for layer in range(arch.layers) if layer not in linear]}
+
+
+def _nested_holds(config: Config, arch: Arch) -> bool:
+    """SGLang goes by layer_types only if the config has no linear_attn_config."""
+    given = config.get("linear_attn_config")
+    return given is None or given == _nested_keys(config, arch)["linear_attn_config"]
+
+
+def _nested_keys(config: Config, arch: Arch) -> Config:
+    sizes = {name: arch.get(field) for field, name in _NESTED.items()}
+    return {"linear_attn_config": {**(config.get("linear_attn_config") or {}), **sizes, **_layer_lists(arch)}}
 
 
 def _tower(config: Config, vision: Config, width: int) -> Shapes:
@@ -83,6 +102,7 @@ _TEXT = dataclasses.replace(
         *_LINEAR,
         Field(_nested, lambda arch: {}),
         *STREAMS,
+        fields.ignored("mhc", "mla_use_nope", "index_kpool_compress"),  # the tensors prove them
         *ROUTING,
         fields.sparse_layers(lambda i, _: i >= 3),
         fields.key("routed_scale", "routed_scaling_factor", default=2.5),
@@ -101,6 +121,13 @@ _TEXT = dataclasses.replace(
     other_names=(
         *DEEPSEEK_V32.other_names,
         {f"kda.{x}": f"self_attn.forget_gate.{_KDA[x]}.weight" for x in ("decay_down", "decay_up")},
+    ),
+    readings=(
+        engine_keys.dense_first(absent=3, engines=[SGLANG]),
+        Reading([SGLANG], _nested_holds, _nested_keys),
+        *engine_keys.needed(mhc=True, mla_use_nope=True, index_kpool_compress=True),
+        *engine_keys.needed(scoring_func="sigmoid", topk_method="noaux_tc"),
+        engine_keys.usual(moe_router_dtype="float32"),
     ),
 )
 

@@ -1,8 +1,10 @@
 """gpt-oss: attention sinks, biases everywhere, and experts stored transposed with gate and up interleaved."""
 
-from reshard.families import fields, names
-from reshard.families.family import Family, Field
+from reshard.engines import VLLM
+from reshard.families import engine_keys, fields, names
+from reshard.families.family import Config, Family, Field
 from reshard.loaders import BRIDGE, SWIFT, VERL, alike
+from reshard.model import Arch
 
 _YARN = {
     "rope_type": "yarn",
@@ -12,6 +14,11 @@ _YARN = {
     "truncate": False,
     "original_max_position_embeddings": 4096,
 }
+
+
+def _even_layers_slide(config: Config, arch: Arch) -> bool:
+    return config.get("sliding_window", 128) is None or arch.window_layers == tuple(range(0, arch.layers, 2))
+
 
 GPT_OSS = Family(
     "gpt_oss",
@@ -36,4 +43,5 @@ GPT_OSS = Family(
         **names.fused_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj", transposed=True, interleaved=True),
     },
     builds=alike(BRIDGE, SWIFT, VERL),
+    readings=(engine_keys.fixed([VLLM], _even_layers_slide, "gives the sliding window to the even layers"),),
 )

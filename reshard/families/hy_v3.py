@@ -1,6 +1,6 @@
 """Hunyuan 3: Qwen3's attention, with DeepSeek-V3's experts and MTP under other names."""
 
-from reshard.families import fields, names
+from reshard.families import engine_keys, fields, names
 from reshard.families.deepseek_v3 import SIGMOID_NAMES
 from reshard.families.family import Family
 from reshard.loaders import BRIDGE, SWIFT, VERL, Build, alike
@@ -19,7 +19,7 @@ HY_V3 = Family(
         fields.sparse_layers(lambda i, _: i > 0),
         fields.fixed(qk_norm=True, scoring="sigmoid", score_bias=True),
         *fields.assumed(qk_norm=True, route_norm=True, moe_router_use_sigmoid=True, moe_router_enable_expert_bias=True),
-        fields.ignored("first_k_dense_replace", "enable_moe_fp32_combine"),
+        fields.ignored("first_k_dense_replace", "enable_moe_fp32_combine", "expert_hidden_dim"),
     ),
     names={
         **names.MOE,
@@ -34,4 +34,9 @@ HY_V3 = Family(
         {"mtp.norm": "shared_head.norm.weight"},
     ),
     builds=(Build(BRIDGE, saved_as="BridgeGPTModelConfig moe_router_num_groups=None"), *alike(SWIFT, VERL)),
+    readings=(
+        engine_keys.dense_first(),
+        engine_keys.key("expert_hidden_dim", lambda arch: arch.expert_ffn),
+        *engine_keys.needed(qk_norm=True, route_norm=True),
+    ),
 )

@@ -1,6 +1,7 @@
 """Llama 4: one expert a token beside a shared one, layers without RoPE, and a tower that is kept whole."""
 
-from reshard.families import fields, names, towers
+from reshard.engines import SGLANG
+from reshard.families import engine_keys, fields, names, towers
 from reshard.families.family import Config, Family, Field, Prefixes
 from reshard.families.multimodal import Multimodal
 from reshard.loaders import CORE, SWIFT, Build
@@ -50,6 +51,7 @@ def _tower(config: Config, vision: Config, width: int) -> Shapes:
     yield from towers.weight("multi_modal_projector", "linear_1", width, out)
 
 
+_BY_EXPERT = names.mlp("experts", "feed_forward.experts.{}")
 _TEXT = Family(
     "llama4_text",
     "Llama4ForCausalLM",
@@ -80,7 +82,18 @@ _TEXT = Family(
         **names.fused_experts("feed_forward.experts.gate_up_proj", "feed_forward.experts.down_proj", transposed=True),
         "router": "feed_forward.router.weight",
     },
-    other_names=(names.mlp("experts", "feed_forward.experts.{}"),),
+    other_names=(_BY_EXPERT,),
+    names_by_method={"compressed-tensors": _BY_EXPERT},
+    readings=(
+        engine_keys.interval(
+            "interleave_moe_layer_step", lambda arch: arch.moe_layers, "experts", engine_keys.BOTH, absent=1
+        ),
+        engine_keys.fixed(
+            [SGLANG],
+            lambda config, arch: list(arch.get("gqa.no_rope")) == engine_keys.every(4, arch),
+            "leaves RoPE out of every fourth layer",
+        ),
+    ),
 )
 
 LLAMA4 = Multimodal(

@@ -1,6 +1,6 @@
 """MiMo-V2-Flash: sliding layers with sinks and twice the KV heads, and values narrower than keys."""
 
-from reshard.families import fields, names
+from reshard.families import engine_keys, fields, names
 from reshard.families.deepseek_v2 import ROUTED_EXPERTS
 from reshard.families.family import Config, Family, Field
 from reshard.loaders import BRIDGE, Build
@@ -13,6 +13,30 @@ def _window_size(config: Config, known: Config) -> Config:
     given = config.get("sliding_window_size") is not None and known["window"]
     return {"window": fields.count(config, "sliding_window_size") + 1} if given else {}
 
+
+def _fraction(config: Config, known: Config) -> Config:
+    """The engines read this key, and transformers only the one in rope_parameters."""
+    if config.get("partial_rotary_factor") == known["rope_fraction"]:
+        return {}
+    return fields.only("partial_rotary_factor", 0.334).read(config, known)
+
+
+# The engines read only the release's keys, and transformers has other names for most of them.
+_READINGS = (
+    engine_keys.marks("hybrid_layer_pattern", "window_layers"),
+    engine_keys.marks("moe_layer_freq", "moe_layers"),
+    engine_keys.key("layernorm_epsilon", lambda arch: arch.norm_eps),
+    engine_keys.key("rope_theta", lambda arch: arch.rope_theta),
+    engine_keys.key("swa_rope_theta", lambda arch: arch.get("sliding.theta")),
+    engine_keys.key("partial_rotary_factor", lambda arch: arch.rope_fraction),
+    engine_keys.key("swa_num_attention_heads", lambda arch: arch.heads),
+    engine_keys.key("swa_num_key_value_heads", lambda arch: 2 * arch.kv_heads),
+    engine_keys.key("swa_head_dim", lambda arch: arch.head_dim),
+    engine_keys.key("swa_v_head_dim", lambda arch: arch.get("gqa.value_dim")),
+    engine_keys.exactly(lambda config, arch: {"sliding_window_size": arch.window - 1} if arch.window else {}),
+    *engine_keys.needed(scoring_func="sigmoid", topk_method="noaux_tc", add_swa_attention_sink_bias=True),
+    engine_keys.usual(add_full_attention_sink_bias=False, attention_bias=False),
+)
 
 MIMO_V2_FLASH = Family(
     "mimo_v2_flash",
@@ -31,7 +55,8 @@ MIMO_V2_FLASH = Family(
         fields.sparse_layers(lambda i, config: (config.get("moe_layer_freq") or range(i + 1))[i]),
         fields.derived("sliding.sliding_kv_heads", lambda known: 2 * known["kv_heads"]),
         fields.fixed(scoring="sigmoid", score_bias=True, sliding__sliding_sinks=True, sliding__spare_token=True),
-        *fields.assumed(scoring_func="sigmoid", topk_method="noaux_tc", partial_rotary_factor=0.334),
+        *fields.assumed(scoring_func="sigmoid", topk_method="noaux_tc"),
+        Field(_fraction, lambda arch: {}),
         *fields.assumed(add_swa_attention_sink_bias=True, add_full_attention_sink_bias=False, n_shared_experts=None),
         # The tensors prove most of these, and the lists above outrank the rest.
         fields.ignored("swa_num_attention_heads", "swa_num_key_value_heads", "swa_head_dim", "swa_v_head_dim"),
@@ -45,4 +70,5 @@ MIMO_V2_FLASH = Family(
     other_names=(names.IN_MEMORY, {"attn.sinks": "self_attn.sinks"}),
     other_mtp=r"model\.mtp\.",
     builds=(Build(BRIDGE, saved_as="MiMoV2FlashModelProvider", own_settings="transformer_layer_spec"),),
+    readings=_READINGS,
 )

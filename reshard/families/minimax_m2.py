@@ -1,6 +1,6 @@
 """MiniMax-M2 to 2.7: Mixtral's experts with sigmoid routing, and norms over all heads."""
 
-from reshard.families import fields, names
+from reshard.families import engine_keys, fields, names
 from reshard.families.family import Config, Family, Field
 from reshard.families.mixtral import MIXTRAL
 from reshard.loaders import BRIDGE, SWIFT, Build
@@ -12,6 +12,9 @@ def _rotary_dim(config: Config, known: Config) -> Config:
     stated = "partial_rotary_factor" in given or "partial_rotary_factor" in config
     return {} if stated else {"rope_fraction": turned / known["head_dim"]}
 
+
+ROTARY_DIM = engine_keys.key("rotary_dim", lambda arch: int(arch.head_dim * arch.rope_fraction))
+ROUTING_AND_NORMS = engine_keys.needed(scoring_func="sigmoid", use_routing_bias=True, use_qk_norm=True)
 
 MINIMAX_M2 = Family(
     "minimax_m2",
@@ -34,4 +37,5 @@ MINIMAX_M2 = Family(
         Build(BRIDGE, style="cut norms", saved_as="minimax_m2_layer_spec", own_settings="transformer_layer_spec"),
         Build(SWIFT),
     ),
+    readings=(ROTARY_DIM, *ROUTING_AND_NORMS, engine_keys.usual(qk_norm_type="per_layer", num_mtp_modules=0)),
 )

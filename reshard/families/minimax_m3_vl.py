@@ -2,11 +2,13 @@
 
 import dataclasses
 
-from reshard.families import fields, names, towers
+from reshard.engines import SGLANG
+from reshard.families import engine_keys, fields, names, towers
 from reshard.families.family import Config, Field, Prefixes
-from reshard.families.minimax_m2 import MINIMAX_M2
+from reshard.families.minimax_m2 import MINIMAX_M2, ROTARY_DIM, ROUTING_AND_NORMS
 from reshard.families.multimodal import Multimodal
 from reshard.loaders import BRIDGE, Build
+from reshard.model import Arch
 from reshard.vision import Shapes
 
 _INDEXER = {  # each field's key, its key in the release's sparse_attention_config, and its default
@@ -17,6 +19,9 @@ _INDEXER = {  # each field's key, its key in the release's sparse_attention_conf
     "local_blocks": ("index_local_blocks", "sparse_local_block", 1),
 }
 
+_BY_LAYER = ("sparse_attention_freq", "sparse_disable_index_value")
+_USUAL_SPARSE = {"use_sparse_attention": True, "sparse_init_block": 0, "sparse_score_type": "max"}
+
 
 def _sparse(config: Config) -> Config:
     return config.get("sparse_attention_config") or {}
@@ -25,6 +30,29 @@ def _sparse(config: Config) -> Config:
 def _indexer(field: str, name: str, release: str, default: int) -> Field:
     key = fields.key(f"lightning.{field}", name, default=default)
     return key._replace(read=lambda c, known: key.read({name: _sparse(c).get(release, c.get(name))}, known))
+
+
+def _sparse_keys(config: Config, arch: Arch) -> Config:
+    sizes = {release: arch.get(f"lightning.{field}") for field, (_, release, _) in _INDEXER.items()}
+    layers = dict.fromkeys(_BY_LAYER, engine_keys.marked(arch, "lightning.layers"))
+    return {"sparse_attention_config": {**_USUAL_SPARSE, **_sparse(config), **sizes, **layers}}
+
+
+def _other_sparse_keys(config: Config, known: Config) -> Config:
+    """transformers reads none of these, or lets layer_types outrank them."""
+    return fields.ignored(*_BY_LAYER, *_USUAL_SPARSE).read(_sparse(config), known)
+
+
+def _tower_keys(vision: Config, arch: Arch) -> Config:
+    """SGLang's tower has no defaults for these. Those that the config has are kept."""
+    compression = {name: vision.get(name, 2) for name in ("spatial_merge_size", "temporal_patch_size")}
+    usual = {
+        "img_token_compression_config": {"image_token_compression_method": "patch_merge", **compression},
+        "position_embedding_type": "rope",
+        "rope_mode": "3d",
+        "vision_segment_max_frames": 4,
+    }
+    return {name: vision.get(name, value) for name, value in usual.items()}
 
 
 def _tower(config: Config, vision: Config, width: int) -> Shapes:
@@ -65,6 +93,9 @@ _TEXT = dataclasses.replace(
         *(_indexer(field, *keys) for field, keys in _INDEXER.items()),
         Field(lambda *_: {"activation": "clamped_glu"}, lambda _: {"hidden_act": "silu"}),  # hidden_act is unused
         fields.only("swiglu_alpha", 1.702),
+        Field(_other_sparse_keys, lambda arch: {}),
+        fields.ignored("moe_layer_freq", "n_shared_experts", "scoring_func", "use_routing_bias"),
+        fields.ignored("use_qk_norm", "qk_norm_type", "use_gemma_norm"),
         fields.fixed(qk_norm=True, norm__zero_centered=True, scoring="sigmoid", score_bias=True),
     ),
     names={
@@ -82,6 +113,16 @@ _TEXT = dataclasses.replace(
         },
     ),
     other_mtp=r"(.+\.)?mtp\.",
+    readings=(
+        ROTARY_DIM,
+        *ROUTING_AND_NORMS,
+        *engine_keys.needed(qk_norm_type="per_head", use_gemma_norm=True, hidden_act="swigluoai"),
+        engine_keys.marks("moe_layer_freq", "moe_layers", [SGLANG]),
+        engine_keys.exactly(_sparse_keys),
+        engine_keys.exactly(_tower_keys)._replace(tower=True),
+        # SGLang's shared expert is this many experts wide. It stops at any other width.
+        engine_keys.key("n_shared_experts", lambda arch: max(arch.shared_ffn // arch.expert_ffn, 1)),
+    ),
 )
 _OWN = (
     "transformer_layer_spec index_head_dim index_n_heads lightning_indexer_layers"  # the tensors prove the last three
@@ -94,7 +135,8 @@ MINIMAX_M3_VL = Multimodal(
     language=lambda _: _TEXT,
     tower=(
         fields.for_images(num_attention_heads=16, hidden_act="gelu", layer_norm_eps=1e-5, rope_parameters=None),
-        fields.ignored("image_size"),
+        fields.ignored("image_size", "img_token_compression_config", "position_embedding_type"),
+        fields.ignored("rope_mode", "vision_segment_max_frames"),
     ),
     joint=(towers.whole(_tower), fields.ignored("merged_hidden_size")),
     prefixes=(Prefixes("language_model.model.", "language_model."), Prefixes("model.language_model.", "", "model.")),

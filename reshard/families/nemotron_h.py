@@ -2,7 +2,7 @@
 
 import math
 
-from reshard.families import fields, names
+from reshard.families import engine_keys, fields, names
 from reshard.families.deepseek_v2 import ROUTED_EXPERTS
 from reshard.families.family import Config, Family, Field, Fused, Names, Prefixes
 from reshard.loaders import BRIDGE, CORE, SWIFT, Build
@@ -127,4 +127,11 @@ NEMOTRON_H = Family(
         for body in ("backbone.", "model.")
     ),
     builds=tuple(Build(loader, hybrid=True) for loader in (BRIDGE, CORE, SWIFT)),
+    readings=(
+        engine_keys.key("n_shared_experts", lambda arch: 1, absent=1),  # they multiply the shared expert's width by it
+        engine_keys.usual(
+            mlp_hidden_act="relu2", mamba_hidden_act="silu", use_conv_bias=True, use_bias=False, mlp_bias=False
+        ),
+        engine_keys.usual(chunk_size=128, mamba_ssm_cache_dtype="float32"),
+    ),
 )

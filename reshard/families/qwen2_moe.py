@@ -1,6 +1,6 @@
 """Qwen2-MoE: Qwen2 with experts, and a shared expert that has a gate of its own."""
 
-from reshard.families import fields, names
+from reshard.families import engine_keys, fields, names
 from reshard.families.family import Family
 from reshard.loaders import SWIFT, alike
 
@@ -32,4 +32,5 @@ QWEN2_MOE = Family(
     },
     other_names=(names.IN_MEMORY,),
     builds=alike(SWIFT),
+    readings=(engine_keys.EVERY_LAYER_SPARSE,),
 )

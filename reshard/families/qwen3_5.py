@@ -2,13 +2,14 @@
 
 import dataclasses
 
-from reshard.families import fields, names
-from reshard.families.family import Family, Field, Prefixes
+from reshard.families import engine_keys, fields, names
+from reshard.families.family import Config, Family, Field, Prefixes
 from reshard.families.multimodal import Multimodal
 from reshard.families.qwen2_5_vl import mrope, tower_settings
-from reshard.families.qwen3_next import DELTANET, QWEN3_NEXT, linear_layers
+from reshard.families.qwen3_next import DELTANET, FULL_INTERVAL, QWEN3_NEXT, linear_layers
 from reshard.families.qwen3_vl import tower
 from reshard.loaders import BRIDGE, CORE, SWIFT, Build
+from reshard.model import Arch
 
 _MTP = {"mtp": "mtp.", "mtp_layer": "mtp.layers.{mtp}."}
 _COMMON = (
@@ -36,6 +37,17 @@ def _builds(saved_as: str) -> tuple[Build, ...]:
     return bridge, Build(CORE, tower="qwen_vit"), Build(SWIFT)
 
 
+def _interleaved(config: Config, arch: Arch) -> Config:
+    """transformers interleaves an image's axes in this family whatever the config says. The engines must be told."""
+    name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    rope = config.get(name) or {}
+    if "mrope_section" not in rope:
+        return {}
+    return {name: {**rope, "mrope_interleaved": True}}
+
+
+INTERLEAVED_MROPE = engine_keys.exactly(_interleaved)
+
 QWEN3_5_TEXT = Family(
     "qwen3_5_text",
     "Qwen3_5ForCausalLM",
@@ -43,6 +55,11 @@ QWEN3_5_TEXT = Family(
     names=_NAMES,
     prefixes=(Prefixes(**_MTP), Prefixes("model.language_model.", **_MTP)),
     follows_headers=True,
+    readings=(
+        FULL_INTERVAL,
+        engine_keys.usual(attn_output_gate=True, output_gate_type="swish", mamba_ssm_dtype="float32"),
+        INTERLEAVED_MROPE,
+    ),
     builds=_builds("Qwen35HybridModelConfig num_experts=None"),
 )
 QWEN3_5_MOE_TEXT = dataclasses.replace(
@@ -58,6 +75,7 @@ QWEN3_5_MOE_TEXT = dataclasses.replace(
     names={**_NAMES, **names.IN_MEMORY},
     mtp_names=names.ONE_BY_ONE,
     other_names=(names.IN_MEMORY, names.ONE_BY_ONE),
+    loaded_names=(names.IN_MEMORY, names.ONE_BY_ONE),
     builds=_builds("Qwen35HybridModelConfig"),
 )
 

@@ -1,9 +1,11 @@
 """Qwen3-Next: Qwen2-MoE's experts, with a gated DeltaNet in most layers and gated attention in the rest."""
 
-from reshard.families import fields, names
+from reshard.engines import SGLANG
+from reshard.families import engine_keys, fields, names
 from reshard.families.family import Family, Field, Prefixes
 from reshard.families.qwen2_moe import QWEN2_MOE, QWEN_EXPERTS
 from reshard.loaders import BRIDGE, SWIFT, VERL, Build, alike
+from reshard.model import Arch
 
 DELTANET = (
     *fields.attention_bias(),
@@ -22,6 +24,12 @@ def linear_layers(rest: str = "full_attention") -> Field:
         "deltanet.layers", "linear_attention", lambda i, c: (i + 1) % c.get("full_attention_interval", 4), rest
     )
 
+
+def _full_layers(arch: Arch) -> list[int]:
+    return [layer for layer in range(arch.layers) if layer not in arch.get("deltanet.layers")]
+
+
+FULL_INTERVAL = engine_keys.interval("full_attention_interval", _full_layers, "full attention", [SGLANG])
 
 QWEN3_NEXT = Family(
     "qwen3_next",
@@ -56,4 +64,5 @@ QWEN3_NEXT = Family(
     prefixes=(Prefixes(mtp="mtp.", mtp_layer="mtp.layers.{mtp}."),),
     follows_headers=True,
     builds=(Build(BRIDGE), *alike(SWIFT, VERL)),
+    readings=(FULL_INTERVAL, engine_keys.EVERY_LAYER_SPARSE),
 )

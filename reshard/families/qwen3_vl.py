@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from reshard.families import fields, names
-from reshard.families.family import Config, Family, Field, Numbered
+from reshard.families import engine_keys, fields, names
+from reshard.families.family import Config, Family, Field, Numbered, Served
 from reshard.families.multimodal import Multimodal
 from reshard.families.qwen2_5_vl import PREFIXES, linear, mrope, patch_shape, tower_settings, tower_sizes
 from reshard.families.qwen2_moe import QWEN_EXPERTS
@@ -47,6 +47,8 @@ _DEEPSTACK = Numbered(
 )
 _DENSE = dataclasses.replace(QWEN3, fields=(*_COMMON, fields.heads(kv_heads=32, head_dim=128)), numbered=_DEEPSTACK)
 
+_SQUARE = "An expert's matrix is square, and transformers 5 would misread it transposed, as serving engines need it"
+
 
 def _sparse(config: Config) -> Family:
     """The release stores the fused experts transposed, which is all that vLLM and SGLang load. Either way is read.
@@ -60,7 +62,14 @@ def _sparse(config: Config) -> Family:
         names.fused_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj", t) for t in (not square, square)
     )
     own = (*_COMMON, fields.heads(kv_heads=16), *QWEN_EXPERTS, fields.fixed(normalise_top_k=True))
-    return dataclasses.replace(_DENSE, fields=own, names={**names.MOE, **written}, other_names=(other, names.MOE))
+    return dataclasses.replace(
+        _DENSE,
+        fields=own,
+        names={**names.MOE, **written},
+        other_names=(other, names.MOE),
+        readings=(engine_keys.EVERY_LAYER_SPARSE,),
+        served=Served(other, _SQUARE) if square else None,
+    )
 
 
 QWEN3_VL = Multimodal(

@@ -3,11 +3,11 @@
 import dataclasses
 import math
 
-from reshard.families import fields
+from reshard.families import engine_keys, fields
 from reshard.families.family import Config, Field, Names, Parts
 from reshard.families.qwen2_5_vl import mrope
-from reshard.families.qwen3_5 import EXPERTS, QWEN3_5, QWEN3_5_MOE_TEXT
-from reshard.families.qwen3_next import DELTANET, linear_layers
+from reshard.families.qwen3_5 import EXPERTS, INTERLEAVED_MROPE, QWEN3_5, QWEN3_5_MOE_TEXT
+from reshard.families.qwen3_next import DELTANET, FULL_INTERVAL, linear_layers
 from reshard.loaders import BRIDGE, SWIFT, Build
 from reshard.model import Arch
 
@@ -96,6 +96,8 @@ _TEXT = dataclasses.replace(
     },
     other_names=(*QWEN3_5_MOE_TEXT.other_names, {"ngram.table": "ple.ple_embedding.ngram_embedding.weight"}),
     other_mtp=r"mtp\.",
+    # Here SGLang goes by layer_types too, so layers that no interval describes do no harm.
+    readings=(FULL_INTERVAL._replace(engines=()), engine_keys.usual(mamba_ssm_dtype="float32"), INTERLEAVED_MROPE),
 )
 _OWN = "ple_embedding_sharding=tp ple_freeze_ngram_embeddings ple_unigram_vocab_size qsa_force_sparse qwen4_mrope"
 

@@ -54,7 +54,6 @@ _HEEDED_BY = {
     "deepseek_v4": "compress_rate_csa compress_rate_hca rope_parameters",
     "ernie4_5_moe": "num_experts num_experts_per_tok",
     "hy_v3": "num_local_experts",
-    "minimax_m3_vl": "moe_layer_freq",
     "nemotron_h": "mamba_conv_bias mamba_dt_limit",
 }
 

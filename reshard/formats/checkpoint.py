@@ -76,6 +76,12 @@ class Description(NamedTuple):
     formats: Limit | None = None
     dtypes: Limit | None = None
     gaps: tuple[Gap, ...] = ()  # whatever the target
+    saved_arch: Arch | None = None  # before any edit, where the source is a Hugging Face checkpoint
+
+    @property
+    def is_as_saved(self) -> bool:
+        """Whether this is the architecture of the user's own Hugging Face checkpoint."""
+        return self.saved_arch == self.arch
 
     @property
     def family_name(self) -> str | None:

@@ -50,7 +50,8 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     if checkpoint.encodings and not reading.like:
         own = own.vouched_by(side_files)
     paths = {blob.path for blob in itertools.chain(stored().values(), mtp.values())}
-    checkpoint.model = checkpoint.model._replace(side_files=own.without_unsorted([*paths, INDEX, BIN_INDEX]))
+    own = own.without_unsorted([*paths, INDEX, BIN_INDEX])
+    checkpoint.model = checkpoint.model._replace(side_files=own, saved_arch=checkpoint.model.arch)
     checkpoint.files, checkpoint.warnings = files, list(checkpoint.model.warnings)
     older = {path for path in files if BIN_SHARD.fullmatch(path)}
     if older & paths and older - paths:  # beside safetensors, they are only a copy

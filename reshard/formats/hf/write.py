@@ -1,5 +1,6 @@
 """Lay out a Hugging Face checkpoint."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -9,9 +10,9 @@ from reshard.containers import safetensors
 from reshard.containers.documents import json_bytes
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
-from reshard.families.family import Fused
 from reshard.formats.checkpoint import Description
-from reshard.formats.hf import quantisation
+from reshard.formats.hf import quantisation, spelling
+from reshard.formats.hf.engine_config import for_engines
 from reshard.formats.hf.entries import Entry, entries
 from reshard.formats.hf.files import INDEX, SINGLE
 from reshard.formats.side_files import CONFIG
@@ -35,7 +36,12 @@ class _Item(NamedTuple):
 def write(contents: Contents, writing: WriteOptions) -> Target:
     if writing.layout != Layout():
         raise InputError("A Hugging Face checkpoint has no parallel layout. Leave out --tp, --pp, --ep and the like.")
-    warnings = _caveats(contents.model)
+    _require_rope_described(contents.model)
+    described = for_engines(contents.model, writing.loader)
+    family = spelling.as_loaded(contents.model, contents.encodings, writing.loader)
+    model = contents.model._replace(family=family, config=described.config)
+    spelling.require_loaded(model, contents.encodings, writing.loader)
+    contents = dataclasses.replace(contents, model=model)
     shards: list[list[_Item]] = [[]]
     size = 0
     for items in _weights(contents):
@@ -46,16 +52,16 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
         shards[-1] += items
         size += added
     names = [f"model-{i:05d}-of-{len(shards):05d}.safetensors" for i in range(1, len(shards) + 1)]
-    small_files = contents.model.side_files.with_config(contents.model.config)
+    small_files = model.side_files.with_config(model.config)
     entry_files = {CONFIG: bytes(small_files.pop(CONFIG))}
     if len(shards) == 1:
         names = [SINGLE]
     else:
         entry_files = {INDEX: json_bytes(_index(names, shards))} | entry_files
     files = [_file(name, shard) for name, shard in zip(names, shards, strict=True)]
-    origin = contents.model.origin
-    gaps = [*origin.gaps, *lost_settings("transformers", origin.unmapped)]
-    return Target(files, small_files, entry_files, warnings=warnings, gaps=gaps)
+    gaps = [*model.origin.gaps, *lost_settings("transformers", model.origin.unmapped)]
+    misloads = described.misloads + spelling.misloads(model, contents.encodings)
+    return Target(files, small_files, entry_files, warnings=described.warnings, gaps=gaps, misloads=misloads)
 
 
 def _weights(contents: Contents) -> Iterator[list[_Item]]:
@@ -95,20 +101,10 @@ def _index(names: list[str], shards: list[list[_Item]]) -> dict[str, Any]:
     return {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
 
 
-def _caveats(model: Description) -> list[str]:
-    """What the target cannot say of the model: warnings, or a refusal."""
+def _require_rope_described(model: Description) -> None:
     family, arch = model.family, model.arch
     if arch.layers and family.read(model.config).rope_fraction != arch.rope_fraction:
         raise InputError(
             f"The checkpoint was saved with rotary_percent {arch.rope_fraction}, but transformers' {family.model_type} "
             "rotates the whole head, whatever partial_rotary_factor says. Use --to megatron or --to megatron-legacy."
         )
-    notes = []
-    written = family.names.get("experts.down")
-    transposed = isinstance(written, Fused) and written._replace(transposed=True)
-    if written != transposed and any(names.get("experts.down") == transposed for names in family.other_names):
-        notes.append(
-            "An expert's matrix is square, so the experts were written as transformers 5 holds them. transformers 4, "
-            "vLLM and SGLang expect them transposed, and will not load them."
-        )
-    return notes
