@@ -6,7 +6,7 @@ The fixtures `vllm` and `sglang` are judges, and `engine` is each of them in tur
     engine.judge(folder, against=twin)          the same, and its logits against transformers' on `twin`
     engine.judge(folder, dtype="bfloat16")      other keywords are the engine's own arguments
     vllm.judge(base, lora=peft, against=merged) an adapter, served without merging
-    vllm.load_parts(folder)                     a strict load of the vision tower and the MTP draft model too
+    engine.load_parts(folder)                   a strict load of the vision tower and the MTP draft model too
 
 Each gives a `verdict.Verdict`. Write `assert verdict.outcome == MATCHES, verdict`, which prints what went wrong.
 For a quantised folder, `against` is its `--dtype fp32` conversion. The fixture `wide` makes twins whose widths the

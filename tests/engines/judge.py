@@ -10,6 +10,7 @@ from reshard import engines
 from tests.engines import reference
 from tests.engines.process import EngineProcess
 from tests.engines.verdict import Verdict
+from tests.support import weights
 
 # A right model gives about 1e-6 in fp32.
 TOLERANCES = {"float32": 1e-3, "float16": 4e-2, "bfloat16": 4e-2}
@@ -27,6 +28,12 @@ def _is_mtp(key: str, text: dict) -> bool:
     if not layer or not text.get("num_nextn_predict_layers"):
         return False
     return int(layer[1]) >= text["num_hidden_layers"]
+
+
+def has_mtp(folder: Path) -> bool:
+    config = reference.read_config(folder)
+    text = config.get("text_config", config)
+    return any(_is_mtp(key, text) for key in weights.load(folder))
 
 
 def _served(keys: list[str], folder: Path) -> tuple[str, ...]:
@@ -84,7 +91,7 @@ class Engine:
 
     def load_parts(self, folder: Path, **options: object) -> Verdict:
         """Every key must be read, by the model with its tower or by the MTP draft model."""
-        answer = self._process.run("load_parts", folder=folder, options=options)
+        answer = self._process.run("load_parts", folder=folder, mtp=has_mtp(folder), options=options)
         return _verdict(answer, tuple(answer["unread"]))
 
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from tests.frontier import peers
-from tests.support import tiny, weights
+from tests.support import tiny, tiny_vision, weights
 
 WIDTHS = {
     "vocab_size": 320,
@@ -60,17 +60,24 @@ def _narrow_config(family: str) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
         if family in tiny.FAMILIES:
             return weights.config(tiny.save(Path(scratch), family))
+        if family in tiny_vision.FAMILIES:
+            return weights.config(tiny_vision.save(Path(scratch), family))
+        if family == "qwen3_5_text":
+            return _narrow_config("qwen3_5")["text_config"] | {"tie_word_embeddings": False}
         return weights.config(peers.unpack(FRONTIER[family], Path(scratch)) / "hf")
 
 
 def widened(config: dict) -> dict:
     text = config.get("text_config", config)
+    narrow_head = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
     text.update({key: width for key, width in WIDTHS.items() if text.get(key)})
     if "kv_lora_rank" in text:
         text["num_key_value_heads"] = text["num_attention_heads"]
     rope = text.get("rope_parameters") or {}
     if "mrope_section" in rope:
-        rope["mrope_section"] = [8, 4, 4]
+        sections = [size * WIDTHS["head_dim"] // narrow_head for size in rope["mrope_section"]]
+        sections[0] += sum(rope["mrope_section"]) * WIDTHS["head_dim"] // narrow_head - sum(sections)
+        rope["mrope_section"] = sections
     if "out_hidden_size" in config.get("vision_config", {}):
         config["vision_config"]["out_hidden_size"] = WIDTHS["hidden_size"]
     return config
@@ -96,6 +103,11 @@ def save_random(folder: Path, config: dict) -> Path:
     return folder
 
 
+def _mtp_projection(norm: torch.Tensor) -> torch.Tensor:
+    width = len(norm)
+    return (torch.randn(width, 2 * width) * width**-0.5).to(norm.dtype)
+
+
 def _add_mtp_layer(folder: Path, layers: int) -> None:
     """Add an MTP layer under DeepSeek-V3's names, which GLM-4.5 shares. It has the last layer's tensors, flipped."""
     last = f"model.layers.{layers - 1}."
@@ -106,10 +118,26 @@ def _add_mtp_layer(folder: Path, layers: int) -> None:
         norm = tensors["model.norm.weight"]
         for shift, name in enumerate(["enorm", "hnorm", "shared_head.norm"], 1):
             added[f"{name}.weight"] = norm.roll(shift)
-        added["eh_proj.weight"] = (torch.randn(len(norm), 2 * len(norm)) * len(norm) ** -0.5).to(norm.dtype)
+        added["eh_proj.weight"] = _mtp_projection(norm)
         added["embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
         added["shared_head.head.weight"] = tensors["lm_head.weight"].clone()
         tensors.update({new + name: tensor for name, tensor in added.items()})
+
+    weights.edit(folder, add)
+
+
+def _add_qwen_mtp_layer(folder: Path, layers: int) -> None:
+    """The same under the names of Qwen3-Next and Qwen3.5, whose last layer has full attention."""
+
+    def add(tensors: dict) -> None:
+        stem = "model.language_model." if "model.language_model.norm.weight" in tensors else "model."
+        last = f"{stem}layers.{layers - 1}."
+        for key in [key for key in tensors if key.startswith(last)]:
+            tensors["mtp.layers.0." + key.removeprefix(last)] = tensors[key].flip(0)
+        norm = tensors[f"{stem}norm.weight"]
+        for shift, name in enumerate(["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"], 1):
+            tensors[f"mtp.{name}.weight"] = norm.roll(shift)
+        tensors["mtp.fc.weight"] = _mtp_projection(norm)
 
     weights.edit(folder, add)
 
@@ -123,4 +151,6 @@ def save(folder: Path, family: str, **changes: object) -> Path:
     save_random(folder, config)
     if text.get("num_nextn_predict_layers"):
         _add_mtp_layer(folder, text["num_hidden_layers"])
+    if text.get("mtp_num_hidden_layers"):
+        _add_qwen_mtp_layer(folder, text["num_hidden_layers"])
     return folder

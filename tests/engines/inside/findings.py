@@ -2,13 +2,26 @@
 
 from dataclasses import dataclass, field
 
+SHARED = ("embed_tokens", "lm_head", "shared_head.head")  # a draft model takes these from the main one
+
 
 @dataclass
 class Findings:
     loaded: bool = False
     model: str = ""
+    read: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
     unfilled: list[str] = field(default_factory=list)
     logits: list[list[float]] | None = None
     failure: str = ""
     trace: str = ""
+
+    def add_draft(self, draft: "Findings") -> None:
+        """A key is unread only if neither model reads it."""
+        self.model += f" and {draft.model}"
+        self.unread = _not_shared([key for key in self.unread if key not in draft.read])
+        self.unfilled += _not_shared(draft.unfilled)
+
+
+def _not_shared(names: list[str]) -> list[str]:
+    return [name for name in names if not any(part in name for part in SHARED)]

@@ -22,6 +22,7 @@ PATIENCE = 600  # seconds, after which a job is taken to hang
 
 def _run(jobs: ModuleType, request: dict) -> None:
     signal.alarm(PATIENCE)
+    gc.disable()  # the fork is short-lived
     findings = Findings()
     try:
         getattr(jobs, request["job"])(findings, **request["arguments"])

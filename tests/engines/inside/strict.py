@@ -93,6 +93,7 @@ def watch(model: torch.nn.Module, findings: Findings) -> None:
         reads = _Reads()
         with reads, mock.patch.object(ThreadPoolExecutor, "submit", _in_this_thread):
             loaded = load(reads.tagged(weights), *args, **kwargs)
+        findings.read = [key for key in reads.offered if key in reads.read]
         findings.unread = [key for key in reads.offered if key not in reads.read]
         findings.unfilled = _unmark(model, defaults)
         return loaded

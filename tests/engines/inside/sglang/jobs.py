@@ -1,7 +1,9 @@
 """Drive SGLang's ModelRunner as its own one-batch benchmark does, with no server."""
 
 from sglang.benchmark import model_batch
-from sglang.srt.model_loader import loader
+from sglang.srt.configs.device_config import DeviceConfig
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.model_loader import get_model, loader
 from sglang.srt.server_args import PortArgs, ServerArgs
 
 from tests.engines.inside import strict
@@ -28,14 +30,13 @@ OPTIONS = {
 }
 
 model_batch.get_tokenizer = lambda *_, **__: None
+_initialize = loader._initialize_model
 
 
 def _watch_next_model(findings: Findings) -> None:
-    initialize = loader._initialize_model
-
     @replaces(loader)
     def _initialize_model(*args, **kwargs):
-        model = initialize(*args, **kwargs)
+        model = _initialize(*args, **kwargs)
         layers.stand_in(model)
         strict.watch(model, findings)
         return model
@@ -50,11 +51,27 @@ def _logits(runner, prompt: list[int]) -> list[list[float]]:
     return model_batch.extend(requests, runner)[1].float().tolist()
 
 
-def serve(findings: Findings, folder: str, prompt: list[int] | None, options: dict) -> None:
+def _start(findings: Findings, folder: str, options: dict):
     _watch_next_model(findings)
     arguments = ServerArgs(model_path=folder, **(OPTIONS | options))
     arguments.resolve_once()
-    runner = model_batch._load_rank_model(arguments, PortArgs.init_new(arguments), 0, 0, False)[0].torch_runner
+    return model_batch._load_rank_model(arguments, PortArgs.init_new(arguments), 0, 0, False)[0].torch_runner
+
+
+def load_parts(findings: Findings, folder: str, mtp: bool, options: dict) -> None:
+    """Load the model, which always has its tower, and the draft model of `--speculative-algorithm NEXTN`."""
+    runner = _start(findings, folder, options)
+    if mtp:
+        draft = Findings()
+        _watch_next_model(draft)
+        config = ModelConfig.from_server_args(runner.server_args, is_draft_model=True, speculative_algorithm="EAGLE")
+        get_model(model_config=config, load_config=runner.load_config, device_config=DeviceConfig("cpu"))
+        findings.add_draft(draft)
+    findings.loaded = True
+
+
+def serve(findings: Findings, folder: str, prompt: list[int] | None, options: dict) -> None:
+    runner = _start(findings, folder, options)
     findings.loaded = True
     if prompt:
         findings.logits = _logits(runner, prompt)

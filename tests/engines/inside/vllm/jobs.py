@@ -1,8 +1,6 @@
 """Drive vLLM through its own LLM class, in one process."""
 
-import json
 import tempfile
-from pathlib import Path
 
 import torch
 from vllm import LLM, SamplingParams
@@ -12,6 +10,7 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.models import registry
+from vllm.v1.engine.core import EngineCore
 
 from tests.engines.inside import strict
 from tests.engines.inside.findings import Findings
@@ -19,9 +18,11 @@ from tests.engines.inside.patching import replaces
 from tests.engines.inside.vllm import batches, layers, paged_attention, recurrent  # noqa: F401  (each patches vLLM)
 
 WARM = [
+    "vllm.entrypoints.common.cli_args",
+    "vllm.distributed.elastic_ep.elastic_execute",
+    "vllm.model_executor.models.qwen3_5",
     "vllm.v1.worker.cpu_worker",
     "vllm.v1.worker.cpu.standalone_model_runner",
-    "vllm.v1.engine.core",
     "vllm.model_executor.models.transformers",
     "vllm.model_executor.models.deepseek_v2",
     "vllm.model_executor.models.qwen3_moe",
@@ -41,14 +42,14 @@ SERVING = {
     "language_model_only": True,
     "max_num_seqs": 1,
     "max_num_batched_tokens": 64,
-    "kv_cache_memory_bytes": 1 << 27,
+    "kv_cache_memory_bytes": 1 << 25,
     "disable_log_stats": True,
     "compilation_config": {"custom_ops": ["none"]},
     "kernel_config": {"enable_jit_warmup": False},
 }
-SHARED = ("embed_tokens", "lm_head", "shared_head.head")  # a draft model takes these from the main one
 
 registry._run_in_subprocess = lambda function: function()  # a new process would lack the stand-ins
+EngineCore.shutdown = lambda self: None  # it is slow, and the job's process ends anyway
 _create_model = BaseModelLoader.create_model
 
 
@@ -87,22 +88,12 @@ def serve(findings: Findings, folder: str, prompt: list[int] | None, options: di
         findings.logits = _logits(llm, prompt, request)
 
 
-def _has_mtp(folder: str) -> bool:
-    config = json.loads(Path(folder, "config.json").read_text())
-    text = config.get("text_config", config)
-    return bool(text.get("num_nextn_predict_layers") or text.get("mtp_num_hidden_layers"))
-
-
-def _not_shared(names: list[str]) -> list[str]:
-    return [name for name in names if not any(part in name for part in SHARED)]
-
-
-def load_parts(findings: Findings, folder: str, options: dict) -> None:
+def load_parts(findings: Findings, folder: str, mtp: bool, options: dict) -> None:
     """Load the model with its tower, and the draft model of `--speculative-config '{"method": "mtp"}'`."""
     from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
     VllmConfig._get_standalone_cpu_model_runner_unsupported_features = lambda self: []  # no runner is made here
-    if _has_mtp(folder):
+    if mtp:
         options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}} | options
     config = EngineArgs(model=folder, **(OPTIONS | options)).create_engine_config()
     with set_current_vllm_config(config), tempfile.TemporaryDirectory() as scratch:
@@ -113,8 +104,5 @@ def load_parts(findings: Findings, folder: str, options: dict) -> None:
             draft = Findings()
             _watch_next_model(draft)
             get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
-            findings.model += f" and {draft.model}"
-            findings.unread = [key for key in findings.unread if key in draft.unread]
-            findings.unfilled += _not_shared(draft.unfilled)
-    findings.unread = _not_shared(findings.unread)
+            findings.add_draft(draft)
     findings.loaded = True
