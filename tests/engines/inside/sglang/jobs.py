@@ -64,7 +64,7 @@ def load_parts(findings: Findings, folder: str, mtp: bool, options: dict) -> Non
     if mtp:
         draft = Findings()
         _watch_next_model(draft)
-        config = ModelConfig.from_server_args(runner.server_args, is_draft_model=True, speculative_algorithm="EAGLE")
+        config = ModelConfig.from_server_args(runner.server_args, is_draft_model=True)
         get_model(model_config=config, load_config=runner.load_config, device_config=DeviceConfig("cpu"))
         findings.add_draft(draft)
     findings.loaded = True
