@@ -3,13 +3,12 @@
 import dataclasses
 
 from reshard.families import engine_keys, fields, names
-from reshard.families.family import Config, Family, Field, Prefixes
+from reshard.families.family import Family, Field, Prefixes
 from reshard.families.multimodal import Multimodal
 from reshard.families.qwen2_5_vl import mrope, tower_settings
 from reshard.families.qwen3_next import DELTANET, FULL_INTERVAL, QWEN3_NEXT, linear_layers
-from reshard.families.qwen3_vl import tower
+from reshard.families.qwen3_vl import INTERLEAVED_MROPE, tower
 from reshard.loaders import BRIDGE, CORE, SWIFT, Build
-from reshard.model import Arch
 
 _MTP = {"mtp": "mtp.", "mtp_layer": "mtp.layers.{mtp}."}
 _COMMON = (
@@ -36,17 +35,6 @@ def _builds(saved_as: str) -> tuple[Build, ...]:
     bridge = Build(BRIDGE, hybrid=True, tower="qwen_vit", saved_as=saved_as, own_settings="hybrid_stack_spec")
     return bridge, Build(CORE, tower="qwen_vit"), Build(SWIFT)
 
-
-def _interleaved(config: Config, arch: Arch) -> Config:
-    """transformers interleaves an image's axes in this family whatever the config says. The engines must be told."""
-    name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    rope = config.get(name) or {}
-    if "mrope_section" not in rope:
-        return {}
-    return {name: {**rope, "mrope_interleaved": True}}
-
-
-INTERLEAVED_MROPE = engine_keys.exactly(_interleaved)
 
 QWEN3_5_TEXT = Family(
     "qwen3_5_text",

@@ -8,6 +8,7 @@ from reshard.families.multimodal import Multimodal
 from reshard.families.qwen2_5_vl import PREFIXES, linear, mrope, patch_shape, tower_settings, tower_sizes
 from reshard.families.qwen2_moe import QWEN_EXPERTS
 from reshard.families.qwen3 import QWEN3
+from reshard.model import Arch
 from reshard.vision import Shapes, WholeTower
 
 
@@ -34,6 +35,16 @@ def _shapes(config: Config, deep: int) -> Shapes:
         yield from linear(f"{merger}.linear_fc2", out, merged)
 
 
+def _interleaved(config: Config, arch: Arch) -> Config:
+    """transformers interleaves an image's axes in these families whatever the config says. The engines must be told."""
+    name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    rope = config.get(name) or {}
+    if "mrope_section" not in rope:
+        return {}
+    return {name: {**rope, "mrope_interleaved": True}}
+
+
+INTERLEAVED_MROPE = engine_keys.exactly(_interleaved)
 _COMMON = (
     *fields.sizes(max_positions=128000),
     fields.rope(theta=500000.0, whole_head=True),
@@ -45,7 +56,12 @@ _DEEPSTACK = Numbered(
     lambda arch: len(arch.image_settings.get("deepstack_visual_indexes") or ()),
     "the tower's deepstack features are added to the first layers by their numbers",
 )
-_DENSE = dataclasses.replace(QWEN3, fields=(*_COMMON, fields.heads(kv_heads=32, head_dim=128)), numbered=_DEEPSTACK)
+_DENSE = dataclasses.replace(
+    QWEN3,
+    fields=(*_COMMON, fields.heads(kv_heads=32, head_dim=128)),
+    numbered=_DEEPSTACK,
+    readings=(INTERLEAVED_MROPE,),
+)
 
 _SQUARE = "An expert's matrix is square, and transformers 5 would misread it transposed, as serving engines need it"
 
@@ -67,7 +83,7 @@ def _sparse(config: Config) -> Family:
         fields=own,
         names={**names.MOE, **written},
         other_names=(other, names.MOE),
-        readings=(engine_keys.EVERY_LAYER_SPARSE,),
+        readings=(INTERLEAVED_MROPE, engine_keys.EVERY_LAYER_SPARSE, *engine_keys.needed(norm_topk_prob=True)),
         served=Served(other, _SQUARE) if square else None,
     )
 

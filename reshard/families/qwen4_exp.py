@@ -6,8 +6,9 @@ import math
 from reshard.families import engine_keys, fields
 from reshard.families.family import Config, Field, Names, Parts
 from reshard.families.qwen2_5_vl import mrope
-from reshard.families.qwen3_5 import EXPERTS, INTERLEAVED_MROPE, QWEN3_5, QWEN3_5_MOE_TEXT
+from reshard.families.qwen3_5 import EXPERTS, QWEN3_5, QWEN3_5_MOE_TEXT
 from reshard.families.qwen3_next import DELTANET, FULL_INTERVAL, linear_layers
+from reshard.families.qwen3_vl import INTERLEAVED_MROPE
 from reshard.loaders import BRIDGE, SWIFT, Build
 from reshard.model import Arch
 

@@ -84,6 +84,11 @@ class Description(NamedTuple):
         return self.saved_arch == self.arch
 
     @property
+    def is_copy(self) -> bool:
+        """Whether its config is that checkpoint's too."""
+        return self.is_as_saved and self.config == self.side_files.config()
+
+    @property
     def family_name(self) -> str | None:
         return self.family.model_type or None
 

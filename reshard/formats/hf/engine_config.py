@@ -19,11 +19,9 @@ def for_engines(model: Description, loader: str | None) -> EngineConfig:
     """The config to write. A copy of the user's own stays as it is, unless --loader names a serving engine."""
     if not (model.family.readings and model.arch.layers):
         return EngineConfig(model.config, [], [])
-    original = model.side_files.config()
-    config, failing = _mended(model, is_new=original is None)
+    config, failing = _mended(model, is_new=model.side_files.config() is None)
     misloads = [_misload(model, reading, engine) for reading in failing for engine in reading.engines]
-    is_copy = model.is_as_saved and model.config == original
-    if not is_copy or loader in (VLLM, SGLANG):
+    if not model.is_copy or loader in (VLLM, SGLANG):
         return EngineConfig(config, [], misloads)
     warnings = []
     stale = _changed_keys(model.config, config)

@@ -8,10 +8,11 @@ import dataclasses
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from reshard.encodings import modelopt
 from reshard.encodings.base import method
 from reshard.engines import ENGINES, SGLANG, TRANSFORMERS, VLLM, Misload
 from reshard.errors import InputError, some
-from reshard.families.family import Family, Names
+from reshard.families.family import Family, Fused, Names
 from reshard.families.registry import family_of
 from reshard.formats.checkpoint import Description
 from reshard.formats.describe import with_config
@@ -62,8 +63,11 @@ def misloads(model: Description, encoded: Collection[str]) -> list[Misload]:
     """Where the family's loaders read different spellings, those that do not read the one written."""
     if not (model.family_name and model.arch.moe_layers):
         return []
+    decoder, _ = _stacks(model, encoded, TRANSFORMERS)
+    if decoder.quantised_experts:
+        return _of_quantised_experts(model, decoder)
     usual = family_of(model.config)
-    if not usual.served or _has_quantised_experts(model, encoded, mtp=False):
+    if not usual.served:
         return []
     if all(model.family.names[name] == key for name, key in usual.served.names.items()):
         return [Misload(TRANSFORMERS, True, f"{usual.served.why}. Give --loader transformers.")]
@@ -72,6 +76,20 @@ def misloads(model: Description, encoded: Collection[str]) -> list[Misload]:
         "load it. For those, give --loader vllm or --loader sglang."
     )
     return [Misload(VLLM, False, sentence), Misload(SGLANG, False, sentence)]
+
+
+def _of_quantised_experts(model: Description, decoder: _Stack) -> list[Misload]:
+    """Serving engines read them one by one in every family, and transformers only in some."""
+    key = decoder.written[f"{_EXPERTS}down"]
+    if isinstance(key, Fused) or any(names.get(f"{_EXPERTS}down") == key for names in decoder.read):
+        return []
+    if modelopt.algorithm(model.config):  # transformers reads none of its forms, and the quantiser says so
+        return []
+    sentence = (
+        f"transformers does not read these quantised experts of {model.family_name}, and would fill them at random. "
+        "For it, give --dtype fp8 --keep-plain experts, or --dtype bf16."
+    )
+    return [Misload(TRANSFORMERS, not model.is_copy, sentence)]
 
 
 def _stacks(model: Description, encoded: Collection[str], loader: str | None) -> tuple[_Stack, _Stack]:
