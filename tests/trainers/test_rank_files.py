@@ -222,3 +222,16 @@ def test_verls_lora_needs_its_alpha_and_can_be_given_apart(tmp_path):
     settings.write_text(json.dumps({"r": 4}))
     with pytest.raises(reshard.InputError, match="but not its alpha"):
         reshard.inspect(save.root / "base", adapter=save.source)
+
+
+@pytest.mark.parametrize("given", ["verl", "verl/global_step_7"])
+def test_verls_lora_is_found_from_its_run_or_its_step(given, tmp_path):
+    save = saves.unpack("verl_fsdp2_qwen3_lora", tmp_path)
+    earlier = save.root / "verl/global_step_3/actor"  # the tracker decides, so this is never read
+    earlier.mkdir(parents=True)
+    (earlier / "model_world_size_1_rank_0.pt").touch()
+    out = exported(save.root / "base", adapter=save.root / given)
+    torch.testing.assert_close(weights.load(out), weights.load(save.twin), rtol=0, atol=1e-5)
+    (save.root / "verl/latest_checkpointed_iteration.txt").write_text("8")
+    with pytest.raises(reshard.InputError, match=r"names '8', but .* has no weights of that step"):
+        reshard.inspect(save.root / "base", adapter=save.root / "verl")

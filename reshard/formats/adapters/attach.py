@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from reshard.containers import dcp
 from reshard.errors import InputError
 from reshard.formats.adapters import inline, megatron, peft
 from reshard.formats.adapters.tokenizer import with_tokenizer
@@ -9,8 +10,9 @@ from reshard.formats.adapters.weights import AdapterWeights
 from reshard.formats.checkpoint import Checkpoint, Overlay
 from reshard.formats.describe import as_classifier, with_config, with_text_keys
 from reshard.formats.downloads import check_download
+from reshard.formats.folders import Files, enter, subfolders
 from reshard.formats.left_behind import LINKED, beyond_the_model, settle
-from reshard.formats.megatron.folder import TRACKER
+from reshard.formats.megatron.folder import ITERATION_FOLDER, TRACKER
 from reshard.formats.other_weights import OTHER_SAVE
 from reshard.formats.stored import LORA_A, LORA_B
 from reshard.formats.trainers.ranks import VERL_RANK
@@ -32,15 +34,34 @@ def attach(base: Checkpoint, store: Store) -> Checkpoint:
     files = store.files()
     if not files:
         raise InputError(f"The adapter {store.url} does not exist or is empty. Check the path.")
+    store, files = _entered(store, files)
     warnings = base.warnings + check_download(store, files)
     if peft.CONFIG in files:
         reader: Reader = peft.open_folder(store, files)
-    elif any(map(VERL_RANK.fullmatch, files)):
+    elif _has_rank_files(files):
         reader = inline.from_ranks(store, files)
     else:
         reader = megatron.MegatronAdapter(store, files)
     warnings += check_download(reader.store, reader.store.files()) if TRACKER in files else []
     return attached(dataclasses.replace(base, warnings=warnings), reader)
+
+
+def _has_rank_files(files: Files) -> bool:
+    return any(map(VERL_RANK.fullmatch, files))
+
+
+def _holds_weights(files: Files) -> bool:
+    return peft.CONFIG in files or dcp.INDEX in files or _has_rank_files(files)
+
+
+def _entered(store: Store, files: Files) -> tuple[Store, Files]:
+    """Go down from a run's or a step's folder, as for a source."""
+    if TRACKER in files and any(map(ITERATION_FOLDER.fullmatch, subfolders(files))):
+        return store, files  # Megatron's run, whose reader also needs what lies beside the iteration
+    found = enter(store, files, None, _holds_weights)
+    if found is None:
+        return store, files
+    return found.store, found.files
 
 
 def attached(base: Checkpoint, reader: Reader) -> Checkpoint:

@@ -8,7 +8,7 @@ from typing import Any
 
 from reshard.containers import dcp, unpickle
 from reshard.containers.documents import json_object, yaml_document
-from reshard.errors import InputError, StorageError, some
+from reshard.errors import InputError, StorageError
 from reshard.formats.adapters.tokenizer import taken
 from reshard.formats.adapters.weights import AdapterWeights, refuse_variant, require_alpha
 from reshard.formats.checkpoint import Description
@@ -50,7 +50,7 @@ class MegatronAdapter:
         else:
             run, above = store.child(".."), _above(store)
         if dcp.INDEX not in files:
-            raise InputError(f"{store.url} has no adapter_config.json or {dcp.INDEX}. {_instead(files)}")
+            raise InputError(f"{store.url} has no adapter_config.json or {dcp.INDEX}. Give a PEFT or Megatron adapter.")
         self.store, self.files = store, files | {f"../{path}": info for path, info in above.items()}
         self.side_files = taken(
             SideFiles.among(run, above)
@@ -149,9 +149,3 @@ def _above(iteration: Store) -> dict[str, FileInfo]:
         if ITERATION_FOLDER.fullmatch(iteration.url.rpartition("/")[2]) and iteration.child("..").get(_ARGS):
             return iteration.child("..").files()
     return {}
-
-
-def _instead(files: dict[str, FileInfo]) -> str:
-    marks = ("/adapter_config.json", f"/{dcp.INDEX}")
-    inside = sorted({path.rpartition("/")[0] for path in files if path.endswith(marks)})
-    return f"Give one of its folders: {some(inside)}." if inside else "Give a PEFT or Megatron adapter."

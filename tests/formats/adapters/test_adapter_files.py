@@ -162,7 +162,8 @@ def test_its_settings_must_be_json(folder):
 
 def test_a_trainers_folder_names_the_adapters_in_it(folder):
     shutil.copytree(folder / "peft", folder / "run/checkpoint-5")
-    with pytest.raises(reshard.InputError, match="Give one of its folders: 'checkpoint-5'"):
+    shutil.copytree(folder / "peft", folder / "run/checkpoint-9")
+    with pytest.raises(reshard.InputError, match=r"'checkpoint-9'.*'checkpoint-5'. Give one of those folders"):
         merged(folder, "run")
 
 
