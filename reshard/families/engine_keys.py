@@ -42,7 +42,12 @@ def _constant(name: str, value: Any) -> Reading:
 
 def usual(**values: Any) -> Reading:
     """Keys of the family's releases that the engines read and can do without. Only a new config is given them."""
-    return Reading((), holds=lambda config, arch: True, keys=lambda config, arch: values)
+    return usually(lambda arch: values)
+
+
+def usually(keys: Callable[[Arch], Config]) -> Reading:
+    """As `usual`, for keys that depend on the model."""
+    return Reading((), holds=lambda config, arch: True, keys=lambda config, arch: keys(arch))
 
 
 def marks(name: str, field: str, engines: Sequence[str] = BOTH) -> Reading:

@@ -42,5 +42,8 @@ GLM4_MOE_LITE = Family(
         Build(BRIDGE, saved_as="MLAModelProvider rope_type=yarn rotary_scaling_factor=1.0 moe_router_num_groups=1"),
         *alike(SWIFT, SLIME, VERL),
     ),
-    readings=(engine_keys.dense_first(), engine_keys.usual(scoring_func="sigmoid", topk_method="noaux_tc")),
+    readings=(
+        engine_keys.dense_first(),
+        engine_keys.usual(scoring_func="sigmoid", topk_method="noaux_tc", rope_interleave=True),
+    ),
 )

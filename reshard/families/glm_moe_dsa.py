@@ -52,6 +52,7 @@ GLM_MOE_DSA = dataclasses.replace(
     readings=(
         *DEEPSEEK_V32.readings,
         Reading([VLLM], _periods_hold, _periods),
+        engine_keys.usually(lambda arch: {"index_share_for_mtp_iteration": True} if arch.get("dsa.shared") else {}),
         engine_keys.usual(moe_router_dtype="float32", rope_interleave=True),
     ),
 )

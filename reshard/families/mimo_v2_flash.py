@@ -4,6 +4,7 @@ from reshard.families import engine_keys, fields, names
 from reshard.families.deepseek_v2 import ROUTED_EXPERTS
 from reshard.families.family import Config, Family, Field
 from reshard.loaders import BRIDGE, Build
+from reshard.model import Arch
 
 _ROPE = {"partial_rotary_factor": 0.334}
 
@@ -21,6 +22,15 @@ def _fraction(config: Config, known: Config) -> Config:
     return fields.only("partial_rotary_factor", 0.334).read(config, known)
 
 
+def _plain_rope(config: Config, arch: Arch) -> Config:
+    """SGLang stops at rope_parameters by kind of layer, unless a type beside them says that RoPE is not scaled."""
+    given = config.get("rope_parameters")
+    if not given:
+        return {}
+    by_kind = {name: value for name, value in given.items() if name != "rope_type"}
+    return {"rope_parameters": by_kind if arch.rope_scaling else {**by_kind, "rope_type": "default"}}
+
+
 # The engines read only the release's keys, and transformers has other names for most of them.
 _READINGS = (
     engine_keys.marks("hybrid_layer_pattern", "window_layers"),
@@ -34,7 +44,9 @@ _READINGS = (
     engine_keys.key("swa_head_dim", lambda arch: arch.head_dim),
     engine_keys.key("swa_v_head_dim", lambda arch: arch.get("gqa.value_dim")),
     engine_keys.exactly(lambda config, arch: {"sliding_window_size": arch.window - 1} if arch.window else {}),
+    engine_keys.exactly(_plain_rope),
     *engine_keys.needed(scoring_func="sigmoid", topk_method="noaux_tc", add_swa_attention_sink_bias=True),
+    engine_keys.usually(lambda arch: {"attention_chunk_size": arch.window - 1} if arch.window else {}),
     engine_keys.usual(add_full_attention_sink_bias=False, attention_bias=False),
 )
 
@@ -57,6 +69,9 @@ MIMO_V2_FLASH = Family(
         fields.fixed(scoring="sigmoid", score_bias=True, sliding__sliding_sinks=True, sliding__spare_token=True),
         *fields.assumed(scoring_func="sigmoid", topk_method="noaux_tc"),
         Field(_fraction, lambda arch: {}),
+        Field(
+            lambda c, known: fields.ignored("rope_type").read(c.get("rope_parameters") or {}, known), lambda arch: {}
+        ),
         *fields.assumed(add_swa_attention_sink_bias=True, add_full_attention_sink_bias=False, n_shared_experts=None),
         # The tensors prove most of these, and the lists above outrank the rest.
         fields.ignored("swa_num_attention_heads", "swa_num_key_value_heads", "swa_head_dim", "swa_v_head_dim"),

@@ -58,7 +58,7 @@ def test_each_kept_layer_computes_what_it_did(name, tmp_path):
     done = 0
     for number, kept in enumerate(cuts):
         try:
-            reshard.convert(source, tmp_path / str(number), "hf", layers=kept, verify="none")
+            reshard.convert(source, tmp_path / str(number), "hf", layers=kept, verify="none", loader="transformers")
         except InputError as error:
             assert "--layers" in str(error)
             continue

@@ -25,7 +25,7 @@ def test_a_cut_computes_what_those_layers_of_the_model_do(family, through, tmp_p
     source, kept = tiny.save(tmp_path / "hf", family, num_hidden_layers=6, **PATTERNS[family]), [0, 1, 3, 5]
     reshard.convert(source, tmp_path / "in", through)
     result = reshard.convert(tmp_path / "in", tmp_path / "cut", "megatron", layers="0-1,3,5", pp=2)
-    reshard.convert(tmp_path / "cut", tmp_path / "out", "hf")
+    reshard.convert(tmp_path / "cut", tmp_path / "out", "hf", loader="transformers")
     weights.assert_same(tmp_path / "out", cut(weights.load(source), kept))
     assert result.dropped["layers that --layers leaves out"] == 2
     model = peers.model(source)
@@ -41,7 +41,7 @@ def test_every_newer_family_is_cut_or_refused(name, tmp_path):
     count = reshard.inspect(source).layers
     for number, kept in enumerate([[0, count - 1], [count - 1], list(range(count))]):
         try:
-            reshard.convert(source, tmp_path / str(number), "hf", layers=kept)
+            reshard.convert(source, tmp_path / str(number), "hf", layers=kept, loader="transformers")
         except InputError as error:
             assert "--layers" in str(error)
             continue
@@ -57,7 +57,7 @@ def test_every_newer_family_is_cut_or_refused(name, tmp_path):
 )
 def test_a_cut_with_one_kind_of_layer(family, layers, tmp_path):
     reshard.convert(source := tiny.save(tmp_path / "hf", family), tmp_path / "cut", "megatron", layers=layers)
-    reshard.convert(tmp_path / "cut", tmp_path / "out", "hf")
+    reshard.convert(tmp_path / "cut", tmp_path / "out", "hf", loader="transformers")
     weights.assert_same(peers.model(tmp_path / "out").state_dict(), cut(peers.model(source).state_dict(), layers))
 
 

@@ -27,8 +27,9 @@ def test_like_follows_the_layer_that_is_kept(name, layer, tmp_path):
     folder = forms.unpack(name, tmp_path)
     like = {"dtype": "like", "like": folder / "quantised"}
     reshard.convert(folder / "bf16", tmp_path / "whole", "hf", **like)
-    reshard.convert(folder / "bf16", tmp_path / "out", "hf", layers=[layer], **like)
-    reshard.convert(folder / "quantised", tmp_path / "wanted", "hf", layers=[layer])
+    kept = {"layers": [layer], "loader": "sglang" if "gpt_oss" in name else None}  # vLLM cannot start it at layer 1
+    reshard.convert(folder / "bf16", tmp_path / "out", "hf", **kept, **like)
+    reshard.convert(folder / "quantised", tmp_path / "wanted", "hf", **kept)
     weights.assert_same(tmp_path / "out", cut(weights.load(tmp_path / "whole"), [layer]))
     if (name, layer) not in (("ct_int4", 0), ("int4_kimi", 0)):  # nothing there is quantised
         assert declared(tmp_path / "out") == declared(tmp_path / "wanted")
