@@ -89,7 +89,10 @@ def test_a_verifier_compiles_nothing_as_it_starts_and_its_image_is_pinned():
     assert (name, verifier["initialization_commands"][0].split()[-1]) == ("reshard:gpu", registry)
     [tested] = load("cluster.yaml")["head_setup_commands"]  # scripts/check-install runs this one
     assert load("cluster.yaml")["worker_setup_commands"] == [tested]
-    assert verifier["worker_setup_commands"] == [tested.replace(" /tmp/reshard ", " '/tmp/reshard[verify]' ")]
+    ours, megatron = verifier["worker_setup_commands"]
+    assert ours == tested.replace(" /tmp/reshard ", " '/tmp/reshard[verify]' ")
+    for name in ("deploy/Dockerfile", "scripts/install-oracles"):  # the release that the tests run
+        assert megatron.split()[-1] in (ROOT / name).read_text()
     installs = re.findall(r"pip install [^&\n]*", (ROOT / "deploy/Dockerfile").read_text().replace("\\\n", ""))
     assert all("constraints.txt" in line or "==" in line for line in installs)
     assert "ninja==" in installs[-2]

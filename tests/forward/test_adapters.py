@@ -131,7 +131,9 @@ def test_an_adapter_that_brings_a_classifiers_head(run, tmp_path):
     adapter, _ = save_peft(tmp_path / "peft", base, {Q: 2}, task_type="SEQ_CLS", modules_to_save=["score"])
     head = {"base_model.model.score.weight": torch.randn(3, 24, generator=torch.Generator().manual_seed(2))}
     save_file(load_file(adapter / "adapter_model.safetensors") | head, adapter / "adapter_model.safetensors")
-    result = run(open_side(base, adapter=adapter), convert(base, tmp_path / "out", tp=2, adapter=adapter))
+    result = run(
+        open_side(base, adapter=adapter), convert(base, tmp_path / "out", tp=2, adapter=adapter, accept=["num_labels"])
+    )
     assert located(result) is None
     assert len(result["whole_model"]["last_token"]["target"]) == 3
 

@@ -73,13 +73,13 @@ def test_a_planted_fault_is_located(fault, layer, module, root, run):
     assert (located(result), result["mismatch_count"]) == ((layer, module, None), 1)
 
 
-def test_the_bits_that_a_shifted_norm_loses_are_noise_and_no_more(root, run, tmp_path):
+def test_a_shifted_norm_loses_no_bits_and_a_wrong_one_fails(root, run, tmp_path):
     name = "model.layers.1.linear_attn.norm.weight"
     source = edit(root / "hf", lambda tensors: tensors[name].copy_(torch.linspace(0.03, 0.4, 7)))
-    target = convert(source, tmp_path / "out")
+    target = convert(source, tmp_path / "out", loader="megatron")
     result = run(source, target)
     assert located(result) is None
-    assert max(row["error"] for row in result["modules"]) > 1e-4
+    assert max(row["error"] for row in result["modules"]) < 1e-5
     edit(source, lambda tensors: tensors[name].mul_(1.05))
     assert located(run(source, target, whole=False)) == (1, "linear_attention", None)
 
@@ -87,5 +87,7 @@ def test_the_bits_that_a_shifted_norm_loses_are_noise_and_no_more(root, run, tmp
 def test_a_release_that_is_too_old_is_refused_with_nothing_written(root, group, monkeypatch, tmp_path):
     monkeypatch.setattr(_forward, "LocalGroup", lambda device: contextlib.nullcontext(group))
     with pytest.raises(InputError, match=r"0\.16\.1 is too old to run gated attention on more TP .* Install 0\.17"):
-        reshard.convert(root / "hf", tmp_path / "out", "megatron", tp=4, verify="forward", executor="local")
+        reshard.convert(
+            root / "hf", tmp_path / "out", "megatron", loader="megatron", tp=4, verify="forward", executor="local"
+        )
     assert not (tmp_path / "out").exists()

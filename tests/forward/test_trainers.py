@@ -28,7 +28,7 @@ def test_a_value_heads_bias_is_checked(run, tmp_path):
     case = saves.field("critic_value_head", tmp_path)
     out = convert(case / "ckpt", tmp_path / "out", "hf", like=case / "like")
     assert located(run(open_side(case / "ckpt", like=case / "like"), out)) is None
-    ranks = convert(out, tmp_path / "ranks", "megatron-legacy", tp=2)
+    ranks = convert(out, tmp_path / "ranks", "megatron-legacy", tp=2, accept=["num_labels"])
     assert located(run(out, ranks)) is None
     edit_rank(ranks, "01", lambda model: model["output_layer.bias"].add_(0.1))
     assert located(run(out, ranks)) == (None, "score", None)
