@@ -29,7 +29,7 @@ from reshard.storage import Store
 from reshard.text import decoded
 
 _OPTIONS = ("layer_spec", "experts", "vocab_multiple", "loader", "model_class")
-_SAVED_BY_A_RUN = re.compile(r"(iter_\d+|release)/.*\.(pt|distcp)")
+_SAVED_BY_A_RUN = re.compile(r"(non_persistent/)?(iter_\d+|release)/.*\.(pt|distcp)")
 
 
 def iterations(paths: Iterable[str]) -> list[str]:

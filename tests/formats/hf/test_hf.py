@@ -166,7 +166,7 @@ def test_a_classifier_head_is_whole_on_every_rank(tmp_path, to, labels, family):
     config = tiny.build(family).config
     config.num_labels = labels
     transformers.AutoModelForSequenceClassification.from_config(config).bfloat16().save_pretrained(tmp_path / "hf")
-    reshard.convert(tmp_path / "hf", tmp_path / "out", to, tp=4, pp=2)
+    reshard.convert(tmp_path / "hf", tmp_path / "out", to, tp=4, pp=2, loader="slime")
     for name, path in weights.rank_files(tmp_path / "out").items():
         head = torch.load(path, weights_only=False)["model"].get("output_layer.weight")
         assert (

@@ -51,8 +51,9 @@ def test_a_config_made_from_saved_settings_gives_the_recorded_logits(tmp_path, n
 
 @pytest.mark.parametrize("name", LEGACY)
 def test_rank_files_equal_megatrons(tmp_path, name):
+    as_saved = {} if name.startswith("v021") else {"mtp_module": "transformer_layer"}
     folder = golden.unpack(name, tmp_path)
-    reshard.convert(folder / "hf", tmp_path / "out", "megatron-legacy", **LEGACY[name])
+    reshard.convert(folder / "hf", tmp_path / "out", "megatron-legacy", **LEGACY[name], **as_saved)
     ours, theirs = weights.rank_files(tmp_path / "out"), weights.rank_files(folder / "legacy")
     assert ours.keys() == theirs.keys()
     for rank, path in ours.items():
@@ -79,7 +80,7 @@ def test_rank_files_equal_megatrons(tmp_path, name):
         ("te_qwen3_moe_grouped_tp2ep2", {"tp": 2, "layer_spec": "te"}),
         ("peer_bridge_gpt_oss", {"vocab_multiple": 1, "layer_spec": "te"}),
         ("peer_bridge_glm4_moe", {"vocab_multiple": 1, "layer_spec": "te"}),
-        ("peer_swift_qwen3_seq_cls_tp2", {"tp": 2, "vocab_multiple": 1, "layer_spec": "te"}),
+        ("peer_swift_qwen3_seq_cls_tp2", {"tp": 2, "vocab_multiple": 1, "layer_spec": "te", "loader": "swift"}),
     ],
 )
 def test_torch_dist_equals_megatrons(tmp_path, name, options):

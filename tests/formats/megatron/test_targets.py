@@ -45,7 +45,7 @@ def test_side_files_and_weights_come_back_byte_for_byte(tmp_path, family, to):
     ],
 )
 def test_either_spelling_of_a_config_comes_back_unchanged(tmp_path, version, scaling):
-    source, scaling = tiny.save(tmp_path / "hf", "llama"), scaling | {"original_max_position_embeddings": 16}
+    source, scaling = tiny.save(tmp_path / "hf", "llama"), scaling | {"original_max_position_embeddings": 8192}
     config = {key: value for key, value in weights.config(source).items() if key not in ("rope_parameters", "dtype")}
     if version == 4:
         config |= {"rope_theta": 5e4, "rope_scaling": scaling, "torch_dtype": "bfloat16"}

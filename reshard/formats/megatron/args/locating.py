@@ -3,11 +3,10 @@
 import os
 from typing import Any, NamedTuple
 
-from reshard.containers import torchzip, unpickle
-from reshard.containers.elements import read_elements
 from reshard.errors import InputError
 from reshard.formats.megatron.folder import RELEASE, TRACKER, TRAIN_STATE, iteration_folder, iteration_of
-from reshard.storage import FileInfo, Store
+from reshard.formats.megatron.trackers import train_state_folder
+from reshard.storage import Store
 
 STOP_IF_MISSING = {"exit_on_missing_checkpoint": True}  # or it trains from random weights
 
@@ -52,7 +51,7 @@ def locating_args(weights: Store, pinned: bool) -> tuple[dict[str, Any], list[st
 def _tracked(run: Store) -> _Tracked:
     """What Megatron-LM makes of the trackers. It is stricter than we are with the text."""
     if (data := run.get(TRAIN_STATE)) is not None:
-        return _Tracked(_train_state_folder(run, len(data)), TRAIN_STATE)
+        return _Tracked(train_state_folder(run, len(data)), TRAIN_STATE)
     if (data := run.get(TRACKER)) is None:
         return _Tracked(None, TRACKER)
     text = data.strip()
@@ -64,15 +63,3 @@ def _tracked(run: Store) -> _Tracked:
             f"Write an iteration number or {RELEASE} in it, as plain ASCII."
         )
     return _Tracked(iteration_folder(int(text)), TRACKER)
-
-
-def _train_state_folder(run: Store, size: int) -> str:
-    archive = torchzip.read_archive(run, TRAIN_STATE, FileInfo(size, ""))
-    state = {
-        key: read_elements(run, archive.blob(value), 0, 1)[0]
-        for key, value in unpickle.fields(archive.value).items()
-        if key in ("step", "release") and isinstance(value, unpickle.Tensor) and value.shape in ((), (1,))
-    }
-    if "step" not in state:
-        raise InputError(f"{run.name(TRAIN_STATE)} names no step, so Megatron-LM cannot read it. Remove it.")
-    return RELEASE if state.get("release") else iteration_folder(int(state["step"]))
