@@ -114,6 +114,14 @@ def test_a_run_that_has_trained_on_is_refused_and_its_tracker_stays(overwrite, s
     assert digests(run) == before
 
 
+def test_a_run_that_has_saved_only_under_non_persistent_is_refused(source, tmp_path):
+    run = tmp_path / "run"
+    reshard.convert(source, run, "megatron-legacy")
+    shutil.copytree(run / "iter_0000001", run / "non_persistent/iter_0000005")
+    with pytest.raises(InputError, match="A training run has saved"):
+        reshard.convert(source, run, "megatron-legacy", overwrite=True)
+
+
 def test_a_run_that_saves_while_its_folder_is_being_replaced_is_left_alone(source, tmp_path, monkeypatch):
     def train(*arguments):
         (run / TRACKER).write_text("5")
