@@ -58,6 +58,8 @@ def test_what_was_accepted_is_recorded_and_honoured(gelu, tmp_path):
     assert weights.config(out, "reshard.json")["accepted"] == names
     assert reshard.args(out).accepted == reshard.args(runs.iteration(out)).accepted == names
     assert reshard.convert(out, tmp_path / "tp2", "megatron", tp=2).accepted == names
+    with pytest.raises(reshard.InputError, match="hidden_act is 'relu'"):
+        reshard.convert(out, tmp_path / "relu", "megatron", set={"hidden_act": "relu"})
     for source in (out, tmp_path / "tp2"):
         reshard.convert(source, source.with_suffix(".back"), "hf")
         weights.assert_same(source.with_suffix(".back"), gelu)

@@ -100,7 +100,7 @@ def _differences(checkpoint: Checkpoint) -> list[gaps.Gap]:
     """All in which Megatron-LM and transformers may disagree about this model."""
     model = checkpoint.model
     build = builds.to_load(checkpoint, WriteOptions(Layout()))._replace(loader=CORE)
-    return [*model.origin.gaps, *of_target(model, build, {}, resharded=False)]
+    return [*model.origin.gaps, *of_target(model, build, {}, same_job=False)]
 
 
 def _is_built_from_flags(checkpoint: Checkpoint, loader: str) -> bool:

@@ -35,7 +35,7 @@ def args(ckpt: Location, **options: Unpack[ArgsOptions]) -> Flags:
     settings = loading_args(checkpoint, layout, build) | router_args(checkpoint.model, checkpoint.settings) | resuming
     # Whichever tool holds the model alike, these flags are Megatron-LM's.
     started_by = build if build.loader == SLIME else build._replace(loader=CORE)
-    found = [*checkpoint.all_gaps, *of_target(checkpoint.model, started_by, settings, resharded=False)]
+    found = [*checkpoint.all_gaps, *of_target(checkpoint.model, started_by, settings, same_job=False)]
     found += of_mtp_name(checkpoint.details.get("mtp_module"), started_by)
     recorded = recorded_accepts(checkpoint.store)
     accepted = [*asked.request.accept, *recorded]

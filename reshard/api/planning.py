@@ -30,9 +30,9 @@ def planned(source: Checkpoint, to: Format, asked: Options, budget: Budget) -> P
 
 
 def _recorded(plan: Plan) -> list[str]:
-    """A difference between a config and its loader was accepted for those weights, wherever they go next."""
-    of_settings = gaps.names([*plan.target.gaps, *plan.source.model.origin.gaps])
-    if not of_settings:
+    """A difference between a config and its loader stays accepted until an edit or a run has changed the model."""
+    of_settings = gaps.names(plan.target.gaps)
+    if not of_settings or plan.source.edits or plan.source.model.origin.from_a_run:
         return []
     return [name for name in accepted_before(plan.source.store) if name in of_settings]
 

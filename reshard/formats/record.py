@@ -3,7 +3,6 @@
 import contextlib
 from typing import Any
 
-from reshard.containers.unpickle import fields
 from reshard.errors import StorageError
 from reshard.formats.side_files import MANIFEST
 from reshard.formats.unpublished import read_record, record_folder
@@ -20,11 +19,6 @@ def record_of(weights: Store) -> dict[str, Any]:
         if isinstance(paths, list) and any(str(path).startswith(folder) for path in paths):
             return record
     return {}
-
-
-def source_format(weights: Store) -> str | None:
-    """The format that reshard converted these weights from, if it did."""
-    return fields(record_of(weights).get("source")).get("format")
 
 
 def accepted_before(weights: Store) -> list[str]:

@@ -159,11 +159,60 @@ def test_what_megatron_computes_differently_is_refused_both_ways(family, changes
     assert [*differences(trained, "hf")] == [name]
 
 
-def test_a_granite_that_was_trained_without_its_multipliers_is_refused(convert, tmp_path):
+def test_a_granite_that_was_trained_without_its_multipliers_reshards_as_it_is_and_does_not_export(convert, tmp_path):
     source = tiny.save(tmp_path / "hf", "granitemoe")
     run = runs.edit_args(convert(source, "megatron")[0], use_mup=False, norm_epsilon=1e-6, seq_length=16)
-    for to in ("hf", "megatron"):
-        assert [*differences(run, to, like=source)] == ["embedding_multiplier", "residual_multiplier", "logits_scaling"]
+    weights.edit_rank(runs.iteration(run) / "common.pt", lambda state: vars(state["args"]).pop("softmax_scale"))
+    again, _ = convert(run, "megatron", like=source, tp=2)
+    assert "--use-mup" not in reshard.args(again).flags and "--norm-epsilon 1e-06" in reshard.args(again).command
+    for one in (run, again):
+        names = ["embedding_multiplier", "residual_multiplier", "logits_scaling", "attention_multiplier"]
+        assert [*differences(one, "hf", like=source)] == names
+
+
+def test_a_granite_run_that_was_resharded_with_no_config_exports_like_the_original(convert, tmp_path):
+    source = tiny.save(tmp_path / "hf", "granitemoe")
+    run = runs.edit_args(convert(source, "megatron")[0], seq_length=16)
+    out, _ = convert(convert(run, "megatron", tp=2)[0], "hf", like=source)
+    assert weights.config(out) == weights.config(source)
+    weights.assert_same(out, source)
+
+
+def test_a_loader_that_builds_from_the_config_would_leave_a_runs_factors_out(llama, convert):
+    run = runs.edit_args(convert(llama, "megatron")[0], carried=True, use_mup=True, seq_length=16)
+    assert [*differences(run, "megatron", loader="swift")] == ["use_mup"]
+    assert differences(run, "megatron", loader="slime") == differences(run, "megatron", tp=2) == {}
+
+
+def test_a_scale_that_a_script_set_is_in_the_flags_of_a_model_with_no_family(convert, tmp_path):
+    run = runs.edit_args(convert(tiny.save(tmp_path / "hf", "qwen3"), "megatron")[0], softmax_scale=0.25)
+    assert reshard.inspect(run).family is None
+    assert "--mup-attn-scale-power 1.0 --mup-base-head-dim 4.0" in reshard.args(run).command  # 2 / 8
+
+
+def test_weights_stay_untrained_however_often_they_are_resharded(llama, convert):
+    weights.edit_config(llama, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 500.0})
+    twice, _ = convert(convert(llama, "megatron", loader="swift")[0], "megatron", loader="swift", tp=2)
+    (twice / "reshard.json").unlink()
+    assert [*differences(twice, "megatron", loader="megatron")] == ["rope_scaling"]
+    assert differences(twice, "hf") == {}
+
+
+def test_a_reshard_does_not_hide_that_a_run_with_no_args_trained_otherwise(convert, tmp_path):
+    source = tiny.save(tmp_path / "hf", "deepseek_v3", num_experts_per_tok=6)
+    run = runs.edit_args(convert(source, "megatron", accept="topk_group")[0])
+    weights.edit_rank(runs.iteration(run) / "common.pt", lambda state: vars(state["args"]).clear())
+    assert [*differences(convert(run, "megatron", like=source, tp=2)[0], "hf")] == ["topk_group"]
+
+
+@pytest.mark.parametrize(
+    ("twin", "name"), [("deepseek_v4", "attention_latent_norm_epsilon"), ("glm_moe_dsa", "dsa_indexer_k_norm_epsilon")]
+)
+def test_an_inner_norms_epsilon_is_kept_for_megatron_and_refused_for_an_export(twin, name, convert, tmp_path):
+    source = golden.unpack(f"frontier/bridge_{twin}", tmp_path) / "hf"
+    run = runs.edit_args(convert(source, "megatron")[0], carried=True, seq_length=16, **{name: 0.1})
+    assert [*differences(run, "hf")] == [name]
+    assert f"--{name.replace('_', '-')} 0.1" in reshard.args(run).command
 
 
 def test_a_mup_factor_that_no_weight_can_hold_is_refused(convert, tmp_path):
@@ -179,6 +228,7 @@ def test_a_value_head_needs_a_loader_that_builds_one(convert, tmp_path):
     assert [*differences(critic, "megatron")] == ["num_labels"]
     assert differences(critic, "megatron", loader="slime") == {}
     assert differences(folder / "ckpt", "megatron", like=folder / "like", tp=2) == {}
+    assert [*differences(folder / "ckpt", "megatron", like=folder / "like", loader="megatron")] == ["num_labels"]
 
 
 def test_nanotron_refuses_a_model_that_is_not_causal(llama, convert):

@@ -1,16 +1,18 @@
 """How Megatron holds DeepSeek-V4's attention."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from reshard.blocks.csa import HEAVY, SPARSE, Csa
-from reshard.blocks.dsa.megatron import LOSS, SIZES
+from reshard.blocks.dsa.megatron import LATENT_EPS, LOSS, SIZES
 from reshard.blocks.megatron import (
     Args,
     MegatronBlock,
     as_named,
 )
+from reshard.blocks.mla.megatron import epsilon_matters
 from reshard.blocks.saved_args import MAX_LAYERS, Fields, SavedArgs
+from reshard.gaps import Gap
 from reshard.layout import Layout
 from reshard.sharding import Param
 
@@ -37,7 +39,7 @@ class Megatron(MegatronBlock[Csa]):
     REGISTERED = tuple(f"self_attention.{name}" for name in _NAMES.values())
     INPUT_NORM = ("input_layernorm.weight", "input_layernorm.weight")
     LETTER = "".join(_LETTERS.values())
-    KEPT = (LOSS,)
+    KEPT = (LOSS, LATENT_EPS)
     LOCAL_SPEC = STACKS = PROVIDED = False
     VARIANTS: ClassVar = {"experimental_attention_variant": (_VARIANT,)}
     SETTINGS: ClassVar = SIZES | {
@@ -66,6 +68,11 @@ class Megatron(MegatronBlock[Csa]):
             LOSS: 0.0,
             "apply_rope_fusion": False,
         }
+
+    def tolerated(self, saved: SavedArgs) -> Iterator[Gap]:
+        eps = saved.number(LATENT_EPS)
+        if eps and epsilon_matters(eps, self.arch.norm_eps):
+            yield Gap(LATENT_EPS, f"The run gave the latent norms an epsilon of {eps}, not {self.arch.norm_eps}.")
 
     def query_weights(self) -> None:
         """Its queries are normalised, with no weight."""

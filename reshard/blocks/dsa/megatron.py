@@ -22,7 +22,8 @@ LOSS = "dsa_indexer_loss_coeff"
 INDEXER = "self_attention.core_attention.indexer."
 SIZES = {"index_heads": "dsa_indexer_n_heads", "index_dim": "dsa_indexer_head_dim", "index_top_k": "dsa_indexer_topk"}
 _PERIOD, _OFFSET = "dsa_indexer_topk_freq", "dsa_indexer_skip_topk_offset"
-_EPS = "attention_latent_norm_epsilon"
+LATENT_EPS = "attention_latent_norm_epsilon"
+_INDEXER_EPS = "dsa_indexer_k_norm_epsilon"
 _INDEXER = {
     "indexer.q": "linear_wq_b.weight",
     "indexer.k": "linear_wk.weight",
@@ -46,7 +47,7 @@ class Megatron(mla.Megatron):
     STATEFUL = ()
     STACKS = False
     SEQUENCE_PARALLEL = True
-    KEPT = (LOSS,)
+    KEPT = (LOSS, _INDEXER_EPS)
     VARIANTS: ClassVar = {"experimental_attention_variant": ("dsa",)}
     SETTINGS: ClassVar = SIZES | {
         "interleaved": "dsa_indexer_rope_interleaved",
@@ -89,9 +90,9 @@ class Megatron(mla.Megatron):
             **MegatronBlock.args(self),
             **dict(zip((_PERIOD, _OFFSET), self._schedule(), strict=True)),
             "dsa_indexer_rotate_activation": False,  # a rotation of both sides, which only FP8 needs
-            "dsa_indexer_k_norm_epsilon": mla.NORM_EPS,
+            _INDEXER_EPS: mla.NORM_EPS,
             LOSS: 0.0,
-            _EPS: self._eps,
+            LATENT_EPS: self._eps,
             "apply_rope_fusion": False,
         }
 
@@ -111,9 +112,14 @@ class Megatron(mla.Megatron):
         return self.epsilon_gaps(self._eps)
 
     def tolerated(self, saved: SavedArgs) -> Iterator[Gap]:
-        eps = saved.number(_EPS) or saved.number("norm_epsilon")
+        eps = saved.number(LATENT_EPS) or saved.number("norm_epsilon")
         if eps and mla.epsilon_matters(eps, self._eps):
-            yield Gap(_EPS, f"The run gave the latent norms an epsilon of {eps}, and transformers uses {self._eps}.")
+            yield Gap(
+                LATENT_EPS, f"The run gave the latent norms an epsilon of {eps}, and transformers uses {self._eps}."
+            )
+        eps = saved.number(_INDEXER_EPS)
+        if eps and mla.epsilon_matters(eps, mla.NORM_EPS):
+            yield Gap(_INDEXER_EPS, f"The run gave the indexer's norm an epsilon of {eps}, not {mla.NORM_EPS}.")
 
     def hybrid_args(self, args: Mapping[str, Any]) -> Args:
         return _with_mlps(*self._schedule())

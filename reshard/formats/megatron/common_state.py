@@ -11,6 +11,7 @@ from reshard.formats.checkpoint import Description
 from reshard.formats.megatron import builds, familyless
 from reshard.formats.megatron.args import gaps, mup, repeated_mtp
 from reshard.formats.megatron.args.hybrid import as_built
+from reshard.formats.megatron.args.origin import trained_mark
 from reshard.formats.megatron.args.run_config import carried_run_config, run_config_file
 from reshard.formats.megatron.args.write import layout_args, megatron_args
 from reshard.formats.megatron.folder import SIDE_FILES, TRACKER, iteration_folder
@@ -38,6 +39,7 @@ class Common:
     ) -> None:
         self._contents, self._layout, self._params = contents, writing.layout, params
         self.stages, arch = checked_stages(params, writing.layout, te), params.arch
+        self._same_job = contents.model.origin.from_a_run and not writing.loader
         self._familyless = contents.model.family_name is None
         self._details = builds.details(contents.model, params.build)
         if writing.loader:
@@ -64,6 +66,7 @@ class Common:
             "no_save_optim": True,
             "no_save_rng": True,
             **(resumed_args(contents.training) if contents.training else {}),
+            **trained_mark(contents.model.origin, contents.settings),
             **({builds.RECORDED: params.build.loader} if "model_class" in self._details else {}),
         }
         self.args = repeated_mtp.by_depths(as_built(args, params, self.stages), contents.settings)
@@ -90,13 +93,13 @@ class Common:
             rank_table(self._params, self._layout, self.stages, self.vocab_rows),
             [] if self._familyless else caveats(model),
             self._details,
-            gaps=[] if self._familyless else gaps.of_target(model, build, self._args_in_force(), resharded=True),
+            gaps=[] if self._familyless else gaps.of_target(model, build, self._args_in_force(), self._same_job),
         )
 
     def _args_in_force(self) -> Mapping[str, Any]:
         """Megatron-LM's own arguments are carried. Those of a run_config.yaml are not, where Bridge would look."""
         if "_target_" in self._contents.settings:
-            return kept_args(self._params, self._contents.settings)
+            return kept_args(self._params, self._contents.settings) | {mup.ON: self.args.get(mup.ON)}
         return self.args
 
     def _below(self, files: Mapping[str, T]) -> dict[str, T]:
@@ -108,7 +111,9 @@ def language_args(model: Description, saved: Mapping[str, Any]) -> dict[str, Any
     if not arch.layers:
         return {}
     args = megatron_args(arch)
-    if model.family.in_core:  # a loader's own modules take their scales from the config
+    if gaps.trained_without_multipliers(model, saved):  # it goes on as the model that it has become
+        del args["softmax_scale"]
+    elif model.family.in_core:  # a loader's own modules take their scales from the config
         args |= mup.args(arch, model.origin.factors, args, saved)
     return args
 

@@ -12,7 +12,7 @@ from reshard.errors import InputError
 from reshard.families.family import NO_FAMILY
 from reshard.families.registry import nearest_family
 from reshard.formats.checkpoint import Description, Limit, Origin
-from reshard.formats.megatron.args import read
+from reshard.formats.megatron.args import mup, read
 from reshard.formats.megatron.args.refused import REFUSED, unsupported
 from reshard.formats.megatron.args.unmapped import unmapped
 from reshard.formats.megatron.args.write import megatron_args
@@ -86,6 +86,8 @@ def origin(args: Mapping[str, Any], beside: Mapping[str, Any], document: Mapping
     flagged = next((function for flag, function in _FUNCTIONS.items() if args.get(flag)), "gelu")
     if given and str(fields(given).get("_target_", given)).rpartition(".")[2] != flagged:
         names.append("activation_func")
+    if fields(args.get("rope_scaling")):  # ms-swift 3's, which it has transformers compute
+        names.append("rope_scaling")
     return Origin(tuple(dict.fromkeys(names)), run_config=document, from_a_run=True)
 
 
@@ -101,6 +103,7 @@ def loading_args(arch: Arch, args: Mapping[str, Any]) -> dict[str, Any]:
     ours |= {name: args[name] for name in names if args.get(name) is not None}
     if args.get("moe_router_load_balancing_type") in ("sinkhorn", ["sinkhorn"]):
         ours["moe_router_load_balancing_type"] = "sinkhorn"
+    ours |= mup.args(arch, mup.beyond_config(arch, args), ours, args)  # which can also give a scale set in code
     return ours | {"vocab_size": arch.vocab, "mtp_num_layers": arch.mtp_layers or None}
 
 

@@ -28,7 +28,7 @@ from reshard.formats.megatron import builds, familyless
 from reshard.formats.megatron.args import bridge, mup
 from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.args.hybrid import as_gpt
-from reshard.formats.megatron.args.origin import origin
+from reshard.formats.megatron.args.origin import is_untrained, origin
 from reshard.formats.megatron.args.refused import refuse_unsupported
 from reshard.formats.megatron.args.run_config import RUN_CONFIG, run_config_args
 from reshard.formats.megatron.folder import SIDE_FILES
@@ -37,7 +37,6 @@ from reshard.formats.megatron.padding import require_rows, unsaved_tokens, with_
 from reshard.formats.megatron.params import EMBEDDING, OUTPUT, OUTPUT_BIAS, Params
 from reshard.formats.megatron.towers.internvit import guess_vit
 from reshard.formats.outline import NoArchitectureError, Outline
-from reshard.formats.record import source_format
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import DUMMY_HEADS_DROPPED, Inventory
 from reshard.formats.tokenizer_files import first_disagreement, overlaid, tokenizer_of, with_end
@@ -95,7 +94,14 @@ def identify(
 
     def outdated(arch: Arch) -> list[str]:
         heeded = bridge.without_own_settings(args, family_of(own.config() or {}))
-        return [*saved.contradicted(arch, heeded), *["vocab"] * (token_count(own) > arch.vocab)] if arch.layers else []
+        if not arch.layers:
+            return []
+        free = [*saved.contradicted(arch, heeded)]
+        if token_count(own) > arch.vocab:
+            free.append("vocab")
+        if args.get(mup.ON):  # several configs describe one muP run, and each is held against its settings
+            free += mup.FIELDS
+        return free
 
     model = describe(own, reading.like, outdated)
     made, model = model is None, model or from_settings(args, evidence, own, store)
@@ -181,9 +187,7 @@ def opened(
 
 def _with_origin(model: Description, store: Store, params: Params, identity: Identity) -> Description:
     found = origin(model._replace(arch=params.arch), params.build, identity.args, identity.run_config)
-    # Weights that reshard brought from another framework are still their config's model: no run has trained them.
-    saved_by_a_run = "seq_length" in identity.args or "num_layers" not in identity.args
-    if found.gaps and not saved_by_a_run and source_format(store) not in (None, *familyless.FORMATS):
+    if is_untrained(found, identity.args, store):
         found = found._replace(gaps=(), from_a_run=False)
     return model._replace(origin=found._replace(gaps=(*found.gaps, *unsaved_tokens(model, identity.args))))
 

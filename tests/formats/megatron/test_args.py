@@ -62,7 +62,7 @@ GAPS = [
 
 def untranslated(arch, loader="megatron"):
     model = Description(LLAMA, arch, {}, SideFiles())
-    return [gap.sentence for gap in of_target(model, Build(loader), {}, resharded=False)]
+    return [gap.sentence for gap in of_target(model, Build(loader), {}, same_job=False)]
 
 
 @pytest.mark.parametrize("arch", EXPRESSIBLE)

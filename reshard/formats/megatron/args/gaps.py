@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from reshard.blocks.megatron import all_held
-from reshard.formats.checkpoint import Description
+from reshard.formats.checkpoint import Description, Factors
 from reshard.formats.megatron.args import mup
 from reshard.formats.megatron.args.write import ACTIVATIONS
 from reshard.formats.megatron.padding import TOKEN_FLAGS
@@ -17,21 +17,29 @@ from reshard.model import Arch
 _FROM_THE_CONFIG = (BRIDGE, SWIFT, VERL)  # these build the model in code, so they need no flag for a setting
 
 
-def of_target(model: Description, build: Build, args: Mapping[str, Any], resharded: bool) -> list[Gap]:
+def of_target(model: Description, build: Build, args: Mapping[str, Any], same_job: bool) -> list[Gap]:
     """How the model that the loader builds under these arguments differs from the source's.
 
     What the source's own run computed otherwise than its config is no difference while the loader does the same.
-    `resharded` says that the script of that run may be the one that loads it.
+    `same_job` says that the script of that run will load it, since the user has named no other.
     """
     origin = model.origin
     gaps = list(_of_loader(model, build))
-    if not (resharded and origin.from_a_run):
+    if not same_job:
         gaps += _of_modules(model, build)
     in_both = {gap.name for gap in gaps} & {gap.name for gap in origin.gaps}
     as_before = {*in_both, *_kept(model, args), *TOKEN_FLAGS}  # the job's own script names its tokenizer
+    if not args.get(mup.ON) and origin.from_a_run:  # like the run, the target leaves the multipliers out
+        as_before.update(mup.GAP_NAMES)
     gaps = [gap for gap in dict.fromkeys((*gaps, *origin.gaps)) if gap.name not in as_before]
     lost = [name for name in origin.unmapped if name not in args]
     return gaps + lost_settings("Megatron-LM's flags", lost)
+
+
+def trained_without_multipliers(model: Description, saved: Mapping[str, Any]) -> bool:
+    """Whether the source's run applied none of those that its config has."""
+    unapplied = any(gap.name in mup.GAP_NAMES for gap in model.origin.gaps)
+    return unapplied and not saved.get(mup.ON) and "softmax_scale" not in saved
 
 
 def of_mtp_name(stored: str | None, build: Build) -> list[Gap]:
@@ -74,6 +82,12 @@ def _of_modules(model: Description, build: Build) -> Iterator[Gap]:
         return
     yield from lost_keys("Megatron", model)
     yield from (gap for block in all_held(arch, build) for gap in block.module_gaps())
+    if model.origin.factors != Factors() and build.loader in _FROM_THE_CONFIG:
+        yield Gap(
+            mup.ON,
+            f"The run has muP factors that its config lacks, and {LOADERS[build.loader].title} builds the model from "
+            "that config. Export it with --to hf, which folds them into the weights, and convert that.",
+        )
     if arch.labels and build.loader in (CORE, BRIDGE):
         yield Gap(
             "num_labels",

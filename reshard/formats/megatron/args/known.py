@@ -17,7 +17,7 @@ MAPPED = """
     moe_shared_expert_gate moe_router_topk moe_router_pre_softmax moe_router_enable_expert_bias moe_router_num_groups
     moe_router_group_topk moe_router_topk_limited_devices moe_router_topk_scaling_factor moe_router_load_balancing_type
     embedding_multiplier residual_multiplier logits_scaling hybrid_layer_pattern hybrid_override_pattern layer_letters
-    reshard_loader reshard_tokens geglu use_mup mup_* mtp_use_repeated_layer
+    reshard_loader reshard_trained reshard_tokens geglu use_mup mup_* mtp_use_repeated_layer
 """
 # These change the model when they are set, in evaluation too, and no config has a place for them.
 HARMLESS_WHEN_OFF = """

@@ -30,6 +30,8 @@ CONFIG_KEYS = {
     "logit_divisor": "logits_scaling",
 }
 _NONE = {"embedding_scale": 1.0, "residual_scale": 1.0, "logit_divisor": 1.0, "attention_scale": None}
+FIELDS = (*_NONE, "norm_eps")  # those of an architecture that muP's settings give
+GAP_NAMES = (*CONFIG_KEYS.values(), "attention_multiplier")
 _OF_THE_STREAM = ("norm", "attn_norm", "mlp_norm")  # the norms that take the residual stream
 
 
@@ -145,7 +147,7 @@ def unapplied(arch: Arch, saved: SavedArgs) -> Iterator[Gap]:
     if saved.flag(ON):
         return
     for field, key in CONFIG_KEYS.items():
-        if arch.get(field) != 1 and not saved.given(key):
+        if arch.get(field) != 1:
             yield Gap(key, f"{key} is {arch.get(field)}, but the run's settings do not apply it.")
     if _ratio(of_config(arch).attention, 1) != 1 and "softmax_scale" not in saved:
         yield Gap(

@@ -4,15 +4,19 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from reshard.blocks.saved_args import SavedArgs
+from reshard.containers.unpickle import fields
 from reshard.formats.checkpoint import Description, Origin
 from reshard.formats.megatron.args import gaps, mup
 from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.args.run_config import RUN_CONFIG
 from reshard.formats.megatron.args.unmapped import unmapped
+from reshard.formats.record import record_of
 from reshard.gaps import Gap
 from reshard.loaders import Build
+from reshard.storage import Store
 
 Args = Mapping[str, Any]
+TRAINED = "reshard_trained"
 
 
 def origin(model: Description, build: Build, args: Args, run_config: Args) -> Origin:
@@ -25,6 +29,24 @@ def origin(model: Description, build: Build, args: Args, run_config: Args) -> Or
         for name, sentence in _differences(model, build, args, run_config)
     )
     return Origin(unknown, tuple(differences), factors=mup.beyond_config(model.arch, args), from_a_run=True)
+
+
+def is_untrained(found: Origin, args: Args, weights: Store) -> bool:
+    """Whether reshard brought these weights from another framework, so that they are still their config's model."""
+    written_by_reshard = args.get("no_save_rng") is True and "num_layers" in args
+    if not written_by_reshard or "seq_length" in args or TRAINED in args:  # a run's length is carried along
+        return False
+    if not found.gaps:  # then it matters too little to read a large record for
+        return True
+    # Before version 3 there was no mark, and only the record shows that the source was a run.
+    record = record_of(weights)
+    from_megatron = str(fields(record.get("source")).get("format")).startswith("megatron")
+    return not (from_megatron and record.get("format_version") in (1, 2))
+
+
+def trained_mark(found: Origin, args: Args) -> dict[str, bool]:
+    """For the args that we save, where the run's own do not show that there was a run."""
+    return {TRAINED: True} if found.gaps and "seq_length" not in args else {}
 
 
 def _differences(model: Description, build: Build, args: Args, run_config: Args) -> Iterator[tuple[str, str]]:
