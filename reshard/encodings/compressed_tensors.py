@@ -1,5 +1,6 @@
 """compressed-tensors' config, and its packed and microscaling forms."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -7,13 +8,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from reshard.dtypes import PLAIN_FLOATS
-from reshard.encodings.base import QUANTISATION, Component, Config, Fused, method, settings
+from reshard.encodings.base import QUANTISATION, Component, Config, Encoding, Fused, method, settings
 from reshard.encodings.scaled import Scaled
 from reshard.errors import InputError
 from reshard.model import Shape, Weight, matrix
 from reshard.ops.base import Copy, Literal, Op
 from reshard.ops.dequantise import Block, Dequantise, TwoLevel
-from reshard.ops.rules import OverOverall, PowerNear, Rule, Sevenths
+from reshard.ops.rules import OverOverall, PowerAbove, PowerNear, Rule, Sevenths
 
 METHOD = "compressed-tensors"
 # The type and the bits of each format's weights.
@@ -61,10 +62,28 @@ def scheme(config: Config, format: str) -> dict[str, Any] | None:
     return next((weights for name, weights in schemes(config) if name == format), None)
 
 
+def declaration(
+    format: str, weights: dict[str, Any], activations: dict[str, Any] | None, plain_modules: list[str]
+) -> dict[str, Any]:
+    """The config of a model whose weights have one scheme. Engines find the activations' scales as they run."""
+    kind, bits = FORMATS[format]
+    numbers = {"num_bits": bits, "type": kind, "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": numbers | weights,
+        "format": format,
+        "input_activations": numbers | activations | {"dynamic": True} if activations else None,
+        "output_activations": None,
+    }
+    own = {"quant_method": METHOD, "format": format, "quantization_status": "compressed"}
+    return {QUANTISATION: own | {"config_groups": {"group_0": group}, "ignore": plain_modules, "kv_cache_scheme": None}}
+
+
 @dataclass(frozen=True)
 class _Grouped(Scaled):
     format: ClassVar[str]
     extra: ClassVar[dict[str, Any]] = {"scale_dtype": "torch.uint8"}
+    activations_too: ClassVar[bool] = False  # engines take it only where the activations are quantised alike
 
     @classmethod
     def declared_by(cls, config: Config) -> bool:
@@ -81,12 +100,8 @@ class _Grouped(Scaled):
         return cls((1, sizes[0]))
 
     def to_config(self, plain_modules: list[str]) -> dict[str, Any]:
-        kind, bits = FORMATS[self.format]
-        weights = {"num_bits": bits, "type": kind, "symmetric": True, "strategy": "group", "group_size": self.block[1]}
-        group = {"targets": ["Linear"], "weights": weights | {"dynamic": False} | self.extra, "format": self.format}
-        groups = {"group_0": group | {"input_activations": None, "output_activations": None}}
-        own = {"quant_method": METHOD, "format": self.format, "quantization_status": "compressed"}
-        return {QUANTISATION: own | {"config_groups": groups, "ignore": plain_modules, "kv_cache_scheme": None}}
+        weights = {"strategy": "group", "group_size": self.block[1], "dynamic": False} | self.extra
+        return declaration(self.format, weights, weights if self.activations_too else None, plain_modules)
 
 
 @dataclass(frozen=True)
@@ -128,12 +143,17 @@ class Mxfp4(_Grouped):
 
 @dataclass(frozen=True)
 class Mxfp8(_Grouped):
+    rounds_up: bool = False  # ModelOpt's rule for the scales, which clips no value. Reading does not rely on it
     name, title, format = "mxfp8", "MXFP8", "mxfp8-quantized"
+    activations_too = True
     components = (Component("", str, ("fp8",)), Component("#scales", _SCALE, ("uint8",)))
 
     @property
     def rule(self) -> Rule:
-        return PowerNear("uint8", 8)
+        return PowerAbove("uint8", 448, 0) if self.rounds_up else PowerNear("uint8", 8)
+
+    def variants(self) -> list[Encoding]:
+        return [dataclasses.replace(self, rounds_up=not self.rounds_up)]
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
@@ -144,6 +164,7 @@ class Mxfp8(_Grouped):
 class Nvfp4(_Grouped):
     block: Block = (1, 16)
     name, title, format, form = "nvfp4", "NVFP4", "nvfp4-pack-quantized", "e2m1"
+    extra: ClassVar[dict[str, Any]] = {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
     components = (
         Component("#codes", _PACKED, ("uint8",)),
         Component("#scales", _SCALE, ("fp8",)),

@@ -66,17 +66,34 @@ class Mxfp8(Scaled):
 
 
 @dataclass(frozen=True)
+class ServedMxfp8(Mxfp8):
+    """The same config and values, with the scales under the name that both vLLM and SGLang look for."""
+
+    components = (CODES, Component("#scales", "{}_scale".format, ("uint8",)))
+
+
+@dataclass(frozen=True)
 class ScaledFp8(Scaled):
     """With a `weight_scale`: one for the tensor, for each row or for each block, as its shape shows."""
 
     block: Block = (WHOLE, WHOLE)
     axes: int = 2  # of the stored scales. One of size 1 may be left out
+    powers: bool = False  # as in BlockFp8
     name, title = "fp8-scaled", "FP8 by tensor or channel"
     components = (CODES, Component("#scales", "{}_scale".format, FLOATS))
 
     @property
     def rule(self) -> Rule:
-        return Ratio(self.dtype(1))
+        return PowerAbove(self.dtype(1), 448, 127) if self.powers else Ratio(self.dtype(1))
+
+    def variants(self) -> list[Encoding]:
+        return [] if WHOLE in self.block else [dataclasses.replace(self, powers=not self.powers)]
+
+    def to_config(self, plain_modules: list[str]) -> dict[str, Any]:
+        """Only blocks have a --dtype."""
+        weights = {"strategy": "block", "block_structure": list(self.block), "dynamic": False}
+        activations = {"strategy": "group", "group_size": self.block[1]}
+        return compressed_tensors.declaration("float-quantized", weights, activations, plain_modules)
 
     def shapes(self, shape: Shape) -> list[Shape]:
         codes, scales = super().shapes(shape)

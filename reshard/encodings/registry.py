@@ -16,6 +16,7 @@ ENCODINGS: tuple[type[Encoding], ...] = (  # of two that fit a weight, the earli
     compressed_tensors.Int4,
     compressed_tensors.Mxfp4,
     compressed_tensors.Mxfp8,
+    fp8.ServedMxfp8,
     compressed_tensors.Nvfp4,
     modelopt.Nvfp4,
     minus_one.MinusOne,
@@ -29,19 +30,32 @@ class Scheme(NamedTuple):
 
     encodings: tuple[Encoding, ...]  # a weight takes the first that covers it, of its family's own if there are any
     aligned: bool = False  # the parts of a matrix that engines fuse must end on a block
+    respellings: tuple[Encoding, ...] = ()  # the first of `encodings` under other names, for engines that misread it
 
     def of(self, family: str) -> list[Encoding]:
         own = [kind for kind in self.encodings if family in kind.families]
         return own or [kind for kind in self.encodings if not kind.families]
 
+    def spellings(self, kind: Encoding) -> list[Encoding]:
+        """The ways to store what this one of its encodings stores, best first."""
+        return [kind, *self.respellings] if kind == self.encodings[0] else [kind]
+
 
 WRITABLE = {
-    "fp8": Scheme((fp8.BlockFp8(), deepseek_v4.Fp8(dtypes=("fp8", "fp32"))), aligned=True),
-    "fp8-ue8m0": Scheme((fp8.BlockFp8(powers=True), deepseek_v4.Fp8(powers=True)), aligned=True),
+    "fp8": Scheme(
+        (fp8.BlockFp8(), deepseek_v4.Fp8(dtypes=("fp8", "fp32"))),
+        aligned=True,
+        respellings=(fp8.ScaledFp8((128, 128)),),
+    ),
+    "fp8-ue8m0": Scheme(
+        (fp8.BlockFp8(powers=True), deepseek_v4.Fp8(powers=True)),
+        aligned=True,
+        respellings=(fp8.ScaledFp8((128, 128), powers=True),),
+    ),
     "int4": Scheme((compressed_tensors.Int4(),)),
     "mxfp4": Scheme((compressed_tensors.Mxfp4(), mxfp4.Mxfp4(), deepseek_v4.Fp4(), deepseek_v4.Fp8(powers=True))),
-    "mxfp8": Scheme((fp8.Mxfp8(),)),
-    "nvfp4": Scheme((modelopt.Nvfp4(),)),
+    "mxfp8": Scheme((compressed_tensors.Mxfp8(rounds_up=True),), respellings=(fp8.ServedMxfp8(), fp8.Mxfp8())),
+    "nvfp4": Scheme((modelopt.Nvfp4(),), respellings=(compressed_tensors.Nvfp4(),)),
 }
 
 

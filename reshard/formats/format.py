@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from reshard.encodings.base import Encoding
+from reshard.engines import Misload
 from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
 from reshard.formats.target import Contents, Target, WriteOptions
 from reshard.layout import Layout
@@ -21,6 +22,7 @@ class Quantisation(NamedTuple):
     dtypes: Mapping[str, str] = {}  # of tensors that stay plain, where those change
     literals: Mapping[str, tuple[Op, Shape]] = {}  # further tensors
     warnings: Sequence[str] = ()
+    misloads: Sequence[Misload] = ()
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,10 @@ class Format:
     holds_all: bool = False  # whether it holds the tensors that have a starting value
     # The tensors that it never stores plainly.
     encodings: Callable[[Description, WriteOptions], Mapping[str, str]] = lambda model, writing: {}
-    # If it holds quantised weights: which tensors take which encoding, for a --dtype and the patterns of --keep-plain.
-    quantise: Callable[[Checkpoint, str, Sequence[str]], Quantisation] | None = None
+    # If it holds quantised weights: which tensors take which encoding, for a --dtype, --keep-plain and --loader.
+    quantise: Callable[[Checkpoint, str, Sequence[str], str | None], Quantisation] | None = None
+    # Whether a quantised source loads as it is spelt, in the engine of --loader or else in the serving engines.
+    is_served: Callable[[Checkpoint, str | None], bool] = lambda source, loader: True
     # If a source's optimizer state is kept unless dropped: the warnings that go with that, or a refusal.
     keep_optimizer: Callable[[Checkpoint, WriteOptions], list[str]] | None = None
     # If it holds only a part of a source: that part as a checkpoint, and this record with its writer and opener.

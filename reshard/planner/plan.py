@@ -127,7 +127,7 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
     source.model.require(to.name, request.dtype)
     with gc_paused():
         source = with_optimizer(source, to, request)
-        chosen, encodings, model, warnings = choose(source, request, to)
+        chosen, encodings, model, warnings, misloads = choose(source, request, to)
         if sum(math.prod(recipe.shape) * count for recipe, count in chosen.counted()) > MAX_VALUES:
             raise InputError(f"The model has more than {count_text(MAX_VALUES)} values. Correct its config.json.")
         # A change of type leaves more side files behind than opening the source did.
@@ -142,6 +142,7 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
             Contents(model, tensors, source.iteration, source.settings, source.training, encodings), writing
         )
         target.warnings += warnings
+        target.misloads += misloads
         _judge_loading(target, writing.loader)
         units = Units(target.files, chosen, source.stored(), budget)
         _check_cover(target.files, units.counted, tensors)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from reshard.dtypes import INTEGERS, PLAIN_FLOATS
 from reshard.encodings import registry
 from reshard.encodings.base import Encoding, settings
+from reshard.engines import Misload
 from reshard.errors import InputError, some
 from reshard.formats import precision
 from reshard.formats.checkpoint import Checkpoint, Description
@@ -85,6 +86,7 @@ class Choice(NamedTuple):
     encodings: dict[str, Encoding]  # of each tensor that is not stored plainly
     model: Description  # with a config that tells the truth about them
     warnings: Sequence[str]
+    misloads: Sequence[Misload]
 
 
 def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
@@ -145,7 +147,7 @@ def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
     retyped = bool(plain or source.from_master or quantisation.dtypes)
     if retyped or source.format != to.name or CONFIG not in model.side_files:
         model = _with_dtype(model, recipes, retyped)
-    return Choice(recipes, encodings, model, quantisation.warnings)
+    return Choice(recipes, encodings, model, quantisation.warnings, quantisation.misloads)
 
 
 def _quantisation(source: Checkpoint, request: Request, to: Format) -> tuple[Quantisation, bool]:
@@ -159,11 +161,12 @@ def _quantisation(source: Checkpoint, request: Request, to: Format) -> tuple[Qua
         raise InputError(f"--dtype {dtype} is only for a {titles} target. Use {flags}, or another --dtype.")
     # A config from --like can describe a quantised release over plain weights.
     untouched = (held or model.dtypes or not settings(model.config)) and not source.overlays and not source.from_master
+    loader = request.writing.loader
     already = bool(held) and not request.keep_plain and all(kind.name == dtype for kind in held.values())
-    if to.quantise and untouched and (dtype == "keep" or already):
+    if to.quantise and untouched and (dtype == "keep" or (already and to.is_served(source, loader))):
         return Quantisation(model, held), True
     if to.quantise and asked:
-        return to.quantise(source, dtype, request.keep_plain), False
+        return to.quantise(source, dtype, request.keep_plain, loader), False
     plain = model._replace(config=registry.quantised_like(model.config, {}), side_files=model.side_files.unvouched())
     return Quantisation(plain, {}), False
 

@@ -1,11 +1,14 @@
 """Choose which weights to quantise so that the serving engines can load them, and declare that."""
 
+import contextlib
 import dataclasses
 import fnmatch
+import functools
 import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from reshard.containers.documents import json_bytes
 from reshard.containers.unpickle import fields
@@ -17,22 +20,52 @@ from reshard.families.family import Fused
 from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.edits.renumbering import with_lists_renumbered, with_tensors_renumbered
 from reshard.formats.format import Quantisation
+from reshard.formats.hf import engine_limits, ignore_list, respelling
 from reshard.formats.hf.entries import Entry, as_spelt, entries, other_entries
 from reshard.formats.hf.files import read_arrays
 from reshard.formats.hf.read import FORMAT, oriented
 from reshard.formats.side_files import SideFiles
-from reshard.model import Arch, Shape, fused_with, matrix, module_of, weights
+from reshard.model import Shape, matrix, module_of, weights
 from reshard.ops.base import Literal, Op
 from reshard.storage.parallel import for_each
 
 NEAR = 1 << 16  # activation scales this close together are fetched by one request
+_INSTEAD = ("fp8", "nvfp4", "int4")  # what is offered for an engine that cannot load the --dtype given
 
 
-def quantise(source: Checkpoint, dtype: str, keep_plain: Sequence[str]) -> Quantisation:
-    return _like(source, keep_plain) if dtype == registry.LIKE else _named(source.model, dtype, keep_plain)
+class _Selection(NamedTuple):
+    """The weights that a --dtype quantises."""
+
+    model: Description  # in the spelling that quantised experts need
+    held: list[Entry]
+    chosen: dict[str, Encoding]
+    warnings: list[str]
 
 
-def _named(model: Description, dtype: str, keep_plain: Sequence[str]) -> Quantisation:
+def quantise(source: Checkpoint, dtype: str, keep_plain: Sequence[str], loader: str | None) -> Quantisation:
+    @functools.cache
+    def select(name: str) -> _Selection:
+        return _select(source.model, name, keep_plain)
+
+    def remedy(engine: str) -> str:
+        """The flags nearest to the user's with which this engine loads the model."""
+        for name in _INSTEAD if dtype == registry.LIKE else (dtype, *_INSTEAD):
+            with contextlib.suppress(InputError):  # this model cannot take that --dtype
+                faults = respelling.best(source.model, select(name).chosen, registry.WRITABLE[name], engine).faults
+                if all(fault.engine != engine for fault in faults):
+                    return f"--dtype {name} --loader {engine}"
+        return "--dtype bf16"
+
+    if dtype == registry.LIKE:
+        made = _like(source, keep_plain)
+    else:
+        made = _named(source.model, select(dtype), registry.WRITABLE[dtype], loader)
+    faults = engine_limits.met(made.model, made.model.config, made.encodings)
+    misloads = [fault.misload(remedy(fault.engine)) for fault in faults if loader in (None, fault.engine)]
+    return made._replace(misloads=misloads)
+
+
+def _select(model: Description, dtype: str, keep_plain: Sequence[str]) -> _Selection:
     arch, scheme = model.arch, registry.WRITABLE[dtype]
     kinds, routed = scheme.of(model.family.model_type), bool(arch.moe_layers)
     spelt = model if kinds[0].upright else _one_by_one(model)
@@ -43,7 +76,7 @@ def _named(model: Description, dtype: str, keep_plain: Sequence[str]) -> Quantis
         if weight.quantisable and weight.start is None and not weight.verbatim
         for kind in itertools.islice((kind for kind in kinds if kind.covers(weight, routed)), 1)
     }
-    warnings = _leave_matching(chosen, held, arch, keep_plain)
+    warnings = _leave_matching(chosen, held, model, keep_plain)
     shapes = weights(arch)
     misfits = [name for name, kind in chosen.items() if not kind.fits(shapes[name].shape)]
     if scheme.aligned:
@@ -51,24 +84,42 @@ def _named(model: Description, dtype: str, keep_plain: Sequence[str]) -> Quantis
         uneven = [part.name for part in parts if part.shape[0] % kinds[0].block_rows]
         # The matrix that follows an MLP's has that width too, and could not be split among ranks either.
         misfits += uneven + [module_of(name) + "down" for name in uneven if name.endswith(".up")]
-    if left := _leave(chosen, misfits, arch):
+    if left := _leave(chosen, misfits, model):
         warnings.append(
             f"{some(_modules(held, left))} stayed plain: vLLM and SGLang need such matrices, and those that they join "
             f"them with, in whole blocks of {kinds[0].title}."
         )
-    if not chosen:
-        raise InputError(f"No weight of this model would be quantised. {' '.join(warnings) or 'Use another --dtype.'}")
+    _require_some(chosen, warnings)
     if not kinds[0].upright and any(e.fused and not e.stored and e.members[0][0] in chosen for e in held):
+        only_experts = all(".experts." in name for name in chosen)
+        flags = "--dtype nvfp4 --keep-plain experts" if only_experts else "--keep-plain experts"
         raise InputError(
             f"{model.family.model_type} stores its experts fused, and has no {kinds[0].title} release to follow. "
-            "Give --keep-plain experts, or --dtype like with a release, or another --dtype."
+            f"Give {flags}, or --dtype like with a release."
         )
+    return _Selection(spelt, held, chosen, warnings)
+
+
+def _require_some(chosen: Collection[str], warnings: list[str]) -> None:
+    if not chosen:
+        raise InputError(f"No weight of this model would be quantised. {' '.join(warnings) or 'Use another --dtype.'}")
+
+
+def _named(model: Description, selection: _Selection, scheme: registry.Scheme, loader: str | None) -> Quantisation:
+    spelt, held = selection.model, selection.held
+    warnings = list(selection.warnings)
+    best = respelling.best(model, selection.chosen, scheme, loader)
+    chosen = dict(best.encodings)
+    for limit, names in best.to_spare:
+        if left := _leave(chosen, names, model):
+            warnings.append(f"{some(_modules(held, left))} stayed plain: {limit.sentence}")
+    _require_some(chosen, warnings)
     if not any(".experts." in name for name in chosen):
-        spelt, held = model, list(entries(model.family, arch))
+        spelt, held = model, list(entries(model.family, model.arch))
     plain = _tied_head(spelt) + _modules(held, {e.members[0][0] for e in held if len(e.shape) == 2} - chosen.keys())
-    first = next(kind for kind in kinds if any(kind is used for used in chosen.values()))
-    documents = SideFiles(read={name: json_bytes(value) for name, value in first.side_files(plain).items()})
-    config = registry.quantised_like(model.config, {}) | first.to_config(plain)
+    plain = ignore_list.for_engines(plain, model, best.config)
+    documents = SideFiles(read={name: json_bytes(value) for name, value in best.first.side_files(plain).items()})
+    config = registry.quantised_like(model.config, {}) | best.first.to_config(plain)
     files = model.side_files.unvouched().vouched_by(documents)
     return Quantisation(spelt._replace(config=config, side_files=files), chosen, warnings=warnings)
 
@@ -83,11 +134,11 @@ def _like(source: Checkpoint, keep_plain: Sequence[str]) -> Quantisation:
     held, known = list(entries(family, model.arch)), weights(model.arch)
     chosen = {name: kind for name, kind in like.quantised.items() if name in known}
     before = {*chosen}
-    warnings = _leave_matching(chosen, held, model.arch, keep_plain)
+    warnings = _leave_matching(chosen, held, model, keep_plain)
     absent = {name for name, w in known.items() if len(w.shape) == 2 and like.components(name)[0] not in like.tensors}
     config, files = registry.quantised_like(model.config, like.model.config), like.model.side_files
     if before and (more := _modules(held, before - chosen.keys() | absent)):
-        config, files = _ignoring(config, files, more)
+        config, files = _ignoring(config, files, ignore_list.for_engines(more, model, config))
     gone = tuple(f"{module}." for module in _modules(held, before - chosen.keys()))
     scales = _read(like, [name for name in like.activation_scales if not name.startswith(gone)])
     if scales:
@@ -122,17 +173,19 @@ def _one_by_one(model: Description) -> Description:
     return model._replace(family=dataclasses.replace(family, **names))  # type: ignore[arg-type]
 
 
-def _leave_matching(chosen: dict[str, Encoding], held: list[Entry], arch: Arch, patterns: Sequence[str]) -> list[str]:
+def _leave_matching(
+    chosen: dict[str, Encoding], held: list[Entry], model: Description, patterns: Sequence[str]
+) -> list[str]:
     """Take out what --keep-plain names. Returns a warning, if more had to go with that."""
     named: set[str] = set()
     for pattern in patterns:
         matches = _matcher(pattern)
-        found = [entry for entry in held if matches(entry.key.removesuffix(".weight"))]
+        found = [entry for entry in held if any(map(matches, ignore_list.names_of(entry.key, model)))]
         if not found:
             example = next((e.key for e in held if e.members[0][0] in chosen), held[0].key).removesuffix(".weight")
             raise InputError(f"--keep-plain {pattern!r} matches no module. They have names such as {example!r}.")
         named.update(name for entry in found for names in entry.members for name in names)
-    others = _leave(chosen, named, arch) - named
+    others = _leave(chosen, named, model) - named
     return [f"{some(_modules(held, others))} stayed plain too: engines join them with those of --keep-plain."] * bool(
         others
     )
@@ -149,11 +202,11 @@ def _matcher(pattern: str) -> Callable[[str], object]:
     return lambda module: glob.match(f".{module}.")
 
 
-def _leave(chosen: dict[str, Encoding], names: Iterable[str], arch: Arch) -> set[str]:
+def _leave(chosen: dict[str, Encoding], names: Iterable[str], model: Description) -> set[str]:
     """Take these out, with the matrices that engines join them with. A layer's experts are one module there."""
     names = [name for name in names if name in chosen]
     layers = {name.partition(".experts.")[0] for name in names if ".experts." in name}
-    left = {other for name in names for other in fused_with(arch, name)}
+    left = {other for name in names for other in engine_limits.joined_with(model, name)}
     left.update(name for name in (chosen if layers else ()) if name.partition(".experts.")[0] in layers)
     return {name for name in left if chosen.pop(name, None)}
 
@@ -165,7 +218,7 @@ def _modules(held: list[Entry], names: Collection[str]) -> list[str]:
     return list(dict.fromkeys(key.rpartition(".")[0] if key.endswith(_STACKED) else key for key in keys))
 
 
-_STACKED = ("experts.gate_up_proj", "experts.down_proj", "experts.up_proj")  # parameters of the module `experts`
+_STACKED = (".experts.gate_up_proj", ".experts.down_proj", ".experts.up_proj")  # parameters of the module `experts`
 
 
 def _tied_head(model: Description) -> list[str]:

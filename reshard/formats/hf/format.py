@@ -4,7 +4,7 @@ import re
 
 from reshard.engines import ENGINES
 from reshard.formats.format import Format
-from reshard.formats.hf import choice, files, read, write
+from reshard.formats.hf import choice, files, read, respelling, write
 from reshard.formats.side_files import CONFIG
 
 _SAVED_BY_TRAINER = re.compile(r"(checkpoint-\d+/)?training_args\.bin")
@@ -22,4 +22,5 @@ HF = Format(
     options=("max_shard_size", "loader"),
     loaders=tuple(ENGINES),
     quantise=choice.quantise,
+    is_served=respelling.is_served,
 )

@@ -1,0 +1,57 @@
+"""Choose among the spellings of one quantisation, by which engines load each."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from reshard.encodings.base import Config, Encoding
+from reshard.encodings.registry import Scheme
+from reshard.engines import TRANSFORMERS
+from reshard.formats.checkpoint import Checkpoint, Description
+from reshard.formats.hf import engine_limits
+from reshard.formats.hf.engine_limits import Limit
+
+
+class Spelling(NamedTuple):
+    encodings: Mapping[str, Encoding]
+    first: Encoding  # the one that declares them all
+    config: Config  # that declaration, as yet with no plain modules
+    to_spare: list[tuple[Limit, list[str]]]  # the weights that must stay plain, and why
+    faults: list[Limit]  # those that it meets even then
+
+
+def best(model: Description, chosen: Mapping[str, Encoding], scheme: Scheme, loader: str | None) -> Spelling:
+    """The earliest spelling that suits --loader, misleads no engine, and is served most widely, in that order."""
+    used = set(chosen.values())
+    usual = next(kind for kind in scheme.encodings if kind in used)
+
+    def cost(spelling: Spelling) -> tuple[bool, bool, int]:
+        failing = {fault.engine for fault in spelling.faults}
+        misleads = loader is None and any(fault.silent for fault in spelling.faults)
+        return loader in failing, misleads, len(failing - {TRANSFORMERS})
+
+    spellings = []
+    for kind in scheme.spellings(usual):
+        encodings = chosen if kind is usual else dict.fromkeys(chosen, kind)
+        spellings.append(_judged(model, encodings, kind, loader))
+        if not any(cost(spellings[-1])):
+            break
+    return min(spellings, key=cost)
+
+
+def _judged(model: Description, encodings: Mapping[str, Encoding], first: Encoding, loader: str | None) -> Spelling:
+    config = first.to_config([])
+    to_spare, faults = [], []
+    for limit, names in engine_limits.met(model, config, encodings).items():
+        if limit.spared and loader in (None, limit.engine):
+            to_spare.append((limit, names))
+        else:
+            faults.append(limit)
+    return Spelling(encodings, first, config, to_spare, faults)
+
+
+def is_served(source: Checkpoint, loader: str | None) -> bool:
+    """Whether a quantised source loads as it is, in the engine of --loader or else in both serving engines."""
+    failing = {limit.engine for limit in engine_limits.met(source.model, source.model.config, source.quantised)}
+    if loader:
+        return loader not in failing
+    return not failing - {TRANSFORMERS}
