@@ -20,7 +20,7 @@ from reshard.families.family import Fused
 from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.edits.renumbering import with_lists_renumbered, with_tensors_renumbered
 from reshard.formats.format import Quantisation
-from reshard.formats.hf import engine_limits, ignore_list, respelling
+from reshard.formats.hf import engine_limits, ignore_list, respelling, spelling
 from reshard.formats.hf.entries import Entry, as_spelt, entries, other_entries
 from reshard.formats.hf.files import read_arrays
 from reshard.formats.hf.read import FORMAT, oriented
@@ -51,8 +51,7 @@ def quantise(source: Checkpoint, dtype: str, keep_plain: Sequence[str], loader: 
         """The flags nearest to the user's with which this engine loads the model."""
         for name in _INSTEAD if dtype == registry.LIKE else (dtype, *_INSTEAD):
             with contextlib.suppress(InputError):  # this model cannot take that --dtype
-                faults = respelling.best(source.model, select(name).chosen, registry.WRITABLE[name], engine).faults
-                if all(fault.engine != engine for fault in faults):
+                if _serves(select(name), registry.WRITABLE[name], engine):
                     return f"--dtype {name} --loader {engine}"
         return "--dtype bf16"
 
@@ -63,6 +62,14 @@ def quantise(source: Checkpoint, dtype: str, keep_plain: Sequence[str], loader: 
     faults = engine_limits.met(made.model, made.model.config, made.encodings)
     misloads = [fault.misload(remedy(fault.engine)) for fault in faults if loader in (None, fault.engine)]
     return made._replace(misloads=misloads)
+
+
+def _serves(selection: _Selection, scheme: registry.Scheme, engine: str) -> bool:
+    best = respelling.best(selection.model, selection.chosen, scheme, engine)
+    model = selection.model._replace(config=registry.quantised_like(selection.model.config, {}) | best.config)
+    failing = [fault.engine for fault in best.faults]
+    failing += [misload.engine for misload in spelling.misloads(model, best.encodings)]
+    return engine not in failing
 
 
 def _select(model: Description, dtype: str, keep_plain: Sequence[str]) -> _Selection:

@@ -2,14 +2,14 @@
 
 import fnmatch
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from reshard.encodings import compressed_tensors, fp8, modelopt
+from reshard.encodings import compressed_tensors, fp8, modelopt, mxfp4
 from reshard.encodings.base import Config, Encoding, method
 from reshard.engines import ENGINES, SGLANG, TRANSFORMERS, VLLM, Misload
 from reshard.formats.checkpoint import Description
-from reshard.model import fused_with
+from reshard.model import Arch, fused_with
 
 MODELOPT = "modelopt"
 
@@ -25,6 +25,7 @@ class Limit(NamedTuple):
     but_for: tuple[str, ...] = ()  # families
     weights: tuple[str, ...] = ()  # globs for the ends of logical names
     only_mtp: bool = False
+    when: Callable[[Arch, Mapping[str, Encoding]], bool] | None = None
     silent: bool = False  # the engine gives no error
     spared: bool = False  # those weights are a small part of the model, so a --dtype leaves them plain
 
@@ -38,31 +39,51 @@ class Limit(NamedTuple):
         return Misload(self.engine, self.silent, sentence)
 
 
+def _has_plain_experts(arch: Arch, encodings: Mapping[str, Encoding]) -> bool:
+    return any(f"layers.{layer}.experts.0.down" not in encodings for layer in arch.moe_layers)
+
+
+def _has_uneven_mamba(arch: Arch, encodings: Mapping[str, Encoding]) -> bool:
+    """Whether a part of Mamba's input projection ends inside a block of FP8."""
+    heads = arch.get("mamba.count")
+    parts = (heads * arch.get("mamba.size"), arch.get("mamba.state_groups") * arch.get("mamba.state"), heads)
+    return any(rows % fp8.BlockFp8().block_rows for rows in parts)
+
+
 _NVFP4 = (modelopt.Nvfp4, compressed_tensors.Nvfp4)
-_FP4 = (*_NVFP4, compressed_tensors.Mxfp4)
+_PACKED_FP4 = (compressed_tensors.Mxfp4, compressed_tensors.Nvfp4)
+_FP4 = (modelopt.Nvfp4, *_PACKED_FP4)
 _MXFP8 = (fp8.Mxfp8, fp8.ServedMxfp8, compressed_tensors.Mxfp8)
-_NOT_MODELOPT = (fp8.BlockFp8, *_MXFP8, compressed_tensors.Int4, compressed_tensors.Mxfp4, compressed_tensors.Nvfp4)
+_NOT_MODELOPT = (fp8.BlockFp8, *_MXFP8, *_PACKED_FP4, compressed_tensors.Int4)
 _EXPERTS = ("experts.*",)
-# SGLang's loaders for these raise on an expert's key that they do not know. The others skip it.
-_STRICT_WITH_EXPERTS = ("deepseek_v3", "ernie4_5_moe", "glm4_moe", "qwen2_moe", "qwen3_next")
+# SGLang's loaders for these raise on MXFP4 experts. The others skip the keys.
+_STRICT_WITH_EXPERTS = (
+    *("deepseek_v3", "ernie4_5_moe", "glm4_moe", "glm4_moe_lite", "llama4"),
+    *("mixtral", "olmoe", "qwen2_moe", "qwen3_next", "qwen3_vl_moe"),
+)
 _NO_MXFP4_EXPERTS = Limit(
     SGLANG, "does not read this family's experts in MXFP4", (compressed_tensors.Mxfp4,), weights=_EXPERTS
 )
 _NOT_FOR_BEAM = Limit(
     SGLANG, "takes a quantised Beam only as FP8 by channel, or as calibrated NVFP4", families=("beam",)
 )
+_NAMELESS_HEAD = Limit(
+    VLLM, "takes this family's output layer for quantised, whatever the ignore list says", families=("exaone_moe",)
+)
+_PLAIN_EXPERTS = Limit(
+    SGLANG, "takes all of this family's experts for MXFP4", (mxfp4.Mxfp4,), when=_has_plain_experts, silent=True
+)
+_ABSORBED = Limit(SGLANG, "cannot decode 4-bit floats in kv_b_proj", weights=("attn.kv_up",), spared=True)
 
 LIMITS = (
     Limit(TRANSFORMERS, "does not read ModelOpt's quantisations", declared=MODELOPT),
     Limit(TRANSFORMERS, "does not find MXFP8's scales under weight_scale", (fp8.ServedMxfp8,), silent=True),
     Limit(VLLM, "does not find MXFP8's scales under weight_scale_inv", (fp8.Mxfp8,), but_for=("minimax_m3_vl",)),
-    Limit(
-        VLLM,
-        "cannot leave this family's output layer plain under ModelOpt",
-        (modelopt.Nvfp4,),
-        families=("exaone_moe",),
-    ),
     Limit(VLLM, "takes the indexer's keys only plain or in FP8", _FP4, weights=("indexer.k",), spared=True),
+    _NAMELESS_HEAD._replace(forms=(modelopt.Nvfp4,)),
+    _NAMELESS_HEAD._replace(forms=(fp8.ServedMxfp8,), silent=True),
+    _PLAIN_EXPERTS._replace(engine=VLLM, silent=False),
+    _PLAIN_EXPERTS,
     Limit(
         SGLANG,
         "skips this family's scales unless compressed-tensors declares them",
@@ -82,8 +103,28 @@ LIMITS = (
     _NOT_FOR_BEAM._replace(forms=_NOT_MODELOPT),
     _NOT_FOR_BEAM._replace(declared="block"),
     _NOT_FOR_BEAM._replace(declared=modelopt.WEIGHTS_ONLY),
-    Limit(SGLANG, "takes a quantised Muse Spark only as ModelOpt's NVFP4", _NOT_MODELOPT, families=("muse_spark",)),
-    Limit(SGLANG, "takes 4-bit codes in kv_b_proj for values", _FP4, weights=("attn.kv_up",), silent=True, spared=True),
+    Limit(
+        SGLANG,
+        "takes a quantised Muse Spark only as ModelOpt's NVFP4",
+        (*_NOT_MODELOPT, fp8.ScaledFp8),
+        families=("muse_spark",),
+    ),
+    Limit(
+        SGLANG,
+        "runs this family through transformers' modules, where it has no compressed-tensors",
+        declared=compressed_tensors.METHOD,
+        families=("internvl",),
+    ),
+    _ABSORBED._replace(forms=_PACKED_FP4),
+    _ABSORBED._replace(forms=(modelopt.Nvfp4,), silent=True),
+    Limit(
+        SGLANG,
+        "cannot build this family's shared experts from packed floats",
+        _PACKED_FP4,
+        families=("glm4_moe", "glm4_moe_lite"),
+        weights=("shared.up",),
+        spared=True,
+    ),
     Limit(
         SGLANG,
         "loses a scale of NVFP4 as it joins this family's down projections",
@@ -100,6 +141,15 @@ LIMITS = (
         families=("llama4",),
         weights=("attn.q", "attn.k"),
         silent=True,
+        spared=True,
+    ),
+    Limit(
+        SGLANG,
+        "needs each part of Mamba's input projection in whole blocks of FP8",
+        (fp8.BlockFp8,),
+        families=("nemotron_h",),
+        weights=("mamba.in",),
+        when=_has_uneven_mamba,
         spared=True,
     ),
     Limit(
@@ -137,6 +187,8 @@ def met(model: Description, config: Config, encodings: Mapping[str, Encoding]) -
         if family in limit.but_for or (limit.families and family not in limit.families):
             continue
         if (limit.declared and limit.declared not in declared) or (limit.forms and forms.isdisjoint(limit.forms)):
+            continue
+        if limit.when and not limit.when(model.arch, encodings):
             continue
         if names := _at_fault(limit, model, encodings):
             found[limit] = names

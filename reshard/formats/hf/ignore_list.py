@@ -5,18 +5,17 @@ Its name is not always that of the keys. A name that no module has does no harm,
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from reshard.encodings import compressed_tensors, modelopt
 from reshard.encodings.base import Config, method
 from reshard.formats.checkpoint import Description
 
-Renames = tuple[tuple[str, str], ...]  # a pattern in a module's name, and what an engine has in its place
+Renames = Sequence[tuple[str, str]]  # a pattern in a module's name, and what an engine has in its place
 
-_EVERY_FAMILY: Renames = (
-    (r"\.experts\.\d+\.\w+$", ".experts"),  # a layer's experts are one module
-    (r"\.shared_head\.head$", ".head"),  # vLLM's draft model
-)
+_ONE_EXPERT = re.compile(r"(?<=\.experts)\.\d+\.\w+$")
+_MTP_HEAD = (r"\.shared_head\.head$", ".head")  # in vLLM's draft model
+_WITHOUT_MODEL = (r"^model\.", "")  # SGLang leaves that out, or mislays an entry that starts with it
 _BY_FAMILY: dict[str, Renames] = {
     "gemma4": (
         (r"\.experts$", ".moe.experts"),
@@ -25,9 +24,12 @@ _BY_FAMILY: dict[str, Renames] = {
         (r"\.gate_proj\.linear$", ".gate_up_proj"),
     ),
     "granitemoe": ((r"\.(input|output)_linear$", ".experts"),),
+    "internvl": ((r"^language_model\.model\.", "model.language_model."), (r"^language_model\.lm_head$", "lm_head")),
     "minimax_m2": ((r"\.block_sparse_moe\.experts$", ".mlp.experts"),),
-    "mixtral": ((r"^model\.(?!.*\.experts\.\d)", ""),),
-    "nemotron_h": ((r"^backbone\.(?!.*\.experts\.\d)", "model."),),
+    "mixtral": (_WITHOUT_MODEL,),
+    "qwen2_5_vl": (_WITHOUT_MODEL,),
+    "qwen3_vl": (_WITHOUT_MODEL,),
+    "qwen3_vl_moe": (_WITHOUT_MODEL,),
 }
 # Under compressed-tensors, engines ask about the first expert's matrices, by one of these sets of names.
 _FIRST_EXPERT = ("0.gate_proj", "0.up_proj", "0.down_proj", "0.w1", "0.w2", "0.w3")
@@ -42,13 +44,18 @@ def names_of(key: str, model: Description) -> list[str]:
 
 def for_engines(modules: list[str], model: Description, config: Config) -> list[str]:
     """The ignore list for these modules, in a model whose quantisation the config declares."""
-    names = _renamed(modules, _EVERY_FAMILY + _BY_FAMILY.get(model.family.model_type, ()))
+    renames = [_MTP_HEAD, *_BY_FAMILY.get(model.family.model_type, ())]
     if model.arch.mtp_layers:  # SGLang's draft model
-        names = _renamed(names, ((rf"^model\.layers\.{model.arch.layers}\.(?!.*\.experts\.\d)", "model.decoder."),))
+        renames.append((rf"^model\.layers\.{model.arch.layers}\.", "model.decoder."))
+    whole = (_ONE_EXPERT.sub("", module) for module in modules)  # engines hold a layer's experts as one module
+    theirs = _renamed(whole, renames)
+    experts = [name for name in theirs if name.endswith(".experts")]
+    names = modules + theirs
     if method(config) == compressed_tensors.METHOD:
-        names += [f"{name}.{matrix}" for name in names if name.endswith(".experts") for matrix in _FIRST_EXPERT]
+        names += [f"{name}.{matrix}" for name in experts for matrix in _FIRST_EXPERT]
     if modelopt.algorithm(config):
-        names = _renamed(names, ((r"\.q_a_proj$", ".fused_qkv_a_proj_with_mqa"),))
+        names += [f"*{name}" for name in experts]  # SGLang wants a whole match, and has its own prefixes
+        names = _renamed(names, [(r"\.q_a_proj$", ".fused_qkv_a_proj_with_mqa")])
         names = [f"{name}*" if name.endswith(_TAKEN_FOR_ALL) else name for name in names]
     return list(dict.fromkeys(names))
 

@@ -40,9 +40,11 @@ def best(model: Description, chosen: Mapping[str, Encoding], scheme: Scheme, loa
 
 def _judged(model: Description, encodings: Mapping[str, Encoding], first: Encoding, loader: str | None) -> Spelling:
     config = first.to_config([])
+    met = engine_limits.met(model, config, encodings)
+    lost = {limit.engine for limit in met if not limit.spared}  # nothing is left plain for these in vain
     to_spare, faults = [], []
-    for limit, names in engine_limits.met(model, config, encodings).items():
-        if limit.spared and loader in (None, limit.engine):
+    for limit, names in met.items():
+        if limit.spared and limit.engine not in lost and loader in (None, limit.engine):
             to_spare.append((limit, names))
         else:
             faults.append(limit)
