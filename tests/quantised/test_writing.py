@@ -21,6 +21,7 @@ NAMED = {
     "mxfp8": "mxfp8",
     "modelopt_nvfp4": "nvfp4",
 }
+LOADER = {"ct_mxfp4": "vllm", "mxfp4": "vllm"}  # SGLang would misread their experts
 DTYPES = ("fp8", "fp8-ue8m0", "int4", "mxfp4", "mxfp8", "nvfp4")
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 32}
@@ -39,10 +40,11 @@ def from_ranks(name, folder):
 @pytest.mark.parametrize("name", NAMED)
 def test_a_named_form_gives_the_librarys_bytes(name, ranks, tmp_path):
     folder = forms.unpack(name, tmp_path)
-    result = reshard.convert(
-        from_ranks(name, folder) if ranks else folder / "bf16", tmp_path / "out", "hf", dtype=NAMED[name]
-    )
+    source = from_ranks(name, folder) if ranks else folder / "bf16"
+    result = reshard.convert(source, tmp_path / "out", "hf", dtype=NAMED[name], loader="vllm")
     wanted = {key: value for key, value in weights.load(folder / "quantised").items() if "input_scale" not in key}
+    if name == "mxfp8":  # the library's own name for the scales is one that vLLM refuses
+        wanted = {key.removesuffix("_inv"): value for key, value in wanted.items()}
     weights.assert_same(tmp_path / "out", wanted)
     assert not result.warnings
 
@@ -52,7 +54,7 @@ def test_a_named_form_gives_the_librarys_bytes(name, ranks, tmp_path):
 def test_like_gives_the_release(name, ranks, tmp_path):
     folder = forms.unpack(name, tmp_path)
     source, release = from_ranks(name, folder) if ranks else folder / "bf16", folder / "quantised"
-    result = reshard.convert(source, tmp_path / "out", "hf", dtype="like", like=release)
+    result = reshard.convert(source, tmp_path / "out", "hf", dtype="like", like=release, loader=LOADER.get(name))
     wanted = weights.load(release)
     if name == "ct_int4":  # a / 7 always. Kimi's fixture has the same input
         kimi = weights.load(forms.unpack("int4_kimi", tmp_path) / "quantised")
@@ -76,7 +78,8 @@ def test_powers_of_two_are_bridges_for_each_matrix_that_the_engines_can_split(tm
 
 def ignored(folder):
     settings = forms.declared(folder)["quantization_config"]
-    return {*settings.get("ignore", ()), *settings.get("modules_to_not_convert", ())}
+    listed = {*settings.get("ignore", ()), *settings.get("modules_to_not_convert", ())}
+    return listed & {key.rpartition(".")[0] for key in weights.load(folder)}  # the rest are the engines' names
 
 
 def plain_modules(folder):
@@ -99,7 +102,9 @@ def test_a_width_that_engines_cannot_split_stays_plain_with_its_mlp(dtype, tmp_p
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_keep_plain_takes_the_fused_siblings_along_and_lists_them_all(dtype, tmp_path):
     patterns = ["layers.0.self_attn.k_proj", r"re:.*layers\.1\.mlp\.experts\.2\.down"]
-    result = reshard.convert(moe(tmp_path / "hf"), tmp_path / "out", "hf", dtype=dtype, keep_plain=patterns)
+    result = reshard.convert(
+        moe(tmp_path / "hf"), tmp_path / "out", "hf", dtype=dtype, keep_plain=patterns, loader="vllm"
+    )
     plain = plain_modules(tmp_path / "out")
     assert ignored(tmp_path / "out") == plain
     assert {f"model.layers.0.self_attn.{x}_proj" for x in "qkv"} | {"model.layers.1.mlp.experts.0.up_proj"} <= plain
@@ -133,12 +138,12 @@ def test_what_cannot_be_meant_is_refused(options, said, tmp_path):
         reshard.plan(moe(tmp_path), "hf", **options)
 
 
-@pytest.mark.parametrize("dtype", ["int4", "mxfp4"])
+@pytest.mark.parametrize("dtype", ["int4", "mxfp4", "mxfp8", "nvfp4"])
 def test_compressed_tensors_reads_our_files_as_we_do(dtype, tmp_path):
     from compressed_tensors.entrypoints.convert import CompressedTensorsDequantizer
 
     source = tiny.save(tmp_path / "hf", "deepseek_v3", **WIDE, q_lora_rank=32, kv_lora_rank=32)
-    reshard.convert(source, tmp_path / "out", "hf", dtype=dtype)
+    reshard.convert(source, tmp_path / "out", "hf", dtype=dtype, loader="transformers")
     reshard.convert(tmp_path / "out", tmp_path / "back", "hf", dtype="bf16")
     theirs = CompressedTensorsDequantizer(tmp_path / "out").validate(weights.load(tmp_path / "out"))
     peers.assert_same_values(tmp_path / "back", theirs)
@@ -149,7 +154,9 @@ def test_the_result_gives_the_errors_that_diff_measures(dtype, tmp_path):
     source = weights.edit(
         moe(tmp_path / "hf"), lambda t: t["model.layers.1.mlp.experts.3.up_proj.weight"][:, ::16].mul_(9)
     )
-    first, again = (reshard.convert(source, tmp_path / "out", "hf", dtype=dtype).quantisation for _ in range(2))
+    first, again = (
+        reshard.convert(source, tmp_path / "out", "hf", dtype=dtype, loader="vllm").quantisation for _ in range(2)
+    )
     measured = {row["tensor"]: row for row in reshard.diff(source, tmp_path / "out").different}
     assert first == again and first["tensors"] == len(measured)
     assert first["worst"][0]["relative_error"] == pytest.approx(
@@ -171,7 +178,10 @@ def test_zeros_and_tiny_values_come_back_finite_and_what_is_not_finite_is_refuse
         tensors[keys[5]].mul_(1e-37)
 
     source = weights.edit(moe(tmp_path / "hf"), change)
-    json.dumps(reshard.convert(source, tmp_path / "out", "hf", dtype=dtype, accept="zeros").to_dict(), allow_nan=False)
+    json.dumps(
+        reshard.convert(source, tmp_path / "out", "hf", dtype=dtype, accept="zeros", loader="vllm").to_dict(),
+        allow_nan=False,
+    )
     reshard.convert(tmp_path / "out", tmp_path / "back", "hf", dtype="fp32", accept="zeros")
     back = weights.load(tmp_path / "back")
     assert not any(back[key].any() for key in keys[:3]) and not back[keys[3]][:64].any()
@@ -179,7 +189,7 @@ def test_zeros_and_tiny_values_come_back_finite_and_what_is_not_finite_is_refuse
     for number, value in enumerate((torch.nan, -torch.inf)):
         weights.edit(source, lambda tensors, value=value: tensors[keys[4]][3, 7:8].fill_(value))
         with pytest.raises(reshard.InputError, match=r"experts\.1\.up holds NaN or infinity"):
-            reshard.convert(source, tmp_path / str(number), "hf", dtype=dtype)
+            reshard.convert(source, tmp_path / str(number), "hf", dtype=dtype, loader="vllm")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -66,7 +66,7 @@ def quantise(source: Checkpoint, dtype: str, keep_plain: Sequence[str], loader: 
 
 def _serves(selection: _Selection, scheme: registry.Scheme, engine: str) -> bool:
     best = respelling.best(selection.model, selection.chosen, scheme, engine)
-    model = selection.model._replace(config=registry.quantised_like(selection.model.config, {}) | best.config)
+    model = selection.model._replace(config=registry.quantised_like(selection.model.config, {}) | dict(best.config))
     failing = [fault.engine for fault in best.faults]
     failing += [misload.engine for misload in spelling.misloads(model, best.encodings)]
     return engine not in failing
@@ -121,10 +121,11 @@ def _named(model: Description, selection: _Selection, scheme: registry.Scheme, l
         if left := _leave(chosen, names, model):
             warnings.append(f"{some(_modules(held, left))} stayed plain: {limit.sentence}")
     _require_some(chosen, warnings)
-    if not any(".experts." in name for name in chosen):
+    by_expert = method(best.config) in model.family.names_by_method  # even where they are plain
+    if not by_expert and not any(".experts." in name for name in chosen):
         spelt, held = model, list(entries(model.family, model.arch))
     plain = _tied_head(spelt) + _modules(held, {e.members[0][0] for e in held if len(e.shape) == 2} - chosen.keys())
-    plain = ignore_list.for_engines(plain, model, best.config)
+    plain = ignore_list.for_engines(plain, _modules(held, chosen), model, best.config)
     documents = SideFiles(read={name: json_bytes(value) for name, value in best.first.side_files(plain).items()})
     config = registry.quantised_like(model.config, {}) | best.first.to_config(plain)
     files = model.side_files.unvouched().vouched_by(documents)
@@ -145,7 +146,8 @@ def _like(source: Checkpoint, keep_plain: Sequence[str]) -> Quantisation:
     absent = {name for name, w in known.items() if len(w.shape) == 2 and like.components(name)[0] not in like.tensors}
     config, files = registry.quantised_like(model.config, like.model.config), like.model.side_files
     if before and (more := _modules(held, before - chosen.keys() | absent)):
-        config, files = _ignoring(config, files, ignore_list.for_engines(more, model, config))
+        more = ignore_list.for_engines(more, _modules(held, chosen), model, config)
+        config, files = _ignoring(config, files, more)
     gone = tuple(f"{module}." for module in _modules(held, before - chosen.keys()))
     scales = _read(like, [name for name in like.activation_scales if not name.startswith(gone)])
     if scales:

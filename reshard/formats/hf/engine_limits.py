@@ -73,11 +73,28 @@ _NAMELESS_HEAD = Limit(
 _PLAIN_EXPERTS = Limit(
     SGLANG, "takes all of this family's experts for MXFP4", (mxfp4.Mxfp4,), when=_has_plain_experts, silent=True
 )
+_FUSED_ON_LOADING = Limit(
+    TRANSFORMERS,
+    "cannot decode experts in this form of compressed-tensors",
+    declared=compressed_tensors.METHOD,
+    but_for=("llama4",),
+    weights=_EXPERTS,
+)
 _ABSORBED = Limit(SGLANG, "cannot decode 4-bit floats in kv_b_proj", weights=("attn.kv_up",), spared=True)
 
 LIMITS = (
     Limit(TRANSFORMERS, "does not read ModelOpt's quantisations", declared=MODELOPT),
     Limit(TRANSFORMERS, "does not find MXFP8's scales under weight_scale", (fp8.ServedMxfp8,), silent=True),
+    _FUSED_ON_LOADING._replace(forms=(compressed_tensors.Mxfp8,)),
+    _FUSED_ON_LOADING._replace(forms=(fp8.ScaledFp8,), declared="block"),
+    _FUSED_ON_LOADING._replace(forms=(compressed_tensors.Nvfp4,), silent=True),
+    Limit(
+        TRANSFORMERS,
+        "takes every layer's experts for packed where compressed-tensors packs any weight",
+        (compressed_tensors.Int4, *_PACKED_FP4),
+        but_for=("gemma4", "granitemoe", "llama4"),
+        when=_has_plain_experts,
+    ),
     Limit(VLLM, "does not find MXFP8's scales under weight_scale_inv", (fp8.Mxfp8,), but_for=("minimax_m3_vl",)),
     Limit(VLLM, "takes the indexer's keys only plain or in FP8", _FP4, weights=("indexer.k",), spared=True),
     _NAMELESS_HEAD._replace(forms=(modelopt.Nvfp4,)),
@@ -114,6 +131,12 @@ LIMITS = (
         "runs this family through transformers' modules, where it has no compressed-tensors",
         declared=compressed_tensors.METHOD,
         families=("internvl",),
+    ),
+    Limit(
+        SGLANG,
+        "takes a 4-bit DeepSeek-V4 only in the form of its release",
+        (compressed_tensors.Int4, *_NVFP4),
+        families=("deepseek_v4",),
     ),
     _ABSORBED._replace(forms=_PACKED_FP4),
     _ABSORBED._replace(forms=(modelopt.Nvfp4,), silent=True),

@@ -5,10 +5,11 @@ Its name is not always that of the keys. A name that no module has does no harm,
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from reshard.encodings import compressed_tensors, modelopt
 from reshard.encodings.base import Config, method
+from reshard.families.family import Family, Prefixes
 from reshard.formats.checkpoint import Description
 
 Renames = Sequence[tuple[str, str]]  # a pattern in a module's name, and what an engine has in its place
@@ -24,10 +25,11 @@ _BY_FAMILY: dict[str, Renames] = {
         (r"\.gate_proj\.linear$", ".gate_up_proj"),
     ),
     "granitemoe": ((r"\.(input|output)_linear$", ".experts"),),
-    "internvl": ((r"^language_model\.model\.", "model.language_model."), (r"^language_model\.lm_head$", "lm_head")),
+    "kimi_k25": ((r"^language_model\.", ""),),
     "minimax_m2": ((r"\.block_sparse_moe\.experts$", ".mlp.experts"),),
     "mixtral": (_WITHOUT_MODEL,),
     "qwen2_5_vl": (_WITHOUT_MODEL,),
+    "qwen3_next": ((r"^mtp(?=\.layers\.0\.self_attn\.)", "model"),),  # SGLang's draft model
     "qwen3_vl": (_WITHOUT_MODEL,),
     "qwen3_vl_moe": (_WITHOUT_MODEL,),
 }
@@ -42,15 +44,16 @@ def names_of(key: str, model: Description) -> list[str]:
     return _renamed([key.removesuffix(".weight")], _BY_FAMILY.get(model.family.model_type, ()))
 
 
-def for_engines(modules: list[str], model: Description, config: Config) -> list[str]:
-    """The ignore list for these modules, in a model whose quantisation the config declares."""
+def for_engines(modules: list[str], quantised: Iterable[str], model: Description, config: Config) -> list[str]:
+    """The ignore list for these plain modules, in a model whose quantisation the config declares."""
     renames = [_MTP_HEAD, *_BY_FAMILY.get(model.family.model_type, ())]
     if model.arch.mtp_layers:  # SGLang's draft model
         renames.append((rf"^model\.layers\.{model.arch.layers}\.", "model.decoder."))
     whole = (_ONE_EXPERT.sub("", module) for module in modules)  # engines hold a layer's experts as one module
-    theirs = _renamed(whole, renames)
+    theirs = _renamed(_under_other_prefixes(whole, model.family), renames)
     experts = [name for name in theirs if name.endswith(".experts")]
-    names = modules + theirs
+    taken = set(quantised)  # a draft model's name for a module can be the main model's for another
+    names = modules + [name for name in theirs if name not in taken]
     if method(config) == compressed_tensors.METHOD:
         names += [f"{name}.{matrix}" for name in experts for matrix in _FIRST_EXPERT]
     if modelopt.algorithm(config):
@@ -58,6 +61,22 @@ def for_engines(modules: list[str], model: Description, config: Config) -> list[
         names = _renamed(names, [(r"\.q_a_proj$", ".fused_qkv_a_proj_with_mqa")])
         names = [f"{name}*" if name.endswith(_TAKEN_FOR_ALL) else name for name in names]
     return list(dict.fromkeys(names))
+
+
+def _under_other_prefixes(modules: Iterable[str], family: Family) -> Iterator[str]:
+    """transformers renames some families' keys as it loads them, and compressed-tensors sees only the new names."""
+    written, *others = map(_starts, family.prefixes)
+    for module in modules:
+        yield module
+        parts = [part for part, start in enumerate(written) if start and module.startswith(start)]
+        if parts:
+            part = max(parts, key=lambda part: len(written[part]))
+            yield from (other[part] + module.removeprefix(written[part]) for other in others)
+
+
+def _starts(prefixes: Prefixes) -> list[str]:
+    output = prefixes.spelt(prefixes.output).removesuffix(".weight")
+    return [prefixes.body, prefixes.tower, prefixes.projector, output]
 
 
 def _renamed(modules: Iterable[str], renames: Renames) -> list[str]:

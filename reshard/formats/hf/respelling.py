@@ -20,14 +20,14 @@ class Spelling(NamedTuple):
 
 
 def best(model: Description, chosen: Mapping[str, Encoding], scheme: Scheme, loader: str | None) -> Spelling:
-    """The earliest spelling that suits --loader, misleads no engine, and is served most widely, in that order."""
+    """The earliest spelling that suits --loader, is served most widely, and misleads no engine, in that order."""
     used = set(chosen.values())
     usual = next(kind for kind in scheme.encodings if kind in used)
 
-    def cost(spelling: Spelling) -> tuple[bool, bool, int]:
-        failing = {fault.engine for fault in spelling.faults}
+    def cost(spelling: Spelling) -> tuple[bool, int, bool]:
+        failing = {fault.engine for fault in spelling.faults if not fault.spared}
         misleads = loader is None and any(fault.silent for fault in spelling.faults)
-        return loader in failing, misleads, len(failing - {TRANSFORMERS})
+        return loader in failing, len(failing - {TRANSFORMERS}), misleads
 
     spellings = []
     for kind in scheme.spellings(usual):
