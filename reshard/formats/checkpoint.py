@@ -76,6 +76,7 @@ class Description(NamedTuple):
     formats: Limit | None = None
     dtypes: Limit | None = None
     gaps: tuple[Gap, ...] = ()  # whatever the target
+    has_own_config: bool = False  # it came with the checkpoint, and neither from --like nor from saved settings
     saved_arch: Arch | None = None  # before any edit, where the source is a Hugging Face checkpoint
 
     @property

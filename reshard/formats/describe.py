@@ -43,7 +43,7 @@ def describe(
     if config is None:
         return None
     family = family_of(config)
-    model = Description(family, family.read(config), config, files)
+    model = Description(family, family.read(config), config, files, has_own_config=like is None or CONFIG not in like)
     if like is not None and tokenizer_of(own) and tokenizer_of(like):
         model = _with_either_tokenizer(model, own, like)
     if like is None or (first := own.config()) is None:

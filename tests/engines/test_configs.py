@@ -94,9 +94,10 @@ def test_a_config_that_transformers_saved_gains_the_keys(engine, wide, tmp_path)
     saved = planted(twin, tmp_path / "saved", scoring_func=..., topk_method=..., moe_layer_freq=...)
     assert engine.judge(saved).outcome in BROKEN
     reshard.convert(saved, tmp_path / "megatron", "megatron")
-    reshard.convert(tmp_path / "megatron", tmp_path / "out", "hf")
-    verdict = engine.judge(tmp_path / "out", against=twin)
-    assert verdict.outcome == MATCHES, verdict
+    for name, options in (("like", {"like": saved}), ("named", {"loader": engine.name})):
+        reshard.convert(tmp_path / "megatron", tmp_path / name, "hf", **options)
+        verdict = engine.judge(tmp_path / name, against=twin)
+        assert verdict.outcome == MATCHES, verdict
 
 
 def test_a_dequantised_llama4_loads(loader, wide, tmp_path):

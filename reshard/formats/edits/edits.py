@@ -9,6 +9,7 @@ from reshard.formats.edits.fill import require_filled
 from reshard.formats.edits.layers import cut
 from reshard.formats.edits.settings import with_settings
 from reshard.formats.edits.vocabulary import resized
+from reshard.formats.hf.engine_config import mended
 
 
 class Edits(NamedTuple):
@@ -23,5 +24,8 @@ class Edits(NamedTuple):
         require_filled(source)
         source = resized(source, self.vocab_size) if self.vocab_size else source
         source = with_settings(source, self.set) if self.set else source
+        if self.layers or self.set:  # so that a config that travels with a Megatron checkpoint is right too
+            config, _ = mended(source.model)
+            source = dataclasses.replace(source, model=source.model._replace(config=config))
         given = {name: value for name, value in self._asdict().items() if value}
         return dataclasses.replace(source, edits=source.edits | given) if given else source

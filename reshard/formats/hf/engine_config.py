@@ -4,6 +4,7 @@ import copy
 from typing import Any, NamedTuple
 
 from reshard.engines import ENGINES, SGLANG, VLLM, Misload
+from reshard.errors import some
 from reshard.families.family import Reading
 from reshard.formats.checkpoint import Description
 from reshard.formats.edits.common import flattened, text_part
@@ -16,24 +17,29 @@ class EngineConfig(NamedTuple):
 
 
 def for_engines(model: Description, loader: str | None) -> EngineConfig:
-    """The config to write. A copy of the user's own stays as it is, unless --loader names a serving engine."""
+    """The config to write. The checkpoint's own comes back as it is, unless --loader names a serving engine."""
     if not (model.family.readings and model.arch.layers):
         return EngineConfig(model.config, [], [])
-    config, failing = _mended(model, is_new=model.side_files.config() is None)
+    original = model.side_files.config()
+    config, failing = mended(model, is_new=original is None)
     misloads = [_misload(model, reading, engine) for reading in failing for engine in reading.engines]
-    if not model.is_copy or loader in (VLLM, SGLANG):
+    old = flattened(model.config)
+    changed = [name for name, value in flattened(config).items() if old.get(name) != value]
+    # An older release's cut may have left a wrong key in the config that a Megatron checkpoint carries.
+    only_lacks = all(old.get(name) is None for name in changed)
+    is_kept = model.is_copy or (model.has_own_config and model.config == original and only_lacks)
+    if not is_kept or loader in (VLLM, SGLANG):
         return EngineConfig(config, [], misloads)
     warnings = []
-    stale = _changed_keys(model.config, config)
-    if stale and loader is None:
+    if changed and loader is None:
         warnings.append(
-            f"config.json is copied as it is, but vLLM or SGLang would take another model from its {', '.join(stale)}. "
-            "With --loader vllm or --loader sglang that is corrected."
+            f"config.json is the source's own, and lacks the value of {some(changed)} that vLLM or SGLang needs for "
+            "this model. Give --loader vllm or --loader sglang to have that written."
         )
     return EngineConfig(model.config, warnings, misloads)
 
 
-def _mended(model: Description, is_new: bool) -> tuple[dict[str, Any], list[Reading]]:
+def mended(model: Description, is_new: bool = False) -> tuple[dict[str, Any], list[Reading]]:
     """The config in which as many readings hold as can, and those that cannot."""
     config = copy.deepcopy(model.config)
     failing = []
@@ -48,11 +54,6 @@ def _mended(model: Description, is_new: bool) -> tuple[dict[str, Any], list[Read
         else:
             failing.append(reading)
     return config, failing
-
-
-def _changed_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    values = flattened(new)
-    return [name for name, value in flattened(old).items() if value is not None and values.get(name) != value]
 
 
 def _misload(model: Description, reading: Reading, engine: str) -> Misload:

@@ -1,6 +1,5 @@
 """The keys that serving engines read follow the model. tests/engines/test_configs.py has the engines judge them."""
 
-
 import pytest
 import torch
 
@@ -86,6 +85,19 @@ def test_a_copy_keeps_a_key_that_contradicts_the_model_and_says_so(tmp_path):
     assert (tmp_path / "copy/config.json").read_bytes() == (source / "config.json").read_bytes()
     assert reshard.convert(source, tmp_path / "served", "hf", loader="sglang").warnings == []
     assert text(tmp_path / "served")["full_attention_interval"] == 3
+
+
+def test_a_carried_config_comes_back_as_it_was_unless_a_key_is_wrong(tmp_path):
+    source = weights.edit_config(twin("bridge_qwen3_next", tmp_path), full_attention_interval=...)
+    reshard.convert(source, tmp_path / "megatron", "megatron", loader="bridge")
+    (warning,) = reshard.convert(tmp_path / "megatron", tmp_path / "back", "hf").warnings
+    assert "full_attention_interval" in warning
+    assert weights.config(tmp_path / "back") == weights.config(source)
+    (carried,) = (tmp_path / "megatron").rglob("config.json")
+    weights.edit_config(carried.parent, full_attention_interval=2)
+    (tmp_path / "megatron/reshard.json").unlink()
+    reshard.convert(tmp_path / "megatron", tmp_path / "mended", "hf")
+    assert text(tmp_path / "mended")["full_attention_interval"] == 3
 
 
 @pytest.mark.parametrize("first", ["full_attention", "sliding_attention"])
