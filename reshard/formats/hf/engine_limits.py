@@ -80,6 +80,7 @@ _FUSED_ON_LOADING = Limit(
     but_for=("llama4",),
     weights=_EXPERTS,
 )
+_NOT_FOR_V4 = Limit(SGLANG, "does not read DeepSeek-V4 in this form", families=("deepseek_v4",))
 _ABSORBED = Limit(SGLANG, "cannot decode 4-bit floats in kv_b_proj", weights=("attn.kv_up",), spared=True)
 
 LIMITS = (
@@ -94,6 +95,22 @@ LIMITS = (
         (compressed_tensors.Int4, *_PACKED_FP4),
         but_for=("gemma4", "granitemoe", "llama4"),
         when=_has_plain_experts,
+    ),
+    Limit(
+        TRANSFORMERS,
+        "cannot join this family's split tensors where compressed-tensors packs any weight",
+        (compressed_tensors.Int4, *_PACKED_FP4),
+        families=("glm5_next", "qwen4_exp"),
+    ),
+    _NOT_FOR_V4._replace(engine=TRANSFORMERS, declared=compressed_tensors.METHOD),
+    _NOT_FOR_V4._replace(engine=VLLM, forms=(*_NVFP4, *_MXFP8)),
+    Limit(
+        VLLM,
+        "takes this family's indexer only plain under block FP8",
+        (fp8.BlockFp8,),
+        families=("glm5_next",),
+        weights=("indexer.*",),
+        spared=True,
     ),
     Limit(VLLM, "does not find MXFP8's scales under weight_scale_inv", (fp8.Mxfp8,), but_for=("minimax_m3_vl",)),
     Limit(VLLM, "takes the indexer's keys only plain or in FP8", _FP4, weights=("indexer.k",), spared=True),
@@ -132,12 +149,7 @@ LIMITS = (
         declared=compressed_tensors.METHOD,
         families=("internvl",),
     ),
-    Limit(
-        SGLANG,
-        "takes a 4-bit DeepSeek-V4 only in the form of its release",
-        (compressed_tensors.Int4, *_NVFP4),
-        families=("deepseek_v4",),
-    ),
+    _NOT_FOR_V4._replace(forms=(compressed_tensors.Int4, *_NVFP4)),
     _ABSORBED._replace(forms=_PACKED_FP4),
     _ABSORBED._replace(forms=(modelopt.Nvfp4,), silent=True),
     Limit(

@@ -24,15 +24,25 @@ _BY_FAMILY: dict[str, Renames] = {
         (r"\.q_proj\.linear$", ".qkv_proj"),
         (r"\.gate_proj\.linear$", ".gate_up_proj"),
     ),
+    "glm5_next": ((r"\.(f_[ab]_proj)$", r".forget_gate.\1"),),
     "granitemoe": ((r"\.(input|output)_linear$", ".experts"),),
+    "hy_v3": ((r"\.shared_mlp\.", ".shared_experts."),),
     "kimi_k25": ((r"^language_model\.", ""),),
     "minimax_m2": ((r"\.block_sparse_moe\.experts$", ".mlp.experts"),),
+    "minimax_m3_vl": (
+        (r"\.block_sparse_moe\.", ".mlp."),
+        (r"\.gate_proj$", ".gate_up_proj"),
+        (r"\.index_([qk]_proj)$", r".indexer.\1"),
+        (r"\.mlp\.(fc[12])$", r".\1"),
+    ),
     "mixtral": (_WITHOUT_MODEL,),
     "qwen2_5_vl": (_WITHOUT_MODEL,),
     "qwen3_next": ((r"^mtp(?=\.layers\.0\.self_attn\.)", "model"),),  # SGLang's draft model
     "qwen3_vl": (_WITHOUT_MODEL,),
     "qwen3_vl_moe": (_WITHOUT_MODEL,),
 }
+# transformers gives every module of these families' towers a name of its own.
+_WHOLE_TOWER = dict.fromkeys(("kimi_k25", "minimax_m3_vl"), (r"re:.*(vision_tower|_projector)\.",))
 # Under compressed-tensors, engines ask about the first expert's matrices, by one of these sets of names.
 _FIRST_EXPERT = ("0.gate_proj", "0.up_proj", "0.down_proj", "0.w1", "0.w2", "0.w3")
 # Under ModelOpt, SGLang takes an entry that ends with one of these to mean that module of every layer.
@@ -56,6 +66,7 @@ def for_engines(modules: list[str], quantised: Iterable[str], model: Description
     names = modules + [name for name in theirs if name not in taken]
     if method(config) == compressed_tensors.METHOD:
         names += [f"{name}.{matrix}" for name in experts for matrix in _FIRST_EXPERT]
+        names += _WHOLE_TOWER.get(model.family.model_type, ())
     if modelopt.algorithm(config):
         names += [f"*{name}" for name in experts]  # SGLang wants a whole match, and has its own prefixes
         names = _renamed(names, [(r"\.q_a_proj$", ".fused_qkv_a_proj_with_mqa")])
