@@ -58,7 +58,7 @@ _NOT_MODELOPT = (fp8.BlockFp8, *_MXFP8, *_PACKED_FP4, compressed_tensors.Int4)
 _EXPERTS = ("experts.*",)
 # SGLang's loaders for these raise on MXFP4 experts. The others skip the keys.
 _STRICT_WITH_EXPERTS = (
-    *("deepseek_v3", "ernie4_5_moe", "glm4_moe", "glm4_moe_lite", "llama4"),
+    *("deepseek_v3", "ernie4_5_moe", "llama4"),
     *("mixtral", "olmoe", "qwen2_moe", "qwen3_next", "qwen3_vl_moe"),
 )
 _NO_MXFP4_EXPERTS = Limit(
@@ -81,6 +81,9 @@ _FUSED_ON_LOADING = Limit(
     weights=_EXPERTS,
 )
 _NOT_FOR_V4 = Limit(SGLANG, "does not read DeepSeek-V4 in this form", families=("deepseek_v4",))
+_JOINED_ON_LOADING = Limit(
+    TRANSFORMERS, "cannot join this family's plain tensors where compressed-tensors packs any weight"
+)
 _ABSORBED = Limit(SGLANG, "cannot decode 4-bit floats in kv_b_proj", weights=("attn.kv_up",), spared=True)
 
 LIMITS = (
@@ -96,20 +99,16 @@ LIMITS = (
         but_for=("gemma4", "granitemoe", "llama4"),
         when=_has_plain_experts,
     ),
-    Limit(
-        TRANSFORMERS,
-        "cannot join this family's split tensors where compressed-tensors packs any weight",
-        (compressed_tensors.Int4, *_PACKED_FP4),
-        families=("glm5_next", "qwen4_exp"),
-    ),
+    _JOINED_ON_LOADING._replace(forms=(compressed_tensors.Int4, *_PACKED_FP4), families=("glm5_next", "qwen4_exp")),
+    _JOINED_ON_LOADING._replace(forms=(compressed_tensors.Int4,), families=("minimax_m3_vl",)),
     _NOT_FOR_V4._replace(engine=TRANSFORMERS, declared=compressed_tensors.METHOD),
     _NOT_FOR_V4._replace(engine=VLLM, forms=(*_NVFP4, *_MXFP8)),
     Limit(
         VLLM,
-        "takes this family's indexer only plain under block FP8",
+        "takes this family's indexer and kv_b_proj only plain under block FP8",
         (fp8.BlockFp8,),
         families=("glm5_next",),
-        weights=("indexer.*",),
+        weights=("indexer.*", "attn.kv_up"),
         spared=True,
     ),
     Limit(VLLM, "does not find MXFP8's scales under weight_scale_inv", (fp8.Mxfp8,), but_for=("minimax_m3_vl",)),

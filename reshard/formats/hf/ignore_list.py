@@ -16,6 +16,7 @@ Renames = Sequence[tuple[str, str]]  # a pattern in a module's name, and what an
 
 _ONE_EXPERT = re.compile(r"(?<=\.experts)\.\d+\.\w+$")
 _MTP_HEAD = (r"\.shared_head\.head$", ".head")  # in vLLM's draft model
+_DRAFT_HEAD = "model.shared_head.head"  # in SGLang's. Only ModelOpt would take a head for quantised
 _WITHOUT_MODEL = (r"^model\.", "")  # SGLang leaves that out, or mislays an entry that starts with it
 _BY_FAMILY: dict[str, Renames] = {
     "gemma4": (
@@ -27,6 +28,7 @@ _BY_FAMILY: dict[str, Renames] = {
     "glm5_next": ((r"\.(f_[ab]_proj)$", r".forget_gate.\1"),),
     "granitemoe": ((r"\.(input|output)_linear$", ".experts"),),
     "hy_v3": ((r"\.shared_mlp\.", ".shared_experts."),),
+    "internvl": ((r"^lm_head$", "lm_head."),),  # SGLang would take the bare name for a part of the decoder
     "kimi_k25": ((r"^language_model\.", ""),),
     "minimax_m2": ((r"\.block_sparse_moe\.experts$", ".mlp.experts"),),
     "minimax_m3_vl": (
@@ -68,6 +70,8 @@ def for_engines(modules: list[str], quantised: Iterable[str], model: Description
         names += [f"{name}.{matrix}" for name in experts for matrix in _FIRST_EXPERT]
         names += _WHOLE_TOWER.get(model.family.model_type, ())
     if modelopt.algorithm(config):
+        if model.arch.mtp_layers:
+            names.append(_DRAFT_HEAD)
         names += [f"*{name}" for name in experts]  # SGLang wants a whole match, and has its own prefixes
         names = _renamed(names, [(r"\.q_a_proj$", ".fused_qkv_a_proj_with_mqa")])
         names = [f"{name}*" if name.endswith(_TAKEN_FOR_ALL) else name for name in names]
