@@ -88,7 +88,7 @@ def test_a_llama_in_8_bits_loads_everywhere(loader, dtype, wide, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "dtype", "changes"),
-    [("llama", "fp8", {}), ("deepseek_v3", "nvfp4", {"routed_scaling_factor": 1.0})],
+    [("llama", "fp8", {}), ("glm4_moe_lite", "nvfp4", {"routed_scaling_factor": 1.0})],
 )
 def test_sglang_is_spared_what_it_would_misread_with_no_error(
     sglang, family, dtype, changes, wide, tmp_path, monkeypatch

@@ -84,7 +84,6 @@ _NOT_FOR_V4 = Limit(SGLANG, "does not read DeepSeek-V4 in this form", families=(
 _JOINED_ON_LOADING = Limit(
     TRANSFORMERS, "cannot join this family's plain tensors where compressed-tensors packs any weight"
 )
-_ABSORBED = Limit(SGLANG, "cannot decode 4-bit floats in kv_b_proj", weights=("attn.kv_up",), spared=True)
 
 LIMITS = (
     Limit(TRANSFORMERS, "does not read ModelOpt's quantisations", declared=MODELOPT),
@@ -149,8 +148,7 @@ LIMITS = (
         families=("internvl",),
     ),
     _NOT_FOR_V4._replace(forms=(compressed_tensors.Int4, *_NVFP4)),
-    _ABSORBED._replace(forms=_PACKED_FP4),
-    _ABSORBED._replace(forms=(modelopt.Nvfp4,), silent=True),
+    Limit(SGLANG, "cannot generate with 4-bit floats in kv_b_proj", _FP4, weights=("attn.kv_up",), spared=True),
     Limit(
         SGLANG,
         "cannot build this family's shared experts from packed floats",
