@@ -47,7 +47,7 @@ def test_another_layout_holds_the_same_model(folder, tmp_path, to):
     back = peers.convert_accepting(tmp_path / "other", tmp_path / "out", "hf")
     peers.assert_same_values(tmp_path / "out", folder / "hf")
     assert peers.unexpected(result, "language model alone") == []
-    assert peers.unexpected(back) == []
+    assert peers.unexpected(back, "config.json is kept as it is") == []
 
 
 def test_mtp_layers_can_be_dropped(folder, tmp_path):

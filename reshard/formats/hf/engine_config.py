@@ -3,6 +3,7 @@
 import copy
 from typing import Any, NamedTuple
 
+from reshard.encodings.base import settings
 from reshard.engines import ENGINES, SGLANG, VLLM, Misload
 from reshard.errors import some
 from reshard.families.family import Reading
@@ -27,13 +28,14 @@ def for_engines(model: Description, loader: str | None) -> EngineConfig:
     changed = [name for name, value in flattened(config).items() if old.get(name) != value]
     # An older release's cut may have left a wrong key in the config that a Megatron checkpoint carries.
     only_lacks = all(old.get(name) is None for name in changed)
-    is_kept = model.is_copy or (model.has_own_config and model.config == original and only_lacks)
+    is_release = bool(settings(model.config))  # --dtype like gives the release, its config included
+    is_kept = model.is_copy or ((model.has_own_config or is_release) and model.config == original and only_lacks)
     if not is_kept or loader in (VLLM, SGLANG):
         return EngineConfig(config, [], misloads)
     warnings = []
     if changed and loader is None:
         warnings.append(
-            f"config.json is the source's own, and lacks the value of {some(changed)} that vLLM or SGLang needs for "
+            f"config.json is kept as it is, and lacks the value of {some(changed)} that vLLM or SGLang needs for "
             "this model. Give --loader vllm or --loader sglang to have that written."
         )
     return EngineConfig(model.config, warnings, misloads)
