@@ -349,6 +349,12 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "minimax_m3_vl": _MINIMAX_M3_VL,
     "qwen4_exp": _QWEN4_EXP,
 }
+# What an engine must be told, by family and engine.
+OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
+    "qwen4_exp": {"vllm": {"dtype": "bfloat16", "engram_config": {"cpu_offload": False}}},  # no pinned memory here
+    # The release has a config class of its own. SGLang cannot read the RoPE settings that transformers' class adds.
+    "mimo_v2_flash": {"sglang": {"json_model_override_args": '{"rope_parameters": {"rope_type": "default"}}'}},
+}
 # transformers undoes its own renaming as it saves, but for these does not get back to the release's names.
 _RELEASE_NAMES = {
     "deepseek_v4": {

@@ -13,6 +13,7 @@ from tests.engines.inside.findings import Findings
 
 # Scales of activations and of the cache have defaults or go unread. The rest are made after loading.
 OPTIONAL = re.compile(
+    r"^vision_tower\.vision_model\.post_layernorm\.|"  # SGLang builds it for MiniMax-M3, and never calls it
     r"\.(_?[qkv]_scale|_?prob_scale|[qkv]_zero_point)$|g_idx|weight_shape$|input_(global_)?scale$|blockscale_swizzled$"
 )
 MARK = 0xFF  # in every byte, it is NaN in each floating type

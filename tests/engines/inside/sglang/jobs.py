@@ -3,13 +3,14 @@
 from sglang.benchmark import model_batch
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_loader import get_model, loader
 from sglang.srt.server_args import PortArgs, ServerArgs
 
 from tests.engines.inside import strict
 from tests.engines.inside.findings import Findings
 from tests.engines.inside.patching import replaces
-from tests.engines.inside.sglang import layers
+from tests.engines.inside.sglang import adapters, frontier, layers  # noqa: F401  (each patches SGLang)
 
 WARM = [
     "sglang.srt.models.registry",
@@ -42,6 +43,16 @@ def _watch_next_model(findings: Findings) -> None:
         return model
 
 
+def _count_as_loaded_before_the_cache(findings: Findings) -> None:
+    """Some models' caches need a GPU. What stops there is no fault of the checkpoint."""
+    allocate = ModelRunner.alloc_memory_pool
+
+    @replaces(ModelRunner)
+    def alloc_memory_pool(*args, **kwargs):
+        findings.loaded = True
+        return allocate(*args, **kwargs)
+
+
 def _logits(runner, prompt: list[int]) -> list[list[float]]:
     """SGLang gives the last position's logits, so every prefix is a request of one batch."""
     runner.req_to_token_pool.clear()
@@ -54,12 +65,15 @@ def _logits(runner, prompt: list[int]) -> list[list[float]]:
 def _start(findings: Findings, folder: str, options: dict):
     _watch_next_model(findings)
     arguments = ServerArgs(model_path=folder, **(OPTIONS | options))
-    arguments.resolve_once()
+    with frontier.pretend_hopper():
+        arguments.resolve_once()
     return model_batch._load_rank_model(arguments, PortArgs.init_new(arguments), 0, 0, False)[0].torch_runner
 
 
 def load_parts(findings: Findings, folder: str, mtp: bool, options: dict) -> None:
     """Load the model, which always has its tower, and the draft model of `--speculative-algorithm NEXTN`."""
+    if not mtp:
+        _count_as_loaded_before_the_cache(findings)
     runner = _start(findings, folder, options)
     if mtp:
         draft = Findings()
@@ -70,7 +84,11 @@ def load_parts(findings: Findings, folder: str, mtp: bool, options: dict) -> Non
     findings.loaded = True
 
 
-def serve(findings: Findings, folder: str, prompt: list[int] | None, options: dict) -> None:
+def serve(findings: Findings, folder: str, prompt: list[int] | None, options: dict, lora: str | None = None) -> None:
+    if lora:
+        options = {"lora_paths": [lora], "lora_backend": "torch_native"} | options
+    else:
+        _count_as_loaded_before_the_cache(findings)
     runner = _start(findings, folder, options)
     findings.loaded = True
     if prompt:

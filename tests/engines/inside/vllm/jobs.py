@@ -15,7 +15,13 @@ from vllm.v1.engine.core import EngineCore
 from tests.engines.inside import strict
 from tests.engines.inside.findings import Findings
 from tests.engines.inside.patching import replaces
-from tests.engines.inside.vllm import batches, layers, paged_attention, recurrent  # noqa: F401  (each patches vLLM)
+from tests.engines.inside.vllm import (  # noqa: F401  (each patches vLLM)
+    batches,
+    frontier,
+    layers,
+    paged_attention,
+    recurrent,
+)
 
 WARM = [
     "vllm.entrypoints.common.cli_args",
@@ -62,6 +68,17 @@ def _watch_next_model(findings: Findings) -> None:
         return model
 
 
+def _count_as_loaded_before_the_cache(findings: Findings) -> None:
+    """Some models' caches need a GPU. What stops there is no fault of the checkpoint."""
+    load = BaseModelLoader.load_model
+
+    @replaces(BaseModelLoader)
+    def load_model(*args, **kwargs):
+        model = load(*args, **kwargs)
+        findings.loaded = True
+        return model
+
+
 def _logits(llm: LLM, prompt: list[int], request: LoRARequest | None) -> list[list[float]]:
     """The logits at every position of one prompt, sent through the engine's own generate."""
     model = llm.apply_model(lambda model: model)[0]
@@ -77,6 +94,8 @@ def _logits(llm: LLM, prompt: list[int], request: LoRARequest | None) -> list[li
 
 def serve(findings: Findings, folder: str, prompt: list[int] | None, options: dict, lora: str | None = None) -> None:
     _watch_next_model(findings)
+    if not lora:
+        _count_as_loaded_before_the_cache(findings)
     llm = LLM(folder, **(OPTIONS | SERVING | options))
     request = None
     if lora:

@@ -20,9 +20,17 @@ _read_adapters = LoRAManager.init_lora_adapters
 _wrap = FusedMoEWithLoRA.__init__
 
 
+def _without_pinning(make):
+    return lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
+
+
 @replaces(LoRAManager)
 def init_lora_adapters(self, paths):
     """The server, which does not run here, makes a reference of each path."""
+    # Pinned memory needs CUDA. Each job is a fork, so this reaches no other.
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    torch.tensor = _without_pinning(torch.tensor)
+    torch.zeros = _without_pinning(torch.zeros)
     _read_adapters(self, [LoRARef(lora_name=path, lora_path=path, pinned=False) for path in paths])
 
 
@@ -40,7 +48,7 @@ def _wrap_experts(self, base_layer, *args, **kwargs):
     with (
         mock.patch("sglang.srt.layers.moe.moe_runner.runner.MoeRunner"),
         mock.patch.object(base_layer, "runner", None),
-        mock.patch.object(base_layer.quant_method, "get_triton_quant_info"),
+        mock.patch.object(base_layer.quant_method, "get_triton_quant_info", lambda layer: layer),
     ):
         _wrap(self, base_layer, *args, **kwargs)
 
