@@ -152,7 +152,7 @@ def test_a_fresh_lora_passes_and_does_not_hide_a_wiped_base(source, tmp_path):
     adapter = fresh_lora(source, tmp_path / "adapter")
     assert reshard.verify(adapter).findings == []
     for to in ("hf", "peft"):
-        assert reshard.convert(source, tmp_path / to, to, adapter=adapter).verify["ok"]
+        assert reshard.convert(source, tmp_path / to, to, adapter=adapter, loader="transformers").verify["ok"]
         assert reshard.verify(tmp_path / to).findings == []
 
     trained = {key: torch.randn_like(tensor) for key, tensor in weights.load(adapter).items()}
@@ -169,7 +169,8 @@ def test_a_damaged_adapter_is_named(source, tmp_path, to, factor, value):
     key = next(key for key in tensors if f"q_proj.{factor}" in key)
     weights.save(adapter, tensors | {key: torch.full_like(tensors[key], value)})
     (adapter / "model.safetensors").replace(adapter / "adapter_model.safetensors")
-    assert f"'{key}' in adapter_model.safetensors" in refusal(source, tmp_path / "out", to, adapter=adapter)
+    options = {"adapter": adapter, "loader": "transformers"}
+    assert f"'{key}' in adapter_model.safetensors" in refusal(source, tmp_path / "out", to, **options)
     assert [finding["tensor"] for finding in reshard.verify(adapter).findings] == [key]
 
 

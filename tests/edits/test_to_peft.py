@@ -37,12 +37,13 @@ def test_peft_loads_ms_swifts_adapter_and_computes_the_merged_model(name, tmp_pa
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "granitemoe", "deepseek_v3"])
 def test_fused_experts_of_each_kind(family, tmp_path):
     model = adapted(tmp_path, family, ["gate_up_proj", "down_proj"])
-    reshard.convert(tmp_path / "base", tmp_path / "out", "peft", adapter=tmp_path / "adapter")
+    reshard.convert(tmp_path / "base", tmp_path / "out", "peft", adapter=tmp_path / "adapter", loader="transformers")
     weights.assert_same(tmp_path / "out", tmp_path / "adapter")
     torch.testing.assert_close(on_base(tmp_path / "base", tmp_path / "out"), model(IDS).logits)
 
 
-def test_experts_whose_gate_and_up_were_adapted_apart(tmp_path):
+@pytest.mark.parametrize("loader", [None, "transformers"])
+def test_experts_whose_gate_and_up_were_adapted_apart(loader, tmp_path):
     base = tiny.save(tmp_path / "base", "qwen2_moe")
     shapes = {key.removesuffix(".weight"): value.shape for key, value in weights.load(base).items() if ".mlp." in key}
     factors = {
@@ -54,7 +55,7 @@ def test_experts_whose_gate_and_up_were_adapted_apart(tmp_path):
     weights.save(adapter, factors)
     (adapter / "model.safetensors").rename(adapter / "adapter_model.safetensors")
     peft.LoraConfig(r=2, lora_alpha=3, use_rslora=True).save_pretrained(adapter)
-    reshard.convert(base, tmp_path / "out", "peft", adapter=adapter)
+    reshard.convert(base, tmp_path / "out", "peft", adapter=adapter, loader=loader)
     reshard.convert(base, tmp_path / "merged", "hf", adapter=adapter, dtype="fp32")
     torch.testing.assert_close(on_base(base, tmp_path / "out"), logits(tmp_path / "merged"), rtol=0, atol=1e-4)
 
@@ -68,7 +69,7 @@ def test_tables_that_are_adapted_or_saved_whole(tmp_path):
     model = peft.get_peft_model(model, settings).eval()
     model.base_model.lm_head.modules_to_save.default.weight.data.mul_(2)
     model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
-    reshard.convert(tmp_path / "base", tmp_path / "out", "peft", adapter=tmp_path / "adapter")
+    reshard.convert(tmp_path / "base", tmp_path / "out", "peft", adapter=tmp_path / "adapter", loader="transformers")
     torch.testing.assert_close(on_base(tmp_path / "base", tmp_path / "out"), model(IDS).logits)
 
 

@@ -4,8 +4,6 @@ import dataclasses
 import functools
 import math
 import re
-from collections import Counter
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from reshard.containers import safetensors
@@ -14,19 +12,20 @@ from reshard.containers.unpickle import fields
 from reshard.engines import ENGINES
 from reshard.errors import InputError, some
 from reshard.families.family import NO_FAMILY
+from reshard.formats.adapters import serving
 from reshard.formats.adapters.attach import ADAPTER
-from reshard.formats.adapters.in_memory import LAST_OF_EXPERTS, RENAMES, parameters
+from reshard.formats.adapters.in_memory import RENAMES, parameters
 from reshard.formats.adapters.peft import CONFIG, ROOT, WEIGHTS
+from reshard.formats.adapters.spelling import Adapted, Saved, Spelling, factors, module_of, settings
 from reshard.formats.checkpoint import Checkpoint, Description, Limit
 from reshard.formats.format import Format
 from reshard.formats.hf.entries import Entry
 from reshard.formats.side_files import SideFiles
-from reshard.formats.stored import LORA_A, LORA_B, MTP_DROPPED, Inventory
+from reshard.formats.stored import LORA_A, MTP_DROPPED, Inventory
 from reshard.formats.target import Block, Contents, OutFile, Section, Target, WriteOptions
 from reshard.layout import Layout
 from reshard.model import Arch, Keyed
 from reshard.ops.lora import Lora
-from reshard.pieces import PADDING, Box, Piece, Shape
 from reshard.storage import Store
 
 FORMAT = "peft"
@@ -34,10 +33,14 @@ _TURNED = ("llama4", "llama4_text")  # their experts are transposed in memory, a
 _HUB_ID = re.compile(r"\w[\w-]*/\w[\w.-]*", re.ASCII)  # owner/name
 
 
-class Saved(NamedTuple):
-    key: str
-    shape: Shape
-    pieces: list[Piece]
+class _Extracted(NamedTuple):
+    base: Description
+    adapter: dict[str, Adapted]
+    whole: list[Saved]
+    saved_modules: list[str]
+
+    def arrays(self, spelling: Spelling) -> list[Saved]:
+        return [*self.whole, *factors(self.adapter, spelling)]
 
 
 def extract(source: Checkpoint) -> tuple[Checkpoint, Format]:
@@ -56,22 +59,10 @@ def extract(source: Checkpoint) -> tuple[Checkpoint, Format]:
             f"transformers joins or splits {some(unnamed)} as it loads, so PEFT has no name for what this adapter "
             "changes. Merge it, with --to hf."
         )
-    adapted = {entry.key: entry for entry in changed}
-    arrays = [_whole(entry, adapted) for entry in whole]
-    settings = {}
-    for key, entry in adapted.items():
-        if len(entry.stored_shape) == 3 and source.model.family.model_type in _TURNED:
-            raise InputError(
-                f"PEFT turns the factors of {key} another way than reshard writes. Merge it, with --to hf."
-            )
-        lora, shared = _lora(entry, loras), _shares_a(entry, source)
-        rank = lora.rank * (1 if shared else len(entry.members[0]))
-        wrapper = _module(key)
-        outermost = f"{wrapper}.{LAST_OF_EXPERTS}"
-        if len(entry.stored_shape) == 3 and key != outermost and outermost in adapted:
-            wrapper += ".base_layer"
-        arrays += _factors(entry, ROOT + wrapper, lora.rank, rank)
-        settings[key] = rank, round(lora.scale * rank, 9)
+    adapter = {entry.key: _adapted(entry, loras, source) for entry in changed}
+    saved = [_whole(entry, adapter) for entry in whole]
+    extracted = _Extracted(source.model, adapter, saved, _saved_modules(held, whole, adapter))
+    arrays = extracted.arrays(Spelling())  # every spelling holds the same tensors
     names = dict.fromkeys(piece.tensor for array in arrays for piece in array.pieces if piece.tensor)
     keyed = tuple(Keyed(name, source.tensors[name].shape, verbatim=False) for name in names)
     files = source.model.side_files.from_side(ADAPTER)
@@ -91,8 +82,8 @@ def extract(source: Checkpoint) -> tuple[Checkpoint, Format]:
         warnings=[],
         unrunnable="an adapter is no model by itself",
     )
-    config = _config(source, adapted, settings, _saved_modules(held, whole, adapted))
-    write, reopen = functools.partial(_write, arrays, config), functools.partial(_reopen, arrays, made)
+    write = functools.partial(_write, extracted)
+    reopen = functools.partial(_reopen, extracted, made)
     return made, dataclasses.replace(PEFT, write=write, reopen=reopen)
 
 
@@ -106,39 +97,40 @@ def _require_known_names(model: Description) -> None:
         )
 
 
-def _module(key: str) -> str:
-    return key.rpartition(".")[0]
-
-
-def _whole(entry: Entry, adapted: dict[str, Entry]) -> Saved:
+def _whole(entry: Entry, adapted: dict[str, Adapted]) -> Saved:
     """A tensor that is saved as it is. In a module with factors, it lies inside one wrapper for each pair of those."""
     module, _, leaf = entry.key.rpartition(".")
-    wrappers = ".base_layer" * sum(_module(key) == module for key in adapted)
+    wrappers = ".base_layer" * sum(module_of(key) == module for key in adapted)
     pieces = [piece for n in range(len(entry.members)) for piece in entry.pieces(n, n * entry.member_size)]
     return Saved(f"{ROOT}{module}{wrappers}.{leaf}", entry.stored_shape, pieces)
 
 
-def _saved_modules(held: list[Entry], whole: list[Entry], adapted: dict[str, Entry]) -> list[str]:
+def _saved_modules(held: list[Entry], whole: list[Entry], adapted: dict[str, Adapted]) -> list[str]:
     """PEFT's modules_to_save must be there in full, and have no factors. It loads any other tensor into the base."""
-    modules = dict.fromkeys(_module(entry.key) for entry in whole)
+    modules = dict.fromkeys(module_of(entry.key) for entry in whole)
     saved = {entry.key for entry in whole} - adapted.keys()
     for entry in held:
-        above = _module(entry.key)
+        above = module_of(entry.key)
         if entry.key not in saved:
             modules.pop(above, None)
-        while above := _module(above):
+        while above := module_of(above):
             modules.pop(above, None)
     return list(modules)
 
 
-def _lora(entry: Entry, loras: dict[str, Lora]) -> Lora:
+def _adapted(entry: Entry, loras: dict[str, Lora], source: Checkpoint) -> Adapted:
+    if len(entry.stored_shape) == 3 and source.model.family.model_type in _TURNED:
+        raise InputError(
+            f"PEFT turns the factors of {entry.key} another way than reshard writes. Merge it, with --to hf."
+        )
     names = [name for names in entry.members for name in names]
     if len({loras.get(name) for name in names}) > 1:
         raise InputError(
             f"transformers holds {some(names)} in one array, and PEFT adapts all of that with one rank, which this "
             "adapter does not. Merge it, with --to hf."
         )
-    return loras[names[0]]
+    lora = loras[names[0]]
+    return Adapted(entry, lora.rank, lora.scale, _shares_a(entry, source))
 
 
 def _shares_a(entry: Entry, source: Checkpoint) -> bool:
@@ -146,56 +138,18 @@ def _shares_a(entry: Entry, source: Checkpoint) -> bool:
     return all(len({repr(source.tensors[name + LORA_A].layout) for name in names}) == 1 for names in entry.members)
 
 
-def _factors(entry: Entry, module: str, own: int, rank: int) -> Iterator[Saved]:
-    """lora_A is [experts, rank, inputs] and lora_B [outputs, rank, experts]. An embedding's are their transposes."""
-    count, parts, (rows, columns) = len(entry.members), len(entry.members[0]), entry.shape
-    if entry.members == [("embed",)]:
-        yield Saved(
-            f"{module}.lora_embedding_A", (rank, rows), [Piece("embed" + LORA_B, Box.whole(rows, rank), 0, 1, rows)]
-        )
-        yield Saved(
-            f"{module}.lora_embedding_B",
-            (columns, rank),
-            [Piece("embed" + LORA_A, Box.whole(rank, columns), 0, 1, rank)],
-        )
-        return
-    a, b, line = [], [], rank * count
-    apart, step = (1, parts) if entry.fused and entry.fused.interleaved else (rows, 1)
-    for expert, names in enumerate(entry.members):
-        for part, name in enumerate(names):
-            if (first := part * own) < rank:
-                a.append(Piece(name + LORA_A, Box.whole(own, columns), (expert * rank + first) * columns, columns, 1))
-            for at in range(0, rank, own):
-                offset, tensor = (
-                    part * apart * line + at * count + expert,
-                    name + LORA_B if at == first % rank else PADDING,
-                )
-                b.append(Piece(tensor, Box.whole(rows, own), offset, step * line, count))
-    yield Saved(f"{module}.lora_A.weight", (line, columns), a)
-    yield Saved(f"{module}.lora_B.weight", (rows * parts, line), b)
-
-
 def _config(
-    source: Checkpoint, adapted: dict[str, Entry], settings: dict[str, tuple[int, float]], saved: list[str]
+    base: Description, adapter: dict[str, Adapted], spelling: Spelling, saved_modules: list[str]
 ) -> dict[str, Any]:
-    # A router and fused experts are no linear layers, so PEFT takes them as parameters.
-    bare = [key for key, e in adapted.items() if len(e.stored_shape) == 3 or e.members[0][0].endswith(".router")]
-    names = {key: key if key in bare else key.removesuffix(".weight") for key in adapted}
-    rank, alpha = Counter(settings.values()).most_common(1)[0][0] if settings else (8, 8)
-    odd = {re.escape(names[key]): pair for key, pair in settings.items() if pair != (rank, alpha)}
+    task = "CAUSAL_LM"
+    if base.arch.labels:
+        task = "TOKEN_CLS" if base.arch.head_bias else "SEQ_CLS"
     return {
         "peft_type": "LORA",
-        "task_type": ("TOKEN_CLS" if source.model.arch.head_bias else "SEQ_CLS")
-        if source.model.arch.labels
-        else "CAUSAL_LM",
-        "base_model_name_or_path": _hub_id(source.model),
-        "r": rank,
-        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
-        "rank_pattern": {name: pair[0] for name, pair in odd.items()},
-        "alpha_pattern": {name: pair[1] for name, pair in odd.items()},
-        "target_modules": [name for key, name in names.items() if key not in bare],
-        "target_parameters": bare or None,
-        "modules_to_save": saved or None,
+        "task_type": task,
+        "base_model_name_or_path": _hub_id(base),
+        **settings(adapter, spelling),
+        "modules_to_save": saved_modules or None,
         "inference_mode": True,
     }
 
@@ -208,21 +162,32 @@ def _hub_id(base: Description) -> str | None:
     return None
 
 
-def _write(arrays: list[Saved], config: dict[str, Any], contents: Contents, writing: WriteOptions) -> Target:
+def _write(extracted: _Extracted, contents: Contents, writing: WriteOptions) -> Target:
     if writing.layout != Layout():
         raise InputError("A PEFT adapter has no parallel layout. Leave out --tp, --pp, --ep and the like.")
-    made = [(one, contents.array(*one)) for one in arrays]
+    base, adapter, whole, saved_modules = extracted
+    spelling = serving.spelling_for(base, writing.loader)
+    made = [(one, contents.array(*one)) for one in extracted.arrays(spelling)]
     made.sort(key=lambda pair: -pair[1].size // math.prod(pair[0].shape))  # the widest type first, to stay aligned
     header = safetensors.header_bytes(((one.key, array.dtype, one.shape) for one, array in made), {"format": "pt"})
     blocks: list[Block] = [header, *(array for _, array in made)]
     files = [OutFile(WEIGHTS[0], [Section(WEIGHTS[0], blocks)])]
-    return Target(files, contents.model.side_files.with_config({}), {CONFIG: json_bytes(config)})
+    config = _config(base, adapter, spelling, saved_modules)
+    return Target(
+        files,
+        contents.model.side_files.with_config({}),
+        {CONFIG: json_bytes(config)},
+        warnings=serving.advice(adapter, writing.loader),
+        misloads=serving.misloads(base, adapter, [one.key for one in whole], writing.loader),
+    )
 
 
-def _reopen(arrays: list[Saved], source: Checkpoint, store: Store) -> Checkpoint:
+def _reopen(extracted: _Extracted, source: Checkpoint, store: Store) -> Checkpoint:
     files, inventory = store.files(), Inventory(store.url)
     stored = safetensors.read_header(store, WEIGHTS[0], files[WEIGHTS[0]]).arrays if WEIGHTS[0] in files else {}
-    for key, shape, pieces in (one for one in arrays if one.key in stored):
+    spellings = [serving.spelling_for(extracted.base, loader) for loader in (None, *ENGINES)]
+    arrays = {one.key: one for spelling in spellings for one in extracted.arrays(spelling)}
+    for key, shape, pieces in (one for one in arrays.values() if one.key in stored):
         inventory.check_shape(key, stored[key].shape, shape)
         inventory.add(key, stored[key], pieces)
     tensors = inventory.tensors({name: tensor.shape for name, tensor in source.tensors.items()}, FORMAT, str)

@@ -13,6 +13,7 @@ from reshard.formats.hf.entries import Entry, entries
 
 LAST_OF_EXPERTS = "down_proj"  # of the parameters of fused experts
 Renames = Mapping[str, str | None]  # applied to a key in turn. None is for an array that no one parameter matches
+NO_RENAMES: Renames = {}
 
 _STREAMS: Renames = {r"\.hc_(attn|ffn)_": r".\1_hc."}
 _DEEPSEEK_V4: Renames = {
@@ -87,7 +88,7 @@ def parameters(model: Description) -> Iterator[Entry]:
     renames = RENAMES.get(model.family.model_type, {})
     for entry in entries(_as_loaded(model), model.arch):
         if not entry.mtp:
-            yield entry._replace(key=_renamed(entry.key, renames))
+            yield entry._replace(key=renamed(entry.key, renames))
 
 
 def _as_loaded(model: Description) -> Family:
@@ -104,7 +105,7 @@ def _as_loaded(model: Description) -> Family:
     return dataclasses.replace(family, names=names, prefixes=prefixes)
 
 
-def _renamed(key: str, renames: Renames) -> str:
+def renamed(key: str, renames: Renames) -> str:
     for pattern, replacement in renames.items():
         if replacement is not None:
             key = re.sub(pattern, replacement, key)

@@ -87,7 +87,7 @@ def test_peft_finds_every_name(family, tmp_path):
         "target_parameters": None if family in NO_EXPERTS else experts or None,
     }
     wanted = train(model, tmp_path / "adapter", **settings)
-    reshard.convert(base, tmp_path / "out", "peft", adapter=tmp_path / "adapter")
+    reshard.convert(base, tmp_path / "out", "peft", adapter=tmp_path / "adapter", loader="transformers")
     saved = [load_file(tmp_path / name / "adapter_model.safetensors").keys() for name in ("out", "adapter")]
     assert saved[0] == saved[1]
     torch.testing.assert_close(by_peft(base, tmp_path / "out"), wanted, rtol=0, atol=1e-4)
@@ -109,7 +109,7 @@ def test_peft_finds_every_name(family, tmp_path):
 def test_tensors_that_are_saved_whole(family, settings, tmp_path):
     base = save(family, tmp_path)
     wanted = train(load(base), tmp_path / "adapter", **settings)
-    reshard.convert(base, tmp_path / "out", "peft", adapter=tmp_path / "adapter")
+    reshard.convert(base, tmp_path / "out", "peft", adapter=tmp_path / "adapter", loader="transformers")
     torch.testing.assert_close(by_peft(base, tmp_path / "out"), wanted, rtol=0, atol=1e-4)
     reshard.convert(base, tmp_path / "merged", "hf", adapter=tmp_path / "adapter", dtype="fp32")
     torch.testing.assert_close(load(tmp_path / "merged")(IDS, use_cache=False).logits, wanted, rtol=0, atol=1e-4)
