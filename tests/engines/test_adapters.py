@@ -168,6 +168,7 @@ SILENT = {
     "lone": (SGLANG, "qwen3_moe", {"target_modules": ["o_proj"], "target_parameters": EXPERTS[1:]}, False),
     "router": (VLLM, "qwen3_moe", {"target_modules": ["o_proj"], "target_parameters": ["gate.weight"]}, False),
     "renamed": (VLLM, "mixtral", {"target_modules": ["o_proj"], "target_parameters": ["gate.weight"]}, True),
+    "shared": (VLLM, "hy_v3", {"target_modules": ["gate_proj", "up_proj"]}, True),
     "table": (VLLM, "qwen3", {"target_modules": ["embed_tokens"]}, True),
     "whole_table": (VLLM, "qwen3", {"target_modules": ["lm_head"], "save_embedding_layers": True}, False),
     "rotated": (VLLM, "llama4", {"target_modules": r".*language_model.*\.[qkv]_proj"}, False),
@@ -178,7 +179,7 @@ SILENT = {
 @pytest.mark.parametrize(("engine", "case"), [(SILENT[case][0], case) for case in SILENT], indirect=["engine"])
 def test_what_an_engine_would_skip_needs_a_loader(engine, case, wide, tmp_path):
     _, family, settings, curable = SILENT[case]
-    base = wide(family)
+    base = base_of(family, wide, tmp_path)
     wanted = train(base, tmp_path / "adapter", **settings)
     with pytest.raises(reshard.InputError, match="Say which program will load the output with --loader"):
         export(base, tmp_path)

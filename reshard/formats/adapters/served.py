@@ -78,7 +78,7 @@ SERVED = {
     "glm_moe_dsa": _DEEPSEEK,
     "gpt_oss": Served(_ROUTER, vllm_fuses_experts=True, interleaves_experts=True),
     "granitemoe": Served(_vllm(stops_at="router")),
-    "hy_v3": Served(_NO_TABLES, peft_joins_experts=True),
+    "hy_v3": Served(_ROUTER, peft_joins_experts=True, vllm_renames={r"\.shared_experts\.": ".shared_mlp."}),
     "internvl": Served(sglang=Modules("head")),
     "kimi_k25": Served(_NO_TABLES, vllm_renames={r"^model\.language_model\.": "language_model.model."}),
     "llama": Served(),

@@ -103,8 +103,10 @@ def _vllm_faults(base: Description, adapter: Adapter, whole: Sequence[str], load
     if loader != VLLM:
         yield from _fault(True, "the factors of", _tables(adapter))
         yield from _fault(True, "the factors that it has other names for:", _renamed_in_vllm(adapter, spelling, served))
-    if not spelling.by_expert and not served.vllm_fuses_experts and not served.vllm_renames:
-        yield from _fault(False, "the fused factors of", [key for key in adapter if adapter[key].is_experts])
+    if not spelling.by_expert and not served.vllm_fuses_experts:
+        # It does not notice those that are under another name.
+        fused = [key for key in adapter if adapter[key].is_experts and renamed(key, served.vllm_renames) == key]
+        yield from _fault(False, "the fused factors of", fused)
     yield from _fault(True, "the whole tensor", [key for key in whole if key.endswith(_SKIPPED_BY_VLLM)])
     others = [key for key in whole if not key.endswith((*_SKIPPED_BY_VLLM, *_CLASSIFIER))]
     yield from _fault(False, "the whole tensor", others)
