@@ -36,10 +36,12 @@ def run(bench: Bench) -> None:
     plain, out = synthetic.save(bench.scratch / "plain", CONFIG, False, 0.02), bench.scratch / "out"
     tiny = synthetic.save(bench.scratch / "tiny", CONFIG, False, 1e-6)  # subnormal in fp16
     commands = {"plain": convert(plain, out, "hf"), "plain, released": released(convert(plain, out, "hf"))}
-    commands |= {f"to {dtype}": convert(plain, out, "hf", "--dtype", dtype) for dtype in ("fp16", *FORMS)}
+    commands |= {
+        f"to {dtype}": convert(plain, out, "hf", "--dtype", dtype, "--loader", "vllm") for dtype in ("fp16", *FORMS)
+    }
     commands["tiny values to fp16"] = convert(tiny, out, "hf", "--dtype", "fp16")
     for dtype in FORMS[:1] + FORMS[2:]:
-        timed(convert(plain, bench.scratch / dtype, "hf", "--dtype", dtype))
+        timed(convert(plain, bench.scratch / dtype, "hf", "--dtype", dtype, "--loader", "vllm"))
         commands[f"from {dtype}"] = convert(bench.scratch / dtype, out, "hf", "--dtype", "bf16")
     bench.interleave({name: functools.partial(warmed, command, out, False) for name, command in commands.items()})
     for name in list(commands)[2:]:

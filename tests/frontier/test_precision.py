@@ -93,7 +93,7 @@ def test_a_cast_to_fp32_widens_what_is_kept_too(tmp_path):
 
 def test_dequantising_leaves_a_log(tmp_path):
     source = widen(peers.unpack("bridge_qwen3_5_moe_text", tmp_path) / "hf", lambda key: "A_log" in key)
-    reshard.convert(source, tmp_path / "small", "hf", dtype="mxfp8")
+    reshard.convert(source, tmp_path / "small", "hf", dtype="mxfp8", loader="vllm")
     reshard.convert(tmp_path / "small", tmp_path / "out", "hf", dtype="bf16")
     before, after = weights.load(source), weights.load(tmp_path / "out")
     assert {weights.same_bits(before[key], after[key]) for key in before if "A_log" in key} == {True}

@@ -21,7 +21,7 @@ NAMED = {
     "mxfp8": "mxfp8",
     "modelopt_nvfp4": "nvfp4",
 }
-LOADER = {"ct_mxfp4": "vllm", "mxfp4": "vllm"}  # SGLang would misread their experts
+LOADER = {"ct_mxfp4": "vllm", "ct_nvfp4": "vllm"}  # another loader would misread their experts
 DTYPES = ("fp8", "fp8-ue8m0", "int4", "mxfp4", "mxfp8", "nvfp4")
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 32}

@@ -34,7 +34,7 @@ class Limit(NamedTuple):
         return f"{ENGINES[self.engine]} {self.what}."
 
     def misload(self, flags: str) -> Misload:
-        outcome = "would compute another model, with no error" if self.silent else "would stop with an error"
+        outcome = "would compute another model, with no error" if self.silent else "cannot load this output"
         sentence = f"{ENGINES[self.engine]} {self.what}, so it {outcome}. For it, give {flags}."
         return Misload(self.engine, self.silent, sentence)
 
