@@ -140,9 +140,13 @@ def test_what_cannot_be_meant_is_refused(options, said, tmp_path):
 
 @pytest.mark.parametrize("dtype", ["int4", "mxfp4", "mxfp8", "nvfp4"])
 def test_compressed_tensors_reads_our_files_as_we_do(dtype, tmp_path):
+    """Only a dense model gets MXFP8 and NVFP4 in its spelling."""
     from compressed_tensors.entrypoints.convert import CompressedTensorsDequantizer
 
-    source = tiny.save(tmp_path / "hf", "deepseek_v3", **WIDE, q_lora_rank=32, kv_lora_rank=32)
+    if dtype in ("int4", "mxfp4"):
+        source = tiny.save(tmp_path / "hf", "deepseek_v3", **WIDE, q_lora_rank=32, kv_lora_rank=32)
+    else:
+        source = tiny.save(tmp_path / "hf", "llama", **HEADS, hidden_size=128, intermediate_size=256)
     reshard.convert(source, tmp_path / "out", "hf", dtype=dtype, loader="transformers")
     reshard.convert(tmp_path / "out", tmp_path / "back", "hf", dtype="bf16")
     theirs = CompressedTensorsDequantizer(tmp_path / "out").validate(weights.load(tmp_path / "out"))
