@@ -8,6 +8,7 @@ import pytest
 
 import reshard
 from reshard.formats.hf import engine_limits
+from tests.engines import twins
 from tests.engines.judge import Transformers
 from tests.engines.verdict import FAILS, LOADS, MATCHES, WRONG
 from tests.support import weights
@@ -140,6 +141,13 @@ def test_sglang_drafts_with_a_quantised_models_mtp_layer(sglang, family, dtype, 
     out = tmp_path / "out"
     reshard.convert(wide(family, num_nextn_predict_layers=1), out, "hf", dtype=dtype)
     assert (verdict := sglang.load_parts(out)).outcome == LOADS, verdict
+
+
+@pytest.mark.parametrize("dtype", ["fp8", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("family", ["glm5_next", "minimax_m3_vl"])
+def test_vllm_loads_a_family_whose_attention_it_builds_partly_plain(vllm, family, dtype, tmp_path):
+    reshard.convert(twins.save(tmp_path / "hf", family), tmp_path / "out", "hf", dtype=dtype, loader="vllm")
+    assert (verdict := vllm.load_parts(tmp_path / "out")).outcome == LOADS, verdict
 
 
 def test_vllm_gets_exaones_nvfp4_in_the_spelling_that_it_can_load(vllm, wide, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from reshard.encodings import compressed_tensors, fp8, modelopt, mxfp4
 from reshard.encodings.base import Config, Encoding, method
 from reshard.engines import ENGINES, SGLANG, TRANSFORMERS, VLLM, Misload
 from reshard.formats.checkpoint import Description
-from reshard.model import Arch, fused_with
+from reshard.model import Arch, fused_with, weights
 
 MODELOPT = "modelopt"
 
@@ -41,6 +41,10 @@ class Limit(NamedTuple):
 
 def _has_plain_experts(arch: Arch, encodings: Mapping[str, Encoding]) -> bool:
     return any(f"layers.{layer}.experts.0.down" not in encodings for layer in arch.moe_layers)
+
+
+def _has_plain_indexer(arch: Arch, encodings: Mapping[str, Encoding]) -> bool:
+    return any(name.endswith(".indexer.q_proj") and name not in encodings for name in weights(arch))
 
 
 def _has_uneven_mamba(arch: Arch, encodings: Mapping[str, Encoding]) -> bool:
@@ -112,6 +116,16 @@ LIMITS = (
     ),
     Limit(VLLM, "does not find MXFP8's scales under weight_scale_inv", (fp8.Mxfp8,), but_for=("minimax_m3_vl",)),
     Limit(VLLM, "takes the indexer's keys only plain or in FP8", _FP4, weights=("indexer.k",), spared=True),
+    Limit(VLLM, "does not find this family's block FP8 scales", (fp8.BlockFp8,), families=("minimax_m3_vl",)),
+    Limit(
+        VLLM,
+        "joins this family's queries, keys and values with the indexer's, which are plain",
+        families=("minimax_m3_vl",),
+        weights=("attn.q",),
+        when=_has_plain_indexer,
+        silent=True,
+        spared=True,
+    ),
     _NAMELESS_HEAD._replace(forms=(modelopt.Nvfp4,)),
     _NAMELESS_HEAD._replace(forms=(fp8.ServedMxfp8,), silent=True),
     _PLAIN_EXPERTS._replace(engine=VLLM, silent=False),
@@ -148,6 +162,7 @@ LIMITS = (
         families=("internvl",),
     ),
     _NOT_FOR_V4._replace(forms=(compressed_tensors.Int4, *_NVFP4)),
+    _NOT_FOR_V4._replace(forms=_MXFP8, silent=True),
     Limit(SGLANG, "cannot generate with 4-bit floats in kv_b_proj", _FP4, weights=("attn.kv_up",), spared=True),
     Limit(
         SGLANG,
@@ -159,9 +174,9 @@ LIMITS = (
     ),
     Limit(
         SGLANG,
-        "loses a scale of NVFP4 as it joins this family's down projections",
+        "mislays a scale of NVFP4 as it joins this family's down projections",
         _NVFP4,
-        families=("glm4_moe_lite",),
+        families=("glm4_moe_lite", "glm5_next"),
         weights=("attn.q_down",),
         silent=True,
         spared=True,
@@ -230,7 +245,7 @@ def met(model: Description, config: Config, encodings: Mapping[str, Encoding]) -
 def _declared(config: Config) -> list[object]:
     if algorithm := modelopt.algorithm(config):
         return [MODELOPT, algorithm]
-    return [method(config), *(weights.get("strategy") for _, weights in compressed_tensors.schemes(config))]
+    return [method(config), *(scheme.get("strategy") for _, scheme in compressed_tensors.schemes(config))]
 
 
 def _at_fault(limit: Limit, model: Description, encodings: Mapping[str, Encoding]) -> list[str]:
