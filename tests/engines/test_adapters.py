@@ -181,8 +181,11 @@ def test_what_an_engine_would_skip_needs_a_loader(engine, case, wide, tmp_path):
     _, family, settings, curable = SILENT[case]
     base = base_of(family, wide, tmp_path)
     wanted = train(base, tmp_path / "adapter", **settings)
-    with pytest.raises(reshard.InputError, match="Say which program will load the output with --loader"):
-        export(base, tmp_path)
+    if curable:
+        with pytest.raises(reshard.InputError, match="Say which program will load the output with --loader"):
+            export(base, tmp_path)
+    else:  # PEFT's own adapter fails there in the same way
+        assert any("merge the adapter" in warning for warning in export(base, tmp_path, "copy").warnings)
     export(base, tmp_path, "for_peft", loader=TRANSFORMERS)
     assert reference.error(by_peft(base, tmp_path / "for_peft"), wanted) < 1e-4
     verdict = serve(engine, base, wanted, tmp_path / "for_peft")

@@ -91,7 +91,7 @@ def attached(base: Checkpoint, reader: Reader) -> Checkpoint:
     own = reader.side_files.sorted_as(extra.carried, {n: rule for n, rule in extra.left.items() if rule in _LISTED})
     merged.model, notes = with_tokenizer(merged.model, own, reader.store.url)
     merged.warnings = merged.warnings + notes + extra.warnings
-    merged.gaps = merged.gaps + extra.gaps
+    merged.gaps = merged.gaps + extra.gaps + reader.gaps(base.model)
     used = {path: reader.files[path] for path in adapter.paths}
     for file in own.origins():
         used[file.path if file.store is reader.store else f"../{file.path}"] = file.info

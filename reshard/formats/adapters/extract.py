@@ -38,6 +38,7 @@ class _Extracted(NamedTuple):
     adapter: dict[str, Adapted]
     whole: list[Saved]
     saved_modules: list[str]
+    from_peft: bool
 
     def arrays(self, spelling: Spelling) -> list[Saved]:
         return [*self.whole, *factors(self.adapter, spelling)]
@@ -61,7 +62,7 @@ def extract(source: Checkpoint) -> tuple[Checkpoint, Format]:
         )
     adapter = {entry.key: _adapted(entry, loras, source) for entry in changed}
     saved = [_whole(entry, adapter) for entry in whole]
-    extracted = _Extracted(source.model, adapter, saved, _saved_modules(held, whole, adapter))
+    extracted = _Extracted(source.model, adapter, saved, _saved_modules(held, whole, adapter), CONFIG in overlay.files)
     arrays = extracted.arrays(Spelling())  # every spelling holds the same tensors
     names = dict.fromkeys(piece.tensor for array in arrays for piece in array.pieces if piece.tensor)
     keyed = tuple(Keyed(name, source.tensors[name].shape, verbatim=False) for name in names)
@@ -165,7 +166,7 @@ def _hub_id(base: Description) -> str | None:
 def _write(extracted: _Extracted, contents: Contents, writing: WriteOptions) -> Target:
     if writing.layout != Layout():
         raise InputError("A PEFT adapter has no parallel layout. Leave out --tp, --pp, --ep and the like.")
-    base, adapter, whole, saved_modules = extracted
+    base, adapter, whole, saved_modules, from_peft = extracted
     spelling = serving.spelling_for(base, writing.loader)
     made = [(one, contents.array(*one)) for one in extracted.arrays(spelling)]
     made.sort(key=lambda pair: -pair[1].size // math.prod(pair[0].shape))  # the widest type first, to stay aligned
@@ -178,7 +179,7 @@ def _write(extracted: _Extracted, contents: Contents, writing: WriteOptions) -> 
         contents.model.side_files.with_config({}),
         {CONFIG: json_bytes(config)},
         warnings=serving.advice(adapter, writing.loader),
-        misloads=serving.misloads(base, adapter, [one.key for one in whole], writing.loader),
+        misloads=serving.misloads(base, adapter, [one.key for one in whole], writing.loader, from_peft),
     )
 
 

@@ -14,7 +14,10 @@ from reshard.formats.adapters.weights import AdapterWeights, refuse_variant, req
 from reshard.formats.checkpoint import Description
 from reshard.formats.megatron import lora as factors
 from reshard.formats.megatron import tower
-from reshard.formats.megatron.args.run_config import RUN_CONFIG
+from reshard.formats.megatron.args import bridge, mup
+from reshard.formats.megatron.args.hybrid import as_gpt
+from reshard.formats.megatron.args.read import conflicts
+from reshard.formats.megatron.args.run_config import RUN_CONFIG, run_config_args
 from reshard.formats.megatron.folder import ITERATION_FOLDER, SIDE_FILES, TRACKER, tracked_folder
 from reshard.formats.megatron.params import Param, Params
 from reshard.formats.megatron.torch_dist.chunks import Mapper
@@ -22,6 +25,7 @@ from reshard.formats.megatron.torch_dist.read import COMMON, common_state, is_we
 from reshard.formats.megatron.trackers import refuse_non_persistent
 from reshard.formats.side_files import SideFiles
 from reshard.formats.stored import LORA_A, LORA_B, Inventory
+from reshard.gaps import Gap
 from reshard.loaders import BRIDGE, SWIFT, Build
 from reshard.storage import FileInfo, Store
 
@@ -93,6 +97,20 @@ class MegatronAdapter:
     def touches_tables(self, model: Description) -> bool:
         return any(key.startswith(("output_layer.", "embedding.")) for key in self._tensors)
 
+    def gaps(self, base: Description) -> list[Gap]:
+        """The settings that its run had otherwise than the base."""
+        args = bridge.without_own_settings(as_gpt(self._args), base.family)
+        phrases = conflicts(base.arch, args)
+        if mup.ON in args and not mup.same(mup.beyond_config(base.arch, args), base.origin.factors):
+            phrases.append("muP's factors differ")
+        if not phrases:
+            return []
+        sentence = (
+            f"The adapter was trained on a model with other settings than the base has: {'; '.join(phrases)}. Give a "
+            "base that has them, which --set can make."
+        )
+        return [Gap("adapter_settings", sentence)]
+
     def _read_bridge_settings(self) -> float:
         """Returns the alpha."""
         if RUN_CONFIG not in self.files:
@@ -101,6 +119,8 @@ class MegatronAdapter:
         text = self.store.read(RUN_CONFIG, 0, *self.files[RUN_CONFIG])
         config = unpickle.fields(yaml_document(text, self.store.name(RUN_CONFIG)))
         peft, checkpoint = (unpickle.fields(config.get(key)) for key in ("peft", "checkpoint"))
+        if config.get("model"):
+            self._args |= run_config_args(text, self.store.name(RUN_CONFIG))
         kind = str(peft.get("_target_", "LoRA")).rpartition(".")[2]
         if kind not in ("LoRA", "CanonicalLoRA", "VLMLoRA"):
             raise refuse_variant(kind, self.store.url)

@@ -18,6 +18,7 @@ from reshard.formats.checkpoint import Description
 from reshard.formats.hf.entries import Entry, entries, other_entries
 from reshard.formats.side_files import ADAPTER_CONFIG, SideFiles
 from reshard.formats.stored import Inventory
+from reshard.gaps import Gap
 from reshard.model import matrix
 from reshard.storage import FileInfo, Store
 
@@ -51,6 +52,10 @@ class PeftAdapter:
         self._arrays = {_plain(key.removeprefix(ROOT)): array for key, array in arrays.items()}
         self.base_name = config.get("base_model_name_or_path")
         self._modules = {_module(key) for key in self._arrays}
+
+    def gaps(self, base: Description) -> list[Gap]:
+        """PEFT saves none of the base's settings."""
+        return []
 
     def labels(self, model: Description) -> int:
         """Above 0 if it holds a classifier's head."""

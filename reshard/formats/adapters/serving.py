@@ -43,19 +43,24 @@ def spelling_for(base: Description, loader: str | None) -> Spelling:
     return Spelling(served.peft_joins_experts, expert_renames, states_joined_rank=not served.peft_doubles_rank)
 
 
-def misloads(base: Description, adapter: Adapter, whole: Sequence[str], loader: str | None) -> list[Misload]:
-    """`whole` has the keys of the tensors that are no factors."""
+def misloads(
+    base: Description, adapter: Adapter, whole: Sequence[str], loader: str | None, from_peft: bool
+) -> list[Misload]:
+    """`whole` has the keys of the tensors that are no factors. `from_peft` says that the source is PEFT's too."""
     found = []
     for engine, find in ((VLLM, _vllm_faults), (SGLANG, _sglang_faults)):
         faults = list(find(base, adapter, whole, loader))
         if not faults:
             continue
         remedy = f"For {ENGINES[engine]}, give --loader {engine}."
-        if any(find(base, adapter, whole, engine)):
+        curable = not any(find(base, adapter, whole, engine))
+        if not curable:
             remedy = f"For {ENGINES[engine]}, merge the adapter, with --to hf."
         errors = [fault for fault in faults if not fault.silent]  # after one of these, nothing is computed
         clauses = ", and ".join(fault.clause for fault in errors or faults)
-        found.append(Misload(engine, not errors, f"{ENGINES[engine]} would {clauses}. {remedy}"))
+        # The user's own PEFT adapter fails there just as its copy does, so a copy that no spelling helps needs no flag.
+        needs_flag = not errors and (curable or not from_peft)
+        found.append(Misload(engine, needs_flag, f"{ENGINES[engine]} would {clauses}. {remedy}"))
     return found
 
 

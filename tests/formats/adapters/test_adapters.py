@@ -185,3 +185,16 @@ def test_a_bridge_adapter_fused_and_canonical(tmp_path):
     module = "decoder.layers.1.self_attention.linear_qkv.adapter.adapter_k"
     found = merged("canonical", {f"{module}.linear_in.weight": a, f"{module}.linear_out.weight": b})
     assert_within_one_step(found, weights.load(base) | {key: (weights.load(base)[key].float() + 4 * b @ a).bfloat16()})
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [({"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, "rope_type"), ({"use_mup": True}, "muP")],
+)
+def test_an_adapter_that_was_trained_under_other_settings_is_refused(setting, words, tmp_path):
+    folder = golden.unpack("peer_swift_qwen3_lora_tp2", tmp_path)
+    assert reshard.plan(folder / "hf", "hf", adapter=folder / "adapter").differences == []
+    for path in (folder / "adapter").rglob("args.json"):
+        weights.edit_config(path.parent, path.name, **setting)
+    with pytest.raises(reshard.InputError, match=f"{words}.*--accept adapter_settings"):
+        reshard.convert(folder / "hf", tmp_path / "out", "hf", adapter=folder / "adapter")
