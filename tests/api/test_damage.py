@@ -101,7 +101,7 @@ def test_zeros_are_found_after_a_change_of_type(source, tmp_path, dtype):
 
 @pytest.mark.parametrize("dtype", QUANTISED)
 def test_wiped_codes_or_scales_are_found_whether_or_not_they_are_decoded(source, tmp_path, dtype):
-    reshard.convert(source, tmp_path / "sound", "hf", dtype=dtype)
+    reshard.convert(source, tmp_path / "sound", "hf", dtype=dtype, loader="vllm")
     keys = [key for key in weights.load(tmp_path / "sound") if key.startswith(EXPERT) and "shape" not in key]
     assert len(keys) >= 2
     for key in keys:
@@ -112,11 +112,11 @@ def test_wiped_codes_or_scales_are_found_whether_or_not_they_are_decoded(source,
 
 @pytest.mark.parametrize(
     ("dtype", "ending"),
-    [("fp8", ""), ("fp8", "_scale_inv"), ("mxfp8", "_scale_inv"), ("mxfp4", "_scale"), ("nvfp4", "_scale")],
+    [("fp8", ""), ("fp8", "_scale_inv"), ("mxfp8", "_scale"), ("mxfp4", "_scale"), ("nvfp4", "_scale")],
 )
 def test_a_code_or_a_scale_that_is_nan_is_found(source, tmp_path, dtype, ending):
     packed = tmp_path / "packed"
-    reshard.convert(source, packed, "hf", dtype=dtype)
+    reshard.convert(source, packed, "hf", dtype=dtype, loader="vllm")
 
     def change(tensors):
         tensor = tensors[EXPERT + ending]

@@ -29,4 +29,4 @@ def test_each_form_on_either_side(name, run, tmp_path):
 
 def test_one_fp8_form_may_become_another(run, tmp_path):
     source = forms.unpack("ct_fp8_channel", tmp_path) / "quantised"
-    assert located(run(source, convert(source, tmp_path / "out", "hf", dtype="mxfp8"))) is None
+    assert located(run(source, convert(source, tmp_path / "out", "hf", dtype="mxfp8", loader="vllm"))) is None

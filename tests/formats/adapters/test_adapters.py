@@ -172,7 +172,7 @@ def test_a_bridge_adapter_fused_and_canonical(tmp_path):
             "peft: {_target_: megatron.bridge.peft.lora.LoRA, alpha: 8, dim: 2}"
         )
         reshard.convert(base, tmp_path / f"{name}-out", "hf", adapter=tmp_path / name)
-        reshard.convert(base, tmp_path / f"{name}-peft", "peft", adapter=tmp_path / name)
+        reshard.convert(base, tmp_path / f"{name}-peft", "peft", adapter=tmp_path / name, loader="transformers")
         loaded = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
         peft.PeftModel.from_pretrained(loaded, tmp_path / f"{name}-peft").merge_and_unload().bfloat16().save_pretrained(
             tmp_path / "by-peft"
