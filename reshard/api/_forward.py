@@ -59,7 +59,8 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None, loader: str | 
         )
     base = checkpoint.overlays.get(FILL_FROM)
     args = loading_args(checkpoint, layout, build)
-    loader = loader or _recorded_loader(checkpoint) or build.loader
+    if loader not in LOADERS:  # none, or an engine, whose checkpoint transformers runs
+        loader = _recorded_loader(checkpoint) or build.loader
     return Side(
         format,
         checkpoint.store,
