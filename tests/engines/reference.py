@@ -26,15 +26,18 @@ def fingerprint(folder: Path) -> str:
 
 def load(folder: Path) -> tuple[torch.nn.Module, dict]:
     """transformers' model in fp32, and its report of the keys that it missed or did not expect."""
+    config = read_config(folder)
     auto = transformers.AutoModelForCausalLM
-    if "vision_config" in read_config(folder):
+    if config.get("architectures", [""])[0].endswith("ForSequenceClassification"):
+        auto = transformers.AutoModelForSequenceClassification
+    elif "vision_config" in config:
         auto = transformers.AutoModelForImageTextToText
     return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True)
 
 
 @torch.no_grad()
 def forward(model: torch.nn.Module) -> torch.Tensor:
-    return model(input_ids=torch.tensor([PROMPT])).logits[0].float()
+    return model(input_ids=torch.tensor([PROMPT]), use_cache=False).logits[0].float()
 
 
 def logits(folder: Path) -> torch.Tensor:

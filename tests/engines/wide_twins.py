@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from tests.engines import mtp_layers
 from tests.frontier import peers
 from tests.support import tiny, tiny_vision, weights
 
@@ -47,11 +48,13 @@ WIDTHS = {
 # The releases have these keys, which the engines read and transformers does not write.
 _SIGMOID_ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
 PUBLISHED = {
-    "deepseek_v2": {"scoring_func": "softmax", "moe_layer_freq": 1},
+    "deepseek_v2": {"scoring_func": "softmax", "moe_layer_freq": 1, "n_group": 1, "topk_group": 1},
     "deepseek_v3": _SIGMOID_ROUTER,
     "deepseek_v32": _SIGMOID_ROUTER,
     "glm4_moe_lite": _SIGMOID_ROUTER,
     "glm_moe_dsa": _SIGMOID_ROUTER,
+    "hy_v3": {"expert_hidden_dim": 128, "route_norm": True, "qk_norm": True, "first_k_dense_replace": 1},
+    "qwen3_vl_moe": {"norm_topk_prob": True},
 }
 FRONTIER = {name.partition("_")[2]: name for name in peers.TWINS}
 
@@ -78,8 +81,11 @@ def widened(config: dict) -> dict:
         sections = [size * WIDTHS["head_dim"] // narrow_head for size in rope["mrope_section"]]
         sections[0] += sum(rope["mrope_section"]) * WIDTHS["head_dim"] // narrow_head - sum(sections)
         rope["mrope_section"] = sections
-    if "out_hidden_size" in config.get("vision_config", {}):
-        config["vision_config"]["out_hidden_size"] = WIDTHS["hidden_size"]
+    for tower in ("vision_config", "audio_config"):
+        if "out_hidden_size" in (config.get(tower) or {}):
+            config[tower]["out_hidden_size"] = WIDTHS["hidden_size"]
+    if config["model_type"] in ("qwen3_5", "qwen3_5_moe"):  # as in the releases; SGLang's default is Qwen3-VL's
+        config["vision_config"]["deepstack_visual_indexes"] = []
     return config
 
 
@@ -103,45 +109,6 @@ def save_random(folder: Path, config: dict) -> Path:
     return folder
 
 
-def _mtp_projection(norm: torch.Tensor) -> torch.Tensor:
-    width = len(norm)
-    return (torch.randn(width, 2 * width) * width**-0.5).to(norm.dtype)
-
-
-def _add_mtp_layer(folder: Path, layers: int) -> None:
-    """Add an MTP layer under DeepSeek-V3's names, which GLM-4.5 shares. It has the last layer's tensors, flipped."""
-    last = f"model.layers.{layers - 1}."
-    new = f"model.layers.{layers}."
-
-    def add(tensors: dict) -> None:
-        added = {key.removeprefix(last): tensor.flip(0) for key, tensor in tensors.items() if key.startswith(last)}
-        norm = tensors["model.norm.weight"]
-        for shift, name in enumerate(["enorm", "hnorm", "shared_head.norm"], 1):
-            added[f"{name}.weight"] = norm.roll(shift)
-        added["eh_proj.weight"] = _mtp_projection(norm)
-        added["embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
-        added["shared_head.head.weight"] = tensors["lm_head.weight"].clone()
-        tensors.update({new + name: tensor for name, tensor in added.items()})
-
-    weights.edit(folder, add)
-
-
-def _add_qwen_mtp_layer(folder: Path, layers: int) -> None:
-    """The same under the names of Qwen3-Next and Qwen3.5, whose last layer has full attention."""
-
-    def add(tensors: dict) -> None:
-        stem = "model.language_model." if "model.language_model.norm.weight" in tensors else "model."
-        last = f"{stem}layers.{layers - 1}."
-        for key in [key for key in tensors if key.startswith(last)]:
-            tensors["mtp.layers.0." + key.removeprefix(last)] = tensors[key].flip(0)
-        norm = tensors[f"{stem}norm.weight"]
-        for shift, name in enumerate(["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"], 1):
-            tensors[f"mtp.{name}.weight"] = norm.roll(shift)
-        tensors["mtp.fc.weight"] = _mtp_projection(norm)
-
-    weights.edit(folder, add)
-
-
 def save(folder: Path, family: str, **changes: object) -> Path:
     """Write the wide twin of a family. The changes are to its language model's config."""
     config = widened(_narrow_config(family))
@@ -149,8 +116,6 @@ def save(folder: Path, family: str, **changes: object) -> Path:
     text.update(PUBLISHED.get(family, {}))
     text.update(changes)
     save_random(folder, config)
-    if text.get("num_nextn_predict_layers"):
-        _add_mtp_layer(folder, text["num_hidden_layers"])
-    if text.get("mtp_num_hidden_layers"):
-        _add_qwen_mtp_layer(folder, text["num_hidden_layers"])
+    if text.get("num_nextn_predict_layers") or text.get("mtp_num_hidden_layers"):
+        weights.edit(folder, lambda tensors: tensors.update(mtp_layers.made_from(tensors, family)))
     return folder

@@ -1,0 +1,114 @@
+"""Find one cell of the matrix: convert as a user would, without --loader and with it, and have a loader judge."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import reshard
+from reshard.engines import ENGINES, TRANSFORMERS
+from tests.engines import models, reference
+from tests.engines.forms import FORMS, QUANTISED, Row
+from tests.engines.verdict import FAILS, LOADS, MATCHES, WRONG, Verdict
+
+REFUSED = "R"
+LETTERS = {MATCHES: "M", LOADS: "L", FAILS: "E", WRONG: "X"}  # in lower case, it takes --loader
+LORA_TOLERANCE = 0.2  # in bf16 a router's choice may flip; without the adapter the error is above 0.4
+
+
+class Found(NamedTuple):
+    letter: str
+    detail: str
+
+
+class Output(NamedTuple):
+    folder: Path | None
+    words: str  # the refusal, or the warnings
+
+
+def judged(loader, row: str, folder: Path, right: Path | torch.Tensor | None, **options) -> Verdict:
+    """Logits where transformers can give the right ones, and otherwise a strict load."""
+    options = models.OPTIONS.get((row, loader.name), {}) | options
+    if right is not None and not row.endswith(models.CLASSIFIER):
+        return loader.judge(folder, against=right, **options)
+    options.pop("tolerance", None)
+    return loader.load(folder, **options)
+
+
+def parts_loaded(loader, row: str, folder: Path) -> Verdict:
+    options = dict(models.OPTIONS.get((row, loader.name), {}))
+    options.pop("tolerance", None)
+    return loader.load_parts(folder, **options)
+
+
+class Cell:
+    def __init__(self, row: Row, form: str, scratch: Path) -> None:
+        self.row = row
+        self.form = form
+        self.scratch = scratch
+        self.export = FORMS[form](row)
+        self._right: dict[str, Path | None] = {}
+
+    def _convert(self, loader: str | None) -> Output:
+        export = self.export
+        folder = self.scratch / (loader or "default")
+        try:
+            result = reshard.convert(export.source, folder, export.to, loader=loader, verify="none", **export.options)
+        except reshard.InputError as refusal:
+            return Output(None, str(refusal))
+        return Output(folder, " ".join(result.warnings))
+
+    @functools.cached_property
+    def default(self) -> Output:
+        return self._convert(None)
+
+    def _right_for(self, folder: Path) -> Path | torch.Tensor | None:
+        right = self.export.right
+        if isinstance(right, torch.Tensor):
+            return right
+        key = reference.fingerprint(right or folder)
+        if key not in self._right:
+            if right is None:
+                right = self.scratch / f"plain-{key}"
+                reshard.convert(folder, right, "hf", dtype="fp32", loader=TRANSFORMERS, verify="none")
+            self._right[key] = models.for_transformers(right, self.scratch / f"renamed-{key}")
+        return self._right[key]
+
+    def _judge(self, loader, folder: Path, with_parts: bool) -> Verdict:
+        name = self.row.name
+        if self.form == "parts":
+            return parts_loaded(loader, name, folder)
+        if self.form == "lora":
+            return judged(loader, name, self.row.twin, self.export.right, lora=folder, tolerance=LORA_TOLERANCE)
+        verdict = judged(loader, name, folder, self._right_for(folder))
+        if with_parts and self.form in QUANTISED and verdict.outcome in (MATCHES, LOADS):
+            parts = parts_loaded(loader, name, folder)
+            if parts.outcome != LOADS:
+                return parts
+        return verdict
+
+    def find(self, loader, with_parts: bool) -> Found:
+        """`with_parts` says that this loader has a tower or a draft model for the family."""
+        named = self._convert(loader.name)
+        if named.folder and self.default.folder:
+            if reference.fingerprint(named.folder) == reference.fingerprint(self.default.folder):
+                verdict = self._judge(loader, named.folder, with_parts)
+                return Found(LETTERS[verdict.outcome], repr(verdict))
+
+        # The default is refused, or is not what this loader is given. If there is one, it must work or fail aloud.
+        flag_needed = True
+        if self.default.folder:
+            verdict = self._judge(loader, self.default.folder, with_parts)
+            flag_needed = verdict.outcome == FAILS
+            if verdict.outcome == WRONG:
+                return Found("X", f"Without --loader: {verdict}")
+            if flag_needed and ENGINES[loader.name] not in self.default.words:
+                return Found("X", f"Without --loader, and with no warning: {verdict}")
+            if not flag_needed and not named.folder:
+                return Found("X", f"The default is fine ({verdict}), yet: {named.words}")
+        if not named.folder:
+            return Found(REFUSED, named.words)
+        verdict = self._judge(loader, named.folder, with_parts)
+        letter = LETTERS[verdict.outcome]
+        return Found(letter.lower() if flag_needed else letter, repr(verdict))

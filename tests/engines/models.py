@@ -1,0 +1,77 @@
+"""The twin of each row of the matrix, and what each engine must be told in order to run it."""
+
+import shutil
+from pathlib import Path
+
+
+from reshard.engines import SGLANG, VLLM
+from tests.engines import twins, wide_twins
+from tests.support import tiny_vision, weights
+
+CLASSIFIER = "_classifier"  # after a family's name
+_MTP = {"num_nextn_predict_layers": 1}
+_QWEN_MTP = {"mtp_num_hidden_layers": 1}
+CHANGES = {
+    "deepseek_v3": _MTP,
+    "deepseek_v32": _MTP,
+    "glm4_moe": _MTP,
+    "glm4_moe_lite": _MTP,
+    "glm_moe_dsa": _MTP,
+    "hy_v3": _MTP,
+    "nemotron_h": {**_MTP, "mamba_num_heads": 128, "mamba_head_dim": 4},  # in_proj is then whole blocks
+    "qwen3_next": _QWEN_MTP,
+    "qwen3_5": _QWEN_MTP,
+    "qwen3_5_moe": _QWEN_MTP,
+    "qwen3_5_text": _QWEN_MTP,
+    "qwen3_5_moe_text": _QWEN_MTP,
+    "mistral": {"sliding_window": None},  # as in the releases since v0.2
+    "olmoe": {"num_key_value_heads": 4},  # as in the release; SGLang has no grouped queries for it
+    "qwen3_vl_moe": {"moe_intermediate_size": 384},  # no expert's matrix is square, so its orientation shows
+}
+OPTIONS = {
+    ("gpt_oss", SGLANG): {"dtype": "bfloat16"},  # it builds some layers in bf16 whatever it is told
+    ("gpt_oss", VLLM): {"tolerance": 1e-2},  # it rounds a step to bf16
+    ("beam", SGLANG): {"tolerance": 1e-2},
+}
+
+
+def _transpose_experts(tensors: dict) -> None:
+    for key in [key for key in tensors if ".experts." in key]:
+        tensors[key] = tensors[key].transpose(1, 2)
+
+
+def _classifier(folder: Path, family: str) -> Path:
+    def swap_head(tensors: dict) -> None:
+        tensors.pop("lm_head.weight", None)
+        tensors["score.weight"] = tensors["model.embed_tokens.weight"][:3].flip(1)
+
+    weights.edit(wide_twins.save(folder, family), swap_head)
+    (causal,) = weights.config(folder)["architectures"]
+    labels = {str(number): f"LABEL_{number}" for number in range(3)}
+    architecture = causal.replace("ForCausalLM", "ForSequenceClassification")
+    return weights.edit_config(folder, architectures=[architecture], id2label=labels, pad_token_id=0)
+
+
+def save(folder: Path, row: str) -> Path:
+    if row.endswith(CLASSIFIER):
+        return _classifier(folder, row.removesuffix(CLASSIFIER))
+    if row in twins.CONFIGS:
+        return twins.save(folder, row)
+    if row == "kimi_k2":
+        return weights.edit_config(wide_twins.save(folder, "deepseek_v3"), model_type=row)
+    if row == "internvl_chat":
+        return tiny_vision.save_opengvlab(folder, wide_twins.save(folder.with_name("native"), "internvl"))
+    wide_twins.save(folder, row, **CHANGES.get(row, {}))
+    if row == "qwen3_vl_moe":  # as in the release
+        weights.edit(folder, _transpose_experts)
+    return folder
+
+
+def for_transformers(folder: Path, scratch: Path) -> Path | None:
+    """The same model under a model_type that transformers has, or None if it has none."""
+    model_type = weights.config(folder)["model_type"]
+    if model_type == "kimi_k2":
+        return weights.edit_config(shutil.copytree(folder, scratch), model_type="deepseek_v3")
+    if model_type == "internvl_chat":
+        return None
+    return folder
