@@ -22,7 +22,7 @@ KINDS = {kind.model_type: kind for kind in (*BUILT_IN, *MULTIMODAL.values())}
 # They have no spelling for quantised experts.
 KEEP_PLAIN = {"granitemoe": ["experts"], "gemma4": ["experts"]}
 # Other cuts drop the first layer, which moves every pattern. These families refuse that.
-CUTS = {"beam": [0], "glm_moe_dsa": [0, 1], "qwen3_vl": [0, 1, 3], "qwen3_vl_moe": [0, 1, 3]}
+CUTS = {"beam": [0], "qwen3_vl": [0, 1, 3], "qwen3_vl_moe": [0, 1, 3]}
 # Bridge's saves of these have widths that an engine refuses.
 _NOT_FROM_BRIDGE = {"olmoe", "nemotron_h", *twins.CONFIGS}
 

@@ -1,5 +1,6 @@
 """The judges. Each loads a Hugging Face folder strictly, and compares its logits with transformers' on another."""
 
+import math
 import re
 import traceback
 from pathlib import Path
@@ -27,7 +28,7 @@ def _is_mtp(key: str, text: dict) -> bool:
     layer = _LAYER.search(key)
     if not layer or not text.get("num_nextn_predict_layers"):
         return False
-    return int(layer[1]) >= text["num_hidden_layers"]
+    return int(layer[1]) >= text.get("num_hidden_layers", math.inf)  # Nemotron-H lists its layers
 
 
 def has_mtp(folder: Path) -> bool:

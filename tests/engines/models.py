@@ -16,7 +16,13 @@ CHANGES = {
     "deepseek_v32": _MTP,
     "glm4_moe": _MTP,
     "glm4_moe_lite": _MTP,
-    "glm_moe_dsa": _MTP,
+    "glm_moe_dsa": {  # a fourth layer has an indexer again, for the MTP layer to be made from
+        **_MTP,
+        "num_hidden_layers": 4,
+        "indexer_types": ["full", "full", "shared", "full"],
+        "layer_types": ["indexed_attention"] * 4,
+        "mlp_layer_types": ["dense"] + ["sparse"] * 3,
+    },
     "hy_v3": _MTP,
     "nemotron_h": {**_MTP, "mamba_num_heads": 128, "mamba_head_dim": 4},  # in_proj is then whole blocks
     "qwen3_next": _QWEN_MTP,

@@ -33,6 +33,7 @@ WIDTHS = {
     "qk_rope_head_dim": 64,
     "qk_head_dim": 128,
     "v_head_dim": 64,
+    "index_head_dim": 128,
     "linear_key_head_dim": 64,
     "linear_value_head_dim": 64,
     "linear_num_key_heads": 2,
