@@ -10,7 +10,7 @@ DOWNLOAD := $(BIN)/python -c "import huggingface_hub as hub, sys; \
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-all quick lint bench tools
+.PHONY: demo test test-all quick lint bench tools engines frameworks
 
 demo: .venv/.installed
 	model=$$($(DOWNLOAD) $(DEMO_MODEL)) && scripts/offline reshard convert "$$model" out/demo --overwrite \
@@ -37,7 +37,13 @@ bench: .venv/.installed
 	$(DOWNLOAD) ibm-granite/granite-3.1-1b-a400m-instruct
 	scripts/offline python -m benchmarks $(ARGS)
 
-tools: .venv/.installed
+tools:
+	$(MAKE) --no-print-directory --jobs 2 engines frameworks
+
+engines:
+	scripts/install-engines
+
+frameworks: .venv/.installed
 	scripts/install-servers
 	test -x .tools/minio/bin/minio || command -v minio >/dev/null || $(PIP) 'moto[server]'
 	scripts/install-oracles

@@ -9,6 +9,7 @@ import torch
 import reshard
 from reshard.engines import ENGINES, TRANSFORMERS
 from tests.engines import models, reference
+from tests.engines.expected import CONTROL
 from tests.engines.forms import FORMS, QUANTISED, Row
 from tests.engines.verdict import FAILS, LOADS, MATCHES, WRONG, Verdict
 
@@ -25,6 +26,10 @@ class Found(NamedTuple):
 class Output(NamedTuple):
     folder: Path | None
     words: str  # the refusal, or the warnings
+
+
+def _found(verdict: Verdict) -> Found:
+    return Found(LETTERS[verdict.outcome], repr(verdict))
 
 
 def judged(loader, row: str, folder: Path, right: Path | torch.Tensor | None, **options) -> Verdict:
@@ -90,11 +95,12 @@ class Cell:
 
     def find(self, loader, with_parts: bool) -> Found:
         """`with_parts` says that this loader has a tower or a draft model for the family."""
+        if self.form == CONTROL:
+            return _found(self._judge(loader, self.row.twin, with_parts))
         named = self._convert(loader.name)
         if named.folder and self.default.folder:
             if reference.fingerprint(named.folder) == reference.fingerprint(self.default.folder):
-                verdict = self._judge(loader, named.folder, with_parts)
-                return Found(LETTERS[verdict.outcome], repr(verdict))
+                return _found(self._judge(loader, named.folder, with_parts))
 
         # The default is refused, or is not what this loader is given. If there is one, it must work or fail aloud.
         flag_needed = True
@@ -109,6 +115,7 @@ class Cell:
                 return Found("X", f"The default is fine ({verdict}), yet: {named.words}")
         if not named.folder:
             return Found(REFUSED, named.words)
-        verdict = self._judge(loader, named.folder, with_parts)
-        letter = LETTERS[verdict.outcome]
-        return Found(letter.lower() if flag_needed else letter, repr(verdict))
+        found = _found(self._judge(loader, named.folder, with_parts))
+        if flag_needed:
+            return Found(found.letter.lower(), found.detail)
+        return found

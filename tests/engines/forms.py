@@ -14,6 +14,7 @@ import torch
 import reshard
 from reshard.families.registry import BUILT_IN, MULTIMODAL
 from tests.engines import models, reference, twins
+from tests.engines.expected import CONTROL
 from tests.frontier import peers
 from tests.support import weights
 
@@ -24,7 +25,7 @@ KEEP_PLAIN = {"granitemoe": ["experts"], "gemma4": ["experts"]}
 # Other cuts drop the first layer, which moves every pattern. These families refuse that.
 CUTS = {"beam": [0], "qwen3_vl": [0, 1, 3], "qwen3_vl_moe": [0, 1, 3]}
 # Bridge's saves of these have widths that an engine refuses.
-_NOT_FROM_BRIDGE = {"olmoe", "nemotron_h", *twins.CONFIGS}
+_NOT_FROM_BRIDGE = {"nemotron_h", *twins.CONFIGS}
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,7 @@ def _unmerged(row: Row) -> Export:
 
 
 FORMS: dict[str, Callable[[Row], Export]] = {
+    CONTROL: lambda row: Export(row.twin, right=row.twin),
     "like": _with_like,
     "no-like": _without_like,
     "parts": _with_like,

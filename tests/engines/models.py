@@ -37,6 +37,7 @@ CHANGES = {
 OPTIONS = {
     ("gpt_oss", SGLANG): {"dtype": "bfloat16"},  # it builds some layers in bf16 whatever it is told
     ("gpt_oss", VLLM): {"tolerance": 1e-2},  # it rounds a step to bf16
+    ("llama4", SGLANG): {"enable_multimodal": True},
     ("beam", SGLANG): {"tolerance": 1e-2},
 }
 
