@@ -15,7 +15,6 @@ from tests.engines.verdict import FAILS, LOADS, MATCHES, WRONG, Verdict
 
 REFUSED = "R"
 LETTERS = {MATCHES: "M", LOADS: "L", FAILS: "E", WRONG: "X"}  # in lower case, it takes --loader
-LORA_TOLERANCE = 0.2  # in bf16 a router's choice may flip; without the adapter the error is above 0.4
 
 
 class Found(NamedTuple):
@@ -85,7 +84,7 @@ class Cell:
         if self.form == "parts":
             return parts_loaded(loader, name, folder)
         if self.form == "lora":
-            return judged(loader, name, self.row.twin, self.export.right, lora=folder, tolerance=LORA_TOLERANCE)
+            return judged(loader, name, self.row.twin, self.export.right, lora=folder)
         verdict = judged(loader, name, folder, self._right_for(folder))
         if with_parts and self.form in QUANTISED and verdict.outcome in (MATCHES, LOADS):
             parts = parts_loaded(loader, name, folder)

@@ -110,12 +110,16 @@ class Transformers:
         model, answer, unread = self._load(folder)
         if model is None:
             return _verdict(answer, unread)
+        dtype = "float32"
         try:
+            if reference.read_config(folder).get("quantization_config", {}).get("quant_method") == "compressed-tensors":
+                reference.decompress(model)
+                dtype = "bfloat16"
             logits = reference.forward(model)
         except Exception as failure:
             return _verdict(answer | _described(failure), unread)
         error = reference.error(logits, _wanted(against, folder))
-        return _verdict(answer, unread, error, tolerance or TOLERANCES["float32"])
+        return _verdict(answer, unread, error, tolerance or TOLERANCES[dtype])
 
     def _load(self, folder: Path) -> tuple[torch.nn.Module | None, dict, tuple[str, ...]]:
         answer = {"loaded": False, "model": "", "unfilled": [], "failure": "", "trace": ""}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from compressed_tensors.quantization import disable_quantization
 
 PROMPT = [5 + 37 * position % 245 for position in range(16)]
 _LOGITS: dict[str, torch.Tensor] = {}
@@ -33,6 +34,13 @@ def load(folder: Path) -> tuple[torch.nn.Module, dict]:
     elif "vision_config" in config:
         auto = transformers.AutoModelForImageTextToText
     return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True)
+
+
+def decompress(model: torch.nn.Module) -> None:
+    """Have compressed-tensors decode the weights, as its first forward would, and leave the activations plain."""
+    model.hf_quantizer.compressor.decompress_model(model)
+    model.apply(disable_quantization)
+    torch.nn.Module.float(model)  # it decodes to bf16, and transformers refuses to cast a quantised model
 
 
 @torch.no_grad()
