@@ -3,6 +3,7 @@
 A job leaves its answer in a file, and its exit status is a line on stdout.
 """
 
+import contextlib
 import gc
 import importlib
 import json
@@ -29,9 +30,18 @@ def _run(jobs: ModuleType, request: dict) -> None:
     except Exception as failure:
         findings.failure = f"{type(failure).__name__}: {failure}"[:600]
         findings.trace = traceback.format_exc()
-    answer = vars(findings) | {"outside": loopback.REFUSED}
+    answer = vars(findings) | {"outside": loopback.REFUSED, "modules": list(sys.modules)}
     Path(request["answer"]).write_text(json.dumps(answer))
     os._exit(0)  # the engine's threads would keep the process alive
+
+
+def _import_for_later_jobs(answer: Path) -> None:
+    """The engines import a model's code as they first need it, which can take longer than the rest of a job."""
+    for module in json.loads(answer.read_text())["modules"]:
+        if module not in sys.modules:
+            with contextlib.suppress(ImportError):  # it was made at run time, and has no file
+                importlib.import_module(module)
+    gc.freeze()
 
 
 def main(engine: str) -> None:
@@ -44,9 +54,12 @@ def main(engine: str) -> None:
     gc.collect()
     gc.freeze()
     for line in sys.stdin:
-        job = multiprocessing.get_context("fork").Process(target=_run, args=(jobs, json.loads(line)))
+        request = json.loads(line)
+        job = multiprocessing.get_context("fork").Process(target=_run, args=(jobs, request))
         job.start()
         job.join()
+        if job.exitcode == 0:
+            _import_for_later_jobs(Path(request["answer"]))
         print(job.exitcode, file=statuses, flush=True)
 
 
