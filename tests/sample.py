@@ -8,11 +8,52 @@ SAMPLE = {
     "tests/edits/test_set_values.py": {
         "test_whatever_is_allowed_loads_and_runs": only("llama", "deepseek_v3", "bridge_gemma4")
     },
+    "tests/engines/test_adapters.py": {
+        "test_an_engine_applies_every_module_that_is_listed_for_it": only("vllm-qwen3_moe", "sglang-qwen3_moe"),
+        "test_what_an_engine_would_skip_needs_a_loader": only("sglang-fused", "vllm-router"),
+        "test_what_an_engine_would_stop_at_is_a_warning": only("sglang-rank"),
+    },
+    "tests/engines/test_configs.py": {
+        "test_a_cut_has_the_periodic_keys_of_its_layers": only("qwen3_5_moe_text", "llama4"),
+        "test_a_cut_is_refused_for_an_engine_that_would_misload_it": only("gpt_oss"),
+        "test_a_config_made_from_bridges_settings_has_the_keys": only(
+            "vllm-glm4_moe_lite-first_k_dense_replace", "sglang-hy_v3-qk_norm"
+        ),
+    },
+    "tests/engines/test_matrix.py": {
+        "test_each_cell": only("deepseek_v3-no-like", "deepseek_v3-parts", "deepseek_v3-int4", "qwen3_moe-mxfp8")
+    },
+    "tests/engines/test_quantised.py": {
+        "test_granites_plain_experts_stay_plain": only("vllm-fp8", "sglang-nvfp4"),
+        "test_engines_find_their_own_names_for_plain_modules": only(
+            "vllm-gemma4-fp8-experts", "sglang-mixtral-int4-layers.1"
+        ),
+        "test_transformers_finds_its_own_names_for_plain_modules": only("nemotron_h"),
+        "test_a_llama_in_8_bits_loads_everywhere": only("transformers-fp8", "vllm-mxfp8", "sglang-fp8-ue8m0"),
+        "test_vllm_drafts_with_the_mtp_layer_of_nvfp4": only("deepseek_v3"),
+        "test_sglang_drafts_with_a_quantised_models_mtp_layer": only("glm4_moe-nvfp4"),
+    },
+    "tests/engines/test_saves.py": {
+        "test_a_megatron_save_in_several_shards": only("vllm-llama_tp2pp2"),
+        "test_a_trainers_save": only("sglang-verl_fsdp2_qwen3_moe"),
+        "test_nanotrons_save": only("sglang-nanotron_llama_tp2"),
+        "test_dtype_like_gives_the_releases_form": only("vllm-modelopt_nvfp4"),
+    },
+    "tests/engines/test_twins.py": {
+        "test_the_twin_and_its_export_with_like": only("vllm-kimi_k25"),
+        "test_a_config_that_reshard_writes": only("sglang-deepseek_v4"),
+    },
     "tests/families/test_families.py": {
         "test_a_config_with_any_value_spoilt_is_planned_or_refused": only("llama", "deepseek_v3")
     },
     "tests/families/test_settings.py": {
         "test_the_verdict_on_each_changed_field_agrees_with_the_logits": only("llama", "mistral", "deepseek_v3")
+    },
+    "tests/formats/hf/test_engine_config.py": {
+        "test_a_made_config_is_the_twins_model_and_has_no_unknown_key": lambda cases: cases[::3]
+    },
+    "tests/formats/hf/test_loaded_keys.py": {
+        "test_transformers_reads_the_export_by_way_of_megatron": lambda cases: cases[::4]
     },
     "tests/formats/megatron/optimizer/test_frontier.py": {
         "test_it_loaded_every_weight": only("bridge_glm_moe_dsa", "bridge_deepseek_v4"),

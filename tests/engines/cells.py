@@ -33,7 +33,7 @@ def _found(verdict: Verdict) -> Found:
 
 def judged(loader, row: str, folder: Path, right: Path | torch.Tensor | None, **options) -> Verdict:
     """Logits where transformers can give the right ones, and otherwise a strict load."""
-    options = models.OPTIONS.get((row, loader.name), {}) | options
+    options = models.options(row, loader.name) | options
     if right is not None and not row.endswith(models.CLASSIFIER):
         return loader.judge(folder, against=right, **options)
     options.pop("tolerance", None)
@@ -41,7 +41,7 @@ def judged(loader, row: str, folder: Path, right: Path | torch.Tensor | None, **
 
 
 def parts_loaded(loader, row: str, folder: Path) -> Verdict:
-    options = dict(models.OPTIONS.get((row, loader.name), {}))
+    options = models.options(row, loader.name)
     options.pop("tolerance", None)
     return loader.load_parts(folder, **options)
 

@@ -73,16 +73,15 @@ class Row:
 
 
 def _with_like(row: Row) -> Export:
-    return Export(row.megatron, {"like": row.twin, "accept": peers.TO_HF.get(f"bridge_{row.name}", [])}, row.twin)
+    return Export(row.megatron, {"like": row.twin}, row.twin)
 
 
 def _without_like(row: Row) -> Export:
     name = f"bridge_{row.name}"
-    options = {"accept": peers.TO_HF.get(name, [])}
     if name not in peers.BRIDGE or row.name in _NOT_FROM_BRIDGE:
-        return Export(row.megatron, options, row.twin)
+        return Export(row.megatron, right=row.twin)
     saved = peers.unpack(name, row.folder)
-    return Export(saved / "torch_dist", options, saved / "hf")
+    return Export(saved / "torch_dist", right=saved / "hf")
 
 
 def _in_dtype(dtype: str, row: Row) -> Export:

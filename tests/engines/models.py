@@ -3,7 +3,6 @@
 import shutil
 from pathlib import Path
 
-
 from reshard.engines import SGLANG, VLLM
 from tests.engines import twins, wide_twins
 from tests.support import tiny_vision, weights
@@ -38,8 +37,13 @@ OPTIONS = {
     ("gpt_oss", SGLANG): {"dtype": "bfloat16"},  # it builds some layers in bf16 whatever it is told
     ("gpt_oss", VLLM): {"tolerance": 1e-2},  # it rounds a step to bf16
     ("llama4", SGLANG): {"enable_multimodal": True},
+    ("exaone_moe", SGLANG): {"attention_backend": "triton"},  # it takes no CPU backend, so can only be loaded
     ("beam", SGLANG): {"tolerance": 1e-2},
 }
+
+
+def options(row: str, loader: str) -> dict:
+    return twins.OPTIONS.get(row, {}).get(loader, {}) | OPTIONS.get((row, loader), {})
 
 
 def _transpose_experts(tensors: dict) -> None:

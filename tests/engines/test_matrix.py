@@ -64,7 +64,7 @@ def test_each_cell(row, form, loaders, rows, scratch):
 
 def test_every_family_and_every_dtype_is_in_the_matrix():
     assert {row.removesuffix(models.CLASSIFIER) for row in expected.CELLS} == KINDS.keys() - expected.TOWERS_ALONE
-    assert expected.COLUMNS == list(FORMS)
+    assert list(FORMS) == expected.COLUMNS
     # The twins are in bf16, merged adapters are written in fp32, and test_saves.py has `like`.
     assert set(CHOICES["dtype"]) - FORMS.keys() == {"keep", "bf16", "fp32"}
 

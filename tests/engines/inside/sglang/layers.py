@@ -8,6 +8,7 @@ from sglang.srt.configs import update_config
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_native import moe_forward_native
+from sglang.srt.layers.moe.fused_moe_triton import layer as experts
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.quantization import QUANTIZATION_METHODS, modelopt_quant
@@ -26,6 +27,12 @@ compressed_tensors.CompressedTensorsConfig._check_scheme_supported = lambda self
 modelopt_quant.get_platform = lambda: mock.MagicMock(is_blackwell=True)
 for quantisation in QUANTIZATION_METHODS.values():
     allow_fp32(quantisation)
+
+
+@replaces(experts)
+def _fuses_routed_scaling_factor_in_topk(*_):
+    """Only NVFP4's GPU kernels want the factor in the router. On a CPU the model applies it after the experts."""
+    return False
 
 
 @replaces(TorchNativeAttnBackend)
