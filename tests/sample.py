@@ -9,9 +9,10 @@ SAMPLE = {
         "test_whatever_is_allowed_loads_and_runs": only("llama", "deepseek_v3", "bridge_gemma4")
     },
     "tests/engines/test_adapters.py": {
-        "test_an_engine_applies_every_module_that_is_listed_for_it": only("vllm-qwen3_moe", "sglang-qwen3_moe"),
-        "test_what_an_engine_would_skip_needs_a_loader": only("sglang-fused", "vllm-router"),
-        "test_what_an_engine_would_stop_at_is_a_warning": only("sglang-rank"),
+        "test_an_engine_applies_every_module_that_is_listed_for_it": only("sglang-qwen3_moe"),
+        "test_peft_joins_the_factors_by_expert": only("mixtral-unequal"),
+        "test_what_an_engine_would_skip_needs_a_loader": only("sglang-alpha", "vllm-renamed"),
+        "test_what_an_engine_would_stop_at_is_a_warning": only("vllm-norm"),
     },
     "tests/engines/test_configs.py": {
         "test_a_cut_has_the_periodic_keys_of_its_layers": only("qwen3_5_moe_text", "llama4"),
@@ -41,7 +42,7 @@ SAMPLE = {
     },
     "tests/engines/test_twins.py": {
         "test_the_twin_and_its_export_with_like": only("vllm-kimi_k25"),
-        "test_a_config_that_reshard_writes": only("sglang-deepseek_v4"),
+        "test_a_config_that_reshard_writes": only("vllm-deepseek_v4", "sglang-mimo_v2_flash"),
     },
     "tests/families/test_families.py": {
         "test_a_config_with_any_value_spoilt_is_planned_or_refused": only("llama", "deepseek_v3")

@@ -26,6 +26,11 @@ class Output(NamedTuple):
     folder: Path | None
     words: str  # the refusal, or the warnings
 
+    def is_same_as(self, other: "Output") -> bool:
+        if not self.folder or not other.folder:
+            return False
+        return reference.fingerprint(self.folder) == reference.fingerprint(other.folder)
+
 
 def _found(verdict: Verdict) -> Found:
     return Found(LETTERS[verdict.outcome], repr(verdict))
@@ -97,9 +102,8 @@ class Cell:
         if self.form == CONTROL:
             return _found(self._judge(loader, self.row.twin, with_parts))
         named = self._convert(loader.name)
-        if named.folder and self.default.folder:
-            if reference.fingerprint(named.folder) == reference.fingerprint(self.default.folder):
-                return _found(self._judge(loader, named.folder, with_parts))
+        if named.is_same_as(self.default):
+            return _found(self._judge(loader, named.folder, with_parts))
 
         # The default is refused, or is not what this loader is given. If there is one, it must work or fail aloud.
         flag_needed = True

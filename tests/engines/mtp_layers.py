@@ -5,6 +5,7 @@ import re
 import torch
 
 Tensors = dict[str, torch.Tensor]
+_FINAL_NORM = re.compile(r"(model|backbone)\.(language_model\.)?norm(_f)?\.weight")
 
 
 def _layer(tensors: Tensors, number: int, prefix: str) -> Tensors:
@@ -15,11 +16,7 @@ def _layer(tensors: Tensors, number: int, prefix: str) -> Tensors:
 
 def _around(tensors: Tensors, projection: str, *norms: str) -> Tensors:
     """The projection of the embedding and the hidden state, and the norms before and after the layer."""
-    final = next(
-        tensor
-        for key, tensor in tensors.items()
-        if re.fullmatch(r"(model|backbone)\.(language_model\.)?norm(_f)?\.weight", key)
-    )
+    final = next(tensor for key, tensor in tensors.items() if _FINAL_NORM.fullmatch(key))
     width = len(final)
     made = {f"{name}.weight": final.roll(shift) for shift, name in enumerate(norms, 1)}
     made[f"{projection}.weight"] = (torch.randn(width, 2 * width) * width**-0.5).to(final.dtype)

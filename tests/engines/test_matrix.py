@@ -41,7 +41,7 @@ def scratch(tmp_path):
 
 
 def differences(row, form, loader, found):
-    """What sets a cell apart from the expected one. One that cannot be judged must fail for the reason that is given."""
+    """Say how a cell differs from the expected one. One that cannot be judged must fail for the reason given."""
     wanted = expected.letter(row, form, loader.name)
     if wanted == expected.UNJUDGED:
         if expected.obstacle(row, form, loader.name).symptom in found.detail:
