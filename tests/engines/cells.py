@@ -10,7 +10,7 @@ import reshard
 from reshard.engines import ENGINES, TRANSFORMERS
 from tests.engines import models, reference
 from tests.engines.expected import CONTROL
-from tests.engines.forms import FORMS, QUANTISED, Row
+from tests.engines.forms import ALWAYS, FORMS, QUANTISED, Row
 from tests.engines.verdict import FAILS, LOADS, MATCHES, WRONG, Verdict
 
 REFUSED = "R"
@@ -62,8 +62,9 @@ class Cell:
     def _convert(self, loader: str | None) -> Output:
         export = self.export
         folder = self.scratch / (loader or "default")
+        options = ALWAYS.get(self.row.name, {}) | export.options
         try:
-            result = reshard.convert(export.source, folder, export.to, loader=loader, verify="none", **export.options)
+            result = reshard.convert(export.source, folder, export.to, loader=loader, verify="none", **options)
         except reshard.InputError as refusal:
             return Output(None, str(refusal))
         return Output(folder, " ".join(result.warnings))

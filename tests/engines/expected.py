@@ -10,13 +10,15 @@ from reshard.engines import SGLANG, TRANSFORMERS, VLLM
 
 LOADERS = (VLLM, SGLANG, TRANSFORMERS)
 UNJUDGED = "-"
+FAULT = "X"
+EXPLAINED = (UNJUDGED, FAULT)  # each such cell has an Obstacle
 NOT_RUN = "."
 CONTROL = "twin"  # the form that is judged as it is, with no conversion
 TOWERS_ALONE = {"internvl_vision", "intern_vit_6b"}  # no engine serves one
 
 
 class Obstacle(NamedTuple):
-    """Why a loader cannot judge some cells. If it stops the twin, the rest of the row is not tried in that loader."""
+    """Why some cells are not right or not judged. If it stops the twin, that loader is not tried on the row."""
 
     loader: str
     rows: tuple[str, ...]  # none is any
@@ -25,7 +27,18 @@ class Obstacle(NamedTuple):
     forms: tuple[str, ...] = (CONTROL,)
 
 
-OBSTACLES = ()
+OBSTACLES = (
+    Obstacle(VLLM, ("internvl_chat",), "does not recognize", "its config class is code that comes with a release."),
+    Obstacle(VLLM, ("muse_spark",), "num_shared_experts", "it reads config keys that transformers does not write."),
+    Obstacle(TRANSFORMERS, ("internvl_chat", "kimi_k2"), "does not recognize", "it lacks the family."),
+    Obstacle(
+        TRANSFORMERS,
+        ("gpt_oss",),
+        "gpt-oss-triton-kernels",
+        "it fetches a kernel from the Hub, and the tests are offline.",
+        ("mxfp4",),
+    ),
+)
 
 
 def _read_cells() -> tuple[list[str], dict[str, dict[str, str]]]:

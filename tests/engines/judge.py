@@ -15,8 +15,7 @@ from tests.support import weights
 
 # A right model gives about 1e-6 in fp32.
 TOLERANCES = {"float32": 1e-3, "float16": 4e-2, "bfloat16": 4e-2}
-# vLLM has LoRA in 16 bits only.
-LORA_OPTIONS = {"enable_lora": True, "max_lora_rank": 16, "dtype": "bfloat16"}
+LORA_OPTIONS = {"enable_lora": True, "max_lora_rank": 16}
 _TOWER = re.compile(r"(^|\.)(visual|vision_\w+|multi_modal_projector|mm_projector|patch_merge_mlp|embed_vision|mlp1)\.")
 _MTP = re.compile(r"(^|\.)mtp\.")
 _LAYER = re.compile(r"layers\.(\d+)\.")

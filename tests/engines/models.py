@@ -29,6 +29,7 @@ CHANGES = {
     "qwen3_5_moe": _QWEN_MTP,
     "qwen3_5_text": _QWEN_MTP,
     "qwen3_5_moe_text": _QWEN_MTP,
+    "exaone_moe": {"is_moe_layer": [False, True]},  # as in the release
     "mistral": {"sliding_window": None},  # as in the releases since v0.2
     "olmoe": {"num_key_value_heads": 4},  # as in the release; SGLang has no grouped queries for it
     "qwen3_vl_moe": {"moe_intermediate_size": 384},  # no expert's matrix is square, so its orientation shows

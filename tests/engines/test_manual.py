@@ -23,12 +23,12 @@ def test_the_page_names_the_versions_that_ran():
     assert f"SGLang {pins['sglang']}" in PAGE
 
 
-def test_every_cell_that_is_not_judged_has_its_reason():
-    unjudged = [
+def test_every_cell_that_fails_has_its_reason():
+    failing = [
         (row, form, loader)
         for row, forms in expected.CELLS.items()
         for form in forms
         for loader in expected.LOADERS
-        if expected.letter(row, form, loader) == expected.UNJUDGED and expected.is_run(row, form, loader)
+        if expected.letter(row, form, loader) in expected.EXPLAINED and expected.is_run(row, form, loader)
     ]
-    assert {expected.obstacle(*cell) for cell in unjudged} == set(expected.OBSTACLES)
+    assert {expected.obstacle(*cell) for cell in failing} == set(expected.OBSTACLES)

@@ -41,9 +41,9 @@ def scratch(tmp_path):
 
 
 def differences(row, form, loader, found):
-    """Say how a cell differs from the expected one. One that cannot be judged must fail for the reason given."""
+    """Say how a cell differs from the expected one. One that is known to fail must do so for its reason."""
     wanted = expected.letter(row, form, loader.name)
-    if wanted == expected.UNJUDGED:
+    if wanted in expected.EXPLAINED:
         if expected.obstacle(row, form, loader.name).symptom in found.detail:
             return []
     elif wanted == found.letter:
