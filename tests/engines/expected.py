@@ -40,7 +40,7 @@ OBSTACLES = (
     ),
     Obstacle(
         TRANSFORMERS,
-        ("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe_lite"),
+        ("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"),
         "wrong; error",
         "on a CPU it decodes FP8 wrongly where a matrix's rows are not whole blocks, as in MLA's down projection.",
         ("fp8", "fp8-ue8m0"),

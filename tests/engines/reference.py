@@ -49,10 +49,11 @@ def forward(model: torch.nn.Module) -> torch.Tensor:
 
 
 def logits(folder: Path) -> torch.Tensor:
-    key = fingerprint(folder)
+    key = f"{fingerprint(folder)} {PROMPT}"
     if key not in _LOGITS:
         model, report = load(folder)
         assert not report["missing_keys"], f"transformers fills {report['missing_keys']} of the reference at random"
+        model.set_experts_implementation("eager")  # the grouped product refuses some tiny widths
         _LOGITS[key] = forward(model)
     return _LOGITS[key]
 

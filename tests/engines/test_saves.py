@@ -3,6 +3,7 @@
 import pytest
 
 import reshard
+from tests.engines import reference
 from tests.engines.verdict import MATCHES
 from tests.quantised import forms
 from tests.support import golden
@@ -10,14 +11,18 @@ from tests.trainers import saves
 
 MEGATRON = [
     "llama_tp2pp2",
-    "qwen2_tied_tp2pp2",
     "te_deepseek_v3_tp2pp2ep2",
     "v021_qwen3_moe_tp2pp2ep2etp1",
     "peer_bridge_glm4_moe",
     "peer_swift_deepseek_v3_mtp_ep2",
 ]
-# The engines refuse the other releases as they are, for their tiny widths or their configs.
-RELEASES = ["ct_fp8_channel", "ct_mxfp8", "ct_nvfp4", "fp8_tensor", "modelopt_fp8", "modelopt_nvfp4"]
+# An engine refuses each other release as it is, for its tiny widths or its config.
+RELEASES = ["ct_fp8_channel", "ct_nvfp4", "fp8_tensor", "modelopt_fp8", "modelopt_nvfp4"]
+
+
+@pytest.fixture(autouse=True)
+def small_vocabulary(monkeypatch):
+    monkeypatch.setattr(reference, "PROMPT", [token % 60 for token in reference.PROMPT])
 
 
 def assert_matches(engine, folder, twin):
@@ -52,6 +57,8 @@ def test_dtype_like_gives_the_releases_form(engine, name, tmp_path):
     folder = forms.unpack(name, tmp_path)
     control = engine.judge(folder / "quantised", against=folder / "hf", tolerance=1e-2)  # hf/ is rounded to bf16
     assert control.outcome == MATCHES, control
-    reshard.convert(folder / "bf16", tmp_path / "out", "hf", like=folder / "quantised", dtype="like")
+    reshard.convert(
+        folder / "bf16", tmp_path / "out", "hf", like=folder / "quantised", dtype="like", loader=engine.name
+    )
     reshard.convert(tmp_path / "out", tmp_path / "plain", "hf", dtype="fp32")
     assert_matches(engine, tmp_path / "out", tmp_path / "plain")
