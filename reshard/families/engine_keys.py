@@ -108,4 +108,4 @@ def fixed(engines: Sequence[str], holds: Callable[[Config, Arch], bool], assumpt
 
 EVERY_LAYER_SPARSE = fixed(
     [SGLANG], lambda config, arch: len(arch.moe_layers) == arch.layers, "gives experts to every layer"
-)
+)._replace(by_design=True)

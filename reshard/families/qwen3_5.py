@@ -44,6 +44,8 @@ QWEN3_5_TEXT = Family(
     prefixes=(Prefixes(**_MTP), Prefixes("model.language_model.", **_MTP)),
     follows_headers=True,
     readings=(
+        # Without this key, SGLang builds Qwen3-VL's further mergers, which nothing fills.
+        engine_keys.usual(deepstack_visual_indexes=[])._replace(tower=True),
         FULL_INTERVAL,
         engine_keys.usual(attn_output_gate=True, output_gate_type="swish", mamba_ssm_dtype="float32"),
         INTERLEAVED_MROPE,

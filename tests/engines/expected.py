@@ -57,13 +57,6 @@ OBSTACLES = (
         "it cannot split Mamba's quantised input projection.",
         ("fp8", "mxfp8", "nvfp4"),
     ),
-    Obstacle(
-        SGLANG,
-        ("qwen3_5", "qwen3_5_moe"),
-        "unfilled: visual.deepstack_merger_list",
-        "the tower's config lacks `deepstack_visual_indexes`, so it builds mergers that nothing fills.",
-        ("no-like",),
-    ),
 )
 
 

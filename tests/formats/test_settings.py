@@ -129,6 +129,14 @@ def test_an_unknown_field_of_bridges_is_named(convert, tmp_path):
         assert [*differences(folder / "torch_dist", to, like=folder / "hf")] == ["final_logit_warmth"]
 
 
+@pytest.mark.parametrize(("module", "names"), [("megatron.core.ssm.Mixer", []), ("mine.Mixer", ["hybrid_stack_spec"])])
+def test_a_spec_that_is_saved_whole_passes_if_every_module_is_megatrons(module, names, tmp_path):
+    run = case("export_lacks_eos", tmp_path) / "ckpt"
+    spec = {"_target_": "megatron.core.transformer.spec_utils.ModuleSpec", "layers": [{"module": {"_target_": module}}]}
+    edit_run_config(run, lambda model: model.update(hybrid_stack_spec=spec))
+    assert [*differences(run, "hf")] == names
+
+
 def test_what_a_script_set_in_code_is_found_in_the_run_config(convert, tmp_path):
     run = case("export_lacks_eos", tmp_path) / "ckpt"
     edit_run_config(run, lambda model: model["transformer"].update(softmax_scale=0.01, novel=1))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import reshard
-from tests.oracle.judge import RefusedError
+from tests.oracle.judge import RefusedError, as_version_0_16
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +40,7 @@ WRONG_VALUES = {
 
 
 def planted(model, folder, fault):
-    reshard.convert(str(model.path), str(folder), to="megatron-legacy", executor="local")
+    reshard.convert(str(model.path), str(folder), to="megatron-legacy", **as_version_0_16(model, "megatron-legacy"))
     [path] = folder.glob("*/mp_rank_00/*.pt")
     with torch.serialization.safe_globals([argparse.Namespace]):
         saved = torch.load(path)

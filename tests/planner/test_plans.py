@@ -89,7 +89,7 @@ def test_a_real_run_matches_its_plan(sources, tmp_path, monkeypatch, source, to)
     sizes, real = [], LocalStore.read_into
 
     def counted(self, path, offset, buffer, version=None):
-        side_file = path.endswith("generation_config.json")  # a plan does not read it, or count it among the weights
+        side_file = path.endswith("config.json")  # a job reads these to carry and to hash them, and counts neither
         sizes.extend([len(buffer)] * (self.url.startswith(str(sources)) and not side_file))
         real(self, path, offset, buffer, version)
 

@@ -35,7 +35,8 @@ def judge(draw, megatron, folder):
     options["experts"] = (
         "grouped" if draw.args.get("moe_grouped_gemm") or "hybrid_layer_pattern" in draw.args else "sequential"
     )
-    options["mtp_module"] = megatron.mtp_module
+    if draws.FORMATS[draw.converted_to] == "megatron-legacy":
+        options["mtp_module"] = megatron.mtp_module
     result = saved.convert(folder / "saved", folder / "out", draws.FORMATS[draw.converted_to], **options)
     assert not [warning for warning in result.warnings if "No block knows" in warning]
     try:

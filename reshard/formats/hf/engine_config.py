@@ -64,4 +64,5 @@ def _misload(model: Description, reading: Reading, engine: str) -> Misload:
         f"so {ENGINES[engine]} would build another model. It can load only --layers that keep that pattern."
     )
     # The user's own checkpoint fails there just as its copy does, so a copy needs no flag.
-    return Misload(engine, not model.is_as_saved, sentence)
+    is_users_own = model.is_as_saved or (reading.by_design and model.config == model.side_files.config())
+    return Misload(engine, not is_users_own, sentence)

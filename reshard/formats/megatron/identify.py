@@ -241,7 +241,10 @@ def _knows_its_norms(arch: Arch) -> bool:
 def _run_config_beside(store: Store, files: Mapping[str, FileInfo], common: Mapping[str, Any]) -> dict[str, Any]:
     if RUN_CONFIG in files and "num_layers" in unpickle.fields(common.get("args")):
         with contextlib.suppress(InputError):  # the args describe the model without it
-            return as_gpt(run_config_args(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG]), store.name(RUN_CONFIG)))
+            found = as_gpt(run_config_args(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG]), store.name(RUN_CONFIG)))
+            if found.get("position_embedding_type") == "yarn" and not found.get("rotary_scaling_factor"):
+                del found["position_embedding_type"]  # Megatron-LM saves YaRN's own settings only among its args
+            return found
     return {}
 
 

@@ -214,7 +214,8 @@ def test_random_shapes_and_layouts(tmp_path_factory, model, via):
     sizes, first, second = model
     folder = tmp_path_factory.mktemp("random")
     hf = weights.load(tiny.save(folder / "hf", "qwen3_moe", **sizes))
-    reshard.convert(folder / "hf", folder / "first", via, **first)
+    accept = ["linear_biases"] if sizes["attention_bias"] else []  # the MLPs have none
+    reshard.convert(folder / "hf", folder / "first", via, accept=accept, **first)
     reshard.convert(folder / "first", folder / "second", "megatron-legacy", experts="sequential", **second)
     tp, pp, ep, etp = (second[name] for name in ("tp", "pp", "ep", "etp"))
     counts = [chunk.count("t") for chunk in second["pipeline_layout"].split("|")]

@@ -29,6 +29,7 @@ _EXTRA = ("megatron_extra_kwargs", "extra_megatron_kwargs")  # ms-swift's way to
 _WHEN_OFF = frozenset(known.HARMLESS_WHEN_OFF.split())
 _OF_A_SCALING = {*rope.KNOWN, "rope_type", "type", "mrope_section", "mrope_interleaved"}
 _SPECS = ("spec", "hybrid_stack_spec", "transformer_layer_spec", "mtp_layer_spec")
+_WHOLE_SPEC = "megatron.core.transformer.spec_utils.ModuleSpec"  # Megatron-LM saves a hybrid model's so
 _STOCK_SPECS = (
     "local",
     "megatron.core.models.gpt.",
@@ -52,7 +53,25 @@ def unmapped(args: Mapping[str, Any]) -> Iterator[str]:
             yield f"rope_scaling.{name}"
 
 
+def _classes_in(spec: Any) -> Iterator[Any]:
+    waiting = [spec]
+    seen = set()  # YAML's aliases can repeat a part, or put it inside itself
+    while waiting:
+        part = waiting.pop()
+        if id(part) in seen:
+            continue
+        seen.add(id(part))
+        if isinstance(part, list):
+            waiting += part
+        elif isinstance(part, dict):
+            waiting += part.values()
+            if "_target_" in part:
+                yield part["_target_"]
+
+
 def _accounted_for(name: str, value: Any) -> bool:
+    if name in _SPECS and fields(value).get("_target_") == _WHOLE_SPEC:
+        return all(str(module).startswith("megatron.core.") for module in _classes_in(value))
     if name in _SPECS:
         first = value[0] if isinstance(value, list | tuple) and value else fields(value).get("_target_", value)
         return not value or (isinstance(first, str) and first.startswith(_STOCK_SPECS))
