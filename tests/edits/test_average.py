@@ -149,3 +149,17 @@ def test_runs_with_other_mup_factors_are_refused(tmp_path):
     run = runs.edit_args(tmp_path / "run", use_mup=True, mup_embedding_mult=2.0)
     with pytest.raises(InputError, match="different architectures"):
         reshard.plan([source, run], "hf")
+
+
+@pytest.mark.parametrize(
+    "setting", [{"use_mup": True}, {"attn_logit_softcapping": 30.0}, {"window_size": (4, 0)}], ids=str
+)
+def test_runs_with_no_family_must_have_the_same_settings(setting, tmp_path):
+    source = tiny.save(tmp_path / "hf", "llama")
+    for name in ("a", "b"):
+        reshard.convert(source, tmp_path / name, "megatron")
+        runs.edit_args(tmp_path / name, rotary_interleaved=True, hidden_dropout=0.1 if name == "a" else 0.0)
+    assert reshard.plan([tmp_path / "a", tmp_path / "b"], "megatron").family is None
+    runs.edit_args(tmp_path / "b", **setting)
+    with pytest.raises(reshard.InputError, match="different architectures"):
+        reshard.plan([tmp_path / "a", tmp_path / "b"], "megatron")

@@ -13,6 +13,7 @@ from reshard.families.unmapped import HARMLESS
 from reshard.formats.checkpoint import Checkpoint, Overlay
 from reshard.formats.edits.common import differences, flattened, foreign_gaps, renamed, restated
 from reshard.formats.edits.state import with_stale_state
+from reshard.formats.megatron import familyless
 from reshard.formats.stored import ACTIVATION
 from reshard.formats.tokenizer_files import first_disagreement
 from reshard.formats.tokens import token_count, token_ids
@@ -132,6 +133,8 @@ def _require_alike(first: Checkpoint, other: Checkpoint) -> None:
     odd += [repr(key) for key in keys[0] | keys[1] if keys[0].get(key) != keys[1].get(key)]
     if first.model.origin.factors != other.model.origin.factors:
         odd.append("muP's factors")
+    if first.model.family_name is None and one.layers:  # only its saved arguments say what it computes
+        odd += familyless.differing_args(one, first.settings, other.settings)
     if odd or (not one.layers and first.model.config.get("model_type") != other.model.config.get("model_type")):
         remedy = (
             "Give --mtp drop."

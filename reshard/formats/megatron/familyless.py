@@ -107,6 +107,14 @@ def loading_args(arch: Arch, args: Mapping[str, Any]) -> dict[str, Any]:
     return ours | {"vocab_size": arch.vocab, "mtp_num_layers": arch.mtp_layers or None}
 
 
+def differing_args(arch: Arch, one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    """The arguments in which two runs of this shape compute different models."""
+    first = loading_args(arch, one)
+    second = loading_args(arch, other)
+    without_effect = (*_FUSIONS, "hidden_dropout", "attention_dropout")
+    return [name for name in first | second if name not in without_effect and first.get(name) != second.get(name)]
+
+
 def lists_layers(args: Mapping[str, Any]) -> bool:
     """Whether a job with these arguments asks for keys by layer, even if its layers are alike."""
     return any(args.get(name) not in (None, 1) for name in ("moe_layer_freq", "linear_attention_freq"))
