@@ -95,7 +95,7 @@ def test_a_download_whose_second_half_is_zeros_is_counted(source, tmp_path):
 
 @pytest.mark.parametrize("dtype", ["fp16", "fp32", *QUANTISED])
 def test_zeros_are_found_after_a_change_of_type(source, tmp_path, dtype):
-    message = refusal(zero(source, EXPERT), tmp_path / "out", dtype=dtype)
+    message = refusal(zero(source, EXPERT), tmp_path / "out", dtype=dtype, loader="vllm")
     assert f"zeros in layers.1.experts.2.down ('{EXPERT}' in model.safetensors), where" in message
 
 

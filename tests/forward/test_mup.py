@@ -86,6 +86,7 @@ def test_a_run_that_never_applied_the_multipliers_is_not_given_them(granite, run
         for name in [name for name in args if "mup" in name or name == "softmax_scale"]:
             del args[name]
         args["norm_epsilon"] = 1e-2
+        args["seq_length"] = 16  # As a run that trained saves it.
 
     source, target = granite
     (edit_args(target, without_mup) / "reshard.json").unlink()

@@ -1,5 +1,6 @@
 """No secret reaches a message. Every request here goes to a server of this file's, which quotes what it was sent."""
 
+import importlib.metadata
 import json
 import logging
 import pickle
@@ -144,6 +145,8 @@ def test_a_worker_hides_them_too(way, server):
 
 @pytest.mark.parametrize("way", ["s3 AWS_SESSION_TOKEN", "s3 token", "hub token", "gcs token"])
 def test_a_line_end_is_dropped(way, server, monkeypatch):
+    if way == "gcs token" and importlib.metadata.version("gcsfs").startswith("2025.3."):
+        pytest.skip("gcsfs 2025.3 tries to refresh a bare token, and so never sends it")
     url, options, environment = ways(SECRETS["line end"], server.host)[way]
     for name, value in environment.items():
         monkeypatch.setenv(name, value)

@@ -122,7 +122,7 @@ def test_qwen3_vl_experts_lie_as_in_the_release_unless_a_matrix_is_square(tmp_pa
     reshard.convert(weights.edit_config(old, transformers_version=version), tmp_path / "out", "megatron", ep=2)
     result = reshard.convert(tmp_path / "out", tmp_path / "back", "hf")
     weights.assert_same(tmp_path / "back", old if width == 40 else new)
-    assert any("vLLM" in warning for warning in result.warnings) == (width != 40)
+    assert any("matrix is square" in warning for warning in result.warnings) == (width != 40)
     load = transformers.AutoModelForImageTextToText.from_pretrained
     weights.assert_same(load(tmp_path / "back").state_dict(), load(new).state_dict())
 
