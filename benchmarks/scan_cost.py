@@ -5,6 +5,7 @@
 The other tree needs its kernels built. The two take turns, and write below out/.
 """
 
+import compileall
 import shutil
 import statistics
 import sys
@@ -17,6 +18,9 @@ TARGETS = {"hf": ("hf",), "megatron": ("megatron", *GRANITE_LAYOUT), "cast": ("h
 
 def main(other: str, rounds: str = "15") -> None:
     trees = {"other": Path(other).resolve(), "this": Path(__file__).parents[1]}
+    # A tree without bytecode would spend more on compiling than the scan costs.
+    for tree in trees.values():
+        compileall.compile_dir(tree / "reshard", quiet=1)
     source = granite()
     target = Path("out/scan-cost").resolve()
     for name, flags in TARGETS.items():
