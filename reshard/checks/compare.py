@@ -174,7 +174,9 @@ def _position(name: str) -> dict[str, Any]:
     if not found:
         return {"layer": None, "expert": None, "module": name}
     layer, expert, rest = found.groups()
-    return {"layer": int(layer), "expert": expert and int(expert), "module": "experts." * bool(expert) + rest}
+    if expert is None:
+        return {"layer": int(layer), "expert": None, "module": rest}
+    return {"layer": int(layer), "expert": int(expert), "module": f"experts.{rest}"}
 
 
 def _settings(a: Checkpoint, b: Checkpoint) -> list[str]:

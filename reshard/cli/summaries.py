@@ -59,7 +59,7 @@ def estimate(result: "Estimate") -> Iterator[str]:
             "time", f"about {duration_text(found['seconds'])} on {cluster}, bound by {found['limit']} (projected)"
         )
     if found := result.checks.get("bytes"):
-        alone = f", about {duration_text(found['seconds'])} by itself (projected)" * bool(result.projection)
+        alone = f", about {duration_text(found['seconds'])} by itself (projected)" if result.projection else ""
         yield row("read-back", f"{size_text(found['read_bytes'])}, on the same workers{alone}")
     if found := result.checks.get("forward"):
         ranks = f"{found['ranks']} ranks of {size_text(found['rank_bytes'])} at {found['layout']}"

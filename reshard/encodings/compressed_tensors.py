@@ -43,13 +43,19 @@ def schemes(config: Config) -> list[tuple[str, dict[str, Any]]]:
     except (KeyError, TypeError, ValueError, AttributeError):
         raise InputError(f"The model's {QUANTISATION} is not as {METHOD} writes it. Use the original config.") from None
     found = [("float-quantized" if format == "naive-quantized" else format, weights) for format, weights in found]
-    faults = ["transforms"] * bool(given.get("transform_config")) + ["a sparse format"] * sparse
+    faults = []
+    if given.get("transform_config"):
+        faults.append("transforms")
+    if sparse:
+        faults.append("a sparse format")
     for format, weights in found:
         kind = weights.get("type"), weights.get("num_bits")
-        faults += [f"the format {format!r} with {kind[1]}-bit {kind[0]} weights"] * (FORMATS.get(format) != kind)
-        faults += ["zero points"] * (weights.get("symmetric") is False) + ["activation order"] * bool(
-            weights.get("actorder")
-        )
+        if FORMATS.get(format) != kind:
+            faults.append(f"the format {format!r} with {kind[1]}-bit {kind[0]} weights")
+        if weights.get("symmetric") is False:
+            faults.append("zero points")
+        if weights.get("actorder"):
+            faults.append("activation order")
     if faults:
         raise InputError(
             f"The model is quantised by {METHOD} with {' and '.join(dict.fromkeys(faults))}, which reshard cannot "

@@ -92,7 +92,7 @@ def enter(store: Store, files: Files, iteration: int | None, detect: Callable[[F
         if len(named) > 1:
             raise InputError(
                 f"{store.url} holds several checkpoints: {some(sorted(named, key=lambda n: -steps.get(n, 0)), 8)}. "
-                f"Give one of those folders{', or --iteration' * bool(steps)}."
+                f"Give one of those folders{', or --iteration' if steps else ''}."
             )
         if asker == TRACKER:
             refuse_non_persistent(store, named[0])

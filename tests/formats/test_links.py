@@ -127,8 +127,8 @@ def test_a_config_that_the_user_names_may_be_a_link(source, saved, tmp_path):
 def test_links_within_a_source_that_is_reached_through_one(saved, tmp_path):
     run = tmp_path / "run"
     reshard.convert(saved, run, "megatron")
-    (run / "iter_0000001/huggingface").rename(run / "shared")
-    link(run / "iter_0000001/huggingface", "../shared")
+    (run / "iter_0000001/huggingface").rename(run / "common")
+    link(run / "iter_0000001/huggingface", "../common")
     link(tmp_path / "latest", run)
     assert not reshard.convert(tmp_path / "latest", tmp_path / "out", "hf").warnings
     assert_whole(tmp_path / "out", saved)

@@ -174,7 +174,9 @@ class Megatron(Attention[Gqa]):
 
     @classmethod
     def provider(cls, args: Mapping[str, Any]) -> Args:
-        fields = given(args, "rope_scaling_factor" + " attention_output_gate" * bool(args.get("attention_output_gate")))
+        fields = given(args, "rope_scaling_factor")
+        if args.get("attention_output_gate"):
+            fields |= given(args, "attention_output_gate")
         if args.get("position_embedding_type") == "yarn" and not args.get("multi_latent_attention"):
             usual = {_YARN[name]: yarn.DEFAULTS[name] for name in ("beta_fast", "beta_slow", "truncate")}
             fields |= usual | given(args, " ".join(_YARN.values())) | {f"yarn_{n}": args[n] for n in YARN_PREFIXED}

@@ -81,4 +81,5 @@ class Megatron(MegatronBlock[Kda]):
     @classmethod
     def from_args(cls, saved: SavedArgs) -> Fields:
         yield from super().from_args(saved)
-        yield from [("kda.layers", saved.lettered(cls.LETTER))] * bool(saved.letters)
+        if saved.letters:
+            yield "kda.layers", saved.lettered(cls.LETTER)

@@ -176,7 +176,8 @@ class Megatron(MegatronBlock[Moe]):
 
     @classmethod
     def needed(cls, saved: SavedArgs) -> list[str]:
-        return ["top_k"] * bool(dict(cls.from_args(saved)).get("experts"))
+        experts = dict(cls.from_args(saved)).get("experts")
+        return ["top_k"] if experts else []
 
     @classmethod
     def provider(cls, args: Mapping[str, Any]) -> Args:

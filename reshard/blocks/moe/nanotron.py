@@ -12,7 +12,7 @@ def params(moe: Moe, interleaved: bool) -> list[Param]:
     shared.append(plain("mlp.shared_expert_gate.weight", "shared.weighting", (1, moe.hidden)))
     return [
         plain("mlp.router.weight", "router", (moe.experts, moe.hidden)),
-        *shared * bool(moe.shared_ffn),
+        *(shared if moe.shared_ffn else []),
         Param(f"{MERGED}gate_up_proj", (whole("gate", moe.expert_ffn), whole("up", moe.expert_ffn)), (moe.hidden,)),
         plain(f"{MERGED}down_proj", "down", (moe.hidden, moe.expert_ffn)),
     ]

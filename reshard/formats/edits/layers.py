@@ -33,7 +33,7 @@ def cut(source: Checkpoint, chosen: Sequence[int]) -> Checkpoint:
     own = [number for number in chosen if number < arch.layers]
     mtp, numbers = len(chosen) - len(own), {old: new for new, old in enumerate(chosen)}
     if not own or mtp > arch.mtp_layers or [*chosen[len(own) :]] != [*range(arch.layers, arch.layers + mtp)]:
-        more = f" Its MTP layers count on from {arch.layers}, and can follow in order." * bool(arch.mtp_layers)
+        more = f" Its MTP layers count on from {arch.layers}, and can follow in order." if arch.mtp_layers else ""
         raise InputError(f"--layers must name some of the layers 0 to {arch.layers - 1} of {source.store.url}.{more}")
     _require_same_numbers(model, own)
     _require_leaders(arch, own)

@@ -195,9 +195,9 @@ def _leave_matching(
             raise InputError(f"--keep-plain {pattern!r} matches no module. They have names such as {example!r}.")
         named.update(name for entry in found for names in entry.members for name in names)
     others = _leave(chosen, named, model) - named
-    return [f"{some(_modules(held, others))} stayed plain too: engines join them with those of --keep-plain."] * bool(
-        others
-    )
+    if not others:
+        return []
+    return [f"{some(_modules(held, others))} stayed plain too: engines join them with those of --keep-plain."]
 
 
 def _matcher(pattern: str) -> Callable[[str], object]:

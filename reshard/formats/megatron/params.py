@@ -169,7 +169,10 @@ class Params:
         """For each key within a layer, and for the experts, the layers that a stacked array holds."""
         holders: dict[str, list[Site]] = {}
         for site in self.decoder:
-            for key in (*site.held.keyed, *[EXPERTS] * bool(site.held.expert)):
+            keys = list(site.held.keyed)
+            if site.held.expert:
+                keys.append(EXPERTS)
+            for key in keys:
                 holders.setdefault(key, []).append(site)
         return holders
 
