@@ -16,11 +16,11 @@ import reshard
 from benchmarks.forward_measure import measured
 from benchmarks.harness import NEWEST_MEGATRON
 from reshard.api._forward import open_group, side_of
-from reshard.formats.open import SourceSpec
-from reshard.forward import layers
+from reshard.forward.driver import layers
+from reshard.forward.driver.session import Session
 from reshard.forward.records import UNCHOSEN, Run
-from reshard.forward.session import Session
 from reshard.layout import Layout
+from reshard.sources.open import SourceSpec
 
 MODEL, LAYER = "ibm-granite/granite-3.1-1b-a400m-instruct", 12
 LAYOUT = {"tp": 2, "pp": 2, "ep": 2}

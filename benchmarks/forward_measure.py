@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 
 from reshard.api._forward import open_group, side_of
-from reshard.formats.open import SourceSpec
-from reshard.forward.check import check
+from reshard.forward.driver.check import check
 from reshard.layout import Layout
+from reshard.sources.open import SourceSpec
 
 
 def tree_bytes(pid: int) -> int:

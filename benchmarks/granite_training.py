@@ -13,7 +13,7 @@ import transformers
 
 import reshard
 from benchmarks.harness import granite
-from reshard.forward.prompts import ANSWER
+from reshard.forward.rank.prompts import ANSWER
 from tests.formats.megatron.optimizer.trainer import Trainer
 
 STEPS = 3

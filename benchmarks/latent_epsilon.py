@@ -11,7 +11,7 @@ import sys
 import torch
 import transformers
 
-from reshard.forward.prompts import ANSWER, QUESTION
+from reshard.forward.rank.prompts import ANSWER, QUESTION
 
 
 def other_epsilon(module, inputs, output):

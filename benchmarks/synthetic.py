@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from reshard.checkpoint.checkpoint import Description
+from reshard.checkpoint.side_files import SideFiles
 from reshard.containers.safetensors import header_bytes
 from reshard.families.registry import family_of
-from reshard.formats.checkpoint import Description
 from reshard.formats.hf.from_config import release_arrays
-from reshard.formats.side_files import SideFiles
 
 
 def save(folder: Path, config: dict[str, Any], sparse: bool, spread: float = 0) -> Path:

@@ -13,7 +13,7 @@ COPY --from=cpu --chown=ray /tmp/reshard /tmp/reshard
 # Granite and the newest families need megatron-core 0.21. It declares Python 3.12, and reshard runs its 3.11 build.
 RUN pip install --no-cache-dir --constraint /tmp/reshard/constraints.txt '/tmp/reshard[gcs,azure,verify]' boto3 scipy \
     && pip install --no-cache-dir --no-deps --only-binary :all: --ignore-requires-python megatron-core==0.21.0 \
-    && python -c "from reshard.forward.device import rank_class; rank_class(None); import transformers.modeling_utils"
+    && python -c "from reshard.forward.rank.device import rank_class; rank_class(None); import transformers.modeling_utils"
 # Transformer Engine compiles against the torch above: without ninja, one file at a time.
 RUN pip install --no-cache-dir ninja==1.13.2 wheel \
     && pip install --no-cache-dir --constraint /tmp/reshard/constraints.txt --no-build-isolation \

@@ -10,16 +10,16 @@ import torch
 from safetensors.torch import save_file
 
 import reshard
+from reshard.checkpoint.describe import describe
+from reshard.checkpoint.side_files import SideFiles
 from reshard.containers.sharded import Run, Sharded
 from reshard.containers.state_dict import file_arrays
 from reshard.encodings import registry
 from reshard.encodings.base import Component, Encoding
 from reshard.families.registry import BUILT_IN, MULTIMODAL
-from reshard.formats.describe import describe
 from reshard.formats.format import Format
 from reshard.formats.hf.read import index
 from reshard.formats.registry import FORMATS
-from reshard.formats.side_files import SideFiles
 from reshard.ops.base import Op, floats, rounded
 from reshard.pieces import Box
 from tests.support import tiny, weights

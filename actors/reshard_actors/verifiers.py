@@ -14,8 +14,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from reshard.checkout import importable
 from reshard.errors import InputError, ReshardError, StorageError
-from reshard.forward.device import FRAMEWORKS, Host, lacking
 from reshard.forward.group import RANK_BYTES, Call, Capacity, died
+from reshard.forward.rank.device import FRAMEWORKS, Host, lacking
 from reshard_actors.cluster import Node, caller, connect, free_resources, nodes, possible_nodes, wait_seconds
 from reshard_actors.logs import autoscaler_text, counted
 from reshard_actors.placement import Bundle, available, bundle, fitting, less_gpus, usable

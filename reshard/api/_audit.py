@@ -9,22 +9,22 @@ from reshard import gaps
 from reshard.api._record import Finding, Record, find_record, match_by_digest, tensor_findings
 from reshard.api.options import Options
 from reshard.api.results import Verification
-from reshard.checks import damage
-from reshard.checks.experts import equal_experts
-from reshard.checks.readback import as_recorded
-from reshard.checks.scan import Survey, describe_replica
+from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
+from reshard.checkpoint.optimizer import is_state
+from reshard.checkpoint.side_files import MANIFEST
+from reshard.edits import optimizer
 from reshard.errors import InputError
-from reshard.formats import optimizer
-from reshard.formats.adapters import peft
-from reshard.formats.adapters.extract import FORMAT as PEFT
-from reshard.formats.bare import open_arrays
-from reshard.formats.checkpoint import Checkpoint, ReadOptions
-from reshard.formats.detect import refuse_unpublished
 from reshard.formats.hf.files import holds_weights
-from reshard.formats.side_files import MANIFEST
-from reshard.formats.training import is_state
+from reshard.formats.peft import read as peft
+from reshard.formats.peft.extract import FORMAT as PEFT
 from reshard.progress import Progress
 from reshard.run import manifest
+from reshard.run.checks import damage
+from reshard.run.checks.experts import equal_experts
+from reshard.run.checks.readback import as_recorded
+from reshard.run.checks.scan import Survey, describe_replica
+from reshard.sources.bare import open_arrays
+from reshard.sources.detect import refuse_unpublished
 from reshard.version import __version__
 
 _DAMAGE = {gaps.NOT_FINITE: "holds NaN or infinity", gaps.ZEROS: "holds nothing but zeros"}

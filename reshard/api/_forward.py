@@ -7,31 +7,31 @@ from typing import Any, Self
 
 from reshard import gaps
 from reshard.api.options import Options
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.target import WriteOptions
 from reshard.containers.unpickle import fields
+from reshard.edits.fill import FILL_FROM
+from reshard.edits.lora import ADAPTER
 from reshard.errors import InputError
-from reshard.formats.adapters.attach import ADAPTER
-from reshard.formats.checkpoint import Checkpoint
-from reshard.formats.edits.fill import FILL_FROM
 from reshard.formats.hf.format import HF
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.flags import flags
 from reshard.formats.megatron.args.gaps import computed_differently, of_target, rope_gaps
 from reshard.formats.megatron.args.loading import loading_args
 from reshard.formats.nanotron.read import ROPE_OVERRIDE
-from reshard.formats.record import record_of
 from reshard.formats.registry import FORMATS, running_layout
-from reshard.formats.target import WriteOptions
-from reshard.formats.unpublished import recorded_accepts
-from reshard.forward import check, preflight, sizing
-from reshard.forward.accepted import INSEPARABLE
-from reshard.forward.device import missing_frameworks, require_frameworks
-from reshard.forward.estimate import estimate
+from reshard.forward.driver import check, preflight, sizing
+from reshard.forward.driver.accepted import INSEPARABLE
+from reshard.forward.driver.estimate import estimate
+from reshard.forward.driver.local import LocalGroup
 from reshard.forward.group import Capacity, Group
-from reshard.forward.local import LocalGroup
 from reshard.forward.mcore.saved import as_saved
+from reshard.forward.rank.device import missing_frameworks, require_frameworks
 from reshard.forward.request import MEGATRON, Edits, Side
 from reshard.layout import Layout
 from reshard.loaders import CORE, LOADERS, SLIME, SWIFT, Build
+from reshard.sources.record import record_of
+from reshard.sources.unpublished import recorded_accepts
 
 
 def side_of(checkpoint: Checkpoint, layout: Layout | None = None, loader: str | None = None) -> Side:

@@ -16,10 +16,10 @@ from reshard.formats.megatron.args.training import router_args
 from reshard.formats.megatron.common_state import caveats
 from reshard.formats.megatron.format import TORCH_DIST
 from reshard.formats.megatron.optimizer.resuming import resuming_args
-from reshard.formats.open import Location
 from reshard.formats.registry import FORMATS, running_layout
-from reshard.formats.unpublished import recorded_accepts
 from reshard.loaders import CORE, SLIME
+from reshard.sources.open import Location
+from reshard.sources.unpublished import recorded_accepts
 
 
 def args(ckpt: Location, **options: Unpack[ArgsOptions]) -> Flags:

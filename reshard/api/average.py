@@ -8,7 +8,7 @@ from reshard.api.convert import Job, run
 from reshard.api.options import ConvertOptions, Weights, parse
 from reshard.api.results import Conversion
 from reshard.errors import InputError
-from reshard.formats.open import Location
+from reshard.sources.open import Location
 
 
 def average(

@@ -3,9 +3,9 @@
 import os
 
 from reshard.api.results import Cleaning
-from reshard.formats.checkpoint import TARGET
-from reshard.formats.open import Location, StoreOptions, store_at
+from reshard.checkpoint.checkpoint import TARGET
 from reshard.run.commit import publish
+from reshard.sources.open import Location, StoreOptions, store_at
 from reshard.storage import check_location
 
 

@@ -14,9 +14,8 @@ from reshard.api.iterations import are_several, each_iteration, numbered
 from reshard.api.options import ConvertOptions, Options, choice, one_of_several, parse, refuse_without_forward
 from reshard.api.planning import planned, require_applicable
 from reshard.api.results import Conversion
+from reshard.checkpoint.checkpoint import TARGET
 from reshard.errors import InputError, MismatchError
-from reshard.formats.checkpoint import TARGET
-from reshard.formats.open import Location, store_at
 from reshard.planner.budget import LEAST_REMOTE
 from reshard.planner.plan import Plan
 from reshard.progress import Progress
@@ -27,6 +26,7 @@ from reshard.run.executor import Executor, Pool, default_workers
 from reshard.run.identity import identify
 from reshard.run.job import Context, run_job
 from reshard.run.mover.worker import Setup
+from reshard.sources.open import Location, store_at
 from reshard.storage import Store
 from reshard.text import NAMELESS, duration_text, size_text
 from reshard.version import __version__

@@ -4,10 +4,10 @@ from typing import Unpack
 
 from reshard.api.options import DiffOptions, parse
 from reshard.api.results import Difference
-from reshard.checks.compare import compare, differences, summary
-from reshard.formats.fold import for_comparing
-from reshard.formats.open import Location, StoreOptions, open_pair
+from reshard.edits.fold import for_comparing
 from reshard.progress import Progress
+from reshard.run.checks.compare import compare, differences, summary
+from reshard.sources.open import Location, StoreOptions, open_pair
 
 
 def diff(a: Location, b: Location, *, dst_options: StoreOptions = None, **options: Unpack[DiffOptions]) -> Difference:

@@ -5,17 +5,17 @@ from typing import Unpack
 
 from reshard.api._forward import open_group, require_forward, side_of
 from reshard.api.options import EvalOptions, parse
+from reshard.checkpoint.checkpoint import SOURCE
 from reshard.errors import InputError
-from reshard.formats.checkpoint import SOURCE
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.parallel import checked_stages
 from reshard.formats.megatron.params import Params
-from reshard.formats.open import Location, StoreOptions, store_at
 from reshard.formats.registry import FORMATS
-from reshard.forward import data as documents
-from reshard.forward.check import require_dtype
-from reshard.forward.evaluate import Evaluation, Settings, evaluate, require_language_model
+from reshard.forward.driver import data as documents
+from reshard.forward.driver.check import require_dtype
+from reshard.forward.driver.evaluate import Evaluation, Settings, evaluate, require_language_model
 from reshard.progress import Progress
+from reshard.sources.open import Location, StoreOptions, store_at
 
 
 def eval(

@@ -7,10 +7,10 @@ from typing import Unpack
 from reshard import gaps
 from reshard.api.options import SourceOptions, parse
 from reshard.api.results import Inspection
+from reshard.checkpoint.outline import NoArchitectureError
 from reshard.formats.hf.from_config import count
-from reshard.formats.open import Location
-from reshard.formats.outline import NoArchitectureError
-from reshard.formats.unpublished import failed_checks
+from reshard.sources.open import Location
+from reshard.sources.unpublished import failed_checks
 
 
 def inspect(ckpt: Location, **options: Unpack[SourceOptions]) -> Inspection:

@@ -13,10 +13,10 @@ from reshard.api.options import ConvertOptions, Options, parse
 from reshard.api.results import Iterations, Result
 from reshard.errors import InputError, ReshardError, UnfinishedError, some
 from reshard.formats.megatron.trackers import non_persistent_save
-from reshard.formats.open import Location, SourceSpec
-from reshard.formats.record import accepted_before
-from reshard.formats.runs import OneStep, Run
 from reshard.progress import Progress
+from reshard.sources.open import Location, SourceSpec
+from reshard.sources.record import accepted_before
+from reshard.sources.runs import OneStep, Run
 from reshard.storage import Store, check_location
 
 MARK = "{iteration}"

@@ -8,25 +8,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
 from reshard.api import values
-from reshard.checks.scan import Scanner
+from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
+from reshard.checkpoint.target import WriteOptions
+from reshard.edits.edits import Edits
 from reshard.encodings.registry import LIKE
 from reshard.encodings.registry import WRITABLE as QUANTISATIONS
 from reshard.engines import ENGINES
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Checkpoint, ReadOptions
-from reshard.formats.edits.edits import Edits
 from reshard.formats.format import Format
 from reshard.formats.nanotron.format import NANOTRON
-from reshard.formats.open import Location, SourceSpec, StoreOptions
 from reshard.formats.registry import FORMATS, WRITABLE
-from reshard.formats.target import WriteOptions
 from reshard.layout import Layout
 from reshard.loaders import LOADERS
 from reshard.planner.budget import Budget
 from reshard.planner.request import Request
 from reshard.progress import Callback, Progress
+from reshard.run.checks.scan import Scanner
 from reshard.run.executor import Executor, LocalExecutor
 from reshard.run.mover.worker import Setup
+from reshard.sources.open import Location, SourceSpec, StoreOptions
 from reshard.text import parse_size
 
 

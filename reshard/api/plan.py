@@ -15,12 +15,12 @@ from reshard.api.planning import planned, require_applicable
 from reshard.api.results import Estimate
 from reshard.errors import InputError
 from reshard.formats.hf.from_config import count
-from reshard.formats.open import Location
 from reshard.forward.group import Capacity
 from reshard.gc import gc_paused
 from reshard.machine import cores, free_memory
 from reshard.planner.projection import CPU_BYTES, Cluster, project, read_back
 from reshard.report.destination import Report
+from reshard.sources.open import Location
 
 NODE_CPUS = 64
 NODE_GBIT = 100

@@ -4,13 +4,13 @@ import dataclasses
 
 from reshard import gaps
 from reshard.api.options import Options
-from reshard.checks.distance import are_equal
-from reshard.formats import precision
-from reshard.formats.checkpoint import Checkpoint
+from reshard.checkpoint import precision
+from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.formats.format import Format
-from reshard.formats.record import accepted_before
 from reshard.planner.budget import Budget
 from reshard.planner.plan import Plan, make_plan
+from reshard.run.checks.distance import are_equal
+from reshard.sources.record import accepted_before
 
 
 def planned(source: Checkpoint, to: Format, asked: Options, budget: Budget) -> Plan:

@@ -18,14 +18,14 @@ from reshard.api.options import (
     refuse_without_forward,
 )
 from reshard.api.results import Verification
-from reshard.checks.compare import compare
+from reshard.edits.fold import for_comparing
 from reshard.errors import InputError
-from reshard.formats.fold import for_comparing
-from reshard.formats.open import Location, StoreOptions, open_pair
 from reshard.formats.registry import FORMATS, running_layout
 from reshard.planner.request import both_with_optimizer
 from reshard.progress import Progress
 from reshard.report.destination import Report
+from reshard.run.checks.compare import compare
+from reshard.sources.open import Location, StoreOptions, open_pair
 from reshard.version import __version__
 
 _NEED_B = (

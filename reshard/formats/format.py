@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from reshard.checkpoint.checkpoint import Checkpoint, Description, ReadOptions
+from reshard.checkpoint.target import Contents, Target, WriteOptions
 from reshard.encodings.base import Encoding
 from reshard.engines import Misload
-from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
-from reshard.formats.target import Contents, Target, WriteOptions
 from reshard.layout import Layout
 from reshard.ops.base import Op
 from reshard.pieces import Shape

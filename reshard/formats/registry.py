@@ -3,13 +3,13 @@
 import dataclasses
 from collections.abc import Callable, Collection
 
+from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import InputError
-from reshard.formats.adapters.extract import PEFT
-from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.format import Format
 from reshard.formats.hf.format import HF
 from reshard.formats.megatron.format import LEGACY, TORCH_DIST
 from reshard.formats.nanotron.format import NANOTRON
+from reshard.formats.peft.extract import PEFT
 from reshard.formats.trainers.formats import TRAINERS
 from reshard.layout import Layout
 from reshard.storage import Store

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from reshard.formats.target import Array, Block, Directory, OutFile
+from reshard.checkpoint.target import Array, Block, Directory, OutFile
 from reshard.pieces import new
 from reshard.planner.budget import MAX_PARTS, Budget
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from reshard.formats.target import Array, Block, Directory, OutFile
+from reshard.checkpoint.target import Array, Block, Directory, OutFile
 from reshard.pieces import Box, new
 from reshard.planner import cuts
 from reshard.planner.budget import Budget

@@ -10,19 +10,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from reshard import engines
+from reshard.checkpoint.checkpoint import Checkpoint, Description, Factors
+from reshard.checkpoint.side_files import OTHER_QUANTISATION
+from reshard.checkpoint.target import Array, Contents, OutFile, Target, Tensor
+from reshard.checkpoint.tensors import Replica
 from reshard.dtypes import SIZE
+from reshard.edits.fold import folded
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Checkpoint, Description, Factors
-from reshard.formats.fold import folded
 from reshard.formats.format import Format
-from reshard.formats.side_files import OTHER_QUANTISATION
-from reshard.formats.stored import Replica
-from reshard.formats.target import Array, Contents, OutFile, Target, Tensor
 from reshard.gaps import Gap
 from reshard.gc import gc_paused
 from reshard.ops.base import Copy
 from reshard.pieces import Box, covered, fills
-from reshard.planner import measures, probes
+from reshard.planner import measures
+from reshard.planner import scans as probes
 from reshard.planner.budget import LANES, MIB, Budget
 from reshard.planner.recipes import Recipes, SharedRecipes, choose, noted
 from reshard.planner.request import Request, with_optimizer

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from reshard.checkpoint.shards import gathered
+from reshard.checkpoint.tensors import Lookup
 from reshard.containers.blob import Blob
 from reshard.containers.torchzip import ITEM_HEAD
 from reshard.dtypes import SIZE
-from reshard.formats.shards import gathered
-from reshard.formats.stored import Lookup
 from reshard.model import matrix
 from reshard.ops.base import Op
 from reshard.pieces import Box, Piece

@@ -6,18 +6,18 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from reshard.checkpoint import precision
+from reshard.checkpoint.checkpoint import Checkpoint, Description
+from reshard.checkpoint.optimizer import MASTER, is_state
+from reshard.checkpoint.side_files import CONFIG
+from reshard.checkpoint.tensors import ACTIVATION
 from reshard.dtypes import INTEGERS, PLAIN_FLOATS
 from reshard.encodings import registry
 from reshard.encodings.base import Encoding, settings
 from reshard.engines import Misload
 from reshard.errors import InputError, some
-from reshard.formats import precision
-from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.format import Format, Quantisation
 from reshard.formats.registry import formats_with
-from reshard.formats.side_files import CONFIG
-from reshard.formats.stored import ACTIVATION
-from reshard.formats.training import MASTER, is_state
 from reshard.gaps import Gap
 from reshard.model import Shape, Weight, fused_with, module_of, weights
 from reshard.ops.base import Constant, Op, Ref, cast

@@ -3,13 +3,13 @@
 import dataclasses
 from dataclasses import dataclass
 
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.optimizer import State
+from reshard.checkpoint.target import WriteOptions
+from reshard.edits import optimizer
 from reshard.errors import InputError
-from reshard.formats import optimizer
-from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.format import Format
 from reshard.formats.registry import formats_with
-from reshard.formats.target import WriteOptions
-from reshard.formats.training import State
 
 
 @dataclass(frozen=True)

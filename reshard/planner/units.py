@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from reshard.checkpoint.target import Array, Directory, OutFile, Section
+from reshard.checkpoint.tensors import Sources, Stored
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
-from reshard.formats.stored import Sources, Stored
-from reshard.formats.target import Array, Directory, OutFile, Section
 from reshard.ops.base import Op, Ref
 from reshard.pieces import PADDING, Piece, new
 from reshard.planner import measures, reads

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from reshard.errors import InputError, StorageError
-from reshard.formats.open import Location, SourceSpec, StoreOptions, protocol
 from reshard.run.commit.journal import new_token
+from reshard.sources.open import Location, SourceSpec, StoreOptions, protocol
 from reshard.storage import Store, check_location, open_store
 
 

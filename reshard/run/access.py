@@ -6,11 +6,11 @@ import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from reshard.checkpoint.checkpoint import TARGET
 from reshard.errors import InputError, ReshardError
-from reshard.formats.checkpoint import TARGET
-from reshard.formats.unpublished import JOURNAL
 from reshard.run.commit.journal import new_token
 from reshard.run.mover.worker import Worker
+from reshard.sources.unpublished import JOURNAL
 from reshard.storage import Store
 
 

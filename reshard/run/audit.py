@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from reshard.checks.readback import measure
-from reshard.checks.scan import Scanner
+from reshard.checkpoint.checkpoint import TARGET
 from reshard.dtypes import Values
-from reshard.formats.checkpoint import TARGET
 from reshard.planner.outlines import Fragment, Place
 from reshard.planner.plan import Plan
 from reshard.planner.units import Unit
+from reshard.run.checks.readback import measure
+from reshard.run.checks.scan import Scanner
 from reshard.run.commit.receipts import Ledger
 from reshard.run.commit.state import TargetState
 from reshard.run.mover.move import MoveTask, Receipt

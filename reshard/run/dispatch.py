@@ -6,14 +6,14 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from reshard.checks.following import Follower
-from reshard.formats.checkpoint import TARGET
+from reshard.checkpoint.checkpoint import TARGET
 from reshard.gc import gc_paused
 from reshard.planner.budget import Budget
 from reshard.planner.outlines import Fragment, Outline, Place
 from reshard.planner.plan import Plan
 from reshard.planner.units import Units
 from reshard.progress import Progress
+from reshard.run.checks.following import Follower
 from reshard.run.commit.receipts import Ledger
 from reshard.run.executor import Backlog, Executor, Listed, Series
 from reshard.run.mover.move import MoveTask, Receipt

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from reshard import version
+from reshard.checkpoint.checkpoint import SOURCE, Checkpoint
+from reshard.checkpoint.side_files import CONFIG, Carried
+from reshard.checkpoint.target import Array
 from reshard.containers.unpickle import fields
 from reshard.errors import some
-from reshard.formats.checkpoint import SOURCE, Checkpoint
 from reshard.formats.registry import is_entry_file
-from reshard.formats.side_files import CONFIG, Carried
-from reshard.formats.target import Array
 from reshard.gc import gc_paused
 from reshard.planner import plan as planner
 from reshard.planner.plan import Plan

@@ -6,22 +6,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reshard import gaps
-from reshard.checks import readback
-from reshard.checks.by_file import WRITTEN
-from reshard.checks.following import Follower
-from reshard.checks.preview import Preview
-from reshard.checks.scan import Scanner
+from reshard.checkpoint.checkpoint import TARGET, Checkpoint
+from reshard.checkpoint.side_files import MANIFEST
 from reshard.digest import summed
 from reshard.errors import InputError, MismatchError, some
-from reshard.formats.checkpoint import TARGET, Checkpoint
-from reshard.formats.detect import open_checkpoint
-from reshard.formats.side_files import MANIFEST
-from reshard.formats.unpublished import STAGING
 from reshard.gaps import Gap, GapError
 from reshard.planner.plan import Plan
 from reshard.progress import Progress
 from reshard.run import access, manifest, old_weights, small_files
 from reshard.run.audit import Proved, audit
+from reshard.run.checks import readback
+from reshard.run.checks.by_file import WRITTEN
+from reshard.run.checks.following import Follower
+from reshard.run.checks.preview import Preview
+from reshard.run.checks.scan import Scanner
 from reshard.run.commit import admit, journal, publish
 from reshard.run.commit.journal import Claim
 from reshard.run.commit.receipts import Digests, Ledger
@@ -31,6 +29,8 @@ from reshard.run.executor import Executor, LocalExecutor
 from reshard.run.identity import Identity, changes, doubts, resaved_sources, same, touched_sources, weight_files
 from reshard.run.mover.worker import Setup
 from reshard.run.signals import stoppable
+from reshard.sources.detect import open_checkpoint
+from reshard.sources.unpublished import STAGING
 from reshard.storage import FileInfo, Store
 
 

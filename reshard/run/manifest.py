@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from reshard import digest, gaps
+from reshard.checkpoint.side_files import MANIFEST
 from reshard.containers.documents import json_object
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
-from reshard.formats.side_files import MANIFEST
 from reshard.gc import gc_paused
 from reshard.ops.base import Distance
 from reshard.planner.plan import Plan

@@ -6,17 +6,17 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from reshard import digest
-from reshard.checks.by_file import WRITTEN
-from reshard.checks.preview import Preview
-from reshard.checks.scan import Scanner
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.edits import optimizer
 from reshard.errors import InputError, some
-from reshard.formats import optimizer
-from reshard.formats.checkpoint import Checkpoint
-from reshard.formats.detect import open_checkpoint
 from reshard.planner.plan import Plan
 from reshard.run import manifest, small_files
 from reshard.run.audit import audit
+from reshard.run.checks.by_file import WRITTEN
+from reshard.run.checks.preview import Preview
+from reshard.run.checks.scan import Scanner
 from reshard.run.commit.state import TargetState
+from reshard.sources.detect import open_checkpoint
 from reshard.storage import Store
 
 Workers = Callable[[Store], AbstractContextManager[Scanner]]  # given the folder of weights that they are to read

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 
-from reshard.formats.side_files import Carried, SmallFile
+from reshard.checkpoint.side_files import Carried, SmallFile
 from reshard.storage import FileInfo, Store
 from reshard.storage.parallel import overlapped
 

@@ -12,9 +12,9 @@ import reshard
 from reshard.cli.app import app
 from reshard.containers.elements import locate
 from reshard.dtypes import SIZE
+from reshard.edits import optimizer
 from reshard.families.family import NoFamilyError
-from reshard.formats import optimizer
-from reshard.formats.detect import open_checkpoint
+from reshard.sources.detect import open_checkpoint
 from reshard.storage import open_store
 from tests.released import cases
 from tests.support import golden, tiny, weights

@@ -6,9 +6,9 @@ from click.testing import CliRunner
 
 import reshard
 from reshard.cli.app import app
-from reshard.formats.folders import Found
-from reshard.formats.runs import Run
 from reshard.run.executor import LocalExecutor
+from reshard.sources.folders import Found
+from reshard.sources.runs import Run
 from reshard.storage import open_store
 from reshard.storage.local import LocalStore
 from tests.support import tiny, weights

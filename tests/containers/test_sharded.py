@@ -5,11 +5,11 @@ import random
 import numpy as np
 import pytest
 
+from reshard.checkpoint.shards import locate
 from reshard.containers.blob import Blob
 from reshard.containers.sharded import Sharded
 from reshard.families.family import Fused
-from reshard.formats.hf.entries import Entry
-from reshard.formats.shards import locate
+from reshard.formats.hf.keys import Entry
 from reshard.pieces import Box, tiles
 
 

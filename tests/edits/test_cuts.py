@@ -7,7 +7,7 @@ import torch
 
 import reshard
 from reshard import InputError
-from reshard.formats.edits import layers as layers_edit
+from reshard.edits import layers as layers_edit
 from tests.edits import helpers
 from tests.frontier import peers
 from tests.support import tiny, weights

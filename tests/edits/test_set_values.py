@@ -10,11 +10,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import reshard
 from reshard import InputError
+from reshard.edits import allowed, generation
+from reshard.edits.common import flattened, text_part
+from reshard.edits.settings import with_settings
 from reshard.families import rope
-from reshard.formats.edits import allowed, generation
-from reshard.formats.edits.common import flattened, text_part
-from reshard.formats.edits.settings import with_settings
-from reshard.formats.open import SourceSpec
+from reshard.sources.open import SourceSpec
 from tests.edits import helpers
 from tests.edits.helpers import IDS
 from tests.frontier import peers

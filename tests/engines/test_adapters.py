@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 import reshard
 from reshard.engines import ENGINES, SGLANG, TRANSFORMERS, VLLM
-from reshard.formats.adapters import in_memory
-from reshard.formats.adapters.served import SERVED
-from reshard.formats.open import SourceSpec
+from reshard.formats.peft import in_memory
+from reshard.formats.peft.served import SERVED
+from reshard.sources.open import SourceSpec
 from tests.engines import reference, twins
 from tests.engines.verdict import FAILS, MATCHES, WRONG
 from tests.formats.adapters.test_peft_names import save

@@ -9,7 +9,7 @@ import pytest
 import reshard
 from reshard.families.registry import MULTIMODAL
 from reshard.formats.megatron.args import bridge
-from reshard.formats.open import SourceSpec
+from reshard.sources.open import SourceSpec
 from tests.engines import twins
 from tests.engines.judge import Transformers
 from tests.engines.verdict import LOADS, MATCHES

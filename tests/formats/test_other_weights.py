@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 import reshard
-from reshard.formats.other_weights import COPIES, TRAINER_STATE
+from reshard.sources.other_weights import COPIES, TRAINER_STATE
 from tests.support import golden, tiny, weights
 from tests.trainers import saves
 

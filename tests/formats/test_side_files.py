@@ -6,8 +6,8 @@ import os
 import pytest
 
 import reshard
-from reshard.formats import side_files
-from reshard.formats.other_weights import COPIES
+from reshard.checkpoint import side_files
+from reshard.sources.other_weights import COPIES
 from tests.support import golden, tiny, weights
 
 RELEASED = """

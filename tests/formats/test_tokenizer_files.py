@@ -8,8 +8,8 @@ import pytest
 import transformers
 
 import reshard
-from reshard.formats.side_files import SideFiles
-from reshard.formats.tokenizer_files import first_disagreement
+from reshard.checkpoint.side_files import SideFiles
+from reshard.checkpoint.tokenizer_files import first_disagreement
 from tests.support import runs, tiny, weights
 from tests.support.tokenizer import save_tokenizer
 

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 import reshard
-from reshard.checks.preview import Preview
-from reshard.formats.detect import open_checkpoint
 from reshard.formats.registry import is_entry_file
+from reshard.run.checks.preview import Preview
+from reshard.sources.detect import open_checkpoint
 from reshard.storage import open_store
 from tests.support import golden, weights
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import reshard
-from reshard.formats.tokens import special_ids, token_count
+from reshard.checkpoint.tokens import special_ids, token_count
 from tests.support import golden, runs, tiny, weights
 
 EMBEDDING = "model.embed_tokens.weight"

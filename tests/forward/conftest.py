@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 
-from reshard.forward.check import check
-from reshard.forward.local import LocalGroup
+from reshard.forward.driver.check import check
+from reshard.forward.driver.local import LocalGroup
 from reshard.forward.request import MEGATRON, Side
 from tests.forward.helpers import open_side
 from tests.forward.installs import group_with, overlay

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from reshard.forward.local import LocalGroup
+from reshard.forward.driver.local import LocalGroup
 
 TOOLS = Path(__file__).parents[2] / ".tools"
 

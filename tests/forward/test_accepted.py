@@ -8,9 +8,9 @@ import pytest
 import reshard
 from reshard.api import _forward
 from reshard.errors import InputError
-from reshard.forward import accepted
-from reshard.forward.data import parse
-from reshard.forward.evaluate import Settings, evaluate
+from reshard.forward.driver import accepted
+from reshard.forward.driver.data import parse
+from reshard.forward.driver.evaluate import Settings, evaluate
 from reshard.layout import Layout
 from tests.forward.helpers import LLAMA3, YARN, convert, edit, located, open_side
 from tests.frontier import peers

@@ -11,8 +11,8 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 from reshard.errors import InputError
-from reshard.formats.open import store_at
-from reshard.forward.preflight import require_checkable
+from reshard.forward.driver.preflight import require_checkable
+from reshard.sources.open import store_at
 from tests.forward.helpers import convert, edit, located, open_side
 from tests.support import golden, tiny, tiny_vision
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from reshard.forward import unseen
+from reshard.forward.driver import unseen
 from tests.forward.elsewhere import Elsewhere
 from tests.forward.helpers import LLAMA3, convert, edit, located, open_side
 from tests.support import tiny

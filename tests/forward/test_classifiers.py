@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 import reshard
 from reshard.errors import InputError
-from reshard.forward.prompts import make_prompt
+from reshard.forward.rank.prompts import make_prompt
 from tests.forward.helpers import convert, edit_rank, located, open_side
 from tests.support import golden, tiny
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from reshard.errors import InputError
-from reshard.forward.data import Document, parse, samples
+from reshard.forward.driver.data import Document, parse, samples
 
 GOOD = b'{"input_ids": [1, 2]}\n\n'
 

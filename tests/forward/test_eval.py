@@ -11,8 +11,8 @@ import torch
 
 import reshard
 from reshard.errors import InputError
-from reshard.forward.data import parse
-from reshard.forward.evaluate import Settings, evaluate
+from reshard.forward.driver.data import parse
+from reshard.forward.driver.evaluate import Settings, evaluate
 from reshard.layout import Layout
 from tests.forward.helpers import Limited, add_tokenizer, convert, edit_rank, open_side
 from tests.support import tiny

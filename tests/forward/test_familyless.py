@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from reshard.forward.data import parse
-from reshard.forward.evaluate import Settings, evaluate
+from reshard.forward.driver.data import parse
+from reshard.forward.driver.evaluate import Settings, evaluate
 from tests.forward.helpers import Limited, convert, edit, edit_rank, located, open_side
 from tests.support import golden
 

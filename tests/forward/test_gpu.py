@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 import torch
 
-from reshard.forward.local import LocalGroup
+from reshard.forward.driver.local import LocalGroup
 from tests.forward import faults
 from tests.forward.helpers import convert, located
 from tests.support import tiny

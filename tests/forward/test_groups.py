@@ -14,10 +14,10 @@ from reshard_actors.verifiers import ray_group
 
 import reshard
 from reshard.errors import InputError, StorageError
+from reshard.forward.driver.session import Session
+from reshard.forward.driver.sizing import plan_check
 from reshard.forward.group import RANK_BYTES, Capacity
 from reshard.forward.records import Run
-from reshard.forward.session import Session
-from reshard.forward.sizing import plan_check
 from reshard.layout import Layout
 from tests.forward.helpers import convert, edit, located, open_side
 from tests.support import tiny
@@ -89,7 +89,7 @@ def test_when_one_rank_fails_the_one_that_waits_for_it_is_stopped(group, run, tm
 @pytest.mark.slow
 def test_a_model_that_does_not_fit_is_still_checked_layer_by_layer(run, tmp_path, monkeypatch):
     source = tiny.save(tmp_path / "hf", "mixtral")
-    monkeypatch.setattr("reshard.forward.session.MEMORY_SHARE", 0)
+    monkeypatch.setattr("reshard.forward.driver.session.MEMORY_SHARE", 0)
     result = run(source, convert(source, tmp_path / "out"))
     assert (result["ok"], result["whole_model"], result["experts"]["exercised"]) == (True, None, 8)
     assert result["summary"][-1].startswith("Whole model: not run, as it needs")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from reshard.errors import InputError
-from reshard.forward import tolerance
+from reshard.forward.driver import tolerance
 from tests.forward.helpers import Limited, convert, edit, edit_rank, located, open_side
 from tests.support import golden, tiny
 

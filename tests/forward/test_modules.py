@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from reshard.errors import InputError
-from reshard.forward import compare, modules, preflight, sizing, tolerance
+from reshard.forward import compare, modules
+from reshard.forward.driver import preflight, sizing, tolerance
 from reshard.forward.records import Errors, Trace
 from tests.forward.helpers import open_side
 from tests.support import tiny
@@ -27,7 +28,7 @@ def test_no_files_import_each_other_in_a_circle():
         name: graph.find_modules_directly_imported_by(name) for name in graph.find_descendants("reshard.forward")
     }
     order = list(graphlib.TopologicalSorter(imports).static_order())
-    assert order.index("reshard.forward.rank") < order.index("reshard.forward.device")
+    assert order.index("reshard.forward.rank.rank") < order.index("reshard.forward.rank.device")
 
 
 @pytest.mark.slow

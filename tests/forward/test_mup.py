@@ -6,8 +6,8 @@ import pytest
 
 import reshard
 from reshard.api import _forward
+from reshard.edits import fold
 from reshard.errors import InputError, MismatchError
-from reshard.formats import fold
 from tests.forward.helpers import convert, located, open_side, without_flag
 from tests.support import tiny, weights
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from reshard.errors import InputError
-from reshard.forward.data import parse
-from reshard.forward.evaluate import Settings, evaluate
+from reshard.forward.driver.data import parse
+from reshard.forward.driver.evaluate import Settings, evaluate
 from reshard.layout import Layout
 from tests.forward.helpers import YARN, convert, edit, located, open_side, two_ranks
 from tests.forward.installs import group_with, overlay

@@ -13,7 +13,7 @@ import reshard
 from reshard.api import _forward as forward
 from reshard.api.options import CheckOptions, parse
 from reshard.errors import InputError
-from reshard.forward import preflight, sizing
+from reshard.forward.driver import preflight, sizing
 from reshard.layout import Layout
 from tests.forward.helpers import convert, edit_rank, located, open_side
 from tests.forward.installs import group_with, overlay
@@ -103,7 +103,7 @@ def test_apex_a_broken_engine_and_its_switches_do_not_stop_cpu_ranks(overlays, s
 def test_gpus_are_counted_in_another_process_than_the_one_that_forks_the_ranks():
     script = (
         "import os, torch\n"
-        "from reshard.forward.device import count_gpus\n"
+        "from reshard.forward.rank.device import count_gpus\n"
         "parent = os.getpid()\n"
         "torch.cuda.device_count = lambda: 3 * (os.getpid() != parent)\n"
         "print(count_gpus())"

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from reshard.errors import InputError, StorageError
-from reshard.forward import preflight, sizing
-from reshard.forward.data import parse
-from reshard.forward.evaluate import Settings, evaluate
+from reshard.forward.driver import preflight, sizing
+from reshard.forward.driver.data import parse
+from reshard.forward.driver.evaluate import Settings, evaluate
 from reshard.layout import Layout
 from tests.forward.helpers import convert, edit, located, open_side, two_ranks
 from tests.forward.installs import overlay, pretend_gpus

@@ -6,8 +6,8 @@ import json
 import pytest
 import torch
 
-from reshard.forward.data import parse
-from reshard.forward.evaluate import Settings, evaluate
+from reshard.forward.driver.data import parse
+from reshard.forward.driver.evaluate import Settings, evaluate
 from reshard.forward.mcore.printed import read_flags
 from reshard.layout import Layout
 from tests.forward.helpers import YARN, convert, located, open_side, without_flag

@@ -6,7 +6,7 @@ import torch
 
 from reshard.errors import InputError
 from reshard.forward.compare import logit_errors
-from reshard.forward.prompts import ANSWER
+from reshard.forward.rank.prompts import ANSWER
 from tests.forward.helpers import add_tokenizer, convert
 from tests.support import tiny
 

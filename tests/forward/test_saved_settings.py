@@ -16,9 +16,9 @@ from reshard.blocks.gqa import megatron as gqa
 from reshard.errors import InputError, MismatchError
 from reshard.formats.megatron import common_state
 from reshard.formats.megatron.args import read
-from reshard.forward import check
-from reshard.forward.data import parse
-from reshard.forward.evaluate import Settings, evaluate
+from reshard.forward.driver import check
+from reshard.forward.driver.data import parse
+from reshard.forward.driver.evaluate import Settings, evaluate
 from reshard.forward.mcore.saved import as_saved
 from reshard.layout import Layout
 from reshard.storage.local import LocalStore

@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from reshard.forward import sizing
+from reshard.forward.driver import sizing
 from tests.forward.helpers import Limited, convert, edit, located
 from tests.support import tiny
 

@@ -12,8 +12,8 @@ import transformers
 
 import reshard
 from reshard.api.options import ConvertOptions, parse
+from reshard.checkpoint.side_files import OTHER_QUANTISATION
 from reshard.formats.megatron import params
-from reshard.formats.side_files import OTHER_QUANTISATION
 from reshard.pieces import Piece
 from reshard.planner import reads
 from reshard.planner.budget import Budget

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import pytest
 
+from reshard.checkpoint.tensors import Part, Stored
 from reshard.containers.blob import Blob
-from reshard.formats.stored import Part, Stored
 from reshard.ops.base import Op, Ref
 from reshard.pieces import Box, Piece
 from reshard.planner import reads

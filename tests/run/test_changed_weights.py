@@ -9,14 +9,14 @@ import torch
 import transformers
 
 import reshard
-from reshard.checks import readback
 from reshard.containers import safetensors
+from reshard.edits.optimizer import read_state
 from reshard.errors import InputError, MismatchError
-from reshard.formats.detect import open_checkpoint
-from reshard.formats.optimizer import read_state
 from reshard.gaps import GapError
 from reshard.run import old_weights
+from reshard.run.checks import readback
 from reshard.run.commit import publish
+from reshard.sources.detect import open_checkpoint
 from reshard.storage import open_store
 from reshard.storage.local import LocalStore
 from tests.run.changes import SMALL, die_at, flip_unseen, record, stages

@@ -3,8 +3,8 @@
 import pytest
 
 import reshard
-from reshard.checks import readback
-from reshard.checks.by_file import Scans
+from reshard.run.checks import readback
+from reshard.run.checks.by_file import Scans
 from reshard.storage.local import LocalStore
 from tests.support import plain_model
 

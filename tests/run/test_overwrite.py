@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import reshard
-from reshard.checks import readback
 from reshard.errors import InputError, StorageError
+from reshard.run.checks import readback
 from reshard.run.commit import publish
 from reshard.run.commit.journal import Claim
 from reshard.storage.local import LocalStore

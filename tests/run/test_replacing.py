@@ -7,9 +7,9 @@ import pytest
 
 import reshard
 from reshard.api._forward import ForwardCheck
-from reshard.checks import readback
 from reshard.errors import InputError, MismatchError, StorageError
 from reshard.gaps import GapError
+from reshard.run.checks import readback
 from reshard.run.commit import publish
 from reshard.run.job import Context
 from tests.run.test_overwrite import die

@@ -8,8 +8,8 @@ import tracemalloc
 import pytest
 
 import reshard
-from reshard.checks import readback
 from reshard.errors import InputError, MismatchError, StorageError
+from reshard.run.checks import readback
 from tests.run.changes import SMALL, record
 from tests.support import golden, plain_model, weights
 from tests.support.trials import digests, is_entry_point, settings

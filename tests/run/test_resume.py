@@ -11,8 +11,8 @@ import zlib
 import pytest
 
 import reshard
-from reshard.checks import readback
 from reshard.errors import InputError, MismatchError, StorageError
+from reshard.run.checks import readback
 from reshard.run.commit import admit, publish
 from reshard.run.commit.journal import Claim
 from reshard.storage.local import LocalStore

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 import reshard
-from reshard.checks import readback
 from reshard.errors import InputError
 from reshard.run import small_files
+from reshard.run.checks import readback
 from reshard.run.commit.state import TargetState
 from tests.run.changes import SMALL, die_at, flip_unseen, stages
 from tests.run.test_resume import once_before

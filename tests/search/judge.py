@@ -10,7 +10,7 @@ import torch
 from reshard.containers import dcp
 from reshard.containers.unpickle import fields
 from reshard.formats.megatron.torch_dist.read import common_state
-from reshard.forward.check import check
+from reshard.forward.driver.check import check
 from reshard.storage import open_store
 from tests.formats.megatron.optimizer import saved
 from tests.forward.helpers import open_side

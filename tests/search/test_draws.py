@@ -3,7 +3,7 @@
 import pytest
 
 from reshard.blocks.gqa import megatron as gqa
-from reshard.forward.local import LocalGroup
+from reshard.forward.driver.local import LocalGroup
 from reshard.sharding import joined
 from tests.search.draws import draw
 from tests.search.judge import assert_forward_check_passes, judge

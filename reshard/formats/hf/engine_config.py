@@ -3,12 +3,12 @@
 import copy
 from typing import Any, NamedTuple
 
+from reshard.checkpoint.checkpoint import Description
+from reshard.edits.common import flattened, text_part
 from reshard.encodings.base import settings
 from reshard.engines import ENGINES, SGLANG, VLLM, Misload
 from reshard.errors import some
 from reshard.families.family import Reading
-from reshard.formats.checkpoint import Description
-from reshard.formats.edits.common import flattened, text_part
 
 
 class EngineConfig(NamedTuple):

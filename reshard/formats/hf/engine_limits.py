@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from reshard.checkpoint.checkpoint import Description
 from reshard.encodings import compressed_tensors, fp8, modelopt, mxfp4
 from reshard.encodings.base import Config, Encoding, method
 from reshard.engines import ENGINES, SGLANG, TRANSFORMERS, VLLM, Misload
-from reshard.formats.checkpoint import Description
 from reshard.model import Arch, fused_with, weights
 
 MODELOPT = "modelopt"

@@ -2,10 +2,11 @@
 
 import re
 
+from reshard.checkpoint.side_files import CONFIG
 from reshard.engines import ENGINES
 from reshard.formats.format import Format
-from reshard.formats.hf import choice, files, read, respelling, write
-from reshard.formats.side_files import CONFIG
+from reshard.formats.hf import files, read, respelling, write
+from reshard.formats.hf import quantise as choice
 
 _SAVED_BY_TRAINER = re.compile(r"(checkpoint-\d+/)?training_args\.bin")
 

@@ -4,15 +4,15 @@ import math
 import re
 from collections.abc import Callable
 
+from reshard.checkpoint.checkpoint import Checkpoint, Description, ReadOptions
 from reshard.containers.blob import Blob
 from reshard.containers.unpickle import fields
 from reshard.dtypes import FROM_TORCH, SIZE
 from reshard.encodings import registry
 from reshard.encodings.base import Config, settings
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
 from reshard.formats.hf import quantisation
-from reshard.formats.hf.entries import entries
+from reshard.formats.hf.keys import entries
 from reshard.formats.hf.read import index
 from reshard.model import weights
 from reshard.pieces import new

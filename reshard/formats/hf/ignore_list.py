@@ -7,10 +7,10 @@ Its name is not always that of the keys. A name that no module has does no harm,
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from reshard.checkpoint.checkpoint import Description
 from reshard.encodings import compressed_tensors, modelopt
 from reshard.encodings.base import Config, method
 from reshard.families.family import Family, Prefixes
-from reshard.formats.checkpoint import Description
 
 Renames = Sequence[tuple[str, str]]  # a pattern in a module's name, and what an engine has in its place
 

@@ -5,6 +5,9 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+from reshard.checkpoint.checkpoint import Checkpoint, Description, Limit
+from reshard.checkpoint.side_files import SideFiles
+from reshard.checkpoint.tensors import ACTIVATION, Inventory
 from reshard.containers.blob import Blob
 from reshard.containers.sharded import Array, Arrays, blobs
 from reshard.dtypes import PLAIN_FLOATS, SIZE
@@ -12,11 +15,8 @@ from reshard.encodings import registry
 from reshard.encodings.base import Config, Encoding, method, settings
 from reshard.errors import InputError, some
 from reshard.families.family import NO_FAMILY
-from reshard.formats.checkpoint import Checkpoint, Description, Limit
 from reshard.formats.hf import quantisation
-from reshard.formats.hf.entries import keyed_entry
-from reshard.formats.side_files import SideFiles
-from reshard.formats.stored import ACTIVATION, Inventory
+from reshard.formats.hf.keys import keyed_entry
 from reshard.model import Arch, Keyed, Shape
 from reshard.storage import Store
 

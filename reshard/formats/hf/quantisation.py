@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from reshard.encodings import registry
 from reshard.encodings.base import Config, Encoding
 from reshard.errors import InputError
-from reshard.formats.hf.entries import Entry
+from reshard.formats.hf.keys import Entry
 from reshard.model import Shape
 
 _UNDECODABLE = re.compile(r"[._](zero_point|g_idx|pre_quant_scale)$")

@@ -6,6 +6,11 @@ import itertools
 import re
 from collections.abc import Callable, Container
 
+from reshard.checkpoint.checkpoint import Checkpoint, Description, Limit, ReadOptions
+from reshard.checkpoint.describe import describe, with_head, with_mtp
+from reshard.checkpoint.side_files import CONFIG, SideFiles
+from reshard.checkpoint.tensors import ACTIVATION, MTP_DROPPED, ROTARY_DROPPED, Inventory
+from reshard.checkpoint.tokenizer_files import overlaid
 from reshard.containers.blob import Blob
 from reshard.containers.sharded import Arrays
 from reshard.dtypes import INTEGERS, PLAIN_FLOATS
@@ -15,18 +20,13 @@ from reshard.errors import InputError
 from reshard.families.family import Family, Fused, NoFamilyError
 from reshard.families.fields import MAX_COUNT
 from reshard.families.registry import family_of
-from reshard.formats.checkpoint import Checkpoint, Description, Limit, ReadOptions
-from reshard.formats.describe import describe, with_head, with_mtp
 from reshard.formats.hf import files as hf_files
 from reshard.formats.hf import keyed, quantisation
-from reshard.formats.hf.entries import Entry, as_spelt, entries, layer_entries, other_entries
 from reshard.formats.hf.files import BIN_INDEX, INDEX, omitted_mtp, read_arrays
-from reshard.formats.left_behind import two_saves
-from reshard.formats.other_weights import BIN_SHARD
-from reshard.formats.side_files import CONFIG, SideFiles
-from reshard.formats.stored import ACTIVATION, MTP_DROPPED, ROTARY_DROPPED, Inventory
-from reshard.formats.tokenizer_files import overlaid
+from reshard.formats.hf.keys import Entry, as_spelt, entries, layer_entries, other_entries
 from reshard.model import Arch, Shape, logical_tensors, weights
+from reshard.sources.left_behind import two_saves
+from reshard.sources.other_weights import BIN_SHARD
 from reshard.storage import FileInfo, Store
 
 FORMAT = hf_files.FORMAT

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.encodings.base import Config, Encoding
 from reshard.encodings.registry import Scheme
 from reshard.engines import TRANSFORMERS
-from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.hf import engine_limits
 from reshard.formats.hf.engine_limits import Limit
 

@@ -8,14 +8,14 @@ import dataclasses
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from reshard.checkpoint.checkpoint import Description
+from reshard.checkpoint.describe import with_config
 from reshard.encodings import modelopt
 from reshard.encodings.base import method
 from reshard.engines import ENGINES, SGLANG, TRANSFORMERS, VLLM, Misload
 from reshard.errors import InputError, some
 from reshard.families.family import Family, Fused, Names
 from reshard.families.registry import family_of
-from reshard.formats.checkpoint import Description
-from reshard.formats.describe import with_config
 from reshard.model import logical_tensors
 
 _EXPERTS = "experts."

@@ -6,19 +6,19 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from reshard.checkpoint.checkpoint import Description
+from reshard.checkpoint.gaps import lost_settings
+from reshard.checkpoint.side_files import CONFIG
+from reshard.checkpoint.target import Array, Block, Contents, OutFile, Section, Target, WriteOptions
+from reshard.checkpoint.tensors import ACTIVATION
 from reshard.containers import safetensors
 from reshard.containers.documents import json_bytes
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Description
 from reshard.formats.hf import quantisation, spelling
 from reshard.formats.hf.engine_config import for_engines
-from reshard.formats.hf.entries import Entry, entries
 from reshard.formats.hf.files import INDEX, SINGLE
-from reshard.formats.side_files import CONFIG
-from reshard.formats.stored import ACTIVATION
-from reshard.formats.target import Array, Block, Contents, OutFile, Section, Target, WriteOptions
-from reshard.formats.unmapped import lost_settings
+from reshard.formats.hf.keys import Entry, entries
 from reshard.layout import Layout
 from reshard.pieces import Piece, Shape
 

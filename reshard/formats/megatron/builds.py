@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from reshard import loaders
+from reshard.checkpoint.checkpoint import Checkpoint, Description
+from reshard.checkpoint.target import WriteOptions
 from reshard.errors import InputError, some
-from reshard.formats.checkpoint import Checkpoint, Description
 from reshard.formats.megatron.params import Param, Params
 from reshard.formats.megatron.tower import Tower
-from reshard.formats.target import WriteOptions
 from reshard.loaders import BRIDGE, CORE, LOADERS, SWIFT, Build
 
 RECORDED = "reshard_loader"  # in the args that we save, where the loaders differ

@@ -6,8 +6,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from reshard.checkpoint.checkpoint import Description
+from reshard.checkpoint.gaps import ignored_keys
+from reshard.checkpoint.optimizer import is_state
+from reshard.checkpoint.target import Contents, OutFile, Target, WriteOptions
 from reshard.containers import pickler
-from reshard.formats.checkpoint import Description
 from reshard.formats.megatron import builds, familyless
 from reshard.formats.megatron.args import gaps, mup, repeated_mtp
 from reshard.formats.megatron.args.hybrid import as_built
@@ -18,9 +21,6 @@ from reshard.formats.megatron.folder import SIDE_FILES, TRACKER, iteration_folde
 from reshard.formats.megatron.optimizer.write import resumed_args
 from reshard.formats.megatron.parallel import checked_stages, rank_table
 from reshard.formats.megatron.params import Params
-from reshard.formats.target import Contents, OutFile, Target, WriteOptions
-from reshard.formats.training import is_state
-from reshard.formats.unmapped import ignored_keys
 from reshard.model import Arch
 
 T = TypeVar("T")

@@ -7,17 +7,17 @@ from typing import Any
 
 from reshard.blocks.megatron import kinds
 from reshard.blocks.saved_args import LETTERS, SavedArgs
+from reshard.checkpoint.checkpoint import Description, Limit, Origin
+from reshard.checkpoint.side_files import SideFiles
+from reshard.checkpoint.tokens import token_count
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.families.family import NO_FAMILY
 from reshard.families.registry import nearest_family
-from reshard.formats.checkpoint import Description, Limit, Origin
 from reshard.formats.megatron.args import mup, read
 from reshard.formats.megatron.args.refused import REFUSED, unsupported
 from reshard.formats.megatron.args.unmapped import unmapped
 from reshard.formats.megatron.args.write import megatron_args
-from reshard.formats.side_files import SideFiles
-from reshard.formats.tokens import token_count
 from reshard.layout import Layout
 from reshard.model import Arch
 

@@ -5,14 +5,16 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
+from reshard.checkpoint.outline import NoArchitectureError
+from reshard.checkpoint.target import WriteOptions
 from reshard.containers import dcp
 from reshard.containers.documents import json_object
 from reshard.errors import InputError, UnfinishedError
-from reshard.formats.adapters.megatron import ONLY_AN_ADAPTER, holds_adapter
-from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.format import Files, Format
 from reshard.formats.hf import files as hf
 from reshard.formats.megatron import builds
+from reshard.formats.megatron.adapter import ONLY_AN_ADAPTER, holds_adapter
 from reshard.formats.megatron.args.locating import locating_args
 from reshard.formats.megatron.folder import RANK_FILE, TRACKER, TRAIN_STATE, iteration_folder, tracked_folder
 from reshard.formats.megatron.legacy import read as legacy_read
@@ -21,8 +23,6 @@ from reshard.formats.megatron.parallel import checked_stages, rank_table
 from reshard.formats.megatron.params import Params
 from reshard.formats.megatron.torch_dist import read as dist_read
 from reshard.formats.megatron.torch_dist import write as dist_write
-from reshard.formats.outline import NoArchitectureError
-from reshard.formats.target import WriteOptions
 from reshard.layout import Layout
 from reshard.loaders import LOADERS
 from reshard.storage import Store

@@ -7,13 +7,8 @@ from typing import Any, NamedTuple
 
 from reshard.blocks.megatron import kinds
 from reshard.blocks.saved_args import LETTERS, SavedArgs
-from reshard.containers import unpickle
-from reshard.containers.blob import Blob
-from reshard.containers.documents import yaml_document
-from reshard.errors import InputError
-from reshard.families.registry import family_expressing, family_of
-from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
-from reshard.formats.describe import (
+from reshard.checkpoint.checkpoint import Checkpoint, Description, ReadOptions
+from reshard.checkpoint.describe import (
     as_classifier,
     describe,
     describe_arch,
@@ -24,6 +19,17 @@ from reshard.formats.describe import (
     with_token_ids,
     with_warning,
 )
+from reshard.checkpoint.outline import NoArchitectureError, Outline
+from reshard.checkpoint.side_files import SideFiles
+from reshard.checkpoint.tensors import DUMMY_HEADS_DROPPED, Inventory
+from reshard.checkpoint.tokenizer_files import first_disagreement, overlaid, tokenizer_of, with_end
+from reshard.checkpoint.tokens import SPECIAL, token_count
+from reshard.checkpoint.vocabulary import Embedding, keep_tokens
+from reshard.containers import unpickle
+from reshard.containers.blob import Blob
+from reshard.containers.documents import yaml_document
+from reshard.errors import InputError
+from reshard.families.registry import family_expressing, family_of
 from reshard.formats.megatron import builds, familyless
 from reshard.formats.megatron.args import bridge, mup
 from reshard.formats.megatron.args import read as saved
@@ -36,12 +42,6 @@ from reshard.formats.megatron.keys import names_for_messages
 from reshard.formats.megatron.padding import require_rows, unsaved_tokens, with_trained_rows
 from reshard.formats.megatron.params import EMBEDDING, OUTPUT, OUTPUT_BIAS, Params
 from reshard.formats.megatron.towers.internvit import guess_vit
-from reshard.formats.outline import NoArchitectureError, Outline
-from reshard.formats.side_files import SideFiles
-from reshard.formats.stored import DUMMY_HEADS_DROPPED, Inventory
-from reshard.formats.tokenizer_files import first_disagreement, overlaid, tokenizer_of, with_end
-from reshard.formats.tokens import SPECIAL, token_count
-from reshard.formats.vocabulary import Embedding, keep_tokens
 from reshard.loaders import Build
 from reshard.model import Arch, Shape, logical_tensors, matrix
 from reshard.storage import FileInfo, Store

@@ -6,9 +6,9 @@ The record lies beside the args. A run that loads the checkpoint does not save i
 from collections.abc import Mapping
 from typing import Any
 
+from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.encodings.base import Encoding
 from reshard.encodings.minus_one import MinusOne, minus_one
-from reshard.formats.checkpoint import Checkpoint
 
 RECORDED = "reshard_minus_one_from"
 

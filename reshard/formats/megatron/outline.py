@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from reshard.checkpoint.outline import Outline
 from reshard.containers import dcp, unpickle
 from reshard.containers.blob import Blob
 from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.legacy import rank_files as rank_set
 from reshard.formats.megatron.legacy import read as ranks_read
 from reshard.formats.megatron.torch_dist import read as dist_read
-from reshard.formats.outline import Outline
 from reshard.storage import FileInfo, Store
 
 

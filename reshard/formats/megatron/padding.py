@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard.blocks.saved_args import SavedArgs
+from reshard.checkpoint.checkpoint import Description
+from reshard.checkpoint.describe import with_text_keys, with_warning
+from reshard.checkpoint.tokens import lacking, token_count
+from reshard.checkpoint.vocabulary import Embedding
 from reshard.errors import InputError, some
-from reshard.formats.checkpoint import Description
-from reshard.formats.describe import with_text_keys, with_warning
-from reshard.formats.tokens import lacking, token_count
-from reshard.formats.vocabulary import Embedding
 from reshard.gaps import Gap
 
 USUAL_PADDING = 4096  # more spare rows than this suggest that tokens were added

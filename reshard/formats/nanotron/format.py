@@ -2,10 +2,10 @@
 
 import re
 
+from reshard.checkpoint.side_files import CONFIG
 from reshard.formats.format import Files, Format
 from reshard.formats.hf import files as hf
 from reshard.formats.nanotron import folder, read, write
-from reshard.formats.side_files import CONFIG
 from reshard.storage import Store
 
 _SAVED_BY_A_RUN = re.compile(r"latest\.txt|(optimizer|lr_scheduler)/.*\.pt")

@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from reshard.checkpoint.checkpoint import Description, ReadOptions
+from reshard.checkpoint.describe import describe, describe_arch, made_from, with_context, with_gap, with_token_ids
+from reshard.checkpoint.side_files import SideFiles
+from reshard.checkpoint.tokens import token_count
+from reshard.checkpoint.vocabulary import Embedding, keep_tokens
 from reshard.containers.documents import json_object, yaml_document
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Description, ReadOptions
-from reshard.formats.describe import describe, describe_arch, made_from, with_context, with_gap, with_token_ids
 from reshard.formats.nanotron import model_config
 from reshard.formats.nanotron.folder import METADATA, MODEL_CONFIG, RUN_CONFIG, SIDE_FILES
-from reshard.formats.side_files import SideFiles
-from reshard.formats.tokens import token_count
-from reshard.formats.vocabulary import Embedding, keep_tokens
 from reshard.model import Arch
 from reshard.storage import FileInfo, Store
 

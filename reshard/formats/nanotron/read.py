@@ -2,17 +2,17 @@
 
 import math
 
+from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
+from reshard.checkpoint.tensors import OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
+from reshard.checkpoint.vocabulary import Embedding
 from reshard.containers import safetensors
 from reshard.dtypes import PLAIN_FLOATS
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.nanotron import params, slices
 from reshard.formats.nanotron.folder import MODEL_CONFIG, Rank
 from reshard.formats.nanotron.identify import identify, train_step
 from reshard.formats.nanotron.legal import tp_fault
 from reshard.formats.nanotron.shards import Shards, find_shards, layers_by_stage
-from reshard.formats.stored import OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
-from reshard.formats.vocabulary import Embedding
 from reshard.layout import Layout, layout_string
 from reshard.model import Arch, logical_tensors, matrix
 from reshard.storage import FileInfo, Store

@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from reshard.checkpoint.gaps import ignored_keys, lost_keys, lost_settings
+from reshard.checkpoint.target import Array, Contents, OutFile, Section, Target, WriteOptions
 from reshard.containers import safetensors
 from reshard.containers.documents import json_bytes
 from reshard.errors import InputError
@@ -12,8 +14,6 @@ from reshard.formats.nanotron import legal, model_config, params, slices
 from reshard.formats.nanotron.folder import MODEL_CONFIG, SIDE_FILES, Rank, path_of
 from reshard.formats.nanotron.params import Slot
 from reshard.formats.nanotron.read import ARRAY, ROPE_OVERRIDE
-from reshard.formats.target import Array, Contents, OutFile, Section, Target, WriteOptions
-from reshard.formats.unmapped import ignored_keys, lost_keys, lost_settings
 from reshard.layout import Layout
 from reshard.model import Arch
 from reshard.text import ranges_text

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from operator import add
 from typing import Any
 
+from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.containers import safetensors
 from reshard.containers.blob import Blob, whole_numbers
 from reshard.containers.documents import json_object
 from reshard.containers.sharded import Arrays, Sharded
 from reshard.errors import InputError, some
-from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.format import Files
 from reshard.formats.trainers.by_key import EMBEDDING, HEAD
 from reshard.formats.trainers.common import Saved

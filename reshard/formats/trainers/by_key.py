@@ -2,14 +2,14 @@
 
 import re
 
+from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
+from reshard.checkpoint.side_files import CONFIG, SideFiles
+from reshard.checkpoint.tensors import Replica
 from reshard.containers.sharded import Arrays
 from reshard.errors import InputError, some
 from reshard.families.family import NoFamilyError
-from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.hf import read as hf
 from reshard.formats.hf.files import listed_keys
-from reshard.formats.side_files import CONFIG, SideFiles
-from reshard.formats.stored import Replica
 from reshard.storage import Store
 
 EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings|embeddings?)\.weight")

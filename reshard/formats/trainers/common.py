@@ -5,21 +5,21 @@ import functools
 import re
 from collections import Counter
 
+from reshard.checkpoint.checkpoint import Checkpoint, Description, ReadOptions
+from reshard.checkpoint.outline import NoArchitectureError, Outline
+from reshard.checkpoint.side_files import CONFIG, SideFiles
+from reshard.checkpoint.tensors import UnknownKeysError
 from reshard.containers.sharded import Array, Arrays, blobs
 from reshard.dtypes import DTYPES, PLAIN_FLOATS
+from reshard.edits.lora import attached
 from reshard.errors import InputError
 from reshard.families.family import NoFamilyError
-from reshard.formats.adapters import inline
-from reshard.formats.adapters.attach import attached
-from reshard.formats.adapters.megatron import ONLY_AN_ADAPTER
-from reshard.formats.checkpoint import Checkpoint, Description, ReadOptions
-from reshard.formats.folders import side_files_in, step_of
 from reshard.formats.format import Files
 from reshard.formats.hf import read as hf
-from reshard.formats.outline import NoArchitectureError, Outline
-from reshard.formats.side_files import CONFIG, SideFiles
-from reshard.formats.stored import UnknownKeysError
+from reshard.formats.megatron.adapter import ONLY_AN_ADAPTER
+from reshard.formats.peft import inline
 from reshard.formats.trainers import by_key
+from reshard.sources.folders import side_files_in, step_of
 from reshard.storage import Store
 
 # What torch.compile, activation checkpointing, FSDP and DDP add to a module's name.

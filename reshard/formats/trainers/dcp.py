@@ -3,13 +3,13 @@
 import re
 from typing import Any
 
+from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
+from reshard.checkpoint.tensors import OPTIMIZER_DROPPED, STATE_DROPPED
 from reshard.containers import dcp
 from reshard.containers.sharded import Sharded
 from reshard.errors import InputError, UnfinishedError, some
-from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.format import Files
 from reshard.formats.megatron.torch_dist.read import MARKER
-from reshard.formats.stored import OPTIMIZER_DROPPED, STATE_DROPPED
 from reshard.formats.trainers import megatron_fsdp, torchtitan
 from reshard.formats.trainers.common import Saved, unwrapped
 from reshard.storage import Store

@@ -7,14 +7,14 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
+from reshard.checkpoint.tensors import OPTIMIZER_DROPPED
 from reshard.containers import torchzip, unpickle
 from reshard.containers.blob import Blob, whole_numbers
 from reshard.containers.sharded import Array, Run, Sharded
 from reshard.dtypes import SIZE
 from reshard.errors import InputError, some
-from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.format import Files
-from reshard.formats.stored import OPTIMIZER_DROPPED
 from reshard.formats.trainers.common import Saved
 from reshard.formats.trainers.ranks import require_ranks
 from reshard.pieces import Shape, new

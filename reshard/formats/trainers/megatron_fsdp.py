@@ -2,12 +2,12 @@
 
 import re
 
+from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
+from reshard.checkpoint.tensors import STATE_DROPPED
 from reshard.containers import dcp, unpickle
 from reshard.errors import InputError, some
-from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.format import Files
 from reshard.formats.megatron.torch_dist.read import from_index
-from reshard.formats.stored import STATE_DROPPED
 from reshard.storage import Store
 
 FORMAT = "megatron-fsdp"

@@ -4,12 +4,12 @@ import math
 import re
 from collections.abc import Iterator
 
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.describe import describe, with_mtp
+from reshard.checkpoint.tensors import ROTARY_DROPPED, STATE_DROPPED, Inventory
 from reshard.containers.elements import read_elements
 from reshard.containers.sharded import Arrays, blobs
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Checkpoint
-from reshard.formats.describe import describe, with_mtp
-from reshard.formats.stored import ROTARY_DROPPED, STATE_DROPPED, Inventory
 from reshard.formats.trainers.common import Saved
 from reshard.model import Arch, logical_tensors
 from reshard.pieces import Box, Shape, Strip, matrix, place

@@ -1,9 +1,9 @@
 """verl's FSDP backend: a state dict of DTensors for each rank."""
 
+from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
+from reshard.checkpoint.tensors import OPTIMIZER_DROPPED, STATE_DROPPED
 from reshard.containers.dtensor import read_ranks
-from reshard.formats.checkpoint import Checkpoint, ReadOptions
 from reshard.formats.format import Files
-from reshard.formats.stored import OPTIMIZER_DROPPED, STATE_DROPPED
 from reshard.formats.trainers.common import Saved
 from reshard.formats.trainers.ranks import verl_paths
 from reshard.storage import Store

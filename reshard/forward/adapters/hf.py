@@ -7,9 +7,9 @@ from reshard.forward.adapters.changes import HEAD, SCORE, TABLE, misfit, plain_n
 from reshard.forward.adapters.merge import merged
 from reshard.forward.adapters.read import read_adapter
 from reshard.forward.hf.weights import Tensors
+from reshard.forward.rank.tensors import Tensor
 from reshard.forward.records import Run
 from reshard.forward.request import Side
-from reshard.forward.tensors import Tensor
 
 
 class AdaptedWeights:

@@ -10,9 +10,9 @@ from reshard.forward.adapters.changes import Change, fused_rows, held_by, misfit
 from reshard.forward.adapters.merge import merged
 from reshard.forward.adapters.read import read_adapter
 from reshard.forward.mcore.source import Complain, Source, Weight, spellings
+from reshard.forward.rank.tensors import Tensor
 from reshard.forward.records import Run, Survey
 from reshard.forward.request import Side
-from reshard.forward.tensors import Tensor
 
 
 class AdaptedSource(Source):

@@ -4,8 +4,8 @@ import torch
 
 from reshard.errors import InputError
 from reshard.forward.adapters.changes import Change, Stored
+from reshard.forward.rank.tensors import Tensor, read_whole, torch_dtype
 from reshard.forward.records import Run
-from reshard.forward.tensors import Tensor, read_whole, torch_dtype
 from reshard.storage import Store
 
 # Two correct merges sum in different orders, and so round a few values to different neighbours. The run that measures

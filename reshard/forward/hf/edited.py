@@ -8,9 +8,9 @@ import torch
 from reshard.forward import configs
 from reshard.forward.hf.names import is_tower
 from reshard.forward.hf.weights import Tensors, Weights
+from reshard.forward.rank.tensors import Tensor, slabs, torch_dtype
 from reshard.forward.records import Run
 from reshard.forward.request import Edits, Side
-from reshard.forward.tensors import Tensor, slabs, torch_dtype
 
 _LAYER = re.compile(r"((?:model\.|language_model\.|backbone\.)*layers\.)(\d{1,6})(\..+)")
 _TABLE = re.compile(r"(^|\.)(embed_tokens|embeddings|embed|lm_head|head)\.weight$")

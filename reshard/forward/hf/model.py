@@ -10,9 +10,9 @@ from reshard.errors import InputError, some
 from reshard.forward import configs, modules
 from reshard.forward.hf import mtp
 from reshard.forward.hf.weights import Tensors
+from reshard.forward.rank.runner import LoadError
+from reshard.forward.rank.tensors import Tensor
 from reshard.forward.request import Side
-from reshard.forward.runner import LoadError
-from reshard.forward.tensors import Tensor
 
 HEAD = "lm_head.weight"
 SAME_MODEL = {"kimi_k2": "deepseek_v3"}

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from reshard.forward.modules import MLPS
+from reshard.forward.rank.runner import replacing
+from reshard.forward.rank.tap import Tap
+from reshard.forward.rank.tensors import Tensor
 from reshard.forward.records import UNCHOSEN
-from reshard.forward.runner import replacing
-from reshard.forward.tap import Tap
-from reshard.forward.tensors import Tensor
 
 Holding = Callable[[int], contextlib.AbstractContextManager[None]]  # one expert's weights, as a stack of one
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from reshard.forward.tensors import Tensor
+from reshard.forward.rank.tensors import Tensor
 
 # The layer inside is like the last one, but that it attends in the plainest way that the model has.
 _INSTEAD = {

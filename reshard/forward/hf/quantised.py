@@ -8,7 +8,7 @@ import torch
 
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
-from reshard.forward.tensors import Tensor
+from reshard.forward.rank.tensors import Tensor
 
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 ACTIVATION_SCALE = re.compile(r".*\.(input|input_global|output|activation|[qkv]|kv|prob)_scale")

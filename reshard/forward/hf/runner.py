@@ -16,11 +16,11 @@ from reshard.forward.hf.model import HEAD
 from reshard.forward.hf.names import expert_names, is_routed, is_tower, joined_names, layer_of, stored_name
 from reshard.forward.hf.views import Renamed, open_weights
 from reshard.forward.hf.weights import Tensors
+from reshard.forward.rank.runner import Runner, holding, next_embeddings, replacing
+from reshard.forward.rank.tap import Tap, steer, watching
+from reshard.forward.rank.tensors import Tensor, to_numpy
 from reshard.forward.records import IGNORED, Finding, Logits, Outline, Run, Sample, Survey
 from reshard.forward.request import Side
-from reshard.forward.runner import Runner, holding, next_embeddings, replacing
-from reshard.forward.tap import Tap, steer, watching
-from reshard.forward.tensors import Tensor, to_numpy
 
 PICKS = "prev_topk_indices"  # a layer that is given these returns its own too
 

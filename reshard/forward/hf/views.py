@@ -10,9 +10,9 @@ from reshard.forward import configs
 from reshard.forward.adapters.hf import AdaptedWeights
 from reshard.forward.hf.edited import Edited
 from reshard.forward.hf.weights import Tensors, Weights
+from reshard.forward.rank.tensors import Tensor
 from reshard.forward.records import Run
 from reshard.forward.request import Side
-from reshard.forward.tensors import Tensor
 
 _OPENGVLAB_PARTS = {
     "vision_model.": "vision_tower.",

@@ -11,9 +11,17 @@ from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
 from reshard.forward import configs
 from reshard.forward.hf.quantised import ACTIVATION_SCALE, FORMS
+from reshard.forward.rank.tensors import (
+    MANTISSA_BITS,
+    Tensor,
+    list_files,
+    precision_of,
+    read_box,
+    read_shards,
+    torch_dtype,
+)
 from reshard.forward.records import Precision
 from reshard.forward.request import Side
-from reshard.forward.tensors import MANTISSA_BITS, Tensor, list_files, precision_of, read_box, read_shards, torch_dtype
 from reshard.storage import Store, safe_path
 from reshard.storage.parallel import for_each
 

@@ -15,9 +15,9 @@ from reshard.forward import configs
 from reshard.forward.mcore import loader
 from reshard.forward.mcore.source import Complain, Source, Weight, spellings
 from reshard.forward.modules import HEAD
+from reshard.forward.rank.tensors import Tensor, list_files, precision_of, read_box
 from reshard.forward.records import Finding, Survey
 from reshard.forward.request import Side
-from reshard.forward.tensors import Tensor, list_files, precision_of, read_box
 
 _NOT_WEIGHTS = re.compile(r"(chained_\d+\.)?optimizer\.|rng_state|rerun_state")
 

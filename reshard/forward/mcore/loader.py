@@ -20,7 +20,7 @@ from torch.distributed.checkpoint import CheckpointException, FileSystemReader, 
 
 from reshard.containers import dcp, unpickle
 from reshard.errors import ReshardError
-from reshard.forward.runner import LoadError, replacing
+from reshard.forward.rank.runner import LoadError, replacing
 from reshard.storage import FileInfo, Store
 
 MARKER = "metadata.json"

@@ -24,9 +24,9 @@ from reshard.forward import configs, modules
 from reshard.forward.mcore import hybrid
 from reshard.forward.mcore.config import configure, parallel_sizes, refusal
 from reshard.forward.mcore.stand_ins import layers
+from reshard.forward.rank.runner import place
+from reshard.forward.rank.tensors import Tensor
 from reshard.forward.request import Side
-from reshard.forward.runner import place
-from reshard.forward.tensors import Tensor
 from reshard.layout import Layout
 
 

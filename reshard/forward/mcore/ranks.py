@@ -18,9 +18,9 @@ from reshard.forward.mcore import hybrid
 from reshard.forward.mcore.model import placement
 from reshard.forward.mcore.source import Complain, Source, Weight, spellings
 from reshard.forward.modules import FINAL_NORM, HEAD, PATTERN, TABLE
+from reshard.forward.rank.tensors import Tensor, list_files, precision_of, read_box, read_whole
 from reshard.forward.records import Finding, Survey
 from reshard.forward.request import Side
-from reshard.forward.tensors import Tensor, list_files, precision_of, read_box, read_whole
 from reshard.layout import Layout, expand
 
 

@@ -13,6 +13,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from reshard.dtypes import Values
 from reshard.forward import configs
 from reshard.forward.adapters.mcore import AdaptedSource
+from reshard.forward.driver.unseen import spare_rows
 from reshard.forward.mcore import hybrid
 from reshard.forward.mcore import model as mcore
 from reshard.forward.mcore.dist import DistSource
@@ -20,13 +21,12 @@ from reshard.forward.mcore.ranks import RankSource
 from reshard.forward.mcore.source import Source, Weight, held_layers, list_weights, load_chunks
 from reshard.forward.mcore.stand_ins.mla import omits_query_norm
 from reshard.forward.modules import HEAD, POSITIONS, TABLE, kinds_used
-from reshard.forward.packages import has_transformer_engine
+from reshard.forward.rank.packages import has_transformer_engine
+from reshard.forward.rank.runner import Runner, holding, next_embeddings, replacing
+from reshard.forward.rank.tap import Tap, steer, watching
+from reshard.forward.rank.tensors import Tensor, to_numpy
 from reshard.forward.records import EMBEDDING, IGNORED, UNCHOSEN, Finding, Logits, Outline, Run, Sample, Survey
 from reshard.forward.request import Side
-from reshard.forward.runner import Runner, holding, next_embeddings, replacing
-from reshard.forward.tap import Tap, steer, watching
-from reshard.forward.tensors import Tensor, to_numpy
-from reshard.forward.unseen import spare_rows
 
 GROUPED_SHARE = 0.3  # of a GPU's memory: grouped GEMM needs all of a rank's experts in a layer at once
 _QUERY_NORM = (

@@ -15,7 +15,8 @@ from reshard.containers import dcp, torchzip
 from reshard.containers.documents import yaml_document
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
-from reshard.forward import accepted, configs
+from reshard.forward import configs
+from reshard.forward.driver import accepted
 from reshard.forward.mcore.printed import NO_FLAG, read_flags, value_of
 from reshard.forward.modules import PATTERN
 from reshard.forward.request import MEGATRON, Side

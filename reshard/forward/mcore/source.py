@@ -10,9 +10,9 @@ import torch
 from reshard.forward import modules
 from reshard.forward.mcore import hybrid
 from reshard.forward.mcore.model import weights
+from reshard.forward.rank.runner import LoadError, place
+from reshard.forward.rank.tensors import Tensor, oddity
 from reshard.forward.records import Precision, Survey
-from reshard.forward.runner import LoadError, place
-from reshard.forward.tensors import Tensor, oddity
 
 _EXPERT = re.compile(
     r"(?:inner_layer\.)?mlp\.experts\.(?:local_experts\.(\d+)\.(linear_fc\d\.\w+)|(linear_fc\d\.[a-z]+)(\d+))"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from reshard.containers import safetensors
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
-from reshard.forward.tensors import Tensor, list_files, read_box
+from reshard.forward.rank.tensors import Tensor, list_files, read_box
 from reshard.storage import Store
 from reshard.storage.parallel import for_each
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from reshard.forward.hf.weights import Weights
 from reshard.forward.nanotron.shards import Parameter, find_parameters
-from reshard.forward.tensors import Tensor, precision_of
+from reshard.forward.rank.tensors import Tensor, precision_of
 from reshard.storage import Store
 
 _RENAMED = (

@@ -7,11 +7,11 @@ from reshard.dtypes import Values
 from reshard.errors import InputError
 from reshard.forward.hf import model as hf
 from reshard.forward.hf.views import open_weights
+from reshard.forward.rank.runner import Runner
+from reshard.forward.rank.tap import Tap
+from reshard.forward.rank.tensors import Tensor, to_numpy
 from reshard.forward.records import Logits, Outline, Run, Survey
 from reshard.forward.request import Side
-from reshard.forward.runner import Runner
-from reshard.forward.tap import Tap
-from reshard.forward.tensors import Tensor, to_numpy
 from reshard.forward.vision.hf import HfTower
 from reshard.forward.vision.mcore import MegatronTower
 from reshard.forward.vision.network import NativeInternViT

@@ -6,11 +6,11 @@ import torch
 
 from reshard.forward.hf.runner import HfRunner
 from reshard.forward.hf.weights import Tensors
+from reshard.forward.rank.runner import Runner
+from reshard.forward.rank.tap import Tap
+from reshard.forward.rank.tensors import Tensor
 from reshard.forward.records import Finding, Run, Survey
 from reshard.forward.request import Side
-from reshard.forward.runner import Runner
-from reshard.forward.tap import Tap
-from reshard.forward.tensors import Tensor
 from reshard.forward.vision.image import with_image
 from reshard.forward.vision.network import NativeInternViT, Network, QwenTower
 from reshard.forward.vision.tower import Tower

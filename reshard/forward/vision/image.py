@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from reshard.forward.tensors import Tensor
+from reshard.forward.rank.tensors import Tensor
 
 BEFORE = 1  # the tokens of the prompt that precede the image
 # In merged patches. Not square, so that height and width cannot be confused, and wider than Qwen2.5-VL's window.

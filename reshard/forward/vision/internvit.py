@@ -26,7 +26,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 
-from reshard.forward.tensors import Tensor
+from reshard.forward.rank.tensors import Tensor
 from reshard.forward.vision.image import Image
 from reshard.forward.vision.network import Network
 

@@ -17,11 +17,11 @@ from reshard.forward.mcore import model as mcore
 from reshard.forward.mcore.config import refusal
 from reshard.forward.mcore.runner import MegatronRunner
 from reshard.forward.mcore.source import Source, Weight, load_chunks
+from reshard.forward.rank.runner import Runner, place
+from reshard.forward.rank.tap import Tap
+from reshard.forward.rank.tensors import Tensor
 from reshard.forward.records import Logits, Run, Survey
 from reshard.forward.request import Side
-from reshard.forward.runner import Runner, place
-from reshard.forward.tap import Tap
-from reshard.forward.tensors import Tensor
 from reshard.forward.vision.image import BEFORE, positions, with_image
 from reshard.forward.vision.internvit import MegatronInternViT
 from reshard.forward.vision.network import Network, QwenTower

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from reshard.forward.tensors import Tensor
+from reshard.forward.rank.tensors import Tensor
 from reshard.forward.vision.image import Image
 
 

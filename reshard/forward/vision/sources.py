@@ -10,9 +10,9 @@ from reshard.errors import some
 from reshard.forward.mcore.dist import DistSource
 from reshard.forward.mcore.ranks import Part, RankSource
 from reshard.forward.mcore.source import Complain, Weight
+from reshard.forward.rank.tensors import Tensor
 from reshard.forward.records import Finding, Survey
 from reshard.forward.request import Side
-from reshard.forward.tensors import Tensor
 
 
 class DistTowerSource(DistSource):

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from reshard.forward.rank.runner import Runner, holding, replacing
+from reshard.forward.rank.tap import Tap
+from reshard.forward.rank.tensors import Tensor
 from reshard.forward.records import FIRST_BLOCK, PATCHES, PROJECTOR, Outline, Survey
-from reshard.forward.runner import Runner, holding, replacing
-from reshard.forward.tap import Tap
-from reshard.forward.tensors import Tensor
 from reshard.forward.vision.image import Image, make_image
 from reshard.forward.vision.network import Network
 

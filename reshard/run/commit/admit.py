@@ -7,17 +7,17 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from reshard import gaps
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.side_files import CONFIG, MANIFEST, Carried
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError, some
-from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.registry import is_entry_file, is_tracker, signs_of_training
-from reshard.formats.side_files import CONFIG, MANIFEST, Carried
-from reshard.formats.unpublished import STAGING
 from reshard.planner.plan import Plan
 from reshard.run import manifest, small_files
 from reshard.run.commit.journal import Job
 from reshard.run.commit.state import TargetState
 from reshard.run.identity import Identity, changes, resaved_sources, same, sources, weight_files
+from reshard.sources.unpublished import STAGING
 from reshard.storage import Store
 
 WHAT_IS_LOST = (

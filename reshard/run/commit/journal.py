@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from reshard.errors import InputError, StorageError
-from reshard.formats.unpublished import JOURNAL
+from reshard.sources.unpublished import JOURNAL
 from reshard.storage import Store, safe_path
 from reshard.storage.parallel import overlapped
 

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from reshard.checkpoint.side_files import MANIFEST, Carried
 from reshard.errors import InputError, StorageError
 from reshard.formats.registry import is_entry_file
-from reshard.formats.side_files import MANIFEST, Carried
-from reshard.formats.unpublished import JOURNAL, STAGING
 from reshard.planner.plan import Plan
 from reshard.run import manifest, small_files
 from reshard.run.commit import admit, journal
 from reshard.run.commit.journal import Claim
 from reshard.run.commit.stamps import stamp
 from reshard.run.commit.state import TargetState
+from reshard.sources.unpublished import JOURNAL, STAGING
 from reshard.storage import Store
 from reshard.storage.parallel import for_each, overlapped
 

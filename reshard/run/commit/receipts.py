@@ -10,12 +10,12 @@ from typing import Any, Self
 from zlib_ng import zlib_ng
 
 from reshard.errors import ReshardError, StorageError
-from reshard.formats.unpublished import JOURNAL
 from reshard.ops.base import Distance
 from reshard.planner.outlines import Fragment
 from reshard.run.commit.journal import Claim, Job, SupersededError
 from reshard.run.mover.move import Receipt
 from reshard.run.mover.stream import added
+from reshard.sources.unpublished import JOURNAL
 from reshard.storage import Store
 from reshard.storage.parallel import overlapped
 

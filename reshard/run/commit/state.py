@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+from reshard.checkpoint.side_files import MANIFEST
 from reshard.formats.registry import is_entry_file
-from reshard.formats.side_files import MANIFEST
-from reshard.formats.unpublished import JOURNAL, STAGING
 from reshard.planner.plan import Plan
 from reshard.run import manifest, small_files
 from reshard.run.commit import journal
 from reshard.run.commit.journal import Claim, Job
 from reshard.run.commit.stamps import stamp
+from reshard.sources.unpublished import JOURNAL, STAGING
 from reshard.storage import FileInfo, Store
 
 _SHARDING = re.compile(r"(-|_[a-z]+-rank-)\d+-of-\d+|\.index\.json$")  # what a name says of how weights are split

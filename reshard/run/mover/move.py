@@ -9,9 +9,9 @@ from typing import NamedTuple
 from zlib_ng import zlib_ng
 
 from reshard import kernels
+from reshard.checkpoint.checkpoint import TARGET
 from reshard.digest import digest, summed
 from reshard.dtypes import BITS, SIZE, Values
-from reshard.formats.checkpoint import TARGET
 from reshard.ops.base import Copy, Distance, Fetch, Made, Op
 from reshard.pieces import PADDING, Box, Piece
 from reshard.planner.budget import Budget

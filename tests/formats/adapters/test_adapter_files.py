@@ -8,9 +8,9 @@ import safetensors.torch
 import transformers
 
 import reshard
-from reshard.formats.adapters.tokenizer import with_tokenizer
-from reshard.formats.open import SourceSpec
-from reshard.formats.side_files import REPLACED, SideFiles
+from reshard.checkpoint.side_files import REPLACED, SideFiles
+from reshard.formats.peft.tokenizer import with_tokenizer
+from reshard.sources.open import SourceSpec
 from tests.support import golden, tiny_vision, weights
 from tests.support.tokenizer import save_tokenizer
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 import reshard
 from reshard.families import registry
-from reshard.formats.adapters import in_memory
-from reshard.formats.open import SourceSpec
+from reshard.formats.peft import in_memory
+from reshard.sources.open import SourceSpec
 from tests.support import golden, tiny, tiny_vision, weights
 
 IDS = torch.arange(3, 23)[None]

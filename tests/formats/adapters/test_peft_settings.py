@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 
 import reshard
-from reshard.formats.adapters import settings
+from reshard.formats.peft import settings
 from tests.support import golden, tiny, weights
 from tests.trainers import saves
 

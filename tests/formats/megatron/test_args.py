@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from reshard.checkpoint.checkpoint import Description
+from reshard.checkpoint.side_files import SideFiles
 from reshard.families.llama import LLAMA
-from reshard.formats.checkpoint import Description
 from reshard.formats.megatron.args.gaps import of_target
 from reshard.formats.megatron.args.read import conflicts, read_arch, read_layout
 from reshard.formats.megatron.args.write import layout_args, megatron_args
-from reshard.formats.side_files import SideFiles
 from reshard.layout import Layout
 from reshard.loaders import Build
 from reshard.model import Arch

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from reshard.checkpoint.side_files import SideFiles
 from reshard.containers import unpickle
 from reshard.errors import InputError
 from reshard.families.registry import family_expressing
@@ -11,7 +12,6 @@ from reshard.formats.megatron.args.read import conflicts, read_arch, read_layout
 from reshard.formats.megatron.args.run_config import run_config_args
 from reshard.formats.megatron.args.write import megatron_args
 from reshard.formats.megatron.identify import Evidence, from_settings
-from reshard.formats.side_files import SideFiles
 from reshard.layout import Layout
 from reshard.storage import open_store
 from tests.formats.megatron.test_args import DENSE, LATENT, MOE, YARN

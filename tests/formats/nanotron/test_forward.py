@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 
 from reshard.api._forward import side_of
 from reshard.errors import InputError
-from reshard.formats.open import SourceSpec
-from reshard.forward.check import check
-from reshard.forward.data import parse
-from reshard.forward.evaluate import Settings, evaluate
-from reshard.forward.local import LocalGroup
+from reshard.forward.driver.check import check
+from reshard.forward.driver.data import parse
+from reshard.forward.driver.evaluate import Settings, evaluate
+from reshard.forward.driver.local import LocalGroup
+from reshard.sources.open import SourceSpec
 from tests.formats.nanotron.helpers import GOLDENS, convert, edit_json, edit_shard, save_tiny, shard, unpack
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from reshard.forward import cpu
+from reshard.forward.rank import cpu
 from tests.oracle.ranks import stand_ins
 
 DTYPES = {}

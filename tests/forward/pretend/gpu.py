@@ -14,7 +14,7 @@ from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from reshard.forward.cpu import _nothing, _set, _Stream
+from reshard.forward.rank.cpu import _nothing, _set, _Stream
 from tests.oracle.ranks.stand_ins import GPU
 
 Tensor, aten = torch.Tensor, torch.ops.aten

@@ -10,13 +10,13 @@ def plant(rank, name, *args):
 
 
 def reference_left_on_the_host(rank):
-    from reshard.forward import tap
+    from reshard.forward.rank import tap
 
     tap.from_numpy = lambda values, like: torch.tensor(values).to(like.dtype)
 
 
 def numpy_of_a_gpu_tensor(rank):
-    from reshard.forward import tap
+    from reshard.forward.rank import tap
 
     tap.to_numpy = lambda tensor: tensor.reshape(-1, tensor.shape[-1]).float().numpy()
 
@@ -31,6 +31,6 @@ def every_rank_on_the_first_gpu(rank):
 
 
 def free_memory(rank, gpu, host):
-    from reshard.forward import rank as module
+    from reshard.forward.rank import rank as module
 
     State.free, module.free_memory = gpu, lambda: host

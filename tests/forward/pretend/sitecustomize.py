@@ -3,7 +3,7 @@
 import os
 import sys
 
-if "reshard.forward.server" in sys.orig_argv:
+if "reshard.forward.rank.server" in sys.orig_argv:
     import warnings
 
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
@@ -14,7 +14,7 @@ if "reshard.forward.server" in sys.orig_argv:
     if os.environ.get("PRETEND_ENGINE"):
         engine.install()
     if not os.environ.get("PRETEND_COLD"):  # no CUDA starts here, so ranks can share the imports, as on a CPU
-        from reshard.forward.device import rank_class
+        from reshard.forward.rank.device import rank_class
 
         rank_class(0).plant = mistakes.plant
         gpu.replace_triton_kernels()

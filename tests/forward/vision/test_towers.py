@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import reshard
 from reshard.errors import InputError
-from reshard.forward.preflight import require_checkable
+from reshard.forward.driver.preflight import require_checkable
 from reshard.layout import Layout
 from tests.forward.helpers import Limited, convert, edit, edit_rank, located, open_side
 from tests.support import golden, tiny_vision

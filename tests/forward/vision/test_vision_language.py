@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 import reshard
 from reshard.errors import InputError
-from reshard.forward.data import parse
-from reshard.forward.evaluate import Settings, evaluate
-from reshard.forward.preflight import require_checkable
+from reshard.forward.driver.data import parse
+from reshard.forward.driver.evaluate import Settings, evaluate
+from reshard.forward.driver.preflight import require_checkable
 from tests.forward.helpers import convert, edit, edit_rank, located, open_side
 from tests.support import tiny_vision
 

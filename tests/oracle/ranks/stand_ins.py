@@ -17,7 +17,7 @@ from unittest import mock
 
 import torch
 
-from reshard.forward import cpu
+from reshard.forward.rank import cpu
 
 GPU = types.SimpleNamespace(major=9, minor=0, multi_processor_count=132, total_memory=80 << 30, name="stand-in")
 ANSWERS = {"get_cudnn_version": 91200, "get_cublasLt_version": 120800, "get_num_cublas_streams": 4}

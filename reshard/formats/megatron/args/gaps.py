@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from reshard.blocks.megatron import all_held
-from reshard.formats.checkpoint import Description, Factors
+from reshard.checkpoint.checkpoint import Description, Factors
+from reshard.checkpoint.gaps import lost_keys, lost_settings
 from reshard.formats.megatron.args import mup
 from reshard.formats.megatron.args.write import ACTIVATIONS
 from reshard.formats.megatron.padding import TOKEN_FLAGS
 from reshard.formats.megatron.params import NEW_MTP_MODULE, OLD_MTP_MODULE
-from reshard.formats.unmapped import lost_keys, lost_settings
 from reshard.gaps import Gap
 from reshard.loaders import BRIDGE, CORE, LOADERS, SWIFT, VERL, Build
 from reshard.model import Arch

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.megatron import builds, familyless
 from reshard.formats.megatron.args import repeated_mtp
 from reshard.formats.megatron.args.hybrid import as_built

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from reshard.blocks.saved_args import SavedArgs
+from reshard.checkpoint.checkpoint import Factors
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Factors
 from reshard.gaps import Gap
 from reshard.model import Arch, weights
 

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from reshard.blocks.saved_args import SavedArgs
+from reshard.checkpoint.checkpoint import Description, Origin
 from reshard.containers.unpickle import fields
-from reshard.formats.checkpoint import Description, Origin
 from reshard.formats.megatron.args import gaps, mup
 from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.args.run_config import RUN_CONFIG
 from reshard.formats.megatron.args.unmapped import unmapped
-from reshard.formats.record import record_of
 from reshard.gaps import Gap
 from reshard.loaders import Build
+from reshard.sources.record import record_of
 from reshard.storage import Store
 
 Args = Mapping[str, Any]

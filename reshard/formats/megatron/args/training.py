@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from reshard.formats.checkpoint import Description
-from reshard.formats.describe import TEXT_PARTS
+from reshard.checkpoint.checkpoint import Description
+from reshard.checkpoint.describe import TEXT_PARTS
 
 KIND = "moe_router_load_balancing_type"
 COEFFICIENT = "moe_aux_loss_coeff"

@@ -4,10 +4,11 @@ import functools
 import itertools
 import re
 
+from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
+from reshard.checkpoint.describe import with_mtp
+from reshard.checkpoint.tensors import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Checkpoint, ReadOptions
-from reshard.formats.describe import with_mtp
 from reshard.formats.megatron import builds, minus_one, tower
 from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.identify import Evidence, head_of, identify, opened, saved_args
@@ -28,7 +29,6 @@ from reshard.formats.megatron.params import (
     vocabulary,
 )
 from reshard.formats.megatron.towers import internvit
-from reshard.formats.stored import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.layout import Layout
 from reshard.model import Shape, matrix
 from reshard.pieces import Piece

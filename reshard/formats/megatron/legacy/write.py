@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from reshard.checkpoint.target import Array, Block, Contents, Directory, OutFile, Section, Target, WriteOptions
 from reshard.containers import pickler, torchzip
 from reshard.errors import InputError
 from reshard.formats.megatron import builds, minus_one
@@ -21,7 +22,6 @@ from reshard.formats.megatron.params import (
     vocabulary,
 )
 from reshard.formats.megatron.tower import CUT, Tower, language_prefix
-from reshard.formats.target import Array, Block, Contents, Directory, OutFile, Section, Target, WriteOptions
 from reshard.layout import Stage
 from reshard.loaders import LOADERS
 from reshard.model import Shape

@@ -10,7 +10,7 @@ from reshard.formats.megatron.optimizer.order import SPECS, Model, Spec
 from reshard.formats.megatron.optimizer.progress import Saved
 from reshard.formats.megatron.optimizer.roles import SUFFIX
 from reshard.formats.megatron.optimizer.shares import Gatherer, Run, Share, aligned, buffers
-from reshard.formats.megatron.optimizer.small import for_experts, plain
+from reshard.formats.megatron.optimizer.state_dict import for_experts, plain
 from reshard.storage import Store
 from reshard.storage.parallel import for_each
 

@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.optimizer import Optimizer, State
+from reshard.checkpoint.tensors import Stored
 from reshard.containers import dcp, unpickle
 from reshard.containers.documents import yaml_document
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.run_config import RUN_CONFIG
 from reshard.formats.megatron.optimizer import buckets, named
@@ -17,10 +19,8 @@ from reshard.formats.megatron.optimizer.order import Model
 from reshard.formats.megatron.optimizer.progress import Saved, read_training
 from reshard.formats.megatron.optimizer.roles import DP_RESHARDABLE, FULLY_RESHARDABLE, NOT_DISTRIBUTED, trained_by
 from reshard.formats.megatron.optimizer.shares import Gatherer
-from reshard.formats.megatron.optimizer.small import chain
+from reshard.formats.megatron.optimizer.state_dict import chain
 from reshard.formats.megatron.params import Params
-from reshard.formats.stored import Stored
-from reshard.formats.training import Optimizer, State
 from reshard.model import Arch
 
 

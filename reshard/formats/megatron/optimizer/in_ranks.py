@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.optimizer import Optimizer, State
+from reshard.checkpoint.tensors import Stored
 from reshard.containers import torchzip, unpickle
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Checkpoint
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.legacy.rank_files import Rank
 from reshard.formats.megatron.optimizer import rank_buffers, rank_groups
 from reshard.formats.megatron.optimizer.progress import Saved, read_training
 from reshard.formats.megatron.optimizer.roles import NOT_DISTRIBUTED, RANK_BUFFERS, trained_by
 from reshard.formats.megatron.optimizer.shares import Gatherer, Share
-from reshard.formats.megatron.optimizer.small import chain, inner
+from reshard.formats.megatron.optimizer.state_dict import chain, inner
 from reshard.formats.megatron.params import Params
-from reshard.formats.stored import Stored
-from reshard.formats.training import Optimizer, State
 from reshard.pieces import Piece
 from reshard.storage.parallel import for_each
 

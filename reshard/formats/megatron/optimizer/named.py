@@ -4,14 +4,14 @@ import functools
 import re
 from collections.abc import Mapping
 
+from reshard.checkpoint.optimizer import MASTER, State, Training
+from reshard.checkpoint.tensors import Inventory, Part, Stored
 from reshard.containers import dcp
 from reshard.errors import InputError, some
 from reshard.formats.megatron.optimizer.roles import SUFFIX, in_role, state_shapes
 from reshard.formats.megatron.params import Params
 from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.chunks import Mapper
-from reshard.formats.stored import Inventory, Part, Stored
-from reshard.formats.training import MASTER, State, Training
 
 _KEY = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(param|fp32_param|exp_avg|exp_avg_sq)\.(.+)")
 

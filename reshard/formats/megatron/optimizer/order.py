@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from reshard.blocks.mtp.megatron import INNER_LAYERS
+from reshard.checkpoint.tensors import Stored
 from reshard.errors import InputError
 from reshard.formats.megatron.optimizer.shares import Share
 from reshard.formats.megatron.params import EMBEDDING, EXPERTS, OUTPUT, OUTPUT_BIAS, Param, Params, Site, vocabulary
-from reshard.formats.stored import Stored
 from reshard.layout import Layout, Stage
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from reshard.checkpoint.optimizer import Training
 from reshard.containers import torchzip, unpickle
 from reshard.containers.torchzip import Archive
 from reshard.errors import InputError
-from reshard.formats.megatron.optimizer.small import groups_of, inner, plain
-from reshard.formats.training import Training
+from reshard.formats.megatron.optimizer.state_dict import groups_of, inner, plain
 from reshard.storage import FileInfo, Store
 
 TRAIN_STATE = "train_state.pt"

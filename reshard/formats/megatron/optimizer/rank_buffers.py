@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from reshard.checkpoint.optimizer import MASTER
 from reshard.containers import unpickle
 from reshard.containers.torchzip import Archive
 from reshard.errors import InputError
 from reshard.formats.megatron.optimizer.roles import SUFFIX
 from reshard.formats.megatron.optimizer.shares import Gatherer, Run, Share, aligned, buffers
-from reshard.formats.megatron.optimizer.small import for_experts
+from reshard.formats.megatron.optimizer.state_dict import for_experts
 from reshard.formats.megatron.params import EMBEDDING, OUTPUT
-from reshard.formats.training import MASTER
 
 _USUAL_BUCKET, _BUCKET_FOR_EACH_RANK = 40_000_000, 1_000_000
 

@@ -3,14 +3,14 @@
 from collections import deque
 from typing import Any
 
+from reshard.checkpoint.optimizer import MASTER
 from reshard.containers import unpickle
 from reshard.containers.blob import Blob
 from reshard.containers.torchzip import Archive
 from reshard.errors import InputError
 from reshard.formats.megatron.optimizer.roles import SUFFIX
 from reshard.formats.megatron.optimizer.shares import Gatherer, Run, Share
-from reshard.formats.megatron.optimizer.small import for_experts, groups_of, inner
-from reshard.formats.training import MASTER
+from reshard.formats.megatron.optimizer.state_dict import for_experts, groups_of, inner
 
 Queue = deque[dict[str, Blob]]
 

@@ -1,9 +1,9 @@
 """The Megatron-LM arguments that say how much of a saved run to resume."""
 
-from reshard.formats.checkpoint import Checkpoint
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.tensors import STATE_DROPPED
 from reshard.formats.megatron.optimizer.roles import FULLY_RESHARDABLE, NOT_DISTRIBUTED
 from reshard.formats.megatron.optimizer.write import experts_apart
-from reshard.formats.stored import STATE_DROPPED
 from reshard.layout import Layout
 
 

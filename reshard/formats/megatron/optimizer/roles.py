@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from reshard.blocks.megatron import kinds
+from reshard.checkpoint.optimizer import ROLES
+from reshard.checkpoint.tensors import Stored
 from reshard.formats.megatron.params import Param, Params
-from reshard.formats.stored import Stored
-from reshard.formats.training import ROLES
 from reshard.model import Shape
 
 FULLY_RESHARDABLE, DP_RESHARDABLE = "fully_reshardable", "dp_reshardable"

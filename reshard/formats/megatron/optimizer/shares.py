@@ -5,11 +5,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from reshard.checkpoint.optimizer import Inferred, State, Training
+from reshard.checkpoint.tensors import Part, Stored
 from reshard.containers.blob import Blob
 from reshard.errors import InputError, some
 from reshard.formats.megatron.optimizer.roles import state_shapes
-from reshard.formats.stored import Part, Stored
-from reshard.formats.training import Inferred, State, Training
 from reshard.model import matrix
 from reshard.pieces import Box, Piece, tiles
 

@@ -3,9 +3,9 @@
 import struct
 from typing import Any
 
+from reshard.checkpoint.optimizer import Training
 from reshard.containers import pickler
 from reshard.formats.megatron.optimizer.roles import FULLY_RESHARDABLE
-from reshard.formats.training import Training
 from reshard.layout import Layout
 from reshard.model import Arch
 

@@ -7,12 +7,12 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from reshard.checkpoint.tensors import Inventory
 from reshard.containers import dcp
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
 from reshard.formats.megatron.keys import layer_key
 from reshard.formats.megatron.params import EMBEDDING, EXPERTS, OUTPUT, Param, Params, Site, by_key, by_name, vocabulary
-from reshard.formats.stored import Inventory
 from reshard.model import matrix
 from reshard.pieces import Box, Piece, prefixed
 

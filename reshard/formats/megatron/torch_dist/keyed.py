@@ -4,11 +4,11 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
 
+from reshard.checkpoint.checkpoint import Description, Limit
+from reshard.checkpoint.tensors import Inventory
 from reshard.containers import dcp
 from reshard.containers.blob import row_major
 from reshard.errors import some
-from reshard.formats.checkpoint import Description, Limit
-from reshard.formats.stored import Inventory
 from reshard.model import Keyed, Shape
 from reshard.pieces import Box, Piece
 

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
+from reshard.checkpoint.describe import with_mtp
+from reshard.checkpoint.tensors import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.containers import dcp, torchzip, unpickle
-from reshard.formats.checkpoint import Checkpoint, ReadOptions
-from reshard.formats.describe import with_mtp
 from reshard.formats.megatron import builds, minus_one, tower
 from reshard.formats.megatron.identify import Evidence, head_of, identify, opened
 from reshard.formats.megatron.keys import count_mtp_layers, is_hybrid, layer_key
@@ -16,7 +17,6 @@ from reshard.formats.megatron.params import EMBEDDING, Params
 from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.chunks import Mapper, Placement
 from reshard.formats.megatron.towers import internvit
-from reshard.formats.stored import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.model import Arch, logical_tensors, matrix
 from reshard.storage import FileInfo, Store
 

@@ -8,11 +8,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from reshard.checkpoint.checkpoint import Description
+from reshard.checkpoint.optimizer import MASTER
+from reshard.checkpoint.target import Array, Block, Contents, Directory, OutFile, Section, Target, WriteOptions, mixed
 from reshard.containers import dcp, pickler, torchzip
 from reshard.containers.blob import Blob
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
-from reshard.formats.checkpoint import Description
 from reshard.formats.megatron import builds, familyless, minus_one
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
 from reshard.formats.megatron.keys import layer_key
@@ -22,8 +24,6 @@ from reshard.formats.megatron.params import EMBEDDING, EXPERTS, FINAL_NORM, OUTP
 from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.read import COMMON, MARKER
 from reshard.formats.megatron.tower import LAYERS, Tower, language_prefix
-from reshard.formats.target import Array, Block, Contents, Directory, OutFile, Section, Target, WriteOptions, mixed
-from reshard.formats.training import MASTER
 from reshard.loaders import LOADERS
 from reshard.model import Arch, Shape, matrix
 from reshard.pieces import PADDING, Box, Piece, new

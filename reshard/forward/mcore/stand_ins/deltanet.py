@@ -15,7 +15,7 @@ from megatron.core.ssm.gated_delta_net import GatedDeltaNet
 from megatron.core.transformer.identity_op import IdentityOp
 
 from reshard.forward.mcore.stand_ins.layers import NormLinear
-from reshard.forward.tensors import Tensor
+from reshard.forward.rank.tensors import Tensor
 
 
 def install() -> None:

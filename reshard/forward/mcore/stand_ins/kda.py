@@ -6,7 +6,7 @@ import torch
 from megatron.core.ssm.gated_delta_net import kda
 
 from reshard.forward.mcore.stand_ins import deltanet
-from reshard.forward.tensors import Tensor
+from reshard.forward.rank.tensors import Tensor
 
 
 def install() -> None:

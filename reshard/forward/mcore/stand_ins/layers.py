@@ -13,7 +13,7 @@ from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 
-from reshard.forward.tensors import Tensor
+from reshard.forward.rank.tensors import Tensor
 
 
 class Norm(torch.nn.Module):  # type: ignore[misc]

@@ -7,7 +7,7 @@ from megatron.core.ssm import mamba_mixer
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch.nn import functional
 
-from reshard.forward.tensors import Tensor
+from reshard.forward.rank.tensors import Tensor
 
 _FORWARD = mamba_mixer.MambaMixer.forward
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import reshard
-from reshard.forward.check import check
+from reshard.forward.driver.check import check
 from tests.formats.megatron.optimizer import saved
 from tests.forward.helpers import open_side
 from tests.forward.installs import group_with, overlay

@@ -1,0 +1,46 @@
+"""What reading an adapter gives."""
+
+import math
+from dataclasses import dataclass, field
+
+from reshard.checkpoint.tensors import Inventory
+from reshard.containers.blob import Blob
+from reshard.dtypes import PLAIN_FLOATS
+from reshard.errors import InputError
+
+
+@dataclass
+class AdapterWeights:
+    inventory: Inventory
+    merges: dict[str, tuple[int, float]] = field(default_factory=dict)  # each adapted tensor's rank and scale
+    encodings: dict[str, str] = field(default_factory=dict)  # of its format, for the tensors that it saves whole
+    paths: set[str] = field(default_factory=set)
+
+    def use(self, key: str, blob: Blob) -> None:
+        if blob.dtype not in PLAIN_FLOATS:
+            raise InputError(f"{key!r} in {self.inventory.where} is {blob.dtype}. Save the adapter in a float type.")
+        self.paths.add(blob.path)
+
+    def merge(self, tensor: str, rank: int, alpha: float, stabilised: bool) -> None:
+        if not rank:
+            raise InputError(f"{self.inventory.where} has factors of rank 0. Restore its settings.")
+        self.merges.setdefault(tensor, (rank, alpha / (math.sqrt(rank) if stabilised else rank)))
+
+
+def require_alpha(alpha: object, name: str, where: str) -> float:
+    """`name` is the setting's, in the file `where`. verl's model merger writes 0 for its user to fill in."""
+    if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not math.isfinite(alpha):
+        raise InputError(f"{where} has {name} {alpha!r:.80}, which is no number. Write the run's alpha there.")
+    if alpha == 0:
+        raise InputError(
+            f"{where} has {name} 0, which switches the adapter off. Write the alpha that it was trained with there. "
+            "For the base alone, convert that without the adapter."
+        )
+    return alpha
+
+
+def refuse_variant(name: str, where: str) -> InputError:
+    return InputError(
+        f"The adapter {where} uses {name}, which reshard cannot merge. Merge it with the tool that trained it, "
+        "and convert the result."
+    )

@@ -1,0 +1,201 @@
+"""An opened checkpoint: what it is, and where each logical tensor lies."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from reshard.checkpoint.optimizer import MASTER, Inferred, Optimizer, Training
+from reshard.checkpoint.side_files import SideFiles
+from reshard.checkpoint.tensors import ACTIVATION, Replica, Sources, Stored
+from reshard.containers.sharded import Array
+from reshard.dtypes import SIZE
+from reshard.encodings import registry
+from reshard.encodings.base import Encoding
+from reshard.errors import InputError
+from reshard.families.family import Family
+from reshard.gaps import Gap
+from reshard.layout import Layout
+from reshard.model import Arch, weights
+from reshard.ops.base import Copy, Ref, Update
+from reshard.storage import FileInfo, Store
+
+SOURCE, TARGET = "source", "target"  # the names of two of a job's stores
+
+
+class ReadOptions(NamedTuple):
+    """How the user asked for a source to be read."""
+
+    like: SideFiles | None = None
+    keep_mtp: bool = True
+    iteration: int | None = None
+    rope_interleaved: bool | None = None  # None believes the checkpoint
+    drop_dummy_heads: bool = False
+    refresh_mtp: bool = False  # MTP's copies of the embedding and the head are not read
+    tower: bool = True  # whether a vision tower that the config has must be there
+    beside: Callable[[], SideFiles] = SideFiles  # what a trainer keeps next to the folder of weights
+
+
+class Factors(NamedTuple):
+    """Constants by which a framework multiplies parts of a model."""
+
+    embedding: float = 1.0
+    logits: float = 1.0
+    attention: float = 1.0  # beside the usual scale of its logits
+
+
+class Origin(NamedTuple):
+    """What the framework that saved a model knew or did, and its config does not say."""
+
+    unmapped: tuple[str, ...] = ()  # saved settings that may change the model, and that no config holds
+    gaps: tuple[Gap, ...] = ()  # for a target in any other framework
+    run_config: Mapping[str, Any] | None = None  # the whole document, where no family can write one afresh
+    factors: Factors = Factors()  # those that the run applied. A target applies them too, or holds them in its weights
+    from_a_run: bool = False
+
+
+class Limit(NamedTuple):
+    """Where reshard knows too little of a model to take it everywhere."""
+
+    allowed: Collection[str]
+    reason: str  # the refusal of anything else
+
+    def require(self, wanted: str) -> None:
+        if wanted not in self.allowed:
+            raise InputError(self.reason)
+
+
+class Description(NamedTuple):
+    family: Family
+    arch: Arch
+    config: dict[str, Any]
+    side_files: SideFiles
+    warnings: tuple[str, ...] = ()  # whatever the target
+    origin: Origin = Origin()
+    formats: Limit | None = None
+    dtypes: Limit | None = None
+    gaps: tuple[Gap, ...] = ()  # whatever the target
+    has_own_config: bool = False  # it came with the checkpoint, and neither from --like nor from saved settings
+    saved_arch: Arch | None = None  # before any edit, where the source is a Hugging Face checkpoint
+
+    @property
+    def is_as_saved(self) -> bool:
+        """Whether this is the architecture of the user's own Hugging Face checkpoint."""
+        return self.saved_arch == self.arch
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether its config is that checkpoint's too."""
+        return self.is_as_saved and self.config == self.side_files.config()
+
+    @property
+    def family_name(self) -> str | None:
+        return self.family.model_type or None
+
+    def require(self, format: str, dtype: str = "keep") -> None:
+        for limit, wanted in ((self.formats, format), (self.dtypes, dtype)):
+            if limit:
+                limit.require(wanted)
+
+
+class Overlay(NamedTuple):
+    """A further source of a checkpoint's tensors, such as an adapter."""
+
+    store: Store
+    files: dict[str, FileInfo]  # all that decide what it gives
+    tensors: Collection[str]  # those of the checkpoint that lie here
+    config: Mapping[str, Any] = {}  # where it is a model by itself
+
+
+@dataclass
+class Checkpoint:
+    format: str
+    store: Store  # the folder that holds the weights
+    files: dict[str, FileInfo]
+    model: Description
+    tensors: dict[str, Stored]
+    replicas: list[Replica] = field(default_factory=list)
+    dropped: dict[str, list[str]] = field(default_factory=dict)  # the keys that each rule leaves behind
+    warnings: list[str] = field(default_factory=list)
+    layout: Layout | None = None
+    encodings: Mapping[str, Encoding | str] = field(default_factory=dict)  # of the tensors that are not stored plainly
+    iteration: int = 0
+    details: dict[str, str] = field(default_factory=dict)  # which of the format's variants it is
+    settings: dict[str, Any] = field(default_factory=dict)  # the framework's own, such as Megatron's args
+    name: str = SOURCE  # of its own store, in a job
+    overlays: dict[str, Overlay] = field(default_factory=dict)  # by the names of their stores
+    updates: dict[str, tuple[Update, ...]] = field(default_factory=dict)  # what is done to a tensor's values, in turn
+    edits: dict[str, Any] = field(default_factory=dict)  # the flags that have changed it, for the record
+    filled: list[str] = field(default_factory=list)  # the parts that another model gave
+    folded: list[str] = field(default_factory=list)  # the factors that its updates multiply into the weights
+    exact_shifts: Collection[str] = ()  # norms that 16 bits hold exactly, both as they are and minus one
+    optimizer: Optimizer | None = None
+    like: Callable[[], "Checkpoint | None"] | None = None  # opens the weights of --like, if it has any
+    dtype: str | None = None  # what `keep` means, where a trainer leaves some weights narrower than the rest
+    arrays: Mapping[str, Array] | None = None  # a trainer's, where transformers can take them by their keys
+    unrunnable: str = ""  # why the forward check cannot run it
+    gaps: list[Gap] = field(default_factory=list)  # beside those of its model
+    # The rest are set once that state is among the tensors.
+    training: Training | None = None
+    inferred: list[Inferred] = field(default_factory=list)
+    from_master: bool = False
+
+    @property
+    def all_gaps(self) -> list[Gap]:
+        """Those that hold whatever the target."""
+        return [*self.model.gaps, *self.gaps]
+
+    def stores(self) -> dict[str, Store]:
+        return {self.name: self.store} | {name: overlay.store for name, overlay in self.overlays.items()}
+
+    def ref(self, tensor: str) -> Ref:
+        for name, overlay in self.overlays.items():
+            if tensor in overlay.tensors:
+                return Ref(name, tensor)
+        return Ref(self.name, tensor)
+
+    def stored(self) -> Sources:
+        return Sources(dict.fromkeys((self.name, *self.overlays), self.tensors))
+
+    def copy(self, tensor: str) -> Copy:
+        return Copy(self.ref(tensor), self.tensors[tensor].dtype)
+
+    @property
+    def nbytes(self) -> int:
+        kinds = Counter((tensor.shape, tensor.dtype) for tensor in self.tensors.values())
+        return sum(count * math.prod(shape) * SIZE[dtype] for (shape, dtype), count in kinds.items())
+
+    @property
+    def main_dtype(self) -> str:
+        """The type of most of the model's values. A quantised weight counts as bf16, which it decodes to."""
+        quantised = self.quantised
+        values: Counter[str] = Counter()
+        for name, weight in weights(self.model.arch).items():
+            if name in quantised:
+                values["bf16"] += math.prod(weight.shape)
+            elif name in self.tensors:
+                values[self.tensors[name].dtype] += math.prod(weight.shape)
+        return values.most_common(1)[0][0]
+
+    @property
+    def dropped_counts(self) -> dict[str, int]:
+        return {rule: len(keys) for rule, keys in self.dropped.items()}
+
+    def encoding(self, name: str) -> Encoding | None:
+        """A master weight has its weight's."""
+        name = name.removesuffix(MASTER)
+        return registry.named(self.encodings[name]) if name in self.encodings else None
+
+    def components(self, name: str) -> list[str]:
+        """The stored tensors that hold a logical one."""
+        encoding = self.encoding(name)
+        return [name + component.suffix for component in encoding.components] if encoding else [name]
+
+    @property
+    def activation_scales(self) -> list[str]:
+        return [name for name in self.tensors if name.endswith(ACTIVATION)]
+
+    @property
+    def quantised(self) -> dict[str, Encoding]:
+        return {name: kind for name, given in self.encodings.items() if (kind := registry.named(given)).quantised}

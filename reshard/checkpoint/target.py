@@ -1,0 +1,129 @@
+"""A checkpoint to be written: files, as constant bytes and arrays made of pieces."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from reshard.checkpoint.checkpoint import Description
+from reshard.checkpoint.optimizer import Training
+from reshard.checkpoint.side_files import SmallFile
+from reshard.dtypes import SIZE
+from reshard.encodings.base import Encoding
+from reshard.engines import Misload
+from reshard.errors import InputError
+from reshard.gaps import Gap
+from reshard.layout import Layout
+from reshard.model import Shape
+from reshard.pieces import PADDING, Piece, prefixed
+
+
+class Array:
+    """Compared by identity: files that hold the same object hold the same bytes, which are then made once."""
+
+    __slots__ = ("dtype", "geometry", "prefix", "size")
+
+    def __init__(self, dtype: str, size: int, geometry: list[Piece], prefix: str = "") -> None:
+        """Equal layers and experts share their `geometry`: pieces whose names lack the prefix."""
+        self.dtype, self.size, self.geometry, self.prefix = dtype, size, geometry, prefix
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return prefixed(self.prefix, self.geometry)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Array, (self.dtype, self.size, self.geometry, self.prefix)
+
+    def __len__(self) -> int:
+        return self.size
+
+
+@dataclass(frozen=True, eq=False)
+class Directory:
+    """Bytes with gaps for the CRC-32 of each array since the file's start, or since the directory before."""
+
+    data: bytes
+    crc_at: list[int]
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+
+Block = bytes | Array | Directory
+
+
+class Section(NamedTuple):
+    """A run of a file. Sections of one group have the same layout, and draw on the same rows of the source."""
+
+    group: object
+    blocks: list[Block]
+
+
+class OutFile(NamedTuple):
+    path: str
+    sections: list[Section]
+    whole: bool = False  # small enough to be written by one request
+
+
+@dataclass
+class Target:
+    files: list[OutFile]
+    small_files: Mapping[str, SmallFile]
+    entry_files: dict[str, bytes]  # what loaders look for. They are written last, in this order
+    folder: str = ""  # the one that holds the weights
+    ranks: list[dict[str, Any]] = field(default_factory=list)  # what each rank holds, for people
+    warnings: list[str] = field(default_factory=list)
+    choices: Mapping[str, str] = field(default_factory=dict)  # the options that the format settled, where they matter
+    gaps: list[Gap] = field(default_factory=list)
+    misloads: list[Misload] = field(default_factory=list)
+    undecided: str = ""  # a choice that only the user can make, as a refusal. It can be planned, but not written
+
+    def every_small_file(self) -> dict[str, SmallFile]:
+        return {**self.small_files, **self.entry_files}
+
+
+class Tensor(NamedTuple):
+    dtype: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a target is to hold."""
+
+    model: Description
+    tensors: Mapping[str, Tensor]
+    iteration: int = 0
+    settings: Mapping[str, Any] = field(default_factory=dict)  # Megatron's args, where the source had them
+    training: Training | None = None  # where the tensors include optimizer state
+    encodings: Mapping[str, Encoding] = field(default_factory=dict)  # `tensors` has the components of these
+
+    def array(self, key: str, shape: Shape, pieces: list[Piece], also: Iterable[str] = (), prefix: str = "") -> Array:
+        """An array of these pieces. `also` names tensors that must share its type, in full."""
+        names = [*also, *[prefix + piece[0] for piece in pieces if piece[0] != PADDING]]
+        dtypes = {self.tensors[name].dtype for name in names}
+        if len(dtypes) > 1:
+            raise mixed(key, dtypes)
+        dtype = dtypes.pop()
+        return Array(dtype, math.prod(shape) * SIZE[dtype], pieces, prefix)
+
+
+def mixed(key: str, dtypes: Iterable[str]) -> InputError:
+    return InputError(f"{key} would join tensors of the types {' and '.join(sorted(dtypes))}. Choose one with --dtype.")
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    """How the user asked for a target to be written. None leaves the choice to the format."""
+
+    layout: Layout
+    max_shard_size: int = 5_000_000_000
+    layer_spec: str | None = None
+    experts: str | None = None
+    key_scheme: str = "auto"
+    vocab_multiple: int | None = None
+    mtp_module: str | None = None
+    rope_interleaved: bool = False
+    loader: str | None = None
+    model_class: str | None = None
+    object_size: int = 0  # the most that one unit can write at once, which the planner fills in

@@ -1,0 +1,158 @@
+"""Several checkpoints of one model, as their weighted mean."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from reshard.checkpoint.checkpoint import Checkpoint, Overlay
+from reshard.checkpoint.gaps import heeded_keys, setting_names
+from reshard.checkpoint.tensors import ACTIVATION
+from reshard.checkpoint.tokenizer_files import first_disagreement
+from reshard.checkpoint.tokens import token_count, token_ids
+from reshard.containers.elements import read_elements
+from reshard.dtypes import PLAIN_FLOATS, Values, numeric
+from reshard.edits.common import differences, flattened, foreign_gaps, renamed, restated
+from reshard.edits.state import with_stale_state
+from reshard.errors import InputError, some
+from reshard.families.rope import depends_on_context
+from reshard.families.unmapped import HARMLESS
+from reshard.formats.megatron import familyless
+from reshard.gaps import Gap
+from reshard.model import matrix, weights
+from reshard.ops.average import Mean
+from reshard.pieces import Box
+
+
+def averaged(sources: Sequence[Checkpoint], shares: Sequence[float]) -> Checkpoint:
+    """The first gives the config and the side files."""
+    first, *others = sources
+    for source in sources:
+        _require_alike(first, source)
+    _require_one_vocabulary(sources)
+    known, suffixes = weights(first.model.arch), [f"#{number}" for number in range(2, len(sources) + 1)]
+    everywhere = [name for name in known if all(name in s.tensors or name in s.encodings for s in sources)]
+    floats = {name for name in everywhere if name in first.encodings or first.tensors[name].dtype in PLAIN_FLOATS}
+    for name in (name for name in everywhere if name not in floats):
+        values = _whole(first, name)
+        if odd := [other for other in others if not np.array_equal(_whole(other, name), values)]:
+            raise InputError(
+                f"{name} holds whole numbers, which cannot be averaged, and {odd[0].store.url} has others than "
+                f"{first.store.url}. Average checkpoints of one run."
+            )
+    odd_ones = known.keys() - {*everywhere}  # of one loader's own, which then start afresh
+    made = renamed(first, lambda name: None if name in odd_ones else name)
+    mean = Mean(tuple(share / sum(shares) for share in shares), tuple(suffixes))
+    made.updates = {name: (*first.updates.get(name, ()), mean) for name in floats}
+    if left := [name for name in known if name in odd_ones and any(name in source.tensors for source in sources)]:
+        made.dropped = made.dropped | {"tensors that only some of the sources have": left}
+    notes = []
+    for other, suffix in zip(others, suffixes, strict=True):
+        _join(made, renamed(other, lambda name, end=suffix: _suffixed(name, end, floats)), f"source {suffix[1:]}")  # type: ignore[misc]
+        notes += [warning for warning in other.warnings if other.store.url in warning]
+        made.gaps = [*made.gaps, *other.all_gaps, *foreign_gaps(first, other), *foreign_gaps(other, first)]
+        made.gaps += _lost_tokens(first, other)
+        heeded, ignored = _differing_unknown_keys(first, other)
+        for key in heeded:
+            made.gaps.append(Gap(key[:80], f"The sources' configs differ in {key[:80]!r}, which may change the model."))
+        if ignored:
+            notes.append(
+                f"The sources differ in {setting_names(ignored)}, which transformers ignores. The first's is kept."
+            )
+    made.unrunnable = "a mean of checkpoints is no model that transformers or Megatron has in its files"
+    return with_stale_state(restated(made, made.model, *notes), "It belongs to one source's weights, not to the mean.")
+
+
+def _require_one_vocabulary(sources: Sequence[Checkpoint]) -> None:
+    """Every pair is compared, since two can each add other tokens to a third's. Equal tokenizers count once."""
+    distinct: dict[int, Checkpoint] = {}
+    for source in sources:
+        distinct.setdefault(hash(frozenset(token_ids(source.model.side_files).items())), source)
+    for one, other in itertools.combinations(distinct.values(), 2):
+        if phrase := first_disagreement(one.model.side_files, other.model.side_files):
+            raise InputError(
+                f"The tokenizers of {one.store.url} and {other.store.url} disagree: {phrase}. A mean of their rows "
+                "would mix different tokens. Average checkpoints that share a tokenizer."
+            )
+
+
+def _lost_tokens(first: Checkpoint, other: Checkpoint) -> list[Gap]:
+    """The result has the first's tokenizer, and another's may go on where that ends."""
+    count = token_count(first.model.side_files)
+    rows = first.model.arch.vocab or np.inf  # a model with no family does not say
+    lost = [token[:40] for token, number in token_ids(other.model.side_files).items() if 0 < count <= number < rows]
+    if not lost:
+        return []
+    sentence = (
+        f"The tokenizer of {other.store.url} has {some(lost)}, which the first source's lacks, and so would the "
+        "result's. To keep them, give that source first."
+    )
+    return [Gap("added_tokens", sentence)]
+
+
+def _differing_unknown_keys(first: Checkpoint, other: Checkpoint) -> tuple[list[str], list[str]]:
+    """Those that the model may read, and those that it does not."""
+    if first.model.family_name is None:
+        ours = flattened(first.model.config)
+        theirs = flattened(other.model.config)
+        keys = [key for key in ours | theirs if HARMLESS.isdisjoint(key.split("."))]
+        return [key for key in keys if ours.get(key) != theirs.get(key)], []
+    ours = dict(first.model.arch.unmapped)
+    theirs = dict(other.model.arch.unmapped)
+    differing = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    heeded = [key for key in differing if key in heeded_keys(first.model) or key in heeded_keys(other.model)]
+    return heeded, [key for key in differing if key not in heeded and key in ours and key in theirs]
+
+
+def _join(made: Checkpoint, other: Checkpoint, name: str) -> None:
+    apart = {tensor for overlay in other.overlays.values() for tensor in overlay.tensors}
+    made.overlays[name] = Overlay(other.store, other.files, other.tensors.keys() - apart)
+    made.overlays |= {f"the {own} of {name}": overlay for own, overlay in other.overlays.items()}
+    made.tensors |= other.tensors
+    made.optimizer = made.optimizer or other.optimizer
+    made.filled = list(dict.fromkeys([*made.filled, *other.filled]))
+    made.dropped = other.dropped | made.dropped
+    made.updates |= other.updates
+    made.encodings = {**made.encodings, **other.encodings}
+    made.replicas += [replica for replica in other.replicas if replica.first_key]
+
+
+def _suffixed(name: str, suffix: str, floats: set[str]) -> str | None:
+    """A tensor's scales and factors come after its own name."""
+    stem, mark, rest = (name, "", "") if name in floats else name.rpartition("#")
+    return f"{stem}{suffix}{mark}{rest}" if stem in floats and not name.endswith(ACTIVATION) else None
+
+
+def _require_alike(first: Checkpoint, other: Checkpoint) -> None:
+    one, two = first.model.arch, other.model.arch
+    if other.model.dtypes and "fp32" not in other.model.dtypes.allowed:
+        raise InputError(f"{other.store.url} cannot be averaged: {other.model.dtypes.reason}")
+    keys = [{keyed.key: keyed.shape for keyed in arch.keyed} for arch in (one, two)]
+    free = [] if depends_on_context(one.rope_scaling) else ["max_positions"]
+    odd = [f"{n} ({one.get(n)!r:.60} and {two.get(n)!r:.60})" for n in differences(one, two, free)]
+    odd += [repr(key) for key in keys[0] | keys[1] if keys[0].get(key) != keys[1].get(key)]
+    if first.model.origin.factors != other.model.origin.factors:
+        odd.append("muP's factors")
+    if first.model.family_name is None and one.layers:  # only its saved arguments say what it computes
+        odd += familyless.differing_args(one, first.settings, other.settings)
+    if odd or (not one.layers and first.model.config.get("model_type") != other.model.config.get("model_type")):
+        remedy = (
+            "Give --mtp drop."
+            if one.mtp_layers != two.mtp_layers and len(odd) == 1
+            else "Average checkpoints of one model."
+        )
+        raise InputError(
+            f"{first.store.url} and {other.store.url} have different architectures, in "
+            f"{', '.join(odd[:3]) or 'model_type'}. {remedy}"
+        )
+
+
+def _whole(source: Checkpoint, name: str) -> Values:
+    """Of a table of whole numbers. Those are small, so the driver reads them."""
+    tensor, store = source.tensors[name], source.stores()[source.ref(name).source]
+    whole = Box.whole(*matrix(tensor.shape))
+    values = np.empty(whole.shape, numeric(tensor.dtype))
+    for blob, piece in tensor.parts if whole.size else ():
+        bits = read_elements(store, blob, piece.offset, piece.end)
+        values[piece.box.within(whole)] = piece.view(bits, piece.offset).view(values.dtype)
+    return values

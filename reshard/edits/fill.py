@@ -1,0 +1,97 @@
+"""--fill-from: the MTP layers and the vision tower that training left out, from the model that it started with."""
+
+import dataclasses
+
+from reshard.checkpoint.checkpoint import Checkpoint, Description, Overlay
+from reshard.checkpoint.describe import with_mtp
+from reshard.checkpoint.side_files import CONFIG
+from reshard.checkpoint.tensors import TOWER
+from reshard.checkpoint.tokenizer_files import overlaid
+from reshard.edits.common import expressing, foreign_gaps, require_family, restated
+from reshard.edits.state import with_stale_state
+from reshard.errors import InputError, some
+from reshard.gaps import Gap
+from reshard.model import STORAGE_ONLY, logical_tensors
+
+FILL_FROM = "fill-from"  # the name of its store
+_REMEDY = "Give the model that training started from."
+
+
+def filled(source: Checkpoint, base: Checkpoint) -> Checkpoint:
+    for one in (source, base):
+        require_family(one, "--fill-from")
+    model, theirs = _whole_model(source.model, base.model), logical_tensors(base.model.arch)
+    ours = logical_tensors(model.arch)
+    missing = [name for name in ours if name in base.tensors or name in base.encodings]
+    missing = [
+        name for name in missing if name not in source.tensors and name not in source.encodings and _part(name, model)
+    ]
+    compared = [name for name in ours | theirs if name.startswith("layers.") and not _part(name, model)] + missing
+    if odd := [name for name in compared if ours.get(name) != theirs.get(name)]:
+        raise InputError(f"--fill-from {base.store.url} is another model: it differs in {some(odd)}. {_REMEDY}")
+    if model.arch.vision and not base.model.arch.vision and not any(n.startswith(TOWER) for n in source.tensors):
+        raise InputError(f"Neither {source.store.url} nor --fill-from has the vision tower. Give the whole model.")
+    if not missing:
+        # Another source of an average may still lack something, so `require_filled` decides.
+        return dataclasses.replace(source, overlays=source.overlays | {FILL_FROM: Overlay(base.store, base.files, ())})
+    if base.updates:
+        raise InputError(f"--fill-from {base.store.url} holds an adapter. {_REMEDY}")
+    taken = {part: base.tensors[part] for name in missing for part in base.components(name)}
+    made = with_stale_state(restated(source, model), "The parts that --fill-from adds have none.")
+    made.gaps = [*source.gaps, *base.model.gaps, *foreign_gaps(source, base)]
+    if base.model.origin.factors != source.model.origin.factors:
+        made.gaps.append(Gap("use_mup", "The parts from --fill-from were made with other muP factors than the source."))
+    alike = (
+        base.format == source.format == "hf" and model.family.prefixes[0].body == source.model.family.prefixes[0].body
+    )
+    return dataclasses.replace(
+        made,
+        tensors=source.tensors | taken,
+        encodings={**source.encodings, **{name: base.encodings[name] for name in missing if name in base.encodings}},
+        replicas=source.replicas + [replica for replica in base.replicas if replica.part.piece.tensor in taken],
+        overlays=source.overlays | {FILL_FROM: Overlay(base.store, base.files, taken.keys(), base.model.config)},
+        filled=list(dict.fromkeys(_part(name, model) for name in missing)),
+        unrunnable=source.unrunnable
+        or "--fill-from is run only between two Hugging Face folders of one kind" * (not alike),
+    )
+
+
+def require_filled(checkpoint: Checkpoint) -> None:
+    """Refuse a --fill-from that gives the result nothing."""
+    if FILL_FROM in checkpoint.overlays and not checkpoint.filled:
+        raise InputError(
+            "--fill-from has no MTP layer or vision tower that the source lacks and that this job keeps. Leave it out. "
+            "For its config and side files, give it as --like."
+        )
+
+
+def mtp_part(layer: int) -> str:
+    """An MTP layer's name in a result's `filled`."""
+    return f"MTP layer {layer}"
+
+
+def _part(name: str, model: Description) -> str:
+    """The part of a model that a tensor is in, if training may leave that out."""
+    first, second, *_ = [*name.split("."), ""]
+    if first == "layers" and int(second) >= model.arch.layers:
+        return mtp_part(int(second))
+    return "vision tower" * name.startswith(TOWER)
+
+
+def _whole_model(own: Description, base: Description) -> Description:
+    """The source's settings, with the base's parts. Where its config has no place for those, the base's is used."""
+    mtp = max(own.arch.mtp_layers, base.arch.mtp_layers)
+    if own.family.model_type == base.family.model_type and CONFIG in own.side_files:
+        return with_mtp(own, mtp)
+    parts = [name for name in base.arch.values() if name in ("vision", "image_settings") or name.startswith("mtp.")]
+    wanted = own.arch.replace({name: base.arch.get(name) for name in parts} | {"mtp_layers": mtp})
+    config, why = expressing(base.family, with_mtp(base, mtp).config, wanted)
+    if why:
+        raise InputError(f"--fill-from is a {base.family.model_type}, which the source is not. {why} {_REMEDY}")
+    stored = {name: wanted.get(name) for name in ("mtp_layers", "rope_fraction", *STORAGE_ONLY)}
+    files = overlaid(
+        base.side_files.unvouched(), own.side_files.only(set(own.side_files) - {CONFIG}), bool(wanted.vision)
+    )
+    return own._replace(
+        family=base.family, arch=base.family.read(config).replace(stored), config=config, side_files=files
+    )

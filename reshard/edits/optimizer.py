@@ -1,0 +1,40 @@
+"""Add a checkpoint's optimizer state to its tensors, for a job that needs it."""
+
+import dataclasses
+
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.optimizer import MASTER, State
+from reshard.checkpoint.tensors import OPTIMIZER_DROPPED
+from reshard.errors import InputError
+from reshard.gc import gc_paused
+
+
+def read_state(checkpoint: Checkpoint) -> State:
+    """Raises InputError with the cause alone: the remedy depends on what was asked."""
+    if checkpoint.optimizer is None:
+        raise InputError("It has none that Megatron saved.")
+    if checkpoint.optimizer.stale:
+        raise InputError(checkpoint.optimizer.stale)
+    if checkpoint.overlays:
+        raise InputError("It belongs to the base's weights, which the LoRA merge changes.")
+    if checkpoint.model.arch.vision:
+        raise InputError("reshard does not read the state of a model with a vision tower.")
+    with gc_paused():
+        return checkpoint.optimizer.read(checkpoint.tensors)
+
+
+def keep(checkpoint: Checkpoint, state: State) -> Checkpoint:
+    return dataclasses.replace(
+        checkpoint,
+        tensors=checkpoint.tensors | state.tensors,
+        replicas=checkpoint.replicas + state.replicas,
+        dropped={rule: keys for rule, keys in checkpoint.dropped.items() if rule != OPTIMIZER_DROPPED},
+        inferred=state.inferred,
+        training=state.training,
+    )
+
+
+def use_masters(checkpoint: Checkpoint, state: State) -> Checkpoint:
+    """The checkpoint with the master weights as its model's values."""
+    tensors = checkpoint.tensors | {name: t for name, t in state.tensors.items() if name.endswith(MASTER)}
+    return dataclasses.replace(checkpoint, tensors=tensors, inferred=state.inferred, from_master=True)

@@ -1,0 +1,121 @@
+"""Give a checkpoint's layers new numbers: in its tensors, and in its quantisation's lists of modules."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from reshard.checkpoint.checkpoint import Checkpoint, Description
+from reshard.checkpoint.describe import TEXT_PARTS
+from reshard.edits.common import Config, renamed, with_document
+from reshard.encodings.base import QUANTISATION
+from reshard.encodings.modelopt import SIDE_FILE
+from reshard.errors import InputError
+
+Numbers = Mapping[int, int]  # from a layer's old number to its new one. A layer that is absent is left out
+
+# These have layers of their own, which keep their numbers.
+_OTHER_STACK = re.compile(r"visi|visual|audio|projector|mtp\\?\.(layers|[0-9])")
+# In a logical name, a Hugging Face key or a pattern for one.
+_LAYER = re.compile(r"(?P<before>.*?\blayers\\?\.)(?P<after>.*)", re.DOTALL)
+_ONE_LAYER = re.compile(r"(?P<number>[0-9]+)(?P<rest>(\\?\.|\$|$).*)", re.DOTALL)
+_EVERY_LAYER = re.compile(r"\(?(\.?\*|\.\+|\\d[+*]|\[0-9\][+*]|\[\^\\?\.\]\+)|$")
+_FIRST_DIGITS = re.compile(r"([0-9]+)\*")  # ModelOpt's way to name a whole layer
+_SOME_NUMBER = re.compile(r"(?<!experts\.)(?<!experts\\\.)(?<![\w-])[0-9]+\b(?!-9)")
+
+
+def with_tensors_renumbered(source: Checkpoint, numbers: Numbers) -> Checkpoint:
+    # Activation scales go by their keys, in which some families count MTP layers apart.
+    arch = source.model.arch
+    left_out = [number for number in range(arch.layers, len(arch.stack)) if number not in numbers]
+    mtp_prefixes = tuple(
+        prefixes.before(name, number, arch.layers)
+        for prefixes in source.model.family.prefixes
+        for number in left_out
+        for name in ("", "mtp.")
+        if _is_own_prefix(prefixes.mtp if name else prefixes.mtp_layer, number - arch.layers)
+    )
+
+    def name_of(name: str) -> str | None:
+        return None if name.startswith(mtp_prefixes) else _renumbered(name, numbers)
+
+    return renamed(source, name_of)
+
+
+def _is_own_prefix(template: str, mtp_layer: int) -> bool:
+    """A prefix with no number in it is shared by all MTP layers, so it goes only with the first."""
+    return mtp_layer == 0 or "{mtp}" in template or "{layer}" in template
+
+
+def with_lists_renumbered(source: Checkpoint, numbers: Numbers) -> Checkpoint:
+    model = source.model
+    config = _config_renumbered(model.config, numbers)
+    return dataclasses.replace(source, model=_side_file_renumbered(model, numbers)._replace(config=config))
+
+
+def _config_renumbered(config: Config, numbers: Numbers) -> Config:
+    config = dict(config)
+    if QUANTISATION in config:
+        config[QUANTISATION] = _settings_renumbered(config[QUANTISATION], numbers)
+    for key in TEXT_PARTS:
+        if isinstance(config.get(key), dict):
+            config[key] = _config_renumbered(config[key], numbers)
+    return config
+
+
+def _side_file_renumbered(model: Description, numbers: Numbers) -> Description:
+    if SIDE_FILE not in model.side_files.with_config(model.config):
+        return model
+    return with_document(model, SIDE_FILE, _settings_renumbered(model.side_files.document(SIDE_FILE), numbers))
+
+
+def _settings_renumbered(value: Any, numbers: Numbers) -> Any:
+    """Modules are named by the items of a list, or by the keys of an object."""
+    if isinstance(value, dict):
+        return {
+            new: _settings_renumbered(inner, numbers)
+            for key, inner in value.items()
+            for new in _pattern_renumbered(key, numbers)
+        }
+    if not isinstance(value, list):
+        return value
+    items = []
+    for item in value:
+        if isinstance(item, str):
+            items += _pattern_renumbered(item, numbers)
+        else:
+            items.append(_settings_renumbered(item, numbers))
+    return items
+
+
+def _pattern_renumbered(pattern: str, numbers: Numbers) -> list[str]:
+    """The names or patterns that match the same modules afterwards."""
+    if _OTHER_STACK.search(pattern):
+        return [pattern]
+    found = _LAYER.fullmatch(pattern)
+    if found is None:
+        is_pattern = pattern.startswith("re:") or "*" in pattern
+        if not (is_pattern and _SOME_NUMBER.search(pattern)):
+            return [pattern]
+    elif _EVERY_LAYER.match(found["after"]):
+        return [pattern]
+    elif _ONE_LAYER.fullmatch(found["after"]) and "layers" not in found["after"]:
+        new = _renumbered(pattern, numbers)
+        return [new] if new else []
+    elif (digits := _FIRST_DIGITS.fullmatch(found["after"])) and not pattern.startswith("re:"):
+        return [f"{found['before']}{new}.*" for old, new in numbers.items() if str(old).startswith(digits[1])]
+    raise InputError(
+        f"--layers cannot renumber the pattern {pattern[:200]!r} of the quantisation. Convert with --dtype bf16 "
+        "first, and cut that with no --dtype like."
+    )
+
+
+def _renumbered(name: str, numbers: Numbers) -> str | None:
+    found = _LAYER.fullmatch(name)
+    if found is None or _OTHER_STACK.search(name):
+        return name
+    layer = _ONE_LAYER.fullmatch(found["after"])
+    if layer is None:
+        return name
+    new = numbers.get(int(layer["number"]))
+    return None if new is None else f"{found['before']}{new}{layer['rest']}"

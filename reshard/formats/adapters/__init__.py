@@ -1,1 +1,0 @@
-"""LoRA adapters, as more stored tensors of the checkpoint that they adapt."""

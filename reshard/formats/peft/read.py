@@ -1,0 +1,151 @@
+"""A PEFT LoRA adapter: adapter_config.json, and weights under the base's Hugging Face names."""
+
+import dataclasses
+import itertools
+import re
+from typing import Any
+
+from reshard.checkpoint.adapter import AdapterWeights, refuse_variant
+from reshard.checkpoint.checkpoint import Description
+from reshard.checkpoint.side_files import ADAPTER_CONFIG, SideFiles
+from reshard.checkpoint.tensors import Inventory
+from reshard.containers.documents import json_object
+from reshard.containers.sharded import Arrays, blobs
+from reshard.containers.state_dict import file_arrays
+from reshard.errors import InputError
+from reshard.formats.hf.keys import Entry, entries, other_entries
+from reshard.formats.peft.factors import Factor, experts_flipped
+from reshard.formats.peft.in_memory import parameters
+from reshard.formats.peft.settings import require_plain_lora
+from reshard.formats.peft.tokenizer import taken
+from reshard.gaps import Gap
+from reshard.model import matrix
+from reshard.storage import FileInfo, Store
+
+CONFIG = ADAPTER_CONFIG
+ROOT = "base_model.model."
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_LORA = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
+_INSIDE = ".base_layer"
+_PARAMETERS = ("weight", "gate_up_proj", "up_proj", "down_proj")  # in the order that modules register them
+_WRAPPERS = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.)")
+
+
+def open_folder(store: Store, files: dict[str, FileInfo]) -> "PeftAdapter":
+    config = json_object(store.read(CONFIG, 0, *files[CONFIG]), store.name(CONFIG))
+    path = next((path for path in WEIGHTS if path in files), None)
+    adapter = PeftAdapter(store, files, CONFIG, config, file_arrays(store, path, files[path]) if path else {})
+    if path is None:
+        raise InputError(f"{store.name(WEIGHTS[0])} is missing. Copy the whole adapter.")
+    adapter.side_files, adapter.unrunnable = taken(SideFiles.among(store, files)), ""
+    return adapter
+
+
+class PeftAdapter:
+    def __init__(
+        self, store: Store, files: dict[str, FileInfo], path: str, config: dict[str, Any], arrays: Arrays
+    ) -> None:
+        """`path` is that of the config."""
+        self.store, self.files, self._path, self._config = store, files, path, config
+        self.side_files, self.unrunnable = SideFiles(), "it applies an adapter only from PEFT's or Megatron's own files"
+        require_plain_lora(config, store.name(path))
+        self._arrays = {_plain(key.removeprefix(ROOT)): array for key, array in arrays.items()}
+        self.base_name = config.get("base_model_name_or_path")
+        self._modules = {_module(key) for key in self._arrays}
+
+    def gaps(self, base: Description) -> list[Gap]:
+        """PEFT saves none of the base's settings."""
+        return []
+
+    def labels(self, model: Description) -> int:
+        """Above 0 if it holds a classifier's head."""
+        keys = _table_keys(model, labels=1) - _table_keys(model)
+        return next((matrix(self._arrays[key].shape)[0] for key in sorted(keys) if key in self._arrays), 0)
+
+    def vocabulary(self, model: Description) -> int:
+        """The rows of its embedding, if it holds that whole, and a head to go with it."""
+        rows = [matrix(self._arrays[key].shape)[0] for key in _table_keys(model) if key in self._arrays]
+        return rows[0] if len(rows) + bool(self.labels(model)) == 2 and len(set(rows)) == 1 else 0
+
+    def head_bias(self, model: Description) -> bool:
+        return any(f"{_module(key)}.bias" in self._arrays for key in _table_keys(model, labels=1) - _table_keys(model))
+
+    def touches_tables(self, model: Description) -> bool:
+        tables = self._modules.intersection(map(_module, _table_keys(model)))
+        if len(tables) == 1 and model.arch.tied and self._config.get("ensure_weight_tying") and not self.labels(model):
+            raise refuse_variant("ensure_weight_tying with only one of the two tables saved", self.store.url)
+        return bool(tables)
+
+    def read(self, model: Description) -> AdapterWeights:
+        adapter = AdapterWeights(Inventory(self.store.url), paths={self._path})
+        known = {e.key: e for e in (*other_entries(model.family, model.arch), *entries(model.family, model.arch))}
+        known = {entry.key: entry for entry in parameters(model) if entry.key} | known
+        factors = []
+        for key, array in self._arrays.items():
+            for blob in blobs(array):
+                adapter.use(key, blob)
+            lora = _LORA.fullmatch(key)
+            entry, module = self._adapted(lora[1], known) if lora else (known.get(key), "")
+            if entry is None or (lora and (len(entry.shape) != 2 or len(array.shape) != 2)):
+                adapter.inventory.unknown(key)
+            elif lora:
+                factors.append((Factor(key, array, entry, lora[3], self._rank(module)), module, bool(lora[2])))
+            else:
+                adapter.inventory.check_shape(key, array.shape, entry.stored_shape)
+                for member in range(len(entry.members)):
+                    adapter.inventory.add_array(key, array, entry.pieces(member, member * entry.member_size))
+        flipped = experts_flipped([factor for factor, _, _ in factors], self.store.url)
+        for factor, module, embedding in factors:
+            factor.add_to(adapter.inventory, embedding or (flipped and factor.stacked))
+            alpha = self._setting("alpha_pattern", module, "lora_alpha")
+            for name in itertools.chain(*factor.entry.members):
+                adapter.merge(name, factor.rank, alpha, bool(self._config.get("use_rslora")))
+        return adapter
+
+    def _adapted(self, wrapper: str, known: dict[str, Entry]) -> tuple[Entry | None, str]:
+        """The array that a wrapper changes, and the name by which the settings know it.
+
+        PEFT wraps a module once for each of its target parameters, so the last one's wrapper is outermost.
+        """
+        module, targets = wrapper.replace(_INSIDE, ""), self._config.get("target_parameters") or ()
+        named = [key for leaf in _PARAMETERS if (key := f"{module}.{leaf}") in known]
+        chosen = [key for key in named if any(f".{key}".endswith(f".{target}") for target in targets)]
+        if len(chosen) > (depth := wrapper.count(_INSIDE)):
+            return known[chosen[-1 - depth]], chosen[-1 - depth]
+        entry = known.get(f"{wrapper}.weight")
+        return entry if entry and len(entry.members) == 1 else None, module
+
+    def _rank(self, module: str) -> int:
+        rank = self._setting("rank_pattern", module, "r")
+        if type(rank) is not int:
+            raise InputError(f"{self.store.name(self._path)} has the rank {rank!r}. Restore it.")
+        return rank
+
+    def _setting(self, patterns: str, module: str, default: str) -> Any:
+        """PEFT takes the first pattern that matches the end of the module's name, from a dot."""
+        try:
+            for pattern, value in (self._config.get(patterns) or {}).items():
+                if re.search(r"\)[*+{]", pattern) or len(re.findall(r"[*+{]", pattern)) > 4:
+                    raise ValueError(f"{pattern!r} repeats so much that matching might not end")
+                if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                    return value
+        except (re.error, ValueError, AttributeError) as error:
+            raise InputError(
+                f"{patterns} in {self.store.name(self._path)} cannot be used: {error}. Correct it."
+            ) from error
+        return self._config.get(default, 8)
+
+
+def _plain(key: str) -> str:
+    return key if _LORA.fullmatch(key) else _WRAPPERS.sub("", key)
+
+
+def _module(key: str) -> str:
+    return lora[1] if (lora := _LORA.fullmatch(key)) else key.rpartition(".")[0]
+
+
+def _table_keys(model: Description, labels: int = 0) -> set[str]:
+    """The embedding's and the output layer's, were they untied."""
+    family, arch = model.family, dataclasses.replace(model.arch, tied=False, labels=labels, mtp_layers=0)
+    spellings = (*entries(family, arch), *other_entries(family, arch))
+    return {entry.key for entry in spellings if entry.members in ([("embed",)], [("head",)])}

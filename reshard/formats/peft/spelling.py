@@ -1,0 +1,176 @@
+"""The keys and settings of a PEFT folder. The factors of routed experts are either fused, or one pair an expert."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from reshard.checkpoint.tensors import LORA_A, LORA_B
+from reshard.formats.hf.keys import Entry
+from reshard.formats.peft.in_memory import LAST_OF_EXPERTS, NO_RENAMES, Renames, renamed
+from reshard.formats.peft.read import ROOT
+from reshard.pieces import PADDING, Box, Piece, Shape
+
+
+class Saved(NamedTuple):
+    key: str
+    shape: Shape
+    pieces: list[Piece]
+
+
+class Strength(NamedTuple):
+    rank: int
+    alpha: float
+
+
+class Adapted(NamedTuple):
+    """A parameter of transformers' model that has factors."""
+
+    entry: Entry
+    rank: int  # of each matrix in it
+    scale: float
+    shares_a: bool  # whether the parts of each member were one layer in training
+
+    @property
+    def is_experts(self) -> bool:
+        return len(self.entry.stored_shape) == 3
+
+    @property
+    def is_linear(self) -> bool:
+        """A router and fused experts are no linear layers, so PEFT takes them as parameters."""
+        return not self.is_experts and not self.entry.members[0][0].endswith(".router")
+
+    @property
+    def parts(self) -> list[str]:
+        """Of each member, such as gate and up."""
+        return [name.rpartition(".")[2] for name in self.entry.members[0]]
+
+    @property
+    def joined_rank(self) -> int:
+        """The ranks of parts that were trained apart lie side by side."""
+        return self.rank if self.shares_a else self.rank * len(self.parts)
+
+    def at_rank(self, rank: int) -> Strength:
+        return Strength(rank, round(self.scale * rank, 9))
+
+
+class Spelling(NamedTuple):
+    by_expert: bool = False
+    expert_renames: Renames = NO_RENAMES  # of keys such as `mlp.experts.0.gate_proj`
+    renames: Renames = NO_RENAMES  # of the other modules' keys
+    # PEFT joins the factors by expert as it loads, at twice the rank. For most families it knows that by itself.
+    states_joined_rank: bool = False
+
+    def splits(self, adapted: Adapted) -> bool:
+        return self.by_expert and adapted.is_experts
+
+    def strength(self, adapted: Adapted) -> Strength:
+        return adapted.at_rank(adapted.rank if self.splits(adapted) else adapted.joined_rank)
+
+    def usual_strength(self, adapter: Mapping[str, Adapted]) -> Strength:
+        counts = Counter(map(self.strength, adapter.values()))
+        return counts.most_common(1)[0][0] if counts else Strength(8, 8)
+
+
+def module_of(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def factors(adapter: Mapping[str, Adapted], spelling: Spelling) -> Iterator[Saved]:
+    for key, adapted in adapter.items():
+        if spelling.splits(adapted):
+            yield from _by_expert(adapted, spelling)
+            continue
+        wrapper = module_of(key)
+        outermost = f"{wrapper}.{LAST_OF_EXPERTS}"
+        if adapted.is_experts and key != outermost and outermost in adapter:
+            wrapper += ".base_layer"
+        yield from _joined(adapted.entry, ROOT + renamed(wrapper, spelling.renames), adapted.rank, adapted.joined_rank)
+
+
+def _expert_module(adapted: Adapted, expert: str, part: str, spelling: Spelling) -> str:
+    return renamed(f"{module_of(adapted.entry.key)}.{expert}.{part}_proj", spelling.expert_renames)
+
+
+def _by_expert(adapted: Adapted, spelling: Spelling) -> Iterator[Saved]:
+    rows, columns = adapted.entry.shape
+    rank = adapted.rank
+    for expert, names in enumerate(adapted.entry.members):
+        for part, name in zip(adapted.parts, names, strict=True):
+            module = ROOT + _expert_module(adapted, str(expert), part, spelling)
+            owner = names[0] if adapted.shares_a else name
+            a = Piece(owner + LORA_A, Box.whole(rank, columns), 0, columns, 1)
+            b = Piece(name + LORA_B, Box.whole(rows, rank), 0, rank, 1)
+            yield Saved(f"{module}.lora_A.weight", (rank, columns), [a])
+            yield Saved(f"{module}.lora_B.weight", (rows, rank), [b])
+
+
+def _joined(entry: Entry, module: str, own: int, rank: int) -> Iterator[Saved]:
+    """lora_A is [experts, rank, inputs] and lora_B [outputs, rank, experts]. An embedding's are their transposes."""
+    count, parts, (rows, columns) = len(entry.members), len(entry.members[0]), entry.shape
+    if entry.members == [("embed",)]:
+        yield Saved(
+            f"{module}.lora_embedding_A", (rank, rows), [Piece("embed" + LORA_B, Box.whole(rows, rank), 0, 1, rows)]
+        )
+        yield Saved(
+            f"{module}.lora_embedding_B",
+            (columns, rank),
+            [Piece("embed" + LORA_A, Box.whole(rank, columns), 0, 1, rank)],
+        )
+        return
+    a, b, line = [], [], rank * count
+    apart, step = (1, parts) if entry.fused and entry.fused.interleaved else (rows, 1)
+    for expert, names in enumerate(entry.members):
+        for part, name in enumerate(names):
+            if (first := part * own) < rank:
+                a.append(Piece(name + LORA_A, Box.whole(own, columns), (expert * rank + first) * columns, columns, 1))
+            for at in range(0, rank, own):
+                offset, tensor = (
+                    part * apart * line + at * count + expert,
+                    name + LORA_B if at == first % rank else PADDING,
+                )
+                b.append(Piece(tensor, Box.whole(rows, own), offset, step * line, count))
+    yield Saved(f"{module}.lora_A.weight", (line, columns), a)
+    yield Saved(f"{module}.lora_B.weight", (rows * parts, line), b)
+
+
+def settings(adapter: Mapping[str, Adapted], spelling: Spelling) -> dict[str, Any]:
+    """The keys of adapter_config.json that say what is adapted, and how strongly."""
+    usual = spelling.usual_strength(adapter)
+    modules: list[str] = []
+    parameters: list[str] = []
+    unusual: dict[str, Strength] = {}
+    for key, adapted in adapter.items():
+        target = renamed(key, spelling.renames)
+        if adapted.is_linear:
+            target = target.removesuffix(".weight")
+            modules.append(target)
+        else:
+            parameters.append(target)
+        if spelling.splits(adapted):
+            # By these names SGLang knows to adapt the experts, and PEFT that it will join two ranks.
+            modules += [f"{module_of(target)}.{part}_proj" for part in adapted.parts]
+            unusual |= _unusual_by_expert(adapted, spelling, usual)
+        elif spelling.strength(adapted) != usual:
+            unusual[re.escape(target)] = spelling.strength(adapted)
+    return {
+        "r": usual.rank,
+        "lora_alpha": int(usual.alpha) if usual.alpha == int(usual.alpha) else usual.alpha,
+        "rank_pattern": {pattern: strength.rank for pattern, strength in unusual.items()},
+        "alpha_pattern": {pattern: strength.alpha for pattern, strength in unusual.items()},
+        "target_modules": modules,
+        "target_parameters": parameters or None,
+    }
+
+
+def _unusual_by_expert(adapted: Adapted, spelling: Spelling, usual: Strength) -> dict[str, Strength]:
+    """vLLM looks a pattern up by each expert's key, and PEFT by the parameter that it has joined them for."""
+    patterns = {}
+    strength = spelling.strength(adapted)
+    if strength != usual:
+        for part in adapted.parts:
+            module = re.escape(_expert_module(adapted, "EXPERT", part, spelling))
+            patterns[module.replace("EXPERT", r"\d+")] = strength
+    if strength != usual or (spelling.states_joined_rank and len(adapted.parts) > 1):
+        patterns[re.escape(adapted.entry.key)] = adapted.at_rank(adapted.rank * len(adapted.parts))
+    return patterns

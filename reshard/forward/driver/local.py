@@ -1,0 +1,84 @@
+"""A group of ranks on this machine, without Ray."""
+
+import contextlib
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+from typing import Any
+
+from reshard.errors import ReshardError, StorageError
+from reshard.forward.group import Call, Capacity
+
+
+class LocalGroup:
+    """Talks to the ranks' server. That is a fresh interpreter, so the caller's __main__ is never run again."""
+
+    def __init__(self, device: str = "auto") -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="reshard-ranks-")
+        self._meetings = itertools.count()
+        ours, theirs = socket.socketpair()
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        environment = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **os.environ}
+        environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
+        with theirs:
+            self._server = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "reshard.forward.rank.server",
+                    str(theirs.fileno()),
+                    device,
+                    self._folder.name,
+                ],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # standard output is kept for --json
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                process_group=0,
+            )
+        self._link = Connection(ours.detach())
+
+    def __enter__(self) -> "LocalGroup":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._link.close()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._server.pid, signal.SIGKILL)
+        self._server.wait()
+        self._folder.cleanup()
+
+    def capacity(self) -> Capacity:
+        return Capacity(*self._ask("capacity"))
+
+    def is_ready(self, size: int) -> bool:
+        return True
+
+    def start(self, size: int) -> int:
+        return int(self._ask("start", size))
+
+    def meeting_point(self, first: int = 0) -> str:
+        return f"file://{self._folder.name}/{next(self._meetings)}"
+
+    def run(self, calls: Mapping[int, Call]) -> dict[int, Any]:
+        return dict(self._ask("run", dict(calls)))
+
+    def _ask(self, method: str, *args: Any) -> Any:
+        try:
+            self._link.send((method, args))
+            answer = self._link.recv()
+        except (EOFError, OSError) as error:
+            raise StorageError(
+                "The process that starts the ranks has ended. If it printed an import error above, repair the "
+                "install with `pip install 'reshard[verify]'`. Otherwise free some memory and run the command again."
+            ) from error
+        if isinstance(answer, ReshardError):
+            raise answer
+        return answer

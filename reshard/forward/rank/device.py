@@ -1,0 +1,134 @@
+"""Make a process fit to be a rank, on a GPU or on the CPU. torch is imported only when that is asked for."""
+
+import contextlib
+import ctypes
+import importlib.util
+import logging
+import os
+import socket
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from reshard.errors import InputError, ReshardError
+from reshard.forward.group import Shelf, failure
+from reshard.forward.modules import KINDS
+from reshard.forward.rank.packages import TRANSFORMER_ENGINE, engine_fault, has_transformer_engine, hide
+
+FRAMEWORKS = {"torch": "torch", "transformers": "transformers", "megatron": "megatron-core"}
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's
+KEPT_BYTES = 64 << 20  # of freed memory, for the next weight
+
+
+class Host:
+    """Holds one rank, in a local process or a Ray actor."""
+
+    def __init__(self, number: int, gpu: int | None, shelf: Shelf) -> None:
+        self._number, self._gpu, self._shelf = number, gpu, shelf
+        self._rank: Any = None
+
+    def call(self, method: str, args: tuple[Any, ...]) -> Any:
+        """The method's result, or the ReshardError for the driver to raise."""
+        try:
+            if self._rank is None:
+                self._rank = rank_class(self._gpu)(self._number, self._gpu, self._shelf)
+            return getattr(self._rank, method)(*args)
+        except Exception as error:
+            return failure(self._number, error)
+
+
+def rank_class(gpu: int | None) -> Any:
+    """Import the frameworks, for this device."""
+    with _importing():
+        _prepare(gpu)
+        from reshard.forward.rank.rank import Rank  # imports Megatron, which must come last
+    warnings.simplefilter("ignore")  # again, since imports add filters of their own
+    return Rank
+
+
+def missing_frameworks() -> list[str]:
+    return [package for module, package in FRAMEWORKS.items() if importlib.util.find_spec(module) is None]
+
+
+def require_frameworks() -> None:
+    if missing := missing_frameworks():
+        raise lacking(missing, socket.gethostname())
+
+
+def lacking(packages: list[str], machine: str) -> InputError:
+    return InputError(f"Running a model needs {', '.join(packages)}. Run `pip install 'reshard[verify]'` on {machine}.")
+
+
+def count_gpus() -> int:
+    """Counted in a child. Where NVML cannot tell, torch starts CUDA to count, and CUDA does not survive a fork."""
+    with _importing():
+        import torch
+    if not (child := os.fork()):
+        count = 0
+        try:
+            count = torch.cuda.device_count()
+        finally:
+            os._exit(count)
+    return max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    require_frameworks()
+    _set_environment()
+    warnings.simplefilter("ignore")  # every rank would list the optional kernels that Megatron lacks
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    try:
+        yield
+    except ReshardError:
+        raise
+    except ModuleNotFoundError as error:  # megatron-core imports more than it declares: triton, in 0.21
+        raise lacking([error.name or str(error)], socket.gethostname()) from error
+    except Exception as error:
+        raise InputError(
+            f"torch, transformers and megatron-core cannot be imported on {socket.gethostname()}: "
+            f"{type(error).__name__}: {str(error)[:300]}. Install 'reshard[verify]' there in a new environment."
+        ) from error
+
+
+def _prepare(gpu: int | None) -> None:
+    for kind in KINDS:
+        for package in kind.gpu_packages:
+            hide(package)
+    if gpu is None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        hide(TRANSFORMER_ENGINE)
+    import torch
+
+    from reshard.forward.rank import cpu
+
+    torch.set_grad_enabled(False)
+    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+        # Each weight would be mapped and unmapped, and the first touch of memory costs more than reading the weight.
+        tune(M_MMAP_THRESHOLD, KEPT_BYTES // 2)
+        tune(M_TRIM_THRESHOLD, KEPT_BYTES)
+    if gpu is None:
+        cpu.install()
+        return
+    try:
+        torch.cuda.set_device(gpu)
+        torch.ones(1, device=f"cuda:{gpu}").add(1).item()  # a build that lacks this GPU's kernels fails only here
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error)[:200]}" if torch.version.cuda else "it is a CPU build"
+        raise InputError(
+            f"torch {torch.__version__} cannot use GPU {gpu} of {socket.gethostname()} ({cause}). Install a build of "
+            "torch that suits its driver, or use --device cpu."
+        ) from error
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    cpu.backport_python()
+    if engine_fault() or not has_transformer_engine():
+        cpu.repair_missing_transformer_engine()
+
+
+def _set_environment() -> None:
+    """These are read when the frameworks are imported, or a model is built."""
+    os.environ.update(TORCHDYNAMO_DISABLE="1", NVIDIA_TF32_OVERRIDE="0", TOKENIZERS_PARALLELISM="false")
+    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_OFFLINE="1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # ranks share cores, so an idle thread must not spin
+    for name in ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"):  # Megatron asserts that none is off
+        os.environ.pop(name, None)

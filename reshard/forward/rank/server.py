@@ -1,0 +1,114 @@
+"""Imports the frameworks once, forks a process for each local rank, and relays the driver's calls to them."""
+
+import contextlib
+import gc
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from reshard.errors import InputError, ReshardError
+from reshard.forward.group import Call, Capacity, died
+from reshard.forward.rank import device
+from reshard.machine import cores, free_memory
+
+
+class FolderShelf:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def put(self, value: Any) -> str:
+        with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
+            pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
+        return file.name
+
+    def get(self, label: str) -> Any:
+        with open(label, "rb") as file:
+            return pickle.load(file)
+
+
+class Server:
+    def __init__(self, driver: Connection, wanted: str, folder: str) -> None:
+        self._driver, self._shelf = driver, FolderShelf(folder)
+        self._ranks: list[tuple[int, Connection]] = []
+        self._fault: ReshardError | None = None
+        try:
+            self._gpus = 0 if wanted == "cpu" else device.count_gpus()
+            if wanted == "gpu" and not self._gpus:
+                raise InputError(
+                    f"--device is gpu, but torch sees no GPU on {socket.gethostname()}. Install a CUDA build of torch "
+                    "and check CUDA_VISIBLE_DEVICES, or use --device cpu."
+                )
+            if not self._gpus:  # CUDA does not survive a fork, and Transformer Engine starts it when imported
+                device.rank_class(None)
+                gc.freeze()  # or each rank's collector would copy every page that it shares
+        except ReshardError as error:
+            self._fault = error
+
+    def serve(self) -> None:
+        try:
+            with contextlib.suppress(EOFError, ConnectionError):
+                while True:
+                    method, args = self._driver.recv()
+                    self._driver.send(self._fault or getattr(self, method)(*args))
+        finally:
+            self._stop()
+
+    def capacity(self) -> Capacity:
+        return Capacity(self._gpus, cores(), free_memory(), idle=self._gpus or cores())
+
+    def start(self, size: int) -> int:
+        for number in range(len(self._ranks), size):
+            ours, theirs = Pipe()
+            if pid := os.fork():
+                theirs.close()
+                self._ranks.append((pid, ours))
+                continue
+            try:
+                for link in (self._driver, ours, *(link for _, link in self._ranks)):
+                    link.close()
+                rank = device.Host(number, number if self._gpus else None, self._shelf)
+                while True:
+                    theirs.send(rank.call(*theirs.recv()))
+            finally:
+                os._exit(1)
+        return len(self._ranks)
+
+    def run(self, calls: dict[int, Call]) -> dict[int, Any] | ReshardError:
+        waiting = {self._ranks[rank][1]: rank for rank in calls}
+        for link, rank in waiting.items():
+            with contextlib.suppress(OSError):  # a dead rank shows below
+                link.send(calls[rank])
+        answers = {}
+        while waiting:
+            ready = wait([self._driver, *waiting])
+            if self._driver in ready:
+                raise EOFError  # the driver has gone
+            for link in [link for link in waiting if link in ready]:
+                rank = waiting.pop(link)
+                try:
+                    answers[rank] = link.recv()
+                except (EOFError, OSError):
+                    self._stop()
+                    return died(rank)
+            if failed := [answer for answer in answers.values() if isinstance(answer, ReshardError)]:
+                self._stop()
+                return failed[0]
+        return dict(sorted(answers.items()))
+
+    def _stop(self) -> None:
+        for pid, _ in self._ranks:
+            os.kill(pid, signal.SIGKILL)
+        while self._ranks:
+            pid, link = self._ranks.pop()
+            link.close()
+            os.waitpid(pid, 0)
+
+
+if __name__ == "__main__":
+    Server(Connection(int(sys.argv[1])), *sys.argv[2:]).serve()

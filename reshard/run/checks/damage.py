@@ -1,0 +1,74 @@
+"""Damage that a digest cannot show, since the source has it too: NaN, infinity, and matrices of zeros."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from reshard import gaps
+from reshard.checkpoint import sound
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.containers.keys import key_at
+from reshard.digest import Tally
+
+NAMED = 3  # tensors in a sentence
+
+
+class Damage(NamedTuple):
+    kind: str  # the name of its gap
+    tensor: str  # a logical one, or its optimizer state
+    stored: str  # that again, or its codes or scales
+
+
+def find(checkpoint: Checkpoint, tallies: Mapping[str, Tally]) -> list[Damage]:
+    """In the order of the tallies, which are of whole stored tensors."""
+    found: dict[tuple[str, str], Damage] = {}
+    for stored, tally in tallies.items():
+        if tally.not_finite:
+            kind = gaps.NOT_FINITE
+        elif is_wiped(checkpoint, stored, tally) and not sound.may_be_zero(checkpoint, stored):
+            kind = gaps.ZEROS
+        else:
+            continue
+        tensor = sound.owner(checkpoint, stored)
+        found.setdefault((kind, tensor), Damage(kind, tensor, stored))
+    return list(found.values())
+
+
+def is_wiped(checkpoint: Checkpoint, stored: str, tally: Tally) -> bool:
+    """Codes whose bytes are all zero count too, whichever value that code has."""
+    if not tally.nonzero:
+        return True
+    if tally.digest:
+        return False
+    encoding = checkpoint.encoding(sound.owner(checkpoint, stored))
+    return encoding is not None and encoding.quantised
+
+
+def place(checkpoint: Checkpoint, stored: str) -> str:
+    """Where a stored tensor starts, under the checkpoint's own key. It may be recorded, so it names no folder."""
+    source = checkpoint.ref(stored).source
+    blob, piece = checkpoint.tensors[stored].parts[0]
+    key = key_at(checkpoint.stores()[source], blob, piece.offset)
+    file = blob.path if source == checkpoint.name else f"{blob.path} of the {source}"
+    return f"{key!r} in {file}" if key else f"in {file}"
+
+
+def gap(kind: str, found: Iterable[Damage], places: Mapping[Damage, str]) -> gaps.Gap:
+    """One sentence for all the damage of a kind. It names the tensors that have a place."""
+    tensors = dict.fromkeys(damage.tensor for damage in found)
+    named = ", ".join(f"{damage.tensor} ({where})" for damage, where in places.items())
+    if len(tensors) > len(places):
+        named += f" and {len(tensors) - len(places)} more"
+    if kind == gaps.NOT_FINITE:
+        return gaps.Gap(kind, f"There is NaN or infinity in {named}. If the run had diverged, use an earlier save.")
+    return gaps.Gap(
+        kind,
+        f"There is nothing but zeros in {named}, where a trained model has values. If a download or a copy was cut "
+        "short, make it again.",
+    )
+
+
+def by_kind(found: Iterable[Damage]) -> dict[str, list[Damage]]:
+    grouped: dict[str, list[Damage]] = {}
+    for damage in found:
+        grouped.setdefault(damage.kind, []).append(damage)
+    return grouped

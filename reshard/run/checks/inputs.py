@@ -1,0 +1,75 @@
+"""Trace the damage in a conversion's output to its sources, and find the zeros that its arithmetic would hide."""
+
+from collections.abc import Mapping
+
+from reshard.checkpoint import sound
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.digest import Tally
+from reshard.gaps import Gap
+from reshard.model import matrix
+from reshard.ops.base import Copy
+from reshard.pieces import Box
+from reshard.planner import reads
+from reshard.planner.plan import Plan
+from reshard.run.checks import damage
+from reshard.run.checks.damage import Damage
+from reshard.run.checks.scan import Scanner
+
+SAMPLE = 256  # elements of a matrix. Only if they are all zero is the rest read
+
+
+def damage_gaps(plan: Plan, written: Checkpoint, tallies: Mapping[str, Tally], scanner: Scanner) -> list[Gap]:
+    """A gap for each kind of damage, given the tallies of the read-back."""
+    scanner = scanner.fresh()
+    in_output = damage.find(written, tallies)
+    known = {(one.kind, one.tensor) for one in in_output}
+    hidden = [one for one in _hidden_damage(plan, scanner) if (one.kind, one.tensor) not in known]
+    found = []
+    for kind, tensors in damage.by_kind(in_output + hidden).items():
+        places = {}
+        for one in tensors[: damage.NAMED]:
+            places[one] = damage.place(plan.source, one.stored) if one in hidden else _origin(plan, one, scanner)
+        found.append(damage.gap(kind, tensors, places))
+    return found
+
+
+def _origin(plan: Plan, found: Damage, scanner: Scanner) -> str:
+    """The place of the input that has the same damage."""
+    inputs = [tensor for _, tensor in plan.recipes.inputs(found.stored)]
+    for one in _scan_whole(plan.source, inputs, scanner):
+        if one.kind == found.kind:
+            return damage.place(plan.source, one.stored)
+    return "as this conversion makes it"
+
+
+def _hidden_damage(plan: Plan, scanner: Scanner) -> list[Damage]:
+    """A wiped matrix leaves no zeros once others are added to it, or where a zero byte stands for another value."""
+    source = plan.source
+    patterns = sound.patterns(source)
+    disguised = sound.with_offset(source, patterns)
+    if not source.updates and not disguised:
+        return []
+    watched: dict[str, None] = {}
+    for name, pattern in plan.recipes.patterns.items():
+        if isinstance(pattern.recipe.op, Copy):
+            continue
+        inputs = [tensor for _, tensor in plan.recipes.inputs(name)]
+        mixed = len(inputs) > 1 and name.partition("#")[0] in source.updates
+        watched.update(dict.fromkeys(tensor for tensor in inputs if mixed or tensor in disguised))
+    wants = [_sample(source, name) for name in watched if not sound.may_be_zero(source, name)]
+    batches = list(reads.schedule(wants, source.stored(), scanner.budget.reads))
+    samples = scanner.tallies(batches, patterns, "Sampling the source")
+    suspects = [name for name in watched if name in samples and damage.is_wiped(source, name, samples[name])]
+    return _scan_whole(source, suspects, scanner)
+
+
+def _sample(source: Checkpoint, name: str) -> reads.Want:
+    rows, columns = matrix(source.tensors[name].shape)
+    middle = rows // 2  # an embedding's first and last rows are often padding
+    return reads.Want(source.copy(name), Box(middle, middle + 1, 0, min(columns, SAMPLE)), name)
+
+
+def _scan_whole(source: Checkpoint, names: list[str], scanner: Scanner) -> list[Damage]:
+    if not names:
+        return []
+    return damage.find(source, scanner.examine(source, names, [], "Tracing damage").tallies)

@@ -1,0 +1,58 @@
+"""Prove a rebuilt layout of optimizer state, before anything is written."""
+
+import numpy as np
+
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.digest import MODULUS
+from reshard.dtypes import Values
+from reshard.errors import InputError
+from reshard.ops.base import Fetch
+from reshard.pieces import Box, Piece
+from reshard.planner import scans as probes
+from reshard.planner.reads import Want
+from reshard.run.checks.scan import Scanner
+
+_BASE = 0x9E3779B97F4A7C15
+_REMEDY = "Save it with --dist-ckpt-optim-fully-reshardable, or convert the weights alone: --optimizer drop."
+
+
+def check_masters(source: Checkpoint, scanner: Scanner) -> None:
+    """A master that rounds to a weight belongs to it, unless it rounds to another weight as well."""
+    sums = np.zeros((len(source.inferred), 2), np.uint64)
+    batches = probes.masters(source, scanner.budget)
+    for (number, _), pair in scanner.scan(_measure, batches, "Proving master weights").items():
+        sums[number] += pair
+    unequal, prints = sums.T.tolist()
+    where = f"The optimizer state in {source.store.url} names no parameters"
+    for number, share in enumerate(source.inferred):
+        if unequal[number]:
+            raise InputError(
+                f"{where}, and the master weight at the place of {share.key!r} does not round to it "
+                f"({unequal[number]} of {share.size} values differ). {_REMEDY}"
+            )
+    owners: dict[tuple[int, int], int] = {}
+    for number, share in enumerate(source.inferred):
+        if (first := owners.setdefault((share.size, prints[number]), number)) != number:
+            one, other = (share.pieces[0].tensor for share in (source.inferred[first], share))
+            raise InputError(
+                f"{where}, and {one} and {other} cannot be told apart, since their weights are equal. {_REMEDY}"
+            )
+
+
+def _measure(want: Want, box: Box, fetch: Fetch) -> Values:
+    """How many values differ, and a fingerprint of the weights."""
+    weights, piece = fetch(want.op.inputs[1], box), want.purpose[1].part(box)
+    return np.array([np.count_nonzero(want.op.apply(box, fetch) != weights), _fingerprint(weights, piece)], np.uint64)
+
+
+def _fingerprint(bits: Values, piece: Piece) -> int:
+    """Unlike a digest, it goes by place in the share, so shares of different tensors or ranks can be compared."""
+    rows, columns = bits.shape
+    by_row = np.einsum("rc,c->r", bits, _powers(piece.column_step, columns), dtype=np.uint64)
+    return int(np.dot(by_row, _powers(piece.row_step, rows))) * pow(_BASE, piece.offset, MODULUS) % MODULUS
+
+
+def _powers(step: int, count: int) -> Values:
+    factors = np.full(count, pow(_BASE, step, MODULUS), np.uint64)
+    factors[0] = 1
+    return np.cumprod(factors)

@@ -1,0 +1,97 @@
+"""The checks on either side of the move: the source's replicas before, and the written bytes after."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from reshard import digest, gaps
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.edits import optimizer
+from reshard.errors import InputError, MismatchError
+from reshard.gc import gc_paused
+from reshard.planner.plan import Plan
+from reshard.run.checks.by_file import WRITTEN, Scans
+from reshard.run.checks.following import Follower
+from reshard.run.checks.inputs import damage_gaps
+from reshard.run.checks.masters import check_masters
+from reshard.run.checks.scan import Scanner, Survey, describe_replica
+from reshard.run.mover.stream import Traffic
+from reshard.sources.detect import open_checkpoint
+from reshard.storage import Store
+
+
+def check_replicas(plan: Plan, scanner: Scanner, thorough: bool) -> Traffic:
+    """Refuse a source whose copies of one tensor differ: whichever we kept, the other would be lost."""
+    scanner = scanner.fresh()
+    survey = scanner.survey(plan.source, (), plan.replicas(thorough), "Comparing copies")
+    if survey.unequal:
+        replica = survey.unequal[0]
+        remedy = (
+            "If the model is not tied, give a config with tie_word_embeddings false; if the copy is an MTP layer's, "
+            "use --mtp refresh to take the main one for both, or --mtp drop."
+            if replica.tied
+            else "The ranks disagree, so use another save."
+        )
+        if not replica.first_key:
+            remedy = "The model may have learnt to use them. To lose them all the same, give --drop-dummy-heads."
+        raise InputError(f"{describe_replica(replica, plan.source)}. {remedy}")
+    check_masters(plan.source, scanner)  # in a flat buffer, a master weight is a copy too
+    return scanner.traffic
+
+
+def measure(plan: Plan, scanner: Scanner) -> Traffic:
+    """Give the plan's units what they need to know of whole tensors."""
+    scanner = scanner.fresh()
+    plan.units.measured = plan.units.measured or scanner.measure(plan.measures(), plan.source)
+    return scanner.traffic
+
+
+def follow(plan: Plan, target: Store, scanner: Scanner) -> Follower:
+    return Follower(plan, target, scanner, functools.partial(_open, plan))
+
+
+def _open(plan: Plan, target: Store) -> Checkpoint:
+    with gc_paused():
+        written = dataclasses.replace((plan.format.reopen or open_checkpoint)(target), name=WRITTEN)
+        return optimizer.keep(written, optimizer.read_state(written)) if plan.source.training else written
+
+
+def read_back(
+    plan: Plan, target: Store, expected: Mapping[str, Any], scanner: Scanner, follower: Follower | None = None
+) -> dict[str, Any]:
+    """Open the target as a stranger would, and compare it with a manifest's `tensors`. A difference raises.
+
+    So does damage that is not accepted. That is the source's, so the bytes that were moved are still good.
+    """
+    scanner = scanner.fresh()
+    try:
+        written, survey = follower.outcome(target, scanner.traffic) if follower else (_open(plan, target), None)
+        survey = survey or Scans(written, plan.budget).run(scanner)
+    except InputError as error:
+        raise MismatchError(f"The target cannot be read back: {error}") from error
+    actual = as_recorded(written, survey)
+    faults = [
+        f"{name} differs from the source" for name in {**expected, **actual} if actual.get(name) != expected.get(name)
+    ]
+    faults += ["the run's progress differs from the source's"] * (written.training != plan.source.training)
+    faults += [describe_replica(replica, written) for replica in survey.unequal]
+    if faults:
+        raise MismatchError(
+            f"Read back from {target.url}, {faults[0]} ({len(faults)} in all). Run it again, with --overwrite."
+        )
+    damaged = damage_gaps(plan, written, survey.tallies, scanner)
+    gaps.require_accepted(damaged, plan.request.accept)
+    proof: dict[str, Any] = {"ok": True, "tensors": len(actual), "replicas": len(written.replicas)}
+    proof["read_bytes"] = scanner.traffic.bytes
+    if damaged:
+        proof["differences"] = gaps.rows(damaged, plan.request.accept)
+    return proof
+
+
+def as_recorded(checkpoint: Checkpoint, survey: Survey) -> dict[str, dict[str, Any]]:
+    """The checkpoint's tensors as a manifest lists them."""
+    return {
+        name: {"dtype": tensor.dtype, "shape": list(tensor.shape), "digest": digest.text(survey.digests[name])}
+        for name, tensor in checkpoint.tensors.items()
+    }

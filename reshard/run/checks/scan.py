@@ -1,0 +1,149 @@
+"""Read what a checkpoint holds through its own headers, and add up a measure of it, such as a digest."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self, TypeVar, cast
+
+from reshard.checkpoint import sound
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.tensors import Replica
+from reshard.digest import MODULUS, Tally, digest, tally
+from reshard.dtypes import PATTERNS, Pattern
+from reshard.ops.base import Copy, Fetch
+from reshard.pieces import Box
+from reshard.planner import measures
+from reshard.planner import scans as probes
+from reshard.planner.budget import Budget
+from reshard.planner.reads import Batch, Want
+from reshard.planner.recipes import Recipe
+from reshard.planner.scans import Key
+from reshard.progress import Progress
+from reshard.run.executor import Executor
+from reshard.run.mover.stream import Traffic, added, stream
+from reshard.run.mover.worker import Worker
+
+T = TypeVar("T")
+Measure = Callable[[Want, Box, Fetch], T]  # of one band. The results can be added
+
+
+@dataclass(frozen=True)
+class ScanTask:
+    batch: Batch
+    band: int
+    measure: Measure[Any]
+
+    def run(self, worker: Worker) -> tuple[dict[Any, Any], Traffic]:
+        traffic = Traffic()
+        bands = stream(self.batch, worker, self.band, traffic)
+        return added((want.purpose, self.measure(want, box, fetch)) for want, box, fetch in bands), traffic
+
+
+class Survey(NamedTuple):
+    digests: dict[str, int]
+    unequal: list[Replica]  # the copies that differ from their first
+    tallies: Mapping[str, Tally] = {}  # where the values were looked at too
+
+
+@dataclass(frozen=True)
+class TallyOf:
+    """The measure of stored tensors that also looks at their values."""
+
+    patterns: Mapping[str, Pattern]  # where a tensor's is not its type's
+
+    def __call__(self, want: Want, box: Box, fetch: Fetch) -> Tally:
+        op = cast(Copy, want.op)
+        return tally(fetch(op.ref, box), box, self.patterns.get(op.ref.tensor) or PATTERNS[op.dtype])
+
+
+def tally_task(batch: Batch, band: int, patterns: Mapping[str, Pattern]) -> ScanTask:
+    """It carries only the patterns of its own tensors, since it may travel to another node."""
+    names = (cast(Copy, move.want.op).ref.tensor for move in batch.moves)
+    return ScanTask(batch, band, TallyOf({name: patterns[name] for name in names if name in patterns}))
+
+
+@dataclass(frozen=True)
+class Scanner:
+    executor: Executor
+    budget: Budget
+    progress: Progress
+    traffic: Traffic = field(default_factory=Traffic)  # all that it has read
+
+    def fresh(self) -> Self:
+        """One that counts its reads from zero."""
+        return replace(self, traffic=Traffic())
+
+    def scan(self, measure: Measure[T], batches: list[Batch], label: str, band: int = 0) -> dict[Any, T]:
+        """The sum of the measure for each purpose."""
+        return self._run([ScanTask(batch, band or self.budget.band, measure) for batch in batches], label)
+
+    def tallies(self, batches: list[Batch], patterns: Mapping[str, Pattern], label: str) -> dict[Any, Tally]:
+        """The tally for each purpose, of batches that only copy."""
+        return self._run([tally_task(batch, self.budget.band, patterns) for batch in batches], label)
+
+    def _run(self, tasks: list[ScanTask], label: str) -> dict[Any, Any]:
+        if tasks:
+            self.progress.start(label, sum(task.batch.cost()[0] for task in tasks))
+        sums: dict[Any, Any] = {}
+        for _, (share, traffic) in self.executor.run(tasks):
+            added(share.items(), sums)
+            self.traffic.add(traffic.bytes, traffic.requests)
+            self.progress.advance(traffic.bytes)
+        return sums
+
+    def digests(self, recipes: Mapping[str, Recipe], source: Checkpoint, label: str) -> dict[str, int]:
+        """Of what these recipes make."""
+        recipes = self.ready(recipes, source)
+        sums = self.scan(digest_of, probes.whole(recipes, self.budget, source), label)
+        return {name: value % MODULUS for name, value in sums.items()}
+
+    def ready(self, recipes: Mapping[str, Recipe], source: Checkpoint) -> Mapping[str, Recipe]:
+        """With what they must know of whole tensors."""
+        measured = self.measure(measures.wanted(recipes.values()), source)
+        return {name: Recipe(measures.given(op, measured), shape) for name, (op, shape) in recipes.items()}
+
+    def measure(self, wanted: Mapping[str, Recipe], source: Checkpoint) -> measures.Measured:
+        batches = probes.whole(self.ready(wanted, source), self.budget, source) if wanted else []
+        return self.scan(measures.share, batches, "Measuring first")
+
+    def survey(self, source: Checkpoint, names: Iterable[str], replicas: list[Replica], label: str) -> Survey:
+        """The digests of these tensors as stored, and whether these replicas agree."""
+        wanted = dict.fromkeys(names, 0)
+        sums = self.scan(digest_of, probes.parts(source, wanted, replicas, self.budget), label)
+        return surveyed(sums, wanted, replicas)
+
+    def examine(self, source: Checkpoint, names: list[str], replicas: list[Replica], label: str) -> Survey:
+        """A survey that also looks at the values."""
+        batches = probes.parts(source, names, replicas, self.budget)
+        return examined(self.tallies(batches, sound.patterns(source), label), names, replicas)
+
+
+def examined(parts: Mapping[Key, Tally], names: Collection[str], replicas: list[Replica]) -> Survey:
+    survey = surveyed({key: part.digest for key, part in parts.items()}, names, replicas)
+    whole = added((key.tensor, part) for key, part in parts.items() if key.replica is None)
+    return survey._replace(tallies={name: whole[name] for name in names if name in whole})
+
+
+def surveyed(sums: Mapping[Key, int], names: Iterable[str], replicas: list[Replica]) -> Survey:
+    digests = dict.fromkeys(names, 0)
+    for (name, _, replica), value in sums.items():
+        if replica is None and name in digests:
+            digests[name] = (digests[name] + value) % MODULUS
+    pairs = ((replica, Key(*replica.part.piece[:2]), number) for number, replica in enumerate(replicas))
+    unequal = [one for one, key, n in pairs if (sums.get(key, 0) - sums[key._replace(replica=n)]) % MODULUS]
+    return Survey(digests, unequal)
+
+
+def digest_of(want: Want, box: Box, fetch: Fetch) -> int:
+    return digest(want.op.apply(box, fetch), box)
+
+
+def describe_replica(replica: Replica, checkpoint: Checkpoint) -> str:
+    name, box = replica.part.piece[:2]
+    store = checkpoint.stores()[checkpoint.ref(name).source]
+    if not replica.first_key:
+        return f"The dummy heads in {replica.key!r} of {store.name(replica.part.blob.path)} are not zero"
+    first = next(part for part in checkpoint.tensors[name].parts if part.piece.box == box)
+    return (
+        f"{replica.key!r} in {store.name(replica.part.blob.path)} differs from "
+        f"{replica.first_key!r} in {first.blob.path}, which should hold the same values"
+    )

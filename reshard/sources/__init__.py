@@ -1,0 +1,1 @@
+"""From a location that the user named to an opened checkpoint."""

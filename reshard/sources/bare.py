@@ -1,0 +1,23 @@
+"""Open files of weights that are no model by themselves, such as an adapter's. Their arrays go by their keys."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from reshard.checkpoint.checkpoint import Checkpoint, Limit
+from reshard.checkpoint.side_files import SideFiles
+from reshard.containers.blob import Blob
+from reshard.containers.state_dict import file_arrays
+from reshard.errors import InputError
+from reshard.formats.hf import keyed
+from reshard.storage import Store
+
+
+def open_arrays(store: Store, paths: Iterable[str], format: str) -> Checkpoint:
+    files = store.files()
+    arrays: dict[str, Blob] = {}
+    for path in paths:
+        if path not in files:
+            raise InputError(f"{store.name(path)} is missing. Copy the whole folder.")
+        arrays |= file_arrays(store, path, files[path])
+    only = Limit([format], "These arrays are no model by themselves.")
+    return dataclasses.replace(keyed.read(store, arrays, {}, SideFiles(), only), files=files)

@@ -1,0 +1,117 @@
+"""The folders around a trainer's weights: its steps, its trackers, and the config and tokenizer that lie beside."""
+
+import contextlib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from reshard.checkpoint.side_files import CONFIG, LEFTOVERS, SideFiles
+from reshard.errors import InputError, StorageError, UnfinishedError, some
+from reshard.formats.megatron.folder import TRACKER
+from reshard.formats.megatron.trackers import refuse_non_persistent
+from reshard.storage import FileInfo, Store
+from reshard.text import decoded
+
+Files = dict[str, FileInfo]
+# Each holds a step's number or its folder's name: Megatron's and verl's, DeepSpeed's, SkyRL's and Automodel's.
+TRACKERS = (TRACKER, "latest", "latest_ckpt_global_step.txt", "LATEST.txt")
+LINK = "LATEST"  # Automodel's tracker, where the disk has links
+MAX_DEPTH = 5
+_STEP = re.compile(r"(?:global_step_?|checkpoint-|step[-_]|epoch_[0-9]+_step_|iter_|)([0-9]{1,18})")
+_NO_WEIGHTS = re.compile(r"\..*|(optim(izer)?s?|extra|rng|dataloader|(lr_)?scheduler)([_-].*)?")
+_COMPANIONS = ("huggingface", ".hf_metadata")
+_NAMED_BY_A_TRAINER = re.compile(r"global_step[0-9]+|pytorch_model_fsdp_[0-9]+|dist_ckpt|model|weights")
+_OF_THE_RUN = re.compile(
+    r"latest|zero_to_\w+\.py|(trainer_state|fsdp_config|lora_train_meta|fqn_to_\w+|transformer_config)\.json"
+)
+
+
+class Found(NamedTuple):
+    store: Store
+    files: Files
+    entered: bool = False  # it lies below the folder that the user gave
+
+
+def subfolders(files: Mapping[str, FileInfo]) -> dict[str, Files]:
+    folders: dict[str, Files] = {}
+    for path, info in files.items():
+        folder, slash, rest = path.partition("/")
+        if slash:
+            folders.setdefault(folder, {})[rest] = info
+    return folders
+
+
+def step_number(folder: str) -> int | None:
+    return int(found[1]) if (found := _STEP.fullmatch(folder)) else None
+
+
+def step_of(url: str) -> int | None:
+    """Of a folder of weights, from its name or those just above."""
+    named = (step_number(name) for name in reversed(url.split("/")[-3:]) if not name.isdigit())
+    return next((number for number in named if number is not None), None)
+
+
+def tracked(store: Store, files: Mapping[str, FileInfo], names: Sequence[str] = TRACKERS) -> tuple[str, str] | None:
+    """The folder's tracker, and what that says."""
+    name = next((name for name in names if name in files), None)
+    return (name, decoded(bytes(store.read(name, 0, min(files[name].size, 4096)))).strip()) if name else None
+
+
+def candidates(files: Files, detect: Callable[[Files], bool], depth: int = MAX_DEPTH) -> dict[str, Files]:
+    """The subfolders that hold weights, at any depth."""
+    below = {name: held for name, held in sorted(subfolders(files).items()) if not _NO_WEIGHTS.fullmatch(name)}
+    found = {
+        name: held for name, held in below.items() if detect(held) or (depth and candidates(held, detect, depth - 1))
+    }
+    return {name: held for name, held in found.items() if name not in _COMPANIONS} or found  # a copy of the others
+
+
+def enter(store: Store, files: Files, iteration: int | None, detect: Callable[[Files], bool]) -> Found | None:
+    """Go down to the weights, by the trackers and wherever there is no choice. None if there are none."""
+    found = Found(store, files)
+    while iteration is not None or not detect(found.files):
+        store, files, _ = found
+        if not (folders := candidates(files, detect)):
+            return None
+        steps = {name: number for name in folders if (number := step_number(name)) is not None}
+        if iteration is not None and steps:
+            asker, wanted, iteration = "--iteration", str(iteration), None
+        else:
+            asker, wanted = tracked(store, files) or ("", "")
+        named = [
+            name for name in folders if name == wanted or (wanted.isdecimal() and steps.get(name) == int(wanted[:19]))
+        ]
+        if asker and not named:
+            raise UnfinishedError(
+                f"{asker} names {wanted[:80]!r}, but {store.url} has no weights of that step. "
+                f"It has {some(folders, 8)}: give one of those folders."
+            )
+        if len(named := named or [*folders]) > 1:
+            latest = store.child(LINK).files() if steps else None
+            named = [name for name in named if folders[name] == latest][:1] or named
+        if len(named) > 1:
+            raise InputError(
+                f"{store.url} holds several checkpoints: {some(sorted(named, key=lambda n: -steps.get(n, 0)), 8)}. "
+                f"Give one of those folders{', or --iteration' if steps else ''}."
+            )
+        if asker == TRACKER:
+            refuse_non_persistent(store, named[0])
+        found = Found(store.child(named[0]), folders[named[0]], True)
+    return found
+
+
+def side_files_in(store: Store, files: Mapping[str, FileInfo]) -> SideFiles:
+    """The model's own small files, in a folder that a trainer has saved."""
+    folder = next((f"{name}/" for name in _COMPANIONS if f"{name}/{CONFIG}" in files), "")
+    found = SideFiles.among(store, files if folder or CONFIG in files else {}, folder)
+    return found.without([*filter(_OF_THE_RUN.fullmatch, found)], LEFTOVERS)
+
+
+def beside(weights: Found) -> SideFiles:
+    """Those in the folder above, if that is known to belong to these weights."""
+    if weights.entered or _NAMED_BY_A_TRAINER.fullmatch(weights.store.url.rpartition("/")[2]):
+        with contextlib.suppress(StorageError):  # the user's keys may open this folder alone
+            above = weights.store.child("..")
+            if any(above.get(path) is not None for path in (f"{_COMPANIONS[0]}/{CONFIG}", CONFIG)):
+                return side_files_in(above, above.files())
+    return SideFiles()

@@ -1,0 +1,179 @@
+"""Settle a folder's unsorted files: which go with the model, and which of the others would be missed."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from reshard.checkpoint.checkpoint import Checkpoint, Description
+from reshard.checkpoint.links import is_same_place, leads_out
+from reshard.checkpoint.side_files import CONFIG, WEIGHTS, Carried, SideFiles, is_hidden
+from reshard.errors import some
+from reshard.formats.hf.files import BIN_INDEX, FORMAT, INDEX, OF_MTP, REINDEX, indexed_files
+from reshard.gaps import Gap
+from reshard.sources import other_weights
+from reshard.sources.other_weights import BIN_SHARD, CARRIED, COPIES, OTHER_SAVE, SHARD, TRAINER_STATE
+
+LINKED = "links that lead out of the source"
+MTP_FILES = "files of MTP layers, which --mtp drop leaves"
+# The names of gaps.
+LINKED_FILES = "linked_files"
+LINKED_CONFIG = "linked_config"
+TWO_SAVES = "two_saves"
+UNAVERAGED = "unaveraged_weights"
+_PART = 8 << 20
+_READ_BY_LOADERS = re.compile(
+    r".*\.(json|jinja|py|ya?ml|tiktoken|spm|bpe|codes|npy|npz|pkl|model(\.v\w+)?)|(.*/)?(vocab|merges|dict)[^/]*"
+    r"|(.*/)?[^/]*token[^/]*"
+)
+_COPY_LINKS = "To take them, replace each link with its file, as `cp -rL` does"
+
+
+class Settled(NamedTuple):
+    """What becomes of one folder's unsorted files."""
+
+    carried: dict[str, Carried]
+    left: dict[str, str]  # the rule for each
+    gaps: list[Gap]
+    warnings: list[str]
+
+
+def with_other_files(checkpoint: Checkpoint, like: SideFiles, keep_mtp: bool) -> Checkpoint:
+    """The checkpoint with its unsorted files settled, and those of --like. Its own further weights win."""
+    model = checkpoint.model
+    is_hf = checkpoint.format == FORMAT
+    unsorted = model.side_files.unsorted if is_hf else _beside_a_trainers_weights(checkpoint)
+    own = settle(
+        {name: file for name, file in unsorted.items() if not _is_given(name, file, like)}, model, rivals=is_hf
+    )
+    taken = {name.split("/")[0] for name in own.carried}
+    lent = settle({n: file for n, file in beyond_the_model(like).items() if n.split("/")[0] not in taken}, model)
+    carried = lent.carried | own.carried
+    left = lent.left | own.left
+    if not is_hf:  # that rule covers the files that were read, and a trainer's format lists its own state
+        left = {name: rule for name, rule in left.items() if rule != TRAINER_STATE}
+    if not keep_mtp:
+        for name in filter(OF_MTP.fullmatch, list(carried)):
+            del carried[name]
+            left[name] = MTP_FILES
+    warnings = [*checkpoint.warnings, *own.warnings, *lent.warnings]
+    if borrowed := [name for name in lent.carried if name in carried and WEIGHTS.fullmatch(name)]:
+        warnings.append(f"The source has no {some(borrowed)}, so the target gets that of --like, as it is.")
+    files = model.side_files.sorted_as(carried, left)
+    model = model._replace(side_files=files, gaps=(*model.gaps, *own.gaps, *lent.gaps))
+    return dataclasses.replace(checkpoint, model=model, warnings=warnings)
+
+
+def _is_given(name: str, file: Carried, like: SideFiles) -> bool:
+    """Whether --like has a file that replaces this one, or has the very file that this is a link to."""
+    theirs = like.unsorted.get(name)
+    return name in like or (theirs is not None and is_same_place(theirs.url, file.url))
+
+
+def after_fill(made: Checkpoint, source: Checkpoint, base: Checkpoint) -> Checkpoint:
+    """Keep the source's further weights. Whatever the base has given, its gaps come along."""
+    streamed = source.model.side_files.streamed
+    gaps = [gap for gap in base.all_gaps if gap.name == TWO_SAVES]
+    configs = made.model.side_files.only([CONFIG]).origins()
+    if configs == base.model.side_files.only([CONFIG]).origins():  # the side files are then the base's
+        streamed = base.model.side_files.streamed | streamed
+        gaps += [gap for gap in base.all_gaps if gap.name == LINKED_FILES]
+    files = made.model.side_files.sorted_as(streamed, {})
+    return dataclasses.replace(made, model=made.model._replace(side_files=files), gaps=[*made.gaps, *gaps])
+
+
+def unaveraged(sources: Sequence[Checkpoint]) -> list[Gap]:
+    """Further weights are copied from the first source, which is their mean only if all have the same."""
+    first, *others = (source.model.side_files.streamed for source in sources)
+    names = sorted(filter(WEIGHTS.fullmatch, set(first).union(*others)))
+    differing = [name for name in names if not all(_same_bytes(first.get(name), one.get(name)) for one in others)]
+    if not differing:
+        return []
+    sentence = f"The sources differ in {some(differing)}, which reshard cannot average. The first's would be kept."
+    return [Gap(UNAVERAGED, sentence)]
+
+
+def _same_bytes(one: Carried | None, other: Carried | None) -> bool:
+    if one is None or other is None or len(one) != len(other):
+        return False
+    if is_same_place(one.url, other.url):
+        return True
+    for offset in range(0, len(one), _PART):
+        size = min(_PART, len(one) - offset)
+        parts = [file.store.read(file.path, offset, size, file.info.version) for file in (one, other)]
+        if parts[0] != parts[1]:
+            return False
+    return True
+
+
+def _beside_a_trainers_weights(checkpoint: Checkpoint) -> dict[str, Carried]:
+    """Its side files may lie in the folder above, where the weights that were read are a subfolder."""
+    store, found = checkpoint.store, {}
+    for path, info in checkpoint.files.items():
+        if path.endswith(".safetensors") and "/" not in path and not is_hidden(path):
+            found[path] = Carried(store, path, info)
+    for name, file in beyond_the_model(checkpoint.model.side_files).items():
+        if file.store.url == store.url or not file.url.startswith(f"{store.url}/"):
+            found[name] = file
+    return found
+
+
+def settle(files: Mapping[str, Carried], model: Description, rivals: bool = False) -> Settled:
+    """With `rivals`, the weights that were read lie among these files, so another save there could be the one meant."""
+    carried, left = {}, {}
+    for name, rule in other_weights.rules(files, model).items():
+        if rule == OTHER_SAVE and not rivals:
+            left[name] = COPIES
+        elif rule != CARRIED:
+            left[name] = rule
+        elif leads_out(files[name].store, files[name].path):
+            left[name] = LINKED
+        else:
+            carried[name] = files[name]
+    gaps, warnings = [], []
+    if others := [files[name] for name, rule in left.items() if rule == OTHER_SAVE]:
+        gaps.append(two_saves(others[0].store.url, (file.path for file in others)))
+    if links := [files[name] for name, rule in left.items() if rule == LINKED]:
+        needed = [file for file in links if _READ_BY_LOADERS.fullmatch(file.path) or WEIGHTS.fullmatch(file.path)]
+        listed = some(file.path for file in needed or links)
+        sentence = f"Links that lead out of {links[0].store.url} are not followed, so the target lacks {listed}."
+        if needed:
+            gaps.append(Gap(LINKED_FILES, f"{sentence} {_COPY_LINKS}, or give --like the folder that holds them."))
+        else:
+            warnings.append(f"{sentence} {_COPY_LINKS}.")
+    return Settled(carried, left, gaps, warnings)
+
+
+def two_saves(where: str, unread: Iterable[str]) -> Gap:
+    return Gap(
+        TWO_SAVES,
+        f"{where} holds two saves, and either may be the newer: {some(unread)} would not be read. Move one save away. "
+        f"To keep shards that no index names, {REINDEX}",
+    )
+
+
+def beyond_the_model(files: SideFiles) -> dict[str, Carried]:
+    """The unsorted files of a folder whose own Hugging Face weights are not wanted, such as that of --like."""
+    others = {name: file for name, file in files.unsorted.items() if not _is_usual_shard(name)}
+    indexes = [others.pop(name) for name in (INDEX, BIN_INDEX) if name in others]
+    if not other_weights.possibly_carried(others):  # a large model's index is slow to read
+        return others
+    shards = {path for index in indexes for path in indexed_files(index.store, index.path, index.info)}
+    return {name: file for name, file in others.items() if name not in shards}
+
+
+def linked_config(files: SideFiles) -> list[Gap]:
+    """A gap, if the config that the target would get lies outside the folder that it was found in."""
+    return [
+        Gap(
+            LINKED_CONFIG,
+            f"{file.url} is a link that leads out of its folder, and its file would be copied. "
+            "Replace the link with that file, or give --like the folder that holds it.",
+        )
+        for file in files.only([CONFIG]).origins()
+        if leads_out(file.store, file.path)
+    ]
+
+
+def _is_usual_shard(name: str) -> bool:
+    return bool(SHARD.fullmatch(name) or BIN_SHARD.fullmatch(name))

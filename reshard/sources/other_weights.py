@@ -1,0 +1,156 @@
+"""Which further weights in a model's folder are copies of it, and which are more of it, such as a value head.
+
+Names settle the usual ones. For the rest the headers do, and a file is carried unless they show it to be a copy.
+"""
+
+import functools
+import itertools
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+
+from reshard.checkpoint.checkpoint import Description
+from reshard.checkpoint.side_files import ADAPTER_CONFIG, EXPORTED, LEFTOVER, LEFTOVERS, WEIGHTS, Carried
+from reshard.containers.state_dict import file_arrays
+from reshard.errors import InputError
+from reshard.formats.hf.keys import Entry, entries, other_entries
+from reshard.pieces import Shape
+from reshard.storage.parallel import for_each
+
+COPIES = "other copies of the weights"
+TRAINER_STATE = "a trainer's state and its own shards"
+OTHER_SAVE = "weights of another save"
+OTHER_ADAPTER = "the files of an adapter"
+CARRIED = ""  # in place of a rule
+
+_OF_AN_ADAPTER = re.compile(rf"{re.escape(ADAPTER_CONFIG)}|adapter_model\.(safetensors|bin)")
+_OF_A_TRAINER = re.compile(
+    r"""(optimizer|optim|scheduler|lr_scheduler|scaler|sampler|dataloader|dl_state_dict|rng|rng_state|random_states
+        | training_args|(latest_)?train(er|ing)?_state|extra_state|common|data)([-_.](state|dict|rank|[0-9]+))*\.\w+
+    | optimizer_pp-.* | tp-[0-9]+-of-.*\.pt | lr_scheduler_pp-.* | \w+_world_size_[0-9]+_rank_[0-9]+\.pt
+    | .*_(model|optim)_states\.pt | model_(optim_)?rng\.pt | distrib_optim\.pt | .*\.distcp
+    | shard-[0-9]+-model-.*""",
+    re.VERBOSE,
+)
+_COPY = re.compile(
+    rf"""(original|metal|onnx|openvino|coreml|mlx)/.* | .*\.(mlpackage|mlmodelc)/.* | .*\.({EXPORTED})
+    | (.*/)?(consolidated|openvino_|ggml-)[^/]*
+    | (pytorch_)?model[^/]*\.(fp16|bf16|fp32|fp8)[-.][^/]* | pytorch_model_fsdp[^/]* | model\.(bin|pt|pth|ckpt)
+    | [^/]*\.index\.json""",
+    re.VERBOSE | re.DOTALL,
+)
+SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+BIN_SHARD = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin")
+_SHARD_NUMBER = re.compile(r"[-_]\d+-of-\d+")
+_IN_A_LAYER = re.compile(r"\.\d+\.")
+
+
+def rules(files: Mapping[str, Carried], model: Description) -> dict[str, str]:
+    """For each unsorted file, the rule by which it stays behind, or CARRIED."""
+    found = _by_name(files)
+    groups = defaultdict[str, list[str]](list)  # the shards of one model are judged together
+    for name in files:
+        if name not in found and WEIGHTS.fullmatch(name):
+            groups[posixpath.dirname(name) or _SHARD_NUMBER.sub("", name)].append(name)
+    keys = _ModelKeys(model)
+    for names in groups.values():
+        shapes = _shapes([files[name] for name in names])
+        found |= dict.fromkeys(names, keys.rule_for(shapes, names[0]))
+    return _with_companions(found, files)
+
+
+def possibly_carried(names: Collection[str]) -> list[str]:
+    """Those that no rule leaves behind by its name alone."""
+    found = _by_name(names)
+    found |= {name: CARRIED for name in names if name not in found and WEIGHTS.fullmatch(name)}
+    return [name for name, rule in _with_companions(found, names).items() if rule == CARRIED]
+
+
+def is_of_an_adapter(name: str) -> bool:
+    return bool(_OF_AN_ADAPTER.fullmatch(posixpath.basename(name)))
+
+
+def _by_name(names: Collection[str]) -> dict[str, str]:
+    adapters = {posixpath.dirname(name) for name in names if is_of_an_adapter(name)} - {""}
+    found = {}
+    for name in names:
+        folder, last = posixpath.split(name)
+        if LEFTOVER.fullmatch(name):
+            found[name] = LEFTOVERS
+        elif is_of_an_adapter(name) or folder in adapters:
+            found[name] = OTHER_ADAPTER
+        elif not WEIGHTS.fullmatch(name):
+            continue
+        elif _OF_A_TRAINER.fullmatch(last):
+            found[name] = TRAINER_STATE
+        elif SHARD.fullmatch(name):
+            found[name] = OTHER_SAVE
+        elif _COPY.fullmatch(name) or BIN_SHARD.fullmatch(name):
+            found[name] = COPIES
+    return found
+
+
+def _with_companions(found: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
+    """A subfolder's other files go where its weights go. If any of those is carried, they are."""
+    by_folder: dict[str, str] = {}
+    for name, rule in found.items():
+        folder = name.split("/")[0]
+        if by_folder.get(folder) != CARRIED and (folder not in by_folder or rule != LEFTOVERS):
+            by_folder[folder] = rule
+    return {name: found.get(name, by_folder.get(name.split("/")[0], CARRIED)) for name in names}
+
+
+def _shapes(files: list[Carried]) -> dict[str, Shape]:
+    def of_one(file: Carried) -> dict[str, Shape]:
+        try:
+            return {key: blob.shape for key, blob in file_arrays(file.store, file.path, file.info).items()}
+        except InputError:  # it is no state dict, so nothing shows it to be a copy
+            return {}
+
+    return {key: shape for held in for_each(files[0].store, of_one, files) for key, shape in held.items()}
+
+
+class _ModelKeys:
+    """The model's Hugging Face keys, in every spelling. They are worked out only if a file has to be held to them."""
+
+    def __init__(self, model: Description) -> None:
+        self._model = model
+
+    @functools.cached_property
+    def _entries(self) -> dict[str, Entry]:
+        family, arch = self._model.family, self._model.arch
+        if arch.layers and not self._model.family_name:  # it has no Hugging Face keys
+            return {}
+        spellings = itertools.chain(other_entries(family, arch), entries(family, arch))
+        return {_bare(entry.key): entry for entry in spellings}
+
+    def rule_for(self, shapes: Mapping[str, Shape], name: str) -> str:
+        shapes = {_bare(key): shape for key, shape in shapes.items()}
+        if not shapes:
+            return CARRIED
+        is_copy = self._is_copy(shapes)
+        if "/" in name:
+            return COPIES if is_copy else CARRIED
+        if is_copy:
+            return OTHER_SAVE if name.startswith("model") and name.endswith(".safetensors") else COPIES
+        # Some engines load every file beside the weights, so these would replace the model's own tensors.
+        if all(self._holds(key, shape) for key, shape in shapes.items()):
+            return OTHER_SAVE
+        return CARRIED
+
+    def _holds(self, key: str, shape: Shape) -> bool:
+        return key in self._entries and self._entries[key].stored_shape == shape
+
+    def _is_copy(self, shapes: Mapping[str, Shape]) -> bool:
+        """Whether they are the model's, with no further head. Vectors show that: no quantisation reshapes them."""
+        vectors = {entry.members[0][0] for entry in self._entries.values() if len(entry.stored_shape) == 1}
+        held = {self._entries[key].members[0][0] for key, shape in shapes.items() if self._holds(key, shape)}
+        modules = {key.rpartition(".")[0] for key in self._entries} | {"lm_head", "rotary_emb"}
+        heads = [key for key in shapes if not _IN_A_LAYER.search(key) and key.rpartition(".")[0] not in modules]
+        return 4 * len(vectors & held) > 3 * len(vectors) and not heads
+
+
+def _bare(key: str) -> str:
+    """Without what wrappers put before a key."""
+    return re.sub(r"^((module|base_model|model|_orig_mod)\.)+", "", key)

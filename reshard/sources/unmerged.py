@@ -1,0 +1,72 @@
+"""An adapter that lies beside or below a source's weights. It is what training made, and they are only its base."""
+
+import contextlib
+import posixpath
+import shlex
+from collections.abc import Iterator, Mapping
+
+from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.links import is_same_place
+from reshard.checkpoint.side_files import LEFTOVER, is_hidden
+from reshard.containers import dcp
+from reshard.edits.lora import ADAPTER
+from reshard.errors import InputError
+from reshard.formats.megatron.adapter import holds_adapter
+from reshard.formats.peft.read import CONFIG, WEIGHTS
+from reshard.gaps import Gap
+from reshard.sources.folders import step_number
+from reshard.sources.other_weights import is_of_an_adapter
+from reshard.storage import FileInfo, Store
+
+UNMERGED = "unmerged_adapter"  # the gap's name
+_LISTED = 4
+
+
+def unmerged(checkpoint: Checkpoint, given: Store) -> list[Gap]:
+    """A gap, unless one of the adapters there is the one that is merged. `given` is the folder that the user named."""
+    found = dict(_adapters(checkpoint.store, checkpoint.files))
+    if around := _around(checkpoint.store, given):
+        found |= _adapters(around, around.files())
+    if not found:
+        return []
+    if ADAPTER in checkpoint.overlays:
+        merged = checkpoint.overlays[ADAPTER].store
+        if merged is checkpoint.store or any(is_same_place(merged.url, url) for url in found):
+            return []
+    if whole := [url for url, is_whole in sorted(found.items()) if is_whole]:
+        choices = " or ".join(f"--adapter {shlex.quote(url)}" for url in whole[:_LISTED])
+        remedy = f"To merge it, give {choices}."
+    else:
+        remedy = f"To merge it, put both {CONFIG} and {WEIGHTS[0]} in {min(found)}, and give that as --adapter."
+    return [Gap(UNMERGED, f"{given.url} also holds an adapter, and the target would be its base alone. {remedy}")]
+
+
+def _around(weights: Store, given: Store) -> Store | None:
+    """The folder that the user gave, or the step's folder in it, if the weights were found further down."""
+    if weights.url == given.url or not weights.url.startswith(f"{given.url}/"):
+        return None
+    below = weights.url.removeprefix(f"{given.url}/").split("/")
+    steps = [depth for depth, name in enumerate(below, 1) if step_number(name) is not None or name == "release"]
+    if not steps:
+        return given
+    if steps[0] == len(below):  # the rest of a run is not listed: it is large, and its other steps are other models
+        return None
+    return given.child("/".join(below[: steps[0]]))
+
+
+def _adapters(store: Store, files: Mapping[str, FileInfo]) -> Iterator[tuple[str, bool]]:
+    """Each one's folder, and whether it is whole. Those among a run's earlier steps do not count."""
+    for path in files:
+        folder, name = posixpath.split(path)
+        if not (is_of_an_adapter(name) or (folder and name == dcp.INDEX)):
+            continue
+        if LEFTOVER.fullmatch(path) or is_hidden(folder):
+            continue
+        inner = store.child(folder) if folder else store
+        if name != dcp.INDEX:
+            has_weights = any(posixpath.join(folder, weights) in files for weights in WEIGHTS)
+            yield inner.url, has_weights and posixpath.join(folder, CONFIG) in files
+            continue
+        with contextlib.suppress(InputError):  # a damaged checkpoint that is not read is no concern
+            if holds_adapter(inner, inner.files()):
+                yield inner.url, True

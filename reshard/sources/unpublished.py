@@ -1,0 +1,90 @@
+"""A target whose conversion has not published it. Its weights may look whole, so only our own records can tell."""
+
+import contextlib
+import os
+
+from reshard import gaps
+from reshard.checkpoint.side_files import MANIFEST
+from reshard.containers.documents import json_object
+from reshard.containers.unpickle import fields
+from reshard.errors import InputError, StorageError
+from reshard.formats.megatron.folder import ITERATION_FOLDER, TRACKER, tracked_folder
+from reshard.storage import Store, open_store
+
+JOURNAL = ".reshard/"
+STAGING = f"{JOURNAL}new/"  # holds the files of a checkpoint that is to replace a published one
+CLAIM = "claim-"
+
+
+def refuse_target(store: Store, claimed: bool) -> None:
+    """For a folder that has no entry files. `claimed` says whether its journal holds a claim."""
+    if cause := _failure(store):
+        raise InputError(
+            f"{store.url} was not published, because the forward check failed: {cause}. To publish it "
+            "all the same, run the same reshard convert command with --verify bytes "
+            f"{gaps.accept_flags([gaps.FAILED_FORWARD_CHECK])}."
+        )
+    if claimed:
+        raise unfinished(store)
+
+
+def refuse_iteration(weights: Store) -> None:
+    """The same for an iteration's folder, whose records are in the folder above."""
+    url = weights.url if weights.remote else os.path.realpath(weights.url)
+    folder = url.rpartition("/")[2]
+    if not ITERATION_FOLDER.fullmatch(folder):
+        return
+    run = (weights if url == weights.url else open_store(url)).child("..")
+    with contextlib.suppress(StorageError):  # the user's keys may open this folder alone
+        claims = sorted(name for name in run.child(JOURNAL[:-1]).files() if name.startswith(CLAIM))
+        if (tracker := run.get(TRACKER)) is None:
+            refuse_target(run, bool(claims))
+        elif claims and tracked_folder(tracker, run.name(TRACKER)) != folder:  # it may be replacing the tracker's
+            claim = read_record(run, JOURNAL + claims[-1])
+            paths = claim.get("files") if not claim.get("sealed") else None
+            if isinstance(paths, list) and any(str(path).startswith(f"{folder}/") for path in paths):
+                raise unfinished(run)
+
+
+def record_folder(weights: Store) -> Store:
+    """Where a conversion puts the reshard.json of this folder of weights."""
+    if ITERATION_FOLDER.fullmatch(weights.url.rpartition("/")[2]):
+        return weights.child("..")
+    return weights
+
+
+def recorded_accepts(weights: Store) -> list[str]:
+    """The gaps that the user accepted when reshard wrote this checkpoint, or the first one of its run."""
+    with contextlib.suppress(StorageError):  # the user's keys may open this folder alone
+        accepted = read_record(record_folder(weights), MANIFEST).get("accepted")
+        if isinstance(accepted, list):
+            return [name for name in accepted if isinstance(name, str)]
+    return []
+
+
+def failed_checks(weights: Store) -> list[str]:
+    """A warning for a published checkpoint whose record holds a failure."""
+    with contextlib.suppress(StorageError):
+        run = record_folder(weights)
+        if cause := _failure(run):
+            return [f"{run.name(MANIFEST)} records a check that failed: {cause}."]
+    return []
+
+
+def _failure(store: Store) -> str | None:
+    verify = fields(read_record(store, MANIFEST).get("verify"))
+    cause = str(fields(verify.get("first_mismatch")).get("message") or "no cause is recorded")
+    return cause.rstrip(".") if verify.get("ok") is False else None
+
+
+def read_record(store: Store, path: str) -> dict[str, object]:
+    """Empty if it is absent or damaged, which is for the conversion to report."""
+    with contextlib.suppress(InputError):
+        return json_object(store.get(path) or b"{}", path)
+    return {}
+
+
+def unfinished(store: Store) -> InputError:
+    return InputError(
+        f"{store.url} is an unfinished conversion. Run the same reshard convert command again to finish it."
+    )
