@@ -84,7 +84,8 @@ class Layout:
             _check_order(chunks, layers, mtp_layers)
             counts = [chunk.count("t") for chunk in chunks]
             mtp_chunk = next((i for i, chunk in enumerate(chunks) if "m" in chunk), last)
-        stages, start = [], 0
+        stages = []
+        start = 0
         for i, count in enumerate(counts):
             held = range(start, start + count)
             stages.append(Stage(i % self.pp, i // self.pp, held, i == 0, i == last, mtp_layers > 0 and i == mtp_chunk))

@@ -5,7 +5,11 @@ from typing import NamedTuple
 
 from reshard.errors import InputError
 
-CORE, BRIDGE, SWIFT, SLIME, VERL = "megatron", "bridge", "swift", "slime", "verl"
+CORE = "megatron"
+BRIDGE = "bridge"
+SWIFT = "swift"
+SLIME = "slime"
+VERL = "verl"
 
 
 class Loader(NamedTuple):

@@ -149,7 +149,8 @@ class Arch:
     def stack(self) -> tuple[Layer, ...]:
         """The decoder's layers, then the MTP layers. Each kind that has a field set may change them."""
         first, second = (self._block(Norm, name=name) for name in ("attn_norm", "mlp_norm"))
-        mtp, mlps = self._block(Mtp), (self._block(Mlp), self._block(Moe))
+        mtp = self._block(Mtp)
+        mlps = (self._block(Mlp), self._block(Moe))
         named = {name.partition(".")[0] for name in self.block_fields}
         joining = [self._block(kind) for name, kind in kinds().items() if name in named and kind.join is not Block.join]
         layers = []

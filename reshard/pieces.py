@@ -48,8 +48,10 @@ class Box(NamedTuple):
     def overlap(self, other: "Box") -> "Box | None":
         if self == other:
             return self
-        top, bottom = max(self.top, other.top), min(self.bottom, other.bottom)
-        left, right = max(self.left, other.left), min(self.right, other.right)
+        top = max(self.top, other.top)
+        bottom = min(self.bottom, other.bottom)
+        left = max(self.left, other.left)
+        right = min(self.right, other.right)
         return Box(top, bottom, left, right) if top < bottom and left < right else None
 
     def within(self, outer: "Box") -> tuple[slice, slice]:
@@ -107,12 +109,14 @@ class Piece(NamedTuple):
             line, rest = divmod(max(position - self.offset, 0), major)
             return min(line * width + min(-(-rest // minor), width), lines * width)
 
-        at, last = elements_before(start), elements_before(stop)
+        at = elements_before(start)
+        last = elements_before(stop)
         while at < last:
             line, first = divmod(at, width)
             count = 1 if first else max((last - at) // width, 1)
             reach = min(width, first + last - at)
-            across, along = (line, line + count), (first, reach)
+            across = (line, line + count)
+            along = (first, reach)
             (a, b), (c, d) = (along, across) if flipped else (across, along)
             yield self.part(Box(top + a, min(top + b, bottom), left + c, min(left + d, right)))
             at += count * (reach - first)
@@ -133,7 +137,8 @@ def place(strips: Iterable[Strip], window: Box, offset: int = 0, steps: tuple[in
     row_step, column_step = steps or (window.right - window.left, 1)
     pieces = []
     for tensor, first, rows, at, step in strips:
-        low, high = max(-((at - window.top) // step), 0), min(-((at - window.bottom) // step), rows)
+        low = max(-((at - window.top) // step), 0)
+        high = min(-((at - window.bottom) // step), rows)
         if low < high:
             box = Box(first + low, first + high, window.left, window.right)
             start = offset + (at + low * step - window.top) * row_step

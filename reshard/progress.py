@@ -19,9 +19,12 @@ Callback = Callable[[str, int, int], object]  # given a stage, and its bytes tha
 
 class Progress:
     def __init__(self, show: bool = False, callback: Callback | None = None) -> None:
-        self._show, self._callback = show, callback or (lambda stage, done, due: None)
+        self._show = show
+        self._callback = callback or (lambda stage, done, due: None)
         self._bar: rich.progress.Progress | None = None
-        self._label, self._total, self._done = "", 0, 0
+        self._label = ""
+        self._total = 0
+        self._done = 0
         self._started = self._printed = 0.0
         self._undo = contextlib.ExitStack()
         self.stages: list[dict[str, object]] = []  # those that have ended, for the report
@@ -29,7 +32,9 @@ class Progress:
     def start(self, label: str, total: int) -> None:
         """Begin a stage that will handle this many bytes."""
         self.end()
-        self._label, self._total, self._done = label, total, 0
+        self._label = label
+        self._total = total
+        self._done = 0
         self._started = self._printed = time.monotonic()
         self._callback(label, 0, total)
         if self._show and sys.stderr.isatty():

@@ -23,7 +23,8 @@ class Section(NamedTuple):
 
 def joined(runs: Iterable[tuple[str, int, int]], key_suffix: str = "") -> Section:
     """Runs of rows, one after another. Each is a logical tensor, its first row and a count."""
-    strips, at = [], 0
+    strips = []
+    at = 0
     for tensor, first, rows in runs:
         strips.append(Strip(tensor, first, rows, at))
         at += rows
@@ -108,7 +109,8 @@ class Param:
         if self.parallel == "row":
             return [Box(0, rows, rank * columns // ranks, (rank + 1) * columns // ranks)]
         if self.parallel == "replicated":
-            rank, ranks = 0, 1
+            rank = 0
+            ranks = 1
         return [
             Box(top + rank * section.rows // ranks, top + (rank + 1) * section.rows // ranks, 0, columns)
             for top, section in self._tops()
@@ -140,9 +142,11 @@ def plain(name: str, tensor: str, shape: Shape, parallel: Parallel = "replicated
 
 @functools.lru_cache(8192)
 def _geometry(param: Param, windows: tuple[Box, ...], transposed: bool) -> list[Piece]:
-    rows, columns = sum(window.shape[0] for window in windows), windows[0].shape[1]
+    rows = sum(window.shape[0] for window in windows)
+    columns = windows[0].shape[1]
     steps = (1, rows) if transposed else (columns, 1)
-    pieces, row = [], 0
+    pieces = []
+    row = 0
     for window in windows:
         pieces += place(param.strips, window, row * steps[0], steps)
         row += window.shape[0]

@@ -25,7 +25,8 @@ from reshard.errors import InputError, StorageError
 
 LAUNCHER_CONFIG = "ray_bootstrap_config.yaml"  # Ray's launcher leaves it in the head's home
 # Declared on a node type, this keeps movers off its nodes, even those that the autoscaler has yet to launch.
-ROLE, VERIFIER = "reshard/role", "verifier"
+ROLE = "reshard/role"
+VERIFIER = "verifier"
 _HEAD = "node:__internal_head__"  # a resource that only the head has
 _ASK_HEAD_SECONDS = 60
 log = logging.getLogger("reshard")

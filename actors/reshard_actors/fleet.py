@@ -64,12 +64,15 @@ class Fleet:
         self._checks: list[Task[Any]] = []  # that a node must pass before it gets work
         self._calls: dict[Any, _Call] = {}  # those that are open, by their replies
         self._gone: list[Member] = []
-        self._setup, self._asked = setup, workers
+        self._setup = setup
+        self._asked = workers
         self._timeout = cluster.wait_seconds()
         self._state = sizing.ClusterState((), cluster.may_grow(), cluster.possible_nodes(), caller=cluster.caller())
         self._seen_at: dict[str, float] = {}
         self._scout: tuple[object, Any] = None, None  # what it asks for, and the actor
-        self._failed_starts, self._had_movers, self._survey_due = 0, False, -math.inf
+        self._failed_starts = 0
+        self._had_movers = False
+        self._survey_due = -math.inf
         self._had_movers_at = time.monotonic()
         self._survey()
         self._request = sizing.size(self._state, setup.memory, workers)
@@ -128,7 +131,8 @@ class Fleet:
             return
         self._survey_due = time.monotonic() + SURVEY_SECONDS
         self._survey()
-        state, memory = self._state, self._setup.memory
+        state = self._state
+        memory = self._setup.memory
         try:
             request = self._request = sizing.size(state, memory, self._asked)
         except InputError:  # the cluster has shrunk, and its nodes may come back
@@ -202,7 +206,8 @@ class Fleet:
     def _take_report(self, member: Member, report: Report) -> Report:
         self._calls[member.actor.report.remote()] = _Call(member, _Answer.REPORT)
         if report.started != member.report.started:
-            member.changed_at, self._failed_starts = time.monotonic(), 0
+            member.changed_at = time.monotonic()
+            self._failed_starts = 0
         self.events.answered(member.node)
         for cause in report.causes:
             self.events.lost(member.node, cause)
@@ -224,7 +229,8 @@ class Fleet:
             self._calls[actor.report.remote()] = _Call(member, _Answer.REPORT)
             self._warnings.listen(actor, self.events.name(node))
         elif quota != member.quota:
-            member.quota, member.changed_at = quota, time.monotonic()
+            member.quota = quota
+            member.changed_at = time.monotonic()
             self.send(member, "resize", quota)
 
     def _lose(self, member: Member, cause: str) -> None:
@@ -243,16 +249,21 @@ class Fleet:
 
     def _survey(self) -> None:
         """See the nodes, and what is free where nothing of ours is changing. What our movers hold counts as free."""
-        alive, now = {node.id: node for node in cluster.nodes()}, time.monotonic()
+        alive = {node.id: node for node in cluster.nodes()}
+        now = time.monotonic()
         for member in [member for id, member in self.members.items() if id not in alive]:
             self._lose(member, "its node is dead")
         self.events.surveyed(alive)
-        free, first = dict(self._state.free), not self._seen_at
+        free = dict(self._state.free)
+        first = not self._seen_at
         for id, left in cluster.free_resources().items():
             changed_at = self._seen_at.setdefault(id, -math.inf if first else now)
-            held, starting = Report(), False
+            held = Report()
+            starting = False
             if ours := self.members.get(id):
-                held, starting, changed_at = ours.report, ours.report.started < ours.asked, ours.changed_at
+                held = ours.report
+                starting = ours.report.started < ours.asked
+                changed_at = ours.changed_at
             if now >= changed_at + (PATIENCE_SECONDS if starting and any(free.get(id, ())) else LAG_SECONDS):
                 free[id] = round(left.get("CPU", 0) + held.cpus, 4), left.get("memory", 0) + held.memory
             elif self._asked is None and self._scout[1] is None:  # a new node may have been launched for somebody else
@@ -260,7 +271,8 @@ class Fleet:
         self._state = dataclasses.replace(self._state, nodes=list(alive.values()), free=free)
 
     def _check_timeout(self) -> None:
-        started, now = self.started, time.monotonic()
+        started = self.started
+        now = time.monotonic()
         if self._had_movers and not started:
             self.events.reset_wait()
         if started or self._had_movers:

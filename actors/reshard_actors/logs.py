@@ -80,7 +80,8 @@ class NodeEvents:
             self._short_since = None
             return
         if self._short_since is None:
-            self._short_since, self._due = now, now + (0 if no_room else FIRST_SECONDS)
+            self._short_since = now
+            self._due = now + (0 if no_room else FIRST_SECONDS)
         if now < self._due:
             return
         self._due = now + (SHORT_SECONDS if started else WAITING_SECONDS)

@@ -78,7 +78,8 @@ class RayExecutor(Executor):
     def on_every_node(self, task: Task[T]) -> dict[str, T]:
         """Nodes that join later run the task too, before any other: one that raises keeps a bad node out."""
         self._settle()
-        fleet, late = self._fleet, None
+        fleet = self._fleet
+        late = None
         place = fleet.require(task)
         fleet.begin_waiting()
         while True:
@@ -99,7 +100,8 @@ class RayExecutor(Executor):
         movers = sum(member.report.started for member in members)
         asked = sum(member.asked for member in self._fleet.members.values())
         for member in members if backlog else ():
-            load, own = self._loads[member], member.report.started
+            load = self._loads[member]
+            own = member.report.started
             ahead = max(2 * (self._lanes + 1) * own, int(AHEAD_SECONDS * load.pace))
             wanted = min(ahead, share(left, own, movers, asked, self._lanes))
             if backlog and len(load.held) <= wanted * 3 // 4:  # or a call would carry next to nothing
@@ -124,13 +126,15 @@ class RayExecutor(Executor):
     def _wait(self) -> list[Report]:
         reports = []
         for member, report in self._fleet.wait():
-            load, now = self._loads[member], time.monotonic()
+            load = self._loads[member]
+            now = time.monotonic()
             if report is None:
                 reports.append(Report(lost=[*self._loads.pop(member).held]))
                 continue
             done = [(key, number) for key, (ranges, _) in report.done.items() for number in itertools.chain(*ranges)]
             load.held.difference_update(done, report.lost, report.returned)
-            load.pace, load.heard_at = len(done) / max(now - load.heard_at, 0.01), now
+            load.pace = len(done) / max(now - load.heard_at, 0.01)
+            load.heard_at = now
             reports.append(report)
         self.workers = self._fleet.size
         return reports

@@ -127,9 +127,11 @@ def _room(nodes: Iterable[Node], memory: int, cpus: float = 1) -> int:
 
 def _free_part(node: Node, state: ClusterState, caller_memory: int) -> Node:
     cpus, memory = state.free.get(node.id, (node.cpus, node.memory))
-    most_cpus, most_memory = node.cpus, node.memory
+    most_cpus = node.cpus
+    most_memory = node.memory
     if state.caller and state.caller.node == node.id:  # Ray shows a waiting task's CPUs as free, but movers use them
-        most_cpus, most_memory = node.cpus - state.caller.cpus, node.memory - caller_memory
+        most_cpus = node.cpus - state.caller.cpus
+        most_memory = node.memory - caller_memory
     return dataclasses.replace(node, cpus=min(cpus, most_cpus), memory=min(memory, most_memory))
 
 

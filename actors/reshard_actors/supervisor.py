@@ -84,18 +84,22 @@ class _Handle:
 class Supervisor:
     def __init__(self, setup: Setup, quota: Quota) -> None:
         die_on_sigterm()
-        self._setup, self._quota, self._worker = setup, quota, Worker(setup)
+        self._setup = setup
+        self._quota = quota
+        self._worker = Worker(setup)
         self._place = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._movers: list[_Handle] = []
         self._series: dict[int, Series] = {}
         self._queue = deque[tuple[Item, Series]]()
         self._results = defaultdict[int, dict[int, Any]](dict)
-        self._report, self._news = Report(), False
+        self._report = Report()
+        self._news = False
         self._urgent = asyncio.Event()
         self._held = self._low = self._failed_starts = 0
         self._stopped = False
         self._calls: set[asyncio.Task[None]] = set()
-        self._warnings, self._heard = WarningQueue(), asyncio.Queue[Message]()
+        self._warnings = WarningQueue()
+        self._heard = asyncio.Queue[Message]()
         log = logging.getLogger("reshard")
         log.addHandler(self._warnings)
         log.propagate = False
@@ -142,12 +146,16 @@ class Supervisor:
             if self._news:
                 break
         self._urgent.clear()
-        report, self._report, self._news, self._low = self._report, Report(), False, 0
+        report = self._report
+        self._report = Report()
+        self._news = False
+        self._low = 0
         for key, results in self._results.items():
             report.done[key] = as_ranges(sorted(results)), pickle.dumps(self._series[key].total(results))
         self._results.clear()
         up = [mover for mover in self._movers if mover.started]
-        report.started, report.cpus = len(up), sum(mover.cpus for mover in up)
+        report.started = len(up)
+        report.cpus = sum(mover.cpus for mover in up)
         report.memory = sum(self._setup.memory for mover in up if mover.cpus)
         return report
 
@@ -191,7 +199,9 @@ class Supervisor:
         if failure:
             await self._start_another(mover, failure)
             return
-        mover.started, self._failed_starts, self._news = True, 0, True
+        mover.started = True
+        self._failed_starts = 0
+        self._news = True
         if sum(other.started for other in self._movers) in (1, len(self._movers)):
             self._urgent.set()
         self._feed()
@@ -219,7 +229,8 @@ class Supervisor:
 
     def _feed(self) -> None:
         """Idle movers first, so that a short job still uses them all. One call waits in each, to be taken at once."""
-        up, window = [mover for mover in self._movers if mover.started], self._setup.lanes + 1
+        up = [mover for mover in self._movers if mover.started]
+        window = self._setup.lanes + 1
         for load in range(window):
             for mover in up:
                 if self._queue and mover.load == load and not self._stopped:
@@ -237,7 +248,8 @@ class Supervisor:
             results, failure = await _outcome(mover.actor.run.remote(tasks, None if setup is mover.setup else setup))
             mover.setup = mover.setup if failure else setup
         except Exception as error:
-            results, failure = None, with_traceback_noted(error)
+            results = None
+            failure = with_traceback_noted(error)
         mover.load -= 1
         self._held -= len(items)
         self._news = True

@@ -75,7 +75,8 @@ class RayGroup:
     def __init__(self, log: Callable[[str], None], device: str = "auto") -> None:
         self._log = log
         self._nested = caller() is not None
-        present, possible = nodes(), possible_nodes()
+        present = nodes()
+        possible = possible_nodes()
         if self._nested:  # what is held may be held by the caller, or by something that waits for it
             free = available(present, free_resources())
             held = sum(node.gpus - int(left.gpus) for node, left in zip(present, free, strict=True))
@@ -168,7 +169,8 @@ class RayGroup:
 
     def _share(self, size: int) -> Bundle:
         """What is free now, where that will do: a holder may never let go."""
-        share, deadline = bundle(self._nodes, size), time.monotonic() + RELEASE_SECONDS
+        share = bundle(self._nodes, size)
+        deadline = time.monotonic() + RELEASE_SECONDS
         while not (now := self._fitting_now(size)) and self._nested and all(node.id for node in self._nodes):
             if time.monotonic() > deadline:
                 raise StorageError(
@@ -181,7 +183,8 @@ class RayGroup:
 
     def _await_placement(self, wanted: str) -> None:
         self._log(f"Asking Ray for {wanted}")
-        started, timeout = time.monotonic(), wait_seconds()
+        started = time.monotonic()
+        timeout = wait_seconds()
         while not self._placement.wait(max(0.1, min(WAITING_SECONDS, started + timeout - time.monotonic()))):
             if (waited := time.monotonic() - started) >= timeout:
                 self.stop()

@@ -92,7 +92,8 @@ def audit(asked: Options) -> Verification:
 
 
 def _open(asked: Options) -> _Opened:
-    store, iteration = asked.source.store, asked.source.reading.iteration
+    store = asked.source.store
+    iteration = asked.source.reading.iteration
     record, warnings = find_record(store, iteration)
     if record is None:
         checkpoint = _open_weights(asked, None)

@@ -38,7 +38,8 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None, loader: str | 
     """The checkpoint at the layout and for the loader asked for, or else as it was saved."""
     if checkpoint.model.formats and not checkpoint.model.arch.layers:
         raise InputError(f"Only a model with a family can be run from Hugging Face. {checkpoint.model.formats.reason}")
-    format, edits = HF.name if checkpoint.arrays else checkpoint.format, checkpoint.edits
+    format = HF.name if checkpoint.arrays else checkpoint.format
+    edits = checkpoint.edits
     if edits and format != HF.name and not checkpoint.unrunnable:
         named = " and ".join(f"--{name.replace('_', '-')}" for name in edits)
         raise InputError(
@@ -51,7 +52,8 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None, loader: str | 
             "Hugging Face copy of this model, `reshard verify HF_DIR DST --level forward` then judges the output."
         )
     layout = running_layout(checkpoint, layout)
-    model, build = checkpoint.model, builds.to_load(checkpoint, WriteOptions(layout))
+    model = checkpoint.model
+    build = builds.to_load(checkpoint, WriteOptions(layout))
     if model.arch.layers and not model.family.in_core:
         raise InputError(
             f"The forward check runs megatron-core, and {model.family.model_type} needs modules that only "
@@ -154,7 +156,8 @@ class ForwardCheck:
         self._closing.pop().close()
 
     def _group(self) -> contextlib.AbstractContextManager[Group]:
-        executor, device = self.options.executor, self.options.device
+        executor = self.options.executor
+        device = self.options.device
         if not self._closing or executor != "local":  # on a cluster, the movers need the room meanwhile
             return open_group(executor, self.log, device)
         if not self._kept:
@@ -218,7 +221,8 @@ class ForwardCheck:
 
     def dry_run(self, a: Side, b: Side, converting: bool) -> None:
         """This takes one rank for some seconds, and has no node launched for it."""
-        log, prompt = self.log, self.prompt
+        log = self.log
+        prompt = self.prompt
         with self._group() as group:
             runs = sizing.plan_pair(a, b, self.dtype, group.capacity())
             if group.is_ready(max(run.ranks for run in runs)):

@@ -72,16 +72,13 @@ class Job(NamedTuple):
 
 def run(job: Job, asked: Options, shared: Callable[[Setup], Executor] | None = None) -> Conversion:
     """`shared` starts the workers of one job among several. Such a job leaves alone what an earlier run has proved."""
-    started, (dst, to, verify, verify_dtype, prompt, overwrite, report) = time.monotonic(), job
-    dst, report = (
-        numbered(dst, asked.source.reading.iteration),
-        report and numbered(report, asked.source.reading.iteration),
-    )
-    format, level, verify_dtype = (
-        asked.target_format(to),
-        choice("verify", verify),
-        choice("verify_dtype", verify_dtype),
-    )
+    started = time.monotonic()
+    (dst, to, verify, verify_dtype, prompt, overwrite, report) = job
+    dst = numbered(dst, asked.source.reading.iteration)
+    report = report and numbered(report, asked.source.reading.iteration)
+    format = asked.target_format(to)
+    level = choice("verify", verify)
+    verify_dtype = choice("verify_dtype", verify_dtype)
     if level == "forward":
         require_forward(asked)
     else:
@@ -95,7 +92,8 @@ def run(job: Job, asked: Options, shared: Callable[[Setup], Executor] | None = N
     if target.remote and asked.budget.memory < LEAST_REMOTE:
         raise InputError("An object store's parts are 5 MiB or more. Give --memory-per-worker 128MiB or more.")
     page = Report.at(report, asked.source, target=(dst, asked.dst_options))
-    source, layout = asked.source.open(), asked.request.writing.layout
+    source = asked.source.open()
+    layout = asked.request.writing.layout
     plan = planned(source, format, asked, dataclasses.replace(asked.budget, equal_parts=target.equal_parts))
     if plan.target.undecided:
         raise InputError(plan.target.undecided)
@@ -114,11 +112,13 @@ def run(job: Job, asked: Options, shared: Callable[[Setup], Executor] | None = N
         if level == "forward":
             check.require_checkable(plan.source if format.extract else source, format.name, layout, converting=True)
             forward = functools.partial(check.run, source)
-        start, checked = shared or asked.start, level != "none"
+        start = shared or asked.start
+        checked = level != "none"
         outcome = run_job(
             Context(plan, target, identify(plan), start, progress, checked, forward, not shared), overwrite
         )
-    proof, used = manifest.proof(outcome.checks), outcome.kernels or {kernels.NAME}
+    proof = manifest.proof(outcome.checks)
+    used = outcome.kernels or {kernels.NAME}
     if kernels.NUMPY in used:
         logging.getLogger("reshard").warning(
             "The kernels ran in numpy, which gives the same bytes at a fraction of the speed. For the C kernels, "

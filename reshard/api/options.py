@@ -233,7 +233,9 @@ def parse(
         if (value := get(name)) is not None and (type(value) is not int or not 0 < value < 2**20):
             raise InputError(f"{_flag(name)} is {value!r}. Give a whole number of 1 or more, and below {2**20:,}.")
     sizes = {field.name: given[field.name] for field in dataclasses.fields(Layout) if get(field.name)}
-    layout, rope, mtp = Layout(**sizes), chosen["rope_interleaved"], chosen["mtp"]
+    layout = Layout(**sizes)
+    rope = chosen["rope_interleaved"]
+    mtp = chosen["mtp"]
     if not isinstance(iteration := values.iterations(get("iteration")), int | None):
         raise InputError("Only convert and plan take several iterations. Give --iteration one number.")
     if (rows := get("vocab_size")) is not None and (type(rows) is not int or not 0 < rows < 2**31):

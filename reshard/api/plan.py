@@ -57,7 +57,8 @@ def plan(
 def _plan(
     to: str, level: str, nodes: int | None, cluster: Cluster, report: Location | None, asked: Options
 ) -> Estimate:
-    checked, report = level != "none", report and numbered(report, asked.source.reading.iteration)
+    checked = level != "none"
+    report = report and numbered(report, asked.source.reading.iteration)
     page = Report.at(report, asked.source, target=(None, asked.dst_options))
     format = asked.target_format(to)
     with gc_paused():
@@ -71,7 +72,8 @@ def _plan(
     if level == "forward":
         memory = cluster.nodes * cluster.cpus * CPU_BYTES if nodes else free_memory()
         cpus = cluster.nodes * cluster.cpus if nodes else cores()
-        check, layout = ForwardCheck(asked, "fp32", None, print), asked.request.writing.layout
+        check = ForwardCheck(asked, "fp32", None, print)
+        layout = asked.request.writing.layout
         capacity = Capacity(0, cpus, memory, cluster.nodes, cpus)
         checks["forward"] = check.estimate(
             made.source if format.extract else source, format.name, layout, sum(made.sizes.values()), values, capacity

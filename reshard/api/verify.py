@@ -51,7 +51,8 @@ def verify(
     With no B: whether A is free of damage, and is what its own reshard.json records.
     """
     started = time.monotonic()
-    asked, level = parse(a, options, VerifyOptions), choice("level", level)
+    asked = parse(a, options, VerifyOptions)
+    level = choice("level", level)
     verify_dtype = choice("verify_dtype", verify_dtype)
     if b is None:
         own = {"level": level, "verify_dtype": verify_dtype, "prompt": prompt, "dst_options": dst_options}
@@ -67,7 +68,8 @@ def verify(
             raise InputError("Equal bytes need no --accept. Add --level forward, or leave it out.")
     first, second, warnings = both_with_optimizer(*open_pair(asked.source, other), asked.request)
     asked.require_rope_order_applies(first.format, second.format)
-    ranks, layout = [], second.layout
+    ranks = []
+    layout = second.layout
     if rank_table := FORMATS[second.format].rank_table:
         ranks = rank_table(second, layout := running_layout(second, asked.layout))
     with (

@@ -92,7 +92,8 @@ class Attention(MegatronBlock[A]):
 
 
 def _window(saved: SavedArgs) -> Fields:
-    layers, size = saved.count("num_layers", MAX_LAYERS), saved.raw("window_size")
+    layers = saved.count("num_layers", MAX_LAYERS)
+    size = saved.raw("window_size")
     if "window_size" not in saved or not layers:
         return
     if size and not (isinstance(size, list | tuple) and [type(side) for side in size] == [int, int]):

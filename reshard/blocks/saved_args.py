@@ -126,7 +126,8 @@ def _evaluate(node: ast.expr) -> Any:
         case ast.List(elts=items):
             return [int(_evaluate(item)) for item in items]
         case ast.BinOp(left=left, op=ast.Add() | ast.Mult() as op, right=right):
-            a, b = _evaluate(left), _evaluate(right)
+            a = _evaluate(left)
+            b = _evaluate(right)
             sizes = [len(side) if isinstance(side, list) else side for side in (a, b)]
             if isinstance(op, ast.Add) and sum(sizes) <= MAX_LAYERS:
                 return a + b

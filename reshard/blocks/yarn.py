@@ -17,7 +17,8 @@ def magnitude(factor: float, mscale: float) -> float:
 
 
 def args(arch: Arch, names: dict[str, str], scales_softmax: bool = False) -> dict[str, Any]:
-    scaling, factor = {"original_max_position_embeddings": arch.max_positions, **arch.rope_scaling}, factor_of(arch)
+    scaling = {"original_max_position_embeddings": arch.max_positions, **arch.rope_scaling}
+    factor = factor_of(arch)
     mscale, all_dim, wanted = (scaling.get(name) for name in ("mscale", "mscale_all_dim", "attention_factor"))
     if factor == 1 and wanted not in (None, 1):
         factor = _ABOVE_ONE

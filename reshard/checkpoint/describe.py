@@ -48,10 +48,12 @@ def describe(
         model = _with_either_tokenizer(model, own, like)
     if like is None or (first := own.config()) is None:
         return model
-    arch, saved = model.arch, family_of(first).read(first)
+    arch = model.arch
+    saved = family_of(first).read(first)
     free = {name: arch.get(name) for name in (*_FREE_TO_DIFFER, *outdated(saved))}
     if (held := saved.replace(free)) != arch:
-        theirs, ours = family.write(arch), family_of(first).write(held)
+        theirs = family.write(arch)
+        ours = family_of(first).write(held)
         differing = [k for k in ours | theirs if theirs.get(k) != ours.get(k)]
         listed = "; ".join(f"{k} is {theirs.get(k)!r}, not {ours.get(k)!r}" for k in differing)
         raise InputError(
@@ -71,7 +73,8 @@ def describe(
 
 def _with_unknown_keys_of_like(model: Description, own: Description) -> Description:
     """A gap for each unknown key that the two configs differ in, unless nothing reads it."""
-    before, after = own.arch.unmapped, model.arch.unmapped
+    before = own.arch.unmapped
+    after = model.arch.unmapped
     heeded = {*heeded_keys(own), *heeded_keys(model)}
     replaces = "The config of --like replaces the checkpoint's own, and differs from it in"
     ignored = []
@@ -174,7 +177,8 @@ def with_mtp(model: Description, count: int) -> Description:
     """The description for this many MTP layers: the tensors outrank the config."""
     if count == model.arch.mtp_layers:
         return model
-    arch, config = dataclasses.replace(model.arch, mtp_layers=count), dict(model.config)
+    arch = dataclasses.replace(model.arch, mtp_layers=count)
+    config = dict(model.config)
     before = model.family.write(model.arch)
     for name, value in model.family.write(arch).items():
         part, _, key = name.rpartition(".")

@@ -23,7 +23,8 @@ class NoArchitectureError(InputError):
             f"{url} does not record its architecture. Give the Hugging Face model that it came from with "
             f"--like HF_DIR.{more}"
         )
-        self.url, self.outline = url, outline
+        self.url = url
+        self.outline = outline
 
     def __reduce__(self) -> tuple[type[InputError], tuple[str]]:
         return InputError, (str(self),)  # a store holds credentials

@@ -21,8 +21,10 @@ def locate(array: Sharded, piece: Piece) -> Iterator[tuple[Blob, Piece]]:
 
 def gathered(blob: Blob, piece: Piece) -> tuple[Blob, Piece]:
     """A piece of a plain blob as a strided blob of its own, which is read without holding all that it spans."""
-    size, shape = SIZE[blob.dtype], piece.box.shape
-    offset, length = blob.offset + piece.offset * size, (piece.end - piece.offset) * size
+    size = SIZE[blob.dtype]
+    shape = piece.box.shape
+    offset = blob.offset + piece.offset * size
+    length = (piece.end - piece.offset) * size
     own = blob._replace(offset=offset, length=length, shape=shape, strides=piece[3:] if shape != (1, 1) else None)
     return own, Piece(piece.tensor, piece.box, 0, shape[1], 1)
 
@@ -37,9 +39,11 @@ def _in_lines(piece: Piece, width: int) -> bool:
 def _columns(piece: Piece, run: Run, width: int) -> Iterator[tuple[Blob, Piece]]:
     first_line, first = divmod(run.start, width)
     for part in piece.between(first_line * width, (first_line + run.lines) * width):
-        (top, bottom, left, right), inside = part.box, first - part.offset % width
+        (top, bottom, left, right) = part.box
+        inside = first - part.offset % width
         step = min(part.row_step, part.column_step)
-        low, high = -(-inside // step), -(-(inside + run.length) // step)
+        low = -(-inside // step)
+        high = -(-(inside + run.length) // step)
         box = Box(top + low, top + high, left, right) if part.transposed else Box(top, bottom, left + low, left + high)
         if kept := part.box.overlap(box):
             line, column = divmod(part.part(kept).offset, width)

@@ -107,7 +107,9 @@ class SideFiles(Mapping[str, bytes]):
         """The folder's files, but for hidden ones. Weights, their subfolders, large files and links stay unsorted."""
         inside = {path.removeprefix(folder): path for path in files if path.startswith(folder)}
         of_weights = {name.split("/")[0] for name in inside if _is_of_weights(name)}
-        places, left, unsorted = {}, {}, {}
+        places = {}
+        left = {}
+        unsorted = {}
         for name, path in sorted(inside.items()):
             if name in _NOT_OF_THE_MODEL or is_hidden(name):
                 continue

@@ -25,7 +25,10 @@ class Array:
 
     def __init__(self, dtype: str, size: int, geometry: list[Piece], prefix: str = "") -> None:
         """Equal layers and experts share their `geometry`: pieces whose names lack the prefix."""
-        self.dtype, self.size, self.geometry, self.prefix = dtype, size, geometry, prefix
+        self.dtype = dtype
+        self.size = size
+        self.geometry = geometry
+        self.prefix = prefix
 
     @property
     def pieces(self) -> list[Piece]:

@@ -43,14 +43,17 @@ class Stored:
     __slots__ = ("_held", "_index", "dtype", "shape")
 
     def __init__(self, dtype: str, shape: Shape, held: list[Part] | tuple[str, Blob]) -> None:
-        self.dtype, self.shape, self._held = dtype, shape, held
+        self.dtype = dtype
+        self.shape = shape
+        self._held = held
         self._index: tuple[list[Part], list[int], int] | None = None
 
     @property
     def parts(self) -> list[Part]:
         if isinstance(self._held, list):
             return self._held
-        (name, blob), (rows, columns) = self._held, matrix(self.shape)
+        (name, blob) = self._held
+        (rows, columns) = matrix(self.shape)
         return [Part(blob, Piece(name, Box.whole(rows, columns), 0, columns, 1))]
 
     def named(self, name: str) -> "Stored":

@@ -20,8 +20,11 @@ _VOCABULARY = re.compile(
 )
 _OF_THE_VOCABULARY = re.compile(rf"{_VOCABULARY.pattern}|merges\.txt|added_tokens\.json")
 _TEMPLATES = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/[^/]*\.jinja")
-_SETTINGS, _SPECIAL, _GENERATION = "tokenizer_config.json", "special_tokens_map.json", "generation_config.json"
-_TEMPLATE, _PROCESSORS_TEMPLATE = "chat_template.jinja", "chat_template.json"
+_SETTINGS = "tokenizer_config.json"
+_SPECIAL = "special_tokens_map.json"
+_GENERATION = "generation_config.json"
+_TEMPLATE = "chat_template.jinja"
+_PROCESSORS_TEMPLATE = "chat_template.json"
 _OF_A_TOKENIZER = re.compile(
     rf"{_OF_THE_VOCABULARY.pattern}|{_TEMPLATES.pattern}|tokenization_\w+\.py|special_tokens_map\.json"
     r"|tokenizer_config\.json"
@@ -57,7 +60,8 @@ def overlaid(base: SideFiles, own: SideFiles, processor: bool = False) -> SideFi
 
 def first_disagreement(a: SideFiles, b: SideFiles) -> str | None:
     """A phrase for the lowest id that two tokenizers use differently. One that only has more tokens agrees."""
-    ours, theirs = tokens_by_id(a), tokens_by_id(b)
+    ours = tokens_by_id(a)
+    theirs = tokens_by_id(b)
     if ours == theirs:
         return None
     their_ids = {token: number for number, token in theirs.items()}
@@ -105,7 +109,8 @@ def with_end(model: Description, base: SideFiles, whose: str) -> tuple[Descripti
 
 def stopping_at(model: Description, end: int, whose: str) -> tuple[Description, list[str]]:
     """The description whose generation stops at this token too, and a note if that is new."""
-    key, files = "eos_token_id", model.side_files
+    key = "eos_token_id"
+    files = model.side_files
     nested = next((name for name in ("text_config", "llm_config") if key in fields(model.config.get(name))), None)
     generation = files.document(_GENERATION)
     stated = generation if generation is not None else model.config[nested] if nested else model.config

@@ -102,9 +102,11 @@ def _byte_level(encoded: str | bytes) -> str:
 def _tekken(data: bytes) -> Ids:
     """Special tokens take the first ids, and the file lists more ranks than the model uses."""
     document = json.loads(data)
-    config, special = document["config"], document.get("special_tokens")
+    config = document["config"]
+    special = document.get("special_tokens")
     named = {token["token_str"]: token["rank"] for token in special} if special else {"<unk>": 0, "<s>": 1, "</s>": 2}
-    first, size = config.get("default_num_special_tokens", len(named)), config.get("default_vocab_size")
+    first = config.get("default_num_special_tokens", len(named))
+    size = config.get("default_vocab_size")
     used = document["vocab"][: size - first if size else None]
     yield from ((_byte_level(token["token_bytes"]), first + rank) for rank, token in enumerate(used))
     yield from named.items()
@@ -112,12 +114,14 @@ def _tekken(data: bytes) -> Ids:
 
 def _sentencepiece(data: bytes) -> Ids:
     """A protobuf whose first field repeats once for each piece, and starts with the piece's text."""
-    at, number = 0, 0
+    at = 0
+    number = 0
     while data[at : at + 1] == b"\n":
         size, at = _varint(data, at + 1)
         length, start = _varint(data, at + 1)
         yield data[start : start + length].decode(), number
-        at, number = at + size, number + 1
+        at = at + size
+        number = number + 1
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:

@@ -45,7 +45,8 @@ def keep_tokens(
 
     `run` is the tokenizer that training saved, and `carried` the files of the model that the checkpoint was made from.
     """
-    vocab, where = model.arch.vocab, embedding.store.url
+    vocab = model.arch.vocab
+    where = embedding.store.url
     if not model.arch.layers or vocab >= embedding.rows:
         return model
     trained, own, given = (token_count(files or {}) for files in (run, carried, like))

@@ -13,7 +13,8 @@ from reshard.text import NAMELESS, count_text, duration_text, holdings_text, siz
 if TYPE_CHECKING:
     from reshard.api.results import Conversion, Difference, Estimate, Inspection, Iterations, Verification
 
-MAX_LINES, MANY = 200, 20
+MAX_LINES = 200
+MANY = 20
 _ERRORS = (("max_error", "maximum error"), ("relative_error", "relative error"))
 
 

@@ -67,9 +67,13 @@ _Places = dict[tuple[int, ...], tuple[str, int, int, str]]  # of one key's chunk
 def _places(storage: dict[Any, Any], store: Store, files: Mapping[str, FileInfo]) -> dict[str, _Places]:
     places: dict[str, _Places] = {}
     for item, place in storage.items():
-        item, place = item.state, place.state
-        key, corner = item["fqn"], item.get("offset") or ()
-        path, offset, length = place["relative_path"], place["offset"], place["length"]
+        item = item.state
+        place = place.state
+        key = item["fqn"]
+        corner = item.get("offset") or ()
+        path = place["relative_path"]
+        offset = place["offset"]
+        length = place["length"]
         if place.get("transform_descriptors"):
             raise InputError(f"{store.name(INDEX)} lists compressed chunks. Save again with no stream transforms.")
         if type(path) is not str or type(key) is not str:
@@ -93,11 +97,14 @@ def _chunked(key: str, entry: dict[str, Any], places: _Places) -> Chunked:
     dtype = unpickle.torch_dtype(named)
     if dtype is None:
         raise ValueError(f"{key} has the type {unpickle.qualname(named)}")
-    shape, chunks = whole_numbers(entry["size"]), []
+    shape = whole_numbers(entry["size"])
+    chunks = []
     for chunk in entry["chunks"]:
-        offsets, sizes = chunk.state["offsets"], chunk.state["sizes"]
+        offsets = chunk.state["offsets"]
+        sizes = chunk.state["sizes"]
         if not type(offsets) is type(sizes) is Size:
-            offsets, sizes = whole_numbers(offsets), whole_numbers(sizes)
+            offsets = whole_numbers(offsets)
+            sizes = whole_numbers(sizes)
         if not len(offsets) == len(sizes) == len(shape) or any(map(gt, map(add, offsets, sizes), shape)):
             raise ValueError(f"a chunk lies outside {key}")
         if 0 not in sizes:
@@ -106,7 +113,8 @@ def _chunked(key: str, entry: dict[str, Any], places: _Places) -> Chunked:
     return Chunked(dtype, shape, chunks)
 
 
-_SIZE, _INFO = Global("torch", "Size"), Global("torch.distributed.checkpoint.filesystem", "_StorageInfo")
+_SIZE = Global("torch", "Size")
+_INFO = Global("torch.distributed.checkpoint.filesystem", "_StorageInfo")
 
 
 class _Memo(pickler.Memo):
@@ -125,7 +133,8 @@ def index_bytes(index: Index) -> bytes:
     """The .metadata file for this index. Opcodes are joined here, since there are several objects for each chunk."""
     names = ("MetadataIndex", "ChunkStorageMetadata", "TensorStorageMetadata", "BytesStorageMetadata", "Metadata")
     item, chunk_of, tensor_of, bytes_of, root = (Global(_METADATA, name) for name in names)
-    m, join = _Memo(), b"".join
+    m = _Memo()
+    join = b"".join
     parts = [m[root], OPEN, m["state_dict_metadata"], EMPTY_DICT, MARK]
     for key, (dtype, shape, chunks) in index.tensors.items():
         parts += m[key], m[tensor_of], OPEN, m["properties"], m.encode(_properties(dtype)), m["size"], m[shape]

@@ -77,8 +77,10 @@ def _parsed(key: str, value: Any, file: str) -> tuple[Spec, Shape, unpickle.Tens
     try:
         arguments, state = value.state
         state = state[1] if isinstance(state, tuple) else state
-        spec, local = fields(state["_spec"]), state["_local_tensor"]
-        coordinate, shape = whole_numbers(fields(spec["mesh"])["_coordinate_on_dim"]), whole_numbers(arguments[2])
+        spec = fields(state["_spec"])
+        local = state["_local_tensor"]
+        coordinate = whole_numbers(fields(spec["mesh"])["_coordinate_on_dim"])
+        shape = whole_numbers(arguments[2])
         axes = tuple(_axis(key, placement, len(shape), file) for placement in spec["placements"])
         if not isinstance(local, unpickle.Tensor) or len(axes) != len(coordinate):
             raise ValueError("its parts do not agree")
@@ -134,7 +136,8 @@ def _boxes(
     """Each rank's offsets and sizes. As in torch.chunk, the last ranks can be short or empty."""
     boxes = []
     for coordinate in coordinates:
-        offsets, sizes = [0] * len(shape), list(shape)
+        offsets = [0] * len(shape)
+        sizes = list(shape)
         for axis, ranks, at in zip(axes, mesh, coordinate, strict=True):
             if axis is not None:
                 step = -(-sizes[axis] // ranks)

@@ -49,7 +49,8 @@ def namespace(values: dict[str, Any]) -> Instance:
 
 def tensor(key: str, element: str, shape: tuple[int, ...]) -> Call:
     """A row-major tensor that fills the archive's record `key`."""
-    strides, kind = row_major(shape), DTYPES[element]
+    strides = row_major(shape)
+    kind = DTYPES[element]
     count = shape[0] * strides[0] if shape else 1
     view = (0, shape, strides, False, Call(Global("collections", "OrderedDict"), ()))
     if kind.storage:
@@ -60,7 +61,8 @@ def tensor(key: str, element: str, shape: tuple[int, ...]) -> Call:
 
 
 OPEN, CLOSE = b")\x81}(", b"ub"  # between a class and its instance's fields, and after them
-_INT, _INDEX = struct.Struct("<ci").pack, struct.Struct("<cI").pack
+_INT = struct.Struct("<ci").pack
+_INDEX = struct.Struct("<cI").pack
 
 
 def dumps(value: Any) -> bytes:

@@ -68,9 +68,11 @@ def _runs(whole: Shape, offsets: Shape, blob: Blob) -> Iterator[Run]:
     if shape[1:] == whole[1:]:
         yield new(Run, (offsets[0] * math.prod(shape[1:]) if shape else 0, math.prod(shape), blob, 0, 1))
         return
-    cut, steps = max(axis for axis, size in enumerate(shape) if size < whole[axis]), row_major(whole)
+    cut = max(axis for axis, size in enumerate(shape) if size < whole[axis])
+    steps = row_major(whole)
     outer, lines = (cut - 1, shape[-2]) if cut == len(shape) - 1 else (cut, 1)
-    length, first = math.prod(shape[cut:]), sum(at * step for at, step in zip(offsets, steps, strict=True))
+    length = math.prod(shape[cut:])
+    first = sum(at * step for at, step in zip(offsets, steps, strict=True))
     for number, index in enumerate(itertools.product(*map(range, shape[:outer]))):
         start = first + sum(at * step for at, step in zip(index, steps, strict=False))
         yield Run(start, length, blob, number * lines * length, lines)

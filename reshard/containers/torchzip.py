@@ -59,7 +59,9 @@ class _File(io.RawIOBase):
         self._fetch: Callable[[int, int], bytearray] = lambda at, n: store.read(
             path, start + at, n, info.version or None
         )
-        self._size, self._at, self._tail_at = info.size, 0, max(info.size - TAIL_READ, 0)
+        self._size = info.size
+        self._at = 0
+        self._tail_at = max(info.size - TAIL_READ, 0)
         self.tail = self._fetch(self._tail_at, info.size - self._tail_at)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
@@ -82,7 +84,8 @@ class _File(io.RawIOBase):
 
 def read_archive(store: Store, path: str, info: FileInfo, start: int = 0) -> Archive:
     """The archive that takes up info.size bytes from `start`. An empty version pins nothing."""
-    name, file = store.name(path), _File(store, path, info, start)
+    name = store.name(path)
+    file = _File(store, path, info, start)
     refuse_pointer(file.tail, name)
     try:
         records = _records(file)
@@ -168,7 +171,8 @@ def _view(tensor: unpickle.Tensor, record: Record, like: Blob, name: str) -> Blo
     if (tensor.offset + span) * size > record.size:
         raise InputError(f"{name} holds a tensor that is larger than its storage. Copy it again.")
     plain = all(stride == usual for count, stride, usual in axes if count > 1)
-    offset, strides = record.offset + tensor.offset * size, None if plain else tensor.strides
+    offset = record.offset + tensor.offset * size
+    strides = None if plain else tensor.strides
     return Blob(like.path, offset, span * size, tensor.dtype, tensor.shape, strides, False, like.version)
 
 
@@ -190,12 +194,16 @@ def frame(value: Any, sizes: Sequence[int], constants: Sequence[tuple[str, bytes
     records += [(f"data/{key}", data) for key, data in constants]
     records += [(f"data/{index}", size) for index, size in enumerate(sizes)]
     records.append(("version", b"3\n"))
-    before, crc_at, offset = [], [], 0
-    pending, directory = bytearray(), bytearray()
+    before = []
+    crc_at = []
+    offset = 0
+    pending = bytearray()
+    directory = bytearray()
     for key, body in records:
         name = f"archive/{key}".encode()
         size, crc = (body, 0) if isinstance(body, int) else (len(body), zlib.crc32(body))
-        header, descriptor = _local_header(name, offset, size), _descriptor(size, crc)
+        header = _local_header(name, offset, size)
+        descriptor = _descriptor(size, crc)
         pending += header
         if isinstance(body, int):
             before.append(bytes(pending))
@@ -230,7 +238,8 @@ def _descriptor(size: int, crc: int) -> bytes:
 def _central_header(name: bytes, offset: int, size: int, crc: int) -> bytes:
     wide = [value for value in (size, size, offset) if value >= IN_ZIP64]
     extra = struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
-    size, offset = min(size, IN_ZIP64), min(offset, IN_ZIP64)
+    size = min(size, IN_ZIP64)
+    offset = min(offset, IN_ZIP64)
     versions = (ZIP64_VERSION, ZIP64_VERSION, HAS_DESCRIPTOR, 0, 0, EPOCH)
     return (
         CENTRAL.pack(b"PK\x01\x02", *versions, crc, size, size, len(name), len(extra), 0, 0, 0, 0, offset)

@@ -150,7 +150,8 @@ def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> 
 def _subclass(rebuild: Any, kind: Any, args: tuple[Any, ...], state: Any) -> Any:
     """A tensor with attributes is that tensor. One that wraps others, as a DTensor does, keeps its arguments too."""
     if isinstance(made := _StandIns().called(rebuild, args), Inert):
-        made.qualname, made.state = qualname(kind), (args, state)
+        made.qualname = qualname(kind)
+        made.state = (args, state)
     return made
 
 
@@ -241,7 +242,8 @@ def interpret(data: bytes, objects: Objects) -> Any:
             state = stack.pop()
             objects.built(stack[-1], state)
         elif op == "TUPLE":
-            items, stack = stack, marks.pop()
+            items = stack
+            stack = marks.pop()
             stack.append(tuple(items))
         elif op in _TUPLES:
             stack.append(tuple(_take(stack, _TUPLES[op])))
@@ -285,7 +287,8 @@ def _take(stack: list[Any], count: int) -> list[Any]:
 
 def _size(value: Any, limit: int, known: Mapping[int, tuple[int, Any]]) -> int:
     """How many values it holds when written out, or some number past the limit. `known` has sizes by id."""
-    waiting, size = [value], 1
+    waiting = [value]
+    size = 1
     while waiting and size <= limit:
         if isinstance(held := waiting.pop(), _CONTAINERS):
             if id(held) in known:

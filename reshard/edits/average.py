@@ -124,7 +124,8 @@ def _suffixed(name: str, suffix: str, floats: set[str]) -> str | None:
 
 
 def _require_alike(first: Checkpoint, other: Checkpoint) -> None:
-    one, two = first.model.arch, other.model.arch
+    one = first.model.arch
+    two = other.model.arch
     if other.model.dtypes and "fp32" not in other.model.dtypes.allowed:
         raise InputError(f"{other.store.url} cannot be averaged: {other.model.dtypes.reason}")
     keys = [{keyed.key: keyed.shape for keyed in arch.keyed} for arch in (one, two)]
@@ -149,7 +150,8 @@ def _require_alike(first: Checkpoint, other: Checkpoint) -> None:
 
 def _whole(source: Checkpoint, name: str) -> Values:
     """Of a table of whole numbers. Those are small, so the driver reads them."""
-    tensor, store = source.tensors[name], source.stores()[source.ref(name).source]
+    tensor = source.tensors[name]
+    store = source.stores()[source.ref(name).source]
     whole = Box.whole(*matrix(tensor.shape))
     values = np.empty(whole.shape, numeric(tensor.dtype))
     for blob, piece in tensor.parts if whole.size else ():

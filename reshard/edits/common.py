@@ -32,7 +32,8 @@ def restated(checkpoint: Checkpoint, model: Description, *warnings: str) -> Chec
     """The checkpoint as this model, with the arguments that Megatron saved brought into line."""
     settings = checkpoint.settings
     if "num_layers" in settings and model.family_name:
-        old, new = megatron_args(checkpoint.model.arch), megatron_args(model.arch)
+        old = megatron_args(checkpoint.model.arch)
+        new = megatron_args(model.arch)
         stale = {name for name in old | new if old.get(name) != new.get(name)}
         stale |= {"encoder_num_layers"} if "num_layers" in stale else set()
         settings = {
@@ -109,15 +110,18 @@ def differences(one: Arch, other: Arch, free: Iterable[str] = ()) -> list[str]:
 
 def expressing(family: Family, config: Config, wanted: Arch, idle: Iterable[str] = ()) -> tuple[Config, str]:
     """The config with as few keys changed as will describe this architecture, and if it cannot, why not."""
-    why, target = "", family.write(wanted)
+    why = ""
+    target = family.write(wanted)
     for attempt in range(3):
         try:
             read = family.read(config)
             if not (wrong := differences(wanted, read, ["mtp_layers", "rope_fraction", *idle])):
                 return config, ""
-            before, why = family.write(read), f"It would differ in {some(wrong)}."
+            before = family.write(read)
+            why = f"It would differ in {some(wrong)}."
         except InputError as error:
-            before, why = {}, str(error).removesuffix(" Correct it.")
+            before = {}
+            why = str(error).removesuffix(" Correct it.")
         # First the keys that should differ. Then all, since one that is left as it was may outrank those.
         for name, value in target.items() if attempt < 2 else ():
             if name not in ("architectures", "model_type") and (attempt or value != before.get(name)):

@@ -20,7 +20,8 @@ _REMEDY = "Give the model that training started from."
 def filled(source: Checkpoint, base: Checkpoint) -> Checkpoint:
     for one in (source, base):
         require_family(one, "--fill-from")
-    model, theirs = _whole_model(source.model, base.model), logical_tensors(base.model.arch)
+    model = _whole_model(source.model, base.model)
+    theirs = logical_tensors(base.model.arch)
     ours = logical_tensors(model.arch)
     missing = [name for name in ours if name in base.tensors or name in base.encodings]
     missing = [

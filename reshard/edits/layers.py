@@ -29,9 +29,11 @@ _NOT_BY_LAYER = re.compile(r"architectures|mtp_.*|.*_(ids?|section)")
 def cut(source: Checkpoint, chosen: Sequence[int]) -> Checkpoint:
     """MTP layers are numbered on from the decoder's."""
     require_family(source, "--layers")
-    model, arch = source.model, source.model.arch
+    model = source.model
+    arch = source.model.arch
     own = [number for number in chosen if number < arch.layers]
-    mtp, numbers = len(chosen) - len(own), {old: new for new, old in enumerate(chosen)}
+    mtp = len(chosen) - len(own)
+    numbers = {old: new for new, old in enumerate(chosen)}
     if not own or mtp > arch.mtp_layers or [*chosen[len(own) :]] != [*range(arch.layers, arch.layers + mtp)]:
         more = f" Its MTP layers count on from {arch.layers}, and can follow in order." if arch.mtp_layers else ""
         raise InputError(f"--layers must name some of the layers 0 to {arch.layers - 1} of {source.store.url}.{more}")

@@ -70,8 +70,10 @@ def attached(base: Checkpoint, reader: Reader) -> Checkpoint:
     if base.model.formats and base.model.family_name is None:
         raise InputError(f"An adapter is merged only into a model that has a family. {base.model.formats.reason}")
     merged = dataclasses.replace(base, tensors=dict(base.tensors), dropped=dict(base.dropped))
-    merged.unrunnable, arch = base.unrunnable or reader.unrunnable, base.model.arch
-    labels, touches_tables = reader.labels(base.model), reader.touches_tables(base.model)
+    merged.unrunnable = base.unrunnable or reader.unrunnable
+    arch = base.model.arch
+    labels = reader.labels(base.model)
+    touches_tables = reader.touches_tables(base.model)
     if labels and (labels != arch.labels or reader.head_bias(base.model) > arch.head_bias):
         _as_classifier(merged, labels, reader.head_bias(base.model))
     elif touches_tables and arch.tied:
@@ -105,7 +107,8 @@ def attached(base: Checkpoint, reader: Reader) -> Checkpoint:
 
 def _add(merged: Checkpoint, adapter: AdapterWeights) -> set[str]:
     """Returns the names of the tensors that now lie in the adapter."""
-    model, shapes = merged.model, logical_tensors(merged.model.arch)
+    model = merged.model
+    shapes = logical_tensors(merged.model.arch)
     wanted = {name: shapes[name] for name in adapter.inventory.names() if name in shapes}
     for name in wanted:  # saved whole, in place of the base's
         for part in merged.components(name):

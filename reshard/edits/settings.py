@@ -204,7 +204,8 @@ def _set(config: Config, key: str, value: Any) -> None:
     first, *rest = key.split(".")
     text = text_part(config)
     if config.get(first) is text:
-        parts, (first, *rest) = [text], rest or [""]
+        parts = [text]
+        (first, *rest) = rest or [""]
     else:
         parts = [config] * (first in config or text is config) + [text] * (
             text is not config and (first in text or first not in config)

@@ -8,7 +8,8 @@ from reshard.dtypes import PLAIN_FLOATS
 from reshard.model import Shape, Weight
 from reshard.ops.base import Copy, Op
 
-QUANTISATION, TEXT = "quantization_config", "text_config"
+QUANTISATION = "quantization_config"
+TEXT = "text_config"
 Fused = Callable[[], list[tuple[Op, Shape]]]  # the values of the matrices that engines fuse with one, itself included
 Config = Mapping[str, Any]  # the whole of config.json
 

@@ -25,7 +25,8 @@ FORMATS = {
     "mxfp4-pack-quantized": ("float", 4),
     "nvfp4-pack-quantized": ("float", 4),
 }
-_PACKED, _SCALE = "{}_packed".format, "{}_scale".format
+_PACKED = "{}_packed".format
+_SCALE = "{}_scale".format
 
 
 def schemes(config: Config) -> list[tuple[str, dict[str, Any]]]:
@@ -114,7 +115,10 @@ class _Grouped(Scaled):
 class Int4(_Grouped):
     """Eight codes an int32, lowest first. A weight is its code minus 8, times the scale."""
 
-    name, title, format, form = "int4", "packed INT4", "pack-quantized", "int4"
+    name = "int4"
+    title = "packed INT4"
+    format = "pack-quantized"
+    form = "int4"
     extra: ClassVar[dict[str, Any]] = {}
     components = (
         Component("#codes", _PACKED, ("int32",)),
@@ -139,7 +143,10 @@ class Int4(_Grouped):
 
 @dataclass(frozen=True)
 class Mxfp4(_Grouped):
-    name, title, format, form = "mxfp4", "MXFP4", "mxfp4-pack-quantized", "e2m1"
+    name = "mxfp4"
+    title = "MXFP4"
+    format = "mxfp4-pack-quantized"
+    form = "e2m1"
     components = (Component("#codes", _PACKED, ("uint8",)), Component("#exponents", _SCALE, ("uint8",)))
 
     @property
@@ -150,7 +157,9 @@ class Mxfp4(_Grouped):
 @dataclass(frozen=True)
 class Mxfp8(_Grouped):
     rounds_up: bool = False  # ModelOpt's rule for the scales, which clips no value. Reading does not rely on it
-    name, title, format = "mxfp8", "MXFP8", "mxfp8-quantized"
+    name = "mxfp8"
+    title = "MXFP8"
+    format = "mxfp8-quantized"
     activations_too = True
     components = (Component("", str, ("fp8",)), Component("#scales", _SCALE, ("uint8",)))
 
@@ -169,7 +178,10 @@ class Mxfp8(_Grouped):
 @dataclass(frozen=True)
 class Nvfp4(_Grouped):
     block: Block = (1, 16)
-    name, title, format, form = "nvfp4", "NVFP4", "nvfp4-pack-quantized", "e2m1"
+    name = "nvfp4"
+    title = "NVFP4"
+    format = "nvfp4-pack-quantized"
+    form = "e2m1"
     extra: ClassVar[dict[str, Any]] = {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
     components = (
         Component("#codes", _PACKED, ("uint8",)),

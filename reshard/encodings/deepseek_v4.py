@@ -9,7 +9,8 @@ from reshard.encodings.scaled import Scaled
 from reshard.model import Weight
 from reshard.ops.rules import PowerAbove, Rule
 
-FAMILY, EXPERTS = "deepseek_v4", "expert_dtype"
+FAMILY = "deepseek_v4"
+EXPERTS = "expert_dtype"
 
 
 def _scale(key: str) -> str:
@@ -31,7 +32,10 @@ class Fp8(BlockFp8):
 
 @dataclass(frozen=True)
 class Fp4(Scaled):
-    name, title, form, ties = "fp4", "MXFP4", "e2m1", "down"
+    name = "fp4"
+    title = "MXFP4"
+    form = "e2m1"
+    ties = "down"
     families = (FAMILY,)
     components = (Component("#codes", str, ("int8",)), Component("#exponents", _scale, ("e8m0",)))
     config_keys = (QUANTISATION, EXPERTS)

@@ -22,7 +22,8 @@ _USUAL = {"activation_scheme": "dynamic", "fmt": "e4m3"}
 class BlockFp8(Scaled):
     block: Block = (128, 128)
     powers: bool = False  # its scales are chosen to be powers of two. Reading does not rely on that
-    name, title = "fp8", "block FP8"
+    name = "fp8"
+    title = "block FP8"
     components = (CODES, Component("#scales", "{}_scale_inv".format, ("fp32", *PLAIN_FLOATS, "e8m0")))
 
     @property
@@ -52,7 +53,8 @@ class BlockFp8(Scaled):
 
 @dataclass(frozen=True)
 class Mxfp8(Scaled):
-    name, title = "mxfp8", "MXFP8"
+    name = "mxfp8"
+    title = "MXFP8"
     components = (CODES, Component("#scales", "{}_scale_inv".format, ("uint8",)))
 
     @property
@@ -79,7 +81,8 @@ class ScaledFp8(Scaled):
     block: Block = (WHOLE, WHOLE)
     axes: int = 2  # of the stored scales. One of size 1 may be left out
     powers: bool = False  # as in BlockFp8
-    name, title = "fp8-scaled", "FP8 by tensor or channel"
+    name = "fp8-scaled"
+    title = "FP8 by tensor or channel"
     components = (CODES, Component("#scales", "{}_scale".format, FLOATS))
 
     @property
@@ -118,7 +121,8 @@ class ScaledFp8(Scaled):
         return cls((1, WHOLE) if scheme.get("strategy") == "channel" else (WHOLE, WHOLE))
 
     def as_stored(self, shape: Shape, found: Sequence[tuple[str, Shape]]) -> Self:
-        typed, scales = super().as_stored(shape, found), found[1][1]
+        typed = super().as_stored(shape, found)
+        scales = found[1][1]
         if scales == typed.shapes(shape)[1]:
             return typed
         spans: dict[Shape, Block] = {(shape[0], 1): (1, WHOLE), (1, 1): (WHOLE, WHOLE)}

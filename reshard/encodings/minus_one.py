@@ -15,8 +15,10 @@ from reshard.pieces import Box
 
 @dataclass(frozen=True)
 class MinusOne(Encoding):
-    name, title = "minus_one", "minus one"
-    quantised, writable = False, True
+    name = "minus_one"
+    title = "minus one"
+    quantised = False
+    writable = True
     original: str | None = field(default=None, compare=False)  # the 16-bit type that its values had, if that is known
 
     def decode(self, stored: Sequence[Copy], dtype: str | None) -> Op:

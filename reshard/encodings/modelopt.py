@@ -35,7 +35,9 @@ def algorithm(config: Config) -> str | None:
 class Nvfp4(Scaled):
     block: Block = (1, 16)
     axes: int = 0  # of the tensor's own scale
-    name, title, form = "nvfp4", "NVFP4", "e2m1"
+    name = "nvfp4"
+    title = "NVFP4"
+    form = "e2m1"
     components = (
         Component("#codes", str, ("uint8",)),
         Component("#scales", "{}_scale".format, ("fp8",)),

@@ -11,7 +11,10 @@ from reshard.ops.rules import PowerAbove, Rule
 
 @dataclass(frozen=True)
 class Mxfp4(Scaled):
-    name, title, form, ties = "mxfp4", "MXFP4", "e2m1", "up"
+    name = "mxfp4"
+    title = "MXFP4"
+    form = "e2m1"
+    ties = "up"
     families = ("gpt_oss",)
     components = (
         Component("#codes", "{}_blocks".format, ("uint8",), 16),

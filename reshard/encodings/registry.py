@@ -78,7 +78,8 @@ def declared(config: Config) -> list[Encoding]:
     if (
         settings(config) and not known and method(config) != compressed_tensors.METHOD
     ):  # which may hold no weights' scheme
-        name, titles = method(config), sorted({kind.title for kind in QUANTISATIONS}, key=str.lower)
+        name = method(config)
+        titles = sorted({kind.title for kind in QUANTISATIONS}, key=str.lower)
         raise InputError(
             f"The model is quantised with {repr(name) if name else 'a method that its config does not name'}. "
             f"reshard reads {', '.join(titles[:-1])} and {titles[-1]}; convert the model's unquantised release instead."

@@ -45,7 +45,8 @@ class Scaled(Encoding):
         return Dequantise(codes, Powers(scales), self.block, dtype or "bf16")
 
     def encode(self, values: Op, shape: Shape, dtype: str, fused: Fused) -> list[Op]:
-        exact, rule = _unwidened(values), self.rule
+        exact = _unwidened(values)
+        rule = self.rule
         scales: Scales | Overall
         if self.block == (WHOLE, WHOLE):
             scales = Overall(Largest(((exact, shape),)), rule, rule.dtype)
@@ -56,7 +57,8 @@ class Scaled(Encoding):
         return made + ([Overall(scales.whole, rule, "fp32")] if scales.whole and rule.two_level else [])
 
     def shapes(self, shape: Shape) -> list[Shape]:
-        whole, each = Box.whole(*matrix(shape)), packing(self.form, self.dtype(0))
+        whole = Box.whole(*matrix(shape))
+        each = packing(self.form, self.dtype(0))
         return [shape if each == 1 else blocks(whole, (1, each)).shape, blocks(whole, self.block).shape]
 
     def as_stored(self, shape: Shape, found: Sequence[tuple[str, Shape]]) -> Self:

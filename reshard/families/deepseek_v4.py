@@ -15,7 +15,8 @@ _UNSCALED = {"mscale": 1.0, "mscale_all_dim": 1.0}  # how YaRN says that it leav
 
 def _read_layers(config: Config, known: Config) -> Config:
     usual = [SPARSE if layer > 1 and layer % 2 else HEAVY for layer in range(known["layers"])]
-    ratios, by_kind = config.get("compress_ratios") or usual, {kind: ratio for ratio, kind in _KINDS.items()}
+    ratios = config.get("compress_ratios") or usual
+    by_kind = {kind: ratio for ratio, kind in _KINDS.items()}
     ratios = ([by_kind[kind] for kind in config.get("layer_types") or ()] or ratios)[: known["layers"]]
     if len(ratios) < known["layers"] or not _KINDS.keys() >= {*ratios}:
         raise ValueError(f"each layer needs a compression ratio of 0, {SPARSE} or {HEAVY}")
@@ -38,11 +39,13 @@ def _ratios(arch: Arch) -> list[int]:
 def _read_rope(config: Config, known: Config) -> Config:
     """Only the layers that compress are scaled."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    main, scaled = given.get("main") or {}, given.get("compress") or given
+    main = given.get("main") or {}
+    scaled = given.get("compress") or given
     scaling = read_scaling(scaled, known["max_positions"])
     if scaling.pop("attention_factor", 1) != 1 or read_scaling(main, None) or scaling.keys() & _UNSCALED.keys():
         raise ValueError("RoPE is scaled in a way that DeepSeek-V4 does not have")
-    size, fractions = known["v_dim"], [part.get("partial_rotary_factor") for part in (main, scaled, config)]
+    size = known["v_dim"]
+    fractions = [part.get("partial_rotary_factor") for part in (main, scaled, config)]
     turned = fields.count(config, "qk_rope_head_dim", size - 1, size // 8)
     turned = next((int(size * fraction) for fraction in fractions if fraction), turned)
     return {

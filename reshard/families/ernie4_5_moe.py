@@ -9,13 +9,15 @@ from reshard.model import Arch
 
 
 def _read_sparse(config: Config, known: Config) -> Config:
-    first, last = config.get("moe_layer_start_index", 1), config.get("moe_layer_end_index", -1)
+    first = config.get("moe_layer_start_index", 1)
+    last = config.get("moe_layer_end_index", -1)
     layers = range(known["layers"])[first : None if last == -1 else last + 1]
     return {"moe_layers": tuple(i for i in layers if (i + 1) % config.get("moe_layer_interval", 1) == 0)}
 
 
 def _write_sparse(arch: Arch) -> Config:
-    first, last = min(arch.moe_layers, default=0), max(arch.moe_layers, default=0)
+    first = min(arch.moe_layers, default=0)
+    last = max(arch.moe_layers, default=0)
     step = arch.moe_layers[1] - first if len(arch.moe_layers) > 1 else 1
     return {"moe_layer_start_index": first, "moe_layer_end_index": last, "moe_layer_interval": step}
 

@@ -147,7 +147,8 @@ class Family:
 
     def _is_custom(self, config: Config) -> bool:
         """Whether the model is a class in its own code, of another name. That may compute anything from the weights."""
-        names, stem = config.get("architectures"), self.architecture.partition("For")[0]
+        names = config.get("architectures")
+        stem = self.architecture.partition("For")[0]
         ours = (self.architecture, f"{stem}For", f"{stem}Model")
         return (
             bool(config.get("auto_map")) and isinstance(names, list) and any(not str(n).startswith(ours) for n in names)

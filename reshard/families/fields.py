@@ -17,7 +17,8 @@ REQUIRED: Any = object()
 MAX_COUNT = {"layers": 4096, "heads": 4096, "experts": 65536, "mtp_layers": 64}
 _NEVER_ZERO = ("head_dim", "max_positions", "groups", "top_groups")
 _PARTIAL = "partial_rotary_factor"
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+_FULL = "full_attention"
+_SLIDING = "sliding_attention"
 
 
 def key(field: str, *names: str, default: Any = REQUIRED) -> Field:
@@ -111,7 +112,8 @@ def rope(
     """`whole_head` is for a family whose model ignores partial_rotary_factor."""
 
     def read(config: Config, known: Config) -> Config:
-        old, new = config.get("rope_scaling"), config.get("rope_parameters")
+        old = config.get("rope_scaling")
+        new = config.get("rope_parameters")
         given = old or (scaling if new is None else new) or {}
         scaled = read_scaling(given, known.get("max_positions"), config.get(ORIGINAL))
 
@@ -150,7 +152,8 @@ def rope_by_kind(full: Config | None, sliding: Config, old: tuple[str, str] = ("
         return {**usual, **legacy, **{name: given[name] for name in given}, **{name: scaling[name] for name in scaling}}
 
     def read(config: Config, known: Config) -> Config:
-        whole, local = part(config, _FULL, full or {}, old[0]), part(config, _SLIDING, sliding, old[1])
+        whole = part(config, _FULL, full or {}, old[0])
+        local = part(config, _SLIDING, sliding, old[1])
         own = rope().read({"rope_parameters": local}, known)
         if full is None and not whole:
             return own
@@ -246,7 +249,8 @@ def _value(config: Config, field: str, names: typing.Sequence[str], default: Any
         if default is REQUIRED:
             raise InputError(f"config.json lacks {names[0]}. Add it, or use the model's original config.")
         return default
-    value, kind = config[name], field_type(field)
+    value = config[name]
+    kind = field_type(field)
     if kind is int:
         least = 1 if default is REQUIRED or field in _NEVER_ZERO else 0
         good = type(value) is int and least <= value <= MAX_COUNT.get(field, 2**40)
@@ -280,7 +284,8 @@ def shared_experts(default: int, name: str = "n_shared_experts") -> Field:
 
 
 def _sparse_layers(config: Config, known: Config) -> Config:
-    step, dense = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
+    step = config.get("decoder_sparse_step", 1)
+    dense = config.get("mlp_only_layers") or ()
     return {"moe_layers": tuple(i for i in range(known["layers"]) if i not in dense and (i + 1) % step == 0)}
 
 
@@ -289,7 +294,8 @@ SPARSE_STEP = Field(
     lambda arch: {"decoder_sparse_step": 1, "mlp_only_layers": sorted({*range(arch.layers)} - {*arch.moe_layers})},
 )
 EVERY_LAYER_SPARSE = derived("moe_layers", lambda known: tuple(range(known["layers"])))
-CLASSIFIER, TOKEN_CLASSIFIER = "ForSequenceClassification", "ForTokenClassification"
+CLASSIFIER = "ForSequenceClassification"
+TOKEN_CLASSIFIER = "ForTokenClassification"
 HEAD_BIAS = "token_classification_bias"
 MTP_KEY = "num_nextn_predict_layers"
 
@@ -303,7 +309,8 @@ def count(config: Config, name: str, most: int = 2**40, default: int | None = No
 
 
 def _classifier(config: Config, _: Config) -> Config:
-    names, biased = [str(name) for name in config.get("architectures") or ()], bool(config.get(HEAD_BIAS, True))
+    names = [str(name) for name in config.get("architectures") or ()]
+    biased = bool(config.get(HEAD_BIAS, True))
     if not any(name.endswith((CLASSIFIER, TOKEN_CLASSIFIER)) for name in names):
         return {}
     labels = len(config.get("id2label") or ()) or count(config, "num_labels", default=2)

@@ -14,7 +14,9 @@ def _tower(config: Config, vision: Config, width: int) -> Shapes:
     def size(name: str, default: int, release: str = "vt_") -> int:
         return fields.count(vision, name, default=vision.get(release + name, default))  # the release's name for it
 
-    hidden, ffn, patch = size("hidden_size", 1152), size("intermediate_size", 4304), size("patch_size", 14)
+    hidden = size("hidden_size", 1152)
+    ffn = size("intermediate_size", 4304)
+    patch = size("patch_size", 14)
     merged = hidden * math.prod(vision.get("merge_kernel_size", (2, 2)))
     grid = (size(f"pos_emb_{side}", 64, "init_") for side in ("height", "width"))
     yield from towers.weight("vision_tower.patch_embed", "pos_emb", *grid, hidden)

@@ -10,12 +10,11 @@ from reshard.vision import Shapes
 
 
 def _read_layers(config: Config, known: Config) -> Config:
-    layers, every, step = (
-        range(known["layers"]),
-        config.get("no_rope_layer_interval", 4),
-        config.get("interleave_moe_layer_step", 1),
-    )
-    turned, sparse = config.get("no_rope_layers") or [(i + 1) % every for i in layers], config.get("moe_layers")
+    layers = range(known["layers"])
+    every = config.get("no_rope_layer_interval", 4)
+    step = config.get("interleave_moe_layer_step", 1)
+    turned = config.get("no_rope_layers") or [(i + 1) % every for i in layers]
+    sparse = config.get("moe_layers")
     if len(turned) < len(layers):
         raise ValueError("no_rope_layers has fewer entries than there are layers")
     return {

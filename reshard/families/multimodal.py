@@ -57,7 +57,8 @@ class Multimodal:
 
 def _nested(key: str, part: Callable[[Config], Config], fields: Sequence[Field]) -> Field:
     def read(config: Config, known: Config) -> Config:
-        inner, values = part(config), dict(known)
+        inner = part(config)
+        values = dict(known)
         for field in fields:
             values.update(field.read(inner, values))
         return values

@@ -49,7 +49,8 @@ def _towers(config: Config, vision: Config, width: int) -> Shapes:
 
 def _audio(audio: Config, width: int) -> Shapes:
     stages = (audio.get(name, usual) for name, usual in _STAGES.items())
-    (taps,), before = towers.sizes(audio, conv_kernel_size=7), 1
+    (taps,) = towers.sizes(audio, conv_kernel_size=7)
+    before = 1
     for layer, patch, hidden, depth in zip(towers.layers("audio_tower.layers", audio, 4), *stages, strict=True):
         yield from towers.biased(layer, "patch_embedder.proj", hidden, before * patch)
         yield from towers.weight(layer, "patch_embedder.norm", hidden)

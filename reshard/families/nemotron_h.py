@@ -12,7 +12,8 @@ _LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_atten
 
 
 def _pattern(config: Config, prefix: str, usual: str) -> str:
-    old, listed = config.get(f"{prefix}hybrid_override_pattern"), config.get(f"{prefix}layers_block_type")
+    old = config.get(f"{prefix}hybrid_override_pattern")
+    listed = config.get(f"{prefix}layers_block_type")
     pattern = "".join(_LETTERS[kind] for kind in listed or ()) or old or usual
     if set(pattern) - set("M*-E") or len(pattern) > fields.MAX_COUNT["layers"]:
         raise ValueError(f"the layers' pattern is {pattern[:40]!r}")
@@ -20,7 +21,8 @@ def _pattern(config: Config, prefix: str, usual: str) -> str:
 
 
 def _read_layers(config: Config, _: Config) -> Config:
-    pattern, mtp = _pattern(config, "", "ME*-"), _pattern(config, "mtp_", "*E")
+    pattern = _pattern(config, "", "ME*-")
+    mtp = _pattern(config, "mtp_", "*E")
     if "M" not in pattern or mtp not in ("*E", "*-"):
         raise ValueError("a Nemotron-H needs a Mamba layer, and attention and then an MLP in its MTP layer")
     mamba, attention, experts = (tuple(i for i, held in enumerate(pattern) if held == letter) for letter in "M*E")

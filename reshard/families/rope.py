@@ -19,7 +19,8 @@ _NUMBERS = KNOWN - {"truncate", "short_factor", "long_factor"}
 
 def read_scaling(given: Mapping[str, Any], positions: int | None, original: Any = None) -> dict[str, Any]:
     """`rope_type` and the keys that it heeds; empty when plain. `original` outranks the scaling's own length."""
-    kind, older = given.get("rope_type"), given.get("type")
+    kind = given.get("rope_type")
+    older = given.get("type")
     kind = kind or older or "default"
     if not isinstance(kind, str):
         raise ValueError("rope_type is not text")

@@ -21,7 +21,8 @@ def trace_errors(got: Trace, want: Trace) -> Errors:
         errors.details[name] = f"Only the {'target' if name in got.modules else 'reference'} has this module."
     for name in got.modules.keys() & want.modules.keys():
         values = got.modules[name]
-        wanted, held = want.modules[name], len(values)
+        wanted = want.modules[name]
+        held = len(values)
         if name in ("embedding", "output"):  # a row that one side lacks is a row of zeros
             values = np.pad(values[: len(wanted)], ((0, max(0, len(wanted) - held)), (0, 0)))
         rows = row_errors(values, wanted)
@@ -84,7 +85,8 @@ def logit_errors(got: Values, want: Values) -> dict[str, Any]:
         gaps = np.abs(got - want)
         divergences = []
         for ours, theirs in zip(got, want, strict=True):  # a row at a time, since this is in fp64
-            log_q, log_p = _log_softmax(ours), _log_softmax(theirs)
+            log_q = _log_softmax(ours)
+            log_p = _log_softmax(theirs)
             divergences.append(np.exp(log_p) @ (log_p - log_q))
         return {
             "tokens": len(want),
@@ -99,13 +101,15 @@ def logit_errors(got: Values, want: Values) -> dict[str, Any]:
 def last_scores(got: Values, want: Values) -> dict[str, Any]:
     """A classifier's verdict. One score may be near zero, so its error is measured against all tokens' scores."""
     with np.errstate(all="ignore"):
-        gap, size = np.abs(got[-1] - want[-1]).max(), max(np.abs(want).max(), 1e-30)
+        gap = np.abs(got[-1] - want[-1]).max()
+        size = max(np.abs(want).max(), 1e-30)
         figures = {"max_error": float(gap), "relative_error": float(gap / size)}
     return {"reference": want[-1].tolist(), "target": got[-1].tolist(), **figures}
 
 
 def _routing_error(got: Trial, want: Trial) -> tuple[float, str]:
-    ours, theirs = got.weights[want.firm], want.weights[want.firm]
+    ours = got.weights[want.firm]
+    theirs = want.weights[want.firm]
     moved = (ours == UNCHOSEN) != (theirs == UNCHOSEN)
     if moved.any():
         return 1.0, (

@@ -23,7 +23,9 @@ class Sharding(NamedTuple):
     duplicated_rows: Callable[[Args], int] | None = None  # where Transformer Engine keeps it whole, and local cuts it
 
 
-COLUMN_PARALLEL, ROW_PARALLEL, REPLICATED = Sharding(0), Sharding(1), Sharding(None)
+COLUMN_PARALLEL = Sharding(0)
+ROW_PARALLEL = Sharding(1)
+REPLICATED = Sharding(None)
 
 
 @dataclass(frozen=True)
@@ -100,14 +102,16 @@ def _has(letters: str, variant: str = "") -> Callable[[Args], bool]:
 def _mamba_sections(args: Args) -> list[int]:
     """z, x, B, C and dt."""
     heads = args.get("mamba_num_heads") or 2 * args["hidden_size"] // args["mamba_head_dim"]
-    inner, states = heads * args["mamba_head_dim"], args["mamba_num_groups"] * args["mamba_state_dim"]
+    inner = heads * args["mamba_head_dim"]
+    states = args["mamba_num_groups"] * args["mamba_state_dim"]
     return [inner, inner, states, states, heads]
 
 
 def _deltanet_sections(args: Args) -> list[int]:
     """Query, key, value, z, beta and alpha."""
     heads = args["linear_num_value_heads"]
-    keys, values = args["linear_num_key_heads"] * args["linear_key_head_dim"], heads * args["linear_value_head_dim"]
+    keys = args["linear_num_key_heads"] * args["linear_key_head_dim"]
+    values = heads * args["linear_value_head_dim"]
     return [keys, keys, values, values, heads, heads]
 
 
@@ -125,7 +129,8 @@ _LATENT = (
 MLPS = ("mlp", "block_sparse_moe", "feed_forward", "mixer")  # transformers' attributes
 _INDEXER = "core_attention.indexer."
 _COMPRESSOR = ("ape", "linear_wkv.weight", "linear_wgate.weight", "norm.weight")
-_THREE, _MAMBA_CONV = Sharding(0, lambda args: [1, 1, 1]), Sharding(0, lambda args: _mamba_sections(args)[1:4])
+_THREE = Sharding(0, lambda args: [1, 1, 1])
+_MAMBA_CONV = Sharding(0, lambda args: _mamba_sections(args)[1:4])
 
 # In the order that a token meets them, so that the first to differ is the cause.
 KINDS = (
@@ -313,7 +318,9 @@ FUSED_NORMS |= {local[:-6] + "bias": fused[:-6] + "bias" for local, fused in FUS
 FUSABLE = {kind.module for kind in KINDS for name in kind.megatron if f"{name}.weight" in FUSED_NORMS}
 
 # Megatron's parameters outside the decoder's layers. The first pattern that fits counts.
-TABLE, FINAL_NORM, HEAD = "embedding.word_embeddings.weight", "decoder.final_layernorm.weight", "output_layer.weight"
+TABLE = "embedding.word_embeddings.weight"
+FINAL_NORM = "decoder.final_layernorm.weight"
+HEAD = "output_layer.weight"
 POSITIONS = "embedding.position_embeddings.weight"
 _OUTER = {
     TABLE: COLUMN_PARALLEL,
@@ -342,7 +349,8 @@ def children(layer: Any, framework: Literal["transformers", "megatron"]) -> dict
     """By path, the row of each module of a layer that has weights. A fused norm leaves one that has none."""
     for name, _ in layer.named_parameters(recurse=False):
         raise unknown(f"the parameter {name!r} of {type(layer).__name__}")
-    found, choices = {}, {}
+    found = {}
+    choices = {}
     for name, child in layer.named_children():
         classes = [base.__name__ for base in type(child).__mro__]
         if name == "inner_layer":  # hyper-connections wrap it

@@ -10,7 +10,9 @@ from reshard.layout import Layout
 # MTP layers come after that, so each one's step is one more than its number.
 EMBEDDING = -1
 # A vision tower's steps come before those: its patches, its blocks counted up from the first, then its projector.
-PATCHES, FIRST_BLOCK, PROJECTOR = -100_001, -100_000, -2
+PATCHES = -100_001
+FIRST_BLOCK = -100_000
+PROJECTOR = -2
 UNCHOSEN = -1.0  # in a table of routing weights, [tokens, experts]: the token does not go to this expert
 IGNORED = -100  # a label that adds nothing to the loss
 

@@ -20,7 +20,8 @@ NUMPY = "numpy"
 TILE = 128  # a transposed copy is three times as fast in tiles
 Ties = Literal["even", "down", "up"]
 
-loops, NAME = twin, NUMPY
+loops = twin
+NAME = NUMPY
 if not TYPE_CHECKING and (_asked := os.environ.get("RESHARD_KERNELS", "")) != NUMPY:
     with contextlib.suppress(ImportError):
         loops = importlib.import_module("reshard.kernels._native")
@@ -40,7 +41,8 @@ def rows(bits: Values) -> Values:
 
 
 def copy(destination: Values, source: Values) -> None:
-    (down, across), (source_down, source_across) = destination.strides, source.strides
+    (down, across) = destination.strides
+    (source_down, source_across) = source.strides
     if (down < across) == (source_down < source_across) or 1 in source.shape:
         np.copyto(destination, source)
         return

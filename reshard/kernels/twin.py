@@ -10,8 +10,10 @@ import numpy as np
 from reshard.dtypes import Pattern, Values, numeric
 
 Pair = tuple[int, int]
-_ROW_SEED, _WORD_SEED = 0x7265736861726421, 0x776F726473212121
-_SIGN, _QUIET = np.uint32(1 << 31), np.uint32(0x7FC00000)
+_ROW_SEED = 0x7265736861726421
+_WORD_SEED = 0x776F726473212121
+_SIGN = np.uint32(1 << 31)
+_QUIET = np.uint32(0x7FC00000)
 _LOOKUP_ELEMENTS = 1 << 16  # indices for this many stay in the cache
 
 
@@ -140,9 +142,11 @@ def encode(
     negative = np.signbit(values).view(np.uint8)
     if grid is None:
         steps = sizes.astype(numeric("fp8")).view(np.uint8)
-        levels, out[...] = E4M3.take(steps), steps | negative << 7
+        levels = E4M3.take(steps)
+        out[...] = steps | negative << 7
     else:
-        least, (down, up, mantissa) = grid[17:18].view(np.float32)[0], grid[18:].tolist()
+        least = grid[17:18].view(np.float32)[0]
+        (down, up, mantissa) = grid[18:].tolist()
         powers, rest = np.divmod(np.arange(8), 1 << mantissa)
         known = (
             np.ldexp(rest + (powers > 0) * 2.0**mantissa, np.maximum(powers - 1, 0) - mantissa).astype(np.float32)
@@ -151,7 +155,8 @@ def encode(
         steps = np.zeros(sizes.shape, np.uint8)
         for step, middle in enumerate((known[:-1] + known[1:]) / 2):
             steps += sizes >= middle if (not down if up else step % 2) else sizes > middle
-        levels, codes = known.take(steps), grid[:16].astype(np.uint8).take(steps | negative << 3)
+        levels = known.take(steps)
+        codes = grid[:16].astype(np.uint8).take(steps | negative << 3)
         out[...] = codes[:, ::2] | codes[:, 1::2] << 4
     with np.errstate(all="ignore"):
         errors = np.abs(np.abs(values) - levels * spread)

@@ -177,7 +177,8 @@ class Cast(InPlace):
         return self.inner.needs(box)
 
     def make(self, box: Box, fetch: Fetch, out: Values) -> None:
-        bits, dtype = self.inner.apply(box, fetch), self.inner.dtype
+        bits = self.inner.apply(box, fetch)
+        dtype = self.inner.dtype
         if self.dtype in INTEGERS:
             np.copyto(out.view(self.dtype), bits.view(numeric(dtype)), "unsafe")
         elif dtype in kernels.TYPES:

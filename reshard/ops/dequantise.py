@@ -63,7 +63,9 @@ class Dequantise(InPlace):
         return max(source_rows // height, 1) * height if height <= MAX_BLOCK_ROWS else source_rows
 
     def make(self, box: Box, fetch: Fetch, out: Values) -> None:
-        packing, levels, (height, width) = self.packing, LEVELS.get(self.form), self.block
+        packing = self.packing
+        levels = LEVELS.get(self.form)
+        (height, width) = self.block
         if early := box.left % packing:
             out[...] = self.apply(box._replace(left=box.left - early), fetch)[:, early:]
             return

@@ -31,7 +31,8 @@ class Merge(Op):
     dtype: str
 
     def needs(self, box: Box) -> list[Need]:
-        rows, columns = Box(box.top, box.bottom, 0, self.rank), Box(0, self.rank, box.left, box.right)
+        rows = Box(box.top, box.bottom, 0, self.rank)
+        columns = Box(0, self.rank, box.left, box.right)
         return self.base.needs(box) + self.b.needs(rows) + self.a.needs(columns)
 
     def origin(self, box: Box) -> Need | None:

@@ -88,7 +88,8 @@ class Scales(Op):
         return 12 * self.block[0] * self.shape[1]  # a row of blocks in fp32, three times over
 
     def covered(self, box: Box) -> Box:
-        (rows, columns), (height, width) = self.shape, self.block
+        (rows, columns) = self.shape
+        (height, width) = self.block
         return Box(box.top * height, min(box.bottom * height, rows), box.left * width, min(box.right * width, columns))
 
     def of(self, values: Values, fetch: Fetch) -> tuple[Values, Values]:
@@ -116,22 +117,23 @@ class Quantise(InPlace):
         return max(source_rows // height, 1) * height
 
     def make(self, box: Box, fetch: Fetch, out: Values) -> Made:
-        scales, covered, wanted, each = (
-            self.scales,
-            self._covered(box),
-            self._values(box),
-            packing(self.form, self.dtype),
-        )
+        scales = self.scales
+        covered = self._covered(box)
+        wanted = self._values(box)
+        each = packing(self.form, self.dtype)
         values = kernels.rows(self.inner.apply(covered, fetch))
         also = None
         if isinstance(scales, Scales):
-            block, (stored, divisors) = scales.block, scales.of(values, fetch)
+            block = scales.block
+            (stored, divisors) = scales.of(values, fetch)
             also = scales, blocks(covered, block), stored
         else:
             whole = scales.whole.apply(box, fetch)
-            block, divisors = (WHOLE, WHOLE), scales.rule.scales(whole, whole[0, 0])[1]
+            block = (WHOLE, WHOLE)
+            divisors = scales.rule.scales(whole, whole[0, 0])[1]
         codes = out if covered == wanted else np.empty((len(values), values.shape[1] // each), out.dtype)
-        grid, through_bf16 = GRIDS.get((self.form, self.ties)), scales.rule.through_bf16
+        grid = GRIDS.get((self.form, self.ties))
+        through_bf16 = scales.rule.through_bf16
         loss = kernels.loops.encode(values, self.inner.dtype, divisors, block, grid, through_bf16, codes.view(np.uint8))
         if codes is not out:
             out[...] = codes[box.within(covered._replace(left=covered.left // each))]
@@ -143,5 +145,6 @@ class Quantise(InPlace):
 
     def _covered(self, box: Box) -> Box:
         """The whole blocks that these codes lie in."""
-        scales, values = self.scales, self._values(box)
+        scales = self.scales
+        values = self._values(box)
         return scales.covered(blocks(values, scales.block)) if isinstance(scales, Scales) else values

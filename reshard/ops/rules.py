@@ -125,7 +125,8 @@ def _stored(values: Values, dtype: str) -> tuple[Values, Values]:
     """The bits in this type, and their values."""
     if dtype == "fp32":
         return values.view(BITS[dtype]), values
-    bits, rounded = np.empty(values.shape, BITS[dtype]), np.empty(values.shape, F32)
+    bits = np.empty(values.shape, BITS[dtype])
+    rounded = np.empty(values.shape, F32)
     kernels.loops.cast(values.view(BITS["fp32"]), "fp32", bits, dtype)
     kernels.loops.cast(bits, dtype, rounded.view(BITS["fp32"]), "fp32")
     return bits, rounded

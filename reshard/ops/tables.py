@@ -10,7 +10,9 @@ from reshard.ops.base import Fetch, Need, Op, ValuesOf, floats, rounded
 from reshard.pieces import Box, Shape
 
 # Sums are taken in two whole numbers, so that they do not depend on how the rows are shared out.
-_HIGH, _LOW, _LIMIT = 2.0**20, 2.0**30, 2.0**20
+_HIGH = 2.0**20
+_LOW = 2.0**30
+_LIMIT = 2.0**20
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ class ColumnSums(Op):
         return self.inner.needs(box)
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
-        values, sums = floats(self.inner, box, fetch), np.zeros((2, self.columns), np.int64)
+        values = floats(self.inner, box, fetch)
+        sums = np.zeros((2, self.columns), np.int64)
         if not np.abs(values).max() < _LIMIT:
             raise InputError(f"{self.inputs[0].tensor} holds NaN or huge values, so its rows have no useful mean.")
         scaled = values * np.float32(_HIGH)

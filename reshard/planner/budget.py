@@ -6,7 +6,8 @@ from reshard.errors import InputError
 
 MIB = 1 << 20
 LANES = 2  # tasks in flight in one worker, so that one can compute while the other waits for the store
-LEAST, LEAST_REMOTE = 16 * MIB, 128 * MIB
+LEAST = 16 * MIB
+LEAST_REMOTE = 128 * MIB
 MIN_PART = 5 * MIB  # S3's, for every part of a file but the last
 MAX_PARTS = 10_000
 

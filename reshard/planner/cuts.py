@@ -52,7 +52,8 @@ def cut(file: OutFile, budget: Budget, fan_out: Mapping[object, int]) -> list[Se
 
 def _merged(runs: list[tuple[object, int]], least: int) -> list[tuple[object, int, int]]:
     """The sections, with any that are too small for a part joined to a neighbour."""
-    merged, start = [], 0
+    merged = []
+    start = 0
     for group, stop in runs:
         if stop - start >= least:
             merged.append((group, start, stop))
@@ -89,5 +90,6 @@ def _equal(
 
 
 def _touched(blocks: list[Block], starts: list[int], start: int, stop: int) -> tuple[list[Block], int]:
-    first, last = bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)
+    first = bisect.bisect_right(starts, start) - 1
+    last = bisect.bisect_left(starts, stop)
     return [blocks[i] for i in range(first, last) if starts[i + 1] > starts[i]], start - starts[first]

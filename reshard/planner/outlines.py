@@ -41,7 +41,8 @@ class Outline:
 
     @property
     def spans(self) -> Iterator[Span]:
-        start, left = self.first, self.size
+        start = self.first
+        left = self.size
         for block in self.blocks:
             stop = min(len(block), start + left)
             yield block, start, stop
@@ -81,7 +82,8 @@ class _Gatherer:
         self._made: dict[object, Outline] = {}
 
     def add(self, path: str, segments: list[cuts.Segment]) -> None:
-        checksummed, several = isinstance(segments[-1].blocks[-1], Directory), len(segments) > 1
+        checksummed = isinstance(segments[-1].blocks[-1], Directory)
+        several = len(segments) > 1
         pending: list[list[Fragment]] = []  # of each array since the last directory
         counting: set[Array] = set()
         for number, (siblings, offset, size, blocks, first) in enumerate(segments, 1):
@@ -122,17 +124,22 @@ class _Gatherer:
 def _pack(clusters: list[list[Outline]], budget: Budget) -> Iterator[list[Outline]]:
     """Small clusters share a unit. One that does not fit in memory is split, and its source rows are read again."""
     unit: list[Outline] = []
-    size, usual, reads, lane = 0, budget.outputs, budget.reads, budget.lane
+    size = 0
+    usual = budget.outputs
+    reads = budget.reads
+    lane = budget.lane
     for cluster in clusters:
         sizes = [output.size for output in cluster]
         if unit and size + sum(sizes) > usual:
             yield unit
-            unit, size = [], 0
+            unit = []
+            size = 0
         room = max(lane - reads * 5 // 4 - max(*sizes, reads), usual)
         for output in cluster:
             if unit and size + output.size > room:
                 yield unit
-                unit, size = [], 0
+                unit = []
+                size = 0
             unit.append(output)
             size += output.size
     if unit:

@@ -37,7 +37,10 @@ class Cluster(NamedTuple):
 
 def project(plan: Plan, costs: Costs, verify: bool, cluster: Cluster) -> dict[str, Any]:
     """With the cluster: the seconds, those in which no byte moves, and what limits the move."""
-    read, write, units, rates = costs.read_bytes / GB, costs.write_bytes / GB, len(plan.units), cluster.rates
+    read = costs.read_bytes / GB
+    write = costs.write_bytes / GB
+    units = len(plan.units)
+    rates = cluster.rates
     changed = (recipe for recipe in plan.recipes.counted() if not isinstance(recipe[0].op, Copy))
     made = sum(math.prod(shape) * SIZE[op.dtype] * count for (op, shape), count in changed) / GB
     down, tasks = read + write * verify, units * (1 + verify)  # the read-back follows the writes
@@ -53,13 +56,15 @@ def project(plan: Plan, costs: Costs, verify: bool, cluster: Cluster) -> dict[st
 
 def read_back(plan: Plan, cluster: Cluster) -> dict[str, Any]:
     """What it reads, on the movers, and the seconds that it would take alone."""
-    size, rates = sum(plan.sizes.values()), cluster.rates
+    size = sum(plan.sizes.values())
+    rates = cluster.rates
     seconds, _ = _bound(cluster, size / GB * (rates.read + rates.digest), size / GB, 0, len(plan.units))
     return {"read_bytes": size, "seconds": round(seconds, 1)}
 
 
 def _bound(cluster: Cluster, cpu: float, down: float, up: float, tasks: int) -> tuple[float, str]:
-    cpus, rates = min(cluster.nodes * cluster.cpus, max(tasks, 1)), cluster.rates
+    cpus = min(cluster.nodes * cluster.cpus, max(tasks, 1))
+    rates = cluster.rates
     return max(
         (cpu / cpus, "CPU"),
         (max(down, up) / (cluster.nodes * cluster.gbit / 8 * rates.link_share), "network"),

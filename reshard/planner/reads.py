@@ -91,7 +91,8 @@ def _bounded(item: Input, most: int) -> Input:
 def batched(moves: Iterable[Move], limit: int) -> Iterator[Batch]:
     batch: list[Move] = []
     ranges: set[Range] = set()
-    size, last = 0, _NOTHING
+    size = 0
+    last = _NOTHING
     ordered = ((span(move.inputs[0]) if move.inputs else _NOTHING, move) for move in moves)
     for first, move in sorted(ordered, key=lambda pair: pair[0][:3]):
         own = {first} if len(move.inputs) == 1 else {span(item) for item in move.inputs}
@@ -102,7 +103,10 @@ def batched(moves: Iterable[Move], limit: int) -> Iterator[Batch]:
         added = sum(r.stop - r.start for r in own - ranges) - shared
         if batch and size + added > limit and added > limit // 64:
             yield _batch(batch)
-            batch, ranges, size, last = [], set(), 0, first
+            batch = []
+            ranges = set()
+            size = 0
+            last = first
             added = sum(r.stop - r.start for r in own)
         batch.append(move)
         ranges |= own
@@ -110,15 +114,20 @@ def batched(moves: Iterable[Move], limit: int) -> Iterator[Batch]:
         last = first if last[:2] != first[:2] or first.stop > last.stop else last
         if size > limit + limit // 8:
             yield _batch(batch)
-            batch, ranges, size, last = [], set(), 0, _NOTHING
+            batch = []
+            ranges = set()
+            size = 0
+            last = _NOTHING
     if batch:
         yield _batch(batch)
 
 
 def span(item: Input) -> Range:
     """The bytes that hold an input. An item's elements start somewhere in its slack, so that is read too."""
-    blob, size = item.blob, SIZE[item.blob.dtype]
-    start, stop = blob.offset + item.piece.offset * size, blob.offset + item.piece.end * size
+    blob = item.blob
+    size = SIZE[item.blob.dtype]
+    start = blob.offset + item.piece.offset * size
+    stop = blob.offset + item.piece.end * size
     if blob.item:
         stop += min(blob.length - blob.nbytes, MAX_SLACK)
     return Range(item.source, blob.path, start, stop, blob.version)

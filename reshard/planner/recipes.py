@@ -55,7 +55,8 @@ class SharedRecipes(Mapping[str, Recipe]):
 
     def inputs(self, name: str) -> list[tuple[str, str]]:
         _, first, inputs = self.patterns[name]
-        module, skipped = module_of(name), len(first)
+        module = module_of(name)
+        skipped = len(first)
         return [*inputs] if module == first else [(source, module + tensor[skipped:]) for source, tensor in inputs]
 
     def where(self, wanted: Callable[[Op], bool]) -> Recipes:
@@ -90,8 +91,10 @@ class Choice(NamedTuple):
 
 
 def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
-    held, (quantisation, carried) = source.quantised, _quantisation(source, request, to)
-    model, plain = quantisation.model, request.dtype if request.dtype in PLAIN_FLOATS else source.dtype
+    held = source.quantised
+    (quantisation, carried) = _quantisation(source, request, to)
+    model = quantisation.model
+    plain = request.dtype if request.dtype in PLAIN_FLOATS else source.dtype
     imposed = {name: registry.named(kind) for name, kind in to.encodings(model, request.writing).items()}
 
     def type_of(name: str) -> str:
@@ -102,7 +105,8 @@ def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
     encodings = dict(quantisation.encodings)
     for name, form in imposed.items():
         encodings[name], dtypes[name] = precision.stored_in(form, source, name, plain, type_of(name))
-    recipes, made = SharedRecipes(), dict[object, list[tuple[str, Pattern]]]()
+    recipes = SharedRecipes()
+    made = dict[object, list[tuple[str, Pattern]]]()
     unchanged = not (source.updates or source.overlays or source.from_master)
 
     def stored_as(name: str) -> tuple[object, ...]:
@@ -126,7 +130,8 @@ def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
         if weight.start is not None and not (to.holds_all and name in source.tensors):
             recipes.add({name: Recipe(_started(source, weight, plain), weight.shape)} if to.holds_all else {})
             continue
-        module, encoding = module_of(name), encodings.get(name)
+        module = module_of(name)
+        encoding = encodings.get(name)
         alike = name[len(module) :], weight[1:], id(encoding), dtypes.get(name), stored_as(name)
         if encoding and weight.fused and not carried:  # its scale may depend on theirs
             alike += tuple(map(stored_as, fused_with(model.arch, name)))  # type: ignore[assignment]
@@ -152,7 +157,9 @@ def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
 
 def _quantisation(source: Checkpoint, request: Request, to: Format) -> tuple[Quantisation, bool]:
     """The target's, and whether that is the source's own, untouched."""
-    dtype, model, held = request.dtype, source.model, source.quantised
+    dtype = request.dtype
+    model = source.model
+    held = source.quantised
     asked = dtype in (*registry.WRITABLE, registry.LIKE)
     if request.keep_plain and not asked:
         raise InputError(f"--keep-plain is for a --dtype that quantises, and that is {dtype}. Leave it out.")

@@ -55,7 +55,9 @@ def with_optimizer(source: Checkpoint, to: Format, request: Request) -> Checkpoi
 
 def both_with_optimizer(a: Checkpoint, b: Checkpoint, request: Request) -> tuple[Checkpoint, Checkpoint, list[str]]:
     """The two with their state, if both have some, and a warning if it cannot be compared."""
-    asked, states, warnings = request.optimizer, [], []
+    asked = request.optimizer
+    states = []
+    warnings = []
     if asked == "keep" or (not asked and a.optimizer and b.optimizer):
         for checkpoint in (a, b):
             try:
@@ -67,7 +69,8 @@ def both_with_optimizer(a: Checkpoint, b: Checkpoint, request: Request) -> tuple
     if request.from_master:
         a = optimizer.use_masters(a, _masters(a))
     if len(states) == 2:
-        a, b = optimizer.keep(a, states[0]), optimizer.keep(b, states[1])
+        a = optimizer.keep(a, states[0])
+        b = optimizer.keep(b, states[1])
     return a, b, warnings
 
 

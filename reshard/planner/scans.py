@@ -61,7 +61,8 @@ def parts(source: Checkpoint, names: Iterable[str], replicas: list[Replica], bud
 
 
 def part(source: str, held: Part, replica: int | None, budget: Budget) -> Iterator[reads.Move]:
-    (name, box), dtype = held.piece[:2], held.blob.dtype
+    (name, box) = held.piece[:2]
+    dtype = held.blob.dtype
     want = reads.Want(Copy(ref := Ref(source, name), dtype), box, Key(name, box, replica))
     return reads.moves([want], {ref: Stored(dtype, (box.bottom, box.right), [held])}, budget.reads)
 

@@ -78,7 +78,10 @@ class Units(Sequence[Unit]):
     """A plan's units. The driver holds only their outlines, and whoever runs one derives it from its number."""
 
     def __init__(self, files: list[OutFile], recipes: SharedRecipes, stored: Sources, budget: Budget) -> None:
-        self._files, self._recipes, self._stored, self._budget = files, recipes, stored, budget
+        self._files = files
+        self._recipes = recipes
+        self._stored = stored
+        self._budget = budget
         self.measured: measures.Measured = {}
         self.outlines, self.first_closing, self._numbers, self.counted = outline(files, budget)
 
@@ -101,7 +104,8 @@ class Units(Sequence[Unit]):
         for number, count in counts.values():
             for batch in self[number].batches(self._budget):
                 cost = batch.cost()
-                size, requests = size + count * cost[0], requests + count * cost[1]
+                size = size + count * cost[0]
+                requests = requests + count * cost[1]
         return size, requests
 
     @functools.cached_property
@@ -118,15 +122,14 @@ class Units(Sequence[Unit]):
         )
 
     def _output(self, part: Outline) -> Output:
-        output, at, pending = (
-            Output(part.size, part.checksummed, places=part.places),
-            0,
-            [[*run] for run in part.pending],
-        )
+        output = Output(part.size, part.checksummed, places=part.places)
+        at = 0
+        pending = [[*run] for run in part.pending]
         for position, (block, start, stop) in enumerate(part.spans):
             if isinstance(block, Array):
                 fragment = Fragment(self._numbers.get(block, -1 - position), start, stop)
-                size, pieces = SIZE[block.dtype], block.pieces
+                size = SIZE[block.dtype]
+                pieces = block.pieces
                 if stop - start < block.size:
                     pieces = [part for piece in pieces for part in piece.between(start // size, stop // size)]
                     if sum(piece.box.size for piece in pieces) * size != stop - start:
@@ -154,7 +157,9 @@ class Units(Sequence[Unit]):
                 for piece in block.geometry:
                     if piece[0]:
                         traits.append(names.setdefault(block.prefix + piece[0], len(names)))
-        blobs, tensors, recipes = [], self._stored.tensors, self._recipes
+        blobs = []
+        tensors = self._stored.tensors
+        recipes = self._recipes
         for name in names:
             traits.append(id(recipes.patterns[name]))
             for source, tensor in recipes.inputs(name):
@@ -162,11 +167,13 @@ class Units(Sequence[Unit]):
                     blobs.append((source, blob[0], blob[1], len(traits), blob[2]))
                     traits.append((within, blob[2:7]))
         blobs.sort()
-        file, end = ("", ""), 0
+        file = ("", "")
+        end = 0
         for source, path, offset, position, length in blobs:
             apart = file != (source, path) or offset - end > reads.GAP
             traits += position, None if apart else offset - end
-            file, end = (source, path), offset + length if apart else max(end, offset + length)
+            file = (source, path)
+            end = offset + length if apart else max(end, offset + length)
         return tuple(traits)
 
 

@@ -9,8 +9,11 @@ from reshard.report.markup import Markup, note, section, table, tag
 from reshard.text import count_text, duration_text, holdings_text, ranges_text, size_text
 
 Record = Mapping[str, Any]
-WIDTH, HEIGHT, MARGIN = 960, 220, 52
-MAX_CELLS, MAX_LABELLED = 256, 8
+WIDTH = 960
+HEIGHT = 220
+MARGIN = 52
+MAX_CELLS = 256
+MAX_LABELLED = 8
 DECADES = range(-9, 2)
 COLOURS = ("#2563eb", "#0d9488", "#a855f7", "#ca8a04", "#475569", "#65a30d", "#0ea5e9", "#92400e")
 
@@ -26,7 +29,8 @@ def ranks(stages: Sequence[Record], sizes: Record | None) -> Markup:
 
 
 def _cells(stage: Record, layout: Layout) -> Markup:
-    cells, count = [], stage["experts_per_rank"]
+    cells = []
+    count = stage["experts_per_rank"]
     for rank in range(min(stage["ranks"], MAX_CELLS)):
         group = rank // layout.etp % layout.ep
         label = f"TP {rank % layout.tp}"
@@ -50,7 +54,8 @@ def errors_by_layer(modules: Sequence[Record]) -> Markup:
         if i % math.ceil(len(columns) / 32) == 0:
             marks.append(tag("text", column, x=round(MARGIN + (i + 0.5) * step), y=HEIGHT + 16, text_anchor="middle"))
     for module in modules:
-        x, limit = round(MARGIN + (columns.index(_column(module)) + 0.5) * step, 1), _height(module["tolerance"])
+        x = round(MARGIN + (columns.index(_column(module)) + 0.5) * step, 1)
+        limit = _height(module["tolerance"])
         colour = _colour(kinds, module["module"]) if module["layer"] is not None else "#94a3b8"
         title = tag("title", f"{_column(module)} {module['module']}: {_number(module['error'])}")
         marks.append(tag("line", x1=x - step / 3, x2=x + step / 3, y1=limit, y2=limit, stroke=colour))
@@ -67,7 +72,8 @@ def errors_by_layer(modules: Sequence[Record]) -> Markup:
 
 def expert_map(experts: Record) -> Markup:
     count = max(map(len, experts["error"]))
-    width, height = min((WIDTH - MARGIN) / count, 40), 14 if len(experts["layers"]) < 40 else 8
+    width = min((WIDTH - MARGIN) / count, 40)
+    height = 14 if len(experts["layers"]) < 40 else 8
     marks = [tag("text", e, x=round(MARGIN + e * width + 2), y=11) for e in range(0, count, math.ceil(count / 32))]
     for row, layer in enumerate(experts["layers"]):
         y = 16 + row * height
@@ -119,7 +125,8 @@ def _colour(kinds: list[str], kind: str) -> str:
 
 def _height(error: float | None) -> float:
     """None stands for NaN, and is drawn at the top."""
-    low, high = DECADES[0], DECADES[-1]
+    low = DECADES[0]
+    high = DECADES[-1]
     decade = high if error is None else min(math.log10(max(error, 10.0**low)), high)
     return round(8 + (high - decade) / (high - low) * (HEIGHT - 16), 1)
 

@@ -73,7 +73,9 @@ def audit(plan: Plan, state: TargetState, scanner: Scanner, cut_short: bool = Fa
         if path in sizes and (info.size == sizes[path] or (cut_short and info.size < sizes[path]))
     }
     uploads, tags = _open_parts(state, sizes.keys() - finished.keys())
-    proved, crcs, right = Proved(read_bytes=measure(plan, scanner).bytes), dict[Fragment, int](), Counter[str]()
+    proved = Proved(read_bytes=measure(plan, scanner).bytes)
+    crcs = dict[Fragment, int]()
+    right = Counter[str]()
 
     def task(unit: Unit) -> AuditTask | None:
         places = [(place.path, place.part) for output in unit.outputs for place in output.places]
@@ -82,7 +84,8 @@ def audit(plan: Plan, state: TargetState, scanner: Scanner, cut_short: bool = Fa
         parts = {place: tags[place] for place in places if place in tags}
         if not (whole or parts) or needed - crcs.keys():
             return None
-        ids, lengths = {path: uploads[path] for path, _ in parts}, {path: sizes[path] for path, _ in parts}
+        ids = {path: uploads[path] for path, _ in parts}
+        lengths = {path: sizes[path] for path, _ in parts}
         return AuditTask(unit, plan.budget, ids, {f: crcs[f] for f in needed}, True, whole, parts, lengths)
 
     def compared(unit: Unit) -> int:
@@ -92,7 +95,8 @@ def audit(plan: Plan, state: TargetState, scanner: Scanner, cut_short: bool = Fa
     for closing in (False, True):
         stage = range(plan.units.first_closing, len(plan.units)) if closing else range(plan.units.first_closing)
         tasks = {n: made for n in stage if (made := task(plan.units[n]))}
-        numbers, total = list(tasks), sum(made.unit.write_bytes for made in tasks.values())
+        numbers = list(tasks)
+        total = sum(made.unit.write_bytes for made in tasks.values())
         if tasks:
             scanner.progress.start("Proving zip directories" if closing else "Proving earlier work", total)
         for position, receipt in scanner.executor.run(list(tasks.values())):

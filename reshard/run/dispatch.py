@@ -67,7 +67,10 @@ class Transfer:
     def __init__(
         self, plan: Plan, target: Store, ledger: Ledger, present: Mapping[str, FileInfo], kept: Collection[str]
     ) -> None:
-        self._plan, self._target, self._ledger, self._present = plan, target, ledger, present
+        self._plan = plan
+        self._target = target
+        self._ledger = ledger
+        self._present = present
         self._kept = frozenset(kept)
         self._sizes = {path: size for path, size in plan.multipart().items() if path not in self._kept}
         self._backlog = Backlog()
@@ -80,7 +83,9 @@ class Transfer:
 
     def run(self, executor: Executor, progress: Progress, follower: Follower | None) -> Moved:
         """With a follower, digests are taken."""
-        ledger, paths, outlines = self._ledger, list(self._sizes), self._plan.units.outlines
+        ledger = self._ledger
+        paths = list(self._sizes)
+        outlines = self._plan.units.outlines
         lost = [path for path, kept in zip(paths, overlapped(self._survives, paths), strict=True) if not kept]
         begun = overlapped(lambda path: self._target.begin(path, self._sizes[path]), lost)
         ledger.note_uploads(dict(zip(lost, begun, strict=True)))
@@ -100,7 +105,8 @@ class Transfer:
             ledger.note_uploads({error.path: None})
             ledger.save()  # this raises first if the cause is a successor
             raise
-        read_bytes, requests = sum(r.read_bytes for r in receipts), sum(r.requests for r in receipts)
+        read_bytes = sum(r.read_bytes for r in receipts)
+        requests = sum(r.requests for r in receipts)
         return Moved(
             read_bytes, kept, requests + len(lost) + len(paths), frozenset().union(*(r.kernels for r in receipts))
         )
@@ -108,7 +114,9 @@ class Transfer:
     @gc_paused()
     def _queue(self, digests: bool) -> dict[int, set[Place]]:
         """Fill the backlog with the units that are left. Returns the places that those need not write."""
-        ledger, units, written = self._ledger, self._plan.units, dict[int, set[Place]]()
+        ledger = self._ledger
+        units = self._plan.units
+        written = dict[int, set[Place]]()
         plain = Moves(units, self._plan.budget, dict(ledger.uploads), written, False)
         digesting = dataclasses.replace(plain, digests=True)
         for number, parts in enumerate(units.outlines):
@@ -128,7 +136,8 @@ class Transfer:
         return written
 
     def _work(self, executor: Executor, progress: Progress, follower: Follower | None) -> list[Receipt]:
-        receipts, unfinished = [], len(self._plan.sizes)
+        receipts = []
+        unfinished = len(self._plan.sizes)
 
         def finished(paths: list[str]) -> None:
             nonlocal unfinished

@@ -31,7 +31,9 @@ MOST_NAMED = 4  # changes, in one message
 
 @gc_paused()
 def identify(plan: Plan) -> dict[str, Any]:
-    source, request, files = plan.source, plan.request, weight_files(plan.source)[SOURCE]
+    source = plan.source
+    request = plan.request
+    files = weight_files(plan.source)[SOURCE]
     writing = {name: value for name, value in dataclasses.asdict(request.writing).items() if name != "object_size"}
     options = {"to": plan.format.name, **writing.pop("layout"), **writing, "dtype": request.dtype, "mtp": request.mtp}
     options |= {"optimizer": request.optimizer_for(plan.format), "from_master": request.from_master}
@@ -219,7 +221,8 @@ def _side_files(plan: Plan, written_hashes: Mapping[str, str]) -> str:
 
 def _differing(old: object, new: object) -> dict[str, tuple[Any, Any]]:
     """Among the keys that both have."""
-    old, new = fields(old), fields(new)
+    old = fields(old)
+    new = fields(new)
     return {key: (old[key], new[key]) for key in new if key in old and old[key] != new[key]}
 
 

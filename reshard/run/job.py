@@ -220,7 +220,9 @@ def _inherit(run: Context, state: TargetState, overwrite: bool) -> Proved:
 
 
 def _convert(run: Context, state: TargetState, proved: Proved, overwrite: bool) -> None:
-    plan, target, outcome = run.plan, run.target, run.outcome
+    plan = run.plan
+    target = run.target
+    outcome = run.outcome
     job = admit.admit(plan, state, run.identity, proved.files)
     old_goes_first = bool(job.replaces and not job.staged)
     if old_goes_first and not overwrite:
@@ -266,7 +268,8 @@ def _convert(run: Context, state: TargetState, proved: Proved, overwrite: bool) 
     record = run.finished(record | manifest.evidence(plan, record, view), job.checks | outcome.checks)
     record["quantisation"] = outcome.quantisation = manifest.quantisation(plan, ledger.losses)
     outcome.read_bytes = proved.read_bytes + checked.bytes + moved.read_bytes
-    outcome.write_bytes, outcome.resumed_bytes = plan.write_bytes - moved.kept_bytes, moved.kept_bytes
+    outcome.write_bytes = plan.write_bytes - moved.kept_bytes
+    outcome.resumed_bytes = moved.kept_bytes
     outcome.kernels = moved.kernels
     outcome.requests = checked.requests + moved.requests + len(plan.target.every_small_file()) + 1
     if not all(check["ok"] for check in outcome.checks.values()):
@@ -311,7 +314,8 @@ def _open_ledger(
     run: Context, claim: Claim, present: dict[str, FileInfo], proved: Proved, fresh: bool
 ) -> tuple[Ledger, dict[str, FileInfo]]:
     """The ledger of a target that holds nothing but what it vouches for, and the files that are left."""
-    ledger, own = Ledger(claim, present), claim.job.own
+    ledger = Ledger(claim, present)
+    own = claim.job.own
     if ledger.started:
         publish.remove(claim, present.keys() & {*run.plan.target.entry_files, MANIFEST} & own)
     elif not fresh or present.keys() & own:
@@ -352,7 +356,8 @@ def _digests(shares: list[Digests]) -> Digests:
 
 def _recheck(run: Context, state: TargetState, record: dict[str, Any]) -> None:
     """`record` is the manifest that this run would have written."""
-    plan, earlier = run.plan, manifest.checks(record)
+    plan = run.plan
+    earlier = manifest.checks(record)
     run.recall_failure(earlier)
     journal.sweep(run.target, state.files)
     untouched = state.untouched

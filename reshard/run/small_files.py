@@ -32,7 +32,8 @@ def write(target: Store, files: Mapping[str, SmallFile]) -> None:
         if path not in large:
             target.put(path, bytes(files[path]))
             return
-        upload, parts = target.begin(path, len(files[path])), enumerate(_parts(files[path]))
+        upload = target.begin(path, len(files[path]))
+        parts = enumerate(_parts(files[path]))
         target.finish(path, upload, [target.write_part(path, upload, n + 1, n * PART, part) for n, part in parts])
 
     overlapped(write_one, files, AT_ONCE)

@@ -80,7 +80,8 @@ def _weights_folder(store: Store, iteration: int | None) -> Found:
     )
     folder, named_by = next(steps, ("", None))
     if iteration is not None:
-        folder, named_by = folder or iteration_folder(iteration), "--iteration"
+        folder = folder or iteration_folder(iteration)
+        named_by = "--iteration"
     elif not folder:
         files = store.files()
         refuse_unpublished(store, files)

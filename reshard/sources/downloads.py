@@ -40,7 +40,8 @@ _PATTERNS = [
 ]
 _ESSENTIAL = re.compile(r"\.(safetensors|bin|pt|distcp|jinja)|(config|tokenizer|vocab)\.json$|\.model$|^merges")
 _MODELSCOPE = "._____temp/"
-_HUB, _HUB_TREES = ".cache/huggingface/download/", ".cache/huggingface/trees/"
+_HUB = ".cache/huggingface/download/"
+_HUB_TREES = ".cache/huggingface/trees/"
 _HUB_SNAPSHOT = re.compile(r".*/snapshots/([0-9a-f]{40})")
 _WEIGHTS = re.compile(
     r"(?!consolidated)[^/]*\.(safetensors|distcp)(\.index\.json)?|common\.pt|\.metadata|(mp_rank_[\d_]+|model)/.*"

@@ -75,7 +75,9 @@ def enter(store: Store, files: Files, iteration: int | None, detect: Callable[[F
             return None
         steps = {name: number for name in folders if (number := step_number(name)) is not None}
         if iteration is not None and steps:
-            asker, wanted, iteration = "--iteration", str(iteration), None
+            asker = "--iteration"
+            wanted = str(iteration)
+            iteration = None
         else:
             asker, wanted = tracked(store, files) or ("", "")
         named = [

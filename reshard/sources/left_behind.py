@@ -108,7 +108,8 @@ def _same_bytes(one: Carried | None, other: Carried | None) -> bool:
 
 def _beside_a_trainers_weights(checkpoint: Checkpoint) -> dict[str, Carried]:
     """Its side files may lie in the folder above, where the weights that were read are a subfolder."""
-    store, found = checkpoint.store, {}
+    store = checkpoint.store
+    found = {}
     for path, info in checkpoint.files.items():
         if path.endswith(".safetensors") and "/" not in path and not is_hidden(path):
             found[path] = Carried(store, path, info)
@@ -120,7 +121,8 @@ def _beside_a_trainers_weights(checkpoint: Checkpoint) -> dict[str, Carried]:
 
 def settle(files: Mapping[str, Carried], model: Description, rivals: bool = False) -> Settled:
     """With `rivals`, the weights that were read lie among these files, so another save there could be the one meant."""
-    carried, left = {}, {}
+    carried = {}
+    left = {}
     for name, rule in other_weights.rules(files, model).items():
         if rule == OTHER_SAVE and not rivals:
             left[name] = COPIES
@@ -130,7 +132,8 @@ def settle(files: Mapping[str, Carried], model: Description, rivals: bool = Fals
             left[name] = LINKED
         else:
             carried[name] = files[name]
-    gaps, warnings = [], []
+    gaps = []
+    warnings = []
     if others := [files[name] for name, rule in left.items() if rule == OTHER_SAVE]:
         gaps.append(two_saves(others[0].store.url, (file.path for file in others)))
     if links := [files[name] for name, rule in left.items() if rule == LINKED]:

@@ -86,7 +86,9 @@ class SourceSpec:
         self, like: SideFiles | None, otherwise: SideFiles | None = None, reader: Reader = open_checkpoint
     ) -> Checkpoint:
         """`otherwise` is for a checkpoint that turns out to have no config."""
-        store, reading, base = self.store, self.reading, None
+        store = self.store
+        reading = self.reading
+        base = None
         lent = SideFiles()
         if self.like is not None:
             lent = self.like_files()
@@ -94,7 +96,8 @@ class SourceSpec:
         if self.fill_from is not None:
             wanted = ReadOptions(keep_mtp=reading.keep_mtp, refresh_mtp=True)
             base = SourceSpec(self.fill_from, self.options_for(self.fill_from), reading=wanted).open()
-            reading, otherwise = reading._replace(refresh_mtp=True, tower=False), base.model.side_files
+            reading = reading._replace(refresh_mtp=True, tower=False)
+            otherwise = base.model.side_files
         with gc_paused(), memory_explained(f"reading the headers of {store.url}"):
             try:
                 checkpoint = reader(store, reading._replace(like=like))
@@ -111,7 +114,8 @@ class SourceSpec:
         _name_what_stays(checkpoint)
         keys: Callable[[], Collection[str]] = tuple
         if self.like is not None and not os.fspath(self.like).endswith(".json"):
-            model, folder = checkpoint.model, store_at(self.like, self.options_for(self.like), SOURCE)
+            model = checkpoint.model
+            folder = store_at(self.like, self.options_for(self.like), SOURCE)
             keys = functools.cache(lambda: listed_keys(folder))
             checkpoint.model = model._replace(family=as_spelt(model.family, model.arch, keys))
             checkpoint.like = self._open_like

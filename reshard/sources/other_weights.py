@@ -119,7 +119,8 @@ class _ModelKeys:
 
     @functools.cached_property
     def _entries(self) -> dict[str, Entry]:
-        family, arch = self._model.family, self._model.arch
+        family = self._model.family
+        arch = self._model.arch
         if arch.layers and not self._model.family_name:  # it has no Hugging Face keys
             return {}
         spellings = itertools.chain(other_entries(family, arch), entries(family, arch))

@@ -51,13 +51,15 @@ class Run:
         return self._side_files
 
     def _survey(self, files: Files) -> None:
-        store, prefix = self.store, ""
+        store = self.store
+        prefix = ""
         if not _has_steps(files):  # torchtitan keeps its steps in a folder of their own
             inner = {name: held for name, held in subfolders(files).items() if _has_steps(held)}
             if len(inner) != 1:
                 return
             [(name, files)] = inner.items()
-            store, prefix = store.child(name), f"{name}/"
+            store = store.child(name)
+            prefix = f"{name}/"
         folders = subfolders(files)
         for name, held in folders.items():
             if (step := step_number(name)) is None:

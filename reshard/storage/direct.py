@@ -38,7 +38,8 @@ def cached(call: Call, file: int, data: memoryview, offset: int) -> int:
 
 def uncached(call: Call, file: int, data: memoryview, offset: int) -> int:
     """The same, with the whole blocks going direct where the system and the alignment allow."""
-    head, tail = -offset % _BLOCK, (offset + len(data)) % _BLOCK
+    head = -offset % _BLOCK
+    tail = (offset + len(data)) % _BLOCK
     aligned = len(data) >= MIN_SIZE and (np.frombuffer(data, np.uint8).ctypes.data - offset) % PAGE == 0
     done = 0
     if aligned and hasattr(os, "O_DIRECT") and (done := cached(call, file, data[:head], offset)) == head:

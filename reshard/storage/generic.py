@@ -125,10 +125,12 @@ class FsspecStore(Store):
 
     def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
         def read(filesystem: Any, full: str) -> bool:
-            done, pinned = 0, True
+            done = 0
+            pinned = True
             try:
                 while done < len(buffer):
-                    start, size = offset + done, min(BLOCK, len(buffer) - done)
+                    start = offset + done
+                    size = min(BLOCK, len(buffer) - done)
                     data, of_version = self._range(filesystem, full, start, start + size, version)
                     pinned &= of_version
                     if len(data) != size:

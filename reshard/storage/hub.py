@@ -76,7 +76,8 @@ class HubStore(PrefixStore):
         remember({"token": self._token, "endpoint": self._endpoint})
 
     def _pages(self, about: str, question: str) -> Iterator[Any]:
-        doing, url = f"read {about}", f"{self._endpoint}/api/models/{self._model}/{question}"
+        doing = f"read {about}"
+        url = f"{self._endpoint}/api/models/{self._model}/{question}"
         while url:
             reply = self._retry.run(doing, functools.partial(self._ask, doing, "GET", url))
             yield reply.json()
@@ -87,11 +88,13 @@ class HubStore(PrefixStore):
 
     def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
         """The commit pins the version."""
-        size, end = self._files.get(self._prefix + path, FileInfo(0, "")).size, offset + len(buffer)
+        size = self._files.get(self._prefix + path, FileInfo(0, "")).size
+        end = offset + len(buffer)
         if end > size:
             raise self.cut_short(path, size)
         url = f"{self._endpoint}/{self._model}/resolve/{self._commit}/{quote(self._prefix + path)}"
-        doing, span = f"read the {self.side} {self.name(path)}", {"Range": f"bytes={offset}-{end - 1}"}
+        doing = f"read the {self.side} {self.name(path)}"
+        span = {"Range": f"bytes={offset}-{end - 1}"}
 
         def attempt() -> None:
             link = self._links.get(url, lambda: self._resolve(doing, url))
@@ -145,7 +148,8 @@ class HubStore(PrefixStore):
     @contextlib.contextmanager
     def _request(self, doing: str, method: str, url: str, **options: Any) -> Iterator[requests.Response]:
         """One attempt. requests drops the token when a redirect leaves the Hub."""
-        session, timeout = _session(os.getpid()), self._retry.stall_timeout
+        session = _session(os.getpid())
+        timeout = self._retry.stall_timeout
         try:
             with session.request(method, url, auth=self._authorised, timeout=timeout, **options) as reply:
                 yield reply

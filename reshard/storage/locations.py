@@ -21,7 +21,8 @@ def check_location(location: str) -> None:
     for link in _NEXT_LINK.split(location):
         if not (parts := re.search(r"([\w+.-]*):(?:///?|/)(.*)", link, re.DOTALL)):
             continue
-        scheme, rest = parts[1].lower(), parts[2]
+        scheme = parts[1].lower()
+        rest = parts[2]
         if link.startswith("file:///"):
             continue
         password = re.match(r"[^/@]*:[^@]*@", unquote(rest))

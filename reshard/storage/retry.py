@@ -50,19 +50,24 @@ class _Warnings:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._count, self._first = 0, 0.0
+        self._count = 0
+        self._first = 0.0
         self._last = self._said = self._waiting_until = -math.inf
 
     def retrying(self, doing: str, error: TransientError) -> None:
         with self._lock:
             now = time.monotonic()
             if not self._count or now - self._last > QUIET_SECONDS:
-                self._count, self._first = 0, now
-            count, seconds, self._last = self._count + 1, max(now - self._first, 1), now
+                self._count = 0
+                self._first = now
+            count = self._count + 1
+            seconds = max(now - self._first, 1)
+            self._last = now
             if count < BURST or now - self._said < QUIET_SECONDS:
                 self._count = count
                 return
-            self._count, self._said = 0, now
+            self._count = 0
+            self._said = now
         log.warning("Retrying after %d failed requests in %.0f s, the last to %s: %s.", count, seconds, doing, error)
 
     def waiting(self, doing: str, error: TransientError, seconds: float) -> None:
@@ -96,7 +101,8 @@ class RetryPolicy:
         return cls(**given)
 
     def run(self, doing: str, request: Callable[[], T]) -> T:
-        attempt, waited = 1, 0.0
+        attempt = 1
+        waited = 0.0
         while not self.stopped.is_set():
             try:
                 return request()

@@ -30,7 +30,8 @@ class S3Store(PrefixStore):
         self.equal_parts = is_r2 if equal_parts is None else bool(equal_parts)
 
     def files(self) -> dict[str, FileInfo]:
-        found, page = {}, dict[str, Any]()
+        found = {}
+        page = dict[str, Any]()
         while True:
             doing = f"list the {self.side} {self.url}"
             reply = self._client.call(doing, "list_objects_v2", Bucket=self._bucket, Prefix=self._prefix, **page)
@@ -44,7 +45,8 @@ class S3Store(PrefixStore):
     def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
         if not buffer.nbytes:
             return
-        span, pin = f"bytes={offset}-{offset + buffer.nbytes - 1}", {"IfMatch": f'"{version}"'} if version else {}
+        span = f"bytes={offset}-{offset + buffer.nbytes - 1}"
+        pin = {"IfMatch": f'"{version}"'} if version else {}
         try:
             reply = self._call("read", "get_object", path, into=buffer.cast("B"), Range=span, **pin)
         except RefusedError as error:
@@ -154,8 +156,10 @@ class S3Store(PrefixStore):
         return self._uploads(path, key[: key.rfind("/") + 1])
 
     def _uploads(self, path: str, prefix: str) -> list[str]:
-        doing, key = f"list the uploads to the {self.side} {self.name(path)}", self._prefix + path
-        found, page = list[str](), dict[str, Any]()
+        doing = f"list the uploads to the {self.side} {self.name(path)}"
+        key = self._prefix + path
+        found = list[str]()
+        page = dict[str, Any]()
         while True:
             reply = self._client.call(doing, "list_multipart_uploads", Bucket=self._bucket, Prefix=prefix, **page)
             found += [upload["UploadId"] for upload in reply.get("Uploads", ()) if upload["Key"] == key]

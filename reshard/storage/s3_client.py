@@ -79,7 +79,8 @@ class S3Client:
                 raise InputError(f"Cannot {doing}: {text}. Check the storage options.") from None
             request = _Request(connection, method, fields, into)
             try:
-                reply, self._had_credentials = request.wait(self._retry.stopped), True
+                reply = request.wait(self._retry.stopped)
+                self._had_credentials = True
                 return reply
             except (TransientError, MemoryError):
                 raise

@@ -63,7 +63,8 @@ class Connection:
                 raise ValueError("key and secret go together")
             session.set_credentials(*keys)
         usual = session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE", True)
-        self._session, self._verify = session, arguments.get("verify", usual)
+        self._session = session
+        self._verify = arguments.get("verify", usual)
         self._client = session.create_client("s3", config=Config(**config), **arguments)
         self._defaults = functools.cache(self._accepted)
         self._route: Route | None = None
@@ -106,7 +107,8 @@ class Connection:
 def _require_whole_error(http_response: Any, model: Any, **_: Any) -> None:
     """botocore reads an error that was cut short as its bare status, and 404 does not say what is missing."""
     if http_response.status_code >= 300 and model.http["method"] != "HEAD":
-        size, expected = len(http_response.content), int(http_response.headers.get("content-length", 0))
+        size = len(http_response.content)
+        expected = int(http_response.headers.get("content-length", 0))
         if size < expected:
             raise IncompleteReadError(actual_bytes=size, expected_bytes=expected)
 
@@ -136,7 +138,8 @@ def _of_session(session: Any) -> dict[str, Any]:
 def with_environment(options: Mapping[str, Any]) -> dict[str, Any]:
     """Fold in fsspec's settings and the AWS_* variables, since workers elsewhere do not inherit the driver's."""
     options = merged(parse(conf.get("s3", {}) | conf.get("s3a", {})), options)
-    given, found = {*options, *options.get("client_kwargs", ())}, dict[str, Any]()
+    given = {*options, *options.get("client_kwargs", ())}
+    found = dict[str, Any]()
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     if endpoint and "endpoint_url" not in given:
         found["endpoint_url"] = endpoint

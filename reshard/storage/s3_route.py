@@ -39,7 +39,9 @@ class Body:
     """The caller's buffer, uncopied. `check` raises once it must not be sent any more."""
 
     def __init__(self, data: memoryview, check: Callable[[], None]) -> None:
-        self._data, self._check, self._at = data, check, 0
+        self._data = data
+        self._check = check
+        self._at = 0
 
     def __len__(self) -> int:
         return len(self._data)
@@ -61,7 +63,10 @@ class Body:
 
 class Route:
     def __init__(self, base: str, region: str | None, credentials: Any, config: Any, verify: Any) -> None:
-        self._base, self._region, self._credentials, self._config = urlsplit(base), region, credentials, config
+        self._base = urlsplit(base)
+        self._region = region
+        self._credentials = credentials
+        self._config = config
         self._idle: list[http.client.HTTPConnection] = []
         self._tls = None
         if self._base.scheme == "https":
@@ -69,12 +74,14 @@ class Route:
             if verify:
                 self._tls.load_verify_locations(get_cert_path(verify))
             else:
-                self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE
+                self._tls.check_hostname = False
+                self._tls.verify_mode = ssl.CERT_NONE
 
     @classmethod
     def of(cls, sent: Any, key: str, credentials: Any, config: Any, verify: Any) -> Self | None:
         """The route of a request that botocore sent. None if it needed more than SigV4 and a socket."""
-        url, signed = sent.url.partition("?")[0], sent.headers.get("Authorization", "")
+        url = sent.url.partition("?")[0]
+        signed = sent.headers.get("Authorization", "")
         scope = _SCOPE.fullmatch(signed.decode() if isinstance(signed, bytes) else signed)
         special = config.proxies or config.client_cert or get_environ_proxies(url) or (signed and not scope)
         if special or not url.endswith(f"/{quote(key)}"):
@@ -84,7 +91,8 @@ class Route:
     def request(self, method: str, fields: Mapping[str, Any]) -> dict[str, Any]:
         """As botocore would answer. A body must be read to its end, or closed."""
         query = "&".join(f"{name}={quote(str(fields[f]), '')}" for f, name in _QUERY.items() if f in fields)
-        path, body = self._base.path + quote(fields["Key"]) + (query and f"?{query}"), fields.get("Body")
+        path = self._base.path + quote(fields["Key"]) + (query and f"?{query}")
+        body = fields.get("Body")
         headers = {"Host": self._base.netloc} | {name: fields[f] for f, name in _HEADERS.items() if f in fields}
         request = AWSRequest(VERBS[method], f"{self._base.scheme}://{self._base.netloc}{path}", headers)
         if self._region:

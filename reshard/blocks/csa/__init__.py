@@ -34,7 +34,8 @@ class Csa(Block):
         return tuple(own if type(block) is Mla else block for block in layer)
 
     def weights(self) -> Iterator[Weight]:
-        queries, inner = self.heads * self.v_dim, self.out_groups * self.out_rank
+        queries = self.heads * self.v_dim
+        inner = self.out_groups * self.out_rank
         yield from linear("attn.q_down", self.q_rank, self.hidden, fused=("q_down", "kv"))
         yield Weight("attn.q_down_norm", (self.q_rank,))
         yield from linear("attn.q_up", queries, self.q_rank)

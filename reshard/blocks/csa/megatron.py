@@ -17,7 +17,8 @@ from reshard.layout import Layout
 from reshard.sharding import Param
 
 _LETTERS = {0: "W", SPARSE: "C", HEAVY: "H"}
-_VARIANT, _RATIOS = "dsv4_hybrid", "csa_compress_ratios"
+_VARIANT = "dsv4_hybrid"
+_RATIOS = "csa_compress_ratios"
 _COMPRESSOR = {"positions": "ape", "kv": "linear_wkv.weight", "gate": "linear_wgate.weight", "norm": "norm.weight"}
 _NAMES = {  # in Megatron's order
     "attn.out_down": "linear_o_group_proj",
@@ -89,7 +90,8 @@ class Megatron(MegatronBlock[Csa]):
         if not cls.chosen_by(saved):
             return
         yield from super().from_args(saved)
-        by_letter, layers = {letter: ratio for ratio, letter in _LETTERS.items()}, saved.count("num_layers", MAX_LAYERS)
+        by_letter = {letter: ratio for ratio, letter in _LETTERS.items()}
+        layers = saved.count("num_layers", MAX_LAYERS)
         ratios = [by_letter.get(letters[0]) for letters in saved.letters] or saved.raw(_RATIOS)
         if not isinstance(ratios, list | tuple) or len(ratios) < layers or any(r not in [*_LETTERS] for r in ratios):
             raise saved.damaged(_RATIOS, f"0, {SPARSE} or {HEAVY} for each layer")

@@ -28,7 +28,8 @@ class DeltaNet(Block):
             raise ValueError(f"{self.value_heads} value heads do not divide among {self.key_heads} key heads")
 
     def weights(self) -> Iterator[Weight]:
-        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
+        keys = self.key_heads * self.key_dim
+        values = self.value_heads * self.value_dim
         if self.apart:
             yield from linear("deltanet.qkv", 2 * keys + values, self.hidden, fused=("qkv", "z"))
             yield from linear("deltanet.z", values, self.hidden, fused=("qkv", "z"))

@@ -11,7 +11,8 @@ from reshard.loaders import SWIFT
 from reshard.sharding import Param, Section, joined, plain
 
 Runs = dict[str, list[tuple[str, int, int]]]  # for each section, the rows of each key head
-_VARIANT, _CHOICES = "experimental_attention_variant", ("gated_delta_net", "gdn")
+_VARIANT = "experimental_attention_variant"
+_CHOICES = ("gated_delta_net", "gdn")
 _SIZES = {
     "key_heads": "linear_num_key_heads",
     "value_heads": "linear_num_value_heads",
@@ -35,7 +36,8 @@ class Megatron(MegatronBlock[DeltaNet]):
     }
 
     def params(self) -> list[Param]:
-        block, apart = self.block, self.loader != SWIFT
+        block = self.block
+        apart = self.loader != SWIFT
         (in_proj,) = column_parallel("self_attention.in_proj", self._sections(self._inputs()), block.hidden)
         channels = self._sections(self._runs("conv", "query key value"))
         conv = Param("self_attention.conv1d.weight", channels, (1, block.taps), "column")
@@ -65,9 +67,12 @@ class Megatron(MegatronBlock[DeltaNet]):
 
     def _runs(self, tensor: str, sections: str, by_head: bool = False) -> Runs:
         """The tensor has these sections one after another: within each key head, or else each of them whole."""
-        block, runs, first = self.block, {}, 0
+        block = self.block
+        runs = {}
+        first = 0
         share = block.value_heads // block.key_heads
-        keys, values = block.key_dim, share * block.value_dim
+        keys = block.key_dim
+        values = share * block.value_dim
         rows = {"query": keys, "key": keys, "value": values, "z": values, "beta": share, "alpha": share}
         for name in sections.split():
             step = sum(map(rows.__getitem__, sections.split())) if by_head else rows[name]

@@ -21,7 +21,8 @@ from reshard.sharding import Param
 LOSS = "dsa_indexer_loss_coeff"
 INDEXER = "self_attention.core_attention.indexer."
 SIZES = {"index_heads": "dsa_indexer_n_heads", "index_dim": "dsa_indexer_head_dim", "index_top_k": "dsa_indexer_topk"}
-_PERIOD, _OFFSET = "dsa_indexer_topk_freq", "dsa_indexer_skip_topk_offset"
+_PERIOD = "dsa_indexer_topk_freq"
+_OFFSET = "dsa_indexer_skip_topk_offset"
 LATENT_EPS = "attention_latent_norm_epsilon"
 _INDEXER_EPS = "dsa_indexer_k_norm_epsilon"
 _INDEXER = {
@@ -133,7 +134,9 @@ class Megatron(mla.Megatron):
         if not cls.chosen_by(saved):
             return
         yield from super(Attention, cls).from_args(saved)
-        layers, period, offset = saved.count("num_layers", MAX_LAYERS), saved.count(_PERIOD) or 1, saved.count(_OFFSET)
+        layers = saved.count("num_layers", MAX_LAYERS)
+        period = saved.count(_PERIOD) or 1
+        offset = saved.count(_OFFSET)
         step = 2 if saved.letters else 1
         yield "dsa.shared", tuple(n // step for n in _shared(layers * step, period, offset) if n % step == 0)
 

@@ -47,7 +47,8 @@ class Megatron(Attention[Gqa]):
     }
 
     def params(self) -> list[Param]:
-        block, out = self.block, (self.block.hidden, self.block.heads * self.block.v_dim)
+        block = self.block
+        out = (self.block.hidden, self.block.heads * self.block.v_dim)
         names = {
             "attn.sinks": "self_attention.core_attention.softmax_offset",
             "attn.gate_bias": "self_attention.output_gate_bias.bias",
@@ -68,7 +69,8 @@ class Megatron(Attention[Gqa]):
     def _qkv(self) -> Iterator[tuple[str, int, int]]:
         """Group by group. megatron-core puts a group's gates after all its queries, and ms-swift after each."""
         block = self.block
-        size, queries = block.head_dim, block.query_rows // block.kv_heads
+        size = block.head_dim
+        queries = block.query_rows // block.kv_heads
         for group in range(block.kv_heads):
             first = group * queries
             if block.output_gate and not block.gate_apart and self.loader != SWIFT:
@@ -95,7 +97,8 @@ class Megatron(Attention[Gqa]):
         return super().tp_fault(tp, te) or (f"the {groups} KV heads" if groups % tp and tp % groups else None)
 
     def args(self) -> Args:
-        block, kind = self.block, self.arch.rope_scaling.get("rope_type")
+        block = self.block
+        kind = self.arch.rope_scaling.get("rope_type")
         if block != self.arch.attention:  # the block that changed it speaks for it
             return {}
         args = {

@@ -7,7 +7,8 @@ from reshard.sharding import Param, Section, plain, whole
 
 def params(gqa: Gqa, interleaved: bool) -> list[Param]:
     """With `interleaved`, the rows of a head's two halves alternate, for RoPE."""
-    size, half = gqa.head_dim, gqa.head_dim // 2
+    size = gqa.head_dim
+    half = gqa.head_dim // 2
 
     def rotated(tensor: str, rows: int) -> Section:
         strips = (Strip(tensor, at + i * half, half, at + i, 2) for at in range(0, rows, size) for i in (0, 1))

@@ -45,7 +45,8 @@ class Megatron(MegatronBlock[Kda]):
     NAMES: ClassVar = {"kda.layers": ("the list of linear layers in layer_types", "hybrid_layer_pattern")}
 
     def params(self) -> list[Param]:
-        block, rows = self.block, self.block.count * self.block.size
+        block = self.block
+        rows = self.block.count * self.block.size
         inputs, channels = (
             tuple(whole(f"kda.{x[0]}{end}", rows, f".{x}") for x in ("query", "key", "value")) for end in ("", "_conv")
         )

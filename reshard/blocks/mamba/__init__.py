@@ -34,7 +34,8 @@ class Mamba(Block):
         return {"x": self.count * self.size} | dict.fromkeys("BC", self.state_groups * self.state)
 
     def weights(self) -> Iterator[Weight]:
-        inner, channels = self.count * self.size, sum(self.channels.values())
+        inner = self.count * self.size
+        channels = sum(self.channels.values())
         yield from linear("mamba.in", inner + channels + self.count, self.hidden)
         yield Weight("mamba.conv", (channels, 1, self.taps))
         yield Weight("mamba.conv.bias", (channels,))

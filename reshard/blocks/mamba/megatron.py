@@ -39,7 +39,8 @@ class Megatron(MegatronBlock[Mamba]):
     }
 
     def params(self) -> list[Param]:
-        block, inner = self.block, self.block.count * self.block.size
+        block = self.block
+        inner = self.block.count * self.block.size
         inputs = _sections("mamba.in", {"z": inner, **block.channels, "dt": block.count})
         (in_proj,) = column_parallel("mixer.in_proj", inputs, block.hidden)
         conv = Param("mixer.conv1d_weight", _sections("mamba.conv", block.channels), (1, block.taps), "column")

@@ -19,7 +19,8 @@ class Mhc(Block):
     fresh: bool = False  # releases that average have none in their MTP layers, and Megatron needs them there
 
     def join(self, number: int, layer: Layer) -> Layer:
-        fresh, joined = isinstance(layer[0], Mtp) and not self.learned_merge, list[Block]()
+        fresh = isinstance(layer[0], Mtp) and not self.learned_merge
+        joined = list[Block]()
         for block in layer:
             if isinstance(block, Norm):
                 joined.append(replace(self, name=block.name.replace("norm", "streams"), fresh=fresh))

@@ -13,7 +13,9 @@ from reshard.blocks.saved_args import Fields, SavedArgs
 from reshard.gaps import Gap
 from reshard.sharding import Param, joined
 
-_ON, _LEARNED, _INSIDE = "enable_mhc_connections", "mhc_learned_output_contract", "mhc_norm_eps_inside_sqrt"
+_ON = "enable_mhc_connections"
+_LEARNED = "mhc_learned_output_contract"
+_INSIDE = "mhc_norm_eps_inside_sqrt"
 
 
 class Megatron(MegatronBlock[Mhc]):

@@ -41,7 +41,8 @@ class Megatron(Attention[Mla]):
     }
 
     def params(self) -> list[Param]:
-        block, queries = self.block, self.block.heads * self.block.key_dim
+        block = self.block
+        queries = self.block.heads * self.block.key_dim
         fused = "self_attention.linear_q_proj.layer_norm_weight"
         return [
             *[norm(fused, "attn.q_norm", block.hidden, "self_attention.q_layernorm.weight")] * block.query_norm,
@@ -59,7 +60,8 @@ class Megatron(Attention[Mla]):
         ]
 
     def _bottleneck(self, x: str, down: int, rank: int, up: int) -> Iterator[Param]:
-        module, own = f"self_attention.linear_{x}", f"self_attention.{x}_layernorm.weight"
+        module = f"self_attention.linear_{x}"
+        own = f"self_attention.{x}_layernorm.weight"
         (first,) = column_parallel(f"{module}_down_proj", [whole(f"attn.{x}_down", down)], self.block.hidden)
         yield dataclasses.replace(first, parallel="replicated", local_parallel="column")
         if not self.block.bare:
@@ -81,7 +83,8 @@ class Megatron(Attention[Mla]):
         return {"attention heads": block.heads, **({} if te else latents)}
 
     def args(self) -> Args:
-        block, scaled = self.block, self.arch.rope_scaling.get("rope_type") == "yarn"
+        block = self.block
+        scaled = self.arch.rope_scaling.get("rope_type") == "yarn"
         # Megatron derives the softmax scale from these with YaRN off too, and fuses only YaRN.
         unscaled = {"rotary_scaling_factor": 1.0, "mscale": 1.0, "mscale_all_dim": 0.0, "apply_rope_fusion": False}
         return {

@@ -144,7 +144,8 @@ class Megatron(MegatronBlock[Moe]):
 
     @classmethod
     def from_args(cls, saved: SavedArgs) -> Fields:
-        layers, experts = saved.count("num_layers", MAX_LAYERS), saved.count("num_experts")
+        layers = saved.count("num_layers", MAX_LAYERS)
+        experts = saved.count("num_experts")
         if "num_experts" not in saved or not layers:
             return
         period = (experts and saved.pattern("moe_layer_freq", layers)) or 1

@@ -24,7 +24,8 @@ class Megatron(MegatronBlock[Mtp]):
         ]
 
     def _projections(self) -> Iterable[Param]:
-        block, hidden = self.block, self.block.hidden
+        block = self.block
+        hidden = self.block.hidden
         if not block.streams:
             return column_parallel("eh_proj", [whole("mtp.proj", hidden)], 2 * hidden)
         (first,) = column_parallel("e_proj", [whole("mtp.proj", hidden)], hidden)

@@ -40,7 +40,8 @@ class Megatron(MegatronBlock[Ngram]):
     NAMES: ClassVar = {"ngram.layers": (_LAYERS, _LAYERS)}
 
     def params(self) -> list[Param]:
-        block, module = self.block, "ple." if self.loader == SWIFT else "per_layer_embedding."
+        block = self.block
+        module = "ple." if self.loader == SWIFT else "per_layer_embedding."
         names = {ours: module + theirs for ours, theirs in _NAMES.items()}
         return as_named(block, names, stateful="key value" * (self.loader == SWIFT), cut="table")
 

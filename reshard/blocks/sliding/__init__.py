@@ -34,7 +34,8 @@ class Sliding(Block):
         if slides:
             gqa = replace(gqa, kv_heads=self.sliding_kv_heads or gqa.kv_heads, sinks=self.sliding_sinks)
         else:
-            heads, size = self.full_kv_heads or gqa.kv_heads, self.full_head_dim or gqa.head_dim
+            heads = self.full_kv_heads or gqa.kv_heads
+            size = self.full_head_dim or gqa.head_dim
             gqa = replace(gqa, kv_heads=heads, head_dim=size, keys_are_values=self.keys_are_values)
         if gqa.heads % gqa.kv_heads:
             raise ValueError(f"{gqa.heads} attention heads do not divide among {gqa.kv_heads} KV heads")

@@ -58,7 +58,8 @@ class Megatron(MegatronBlock[Sliding]):
 
     @classmethod
     def from_provider(cls, args: Mapping[str, Any]) -> Args:
-        bases, saved = args.get("rotary_base"), SavedArgs(args)
+        bases = args.get("rotary_base")
+        saved = SavedArgs(args)
         if not isinstance(bases, list | tuple) or len(bases) != 2:
             return {}
         marks = saved.integers("hybrid_attention_pattern")

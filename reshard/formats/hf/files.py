@@ -12,7 +12,8 @@ from reshard.storage import FileInfo, Store, safe_path
 from reshard.storage.parallel import for_each
 
 FORMAT = "hf"
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 BIN_INDEX = "pytorch_model.bin.index.json"
 ENTRY_FILES = (SINGLE, INDEX, "pytorch_model.bin", BIN_INDEX)  # as transformers prefers them
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")

@@ -27,15 +27,21 @@ def from_config(model: Description, reading: ReadOptions, store: Store) -> Check
 
 def release_arrays(model: Description) -> dict[str, Blob]:
     """Arrays as a release stores them: back to back in shards, quantised where the config says so."""
-    arrays, shard, offset, known, declared = {}, 1, 0, weights(model.arch), registry.declared(model.config)
+    arrays = {}
+    shard = 1
+    offset = 0
+    known = weights(model.arch)
+    declared = registry.declared(model.config)
     usual = FROM_TORCH.get(str(model.config.get("dtype") or model.config.get("torch_dtype")), "bf16")
     patterns: dict[object, list[tuple[quantisation.Held, int]]] = {}
-    routed, ignored = bool(model.arch.moe_layers), _ignored(model.config)
+    routed = bool(model.arch.moe_layers)
+    ignored = _ignored(model.config)
     path = f"model-{shard:05d}.safetensors"
     for weight in entries(model.family, model.arch):
         if offset >= SHARD_SIZE:
             shard, offset, path = shard + 1, 0, f"model-{shard + 1:05d}.safetensors"
-        traits, encoding = known[weight.members[0][0]], None
+        traits = known[weight.members[0][0]]
+        encoding = None
         for kind in declared:
             if kind.covers(traits, routed and not ignored) and not (ignored and ignored(weight.key)):
                 encoding = kind
@@ -78,5 +84,6 @@ def count(model: Description) -> tuple[int, int, int]:
     for entry in entries(model.family, model.arch):
         size = entry.member_size * len(entry.members)
         parameters += 0 if entry.mtp or known[entry.members[0][0]].buffer else size
-        tensors, values = tensors + 1, values + size
+        tensors = tensors + 1
+        values = values + size
     return parameters, tensors, values

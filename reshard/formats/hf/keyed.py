@@ -42,7 +42,8 @@ def read(store: Store, arrays: Arrays, config: Config, side_files: SideFiles, fo
     ]
     held.sort(key=lambda keyed: _place(arrays, keyed, quantised.get(keyed)))
 
-    inventory, shapes = Inventory(store.url), {}
+    inventory = Inventory(store.url)
+    shapes = {}
     for keyed in held:
         for entry in quantisation.components(keyed_entry(keyed), quantised.get(keyed)):
             for member, (name,) in enumerate(entry.members):

@@ -41,7 +41,8 @@ class Entry(NamedTuple):
 
     def pieces(self, member: int, offset: int = 0) -> list[Piece]:
         rows, columns = matrix(self.shape)
-        box, names = Box(self.top, self.top + rows, 0, columns), self.members[member]
+        box = Box(self.top, self.top + rows, 0, columns)
+        names = self.members[member]
         if not self.fused:
             return [Piece(names[0], box, offset, columns, 1)]
         row_step, column_step = (1, rows * len(names)) if self.fused.transposed and columns > 1 else (columns, 1)
@@ -104,7 +105,8 @@ def _spelling(family: Family, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]
 
 
 def keyed_entry(keyed: Keyed) -> Entry:
-    members, shape = [(weight.name,) for weight in keyed.weights], keyed.weights[0].shape
+    members = [(weight.name,) for weight in keyed.weights]
+    shape = keyed.weights[0].shape
     if keyed.stacked:
         return Entry(keyed.key, list(members), shape, Fused(keyed.key, ("",)))
     return Entry(keyed.key, list(members), shape, stored=keyed.shape)
@@ -185,7 +187,8 @@ def _layers(
     for layer in layers:
         if (blocks := arch.stack[layer]) not in spelt:
             spelt[blocks] = list(_spelt(names, arch, layer, "", "", "", complete_for))
-        ours, theirs = f"layers.{layer}.", prefixes.before("", layer, arch.layers)
+        ours = f"layers.{layer}."
+        theirs = prefixes.before("", layer, arch.layers)
         for entry in spelt[blocks]:
             members = (
                 [tuple(ours + n for n in each) for each in entry[1]] if entry.fused else [(ours + entry[1][0][0],)]
@@ -222,7 +225,8 @@ def _spelt(
                 yield Entry(theirs + named.key.format(number), [(ours + name,)], rows, mtp=mtp, top=top)
         elif named and stem.startswith(("mlp.", "shared.")):
             module, _, part = stem.partition(".")
-            members, stored = [tuple(f"{ours}{module}.{p}{bias}" for p in named.parts)], (2 * shape[0], *shape[1:])
+            members = [tuple(f"{ours}{module}.{p}{bias}" for p in named.parts)]
+            stored = (2 * shape[0], *shape[1:])
             yield from [Entry(theirs + _key(named.key, bias), members, shape, named, mtp, stored)] * (part == "gate")
         elif named and not (expert and part in named.parts):
             raise InputError(f"A family names {name} by Fused, which holds only the listed matrices of the experts.")

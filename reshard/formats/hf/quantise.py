@@ -73,8 +73,10 @@ def _serves(selection: _Selection, scheme: registry.Scheme, engine: str) -> bool
 
 
 def _select(model: Description, dtype: str, keep_plain: Sequence[str]) -> _Selection:
-    arch, scheme = model.arch, registry.WRITABLE[dtype]
-    kinds, routed = scheme.of(model.family.model_type), bool(arch.moe_layers)
+    arch = model.arch
+    scheme = registry.WRITABLE[dtype]
+    kinds = scheme.of(model.family.model_type)
+    routed = bool(arch.moe_layers)
     spelt = model if kinds[0].upright else _one_by_one(model)
     held = list(entries(spelt.family, arch))
     chosen = {
@@ -113,7 +115,8 @@ def _require_some(chosen: Collection[str], warnings: list[str]) -> None:
 
 
 def _named(model: Description, selection: _Selection, scheme: registry.Scheme, loader: str | None) -> Quantisation:
-    spelt, held = selection.model, selection.held
+    spelt = selection.model
+    held = selection.held
     warnings = list(selection.warnings)
     best = respelling.best(model, selection.chosen, scheme, loader)
     chosen = dict(best.encodings)
@@ -123,7 +126,8 @@ def _named(model: Description, selection: _Selection, scheme: registry.Scheme, l
     _require_some(chosen, warnings)
     by_expert = method(best.config) in model.family.names_by_method  # even where they are plain
     if not by_expert and not any(".experts." in name for name in chosen):
-        spelt, held = model, list(entries(model.family, model.arch))
+        spelt = model
+        held = list(entries(model.family, model.arch))
     plain = _tied_head(spelt) + _modules(held, {e.members[0][0] for e in held if len(e.shape) == 2} - chosen.keys())
     plain = ignore_list.for_engines(plain, _modules(held, chosen), model, best.config)
     documents = SideFiles(read={name: json_bytes(value) for name, value in best.first.side_files(plain).items()})
@@ -136,15 +140,18 @@ def _like(source: Checkpoint, keep_plain: Sequence[str]) -> Quantisation:
     like = source.like() if source.like else None
     if like is None or like.format != FORMAT:
         raise InputError("--dtype like follows the headers of --like. Give that a Hugging Face model with its weights.")
-    model, arrays = source.model, read_arrays(like.store, like.files)
+    model = source.model
+    arrays = read_arrays(like.store, like.files)
     family = as_spelt(oriented(like.model, arrays), like.model.arch, lambda: arrays, always=True)
     like = _with_layers_of(source, like)
-    held, known = list(entries(family, model.arch)), weights(model.arch)
+    held = list(entries(family, model.arch))
+    known = weights(model.arch)
     chosen = {name: kind for name, kind in like.quantised.items() if name in known}
     before = {*chosen}
     warnings = _leave_matching(chosen, held, model, keep_plain)
     absent = {name for name, w in known.items() if len(w.shape) == 2 and like.components(name)[0] not in like.tensors}
-    config, files = registry.quantised_like(model.config, like.model.config), like.model.side_files
+    config = registry.quantised_like(model.config, like.model.config)
+    files = like.model.side_files
     if before and (more := _modules(held, before - chosen.keys() | absent)):
         more = ignore_list.for_engines(more, _modules(held, chosen), model, config)
         config, files = _ignoring(config, files, more)
@@ -259,7 +266,8 @@ def _read(like: Checkpoint, names: list[str]) -> dict[str, tuple[Op, Shape]]:
 
     def fetch(run: list[str]) -> dict[str, tuple[Op, Shape]]:
         held = [blobs[name] for name in run]
-        start, stop = min(blob.offset for blob in held), max(blob.offset + blob.length for blob in held)
+        start = min(blob.offset for blob in held)
+        stop = max(blob.offset + blob.length for blob in held)
         data = like.store.read(held[0].path, start, stop - start, held[0].version)
         return {
             name: (Literal(bytes(data[b.offset - start :][: b.length]), matrix(b.shape)[1], b.dtype), b.shape)

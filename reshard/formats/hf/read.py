@@ -119,7 +119,8 @@ def as_stored(model: Description, arrays: Arrays, any_head: bool) -> Description
 def index(model: Description, arrays: Arrays, reading: ReadOptions, store: Store) -> Checkpoint:
     """Account for every array."""
     keep_mtp = reading.keep_mtp
-    inventory, unclaimed = Inventory(store.url), dict(arrays)
+    inventory = Inventory(store.url)
+    unclaimed = dict(arrays)
     kept = model if keep_mtp else with_mtp(model, 0)
     shapes: dict[str, Shape] = logical_tensors(kept.arch, megatron=False)
     integers = {name for name, weight in weights(model.arch).items() if weight.integer}
@@ -154,7 +155,8 @@ def index(model: Description, arrays: Arrays, reading: ReadOptions, store: Store
     for weight in itertools.chain(entries(family, model.arch), other_entries(family, model.arch)):
         if not unclaimed and len(keys) >= len(shapes):
             break
-        name, alike = weight.members[0][0], None
+        name = weight.members[0][0]
+        alike = None
         if weight.mtp and keep_mtp and reading.refresh_mtp and name in ("embed", "head"):
             if unclaimed.pop(weight.key, None):
                 inventory.drop(weight.key, "MTP's copies of the embedding and the head, which follow the main ones")
@@ -224,7 +226,8 @@ def oriented(model: Description, arrays: Arrays) -> Family:
 
     gate_up and down cannot both be square, so at most one fits.
     """
-    family, arch = model.family, model.arch
+    family = model.family
+    arch = model.arch
     for names in family.other_names if arch.moe_layers else ():
         for prefixes in family.prefixes:
             fused = [entry for entry in layer_entries(names, prefixes, arch, arch.moe_layers[0]) if entry.fused]
@@ -240,13 +243,15 @@ def _has_own_head(side_files: SideFiles, arch: Arch, stored: Callable[[], Contai
     """Whether the weights hold an output layer, though the folder's config ties it."""
     if not arch.tied:
         return False
-    family, untied = family_of(side_files.config() or {}), dataclasses.replace(arch, tied=False, labels=0, mtp_layers=0)
+    family = family_of(side_files.config() or {})
+    untied = dataclasses.replace(arch, tied=False, labels=0, mtp_layers=0)
     spellings = itertools.chain(entries(family, untied), other_entries(family, untied))
     return any(entry.members == [("head",)] and entry.key in stored() for entry in spellings)
 
 
 def mtp_layers(model: Description, keys: Container[str]) -> int:
-    marker, first = model.family.names.get("mtp.proj"), model.arch.layers
+    marker = model.family.names.get("mtp.proj")
+    first = model.arch.layers
     spelt = (
         {f"{prefixes.before('mtp.', layer, first)}{marker}" for layer in range(first, first + MAX_COUNT["mtp_layers"])}
         for prefixes in (model.family.prefixes if marker else ())

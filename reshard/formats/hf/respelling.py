@@ -42,7 +42,8 @@ def _judged(model: Description, encodings: Mapping[str, Encoding], first: Encodi
     config = first.to_config([])
     met = engine_limits.met(model, config, encodings)
     lost = {limit.engine for limit in met if not limit.spared}  # nothing is left plain for these in vain
-    to_spare, faults = [], []
+    to_spare = []
+    faults = []
     for limit, names in met.items():
         if limit.spared and limit.engine not in lost and loader in (None, limit.engine):
             to_spare.append((limit, names))

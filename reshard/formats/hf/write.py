@@ -68,7 +68,8 @@ def _weights(contents: Contents) -> Iterator[list[_Item]]:
     for weight in entries(contents.model.family, contents.model.arch):
         items = []
         for entry in quantisation.components(weight, contents.encodings.get(weight.members[0][0])):
-            shape, also = (entry.member_size,), entry.members[0]
+            shape = (entry.member_size,)
+            also = entry.members[0]
             if entry.fused or also[0].endswith("."):
                 arrays = [contents.array(entry.key, shape, entry.pieces(i), also) for i in range(len(entry.members))]
             else:
@@ -102,7 +103,8 @@ def _index(names: list[str], shards: list[list[_Item]]) -> dict[str, Any]:
 
 
 def _require_rope_described(model: Description) -> None:
-    family, arch = model.family, model.arch
+    family = model.family
+    arch = model.arch
     if arch.layers and family.read(model.config).rope_fraction != arch.rope_fraction:
         raise InputError(
             f"The checkpoint was saved with rotary_percent {arch.rope_fraction}, but transformers' {family.model_type} "

@@ -45,17 +45,20 @@ class MegatronAdapter:
     def __init__(self, store: Store, files: dict[str, FileInfo]) -> None:
         self._paths = {dcp.INDEX}  # all that decided the merge, beside the factors' own files
         if TRACKER in files:
-            run, above = store, files
+            run = store
+            above = files
             iteration = tracked_folder(bytes(run.read(TRACKER, 0, *above[TRACKER])), run.name(TRACKER))
             refuse_non_persistent(run, iteration)
             store = run.child(iteration)
             files = store.files()
             self._paths.add(f"../{TRACKER}")
         else:
-            run, above = store.child(".."), _above(store)
+            run = store.child("..")
+            above = _above(store)
         if dcp.INDEX not in files:
             raise InputError(f"{store.url} has no adapter_config.json or {dcp.INDEX}. Give a PEFT or Megatron adapter.")
-        self.store, self.files = store, files | {f"../{path}": info for path, info in above.items()}
+        self.store = store
+        self.files = files | {f"../{path}": info for path, info in above.items()}
         self.side_files = taken(
             SideFiles.among(run, above)
             | SideFiles.among(store, {path: files[path] for path in files if not path.startswith(_INNER_FOLDERS)})

@@ -17,7 +17,8 @@ RECORDED = "reshard_loader"  # in the args that we save, where the loaders diffe
 
 
 def to_write(model: Description, writing: WriteOptions, ranks: bool = False) -> Params:
-    builds, family = model.family.builds, model.family_name or "this model"
+    builds = model.family.builds
+    family = model.family_name or "this model"
     if model.family_name is None and writing.model_class not in (None, builds[0].model_class):
         raise InputError("A model with no family keeps its arguments, and so its class. Leave out --model-class.")
     params = Params(model.arch, loaders.chosen(builds, family, writing.loader, writing.model_class, ranks))
@@ -150,7 +151,8 @@ def details(model: Description, build: Build) -> dict[str, str]:
 
 
 def saved(checkpoint: Checkpoint) -> Build:
-    builds, loader = checkpoint.model.family.builds, checkpoint.details.get("loader")
+    builds = checkpoint.model.family.builds
+    loader = checkpoint.details.get("loader")
     build = next((build for build in builds if build.loader == loader), builds[0])
     return build._replace(hybrid=checkpoint.details.get("model_class", build.model_class) == "hybrid")
 

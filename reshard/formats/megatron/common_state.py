@@ -37,8 +37,11 @@ class Common:
     def __init__(
         self, contents: Contents, writing: WriteOptions, params: Params, ckpt_format: str, te: bool, grouped: bool
     ) -> None:
-        self._contents, self._layout, self._params = contents, writing.layout, params
-        self.stages, arch = checked_stages(params, writing.layout, te), params.arch
+        self._contents = contents
+        self._layout = writing.layout
+        self._params = params
+        self.stages = checked_stages(params, writing.layout, te)
+        arch = params.arch
         self._same_job = contents.model.origin.from_a_run and not writing.loader
         self._familyless = contents.model.family_name is None
         self._details = builds.details(contents.model, params.build)

@@ -78,7 +78,8 @@ def _rank_table(checkpoint: Checkpoint, layout: Layout) -> list[dict[str, Any]]:
 
 
 def _keep_optimizer(source: Checkpoint, writing: WriteOptions) -> list[str]:
-    arch, layout = source.model.arch, writing.layout
+    arch = source.model.arch
+    layout = writing.layout
     if not builds.as_core(source.model, build := builds.to_write(source.model, writing).build):
         raise InputError(
             f"{LOADERS[build.loader].title} builds {source.model.family.model_type} from modules of its own, and "

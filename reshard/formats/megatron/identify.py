@@ -83,8 +83,10 @@ def saved_args(store: Store, files: Mapping[str, FileInfo], common: Mapping[str,
 def identify(
     store: Store, files: Mapping[str, FileInfo], common: Mapping[str, Any], reading: ReadOptions, evidence: Evidence
 ) -> Identity:
-    args, mtp = saved_args(store, files, common), evidence.mtp_layers
-    run, carried = SideFiles.among(store, files, "tokenizer/"), SideFiles.among(store, files, SIDE_FILES)
+    args = saved_args(store, files, common)
+    mtp = evidence.mtp_layers
+    run = SideFiles.among(store, files, "tokenizer/")
+    carried = SideFiles.among(store, files, SIDE_FILES)
     carried = carried or reading.beside()
     value_head = evidence.head[0] == 1 or all(evidence.head)  # any other may be a damaged output layer
     if value_head and args.get("task_type") != "seq_cls" and "untie_embeddings_and_output_weights" in args:
@@ -104,10 +106,12 @@ def identify(
         return free
 
     model = describe(own, reading.like, outdated)
-    made, model = model is None, model or from_settings(args, evidence, own, store)
+    made = model is None
+    model = model or from_settings(args, evidence, own, store)
     if made and model.family.in_core and model.arch.layers and not (model.family_name and "_target_" in args):
         model = _built_as_saved(model, bool(args.get(LETTERS)))
-    iteration, beside = common.get("iteration"), _run_config_beside(store, files, common)
+    iteration = common.get("iteration")
+    beside = _run_config_beside(store, files, common)
     iteration = iteration if type(iteration) is int else 0
     if model.family_name is None:
         require_rows(model, evidence.vocab_rows, {}, store.url)
@@ -200,7 +204,8 @@ def _built_as_saved(model: Description, hybrid: bool) -> Description:
 
 def _held_to(model: Description, args: Mapping[str, Any], whose: str) -> Description:
     """Refuse a config that the saved arguments contradict."""
-    arch, family = model.arch, model.family
+    arch = model.arch
+    family = model.family
     mup.require_same(arch, args, whose)
     values = saved.contradicted(arch, args)
     if values.get("norm.zero_centered") and family.in_core and _knows_its_norms(arch):  # the same model, stored so

@@ -12,7 +12,8 @@ from reshard.sharding import Section
 
 def factor_a(tensor: dcp.Chunked, part: str | None, suffix: str, weight: Param) -> Param | None:
     """One A serves everything that is fused in the weight, unless `part` names one of those."""
-    rank, names = tensor.shape[-2], dict.fromkeys(strip.tensor for strip in _adapted(weight, part) if strip.tensor)
+    rank = tensor.shape[-2]
+    names = dict.fromkeys(strip.tensor for strip in _adapted(weight, part) if strip.tensor)
     strips = tuple(Strip(name + suffix, 0, rank, 0) for name in names)
     return Param("", (Section(rank, strips),), weight.columns) if names else None
 
@@ -20,7 +21,8 @@ def factor_a(tensor: dcp.Chunked, part: str | None, suffix: str, weight: Param) 
 def factor_b(
     tensor: dcp.Chunked, part: str | None, suffix: str, key: str, swift_args: Mapping[str, Any] | None, weight: Param
 ) -> Param | None:
-    strips, rows = _adapted(weight, part), weight.shape[0]
+    strips = _adapted(weight, part)
+    rows = weight.shape[0]
     if not strips or (part and strips != sorted(strips)):  # a part whose rows are reordered has no known order
         return None
     if part:

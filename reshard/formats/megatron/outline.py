@@ -25,5 +25,6 @@ def outline(store: Store, files: dict[str, FileInfo]) -> Outline:
 
 
 def _outline(format: str, arrays: list[list[Blob]], common: Mapping[str, Any]) -> Outline:
-    layout, iteration = saved.read_layout(unpickle.fields(common.get("args"))), common.get("iteration")
+    layout = saved.read_layout(unpickle.fields(common.get("args")))
+    iteration = common.get("iteration")
     return Outline(format, arrays, layout, iteration if type(iteration) is int and iteration else None)

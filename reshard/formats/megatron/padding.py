@@ -17,7 +17,8 @@ TOKEN_FLAGS = ("special_tokens", "new_special_tokens")  # Megatron-LM's, and ms-
 
 def require_rows(model: Description, rows: int, args: Mapping[str, Any], where: str) -> None:
     """Refuse a config that wants more rows than there are, or that would drop tokens. `rows` is 0 if unknown."""
-    vocab, trained = model.arch.vocab, args.get("vocab_size")
+    vocab = model.arch.vocab
+    trained = args.get("vocab_size")
     if 0 < rows < vocab:
         raise InputError(f"The embedding in {where} has {rows} rows, but vocab_size is {vocab}. Use the right config.")
     if type(trained) is int and vocab < trained <= rows and trained != args.get("padded_vocab_size", rows):
@@ -39,7 +40,8 @@ def require_rows(model: Description, rows: int, args: Mapping[str, Any], where: 
 def with_trained_rows(model: Description, embedding: Embedding, rows: int, args: Mapping[str, Any]) -> Description:
     """Keep the rows beyond the vocabulary, where the run may have had tokens in them."""
     require_rows(model, rows, args, embedding.store.url)
-    vocab, trained = model.arch.vocab, args.get("vocab_size")
+    vocab = model.arch.vocab
+    trained = args.get("vocab_size")
     if trained == vocab or rows <= vocab:
         return model
     if trained != rows and rows - vocab <= _most_padding(SavedArgs(args)):

@@ -81,7 +81,8 @@ def _divisors(number: int) -> list[int]:
 def rank_table(params: Params, layout: Layout, stages: list[Stage], vocab_rows: int) -> list[dict[str, Any]]:
     """One row for each pipeline rank. The ranks of one stage differ only in which share they hold."""
     arch = params.arch
-    table, local_experts = vocab_rows // layout.tp * arch.hidden, arch.experts // layout.ep
+    table = vocab_rows // layout.tp * arch.hidden
+    local_experts = arch.experts // layout.ep
     tower = Tower(params, layout.tp)
     rows = []
     for pp in range(layout.pp):

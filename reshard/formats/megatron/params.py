@@ -18,9 +18,12 @@ from reshard.sharding import Param as Param
 from reshard.sharding import padded, plain
 
 EMBEDDING = "embedding.word_embeddings.weight"
-OUTPUT, OUTPUT_BIAS = "output_layer.weight", "output_layer.bias"
-FINAL_NORM, HYBRID_FINAL_NORM = "decoder.final_layernorm.weight", "decoder.final_norm.weight"
-OLD_MTP_MODULE, NEW_MTP_MODULE = "transformer_layer", INNER_LAYERS.rstrip(".")
+OUTPUT = "output_layer.weight"
+OUTPUT_BIAS = "output_layer.bias"
+FINAL_NORM = "decoder.final_layernorm.weight"
+HYBRID_FINAL_NORM = "decoder.final_norm.weight"
+OLD_MTP_MODULE = "transformer_layer"
+NEW_MTP_MODULE = INNER_LAYERS.rstrip(".")
 EXPERTS = "mlp.experts."
 
 
@@ -44,20 +47,21 @@ class TransformerLayer:
     """The parameters that all of Megatron's layers of the same blocks have."""
 
     def __init__(self, blocks: list[MegatronBlock[Any]]) -> None:
-        self.blocks, params, before = blocks, [], None
+        self.blocks = blocks
+        params = []
+        before = None
         self.letter = next((one.letter() for one in blocks if one.letter()), "")
         self.inner = "".join(dict.fromkeys(one.INNER for one in blocks))
         self.registered: list[str] = []  # the starts of the names, in Megatron's order
         for one in blocks:
-            own, starts = one.params(), list(one.REGISTERED)
+            own = one.params()
+            starts = list(one.REGISTERED)
             if isinstance(before, Norm):
                 fused, module = one.INPUT_NORM
                 if not fused:
                     raise InputError(f"Megatron has no norm before {one.block.title}. Use --to hf.")
-                own, starts = (
-                    [norm(fused, before.name, before.hidden, module), *own],
-                    [module.removesuffix("weight"), *starts],
-                )
+                own = [norm(fused, before.name, before.hidden, module), *own]
+                starts = [module.removesuffix("weight"), *starts]
             inner = "" if one.INNER else self.inner
             params += [param.renamed(inner + param.name) for param in own] if inner else own
             self.registered += [inner + start for start in starts]
@@ -111,7 +115,9 @@ class Params:
     """The parameters of one architecture, as one loader builds it."""
 
     def __init__(self, arch: Arch, build: Build = USUAL) -> None:
-        self.arch, self.build, self.blocks = arch, build, all_held(arch, build)
+        self.arch = arch
+        self.build = build
+        self.blocks = all_held(arch, build)
         final_norm = norm(HYBRID_FINAL_NORM if build.hybrid else FINAL_NORM, "norm", arch.hidden)
         if arch.get("norm.plain_final"):  # megatron-core has one switch for all norms
             final_norm = dataclasses.replace(final_norm, encoding="minus_one")
@@ -122,7 +128,8 @@ class Params:
         self._paired = build.hybrid and not any(one.UNPAIRED for one in self.blocks)
         built = functools.cache(lambda layer: TransformerLayer([held(block, arch, build) for block in layer]))
         split = functools.cache(lambda layer, apart: [built(part) for part in self._parts(layer, apart)])
-        decoder, mtp = arch.stack[: arch.layers], arch.stack[arch.layers :]
+        decoder = arch.stack[: arch.layers]
+        mtp = arch.stack[arch.layers :]
         self.decoder = [Site(n, part) for n, layer in enumerate(decoder) for part in split(layer, self._paired)]
         # Of each MTP layer: what lies around its inner layers, then those.
         self.mtp = [
@@ -138,11 +145,14 @@ class Params:
 
     def _parts(self, layer: Layer, apart: bool) -> list[Layer]:
         """A hybrid model's layer has one block with a letter."""
-        parts, lettered = [layer[:0]], False
+        parts = [layer[:0]]
+        lettered = False
         for one in (held(block, self.arch, self.build) for block in layer):
             if apart and lettered and (one.LEADS or one.letter()):
-                parts, lettered = [*parts, ()], False
-            parts[-1], lettered = (*parts[-1], one.block), lettered or bool(one.letter())
+                parts = [*parts, ()]
+                lettered = False
+            parts[-1] = (*parts[-1], one.block)
+            lettered = lettered or bool(one.letter())
         return parts
 
     def stages(self, layout: Layout) -> list[Stage]:

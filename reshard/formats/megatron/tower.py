@@ -12,7 +12,8 @@ from reshard.sharding import Param, plain
 from reshard.vision import Vit
 
 T = TypeVar("T")
-LANGUAGE, LAYERS = "language_model.", f"{VIT}decoder.layers."
+LANGUAGE = "language_model."
+LAYERS = f"{VIT}decoder.layers."
 CUT = {"qwen_vit": qwen_vit.cut}  # by Build.tower
 _IN_LAYER = re.compile(re.escape(LAYERS) + r"(?:(\d{1,6})\.)?(.+)")
 _OF_A_LAYER = re.compile(r"layers\.(\d+)\.")
@@ -28,7 +29,8 @@ def split(state: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
         return {}, {VIT + key: value for key, value in state.items()}
     bare = ("decoder.", "embedding.", "output_layer.", "mtp.")
     combined = any(key.startswith(LANGUAGE) for key in state)
-    language, tower = {}, {}
+    language = {}
+    tower = {}
     for key, value in state.items():
         outside = combined and not key.startswith((LANGUAGE, *bare))
         if outside or key.startswith(("visual.", "vision_", "audio_")):
@@ -42,7 +44,8 @@ class Tower:
     """Its parameters. `heads` are those of a saved tower, dummy ones included."""
 
     def __init__(self, params: Params, tp: int = 1, heads: int = 0) -> None:
-        vision, form = params.arch.vision, params.build.tower
+        vision = params.arch.vision
+        form = params.build.tower
         self._alone = not params.arch.layers
         self._decoder = params.decoder
         if isinstance(vision, Vit):

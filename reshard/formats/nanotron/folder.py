@@ -8,7 +8,9 @@ from reshard.errors import InputError
 from reshard.storage import Store
 from reshard.text import decoded
 
-MODEL_CONFIG, RUN_CONFIG, METADATA = "model_config.json", "config.yaml", "checkpoint_metadata.json"
+MODEL_CONFIG = "model_config.json"
+RUN_CONFIG = "config.yaml"
+METADATA = "checkpoint_metadata.json"
 TRACKER = "latest.txt"
 WEIGHTS = "model/"
 SIDE_FILES = "huggingface/"

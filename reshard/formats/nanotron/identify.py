@@ -41,7 +41,8 @@ def identify(
     """`embedding` and the checkpoint's `version` cost a read of headers, so they are asked for only at need."""
     name = store.name(MODEL_CONFIG)
     config = _json(store, files, MODEL_CONFIG)
-    saved, warnings = model_config.read_arch(config, name), []
+    saved = model_config.read_arch(config, name)
+    warnings = []
     run = _run_config(store, files)
     trainer = _inside(run, "model")
     if config.get(model_config.PLAIN) and "use_mup" in fields(_inside(trainer, "init_method")):

@@ -81,7 +81,9 @@ def block_stages(arch: Arch, vocab_rows: int, pp: int) -> list[int]:
     """The stage of each of params.blocks. A stage ends with the block that takes it past its share of the work."""
     layer = arch.hidden * (4 * arch.hidden + 3 * arch.ffn)
     costs = [0, *[layer] * arch.layers, 0, vocab_rows * arch.hidden]
-    stages, stage, total = [], 0, sum(costs)
+    stages = []
+    stage = 0
+    total = sum(costs)
     for done in itertools.accumulate(costs):
         stages.append(stage)
         stage += done > total * ((stage + 1) / pp)  # in floating point, so that a tie falls as it does in nanotron

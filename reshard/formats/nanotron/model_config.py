@@ -9,8 +9,10 @@ from reshard.model import Arch
 
 Config = Mapping[str, Any]
 # nanotron has two model classes. The second adds biases, a window, stretched positions and experts to the first.
-PLAIN, EXTENDED = "is_llama_config", "is_qwen2_config"
-INTERLEAVED, STRETCH = "rope_interleaved", "rope_seq_len_interpolation_factor"
+PLAIN = "is_llama_config"
+EXTENDED = "is_qwen2_config"
+INTERLEAVED = "rope_interleaved"
+STRETCH = "rope_seq_len_interpolation_factor"
 OLD_THETA = 10000.0  # before there was a key for it
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 SIZES = {
@@ -50,7 +52,8 @@ def read_arch(config: Config, name: str) -> Arch:
     _refuse_unconvertible(config, name)
     values = _Values(config, name)
     sizes = {field: values.count(key, most=MAX_COUNT.get(field, 2**40)) for field, key in SIZES.items()}
-    hidden, heads = sizes["hidden"], sizes["heads"]
+    hidden = sizes["hidden"]
+    heads = sizes["heads"]
     kv_heads = values.count("num_key_value_heads", heads)
     if hidden % (2 * heads) or heads % kv_heads:
         raise InputError(
@@ -151,7 +154,8 @@ def _read_experts(values: "_Values", layers: int) -> dict[str, Any]:
 
 class _Values:
     def __init__(self, config: Config, name: str) -> None:
-        self._config, self._name = config, name
+        self._config = config
+        self._name = name
 
     def count(self, key: str, default: int | None = None, most: int = 2**40) -> int:
         value = self._config.get(key)

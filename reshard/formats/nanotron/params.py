@@ -42,7 +42,8 @@ def blocks(arch: Arch, vocab_rows: int, interleaved: bool) -> Iterator[list[Slot
     files = {block: in_format(type(block), "nanotron") for block in arch.blocks}
     params = {block: file.params(block, interleaved) for block, file in files.items() if file}
     for number, layer in enumerate(arch.stack):
-        theirs, ours = f"model.decoder.{number}.pp_block.", f"layers.{number}."
+        theirs = f"model.decoder.{number}.pp_block."
+        ours = f"layers.{number}."
         held = (param for block in layer for param in params[block])
         yield [Slot(theirs + param.name, param, ours, arch.experts * param.name.startswith(MERGED)) for param in held]
     yield [Slot(FINAL_NORM, plain(FINAL_NORM, "norm", (arch.hidden,)))]

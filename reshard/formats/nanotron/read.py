@@ -34,7 +34,8 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
         lambda: _embedding(store, files, shards),
         lambda: _version(store, files, shards),
     )
-    arch, inventory = model.arch, Inventory(store.url)
+    arch = model.arch
+    inventory = Inventory(store.url)
     if fault := tp_fault(arch, shards.tp) or (vocab_rows % shards.tp and f"the {vocab_rows} embedding rows"):
         raise InputError(
             f"The shards in {store.url} are of TP {shards.tp}, which does not divide {fault} of {MODEL_CONFIG}. "
@@ -54,7 +55,8 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     keys = {tensor: param.name for param in reversed(known.values()) for tensor in param.tensors()}
     tensors = inventory.tensors(logical_tensors(arch), model.family.model_type, keys.__getitem__)
     checkpoint = Checkpoint(FORMAT, store, files, model, tensors, inventory.replicas, inventory.dropped, warnings)
-    checkpoint.layout, checkpoint.iteration = _layout(arch, shards), train_step(store, files)
+    checkpoint.layout = _layout(arch, shards)
+    checkpoint.iteration = train_step(store, files)
     checkpoint.details = {"rope_interleaved": str(interleaved).lower()}
     checkpoint.settings = {ROPE_OVERRIDE: interleaved} if overridden else {}
     return checkpoint
@@ -74,7 +76,8 @@ def _version(store: Store, files: dict[str, FileInfo], shards: Shards) -> object
 
 
 def _add(inventory: Inventory, slot: params.Slot, rank: Rank | None, header: safetensors.Header, path: str) -> None:
-    file, blob = f"{inventory.where}/{path}", header.arrays.get(ARRAY)
+    file = f"{inventory.where}/{path}"
+    blob = header.arrays.get(ARRAY)
     if blob is None or header.arrays.keys() - {ARRAY, "_no_weight_decay"} or blob.dtype not in PLAIN_FLOATS:
         raise InputError(f"{file} does not hold one array of plain floats named {ARRAY!r}. Copy or save it again.")
     if (rank is None) != (slot.param.axis is None):

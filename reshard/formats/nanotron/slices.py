@@ -9,7 +9,8 @@ from reshard.model import Shape
 from reshard.pieces import Box
 from reshard.sharding import Param
 
-SHAPE, PAIRS = "unsharded_shape", "local_global_slices_pairs"
+SHAPE = "unsharded_shape"
+PAIRS = "local_global_slices_pairs"
 _SIZE = re.compile(r" ?(?:([0-9]{1,15})|np\.int(?:32|64)\(([0-9]{1,15})\))")  # the second is NumPy 2's repr
 _SLICE = re.compile(r"(None|[0-9]{1,15}),(None|[0-9]{1,15}),(?:None|1)")
 _ALL = "None,None,None"

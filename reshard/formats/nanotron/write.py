@@ -22,7 +22,9 @@ OLD_VERSION, VERSION = "1.2", "1.5"  # of the checkpoints of nanotron 0.4, and o
 
 
 def write(contents: Contents, writing: WriteOptions) -> Target:
-    model, arch, layout = contents.model, contents.model.arch, writing.layout
+    model = contents.model
+    arch = contents.model.arch
+    layout = writing.layout
     legal.check_model(arch)
     legal.check_layout(arch, layout)
     if ROPE_OVERRIDE in contents.settings:
@@ -63,7 +65,8 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
 
 
 def _files(contents: Contents, writing: WriteOptions, slot: Slot, stage: int, version: str) -> Iterator[OutFile]:
-    layout, param = writing.layout, slot.param
+    layout = writing.layout
+    param = slot.param
     ranks = [None] if param.axis is None else [Rank(stage, layout.pp, tp, layout.tp) for tp in range(layout.tp)]
     shape = slot.shard_shape(len(ranks))
     shares = [_arrays(contents, slot, tp, len(ranks)) for tp in range(len(ranks))]
@@ -73,14 +76,16 @@ def _files(contents: Contents, writing: WriteOptions, slot: Slot, stage: int, ve
     for rank, header, arrays in zip(ranks, headers, shares, strict=True):
         # Shares of the columns draw on the same source rows. With headers of one length, they are cut at the same rows.
         padded = (length - 8).to_bytes(8, "little") + header[8:].ljust(length - 8)
-        path, siblings = path_of(slot.name, rank), param.parallel == "row"
+        path = path_of(slot.name, rank)
+        siblings = param.parallel == "row"
         whole = not siblings and length + sum(map(len, arrays)) <= writing.object_size
         yield OutFile(path, [Section(slot.name if siblings else path, [padded, *arrays])], whole)
 
 
 def _arrays(contents: Contents, slot: Slot, rank: int, ranks: int) -> list[Array]:
     """One for each expert, so that a large file is cut between them."""
-    shape, first = slot.param.shard_shape(ranks), slot.tensors()[:1]
+    shape = slot.param.shard_shape(ranks)
+    first = slot.tensors()[:1]
     return [contents.array(slot.name, shape, slot.pieces(prefix, rank, ranks), first) for prefix in slot.prefixes()]
 
 

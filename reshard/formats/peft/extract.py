@@ -45,7 +45,8 @@ class _Extracted(NamedTuple):
 
 
 def extract(source: Checkpoint) -> tuple[Checkpoint, Format]:
-    overlay, arch = source.overlays.get(ADAPTER), source.model.arch
+    overlay = source.overlays.get(ADAPTER)
+    arch = source.model.arch
     if overlay is None or len(source.overlays) > 1 or source.edits:
         raise InputError(
             f"--to {FORMAT} writes an adapter as it is. Give its base and --adapter, and no flag that edits them."
@@ -184,7 +185,8 @@ def _write(extracted: _Extracted, contents: Contents, writing: WriteOptions) -> 
 
 
 def _reopen(extracted: _Extracted, source: Checkpoint, store: Store) -> Checkpoint:
-    files, inventory = store.files(), Inventory(store.url)
+    files = store.files()
+    inventory = Inventory(store.url)
     stored = safetensors.read_header(store, WEIGHTS[0], files[WEIGHTS[0]]).arrays if WEIGHTS[0] in files else {}
     spellings = [serving.spelling_for(extracted.base, loader) for loader in (None, *ENGINES)]
     arrays = {one.key: one for spelling in spellings for one in extracted.arrays(spelling)}

@@ -29,7 +29,8 @@ class Factor(NamedTuple):
         return len(self.entry.stored_shape) == 3
 
     def shape(self, flipped: bool) -> Shape:
-        members, (rows, columns) = self.entry.members, self.entry.shape
+        members = self.entry.members
+        (rows, columns) = self.entry.shape
         width = rows * len(members[0]) if (self.letter == "B") != flipped else columns
         return (len(members) * self.rank, width)[:: 1 if self.letter == "A" else -1]
 
@@ -44,7 +45,9 @@ class Factor(NamedTuple):
                 inventory.add_array(self.key, blob, [piece])
 
     def _pieces(self, flipped: bool) -> Iterator[Piece]:
-        members, (rows, columns), line = self.entry.members, self.entry.shape, self.array.shape[1]
+        members = self.entry.members
+        (rows, columns) = self.entry.shape
+        line = self.array.shape[1]
         by_expert, by_rank, by_width = (self.rank * line, line, 1) if self.letter == "A" else (1, len(members), line)
         apart, step = (1, len(members[0])) if self.entry.fused and self.entry.fused.interleaved else (rows, 1)
         for expert, names in enumerate(members):

@@ -37,7 +37,8 @@ def open_folder(store: Store, files: dict[str, FileInfo]) -> "PeftAdapter":
     adapter = PeftAdapter(store, files, CONFIG, config, file_arrays(store, path, files[path]) if path else {})
     if path is None:
         raise InputError(f"{store.name(WEIGHTS[0])} is missing. Copy the whole adapter.")
-    adapter.side_files, adapter.unrunnable = taken(SideFiles.among(store, files)), ""
+    adapter.side_files = taken(SideFiles.among(store, files))
+    adapter.unrunnable = ""
     return adapter
 
 
@@ -46,8 +47,12 @@ class PeftAdapter:
         self, store: Store, files: dict[str, FileInfo], path: str, config: dict[str, Any], arrays: Arrays
     ) -> None:
         """`path` is that of the config."""
-        self.store, self.files, self._path, self._config = store, files, path, config
-        self.side_files, self.unrunnable = SideFiles(), "it applies an adapter only from PEFT's or Megatron's own files"
+        self.store = store
+        self.files = files
+        self._path = path
+        self._config = config
+        self.side_files = SideFiles()
+        self.unrunnable = "it applies an adapter only from PEFT's or Megatron's own files"
         require_plain_lora(config, store.name(path))
         self._arrays = {_plain(key.removeprefix(ROOT)): array for key, array in arrays.items()}
         self.base_name = config.get("base_model_name_or_path")
@@ -107,7 +112,8 @@ class PeftAdapter:
 
         PEFT wraps a module once for each of its target parameters, so the last one's wrapper is outermost.
         """
-        module, targets = wrapper.replace(_INSIDE, ""), self._config.get("target_parameters") or ()
+        module = wrapper.replace(_INSIDE, "")
+        targets = self._config.get("target_parameters") or ()
         named = [key for leaf in _PARAMETERS if (key := f"{module}.{leaf}") in known]
         chosen = [key for key in named if any(f".{key}".endswith(f".{target}") for target in targets)]
         if len(chosen) > (depth := wrapper.count(_INSIDE)):
@@ -146,6 +152,7 @@ def _module(key: str) -> str:
 
 def _table_keys(model: Description, labels: int = 0) -> set[str]:
     """The embedding's and the output layer's, were they untied."""
-    family, arch = model.family, dataclasses.replace(model.arch, tied=False, labels=labels, mtp_layers=0)
+    family = model.family
+    arch = dataclasses.replace(model.arch, tied=False, labels=labels, mtp_layers=0)
     spellings = (*entries(family, arch), *other_entries(family, arch))
     return {entry.key for entry in spellings if entry.members in ([("embed",)], [("head",)])}

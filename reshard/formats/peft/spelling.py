@@ -107,7 +107,9 @@ def _by_expert(adapted: Adapted, spelling: Spelling) -> Iterator[Saved]:
 
 def _joined(entry: Entry, module: str, own: int, rank: int) -> Iterator[Saved]:
     """lora_A is [experts, rank, inputs] and lora_B [outputs, rank, experts]. An embedding's are their transposes."""
-    count, parts, (rows, columns) = len(entry.members), len(entry.members[0]), entry.shape
+    count = len(entry.members)
+    parts = len(entry.members[0])
+    (rows, columns) = entry.shape
     if entry.members == [("embed",)]:
         yield Saved(
             f"{module}.lora_embedding_A", (rank, rows), [Piece("embed" + LORA_B, Box.whole(rows, rank), 0, 1, rows)]
@@ -118,17 +120,17 @@ def _joined(entry: Entry, module: str, own: int, rank: int) -> Iterator[Saved]:
             [Piece("embed" + LORA_A, Box.whole(rank, columns), 0, 1, rank)],
         )
         return
-    a, b, line = [], [], rank * count
+    a = []
+    b = []
+    line = rank * count
     apart, step = (1, parts) if entry.fused and entry.fused.interleaved else (rows, 1)
     for expert, names in enumerate(entry.members):
         for part, name in enumerate(names):
             if (first := part * own) < rank:
                 a.append(Piece(name + LORA_A, Box.whole(own, columns), (expert * rank + first) * columns, columns, 1))
             for at in range(0, rank, own):
-                offset, tensor = (
-                    part * apart * line + at * count + expert,
-                    name + LORA_B if at == first % rank else PADDING,
-                )
+                offset = part * apart * line + at * count + expert
+                tensor = name + LORA_B if at == first % rank else PADDING
                 b.append(Piece(tensor, Box.whole(rows, own), offset, step * line, count))
     yield Saved(f"{module}.lora_A.weight", (line, columns), a)
     yield Saved(f"{module}.lora_B.weight", (rows * parts, line), b)

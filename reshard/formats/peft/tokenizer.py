@@ -27,7 +27,9 @@ def taken(files: SideFiles) -> SideFiles:
 
 def with_tokenizer(model: Description, own: SideFiles, where: str) -> tuple[Description, list[str]]:
     """The merged model's description, and what its user should know."""
-    base, vocab, notes = model.side_files, model.arch.vocab, []
+    base = model.side_files
+    vocab = model.arch.vocab
+    notes = []
     if not own:
         return model, []
     if (tokens := token_count(own)) > vocab and tokens > token_count(base):

@@ -41,7 +41,8 @@ class Saved:
 
     def require_config(self, arrays: Arrays) -> None:
         if CONFIG not in self.side_files and self.reading.like is None:
-            held, step = (blobs(array) for array in arrays.values()), step_of(self.store.url)
+            held = (blobs(array) for array in arrays.values())
+            step = step_of(self.store.url)
             raise NoArchitectureError(self.store.url, lambda: Outline(self.format, [*filter(None, held)], None, step))
 
     def open(self, stored: Arrays) -> Checkpoint:
@@ -54,7 +55,8 @@ class Saved:
             named = hf.with_prefix(model, arrays)
             checkpoint = hf.index(hf.as_stored(model, named, True), named, self.reading, self.store)
             # A trainer's spelling is no release's, so the target gets the family's usual one.
-            checkpoint.model, checkpoint.arrays = checkpoint.model._replace(family=model.family), named
+            checkpoint.model = checkpoint.model._replace(family=model.family)
+            checkpoint.arrays = named
         except NoFamilyError as error:
             checkpoint = by_key.read(self.store, self.side_files, arrays, self.reading, error)
         except UnknownKeysError as error:

@@ -22,7 +22,8 @@ from reshard.storage import Store
 from reshard.storage.parallel import for_each
 
 FORMAT = "deepspeed"
-_MODEL, _MODEL_OF_RANK = "mp_rank_00_model_states.pt", "zero_pp_rank_{}_mp_rank_00_model_states.pt"
+_MODEL = "mp_rank_00_model_states.pt"
+_MODEL_OF_RANK = "zero_pp_rank_{}_mp_rank_00_model_states.pt"
 _ANY = re.compile(r"[^/]*mp_rank_[0-9]+_(model|optim)_states\.pt")
 _MASTERS = re.compile(r"((?:bf16_)?)zero_pp_rank_([0-9]{1,6})_mp_rank_00_optim_states\.pt")
 _PARALLEL = re.compile(r"(layer|expert)_[^/]*\.pt|[^/]*mp_rank_(?!00_)[0-9]+_[^/]*\.pt")
@@ -35,18 +36,24 @@ class Flat:
     def __init__(self, vectors: Sequence[Blob]) -> None:
         if any(len(blob.shape) != 1 or blob.strides or blob.dtype != vectors[0].dtype for blob in vectors):
             raise ValueError("a partition is not a plain vector")
-        self.dtype, self.sizes = vectors[0].dtype, [blob.shape[0] for blob in vectors]
+        self.dtype = vectors[0].dtype
+        self.sizes = [blob.shape[0] for blob in vectors]
         self._vectors, self._starts = vectors, [0, *itertools.accumulate(self.sizes)]
 
     def runs(self, first: int, count: int, to: int = 0) -> Iterator[Run]:
         """These elements, as those of a parameter from its element `to`."""
-        number, size = bisect.bisect_right(self._starts, first) - 1, SIZE[self.dtype]
+        number = bisect.bisect_right(self._starts, first) - 1
+        size = SIZE[self.dtype]
         while count > 0:
-            whole, skipped = self._vectors[number], first - self._starts[number]
+            whole = self._vectors[number]
+            skipped = first - self._starts[number]
             if length := min(count, self.sizes[number] - skipped):
                 place = whole.path, whole.offset + skipped * size, length * size
                 yield new(Run, (to, length, new(Blob, (*place, self.dtype, (length,), *whole[5:])), 0, 1))
-            number, first, count, to = number + 1, first + length, count - length, to + length
+            number = number + 1
+            first = first + length
+            count = count - length
+            to = to + length
 
 
 class Masters(NamedTuple):
@@ -125,7 +132,8 @@ def _masters(store: Store, files: Files) -> list[Masters]:
     def one(path: str) -> Masters:
         archive = torchzip.read_archive(store, path, files[path])
         state = archive.value["optimizer_state_dict"]
-        name, counts = next((name for name in _GROUPS if name in state), "master weights"), state["partition_count"]
+        name = next((name for name in _GROUPS if name in state), "master weights")
+        counts = state["partition_count"]
         (ranks,) = set(_counts(counts if isinstance(counts, list) else [counts]))
         return Masters(_GROUPS[name], ranks, [*map(archive.blob, state[name])], state.get("param_alignment_paddings"))
 
@@ -148,9 +156,13 @@ def _fragments(store: Store, files: Files, path: str, frozen: dict[str, Shape]) 
 
 def _by_group(shapes: dict[str, Shape], paddings: list[int], shares: list[Blob]) -> dict[str, Array]:
     """Stages 1 and 2: a group's parameters lie end to end, and the whole is cut. Only its end may be left out."""
-    flat, arrays, at = Flat(shares), dict[str, Array](), 0
-    total, held = sum(map(math.prod, shapes.values())) + sum(paddings), sum(flat.sizes)
-    full, step = flat.sizes[0], 2 * len(shares)
+    flat = Flat(shares)
+    arrays = dict[str, Array]()
+    at = 0
+    total = sum(map(math.prod, shapes.values())) + sum(paddings)
+    held = sum(flat.sizes)
+    full = flat.sizes[0]
+    step = 2 * len(shares)
     even = flat.sizes == [min(max(held - rank * full, 0), full) for rank in range(len(shares))]
     if not even or -(-total // step) != -(-held // step) or held < total - sum(paddings[-1:]):
         raise ValueError(
@@ -165,7 +177,9 @@ def _by_group(shapes: dict[str, Shape], paddings: list[int], shares: list[Blob])
 def _by_parameter(shapes: dict[str, Shape], shares: list[list[Blob]]) -> dict[str, Array]:
     """Stage 3: each parameter is padded and cut, and a rank's parts lie end to end."""
     steps = {key: -(-math.prod(shape) // len(shares)) for key, shape in shapes.items()}
-    ranks, arrays, at = [Flat(vectors) for vectors in shares], dict[str, Array](), 0
+    ranks = [Flat(vectors) for vectors in shares]
+    arrays = dict[str, Array]()
+    at = 0
     for number, rank in enumerate(ranks):
         if sum(rank.sizes) != sum(steps.values()):
             raise ValueError(f"rank {number} holds {sum(rank.sizes)} values, and should hold {sum(steps.values())}")

@@ -44,13 +44,15 @@ _IN_LAYER = {
         "experts.{}.down",
     ),
 }
-_BIAS, _UNUSED = re.compile(r".*\.expert_bias(_E)?"), "biases for choosing experts, which are zero"
+_BIAS = re.compile(r".*\.expert_bias(_E)?")
+_UNUSED = "biases for choosing experts, which are zero"
 _LEFT = {r".*\.tokens_per_expert(_E)?": STATE_DROPPED, r"freqs_cis|rope_cache|(.*\.)?rope\.cache": ROTARY_DROPPED}
 
 
 def read(saved: Saved, arrays: Arrays) -> Checkpoint:
     saved.require_config(arrays)
-    store, model = saved.store, describe(saved.side_files, saved.reading.like)
+    store = saved.store
+    model = describe(saved.side_files, saved.reading.like)
     assert model
     model, family = with_mtp(model, 0), model.family.model_type
     if family not in INTERLEAVED:
@@ -58,13 +60,15 @@ def read(saved: Saved, arrays: Arrays) -> Checkpoint:
             f"reshard knows how torchtitan holds {', '.join(INTERLEAVED)}, and --like is a {family}. "
             "Export it with torchtitan's own convert_to_hf.py."
         )
-    shapes, inventory = logical_tensors(model.arch, megatron=False), Inventory(store.url)
+    shapes = logical_tensors(model.arch, megatron=False)
+    inventory = Inventory(store.url)
     for key, array in arrays.items():
         prefix, names = _held(key, model.arch)
         if names and all(prefix + name.format(0) in shapes for name in names):
             one = shapes[prefix + names[0].format(0)]
             strips = list(_strips(prefix, names, one[0], model.arch, INTERLEAVED[family]))
-            rows, columns = sum(strip.rows for strip in strips), matrix(one)[1]
+            rows = sum(strip.rows for strip in strips)
+            columns = matrix(one)[1]
             inventory.check_shape(key, array.shape, _stored_shape(names, one, rows, model.arch))
             inventory.add_array(key, array, place(strips, Box.whole(rows, columns)))
         elif rule := next((rule for pattern, rule in _LEFT.items() if re.fullmatch(pattern, key)), None):
@@ -107,7 +111,9 @@ def _strips(prefix: str, names: tuple[str, ...], rows: int, arch: Arch, interlea
         yield from (Strip(prefix + name, 0, rows, number * rows) for number, name in enumerate(held))
         return
     # For each KV head: its queries, its key and its value, of those that the array has.
-    size, half, at = arch.head_dim, arch.head_dim // 2, 0
+    size = arch.head_dim
+    half = arch.head_dim // 2
+    at = 0
     for group in range(arch.kv_heads):
         for name in names:
             count = arch.heads // arch.kv_heads if name == "attn.q" else 1

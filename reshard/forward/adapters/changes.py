@@ -12,7 +12,9 @@ from reshard.containers.dcp import Chunk
 from reshard.errors import InputError
 
 Rows = NDArray[np.int64]
-TABLE, HEAD, SCORE = "embed_tokens.weight", "lm_head.weight", "score.weight"
+TABLE = "embed_tokens.weight"
+HEAD = "lm_head.weight"
+SCORE = "score.weight"
 _SYNONYMS = {"block_sparse_moe": "mlp", "shared_experts": "shared_expert", "router": "gate"}
 _SYNONYMS |= {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 # Megatron's modules, and the Hugging Face modules that each one holds.

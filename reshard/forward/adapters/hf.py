@@ -14,9 +14,13 @@ from reshard.forward.request import Side
 
 class AdaptedWeights:
     def __init__(self, base: Tensors, side: Side, run: Run) -> None:
-        self._base, self._run, self.precision, self.shapes = base, run, base.precision, dict(base.shapes)
+        self._base = base
+        self._run = run
+        self.precision = base.precision
+        self.shapes = dict(base.shapes)
         self._store, changes = read_adapter(side)
-        stored, self._aliases = {plain_name(name): name for name in self.shapes}, {}
+        stored = {plain_name(name): name for name in self.shapes}
+        self._aliases = {}
         if SCORE in changes and changes[SCORE].whole:  # the adapter may turn a language model into a classifier
             self.shapes.pop(HEAD, None)
             self.shapes[SCORE] = changes[SCORE].shape
@@ -33,7 +37,8 @@ class AdaptedWeights:
                 raise misfit(name, change, list(self.shapes[name]))
 
     def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
-        change, name = self._changes.get(name), self._aliases.get(name, name)
+        change = self._changes.get(name)
+        name = self._aliases.get(name, name)
         if change is None:
             self._base.read(name, out, expert)
             return

@@ -17,7 +17,10 @@ from reshard.forward.request import Side
 
 class AdaptedSource(Source):
     def __init__(self, base: Source, side: Side, run: Run) -> None:
-        self._base, self._side, self._run, self.precision = base, side, run, base.precision
+        self._base = base
+        self._side = side
+        self._run = run
+        self.precision = base.precision
         self._store, self._changes = read_adapter(side)
 
     def suits_engine(self) -> bool:
@@ -37,7 +40,8 @@ class AdaptedSource(Source):
             return
         share = torch.empty(out.shape)
         self._base.fill(weight, share, complain)
-        routed, layout = weight.expert is not None, self._run.layout
+        routed = weight.expert is not None
+        layout = self._run.layout
         ways = layout.etp if routed else layout.tp
         rank = mpu.get_expert_tensor_parallel_rank() if routed else mpu.get_tensor_model_parallel_rank()
         fused = fused_rows(len(names), len(share) * ways, self._side.megatron_args, ways)
@@ -48,7 +52,8 @@ class AdaptedSource(Source):
                 theirs, column = _locate(name, change, tuple(share.shape), rank, ways)
                 ours = torch.arange(len(theirs))
             elif change.shape == (shape := (len(part), *share.shape[1:])):
-                theirs, column = torch.where(part // len(share) == rank)[0], 0
+                theirs = torch.where(part // len(share) == rank)[0]
+                column = 0
                 ours = part[theirs] % len(share)
             else:
                 raise misfit(name, change, list(shape))
@@ -64,7 +69,8 @@ class AdaptedSource(Source):
 
 def _locate(name: str, change: Change, share: tuple[int, ...], rank: int, ways: int) -> tuple[Tensor, int]:
     """The rows of the whole weight that a rank's share has, and its first column."""
-    (rows, *columns), whole = share, change.shape
+    (rows, *columns) = share
+    whole = change.shape
     if whole == share:
         return torch.arange(rows), 0
     if whole == (rows * ways, *columns):

@@ -50,7 +50,8 @@ def read_changes(folder: Store, side: Side) -> dict[str, Change]:
     for key, tensor in tensors.items():
         if not (found := _KEY.fullmatch(key)):
             raise unchecked(f"the adapter's tensor {key!r}")
-        stacked, routed = bool(found["layers"] and not found["layer"]), bool(found["experts"])
+        stacked = bool(found["layers"] and not found["layer"])
+        routed = bool(found["experts"])
         if not found["whole"] and len(tensor.shape) != stacked + routed + 2:
             raise unchecked(f"the adapter's tensor {key!r} of the shape {list(tensor.shape)}")
         for stored in _unstack(tensor, stacked + routed):
@@ -74,7 +75,8 @@ def _note(
     if key["swift"] == "A" or key["bridge"] == "in":
         rank = stored.shape[0]
         for change in changes.values():
-            change.a, change.scale = stored, recipe.alpha / (math.sqrt(rank) if recipe.root else rank)
+            change.a = stored
+            change.scale = recipe.alpha / (math.sqrt(rank) if recipe.root else rank)
         return
     ways = 1 if key["whole"] else recipe.etp if key["experts"] else recipe.tp
     for (name, change), rows in zip(

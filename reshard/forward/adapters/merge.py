@@ -23,7 +23,8 @@ def merged(store: Store, change: Change, base: Tensor, run: Run, rows: Tensor = 
     if not torch.equal(base, base.to(dtype).float()):  # finer than most weights: the target may keep it so, or cast it
         dtype = torch.float32
     if change.a and change.b:
-        a, b = _read(store, change.a), _read(store, change.b)
+        a = _read(store, change.a)
+        b = _read(store, change.b)
         left, right = (a.T, b.T) if change.transposed else (b, a)
         base = base + change.scale * (left[rows] @ right[:, columns])
     if run.rounding:
@@ -33,7 +34,8 @@ def merged(store: Store, change: Change, base: Tensor, run: Run, rows: Tensor = 
 
 
 def _read(store: Store, stored: Stored) -> Tensor:
-    out, axes = torch.full(stored.full, torch.nan), len(stored.lead)
+    out = torch.full(stored.full, torch.nan)
+    axes = len(stored.lead)
     for offsets, blob in stored.chunks:
         within = tuple(index - start for index, start in zip(stored.lead, offsets, strict=False))
         box = tuple(slice(start, start + size) for start, size in zip(offsets[axes:], blob.shape[axes:], strict=True))

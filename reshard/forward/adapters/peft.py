@@ -16,7 +16,9 @@ from reshard.errors import InputError
 from reshard.forward.adapters.changes import Change, Stored, plain_name, unchecked
 from reshard.storage import Store
 
-CONFIG, WEIGHTS, PICKLED = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+PICKLED = "adapter_model.bin"
 # Each of these makes the merged weight something other than W + scale * B A.
 _VARIANTS = (
     *("use_dora", "use_qalora", "lora_bias", "fan_in_fan_out", "trainable_token_indices"),
@@ -49,7 +51,8 @@ def read_changes(store: Store, config: Mapping[str, Any], experts: int) -> dict[
             continue
         name = found[1].removeprefix("base_model.model.")
         name += ".weight" * _is_target(config, f"{name}.weight")
-        change.a, change.scale = stored, _scale(config, name, blob.shape[0])
+        change.a = stored
+        change.scale = _scale(config, name, blob.shape[0])
     return dict(changes)
 
 
@@ -67,7 +70,8 @@ def _add_experts(
         raise unchecked(f"the adapter's factors for {module[0]!r}")
     parts = ("down_proj",) if targets[depth] == "down_proj" else ("gate_proj", "up_proj")
     for expert, (number, part) in itertools.product(range(count), enumerate(parts)):
-        change, rows = changes[plain_name(f"{module[1]}.{expert}.{part}.weight")], np.arange(stored.full[0])
+        change = changes[plain_name(f"{module[1]}.{expert}.{part}.weight")]
+        rows = np.arange(stored.full[0])
         if letter == "A":
             change.a = stored._replace(rows=np.array_split(rows, count)[expert])
             change.scale = _scale(config, f"{module[1]}.{targets[depth]}", len(rows) // count)

@@ -40,7 +40,9 @@ def read_adapter(side: Side) -> Adapter:
 
 
 def _require_applicable(name: str, change: Change, side: Side) -> None:
-    a, b, kind = change.a, change.b, side.config.get("model_type")
+    a = change.a
+    b = change.b
+    kind = side.config.get("model_type")
     if (a or b) and not (a and b and len(a.shape) == len(b.shape) == 2 and a.shape[0] == b.shape[1]):
         raise unchecked(f"the factors of {name!r}, which are not two matrices of one rank")
     if ".experts." in name and kind in FUSED_EXPERTS:

@@ -30,9 +30,11 @@ def check(
     # A run that is only cut anew goes back to the script that saved it.
     stock_modules = a.format not in MEGATRON and accepted.QUERY_RANK not in b.accepted
     b = dataclasses.replace(b, is_target=True, stock_modules=stock_modules)
-    (a, a_notes), (b, b_notes) = as_saved(a), as_saved(b)
+    (a, a_notes) = as_saved(a)
+    (b, b_notes) = as_saved(b)
     a, b = accepted.left_out(a, b), accepted.left_out(b, a)
-    started, capacity = time.monotonic(), group.capacity()
+    started = time.monotonic()
+    capacity = group.capacity()
     runs = sizing.plan_pair(a, b, dtype, capacity)
     session = Session(group, max(run.ranks * run.teams for run in runs), capacity.gpus > 0)
     out = Result(session.device, session.backend, dtype, session.first("prompt", (a, b), prompt))
@@ -68,7 +70,9 @@ class _Checker:
         out: Result,
         log: Callable[[str], None],
     ) -> None:
-        self._session, self._out, self._log = session, out, log
+        self._session = session
+        self._out = out
+        self._log = log
         used = vocabulary.ids_in_use(*sides)
         planned = [run._replace(ids_in_use=used) for run in runs]
         self._folded = folding.is_folded(*sides)
@@ -79,7 +83,8 @@ class _Checker:
         self._shortfall: str | None = None
 
     def compare_layers(self) -> bool:
-        session, out = self._session, self._out
+        session = self._session
+        out = self._out
         a, run = self._sides["reference"]
         if a.adapter or a.edits.resized:  # made as the target is stored, so that rounding hides no small change
             session.open(*self._sides["target"])

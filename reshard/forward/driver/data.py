@@ -10,7 +10,8 @@ from reshard.forward.records import IGNORED, Sample
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _FORMS = 'Write each line as {"text": "..."} or {"input_ids": [...]}, with optional "labels" of the same length.'
-_ATTENTION, _POSITIONS = "attention_mask", "position_ids"
+_ATTENTION = "attention_mask"
+_POSITIONS = "position_ids"
 _SCORED = ("completion_mask", "assistant_masks")  # TRL's and transformers' marks for the tokens that count
 _PER_TOKEN = ("labels", _ATTENTION, _POSITIONS, *_SCORED)
 # Trainers mask, weigh, shift or pack by such keys, and do not agree on how. Any other key is taken for metadata.

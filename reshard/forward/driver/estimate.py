@@ -9,7 +9,8 @@ from reshard.forward.group import MEMORY_SHARE, RANK_BYTES, Capacity
 from reshard.forward.request import Side
 
 # Measured on CPU ranks: seconds of one core to fetch a GB as stored, and to run the prompt through 1e9 weights.
-FETCH_SECONDS, RUN_SECONDS = 2.5, 3.5
+FETCH_SECONDS = 2.5
+RUN_SECONDS = 3.5
 START_SECONDS = 15.0
 
 

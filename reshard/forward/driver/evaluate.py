@@ -71,7 +71,9 @@ def evaluate(
     needed = tuple(name for name in side.accepted if name in accepted.TO_LOAD)
     side = replace(side, is_target=True, accepted=needed, stock_modules=accepted.QUERY_RANK not in needed)
     side, unexercised = as_saved(side)
-    capacity, layout, megatron = group.capacity(), settings.layout, side.format in MEGATRON
+    capacity = group.capacity()
+    layout = settings.layout
+    megatron = side.format in MEGATRON
     if not megatron and layout == side.layout:  # nanotron's shards are joined
         layout = Layout()
     if not megatron and layout != Layout():
@@ -99,7 +101,9 @@ def evaluate(
     dp = run.ranks // (layout.tp * layout.pp)
     rows = settings.batch_size or max(1, min(MOST_ROWS, BATCH_TOKENS // len(samples[0].inputs)))
     batches = [samples[start : start + rows] for start in range(0, len(samples), rows)]
-    turn, total, last = 2 * dp * layout.pp, 0.0, time.monotonic()
+    turn = 2 * dp * layout.pp
+    total = 0.0
+    last = time.monotonic()
     for start in range(0, len(batches), turn):
         total += sum(session.call("loss", batches[start : start + turn]).values())
         if time.monotonic() - last > LOG_SECONDS:

@@ -16,12 +16,15 @@ Tape = dict[int, tuple[Label | None, list[Label]]]  # by step: its input, and ea
 
 def trace(session: Session, ids: list[int], shared: bool, progress: Callable[[int, int], None]) -> Tape:
     """Run the open side from end to end. With `shared`, any rank can take part in any layer."""
-    outline, tape, inputs = session.surveys[0].outline, Tape(), None
+    outline = session.surveys[0].outline
+    tape = Tape()
+    inputs = None
     team = [(rank, survey.steps) for rank, survey in session.surveys.items() if rank < session.run.ranks]
     for done, step in enumerate(outline.steps, 1):
         ranks = [rank for rank, steps in team if step in steps or (shared and step in outline.moe_layers)]
         parts = session.group.run({rank: ("trace", (step, ids, inputs, rank == ranks[0])) for rank in ranks})
-        tape[step], inputs = (inputs, [part for part, _ in parts.values()]), parts[ranks[0]][1]
+        tape[step] = (inputs, [part for part, _ in parts.values()])
+        inputs = parts[ranks[0]][1]
         progress(done, len(outline.steps))
     return tape
 

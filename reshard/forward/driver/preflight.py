@@ -21,7 +21,8 @@ _JOIN = {"projector_hidden_act": "gelu", "vision_feature_select_strategy": "defa
 
 def require_checkable(side: Side, other_format: str, prompt: str | None) -> None:
     """From headers alone."""
-    config, formats = side.config, {side.format, other_format}
+    config = side.config
+    formats = {side.format, other_format}
     if "nanotron" in formats and (configs.has_tower(config) or configs.is_classifier(config)):
         raise InputError("The forward check runs nanotron's language models only. Use --verify bytes.")
     if configs.has_tower(config) and configs.is_classifier(config):

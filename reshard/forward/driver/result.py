@@ -115,7 +115,8 @@ class Result:
 
     def _grid(self) -> dict[str, Any] | None:
         """A row for each MoE layer, and a column for each expert."""
-        layers, count = self.outline.moe_layers, self.outline.experts
+        layers = self.outline.moe_layers
+        count = self.outline.experts
         cells = {
             (measure.step, measure.expert): measure
             for measure in self.measures

@@ -88,7 +88,9 @@ def most_ranks(capacity: Capacity) -> int:
 def _smaller(layout: Layout) -> Iterator[Layout]:
     """The layout, then ever smaller ones. The pipeline goes first, since it changes no tensor's shape."""
     yield layout
-    tp, ep, etp = layout.tp, layout.ep, layout.etp
+    tp = layout.tp
+    ep = layout.ep
+    etp = layout.etp
     while True:
         yield Layout(tp=tp, ep=ep, etp=etp)
         if tp == ep == etp == 1:
@@ -96,7 +98,8 @@ def _smaller(layout: Layout) -> Iterator[Layout]:
         if ep > 1 and Layout(tp=tp, ep=ep, etp=etp).stage_ranks > tp:
             ep = _divisor(ep)
         else:
-            tp, etp = _divisor(tp), _divisor(etp)
+            tp = _divisor(tp)
+            etp = _divisor(etp)
 
 
 def _divisor(number: int) -> int:

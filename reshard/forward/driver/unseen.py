@@ -15,7 +15,8 @@ def in_config(config: configs.Config, tokens: int) -> Iterator[str]:
     """From a language model's config as transformers completes it, with its defaults and under its names."""
     longest = config.get("max_position_embeddings")
     rope = config.get("rope_parameters") or {}
-    kind, original = rope.get("rope_type", "default"), rope.get("original_max_position_embeddings") or longest
+    kind = rope.get("rope_type", "default")
+    original = rope.get("original_max_position_embeddings") or longest
     start = longest if "dynamic" in kind else original if kind == "longrope" else None
     if start is not None and tokens <= start:
         yield f"the {kind} RoPE scaling, which starts beyond {start} tokens"

@@ -18,7 +18,9 @@ _TABLE = re.compile(r"(^|\.)(embed_tokens|embeddings|embed|lm_head|head)\.weight
 
 class Edited:
     def __init__(self, stored: Tensors, side: Side, run: Run) -> None:
-        self.precision, self._dtype, edits = stored.precision, torch_dtype(run.merged), side.edits
+        self.precision = stored.precision
+        self._dtype = torch_dtype(run.merged)
+        edits = side.edits
         origins = {name: (stored, name) for name in stored.shapes}
         if edits.base:
             store, config = edits.base

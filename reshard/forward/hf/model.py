@@ -54,7 +54,8 @@ def build_empty(side: Side, dtype: Any, mtp_layers: int = 0) -> Any:
     """The model with its weights on the meta device. The layers inside any MTP layers follow the decoder's."""
     import transformers
 
-    config, auto = read_config(side), transformers.AutoModelForCausalLM
+    config = read_config(side)
+    auto = transformers.AutoModelForCausalLM
     if mtp_layers:
         mtp.extend(config.get_text_config(), mtp_layers)
     if configs.has_tower(side.config) or configs.has_idle_tower(side.config):
@@ -135,7 +136,8 @@ class _Headed(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, outer: Any) -> None:
         super().__init__()
-        self.model, self.lm_head = decoder(outer), outer.score if hasattr(outer, "score") else outer.lm_head
+        self.model = decoder(outer)
+        self.lm_head = outer.score if hasattr(outer, "score") else outer.lm_head
         self.config = copy.copy(self.model.config)
         self.config.tie_word_embeddings = outer.config.tie_word_embeddings
 
@@ -147,7 +149,8 @@ class _Lazy:
     """Reads a tensor when it is indexed, as the safetensors slices that transformers expects do."""
 
     def __init__(self, weights: Tensors, name: str) -> None:
-        self._weights, self._name = weights, name
+        self._weights = weights
+        self._name = name
         self.error: Exception | None = None  # transformers would report a failed read as a failed conversion
 
     def __getitem__(self, index: Any) -> Tensor:

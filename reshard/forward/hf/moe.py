@@ -28,7 +28,8 @@ def watching(tap: Tap, layer: Any, holding: Holding, rank: int, ranks: int) -> I
     """With several ranks, each runs its share of the experts."""
     with contextlib.ExitStack() as hooks:
         if (router := router_of(layer)) is not None:
-            mlp, own = _mlp(layer), range(len(router.weight))[rank % ranks :: ranks]
+            mlp = _mlp(layer)
+            own = range(len(router.weight))[rank % ranks :: ranks]
             hooks.enter_context(
                 replacing(mlp.experts, "forward", partial(_run, mlp.experts, holding, own, ranks > 1, tap))
             )
@@ -61,14 +62,17 @@ def _run(
     experts: Any, holding: Holding, own: range, shared: bool, tap: Tap, hidden: Tensor, *args: Tensor, **kwargs: Tensor
 ) -> Tensor:
     """transformers' own forward, on one expert at a time, with the probes after that expert's tokens."""
-    routing, total, probes = (*args, *kwargs.values()), torch.zeros_like(hidden), tap.probes(hidden)
+    routing = (*args, *kwargs.values())
+    total = torch.zeros_like(hidden)
+    probes = tap.probes(hidden)
     for expert in own:
         if routing:
             tokens, slots = torch.where(routing[0] == expert)
             scales = torch.cat([routing[1][tokens, slots], routing[1].new_ones(len(probes))])[:, None]
             given = [torch.zeros_like(scales, dtype=torch.long), scales]
         else:  # Llama 4 gives each expert every token, already weighted
-            tokens, given = torch.arange(len(hidden), device=hidden.device).chunk(own.stop)[expert], []
+            tokens = torch.arange(len(hidden), device=hidden.device).chunk(own.stop)[expert]
+            given = []
         with holding(expert):
             output = type(experts).forward(experts, torch.cat([hidden[tokens], probes]), *given)
         total.index_add_(0, tokens, output[: len(tokens)])

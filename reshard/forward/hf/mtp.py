@@ -47,9 +47,11 @@ def extend(config: Any, count: int) -> None:
 def renamed(name: str, layers: int, halves: int) -> str | None:
     """A stored name of an MTP layer, as one of the extended model or as `mtp.N.` and a name of Around. Else None."""
     if found := re.fullmatch(r"mtp\.(?:(?:layers\.)?(\d+)\.)?(.+)", name):
-        inner, rest = int(found[1] or 0), found[2]
+        inner = int(found[1] or 0)
+        rest = found[2]
     elif (found := re.search(r"\blayers\.(\d+)\.(.+)", name)) and int(found[1]) >= layers and "vis" not in name:
-        inner, rest = int(found[1]) - layers, found[2]
+        inner = int(found[1]) - layers
+        rest = found[2]
     else:
         return None
     own = halves > 1 and rest == "norm.weight"  # each half's
@@ -62,7 +64,8 @@ class Around(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, config: Any, norm: Any, merge: Any) -> None:
         super().__init__()
-        width, eps = config.hidden_size, getattr(config, "rms_norm_eps", None) or config.layer_norm_epsilon
+        width = config.hidden_size
+        eps = getattr(config, "rms_norm_eps", None) or config.layer_norm_epsilon
         self.enorm, self.hnorm, self.norm = (type(norm)(width, eps=eps) for _ in range(3))
         self.hc_head = None if merge is None else type(merge)(config)
         if merge is None:

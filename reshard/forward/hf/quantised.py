@@ -56,7 +56,8 @@ def _fp8(name: str, blobs: Blobs, settings: Settings) -> Quantised | None:
 
 def _gpt_oss_fp4(name: str, blobs: Blobs, settings: Settings) -> Quantised | None:
     """Stored by output, though the weight is [experts, inputs, outputs]."""
-    stem, shape = name.removesuffix("_blocks"), blobs[name].shape
+    stem = name.removesuffix("_blocks")
+    shape = blobs[name].shape
     if stem == name or f"{stem}_scales" not in blobs or len(shape) != 4:
         return None
 

@@ -30,13 +30,17 @@ class HfRunner(Runner):
         super().__init__(side, run, device)
         self._outer = hf.build_empty(side, self.dtype, run.mtp_layers)
         self._model = hf.language_part(self._outer, device)
-        body, config = self._model.model, self._model.config
-        self._layers, self.rows, self._halves = body.layers, config.vocab_size, mtp.halves(config)
+        body = self._model.model
+        config = self._model.config
+        self._layers = body.layers
+        self.rows = config.vocab_size
+        self._halves = mtp.halves(config)
         self._count = len(body.layers) - run.mtp_layers * self._halves
         self._other_epsilon = hf.set_latent_epsilon(self._model, side.latent_norm_epsilon)
         self.residual_multiplier = getattr(body.layers[0], "residual_multiplier", 1.0)
         table, norm = hf.ends(body)
-        self._table, self._norm = f"model.{table}.weight", getattr(body, norm)
+        self._table = f"model.{table}.weight"
+        self._norm = getattr(body, norm)
         with torch.device("meta"):
             around = [mtp.Around(config, self._norm, getattr(body, "hc_head", None)) for _ in range(run.mtp_layers)]
         self._model.mtp = torch.nn.ModuleList(around).to(self.dtype)
@@ -51,10 +55,12 @@ class HfRunner(Runner):
         }
 
     def survey(self) -> Survey:
-        config, stored = self._model.config, self._named.shapes
+        config = self._model.config
+        stored = self._named.shapes
         routers = {i: router for i, layer in enumerate(self._layers) if (router := moe.router_of(layer)) is not None}
         experts = max((len(router.weight) for router in routers.values()), default=0)
-        top_k, sparse = config.num_experts_per_tok if routers else 0, tuple(i for i in routers if i < self._count)
+        top_k = config.num_experts_per_tok if routers else 0
+        sparse = tuple(i for i in routers if i < self._count)
         outline = Outline(self._count, config.hidden_size, config.vocab_size, experts, top_k, sparse)
         outline = outline._replace(labels=getattr(self._outer, "num_labels", 0), mtp_layers=self.run.mtp_layers)
         size = sum(parameter.numel() for parameter in self._outer.parameters()) * self.dtype.itemsize
@@ -124,7 +130,8 @@ class HfRunner(Runner):
         return hidden[None, :, : len(self._norm.weight)]
 
     def _run_layer(self, number: int, hidden: Tensor, tap: Tap, together: bool) -> Tensor:
-        layer, prefix = self._layers[number], f"model.layers.{number}."
+        layer = self._layers[number]
+        prefix = f"model.layers.{number}."
         (first, *args), kwargs = self._layer_inputs(inputs_embeds=self._embeddings_like(hidden))[number]
         if "input_ids" in kwargs:
             kwargs["input_ids"] = torch.tensor([tap.seen.ids], device=self.device)
@@ -188,7 +195,8 @@ class HfRunner(Runner):
         """A tensor of the model; or one expert of it, as a stack of one."""
         empty = self._empty[name]
         out = torch.empty(empty.shape[expert is not None :], dtype=empty.dtype, device=self.device)
-        stored, origins = self._named.shapes, self._named.origins
+        stored = self._named.shapes
+        origins = self._named.origins
         if found := self._stored(name):
             self._named.read(found, out, expert)
             own = expert is not None or (self.run.rounding and self.run.rounding.others)  # it goes by these names

@@ -55,7 +55,9 @@ class Renamed:
         from transformers.core_model_loading import WeightRenaming
 
         rules = [rule for rule in get_model_conversion_mapping(model, add_legacy=False) if type(rule) is WeightRenaming]
-        self._stored, self.precision, self.origins = stored, stored.precision, {}
+        self._stored = stored
+        self.precision = stored.precision
+        self.origins = {}
         for name in stored.shapes:
             new = first.get(name, name)
             for rule in () if new.startswith("mtp.") or model.config.model_type not in configs.RENAMED else rules:
@@ -71,17 +73,20 @@ class _OpenGVLab:
     """Its tower has other names, and holds all of Q, then all of K, then all of V in one tensor."""
 
     def __init__(self, stored: Tensors) -> None:
-        self._stored, self.precision = stored, stored.precision
+        self._stored = stored
+        self.precision = stored.precision
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._origins: dict[str, tuple[str, int | None]] = {}
         for name, shape in stored.shapes.items():
             native = name if name.startswith("language_model.") else _native_name(name)
             if ".qkv." not in native:
-                self.shapes[native], self._origins[native] = shape, (name, None)
+                self.shapes[native] = shape
+                self._origins[native] = (name, None)
                 continue
             for third, letter in enumerate("qkv"):
                 part = native.replace(".qkv.", f".{letter}_proj.")
-                self.shapes[part], self._origins[part] = (shape[0] // 3, *shape[1:]), (name, third)
+                self.shapes[part] = (shape[0] // 3, *shape[1:])
+                self._origins[part] = (name, third)
 
     def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
         origin, third = self._origins[name]
@@ -97,7 +102,9 @@ class _ExpertsByInput:
     """Qwen3-VL's releases store experts as [inputs, outputs]. Like transformers, this tells so by their shape."""
 
     def __init__(self, stored: Tensors, hidden: int, width: int) -> None:
-        self._stored, self.precision, self.shapes = stored, stored.precision, dict(stored.shapes)
+        self._stored = stored
+        self.precision = stored.precision
+        self.shapes = dict(stored.shapes)
         wanted = {"gate_up_proj": (2 * width, hidden), "down_proj": (hidden, width)}
         for name, shape in stored.shapes.items():
             if (found := re.search(r"\.experts\.(gate_up_proj|down_proj)$", name)) and shape[:0:-1] == wanted[found[1]]:

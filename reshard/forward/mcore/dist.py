@@ -24,13 +24,15 @@ _NOT_WEIGHTS = re.compile(r"(chained_\d+\.)?optimizer\.|rng_state|rerun_state")
 
 class DistSource(Source):
     def __init__(self, side: Side) -> None:
-        self._side, self._store = side, side.store
+        self._side = side
+        self._store = side.store
         self._prefix = configs.language_prefix(side.config)
         files = list_files(side.store)
         if dcp.INDEX not in files:
             raise InputError(f"{side.store.name(dcp.INDEX)} is missing. Copy the whole checkpoint.")
         index = dcp.read_index(side.store, files)
-        self._files, self._objects = files, set(index.objects)
+        self._files = files
+        self._objects = set(index.objects)
         self._tensors = {key: tensor for key, tensor in index.tensors.items() if not _NOT_WEIGHTS.match(key)}
         if self._tensors and all(key.startswith("module.") for key in self._tensors):  # as NeMo 2 asks for them
             self._prefix = f"module.{self._prefix}"
@@ -108,7 +110,8 @@ class DistSource(Source):
         return [dataclasses.replace(request, data=tensor)]
 
     def _misfit(self, key: str, shard: Any) -> str | None:
-        stored, wanted = self._tensors[key].shape, tuple(shard.global_shape)
+        stored = self._tensors[key].shape
+        wanted = tuple(shard.global_shape)
         if shard.allow_shape_mismatch:  # Megatron would fill absent rows of the vocabulary with zeros, and say nothing
             wanted = (max(*stored[:1], self._side.megatron_args["vocab_size"], 0), *wanted[1:])
         return None if stored == wanted else f"{key!r} has the shape {list(stored)}, not {list(wanted)}."
@@ -123,9 +126,11 @@ class DistSource(Source):
         out.fill_(torch.nan)
         covered = 0
         for offsets, blob in self._chunks(key, corner[: shard.prepend_axis_num]):
-            part, start = out, []
+            part = out
+            start = []
             for axis, (ours, theirs, size) in enumerate(zip(corner, offsets, blob.shape, strict=True)):
-                low, high = max(ours, theirs), min(ours + out.shape[axis], theirs + size)
+                low = max(ours, theirs)
+                high = min(ours + out.shape[axis], theirs + size)
                 part = part.narrow(axis, low - ours, high - low) if low < high else part.narrow(axis, 0, 0)
                 start.append(low - theirs)
             read_box(self._store, blob, start, part)

@@ -74,7 +74,8 @@ def _read_items(
     if len(stored.chunks) < 64 or not stored.size:
         return list(real(key, stored, wanted))
     starts = np.array([chunk.offsets for chunk in stored.chunks])
-    ends, items = starts + np.array([chunk.sizes for chunk in stored.chunks]), []
+    ends = starts + np.array([chunk.sizes for chunk in stored.chunks])
+    items = []
     for number, shard in enumerate(wanted):
         near = np.flatnonzero(((starts < np.add(shard.offsets, shard.sizes)) & (ends > shard.offsets)).all(1))
         for item in real(key, dataclasses.replace(stored, chunks=[stored.chunks[at] for at in near]), [shard]):

@@ -92,9 +92,11 @@ def placement(side: Side) -> dict[int, tuple[int, int, int]]:
     for vpp, pp in itertools.product(range(layout.vpp), range(layout.pp)):
         stage = {"vp_stage": vpp if layout.vpp > 1 else None, "pp_rank": pp}
         if given := config.pipeline_model_parallel_layout:  # 0.16 gives its offsets for the calling rank only
-            first, count = len(places), given.get_num_layers_to_build(**stage)
+            first = len(places)
+            count = given.get_num_layers_to_build(**stage)
         else:
-            first, count = get_transformer_layer_offset(config, **stage), get_num_layers_to_build(config, **stage)
+            first = get_transformer_layer_offset(config, **stage)
+            count = get_num_layers_to_build(config, **stage)
         places |= {first + number: (pp, vpp, number) for number in range(count)}
     return places
 
@@ -130,11 +132,13 @@ def _chunk(side: Side, config: Any, layout: Layout, stage: int | None, spec: Any
     if args.get(modules.PATTERN):
         from megatron.core.models.hybrid.hybrid_model import HybridModel  # older releases lack it
 
-        kind, options = HybridModel, hybrid.model_options(args, layout, spec)
+        kind = HybridModel
+        options = hybrid.model_options(args, layout, spec)
     else:
         scaling = {"rope_scaling": args.get("use_rope_scaling", False)}
         scaling["rope_scaling_factor"] = args.get("rope_scaling_factor", 8.0)
-        kind, options = GPTModel, {"transformer_layer_spec": spec, **scaling}
+        kind = GPTModel
+        options = {"transformer_layer_spec": spec, **scaling}
     # That method would copy the first stage's initial embedding to the last. Ours have no values until each is loaded.
     chunk = type(kind.__name__, (kind,), {"setup_embeddings_and_output_layer": lambda self: None})(
         config,
@@ -164,7 +168,8 @@ class _Mtp(MegatronModule):  # type: ignore[misc]
         config = copy.copy(config)
         vars(config).update(mtp_num_layers=count, mtp_use_repeated_layer=False)
         super().__init__(config)
-        args, groups = side.megatron_args, ProcessGroupCollection.use_mpu_process_groups()
+        args = side.megatron_args
+        groups = ProcessGroupCollection.use_mpu_process_groups()
         if args.get(modules.PATTERN):
             options = hybrid.mtp_options(args, _spec(side, config, stage, engine), count)
         else:

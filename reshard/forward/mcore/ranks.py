@@ -46,7 +46,9 @@ class Part(NamedTuple):
 
 class RankSource(Source):
     def __init__(self, side: Side, layout: Layout) -> None:
-        self._side, self._saved, self._layout = side, side.layout, layout
+        self._side = side
+        self._saved = side.layout
+        self._layout = layout
         self._files = list_files(side.store)
         self._opened: dict[str, dict[str, Blob | None]] = {}
         self._parts: dict[str, list[list[Part]]] = {}
@@ -67,7 +69,8 @@ class RankSource(Source):
         return any(name.endswith("layer_norm_weight") and "/vision_" not in name for name in self._first)
 
     def survey(self, chunks: list[Any], wanted: list[Weight], survey: Survey) -> None:
-        claimed, renamed = set(), False
+        claimed = set()
+        renamed = False
         for weight in wanted:
             copies: dict[int, list[Part]] = {}
             for shard, path, names in self._candidates(weight):
@@ -91,7 +94,8 @@ class RankSource(Source):
         if self._side.megatron_args.get("mtp_num_layers"):
             mtp |= {label for label in stored - claimed if label.endswith(TABLE)}
             survey.unexercised += ["the MTP layers"] * (not survey.outline.mtp_layers)
-        survey.unclaimed, survey.claimed = stored - mtp - claimed, claimed
+        survey.unclaimed = stored - mtp - claimed
+        survey.claimed = claimed
         if not self._same:
             survey.unexercised.append("the rank files' _extra_state, since they were read at another layout")
         elif renamed:
@@ -102,7 +106,8 @@ class RankSource(Source):
 
     def fill(self, weight: Weight, out: Tensor, complain: Complain) -> None:
         shards = self._parts[str(weight)]
-        first, axis = shards[0][0], weight.sharding.axis
+        first = shards[0][0]
+        axis = weight.sharding.axis
         if self._same and first.shape == out.shape and first.expert is None:
             read_box(self._side.store, first.blob, [0] * out.ndim, out)
             return
@@ -150,7 +155,9 @@ class RankSource(Source):
 
     def _stored_shapes(self, weight: Weight) -> list[tuple[int, ...]]:
         """The shapes that a file may hold for this weight."""
-        shape, axis, args = list(weight.empty.shape), weight.sharding.axis, self._side.megatron_args
+        shape = list(weight.empty.shape)
+        axis = weight.sharding.axis
+        args = self._side.megatron_args
         if axis is None:
             return [tuple(shape)]
         if weight.sharding.duplicated_rows:
@@ -165,7 +172,8 @@ class RankSource(Source):
     def _candidates(self, weight: Weight) -> list[tuple[int, str, list[str]]]:
         """For each file that should hold some of the weight: which shard, the file, and the names to try."""
         args = self._side.megatron_args
-        saved, path = self._saved, weight.path
+        saved = self._saved
+        path = weight.path
         pp, vpp = (0, 0) if weight.name.startswith("embedding.") else (saved.pp - 1, saved.vpp - 1)
         if weight.position is not None:
             pp, vpp, number = self._places[weight.position]
@@ -208,7 +216,8 @@ class RankSource(Source):
         if weight.expert is None or not (found := re.fullmatch(r"(.+\.)linear_fc(\d)\.weight(\d+)", names[-1])):
             return None
         args = self._side.megatron_args
-        count, hidden = args["num_experts"] // self._saved.ep, args["hidden_size"]
+        count = args["num_experts"] // self._saved.ep
+        hidden = args["hidden_size"]
         if blob := stored.get(name := f"{found[1]}linear_fc{found[2]}.weight"):
             return Part(f"{path}:{name}", blob, int(found[3])) if blob.shape[0] == count else None
         if blob := stored.get(name := f"{found[1]}weight{found[2]}"):  # declared as a matrix, but laid out by expert

@@ -58,7 +58,9 @@ class MegatronRunner(Runner):
 
     def survey(self) -> Survey:
         config = self._chunks[0].config
-        count, experts, pattern = self._count, config.num_moe_experts or 0, config.moe_layer_freq
+        count = self._count
+        experts = config.num_moe_experts or 0
+        pattern = config.moe_layer_freq
         if letters := hybrid.letters(self._args):
             moe = [i // hybrid.halves(self._args) for i, letter in enumerate(letters) if letter == "E"]
         else:
@@ -115,7 +117,8 @@ class MegatronRunner(Runner):
         return output[:, 0]
 
     def output(self, hidden: Tensor, tap: Tap) -> Tensor:
-        chunk, hidden = self._chunks[-1], hidden[:, None]
+        chunk = self._chunks[-1]
+        hidden = hidden[:, None]
         with self._holding(self._ends("decoder.") + (self._ends("output_layer.") or self._ends(TABLE))):
             # The decoder with no layers: whatever merges the streams, and its norm.
             with replacing(chunk.decoder, "input_tensor", hidden), contextlib.ExitStack() as skipped:
@@ -177,8 +180,10 @@ class MegatronRunner(Runner):
         )
 
     def loss(self, batches: Sequence[Sequence[Sample]]) -> float:
-        replicas, pp = mpu.get_data_parallel_world_size(), self.run.layout.pp
-        length, rows = max(len(sample.inputs) for batch in batches for sample in batch), max(map(len, batches))
+        replicas = mpu.get_data_parallel_world_size()
+        pp = self.run.layout.pp
+        length = max(len(sample.inputs) for batch in batches for sample in batch)
+        rows = max(map(len, batches))
         # Replicas exchange tokens with each other's experts, so all take the same steps, on padding if need be.
         count = -(-len(batches) // (replicas * pp)) * pp
         ours = [*batches[mpu.get_data_parallel_rank() :: replicas], *[()] * count][:count]
@@ -197,7 +202,8 @@ class MegatronRunner(Runner):
         """Whether to use Transformer Engine, and its grouped GEMM. Every rank must decide alike."""
         if self.device.type != "cuda":
             return False, False
-        args, layout = self._args, self.run.layout
+        args = self._args
+        layout = self.run.layout
         experts = 3 * args["hidden_size"] * (args.get("moe_ffn_hidden_size") or 0) * (args.get("num_experts") or 0)
         room = GROUPED_SHARE * torch.cuda.get_device_properties(self.device).total_memory
         engine = has_transformer_engine() and self._source.suits_engine()
@@ -281,14 +287,16 @@ class MegatronRunner(Runner):
     def _schedule(self, batches: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
         """On the last stage, each batch's logits; or with labels, the loss of each token."""
         rows, length = batches[0][0].shape
-        positions, mask = torch.arange(length, device=self.device).expand(rows, length), self._mask(length)
+        positions = torch.arange(length, device=self.device).expand(rows, length)
+        mask = self._mask(length)
 
         def step(feed: Iterator[tuple[Tensor, Tensor]], chunk: Any) -> Any:
             ids, labels = next(feed)
             output = chunk(ids, positions, mask, labels=labels, runtime_gather_output=labels is None)
             return output, lambda output, **_: output.clone()
 
-        feeds, many = [iter(batches) for _ in self._chunks], len(self._chunks) > 1
+        feeds = [iter(batches) for _ in self._chunks]
+        many = len(self._chunks) > 1
         outputs = get_forward_backward_func()(
             forward_step_func=step,
             data_iterator=feeds if many else feeds[0],

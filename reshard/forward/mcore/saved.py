@@ -226,7 +226,8 @@ def _activation(function: Any, gated: bool) -> Args:
 def _rope_args(scaling: Args, latent: bool) -> Args | None:
     """ms-swift saves transformers' rope_scaling, and has transformers compute it. None if no argument says the same."""
     said = {name: _plain(value) for name, value in scaling.items() if value is not None}
-    kind, factor = said.get("rope_type", said.get("type")), said.get("factor")
+    kind = said.get("rope_type", said.get("type"))
+    factor = said.get("factor")
     if kind in ("default", "mrope"):
         return {}
     if kind == "linear" and factor and not latent:

@@ -76,10 +76,8 @@ def list_weights(chunks: list[Any], classifier: bool) -> list[Weight]:
     listed = []
     unlisted = [weights(chunk) for chunk in chunks]
     for number, index, path, layer in held_layers(chunks):
-        children, position = (
-            modules.children(layer, "megatron"),
-            None if path.startswith("mtp.") else layer.layer_number - 1,
-        )
+        children = modules.children(layer, "megatron")
+        position = None if path.startswith("mtp.") else layer.layer_number - 1
         for leaf in weights(layer):
             weight = Weight(
                 index,

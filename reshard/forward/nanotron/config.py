@@ -31,7 +31,9 @@ def _translate(saved: dict[str, Any]) -> dict[str, Any]:
         return config | {"model_type": "llama"}
     if factor := saved.get("rope_seq_len_interpolation_factor"):
         config["rope_parameters"] |= {"rope_type": "linear", "factor": float(factor)}
-    bias, moe, layers = bool(saved.get("attention_bias")), saved.get("moe_config"), saved["num_hidden_layers"]
+    bias = bool(saved.get("attention_bias"))
+    moe = saved.get("moe_config")
+    layers = saved["num_hidden_layers"]
     config["sliding_window"] = window = saved.get("sliding_window_size")
     listed = moe.get("layers", [-1]) if moe else []
     if not bias and not listed:

@@ -30,7 +30,8 @@ class Parameter(NamedTuple):
         out.fill_(math.nan)  # so that a hole shows even when an overlap makes up the count
         filled = 0
         for blob, local, place in self.slices:
-            top, bottom = max(place[0].start, first), min(place[0].stop, first + len(out))
+            top = max(place[0].start, first)
+            bottom = min(place[0].stop, first + len(out))
             if top < bottom:
                 part = out[(slice(top - first, bottom - first), *(slice(r.start, r.stop) for r in place[1:]))]
                 read_box(store, blob, [local[0].start + top - place[0].start, *(r.start for r in local[1:])], part)

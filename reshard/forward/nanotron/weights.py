@@ -28,7 +28,9 @@ class _View(NamedTuple):
 
 class NanotronWeights(Weights):
     def __init__(self, store: Store, config: Mapping[str, Any], interleaved: bool) -> None:
-        self._store, self._config, self._interleaved = store, config, interleaved
+        self._store = store
+        self._config = config
+        self._interleaved = interleaved
         self._head_size = config["hidden_size"] // config["num_attention_heads"]
         parameters = find_parameters(store).values()
         self._views = dict(view for parameter in parameters for view in self._split(parameter))
@@ -48,7 +50,8 @@ class NanotronWeights(Weights):
             heads.copy_(heads[:, [*range(0, self._head_size, 2), *range(1, self._head_size, 2)]])
 
     def _split(self, parameter: Parameter) -> Iterator[tuple[str, _View]]:
-        name, shape = parameter.name, parameter.shape
+        name = parameter.name
+        shape = parameter.shape
         for pattern, replacement in _RENAMED:
             name = re.sub(pattern, replacement, name)
         block, merged, name_in_expert = name.partition(".merged_")
@@ -63,7 +66,8 @@ class NanotronWeights(Weights):
     def _parts(self, name: str, rows: int) -> list[tuple[str, int, int]]:
         """The name, first row and number of rows of each."""
         if ".qkv_proj." in name:
-            queries, keys = self._config["hidden_size"], self._config["num_key_value_heads"] * self._head_size
+            queries = self._config["hidden_size"]
+            keys = self._config["num_key_value_heads"] * self._head_size
             cuts = {"q": (0, queries), "k": (queries, keys), "v": (queries + keys, rows - queries - keys)}
             return [(name.replace(".qkv_", f".{part}_"), *cut) for part, cut in cuts.items()]
         if ".gate_up_proj." in name:

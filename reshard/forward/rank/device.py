@@ -24,7 +24,9 @@ class Host:
     """Holds one rank, in a local process or a Ray actor."""
 
     def __init__(self, number: int, gpu: int | None, shelf: Shelf) -> None:
-        self._number, self._gpu, self._shelf = number, gpu, shelf
+        self._number = number
+        self._gpu = gpu
+        self._shelf = shelf
         self._rank: Any = None
 
     def call(self, method: str, args: tuple[Any, ...]) -> Any:

@@ -88,7 +88,9 @@ def _converse(tokenizer: Any, question: str) -> tuple[list[int], int, str]:
     try:
         asked = [{"role": "user", "content": question}]
         opening = tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
-        ids, origin = tokenizer(opening, add_special_tokens=False)["input_ids"], "through the chat template"
+        ids = tokenizer(opening, add_special_tokens=False)["input_ids"]
+        origin = "through the chat template"
     except Exception:  # there is no template, or it refuses this conversation
-        ids, origin = tokenizer(f"{question}\n")["input_ids"], "as plain text (no usable chat template)"
+        ids = tokenizer(f"{question}\n")["input_ids"]
+        origin = "as plain text (no usable chat template)"
     return [*ids, *tokenizer(ANSWER, add_special_tokens=False)["input_ids"]], len(ids), origin

@@ -63,7 +63,8 @@ VOCABULARY_SLICE = 4096
 
 class Rank:
     def __init__(self, number: int, gpu: int | None, shelf: Shelf) -> None:
-        self._number, self._shelf = number, shelf
+        self._number = number
+        self._shelf = shelf
         self._device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
         self._joined: Any = None
         self._runner: Runner
@@ -151,7 +152,8 @@ class Rank:
         return self._shelf.get(label)
 
     def remarks(self) -> Remarks:
-        remarks, self._runner.remarks = self._runner.remarks, Remarks([], [], [])
+        remarks = self._runner.remarks
+        self._runner.remarks = Remarks([], [], [])
         return remarks
 
     def load_whole(self) -> Finding | None:
@@ -176,7 +178,8 @@ class Rank:
         return (np.array(ids), None) if label is None else tuple(self._shelf.get(label))
 
     def _step(self, step: int, inputs: Values, tap: Tap, together: bool) -> Trace:
-        runner, given = self._runner, torch.tensor(inputs).to(self._device)
+        runner = self._runner
+        given = torch.tensor(inputs).to(self._device)
         unit = runner.residual_multiplier
         tap.unwatched = runner.run.unwatched
         if step == EMBEDDING:

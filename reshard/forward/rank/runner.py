@@ -23,7 +23,9 @@ class Runner(ABC):
     """A new format needs a subclass, and an entry in rank.RUNNERS. Hidden states are [tokens, hidden]."""
 
     def __init__(self, side: Side, run: Run, device: Any) -> None:
-        self.side, self.run, self.device = side, run, device
+        self.side = side
+        self.run = run
+        self.device = device
         self.dtype = torch_dtype(run.dtype)
         self.remarks = Remarks([], [], [])
         plain = side.config and not str(side.config.get("model_type")).startswith(configs.ZERO_CENTRED)
@@ -79,7 +81,8 @@ class Runner(ABC):
 
     def pad(self, batch: Sequence[Sample], length: int, rows: int, ignored: int) -> tuple[Tensor, Tensor]:
         """Inputs and labels. The padding is on the right, where causal attention hides it from every real token."""
-        inputs, labels = torch.zeros(rows, length, dtype=torch.long), torch.full((rows, length), ignored)
+        inputs = torch.zeros(rows, length, dtype=torch.long)
+        labels = torch.full((rows, length), ignored)
         for row, sample in enumerate(batch):
             inputs[row, : len(sample.inputs)] = torch.tensor(sample.inputs)
             labels[row, : len(sample.labels)] = torch.tensor(sample.labels)

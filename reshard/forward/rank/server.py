@@ -34,7 +34,8 @@ class FolderShelf:
 
 class Server:
     def __init__(self, driver: Connection, wanted: str, folder: str) -> None:
-        self._driver, self._shelf = driver, FolderShelf(folder)
+        self._driver = driver
+        self._shelf = FolderShelf(folder)
         self._ranks: list[tuple[int, Connection]] = []
         self._fault: ReshardError | None = None
         try:

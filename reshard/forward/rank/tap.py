@@ -23,7 +23,8 @@ class Tap:
     def __init__(self, reference: Trace | None = None, jitter: bool = False, given: Trace | None = None) -> None:
         given = given or reference or Trace()
         self.seen = Trace(ids=given.ids, picks=given.picks)
-        self._reference, self._jitter = reference, jitter
+        self._reference = reference
+        self._jitter = jitter
         self.unwatched: tuple[str, ...] = ()
 
     def __call__(self, module: str, output: Tensor) -> Tensor:
@@ -48,7 +49,8 @@ class Tap:
         """Record a router's logits and try its rule for choosing. Returns the routing weights to go on with."""
         self.record("router", logits)
         if self._reference is None:
-            self.seen.routing, self.seen.trial = to_numpy(weights), _new_trial(logits, choose)
+            self.seen.routing = to_numpy(weights)
+            self.seen.trial = _new_trial(logits, choose)
             return weights
         assert self._reference.trial is not None
         given = self._reference.trial
@@ -121,7 +123,8 @@ def steer(result: Logits, routing: Mapping[int, Values], layer: int, weights: Te
 def _new_trial(logits: Tensor, choose: Callable[[Tensor], Tensor]) -> Trial:
     """The prompt's logits, and shuffled copies of them, so that experts which the prompt shuns also compete."""
     real = logits.reshape(-1, logits.shape[-1]).float().cpu()
-    generator, experts = _seeded(), real.shape[1]
+    generator = _seeded()
+    experts = real.shape[1]
     copies = real.repeat(-(-max(16 * experts, 512) // len(real)), 1)
     rows = torch.cat([real, copies.gather(1, torch.rand(copies.shape, generator=generator).argsort(1))])
     weights = choose(rows.to(logits.device)).cpu()

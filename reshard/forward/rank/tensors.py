@@ -47,10 +47,16 @@ def read_box(store: Store, blob: Blob, corner: Sequence[int], out: Tensor) -> No
     shape = blob.shape
     if len(shape) > 2 and shape[1:] == out.shape[1:] and out.is_contiguous() and out[0].numel() <= SLAB:
         # A convolution, in one read and not one for each channel.
-        shape, corner, out = (shape[0], math.prod(shape[1:])), (corner[0], 0), out.flatten(1)
+        shape = (shape[0], math.prod(shape[1:]))
+        corner = (corner[0], 0)
+        out = out.flatten(1)
     while len(shape) < 2:
-        shape, corner, out = (1, *shape), (0, *corner), out[None]
-    located, strides, columns = elements.locate(store, blob), row_major(shape), shape[-1]
+        shape = (1, *shape)
+        corner = (0, *corner)
+        out = out[None]
+    located = elements.locate(store, blob)
+    strides = row_major(shape)
+    columns = shape[-1]
     for index in itertools.product(*map(range, out.shape[:-2])):
         start = sum((at + i) * step for at, i, step in zip(corner[:-1], (*index, 0), strides[:-1], strict=True))
         for rows in slabs(out[index], columns):
@@ -62,10 +68,8 @@ def read_box(store: Store, blob: Blob, corner: Sequence[int], out: Tensor) -> No
 
 def read_shards(store: Store, array: Sharded, first: int, out: Tensor) -> None:
     """Fill `out` with the array's elements from this one on."""
-    flat, last = (
-        torch.full((out.numel(),), torch.nan if out.is_floating_point() else 0, dtype=out.dtype),
-        first + out.numel(),
-    )
+    flat = torch.full((out.numel(),), torch.nan if out.is_floating_point() else 0, dtype=out.dtype)
+    last = first + out.numel()
     for run in array.near(first, last):
         located = elements.locate(store, run.blob)
         for start, length, _, at, _ in array.unrolled(run):

@@ -29,7 +29,8 @@ class _TowerRunner(Runner):
 class HfTowerRunner(_TowerRunner):
     def __init__(self, side: Side, run: Run, device: Any) -> None:
         super().__init__(side, run, device)
-        self._model, self._weights = hf.build_empty(side, self.dtype), open_weights(side, run)
+        self._model = hf.build_empty(side, self.dtype)
+        self._weights = open_weights(side, run)
         self._tower = HfTower(self, self._model, self._weights)
 
     def survey(self) -> Survey:

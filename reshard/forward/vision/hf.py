@@ -56,7 +56,8 @@ class HfVisionRunner(HfRunner):
 
     def _whole_logits(self, ids: Tensor) -> Tensor:
         """transformers itself places the image and numbers the positions."""
-        image, config = self._tower.image, self._whole.config
+        image = self._tower.image
+        config = self._whole.config
         # OpenGVLab's configs name no token for the image. Its embedding is overwritten, so any will do.
         config.image_token_id = marker = config.text_config.vocab_size - 1
         ids = with_image(ids, image, marker)

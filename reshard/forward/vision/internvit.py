@@ -39,7 +39,8 @@ class MegatronInternViT(Network):
 
     def __init__(self, tower: Any, language_width: int | None, saved_tp: int, dtype: Any) -> None:
         """`tower` is transformers' config. The dummy heads are those of `saved_tp`, which the running TP divides."""
-        real, size = tower.num_attention_heads, tower.hidden_size // tower.num_attention_heads
+        real = tower.num_attention_heads
+        size = tower.hidden_size // tower.num_attention_heads
         heads = -(-real // saved_tp) * saved_tp
         self._all_dummies = heads // _tp() * mpu.get_tensor_model_parallel_rank() >= real
         config = _config(
@@ -53,7 +54,8 @@ class MegatronInternViT(Network):
             layernorm_epsilon=tower.layer_norm_eps,
             qk_layernorm=tower.use_qk_norm,
         )
-        (height, width), patch = tower.image_size, tower.patch_size[0]
+        (height, width) = tower.image_size
+        patch = tower.patch_size[0]
         self._tower = CLIPViTModel(
             config, _layer_spec(tower), patch_dim=patch, img_h=height, img_w=width, model_subtype="internvit"
         )
@@ -136,7 +138,8 @@ class _NormOverHeads(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         share = hidden_size * config.num_attention_heads // _tp()  # `hidden_size` is one head's
         self.weight = torch.nn.Parameter(torch.empty(share))
-        self._eps, self._width = eps, config.hidden_size
+        self._eps = eps
+        self._width = config.hidden_size
         self._real = max(0, self._width - share * mpu.get_tensor_model_parallel_rank())
 
     def forward(self, heads: Tensor) -> Tensor:
@@ -161,5 +164,6 @@ class _NormThenLinear(ColumnParallelLinear):  # type: ignore[misc]
         self.layer_norm_bias = torch.nn.Parameter(torch.empty(inputs))
 
     def forward(self, hidden: Tensor) -> Any:
-        weight, bias = self.layer_norm_weight, self.layer_norm_bias
+        weight = self.layer_norm_weight
+        bias = self.layer_norm_bias
         return super().forward(torch.nn.functional.layer_norm(hidden, weight.shape, weight, bias, PROJECTOR_EPSILON))

@@ -33,7 +33,8 @@ class MegatronTower(Tower):
     """Every rank builds it, and those of the first stage load it."""
 
     def __init__(self, runner: Runner, config: Any) -> None:
-        side, layout = runner.side, runner.run.layout
+        side = runner.side
+        layout = runner.run.layout
         network = build_network(side, config, runner.dtype, runner.device)
         for name, tensor in mcore.weights(network.module).items():
             place(network.module, name, torch.empty(tensor.shape, dtype=runner.dtype, device="meta"))
@@ -100,7 +101,8 @@ class MegatronVisionRunner(MegatronRunner):
 
     def _features(self) -> list[Tensor]:
         """The first stage's, on every stage: a layer that takes deepstack features may be on a later one."""
-        tower, group = self._tower, mpu.get_pipeline_model_parallel_group()
+        tower = self._tower
+        group = mpu.get_pipeline_model_parallel_group()
         shape = 1 + len(tower.network.deepstack), tower.image.tokens, self._args["hidden_size"]
         features = torch.empty(shape, device=self.device)
         if tower.here:
@@ -111,7 +113,8 @@ class MegatronVisionRunner(MegatronRunner):
     def _three_axes(self, module: Any, args: Any, output: Any) -> Any:
         """M-RoPE: each frequency takes its angle from Megatron's table at the token's time, row or column."""
         table = output[0] if isinstance(output, tuple) else output
-        rope, dealt = self._config.text_config.rope_parameters, self._config.model_type != "qwen2_5_vl"
+        rope = self._config.text_config.rope_parameters
+        dealt = self._config.model_type != "qwen2_5_vl"
         sections = self._args.get("mrope_section") or rope.get("mrope_section")
         sections = sections or ([24, 20, 20] if dealt else [16, 24, 24])
         if dealt:  # Qwen3-VL gives the frequencies to the axes in turn, while each one's share lasts

@@ -54,7 +54,9 @@ class QwenTower(Network):
     parts = ("norm1", "attn", "norm2", "mlp")
 
     def __init__(self, tower: Any, module: Any, device: Any) -> None:
-        self._tower, self.module, self.blocks = tower, module, tower.blocks
+        self._tower = tower
+        self.module = module
+        self.blocks = tower.blocks
         self.deepstack = sorted(getattr(tower.config, "deepstack_visual_indexes", ()))
         tower.rotary_emb = type(tower.rotary_emb)(tower.config).to(device)
 

@@ -33,9 +33,11 @@ class RankTowerSource(RankSource):
     """The tower is in the files of the first stage."""
 
     def survey(self, chunks: list[Any], wanted: list[Weight], survey: Survey) -> None:
-        ours, theirs = self._layout.tp, self._saved.tp
+        ours = self._layout.tp
+        theirs = self._saved.tp
         for seat in self._seats if chunks else ():
-            path, prefix = self._path(seat, 0), "model0/" if self._saved.vpp > 1 else "model/"
+            path = self._path(seat, 0)
+            prefix = "model0/" if self._saved.vpp > 1 else "model/"
             stored = self._open(path)
             survey.unclaimed |= {f"{path}:{name}" for name in stored if stored[name] and "_extra_state" not in name}
             faults = []
@@ -44,7 +46,8 @@ class RankTowerSource(RankSource):
             for weight in wanted:
                 if prefix + weight.name not in stored:
                     continue
-                blob, label = stored[prefix + weight.name], f"{path}:{prefix}{weight.name}"
+                blob = stored[prefix + weight.name]
+                label = f"{path}:{prefix}{weight.name}"
                 shape = list(weight.empty.shape)
                 if (axis := weight.sharding.axis) is not None:
                     shape[axis] = shape[axis] * ours // theirs
@@ -56,7 +59,8 @@ class RankTowerSource(RankSource):
             survey.problems += [Finding(None, "load", None, fault) for fault in faults]
 
     def fill(self, weight: Weight, out: Tensor, complain: Complain) -> None:
-        shards, axis = [copies for copies in self._parts[weight.name] if copies], weight.sharding.axis
+        shards = [copies for copies in self._parts[weight.name] if copies]
+        axis = weight.sharding.axis
         if axis is None or self._same:
             out.copy_(self._agreed([part for copies in shards for part in copies], complain))
             return

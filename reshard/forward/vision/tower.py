@@ -22,7 +22,8 @@ class Tower(ABC):
     """A subclass says where the weights come from."""
 
     def __init__(self, runner: Runner, config: Any, network: Network) -> None:
-        self._runner, self.network = runner, network
+        self._runner = runner
+        self.network = network
         self._joined = hasattr(config, "vision_config")
         self._config = config.vision_config if self._joined else config
         self.image: Image = make_image(
@@ -54,7 +55,8 @@ class Tower(ABC):
 
     def step(self, step: int, hidden: Tensor, tap: Tap) -> None:
         """The network's own forward runs each time, so that it supplies positions and windows, with idle blocks."""
-        blocks, number = self.network.blocks, step - FIRST_BLOCK
+        blocks = self.network.blocks
+        number = step - FIRST_BLOCK
         if self._held is None:  # every step passes through the weights outside the blocks
             self._held = contextlib.ExitStack()
             self._held.enter_context(self._holding(self._outer))

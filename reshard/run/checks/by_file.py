@@ -52,7 +52,9 @@ class Scans(Series):
 
     def __init__(self, written: Checkpoint, budget: Budget, early: bool = False) -> None:
         self._early = early
-        self._tensors, self._replicas, self._budget = written.tensors, written.replicas, budget
+        self._tensors = written.tensors
+        self._replicas = written.replicas
+        self._budget = budget
         self._patterns = sound.patterns(written)
         self.shares: list[tuple[str, int, int]] = []
         self.numbers: dict[str, range] = {}  # of each file's tasks
@@ -86,7 +88,8 @@ class Scans(Series):
 
     def run(self, scanner: Scanner) -> Survey:
         """Read it all now."""
-        backlog, results = Backlog(), []
+        backlog = Backlog()
+        results = []
         backlog.add(self, range(len(self.shares)))
         scanner.progress.start("Reading back", sum(self.sizes.values()))
         for _, _, read in scanner.executor.work(backlog):

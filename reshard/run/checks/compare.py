@@ -22,7 +22,8 @@ class Comparison(NamedTuple):
 
 def compare(a: Checkpoint, b: Checkpoint, scanner: Scanner) -> Comparison:
     """B is taken as a conversion of A: where their types differ, A's values are cast or quantised to B's type."""
-    in_a, in_b = _shapes(a, b), _shapes(b, a)
+    in_a = _shapes(a, b)
+    in_b = _shapes(b, a)
     shapes = {name: shape for name, shape in in_a.items() if in_b.get(name) == shape}
     made: recipes.Recipes = {}
     kept: list[str] = []
@@ -65,7 +66,8 @@ def compare(a: Checkpoint, b: Checkpoint, scanner: Scanner) -> Comparison:
             if first_value != second_value:
                 message = f"The run's progress differs in its {field}: {first_value} in A, and {second_value} in B"
                 mismatches.append(_record(field, "training", message))
-    only_a, only_b = [name for name in in_a if name not in in_b], [name for name in in_b if name not in in_a]
+    only_a = [name for name in in_a if name not in in_b]
+    only_b = [name for name in in_b if name not in in_a]
     converted = {name for name in shapes if b.components(name)[0] in made}
     return Comparison(shapes, only_a, only_b, mismatches, converted, _settings(a, b))
 
@@ -111,7 +113,8 @@ def _dtypes(checkpoint: Checkpoint, name: str) -> list[str]:
 
 def _as_in(source: Checkpoint, model: Checkpoint, name: str, shape: Shape) -> recipes.Recipes:
     """The source's tensor, stored as the other checkpoint stores it. Empty for a form that we do not write."""
-    encoding, dtype = model.encoding(name), _dtypes(model, name)[0]
+    encoding = model.encoding(name)
+    dtype = _dtypes(model, name)[0]
     return recipes.encoded(source, name, shape, encoding, dtype) if not encoding or encoding.writable else {}
 
 
@@ -127,7 +130,8 @@ def _converted_from_b(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape],
     """A may have been made from B: by dequantising, or through a format's own encoding, which can round both ways."""
     made = {}
     for name, shape in shapes.items():
-        kind, other = a.encoding(name), b.encoding(name)
+        kind = a.encoding(name)
+        other = b.encoding(name)
         lossy = kind and (kind.quantised or (other and other.quantised))
         if kind != other and not (lossy or name in a.updates or a.from_master):
             made[name] = _as_in(b, a, name, shape)
@@ -137,7 +141,8 @@ def _converted_from_b(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape],
 def _alike(made: Mapping[str, recipes.Recipes], source: Checkpoint, other: Checkpoint, scanner: Scanner) -> list[str]:
     """The tensors of which the other checkpoint holds what these recipes make from the source."""
     parts = {part: recipe for one in made.values() for part, recipe in one.items()}
-    converted, held = scanner.digests(parts, source, "Converting"), scanner.survey(other, parts, [], "Reading").digests
+    converted = scanner.digests(parts, source, "Converting")
+    held = scanner.survey(other, parts, [], "Reading").digests
     return [name for name, one in made.items() if one and all(converted[part] == held[part] for part in one)]
 
 
@@ -158,7 +163,8 @@ def _unmatched(name: str, in_a: Shape | None, in_b: Shape | None) -> dict[str, A
 def _different(name: str, holds: str | None) -> dict[str, Any]:
     if holds is None or holds == name:
         return _record(name, "values", f"{name} differs")
-    here, there = _position(name), _position(holds)
+    here = _position(name)
+    there = _position(holds)
     what = f"{name} holds A's {holds}"
     if here["expert"] is not None and here | {"expert": there["expert"]} == there:
         what = f"layer {here['layer']}: expert {here['expert']} holds expert {there['expert']} ({name})"
@@ -180,7 +186,8 @@ def _position(name: str) -> dict[str, Any]:
 
 
 def _settings(a: Checkpoint, b: Checkpoint) -> list[str]:
-    one, two = a.model.arch, b.model.arch
+    one = a.model.arch
+    two = b.model.arch
     idle = ("max_positions", "mtp_layers", "ffn", "vision", "keyed", *STORAGE_ONLY)
     pairs = {name: (one.get(name), two.get(name)) for name in one.values() | two.values() if name not in idle}
     return [

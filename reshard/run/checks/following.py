@@ -24,8 +24,12 @@ class Forecast(Store):
     """The files that a plan will write, with zeros for their arrays."""
 
     def __init__(self, plan: Plan, target: Store) -> None:
-        self.url, self.side, self.remote = target.url, target.side, False
-        self._target, self._small, self._sizes = target, plan.target.small_files, plan.sizes
+        self.url = target.url
+        self.side = target.side
+        self.remote = False
+        self._target = target
+        self._small = plan.target.small_files
+        self._sizes = plan.sizes
         self._files = {file.path: file for file in plan.target.files}
         self.opened: set[str] = set()
 
@@ -58,7 +62,9 @@ class Forecast(Store):
 
 class Follower:
     def __init__(self, plan: Plan, target: Store, scanner: Scanner, opener: Callable[[Store], Checkpoint]) -> None:
-        self._plan, self._progress, self._open = plan, scanner.progress, opener
+        self._plan = plan
+        self._progress = scanner.progress
+        self._open = opener
         self._folder = plan.target.folder and f"{plan.target.folder}/"
         self._forecast = Forecast(plan, target)
         self._numbers: dict[str, range] = {}  # of each file's tasks
@@ -94,7 +100,9 @@ class Follower:
         """The finished target, and its survey if what was read still holds."""
         if not self._numbers or self._left:
             return self._open(target), None
-        files, expected, opened = target.files(), self._expected, self._forecast.opened
+        files = target.files()
+        expected = self._expected
+        opened = self._forecast.opened
         planned = self._forecast.files().keys() | self._plan.target.entry_files.keys()
         as_forecast = (
             files.keys() == planned

@@ -41,7 +41,8 @@ def check_masters(source: Checkpoint, scanner: Scanner) -> None:
 
 def _measure(want: Want, box: Box, fetch: Fetch) -> Values:
     """How many values differ, and a fingerprint of the weights."""
-    weights, piece = fetch(want.op.inputs[1], box), want.purpose[1].part(box)
+    weights = fetch(want.op.inputs[1], box)
+    piece = want.purpose[1].part(box)
     return np.array([np.count_nonzero(want.op.apply(box, fetch) != weights), _fingerprint(weights, piece)], np.uint64)
 
 

@@ -15,9 +15,15 @@ class Preview(Store):
         self, target: Store, pending: Mapping[str, bytes], staged: Collection[str] = (), replaced: Collection[str] = ()
     ) -> None:
         """`pending` files are not written yet, `staged` ones wait under STAGING, and `replaced` ones will go."""
-        self._target, self._pending, self._prefix = target, pending, ""
-        self._staged, self._hidden = frozenset(staged), {*replaced, MANIFEST}
-        self.url, self.side, self.remote, self._retry = target.url, target.side, target.remote, target._retry
+        self._target = target
+        self._pending = pending
+        self._prefix = ""
+        self._staged = frozenset(staged)
+        self._hidden = {*replaced, MANIFEST}
+        self.url = target.url
+        self.side = target.side
+        self.remote = target.remote
+        self._retry = target._retry
 
     def stored(self) -> "Preview":
         """Without the pending files, which movers do not read and which can be large."""

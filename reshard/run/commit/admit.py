@@ -67,7 +67,8 @@ def would_go_first(state: TargetState) -> InputError:
 
 def require_room(plan: Plan, state: TargetState) -> None:
     """Refuse a target where the job would harm what is not its own."""
-    foreign, paths = state.foreign, {*plan.paths()}
+    foreign = state.foreign
+    paths = {*plan.paths()}
     taken = paths | {folder for path in paths for folder in _folders(path)} if foreign else set()
     in_the_way = [
         path
@@ -91,7 +92,8 @@ def _folders(path: str) -> list[str]:
 
 def admit(plan: Plan, state: TargetState, identity: Identity, kept: Collection[str]) -> Job:
     """The job to claim the target for: the one that is there already, if it is this one."""
-    earlier, old = state.job, state.published
+    earlier = state.job
+    old = state.published
     if earlier and same(earlier.identity, identity) and earlier.replaces == old:
         job = replace(earlier, sealed=False, kept=sorted({*earlier.kept} - {*state.resized(plan)}))
     else:
@@ -176,9 +178,11 @@ def refuse_touched_weights(state: TargetState, job: Job) -> None:
 
 def refuse_overlap(source: Store, target: Store, *options: Mapping[str, Any] | None) -> None:
     """The source is never written to. `options` are those of the two stores."""
-    first, second = source.url, target.url
+    first = source.url
+    second = target.url
     if not (source.remote or target.remote):
-        first, second = os.path.realpath(first), os.path.realpath(second)
+        first = os.path.realpath(first)
+        second = os.path.realpath(second)
     elif len(set(map(_endpoint, options))) > 1:
         return
     if f"{second}/".startswith(f"{first.rstrip('/')}/") or f"{first}/".startswith(f"{second.rstrip('/')}/"):
@@ -200,7 +204,8 @@ def refuse_trained_run(state: TargetState) -> None:
 
 
 def refuse_removing_source(source: Checkpoint, state: TargetState, doomed: Collection[str]) -> None:
-    target, used = state.target, source.model.side_files.origins()
+    target = state.target
+    used = source.model.side_files.origins()
     used += [Carried(source.store, *file) for file in source.files.items()]
     used += [Carried(other.store, *file) for other in source.overlays.values() for file in other.files.items()]
     if target.remote:  # one bucket can be reached by two endpoints, so the version tells whether it is that object

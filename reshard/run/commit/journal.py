@@ -81,7 +81,9 @@ class Claim:
         if not self.exists():  # a successor came and went between those two requests
             following.retract()
             raise SupersededError(self.target.url)
-        self.job, self.number, self.data = following.job, following.number, following.data
+        self.job = following.job
+        self.number = following.number
+        self.data = following.data
 
     def retract(self) -> None:
         self.target.delete(_claim_path(self.number))

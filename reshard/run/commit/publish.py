@@ -89,7 +89,8 @@ def clean(target: Store) -> tuple[int, int]:
         admit.refuse_cleaning_source(state, doomed)
         admit.refuse_links_out(target, doomed)
     claim, present = state.claim(job)
-    removed, aborted = remove_files(claim, present), abort_uploads(claim)
+    removed = remove_files(claim, present)
+    aborted = abort_uploads(claim)
     removed += remove_files(claim, target.files())  # those that a running job has finished meanwhile
     claim.release()
     return removed, aborted
@@ -97,7 +98,8 @@ def clean(target: Store) -> tuple[int, int]:
 
 def _swap(claim: Claim) -> None:
     """Put the staged files in place of the old checkpoint. It can be done again from any point."""
-    target, job = claim.target, claim.job
+    target = claim.target
+    job = claim.job
     present = target.files()
     entries = job.staged[job.staged.index(MANIFEST) + 1 :]
     places = {path: STAGING + path + HELD * (path in entries) for path in job.staged}
@@ -154,7 +156,9 @@ def _delete(claim: Claim, paths: list[str]) -> None:
 
 def abort_uploads(claim: Claim, spared: Collection[tuple[str, str]] = ()) -> int:
     """Abort every upload to a recorded file. The store is asked, since a job can die before it records an id."""
-    target, job, recorded = claim.target, claim.job, set(claim.job.files)
+    target = claim.target
+    job = claim.job
+    recorded = set(claim.job.files)
     uploads = {item for item in target.interrupted_writes() if item[0] in recorded or journal.is_ours(item[0])}
     for path, ids in zip(job.multipart, overlapped(target.open_uploads, job.multipart), strict=True):
         uploads.update((path, upload) for upload in ids)

@@ -20,7 +20,9 @@ from reshard.storage import Store
 from reshard.storage.parallel import overlapped
 
 # A killed job loses the receipts of at most about this long, or of this many bytes or this share of the job.
-SAVE_SECONDS, SAVE_BYTES, SAVE_SHARE = 1.0, 128 << 20, 0.01
+SAVE_SECONDS = 1.0
+SAVE_BYTES = 128 << 20
+SAVE_SHARE = 0.01
 LAST_SAVE_SECONDS = 2.0  # `ray job stop` allows three
 _LOG = re.compile(rf"{re.escape(JOURNAL)}log-(?P<attempt>\w+)-\d+-\d+-(?P<crc>[0-9a-f]{{8}})\.json")
 
@@ -38,10 +40,13 @@ class Ledger:
         self.digests: list[Digests] = []
         self.losses: dict[str, Distance] = {}
         self.crcs: dict[Fragment, int] = {}
-        self._claim, self._count = claim, 0
+        self._claim = claim
+        self._count = 0
         self._unsaved: list[dict[str, Any]] = []
-        self._unsaved_bytes, self._most_unsaved = 0, float(SAVE_BYTES)
-        self._saving, self._wake = threading.Lock(), threading.Event()
+        self._unsaved_bytes = 0
+        self._most_unsaved = float(SAVE_BYTES)
+        self._saving = threading.Lock()
+        self._wake = threading.Event()
         self._failure: Exception | None = None
         logs = sorted(path for path in paths if (log := _LOG.fullmatch(path)) and log["attempt"] == claim.job.attempt)
         self.started = bool(logs)
@@ -104,7 +109,9 @@ class Ledger:
     def save(self) -> None:
         """Write a log of what is new, and raise if the job has been superseded."""
         with self._saving:
-            claim, entries, self._unsaved_bytes = self._claim, self._unsaved[:], 0
+            claim = self._claim
+            entries = self._unsaved[:]
+            self._unsaved_bytes = 0
             if not entries:
                 return
             data = json.dumps(entries, separators=(",", ":")).encode()

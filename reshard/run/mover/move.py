@@ -69,7 +69,8 @@ class MoveTask:
     def run(self, worker: Worker) -> Receipt:
         outputs = self.unit.outputs
         buffers = worker.buffers("outputs", ((o.places[0].offset if o.places else 0, o.size) for o in outputs))
-        traffic, runs = Traffic(), [defaultdict[Fragment, list[Run]](list) for _ in outputs]
+        traffic = Traffic()
+        runs = [defaultdict[Fragment, list[Run]](list) for _ in outputs]
         digests, source_digests, losses = self._gather(buffers, worker, traffic, runs)
         crcs = [crc for each in zip(outputs, buffers, runs, strict=True) for crc in self._frame(*each)]
         tags = self._write(buffers, worker)
@@ -151,7 +152,8 @@ class MoveTask:
 def _crc(data: memoryview, runs: list[Run]) -> int:
     crc = done = 0
     for at, size, known in sorted(runs):
-        crc, done = zlib_ng.crc32_combine(zlib_ng.crc32(data[done:at], crc), known, size), at + size
+        crc = zlib_ng.crc32_combine(zlib_ng.crc32(data[done:at], crc), known, size)
+        done = at + size
     return zlib_ng.crc32(data[done:], crc)
 
 

@@ -62,7 +62,9 @@ def _fetcher(matrices: list[tuple[tuple[str, str], Box, Values]]) -> Fetch:
 
 class _Held:
     def __init__(self, batch: Batch, worker: Worker, traffic: Traffic) -> None:
-        self._stores, self._traffic, self._reads = worker.stores, traffic, batch.reads
+        self._stores = worker.stores
+        self._traffic = traffic
+        self._reads = batch.reads
         self._starts = [read[:3] for read in batch.reads]
         self._located: dict[Blob, Blob] = {}
         self._buffers = worker.buffers("reads", ((read.start, read.stop - read.start) for read in batch.reads))
@@ -81,7 +83,9 @@ class _Held:
         return self._buffers[number][wanted.start - read.start : wanted.stop - read.start]
 
     def matrix(self, item: Input) -> Values:
-        store, blob, piece = self._stores[item.source], item.blob, item.piece
+        store = self._stores[item.source]
+        blob = item.blob
+        piece = item.piece
         if blob.item and not item.irregular:
             if blob not in self._located:
                 self._located[blob] = torchzip.locate_item(

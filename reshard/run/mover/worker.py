@@ -35,7 +35,8 @@ class Worker:
 
         The next call for this purpose on this thread reuses it: the first touch of memory costs more than a copy.
         """
-        places, size = [], 0
+        places = []
+        size = 0
         for offset, length in runs:
             size += (offset - size) % direct.alignment(length)
             places.append(slice(size, size := size + length))

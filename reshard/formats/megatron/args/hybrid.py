@@ -9,7 +9,8 @@ from reshard.blocks.saved_args import LETTERS, MAX_LAYERS, SavedArgs
 from reshard.formats.megatron.params import Params
 from reshard.layout import Stage, layout_string
 
-PATTERN, _OLD_PATTERN = "hybrid_layer_pattern", "hybrid_override_pattern"
+PATTERN = "hybrid_layer_pattern"
+_OLD_PATTERN = "hybrid_override_pattern"
 SPEC = ["megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"]
 _OF_THE_CLASS = (PATTERN, _OLD_PATTERN, "mtp_hybrid_override_pattern", "is_hybrid_model")
 _OF_MIXERS = ("linear_attention_freq", "window_attn_skip_freq", "no_rope_freq")  # a mark for each layer
@@ -21,7 +22,8 @@ def as_gpt(args: dict[str, Any]) -> dict[str, Any]:
     if not (pattern := saved.text(PATTERN) or saved.text(_OLD_PATTERN)):
         return args
     chunks = pattern.partition("/")[0].split("|")
-    letters, known = "".join(chunks), "".join(kind.LETTER for kind in kinds())
+    letters = "".join(chunks)
+    known = "".join(kind.LETTER for kind in kinds())
     if not 0 < len(letters) <= MAX_LAYERS or set(letters) - set(known):
         raise saved.unsupported(PATTERN if saved.text(PATTERN) else _OLD_PATTERN, "a kind of layer that reshard lacks")
     unpaired = any(kind.UNPAIRED and set(kind.LETTER) & set(letters) for kind in kinds())

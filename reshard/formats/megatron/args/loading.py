@@ -16,9 +16,12 @@ from reshard.loaders import LOADERS, Build
 
 
 def loading_args(checkpoint: Checkpoint, layout: Layout, build: Build | None = None) -> dict[str, Any]:
-    arch, saved, details = checkpoint.model.arch, checkpoint.settings, checkpoint.details
+    arch = checkpoint.model.arch
+    saved = checkpoint.settings
+    details = checkpoint.details
     params = Params(arch, build or builds.saved(checkpoint))
-    stages, title = checked_stages(params, layout), LOADERS[params.build.loader].title
+    stages = checked_stages(params, layout)
+    title = LOADERS[params.build.loader].title
     if not builds.as_core(checkpoint.model, params.build):
         remedy = "Convert it with --loader megatron." if checkpoint.model.family.in_core else "Load it there."
         raise InputError(

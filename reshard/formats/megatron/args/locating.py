@@ -24,7 +24,8 @@ def locating_args(weights: Store, pinned: bool) -> tuple[dict[str, Any], list[st
             f"Megatron-LM takes {weights.url} for a path on disk, unless it is set up with --enable-msc, and will "
             "stop. Copy or mount the run's folder, and run `reshard args` on that."
         )
-    run, (above, _, folder) = weights.child(".."), weights.url.rpartition("/")
+    run = weights.child("..")
+    (above, _, folder) = weights.url.rpartition("/")
     step = iteration_of(folder)
     if step is None and folder != RELEASE:
         if not weights.remote and os.path.islink(weights.url):  # such as best -> iter_0000500
@@ -34,7 +35,8 @@ def locating_args(weights: Store, pinned: bool) -> tuple[dict[str, Any], list[st
             "Convert it with --to megatron first."
         )
         return {"load": weights.url} | STOP_IF_MISSING, notes
-    tracked, args = _tracked(run), {"load": above or "/"} | STOP_IF_MISSING
+    tracked = _tracked(run)
+    args = {"load": above or "/"} | STOP_IF_MISSING
     # --ckpt-step outranks the tracker, unless the step is 0 or the tracker says release.
     if step and tracked.folder != RELEASE:
         return args | {"ckpt_step": step if pinned or tracked.folder != folder else None}, notes

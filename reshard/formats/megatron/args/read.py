@@ -51,7 +51,8 @@ def read_arch(args: Mapping[str, Any], tokens: int = 0) -> Arch | None:
     needed = ["ffn", "head_dim", "norm_eps", "activation", "tied", "rope_scaling"]
     needed += [field for kind in kinds() for field in kind.needed(saved)]
     absent = [_NAMES[field][1] for field in needed if field not in found]
-    vocab, positions = _vocabulary(saved, tokens), saved.count("max_position_embeddings") or saved.count("seq_length")
+    vocab = _vocabulary(saved, tokens)
+    positions = saved.count("max_position_embeddings") or saved.count("seq_length")
     absent += ["padded_vocab_size"] * (not vocab) + ["max_position_embeddings"] * (not positions)
     if absent:
         raise InputError(
@@ -119,7 +120,8 @@ def conflicts(arch: Arch, args: Mapping[str, Any]) -> list[str]:
 def contradicted(arch: Arch, args: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of those conflicts, with the saved values."""
     saved = SavedArgs(args)
-    fields, values = [field for field, *_ in _contradictions(arch, saved)], saved_fields(saved)
+    fields = [field for field, *_ in _contradictions(arch, saved)]
+    values = saved_fields(saved)
     values["image_settings"] = {**arch.image_settings, "mrope_section": _sections(saved)}
     return {field: values[field] for field in fields}
 
@@ -156,7 +158,8 @@ def _contradictions(arch: Arch, saved: SavedArgs) -> list[tuple[str, str, Any, A
     own = SavedArgs(megatron_args(arch))
     refuse_unsupported(saved, own, mrope="mrope_section" in arch.image_settings)
     # Both sides go through Megatron's terms, so that what those cannot express is no conflict.
-    ours, theirs = saved_fields(own), saved_fields(saved)
+    ours = saved_fields(own)
+    theirs = saved_fields(saved)
     ours |= {field: arch.get(field) for field in (*mup.CONFIG_KEYS, *(f for f in theirs if "." in f and f in _NAMES))}
     if saved.flag(mup.ON):  # mup.require_same compares the factors
         ours["norm_eps"] = mup.norm_epsilon(arch)
@@ -168,7 +171,8 @@ def _contradictions(arch: Arch, saved: SavedArgs) -> list[tuple[str, str, Any, A
         if theirs.get("rope_scaling", {}).get("rope_type") == "yarn":  # here an absent key is a default, not unknown
             theirs["rope_scaling"] = yarn.DEFAULTS | theirs["rope_scaling"]
     if sections := _sections(saved):
-        ours["image_settings"], theirs["image_settings"] = arch.image_settings["mrope_section"], sections
+        ours["image_settings"] = arch.image_settings["mrope_section"]
+        theirs["image_settings"] = sections
     if len(arch.moe_layers) == arch.layers:
         del ours["ffn"]  # no tensor has this width
     if not theirs.get("window") and 0 < saved.count("seq_length") <= arch.window:
@@ -215,7 +219,8 @@ def read_layout(args: Mapping[str, Any]) -> Layout | None:
 
 
 def _vocabulary(saved: SavedArgs, tokens: int) -> int:
-    true, padded = saved.count("vocab_size"), saved.count("padded_vocab_size")
+    true = saved.count("vocab_size")
+    padded = saved.count("padded_vocab_size")
     step = (saved.count("make_vocab_size_divisible_by") or 128) * (saved.count("tensor_model_parallel_size") or 1)
     # Trusting a --vocab-size that the tokenizer ignored, or that padding cannot explain, would cut off trained rows.
     heeded = (tokens and padded - tokens < step) or (saved.raw("tokenizer_type") or "") in SIZED_BY_FLAG

@@ -72,7 +72,8 @@ def _activation(args: dict[str, Any]) -> dict[str, bool]:
     if "activation_func" not in args:
         return {}
     function = fields(args["activation_func"]).get("_target_", args["activation_func"])
-    name, gated = str(function).rpartition(".")[2], args.get("gated_linear_unit")
+    name = str(function).rpartition(".")[2]
+    gated = args.get("gated_linear_unit")
     flags = {"swiglu": gated and name == "silu", "quick_geglu": gated and name == "quick_gelu"}
     others = {"geglu": gated and name == "fast_gelu", "squared_relu": not gated and name == "squared_relu"}
     return {flag: bool(on) for flag, on in (flags | others).items() if on or flag in flags}
@@ -109,7 +110,8 @@ def carried_run_config(document: Mapping[str, Any] | None, args: Mapping[str, An
         kept = (item for item in fields(section).items() if not str(item[0]).endswith(_FOLLOW_TP))
         return {name: changes.get(name, value) for name, value in kept}
 
-    model, rows = changed(document["model"], changes), args["padded_vocab_size"]
+    model = changed(document["model"], changes)
+    rows = args["padded_vocab_size"]
     model |= {"transformer": changed(model["transformer"], changes)} if "transformer" in model else {}
     model |= {} if model.get("should_pad_vocab") else {"vocab_size": rows}
     checkpoint = changed(document.get("checkpoint"), {"ckpt_format": args["ckpt_format"]}) | _saved(args)

@@ -17,7 +17,8 @@ ACTIVATIONS = {
 
 def megatron_args(arch: Arch) -> dict[str, Any]:
     """Everything that decides shapes and mathematics, as plain values. mup.py adds the constant factors."""
-    clamped, flag = arch.activation == "clamped_glu", ACTIVATIONS.get(arch.activation, "swiglu")
+    clamped = arch.activation == "clamped_glu"
+    flag = ACTIVATIONS.get(arch.activation, "swiglu")
     args = {
         "num_layers": arch.layers,
         "hidden_size": arch.hidden,

@@ -61,7 +61,8 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     inventory = Inventory(store.url)
 
     def unknown(params: Params) -> int:
-        names, towered = {name for _, site in params.sites() for name in site.held.named}, tower.Tower(params)
+        names = {name for _, site in params.sites() for name in site.held.named}
+        towered = tower.Tower(params)
         in_layers = [key.rest for key in map(layer_key, keys) if key and EXPERTS not in key.rest]
         return sum(name not in names for name in in_layers) + sum(not towered.find(key) for key in shapes)
 
@@ -78,7 +79,8 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     version = common.get("checkpoint_version")
     version = (version if isinstance(version, int | float) else 0) if opened_files[0].precore else 3
     mapper = _Mapper(params, inventory, layout, version)
-    starts, mtp_chunk = [0, *itertools.accumulate(counts)], -1
+    starts = [0, *itertools.accumulate(counts)]
+    mtp_chunk = -1
     lookup = tower.Tower(params, heads=internvit.stored_heads(model.arch, shapes, layout.tp))
     for rank in ranks:
         for key, blob in rank.file.tower.items():
@@ -121,7 +123,9 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
 
 def _layout(ranks: list[Rank], params: Params, saved_layout: Layout | None, tp: int) -> Layout:
     """The sizes that the shapes show. They outrank the args, which a converter may have left stale."""
-    arch, etp, ep = params.arch, 0, 1 + max(rank.ep for rank in ranks)
+    arch = params.arch
+    etp = 0
+    ep = 1 + max(rank.ep for rank in ranks)
     widths: dict[str, int] = {}
     for param in (param for site in params.decoder for param in site.held.params if param.parallel == "row"):
         if "mlp." not in param.name:  # where layers differ, the narrowest never overstates TP
@@ -137,16 +141,20 @@ def _layout(ranks: list[Rank], params: Params, saved_layout: Layout | None, tp: 
         tp = max(tp, arch.vision.ffn // matrix(up.shape)[0])
     pp = max(saved_layout.pp if saved_layout else 1, 1 + max(rank.pp for rank in ranks))
     if arch.experts:
-        ep, etp = max(ep, saved_layout.ep if saved_layout else 1), etp or (saved_layout.etp if saved_layout else 0)
+        ep = max(ep, saved_layout.ep if saved_layout else 1)
+        etp = etp or (saved_layout.etp if saved_layout else 0)
     return Layout(tp, pp, len(ranks[0].file.chunks), ep, etp)
 
 
 class _Mapper:
     def __init__(self, params: Params, inventory: Inventory, layout: Layout, version: float) -> None:
-        self._params, self._inventory = params, inventory
+        self._params = params
+        self._inventory = inventory
         self._final = by_name(params.first + params.final)
         self._expert = functools.cache(lambda held: by_name(held.expert))
-        self._arch, self._layout, self._version = params.arch, layout, version
+        self._arch = params.arch
+        self._layout = layout
+        self._version = version
         self._local_experts = params.arch.experts // layout.ep
 
     def add(self, key: str, blob: Blob, rank: Rank, layers: dict[int, int]) -> bool:
@@ -186,12 +194,16 @@ class _Mapper:
         self._inventory.check_shape(key, blob.shape, shape, rank.file.path)
 
     def _experts(self, key: str, rest: str, blob: Blob, site: Site, rank: Rank) -> bool:
-        etp, count = self._layout.etp, self._local_experts
-        one, every = _ONE_EXPERT.fullmatch(rest), _ALL_EXPERTS.fullmatch(rest)
+        etp = self._layout.etp
+        count = self._local_experts
+        one = _ONE_EXPERT.fullmatch(rest)
+        every = _ALL_EXPERTS.fullmatch(rest)
         if one:
-            name, held = one[2] or one[3], [int(one[1] or one[4])]
+            name = one[2] or one[3]
+            held = [int(one[1] or one[4])]
         elif every:
-            name, held = every[2] or f"linear_fc{every[1]}.weight", list(range(count))
+            name = every[2] or f"linear_fc{every[1]}.weight"
+            held = list(range(count))
         param = self._expert(site.held).get(name) if one or every else None
         if param is None or not held or held[-1] >= count:
             return False

@@ -42,7 +42,8 @@ class Held(NamedTuple):
 
 
 def write(contents: Contents, writing: WriteOptions) -> Target:
-    arch, layout = contents.model.arch, writing.layout
+    arch = contents.model.arch
+    layout = writing.layout
     if writing.layer_spec == "both":
         raise InputError("A rank file holds one spec's names. Use --layer-spec te or local, or --to megatron.")
     te = writing.layer_spec != "local"
@@ -56,7 +57,8 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
         raise InputError(f"Megatron's hybrid model names its MTP layers {NEW_MTP_MODULE} only. Leave out --mtp-module.")
     common = Common(contents, writing, params, "torch", te, grouped)
     check_rank_files(layout)
-    writer, stages = _Writer(contents, writing, params, common, te, grouped), common.stages
+    writer = _Writer(contents, writing, params, common, te, grouped)
+    stages = common.stages
     files = [file for pp in range(layout.pp) for file in writer.files([stage for stage in stages if stage.pp == pp])]
     target = common.target(files, {}, {})
     target.undecided = builds.undecided(contents.model, writing, ranks=True)
@@ -67,8 +69,12 @@ class _Writer:
     def __init__(
         self, contents: Contents, writing: WriteOptions, params: Params, common: Common, te: bool, grouped: bool
     ) -> None:
-        self._contents, self._layout, self._common = contents, writing.layout, common
-        self._arch, self._te, self._grouped = contents.model.arch, te, grouped
+        self._contents = contents
+        self._layout = writing.layout
+        self._common = common
+        self._arch = contents.model.arch
+        self._te = te
+        self._grouped = grouped
         self._params = params
         usual_module = OLD_MTP_MODULE if LOADERS[params.build.loader].old_mtp_name else NEW_MTP_MODULE
         self._mtp_module = writing.mtp_module or usual_module
@@ -118,7 +124,8 @@ class _Writer:
             state.update((root + key, value) for key, value in own.items())
 
     def _language(self, stage: Stage, state: dict[str, Any]) -> Iterator[Held]:
-        arch, fused = self._arch, self._contents.model.family.fuses_experts
+        arch = self._arch
+        fused = self._contents.model.family.fuses_experts
 
         def hold(prefix: str, param: Param, logical: str, section: int = DENSE) -> Held:
             if module := param.stateful_module(self._te):

@@ -101,11 +101,14 @@ def _place_all(held: Mapping[tuple[bool, int], list[Buffer]], model: Model, apar
 
 def _expected(model: Model, apart: bool) -> Iterator[tuple[tuple[bool, int], list[list[Share]]]]:
     """The buffers of each rank's dense optimizer, then of each rank's optimizer of experts."""
-    layout, stages = model.layout, model.params.stages(model.layout)
+    layout = model.layout
+    stages = model.params.stages(model.layout)
     for experts in (False, True)[: 1 + apart]:
         width, depth = (layout.etp, layout.ep) if experts else (layout.tp, 1)
         for rank in range(width * depth * layout.pp):
-            tp, ep, pp = rank % width, rank // width % depth, rank // (width * depth)
+            tp = rank % width
+            ep = rank // width % depth
+            pp = rank // (width * depth)
             chunks = (model.chunk(stage, tp, ep) for stage in stages if stage.pp == pp)
             own = ([share for share in chunk if (apart and share.expert) == experts] for chunk in chunks)
             yield (experts, rank), [buffer for chunk in own for buffer in buffers(chunk)]

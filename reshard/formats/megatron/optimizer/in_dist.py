@@ -47,7 +47,9 @@ class _Reader:
     saved_arch: Arch
 
     def read(self, weights: Mapping[str, Stored]) -> State:
-        store, files, common = self.checkpoint.store, self.checkpoint.files, self.common
+        store = self.checkpoint.store
+        files = self.checkpoint.files
+        common = self.common
         trained = trained_by(self._params(self.saved_arch), self.checkpoint.settings)
         weights = {name: tensor for name, tensor in weights.items() if trained(name)}
         if self.kind not in (DP_RESHARDABLE, FULLY_RESHARDABLE, NOT_DISTRIBUTED) or common is None:
@@ -64,7 +66,9 @@ class _Reader:
         return named.read(self.index.tensors, self._params(self.checkpoint.model.arch), weights, store.url, training)
 
     def _buckets(self, weights: Mapping[str, Stored], common: Saved, trained: Callable[[str], bool]) -> State:
-        store, args, layout = self.checkpoint.store, self.checkpoint.settings, self.checkpoint.layout
+        store = self.checkpoint.store
+        args = self.checkpoint.settings
+        layout = self.checkpoint.layout
         if layout is None:
             raise InputError("Its buckets follow the layout of the job that saved them, which is not recorded.")
         entries = buckets.read_entries(store, self.index)

@@ -23,7 +23,8 @@ from reshard.storage.parallel import for_each
 
 
 def find(checkpoint: Checkpoint, ranks: list[Rank]) -> Optimizer | None:
-    files, saved = checkpoint.files, ranks[0].file.common.get("optimizer")
+    files = checkpoint.files
+    saved = ranks[0].file.common.get("optimizer")
     size = sum(info.size for path, info in files.items() if path.endswith(f"/{RANK_BUFFERS}"))
     if not saved and not size:
         return None
@@ -42,7 +43,8 @@ class _Reader:
     ranks: list[Rank]
 
     def read(self, weights: Mapping[str, Stored]) -> State:
-        store, files = self.checkpoint.store, self.checkpoint.files
+        store = self.checkpoint.store
+        files = self.checkpoint.files
         if self.ranks[0].file.precore:
             raise InputError("It belongs to a model from before megatron-core.")
         trained = trained_by(
@@ -55,7 +57,9 @@ class _Reader:
         paths = [*beside, *(path for path in beside.values() if path in files and self.kind == RANK_BUFFERS)]
         opened = for_each(store, lambda path: torchzip.read_archive(store, path, files[path]), paths)
         archives = dict(zip(paths, opened, strict=True))
-        pieces, gatherer, entries = self._pieces(weights), Gatherer(weights), []
+        pieces = self._pieces(weights)
+        gatherer = Gatherer(weights)
+        entries = []
         for rank in ranks:
             archive = archives[rank.file.path]
             chunks = [list(_shares(chunk, pieces, trained)) for chunk in rank.file.chunks]

@@ -20,7 +20,8 @@ def read(
     tensors: Mapping[str, dcp.Chunked], params: Params, weights: Mapping[str, Stored], where: str, training: Training
 ) -> State:
     inventory = Inventory(where)
-    mapper, unknown = Mapper(params, inventory), {one.key for one in params.arch.keyed}
+    mapper = Mapper(params, inventory)
+    unknown = {one.key for one in params.arch.keyed}
     for key, tensor in sorted(tensors.items()):
         found = _KEY.fullmatch(key)
         if found and found[2].startswith("mtp.") and not params.arch.mtp_layers:

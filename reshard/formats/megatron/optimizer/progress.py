@@ -27,7 +27,8 @@ class Saved(NamedTuple):
 def read_training(store: Store, files: Mapping[str, FileInfo], common: Saved, entries: Iterable[Saved]) -> Training:
     """`entries` are the state dicts of every rank's optimizers."""
     groups: dict[str, dict[str, Any]] = {}
-    steps, scalers = set(), []
+    steps = set()
+    scalers = []
     for archive, entry in entries:
         for saved in groups_of(entry):
             group = plain(store, archive, {key: value for key, value in saved.items() if key not in _OF_ONE_RANK})
@@ -61,7 +62,8 @@ def _steps(entry: Any) -> list[Any]:
 
 def _counters(store: Store, files: Mapping[str, FileInfo], common: Saved) -> tuple[dict[str, int], float]:
     """Newer trainers count in a file of their own, and leave the args as they were at the start."""
-    archive, counted = common.archive, unpickle.fields(common.value.get("args"))
+    archive = common.archive
+    counted = unpickle.fields(common.value.get("args"))
     operations = common.value.get("num_floating_point_operations_so_far", 0)
     if TRAIN_STATE in files:
         archive = torchzip.read_archive(store, TRAIN_STATE, files[TRAIN_STATE])

@@ -12,7 +12,8 @@ from reshard.formats.megatron.optimizer.shares import Gatherer, Run, Share, alig
 from reshard.formats.megatron.optimizer.state_dict import for_experts
 from reshard.formats.megatron.params import EMBEDDING, OUTPUT
 
-_USUAL_BUCKET, _BUCKET_FOR_EACH_RANK = 40_000_000, 1_000_000
+_USUAL_BUCKET = 40_000_000
+_BUCKET_FOR_EACH_RANK = 1_000_000
 
 
 class Job(NamedTuple):
@@ -25,7 +26,8 @@ class Job(NamedTuple):
 
     def bucket_sizes(self) -> list[int | None]:
         """The likeliest first. None is one bucket for the whole buffer."""
-        stated, ranks = self.args.get("ddp_bucket_size"), self.args.get("data_parallel_size")
+        stated = self.args.get("ddp_bucket_size")
+        ranks = self.args.get("data_parallel_size")
         usual = max(_USUAL_BUCKET, _BUCKET_FOR_EACH_RANK * (ranks if type(ranks) is int else 1))
         sizes = [stated if type(stated) is int else usual, None]
         return sizes if self.args.get("overlap_grad_reduce") is True and not self.pp else sizes[::-1]
@@ -73,9 +75,12 @@ def _starts(shares: Sequence[Share], bucket_size: int | None, job: Job) -> list[
     """Where each share starts, and then the length of the whole. Alignment counts from the start of a bucket."""
     # A stage that has both tables, for MTP, shares the embedding.
     copy = EMBEDDING if not job.tied or any(share.key == EMBEDDING for share in shares) else OUTPUT
-    starts, bucket, end = [], 0, 0
+    starts = []
+    bucket = 0
+    end = 0
     for share in shares:
-        start, alone = bucket + aligned(end - bucket), job.copies_embedding and share.key == copy
+        start = bucket + aligned(end - bucket)
+        alone = job.copies_embedding and share.key == copy
         bucket = start if alone else bucket
         starts.append(start)
         end = start + share.size

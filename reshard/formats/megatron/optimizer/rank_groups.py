@@ -32,7 +32,8 @@ def gather(archive: Archive, entries: list[Any], shares: list[Share], gatherer: 
 
 def _queues(archive: Archive, entry: Any) -> list[Queue]:
     state: dict[Any, Any] = unpickle.fields(inner(entry).get("state"))
-    numbers, masters = [group.get("params") for group in groups_of(entry)], entry.get("fp32_from_fp16_params")
+    numbers = [group.get("params") for group in groups_of(entry)]
+    masters = entry.get("fp32_from_fp16_params")
     if _lengths(masters) is None or _lengths(masters) != _lengths(numbers):
         raise InputError(f"{archive.name} has no master weight for some parameters, so nothing can prove their order.")
     queues = []

@@ -9,7 +9,8 @@ from reshard.layout import Layout
 
 def resuming_args(checkpoint: Checkpoint, layout: Layout) -> tuple[dict[str, bool], list[str]]:
     """The arguments for a job at this layout, and what its user should know."""
-    state, unchanged = checkpoint.optimizer, layout == checkpoint.layout
+    state = checkpoint.optimizer
+    unchanged = layout == checkpoint.layout
     fresh = {"no_load_optim": True, "no_load_rng": True}
     if state is None:
         return fresh, []

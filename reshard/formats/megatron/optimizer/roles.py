@@ -10,8 +10,10 @@ from reshard.checkpoint.tensors import Stored
 from reshard.formats.megatron.params import Param, Params
 from reshard.model import Shape
 
-FULLY_RESHARDABLE, DP_RESHARDABLE = "fully_reshardable", "dp_reshardable"
-RANK_BUFFERS, NOT_DISTRIBUTED = "distrib_optim.pt", "non-distributed"
+FULLY_RESHARDABLE = "fully_reshardable"
+DP_RESHARDABLE = "dp_reshardable"
+RANK_BUFFERS = "distrib_optim.pt"
+NOT_DISTRIBUTED = "non-distributed"
 SUFFIX = dict(zip(("param", "exp_avg", "exp_avg_sq"), ROLES, strict=True))
 _BUFFERS = tuple(name for kind in kinds() for name in kind.BUFFERS)
 

@@ -56,7 +56,8 @@ def buffers(chunk: Sequence[Share]) -> list[list[Share]]:
 
 class Gatherer:
     def __init__(self, weights: Mapping[str, Stored]) -> None:
-        self._weights, self._shapes = weights, state_shapes(weights)
+        self._weights = weights
+        self._shapes = state_shapes(weights)
         self._parts: dict[str, list[Part]] = {name: [] for name in self._shapes}
         self._inferred: dict[tuple[tuple[str, Box], ...], Inferred] = {}
 

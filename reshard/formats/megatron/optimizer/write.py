@@ -24,7 +24,8 @@ def resumed_args(training: Training) -> dict[str, Any]:
 
 def common_entries(training: Training, apart: bool) -> tuple[dict[str, Any], list[tuple[str, bytes]]]:
     """The entries of the common state, and the records of the archive that holds them."""
-    scaler, records = training.scaler, []
+    scaler = training.scaler
+    records = []
     if scaler and _SCALE in scaler:
         records.append((_SCALE, struct.pack("<f", scaler[_SCALE])))
         scaler = scaler | {_SCALE: pickler.tensor(_SCALE, "fp32", (1,))}

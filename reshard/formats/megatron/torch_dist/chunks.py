@@ -28,7 +28,8 @@ class Placement(NamedTuple):
 
 class Mapper:
     def __init__(self, params: Params, inventory: Inventory) -> None:
-        self._params, self._inventory = params, inventory
+        self._params = params
+        self._inventory = inventory
         self._final = by_name(params.first + params.final)
         self._expert = functools.cache(lambda held: by_key(by_name(held.expert)))
 
@@ -57,7 +58,8 @@ class Mapper:
 
         for offsets, blob in tensor.chunks:
             if (geometry := geometries.get(alike := (offsets[depth:], blob[4]))) is None:
-                top, left = offsets[depth], offsets[depth + 1] if len(shape) > 1 else 0
+                top = offsets[depth]
+                left = offsets[depth + 1] if len(shape) > 1 else 0
                 rows, columns = matrix(blob.shape[depth:])
                 geometry = param.geometry([Box(top, top + rows, left, left + columns)])
                 if math.prod(blob.shape[:depth]) > 1:
@@ -96,7 +98,8 @@ class Mapper:
         return placement and placement._replace(layers=tuple(site.layer for site in sites))
 
     def _in_layer(self, rest: str, site: Site, prefix: str, axes: tuple[int, ...]) -> Placement | None:
-        held, experts = site.held, self._params.arch.experts
+        held = site.held
+        experts = self._params.arch.experts
         if not (expert := rest.startswith(held.inner) and _EXPERT.fullmatch(rest, len(held.inner))):
             param = held.keyed.get(rest)
         elif int(expert[1] or 0) >= experts:

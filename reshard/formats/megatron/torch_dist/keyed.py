@@ -42,7 +42,9 @@ def pieces(name: str, whole: Shape, offsets: Shape, shape: Shape) -> list[Piece]
         top = offsets[0] if whole else 0
         return [Piece(name, Box(top, top + math.prod(shape), 0, 1), 0, 1, 1)]
     cut = max((axis for axis in range(len(whole) - 1) if shape[axis] < whole[axis]), default=0)
-    steps, rows, columns = row_major(whole[:-1]), math.prod(shape[cut:-1]), shape[-1]
+    steps = row_major(whole[:-1])
+    rows = math.prod(shape[cut:-1])
+    columns = shape[-1]
     corners = itertools.product(*(range(offsets[axis], offsets[axis] + shape[axis]) for axis in range(cut)))
     tops = (sum(at * step for at, step in zip((*corner, offsets[cut]), steps, strict=False)) for corner in corners)
     return [

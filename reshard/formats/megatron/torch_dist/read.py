@@ -21,7 +21,8 @@ from reshard.model import Arch, logical_tensors, matrix
 from reshard.storage import FileInfo, Store
 
 FORMAT = "megatron"
-MARKER, COMMON = "metadata.json", "common.pt"
+MARKER = "metadata.json"
+COMMON = "common.pt"
 _NEMO = "module."  # what NeMo 2 puts before every key
 _COMMON_ITEM = "common_state/shard_0_1"
 OPTIMIZER_KEY = re.compile(r"(chained_\d+\.)?optimizer\.")
@@ -48,7 +49,8 @@ def from_index(
     store: Store, files: dict[str, FileInfo], reading: ReadOptions, index: dcp.Index, common: Mapping[str, Any]
 ) -> tuple[Checkpoint, Arch]:
     """Its weights, and the architecture as saved, with any MTP layers."""
-    weights, inventory = {}, Inventory(store.url)
+    weights = {}
+    inventory = Inventory(store.url)
     for key, tensor in sorted(index.tensors.items()):
         if is_weight(key):
             weights[key] = tensor
@@ -67,12 +69,14 @@ def from_index(
     heads = internvit.stored_heads(model.arch, evidence.tower)
 
     def unknown(params: Params) -> int:
-        mapper, towered = Mapper(params, inventory), tower.Tower(params, heads=heads)
+        mapper = Mapper(params, inventory)
+        towered = tower.Tower(params, heads=heads)
         kept = (item for item in language.items() if reading.keep_mtp or not item[0].startswith("mtp."))
         return sum(not mapper.placement(*item) for item in kept) + sum(not towered.find(k) for k in vision)
 
     params = builds.of_keys(model, identity.args, unknown, is_hybrid(language, identity.args))
-    mapper, foreign = Mapper(params, inventory), {}
+    mapper = Mapper(params, inventory)
+    foreign = {}
     for key, tensor in language.items():
         if key.startswith("mtp.") and not reading.keep_mtp:
             inventory.drop(key, MTP_DROPPED)

@@ -69,11 +69,13 @@ class _Key(NamedTuple):
 
 
 def write(contents: Contents, writing: WriteOptions) -> Target:
-    arch, params = contents.model.arch, builds.to_write(contents.model, writing)
+    arch = contents.model.arch
+    params = builds.to_write(contents.model, writing)
     spec = "te" if params.needs_te and writing.layer_spec != "local" else writing.layer_spec or "both"
     grouped = spec != "local" and writing.experts != "sequential"
     common = Common(contents, writing, params, "torch_dist", spec != "local", grouped)
-    stacked, trained = _stacked(params, _key_scheme(contents, writing)), trained_by(params, contents.settings)
+    stacked = _stacked(params, _key_scheme(contents, writing))
+    trained = trained_by(params, contents.settings)
     packer = _Packer(contents, writing.object_size, spec)
     state = torchzip.small_archive([EXTRA_STATE], EXTRA_STATE_RECORD)
     state_blob = Blob(STATE_FILE, 0, len(state), "uint8", ())
@@ -85,7 +87,8 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
         for role, suffix in SUFFIX.items() if contents.training and trained(slot.param.name) else ():
             packer.add(slot._replace(prefix=f"optimizer.state.{role}.{slot.prefix}", param=in_role(slot.param, suffix)))
         if (spelt := states.get(slot[:2])) is None:
-            modules, axes = (*_stateful(slot, arch, spec), *slot.param.neighbours), _dotted(slot.axes or (1,))
+            modules = (*_stateful(slot, arch, spec), *slot.param.neighbours)
+            axes = _dotted(slot.axes or (1,))
             spelt = states[slot[:2]] = [(f"{slot.prefix}{module}._extra_state/shard_", axes) for module in modules]
         for before, axes in spelt:
             packer.index.objects[f"{before}{_dotted(slot.position or (0,))}_{axes}"] = state_blob
@@ -118,7 +121,8 @@ def _dotted(numbers: tuple[int, ...]) -> str:
 
 def _key_scheme(contents: Contents, writing: WriteOptions) -> str:
     """Where the keys that are carried, or the arguments, decide which the loader asks for, they choose."""
-    model, asked = contents.model, writing.key_scheme
+    model = contents.model
+    asked = writing.key_scheme
     layered = [key for one in model.arch.keyed if (key := layer_key(one.key)) and not key.mtp]
     needed = "stacked" if layered and layered[0].number is None else "per-layer" if layered else asked
     if model.family_name is None and familyless.lists_layers(contents.settings):
@@ -148,7 +152,8 @@ def _slots(model: Description, params: Params, writing: WriteOptions, vocab_rows
     arch = model.arch
     if not arch.layers:
         return
-    tp, root = writing.layout.tp, language_prefix(params)
+    tp = writing.layout.tp
+    root = language_prefix(params)
 
     def layer_slots(prefix: str, site: Site, stacked: bool) -> Iterator[Slot]:
         def place(key: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -157,8 +162,10 @@ def _slots(model: Description, params: Params, writing: WriteOptions, vocab_rows
         for part in (part for param in site.held.params for part in param.keyed):
             yield Slot(prefix, part, site.logical, tp, *place(part.name))
         if site.held.expert:
-            module, (position, axes) = f"{prefix}{site.held.inner}{EXPERTS}experts.", place(EXPERTS)
-            axes, etp = (*axes, arch.experts), writing.layout.etp
+            module = f"{prefix}{site.held.inner}{EXPERTS}experts."
+            (position, axes) = place(EXPERTS)
+            axes = (*axes, arch.experts)
+            etp = writing.layout.etp
             experts = [(f"{site.logical}experts.{expert}.", (*position, expert)) for expert in range(arch.experts)]
             for expert, param in site.held.routed(arch.experts, model.family.fuses_experts):
                 yield new(Slot, (module, param, experts[expert][0], etp, experts[expert][1], axes))
@@ -187,15 +194,19 @@ def _stateful(slot: Slot, arch: Arch, spec: str) -> list[str]:
 
 class _Packer:
     def __init__(self, contents: Contents, object_size: int, spec: str) -> None:
-        self._contents, self._limit, self._spec = contents, object_size, spec
+        self._contents = contents
+        self._limit = object_size
+        self._spec = spec
         self.index = dcp.Index({}, {})
         self.files: list[OutFile] = []
         self._keys: dict[tuple[str, Param], _Key] = {}
-        self._path, self._size = "", 0
+        self._path = ""
+        self._size = 0
         self._blocks: list[Block] = []
 
     def add(self, slot: Slot) -> None:
-        tensors, logical = self._contents.tensors, slot.logical
+        tensors = self._contents.tensors
+        logical = slot.logical
         dtype = tensors[logical + slot.param.strips[0].tensor].dtype
         key = self._keys.get(slot[:2]) or self._keys.setdefault(slot[:2], self._key(slot, dtype))
         if key.whole.dtype != dtype:
@@ -220,9 +231,11 @@ class _Packer:
         for room, bundle in _bundles(param.local if split else param, slot.ranks, SIZE[dtype], self._limit):
             for window in bundle:
                 inner = window.shape if len(param.shape) == 2 else (window.shape[0], *param.shape[1:])
-                shape, geometry = (1,) * len(slot.axes) + inner, param.geometry([window])
+                shape = (1,) * len(slot.axes) + inner
+                geometry = param.geometry([window])
                 others = tuple(sorted({piece.tensor for piece in geometry} - {PADDING, param.strips[0].tensor}))
-                corner, size = (window.top, window.left, 0, 0, 0)[: len(param.shape)], math.prod(shape) * SIZE[dtype]
+                corner = (window.top, window.left, 0, 0, 0)[: len(param.shape)]
+                size = math.prod(shape) * SIZE[dtype]
                 head, directory = _item_frame(dtype, shape, size)
                 items.append(
                     _Item(room * (window is bundle[0]), corner, shape, geometry, others, head, size, directory)
@@ -240,12 +253,15 @@ class _Packer:
 
     def _make_room(self, size: int) -> None:
         if not self.files or (size and self._size + size > self._limit):
-            self._path, self._blocks, self._size = f"__{len(self.files)}_0.distcp", [], 0
+            self._path = f"__{len(self.files)}_0.distcp"
+            self._blocks = []
+            self._size = 0
             self.files.append(new(OutFile, (self._path, [new(Section, (self._path, self._blocks))], True)))
 
     def _put(self, head: bytes, array: Array, directory: Directory, shape: Shape) -> Blob:
         self._blocks += head, array, directory
-        offset, length = self._size, len(head) + array.size + len(directory.data)
+        offset = self._size
+        length = len(head) + array.size + len(directory.data)
         self._size += length
         return new(Blob, (self._path, offset, length, array.dtype, shape, None, False, None))
 

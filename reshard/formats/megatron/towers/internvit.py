@@ -41,8 +41,10 @@ def _ends(vit: Vit) -> list[Param]:
 
 
 def _layer(vit: Vit, heads: int) -> list[Param]:
-    size, vector = vit.hidden // vit.heads, (vit.hidden,)
-    width, spare = heads * size, (heads - vit.heads) * size
+    size = vit.hidden // vit.heads
+    vector = (vit.hidden,)
+    width = heads * size
+    spare = (heads - vit.heads) * size
     params = [plain("ls1", "attn_scale", vector), plain("ls2", "mlp_scale", vector)]
     params += biased("input_layernorm.", "attn_norm", vector, bias=vit.norm_bias)
     real = [(f"attn.{x}", head * size, size) for head in range(vit.heads) for x in "qkv"]
@@ -64,15 +66,19 @@ def guess_vit(shapes: Mapping[str, Shape], tp: int) -> Arch | None:
     def shape(ending: str) -> Shape:
         return next((shape for key, shape in shapes.items() if key.endswith(ending)), ())
 
-    conv, positions, up = shape("conv1.weight"), shape("position_embeddings.weight"), shape("mlp.linear_fc1.weight")
+    conv = shape("conv1.weight")
+    positions = shape("position_embeddings.weight")
+    up = shape("mlp.linear_fc1.weight")
     if len(conv) != 4 or len(positions) != 2 or len(up) < 2 or not all(conv + positions + up):
         return None
     layers = up[0] if len(up) == 3 else sum(key.endswith(".ls1") for key in shapes)
-    qk_norm, side = bool(shape("q_layernorm.weight")), round((positions[0] - 1) ** 0.5)
+    qk_norm = bool(shape("q_layernorm.weight"))
+    side = round((positions[0] - 1) ** 0.5)
     heads = 25 if qk_norm else 16  # Megatron's norm across heads has the 25 built in
     if conv[0] % heads or not (qk_norm or conv[0] == 1024):
         return None
     switches = bool(shape("linear_qkv.bias")), qk_norm, bool(shape("input_layernorm.bias"))
-    image, patch = (side * conv[2], side * conv[3]), (conv[2], conv[3])
+    image = (side * conv[2], side * conv[3])
+    patch = (conv[2], conv[3])
     vit = Vit(layers, conv[0], heads, up[-2] * tp, image, patch, conv[1], *switches, 1e-6, "gelu")
     return Arch(0, 0, 0, 0, 0, 0, 0, 0, vision=vit)

@@ -8,7 +8,8 @@ from reshard.vision import WholeTower
 
 def cut(tower: WholeTower) -> Cut:
     shapes = dict(tower.shapes)
-    (ffn, hidden), (out, merged) = shapes["blocks.0.mlp.linear_fc1.weight"], shapes["merger.linear_fc2.weight"]
+    (ffn, hidden) = shapes["blocks.0.mlp.linear_fc1.weight"]
+    (out, merged) = shapes["merger.linear_fc2.weight"]
     single = [plain(VIT + name, f"vision.{name}", shape) for name, shape in tower.shapes if "_embed." in name]
     single += biased(f"{VIT}merger.patch_norm.", "vision.merger.norm", (hidden,))
     single += biased(f"{VIT}merger.linear_fc1.", "vision.merger.linear_fc1", (merged, merged), "column")

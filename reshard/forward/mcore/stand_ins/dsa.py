@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from reshard.forward.mcore.stand_ins.layers import hybrid_spec
 
-_BUILD, _POOL = AbsorbedMLASelfAttention.__init__, dsa._kpool_compress_keys
+_BUILD = AbsorbedMLASelfAttention.__init__
+_POOL = dsa._kpool_compress_keys
 
 
 def install() -> None:

@@ -19,10 +19,12 @@ def _recurrence(
 ) -> tuple[Tensor, None]:
     """The inputs are [batch, tokens, heads, size]. Each channel of a key decays at its own rate."""
     queries, keys = (deltanet.l2norm(x.float()) if options["use_qk_l2norm_in_kernel"] else x.float() for x in (q, k))
-    rate, gate = A_log.exp()[:, None], g.float() + dt_bias.view(g.shape[2:])
+    rate = A_log.exp()[:, None]
+    gate = g.float() + dt_bias.view(g.shape[2:])
     bound = options["lower_bound"]
     decays = (-rate * torch.nn.functional.softplus(gate) if bound is None else bound * (rate * gate).sigmoid()).exp()
-    state, outputs = keys.new_zeros(len(k), *k.shape[2:], v.shape[-1]), []
+    state = keys.new_zeros(len(k), *k.shape[2:], v.shape[-1])
+    outputs = []
     for query, key, value, decay, step in zip(*(x.unbind(1) for x in (queries, keys, v, decays, beta)), strict=True):
         state = state * decay[..., None]
         surprise = value - torch.einsum("bhk,bhkv->bhv", key, state)

@@ -19,7 +19,8 @@ from reshard.forward.rank.tensors import Tensor
 class Norm(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, config: Any, hidden_size: int, eps: float = 0, **options: Any) -> None:
         super().__init__()
-        self._shift, self.eps = config.layernorm_zero_centered_gamma, eps or config.layernorm_epsilon
+        self._shift = config.layernorm_zero_centered_gamma
+        self.eps = eps or config.layernorm_epsilon
         self.weight = torch.nn.Parameter(torch.empty(hidden_size))
         self.bias = None if config.normalization == "RMSNorm" else torch.nn.Parameter(torch.empty(hidden_size))
 

@@ -28,7 +28,8 @@ def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
 class _Scan(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, headdim: int, d_state: int, **options: Any) -> None:
         super().__init__()
-        self._size, self._state = headdim, d_state
+        self._size = headdim
+        self._state = d_state
 
     def forward(
         self, inputs: Tensor, taps: Tensor, bias: Tensor, dt_bias: Tensor, A: Tensor, D: Tensor, ngroups: int, **_: Any
@@ -39,9 +40,11 @@ class _Scan(torch.nn.Module):  # type: ignore[misc]
         padded = functional.pad(channels.mT, (taps.shape[1] - 1, 0))
         mixed = functional.silu(functional.conv1d(padded, taps.float()[:, None], bias.float(), groups=len(taps))).mT
         x, *both = mixed.split([heads * self._size, *[ngroups * self._state] * 2], -1)
-        x, steps = x.unflatten(-1, (heads, -1)), functional.softplus(dt + dt_bias)
+        x = x.unflatten(-1, (heads, -1))
+        steps = functional.softplus(dt + dt_bias)
         b, c = (one.unflatten(-1, (ngroups, -1)).repeat_interleave(heads // ngroups, 2) for one in both)
-        state, outputs = x.new_zeros(len(x), heads, self._size, self._state), []
+        state = x.new_zeros(len(x), heads, self._size, self._state)
+        outputs = []
         for value, write, read, step in zip(*(one.unbind(1) for one in (x, b, c, steps)), strict=True):
             state = state * (step * A).exp()[..., None, None] + (step[..., None] * value)[..., None] * write[:, :, None]
             outputs.append(torch.einsum("bhvs,bhs->bhv", state, read))
@@ -52,7 +55,9 @@ class _Scan(torch.nn.Module):  # type: ignore[misc]
 class _GroupedNorm(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, size: int, eps: float, group_size: int, **options: Any) -> None:
         super().__init__()
-        self.weight, self._eps, self._group = torch.nn.Parameter(torch.empty(size)), eps, group_size
+        self.weight = torch.nn.Parameter(torch.empty(size))
+        self._eps = eps
+        self._group = group_size
 
     def forward(self, hidden: Tensor) -> Tensor:
         groups = functional.rms_norm(hidden.float().unflatten(-1, (-1, self._group)), [self._group], None, self._eps)
