@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from reshard import digest
 from reshard.checkpoint.optimizer import is_state
 from reshard.checkpoint.side_files import MANIFEST
+from reshard.containers.tracker import ITERATION_FOLDER, TRACKER, iteration_folder, tracked_folder
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError, StorageError
-from reshard.formats.megatron.folder import ITERATION_FOLDER, TRACKER, iteration_folder, tracked_folder
 from reshard.formats.megatron.trackers import refuse_non_persistent
 from reshard.run import manifest, small_files
 from reshard.sources.unpublished import record_folder
@@ -104,8 +104,8 @@ def find_record(store: Store, iteration: int | None) -> tuple[Record | None, lis
 def _trained_on(run: Store, ours: str) -> str | None:
     """The folder that the tracker names, if a trainer has saved another. Any other change to it is damage."""
     with contextlib.suppress(InputError):
-        folder = tracked_folder(run.get(TRACKER) or b"", TRACKER)
-        if folder != ours and run.child(folder).files():
+        folder = tracked_folder(run)
+        if folder is not None and folder != ours and run.child(folder).files():
             return folder
     return None
 

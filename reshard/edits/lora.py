@@ -7,9 +7,9 @@ from reshard.checkpoint.checkpoint import Checkpoint, Overlay
 from reshard.checkpoint.describe import as_classifier, with_config, with_text_keys
 from reshard.checkpoint.tensors import LORA_A, LORA_B
 from reshard.containers import dcp
+from reshard.containers.tracker import ITERATION_FOLDER, TRACKER
 from reshard.errors import InputError
 from reshard.formats.megatron import adapter as megatron
-from reshard.formats.megatron.folder import ITERATION_FOLDER, TRACKER
 from reshard.formats.peft import inline
 from reshard.formats.peft import read as peft
 from reshard.formats.peft.tokenizer import with_tokenizer

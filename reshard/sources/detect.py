@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.side_files import CONFIG, MANIFEST
 from reshard.containers import dcp
+from reshard.containers.tracker import TRACKER, iteration_folder
 from reshard.errors import InputError, UnfinishedError, some
 from reshard.formats.hf import files as hf_files
 from reshard.formats.megatron.adapter import ONLY_AN_ADAPTER
-from reshard.formats.megatron.folder import TRACKER, iteration_folder
 from reshard.formats.megatron.format import iterations
 from reshard.formats.megatron.torch_dist import read as dist_read
 from reshard.formats.megatron.trackers import refuse_non_persistent

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from reshard.checkpoint.side_files import CONFIG, LEFTOVERS, SideFiles
+from reshard.containers.tracker import TRACKER
 from reshard.errors import InputError, StorageError, UnfinishedError, some
-from reshard.formats.megatron.folder import TRACKER
 from reshard.formats.megatron.trackers import refuse_non_persistent
 from reshard.storage import FileInfo, Store
 from reshard.text import decoded

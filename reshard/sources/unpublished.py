@@ -6,9 +6,9 @@ import os
 from reshard import gaps
 from reshard.checkpoint.side_files import MANIFEST
 from reshard.containers.documents import json_object
+from reshard.containers.tracker import ITERATION_FOLDER, TRACKER, parse_tracker
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError, StorageError
-from reshard.formats.megatron.folder import ITERATION_FOLDER, TRACKER, tracked_folder
 from reshard.storage import Store, open_store
 
 JOURNAL = ".reshard/"
@@ -39,7 +39,7 @@ def refuse_iteration(weights: Store) -> None:
         claims = sorted(name for name in run.child(JOURNAL[:-1]).files() if name.startswith(CLAIM))
         if (tracker := run.get(TRACKER)) is None:
             refuse_target(run, bool(claims))
-        elif claims and tracked_folder(tracker, run.name(TRACKER)) != folder:  # it may be replacing the tracker's
+        elif claims and parse_tracker(tracker, run.name(TRACKER)) != folder:  # it may be replacing the tracker's
             claim = read_record(run, JOURNAL + claims[-1])
             paths = claim.get("files") if not claim.get("sealed") else None
             if isinstance(paths, list) and any(str(path).startswith(f"{folder}/") for path in paths):

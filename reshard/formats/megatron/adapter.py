@@ -12,6 +12,7 @@ from reshard.checkpoint.side_files import SideFiles
 from reshard.checkpoint.tensors import LORA_A, LORA_B, Inventory
 from reshard.containers import dcp, unpickle
 from reshard.containers.documents import json_object, yaml_document
+from reshard.containers.tracker import ITERATION_FOLDER, TRACKER, parse_tracker
 from reshard.errors import InputError, StorageError
 from reshard.formats.megatron import lora as factors
 from reshard.formats.megatron import tower
@@ -19,7 +20,7 @@ from reshard.formats.megatron.args import bridge, mup
 from reshard.formats.megatron.args.hybrid import as_gpt
 from reshard.formats.megatron.args.read import conflicts
 from reshard.formats.megatron.args.run_config import RUN_CONFIG, run_config_args
-from reshard.formats.megatron.folder import ITERATION_FOLDER, SIDE_FILES, TRACKER, tracked_folder
+from reshard.formats.megatron.folder import SIDE_FILES
 from reshard.formats.megatron.params import Param, Params
 from reshard.formats.megatron.torch_dist.chunks import Mapper
 from reshard.formats.megatron.torch_dist.read import COMMON, common_state, is_weight
@@ -47,7 +48,7 @@ class MegatronAdapter:
         if TRACKER in files:
             run = store
             above = files
-            iteration = tracked_folder(bytes(run.read(TRACKER, 0, *above[TRACKER])), run.name(TRACKER))
+            iteration = parse_tracker(bytes(run.read(TRACKER, 0, *above[TRACKER])), run.name(TRACKER))
             refuse_non_persistent(run, iteration)
             store = run.child(iteration)
             files = store.files()

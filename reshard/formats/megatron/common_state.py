@@ -11,13 +11,14 @@ from reshard.checkpoint.gaps import ignored_keys
 from reshard.checkpoint.optimizer import is_state
 from reshard.checkpoint.target import Contents, OutFile, Target, WriteOptions
 from reshard.containers import pickler
+from reshard.containers.tracker import TRACKER, iteration_folder
 from reshard.formats.megatron import builds, familyless
 from reshard.formats.megatron.args import gaps, mup, repeated_mtp
 from reshard.formats.megatron.args.hybrid import as_built
 from reshard.formats.megatron.args.origin import trained_mark
 from reshard.formats.megatron.args.run_config import carried_run_config, run_config_file
 from reshard.formats.megatron.args.write import layout_args, megatron_args
-from reshard.formats.megatron.folder import SIDE_FILES, TRACKER, iteration_folder
+from reshard.formats.megatron.folder import SIDE_FILES
 from reshard.formats.megatron.optimizer.write import resumed_args
 from reshard.formats.megatron.parallel import checked_stages, rank_table
 from reshard.formats.megatron.params import Params

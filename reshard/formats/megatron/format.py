@@ -10,13 +10,14 @@ from reshard.checkpoint.outline import NoArchitectureError
 from reshard.checkpoint.target import WriteOptions
 from reshard.containers import dcp
 from reshard.containers.documents import json_object
+from reshard.containers.tracker import TRACKER, iteration_folder, tracked_folder
 from reshard.errors import InputError, UnfinishedError
 from reshard.formats.format import Files, Format
 from reshard.formats.hf import files as hf
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.adapter import ONLY_AN_ADAPTER, holds_adapter
 from reshard.formats.megatron.args.locating import locating_args
-from reshard.formats.megatron.folder import RANK_FILE, TRACKER, TRAIN_STATE, iteration_folder, tracked_folder
+from reshard.formats.megatron.folder import RANK_FILE, TRAIN_STATE
 from reshard.formats.megatron.legacy import read as legacy_read
 from reshard.formats.megatron.legacy import write as legacy_write
 from reshard.formats.megatron.parallel import checked_stages, rank_table
@@ -61,8 +62,7 @@ def _diagnose(store: Store, files: Files) -> str | None:
 
 
 def _tracked(store: Store, step: int | None) -> str | None:
-    tracker = store.get(TRACKER) if step is None else None
-    return None if tracker is None else tracked_folder(tracker, store.name(TRACKER))
+    return tracked_folder(store) if step is None else None
 
 
 def _trained(store: Store, foreign: Collection[str], ours: Collection[str]) -> list[str]:

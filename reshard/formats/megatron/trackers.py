@@ -2,15 +2,9 @@
 
 from reshard.containers import torchzip, unpickle
 from reshard.containers.elements import read_elements
+from reshard.containers.tracker import RELEASE, iteration_folder, iteration_of, tracked_folder
 from reshard.errors import InputError
-from reshard.formats.megatron.folder import (
-    RELEASE,
-    TRACKER,
-    TRAIN_STATE,
-    iteration_folder,
-    iteration_of,
-    tracked_folder,
-)
+from reshard.formats.megatron.folder import TRAIN_STATE
 from reshard.storage import FileInfo, Store
 
 NON_PERSISTENT = "non_persistent"
@@ -30,11 +24,9 @@ def train_state_folder(run: Store, size: int) -> str:
 
 def non_persistent_save(run: Store, iteration: int) -> str | None:
     """The folder that --non-persistent-ckpt-type global loads in the place of this iteration: one at least as new."""
-    path = f"{NON_PERSISTENT}/{TRACKER}"
-    tracker = run.get(path)
-    if tracker is None:
+    name = tracked_folder(run.child(NON_PERSISTENT))
+    if name is None:
         return None
-    name = tracked_folder(tracker, run.name(path))
     saved = iteration_of(name)
     if saved is None or saved < iteration:
         return None

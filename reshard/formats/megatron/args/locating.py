@@ -3,8 +3,9 @@
 import os
 from typing import Any, NamedTuple
 
+from reshard.containers.tracker import RELEASE, TRACKER, iteration_folder, iteration_of
 from reshard.errors import InputError
-from reshard.formats.megatron.folder import RELEASE, TRACKER, TRAIN_STATE, iteration_folder, iteration_of
+from reshard.formats.megatron.folder import TRAIN_STATE
 from reshard.formats.megatron.trackers import train_state_folder
 from reshard.storage import Store
 
