@@ -41,7 +41,7 @@ def drive(source: str, target: str) -> None:
     from benchmarks import full_size  # so that the movers can import Discard by name
     from reshard.api import convert
 
-    with mock.patch.object(convert, "store_at", lambda location, *_: full_size.Discard(location)):
+    with mock.patch.object(convert, "target_at", lambda location, *_: full_size.Discard(location)):
         result = reshard.convert(source, target, "megatron", verify="none", executor="ray", progress=True, **LAYOUT)
     driver = {"driver_mib": peak_mib()}
     notes = [line.split() for line in Path(f"{target}.movers").read_text().splitlines()]

@@ -15,7 +15,7 @@ from reshard.errors import InputError, StorageError
 from reshard.formats.megatron.trackers import refuse_non_persistent
 from reshard.run import manifest, small_files
 from reshard.sources.unpublished import record_folder
-from reshard.storage import Store
+from reshard.storage import Reader
 
 Tensors = Mapping[str, Mapping[str, Any]]  # each one's "dtype", "shape" and "digest"
 
@@ -30,7 +30,7 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    store: Store  # the folder that holds it
+    store: Reader  # the folder that holds it
     manifest: dict[str, Any]
     prefix: str = ""  # of the files that are audited: an iteration's folder, where only that was asked for
 
@@ -66,7 +66,7 @@ class Record:
                 yield Finding("changed", f"{path} differs from what {MANIFEST} records", file=path)
 
 
-def find_record(store: Store, iteration: int | None) -> tuple[Record | None, list[str]]:
+def find_record(store: Reader, iteration: int | None) -> tuple[Record | None, list[str]]:
     """The record of the checkpoint that is asked for, or else a warning if there is one of another iteration."""
     root = record_folder(store)
     recorded = None
@@ -101,7 +101,7 @@ def find_record(store: Store, iteration: int | None) -> tuple[Record | None, lis
     ]
 
 
-def _trained_on(run: Store, ours: str) -> str | None:
+def _trained_on(run: Reader, ours: str) -> str | None:
     """The folder that the tracker names, if a trainer has saved another. Any other change to it is damage."""
     with contextlib.suppress(InputError):
         folder = tracked_folder(run)

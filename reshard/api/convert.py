@@ -14,7 +14,6 @@ from reshard.api.iterations import are_several, each_iteration, numbered
 from reshard.api.options import ConvertOptions, Options, choice, one_of_several, parse, refuse_without_forward
 from reshard.api.planning import planned, require_applicable
 from reshard.api.results import Conversion
-from reshard.checkpoint.checkpoint import TARGET
 from reshard.errors import InputError, MismatchError
 from reshard.planner.budget import LEAST_REMOTE
 from reshard.planner.plan import Plan
@@ -26,8 +25,8 @@ from reshard.run.executor import Executor, Pool, default_workers
 from reshard.run.identity import identify
 from reshard.run.job import Context, run_job
 from reshard.run.mover.worker import Setup
-from reshard.sources.open import Location, store_at
-from reshard.storage import Store
+from reshard.sources.open import Location, target_at
+from reshard.storage import Reader
 from reshard.text import NAMELESS, duration_text, size_text
 from reshard.version import __version__
 
@@ -83,7 +82,7 @@ def run(job: Job, asked: Options, shared: Callable[[Setup], Executor] | None = N
         require_forward(asked)
     else:
         refuse_without_forward("--verify", asked, verify_dtype, prompt)
-    target = store_at(dst, asked.dst_options, TARGET)
+    target = target_at(dst, asked.dst_options)
     for spec in (
         asked.source,
         *(asked.source.other(one, asked.source.options_for(one)) for one in asked.source.others),
@@ -167,7 +166,7 @@ def run(job: Job, asked: Options, shared: Callable[[Setup], Executor] | None = N
     return result
 
 
-def _opening(plan: Plan, target: Store, asked: Options) -> Iterator[str]:
+def _opening(plan: Plan, target: Reader, asked: Options) -> Iterator[str]:
     on_ray = f"up to {asked.workers}" if asked.workers else "one for each free CPU"  # the cluster has its say later
     workers = (asked.workers or default_workers()) if asked.executor == "local" else on_ray
     what = "an adapter" if plan.format.extract else plan.model.family_name or NAMELESS

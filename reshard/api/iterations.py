@@ -17,7 +17,7 @@ from reshard.progress import Progress
 from reshard.sources.open import Location, SourceSpec
 from reshard.sources.record import accepted_before
 from reshard.sources.runs import OneStep, Run
-from reshard.storage import Store, check_location
+from reshard.storage import Reader, check_location
 
 MARK = "{iteration}"
 
@@ -29,7 +29,7 @@ class _StepSource(SourceSpec):
     run: Run
 
     @functools.cached_property
-    def store(self) -> Store:
+    def store(self) -> Reader:
         if (step := self.reading.iteration) in self.run.folders:
             return OneStep(self.run, step)
         return self.run.store

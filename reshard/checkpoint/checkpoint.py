@@ -19,7 +19,7 @@ from reshard.gaps import Gap
 from reshard.layout import Layout
 from reshard.model import Arch, weights
 from reshard.ops.base import Copy, Ref, Update
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 SOURCE, TARGET = "source", "target"  # the names of two of a job's stores
 
@@ -102,7 +102,7 @@ class Description(NamedTuple):
 class Overlay(NamedTuple):
     """A further source of a checkpoint's tensors, such as an adapter."""
 
-    store: Store
+    store: Reader
     files: dict[str, FileInfo]  # all that decide what it gives
     tensors: Collection[str]  # those of the checkpoint that lie here
     config: Mapping[str, Any] = {}  # where it is a model by itself
@@ -111,7 +111,7 @@ class Overlay(NamedTuple):
 @dataclass
 class Checkpoint:
     format: str
-    store: Store  # the folder that holds the weights
+    store: Reader  # the folder that holds the weights
     files: dict[str, FileInfo]
     model: Description
     tensors: dict[str, Stored]
@@ -146,7 +146,7 @@ class Checkpoint:
         """Those that hold whatever the target."""
         return [*self.model.gaps, *self.gaps]
 
-    def stores(self) -> dict[str, Store]:
+    def stores(self) -> dict[str, Reader]:
         return {self.name: self.store} | {name: overlay.store for name, overlay in self.overlays.items()}
 
     def ref(self, tensor: str) -> Ref:

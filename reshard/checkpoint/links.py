@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from reshard.storage import Store
+from reshard.storage import Reader
 from reshard.storage.local import LocalStore
 
 _SHARED_BLOB = re.compile(r"[0-9a-f]{2}/[0-9a-f]{64}")  # below the blobs/ that a Hub cache's repositories share
@@ -22,7 +22,7 @@ class SourceFolder(LocalStore):
         return SourceFolder(self.name(folder), self.given, self.side)
 
 
-def leads_out(store: Store, path: str) -> bool:
+def leads_out(store: Reader, path: str) -> bool:
     """Whether the file's real place is outside both the folder of the weights and the one that the user gave."""
     if not isinstance(store, SourceFolder):
         return False

@@ -10,7 +10,7 @@ from reshard.checkpoint.links import leads_out
 from reshard.containers.documents import json_bytes, json_object
 from reshard.encodings.base import settings
 from reshard.errors import InputError
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 CONFIG = "config.json"
 MANIFEST = "reshard.json"
@@ -59,7 +59,7 @@ def _of_another_quantisation(name: str, beside: Mapping[str, Any], target: Mappi
 class Carried:
     """A file that a target takes as it is. It is read only when it is written."""
 
-    store: Store
+    store: Reader
     path: str
     info: FileInfo
 
@@ -86,7 +86,7 @@ class SideFiles(Mapping[str, bytes]):
 
     def __init__(
         self,
-        places: Mapping[str, tuple[Store, str, FileInfo]] | None = None,
+        places: Mapping[str, tuple[Reader, str, FileInfo]] | None = None,
         read: Mapping[str, bytes] | None = None,
         left: Mapping[str, str] | None = None,
         unsorted: Mapping[str, Carried] | None = None,
@@ -103,7 +103,7 @@ class SideFiles(Mapping[str, bytes]):
         self._vouched = frozenset[str]()
 
     @classmethod
-    def among(cls, store: Store, files: Mapping[str, FileInfo], folder: str = "") -> "SideFiles":
+    def among(cls, store: Reader, files: Mapping[str, FileInfo], folder: str = "") -> "SideFiles":
         """The folder's files, but for hidden ones. Weights, their subfolders, large files and links stay unsorted."""
         inside = {path.removeprefix(folder): path for path in files if path.startswith(folder)}
         of_weights = {name.split("/")[0] for name in inside if _is_of_weights(name)}

@@ -12,13 +12,13 @@ from reshard.containers.elements import SLAB, read_elements
 from reshard.dtypes import PLAIN_FLOATS
 from reshard.errors import InputError
 from reshard.model import matrix
-from reshard.storage import Store
+from reshard.storage import Reader
 
 
 class Embedding(NamedTuple):
     """As it is stored, padding included."""
 
-    store: Store
+    store: Reader
     chunks: Sequence[tuple[int, Blob]]  # each with its first row
 
     @property

@@ -10,7 +10,7 @@ from reshard.containers.blob import Blob, LimitError, Size, new, past_limit, who
 from reshard.containers.documents import refuse_pointer
 from reshard.containers.pickler import CLOSE, OPEN, Call, Global, Instance, integer
 from reshard.errors import InputError
-from reshard.storage import FileInfo, Store, safe_path
+from reshard.storage import FileInfo, Reader, safe_path
 
 INDEX = ".metadata"
 _METADATA = "torch.distributed.checkpoint.metadata"
@@ -33,7 +33,7 @@ class Index(NamedTuple):
     paths: Mapping[str, Any] = {}  # where the saved dict was nested, the keys that led to each of these
 
 
-def read_index(store: Store, files: Mapping[str, FileInfo]) -> Index:
+def read_index(store: Reader, files: Mapping[str, FileInfo]) -> Index:
     """The index of the folder, checked against the sizes of its files."""
     name = store.name(INDEX)
     data = store.read(INDEX, 0, *files[INDEX])
@@ -57,14 +57,14 @@ def read_index(store: Store, files: Mapping[str, FileInfo]) -> Index:
     return index
 
 
-def read_object(store: Store, blob: Blob) -> torchzip.Archive:
+def read_object(store: Reader, blob: Blob) -> torchzip.Archive:
     return torchzip.read_archive(store, blob.path, FileInfo(blob.length, blob.version or ""), blob.offset)
 
 
 _Places = dict[tuple[int, ...], tuple[str, int, int, str]]  # of one key's chunks, by their offsets
 
 
-def _places(storage: dict[Any, Any], store: Store, files: Mapping[str, FileInfo]) -> dict[str, _Places]:
+def _places(storage: dict[Any, Any], store: Reader, files: Mapping[str, FileInfo]) -> dict[str, _Places]:
     places: dict[str, _Places] = {}
     for item, place in storage.items():
         item = item.state

@@ -13,7 +13,7 @@ from reshard.containers.blob import Blob, Shape, whole_numbers
 from reshard.containers.sharded import Sharded
 from reshard.containers.unpickle import fields, qualname
 from reshard.errors import InputError, some
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 from reshard.storage.parallel import for_each
 
 
@@ -31,7 +31,7 @@ class State(NamedTuple):
 _Shard = tuple[Shape, Blob | None]  # a rank's coordinate, and what it holds
 
 
-def read_ranks(store: Store, files: Mapping[str, FileInfo], paths: Sequence[str]) -> State:
+def read_ranks(store: Reader, files: Mapping[str, FileInfo], paths: Sequence[str]) -> State:
     """`paths` are those of every rank."""
     shared = functools.cache(lambda value: value)  # half a million shards have a few dozen shapes
 
@@ -99,7 +99,7 @@ def _axis(key: str, placement: Any, axes: int, file: str) -> int | None:
     return range(axes).index(range(axes)[fields(placement)["dim"]]) if kind == "Shard" else None
 
 
-def _joined(key: str, spec: Spec, shards: list[_Shard], paths: Sequence[str], store: Store) -> Sharded:
+def _joined(key: str, spec: Spec, shards: list[_Shard], paths: Sequence[str], store: Reader) -> Sharded:
     dtype, shape, axes = spec
     if axes is None:  # every copy is kept, to be compared
         return Sharded.of_chunks(dtype, shape, [((0,) * len(shape), blob) for _, blob in shards if blob])

@@ -7,12 +7,12 @@ import numpy as np
 from reshard.containers import torchzip
 from reshard.containers.blob import Blob
 from reshard.dtypes import BITS, SIZE, Values
-from reshard.storage import Store
+from reshard.storage import Reader
 
 SLAB = 4 << 20
 
 
-def locate(store: Store, blob: Blob) -> Blob:
+def locate(store: Reader, blob: Blob) -> Blob:
     """The blob, with an item's header read."""
     if not blob.item:
         return blob
@@ -20,7 +20,7 @@ def locate(store: Store, blob: Blob) -> Blob:
     return torchzip.locate_item(blob, head, store.name(blob.path))
 
 
-def read_elements(store: Store, blob: Blob, start: int = 0, stop: int | None = None) -> Values:
+def read_elements(store: Reader, blob: Blob, start: int = 0, stop: int | None = None) -> Values:
     """Elements start to stop, as raw bits in a flat array."""
     blob = locate(store, blob)
     stop = math.prod(blob.shape) if stop is None else stop
@@ -38,7 +38,7 @@ def read_elements(store: Store, blob: Blob, start: int = 0, stop: int | None = N
     return out.reshape(-1)[start - first * inner : stop - first * inner]
 
 
-def _gather(store: Store, blob: Blob, offset: int, strides: list[int], out: Values) -> None:
+def _gather(store: Reader, blob: Blob, offset: int, strides: list[int], out: Values) -> None:
     """Fill `out`, halving it until the bytes that it spans are few enough to hold."""
     reaches = [(count - 1) * stride for count, stride in zip(out.shape, strides, strict=True)]
     if sum(reaches) * out.itemsize < SLAB:
@@ -51,7 +51,7 @@ def _gather(store: Store, blob: Blob, offset: int, strides: list[int], out: Valu
     _gather(store, blob, offset + head.shape[axis] * strides[axis], strides, rest)
 
 
-def _span(store: Store, blob: Blob, start: int, count: int) -> Values:
+def _span(store: Reader, blob: Blob, start: int, count: int) -> Values:
     size = SIZE[blob.dtype]
     return np.frombuffer(
         store.read(blob.path, blob.offset + start * size, count * size, blob.version), BITS[blob.dtype]

@@ -8,10 +8,10 @@ from reshard.containers import dcp, safetensors, torchzip, unpickle
 from reshard.containers.blob import Blob
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
-from reshard.storage import Store
+from reshard.storage import Reader
 
 
-def key_at(store: Store, blob: Blob, element: int) -> str | None:
+def key_at(store: Reader, blob: Blob, element: int) -> str | None:
     """The key of the array that holds this element of the blob, if it has one."""
     byte = blob.offset + element * SIZE[blob.dtype]
     with contextlib.suppress(InputError):
@@ -21,7 +21,7 @@ def key_at(store: Store, blob: Blob, element: int) -> str | None:
     return None
 
 
-def _arrays(store: Store, blob: Blob) -> Iterator[tuple[str, Blob]]:
+def _arrays(store: Reader, blob: Blob) -> Iterator[tuple[str, Blob]]:
     files = store.files()
     if blob.item and dcp.INDEX in files:
         for key, tensor in dcp.read_index(store, files).tensors.items():

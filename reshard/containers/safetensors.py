@@ -10,7 +10,7 @@ from reshard.containers.blob import Blob, LimitError, past_limit, whole_numbers
 from reshard.containers.documents import refuse_pointer
 from reshard.dtypes import DTYPES, FROM_SAFETENSORS, SIZE
 from reshard.errors import InputError
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 MAX_HEADER = 100_000_000  # the format's own limit
 FIRST_READ = 1 << 16
@@ -21,7 +21,7 @@ class Header(NamedTuple):
     metadata: dict[str, str]
 
 
-def read_header(store: Store, path: str, info: FileInfo) -> Header:
+def read_header(store: Reader, path: str, info: FileInfo) -> Header:
     name = store.name(path)
     head = store.read(path, 0, min(info.size, FIRST_READ), info.version)
     refuse_pointer(head, name)

@@ -3,10 +3,10 @@
 from reshard.containers import safetensors, torchzip, unpickle
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 
-def file_arrays(store: Store, path: str, info: FileInfo) -> dict[str, Blob]:
+def file_arrays(store: Reader, path: str, info: FileInfo) -> dict[str, Blob]:
     if path.endswith(".safetensors"):
         return safetensors.read_header(store, path, info).arrays
     archive = torchzip.read_archive(store, path, info)

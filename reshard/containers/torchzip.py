@@ -14,7 +14,7 @@ from reshard.containers.blob import Blob, LimitError, past_limit, row_major
 from reshard.containers.documents import refuse_pointer
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 LOCAL = struct.Struct("<4s5H3I2H")
 CENTRAL = struct.Struct("<4s6H3I5H2I")
@@ -55,7 +55,7 @@ class Archive(NamedTuple):
 class _File(io.RawIOBase):
     """An archive as zipfile wants it. One request for its tail usually brings the whole directory."""
 
-    def __init__(self, store: Store, path: str, info: FileInfo, start: int) -> None:
+    def __init__(self, store: Reader, path: str, info: FileInfo, start: int) -> None:
         self._fetch: Callable[[int, int], bytearray] = lambda at, n: store.read(
             path, start + at, n, info.version or None
         )
@@ -82,7 +82,7 @@ class _File(io.RawIOBase):
         return self.tail[at : at + size] if at >= 0 else self._fetch(offset, size)
 
 
-def read_archive(store: Store, path: str, info: FileInfo, start: int = 0) -> Archive:
+def read_archive(store: Reader, path: str, info: FileInfo, start: int = 0) -> Archive:
     """The archive that takes up info.size bytes from `start`. An empty version pins nothing."""
     name = store.name(path)
     file = _File(store, path, info, start)

@@ -3,7 +3,7 @@
 import re
 
 from reshard.errors import InputError
-from reshard.storage import Store
+from reshard.storage import Reader
 from reshard.text import decoded
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -35,7 +35,7 @@ def parse_tracker(data: bytes, name: str) -> str:
     return iteration_folder(int(text))
 
 
-def tracked_folder(run: Store) -> str | None:
+def tracked_folder(run: Reader) -> str | None:
     """The folder that a run's tracker names, or None if the run has no tracker."""
     data = run.get(TRACKER)
     if data is None:

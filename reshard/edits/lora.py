@@ -20,17 +20,17 @@ from reshard.sources.downloads import check_download
 from reshard.sources.folders import Files, enter, subfolders
 from reshard.sources.left_behind import LINKED, beyond_the_model, settle
 from reshard.sources.other_weights import OTHER_SAVE
-from reshard.storage import Store
+from reshard.storage import Reader
 
 ADAPTER = "adapter"  # the name of its store
 _LISTED = (LINKED, OTHER_SAVE)  # of the rules that leave its files behind. Its run's state is no part of a model
 _RESIZED = " If training resized the embedding, save the base after the same resize_token_embeddings, and give that."
 
 
-Reader = peft.PeftAdapter | megatron.MegatronAdapter
+AdapterReader = peft.PeftAdapter | megatron.MegatronAdapter
 
 
-def attach(base: Checkpoint, store: Store) -> Checkpoint:
+def attach(base: Checkpoint, store: Reader) -> Checkpoint:
     if ADAPTER in base.overlays:
         raise InputError(f"{base.store.url} holds an adapter of its own. Export it first, and give that as the base.")
     files = store.files()
@@ -39,7 +39,7 @@ def attach(base: Checkpoint, store: Store) -> Checkpoint:
     store, files = _entered(store, files)
     warnings = base.warnings + check_download(store, files)
     if peft.CONFIG in files:
-        reader: Reader = peft.open_folder(store, files)
+        reader: AdapterReader = peft.open_folder(store, files)
     elif _has_rank_files(files):
         reader = inline.from_ranks(store, files)
     else:
@@ -56,7 +56,7 @@ def _holds_weights(files: Files) -> bool:
     return peft.CONFIG in files or dcp.INDEX in files or _has_rank_files(files)
 
 
-def _entered(store: Store, files: Files) -> tuple[Store, Files]:
+def _entered(store: Reader, files: Files) -> tuple[Reader, Files]:
     """Go down from a run's or a step's folder, as for a source."""
     if TRACKER in files and any(map(ITERATION_FOLDER.fullmatch, subfolders(files))):
         return store, files  # Megatron's run, whose reader also needs what lies beside the iteration
@@ -66,7 +66,7 @@ def _entered(store: Store, files: Files) -> tuple[Store, Files]:
     return found.store, found.files
 
 
-def attached(base: Checkpoint, reader: Reader) -> Checkpoint:
+def attached(base: Checkpoint, reader: AdapterReader) -> Checkpoint:
     if base.model.formats and base.model.family_name is None:
         raise InputError(f"An adapter is merged only into a model that has a family. {base.model.formats.reason}")
     merged = dataclasses.replace(base, tensors=dict(base.tensors), dropped=dict(base.dropped))

@@ -11,7 +11,7 @@ from reshard.engines import Misload
 from reshard.layout import Layout
 from reshard.ops.base import Op
 from reshard.pieces import Shape
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 Files = dict[str, FileInfo]
 
@@ -30,24 +30,24 @@ class Format:
     name: str
     title: str  # its framework's, for messages
     detect: Callable[[Files], bool]  # whether a folder of weights is of this format
-    read: Callable[[Store, Files, ReadOptions], Checkpoint]
+    read: Callable[[Reader, Files, ReadOptions], Checkpoint]
     is_entry_file: Callable[[str], bool]  # whether its loaders take this file as a sign that a checkpoint is there
     aliases: tuple[str, ...] = ()
     # What is amiss, in a folder that nearly has this format.
-    diagnose: Callable[[Store, Files], str | None] = lambda store, files: None
+    diagnose: Callable[[Reader, Files], str | None] = lambda store, files: None
 
     # A training run's folder.
     tracker: str | None = None  # the file that names the latest step
-    step_folder: Callable[[Store, int | None], str | None] = lambda store, step: None  # None asks for the latest
+    step_folder: Callable[[Reader, int | None], str | None] = lambda store, step: None  # None asks for the latest
     # The signs that a trainer has saved in a target, given the files there that are not ours, and those that are.
-    trained: Callable[[Store, Collection[str], Collection[str]], list[str]] = lambda store, foreign, ours: []
+    trained: Callable[[Reader, Collection[str], Collection[str]], list[str]] = lambda store, foreign, ours: []
 
     parallel: bool = True  # whether a checkpoint has a parallel layout
     # Where its loaders run on ranks: what each holds at a layout, and whether only the saved layout loads.
     rank_table: Callable[[Checkpoint, Layout], list[dict[str, Any]]] | None = None
     fixed_layout: bool = False
     # If Megatron-LM loads it: the arguments that find a folder of weights, pinned or not, and their warnings.
-    locating_args: Callable[[Store, bool], tuple[dict[str, Any], list[str]]] | None = None
+    locating_args: Callable[[Reader, bool], tuple[dict[str, Any], list[str]]] | None = None
 
     write: Callable[[Contents, WriteOptions], Target] | None = None
     options: tuple[str, ...] = ()  # the WriteOptions that are refused for a format that does not list them
@@ -64,7 +64,7 @@ class Format:
     keep_optimizer: Callable[[Checkpoint, WriteOptions], list[str]] | None = None
     # If it holds only a part of a source: that part as a checkpoint, and this record with its writer and opener.
     extract: Callable[[Checkpoint], tuple[Checkpoint, "Format"]] | None = None
-    reopen: Callable[[Store], Checkpoint] | None = None
+    reopen: Callable[[Reader], Checkpoint] | None = None
 
     @property
     def gets_uploaded(self) -> bool:

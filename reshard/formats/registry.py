@@ -12,7 +12,7 @@ from reshard.formats.nanotron.format import NANOTRON
 from reshard.formats.peft.extract import PEFT
 from reshard.formats.trainers.formats import TRAINERS
 from reshard.layout import Layout
-from reshard.storage import Store
+from reshard.storage import Reader
 
 # The first that detects a folder reads it.
 FORMATS = {format.name: format for format in (TORCH_DIST, LEGACY, NANOTRON, HF, *TRAINERS, PEFT)}
@@ -47,5 +47,5 @@ def is_tracker(path: str) -> bool:
     return any(path == format.tracker for format in FORMATS.values())
 
 
-def signs_of_training(store: Store, foreign: Collection[str], ours: Collection[str]) -> list[str]:
+def signs_of_training(store: Reader, foreign: Collection[str], ours: Collection[str]) -> list[str]:
     return sorted({path for format in FORMATS.values() for path in format.trained(store, foreign, ours)})

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from reshard.containers.sharded import Arrays
 from reshard.layout import Layout
-from reshard.storage import Store
+from reshard.storage import Reader
 
 MEGATRON = ("megatron", "megatron-legacy")
 
@@ -16,19 +16,19 @@ class Edits(NamedTuple):
 
     layers: tuple[int, ...] = ()  # those that are kept
     resized: bool = False  # its tables may have another vocabulary than the config
-    base: tuple[Store, Mapping[str, Any]] | None = None  # the folder and config of a model that gives missing parts
+    base: tuple[Reader, Mapping[str, Any]] | None = None  # the folder and config of a model that gives missing parts
 
 
 @dataclass(frozen=True)
 class Side:
     format: str  # "hf", "megatron" (torch_dist), "megatron-legacy" or "nanotron"
-    store: Store  # the folder that holds the weights: for Megatron, the iteration's
+    store: Reader  # the folder that holds the weights: for Megatron, the iteration's
     layout: Layout  # the layout to run: as saved, or as the user asked
     config: Mapping[str, Any]  # the Hugging Face config.json: its own, or that of --like, or one made from its args
     side_files: Mapping[str, bytes]  # tokenizer, chat template and so on, by their Hugging Face names
     # The model under Megatron-LM's argument names: first as `reshard args` gives it, then as mcore/saved.py reads it.
     megatron_args: Mapping[str, Any]
-    adapter: Store | None = None  # the folder of a LoRA adapter, which is merged into the weights as they are read
+    adapter: Reader | None = None  # the folder of a LoRA adapter, which is merged into the weights as they are read
     rope_interleaved: bool | None = None  # for nanotron: the user's word, where it overrules the checkpoint's
     unmapped: tuple[str, ...] = ()  # saved settings that the converter found no place for
     unknown_keys: tuple[str, ...] = ()  # and such keys of the config, by their dotted names

@@ -9,12 +9,12 @@ from typing import Any, Self
 from reshard.errors import InputError, StorageError
 from reshard.run.commit.journal import new_token
 from reshard.sources.open import Location, SourceSpec, StoreOptions, protocol
-from reshard.storage import Store, check_location, open_store
+from reshard.storage import Writer, check_location, open_writer
 
 
 @dataclass(frozen=True)
 class Report:
-    store: Store
+    store: Writer
     name: str
 
     @classmethod
@@ -29,7 +29,7 @@ class Report:
         folder, name = os.path.split(path)
         stores = [(target[0] or path, target[1])] * any(target) + [(s.location, s.store_options) for s in sources]
         alike = (options for location, options in stores if protocol(location) == protocol(path))
-        store = open_store(folder or ".", next(alike, None))
+        store = open_writer(folder or ".", next(alike, None))
         store.side = "report"
         if not name.lower().endswith((".html", ".htm")) or (not store.remote and os.path.isdir(store.name(name))):
             raise InputError(f"--report is {store.name(name)!r}. Give the name of a file that ends in .html.")

@@ -11,7 +11,7 @@ from reshard.errors import InputError, ReshardError
 from reshard.run.commit.journal import new_token
 from reshard.run.mover.worker import Worker
 from reshard.sources.unpublished import JOURNAL
-from reshard.storage import Store
+from reshard.storage import Reader, Writer
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,14 @@ class WriteTarget:
     probe: str
 
     def run(self, worker: Worker) -> None:
-        store = worker.stores[TARGET]
+        store = worker.writer(TARGET)
         if store.get(self.probe) is None:
             raise _not_shared(store)
         with probed(store):
             pass
 
 
-def check_writable(target: Store) -> list[str]:
+def check_writable(target: Writer) -> list[str]:
     """Raise if the target cannot take a claim. The warnings are logged as well. Nothing is left behind."""
     target.check_target()
     if not target.remote:
@@ -62,7 +62,7 @@ def check_writable(target: Store) -> list[str]:
 
 
 @contextlib.contextmanager
-def probed(target: Store) -> Iterator[WriteTarget]:
+def probed(target: Writer) -> Iterator[WriteTarget]:
     """Leave a file for workers to find, including those that join later."""
     probe = _new_probe()
     target.put(probe, b"")
@@ -80,7 +80,7 @@ def _new_probe() -> str:
     return f"{JOURNAL}probe-{new_token()}"
 
 
-def _not_shared(store: Store) -> InputError:
+def _not_shared(store: Reader) -> InputError:
     return InputError(
         f"The {store.side} {store.url} is not shared: a worker on {socket.gethostname()} does not see there what the "
         "driver sees. Use a bucket, or a disk that every node mounts at that path, or --executor local."

@@ -17,7 +17,7 @@ from reshard.run.commit.receipts import Ledger
 from reshard.run.commit.state import TargetState
 from reshard.run.mover.move import MoveTask, Receipt
 from reshard.run.mover.worker import Worker
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo
 from reshard.storage.parallel import overlapped
 
 
@@ -43,12 +43,13 @@ class AuditTask(MoveTask):
             (place.path, place.part, self.tags.get((place.path, place.part), ""))
             for output, buffer in zip(self.unit.outputs, buffers, strict=True)
             for place in output.places
-            if self._holds(worker.stores[TARGET], place, buffer)
+            if self._holds(worker, place, buffer)
         ]
 
-    def _holds(self, store: Store, place: Place, data: Values) -> bool:
+    def _holds(self, worker: Worker, place: Place, data: Values) -> bool:
         path, offset, part = place
         if path in self.finished:
+            store = worker.stores[TARGET]
             size, version = self.finished[path]
             data = data[: max(size - offset, 0)]
             step = self.budget.reads // 2
@@ -58,7 +59,9 @@ class AuditTask(MoveTask):
                 for at, run in runs
             )
         tag = self.tags.get((path, part))
-        return tag is not None and store.holds_part(path, self.uploads[path], self.sizes[path], offset, tag, data.data)
+        if tag is None:
+            return False
+        return worker.writer(TARGET).holds_part(path, self.uploads[path], self.sizes[path], offset, tag, data.data)
 
 
 def audit(plan: Plan, state: TargetState, scanner: Scanner, cut_short: bool = False) -> Proved:
@@ -73,6 +76,23 @@ def audit(plan: Plan, state: TargetState, scanner: Scanner, cut_short: bool = Fa
         if path in sizes and (info.size == sizes[path] or (cut_short and info.size < sizes[path]))
     }
     uploads, tags = _open_parts(state, sizes.keys() - finished.keys())
+    return _prove(plan, finished, uploads, tags, scanner)
+
+
+def audit_files(plan: Plan, files: Mapping[str, FileInfo], scanner: Scanner) -> Proved:
+    """Which of these finished files hold the plan's weights. The workers' target need only be read."""
+    finished = {path: info for path, info in files.items() if info.size == plan.sizes.get(path)}
+    return _prove(plan, finished, {}, {}, scanner)
+
+
+def _prove(
+    plan: Plan,
+    finished: Mapping[str, FileInfo],
+    uploads: Mapping[str, str],
+    tags: Mapping[tuple[str, int], str],
+    scanner: Scanner,
+) -> Proved:
+    sizes = plan.sizes
     proved = Proved(read_bytes=measure(plan, scanner).bytes)
     crcs = dict[Fragment, int]()
     right = Counter[str]()

@@ -18,7 +18,7 @@ from reshard.run.commit.receipts import Ledger
 from reshard.run.executor import Backlog, Executor, Listed, Series
 from reshard.run.mover.move import MoveTask, Receipt
 from reshard.run.mover.worker import Worker
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Writer
 from reshard.storage.base import UploadGoneError
 from reshard.storage.parallel import overlapped
 
@@ -37,7 +37,7 @@ class FinishTask:
     tags: list[str]
 
     def run(self, worker: Worker) -> None:
-        worker.stores[TARGET].finish(self.path, self.upload, self.tags)
+        worker.writer(TARGET).finish(self.path, self.upload, self.tags)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ class Transfer:
     """A file's closing unit follows its other units, then its parts are joined, and then it is read back."""
 
     def __init__(
-        self, plan: Plan, target: Store, ledger: Ledger, present: Mapping[str, FileInfo], kept: Collection[str]
+        self, plan: Plan, target: Writer, ledger: Ledger, present: Mapping[str, FileInfo], kept: Collection[str]
     ) -> None:
         self._plan = plan
         self._target = target

@@ -14,7 +14,7 @@ from reshard.gaps import Gap, GapError
 from reshard.planner.plan import Plan
 from reshard.progress import Progress
 from reshard.run import access, manifest, old_weights, small_files
-from reshard.run.audit import Proved, audit
+from reshard.run.audit import Proved, audit, audit_files
 from reshard.run.checks import readback
 from reshard.run.checks.by_file import WRITTEN
 from reshard.run.checks.following import Follower
@@ -31,7 +31,7 @@ from reshard.run.mover.worker import Setup
 from reshard.run.signals import stoppable
 from reshard.sources.detect import open_checkpoint
 from reshard.sources.unpublished import STAGING
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader, Writer
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Outcome:
 @dataclass(frozen=True)
 class Context:
     plan: Plan
-    target: Store
+    target: Writer
     identity: Identity
     start: Callable[[Setup], Executor]
     progress: Progress
@@ -61,17 +61,17 @@ class Context:
     again: bool = True  # whether checks that an earlier run has passed are made again
     outcome: Outcome = field(default_factory=Outcome)
 
-    def workers(self, written: Store, read: Store) -> contextlib.AbstractContextManager[Scanner]:
+    def workers(self, written: Reader, read: Reader) -> contextlib.AbstractContextManager[Scanner]:
         """Workers that write weights to one store, and read the checkpoint back from another."""
         folder = self.plan.target.folder
         return self._workers(written, read.child(folder) if folder else read)
 
-    def readers(self, weights: Store) -> contextlib.AbstractContextManager[Scanner]:
+    def readers(self, weights: Reader) -> contextlib.AbstractContextManager[Scanner]:
         """Workers that read a folder of weights which is in the target already."""
         return self._workers(self.target, weights)
 
     @contextlib.contextmanager
-    def _workers(self, written: Store, weights: Store) -> Iterator[Scanner]:
+    def _workers(self, written: Reader, weights: Reader) -> Iterator[Scanner]:
         plan = self.plan
         executor = self.start(Setup(plan.source.stores() | {TARGET: written, WRITTEN: weights}, plan.budget.memory))
         try:
@@ -90,7 +90,7 @@ class Context:
         self.outcome.warnings.append(warning)
         self.progress.note(f"warning: {warning}")
 
-    def check_forward(self, store: Store) -> None:
+    def check_forward(self, store: Reader) -> None:
         if self.forward:
             self.progress.record("Forward check: starting")
             self.outcome.checks["forward"] = self.forward(open_checkpoint(store))
@@ -294,7 +294,7 @@ def _failed_read_back(message: str) -> dict[str, Any]:
     return {"bytes": {"ok": False, "first_mismatch": {"message": message}}}
 
 
-def _check_sources(run: Context, written: Store) -> None:
+def _check_sources(run: Context, written: Reader) -> None:
     """Refuse a source that has changed. One that has only been touched must still give what was written."""
     plan = run.plan
     admit.check_side_files(plan, run.identity)
@@ -303,7 +303,7 @@ def _check_sources(run: Context, written: Store) -> None:
         return
     plan.units.measured = {}  # those are of the bytes as they were
     with run.workers(written, written) as scanner:
-        proved = audit(plan, TargetState(written, written.files(), None, 0, None), scanner)
+        proved = audit_files(plan, written.files(), scanner)
     run.outcome.read_bytes += proved.read_bytes
     stamps_since = [file.info.stamp for file in admit.check_sources(plan.source)]
     if proved.files != plan.sizes.keys() or stamps_since != [file.info.stamp for file in touched]:
@@ -330,7 +330,7 @@ def _open_ledger(
 
 
 def _read_back(
-    run: Context, claim: Claim, ledger: Ledger, view: Store, scanner: Scanner, follower: Follower | None
+    run: Context, claim: Claim, ledger: Ledger, view: Reader, scanner: Scanner, follower: Follower | None
 ) -> dict[str, Any]:
     if not run.verify:
         return manifest.build(run.plan, run.identity, {}, {}, {})

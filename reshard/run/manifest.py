@@ -15,7 +15,7 @@ from reshard.planner.plan import Plan
 from reshard.run import redact, small_files
 from reshard.run.commit.stamps import stamp
 from reshard.run.identity import without_locations
-from reshard.storage import Store, safe_path
+from reshard.storage import Reader, Writer, safe_path
 from reshard.version import __version__
 
 VERSION = 3
@@ -60,7 +60,7 @@ def build(
 
 
 def finished(
-    record: Mapping[str, Any], plan: Plan, target: Store, checks: Mapping[str, Any], found: Iterable[gaps.Gap]
+    record: Mapping[str, Any], plan: Plan, target: Reader, checks: Mapping[str, Any], found: Iterable[gaps.Gap]
 ) -> dict[str, Any]:
     """The record as it is to be written, with the latest checks and the gaps that the work has found."""
     record = {**record, "verify": proof(checks), "accepted": gaps.names([*plan.gaps, *found])}
@@ -71,7 +71,7 @@ def finished(
     return {**without_locations(record), **redact.removed(messages, stores)}
 
 
-def evidence(plan: Plan, record: Mapping[str, Any], written: Store) -> dict[str, Any]:
+def evidence(plan: Plan, record: Mapping[str, Any], written: Reader) -> dict[str, Any]:
     """Further keys, by which a later job knows these weights where the tensors' digests cannot tell it."""
     if plan.format.reopen:  # nothing opens its tensors without this job's source
         return {"weight_hashes": small_files.stored_hashes(written, written.files(), plan.sizes)}
@@ -132,7 +132,7 @@ def has_digests(manifest: Mapping[str, Any]) -> bool:
     return all(isinstance(tensor, dict) and "digest" in tensor for tensor in manifest["tensors"].values())
 
 
-def write(target: Store, manifest: Mapping[str, Any]) -> None:
+def write(target: Writer, manifest: Mapping[str, Any]) -> None:
     """Two levels of indentation, then one line for each tensor or file."""
     lines = []
     for key, value in manifest.items():
@@ -143,7 +143,7 @@ def write(target: Store, manifest: Mapping[str, Any]) -> None:
     target.put(MANIFEST, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
-def read(target: Store) -> dict[str, Any] | None:
+def read(target: Reader) -> dict[str, Any] | None:
     data = target.get(MANIFEST)
     if data is None:
         return None

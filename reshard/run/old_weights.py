@@ -17,9 +17,9 @@ from reshard.run.checks.preview import Preview
 from reshard.run.checks.scan import Scanner
 from reshard.run.commit.state import TargetState
 from reshard.sources.detect import open_checkpoint
-from reshard.storage import Store
+from reshard.storage import Reader
 
-Workers = Callable[[Store], AbstractContextManager[Scanner]]  # given the folder of weights that they are to read
+Workers = Callable[[Reader], AbstractContextManager[Scanner]]  # given the folder of weights that they are to read
 LABEL = "Checking the old weights"
 
 

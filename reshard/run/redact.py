@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from reshard.storage import Store
+from reshard.storage import Reader
 
 PLACEHOLDER = "<location>"
 HASHED = "sha256:"
@@ -25,7 +25,7 @@ def hashed(value: Any) -> Any:
     return _each_string(value, hash_of)
 
 
-def removed(value: Any, stores: Iterable[Store]) -> Any:
+def removed(value: Any, stores: Iterable[Reader]) -> Any:
     """The value with a placeholder for each location in its messages.
 
     Nothing in a message shows where a path with spaces ends, so the folders of the job's stores are looked for first.
@@ -42,7 +42,7 @@ def removed(value: Any, stores: Iterable[Store]) -> Any:
     return _each_string(value, without_locations)
 
 
-def _folders(store: Store) -> Iterator[str]:
+def _folders(store: Reader) -> Iterator[str]:
     """The store's folder and those above it, by every name that a message may use."""
     urls = [store.url] if store.remote else [store.url, os.path.realpath(store.url)]
     for url in urls:

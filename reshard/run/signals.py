@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from reshard.run.commit.receipts import LAST_SAVE_SECONDS
-from reshard.storage import Store
+from reshard.storage import Reader
 
 
 @contextlib.contextmanager
-def stoppable(stores: Sequence[Store], say: Callable[[str], None]) -> Iterator[None]:
+def stoppable(stores: Sequence[Reader], say: Callable[[str], None]) -> Iterator[None]:
     """SIGTERM becomes SystemExit. A program that has its own handler for either signal keeps it."""
     with contextlib.ExitStack() as undo:
         # Unwinding joins threads, which may be waiting for a store that does not answer.

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 
 from reshard.checkpoint.side_files import Carried, SmallFile
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader, Writer
 from reshard.storage.parallel import overlapped
 
 PART = 8 << 20
@@ -16,7 +16,7 @@ def hashes(files: Mapping[str, SmallFile]) -> dict[str, str]:
     return dict(zip(paths, overlapped(lambda path: _sha256(files[path]), paths, AT_ONCE), strict=True))
 
 
-def stored_hashes(store: Store, files: Mapping[str, FileInfo], paths: Iterable[str]) -> dict[str, str]:
+def stored_hashes(store: Reader, files: Mapping[str, FileInfo], paths: Iterable[str]) -> dict[str, str]:
     """Of those of these paths that are among the store's files."""
     return hashes({path: Carried(store, path, files[path]) for path in paths if path in files})
 
@@ -25,7 +25,7 @@ def in_parts(files: Mapping[str, SmallFile]) -> list[str]:
     return [path for path, file in files.items() if isinstance(file, Carried) and len(file) > PART]
 
 
-def write(target: Store, files: Mapping[str, SmallFile]) -> None:
+def write(target: Writer, files: Mapping[str, SmallFile]) -> None:
     large = in_parts(files)
 
     def write_one(path: str) -> None:

@@ -9,10 +9,10 @@ from reshard.containers.blob import Blob
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
 from reshard.formats.hf import keyed
-from reshard.storage import Store
+from reshard.storage import Reader
 
 
-def open_arrays(store: Store, paths: Iterable[str], format: str) -> Checkpoint:
+def open_arrays(store: Reader, paths: Iterable[str], format: str) -> Checkpoint:
     files = store.files()
     arrays: dict[str, Blob] = {}
     for path in paths:

@@ -21,7 +21,7 @@ from reshard.sources.downloads import check_download
 from reshard.sources.folders import Found, beside, enter
 from reshard.sources.runs import OneStep
 from reshard.sources.unpublished import JOURNAL
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 _AS_SAVED = ReadOptions()
 _NOT_READ = (
@@ -37,7 +37,7 @@ class ConfigOnlyError(UnfinishedError):
 
 
 @gc_paused()
-def open_checkpoint(store: Store, reading: ReadOptions = _AS_SAVED) -> Checkpoint:
+def open_checkpoint(store: Reader, reading: ReadOptions = _AS_SAVED) -> Checkpoint:
     """Index a checkpoint from its headers, and refuse it unless it is whole."""
     find_beside = store.run.beside if isinstance(store, OneStep) else beside
     found = _weights_folder(store, reading.iteration)
@@ -61,7 +61,7 @@ def _is_weights(files: dict[str, FileInfo]) -> bool:
     return any(format.detect(files) for format in FORMATS.values())
 
 
-def _below(store: Store, files: dict[str, FileInfo], iteration: int | None) -> Found | None:
+def _below(store: Reader, files: dict[str, FileInfo], iteration: int | None) -> Found | None:
     """A Hugging Face model below a config is another model, or another copy: the folder's own weights are missing."""
     if any(path.startswith(JOURNAL) for path in files):
         return None
@@ -74,7 +74,7 @@ def _below(store: Store, files: dict[str, FileInfo], iteration: int | None) -> F
     return found
 
 
-def _weights_folder(store: Store, iteration: int | None) -> Found:
+def _weights_folder(store: Reader, iteration: int | None) -> Found:
     steps = (
         (folder, format.tracker) for format in FORMATS.values() if (folder := format.step_folder(store, iteration))
     )
@@ -125,7 +125,7 @@ def _step_weights(run: OneStep, iteration: int | None) -> Found:
     raise UnfinishedError(_what_instead(step, step.files()))
 
 
-def refuse_unpublished(store: Store, files: Mapping[str, FileInfo]) -> None:
+def refuse_unpublished(store: Reader, files: Mapping[str, FileInfo]) -> None:
     """Refuse a conversion's target until it has the file that is written last. A lone model.safetensors is not that."""
     if files.keys() & {CONFIG, TRACKER, dcp.INDEX, nanotron_folder.MODEL_CONFIG}:
         return
@@ -136,7 +136,7 @@ def refuse_unpublished(store: Store, files: Mapping[str, FileInfo]) -> None:
         unpublished.refuse_iteration(store)
 
 
-def _what_instead(store: Store, files: dict[str, FileInfo]) -> str:
+def _what_instead(store: Reader, files: dict[str, FileInfo]) -> str:
     if not files:
         return f"{store.url} does not exist or is empty. Check the path."
     if any(path.startswith(JOURNAL) for path in files):

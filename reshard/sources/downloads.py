@@ -14,7 +14,7 @@ from reshard.containers.documents import json_object, refuse_pointer
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.sources.other_weights import possibly_carried
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 _NAME = r"(?P<name>[^/]*\.(?:safetensors|bin|pt|distcp|metadata|json|yaml|model|tiktoken|txt|jinja|py))"
 # How each tool names the sign, where {} is the file's name.
@@ -54,7 +54,7 @@ _POINTER_SIZES = range(120, 150)
 _TAIL = 256
 
 
-def check_download(store: Store, files: Mapping[str, FileInfo], weights: bool = True) -> list[str]:
+def check_download(store: Reader, files: Mapping[str, FileInfo], weights: bool = True) -> list[str]:
     """Refuse a folder whose weights or side files are unfinished. Returns warnings of signs that name no file."""
     signs = dict(_signs(store, files))
     needed = _needs(store, files, set(filter(None, signs.values())), weights) if signs else bool
@@ -75,7 +75,7 @@ def check_download(store: Store, files: Mapping[str, FileInfo], weights: bool = 
     ][:1]
 
 
-def _needs(store: Store, files: Mapping[str, FileInfo], awaited: set[str], weights: bool) -> Callable[[str], bool]:
+def _needs(store: Reader, files: Mapping[str, FileInfo], awaited: set[str], weights: bool) -> Callable[[str], bool]:
     """Other copies of the weights may stay unfinished: people stop such downloads on purpose."""
     finished = {**dict.fromkeys(awaited, FileInfo(0, "")), **files}
     side_files = SideFiles.among(store, finished)
@@ -85,7 +85,7 @@ def _needs(store: Store, files: Mapping[str, FileInfo], awaited: set[str], weigh
     return lambda path: path in carried or any(kind.fullmatch(path) for kind in kinds)
 
 
-def _signs(store: Store, files: Mapping[str, FileInfo]) -> Iterator[tuple[str, str | None]]:
+def _signs(store: Reader, files: Mapping[str, FileInfo]) -> Iterator[tuple[str, str | None]]:
     """Each sign, and the file that it stands for, if that can be told."""
     yield from _hub_signs(store, files)
     yield from _snapshot_signs(store, files)
@@ -104,7 +104,7 @@ def _signs(store: Store, files: Mapping[str, FileInfo]) -> Iterator[tuple[str, s
                 yield sign, sign.removeprefix(_MODELSCOPE)
 
 
-def _hub_signs(store: Store, files: Mapping[str, FileInfo]) -> Iterator[tuple[str, str | None]]:
+def _hub_signs(store: Reader, files: Mapping[str, FileInfo]) -> Iterator[tuple[str, str | None]]:
     """`hf download --local-dir` writes to STEM.ETAG.incomplete, and a later run may leave that behind for good."""
     signs = [path for path in files if path.startswith(_HUB) and path.endswith(".incomplete")]
     if not signs:
@@ -131,7 +131,7 @@ def _hub_signs(store: Store, files: Mapping[str, FileInfo]) -> Iterator[tuple[st
             yield sign, path  # the file is of another revision
 
 
-def _snapshot_signs(store: Store, files: Mapping[str, FileInfo]) -> Iterator[tuple[str, str]]:
+def _snapshot_signs(store: Reader, files: Mapping[str, FileInfo]) -> Iterator[tuple[str, str]]:
     """In the Hub's cache, a snapshot gets its link to a file once the blob is whole."""
     if store.remote or not (snapshot := _HUB_SNAPSHOT.fullmatch(store.url)):
         return
@@ -143,7 +143,7 @@ def _snapshot_signs(store: Store, files: Mapping[str, FileInfo]) -> Iterator[tup
             yield f"../../blobs/{blobs[etag]}", path
 
 
-def _tree(store: Store, path: str) -> dict[str, object]:
+def _tree(store: Reader, path: str) -> dict[str, object]:
     """The files of a revision, where huggingface_hub has kept their list."""
     try:
         return fields(json_object(store.get(path) or b"{}", path).get("files"))
@@ -151,7 +151,7 @@ def _tree(store: Store, path: str) -> dict[str, object]:
         return {}
 
 
-def _check_vocabulary(store: Store, path: str, info: FileInfo) -> None:
+def _check_vocabulary(store: Reader, path: str, info: FileInfo) -> None:
     """A tokenizer is copied unread. curl and wget leave no sign but a file that is cut short, and git a pointer."""
     if info.size in _POINTER_SIZES:
         refuse_pointer(store.read(path, 0, *info), store.name(path))

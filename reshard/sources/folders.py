@@ -9,7 +9,7 @@ from reshard.checkpoint.side_files import CONFIG, LEFTOVERS, SideFiles
 from reshard.containers.tracker import TRACKER
 from reshard.errors import InputError, StorageError, UnfinishedError, some
 from reshard.formats.megatron.trackers import refuse_non_persistent
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 from reshard.text import decoded
 
 Files = dict[str, FileInfo]
@@ -27,7 +27,7 @@ _OF_THE_RUN = re.compile(
 
 
 class Found(NamedTuple):
-    store: Store
+    store: Reader
     files: Files
     entered: bool = False  # it lies below the folder that the user gave
 
@@ -51,7 +51,7 @@ def step_of(url: str) -> int | None:
     return next((number for number in named if number is not None), None)
 
 
-def tracked(store: Store, files: Mapping[str, FileInfo], names: Sequence[str] = TRACKERS) -> tuple[str, str] | None:
+def tracked(store: Reader, files: Mapping[str, FileInfo], names: Sequence[str] = TRACKERS) -> tuple[str, str] | None:
     """The folder's tracker, and what that says."""
     name = next((name for name in names if name in files), None)
     return (name, decoded(bytes(store.read(name, 0, min(files[name].size, 4096)))).strip()) if name else None
@@ -66,7 +66,7 @@ def candidates(files: Files, detect: Callable[[Files], bool], depth: int = MAX_D
     return {name: held for name, held in found.items() if name not in _COMPANIONS} or found  # a copy of the others
 
 
-def enter(store: Store, files: Files, iteration: int | None, detect: Callable[[Files], bool]) -> Found | None:
+def enter(store: Reader, files: Files, iteration: int | None, detect: Callable[[Files], bool]) -> Found | None:
     """Go down to the weights, by the trackers and wherever there is no choice. None if there are none."""
     found = Found(store, files)
     while iteration is not None or not detect(found.files):
@@ -102,7 +102,7 @@ def enter(store: Store, files: Files, iteration: int | None, detect: Callable[[F
     return found
 
 
-def side_files_in(store: Store, files: Mapping[str, FileInfo]) -> SideFiles:
+def side_files_in(store: Reader, files: Mapping[str, FileInfo]) -> SideFiles:
     """The model's own small files, in a folder that a trainer has saved."""
     folder = next((f"{name}/" for name in _COMPANIONS if f"{name}/{CONFIG}" in files), "")
     found = SideFiles.among(store, files if folder or CONFIG in files else {}, folder)

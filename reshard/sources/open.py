@@ -34,12 +34,12 @@ from reshard.sources.detect import ConfigOnlyError, open_checkpoint, refuse_unpu
 from reshard.sources.downloads import check_download
 from reshard.sources.runs import Run
 from reshard.sources.unmerged import unmerged
-from reshard.storage import FileInfo, Store, open_store
+from reshard.storage import FileInfo, Reader, Writer, open_store, open_writer
 from reshard.storage.local import LocalStore
 
 Location = str | os.PathLike[str]
 StoreOptions = Mapping[str, Any] | None
-Reader = Callable[[Store, ReadOptions], Checkpoint]
+Opener = Callable[[Reader, ReadOptions], Checkpoint]
 _ON_THE_HUB = re.compile(r"(?:hf://|https://huggingface\.co/)(\w[\w.-]*/[\w.-]+)(?:@([^/]+))?/?(.*)", re.ASCII)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -59,7 +59,7 @@ class SourceSpec:
     weights: tuple[float, ...] = ()  # its own, then theirs
 
     @functools.cached_property
-    def store(self) -> Store:
+    def store(self) -> Reader:
         return store_at(self.location, self.store_options, SOURCE)
 
     def open(self, like: SideFiles | None = None) -> Checkpoint:
@@ -83,7 +83,7 @@ class SourceSpec:
         return self.edits.apply(checkpoint)
 
     def _open_one(
-        self, like: SideFiles | None, otherwise: SideFiles | None = None, reader: Reader = open_checkpoint
+        self, like: SideFiles | None, otherwise: SideFiles | None = None, reader: Opener = open_checkpoint
     ) -> Checkpoint:
         """`otherwise` is for a checkpoint that turns out to have no config."""
         store = self.store
@@ -147,7 +147,7 @@ class SourceSpec:
         if self.reading.iteration is not None:
             raise InputError(f"--iteration chooses a step of a run, and {self.store.url} is a config. Leave it out.")
 
-        def as_configured(store: Store, reading: ReadOptions) -> Checkpoint:
+        def as_configured(store: Reader, reading: ReadOptions) -> Checkpoint:
             return from_config(described(store, own.without_unsorted(own.unsorted), dict, reading), reading, store)
 
         checkpoint = self._open_one(None, reader=as_configured)
@@ -162,20 +162,36 @@ class SourceSpec:
         return self.store_options if protocol(other) == protocol(self.location) else None
 
 
-def store_at(location: Location, options: StoreOptions, side: str) -> Store:
-    if not os.fspath(location).strip():
-        raise InputError(f"The {side} path is empty. Give a folder or a URL.")
-    text = os.fspath(location)
-    if side == TARGET and (hub := _ON_THE_HUB.fullmatch(text)):
-        upload = shlex.join(["hf", "upload", hub[1], "DIR", hub[3] or ".", *["--revision", hub[2]] * bool(hub[2])])
-        raise InputError(f"reshard does not write to the Hub. Convert to a folder DIR, then run: {upload}")
-    if side != TARGET and _HUB_ID.fullmatch(text) and not os.path.exists(text.split("/")[0]):
-        location = f"hf://{text}"
-    store = open_store(location, options)
+def store_at(location: Location, options: StoreOptions, side: str) -> Reader:
+    """The store of a folder that is only read."""
+    text = _location_text(location, side)
+    if _HUB_ID.fullmatch(text) and not os.path.exists(text.split("/")[0]):
+        text = f"hf://{text}"
+    store = open_store(text, options)
     store.side = side
-    if side != TARGET and isinstance(store, LocalStore):
+    if isinstance(store, LocalStore):
         return SourceFolder(store.url, store.url, side)
     return store
+
+
+def target_at(location: Location, options: StoreOptions) -> Writer:
+    """The store of the folder that a job writes."""
+    text = _location_text(location, TARGET)
+    if hub := _ON_THE_HUB.fullmatch(text):
+        upload = ["hf", "upload", hub[1], "DIR", hub[3] or "."]
+        if hub[2]:
+            upload += ["--revision", hub[2]]
+        raise InputError(f"reshard does not write to the Hub. Convert to a folder DIR, then run: {shlex.join(upload)}")
+    target = open_writer(text, options)
+    target.side = TARGET
+    return target
+
+
+def _location_text(location: Location, side: str) -> str:
+    text = os.fspath(location)
+    if not text.strip():
+        raise InputError(f"The {side} path is empty. Give a folder or a URL.")
+    return text
 
 
 def _require_applicable(reading: ReadOptions, checkpoints: Sequence[Checkpoint]) -> None:

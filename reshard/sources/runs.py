@@ -1,19 +1,17 @@
 """A training run whose steps are opened one after another, from one listing of it."""
 
 from collections.abc import Sequence
-from typing import NoReturn
 
 from reshard.checkpoint.side_files import SideFiles
-from reshard.errors import InputError
 from reshard.formats.megatron.folder import TRAIN_STATE
 from reshard.formats.megatron.trackers import train_state_folder
 from reshard.formats.nanotron import folder as nanotron
 from reshard.sources.folders import LINK, TRACKERS, Files, Found, beside, step_number, subfolders, tracked
-from reshard.storage import Store
+from reshard.storage import Reader
 
 
 class Run:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Reader) -> None:
         self.store = store
         self.folders: dict[int, list[str]] = {}  # of each step, finished or not
         self.tracked: int | None = None  # the last step that a tracker vouches for
@@ -71,7 +69,7 @@ class Run:
         self.tracked = max((step for step in named if step is not None), default=None)
 
 
-class OneStep(Store):
+class OneStep(Reader):
     """A run's folder, of which only one step is listed."""
 
     def __init__(self, run: Run, step: int) -> None:
@@ -86,7 +84,7 @@ class OneStep(Store):
             f"{folder}/{path}": info for folder in self.folders for path, info in self.child(folder).files().items()
         }
 
-    def child(self, folder: str) -> Store:
+    def child(self, folder: str) -> Reader:
         return self.run.store.child(folder)
 
     def get(self, path: str) -> bytes | None:
@@ -95,17 +93,12 @@ class OneStep(Store):
     def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
         self.run.store.read_into(path, offset, buffer, version)
 
-    def _read_only(self, *arguments: object, **named: object) -> NoReturn:
-        raise InputError(f"{self.url} is a source, which reshard never writes to.")
-
-    put = create = delete = begin = write_part = finish = abort = _read_only
-
 
 def _has_steps(files: Files) -> bool:
     return any(step_number(name) is not None for name in subfolders(files))
 
 
-def _tracked_folders(store: Store, files: Files, folders: dict[str, Files]) -> list[str]:
+def _tracked_folders(store: Reader, files: Files, folders: dict[str, Files]) -> list[str]:
     """What each of the run's trackers says: a step's number, or its folder."""
     said = (tracked(store, files, [name]) for name in (*TRACKERS, nanotron.TRACKER))
     named = [tracker[1] for tracker in said if tracker]

@@ -16,13 +16,13 @@ from reshard.formats.peft.read import CONFIG, WEIGHTS
 from reshard.gaps import Gap
 from reshard.sources.folders import step_number
 from reshard.sources.other_weights import is_of_an_adapter
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 UNMERGED = "unmerged_adapter"  # the gap's name
 _LISTED = 4
 
 
-def unmerged(checkpoint: Checkpoint, given: Store) -> list[Gap]:
+def unmerged(checkpoint: Checkpoint, given: Reader) -> list[Gap]:
     """A gap, unless one of the adapters there is the one that is merged. `given` is the folder that the user named."""
     found = dict(_adapters(checkpoint.store, checkpoint.files))
     if around := _around(checkpoint.store, given):
@@ -41,7 +41,7 @@ def unmerged(checkpoint: Checkpoint, given: Store) -> list[Gap]:
     return [Gap(UNMERGED, f"{given.url} also holds an adapter, and the target would be its base alone. {remedy}")]
 
 
-def _around(weights: Store, given: Store) -> Store | None:
+def _around(weights: Reader, given: Reader) -> Reader | None:
     """The folder that the user gave, or the step's folder in it, if the weights were found further down."""
     if weights.url == given.url or not weights.url.startswith(f"{given.url}/"):
         return None
@@ -54,7 +54,7 @@ def _around(weights: Store, given: Store) -> Store | None:
     return given.child("/".join(below[: steps[0]]))
 
 
-def _adapters(store: Store, files: Mapping[str, FileInfo]) -> Iterator[tuple[str, bool]]:
+def _adapters(store: Reader, files: Mapping[str, FileInfo]) -> Iterator[tuple[str, bool]]:
     """Each one's folder, and whether it is whole. Those among a run's earlier steps do not count."""
     for path in files:
         folder, name = posixpath.split(path)

@@ -9,14 +9,14 @@ from reshard.containers.documents import json_object
 from reshard.containers.tracker import ITERATION_FOLDER, TRACKER, parse_tracker
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError, StorageError
-from reshard.storage import Store, open_store
+from reshard.storage import Reader, open_store
 
 JOURNAL = ".reshard/"
 STAGING = f"{JOURNAL}new/"  # holds the files of a checkpoint that is to replace a published one
 CLAIM = "claim-"
 
 
-def refuse_target(store: Store, claimed: bool) -> None:
+def refuse_target(store: Reader, claimed: bool) -> None:
     """For a folder that has no entry files. `claimed` says whether its journal holds a claim."""
     if cause := _failure(store):
         raise InputError(
@@ -28,7 +28,7 @@ def refuse_target(store: Store, claimed: bool) -> None:
         raise unfinished(store)
 
 
-def refuse_iteration(weights: Store) -> None:
+def refuse_iteration(weights: Reader) -> None:
     """The same for an iteration's folder, whose records are in the folder above."""
     url = weights.url if weights.remote else os.path.realpath(weights.url)
     folder = url.rpartition("/")[2]
@@ -46,14 +46,14 @@ def refuse_iteration(weights: Store) -> None:
                 raise unfinished(run)
 
 
-def record_folder(weights: Store) -> Store:
+def record_folder(weights: Reader) -> Reader:
     """Where a conversion puts the reshard.json of this folder of weights."""
     if ITERATION_FOLDER.fullmatch(weights.url.rpartition("/")[2]):
         return weights.child("..")
     return weights
 
 
-def recorded_accepts(weights: Store) -> list[str]:
+def recorded_accepts(weights: Reader) -> list[str]:
     """The gaps that the user accepted when reshard wrote this checkpoint, or the first one of its run."""
     with contextlib.suppress(StorageError):  # the user's keys may open this folder alone
         accepted = read_record(record_folder(weights), MANIFEST).get("accepted")
@@ -62,7 +62,7 @@ def recorded_accepts(weights: Store) -> list[str]:
     return []
 
 
-def failed_checks(weights: Store) -> list[str]:
+def failed_checks(weights: Reader) -> list[str]:
     """A warning for a published checkpoint whose record holds a failure."""
     with contextlib.suppress(StorageError):
         run = record_folder(weights)
@@ -71,20 +71,20 @@ def failed_checks(weights: Store) -> list[str]:
     return []
 
 
-def _failure(store: Store) -> str | None:
+def _failure(store: Reader) -> str | None:
     verify = fields(read_record(store, MANIFEST).get("verify"))
     cause = str(fields(verify.get("first_mismatch")).get("message") or "no cause is recorded")
     return cause.rstrip(".") if verify.get("ok") is False else None
 
 
-def read_record(store: Store, path: str) -> dict[str, object]:
+def read_record(store: Reader, path: str) -> dict[str, object]:
     """Empty if it is absent or damaged, which is for the conversion to report."""
     with contextlib.suppress(InputError):
         return json_object(store.get(path) or b"{}", path)
     return {}
 
 
-def unfinished(store: Store) -> InputError:
+def unfinished(store: Reader) -> InputError:
     return InputError(
         f"{store.url} is an unfinished conversion. Run the same reshard convert command again to finish it."
     )

@@ -5,11 +5,12 @@ from importlib import import_module
 from os import PathLike, fspath
 from typing import Any
 
-from reshard.storage.base import FileInfo, Store, safe_path
+from reshard.errors import InputError
+from reshard.storage.base import FileInfo, Reader, Writer, safe_path
 from reshard.storage.local import LocalStore
 from reshard.storage.locations import check_location
 
-__all__ = ["FileInfo", "Store", "check_location", "open_store", "safe_path"]
+__all__ = ["FileInfo", "Reader", "Writer", "check_location", "open_store", "open_writer", "safe_path"]
 
 _STORES = {  # by name, because their clients are slow to import
     **dict.fromkeys(("s3", "s3a"), "s3.S3Store"),
@@ -19,7 +20,7 @@ _STORES = {  # by name, because their clients are slow to import
 }
 
 
-def open_store(location: str | PathLike[str], options: Mapping[str, Any] | None = None) -> Store:
+def open_store(location: str | PathLike[str], options: Mapping[str, Any] | None = None) -> Reader:
     """The store for a local path or an fsspec URL."""
     url = fspath(location)
     check_location(url)
@@ -27,5 +28,13 @@ def open_store(location: str | PathLike[str], options: Mapping[str, Any] | None 
     if not found or protocol == "file":
         return LocalStore(rest if found else url)
     module, _, name = _STORES.get(protocol, "generic.FsspecStore").partition(".")
-    store: Store = getattr(import_module(f"{__name__}.{module}"), name)(url, options or {})
+    store: Reader = getattr(import_module(f"{__name__}.{module}"), name)(url, options or {})
+    return store
+
+
+def open_writer(location: str | PathLike[str], options: Mapping[str, Any] | None = None) -> Writer:
+    """The store for a local path or an fsspec URL that is to be written."""
+    store = open_store(location, options)
+    if not isinstance(store, Writer):
+        raise InputError(f"{store.url} is read only. Give a folder or a bucket.")
     return store

@@ -29,17 +29,16 @@ class UploadGoneError(StorageError):
     path = ""
 
 
-class Store(ABC):
-    """A folder, local or remote. Paths are relative to it. A store can be pickled and used from many threads."""
+class Reader(ABC):
+    """A folder to read, local or remote. Paths are relative to it. It can be pickled and used from many threads."""
 
     url: str
     side = "checkpoint"  # "source" or "target", for messages
     remote = True  # whether requests are slow enough to be worth overlapping
-    equal_parts = False  # whether every part of a file but the last must be the same size
     _retry: RetryPolicy | None = None  # shared with the stores of its folders
 
     @abstractmethod
-    def child(self, folder: str) -> "Store":
+    def child(self, folder: str) -> "Reader":
         """The store of a folder below this one, or of the one above for '..'."""
 
     @abstractmethod
@@ -53,6 +52,51 @@ class Store(ABC):
     @abstractmethod
     def get(self, path: str) -> bytes | None:
         """A whole file, or None if there is none."""
+
+    def version(self, path: str) -> str | None:
+        """The file's, as `files` gives it. None if there is no such file."""
+        folder, name = posixpath.split(path)
+        return (found := self.child(folder).files().get(name)) and found.version
+
+    @contextlib.contextmanager
+    def stopping(self) -> Iterator[None]:
+        """Within this block, requests give up instead of waiting, so that the threads making them end soon."""
+        stopped = self._retry.stopped if self._retry else threading.Event()
+        stopped.set()
+        try:
+            yield
+        finally:
+            stopped.clear()
+
+    def read(self, path: str, offset: int, size: int, version: str | None = None) -> bytearray:
+        data = bytearray(size)
+        if size:
+            self.read_into(path, offset, memoryview(data), version)
+        return data
+
+    def name(self, path: str) -> str:
+        """A file's full name, for messages."""
+        if self.remote:
+            check_name(self.url, path)
+        return f"{self.url}/{path}"
+
+    def changed(self, path: str) -> InputError:
+        return InputError(f"{self.name(path)} changed while it was being read. Start again when it is final.")
+
+    def cut_short(self, path: str, end: int) -> InputError:
+        return InputError(f"{self.name(path)} is cut short at byte {end}. Copy it again.")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.url!r})"
+
+
+class Writer(Reader):
+    """A folder that can also be written."""
+
+    equal_parts = False  # whether every part of a file but the last must be the same size
+
+    @abstractmethod
+    def child(self, folder: str) -> "Writer": ...
 
     @abstractmethod
     def put(self, path: str, data: bytes | memoryview) -> None:
@@ -86,11 +130,6 @@ class Store(ABC):
         """Raise if it is known, without leaving anything there, that no checkpoint can be written here."""
         return
 
-    def version(self, path: str) -> str | None:
-        """The file's, as `files` gives it. None if there is no such file."""
-        folder, name = posixpath.split(path)
-        return (found := self.child(folder).files().get(name)) and found.version
-
     def open_uploads(self, path: str) -> list[str]:
         """The ids of this file's unfinished uploads, where the store keeps any."""
         return []
@@ -114,44 +153,13 @@ class Store(ABC):
         """Paths and ids for `abort`, on a store where even a `put` leaves something behind when it is killed."""
         return []
 
-    @contextlib.contextmanager
-    def stopping(self) -> Iterator[None]:
-        """Within this block, requests give up instead of waiting, so that the threads making them end soon."""
-        stopped = self._retry.stopped if self._retry else threading.Event()
-        stopped.set()
-        try:
-            yield
-        finally:
-            stopped.clear()
-
-    def read(self, path: str, offset: int, size: int, version: str | None = None) -> bytearray:
-        data = bytearray(size)
-        if size:
-            self.read_into(path, offset, memoryview(data), version)
-        return data
-
-    def name(self, path: str) -> str:
-        """A file's full name, for messages."""
-        if self.remote:
-            check_name(self.url, path)
-        return f"{self.url}/{path}"
-
-    def changed(self, path: str) -> InputError:
-        return InputError(f"{self.name(path)} changed while it was being read. Start again when it is final.")
-
-    def cut_short(self, path: str, end: int) -> InputError:
-        return InputError(f"{self.name(path)} is cut short at byte {end}. Copy it again.")
-
     def upload_gone(self, path: str, why: str = "was aborted or has expired") -> UploadGoneError:
         error = UploadGoneError(f"The upload of {self.name(path)} {why}. Run the same command again to redo that file.")
         error.path = path
         return error
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.url!r})"
 
-
-class PrefixStore(Store):
+class PrefixReader(Reader):
     """A store whose folders are only the beginnings of its keys."""
 
     _root: str  # the URL of the top folder

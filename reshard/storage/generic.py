@@ -13,7 +13,7 @@ import fsspec
 from zlib_ng import zlib_ng
 
 from reshard.errors import InputError, ReshardError, StorageError, memory_explained
-from reshard.storage.base import FileInfo, Store
+from reshard.storage.base import FileInfo, Writer
 from reshard.storage.options import parse
 from reshard.storage.parallel import overlapped
 from reshard.storage.redaction import redact, remember
@@ -31,7 +31,7 @@ _CONNECTION_ERRORS = {  # by name, since the clients are optional
 _DAMAGED = re.compile(r"match calculated MD5|Md5Mismatch")  # GCS's words and Azure's, with status 400
 
 
-class FsspecStore(Store):
+class FsspecStore(Writer):
     extra = "the fsspec package for that protocol"
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:

@@ -15,14 +15,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from http.cookiejar import DefaultCookiePolicy
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import requests
 from urllib3.exceptions import HTTPError, NewConnectionError
 
 from reshard.errors import InputError, StorageError
-from reshard.storage.base import FileInfo, PrefixStore
+from reshard.storage.base import FileInfo, PrefixReader
 from reshard.storage.locations import check_name
 from reshard.storage.options import checked_secret, parse
 from reshard.storage.redaction import redact, remember
@@ -33,7 +33,7 @@ RENEW_AFTER = 0.8  # of a link's life. The rest allows for clocks that differ
 _URL = re.compile(r"hf://(?P<model>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<folder>.*))?")
 
 
-class HubStore(PrefixStore):
+class HubStore(PrefixReader):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         from huggingface_hub import constants
 
@@ -124,11 +124,6 @@ class HubStore(PrefixStore):
         check_name(self.url, path)
         info = self._files.get(self._prefix + path)
         return None if info is None else bytes(self.read(path, 0, info.size))
-
-    def _read_only(self, *arguments: object, **named: object) -> NoReturn:
-        raise InputError(f"{self.url} is read only. Give a folder or a bucket.")
-
-    put = create = delete = begin = write_part = finish = abort = _read_only
 
     def _resolve(self, doing: str, url: str) -> "_Link":
         """Sends no Range: the Hub would sign the link for that range alone."""

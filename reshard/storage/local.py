@@ -12,7 +12,7 @@ from pathlib import Path
 
 from reshard.errors import InputError, StorageError
 from reshard.storage import direct
-from reshard.storage.base import FileInfo, Store
+from reshard.storage.base import FileInfo, Writer
 from reshard.storage.mounts import BucketMount, bucket_mount
 
 _DRAFT = re.compile(r"(?P<path>.+)\.(?P<upload>[0-9a-f]{12})\.reshard-draft")
@@ -38,7 +38,7 @@ class DiskFileInfo(FileInfo):
         return f"{self.version}-{self._status_change}"
 
 
-class LocalStore(Store):
+class LocalStore(Writer):
     remote = False
 
     def __init__(self, path: str) -> None:

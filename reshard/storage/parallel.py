@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from reshard.storage.base import Store
+from reshard.storage.base import Reader
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -18,6 +18,6 @@ def overlapped(function: Callable[[T], U], items: Collection[T], at_once: int = 
         return list(threads.map(function, items))
 
 
-def for_each(store: Store, function: Callable[[T], U], items: Collection[T]) -> list[U]:
+def for_each(store: Reader, function: Callable[[T], U], items: Collection[T]) -> list[U]:
     """Overlapped only if the store is remote."""
     return overlapped(function, items, AT_ONCE if store.remote else 1)

@@ -8,13 +8,13 @@ from typing import Any
 from zlib_ng import zlib_ng
 
 from reshard.errors import InputError
-from reshard.storage.base import FileInfo, PrefixStore
+from reshard.storage.base import FileInfo, PrefixReader, Writer
 from reshard.storage.options import parse
 from reshard.storage.retry import RetryPolicy
 from reshard.storage.s3_client import RefusedError, Reply, S3Client
 
 
-class S3Store(PrefixStore):
+class S3Store(PrefixReader, Writer):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._bucket, _, folder = url.partition("://")[2].partition("/")
         if not self._bucket:

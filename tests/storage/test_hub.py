@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from reshard.errors import InputError, StorageError
-from reshard.storage import open_store
+from reshard.storage import open_store, open_writer
 from tests.support.hub import mock_hub
 from tests.support.servers import PrivateCa, free_port
 
@@ -185,7 +185,7 @@ def test_passing_faults_are_retried_and_an_ignored_range_is_not_believed(hub):
 
 def test_the_hub_is_read_only(hub):
     with pytest.raises(InputError, match="read only"):
-        opened(hub).create("claim", b"")
+        open_writer("hf://org/model", {"endpoint": hub.endpoint})
 
 
 def test_a_netrc_neither_replaces_the_token_nor_reaches_the_cdn(hub, tmp_path, monkeypatch):

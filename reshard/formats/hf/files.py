@@ -8,7 +8,7 @@ from reshard.containers.documents import json_object
 from reshard.containers.state_dict import file_arrays
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError, some
-from reshard.storage import FileInfo, Store, safe_path
+from reshard.storage import FileInfo, Reader, safe_path
 from reshard.storage.parallel import for_each
 
 FORMAT = "hf"
@@ -27,7 +27,7 @@ def holds_weights(files: Mapping[str, FileInfo]) -> bool:
     return any(path in ENTRY_FILES or _SHARD.fullmatch(path) for path in files)
 
 
-def entry_file(store: Store, files: Mapping[str, FileInfo]) -> str | None:
+def entry_file(store: Reader, files: Mapping[str, FileInfo]) -> str | None:
     """The one that a loader starts from. An index that lists model.safetensors has added shards to that."""
     if SINGLE in files and INDEX in files:
         shards = indexed_files(store, INDEX, files[INDEX])
@@ -36,7 +36,7 @@ def entry_file(store: Store, files: Mapping[str, FileInfo]) -> str | None:
     return next((name for name in ENTRY_FILES if name in files), None)
 
 
-def indexed_files(store: Store, path: str, info: FileInfo) -> set[str]:
+def indexed_files(store: Reader, path: str, info: FileInfo) -> set[str]:
     """The files that an index names. A damaged one names none."""
     try:
         index = json_object(store.read(path, 0, *info), store.name(path))
@@ -45,7 +45,7 @@ def indexed_files(store: Store, path: str, info: FileInfo) -> set[str]:
     return set(map(str, fields(index.get("weight_map")).values()))
 
 
-def read_arrays(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Blob]:
+def read_arrays(store: Reader, files: Mapping[str, FileInfo]) -> dict[str, Blob]:
     entry = entry_file(store, files)
     if entry is None:
         whole = f" If {some(found)} are whole, {REINDEX}" if (found := _other_save(files)) else ""
@@ -79,7 +79,7 @@ def read_arrays(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Blob]:
     return arrays
 
 
-def listed_keys(store: Store) -> Collection[str]:
+def listed_keys(store: Reader) -> Collection[str]:
     """Those of a model whose weights need not be there: from its index, or else from its one file."""
     files = store.files()
     if INDEX in files and SINGLE not in files:
@@ -87,7 +87,7 @@ def listed_keys(store: Store) -> Collection[str]:
     return file_arrays(store, SINGLE, files[SINGLE]) if SINGLE in files else ()
 
 
-def omitted_mtp(store: Store, files: Mapping[str, FileInfo], read: Collection[str]) -> dict[str, Blob]:
+def omitted_mtp(store: Reader, files: Mapping[str, FileInfo], read: Collection[str]) -> dict[str, Blob]:
     """The arrays in files that are named for MTP, and that are not among those `read`."""
     arrays: dict[str, Blob] = {}
     for path in sorted(files):
@@ -106,7 +106,7 @@ def _other_save(files: Collection[str]) -> list[str]:
     return next(whole, [path for path in sorted(files) if _UNNUMBERED.fullmatch(path)])
 
 
-def _stale(store: Store, entry: str, named: list[str], held: list[str]) -> InputError:
+def _stale(store: Reader, entry: str, named: list[str], held: list[str]) -> InputError:
     remedy = "remove the index." if held[0].endswith(".bin") and entry == INDEX else REINDEX
     return InputError(
         f"{store.name(entry)} is stale: it names {some(named)}, but the folder's weights are {some(held)}. "

@@ -16,12 +16,12 @@ from reshard.formats.hf.keys import entries
 from reshard.formats.hf.read import index
 from reshard.model import weights
 from reshard.pieces import new
-from reshard.storage import Store
+from reshard.storage import Reader
 
 SHARD_SIZE = 5_000_000_000
 
 
-def from_config(model: Description, reading: ReadOptions, store: Store) -> Checkpoint:
+def from_config(model: Description, reading: ReadOptions, store: Reader) -> Checkpoint:
     return index(model, release_arrays(model), reading, store)
 
 

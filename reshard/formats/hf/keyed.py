@@ -18,12 +18,12 @@ from reshard.families.family import NO_FAMILY
 from reshard.formats.hf import quantisation
 from reshard.formats.hf.keys import keyed_entry
 from reshard.model import Arch, Keyed, Shape
-from reshard.storage import Store
+from reshard.storage import Reader
 
 _CODES = ("fp8", "fp8_e5m2", "e8m0")  # these mean nothing without their scales
 
 
-def read(store: Store, arrays: Arrays, config: Config, side_files: SideFiles, formats: Limit) -> Checkpoint:
+def read(store: Reader, arrays: Arrays, config: Config, side_files: SideFiles, formats: Limit) -> Checkpoint:
     if not arrays or "" in arrays:
         raise InputError(f"{store.url} holds no tensors, or one with no key. Copy or download the model again.")
     quantised = dict(_quantised(arrays, config))

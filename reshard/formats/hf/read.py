@@ -27,13 +27,13 @@ from reshard.formats.hf.keys import Entry, as_spelt, entries, layer_entries, oth
 from reshard.model import Arch, Shape, logical_tensors, weights
 from reshard.sources.left_behind import two_saves
 from reshard.sources.other_weights import BIN_SHARD
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 FORMAT = hf_files.FORMAT
 _ROTARY_TABLE = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 
 
-def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
+def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
     side_files = SideFiles.among(store, files)
     stored = functools.cache(lambda: read_arrays(store, files))
     try:
@@ -60,7 +60,7 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
 
 
 def _mtp_apart(
-    model: Description, store: Store, files: dict[str, FileInfo], arrays: dict[str, Blob]
+    model: Description, store: Reader, files: dict[str, FileInfo], arrays: dict[str, Blob]
 ) -> dict[str, Blob]:
     """The family's own MTP layers, where only a file that the index omits has them."""
     if "mtp.proj" not in model.family.names or mtp_layers(model, arrays):
@@ -72,7 +72,7 @@ def _mtp_apart(
 
 
 def by_key(
-    store: Store, side_files: SideFiles, stored: Callable[[], Arrays], reading: ReadOptions, error: NoFamilyError
+    store: Reader, side_files: SideFiles, stored: Callable[[], Arrays], reading: ReadOptions, error: NoFamilyError
 ) -> Checkpoint:
     config = side_files.config()
     if not reading.keep_mtp or (config and reading.like and reading.like.config() != config):
@@ -81,7 +81,7 @@ def by_key(
     return keyed.read(store, stored(), side_files.config() or {}, side_files, Limit([FORMAT], str(error)))
 
 
-def described(store: Store, side_files: SideFiles, stored: Callable[[], Arrays], reading: ReadOptions) -> Description:
+def described(store: Reader, side_files: SideFiles, stored: Callable[[], Arrays], reading: ReadOptions) -> Description:
     model = describe(side_files, reading.like, lambda arch: ["tied"] * _has_own_head(side_files, arch, stored))
     if model is None:
         raise InputError(
@@ -116,7 +116,7 @@ def as_stored(model: Description, arrays: Arrays, any_head: bool) -> Description
     return with_mtp(model, mtp_layers(model, arrays))
 
 
-def index(model: Description, arrays: Arrays, reading: ReadOptions, store: Store) -> Checkpoint:
+def index(model: Description, arrays: Arrays, reading: ReadOptions, store: Reader) -> Checkpoint:
     """Account for every array."""
     keep_mtp = reading.keep_mtp
     inventory = Inventory(store.url)

@@ -28,7 +28,7 @@ from reshard.formats.megatron.trackers import refuse_non_persistent
 from reshard.formats.peft.tokenizer import taken
 from reshard.gaps import Gap
 from reshard.loaders import BRIDGE, SWIFT, Build
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 _SWIFT = re.compile(r"(?P<module>.+)\.lora_(?P<factor>[AB])\.default\.weight")
 _BRIDGE = re.compile(
@@ -43,7 +43,7 @@ ONLY_AN_ADAPTER = "a LoRA adapter, with no base model. Give the base model, and 
 class MegatronAdapter:
     unrunnable = ""
 
-    def __init__(self, store: Store, files: dict[str, FileInfo]) -> None:
+    def __init__(self, store: Reader, files: dict[str, FileInfo]) -> None:
         self._paths = {dcp.INDEX}  # all that decided the merge, beside the factors' own files
         if TRACKER in files:
             run = store
@@ -162,12 +162,12 @@ class MegatronAdapter:
         return functools.partial(factors.factor_b, tensor, lora.groupdict().get("part"), LORA_B, lora.string, args)
 
 
-def holds_adapter(store: Store, files: dict[str, FileInfo]) -> bool:
+def holds_adapter(store: Reader, files: dict[str, FileInfo]) -> bool:
     keys = [key for key in dcp.read_index(store, files).tensors if is_weight(key)]
     return bool(keys) and all(_SWIFT.fullmatch(key) or _BRIDGE.fullmatch(key) or _SAVED_WHOLE in key for key in keys)
 
 
-def _above(iteration: Store) -> dict[str, FileInfo]:
+def _above(iteration: Reader) -> dict[str, FileInfo]:
     """ms-swift keeps the settings and the tokenizer beside the iteration's folder."""
     with contextlib.suppress(StorageError):  # the user's keys may open this folder alone
         if ITERATION_FOLDER.fullmatch(iteration.url.rpartition("/")[2]) and iteration.child("..").get(_ARGS):

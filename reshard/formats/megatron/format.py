@@ -26,7 +26,7 @@ from reshard.formats.megatron.torch_dist import read as dist_read
 from reshard.formats.megatron.torch_dist import write as dist_write
 from reshard.layout import Layout
 from reshard.loaders import LOADERS
-from reshard.storage import Store
+from reshard.storage import Reader
 from reshard.text import decoded
 
 _OPTIONS = ("layer_spec", "experts", "vocab_multiple", "loader", "model_class")
@@ -38,7 +38,7 @@ def iterations(paths: Iterable[str]) -> list[str]:
     return sorted({path.split("/")[0] for path in paths if re.match(r"(iter_\d+|release)/", path)}, reverse=True)
 
 
-def _read(store: Store, files: Files, reading: ReadOptions) -> Checkpoint:
+def _read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
     marker = dist_read.MARKER
     backend = json_object(store.read(marker, 0, *files[marker]), store.name(marker)).get("sharded_backend")
     if backend != "torch_dist":
@@ -56,16 +56,16 @@ def _read(store: Store, files: Files, reading: ReadOptions) -> Checkpoint:
         raise
 
 
-def _diagnose(store: Store, files: Files) -> str | None:
+def _diagnose(store: Reader, files: Files) -> str | None:
     folders = iterations(files)
     return f"{store.url} has no {TRACKER}. Give one of its folders, such as {folders[0]!r}." if folders else None
 
 
-def _tracked(store: Store, step: int | None) -> str | None:
+def _tracked(store: Reader, step: int | None) -> str | None:
     return tracked_folder(store) if step is None else None
 
 
-def _trained(store: Store, foreign: Collection[str], ours: Collection[str]) -> list[str]:
+def _trained(store: Reader, foreign: Collection[str], ours: Collection[str]) -> list[str]:
     text = decoded(store.get(TRACKER) or b"").strip() if TRACKER in ours else ""
     folder = iteration_folder(int(text)) if re.fullmatch(r"[0-9]{1,18}", text) else None
     moved_on = folder is not None and not any(path.startswith(f"{folder}/") for path in ours)

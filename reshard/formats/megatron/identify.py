@@ -44,7 +44,7 @@ from reshard.formats.megatron.params import EMBEDDING, OUTPUT, OUTPUT_BIAS, Para
 from reshard.formats.megatron.towers.internvit import guess_vit
 from reshard.loaders import Build
 from reshard.model import Arch, Shape, logical_tensors, matrix
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 
 class Evidence(NamedTuple):
@@ -72,7 +72,7 @@ class Identity(NamedTuple):
     run_config: dict[str, Any]  # one that lies beside full args
 
 
-def saved_args(store: Store, files: Mapping[str, FileInfo], common: Mapping[str, Any]) -> dict[str, Any]:
+def saved_args(store: Reader, files: Mapping[str, FileInfo], common: Mapping[str, Any]) -> dict[str, Any]:
     args = unpickle.fields(common.get("args"))
     if "num_layers" not in args and RUN_CONFIG in files:
         text = store.read(RUN_CONFIG, 0, *files[RUN_CONFIG])
@@ -81,7 +81,7 @@ def saved_args(store: Store, files: Mapping[str, FileInfo], common: Mapping[str,
 
 
 def identify(
-    store: Store, files: Mapping[str, FileInfo], common: Mapping[str, Any], reading: ReadOptions, evidence: Evidence
+    store: Reader, files: Mapping[str, FileInfo], common: Mapping[str, Any], reading: ReadOptions, evidence: Evidence
 ) -> Identity:
     args = saved_args(store, files, common)
     mtp = evidence.mtp_layers
@@ -153,7 +153,7 @@ def identify(
 
 def opened(
     format: str,
-    store: Store,
+    store: Reader,
     files: dict[str, FileInfo],
     identity: Identity,
     params: Params,
@@ -189,7 +189,7 @@ def opened(
     )
 
 
-def _with_origin(model: Description, store: Store, params: Params, identity: Identity) -> Description:
+def _with_origin(model: Description, store: Reader, params: Params, identity: Identity) -> Description:
     found = origin(model._replace(arch=params.arch), params.build, identity.args, identity.run_config)
     if is_untrained(found, identity.args, store):
         found = found._replace(gaps=(), from_a_run=False)
@@ -243,7 +243,7 @@ def _knows_its_norms(arch: Arch) -> bool:
     return not arch.vision and all(weight.norm for weight in held if weight.name.endswith("norm"))
 
 
-def _run_config_beside(store: Store, files: Mapping[str, FileInfo], common: Mapping[str, Any]) -> dict[str, Any]:
+def _run_config_beside(store: Reader, files: Mapping[str, FileInfo], common: Mapping[str, Any]) -> dict[str, Any]:
     if RUN_CONFIG in files and "num_layers" in unpickle.fields(common.get("args")):
         with contextlib.suppress(InputError):  # the args describe the model without it
             found = as_gpt(run_config_args(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG]), store.name(RUN_CONFIG)))
@@ -253,7 +253,7 @@ def _run_config_beside(store: Store, files: Mapping[str, FileInfo], common: Mapp
     return {}
 
 
-def _run_config(store: Store, files: Mapping[str, FileInfo]) -> dict[str, Any] | None:
+def _run_config(store: Reader, files: Mapping[str, FileInfo]) -> dict[str, Any] | None:
     with contextlib.suppress(InputError):  # the args then describe the model without it
         if RUN_CONFIG in files:
             return unpickle.fields(yaml_document(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG]), store.name(RUN_CONFIG)))
@@ -280,7 +280,7 @@ def _with_run_factors(arch: Arch, args: Mapping[str, Any]) -> Arch:
     return multiplied if family_expressing(multiplied) else plain
 
 
-def from_settings(args: Mapping[str, Any], evidence: Evidence, own: SideFiles, store: Store) -> Description:
+def from_settings(args: Mapping[str, Any], evidence: Evidence, own: SideFiles, store: Reader) -> Description:
     arch = None
     try:
         if not evidence.tower or "_target_" in args:

@@ -10,10 +10,10 @@ from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.legacy import rank_files as rank_set
 from reshard.formats.megatron.legacy import read as ranks_read
 from reshard.formats.megatron.torch_dist import read as dist_read
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 
-def outline(store: Store, files: dict[str, FileInfo]) -> Outline:
+def outline(store: Reader, files: dict[str, FileInfo]) -> Outline:
     if dcp.INDEX in files:
         index = dcp.read_index(store, files)
         held = (tensor.chunks for key, tensor in index.tensors.items() if dist_read.is_weight(key) and tensor.chunks)

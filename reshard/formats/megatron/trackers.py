@@ -5,12 +5,12 @@ from reshard.containers.elements import read_elements
 from reshard.containers.tracker import RELEASE, iteration_folder, iteration_of, tracked_folder
 from reshard.errors import InputError
 from reshard.formats.megatron.folder import TRAIN_STATE
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 NON_PERSISTENT = "non_persistent"
 
 
-def train_state_folder(run: Store, size: int) -> str:
+def train_state_folder(run: Reader, size: int) -> str:
     archive = torchzip.read_archive(run, TRAIN_STATE, FileInfo(size, ""))
     state = {
         key: read_elements(run, archive.blob(value), 0, 1)[0]
@@ -22,7 +22,7 @@ def train_state_folder(run: Store, size: int) -> str:
     return RELEASE if state.get("release") else iteration_folder(int(state["step"]))
 
 
-def non_persistent_save(run: Store, iteration: int) -> str | None:
+def non_persistent_save(run: Reader, iteration: int) -> str | None:
     """The folder that --non-persistent-ckpt-type global loads in the place of this iteration: one at least as new."""
     name = tracked_folder(run.child(NON_PERSISTENT))
     if name is None:
@@ -34,7 +34,7 @@ def non_persistent_save(run: Store, iteration: int) -> str | None:
     return folder if run.child(folder).files() else None
 
 
-def refuse_non_persistent(run: Store, tracked: str) -> None:
+def refuse_non_persistent(run: Reader, tracked: str) -> None:
     """Which of two saves is the run's model depends on a flag of the job that loads it, so the user must choose."""
     iteration = iteration_of(tracked) or 0  # Megatron counts a release as 0
     if other := non_persistent_save(run, iteration):

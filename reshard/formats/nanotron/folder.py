@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from reshard.errors import InputError
-from reshard.storage import Store
+from reshard.storage import Reader
 from reshard.text import decoded
 
 MODEL_CONFIG = "model_config.json"
@@ -35,7 +35,7 @@ def path_of(name: str, rank: Rank | None) -> str:
     return f"{WEIGHTS}{module.replace('.', '/')}/model_{leaf}{share}.safetensors"
 
 
-def parse_path(path: str, store: Store) -> tuple[str, Rank | None]:
+def parse_path(path: str, store: Reader) -> tuple[str, Rank | None]:
     if found := _FILE.fullmatch(path):
         rank = Rank(*map(int, found.groups()[2:])) if found[3] else None
         if rank is None or (rank.pp < rank.pp_size and rank.tp < rank.tp_size):
@@ -52,7 +52,7 @@ def holds_weights(paths: Iterable[str]) -> bool:
     return any(path.startswith(f"{WEIGHTS}model/") for path in paths)
 
 
-def step_folder(store: Store, step: int | None) -> str | None:
+def step_folder(store: Reader, step: int | None) -> str | None:
     """In a run's folder: that of this step, or of the latest. None where there is no such checkpoint."""
     name = str(step) if step is not None else decoded(store.get(TRACKER) or b"").strip()
     return name if re.fullmatch(r"[0-9]{1,18}", name) and store.get(f"{name}/{MODEL_CONFIG}") is not None else None

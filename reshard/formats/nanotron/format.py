@@ -6,7 +6,7 @@ from reshard.checkpoint.side_files import CONFIG
 from reshard.formats.format import Files, Format
 from reshard.formats.hf import files as hf
 from reshard.formats.nanotron import folder, read, write
-from reshard.storage import Store
+from reshard.storage import Reader
 
 _SAVED_BY_A_RUN = re.compile(r"latest\.txt|(optimizer|lr_scheduler)/.*\.pt")
 
@@ -16,7 +16,7 @@ def _detect(files: Files) -> bool:
     return folder.holds_weights(files) and folder.MODEL_CONFIG in files and not replaced
 
 
-def _diagnose(store: Store, files: Files) -> str | None:
+def _diagnose(store: Reader, files: Files) -> str | None:
     if folder.holds_weights(files):
         return f"{store.name(folder.MODEL_CONFIG)} is missing. Copy the whole checkpoint."
     return None

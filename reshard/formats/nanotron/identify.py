@@ -15,7 +15,7 @@ from reshard.errors import InputError
 from reshard.formats.nanotron import model_config
 from reshard.formats.nanotron.folder import METADATA, MODEL_CONFIG, RUN_CONFIG, SIDE_FILES
 from reshard.model import Arch
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 _TRAINER_KEYS = {"model_config", "init_method", "dtype", "make_vocab_size_divisible_by", "ddp_bucket_cap_mb"}
 # nanotron always interleaved until it gained a key for the order, while it was writing checkpoints of version 1.4.
@@ -31,7 +31,7 @@ class Identity(NamedTuple):
 
 
 def identify(
-    store: Store,
+    store: Reader,
     files: Mapping[str, FileInfo],
     reading: ReadOptions,
     tp: int,
@@ -91,7 +91,7 @@ def identify(
     return Identity(model, saved.vocab, interleaved, overridden, warnings)
 
 
-def train_step(store: Store, files: Mapping[str, FileInfo]) -> int:
+def train_step(store: Reader, files: Mapping[str, FileInfo]) -> int:
     step = _inside(_json(store, files, METADATA), "metas", "last_train_step") if METADATA in files else 0
     return step if type(step) is int and 0 <= step < 2**63 else 0
 
@@ -115,7 +115,7 @@ def _check_agreement(arch: Arch, saved: Arch, vocab_multiple: int, whose: str, n
         )
 
 
-def _run_config(store: Store, files: Mapping[str, FileInfo]) -> Any:
+def _run_config(store: Reader, files: Mapping[str, FileInfo]) -> Any:
     if RUN_CONFIG not in files:
         return None
     return yaml_document(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG]), store.name(RUN_CONFIG))
@@ -130,7 +130,7 @@ def _vocab_multiple(trainer: Any) -> int:
     return multiple if type(multiple) is int and 0 < multiple < 2**20 else 1
 
 
-def _json(store: Store, files: Mapping[str, FileInfo], path: str) -> dict[str, Any]:
+def _json(store: Reader, files: Mapping[str, FileInfo], path: str) -> dict[str, Any]:
     return json_object(store.read(path, 0, *files[path]), store.name(path))
 
 

@@ -15,7 +15,7 @@ from reshard.formats.nanotron.legal import tp_fault
 from reshard.formats.nanotron.shards import Shards, find_shards, layers_by_stage
 from reshard.layout import Layout, layout_string
 from reshard.model import Arch, logical_tensors, matrix
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 from reshard.storage.parallel import for_each
 
 FORMAT = "nanotron"
@@ -24,7 +24,7 @@ ROPE_OVERRIDE = "rope_override"  # in Checkpoint.settings: the order that the us
 _DROPPED = {"optimizer": OPTIMIZER_DROPPED, "lr_scheduler": STATE_DROPPED, "random": STATE_DROPPED}
 
 
-def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
+def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
     shards = find_shards(store, files)
     model, vocab_rows, interleaved, overridden, warnings = identify(
         store,
@@ -62,13 +62,13 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
     return checkpoint
 
 
-def _embedding(store: Store, files: dict[str, FileInfo], shards: Shards) -> Embedding:
+def _embedding(store: Reader, files: dict[str, FileInfo], shards: Shards) -> Embedding:
     paths = {rank.tp: path for rank, path in shards.files.get(params.EMBEDDING, {}).items() if rank}
     blobs = {tp: safetensors.read_header(store, path, files[path]).arrays.get(ARRAY) for tp, path in paths.items()}
     return Embedding(store, [(tp * matrix(blob.shape)[0], blob) for tp, blob in blobs.items() if blob])
 
 
-def _version(store: Store, files: dict[str, FileInfo], shards: Shards) -> object:
+def _version(store: Reader, files: dict[str, FileInfo], shards: Shards) -> object:
     """Every share's record has it, while checkpoint_metadata.json may be missing."""
     for path in shards.files.get(params.EMBEDDING, {}).values():
         return safetensors.read_header(store, path, files[path]).metadata.get("version")

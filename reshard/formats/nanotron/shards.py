@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from reshard.errors import InputError, some
 from reshard.formats.nanotron.folder import WEIGHTS, Rank, parse_path, path_of
-from reshard.storage import Store
+from reshard.storage import Reader
 
 
 class Shards(NamedTuple):
@@ -15,7 +15,7 @@ class Shards(NamedTuple):
     pp: int
 
 
-def find_shards(store: Store, paths: Iterable[str]) -> Shards:
+def find_shards(store: Reader, paths: Iterable[str]) -> Shards:
     files: dict[str, dict[Rank | None, str]] = {}
     for path in sorted(paths):
         if path.startswith(WEIGHTS) and "/." not in path:
@@ -45,7 +45,7 @@ def layers_by_stage(shards: Shards) -> list[int]:
     return [counts[stage] for stage in range(shards.pp)]
 
 
-def _stale(store: Store, first: str, second: str) -> InputError:
+def _stale(store: Reader, first: str, second: str) -> InputError:
     return InputError(
         f"{store.url} holds files of more than one save, such as {first!r} and {second!r}, and nanotron would mix "
         "them. Remove those of the older save."

@@ -26,7 +26,7 @@ from reshard.formats.peft.spelling import Adapted, Saved, Spelling, factors, mod
 from reshard.layout import Layout
 from reshard.model import Arch, Keyed
 from reshard.ops.lora import Lora
-from reshard.storage import Store
+from reshard.storage import Reader
 
 FORMAT = "peft"
 _TURNED = ("llama4", "llama4_text")  # their experts are transposed in memory, and do not tell PEFT so
@@ -184,7 +184,7 @@ def _write(extracted: _Extracted, contents: Contents, writing: WriteOptions) -> 
     )
 
 
-def _reopen(extracted: _Extracted, source: Checkpoint, store: Store) -> Checkpoint:
+def _reopen(extracted: _Extracted, source: Checkpoint, store: Reader) -> Checkpoint:
     files = store.files()
     inventory = Inventory(store.url)
     stored = safetensors.read_header(store, WEIGHTS[0], files[WEIGHTS[0]]).arrays if WEIGHTS[0] in files else {}

@@ -9,7 +9,7 @@ from reshard.errors import InputError
 from reshard.formats.format import Files
 from reshard.formats.peft.read import CONFIG, ROOT, PeftAdapter
 from reshard.formats.trainers.ranks import verl_paths
-from reshard.storage import Store
+from reshard.storage import Reader
 
 _SETTINGS = (CONFIG, f"lora_adapter/{CONFIG}", "lora_train_meta.json")  # the last two are verl's
 _OWN = re.compile(r"\.(lora_\w+|modules_to_save)\.")
@@ -23,7 +23,7 @@ def split(arrays: Arrays) -> tuple[Arrays, dict[str, Array]]:
     return base, own
 
 
-def adapter(store: Store, files: Files, arrays: Arrays) -> PeftAdapter:
+def adapter(store: Reader, files: Files, arrays: Arrays) -> PeftAdapter:
     path = next((path for path in _SETTINGS if path in files), None)
     settings = json_object(store.read(path, 0, *files[path]), store.name(path)) if path else {}
     if not path or not settings.keys() >= {"r", "lora_alpha"}:
@@ -35,5 +35,5 @@ def adapter(store: Store, files: Files, arrays: Arrays) -> PeftAdapter:
     return PeftAdapter(store, files, path, {"peft_type": "LORA"} | settings, arrays)
 
 
-def from_ranks(store: Store, files: Files) -> PeftAdapter:
+def from_ranks(store: Reader, files: Files) -> PeftAdapter:
     return adapter(store, files, split(read_ranks(store, files, verl_paths(store, files)).arrays)[1])

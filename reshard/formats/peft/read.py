@@ -20,7 +20,7 @@ from reshard.formats.peft.settings import require_plain_lora
 from reshard.formats.peft.tokenizer import taken
 from reshard.gaps import Gap
 from reshard.model import matrix
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 CONFIG = ADAPTER_CONFIG
 ROOT = "base_model.model."
@@ -31,7 +31,7 @@ _PARAMETERS = ("weight", "gate_up_proj", "up_proj", "down_proj")  # in the order
 _WRAPPERS = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.)")
 
 
-def open_folder(store: Store, files: dict[str, FileInfo]) -> "PeftAdapter":
+def open_folder(store: Reader, files: dict[str, FileInfo]) -> "PeftAdapter":
     config = json_object(store.read(CONFIG, 0, *files[CONFIG]), store.name(CONFIG))
     path = next((path for path in WEIGHTS if path in files), None)
     adapter = PeftAdapter(store, files, CONFIG, config, file_arrays(store, path, files[path]) if path else {})
@@ -44,7 +44,7 @@ def open_folder(store: Store, files: dict[str, FileInfo]) -> "PeftAdapter":
 
 class PeftAdapter:
     def __init__(
-        self, store: Store, files: dict[str, FileInfo], path: str, config: dict[str, Any], arrays: Arrays
+        self, store: Reader, files: dict[str, FileInfo], path: str, config: dict[str, Any], arrays: Arrays
     ) -> None:
         """`path` is that of the config."""
         self.store = store

@@ -17,7 +17,7 @@ from reshard.formats.format import Files
 from reshard.formats.trainers.by_key import EMBEDDING, HEAD
 from reshard.formats.trainers.common import Saved
 from reshard.pieces import Shape
-from reshard.storage import Store
+from reshard.storage import Reader
 from reshard.storage.parallel import for_each
 
 FORMAT = "automodel"
@@ -31,7 +31,7 @@ def detect(files: Files) -> bool:
     return not joined and any(map(_SHARD.fullmatch, files))
 
 
-def read(store: Store, files: Files, reading: ReadOptions) -> Checkpoint:
+def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
     ranks = {path: int(found[1]) for path in sorted(files) if (found := _SHARD.fullmatch(path))}
     chunks = defaultdict[str, list[tuple[Shape, Blob]]](list)
     for held in for_each(store, lambda path: _chunks(store, path, files), ranks):
@@ -53,7 +53,7 @@ def read(store: Store, files: Files, reading: ReadOptions) -> Checkpoint:
     return checkpoint
 
 
-def _chunks(store: Store, path: str, files: Files) -> dict[str, tuple[Shape, Blob]]:
+def _chunks(store: Reader, path: str, files: Files) -> dict[str, tuple[Shape, Blob]]:
     arrays, metadata = safetensors.read_header(store, path, files[path])
     try:
         placed = json.loads(metadata["DCP_SHARDING_INFO"])
@@ -62,14 +62,14 @@ def _chunks(store: Store, path: str, files: Files) -> dict[str, tuple[Shape, Blo
         raise InputError(f"{store.name(path)} does not say where its shards belong. Copy it again.") from error
 
 
-def _joined(key: str, chunks: list[tuple[Shape, Blob]], store: Store) -> Sharded:
+def _joined(key: str, chunks: list[tuple[Shape, Blob]], store: Reader) -> Sharded:
     if len({(blob.dtype, axes) for offsets, blob in chunks for axes in (len(offsets), len(blob.shape))}) > 1:
         raise InputError(f"The shards of {key!r} in {store.url} differ in type or axes. Use the files of one save.")
     ends = (map(add, offsets, blob.shape) for offsets, blob in chunks)  # an empty chunk starts at the end
     return Sharded.of_chunks(chunks[0][1].dtype, tuple(map(max, zip(*ends, strict=True))), chunks)
 
 
-def _require_whole(store: Store, files: Files, arrays: Arrays, config: Mapping[str, Any]) -> None:
+def _require_whole(store: Reader, files: Files, arrays: Arrays, config: Mapping[str, Any]) -> None:
     """With no family to give the shapes, the tensors whose sizes any config states show whether a rank is lost."""
     listed = json_object(store.read(_KEYS, 0, *files[_KEYS]), store.name(_KEYS)) if _KEYS in files else {}
     if absent := [key for key in listed if key not in arrays and key != HEAD]:

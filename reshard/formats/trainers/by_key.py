@@ -10,7 +10,7 @@ from reshard.errors import InputError, some
 from reshard.families.family import NoFamilyError
 from reshard.formats.hf import read as hf
 from reshard.formats.hf.files import listed_keys
-from reshard.storage import Store
+from reshard.storage import Reader
 
 EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings|embeddings?)\.weight")
 HEAD = "lm_head.weight"
@@ -30,7 +30,9 @@ RENAMED = frozenset(
 )
 
 
-def read(store: Store, side_files: SideFiles, arrays: Arrays, reading: ReadOptions, error: NoFamilyError) -> Checkpoint:
+def read(
+    store: Reader, side_files: SideFiles, arrays: Arrays, reading: ReadOptions, error: NoFamilyError
+) -> Checkpoint:
     config = (reading.like or side_files).config() or {}
     like = [file.store for file in (reading.like or SideFiles()).only([CONFIG]).origins()]
     released = set(listed_keys(like[0])) if like else set()

@@ -20,7 +20,7 @@ from reshard.formats.megatron.adapter import ONLY_AN_ADAPTER
 from reshard.formats.peft import inline
 from reshard.formats.trainers import by_key
 from reshard.sources.folders import side_files_in, step_of
-from reshard.storage import Store
+from reshard.storage import Reader
 
 # What torch.compile, activation checkpointing, FSDP and DDP add to a module's name.
 _WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -29,7 +29,7 @@ _WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])(_orig_mod|_checkpoint_wrapped_mo
 @dataclasses.dataclass(frozen=True)
 class Saved:
     format: str
-    store: Store
+    store: Reader
     files: Files
     reading: ReadOptions
     dropped: dict[str, list[str]] = dataclasses.field(default_factory=dict)

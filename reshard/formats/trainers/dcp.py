@@ -12,7 +12,7 @@ from reshard.formats.format import Files
 from reshard.formats.megatron.torch_dist.read import MARKER
 from reshard.formats.trainers import megatron_fsdp, torchtitan
 from reshard.formats.trainers.common import Saved, unwrapped
-from reshard.storage import Store
+from reshard.storage import Reader
 
 FORMAT = "dcp"
 _OF_MEGATRON = re.compile(r"decoder\.layers\..*\.linear_(qkv|proj|fc2)\.")
@@ -20,7 +20,7 @@ _OPTIMIZER = re.compile(r"(?:\w+\.)?optim(izer)?s?(_\w+)?(\.|$)")
 _RUN_STATE = re.compile(r"(lr_scheduler|scheduler|train_state|dataloader|ema|rng(_state)?|scaler)(\.|$)")
 
 
-def read(store: Store, files: Files, reading: ReadOptions) -> Checkpoint:
+def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
     index = dcp.read_index(store, files)
     if any(map(_OF_MEGATRON.search, index.tensors)):
         if not any(key.startswith(megatron_fsdp.PREFIX) for key in index.tensors):

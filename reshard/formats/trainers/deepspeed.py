@@ -18,7 +18,7 @@ from reshard.formats.format import Files
 from reshard.formats.trainers.common import Saved
 from reshard.formats.trainers.ranks import require_ranks
 from reshard.pieces import Shape, new
-from reshard.storage import Store
+from reshard.storage import Reader
 from reshard.storage.parallel import for_each
 
 FORMAT = "deepspeed"
@@ -69,7 +69,7 @@ def detect(files: Files) -> bool:
     return any(map(_ANY.fullmatch, files))
 
 
-def read(store: Store, files: Files, reading: ReadOptions) -> Checkpoint:
+def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
     if parallel := sorted(filter(_PARALLEL.fullmatch, files)):
         raise InputError(
             f"{store.url} holds {some(parallel)}, so it was saved with tensor, pipeline or expert parallelism, and "
@@ -90,7 +90,7 @@ def read(store: Store, files: Files, reading: ReadOptions) -> Checkpoint:
     return checkpoint
 
 
-def _arrays(store: Store, files: Files) -> tuple[dict[str, Array], str]:
+def _arrays(store: Reader, files: Files) -> tuple[dict[str, Array], str]:
     masters = _masters(store, files)
     split = masters[0].stage == "3" if masters else _MODEL not in files
     if split and not masters:
@@ -128,7 +128,7 @@ def _shapes(named: Any) -> dict[str, Shape]:
     return {str(key): whole_numbers(shape) for key, shape in (named or {}).items()}
 
 
-def _masters(store: Store, files: Files) -> list[Masters]:
+def _masters(store: Reader, files: Files) -> list[Masters]:
     def one(path: str) -> Masters:
         archive = torchzip.read_archive(store, path, files[path])
         state = archive.value["optimizer_state_dict"]
@@ -149,7 +149,7 @@ def _masters(store: Store, files: Files) -> list[Masters]:
     return masters
 
 
-def _fragments(store: Store, files: Files, path: str, frozen: dict[str, Shape]) -> list[Blob]:
+def _fragments(store: Reader, files: Files, path: str, frozen: dict[str, Shape]) -> list[Blob]:
     archive = torchzip.read_archive(store, path, files[path])
     return [archive.blob(archive.value["frozen_param_fragments"][key]) for key in frozen]
 

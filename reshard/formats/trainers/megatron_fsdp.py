@@ -8,7 +8,7 @@ from reshard.containers import dcp, unpickle
 from reshard.errors import InputError, some
 from reshard.formats.format import Files
 from reshard.formats.megatron.torch_dist.read import from_index
-from reshard.storage import Store
+from reshard.storage import Reader
 
 FORMAT = "megatron-fsdp"
 PREFIX = "model.module."
@@ -21,7 +21,7 @@ _RENAMED = (
 _FUSED = re.compile(r"(linear_fc1|in_proj|conv1d)\.(weight|bias)$")
 
 
-def read(store: Store, files: Files, reading: ReadOptions, index: dcp.Index) -> Checkpoint:
+def read(store: Reader, files: Files, reading: ReadOptions, index: dcp.Index) -> Checkpoint:
     common = {key: dcp.read_object(store, index.objects[key]).value for key in _COMMON if key in index.objects}
     kept = {key: tensor for key, tensor in index.tensors.items() if key.startswith((PREFIX, "optimizer."))}
     tensors = {_in_torch_dist(key): tensor for key, tensor in kept.items()}

@@ -6,12 +6,12 @@ from reshard.containers.dtensor import read_ranks
 from reshard.formats.format import Files
 from reshard.formats.trainers.common import Saved
 from reshard.formats.trainers.ranks import verl_paths
-from reshard.storage import Store
+from reshard.storage import Reader
 
 FORMAT = "verl"
 
 
-def read(store: Store, files: Files, reading: ReadOptions) -> Checkpoint:
+def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
     arrays, spare = read_ranks(store, files, verl_paths(store, files))
     dropped = {
         "ranks that only repeat other ranks' shards": spare,

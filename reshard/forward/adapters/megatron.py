@@ -13,7 +13,7 @@ from reshard.errors import InputError
 from reshard.forward import configs
 from reshard.forward.adapters.changes import HEAD, TABLE, Change, Stored, fused_rows, held_by, unchecked
 from reshard.forward.request import Side
-from reshard.storage import Store
+from reshard.storage import Reader
 from reshard.text import decoded
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -33,14 +33,14 @@ class _Recipe(NamedTuple):
     etp: int = 1
 
 
-def open_iteration(store: Store) -> Store:
+def open_iteration(store: Reader) -> Reader:
     if (tracked := store.get(TRACKER)) is None:
         return store
     name = decoded(tracked).strip()
     return store.child(f"iter_{int(name):07d}" if name.isdecimal() else "release")
 
 
-def read_changes(folder: Store, side: Side) -> dict[str, Change]:
+def read_changes(folder: Reader, side: Side) -> dict[str, Change]:
     store = open_iteration(folder)
     if dcp.INDEX not in (files := store.files()):
         raise unchecked(f"{folder.url}, which is neither a PEFT adapter nor a torch_dist one")
@@ -101,7 +101,7 @@ def _unstack(tensor: dcp.Chunked, axes: int) -> Iterator[Stored]:
         yield Stored(by_lead[lead], tensor.shape[axes:], lead)
 
 
-def _recipe(iteration: Store, bridge: bool) -> _Recipe:
+def _recipe(iteration: Reader, bridge: bool) -> _Recipe:
     name = "run_config.yaml" if bridge else "args.json"
     folder = iteration if bridge else iteration.child("..")
     text = folder.get(name)

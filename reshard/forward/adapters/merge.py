@@ -6,14 +6,14 @@ from reshard.errors import InputError
 from reshard.forward.adapters.changes import Change, Stored
 from reshard.forward.rank.tensors import Tensor, read_whole, torch_dtype
 from reshard.forward.records import Run
-from reshard.storage import Store
+from reshard.storage import Reader
 
 # Two correct merges sum in different orders, and so round a few values to different neighbours. The run that measures
 # noise moves every value by this much before it rounds: far more than the sums differ, far less than a bf16 step.
 NUDGE = 2.0**-15
 
 
-def merged(store: Store, change: Change, base: Tensor, run: Run, rows: Tensor = None, first_column: int = 0) -> Tensor:
+def merged(store: Reader, change: Change, base: Tensor, run: Run, rows: Tensor = None, first_column: int = 0) -> Tensor:
     """`base` holds these rows of the weight from this column on, in fp32. The result is rounded as the target is."""
     rows = slice(None) if rows is None else rows
     columns = slice(first_column, first_column + base.shape[-1]) if base.ndim > 1 else slice(None)
@@ -33,7 +33,7 @@ def merged(store: Store, change: Change, base: Tensor, run: Run, rows: Tensor = 
     return base.to(dtype)
 
 
-def _read(store: Store, stored: Stored) -> Tensor:
+def _read(store: Reader, stored: Stored) -> Tensor:
     out = torch.full(stored.full, torch.nan)
     axes = len(stored.lead)
     for offsets, blob in stored.chunks:

@@ -14,7 +14,7 @@ from reshard.containers.dcp import Chunk
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
 from reshard.forward.adapters.changes import Change, Stored, plain_name, unchecked
-from reshard.storage import Store
+from reshard.storage import Reader
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -28,7 +28,7 @@ _EXPERTS = re.compile(r"(.+\.experts)((?:\.base_layer)*)")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
 
 
-def read_changes(store: Store, config: Mapping[str, Any], experts: int) -> dict[str, Change]:
+def read_changes(store: Reader, config: Mapping[str, Any], experts: int) -> dict[str, Change]:
     if config.get("peft_type", "LORA") != "LORA":
         raise unchecked(f"a PEFT adapter of the type {config['peft_type']!r}")
     if variant := next((name for name in _VARIANTS if config.get(name)), None):
@@ -96,7 +96,7 @@ def _alpha(config: Mapping[str, Any], module: str) -> float:
     return float(config.get("lora_alpha", 8))
 
 
-def _blobs(store: Store) -> dict[str, Blob]:
+def _blobs(store: Reader) -> dict[str, Blob]:
     files = store.files()
     path = WEIGHTS if WEIGHTS in files else PICKLED
     if path not in files:

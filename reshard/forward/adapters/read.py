@@ -8,13 +8,13 @@ from reshard.forward import configs
 from reshard.forward.adapters import megatron, peft
 from reshard.forward.adapters.changes import HEAD, SCORE, TABLE, Change, has_megatron_place, unchecked
 from reshard.forward.request import Side
-from reshard.storage import Store
+from reshard.storage import Reader
 
 FUSED_EXPERTS = ("granitemoe", "gpt_oss", "qwen3_vl_moe")  # on disk, one tensor holds all of a layer's experts
 
 
 class Adapter(NamedTuple):
-    store: Store
+    store: Reader
     changes: dict[str, Change]  # by plain name
 
 

@@ -22,7 +22,7 @@ from reshard.forward.rank.tensors import (
 )
 from reshard.forward.records import Precision
 from reshard.forward.request import Side
-from reshard.storage import Store, safe_path
+from reshard.storage import Reader, safe_path
 from reshard.storage.parallel import for_each
 
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -95,7 +95,7 @@ def _is_routed(name: str) -> bool:
     return ".experts." in name
 
 
-def _read_headers(store: Store) -> dict[str, Blob]:
+def _read_headers(store: Reader) -> dict[str, Blob]:
     """The files are those that transformers would open: the single one if it is there, else those of the index."""
     files = list_files(store)
     entry = next((name for name in ENTRY_FILES if name in files), ENTRY_FILES[0])

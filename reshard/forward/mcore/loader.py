@@ -21,7 +21,7 @@ from torch.distributed.checkpoint import CheckpointException, FileSystemReader, 
 from reshard.containers import dcp, unpickle
 from reshard.errors import ReshardError
 from reshard.forward.rank.runner import LoadError, replacing
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 MARKER = "metadata.json"
 _INDEX_CLASSES = (
@@ -33,7 +33,7 @@ _ALLOWED = {f"{value.__module__}.{value.__name__}": value for value in _INDEX_CL
 _ALLOWED["megatron.core.dist_checkpointing.strategies.torch.MCoreMetadata"] = metadata.Metadata
 
 
-def load(store: Store, files: Mapping[str, FileInfo], chunks: list[Any], requests: list[dict[str, Any]]) -> None:
+def load(store: Reader, files: Mapping[str, FileInfo], chunks: list[Any], requests: list[dict[str, Any]]) -> None:
     """Every rank must call this. Stored _extra_state is left unread, since Transformer Engine would unpickle it."""
     state = {
         f"model{i}": {name: value for name, value in request.items() if not isinstance(value, ShardedObject)}
@@ -108,7 +108,7 @@ class _IndexObjects:
 class _Reader(FileSystemReader):  # type: ignore[misc]
     """torch's reader, which opens each chunk with torch.load(weights_only=True)."""
 
-    def __init__(self, store: Store, files: Mapping[str, FileInfo]) -> None:
+    def __init__(self, store: Reader, files: Mapping[str, FileInfo]) -> None:
         super().__init__(".")
         self._store, self._files, self.fs = store, files, self
         self._index: Any = None

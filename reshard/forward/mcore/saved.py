@@ -20,7 +20,7 @@ from reshard.forward.driver import accepted
 from reshard.forward.mcore.printed import NO_FLAG, read_flags, value_of
 from reshard.forward.modules import PATTERN
 from reshard.forward.request import MEGATRON, Side
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 Args = dict[str, Any]
 RUN_CONFIG = "run_config.yaml"
@@ -141,7 +141,7 @@ def _is_whole(args: Args) -> bool:
     return bool(args.get("num_layers") or args.get("encoder_num_layers"))
 
 
-def _documents(store: Store, given: Args) -> Iterator[Args]:
+def _documents(store: Reader, given: Args) -> Iterator[Args]:
     """The args, and then the model of run_config.yaml."""
     files = store.files()
     args = fields(_common_state(store, files).get("args"))
@@ -156,7 +156,7 @@ def _documents(store: Store, given: Args) -> Iterator[Args]:
             yield flat if whole else {"max_position_embeddings": flat.get("seq_length")} | flat
 
 
-def _common_state(store: Store, files: Mapping[str, FileInfo]) -> Args:
+def _common_state(store: Reader, files: Mapping[str, FileInfo]) -> Args:
     rank_files = sorted(path for path in files if re.fullmatch(r"mp_rank_[\d_]+/model_optim_rng\.pt", path))
     for path in ["common.pt"] if dcp.INDEX in files else rank_files:
         if path in files:

@@ -8,7 +8,7 @@ from reshard.containers import safetensors
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
 from reshard.forward.rank.tensors import Tensor, list_files, read_box
-from reshard.storage import Store
+from reshard.storage import Reader
 from reshard.storage.parallel import for_each
 
 _FILE = re.compile(r"model/(.+)/model_(\w+?)(?:_pp-rank-[\w-]+)?\.safetensors")
@@ -25,7 +25,7 @@ class Parameter(NamedTuple):
     shape: tuple[int, ...]
     slices: list[Slice]
 
-    def read(self, store: Store, first: int, out: Tensor) -> None:
+    def read(self, store: Reader, first: int, out: Tensor) -> None:
         """Fill `out` with the parameter's rows from this one on."""
         out.fill_(math.nan)  # so that a hole shows even when an overlap makes up the count
         filled = 0
@@ -40,7 +40,7 @@ class Parameter(NamedTuple):
             raise InputError(f"The shards of {self.name!r} in {store.url} do not cover it once. Copy them again.")
 
 
-def find_parameters(store: Store) -> dict[str, Parameter]:
+def find_parameters(store: Reader) -> dict[str, Parameter]:
     files = list_files(store)
     names = {path: f"{m[1].replace('/', '.')}.{m[2]}" for path in files if (m := _FILE.fullmatch(path))}
     headers = for_each(store, lambda path: safetensors.read_header(store, path, files[path]), names)

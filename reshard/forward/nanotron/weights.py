@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from reshard.forward.hf.weights import Weights
 from reshard.forward.nanotron.shards import Parameter, find_parameters
 from reshard.forward.rank.tensors import Tensor, precision_of
-from reshard.storage import Store
+from reshard.storage import Reader
 
 _RENAMED = (
     (r"^model\.token_position_embeddings\.pp_block\.token_embedding\.", "model.embed_tokens."),
@@ -27,7 +27,7 @@ class _View(NamedTuple):
 
 
 class NanotronWeights(Weights):
-    def __init__(self, store: Store, config: Mapping[str, Any], interleaved: bool) -> None:
+    def __init__(self, store: Reader, config: Mapping[str, Any], interleaved: bool) -> None:
         self._store = store
         self._config = config
         self._interleaved = interleaved

@@ -18,7 +18,7 @@ from reshard.errors import InputError
 from reshard.forward.folding import takes_a_factor
 from reshard.forward.modules import IN_FP32, KINDS
 from reshard.forward.records import Precision
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 Tensor = Any
 SLAB = 8 << 20  # elements fetched at a time
@@ -31,7 +31,7 @@ def torch_dtype(name: str) -> Any:
     return getattr(torch, DTYPES[name].torch)
 
 
-def list_files(store: Store) -> dict[str, FileInfo]:
+def list_files(store: Reader) -> dict[str, FileInfo]:
     if not (files := store.files()):
         raise InputError(
             f"{socket.gethostname()} sees no files in {store.url}. Put the checkpoint in a bucket, or on a disk that "
@@ -40,7 +40,7 @@ def list_files(store: Store) -> dict[str, FileInfo]:
     return files
 
 
-def read_box(store: Store, blob: Blob, corner: Sequence[int], out: Tensor) -> None:
+def read_box(store: Reader, blob: Blob, corner: Sequence[int], out: Tensor) -> None:
     """Fill `out` with the box of its shape that starts at this corner of the blob. Only its rows are fetched."""
     if not out.numel():
         return
@@ -66,7 +66,7 @@ def read_box(store: Store, blob: Blob, corner: Sequence[int], out: Tensor) -> No
             start += len(rows) * columns
 
 
-def read_shards(store: Store, array: Sharded, first: int, out: Tensor) -> None:
+def read_shards(store: Reader, array: Sharded, first: int, out: Tensor) -> None:
     """Fill `out` with the array's elements from this one on."""
     flat = torch.full((out.numel(),), torch.nan if out.is_floating_point() else 0, dtype=out.dtype)
     last = first + out.numel()
@@ -80,7 +80,7 @@ def read_shards(store: Store, array: Sharded, first: int, out: Tensor) -> None:
     out.copy_(flat.view(out.shape))
 
 
-def read_whole(store: Store, blob: Blob, dtype: Any = torch.float32) -> Tensor:
+def read_whole(store: Reader, blob: Blob, dtype: Any = torch.float32) -> Tensor:
     out = torch.empty(blob.shape, dtype=dtype)
     read_box(store, blob, [0] * out.ndim, out)
     return out

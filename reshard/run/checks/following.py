@@ -17,13 +17,13 @@ from reshard.run.checks.preview import Preview
 from reshard.run.checks.scan import Scanner, Survey
 from reshard.run.executor import Backlog
 from reshard.run.mover.stream import Traffic
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 
-class Forecast(Store):
+class Forecast(Reader):
     """The files that a plan will write, with zeros for their arrays."""
 
-    def __init__(self, plan: Plan, target: Store) -> None:
+    def __init__(self, plan: Plan, target: Reader) -> None:
         self.url = target.url
         self.side = target.side
         self.remote = False
@@ -54,14 +54,12 @@ class Forecast(Store):
                 made[max(at, 0) : max(at, 0) + len(data)] = data
         buffer.cast("B")[:] = made
 
-    def child(self, folder: str) -> Store:
+    def child(self, folder: str) -> Reader:
         return self._target.child(folder)  # a preview asks only for one above
-
-    put = create = delete = begin = write_part = finish = abort = Preview._read_only
 
 
 class Follower:
-    def __init__(self, plan: Plan, target: Store, scanner: Scanner, opener: Callable[[Store], Checkpoint]) -> None:
+    def __init__(self, plan: Plan, target: Reader, scanner: Scanner, opener: Callable[[Reader], Checkpoint]) -> None:
         self._plan = plan
         self._progress = scanner.progress
         self._open = opener
@@ -96,7 +94,7 @@ class Follower:
         if not self._left:
             self._progress.finish()
 
-    def outcome(self, target: Store, traffic: Traffic) -> tuple[Checkpoint, Survey | None]:
+    def outcome(self, target: Reader, traffic: Traffic) -> tuple[Checkpoint, Survey | None]:
         """The finished target, and its survey if what was read still holds."""
         if not self._numbers or self._left:
             return self._open(target), None

@@ -3,16 +3,15 @@
 import copy
 import posixpath
 from collections.abc import Collection, Mapping
-from typing import NoReturn
 
 from reshard.checkpoint.side_files import MANIFEST
 from reshard.sources.unpublished import JOURNAL, STAGING
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 
-class Preview(Store):
+class Preview(Reader):
     def __init__(
-        self, target: Store, pending: Mapping[str, bytes], staged: Collection[str] = (), replaced: Collection[str] = ()
+        self, target: Reader, pending: Mapping[str, bytes], staged: Collection[str] = (), replaced: Collection[str] = ()
     ) -> None:
         """`pending` files are not written yet, `staged` ones wait under STAGING, and `replaced` ones will go."""
         self._target = target
@@ -31,7 +30,7 @@ class Preview(Store):
         lighter._pending = {}
         return lighter
 
-    def child(self, folder: str) -> Store:
+    def child(self, folder: str) -> Reader:
         folder = posixpath.normpath(self._prefix + folder)
         if folder.split("/")[0] == "..":
             return self._target.child(folder)
@@ -70,8 +69,3 @@ class Preview(Store):
         if path in self._staged and path != MANIFEST:
             return STAGING + path
         return None if path in self._hidden or path.startswith(JOURNAL) else path
-
-    def _read_only(self, *arguments: object, **named: object) -> NoReturn:
-        raise AssertionError("a check writes nothing")
-
-    put = create = delete = begin = write_part = finish = abort = _read_only

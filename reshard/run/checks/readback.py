@@ -18,7 +18,7 @@ from reshard.run.checks.masters import check_masters
 from reshard.run.checks.scan import Scanner, Survey, describe_replica
 from reshard.run.mover.stream import Traffic
 from reshard.sources.detect import open_checkpoint
-from reshard.storage import Store
+from reshard.storage import Reader
 
 
 def check_replicas(plan: Plan, scanner: Scanner, thorough: bool) -> Traffic:
@@ -47,18 +47,18 @@ def measure(plan: Plan, scanner: Scanner) -> Traffic:
     return scanner.traffic
 
 
-def follow(plan: Plan, target: Store, scanner: Scanner) -> Follower:
+def follow(plan: Plan, target: Reader, scanner: Scanner) -> Follower:
     return Follower(plan, target, scanner, functools.partial(_open, plan))
 
 
-def _open(plan: Plan, target: Store) -> Checkpoint:
+def _open(plan: Plan, target: Reader) -> Checkpoint:
     with gc_paused():
         written = dataclasses.replace((plan.format.reopen or open_checkpoint)(target), name=WRITTEN)
         return optimizer.keep(written, optimizer.read_state(written)) if plan.source.training else written
 
 
 def read_back(
-    plan: Plan, target: Store, expected: Mapping[str, Any], scanner: Scanner, follower: Follower | None = None
+    plan: Plan, target: Reader, expected: Mapping[str, Any], scanner: Scanner, follower: Follower | None = None
 ) -> dict[str, Any]:
     """Open the target as a stranger would, and compare it with a manifest's `tensors`. A difference raises.
 

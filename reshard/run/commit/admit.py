@@ -18,7 +18,7 @@ from reshard.run.commit.journal import Job
 from reshard.run.commit.state import TargetState
 from reshard.run.identity import Identity, changes, resaved_sources, same, sources, weight_files
 from reshard.sources.unpublished import STAGING
-from reshard.storage import Store
+from reshard.storage import Reader
 
 WHAT_IS_LOST = (
     "Whatever has been changed there is then lost, so weights that have changed, by training for instance, need "
@@ -176,7 +176,7 @@ def refuse_touched_weights(state: TargetState, job: Job) -> None:
         )
 
 
-def refuse_overlap(source: Store, target: Store, *options: Mapping[str, Any] | None) -> None:
+def refuse_overlap(source: Reader, target: Reader, *options: Mapping[str, Any] | None) -> None:
     """The source is never written to. `options` are those of the two stores."""
     first = source.url
     second = target.url
@@ -235,7 +235,7 @@ def refuse_cleaning_source(state: TargetState, doomed: Collection[str]) -> None:
         )
 
 
-def refuse_links_out(target: Store, paths: Iterable[str]) -> None:
+def refuse_links_out(target: Reader, paths: Iterable[str]) -> None:
     """reshard neither removes nor renames through a link that leaves the target, and finds that out first."""
     if target.remote:
         return
@@ -248,7 +248,7 @@ def refuse_links_out(target: Store, paths: Iterable[str]) -> None:
             )
 
 
-def _reached(target: Store, paths: Iterable[str], opened: Iterable[str]) -> list[str]:
+def _reached(target: Reader, paths: Iterable[str], opened: Iterable[str]) -> list[str]:
     """Those of a disk's files that opening these others goes through."""
     names = {name for file in opened for name in _links(file)}
     leaves = {os.path.basename(name) for name in names}

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from reshard.errors import InputError, StorageError
 from reshard.sources.unpublished import JOURNAL
-from reshard.storage import Store, safe_path
+from reshard.storage import Writer, safe_path
 from reshard.storage.parallel import overlapped
 
 VERSION = 4
@@ -53,13 +53,13 @@ class Job:
 
 @dataclass
 class Claim:
-    target: Store
+    target: Writer
     job: Job
     number: int
     data: bytes
 
     @classmethod
-    def take(cls, target: Store, job: Job, after: int) -> Self:
+    def take(cls, target: Writer, job: Job, after: int) -> Self:
         """Follow claim number `after`, which is 0 for none."""
         data = json.dumps({"format_version": VERSION, "owner": new_token(), **asdict(job)}).encode()
         if not target.create(_claim_path(after + 1), data):
@@ -98,7 +98,7 @@ class Claim:
                 self.target.delete(_claim_path(number))
 
 
-def latest(target: Store, paths: Iterable[str]) -> tuple[Job | None, int]:
+def latest(target: Writer, paths: Iterable[str]) -> tuple[Job | None, int]:
     """The unfinished job among these files of the target, if there is one, and the last claim's number."""
     series = numbers(paths)
     for number in reversed(series):
@@ -108,7 +108,7 @@ def latest(target: Store, paths: Iterable[str]) -> tuple[Job | None, int]:
     return None, max(series, default=0)
 
 
-def sweep(target: Store, paths: Iterable[str]) -> None:
+def sweep(target: Writer, paths: Iterable[str]) -> None:
     """Delete the journal's files among these, claims aside."""
     overlapped(target.delete, [path for path in paths if is_ours(path) and not _CLAIM.fullmatch(path)])
 

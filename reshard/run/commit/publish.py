@@ -14,7 +14,7 @@ from reshard.run.commit.journal import Claim
 from reshard.run.commit.stamps import stamp
 from reshard.run.commit.state import TargetState
 from reshard.sources.unpublished import JOURNAL, STAGING
-from reshard.storage import Store
+from reshard.storage import Writer
 from reshard.storage.parallel import for_each, overlapped
 
 BATCH = 256  # deletions or renames between checks of the claim
@@ -70,7 +70,7 @@ def settle(state: TargetState) -> TargetState:
     return TargetState.at(state.target)
 
 
-def clean(target: Store) -> tuple[int, int]:
+def clean(target: Writer) -> tuple[int, int]:
     """Remove an unfinished job. Returns how many files and open uploads went."""
     state = TargetState.at(target)
     leftovers = [*state.files, *(path for path, _ in target.interrupted_writes())]

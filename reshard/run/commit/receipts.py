@@ -16,7 +16,7 @@ from reshard.run.commit.journal import Claim, Job, SupersededError
 from reshard.run.mover.move import Receipt
 from reshard.run.mover.stream import added
 from reshard.sources.unpublished import JOURNAL
-from reshard.storage import Store
+from reshard.storage import Writer
 from reshard.storage.parallel import overlapped
 
 # A killed job loses the receipts of at most about this long, or of this many bytes or this share of the job.
@@ -58,11 +58,11 @@ class Ledger:
                         self._apply(entry)
 
     @classmethod
-    def left_by(cls, target: Store, job: Job, paths: Iterable[str]) -> Self:
+    def left_by(cls, target: Writer, job: Job, paths: Iterable[str]) -> Self:
         """Another job's ledger, to be read and not added to."""
         return cls(Claim(target, job, 0, b""), paths)
 
-    def is_open(self, store: Store, path: str) -> bool:
+    def is_open(self, store: Writer, path: str) -> bool:
         """Whether the file's recorded upload is still there. It may have been finished, or have expired."""
         try:
             return self.uploads[path] in store.open_uploads(path)

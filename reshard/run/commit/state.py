@@ -13,21 +13,21 @@ from reshard.run.commit import journal
 from reshard.run.commit.journal import Claim, Job
 from reshard.run.commit.stamps import stamp
 from reshard.sources.unpublished import JOURNAL, STAGING
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Writer
 
 _SHARDING = re.compile(r"(-|_[a-z]+-rank-)\d+-of-\d+|\.index\.json$")  # what a name says of how weights are split
 
 
 @dataclass(frozen=True)
 class TargetState:
-    target: Store
+    target: Writer
     files: dict[str, FileInfo]
     job: Job | None  # an unfinished one
     claims: int
     manifest: dict[str, Any] | None
 
     @classmethod
-    def at(cls, target: Store) -> Self:
+    def at(cls, target: Writer) -> Self:
         files = target.files()
         job, claims = journal.latest(target, files)
         state = cls(target, files, job, claims, manifest.read(target) if MANIFEST in files else None)

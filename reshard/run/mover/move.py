@@ -129,7 +129,7 @@ class MoveTask:
         return [] if output.crcs else [(*fragment, crc) for fragment, crc in own.items()]
 
     def _write(self, buffers: list[Values], worker: Worker) -> list[tuple[str, int, str]]:
-        store = worker.stores[TARGET]
+        store = worker.writer(TARGET)
 
         def write(job: tuple[Place, Values]) -> tuple[str, int, str]:
             (path, offset, part), buffer = job

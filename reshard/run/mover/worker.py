@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 from reshard.dtypes import Values
 from reshard.planner.budget import LANES
-from reshard.storage import Store, direct
+from reshard.storage import Reader, Writer, direct
 
 Result = TypeVar("Result", covariant=True)
 
@@ -16,7 +16,7 @@ Result = TypeVar("Result", covariant=True)
 class Setup:
     """Sent to each worker once. Only this holds credentials: tasks never do."""
 
-    stores: Mapping[str, Store]  # tasks name them
+    stores: Mapping[str, Reader]  # tasks name them
     memory: int  # bytes that one worker may use
 
     @property
@@ -29,6 +29,13 @@ class Worker:
     def __init__(self, setup: Setup) -> None:
         self.stores = setup.stores
         self._lane = threading.local()
+
+    def writer(self, name: str) -> Writer:
+        """The store of this name, for a task that writes to it."""
+        store = self.stores[name]
+        if not isinstance(store, Writer):
+            raise TypeError(f"{store!r} can only be read")
+        return store
 
     def buffers(self, purpose: str, runs: Iterable[tuple[int, int]]) -> list[Values]:
         """Room for runs of files, each given by its offset and size, and aligned as it is in its file.

@@ -7,7 +7,7 @@ from reshard.containers.tracker import RELEASE, TRACKER, iteration_folder, itera
 from reshard.errors import InputError
 from reshard.formats.megatron.folder import TRAIN_STATE
 from reshard.formats.megatron.trackers import train_state_folder
-from reshard.storage import Store
+from reshard.storage import Reader
 
 STOP_IF_MISSING = {"exit_on_missing_checkpoint": True}  # or it trains from random weights
 
@@ -17,7 +17,7 @@ class _Tracked(NamedTuple):
     by: str
 
 
-def locating_args(weights: Store, pinned: bool) -> tuple[dict[str, Any], list[str]]:
+def locating_args(weights: Reader, pinned: bool) -> tuple[dict[str, Any], list[str]]:
     """The arguments and the warnings. Unless `pinned`, a job follows the tracker, so that a restart goes on."""
     notes = []
     if "://" in weights.url:
@@ -51,7 +51,7 @@ def locating_args(weights: Store, pinned: bool) -> tuple[dict[str, Any], list[st
     return args, notes
 
 
-def _tracked(run: Store) -> _Tracked:
+def _tracked(run: Reader) -> _Tracked:
     """What Megatron-LM makes of the trackers. It is stricter than we are with the text."""
     if (data := run.get(TRAIN_STATE)) is not None:
         return _Tracked(train_state_folder(run, len(data)), TRAIN_STATE)

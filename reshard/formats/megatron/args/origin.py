@@ -13,7 +13,7 @@ from reshard.formats.megatron.args.unmapped import unmapped
 from reshard.gaps import Gap
 from reshard.loaders import Build
 from reshard.sources.record import record_of
-from reshard.storage import Store
+from reshard.storage import Reader
 
 Args = Mapping[str, Any]
 TRAINED = "reshard_trained"
@@ -31,7 +31,7 @@ def origin(model: Description, build: Build, args: Args, run_config: Args) -> Or
     return Origin(unknown, tuple(differences), factors=mup.beyond_config(model.arch, args), from_a_run=True)
 
 
-def is_untrained(found: Origin, args: Args, weights: Store) -> bool:
+def is_untrained(found: Origin, args: Args, weights: Reader) -> bool:
     """Whether reshard brought these weights from another framework, so that they are still their config's model."""
     written_by_reshard = args.get("no_save_rng") is True and "num_layers" in args
     if not written_by_reshard or "seq_length" in args or TRAINED in args:  # a run's length is carried along

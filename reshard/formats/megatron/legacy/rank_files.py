@@ -14,7 +14,7 @@ from reshard.formats.megatron.keys import layer_key
 from reshard.formats.megatron.legacy import precore
 from reshard.formats.megatron.params import EMBEDDING
 from reshard.layout import Layout, layout_string
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 from reshard.storage.parallel import for_each
 
 
@@ -35,12 +35,12 @@ class Rank(NamedTuple):
     file: RankFile
 
 
-def read_files(store: Store, files: Mapping[str, FileInfo]) -> list[RankFile]:
+def read_files(store: Reader, files: Mapping[str, FileInfo]) -> list[RankFile]:
     paths = sorted(path for path in files if RANK_FILE.fullmatch(path))
     return for_each(store, lambda path: _read_file(store, path, files[path], path == paths[0]), paths)
 
 
-def _read_file(store: Store, path: str, info: FileInfo, first: bool) -> RankFile:
+def _read_file(store: Reader, path: str, info: FileInfo, first: bool) -> RankFile:
     archive = torchzip.read_archive(store, path, info)
     state = unpickle.fields(archive.value)
     names = sorted((key for key in state if re.fullmatch(r"model\d*", str(key))), key=lambda key: int(key[5:] or 0))
@@ -101,7 +101,7 @@ def path_of(layout: Layout, tp: int, pp: int, ep: int) -> str:
     return rank_file(tp, pp if layout.pp > 1 else None, ep if layout.ep > 1 else None)
 
 
-def check_complete(ranks: list[Rank], layout: Layout, store: Store) -> None:
+def check_complete(ranks: list[Rank], layout: Layout, store: Reader) -> None:
     if layout.etp > layout.tp:
         raise InputError(
             f"{store.url} was saved with ETP {layout.etp} above TP {layout.tp}, where Megatron's ranks overwrite each "

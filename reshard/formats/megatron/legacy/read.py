@@ -32,7 +32,7 @@ from reshard.formats.megatron.towers import internvit
 from reshard.layout import Layout
 from reshard.model import Shape, matrix
 from reshard.pieces import Piece
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 from reshard.vision import Vit
 
 FORMAT = "megatron-legacy"
@@ -40,7 +40,7 @@ _ONE_EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d{1,6})\.(.+)|(line
 _ALL_EXPERTS = re.compile(r"mlp\.experts\.(?:weight([12])|(linear_fc[12]\.(?:weight|bias)))")
 
 
-def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
+def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
     opened_files = rank_files.read_files(store, files)
     common = opened_files[0].common
     saved_layout = saved.read_layout(saved_args(store, files, common))

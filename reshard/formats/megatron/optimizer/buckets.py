@@ -11,7 +11,7 @@ from reshard.formats.megatron.optimizer.progress import Saved
 from reshard.formats.megatron.optimizer.roles import SUFFIX
 from reshard.formats.megatron.optimizer.shares import Gatherer, Run, Share, aligned, buffers
 from reshard.formats.megatron.optimizer.state_dict import for_experts, plain
-from reshard.storage import Store
+from reshard.storage import Reader
 from reshard.storage.parallel import for_each
 
 _RANK = r"(?:chained_(\d{1,3})\.)?optimizer\.distributed\.dp_group_idx_(\d{1,7})\."
@@ -28,7 +28,7 @@ Buffer = list[Bucket]
 Placed = list[tuple[Share, int, Bucket]]
 
 
-def read_entries(store: Store, index: dcp.Index) -> dict[tuple[int, int], Saved]:
+def read_entries(store: Reader, index: dcp.Index) -> dict[tuple[int, int], Saved]:
     """Each optimizer's state dict, by its place in the chain and its model-parallel rank."""
 
     def read(key: str) -> Saved:

@@ -8,7 +8,7 @@ from reshard.containers import torchzip, unpickle
 from reshard.containers.torchzip import Archive
 from reshard.errors import InputError
 from reshard.formats.megatron.optimizer.state_dict import groups_of, inner, plain
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 TRAIN_STATE = "train_state.pt"
 _SAMPLES = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
@@ -24,7 +24,7 @@ class Saved(NamedTuple):
     value: Any
 
 
-def read_training(store: Store, files: Mapping[str, FileInfo], common: Saved, entries: Iterable[Saved]) -> Training:
+def read_training(store: Reader, files: Mapping[str, FileInfo], common: Saved, entries: Iterable[Saved]) -> Training:
     """`entries` are the state dicts of every rank's optimizers."""
     groups: dict[str, dict[str, Any]] = {}
     steps = set()
@@ -60,7 +60,7 @@ def _steps(entry: Any) -> list[Any]:
     return [step for step in found if step is not None]
 
 
-def _counters(store: Store, files: Mapping[str, FileInfo], common: Saved) -> tuple[dict[str, int], float]:
+def _counters(store: Reader, files: Mapping[str, FileInfo], common: Saved) -> tuple[dict[str, int], float]:
     """Newer trainers count in a file of their own, and leave the args as they were at the start."""
     archive = common.archive
     counted = unpickle.fields(common.value.get("args"))

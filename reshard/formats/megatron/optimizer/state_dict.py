@@ -8,12 +8,12 @@ from reshard.containers.elements import read_elements
 from reshard.containers.torchzip import Archive
 from reshard.dtypes import numeric
 from reshard.errors import InputError
-from reshard.storage import Store
+from reshard.storage import Reader
 
 _MAX_DEPTH = 4
 
 
-def plain(store: Store, archive: Archive, value: Any, depth: int = 0) -> Any:
+def plain(store: Reader, archive: Archive, value: Any, depth: int = 0) -> Any:
     """The value in builtin types, which any torch.load accepts. A tensor of one element becomes a number."""
     if value is None or type(value) in (bool, float, str) or (type(value) is int and abs(value) < 2**128):
         return value

@@ -18,7 +18,7 @@ from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.chunks import Mapper, Placement
 from reshard.formats.megatron.towers import internvit
 from reshard.model import Arch, logical_tensors, matrix
-from reshard.storage import FileInfo, Store
+from reshard.storage import FileInfo, Reader
 
 FORMAT = "megatron"
 MARKER = "metadata.json"
@@ -28,7 +28,7 @@ _COMMON_ITEM = "common_state/shard_0_1"
 OPTIMIZER_KEY = re.compile(r"(chained_\d+\.)?optimizer\.")
 
 
-def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
+def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
     index = dcp.read_index(store, files)
     if all(key.startswith(_NEMO) for key in index.tensors if is_weight(key) and "." in key):
         index = dcp.Index(
@@ -46,7 +46,7 @@ def read(store: Store, files: dict[str, FileInfo], reading: ReadOptions) -> Chec
 
 
 def from_index(
-    store: Store, files: dict[str, FileInfo], reading: ReadOptions, index: dcp.Index, common: Mapping[str, Any]
+    store: Reader, files: dict[str, FileInfo], reading: ReadOptions, index: dcp.Index, common: Mapping[str, Any]
 ) -> tuple[Checkpoint, Arch]:
     """Its weights, and the architecture as saved, with any MTP layers."""
     weights = {}
@@ -126,12 +126,12 @@ def _spec(params: Params, tensors: Iterable[str], index: dcp.Index) -> str:
     return "both" if te and local else "local" if local else "te"
 
 
-def common_state(store: Store, files: dict[str, FileInfo], index: dcp.Index) -> dict[str, Any]:
+def common_state(store: Reader, files: dict[str, FileInfo], index: dcp.Index) -> dict[str, Any]:
     common = _common(store, files, index)
     return unpickle.fields(common and common.value)
 
 
-def _common(store: Store, files: dict[str, FileInfo], index: dcp.Index) -> Saved | None:
+def _common(store: Reader, files: dict[str, FileInfo], index: dcp.Index) -> Saved | None:
     if COMMON in files:
         archive = torchzip.read_archive(store, COMMON, files[COMMON])
         return Saved(archive, unpickle.fields(archive.value))
