@@ -56,7 +56,7 @@ SAMPLE = {
     "tests/formats/hf/test_loaded_keys.py": {
         "test_transformers_reads_the_export_by_way_of_megatron": lambda cases: cases[::4]
     },
-    "tests/formats/megatron/optimizer/test_frontier.py": {
+    "tests/formats/megatron/optimizer/test_families.py": {
         "test_it_loaded_every_weight": only("bridge_glm_moe_dsa", "bridge_deepseek_v4"),
         "test_the_model_that_the_flags_describe_computes_what_the_twin_does": only("bridge_glm_moe_dsa"),
         "test_its_flat_buffers_give_the_state_that_it_saved_by_name": only("bridge_glm_moe_dsa", "bridge_deepseek_v4"),
@@ -75,7 +75,7 @@ SAMPLE = {
         "test_a_planted_fault_is_located": each("fault"),
         "test_a_clean_conversion_passes": each("variant"),
     },
-    "tests/forward/test_frontier.py": {
+    "tests/forward/test_peers.py": {
         "test_a_peers_checkpoint_matches_its_twin": lambda cases: cases[::4],
         "test_our_pipeline_matches_the_twin": lambda cases: cases[2::5],
         "test_the_gpu_path": only("engine-fp32-bridge_deepseek_v4", "engine-fp32-bridge_nemotron_h"),
@@ -93,7 +93,7 @@ SAMPLE = {
     "tests/forward/vision/test_vision_language.py": {
         "test_each_family_passes_at_tp2_and_comes_back_bit_for_bit": each("family"),
     },
-    "tests/frontier/test_commands.py": {
+    "tests/api/test_every_family.py": {
         "test_a_peers_save_is_inspected_compared_and_verified": lambda cases: cases[::3],
         "test_another_layout_holds_the_same_model": lambda cases: cases[::3],
         "test_mtp_layers_can_be_dropped": lambda cases: cases[1::3],

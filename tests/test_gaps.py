@@ -6,8 +6,8 @@ import shlex
 import pytest
 
 import reshard
-from tests.cli.test_commands import run
 from tests.support import runs, tiny, weights
+from tests.support.command_line import run
 
 
 @pytest.fixture

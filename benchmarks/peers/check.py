@@ -16,8 +16,8 @@ import transformers
 
 import reshard
 from benchmarks.peers.peer import ROOT
-from tests.frontier import peers
 from tests.oracle import reference
+from tests.support import peers
 
 JOBS = ["swift-export", "bridge-export", "bridge-resume"]
 DEEPSEEK_V3 = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # ms-swift drops the score bias without these

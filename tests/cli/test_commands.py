@@ -11,11 +11,7 @@ from click.testing import CliRunner
 
 from reshard.cli.app import app
 from tests.support import golden, weights
-
-
-def run(*words):
-    result = CliRunner().invoke(app, [str(word) for word in words], catch_exceptions=False)
-    return result.exit_code, result.stdout, result.stderr
+from tests.support.command_line import run
 
 
 @pytest.fixture

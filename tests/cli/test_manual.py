@@ -13,11 +13,11 @@ from reshard.api import results
 from reshard.api.options import CHOICES
 from reshard.cli.app import app
 from reshard.formats.registry import FORMATS
-from tests.cli.test_commands import run
-from tests.edits.test_fill import trained
+from tests.edits.helpers import trained
+from tests.formats.trainers import saves
 from tests.support import golden, tiny
+from tests.support.command_line import run
 from tests.support.offline import ROOT
-from tests.trainers import saves
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 FLAGS = (ROOT / "docs/command-line.md").read_text()

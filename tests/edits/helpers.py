@@ -1,7 +1,8 @@
+import shutil
+
 import torch
 
-from tests.frontier import peers
-from tests.support import tiny, tiny_vision
+from tests.support import peers, tiny, tiny_vision, weights
 
 IDS = torch.arange(3, 15)[None]
 
@@ -34,3 +35,10 @@ def cut(tensors, kept):
         elif int(number) in kept and "mtp" not in before:
             found[f"{before}layers.{kept.index(int(number))}.{rest}"] = value
     return found
+
+
+def trained(base, folder, leave):
+    """The base without some keys, and with every other value changed. Also what an export should then hold."""
+    whole = {key: value if leave(key) else value * 2 for key, value in weights.load(base).items()}
+    weights.save(shutil.copytree(base, folder), {key: value for key, value in whole.items() if not leave(key)})
+    return folder, whole

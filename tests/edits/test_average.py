@@ -5,10 +5,9 @@ import reshard
 from reshard import InputError
 from reshard.api.options import ConvertOptions, parse
 from reshard.planner.plan import make_plan
-from tests.frontier import peers
-from tests.support import golden, runs, tiny, weights
+from tests.formats.trainers import saves
+from tests.support import golden, peers, runs, tiny, weights
 from tests.support.tokenizer import save_tokenizer
-from tests.trainers import saves
 
 
 def mean(folders, shares):

@@ -9,8 +9,7 @@ import reshard
 from reshard import InputError
 from reshard.edits import layers as layers_edit
 from tests.edits import helpers
-from tests.frontier import peers
-from tests.support import tiny, weights
+from tests.support import peers, tiny, weights
 
 IDS = torch.arange(3, 51)[None]  # longer than any window, and than an indexer's choice
 

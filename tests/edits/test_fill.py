@@ -1,13 +1,12 @@
 import json
-import shutil
 
 import pytest
 
 import reshard
 from reshard import InputError
-from tests.frontier import peers
-from tests.support import runs, tiny, tiny_vision, weights
-from tests.trainers import saves
+from tests.edits.helpers import trained
+from tests.formats.trainers import saves
+from tests.support import peers, runs, tiny, tiny_vision, weights
 
 COPIES = {
     "model.layers.2.embed_tokens.weight": "model.embed_tokens.weight",
@@ -17,13 +16,6 @@ COPIES = {
 
 def refreshed(tensors):
     return tensors | {copy: tensors[main] for copy, main in COPIES.items()}
-
-
-def trained(base, folder, leave):
-    """The base without some keys, and with every other value changed. Also what an export should then hold."""
-    whole = {key: value if leave(key) else value * 2 for key, value in weights.load(base).items()}
-    weights.save(shutil.copytree(base, folder), {key: value for key, value in whole.items() if not leave(key)})
-    return folder, whole
 
 
 def test_stale_copies_are_refused_or_refreshed(tmp_path):

@@ -6,9 +6,8 @@ import torch
 import reshard
 from reshard import InputError
 from tests.edits.helpers import IDS, cut, logits
-from tests.frontier import peers
-from tests.support import presets, tiny, weights
-from tests.trainers import saves
+from tests.formats.trainers import saves
+from tests.support import peers, presets, tiny, weights
 
 PATTERNS = {
     "llama": {},

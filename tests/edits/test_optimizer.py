@@ -6,8 +6,8 @@ import torch
 import reshard
 from reshard import InputError
 from tests.formats.megatron.optimizer import saved
+from tests.formats.trainers import saves
 from tests.support import golden
-from tests.trainers import saves
 
 KINDS = ["fully_reshardable", "dp_reshardable"]
 

@@ -8,10 +8,9 @@ import torch
 import reshard
 from reshard import InputError
 from tests.edits.helpers import cut
-from tests.frontier import peers
-from tests.quantised import forms
-from tests.support import weights
-from tests.trainers import saves
+from tests.encodings import forms
+from tests.formats.trainers import saves
+from tests.support import peers, weights
 
 SIDE_FILE = "hf_quant_config.json"
 

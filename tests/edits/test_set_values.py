@@ -17,9 +17,8 @@ from reshard.families import rope
 from reshard.sources.open import SourceSpec
 from tests.edits import helpers
 from tests.edits.helpers import IDS
-from tests.frontier import peers
-from tests.quantised import forms
-from tests.support import tiny, tiny_vision, weights
+from tests.encodings import forms
+from tests.support import peers, tiny, tiny_vision, weights
 
 GENERATION = "generation_config.json"
 SCALINGS = [

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 import reshard
 from reshard import InputError
 from tests.edits.helpers import IDS, logits
+from tests.formats.trainers import saves
 from tests.support import golden, tiny, weights
-from tests.trainers import saves
-from tests.trainers.test_field import adapted
+from tests.support.post_training import adapted
 
 
 def on_base(base, adapter, ids=IDS, kind=transformers.AutoModelForCausalLM, **options):

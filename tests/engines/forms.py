@@ -15,8 +15,7 @@ import reshard
 from reshard.families.registry import BUILT_IN, MULTIMODAL
 from tests.engines import models, reference, twins
 from tests.engines.expected import CONTROL
-from tests.frontier import peers
-from tests.support import weights
+from tests.support import peers, weights
 
 QUANTISED = ("fp8", "fp8-ue8m0", "int4", "mxfp4", "mxfp8", "nvfp4")
 KINDS = {kind.model_type: kind for kind in (*BUILT_IN, *MULTIMODAL.values())}

@@ -15,7 +15,7 @@ from reshard.formats.peft.served import SERVED
 from reshard.sources.open import SourceSpec
 from tests.engines import reference, twins
 from tests.engines.verdict import FAILS, MATCHES, WRONG
-from tests.formats.adapters.test_peft_names import save
+from tests.formats.peft.bases import save
 from tests.support import golden
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following .*_pattern keys")

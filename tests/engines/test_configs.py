@@ -6,8 +6,7 @@ import pytest
 
 import reshard
 from tests.engines.verdict import FAILS, LOADS, MATCHES, WRONG
-from tests.frontier import peers
-from tests.support import weights
+from tests.support import peers, weights
 
 RIGHT = (MATCHES, LOADS)
 BROKEN = (WRONG, FAILS)

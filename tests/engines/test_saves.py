@@ -3,11 +3,11 @@
 import pytest
 
 import reshard
+from tests.encodings import forms
 from tests.engines import reference
 from tests.engines.verdict import MATCHES
-from tests.quantised import forms
+from tests.formats.trainers import saves
 from tests.support import golden
-from tests.trainers import saves
 
 MEGATRON = [
     "llama_tp2pp2",

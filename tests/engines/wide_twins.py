@@ -11,8 +11,7 @@ import torch
 import transformers
 
 from tests.engines import mtp_layers
-from tests.frontier import peers
-from tests.support import tiny, tiny_vision, weights
+from tests.support import peers, tiny, tiny_vision, weights
 
 WIDTHS = {
     "vocab_size": 320,

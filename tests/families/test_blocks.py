@@ -9,8 +9,7 @@ from reshard.blocks.gqa import megatron as gqa
 from reshard.families.family import Fused
 from reshard.families.registry import family_of
 from reshard.formats.hf.keys import entries
-from tests.frontier import peers
-from tests.support import golden, tiny, weights
+from tests.support import golden, peers, tiny, weights
 
 
 @pytest.mark.parametrize(

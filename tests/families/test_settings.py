@@ -13,8 +13,7 @@ from reshard.errors import InputError
 from reshard.families import Family, fields, names, unmapped
 from reshard.families.family import Field
 from reshard.families.registry import family_of
-from tests.frontier import peers
-from tests.support import tiny, tiny_vision
+from tests.support import peers, tiny, tiny_vision
 
 IDS = torch.randint(3, 260, (1, 24), generator=torch.Generator().manual_seed(0))
 ABSENT = object()

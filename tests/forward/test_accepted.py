@@ -13,8 +13,7 @@ from reshard.forward.driver.data import parse
 from reshard.forward.driver.evaluate import Settings, evaluate
 from reshard.layout import Layout
 from tests.forward.helpers import LLAMA3, YARN, convert, edit, located, open_side
-from tests.frontier import peers
-from tests.support import tiny, weights
+from tests.support import peers, tiny, weights
 
 pytestmark = pytest.mark.slow
 LONGROPE = {**YARN, "rope_type": "longrope", "short_factor": [1.5] * 4, "long_factor": [3.0] * 4}

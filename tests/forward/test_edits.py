@@ -5,10 +5,10 @@ import pytest
 from reshard.api._forward import side_of
 from reshard.api.options import ConvertOptions, parse
 from reshard.errors import InputError
-from tests.edits.test_fill import trained
+from tests.edits.helpers import trained
+from tests.formats.trainers import saves
 from tests.forward.helpers import convert, edit, located
 from tests.support import tiny
-from tests.trainers import saves
 
 pytestmark = pytest.mark.slow
 

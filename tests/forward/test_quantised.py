@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from tests.encodings import forms
 from tests.forward.helpers import convert, edit, located
-from tests.quantised import forms
 from tests.support import weights
 
 pytestmark = pytest.mark.slow

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.formats.trainers import saves
 from tests.forward.helpers import convert, edit, edit_rank, located, open_side
-from tests.trainers import saves
 
 pytestmark = pytest.mark.slow
 

@@ -1,5 +1,6 @@
 """Ways to disturb a conversion and its files."""
 
+import contextlib
 import json
 import os
 
@@ -7,6 +8,7 @@ import pytest
 
 import reshard
 from reshard.errors import StorageError
+from tests.support.trials import digests
 
 SMALL = {"hidden": 64, "ffn": 128, "layers": 2}
 
@@ -23,9 +25,6 @@ def flip_unseen(path, offset=None):
 def die_at(point, *arguments, **options):
     """Convert until the job calls `point`, an owner and the name of its function."""
 
-    def die(*_):
-        raise StorageError("Died.")
-
     with pytest.MonkeyPatch.context() as patch, pytest.raises(StorageError, match="Died"):
         patch.setattr(*point, die)
         reshard.convert(*arguments, **options)
@@ -37,3 +36,29 @@ def record(folder):
 
 def stages(result):
     return [stage["stage"] for stage in result.stages]
+
+
+def visible(place):
+    return {path: value for path, value in digests(place).items() if not path.startswith(".reshard/")}
+
+
+def die(*arguments):
+    raise StorageError("Died.")
+
+
+@contextlib.contextmanager
+def once_before(owner, name, action):
+    real, actions = getattr(owner, name), [action]
+
+    def hooked(*arguments, **named):
+        if actions:
+            actions.pop()()
+        return real(*arguments, **named)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, hooked)
+        yield
+    assert not actions
+
+
+FAILED = {"ok": False, "first_mismatch": {"message": "Planted."}, "world_size": 1}

@@ -19,9 +19,7 @@ from reshard.run.commit import publish
 from reshard.sources.detect import open_checkpoint
 from reshard.storage import open_store
 from reshard.storage.local import LocalStore
-from tests.run.changes import SMALL, die_at, flip_unseen, record, stages
-from tests.run.test_overwrite import visible
-from tests.run.test_resume import once_before
+from tests.run.changes import SMALL, die_at, flip_unseen, once_before, record, stages, visible
 from tests.support import golden, plain_model, weights
 from tests.support.trials import digests
 

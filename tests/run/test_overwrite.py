@@ -11,6 +11,7 @@ from reshard.run.checks import readback
 from reshard.run.commit import publish
 from reshard.run.commit.journal import Claim
 from reshard.storage.local import LocalStore
+from tests.run.changes import die, visible
 from tests.support import plain_model, weights
 from tests.support.trials import digests
 
@@ -19,14 +20,6 @@ TRACKER = "latest_checkpointed_iteration.txt"
 
 def too_large_for_fp16(source):
     return weights.edit(source, lambda tensors: tensors["model.norm.weight"].fill_(1e6))
-
-
-def visible(place):
-    return {path: value for path, value in digests(place).items() if not path.startswith(".reshard/")}
-
-
-def die(*arguments):
-    raise StorageError("Died.")
 
 
 @pytest.mark.parametrize("way", ["file link", "link to a link", "--like"])

@@ -12,12 +12,11 @@ from reshard.gaps import GapError
 from reshard.run.checks import readback
 from reshard.run.commit import publish
 from reshard.run.job import Context
-from tests.run.test_overwrite import die
+from tests.run.changes import FAILED, die
 from tests.support import golden, weights
 from tests.support.trials import digests
 
 SHARDS = {"to": "hf", "max_shard_size": "100kB"}
-FAILED = {"ok": False, "first_mismatch": {"message": "Planted."}, "world_size": 1}
 
 
 @pytest.fixture

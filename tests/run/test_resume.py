@@ -1,6 +1,5 @@
 """The journal's rules, on a local disk, with jobs stopped or overtaken at chosen points."""
 
-import contextlib
 import errno
 import itertools
 import json
@@ -16,6 +15,7 @@ from reshard.run.checks import readback
 from reshard.run.commit import admit, publish
 from reshard.run.commit.journal import Claim
 from reshard.storage.local import LocalStore
+from tests.run.changes import once_before
 from tests.support import plain_model
 from tests.support.trials import digests, is_entry_point
 
@@ -60,21 +60,6 @@ class Job:
 @pytest.fixture
 def job(tmp_path):
     return Job(tmp_path)
-
-
-@contextlib.contextmanager
-def once_before(owner, name, action):
-    real, actions = getattr(owner, name), [action]
-
-    def hooked(*arguments, **named):
-        if actions:
-            actions.pop()()
-        return real(*arguments, **named)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(owner, name, hooked)
-        yield
-    assert not actions
 
 
 def fail():

@@ -10,8 +10,7 @@ from reshard.errors import InputError
 from reshard.run import small_files
 from reshard.run.checks import readback
 from reshard.run.commit.state import TargetState
-from tests.run.changes import SMALL, die_at, flip_unseen, stages
-from tests.run.test_resume import once_before
+from tests.run.changes import SMALL, die_at, flip_unseen, once_before, stages
 from tests.support import golden, plain_model, weights
 from tests.support.trials import digests, is_entry_point
 

@@ -1,6 +1,6 @@
 """The names of a model's modules in transformers. PEFT goes by those, and they can differ from the files' names.
 
-tests/formats/adapters/test_peft_names.py holds each family here against transformers and PEFT.
+tests/formats/peft/test_peft_names.py holds each family here against transformers and PEFT.
 """
 
 import dataclasses

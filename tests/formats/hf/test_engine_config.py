@@ -6,8 +6,7 @@ import torch
 import reshard
 from reshard.families.registry import family_of
 from tests.edits import helpers
-from tests.frontier import peers
-from tests.support import tiny, weights
+from tests.support import peers, tiny, weights
 
 
 def text(folder):

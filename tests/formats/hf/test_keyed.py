@@ -8,8 +8,7 @@ import transformers
 from safetensors.torch import save_file
 
 import reshard
-from tests.frontier import peers
-from tests.support import golden, weights
+from tests.support import golden, peers, weights
 
 SMALL = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
 MODELS = {

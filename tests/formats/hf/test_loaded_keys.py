@@ -11,8 +11,7 @@ from tests.edits import helpers
 from tests.engines import wide_twins
 from tests.engines.judge import Transformers
 from tests.engines.verdict import LOADS, WRONG
-from tests.frontier import peers
-from tests.support import tiny, weights
+from tests.support import peers, tiny, weights
 
 
 def assert_loads(folder):

@@ -11,8 +11,7 @@ from torch.distributed import checkpoint as dcp
 
 import reshard
 from tests.formats.megatron.optimizer import saved
-from tests.frontier import peers
-from tests.support import golden, weights
+from tests.support import golden, peers, weights
 
 DEFAULTS, SINKS, CENTRED = "megatron_gpt_defaults", "megatron_no_family", "layernorm_1p"
 FORK = "decoder.layers.self_attention.wobble.weight"

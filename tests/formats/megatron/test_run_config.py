@@ -7,7 +7,7 @@ from reshard.formats.megatron.args.read import conflicts, read_arch, read_layout
 from reshard.formats.megatron.args.run_config import run_config_args, run_config_file
 from reshard.formats.megatron.args.write import layout_args, megatron_args
 from reshard.layout import Layout
-from tests.formats.megatron.test_args import DENSE, EXPRESSIBLE
+from tests.formats.megatron.archs import DENSE, EXPRESSIBLE
 from tests.support import golden
 
 PATH = "run_config.yaml"

@@ -14,7 +14,7 @@ from reshard.formats.megatron.args.write import megatron_args
 from reshard.formats.megatron.identify import Evidence, from_settings
 from reshard.layout import Layout
 from reshard.storage import open_store
-from tests.formats.megatron.test_args import DENSE, LATENT, MOE, YARN
+from tests.formats.megatron.archs import DENSE, LATENT, MOE, YARN
 from tests.support import golden
 
 # As megatron-core 0.9's Megatron-LM names them, with its defaults for what a script leaves out.

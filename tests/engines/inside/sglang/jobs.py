@@ -10,7 +10,7 @@ from sglang.srt.server_args import PortArgs, ServerArgs
 from tests.engines.inside import strict
 from tests.engines.inside.findings import Findings
 from tests.engines.inside.patching import replaces
-from tests.engines.inside.sglang import adapters, frontier, layers  # noqa: F401  (each patches SGLang)
+from tests.engines.inside.sglang import adapters, layers, twins  # noqa: F401  (each patches SGLang)
 
 WARM = [
     "sglang.srt.models.registry",
@@ -65,7 +65,7 @@ def _logits(runner, prompt: list[int]) -> list[list[float]]:
 def _start(findings: Findings, folder: str, options: dict):
     _watch_next_model(findings)
     arguments = ServerArgs(model_path=folder, **(OPTIONS | options))
-    with frontier.pretend_hopper():
+    with twins.pretend_hopper():
         arguments.resolve_once()
     return model_batch._load_rank_model(arguments, PortArgs.init_new(arguments), 0, 0, False)[0].torch_runner
 

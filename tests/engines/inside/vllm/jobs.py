@@ -17,10 +17,10 @@ from tests.engines.inside.findings import Findings
 from tests.engines.inside.patching import replaces
 from tests.engines.inside.vllm import (  # noqa: F401  (each patches vLLM)
     batches,
-    frontier,
     layers,
     paged_attention,
     recurrent,
+    twins,
 )
 
 WARM = [
