@@ -15,7 +15,6 @@ from reshard.containers.documents import json_object, yaml_document
 from reshard.containers.tracker import ITERATION_FOLDER, TRACKER, parse_tracker
 from reshard.errors import InputError, StorageError
 from reshard.formats.megatron import lora as factors
-from reshard.formats.megatron import tower
 from reshard.formats.megatron.args import bridge, mup
 from reshard.formats.megatron.args.hybrid import as_gpt
 from reshard.formats.megatron.args.read import conflicts
@@ -24,6 +23,7 @@ from reshard.formats.megatron.folder import SIDE_FILES
 from reshard.formats.megatron.params import Param, Params
 from reshard.formats.megatron.torch_dist.chunks import Mapper
 from reshard.formats.megatron.torch_dist.read import COMMON, common_state, is_weight
+from reshard.formats.megatron.towers import tower
 from reshard.formats.megatron.trackers import refuse_non_persistent
 from reshard.formats.peft.tokenizer import taken
 from reshard.gaps import Gap

@@ -10,7 +10,7 @@ from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.target import WriteOptions
 from reshard.errors import InputError, some
 from reshard.formats.megatron.params import Param, Params
-from reshard.formats.megatron.tower import Tower
+from reshard.formats.megatron.towers.tower import Tower
 from reshard.loaders import BRIDGE, CORE, LOADERS, SWIFT, Build
 
 RECORDED = "reshard_loader"  # in the args that we save, where the loaders differ

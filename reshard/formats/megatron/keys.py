@@ -14,7 +14,7 @@ from reshard.formats.megatron.params import (
     Params,
     Site,
 )
-from reshard.formats.megatron.tower import Tower
+from reshard.formats.megatron.towers.tower import Tower
 
 _NUMBER = r"(\d{1,6})\."
 _LAYER = re.compile(

@@ -5,7 +5,7 @@ from typing import Any
 
 from reshard.errors import InputError
 from reshard.formats.megatron.params import Param, Params
-from reshard.formats.megatron.tower import Tower
+from reshard.formats.megatron.towers.tower import Tower
 from reshard.layout import Layout, Stage, nearest
 
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from reshard.containers import torchzip, unpickle
 from reshard.containers.blob import Blob
 from reshard.errors import InputError, some
-from reshard.formats.megatron import tower
 from reshard.formats.megatron.folder import RANK_FILE, rank_file
 from reshard.formats.megatron.keys import layer_key
 from reshard.formats.megatron.legacy import precore
 from reshard.formats.megatron.params import EMBEDDING
+from reshard.formats.megatron.towers import tower
 from reshard.layout import Layout, layout_string
 from reshard.storage import FileInfo, Reader
 from reshard.storage.parallel import for_each

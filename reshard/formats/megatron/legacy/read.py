@@ -9,7 +9,7 @@ from reshard.checkpoint.describe import with_mtp
 from reshard.checkpoint.tensors import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
-from reshard.formats.megatron import builds, minus_one, tower
+from reshard.formats.megatron import builds, minus_one
 from reshard.formats.megatron.args import read as saved
 from reshard.formats.megatron.identify import Evidence, head_of, identify, opened, saved_args
 from reshard.formats.megatron.keys import count_mtp_layers, is_hybrid, layer_key
@@ -28,7 +28,7 @@ from reshard.formats.megatron.params import (
     by_name,
     vocabulary,
 )
-from reshard.formats.megatron.towers import internvit
+from reshard.formats.megatron.towers import internvit, tower
 from reshard.layout import Layout
 from reshard.model import Shape, matrix
 from reshard.pieces import Piece

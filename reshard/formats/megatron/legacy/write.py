@@ -21,7 +21,7 @@ from reshard.formats.megatron.params import (
     Site,
     vocabulary,
 )
-from reshard.formats.megatron.tower import CUT, Tower, language_prefix
+from reshard.formats.megatron.towers.tower import CUT, Tower, language_prefix
 from reshard.layout import Stage
 from reshard.loaders import LOADERS
 from reshard.model import Shape

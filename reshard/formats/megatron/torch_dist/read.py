@@ -8,7 +8,7 @@ from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.describe import with_mtp
 from reshard.checkpoint.tensors import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.containers import dcp, torchzip, unpickle
-from reshard.formats.megatron import builds, minus_one, tower
+from reshard.formats.megatron import builds, minus_one
 from reshard.formats.megatron.identify import Evidence, head_of, identify, opened
 from reshard.formats.megatron.keys import count_mtp_layers, is_hybrid, layer_key
 from reshard.formats.megatron.optimizer import in_dist
@@ -16,7 +16,7 @@ from reshard.formats.megatron.optimizer.progress import Saved
 from reshard.formats.megatron.params import EMBEDDING, Params
 from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.chunks import Mapper, Placement
-from reshard.formats.megatron.towers import internvit
+from reshard.formats.megatron.towers import internvit, tower
 from reshard.model import Arch, logical_tensors, matrix
 from reshard.storage import FileInfo, Reader
 

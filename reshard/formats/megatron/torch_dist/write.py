@@ -23,7 +23,7 @@ from reshard.formats.megatron.optimizer.roles import SUFFIX, in_role, trained_by
 from reshard.formats.megatron.params import EMBEDDING, EXPERTS, FINAL_NORM, OUTPUT, Param, Params, Site, vocabulary
 from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.read import COMMON, MARKER
-from reshard.formats.megatron.tower import LAYERS, Tower, language_prefix
+from reshard.formats.megatron.towers.tower import LAYERS, Tower, language_prefix
 from reshard.loaders import LOADERS
 from reshard.model import Arch, Shape, matrix
 from reshard.pieces import PADDING, Box, Piece, new
