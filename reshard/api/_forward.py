@@ -24,8 +24,8 @@ from reshard.forward.driver import check, preflight, sizing
 from reshard.forward.driver.accepted import INSEPARABLE
 from reshard.forward.driver.estimate import estimate
 from reshard.forward.driver.local import LocalGroup
+from reshard.forward.driver.saved import as_saved
 from reshard.forward.group import Capacity, Group
-from reshard.forward.mcore.saved import as_saved
 from reshard.forward.rank.device import missing_frameworks, require_frameworks
 from reshard.forward.request import MEGATRON, Edits, Side
 from reshard.layout import Layout

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from reshard.errors import InputError
-from reshard.forward import compare, modules
+from reshard.forward import modules
 from reshard.forward.driver import preflight, sizing, tolerance
+from reshard.forward.rank import compare
 from reshard.forward.records import Errors, Trace
 from tests.forward.helpers import open_side
 from tests.support import tiny

@@ -112,8 +112,8 @@ def test_gpus_are_counted_in_another_process_than_the_one_that_forks_the_ranks()
 
 
 def test_transformers_is_told_to_take_no_kernels_from_the_hub(source, monkeypatch):
-    from reshard.forward.hf import model
-    from reshard.forward.hf.weights import Weights
+    from reshard.forward.rank.hf import model
+    from reshard.forward.rank.hf.weights import Weights
 
     side, told = open_side(source), []
     empty = model.build_empty(side, torch.float32)

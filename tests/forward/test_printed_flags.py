@@ -8,7 +8,7 @@ import torch
 
 from reshard.forward.driver.data import parse
 from reshard.forward.driver.evaluate import Settings, evaluate
-from reshard.forward.mcore.printed import read_flags
+from reshard.forward.driver.printed import read_flags
 from reshard.layout import Layout
 from tests.forward.helpers import YARN, convert, located, open_side, without_flag
 from tests.support import tiny

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from reshard.errors import InputError
-from reshard.forward.compare import logit_errors
+from reshard.forward.rank.compare import logit_errors
 from reshard.forward.rank.prompts import ANSWER
 from tests.forward.helpers import add_tokenizer, convert
 from tests.support import tiny

@@ -19,7 +19,7 @@ from reshard.formats.megatron.args import read
 from reshard.forward.driver import check
 from reshard.forward.driver.data import parse
 from reshard.forward.driver.evaluate import Settings, evaluate
-from reshard.forward.mcore.saved import as_saved
+from reshard.forward.driver.saved import as_saved
 from reshard.layout import Layout
 from reshard.storage.local import LocalStore
 from tests.forward.helpers import LLAMA3, YARN, convert, located, open_side
@@ -240,7 +240,7 @@ def test_real_saves_leave_nothing_to_list_but_for_ms_swift_4(tmp_path):
 
 
 def test_qwen3_nexts_settings_reach_the_config_by_name(llama, tmp_path):
-    from reshard.forward.mcore.config import configure
+    from reshard.forward.rank.mcore.config import configure
 
     root = golden.unpack("frontier/bridge_qwen3_next", tmp_path)
     side, _ = as_saved(dataclasses.replace(llama.side, store=LocalStore(str(root / "torch_dist/iter_0000000"))))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from reshard.errors import InputError
 from reshard.forward import configs
-from reshard.forward.mcore.printed import KDA
+from reshard.forward.driver.printed import KDA
 from reshard.forward.request import MEGATRON, Side
 
 Changes = dict[str, Any]

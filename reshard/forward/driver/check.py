@@ -7,12 +7,11 @@ from typing import Any
 
 from reshard.dtypes import Values
 from reshard.errors import InputError
-from reshard.forward import folding
-from reshard.forward.driver import accepted, layers, preflight, sizing, tolerance, unseen, vocabulary
+from reshard.forward.driver import accepted, folding, layers, preflight, sizing, tolerance, unseen, vocabulary
 from reshard.forward.driver.result import Result, RunInfo
+from reshard.forward.driver.saved import as_saved
 from reshard.forward.driver.session import Session
 from reshard.forward.group import Group
-from reshard.forward.mcore.saved import as_saved
 from reshard.forward.records import Finding, Logits, Precision, Run
 from reshard.forward.request import MEGATRON, Side
 

@@ -11,9 +11,9 @@ from reshard.forward import configs
 from reshard.forward.driver import accepted, data, sizing
 from reshard.forward.driver.check import LOG_SECONDS
 from reshard.forward.driver.result import RunInfo
+from reshard.forward.driver.saved import as_saved
 from reshard.forward.driver.session import Session
 from reshard.forward.group import Group
-from reshard.forward.mcore.saved import as_saved
 from reshard.forward.records import IGNORED, Sample
 from reshard.forward.request import MEGATRON, Side
 from reshard.layout import Layout

@@ -6,9 +6,9 @@ Traces stay on the group's shelf. The driver holds only their labels.
 import itertools
 from collections.abc import Callable, Container
 
-from reshard.forward import compare
 from reshard.forward.driver.session import Session
 from reshard.forward.group import Call, Label
+from reshard.forward.rank import compare
 from reshard.forward.records import Errors
 
 Tape = dict[int, tuple[Label | None, list[Label]]]  # by step: its input, and each rank's part of its trace

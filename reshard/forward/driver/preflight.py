@@ -7,9 +7,9 @@ from reshard.errors import InputError
 from reshard.forward import configs
 from reshard.forward.adapters.read import read_adapter
 from reshard.forward.driver import accepted, sizing
+from reshard.forward.driver.saved import as_saved
 from reshard.forward.driver.session import Session
 from reshard.forward.group import Group
-from reshard.forward.mcore.saved import as_saved
 from reshard.forward.records import Run
 from reshard.forward.request import MEGATRON, Side
 from reshard.layout import Layout

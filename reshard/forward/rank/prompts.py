@@ -66,7 +66,7 @@ def _load(side: Side) -> Any:
         raise InputError("the checkpoint has no tokenizer")
     from transformers import AutoTokenizer
 
-    from reshard.forward.hf.model import read_config
+    from reshard.forward.rank.hf.model import read_config
 
     config = read_config(side) if side.config else None
     with tempfile.TemporaryDirectory() as folder:

@@ -16,20 +16,23 @@ import transformers
 
 from reshard.dtypes import Values
 from reshard.errors import InputError
-from reshard.forward import compare, configs
+from reshard.forward import configs
 from reshard.forward.group import Label, Shelf
-from reshard.forward.hf import model as hf
-from reshard.forward.hf.runner import HfRunner
-from reshard.forward.mcore import model as mcore
-from reshard.forward.mcore.config import configure
-from reshard.forward.mcore.runner import MegatronRunner
-from reshard.forward.mcore.source import list_weights
-from reshard.forward.nanotron.runner import NanotronRunner
-from reshard.forward.rank import prompts
+from reshard.forward.rank import compare, prompts
+from reshard.forward.rank.hf import model as hf
+from reshard.forward.rank.hf.runner import HfRunner
+from reshard.forward.rank.mcore import model as mcore
+from reshard.forward.rank.mcore.config import configure
+from reshard.forward.rank.mcore.runner import MegatronRunner
+from reshard.forward.rank.mcore.source import list_weights
+from reshard.forward.rank.nanotron.runner import NanotronRunner
 from reshard.forward.rank.packages import engine_fault, has_transformer_engine
 from reshard.forward.rank.runner import LoadError, Runner
 from reshard.forward.rank.tap import Tap, sketch
 from reshard.forward.rank.tensors import torch_dtype
+from reshard.forward.rank.vision.alone import HfTowerRunner, MegatronTowerRunner
+from reshard.forward.rank.vision.hf import HfVisionRunner
+from reshard.forward.rank.vision.mcore import MegatronVisionRunner, build_network
 from reshard.forward.records import (
     EMBEDDING,
     PROJECTOR,
@@ -45,9 +48,6 @@ from reshard.forward.records import (
     Trace,
 )
 from reshard.forward.request import Side
-from reshard.forward.vision.alone import HfTowerRunner, MegatronTowerRunner
-from reshard.forward.vision.hf import HfVisionRunner
-from reshard.forward.vision.mcore import MegatronVisionRunner, build_network
 from reshard.layout import Layout
 from reshard.machine import cores, free_memory
 

@@ -15,7 +15,7 @@ from reshard.containers.blob import Blob, row_major
 from reshard.containers.sharded import Sharded
 from reshard.dtypes import DTYPES, PLAIN_FLOATS
 from reshard.errors import InputError
-from reshard.forward.folding import takes_a_factor
+from reshard.forward.driver.folding import takes_a_factor
 from reshard.forward.modules import IN_FP32, KINDS
 from reshard.forward.records import Precision
 from reshard.storage import FileInfo, Reader

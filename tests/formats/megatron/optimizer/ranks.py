@@ -14,7 +14,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_model_config, unwrap_model
 from megatron.training import argument_utils, arguments, checkpointing, global_vars, initialize, training
 
-from reshard.forward.mcore.stand_ins import mamba
+from reshard.forward.rank.mcore.stand_ins import mamba
 from tests.oracle.ranks import weights
 from tests.oracle.ranks.forward import LatentAttention, write_logits
 

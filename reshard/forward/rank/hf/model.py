@@ -1,0 +1,163 @@
+"""transformers' own model for a config. Nothing that a checkpoint names is imported or downloaded."""
+
+import copy
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from reshard.errors import InputError, some
+from reshard.forward import configs, modules
+from reshard.forward.rank.hf import mtp
+from reshard.forward.rank.hf.weights import Tensors
+from reshard.forward.rank.runner import LoadError
+from reshard.forward.rank.tensors import Tensor
+from reshard.forward.request import Side
+
+HEAD = "lm_head.weight"
+SAME_MODEL = {"kimi_k2": "deepseek_v3"}
+# These would bring in code or kernels from elsewhere, or a quantiser: our weights arrive dequantised.
+_DROPPED = ("auto_map", "quantization_config", "architectures", "transformers_weights", "model_type")
+_KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager"}
+
+
+def read_config(side: Side) -> Any:
+    from transformers import CONFIG_MAPPING
+
+    stated = configs.native(side.config)
+    kind = str(stated.get("model_type"))
+    # AutoConfig makes this choice too: only Ministral's code has a window in some layers and not in others.
+    kind = "ministral" if kind == "mistral" and "layer_types" in stated else SAME_MODEL.get(kind, kind)
+    if kind not in CONFIG_MAPPING:
+        raise InputError(f"This release of transformers has no model of the type {kind!r}. Upgrade transformers.")
+    fields = {key: value for key, value in stated.items() if key not in _DROPPED and "implementation" not in key}
+    try:
+        config = CONFIG_MAPPING[kind](**CONFIG_MAPPING[kind]._decode_special_floats(copy.deepcopy(fields)))
+    except MemoryError:
+        raise
+    except Exception as error:  # its validation raises many kinds
+        raise InputError(f"transformers refuses the config of {side.store.url}: {error}. Correct it.") from error
+    text = config.get_text_config()
+    text.use_cache = text.output_router_logits = False
+    return config
+
+
+def language_settings(side: Side) -> dict[str, Any]:
+    """A Megatron checkpoint runs even where transformers does not know its config, which is then taken as it is."""
+    try:
+        return dict(read_config(side).get_text_config().to_dict())
+    except InputError:
+        return dict(configs.language(side.config))
+
+
+def build_empty(side: Side, dtype: Any, mtp_layers: int = 0) -> Any:
+    """The model with its weights on the meta device. The layers inside any MTP layers follow the decoder's."""
+    import transformers
+
+    config = read_config(side)
+    auto = transformers.AutoModelForCausalLM
+    if mtp_layers:
+        mtp.extend(config.get_text_config(), mtp_layers)
+    if configs.has_tower(side.config) or configs.has_idle_tower(side.config):
+        auto = transformers.AutoModel if configs.is_tower(side.config) else transformers.AutoModelForImageTextToText
+    elif configs.is_classifier(side.config):
+        by_token = configs.scores_tokens(side.config)
+        auto = (
+            transformers.AutoModelForTokenClassification
+            if by_token
+            else transformers.AutoModelForSequenceClassification
+        )
+        if type(config) not in auto._model_mapping:
+            raise InputError(f"transformers has no classifier of the type {config.model_type!r}. Use --verify bytes.")
+        config.pad_token_id, config.tie_word_embeddings = None, False  # so the last token is the one that it scores
+    with torch.device("meta"):
+        model = auto.from_config(config, dtype=dtype, **_KERNELS).eval()
+    if not configs.is_tower(side.config):
+        _require_known(decoder(model))
+    return model
+
+
+def language_part(outer: Any, device: Any) -> Any:
+    """The model's decoder and head, under the names that they have in a plain language model."""
+    outer = outer if hasattr(outer, "model") else outer.language_model
+    model = outer if decoder(outer) is outer.model and hasattr(outer, "lm_head") else _Headed(outer)
+    for module in list(model.modules()):
+        if hasattr(module, "rotary_emb"):  # its frequencies are on the meta device too
+            module.rotary_emb = type(module.rotary_emb)(model.config).to(device)
+    return model
+
+
+def decoder(model: Any) -> Any:
+    return (
+        getattr(model.model, "language_model", model.model) if hasattr(model, "model") else model.language_model.model
+    )
+
+
+def ends(body: Any) -> tuple[str, str]:
+    """The attributes of its embedding and its last norm."""
+    return ("embeddings", "norm_f") if hasattr(body, "norm_f") else ("embed_tokens", "norm")
+
+
+def load_pretrained(empty: Any, weights: Tensors, skipped: set[str], dtype: Any, device: Any) -> Any:
+    """The model as from_pretrained reads it, so that transformers decides what each stored name means."""
+    state = {name: _Lazy(weights, name) for name in weights.shapes if name not in skipped}
+    try:
+        options = {"output_loading_info": True, "use_kernels": False, **_KERNELS}  # no kernels from the Hub
+        model, report = type(empty).from_pretrained(None, config=empty.config, state_dict=state, dtype=dtype, **options)
+    except RuntimeError as error:
+        if failed := [lazy.error for lazy in state.values() if lazy.error]:
+            raise failed[0] from error
+        raise LoadError(f"transformers cannot load the checkpoint: {str(error)[:300]}") from error
+    for kind in ("missing_keys", "unexpected_keys", "mismatched_keys"):
+        if report[kind]:
+            raise LoadError(f"transformers reports {kind.replace('_', ' ')}: {some(sorted(map(str, report[kind])))}.")
+    return model.to(device).eval()
+
+
+def set_latent_epsilon(model: Any, epsilon: float | None) -> bool:
+    """Returns whether that changed any of latent attention's norms."""
+    norms = [module for name, module in model.named_modules() if name.endswith(("q_a_layernorm", "kv_a_layernorm"))]
+    others = [norm for norm in norms if epsilon and getattr(norm, "variance_epsilon", epsilon) != epsilon]
+    for norm in others:
+        norm.variance_epsilon = epsilon
+    return bool(others)
+
+
+def _require_known(body: Any) -> None:
+    for name in body.state_dict():
+        if not name.startswith(("layers.", "hc_head.")) and name.removesuffix(".weight") not in ends(body):
+            raise modules.unknown(f"the parameter {name!r} of {type(body).__name__}")
+    for layer in body.layers:
+        modules.children(layer, "transformers")
+
+
+class _Headed(torch.nn.Module):  # type: ignore[misc]
+    """The text side of a vision-language model; or a classifier, scoring every token."""
+
+    def __init__(self, outer: Any) -> None:
+        super().__init__()
+        self.model = decoder(outer)
+        self.lm_head = outer.score if hasattr(outer, "score") else outer.lm_head
+        self.config = copy.copy(self.model.config)
+        self.config.tie_word_embeddings = outer.config.tie_word_embeddings
+
+    def forward(self, **inputs: Tensor) -> Any:
+        return SimpleNamespace(logits=self.lm_head(self.model(**inputs).last_hidden_state))
+
+
+class _Lazy:
+    """Reads a tensor when it is indexed, as the safetensors slices that transformers expects do."""
+
+    def __init__(self, weights: Tensors, name: str) -> None:
+        self._weights = weights
+        self._name = name
+        self.error: Exception | None = None  # transformers would report a failed read as a failed conversion
+
+    def __getitem__(self, index: Any) -> Tensor:
+        out = torch.empty(self._weights.shapes[self._name])
+        try:
+            self._weights.read(self._name, out)
+        except Exception as error:
+            self.error = error
+            raise
+        return out[index]

@@ -1,0 +1,126 @@
+"""Stored tensors under the names and shapes of transformers' classes, where a checkpoint's own differ."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from reshard.forward import configs
+from reshard.forward.rank.hf.adapted import AdaptedWeights
+from reshard.forward.rank.hf.edited import Edited
+from reshard.forward.rank.hf.weights import Tensors, Weights
+from reshard.forward.rank.tensors import Tensor
+from reshard.forward.records import Run
+from reshard.forward.request import Side
+
+_OPENGVLAB_PARTS = {
+    "vision_model.": "vision_tower.",
+    "mlp1.0.": "multi_modal_projector.layer_norm.",
+    "mlp1.1.": "multi_modal_projector.linear_1.",
+    "mlp1.3.": "multi_modal_projector.linear_2.",
+}
+_OPENGVLAB_WORDS = {
+    "class_embedding": "cls_token",
+    "position_embedding": "position_embeddings",
+    "patch_embedding": "patch_embeddings.projection",
+    "layers": "layer",
+    "norm1": "layernorm_before",
+    "norm2": "layernorm_after",
+    "attn": "attention",
+    "proj": "projection_layer",
+    "ls1": "lambda_1",
+    "ls2": "lambda_2",
+}
+
+
+def open_weights(side: Side, run: Run) -> Tensors:
+    weights: Tensors = Weights(side)
+    if side.adapter:
+        weights = AdaptedWeights(weights, side, run)
+    if any(side.edits):
+        weights = Edited(weights, side, run)
+    if side.config.get("model_type") in configs.OPENGVLAB:
+        return _OpenGVLab(weights)
+    if side.config.get("model_type") == "qwen3_vl_moe":
+        return _ExpertsByInput(weights, side.megatron_args["hidden_size"], side.megatron_args["moe_ffn_hidden_size"])
+    return weights
+
+
+class Renamed:
+    """Under the names in memory, by transformers' own rules. What it joins when it loads stays apart."""
+
+    def __init__(self, stored: Tensors, model: Any, first: Mapping[str, str]) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightRenaming
+
+        rules = [rule for rule in get_model_conversion_mapping(model, add_legacy=False) if type(rule) is WeightRenaming]
+        self._stored = stored
+        self.precision = stored.precision
+        self.origins = {}
+        for name in stored.shapes:
+            new = first.get(name, name)
+            for rule in () if new.startswith("mtp.") or model.config.model_type not in configs.RENAMED else rules:
+                new = rule.rename_source_key(new)[0]
+            self.origins[new] = name
+        self.shapes = {new: stored.shapes[name] for new, name in self.origins.items()}
+
+    def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
+        self._stored.read(self.origins[name], out, expert)
+
+
+class _OpenGVLab:
+    """Its tower has other names, and holds all of Q, then all of K, then all of V in one tensor."""
+
+    def __init__(self, stored: Tensors) -> None:
+        self._stored = stored
+        self.precision = stored.precision
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._origins: dict[str, tuple[str, int | None]] = {}
+        for name, shape in stored.shapes.items():
+            native = name if name.startswith("language_model.") else _native_name(name)
+            if ".qkv." not in native:
+                self.shapes[native] = shape
+                self._origins[native] = (name, None)
+                continue
+            for third, letter in enumerate("qkv"):
+                part = native.replace(".qkv.", f".{letter}_proj.")
+                self.shapes[part] = (shape[0] // 3, *shape[1:])
+                self._origins[part] = (name, third)
+
+    def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
+        origin, third = self._origins[name]
+        if third is None:
+            self._stored.read(origin, out, expert)
+            return
+        fused = out.new_empty(self._stored.shapes[origin])
+        self._stored.read(origin, fused)
+        out.copy_(fused[third * len(out) : (third + 1) * len(out)])
+
+
+class _ExpertsByInput:
+    """Qwen3-VL's releases store experts as [inputs, outputs]. Like transformers, this tells so by their shape."""
+
+    def __init__(self, stored: Tensors, hidden: int, width: int) -> None:
+        self._stored = stored
+        self.precision = stored.precision
+        self.shapes = dict(stored.shapes)
+        wanted = {"gate_up_proj": (2 * width, hidden), "down_proj": (hidden, width)}
+        for name, shape in stored.shapes.items():
+            if (found := re.search(r"\.experts\.(gate_up_proj|down_proj)$", name)) and shape[:0:-1] == wanted[found[1]]:
+                self.shapes[name] = (shape[0], *wanted[found[1]])
+
+    def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
+        if self.shapes[name] == self._stored.shapes[name]:
+            self._stored.read(name, out, expert)
+            return
+        flipped = torch.empty(out.mT.shape, dtype=out.dtype)
+        self._stored.read(name, flipped, expert)
+        out.copy_(flipped.mT)
+
+
+def _native_name(name: str) -> str:
+    for theirs, ours in _OPENGVLAB_PARTS.items():
+        if name.startswith(theirs):
+            name = ours + name.removeprefix(theirs)
+    return ".".join(_OPENGVLAB_WORDS.get(word, word) for word in name.split("."))
