@@ -5,8 +5,6 @@ import shutil
 
 import pytest
 
-from tests import sampling
-from tests.sample import SAMPLE
 from tests.support import emulators
 from tests.support.minio import s3_server
 from tests.support.offline import go_offline
@@ -23,15 +21,34 @@ def _scope(nodeid):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="run only the cases that tests/sample.py names")
+    parser.addoption("--sample", action="store_true", help="of a test marked `sample`, run only the cases it names")
 
 
-@pytest.hookimpl(tryfirst=True)  # before -k and -m, which would hide cases that the sample names
+def _case(item):
+    """The id that pytest prints in brackets, or None for a test with no parameters."""
+    return item.callspec.id if hasattr(item, "callspec") else None
+
+
+def _in_sample(item):
+    mark = item.get_closest_marker("sample")
+    return mark is None or _case(item) in mark.args
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(name):
+    """Refuse a `sample` mark that names no case. Only here are all of a test's cases seen, whatever was selected."""
+    items = yield
+    if isinstance(items, list) and items and (mark := items[0].get_closest_marker("sample")):
+        unknown = set(mark.args) - {_case(item) for item in items}
+        if unknown or not mark.args:
+            pytest.fail(f"The sample of {name} must name cases that exist. Unknown: {sorted(unknown)}", pytrace=False)
+    return items
+
+
 def pytest_collection_modifyitems(config, items):
-    skipped, config.stash[sampling.STALE] = sampling.left_out(items, SAMPLE)
     if config.getoption("sample"):
-        config.hook.pytest_deselected(items=list(skipped))
-        items[:] = [item for item in items if item not in skipped]
+        config.hook.pytest_deselected(items=[item for item in items if not _in_sample(item)])
+        items[:] = filter(_in_sample, items)
     items.sort(key=lambda item: _scope(item.nodeid) not in TOGETHER)
     gc.freeze()  # or every full collection scans torch and transformers
 

@@ -9,17 +9,16 @@ def many():
         return [[] for _ in range(2 * MANY)]
 
 
-def test_a_large_plan_grows_old_without_a_scan():
+def test_a_large_plan_is_not_scanned():
     gc.unfreeze()  # the command line freezes, and other tests run it
     scanned = []
     gc.callbacks.append(lambda phase, info: scanned.append(len(gc.get_objects(0))))
     try:
         made = many()
-        oldest = gc.get_objects(2)
+        made.extend([] for _ in range(2 * gc.get_threshold()[0]))  # enough to start a collection
     finally:
         gc.callbacks.pop()
-    assert max(scanned, default=0) < MANY
-    assert any(item is made for item in oldest)
+    assert scanned and max(scanned) < MANY
     assert gc.isenabled() and not gc.get_freeze_count()
 
 

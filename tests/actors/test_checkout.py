@@ -42,6 +42,7 @@ def dashboard(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("how", "actor"), [("plain", "mover"), ("submitted", "mover"), ("submitted", "verifiers")])
+@pytest.mark.sample("submitted-verifiers")
 def test_the_workers_run_the_checkouts_copy(how, actor, dashboard, tmp_path):
     checkout, importers = tmp_path / "checkout", tmp_path / "importers"
     for folder in ("reshard", "actors"):

@@ -27,6 +27,16 @@ def folder(request, tmp_path):
     return peers.unpack(request.param, tmp_path)
 
 
+@pytest.mark.sample(
+    "bridge_qwen4_exp",
+    "bridge_olmoe",
+    "swift_llama4",
+    "swift_deepseek_v32",
+    "bridge_muse_spark",
+    "bridge_hy_v3",
+    "bridge_gemma4",
+    "bridge_ernie4_5_moe",
+)
 def test_a_peers_save_is_inspected_compared_and_verified(folder):
     saved, twin = folder / "torch_dist", folder / "hf"
     found = reshard.inspect(saved, like=twin)
@@ -40,6 +50,24 @@ def test_a_peers_save_is_inspected_compared_and_verified(folder):
 
 
 @pytest.mark.parametrize("to", ["megatron", "megatron-legacy"])
+@pytest.mark.sample(
+    "bridge_qwen4_exp-megatron",
+    "bridge_qwen3_next-megatron-legacy",
+    "bridge_olmoe-megatron",
+    "bridge_nemotron_h-megatron-legacy",
+    "swift_llama4-megatron",
+    "swift_kimi_k25-megatron-legacy",
+    "swift_deepseek_v32-megatron",
+    "bridge_qwen3_5_moe_text-megatron-legacy",
+    "bridge_muse_spark-megatron",
+    "bridge_minimax_m3_vl-megatron-legacy",
+    "bridge_hy_v3-megatron",
+    "bridge_glm5_next-megatron-legacy",
+    "bridge_gemma4-megatron",
+    "bridge_gemma3_text-megatron-legacy",
+    "bridge_ernie4_5_moe-megatron",
+    "bridge_deepseek_v4-megatron-legacy",
+)
 def test_another_layout_holds_the_same_model(folder, tmp_path, to):
     layout = LAYOUTS.get(folder.name, USUAL)
     result = peers.convert_accepting(folder / "torch_dist", tmp_path / "other", to, like=folder / "hf", **layout)
@@ -49,6 +77,16 @@ def test_another_layout_holds_the_same_model(folder, tmp_path, to):
     assert peers.unexpected(back, "config.json is kept as it is") == []
 
 
+@pytest.mark.sample(
+    "bridge_qwen3_next",
+    "bridge_nemotron_h",
+    "swift_kimi_k25",
+    "bridge_qwen3_5_moe_text",
+    "bridge_minimax_m3_vl",
+    "bridge_glm5_next",
+    "bridge_gemma3_text",
+    "bridge_deepseek_v4",
+)
 def test_mtp_layers_can_be_dropped(folder, tmp_path):
     peers.convert_accepting(folder / "torch_dist", tmp_path / "out", "hf", like=folder / "hf", mtp="drop")
     twin, last = weights.load(folder / "hf"), reshard.inspect(folder / "hf").layers
@@ -57,6 +95,16 @@ def test_mtp_layers_can_be_dropped(folder, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.sample(
+    "bridge_qwen3_5_moe",
+    "bridge_minimax_m2",
+    "bridge_glm_moe_dsa",
+    "bridge_qwen3_5",
+    "bridge_mimo_v2_flash",
+    "bridge_glm4_moe_lite",
+    "bridge_exaone_moe",
+    "bridge_beam",
+)
 def test_a_merged_adapter_computes_what_peft_computes(folder, tmp_path):
     model, ids = peers.model(folder / "hf"), torch.arange(3, 19)
     linears = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]

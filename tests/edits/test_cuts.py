@@ -49,6 +49,22 @@ def changed_layers(whole, target, kept):
 
 
 @pytest.mark.parametrize("name", helpers.MODELS)
+@pytest.mark.sample(
+    "llama",
+    "qwen3",
+    "qwen3_moe",
+    "deepseek_v3",
+    "internvl",
+    "qwen3_vl_moe",
+    "bridge_qwen3_5_moe",
+    "bridge_minimax_m2",
+    "bridge_glm_moe_dsa",
+    "bridge_qwen3_5",
+    "bridge_mimo_v2_flash",
+    "bridge_glm4_moe_lite",
+    "bridge_exaone_moe",
+    "bridge_beam",
+)
 def test_each_kept_layer_computes_what_it_did(name, tmp_path):
     source = helpers.save(name, tmp_path)
     whole = streams(source)

@@ -57,6 +57,7 @@ def other_values(value):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", helpers.MODELS)
+@pytest.mark.sample("llama", "deepseek_v3", "bridge_gemma4")
 def test_whatever_is_allowed_loads_and_runs(name, tmp_path):
     source = SourceSpec(helpers.save(name, tmp_path)).open()
     config = source.model.config

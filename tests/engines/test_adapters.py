@@ -117,6 +117,7 @@ def test_ms_swifts_adapter_on_experts_needs_no_flag(engine, tmp_path):
 
 
 @pytest.mark.parametrize(("engine", "family"), PAIRS, indirect=["engine"])
+@pytest.mark.sample("sglang-qwen3_moe")
 def test_an_engine_applies_every_module_that_is_listed_for_it(engine, family, wide, tmp_path):
     base = base_of(family, wide, tmp_path)
     wanted = train(base, tmp_path / "adapter", **targets(base, family, getattr(SERVED[family], engine.name)))
@@ -131,6 +132,7 @@ def test_an_engine_applies_every_module_that_is_listed_for_it(engine, family, wi
 
 @pytest.mark.parametrize("strengths", [{}, {"rank_pattern": {r"1\.mlp\.experts\.\w+": 2}}], ids=["equal", "unequal"])
 @pytest.mark.parametrize("family", [family for family, served in SERVED.items() if served.peft_joins_experts])
+@pytest.mark.sample("mixtral-unequal")
 def test_peft_joins_the_factors_by_expert(family, strengths, tmp_path):
     base = save(family, tmp_path)
     linear = ["down_proj"] if family == "mimo_v2_flash" else ["o_proj"]
@@ -177,6 +179,7 @@ SILENT = {
 
 
 @pytest.mark.parametrize(("engine", "case"), [(SILENT[case][0], case) for case in SILENT], indirect=["engine"])
+@pytest.mark.sample("sglang-alpha", "vllm-renamed")
 def test_what_an_engine_would_skip_needs_a_loader(engine, case, wide, tmp_path):
     _, family, settings, curable = SILENT[case]
     base = base_of(family, wide, tmp_path)
@@ -207,6 +210,7 @@ LOUD = {
 
 
 @pytest.mark.parametrize(("engine", "case"), [(LOUD[case][0], case) for case in LOUD], indirect=["engine"])
+@pytest.mark.sample("vllm-norm")
 def test_what_an_engine_would_stop_at_is_a_warning(engine, case, wide, tmp_path):
     _, family, settings, words = LOUD[case]
     base = wide(family)

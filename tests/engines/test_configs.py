@@ -33,6 +33,7 @@ def planted(folder, copy, **changes):
     ids=["qwen3_next", "qwen3_5_moe_text", "llama4", "glm4_moe_lite"],
     indirect=["engine"],
 )
+@pytest.mark.sample("qwen3_5_moe_text", "llama4")
 def test_a_cut_has_the_periodic_keys_of_its_layers(engine, family, layers, stale, wide, tmp_path):
     control = engine.judge(wide(family))
     assert control.outcome in RIGHT, control
@@ -55,6 +56,7 @@ def test_a_cut_has_the_periodic_keys_of_its_layers(engine, family, layers, stale
     ids=["gpt_oss", "llama4", "exaone_moe", "qwen3_5_moe_text", "qwen3_moe"],
     indirect=["engine"],
 )
+@pytest.mark.sample("gpt_oss")
 def test_a_cut_is_refused_for_an_engine_that_would_misload_it(engine, family, changes, layers, wide, tmp_path):
     source = wide(family, **changes)
     for loader in (None, engine.name):
@@ -79,6 +81,7 @@ def test_a_cut_is_refused_for_an_engine_that_would_misload_it(engine, family, ch
     ],
     indirect=["engine"],
 )
+@pytest.mark.sample("vllm-glm4_moe_lite-first_k_dense_replace", "sglang-hy_v3-qk_norm")
 def test_a_config_made_from_bridges_settings_has_the_keys(engine, family, key, tmp_path):
     folder = peers.unpack(f"bridge_{family}", tmp_path)
     reshard.convert(folder / "torch_dist", tmp_path / "out", "hf")

@@ -52,6 +52,7 @@ def differences(row, form, loader, found):
 
 
 @pytest.mark.parametrize(("row", "form"), CASES)
+@pytest.mark.sample("deepseek_v3-no-like", "deepseek_v3-parts", "deepseek_v3-int4", "qwen3_moe-mxfp8")
 def test_each_cell(row, form, loaders, rows, scratch):
     cell = cells.Cell(rows(row), form, scratch)
     wrong = []

@@ -43,6 +43,7 @@ def unheeded(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["fp8", "mxfp4", "mxfp8", "nvfp4"])
+@pytest.mark.sample("vllm-fp8", "sglang-nvfp4")
 def test_granites_plain_experts_stay_plain(engine, dtype, wide, tmp_path):
     out, values = quantised(wide("granitemoe"), tmp_path, dtype=dtype, keep_plain="experts")
     assert (verdict := engine.judge(out, values)).outcome == MATCHES, verdict
@@ -66,12 +67,14 @@ def test_granites_plain_experts_stay_plain(engine, dtype, wide, tmp_path):
         ("deepseek_v3", "nvfp4", "layers.1.self_attn"),
     ],
 )
+@pytest.mark.sample("vllm-gemma4-fp8-experts", "sglang-mixtral-int4-layers.1")
 def test_engines_find_their_own_names_for_plain_modules(engine, family, dtype, plain, wide, tmp_path):
     reshard.convert(wide(family), tmp_path, "hf", dtype=dtype, keep_plain=plain, loader=engine.name)
     assert (verdict := engine.load(tmp_path)).outcome == LOADS, verdict
 
 
 @pytest.mark.parametrize("family", ["nemotron_h", "hy_v3", "internvl"])
+@pytest.mark.sample("nemotron_h")
 def test_transformers_finds_its_own_names_for_plain_modules(family, wide, tmp_path):
     out, _ = quantised(wide(family), tmp_path, dtype="int4", loader="transformers")
     assert (verdict := Transformers().load(out)).outcome == LOADS, verdict
@@ -79,6 +82,7 @@ def test_transformers_finds_its_own_names_for_plain_modules(family, wide, tmp_pa
 
 
 @pytest.mark.parametrize("dtype", ["fp8", "fp8-ue8m0", "mxfp8"])
+@pytest.mark.sample("transformers-fp8", "vllm-mxfp8", "sglang-fp8-ue8m0")
 def test_a_llama_in_8_bits_loads_everywhere(loader, dtype, wide, tmp_path):
     out, values = quantised(wide("llama"), tmp_path, dtype=dtype)
     if isinstance(loader, Transformers):  # it quantises the activations too, so its logits are not the values'
@@ -128,6 +132,7 @@ def test_mxfp8_experts_load_under_the_loaders_own_name_for_the_scales(loader, wi
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
+@pytest.mark.sample("deepseek_v3")
 def test_vllm_drafts_with_the_mtp_layer_of_nvfp4(vllm, family, wide, tmp_path):
     out = tmp_path / "out"
     reshard.convert(wide(family, num_nextn_predict_layers=1), out, "hf", dtype="nvfp4")
@@ -137,6 +142,7 @@ def test_vllm_drafts_with_the_mtp_layer_of_nvfp4(vllm, family, wide, tmp_path):
 
 @pytest.mark.parametrize("dtype", ["int4", "nvfp4"])
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
+@pytest.mark.sample("glm4_moe-nvfp4")
 def test_sglang_drafts_with_a_quantised_models_mtp_layer(sglang, family, dtype, wide, tmp_path):
     out = tmp_path / "out"
     reshard.convert(wide(family, num_nextn_predict_layers=1), out, "hf", dtype=dtype)

@@ -31,6 +31,7 @@ def assert_matches(engine, folder, twin):
 
 
 @pytest.mark.parametrize("name", MEGATRON)
+@pytest.mark.sample("vllm-llama_tp2pp2")
 def test_a_megatron_save_in_several_shards(engine, name, tmp_path):
     folder = golden.unpack(name, tmp_path)
     reshard.convert(folder / "torch_dist", tmp_path / "out", "hf", like=folder / "hf", max_shard_size="20KB")
@@ -39,6 +40,7 @@ def test_a_megatron_save_in_several_shards(engine, name, tmp_path):
 
 
 @pytest.mark.parametrize("name", saves.NAMES)
+@pytest.mark.sample("sglang-verl_fsdp2_qwen3_moe")
 def test_a_trainers_save(engine, name, tmp_path):
     save = saves.unpack(name, tmp_path)
     reshard.convert(save.source, tmp_path / "out", "hf", **save.options)
@@ -46,6 +48,7 @@ def test_a_trainers_save(engine, name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["nanotron_llama_tp2", "nanotron_qwen2_tp2"])
+@pytest.mark.sample("sglang-nanotron_llama_tp2")
 def test_nanotrons_save(engine, name, tmp_path):
     folder = golden.unpack(name, tmp_path)
     reshard.convert(folder / "nanotron", tmp_path / "out", "hf")
@@ -53,6 +56,7 @@ def test_nanotrons_save(engine, name, tmp_path):
 
 
 @pytest.mark.parametrize("name", RELEASES)
+@pytest.mark.sample("vllm-modelopt_nvfp4")
 def test_dtype_like_gives_the_releases_form(engine, name, tmp_path):
     folder = forms.unpack(name, tmp_path)
     control = engine.judge(folder / "quantised", against=folder / "hf", tolerance=1e-2)  # hf/ is rounded to bf16

@@ -56,6 +56,7 @@ def written_config(twin):
 
 
 @pytest.mark.parametrize("family", twins.CONFIGS)
+@pytest.mark.sample("vllm-kimi_k25")
 def test_the_twin_and_its_export_with_like(engine, family, saved, tmp_path):
     twin = saved(family) / "twin"
     reshard.convert(saved(family) / "megatron", tmp_path / "out", "hf", like=twin)
@@ -64,6 +65,7 @@ def test_the_twin_and_its_export_with_like(engine, family, saved, tmp_path):
 
 
 @pytest.mark.parametrize("family", [family for family in twins.CONFIGS if family != "kimi_k25"])  # it needs --like
+@pytest.mark.sample("vllm-deepseek_v4", "sglang-mimo_v2_flash")
 def test_a_config_that_reshard_writes(engine, family, saved, tmp_path):
     """Only Bridge's own saves state the others' architectures, at widths that the engines refuse.
 

@@ -95,6 +95,7 @@ def test_a_package_that_follows_the_docs_adds_a_family(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3", "gpt_oss", "qwen2_moe"])
+@pytest.mark.sample("llama", "deepseek_v3")
 def test_a_config_with_any_value_spoilt_is_planned_or_refused(name, tmp_path):
     rope = {"rope_type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0, "attention_factor": 1.0}
     rope |= {"beta_fast": 32, "original_max_position_embeddings": 64}

@@ -177,6 +177,7 @@ def misjudged(name, folder, only=None):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*tiny.FAMILIES, *list(tiny_vision.FAMILIES)[1:], *peers.TWINS])
+@pytest.mark.sample("llama", "mistral", "deepseek_v3")
 def test_the_verdict_on_each_changed_field_agrees_with_the_logits(name, tmp_path):
     wrong, run = misjudged(name, tmp_path)
     assert wrong == [], wrong

@@ -62,7 +62,9 @@ def score(group, path, layout=None, data=DATA, name="d.jsonl", **settings):
         ("mixtral", "hf", {}, Layout(), 2, 0),
         ("granitemoe", "megatron-legacy", {}, Layout(pp=2, vpp=2), 2, 4),
     ],
+    ids=["torch_dist", "rank files", "dp", "rank files at another layout", "hf", "hf dp", "granite vpp"],
 )
+@pytest.mark.sample("torch_dist", "hf", "granite vpp")
 def test_the_loss_is_that_of_transformers(family, to, saved, layout, dp, world_size, request, tmp_path):
     group = request.getfixturevalue("newest" if family == "granitemoe" else "group")
     source = tiny.save(tmp_path / "hf", family, num_hidden_layers=4)

@@ -55,6 +55,19 @@ def original(tmp_path_factory):
     ("family", "fault"),
     [pytest.param(f, fault, id=f"{f}-{fault.__name__}") for f in tiny.FAMILIES for fault in faults_of(f)],
 )
+@pytest.mark.sample(
+    "llama-swapped_gate_and_up",
+    "mistral-three_percent_too_large",
+    "qwen2-swapped_k_and_v",
+    "qwen3-qkv_not_interleaved",
+    "mixtral-square_transpose",
+    "qwen2_moe-swapped_norms",
+    "qwen3_moe-swapped_layers",
+    "granitemoe-changed_rope_base",
+    "deepseek_v2-swapped_experts",
+    "deepseek_v3-rolled_router",
+    "glm4_moe-wrong_router_bias",
+)
 def test_a_planted_fault_is_located(family, fault, original, run, tmp_path):
     model = square(family)
     with torch.no_grad():
@@ -73,6 +86,28 @@ def test_a_planted_fault_is_located(family, fault, original, run, tmp_path):
 
 @pytest.mark.parametrize(("dtype", "to"), [("fp32", "megatron"), ("bf16", "megatron-legacy")])
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.sample(
+    "llama-fp32-megatron",
+    "mistral-bf16-megatron-legacy",
+    "qwen2-fp32-megatron",
+    "qwen3-bf16-megatron-legacy",
+    "mixtral-fp32-megatron",
+    "qwen2_moe-bf16-megatron-legacy",
+    "qwen3_moe-fp32-megatron",
+    "granitemoe-bf16-megatron-legacy",
+    "deepseek_v2-fp32-megatron",
+    "deepseek_v3-bf16-megatron-legacy",
+    "glm4_moe-fp32-megatron",
+    "gpt_oss-bf16-megatron-legacy",
+    "llama3_scaling-fp32-megatron",
+    "llama_linear_scaling-bf16-megatron-legacy",
+    "one_kv_head-fp32-megatron",
+    "qwen3_yarn-bf16-megatron-legacy",
+    "deepseek_v2_lite-fp32-megatron",
+    "deepseek_v3_yarn-bf16-megatron-legacy",
+    "deepseek_v3_no_q_lora-fp32-megatron",
+    "kimi_k2-bf16-megatron-legacy",
+)
 def test_a_clean_conversion_passes(variant, dtype, to, run, tmp_path):
     family, changes = VARIANTS[variant]
     source = tiny.save(tmp_path / "hf", family, **changes)

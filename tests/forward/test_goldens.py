@@ -15,6 +15,15 @@ WITH_MTP = ("peer_swift_deepseek_v3_mtp_ep2", "te_deepseek_v3_tp2pp2ep2")
 
 
 @pytest.mark.parametrize("name", LANGUAGE_MODELS)
+@pytest.mark.sample(
+    "deepseek_v3_pp2ep2_te_names",
+    "mixtral_tp2ep2",
+    "peer_bridge_qwen3_moe",
+    "qwen2_tied_tp2pp2",
+    "te_deepseek_v3_tp2pp2ep2",
+    "v021_deepseek_v3_pp2ep2",
+    "v021_llama_tp2pp2vpp2",
+)
 def test_each_matches_its_twin(name, run, tmp_path):
     root = golden.unpack(name, tmp_path)
     result = run(

@@ -34,7 +34,8 @@ def assert_alike(result, ranks=2):
     assert result["versions"]["megatron-core"].startswith("0.21.")
 
 
-@pytest.mark.parametrize(("number", "variant"), list(enumerate(VARIANTS)))
+@pytest.mark.parametrize(("number", "variant"), list(enumerate(VARIANTS)), ids=list(VARIANTS))
+@pytest.mark.sample("llama", "qwen3", "qwen3_moe", "deepseek_v3", "qwen3_yarn")
 def test_language_models(number, variant, run, tmp_path):
     family, changes = VARIANTS[variant]
     source = tiny.save(tmp_path / "hf", family, **changes)

@@ -52,6 +52,14 @@ def assert_alike(result, error=1e-4):
 @pytest.mark.parametrize(
     ("name", "form"), [(name, "torch_dist") for name in RUN] + [(name, "legacy") for name in RUN if "bridge" in name]
 )
+@pytest.mark.sample(
+    "bridge_qwen3_5_moe-torch_dist",
+    "bridge_glm5_next-torch_dist",
+    "bridge_hy_v3-torch_dist",
+    "swift_llama4-torch_dist",
+    "bridge_nemotron_h-legacy",
+    "bridge_glm4_moe_lite-legacy",
+)
 def test_a_peers_checkpoint_matches_its_twin(name, form, run, newest, tmp_path):
     root = peers.unpack(name, tmp_path)
     assert_alike(run(root / "hf", saved(root, form), on=newest))
@@ -59,6 +67,7 @@ def test_a_peers_checkpoint_matches_its_twin(name, form, run, newest, tmp_path):
 
 @pytest.mark.parametrize("name", [QWEN, GLM, V4, NEMOTRON, FLASH])
 @pytest.mark.parametrize("to", ["megatron", "megatron-legacy"])
+@pytest.mark.sample("megatron-bridge_deepseek_v4", "megatron-legacy-bridge_deepseek_v4")
 def test_our_pipeline_matches_the_twin(name, to, run, newest, tmp_path):
     root = peers.unpack(name, tmp_path)
     first = 1 if name == GLM else 3  # mid-layer
@@ -84,6 +93,7 @@ def test_a_checkpoint_converted_for_another_loader_matches_the_twin(name, run, n
 
 @pytest.mark.parametrize("name", [QWEN, GLM, V4, NEMOTRON, FLASH, "swift_llama4"])
 @pytest.mark.parametrize(("ranks", "dtype"), [("gpus", "bf16"), ("engine", "fp32")])
+@pytest.mark.sample("engine-fp32-bridge_deepseek_v4", "engine-fp32-bridge_nemotron_h")
 def test_the_gpu_path(name, ranks, dtype, run, request, tmp_path):
     root = peers.unpack(name, tmp_path)
     result = run(root / "hf", saved(root), dtype, on=request.getfixturevalue(ranks))
@@ -122,6 +132,17 @@ def test_the_gpu_path(name, ranks, dtype, run, request, tmp_path):
         ("swift_llama4", "layers.3.feed_forward.router.weight", (3, "router", None)),
     ],
     ids=lambda value: value[1] if isinstance(value, tuple) else value,
+)
+@pytest.mark.sample(
+    "bridge_glm_moe_dsa-layers.1.self_attn.indexer.wq_b.weight-indexer_query",
+    "bridge_glm_moe_dsa-layers.2.self_attn.kv_b_proj.weight-attention",
+    "bridge_qwen3_5_moe-mtp.layers.0.self_attn.q_proj.weight-attention",
+    "bridge_deepseek_v4-layers.1.attn.compressor.ape-attention",
+    "bridge_deepseek_v4-layers.1.hc_attn_scale-attention_streams",
+    "bridge_deepseek_v4-hc_head_base-final_norm",
+    "bridge_nemotron_h-layers.0.mixer.conv1d.bias-mamba",
+    "bridge_nemotron_h-mtp.layers.1.mixer.experts.1.up_proj.weight-expert",
+    "bridge_glm5_next-layers.1.self_attn.indexer.index_kpool_compress_gate-attention",
 )
 def test_a_planted_fault_is_located(name, tensor, place, run, newest, tmp_path):
     def rolled(tensors):

@@ -89,6 +89,7 @@ def test_a_step_that_no_rank_could_hold_is_refused(group, source):
 
 
 @pytest.mark.parametrize("overlays", [[], ["megatron-newest"]], ids=["oldest", "newest"])
+@pytest.mark.sample("newest")
 def test_apex_a_broken_engine_and_its_switches_do_not_stop_cpu_ranks(overlays, source, run, tmp_path):
     """The bare Transformer Engine wheel raises when it is imported. An empty Apex is enough for Megatron to use it."""
     (tmp_path / "site/apex").mkdir(parents=True)

@@ -60,6 +60,11 @@ def plant(group, *what):
         ("newest", "deepseek_v3", "megatron", "fp32", "Transformer Engine spec with grouped GEMM"),
     ],
 )
+@pytest.mark.sample(
+    "plain-deepseek_v3-megatron-fp32-local spec",
+    "engine-mistral-megatron-legacy-fp32-Transformer Engine spec",
+    "newest-qwen3_moe-megatron-bf16-Transformer Engine spec with grouped GEMM",
+)
 def test_a_clean_conversion_passes(ranks, family, to, dtype, spec, run, request, tmp_path):
     source = tiny.save(tmp_path / "hf", family)
     target = convert(source, tmp_path / "out", to, **two_ranks(family))
@@ -78,6 +83,7 @@ def test_vision_models_pass_through_a_pipeline(ranks, family, run, request, tmp_
 
 
 @pytest.mark.parametrize(("ranks", "form"), [("plain", "legacy"), ("engine", "legacy"), ("newest", "torch_dist")])
+@pytest.mark.sample("newest-torch_dist")
 def test_qwen3_next(ranks, form, run, request, tmp_path):
     root = golden.unpack("frontier/bridge_qwen3_next", tmp_path)
     result = run(root / "hf", open_side(root / form, like=root / "hf"), on=request.getfixturevalue(ranks))

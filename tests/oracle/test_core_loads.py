@@ -74,6 +74,7 @@ def test_every_family_has_a_layout():
 
 
 @pytest.mark.parametrize("family", FAMILY_LAYOUTS)
+@pytest.mark.sample("mistral", "qwen3", "qwen2_moe", "granitemoe", "deepseek_v3", "gpt_oss")
 def test_local_spec_without_transformer_engine(family, models, plain, tmp_path):
     model, layout = models(family, **CHANGES.get(family, {})), FAMILY_LAYOUTS[family]
     dist = convert(model, tmp_path / "dist", "megatron", layout)
@@ -83,6 +84,7 @@ def test_local_spec_without_transformer_engine(family, models, plain, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILY_LAYOUTS)
+@pytest.mark.sample("llama", "qwen2", "mixtral", "qwen3_moe", "deepseek_v2", "glm4_moe")
 def test_both_specs_with_transformer_engine(family, models, engine, tmp_path):
     model, layout = models(family, **CHANGES.get(family, {})), FAMILY_LAYOUTS[family]
     dist = convert(model, tmp_path / "dist", "megatron", layout)
@@ -93,6 +95,17 @@ def test_both_specs_with_transformer_engine(family, models, engine, tmp_path):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sample(
+    "vpp",
+    "both stages",
+    "both stages, vpp",
+    "counted both",
+    "2 kv heads, tp4",
+    "square mlp",
+    "etp below tp",
+    "no query lora",
+    "mtp in a layout",
+)
 def test_rank_files_at_every_kind_of_layout(case, models, engine, tmp_path):
     family, changes, layout = CASES[case]
     model = models(family, **changes)

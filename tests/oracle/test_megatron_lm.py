@@ -46,11 +46,26 @@ def start(trainer, model, folder, to, layout, **options):
 
 @pytest.mark.parametrize("to", ["megatron", "megatron-legacy"])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.sample(
+    "llama-megatron",
+    "mistral-megatron-legacy",
+    "qwen2-megatron",
+    "qwen3-megatron-legacy",
+    "mixtral-megatron",
+    "qwen2_moe-megatron-legacy",
+    "qwen3_moe-megatron",
+    "granitemoe-megatron-legacy",
+    "deepseek_v2-megatron",
+    "deepseek_v3-megatron-legacy",
+    "glm4_moe-megatron",
+    "gpt_oss-megatron-legacy",
+)
 def test_every_family(family, to, models, trainer, tmp_path):
     assert start(trainer, models(family), tmp_path / "out", to, {}) < TOLERANCE
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sample("vpp", "experts", "mtp")
 def test_rank_files(case, models, trainer, tmp_path):
     family, changes, layout, options = CASES[case]
     model = models(family, **changes)
@@ -92,6 +107,7 @@ def test_a_gelu_gate_that_megatron_has_a_flag_for(models, trainer, tmp_path):
 
 
 @pytest.mark.parametrize("left_out", ["--mup-embedding-mult", "--mup-output-mult", "--mup-base-head-dim"])
+@pytest.mark.sample("--mup-output-mult")
 def test_granite_needs_each_of_its_flags(left_out, models, trainer, tmp_path):
     model = models("granitemoe")
     reshard.convert(model.path, tmp_path / "out", "megatron")
@@ -106,6 +122,7 @@ def test_granites_epsilon_follows_its_residual_stream(models, trainer, tmp_path)
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.sample("llama3", "yarn", "latent yarn")
 def test_rope_scaling(setting, models, trainer, tmp_path):
     family, rope = SETTINGS[setting]
     positions = int(rope["factor"] * rope.get("original_max_position_embeddings", 16))

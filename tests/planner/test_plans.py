@@ -84,6 +84,7 @@ def sources(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["hf", "megatron", "megatron-legacy"])
 @pytest.mark.parametrize("to", ["hf", "megatron", "megatron-legacy"])
+@pytest.mark.sample("hf-hf", "megatron-megatron", "megatron-legacy-megatron-legacy")
 def test_a_real_run_matches_its_plan(sources, tmp_path, monkeypatch, source, to):
     options = {"memory_per_worker": "16MiB", **({} if to == "hf" else {"tp": 4, "pp": 2, "ep": 4, "etp": 1})}
     sizes, real = [], LocalStore.read_into

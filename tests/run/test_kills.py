@@ -30,6 +30,7 @@ def test_killed_after_every_write_to_a_bucket(model, references, bucket, proxy):
 
 
 @pytest.mark.parametrize("to", ["hf", "megatron"])
+@pytest.mark.sample("hf")
 def test_killed_before_every_step_of_replacing_a_folder(to, tmp_path):
     old, new = (plain_model.save(tmp_path / f"{seed}", hidden=64, ffn=512, layers=2, seed=seed) for seed in (1, 2))
     options = settings(to, overwrite=True) | ({"max_shard_size": "400KB"} if to == "hf" else {})

@@ -25,11 +25,13 @@ def oldest(tmp_path_factory):
 
 
 @pytest.mark.parametrize("seed", [2, 5, 48, 144, 156])
+@pytest.mark.sample("144", "156")
 def test_megatron_lm_loads_what_it_saved_at_another_layout(seed, newest, tmp_path):
     assert judge(draw(seed, True), newest, tmp_path) is None
 
 
 @pytest.mark.parametrize("seed", [0, 2, 5, 6])
+@pytest.mark.sample("6")
 def test_the_oldest_megatron_core_does_and_the_forward_check_agrees(seed, oldest, group, tmp_path):
     assert judge(draw(seed, False), oldest, tmp_path) is None
     assert_forward_check_passes(group, tmp_path)

@@ -19,6 +19,15 @@ def twin(name, folder):
 
 
 @pytest.mark.parametrize("name", peers.BRIDGE)
+@pytest.mark.sample(
+    "bridge_beam",
+    "bridge_exaone_moe",
+    "bridge_glm4_moe_lite",
+    "bridge_hy_v3",
+    "bridge_minimax_m3_vl",
+    "bridge_olmoe",
+    "bridge_qwen3_5_moe_text",
+)
 def test_a_made_config_is_the_twins_model_and_has_no_unknown_key(name, tmp_path):
     folder = peers.unpack(name, tmp_path)
     peers.convert_accepting(folder / "torch_dist", tmp_path / "out", "hf")

@@ -56,6 +56,18 @@ def test_transformers_reads_the_export_of_every_spelling(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", helpers.MODELS)
+@pytest.mark.sample(
+    "llama",
+    "mixtral",
+    "deepseek_v2",
+    "internvl",
+    "bridge_qwen4_exp",
+    "bridge_nemotron_h",
+    "bridge_glm_moe_dsa",
+    "bridge_muse_spark",
+    "bridge_glm5_next",
+    "bridge_exaone_moe",
+)
 def test_transformers_reads_the_export_by_way_of_megatron(name, tmp_path):
     source = helpers.save(name, tmp_path)
     loader = family_of(weights.config(source)).builds[0].loader

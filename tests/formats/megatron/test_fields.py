@@ -69,6 +69,7 @@ def missed(walked, configs):
     return [field for name, field, value in changing if not is_reported(configs[name], field, value)]
 
 
+@pytest.mark.sample("megatron-newest")
 def test_every_field_is_classified(walked):
     assert len(walked["fields"]) > 200
     usual = {"moe_router_load_balancing_type": "aux_loss"}

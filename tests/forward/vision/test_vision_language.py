@@ -37,6 +37,13 @@ def assert_alike(result, ranks):
 
 @pytest.mark.parametrize("to", ["megatron", "megatron-legacy"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sample(
+    "internvl-megatron",
+    "internvl_chat-megatron-legacy",
+    "qwen2_5_vl-megatron",
+    "qwen3_vl-megatron-legacy",
+    "qwen3_vl_moe-megatron",
+)
 def test_each_family_passes_at_tp2_and_comes_back_bit_for_bit(run, models, tmp_path, family, to):
     target = convert(models[family], tmp_path / "out", to, tp=2)
     assert_alike(run(models[family], target), 2)

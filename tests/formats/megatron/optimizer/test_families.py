@@ -60,6 +60,7 @@ def newest():
 
 
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.sample("bridge_glm_moe_dsa", "bridge_deepseek_v4")
 def test_it_loaded_every_weight(job, saves, tmp_path):
     folder = saves(job)
     for name, options in {"weights": {}, "masters": {"from_master": True, "dtype": "bf16"}}.items():
@@ -68,6 +69,7 @@ def test_it_loaded_every_weight(job, saves, tmp_path):
 
 
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.sample("bridge_glm_moe_dsa")
 def test_the_model_that_the_flags_describe_computes_what_the_twin_does(job, saves, newest):
     folder = saves(job)
     sides = open_side(folder / "hf"), open_side(folder / "default", like=folder / "hf")
@@ -75,6 +77,7 @@ def test_the_model_that_the_flags_describe_computes_what_the_twin_does(job, save
 
 
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.sample("bridge_glm_moe_dsa", "bridge_deepseek_v4")
 def test_its_flat_buffers_give_the_state_that_it_saved_by_name(job, saves, tmp_path):
     folder = saves(job)
     for form in ("default", "ranks"):
@@ -85,6 +88,7 @@ def test_its_flat_buffers_give_the_state_that_it_saved_by_name(job, saves, tmp_p
 
 
 @pytest.mark.parametrize("job", ["bridge_glm_moe_dsa", "bridge_glm_moe_dsa training its indexers", "bridge_nemotron_h"])
+@pytest.mark.sample("bridge_glm_moe_dsa")
 def test_it_resumes_from_our_output_at_another_layout(job, saves, te, tmp_path):
     folder = saves(job)
     saved.convert(folder / "default", tmp_path / "out", like=folder / "hf")

@@ -44,6 +44,14 @@ def saves(request, tmp_path_factory):
 
 @pytest.mark.parametrize("form", ["default", "fully_reshardable", "ranks"])
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.sample(
+    "tied, VPP, buckets-default",
+    "tied, VPP, buckets-fully_reshardable",
+    "tied, VPP, buckets-ranks",
+    "sequential, EP 1-default",
+    "sequential, EP 1-fully_reshardable",
+    "sequential, EP 1-ranks",
+)
 def test_every_form_gives_the_state_that_megatron_saved_by_name(job, form, saves, tmp_path):
     folder = saves(job)
     kinds = {"default": "dp_reshardable", "fully_reshardable": "fully_reshardable", "ranks": "distrib_optim.pt"}

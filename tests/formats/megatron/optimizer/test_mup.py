@@ -47,6 +47,7 @@ def test_granite_starts_at_transformers_loss_and_exports_as_the_trained_granite(
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "deepseek_v3"])
+@pytest.mark.sample("qwen2", "qwen3", "deepseek_v3")
 def test_an_export_of_another_family_has_the_factors_in_its_weights(family, local, tmp_path):
     source = tiny.save(tmp_path / "hf", family, vocab_size=256)
     _, trained = train(local, source, tmp_path, *MUP.split())

@@ -58,6 +58,7 @@ def resume(trainer, checkpoint, job, folder, control=False):
 
 
 @pytest.mark.parametrize(("before", "after"), [("TP2 x DP2", "PP2"), ("EP2", "EP1"), ("EP1", "EP2")])
+@pytest.mark.sample("EP2-EP1")
 def test_training_goes_on_as_if_uninterrupted(before, after, local, uninterrupted, tmp_path):
     whole, layout = uninterrupted(before), JOBS[after][2]
     source = whole.folder / "half"
