@@ -18,7 +18,7 @@ from reshard.model import Shape
 from reshard.pieces import PADDING, Piece, prefixed
 
 
-class Array:
+class OutArray:
     """Compared by identity: files that hold the same object hold the same bytes, which are then made once."""
 
     __slots__ = ("dtype", "geometry", "prefix", "size")
@@ -35,7 +35,7 @@ class Array:
         return prefixed(self.prefix, self.geometry)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Array, (self.dtype, self.size, self.geometry, self.prefix)
+        return OutArray, (self.dtype, self.size, self.geometry, self.prefix)
 
     def __len__(self) -> int:
         return self.size
@@ -52,19 +52,19 @@ class Directory:
         return len(self.data)
 
 
-Block = bytes | Array | Directory
+Extent = bytes | OutArray | Directory
 
 
-class Section(NamedTuple):
+class FileSection(NamedTuple):
     """A run of a file. Sections of one group have the same layout, and draw on the same rows of the source."""
 
     group: object
-    blocks: list[Block]
+    extents: list[Extent]
 
 
 class OutFile(NamedTuple):
     path: str
-    sections: list[Section]
+    sections: list[FileSection]
     whole: bool = False  # small enough to be written by one request
 
 
@@ -85,7 +85,7 @@ class Target:
         return {**self.small_files, **self.entry_files}
 
 
-class Tensor(NamedTuple):
+class TensorType(NamedTuple):
     dtype: str
     shape: Shape
 
@@ -95,20 +95,22 @@ class Contents:
     """What a target is to hold."""
 
     model: Description
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, TensorType]
     iteration: int = 0
     settings: Mapping[str, Any] = field(default_factory=dict)  # Megatron's args, where the source had them
     training: Training | None = None  # where the tensors include optimizer state
     encodings: Mapping[str, Encoding] = field(default_factory=dict)  # `tensors` has the components of these
 
-    def array(self, key: str, shape: Shape, pieces: list[Piece], also: Iterable[str] = (), prefix: str = "") -> Array:
+    def array(
+        self, key: str, shape: Shape, pieces: list[Piece], also: Iterable[str] = (), prefix: str = ""
+    ) -> OutArray:
         """An array of these pieces. `also` names tensors that must share its type, in full."""
         names = [*also, *[prefix + piece[0] for piece in pieces if piece[0] != PADDING]]
         dtypes = {self.tensors[name].dtype for name in names}
         if len(dtypes) > 1:
             raise mixed(key, dtypes)
         dtype = dtypes.pop()
-        return Array(dtype, math.prod(shape) * SIZE[dtype], pieces, prefix)
+        return OutArray(dtype, math.prod(shape) * SIZE[dtype], pieces, prefix)
 
 
 def mixed(key: str, dtypes: Iterable[str]) -> InputError:

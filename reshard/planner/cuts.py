@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from reshard.checkpoint.target import Array, Block, Directory, OutFile
+from reshard.checkpoint.target import Directory, Extent, OutArray, OutFile
 from reshard.pieces import new
 from reshard.planner.budget import MAX_PARTS, Budget
 
@@ -18,24 +18,24 @@ class Segment(NamedTuple):
     siblings: tuple[object, int]
     offset: int
     size: int
-    blocks: list[Block]  # each that it touches
+    extents: list[Extent]  # each that it touches
     first: int  # its first byte, in the first of them
 
 
 def cut(file: OutFile, budget: Budget, fan_out: Mapping[object, int]) -> list[Segment]:
     """`fan_out` is how many different sections each group has: a unit must hold a part of each."""
-    if file.whole and len(file.sections) == 1 and all(sizes := list(map(len, blocks := file.sections[0].blocks))):
-        return [new(Segment, ((file.sections[0].group, 0), 0, sum(sizes), blocks, 0))]
-    blocks = [block for section in file.sections for block in section.blocks]
-    starts = [0, *itertools.accumulate(map(len, blocks))]
+    if file.whole and len(file.sections) == 1 and all(sizes := list(map(len, extents := file.sections[0].extents))):
+        return [new(Segment, ((file.sections[0].group, 0), 0, sum(sizes), extents, 0))]
+    extents = [extent for section in file.sections for extent in section.extents]
+    starts = [0, *itertools.accumulate(map(len, extents))]
     size = starts[-1]
     # Snapping to an array's edge can halve a part.
     least = max(budget.min_part + ALIGNMENT, 2 * size // (MAX_PARTS - 100))
     parts = {section.group: max(budget.outputs // (fan_out[section.group] or 1), least) for section in file.sections}
     part = min(parts.values())
-    ends = list(itertools.accumulate(len(section.blocks) for section in file.sections))
+    ends = list(itertools.accumulate(len(section.extents) for section in file.sections))
     runs = [(section.group, starts[end]) for section, end in zip(file.sections, ends, strict=True)]
-    tail = len(blocks[-1]) if isinstance(blocks[-1], Directory) else 0
+    tail = len(extents[-1]) if isinstance(extents[-1], Directory) else 0
     if file.whole or size <= part or size - tail < budget.min_part:
         places = [((runs[max(len(runs) - 2, 0)][0], 0), 0, size)]
     elif budget.equal_parts:
@@ -43,11 +43,11 @@ def cut(file: OutFile, budget: Budget, fan_out: Mapping[object, int]) -> list[Se
     else:
         places = []
         for group, start, stop in _merged(runs[:-1] if tail else runs, budget.min_part):
-            edges = _edges(blocks, starts, start, stop, parts[group], budget.min_part)
+            edges = _edges(extents, starts, start, stop, parts[group], budget.min_part)
             places += [((group, k), a, b) for k, (a, b) in enumerate(itertools.pairwise(edges))]
         if tail:
             places.append(((runs[-1][0], -1), size - tail, size))
-    return [Segment(siblings, a, b - a, *_touched(blocks, starts, a, b)) for siblings, a, b in places]
+    return [Segment(siblings, a, b - a, *_touched(extents, starts, a, b)) for siblings, a, b in places]
 
 
 def _merged(runs: list[tuple[object, int]], least: int) -> list[tuple[object, int, int]]:
@@ -63,13 +63,13 @@ def _merged(runs: list[tuple[object, int]], least: int) -> list[tuple[object, in
     return [*merged[:-1], (*merged[-1][:2], runs[-1][1])]
 
 
-def _edges(blocks: list[Block], starts: list[int], start: int, stop: int, part: int, least: int) -> list[int]:
+def _edges(extents: list[Extent], starts: list[int], start: int, stop: int, part: int, least: int) -> list[int]:
     edges = [start]
     while stop - start > part and (limit := min(start + part, stop - least)) >= start + least + ALIGNMENT:
         index = bisect.bisect_right(starts, limit) - 1
         if starts[index] >= start + max(least, (limit - start) // 2):
             start = starts[index]
-        elif isinstance(blocks[index], Array):
+        elif isinstance(extents[index], OutArray):
             start = limit - (limit - starts[index]) % ALIGNMENT
         else:
             start = limit
@@ -89,7 +89,7 @@ def _equal(
         yield (group, k), start, stop
 
 
-def _touched(blocks: list[Block], starts: list[int], start: int, stop: int) -> tuple[list[Block], int]:
+def _touched(extents: list[Extent], starts: list[int], start: int, stop: int) -> tuple[list[Extent], int]:
     first = bisect.bisect_right(starts, start) - 1
     last = bisect.bisect_left(starts, stop)
-    return [blocks[i] for i in range(first, last) if starts[i + 1] > starts[i]], start - starts[first]
+    return [extents[i] for i in range(first, last) if starts[i + 1] > starts[i]], start - starts[first]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from reshard import engines
 from reshard.checkpoint.checkpoint import Checkpoint, Description, Factors
 from reshard.checkpoint.side_files import OTHER_QUANTISATION
-from reshard.checkpoint.target import Array, Contents, OutFile, Target, Tensor
+from reshard.checkpoint.target import Contents, OutArray, OutFile, Target, TensorType
 from reshard.checkpoint.tensors import Replica
 from reshard.dtypes import SIZE
 from reshard.edits.fold import folded
@@ -136,7 +136,7 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
             rule: names for rule, names in model.side_files.left(model.config).items() if rule == OTHER_QUANTISATION
         }
         source = noted(dataclasses.replace(source, dropped=source.dropped | unfit), chosen, request.dtype)
-        kinds = {id(pattern): Tensor(pattern.recipe.op.dtype, pattern.recipe.shape) for pattern in chosen.distinct}
+        kinds = {id(pattern): TensorType(pattern.recipe.op.dtype, pattern.recipe.shape) for pattern in chosen.distinct}
         tensors = {name: kinds[id(pattern)] for name, pattern in chosen.patterns.items()}
         assert to.write
         target = to.write(
@@ -164,17 +164,17 @@ def _judge_loading(target: Target, loader: str | None) -> None:
         target.choices = {"loader": loader, **target.choices}
 
 
-def _check_cover(files: list[OutFile], counted: list[Array], tensors: Mapping[str, Tensor]) -> None:
+def _check_cover(files: list[OutFile], counted: list[OutArray], tensors: Mapping[str, TensorType]) -> None:
     seen: set[object] = set()
     for file in files:
-        for _, blocks in file.sections:
-            if id(blocks) in seen:
+        for _, extents in file.sections:
+            if id(extents) in seen:
                 continue
-            seen.add(id(blocks))
-            for block in blocks:
-                if type(block) is Array and (alike := (id(block.geometry), block.size, block.dtype)) not in seen:
+            seen.add(id(extents))
+            for extent in extents:
+                if type(extent) is OutArray and (alike := (id(extent.geometry), extent.size, extent.dtype)) not in seen:
                     seen.add(alike)
-                    if not fills(block.geometry, block.size // SIZE[block.dtype]):
+                    if not fills(extent.geometry, extent.size // SIZE[extent.dtype]):
                         raise InputError(f"An array of {file.path} would not be written exactly once. {OUR_FAULT}")
     boxes: defaultdict[str, list[Box]] = defaultdict(list)
     for array in counted:

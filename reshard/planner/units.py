@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from reshard.checkpoint.target import Array, Directory, OutFile, Section
+from reshard.checkpoint.target import Directory, FileSection, OutArray, OutFile
 from reshard.checkpoint.tensors import Sources, Stored
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
@@ -15,7 +15,7 @@ from reshard.ops.base import Op, Ref
 from reshard.pieces import PADDING, Piece, new
 from reshard.planner import measures, reads
 from reshard.planner.budget import Budget
-from reshard.planner.outlines import Fragment, Outline, Place, outline
+from reshard.planner.outlines import Fragment, Place, UnitPart, outline
 from reshard.planner.recipes import SharedRecipes
 
 OUR_FAULT = "This is a fault in reshard or in the family's definition, and nothing was published. Please report it."
@@ -121,29 +121,29 @@ class Units(Sequence[Unit]):
             {"measured": self.measured},
         )
 
-    def _output(self, part: Outline) -> Output:
+    def _output(self, part: UnitPart) -> Output:
         output = Output(part.size, part.checksummed, places=part.places)
         at = 0
         pending = [[*run] for run in part.pending]
-        for position, (block, start, stop) in enumerate(part.spans):
-            if isinstance(block, Array):
-                fragment = Fragment(self._numbers.get(block, -1 - position), start, stop)
-                size = SIZE[block.dtype]
-                pieces = block.pieces
-                if stop - start < block.size:
+        for position, (extent, start, stop) in enumerate(part.spans):
+            if isinstance(extent, OutArray):
+                fragment = Fragment(self._numbers.get(extent, -1 - position), start, stop)
+                size = SIZE[extent.dtype]
+                pieces = extent.pieces
+                if stop - start < extent.size:
                     pieces = [part for piece in pieces for part in piece.between(start // size, stop // size)]
                     if sum(piece.box.size for piece in pieces) * size != stop - start:
                         raise InputError(f"A part of {part.places[0].path} would not be written whole. {OUR_FAULT}")
-                output.fills.append(Fill(at, block.dtype, fragment, pieces, position not in part.replicas))
+                output.fills.append(Fill(at, extent.dtype, fragment, pieces, position not in part.replicas))
                 if start == 0 or not pending:
                     pending.append([])
                 pending[-1].append(fragment)
-            elif isinstance(block, Directory):
-                output.literals.append((at, block.data))
-                output.crcs += [(at + where, run) for where, run in zip(block.crc_at, pending, strict=True)]
+            elif isinstance(extent, Directory):
+                output.literals.append((at, extent.data))
+                output.crcs += [(at + where, run) for where, run in zip(extent.crc_at, pending, strict=True)]
                 pending = []
             else:
-                output.literals.append((at, block[start:stop]))
+                output.literals.append((at, extent[start:stop]))
             at += stop - start
         return output
 
@@ -152,11 +152,11 @@ class Units(Sequence[Unit]):
         traits: list[object] = []
         names: dict[str, int] = {}
         for part in self.outlines[number]:
-            for block, start, stop in part.arrays():
-                traits += id(block.geometry), start, stop
-                for piece in block.geometry:
+            for extent, start, stop in part.arrays():
+                traits += id(extent.geometry), start, stop
+                for piece in extent.geometry:
                     if piece[0]:
-                        traits.append(names.setdefault(block.prefix + piece[0], len(names)))
+                        traits.append(names.setdefault(extent.prefix + piece[0], len(names)))
         blobs = []
         tensors = self._stored.tensors
         recipes = self._recipes
@@ -178,7 +178,7 @@ class Units(Sequence[Unit]):
 
 
 def _derived(files: list[Any], recipes: SharedRecipes, stored: Sources, budget: Budget, fingerprint: str) -> Units:
-    named = [new(OutFile, (path, [new(Section, s) for s in sections], whole)) for path, sections, whole in files]
+    named = [new(OutFile, (path, [new(FileSection, s) for s in sections], whole)) for path, sections, whole in files]
     units = Units(named, recipes, stored, budget)
     if units.fingerprint != fingerprint:
         raise InputError(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from reshard.checkpoint.checkpoint import TARGET
 from reshard.gc import gc_paused
 from reshard.planner.budget import Budget
-from reshard.planner.outlines import Fragment, Outline, Place
+from reshard.planner.outlines import Fragment, Place, UnitPart
 from reshard.planner.plan import Plan
 from reshard.planner.units import Units
 from reshard.progress import Progress
@@ -203,7 +203,7 @@ class Transfer:
     def _tags(self, path: str) -> list[str]:
         return [self._ledger.tags[path, self._ledger.uploads[path], part + 1] for part in range(self._plan.parts[path])]
 
-    def _is_written(self, place: Place, part: Outline, done: bool) -> bool:
+    def _is_written(self, place: Place, part: UnitPart, done: bool) -> bool:
         if place.path in self._kept or not done:
             return place.path in self._kept
         if place.part:

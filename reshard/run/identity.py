@@ -12,7 +12,7 @@ from typing import Any
 from reshard import version
 from reshard.checkpoint.checkpoint import SOURCE, Checkpoint
 from reshard.checkpoint.side_files import CONFIG, Carried
-from reshard.checkpoint.target import Array
+from reshard.checkpoint.target import OutArray
 from reshard.containers.unpickle import fields
 from reshard.errors import some
 from reshard.formats.registry import is_entry_file
@@ -249,8 +249,8 @@ def _mapping(plan: Plan) -> str:
             summary.update(encode(some_rows).encode())
 
     def sections() -> Iterator[object]:
-        for blocks in {id(s.blocks): s.blocks for file in plan.target.files for s in file.sections}.values():
-            yield [(b.dtype, b.prefix, short(b.geometry)) if type(b) is Array else short(b) for b in blocks]
+        for extents in {id(s.extents): s.extents for file in plan.target.files for s in file.sections}.values():
+            yield [(b.dtype, b.prefix, short(b.geometry)) if type(b) is OutArray else short(b) for b in extents]
 
     add((name, tensor.shape, tensor.layout) for name, tensor in plan.source.tensors.items())
     add((name, short(pattern)) for name, pattern in plan.recipes.patterns.items())

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.gaps import lost_settings
 from reshard.checkpoint.side_files import CONFIG
-from reshard.checkpoint.target import Array, Block, Contents, OutFile, Section, Target, WriteOptions
+from reshard.checkpoint.target import Contents, Extent, FileSection, OutArray, OutFile, Target, WriteOptions
 from reshard.checkpoint.tensors import ACTIVATION
 from reshard.containers import safetensors
 from reshard.containers.documents import json_bytes
@@ -26,7 +26,7 @@ from reshard.pieces import Piece, Shape
 class _Item(NamedTuple):
     entry: Entry
     dtype: str
-    arrays: list[Array]  # one for each expert, so that the file is cut between them
+    arrays: list[OutArray]  # one for each expert, so that the file is cut between them
 
     @property
     def size(self) -> int:
@@ -92,8 +92,8 @@ def _file(path: str, items: list[_Item]) -> OutFile:
     # Arrays of odd sizes go last, widest type first, so that every element stays aligned.
     items = sorted(items, key=lambda item: 8 - SIZE[item.dtype] + 1 if item.size % 4 else -(SIZE[item.dtype] == 8))
     header = safetensors.header_bytes(((i.entry.key, i.dtype, i.entry.stored_shape) for i in items), {"format": "pt"})
-    blocks: list[Block] = [header, *(array for item in items for array in item.arrays)]
-    return OutFile(path, [Section(path, blocks)])
+    blocks: list[Extent] = [header, *(array for item in items for array in item.arrays)]
+    return OutFile(path, [FileSection(path, blocks)])
 
 
 def _index(names: list[str], shards: list[list[_Item]]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from reshard.checkpoint.gaps import ignored_keys, lost_keys, lost_settings
-from reshard.checkpoint.target import Array, Contents, OutFile, Section, Target, WriteOptions
+from reshard.checkpoint.target import Contents, FileSection, OutArray, OutFile, Target, WriteOptions
 from reshard.containers import safetensors
 from reshard.containers.documents import json_bytes
 from reshard.errors import InputError
@@ -79,10 +79,10 @@ def _files(contents: Contents, writing: WriteOptions, slot: Slot, stage: int, ve
         path = path_of(slot.name, rank)
         siblings = param.parallel == "row"
         whole = not siblings and length + sum(map(len, arrays)) <= writing.object_size
-        yield OutFile(path, [Section(slot.name if siblings else path, [padded, *arrays])], whole)
+        yield OutFile(path, [FileSection(slot.name if siblings else path, [padded, *arrays])], whole)
 
 
-def _arrays(contents: Contents, slot: Slot, rank: int, ranks: int) -> list[Array]:
+def _arrays(contents: Contents, slot: Slot, rank: int, ranks: int) -> list[OutArray]:
     """One for each expert, so that a large file is cut between them."""
     shape = slot.param.shard_shape(ranks)
     first = slot.tensors()[:1]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, Limit
 from reshard.checkpoint.side_files import SideFiles
-from reshard.checkpoint.target import Block, Contents, OutFile, Section, Target, WriteOptions
+from reshard.checkpoint.target import Contents, Extent, FileSection, OutFile, Target, WriteOptions
 from reshard.checkpoint.tensors import LORA_A, MTP_DROPPED, Inventory
 from reshard.containers import safetensors
 from reshard.containers.documents import json_bytes
@@ -22,7 +22,7 @@ from reshard.formats.hf.keys import Entry
 from reshard.formats.peft import serving
 from reshard.formats.peft.in_memory import RENAMES, parameters
 from reshard.formats.peft.read import CONFIG, ROOT, WEIGHTS
-from reshard.formats.peft.spelling import Adapted, Saved, Spelling, factors, module_of, settings
+from reshard.formats.peft.spelling import Adapted, PeftArray, Spelling, factors, module_of, settings
 from reshard.layout import Layout
 from reshard.model import Arch, Keyed
 from reshard.ops.lora import Lora
@@ -36,11 +36,11 @@ _HUB_ID = re.compile(r"\w[\w-]*/\w[\w.-]*", re.ASCII)  # owner/name
 class _Extracted(NamedTuple):
     base: Description
     adapter: dict[str, Adapted]
-    whole: list[Saved]
+    whole: list[PeftArray]
     saved_modules: list[str]
     from_peft: bool
 
-    def arrays(self, spelling: Spelling) -> list[Saved]:
+    def arrays(self, spelling: Spelling) -> list[PeftArray]:
         return [*self.whole, *factors(self.adapter, spelling)]
 
 
@@ -99,12 +99,12 @@ def _require_known_names(model: Description) -> None:
         )
 
 
-def _whole(entry: Entry, adapted: dict[str, Adapted]) -> Saved:
+def _whole(entry: Entry, adapted: dict[str, Adapted]) -> PeftArray:
     """A tensor that is saved as it is. In a module with factors, it lies inside one wrapper for each pair of those."""
     module, _, leaf = entry.key.rpartition(".")
     wrappers = ".base_layer" * sum(module_of(key) == module for key in adapted)
     pieces = [piece for n in range(len(entry.members)) for piece in entry.pieces(n, n * entry.member_size)]
-    return Saved(f"{ROOT}{module}{wrappers}.{leaf}", entry.stored_shape, pieces)
+    return PeftArray(f"{ROOT}{module}{wrappers}.{leaf}", entry.stored_shape, pieces)
 
 
 def _saved_modules(held: list[Entry], whole: list[Entry], adapted: dict[str, Adapted]) -> list[str]:
@@ -172,8 +172,8 @@ def _write(extracted: _Extracted, contents: Contents, writing: WriteOptions) -> 
     made = [(one, contents.array(*one)) for one in extracted.arrays(spelling)]
     made.sort(key=lambda pair: -pair[1].size // math.prod(pair[0].shape))  # the widest type first, to stay aligned
     header = safetensors.header_bytes(((one.key, array.dtype, one.shape) for one, array in made), {"format": "pt"})
-    blocks: list[Block] = [header, *(array for _, array in made)]
-    files = [OutFile(WEIGHTS[0], [Section(WEIGHTS[0], blocks)])]
+    blocks: list[Extent] = [header, *(array for _, array in made)]
+    files = [OutFile(WEIGHTS[0], [FileSection(WEIGHTS[0], blocks)])]
     config = _config(base, adapter, spelling, saved_modules)
     return Target(
         files,

@@ -12,7 +12,7 @@ from reshard.formats.peft.read import ROOT
 from reshard.pieces import PADDING, Box, Piece, Shape
 
 
-class Saved(NamedTuple):
+class PeftArray(NamedTuple):
     key: str
     shape: Shape
     pieces: list[Piece]
@@ -76,7 +76,7 @@ def module_of(key: str) -> str:
     return key.rpartition(".")[0]
 
 
-def factors(adapter: Mapping[str, Adapted], spelling: Spelling) -> Iterator[Saved]:
+def factors(adapter: Mapping[str, Adapted], spelling: Spelling) -> Iterator[PeftArray]:
     for key, adapted in adapter.items():
         if spelling.splits(adapted):
             yield from _by_expert(adapted, spelling)
@@ -92,7 +92,7 @@ def _expert_module(adapted: Adapted, expert: str, part: str, spelling: Spelling)
     return renamed(f"{module_of(adapted.entry.key)}.{expert}.{part}_proj", spelling.expert_renames)
 
 
-def _by_expert(adapted: Adapted, spelling: Spelling) -> Iterator[Saved]:
+def _by_expert(adapted: Adapted, spelling: Spelling) -> Iterator[PeftArray]:
     rows, columns = adapted.entry.shape
     rank = adapted.rank
     for expert, names in enumerate(adapted.entry.members):
@@ -101,20 +101,20 @@ def _by_expert(adapted: Adapted, spelling: Spelling) -> Iterator[Saved]:
             owner = names[0] if adapted.shares_a else name
             a = Piece(owner + LORA_A, Box.whole(rank, columns), 0, columns, 1)
             b = Piece(name + LORA_B, Box.whole(rows, rank), 0, rank, 1)
-            yield Saved(f"{module}.lora_A.weight", (rank, columns), [a])
-            yield Saved(f"{module}.lora_B.weight", (rows, rank), [b])
+            yield PeftArray(f"{module}.lora_A.weight", (rank, columns), [a])
+            yield PeftArray(f"{module}.lora_B.weight", (rows, rank), [b])
 
 
-def _joined(entry: Entry, module: str, own: int, rank: int) -> Iterator[Saved]:
+def _joined(entry: Entry, module: str, own: int, rank: int) -> Iterator[PeftArray]:
     """lora_A is [experts, rank, inputs] and lora_B [outputs, rank, experts]. An embedding's are their transposes."""
     count = len(entry.members)
     parts = len(entry.members[0])
     (rows, columns) = entry.shape
     if entry.members == [("embed",)]:
-        yield Saved(
+        yield PeftArray(
             f"{module}.lora_embedding_A", (rank, rows), [Piece("embed" + LORA_B, Box.whole(rows, rank), 0, 1, rows)]
         )
-        yield Saved(
+        yield PeftArray(
             f"{module}.lora_embedding_B",
             (columns, rank),
             [Piece("embed" + LORA_A, Box.whole(rank, columns), 0, 1, rank)],
@@ -132,8 +132,8 @@ def _joined(entry: Entry, module: str, own: int, rank: int) -> Iterator[Saved]:
                 offset = part * apart * line + at * count + expert
                 tensor = name + LORA_B if at == first % rank else PADDING
                 b.append(Piece(tensor, Box.whole(rows, own), offset, step * line, count))
-    yield Saved(f"{module}.lora_A.weight", (line, columns), a)
-    yield Saved(f"{module}.lora_B.weight", (rows * parts, line), b)
+    yield PeftArray(f"{module}.lora_A.weight", (line, columns), a)
+    yield PeftArray(f"{module}.lora_B.weight", (rows * parts, line), b)
 
 
 def settings(adapter: Mapping[str, Adapted], spelling: Spelling) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.target import Array, Directory
+from reshard.checkpoint.target import Directory, OutArray
 from reshard.errors import ReshardError
 from reshard.planner.plan import Plan
 from reshard.run.checks.by_file import Read, Scans
@@ -43,14 +43,16 @@ class Forecast(Reader):
 
     def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
         self.opened.add(path)
-        blocks = [self.get(path)] if path in self._small else [b for s in self._files[path].sections for b in s.blocks]
-        starts = [0, *itertools.accumulate(len(block or b"") for block in blocks)]
+        extents = (
+            [self.get(path)] if path in self._small else [b for s in self._files[path].sections for b in s.extents]
+        )
+        starts = [0, *itertools.accumulate(len(extent or b"") for extent in extents)]
         made = bytearray(buffer.nbytes)
-        for number in range(bisect.bisect_right(starts, offset) - 1, len(blocks)):
+        for number in range(bisect.bisect_right(starts, offset) - 1, len(extents)):
             if (at := starts[number] - offset) >= len(made):
                 break
-            if not isinstance(block := blocks[number], Array):
-                data = (block.data if isinstance(block, Directory) else block or b"")[max(-at, 0) : len(made) - at]
+            if not isinstance(extent := extents[number], OutArray):
+                data = (extent.data if isinstance(extent, Directory) else extent or b"")[max(-at, 0) : len(made) - at]
                 made[max(at, 0) : max(at, 0) + len(data)] = data
         buffer.cast("B")[:] = made
 

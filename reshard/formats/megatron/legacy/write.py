@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from reshard.checkpoint.target import Array, Block, Contents, Directory, OutFile, Section, Target, WriteOptions
+from reshard.checkpoint.target import Contents, Directory, Extent, FileSection, OutArray, OutFile, Target, WriteOptions
 from reshard.containers import pickler, torchzip
 from reshard.errors import InputError
 from reshard.formats.megatron import builds, minus_one
@@ -79,7 +79,7 @@ class _Writer:
         usual_module = OLD_MTP_MODULE if LOADERS[params.build.loader].old_mtp_name else NEW_MTP_MODULE
         self._mtp_module = writing.mtp_module or usual_module
         self._local_experts = self._arch.experts // self._layout.ep
-        self._arrays: dict[tuple[Param, str, int], Array] = {}
+        self._arrays: dict[tuple[Param, str, int], OutArray] = {}
         self._tables = {name: vocabulary(name, self._arch, common.vocab_rows) for name in (EMBEDDING, OUTPUT)}
 
     def files(self, stages: list[Stage]) -> Iterator[OutFile]:
@@ -96,15 +96,15 @@ class _Writer:
         saved = self._common.state() | minus_one.record(self._contents.encodings) | models
         frame = torchzip.frame(saved, [a.size for a in arrays], EXTRA_STATE_RECORD * self._te)
         directory = Directory(frame.tail, frame.crc_at)
-        shared: dict[tuple[int, int, int], list[Block]] = {}
+        shared: dict[tuple[int, int, int], list[Extent]] = {}
         for tp, ep in rank_files.coordinates(self._layout):
             sections = []
             for kind, run in itertools.groupby(zip(held, frame.before, strict=True), lambda pair: pair[0].section):
                 share = (kind, tp % self._layout.etp, ep) if kind == EXPERTS else (kind, tp, 0)
                 if share not in shared:
                     shared[share] = [block for item, head in run for block in (head, self._array(item, tp, ep))]
-                sections.append(Section("embed" if kind == EMBED else (kind, pp, share[2]), shared[share]))
-            sections.append(Section((pp, ep), [directory]))
+                sections.append(FileSection("embed" if kind == EMBED else (kind, pp, share[2]), shared[share]))
+            sections.append(FileSection((pp, ep), [directory]))
             yield OutFile(rank_files.path_of(self._layout, tp, pp, ep), sections)
 
     def _chunk(self, stage: Stage, state: dict[str, Any]) -> Iterator[Held]:
@@ -165,7 +165,7 @@ class _Writer:
     def _shape(self, item: Held) -> Shape:
         return item.param.shard_shape(self._ranks(item))
 
-    def _array(self, item: Held, tp: int, ep: int) -> Array:
+    def _array(self, item: Held, tp: int, ep: int) -> OutArray:
         ranks = self._ranks(item)
         logical = item.logical.format(ep * self._local_experts + item.local_expert)
         identity = (item.param, logical, tp % ranks)

@@ -10,7 +10,17 @@ from typing import NamedTuple
 
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.optimizer import MASTER
-from reshard.checkpoint.target import Array, Block, Contents, Directory, OutFile, Section, Target, WriteOptions, mixed
+from reshard.checkpoint.target import (
+    Contents,
+    Directory,
+    Extent,
+    FileSection,
+    OutArray,
+    OutFile,
+    Target,
+    WriteOptions,
+    mixed,
+)
 from reshard.containers import dcp, pickler, torchzip
 from reshard.containers.blob import Blob
 from reshard.dtypes import SIZE
@@ -202,7 +212,7 @@ class _Packer:
         self._keys: dict[tuple[str, Param], _Key] = {}
         self._path = ""
         self._size = 0
-        self._blocks: list[Block] = []
+        self._blocks: list[Extent] = []
 
     def add(self, slot: Slot) -> None:
         tensors = self._contents.tensors
@@ -216,7 +226,7 @@ class _Packer:
                 if tensors[logical + name].dtype != dtype:
                     raise mixed(key.name, {dtype, tensors[logical + name].dtype})
             self._make_room(room)
-            blob = self._put(head, Array(dtype, size, geometry, logical), directory, shape)
+            blob = self._put(head, OutArray(dtype, size, geometry, logical), directory, shape)
             key.whole.chunks.append(new(dcp.Chunk, (slot.position + corner, blob)))
 
     def _key(self, slot: Slot, dtype: str) -> _Key:
@@ -256,9 +266,9 @@ class _Packer:
             self._path = f"__{len(self.files)}_0.distcp"
             self._blocks = []
             self._size = 0
-            self.files.append(new(OutFile, (self._path, [new(Section, (self._path, self._blocks))], True)))
+            self.files.append(new(OutFile, (self._path, [new(FileSection, (self._path, self._blocks))], True)))
 
-    def _put(self, head: bytes, array: Array, directory: Directory, shape: Shape) -> Blob:
+    def _put(self, head: bytes, array: OutArray, directory: Directory, shape: Shape) -> Blob:
         self._blocks += head, array, directory
         offset = self._size
         length = len(head) + array.size + len(directory.data)
