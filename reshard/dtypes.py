@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +64,15 @@ PATTERNS = {name: Pattern(0, 256**size - 1, 0) for name, size in SIZE.items()} |
 }
 # What arithmetic sets in a NaN, and infinity lacks.
 QUIET_NAN = {"fp64": 0x7FF8_0000_0000_0000, "fp32": 0x7FC0_0000, "bf16": 0x7FC0, "fp16": 0x7E00}
+
+
+def main_dtype(counts: Iterable[tuple[str, int]]) -> str | None:
+    """The plain float that most values have, from pairs of a type and a number of values. None if none has one."""
+    values: Counter[str] = Counter()
+    for dtype, count in counts:
+        if dtype in PLAIN_FLOATS:
+            values[dtype] += count
+    return values.most_common(1)[0][0] if values else None
 
 
 @functools.cache

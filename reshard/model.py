@@ -29,6 +29,8 @@ from reshard.vision import Vit, WholeTower
 
 B = TypeVar("B", bound=Block)
 STORAGE_ONLY = ("norm.minus_one",)  # fields in which two forms of one model may differ
+# What only a checkpoint shows. These keep their values when its config is read again.
+OUTRANK_A_CONFIG = ("mtp_layers", "rope_fraction", "keyed", *STORAGE_ONLY)
 
 
 class Keyed(NamedTuple):
@@ -51,7 +53,7 @@ class Keyed(NamedTuple):
 
 @dataclass(frozen=True)
 class Arch:
-    """Everything that decides a model's shapes and mathematics. Plug-in families name these fields; blocks add none."""
+    """Everything that decides a model's shapes and mathematics. A block's own settings are in `block_fields`."""
 
     layers: int  # 0 for a vision tower alone
     hidden: int

@@ -10,7 +10,7 @@ from reshard.checkpoint.optimizer import MASTER, Inferred, Optimizer, Training
 from reshard.checkpoint.side_files import SideFiles
 from reshard.checkpoint.tensors import ACTIVATION, Replica, Sources, Stored
 from reshard.containers.sharded import Array
-from reshard.dtypes import SIZE
+from reshard.dtypes import SIZE, main_dtype
 from reshard.encodings import registry
 from reshard.encodings.base import Encoding
 from reshard.errors import InputError
@@ -170,13 +170,13 @@ class Checkpoint:
     def main_dtype(self) -> str:
         """The type of most of the model's values. A quantised weight counts as bf16, which it decodes to."""
         quantised = self.quantised
-        values: Counter[str] = Counter()
+        counts = []
         for name, weight in weights(self.model.arch).items():
             if name in quantised:
-                values["bf16"] += math.prod(weight.shape)
+                counts.append(("bf16", math.prod(weight.shape)))
             elif name in self.tensors:
-                values[self.tensors[name].dtype] += math.prod(weight.shape)
-        return values.most_common(1)[0][0]
+                counts.append((self.tensors[name].dtype, math.prod(weight.shape)))
+        return main_dtype(counts) or "bf16"
 
     @property
     def dropped_counts(self) -> dict[str, int]:

@@ -7,75 +7,73 @@ from typing import Any
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.gaps import heeded_keys, setting_names
 from reshard.checkpoint.side_files import CONFIG, SideFiles
-from reshard.checkpoint.tokenizer_files import (
-    end_of_text,
-    first_disagreement,
-    has_other_template,
-    lacks_tokens,
-    overlaid,
-    stated_end,
-    stopping_at,
-    tokenizer_of,
-    with_end,
-)
-from reshard.checkpoint.tokens import special_ids
+from reshard.checkpoint.tokenizer import END_ID, Tokenizer
+from reshard.checkpoint.tokenizer.choice import choose_tokenizer
+from reshard.config import ModelConfig
 from reshard.errors import InputError
 from reshard.families.fields import CLASSIFIER, HEAD_BIAS, TOKEN_CLASSIFIER
 from reshard.families.registry import family_expressing, family_of, nearest_family
 from reshard.families.rope import depends_on_context
 from reshard.gaps import Gap
-from reshard.model import STORAGE_ONLY, Arch
+from reshard.model import OUTRANK_A_CONFIG, Arch
 
-TEXT_PARTS = ("text_config", "llm_config")  # where a vision-language config keeps the language model's keys
 _CONTEXT = "max_position_embeddings"
 _FREE_TO_DIFFER = ("max_positions", "mtp_layers")
 
 
 def describe(
-    own: SideFiles, like: SideFiles | None, outdated: Callable[[Arch], Iterable[str]] = lambda _: ()
+    carried: SideFiles, like: SideFiles | None, outdated: Callable[[Arch], Iterable[str]] = lambda _: ()
 ) -> Description | None:
-    """None if neither has a config. Files of --like replace the checkpoint's own, if the two configs agree.
+    """The model that the checkpoint's files and those of --like describe, or None if neither has a config.
 
-    `outdated` gives the fields in which the checkpoint contradicts its own config. --like is free to correct those.
+    Files of --like replace the checkpoint's own, if the two configs agree. `outdated` gives the fields in which the
+    checkpoint contradicts its own config. --like is free to correct those.
     """
-    files = own if like is None else overlaid(own, like)
+    if like is None:
+        return _of_files(carried)
+    model = _of_files(carried | like)
+    if model is None:
+        return None
+    model = model._replace(has_own_config=CONFIG not in like)
+    model, notes = choose_tokenizer(carried, model.arch, like=like).applied_to(model)
+    for note in notes:
+        model = with_warning(model, note)
+    original = _of_files(carried)
+    if original is None:
+        return model
+    _require_same_model(model, original, [*_FREE_TO_DIFFER, *outdated(original.arch)])
+    model = _with_unknown_keys_of_like(model, original)
+    return _with_context_of_like(model, original.arch.max_positions)
+
+
+def _of_files(files: SideFiles) -> Description | None:
     config = files.config()
     if config is None:
         return None
     family = family_of(config)
-    model = Description(family, family.read(config), config, files, has_own_config=like is None or CONFIG not in like)
-    if like is not None and tokenizer_of(own) and tokenizer_of(like):
-        model = _with_either_tokenizer(model, own, like)
-    if like is None or (first := own.config()) is None:
-        return model
-    arch = model.arch
-    saved = family_of(first).read(first)
-    free = {name: arch.get(name) for name in (*_FREE_TO_DIFFER, *outdated(saved))}
-    if (held := saved.replace(free)) != arch:
-        theirs = family.write(arch)
-        ours = family_of(first).write(held)
-        differing = [k for k in ours | theirs if theirs.get(k) != ours.get(k)]
-        listed = "; ".join(f"{k} is {theirs.get(k)!r}, not {ours.get(k)!r}" for k in differing)
-        raise InputError(
-            f"The config of --like is not this checkpoint's: {listed or 'their sizes differ'}. "
-            "Leave --like out, or give the model that these weights belong to."
-        )
-    model = _with_unknown_keys_of_like(model, Description(family_of(first), saved, first, own))
-    if arch.max_positions != saved.max_positions and depends_on_context(arch.rope_scaling):
-        return with_gap(
-            model,
-            _CONTEXT,
-            f"The config of --like changes {_CONTEXT} from {saved.max_positions} to {arch.max_positions}, "
-            f"and {arch.rope_scaling['rope_type']} RoPE scaling is computed from it, so the model's outputs change.",
-        )
-    return with_context(model, saved.max_positions)
+    return Description(family, family.read(config), config, files, has_own_config=True)
 
 
-def _with_unknown_keys_of_like(model: Description, own: Description) -> Description:
-    """A gap for each unknown key that the two configs differ in, unless nothing reads it."""
-    before = own.arch.unmapped
+def _require_same_model(like: Description, original: Description, free: Iterable[str]) -> None:
+    """Refuse a config of --like that differs from the checkpoint's in any but the `free` fields."""
+    expected = original.arch.replace({name: like.arch.get(name) for name in free})
+    if expected == like.arch:
+        return
+    given = like.family.write(like.arch)
+    wanted = original.family.write(expected)
+    differing = [key for key in wanted | given if given.get(key) != wanted.get(key)]
+    listed = "; ".join(f"{key} is {given.get(key)!r}, not {wanted.get(key)!r}" for key in differing)
+    raise InputError(
+        f"The config of --like is not this checkpoint's: {listed or 'their sizes differ'}. "
+        "Leave --like out, or give the model that these weights belong to."
+    )
+
+
+def _with_unknown_keys_of_like(model: Description, original: Description) -> Description:
+    """Add a gap for each unknown key that the two configs differ in, or a warning if nothing reads it."""
+    before = original.arch.unmapped
     after = model.arch.unmapped
-    heeded = {*heeded_keys(own), *heeded_keys(model)}
+    heeded = {*heeded_keys(original), *heeded_keys(model)}
     replaces = "The config of --like replaces the checkpoint's own, and differs from it in"
     ignored = []
     for key in {**before, **after}:
@@ -90,32 +88,17 @@ def _with_unknown_keys_of_like(model: Description, own: Description) -> Descript
     return model
 
 
-def _with_either_tokenizer(model: Description, own: SideFiles, like: SideFiles) -> Description:
-    """That of --like, unless it lacks some of the checkpoint's tokens."""
-    vocab = model.arch.vocab
-    if disagreement := first_disagreement(own, like):
-        raise InputError(
-            f"The tokenizer of --like is not this checkpoint's: {disagreement}. To keep the checkpoint's, give --like "
-            f"only the {CONFIG}. If the weights were trained with that of --like, move the checkpoint's tokenizer "
-            "files away."
+def _with_context_of_like(model: Description, saved_positions: int) -> Description:
+    """Keep the longer of the two contexts, or add a gap where the length changes what the model computes."""
+    arch = model.arch
+    if arch.max_positions != saved_positions and depends_on_context(arch.rope_scaling):
+        return with_gap(
+            model,
+            _CONTEXT,
+            f"The config of --like changes {_CONTEXT} from {saved_positions} to {arch.max_positions}, "
+            f"and {arch.rope_scaling['rope_type']} RoPE scaling is computed from it, so the model's outputs change.",
         )
-    notes: list[str] = []
-    if lacks_tokens(own, model.side_files, vocab):
-        files = overlaid(model.side_files, tokenizer_of(own), processor=bool(model.arch.vision))
-        model = with_warning(
-            model, "The tokenizer of --like lacks some of the checkpoint's tokens, so its own was kept."
-        )
-        model, notes = with_end(model._replace(side_files=files), like, "checkpoint's")
-    elif (end := stated_end(own, vocab)) is not None and end != end_of_text(model.side_files, vocab):
-        model, notes = stopping_at(model, end, "checkpoint's")
-    if has_other_template(own, model.side_files):
-        notes.append(
-            "The chat template of --like replaces the checkpoint's own. "
-            f"To keep the checkpoint's, give --like only the {CONFIG}."
-        )
-    for note in notes:
-        model = with_warning(model, note)
-    return model
+    return with_context(model, saved_positions)
 
 
 def with_warning(model: Description, warning: str) -> Description:
@@ -141,27 +124,32 @@ def with_context(model: Description, positions: int) -> Description:
 
 
 def with_token_ids(model: Description, saved: dict[str, Any]) -> Description:
-    """For a config that has none: the ids of the tokenizer that it travels with, or else those that the run saved."""
-    ids = special_ids(model.side_files, model.arch.vocab)
+    """Give a config that has no token ids those of its tokenizer, or else those that the run saved."""
+    vocab = model.arch.vocab
+    ids = Tokenizer(model.side_files).special_ids(vocab)
     for key, value in saved.items():
-        numbers = value if isinstance(value, list) and key == "eos_token_id" else [value]
-        if ids.get(key) is None and numbers and all(type(n) is int and 0 <= n < model.arch.vocab for n in numbers):
+        if ids.get(key) is None and _names_rows(key, value, vocab):
             ids[key] = value
     return model._replace(config=model.config | ids)
 
 
+def _names_rows(key: str, value: Any, vocab: int) -> bool:
+    """Whether a saved value is an id that the model has. Only the end of text may be a list of them."""
+    numbers = value if isinstance(value, list) and key == END_ID else [value]
+    return bool(numbers) and all(type(number) is int and 0 <= number < vocab for number in numbers)
+
+
 def made_from(model: Description, origin: str) -> str:
     """The warning for a config that reshard wrote."""
-    endless = model.arch.layers and model.config.get("eos_token_id") is None
-    return (
-        f"The {model.family.model_type} config was made from {origin}. "
-        + ("The token that ends a text is not recorded, so generation will not stop at it. " if endless else "")
-        + "Give --like HF_DIR for the original config and side files."
-    )
+    sentences = [f"The {model.family.model_type} config was made from {origin}."]
+    if model.arch.layers and model.config.get(END_ID) is None:
+        sentences.append("The token that ends a text is not recorded, so generation will not stop at it.")
+    sentences.append("Give --like HF_DIR for the original config and side files.")
+    return " ".join(sentences)
 
 
 def describe_arch(arch: Arch, side_files: SideFiles, where: str, name_of: Callable[[str], str] = str) -> Description:
-    """For a checkpoint that states its architecture, but has no config. `name_of` gives a field's saved name."""
+    """Describe a checkpoint that states its architecture, but has no config. `name_of` gives a field's saved name."""
     family = family_expressing(arch)
     if family is None:
         near, lacking = nearest_family(arch)
@@ -178,17 +166,14 @@ def with_mtp(model: Description, count: int) -> Description:
     if count == model.arch.mtp_layers:
         return model
     arch = dataclasses.replace(model.arch, mtp_layers=count)
-    config = dict(model.config)
     before = model.family.write(model.arch)
-    for name, value in model.family.write(arch).items():
-        part, _, key = name.rpartition(".")
-        if value != before.get(name):
-            config |= {part: config[part] | {key: value}} if isinstance(config.get(part), dict) else {key: value}
-    return model._replace(arch=arch, config=config)
+    after = model.family.write(arch)
+    changes = {name: value for name, value in after.items() if value != before.get(name)}
+    return model._replace(arch=arch, config=ModelConfig(model.config).with_written(changes))
 
 
 def as_classifier(model: Description, labels: int, bias: bool = False) -> Description:
-    """Of transformers' classes, only the one that scores each token can have a bias."""
+    """The model with a head for these labels. Only transformers' class that scores each token can have a bias."""
     config = dict(model.config)
     if labels != model.arch.labels:
         names = {str(label): f"LABEL_{label}" for label in range(labels)}
@@ -197,7 +182,9 @@ def as_classifier(model: Description, labels: int, bias: bool = False) -> Descri
     if by_token and bias != config.get(HEAD_BIAS, True):
         config[HEAD_BIAS] = bias
     stem = model.family.architecture.rpartition("For")[0]
-    return with_config(model, config | {"architectures": [stem + (TOKEN_CLASSIFIER if by_token else CLASSIFIER)]})
+    ending = TOKEN_CLASSIFIER if by_token else CLASSIFIER
+    config["architectures"] = [stem + ending]
+    return with_config(model, config)
 
 
 def with_head(model: Description, labels: int, bias: bool) -> Description:
@@ -205,22 +192,21 @@ def with_head(model: Description, labels: int, bias: bool) -> Description:
     if (labels, bias) == (model.arch.labels, model.arch.head_bias):
         return model
     model = as_classifier(model, labels, bias)
+    values = "values" if labels > 1 else "value"
+    article = "a" if bias else "no"
     return with_warning(
         model,
-        f"The output layer gives {labels} value{'s' * (labels > 1)} and has {'a' if bias else 'no'} bias, which the "
-        f"config did not say. It now describes that, as a {model.config['architectures'][0]}.",
+        f"The output layer gives {labels} {values} and has {article} bias, which the config did not say. "
+        f"It now describes that, as a {model.config['architectures'][0]}.",
     )
 
 
 def with_config(model: Description, config: dict[str, Any]) -> Description:
-    """What only the checkpoint shows outranks a config."""
-    stored = {name: model.arch.get(name) for name in ("mtp_layers", "rope_fraction", "keyed", *STORAGE_ONLY)}
-    return model._replace(arch=model.family.read(config).replace(stored), config=config)
+    """The model that this config describes, but for what only the checkpoint shows."""
+    shown = {name: model.arch.get(name) for name in OUTRANK_A_CONFIG}
+    return model._replace(arch=model.family.read(config).replace(shown), config=config)
 
 
 def with_text_keys(model: Description, **changes: Any) -> Description:
     """Change the language model's keys, wherever the config keeps them."""
-    config = dict(model.config)
-    nested = [key for key in TEXT_PARTS if isinstance(config.get(key), dict)]
-    config |= {key: config[key] | changes for key in nested}
-    return with_config(model, config | {key: value for key, value in changes.items() if key in config or not nested})
+    return with_config(model, ModelConfig(model.config).with_language_keys(changes))

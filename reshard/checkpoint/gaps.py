@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from reshard.checkpoint.checkpoint import Description
+from reshard.config import ModelConfig
 from reshard.errors import some
 from reshard.families.unmapped import transformers_heeds
 from reshard.gaps import Gap
@@ -43,11 +44,6 @@ def ignored_keys(target: str, model: Description) -> list[str]:
 
 def heeded_keys(model: Description) -> list[str]:
     """The unknown keys that the model's code may read. Code of its own may read any of them."""
-    if _has_own_code(model):
+    if any(ModelConfig(model.config).values_of("auto_map")):
         return list(model.arch.unmapped)
     return [key for key in model.arch.unmapped if transformers_heeds(model.family.model_type, key)]
-
-
-def _has_own_code(model: Description) -> bool:
-    parts = [model.config, *(part for part in model.config.values() if isinstance(part, dict))]
-    return any(part.get("auto_map") for part in parts)

@@ -1,24 +1,20 @@
-"""The tensors that do not take the type of the rest, and the type that a config names."""
+"""The tensors that do not take the type of the rest."""
 
 import dataclasses
 import functools
-import math
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
-from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.dtypes import DTYPES, PLAIN_FLOATS, SIZE
-from reshard.encodings.base import QUANTISATION, TEXT, Encoding
+from reshard.dtypes import SIZE
+from reshard.encodings.base import Encoding
 from reshard.encodings.minus_one import MinusOne, Shift, minus_one
 from reshard.families.precision import always_fp32, sometimes_fp32
 from reshard.model import weights
 from reshard.ops.base import Op
 
 _LAYER = re.compile(r"^layers\.\d+\.")
-_TYPE_KEYS = ("dtype", "torch_dtype")
-_FLOAT_NAMES = [prefix + DTYPES[dtype].torch for dtype in PLAIN_FLOATS for prefix in ("", "torch.")]
 
 
 def kept_in_fp32(source: Checkpoint, cast: str | None, type_of: Callable[[str], str]) -> set[str]:
@@ -28,7 +24,7 @@ def kept_in_fp32(source: Checkpoint, cast: str | None, type_of: Callable[[str], 
     model_type = source.model.family.model_type
     always = _matcher(always_fp32(model_type))
     sometimes = _matcher(sometimes_fp32(model_type))
-    is_narrow = functools.cache(lambda: not _is_mostly_fp32(source))
+    is_narrow = functools.cache(lambda: source.main_dtype != "fp32")
     roles: dict[str, str] = {}
     kept_roles: set[str] = set()
     for name, weight in weights(source.model.arch).items():
@@ -47,17 +43,6 @@ def kept_in_fp32(source: Checkpoint, cast: str | None, type_of: Callable[[str], 
 
 def _matcher(globs: Iterable[str]) -> Callable[[str], bool]:
     return functools.cache(lambda role: any(fnmatchcase(role, glob) for glob in globs))
-
-
-def _is_mostly_fp32(source: Checkpoint) -> bool:
-    wide = 0
-    total = 0
-    for name, weight in weights(source.model.arch).items():
-        size = math.prod(weight.shape)
-        total += size
-        if name in source.tensors and source.tensors[name].dtype == "fp32":
-            wide += size
-    return 2 * wide > total
 
 
 def shifts(source: Checkpoint, in_target: Collection[str]) -> dict[str, tuple[Op, Op]]:
@@ -99,29 +84,3 @@ def stored_in(form: Encoding, source: Checkpoint, name: str, cast: str | None, o
         if cast in (None, stored):
             return encoding, stored
     return encoding, "fp32"
-
-
-def would_round(config: Mapping[str, Any], dtype: str) -> bool:
-    """Whether transformers would round a language model of this type, by loading it in the one that is named."""
-    text = config.get(TEXT)
-    parts = [config, text] if isinstance(text, dict) else [config]
-    named = [part[key] for part in parts for key in _TYPE_KEYS if part.get(key) in _FLOAT_NAMES]
-    exact = (DTYPES[dtype].torch, "float32", "float64")
-    return any(name.removeprefix("torch.") not in exact for name in named)
-
-
-def naming_type(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
-    """The config with this type at its top, and in each of its parts that names one."""
-    name = DTYPES[dtype].torch
-    keys = [key for key in _TYPE_KEYS if key in config] or ["torch_dtype"]
-    return _retyped(config, name) | dict.fromkeys(keys, name)
-
-
-def _retyped(config: Mapping[str, Any], name: str) -> dict[str, Any]:
-    changed = dict(config)
-    for key, value in config.items():
-        if key in _TYPE_KEYS and value in _FLOAT_NAMES:
-            changed[key] = name
-        elif isinstance(value, dict) and key != QUANTISATION:
-            changed[key] = _retyped(value, name)
-    return changed

@@ -1,16 +1,19 @@
 """The config, tokenizer and other small files that travel with a model, and the rules by which some stay behind."""
 
 import copy
+import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from reshard.checkpoint.links import leads_out
 from reshard.containers.documents import json_bytes, json_object
 from reshard.encodings.base import settings
 from reshard.errors import InputError
 from reshard.storage import FileInfo, Reader
+
+Parsed = TypeVar("Parsed")
 
 CONFIG = "config.json"
 MANIFEST = "reshard.json"
@@ -49,10 +52,13 @@ def _is_of_weights(name: str) -> bool:
 
 
 def _of_another_quantisation(name: str, beside: Mapping[str, Any], target: Mapping[str, Any]) -> bool:
-    """`beside` is the config that the file came with. It goes on only with weights that are still quantised so."""
+    """Whether the file describes a quantisation that the target lacks. `beside` is the config that it came with."""
     before = settings(beside)
-    describes = _OF_A_QUANTISATION.fullmatch(name) or (name == _RECIPE and before)
-    return bool(describes) and not (before and before == settings(target))
+    if before and before == settings(target):
+        return False
+    if before and name == _RECIPE:
+        return True
+    return bool(_OF_A_QUANTISATION.fullmatch(name))
 
 
 @dataclass(frozen=True)
@@ -71,136 +77,160 @@ class Carried:
         return self.info.size
 
     def __bytes__(self) -> bytes:
-        return bytes(self.store.read(self.path, 0, *self.info))
+        return bytes(self.store.read(self.path, 0, self.info.size, self.info.version))
 
 
 SmallFile = bytes | Carried
+
+
+class _SideFile:
+    """One file, read once and parsed once, however many selections of side files it is in."""
+
+    def __init__(self, content: SmallFile) -> None:
+        self.content = content  # bytes, if reshard made it
+        self.parsed: dict[Callable[[bytes], Any], Any] = {}  # by the function that parsed it
+
+    @property
+    def origin(self) -> Carried | None:
+        return self.content if isinstance(self.content, Carried) else None
+
+    @functools.cached_property
+    def data(self) -> bytes:
+        return bytes(self.content)
 
 
 class SideFiles(Mapping[str, bytes]):
     """Files by their Hugging Face names, read when first asked for.
 
     Two further kinds are no part of the mapping, so nothing reads them whole. Those that are `unsorted` may or may not
-    belong to the model, which other_weights.py decides. Those that are `streamed` do, and go to the target as they are.
+    belong to the model, which is decided once that is known. Those that are `streamed` do, and go to the target as
+    they are.
     """
 
-    def __init__(
-        self,
-        places: Mapping[str, tuple[Reader, str, FileInfo]] | None = None,
-        read: Mapping[str, bytes] | None = None,
-        left: Mapping[str, str] | None = None,
-        unsorted: Mapping[str, Carried] | None = None,
-        streamed: Mapping[str, Carried] | None = None,
-    ) -> None:
-        """A file in `read` that has no place was made by us. `left` has the rule for each file that stays behind."""
-        self._places = dict(places or {})
-        self._read = dict(read or {})
+    def __init__(self, made: Mapping[str, bytes] | None = None, unsorted: Mapping[str, Carried] | None = None) -> None:
+        """From files that lie in no store. `among` finds those that do."""
+        self._files = {name: _SideFile(data) for name, data in (made or {}).items()}
         self.unsorted = dict(unsorted or {})
-        self.streamed = {name: file for name, file in (streamed or {}).items() if name not in self}
-        self._left = {
-            name: rule for name, rule in (left or {}).items() if name not in self and name not in self.streamed
-        }
-        self._vouched = frozenset[str]()
+        self.streamed: dict[str, Carried] = {}
+        self._left: dict[str, str] = {}  # the rule for each file that stays behind
+        self._vouched = frozenset[str]()  # files that describe the weights' quantisation, whatever the config says
 
     @classmethod
     def among(cls, store: Reader, files: Mapping[str, FileInfo], folder: str = "") -> "SideFiles":
         """The folder's files, but for hidden ones. Weights, their subfolders, large files and links stay unsorted."""
-        inside = {path.removeprefix(folder): path for path in files if path.startswith(folder)}
-        of_weights = {name.split("/")[0] for name in inside if _is_of_weights(name)}
-        places = {}
-        left = {}
-        unsorted = {}
-        for name, path in sorted(inside.items()):
+        paths = {path.removeprefix(folder): path for path in files if path.startswith(folder)}
+        of_weights = {name.split("/")[0] for name in paths if _is_of_weights(name)}
+        result = cls()
+        for name, path in sorted(paths.items()):
             if name in _NOT_OF_THE_MODEL or is_hidden(name):
                 continue
+            file = Carried(store, path, files[path])
             if name.split("/")[0] in of_weights:
-                unsorted[name] = Carried(store, path, files[path])
+                result.unsorted[name] = file
             elif LEFTOVER.fullmatch(name):
-                left[name] = LEFTOVERS
+                result._left[name] = LEFTOVERS
             # The weights cannot be read without their config, so a link to that is judged once it is to be copied.
-            elif files[path].size > MAX_SIZE or (name != CONFIG and leads_out(store, path)):
-                unsorted[name] = Carried(store, path, files[path])
+            elif len(file) > MAX_SIZE or (name != CONFIG and leads_out(store, path)):
+                result.unsorted[name] = file
             else:
-                places[name] = (store, path, files[path])
-        return cls(places, left=left, unsorted=unsorted)
+                result._files[name] = _SideFile(file)
+        return result
+
+    @classmethod
+    def of_config(cls, origin: Carried, data: bytes) -> "SideFiles":
+        """A config alone, under any name, that has been read already."""
+        config = _SideFile(origin)
+        config.data = data
+        return _assembled({CONFIG: config})
 
     def __bool__(self) -> bool:
-        return bool(len(self) or self.unsorted or self.streamed)
+        return bool(self._files or self.unsorted or self.streamed)
 
     def __getitem__(self, name: str) -> bytes:
-        if name not in self._read:
-            self._read[name] = bytes(Carried(*self._places[name]))
-        return self._read[name]
+        return self._files[name].data
 
     def __contains__(self, name: object) -> bool:
-        return name in self._places or name in self._read
+        return name in self._files
 
     def __iter__(self) -> Iterator[str]:
-        return iter(dict.fromkeys([*self._places, *self._read]))
+        """Those that lie in a store come before those that were made."""
+        return iter(sorted(self._files, key=lambda name: self._files[name].origin is None))
 
     def __len__(self) -> int:
-        return len(self._places.keys() | self._read.keys())
+        return len(self._files)
 
     def __or__(self, other: "SideFiles") -> "SideFiles":
-        kept = self.only(name for name in self if name not in other)
-        places = {name: place for name, place in self._places.items() if name in kept or name in other._places}
-        return SideFiles(
-            places | other._places,
-            kept._read | other._read,
-            self._left | other._left,
-            self.unsorted | other.unsorted,
-            self.streamed | other.streamed,
+        return _assembled(
+            self._files | other._files,
+            left=self._left | other._left,
+            unsorted=self.unsorted | other.unsorted,
+            streamed=self.streamed | other.streamed,
         )
 
     def only(self, names: Iterable[str]) -> "SideFiles":
         wanted = set(names)
-        places = {name: place for name, place in self._places.items() if name in wanted}
-        return SideFiles(places, {name: data for name, data in self._read.items() if name in wanted})
+        return _assembled({name: file for name, file in self._files.items() if name in wanted})
 
     def from_side(self, side: str) -> "SideFiles":
         """Those that lie in one of a job's sources, such as its adapter."""
-        places = {name: place for name, place in self._places.items() if place[0].side == side}
-        return SideFiles(places, streamed={n: file for n, file in self.streamed.items() if file.store.side == side})
+        files = {
+            name: file
+            for name, file in self._files.items()
+            if file.origin is not None and file.origin.store.side == side
+        }
+        streamed = {name: file for name, file in self.streamed.items() if file.store.side == side}
+        return _assembled(files, streamed=streamed)
 
     def without(self, names: Iterable[str], rule: str) -> "SideFiles":
+        """With these files left behind by this rule."""
         left = dict.fromkeys(names, rule)
-        kept = self.only(name for name in self if name not in left)
+        files = {name: file for name, file in self._files.items() if name not in left}
         unsorted = {name: file for name, file in self.unsorted.items() if name not in left}
-        return SideFiles(kept._places, kept._read, self._left | left, unsorted, self.streamed)
+        return _assembled(files, left=self._left | left, unsorted=unsorted, streamed=self.streamed)
 
     def without_unsorted(self, names: Iterable[str]) -> "SideFiles":
-        """For files that are accounted for elsewhere, such as the model's own weights."""
-        gone = set(names)
-        files = copy.copy(self)
-        files.unsorted = {name: file for name, file in self.unsorted.items() if name not in gone}
-        return files
+        """Without files that are accounted for elsewhere, such as the model's own weights."""
+        accounted = set(names)
+        result = copy.copy(self)
+        result.unsorted = {name: file for name, file in self.unsorted.items() if name not in accounted}
+        return result
 
     def sorted_as(self, streamed: Mapping[str, Carried], left: Mapping[str, str]) -> "SideFiles":
         """With just these files streamed, these as well left behind, and none unsorted."""
-        files = SideFiles(self._places, self._read, {**self._left, **left}, streamed=streamed)
-        files._vouched = self._vouched
-        return files
+        result = _assembled(self._files, left={**self._left, **left}, streamed=streamed)
+        result._vouched = self._vouched
+        return result
 
     def with_made(self, files: Mapping[str, bytes]) -> "SideFiles":
-        return self | SideFiles(read=files)
+        return self | SideFiles(made=files)
 
     def vouched_by(self, folder: "SideFiles") -> "SideFiles":
         """For weights that are quantised as that folder's are. Its files that say how go on, whatever the config."""
-        theirs = folder.only(filter(_OF_A_QUANTISATION.fullmatch, folder))
-        stale = (name for name in self if _OF_A_QUANTISATION.fullmatch(name) and name not in theirs)
-        files = self.without(stale, OTHER_QUANTISATION) | theirs
-        files._vouched = frozenset(theirs)
-        return files
+        current = folder.only(filter(_OF_A_QUANTISATION.fullmatch, folder))
+        stale = [name for name in self if _OF_A_QUANTISATION.fullmatch(name) and name not in current]
+        result = self.without(stale, OTHER_QUANTISATION) | current
+        result._vouched = frozenset(current)
+        return result
 
     def unvouched(self) -> "SideFiles":
-        """For weights that are no longer as they were."""
+        """For weights that are not as they were."""
         return self.without(self._vouched, OTHER_QUANTISATION)
 
+    def parsed(self, name: str, parse: Callable[[bytes], Parsed]) -> Parsed:
+        """What this function makes of a file. The result is kept and shared, so it must not be changed."""
+        file = self._files[name]
+        if parse not in file.parsed:
+            file.parsed[parse] = parse(file.data)
+        result: Parsed = file.parsed[parse]
+        return result
+
     def document(self, name: str) -> dict[str, Any] | None:
+        """The JSON object in a file, or None if there is no such file."""
         if name not in self:
             return None
-        place = self._places.get(name)
-        return json_object(self[name], place[0].name(place[1]) if place else name)
+        origin = self._files[name].origin
+        where = name if origin is None else origin.store.name(origin.path)
+        return json_object(self[name], where)
 
     def config(self) -> dict[str, Any] | None:
         if CONFIG in self.unsorted:
@@ -208,7 +238,9 @@ class SideFiles(Mapping[str, bytes]):
         return self.document(CONFIG)
 
     def origins(self) -> list[Carried]:
-        return [*(Carried(*place) for place in self._places.values()), *self.streamed.values()]
+        """Where each file lies that was not made."""
+        stored = [file.origin for file in self._files.values() if file.origin is not None]
+        return [*stored, *self.streamed.values()]
 
     def left(self, config: Mapping[str, Any]) -> dict[str, list[str]]:
         """The files that each rule keeps out of a target with this config."""
@@ -219,14 +251,31 @@ class SideFiles(Mapping[str, bytes]):
 
     def with_config(self, config: Mapping[str, Any]) -> dict[str, SmallFile]:
         """Every file that fits this config, byte for byte. config.json is written afresh only if it differs."""
-        kept = self._fitting(config)
-        files = {name: Carried(*self._places[name]) if name in self._places else self[name] for name in kept}
+        files = {name: self._files[name].content for name in self._fitting(config)}
         files |= self.streamed
-        if not config:
-            return files
-        return files | {CONFIG: self[CONFIG] if self.config() == config else json_bytes(config)}
+        if config:
+            files[CONFIG] = self[CONFIG] if self.config() == config else json_bytes(config)
+        return files
 
     def _fitting(self, config: Mapping[str, Any]) -> "SideFiles":
         beside = self.config() or {}
-        unfit = (name for name in self if name not in self._vouched and _of_another_quantisation(name, beside, config))
+        unfit = [name for name in self if name not in self._vouched and _of_another_quantisation(name, beside, config)]
         return self.without(unfit, OTHER_QUANTISATION)
+
+
+def _assembled(
+    files: dict[str, _SideFile],
+    left: Mapping[str, str] | None = None,
+    unsorted: Mapping[str, Carried] | None = None,
+    streamed: Mapping[str, Carried] | None = None,
+) -> SideFiles:
+    """Side files from their parts. A file that is read whole is not streamed, and one that goes on is not left."""
+    result = SideFiles(unsorted=unsorted)
+    result._files = files
+    for name, file in (streamed or {}).items():
+        if name not in files:
+            result.streamed[name] = file
+    for name, rule in (left or {}).items():
+        if name not in files and name not in result.streamed:
+            result._left[name] = rule
+    return result

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.describe import with_text_keys, with_warning
 from reshard.checkpoint.side_files import SideFiles
-from reshard.checkpoint.tokens import token_count
+from reshard.checkpoint.tokenizer import Tokenizer
 from reshard.containers.blob import Blob
 from reshard.containers.elements import SLAB, read_elements
 from reshard.dtypes import PLAIN_FLOATS
@@ -26,14 +26,15 @@ class Embedding(NamedTuple):
         return max((top + matrix(blob.shape)[0] for top, blob in self.chunks), default=0)
 
     def is_zero(self, first: int, end: int) -> bool:
+        """Whether these rows are known to hold only zeros. A quantised one is not."""
         for top, blob in self.chunks:
             rows, columns = matrix(blob.shape)
+            start = max(first - top, 0) * columns
             stop = min(end - top, rows) * columns
-            for start in range(max(first - top, 0) * columns, stop, SLAB):
-                if (
-                    blob.dtype not in PLAIN_FLOATS
-                    or read_elements(self.store, blob, start, min(start + SLAB, stop)).any()
-                ):
+            if start < stop and blob.dtype not in PLAIN_FLOATS:
+                return False
+            for slab in range(start, stop, SLAB):
+                if read_elements(self.store, blob, slab, min(slab + SLAB, stop)).any():
                     return False
         return True
 
@@ -49,18 +50,21 @@ def keep_tokens(
     where = embedding.store.url
     if not model.arch.layers or vocab >= embedding.rows:
         return model
-    trained, own, given = (token_count(files or {}) for files in (run, carried, like))
-    tokens = max(trained, own, given)
+    run_tokens = Tokenizer(run).count
+    carried_tokens = Tokenizer(carried).count
+    like_tokens = Tokenizer(like or SideFiles()).count
+    tokens = max(run_tokens, carried_tokens, like_tokens)
     needed = min(tokens, embedding.rows)
     if needed <= vocab:
         return model
     # Some releases have more tokens than rows. Their copies gain nothing but our own padding.
-    if trained <= vocab and own == tokens and carried.config() and embedding.is_zero(vocab, needed):
+    as_released = run_tokens <= vocab and carried_tokens == tokens and carried.config()
+    if as_released and embedding.is_zero(vocab, needed):
         return with_warning(
             model, f"The tokenizer has {tokens} tokens, but the model has only {vocab}: the other rows are zeros."
         )
     if like is not None:
-        whose = "of --like" if given > max(trained, own) else f"in {where}"
+        whose = "of --like" if like_tokens > max(run_tokens, carried_tokens) else f"in {where}"
         raise InputError(
             f"The tokenizer {whose} has {tokens} tokens, but the config of --like has vocab_size {vocab}, which would "
             f"lose trained rows. Set vocab_size to {needed} in that config."

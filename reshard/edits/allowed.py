@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Description
+from reshard.config import ModelConfig
 from reshard.edits import generation
-from reshard.edits.common import Config, text_part
+from reshard.edits.common import Config
 from reshard.edits.generation import COUNT, POSITIVE, SHARE, SWITCH, Rule, is_number
 from reshard.errors import InputError
 from reshard.families import rope
@@ -149,7 +150,7 @@ def require_no_new_conflict(before: Description, after: Description, flag: str) 
 
 def _conflicts(config: Config, arch: Arch) -> Iterator[str]:
     """Why settings that are each valid do not go together."""
-    text = text_part(config)
+    text = ModelConfig(config).language
     yield from _routing_conflicts(arch)
     for name in ROPE_OBJECTS:
         given = text.get(name)

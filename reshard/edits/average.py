@@ -8,8 +8,7 @@ import numpy as np
 from reshard.checkpoint.checkpoint import Checkpoint, Overlay
 from reshard.checkpoint.gaps import heeded_keys, setting_names
 from reshard.checkpoint.tensors import ACTIVATION
-from reshard.checkpoint.tokenizer_files import first_disagreement
-from reshard.checkpoint.tokens import token_count, token_ids
+from reshard.checkpoint.tokenizer import Tokenizer
 from reshard.containers.elements import read_elements
 from reshard.dtypes import PLAIN_FLOATS, Values, numeric
 from reshard.edits.common import differences, flattened, foreign_gaps, renamed, restated
@@ -67,9 +66,9 @@ def _require_one_vocabulary(sources: Sequence[Checkpoint]) -> None:
     """Every pair is compared, since two can each add other tokens to a third's. Equal tokenizers count once."""
     distinct: dict[int, Checkpoint] = {}
     for source in sources:
-        distinct.setdefault(hash(frozenset(token_ids(source.model.side_files).items())), source)
+        distinct.setdefault(hash(frozenset(Tokenizer(source.model.side_files).ids.items())), source)
     for one, other in itertools.combinations(distinct.values(), 2):
-        if phrase := first_disagreement(one.model.side_files, other.model.side_files):
+        if phrase := Tokenizer(one.model.side_files).first_disagreement(Tokenizer(other.model.side_files)):
             raise InputError(
                 f"The tokenizers of {one.store.url} and {other.store.url} disagree: {phrase}. A mean of their rows "
                 "would mix different tokens. Average checkpoints that share a tokenizer."
@@ -78,9 +77,9 @@ def _require_one_vocabulary(sources: Sequence[Checkpoint]) -> None:
 
 def _lost_tokens(first: Checkpoint, other: Checkpoint) -> list[Gap]:
     """The result has the first's tokenizer, and another's may go on where that ends."""
-    count = token_count(first.model.side_files)
+    count = Tokenizer(first.model.side_files).count
     rows = first.model.arch.vocab or np.inf  # a model with no family does not say
-    lost = [token[:40] for token, number in token_ids(other.model.side_files).items() if 0 < count <= number < rows]
+    lost = [token[:40] for token, number in Tokenizer(other.model.side_files).ids.items() if 0 < count <= number < rows]
     if not lost:
         return []
     sentence = (

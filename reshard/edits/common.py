@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description
-from reshard.checkpoint.describe import TEXT_PARTS
 from reshard.checkpoint.tensors import Stored
+from reshard.config import ModelConfig
 from reshard.containers.documents import json_bytes
 from reshard.edits.state import selected
 from reshard.errors import InputError, some
 from reshard.families.family import Family
 from reshard.formats.megatron.args.write import megatron_args
 from reshard.gaps import Gap
-from reshard.model import STORAGE_ONLY, Arch
+from reshard.model import OUTRANK_A_CONFIG, STORAGE_ONLY, Arch
 from reshard.pieces import PADDING, Piece
 
 Config = dict[str, Any]
@@ -88,10 +88,6 @@ def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def text_part(config: Config) -> Config:
-    return next((config[key] for key in TEXT_PARTS if isinstance(config.get(key), dict)), config)
-
-
 def foreign_gaps(source: Checkpoint, other: Checkpoint) -> list[Gap]:
     """What `other` was trained with and `source` was not. No target has it, since the source gives the settings."""
     ours = source.model.origin
@@ -115,7 +111,7 @@ def expressing(family: Family, config: Config, wanted: Arch, idle: Iterable[str]
     for attempt in range(3):
         try:
             read = family.read(config)
-            if not (wrong := differences(wanted, read, ["mtp_layers", "rope_fraction", *idle])):
+            if not (wrong := differences(wanted, read, [*OUTRANK_A_CONFIG, *idle])):
                 return config, ""
             before = family.write(read)
             why = f"It would differ in {some(wrong)}."
@@ -125,8 +121,5 @@ def expressing(family: Family, config: Config, wanted: Arch, idle: Iterable[str]
         # First the keys that should differ. Then all, since one that is left as it was may outrank those.
         for name, value in target.items() if attempt < 2 else ():
             if name not in ("architectures", "model_type") and (attempt or value != before.get(name)):
-                part, _, key = name.rpartition(".")
-                config = config | (
-                    {part: config[part] | {key: value}} if isinstance(config.get(part), dict) else {key: value}
-                )
+                config = ModelConfig(config).with_written({name: value})
     return config, why

@@ -6,12 +6,12 @@ from reshard.checkpoint.checkpoint import Checkpoint, Description, Overlay
 from reshard.checkpoint.describe import with_mtp
 from reshard.checkpoint.side_files import CONFIG
 from reshard.checkpoint.tensors import TOWER
-from reshard.checkpoint.tokenizer_files import overlaid
+from reshard.checkpoint.tokenizer.files import overlaid
 from reshard.edits.common import expressing, foreign_gaps, require_family, restated
 from reshard.edits.state import with_stale_state
 from reshard.errors import InputError, some
 from reshard.gaps import Gap
-from reshard.model import STORAGE_ONLY, logical_tensors
+from reshard.model import OUTRANK_A_CONFIG, logical_tensors
 
 FILL_FROM = "fill-from"  # the name of its store
 _REMEDY = "Give the model that training started from."
@@ -89,7 +89,7 @@ def _whole_model(own: Description, base: Description) -> Description:
     config, why = expressing(base.family, with_mtp(base, mtp).config, wanted)
     if why:
         raise InputError(f"--fill-from is a {base.family.model_type}, which the source is not. {why} {_REMEDY}")
-    stored = {name: wanted.get(name) for name in ("mtp_layers", "rope_fraction", *STORAGE_ONLY)}
+    stored = {name: wanted.get(name) for name in OUTRANK_A_CONFIG}
     files = overlaid(
         base.side_files.unvouched(), own.side_files.only(set(own.side_files) - {CONFIG}), bool(wanted.vision)
     )

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Description
-from reshard.edits.common import text_part, with_document
+from reshard.config import ModelConfig
+from reshard.edits.common import with_document
 from reshard.errors import InputError
 
 GENERATION = "generation_config.json"
@@ -57,7 +58,7 @@ def with_generation(model: Description, settings: Mapping[str, Any]) -> Descript
         if all(key in IN_BOTH_FILES for key in settings):
             return model
         # Once the file is there, the config's own values are no longer read.
-        parts = (text_part(model.config), model.config)
+        parts = (ModelConfig(model.config).language, model.config)
         document = {key: part[key] for part in parts for key in KEYS if part.get(key) is not None}
     edited = dict(document)
     for key, value in settings.items():

@@ -11,7 +11,8 @@ from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.describe import with_mtp
 from reshard.checkpoint.gaps import heeded_keys, setting_names
 from reshard.checkpoint.tensors import MTP_DROPPED
-from reshard.edits.common import Config, expressing, require_family, restated, text_part
+from reshard.config import ModelConfig
+from reshard.edits.common import Config, expressing, require_family, restated
 from reshard.edits.fill import mtp_part
 from reshard.edits.renumbering import with_lists_renumbered, with_tensors_renumbered
 from reshard.errors import InputError
@@ -134,7 +135,7 @@ def _renumbered(arch: Arch, own: list[int]) -> dict[str, Any]:
 
 def _cut_config(config: Config, arch: Arch, own: list[int], numbers: dict[int, int]) -> Config:
     config = copy.deepcopy(config)
-    text = text_part(config)
+    text = ModelConfig(config).language
     for part in (config, text) if text is not config else (config,):
         for key, value in part.items():
             if (

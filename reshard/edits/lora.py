@@ -6,13 +6,13 @@ from reshard.checkpoint.adapter import AdapterWeights
 from reshard.checkpoint.checkpoint import Checkpoint, Overlay
 from reshard.checkpoint.describe import as_classifier, with_config, with_text_keys
 from reshard.checkpoint.tensors import LORA_A, LORA_B
+from reshard.checkpoint.tokenizer.choice import choose_tokenizer
 from reshard.containers import dcp
 from reshard.containers.tracker import ITERATION_FOLDER, TRACKER
 from reshard.errors import InputError
 from reshard.formats.megatron import adapter as megatron
 from reshard.formats.peft import inline
 from reshard.formats.peft import read as peft
-from reshard.formats.peft.tokenizer import with_tokenizer
 from reshard.formats.trainers.ranks import VERL_RANK
 from reshard.model import logical_tensors, matrix
 from reshard.ops.lora import Lora
@@ -93,7 +93,8 @@ def attached(base: Checkpoint, reader: AdapterReader) -> Checkpoint:
         raise InputError(f"The adapter does not fit {base.store.url}: {error}{named}{resized}") from error
     extra = settle(beyond_the_model(reader.side_files), merged.model, rivals=True)
     own = reader.side_files.sorted_as(extra.carried, {n: rule for n, rule in extra.left.items() if rule in _LISTED})
-    merged.model, notes = with_tokenizer(merged.model, own, reader.store.url)
+    choice = choose_tokenizer(merged.model.side_files, merged.model.arch, adapter=own, adapter_url=reader.store.url)
+    merged.model, notes = choice.applied_to(merged.model)
     merged.warnings = merged.warnings + notes + extra.warnings
     merged.gaps = merged.gaps + extra.gaps + reader.gaps(base.model)
     used = {path: reader.files[path] for path in adapter.paths}

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description
-from reshard.checkpoint.describe import TEXT_PARTS
+from reshard.config import QUANTISATION, ModelConfig
 from reshard.edits.common import Config, renamed, with_document
-from reshard.encodings.base import QUANTISATION
 from reshard.encodings.modelopt import SIDE_FILE
 from reshard.errors import InputError
 
@@ -57,9 +56,8 @@ def _config_renumbered(config: Config, numbers: Numbers) -> Config:
     config = dict(config)
     if QUANTISATION in config:
         config[QUANTISATION] = _settings_renumbered(config[QUANTISATION], numbers)
-    for key in TEXT_PARTS:
-        if isinstance(config.get(key), dict):
-            config[key] = _config_renumbered(config[key], numbers)
+    if key := ModelConfig(config).language_key:
+        config[key] = _config_renumbered(config[key], numbers)
     return config
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description
-from reshard.checkpoint.describe import TEXT_PARTS
 from reshard.checkpoint.gaps import heeded_keys
+from reshard.config import LANGUAGE_PARTS, ModelConfig
 from reshard.edits import allowed, generation
 from reshard.edits.common import (
     Config,
@@ -15,12 +15,11 @@ from reshard.edits.common import (
     flattened,
     require_family,
     restated,
-    text_part,
 )
 from reshard.errors import InputError, some
 from reshard.families.fields import MTP_KEY
 from reshard.families.unmapped import HARMLESS
-from reshard.model import STORAGE_ONLY, Arch, logical_tensors
+from reshard.model import OUTRANK_A_CONFIG, Arch, logical_tensors
 
 _OLD_ROPE, _NEW_ROPE = allowed.ROPE_OBJECTS
 _OF_ROPE = ("rope_theta", "partial_rotary_factor")
@@ -60,9 +59,7 @@ def with_settings(source: Checkpoint, given: Mapping[str, Any]) -> Checkpoint:
     for name in settings:
         _require_effect(model, settings, name, new)
     # What only the checkpoint shows still outranks the config.
-    kept = {
-        name: model.arch.get(name) for name in ("mtp_layers", "rope_fraction", *STORAGE_ONLY) if name not in changed
-    }
+    kept = {name: model.arch.get(name) for name in OUTRANK_A_CONFIG if name not in changed}
     model = model._replace(arch=new.replace(kept), config=config)
     for_generation = {key: value for name, value in settings.items() if (key := _generation_key(name))}
     if for_generation:
@@ -77,7 +74,7 @@ def _last(name: str) -> str:
 def _generation_key(name: str) -> str | None:
     """The key of generation_config.json that a setting is, if it is one."""
     part, _, key = name.rpartition(".")
-    return key if part in ("", *TEXT_PARTS) and key in generation.KEYS else None
+    return key if part in ("", *LANGUAGE_PARTS) and key in generation.KEYS else None
 
 
 def _is_scaling(name: str, value: Any) -> bool:
@@ -91,7 +88,7 @@ def _is_scaling(name: str, value: Any) -> bool:
 def _held(config: Config, name: str) -> list[Any]:
     """The values that a config has for this setting, the language model's first."""
     found = []
-    for part in (text_part(config), config):
+    for part in (ModelConfig(config).language, config):
         value: Any = part
         for key in name.split("."):
             if not isinstance(value, dict) or key not in value:
@@ -117,7 +114,7 @@ def _checked(model: Description, old: Arch, name: str, value: Any) -> Any:
             raise InputError(
                 f"--set {name} would change what the tensors are, which no setting can.{_OF_THE_TENSORS[word]}"
             )
-    if name in (*TEXT_PARTS, "vision_config"):
+    if name in (*LANGUAGE_PARTS, "vision_config"):
         raise InputError(f"--set takes the keys of {name} one at a time, as in {name}.KEY=VALUE.")
     if _is_scaling(name, value):
         return allowed.checked(name, value, None, old.vocab)
@@ -143,7 +140,7 @@ def _edited(config: Config, settings: Mapping[str, Any]) -> Config:
 def _require_known(model: Description, old: Arch, unknown: list[str]) -> None:
     if not unknown:
         return
-    paths = [*flattened(text_part(model.config)), *model.family.write(old), *generation.KEYS]
+    paths = [*flattened(ModelConfig(model.config).language), *model.family.write(old), *generation.KEYS]
     known = {_last(path) for path in paths} - {_last(unknown[0])}
     near = difflib.get_close_matches(_last(unknown[0]), sorted(known), 1)
     remedy = f"Is it {near[0]}?" if near else "Check the spelling."
@@ -202,7 +199,7 @@ def _changes_the_model(model: Description, settings: Mapping[str, Any], name: st
 def _set(config: Config, key: str, value: Any) -> None:
     """A key of the language model's is found inside a vision-language config too."""
     first, *rest = key.split(".")
-    text = text_part(config)
+    text = ModelConfig(config).language
     if config.get(first) is text:
         parts = [text]
         (first, *rest) = rest or [""]

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.describe import with_gap, with_text_keys
 from reshard.checkpoint.tensors import LORA_A, Stored
-from reshard.checkpoint.tokens import token_ids
+from reshard.checkpoint.tokenizer import Tokenizer
+from reshard.config import ModelConfig
 from reshard.edits.allowed import require_no_new_conflict
-from reshard.edits.common import flattened, require_family, restated, text_part, with_document
+from reshard.edits.common import flattened, require_family, restated, with_document
 from reshard.edits.generation import GENERATION, ids_in, is_token_key
 from reshard.edits.state import selected, with_stale_state
 from reshard.errors import InputError, some
@@ -78,7 +79,7 @@ def _shrunk(source: Checkpoint, model: Description, tables: list[str]) -> Checkp
 
 def _without_padding(model: Description, cut_ids: range) -> Description:
     """transformers builds no embedding whose padding row lies outside it, and cannot pad a batch with that row."""
-    stated = [*ids_in(model.config.get(_PADDING)), *ids_in(text_part(model.config).get(_PADDING))]
+    stated = [*ids_in(model.config.get(_PADDING)), *ids_in(ModelConfig(model.config).language.get(_PADDING))]
     if any(number in cut_ids for number in stated):
         model = with_text_keys(model, pad_token_id=None)
     generation = model.side_files.document(GENERATION) or {}
@@ -89,7 +90,7 @@ def _without_padding(model: Description, cut_ids: range) -> Description:
 
 def _with_lost_tokens(model: Description, cut_ids: range) -> Description:
     """A gap for whatever still names a row that is cut."""
-    lost = [token[:40] for token, number in token_ids(model.side_files).items() if number in cut_ids]
+    lost = [token[:40] for token, number in Tokenizer(model.side_files).ids.items() if number in cut_ids]
     if lost:
         sentence = f"--vocab-size cuts the rows of {some(lost)}, which the tokenizer still has: such a text will fail."
         model = with_gap(model, "cut_tokens", sentence)

@@ -4,12 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
+from reshard.config import QUANTISATION, ModelConfig
 from reshard.dtypes import PLAIN_FLOATS
 from reshard.model import Shape, Weight
 from reshard.ops.base import Copy, Op
 
-QUANTISATION = "quantization_config"
-TEXT = "text_config"
 Fused = Callable[[], list[tuple[Op, Shape]]]  # the values of the matrices that engines fuse with one, itself included
 Config = Mapping[str, Any]  # the whole of config.json
 
@@ -103,9 +102,8 @@ class Encoding(ABC):
 
 
 def settings(config: Config) -> Any:
-    """A model with a tower may keep them with its language model's."""
-    text = config.get(TEXT)
-    return config.get(QUANTISATION) or (text.get(QUANTISATION) if isinstance(text, dict) else None)
+    """The config's account of its quantisation. A model with a tower may keep that with its language model's keys."""
+    return config.get(QUANTISATION) or ModelConfig(config).language.get(QUANTISATION)
 
 
 def method(config: Config) -> object:

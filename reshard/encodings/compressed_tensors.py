@@ -7,8 +7,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from reshard.config import QUANTISATION
 from reshard.dtypes import PLAIN_FLOATS
-from reshard.encodings.base import QUANTISATION, Component, Config, Encoding, Fused, method, settings
+from reshard.encodings.base import Component, Config, Encoding, Fused, method, settings
 from reshard.encodings.scaled import Scaled
 from reshard.errors import InputError
 from reshard.model import Shape, Weight, matrix

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from reshard.encodings.base import QUANTISATION, Component, Config, method
+from reshard.config import QUANTISATION
+from reshard.encodings.base import Component, Config, method
 from reshard.encodings.fp8 import CODES, BlockFp8
 from reshard.encodings.scaled import Scaled
 from reshard.model import Weight

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from reshard.config import QUANTISATION
 from reshard.dtypes import PLAIN_FLOATS
 from reshard.encodings import compressed_tensors, modelopt
-from reshard.encodings.base import QUANTISATION, Component, Config, Encoding, method, settings
+from reshard.encodings.base import Component, Config, Encoding, method, settings
 from reshard.encodings.scaled import FLOATS, Scaled
 from reshard.errors import InputError
 from reshard.model import Shape

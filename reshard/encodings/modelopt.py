@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from reshard.encodings.base import QUANTISATION, Component, Config, method, settings
+from reshard.config import QUANTISATION
+from reshard.encodings.base import Component, Config, method, settings
 from reshard.encodings.scaled import Scaled
 from reshard.errors import InputError
 from reshard.model import Shape

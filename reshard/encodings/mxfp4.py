@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from reshard.encodings.base import QUANTISATION, Component
+from reshard.config import QUANTISATION
+from reshard.encodings.base import Component
 from reshard.encodings.scaled import Scaled
 from reshard.model import Shape, Weight
 from reshard.ops.rules import PowerAbove, Rule

@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from reshard.config import ModelConfig
 from reshard.encodings import compressed_tensors, deepseek_v4, fp8, minus_one, modelopt, mxfp4
-from reshard.encodings.base import TEXT, Config, Encoding, method, settings
+from reshard.encodings.base import Config, Encoding, method, settings
 from reshard.errors import InputError
 
 ENCODINGS: tuple[type[Encoding], ...] = (  # of two that fit a weight, the earlier is taken
@@ -65,11 +66,19 @@ def named(encoding: Encoding | str) -> Encoding:
 
 def quantised_like(config: Config, other: Config) -> dict[str, Any]:
     """The config, declaring the other's quantisation or none."""
+    result = ModelConfig(_with_declaration(config, other))
+    if not result.language_key:
+        return dict(result.document)
+    declaring = ModelConfig(other)
+    other_language = declaring.language if declaring.language_key else {}
+    return result.with_language(_with_declaration(result.language, other_language))
+
+
+def _with_declaration(part: Config, other: Config) -> dict[str, Any]:
+    """One part of a config, with the other's keys that declare a quantisation in place of its own."""
     keys = {key for kind in QUANTISATIONS for key in kind.config_keys}
-    found = {key: value for key, value in config.items() if key not in keys or key in other}
-    if isinstance(config.get(TEXT), dict):
-        found[TEXT] = quantised_like(config[TEXT], other[TEXT] if isinstance(other.get(TEXT), dict) else {})
-    return found | {key: other[key] for key in sorted(keys) if key in other}
+    kept = {key: value for key, value in part.items() if key not in keys or key in other}
+    return kept | {key: other[key] for key in sorted(keys) if key in other}
 
 
 def declared(config: Config) -> list[Encoding]:

@@ -1,6 +1,5 @@
 """A family is data: how its config spells an architecture, and what Hugging Face calls its tensors."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -139,9 +138,9 @@ class Family:
         unmapped = dict(watched.unmapped())
         if self._is_custom(config):
             unmapped["auto_map"] = config["auto_map"]
-        # A field that reads from a copy of the config shows its keys only as it writes. A plug-in's may not write.
-        with contextlib.suppress(Exception):
-            for name in dotted(self.write(arch) if unmapped else {}):
+        # A field that reads from a copy of the config shows its keys only as it writes.
+        if unmapped:
+            for name in dotted(self.write(arch)):
                 unmapped.pop(name, None)
         return dataclasses.replace(arch, unmapped=unmapped)
 

@@ -11,7 +11,8 @@ from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.optimizer import MASTER, is_state
 from reshard.checkpoint.side_files import CONFIG
 from reshard.checkpoint.tensors import ACTIVATION
-from reshard.dtypes import INTEGERS, PLAIN_FLOATS
+from reshard.config import ModelConfig
+from reshard.dtypes import INTEGERS, PLAIN_FLOATS, main_dtype
 from reshard.encodings import registry
 from reshard.encodings.base import Encoding, settings
 from reshard.engines import Misload
@@ -273,13 +274,11 @@ def _stored_values(source: Checkpoint, name: str, dtype: str | None) -> Op:
 
 def _with_dtype(model: Description, recipes: SharedRecipes, retyped: bool) -> Description:
     """Name the weights' type in the config, unless that is a carried one under which they load unchanged."""
-    sizes: Counter[str] = Counter()
-    for recipe, count in recipes.counted(lambda name: "#" not in name):  # neither scales nor optimizer state
-        if recipe.op.dtype in PLAIN_FLOATS:
-            sizes[recipe.op.dtype] += count * math.prod(recipe.shape)
-    if not model.config or not sizes:
+    counted = recipes.counted(lambda name: "#" not in name)  # neither scales nor optimizer state
+    dtype = main_dtype((recipe.op.dtype, count * math.prod(recipe.shape)) for recipe, count in counted)
+    if not model.config or dtype is None:
         return model
-    dtype = sizes.most_common(1)[0][0]
-    if retyped or CONFIG not in model.side_files or precision.would_round(model.config, dtype):
-        return model._replace(config=precision.naming_type(model.config, dtype))
+    config = ModelConfig(model.config)
+    if retyped or CONFIG not in model.side_files or config.would_round(dtype):
+        return model._replace(config=config.with_dtype(dtype))
     return model

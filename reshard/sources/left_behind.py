@@ -2,24 +2,32 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.links import is_same_place, leads_out
 from reshard.checkpoint.side_files import CONFIG, WEIGHTS, Carried, SideFiles, is_hidden
 from reshard.errors import some
-from reshard.formats.hf.files import BIN_INDEX, FORMAT, INDEX, OF_MTP, REINDEX, indexed_files
+from reshard.formats.hf.files import (
+    BIN_INDEX,
+    BIN_SHARD,
+    FORMAT,
+    INDEX,
+    OF_MTP,
+    TWO_SAVES,
+    indexed_files,
+    two_saves,
+)
 from reshard.gaps import Gap
 from reshard.sources import other_weights
-from reshard.sources.other_weights import BIN_SHARD, CARRIED, COPIES, OTHER_SAVE, SHARD, TRAINER_STATE
+from reshard.sources.other_weights import CARRIED, COPIES, OTHER_SAVE, SHARD, TRAINER_STATE
 
 LINKED = "links that lead out of the source"
 MTP_FILES = "files of MTP layers, which --mtp drop leaves"
 # The names of gaps.
 LINKED_FILES = "linked_files"
 LINKED_CONFIG = "linked_config"
-TWO_SAVES = "two_saves"
 UNAVERAGED = "unaveraged_weights"
 _PART = 8 << 20
 _READ_BY_LOADERS = re.compile(
@@ -145,14 +153,6 @@ def settle(files: Mapping[str, Carried], model: Description, rivals: bool = Fals
         else:
             warnings.append(f"{sentence} {_COPY_LINKS}.")
     return Settled(carried, left, gaps, warnings)
-
-
-def two_saves(where: str, unread: Iterable[str]) -> Gap:
-    return Gap(
-        TWO_SAVES,
-        f"{where} holds two saves, and either may be the newer: {some(unread)} would not be read. Move one save away. "
-        f"To keep shards that no index names, {REINDEX}",
-    )
 
 
 def beyond_the_model(files: SideFiles) -> dict[str, Carried]:

@@ -13,16 +13,16 @@ from reshard.checkpoint.checkpoint import SOURCE, TARGET, Checkpoint, Descriptio
 from reshard.checkpoint.describe import describe
 from reshard.checkpoint.links import SourceFolder
 from reshard.checkpoint.outline import NoArchitectureError
-from reshard.checkpoint.side_files import CONFIG, SideFiles
+from reshard.checkpoint.side_files import CONFIG, Carried, SideFiles
 from reshard.checkpoint.tensors import DUMMY_HEADS_DROPPED
+from reshard.config import ModelConfig
 from reshard.edits.average import averaged
-from reshard.edits.common import text_part
 from reshard.edits.edits import Edits
 from reshard.edits.fill import filled
 from reshard.edits.lora import ADAPTER, attach
 from reshard.errors import InputError, memory_explained
 from reshard.families.fields import MTP_KEY
-from reshard.formats.hf.files import listed_keys
+from reshard.formats.hf.files import TWO_SAVES, listed_keys
 from reshard.formats.hf.from_config import from_config
 from reshard.formats.hf.keys import as_spelt
 from reshard.formats.hf.read import described, mtp_layers
@@ -218,7 +218,7 @@ def _two_formats(checkpoint: Checkpoint) -> list[Gap]:
         f"{checkpoint.store.url} holds two saves, and either may be the newer: the one in the format "
         f"{checkpoint.format} would be read, and not that in {others[0]}. Move one away."
     )
-    return [Gap(left_behind.TWO_SAVES, sentence)]
+    return [Gap(TWO_SAVES, sentence)]
 
 
 def _parts_left_out(model: Description, like: SideFiles, keys: Callable[[], Collection[str]]) -> list[str]:
@@ -228,7 +228,7 @@ def _parts_left_out(model: Description, like: SideFiles, keys: Callable[[], Coll
     declared = model.family.read(config).mtp_layers
     if max(declared, 1) <= model.arch.mtp_layers:
         return []
-    stated = config.get(MTP_KEY) or text_part(config).get(MTP_KEY)
+    stated = config.get(MTP_KEY) or ModelConfig(config).language.get(MTP_KEY)
     count = mtp_layers(model, keys()) if keys() else declared * bool(stated)
     left = count - model.arch.mtp_layers
     note = f"--like has {left} MTP layer{'s' * (left > 1)} that the source lacks. For that, give it as --fill-from."
@@ -287,7 +287,7 @@ def _side_files_at(location: Location, options: StoreOptions, carried: bool = Fa
         if isinstance(store, SourceFolder):
             store.given = store.name(name)  # the user named this very file, wherever it leads
         if (data := store.get(name)) is not None:
-            return SideFiles({CONFIG: (store, name, FileInfo(len(data), store.version(name) or ""))}, {CONFIG: data})
+            return SideFiles.of_config(Carried(store, name, FileInfo(len(data), store.version(name) or "")), data)
     store = store_at(location, options, SOURCE)
     listed = store.files()
     refuse_unpublished(store, listed)

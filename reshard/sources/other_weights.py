@@ -14,6 +14,7 @@ from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.side_files import ADAPTER_CONFIG, EXPORTED, LEFTOVER, LEFTOVERS, WEIGHTS, Carried
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
+from reshard.formats.hf.files import BIN_SHARD
 from reshard.formats.hf.keys import Entry, entries, other_entries
 from reshard.pieces import Shape
 from reshard.storage.parallel import for_each
@@ -41,7 +42,6 @@ _COPY = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
-BIN_SHARD = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin")
 _SHARD_NUMBER = re.compile(r"[-_]\d+-of-\d+")
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 

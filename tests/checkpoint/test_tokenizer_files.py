@@ -9,7 +9,7 @@ import transformers
 
 import reshard
 from reshard.checkpoint.side_files import SideFiles
-from reshard.checkpoint.tokenizer_files import first_disagreement
+from reshard.checkpoint.tokenizer import Tokenizer
 from tests.support import runs, tiny, weights
 from tests.support.tokenizer import save_tokenizer
 
@@ -103,7 +103,7 @@ def test_so_does_one_that_renamed_a_token(source, export, tmp_path):
 
 
 def named(**ids):
-    return SideFiles(read={"vocab.json": json.dumps(ids).encode()})
+    return SideFiles(made={"vocab.json": json.dumps(ids).encode()})
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def named(**ids):
     ],
 )
 def test_tokenizers_disagree_only_where_they_use_an_id_differently(other, phrase):
-    assert first_disagreement(named(a=0, b=1), named(**other)) == phrase
+    assert Tokenizer(named(a=0, b=1)).first_disagreement(Tokenizer(named(**other))) == phrase
 
 
 def test_a_tekken_or_tiktoken_file_agrees_with_what_transformers_makes_of_it(tmp_path):
@@ -132,12 +132,12 @@ def test_a_tekken_or_tiktoken_file_agrees_with_what_transformers_makes_of_it(tmp
     }
     (tmp_path / "tekken.json").write_text(json.dumps(document))
     converted = MistralConverter(str(tmp_path / "tekken.json")).converted()
-    real = SideFiles(read={"tokenizer.json": converted.to_str().encode()})
+    real = SideFiles(made={"tokenizer.json": converted.to_str().encode()})
 
     def tiktoken(tokens):
         lines = "".join(f"{token} {rank}\n" for rank, token in enumerate(tokens, 1))
-        return SideFiles(read={"tiktoken.model": lines.encode()})
+        return SideFiles(made={"tiktoken.model": lines.encode()})
 
-    assert first_disagreement(SideFiles(read=weights.contents(tmp_path)), real) is None
-    assert first_disagreement(tiktoken(ranked), real) is None
-    assert "id 1 is" in first_disagreement(tiktoken(ranked[::-1]), real)
+    assert Tokenizer(SideFiles(made=weights.contents(tmp_path))).first_disagreement(Tokenizer(real)) is None
+    assert Tokenizer(tiktoken(ranked)).first_disagreement(Tokenizer(real)) is None
+    assert "id 1 is" in Tokenizer(tiktoken(ranked[::-1])).first_disagreement(Tokenizer(real))

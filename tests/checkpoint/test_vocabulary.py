@@ -10,7 +10,8 @@ import torch
 import transformers
 
 import reshard
-from reshard.checkpoint.tokens import special_ids, token_count
+from reshard.checkpoint.side_files import SideFiles
+from reshard.checkpoint.tokenizer import Tokenizer
 from tests.support import golden, runs, tiny, weights
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -169,11 +170,15 @@ def test_without_a_tokenizer_the_ids_are_the_runs_or_are_said_to_be_missing(sour
 )
 def test_tokens_are_counted_as_the_tokenizers_library_counts_them(model, tmp_path):
     tokenizer = tokenizers.Tokenizer(model)
-    assert token_count({"tokenizer.json": tokenizer.to_str().encode()}) == tokenizer.get_vocab_size() == 3
+    assert (
+        Tokenizer(SideFiles({"tokenizer.json": tokenizer.to_str().encode()})).count == tokenizer.get_vocab_size() == 3
+    )
     tokenizer.add_special_tokens(["<end>"])
-    assert token_count({"tokenizer.json": tokenizer.to_str().encode()}) == 4
+    assert Tokenizer(SideFiles({"tokenizer.json": tokenizer.to_str().encode()})).count == 4
     model.save(str(tmp_path))
-    assert token_count(weights.contents(tmp_path)) == (0 if isinstance(model, tokenizers.models.Unigram) else 3)
+    assert Tokenizer(SideFiles(weights.contents(tmp_path))).count == (
+        0 if isinstance(model, tokenizers.models.Unigram) else 3
+    )
 
 
 def test_a_sentencepiece_model():
@@ -184,8 +189,8 @@ def test_a_sentencepiece_model():
         model.pieces.add(piece=piece, score=-1.0)
     model.trainer_spec.vocab_size = 304
     files = {"tokenizer.model": model.SerializeToString()}
-    assert token_count(files) == 304
-    assert special_ids(files, 304) == {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+    assert Tokenizer(SideFiles(files)).count == 304
+    assert Tokenizer(SideFiles(files)).special_ids(304) == {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
 
 
 def ranked(count):
@@ -214,11 +219,11 @@ def test_a_tekken_file_is_counted_as_transformers_counts_it(size, tmp_path):
     }
     (tmp_path / "tekken.json").write_text(json.dumps(document))
     real, files = MistralConverter(str(tmp_path / "tekken.json")).converted(), weights.contents(tmp_path)
-    assert token_count(files) == real.get_vocab_size() == (size or 310)
-    assert special_ids(files, 310)["eos_token_id"] == real.token_to_id("</s>")
+    assert Tokenizer(SideFiles(files)).count == real.get_vocab_size() == (size or 310)
+    assert Tokenizer(SideFiles(files)).special_ids(310)["eos_token_id"] == real.token_to_id("</s>")
 
 
 @pytest.mark.parametrize("junk", [b"", b"\n\xff\xff", b"[]", b'{"model": 1, "added_tokens_decoder": [1], "a": "b"}'])
 def test_a_file_that_is_no_tokenizer_names_no_token(junk):
     files = dict.fromkeys(("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "tekken.json"), junk)
-    assert (token_count(files), special_ids(files, 10)) == (0, {})
+    assert (Tokenizer(SideFiles(files)).count, Tokenizer(SideFiles(files)).special_ids(10)) == (0, {})

@@ -10,8 +10,9 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import reshard
 from reshard import InputError
+from reshard.config import ModelConfig
 from reshard.edits import allowed, generation
-from reshard.edits.common import flattened, text_part
+from reshard.edits.common import flattened
 from reshard.edits.settings import with_settings
 from reshard.families import rope
 from reshard.sources.open import SourceSpec
@@ -63,7 +64,9 @@ def test_whatever_is_allowed_loads_and_runs(name, tmp_path):
     config = source.model.config
     assert runs(config, tmp_path)
     tries = [(key, other) for key, value in flattened(config).items() for other in other_values(value)]
-    by_kind = [key for key, value in (text_part(config).get("rope_parameters") or {}).items() if type(value) is dict]
+    by_kind = [
+        key for key, value in (ModelConfig(config).language.get("rope_parameters") or {}).items() if type(value) is dict
+    ]
     keys = [f"rope_parameters.{kind}" for kind in by_kind] or ["rope_scaling"]
     tries += [(key, scaling) for key in keys for scaling in SCALINGS]
     tries += [("partial_rotary_factor", 0.5), ("sliding_window", 4), ("final_logit_softcapping", 5)]

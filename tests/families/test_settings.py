@@ -221,11 +221,18 @@ def test_what_no_format_could_say_is_refused(name, change, words):
         read(tiny.BASE | tiny.FAMILIES[name] | {"model_type": name} | change)
 
 
+def test_a_fault_in_a_familys_write_is_not_hidden():
+    broken = Field(lambda config, _: {}, lambda arch: {"width": arch.widht})
+    family = Family("acme", "Acme", (*fields.sizes(64), fields.heads(), fields.rope(), broken), names.DENSE)
+    with pytest.raises(AttributeError, match="widht"):
+        family.read(tiny.BASE | {"other": 1})
+
+
 def test_the_keys_that_a_plug_in_reads_count_as_mapped():
     own = (
         fields.key("logit_divisor", "cooling", default=1.0),
         Field(lambda config, _: {"qk_norm": "normed" in config}, lambda arch: {}),
-        Field(lambda config, _: {"residual_scale": config["block"]["scale"]}, None),
+        Field(lambda config, _: {"residual_scale": config["block"]["scale"]}, lambda arch: {}),
     )
     copying = Field(
         lambda c, _: {"embedding_scale": {"boost": 1, **c}["boost"]}, lambda a: {"boost": a.embedding_scale}

@@ -4,7 +4,8 @@ import copy
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Description
-from reshard.edits.common import flattened, text_part
+from reshard.config import ModelConfig
+from reshard.edits.common import flattened
 from reshard.encodings.base import settings
 from reshard.engines import ENGINES, SGLANG, VLLM, Misload
 from reshard.errors import some
@@ -46,7 +47,7 @@ def mended(model: Description, is_new: bool = False) -> tuple[dict[str, Any], li
     config = copy.deepcopy(model.config)
     failing = []
     for reading in model.family.readings:
-        part = (config.get("vision_config") or {}) if reading.tower else text_part(config)
+        part = (config.get("vision_config") or {}) if reading.tower else ModelConfig(config).language
         keys = reading.keys(part, model.arch)
         if reading.holds(part, model.arch):
             if is_new:

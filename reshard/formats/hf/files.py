@@ -1,13 +1,14 @@
 """Which files of a Hugging Face folder hold the weights, and the arrays in them."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from reshard.containers.blob import Blob
 from reshard.containers.documents import json_object
 from reshard.containers.state_dict import file_arrays
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError, some
+from reshard.gaps import Gap
 from reshard.storage import FileInfo, Reader, safe_path
 from reshard.storage.parallel import for_each
 
@@ -16,11 +17,13 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 BIN_INDEX = "pytorch_model.bin.index.json"
 ENTRY_FILES = (SINGLE, INDEX, "pytorch_model.bin", BIN_INDEX)  # as transformers prefers them
+BIN_SHARD = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin")
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 _NUMBERED = re.compile(r"((?:pytorch_)?model[^/]*?)-[0-9]+-of-([0-9]{1,9})\.(safetensors|bin)")
 _UNNUMBERED = re.compile(r"(?!.*-of-)(model[^/]*\.safetensors|pytorch_model\.bin)")
 OF_MTP = re.compile(r"(model[-_.])?(mtp|nextn)[^/]*\.safetensors")
 REINDEX = f"put their own {INDEX} there, or write one as docs/formats.md shows."
+TWO_SAVES = "two_saves"  # the name of a gap
 
 
 def holds_weights(files: Mapping[str, FileInfo]) -> bool:
@@ -94,6 +97,14 @@ def omitted_mtp(store: Reader, files: Mapping[str, FileInfo], read: Collection[s
         if OF_MTP.fullmatch(path) and path not in read:
             arrays |= file_arrays(store, path, files[path])
     return arrays
+
+
+def two_saves(where: str, unread: Iterable[str]) -> Gap:
+    return Gap(
+        TWO_SAVES,
+        f"{where} holds two saves, and either may be the newer: {some(unread)} would not be read. Move one save away. "
+        f"To keep shards that no index names, {REINDEX}",
+    )
 
 
 def _other_save(files: Collection[str]) -> list[str]:

@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, ReadOptions
+from reshard.config import ModelConfig
 from reshard.containers.blob import Blob
 from reshard.containers.unpickle import fields
-from reshard.dtypes import FROM_TORCH, SIZE
+from reshard.dtypes import SIZE
 from reshard.encodings import registry
 from reshard.encodings.base import Config, settings
 from reshard.errors import InputError
@@ -32,7 +33,7 @@ def release_arrays(model: Description) -> dict[str, Blob]:
     offset = 0
     known = weights(model.arch)
     declared = registry.declared(model.config)
-    usual = FROM_TORCH.get(str(model.config.get("dtype") or model.config.get("torch_dtype")), "bf16")
+    usual = ModelConfig(model.config).dtype or "bf16"
     patterns: dict[object, list[tuple[quantisation.Held, int]]] = {}
     routed = bool(model.arch.moe_layers)
     ignored = _ignored(model.config)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections import Counter
 from collections.abc import Iterator
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, Limit
@@ -10,7 +9,7 @@ from reshard.checkpoint.side_files import SideFiles
 from reshard.checkpoint.tensors import ACTIVATION, Inventory
 from reshard.containers.blob import Blob
 from reshard.containers.sharded import Array, Arrays, blobs
-from reshard.dtypes import PLAIN_FLOATS, SIZE
+from reshard.dtypes import PLAIN_FLOATS, SIZE, main_dtype
 from reshard.encodings import registry
 from reshard.encodings.base import Config, Encoding, method, settings
 from reshard.errors import InputError, some
@@ -31,10 +30,8 @@ def read(store: Reader, arrays: Arrays, config: Config, side_files: SideFiles, f
     whole = {key: blob for key, blob in arrays.items() if isinstance(blob, Blob)} if quantised else {}
     scales = {key: blob for key, blob in whole.items() if quantisation.is_activation_scale(key)}
     plain = {key: blob for key, blob in arrays.items() if key not in parts and key not in scales}
-    sizes: Counter[str] = Counter()
-    for array in plain.values():
-        sizes[array.dtype] += math.prod(array.shape) * (array.dtype in PLAIN_FLOATS)
-    widest = SIZE[sizes.most_common(1)[0][0]] if sizes else 0
+    usual = main_dtype((array.dtype, math.prod(array.shape)) for array in plain.values())
+    widest = SIZE[usual] if usual else 0
     castable = [dtype for dtype in PLAIN_FLOATS if SIZE[dtype] <= widest]
     held = [
         *quantised,

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.side_files import SideFiles
+from reshard.config import QUANTISATION, ModelConfig
 from reshard.containers.documents import json_bytes
 from reshard.containers.unpickle import fields
 from reshard.edits.renumbering import with_lists_renumbered, with_tensors_renumbered
 from reshard.encodings import registry
-from reshard.encodings.base import QUANTISATION, TEXT, Encoding, method, settings
+from reshard.encodings.base import Encoding, method, settings
 from reshard.encodings.modelopt import SIDE_FILE
 from reshard.errors import InputError, some
 from reshard.families.family import Fused
@@ -130,7 +131,7 @@ def _named(model: Description, selection: _Selection, scheme: registry.Scheme, l
         held = list(entries(model.family, model.arch))
     plain = _tied_head(spelt) + _modules(held, {e.members[0][0] for e in held if len(e.shape) == 2} - chosen.keys())
     plain = ignore_list.for_engines(plain, _modules(held, chosen), model, best.config)
-    documents = SideFiles(read={name: json_bytes(value) for name, value in best.first.side_files(plain).items()})
+    documents = SideFiles(made={name: json_bytes(value) for name, value in best.first.side_files(plain).items()})
     config = registry.quantised_like(model.config, {}) | best.first.to_config(plain)
     files = model.side_files.unvouched().vouched_by(documents)
     return Quantisation(spelt._replace(config=config, side_files=files), chosen, warnings=warnings)
@@ -254,7 +255,10 @@ def _ignoring(config: dict[str, object], files: SideFiles, modules: list[str]) -
     lists = [key for key in ("ignore", "ignored_layers", "modules_to_not_convert") if key in given]
     usual = "modules_to_not_convert" if "fp" in str(method(config)).removeprefix("modelopt_fp") else "ignore"
     changed = {QUANTISATION: given | {key: [*(given.get(key) or ()), *modules] for key in lists or [usual]}}
-    return config | (changed if config.get(QUANTISATION) else {TEXT: fields(config[TEXT]) | changed}), files
+    if config.get(QUANTISATION):
+        return config | changed, files
+    nested = ModelConfig(config)
+    return nested.with_language({**nested.language, **changed}), files
 
 
 def _read(like: Checkpoint, names: list[str]) -> dict[str, tuple[Op, Shape]]:

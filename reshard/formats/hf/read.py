@@ -10,7 +10,7 @@ from reshard.checkpoint.checkpoint import Checkpoint, Description, Limit, ReadOp
 from reshard.checkpoint.describe import describe, with_head, with_mtp
 from reshard.checkpoint.side_files import CONFIG, SideFiles
 from reshard.checkpoint.tensors import ACTIVATION, MTP_DROPPED, ROTARY_DROPPED, Inventory
-from reshard.checkpoint.tokenizer_files import overlaid
+from reshard.checkpoint.tokenizer.files import overlaid
 from reshard.containers.blob import Blob
 from reshard.containers.sharded import Arrays
 from reshard.dtypes import INTEGERS, PLAIN_FLOATS
@@ -22,11 +22,9 @@ from reshard.families.fields import MAX_COUNT
 from reshard.families.registry import family_of
 from reshard.formats.hf import files as hf_files
 from reshard.formats.hf import keyed, quantisation
-from reshard.formats.hf.files import BIN_INDEX, INDEX, omitted_mtp, read_arrays
+from reshard.formats.hf.files import BIN_INDEX, BIN_SHARD, INDEX, omitted_mtp, read_arrays, two_saves
 from reshard.formats.hf.keys import Entry, as_spelt, entries, layer_entries, other_entries
 from reshard.model import Arch, Shape, logical_tensors, weights
-from reshard.sources.left_behind import two_saves
-from reshard.sources.other_weights import BIN_SHARD
 from reshard.storage import FileInfo, Reader
 
 FORMAT = hf_files.FORMAT

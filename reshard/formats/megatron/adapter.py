@@ -10,6 +10,7 @@ from reshard.checkpoint.adapter import AdapterWeights, refuse_variant, require_a
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.side_files import SideFiles
 from reshard.checkpoint.tensors import LORA_A, LORA_B, Inventory
+from reshard.checkpoint.tokenizer.files import merged_model_files
 from reshard.containers import dcp, unpickle
 from reshard.containers.documents import json_object, yaml_document
 from reshard.containers.tracker import ITERATION_FOLDER, TRACKER, parse_tracker
@@ -25,7 +26,6 @@ from reshard.formats.megatron.torch_dist.chunks import Mapper
 from reshard.formats.megatron.torch_dist.read import COMMON, common_state, is_weight
 from reshard.formats.megatron.towers import tower
 from reshard.formats.megatron.trackers import refuse_non_persistent
-from reshard.formats.peft.tokenizer import taken
 from reshard.gaps import Gap
 from reshard.loaders import BRIDGE, SWIFT, Build
 from reshard.storage import FileInfo, Reader
@@ -60,7 +60,7 @@ class MegatronAdapter:
             raise InputError(f"{store.url} has no adapter_config.json or {dcp.INDEX}. Give a PEFT or Megatron adapter.")
         self.store = store
         self.files = files | {f"../{path}": info for path, info in above.items()}
-        self.side_files = taken(
+        self.side_files = merged_model_files(
             SideFiles.among(run, above)
             | SideFiles.among(store, {path: files[path] for path in files if not path.startswith(_INNER_FOLDERS)})
             | SideFiles.among(store, files, "tokenizer/")

@@ -12,6 +12,7 @@ from reshard.checkpoint.optimizer import is_state
 from reshard.checkpoint.target import Contents, OutFile, Target, WriteOptions
 from reshard.containers import pickler
 from reshard.containers.tracker import TRACKER, iteration_folder
+from reshard.dtypes import main_dtype
 from reshard.formats.megatron import builds, familyless
 from reshard.formats.megatron.args import gaps, mup, repeated_mtp
 from reshard.formats.megatron.args.hybrid import as_built
@@ -140,10 +141,8 @@ def caveats(model: Description) -> list[str]:
 
 def _main_dtype(contents: Contents) -> str:
     """The type of most of the weights' values."""
-    values: Counter[str] = Counter()
-    for tensor, count in Counter(t for name, t in contents.tensors.items() if not is_state(name)).items():
-        values[tensor.dtype] += count * math.prod(tensor.shape)
-    return values.most_common(1)[0][0]
+    tensors = Counter(tensor for name, tensor in contents.tensors.items() if not is_state(name))
+    return main_dtype((tensor.dtype, count * math.prod(tensor.shape)) for tensor, count in tensors.items()) or "bf16"
 
 
 def vocab_multiple(args: Mapping[str, Any]) -> int:

@@ -9,7 +9,7 @@ from reshard.blocks.megatron import kinds
 from reshard.blocks.saved_args import LETTERS, SavedArgs
 from reshard.checkpoint.checkpoint import Description, Limit, Origin
 from reshard.checkpoint.side_files import SideFiles
-from reshard.checkpoint.tokens import token_count
+from reshard.checkpoint.tokenizer import Tokenizer
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.families.family import NO_FAMILY
@@ -47,7 +47,7 @@ def describe(
     saved = SavedArgs(args)
     gated = any(map(saved.flag, ("swiglu", "quick_geglu", "gated_linear_unit")))
     alike = {"swiglu": gated, "squared_relu": not gated, "quick_geglu": False}  # in its shapes
-    if not (arch := read.read_arch({**args, **_SHAPELESS, **alike}, tokens := token_count(own))):
+    if not (arch := read.read_arch({**args, **_SHAPELESS, **alike}, tokens := Tokenizer(own).count)):
         return None
     foreign = {name: saved.raw(name) for name, _ in unsupported(saved)}
     for name in _SHAPELESS:

@@ -22,9 +22,10 @@ from reshard.checkpoint.describe import (
 from reshard.checkpoint.outline import NoArchitectureError, Outline
 from reshard.checkpoint.side_files import SideFiles
 from reshard.checkpoint.tensors import DUMMY_HEADS_DROPPED, Inventory
-from reshard.checkpoint.tokenizer_files import first_disagreement, overlaid, tokenizer_of, with_end
-from reshard.checkpoint.tokens import SPECIAL, token_count
+from reshard.checkpoint.tokenizer import SPECIAL_IDS, Tokenizer
+from reshard.checkpoint.tokenizer.choice import changed_end, choose_tokenizer, stopping_at
 from reshard.checkpoint.vocabulary import Embedding, keep_tokens
+from reshard.config import ModelConfig
 from reshard.containers import unpickle
 from reshard.containers.blob import Blob
 from reshard.containers.documents import yaml_document
@@ -91,15 +92,14 @@ def identify(
     value_head = evidence.head[0] == 1 or all(evidence.head)  # any other may be a damaged output layer
     if value_head and args.get("task_type") != "seq_cls" and "untie_embeddings_and_output_weights" in args:
         args["untie_embeddings_and_output_weights"] = True  # it has taken the place of a tied one
-    changed = run and carried and (token_count(run) > token_count(carried) or first_disagreement(run, carried))
-    own = overlaid(carried, run) if changed else overlaid(run, carried)
+    own = choose_tokenizer(carried, run=run).files
 
     def outdated(arch: Arch) -> list[str]:
         heeded = bridge.without_own_settings(args, family_of(own.config() or {}))
         if not arch.layers:
             return []
         free = [*saved.contradicted(arch, heeded)]
-        if token_count(own) > arch.vocab:
+        if Tokenizer(own).count > arch.vocab:
             free.append("vocab")
         if args.get(mup.ON):  # several configs describe one muP run, and each is held against its settings
             free += mup.FIELDS
@@ -136,9 +136,9 @@ def identify(
         )
         warnings.append(made_from(model, source))
     elif run and not _has_eos(model):
-        model = with_token_ids(model, {key: model.config.get(key) for key in SPECIAL})
-    elif run and not tokenizer_of(reading.like or SideFiles()):
-        model, warnings = with_end(model, carried, "run's")
+        model = with_token_ids(model, {key: model.config.get(key) for key in SPECIAL_IDS})
+    elif run and not Tokenizer(reading.like or SideFiles()):
+        model, warnings = stopping_at(model, changed_end(carried, model.side_files, model.arch.vocab, "run's"))
     if declared and not model.arch.labels:
         model = as_classifier(model, declared)
     if value_head or 0 < evidence.head[0] == model.arch.labels:
@@ -263,12 +263,11 @@ def _run_config(store: Reader, files: Mapping[str, FileInfo]) -> dict[str, Any] 
 def _saved_ids(args: Mapping[str, Any]) -> dict[str, Any]:
     null = {"eos_token_id": args.get("null_tokenizer_eod_id"), "pad_token_id": args.get("null_tokenizer_pad_id")}
     ids = null if args.get("tokenizer_type") == "NullTokenizer" else {}
-    return ids | {key: args[key] for key in SPECIAL if args.get(key) is not None}
+    return ids | {key: args[key] for key in SPECIAL_IDS if args.get(key) is not None}
 
 
 def _has_eos(model: Description) -> bool:
-    parts = (model.config, *(part for part in model.config.values() if isinstance(part, dict)))
-    return "generation_config.json" in model.side_files or any(part.get("eos_token_id") is not None for part in parts)
+    return "generation_config.json" in model.side_files or bool(ModelConfig(model.config).values_of("eos_token_id"))
 
 
 def _with_run_factors(arch: Arch, args: Mapping[str, Any]) -> Arch:
@@ -284,7 +283,7 @@ def from_settings(args: Mapping[str, Any], evidence: Evidence, own: SideFiles, s
     arch = None
     try:
         if not evidence.tower or "_target_" in args:
-            arch = saved.read_arch(args, token_count(own))
+            arch = saved.read_arch(args, Tokenizer(own).count)
         if arch:
             shown = {field: value for kind in kinds() for field, value in kind.from_keys(evidence.keys)}
             arch = arch.replace(shown | {"mtp_layers": evidence.mtp_layers})

@@ -6,7 +6,7 @@ from typing import Any
 from reshard.blocks.saved_args import SavedArgs
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.describe import with_text_keys, with_warning
-from reshard.checkpoint.tokens import lacking, token_count
+from reshard.checkpoint.tokenizer import Tokenizer
 from reshard.checkpoint.vocabulary import Embedding
 from reshard.errors import InputError, some
 from reshard.gaps import Gap
@@ -29,7 +29,7 @@ def require_rows(model: Description, rows: int, args: Mapping[str, Any], where: 
     added = [token for tokens in _added_by_flags(model, args).values() for token in tokens]
     if not added or trained == vocab:
         return
-    needed = token_count(model.side_files) + len(added)
+    needed = Tokenizer(model.side_files).count + len(added)
     if vocab < needed <= rows:
         raise InputError(
             f"{where} was trained with {some(added)} added, so it has {needed} tokens, but the config has "
@@ -77,7 +77,7 @@ def _added_by_flags(model: Description, args: Mapping[str, Any]) -> dict[str, li
     added = {}
     for flag in TOKEN_FLAGS:
         listed = args[flag] if isinstance(args.get(flag), list) else []
-        tokens = lacking(model.side_files, [token for token in listed if isinstance(token, str)])
-        if tokens and token_count(model.side_files):
+        tokens = Tokenizer(model.side_files).lacking([token for token in listed if isinstance(token, str)])
+        if tokens and Tokenizer(model.side_files).count:
             added[flag] = tokens
     return added

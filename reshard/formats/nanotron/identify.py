@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from reshard.checkpoint.checkpoint import Description, ReadOptions
 from reshard.checkpoint.describe import describe, describe_arch, made_from, with_context, with_gap, with_token_ids
 from reshard.checkpoint.side_files import SideFiles
-from reshard.checkpoint.tokens import token_count
+from reshard.checkpoint.tokenizer import Tokenizer
 from reshard.checkpoint.vocabulary import Embedding, keep_tokens
 from reshard.containers.documents import json_object, yaml_document
 from reshard.containers.unpickle import fields
@@ -54,7 +54,7 @@ def identify(
 
     def outdated(arch: Arch) -> list[str]:
         held = _disagreements(arch, saved, tp * _vocab_multiple(trainer))
-        return [*held, *["vocab"] * (token_count(carried) > arch.vocab)]
+        return [*held, *["vocab"] * (Tokenizer(carried).count > arch.vocab)]
 
     model = describe(carried, reading.like, outdated)
     if model is None:

@@ -10,9 +10,9 @@ from reshard.checkpoint.checkpoint import Checkpoint, Description, Limit
 from reshard.checkpoint.side_files import SideFiles
 from reshard.checkpoint.target import Contents, Extent, FileSection, OutFile, Target, WriteOptions
 from reshard.checkpoint.tensors import LORA_A, MTP_DROPPED, Inventory
+from reshard.config import ModelConfig
 from reshard.containers import safetensors
 from reshard.containers.documents import json_bytes
-from reshard.containers.unpickle import fields
 from reshard.edits.lora import ADAPTER
 from reshard.engines import ENGINES
 from reshard.errors import InputError, some
@@ -92,7 +92,7 @@ def extract(source: Checkpoint) -> tuple[Checkpoint, Format]:
 def _require_known_names(model: Description) -> None:
     """A tower can be joined to any language model, and that one's names must be known too."""
     model_type = model.family.model_type
-    language = fields(model.config.get("text_config")).get("model_type", model_type)
+    language = ModelConfig(model.config).language.get("model_type", model_type)
     if model_type not in RENAMES or (language != model_type and RENAMES.get(language)):
         raise InputError(
             f"Nothing has shown which names PEFT looks for in this {model_type}. Merge the adapter, with --to hf."

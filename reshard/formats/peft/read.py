@@ -9,6 +9,7 @@ from reshard.checkpoint.adapter import AdapterWeights, refuse_variant
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.side_files import ADAPTER_CONFIG, SideFiles
 from reshard.checkpoint.tensors import Inventory
+from reshard.checkpoint.tokenizer.files import merged_model_files
 from reshard.containers.documents import json_object
 from reshard.containers.sharded import Arrays, blobs
 from reshard.containers.state_dict import file_arrays
@@ -17,7 +18,6 @@ from reshard.formats.hf.keys import Entry, entries, other_entries
 from reshard.formats.peft.factors import Factor, experts_flipped
 from reshard.formats.peft.in_memory import parameters
 from reshard.formats.peft.settings import require_plain_lora
-from reshard.formats.peft.tokenizer import taken
 from reshard.gaps import Gap
 from reshard.model import matrix
 from reshard.storage import FileInfo, Reader
@@ -37,7 +37,7 @@ def open_folder(store: Reader, files: dict[str, FileInfo]) -> "PeftAdapter":
     adapter = PeftAdapter(store, files, CONFIG, config, file_arrays(store, path, files[path]) if path else {})
     if path is None:
         raise InputError(f"{store.name(WEIGHTS[0])} is missing. Copy the whole adapter.")
-    adapter.side_files = taken(SideFiles.among(store, files))
+    adapter.side_files = merged_model_files(SideFiles.among(store, files))
     adapter.unrunnable = ""
     return adapter
 

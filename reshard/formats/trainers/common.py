@@ -3,14 +3,13 @@
 import dataclasses
 import functools
 import re
-from collections import Counter
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, ReadOptions
 from reshard.checkpoint.outline import NoArchitectureError, Outline
 from reshard.checkpoint.side_files import CONFIG, SideFiles
 from reshard.checkpoint.tensors import UnknownKeysError
+from reshard.config import ModelConfig
 from reshard.containers.sharded import Array, Arrays, blobs
-from reshard.dtypes import DTYPES, PLAIN_FLOATS
 from reshard.edits.lora import attached
 from reshard.errors import InputError
 from reshard.families.family import NoFamilyError
@@ -68,14 +67,11 @@ class Saved:
         return attached(checkpoint, inline.adapter(self.store, self.files, factors)) if factors else checkpoint
 
     def finish(self, checkpoint: Checkpoint) -> Checkpoint:
-        sizes = Counter[str]()
-        for tensor in checkpoint.tensors.values():
-            sizes[tensor.dtype] += tensor.nbytes * (tensor.dtype in PLAIN_FLOATS)
         return dataclasses.replace(
             checkpoint,
             format=self.format,
             files=self.files,
-            model=with_dtype(checkpoint.model, sizes.most_common(1)[0][0]),
+            model=with_dtype(checkpoint.model, checkpoint.main_dtype),
             dropped=checkpoint.dropped | {rule: sorted(keys) for rule, keys in self.dropped.items() if keys},
             warnings=list(checkpoint.model.warnings),
             iteration=step_of(self.store.url) or 0,
@@ -88,5 +84,5 @@ def unwrapped(arrays: Arrays) -> dict[str, Array]:
 
 def with_dtype(model: Description, dtype: str) -> Description:
     """The config is often the base model's, and the weights fp32 masters."""
-    named = model.config.keys() & {"dtype", "torch_dtype"}
-    return model._replace(config=model.config | dict.fromkeys(named, DTYPES[dtype].torch))
+    config = ModelConfig(model.config)
+    return model._replace(config=config.with_dtype(dtype)) if config.has_dtype_key else model

@@ -9,7 +9,7 @@ import transformers
 
 import reshard
 from reshard.checkpoint.side_files import REPLACED, SideFiles
-from reshard.formats.peft.tokenizer import with_tokenizer
+from reshard.checkpoint.tokenizer.choice import choose_tokenizer
 from reshard.sources.open import SourceSpec
 from tests.support import golden, tiny_vision, weights
 from tests.support.tokenizer import save_tokenizer
@@ -103,8 +103,8 @@ def test_a_template_alone_keeps_the_bases_tokenizer(folder, name, text, embedded
 def test_a_vision_models_processor_gets_the_template_too(tmp_path):
     model = SourceSpec(tiny_vision.save(tmp_path / "vl", "qwen2_5_vl")).open().model
     base = model.side_files.with_made({"chat_template.json": b'{"chat_template": "old"}'})
-    own = SideFiles(read={"tokenizer_config.json": json.dumps({"chat_template": TEMPLATE}).encode()})
-    files = with_tokenizer(model._replace(side_files=base), own, "the adapter")[0].side_files
+    own = SideFiles(made={"tokenizer_config.json": json.dumps({"chat_template": TEMPLATE}).encode()})
+    files = choose_tokenizer(base, model.arch, adapter=own).files
     assert {name: files[name] for name in files if "template" in name} == {"chat_template.jinja": TEMPLATE.encode()}
 
 

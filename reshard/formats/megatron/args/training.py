@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Description
-from reshard.checkpoint.describe import TEXT_PARTS
+from reshard.config import ModelConfig
 
 KIND = "moe_router_load_balancing_type"
 COEFFICIENT = "moe_aux_loss_coeff"
@@ -21,10 +21,7 @@ def router_args(model: Description, run: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _of_config(model: Description) -> dict[str, Any]:
-    config = dict(model.config)
-    for part in TEXT_PARTS:
-        if isinstance(model.config.get(part), dict):
-            config |= model.config[part]
+    config = {**model.config, **ModelConfig(model.config).language}
     args: dict[str, Any] = {}
     coefficient = next((config[key] for key in _CONFIG_KEYS if _is_number(config.get(key))), 0)
     if coefficient:
