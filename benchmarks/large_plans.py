@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.harness import Bench, timed
 from benchmarks.released import released
-from reshard.api.options import ConvertOptions, parse
+from reshard.api.options import parse
 from reshard.containers.dcp import INDEX
 from reshard.planner.plan import make_plan
 from tests.support.presets import PRESETS
@@ -35,7 +35,7 @@ def save_index(config: Path, folder: Path) -> None:
     """Kimi-K2 at TP4 x ETP4: 279,125 chunks in sparse files, under an index that torch's own classes pickle."""
     import torch
 
-    asked = parse(config, {"tp": 4, "etp": 4, "ep": 32}, ConvertOptions)
+    asked = parse("convert", config, {"tp": 4, "etp": 4, "ep": 32})
     plan = make_plan(asked.source.open_for_plan(), asked.target_format("megatron"), asked.request, asked.budget)
     for path, data in plan.target.every_small_file().items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,7 @@ import threading
 
 from benchmarks import synthetic
 from benchmarks.harness import Bench, Run, convert, timed
-from reshard.api.options import ConvertOptions, parse
+from reshard.api.options import parse
 from reshard.planner.plan import make_plan
 from reshard.planner.projection import Cluster, Rates, project
 from tests.support.minio import s3_server
@@ -32,7 +32,7 @@ def throttle(request: Request) -> threading.Event:
 def run(bench: Bench) -> None:
     config = PRESETS["llama-3.1-405b"] | SIZES | {"num_hidden_layers": 24}
     source = synthetic.save(bench.scratch / "source", config, sparse=False)
-    asked = parse(source, {"memory_per_worker": MEMORY}, ConvertOptions)
+    asked = parse("convert", source, {"memory_per_worker": MEMORY})
     plan = make_plan(asked.source.open(), asked.target_format("megatron"), asked.request, asked.budget)
     with s3_server(bench.scratch / "minio") as server, FaultProxy(server) as proxy, ray_cluster() as cluster:
         bucket, proxy.rule = server.new_bucket(), throttle

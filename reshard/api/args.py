@@ -4,7 +4,7 @@ import shlex
 from typing import Unpack
 
 from reshard import gaps
-from reshard.api.options import ArgsOptions, parse
+from reshard.api.options import parse
 from reshard.api.results import Flags
 from reshard.errors import InputError
 from reshard.formats.megatron import builds
@@ -18,13 +18,14 @@ from reshard.formats.megatron.format import TORCH_DIST
 from reshard.formats.megatron.optimizer.resuming import resuming_args
 from reshard.formats.registry import FORMATS, running_layout
 from reshard.loaders import CORE, SLIME
+from reshard.options.table import ArgsKeywords
 from reshard.sources.open import Location
 from reshard.sources.unpublished import recorded_accepts
 
 
-def args(ckpt: Location, **options: Unpack[ArgsOptions]) -> Flags:
+def args(ckpt: Location, **options: Unpack[ArgsKeywords]) -> Flags:
     """The Megatron-LM flags that load a checkpoint, at the layout given or else the one that it was saved at."""
-    asked = parse(ckpt, options, ArgsOptions)
+    asked = parse("args", ckpt, options)
     asked.require_loader_of(TORCH_DIST)
     checkpoint = asked.source.open()
     asked.require_rope_order_applies(checkpoint.format)

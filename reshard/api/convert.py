@@ -5,16 +5,18 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, Unpack, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, Unpack, overload
 
 from reshard import gaps, kernels
 from reshard.api._forward import ForwardCheck, require_forward
-from reshard.api.iterations import are_several, each_iteration, numbered
-from reshard.api.options import ConvertOptions, Options, choice, one_of_several, parse, refuse_without_forward
+from reshard.api.iterations import each_iteration, numbered
+from reshard.api.options import Options, parse
 from reshard.api.planning import planned, require_applicable
-from reshard.api.results import Conversion
+from reshard.api.results import Conversion, Iterations
 from reshard.errors import InputError, MismatchError
+from reshard.options.row import Need
+from reshard.options.table import ConvertKeywords
 from reshard.planner.budget import LEAST_REMOTE
 from reshard.planner.plan import Plan
 from reshard.progress import Progress
@@ -31,57 +33,52 @@ from reshard.text import NAMELESS, duration_text, size_text
 from reshard.version import __version__
 
 
+@overload
+def convert(
+    src: Location, dst: Location, to: str, *, iteration: int | None = None, **options: Unpack[ConvertKeywords]
+) -> Conversion: ...
+@overload
 def convert(
     src: Location,
     dst: Location,
     to: str,
     *,
-    verify: str = "bytes",
-    verify_dtype: str = "fp32",
-    prompt: str | None = None,
-    overwrite: bool = False,
-    report: Location | None = None,
-    **options: Unpack[ConvertOptions],
-) -> Conversion:
-    """Write the checkpoint at `src` to `dst` in the format `to`. A failed check raises MismatchError.
-
-    With several iterations the result is an Iterations instead.
-    """
-    job = Job(dst, to, verify, verify_dtype, prompt, overwrite, report)
-    if not are_several(options):
-        return run(job, parse(src, options, ConvertOptions))
-    # The forward check needs the room that the movers hold.
-    start = parse(src, {**options, "iteration": None}, ConvertOptions).start
-    with contextlib.closing(Pool(start)) as pool:
-        shared = start if choice("verify", verify) == "forward" else pool.start
-        return cast(
-            Conversion, each_iteration(src, options, lambda asked: run(job, one_of_several(asked), shared), dst, report)
-        )
-
-
-class Job(NamedTuple):
-    dst: Location
-    to: str
-    verify: str
-    verify_dtype: str
-    prompt: str | None
-    overwrite: bool
-    report: Location | None
+    iteration: Literal["all"] | Sequence[int],
+    **options: Unpack[ConvertKeywords],
+) -> Iterations: ...
+@overload
+def convert(
+    src: Location, dst: Location, to: str, *, iteration: str, **options: Unpack[ConvertKeywords]
+) -> Conversion | Iterations: ...
+def convert(
+    src: Location,
+    dst: Location,
+    to: str,
+    *,
+    iteration: int | str | Sequence[int] | None = None,
+    **options: Unpack[ConvertKeywords],
+) -> Conversion | Iterations:
+    """Write the checkpoint at `src` to `dst` in the format `to`. A failed check raises MismatchError."""
+    asked = parse("convert", src, {"to": to, "iteration": iteration, **options})
+    if not asked.has_several_iterations:
+        return run(asked, dst)
+    with contextlib.closing(Pool(asked.start)) as pool:
+        # The forward check needs the room that the movers hold, so they are not kept between its jobs.
+        start = asked.start if asked.verify == "forward" else pool.start
+        return each_iteration(asked, lambda step: run(step, dst, start), dst, asked.report)
 
 
-def run(job: Job, asked: Options, shared: Callable[[Setup], Executor] | None = None) -> Conversion:
-    """`shared` starts the workers of one job among several. Such a job leaves alone what an earlier run has proved."""
+def run(asked: Options, dst: Location, start: Callable[[Setup], Executor] | None = None) -> Conversion:
+    """Convert one checkpoint. `start` gives the workers, where several jobs share them."""
     started = time.monotonic()
-    (dst, to, verify, verify_dtype, prompt, overwrite, report) = job
     dst = numbered(dst, asked.source.reading.iteration)
-    report = report and numbered(report, asked.source.reading.iteration)
-    format = asked.target_format(to)
-    level = choice("verify", verify)
-    verify_dtype = choice("verify_dtype", verify_dtype)
+    report = asked.report and numbered(asked.report, asked.source.reading.iteration)
+    format = asked.target_format()
+    level = asked.verify
     if level == "forward":
         require_forward(asked)
     else:
-        refuse_without_forward("--verify", asked, verify_dtype, prompt)
+        asked.refuse_those_that_need(Need.FORWARD, level_flag="--verify")
     target = target_at(dst, asked.dst_options)
     for spec in (
         asked.source,
@@ -101,7 +98,7 @@ def run(job: Job, asked: Options, shared: Callable[[Setup], Executor] | None = N
     asked = dataclasses.replace(asked, request=plan.request)  # the forward check leaves out what is accepted
     with (
         Progress(asked.progress, asked.on_progress) as progress,
-        ForwardCheck(asked, verify_dtype, prompt, progress.note) as check,
+        ForwardCheck(asked, asked.verify_dtype, asked.prompt, progress.note) as check,
     ):
         for line in _opening(plan, target, asked):
             progress.record(line)
@@ -111,10 +108,11 @@ def run(job: Job, asked: Options, shared: Callable[[Setup], Executor] | None = N
         if level == "forward":
             check.require_checkable(plan.source if format.extract else source, format.name, layout, converting=True)
             forward = functools.partial(check.run, source)
-        start = shared or asked.start
+        start = start or asked.start
         checked = level != "none"
         outcome = run_job(
-            Context(plan, target, identify(plan), start, progress, checked, forward, not shared), overwrite
+            Context(plan, target, identify(plan), start, progress, checked, forward, not asked.one_of_several),
+            asked.overwrite,
         )
     proof = manifest.proof(outcome.checks)
     used = outcome.kernels or {kernels.NAME}

@@ -2,18 +2,19 @@
 
 from typing import Unpack
 
-from reshard.api.options import DiffOptions, parse
+from reshard.api.options import parse
 from reshard.api.results import Difference
 from reshard.edits.fold import for_comparing
+from reshard.options.table import DiffKeywords
 from reshard.progress import Progress
 from reshard.run.checks.compare import compare, differences, summary
-from reshard.sources.open import Location, StoreOptions, open_pair
+from reshard.sources.open import Location, open_pair
 
 
-def diff(a: Location, b: Location, *, dst_options: StoreOptions = None, **options: Unpack[DiffOptions]) -> Difference:
+def diff(a: Location, b: Location, **options: Unpack[DiffKeywords]) -> Difference:
     """Which tensors of two checkpoints differ in value, and by how much."""
-    asked = parse(a, options, DiffOptions)
-    one, other = open_pair(asked.source, asked.source.other(b, dst_options))
+    asked = parse("diff", a, options)
+    one, other = open_pair(asked.source, asked.source.other(b, asked.dst_options))
     asked.require_rope_order_applies(one.format, other.format)
     pair = for_comparing(one, other), other
     with Progress(asked.progress, asked.on_progress) as progress, asked.scanner(*pair, progress) as scanner:

@@ -4,7 +4,7 @@ import os
 from typing import Unpack
 
 from reshard.api._forward import open_group, require_forward, side_of
-from reshard.api.options import EvalOptions, parse
+from reshard.api.options import parse
 from reshard.checkpoint.checkpoint import SOURCE
 from reshard.errors import InputError
 from reshard.formats.megatron import builds
@@ -12,34 +12,25 @@ from reshard.formats.megatron.parallel import checked_stages
 from reshard.formats.megatron.params import Params
 from reshard.formats.registry import FORMATS
 from reshard.forward.driver import data as documents
-from reshard.forward.driver.check import require_dtype
 from reshard.forward.driver.evaluate import Evaluation, Settings, evaluate, require_language_model
+from reshard.options.table import EvalKeywords
 from reshard.progress import Progress
 from reshard.sources.open import Location, StoreOptions, store_at
 
 
-def eval(
-    ckpt: Location,
-    data: Location,
-    *,
-    dp: int = 1,
-    dtype: str = "fp32",
-    sequence_length: int | None = None,
-    batch_size: int | None = None,
-    data_options: StoreOptions = None,
-    **options: Unpack[EvalOptions],
-) -> Evaluation:
+def eval(ckpt: Location, data: Location, **options: Unpack[EvalKeywords]) -> Evaluation:
     """The checkpoint's token-weighted loss and perplexity on a file of text or JSON Lines."""
-    asked = parse(ckpt, options, EvalOptions)
-    require_dtype(dtype)
+    asked = parse("eval", ckpt, options)
     require_forward(asked)
     checkpoint = asked.source.open()
     require_language_model(checkpoint.model.config, checkpoint.store.url)
     side = side_of(checkpoint)  # as saved: rank files are read at that layout, and cut again for the one asked for
-    settings = Settings(asked.layout or side.layout, dp, dtype, sequence_length, batch_size)
+    settings = Settings(
+        asked.layout or side.layout, asked.dp, asked.eval_dtype, asked.sequence_length, asked.batch_size
+    )
     if FORMATS[checkpoint.format].parallel:
         checked_stages(Params(checkpoint.model.arch, builds.saved(checkpoint)), settings.layout)
-    parsed = documents.parse(_read(os.fspath(data), data_options), os.fspath(data))
+    parsed = documents.parse(_read(os.fspath(data), asked.data_options), os.fspath(data))
     with (
         Progress(asked.progress, asked.on_progress) as progress,
         open_group(asked.executor, progress.note, asked.device) as group,

@@ -5,17 +5,18 @@ from collections import Counter
 from typing import Unpack
 
 from reshard import gaps
-from reshard.api.options import SourceOptions, parse
+from reshard.api.options import parse
 from reshard.api.results import Inspection
 from reshard.checkpoint.outline import NoArchitectureError
 from reshard.formats.hf.from_config import count
+from reshard.options.table import InspectKeywords
 from reshard.sources.open import Location
 from reshard.sources.unpublished import failed_checks
 
 
-def inspect(ckpt: Location, **options: Unpack[SourceOptions]) -> Inspection:
+def inspect(ckpt: Location, **options: Unpack[InspectKeywords]) -> Inspection:
     """Describe a checkpoint from its headers. One that is not whole raises InputError, which says what it lacks."""
-    asked = parse(ckpt, options, SourceOptions)
+    asked = parse("inspect", ckpt, options)
     try:
         checkpoint = asked.source.open()
     except NoArchitectureError as error:

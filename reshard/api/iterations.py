@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from reshard import gaps
-from reshard.api import values
-from reshard.api.options import ConvertOptions, Options, parse
+from reshard.api.options import Options
 from reshard.api.results import Iterations, Result
 from reshard.errors import InputError, ReshardError, UnfinishedError, some
 from reshard.formats.megatron.trackers import non_persistent_save
+from reshard.options import values
 from reshard.progress import Progress
 from reshard.sources.open import Location, SourceSpec
 from reshard.sources.record import accepted_before
@@ -35,10 +35,6 @@ class _StepSource(SourceSpec):
         return self.run.store
 
 
-def are_several(options: Mapping[str, Any]) -> bool:
-    return not isinstance(values.iterations(options.get("iteration")), int | None)
-
-
 def numbered(location: Location, iteration: int | None) -> Location:
     check_location(os.fspath(location))  # before any message repeats it
     if MARK in os.fspath(location) and iteration is None:
@@ -46,12 +42,9 @@ def numbered(location: Location, iteration: int | None) -> Location:
     return os.fspath(location).replace(MARK, str(iteration))
 
 
-def each_iteration(
-    src: Location, options: Mapping[str, Any], job: Callable[[Options], Result], *paths: Location | None
-) -> Iterations:
+def each_iteration(asked: Options, job: Callable[[Options], Result], *paths: Location | None) -> Iterations:
     """A failure stops no other iteration. The worst is raised at the end, with the whole result."""
     started = time.monotonic()
-    asked = parse(src, {**options, "iteration": None}, ConvertOptions)
     for path in paths:
         if path is not None and MARK not in os.fspath(path):
             check_location(os.fspath(path))
@@ -59,7 +52,7 @@ def each_iteration(
     run = Run(asked.source.store)
     if not run.folders:
         raise InputError(f"{run.store.url} has no folders of iterations. Give the folder of the whole run.")
-    wanted = values.iterations(options["iteration"])
+    wanted = asked.iteration
     rows: list[dict[str, Any]] = []
     errors: dict[int, ReshardError] = {}
     for number in wanted if isinstance(wanted, list) else run.steps:
@@ -92,8 +85,8 @@ def each_iteration(
 
 def _at_step(asked: Options, run: Run, number: int) -> Options:
     fields = {field.name: getattr(asked.source, field.name) for field in dataclasses.fields(SourceSpec)}
-    fields["reading"] = asked.source.reading._replace(iteration=number)
-    return dataclasses.replace(asked, source=_StepSource(**fields, run=run))
+    fields["reading"] = dataclasses.replace(asked.source.reading, iteration=number)
+    return dataclasses.replace(asked, source=_StepSource(**fields, run=run), iteration=number, one_of_several=True)
 
 
 def _non_persistent_warnings(run: Run) -> list[str]:

@@ -1,211 +1,75 @@
-"""The keyword arguments that several functions share, and their parsing. Each is the flag of the same name."""
+"""Check a call's arguments against the table of options, and sort them into the records that the layers below take."""
 
 import contextlib
 import dataclasses
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any
 
-from reshard.api import values
+from reshard.api.choices import choices, chosen
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.target import WriteOptions
 from reshard.edits.edits import Edits
-from reshard.encodings.registry import LIKE
-from reshard.encodings.registry import WRITABLE as QUANTISATIONS
-from reshard.engines import ENGINES
 from reshard.errors import InputError
 from reshard.formats.format import Format
 from reshard.formats.nanotron.format import NANOTRON
 from reshard.formats.registry import FORMATS, WRITABLE
 from reshard.layout import Layout
-from reshard.loaders import LOADERS
+from reshard.options import values
+from reshard.options.row import Need
+from reshard.options.table import OPTIONS, ForPlanner, ForReaders, ForWriters, OptionTable, options_of
 from reshard.planner.budget import Budget
 from reshard.planner.request import Request
-from reshard.progress import Callback, Progress
+from reshard.progress import Progress
 from reshard.run.checks.scan import Scanner
 from reshard.run.executor import Executor, LocalExecutor
 from reshard.run.mover.worker import Setup
-from reshard.sources.open import Location, SourceSpec, StoreOptions
-from reshard.text import parse_size
+from reshard.sources.open import Location, SourceSpec
 
 
-class LayoutOptions(TypedDict, total=False):
-    tp: int | None
-    pp: int | None
-    vpp: int | None
-    ep: int | None
-    etp: int | None
-    first_stage_layers: int | None
-    last_stage_layers: int | None
-    count_embedding: bool
-    count_loss: bool
-    pipeline_layout: str | None
-
-
-class SourceOptions(TypedDict, total=False):
-    like: Location | None
-    iteration: int | str | Sequence[int] | None
-    mtp: str
-    adapter: Location | None
-    drop_dummy_heads: bool
-    rope_interleaved: bool | str | None
-    src_options: StoreOptions
-
-
-class WorkerOptions(TypedDict, total=False):
-    executor: str
-    workers: int | None
-    memory_per_worker: int | str
-    progress: bool
-    on_progress: Callback | None
-
-
-class EditOptions(TypedDict, total=False):
-    layers: str | Sequence[int] | None
-    fill_from: Location | None
-    set: Mapping[str, Any] | Sequence[str] | None
-    vocab_size: int | None
-
-
-class DeviceOptions(TypedDict, total=False):
-    device: str
-
-
-class OptimizerOptions(TypedDict, total=False):
-    optimizer: str | None
-    from_master: bool
-
-
-class AcceptOptions(TypedDict, total=False):
-    accept: str | Sequence[str] | None
-
-
-class LoaderOptions(TypedDict, total=False):
-    loader: str | None
-    model_class: str | None
-
-
-class TargetOptions(OptimizerOptions, LoaderOptions, AcceptOptions, total=False):
-    dtype: str
-    keep_plain: str | Sequence[str] | None
-    layer_spec: str | None
-    experts: str | None
-    key_scheme: str
-    mtp_module: str | None
-    vocab_multiple: int | None
-    max_shard_size: int | str | None
-    dst_options: StoreOptions
-
-
-class PlacedOptions(LayoutOptions, SourceOptions, total=False):
-    pass
-
-
-class ArgsOptions(PlacedOptions, LoaderOptions, AcceptOptions, total=False):
-    pass
-
-
-class DiffOptions(SourceOptions, EditOptions, WorkerOptions, total=False):
-    pass
-
-
-class EvalOptions(PlacedOptions, DeviceOptions, total=False):
-    executor: str
-    progress: bool
-
-
-class CheckOptions(PlacedOptions, EditOptions, WorkerOptions, DeviceOptions, total=False):
-    pass
-
-
-class VerifyOptions(CheckOptions, OptimizerOptions, AcceptOptions, total=False):
-    pass
-
-
-class ConvertOptions(CheckOptions, TargetOptions, total=False):
-    pass
-
-
-# The first of each is the default.
-CHOICES: dict[str, tuple[str | None, ...]] = {
-    "to": (None, *WRITABLE),
-    "dtype": ("keep", "bf16", "fp16", "fp32", *QUANTISATIONS, LIKE),
-    "layer_spec": (None, "te", "local", "both"),
-    "experts": (None, "grouped", "sequential"),
-    "key_scheme": ("auto", "stacked", "per-layer"),
-    "loader": (None, *LOADERS, *ENGINES),
-    "model_class": (None, "gpt", "hybrid"),
-    "mtp": ("keep", "drop", "refresh"),
-    "optimizer": (None, "keep", "drop"),
-    "mtp_module": (None, "transformer-layer", "mtp-model-layer"),
-    "rope_interleaved": (None, "false", "true"),
-    "executor": ("auto", "ray", "local"),
-    "verify": ("bytes", "none", "forward"),
-    "level": ("bytes", "forward"),
-    "verify_dtype": ("fp32", "bf16"),
-    "device": ("auto", "cpu", "gpu"),
-}
-_ALIASES = {alias: name for name, format in FORMATS.items() for alias in format.aliases}
-_ALIASES |= {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-Weights = str | Sequence[float] | None
-_COUNTS = ("tp", "pp", "vpp", "ep", "etp", "first_stage_layers", "last_stage_layers", "workers", "vocab_multiple")
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def choice(name: str, value: object) -> str:
-    """The value in its usual spelling, or the default for None. Empty where the default is left to a format."""
-    if value is None:
-        return CHOICES[name][0] or ""
-    spelt = str(value).strip().lower().replace("_", "-")
-    spelt = _ALIASES.get(spelt, spelt)
-    if spelt not in CHOICES[name]:
-        raise InputError(f"{_flag(name)} is {value!r}. Choose from {', '.join(filter(None, CHOICES[name]))}.")
-    return spelt
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """A call's arguments, checked, and sorted by the layer that takes them."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(OptionTable):
+    """A call's arguments: the value of each option, and the records that are made of those."""
 
     source: SourceSpec
     request: Request
     layout: Layout | None  # None if no layout option was given
     budget: Budget
-    dst_options: StoreOptions
-    executor: str
-    workers: int | None
-    device: str
-    progress: bool
-    on_progress: Callback | None
-    given: tuple[str, ...]  # the names of the arguments that have other than their default value
-    one_of_several: bool = False  # iterations
+    given: tuple[str, ...]  # the options that ask for something
+    one_of_several: bool = False  # whether this is the job of one iteration among others
 
-    def target_format(self, to: str) -> Format:
-        if not (name := choice("to", to)):
+    @property
+    def has_several_iterations(self) -> bool:
+        return self.iteration is not None and self.source.reading.iteration is None
+
+    def target_format(self) -> Format:
+        """The format of --to. An option that it does not take is refused."""
+        if self.to is None:
             raise InputError(f"Name the target's format with --to: {', '.join(WRITABLE[:-1])} or {WRITABLE[-1]}.")
-        for option in self.given:
-            takers = [format.name for format in FORMATS.values() if option in format.options]
-            if takers and name not in takers:
-                raise InputError(
-                    f"{_flag(option)} is for --to {' or '.join(takers)}, and --to is {name}. Leave it out."
-                )
-        self.require_loader_of(FORMATS[name])
-        return FORMATS[name]
+        for name in self.given:
+            option = OPTIONS[name]
+            if option.formats and self.to not in option.formats:
+                takers = " or ".join(option.formats)
+                raise InputError(f"{option.flag} is for --to {takers}, and --to is {self.to}. Leave it out.")
+        self.require_loader_of(FORMATS[self.to])
+        return FORMATS[self.to]
+
+    def refuse_those_that_need(self, need: Need, **words: str) -> None:
+        """For a job that lacks something: refuse the options that depend on it. `words` complete the refusal."""
+        for name in self.given:
+            if need in OPTIONS[name].needs:
+                raise InputError(f"{OPTIONS[name].flag} {need.value.format(**words)}")
 
     def require_loader_of(self, format: Format) -> None:
-        loader = self.request.writing.loader
-        if loader and loader not in format.loaders:
+        if self.loader and self.loader not in format.loaders:
             raise InputError(
-                f"--loader {loader} loads no {format.title} checkpoint. Choose from {', '.join(format.loaders)}."
+                f"--loader {self.loader} loads no {format.title} checkpoint. Choose from {', '.join(format.loaders)}."
             )
 
     def require_rope_order_applies(self, *formats: str) -> None:
         """`formats` are those of the checkpoints that the command reads or writes."""
-        if "rope_interleaved" in self.given and NANOTRON.name not in formats:
+        if self.rope_interleaved is not None and NANOTRON.name not in formats:
             raise InputError("--rope-interleaved is for nanotron's checkpoints, and this job has none. Leave it out.")
 
     def start(self, setup: Setup) -> Executor:
@@ -217,83 +81,101 @@ class Options:
 
     @contextlib.contextmanager
     def scanner(self, a: Checkpoint, b: Checkpoint, progress: Progress) -> Iterator[Scanner]:
+        """Workers that read these two checkpoints."""
         with self.start(Setup(a.stores() | b.stores(), self.budget.memory)) as executor:
             yield Scanner(executor, self.budget, progress)
 
 
-def parse(
-    source: Location | Sequence[Location], given: Mapping[str, Any], kind: type, weights: Weights = None
-) -> Options:
-    """`kind` says which keyword arguments the function takes. Several sources are averaged."""
-    if unknown := given.keys() - kind.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    get = given.get
-    chosen: dict[str, Any] = {name: choice(name, get(name)) or None for name in CHOICES}
-    for name in _COUNTS:
-        if (value := get(name)) is not None and (type(value) is not int or not 0 < value < 2**20):
-            raise InputError(f"{_flag(name)} is {value!r}. Give a whole number of 1 or more, and below {2**20:,}.")
-    sizes = {field.name: given[field.name] for field in dataclasses.fields(Layout) if get(field.name)}
-    layout = Layout(**sizes)
-    rope = chosen["rope_interleaved"]
-    mtp = chosen["mtp"]
-    if not isinstance(iteration := values.iterations(get("iteration")), int | None):
+def parse(command: str, source: Location | Sequence[Location], keywords: Mapping[str, Any]) -> Options:
+    """The options of a call of this command. Several sources are averaged."""
+    parsed = parse_keywords(command, keywords)
+    table = OptionTable(**parsed)
+    if table.executor == "auto":
+        table = dataclasses.replace(table, executor=_usual_executor())
+    takes_several_iterations = command in ("convert", "plan") and isinstance(source, str | os.PathLike)
+    if not isinstance(table.iteration, int | None) and not takes_several_iterations:
         raise InputError("Only convert and plan take several iterations. Give --iteration one number.")
-    if (rows := get("vocab_size")) is not None and (type(rows) is not int or not 0 < rows < 2**31):
-        raise InputError(f"--vocab-size is {rows!r}. Give a whole number of 1 or more.")
-    dummies = get("drop_dummy_heads", False)
-    reading = ReadOptions(None, mtp != "drop", iteration, rope and rope == "true", dummies, mtp == "refresh")
-    edits = Edits(
-        () if get("layers") is None else values.layers(get("layers")), rows, values.settings(get("set") or {})
-    )
-    first, *others = [source] if isinstance(source, str | os.PathLike) else source or [""]
-    shares = values.weights(weights, len(others) + 1)
-    writing = WriteOptions(
-        layout,
-        parse_size("5GB" if get("max_shard_size") is None else given["max_shard_size"], "--max-shard-size"),
-        **{name: chosen[name] for name in ("layer_spec", "experts", "key_scheme", "loader", "model_class")},
-        vocab_multiple=get("vocab_multiple"),
-        mtp_module=chosen["mtp_module"] and chosen["mtp_module"].replace("-", "_"),
-        rope_interleaved=rope == "true",
-    )
-    plain = _repeated(get("keep_plain"))
-    accept = _repeated(get("accept"))
-    equal_parts = str((get("dst_options") or {}).get("equal_parts")).lower() == "true"
+    layout = _layout(table)
+    equal_parts = str((table.dst_options or {}).get("equal_parts")).lower() == "true"
     return Options(
-        SourceSpec(
-            first, get("src_options"), get("like"), get("adapter"), reading, edits, get("fill_from"), (*others,), shares
-        ),
-        Request(writing, chosen["dtype"], mtp, rope, chosen["optimizer"], bool(get("from_master")), plain, accept),
-        layout if sizes else None,
-        Budget(parse_size(get("memory_per_worker", "512MiB"), "--memory-per-worker"), equal_parts),
-        get("dst_options"),
-        _usual_executor() if chosen["executor"] == "auto" else chosen["executor"],
-        get("workers"),
-        chosen["device"],
-        get("progress", False),
-        get("on_progress"),
-        tuple(name for name in given if chosen.get(name, given[name]) != CHOICES.get(name, (None,))[0]),
+        **_values_for(OptionTable, table),
+        source=_source(source, table),
+        request=_request(table, layout or Layout()),
+        layout=layout,
+        budget=Budget(table.memory_per_worker, equal_parts),
+        given=tuple(name for name, value in parsed.items() if _asks_for_something(name, value)),
     )
 
 
-def one_of_several(asked: Options) -> Options:
-    return dataclasses.replace(asked, one_of_several=True)
+def parse_keywords(command: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The checked values, by the names of their fields. A keyword that is None counts as left out."""
+    names = {option.keyword: name for name, option in options_of(command).items()}
+    parsed = {}
+    for keyword, value in keywords.items():
+        if keyword not in names:
+            raise TypeError(f"unexpected keyword argument {keyword!r}")
+        if value is None:
+            continue
+        name = names[keyword]
+        if choices(name):
+            value = chosen(name, value)
+        parsed[name] = OPTIONS[name].parse(value)
+    return parsed
 
 
-def refuse_without_forward(flag: str, asked: Options, verify_dtype: str, prompt: str | None) -> None:
-    """For a job that runs no model. `flag` is the one that would make it do so."""
-    given = {"device": "device" in asked.given, "verify_dtype": verify_dtype != "fp32", "prompt": prompt is not None}
-    for name, is_given in given.items():
-        if is_given:
-            raise InputError(f"{_flag(name)} is for the forward check. Add {flag} forward, or leave it out.")
+def _asks_for_something(name: str, value: object) -> bool:
+    """A size or a number does, even if it is the usual one. `auto`, `False` and an empty list do not."""
+    option = OPTIONS[name]
+    if option.default and not option.choices:
+        return True
+    return bool(value != option.default_value)
 
 
-def _repeated(given: str | Sequence[str] | None) -> tuple[str, ...]:
-    """The values of a flag that can be given several times."""
-    if isinstance(given, str):
-        return (given,)
-    return tuple(given or ())
+def _values_for(record: Any, table: OptionTable) -> dict[str, Any]:
+    """The options that have the names of this dataclass's fields."""
+    return {field.name: getattr(table, field.name) for field in dataclasses.fields(record)}
+
+
+def _layout(table: OptionTable) -> Layout | None:
+    sizes = {name: value for name, value in _values_for(Layout, table).items() if value}
+    return Layout(**sizes) if sizes else None
+
+
+def _source(source: Location | Sequence[Location], table: OptionTable) -> SourceSpec:
+    if isinstance(source, str | os.PathLike):
+        source = [source]
+    first, *others = source or [""]  # opening that says that the path is empty
+    reading = ReadOptions(
+        **_values_for(ForReaders, table),
+        keep_mtp=table.mtp != "drop",
+        refresh_mtp=table.mtp == "refresh",
+        iteration=table.iteration if isinstance(table.iteration, int) else None,
+    )
+    return SourceSpec(
+        location=first,
+        store_options=table.src_options,
+        like=table.like,
+        adapter=table.adapter,
+        reading=reading,
+        edits=Edits(**{name: getattr(table, name) for name in Edits._fields if getattr(table, name)}),
+        fill_from=table.fill_from,
+        others=tuple(others),
+        weights=values.shares(table.weights, len(others) + 1),
+    )
+
+
+def _request(table: OptionTable, layout: Layout) -> Request:
+    return Request(
+        **_values_for(ForPlanner, table),
+        reading=ForReaders(**_values_for(ForReaders, table)),
+        writing=WriteOptions(layout, **_values_for(ForWriters, table), rope_interleaved=bool(table.rope_interleaved)),
+        accept=table.accept,
+    )
 
 
 def _usual_executor() -> str:
-    in_job = os.environ.get("RAY_ADDRESS") or os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR")
-    return "ray" if in_job or ("ray" in sys.modules and sys.modules["ray"].is_initialized()) else "local"
+    if os.environ.get("RAY_ADDRESS") or os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR"):
+        return "ray"
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        return "ray"
+    return "local"

@@ -1,66 +1,67 @@
 """reshard.plan"""
 
 import dataclasses
-import functools
-import math
-import os
 from collections.abc import Sequence
-from typing import Any, Unpack, cast
+from typing import Any, Literal, Unpack, overload
 
 from reshard import gaps
 from reshard.api._forward import ForwardCheck
-from reshard.api.iterations import are_several, each_iteration, numbered
-from reshard.api.options import ConvertOptions, Options, Weights, choice, one_of_several, parse
+from reshard.api.iterations import each_iteration, numbered
+from reshard.api.options import Options, parse
 from reshard.api.planning import planned, require_applicable
-from reshard.api.results import Estimate
-from reshard.errors import InputError
+from reshard.api.results import Estimate, Iterations
 from reshard.formats.hf.from_config import count
 from reshard.forward.group import Capacity
 from reshard.gc import gc_paused
 from reshard.machine import cores, free_memory
+from reshard.options.row import Need
+from reshard.options.table import PlanKeywords
 from reshard.planner.projection import CPU_BYTES, Cluster, project, read_back
 from reshard.report.destination import Report
 from reshard.sources.open import Location
 
-NODE_CPUS = 64
-NODE_GBIT = 100
 
-
+@overload
+def plan(
+    src: Location | Sequence[Location], to: str, *, iteration: int | None = None, **options: Unpack[PlanKeywords]
+) -> Estimate: ...
+@overload
+def plan(
+    src: Location, to: str, *, iteration: Literal["all"] | Sequence[int], **options: Unpack[PlanKeywords]
+) -> Iterations: ...
+@overload
+def plan(
+    src: Location | Sequence[Location], to: str, *, iteration: str, **options: Unpack[PlanKeywords]
+) -> Estimate | Iterations: ...
 def plan(
     src: Location | Sequence[Location],
     to: str,
     *,
-    verify: str = "bytes",
-    nodes: int | None = None,
-    node_cpus: int = NODE_CPUS,
-    node_gbit: float = NODE_GBIT,
-    report: Location | None = None,
-    weights: Weights = None,
-    **options: Unpack[ConvertOptions],
-) -> Estimate:
+    iteration: int | str | Sequence[int] | None = None,
+    **options: Unpack[PlanKeywords],
+) -> Estimate | Iterations:
     """What `convert` would read, write and need, or its refusal. `src` may be a config.json alone.
 
-    With several sources it plans their `average`. With several iterations the result is an Iterations instead.
+    With several sources it plans their `average`.
     """
-    if not (nodes is None or nodes > 0) or not (node_cpus > 0 and 0 < node_gbit < math.inf):
-        raise InputError("--nodes, --node-cpus and --node-gbit must be above zero.")
-    if nodes is None and (node_cpus, node_gbit) != (NODE_CPUS, NODE_GBIT):
-        raise InputError("--node-cpus and --node-gbit describe a cluster to project for. Add --nodes.")
-    job = functools.partial(
-        _plan, to, choice("verify", verify), nodes, Cluster(nodes or 1, node_cpus, node_gbit), report
-    )
-    if isinstance(src, str | os.PathLike) and are_several(options):
-        return cast(Estimate, each_iteration(src, options, lambda asked: job(one_of_several(asked)), report))
-    return job(parse(src, options, ConvertOptions, weights))
+    asked = parse("plan", src, {"to": to, "iteration": iteration, **options})
+    if asked.nodes is None:
+        asked.refuse_those_that_need(Need.NODES)
+    if asked.verify != "forward":
+        asked.refuse_those_that_need(Need.FORWARD, level_flag="--verify")
+    if asked.has_several_iterations:
+        return each_iteration(asked, _plan, asked.report)
+    return _plan(asked)
 
 
-def _plan(
-    to: str, level: str, nodes: int | None, cluster: Cluster, report: Location | None, asked: Options
-) -> Estimate:
+def _plan(asked: Options) -> Estimate:
+    level = asked.verify
     checked = level != "none"
-    report = report and numbered(report, asked.source.reading.iteration)
+    nodes = asked.nodes
+    cluster = Cluster(nodes or 1, asked.node_cpus, asked.node_gbit)
+    report = asked.report and numbered(asked.report, asked.source.reading.iteration)
     page = Report.at(report, asked.source, target=(None, asked.dst_options))
-    format = asked.target_format(to)
+    format = asked.target_format()
     with gc_paused():
         source = asked.source.open_for_plan()
         made = planned(source, format, asked, asked.budget)
@@ -72,7 +73,7 @@ def _plan(
     if level == "forward":
         memory = cluster.nodes * cluster.cpus * CPU_BYTES if nodes else free_memory()
         cpus = cluster.nodes * cluster.cpus if nodes else cores()
-        check = ForwardCheck(asked, "fp32", None, print)
+        check = ForwardCheck(asked, asked.verify_dtype, asked.prompt, print)
         layout = asked.request.writing.layout
         capacity = Capacity(0, cpus, memory, cluster.nodes, cpus)
         checks["forward"] = check.estimate(

@@ -2,68 +2,41 @@
 
 import dataclasses
 import time
-from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Unpack
 
 from reshard.api._audit import audit
 from reshard.api._forward import ForwardCheck, require_forward
-from reshard.api.options import (
-    CHOICES,
-    EditOptions,
-    LayoutOptions,
-    Options,
-    VerifyOptions,
-    choice,
-    parse,
-    refuse_without_forward,
-)
+from reshard.api.options import Options, parse
 from reshard.api.results import Verification
 from reshard.edits.fold import for_comparing
 from reshard.errors import InputError
 from reshard.formats.registry import FORMATS, running_layout
+from reshard.options.row import Need
+from reshard.options.table import VerifyKeywords
 from reshard.planner.request import both_with_optimizer
 from reshard.progress import Progress
 from reshard.report.destination import Report
 from reshard.run.checks.compare import compare
-from reshard.sources.open import Location, StoreOptions, open_pair
+from reshard.sources.open import Location, open_pair
 from reshard.version import __version__
 
-_NEED_B = (
-    *("level", "verify_dtype", "prompt", "device", "dst_options", "adapter", "from_master"),
-    *LayoutOptions.__annotations__,
-    *EditOptions.__annotations__,
-)
 
-
-def verify(
-    a: Location,
-    b: Location | None = None,
-    *,
-    level: str = "bytes",
-    verify_dtype: str = "fp32",
-    prompt: str | None = None,
-    report: Location | None = None,
-    dst_options: StoreOptions = None,
-    **options: Unpack[VerifyOptions],
-) -> Verification:
+def verify(a: Location, b: Location | None = None, **options: Unpack[VerifyKeywords]) -> Verification:
     """Whether B holds A's weights ("bytes"), or computes what A computes ("forward"). Check `.ok`.
 
     With no B: whether A is free of damage, and is what its own reshard.json records.
     """
     started = time.monotonic()
-    asked = parse(a, options, VerifyOptions)
-    level = choice("level", level)
-    verify_dtype = choice("verify_dtype", verify_dtype)
+    asked = parse("verify", a, options)
+    level = asked.level
     if b is None:
-        own = {"level": level, "verify_dtype": verify_dtype, "prompt": prompt, "dst_options": dst_options}
-        _refuse_comparing_options({**own, **options})
-        return _verify_alone(asked, report)
-    other = asked.source.other(b, dst_options)
-    page = Report.at(report, other, asked.source)
+        return _verify_alone(asked)
+    other = asked.source.other(b, asked.dst_options)
+    page = Report.at(asked.report, other, asked.source)
     if level == "forward":
         require_forward(asked)
     else:
-        refuse_without_forward("--level", asked, verify_dtype, prompt)
+        asked.refuse_those_that_need(Need.FORWARD, level_flag="--level")
         if asked.request.accept:
             raise InputError("Equal bytes need no --accept. Add --level forward, or leave it out.")
     first, second, warnings = both_with_optimizer(*open_pair(asked.source, other), asked.request)
@@ -74,7 +47,7 @@ def verify(
         ranks = rank_table(second, layout := running_layout(second, asked.layout))
     with (
         Progress(asked.progress, asked.on_progress) as progress,
-        ForwardCheck(asked, verify_dtype, prompt, progress.note) as check,
+        ForwardCheck(asked, asked.verify_dtype, asked.prompt, progress.note) as check,
     ):
         progress.record(f"reshard {__version__}: verify, level {level}")
         progress.record(f"A: {first.store.url} ({first.format})")
@@ -114,17 +87,9 @@ def verify(
     return result
 
 
-def _refuse_comparing_options(given: Mapping[str, Any]) -> None:
-    for name in _NEED_B:
-        value = given.get(name)
-        if not value or (name in CHOICES and choice(name, value) == choice(name, None)):
-            continue
-        flag = "--" + name.replace("_", "-").replace("-options", "-option")
-        raise InputError(f"{flag} is for comparing two checkpoints, and there is only one. Leave it out, or give B.")
-
-
-def _verify_alone(asked: Options, report: Location | None) -> Verification:
-    page = Report.at(report, asked.source)
+def _verify_alone(asked: Options) -> Verification:
+    asked.refuse_those_that_need(Need.B)
+    page = Report.at(asked.report, asked.source)
     result = audit(asked)
     if page:
         page.write("verify", result.to_dict())

@@ -19,19 +19,19 @@ from reshard.gaps import Gap
 from reshard.layout import Layout
 from reshard.model import Arch, weights
 from reshard.ops.base import Copy, Ref, Update
+from reshard.options.table import ForReaders
 from reshard.storage import FileInfo, Reader
 
 SOURCE, TARGET = "source", "target"  # the names of two of a job's stores
 
 
-class ReadOptions(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(ForReaders):
     """How the user asked for a source to be read."""
 
     like: SideFiles | None = None
     keep_mtp: bool = True
     iteration: int | None = None
-    rope_interleaved: bool | None = None  # None believes the checkpoint
-    drop_dummy_heads: bool = False
     refresh_mtp: bool = False  # MTP's copies of the embedding and the head are not read
     tower: bool = True  # whether a vision tower that the config has must be there
     beside: Callable[[], SideFiles] = SideFiles  # what a trainer keeps next to the folder of weights

@@ -15,6 +15,7 @@ from reshard.errors import InputError
 from reshard.gaps import Gap
 from reshard.layout import Layout
 from reshard.model import Shape
+from reshard.options.table import ForWriters
 from reshard.pieces import PADDING, Piece, prefixed
 
 
@@ -118,17 +119,9 @@ def mixed(key: str, dtypes: Iterable[str]) -> InputError:
 
 
 @dataclass(frozen=True)
-class WriteOptions:
-    """How the user asked for a target to be written. None leaves the choice to the format."""
+class WriteOptions(ForWriters):
+    """How the user asked for a target to be written."""
 
     layout: Layout
-    max_shard_size: int = 5_000_000_000
-    layer_spec: str | None = None
-    experts: str | None = None
-    key_scheme: str = "auto"
-    vocab_multiple: int | None = None
-    mtp_module: str | None = None
     rope_interleaved: bool = False
-    loader: str | None = None
-    model_class: str | None = None
     object_size: int = 0  # the most that one unit can write at once, which the planner fills in

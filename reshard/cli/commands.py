@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import reshard
-from reshard.cli import options as flags
 from reshard.cli import summaries
+from reshard.cli.flags import command
 from reshard.cli.output import show
 
 
-@flags.command("convert SRC DST", flags.TO, flags.OVERWRITE, flags.CONVERSION, flags.FORWARD, flags.REPORT)
+@command("convert SRC DST")
 def convert(src: str, dst: str, json: bool, **options: Any) -> None:
     """Convert a checkpoint to another format or layout.
 
@@ -23,7 +23,7 @@ def convert(src: str, dst: str, json: bool, **options: Any) -> None:
     _run(lambda: reshard.convert(src, dst, progress=True, **options), summaries.conversion, json)
 
 
-@flags.command("average SRC... DST", flags.TO, flags.OVERWRITE, flags.WEIGHTS, flags.CONVERSION, flags.REPORT)
+@command("average SRC... DST")
 def average(src: tuple[str, ...], dst: str, json: bool, **options: Any) -> None:
     """Write the weighted mean of several checkpoints of one model.
 
@@ -36,7 +36,7 @@ def average(src: tuple[str, ...], dst: str, json: bool, **options: Any) -> None:
     _run(lambda: reshard.average(src, dst, progress=True, **options), summaries.conversion, json)
 
 
-@flags.command("plan SRC...", flags.TO, flags.CLUSTER, flags.WEIGHTS, flags.CONVERSION, flags.REPORT)
+@command("plan SRC...")
 def plan(src: tuple[str, ...], json: bool, **options: Any) -> None:
     """Say what a conversion would cost, or why it would be refused. Writes nothing.
 
@@ -49,7 +49,7 @@ def plan(src: tuple[str, ...], json: bool, **options: Any) -> None:
     _run(lambda: reshard.plan(src if src[1:] else src[0], **options), summaries.estimate, json, warned=False)
 
 
-@flags.command("inspect CKPT", flags.SOURCE)
+@command("inspect CKPT")
 def inspect(ckpt: str, json: bool, **options: Any) -> None:
     """Show a checkpoint's format, family, layout and types. Checks from the headers alone that it is whole.
 
@@ -61,19 +61,7 @@ def inspect(ckpt: str, json: bool, **options: Any) -> None:
     show(result, summaries.inspection(result), json)
 
 
-@flags.command(
-    "verify A [B]",
-    flags.LEVEL,
-    flags.ACCEPT,
-    flags.LAYOUT,
-    flags.SOURCE,
-    flags.EDITS,
-    flags.OPTIMIZER,
-    flags.DESTINATION,
-    flags.WORKERS,
-    flags.FORWARD,
-    flags.REPORT,
-)
+@command("verify A [B]")
 def verify(a: str, json: bool, b: str | None = None, **options: Any) -> None:
     """Check that A and B hold the same model, whoever wrote them, or that A alone is sound.
 
@@ -88,7 +76,7 @@ def verify(a: str, json: bool, b: str | None = None, **options: Any) -> None:
     show(result, summaries.verification(result), json)
 
 
-@flags.command("diff A B", flags.SOURCE, flags.EDITS, flags.DESTINATION, flags.WORKERS)
+@command("diff A B")
 def diff(a: str, b: str, json: bool, **options: Any) -> None:
     """List the tensors that differ between A and B, and by how much.
 
@@ -100,7 +88,7 @@ def diff(a: str, b: str, json: bool, **options: Any) -> None:
     show(result, summaries.difference(result), json)
 
 
-@flags.command("eval CKPT", flags.DATA, flags.LAYOUT, flags.SOURCE, flags.EXECUTOR, flags.DEVICE)
+@command("eval CKPT")
 def evaluate(ckpt: str, json: bool, **options: Any) -> None:
     """Measure a checkpoint's loss and perplexity on a data file.
 
@@ -112,7 +100,7 @@ def evaluate(ckpt: str, json: bool, **options: Any) -> None:
     show(result, result.summary, json)
 
 
-@flags.command("args CKPT", flags.LAYOUT, flags.LOADER, flags.SOURCE, flags.ACCEPT)
+@command("args CKPT")
 def args(ckpt: str, json: bool, **options: Any) -> None:
     """Print the Megatron-LM flags that load a checkpoint.
 
@@ -124,7 +112,7 @@ def args(ckpt: str, json: bool, **options: Any) -> None:
     show(result, [result.command], json)
 
 
-@flags.command("clean DST", flags.DESTINATION)
+@command("clean DST")
 def clean(dst: str, json: bool, **options: Any) -> None:
     """Remove an unfinished conversion at DST, and its open uploads.
 

@@ -50,7 +50,6 @@ class Format:
     locating_args: Callable[[Reader, bool], tuple[dict[str, Any], list[str]]] | None = None
 
     write: Callable[[Contents, WriteOptions], Target] | None = None
-    options: tuple[str, ...] = ()  # the WriteOptions that are refused for a format that does not list them
     loaders: Collection[str] = ()  # what --loader can be
     applies_factors: bool = False  # whether its loaders apply a run's factors, which are otherwise folded in
     holds_all: bool = False  # whether it holds the tensors that have a starting value

@@ -10,19 +10,15 @@ from reshard.edits import optimizer
 from reshard.errors import InputError
 from reshard.formats.format import Format
 from reshard.formats.registry import formats_with
+from reshard.options.table import ForPlanner, ForReaders
 
 
 @dataclass(frozen=True)
-class Request:
-    """The options that decide a target's bytes, as the flags spell them."""
+class Request(ForPlanner):
+    """The options that decide a target's bytes."""
 
+    reading: ForReaders
     writing: WriteOptions
-    dtype: str
-    mtp: str
-    rope_interleaved: str | None
-    optimizer: str | None
-    from_master: bool
-    keep_plain: tuple[str, ...] = ()
     accept: tuple[str, ...] = ()  # the names of gaps. They decide whether the job runs, and no byte
 
     def optimizer_for(self, to: Format) -> str:

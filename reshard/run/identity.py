@@ -17,6 +17,8 @@ from reshard.containers.unpickle import fields
 from reshard.errors import some
 from reshard.formats.registry import is_entry_file
 from reshard.gc import gc_paused
+from reshard.options.row import rows
+from reshard.options.table import ForPlanner, ForWriters
 from reshard.planner import plan as planner
 from reshard.planner.plan import Plan
 from reshard.run import redact, small_files
@@ -32,20 +34,15 @@ MOST_NAMED = 4  # changes, in one message
 @gc_paused()
 def identify(plan: Plan) -> dict[str, Any]:
     source = plan.source
-    request = plan.request
     files = weight_files(plan.source)[SOURCE]
-    writing = {name: value for name, value in dataclasses.asdict(request.writing).items() if name != "object_size"}
-    options = {"to": plan.format.name, **writing.pop("layout"), **writing, "dtype": request.dtype, "mtp": request.mtp}
-    options |= {"optimizer": request.optimizer_for(plan.format), "from_master": request.from_master}
-    options |= {**plan.target.choices, "keep_plain": request.keep_plain}
     hashes = small_files.hashes(plan.target.every_small_file())
     inputs = {SOURCE: files} | {name: overlay.files for name, overlay in source.overlays.items()}
     identity = {
         SOURCE: {"url": source.store.url, "format": source.format, "files": files},
         "adapter": None,  # a released key, whether there is such a source or not
         **{name: {"url": overlay.store.url, "files": overlay.files} for name, overlay in source.overlays.items()},
-        "options": options | {"memory_per_worker": plan.budget.memory, "equal_parts": plan.budget.equal_parts},
-        "reading": {"rope_interleaved": request.rope_interleaved},  # it changes values, and the URL does not show it
+        "options": _options(plan),
+        "reading": _reading(plan),
         "edits": source.edits or None,
         "planner_version": planner.VERSION,
         "stamps": {name: stamp(listed, listed) for name, listed in inputs.items()},
@@ -56,6 +53,28 @@ def identify(plan: Plan) -> dict[str, Any]:
         "build": _build(),
     }
     return dict(json.loads(json.dumps(identity)))  # as it will be read back
+
+
+def _options(plan: Plan) -> dict[str, Any]:
+    """The options that decide bytes and units, as the format has settled them."""
+    request = plan.request
+    options = {"to": plan.format.name, **dataclasses.asdict(request.writing.layout)}
+    options |= {name: getattr(request.writing, name) for name in rows(ForWriters)}
+    options |= {name: getattr(request, name) for name in rows(ForPlanner)}
+    options["rope_interleaved"] = request.writing.rope_interleaved
+    options["optimizer"] = request.optimizer_for(plan.format)
+    options |= plan.target.choices
+    options["memory_per_worker"] = plan.budget.memory
+    options["equal_parts"] = plan.budget.equal_parts
+    return options
+
+
+def _reading(plan: Plan) -> dict[str, Any]:
+    """How the source is read. That changes values, and its URL does not show it."""
+    reading = dataclasses.asdict(plan.request.reading)
+    if reading["rope_interleaved"] is not None:
+        reading["rope_interleaved"] = str(reading["rope_interleaved"]).lower()  # records have the flag's word
+    return reading
 
 
 def weight_files(source: Checkpoint) -> dict[str, dict[str, FileInfo]]:

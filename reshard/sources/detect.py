@@ -1,5 +1,6 @@
 """Find the checkpoint in a folder and its format, or say what the folder holds instead."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
 
@@ -52,7 +53,7 @@ def open_checkpoint(store: Reader, reading: ReadOptions = _AS_SAVED) -> Checkpoi
     format = next((format for format in FORMATS.values() if format.detect(files)), None)
     if format is None:
         raise (ConfigOnlyError if CONFIG in files else UnfinishedError)(_what_instead(store, files))
-    checkpoint = format.read(store, files, reading._replace(beside=lambda: find_beside(found)))
+    checkpoint = format.read(store, files, dataclasses.replace(reading, beside=lambda: find_beside(found)))
     checkpoint.warnings += warnings
     return checkpoint
 

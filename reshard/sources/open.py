@@ -96,15 +96,15 @@ class SourceSpec:
         if self.fill_from is not None:
             wanted = ReadOptions(keep_mtp=reading.keep_mtp, refresh_mtp=True)
             base = SourceSpec(self.fill_from, self.options_for(self.fill_from), reading=wanted).open()
-            reading = reading._replace(refresh_mtp=True, tower=False)
+            reading = dataclasses.replace(reading, refresh_mtp=True, tower=False)
             otherwise = base.model.side_files
         with gc_paused(), memory_explained(f"reading the headers of {store.url}"):
             try:
-                checkpoint = reader(store, reading._replace(like=like))
+                checkpoint = reader(store, dataclasses.replace(reading, like=like))
             except NoArchitectureError:
                 if like or not otherwise:
                     raise
-                checkpoint = reader(store, reading._replace(like=otherwise))
+                checkpoint = reader(store, dataclasses.replace(reading, like=otherwise))
             checkpoint = left_behind.with_other_files(checkpoint, lent, reading.keep_mtp)
             if base:
                 checkpoint = left_behind.after_fill(filled(checkpoint, base), checkpoint, base)
@@ -156,7 +156,7 @@ class SourceSpec:
 
     def other(self, location: Location, store_options: StoreOptions) -> "SourceSpec":
         """The checkpoint that this one is compared with."""
-        return SourceSpec(location, store_options, self.like, None, self.reading._replace(iteration=None))
+        return SourceSpec(location, store_options, self.like, None, dataclasses.replace(self.reading, iteration=None))
 
     def options_for(self, other: Location) -> StoreOptions:
         return self.store_options if protocol(other) == protocol(self.location) else None
@@ -248,7 +248,7 @@ def open_pair(a: SourceSpec, b: SourceSpec) -> tuple[Checkpoint, Checkpoint]:
     """Two checkpoints of one model. One that does not record its architecture takes --like's, or the other's."""
     if a.reading.iteration is not None and not Run(a.store).steps and Run(b.store).steps:
         b = dataclasses.replace(b, reading=a.reading)
-        a = dataclasses.replace(a, reading=a.reading._replace(iteration=None))
+        a = dataclasses.replace(a, reading=dataclasses.replace(a.reading, iteration=None))
     opened: dict[int, Checkpoint] = {}
     for number, spec in enumerate((a, b)):
         try:

@@ -10,9 +10,11 @@ import pytest
 
 import reshard
 from reshard.api import results
-from reshard.api.options import CHOICES
+from reshard.api.choices import choices
 from reshard.cli.app import app
 from reshard.formats.registry import FORMATS
+from reshard.forward.driver.evaluate import Evaluation
+from reshard.options.table import OPTIONS
 from tests.edits.helpers import trained
 from tests.formats.trainers import saves
 from tests.support import golden, tiny
@@ -78,9 +80,8 @@ def test_the_flags_are_those_of_the_commands():
         for flag in re.findall(r"`(--[\w-]+)", row.partition(" | ")[0])
     }
     assert rows.keys() == {option.opts[0] for option in options}
-    for name, values in CHOICES.items():
-        row = rows[f"--{name.replace('_', '-')}"].replace("_", "-")
-        assert [value for value in values if value and f"`{value}`" not in row] == []
+    for name, option in OPTIONS.items():
+        assert [value for value in choices(name) if f"`{value}`" not in rows[option.flag]] == []
     assert {*re.findall(r"^reshard (\w+)", FLAGS, re.MULTILINE)} == app.commands.keys()
 
 
@@ -90,6 +91,12 @@ def test_the_json_keys_are_the_results_fields(name):
         rf"^\| `?{name}`?(?:, `average`)? \| (.*) \|$", FLAGS.partition("## JSON keys")[2], re.MULTILINE
     )
     assert re.findall(r"`(\w+)`", row) == [field.name for field in dataclasses.fields(RESULTS[name])]
+
+
+def test_the_json_keys_of_eval_are_in_its_page():
+    paragraph = (ROOT / "docs/eval.md").read_text().partition("`--json` gives")[2].partition("\n\n")[0]
+    keys = [field.name for field in dataclasses.fields(Evaluation) if field.name != "summary"]
+    assert re.findall(r"`(\w+)`", paragraph) == keys
 
 
 def test_the_readme_lists_every_format_and_whether_it_is_written():

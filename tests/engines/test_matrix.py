@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import reshard
-from reshard.api.options import CHOICES
+from reshard.api.choices import choices
 from tests.engines import cells, expected, models
 from tests.engines.forms import FORMS, KINDS, Row
 from tests.engines.judge import Transformers
@@ -67,7 +67,7 @@ def test_every_family_and_every_dtype_is_in_the_matrix():
     assert {row.removesuffix(models.CLASSIFIER) for row in expected.CELLS} == KINDS.keys() - expected.TOWERS_ALONE
     assert list(FORMS) == expected.COLUMNS
     # The twins are in bf16, merged adapters are written in fp32, and test_saves.py has `like`.
-    assert set(CHOICES["dtype"]) - FORMS.keys() == {"keep", "bf16", "fp32"}
+    assert set(choices("dtype")) - FORMS.keys() == {"keep", "bf16", "fp32"}
 
 
 def test_a_cell_shows_a_wrong_export(sglang, rows, scratch, monkeypatch):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import reshard
 from reshard.api._forward import side_of
-from reshard.api.options import SourceOptions, parse
+from reshard.api.options import parse
 from tests.support import tiny
 
 YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 16}
@@ -23,7 +23,7 @@ LLAMA3 = {
 
 
 def open_side(path, **options):
-    return side_of(parse(path, options, SourceOptions).source.open())
+    return side_of(parse("inspect", path, options).source.open())
 
 
 def convert(source, target, to="megatron", **options):

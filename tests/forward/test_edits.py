@@ -3,7 +3,7 @@
 import pytest
 
 from reshard.api._forward import side_of
-from reshard.api.options import ConvertOptions, parse
+from reshard.api.options import parse
 from reshard.errors import InputError
 from tests.edits.helpers import trained
 from tests.formats.trainers import saves
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 def edited(source, **edits):
-    return side_of(parse(source, edits, ConvertOptions).source.open())
+    return side_of(parse("convert", source, edits).source.open())
 
 
 def test_a_cut(run, tmp_path):

@@ -11,7 +11,7 @@ import torch
 
 import reshard
 from reshard.api import _forward as forward
-from reshard.api.options import CheckOptions, parse
+from reshard.api.options import parse
 from reshard.errors import InputError
 from reshard.forward.driver import preflight, sizing
 from reshard.layout import Layout
@@ -32,7 +32,7 @@ def dry_run(group, monkeypatch):
     monkeypatch.setattr(forward, "LocalGroup", lambda device: contextlib.nullcontext(group))
 
     def dry_run(a, b, prompt=None, converting=True):
-        options = parse("", {"executor": "local", "device": "cpu"}, CheckOptions)
+        options = parse("verify", "", {"executor": "local", "device": "cpu"})
         forward.ForwardCheck(options, "fp32", prompt, print).dry_run(a, b, converting)
 
     return dry_run

@@ -16,7 +16,7 @@ from reshard_actors.verifiers import gpu_index, interface_of, ray_group
 
 import reshard
 from reshard.api import _forward as forward
-from reshard.api.options import CheckOptions, parse
+from reshard.api.options import parse
 from reshard.errors import InputError, StorageError
 from tests.forward.helpers import convert, open_side
 from tests.support import tiny
@@ -71,7 +71,7 @@ def test_a_caller_that_holds_everything_finishes_on_the_cpu_or_is_told_at_once(c
 
     class Trainer:
         def check(self, device):
-            options = parse("", {"executor": "ray", "device": device}, CheckOptions)
+            options = parse("verify", "", {"executor": "ray", "device": device})
             return forward.ForwardCheck(options, "fp32", None, print).compare(*sides)
 
     placement = ray.util.placement_group([{"CPU": 1, "GPU": 2}])
@@ -101,7 +101,7 @@ def test_nodes_that_are_not_up_are_not_launched_in_advance_and_the_wait_is_logge
     said, side = [], open_side(source)
     with monkeypatch.context() as patch:
         patch.setattr(verifiers, "nodes", lambda: [node for node in nodes() if not node.gpus])
-        options = parse("", {"executor": "ray"}, CheckOptions)
+        options = parse("verify", "", {"executor": "ray"})
         forward.ForwardCheck(options, "fp32", None, said.append).dry_run(side, side, converting=True)
     assert len(said) == 1
     assert "both models are built here" in said[0]

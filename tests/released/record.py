@@ -1,4 +1,4 @@
-"""Record what the reshard on the import path does:  python -m tests.released.record hashes|surface|stored"""
+"""Record what the reshard on the import path does:  python -m tests.released.record hashes|stored"""
 
 import contextlib
 import itertools
@@ -12,7 +12,7 @@ from unittest import mock
 
 import reshard
 from reshard.storage.local import LocalStore
-from tests.released import cases, surface
+from tests.released import cases
 
 
 def hashes(folder):
@@ -22,11 +22,6 @@ def hashes(folder):
         for number, case in enumerate(group):
             case["files"] = cases.convert(case["options"], root, folder / f"{source}-{number}")
     return found
-
-
-def public(folder):
-    printed = {kind: surface.printed(folder / kind, kind == "forward") for kind in ("bytes", "forward")}
-    return {"declared": surface.declared(), **printed}
 
 
 def stored(folder):
@@ -62,5 +57,5 @@ def _failing(method, when):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        if record := {"hashes": hashes, "surface": public, "stored": stored}[sys.argv[1]](Path(scratch)):
+        if record := {"hashes": hashes, "stored": stored}[sys.argv[1]](Path(scratch)):
             (cases.HERE / f"{sys.argv[1]}.json").write_text(json.dumps(record, indent=1) + "\n")

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import pytest
 
-from reshard.api.options import ConvertOptions, parse
+from reshard.api.options import parse
 from reshard.planner.budget import Budget
 from reshard.planner.plan import make_plan
 from tests.support import plain_model
@@ -18,7 +18,7 @@ MIB = 1 << 20
     ("hidden", "ffn", "layers", "memory"), [(256, 4100, 5, 128), (1024, 8192, 9, 128), (8192, 131072, 30, 1024)]
 )
 def test_parts_are_within_the_limits(hidden, ffn, layers, memory, to, options, equal_parts, tmp_path):
-    asked = parse(plain_model.save(tmp_path, hidden, ffn, layers, filled=1), options, ConvertOptions)
+    asked = parse("convert", plain_model.save(tmp_path, hidden, ffn, layers, filled=1), options)
     plan = make_plan(asked.source.open(), asked.target_format(to), asked.request, Budget(memory * MIB, equal_parts))
     files = defaultdict(dict)
     for output in (output for unit in plan.units for output in unit.outputs):

@@ -20,7 +20,6 @@ HF = Format(
     trained=lambda store, foreign, ours: list(filter(_SAVED_BY_TRAINER.fullmatch, foreign)),
     parallel=False,
     write=write.write,
-    options=("max_shard_size", "loader"),
     loaders=tuple(ENGINES),
     quantise=choice.quantise,
     is_served=respelling.is_served,

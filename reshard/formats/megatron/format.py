@@ -29,7 +29,6 @@ from reshard.loaders import LOADERS
 from reshard.storage import Reader
 from reshard.text import decoded
 
-_OPTIONS = ("layer_spec", "experts", "vocab_multiple", "loader", "model_class")
 _SAVED_BY_A_RUN = re.compile(r"(non_persistent/)?(iter_\d+|release)/.*\.(pt|distcp)")
 
 
@@ -117,7 +116,6 @@ TORCH_DIST = Format(
     loaders=tuple(LOADERS),
     applies_factors=True,
     holds_all=True,
-    options=(*_OPTIONS, "key_scheme"),
     encodings=lambda model, writing: builds.to_write(model, writing).encodings(),
     keep_optimizer=_keep_optimizer,
 )
@@ -131,7 +129,6 @@ LEGACY = dataclasses.replace(
     step_folder=Format.step_folder,
     trained=Format.trained,
     fixed_layout=True,
-    options=(*_OPTIONS, "mtp_module"),
     write=legacy_write.write,
     encodings=lambda model, writing: builds.to_write(model, writing, ranks=True).encodings(),
     keep_optimizer=_refuse_optimizer,

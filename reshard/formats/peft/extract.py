@@ -209,7 +209,6 @@ PEFT = Format(
     CONFIG.__eq__,
     parallel=False,
     write=_only_as_an_adapter,
-    options=("loader",),
     loaders=tuple(ENGINES),
     extract=extract,
 )

@@ -1,0 +1,86 @@
+"""Make a command of a function, with the flags that the table of options gives it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from reshard.cli.output import failures
+from reshard.options.row import Option, Topic
+from reshard.options.table import options_of
+
+
+class _Flag(click.Option):
+    """The function checks the value, so that a flag and a keyword are refused in the same words."""
+
+    def __init__(self, field: str, option: Option) -> None:
+        self.field = field
+        self.topic = option.topic
+        syntax = option.syntax
+        settings: dict[str, Any] = {}
+        if syntax.flag_type is bool:
+            settings["is_flag"] = True
+        else:
+            settings["type"] = syntax.flag_type
+        if option.default:
+            settings["default"] = option.default
+        super().__init__(
+            [option.flag, *option.aliases, option.keyword],
+            help=f"{option.help} Repeat for more." if syntax.repeats else option.help,
+            metavar=syntax.metavar,
+            multiple=syntax.repeats,
+            required=option.required,
+            show_default=True,
+            **settings,
+        )
+
+    def make_metavar(self, ctx: click.Context) -> str:
+        from reshard.api.choices import choices  # it loads the registries, which only a command's own help needs
+
+        return "|".join(choices(self.field)) or super().make_metavar(ctx)
+
+
+class _GroupedCommand(click.Command):
+    """Its help lists the flags by topic."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        records: dict[Topic | None, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Argument):
+                continue
+            topic = parameter.topic if isinstance(parameter, _Flag) else Topic.OUTPUT
+            if record := parameter.get_help_record(ctx):
+                records.setdefault(topic, []).append(record)
+        for topic in Topic:
+            if topic in records:
+                with formatter.section(topic.value):
+                    formatter.write_dl(records[topic])
+
+
+def command(usage: str) -> Callable[[Callable[..., None]], click.Command]:
+    """Make a function into a command, whose failures are exit statuses. `usage` is its name, then its paths'."""
+    name, *paths = usage.split()
+    flags = [_Flag(field, option) for field, option in options_of(name).items() if option.topic]
+    flags.sort(key=lambda flag: not flag.required)
+    json_flag = click.Option(["--json"], is_flag=True, help="Print one JSON object on standard output.")
+    parameters = [*map(_argument, paths), *flags, json_flag]
+
+    def decorate(function: Callable[..., None]) -> click.Command:
+        def run(json: bool, **values: Any) -> None:
+            # The function has the same defaults, and refuses only an option that was really given.
+            source_of = click.get_current_context().get_parameter_source
+            given = {key: value for key, value in values.items() if source_of(key) != ParameterSource.DEFAULT}
+            with failures(json):
+                function(json=json, **given)
+
+        return _GroupedCommand(name, callback=run, params=parameters, help=function.__doc__)
+
+    return decorate
+
+
+def _argument(path: str) -> click.Argument:
+    """`SRC...` takes one or more, and `[B]` can be left out."""
+    if path.endswith("..."):
+        return click.Argument([path.rstrip(".")], nargs=-1, required=True)
+    return click.Argument([path.strip("[]")], required=not path.startswith("["))
