@@ -14,7 +14,7 @@ import transformers
 import reshard
 from benchmarks.harness import granite
 from reshard.forward.rank.prompts import ANSWER
-from tests.formats.megatron.optimizer.trainer import Trainer
+from tests.oracle.trainer import Trainer
 
 STEPS = 3
 BATCH = (4, 17)  # the trainer's: each row is 16 tokens and the one that follows

@@ -26,7 +26,7 @@ def engine(tmp_path_factory):
 @pytest.fixture(scope="package")
 def trainer(tmp_path_factory):
     """Megatron-LM from the newest megatron-core, with Transformer Engine."""
-    with Judge("trainer", ["transformer-engine", "megatron-newest"], tmp_path_factory.mktemp("lm") / "log") as judge:
+    with Judge("starting", ["transformer-engine", "megatron-newest"], tmp_path_factory.mktemp("lm") / "log") as judge:
         yield judge
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import reshard
-from tests.formats.megatron.optimizer.trainer import Trainer
+from tests.oracle.trainer import Trainer
 from tests.support import golden, peers, weights
 
 pytestmark = pytest.mark.slow

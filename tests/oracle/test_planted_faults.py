@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import reshard
-from tests.oracle.judge import RefusedError, as_version_0_16
+from tests.oracle.judge import as_version_0_16
+from tests.oracle.process import RefusedError
 
 pytestmark = pytest.mark.slow
 

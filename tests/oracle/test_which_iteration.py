@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import reshard
-from tests.oracle.judge import TOLERANCE, RefusedError
+from tests.oracle.judge import TOLERANCE
+from tests.oracle.process import RefusedError
 
 pytestmark = pytest.mark.slow
 

@@ -4,8 +4,8 @@ import contextlib
 import functools
 
 import reshard
-from tests.formats.megatron.optimizer.trainer import Trainer
 from tests.oracle.judge import Judge
+from tests.oracle.trainer import Trainer
 from tests.search import draws
 from tests.search.judge import IDS
 

@@ -17,8 +17,8 @@ from reshard.formats.megatron.args.read import conflicts
 from reshard.formats.megatron.args.run_config import RUN_CONFIG, run_config_args, run_config_file
 from reshard.formats.megatron.args.write import megatron_args
 from tests.oracle import megatron_config
-from tests.oracle.judge import ROOT
 from tests.support import tiny
+from tests.support.offline import ROOT
 
 pytestmark = pytest.mark.slow
 

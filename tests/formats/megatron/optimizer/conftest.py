@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.formats.megatron.optimizer.trainer import Trainer
+from tests.oracle.trainer import Trainer
 from tests.support import golden
 
 

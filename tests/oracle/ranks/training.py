@@ -1,22 +1,17 @@
 """Train with Megatron-LM's own parser, set-up, train_step, save_checkpoint and load_checkpoint."""
 
 import json
-import os
-import sys
-import types
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
-from megatron.core.enums import ModelType
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_model_config, unwrap_model
-from megatron.training import argument_utils, arguments, checkpointing, global_vars, initialize, training
+from megatron.training import checkpointing, global_vars, training
 
-from reshard.forward.rank.mcore.stand_ins import mamba
-from tests.oracle.ranks import weights
-from tests.oracle.ranks.forward import LatentAttention, write_logits
+from tests.oracle.ranks import megatron_lm, weights
+from tests.oracle.ranks.forward import write_logits
 
 LENGTH, BATCH = 16, 4
 # What a user's own script adds: data, schedule and machine. The rate still rises at the step where a run resumes.
@@ -34,7 +29,7 @@ def run(job):
     """Each action is ["train", steps], ["train on", batches], ["advance", steps], ["randomise"], ["invent"],
     ["save", form, path] or, last, ["logits", ids, folder].
     """
-    model, optimizer, scheduler = _start(job["flags"])
+    model, optimizer, scheduler = megatron_lm.start([*RUN_FLAGS.split(), *job["flags"]], _load)
     losses = []
     for action, *details in job["actions"]:
         if action == "train":
@@ -65,28 +60,6 @@ def run(job):
         }
         with open(job["result"], "w") as file:
             json.dump(result, file)
-
-
-def _start(flags):
-    torch.cuda.device_count = lambda: 1  # Megatron-LM sets up model parallelism only where it counts a device
-    torch.cuda.get_device_properties = lambda *args: types.SimpleNamespace(major=9, minor=0)
-    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
-    if "transformer_engine.pytorch" not in sys.modules:
-        from megatron.core.models import backends
-
-        backends.DotProductAttention = LatentAttention
-    sys.argv = ["pretrain_gpt.py", *RUN_FLAGS.split(), *flags]
-    args = arguments.parse_and_validate_args()
-    if hybrid := args.hybrid_layer_pattern:
-        mamba.install()
-    model = (argument_utils.hybrid_config_from_args if hybrid else argument_utils.gpt_config_from_args)(args)
-    config = argument_utils.pretrain_cfg_container_from_args(args, model)
-    global_vars.set_run_config(config)
-    config.validate()
-    config.finalize()
-    groups = initialize.initialize_megatron(allow_no_cuda=True, skip_dependency_compilation=True, training=True)
-    training.load_checkpoint = _load
-    return training.setup_model_and_optimizer(ModelType.encoder_or_decoder, cfg_container=config, pg_collection=groups)
 
 
 def _load(model, chained, *rest, **options):

@@ -1,14 +1,11 @@
-"""Start as pretrain_gpt.py does: Megatron-LM's own parser, set-up and load_checkpoint."""
+"""Start Megatron-LM from a checkpoint, see that it loaded every weight, and run it."""
 
-import os
-import sys
+import functools
 
-import torch
-from megatron.core.enums import ModelType
 from megatron.core.utils import unwrap_model
-from megatron.training import argument_utils, arguments, checkpointing, global_vars, initialize, training
+from megatron.training import checkpointing
 
-from tests.oracle.ranks import forward, weights
+from tests.oracle.ranks import forward, megatron_lm, weights
 
 # What a user's own script adds: data, schedule and machine. Nothing here describes the model.
 RUN_FLAGS = """
@@ -20,20 +17,9 @@ RUN_FLAGS = """
 
 
 def run(job):
-    torch.cuda.device_count = lambda: 1  # Megatron-LM sets up model parallelism only where it counts a device
-    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
-    sys.argv = ["pretrain_gpt.py", *job["flags"], *RUN_FLAGS.split()]
-    args = arguments.parse_and_validate_args()
-    config = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
-    global_vars.set_run_config(config)
-    config.validate()
-    config.finalize()
-    groups = initialize.initialize_megatron(allow_no_cuda=True, skip_dependency_compilation=True, training=True)
     loads = []
-    training.load_checkpoint = lambda model, *rest, **options: _watched_load(loads, model, *rest, **options)
-    model, optimizer, scheduler = training.setup_model_and_optimizer(
-        ModelType.encoder_or_decoder, cfg_container=config, pg_collection=groups
-    )
+    flags = [*job["flags"], *RUN_FLAGS.split()]
+    model, optimizer, scheduler = megatron_lm.start(flags, functools.partial(_watched_load, loads))
     chunks = unwrap_model(model)
     assert len(loads) >= len(chunks), "load_checkpoint loaded nothing"
     assert not any(loads), f"load_checkpoint passed over keys: {loads}"

@@ -1,0 +1,22 @@
+"""Ask the newest Megatron-LM to train, save and resume."""
+
+import json
+
+from tests.oracle.process import MegatronProcess
+
+
+class Trainer(MegatronProcess):
+    def __init__(self, spec, folder):
+        overlays = ["megatron-newest"]
+        if spec == "te":
+            overlays.append("transformer-engine")
+        super().__init__("training", overlays, folder / "log")
+        self.spec = spec
+        self._result = folder / "result.json"
+
+    def run(self, world, flags, *actions):
+        """What the last rank saw. ranks/training.py lists the actions."""
+        flags = [*flags, "--transformer-impl", "transformer_engine" if self.spec == "te" else "local"]
+        job = {"world": world, "flags": flags, "actions": actions, "result": self._result}
+        self.ask(job, patience=None)  # a real model trains for long
+        return json.loads(self._result.read_text())
