@@ -8,6 +8,8 @@ from typing import Any, Self
 from reshard import gaps
 from reshard.api.options import Options
 from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.record import record_of, recorded_accepts
+from reshard.checkpoint.saved_run import Saver
 from reshard.checkpoint.target import WriteOptions
 from reshard.containers.unpickle import fields
 from reshard.edits.fill import FILL_FROM
@@ -30,8 +32,6 @@ from reshard.forward.rank.device import missing_frameworks, require_frameworks
 from reshard.forward.request import MEGATRON, Edits, Side
 from reshard.layout import Layout
 from reshard.loaders import CORE, LOADERS, SLIME, SWIFT, Build
-from reshard.sources.record import record_of
-from reshard.sources.unpublished import recorded_accepts
 
 
 def side_of(checkpoint: Checkpoint, layout: Layout | None = None, loader: str | None = None) -> Side:
@@ -71,7 +71,7 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None, loader: str | 
         model.side_files,
         args,
         adapter=checkpoint.stores().get(ADAPTER),
-        rope_interleaved=checkpoint.settings.get(ROPE_OVERRIDE),
+        rope_interleaved=checkpoint.saved_run.args.get(ROPE_OVERRIDE),
         unmapped=model.origin.unmapped,
         unknown_keys=tuple(model.arch.unmapped) if model.config else (),
         arrays=checkpoint.arrays,
@@ -108,8 +108,7 @@ def _differences(checkpoint: Checkpoint) -> list[gaps.Gap]:
 
 def _is_built_from_flags(checkpoint: Checkpoint, loader: str) -> bool:
     """The other loaders build their model in code, and save no whole arguments or only their own."""
-    saved = checkpoint.settings
-    return loader in (CORE, SLIME) and "num_layers" in saved and "_target_" not in saved
+    return loader in (CORE, SLIME) and checkpoint.saved_run.saver is Saver.MEGATRON_LM
 
 
 def require_forward(options: Options) -> None:

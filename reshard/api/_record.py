@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from reshard import digest
 from reshard.checkpoint.optimizer import is_state
+from reshard.checkpoint.record import record_folder
 from reshard.checkpoint.side_files import MANIFEST
 from reshard.containers.tracker import ITERATION_FOLDER, TRACKER, iteration_folder, tracked_folder
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError, StorageError
 from reshard.formats.megatron.trackers import refuse_non_persistent
 from reshard.run import manifest, small_files
-from reshard.sources.unpublished import record_folder
 from reshard.storage import Reader
 
 Tensors = Mapping[str, Mapping[str, Any]]  # each one's "dtype", "shape" and "digest"

@@ -6,6 +6,7 @@ from typing import Unpack
 from reshard import gaps
 from reshard.api.options import parse
 from reshard.api.results import Flags
+from reshard.checkpoint.record import recorded_accepts
 from reshard.errors import InputError
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.flags import flags
@@ -20,7 +21,6 @@ from reshard.formats.registry import FORMATS, running_layout
 from reshard.loaders import CORE, SLIME
 from reshard.options.table import ArgsKeywords
 from reshard.sources.open import Location
-from reshard.sources.unpublished import recorded_accepts
 
 
 def args(ckpt: Location, **options: Unpack[ArgsKeywords]) -> Flags:
@@ -35,11 +35,13 @@ def args(ckpt: Location, **options: Unpack[ArgsKeywords]) -> Flags:
     layout = running_layout(checkpoint, asked.layout)
     resuming, notes = resuming_args(checkpoint, layout)
     build = builds.to_load(checkpoint, asked.request.writing)
-    settings = loading_args(checkpoint, layout, build) | router_args(checkpoint.model, checkpoint.settings) | resuming
+    settings = (
+        loading_args(checkpoint, layout, build) | router_args(checkpoint.model, checkpoint.saved_run.args) | resuming
+    )
     # Whichever tool holds the model alike, these flags are Megatron-LM's.
     started_by = build if build.loader == SLIME else build._replace(loader=CORE)
     found = [*checkpoint.all_gaps, *of_target(checkpoint.model, started_by, settings, same_job=False)]
-    found += of_mtp_name(checkpoint.details.get("mtp_module"), started_by)
+    found += of_mtp_name(checkpoint.details.mtp_module, started_by)
     recorded = recorded_accepts(checkpoint.store)
     accepted = [*asked.request.accept, *recorded]
     gaps.require_accepted(found, accepted)

@@ -40,7 +40,7 @@ def inspect(ckpt: Location, **options: Unpack[InspectKeywords]) -> Inspection:
         vocab_size=arch.vocab if sized else None,
         layout=dataclasses.asdict(checkpoint.layout) if checkpoint.layout else None,
         iteration=checkpoint.iteration or None,
-        details=checkpoint.details,
+        details=checkpoint.details.as_text(),
         optimizer=checkpoint.optimizer.summary() if checkpoint.optimizer else None,
         dropped=checkpoint.dropped_counts,
         warnings=checkpoint.warnings + failed_checks(checkpoint.store),

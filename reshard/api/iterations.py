@@ -10,12 +10,12 @@ from typing import Any
 from reshard import gaps
 from reshard.api.options import Options
 from reshard.api.results import Iterations, Result
+from reshard.checkpoint.record import accepted_before
 from reshard.errors import InputError, ReshardError, UnfinishedError, some
 from reshard.formats.megatron.trackers import non_persistent_save
 from reshard.options import values
 from reshard.progress import Progress
 from reshard.sources.open import Location, SourceSpec
-from reshard.sources.record import accepted_before
 from reshard.sources.runs import OneStep, Run
 from reshard.storage import Reader, check_location
 

@@ -6,11 +6,11 @@ from reshard import gaps
 from reshard.api.options import Options
 from reshard.checkpoint import precision
 from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.record import accepted_before
 from reshard.formats.format import Format
 from reshard.planner.budget import Budget
 from reshard.planner.plan import Plan, make_plan
 from reshard.run.checks.distance import are_equal
-from reshard.sources.record import accepted_before
 
 
 def planned(source: Checkpoint, to: Format, asked: Options, budget: Budget) -> Plan:

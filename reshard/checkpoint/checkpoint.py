@@ -6,7 +6,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from reshard.checkpoint.details import FormatDetails
 from reshard.checkpoint.optimizer import MASTER, Inferred, Optimizer, Training
+from reshard.checkpoint.saved_run import SavedRun
 from reshard.checkpoint.side_files import SideFiles
 from reshard.checkpoint.tensors import ACTIVATION, Replica, Sources, Stored
 from reshard.containers.sharded import Array
@@ -50,7 +52,6 @@ class Origin(NamedTuple):
 
     unmapped: tuple[str, ...] = ()  # saved settings that may change the model, and that no config holds
     gaps: tuple[Gap, ...] = ()  # for a target in any other framework
-    run_config: Mapping[str, Any] | None = None  # the whole document, where no family can write one afresh
     factors: Factors = Factors()  # those that the run applied. A target applies them too, or holds them in its weights
     from_a_run: bool = False
 
@@ -121,8 +122,8 @@ class Checkpoint:
     layout: Layout | None = None
     encodings: Mapping[str, Encoding | str] = field(default_factory=dict)  # of the tensors that are not stored plainly
     iteration: int = 0
-    details: dict[str, str] = field(default_factory=dict)  # which of the format's variants it is
-    settings: dict[str, Any] = field(default_factory=dict)  # the framework's own, such as Megatron's args
+    details: FormatDetails = field(default_factory=FormatDetails)
+    saved_run: SavedRun = field(default_factory=SavedRun)
     name: str = SOURCE  # of its own store, in a job
     overlays: dict[str, Overlay] = field(default_factory=dict)  # by the names of their stores
     updates: dict[str, tuple[Update, ...]] = field(default_factory=dict)  # what is done to a tensor's values, in turn
@@ -134,6 +135,7 @@ class Checkpoint:
     like: Callable[[], "Checkpoint | None"] | None = None  # opens the weights of --like, if it has any
     dtype: str | None = None  # what `keep` means, where a trainer leaves some weights narrower than the rest
     arrays: Mapping[str, Array] | None = None  # a trainer's, where transformers can take them by their keys
+    inline_adapter: Mapping[str, Array] | None = None  # an adapter's arrays among a trainer's, until it is attached
     unrunnable: str = ""  # why the forward check cannot run it
     gaps: list[Gap] = field(default_factory=list)  # beside those of its model
     # The rest are set once that state is among the tensors.

@@ -8,7 +8,9 @@ from reshard.errors import InputError
 from reshard.layout import Layout
 
 
-class Outline(NamedTuple):
+class Unidentified(NamedTuple):
+    """What is stored in a checkpoint whose model is unknown."""
+
     format: str
     arrays: list[list[Blob]]  # the chunks of each stored key, with any padding and copies
     layout: Layout | None = None
@@ -16,9 +18,9 @@ class Outline(NamedTuple):
 
 
 class NoArchitectureError(InputError):
-    """The checkpoint needs --like."""
+    """The checkpoint needs --like. `outline` lists what it stores, which only `inspect` asks for."""
 
-    def __init__(self, url: str, outline: Callable[[], Outline], more: str = "") -> None:
+    def __init__(self, url: str, outline: Callable[[], Unidentified], more: str = "") -> None:
         super().__init__(
             f"{url} does not record its architecture. Give the Hugging Face model that it came from with "
             f"--like HF_DIR.{more}"

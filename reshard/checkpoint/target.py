@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.optimizer import Training
+from reshard.checkpoint.saved_run import SavedRun
 from reshard.checkpoint.side_files import SmallFile
 from reshard.dtypes import SIZE
 from reshard.encodings.base import Encoding
@@ -98,7 +99,7 @@ class Contents:
     model: Description
     tensors: Mapping[str, TensorType]
     iteration: int = 0
-    settings: Mapping[str, Any] = field(default_factory=dict)  # Megatron's args, where the source had them
+    saved_run: SavedRun = field(default_factory=SavedRun)  # the source's
     training: Training | None = None  # where the tensors include optimizer state
     encodings: Mapping[str, Encoding] = field(default_factory=dict)  # `tensors` has the components of these
 

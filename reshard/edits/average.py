@@ -134,7 +134,7 @@ def _require_alike(first: Checkpoint, other: Checkpoint) -> None:
     if first.model.origin.factors != other.model.origin.factors:
         odd.append("muP's factors")
     if first.model.family_name is None and one.layers:  # only its saved arguments say what it computes
-        odd += familyless.differing_args(one, first.settings, other.settings)
+        odd += familyless.differing_args(one, first.saved_run.args, other.saved_run.args)
     if odd or (not one.layers and first.model.config.get("model_type") != other.model.config.get("model_type")):
         remedy = (
             "Give --mtp drop."

@@ -30,8 +30,8 @@ def require_family(checkpoint: Checkpoint, flag: str) -> None:
 
 def restated(checkpoint: Checkpoint, model: Description, *warnings: str) -> Checkpoint:
     """The checkpoint as this model, with the arguments that Megatron saved brought into line."""
-    settings = checkpoint.settings
-    if "num_layers" in settings and model.family_name:
+    settings = checkpoint.saved_run.args
+    if checkpoint.saved_run.has_architecture and model.family_name:
         old = megatron_args(checkpoint.model.arch)
         new = megatron_args(model.arch)
         stale = {name for name in old | new if old.get(name) != new.get(name)}
@@ -42,7 +42,8 @@ def restated(checkpoint: Checkpoint, model: Description, *warnings: str) -> Chec
             if name in new or name not in stale
         }
     notes = list(dict.fromkeys([*checkpoint.warnings, *warnings]))
-    return dataclasses.replace(checkpoint, model=model, settings=settings, warnings=notes)
+    saved_run = checkpoint.saved_run._replace(args=settings)
+    return dataclasses.replace(checkpoint, model=model, saved_run=saved_run, warnings=notes)
 
 
 def renamed(checkpoint: Checkpoint, name_of: Callable[[str], str | None]) -> Checkpoint:
@@ -94,7 +95,7 @@ def foreign_gaps(source: Checkpoint, other: Checkpoint) -> list[Gap]:
     theirs = other.model.origin
     gaps = [gap for gap in theirs.gaps if gap not in ours.gaps]
     for name in theirs.unmapped:
-        if name not in ours.unmapped or other.settings.get(name) != source.settings.get(name):
+        if name not in ours.unmapped or other.saved_run.args.get(name) != source.saved_run.args.get(name):
             sentence = f"The sources were not all saved with the same {name[:80]!r}, which may change the model."
             gaps.append(Gap(name[:80], sentence))
     return gaps

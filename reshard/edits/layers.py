@@ -112,7 +112,7 @@ def _with_doubts(made: Checkpoint, whole: Arch) -> Checkpoint:
     if "auto_map" in unknown:
         gaps.append(Gap("auto_map", "--layers cannot tell if the model's own code goes by a layer's number."))
     for name in made.model.origin.unmapped:
-        if "layer" in name or isinstance(made.settings.get(name), list):
+        if "layer" in name or isinstance(made.saved_run.args.get(name), list):
             gaps.append(Gap(name[:80], f"The checkpoint was saved with {name[:80]!r}, which --layers cannot follow."))
     return dataclasses.replace(made, gaps=[*made.gaps, *gaps], warnings=[*made.warnings, *notes])
 

@@ -140,7 +140,7 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
         tensors = {name: kinds[id(pattern)] for name, pattern in chosen.patterns.items()}
         assert to.write
         target = to.write(
-            Contents(model, tensors, source.iteration, source.settings, source.training, encodings), writing
+            Contents(model, tensors, source.iteration, source.saved_run, source.training, encodings), writing
         )
         target.warnings += warnings
         target.misloads += misloads

@@ -8,6 +8,7 @@ from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.side_files import CONFIG, MANIFEST
 from reshard.containers import dcp
 from reshard.containers.tracker import TRACKER, iteration_folder
+from reshard.edits.lora import attached
 from reshard.errors import InputError, UnfinishedError, some
 from reshard.formats.hf import files as hf_files
 from reshard.formats.megatron.adapter import ONLY_AN_ADAPTER
@@ -15,6 +16,7 @@ from reshard.formats.megatron.format import iterations
 from reshard.formats.megatron.torch_dist import read as dist_read
 from reshard.formats.megatron.trackers import refuse_non_persistent
 from reshard.formats.nanotron import folder as nanotron_folder
+from reshard.formats.peft import inline
 from reshard.formats.registry import FORMATS
 from reshard.gc import gc_paused
 from reshard.sources import unpublished
@@ -54,6 +56,9 @@ def open_checkpoint(store: Reader, reading: ReadOptions = _AS_SAVED) -> Checkpoi
     if format is None:
         raise (ConfigOnlyError if CONFIG in files else UnfinishedError)(_what_instead(store, files))
     checkpoint = format.read(store, files, dataclasses.replace(reading, beside=lambda: find_beside(found)))
+    if checkpoint.inline_adapter:
+        adapter = inline.adapter(store, files, checkpoint.inline_adapter)
+        checkpoint = attached(dataclasses.replace(checkpoint, inline_adapter=None), adapter)
     checkpoint.warnings += warnings
     return checkpoint
 

@@ -5,10 +5,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from reshard.checkpoint.side_files import CONFIG, LEFTOVERS, SideFiles
+from reshard.checkpoint.side_files import CONFIG, SideFiles
 from reshard.containers.tracker import TRACKER
 from reshard.errors import InputError, StorageError, UnfinishedError, some
 from reshard.formats.megatron.trackers import refuse_non_persistent
+from reshard.formats.trainers.folder import COMPANIONS, side_files_in, step_number
 from reshard.storage import FileInfo, Reader
 from reshard.text import decoded
 
@@ -17,13 +18,8 @@ Files = dict[str, FileInfo]
 TRACKERS = (TRACKER, "latest", "latest_ckpt_global_step.txt", "LATEST.txt")
 LINK = "LATEST"  # Automodel's tracker, where the disk has links
 MAX_DEPTH = 5
-_STEP = re.compile(r"(?:global_step_?|checkpoint-|step[-_]|epoch_[0-9]+_step_|iter_|)([0-9]{1,18})")
 _NO_WEIGHTS = re.compile(r"\..*|(optim(izer)?s?|extra|rng|dataloader|(lr_)?scheduler)([_-].*)?")
-_COMPANIONS = ("huggingface", ".hf_metadata")
 _NAMED_BY_A_TRAINER = re.compile(r"global_step[0-9]+|pytorch_model_fsdp_[0-9]+|dist_ckpt|model|weights")
-_OF_THE_RUN = re.compile(
-    r"latest|zero_to_\w+\.py|(trainer_state|fsdp_config|lora_train_meta|fqn_to_\w+|transformer_config)\.json"
-)
 
 
 class Found(NamedTuple):
@@ -41,16 +37,6 @@ def subfolders(files: Mapping[str, FileInfo]) -> dict[str, Files]:
     return folders
 
 
-def step_number(folder: str) -> int | None:
-    return int(found[1]) if (found := _STEP.fullmatch(folder)) else None
-
-
-def step_of(url: str) -> int | None:
-    """Of a folder of weights, from its name or those just above."""
-    named = (step_number(name) for name in reversed(url.split("/")[-3:]) if not name.isdigit())
-    return next((number for number in named if number is not None), None)
-
-
 def tracked(store: Reader, files: Mapping[str, FileInfo], names: Sequence[str] = TRACKERS) -> tuple[str, str] | None:
     """The folder's tracker, and what that says."""
     name = next((name for name in names if name in files), None)
@@ -63,7 +49,7 @@ def candidates(files: Files, detect: Callable[[Files], bool], depth: int = MAX_D
     found = {
         name: held for name, held in below.items() if detect(held) or (depth and candidates(held, detect, depth - 1))
     }
-    return {name: held for name, held in found.items() if name not in _COMPANIONS} or found  # a copy of the others
+    return {name: held for name, held in found.items() if name not in COMPANIONS} or found  # a copy of the others
 
 
 def enter(store: Reader, files: Files, iteration: int | None, detect: Callable[[Files], bool]) -> Found | None:
@@ -102,18 +88,11 @@ def enter(store: Reader, files: Files, iteration: int | None, detect: Callable[[
     return found
 
 
-def side_files_in(store: Reader, files: Mapping[str, FileInfo]) -> SideFiles:
-    """The model's own small files, in a folder that a trainer has saved."""
-    folder = next((f"{name}/" for name in _COMPANIONS if f"{name}/{CONFIG}" in files), "")
-    found = SideFiles.among(store, files if folder or CONFIG in files else {}, folder)
-    return found.without([*filter(_OF_THE_RUN.fullmatch, found)], LEFTOVERS)
-
-
 def beside(weights: Found) -> SideFiles:
     """Those in the folder above, if that is known to belong to these weights."""
     if weights.entered or _NAMED_BY_A_TRAINER.fullmatch(weights.store.url.rpartition("/")[2]):
         with contextlib.suppress(StorageError):  # the user's keys may open this folder alone
             above = weights.store.child("..")
-            if any(above.get(path) is not None for path in (f"{_COMPANIONS[0]}/{CONFIG}", CONFIG)):
+            if any(above.get(path) is not None for path in (f"{COMPANIONS[0]}/{CONFIG}", CONFIG)):
                 return side_files_in(above, above.files())
     return SideFiles()

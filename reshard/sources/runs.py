@@ -6,7 +6,8 @@ from reshard.checkpoint.side_files import SideFiles
 from reshard.formats.megatron.folder import TRAIN_STATE
 from reshard.formats.megatron.trackers import train_state_folder
 from reshard.formats.nanotron import folder as nanotron
-from reshard.sources.folders import LINK, TRACKERS, Files, Found, beside, step_number, subfolders, tracked
+from reshard.formats.trainers.folder import step_number
+from reshard.sources.folders import LINK, TRACKERS, Files, Found, beside, subfolders, tracked
 from reshard.storage import Reader
 
 

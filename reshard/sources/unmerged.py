@@ -13,8 +13,8 @@ from reshard.edits.lora import ADAPTER
 from reshard.errors import InputError
 from reshard.formats.megatron.adapter import holds_adapter
 from reshard.formats.peft.read import CONFIG, WEIGHTS
+from reshard.formats.trainers.folder import step_number
 from reshard.gaps import Gap
-from reshard.sources.folders import step_number
 from reshard.sources.other_weights import is_of_an_adapter
 from reshard.storage import FileInfo, Reader
 

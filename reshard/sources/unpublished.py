@@ -4,8 +4,8 @@ import contextlib
 import os
 
 from reshard import gaps
+from reshard.checkpoint.record import read_record, record_folder
 from reshard.checkpoint.side_files import MANIFEST
-from reshard.containers.documents import json_object
 from reshard.containers.tracker import ITERATION_FOLDER, TRACKER, parse_tracker
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError, StorageError
@@ -46,22 +46,6 @@ def refuse_iteration(weights: Reader) -> None:
                 raise unfinished(run)
 
 
-def record_folder(weights: Reader) -> Reader:
-    """Where a conversion puts the reshard.json of this folder of weights."""
-    if ITERATION_FOLDER.fullmatch(weights.url.rpartition("/")[2]):
-        return weights.child("..")
-    return weights
-
-
-def recorded_accepts(weights: Reader) -> list[str]:
-    """The gaps that the user accepted when reshard wrote this checkpoint, or the first one of its run."""
-    with contextlib.suppress(StorageError):  # the user's keys may open this folder alone
-        accepted = read_record(record_folder(weights), MANIFEST).get("accepted")
-        if isinstance(accepted, list):
-            return [name for name in accepted if isinstance(name, str)]
-    return []
-
-
 def failed_checks(weights: Reader) -> list[str]:
     """A warning for a published checkpoint whose record holds a failure."""
     with contextlib.suppress(StorageError):
@@ -75,13 +59,6 @@ def _failure(store: Reader) -> str | None:
     verify = fields(read_record(store, MANIFEST).get("verify"))
     cause = str(fields(verify.get("first_mismatch")).get("message") or "no cause is recorded")
     return cause.rstrip(".") if verify.get("ok") is False else None
-
-
-def read_record(store: Reader, path: str) -> dict[str, object]:
-    """Empty if it is absent or damaged, which is for the conversion to report."""
-    with contextlib.suppress(InputError):
-        return json_object(store.get(path) or b"{}", path)
-    return {}
 
 
 def unfinished(store: Reader) -> InputError:

@@ -8,18 +8,19 @@ from typing import Any
 
 from reshard.checkpoint.adapter import AdapterWeights, refuse_variant, require_alpha
 from reshard.checkpoint.checkpoint import Description
+from reshard.checkpoint.saved_run import SavedRun
 from reshard.checkpoint.side_files import SideFiles
 from reshard.checkpoint.tensors import LORA_A, LORA_B, Inventory
 from reshard.checkpoint.tokenizer.files import merged_model_files
 from reshard.containers import dcp, unpickle
-from reshard.containers.documents import json_object, yaml_document
+from reshard.containers.documents import json_object
 from reshard.containers.tracker import ITERATION_FOLDER, TRACKER, parse_tracker
 from reshard.errors import InputError, StorageError
 from reshard.formats.megatron import lora as factors
 from reshard.formats.megatron.args import bridge, mup
 from reshard.formats.megatron.args.hybrid import as_gpt
 from reshard.formats.megatron.args.read import conflicts
-from reshard.formats.megatron.args.run_config import RUN_CONFIG, run_config_args
+from reshard.formats.megatron.args.run_config import RUN_CONFIG, read_run_config, run_config_args
 from reshard.formats.megatron.folder import SIDE_FILES
 from reshard.formats.megatron.params import Param, Params
 from reshard.formats.megatron.torch_dist.chunks import Mapper
@@ -103,7 +104,7 @@ class MegatronAdapter:
 
     def gaps(self, base: Description) -> list[Gap]:
         """The settings that its run had otherwise than the base."""
-        args = bridge.without_own_settings(as_gpt(self._args), base.family)
+        args = bridge.without_own_settings(SavedRun(as_gpt(self._args)), base.family).args
         phrases = conflicts(base.arch, args)
         if mup.ON in args and not mup.same(mup.beyond_config(base.arch, args), base.origin.factors):
             phrases.append("muP's factors differ")
@@ -120,11 +121,10 @@ class MegatronAdapter:
         if RUN_CONFIG not in self.files:
             raise InputError(f"{self.store.name(RUN_CONFIG)} is missing, and holds the adapter's alpha. Copy it too.")
         self._paths.add(RUN_CONFIG)
-        text = self.store.read(RUN_CONFIG, 0, *self.files[RUN_CONFIG])
-        config = unpickle.fields(yaml_document(text, self.store.name(RUN_CONFIG)))
+        config = read_run_config(self.store, self.files)
         peft, checkpoint = (unpickle.fields(config.get(key)) for key in ("peft", "checkpoint"))
         if config.get("model"):
-            self._args |= run_config_args(text, self.store.name(RUN_CONFIG))
+            self._args |= run_config_args(config, self.store.name(RUN_CONFIG))
         kind = str(peft.get("_target_", "LoRA")).rpartition(".")[2]
         if kind not in ("LoRA", "CanonicalLoRA", "VLMLoRA"):
             raise refuse_variant(kind, self.store.url)

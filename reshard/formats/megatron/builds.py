@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from reshard import loaders
 from reshard.checkpoint.checkpoint import Checkpoint, Description
+from reshard.checkpoint.details import FormatDetails
+from reshard.checkpoint.saved_run import SavedRun, Saver
 from reshard.checkpoint.target import WriteOptions
 from reshard.errors import InputError, some
 from reshard.formats.megatron.params import Param, Params
@@ -83,7 +84,7 @@ def _held(params: Params) -> dict[str, set[object]]:
 def remembering(checkpoint: Checkpoint, build: Build) -> Description:
     """Its model, with the build that it was found in, where builds differ. A target then follows that by default."""
     model = checkpoint.model
-    if "loader" not in checkpoint.details:
+    if checkpoint.details.loader is None:
         return model
     builds = (*model.family.builds, build._replace(of_source=True))
     return model._replace(family=dataclasses.replace(model.family, builds=builds))
@@ -91,14 +92,14 @@ def remembering(checkpoint: Checkpoint, build: Build) -> Description:
 
 def to_load(checkpoint: Checkpoint, writing: WriteOptions) -> Build:
     """A Megatron checkpoint's own, if the loader asked for holds it alike. Else what a conversion would write."""
-    if "layer_spec" not in checkpoint.details:
+    if checkpoint.details.layer_spec is None:
         return to_write(checkpoint.model, writing).build
     own = saved(checkpoint)
     if not (writing.loader or writing.model_class):
         return own
     given = {"loader": writing.loader or own.loader, "model_class": writing.model_class or own.model_class}
     asked = to_write(checkpoint.model, dataclasses.replace(writing, **given))  # type: ignore[arg-type]
-    unlike_keys = asked.listed and checkpoint.details.get("key_scheme") == "stacked"
+    unlike_keys = asked.listed and checkpoint.details.key_scheme == "stacked"
     if unlike_keys or _layout(asked) != _layout(Params(asked.arch, own)):
         raise InputError(
             f"{checkpoint.store.url} is not held as {LOADERS[asked.build.loader].title} holds a "
@@ -116,12 +117,12 @@ def _unfit(params: Params) -> str | None:
 
 
 def of_keys(
-    model: Description, args: Mapping[str, Any], unknown: Callable[[Params], int], hybrid: bool, ranks: bool = False
+    model: Description, run: SavedRun, unknown: Callable[[Params], int], hybrid: bool, ranks: bool = False
 ) -> Params:
     """The build that knows the most keys. Where several do, and hold the tensors differently, the args must say."""
     builds = loaders.able(model.family.builds, ranks)
     candidates = [Params(model.arch, build._replace(hybrid=hybrid)) for build in dict.fromkeys(builds or [Build()])]
-    said = args.get(RECORDED) or (SWIFT if "swift_version" in args else BRIDGE if "_target_" in args else None)
+    said = _named_loader(run)
     candidates.sort(key=lambda params: params.build.loader != said)
     distinct = list({_layout(params): params for params in reversed(candidates)}.values())
     if len(distinct) == 1:
@@ -130,8 +131,8 @@ def of_keys(
     best = [params for params, count in counts.items() if count == min(counts.values())]
     if len(best) > 1 and not min(counts.values()) and best[0].build.loader != said:
         # ms-swift alone saves no architecture.
-        best = [params for params in best if (params.build.loader == SWIFT) != ("num_layers" in args)]
-        if len(best) != 1 or "num_layers" not in args:
+        best = [params for params in best if (params.build.loader == SWIFT) != run.has_architecture]
+        if len(best) != 1 or not run.has_architecture:
             raise InputError(
                 f"Neither its keys nor its arguments show which tool saved this {model.family.model_type} checkpoint, "
                 "and the tools order its tensors differently. Export it with the tool that saved it."
@@ -139,22 +140,31 @@ def of_keys(
     return best[0]
 
 
-def details(model: Description, build: Build) -> dict[str, str]:
-    """Nothing, where every loader holds the model alike, as a GPTModel."""
+def _named_loader(run: SavedRun) -> str | None:
+    """The tool that saved the run, where its settings say."""
+    if run.args.get(RECORDED):
+        return str(run.args[RECORDED])
+    if "swift_version" in run.args:
+        return SWIFT
+    if run.saver is Saver.BRIDGE:
+        return BRIDGE
+    return None
+
+
+def with_build(details: FormatDetails, model: Description, build: Build) -> FormatDetails:
+    """The details with the build's loader and class, unless every loader holds the model alike, as a GPTModel."""
     others = loaders.able(model.family.builds, ranks=False)
-    alike = len({_layout(Params(model.arch, other)) for other in {build, *others}}) == 1
-    return (
-        {}
-        if alike and model.family.in_core and not build.hybrid
-        else {"loader": build.loader, "model_class": build.model_class}
-    )
+    layouts = {_layout(Params(model.arch, other)) for other in {build, *others}}
+    if len(layouts) == 1 and model.family.in_core and not build.hybrid:
+        return details
+    return details._replace(loader=build.loader, model_class=build.model_class)
 
 
 def saved(checkpoint: Checkpoint) -> Build:
     builds = checkpoint.model.family.builds
-    loader = checkpoint.details.get("loader")
+    loader = checkpoint.details.loader
     build = next((build for build in builds if build.loader == loader), builds[0])
-    return build._replace(hybrid=checkpoint.details.get("model_class", build.model_class) == "hybrid")
+    return build._replace(hybrid=(checkpoint.details.model_class or build.model_class) == "hybrid")
 
 
 def as_core(model: Description, build: Build) -> bool:

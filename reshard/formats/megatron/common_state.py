@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from reshard.checkpoint.checkpoint import Description
+from reshard.checkpoint.details import FormatDetails
 from reshard.checkpoint.gaps import ignored_keys
 from reshard.checkpoint.optimizer import is_state
+from reshard.checkpoint.saved_run import SavedRun, Saver
 from reshard.checkpoint.target import Contents, OutFile, Target, WriteOptions
 from reshard.containers import pickler
 from reshard.containers.tracker import TRACKER, iteration_folder
@@ -46,23 +48,23 @@ class Common:
         arch = params.arch
         self._same_job = contents.model.origin.from_a_run and not writing.loader
         self._familyless = contents.model.family_name is None
-        self._details = builds.details(contents.model, params.build)
+        self._details = builds.with_build(FormatDetails(), contents.model, params.build).as_text()
         if writing.loader:
             self._details["loader"] = writing.loader
-        multiple = writing.vocab_multiple or vocab_multiple(contents.settings)
+        multiple = writing.vocab_multiple or vocab_multiple(contents.saved_run.args)
         self.vocab_rows = vocab_rows(arch.vocab, multiple, writing.layout.tp)
         self.iteration = contents.iteration or 1  # older loaders refuse 0, and ms-swift refuses "release"
         self.folder = iteration_folder(self.iteration)
         self.dtype = _main_dtype(contents)
         storage = storage_args(self.dtype, ckpt_format, te, grouped and bool(arch.moe_layers))
         if self._familyless:
-            familyless.check_interleaved(contents.settings, writing.layout, storage, bool(contents.training))
+            familyless.check_interleaved(contents.saved_run, writing.layout, storage, bool(contents.training))
             model = familyless.saved_args(arch)
         else:
-            model = language_args(contents.model, contents.settings)
-            model |= kept_args(params, contents.settings) | _mrope(arch, contents.settings)
+            model = language_args(contents.model, contents.saved_run.args)
+            model |= kept_args(params, contents.saved_run.args) | _mrope(arch, contents.saved_run)
         args = {
-            **_carried(contents.settings),
+            **_carried(contents.saved_run),
             **model,
             **layout_args(writing.layout),
             **storage,
@@ -71,10 +73,10 @@ class Common:
             "no_save_optim": True,
             "no_save_rng": True,
             **(resumed_args(contents.training) if contents.training else {}),
-            **trained_mark(contents.model.origin, contents.settings),
+            **trained_mark(contents.model.origin, contents.saved_run.args),
             **({builds.RECORDED: params.build.loader} if "model_class" in self._details else {}),
         }
-        self.args = repeated_mtp.by_depths(as_built(args, params, self.stages), contents.settings)
+        self.args = repeated_mtp.by_depths(as_built(args, params, self.stages), contents.saved_run.args)
 
     def state(self) -> dict[str, Any]:
         args = pickler.namespace(self.args | {"params_dtype": pickler.dtype(self.dtype)})
@@ -87,7 +89,7 @@ class Common:
         build = self._params.build
         provided = all(one.PROVIDED for one in self._params.blocks)
         if self._familyless:
-            small = small | carried_run_config(model.origin.run_config, self.args)
+            small = small | carried_run_config(self._contents.saved_run.run_config, self.args)
         elif provided and not (model.arch.vision or model.arch.labels or build.hybrid) and builds.as_core(model, build):
             small = small | run_config_file(self.args)
         return Target(
@@ -103,8 +105,8 @@ class Common:
 
     def _args_in_force(self) -> Mapping[str, Any]:
         """Megatron-LM's own arguments are carried. Those of a run_config.yaml are not, where Bridge would look."""
-        if "_target_" in self._contents.settings:
-            return kept_args(self._params, self._contents.settings) | {mup.ON: self.args.get(mup.ON)}
+        if self._contents.saved_run.saver is Saver.BRIDGE:
+            return kept_args(self._params, self._contents.saved_run.args) | {mup.ON: self.args.get(mup.ON)}
         return self.args
 
     def _below(self, files: Mapping[str, T]) -> dict[str, T]:
@@ -164,17 +166,19 @@ def storage_args(dtype: str, ckpt_format: str, te: bool, grouped: bool) -> dict[
     }
 
 
-def _mrope(arch: Arch, args: Mapping[str, Any]) -> dict[str, str]:
+def _mrope(arch: Arch, run: SavedRun) -> dict[str, str]:
     """A run that placed image tokens itself goes on doing so."""
-    placed = args.get("position_embedding_type") == "mrope" and "num_layers" in args
+    placed = run.args.get("position_embedding_type") == "mrope" and run.has_architecture
     return {"position_embedding_type": "mrope"} if placed and arch.rope_scaling.get("rope_type") != "yarn" else {}
 
 
-def _carried(args: Mapping[str, Any]) -> dict[str, Any]:
+def _carried(run: SavedRun) -> dict[str, Any]:
     """The source's plain settings, such as the samples consumed. A pickled class would stop a strict torch.load."""
-    if "num_layers" not in args:
+    if not run.has_architecture:
         return {}
-    named = {name: value for name, value in args.items() if type(name) is str and name not in mup.CONFIG_KEYS.values()}
+    named = {
+        name: value for name, value in run.args.items() if type(name) is str and name not in mup.CONFIG_KEYS.values()
+    }
     return {name: value for name, value in named.items() if not _OF_THE_OLD_JOB.search(name) and _plain(value)}
 
 

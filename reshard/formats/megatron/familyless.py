@@ -2,12 +2,12 @@
 
 import dataclasses
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from reshard.blocks.megatron import kinds
 from reshard.blocks.saved_args import LETTERS, SavedArgs
 from reshard.checkpoint.checkpoint import Description, Limit, Origin
+from reshard.checkpoint.saved_run import SavedRun, Saver
 from reshard.checkpoint.side_files import SideFiles
 from reshard.checkpoint.tokenizer import Tokenizer
 from reshard.containers.unpickle import fields
@@ -18,6 +18,8 @@ from reshard.formats.megatron.args import mup, read
 from reshard.formats.megatron.args.refused import REFUSED, unsupported
 from reshard.formats.megatron.args.unmapped import unmapped
 from reshard.formats.megatron.args.write import megatron_args
+from reshard.formats.megatron.evidence import Evidence
+from reshard.formats.megatron.keys import fields_in_keys
 from reshard.layout import Layout
 from reshard.model import Arch
 
@@ -40,10 +42,8 @@ _FUNCTIONS = {"swiglu": "silu", "quick_geglu": "quick_gelu", "squared_relu": "sq
 _SINCE_0_21 = ("mtp_kd_loss_scale", "mamba_kernel_backend", "dsa_indexer_kpool", "moe_router_qb_num_bins")
 
 
-def describe(
-    args: Mapping[str, Any], keys: Collection[str], mtp_layers: int, rows: int, own: SideFiles, where: str
-) -> Description | None:
-    """None if the arguments hold no architecture. `rows` are the embedding's, or 0."""
+def describe(args: Mapping[str, Any], evidence: Evidence, own: SideFiles, where: str) -> Description | None:
+    """None if the arguments hold no architecture."""
     saved = SavedArgs(args)
     gated = any(map(saved.flag, ("swiglu", "quick_geglu", "gated_linear_unit")))
     alike = {"swiglu": gated, "squared_relu": not gated, "quick_geglu": False}  # in its shapes
@@ -56,8 +56,11 @@ def describe(
         except InputError:
             foreign[name] = args[name]
     arch = arch.replace(
-        {field: value for kind in kinds() for field, value in kind.from_keys(keys)}
-        | {"vocab": saved.count(TOKENS) or max(arch.vocab, min(tokens, rows)), "mtp_layers": mtp_layers}
+        fields_in_keys(evidence.keys)
+        | {
+            "vocab": saved.count(TOKENS) or max(arch.vocab, min(tokens, evidence.vocab_rows)),
+            "mtp_layers": evidence.mtp_layers,
+        }
         | {"unmapped": foreign | {name: args[name] for name in _SHAPELESS if args.get(name)}}
     )
     try:
@@ -79,8 +82,9 @@ def _no_family(arch: Arch, foreign: Mapping[str, Any], where: str) -> str:
     )
 
 
-def origin(args: Mapping[str, Any], beside: Mapping[str, Any], document: Mapping[str, Any] | None) -> Origin:
-    """`beside` are the settings of a run_config.yaml that lies beside full args."""
+def origin(run: SavedRun) -> Origin:
+    args = run.args
+    beside = run.run_config_args
     names = [name for settings in (args, beside) for name in unmapped(settings) if name not in _FLAGGED]
     given = beside.get("activation_func") or args.get("activation_func")
     flagged = next((function for flag, function in _FUNCTIONS.items() if args.get(flag)), "gelu")
@@ -88,7 +92,7 @@ def origin(args: Mapping[str, Any], beside: Mapping[str, Any], document: Mapping
         names.append("activation_func")
     if fields(args.get("rope_scaling")):  # ms-swift 3's, which it has transformers compute
         names.append("rope_scaling")
-    return Origin(tuple(dict.fromkeys(names)), run_config=document, from_a_run=True)
+    return Origin(tuple(dict.fromkeys(names)), from_a_run=True)
 
 
 def saved_args(arch: Arch) -> dict[str, Any]:
@@ -120,10 +124,11 @@ def lists_layers(args: Mapping[str, Any]) -> bool:
     return any(args.get(name) not in (None, 1) for name in ("moe_layer_freq", "linear_attention_freq"))
 
 
-def check_interleaved(args: Mapping[str, Any], layout: Layout, storage: Mapping[str, Any], with_state: bool) -> None:
+def check_interleaved(run: SavedRun, layout: Layout, storage: Mapping[str, Any], with_state: bool) -> None:
     """Fused kernels take a rank's gate and up rows in alternating blocks. Those cannot be cut again as two halves."""
+    args = run.args
     before = read.read_layout(args) or dataclasses.replace(layout, tp=1, etp=1)
-    apart = "_target_" in args or all(name in args for name in _SINCE_0_21)  # but never the optimizer's state
+    apart = run.saver is Saver.BRIDGE or all(name in args for name in _SINCE_0_21)  # but never the optimizer's state
     for name, fused, size in (
         ("moe_mlp_glu_interleave_size", "moe_grouped_gemm", "etp"),
         ("moe_shared_expert_glu_interleave_size", "use_grouped_gemm_for_shared_expert", "tp"),

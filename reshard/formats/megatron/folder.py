@@ -4,6 +4,7 @@ import re
 
 TRAIN_STATE = "latest_train_state.pt"  # where there is one, Megatron reads it instead of the tracker
 SIDE_FILES = "huggingface/"
+TOKENIZER_FILES = "tokenizer/"
 RANK_FILE = re.compile(r"mp_rank_(\d{2,})(?:_(\d{3,}))?(?:_(\d{3,}))?/model_(?:optim_)?rng\.pt")
 
 

@@ -73,7 +73,7 @@ def _trained(store: Reader, foreign: Collection[str], ours: Collection[str]) -> 
 
 def _rank_table(checkpoint: Checkpoint, layout: Layout) -> list[dict[str, Any]]:
     params = Params(checkpoint.model.arch, builds.saved(checkpoint))
-    return rank_table(params, layout, checked_stages(params, layout), checkpoint.settings["padded_vocab_size"])
+    return rank_table(params, layout, checked_stages(params, layout), checkpoint.saved_run.args["padded_vocab_size"])
 
 
 def _keep_optimizer(source: Checkpoint, writing: WriteOptions) -> list[str]:
@@ -85,7 +85,7 @@ def _keep_optimizer(source: Checkpoint, writing: WriteOptions) -> list[str]:
             "reshard knows the state of megatron-core's alone."
         )
     notes = ["RNG state cannot follow a change of layout, so it is dropped. `reshard args` gives the flags to resume."]
-    if padding := source.settings.get("padded_vocab_size", arch.vocab) - arch.vocab:
+    if padding := source.saved_run.args.get("padded_vocab_size", arch.vocab) - arch.vocab:
         notes.append(
             f"The {padding} rows that pad the vocabulary restart from zero, with their state. Megatron counts them in "
             "its softmax, so the first losses can differ a little."

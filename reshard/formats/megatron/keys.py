@@ -1,9 +1,10 @@
 """Recognise the keys of a Megatron state dict, in either format."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from reshard.blocks.megatron import kinds
 from reshard.blocks.saved_args import LETTERS
 from reshard.formats.megatron.params import (
     EMBEDDING,
@@ -47,6 +48,14 @@ def layer_key(key: str) -> LayerKey | None:
 
 def is_hybrid(keys: Iterable[str], args: Mapping[str, Any]) -> bool:
     return bool(args.get(LETTERS)) or any(key.startswith("decoder.final_norm.") for key in keys)
+
+
+def fields_in_keys(keys: Collection[str]) -> dict[str, Any]:
+    """The fields of Arch that a checkpoint's keys show, and its args do not."""
+    fields: dict[str, Any] = {}
+    for kind in kinds():
+        fields.update(kind.from_keys(keys))
+    return fields
 
 
 def count_mtp_layers(keys: Iterable[str]) -> int:

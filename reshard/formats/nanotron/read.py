@@ -3,6 +3,8 @@
 import math
 
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
+from reshard.checkpoint.details import FormatDetails
+from reshard.checkpoint.saved_run import SavedRun
 from reshard.checkpoint.tensors import OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.checkpoint.vocabulary import Embedding
 from reshard.containers import safetensors
@@ -20,7 +22,7 @@ from reshard.storage.parallel import for_each
 
 FORMAT = "nanotron"
 ARRAY = "data"  # the one key of every file
-ROPE_OVERRIDE = "rope_override"  # in Checkpoint.settings: the order that the user gave against the checkpoint's word
+ROPE_OVERRIDE = "rope_override"  # among the saved args: the order that the user gave against the checkpoint's word
 _DROPPED = {"optimizer": OPTIMIZER_DROPPED, "lr_scheduler": STATE_DROPPED, "random": STATE_DROPPED}
 
 
@@ -57,8 +59,9 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
     checkpoint = Checkpoint(FORMAT, store, files, model, tensors, inventory.replicas, inventory.dropped, warnings)
     checkpoint.layout = _layout(arch, shards)
     checkpoint.iteration = train_step(store, files)
-    checkpoint.details = {"rope_interleaved": str(interleaved).lower()}
-    checkpoint.settings = {ROPE_OVERRIDE: interleaved} if overridden else {}
+    checkpoint.details = FormatDetails(rope_interleaved=interleaved)
+    if overridden:
+        checkpoint.saved_run = SavedRun({ROPE_OVERRIDE: interleaved})
     return checkpoint
 
 

@@ -27,7 +27,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     layout = writing.layout
     legal.check_model(arch)
     legal.check_layout(arch, layout)
-    if ROPE_OVERRIDE in contents.settings:
+    if ROPE_OVERRIDE in contents.saved_run.args:
         raise InputError(
             "--rope-interleaved differs from the source's own order, and between two nanotron checkpoints it could "
             f"mean either side. If the source's {MODEL_CONFIG} is wrong, correct it. To reorder the rows, convert "

@@ -5,12 +5,11 @@ import functools
 import re
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, ReadOptions
-from reshard.checkpoint.outline import NoArchitectureError, Outline
+from reshard.checkpoint.outline import NoArchitectureError, Unidentified
 from reshard.checkpoint.side_files import CONFIG, SideFiles
 from reshard.checkpoint.tensors import UnknownKeysError
 from reshard.config import ModelConfig
 from reshard.containers.sharded import Array, Arrays, blobs
-from reshard.edits.lora import attached
 from reshard.errors import InputError
 from reshard.families.family import NoFamilyError
 from reshard.formats.format import Files
@@ -18,7 +17,7 @@ from reshard.formats.hf import read as hf
 from reshard.formats.megatron.adapter import ONLY_AN_ADAPTER
 from reshard.formats.peft import inline
 from reshard.formats.trainers import by_key
-from reshard.sources.folders import side_files_in, step_of
+from reshard.formats.trainers.folder import side_files_in, step_of
 from reshard.storage import Reader
 
 # What torch.compile, activation checkpointing, FSDP and DDP add to a module's name.
@@ -42,7 +41,9 @@ class Saved:
         if CONFIG not in self.side_files and self.reading.like is None:
             held = (blobs(array) for array in arrays.values())
             step = step_of(self.store.url)
-            raise NoArchitectureError(self.store.url, lambda: Outline(self.format, [*filter(None, held)], None, step))
+            raise NoArchitectureError(
+                self.store.url, lambda: Unidentified(self.format, [*filter(None, held)], None, step)
+            )
 
     def open(self, stored: Arrays) -> Checkpoint:
         arrays, factors = inline.split(unwrapped(stored))
@@ -63,8 +64,8 @@ class Saved:
                 f"{error} If they are its own, transformers holds this family under other names than its files have, "
                 "and reshard knows only those. Save it with save_pretrained."
             ) from error
-        checkpoint = self.finish(checkpoint)
-        return attached(checkpoint, inline.adapter(self.store, self.files, factors)) if factors else checkpoint
+        checkpoint.inline_adapter = factors
+        return self.finish(checkpoint)
 
     def finish(self, checkpoint: Checkpoint) -> Checkpoint:
         return dataclasses.replace(

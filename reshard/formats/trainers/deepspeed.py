@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
+from reshard.checkpoint.details import FormatDetails
 from reshard.checkpoint.tensors import OPTIMIZER_DROPPED
 from reshard.containers import torchzip, unpickle
 from reshard.containers.blob import Blob, whole_numbers
@@ -84,7 +85,8 @@ def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
     state = {OPTIMIZER_DROPPED: [path for path in files if path.endswith("optim_states.pt")]}
     checkpoint = Saved(FORMAT, store, files, reading, state).open(arrays)
     if stage:
-        checkpoint.dtype, checkpoint.details = "fp32", {"zero_stage": stage}  # frozen weights have no masters
+        checkpoint.dtype = "fp32"  # frozen weights have no masters
+        checkpoint.details = FormatDetails(zero_stage=stage)
     else:
         checkpoint.warnings.append(f"{store.url} has no optimizer files, so these are not the fp32 master weights.")
     return checkpoint

@@ -57,7 +57,7 @@ def is_reported(config, field, value):
     document = yaml.safe_load(run_config_file(megatron_args(arch))[RUN_CONFIG])
     document["model"][field] = value
     try:
-        args = run_config_args(yaml.safe_dump(document).encode(), RUN_CONFIG)
+        args = run_config_args(yaml.safe_load(yaml.safe_dump(document)), RUN_CONFIG)
         folded = mup.beyond_config(arch, args) != mup.beyond_config(arch, {})
         return bool(conflicts(arch, args) or list(origin.unmapped(args)) or folded)
     except InputError:

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from reshard.formats.megatron.args.read import conflicts, read_arch, read_layout
-from reshard.formats.megatron.args.run_config import run_config_args, run_config_file
+from reshard.formats.megatron.args.run_config import parse_run_config, run_config_args, run_config_file
 from reshard.formats.megatron.args.write import layout_args, megatron_args
 from reshard.layout import Layout
 from tests.formats.megatron.archs import DENSE, EXPRESSIBLE
@@ -17,7 +17,7 @@ PATH = "run_config.yaml"
 def test_the_run_config_describes_the_same_model(arch):
     layout = Layout(tp=2, pp=2, first_stage_layers=1)
     files = run_config_file(megatron_args(arch) | layout_args(layout))
-    args = run_config_args(files[PATH], PATH)
+    args = run_config_args(parse_run_config(files[PATH], PATH), PATH)
     assert conflicts(arch, args) == []
     assert conflicts(read_arch(args), megatron_args(arch)) == []
     assert read_layout(args) == layout
@@ -27,7 +27,7 @@ def test_the_run_config_describes_the_same_model(arch):
 def test_every_field_is_one_that_bridge_wrote_too(name, tmp_path):
     text = next(golden.unpack(name, tmp_path).rglob("run_config.yaml")).read_bytes()
     theirs = yaml.safe_load(text)["model"]
-    args = megatron_args(read_arch(run_config_args(text, PATH))) | {"moe_setting_of_a_fork": 1}
+    args = megatron_args(read_arch(run_config_args(parse_run_config(text, PATH), PATH))) | {"moe_setting_of_a_fork": 1}
     ours = yaml.safe_load(run_config_file(args)[PATH])["model"]
     assert ours.keys() <= theirs.keys() | theirs["transformer"].keys()
 

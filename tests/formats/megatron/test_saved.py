@@ -4,16 +4,17 @@ from dataclasses import replace
 
 import pytest
 
+from reshard.checkpoint.saved_run import SavedRun
 from reshard.checkpoint.side_files import SideFiles
 from reshard.containers import unpickle
 from reshard.errors import InputError
 from reshard.families.registry import family_expressing
 from reshard.formats.megatron.args.read import conflicts, read_arch, read_layout
-from reshard.formats.megatron.args.run_config import run_config_args
+from reshard.formats.megatron.args.run_config import parse_run_config, run_config_args
 from reshard.formats.megatron.args.write import megatron_args
-from reshard.formats.megatron.identify import Evidence, from_settings
+from reshard.formats.megatron.evidence import Evidence
+from reshard.formats.megatron.from_settings import from_settings
 from reshard.layout import Layout
-from reshard.storage import open_store
 from tests.formats.megatron.archs import DENSE, LATENT, MOE, YARN
 from tests.support import golden
 
@@ -44,7 +45,7 @@ OLD = {
 
 def saved_args(folder):
     if path := next(folder.glob("torch_dist/*/run_config.yaml"), None):
-        return run_config_args(path.read_bytes(), path.name)
+        return run_config_args(parse_run_config(path.read_bytes(), path.name), path.name)
     with zipfile.ZipFile(next(folder.glob("torch_dist/*/common.pt"))) as archive:
         data = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
     return unpickle.fields(unpickle.loads(data, "common.pt")["args"])
@@ -105,7 +106,7 @@ def test_a_vocab_size_that_padding_cannot_explain_cuts_no_rows():
 )
 def test_another_kind_of_model_has_no_family_and_contradicts_a_config(name, value):
     args = megatron_args(MOE) | {name: value}
-    model = from_settings(args, Evidence(0, 0, {}), SideFiles(), open_store("memory://run"))
+    model = from_settings(SavedRun(args), Evidence("megatron", list), SideFiles(), "run")
     assert model.family_name is None
     with pytest.raises(InputError, match=f"{name}=.*--like"):
         model.require("hf")
@@ -186,11 +187,11 @@ def test_a_pipeline_layout_saved_as_lists():
 
 def test_a_run_config_is_only_data(tmp_path):
     text = f"model:\n  num_layers: 3\n  hook: !!python/object/apply:os.mkdir ['{tmp_path}/ran']\n"
-    assert run_config_args(text.encode(), "run_config.yaml")["num_layers"] == 3
+    assert run_config_args(parse_run_config(text.encode(), "run_config.yaml"), "run_config.yaml")["num_layers"] == 3
     assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("text", [b"model: [", b"\xff\xfe\x00", b"", b"model: 3", b"[" * 5000])
 def test_a_damaged_run_config_is_named(text):
     with pytest.raises(InputError, match=r"run_config\.yaml"):
-        run_config_args(text, "run_config.yaml")
+        run_config_args(parse_run_config(text, "run_config.yaml"), "run_config.yaml")

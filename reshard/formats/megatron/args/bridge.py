@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from reshard.checkpoint.saved_run import SavedRun, Saver
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.families import registry
@@ -16,13 +17,18 @@ from reshard.model import Arch
 Args = Mapping[str, Any]
 
 
-def without_own_settings(args: Args, family: Family) -> dict[str, Any]:
-    words = [word for build in family.builds if "_target_" in args for word in build.own_settings.split()]
-    return {name: value for name, value in args.items() if name not in words and _setting(name, value) not in words}
+def without_own_settings(run: SavedRun, family: Family) -> SavedRun:
+    """The run without the settings that Bridge gives every model of the family, whatever Megatron makes of them."""
+    if run.saver is not Saver.BRIDGE:
+        return run
+    words = " ".join(build.own_settings for build in family.builds).split()
+    args = {name: value for name, value in run.args.items() if name not in words and _setting(name, value) not in words}
+    return run._replace(args=args)
 
 
-def saved_config(args: Args, arch: Arch) -> dict[str, Any] | None:
+def saved_config(run: SavedRun, arch: Arch) -> dict[str, Any] | None:
     """The config of the family that the classes point to, if that agrees with the saved settings."""
+    args = run.args
     classes = (fields(value).get("_target_") for value in (args, *args.values()))
     words = {str(name).rpartition(".")[2] for name in classes if name} | {_setting(*item) for item in args.items()}
     kinds: list[Family | Multimodal] = [*registry.BUILT_IN, *registry.MULTIMODAL.values()]
@@ -31,7 +37,7 @@ def saved_config(args: Args, arch: Arch) -> dict[str, Any] | None:
             with contextlib.suppress(InputError):
                 config = kind.write(arch) if isinstance(kind, Family) else _with_towers(kind, args, arch)
                 family = registry.family_of(config)
-                if not conflicts(family.read(config), without_own_settings(args, family)):
+                if not conflicts(family.read(config), without_own_settings(run, family).args):
                     return config
     return None
 

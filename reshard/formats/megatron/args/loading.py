@@ -17,7 +17,7 @@ from reshard.loaders import LOADERS, Build
 
 def loading_args(checkpoint: Checkpoint, layout: Layout, build: Build | None = None) -> dict[str, Any]:
     arch = checkpoint.model.arch
-    saved = checkpoint.settings
+    saved = checkpoint.saved_run.args
     details = checkpoint.details
     params = Params(arch, build or builds.saved(checkpoint))
     stages = checked_stages(params, layout)
@@ -32,15 +32,15 @@ def loading_args(checkpoint: Checkpoint, layout: Layout, build: Build | None = N
     if not rows or rows % layout.tp:
         rows = vocab_rows(arch.vocab, multiple, layout.tp)
     legacy = checkpoint.format == "megatron-legacy"
-    te = details.get("layer_spec", "te") != "local"
-    grouped = details.get("experts", "grouped") == "grouped" and te and bool(arch.moe_layers)
+    te = details.layer_spec != "local"
+    grouped = details.experts != "sequential" and te and bool(arch.moe_layers)
     dtype = checkpoint.main_dtype
     if checkpoint.model.family_name is None:
         args = familyless.loading_args(arch, saved)
     else:
         args = language_args(checkpoint.model, saved)
     args |= kept_args(params, saved) | layout_args(layout)
-    if (params.listed or details.get("key_scheme") == "per-layer") and len(arch.moe_layers) == arch.layers > 0:
+    if (params.listed or details.key_scheme == "per-layer") and len(arch.moe_layers) == arch.layers > 0:
         args["moe_layer_freq"] = [1] * arch.layers  # any list makes Megatron ask for per-layer keys
     if layout.tp > 1 and any(one.SEQUENCE_PARALLEL for one in params.blocks):
         args["sequence_parallel"] = True

@@ -5,6 +5,8 @@ from typing import Any
 
 from reshard.blocks.saved_args import SavedArgs
 from reshard.checkpoint.checkpoint import Description, Origin
+from reshard.checkpoint.record import record_of
+from reshard.checkpoint.saved_run import SavedRun
 from reshard.containers.unpickle import fields
 from reshard.formats.megatron.args import gaps, mup
 from reshard.formats.megatron.args import read as saved
@@ -12,28 +14,27 @@ from reshard.formats.megatron.args.run_config import RUN_CONFIG
 from reshard.formats.megatron.args.unmapped import unmapped
 from reshard.gaps import Gap
 from reshard.loaders import Build
-from reshard.sources.record import record_of
 from reshard.storage import Reader
 
 Args = Mapping[str, Any]
 TRAINED = "reshard_trained"
 
 
-def origin(model: Description, build: Build, args: Args, run_config: Args) -> Origin:
-    """`run_config` is one that lies beside full args. Only it shows what a script set in code."""
-    unknown = tuple(dict.fromkeys((*unmapped(args), *unmapped(run_config))))
+def origin(model: Description, build: Build, run: SavedRun) -> Origin:
+    unknown = tuple(dict.fromkeys((*unmapped(run.args), *unmapped(run.run_config_args))))
     if not model.arch.layers:
         return Origin(unknown)
     differences = (
         Gap(name, f"The run that saved these weights did not compute the model of their config. {sentence}")
-        for name, sentence in _differences(model, build, args, run_config)
+        for name, sentence in _differences(model, build, run)
     )
-    return Origin(unknown, tuple(differences), factors=mup.beyond_config(model.arch, args), from_a_run=True)
+    return Origin(unknown, tuple(differences), factors=mup.beyond_config(model.arch, run.args), from_a_run=True)
 
 
-def is_untrained(found: Origin, args: Args, weights: Reader) -> bool:
+def is_untrained(found: Origin, run: SavedRun, weights: Reader) -> bool:
     """Whether reshard brought these weights from another framework, so that they are still their config's model."""
-    written_by_reshard = args.get("no_save_rng") is True and "num_layers" in args
+    args = run.args
+    written_by_reshard = args.get("no_save_rng") is True and run.has_architecture
     if not written_by_reshard or "seq_length" in args or TRAINED in args:  # a run's length is carried along
         return False
     if not found.gaps:  # then it matters too little to read a large record for
@@ -49,12 +50,14 @@ def trained_mark(found: Origin, args: Args) -> dict[str, bool]:
     return {TRAINED: True} if found.gaps and "seq_length" not in args else {}
 
 
-def _differences(model: Description, build: Build, args: Args, run_config: Args) -> Iterator[tuple[str, str]]:
+def _differences(model: Description, build: Build, run: SavedRun) -> Iterator[tuple[str, str]]:
+    args = run.args
+    run_config = run.run_config_args
     arch = model.arch
     yield from saved.tolerated(arch, SavedArgs(args)).items()
     if model.family.in_core:
         yield from gaps.computed_differently(arch, build)
-    if model.family.in_core and "num_layers" in args:  # ms-swift 4 saves none, and builds the model from its config
+    if model.family.in_core and run.has_architecture:  # ms-swift 4 saves none, and builds the model from its config
         yield from mup.unapplied(arch, SavedArgs({**run_config, **args}))
         yield from (gap for gap in gaps.without_flags(arch) if gap.name not in args and gap.name not in run_config)
         if not saved.is_as_transformers(SavedArgs(args)):

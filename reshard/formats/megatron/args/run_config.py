@@ -11,6 +11,7 @@ from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.formats.megatron.args import mup, repeated_mtp
 from reshard.formats.megatron.args.read import SIZED_BY_FLAG
+from reshard.storage import FileInfo, Reader
 
 RUN_CONFIG = "run_config.yaml"
 # Megatron-LM's argument, and the config field that holds it.
@@ -45,9 +46,16 @@ _CONVERTED = """
 _FOLLOW_TP = ("_num_weight_shards", "_num_sequence_shards")
 
 
-def run_config_args(text: bytes | bytearray, name: str) -> dict[str, Any]:
+def read_run_config(store: Reader, files: Mapping[str, FileInfo]) -> dict[str, Any]:
+    return parse_run_config(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG]), store.name(RUN_CONFIG))
+
+
+def parse_run_config(text: bytes | bytearray, name: str) -> dict[str, Any]:
+    return fields(yaml_document(text, name))
+
+
+def run_config_args(document: Mapping[str, Any], name: str) -> dict[str, Any]:
     """The model's settings under Megatron-LM's argument names, and `hf_model_id` where a base model is named."""
-    document = fields(yaml_document(text, name))
     model = fields(document.get("model"))
     if not model:
         raise InputError(f"{name} has no model section. Copy the file again, or remove it and give --like.")

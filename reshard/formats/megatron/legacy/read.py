@@ -6,15 +6,19 @@ import re
 
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.describe import with_mtp
+from reshard.checkpoint.details import FormatDetails
 from reshard.checkpoint.tensors import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
 from reshard.formats.megatron import builds, minus_one
 from reshard.formats.megatron.args import read as saved
-from reshard.formats.megatron.identify import Evidence, head_of, identify, opened, saved_args
+from reshard.formats.megatron.args.saved_run import read_saved_run
+from reshard.formats.megatron.evidence import Evidence, head_of
+from reshard.formats.megatron.identify import identify
 from reshard.formats.megatron.keys import count_mtp_layers, is_hybrid, layer_key
 from reshard.formats.megatron.legacy import precore, rank_files
 from reshard.formats.megatron.legacy.rank_files import Rank
+from reshard.formats.megatron.opened import opened
 from reshard.formats.megatron.optimizer import in_ranks
 from reshard.formats.megatron.params import (
     EMBEDDING,
@@ -43,7 +47,8 @@ _ALL_EXPERTS = re.compile(r"mlp\.experts\.(?:weight([12])|(linear_fc[12]\.(?:wei
 def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
     opened_files = rank_files.read_files(store, files)
     common = opened_files[0].common
-    saved_layout = saved.read_layout(saved_args(store, files, common))
+    run = read_saved_run(store, files, common)
+    saved_layout = saved.read_layout(run.args)
     ranks = rank_files.place_files(opened_files, saved_layout, store.url)
     keys = {key for file in opened_files for chunk in file.chunks for key in chunk}
     embedding = opened_files[0].chunks[0].get(EMBEDDING)
@@ -55,8 +60,9 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
     shares = {rank.tp: rank.file.chunks[0][EMBEDDING] for rank in ranks if EMBEDDING in rank.file.chunks[0]}
     chunks = [(number * matrix(blob.shape)[0], blob) for number, blob in shares.items()]
     head = head_of({key: blob.shape for file in opened_files for chunk in file.chunks for key, blob in chunk.items()})
-    evidence = Evidence(mtp, rows if saved_layout or shapes else 0, shapes, tp, chunks, keys, head)
-    identity = identify(store, files, common, reading, evidence)
+    known_rows = rows if saved_layout or shapes else 0
+    evidence = Evidence(FORMAT, lambda: _arrays(ranks), mtp, known_rows, shapes, tp, chunks, keys, head)
+    identity = identify(store, files, run, common.get("iteration"), reading, evidence)
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
     inventory = Inventory(store.url)
 
@@ -66,7 +72,7 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
         in_layers = [key.rest for key in map(layer_key, keys) if key and EXPERTS not in key.rest]
         return sum(name not in names for name in in_layers) + sum(not towered.find(key) for key in shapes)
 
-    params = builds.of_keys(model, identity.args, unknown, is_hybrid(keys, identity.args), ranks=True)
+    params = builds.of_keys(model, identity.run, unknown, is_hybrid(keys, identity.run.args), ranks=True)
     layout = _layout(ranks, params, saved_layout, tp)
     rank_files.check_complete(ranks, layout, store)
     numbers = rank_files.layer_numbers(ranks, layout)
@@ -107,18 +113,31 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
     if any(param.local.name != param.name for _, site in params.sites() for param in site.held.params):
         te = any(key.endswith("layer_norm_weight") for key in keys)
     else:  # no norm is fused, so both specs have these names
-        te = identity.args.get("transformer_impl") != "local"
-    details = {"layer_spec": "te" if te else "local"} if keys else {}
+        te = identity.run.args.get("transformer_impl") != "local"
+    details = FormatDetails()
+    if keys:
+        details = details._replace(layer_spec="te" if te else "local")
     if model.arch.moe_layers:
-        details["experts"] = "sequential" if any(".local_experts." in key for key in keys) else "grouped"
+        sequential = any(".local_experts." in key for key in keys)
+        details = details._replace(experts="sequential" if sequential else "grouped")
     if model.arch.mtp_layers and not params.build.hybrid:
-        details["mtp_module"] = NEW_MTP_MODULE if any(NEW_MTP_MODULE in key for key in keys) else OLD_MTP_MODULE
+        new_name = any(NEW_MTP_MODULE in key for key in keys)
+        details = details._replace(mtp_module=NEW_MTP_MODULE if new_name else OLD_MTP_MODULE)
     checkpoint = opened(FORMAT, store, files, identity._replace(model=model), params, inventory, reading, details, rows)
     checkpoint.model = builds.remembering(checkpoint, params.build)
     checkpoint.encodings = minus_one.as_recorded(checkpoint, common)
     checkpoint.layout = rank_files.with_placement(layout, saved_layout, counts, mtp, mtp_chunk)
     checkpoint.optimizer = in_ranks.find(checkpoint, ranks)
     return checkpoint
+
+
+def _arrays(ranks: list[Rank]) -> list[list[Blob]]:
+    """Every array of every rank, each as one chunk."""
+    arrays = []
+    for rank in ranks:
+        for state in (*rank.file.chunks, rank.file.tower):
+            arrays += [[blob] for blob in state.values()]
+    return arrays
 
 
 def _layout(ranks: list[Rank], params: Params, saved_layout: Layout | None, tp: int) -> Layout:

@@ -3,17 +3,14 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.optimizer import Optimizer, State
 from reshard.checkpoint.tensors import Stored
 from reshard.containers import dcp, unpickle
-from reshard.containers.documents import yaml_document
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.megatron import builds
-from reshard.formats.megatron.args.run_config import RUN_CONFIG
 from reshard.formats.megatron.optimizer import buckets, named
 from reshard.formats.megatron.optimizer.order import Model
 from reshard.formats.megatron.optimizer.progress import Saved, read_training
@@ -50,7 +47,7 @@ class _Reader:
         store = self.checkpoint.store
         files = self.checkpoint.files
         common = self.common
-        trained = trained_by(self._params(self.saved_arch), self.checkpoint.settings)
+        trained = trained_by(self._params(self.saved_arch), self.checkpoint.saved_run.args)
         weights = {name: tensor for name, tensor in weights.items() if trained(name)}
         if self.kind not in (DP_RESHARDABLE, FULLY_RESHARDABLE, NOT_DISTRIBUTED) or common is None:
             raise InputError(
@@ -67,7 +64,7 @@ class _Reader:
 
     def _buckets(self, weights: Mapping[str, Stored], common: Saved, trained: Callable[[str], bool]) -> State:
         store = self.checkpoint.store
-        args = self.checkpoint.settings
+        args = self.checkpoint.saved_run.args
         layout = self.checkpoint.layout
         if layout is None:
             raise InputError("Its buckets follow the layout of the job that saved them, which is not recorded.")
@@ -85,10 +82,7 @@ class _Reader:
 
     def _holds_remainders(self) -> bool:
         """They are widened to fp32 on saving, so only the settings can tell."""
-        args: dict[str, Any] = dict(self.checkpoint.settings)
-        if info := self.checkpoint.files.get(RUN_CONFIG):
-            store = self.checkpoint.store
-            document = unpickle.fields(yaml_document(store.read(RUN_CONFIG, 0, *info), store.name(RUN_CONFIG)))
-            args |= unpickle.fields(document.get("optimizer"))
+        run = self.checkpoint.saved_run
+        args = {**run.args, **run.section("optimizer")}
         aware = args.get("use_precision_aware_optimizer") is True and args.get("bf16") is True
         return aware and args.get("store_param_remainders") is not False

@@ -48,7 +48,7 @@ class _Reader:
         if self.ranks[0].file.precore:
             raise InputError("It belongs to a model from before megatron-core.")
         trained = trained_by(
-            Params(self.checkpoint.model.arch, builds.saved(self.checkpoint)), self.checkpoint.settings
+            Params(self.checkpoint.model.arch, builds.saved(self.checkpoint)), self.checkpoint.saved_run.args
         )
         weights = {name: tensor for name, tensor in weights.items() if trained(name)}
         # Copies come in the order in which Megatron prefers them.
@@ -83,7 +83,7 @@ class _Reader:
         arch = self.checkpoint.model.arch
         mtp = any(key.startswith("mtp.") for other in self.ranks for chunk in other.file.chunks for key in chunk)
         pipelined = any(other.pp for other in self.ranks)
-        args: Mapping[str, Any] = self.checkpoint.settings
+        args: Mapping[str, Any] = self.checkpoint.saved_run.args
         return rank_buffers.Job(args, rank.pp, pipelined and (arch.tied or mtp), arch.tied)
 
 

@@ -6,11 +6,16 @@ from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.describe import with_mtp
+from reshard.checkpoint.details import FormatDetails
 from reshard.checkpoint.tensors import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.containers import dcp, torchzip, unpickle
+from reshard.containers.blob import Blob
 from reshard.formats.megatron import builds, minus_one
-from reshard.formats.megatron.identify import Evidence, head_of, identify, opened
+from reshard.formats.megatron.args.saved_run import read_saved_run
+from reshard.formats.megatron.evidence import Evidence, head_of
+from reshard.formats.megatron.identify import identify
 from reshard.formats.megatron.keys import count_mtp_layers, is_hybrid, layer_key
+from reshard.formats.megatron.opened import opened
 from reshard.formats.megatron.optimizer import in_dist
 from reshard.formats.megatron.optimizer.progress import Saved
 from reshard.formats.megatron.params import EMBEDDING, Params
@@ -63,8 +68,11 @@ def from_index(
     chunks = [(at[0], blob) for at, blob in language[EMBEDDING].chunks if at] if rows else []
     shapes = {key: tensor.shape for key, tensor in vision.items()}
     head = head_of({key: tensor.shape for key, tensor in language.items()})
-    evidence = Evidence(count_mtp_layers(language), rows, shapes, embedding=chunks, keys=language, head=head)
-    identity = identify(store, files, common, reading, evidence)
+    evidence = Evidence(
+        FORMAT, lambda: _arrays(weights.values()), count_mtp_layers(language), rows, shapes, 1, chunks, language, head
+    )
+    run = read_saved_run(store, files, common)
+    identity = identify(store, files, run, common.get("iteration"), reading, evidence)
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
     heads = internvit.stored_heads(model.arch, evidence.tower)
 
@@ -74,7 +82,7 @@ def from_index(
         kept = (item for item in language.items() if reading.keep_mtp or not item[0].startswith("mtp."))
         return sum(not mapper.placement(*item) for item in kept) + sum(not towered.find(k) for k in vision)
 
-    params = builds.of_keys(model, identity.args, unknown, is_hybrid(language, identity.args))
+    params = builds.of_keys(model, identity.run, unknown, is_hybrid(language, identity.run.args))
     mapper = Mapper(params, inventory)
     foreign = {}
     for key, tensor in language.items():
@@ -83,7 +91,7 @@ def from_index(
         elif not mapper.add(key, tensor):
             foreign[key] = tensor
     # A known tensor of another layer shows a wrong config, and without saved args so may any other.
-    if foreign and "num_layers" in identity.args and not any(_is_misplaced(key, params) for key in foreign):
+    if foreign and identity.run.has_architecture and not any(_is_misplaced(key, params) for key in foreign):
         model, warning = keyed.carry(model, foreign, index.objects, inventory, FORMAT)
         identity.warnings.append(warning)
     else:
@@ -96,14 +104,23 @@ def from_index(
         else:
             inventory.unknown(key)
     stacked = any(key.number is None for key in map(layer_key, language.keys() - foreign.keys()) if key)
-    details = {"key_scheme": "stacked" if stacked else "per-layer", "layer_spec": _spec(params, language, index)}
-    identity_kept = identity._replace(model=model)
-    checkpoint = opened(
-        FORMAT, store, files, identity_kept, params, inventory, reading, details if language else {}, rows
-    )
+    details = FormatDetails()
+    if language:
+        key_scheme = "stacked" if stacked else "per-layer"
+        details = FormatDetails(key_scheme=key_scheme, layer_spec=_spec(params, language, index))
+    checkpoint = opened(FORMAT, store, files, identity._replace(model=model), params, inventory, reading, details, rows)
     checkpoint.model = builds.remembering(checkpoint, params.build)
     checkpoint.encodings = minus_one.as_recorded(checkpoint, common)
     return checkpoint, identity.model.arch
+
+
+def _arrays(tensors: Iterable[dcp.Chunked]) -> list[list[Blob]]:
+    """The chunks of each stored array. A key that is an alias of another counts once."""
+    by_first_chunk = {}
+    for tensor in tensors:
+        if tensor.chunks:
+            by_first_chunk[tensor.chunks[0].blob] = [chunk.blob for chunk in tensor.chunks]
+    return list(by_first_chunk.values())
 
 
 def _is_misplaced(key: str, params: Params) -> bool:

@@ -85,7 +85,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     grouped = spec != "local" and writing.experts != "sequential"
     common = Common(contents, writing, params, "torch_dist", spec != "local", grouped)
     stacked = _stacked(params, _key_scheme(contents, writing))
-    trained = trained_by(params, contents.settings)
+    trained = trained_by(params, contents.saved_run.args)
     packer = _Packer(contents, writing.object_size, spec)
     state = torchzip.small_archive([EXTRA_STATE], EXTRA_STATE_RECORD)
     state_blob = Blob(STATE_FILE, 0, len(state), "uint8", ())
@@ -135,7 +135,7 @@ def _key_scheme(contents: Contents, writing: WriteOptions) -> str:
     asked = writing.key_scheme
     layered = [key for one in model.arch.keyed if (key := layer_key(one.key)) and not key.mtp]
     needed = "stacked" if layered and layered[0].number is None else "per-layer" if layered else asked
-    if model.family_name is None and familyless.lists_layers(contents.settings):
+    if model.family_name is None and familyless.lists_layers(contents.saved_run.args):
         needed = "per-layer"
     if asked not in ("auto", needed):
         raise InputError(f"What is carried as it was saved needs {needed} keys. Leave out --key-scheme.")

@@ -1,0 +1,68 @@
+"""The last step of both Megatron readers: from an identified model and its inventory to a checkpoint."""
+
+from reshard.checkpoint.checkpoint import Checkpoint, Description, ReadOptions
+from reshard.checkpoint.details import FormatDetails
+from reshard.checkpoint.saved_run import SavedRun
+from reshard.checkpoint.tensors import DUMMY_HEADS_DROPPED, Inventory
+from reshard.formats.megatron import builds
+from reshard.formats.megatron.args.origin import is_untrained, origin
+from reshard.formats.megatron.args.read import read_layout
+from reshard.formats.megatron.identify import Identified
+from reshard.formats.megatron.keys import names_for_messages
+from reshard.formats.megatron.padding import unsaved_tokens
+from reshard.formats.megatron.params import Params
+from reshard.model import logical_tensors
+from reshard.storage import FileInfo, Reader
+
+
+def opened(
+    format: str,
+    store: Reader,
+    files: dict[str, FileInfo],
+    identity: Identified,
+    params: Params,
+    inventory: Inventory,
+    reading: ReadOptions,
+    details: FormatDetails,
+    vocab_rows: int,
+) -> Checkpoint:
+    """The checkpoint, once every key is in the inventory."""
+    model = identity.model
+    run = identity.run
+    if model.family_name:
+        model = _with_origin(model, store, params, run)
+    tensors = inventory.tensors(
+        logical_tensors(model.arch), model.family_name or "Megatron", names_for_messages(params), reading.tower
+    )
+    if reading.drop_dummy_heads:
+        _drop_dummy_heads(inventory)
+    return Checkpoint(
+        format,
+        store,
+        files,
+        model,
+        tensors,
+        inventory.replicas,
+        inventory.dropped,
+        identity.warnings,
+        read_layout(run.args),
+        iteration=identity.iteration,
+        encodings=params.encodings(),
+        details=builds.with_build(details, model, params.build),
+        saved_run=run._replace(args={**run.args, "padded_vocab_size": vocab_rows}),
+    )
+
+
+def _drop_dummy_heads(inventory: Inventory) -> None:
+    """Leave the padding of a tower's heads unchecked. It is in the inventory as replicas with no first key."""
+    for key in dict.fromkeys(replica.key for replica in inventory.replicas if not replica.first_key):
+        inventory.drop(key, DUMMY_HEADS_DROPPED)
+    inventory.replicas = [replica for replica in inventory.replicas if replica.first_key]
+
+
+def _with_origin(model: Description, store: Reader, params: Params, run: SavedRun) -> Description:
+    of_the_run = origin(model._replace(arch=params.arch), params.build, run)
+    if is_untrained(of_the_run, run, store):
+        of_the_run = of_the_run._replace(gaps=(), from_a_run=False)
+    gaps = (*of_the_run.gaps, *unsaved_tokens(model, run.args))
+    return model._replace(origin=of_the_run._replace(gaps=gaps))
