@@ -1,6 +1,8 @@
 # Runs a checkout on a cluster where reshard is not installed:
 #   ray job submit --working-dir . --runtime-env deploy/runtime-env.yaml -- python -m reshard convert ...
 excludes: [.git, tests, benchmarks, docs]
+env_vars:
+  PYTHONPATH: actors # where reshard_actors is. Ray starts the driver and every worker in the working directory
 pip:
   - aiobotocore>=2.19
   - botocore>=1.36.3

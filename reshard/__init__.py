@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from reshard import checkout  # noqa: F401
 from reshard.errors import InputError, MismatchError, ReshardError, StorageError
 from reshard.version import __version__
 
@@ -41,4 +40,5 @@ if not TYPE_CHECKING:
         """Import a function when it is first used, so that a mover and --help load only what they need."""
         if name not in __all__:
             raise AttributeError(f"module 'reshard' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"reshard.api.{'evaluate' if name == 'eval' else name}"), name)
+        module = "evaluate" if name == "eval" else name
+        return getattr(importlib.import_module(f"reshard.api.{module}"), name)

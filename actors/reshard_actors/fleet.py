@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from reshard.checkout import importable
 from reshard.errors import InputError, ReshardError, StorageError
 from reshard.run.mover.worker import Setup, Task
 from reshard_actors import cluster, scout, sizing
@@ -291,4 +290,4 @@ class Fleet:
             )
 
 
-_RemoteSupervisor = ray.remote(num_cpus=0)(importable(Supervisor))
+_RemoteSupervisor = ray.remote(num_cpus=0)(Supervisor)

@@ -17,7 +17,6 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from zlib_ng import zlib_ng
 
-from reshard.checkout import importable
 from reshard.gc import gc_paused
 from reshard.run.executor import Series
 from reshard.run.mover.worker import Setup, Task, Worker
@@ -301,9 +300,7 @@ class Supervisor:
 
 
 # Out of order, so that a stop never queues behind a call that waits for a lane.
-_RemoteMover = ray.remote(concurrency_groups={"control": 1, "warnings": 1}, allow_out_of_order_execution=True)(
-    importable(Mover)
-)
+_RemoteMover = ray.remote(concurrency_groups={"control": 1, "warnings": 1}, allow_out_of_order_execution=True)(Mover)
 
 
 def pack(series: Series) -> bytes:

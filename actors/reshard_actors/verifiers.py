@@ -12,7 +12,6 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from reshard.checkout import importable
 from reshard.errors import InputError, ReshardError, StorageError
 from reshard.forward.group import RANK_BYTES, Call, Capacity, died
 from reshard.forward.rank.device import FRAMEWORKS, Host, lacking
@@ -118,7 +117,7 @@ class RayGroup:
         each = "".join(f"{share[kind]:g} {kind} and " for kind in ("GPU", "CPU") if kind in share)
         self._await_placement(f"{counted(size, 'rank')} of {each}{RANK_BYTES >> 20} MiB")
         needs = {"num_cpus": share.get("CPU", 0), "num_gpus": int(self._gpus)}
-        remote = ray.remote(max_restarts=0, **needs)(importable(Verifier))
+        remote = ray.remote(max_restarts=0, **needs)(Verifier)
         for rank in range(size):
             strategy = PlacementGroupSchedulingStrategy(self._placement, rank)
             self._actors.append(remote.options(scheduling_strategy=strategy).remote(rank, self._gpus))

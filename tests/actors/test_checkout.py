@@ -1,4 +1,4 @@
-"""A checkout runs its own actors, with no PYTHONPATH for them, beside a user's actors.py and another reshard."""
+"""A checkout runs its own actors as the manual starts it, beside a user's actors.py and another reshard."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.support import plain_model
 from tests.support.offline import ROOT
@@ -17,14 +18,20 @@ from tests.support.servers import free_port
 pytestmark = pytest.mark.slow
 WRONG = "raise RuntimeError(f'{__file__} was imported')\n"
 START_A_VERIFIER = """
-import reshard
 from reshard_actors.verifiers import ray_group
 
 with ray_group(print) as ranks:
     ranks.start(1)
     ranks.meeting_point()
 """
-CONVERT = "import reshard, sys; reshard.convert(*sys.argv[1:], to='megatron', executor='ray')"
+CONVERT = """
+import os, sys
+import ray, reshard
+
+if "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:  # a program that is not submitted names the folders itself
+    ray.init(runtime_env={"env_vars": {"PYTHONPATH": os.environ["PYTHONPATH"]}})
+reshard.convert(*sys.argv[1:], to="megatron", executor="ray")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -54,9 +61,13 @@ def test_the_workers_run_the_checkouts_copy(how, actor, dashboard, tmp_path):
     model = plain_model.save(tmp_path / "model", ffn=256, layers=1)
     command = ["python", *(["-c", CONVERT, model, tmp_path / "out"] if actor == "mover" else ["start.py"])]
     if how == "submitted":
-        released = json.dumps({"excludes": [".git", "tests", "benchmarks", "docs"]})  # less pip: there is no index here
-        submit = ["ray", "job", "submit", "--address", dashboard, "--working-dir", ".", "--runtime-env-json", released]
+        runtime = yaml.safe_load((ROOT / "deploy/runtime-env.yaml").read_text())
+        del runtime["pip"]  # there is no package index here
+        submit = ["ray", "job", "submit", "--address", dashboard, "--working-dir", "."]
+        submit += ["--runtime-env-json", json.dumps(runtime)]
         command = [*submit, "--", *command]
+    else:
+        command = ["env", f"PYTHONPATH={checkout}{os.pathsep}{checkout / 'actors'}", *command]
     done = subprocess.run(command, cwd=checkout, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "default_worker.py" in importers.read_text()
