@@ -1,59 +1,57 @@
 """The benchmark suite. `make bench` installs what it needs; docs/benchmarks.md has the figures and the method."""
 
 import argparse
+import compileall
 import importlib
 import json
 import os
+import pkgutil
 import platform
-import shutil
 import tempfile
 from pathlib import Path
 
+from benchmarks import sections
 from benchmarks.chart import chart
-from benchmarks.harness import Bench
+from benchmarks.earlier import Earlier
+from benchmarks.harness import ROOT, Bench
 
-SECTIONS = (
-    "startup",
-    "kernels",
-    "disk",
-    "executors",
-    "values",
-    "trainers",
-    "many_ranks",
-    "tenfold",
-    "clients",
-    "buckets",
-    "nodes",
-    "forward",
-    "against_peers",
-    "large_plans",
-    "driver",
-    "full_size",
-)
+SECTIONS = [module.name for module in pkgutil.iter_modules(sections.__path__)]
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; all by default")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--against", metavar="COMMIT", help="also time each reshard command as this commit runs it")
     parser.add_argument("--out", type=Path, default=Path("out/bench"), help="for results.json, chart.svg and scratch")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
+    return options
+
+
+def record(out: Path, section: str, bench: Bench) -> None:
+    """Put one section's results among those that the folder has, and draw the chart of them all."""
+    path = out / "results.json"
+    results = json.loads(path.read_text()) if path.exists() else {}
+    machine = {"cpus": os.cpu_count(), "python": platform.python_version(), "machine": platform.machine()}
+    results[section] = {"machine": machine, "rounds": bench.rounds, "figures": bench.figures, "runs": bench.runs}
+    path.write_text(json.dumps(results, indent=1) + "\n")
+    figures = [figure for result in results.values() for figure in result["figures"]]
+    (out / "chart.svg").write_text(chart(figures))
+
+
+def main() -> None:
+    options = parse_arguments()
     options.out.mkdir(parents=True, exist_ok=True)
-    path = options.out / "results.json"
-    for name in options.sections or SECTIONS:
-        scratch = Path(tempfile.mkdtemp(dir=options.out)).resolve()
-        bench = Bench(scratch, options.rounds)
-        try:
-            importlib.import_module(f"benchmarks.{name}").run(bench)
-        finally:
-            shutil.rmtree(scratch)
-        results = json.loads(path.read_text()) if path.exists() else {}
-        machine = {"cpus": os.cpu_count(), "python": platform.python_version(), "machine": platform.machine()}
-        results[name] = {"machine": machine, "rounds": options.rounds, "figures": bench.figures, "runs": bench.runs}
-        path.write_text(json.dumps(results, indent=1) + "\n")
-        (options.out / "chart.svg").write_text(chart([f for part in results.values() for f in part["figures"]]))
+    for package in ("reshard", "actors"):
+        compileall.compile_dir(ROOT / package, quiet=1)  # or a job's time could include compiling
+    earlier = Earlier(options.against, options.out / "commits") if options.against else None
+    for section in options.sections or SECTIONS:
+        with tempfile.TemporaryDirectory(dir=options.out) as scratch:
+            bench = Bench(Path(scratch).resolve(), options.rounds, earlier)
+            importlib.import_module(f"benchmarks.sections.{section}").run(bench)
+        record(options.out, section, bench)
 
 
 main()

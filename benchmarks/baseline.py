@@ -14,8 +14,10 @@ WAYS = 2
 
 
 def rank_state(model: torch.nn.Module, embedding: torch.Tensor, tp: int, pp: int, ep: int) -> dict[str, torch.Tensor]:
-    config, weights = model.config, model.state_dict()
-    layers, experts = config.num_hidden_layers // WAYS, config.num_local_experts // WAYS
+    config = model.config
+    weights = model.state_dict()
+    layers = config.num_hidden_layers // WAYS
+    experts = config.num_local_experts // WAYS
 
     def share(tensor: torch.Tensor, axis: int) -> torch.Tensor:
         return tensor.chunk(WAYS, axis)[tp].clone(memory_format=torch.contiguous_format)
@@ -24,7 +26,8 @@ def rank_state(model: torch.nn.Module, embedding: torch.Tensor, tp: int, pp: int
     if pp:
         state["decoder.final_layernorm.weight"] = weights["model.norm.weight"].clone()
     for i in range(layers):
-        source, target = f"model.layers.{pp * layers + i}.", f"decoder.layers.{i}."
+        source = f"model.layers.{pp * layers + i}."
+        target = f"decoder.layers.{i}."
         groups = [
             weights[f"{source}self_attn.{x}_proj.weight"].unflatten(0, (config.num_key_value_heads, -1)) for x in "qkv"
         ]
@@ -37,7 +40,8 @@ def rank_state(model: torch.nn.Module, embedding: torch.Tensor, tp: int, pp: int
         state[f"{target}mlp.router.weight"] = weights[f"{source}block_sparse_moe.router.weight"].clone()
         first, second = (weights[f"{source}block_sparse_moe.experts.{name}"] for name in ("gate_up_proj", "down_proj"))
         for j in range(experts):
-            expert, halves = f"{target}mlp.experts.local_experts.{j}.", first[ep * experts + j].chunk(2)
+            expert = f"{target}mlp.experts.local_experts.{j}."
+            halves = first[ep * experts + j].chunk(2)
             state[f"{expert}linear_fc1.weight"] = torch.cat([half.chunk(WAYS)[tp] for half in halves])
             state[f"{expert}linear_fc2.weight"] = share(second[ep * experts + j], 1)
     return state

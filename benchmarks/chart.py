@@ -5,15 +5,20 @@ from typing import Any
 
 from reshard.report.markup import tag
 
-ROW, LABELS, HALF = 20, 560, 130
+ROW = 20
+LABELS = 560
+HALF = 130
 
 
 def chart(figures: list[dict[str, Any]]) -> str:
     aimed = [figure for figure in figures if figure["met"] is not None]
-    centre, height = LABELS + HALF, ROW * len(aimed) + 34
+    centre = LABELS + HALF
+    height = ROW * len(aimed) + 34
     marks = [tag("rect", width="100%", height="100%", fill="white")]
     for row, figure in enumerate(aimed):
-        most, least, y = figure["at_most"], figure["at_least"], 30 + row * ROW
+        most = figure["at_most"]
+        least = figure["at_least"]
+        y = 30 + row * ROW
         margin = most / max(figure["value"], 1e-9) if most else figure["value"] / least
         length = round(max(min(math.log2(max(margin, 1e-9)) / 2, 1), -1) * HALF)
         colour = "#16a34a" if figure["met"] else "#dc2626"

@@ -24,7 +24,8 @@ def tree_bytes(pid: int) -> int:
 
 def measured(a: Path, b: Path, dtype: str, layout: Layout | None = None, whole_model: bool = True) -> dict:
     """The check's result, with `seconds` (start-up included) and `peak_gib` (sampled five times a second)."""
-    peak, done = 0, threading.Event()
+    peak = 0
+    done = threading.Event()
 
     def watch() -> None:
         nonlocal peak
@@ -32,7 +33,8 @@ def measured(a: Path, b: Path, dtype: str, layout: Layout | None = None, whole_m
             peak = max(peak, tree_bytes(os.getpid()))
 
     threading.Thread(target=watch, daemon=True).start()
-    started, before = time.monotonic(), os.getloadavg()[0]
+    started = time.monotonic()
+    before = os.getloadavg()[0]
     sides = side_of(SourceSpec(a).open()), side_of(SourceSpec(b).open(), layout)
     with open_group("local", print) as group:
         result = check(group, *sides, dtype, None, lambda text: None, whole_model)

@@ -20,7 +20,12 @@ import reshard
 from benchmarks.forward_measure import measured
 from reshard.containers.safetensors import header_bytes
 
-HIDDEN, FFN, EXPERT_FFN, HEADS, KV_HEADS, HEAD = 4096, 12288, 1536, 64, 4, 128
+HIDDEN = 4096
+FFN = 12288
+EXPERT_FFN = 1536
+HEADS = 64
+KV_HEADS = 4
+HEAD = 128
 EXPERTS, VOCABULARY = (8, 8192) if "--slim" in sys.argv else (128, 151936)
 CONFIG = {
     "model_type": "qwen3_moe",
@@ -54,8 +59,12 @@ def shapes(layers: int) -> Iterator[tuple[str, tuple[int, ...]]]:
         found |= {"self_attn.q_proj": (HEADS * HEAD, HIDDEN), "self_attn.o_proj": (HIDDEN, HEADS * HEAD)}
         found |= {f"self_attn.{name}_proj": (KV_HEADS * HEAD, HIDDEN) for name in "kv"}
         found |= {f"self_attn.{name}_norm": (HEAD,) for name in "qk"}
-        found |= {"mlp.gate": (EXPERTS, HIDDEN)} if layer else {}
-        for mlp, width in [(f"mlp.experts.{e}", EXPERT_FFN) for e in range(EXPERTS)] if layer else [("mlp", FFN)]:
+        if layer:
+            found["mlp.gate"] = (EXPERTS, HIDDEN)
+            widths = {f"mlp.experts.{expert}": EXPERT_FFN for expert in range(EXPERTS)}
+        else:
+            widths = {"mlp": FFN}
+        for mlp, width in widths.items():
             found |= {f"{mlp}.{name}_proj": (width, HIDDEN) for name in ("gate", "up")}
             found[f"{mlp}.down_proj"] = (HIDDEN, width)
         yield from ((f"model.layers.{layer}.{name}.weight", shape) for name, shape in found.items())
@@ -80,7 +89,8 @@ def write_model(folder: Path, layers: int) -> None:
 def main(scratch: str, counts: list[int]) -> None:
     for count in counts:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            source, target = Path(folder, "hf"), Path(folder, "megatron")
+            source = Path(folder, "hf")
+            target = Path(folder, "megatron")
             write_model(source, 1 + count)
             reshard.convert(source, target, to="megatron", verify="none", tp=2, ep=2, etp=1)
             print(f"1 dense and {count} MoE layers, {(source / 'model.safetensors').stat().st_size / 1e9:.1f} GB:")

@@ -14,11 +14,12 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from benchmarks.values import CONFIG
+from benchmarks.sections.values import CONFIG
 from tests.support.presets import PRESETS
 from tests.support.trainers import as_rank
 
-RANKS, MANY = 4, 512
+RANKS = 4
+MANY = 512
 MARK = 0x7FFFFF01  # stands for a rank's coordinate
 
 
@@ -29,13 +30,15 @@ def empty_state(fields: dict) -> tuple[transformers.PretrainedConfig, dict[str, 
 
 
 def save_zero(folder: Path, stage: int, state: dict, rank: int, ranks: int, share: torch.Tensor) -> list[Path]:
-    (step := folder / "global_step1").mkdir(parents=True, exist_ok=True)
+    step = folder / "global_step1"
+    step.mkdir(parents=True, exist_ok=True)
     (folder / "latest").write_text(step.name)
     name = "fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"
     paths = [step / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"]
     torch.save({"optimizer_state_dict": {"zero_stage": stage, "partition_count": ranks, name: [share]}}, paths[0])
     if stage == 3 or rank == 0:
-        paths.append(step / f"{f'zero_pp_rank_{rank}_' * (stage == 3)}mp_rank_00_model_states.pt")
+        prefix = f"zero_pp_rank_{rank}_" if stage == 3 else ""
+        paths.append(step / f"{prefix}mp_rank_00_model_states.pt")
         module = {key: torch.empty(0) if stage == 3 else value.bfloat16() for key, value in state.items()}
         shapes = [{key: value.shape for key, value in state.items()}]
         torch.save({"module": module, "param_shapes": shapes, "buffer_names": [], "shared_params": {}}, paths[1])
@@ -44,7 +47,8 @@ def save_zero(folder: Path, stage: int, state: dict, rank: int, ranks: int, shar
 
 def save_rank(rank: int, folder: Path) -> None:
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=RANKS)
-    state, mesh = load_file(folder / "hf/model.safetensors"), init_device_mesh("cpu", (RANKS,))
+    state = load_file(folder / "hf/model.safetensors")
+    mesh = init_device_mesh("cpu", (RANKS,))
     own = {key: distribute_tensor(value, mesh, [Shard(0)], src_data_rank=None) for key, value in state.items()}
     torch.save(own, folder / f"verl/model_world_size_{RANKS}_rank_{rank}.pt")
     dcp.save({"model": own}, checkpoint_id=folder / "dcp")
@@ -78,7 +82,7 @@ def large(folder: Path) -> None:
             os.link(path, path.with_name(path.name.replace("pp_rank_0", f"pp_rank_{rank}")))
     models: dict[tuple[int, ...], tuple[Path, int]] = {}
     for rank in range(MANY):
-        rows = tuple(len(range(len(v))[rank * (step := -(-len(v) // MANY)) :][:step]) for v in state.values())
+        rows = tuple(_rows_of_rank(len(value), rank) for value in state.values())
         if rows not in models:
             models[rows] = _model_rank(folder / f"model-{rank}.pt", state, rows)
         path = folder / f"verl/model_world_size_{MANY}_rank_{rank}.pt"
@@ -86,6 +90,12 @@ def large(folder: Path) -> None:
         with path.open("r+b") as file:
             file.seek(models[rows][1])
             file.write(struct.pack("<i", rank))
+
+
+def _rows_of_rank(rows: int, rank: int) -> int:
+    """As torch.chunk deals them out: the last ranks get fewer, or none."""
+    each = -(-rows // MANY)
+    return max(0, min(each, rows - rank * each))
 
 
 def _model_rank(path: Path, state: dict, rows: tuple[int, ...]) -> tuple[Path, int]:

@@ -113,7 +113,7 @@ def test_flags_are_refused_for_a_checkpoint_that_the_loader_holds_otherwise(tmp_
 
 
 def test_hunyuans_mtp_layer_is_held_as_deepseeks(tmp_path):
-    """benchmarks.peers.check has both peers export this."""
+    """tests.long.peers has both peers export this."""
     twin = peers.add_hunyuan_mtp(peers.unpack("bridge_hy_v3", tmp_path) / "hf")
     reshard.convert(twin, tmp_path / "out", "megatron")
     found, wanted = peers.tensors(tmp_path / "out"), weights.load(twin)

@@ -58,7 +58,8 @@ def main() -> None:
     stand_ins.install()
     drivers.unshare_on_save()
     convert = getattr(drivers, options.peer)()
-    imports, failed = time.perf_counter() - started, False
+    imports = time.perf_counter() - started
+    failed = False
     for first in range(0, len(options.paths), each):
         started = time.perf_counter()
         error = launch.launch(1, convert, options.direction, *options.paths[first : first + each])

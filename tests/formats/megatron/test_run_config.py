@@ -1,4 +1,4 @@
-"""Megatron Bridge itself reads these files in benchmarks/peers."""
+"""Megatron Bridge itself reads these files in tests/long/peers.py."""
 
 import pytest
 import yaml

@@ -1,6 +1,6 @@
 """The trained Granite, converted with no flag but the layout, trains in Megatron-LM and comes back as a Granite.
 
-    python -m benchmarks.granite_training DIR
+    python -m tests.long.granite_training DIR
 
 Megatron-LM gets the flags that `reshard args` prints, and no hooks. It needs scripts/install-oracles, and 16 GiB.
 """

@@ -19,7 +19,9 @@ from reshard.storage import open_store
 from reshard.storage.parallel import overlapped
 from tests.support.minio import Bucket, s3_server
 
-SIZE, OBJECTS, AT_ONCE = 32 << 20, 32, 4
+SIZE = 32 << 20
+OBJECTS = 32
+AT_ONCE = 4
 Copy = Callable[[int, memoryview], None]  # reads the source into the buffer, and writes that as object n
 
 
@@ -38,7 +40,8 @@ def bare(bucket: Bucket) -> Copy:
             urlsplit(signer.generate_presigned_url(method, {"Bucket": bucket.name, "Key": key}))
         )
 
-    source, targets = path("get_object", "source"), [path("put_object", f"out/{n}") for n in range(OBJECTS)]
+    source = path("get_object", "source")
+    targets = [path("put_object", f"out/{n}") for n in range(OBJECTS)]
     kind = http.client.HTTPConnection
     if bucket.server.ca:
         kind = functools.partial(
@@ -79,7 +82,8 @@ def obstore(bucket: Bucket) -> Copy:
     def copy(number: int, buffer: memoryview) -> None:
         done = 0
         for chunk in store.get("source").stream(min_chunk_size=1 << 18):
-            buffer[done : (done := done + len(chunk))] = memoryview(chunk)
+            buffer[done : done + len(chunk)] = memoryview(chunk)
+            done += len(chunk)
         store.put(f"out/{number}", buffer, use_multipart=False)
 
     return copy

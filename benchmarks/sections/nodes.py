@@ -24,7 +24,8 @@ SIZES = {"hidden_size": 512, "num_attention_heads": 8, "intermediate_size": 4608
 def throttle(request: Request) -> threading.Event:
     """The proxy holds the request until this is set."""
     wanted = re.search(r"(\d+)-(\d+)", {k.lower(): v for k, v in request.headers.items()}.get("range", ""))
-    seconds, passed = (request.size + (int(wanted[2]) - int(wanted[1]) if wanted else 0)) / RATE, threading.Event()
+    seconds = (request.size + (int(wanted[2]) - int(wanted[1]) if wanted else 0)) / RATE
+    passed = threading.Event()
     threading.Timer(LATENCY + seconds, passed.set).start()
     return passed
 
@@ -35,7 +36,8 @@ def run(bench: Bench) -> None:
     asked = parse("convert", source, {"memory_per_worker": MEMORY})
     plan = make_plan(asked.source.open(), asked.target_format("megatron"), asked.request, asked.budget)
     with s3_server(bench.scratch / "minio") as server, FaultProxy(server) as proxy, ray_cluster() as cluster:
-        bucket, proxy.rule = server.new_bucket(), throttle
+        bucket = server.new_bucket()
+        proxy.rule = throttle
         flags = ["--executor", "ray", "--memory-per-worker", MEMORY]
         command = convert(bucket.upload(source, "source"), f"{bucket.url}/out", "megatron", *flags, verify="bytes")
 

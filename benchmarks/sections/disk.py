@@ -9,7 +9,8 @@ FORMATS = {"megatron": "torch_dist", "megatron-legacy": "rank files"}
 
 
 def run(bench: Bench) -> None:
-    model, out = granite(), bench.scratch / "out"
+    model = granite()
+    out = bench.scratch / "out"
     commands = {"cp hf": ["cp", "-rL", "--reflink=never", model, out]}
     for to, name in FORMATS.items():
         timed(convert(model, bench.scratch / to, to, *GRANITE_LAYOUT))
@@ -19,7 +20,7 @@ def run(bench: Bench) -> None:
     commands["verified"] = convert(model, out, "megatron-legacy", *GRANITE_LAYOUT, verify="bytes")
     commands["one worker"] = convert(model, out, "megatron-legacy", *GRANITE_LAYOUT, "--workers", 1)
     commands["baseline"] = [sys.executable, "-m", "benchmarks.baseline", model, out]
-    bench.interleave({name: functools.partial(warmed, command, out) for name, command in commands.items()})
+    bench.time_commands(commands, functools.partial(warmed, remove=out))
     for name in FORMATS.values():
         bench.figure(f"HF to {name}, times cp", bench.ratio(f"hf to {name}", f"cp {name}"), at_most=1.2)
         bench.figure(f"{name} to HF, times cp", bench.ratio(f"{name} to hf", "cp hf"), at_most=1.2)

@@ -1,17 +1,15 @@
-"""Plan large models from their configs, and inspect a large index, beside the release.
+"""Plan large models from their configs, and inspect a large index.
 
 RESHARD_BENCH_CONFIGS may name a folder of further configs, each of which is planned to torch_dist.
 """
 
-import functools
 import json
 import os
 import pickle
 import sys
 from pathlib import Path
 
-from benchmarks.harness import Bench, timed
-from benchmarks.released import released
+from benchmarks.harness import RESHARD, Bench, timed
 from reshard.api.options import parse
 from reshard.containers.dcp import INDEX
 from reshard.planner.plan import make_plan
@@ -40,15 +38,19 @@ def save_index(config: Path, folder: Path) -> None:
     for path, data in plan.target.every_small_file().items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(bytes(data))
-    weights, ends = folder / plan.target.folder, [0] * RANK_FILES
-    index, names = pickle.loads((weights / INDEX).read_bytes()), [f"__{n}_0.distcp" for n in range(RANK_FILES)]
+    weights = folder / plan.target.folder
+    ends = [0] * RANK_FILES
+    index = pickle.loads((weights / INDEX).read_bytes())
+    names = [f"__{n}_0.distcp" for n in range(RANK_FILES)]
     for number, (item, place) in enumerate(index.storage_data.items()):
         if item.offset is not None:  # as from many ranks, which share no objects
             object.__setattr__(item, "offset", torch.Size(list(item.offset)))
-            place.relative_path, place.offset = names[number % RANK_FILES], ends[number % RANK_FILES]
+            place.relative_path = names[number % RANK_FILES]
+            place.offset = ends[number % RANK_FILES]
             ends[number % RANK_FILES] += place.length
     for chunk in (chunk for entry in index.state_dict_metadata.values() for chunk in getattr(entry, "chunks", ())):
-        chunk.offsets, chunk.sizes = torch.Size(list(chunk.offsets)), torch.Size(list(chunk.sizes))
+        chunk.offsets = torch.Size(list(chunk.offsets))
+        chunk.sizes = torch.Size(list(chunk.sizes))
     (weights / INDEX).write_bytes(pickle.dumps(index))
     for name, end in zip(names, ends, strict=True):
         with (weights / name).open("wb") as file:
@@ -57,27 +59,22 @@ def save_index(config: Path, folder: Path) -> None:
 
 def run(bench: Bench) -> None:
     def plan(config: Path, flags: str) -> list[object]:
-        return [sys.executable, "-m", "reshard", "plan", config, "--json", "--to", *flags.split()]
+        return [*RESHARD, "plan", config, "--json", "--to", *flags.split()]
 
     for name, config in PRESETS.items():
         (bench.scratch / f"{name}.json").write_text(json.dumps(config))
-    kimi, saved = bench.scratch / "kimi-k2.json", bench.scratch / "saved"
-    timed([sys.executable, "-m", "benchmarks.large_plans", kimi, saved])
-    pairs = {"plan": plan(kimi, KIMI), "inspect": [sys.executable, "-m", "reshard", "inspect", saved, "--json"]}
-    for name, command in pairs.items():
-        bench.interleave(
-            {name: functools.partial(timed, command), f"{name}, released": functools.partial(timed, released(command))}
-        )
-        bench.figure(f"Kimi-K2's {name}, times as fast as released", bench.ratio(f"{name}, released", name), at_least=4)
-        bench.figure(
-            f"Kimi-K2's {name}, share of its memory", bench.ratio(name, f"{name}, released", "peak_mib"), at_most=1
-        )
+    kimi = bench.scratch / "kimi-k2.json"
+    saved = bench.scratch / "saved"
+    timed([sys.executable, "-m", "benchmarks.sections.large_plans", kimi, saved])
+    commands = {"Kimi-K2's plan": plan(kimi, KIMI), "Kimi-K2's inspect": [*RESHARD, "inspect", saved, "--json"]}
+    bench.time_commands(commands)
+    for name in commands:
+        bench.figure(f"{name}, seconds", bench.median(name))
     commands = {f"{name} to {flags.split()[0]}": plan(bench.scratch / f"{name}.json", flags) for name, flags in PLANS}
     for config in sorted(Path(os.environ.get("RESHARD_BENCH_CONFIGS", bench.scratch / "none")).glob("*.json")):
         commands[config.stem] = plan(config, "megatron --mtp drop")
-    bench.interleave({name: functools.partial(timed, command) for name, command in commands.items()}, rounds=1)
-    slowest = max(map(bench.median, commands)) / bench.median("plan, released")
-    bench.figure("Slowest other plan, share of released's of Kimi-K2", slowest, at_most=1)
+    bench.time_commands(commands, rounds=1)
+    bench.figure("Slowest other plan, seconds", max(map(bench.median, commands)))
     bench.figure("Largest other plan, MiB", max(bench.median(job, "peak_mib") for job in commands), at_most=1024)
 
 

@@ -12,7 +12,9 @@ from reshard import kernels
 from reshard.dtypes import BITS
 from reshard.kernels import loops
 
-ROWS, COLUMNS, BAND = 16384, 7168, 32  # far more than any cache holds
+ROWS = 16384
+COLUMNS = 7168
+BAND = 32  # far more than any cache holds
 LEVELS = np.arange(16, dtype=np.float32)
 GRID = kernels.grid(range(16), 6, 1, 1, "even")
 

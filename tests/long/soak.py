@@ -1,6 +1,6 @@
 """Disturb many conversions on MinIO, and check what each leaves behind.
 
-    scripts/offline python -m benchmarks.soak [--runs 200] [--first-seed 0]
+    scripts/offline python -m tests.long.soak [--runs 200] [--first-seed 0]
 
 Each run converts an 18 MB model through a proxy that injects passing faults. The driver is stopped once or twice at a
 random write, by a signal or a lasting fault, and some uploads are expired. Then the same command runs to its end.
@@ -27,7 +27,9 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     arguments = parser.parse_args()
     go_offline()
-    total, failed, started = Counter(), {}, time.monotonic()
+    total = Counter()
+    failed = {}
+    started = time.monotonic()
     with tempfile.TemporaryDirectory() as folder, s3_server(f"{folder}/minio") as server, FaultProxy(server) as proxy:
         bucket = server.new_bucket()
         source = bucket.upload(plain_model.save(f"{folder}/model", ffn=2560), "source")

@@ -2,11 +2,10 @@
 
 import functools
 import sys
-from pathlib import Path
 
-from benchmarks.harness import Bench, convert, timed, warmed
+from benchmarks.harness import RESHARD, ROOT, Bench, convert, timed, warmed
 
-DEEPSPEED = Path(__file__).parents[1] / ".tools/deepspeed"
+DEEPSPEED = ROOT / ".tools/deepspeed"
 JOIN_DCP = "import sys; from torch.distributed.checkpoint.format_utils import *; dcp_to_torch_save(*sys.argv[1:])"
 JOIN_SAFETENSORS = """
 import os, sys, safetensors
@@ -17,7 +16,8 @@ consolidate_safetensors_files(*sys.argv[1:], dict.fromkeys(keys, 1), num_threads
 
 
 def run(bench: Bench) -> None:
-    saved, out = bench.scratch, bench.scratch / "out"
+    saved = bench.scratch
+    out = bench.scratch / "out"
     timed([sys.executable, "-m", "benchmarks.trainer_files", "small", saved])
     into = ["bash", "-c", 'mkdir "$0" && exec "$@"', out]
     script = ["env", f"PYTHONPATH={DEEPSPEED}", sys.executable, "-P", f"{DEEPSPEED}/deepspeed/utils/zero_to_fp32.py"]
@@ -31,9 +31,9 @@ def run(bench: Bench) -> None:
     commands = {name: convert(saved / name, out, "hf", *like) for name in (*theirs, "verl")}
     commands |= {f"{name}, its own script": command for name, command in theirs.items()}
     commands["cp"] = ["cp", "-r", "--reflink=never", saved / "hf", out]
-    bench.interleave({name: functools.partial(warmed, command, out, False) for name, command in commands.items()})
+    bench.time_commands(commands, functools.partial(warmed, remove=out, rehearse=False))
     for name in (*theirs, "verl"):
-        timed([sys.executable, "-m", "reshard", "verify", saved / "hf", saved / name])
+        timed([*RESHARD, "verify", saved / "hf", saved / name])
         bench.figure(f"{name} to HF, times cp", bench.ratio(name, "cp"), at_most=1.2)
         if name in theirs:
             bench.figure(

@@ -2,17 +2,15 @@
 
 import functools
 import sys
-from pathlib import Path
 
 from benchmarks import synthetic
-from benchmarks.harness import Bench, convert, timed, warmed
-from benchmarks.released import released
+from benchmarks.harness import ROOT, Bench, convert, timed, warmed
 from tests.support.presets import PRESETS
 
 SMALLER = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 64, "num_hidden_layers": 4}
 CONFIG = PRESETS["qwen3-235b"] | SMALLER | {"num_attention_heads": 32, "vocab_size": 1024}
 FORMS = ("fp8", "fp8-ue8m0", "int4", "mxfp4", "mxfp8", "nvfp4")
-PEER = Path(__file__).parents[1] / ".tools/llmcompressor"
+PEER = ROOT / ".tools/llmcompressor"
 SCHEMES = {"fp8": "FP8_BLOCK", "int4": "W4A16", "nvfp4": "NVFP4A16"}
 # Its model-free path imports these, and uses none.
 ABSENT = (
@@ -32,10 +30,20 @@ model_free_ptq(*sys.argv[1:3], scheme=sys.argv[3], ignore=ignore, max_workers=2,
 """
 
 
+def cpu_allowed(job: str) -> float:
+    """The target for a job, in plain conversions."""
+    if job == "to nvfp4":  # it reads twice
+        return 2
+    if job.removeprefix("to ") in FORMS:
+        return 1.5
+    return 1.25
+
+
 def run(bench: Bench) -> None:
-    plain, out = synthetic.save(bench.scratch / "plain", CONFIG, False, 0.02), bench.scratch / "out"
+    plain = synthetic.save(bench.scratch / "plain", CONFIG, False, 0.02)
+    out = bench.scratch / "out"
     tiny = synthetic.save(bench.scratch / "tiny", CONFIG, False, 1e-6)  # subnormal in fp16
-    commands = {"plain": convert(plain, out, "hf"), "plain, released": released(convert(plain, out, "hf"))}
+    commands = {"plain": convert(plain, out, "hf")}
     commands |= {
         f"to {dtype}": convert(plain, out, "hf", "--dtype", dtype, "--loader", "vllm") for dtype in ("fp16", *FORMS)
     }
@@ -43,12 +51,11 @@ def run(bench: Bench) -> None:
     for dtype in FORMS[:1] + FORMS[2:]:
         timed(convert(plain, bench.scratch / dtype, "hf", "--dtype", dtype, "--loader", "vllm"))
         commands[f"from {dtype}"] = convert(bench.scratch / dtype, out, "hf", "--dtype", "bf16")
-    bench.interleave({name: functools.partial(warmed, command, out, False) for name, command in commands.items()})
-    for name in list(commands)[2:]:
-        most = 2 if name == "to nvfp4" else 1.5 if name.removeprefix("to ") in FORMS else 1.25
-        bench.figure(f"{name}, times a plain conversion's CPU", bench.ratio(name, "plain", "cpu"), at_most=most)
-    for of in ("cpu", "wall", "peak_mib"):
-        bench.figure(f"plain, share of released's {of}", bench.ratio("plain", "plain, released", of), at_most=1)
+    bench.time_commands(commands, functools.partial(warmed, remove=out, rehearse=False))
+    for name in commands:
+        if name != "plain":
+            times = bench.ratio(name, "plain", "cpu")
+            bench.figure(f"{name}, times a plain conversion's CPU", times, at_most=cpu_allowed(name))
     bench.figure(
         "Largest process of two workers, MiB", max(bench.median(name, "peak_mib") for name in commands), at_most=1024
     )

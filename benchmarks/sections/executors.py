@@ -21,11 +21,12 @@ class WhoRuns:
 def drive(executor: str, source: str, target: str) -> None:
     """A conversion starts on the first mover that is up. This one waits for them all."""
     import reshard
-    from benchmarks import executors  # so that the movers can import WhoRuns by name
+    from benchmarks.sections import executors  # so that the movers can import WhoRuns by name
     from reshard.api.options import Options
 
     def start(*arguments, real=Options.start):
-        pool, seen = real(*arguments), set()
+        pool = real(*arguments)
+        seen = set()
         while executor == "ray" and len(seen) < pool.workers:
             seen.update(pid for _, pid in pool.run([executors.WhoRuns()] * 2 * pool.workers))
         time.sleep(3)  # Ray's own agents are still importing
@@ -38,7 +39,9 @@ def drive(executor: str, source: str, target: str) -> None:
 
 def run(bench: Bench) -> None:
     out = bench.scratch / "out"
-    commands = {name: [sys.executable, "-m", "benchmarks.executors", name, granite(), out] for name in ("local", "ray")}
+    commands = {
+        name: [sys.executable, "-m", "benchmarks.sections.executors", name, granite(), out] for name in ("local", "ray")
+    }
     bench.interleave({name: functools.partial(warmed, command, out) for name, command in commands.items()})
     bench.figure("Ray, times local, while moving", bench.ratio("ray", "local", moving_seconds), at_most=1.1)
 

@@ -1,6 +1,6 @@
 """Kill a real conversion late, and see how much of its work the same command keeps.
 
-    scripts/offline python -m benchmarks.kill_resume [--executor ray]
+    scripts/offline python -m tests.long.kill_resume [--executor ray]
 
 The Granite MoE (2.7 GB, from the Hugging Face cache) goes to rank files in a MinIO bucket. The driver gets SIGKILL when
 the store has taken 2 GB. The rerun's files are compared with those of an undisturbed conversion.
@@ -20,7 +20,8 @@ from tests.support.offline import go_offline
 from tests.support.proxy import FaultProxy
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-KILL_AT, MUST_KEEP = 2 * 10**9, 10**9
+KILL_AT = 2 * 10**9
+MUST_KEEP = 10**9
 
 
 def main():
@@ -34,7 +35,8 @@ def main():
     convert = [sys.executable, "-m", "reshard", "convert", str(source)]
     flags = ["--to", "megatron-legacy", "--tp", "2", "--pp", "2", "--ep", "2", "--json"]
     with tempfile.TemporaryDirectory() as folder, s3_server(f"{folder}/minio") as server, FaultProxy(server) as proxy:
-        bucket, sent = server.new_bucket(), []
+        bucket = server.new_bucket()
+        sent = []
         command = [*convert, f"{bucket.url}/out", *flags, "--executor", executor]
         command += ["--dst-option", f"endpoint_url={proxy.options['endpoint_url']}"]
 

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from benchmarks import synthetic
-from benchmarks.harness import Bench, timed
+from benchmarks.harness import RESHARD, Bench, timed
 from reshard.storage.local import LocalStore
 from tests.support.presets import PRESETS
 
@@ -38,7 +38,7 @@ def drive(source: str, target: str) -> None:
     from unittest import mock
 
     import reshard
-    from benchmarks import full_size  # so that the movers can import Discard by name
+    from benchmarks.sections import full_size  # so that the movers can import Discard by name
     from reshard.api import convert
 
     with mock.patch.object(convert, "target_at", lambda location, *_: full_size.Discard(location)):
@@ -61,9 +61,10 @@ def run(bench: Bench) -> None:
 
 
 def measure(bench: Bench, holes: Path) -> None:
-    source, target = synthetic.save(holes / "source", PRESETS["deepseek-v3"], sparse=True), holes / "out"
-    there = [sys.executable, "-m", "benchmarks.full_size", source, target]
-    back = [sys.executable, "-m", "reshard", "plan", target, "--to", "hf", "--json"]
+    source = synthetic.save(holes / "source", PRESETS["deepseek-v3"], sparse=True)
+    target = holes / "out"
+    there = [sys.executable, "-m", "benchmarks.sections.full_size", source, target]
+    back = [*RESHARD, "plan", target, "--to", "hf", "--json"]
     bench.interleave({"there": lambda: timed(there), "plan back": lambda: timed(back)}, rounds=1)
     found, way_back = (bench.runs[name][0]["printed"] for name in ("there", "plan back"))
     bench.figure("DeepSeek-V3, driver's peak, MiB", found["driver_mib"], at_most=2048)

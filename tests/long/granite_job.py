@@ -1,6 +1,6 @@
 """A trained MoE from the Hub to a bucket under `ray job submit`, through the forward check, and back bit for bit.
 
-benchmarks/end-to-end makes the environments of the head and of the worker nodes, and runs this with them.
+tests/long/end-to-end makes the environments of the head and of the worker nodes, and runs this with them.
 """
 
 import contextlib
@@ -38,7 +38,8 @@ def cluster(head: Path, worker: Path, folder: Path) -> Iterator[Callable[..., No
     """Each node runs the Ray of its own environment, outside the checkout. Yields `ray job submit`."""
     shared = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     shared |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    port, dashboard = free_port(), free_port()
+    port = free_port()
+    dashboard = free_port()
 
     def run(environment: Path, program: str, *words: object, **options: object) -> subprocess.Popen:
         variables = shared | {"PATH": f"{environment / 'bin'}{os.pathsep}{shared['PATH']}"}
@@ -78,7 +79,8 @@ def main(head: Path, worker: Path) -> None:
         s3_server(Path(scratch, "minio"), tls=True) as server,
     ):
         hub.commit_folder(granite())
-        hub.token, bucket = "hf_" + secrets.token_hex(16), server.new_bucket()
+        hub.token = "hf_" + secrets.token_hex(16)
+        bucket = server.new_bucket()
         variables = {"HF_ENDPOINT": hub.endpoint, "HF_TOKEN": hub.token}
         variables |= {"AWS_ENDPOINT_URL": server.endpoint, "AWS_CA_BUNDLE": str(server.ca)}
         with cluster(head, worker, Path(scratch)) as submit:

@@ -1,6 +1,6 @@
 """Have the peers export reshard's torch_dist, and compare that with the original bit for bit.
 
-scripts/offline python -m benchmarks.peers.check [--jobs swift-export ...] [--models qwen3_moe ...]
+scripts/offline python -m tests.long.peers [--jobs swift-export ...] [--models qwen3_moe ...]
 """
 
 import argparse
@@ -10,12 +10,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-import tokenizers
 import torch
 import transformers
 
 import reshard
 from benchmarks.peers.peer import ROOT
+from benchmarks.peers.tokenizer import write_tokenizer
 from tests.oracle import reference
 from tests.support import peers
 
@@ -46,16 +46,6 @@ OWN_NAMES = {
 WIDENED = {"swift": ("self_attn.sinks",)}  # the peer writes these in fp32, so they are compared by value
 
 
-def write_tokenizer(path: Path) -> None:
-    """The peers want one: 256 bytes and three special tokens."""
-    special = {"pad_token": "<|endoftext|>", "bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
-    byte_level = tokenizers.pre_tokenizers.ByteLevel
-    words = [*special.values(), *sorted(byte_level.alphabet())]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({word: i for i, word in enumerate(words)}, []))
-    tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(path)
-
-
 def make(folder: Path) -> None:
     if folder.name in MODELS:
         family, changes, _ = MODELS[folder.name]
@@ -67,7 +57,8 @@ def make(folder: Path) -> None:
 
 
 def different(original: Path, back: Path, widened: tuple[str, ...]) -> list[str]:
-    wanted, got = reference.stored(original), reference.stored(back)
+    wanted = reference.stored(original)
+    got = reference.stored(back)
     for theirs, ours in OWN_NAMES.items():
         if theirs in got.keys() - wanted.keys():
             wanted[theirs] = wanted[ours] if ours in got else wanted.pop(ours)

@@ -8,7 +8,7 @@ from benchmarks.harness import Bench, convert, timed, warmed
 PEERS = ("swift", "mbridge", "bridge")
 MAKE = """
 import sys, torch, transformers
-from benchmarks.peers.check import write_tokenizer
+from benchmarks.peers.tokenizer import write_tokenizer
 config = transformers.Qwen3MoeConfig(
     vocab_size=98304, hidden_size=1024, num_hidden_layers=10, num_attention_heads=16, num_key_value_heads=4,
     head_dim=128, num_experts=64, moe_intermediate_size=512, num_experts_per_tok=8, norm_topk_prob=True)
@@ -32,7 +32,8 @@ def run(bench: Bench) -> None:
     if failed := [name for name, runs in bench.runs.items() if any(run["printed"].get("error") for run in runs)]:
         raise RuntimeError(f"these did not convert: {failed}")
     for way in ("to torch_dist", "to HF"):
-        ours, theirs = f"reshard {way}", [f"{name} {way}" for name in PEERS]
+        ours = f"reshard {way}"
+        theirs = [f"{name} {way}" for name in PEERS]
         bench.figure(
             f"{way}, times as fast as the best peer", min(bench.ratio(job, ours) for job in theirs), at_least=10
         )

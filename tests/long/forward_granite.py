@@ -1,6 +1,6 @@
 """The forward check on a trained MoE: a clean conversion, and one with two rarely used experts swapped.
 
-Usage: python -m benchmarks.forward_granite SCRATCH_FOLDER     (needs 8 GB there, and scripts/install-oracles)
+Usage: python -m tests.long.forward_granite SCRATCH_FOLDER     (needs 8 GB there, and scripts/install-oracles)
 """
 
 import json
@@ -22,7 +22,8 @@ from reshard.forward.records import UNCHOSEN, Run
 from reshard.layout import Layout
 from reshard.sources.open import SourceSpec
 
-MODEL, LAYER = "ibm-granite/granite-3.1-1b-a400m-instruct", 12
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+LAYER = 12
 LAYOUT = {"tp": 2, "pp": 2, "ep": 2}
 
 
