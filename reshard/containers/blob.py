@@ -43,12 +43,6 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-class Size(tuple[int, ...]):
-    """One that `whole_numbers` has passed."""
-
-    __slots__ = ()
-
-
 def whole_numbers(values: Any) -> tuple[int, ...]:
     """A shape, offset or stride from a file. Raises ValueError for anything else."""
     if isinstance(values, (list, tuple)):

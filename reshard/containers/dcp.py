@@ -1,12 +1,13 @@
 """The index of a torch.distributed.checkpoint folder: which chunk of which tensor is in which file."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from operator import add, gt
 from pickle import APPENDS, EMPTY_DICT, EMPTY_LIST, MARK, NONE, SETITEMS
 from typing import Any, NamedTuple
 
 from reshard.containers import pickler, torchzip, unpickle
-from reshard.containers.blob import Blob, LimitError, Size, new, past_limit, whole_numbers
+from reshard.containers.blob import Blob, LimitError, new, past_limit, whole_numbers
 from reshard.containers.documents import refuse_pointer
 from reshard.containers.pickler import CLOSE, OPEN, Call, Global, Instance, integer
 from reshard.errors import InputError
@@ -36,9 +37,9 @@ class Index(NamedTuple):
 def read_index(store: Reader, files: Mapping[str, FileInfo]) -> Index:
     """The index of the folder, checked against the sizes of its files."""
     name = store.name(INDEX)
-    data = store.read(INDEX, 0, *files[INDEX])
+    data = store.read(INDEX, 0, files[INDEX].size, files[INDEX].version)
     refuse_pointer(data, name)
-    root = unpickle.fields(unpickle.loads_instances(bytes(data), name))
+    root = unpickle.fields(unpickle.loads(data, name))
     try:
         places = _places(root.pop("storage_data"), store, files)
         index = Index({}, {}, unpickle.fields(root.get("planner_data")))
@@ -47,9 +48,9 @@ def read_index(store: Reader, files: Mapping[str, FileInfo]) -> Index:
                 raise TypeError("a key is not text")
             if unpickle.qualname(entry).endswith("BytesStorageMetadata"):
                 path, offset, length, version = places[key][()]
-                index.objects[key] = new(Blob, (path, offset, length, "uint8", (), None, True, version))
+                index.objects[key] = Blob(path, offset, length, "uint8", (), item=True, version=version)
             else:
-                index.tensors[key] = _chunked(key, entry.state, places.get(key, {}))
+                index.tensors[key] = _chunked(key, entry.state, places[key])
     except LimitError as error:
         raise past_limit(name, error) from error
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
@@ -61,11 +62,13 @@ def read_object(store: Reader, blob: Blob) -> torchzip.Archive:
     return torchzip.read_archive(store, blob.path, FileInfo(blob.length, blob.version or ""), blob.offset)
 
 
-_Places = dict[tuple[int, ...], tuple[str, int, int, str]]  # of one key's chunks, by their offsets
+# The path, offset, length and version of each of one key's chunks, by the chunk's offsets. Plain tuples are faster.
+_Places = dict[tuple[int, ...], tuple[str, int, int, str]]
 
 
 def _places(storage: dict[Any, Any], store: Reader, files: Mapping[str, FileInfo]) -> dict[str, _Places]:
-    places: dict[str, _Places] = {}
+    """Where every chunk is stored, by key."""
+    places: dict[str, _Places] = defaultdict(dict)
     for item, place in storage.items():
         item = item.state
         place = place.state
@@ -78,38 +81,37 @@ def _places(storage: dict[Any, Any], store: Reader, files: Mapping[str, FileInfo
             raise InputError(f"{store.name(INDEX)} lists compressed chunks. Save again with no stream transforms.")
         if type(path) is not str or type(key) is not str:
             raise TypeError("a name is not text")
-        if (file := files.get(path)) is None:
+        file = files.get(path)
+        if file is None:
             safe_path(path, store.name(INDEX))
             raise InputError(f"{store.name(path)} is missing, and the index needs it. Copy the whole checkpoint.")
         if type(offset) is not int or type(length) is not int or offset < 0 or length < 0:
             raise ValueError("a place is not in whole numbers")
-        if offset + length > file[0]:
+        if offset + length > file.size:
             refuse_pointer(store.read(path, 0, min(file.size, 64)), store.name(path))
             raise InputError(f"{store.name(path)} is cut short at {file.size} bytes. Copy it again.")
-        held = places.get(key) or places.setdefault(key, {})
-        held[corner if type(corner) is Size else whole_numbers(corner)] = path, offset, length, file[1]
+        places[key][whole_numbers(corner)] = path, offset, length, file.version
     return places
 
 
 def _chunked(key: str, entry: dict[str, Any], places: _Places) -> Chunked:
     properties = entry["properties"].state
-    named = properties["dtype"] if isinstance(properties, dict) else properties[0]
-    dtype = unpickle.torch_dtype(named)
+    torch_type = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    dtype = unpickle.torch_dtype(torch_type)
     if dtype is None:
-        raise ValueError(f"{key} has the type {unpickle.qualname(named)}")
+        raise ValueError(f"{key} has the type {unpickle.qualname(torch_type)}")
     shape = whole_numbers(entry["size"])
     chunks = []
     for chunk in entry["chunks"]:
-        offsets = chunk.state["offsets"]
-        sizes = chunk.state["sizes"]
-        if not type(offsets) is type(sizes) is Size:
-            offsets = whole_numbers(offsets)
-            sizes = whole_numbers(sizes)
-        if not len(offsets) == len(sizes) == len(shape) or any(map(gt, map(add, offsets, sizes), shape)):
+        offsets = whole_numbers(chunk.state["offsets"])
+        sizes = whole_numbers(chunk.state["sizes"])
+        ends = map(add, offsets, sizes)
+        if not len(offsets) == len(sizes) == len(shape) or any(map(gt, ends, shape)):
             raise ValueError(f"a chunk lies outside {key}")
         if 0 not in sizes:
             path, offset, length, version = places[offsets]
-            chunks.append(new(Chunk, (offsets, new(Blob, (path, offset, length, dtype, sizes, None, True, version)))))
+            blob = new(Blob, (path, offset, length, dtype, sizes, None, True, version))
+            chunks.append(new(Chunk, (offsets, blob)))
     return Chunked(dtype, shape, chunks)
 
 

@@ -4,33 +4,28 @@ Python's own unpickler can be told to import nothing, but a few bytes can still 
 overflow the C stack on a deep tuple, or hash a tuple that doubles at each level. This one refuses those.
 """
 
-import contextlib
-import functools
-import io
-import pickle
 import pickletools
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from struct import Struct
 from typing import Any, NamedTuple, Protocol
 
-from reshard import kernels
-from reshard.containers.blob import LimitError, Size, whole_numbers
+from reshard.containers.blob import LimitError, whole_numbers
 from reshard.dtypes import FROM_STORAGE, FROM_TORCH
 from reshard.errors import InputError, memory_explained
 from reshard.gc import gc_paused
 
 MAX_KEY_NODES = 256
-MAX_CLASSES = 256
 MAX_REPEAT = 16  # what shared containers may add up to, in values for each byte of the pickle
 _WORTH_KEEPING = 8  # the size of a container this large is not counted twice
 _CONTAINERS = (tuple, list, dict)
 _U32 = Struct("<I").unpack_from
-_OPCODES = {ord(opcode.code): opcode.name for opcode in pickletools.opcodes}
-_CONSTANTS: dict[str, Any] = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_NUMBERS = {"BININT": Struct("<i"), "BININT2": Struct("<H"), "BINFLOAT": Struct(">d")}
-_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
-_UTF8, _LATIN1 = (partial(str, encoding=name, errors="surrogatepass") for name in ("utf-8", "latin1"))
+_OPCODES = {ord(opcode.code): sys.intern(opcode.name) for opcode in pickletools.opcodes}
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
+_NUMBERS = {"BININT": Struct("<i"), "BINFLOAT": Struct(">d")}
+_UTF8 = partial(str, encoding="utf-8", errors="surrogatepass")
+_LATIN1 = partial(str, encoding="latin1")
 # Opcodes that are followed by a length of this many bytes, and then by that many bytes.
 _SIZED: dict[str, tuple[int, Callable[[bytes], Any]]] = {
     "SHORT_BINUNICODE": (1, _UTF8),
@@ -54,16 +49,6 @@ class Inert:
     def __init__(self, qualname: str = "") -> None:
         self.qualname = qualname
         self.state: Any = None
-
-
-class _Instance(Inert):
-    __slots__ = ()
-
-    def __init__(self, *arguments: Any) -> None:
-        self.state = None
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
 
 
 class Storage(NamedTuple):
@@ -97,43 +82,16 @@ def loads(data: bytes | bytearray | memoryview, name: str) -> Any:
         raise InputError(f"{name} holds a damaged pickle ({type(error).__name__}). Copy the file again.") from error
 
 
-def loads_instances(data: bytes, name: str) -> Any:
-    """As `loads`, for a large pickle of instances and no tensors. Python's own unpickler reads it, if that is safe."""
-    if kernels.loops.is_plain_pickle(data):
-        with gc_paused(), contextlib.suppress(Exception):  # `loads` then says what is wrong
-            return _Unpickler(io.BytesIO(data)).load()
-    return loads(data, name)
-
-
-class _Unpickler(pickle.Unpickler):
-    """Each name is a new class that does nothing, so whatever a pickle does to one goes with it."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self._classes: dict[str, type] = {}
-
-    def find_class(self, module: str, name: str) -> type:
-        if (dotted := f"{module}.{name}") not in self._classes:
-            if len(self._classes) == MAX_CLASSES or (dotted in _KNOWN and dotted != "torch.Size"):
-                raise pickle.UnpicklingError(dotted)
-            special = (
-                {"__new__": functools.cache(lambda cls, sizes: Size(whole_numbers(sizes)))} if dotted in _KNOWN else {}
-            )
-            self._classes[dotted] = type("Instance", (_Instance,), {"__slots__": (), "qualname": dotted, **special})
-        return self._classes[dotted]
-
-
 def fields(value: Any) -> dict[str, Any]:
     """The attributes of an unpickled object, or the items of a dict. Empty for anything else."""
     if isinstance(value, Inert):
-        value = getattr(value, "state", None)
+        value = value.state
     return value if isinstance(value, dict) else {}
 
 
 def qualname(value: Any) -> str:
     """The dotted name of an unpickled class, or of an instance's class."""
-    named = isinstance(value, Inert) or (isinstance(value, type) and issubclass(value, Inert))
-    return str(getattr(value, "qualname", "")) if named else ""
+    return value.qualname if isinstance(value, Inert) else ""
 
 
 def torch_dtype(value: Any) -> str | None:
@@ -141,18 +99,22 @@ def torch_dtype(value: Any) -> str | None:
 
 
 def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Tensor:
-    dtype = (torch_dtype(rest[2]) or qualname(rest[2]) if len(rest) > 2 else None) or storage.dtype
     if not isinstance(storage, Storage) or len(shape) != len(strides):
         raise ValueError("not a tensor")
-    return Tensor(storage.key, dtype, whole_numbers([offset])[0], whole_numbers(shape), whole_numbers(strides))
+    dtype = storage.dtype
+    if len(rest) > 2:  # _rebuild_tensor_v3 names the type, after requires_grad and the hooks
+        dtype = torch_dtype(rest[2]) or qualname(rest[2]) or storage.dtype
+    (offset,) = whole_numbers([offset])
+    return Tensor(storage.key, dtype, offset, whole_numbers(shape), whole_numbers(strides))
 
 
 def _subclass(rebuild: Any, kind: Any, args: tuple[Any, ...], state: Any) -> Any:
     """A tensor with attributes is that tensor. One that wraps others, as a DTensor does, keeps its arguments too."""
-    if isinstance(made := _StandIns().called(rebuild, args), Inert):
-        made.qualname = qualname(kind)
-        made.state = (args, state)
-    return made
+    rebuilt = _StandIns().called(rebuild, args)
+    if isinstance(rebuilt, Inert):
+        rebuilt.qualname = qualname(kind)
+        rebuilt.state = (args, state)
+    return rebuilt
 
 
 _KNOWN: dict[str, Callable[..., Any]] = {
@@ -193,137 +155,189 @@ class _StandIns:
         kind = qualname(pid[1]).rpartition(".")[2]
         if not isinstance(pid[2], str | int):
             raise ValueError("not a storage")
-        return Storage(str(pid[2]), "uint8" if kind == "UntypedStorage" else FROM_STORAGE.get(kind, kind))
+        dtype = "uint8" if kind == "UntypedStorage" else FROM_STORAGE.get(kind, kind)
+        return Storage(str(pid[2]), dtype)
 
 
 def interpret(data: bytes, objects: Objects) -> Any:
-    """The pickle's value. One flat loop, with the commonest opcodes first: an index has millions."""
+    """The pickle's value.
+
+    A large index has ten million opcodes. So this is one flat loop, which tests for the commonest first.
+    """
     stack: list[Any] = []
-    marks: list[list[Any]] = []
+    marks: list[list[Any]] = []  # the stacks that were set aside, one for each open MARK
     memo: dict[int, Any] = {}
-    shared = _Shared(MAX_REPEAT * len(data))
+    repeats = _Repeats(MAX_REPEAT * len(data))
     at = 0
     while True:
         op = _OPCODES[data[at]]
         at += 1
-        if op in {"BINGET", "LONG_BINGET"}:
-            value = memo[data[at] if op == "BINGET" else _U32(data, at)[0]]
-            at += 1 if op == "BINGET" else 4
-            stack.append(shared.again(value) if type(value) in _CONTAINERS else value)
-        elif op == "MEMOIZE":
+        if op == "MEMOIZE":
             memo[len(memo)] = stack[-1]
-        elif op in {"BINPUT", "LONG_BINPUT"}:
-            memo[data[at] if op == "BINPUT" else _U32(data, at)[0]] = stack[-1]
-            at += 1 if op == "BINPUT" else 4
+        elif op == "BINGET":
+            value = memo[data[at]]
+            at += 1
+            if type(value) in _CONTAINERS:
+                repeats.count(value)
+            stack.append(value)
         elif op == "BININT1":
             stack.append(data[at])
             at += 1
-        elif op in _NUMBERS:
-            stack += _NUMBERS[op].unpack_from(data, at)
-            at += _NUMBERS[op].size
+        elif op == "BININT2":
+            stack.append(data[at] + 256 * data[at + 1])
+            at += 2
+        elif op == "LONG_BINGET":
+            value = memo[_U32(data, at)[0]]
+            at += 4
+            if type(value) in _CONTAINERS:
+                repeats.count(value)
+            stack.append(value)
+        elif op == "REDUCE" or op == "NEWOBJ":
+            args = stack.pop()
+            stack[-1] = objects.called(stack[-1], args)
         elif op == "MARK":
             marks.append(stack)
             stack = []
-        elif op in _CONSTANTS:
-            stack.append(_CONSTANTS[op])
-        elif op in {"REDUCE", "NEWOBJ", "NEWOBJ_EX"}:
-            if op == "NEWOBJ_EX":
-                stack.pop()  # the keywords
-            args = stack.pop()
-            stack[-1] = objects.called(stack[-1], args)
-        elif op in {"EMPTY_DICT", "EMPTY_LIST"}:
-            stack.append({} if op == "EMPTY_DICT" else [])
-        elif op in {"SETITEMS", "SETITEM"}:
-            items, stack = (stack, marks.pop()) if op == "SETITEMS" else (_take(stack, 2), stack)
-            if type(shared.unshared(stack[-1])) is dict:
-                keys = [key if type(key) is str else _key(key) for key in items[::2]]
-                stack[-1].update(zip(keys, items[1::2], strict=True))
+        elif op == "TUPLE1":
+            stack[-1] = (stack[-1],)
+        elif op == "EMPTY_TUPLE":
+            stack.append(())
+        elif op == "EMPTY_DICT":
+            stack.append({})
+        elif op == "SETITEMS":
+            items = stack
+            stack = marks.pop()
+            _set_items(stack[-1], items, repeats)
         elif op == "BUILD":
             state = stack.pop()
             objects.built(stack[-1], state)
+        elif op == "TUPLE3":
+            stack[-3:] = [(stack[-3], stack[-2], stack[-1])]
+        elif op == "LONG_BINPUT":
+            memo[_U32(data, at)[0]] = stack[-1]
+            at += 4
+        elif op in _NUMBERS:
+            stack += _NUMBERS[op].unpack_from(data, at)
+            at += _NUMBERS[op].size
         elif op == "TUPLE":
             items = stack
             stack = marks.pop()
             stack.append(tuple(items))
-        elif op in _TUPLES:
-            stack.append(tuple(_take(stack, _TUPLES[op])))
+        elif op == "TUPLE2":
+            stack[-2:] = [(stack[-2], stack[-1])]
+        elif op in _CONSTANTS:
+            stack.append(_CONSTANTS[op])
         elif op in _SIZED:
-            width, make = _SIZED[op]
+            width, decode = _SIZED[op]
             start = at + width
             at = start + int.from_bytes(data[at:start], "little")
-            stack.append(make(data[start:at]))
-        elif op in {"APPENDS", "ADDITEMS", "APPEND"}:
-            items, stack = (_take(stack, 1), stack) if op == "APPEND" else (stack, marks.pop())
-            if type(shared.unshared(stack[-1])) is list:
-                stack[-1] += items
+            stack.append(decode(data[start:at]))
+        elif op == "BINPUT":
+            memo[data[at]] = stack[-1]
+            at += 1
         elif op == "BINPERSID":
             stack[-1] = objects.persistent(stack[-1])
+        elif op == "EMPTY_LIST":
+            stack.append([])
+        elif op == "APPEND":
+            value = stack.pop()
+            _append(stack[-1], [value], repeats)
+        elif op in {"APPENDS", "ADDITEMS"}:
+            items = stack
+            stack = marks.pop()
+            _append(stack[-1], items, repeats)
+        elif op == "SETITEM":
+            _set_items(stack[-3], stack[-2:], repeats)
+            del stack[-2:]
+        elif op == "NEWOBJ_EX":
+            stack.pop()  # the keywords
+            args = stack.pop()
+            stack[-1] = objects.called(stack[-1], args)
         elif op == "GLOBAL":
-            end = data.index(b"\n", data.index(b"\n", at) + 1)
+            module_end = data.index(b"\n", at)
+            end = data.index(b"\n", module_end + 1)
             stack.append(objects.named(data[at:end].decode().replace("\n", ".")))
             at = end + 1
         elif op == "STACK_GLOBAL":
-            stack.append(objects.named(".".join(_take(stack, 2))))
-        elif op in {"EMPTY_SET", "FROZENSET", "POP_MARK"}:
-            stack = stack if op == "EMPTY_SET" else marks.pop()
-            stack += [objects.named("builtins.set")] * (op != "POP_MARK")
+            stack[-2:] = [objects.named(".".join((stack[-2], stack[-1])))]
+        elif op == "EMPTY_SET":
+            stack.append(objects.named("builtins.set"))
+        elif op == "FROZENSET":
+            stack = marks.pop()
+            stack.append(objects.named("builtins.set"))
+        elif op == "POP_MARK":
+            stack = marks.pop()
         elif op == "POP":
             stack.pop()
-        elif op in {"PROTO", "FRAME"}:
-            at += 1 if op == "PROTO" else 8
+        elif op == "PROTO":
+            at += 1
+        elif op == "FRAME":
+            at += 8
         elif op == "STOP":
             return stack.pop()
         else:
             raise ValueError(f"opcode {op}")
 
 
-def _take(stack: list[Any], count: int) -> list[Any]:
-    if len(stack) < count:
-        raise ValueError("too few values")
-    items = stack[-count:]
-    del stack[-count:]
-    return items
+def _set_items(target: Any, items: list[Any], repeats: "_Repeats") -> None:
+    """Put alternating keys and values in a dict. A stand-in for any other mapping keeps none."""
+    if type(target) is not dict or id(target) in repeats.counted:
+        return
+    remaining = iter(items)
+    for key in remaining:
+        if type(key) is not str:
+            _check_key(key)
+        target[key] = next(remaining)
 
 
-def _size(value: Any, limit: int, known: Mapping[int, tuple[int, Any]]) -> int:
+def _append(target: Any, items: list[Any], repeats: "_Repeats") -> None:
+    if type(target) is list and id(target) not in repeats.counted:
+        target += items
+
+
+def _size(value: Any, limit: int, known: Mapping[int, "_Measured"]) -> int:
     """How many values it holds when written out, or some number past the limit. `known` has sizes by id."""
     waiting = [value]
     size = 1
     while waiting and size <= limit:
-        if isinstance(held := waiting.pop(), _CONTAINERS):
-            if id(held) in known:
-                size += known[id(held)][0]
-            else:
-                size += len(held)
-                waiting += held.values() if isinstance(held, dict) else held
+        item = waiting.pop()
+        if not isinstance(item, _CONTAINERS):
+            continue
+        if id(item) in known:
+            size += known[id(item)].contents
+        else:
+            size += len(item)
+            waiting += item.values() if isinstance(item, dict) else item
     return size
 
 
-def _key(key: Any) -> Any:
+def _check_key(key: Any) -> None:
+    """Hashing a tuple visits all that it holds, on the C stack."""
     if isinstance(key, tuple) and _size(key, MAX_KEY_NODES, {}) > MAX_KEY_NODES:
         raise LimitError(f"has a key of more than {MAX_KEY_NODES} values")
-    return key
 
 
-class _Shared:
+class _Measured(NamedTuple):
+    contents: int  # how many values
+    container: Any  # kept, so that its id is not used again
+
+
+class _Repeats:
     """Keeps the value, written out as a tree, in proportion to the pickle."""
 
     def __init__(self, budget: int) -> None:
         self._budget = budget
-        self._seen: dict[int, Any] = {}  # holds each value, so that its id is not used again
-        self._sizes: dict[int, tuple[int, Any]] = {}
+        self._sizes: dict[int, _Measured] = {}
+        # The lists and dicts that were counted, by id. They take no more items, which only a recursive value would add.
+        self.counted: dict[int, Any] = {}
 
-    def again(self, value: Any) -> Any:
-        size = _size(value, self._budget, self._sizes)
+    def count(self, container: Any) -> None:
+        """Charge for one more use of a container."""
+        size = _size(container, self._budget, self._sizes)
         self._budget -= size
         if self._budget < 0:
             raise LimitError(f"repeats more than {MAX_REPEAT} values for each of its bytes")
         if size > _WORTH_KEEPING:
-            self._sizes[id(value)] = size - 1, value
-        if type(value) is not tuple:
-            self._seen[id(value)] = value
-        return value
-
-    def unshared(self, value: Any) -> Any:
-        """None for a container that was counted already, which only a recursive value would add to."""
-        return None if id(value) in self._seen else value
+            self._sizes[id(container)] = _Measured(size - 1, container)
+        if type(container) is not tuple:
+            self.counted[id(container)] = container

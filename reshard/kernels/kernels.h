@@ -48,5 +48,3 @@ typedef struct {
 } Kernels;
 
 extern const Kernels PORTABLE, AVX2, AVX512;
-
-bool plain_pickle(const uint8_t *data, size_t size, uint16_t *stack, uint16_t *memo);

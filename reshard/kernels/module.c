@@ -2,7 +2,6 @@
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
-#include <stdlib.h>
 
 #include "kernels.h"
 #ifdef __x86_64__
@@ -171,16 +170,6 @@ static PyObject *encode(PyObject *self, PyObject *args) {
     return finish(&call, Py_BuildValue("ddd", loss.largest, loss.squared_error, loss.squared_norm));
 }
 
-static PyObject *is_plain_pickle(PyObject *self, PyObject *data) {
-    Call call = {0};
-    bool plain = false;
-    Py_buffer *view = view_of(&call, data, PyBUF_SIMPLE);
-    uint16_t *room = view ? calloc(view->len + 1, 2 * sizeof *room) : NULL;
-    RUN(call, plain = room && plain_pickle(view->buf, view->len, room, room + view->len))
-    free(room);
-    return finish(&call, PyBool_FromLong(plain));
-}
-
 static PyObject *choose(PyObject *self, PyObject *args) {
     const char *name;
     const Kernels *usable[3] = {&PORTABLE};
@@ -204,7 +193,6 @@ static PyMethodDef methods[] = {
     {"decode", decode, METH_VARARGS, NULL},
     {"largest", largest, METH_VARARGS, NULL},
     {"encode", encode, METH_VARARGS, NULL},
-    {"is_plain_pickle", is_plain_pickle, METH_O, NULL},
     {"choose", choose, METH_VARARGS, "Use this instruction set, or else the best that the CPU has. Returns which."},
     {0},
 };

@@ -161,8 +161,3 @@ def encode(
     with np.errstate(all="ignore"):
         errors = np.abs(np.abs(values) - levels * spread)
         return float(errors.max()), float(np.square(errors).sum(dtype=float)), float(np.square(values).sum(dtype=float))
-
-
-def is_plain_pickle(data: bytes, /) -> bool:
-    """Whether Python's own unpickler can be trusted with it. Finding out here would take longer than it saves."""
-    return False

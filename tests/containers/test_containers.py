@@ -101,6 +101,20 @@ def test_a_small_pickle_cannot_cost_much(opcodes):
         unpickle.loads(b"\x80\x04" + opcodes, "a")
 
 
+def test_a_size_is_of_whole_numbers():
+    with pytest.raises(InputError, match="damaged pickle"):
+        unpickle.loads(b"\x80\x02ctorch\nSize\nJ\xff\xff\xff\xff\x85\x85R.", "a")
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_each_width_of_number_tuple_and_memo_slot_is_read(protocol):
+    shared = [1, 2]
+    tuples = [(), (1,), (1, 2), (1, 2, 3), (1, 2, 3, 4)]
+    value = {"numbers": [0, 255, 256, 65535, 65536, -1, 1 << 70, 0.5], (1, "a"): {"one": None}, "tuples": tuples}
+    value |= {"text": [str(n) * n for n in range(300)], "twice": [shared, shared], "one": [True], "no": False}
+    assert unpickle.loads(pickle.dumps(value, protocol), "a") == value
+
+
 def test_a_distant_memo_slot_costs_nothing():
     assert unpickle.loads(b"\x80\x02K\x07r\xff\xff\xff\x7f.", "a") == 7
 

@@ -2,7 +2,6 @@
 
 import importlib.util
 import itertools
-import pickle
 import sys
 
 import numpy as np
@@ -134,20 +133,8 @@ def disagreements(native, name):
                 yield asked, number
 
 
-def damaged_pickles():
-    random = np.random.default_rng(4)
-    for protocol in (2, 4):
-        data = pickle.dumps({"a": [1, (2.0, "b" * 300, b"c", 1 << 70), range], "d": ((), None, True)}, protocol)
-        yield from (data[:size] for size in range(len(data)))
-        for _ in range(5000):
-            spoilt = np.frombuffer(data, np.uint8).copy()
-            spoilt[random.integers(len(data), size=3)] = random.choice([*data, 255], 3)
-            yield spoilt
-
-
 if __name__ == "__main__":
     spec = importlib.util.spec_from_file_location("_native", sys.argv[1])
     built = importlib.util.module_from_spec(spec)
     found = [(name, *case) for name in sys.argv[2:] for case in disagreements(built, name)]
-    print(sum(map(built.is_plain_pickle, damaged_pickles())), "plain pickles")
     sys.exit(f"They differ: {found}" if found else 0)
