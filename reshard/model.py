@@ -117,14 +117,14 @@ class Arch:
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Arch":
-        """From its own fields, and the blocks' by their dotted names."""
-        own = {name: value for name, value in values.items() if "." not in name}
+        """Make one from its own fields, and from the blocks' by their dotted names."""
+        plain = {name: value for name, value in values.items() if "." not in name}
         dotted = {name: value for name, value in values.items() if "." in name and value != _default(name)}
-        return cls(**own, block_fields=dotted)
+        return cls(**plain, block_fields=dotted)
 
     def values(self) -> dict[str, Any]:
-        own = (field.name for field in dataclasses.fields(self) if field.name != "block_fields")
-        return {name: getattr(self, name) for name in own} | dict(self.block_fields)
+        names = (field.name for field in dataclasses.fields(self) if field.name != "block_fields")
+        return {name: getattr(self, name) for name in names} | dict(self.block_fields)
 
     def get(self, name: str) -> Any:
         return self.block_fields.get(name, _default(name)) if "." in name else getattr(self, name)
@@ -134,8 +134,11 @@ class Arch:
 
     def differences(self, other: "Arch") -> list[str]:
         """The fields in which the two differ, but for those that no layer of this one uses."""
-        idle = ["unmapped", "keyed", *["ffn"] * (len(self.moe_layers) == self.layers)]
-        return [n for n in self.values() | other.values() if n not in idle and self.get(n) != other.get(n)]
+        unused = ["unmapped", "keyed"]
+        if len(self.moe_layers) == self.layers:
+            unused.append("ffn")
+        names = [name for name in self.values() | other.values() if name not in unused]
+        return [name for name in names if self.get(name) != other.get(name)]
 
     def is_moe(self, layer: int) -> bool:
         """MTP layers are numbered after the decoder's, and usually repeat its last one."""
@@ -150,14 +153,21 @@ class Arch:
     @functools.cached_property
     def stack(self) -> tuple[Layer, ...]:
         """The decoder's layers, then the MTP layers. Each kind that has a field set may change them."""
-        first, second = (self._block(Norm, name=name) for name in ("attn_norm", "mlp_norm"))
+        attention_norm = self._block(Norm, name="attn_norm")
+        mlp_norm = self._block(Norm, name="mlp_norm")
         mtp = self._block(Mtp)
-        mlps = (self._block(Mlp), self._block(Moe))
+        dense = self._block(Mlp)
+        sparse = self._block(Moe)
         named = {name.partition(".")[0] for name in self.block_fields}
         joining = [self._block(kind) for name, kind in kinds().items() if name in named and kind.join is not Block.join]
+        if not self.layers:
+            return ()
         layers = []
-        for number in range(self.layers and self.layers + self.mtp_layers):
-            layer: Layer = (*[mtp] * (number >= self.layers), first, self.attention, second, mlps[self.is_moe(number)])
+        for number in range(self.layers + self.mtp_layers):
+            mlp = sparse if self.is_moe(number) else dense
+            layer: Layer = (attention_norm, self.attention, mlp_norm, mlp)
+            if number >= self.layers:
+                layer = (mtp, *layer)
             for block in joining:
                 layer = block.join(number, layer)
             layers.append(layer)
@@ -165,8 +175,10 @@ class Arch:
 
     @functools.cached_property
     def blocks(self) -> tuple[Block, ...]:
-        """Each distinct one. Attention is always among them, since frameworks need its sizes for any model."""
-        return tuple(dict.fromkeys(itertools.chain([self.attention] if self.layers else [], *self.stack)))
+        """Each distinct block. Attention is always among them, since frameworks need its sizes for any model."""
+        if not self.layers:
+            return ()
+        return tuple(dict.fromkeys(itertools.chain([self.attention], *self.stack)))
 
     @functools.cached_property
     def _weights(self) -> dict[str, Weight]:
@@ -177,21 +189,25 @@ class Arch:
         return not any(block.replaces_final_norm for block in self.blocks)
 
     def _block(self, kind: type[B], **given: Any) -> B:
+        """Make a block. Its fields with no default are Arch's own, and the rest go by the name of its folder."""
         folder = kind.__module__.rpartition(".")[2]
-        for name, default in ((f.name, f.default) for f in dataclasses.fields(kind) if f.name not in given):
-            given[name] = self.get(name if default is dataclasses.MISSING else f"{folder}.{name}")
+        for setting in dataclasses.fields(kind):
+            if setting.name in given:
+                continue
+            is_shared = setting.default is dataclasses.MISSING
+            given[setting.name] = self.get(setting.name if is_shared else f"{folder}.{setting.name}")
         return kind(**given)
 
 
 @functools.cache
 def field_type(name: str) -> Any:
-    folder, _, own = name.rpartition(".")
-    return typing.get_type_hints(kinds()[folder] if folder else Arch)[own]
+    folder, _, setting = name.rpartition(".")
+    return typing.get_type_hints(kinds()[folder] if folder else Arch)[setting]
 
 
 def _default(name: str) -> Any:
-    folder, _, own = name.partition(".")
-    return getattr(kinds()[folder], own)
+    folder, _, setting = name.partition(".")
+    return getattr(kinds()[folder], setting)
 
 
 def weights(arch: Arch) -> Mapping[str, Weight]:
@@ -200,19 +216,32 @@ def weights(arch: Arch) -> Mapping[str, Weight]:
 
 
 def _all_weights(arch: Arch) -> dict[str, Weight]:
-    tower = arch.vision.tensors() if arch.vision else ()
-    found = [Weight(name, shape, buffer=name in getattr(arch.vision, "buffers", ())) for name, shape in tower]
+    listed = []
+    if arch.vision:
+        buffers = getattr(arch.vision, "buffers", ())
+        listed += [Weight(name, shape, buffer=name in buffers) for name, shape in arch.vision.tensors()]
+    if arch.layers:
+        listed.append(Weight("embed", (arch.vocab, arch.hidden)))
     for number, layer in enumerate(arch.stack):
         prefix = f"layers.{number}."
-        if number == 0:
-            found.append(Weight("embed", (arch.vocab, arch.hidden)))
-        found += [new(Weight, (prefix + w[0], *w[1:])) for w in _layer_weights(layer)]
+        # By position, since a large model has a hundred thousand. The name is the first field.
+        listed += [new(Weight, (prefix + weight[0], *weight[1:])) for weight in _layer_weights(layer)]
         if number == arch.layers - 1:
-            found += [*model_weights(arch), *_with_biases([norm("norm", arch.hidden)] * arch.final_norm, layer)]
-            found += [Weight("head", (arch.labels or arch.vocab, arch.hidden))] * (not arch.tied)
-            found += [Weight("head.bias", (arch.labels,))] * arch.head_bias
-    found += [weight for keyed in arch.keyed for weight in keyed.weights]
-    return {weight.name: weight for weight in found}
+            listed += _weights_after_the_decoder(arch, layer)
+    for keyed in arch.keyed:
+        listed += keyed.weights
+    return {weight.name: weight for weight in listed}
+
+
+def _weights_after_the_decoder(arch: Arch, last_layer: Layer) -> list[Weight]:
+    listed = model_weights(arch)
+    if arch.final_norm:
+        listed += _with_biases([norm("norm", arch.hidden)], last_layer)
+    if not arch.tied:
+        listed.append(Weight("head", (arch.labels or arch.vocab, arch.hidden)))
+    if arch.head_bias:
+        listed.append(Weight("head.bias", (arch.labels,)))
+    return listed
 
 
 def module_of(name: str) -> str:
@@ -223,22 +252,26 @@ def module_of(name: str) -> str:
 def fused_with(arch: Arch, name: str) -> list[str]:
     """The matrices that serving engines join this one with, itself included."""
     known = weights(arch)
-    joined = (module_of(name) + last for last in known[name].fused) if name in known else ()
+    if name not in known:
+        return [name]
+    joined = (module_of(name) + last for last in known[name].fused)
     return [other for other in joined if other in known and known[other].start is None] or [name]
 
 
 def model_weights(arch: Arch) -> list[Weight]:
-    return list(dict.fromkeys(weight for block in arch.blocks for weight in block.model_weights()))
+    """The tensors that blocks have once in the model, outside any layer."""
+    by_block = (block.model_weights() for block in arch.blocks)
+    return list(dict.fromkeys(itertools.chain.from_iterable(by_block)))
 
 
 def logical_tensors(arch: Arch, megatron: bool = True) -> dict[str, Shape]:
-    """`megatron` includes those that only it holds."""
+    """The shape of each logical tensor. `megatron` includes those that only it holds."""
     return {name: weight.shape for name, weight in weights(arch).items() if megatron or weight.start is None}
 
 
 def layer_tensors(arch: Arch, layer: int) -> list[tuple[str, Shape]]:
-    """Those that every format holds."""
-    return [weight[:2] for weight in _layer_weights(arch.stack[layer]) if weight.start is None]
+    """The names and shapes of a layer's tensors that every format holds."""
+    return [(weight.name, weight.shape) for weight in _layer_weights(arch.stack[layer]) if weight.start is None]
 
 
 @functools.lru_cache(16)
@@ -246,6 +279,8 @@ def _layer_weights(layer: Layer) -> list[Weight]:
     return _with_biases([weight for block in layer for weight in block.weights()], layer)
 
 
-def _with_biases(found: list[Weight], layer: Layer) -> list[Weight]:
-    biased = any(isinstance(block, Norm) and block.bias for block in layer)
-    return found + [Weight(f"{weight.name}.bias", weight.shape) for weight in found if biased and weight.norm]
+def _with_biases(listed: list[Weight], layer: Layer) -> list[Weight]:
+    """These weights, and a bias for each norm among them if the layer's norms have one."""
+    if not any(isinstance(block, Norm) and block.bias for block in layer):
+        return listed
+    return listed + [Weight(f"{weight.name}.bias", weight.shape) for weight in listed if weight.norm]

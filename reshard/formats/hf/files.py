@@ -31,7 +31,7 @@ def holds_weights(files: Mapping[str, FileInfo]) -> bool:
 
 
 def entry_file(store: Reader, files: Mapping[str, FileInfo]) -> str | None:
-    """The one that a loader starts from. An index that lists model.safetensors has added shards to that."""
+    """The file that a loader starts from. An index that lists model.safetensors has added shards to that."""
     if SINGLE in files and INDEX in files:
         shards = indexed_files(store, INDEX, files[INDEX])
         if SINGLE in shards and shards <= files.keys():
@@ -42,51 +42,72 @@ def entry_file(store: Reader, files: Mapping[str, FileInfo]) -> str | None:
 def indexed_files(store: Reader, path: str, info: FileInfo) -> set[str]:
     """The files that an index names. A damaged one names none."""
     try:
-        index = json_object(store.read(path, 0, *info), store.name(path))
+        weight_map = _weight_map(store, path, info)
     except InputError:
         return set()
-    return set(map(str, fields(index.get("weight_map")).values()))
+    return set(map(str, fields(weight_map).values()))
 
 
 def read_arrays(store: Reader, files: Mapping[str, FileInfo]) -> dict[str, Blob]:
+    """Every array of the model by its key, from the headers of its files."""
     entry = entry_file(store, files)
     if entry is None:
-        whole = f" If {some(found)} are whole, {REINDEX}" if (found := _other_save(files)) else ""
-        raise InputError(
-            f"{store.name(INDEX)} is missing, so the download or conversion did not finish. Finish it.{whole}"
-        )
-    if not entry.endswith(".json"):
-        return file_arrays(store, entry, files[entry])
-    weight_map = json_object(store.read(entry, 0, *files[entry]), store.name(entry)).get("weight_map")
+        message = f"{store.name(INDEX)} is missing, so the download or conversion did not finish. Finish it."
+        if others := _other_save(files):
+            message += f" If {some(others)} are whole, {REINDEX}"
+        raise InputError(message)
+    if entry.endswith(".json"):
+        return _indexed_arrays(store, files, entry)
+    return file_arrays(store, entry, files[entry])
+
+
+def _indexed_arrays(store: Reader, files: Mapping[str, FileInfo], index: str) -> dict[str, Blob]:
+    where = store.name(index)
+    weight_map = _weight_map(store, index, files[index])
     if not isinstance(weight_map, dict) or not all(isinstance(path, str) for path in weight_map.values()):
-        raise InputError(f"{store.name(entry)} has no usable weight_map. Copy or download it again.")
-    shards = sorted(safe_path(path, store.name(entry)) for path in set(weight_map.values()))
-    if missing := [path for path in shards if path not in files]:
-        others = _other_save(files.keys() - set(shards))
-        if others and len(missing) == len(shards):
-            raise _stale(store, entry, shards, others)
-        doubt = f" If the weights are {some(others)}, the index is stale: {REINDEX}" if others else ""
-        raise InputError(
-            f"{store.name(entry)} names {some(missing)}, missing from the folder. Finish the download.{doubt}"
-        )
+        raise InputError(f"{where} has no usable weight_map. Copy or download it again.")
+    shards = sorted(safe_path(path, where) for path in set(weight_map.values()))
+    _require_shards(store, files, index, shards)
     arrays: dict[str, Blob] = {}
-    for held in for_each(store, lambda path: file_arrays(store, path, files[path]), shards):
-        if twice := held.keys() & arrays.keys():
+    for in_shard in for_each(store, lambda path: file_arrays(store, path, files[path]), shards):
+        if twice := in_shard.keys() & arrays.keys():
             raise InputError(f"Two shards in {store.url} hold {some(sorted(twice))}. Download the model again.")
-        arrays |= held
+        arrays |= in_shard
     if absent := [key for key in weight_map if key not in arrays]:
         raise InputError(
-            f"{store.name(entry)} is stale, or from another save: it lists {some(absent)}, which no shard holds. "
+            f"{where} is stale, or from another save: it lists {some(absent)}, which no shard holds. "
             f"If the shards are right, {REINDEX}"
         )
     return arrays
 
 
+def _weight_map(store: Reader, path: str, info: FileInfo) -> object:
+    return json_object(store.read(path, 0, info.size, info.version), store.name(path)).get("weight_map")
+
+
+def _require_shards(store: Reader, files: Mapping[str, FileInfo], index: str, shards: list[str]) -> None:
+    """Refuse an index whose shards are not all there, and say if it seems to be of another save."""
+    missing = [path for path in shards if path not in files]
+    if not missing:
+        return
+    others = _other_save(files.keys() - set(shards))
+    if others and len(missing) == len(shards):
+        remedy = "remove the index." if others[0].endswith(".bin") and index == INDEX else REINDEX
+        raise InputError(
+            f"{store.name(index)} is stale: it names {some(shards)}, but the folder's weights are {some(others)}. "
+            f"If those are the weights that you want, {remedy}"
+        )
+    message = f"{store.name(index)} names {some(missing)}, missing from the folder. Finish the download."
+    if others:
+        message += f" If the weights are {some(others)}, the index is stale: {REINDEX}"
+    raise InputError(message)
+
+
 def listed_keys(store: Reader) -> Collection[str]:
-    """Those of a model whose weights need not be there: from its index, or else from its one file."""
+    """The keys of a model whose weights need not be there: from its index, or else from its one file."""
     files = store.files()
     if INDEX in files and SINGLE not in files:
-        return fields(json_object(store.read(INDEX, 0, *files[INDEX]), store.name(INDEX)).get("weight_map"))
+        return fields(_weight_map(store, INDEX, files[INDEX]))
     return file_arrays(store, SINGLE, files[SINGLE]) if SINGLE in files else ()
 
 
@@ -111,15 +132,10 @@ def _other_save(files: Collection[str]) -> list[str]:
     """A whole set of weights, by the files' names alone."""
     sets: dict[tuple[str, int, str], list[str]] = {}
     for path in sorted(files):
-        if found := _NUMBERED.fullmatch(path):
-            sets.setdefault((found[1], int(found[2]), found[3]), []).append(path)
-    whole = (paths for (_, count, _), paths in sets.items() if len(paths) >= count)
-    return next(whole, [path for path in sorted(files) if _UNNUMBERED.fullmatch(path)])
-
-
-def _stale(store: Reader, entry: str, named: list[str], held: list[str]) -> InputError:
-    remedy = "remove the index." if held[0].endswith(".bin") and entry == INDEX else REINDEX
-    return InputError(
-        f"{store.name(entry)} is stale: it names {some(named)}, but the folder's weights are {some(held)}. "
-        f"If those are the weights that you want, {remedy}"
-    )
+        if match := _NUMBERED.fullmatch(path):
+            stem, count, extension = match.groups()
+            sets.setdefault((stem, int(count), extension), []).append(path)
+    for (_, total, _), paths in sets.items():
+        if len(paths) >= total:
+            return paths
+    return [path for path in sorted(files) if _UNNUMBERED.fullmatch(path)]

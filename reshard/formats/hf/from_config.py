@@ -10,12 +10,12 @@ from reshard.containers.blob import Blob
 from reshard.containers.unpickle import fields
 from reshard.dtypes import SIZE
 from reshard.encodings import registry
-from reshard.encodings.base import Config, settings
+from reshard.encodings.base import Config, Encoding, settings
 from reshard.errors import InputError
 from reshard.formats.hf import quantisation
-from reshard.formats.hf.keys import entries
+from reshard.formats.hf.keys import Entry, entries
 from reshard.formats.hf.read import index
-from reshard.model import weights
+from reshard.model import Weight, weights
 from reshard.pieces import new
 from reshard.storage import Reader
 
@@ -28,34 +28,64 @@ def from_config(model: Description, reading: ReadOptions, store: Reader) -> Chec
 
 def release_arrays(model: Description) -> dict[str, Blob]:
     """Arrays as a release stores them: back to back in shards, quantised where the config says so."""
+    known = weights(model.arch)
+    encoding_of = _encoding_chooser(model)
+    usual_dtype = ModelConfig(model.config).dtype or "bf16"
+    # Each array of a weight with its length, worked out once for all the weights that are alike.
+    patterns: dict[object, list[tuple[quantisation.ArrayPattern, int]]] = {}
     arrays = {}
     shard = 1
+    path = _shard_path(shard)
     offset = 0
-    known = weights(model.arch)
-    declared = registry.declared(model.config)
-    usual = ModelConfig(model.config).dtype or "bf16"
-    patterns: dict[object, list[tuple[quantisation.Held, int]]] = {}
-    routed = bool(model.arch.moe_layers)
-    ignored = _ignored(model.config)
-    path = f"model-{shard:05d}.safetensors"
-    for weight in entries(model.family, model.arch):
+    for entry in entries(model.family, model.arch):
         if offset >= SHARD_SIZE:
-            shard, offset, path = shard + 1, 0, f"model-{shard + 1:05d}.safetensors"
-        traits = known[weight.members[0][0]]
-        encoding = None
-        for kind in declared:
-            if kind.covers(traits, routed and not ignored) and not (ignored and ignored(weight.key)):
-                encoding = kind
-                break
-        plain = "int64" if traits.integer else "fp32" if traits.keeps_precision else usual
-        if not (held := patterns.get(alike := (id(encoding), plain, len(weight.members), weight[2:]))):
-            dtypes = [component.dtypes[0] for component in encoding.components] if encoding else [plain]
-            parts = quantisation.pattern(weight, encoding, dtypes)
-            held = patterns[alike] = [(part, math.prod(part.stored_shape) * SIZE[part.dtype]) for part in parts]
-        for (_, key, dtype, shape, _), length in held:
-            arrays[key(weight.key)] = new(Blob, (path, offset, length, dtype, shape, None, False, None))
+            shard += 1
+            path = _shard_path(shard)
+            offset = 0
+        weight = known[entry.members[0][0]]
+        encoding = encoding_of(weight, entry.key)
+        plain_dtype = usual_dtype
+        if weight.integer:
+            plain_dtype = "int64"
+        elif weight.keeps_precision:
+            plain_dtype = "fp32"
+        likeness = id(encoding), plain_dtype, len(entry.members), entry.shape, entry.fused, entry.stored
+        pattern = patterns.get(likeness)
+        if pattern is None:
+            pattern = _sized_pattern(entry, encoding, plain_dtype)
+            patterns[likeness] = pattern
+        for (_, key_of, dtype, shape, _), length in pattern:  # by position, as this runs for every array
+            arrays[key_of(entry.key)] = new(Blob, (path, offset, length, dtype, shape, None, False, None))
             offset += length
     return arrays
+
+
+def _shard_path(number: int) -> str:
+    return f"model-{number:05d}.safetensors"
+
+
+def _sized_pattern(
+    entry: Entry, encoding: Encoding | None, plain_dtype: str
+) -> list[tuple[quantisation.ArrayPattern, int]]:
+    dtypes = [component.dtypes[0] for component in encoding.components] if encoding else [plain_dtype]
+    arrays = quantisation.pattern(entry, encoding, dtypes)
+    return [(array, math.prod(array.stored_shape) * SIZE[array.dtype]) for array in arrays]
+
+
+def _encoding_chooser(model: Description) -> Callable[[Weight, str], Encoding | None]:
+    """A function that gives the encoding in which a release with this config holds a weight under a key."""
+    declared = registry.declared(model.config)
+    is_ignored = _ignored(model.config)
+    # A list of what is left plain replaces the habit of quantising only the experts.
+    routed = bool(model.arch.moe_layers) and not is_ignored
+
+    def encoding_of(weight: Weight, key: str) -> Encoding | None:
+        for encoding in declared:
+            if encoding.covers(weight, routed):
+                return None if is_ignored and is_ignored(key) else encoding
+        return None
+
+    return encoding_of
 
 
 def _ignored(config: Config) -> Callable[[str], object] | None:
@@ -64,8 +94,9 @@ def _ignored(config: Config) -> Callable[[str], object] | None:
     if not isinstance(listed, list):
         return None
     names = {f"{name}.weight" for name in listed}
+    expressions = [str(name).removeprefix("re:") for name in listed if str(name).startswith("re:")]
     try:
-        pattern = re.compile("|".join(f"(?:{str(name)[3:]})" for name in listed if str(name).startswith("re:")) or "$^")
+        pattern = re.compile("|".join(f"(?:{expression})" for expression in expressions) or "$^")
     except re.error as error:
         raise InputError(
             f"The config's ignore list has a damaged pattern ({error}). Use the original config."
@@ -75,16 +106,19 @@ def _ignored(config: Config) -> Callable[[str], object] | None:
 
 def count(model: Description) -> tuple[int, int, int]:
     """Parameters, tensors and values, as `reshard plan` counts them."""
-    parameters = tensors = values = 0
     known = weights(model.arch)
     if model.family_name is None:
         sizes = {name: math.prod(weight.shape) for name, weight in known.items()}
         mtp = tuple(f"layers.{model.arch.layers + number}." for number in range(model.arch.mtp_layers))
-        own = (size for name, size in sizes.items() if not known[name].buffer and not name.startswith(mtp))
-        return sum(own), len(sizes), sum(sizes.values())
+        counted = (size for name, size in sizes.items() if not known[name].buffer and not name.startswith(mtp))
+        return sum(counted), len(sizes), sum(sizes.values())
+    parameters = 0
+    tensors = 0
+    values = 0
     for entry in entries(model.family, model.arch):
         size = entry.member_size * len(entry.members)
-        parameters += 0 if entry.mtp or known[entry.members[0][0]].buffer else size
-        tensors = tensors + 1
-        values = values + size
+        if not entry.mtp and not known[entry.members[0][0]].buffer:
+            parameters += size
+        tensors += 1
+        values += size
     return parameters, tensors, values

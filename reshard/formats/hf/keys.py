@@ -1,6 +1,7 @@
 """The arrays of a Hugging Face checkpoint, and the logical tensors in each."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
@@ -12,10 +13,12 @@ from reshard.model import Arch, Keyed, Shape, layer_tensors, matrix, model_weigh
 from reshard.pieces import Box, Piece, new
 from reshard.vision import WholeTower
 
-_COPIED = ("embed", "head")
+MTP_COPIES = ("embed", "head")  # some releases repeat these in each MTP layer
 
 
 class Entry(NamedTuple):
+    """One array of a checkpoint."""
+
     key: str
     members: list[tuple[str, ...]]  # logical tensors: a tuple for each expert when fused, else just one
     shape: Shape  # of each member
@@ -28,11 +31,13 @@ class Entry(NamedTuple):
     def stored_shape(self) -> Shape:
         if self.stored:
             return self.stored
-        shape = self.shape
-        if self.fused:
-            inner = (shape[0] * len(self.fused.parts), *shape[1:])
-            shape = (len(self.members), *(inner[::-1] if self.fused.transposed else inner))
-        return shape
+        if not self.fused:
+            return self.shape
+        rows, *rest = self.shape
+        expert = (rows * len(self.fused.parts), *rest)
+        if self.fused.transposed:
+            expert = expert[::-1]
+        return (len(self.members), *expert)
 
     @property
     def member_size(self) -> int:
@@ -40,23 +45,28 @@ class Entry(NamedTuple):
         return math.prod(self.shape) * len(self.members[0])
 
     def pieces(self, member: int, offset: int = 0) -> list[Piece]:
+        """Where one member's logical tensors lie, if the member starts at this element of the array."""
         rows, columns = matrix(self.shape)
         box = Box(self.top, self.top + rows, 0, columns)
         names = self.members[member]
         if not self.fused:
             return [Piece(names[0], box, offset, columns, 1)]
-        row_step, column_step = (1, rows * len(names)) if self.fused.transposed and columns > 1 else (columns, 1)
-        apart, step = (1, len(names)) if self.fused.interleaved else (rows, 1)
-        return [
-            Piece(name, box, offset + i * apart * row_step, step * row_step, column_step)
-            for i, name in enumerate(names)
-        ]
+        row_step = columns
+        column_step = 1
+        if self.fused.transposed and columns > 1:
+            row_step = 1
+            column_step = rows * len(names)
+        part_step = rows * row_step
+        if self.fused.interleaved:
+            part_step = row_step
+            row_step *= len(names)
+        return [Piece(name, box, offset + i * part_step, row_step, column_step) for i, name in enumerate(names)]
 
 
 def entries(family: Family, arch: Arch) -> Iterator[Entry]:
     """The arrays that we write, in order."""
     keys = set()
-    for entry in _spelling(family, family.prefixes[0], arch):
+    for entry in _model_entries(family, family.prefixes[0], arch):
         if entry.key in keys:
             remedy = "Use --mtp drop." if entry.mtp else "Correct its names."
             raise InputError(f"The family {family.model_type} would keep two tensors under {entry.key}. {remedy}")
@@ -68,26 +78,26 @@ def other_entries(family: Family, arch: Arch) -> Iterator[Entry]:
     """Arrays that other writers may use instead, or as well."""
     for number, prefixes in enumerate(family.prefixes):
         if number:
-            yield from _spelling(family, prefixes, arch)
+            yield from _model_entries(family, prefixes, arch)
         if arch.tied:
             yield Entry(prefixes.spelt(prefixes.output), [("embed",)], (arch.vocab, arch.hidden))
         for names in family.tower_names[1:]:
-            yield from _tower(names, prefixes, arch)
+            yield from _tower_entries(names, prefixes, arch)
         for names in family.other_names:
-            yield from _layers(names, prefixes, arch, range(arch.layers))
+            yield from _decoder_entries(names, prefixes, arch, range(arch.layers))
             for layer in range(arch.layers, arch.layers + arch.mtp_layers):
                 yield from layer_entries(names, prefixes, arch, layer)
-                yield from _copies(names, prefixes, arch, layer)
+                yield from _mtp_copies(names, prefixes, arch, layer)
 
 
-def _spelling(family: Family, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]:
+def _model_entries(family: Family, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]:
     yield from map(keyed_entry, arch.keyed)
-    yield from _tower(family.tower_names[0] if family.tower_names else {}, prefixes, arch)
+    yield from _tower_entries(family.tower_names[0] if family.tower_names else {}, prefixes, arch)
     if not arch.layers:
         return
     table = (arch.vocab, arch.hidden)
     yield Entry(prefixes.spelt(prefixes.embed), [("embed",)], table)
-    yield from _layers(family.names, prefixes, arch, range(arch.layers), family)
+    yield from _decoder_entries(family.names, prefixes, arch, range(arch.layers), family)
     for weight in model_weights(arch):
         yield Entry(prefixes.spelt(str(family.names[weight.name])), [(weight.name,)], weight.shape)
     if arch.final_norm:
@@ -101,20 +111,22 @@ def _spelling(family: Family, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]
     names = {**family.names, **family.mtp_names}
     for layer in range(arch.layers, arch.layers + arch.mtp_layers):
         yield from layer_entries(names, prefixes, arch, layer, family)
-        yield from _copies(names, prefixes, arch, layer)
+        yield from _mtp_copies(names, prefixes, arch, layer)
 
 
 def keyed_entry(keyed: Keyed) -> Entry:
-    members = [(weight.name,) for weight in keyed.weights]
+    """The array of a tensor that no block knows."""
+    members: list[tuple[str, ...]] = [(weight.name,) for weight in keyed.weights]
     shape = keyed.weights[0].shape
     if keyed.stacked:
-        return Entry(keyed.key, list(members), shape, Fused(keyed.key, ("",)))
-    return Entry(keyed.key, list(members), shape, stored=keyed.shape)
+        return Entry(keyed.key, members, shape, Fused(keyed.key, ("",)))
+    return Entry(keyed.key, members, shape, stored=keyed.shape)
 
 
-def _copies(names: Names, prefixes: Prefixes, arch: Arch, layer: int) -> Iterator[Entry]:
-    """Some releases repeat the embedding and the head in each MTP layer."""
-    for name in _COPIED if layer >= arch.layers else ():
+def _mtp_copies(names: Names, prefixes: Prefixes, arch: Arch, layer: int) -> Iterator[Entry]:
+    if layer < arch.layers:
+        return
+    for name in MTP_COPIES:
         if name in names:
             key = f"{prefixes.before('mtp.', layer, arch.layers)}{names[name]}"
             yield Entry(key, [("embed" if arch.tied else name,)], (arch.vocab, arch.hidden), mtp=True)
@@ -125,49 +137,80 @@ def as_spelt(family: Family, arch: Arch, stored: Callable[[], Collection[str]], 
     if not (family.follows_headers or always):
         return family
     keys = {key.removesuffix("_packed").removesuffix("_blocks") for key in stored()}
-    prefixes = next((p for p in family.prefixes if p.spelt(p.embed) in keys), family.prefixes[0])
-
-    def has(found: Iterable[Entry]) -> bool:
-        return {entry.key in keys for entry in found} == {True}
-
-    def spelling(usual: Names, layers: range) -> dict[str, str | Fused | Parts]:
-        names = dict(usual)
-        for other in (family.names, *family.other_names):
-            if has(entry for layer in layers for entry in layer_entries(other, prefixes, arch, layer)):
-                names |= {
-                    name: key for name, key in other.items() if name not in _COPIED and not _turns(names.get(name), key)
-                }
-        return names
-
-    usual = {**family.names, **family.mtp_names}
-    mtp = spelling(usual, range(arch.layers, len(arch.stack)))
-    if arch.mtp_layers and has(layer_entries({"mtp.norm": mtp["mtp.norm"]}, prefixes, arch, arch.layers)):
-        copies = ({name: names[name]} for names in (usual, *family.other_names) for name in _COPIED if name in names)
-        mtp = {name: key for name, key in mtp.items() if name not in _COPIED}
-        for copy in copies:
-            mtp |= copy if has(_copies(copy, prefixes, arch, arch.layers)) else {}
+    prefixes = next((one for one in family.prefixes if one.spelt(one.embed) in keys), family.prefixes[0])
+    saved = _SavedKeys(keys, family, prefixes, arch)
+    usual_mtp = {**family.names, **family.mtp_names}
+    names = saved.names(family.names, range(arch.layers))
+    mtp_names = saved.names(usual_mtp, range(arch.layers, len(arch.stack)))
+    if arch.mtp_layers and saved.has(layer_entries({"mtp.norm": mtp_names["mtp.norm"]}, prefixes, arch, arch.layers)):
+        mtp_names = {**_without_copies(mtp_names), **saved.copies(usual_mtp)}
     return dataclasses.replace(
         family,
-        names={name: key for name, key in spelling(family.names, range(arch.layers)).items() if name not in _COPIED},
-        mtp_names=mtp,
-        other_names=(*family.other_names, usual),
+        names=_without_copies(names),
+        mtp_names=mtp_names,
+        other_names=(*family.other_names, usual_mtp),
         prefixes=tuple(dict.fromkeys([prefixes, *family.prefixes])),
     )
 
 
-def _turns(one: object, other: object) -> bool:
+class _SavedKeys(NamedTuple):
+    """The keys of a checkpoint, which show how it spells its family's names."""
+
+    keys: Collection[str]
+    family: Family
+    prefixes: Prefixes
+    arch: Arch
+
+    def has(self, wanted: Iterable[Entry]) -> bool:
+        """Whether there are such entries, and all of them are saved."""
+        keys = [entry.key for entry in wanted]
+        return bool(keys) and all(key in self.keys for key in keys)
+
+    def names(self, usual: Names, layers: range) -> Names:
+        """The usual names, but for each spelling that all these layers have."""
+        names = dict(usual)
+        for spelling in (self.family.names, *self.family.other_names):
+            by_layer = (layer_entries(spelling, self.prefixes, self.arch, layer) for layer in layers)
+            if not self.has(itertools.chain.from_iterable(by_layer)):
+                continue
+            for name, key in _without_copies(spelling).items():
+                if not _is_turned(names.get(name), key):
+                    names[name] = key
+        return names
+
+    def copies(self, usual: Names) -> Names:
+        """The names of the copies that the first MTP layer has."""
+        copies = {}
+        for spelling, name in itertools.product((usual, *self.family.other_names), MTP_COPIES):
+            if name not in spelling:
+                continue
+            copy = {name: spelling[name]}
+            if self.has(_mtp_copies(copy, self.prefixes, self.arch, self.arch.layers)):
+                copies.update(copy)
+        return copies
+
+
+def _without_copies(names: Names) -> Names:
+    return {name: key for name, key in names.items() if name not in MTP_COPIES}
+
+
+def _is_turned(one: object, other: object) -> bool:
     """Whether they are one key in two orientations, which keys alone cannot choose between."""
     return isinstance(one, Fused) and isinstance(other, Fused) and one.key == other.key
 
 
-def _tower(names: Names, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]:
-    for name, shape in arch.vision.tensors() if arch.vision else ():
+def _tower_entries(names: Names, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]:
+    if not arch.vision:
+        return
+    for name, shape in arch.vision.tensors():
         part, rest = name.split(".", 1)
         prefix = prefixes.tower if part == "vision" else prefixes.projector
         if isinstance(arch.vision, WholeTower):
             yield Entry(prefix + rest, [(name,)], shape)
             continue
-        _, layer, rest = rest.split(".", 2) if rest.startswith("layers.") else ("", "", rest)
+        layer = ""
+        if rest.startswith("layers."):
+            _, layer, rest = rest.split(".", 2)
         stem, bias = _split_bias(rest)
         named = names[stem]
         if isinstance(named, str):
@@ -179,69 +222,108 @@ def _tower(names: Names, prefixes: Prefixes, arch: Arch) -> Iterator[Entry]:
             yield Entry(prefix + _key(named.key.replace("{}", layer), bias), members, shape, named, stored=stored)
 
 
-def _layers(
+def _decoder_entries(
     names: Names, prefixes: Prefixes, arch: Arch, layers: range, complete_for: Family | None = None
 ) -> Iterator[Entry]:
-    """Of decoder layers. Equal ones are spelt once, and then renumbered."""
-    spelt: dict[Layer, list[Entry]] = {}
+    """The entries of decoder layers. Those of equal layers are worked out once, and then given each one's prefixes."""
+    unprefixed: dict[Layer, list[Entry]] = {}
     for layer in layers:
-        if (blocks := arch.stack[layer]) not in spelt:
-            spelt[blocks] = list(_spelt(names, arch, layer, "", "", "", complete_for))
-        ours = f"layers.{layer}."
-        theirs = prefixes.before("", layer, arch.layers)
-        for entry in spelt[blocks]:
-            members = (
-                [tuple(ours + n for n in each) for each in entry[1]] if entry.fused else [(ours + entry[1][0][0],)]
-            )
-            yield new(Entry, (theirs + entry[0], members, *entry[2:]))
+        blocks = arch.stack[layer]
+        if blocks not in unprefixed:
+            unprefixed[blocks] = list(_entries_at(_LayerPlace("", "", ""), names, arch, layer, complete_for))
+        name_prefix = f"layers.{layer}."
+        key_prefix = prefixes.before("", layer, arch.layers)
+        # This runs for each of a hundred thousand weights, so it unpacks and builds entries by position.
+        for key, members, shape, fused, mtp, stored, top in unprefixed[blocks]:
+            if fused:
+                members = [tuple(name_prefix + name for name in member) for member in members]
+            else:
+                members = [(name_prefix + members[0][0],)]
+            yield new(Entry, (key_prefix + key, members, shape, fused, mtp, stored, top))
+
+
+class _LayerPlace(NamedTuple):
+    """The prefixes of one layer."""
+
+    name: str  # of its logical tensors
+    key: str
+    mtp_key: str  # of the keys of the tensors whose names start with "mtp."
 
 
 def layer_entries(
     names: Names, prefixes: Prefixes, arch: Arch, layer: int, complete_for: Family | None = None
 ) -> Iterator[Entry]:
-    inner, outer = (prefixes.before(start, layer, arch.layers) for start in ("", "mtp."))
-    return _spelt(names, arch, layer, f"layers.{layer}.", inner, outer, complete_for)
+    """The entries of one layer. A tensor with no name is skipped, unless the names are `complete_for` a family."""
+    place = _LayerPlace(
+        name=f"layers.{layer}.",
+        key=prefixes.before("", layer, arch.layers),
+        mtp_key=prefixes.before("mtp.", layer, arch.layers),
+    )
+    return _entries_at(place, names, arch, layer, complete_for)
 
 
-def _spelt(
-    names: Names, arch: Arch, layer: int, ours: str, inner: str, outer: str, complete_for: Family | None
+def _entries_at(
+    place: _LayerPlace, names: Names, arch: Arch, layer: int, complete_for: Family | None
 ) -> Iterator[Entry]:
     mtp = layer >= arch.layers
     for name, shape in layer_tensors(arch, layer):
         stem, bias = _split_bias(name)
-        theirs = outer if name.startswith("mtp.") else inner
         expert = ""
         if stem.startswith("experts."):
             _, expert, part = stem.split(".")
             stem = f"experts.{part}"
         named = names.get(stem)
+        if named is None:
+            if complete_for:
+                raise InputError(f"The family {complete_for.model_type} has no name for {name}. Add it to its names.")
+            continue
+
+        prefix = place.mtp_key if name.startswith("mtp.") else place.key
+        alone: list[tuple[str, ...]] = [(place.name + name,)]
         if isinstance(named, str):
             stored = (1, *shape) if isinstance(named, Row) else None
-            yield Entry(theirs + _key(named.replace("{}", expert), bias), [(ours + name,)], shape, None, mtp, stored)
-        elif isinstance(named, Parts):
-            step = -(-shape[0] // arch.get(named.field))
-            for number, top in enumerate(range(0, shape[0], step)):
-                rows = (min(step, shape[0] - top), *shape[1:])
-                yield Entry(theirs + named.key.format(number), [(ours + name,)], rows, mtp=mtp, top=top)
-        elif named and stem.startswith(("mlp.", "shared.")):
-            module, _, part = stem.partition(".")
-            members = [tuple(f"{ours}{module}.{p}{bias}" for p in named.parts)]
-            stored = (2 * shape[0], *shape[1:])
-            yield from [Entry(theirs + _key(named.key, bias), members, shape, named, mtp, stored)] * (part == "gate")
-        elif named and not (expert and part in named.parts):
+            yield Entry(prefix + _key(named.replace("{}", expert), bias), alone, shape, None, mtp, stored)
+            continue
+        if isinstance(named, Parts):
+            for number, (top, part_shape) in enumerate(_row_runs(shape, arch.get(named.field))):
+                yield Entry(prefix + named.key.format(number), alone, part_shape, mtp=mtp, top=top)
+            continue
+
+        # A fused array holds several tensors, and is yielded at the first of them.
+        key = prefix + _key(named.key, bias)
+        module, _, part = stem.partition(".")
+        if module in ("mlp", "shared"):
+            if part == "gate":
+                members = [_fused_names(place.name + module, named, bias)]
+                yield Entry(key, members, shape, named, mtp, stored=(2 * shape[0], *shape[1:]))
+        elif not expert or part not in named.parts:
             raise InputError(f"A family names {name} by Fused, which holds only the listed matrices of the experts.")
-        elif named and expert == "0" and part == named.parts[0]:
-            members = [tuple(f"{ours}experts.{e}.{p}{bias}" for p in named.parts) for e in range(arch.experts)]
-            yield Entry(theirs + _key(named.key, bias), members, shape, named, mtp)
-        elif named is None and complete_for:
-            raise InputError(f"The family {complete_for.model_type} has no name for {name}. Add it to its names.")
+        elif expert == "0" and part == named.parts[0]:
+            members = [_fused_names(f"{place.name}experts.{number}", named, bias) for number in range(arch.experts)]
+            yield Entry(key, members, shape, named, mtp)
+
+
+def _fused_names(module: str, fused: Fused, bias: str) -> tuple[str, ...]:
+    return tuple(f"{module}.{part}{bias}" for part in fused.parts)
+
+
+def _row_runs(shape: Shape, count: int) -> Iterator[tuple[int, Shape]]:
+    """The first row and the shape of each run, when a matrix is cut into this many."""
+    rows, *rest = shape
+    step = -(-rows // count)
+    for top in range(0, rows, step):
+        yield top, (min(step, rows - top), *rest)
 
 
 def _split_bias(name: str) -> tuple[str, str]:
-    return (name[:-5], ".bias") if name.endswith(".bias") else (name, "")
+    """The name of the weight, and ".bias" if this is its bias."""
+    if name.endswith(".bias"):
+        return name.removesuffix(".bias"), ".bias"
+    return name, ""
 
 
 def _key(weight: str, bias: str) -> str:
+    """The key of a weight, or of its bias."""
     if not bias:
         return weight
     return weight.removesuffix("weight") + "bias" if weight.endswith(".weight") else f"{weight}_bias"

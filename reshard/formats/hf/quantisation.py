@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from reshard.encodings import registry
-from reshard.encodings.base import Config, Encoding
+from reshard.encodings.base import Component, Config, Encoding
 from reshard.errors import InputError
+from reshard.families.family import Fused
 from reshard.formats.hf.keys import Entry
 from reshard.model import Shape
 
@@ -15,7 +16,7 @@ _UNDECODABLE = re.compile(r"[._](zero_point|g_idx|pre_quant_scale)$")
 _ACTIVATIONS = re.compile(r"\.(input|input_global|output|activation|[qkv]|kv|prob)_scale$")
 
 
-class Array(Protocol):
+class ArrayHeader(Protocol):
     @property
     def dtype(self) -> str: ...
 
@@ -30,25 +31,32 @@ def components(weight: Entry, encoding: Encoding | None) -> list[Entry]:
     fused = weight.fused
     if fused and encoding.upright:
         fused = fused._replace(transposed=False)
-    shared = fused and len(fused.parts) > 1 and encoding.block_rows > 1
-    askew = fused and fused.transposed and not encoding.symmetric
-    if fused and (askew or (shared and (fused.interleaved or weight.shape[0] % encoding.block_rows))):
+    if fused and _blocks_straddle(weight, fused, encoding):
         raise InputError(f"In {encoding.title}, the blocks of {weight.key} straddle its parts. Save them one by one.")
-    held = []
-    for (suffix, key, _, group), shape in zip(encoding.components, encoding.shapes(weight.shape), strict=True):
-        if not suffix and shape == weight.shape and fused is weight.fused:
-            held.append(weight)
+    entries = []
+    for component, shape in zip(encoding.components, encoding.shapes(weight.shape), strict=True):
+        if not component.suffix and shape == weight.shape and fused is weight.fused:
+            entries.append(weight)
             continue
-        members = [tuple(name + suffix for name in names) for names in weight.members]
-        entry = weight._replace(key=key(weight.key), members=members, shape=shape, fused=fused, stored=None)
-        if group:
+        members = [tuple(name + component.suffix for name in names) for names in weight.members]
+        entry = weight._replace(key=component.key(weight.key), members=members, shape=shape, fused=fused, stored=None)
+        if component.group:
             *outer, columns = entry.stored_shape
-            entry = entry._replace(stored=(*outer, columns // group, group))
-        held.append(entry)
-    return held
+            entry = entry._replace(stored=(*outer, columns // component.group, component.group))
+        entries.append(entry)
+    return entries
 
 
-class Held(NamedTuple):
+def _blocks_straddle(weight: Entry, fused: Fused, encoding: Encoding) -> bool:
+    """Whether the blocks of a fused array are other than those of the matrices in it."""
+    if fused.transposed and not encoding.symmetric:
+        return True
+    if len(fused.parts) == 1 or encoding.block_rows == 1:
+        return False
+    return fused.interleaved or weight.shape[0] % encoding.block_rows != 0
+
+
+class ArrayPattern(NamedTuple):
     """One array of a weight, as all weights of its shape and form have it."""
 
     suffix: str
@@ -58,39 +66,41 @@ class Held(NamedTuple):
     shape: Shape
 
 
-def pattern(weight: Entry, encoding: Encoding | None, dtypes: Iterable[str]) -> list[Held]:
-    parts = zip(
-        encoding.components if encoding else Encoding.components, components(weight, encoding), dtypes, strict=True
-    )
-    return [Held(part.suffix, part.key, dtype, entry.stored_shape, entry.shape) for part, entry, dtype in parts]
+def pattern(weight: Entry, encoding: Encoding | None, dtypes: Iterable[str]) -> list[ArrayPattern]:
+    """The arrays of a weight that is stored in this encoding and in these types."""
+    kinds = encoding.components if encoding else Encoding.components
+    parts = zip(kinds, components(weight, encoding), dtypes, strict=True)
+    return [ArrayPattern(part.suffix, part.key, dtype, entry.stored_shape, entry.shape) for part, entry, dtype in parts]
 
 
-def recogniser(config: Config, arrays: Mapping[str, Array], where: str) -> Callable[[Entry], Encoding | None]:
+def recogniser(config: Config, arrays: Mapping[str, ArrayHeader], where: str) -> Callable[[Entry], Encoding | None]:
     """How a checkpoint stores a weight that it does not hold plainly. The arrays decide; the config breaks ties."""
     kinds = sorted(registry.QUANTISATIONS, key=lambda kind: not kind.declared_by(config))
-    settled = functools.cache(lambda kind: kind.from_config(config))
+    configured = functools.cache(lambda kind: kind.from_config(config))
 
     def dtype_of(key: str) -> str | None:
         return arrays[key].dtype if key in arrays else None
 
+    def lacking(kind: type[Encoding], key: str) -> list[Component]:
+        return [part for part in kind.components if dtype_of(part.key(key)) not in part.dtypes]
+
     def recognise(weight: Entry) -> Encoding | None:
-        begun = [kind for kind in kinds if kind.holds(weight.key, dtype_of)] if len(weight.shape) == 2 else []
-        lacking = {
-            kind: [part for part in kind.components if dtype_of(part.key(weight.key)) not in part.dtypes]
-            for kind in begun
-        }
-        for kind in (kind for kind in begun if not lacking[kind]):
-            found = [arrays[part.key(weight.key)] for part in kind.components]
-            fitted: Encoding = settled(kind).as_stored(weight.shape, [(array.dtype, array.shape) for array in found])
-            return fitted
+        key = weight.key
+        begun = [kind for kind in kinds if kind.holds(key, dtype_of)] if len(weight.shape) == 2 else []
+        for kind in begun:
+            if not lacking(kind, key):
+                headers = [arrays[part.key(key)] for part in kind.components]
+                encoding: Encoding = configured(kind)
+                return encoding.as_stored(weight.shape, [(header.dtype, header.shape) for header in headers])
         if begun:
-            kind = next((kind for kind in begun if kind.declared_by(config) or not kind.families), begun[0])
+            likeliest = next((kind for kind in begun if kind.declared_by(config) or not kind.families), begun[0])
+            missing = lacking(likeliest, key)[0]
             raise InputError(
-                f"{weight.key!r} in {where} is {kind.title}, but has no {lacking[kind][0].key(weight.key)!r} in "
-                f"{lacking[kind][0].dtypes[0]}. Copy the whole model."
+                f"{key!r} in {where} is {likeliest.title}, but has no {missing.key(key)!r} in {missing.dtypes[0]}. "
+                "Copy the whole model."
             )
-        if dtype := dtype_of(weight.key):
-            raise InputError(f"{weight.key!r} in {where} has the type {dtype}. Convert an unquantised release.")
+        if dtype := dtype_of(key):
+            raise InputError(f"{key!r} in {where} has the type {dtype}. Convert an unquantised release.")
         return None
 
     return recognise
@@ -98,8 +108,8 @@ def recogniser(config: Config, arrays: Mapping[str, Array], where: str) -> Calla
 
 def refuse_undecodable(keys: Iterable[str], where: str) -> None:
     for key in keys:
-        if found := _UNDECODABLE.search(key):
-            what = {"zero_point": "zero points", "g_idx": "activation order"}.get(found[1], "a transform")
+        if match := _UNDECODABLE.search(key):
+            what = {"zero_point": "zero points", "g_idx": "activation order"}.get(match[1], "a transform")
             raise InputError(
                 f"{where} is quantised with {what} ({key!r}), which reshard cannot decode. Convert the model's "
                 "unquantised release instead."

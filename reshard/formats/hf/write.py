@@ -23,7 +23,9 @@ from reshard.layout import Layout
 from reshard.pieces import Piece, Shape
 
 
-class _Item(NamedTuple):
+class _ShardArray(NamedTuple):
+    """One key of a safetensors file, and what fills it."""
+
     entry: Entry
     dtype: str
     arrays: list[OutArray]  # one for each expert, so that the file is cut between them
@@ -42,21 +44,13 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     model = contents.model._replace(family=family, config=described.config)
     spelling.require_loaded(model, contents.encodings, writing.loader)
     contents = dataclasses.replace(contents, model=model)
-    shards: list[list[_Item]] = [[]]
-    size = 0
-    for items in _weights(contents):
-        added = sum(item.size for item in items)
-        if size and size + added > writing.max_shard_size:
-            shards.append([])
-            size = 0
-        shards[-1] += items
-        size += added
-    names = [f"model-{i:05d}-of-{len(shards):05d}.safetensors" for i in range(1, len(shards) + 1)]
+    shards = _shards(contents, writing.max_shard_size)
     small_files = model.side_files.with_config(model.config)
     entry_files = {CONFIG: bytes(small_files.pop(CONFIG))}
     if len(shards) == 1:
         names = [SINGLE]
     else:
+        names = [f"model-{i:05d}-of-{len(shards):05d}.safetensors" for i in range(1, len(shards) + 1)]
         entry_files = {INDEX: json_bytes(_index(names, shards))} | entry_files
     files = [_file(name, shard) for name, shard in zip(names, shards, strict=True)]
     gaps = [*model.origin.gaps, *lost_settings("transformers", model.origin.unmapped)]
@@ -64,23 +58,40 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     return Target(files, small_files, entry_files, warnings=described.warnings, gaps=gaps, misloads=misloads)
 
 
-def _weights(contents: Contents) -> Iterator[list[_Item]]:
+def _shards(contents: Contents, max_size: int) -> list[list[_ShardArray]]:
+    """Fill one file after another. The arrays of a weight stay together."""
+    shards: list[list[_ShardArray]] = [[]]
+    size = 0
+    for items in _weights(contents):
+        added = sum(item.size for item in items)
+        if size and size + added > max_size:
+            shards.append([])
+            size = 0
+        shards[-1] += items
+        size += added
+    return shards
+
+
+def _weights(contents: Contents) -> Iterator[list[_ShardArray]]:
+    """The arrays of each weight, and then each scale of activations."""
     for weight in entries(contents.model.family, contents.model.arch):
-        items = []
-        for entry in quantisation.components(weight, contents.encodings.get(weight.members[0][0])):
-            shape = (entry.member_size,)
-            also = entry.members[0]
-            if entry.fused or also[0].endswith("."):
-                arrays = [contents.array(entry.key, shape, entry.pieces(i), also) for i in range(len(entry.members))]
-            else:
-                module, dot, leaf = also[0].rpartition(".")
-                arrays = [contents.array(entry.key, shape, _geometry(leaf, entry.shape, entry.top), (), module + dot)]
-            items.append(_Item(entry, arrays[0].dtype, arrays))
-        yield items
+        encoding = contents.encodings.get(weight.members[0][0])
+        yield [_shard_array(contents, entry) for entry in quantisation.components(weight, encoding)]
     for name, tensor in contents.tensors.items():
         if name.endswith(ACTIVATION):
             entry = Entry(name.removesuffix(ACTIVATION), [(name,)], tensor.shape)
-            yield [_Item(entry, tensor.dtype, [contents.array(entry.key, tensor.shape, entry.pieces(0))])]
+            yield [_ShardArray(entry, tensor.dtype, [contents.array(entry.key, tensor.shape, entry.pieces(0))])]
+
+
+def _shard_array(contents: Contents, entry: Entry) -> _ShardArray:
+    shape = (entry.member_size,)
+    names = entry.members[0]
+    if entry.fused or names[0].endswith("."):
+        arrays = [contents.array(entry.key, shape, entry.pieces(i), names) for i in range(len(entry.members))]
+    else:  # equal weights share their pieces, which are named from the module on
+        module, dot, leaf = names[0].rpartition(".")
+        arrays = [contents.array(entry.key, shape, _geometry(leaf, entry.shape, entry.top), (), module + dot)]
+    return _ShardArray(entry, arrays[0].dtype, arrays)
 
 
 @functools.lru_cache(1024)
@@ -88,17 +99,30 @@ def _geometry(name: str, shape: Shape, top: int) -> list[Piece]:
     return Entry("", [(name,)], shape, top=top).pieces(0)
 
 
-def _file(path: str, items: list[_Item]) -> OutFile:
-    # Arrays of odd sizes go last, widest type first, so that every element stays aligned.
-    items = sorted(items, key=lambda item: 8 - SIZE[item.dtype] + 1 if item.size % 4 else -(SIZE[item.dtype] == 8))
-    header = safetensors.header_bytes(((i.entry.key, i.dtype, i.entry.stored_shape) for i in items), {"format": "pt"})
-    blocks: list[Extent] = [header, *(array for item in items for array in item.arrays)]
+def _file(path: str, items: list[_ShardArray]) -> OutFile:
+    items = sorted(items, key=_alignment_order)
+    listed = ((item.entry.key, item.dtype, item.entry.stored_shape) for item in items)
+    blocks: list[Extent] = [safetensors.header_bytes(listed, {"format": "pt"})]
+    for item in items:
+        blocks += item.arrays
     return OutFile(path, [FileSection(path, blocks)])
 
 
-def _index(names: list[str], shards: list[list[_Item]]) -> dict[str, Any]:
-    weight_map = {item.entry.key: name for name, shard in zip(names, shards, strict=True) for item in shard}
-    total = sum(item.size for shard in shards for item in shard)
+def _alignment_order(item: _ShardArray) -> int:
+    """Keep every element aligned: 8-byte types go first, and arrays of odd sizes last, the widest type leading."""
+    width = SIZE[item.dtype]
+    if item.size % 4:
+        return 9 - width
+    return -1 if width == 8 else 0
+
+
+def _index(names: list[str], shards: list[list[_ShardArray]]) -> dict[str, Any]:
+    weight_map = {}
+    total = 0
+    for name, shard in zip(names, shards, strict=True):
+        for item in shard:
+            weight_map[item.entry.key] = name
+            total += item.size
     return {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
 
 
