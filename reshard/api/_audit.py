@@ -16,7 +16,7 @@ from reshard.edits import optimizer
 from reshard.errors import InputError
 from reshard.formats.hf.files import holds_weights
 from reshard.formats.peft import read as peft
-from reshard.formats.peft.extract import FORMAT as PEFT
+from reshard.formats.peft.read import FORMAT as PEFT
 from reshard.progress import Progress
 from reshard.run import manifest
 from reshard.run.checks import damage
@@ -48,7 +48,7 @@ def audit(asked: Options) -> Verification:
         progress.record(f"reshard {__version__}: verify {asked.source.store.url}")
         if checkpoint:
             with asked.scanner(checkpoint, checkpoint, progress) as scanner:
-                survey = scanner.examine(checkpoint, list(checkpoint.tensors), checkpoint.replicas, "Reading")
+                survey = scanner.examine(checkpoint, list(checkpoint.stored), checkpoint.replicas, "Reading")
             read_bytes = scanner.traffic.bytes
     compared = False
     if checkpoint:
@@ -160,7 +160,7 @@ def _damage_findings(checkpoint: Checkpoint, survey: Survey, accept: list[str]) 
     for kind, found in damage.by_kind(damage.find(checkpoint, survey.tallies)).items():
         for number, one in enumerate(found):
             place = f" ({damage.place(checkpoint, one.stored)})" if number < damage.NAMED else ""
-            file = checkpoint.tensors[one.stored].parts[0].blob.path
+            file = checkpoint.stored[one.stored].parts[0].blob.path
             message = f"{one.tensor}{place} {_DAMAGE[kind]}"
             yield Finding(kind, message, one.tensor, file, gaps.is_accepted(kind, accept))
     for replica in survey.unequal:

@@ -7,13 +7,12 @@ from typing import Any, Self
 
 from reshard import gaps
 from reshard.api.options import Options
-from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.checkpoint import ADAPTER, Checkpoint
 from reshard.checkpoint.record import record_of, recorded_accepts
 from reshard.checkpoint.saved_run import Saver
 from reshard.checkpoint.target import WriteOptions
 from reshard.containers.unpickle import fields
 from reshard.edits.fill import FILL_FROM
-from reshard.edits.lora import ADAPTER
 from reshard.errors import InputError
 from reshard.formats.hf.format import HF
 from reshard.formats.megatron import builds

@@ -106,7 +106,7 @@ def run(asked: Options, dst: Location, start: Callable[[Setup], Executor] | None
             progress.note(f"warning: {warning}")
         forward = None
         if level == "forward":
-            check.require_checkable(plan.source if format.extract else source, format.name, layout, converting=True)
+            check.require_checkable(plan.opened, format.name, layout, converting=True)
             forward = functools.partial(check.run, source)
         start = start or asked.start
         checked = level != "none"
@@ -167,7 +167,7 @@ def run(asked: Options, dst: Location, start: Callable[[Setup], Executor] | None
 def _opening(plan: Plan, target: Reader, asked: Options) -> Iterator[str]:
     on_ray = f"up to {asked.workers}" if asked.workers else "one for each free CPU"  # the cluster has its say later
     workers = (asked.workers or default_workers()) if asked.executor == "local" else on_ray
-    what = "an adapter" if plan.format.extract else plan.model.family_name or NAMELESS
+    what = "an adapter" if plan.format.holds_adapter else plan.model.family_name or NAMELESS
     yield f"reshard {__version__}: convert {what}"
     yield f"Source: {plan.source.store.url} ({plan.source.format})"
     yield f"Target: {target.url} ({plan.format.name})"

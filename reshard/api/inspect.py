@@ -33,7 +33,7 @@ def inspect(ckpt: Location, **options: Unpack[InspectKeywords]) -> Inspection:
         parameters=parameters,
         tensors=tensors,
         bytes=checkpoint.nbytes,
-        dtypes=dict(Counter(tensor.dtype for tensor in checkpoint.tensors.values()).most_common()),
+        dtypes=dict(Counter(tensor.dtype for tensor in checkpoint.stored.values()).most_common()),
         layers=arch.layers if sized else None,
         mtp_layers=arch.mtp_layers if sized else None,
         experts=arch.experts if sized else None,

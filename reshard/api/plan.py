@@ -76,9 +76,7 @@ def _plan(asked: Options) -> Estimate:
         check = ForwardCheck(asked, asked.verify_dtype, asked.prompt, print)
         layout = asked.request.writing.layout
         capacity = Capacity(0, cpus, memory, cluster.nodes, cpus)
-        checks["forward"] = check.estimate(
-            made.source if format.extract else source, format.name, layout, sum(made.sizes.values()), values, capacity
-        )
+        checks["forward"] = check.estimate(made.opened, format.name, layout, sum(made.sizes.values()), values, capacity)
     warnings = made.warnings
     if made.target.undecided:
         warnings = [*warnings, f"convert would refuse this. {made.target.undecided}"]
@@ -90,7 +88,7 @@ def _plan(asked: Options) -> Estimate:
         parameters=parameters,
         tensors=tensors,
         values=values,
-        source_bytes=(made.source if format.extract else source).nbytes,
+        source_bytes=made.opened.nbytes,
         filled=source.filled,
         folded=made.source.folded,
         read_bytes=costs.read_bytes,

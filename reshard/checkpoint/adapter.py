@@ -3,16 +3,17 @@
 import math
 from dataclasses import dataclass, field
 
-from reshard.checkpoint.tensors import Inventory
+from reshard.checkpoint.inventory import Inventory
 from reshard.containers.blob import Blob
 from reshard.dtypes import PLAIN_FLOATS
 from reshard.errors import InputError
+from reshard.ops.lora import Lora
 
 
 @dataclass
 class AdapterWeights:
     inventory: Inventory
-    merges: dict[str, tuple[int, float]] = field(default_factory=dict)  # each adapted tensor's rank and scale
+    merges: dict[str, Lora] = field(default_factory=dict)  # by the names of the tensors that have factors
     encodings: dict[str, str] = field(default_factory=dict)  # of its format, for the tensors that it saves whole
     paths: set[str] = field(default_factory=set)
 
@@ -24,7 +25,8 @@ class AdapterWeights:
     def merge(self, tensor: str, rank: int, alpha: float, stabilised: bool) -> None:
         if not rank:
             raise InputError(f"{self.inventory.where} has factors of rank 0. Restore its settings.")
-        self.merges.setdefault(tensor, (rank, alpha / (math.sqrt(rank) if stabilised else rank)))
+        divisor = math.sqrt(rank) if stabilised else rank
+        self.merges.setdefault(tensor, Lora(rank, alpha / divisor))
 
 
 def require_alpha(alpha: object, name: str, where: str) -> float:

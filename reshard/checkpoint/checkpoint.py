@@ -2,29 +2,32 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.details import FormatDetails
-from reshard.checkpoint.optimizer import MASTER, Inferred, Optimizer, Training
+from reshard.checkpoint.optimizer import Inferred, Optimizer, Training
 from reshard.checkpoint.saved_run import SavedRun
 from reshard.checkpoint.side_files import SideFiles
-from reshard.checkpoint.tensors import ACTIVATION, Replica, Sources, Stored
+from reshard.checkpoint.tensors import ACTIVATION, LogicalTensor, Owner, Replica, Sources, Stored, StoredView
 from reshard.containers.sharded import Array
 from reshard.dtypes import SIZE, main_dtype
-from reshard.encodings import registry
 from reshard.encodings.base import Encoding
 from reshard.errors import InputError
 from reshard.families.family import Family
 from reshard.gaps import Gap
 from reshard.layout import Layout
 from reshard.model import Arch, weights
-from reshard.ops.base import Copy, Ref, Update
+from reshard.ops.base import Copy, Ref
 from reshard.options.table import ForReaders
+from reshard.pieces import PADDING
 from reshard.storage import FileInfo, Reader
 
-SOURCE, TARGET = "source", "target"  # the names of two of a job's stores
+# The names of a job's stores.
+SOURCE = "source"
+TARGET = "target"
+ADAPTER = "adapter"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +40,7 @@ class ReadOptions(ForReaders):
     refresh_mtp: bool = False  # MTP's copies of the embedding and the head are not read
     tower: bool = True  # whether a vision tower that the config has must be there
     beside: Callable[[], SideFiles] = SideFiles  # what a trainer keeps next to the folder of weights
+    written_as: "Description | None" = None  # for a format whose files do not say which tensors they hold
 
 
 class Factors(NamedTuple):
@@ -67,6 +71,14 @@ class Limit(NamedTuple):
             raise InputError(self.reason)
 
 
+class LoneAdapter(NamedTuple):
+    """An adapter that is written by itself, and not merged."""
+
+    base: "Description"
+    tensors: Mapping[str, LogicalTensor]  # those of the merged model that it replaces or updates
+    from_peft: bool
+
+
 class Description(NamedTuple):
     family: Family
     arch: Arch
@@ -79,6 +91,7 @@ class Description(NamedTuple):
     gaps: tuple[Gap, ...] = ()  # whatever the target
     has_own_config: bool = False  # it came with the checkpoint, and neither from --like nor from saved settings
     saved_arch: Arch | None = None  # before any edit, where the source is a Hugging Face checkpoint
+    adapter: LoneAdapter | None = None  # where the tensors are an adapter's, and no model's
 
     @property
     def is_as_saved(self) -> bool:
@@ -105,7 +118,6 @@ class Overlay(NamedTuple):
 
     store: Reader
     files: dict[str, FileInfo]  # all that decide what it gives
-    tensors: Collection[str]  # those of the checkpoint that lie here
     config: Mapping[str, Any] = {}  # where it is a model by itself
 
 
@@ -115,18 +127,16 @@ class Checkpoint:
     store: Reader  # the folder that holds the weights
     files: dict[str, FileInfo]
     model: Description
-    tensors: dict[str, Stored]
-    replicas: list[Replica] = field(default_factory=list)
+    tensors: Mapping[str, LogicalTensor]  # never changed in place
     dropped: dict[str, list[str]] = field(default_factory=dict)  # the keys that each rule leaves behind
     warnings: list[str] = field(default_factory=list)
     layout: Layout | None = None
-    encodings: Mapping[str, Encoding | str] = field(default_factory=dict)  # of the tensors that are not stored plainly
+    padding: Sequence[Replica] = ()  # stored values that are in no tensor, and must be zero
     iteration: int = 0
     details: FormatDetails = field(default_factory=FormatDetails)
     saved_run: SavedRun = field(default_factory=SavedRun)
     name: str = SOURCE  # of its own store, in a job
     overlays: dict[str, Overlay] = field(default_factory=dict)  # by the names of their stores
-    updates: dict[str, tuple[Update, ...]] = field(default_factory=dict)  # what is done to a tensor's values, in turn
     edits: dict[str, Any] = field(default_factory=dict)  # the flags that have changed it, for the record
     filled: list[str] = field(default_factory=list)  # the parts that another model gave
     folded: list[str] = field(default_factory=list)  # the factors that its updates multiply into the weights
@@ -142,6 +152,7 @@ class Checkpoint:
     training: Training | None = None
     inferred: list[Inferred] = field(default_factory=list)
     from_master: bool = False
+    _view: StoredView | None = field(default=None, repr=False, compare=False)
 
     @property
     def all_gaps(self) -> list[Gap]:
@@ -151,48 +162,53 @@ class Checkpoint:
     def stores(self) -> dict[str, Reader]:
         return {self.name: self.store} | {name: overlay.store for name, overlay in self.overlays.items()}
 
-    def ref(self, tensor: str) -> Ref:
-        for name, overlay in self.overlays.items():
-            if tensor in overlay.tensors:
-                return Ref(name, tensor)
-        return Ref(self.name, tensor)
+    @property
+    def stored(self) -> Mapping[str, Stored]:
+        """The components of its tensors and of their operands, by the names that reshard.json gives them."""
+        return self._stored_view().tensors
 
-    def stored(self) -> Sources:
-        return Sources(dict.fromkeys((self.name, *self.overlays), self.tensors))
+    @property
+    def replicas(self) -> list[Replica]:
+        """Those of every stored tensor, and the padding."""
+        return [*self._stored_view().replicas, *self.padding]
 
-    def copy(self, tensor: str) -> Copy:
-        return Copy(self.ref(tensor), self.tensors[tensor].dtype)
+    def owner(self, stored: str) -> Owner:
+        return self._stored_view().owners[stored]
+
+    def _stored_view(self) -> StoredView:
+        if self._view is None or self._view.logical is not self.tensors:
+            self._view = StoredView(self.tensors)
+        return self._view
+
+    def ref(self, stored: str) -> Ref:
+        if not self.overlays or stored == PADDING:
+            return Ref(self.name, stored)
+        return Ref(self.owner(stored).tensor.overlay or self.name, stored)
+
+    def sources(self) -> Sources:
+        return Sources(dict.fromkeys((self.name, *self.overlays), self.stored))
+
+    def copy(self, stored: str) -> Copy:
+        return Copy(self.ref(stored), self.stored[stored].dtype)
 
     @property
     def nbytes(self) -> int:
-        kinds = Counter((tensor.shape, tensor.dtype) for tensor in self.tensors.values())
+        kinds = Counter((tensor.shape, tensor.dtype) for tensor in self.stored.values())
         return sum(count * math.prod(shape) * SIZE[dtype] for (shape, dtype), count in kinds.items())
 
     @property
     def main_dtype(self) -> str:
         """The type of most of the model's values. A quantised weight counts as bf16, which it decodes to."""
-        quantised = self.quantised
         counts = []
         for name, weight in weights(self.model.arch).items():
-            if name in quantised:
-                counts.append(("bf16", math.prod(weight.shape)))
-            elif name in self.tensors:
-                counts.append((self.tensors[name].dtype, math.prod(weight.shape)))
+            tensor = self.tensors.get(name)
+            if tensor is not None:
+                counts.append(("bf16" if tensor.is_quantised else tensor.dtype, math.prod(weight.shape)))
         return main_dtype(counts) or "bf16"
 
     @property
     def dropped_counts(self) -> dict[str, int]:
         return {rule: len(keys) for rule, keys in self.dropped.items()}
-
-    def encoding(self, name: str) -> Encoding | None:
-        """A master weight has its weight's."""
-        name = name.removesuffix(MASTER)
-        return registry.named(self.encodings[name]) if name in self.encodings else None
-
-    def components(self, name: str) -> list[str]:
-        """The stored tensors that hold a logical one."""
-        encoding = self.encoding(name)
-        return [name + component.suffix for component in encoding.components] if encoding else [name]
 
     @property
     def activation_scales(self) -> list[str]:
@@ -200,4 +216,8 @@ class Checkpoint:
 
     @property
     def quantised(self) -> dict[str, Encoding]:
-        return {name: kind for name, given in self.encodings.items() if (kind := registry.named(given)).quantised}
+        return {
+            name: tensor.encoding
+            for name, tensor in self.tensors.items()
+            if tensor.encoding and tensor.encoding.quantised
+        }

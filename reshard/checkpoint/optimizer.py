@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from reshard.checkpoint.tensors import Replica, Stored
+from reshard.checkpoint.tensors import LogicalTensor, Stored
 from reshard.pieces import Piece
 
 # Each trained tensor has these companions of its logical name, in fp32 and in its own shape.
@@ -30,9 +30,8 @@ class Inferred(NamedTuple):
 
 
 class State(NamedTuple):
-    tensors: dict[str, Stored]
+    tensors: dict[str, LogicalTensor]
     inferred: list[Inferred]  # to be proved before the tensors are trusted
-    replicas: list[Replica]
     training: Training
 
 
@@ -51,3 +50,11 @@ class Optimizer(NamedTuple):
 
 def is_state(name: str) -> bool:
     return name.endswith(ROLES)
+
+
+def split_role(name: str) -> tuple[str, str]:
+    """The weight that a tensor belongs to, and its role there. A weight itself has the empty role."""
+    if not is_state(name):
+        return name, ""
+    start = name.rindex("#")
+    return name[:start], name[start:]

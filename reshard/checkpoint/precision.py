@@ -31,7 +31,7 @@ def kept_in_fp32(source: Checkpoint, cast: str | None, type_of: Callable[[str], 
         if weight.quantisable or weight.integer or weight.verbatim or name not in source.tensors:
             continue
         role = roles[name] = _LAYER.sub("", name)
-        if weight.keeps_precision or always(role) or isinstance(source.encoding(name), MinusOne):
+        if weight.keeps_precision or always(role) or isinstance(source.tensors[name].encoding, MinusOne):
             kept = type_of(name) != cast
         else:
             kept = sometimes(role) and source.tensors[name].dtype == "fp32" and is_narrow()
@@ -50,11 +50,11 @@ def shifts(source: Checkpoint, in_target: Collection[str]) -> dict[str, tuple[Op
 
     `in_target` are those that the target stores so. Empty unless every such norm could stay in 16 bits.
     """
-    in_source = {name for name in source.encodings if isinstance(source.encoding(name), MinusOne)}
+    in_source = {name for name, tensor in source.tensors.items() if isinstance(tensor.encoding, MinusOne)}
     pairs: dict[str, tuple[Op, Op]] = {}
     for name in sorted(in_source.symmetric_difference(in_target) & source.tensors.keys()):
         stored = source.copy(name)
-        if SIZE[stored.dtype] != 2 or name in source.updates:
+        if SIZE[stored.dtype] != 2 or source.tensors[name].updates:
             return {}
         by = 1 if name in in_source else -1
         pairs[name] = Shift(stored, by, stored.dtype), Shift(stored, by, "fp32")
@@ -63,24 +63,26 @@ def shifts(source: Checkpoint, in_target: Collection[str]) -> dict[str, tuple[Op
 
 def with_exact_shifts(source: Checkpoint, names: Collection[str]) -> Checkpoint:
     """The source, marked so that these norms keep their type."""
-    encodings = dict(source.encodings)
-    for name in encodings.keys() & names:
-        encodings[name] = minus_one(source.tensors[name].dtype)
-    return dataclasses.replace(source, encodings=encodings, exact_shifts=frozenset(names))
+    tensors = dict(source.tensors)
+    for name in names:
+        if tensors[name].encoding:
+            tensors[name] = tensors[name]._replace(encoding=minus_one(tensors[name].dtype))
+    return dataclasses.replace(source, tensors=tensors, exact_shifts=frozenset(names))
 
 
 def stored_in(form: Encoding, source: Checkpoint, name: str, cast: str | None, own: str) -> tuple[Encoding, str]:
     """The encoding and the type of a tensor that the target's format stores in this form. `own` is its values' type."""
     if not isinstance(form, MinusOne):
         return form, cast or own
-    unchanged = name not in source.updates and not source.from_master
+    tensor = source.tensors[name]
+    unchanged = not tensor.updates and not source.from_master
     if unchanged and name in source.exact_shifts and cast in (None, own):
         return minus_one(None), own
     # Master weights share their weight's encoding, and must not come back narrow.
     returns = unchanged and SIZE[own] == 2 and cast in (None, own) and not source.training
     encoding = minus_one(own if returns else None)
-    if unchanged and source.encoding(name) == encoding:
-        stored = source.tensors[name].dtype
+    if unchanged and tensor.encoding == encoding:
+        stored = tensor.dtype
         if cast in (None, stored):
             return encoding, stored
     return encoding, "fp32"

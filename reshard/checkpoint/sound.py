@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.optimizer import MASTER, is_state
-from reshard.checkpoint.tensors import ACTIVATION
+from reshard.checkpoint.tensors import ACTIVATION, LogicalTensor
 from reshard.dtypes import PATTERNS, QUIET_NAN, SIZE, Pattern
 from reshard.encodings.base import Encoding
 from reshard.encodings.minus_one import MinusOne
@@ -38,21 +38,28 @@ _LAYER_WEIGHT = re.compile(
 
 def patterns(checkpoint: Checkpoint) -> dict[str, Pattern]:
     """The pattern of each stored tensor for which its type's own would be wrong."""
-    tensors = checkpoint.tensors
-    found = {}
-    for name in checkpoint.encodings:
-        encoding = checkpoint.encoding(name)
-        for number, part in enumerate(checkpoint.components(name)):
-            for stored in (part, part + MASTER):
-                if stored in tensors and (pattern := _encoded(encoding, number, tensors[stored].dtype)):
-                    found[stored] = pattern
+    stored = checkpoint.stored
+    unusual: dict[str, Pattern] = {}
+    for root, root_tensor in checkpoint.tensors.items():
+        if root_tensor.encoding or root_tensor.updates:
+            unusual |= _of_encodings(root, root_tensor)
     arch = checkpoint.model.arch
     if arch.keyed or arch.vision:
-        for name in filter(_LIMITS.search, tensors):
-            dtype = tensors[name].dtype
+        for name in filter(_LIMITS.search, stored):
+            dtype = stored[name].dtype
             if dtype in QUIET_NAN:
-                found[name] = PATTERNS[dtype]._replace(special=QUIET_NAN[dtype])
-    return found
+                unusual[name] = PATTERNS[dtype]._replace(special=QUIET_NAN[dtype])
+    return unusual
+
+
+def _of_encodings(root: str, root_tensor: LogicalTensor) -> dict[str, Pattern]:
+    unusual = {}
+    for name, tensor in root_tensor.with_operands(root):
+        for number, stored_name in enumerate(tensor.component_names(name)):
+            pattern = _encoded(tensor.encoding, number, tensor.components[number].dtype)
+            if pattern:
+                unusual[stored_name] = pattern
+    return unusual
 
 
 @functools.cache
@@ -71,38 +78,28 @@ def _encoded(encoding: Encoding | None, component: int, dtype: str) -> Pattern |
 
 def with_offset(checkpoint: Checkpoint, known: Mapping[str, Pattern]) -> set[str]:
     """Offset codes and exponents, whose zero byte does not decode to zero. `known` is `patterns`."""
-    if not checkpoint.encodings:
-        return set()
-    found = set()
-    for name, tensor in checkpoint.tensors.items():
+    offset = set()
+    for name, tensor in checkpoint.stored.items():
         pattern = known.get(name) or PATTERNS[tensor.dtype]
-        if pattern.zero or pattern == PATTERNS["e8m0"]:
-            found.add(name)
-    return found
-
-
-def owner(checkpoint: Checkpoint, stored: str) -> str:
-    """The tensor of which this one is the codes or the scales, or else itself."""
-    name = stored.rpartition("#")[0]
-    if name in checkpoint.encodings and stored in checkpoint.components(name):
-        return name
-    return stored
+        if (pattern.zero or pattern == PATTERNS["e8m0"]) and checkpoint.owner(name).tensor.encoding:
+            offset.add(name)
+    return offset
 
 
 def may_be_zero(checkpoint: Checkpoint, stored: str) -> bool:
     """Whether a model that is trained, or ready to be, can hold nothing but zeros there."""
-    name = owner(checkpoint, stored).removesuffix(MASTER)
+    owner = checkpoint.owner(stored)
+    name = owner.name.removesuffix(MASTER)
     if is_state(name) or name.endswith(ACTIVATION) or _STARTS_AT_ZERO.search(name):
         return True
     arch = checkpoint.model.arch
-    known = weights(arch)
-    weight = known.get(name) or known.get(name.partition("#")[0])  # an overlay's goes by the weight that it changes
-    if weight is None or weight.start is not None or weight.integer or 0 in checkpoint.tensors[stored].shape:
+    weight = weights(arch).get(owner.root.removesuffix(MASTER))  # an operand goes by the weight that it changes
+    if weight is None or weight.start is not None or weight.integer or 0 in checkpoint.stored[stored].shape:
         return True
     if weight.norm:
-        return bool(arch.get("norm.zero_centered")) and not isinstance(checkpoint.encoding(name), MinusOne)
-    is_matrix = sum(size > 1 for size in weight.shape) > 1
-    if not is_matrix and weight.name != "head":  # a reward model's has one row
+        return bool(arch.get("norm.zero_centered")) and not isinstance(owner.tensor.encoding, MinusOne)
+    long_axes = [size for size in weight.shape if size > 1]
+    if len(long_axes) < 2 and weight.name != "head":  # a reward model's has one row
         return True
     return not _LAYER_WEIGHT.search(weight.name) and _is_keyed(checkpoint, weight)
 

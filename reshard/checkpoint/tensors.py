@@ -1,117 +1,129 @@
-"""Gather a checkpoint's pieces into logical tensors, and prove that they cover each one."""
+"""The record of a logical tensor, and of the stored tensors that hold it."""
 
 import bisect
+import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from reshard.checkpoint.shards import locate
 from reshard.containers.blob import Blob
-from reshard.containers.sharded import Array
 from reshard.dtypes import SIZE
-from reshard.errors import InputError, some
+from reshard.encodings.base import Encoding
 from reshard.model import Shape, matrix
-from reshard.ops.base import Ref
-from reshard.ops.lora import LORA_A as LORA_A
-from reshard.ops.lora import LORA_B as LORA_B
-from reshard.pieces import PADDING, Box, Piece, covered, new
+from reshard.ops.base import Formula, Ref
+from reshard.pieces import Box, Piece, new
 
 ACTIVATION = "#activation"  # after the key of a scale that a quantised release holds for activations
-# The rules by which more than one format leaves a key behind.
-MTP_DROPPED = "MTP layers"
-OPTIMIZER_DROPPED = "optimizer state"
-DUMMY_HEADS_DROPPED = "dummy attention heads, not checked for zeros"
-STATE_DROPPED = "RNG state, FP8 history and other run state"
-ROTARY_DROPPED = "rotary tables, which follow from the config"
+LORA_A = "#lora_a"  # an adapter's factors, after the name of the tensor that they change
+LORA_B = "#lora_b"
 TOWER = ("vision.", "projector.")  # the starts of its tensors' names
-_FEW = 16
-
-
-class UnknownKeysError(InputError):
-    """The checkpoint holds tensors that its model does not have."""
+_FEW_PARTS = 16  # are quicker to try one by one than to index
 
 
 class Part(NamedTuple):
     blob: Blob
     piece: Piece
 
+    def named(self, name: str) -> "Part":
+        if self.piece.tensor == name:
+            return self
+        return Part(self.blob, self.piece._replace(tensor=name))
+
+
+class _RowIndex(NamedTuple):
+    parts: list[Part]  # by their first rows
+    tops: list[int]  # those rows
+    height: int  # of the tallest part
+
 
 class Stored:
-    """A logical tensor as a checkpoint holds it: in parts that cover it exactly once, or as the whole of a blob."""
+    """A matrix as a checkpoint holds it: in parts that cover it exactly once, or as the whole of a blob."""
 
-    __slots__ = ("_held", "_index", "dtype", "shape")
+    __slots__ = ("_index", "_place", "dtype", "shape")
 
-    def __init__(self, dtype: str, shape: Shape, held: list[Part] | tuple[str, Blob]) -> None:
+    def __init__(self, dtype: str, shape: Shape, place: list[Part] | tuple[str, Blob]) -> None:
+        """`place` is its parts, or its name and the blob that holds it row by row."""
         self.dtype = dtype
         self.shape = shape
-        self._held = held
-        self._index: tuple[list[Part], list[int], int] | None = None
+        self._place = place
+        self._index: _RowIndex | None = None
 
     @property
     def parts(self) -> list[Part]:
-        if isinstance(self._held, list):
-            return self._held
-        (name, blob) = self._held
-        (rows, columns) = matrix(self.shape)
+        if isinstance(self._place, list):
+            return self._place
+        name, blob = self._place
+        rows, columns = matrix(self.shape)
         return [Part(blob, Piece(name, Box.whole(rows, columns), 0, columns, 1))]
 
     def named(self, name: str) -> "Stored":
-        if isinstance(self._held, tuple):
-            return Stored(self.dtype, self.shape, (name, self._held[1]))
-        if self._held[0].piece.tensor == name:
+        """The same matrix, with this name in its pieces."""
+        if isinstance(self._place, tuple):
+            old_name, blob = self._place
+            if old_name == name:
+                return self
+            return Stored(self.dtype, self.shape, (name, blob))
+        if not self._place or self._place[0].piece.tensor == name:
             return self
-        return Stored(self.dtype, self.shape, [Part(blob, new(Piece, (name, *rest[1:]))) for blob, rest in self._held])
+        return Stored(self.dtype, self.shape, [part.named(name) for part in self._place])
+
+    def first_rows(self, rows: int) -> "Stored":
+        parts = []
+        for part in self.parts:
+            piece = within_rows(part.piece, rows)
+            if piece is not None:
+                parts.append(Part(part.blob, piece))
+        return Stored(self.dtype, (rows, *self.shape[1:]), parts)
 
     def near(self, box: Box) -> list[Part]:
         """At least the parts that overlap the box. Each of hundreds of ranks may hold one."""
-        if len(parts := self.parts) <= _FEW:
+        parts = self.parts
+        if len(parts) <= _FEW_PARTS:
             return parts
         if self._index is None:
             parts = sorted(parts, key=lambda part: part.piece.box.top)
-            self._index = parts, [p.piece.box.top for p in parts], max(p.piece.box.shape[0] for p in parts)
-        parts, tops, height = self._index
-        return parts[bisect.bisect_right(tops, box.top - height) : bisect.bisect_left(tops, box.bottom)]
+            tops = [part.piece.box.top for part in parts]
+            self._index = _RowIndex(parts, tops, max(part.piece.box.shape[0] for part in parts))
+        first = bisect.bisect_right(self._index.tops, box.top - self._index.height)
+        stop = bisect.bisect_left(self._index.tops, box.bottom)
+        return self._index.parts[first:stop]
 
     @property
     def layout(self) -> Sequence[tuple[Blob, object]]:
         """Each part's blob, and how it lies there, whatever the tensor's name."""
-        if isinstance(self._held, list):
-            return [(blob, piece[1:]) for blob, piece in self._held]
-        return ((self._held[1], self.shape),)
+        if isinstance(self._place, list):
+            return [(blob, piece[1:]) for blob, piece in self._place]  # a piece's name comes first
+        return ((self._place[1], self.shape),)
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * SIZE[self.dtype]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As plain tuples, which pickle several times as fast as named ones."""
-        if isinstance(held := self._held, list):
-            return _in_parts, (self.dtype, self.shape, [(b[:], p[0], p[1][:], *p[2:]) for b, p in held])
-        return _in_one, (self.shape, held[0], held[1][:])
+        """Pickle it as plain tuples, which is several times as fast as with named ones."""
+        if isinstance(self._place, list):
+            rows = [(blob[:], name, box[:], *strides) for blob, (name, box, *strides) in self._place]
+            return _unpickled_parts, (self.dtype, self.shape, rows)
+        name, blob = self._place
+        return _unpickled_blob, (self.shape, name, blob[:])
 
 
-def _in_parts(dtype: str, shape: Shape, rows: list[tuple[Any, ...]]) -> Stored:
-    parts = [Part(new(Blob, blob), Piece(name, new(Box, box), *place)) for blob, name, box, *place in rows]
+def _unpickled_parts(dtype: str, shape: Shape, rows: list[tuple[Any, ...]]) -> Stored:
+    parts = [Part(new(Blob, blob), Piece(name, new(Box, box), *strides)) for blob, name, box, *strides in rows]
     return Stored(dtype, shape, parts)
 
 
-def _in_one(shape: Shape, name: str, blob: tuple[Any, ...]) -> Stored:
-    return Stored(blob[3], shape, (name, new(Blob, blob)))
+def _unpickled_blob(shape: Shape, name: str, fields: tuple[Any, ...]) -> Stored:
+    blob = new(Blob, fields)
+    return Stored(blob.dtype, shape, (name, blob))
 
 
-class Lookup(Protocol):
-    def __getitem__(self, ref: Ref, /) -> Stored: ...
-
-
-@dataclass(frozen=True)
-class Sources:
-    """The tensors of each of a job's sources."""
-
-    tensors: Mapping[str, Mapping[str, Stored]]
-
-    def __getitem__(self, ref: Ref) -> Stored:
-        return self.tensors[ref[0]][ref[1]]
+def within_rows(piece: Piece, rows: int) -> Piece | None:
+    """What a piece holds of its tensor's first rows, if anything."""
+    if piece.box.top >= rows:
+        return None
+    return piece.part(piece.box._replace(bottom=min(piece.box.bottom, rows)))
 
 
 class Replica(NamedTuple):
@@ -120,6 +132,7 @@ class Replica(NamedTuple):
     part: Part
     key: str
     first_key: str
+    component: int = 0  # of the logical tensor
 
     @property
     def tied(self) -> bool:
@@ -127,106 +140,148 @@ class Replica(NamedTuple):
         return self.key != self.first_key
 
 
-@dataclass
-class Inventory:
-    where: str
-    replicas: list[Replica] = field(default_factory=list)
-    dropped: dict[str, list[str]] = field(default_factory=dict)
-    _found: dict[str, dict[Box, tuple[Part, str]]] = field(default_factory=dict)
-    _plain: dict[str, tuple[Stored, str]] = field(default_factory=dict)  # those that `add_whole` alone has added
-    _unknown: list[str] = field(default_factory=list)
+class Operand(NamedTuple):
+    """A further tensor that an update reads."""
 
-    def add_whole(self, key: str, blob: Blob, name: str, shape: Shape) -> None:
-        """A tensor that is all of a blob, row by row. Its one piece is made only when it is asked for."""
-        tensor = Stored(blob.dtype, shape, (name, blob))
-        if name in self._plain or name in self._found:
-            self.add(key, blob, [tensor.parts[0].piece])
-        else:
-            self._plain[name] = tensor, key
+    suffix: str  # after the name of the tensor that is updated, in messages and in reshard.json
+    tensor: "LogicalTensor"
+    by_row: bool = True  # whether it has a row for each of that one's
 
-    def add(self, key: str, blob: Blob, pieces: Iterable[Piece]) -> None:
-        for piece in pieces:
-            if (name := piece[0]) != PADDING:
-                if (held := self._found.get(name)) is None:
-                    held = self._found[name] = {}
-                    if name in self._plain:
-                        tensor, earlier = self._plain.pop(name)
-                        held.update((part.piece.box, (part, earlier)) for part in tensor.parts)
-                part = new(Part, (blob, piece))
-                first, first_key = held.setdefault(piece[1], (part, key))
-                if first is not part and first != part:
-                    if first.blob.dtype != blob.dtype:
-                        raise InputError(
-                            f"{self.where} holds {key!r} in {blob.dtype} and its twin {first_key!r} in "
-                            f"{first.blob.dtype}. Save them in one type."
-                        )
-                    self.replicas.append(Replica(part, key, first_key))
 
-    def add_array(self, key: str, array: Array, pieces: Iterable[Piece]) -> None:
-        if isinstance(array, Blob):
-            self.add(key, array, pieces)
-            return
-        for piece in pieces:
-            for blob, part in locate(array, piece):
-                self.add(key, blob, (part,))
+class Update(NamedTuple):
+    """Something that a job does to a tensor's values."""
 
-    def expect_zeros(self, key: str, blob: Blob, pieces: Iterable[Piece]) -> None:
-        self.replicas += [Replica(Part(blob, piece), key, "") for piece in pieces if piece.tensor == PADDING]
+    formula: Formula
+    operands: tuple[Operand, ...] = ()
 
-    def names(self) -> list[str]:
-        return [*self._found, *self._plain]
 
-    def extent(self, name: str) -> tuple[int, int]:
-        """The rows and columns that a tensor's pieces reach."""
-        return max(box.bottom for box in self._found[name]), max(box.right for box in self._found[name])
+class LogicalTensor(NamedTuple):
+    """All that is known of one tensor of a model. Its name is its key in `Checkpoint.tensors`, and nothing else."""
 
-    def drop(self, key: str, rule: str) -> None:
-        self.dropped.setdefault(rule, []).append(key)
+    components: tuple[Stored, ...]  # one, or its encoding's codes and scales
+    encoding: Encoding | None = None
+    replicas: tuple[Replica, ...] = ()
+    updates: tuple[Update, ...] = ()  # made in turn
+    overlay: str = ""  # the name of the store that holds it, unless that is the checkpoint's own
 
-    def unknown(self, key: str) -> None:
-        self._unknown.append(key)
+    @property
+    def main(self) -> Stored:
+        """Its values as they are stored, or their codes."""
+        return self.components[0]
 
-    def check_shape(self, key: str, found: Shape, wanted: Shape, file: str = "") -> None:
-        if found != wanted:
-            raise InputError(
-                f"{key!r} in {self.where}{file and '/'}{file} has the shape {list(found)}, but the architecture needs "
-                f"{list(wanted)}. Use the config that belongs to these weights."
-            )
+    @property
+    def dtype(self) -> str:
+        """The type of its stored values, or of their codes."""
+        return self.components[0].dtype
 
-    def tensors(
-        self, shapes: Mapping[str, Shape], family: str, key_of: Callable[[str], str], tower: bool = True
-    ) -> dict[str, Stored]:
-        """The tensors, once every one is whole. `key_of` gives the format's name for a tensor, for messages.
+    @property
+    def is_quantised(self) -> bool:
+        return self.encoding is not None and self.encoding.quantised
 
-        Unless `tower`, all of a vision tower may be absent.
-        """
-        if not tower and not any(name.startswith(TOWER) for name in self.names()):
-            shapes = {name: shape for name, shape in shapes.items() if not name.startswith(TOWER)}
-        if self._unknown:
-            raise UnknownKeysError(
-                f"{self.where} holds {some(dict.fromkeys(self._unknown))}, which a {family} model with this config "
-                "does not have. Use the config that belongs to these weights, or remove what the model does not use."
-            )
-        if missing := [name for name in shapes if name not in self._plain and name not in self._found]:
-            raise InputError(
-                f"{self.where} lacks {some(dict.fromkeys(map(key_of, missing)))}. "
-                "Copy the whole checkpoint, and check that the config belongs to it."
-                + " If training left the vision tower out, give --fill-from."
-                * all(n.startswith(TOWER) for n in missing)
-            )
-        return {name: self._whole(name, shape) for name, shape in shapes.items()}
+    def component_names(self, name: str) -> list[str]:
+        if self.encoding is None:
+            return [name]
+        return [name + component.suffix for component in self.encoding.components]
 
-    def _whole(self, name: str, shape: Shape) -> Stored:
-        if plain := self._plain.get(name):
-            return plain[0]
-        found = self._found[name]
-        parts = [part for part, _ in found.values()]
-        key = next(iter(found.values()))[1]
-        if not covered(tuple(found), shape):
-            raise InputError(
-                f"{key!r} in {self.where} is incomplete: its chunks hold {sum(box.size for box in found)} of the "
-                f"{math.prod(shape)} values of {name}, or overlap. Copy the whole checkpoint, and check its config."
-            )
-        if len(parts) > 1 and len({part.blob.dtype for part in parts}) > 1:
-            raise InputError(f"The chunks of {key!r} in {self.where} differ in type. Save the checkpoint again.")
-        return Stored(parts[0].blob.dtype, shape, parts)
+    def with_operands(self, name: str) -> Iterator[tuple[str, "LogicalTensor"]]:
+        """Itself under this name, and then every tensor that its updates read."""
+        yield name, self
+        for update in self.updates:
+            for operand in update.operands:
+                yield from operand.tensor.with_operands(name + operand.suffix)
+
+    def updated(self, formula: Formula, *operands: Operand) -> "LogicalTensor":
+        return self._replace(updates=(*self.updates, Update(formula, operands)))
+
+    def in_overlays(self, overlays: Mapping[str, str]) -> "LogicalTensor":
+        """As a tensor of another checkpoint, which knows each of its stores by another name."""
+        updates = []
+        for formula, operands in self.updates:
+            moved = [operand._replace(tensor=operand.tensor.in_overlays(overlays)) for operand in operands]
+            updates.append(Update(formula, tuple(moved)))
+        return self._replace(overlay=overlays[self.overlay], updates=tuple(updates))
+
+    def first_rows(self, rows: int) -> "LogicalTensor":
+        """Without its other rows. It must not be quantised, since scales do not go by row."""
+        replicas = []
+        for replica in self.replicas:
+            piece = within_rows(replica.part.piece, rows)
+            if piece is not None:
+                replicas.append(replica._replace(part=Part(replica.part.blob, piece)))
+        updates = []
+        for formula, operands in self.updates:
+            updates.append(Update(formula, tuple(_first_rows(operand, rows) for operand in operands)))
+        return self._replace(components=(self.main.first_rows(rows),), replicas=tuple(replicas), updates=tuple(updates))
+
+
+def _first_rows(operand: Operand, rows: int) -> Operand:
+    if not operand.by_row:
+        return operand
+    return operand._replace(tensor=operand.tensor.first_rows(rows))
+
+
+class Owner(NamedTuple):
+    """The logical tensor of which a stored one is a component."""
+
+    name: str
+    tensor: LogicalTensor
+    component: int
+    root: str  # the checkpoint's tensor that it is, or that it updates
+
+
+class StoredView:
+    """Logical tensors as the stored ones that a job reads. This is where those get their names."""
+
+    def __init__(self, logical: Mapping[str, LogicalTensor]) -> None:
+        self.logical = logical
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Stored]:
+        stored = {}
+        for name, tensor in self._with_operands():
+            if tensor.encoding is None:
+                stored[name] = tensor.components[0].named(name)
+                continue
+            for kind, component in zip(tensor.encoding.components, tensor.components, strict=True):
+                stored_name = name + kind.suffix
+                stored[stored_name] = component.named(stored_name)
+        return stored
+
+    @functools.cached_property
+    def replicas(self) -> list[Replica]:
+        replicas = []
+        for name, tensor in self._with_operands():
+            for replica in tensor.replicas:
+                stored_name = tensor.component_names(name)[replica.component]
+                replicas.append(replica._replace(part=replica.part.named(stored_name)))
+        return replicas
+
+    @functools.cached_property
+    def owners(self) -> dict[str, Owner]:
+        owners = {}
+        for root, root_tensor in self.logical.items():
+            for name, tensor in root_tensor.with_operands(root):
+                for component, stored_name in enumerate(tensor.component_names(name)):
+                    owners[stored_name] = Owner(name, tensor, component, root)
+        return owners
+
+    def _with_operands(self) -> Iterator[tuple[str, LogicalTensor]]:
+        for name, tensor in self.logical.items():
+            if tensor.updates:
+                yield from tensor.with_operands(name)
+            else:  # nearly all, and a generator for each would be slow
+                yield name, tensor
+
+
+class Lookup(Protocol):
+    def __getitem__(self, ref: Ref, /) -> Stored: ...
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The stored tensors of each of a job's sources."""
+
+    tensors: Mapping[str, Mapping[str, Stored]]
+
+    def __getitem__(self, ref: Ref) -> Stored:
+        return self.tensors[ref.source][ref.tensor]

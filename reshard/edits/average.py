@@ -1,18 +1,19 @@
 """Several checkpoints of one model, as their weighted mean."""
 
+import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from reshard.checkpoint.checkpoint import Checkpoint, Overlay
 from reshard.checkpoint.gaps import heeded_keys, setting_names
-from reshard.checkpoint.tensors import ACTIVATION
+from reshard.checkpoint.tensors import Operand
 from reshard.checkpoint.tokenizer import Tokenizer
 from reshard.containers.elements import read_elements
 from reshard.dtypes import PLAIN_FLOATS, Values, numeric
-from reshard.edits.common import differences, flattened, foreign_gaps, renamed, restated
-from reshard.edits.state import with_stale_state
+from reshard.edits.common import differences, flattened, foreign_gaps, restated
+from reshard.edits.selection import with_stale_state
 from reshard.errors import InputError, some
 from reshard.families.rope import depends_on_context
 from reshard.families.unmapped import HARMLESS
@@ -29,25 +30,27 @@ def averaged(sources: Sequence[Checkpoint], shares: Sequence[float]) -> Checkpoi
     for source in sources:
         _require_alike(first, source)
     _require_one_vocabulary(sources)
-    known, suffixes = weights(first.model.arch), [f"#{number}" for number in range(2, len(sources) + 1)]
-    everywhere = [name for name in known if all(name in s.tensors or name in s.encodings for s in sources)]
-    floats = {name for name in everywhere if name in first.encodings or first.tensors[name].dtype in PLAIN_FLOATS}
-    for name in (name for name in everywhere if name not in floats):
-        values = _whole(first, name)
-        if odd := [other for other in others if not np.array_equal(_whole(other, name), values)]:
-            raise InputError(
-                f"{name} holds whole numbers, which cannot be averaged, and {odd[0].store.url} has others than "
-                f"{first.store.url}. Average checkpoints of one run."
-            )
-    odd_ones = known.keys() - {*everywhere}  # of one loader's own, which then start afresh
-    made = renamed(first, lambda name: None if name in odd_ones else name)
-    mean = Mean(tuple(share / sum(shares) for share in shares), tuple(suffixes))
-    made.updates = {name: (*first.updates.get(name, ()), mean) for name in floats}
-    if left := [name for name in known if name in odd_ones and any(name in source.tensors for source in sources)]:
+    names = weights(first.model.arch)
+    everywhere = {name: None for name in names if all(name in source.tensors for source in sources)}
+    tensors = {name: tensor for name, tensor in first.tensors.items() if name in everywhere or name not in names}
+    mean = Mean(tuple(share / sum(shares) for share in shares))
+    stores = [_store_names(other, number) for number, other in enumerate(others, 2)]
+    for name in everywhere:
+        if not tensors[name].encoding and tensors[name].dtype not in PLAIN_FLOATS:
+            _require_equal(name, first, others)
+            continue
+        operands = []
+        for number, (other, store_names) in enumerate(zip(others, stores, strict=True), 2):
+            operands.append(Operand(f"#{number}", other.tensors[name].in_overlays(store_names)))
+        tensors[name] = tensors[name].updated(mean, *operands)
+    made = dataclasses.replace(first, tensors=tensors)
+    # These are one loader's own, and start afresh.
+    left = [name for name in names if name not in everywhere and any(name in source.tensors for source in sources)]
+    if left:
         made.dropped = made.dropped | {"tensors that only some of the sources have": left}
     notes = []
-    for other, suffix in zip(others, suffixes, strict=True):
-        _join(made, renamed(other, lambda name, end=suffix: _suffixed(name, end, floats)), f"source {suffix[1:]}")  # type: ignore[misc]
+    for other, store_names in zip(others, stores, strict=True):
+        _join(made, other, store_names)
         notes += [warning for warning in other.warnings if other.store.url in warning]
         made.gaps = [*made.gaps, *other.all_gaps, *foreign_gaps(first, other), *foreign_gaps(other, first)]
         made.gaps += _lost_tokens(first, other)
@@ -103,23 +106,28 @@ def _differing_unknown_keys(first: Checkpoint, other: Checkpoint) -> tuple[list[
     return heeded, [key for key in differing if key not in heeded and key in ours and key in theirs]
 
 
-def _join(made: Checkpoint, other: Checkpoint, name: str) -> None:
-    apart = {tensor for overlay in other.overlays.values() for tensor in overlay.tensors}
-    made.overlays[name] = Overlay(other.store, other.files, other.tensors.keys() - apart)
-    made.overlays |= {f"the {own} of {name}": overlay for own, overlay in other.overlays.items()}
-    made.tensors |= other.tensors
+def _store_names(other: Checkpoint, number: int) -> dict[str, str]:
+    """What the mean calls each store of a later source. That source's own goes by the empty name there."""
+    name = f"source {number}"
+    return {"": name} | {overlay: f"the {overlay} of {name}" for overlay in other.overlays}
+
+
+def _join(made: Checkpoint, other: Checkpoint, store_names: Mapping[str, str]) -> None:
+    overlays = {"": Overlay(other.store, other.files), **other.overlays}
+    made.overlays = made.overlays | {store_names[name]: overlay for name, overlay in overlays.items()}
     made.optimizer = made.optimizer or other.optimizer
     made.filled = list(dict.fromkeys([*made.filled, *other.filled]))
     made.dropped = other.dropped | made.dropped
-    made.updates |= other.updates
-    made.encodings = {**made.encodings, **other.encodings}
-    made.replicas += [replica for replica in other.replicas if replica.first_key]
 
 
-def _suffixed(name: str, suffix: str, floats: set[str]) -> str | None:
-    """A tensor's scales and factors come after its own name."""
-    stem, mark, rest = (name, "", "") if name in floats else name.rpartition("#")
-    return f"{stem}{suffix}{mark}{rest}" if stem in floats and not name.endswith(ACTIVATION) else None
+def _require_equal(name: str, first: Checkpoint, others: Sequence[Checkpoint]) -> None:
+    values = _whole(first, name)
+    for other in others:
+        if not np.array_equal(_whole(other, name), values):
+            raise InputError(
+                f"{name} holds whole numbers, which cannot be averaged, and {other.store.url} has others than "
+                f"{first.store.url}. Average checkpoints of one run."
+            )
 
 
 def _require_alike(first: Checkpoint, other: Checkpoint) -> None:
@@ -149,7 +157,7 @@ def _require_alike(first: Checkpoint, other: Checkpoint) -> None:
 
 def _whole(source: Checkpoint, name: str) -> Values:
     """Of a table of whole numbers. Those are small, so the driver reads them."""
-    tensor = source.tensors[name]
+    tensor = source.stored[name]
     store = source.stores()[source.ref(name).source]
     whole = Box.whole(*matrix(tensor.shape))
     values = np.empty(whole.shape, numeric(tensor.dtype))

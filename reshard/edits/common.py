@@ -1,20 +1,17 @@
 """What the edits share."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description
-from reshard.checkpoint.tensors import Stored
 from reshard.config import ModelConfig
 from reshard.containers.documents import json_bytes
-from reshard.edits.state import selected
 from reshard.errors import InputError, some
 from reshard.families.family import Family
 from reshard.formats.megatron.args.write import megatron_args
 from reshard.gaps import Gap
 from reshard.model import OUTRANK_A_CONFIG, STORAGE_ONLY, Arch
-from reshard.pieces import PADDING, Piece
 
 Config = dict[str, Any]
 
@@ -44,31 +41,6 @@ def restated(checkpoint: Checkpoint, model: Description, *warnings: str) -> Chec
     notes = list(dict.fromkeys([*checkpoint.warnings, *warnings]))
     saved_run = checkpoint.saved_run._replace(args=settings)
     return dataclasses.replace(checkpoint, model=model, saved_run=saved_run, warnings=notes)
-
-
-def renamed(checkpoint: Checkpoint, name_of: Callable[[str], str | None]) -> Checkpoint:
-    """With each tensor under another name. None leaves it out."""
-
-    def each(held: Mapping[str, Any]) -> dict[str, Any]:
-        return {new: value for name, value in held.items() if (new := name_of(name)) is not None}
-
-    def edit_tensors(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
-        return {name: tensor.named(name) for name, tensor in each(tensors).items()}
-
-    def edit_piece(piece: Piece) -> Piece | None:
-        name = PADDING if piece.tensor == PADDING else name_of(piece.tensor)
-        return None if name is None else piece._replace(tensor=name)
-
-    overlays = {
-        source: overlay._replace(tensors=set(each(dict.fromkeys(overlay.tensors))))
-        for source, overlay in checkpoint.overlays.items()
-    }
-    return dataclasses.replace(
-        selected(checkpoint, edit_tensors, edit_piece),
-        encodings=each(checkpoint.encodings),
-        updates=each(checkpoint.updates),
-        overlays=overlays,
-    )
 
 
 def with_document(model: Description, name: str, document: Any) -> Description:

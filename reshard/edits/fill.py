@@ -8,7 +8,7 @@ from reshard.checkpoint.side_files import CONFIG
 from reshard.checkpoint.tensors import TOWER
 from reshard.checkpoint.tokenizer.files import overlaid
 from reshard.edits.common import expressing, foreign_gaps, require_family, restated
-from reshard.edits.state import with_stale_state
+from reshard.edits.selection import with_stale_state
 from reshard.errors import InputError, some
 from reshard.gaps import Gap
 from reshard.model import OUTRANK_A_CONFIG, logical_tensors
@@ -23,10 +23,7 @@ def filled(source: Checkpoint, base: Checkpoint) -> Checkpoint:
     model = _whole_model(source.model, base.model)
     theirs = logical_tensors(base.model.arch)
     ours = logical_tensors(model.arch)
-    missing = [name for name in ours if name in base.tensors or name in base.encodings]
-    missing = [
-        name for name in missing if name not in source.tensors and name not in source.encodings and _part(name, model)
-    ]
+    missing = [name for name in ours if name in base.tensors and name not in source.tensors and _part(name, model)]
     compared = [name for name in ours | theirs if name.startswith("layers.") and not _part(name, model)] + missing
     if odd := [name for name in compared if ours.get(name) != theirs.get(name)]:
         raise InputError(f"--fill-from {base.store.url} is another model: it differs in {some(odd)}. {_REMEDY}")
@@ -34,10 +31,10 @@ def filled(source: Checkpoint, base: Checkpoint) -> Checkpoint:
         raise InputError(f"Neither {source.store.url} nor --fill-from has the vision tower. Give the whole model.")
     if not missing:
         # Another source of an average may still lack something, so `require_filled` decides.
-        return dataclasses.replace(source, overlays=source.overlays | {FILL_FROM: Overlay(base.store, base.files, ())})
-    if base.updates:
+        return dataclasses.replace(source, overlays=source.overlays | {FILL_FROM: Overlay(base.store, base.files)})
+    if any(tensor.updates for tensor in base.tensors.values()):
         raise InputError(f"--fill-from {base.store.url} holds an adapter. {_REMEDY}")
-    taken = {part: base.tensors[part] for name in missing for part in base.components(name)}
+    taken = {name: base.tensors[name]._replace(overlay=FILL_FROM) for name in missing}
     made = with_stale_state(restated(source, model), "The parts that --fill-from adds have none.")
     made.gaps = [*source.gaps, *base.model.gaps, *foreign_gaps(source, base)]
     if base.model.origin.factors != source.model.origin.factors:
@@ -47,10 +44,8 @@ def filled(source: Checkpoint, base: Checkpoint) -> Checkpoint:
     )
     return dataclasses.replace(
         made,
-        tensors=source.tensors | taken,
-        encodings={**source.encodings, **{name: base.encodings[name] for name in missing if name in base.encodings}},
-        replicas=source.replicas + [replica for replica in base.replicas if replica.part.piece.tensor in taken],
-        overlays=source.overlays | {FILL_FROM: Overlay(base.store, base.files, taken.keys(), base.model.config)},
+        tensors={**source.tensors, **taken},
+        overlays=source.overlays | {FILL_FROM: Overlay(base.store, base.files, base.model.config)},
         filled=list(dict.fromkeys(_part(name, model) for name in missing)),
         unrunnable=source.unrunnable
         or "--fill-from is run only between two Hugging Face folders of one kind" * (not alike),

@@ -25,7 +25,7 @@ def folded(checkpoint: Checkpoint) -> Checkpoint:
     if model.origin.factors == Factors():
         return checkpoint
     known = weights(model.arch)
-    updates = dict(checkpoint.updates)
+    tensors = dict(checkpoint.tensors)
     done = []
     gaps = []
     for fold in _folds(model.arch, model.origin.factors):
@@ -40,12 +40,12 @@ def folded(checkpoint: Checkpoint) -> Checkpoint:
             continue
         biases = [f"{name}.bias" for name in fold.tensors if f"{name}.bias" in known]
         for name in fold.tensors + biases:
-            updates[name] = (*updates.get(name, ()), Times(fold.factor))
+            tensors[name] = tensors[name].updated(Times(fold.factor))
         done.append(f"{fold.what} times {fold.factor:g}")
     return dataclasses.replace(
         checkpoint,
         model=model._replace(origin=model.origin._replace(factors=Factors())),
-        updates=updates,
+        tensors=tensors,
         folded=checkpoint.folded + done,
         gaps=checkpoint.gaps + gaps,
     )

@@ -10,7 +10,7 @@ from reshard.blocks import kinds
 from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.describe import with_mtp
 from reshard.checkpoint.gaps import heeded_keys, setting_names
-from reshard.checkpoint.tensors import MTP_DROPPED
+from reshard.checkpoint.inventory import MTP_DROPPED
 from reshard.config import ModelConfig
 from reshard.edits.common import Config, expressing, require_family, restated
 from reshard.edits.fill import mtp_part

@@ -3,9 +3,10 @@
 import dataclasses
 
 from reshard.checkpoint.adapter import AdapterWeights
-from reshard.checkpoint.checkpoint import Checkpoint, Overlay
+from reshard.checkpoint.checkpoint import ADAPTER, Checkpoint, Overlay
 from reshard.checkpoint.describe import as_classifier, with_config, with_text_keys
-from reshard.checkpoint.tensors import LORA_A, LORA_B
+from reshard.checkpoint.inventory import ShapeError
+from reshard.checkpoint.tensors import LORA_A, LORA_B, LogicalTensor, Operand
 from reshard.checkpoint.tokenizer.choice import choose_tokenizer
 from reshard.containers import dcp
 from reshard.containers.tracker import ITERATION_FOLDER, TRACKER
@@ -15,14 +16,12 @@ from reshard.formats.peft import inline
 from reshard.formats.peft import read as peft
 from reshard.formats.trainers.ranks import VERL_RANK
 from reshard.model import logical_tensors, matrix
-from reshard.ops.lora import Lora
 from reshard.sources.downloads import check_download
 from reshard.sources.folders import Files, enter, subfolders
 from reshard.sources.left_behind import LINKED, beyond_the_model, settle
 from reshard.sources.other_weights import OTHER_SAVE
 from reshard.storage import Reader
 
-ADAPTER = "adapter"  # the name of its store
 _LISTED = (LINKED, OTHER_SAVE)  # of the rules that leave its files behind. Its run's state is no part of a model
 _RESIZED = " If training resized the embedding, save the base after the same resize_token_embeddings, and give that."
 
@@ -69,7 +68,7 @@ def _entered(store: Reader, files: Files) -> tuple[Reader, Files]:
 def attached(base: Checkpoint, reader: AdapterReader) -> Checkpoint:
     if base.model.formats and base.model.family_name is None:
         raise InputError(f"An adapter is merged only into a model that has a family. {base.model.formats.reason}")
-    merged = dataclasses.replace(base, tensors=dict(base.tensors), dropped=dict(base.dropped))
+    merged = dataclasses.replace(base, dropped=dict(base.dropped))
     merged.unrunnable = base.unrunnable or reader.unrunnable
     arch = base.model.arch
     labels = reader.labels(base.model)
@@ -86,10 +85,10 @@ def attached(base: Checkpoint, reader: AdapterReader) -> Checkpoint:
         ]
     try:
         adapter = reader.read(merged.model)
-        added = _add(merged, adapter)
+        merged.tensors = _merged_tensors(merged, adapter)
     except InputError as error:
         named = f" It names the base {reader.base_name!r}." if reader.base_name else ""
-        resized = _RESIZED if touches_tables and "has the shape" in str(error) else ""
+        resized = _RESIZED if touches_tables and isinstance(error, ShapeError) else ""
         raise InputError(f"The adapter does not fit {base.store.url}: {error}{named}{resized}") from error
     extra = settle(beyond_the_model(reader.side_files), merged.model, rivals=True)
     own = reader.side_files.sorted_as(extra.carried, {n: rule for n, rule in extra.left.items() if rule in _LISTED})
@@ -100,44 +99,47 @@ def attached(base: Checkpoint, reader: AdapterReader) -> Checkpoint:
     used = {path: reader.files[path] for path in adapter.paths}
     for file in own.origins():
         used[file.path if file.store is reader.store else f"../{file.path}"] = file.info
-    merged.overlays = base.overlays | {ADAPTER: Overlay(reader.store, dict(sorted(used.items())), added)}
-    kept = {name: updates for name, updates in merged.updates.items() if name not in added}
-    merged.updates = kept | {name: (*kept.get(name, ()), Lora(*merge)) for name, merge in adapter.merges.items()}
+    merged.overlays = base.overlays | {ADAPTER: Overlay(reader.store, dict(sorted(used.items())))}
     return merged
 
 
-def _add(merged: Checkpoint, adapter: AdapterWeights) -> set[str]:
-    """Returns the names of the tensors that now lie in the adapter."""
-    model = merged.model
-    shapes = logical_tensors(merged.model.arch)
-    wanted = {name: shapes[name] for name in adapter.inventory.names() if name in shapes}
-    for name in wanted:  # saved whole, in place of the base's
-        for part in merged.components(name):
-            merged.tensors.pop(part, None)
-    merged.encodings = {name: kind for name, kind in merged.encodings.items() if name not in wanted}
-    merged.encodings |= {name: kind for name, kind in adapter.encodings.items() if name in wanted}
-    merged.replicas = [replica for replica in merged.replicas if replica.part.piece.tensor not in wanted]
-    for name, (rank, _) in adapter.merges.items():
+def _merged_tensors(base: Checkpoint, adapter: AdapterWeights) -> dict[str, LogicalTensor]:
+    """The base's tensors, with those that the adapter saves whole in their place, and its factors as updates."""
+    shapes = logical_tensors(base.model.arch)
+    whole = {name: shapes[name] for name in adapter.inventory.names() if name in shapes}
+    wanted = dict(whole)
+    for name, lora in adapter.merges.items():
         rows, columns = matrix(shapes[name])
-        wanted |= {name + LORA_A: (rank, columns), name + LORA_B: (rows, rank)}
-    tensors = adapter.inventory.tensors(wanted, model.family.model_type, lambda name: name.replace("#", "'s "))
-    if not tensors or "head" in shapes.keys() - merged.tensors.keys() - tensors.keys() - adapter.merges.keys():
+        wanted[name + LORA_A] = (lora.rank, columns)
+        wanted[name + LORA_B] = (rows, lora.rank)
+    family = base.model.family.model_type
+    saved = adapter.inventory.tensors(wanted, family, _for_people, encodings=adapter.encodings)
+    saved = {name: tensor._replace(overlay=ADAPTER, replicas=()) for name, tensor in saved.items()}
+    tensors = {**base.tensors, **{name: saved[name] for name in whole}}
+    if not saved or ("head" in shapes and "head" not in tensors):
         raise InputError(f"{adapter.inventory.where} holds no weights to merge. Give the folder that training saved.")
-    merged.tensors |= tensors
-    return set(tensors)
+    for name, lora in adapter.merges.items():
+        if name in tensors:  # or else it is one that only fills a place in Megatron's model
+            a = Operand(LORA_A, saved[name + LORA_A], by_row=False)
+            b = Operand(LORA_B, saved[name + LORA_B])
+            tensors[name] = tensors[name].updated(lora, a, b)
+    return tensors
+
+
+def _for_people(name: str) -> str:
+    return name.replace("#", "'s ")
 
 
 def _untie(merged: Checkpoint) -> None:
     """An adapter on one of two tied tables leaves the other as it was, so they are tied no longer."""
-    merged.tensors["head"] = merged.tensors["embed"].named("head")
+    merged.tensors = {**merged.tensors, "head": merged.tensors["embed"]._replace(replicas=())}
     merged.model = with_text_keys(merged.model, tie_word_embeddings=False)
     merged.model = with_config(merged.model, merged.model.config | {"tie_word_embeddings": False})
     merged.warnings = [*merged.warnings, "The adapter changes the embedding or the output layer, so they are untied."]
 
 
 def _as_classifier(merged: Checkpoint, labels: int, bias: bool) -> None:
-    merged.tensors.pop("head.bias", None)
-    if merged.tensors.pop("head", None):
+    if "head" in merged.tensors:
         merged.dropped["the base's output layer, which the adapter's classifier replaces"] = ["head"]
-    merged.replicas = [replica for replica in merged.replicas if replica.part.piece.tensor != "head"]
+    merged.tensors = {name: tensor for name, tensor in merged.tensors.items() if name not in ("head", "head.bias")}
     merged.model = as_classifier(merged.model, labels, bias)

@@ -1,10 +1,12 @@
 """Add a checkpoint's optimizer state to its tensors, for a job that needs it."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.inventory import OPTIMIZER_DROPPED
 from reshard.checkpoint.optimizer import MASTER, State
-from reshard.checkpoint.tensors import OPTIMIZER_DROPPED
+from reshard.checkpoint.tensors import LogicalTensor
 from reshard.errors import InputError
 from reshard.gc import gc_paused
 
@@ -20,14 +22,13 @@ def read_state(checkpoint: Checkpoint) -> State:
     if checkpoint.model.arch.vision:
         raise InputError("reshard does not read the state of a model with a vision tower.")
     with gc_paused():
-        return checkpoint.optimizer.read(checkpoint.tensors)
+        return checkpoint.optimizer.read(checkpoint.stored)
 
 
 def keep(checkpoint: Checkpoint, state: State) -> Checkpoint:
     return dataclasses.replace(
         checkpoint,
-        tensors=checkpoint.tensors | state.tensors,
-        replicas=checkpoint.replicas + state.replicas,
+        tensors={**checkpoint.tensors, **_encoded_as_weights(state.tensors, checkpoint)},
         dropped={rule: keys for rule, keys in checkpoint.dropped.items() if rule != OPTIMIZER_DROPPED},
         inferred=state.inferred,
         training=state.training,
@@ -36,5 +37,15 @@ def keep(checkpoint: Checkpoint, state: State) -> Checkpoint:
 
 def use_masters(checkpoint: Checkpoint, state: State) -> Checkpoint:
     """The checkpoint with the master weights as its model's values."""
-    tensors = checkpoint.tensors | {name: t for name, t in state.tensors.items() if name.endswith(MASTER)}
+    masters = {name: tensor._replace(replicas=()) for name, tensor in state.tensors.items() if name.endswith(MASTER)}
+    tensors = {**checkpoint.tensors, **_encoded_as_weights(masters, checkpoint)}
     return dataclasses.replace(checkpoint, tensors=tensors, inferred=state.inferred, from_master=True)
+
+
+def _encoded_as_weights(state: Mapping[str, LogicalTensor], checkpoint: Checkpoint) -> dict[str, LogicalTensor]:
+    """A master weight has its weight's encoding. The moments have none."""
+    encoded = dict(state)
+    for name, weight in checkpoint.tensors.items():
+        if weight.encoding and name + MASTER in state:
+            encoded[name + MASTER] = state[name + MASTER]._replace(encoding=weight.encoding)
+    return encoded

@@ -7,7 +7,8 @@ from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.config import QUANTISATION, ModelConfig
-from reshard.edits.common import Config, renamed, with_document
+from reshard.edits.common import Config, with_document
+from reshard.edits.selection import Selection, selected
 from reshard.encodings.modelopt import SIDE_FILE
 from reshard.errors import InputError
 
@@ -38,7 +39,7 @@ def with_tensors_renumbered(source: Checkpoint, numbers: Numbers) -> Checkpoint:
     def name_of(name: str) -> str | None:
         return None if name.startswith(mtp_prefixes) else _renumbered(name, numbers)
 
-    return renamed(source, name_of)
+    return selected(source, Selection(name_of))
 
 
 def _is_own_prefix(template: str, mtp_layer: int) -> bool:

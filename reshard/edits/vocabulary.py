@@ -1,21 +1,19 @@
 """--vocab-size: more rows in the embedding and the head, or fewer."""
 
 import dataclasses
-from collections.abc import Mapping
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.describe import with_gap, with_text_keys
-from reshard.checkpoint.tensors import LORA_A, Stored
+from reshard.checkpoint.tensors import LogicalTensor
 from reshard.checkpoint.tokenizer import Tokenizer
 from reshard.config import ModelConfig
 from reshard.edits.allowed import require_no_new_conflict
 from reshard.edits.common import flattened, require_family, restated, with_document
 from reshard.edits.generation import GENERATION, ids_in, is_token_key
-from reshard.edits.state import selected, with_stale_state
+from reshard.edits.selection import Selection, selected, with_stale_state
 from reshard.errors import InputError, some
 from reshard.model import logical_tensors
 from reshard.ops.tables import NewRows
-from reshard.pieces import Piece
 
 _TABLES = ("embed", "head")
 _PADDING = "pad_token_id"
@@ -34,45 +32,34 @@ def resized(source: Checkpoint, rows: int) -> Checkpoint:
         raise InputError(
             f"--vocab-size would also resize {some(others)}, whose new rows no mean can give. Leave it out."
         )
-    if packed := [name for name in source.quantised if name.partition("#")[0] in tables]:
+    packed = [name for name in tables if _is_quantised(source.tensors[name])]
+    if packed:
         raise InputError(
             f"--vocab-size cannot resize {some(packed)}, which is quantised. Convert with --dtype bf16 first."
         )
     if rows < old:
         return _shrunk(source, model, tables)
-    updates = {name: (*source.updates.get(name, ()), NewRows(before[name])) for name in tables}
-    grown = dataclasses.replace(restated(source, model), updates=source.updates | updates)
+    new_rows = {name: source.tensors[name].updated(NewRows(before[name])) for name in tables}
+    grown = dataclasses.replace(restated(source, model), tensors={**source.tensors, **new_rows})
     return with_stale_state(grown, "The rows that --vocab-size adds have none.")
+
+
+def _is_quantised(table: LogicalTensor) -> bool:
+    """Whether it is, or its like in any other source of an average."""
+    return any(tensor.is_quantised for _, tensor in table.with_operands(""))
 
 
 def _shrunk(source: Checkpoint, model: Description, tables: list[str]) -> Checkpoint:
     rows = model.arch.vocab
     cut_ids = range(rows, source.model.arch.vocab)
-
-    def has_a_row_for_each_token(name: str) -> bool:
-        return name.partition("#")[0] in tables and not name.endswith(LORA_A)
-
-    def edit_piece(piece: Piece) -> Piece | None:
-        if not has_a_row_for_each_token(piece.tensor):
-            return piece
-        if piece.box.top >= rows:
-            return None
-        return piece.part(piece.box._replace(bottom=min(piece.box.bottom, rows)))
-
-    def edit_tensors(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
-        edited = dict(tensors)
-        for name in filter(has_a_row_for_each_token, tensors):
-            whole = tensors[name]
-            parts = [part._replace(piece=piece) for part in whole.parts if (piece := edit_piece(part.piece))]
-            edited[name] = Stored(whole.dtype, (rows, *whole.shape[1:]), parts)
-        return edited
-
     unpadded = _without_padding(model, cut_ids)
     require_no_new_conflict(source.model, unpadded, "--vocab-size")
     notes = []
     if unpadded is not model:
         notes.append(f"--vocab-size cuts the row of {_PADDING}, so the model now has none.")
-    made = restated(selected(source, edit_tensors, edit_piece), _with_lost_tokens(unpadded, cut_ids), *notes)
+    made = restated(
+        selected(source, Selection(rows=dict.fromkeys(tables, rows))), _with_lost_tokens(unpadded, cut_ids), *notes
+    )
     dropped = source.dropped | {f"rows {rows} to {cut_ids[-1]}, which --vocab-size cuts": tables}
     return dataclasses.replace(made, dropped=dropped)
 

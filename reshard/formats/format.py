@@ -61,9 +61,7 @@ class Format:
     is_served: Callable[[Checkpoint, str | None], bool] = lambda source, loader: True
     # If a source's optimizer state is kept unless dropped: the warnings that go with that, or a refusal.
     keep_optimizer: Callable[[Checkpoint, WriteOptions], list[str]] | None = None
-    # If it holds only a part of a source: that part as a checkpoint, and this record with its writer and opener.
-    extract: Callable[[Checkpoint], tuple[Checkpoint, "Format"]] | None = None
-    reopen: Callable[[Reader], Checkpoint] | None = None
+    holds_adapter: bool = False  # whether it holds a source's adapter by itself, and no model
 
     @property
     def gets_uploaded(self) -> bool:

@@ -9,7 +9,7 @@ from reshard.formats.format import Format
 from reshard.formats.hf.format import HF
 from reshard.formats.megatron.format import LEGACY, TORCH_DIST
 from reshard.formats.nanotron.format import NANOTRON
-from reshard.formats.peft.extract import PEFT
+from reshard.formats.peft.format import PEFT
 from reshard.formats.trainers.formats import TRAINERS
 from reshard.layout import Layout
 from reshard.storage import Reader

@@ -1,5 +1,6 @@
 """The weighted mean of a tensor in several checkpoints."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,10 +13,9 @@ from reshard.pieces import Box
 @dataclass(frozen=True)
 class Mean:
     shares: tuple[float, ...]  # they add up to 1
-    suffixes: tuple[str, ...]  # of each source's tensor, after the first's
 
-    def __call__(self, base: Op, of: ValuesOf, dtype: str) -> Op:
-        return Average((base, *(of(suffix, "fp32") for suffix in self.suffixes)), self.shares, dtype)
+    def __call__(self, base: Op, operands: Sequence[ValuesOf], dtype: str) -> Op:
+        return Average((base, *(values("fp32") for values in operands)), self.shares, dtype)
 
 
 @dataclass(frozen=True, slots=True)

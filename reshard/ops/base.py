@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
@@ -120,17 +120,13 @@ class Op(ABC):
         return [ref for ref, _ in self.needs(_ANY)]
 
 
-ValuesOf = Callable[[str, str | None], Op]  # those of the tensor whose name has this suffix, in this type
+ValuesOf = Callable[[str | None], Op]  # a tensor's values in this type. None keeps a plain tensor's own
 
 
-class Update(Protocol):
-    """What a job does to a tensor's values. It names no tensor, so equal layers share it."""
+class Formula(Protocol):
+    """What an update computes. It names no tensor, so equal layers share it."""
 
-    @property
-    def suffixes(self) -> tuple[str, ...]:
-        """Those of the further tensors that it reads."""
-
-    def __call__(self, base: Op, of: ValuesOf, dtype: str) -> Op:
+    def __call__(self, base: Op, operands: Sequence[ValuesOf], dtype: str) -> Op:
         """`base` gives the values so far, in fp32."""
 
 

@@ -1,5 +1,6 @@
 """Merge a LoRA adapter: W + scale * B A."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,17 +9,15 @@ from reshard.dtypes import Values
 from reshard.ops.base import Fetch, Need, Op, ValuesOf, floats, rounded
 from reshard.pieces import Box
 
-LORA_A, LORA_B = "#lora_a", "#lora_b"  # an adapter's factors, after the name of the tensor that they change
-
 
 @dataclass(frozen=True)
 class Lora:
     rank: int
     scale: float
-    suffixes: tuple[str, ...] = LORA_A, LORA_B
 
-    def __call__(self, base: Op, of: ValuesOf, dtype: str) -> Op:
-        return Merge(of(LORA_A, None), of(LORA_B, None), self.rank, self.scale, base, dtype)
+    def __call__(self, base: Op, operands: Sequence[ValuesOf], dtype: str) -> Op:
+        a, b = operands
+        return Merge(a(None), b(None), self.rank, self.scale, base, dtype)
 
 
 @dataclass(frozen=True, slots=True)

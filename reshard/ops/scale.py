@@ -1,5 +1,6 @@
 """Multiply a tensor by a constant."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +13,8 @@ from reshard.pieces import Box
 @dataclass(frozen=True)
 class Times:
     factor: float
-    suffixes: tuple[str, ...] = ()
 
-    def __call__(self, base: Op, of: ValuesOf, dtype: str) -> Op:
+    def __call__(self, base: Op, operands: Sequence[ValuesOf], dtype: str) -> Op:
         return Scale(base, self.factor, dtype)
 
 

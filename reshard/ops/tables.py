@@ -1,5 +1,6 @@
 """New rows of an embedding or a head, each the mean of the old ones."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,9 +19,8 @@ _LIMIT = 2.0**20
 @dataclass(frozen=True)
 class NewRows:
     shape: Shape  # the old one
-    suffixes: tuple[str, ...] = ()
 
-    def __call__(self, base: Op, of: ValuesOf, dtype: str) -> Op:
+    def __call__(self, base: Op, operands: Sequence[ValuesOf], dtype: str) -> Op:
         return Grown(base, self.shape, dtype)
 
 

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from reshard import engines
-from reshard.checkpoint.checkpoint import Checkpoint, Description, Factors
+from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.side_files import OTHER_QUANTISATION
 from reshard.checkpoint.target import Contents, OutArray, OutFile, Target, TensorType
 from reshard.checkpoint.tensors import Replica
 from reshard.dtypes import SIZE
+from reshard.edits.adapter_alone import adapter_alone
 from reshard.edits.fold import folded
 from reshard.errors import InputError
 from reshard.formats.format import Format
@@ -44,7 +45,8 @@ class Costs(NamedTuple):
 
 @dataclass
 class Plan:
-    source: Checkpoint
+    opened: Checkpoint  # what is converted, with no factor folded and no optimizer state
+    source: Checkpoint  # that, as the recipes read it
     format: Format
     request: Request
     model: Description  # as the target will describe itself
@@ -120,11 +122,11 @@ class Plan:
 
 def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) -> Plan:
     writing = dataclasses.replace(request.writing, object_size=budget.outputs)
-    if to.extract and source.model.origin.factors != Factors():
-        raise InputError("The run's factors would have to be folded into the base too. Merge the adapter instead.")
+    if to.holds_adapter:
+        source = adapter_alone(source)
+    opened = source
     if not to.applies_factors:
         source = folded(source)
-    source, to = to.extract(source) if to.extract else (source, to)
     source.model.require(to.name, request.dtype)
     with gc_paused():
         source = with_optimizer(source, to, request)
@@ -145,9 +147,9 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
         target.warnings += warnings
         target.misloads += misloads
         _judge_loading(target, writing.loader)
-        units = Units(target.files, chosen, source.stored(), budget)
+        units = Units(target.files, chosen, source.sources(), budget)
         _check_cover(target.files, units.counted, tensors)
-    plan = Plan(source, to, request, model, chosen, target, units, budget)
+    plan = Plan(opened, source, to, request, model, chosen, target, units, budget)
     if (peak := plan.peak_worker_bytes) > budget.memory:
         raise InputError(
             f"This conversion needs {-(-peak // MIB)} MiB in a worker, and may use {budget.memory // MIB}. "

@@ -1,6 +1,7 @@
 """Decide each target tensor's type, and the operation that makes it from the source."""
 
 import dataclasses
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +11,7 @@ from reshard.checkpoint import precision
 from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.optimizer import MASTER, is_state
 from reshard.checkpoint.side_files import CONFIG
-from reshard.checkpoint.tensors import ACTIVATION
+from reshard.checkpoint.tensors import ACTIVATION, LogicalTensor
 from reshard.config import ModelConfig
 from reshard.dtypes import INTEGERS, PLAIN_FLOATS, main_dtype
 from reshard.encodings import registry
@@ -21,7 +22,7 @@ from reshard.formats.format import Format, Quantisation
 from reshard.formats.registry import formats_with
 from reshard.gaps import Gap
 from reshard.model import Shape, Weight, fused_with, module_of, weights
-from reshard.ops.base import Constant, Op, Ref, cast
+from reshard.ops.base import Constant, Copy, Op, Ref, cast
 from reshard.planner.request import Request
 
 
@@ -108,21 +109,10 @@ def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
         encodings[name], dtypes[name] = precision.stored_in(form, source, name, plain, type_of(name))
     recipes = SharedRecipes()
     made = dict[object, list[tuple[str, Pattern]]]()
-    unchanged = not (source.updates or source.overlays or source.from_master)
-
-    def stored_as(name: str) -> tuple[object, ...]:
-        stored = source.encodings.get(name)
-        parts = registry.named(stored).components if stored else Encoding.components
-        own = id(stored), *[source.tensors[name + part[0]].dtype for part in parts]
-        if unchanged:
-            return own
-        updates = source.updates.get(name, ())
-        further = (stored_as(name + suffix) for update in updates for suffix in update.suffixes)
-        return own, source.ref(name + parts[0][0]).source, updates, *further
 
     def own(name: str, weight: Weight) -> Recipes:
         kept = name in held and not source.from_master and encodings.get(name) == held[name]
-        if (weight.verbatim or kept) and name not in source.updates:
+        if (weight.verbatim or kept) and not source.tensors[name].updates:
             return as_stored(source, name)
         dtype = dtypes.get(name) or (None if weight.integer or weight.verbatim else plain)
         return encoded(source, name, weight.shape, encodings.get(name), dtype)
@@ -133,9 +123,9 @@ def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
             continue
         module = module_of(name)
         encoding = encodings.get(name)
-        alike = name[len(module) :], weight[1:], id(encoding), dtypes.get(name), stored_as(name)
+        alike = name[len(module) :], weight[1:], id(encoding), dtypes.get(name), _likeness(source.tensors[name])
         if encoding and weight.fused and not carried:  # its scale may depend on theirs
-            alike += tuple(map(stored_as, fused_with(model.arch, name)))  # type: ignore[assignment]
+            alike += tuple(_likeness(source.tensors[other]) for other in fused_with(model.arch, name))  # type: ignore[assignment]
         if alike in made:
             for leaf, pattern in made[alike]:
                 recipes.patterns[module + leaf] = pattern
@@ -154,6 +144,16 @@ def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
     if retyped or source.format != to.name or CONFIG not in model.side_files:
         model = _with_dtype(model, recipes, retyped)
     return Choice(recipes, encodings, model, quantisation.warnings, quantisation.misloads)
+
+
+def _likeness(tensor: LogicalTensor) -> tuple[object, ...]:
+    """All that a tensor's recipe takes from its record."""
+    traits: list[object] = [id(tensor.encoding), tensor.overlay]
+    for component in tensor.components:
+        traits.append(component.dtype)
+    for formula, operands in tensor.updates:
+        traits.append((formula, *[(operand.suffix, _likeness(operand.tensor)) for operand in operands]))
+    return tuple(traits)
 
 
 def _quantisation(source: Checkpoint, request: Request, to: Format) -> tuple[Quantisation, bool]:
@@ -182,7 +182,7 @@ def _quantisation(source: Checkpoint, request: Request, to: Format) -> tuple[Qua
 def _started(source: Checkpoint, weight: Weight, dtype: str | None) -> Op:
     if isinstance(weight.start, str):
         return values(source, ".".join([*weight.name.split(".")[:2], weight.start]), dtype)
-    return Constant(source.copy(source.components("embed")[0]), float(weight.start or 0), "fp32")
+    return Constant(_copies(source, "embed", source.tensors["embed"])[0], float(weight.start or 0), "fp32")
 
 
 def noted(source: Checkpoint, recipes: SharedRecipes, dtype: str) -> Checkpoint:
@@ -230,12 +230,18 @@ def _gaps_of_starts(gained: list[str], lost: list[str]) -> list[Gap]:
 
 def optimizer_state(source: Checkpoint) -> dict[str, Shape]:
     """Whatever state is kept."""
-    return {name: tensor.shape for name, tensor in source.tensors.items() if is_state(name)} if source.training else {}
+    return (
+        {name: tensor.main.shape for name, tensor in source.tensors.items() if is_state(name)}
+        if source.training
+        else {}
+    )
 
 
 def as_stored(source: Checkpoint, name: str) -> Recipes:
     """A tensor's stored arrays, untouched."""
-    return {part: Recipe(source.copy(part), source.tensors[part].shape) for part in source.components(name)}
+    tensor = source.tensors[name]
+    copies = zip(_copies(source, name, tensor), tensor.components, strict=True)
+    return {copy.ref.tensor: Recipe(copy, component.shape) for copy, component in copies}
 
 
 def encoded(source: Checkpoint, name: str, shape: Shape, encoding: Encoding | None, dtype: str | None) -> Recipes:
@@ -254,22 +260,39 @@ def encoded(source: Checkpoint, name: str, shape: Shape, encoding: Encoding | No
 
 def values(source: Checkpoint, name: str, dtype: str | None) -> Op:
     """A tensor's values in this type, with any update made. None keeps a plain type, and makes others bf16."""
-    op = _stored_values(source, name, dtype)
-    if updates := source.updates.get(name):
-        op, dtypes = _stored_values(source, name, "fp32"), ["fp32"] * (len(updates) - 1) + [op.dtype]
-        for update, result in zip(updates, dtypes, strict=True):
-            op = update(op, lambda suffix, wanted: values(source, name + suffix, wanted), result)
+    return _updated(source, name, source.tensors[name], dtype)
+
+
+def _updated(source: Checkpoint, name: str, tensor: LogicalTensor, dtype: str | None) -> Op:
+    op = _decoded(source, name, tensor, dtype)
+    if not tensor.updates:
+        return op
+    last_dtype = op.dtype
+    op = _decoded(source, name, tensor, "fp32")
+    for number, update in enumerate(tensor.updates, 1):
+        operands = [functools.partial(_updated, source, name + one.suffix, one.tensor) for one in update.operands]
+        is_last = number == len(tensor.updates)  # only that one rounds
+        op = update.formula(op, operands, last_dtype if is_last else "fp32")
     return op
 
 
-def _stored_values(source: Checkpoint, name: str, dtype: str | None) -> Op:
+def _decoded(source: Checkpoint, name: str, tensor: LogicalTensor, dtype: str | None) -> Op:
     if source.from_master and name + MASTER in source.tensors:
         name += MASTER
-    stored = [source.copy(part) for part in source.components(name)]
-    encoding = source.encoding(name)
-    if not encoding and stored[0].dtype in INTEGERS:  # a trainer may narrow a table of int64
-        return cast(stored[0], dtype if dtype in INTEGERS else "int64")
-    return encoding.decode(stored, dtype) if encoding else cast(stored[0], dtype)
+        tensor = source.tensors[name]
+    copies = _copies(source, name, tensor)
+    if tensor.encoding:
+        return tensor.encoding.decode(copies, dtype)
+    if tensor.dtype in INTEGERS and dtype not in INTEGERS:  # a trainer may narrow a table of int64
+        dtype = "int64"
+    return cast(copies[0], dtype)
+
+
+def _copies(source: Checkpoint, name: str, tensor: LogicalTensor) -> list[Copy]:
+    """An operation that gives each component as it is stored."""
+    store = tensor.overlay or source.name
+    components = zip(tensor.component_names(name), tensor.components, strict=True)
+    return [Copy(Ref(store, stored_name), component.dtype) for stored_name, component in components]
 
 
 def _with_dtype(model: Description, recipes: SharedRecipes, retyped: bool) -> Description:

@@ -45,16 +45,16 @@ class Rounded(Op):
 def whole(recipes: Mapping[str, Recipe], budget: Budget, *sources: Checkpoint) -> list[reads.Batch]:
     """Each move's purpose is its tensor's name."""
     wants = (reads.Want(op, Box.whole(*matrix(shape)), name) for name, (op, shape) in recipes.items())
-    stored = Sources({name: tensors for source in sources for name, tensors in source.stored().tensors.items()})
+    stored = Sources({name: tensors for source in sources for name, tensors in source.sources().tensors.items()})
     return list(reads.schedule(wants, stored, budget.reads))
 
 
 def parts(source: Checkpoint, names: Iterable[str], replicas: list[Replica], budget: Budget) -> list[reads.Batch]:
     """Each stored part of these tensors, each replica, and each part that a replica repeats."""
-    keys = {Key(name, part.piece.box) for name in names for part in source.tensors[name].parts}
+    keys = {Key(name, part.piece.box) for name in names for part in source.stored[name].parts}
     keys |= {Key(*replica.part.piece[:2]) for replica in replicas if replica.first_key}
     wants = (reads.Want(source.copy(key.tensor), key.box, key) for key in sorted(keys))
-    moves = list(reads.moves(wants, source.stored(), budget.reads))
+    moves = list(reads.moves(wants, source.sources(), budget.reads))
     for number, replica in enumerate(replicas):
         moves += part(source.ref(replica.part.piece.tensor).source, replica.part, number, budget)
     return list(reads.batched(moves, budget.reads))
@@ -75,4 +75,4 @@ def masters(source: Checkpoint, budget: Budget) -> list[reads.Batch]:
             weight = source.copy(piece.tensor)
             op = Rounded(source.ref(piece.tensor + MASTER), weight.ref, weight.dtype)
             wants.append(reads.Want(op, piece.box, (number, piece)))
-    return list(reads.schedule(wants, source.stored(), budget.reads))
+    return list(reads.schedule(wants, source.sources(), budget.reads))

@@ -81,7 +81,7 @@ def weight_files(source: Checkpoint) -> dict[str, dict[str, FileInfo]]:
     """The files that tensors are read from, for each source."""
     listed = {source.name: source.files} | {name: overlay.files for name, overlay in source.overlays.items()}
     used: dict[str, set[str]] = {name: set() for name in listed}
-    for name, tensor in source.tensors.items():
+    for name, tensor in source.stored.items():
         used[source.ref(name).source if source.overlays else source.name].update([part[0][0] for part in tensor.layout])
     return {name: {path: files[path] for path in sorted(files) if path in used[name]} for name, files in listed.items()}
 
@@ -271,7 +271,7 @@ def _mapping(plan: Plan) -> str:
         for extents in {id(s.extents): s.extents for file in plan.target.files for s in file.sections}.values():
             yield [(b.dtype, b.prefix, short(b.geometry)) if type(b) is OutArray else short(b) for b in extents]
 
-    add((name, tensor.shape, tensor.layout) for name, tensor in plan.source.tensors.items())
+    add((name, tensor.shape, tensor.layout) for name, tensor in plan.source.stored.items())
     add((name, short(pattern)) for name, pattern in plan.recipes.patterns.items())
     add(sections())
     return summary.hexdigest()

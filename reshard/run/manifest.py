@@ -35,7 +35,7 @@ def build(
         tensors[name] = {"dtype": op.dtype, "shape": list(shape)}
         if name in after or (after and 0 in shape):  # no mover sees a tensor with no elements
             tensors[name]["digest"] = digest.text(after.get(name, 0))
-    stored = plan.source.tensors
+    stored = plan.source.stored
     return {
         "format_version": VERSION,
         "reshard_version": __version__,
@@ -73,7 +73,7 @@ def finished(
 
 def evidence(plan: Plan, record: Mapping[str, Any], written: Reader) -> dict[str, Any]:
     """Further keys, by which a later job knows these weights where the tensors' digests cannot tell it."""
-    if plan.format.reopen:  # nothing opens its tensors without this job's source
+    if plan.format.holds_adapter:  # nothing opens its tensors without this job's source
         return {"weight_hashes": small_files.stored_hashes(written, written.files(), plan.sizes)}
     if written.remote and not has_digests(record):  # a disk keeps the stamp outside the file
         return {"stamp": stamp(written.files(), plan.sizes)}

@@ -14,6 +14,7 @@ from reshard.run import manifest, small_files
 from reshard.run.audit import audit
 from reshard.run.checks.by_file import WRITTEN
 from reshard.run.checks.preview import Preview
+from reshard.run.checks.readback import open_written
 from reshard.run.checks.scan import Scanner
 from reshard.run.commit.state import TargetState
 from reshard.sources.detect import open_checkpoint
@@ -61,17 +62,15 @@ def find_change(plan: Plan, state: TargetState, workers: Workers) -> Change | No
 def _open(plan: Plan, state: TargetState, record: Mapping[str, Any]) -> Checkpoint:
     """The old checkpoint, without whatever an unfinished job or a user has put beside it."""
     view = Preview(state.target, {}, replaced=state.files.keys() - set(state.published))
-    if plan.format.reopen and record.get("format") == plan.format.name:
-        old = plan.format.reopen(view)
-    else:
-        old = open_checkpoint(view)
-    if old.optimizer and record["tensors"].keys() - old.tensors.keys():
+    has_this_format = record.get("format") == plan.format.name
+    old = open_written(plan, view) if has_this_format else open_checkpoint(view)
+    if old.optimizer and record["tensors"].keys() - old.stored.keys():
         old = optimizer.keep(old, optimizer.read_state(old))
     return dataclasses.replace(old, name=WRITTEN)
 
 
 def _compare(plan: Plan, old: Checkpoint, record: Mapping[str, Any], scanner: Scanner) -> Change | None:
-    survey = scanner.survey(old, old.tensors, old.replicas, LABEL)
+    survey = scanner.survey(old, old.stored, old.replicas, LABEL)
     if survey.unequal:
         return _differing([replica.key for replica in survey.unequal])
     if not (record["tensors"] and manifest.has_digests(record)):
@@ -88,7 +87,7 @@ def _not_in_the_source(plan: Plan, digests: Mapping[str, int], scanner: Scanner)
     """The tensors that are neither what this job makes, nor what its source stores. The others cannot be lost."""
     made = scanner.digests(plan.recipes, plan.source, "Reading the source")
     others = [name for name in digests if digests[name] != made.get(name)]
-    in_both = [name for name in others if name in plan.source.tensors]
+    in_both = [name for name in others if name in plan.source.stored]
     stored = scanner.survey(plan.source, in_both, [], "Reading the source").digests
     return [name for name in others if digests[name] != stored.get(name)]
 

@@ -9,17 +9,17 @@ import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from reshard.checkpoint.checkpoint import SOURCE, TARGET, Checkpoint, Description, ReadOptions
+from reshard.checkpoint.checkpoint import ADAPTER, SOURCE, TARGET, Checkpoint, Description, ReadOptions
 from reshard.checkpoint.describe import describe
+from reshard.checkpoint.inventory import DUMMY_HEADS_DROPPED
 from reshard.checkpoint.links import SourceFolder
 from reshard.checkpoint.outline import NoArchitectureError
 from reshard.checkpoint.side_files import CONFIG, Carried, SideFiles
-from reshard.checkpoint.tensors import DUMMY_HEADS_DROPPED
 from reshard.config import ModelConfig
 from reshard.edits.average import averaged
 from reshard.edits.edits import Edits
 from reshard.edits.fill import filled
-from reshard.edits.lora import ADAPTER, attach
+from reshard.edits.lora import attach
 from reshard.errors import InputError, memory_explained
 from reshard.families.fields import MTP_KEY
 from reshard.formats.hf.files import TWO_SAVES, listed_keys

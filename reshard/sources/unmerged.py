@@ -5,11 +5,10 @@ import posixpath
 import shlex
 from collections.abc import Iterator, Mapping
 
-from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.checkpoint import ADAPTER, Checkpoint
 from reshard.checkpoint.links import is_same_place
 from reshard.checkpoint.side_files import LEFTOVER, is_hidden
 from reshard.containers import dcp
-from reshard.edits.lora import ADAPTER
 from reshard.errors import InputError
 from reshard.formats.megatron.adapter import holds_adapter
 from reshard.formats.peft.read import CONFIG, WEIGHTS

@@ -49,7 +49,7 @@ def overwrite(folder, name, change):
     checkpoint = open_checkpoint(open_store(folder))
     if checkpoint.optimizer:
         checkpoint = optimizer.keep(checkpoint, optimizer.read_state(checkpoint))
-    blob, piece = checkpoint.tensors[name].parts[0]
+    blob, piece = checkpoint.stored[name].parts[0]
     blob = locate(checkpoint.store, blob)
     size = SIZE[blob.dtype]
     with open(checkpoint.store.name(blob.path), "r+b") as file:

@@ -109,7 +109,7 @@ def test_optimizer_state_counts(source, out, tmp_path):
     copy = shutil.copytree(out, tmp_path / "copy")
     assert reshard.convert(source, copy, "hf", overwrite=True).accepted == []
     written = open_checkpoint(open_store(out))
-    moment = next(tensor for name, tensor in read_state(written).tensors.items() if "exp_avg" in name)
+    moment = next(tensor.main for name, tensor in read_state(written).tensors.items() if "exp_avg" in name)
     blob = moment.parts[0].blob
     flip_unseen(Path(written.store.name(blob.path)), blob.offset + blob.length // 2)
     require_accept(source, out, to="hf")

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from reshard.checkpoint.checkpoint import Description, ReadOptions
-from reshard.checkpoint.tensors import ACTIVATION, MTP_DROPPED, ROTARY_DROPPED, Inventory
+from reshard.checkpoint.inventory import MTP_DROPPED, ROTARY_DROPPED, Inventory
+from reshard.checkpoint.tensors import ACTIVATION
 from reshard.containers.blob import Blob
 from reshard.containers.sharded import Arrays
 from reshard.dtypes import INTEGERS, PLAIN_FLOATS

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, Limit
+from reshard.checkpoint.inventory import Inventory
 from reshard.checkpoint.side_files import SideFiles
-from reshard.checkpoint.tensors import ACTIVATION, Inventory
+from reshard.checkpoint.tensors import ACTIVATION
 from reshard.containers.blob import Blob
 from reshard.containers.sharded import Arrays, blobs
 from reshard.dtypes import PLAIN_FLOATS, SIZE, main_dtype
@@ -52,8 +53,8 @@ def read(store: Reader, arrays: Arrays, config: Config, side_files: SideFiles, f
     for keyed, encoding in quantised.items():
         encodings.update({weight.name: encoding for weight in keyed.weights})
     (format,) = formats.allowed
-    tensors = inventory.tensors(shapes, "", str)
-    return Checkpoint(format, store, {}, model, tensors, inventory.replicas, encodings=encodings)
+    tensors = inventory.tensors(shapes, "", str, encodings=encodings)
+    return Checkpoint(format, store, {}, model, tensors)
 
 
 def _activation_scales(arrays: Arrays) -> dict[str, Blob]:

@@ -150,7 +150,7 @@ def _like(source: Checkpoint, keep_plain: Sequence[str]) -> Quantisation:
     chosen = {name: kind for name, kind in like.quantised.items() if name in known}
     before = {*chosen}
     warnings = _leave_matching(chosen, held, model, keep_plain)
-    absent = {name for name, w in known.items() if len(w.shape) == 2 and like.components(name)[0] not in like.tensors}
+    absent = {name for name, w in known.items() if len(w.shape) == 2 and name not in like.tensors}
     config = registry.quantised_like(model.config, like.model.config)
     files = like.model.side_files
     if before and (more := _modules(held, before - chosen.keys() | absent)):
@@ -163,7 +163,9 @@ def _like(source: Checkpoint, keep_plain: Sequence[str]) -> Quantisation:
             f"The {len(scales)} activation scales are those of {like.store.url}, which were calibrated on its weights "
             "and not on these. Calibrate again if the model has changed much."
         )
-    dtypes = {name: like.tensors[name].dtype for name in known if name in like.tensors and name not in like.encodings}
+    dtypes = {
+        name: like.tensors[name].dtype for name in known if name in like.tensors and not like.tensors[name].encoding
+    }
     model = model._replace(family=family, config=config, side_files=model.side_files.unvouched().vouched_by(files))
     return Quantisation(model, chosen, dtypes, scales, warnings)
 
@@ -264,7 +266,7 @@ def _ignoring(config: dict[str, object], files: SideFiles, modules: list[str]) -
 def _read(like: Checkpoint, names: list[str]) -> dict[str, tuple[Op, Shape]]:
     """The driver reads them, since the workers may not see --like."""
     runs = defaultdict[tuple[str, int], list[str]](list)
-    blobs = {name: like.tensors[name].layout[0][0] for name in names}
+    blobs = {name: like.tensors[name].main.layout[0][0] for name in names}
     for name, blob in blobs.items():
         runs[blob.path, blob.offset // NEAR].append(name)
 

@@ -44,7 +44,7 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
 
     weight_files = {blob.path for blob in itertools.chain(stored().values(), unindexed_mtp.values())}
     carried = checkpoint.model.side_files
-    if checkpoint.encodings and not reading.like:
+    if checkpoint.quantised and not reading.like:
         carried = carried.vouched_by(side_files)
     carried = carried.without_unsorted([*weight_files, INDEX, BIN_INDEX])
     checkpoint.model = checkpoint.model._replace(side_files=carried, saved_arch=checkpoint.model.arch)
@@ -143,7 +143,7 @@ def index(model: Description, arrays: Arrays, reading: ReadOptions, store: Reade
     claims.claim_all(itertools.chain(entries(family, model.arch), other_entries(family, model.arch)))
     inventory = claims.inventory
     tensors = inventory.tensors(
-        claims.shapes, family.model_type, lambda name: claims.keys.get(name, name), reading.tower
+        claims.shapes, family.model_type, lambda name: claims.keys.get(name, name), reading.tower, claims.encodings
     )
     if claims.encodings and model.family.fuses_experts:
         # Scales cannot always follow their weights into a fused array, so a quantised model keeps its own spelling.
@@ -151,9 +151,7 @@ def index(model: Description, arrays: Arrays, reading: ReadOptions, store: Reade
     else:
         written = as_spelt(model.family, kept.arch, lambda: arrays)
     kept = kept._replace(family=written)
-    return Checkpoint(
-        FORMAT, store, {}, kept, tensors, inventory.replicas, inventory.dropped, encodings=claims.encodings
-    )
+    return Checkpoint(FORMAT, store, {}, kept, tensors, inventory.dropped)
 
 
 def oriented(model: Description, arrays: Arrays) -> Family:

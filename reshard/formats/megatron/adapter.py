@@ -8,9 +8,10 @@ from typing import Any
 
 from reshard.checkpoint.adapter import AdapterWeights, refuse_variant, require_alpha
 from reshard.checkpoint.checkpoint import Description
+from reshard.checkpoint.inventory import Inventory
 from reshard.checkpoint.saved_run import SavedRun
 from reshard.checkpoint.side_files import SideFiles
-from reshard.checkpoint.tensors import LORA_A, LORA_B, Inventory
+from reshard.checkpoint.tensors import LORA_A, LORA_B
 from reshard.checkpoint.tokenizer.files import merged_model_files
 from reshard.containers import dcp, unpickle
 from reshard.containers.documents import json_object

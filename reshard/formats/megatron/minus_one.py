@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.tensors import LogicalTensor
 from reshard.encodings.base import Encoding
 from reshard.encodings.minus_one import MinusOne, minus_one
 
@@ -20,13 +21,13 @@ def record(encodings: Mapping[str, Encoding]) -> dict[str, str]:
     return {RECORDED: original} if original else {}
 
 
-def as_recorded(checkpoint: Checkpoint, common: Mapping[str, Any]) -> dict[str, Encoding | str]:
-    """The checkpoint's encodings, with the type that its common state records."""
-    encodings = dict(checkpoint.encodings)
+def as_recorded(checkpoint: Checkpoint, common: Mapping[str, Any]) -> Mapping[str, LogicalTensor]:
+    """The checkpoint's tensors, with the type that its common state records in their encodings."""
     original = common.get(RECORDED)
     if original not in ("bf16", "fp16"):
-        return encodings
-    for name in encodings:
-        if isinstance(checkpoint.encoding(name), MinusOne) and checkpoint.tensors[name].dtype == "fp32":
-            encodings[name] = minus_one(original)
-    return encodings
+        return checkpoint.tensors
+    tensors = dict(checkpoint.tensors)
+    for name, tensor in checkpoint.tensors.items():
+        if isinstance(tensor.encoding, MinusOne) and tensor.dtype == "fp32":
+            tensors[name] = tensor._replace(encoding=minus_one(original))
+    return tensors

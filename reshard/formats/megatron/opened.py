@@ -2,8 +2,8 @@
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, ReadOptions
 from reshard.checkpoint.details import FormatDetails
+from reshard.checkpoint.inventory import DUMMY_HEADS_DROPPED, Inventory
 from reshard.checkpoint.saved_run import SavedRun
-from reshard.checkpoint.tensors import DUMMY_HEADS_DROPPED, Inventory
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.origin import is_untrained, origin
 from reshard.formats.megatron.args.read import read_layout
@@ -32,7 +32,11 @@ def opened(
     if model.family_name:
         model = _with_origin(model, store, params, run)
     tensors = inventory.tensors(
-        logical_tensors(model.arch), model.family_name or "Megatron", names_for_messages(params), reading.tower
+        logical_tensors(model.arch),
+        model.family_name or "Megatron",
+        names_for_messages(params),
+        reading.tower,
+        params.encodings(),
     )
     if reading.drop_dummy_heads:
         _drop_dummy_heads(inventory)
@@ -42,22 +46,21 @@ def opened(
         files,
         model,
         tensors,
-        inventory.replicas,
         inventory.dropped,
         identity.warnings,
         read_layout(run.args),
         iteration=identity.iteration,
-        encodings=params.encodings(),
+        padding=inventory.padding,
         details=builds.with_build(details, model, params.build),
         saved_run=run._replace(args={**run.args, "padded_vocab_size": vocab_rows}),
     )
 
 
 def _drop_dummy_heads(inventory: Inventory) -> None:
-    """Leave the padding of a tower's heads unchecked. It is in the inventory as replicas with no first key."""
-    for key in dict.fromkeys(replica.key for replica in inventory.replicas if not replica.first_key):
+    """Leave the padding of a tower's heads unchecked."""
+    for key in dict.fromkeys(replica.key for replica in inventory.padding):
         inventory.drop(key, DUMMY_HEADS_DROPPED)
-    inventory.replicas = [replica for replica in inventory.replicas if replica.first_key]
+    inventory.padding = []
 
 
 def _with_origin(model: Description, store: Reader, params: Params, run: SavedRun) -> Description:

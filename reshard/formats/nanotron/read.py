@@ -4,8 +4,8 @@ import math
 
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.details import FormatDetails
+from reshard.checkpoint.inventory import OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.checkpoint.saved_run import SavedRun
-from reshard.checkpoint.tensors import OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.checkpoint.vocabulary import Embedding
 from reshard.containers import safetensors
 from reshard.dtypes import PLAIN_FLOATS
@@ -56,7 +56,7 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
             inventory.drop(path, rule)
     keys = {tensor: param.name for param in reversed(known.values()) for tensor in param.tensors()}
     tensors = inventory.tensors(logical_tensors(arch), model.family.model_type, keys.__getitem__)
-    checkpoint = Checkpoint(FORMAT, store, files, model, tensors, inventory.replicas, inventory.dropped, warnings)
+    checkpoint = Checkpoint(FORMAT, store, files, model, tensors, inventory.dropped, warnings)
     checkpoint.layout = _layout(arch, shards)
     checkpoint.iteration = train_step(store, files)
     checkpoint.details = FormatDetails(rope_interleaved=interleaved)

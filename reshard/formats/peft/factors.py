@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from reshard.checkpoint.inventory import Inventory
 from reshard.checkpoint.shards import gathered
-from reshard.checkpoint.tensors import LORA_A, LORA_B, Inventory
+from reshard.checkpoint.tensors import LORA_A, LORA_B
 from reshard.containers.blob import Blob
 from reshard.containers.sharded import Array
 from reshard.errors import InputError

@@ -7,8 +7,8 @@ from typing import Any
 
 from reshard.checkpoint.adapter import AdapterWeights, refuse_variant
 from reshard.checkpoint.checkpoint import Description
+from reshard.checkpoint.inventory import Inventory
 from reshard.checkpoint.side_files import ADAPTER_CONFIG, SideFiles
-from reshard.checkpoint.tensors import Inventory
 from reshard.checkpoint.tokenizer.files import merged_model_files
 from reshard.containers.documents import json_object
 from reshard.containers.sharded import Arrays, blobs
@@ -22,6 +22,7 @@ from reshard.gaps import Gap
 from reshard.model import matrix
 from reshard.storage import FileInfo, Reader
 
+FORMAT = "peft"
 CONFIG = ADAPTER_CONFIG
 ROOT = "base_model.model."
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -50,11 +50,13 @@ def read(
         )
     checkpoint = hf.by_key(store, side_files, lambda: kept, reading, error)
     if tied:
-        copy = hf.by_key(store, side_files, lambda: {tables[0]: arrays[HEAD]}, reading, error).tensors[tables[0]]
-        first = checkpoint.tensors[tables[0]].parts
+        copy = hf.by_key(store, side_files, lambda: {tables[0]: arrays[HEAD]}, reading, error).stored[tables[0]]
+        table = checkpoint.tensors[tables[0]]
+        first = table.main.parts
         if {part.piece.box for part in copy.parts} != {part.piece.box for part in first}:
             return hf.by_key(store, side_files, lambda: arrays, reading, error)  # they cannot be compared
-        checkpoint.replicas += [Replica(part, HEAD, tables[0]) for part in copy.parts if copy.parts != first]
+        replicas = [Replica(part, HEAD, tables[0]) for part in copy.parts if copy.parts != first]
+        checkpoint.tensors = {**checkpoint.tensors, tables[0]: table._replace(replicas=(*table.replicas, *replicas))}
     return checkpoint
 
 

@@ -5,9 +5,9 @@ import functools
 import re
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, ReadOptions
+from reshard.checkpoint.inventory import UnknownKeysError
 from reshard.checkpoint.outline import NoArchitectureError, Unidentified
 from reshard.checkpoint.side_files import CONFIG, SideFiles
-from reshard.checkpoint.tensors import UnknownKeysError
 from reshard.config import ModelConfig
 from reshard.containers.sharded import Array, Arrays, blobs
 from reshard.errors import InputError

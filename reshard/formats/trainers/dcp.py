@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
-from reshard.checkpoint.tensors import OPTIMIZER_DROPPED, STATE_DROPPED
+from reshard.checkpoint.inventory import OPTIMIZER_DROPPED, STATE_DROPPED
 from reshard.containers import dcp
 from reshard.containers.sharded import Sharded
 from reshard.errors import InputError, UnfinishedError, some

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.details import FormatDetails
-from reshard.checkpoint.tensors import OPTIMIZER_DROPPED
+from reshard.checkpoint.inventory import OPTIMIZER_DROPPED
 from reshard.containers import torchzip, unpickle
 from reshard.containers.blob import Blob, whole_numbers
 from reshard.containers.sharded import Array, Run, Sharded

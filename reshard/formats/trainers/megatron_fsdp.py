@@ -3,7 +3,7 @@
 import re
 
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
-from reshard.checkpoint.tensors import STATE_DROPPED
+from reshard.checkpoint.inventory import STATE_DROPPED
 from reshard.containers import dcp, unpickle
 from reshard.errors import InputError, some
 from reshard.formats.format import Files

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.describe import describe, with_mtp
-from reshard.checkpoint.tensors import ROTARY_DROPPED, STATE_DROPPED, Inventory
+from reshard.checkpoint.inventory import ROTARY_DROPPED, STATE_DROPPED, Inventory
 from reshard.containers.elements import read_elements
 from reshard.containers.sharded import Arrays, blobs
 from reshard.errors import InputError
@@ -85,7 +85,7 @@ def read(saved: Saved, arrays: Arrays) -> Checkpoint:
                 f"{key!r} in {store.url} is not zero, so it decides which experts are chosen, and transformers' "
                 f"{family} has no place for it. Only a run without load_balance_coeff can be exported as it is."
             )
-    checkpoint = Checkpoint(FORMAT, store, {}, model, tensors, inventory.replicas, inventory.dropped)
+    checkpoint = Checkpoint(FORMAT, store, {}, model, tensors, inventory.dropped)
     checkpoint.unrunnable = "only torchtitan's own model could run these names and this order of rows"
     return saved.finish(checkpoint)
 

@@ -1,7 +1,7 @@
 """verl's FSDP backend: a state dict of DTensors for each rank."""
 
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
-from reshard.checkpoint.tensors import OPTIMIZER_DROPPED, STATE_DROPPED
+from reshard.checkpoint.inventory import OPTIMIZER_DROPPED, STATE_DROPPED
 from reshard.containers.dtensor import read_ranks
 from reshard.formats.format import Files
 from reshard.formats.trainers.common import Saved

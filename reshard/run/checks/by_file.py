@@ -52,13 +52,13 @@ class Scans(Series):
 
     def __init__(self, written: Checkpoint, budget: Budget, early: bool = False) -> None:
         self._early = early
-        self._tensors = written.tensors
+        self._tensors = written.stored
         self._replicas = written.replicas
         self._budget = budget
         self._patterns = sound.patterns(written)
         self.shares: list[tuple[str, int, int]] = []
         self.numbers: dict[str, range] = {}  # of each file's tasks
-        paths = [blob[0] for tensor in written.tensors.values() for blob, _ in tensor.layout]
+        paths = [blob[0] for tensor in written.stored.values() for blob, _ in tensor.layout]
         self.sizes = {path: written.files[path].size for path in paths + [r.part.blob.path for r in written.replicas]}
         for path, size in self.sizes.items():
             count = max(-(-size // (TASK_BATCHES * budget.reads)), 1)

@@ -28,9 +28,8 @@ def compare(a: Checkpoint, b: Checkpoint, scanner: Scanner) -> Comparison:
     made: recipes.Recipes = {}
     kept: list[str] = []
     for name, shape in shapes.items():
-        alike = name not in a.updates and not a.from_master and a.encoding(name) == b.encoding(name)
-        if alike and _dtypes(a, name) == _dtypes(b, name):
-            kept += b.components(name)
+        if _is_stored_alike(a, b, name):
+            kept += b.tensors[name].component_names(name)
         else:
             made |= _as_in(a, b, name, shape)
     first = scanner.survey(a, kept, a.replicas, "Reading A")
@@ -39,7 +38,10 @@ def compare(a: Checkpoint, b: Checkpoint, scanner: Scanner) -> Comparison:
     unequal = {
         name: shape
         for name, shape in shapes.items()
-        if any(part not in expected or expected[part] != second.digests[part] for part in b.components(name))
+        if any(
+            part not in expected or expected[part] != second.digests[part]
+            for part in b.tensors[name].component_names(name)
+        )
     }
     for others in (_by_another_rule, _converted_from_b):
         for name in others(a, b, unequal, scanner):
@@ -68,7 +70,7 @@ def compare(a: Checkpoint, b: Checkpoint, scanner: Scanner) -> Comparison:
                 mismatches.append(_record(field, "training", message))
     only_a = [name for name in in_a if name not in in_b]
     only_b = [name for name in in_b if name not in in_a]
-    converted = {name for name in shapes if b.components(name)[0] in made}
+    converted = {name for name in shapes if b.tensors[name].component_names(name)[0] in made}
     return Comparison(shapes, only_a, only_b, mismatches, converted, _settings(a, b))
 
 
@@ -107,20 +109,25 @@ def summary(compared: Comparison, different: list[dict[str, Any]]) -> dict[str, 
     return {f"by_{by}": [row for row in held if row["different"]] for by, held in rows.items()}
 
 
-def _dtypes(checkpoint: Checkpoint, name: str) -> list[str]:
-    return [checkpoint.tensors[part].dtype for part in checkpoint.components(name)]
+def _is_stored_alike(a: Checkpoint, b: Checkpoint, name: str) -> bool:
+    """Whether equal values would be equal bits."""
+    in_a = a.tensors[name]
+    in_b = b.tensors[name]
+    if in_a.updates or a.from_master or in_a.encoding != in_b.encoding:
+        return False
+    return [stored.dtype for stored in in_a.components] == [stored.dtype for stored in in_b.components]
 
 
 def _as_in(source: Checkpoint, model: Checkpoint, name: str, shape: Shape) -> recipes.Recipes:
     """The source's tensor, stored as the other checkpoint stores it. Empty for a form that we do not write."""
-    encoding = model.encoding(name)
-    dtype = _dtypes(model, name)[0]
+    encoding = model.tensors[name].encoding
+    dtype = model.tensors[name].dtype
     return recipes.encoded(source, name, shape, encoding, dtype) if not encoding or encoding.writable else {}
 
 
 def _by_another_rule(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape], scanner: Scanner) -> list[str]:
     """No header says how a library chose its scales."""
-    variants = {name: other for name in shapes if (kind := b.encoding(name)) for other in kind.variants()}
+    variants = {name: other for name in shapes if (kind := b.tensors[name].encoding) for other in kind.variants()}
     return _alike(
         {name: recipes.encoded(a, name, shapes[name], kind, None) for name, kind in variants.items()}, a, b, scanner
     )
@@ -130,10 +137,10 @@ def _converted_from_b(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape],
     """A may have been made from B: by dequantising, or through a format's own encoding, which can round both ways."""
     made = {}
     for name, shape in shapes.items():
-        kind = a.encoding(name)
-        other = b.encoding(name)
+        kind = a.tensors[name].encoding
+        other = b.tensors[name].encoding
         lossy = kind and (kind.quantised or (other and other.quantised))
-        if kind != other and not (lossy or name in a.updates or a.from_master):
+        if kind != other and not (lossy or a.tensors[name].updates or a.from_master):
             made[name] = _as_in(b, a, name, shape)
     return _alike(made, b, a, scanner)
 
@@ -150,7 +157,7 @@ def _shapes(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, Shape]:
     """A tensor that not every format holds counts only where both do."""
     held = weights(checkpoint.model.arch).items()
     shapes = {n: w.shape for n, w in held if w.start is None or (n in checkpoint.tensors and n in other.tensors)}
-    scales = {n: checkpoint.tensors[n].shape for n in checkpoint.activation_scales if n in other.tensors}
+    scales = {n: checkpoint.stored[n].shape for n in checkpoint.activation_scales if n in other.tensors}
     return shapes | scales | recipes.optimizer_state(checkpoint)
 
 

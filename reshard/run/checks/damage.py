@@ -28,7 +28,7 @@ def find(checkpoint: Checkpoint, tallies: Mapping[str, Tally]) -> list[Damage]:
             kind = gaps.ZEROS
         else:
             continue
-        tensor = sound.owner(checkpoint, stored)
+        tensor = checkpoint.owner(stored).name
         found.setdefault((kind, tensor), Damage(kind, tensor, stored))
     return list(found.values())
 
@@ -39,14 +39,13 @@ def is_wiped(checkpoint: Checkpoint, stored: str, tally: Tally) -> bool:
         return True
     if tally.digest:
         return False
-    encoding = checkpoint.encoding(sound.owner(checkpoint, stored))
-    return encoding is not None and encoding.quantised
+    return checkpoint.owner(stored).tensor.is_quantised
 
 
 def place(checkpoint: Checkpoint, stored: str) -> str:
     """Where a stored tensor starts, under the checkpoint's own key. It may be recorded, so it names no folder."""
     source = checkpoint.ref(stored).source
-    blob, piece = checkpoint.tensors[stored].parts[0]
+    blob, piece = checkpoint.stored[stored].parts[0]
     key = key_at(checkpoint.stores()[source], blob, piece.offset)
     file = blob.path if source == checkpoint.name else f"{blob.path} of the {source}"
     return f"{key!r} in {file}" if key else f"in {file}"

@@ -43,7 +43,7 @@ def distances(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape], scanner
 
 def are_equal(source: Checkpoint, pairs: Mapping[str, tuple[Op, Op]], budget: Budget) -> bool:
     """Whether the two operations on each of these tensors give the same values. It reads them on the driver."""
-    recipes = {name: Recipe(Both(*pair), source.tensors[name].shape) for name, pair in pairs.items()}
+    recipes = {name: Recipe(Both(*pair), source.stored[name].shape) for name, pair in pairs.items()}
     with LocalExecutor(Setup(source.stores(), budget.memory)) as executor:
         scanner = Scanner(executor, budget, Progress())
         found = scanner.scan(_distance, probes.whole(recipes, budget, source), "Measuring", budget.band // 4)

@@ -20,7 +20,7 @@ def equal_experts(checkpoint: Checkpoint, tallies: Mapping[str, Tally]) -> list[
     experts: defaultdict[str, dict[str, list[int]]] = defaultdict(dict)  # the digests of each one's matrices
     names: dict[tuple[str, str], str] = {}
     for stored, tally in tallies.items():
-        name = sound.owner(checkpoint, stored)
+        name = checkpoint.owner(stored).name
         found = _NUMBERED.fullmatch(name) or _STACKED.fullmatch(name)
         if not found or is_state(name) or is_wiped(checkpoint, stored, tally) or sound.may_be_zero(checkpoint, stored):
             continue

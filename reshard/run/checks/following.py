@@ -122,6 +122,6 @@ class Follower:
 def _index(checkpoint: Checkpoint) -> object:
     """Where each element is, whatever the files' versions."""
     tensors = {
-        name: [(blob[:-1], place) for blob, place in tensor.layout] for name, tensor in checkpoint.tensors.items()
+        name: [(blob[:-1], place) for blob, place in tensor.layout] for name, tensor in checkpoint.stored.items()
     }
-    return tensors, [(part.blob[:-1], part.piece) for part, _, _ in checkpoint.replicas]
+    return tensors, [(part.blob[:-1], part.piece) for part, *_ in checkpoint.replicas]

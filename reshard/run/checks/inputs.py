@@ -47,24 +47,25 @@ def _hidden_damage(plan: Plan, scanner: Scanner) -> list[Damage]:
     source = plan.source
     patterns = sound.patterns(source)
     disguised = sound.with_offset(source, patterns)
-    if not source.updates and not disguised:
+    updated = {name for name, tensor in source.tensors.items() if tensor.updates}
+    if not updated and not disguised:
         return []
     watched: dict[str, None] = {}
     for name, pattern in plan.recipes.patterns.items():
         if isinstance(pattern.recipe.op, Copy):
             continue
         inputs = [tensor for _, tensor in plan.recipes.inputs(name)]
-        mixed = len(inputs) > 1 and name.partition("#")[0] in source.updates
+        mixed = len(inputs) > 1 and source.owner(inputs[0]).root in updated
         watched.update(dict.fromkeys(tensor for tensor in inputs if mixed or tensor in disguised))
     wants = [_sample(source, name) for name in watched if not sound.may_be_zero(source, name)]
-    batches = list(reads.schedule(wants, source.stored(), scanner.budget.reads))
+    batches = list(reads.schedule(wants, source.sources(), scanner.budget.reads))
     samples = scanner.tallies(batches, patterns, "Sampling the source")
     suspects = [name for name in watched if name in samples and damage.is_wiped(source, name, samples[name])]
     return _scan_whole(source, suspects, scanner)
 
 
 def _sample(source: Checkpoint, name: str) -> reads.Want:
-    rows, columns = matrix(source.tensors[name].shape)
+    rows, columns = matrix(source.stored[name].shape)
     middle = rows // 2  # an embedding's first and last rows are often padding
     return reads.Want(source.copy(name), Box(middle, middle + 1, 0, min(columns, SAMPLE)), name)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard import digest, gaps
-from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.edits import optimizer
 from reshard.errors import InputError, MismatchError
 from reshard.gc import gc_paused
@@ -51,9 +51,16 @@ def follow(plan: Plan, target: Reader, scanner: Scanner) -> Follower:
     return Follower(plan, target, scanner, functools.partial(_open, plan))
 
 
+def open_written(plan: Plan, target: Reader) -> Checkpoint:
+    """Open a folder of the plan's format. Only its base says which tensors an adapter's arrays hold."""
+    if plan.format.holds_adapter:
+        return plan.format.read(target, target.files(), ReadOptions(written_as=plan.model))
+    return open_checkpoint(target)
+
+
 def _open(plan: Plan, target: Reader) -> Checkpoint:
     with gc_paused():
-        written = dataclasses.replace((plan.format.reopen or open_checkpoint)(target), name=WRITTEN)
+        written = dataclasses.replace(open_written(plan, target), name=WRITTEN)
         return optimizer.keep(written, optimizer.read_state(written)) if plan.source.training else written
 
 
@@ -93,5 +100,5 @@ def as_recorded(checkpoint: Checkpoint, survey: Survey) -> dict[str, dict[str, A
     """The checkpoint's tensors as a manifest lists them."""
     return {
         name: {"dtype": tensor.dtype, "shape": list(tensor.shape), "digest": digest.text(survey.digests[name])}
-        for name, tensor in checkpoint.tensors.items()
+        for name, tensor in checkpoint.stored.items()
     }

@@ -142,7 +142,7 @@ def describe_replica(replica: Replica, checkpoint: Checkpoint) -> str:
     store = checkpoint.stores()[checkpoint.ref(name).source]
     if not replica.first_key:
         return f"The dummy heads in {replica.key!r} of {store.name(replica.part.blob.path)} are not zero"
-    first = next(part for part in checkpoint.tensors[name].parts if part.piece.box == box)
+    first = next(part for part in checkpoint.stored[name].parts if part.piece.box == box)
     return (
         f"{replica.key!r} in {store.name(replica.part.blob.path)} differs from "
         f"{replica.first_key!r} in {first.blob.path}, which should hold the same values"

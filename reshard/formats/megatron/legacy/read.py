@@ -7,7 +7,7 @@ import re
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.describe import with_mtp
 from reshard.checkpoint.details import FormatDetails
-from reshard.checkpoint.tensors import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
+from reshard.checkpoint.inventory import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
 from reshard.formats.megatron import builds, minus_one
@@ -125,7 +125,7 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
         details = details._replace(mtp_module=NEW_MTP_MODULE if new_name else OLD_MTP_MODULE)
     checkpoint = opened(FORMAT, store, files, identity._replace(model=model), params, inventory, reading, details, rows)
     checkpoint.model = builds.remembering(checkpoint, params.build)
-    checkpoint.encodings = minus_one.as_recorded(checkpoint, common)
+    checkpoint.tensors = minus_one.as_recorded(checkpoint, common)
     checkpoint.layout = rank_files.with_placement(layout, saved_layout, counts, mtp, mtp_chunk)
     checkpoint.optimizer = in_ranks.find(checkpoint, ranks)
     return checkpoint

@@ -4,8 +4,9 @@ import functools
 import re
 from collections.abc import Mapping
 
+from reshard.checkpoint.inventory import Inventory
 from reshard.checkpoint.optimizer import MASTER, State, Training
-from reshard.checkpoint.tensors import Inventory, Part, Stored
+from reshard.checkpoint.tensors import LogicalTensor, Stored
 from reshard.containers import dcp
 from reshard.errors import InputError, some
 from reshard.formats.megatron.optimizer.roles import SUFFIX, in_role, state_shapes
@@ -40,13 +41,11 @@ def read(
     shapes = state_shapes(weights)
     # Without the distributed optimizer, a weight in fp32 is its own master.
     own = {
-        name + MASTER: Stored(
-            tensor.dtype, tensor.shape, [Part(b, p._replace(tensor=name + MASTER)) for b, p in tensor.parts]
-        )
+        name + MASTER: LogicalTensor((tensor,))
         for name, tensor in weights.items()
         if tensor.dtype == "fp32" and name + MASTER in shapes and name + MASTER not in held
     }
     if absent := [name for name in shapes if name not in held and name not in own]:
         raise InputError(f"It lacks {some(absent)}. Those parameters may have been frozen.")
     stored = inventory.tensors({name: shape for name, shape in shapes.items() if name not in own}, "", str)
-    return State(stored | own, [], inventory.replicas, training)
+    return State(stored | own, [], training)

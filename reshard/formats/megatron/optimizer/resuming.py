@@ -1,7 +1,7 @@
 """The Megatron-LM arguments that say how much of a saved run to resume."""
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.tensors import STATE_DROPPED
+from reshard.checkpoint.inventory import STATE_DROPPED
 from reshard.formats.megatron.optimizer.roles import FULLY_RESHARDABLE, NOT_DISTRIBUTED
 from reshard.formats.megatron.optimizer.write import experts_apart
 from reshard.layout import Layout

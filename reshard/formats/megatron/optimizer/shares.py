@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from reshard.checkpoint.optimizer import Inferred, State, Training
-from reshard.checkpoint.tensors import Part, Stored
+from reshard.checkpoint.tensors import LogicalTensor, Part, Stored
 from reshard.containers.blob import Blob
 from reshard.errors import InputError, some
 from reshard.formats.megatron.optimizer.roles import state_shapes
@@ -84,8 +84,10 @@ class Gatherer:
     def state(self, training: Training) -> State:
         if short := [name for name in self._shapes if not self._whole(name)]:
             raise InputError(f"It lacks some or all of {some(short)}: a file or a chunk is missing.")
-        tensors = {name: Stored("fp32", shape, self._parts[name]) for name, shape in self._shapes.items()}
-        return State(tensors, list(self._inferred.values()), [], training)
+        tensors = {
+            name: LogicalTensor((Stored("fp32", shape, self._parts[name]),)) for name, shape in self._shapes.items()
+        }
+        return State(tensors, list(self._inferred.values()), training)
 
     def _whole(self, name: str) -> bool:
         return tiles([part.piece.box for part in self._parts[name]], Box.whole(*matrix(self._shapes[name])))

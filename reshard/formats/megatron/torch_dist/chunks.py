@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from reshard.checkpoint.tensors import Inventory
+from reshard.checkpoint.inventory import Inventory
 from reshard.containers import dcp
 from reshard.containers.blob import Blob
 from reshard.errors import InputError

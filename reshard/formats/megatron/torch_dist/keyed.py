@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 
 from reshard.checkpoint.checkpoint import Description, Limit
-from reshard.checkpoint.tensors import Inventory
+from reshard.checkpoint.inventory import Inventory
 from reshard.containers import dcp
 from reshard.containers.blob import row_major
 from reshard.errors import some

@@ -7,7 +7,7 @@ from typing import Any
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.describe import with_mtp
 from reshard.checkpoint.details import FormatDetails
-from reshard.checkpoint.tensors import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
+from reshard.checkpoint.inventory import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.containers import dcp, torchzip, unpickle
 from reshard.containers.blob import Blob
 from reshard.formats.megatron import builds, minus_one
@@ -110,7 +110,7 @@ def from_index(
         details = FormatDetails(key_scheme=key_scheme, layer_spec=_spec(params, language, index))
     checkpoint = opened(FORMAT, store, files, identity._replace(model=model), params, inventory, reading, details, rows)
     checkpoint.model = builds.remembering(checkpoint, params.build)
-    checkpoint.encodings = minus_one.as_recorded(checkpoint, common)
+    checkpoint.tensors = minus_one.as_recorded(checkpoint, common)
     return checkpoint, identity.model.arch
 
 
