@@ -32,7 +32,7 @@ def names(gaps: Iterable[Gap]) -> list[str]:
 
 
 def is_accepted(name: str, accepted: Collection[str]) -> bool:
-    """Flags are often typed with hyphens, so those count as underscores."""
+    """Whether the user has accepted a gap. Flags are often typed with hyphens, so those count as underscores."""
     return name.replace("-", "_") in [one.replace("-", "_") for one in accepted]
 
 
@@ -47,16 +47,16 @@ def require_accepted(gaps: Iterable[Gap], accepted: Collection[str]) -> None:
 
 def require_applicable(gaps: Iterable[Gap], accepted: Iterable[str], later: Collection[str] = ()) -> None:
     """Refuse a name that is none of this job's. `later` are those that its work may still find."""
-    found = names(gaps)
+    known = names(gaps)
     for name in accepted:
-        if is_accepted(name, [*found, *later]):
+        if is_accepted(name, [*known, *later]):
             continue
-        remedy = f"It has only these: {', '.join(found)}." if found else "It has none, so leave that out."
+        remedy = f"It has only these: {', '.join(known)}." if known else "It has none, so leave that out."
         raise InputError(f"This job has no difference named {name!r} to accept. {remedy}")
 
 
 def accept_flags(gap_names: Iterable[str]) -> str:
-    """A name can come from a checkpoint, so it is quoted for a shell."""
+    """The flags that accept these gaps. A name can come from a checkpoint, so it is quoted for a shell."""
     return " ".join(f"--accept {shlex.quote(name)}" for name in gap_names)
 
 

@@ -50,51 +50,59 @@ USUAL = Build()
 
 
 def alike(*loaders: str) -> tuple[Build, ...]:
-    """For a family that Megatron-LM and these build from megatron-core's standard modules."""
+    """The builds of a family that Megatron-LM and these loaders make of megatron-core's standard modules."""
     return tuple(map(Build, (CORE, *loaders)))
 
 
-def kept(judged: Sequence[Build], loader: str | None, model_class: str | None, ranks: bool) -> Build | None:
+def kept(builds: Sequence[Build], loader: str | None, model_class: str | None, ranks: bool) -> Build | None:
     """The source's own build, if it has one that the target can follow and nothing else is asked for."""
-    own = next((build for build in judged if build.of_source), None)
-    if own is None or loader or model_class not in (None, own.model_class):
+    if loader:
         return None
-    return own if LOADERS[own.loader].rank_files or not ranks else None
+    for build in builds:
+        if build.of_source:
+            fits = model_class in (None, build.model_class) and _can_load(build.loader, ranks)
+            return build if fits else None
+    return None
 
 
-def able(judged: Sequence[Build], ranks: bool) -> list[Build]:
+def able(builds: Sequence[Build], ranks: bool) -> list[Build]:
     """The family's builds whose loaders read this format. `ranks` says that it is rank files."""
-    return [build for build in judged if not build.of_source and (LOADERS[build.loader].rank_files or not ranks)]
+    return [build for build in builds if not build.of_source and _can_load(build.loader, ranks)]
 
 
-def in_class(judged: Sequence[Build], build: Build, model_class: str | None) -> Build | None:
+def in_class(builds: Sequence[Build], build: Build, model_class: str | None) -> Build | None:
     """The build as a model of this class, if its loader can make one."""
     if model_class in (None, build.model_class):
         return build
     # megatron-core's own modules have the same names in both of its model classes.
-    if build.loader in (CORE, BRIDGE) and any(other.loader == CORE for other in judged):
+    if build.loader in (CORE, BRIDGE) and any(other.loader == CORE for other in builds):
         return build._replace(hybrid=not build.hybrid)
     return None
 
 
-def chosen(judged: Sequence[Build], family: str, loader: str | None, model_class: str | None, ranks: bool) -> Build:
+def chosen(builds: Sequence[Build], family: str, loader: str | None, model_class: str | None, ranks: bool) -> Build:
     """The build that a target follows."""
-    if loader and ranks and not LOADERS[loader].rank_files:
+    if loader and not _can_load(loader, ranks):
         raise InputError(f"{LOADERS[loader].title} loads no rank files. Use --to megatron.")
-    if own := kept(judged, loader, model_class, ranks):
-        return own
-    usable = able(judged, ranks)
+    if of_source := kept(builds, loader, model_class, ranks):
+        return of_source
+    usable = able(builds, ranks)
     if not usable:
         raise InputError(f"Only ms-swift builds {family}, and it loads no rank files. Use --to megatron.")
     build = next((build for build in usable if loader in (None, build.loader)), None)
     if build is None:
+        choices = dict.fromkeys(build.loader for build in usable)
         raise InputError(
             f"Nothing has shown how {LOADERS[str(loader)].title} holds {family}, so reshard does not write it. "
-            f"Use --loader {' or '.join(dict.fromkeys(build.loader for build in usable))}."
+            f"Use --loader {' or '.join(choices)}."
         )
-    asked = in_class(judged, build, model_class)
+    asked = in_class(builds, build, model_class)
     if asked is None:
         raise InputError(
             f"{LOADERS[build.loader].title} builds {family} only as {build.model_class}. Leave out --model-class."
         )
     return asked
+
+
+def _can_load(loader: str, ranks: bool) -> bool:
+    return LOADERS[loader].rank_files or not ranks

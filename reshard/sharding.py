@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from reshard.dtypes import INTEGERS, PLAIN_FLOATS
@@ -20,23 +19,40 @@ class Section(NamedTuple):
     strips: tuple[Strip, ...]
     key_suffix: str = ""  # where a format stores the section under a key of its own
 
+    def suffixed(self, suffix: str) -> "Section":
+        strips = []
+        for strip in self.strips:
+            if strip.tensor != PADDING:
+                strip = strip._replace(tensor=strip.tensor + suffix)
+            strips.append(strip)
+        return self._replace(strips=tuple(strips))
 
-def joined(runs: Iterable[tuple[str, int, int]], key_suffix: str = "") -> Section:
-    """Runs of rows, one after another. Each is a logical tensor, its first row and a count."""
+
+class Rows(NamedTuple):
+    """Neighbouring rows of one logical tensor."""
+
+    tensor: str
+    first: int
+    size: int
+
+
+def joined(runs: Iterable[Rows], key_suffix: str = "") -> Section:
+    """A section of these runs of rows, one after another."""
     strips = []
     at = 0
-    for tensor, first, rows in runs:
-        strips.append(Strip(tensor, first, rows, at))
-        at += rows
+    for tensor, first, size in runs:
+        strips.append(Strip(tensor, first, size, at))
+        at += size
     return Section(at, tuple(strips), key_suffix)
 
 
 def whole(tensor: str, rows: int, key_suffix: str = "") -> Section:
-    return joined([(tensor, 0, rows)], key_suffix)
+    return joined([Rows(tensor, 0, rows)], key_suffix)
 
 
 def padded(tensor: str, rows: int, total: int) -> Section:
-    return Section(total, joined([(tensor, 0, rows), (PADDING, 0, max(total - rows, 0))]).strips)
+    padding = Rows(PADDING, 0, max(total - rows, 0))
+    return Section(total, joined([Rows(tensor, 0, rows), padding]).strips)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,7 +82,11 @@ class Param:
 
     @functools.cached_property
     def strips(self) -> tuple[Strip, ...]:
-        return tuple(s._replace(at=s.at + top) for top, section in self._tops() for s in section.strips)
+        """Those of all its sections, each at its row of the whole parameter."""
+        strips = []
+        for top, section in self._tops():
+            strips += [strip._replace(at=strip.at + top) for strip in section.strips]
+        return tuple(strips)
 
     @functools.cached_property
     def local(self) -> "Param":
@@ -77,28 +97,30 @@ class Param:
     @functools.cached_property
     def apart(self) -> list["Param"]:
         """The sections that can have keys of their own."""
-        named = (section for section in self.sections if section.key_suffix)
-        return [self.renamed((self.key or self.name) + s.key_suffix, sections=(s,)) for s in named]
+        key = self.key or self.name
+        named = [section for section in self.sections if section.key_suffix]
+        return [self.renamed(key + section.key_suffix, sections=(section,)) for section in named]
 
     @functools.cached_property
     def keyed(self) -> list["Param"]:
         """As torch_dist is written."""
-        return self.apart if self.keys_apart else [self.renamed(self.key) if self.key else self]
+        if self.keys_apart:
+            return self.apart
+        return [self.renamed(self.key) if self.key else self]
 
     def renamed(self, name: str, **changes: Any) -> "Param":
         """With one name, under both specs and in both formats."""
         return dataclasses.replace(self, name=name, key="", local_name="", local_key="", **changes)
 
     def stateful_module(self, te: bool) -> str | None:
-        return self.name.rpartition(".weight")[0] if self.extra_state in ("always", te and "te") else None
+        """The name of its module, if that saves an _extra_state under this spec."""
+        if self.extra_state == "always" or (self.extra_state == "te" and te):
+            return self.name.rpartition(".weight")[0]
+        return None
 
     def suffixed(self, suffix: str) -> "Param":
         """The same layout, for what goes with each logical tensor under this suffix."""
-        sections = (
-            section._replace(strips=tuple(s._replace(tensor=s.tensor and s.tensor + suffix) for s in section.strips))
-            for section in self.sections
-        )
-        return dataclasses.replace(self, sections=tuple(sections))
+        return dataclasses.replace(self, sections=tuple(section.suffixed(suffix) for section in self.sections))
 
     def takes(self, dtype: str) -> bool:
         return dtype in (INTEGERS if self.integer else PLAIN_FLOATS)
@@ -111,18 +133,20 @@ class Param:
         if self.parallel == "replicated":
             rank = 0
             ranks = 1
-        return [
-            Box(top + rank * section.rows // ranks, top + (rank + 1) * section.rows // ranks, 0, columns)
-            for top, section in self._tops()
-        ]
+        windows = []
+        for top, section in self._tops():
+            first = top + rank * section.rows // ranks
+            end = top + (rank + 1) * section.rows // ranks
+            windows.append(Box(first, end, 0, columns))
+        return windows
 
     @property
     def axis(self) -> int | None:
-        """The one that TP cuts."""
+        """The axis that TP cuts, if any."""
         return {"column": 0, "row": 1}.get(self.parallel)
 
     def shard_shape(self, ranks: int) -> Shape:
-        return tuple(size // ranks if i == self.axis else size for i, size in enumerate(self.shape))
+        return tuple(size // ranks if axis == self.axis else size for axis, size in enumerate(self.shape))
 
     def pieces(self, prefix: str, windows: list[Box], offset: int = 0, transposed: bool = False) -> list[Piece]:
         """The pieces of an array that stacks these windows, for the layer or expert with this logical prefix."""
@@ -132,11 +156,16 @@ class Param:
         """The same with no prefix. Every layer and expert shares the one list."""
         return _geometry(self, tuple(windows), transposed)
 
-    def _tops(self) -> Iterable[tuple[int, Section]]:
-        return zip(itertools.accumulate((s.rows for s in self.sections), initial=0), self.sections, strict=False)
+    def _tops(self) -> Iterator[tuple[int, Section]]:
+        """Each section, after the row at which it starts."""
+        top = 0
+        for section in self.sections:
+            yield top, section
+            top += section.rows
 
 
 def plain(name: str, tensor: str, shape: Shape, parallel: Parallel = "replicated") -> Param:
+    """A parameter that is one whole logical tensor."""
     return Param(name, (whole(tensor, shape[0]),), shape[1:], parallel)
 
 
@@ -150,15 +179,28 @@ def _geometry(param: Param, windows: tuple[Box, ...], transposed: bool) -> list[
     for window in windows:
         pieces += place(param.strips, window, row * steps[0], steps)
         row += window.shape[0]
-    if left := param.first_column:
-        return [p._replace(box=p.box._replace(left=p.box.left + left, right=p.box.right + left)) for p in pieces]
-    if param.real_columns is None:
-        return pieces
-    height, width = matrix(param.shape)
-    sides = ((Box(0, height, 0, param.real_columns), None), (Box(0, height, param.real_columns, width), PADDING))
-    return [
-        piece.part(box)._replace(tensor=piece.tensor if name is None else name)
-        for side, name in sides
-        for piece in pieces
-        if (box := piece.box.overlap(side))
-    ]
+    if param.first_column:
+        return [_moved_right(piece, param.first_column) for piece in pieces]
+    if param.real_columns is not None:
+        return _with_padding_columns(pieces, param.shape, param.real_columns)
+    return pieces
+
+
+def _moved_right(piece: Piece, columns: int) -> Piece:
+    box = piece.box._replace(left=piece.box.left + columns, right=piece.box.right + columns)
+    return piece._replace(box=box)
+
+
+def _with_padding_columns(pieces: list[Piece], shape: Shape, real_columns: int) -> list[Piece]:
+    """The parts of the pieces that lie in the real columns, and then the rest as padding."""
+    height, width = matrix(shape)
+    real_box = Box(0, height, 0, real_columns)
+    padding_box = Box(0, height, real_columns, width)
+    real = []
+    padding = []
+    for piece in pieces:
+        if box := piece.box.overlap(real_box):
+            real.append(piece.part(box))
+        if box := piece.box.overlap(padding_box):
+            padding.append(piece.part(box)._replace(tensor=PADDING))
+    return real + padding

@@ -8,14 +8,22 @@ import importlib
 import importlib.util
 import pkgutil
 from types import ModuleType
+from typing import Any
 
 from reshard.blocks.base import Block
 
 
 @functools.cache
 def kinds() -> dict[str, type[Block]]:
-    folders = (found.name for found in pkgutil.iter_modules(__path__) if found.ispkg)
+    """Every kind of block, by the name of its folder."""
+    folders = (module.name for module in pkgutil.iter_modules(__path__) if module.ispkg)
     return {name: importlib.import_module(f"{__name__}.{name}").BLOCK for name in folders}
+
+
+def block_default(field: str) -> Any:
+    """The default of a block's own field, which is named "folder.field"."""
+    folder, _, name = field.partition(".")
+    return getattr(kinds()[folder], name)
 
 
 def in_format(kind: type[Block], format: str) -> ModuleType | None:

@@ -1,13 +1,16 @@
 """What a block is."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from reshard.pieces import Shape
 
 
 class Weight(NamedTuple):
+    """A logical tensor, as its block describes it."""
+
     name: str
     shape: Shape
     quantisable: bool = False  # whether quantised releases quantise it
@@ -23,8 +26,11 @@ class Weight(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Block:
-    """A field with no default is Arch's field of that name. A family sets the others as "folder.field"."""
+class Block(ABC):
+    """A part of a layer.
+
+    A field with no default is Arch's field of that name. A family sets the others as "folder.field".
+    """
 
     title: ClassVar[str]  # for messages
     replaces_final_norm: ClassVar[bool] = False
@@ -34,11 +40,12 @@ class Block:
     FOLLOWERS: ClassVar[tuple[str, ...]] = ()  # sets of layers that need one before them
     hidden: int
 
+    @abstractmethod
     def weights(self) -> Iterator[Weight]:
-        raise NotImplementedError
+        """Its logical tensors in a layer, in the order that they are used."""
 
     def model_weights(self) -> Iterator[Weight]:
-        """Those that the model has once, after its last layer. A family names them by their whole keys."""
+        """The tensors that the model has once, after its last layer. A family names them by their whole keys."""
         return iter(())
 
     def join(self, number: int, layer: "Layer") -> "Layer":
@@ -50,9 +57,16 @@ Layer = tuple[Block, ...]
 
 
 def linear(
-    name: str, rows: int, columns: int, bias: bool = False, quantisable: bool = True, **fusion: Any
+    name: str,
+    rows: int,
+    columns: int,
+    bias: bool = False,
+    quantisable: bool = True,
+    fused: tuple[str, ...] = (),
+    ragged: bool = False,
 ) -> Iterator[Weight]:
-    yield Weight(name, (rows, columns), quantisable and rows > 1, **fusion)
+    """A linear layer's matrix, and its bias if it has one."""
+    yield Weight(name, (rows, columns), quantisable=quantisable and rows > 1, fused=fused, ragged=ragged)
     if bias:
         yield Weight(f"{name}.bias", (rows,))
 
@@ -62,8 +76,15 @@ def norm(name: str, size: int) -> Weight:
 
 
 def table(name: str, *shape: int) -> Weight:
+    """A buffer of whole numbers."""
     return Weight(name, shape, keeps_precision=True, buffer=True, integer=True)
 
 
 def after(layer: Layer, kind: type[Block] | tuple[type[Block], ...], added: Block) -> Layer:
-    return tuple(one for block in layer for one in (block, *[added] * isinstance(block, kind)))
+    """The layer with a block added after each of this kind."""
+    blocks = []
+    for block in layer:
+        blocks.append(block)
+        if isinstance(block, kind):
+            blocks.append(added)
+    return tuple(blocks)

@@ -1,78 +1,120 @@
-"""What each kind's megatron.py says of its block. The class there is named Megatron."""
+"""What each kind's megatron.py says of its block. That file names its class as MEGATRON."""
 
 import dataclasses
+import enum
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Generic, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from reshard import blocks
 from reshard.blocks.base import Block
-from reshard.blocks.saved_args import Fields, SavedArgs
+from reshard.blocks.saved_args import NO_ARGS, Fields, SavedArgs
+from reshard.blocks.settings import Args, Setting, provide_all
 from reshard.errors import InputError
 from reshard.gaps import Gap
 from reshard.layout import Layout
 from reshard.loaders import USUAL, Build
-from reshard.model import Arch, field_type
-from reshard.pieces import Shape
-from reshard.sharding import Param, Section, plain, whole
+from reshard.model import Arch
+from reshard.sharding import Param
 
 B = TypeVar("B", bound=Block)
-Args = dict[str, Any]
+
+
+class InputNorm(NamedTuple):
+    """The names of the norm before a block."""
+
+    te: str  # under the Transformer Engine spec
+    local: str  # where it is a module of its own
+
+
+class ModuleNames(NamedTuple):
+    """What Megatron calls the parts of a block."""
+
+    # The starts of its parameters' names, in the order that Megatron registers them. The optimizer's buffers follow it.
+    registered: tuple[str, ...] = ()
+    input_norm: InputNorm | None = None
+    local_keys: Mapping[str, str] = {}  # what the local spec renames in this block's layers, in torch_dist
+    inner: str = ""  # if it wraps the layer's other blocks, what comes before their names
+    stateful: tuple[str, ...] = ()  # its modules that have an _extra_state and no parameter
+    buffers: tuple[str, ...] = ()  # the ends of the names, logical and Megatron's, that no optimizer sees
+
+
+class HybridRole(NamedTuple):
+    """A block's place in a HybridModel."""
+
+    letters: str = ""  # those that stand for it in the pattern, if it is a layer there
+    leads: bool = False  # it goes with the block after it, and not with the one before
+    unpaired: bool = False  # a model with it numbers its layers as Hugging Face does
+
+
+class Support(NamedTuple):
+    """In which ways Megatron can build and save a block."""
+
+    local_spec: bool = True  # without Transformer Engine
+    gpt_model: bool = True  # in a GPTModel
+    stacked: bool = True  # with its layers stacked in torch_dist
+    stacked_unlike: bool = False  # with unlike layers stacked too: each key over the layers that have it
+    tp_alone: bool = True  # above TP 1 without sequence parallelism
+    provider: bool = True  # in Megatron Bridge, from no more than what `provider` says
+
+
+class When(enum.Enum):
+    """Which jobs have a gap."""
+
+    ALWAYS = enum.auto()  # no job of megatron-core's modules computes what the config says
+    MEGATRON_ROPE = enum.auto()  # a job avoids it if it has transformers compute the positions
+    COMMAND_LINE = enum.auto()  # megatron-core has the setting that names the gap, and Megatron-LM has no flag for it
+    NEWEST_MODULES = enum.auto()  # the newest megatron-core builds a module that the model lacks
+    LOADERS_MODEL = enum.auto()  # the loader's own model departs from the config
+    SAVED_RUN = enum.auto()  # the run departed from the config, as its loader is known to. A field so named may differ
+
+
+class BlockGap(NamedTuple):
+    """A gap, and which jobs have it."""
+
+    name: str
+    when: When
+    sentence: str
 
 
 @dataclasses.dataclass(frozen=True)
-class MegatronBlock(Generic[B]):
+class MegatronBlock(ABC, Generic[B]):
+    """One block of an architecture, as one loader builds it."""
+
     block: B
     arch: Arch
     build: Build = USUAL
 
-    # The starts of its parameters' names, in the order that Megatron registers them. The optimizer's buffers follow it.
-    REGISTERED: ClassVar[tuple[str, ...]] = ()
-    # The norm before it: its name under the Transformer Engine spec, and where it is a module of its own.
-    INPUT_NORM: ClassVar[tuple[str, str]] = ("", "")
-    LOCAL_SPEC: ClassVar[bool] = True  # whether Megatron can build it without Transformer Engine
-    LOCAL_KEYS: ClassVar[Mapping[str, str]] = {}  # what the local spec renames in this block's layers, in torch_dist
-    STACKS: ClassVar[bool] = True  # whether torch_dist may stack its layers
-    STACKS_APART: ClassVar[bool] = False  # whether it stacks unlike layers too: each key over the layers that have it
-    LETTER: ClassVar[str] = ""  # in a hybrid model's pattern, if the block is a layer there
-    LEADS: ClassVar[bool] = False  # whether it goes with the block after it there, and not with the one before
-    UNPAIRED: ClassVar[bool] = False  # whether a hybrid model with it numbers its layers as Hugging Face does
-    IN_GPT: ClassVar[bool] = True  # whether a GPTModel can hold it
-    INNER: ClassVar[str] = ""  # if it wraps the layer's other blocks, what comes before their names
-    STATEFUL: ClassVar[tuple[str, ...]] = ()  # its modules that have an _extra_state and no parameter
-    BUFFERS: ClassVar[tuple[str, ...]] = ()  # the ends of the names, logical and Megatron's, that no optimizer sees
-    NAMES: ClassVar[Mapping[str, tuple[str, str]]] = {}  # each field as a config.json and as Megatron name it
-    VARIANTS: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # the values that choose it, of settings otherwise refused
-    SETTINGS: ClassVar[Mapping[str, str]] = {}  # the argument for each of its own fields that is saved as it is
-    REQUIRED: ClassVar[Mapping[str, Any]] = {}  # arguments of which it computes one value
-    NO_FLAG: ClassVar[tuple[str, ...]] = ()  # those of its arguments that Megatron-LM's command line lacks
-    ON_BY_DEFAULT: ClassVar[tuple[str, ...]] = ()  # those whose flag is --no-...
-    SEQUENCE_PARALLEL: ClassVar[bool] = False  # whether Megatron builds it above TP 1 only with that flag
-    KEPT: ClassVar[tuple[str, ...]] = ()  # those for which a run's own value stands
-    PROVIDED: ClassVar[bool] = True  # whether `provider` says all that Megatron Bridge needs to build it
+    SETTINGS: ClassVar[tuple[Setting, ...]] = ()
+    MODULES: ClassVar[ModuleNames] = ModuleNames()
+    HYBRID: ClassVar[HybridRole] = HybridRole()
+    SUPPORT: ClassVar[Support] = Support()
 
     @property
     def loader(self) -> str:
         return self.build.loader
 
+    # Its parameters
+
+    @abstractmethod
     def params(self) -> list[Param]:
-        """In the order that they are written."""
-        raise NotImplementedError
+        """Its parameters in a layer, in the order that they are written."""
 
     def expert_params(self) -> list[Param]:
-        """Those of one routed expert."""
+        """The parameters of one routed expert."""
         return []
 
     def first_params(self) -> list[Param]:
-        """Those of the block's model_weights that lie with the embedding."""
+        """The parameters of the block's model_weights that lie with the embedding."""
         return []
 
     def final_params(self) -> list[Param]:
-        """Those of the block's model_weights, which lie with the final norm."""
+        """The parameters of the block's model_weights that lie with the final norm."""
         return []
 
     def outer_params(self) -> list[Param]:
-        """Those outside the language model, with whole keys and whole logical names.
+        """The parameters outside the language model, with whole keys and whole logical names.
 
         One of a layer lies with that layer, and the rest with the tower.
         """
@@ -82,19 +124,27 @@ class MegatronBlock(Generic[B]):
         """The layer's parameters, where this block changes how the others are held."""
         return params
 
-    def letter(self) -> str:
-        return self.LETTER
-
     def aliases(self, named: Mapping[str, Param]) -> dict[str, Param]:
         """Forms that are read and never written. `named` has the layer's parameters."""
         return {}
 
-    def tp_sizes(self, te: bool) -> dict[str, int]:
-        """What TP must divide."""
-        return {}
+    def query_weights(self) -> list[str] | None:
+        """The weights that can hold a factor of attention's logits. None if it has such logits, and no weight can."""
+        return []
+
+    def frozen(self, args: Mapping[str, Any]) -> tuple[str, ...]:
+        """Parts of the names, logical and Megatron's, that a run with these arguments leaves out of its optimizer."""
+        return ()
+
+    # What Megatron makes of it
+
+    def letter(self) -> str:
+        """This block's letter in a hybrid pattern, if it has one."""
+        return self.HYBRID.letters
 
     def tp_fault(self, tp: int, te: bool) -> str | None:
-        return next((f"the {size} {name}" for name, size in self.tp_sizes(te).items() if size % tp), None)
+        """What this TP does not fit, if anything."""
+        return None
 
     def layout_fault(self, layout: Layout, starts: list[float]) -> str | None:
         """Any other reason that Megatron cannot run it so, and the way out.
@@ -103,148 +153,76 @@ class MegatronBlock(Generic[B]):
         """
         return None
 
-    def args(self) -> Args:
-        """Those of SETTINGS are left out while they have the block's default."""
-        values = ((name, getattr(self.block, field), field) for field, name in self.SETTINGS.items())
-        return {name: value for name, value, field in values if value != getattr(type(self.block), field)} | {
-            **self.REQUIRED
-        }
+    def gaps(self, run: SavedArgs) -> Iterator[BlockGap]:
+        """What Megatron computes otherwise than the config says. `run` is empty unless a saved run is in question."""
+        return iter(())
 
-    def hybrid_args(self, args: Mapping[str, Any]) -> Args:
-        """Those that a HybridModel takes otherwise, since it counts layers by their letters."""
+    # Its arguments, where a row of SETTINGS does not say all
+
+    def computed_args(self) -> Args:
+        """The values of its `Computed` rows. One that is left out is not written."""
         return {}
 
-    def query_weights(self) -> list[str] | None:
-        """The weights that can hold a factor of attention's logits. None if it has such logits, and no weight can."""
-        return []
-
-    def loader_gaps(self) -> Iterable[Gap]:
-        """What the loader's own model computes otherwise than the config says."""
-        return ()
-
-    def module_gaps(self) -> Iterable[Gap]:
-        """Modules that the newest megatron-core builds for it, and that the model lacks."""
-        return ()
-
-    def tolerated(self, saved: SavedArgs) -> Iterable[Gap]:
-        """The fields in which a loader is known to depart from the config, as this run did, by their names."""
-        return ()
-
-    def gaps(self) -> Iterable[Gap]:
-        """What no Megatron job computes as the config says."""
-        return ()
-
-    def rope_gaps(self) -> Iterable[Gap]:
-        """Those that a job avoids if it has transformers compute the positions."""
-        return ()
-
-    def without_flags(self) -> Iterable[Gap]:
-        """What megatron-core has a setting for and Megatron-LM's command line cannot say, by that setting's name."""
-        return ()
-
-    @classmethod
-    def frozen(cls, args: Mapping[str, Any]) -> tuple[str, ...]:
-        """Parts of the names, logical and Megatron's, that a run with these arguments leaves out of its optimizer."""
-        return ()
+    def hybrid_args(self) -> Args:
+        """The arguments that a HybridModel takes otherwise, since it counts layers by their letters."""
+        return {}
 
     @classmethod
     def chosen_by(cls, saved: SavedArgs) -> bool:
-        """Whether its SETTINGS count. Megatron saves those of every kind, in use or not."""
+        """Whether its rows are to be read. Megatron saves the arguments of every kind, in use or not."""
         return True
 
     @classmethod
-    def from_args(cls, saved: SavedArgs) -> Fields:
-        """Every kind is asked, of every checkpoint."""
-        for name, value in cls.REQUIRED.items() if cls.chosen_by(saved) else ():
-            if saved.given(name) and saved.raw(name) != value:
-                raise saved.unsupported(name, f"every family that has it uses {value!r}")
-        readers: dict[type, Callable[[str], Any]] = {
-            int: saved.count,
-            bool: saved.flag,
-            str: saved.text,
-            float: saved.signed,
-        }
-        for field, name in cls.dotted().items() if cls.chosen_by(saved) else ():
-            if saved.given(name):
-                yield field, readers[field_type(field)](name)
-
-    @classmethod
-    def from_keys(cls, keys: Iterable[str]) -> Fields:
-        """What only a checkpoint's keys show, since releases build different modules from the same arguments."""
+    def computed_fields(cls, saved: SavedArgs) -> Fields:
+        """The fields that no row reads. Every kind is asked, chosen or not, and a row that reads a field wins."""
         return iter(())
 
     @classmethod
-    def dotted(cls) -> dict[str, str]:
-        return {f"{cls.__module__.split('.')[-2]}.{field}": name for field, name in cls.SETTINGS.items()}
-
-    @classmethod
-    def from_provider(cls, args: Mapping[str, Any]) -> Args:
-        """Its settings in a run_config.yaml, where one of Megatron Bridge's classes has its own words for them."""
-        return {}
-
-    @classmethod
-    def needed(cls, saved: SavedArgs) -> list[str]:
-        """The fields without which these arguments do not describe the block."""
-        return []
+    def from_keys(cls, keys: Iterable[str]) -> Fields:
+        """The fields that only the keys show, since releases build different modules from equal arguments."""
+        return iter(())
 
     @classmethod
     def provider(cls, args: Mapping[str, Any]) -> Args:
         """Its part of these arguments, as the fields of a Megatron Bridge provider. One refuses any that it lacks."""
+        return provide_all(cls.SETTINGS, args)
+
+    @classmethod
+    def from_provider(cls, args: Mapping[str, Any]) -> Args:
+        """Its arguments in a run_config.yaml, where one of Megatron Bridge's classes has its own words for them."""
         return {}
-
-
-def held(block: Block, arch: Arch, build: Build = USUAL) -> MegatronBlock[Any]:
-    if not (module := blocks.in_format(type(block), "megatron")):
-        raise InputError(f"reshard does not know how Megatron holds this model's {block.title}. Use --to hf.")
-    found: MegatronBlock[Any] = module.Megatron(block, arch, build)
-    return found
-
-
-def all_held(arch: Arch, build: Build = USUAL) -> list[MegatronBlock[Any]]:
-    return [held(block, arch, build) for block in arch.blocks]
 
 
 @functools.cache
 def kinds() -> list[type[MegatronBlock[Any]]]:
-    return [module.Megatron for kind in blocks.kinds().values() if (module := blocks.in_format(kind, "megatron"))]
+    modules = (blocks.in_format(kind, "megatron") for kind in blocks.kinds().values())
+    return [module.MEGATRON for module in modules if module]
 
 
-def given(args: Mapping[str, Any], names: str) -> Args:
-    return {name: args[name] for name in names.split() if args.get(name) is not None}
+def megatron_block(block: Block, arch: Arch, build: Build = USUAL) -> MegatronBlock[Any]:
+    module = blocks.in_format(type(block), "megatron")
+    if not module:
+        raise InputError(f"reshard does not know how Megatron holds this model's {block.title}. Use --to hf.")
+    kind: type[MegatronBlock[Any]] = module.MEGATRON
+    return kind(block, arch, build)
 
 
-def norm(name: str, tensor: str, size: int, own_module: str = "") -> Param:
-    """`own_module` is its name under the local spec, where Transformer Engine holds it inside a linear layer."""
-    param = Param(name, (whole(tensor, size),), local_name=own_module)
-    return param if name.endswith("layer_norm_weight") else dataclasses.replace(param, extra_state="te")
+def megatron_blocks(arch: Arch, build: Build = USUAL) -> list[MegatronBlock[Any]]:
+    """Each distinct block of the architecture."""
+    return [megatron_block(block, arch, build) for block in arch.blocks]
 
 
-def column_parallel(module: str, sections: Iterable[Section], columns: int, bias: bool = False) -> Iterator[Param]:
-    yield (weight := Param(f"{module}.weight", tuple(sections), (columns,), "column", extra_state="always"))
-    if bias:
-        yield Param(f"{module}.bias", weight.suffixed(".bias").sections, (), "column")
+def block_gaps(arch: Arch, when: When, build: Build = USUAL, run: SavedArgs = NO_ARGS) -> list[Gap]:
+    """The gaps that the architecture's blocks have in jobs of one sort."""
+    gaps = []
+    for block in megatron_blocks(arch, build):
+        gaps += [Gap(gap.name, gap.sentence) for gap in block.gaps(run) if gap.when is when]
+    return gaps
 
 
-def row_parallel(module: str, tensor: str, shape: Shape, bias: bool = False) -> Iterator[Param]:
-    yield Param(f"{module}.weight", (whole(tensor, shape[0]),), shape[1:], "row", extra_state="always")
-    if bias:
-        yield plain(f"{module}.bias", f"{tensor}.bias", shape[:1])
-
-
-def duplicated(module: str, tensor: str, shape: Shape) -> Param:
-    """A Transformer Engine linear layer that every rank holds whole."""
-    return dataclasses.replace(plain(f"{module}.weight", tensor, shape), extra_state="te")
-
-
-def as_named(block: Block, names: Mapping[str, str], stateful: str = "", cut: str = "") -> list[Param]:
-    """Each of the block's weights that is named, unchanged. Of those, `stateful` and `cut` list the last words."""
-    return [
-        dataclasses.replace(
-            plain(names[name], name, shape, "column" if name.rpartition(".")[2] in cut.split() else "replicated"),
-            extra_state="te" if name.rpartition(".")[2] in stateful.split() else "never",
-            integer=weight.integer,
-        )
-        for weight in (*block.weights(), *block.model_weights())
-        for name, shape in [weight[:2]]
-        if name in names
-    ]
+def undivided(tp: int, sizes: Mapping[str, int]) -> str | None:
+    """The first of these named sizes that TP does not divide, in words."""
+    for name, size in sizes.items():
+        if size % tp:
+            return f"the {size} {name}"
+    return None

@@ -3,14 +3,14 @@
 import ast
 import math
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from reshard.errors import InputError
 
 Fields = Iterator[tuple[str, Any]]  # of an Arch. One whose argument the saving job did not know is left out
 MAX_LAYERS = 100_000
-LETTERS = "layer_letters"  # ours: a hybrid pattern, by Hugging Face's layers
+LETTERS = "layer_letters"  # reshard's own name for a hybrid pattern, by Hugging Face's layers
 # Each name, and what other Megatron versions call it.
 _SPELLINGS = {
     "num_layers": ("encoder_num_layers",),
@@ -30,13 +30,24 @@ class SavedArgs:
         return name in self._args or self.given(name)
 
     @property
+    def layers(self) -> int:
+        return self.count("num_layers", MAX_LAYERS)
+
+    @property
     def letters(self) -> list[str]:
         """Of a hybrid model, those of each layer, such as "GE". Otherwise none."""
         return self.text(LETTERS).split()
 
+    def lettered(self, wanted: str) -> tuple[int, ...]:
+        """The layers of a hybrid model that have any of these letters."""
+        return marked_layers(set(letters) & set(wanted) for letters in self.letters)
+
     def raw(self, name: str) -> Any:
-        values = (self._args.get(spelling) for spelling in (name, *_SPELLINGS.get(name, ())))
-        return next((value for value in values if value is not None), None)
+        for spelling in (name, *_SPELLINGS.get(name, ())):
+            value = self._args.get(spelling)
+            if value is not None:
+                return value
+        return None
 
     def given(self, name: str) -> bool:
         return self.raw(name) is not None
@@ -47,9 +58,15 @@ class SavedArgs:
     def text(self, name: str) -> str:
         return str(self._typed(name, (str,), "text") or "")
 
+    def count(self, name: str, limit: int = 2**40) -> int:
+        value = self._typed(name, (int,), "a whole number") or 0
+        if not 0 <= value <= limit:
+            raise self.damaged(name, f"a whole number from 0 to {limit}")
+        return int(value)
+
     def number(self, name: str) -> float:
         value = self._typed(name, (int, float), "a number") or 0
-        if not 0 <= value < 1e30 or math.isnan(value):
+        if not 0 <= value < 1e30:  # which NaN fails too
             raise self.damaged(name, "a number of 0 or more")
         return float(value)
 
@@ -59,40 +76,29 @@ class SavedArgs:
             raise self.damaged(name, "a finite number")
         return float(value)
 
+    def of_type(self, name: str, value_type: type) -> Any:
+        readers: dict[type, Callable[[str], Any]] = {
+            bool: self.flag,
+            str: self.text,
+            int: self.count,
+            float: self.number,
+        }
+        return readers[value_type](name)
+
     def integers(self, name: str) -> list[int]:
         values = self._typed(name, (list, tuple), "a list") or ()
         if any(type(value) is not int for value in values):
             raise self.damaged(name, "a list of whole numbers")
         return list(values)
 
-    def lettered(self, letters: str) -> tuple[int, ...]:
-        """The layers of a hybrid model that have any of these."""
-        return tuple(layer for layer, held in enumerate(self.letters) if set(held) & set(letters))
-
-    def count(self, name: str, limit: int = 2**40) -> int:
-        value = self._typed(name, (int,), "a whole number") or 0
-        if not 0 <= value <= limit:
-            raise self.damaged(name, f"a whole number from 0 to {limit}")
-        return int(value)
-
-    def counts(self, **arguments: str) -> Fields:
-        return ((field, self.count(name)) for field, name in arguments.items() if self.count(name))
-
-    def numbers(self, **arguments: str) -> Fields:
-        return ((field, self.number(name)) for field, name in arguments.items() if self.given(name))
-
-    def flags(self, **arguments: str) -> Fields:
-        return ((field, self.flag(name)) for field, name in arguments.items() if self.given(name))
-
     def pattern(self, name: str, layers: int) -> int | list[int] | None:
         """A period, or one mark for each layer. Some tools keep the command line's form, such as "[0]+[1]*3"."""
         value = self.raw(name)
+        if value is None:
+            return None
         if isinstance(value, str):
-            try:
-                value = _evaluate(ast.parse(value.strip(), mode="eval").body)
-            except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-                value = 0
-        if value is None or (isinstance(value, int) and value > 0):
+            value = _evaluated(value)
+        if isinstance(value, int) and value > 0:
             return value
         if isinstance(value, list | tuple) and len(value) == layers and all(mark in (0, 1) for mark in value):
             return list(value)
@@ -118,19 +124,40 @@ class SavedArgs:
         return value
 
 
-def _evaluate(node: ast.expr) -> Any:
-    """Sums and repeats of lists of whole numbers, and nothing else."""
+NO_ARGS = SavedArgs({})
+
+
+def marked_layers(marks: Iterable[object]) -> tuple[int, ...]:
+    """The numbers of the layers whose mark is set."""
+    return tuple(layer for layer, mark in enumerate(marks) if mark)
+
+
+def marks_of(chosen: tuple[int, ...], layers: int) -> list[int]:
+    """A one for each chosen layer, and a zero for each other."""
+    return [int(layer in chosen) for layer in range(layers)]
+
+
+def _evaluated(pattern: str) -> Any:
+    """The value of a pattern in the command line's form, or None if it is none."""
+    try:
+        return _value_of(ast.parse(pattern.strip(), mode="eval").body)
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return None
+
+
+def _value_of(node: ast.expr) -> Any:
+    """Evaluate sums and repeats of lists of whole numbers, and nothing else."""
     match node:
         case ast.Constant(value=int(value)) if value <= MAX_LAYERS:
             return value
         case ast.List(elts=items):
-            return [int(_evaluate(item)) for item in items]
-        case ast.BinOp(left=left, op=ast.Add() | ast.Mult() as op, right=right):
-            a = _evaluate(left)
-            b = _evaluate(right)
-            sizes = [len(side) if isinstance(side, list) else side for side in (a, b)]
-            if isinstance(op, ast.Add) and sum(sizes) <= MAX_LAYERS:
-                return a + b
-            if isinstance(op, ast.Mult) and math.prod(sizes) <= MAX_LAYERS:
-                return a * b
+            return [int(_value_of(item)) for item in items]
+        case ast.BinOp(op=ast.Add() | ast.Mult()):
+            left = _value_of(node.left)
+            right = _value_of(node.right)
+            sizes = [len(side) if isinstance(side, list) else side for side in (left, right)]
+            if isinstance(node.op, ast.Add) and sum(sizes) <= MAX_LAYERS:
+                return left + right
+            if isinstance(node.op, ast.Mult) and math.prod(sizes) <= MAX_LAYERS:
+                return left * right
     raise ValueError("not a layer pattern")

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from reshard.blocks.megatron import held
+from reshard.blocks.megatron import megatron_block
 from reshard.checkpoint.checkpoint import Checkpoint, Factors
 from reshard.errors import InputError
 from reshard.gaps import Gap
@@ -84,7 +84,7 @@ def _of_queries(arch: Arch, factor: float) -> Fold:
     obstacle = ""
     for number, layer in enumerate(arch.stack):
         for block in layer:
-            names = held(block, arch).query_weights()
+            names = megatron_block(block, arch).query_weights()
             if names is None:
                 obstacle = f"its {block.title} does not make the queries by a plain product"
             else:

@@ -35,7 +35,8 @@ def test_two_mtp_layers_are_refused_where_the_family_has_keys_for_one(tmp_path):
 
 
 def test_a_parameter_with_no_place_in_the_optimizers_order_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(gqa.Megatron, "REGISTERED", gqa.Megatron.REGISTERED[2:])
+    modules = gqa.MegatronGqa.MODULES
+    monkeypatch.setattr(gqa.MegatronGqa, "MODULES", modules._replace(registered=modules.registered[2:]))
     source = golden.unpack("v021_llama_tp2dp2_optim_dp_reshardable", tmp_path) / "torch_dist"
     with pytest.raises(reshard.InputError, match=r"where in its buffers.*linear_proj"):
         reshard.convert(source, tmp_path / "out", "megatron")

@@ -14,7 +14,7 @@ import reshard
 from reshard.api import _forward as forward
 from reshard.blocks.gqa import megatron as gqa
 from reshard.errors import InputError, MismatchError
-from reshard.formats.megatron import common_state
+from reshard.formats.megatron import agreement, common_state, identify
 from reshard.formats.megatron.args import read
 from reshard.forward.driver import check
 from reshard.forward.driver.data import parse
@@ -121,19 +121,20 @@ def test_a_miswritten_argument_fails(to, wrong, module, run, monkeypatch, tmp_pa
     """The converter reads its own arguments back, and refuses these. Here it is as blind as it was wrong."""
     language_args = common_state.language_args
     monkeypatch.setattr(common_state, "language_args", lambda *args: language_args(*args) | wrong)
-    monkeypatch.setattr(read, "contradicted", lambda arch, args: {})
+    for reader in (agreement, identify):
+        monkeypatch.setattr(reader, "contradicted", lambda arch, args: {})
     made = Run(tmp_path, "qwen3_moe", to)
     assert located(run(made.hf, made.side, whole=False)) == (0, module, None)
 
 
 def test_two_names_swapped_in_the_weight_tables_fail(run, monkeypatch, tmp_path):
-    params, pair = gqa.Megatron.params, ("self_attention.q_layernorm.weight", "self_attention.k_layernorm.weight")
+    params, pair = gqa.MegatronGqa.params, ("self_attention.q_layernorm.weight", "self_attention.k_layernorm.weight")
     swapped = dict(zip(pair, pair[::-1], strict=True))
 
     def wrong(self):
         return [dataclasses.replace(param, name=swapped.get(param.name, param.name)) for param in params(self)]
 
-    monkeypatch.setattr(gqa.Megatron, "params", wrong)
+    monkeypatch.setattr(gqa.MegatronGqa, "params", wrong)
     made = Run(tmp_path, "qwen3")
     weights.assert_same(convert(made.path, tmp_path / "back", "hf"), made.hf)  # which is why a round trip is no proof
     assert located(run(made.hf, made.side, whole=False)) == (0, "attention", None)

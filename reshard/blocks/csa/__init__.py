@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from reshard.blocks.base import Block, Layer, Weight, linear
 from reshard.blocks.mla import Mla
 
-SPARSE, HEAVY = 4, 128  # the two ratios. An indexer chooses among the tokens of the first
+# The two ratios of compression.
+SPARSE = 4  # an indexer chooses among these tokens
+HEAVY = 128
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,9 @@ class Csa(Block):
     def join(self, number: int, layer: Layer) -> Layer:
         if self.heads % self.out_groups:
             raise ValueError(f"{self.heads} attention heads do not divide among {self.out_groups} output groups")
-        own = replace(self, ratio=self.ratios[number] if number < len(self.ratios) else 0)
-        return tuple(own if type(block) is Mla else block for block in layer)
+        ratio = self.ratios[number] if number < len(self.ratios) else 0  # an MTP layer does not compress
+        attention = replace(self, ratio=ratio)
+        return tuple(attention if type(block) is Mla else block for block in layer)
 
     def weights(self) -> Iterator[Weight]:
         queries = self.heads * self.v_dim
@@ -52,9 +55,10 @@ class Csa(Block):
             yield from self._compressor("indexer.compressor", self.index_dim)
 
     def _compressor(self, name: str, size: int) -> Iterator[Weight]:
-        rows = size * (1 + (self.ratio == SPARSE))  # its groups then overlap
+        rows = 2 * size if self.ratio == SPARSE else size  # at that ratio its groups overlap
         yield Weight(f"{name}.positions", (self.ratio, rows), keeps_precision=True)
-        yield from (Weight(f"{name}.{part}", (rows, self.hidden)) for part in ("kv", "gate"))
+        yield Weight(f"{name}.kv", (rows, self.hidden))
+        yield Weight(f"{name}.gate", (rows, self.hidden))
         yield Weight(f"{name}.norm", (size,))
 
 

@@ -33,7 +33,8 @@ class DeltaNet(Block):
         if self.apart:
             yield from linear("deltanet.qkv", 2 * keys + values, self.hidden, fused=("qkv", "z"))
             yield from linear("deltanet.z", values, self.hidden, fused=("qkv", "z"))
-            yield from (Weight(f"deltanet.{x}", (self.value_heads, self.hidden)) for x in "ba")
+            yield Weight("deltanet.b", (self.value_heads, self.hidden))
+            yield Weight("deltanet.a", (self.value_heads, self.hidden))
         else:
             yield from linear("deltanet.qkvz", 2 * keys + 2 * values, self.hidden)
             yield Weight("deltanet.ba", (2 * self.value_heads, self.hidden))
@@ -44,7 +45,9 @@ class DeltaNet(Block):
         yield from linear("deltanet.out", self.hidden, values)
 
     def join(self, number: int, layer: Layer) -> Layer:
-        return tuple(self if isinstance(block, Gqa) and number in self.layers else block for block in layer)
+        if number not in self.layers:
+            return layer
+        return tuple(self if isinstance(block, Gqa) else block for block in layer)
 
 
 BLOCK = DeltaNet

@@ -2,121 +2,158 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
+from reshard.blocks import attention
 from reshard.blocks.deltanet import DeltaNet
-from reshard.blocks.megatron import Args, MegatronBlock, column_parallel, given, norm, row_parallel
-from reshard.blocks.saved_args import MAX_LAYERS, Fields, SavedArgs
+from reshard.blocks.megatron import HybridRole, InputNorm, MegatronBlock, ModuleNames, Support, undivided
+from reshard.blocks.parameters import column_weight, norm, row_parallel
+from reshard.blocks.saved_args import Fields, SavedArgs, marked_layers, marks_of
+from reshard.blocks.settings import Args, Computed, Dimension, UnlessDefault
 from reshard.loaders import SWIFT
-from reshard.sharding import Param, Section, joined, plain
+from reshard.sharding import Param, Rows, Section, joined, plain
 
-Runs = dict[str, list[tuple[str, int, int]]]  # for each section, the rows of each key head
-_VARIANT = "experimental_attention_variant"
-_CHOICES = ("gated_delta_net", "gdn")
-_SIZES = {
-    "key_heads": "linear_num_key_heads",
-    "value_heads": "linear_num_value_heads",
-    "key_dim": "linear_key_head_dim",
-    "value_dim": "linear_value_head_dim",
-    "taps": "linear_conv_kernel_dim",
-}
-_SPEC = "megatron.core.models.gpt.experimental_attention_variant_module_specs."
+HeadRows = dict[str, list[Rows]]  # for each section, the rows of each key head
+_VARIANT = attention.variant("gated_delta_net", "gdn", provided=True)
+_PATTERN = "linear_attention_freq"
+_LETTER = "G"
+_QKV = ("query", "key", "value")
+_SPEC = (
+    "megatron.core.models.gpt.experimental_attention_variant_module_specs."
+    "get_transformer_block_with_experimental_attention_variant_spec"
+)
 
 
-class Megatron(MegatronBlock[DeltaNet]):
-    REGISTERED = tuple(f"self_attention.{x}" for x in ("dt_bias", "A_log", "in_proj", "conv1d", "out_norm", "out_proj"))
-    INPUT_NORM = ("self_attention.in_proj.layer_norm_weight", "input_layernorm.weight")
-    LOCAL_SPEC = STACKS = False
-    LETTER = "G"
-    SETTINGS: ClassVar = {"gate": "linear_attention_output_gate_activation"}
-    VARIANTS: ClassVar = {_VARIANT: _CHOICES}
-    NAMES: ClassVar = {
-        "deltanet.layers": ("the list of linear layers in layer_types", "linear_attention_freq"),
-        **{f"deltanet.{field}": (name, name) for field, name in _SIZES.items()},
-    }
+class MegatronDeltaNet(MegatronBlock[DeltaNet]):
+    SETTINGS = (
+        _VARIANT,
+        Computed(_PATTERN, "deltanet.layers", "the list of linear layers in layer_types", provided=True, needed=True),
+        Dimension("linear_num_key_heads", "deltanet.key_heads", provided=True, needed=True),
+        Dimension("linear_num_value_heads", "deltanet.value_heads", provided=True, needed=True),
+        Dimension("linear_key_head_dim", "deltanet.key_dim", provided=True, needed=True),
+        Dimension("linear_value_head_dim", "deltanet.value_dim", provided=True, needed=True),
+        Dimension("linear_conv_kernel_dim", "deltanet.taps", provided=True, needed=True),
+        UnlessDefault("linear_attention_output_gate_activation", "deltanet.gate"),
+    )
+    MODULES = ModuleNames(
+        registered=tuple(
+            f"self_attention.{start}" for start in ("dt_bias", "A_log", "in_proj", "conv1d", "out_norm", "out_proj")
+        ),
+        input_norm=InputNorm(te="self_attention.in_proj.layer_norm_weight", local="input_layernorm.weight"),
+    )
+    HYBRID = HybridRole(_LETTER)
+    SUPPORT = Support(local_spec=False, stacked=False)
 
     def params(self) -> list[Param]:
         block = self.block
-        apart = self.loader != SWIFT
-        (in_proj,) = column_parallel("self_attention.in_proj", self._sections(self._inputs()), block.hidden)
-        channels = self._sections(self._runs("conv", "query key value"))
-        conv = Param("self_attention.conv1d.weight", channels, (1, block.taps), "column")
-        # megatron-core has one switch for all norms, so it adds one to this weight too.
-        shifted = "minus_one" if apart and self.arch.get("norm.zero_centered") else ""
+        of_core = self.loader != SWIFT
+        in_proj = column_weight("self_attention.in_proj", self._sections(self._inputs()), block.hidden)
+        channels = self._sections(self._by_section("conv", _QKV))
         out_norm = norm("self_attention.out_norm.weight", "deltanet.norm", block.value_dim)
-        values = block.value_heads * block.value_dim
+        if of_core and self.arch.get("norm.zero_centered"):  # it has one switch for all norms, so it adds one here too
+            out_norm = dataclasses.replace(out_norm, encoding="minus_one")
+        out_shape = (block.hidden, block.value_heads * block.value_dim)
         return [
-            *(dataclasses.replace(param, keys_apart=apart) for param in (in_proj, conv)),
+            dataclasses.replace(in_proj, keys_apart=of_core),
+            Param("self_attention.conv1d.weight", channels, (1, block.taps), "column", keys_apart=of_core),
             plain("self_attention.dt_bias", "deltanet.dt_bias", (block.value_heads,), "column"),
             plain("self_attention.A_log", "deltanet.a_log", (block.value_heads,), "column"),
-            dataclasses.replace(out_norm, encoding=shifted),
-            *row_parallel("self_attention.out_proj", "deltanet.out", (block.hidden, values)),
+            out_norm,
+            *row_parallel("self_attention.out_proj", "deltanet.out", out_shape),
         ]
 
-    def _sections(self, runs: Runs) -> tuple[Section, ...]:
+    def _sections(self, rows: HeadRows) -> tuple[Section, ...]:
         """megatron-core cuts each section by itself. ms-swift keeps a key head's rows together, and cuts the whole."""
-        if self.loader == SWIFT:
-            return (joined(run for head in zip(*runs.values(), strict=True) for run in head),)
-        return tuple(joined(heads, f".{name}") for name, heads in runs.items())
+        if self.loader != SWIFT:
+            return tuple(joined(heads, f".{section}") for section, heads in rows.items())
+        by_head: list[Rows] = []
+        for head in zip(*rows.values(), strict=True):
+            by_head += head
+        return (joined(by_head),)
 
-    def _inputs(self) -> Runs:
-        if self.block.apart:
-            own = self._runs("z", "z") | self._runs("b", "beta") | self._runs("a", "alpha")
-            return self._runs("qkv", "query key value") | own
-        return self._runs("qkvz", "query key value z", by_head=True) | self._runs("ba", "beta alpha", by_head=True)
+    def _inputs(self) -> HeadRows:
+        if not self.block.apart:
+            return self._by_head("qkvz", (*_QKV, "z")) | self._by_head("ba", ("beta", "alpha"))
+        return {
+            **self._by_section("qkv", _QKV),
+            **self._by_section("z", ("z",)),
+            **self._by_section("b", ("beta",)),
+            **self._by_section("a", ("alpha",)),
+        }
 
-    def _runs(self, tensor: str, sections: str, by_head: bool = False) -> Runs:
-        """The tensor has these sections one after another: within each key head, or else each of them whole."""
-        block = self.block
-        runs = {}
+    def _by_section(self, tensor: str, sections: tuple[str, ...]) -> HeadRows:
+        """The rows of a tensor that has each of these sections whole, one after another."""
+        rows: HeadRows = {section: [] for section in sections}
         first = 0
-        share = block.value_heads // block.key_heads
-        keys = block.key_dim
-        values = share * block.value_dim
-        rows = {"query": keys, "key": keys, "value": values, "z": values, "beta": share, "alpha": share}
-        for name in sections.split():
-            step = sum(map(rows.__getitem__, sections.split())) if by_head else rows[name]
-            runs[name] = [(f"deltanet.{tensor}", first + head * step, rows[name]) for head in range(block.key_heads)]
-            first += rows[name] * (1 if by_head else block.key_heads)
-        return runs
+        for section in sections:
+            size = self._head_size(section)
+            for _ in range(self.block.key_heads):
+                rows[section].append(Rows(f"deltanet.{tensor}", first, size))
+                first += size
+        return rows
 
-    def tp_sizes(self, te: bool) -> dict[str, int]:
-        return {"key heads of the gated DeltaNet": self.block.key_heads}
+    def _by_head(self, tensor: str, sections: tuple[str, ...]) -> HeadRows:
+        """The rows of a tensor that has all of these sections for one key head, and then for the next."""
+        rows: HeadRows = {section: [] for section in sections}
+        first = 0
+        for _ in range(self.block.key_heads):
+            for section in sections:
+                size = self._head_size(section)
+                rows[section].append(Rows(f"deltanet.{tensor}", first, size))
+                first += size
+        return rows
 
-    def args(self) -> Args:
-        marks = [int(layer in self.block.layers) for layer in range(self.arch.layers)]
-        sizes = {name: getattr(self.block, field) for field, name in _SIZES.items()}
-        return {_VARIANT: _CHOICES[0], "linear_attention_freq": marks, **sizes, **super().args()}
+    def _head_size(self, section: str) -> int:
+        """How many of a section's rows go with one key head."""
+        block = self.block
+        value_heads = block.value_heads // block.key_heads
+        if section in ("query", "key"):
+            return block.key_dim
+        if section in ("value", "z"):
+            return value_heads * block.value_dim
+        return value_heads
+
+    def tp_fault(self, tp: int, te: bool) -> str | None:
+        return undivided(tp, {"key heads of the gated DeltaNet": self.block.key_heads})
+
+    def computed_args(self) -> Args:
+        return {_PATTERN: marks_of(self.block.layers, self.arch.layers)}
 
     @classmethod
-    def from_args(cls, saved: SavedArgs) -> Fields:
-        if (marks := _marks(saved)) is None:
-            return
-        yield "deltanet.layers", tuple(layer for layer, mark in enumerate(marks) if mark)
-        if any(marks):
-            yield from super().from_args(saved)
-            yield from saved.counts(**{f"deltanet.{field}": name for field, name in _SIZES.items()})
+    def chosen_by(cls, saved: SavedArgs) -> bool:
+        layers = _linear_layers(saved)
+        return _VARIANT.matches(saved) if layers is None else bool(layers)
 
     @classmethod
-    def needed(cls, saved: SavedArgs) -> list[str]:
-        marks = _marks(saved)
-        return list(cls.NAMES) * (saved.raw(_VARIANT) in _CHOICES if marks is None else any(marks))
+    def computed_fields(cls, saved: SavedArgs) -> Fields:
+        layers = _linear_layers(saved)
+        if layers is not None:
+            yield "deltanet.layers", layers
 
     @classmethod
     def provider(cls, args: Mapping[str, Any]) -> Args:
-        if args.get(_VARIANT) not in _CHOICES:
+        if not _VARIANT.matches(SavedArgs(args)):
             return {}
-        spec = {"_target_": f"{_SPEC}get_transformer_block_with_experimental_attention_variant_spec", "_call_": False}
-        fields = given(args, " ".join([_VARIANT, "linear_attention_freq", *_SIZES.values()]))
-        return fields | {"transformer_layer_spec": spec, "hetereogenous_dist_checkpoint": True}
+        return super().provider(args) | {
+            "transformer_layer_spec": {"_target_": _SPEC, "_call_": False},
+            "hetereogenous_dist_checkpoint": True,
+        }
 
 
-def _marks(saved: SavedArgs) -> list[int] | None:
-    """For each layer, whether it has a DeltaNet. None if the arguments do not say."""
+def _linear_layers(saved: SavedArgs) -> tuple[int, ...] | None:
+    """The layers that have a DeltaNet. None if the arguments do not say."""
     if saved.letters:
-        return [Megatron.LETTER in letters for letters in saved.letters]
-    layers = saved.count("num_layers", MAX_LAYERS)
-    if _VARIANT not in saved or not layers:
+        return saved.lettered(_LETTER)
+    if not saved.layers or _VARIANT.argument not in saved:
         return None
-    period = saved.pattern("linear_attention_freq", layers) if saved.raw(_VARIANT) in _CHOICES else 1
-    return [(layer + 1) % period for layer in range(layers)] if isinstance(period, int) else period
+    if not _VARIANT.matches(saved):
+        return ()
+    marks = saved.pattern(_PATTERN, saved.layers)
+    if marks is None:
+        return None
+    if isinstance(marks, int):  # each period ends with a layer of attention
+        marks = [(layer + 1) % marks for layer in range(saved.layers)]
+    return marked_layers(marks)
+
+
+MEGATRON = MegatronDeltaNet

@@ -25,8 +25,8 @@ class Dsa(Mla):
     def join(self, number: int, layer: Layer) -> Layer:
         if not self.q_rank or 0 in self.shared:
             raise ValueError("sparse attention needs a q_lora_rank, and an indexer in its first layer")
-        own = replace(self, indexed=number not in self.shared)
-        return tuple(own if type(block) is Mla else block for block in layer)
+        attention = replace(self, indexed=number not in self.shared)
+        return tuple(attention if type(block) is Mla else block for block in layer)
 
     def weights(self) -> Iterator[Weight]:
         yield from super().weights()
@@ -34,7 +34,8 @@ class Dsa(Mla):
             return
         yield from linear("indexer.q", self.index_heads * self.index_dim, self.q_rank)
         yield from linear("indexer.k", self.index_dim, self.hidden)
-        yield from (Weight(f"indexer.k_norm{bias}", (self.index_dim,)) for bias in ("", ".bias"))
+        yield Weight("indexer.k_norm", (self.index_dim,))
+        yield Weight("indexer.k_norm.bias", (self.index_dim,))
         yield Weight("indexer.weighting", (self.index_heads, self.hidden))
         if self.pool > 1:
             yield Weight("indexer.pool_positions", (self.pool, self.index_dim))

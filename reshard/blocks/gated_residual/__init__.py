@@ -17,7 +17,12 @@ class GatedResidual(Block):
     name: str = ""
 
     def join(self, number: int, layer: Layer) -> Layer:
-        return tuple(replace(self, name=b.name.replace("norm", "streams")) if isinstance(b, Norm) else b for b in layer)
+        blocks = []
+        for block in layer:
+            if isinstance(block, Norm):
+                block = replace(self, name=block.name.replace("norm", "streams"))
+            blocks.append(block)
+        return tuple(blocks)
 
     def weights(self) -> Iterator[Weight]:
         yield from self._reader(self.name)
@@ -27,6 +32,7 @@ class GatedResidual(Block):
         return self._reader("merge")
 
     def _reader(self, name: str) -> Iterator[Weight]:
+        """The weights that make one vector of the streams."""
         wide = self.streams * self.hidden
         yield Weight(f"{name}.norm", (wide,))
         yield Weight(f"{name}.down", (self.rank, wide))

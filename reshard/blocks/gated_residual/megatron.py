@@ -1,18 +1,15 @@
 """How Megatron Bridge and ms-swift hold gated residual streams."""
 
-from typing import ClassVar
-
 from reshard.blocks.gated_residual import GatedResidual
-from reshard.blocks.megatron import (
-    Args,
-    MegatronBlock,
-    as_named,
-)
+from reshard.blocks.megatron import HybridRole, MegatronBlock, Support
+from reshard.blocks.parameters import as_named
 from reshard.blocks.saved_args import SavedArgs
+from reshard.blocks.settings import Always, OnlyValue, UnlessDefault
 from reshard.layout import Layout
 from reshard.loaders import BRIDGE, SWIFT
 from reshard.sharding import Param
 
+_VARIANT = OnlyValue("mhc_variant", value="gated_residual")
 _PARTS = {
     "norm": "hc_norm",
     "down": "input_mix_weight_down",
@@ -21,33 +18,42 @@ _PARTS = {
 }
 
 
-class Megatron(MegatronBlock[GatedResidual]):
-    UNPAIRED = True
-    LOCAL_SPEC = STACKS = False
-    SETTINGS: ClassVar = {"streams": "mhc_num_residual_streams", "rank": "mhc_gated_residual_rank"}
-    REQUIRED: ClassVar = {"mhc_variant": "gated_residual"}
+class MegatronGatedResidual(MegatronBlock[GatedResidual]):
+    SETTINGS = (
+        UnlessDefault("mhc_num_residual_streams", "gated_residual.streams"),
+        UnlessDefault("mhc_gated_residual_rank", "gated_residual.rank"),
+        _VARIANT,
+        Always("layernorm_zero_centered_gamma", value=True),
+    )
+    HYBRID = HybridRole(unpaired=True)
+    SUPPORT = Support(local_spec=False, stacked=False)
 
     def params(self) -> list[Param]:
-        mixer = "attn" if self.loader == SWIFT else "self_attention"
-        return self._params(
-            self.block.name, f"{mixer if self.block.name.startswith('attn') else 'mlp'}_hyper_connection"
-        )
+        if not self.block.name.startswith("attn"):
+            module = "mlp_hyper_connection"
+        elif self.loader == SWIFT:
+            module = "attn_hyper_connection"
+        else:
+            module = "self_attention_hyper_connection"
+        return self._gate_params(self.block.name, module)
 
     def final_params(self) -> list[Param]:
-        return self._params("merge", "decoder.hyper_connection_mixer" if self.loader == SWIFT else "decoder.final_norm")
+        module = "decoder.hyper_connection_mixer" if self.loader == SWIFT else "decoder.final_norm"
+        return self._gate_params("merge", module)
 
-    def _params(self, name: str, module: str) -> list[Param]:
-        names = {f"{name}.{ours}": f"{module}.{theirs}.weight" for ours, theirs in _PARTS.items()}
-        return as_named(self.block, names, stateful="down up inject" * (self.loader == SWIFT))
+    def _gate_params(self, gate: str, module: str) -> list[Param]:
+        names = {f"{gate}.{part}": f"{module}.{name}.weight" for part, name in _PARTS.items()}
+        stateful = ("down", "up", "inject") if self.loader == SWIFT else ()
+        return as_named(self.block, names, stateful=stateful)
 
     def layout_fault(self, layout: Layout, starts: list[float]) -> str | None:
         if layout.pp > 1 and self.loader == BRIDGE:
             return "Megatron Bridge cannot pipeline gated residual streams. Use --pp 1, or --loader swift."
         return None
 
-    def args(self) -> Args:
-        return super().args() | {"layernorm_zero_centered_gamma": True}
-
     @classmethod
     def chosen_by(cls, saved: SavedArgs) -> bool:
-        return saved.text("mhc_variant") == "gated_residual"
+        return bool(saved.text(_VARIANT.argument) == _VARIANT.value)
+
+
+MEGATRON = MegatronGatedResidual

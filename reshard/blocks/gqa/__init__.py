@@ -35,21 +35,31 @@ class Gqa(Block):
         return self.value_dim or self.head_dim
 
     @property
+    def gates_among_queries(self) -> bool:
+        return self.output_gate and not self.gate_apart
+
+    @property
     def query_rows(self) -> int:
-        return self.heads * self.head_dim * (1 + (self.output_gate and not self.gate_apart))
+        rows = self.heads * self.head_dim
+        return 2 * rows if self.gates_among_queries else rows
 
     def weights(self) -> Iterator[Weight]:
-        yield from linear("attn.q", self.query_rows, self.hidden, self.qkv_bias, fused=("q", "k", "v"))
-        yield from linear("attn.k", self.kv_heads * self.head_dim, self.hidden, self.qkv_bias, fused=("q", "k", "v"))
-        for weight in linear("attn.v", self.kv_heads * self.v_dim, self.hidden, self.qkv_bias, fused=("q", "k", "v")):
+        qkv = ("q", "k", "v")
+        yield from linear("attn.q", self.query_rows, self.hidden, self.qkv_bias, fused=qkv)
+        yield from linear("attn.k", self.kv_heads * self.head_dim, self.hidden, self.qkv_bias, fused=qkv)
+        for weight in linear("attn.v", self.kv_heads * self.v_dim, self.hidden, self.qkv_bias, fused=qkv):
             yield weight._replace(start="attn.k") if self.keys_are_values else weight
         if self.gate_apart:
             yield from linear("attn.gate", self.query_rows, self.hidden)
         if self.gate_bias:
             yield Weight("attn.gate_bias", (self.heads,))
         yield from linear("attn.out", self.hidden, self.heads * self.v_dim, self.out_bias)
-        for x, heads in (("q", self.heads), ("k", self.kv_heads)) if self.qk_norm else ():
-            yield norm(f"attn.{x}_norm", self.head_dim * (heads if self.wide_norm else 1))
+        if self.qk_norm and self.wide_norm:
+            yield norm("attn.q_norm", self.heads * self.head_dim)
+            yield norm("attn.k_norm", self.kv_heads * self.head_dim)
+        elif self.qk_norm:
+            yield norm("attn.q_norm", self.head_dim)
+            yield norm("attn.k_norm", self.head_dim)
         if self.sinks:
             yield Weight("attn.sinks", (self.heads,))
 

@@ -18,13 +18,15 @@ class Kda(Block):
     lower_bound: float = 0.0  # of the decay's logarithm
 
     def join(self, number: int, layer: Layer) -> Layer:
-        return tuple(self if isinstance(block, Mla) and number in self.layers else block for block in layer)
+        if number not in self.layers:
+            return layer
+        return tuple(self if isinstance(block, Mla) else block for block in layer)
 
     def weights(self) -> Iterator[Weight]:
         rows = self.count * self.size
-        for x in "qkv":
-            yield Weight(f"kda.{x}", (rows, self.hidden))
-            yield Weight(f"kda.{x}_conv", (rows, 1, self.taps))
+        for part in ("q", "k", "v"):
+            yield Weight(f"kda.{part}", (rows, self.hidden))
+            yield Weight(f"kda.{part}_conv", (rows, 1, self.taps))
         yield Weight("kda.beta", (self.count, self.hidden))
         for gate in ("decay", "gate"):
             yield Weight(f"kda.{gate}_down", (self.size, self.hidden))

@@ -2,18 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import ClassVar
 
+from reshard.blocks import attention
+from reshard.blocks.flag_forms import no_flag
 from reshard.blocks.kda import Kda
-from reshard.blocks.megatron import (
-    Args,
-    MegatronBlock,
-    as_named,
-    column_parallel,
-    row_parallel,
-)
+from reshard.blocks.megatron import BlockGap, HybridRole, MegatronBlock, ModuleNames, Support, When, undivided
+from reshard.blocks.parameters import as_named, column_weight, row_parallel
 from reshard.blocks.saved_args import Fields, SavedArgs
-from reshard.gaps import Gap
+from reshard.blocks.settings import Always, Args, Computed, OnlyValue, UnlessDefault
 from reshard.sharding import Param, whole
 
 _NAMES = {
@@ -26,61 +22,63 @@ _NAMES = {
     "kda.gate_up": "g_b_proj.weight",
     "kda.norm": "out_norm.weight",
 }
+_STATEFUL = ("beta", "decay_down", "decay_up", "gate_down", "gate_up", "norm")
+_CUT = ("dt_bias", "a_log", "beta", "decay_up", "gate_up")
+_SECTIONS = {"kda.q": ".query", "kda.k": ".key", "kda.v": ".value"}
 _ORDER = "dt_bias A_log in_proj conv1d out_norm out_proj beta_proj f_a_proj f_b_proj g_a_proj g_b_proj"
 
 
-class Megatron(MegatronBlock[Kda]):
-    REGISTERED = tuple(f"self_attention.{start}" for start in _ORDER.split())
-    INPUT_NORM = ("input_layernorm.weight", "input_layernorm.weight")
-    LETTER = "K"
-    LOCAL_SPEC = STACKS = IN_GPT = False
-    SETTINGS: ClassVar = {
-        "count": "linear_num_key_heads",
-        "size": "linear_key_head_dim",
-        "taps": "linear_conv_kernel_dim",
-        "lower_bound": "kda_lower_bound",
-    }
-    REQUIRED: ClassVar = {"kda_safe_gate": True, "kda_two_stage_gates": True}
-    NO_FLAG = (*REQUIRED, "kda_lower_bound")
-    NAMES: ClassVar = {"kda.layers": ("the list of linear layers in layer_types", "hybrid_layer_pattern")}
+class MegatronKda(MegatronBlock[Kda]):
+    SETTINGS = (
+        Computed("hybrid_layer_pattern", "kda.layers", "the list of linear layers in layer_types"),
+        UnlessDefault("linear_num_key_heads", "kda.count"),
+        UnlessDefault("linear_key_head_dim", "kda.size"),
+        UnlessDefault("linear_conv_kernel_dim", "kda.taps"),
+        UnlessDefault("kda_lower_bound", "kda.lower_bound", flag=no_flag),
+        OnlyValue("kda_safe_gate", value=True, flag=no_flag),
+        OnlyValue("kda_two_stage_gates", value=True, flag=no_flag),
+        Computed("linear_num_value_heads"),
+        Computed("linear_value_head_dim"),
+        Always("position_embedding_type", value="none"),
+    )
+    MODULES = ModuleNames(
+        registered=tuple(f"self_attention.{start}" for start in _ORDER.split()), input_norm=attention.SEPARATE_NORM
+    )
+    HYBRID = HybridRole("K")
+    SUPPORT = Support(local_spec=False, gpt_model=False, stacked=False)
 
     def params(self) -> list[Param]:
         block = self.block
-        rows = self.block.count * self.block.size
-        inputs, channels = (
-            tuple(whole(f"kda.{x[0]}{end}", rows, f".{x}") for x in ("query", "key", "value")) for end in ("", "_conv")
-        )
-        (in_proj,) = column_parallel("self_attention.in_proj", inputs, block.hidden)
-        names = {ours: f"self_attention.{theirs}" for ours, theirs in _NAMES.items()}
+        rows = block.count * block.size
+        inputs = [whole(tensor, rows, suffix) for tensor, suffix in _SECTIONS.items()]
+        channels = tuple(whole(f"{tensor}_conv", rows, suffix) for tensor, suffix in _SECTIONS.items())
+        in_proj = column_weight("self_attention.in_proj", inputs, block.hidden)
         return [
             dataclasses.replace(in_proj, keys_apart=True),
             Param("self_attention.conv1d.weight", channels, (1, block.taps), "column", keys_apart=True),
-            *as_named(
-                block,
-                names,
-                stateful="beta decay_down decay_up gate_down gate_up norm",
-                cut="dt_bias a_log beta decay_up gate_up",
-            ),
+            *as_named(block, _NAMES, "self_attention.", stateful=_STATEFUL, cut=_CUT),
             *row_parallel("self_attention.out_proj", "kda.out", (block.hidden, rows)),
         ]
 
-    def tp_sizes(self, te: bool) -> dict[str, int]:
-        return {"heads of the delta attention": self.block.count}
+    def tp_fault(self, tp: int, te: bool) -> str | None:
+        return undivided(tp, {"heads of the delta attention": self.block.count})
 
-    def args(self) -> Args:
-        values = {"linear_num_value_heads": self.block.count, "linear_value_head_dim": self.block.size}
-        return super().args() | values | {"position_embedding_type": "none"}
+    def gaps(self, run: SavedArgs) -> Iterator[BlockGap]:
+        names = ", ".join(setting.argument for setting in self.SETTINGS if setting.flag is no_flag)
+        sentence = f"Megatron-LM has no flags for {names}: set them in your script."
+        yield BlockGap("kda_two_stage_gates", When.COMMAND_LINE, sentence)
 
-    def without_flags(self) -> Iterator[Gap]:
-        names = ", ".join(self.NO_FLAG)
-        yield Gap("kda_two_stage_gates", f"Megatron-LM has no flags for {names}: set them in your script.")
+    def computed_args(self) -> Args:
+        return {"linear_num_value_heads": self.block.count, "linear_value_head_dim": self.block.size}
 
     @classmethod
     def chosen_by(cls, saved: SavedArgs) -> bool:
-        return bool(saved.lettered(cls.LETTER))
+        return bool(saved.lettered(cls.HYBRID.letters))
 
     @classmethod
-    def from_args(cls, saved: SavedArgs) -> Fields:
-        yield from super().from_args(saved)
+    def computed_fields(cls, saved: SavedArgs) -> Fields:
         if saved.letters:
-            yield "kda.layers", saved.lettered(cls.LETTER)
+            yield "kda.layers", saved.lettered(cls.HYBRID.letters)
+
+
+MEGATRON = MegatronKda

@@ -22,9 +22,10 @@ class Lightning(Block):
         return after(layer, Gqa, self) if number in self.layers else layer
 
     def weights(self) -> Iterator[Weight]:
-        for x, heads in (("q", self.index_heads), ("k", 1)):
-            yield Weight(f"indexer.{x}_proj", (heads * self.index_dim, self.hidden))
-            yield Weight(f"indexer.{x}_norm", (self.index_dim,))
+        yield Weight("indexer.q_proj", (self.index_heads * self.index_dim, self.hidden))
+        yield Weight("indexer.q_norm", (self.index_dim,))
+        yield Weight("indexer.k_proj", (self.index_dim, self.hidden))
+        yield Weight("indexer.k_norm", (self.index_dim,))
 
 
 BLOCK = Lightning

@@ -3,35 +3,36 @@
 from collections.abc import Iterator
 
 from reshard.blocks.lightning import Lightning
-from reshard.blocks.megatron import (
-    MegatronBlock,
-)
+from reshard.blocks.megatron import BlockGap, MegatronBlock, Support, When
 from reshard.blocks.saved_args import SavedArgs
-from reshard.gaps import Gap
 from reshard.sharding import Param, plain
 
 
-class Megatron(MegatronBlock[Lightning]):
-    LOCAL_SPEC = False
+class MegatronLightning(MegatronBlock[Lightning]):
+    SUPPORT = Support(local_spec=False)
 
     def params(self) -> list[Param]:
         return []
 
     def outer_params(self) -> list[Param]:
-        return [
-            plain(f"lightning_indexers.{layer}.{name.partition('.')[2]}.weight", f"layers.{layer}.{name}", shape)
-            for layer in self.block.layers
-            for name, shape, *_ in self.block.weights()
-        ]
+        params = []
+        for layer in self.block.layers:
+            for weight in self.block.weights():
+                module = weight.name.removeprefix("indexer.")
+                key = f"lightning_indexers.{layer}.{module}.weight"
+                params.append(plain(key, f"layers.{layer}.{weight.name}", weight.shape))
+        return params
 
-    def loader_gaps(self) -> Iterator[Gap]:
+    def gaps(self, run: SavedArgs) -> Iterator[BlockGap]:
         tokens = self.block.block_size * self.block.top_blocks
-        if tokens < self.arch.max_positions:
-            yield Gap(
-                "lightning",
-                f"Megatron Bridge stores the indexers and attends to every token, so it computes this model only up "
-                f"to {tokens} tokens.",
-            )
+        if tokens >= self.arch.max_positions:
+            return
+        sentence = (
+            "Megatron Bridge stores the indexers and attends to every token, so it computes this model only up "
+            f"to {tokens} tokens."
+        )
+        yield BlockGap("lightning", When.LOADERS_MODEL, sentence)
+        yield BlockGap("lightning", When.SAVED_RUN, sentence)
 
-    def tolerated(self, saved: SavedArgs) -> Iterator[Gap]:
-        return self.loader_gaps()
+
+MEGATRON = MegatronLightning

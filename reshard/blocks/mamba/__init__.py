@@ -26,12 +26,15 @@ class Mamba(Block):
             return layer[0], self
         if isinstance(layer[0], Mtp):  # which has both halves
             return layer
-        return layer[:2] if number in self.attention_layers else layer[2:]
+        attention_half = layer[:2]
+        mlp_half = layer[2:]
+        return attention_half if number in self.attention_layers else mlp_half
 
     @property
     def channels(self) -> dict[str, int]:
-        """Those of the convolution."""
-        return {"x": self.count * self.size} | dict.fromkeys("BC", self.state_groups * self.state)
+        """The convolution's channels, by section."""
+        states = self.state_groups * self.state
+        return {"x": self.count * self.size, "B": states, "C": states}
 
     def weights(self) -> Iterator[Weight]:
         inner = self.count * self.size

@@ -7,6 +7,8 @@ from reshard.blocks.base import Block, Layer, Weight
 from reshard.blocks.mtp import Mtp, stream_merge
 from reshard.blocks.norm import Norm
 
+_STARTS = {"fn": 0.0, "base": 0.0, "scale": 0.01}  # Megatron's, but that it draws fn at random
+
 
 @dataclass(frozen=True)
 class Mhc(Block):
@@ -20,7 +22,7 @@ class Mhc(Block):
 
     def join(self, number: int, layer: Layer) -> Layer:
         fresh = isinstance(layer[0], Mtp) and not self.learned_merge
-        joined = list[Block]()
+        joined: list[Block] = []
         for block in layer:
             if isinstance(block, Norm):
                 joined.append(replace(self, name=block.name.replace("norm", "streams"), fresh=fresh))
@@ -33,11 +35,12 @@ class Mhc(Block):
         mixes = self.streams * (self.streams + 2)
         shapes = {"fn": (mixes, self.streams * self.hidden), "base": (mixes,), "scale": (3,)}
         for part, shape in shapes.items():
-            start = 0.01 if part == "scale" else 0.0  # Megatron's, but that it draws fn at random
-            yield Weight(f"{self.name}.{part}", shape, keeps_precision=True, start=start if self.fresh else None)
+            start = _STARTS[part] if self.fresh else None
+            yield Weight(f"{self.name}.{part}", shape, keeps_precision=True, start=start)
 
     def model_weights(self) -> Iterator[Weight]:
-        return stream_merge("merge", self.streams, self.hidden) if self.learned_merge else iter(())
+        if self.learned_merge:
+            yield from stream_merge("merge", self.streams, self.hidden)
 
 
 BLOCK = Mhc

@@ -1,63 +1,71 @@
 """How Megatron holds hyper-connections."""
 
 from collections.abc import Iterator
-from typing import ClassVar
 
-from reshard.blocks.megatron import (
-    Args,
-    MegatronBlock,
-    as_named,
-)
+from reshard.blocks.flag_forms import on_by_default
+from reshard.blocks.megatron import BlockGap, HybridRole, MegatronBlock, ModuleNames, Support, When
 from reshard.blocks.mhc import Mhc
+from reshard.blocks.mtp import MERGE_PARTS
+from reshard.blocks.parameters import as_named
 from reshard.blocks.saved_args import Fields, SavedArgs
-from reshard.gaps import Gap
-from reshard.sharding import Param, joined
+from reshard.blocks.settings import Always, Args, Computed, UnlessDefault
+from reshard.sharding import Param, Rows, joined
 
 _ON = "enable_mhc_connections"
 _LEARNED = "mhc_learned_output_contract"
-_INSIDE = "mhc_norm_eps_inside_sqrt"
+_EPS_INSIDE = "mhc_norm_eps_inside_sqrt"
 
 
-class Megatron(MegatronBlock[Mhc]):
-    REGISTERED = ("hyper_connection.alpha", "hyper_connection.bias", "hyper_connection.mapping_proj")
-    INNER = "inner_layer."
-    LEADS = True
-    LOCAL_SPEC = STACKS = IN_GPT = False
-    SETTINGS: ClassVar = {
-        "streams": "mhc_num_residual_streams",
-        "iterations": "mhc_sinkhorn_iterations",
-        "learned_merge": _LEARNED,
-    }
-    ON_BY_DEFAULT = (_LEARNED,)
-    KEPT = (_INSIDE,)
+class MegatronMhc(MegatronBlock[Mhc]):
+    SETTINGS = (
+        UnlessDefault("mhc_num_residual_streams", "mhc.streams"),
+        UnlessDefault("mhc_sinkhorn_iterations", "mhc.iterations"),
+        UnlessDefault(_LEARNED, "mhc.learned_merge", flag=on_by_default),
+        Always(_ON, value=True),
+        Computed(_LEARNED, flag=on_by_default),  # it must be saved when it is off too
+        Always(_EPS_INSIDE, value=True, kept=True),
+    )
+    MODULES = ModuleNames(
+        registered=("hyper_connection.alpha", "hyper_connection.bias", "hyper_connection.mapping_proj"),
+        inner="inner_layer.",
+    )
+    HYBRID = HybridRole(leads=True)
+    SUPPORT = Support(local_spec=False, gpt_model=False, stacked=False)
 
     def params(self) -> list[Param]:
         name = self.block.name
-        names = {f"{name}.fn": "hyper_connection.mapping_proj.weight", f"{name}.base": "hyper_connection.bias"}
-        return as_named(self.block, names) + [
-            Param(f"hyper_connection.alpha_{x}", (joined([(f"{name}.scale", row, 1)]),))
-            for row, x in enumerate(("pre", "post", "res"))
-        ]
+        names = {f"{name}.fn": "mapping_proj.weight", f"{name}.base": "bias"}
+        params = as_named(self.block, names, "hyper_connection.")
+        for row, stage in enumerate(("pre", "post", "res")):
+            scale = joined([Rows(f"{name}.scale", row, 1)])
+            params.append(Param(f"hyper_connection.alpha_{stage}", (scale,)))
+        return params
 
     def final_params(self) -> list[Param]:
-        return as_named(self.block, {f"merge.{x}": f"decoder.hc_head_{x}" for x in ("fn", "base", "scale")})
+        return as_named(self.block, {f"merge.{part}": f"decoder.hc_head_{part}" for part in MERGE_PARTS})
 
-    def args(self) -> Args:
-        return super().args() | {_ON: True, _LEARNED: self.block.learned_merge, _INSIDE: True}
-
-    def tolerated(self, saved: SavedArgs) -> Iterator[Gap]:
-        if saved.flag(_ON) and not saved.flag(_INSIDE):
-            yield Gap(
-                _INSIDE,
+    def gaps(self, run: SavedArgs) -> Iterator[BlockGap]:
+        if run.flag(_ON) and not run.flag(_EPS_INSIDE):
+            yield BlockGap(
+                _EPS_INSIDE,
+                When.SAVED_RUN,
                 "The run normalised its streams with epsilon outside the root, and transformers has it inside.",
             )
+
+    def computed_args(self) -> Args:
+        return {_LEARNED: self.block.learned_merge}
 
     @classmethod
     def chosen_by(cls, saved: SavedArgs) -> bool:
         return saved.flag(_ON)
 
     @classmethod
-    def from_args(cls, saved: SavedArgs) -> Fields:
-        if cls.chosen_by(saved):
-            found = {"mhc.learned_merge": True} | dict(super().from_args(saved))
-            yield from (found | {"mtp.apart": found["mhc.learned_merge"]}).items()  # as the releases have it
+    def computed_fields(cls, saved: SavedArgs) -> Fields:
+        if not cls.chosen_by(saved):
+            return
+        learned = saved.flag(_LEARNED) or not saved.given(_LEARNED)
+        yield "mhc.learned_merge", learned
+        yield "mtp.apart", learned  # as the published models have it
+
+
+MEGATRON = MegatronMhc

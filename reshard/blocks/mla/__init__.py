@@ -27,13 +27,16 @@ class Mla(Block):
         joined = ("q_down", "kv_down") if self.q_rank else ()
         if self.q_rank:
             yield from linear("attn.q_down", self.q_rank, self.hidden, fused=joined)
-            yield from [norm("attn.q_down_norm", self.q_rank)] * (not self.bare)
+            if not self.bare:
+                yield norm("attn.q_down_norm", self.q_rank)
             yield from linear("attn.q_up", self.heads * self.key_dim, self.q_rank)
         else:
-            yield from [norm("attn.q_norm", self.hidden)] * self.query_norm
+            if self.query_norm:
+                yield norm("attn.q_norm", self.hidden)
             yield from linear("attn.q", self.heads * self.key_dim, self.hidden)
         yield from linear("attn.kv_down", self.kv_rank + self.rope_dim, self.hidden, fused=joined, ragged=True)
-        yield from [norm("attn.kv_down_norm", self.kv_rank)] * (not self.bare)
+        if not self.bare:
+            yield norm("attn.kv_down_norm", self.kv_rank)
         yield from linear("attn.kv_up", self.heads * (self.head_dim + self.v_dim), self.kv_rank)
         yield from linear("attn.out", self.hidden, self.heads * self.v_dim, self.out_bias)
 

@@ -2,180 +2,188 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
-from reshard.blocks import yarn
-from reshard.blocks.attention import Attention
-from reshard.blocks.megatron import Args, column_parallel, given, norm, row_parallel
+from reshard.blocks import attention, yarn
+from reshard.blocks.flag_forms import no_flag
+from reshard.blocks.megatron import BlockGap, HybridRole, MegatronBlock, ModuleNames, When, undivided
 from reshard.blocks.mla import Mla
+from reshard.blocks.parameters import column_parallel, column_weight, norm, row_parallel
 from reshard.blocks.saved_args import Fields, SavedArgs
-from reshard.gaps import Gap
+from reshard.blocks.settings import Always, Args, Computed, Copied, Dimension, Nullable
 from reshard.loaders import BRIDGE
+from reshard.model import Arch
 from reshard.sharding import Param, whole
 
 NORM_EPS = 1e-6  # transformers keeps the latent norms at this, whatever the model's other norms use
-_YARN = {name: name for name in yarn.DEFAULTS if name != "truncate"}  # it has no choice of rounding
+_BETAS = ("beta_fast", "beta_slow")
+_YARN = {key: key for key in (yarn.ORIGINAL, *_BETAS)}  # it has no choice of rounding
 _LINEARS = ("proj", "q_proj", "q_down_proj", "q_up_proj", "kv_down_proj", "kv_up_proj")
 
 
-def epsilon_matters(one: float, other: float) -> bool:
-    """For the latent norms. Up to 1e-5 the effect is below bf16's rounding: docs/settings.md has the measurement."""
-    return one != other and max(one, other) > 1e-5
-
-
-class Megatron(Attention[Mla]):
-    REGISTERED = (
-        *(f"self_attention.linear_{module}." for module in _LINEARS),
-        *(f"self_attention.{x}_layernorm." for x in ("q", "kv")),
+class MegatronMla(MegatronBlock[Mla]):
+    SETTINGS = (
+        *attention.HEAD_SETTINGS,
+        Computed("kv_channels", provided=True),
+        Computed("qk_layernorm", "mla.bare", "the lack of latent norms", provided=True),
+        *attention.SOFTMAX_SETTINGS,
+        Always("multi_latent_attention", value=True, provided=True),
+        Nullable("q_lora_rank", "q_rank", off=0, provided=True),
+        Dimension("kv_lora_rank", "kv_rank", provided=True, needed=True),
+        Dimension("qk_head_dim", "head_dim", "head_dim", provided=True, needed=True),
+        Copied("qk_pos_emb_head_dim", "rope_dim", "qk_rope_head_dim", provided=True, needed=True),
+        Dimension("v_head_dim", "v_dim", provided=True, needed=True),
+        *attention.ROPE_SETTINGS,
+        Always("rotary_interleaved", value=False),
+        Always("use_rope_scaling", value=False),
+        Computed("rope_type", provided=True),
+        Computed("rotary_scaling_factor", provided=True),
+        Computed("mscale", provided=True),
+        Computed("mscale_all_dim", provided=True),
+        Computed(yarn.ORIGINAL, default=4096, provided=True),
+        Computed("beta_fast", flag=no_flag, provided=True),
+        Computed("beta_slow", flag=no_flag, provided=True),
+        attention.ROPE_FUSION,
     )
-    INPUT_NORM = ("input_layernorm.weight", "input_layernorm.weight")
-    LETTER = "+"
-    SCALINGS = ("yarn",)
-    NO_FLAG = ("beta_fast", "beta_slow")
-    NAMES: ClassVar = {
-        "kv_rank": ("kv_lora_rank", "kv_lora_rank"),
-        "q_rank": ("q_lora_rank", "q_lora_rank"),
-        "rope_dim": ("qk_rope_head_dim", "qk_pos_emb_head_dim"),
-        "v_dim": ("v_head_dim", "v_head_dim"),
-        "mla.bare": ("the lack of latent norms", "qk_layernorm"),
-    }
+    MODULES = ModuleNames(
+        registered=(
+            *(f"self_attention.linear_{module}." for module in _LINEARS),
+            "self_attention.q_layernorm.",
+            "self_attention.kv_layernorm.",
+        ),
+        input_norm=attention.SEPARATE_NORM,
+        stateful=(attention.CORE_ATTENTION,),
+    )
+    HYBRID = HybridRole("+")
 
     def params(self) -> list[Param]:
         block = self.block
-        queries = self.block.heads * self.block.key_dim
-        fused = "self_attention.linear_q_proj.layer_norm_weight"
+        key_value_rows = block.heads * (block.head_dim + block.v_dim)
+        out_shape = (block.hidden, block.heads * block.v_dim)
         return [
-            *[norm(fused, "attn.q_norm", block.hidden, "self_attention.q_layernorm.weight")] * block.query_norm,
-            *(
-                self._bottleneck("q", block.q_rank, block.q_rank, queries)
-                if block.q_rank
-                else column_parallel("self_attention.linear_q_proj", [whole("attn.q", queries)], block.hidden)
-            ),
-            *self._bottleneck(
-                "kv", block.kv_rank + block.rope_dim, block.kv_rank, block.heads * (block.head_dim + block.v_dim)
-            ),
-            *row_parallel(
-                "self_attention.linear_proj", "attn.out", (block.hidden, block.heads * block.v_dim), block.out_bias
-            ),
+            *self._query_params(),
+            *self._bottleneck("kv", block.kv_rank + block.rope_dim, block.kv_rank, key_value_rows),
+            *row_parallel("self_attention.linear_proj", "attn.out", out_shape, block.out_bias),
         ]
 
-    def _bottleneck(self, x: str, down: int, rank: int, up: int) -> Iterator[Param]:
-        module = f"self_attention.linear_{x}"
-        own = f"self_attention.{x}_layernorm.weight"
-        (first,) = column_parallel(f"{module}_down_proj", [whole(f"attn.{x}_down", down)], self.block.hidden)
-        yield dataclasses.replace(first, parallel="replicated", local_parallel="column")
+    def _query_params(self) -> Iterator[Param]:
+        block = self.block
+        rows = block.heads * block.key_dim
+        module = "self_attention.linear_q_proj"
+        if block.query_norm:
+            yield norm(f"{module}.layer_norm_weight", "attn.q_norm", block.hidden, "self_attention.q_layernorm.weight")
+        if block.q_rank:
+            yield from self._bottleneck("q", block.q_rank, block.q_rank, rows)
+        else:
+            yield column_weight(module, [whole("attn.q", rows)], block.hidden)
+
+    def _bottleneck(self, part: str, down_rows: int, rank: int, up_rows: int) -> Iterator[Param]:
+        """The projection of "q" or "kv" down to its latent, the latent's norm, and the projection up."""
+        module = f"self_attention.linear_{part}"
+        down = column_weight(f"{module}_down_proj", [whole(f"attn.{part}_down", down_rows)], self.block.hidden)
+        yield dataclasses.replace(down, parallel="replicated", local_parallel="column")
         if not self.block.bare:
-            yield norm(f"{module}_up_proj.layer_norm_weight", f"attn.{x}_down_norm", rank, own)
-        yield from column_parallel(f"{module}_up_proj", [whole(f"attn.{x}_up", up)], rank)
+            local_name = f"self_attention.{part}_layernorm.weight"
+            yield norm(f"{module}_up_proj.layer_norm_weight", f"attn.{part}_down_norm", rank, local_name)
+        yield from column_parallel(f"{module}_up_proj", [whole(f"attn.{part}_up", up_rows)], rank)
 
     def aliases(self, named: Mapping[str, Param]) -> dict[str, Param]:
         """With mla_down_proj_fusion, a rank file holds both down projections and the norm before them in one module."""
         if not self.block.q_rank:
             return {}
         module = "self_attention.linear_qkv_down_proj"
-        q, kv = (named[f"self_attention.linear_{x}_down_proj.weight"] for x in ("q", "kv"))
-        fused = Param(f"{module}.weight", q.sections + kv.sections, q.columns)
+        q_down = named["self_attention.linear_q_down_proj.weight"]
+        kv_down = named["self_attention.linear_kv_down_proj.weight"]
+        fused = Param(f"{module}.weight", q_down.sections + kv_down.sections, q_down.columns)
         return {fused.name: fused, f"{module}.layer_norm_weight": named["input_layernorm.weight"]}
-
-    def tp_sizes(self, te: bool) -> dict[str, int]:
-        block = self.block
-        latents = {"query latents": block.q_rank, "key and value latents": block.kv_rank + block.rope_dim}
-        return {"attention heads": block.heads, **({} if te else latents)}
-
-    def args(self) -> Args:
-        block = self.block
-        scaled = self.arch.rope_scaling.get("rope_type") == "yarn"
-        # Megatron derives the softmax scale from these with YaRN off too, and fuses only YaRN.
-        unscaled = {"rotary_scaling_factor": 1.0, "mscale": 1.0, "mscale_all_dim": 0.0, "apply_rope_fusion": False}
-        return {
-            "num_attention_heads": block.heads,
-            "group_query_attention": self.arch.kv_heads != block.heads,
-            "num_query_groups": self.arch.kv_heads,
-            "kv_channels": block.v_dim,
-            "qk_layernorm": not block.bare,
-            **self.softmax_args(),
-            "multi_latent_attention": True,
-            "q_lora_rank": block.q_rank or None,
-            "kv_lora_rank": block.kv_rank,
-            "qk_head_dim": block.head_dim,
-            "qk_pos_emb_head_dim": block.rope_dim,
-            "v_head_dim": block.v_dim,
-            **self.rope_args(),
-            "rope_type": "yarn" if scaled else "rope",
-            **(yarn.args(self.arch, _YARN, scales_softmax=True) if scaled else unscaled),
-        }
 
     def query_weights(self) -> list[str] | None:
         return ["attn.q_up" if self.block.q_rank else "attn.q"]
 
-    def gaps(self) -> Iterator[Gap]:
-        replaced = any(isinstance(block, Mla) and type(block) is not Mla for block in self.arch.blocks)
-        if not (self.loader == BRIDGE or replaced or self.block.bare):  # Bridge's modules have an epsilon of their own
-            yield from self.epsilon_gaps(NORM_EPS)
+    def tp_fault(self, tp: int, te: bool) -> str | None:
+        block = self.block
+        sizes = {"attention heads": block.heads}
+        if not te:  # the local spec cuts the down projections
+            sizes["query latents"] = block.q_rank
+            sizes["key and value latents"] = block.kv_rank + block.rope_dim
+        return undivided(tp, sizes)
 
-    def epsilon_gaps(self, wanted: float) -> Iterator[Gap]:
-        """megatron-core 0.21 has attention_latent_norm_epsilon, but only DeepSeek-V4's attention reads it."""
-        if epsilon_matters(self.arch.norm_eps, wanted):
-            yield Gap(
-                "rms_norm_eps",
-                f"rms_norm_eps is {self.arch.norm_eps}, which Megatron also gives the latent norms, where transformers "
-                f"uses {wanted}.",
-            )
-
-    def module_gaps(self) -> Iterator[Gap]:
-        if not (self.block.q_rank or self.block.query_norm or self.block.bare):
-            yield Gap(
+    def gaps(self, run: SavedArgs) -> Iterator[BlockGap]:
+        block = self.block
+        replaced = any(isinstance(other, Mla) and type(other) is not Mla for other in self.arch.blocks)
+        if not (self.loader == BRIDGE or replaced or block.bare):  # Bridge's modules have an epsilon of their own
+            yield from epsilon_gaps(self.arch, NORM_EPS)
+        if not (block.q_rank or block.query_norm or block.bare):
+            yield BlockGap(
                 "q_lora_rank",
+                When.NEWEST_MODULES,
                 "q_lora_rank is null, and megatron-core 0.21 then puts a norm before the query projection that the "
                 "model lacks. Only 0.16, or a layer spec without that norm, computes this model.",
             )
+        yield from attention.rope_gaps(self.arch, scalings=("yarn",))
+        if self.arch.rope_scaling.get("rope_type") == "yarn":
+            yield from self._yarn_gaps()
 
-    def rope_gaps(self) -> Iterator[Gap]:
-        yield from super().rope_gaps()
-        if self.arch.rope_scaling.get("rope_type") == "yarn" and not self.arch.rope_scaling.get("truncate", True):
-            yield Gap(
+    def _yarn_gaps(self) -> Iterator[BlockGap]:
+        scaling = self.arch.rope_scaling
+        if not scaling.get("truncate", True):
+            yield BlockGap(
                 "rope_scaling",
+                When.MEGATRON_ROPE,
                 "rope_scaling's truncate is false, but Megatron's latent attention always rounds YaRN's range.",
             )
-
-    def without_flags(self) -> Iterator[Gap]:
-        yield from super().without_flags()
-        scaling = self.arch.rope_scaling
-        if scaling.get("rope_type") != "yarn":
-            return
-        usual = {name: yarn.DEFAULTS[name] for name in self.NO_FLAG}
-        betas = {name: scaling.get(name) or value for name, value in usual.items()}
-        size = self.block.rope_dim
-        if betas == usual or yarn.blended_pairs(self.arch, size, **betas) == yarn.blended_pairs(
-            self.arch, size, **usual
-        ):
+        usual = {name: yarn.DEFAULTS[name] for name in _BETAS}
+        betas = {name: scaling.get(name) or usual[name] for name in _BETAS}
+        if betas == usual or self._blend_alike(betas, usual):
             return
         for name, value in betas.items():
             if value != usual[name]:
-                yield Gap(
+                yield BlockGap(
                     name,
+                    When.COMMAND_LINE,
                     f"rope_scaling's {name} is {value}, but Megatron-LM has no flag for it with latent attention and "
                     f"uses {usual[name]}. Set MLATransformerConfig.{name} in your script, or convert with a --loader "
                     "that builds the model from its config: bridge, swift or verl.",
                 )
 
+    def _blend_alike(self, betas: Mapping[str, float], others: Mapping[str, float]) -> bool:
+        """Whether two pairs of betas give the same frequencies, as they may once YaRN has rounded its range."""
+        if self.arch.rope_theta <= 1:  # the range is a logarithm to this base
+            return False
+        size = self.block.rope_dim
+        return yarn.blended_pairs(self.arch, size, **betas) == yarn.blended_pairs(self.arch, size, **others)
+
+    def computed_args(self) -> Args:
+        args = attention.computed_args(self.arch)
+        args["kv_channels"] = self.block.v_dim
+        args["qk_layernorm"] = not self.block.bare
+        if self.arch.rope_scaling.get("rope_type") == "yarn":
+            return args | {"rope_type": "yarn"} | yarn.args(self.arch, _YARN, scales_softmax=True)
+        # Megatron derives the softmax scale from these with YaRN off too, and fuses only YaRN.
+        unscaled = {"rotary_scaling_factor": 1.0, "mscale": 1.0, "mscale_all_dim": 0.0, "apply_rope_fusion": False}
+        return args | {"rope_type": "rope"} | unscaled
+
     @classmethod
-    def from_args(cls, saved: SavedArgs) -> Fields:
-        if not saved.flag("multi_latent_attention"):
-            yield from [("kv_rank", 0)] * saved.given("multi_latent_attention")
+    def chosen_by(cls, saved: SavedArgs) -> bool:
+        return saved.flag("multi_latent_attention")
+
+    @classmethod
+    def computed_fields(cls, saved: SavedArgs) -> Fields:
+        if not cls.chosen_by(saved):
+            if saved.given("multi_latent_attention"):
+                yield "kv_rank", 0
             return
-        if saved.flag("attention_output_gate"):
-            raise saved.unsupported("attention_output_gate", "gated latent attention")
-        heated = yarn.magnitude(saved.number("rotary_scaling_factor"), saved.number("mscale_all_dim")) != 1
-        if saved.text("rope_type") == "rope" and heated:
-            raise saved.unsupported("mscale_all_dim", "YaRN's attention scale without its positions")
-        yield from super().from_args(saved)
-        yield from saved.counts(kv_heads="num_attention_heads", kv_rank="kv_lora_rank", v_dim="v_head_dim")
-        yield from saved.counts(head_dim="qk_head_dim")
-        yield from [("rope_dim", saved.count("qk_pos_emb_head_dim"))] * saved.given("qk_pos_emb_head_dim")
-        yield "q_rank", saved.count("q_lora_rank")
-        yield from [("mla.bare", True)] * (saved.raw("qk_layernorm") is False)
-        yield "rope_scaling", yarn.from_args(saved, _YARN) if (saved.text("rope_type") or "yarn") == "yarn" else {}
+        _refuse_unsupported(saved)
+        yield from attention.computed_fields(saved, has_rope=saved.raw("qk_pos_emb_head_dim") != 0)
+        if heads := saved.count("num_attention_heads"):
+            yield "kv_heads", heads
+        yield "q_rank", 0  # unless its row reads one
+        if saved.raw("qk_layernorm") is False:
+            yield "mla.bare", True
+        if saved.text("rope_type") in ("", "yarn"):
+            yield "rope_scaling", yarn.from_args(saved, _YARN)
+        else:
+            yield "rope_scaling", {}
 
     @classmethod
     def from_keys(cls, keys: Iterable[str]) -> Fields:
@@ -184,16 +192,43 @@ class Megatron(Attention[Mla]):
             yield "mla.query_norm", True
 
     @classmethod
-    def needed(cls, saved: SavedArgs) -> list[str]:
-        return ["kv_rank", "rope_dim", "v_dim"] * saved.flag("multi_latent_attention")
-
-    @classmethod
     def provider(cls, args: Mapping[str, Any]) -> Args:
         if not args.get("multi_latent_attention"):
             return {}
-        return {
-            **given(args, "kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim rope_type"),
-            **given(args, f"rotary_scaling_factor mscale mscale_all_dim {' '.join(_YARN)}"),
+        return super().provider(args) | {
             "q_lora_rank": args.get("q_lora_rank"),  # absent, it would be 512
             "_target_": "megatron.bridge.models.mla_provider.MLAModelProvider",
         }
+
+
+def _refuse_unsupported(saved: SavedArgs) -> None:
+    if saved.flag("attention_output_gate"):
+        raise saved.unsupported("attention_output_gate", "gated latent attention")
+    correction = yarn.magnitude(saved.number("rotary_scaling_factor"), saved.number("mscale_all_dim"))
+    if saved.text("rope_type") == "rope" and correction != 1:
+        raise saved.unsupported("mscale_all_dim", "YaRN's attention scale without its positions")
+
+
+def epsilon_matters(one: float, other: float) -> bool:
+    """Whether two epsilons of the latent norms give different models.
+
+    Up to 1e-5 the effect is below bf16's rounding: docs/settings.md has the measurement.
+    """
+    return one != other and max(one, other) > 1e-5
+
+
+def epsilon_gaps(arch: Arch, wanted: float) -> Iterator[BlockGap]:
+    """The gap of latent norms whose epsilon should not be the model's.
+
+    megatron-core 0.21 has attention_latent_norm_epsilon, but only DeepSeek-V4's attention reads it.
+    """
+    if epsilon_matters(arch.norm_eps, wanted):
+        yield BlockGap(
+            "rms_norm_eps",
+            When.ALWAYS,
+            f"rms_norm_eps is {arch.norm_eps}, which Megatron also gives the latent norms, where transformers "
+            f"uses {wanted}.",
+        )
+
+
+MEGATRON = MegatronMla

@@ -36,8 +36,10 @@ class Moe(Block):
         return Mlp(self.hidden, self.shared_ffn, self.mlp_bias, self.activation)
 
     def join(self, number: int, layer: Layer) -> Layer:
+        if number >= self.hash_layers:
+            return layer
         hashed = replace(self, hashed=True, score_bias=False)
-        return tuple(hashed if block == self and number < self.hash_layers else block for block in layer)
+        return tuple(hashed if block == self else block for block in layer)
 
     def weights(self) -> Iterator[Weight]:
         yield from linear("router", self.experts, self.hidden, self.router_bias, quantisable=False)
@@ -49,7 +51,8 @@ class Moe(Block):
             yield from linear("latent.down", self.latent, self.hidden, quantisable=False)
             yield from linear("latent.up", self.hidden, self.latent, quantisable=False)
         if self.latent_norms:
-            yield from (Weight(f"latent.{x}_norm", (self.latent,)) for x in ("input", "output"))
+            yield Weight("latent.input_norm", (self.latent,))
+            yield Weight("latent.output_norm", (self.latent,))
         if self.shared_ffn:
             yield from self.shared.weights("shared")
         if self.shared_gate:

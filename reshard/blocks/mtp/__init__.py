@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from reshard.blocks.base import Block, Weight, linear, norm
 
+MERGE_PARTS = ("fn", "base", "scale")  # the last names of the weights of `stream_merge`
+
 
 @dataclass(frozen=True)
 class Mtp(Block):
@@ -16,7 +18,9 @@ class Mtp(Block):
     learned_merge: bool = False  # of those streams
 
     def weights(self) -> Iterator[Weight]:
-        yield from (norm(f"mtp.{name}", self.hidden) for name in ("embed_norm", "hidden_norm", "norm"))
+        yield norm("mtp.embed_norm", self.hidden)
+        yield norm("mtp.hidden_norm", self.hidden)
+        yield norm("mtp.norm", self.hidden)
         if self.apart:
             yield from linear("mtp.proj", self.hidden, self.hidden)
             yield from linear("mtp.hidden_proj", self.hidden, self.hidden)
@@ -27,8 +31,10 @@ class Mtp(Block):
 
 
 def stream_merge(name: str, streams: int, hidden: int) -> Iterator[Weight]:
-    shapes = {"fn": (streams, streams * hidden), "base": (streams,), "scale": (1,)}
-    return (Weight(f"{name}.{part}", shape, keeps_precision=True) for part, shape in shapes.items())
+    """The weights that merge the streams of hyper-connections into one."""
+    yield Weight(f"{name}.fn", (streams, streams * hidden), keeps_precision=True)
+    yield Weight(f"{name}.base", (streams,), keeps_precision=True)
+    yield Weight(f"{name}.scale", (1,), keeps_precision=True)
 
 
 BLOCK = Mtp

@@ -1,17 +1,20 @@
 """How Megatron holds the parts around an MTP layer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from reshard.blocks.megatron import MegatronBlock, as_named, column_parallel, norm
-from reshard.blocks.mtp import Mtp
-from reshard.gaps import Gap
+from reshard.blocks.megatron import BlockGap, MegatronBlock, ModuleNames, When, undivided
+from reshard.blocks.mtp import MERGE_PARTS, Mtp
+from reshard.blocks.parameters import as_named, column_weight, norm
+from reshard.blocks.saved_args import SavedArgs
 from reshard.sharding import Param, whole
 
 INNER_LAYERS = "mtp_model_layer."
 
 
-class Megatron(MegatronBlock[Mtp]):
-    REGISTERED = ("hc_head_", "enorm.", "hnorm.", "eh_proj.", "e_proj.", "h_proj.", INNER_LAYERS, "final_layernorm.")
+class MegatronMtp(MegatronBlock[Mtp]):
+    MODULES = ModuleNames(
+        registered=("hc_head_", "enorm.", "hnorm.", "eh_proj.", "e_proj.", "h_proj.", INNER_LAYERS, "final_layernorm.")
+    )
 
     def params(self) -> list[Param]:
         hidden = self.block.hidden
@@ -20,28 +23,32 @@ class Megatron(MegatronBlock[Mtp]):
             norm("hnorm.weight", "mtp.hidden_norm", hidden),
             *self._projections(),
             norm("final_layernorm.weight", "mtp.norm", hidden),
-            *as_named(self.block, {f"mtp.merge.{x}": f"hc_head_{x}" for x in ("fn", "base", "scale")}),
+            *as_named(self.block, {f"mtp.merge.{part}": f"hc_head_{part}" for part in MERGE_PARTS}),
         ]
 
-    def _projections(self) -> Iterable[Param]:
-        block = self.block
+    def _projections(self) -> list[Param]:
+        """With hyper-connections, Megatron always projects the embedding and the hidden state apart."""
         hidden = self.block.hidden
-        if not block.streams:
-            return column_parallel("eh_proj", [whole("mtp.proj", hidden)], 2 * hidden)
-        (first,) = column_parallel("e_proj", [whole("mtp.proj", hidden)], hidden)
-        if block.apart:
-            return first, *column_parallel("h_proj", [whole("mtp.hidden_proj", hidden)], hidden)
-        return first, first.renamed("h_proj.weight", first_column=hidden)
+        if not self.block.streams:
+            return [column_weight("eh_proj", [whole("mtp.proj", hidden)], 2 * hidden)]
+        of_embedding = column_weight("e_proj", [whole("mtp.proj", hidden)], hidden)
+        if self.block.apart:
+            return [of_embedding, column_weight("h_proj", [whole("mtp.hidden_proj", hidden)], hidden)]
+        return [of_embedding, of_embedding.renamed("h_proj.weight", first_column=hidden)]
 
-    def tp_sizes(self, te: bool) -> dict[str, int]:
-        return {"rows of the MTP projection": self.block.hidden}
+    def tp_fault(self, tp: int, te: bool) -> str | None:
+        return undivided(tp, {"rows of the MTP projection": self.block.hidden})
 
-    def gaps(self) -> Iterator[Gap]:
-        inside = [type(block) for block in self.arch.stack[-1][1:]]
-        last = [type(block) for block in self.arch.stack[self.arch.layers - 1]]
-        if not self.build.hybrid and inside != last:
-            yield Gap(
+    def gaps(self, run: SavedArgs) -> Iterator[BlockGap]:
+        _, *inner_layer = self.arch.stack[-1]
+        last_layer = self.arch.stack[self.arch.layers - 1]
+        if not self.build.hybrid and list(map(type, inner_layer)) != list(map(type, last_layer)):
+            yield BlockGap(
                 "mtp_layer",
+                When.ALWAYS,
                 "The MTP layer is not of the last layer's kind, which is the only one that Megatron builds there. "
                 "--mtp drop leaves it out.",
             )
+
+
+MEGATRON = MegatronMtp

@@ -27,27 +27,37 @@ class Ngram(Block):
 
     @property
     def count(self) -> int:
+        """How many heads one layer has."""
         return (self.order - 1) * self.heads_each
 
     def join(self, number: int, layer: Layer) -> Layer:
         if number not in self.layers:
             return layer
-        first = self.layers.index(number) * self.count
-        if not (0 < self.count <= 1024 >= first and 1 < self.least_rows < 2**32 and self.parts <= 2**16):
+        earlier_heads = self.layers.index(number) * self.count
+        few_heads = 0 < self.count <= 1024 and earlier_heads <= 1024  # so that the search for primes is short
+        if not (few_heads and 1 < self.least_rows < 2**32 and self.parts <= 2**16):
             raise ValueError("the n-gram table has no heads, or is too large")
-        primes = (n for n in itertools.count(self.least_rows) if all(n % d for d in range(2, math.isqrt(n) + 1)))
-        rows = sum(itertools.islice(primes, first, first + self.count))
-        return replace(self, rows=rows + -rows % self.multiple), *layer
+        rows = sum(itertools.islice(_primes_from(self.least_rows), earlier_heads, earlier_heads + self.count))
+        padding = -rows % self.multiple
+        return replace(self, rows=rows + padding), *layer
 
     def weights(self) -> Iterator[Weight]:
         wide = self.streams * self.hidden
         yield Weight("ngram.key", (wide, self.width))
         yield Weight("ngram.value", (self.hidden, self.width))
-        yield from (Weight(f"ngram.{x}_norm", (wide,)) for x in ("key", "query", "conv"))
+        for part in ("key", "query", "conv"):
+            yield Weight(f"ngram.{part}_norm", (wide,))
         yield Weight("ngram.conv", (wide, 1, self.taps))
         yield table("ngram.multipliers", self.order)
-        yield from (table(f"ngram.{name}", self.count) for name in ("sizes", "offsets"))
+        yield table("ngram.sizes", self.count)
+        yield table("ngram.offsets", self.count)
         yield Weight("ngram.table", (self.rows, self.width // self.count))
+
+
+def _primes_from(least: int) -> Iterator[int]:
+    for number in itertools.count(least):
+        if all(number % divisor for divisor in range(2, math.isqrt(number) + 1)):
+            yield number
 
 
 BLOCK = Ngram

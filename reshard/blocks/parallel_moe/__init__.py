@@ -18,8 +18,8 @@ class ParallelMoe(Block):
         return after(layer, Moe, self)
 
     def weights(self) -> Iterator[Weight]:
-        vectors = ("shared_norm", "shared_post_norm", "routed_post_norm", "router.input_scale")
-        yield from (Weight(name, (self.hidden,)) for name in vectors)
+        for name in ("shared_norm", "shared_post_norm", "routed_post_norm", "router.input_scale"):
+            yield Weight(name, (self.hidden,))
         yield Weight("router.expert_scale", (self.experts,))
         yield Weight("layer_scale", (1,), buffer=True)
 

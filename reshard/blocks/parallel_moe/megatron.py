@@ -1,10 +1,8 @@
 """How Megatron Bridge holds what Gemma 4 has around its experts."""
 
-from reshard.blocks.megatron import (
-    MegatronBlock,
-    as_named,
-)
+from reshard.blocks.megatron import MegatronBlock, Support
 from reshard.blocks.parallel_moe import ParallelMoe
+from reshard.blocks.parameters import as_named
 from reshard.sharding import Param
 
 _NAMES = {
@@ -17,9 +15,11 @@ _NAMES = {
 }
 
 
-class Megatron(MegatronBlock[ParallelMoe]):
-    LOCAL_SPEC = False
-    STACKS_APART = True
+class MegatronParallelMoe(MegatronBlock[ParallelMoe]):
+    SUPPORT = Support(local_spec=False, stacked_unlike=True)
 
     def params(self) -> list[Param]:
         return as_named(self.block, _NAMES)
+
+
+MEGATRON = MegatronParallelMoe

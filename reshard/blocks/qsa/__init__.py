@@ -21,7 +21,8 @@ class Qsa(Block):
 
     def weights(self) -> Iterator[Weight]:
         yield Weight("indexer.qk", ((self.index_heads + 1) * self.index_dim, self.hidden))
-        yield from (Weight(f"indexer.{x}_norm", (self.index_dim,)) for x in "qk")
+        yield Weight("indexer.q_norm", (self.index_dim,))
+        yield Weight("indexer.k_norm", (self.index_dim,))
 
 
 BLOCK = Qsa

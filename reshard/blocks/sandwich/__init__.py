@@ -19,7 +19,8 @@ class Sandwich(Block):
     name: str = ""
 
     def join(self, number: int, layer: Layer) -> Layer:
-        return after(after(layer, Gqa, replace(self, name="attn")), (Mlp, Moe), replace(self, name="mlp"))
+        layer = after(layer, Gqa, replace(self, name="attn"))
+        return after(layer, (Mlp, Moe), replace(self, name="mlp"))
 
     def weights(self) -> Iterator[Weight]:
         if self.name in self.norms:

@@ -27,10 +27,11 @@ class Sliding(Block):
 
     def join(self, number: int, layer: Layer) -> Layer:
         slides = number in self.window_layers or isinstance(layer[0], Mtp)
-        own = tuple(self._changed(block, slides) if isinstance(block, Gqa) else block for block in layer)
-        return after(own, Gqa, replace(self, slides=slides))
+        changed = tuple(self._changed(block, slides) if isinstance(block, Gqa) else block for block in layer)
+        return after(changed, Gqa, replace(self, slides=slides))
 
     def _changed(self, gqa: Gqa, slides: bool) -> Gqa:
+        """The attention of a sliding layer, or of a full one."""
         if slides:
             gqa = replace(gqa, kv_heads=self.sliding_kv_heads or gqa.kv_heads, sinks=self.sliding_sinks)
         else:

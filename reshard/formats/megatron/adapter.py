@@ -19,8 +19,8 @@ from reshard.containers.tracker import ITERATION_FOLDER, TRACKER, parse_tracker
 from reshard.errors import InputError, StorageError
 from reshard.formats.megatron import lora as factors
 from reshard.formats.megatron.args import bridge, mup
+from reshard.formats.megatron.args.conflicts import conflicts
 from reshard.formats.megatron.args.hybrid import as_gpt
-from reshard.formats.megatron.args.read import conflicts
 from reshard.formats.megatron.args.run_config import RUN_CONFIG, read_run_config, run_config_args
 from reshard.formats.megatron.folder import SIDE_FILES
 from reshard.formats.megatron.params import Param, Params

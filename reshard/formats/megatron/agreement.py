@@ -8,7 +8,8 @@ from reshard.checkpoint.describe import with_warning
 from reshard.errors import InputError
 from reshard.families.family import Family
 from reshard.formats.megatron.args import mup
-from reshard.formats.megatron.args.read import config_name, conflicts, contradicted
+from reshard.formats.megatron.args.conflicts import conflicts, contradicted
+from reshard.formats.megatron.args.table import config_name
 from reshard.model import Arch
 
 

@@ -110,7 +110,7 @@ def to_load(checkpoint: Checkpoint, writing: WriteOptions) -> Build:
 
 def _unfit(params: Params) -> str | None:
     if not params.build.hybrid:
-        return next((one.block.title for one in params.blocks if not one.IN_GPT), None)
+        return next((one.block.title for one in params.blocks if not one.SUPPORT.gpt_model), None)
     if not params.arch.layers:
         return "a tower alone"
     return next((site.held.blocks[-1].block.title for site in params.decoder if not site.held.letter), None)

@@ -18,9 +18,11 @@ from reshard.dtypes import main_dtype
 from reshard.formats.megatron import builds, familyless
 from reshard.formats.megatron.args import gaps, mup, repeated_mtp
 from reshard.formats.megatron.args.hybrid import as_built
+from reshard.formats.megatron.args.layout import layout_args
 from reshard.formats.megatron.args.origin import trained_mark
 from reshard.formats.megatron.args.run_config import carried_run_config, run_config_file
-from reshard.formats.megatron.args.write import layout_args, megatron_args
+from reshard.formats.megatron.args.table import kept_arguments
+from reshard.formats.megatron.args.write import megatron_args
 from reshard.formats.megatron.folder import SIDE_FILES
 from reshard.formats.megatron.optimizer.write import resumed_args
 from reshard.formats.megatron.parallel import checked_stages, rank_table
@@ -87,7 +89,7 @@ class Common:
         model = self._contents.model
         side = {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
         build = self._params.build
-        provided = all(one.PROVIDED for one in self._params.blocks)
+        provided = all(one.SUPPORT.provider for one in self._params.blocks)
         if self._familyless:
             small = small | carried_run_config(self._contents.saved_run.run_config, self.args)
         elif provided and not (model.arch.vision or model.arch.labels or build.hybrid) and builds.as_core(model, build):
@@ -127,7 +129,7 @@ def language_args(model: Description, saved: Mapping[str, Any]) -> dict[str, Any
 
 def kept_args(params: Params, saved: Mapping[str, Any]) -> dict[str, Any]:
     """Those for which a run's own value stands."""
-    names = ("hidden_dropout", "attention_dropout", *(name for one in params.blocks for name in one.KEPT))
+    names = kept_arguments(params.blocks)
     return {name: saved[name] for name in names if type(saved.get(name)) in (bool, int, float)}
 
 

@@ -15,7 +15,9 @@ from reshard.errors import InputError
 from reshard.families.family import NO_FAMILY
 from reshard.families.registry import nearest_family
 from reshard.formats.megatron.args import mup, read
+from reshard.formats.megatron.args.layout import read_layout
 from reshard.formats.megatron.args.refused import REFUSED, unsupported
+from reshard.formats.megatron.args.table import saved_name
 from reshard.formats.megatron.args.unmapped import unmapped
 from reshard.formats.megatron.args.write import megatron_args
 from reshard.formats.megatron.evidence import Evidence
@@ -74,7 +76,7 @@ def _no_family(arch: Arch, foreign: Mapping[str, Any], where: str) -> str:
     usual = arch.replace({"activation": "silu", "norm.bias": False, "positions.rows": 0, "norm.zero_centered": False})
     near, lacking = nearest_family(usual)
     settings = [f"{name}={reprlib.repr(value)}" for name, value in foreign.items()]
-    settings += [name for name in dict.fromkeys(map(read.saved_name, lacking)) if name not in foreign]
+    settings += [name for name in dict.fromkeys(map(saved_name, lacking)) if name not in foreign]
     return (
         f"No family that reshard knows has the architecture saved in {where}: the nearest, {near.model_type}, differs "
         f"in {', '.join(settings) or 'its settings'}. It converts to Megatron's formats. If it has a "
@@ -127,7 +129,7 @@ def lists_layers(args: Mapping[str, Any]) -> bool:
 def check_interleaved(run: SavedRun, layout: Layout, storage: Mapping[str, Any], with_state: bool) -> None:
     """Fused kernels take a rank's gate and up rows in alternating blocks. Those cannot be cut again as two halves."""
     args = run.args
-    before = read.read_layout(args) or dataclasses.replace(layout, tp=1, etp=1)
+    before = read_layout(args) or dataclasses.replace(layout, tp=1, etp=1)
     apart = run.saver is Saver.BRIDGE or all(name in args for name in _SINCE_0_21)  # but never the optimizer's state
     for name, fused, size in (
         ("moe_mlp_glu_interleave_size", "moe_grouped_gemm", "etp"),

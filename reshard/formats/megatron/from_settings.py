@@ -14,8 +14,9 @@ from reshard.families.registry import family_expressing, family_of
 from reshard.formats.megatron import familyless
 from reshard.formats.megatron.agreement import agreeing_with
 from reshard.formats.megatron.args import bridge, mup
-from reshard.formats.megatron.args.read import read_arch, saved_name
+from reshard.formats.megatron.args.read import read_arch
 from reshard.formats.megatron.args.refused import refuse_unsupported
+from reshard.formats.megatron.args.table import saved_name
 from reshard.formats.megatron.evidence import Evidence
 from reshard.formats.megatron.keys import fields_in_keys
 from reshard.formats.megatron.towers.internvit import guess_vit

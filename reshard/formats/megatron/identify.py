@@ -27,7 +27,9 @@ from reshard.families.registry import family_of
 from reshard.formats.megatron import familyless
 from reshard.formats.megatron.agreement import agreeing_with
 from reshard.formats.megatron.args import bridge, mup
-from reshard.formats.megatron.args.read import contradicted, read_layout, trained_context
+from reshard.formats.megatron.args.conflicts import contradicted
+from reshard.formats.megatron.args.layout import read_layout
+from reshard.formats.megatron.args.read import trained_context
 from reshard.formats.megatron.evidence import Evidence, StoredHead
 from reshard.formats.megatron.folder import SIDE_FILES, TOKENIZER_FILES
 from reshard.formats.megatron.from_settings import from_settings

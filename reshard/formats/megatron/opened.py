@@ -5,8 +5,8 @@ from reshard.checkpoint.details import FormatDetails
 from reshard.checkpoint.inventory import DUMMY_HEADS_DROPPED, Inventory
 from reshard.checkpoint.saved_run import SavedRun
 from reshard.formats.megatron import builds
+from reshard.formats.megatron.args.layout import read_layout
 from reshard.formats.megatron.args.origin import is_untrained, origin
-from reshard.formats.megatron.args.read import read_layout
 from reshard.formats.megatron.identify import Identified
 from reshard.formats.megatron.keys import names_for_messages
 from reshard.formats.megatron.padding import unsaved_tokens

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from reshard.blocks.base import Layer
-from reshard.blocks.megatron import MegatronBlock, all_held, held, norm
+from reshard.blocks.megatron import MegatronBlock, megatron_block, megatron_blocks
 from reshard.blocks.mtp.megatron import INNER_LAYERS
 from reshard.blocks.norm import Norm
+from reshard.blocks.parameters import norm
 from reshard.errors import InputError
 from reshard.layout import Layout, Stage
 from reshard.loaders import LOADERS, USUAL, Build
@@ -51,25 +52,25 @@ class TransformerLayer:
         params = []
         before = None
         self.letter = next((one.letter() for one in blocks if one.letter()), "")
-        self.inner = "".join(dict.fromkeys(one.INNER for one in blocks))
+        self.inner = "".join(dict.fromkeys(one.MODULES.inner for one in blocks))
         self.registered: list[str] = []  # the starts of the names, in Megatron's order
         for one in blocks:
             own = one.params()
-            starts = list(one.REGISTERED)
+            starts = list(one.MODULES.registered)
             if isinstance(before, Norm):
-                fused, module = one.INPUT_NORM
-                if not fused:
+                if not one.MODULES.input_norm:
                     raise InputError(f"Megatron has no norm before {one.block.title}. Use --to hf.")
+                fused, module = one.MODULES.input_norm
                 own = [norm(fused, before.name, before.hidden, module), *own]
                 starts = [module.removesuffix("weight"), *starts]
-            inner = "" if one.INNER else self.inner
+            inner = "" if one.MODULES.inner else self.inner
             params += [param.renamed(inner + param.name) for param in own] if inner else own
             self.registered += [inner + start for start in starts]
             before = one.block
         self.registered.sort(key=lambda start: not start.startswith(self.inner))  # a wrapper's own come last
         for one in blocks:
             params = one.amend(params)
-        renamed = {local: key for one in blocks for local, key in one.LOCAL_KEYS.items()}
+        renamed = {local: key for one in blocks for local, key in one.MODULES.local_keys.items()}
         params = [dataclasses.replace(p, local_key=renamed.get(p.local.name, p.local.name)) for p in params]
         norms = {weight.name for one in blocks for weight in one.block.weights() if weight.norm}
         self.params = [
@@ -90,7 +91,7 @@ class TransformerLayer:
 
     def stateful_modules(self) -> list[str]:
         """Those with no parameter, whose _extra_state a rank file holds. One that wraps another has none."""
-        modules = [self.inner + module for one in self.blocks for module in one.STATEFUL]
+        modules = [self.inner + module for one in self.blocks for module in one.MODULES.stateful]
         return [module for module in modules if not any(other.startswith(f"{module}.") for other in modules)]
 
     def routed(self, count: int, fused: bool) -> list[tuple[int, Param]]:
@@ -117,7 +118,7 @@ class Params:
     def __init__(self, arch: Arch, build: Build = USUAL) -> None:
         self.arch = arch
         self.build = build
-        self.blocks = all_held(arch, build)
+        self.blocks = megatron_blocks(arch, build)
         final_norm = norm(HYBRID_FINAL_NORM if build.hybrid else FINAL_NORM, "norm", arch.hidden)
         if arch.get("norm.plain_final"):  # megatron-core has one switch for all norms
             final_norm = dataclasses.replace(final_norm, encoding="minus_one")
@@ -125,8 +126,8 @@ class Params:
         self.final += _as_norm(final_norm, arch) * arch.final_norm
         self.final += [plain(OUTPUT_BIAS, "head.bias", (arch.labels,))] * arch.head_bias
         self.first = [param for one in self.blocks for param in one.first_params()]
-        self._paired = build.hybrid and not any(one.UNPAIRED for one in self.blocks)
-        built = functools.cache(lambda layer: TransformerLayer([held(block, arch, build) for block in layer]))
+        self._paired = build.hybrid and not any(one.HYBRID.unpaired for one in self.blocks)
+        built = functools.cache(lambda layer: TransformerLayer([megatron_block(block, arch, build) for block in layer]))
         split = functools.cache(lambda layer, apart: [built(part) for part in self._parts(layer, apart)])
         decoder = arch.stack[: arch.layers]
         mtp = arch.stack[arch.layers :]
@@ -137,18 +138,18 @@ class Params:
             for n, layer in enumerate(mtp, arch.layers)
         ]
         shapes = {tuple((param.name, param.shape) for param in site.held.params) for site in self.decoder}
-        alike = len(shapes) <= 1 or any(one.STACKS_APART for one in self.blocks)
+        alike = len(shapes) <= 1 or any(one.SUPPORT.stacked_unlike for one in self.blocks)
         self.listed = LOADERS[build.loader].lists_layers and bool(arch.moe_layers)
-        self.stackable = alike and not build.hybrid and all(one.STACKS for one in self.blocks)
-        self.needs_te = next((one.block.title for one in self.blocks if not one.LOCAL_SPEC), None)
+        self.stackable = alike and not build.hybrid and all(one.SUPPORT.stacked for one in self.blocks)
+        self.needs_te = next((one.block.title for one in self.blocks if not one.SUPPORT.local_spec), None)
         self.needs_te = self.needs_te or ("a hybrid model" if build.hybrid else None)
 
     def _parts(self, layer: Layer, apart: bool) -> list[Layer]:
         """A hybrid model's layer has one block with a letter."""
         parts = [layer[:0]]
         lettered = False
-        for one in (held(block, self.arch, self.build) for block in layer):
-            if apart and lettered and (one.LEADS or one.letter()):
+        for one in (megatron_block(block, self.arch, self.build) for block in layer):
+            if apart and lettered and (one.HYBRID.leads or one.letter()):
                 parts = [*parts, ()]
                 lettered = False
             parts[-1] = (*parts[-1], one.block)

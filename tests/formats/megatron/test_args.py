@@ -7,9 +7,11 @@ import pytest
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.side_files import SideFiles
 from reshard.families.llama import LLAMA
+from reshard.formats.megatron.args.conflicts import conflicts
 from reshard.formats.megatron.args.gaps import of_target
-from reshard.formats.megatron.args.read import conflicts, read_arch, read_layout
-from reshard.formats.megatron.args.write import layout_args, megatron_args
+from reshard.formats.megatron.args.layout import layout_args, read_layout
+from reshard.formats.megatron.args.read import read_arch
+from reshard.formats.megatron.args.write import megatron_args
 from reshard.layout import Layout
 from reshard.loaders import Build
 from tests.formats.megatron.archs import DENSE, EXPRESSIBLE, LATENT, LLAMA3, MOE, SIGMOID, YARN

@@ -13,7 +13,7 @@ from reshard.errors import InputError
 from reshard.families.registry import family_of
 from reshard.formats.megatron.args import mup
 from reshard.formats.megatron.args import unmapped as origin
-from reshard.formats.megatron.args.read import conflicts
+from reshard.formats.megatron.args.conflicts import conflicts
 from reshard.formats.megatron.args.run_config import RUN_CONFIG, run_config_args, run_config_file
 from reshard.formats.megatron.args.write import megatron_args
 from tests.oracle import megatron_config

@@ -3,7 +3,7 @@
 import pytest
 
 from reshard.formats.megatron.args.flags import flags
-from reshard.formats.megatron.args.write import layout_args
+from reshard.formats.megatron.args.layout import layout_args
 from reshard.layout import Layout
 
 

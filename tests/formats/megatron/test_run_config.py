@@ -3,9 +3,11 @@
 import pytest
 import yaml
 
-from reshard.formats.megatron.args.read import conflicts, read_arch, read_layout
+from reshard.formats.megatron.args.conflicts import conflicts
+from reshard.formats.megatron.args.layout import layout_args, read_layout
+from reshard.formats.megatron.args.read import read_arch
 from reshard.formats.megatron.args.run_config import parse_run_config, run_config_args, run_config_file
-from reshard.formats.megatron.args.write import layout_args, megatron_args
+from reshard.formats.megatron.args.write import megatron_args
 from reshard.layout import Layout
 from tests.formats.megatron.archs import DENSE, EXPRESSIBLE
 from tests.support import golden

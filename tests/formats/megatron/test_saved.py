@@ -9,7 +9,9 @@ from reshard.checkpoint.side_files import SideFiles
 from reshard.containers import unpickle
 from reshard.errors import InputError
 from reshard.families.registry import family_expressing
-from reshard.formats.megatron.args.read import conflicts, read_arch, read_layout
+from reshard.formats.megatron.args.conflicts import conflicts
+from reshard.formats.megatron.args.layout import read_layout
+from reshard.formats.megatron.args.read import read_arch
 from reshard.formats.megatron.args.run_config import parse_run_config, run_config_args
 from reshard.formats.megatron.args.write import megatron_args
 from reshard.formats.megatron.evidence import Evidence

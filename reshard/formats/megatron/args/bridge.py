@@ -11,7 +11,7 @@ from reshard.errors import InputError
 from reshard.families import registry
 from reshard.families.family import Family
 from reshard.families.multimodal import Multimodal
-from reshard.formats.megatron.args.read import conflicts
+from reshard.formats.megatron.args.conflicts import conflicts
 from reshard.model import Arch
 
 Args = Mapping[str, Any]

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from reshard.blocks.megatron import all_held
+from reshard.blocks.megatron import When, block_gaps, megatron_blocks
 from reshard.checkpoint.checkpoint import Description, Factors
 from reshard.checkpoint.gaps import lost_keys, lost_settings
-from reshard.formats.megatron.args import mup
-from reshard.formats.megatron.args.write import ACTIVATIONS
+from reshard.formats.megatron.args import mup, table
+from reshard.formats.megatron.args.trunk import ACTIVATIONS
 from reshard.formats.megatron.padding import TOKEN_FLAGS
 from reshard.formats.megatron.params import NEW_MTP_MODULE, OLD_MTP_MODULE
 from reshard.gaps import Gap
@@ -24,14 +24,15 @@ def of_target(model: Description, build: Build, args: Mapping[str, Any], same_jo
     `same_job` says that the script of that run will load it, since the user has named no other.
     """
     origin = model.origin
-    gaps = list(_of_loader(model, build))
+    of_loader = list(_of_loader(model, build))
     if not same_job:
-        gaps += _of_modules(model, build)
-    in_both = {gap.name for gap in gaps} & {gap.name for gap in origin.gaps}
-    as_before = {*in_both, *_kept(model, args), *TOKEN_FLAGS}  # the job's own script names its tokenizer
+        of_loader += _of_modules(model, build)
+    unchanged = {gap.name for gap in of_loader} & {gap.name for gap in origin.gaps}
+    unchanged.update(name for name in table.kept_arguments(megatron_blocks(model.arch)) if name in args)
+    unchanged.update(TOKEN_FLAGS)  # the job's own script names its tokenizer
     if not args.get(mup.ON) and origin.from_a_run:  # like the run, the target leaves the multipliers out
-        as_before.update(mup.GAP_NAMES)
-    gaps = [gap for gap in dict.fromkeys((*gaps, *origin.gaps)) if gap.name not in as_before]
+        unchanged.update(mup.GAP_NAMES)
+    gaps = [gap for gap in dict.fromkeys((*of_loader, *origin.gaps)) if gap.name not in unchanged]
     lost = [name for name in origin.unmapped if name not in args]
     return gaps + lost_settings("Megatron-LM's flags", lost)
 
@@ -43,7 +44,7 @@ def trained_without_multipliers(model: Description, saved: Mapping[str, Any]) ->
 
 
 def of_mtp_name(stored: str | None, build: Build) -> list[Gap]:
-    """`stored` is the name that rank files give the layer inside MTP, if they have one."""
+    """The gap of rank files that name the layer inside MTP `stored`, where the loader looks for another name."""
     loader = LOADERS[build.loader]
     wanted = OLD_MTP_MODULE if loader.old_mtp_name else NEW_MTP_MODULE
     if stored in (None, wanted):
@@ -55,20 +56,17 @@ def of_mtp_name(stored: str | None, build: Build) -> list[Gap]:
     return [Gap("mtp_module", sentence)]
 
 
-def _kept(model: Description, args: Mapping[str, Any]) -> list[str]:
-    return [name for block in all_held(model.arch) for name in block.KEPT if name in args]
-
-
 def _of_loader(model: Description, build: Build) -> Iterator[Gap]:
+    """What the loader computes otherwise, with the modules that the model has."""
     arch = model.arch
     if not arch.layers:
         return
     of_core = model.family.in_core or model.family_name is None
     if of_core and build.loader not in _FROM_THE_CONFIG:
-        yield from without_flags(arch)
+        yield from block_gaps(arch, When.COMMAND_LINE)
     if model.family_name is None:  # its arguments are carried as they are
         return
-    yield from (gap for block in all_held(arch, build) for gap in block.loader_gaps())
+    yield from block_gaps(arch, When.LOADERS_MODEL, build)
     if model.family.in_core:
         yield from computed_differently(arch, build)
         if build.loader != SWIFT:  # it has transformers compute the positions
@@ -81,7 +79,7 @@ def _of_modules(model: Description, build: Build) -> Iterator[Gap]:
     if model.family_name is None:
         return
     yield from lost_keys("Megatron", model)
-    yield from (gap for block in all_held(arch, build) for gap in block.module_gaps())
+    yield from block_gaps(arch, When.NEWEST_MODULES, build)
     if model.origin.factors != Factors() and build.loader in _FROM_THE_CONFIG:
         yield Gap(
             mup.ON,
@@ -97,11 +95,8 @@ def _of_modules(model: Description, build: Build) -> Iterator[Gap]:
 
 
 def rope_gaps(arch: Arch) -> list[Gap]:
-    return [gap for block in all_held(arch) for gap in block.rope_gaps()]
-
-
-def without_flags(arch: Arch) -> list[Gap]:
-    return [gap for block in all_held(arch) for gap in block.without_flags()]
+    """What a job avoids if it has transformers compute the positions."""
+    return block_gaps(arch, When.MEGATRON_ROPE)
 
 
 def computed_differently(arch: Arch, build: Build) -> Iterator[Gap]:
@@ -125,4 +120,4 @@ def computed_differently(arch: Arch, build: Build) -> Iterator[Gap]:
             "linear_biases",
             "Only some linear layers have a bias, but Megatron gives one to all of them, or to q, k and v alone.",
         )
-    yield from (gap for block in all_held(arch, build) for gap in block.gaps())
+    yield from block_gaps(arch, When.ALWAYS, build)

@@ -1,23 +1,15 @@
-"""Every setting that Megatron-LM, Megatron Bridge, ms-swift or slime is known to save, by what it means for a model."""
+"""The settings that Megatron-LM, Megatron Bridge, ms-swift or slime is known to save, and that have no row.
 
-# Read into an architecture. refused.py has those that are refused.
-MAPPED = """
-    num_layers encoder_num_layers hidden_size ffn_hidden_size num_attention_heads group_query_attention num_query_groups
-    kv_channels vocab_size padded_vocab_size make_vocab_size_divisible_by max_position_embeddings seq_length max_length
-    untie_embeddings_and_output_weights share_embeddings_and_output_weights task_type num_labels norm_epsilon
-    layernorm_epsilon swiglu quick_geglu activation_func gated_linear_unit glu_linear_offset activation_func_clamp_value
-    add_bias_linear add_qkv_bias qk_layernorm softmax_scale window_size window_attn_skip_freq position_embedding_type
-    use_rotary_position_embeddings rotary_base rotary_percent mrope_section rope_type rope_scaling use_rope_scaling
-    rope_scaling_factor scale_factor low_freq_factor high_freq_factor old_context_len
-    rotary_seq_len_interpolation_factor seq_len_interpolation_factor rotary_scaling_factor mscale mscale_all_dim
-    original_max_position_embeddings beta_fast beta_slow yarn_rotary_scaling_factor yarn_mscale yarn_mscale_all_dim
-    yarn_original_max_position_embeddings yarn_beta_fast yarn_beta_slow yarn_correction_range_round_to_int
-    multi_latent_attention q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim mtp_num_layers
-    num_experts num_moe_experts moe_layer_freq moe_ffn_hidden_size moe_shared_expert_intermediate_size
-    moe_shared_expert_gate moe_router_topk moe_router_pre_softmax moe_router_enable_expert_bias moe_router_num_groups
-    moe_router_group_topk moe_router_topk_limited_devices moe_router_topk_scaling_factor moe_router_load_balancing_type
-    embedding_multiplier residual_multiplier logits_scaling hybrid_layer_pattern hybrid_override_pattern layer_letters
-    reshard_loader reshard_trained reshard_tokens geglu use_mup mup_* mtp_use_repeated_layer
+They are listed by what they mean for a model. refused.py has those that are refused.
+"""
+
+# Other tools' names for settings that have a row, and what is read for the vocabulary, the head or a record.
+READ_WITHOUT_A_ROW = """
+    encoder_num_layers padded_vocab_size seq_length max_length share_embeddings_and_output_weights task_type num_labels
+    layernorm_epsilon activation_func gated_linear_unit use_rotary_position_embeddings scale_factor low_freq_factor
+    high_freq_factor old_context_len seq_len_interpolation_factor yarn_rotary_scaling_factor yarn_mscale
+    yarn_mscale_all_dim num_moe_experts moe_router_topk_limited_devices hybrid_override_pattern layer_letters
+    reshard_loader reshard_trained reshard_tokens mup_*
 """
 # These change the model when they are set, in evaluation too, and no config has a place for them.
 HARMLESS_WHEN_OFF = """

@@ -36,17 +36,21 @@ _OF_THE_STREAM = ("norm", "attn_norm", "mlp_norm")  # the norms that take the re
 
 
 def of_config(arch: Arch) -> Factors:
-    """Those under which Megatron computes this architecture."""
+    """The factors under which Megatron computes this architecture."""
     for field, key in CONFIG_KEYS.items():
         if arch.get(field) <= 0:
             raise InputError(f"{key} is {arch.get(field)}, and Megatron needs it above zero. Correct config.json.")
     usual_scale = arch.attention.key_dim**-0.5
     attention_scale = arch.attention_scale or usual_scale
-    return Factors(arch.embedding_scale / arch.residual_scale, 1 / arch.logit_divisor, attention_scale / usual_scale)
+    return Factors(
+        embedding=arch.embedding_scale / arch.residual_scale,
+        logits=1 / arch.logit_divisor,
+        attention=attention_scale / usual_scale,
+    )
 
 
 def of_run(arch: Arch, saved: SavedArgs) -> Factors:
-    """Those that Megatron works out from arguments that turn muP on."""
+    """The factors that Megatron works out from arguments that turn muP on."""
     logits = _setting(saved, "mup_output_mult")
     if logits == 1 and saved.count("mup_base_hidden_size"):
         logits = saved.count("mup_base_hidden_size") / arch.hidden
@@ -55,25 +59,23 @@ def of_run(arch: Arch, saved: SavedArgs) -> Factors:
         channels = saved.count("kv_channels") or arch.hidden // arch.heads
         power = _setting(saved, "mup_attn_scale_power")
         scale = math.sqrt(_setting(saved, "mup_base_head_dim")) / channels**power
-    factors = Factors(_setting(saved, "mup_embedding_mult"), logits, scale * arch.attention.key_dim**0.5)
+    embedding = _setting(saved, "mup_embedding_mult")
+    factors = Factors(embedding, logits, attention=scale * arch.attention.key_dim**0.5)
     if 0 in factors:
         raise saved.damaged(ON, "off, since one of its factors is zero")
     return factors
 
 
 def beyond_config(arch: Arch, args: Mapping[str, Any]) -> Factors:
-    """What a run applied that its config does not say."""
+    """The factors that a run applied, and that its config does not have."""
     saved = SavedArgs(args)
     if not saved.flag(ON):
         return Factors()
-    run = of_run(arch, saved)
-    stated = of_config(arch)
-    ratios = (_ratio(ran, said) for ran, said in zip(run, stated, strict=True))
-    return Factors(*ratios)
+    return Factors(*map(_ratio, of_run(arch, saved), of_config(arch)))
 
 
 def require_same(arch: Arch, args: Mapping[str, Any], whose: str) -> None:
-    """A config with multipliers of its own must have the run's. One with none has the run's folded into the weights."""
+    """Refuse a config whose multipliers are not the run's. One with none has the run's folded into the weights."""
     if not arch.differences(without(arch)):
         return
     ratios = beyond_config(arch, args)
@@ -92,14 +94,16 @@ def as_multipliers(arch: Arch, args: Mapping[str, Any]) -> Arch:
         return arch
     scale = of_run(arch, SavedArgs(args)).attention * arch.attention.key_dim**-0.5
     multipliers = {"embedding_scale": factors.embedding, "logit_divisor": 1 / factors.logits, "attention_scale": scale}
-    return arch.replace({field: float(f"{value:.12g}") for field, value in multipliers.items()})
+    return arch.replace({field: _tidy(value) for field, value in multipliers.items()})
 
 
 def without(arch: Arch) -> Arch:
+    """The architecture with no multipliers."""
     return arch.replace(_NONE)
 
 
 def norm_epsilon(arch: Arch) -> float:
+    """The epsilon under which the norms hide that the residual stream is divided by its multiplier."""
     return arch.norm_eps / arch.residual_scale**2
 
 
@@ -111,26 +115,29 @@ def args(arch: Arch, beyond: Factors, built: Mapping[str, Any], run: Mapping[str
     wanted = Factors(*(said * more for said, more in zip(of_config(arch), beyond, strict=True)))
     epsilon = {"norm_epsilon": norm_epsilon(arch)}
     if run.get(ON):
-        own = {name: run.get(name) for name in (ON, *SETTINGS)}
-        if same(of_run(arch, SavedArgs({**own, "kv_channels": built["kv_channels"]})), wanted):
-            return own | epsilon
+        run_settings = {name: run.get(name) for name in (ON, *SETTINGS)}
+        run_factors = of_run(arch, SavedArgs({**run_settings, "kv_channels": built["kv_channels"]}))
+        if same(run_factors, wanted):
+            return run_settings | epsilon
     elif same(wanted, Factors()) and arch.residual_scale == 1:
         return {}
     scale = wanted.attention * arch.attention.key_dim**-0.5
+    base_width = None
+    if run.get(ON) and wanted.logits != 1:  # with a base width, Megatron takes an output factor of 1 for none given
+        base_width = run.get("mup_base_hidden_size")
     return epsilon | {
         ON: True,
         "mup_embedding_mult": wanted.embedding,
         "mup_output_mult": wanted.logits,
         # Megatron's scale is the root of the base over the head's size, to this power.
         "mup_attn_scale_power": 1.0,
-        "mup_base_head_dim": float(f"{(scale * built['kv_channels']) ** 2:.12g}"),
-        # With a base width, Megatron takes an output factor of 1 for none given.
-        "mup_base_hidden_size": run.get("mup_base_hidden_size") if run.get(ON) and wanted.logits != 1 else None,
+        "mup_base_head_dim": _tidy((scale * built["kv_channels"]) ** 2),
+        "mup_base_hidden_size": base_width,
     }
 
 
 def gaps(arch: Arch) -> Iterator[Gap]:
-    """Megatron has one epsilon, so it cannot follow the residual stream where other norms share it."""
+    """The gap of a residual multiplier where other norms share Megatron's one epsilon with those of the stream."""
     if arch.residual_scale == 1:
         return
     leaves = {name.rpartition(".")[2] for name in weights(arch)}
@@ -160,10 +167,15 @@ def _setting(saved: SavedArgs, name: str) -> float:
     return saved.number(name) if saved.given(name) else 1.0
 
 
+def _tidy(value: float) -> float:
+    """Without the last digits, which only rounding has put there."""
+    return float(f"{value:.12g}")
+
+
 def _ratio(one: float, other: float) -> float:
     """Exactly 1 for numbers that differ only by how they were worked out or typed."""
     return 1.0 if math.isclose(one, other, rel_tol=1e-6) else one / other
 
 
 def same(one: Factors, other: Factors) -> bool:
-    return all(_ratio(a, b) == 1 for a, b in zip(one, other, strict=True))
+    return all(ratio == 1 for ratio in map(_ratio, one, other))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from reshard.blocks.megatron import When, block_gaps
 from reshard.blocks.saved_args import SavedArgs
 from reshard.checkpoint.checkpoint import Description, Origin
 from reshard.checkpoint.record import record_of
@@ -10,6 +11,7 @@ from reshard.checkpoint.saved_run import SavedRun
 from reshard.containers.unpickle import fields
 from reshard.formats.megatron.args import gaps, mup
 from reshard.formats.megatron.args import read as saved
+from reshard.formats.megatron.args.conflicts import conflicts
 from reshard.formats.megatron.args.run_config import RUN_CONFIG
 from reshard.formats.megatron.args.unmapped import unmapped
 from reshard.gaps import Gap
@@ -54,15 +56,16 @@ def _differences(model: Description, build: Build, run: SavedRun) -> Iterator[tu
     args = run.args
     run_config = run.run_config_args
     arch = model.arch
-    yield from saved.tolerated(arch, SavedArgs(args)).items()
+    yield from dict.fromkeys(block_gaps(arch, When.SAVED_RUN, run=SavedArgs(args)))
     if model.family.in_core:
         yield from gaps.computed_differently(arch, build)
     if model.family.in_core and run.has_architecture:  # ms-swift 4 saves none, and builds the model from its config
         yield from mup.unapplied(arch, SavedArgs({**run_config, **args}))
-        yield from (gap for gap in gaps.without_flags(arch) if gap.name not in args and gap.name not in run_config)
+        without_flags = block_gaps(arch, When.COMMAND_LINE)
+        yield from (gap for gap in without_flags if gap.name not in args and gap.name not in run_config)
         if not saved.is_as_transformers(SavedArgs(args)):
             yield from gaps.rope_gaps(arch)
-    for phrase in saved.conflicts(arch, run_config):
+    for phrase in conflicts(arch, run_config):
         yield "run_config", f"By {RUN_CONFIG}, {phrase}."
     if run_config and not mup.same(mup.beyond_config(arch, run_config), mup.beyond_config(arch, args)):
         yield "run_config", f"{RUN_CONFIG} has other muP settings than the saved arguments."

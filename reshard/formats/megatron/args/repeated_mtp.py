@@ -13,7 +13,7 @@ _PATTERN = "hybrid_layer_pattern"
 
 
 def depths(run: Mapping[str, Any]) -> int:
-    """How often the run applied its one layer. 0 if it repeated none."""
+    """How often the run applied its one layer, or 0 if it repeated none."""
     saved = SavedArgs(run)
     return saved.count("mtp_num_layers", MAX_LAYERS) if saved.flag(REPEATED) else 0
 
@@ -27,16 +27,16 @@ def by_stored_layers(layout: str, run: Mapping[str, Any]) -> str:
 
 def by_depths(args: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, Any]:
     """These arguments, which count stored layers, repeating the layer as the source's run did."""
-    found = dict(args)
+    repeated = dict(args)
     count = depths(run)
     if not count:
-        return found
+        return repeated
     if args.get("mtp_num_layers") != 1:  # the layer was dropped
-        return found | {REPEATED: False}
-    found |= {REPEATED: True, "mtp_num_layers": count}
+        return repeated | {REPEATED: False}
+    repeated |= {REPEATED: True, "mtp_num_layers": count}
     if args.get(_LAYOUT):
-        found[_LAYOUT] = "|".join(expand(args[_LAYOUT])).replace("m", "m" * count)
+        repeated[_LAYOUT] = "|".join(expand(args[_LAYOUT])).replace("m", "m" * count)
     if args.get(_PATTERN):
         decoder, _, layer = args[_PATTERN].partition("/")
-        found[_PATTERN] = decoder + f"/{layer}" * count
-    return found
+        repeated[_PATTERN] = decoder + f"/{layer}" * count
+    return repeated

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard.blocks.gqa.megatron import YARN_PREFIXED
-from reshard.blocks.megatron import given, kinds
+from reshard.blocks.megatron import kinds
 from reshard.blocks.saved_args import SavedArgs
 from reshard.containers.documents import yaml_document
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
-from reshard.formats.megatron.args import mup, repeated_mtp
+from reshard.formats.megatron.args import mup, repeated_mtp, table
 from reshard.formats.megatron.args.read import SIZED_BY_FLAG
 from reshard.storage import FileInfo, Reader
 
@@ -24,18 +24,6 @@ RENAMED = {
     "decoder_first_pipeline_num_layers": "num_layers_in_first_pipeline_stage",
     "decoder_last_pipeline_num_layers": "num_layers_in_last_pipeline_stage",
 }
-# Arguments that Bridge's providers have under the same name. The blocks add their own.
-_PROVIDED = """
-    num_layers hidden_size ffn_hidden_size vocab_size make_vocab_size_divisible_by normalization hidden_dropout
-    attention_dropout glu_linear_offset activation_func_clamp_value add_bias_linear add_qkv_bias mtp_num_layers
-    num_attention_heads num_query_groups kv_channels qk_layernorm softmax_type softmax_scale window_size
-    window_attn_skip_freq position_embedding_type rotary_base rotary_percent apply_rope_fusion
-    multi_latent_attention bf16 fp16 bias_dropout_fusion
-    yarn_original_max_position_embeddings yarn_beta_fast yarn_beta_slow yarn_correction_range_round_to_int
-    tensor_model_parallel_size pipeline_model_parallel_size virtual_pipeline_model_parallel_size
-    expert_model_parallel_size expert_tensor_parallel_size account_for_embedding_in_pipeline_split
-    account_for_loss_in_pipeline_split pipeline_model_parallel_layout
-"""
 _CONVERTED = """
     tensor_model_parallel_size pipeline_model_parallel_size virtual_pipeline_model_parallel_size
     expert_model_parallel_size expert_tensor_parallel_size decoder_first_pipeline_num_layers
@@ -61,7 +49,8 @@ def run_config_args(document: Mapping[str, Any], name: str) -> dict[str, Any]:
         raise InputError(f"{name} has no model section. Copy the file again, or remove it and give --like.")
     # Latent attention reads its RoPE base from the inner config, so that one wins.
     args = {**model, **fields(model.get("transformer")), **fields(model.get("extra_checkpoint_metadata"))}
-    args |= given(model, "_target_")
+    if model.get("_target_") is not None:
+        args["_target_"] = model["_target_"]
     args |= {ours: args[theirs] for ours, theirs in RENAMED.items() if theirs in args}
     if args.get("position_embedding_type") == "yarn" and not args.get("multi_latent_attention"):
         args |= {ours: args.get(f"yarn_{ours}") for ours in YARN_PREFIXED}
@@ -146,7 +135,7 @@ def _file(document: Mapping[str, Any]) -> dict[str, bytes]:
 
 
 def _provider(args: Mapping[str, Any]) -> dict[str, Any]:
-    model = given(args, _PROVIDED) | {"_target_": "megatron.bridge.models.gpt_provider.GPTModelProvider"}
+    model: dict[str, Any] = {"_target_": "megatron.bridge.models.gpt_provider.GPTModelProvider"}
     model |= {theirs: args[ours] for ours, theirs in RENAMED.items() if args.get(ours) is not None}
     if args.get("num_experts"):  # the default spec makes every layer alike
         block = "megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec"
@@ -154,10 +143,9 @@ def _provider(args: Mapping[str, Any]) -> dict[str, Any]:
     gate = (
         "megatron.core.fusions.fused_bias_geglu.quick_gelu" if args.get("quick_geglu") else "torch.nn.functional.silu"
     )
-    for kind in kinds():
-        model |= kind.provider(args)
+    model |= table.provider_fields(args)
     if args.get(mup.ON):
-        model |= given(args, " ".join((mup.ON, *mup.SETTINGS)))
+        model |= {name: args[name] for name in (mup.ON, *mup.SETTINGS) if args.get(name) is not None}
     if args.get(repeated_mtp.REPEATED):
         model[repeated_mtp.REPEATED] = True
     return model | {

@@ -9,12 +9,13 @@ from reshard.config import ModelConfig
 KIND = "moe_router_load_balancing_type"
 COEFFICIENT = "moe_aux_loss_coeff"
 BIAS_RATE = "moe_router_bias_update_rate"
-_LOSSES = ("none", "aux_loss", "seq_aux_loss", "global_aux_loss")
+LOSSES = ("none", "aux_loss", "seq_aux_loss", "global_aux_loss")
 _NUMBERS = (BIAS_RATE, "moe_z_loss_coeff", "moe_input_jitter_eps", "moe_expert_capacity_factor")
 _CONFIG_KEYS = ("aux_loss_alpha", "router_aux_loss_coef")
 
 
 def router_args(model: Description, run: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments under which training goes on as it did in the run, or as the config says."""
     if not model.arch.moe_layers:
         return {}
     return _of_config(model) | _of_run(run)
@@ -37,16 +38,16 @@ def _of_run(run: Mapping[str, Any]) -> dict[str, Any]:
     if "moe_expert_capacity_factor" in args:
         args["moe_pad_expert_input_to_capacity"] = run.get("moe_pad_expert_input_to_capacity") is True
         args["moe_token_drop_policy"] = "position" if run.get("moe_token_drop_policy") == "position" else "probs"
-    kinds = _listed(run.get(KIND))
-    coefficients = _listed(run.get(COEFFICIENT))
-    if all(kind in _LOSSES for kind in kinds) and all(map(_is_number, coefficients)):
+    kinds = listed(run.get(KIND))
+    coefficients = listed(run.get(COEFFICIENT))
+    if all(kind in LOSSES for kind in kinds) and all(map(_is_number, coefficients)):
         args[KIND] = kinds
         args[COEFFICIENT] = coefficients
     return args
 
 
-def _listed(value: Any) -> list[Any]:
-    """Megatron takes several losses at once."""
+def listed(value: Any) -> list[Any]:
+    """A value as a list, since Megatron takes one loss or several at once."""
     return list(value) if isinstance(value, list | tuple) else [value]
 
 

@@ -5,12 +5,11 @@ from typing import Any
 
 from reshard.containers.unpickle import fields
 from reshard.families import rope
-from reshard.formats.megatron.args import known
-from reshard.formats.megatron.args import read as saved
+from reshard.formats.megatron.args import known, table, training
 from reshard.formats.megatron.args.refused import REFUSED
 
 
-class _Names:
+class _NameList:
     """Lists of names from known.py, where a star stands for any ending."""
 
     def __init__(self, *lists: str) -> None:
@@ -22,9 +21,9 @@ class _Names:
         return name in self._whole or name.startswith(self._prefixes)
 
 
-_MAPPED = _Names(known.MAPPED, *REFUSED, *saved.mapped_arguments())
-_HARMLESS = _Names(*known.HARMLESS.values())
-_BESIDE = {mark: _Names(names) for mark, names in known.HARMLESS_BESIDE.items()}
+_MAPPED = _NameList(known.READ_WITHOUT_A_ROW, *REFUSED, *table.ARGUMENTS)
+_HARMLESS = _NameList(*known.HARMLESS.values())
+_BESIDE = {mark: _NameList(names) for mark, names in known.HARMLESS_BESIDE.items()}
 _EXTRA = ("megatron_extra_kwargs", "extra_megatron_kwargs")  # ms-swift's way to give any other of Megatron's settings
 _WHEN_OFF = frozenset(known.HARMLESS_WHEN_OFF.split())
 _OF_A_SCALING = {*rope.KNOWN, "rope_type", "type", "mrope_section", "mrope_interleaved"}
@@ -49,11 +48,13 @@ def unmapped(args: Mapping[str, Any]) -> Iterator[str]:
         if not _accounted_for(str(name), value):
             yield str(name)
     for name, value in fields(args.get("rope_scaling")).items():
-        if name not in _OF_A_SCALING and (name != "rope_theta" or value != args.get("rotary_base")):
+        repeats_the_base = name == "rope_theta" and value == args.get("rotary_base")
+        if name not in _OF_A_SCALING and not repeats_the_base:
             yield f"rope_scaling.{name}"
 
 
 def _classes_in(spec: Any) -> Iterator[Any]:
+    """The names of the classes at every depth of a layer spec."""
     waiting = [spec]
     seen = set()  # YAML's aliases can repeat a part, or put it inside itself
     while waiting:
@@ -69,21 +70,29 @@ def _classes_in(spec: Any) -> Iterator[Any]:
                 yield part["_target_"]
 
 
+def _is_stock(spec: Any) -> bool:
+    """Whether a layer spec is none, or one of Megatron's own. It is saved whole, as a function, or as two names."""
+    if not spec:
+        return True
+    if fields(spec).get("_target_") == _WHOLE_SPEC:
+        return all(str(module).startswith("megatron.core.") for module in _classes_in(spec))
+    name = spec[0] if isinstance(spec, list | tuple) else fields(spec).get("_target_", spec)
+    return isinstance(name, str) and name.startswith(_STOCK_SPECS)
+
+
 def _accounted_for(name: str, value: Any) -> bool:
-    if name in _SPECS and fields(value).get("_target_") == _WHOLE_SPEC:
-        return all(str(module).startswith("megatron.core.") for module in _classes_in(value))
     if name in _SPECS:
-        first = value[0] if isinstance(value, list | tuple) and value else fields(value).get("_target_", value)
-        return not value or (isinstance(first, str) and first.startswith(_STOCK_SPECS))
+        return _is_stock(value)
     if name in _WHEN_OFF:
         return not value or value in ("none", "None")
     if name in _EXTRA:
-        return not value or (isinstance(value, dict) and all(str(inner) in _HARMLESS for inner in value))
+        if isinstance(value, dict):
+            return all(str(inner) in _HARMLESS for inner in value)
+        return not value
     if name == "partial_rotary_factor":  # ms-swift 3's
         return bool(value == 1)
     if name == "rope_scaling":
         return isinstance(value, bool | dict)
-    if name == "moe_router_load_balancing_type":  # the others choose experts in their own way
-        kinds = value if isinstance(value, list | tuple) else [value]
-        return all(kind in ("none", "aux_loss", "seq_aux_loss", "global_aux_loss") for kind in kinds)
+    if name == training.KIND:  # the others choose experts in their own way
+        return all(kind in training.LOSSES for kind in training.listed(value))
     return name in _MAPPED or name in _HARMLESS

@@ -11,7 +11,7 @@ from reshard.checkpoint.inventory import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_D
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
 from reshard.formats.megatron import builds, minus_one
-from reshard.formats.megatron.args import read as saved
+from reshard.formats.megatron.args.layout import read_layout
 from reshard.formats.megatron.args.saved_run import read_saved_run
 from reshard.formats.megatron.evidence import Evidence, head_of
 from reshard.formats.megatron.identify import identify
@@ -48,7 +48,7 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
     opened_files = rank_files.read_files(store, files)
     common = opened_files[0].common
     run = read_saved_run(store, files, common)
-    saved_layout = saved.read_layout(run.args)
+    saved_layout = read_layout(run.args)
     ranks = rank_files.place_files(opened_files, saved_layout, store.url)
     keys = {key for file in opened_files for chunk in file.chunks for key in chunk}
     embedding = opened_files[0].chunks[0].get(EMBEDDING)

@@ -15,7 +15,7 @@ DP_RESHARDABLE = "dp_reshardable"
 RANK_BUFFERS = "distrib_optim.pt"
 NOT_DISTRIBUTED = "non-distributed"
 SUFFIX = dict(zip(("param", "exp_avg", "exp_avg_sq"), ROLES, strict=True))
-_BUFFERS = tuple(name for kind in kinds() for name in kind.BUFFERS)
+_BUFFERS = tuple(name for kind in kinds() for name in kind.MODULES.buffers)
 
 
 def trained_by(params: Params, args: Mapping[str, Any]) -> Callable[[str], bool]:

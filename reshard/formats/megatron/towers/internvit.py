@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Mapping
 
-from reshard.blocks.megatron import column_parallel
+from reshard.blocks.parameters import column_parallel
 from reshard.formats.megatron.towers.base import QKV, VIT, Cut, biased
 from reshard.model import Arch, Shape
 from reshard.pieces import PADDING
-from reshard.sharding import Param, joined, padded, plain
+from reshard.sharding import Param, Rows, joined, padded, plain
 from reshard.vision import Vit
 
 PROJECTOR = "vision_projection.encoder."
@@ -47,8 +47,8 @@ def _layer(vit: Vit, heads: int) -> list[Param]:
     spare = (heads - vit.heads) * size
     params = [plain("ls1", "attn_scale", vector), plain("ls2", "mlp_scale", vector)]
     params += biased("input_layernorm.", "attn_norm", vector, bias=vit.norm_bias)
-    real = [(f"attn.{x}", head * size, size) for head in range(vit.heads) for x in "qkv"]
-    qkv = joined([*real, (PADDING, 0, 3 * spare)])
+    real = [Rows(f"attn.{x}", head * size, size) for head in range(vit.heads) for x in "qkv"]
+    qkv = joined([*real, Rows(PADDING, 0, 3 * spare)])
     params += column_parallel("self_attention.linear_qkv", [qkv], vit.hidden, vit.qkv_bias)
     for x in "qk" * vit.qk_norm:
         rows = (padded(f"attn.{x}_norm", vit.hidden, width),)

@@ -1,8 +1,8 @@
 """Qwen3-VL's tower as Megatron Bridge builds it."""
 
-from reshard.blocks.megatron import column_parallel
+from reshard.blocks.parameters import column_parallel
 from reshard.formats.megatron.towers.base import VIT, Cut, biased
-from reshard.sharding import joined, plain
+from reshard.sharding import Rows, joined, plain
 from reshard.vision import WholeTower
 
 
@@ -15,7 +15,7 @@ def cut(tower: WholeTower) -> Cut:
     single += biased(f"{VIT}merger.linear_fc1.", "vision.merger.linear_fc1", (merged, merged), "column")
     single += biased(f"{VIT}merger.linear_fc2.", "vision.merger.linear_fc2", (out, merged), "row")
     size = hidden // tower.heads
-    qkv = joined(("attn.qkv", x * hidden + head * size, size) for head in range(tower.heads) for x in range(3))
+    qkv = joined(Rows("attn.qkv", x * hidden + head * size, size) for head in range(tower.heads) for x in range(3))
     per_layer = [
         *biased("self_attention.linear_proj.", "attn.proj", (hidden, hidden), "row"),
         *biased("self_attention.linear_qkv.layer_norm_", "norm1", (hidden,)),
