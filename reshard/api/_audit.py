@@ -24,7 +24,7 @@ from reshard.run.checks.experts import equal_experts
 from reshard.run.checks.readback import as_recorded
 from reshard.run.checks.scan import Survey, describe_replica
 from reshard.sources.bare import open_arrays
-from reshard.sources.detect import refuse_unpublished
+from reshard.sources.unpublished import refuse_unpublished
 from reshard.version import __version__
 
 _DAMAGE = {gaps.NOT_FINITE: "holds NaN or infinity", gaps.ZEROS: "holds nothing but zeros"}

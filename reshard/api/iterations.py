@@ -16,7 +16,7 @@ from reshard.formats.megatron.trackers import non_persistent_save
 from reshard.options import values
 from reshard.progress import Progress
 from reshard.sources.open import Location, SourceSpec
-from reshard.sources.runs import OneStep, Run
+from reshard.sources.runs import OneStep, TrainingRun
 from reshard.storage import Reader, check_location
 
 MARK = "{iteration}"
@@ -26,7 +26,7 @@ MARK = "{iteration}"
 class _StepSource(SourceSpec):
     """One iteration of a run that has been listed already."""
 
-    run: Run
+    run: TrainingRun
 
     @functools.cached_property
     def store(self) -> Reader:
@@ -49,7 +49,7 @@ def each_iteration(asked: Options, job: Callable[[Options], Result], *paths: Loc
         if path is not None and MARK not in os.fspath(path):
             check_location(os.fspath(path))
             raise InputError(f"Each iteration needs a place of its own. Put {MARK} in {os.fspath(path)}.")
-    run = Run(asked.source.store)
+    run = TrainingRun(asked.source.store)
     if not run.folders:
         raise InputError(f"{run.store.url} has no folders of iterations. Give the folder of the whole run.")
     wanted = asked.iteration
@@ -83,13 +83,13 @@ def each_iteration(asked: Options, job: Callable[[Options], Result], *paths: Loc
     return result
 
 
-def _at_step(asked: Options, run: Run, number: int) -> Options:
+def _at_step(asked: Options, run: TrainingRun, number: int) -> Options:
     fields = {field.name: getattr(asked.source, field.name) for field in dataclasses.fields(SourceSpec)}
     fields["reading"] = dataclasses.replace(asked.source.reading, iteration=number)
     return dataclasses.replace(asked, source=_StepSource(**fields, run=run), iteration=number, one_of_several=True)
 
 
-def _non_persistent_warnings(run: Run) -> list[str]:
+def _non_persistent_warnings(run: TrainingRun) -> list[str]:
     folder = non_persistent_save(run.store, run.steps[-1] + 1)
     if folder is None:
         return []
@@ -105,7 +105,7 @@ def _worst(errors: Mapping[int, ReshardError], result: Iterations) -> ReshardErr
     return worst
 
 
-def _require_applicable(accepted: Collection[str], run: Run, result: Iterations) -> None:
+def _require_applicable(accepted: Collection[str], run: TrainingRun, result: Iterations) -> None:
     """Refuse an --accept that no iteration has needed. One that is still being saved may yet need it."""
     if not accepted or any(row["status"] == "skipped" for row in result.iterations):
         return

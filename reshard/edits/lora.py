@@ -11,14 +11,15 @@ from reshard.checkpoint.tokenizer.choice import choose_tokenizer
 from reshard.containers import dcp
 from reshard.containers.tracker import ITERATION_FOLDER, TRACKER
 from reshard.errors import InputError
+from reshard.formats.format import Files
 from reshard.formats.megatron import adapter as megatron
 from reshard.formats.peft import inline
 from reshard.formats.peft import read as peft
 from reshard.formats.trainers.ranks import VERL_RANK
 from reshard.model import logical_tensors, matrix
 from reshard.sources.downloads import check_download
-from reshard.sources.folders import Files, enter, subfolders
 from reshard.sources.left_behind import LINKED, beyond_the_model, settle
+from reshard.sources.locate import enter, subfolders
 from reshard.sources.other_weights import OTHER_SAVE
 from reshard.storage import Reader
 

@@ -33,12 +33,6 @@ class Format:
     read: Callable[[Reader, Files, ReadOptions], Checkpoint]
     is_entry_file: Callable[[str], bool]  # whether its loaders take this file as a sign that a checkpoint is there
     aliases: tuple[str, ...] = ()
-    # What is amiss, in a folder that nearly has this format.
-    diagnose: Callable[[Reader, Files], str | None] = lambda store, files: None
-
-    # A training run's folder.
-    tracker: str | None = None  # the file that names the latest step
-    step_folder: Callable[[Reader, int | None], str | None] = lambda store, step: None  # None asks for the latest
     # The signs that a trainer has saved in a target, given the files there that are not ours, and those that are.
     trained: Callable[[Reader, Collection[str], Collection[str]], list[str]] = lambda store, foreign, ours: []
 

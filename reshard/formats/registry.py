@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Callable, Collection
 
 from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.containers.tracker import TRACKER
 from reshard.errors import InputError
 from reshard.formats.format import Format
 from reshard.formats.hf.format import HF
 from reshard.formats.megatron.format import LEGACY, TORCH_DIST
+from reshard.formats.nanotron import folder as nanotron
 from reshard.formats.nanotron.format import NANOTRON
 from reshard.formats.peft.format import PEFT
 from reshard.formats.trainers.formats import TRAINERS
@@ -44,7 +46,8 @@ def is_entry_file(path: str) -> bool:
 
 
 def is_tracker(path: str) -> bool:
-    return any(path == format.tracker for format in FORMATS.values())
+    """Whether this is a file without which a format's loaders do not find the step."""
+    return path in (TRACKER, nanotron.TRACKER)
 
 
 def signs_of_training(store: Reader, foreign: Collection[str], ours: Collection[str]) -> list[str]:

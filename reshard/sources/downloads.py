@@ -3,15 +3,12 @@
 Some tools give a file its full size at once and fill it in, so its header and its size prove nothing.
 """
 
-import base64
-import hashlib
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Mapping
 
 from reshard.checkpoint.side_files import SideFiles
-from reshard.containers.documents import json_object, refuse_pointer
-from reshard.containers.unpickle import fields
+from reshard.containers.documents import refuse_pointer
 from reshard.errors import InputError
 from reshard.sources.other_weights import possibly_carried
 from reshard.storage import FileInfo, Reader
@@ -40,12 +37,13 @@ _PATTERNS = [
 ]
 _ESSENTIAL = re.compile(r"\.(safetensors|bin|pt|distcp|jinja)|(config|tokenizer|vocab)\.json$|\.model$|^merges")
 _MODELSCOPE = "._____temp/"
-_HUB = ".cache/huggingface/download/"
-_HUB_TREES = ".cache/huggingface/trees/"
-_HUB_SNAPSHOT = re.compile(r".*/snapshots/([0-9a-f]{40})")
+_HUB_FOLDER = ".cache/huggingface/"  # what `hf download --local-dir` keeps for itself
+_HUB_SNAPSHOT = re.compile(r".*/snapshots/[0-9a-f]{40}")
+_HUB_SIGN = ".incomplete"
 _WEIGHTS = re.compile(
     r"(?!consolidated)[^/]*\.(safetensors|distcp)(\.index\.json)?|common\.pt|\.metadata|(mp_rank_[\d_]+|model)/.*"
 )
+_SAFETENSORS = re.compile(r"(adapter_)?model[^/]*\.safetensors")
 _OLDER_WEIGHTS = re.compile(r"(pytorch|adapter)_model[^/]*\.bin(\.index\.json)?")  # read only where the others are not
 _VOCABULARY = re.compile(
     r"((huggingface|tokenizer)/)?(tokenizer(_config)?|tiktoken|tekken|vocab|merges)\.(json|model|txt)"
@@ -55,108 +53,98 @@ _TAIL = 256
 
 
 def check_download(store: Reader, files: Mapping[str, FileInfo], weights: bool = True) -> list[str]:
-    """Refuse a folder whose weights or side files are unfinished. Returns warnings of signs that name no file."""
-    signs = dict(_signs(store, files))
-    needed = _needs(store, files, set(filter(None, signs.values())), weights) if signs else bool
-    for sign, path in sorted(signs.items()):
-        if path and needed(path):
-            raise InputError(
-                f"{store.url} is an unfinished download: {sign!r} shows that {path!r} is not whole. Finish it. If "
-                f"that file has been downloaded since, remove {sign!r}."
-            )
-    if weights and not store.remote and store.child("..").get(control := f"{posixpath.basename(store.url)}.aria2"):
-        raise InputError(f"{store.url} is an unfinished download: {control!r} lies beside it. Finish it.")
+    """Refuse a folder whose side files are unfinished, or its `weights`. Returns a warning if a sign names no file."""
+    awaited = _awaited(files)
+    if awaited:
+        needed = _needed(store, files, awaited.values(), weights)
+        for sign, path in sorted(awaited.items()):
+            if path in needed:
+                raise InputError(
+                    f"{store.url} is an unfinished download: {sign!r} shows that {path!r} is not whole. Finish it. If "
+                    f"that file has been downloaded since, remove {sign!r}."
+                )
+    if weights and not store.remote:
+        control = f"{posixpath.basename(store.url)}.aria2"  # aria2 has one for a whole folder
+        if store.child("..").get(control):
+            raise InputError(f"{store.url} is an unfinished download: {control!r} lies beside it. Finish it.")
     for path in filter(_VOCABULARY.fullmatch, files):
         _check_vocabulary(store, path, files[path])
-    return [
-        f"{store.name(sign)} is left from a download that stopped, so a side file may be absent."
-        for sign in sorted(signs)
-        if not signs[sign]
-    ][:1]
+    return hub_warnings(store, files)
 
 
-def _needs(store: Reader, files: Mapping[str, FileInfo], awaited: set[str], weights: bool) -> Callable[[str], bool]:
-    """Other copies of the weights may stay unfinished: people stop such downloads on purpose."""
-    finished = {**dict.fromkeys(awaited, FileInfo(0, "")), **files}
-    side_files = SideFiles.among(store, finished)
-    carried = {*side_files, *possibly_carried(side_files.unsorted)}
-    older = not any(re.fullmatch(r"(adapter_)?model[^/]*\.safetensors", path) for path in finished)
-    kinds = [_WEIGHTS, *[_OLDER_WEIGHTS] * older] * weights
-    return lambda path: path in carried or any(kind.fullmatch(path) for kind in kinds)
+def hub_warnings(store: Reader, files: Mapping[str, FileInfo]) -> list[str]:
+    """A warning, if a download from the Hub has stopped here. Which file its sign stands for is that tool's secret.
 
-
-def _signs(store: Reader, files: Mapping[str, FileInfo]) -> Iterator[tuple[str, str | None]]:
-    """Each sign, and the file that it stands for, if that can be told."""
-    yield from _hub_signs(store, files)
-    yield from _snapshot_signs(store, files)
-    for sign in files:
-        plain = sign.endswith((".safetensors", ".distcp", ".pt")) and "/." not in f"/{sign}" and "download/" not in sign
-        if plain or sign.startswith(_HUB):  # a run may have tens of thousands
-            continue
-        for pattern, weak in _PATTERNS:
-            if found := pattern.fullmatch(sign):
-                path = found["folder"] + found["name"]
-                if not weak or (path not in files and _ESSENTIAL.search(found["name"])):
-                    yield sign, path
-                break
-        else:
-            if sign.startswith(_MODELSCOPE):
-                yield sign, sign.removeprefix(_MODELSCOPE)
-
-
-def _hub_signs(store: Reader, files: Mapping[str, FileInfo]) -> Iterator[tuple[str, str | None]]:
-    """`hf download --local-dir` writes to STEM.ETAG.incomplete, and a later run may leave that behind for good."""
-    signs = [path for path in files if path.startswith(_HUB) and path.endswith(".incomplete")]
+    It moves a file into place only when that is whole, so no file is ever cut short or filled with zeros.
+    """
+    signs = [path for path in files if path.startswith(_HUB_FOLDER) and path.endswith(_HUB_SIGN)]
+    if not store.remote and _HUB_SNAPSHOT.fullmatch(store.url):
+        blobs = store.child("../../blobs").files()
+        signs += [f"../../blobs/{name}" for name in blobs if name.endswith(_HUB_SIGN)]
     if not signs:
-        return
-    names = {
-        *files,
-        *(path.removeprefix(_HUB).rpartition(".")[0] for path in files if path.startswith(_HUB) and path not in signs),
-    }
-    names.update(name for path in files if path.startswith(_HUB_TREES) for name in _tree(store, path))
-    stems = {}
-    for name in names:
-        folder, slash, last = name.rpartition("/")
-        digest = hashlib.sha1(f"{last}.metadata".encode(errors="replace"), usedforsecurity=False).digest()
-        stems[f"{_HUB}{folder}{slash}{base64.urlsafe_b64encode(digest).decode()}"] = name
-        stems[_HUB + name] = name  # as older releases have it
-    for sign in signs:
-        shorter = (sign.rsplit(".", cut)[0] for cut in (1, 2, 3))
-        path = next((stems[stem] for stem in shorter if stem in stems), None)
-        if path not in files:
-            yield sign, path
-        elif (etag := (store.get(f"{_HUB}{path}.metadata") or b"").split()[1:2]) and etag[0].decode(
-            "latin1"
-        ) not in sign:
-            yield sign, path  # the file is of another revision
+        return []
+    return [
+        f"{store.name(min(signs))} is left from a download that stopped, so a side file may be absent, or a file may "
+        "be of an earlier revision. Run `hf download` again to be sure."
+    ]
 
 
-def _snapshot_signs(store: Reader, files: Mapping[str, FileInfo]) -> Iterator[tuple[str, str]]:
-    """In the Hub's cache, a snapshot gets its link to a file once the blob is whole."""
-    if store.remote or not (snapshot := _HUB_SNAPSHOT.fullmatch(store.url)):
-        return
-    repository = store.child("../..")
-    blobs = {name.partition(".")[0]: name for name in repository.child("blobs").files() if name.endswith(".incomplete")}
-    for path, entry in _tree(repository, f"trees/{snapshot[1]}.json").items() if blobs else ():
-        etag = str(fields(entry).get("lfs_sha256") or fields(entry).get("blob_id"))
-        if etag in blobs and path not in files:
-            yield f"../../blobs/{blobs[etag]}", path
+def _awaited(files: Mapping[str, FileInfo]) -> dict[str, str]:
+    """For each sign among the files, the file that it stands for."""
+    awaited = {}
+    for sign in files:
+        if _is_plain_weights(sign) or sign.startswith(_HUB_FOLDER):  # a run may have tens of thousands
+            continue
+        if path := _stands_for(sign, files):
+            awaited[sign] = path
+    return awaited
 
 
-def _tree(store: Reader, path: str) -> dict[str, object]:
-    """The files of a revision, where huggingface_hub has kept their list."""
-    try:
-        return fields(json_object(store.get(path) or b"{}", path).get("files"))
-    except InputError:
-        return {}
+def _is_plain_weights(path: str) -> bool:
+    in_a_tools_folder = "/." in f"/{path}" or "download/" in path
+    return path.endswith((".safetensors", ".distcp", ".pt")) and not in_a_tools_folder
+
+
+def _stands_for(sign: str, files: Collection[str]) -> str | None:
+    """The unfinished file that this one is the sign of, if it is a sign."""
+    for pattern, is_weak in _PATTERNS:
+        match = pattern.fullmatch(sign)
+        if match is None:
+            continue
+        path = match["folder"] + match["name"]
+        if is_weak and (path in files or not _ESSENTIAL.search(match["name"])):
+            return None
+        return path
+    if sign.startswith(_MODELSCOPE):
+        return sign.removeprefix(_MODELSCOPE)
+    return None
+
+
+def _needed(store: Reader, files: Mapping[str, FileInfo], awaited: Collection[str], weights: bool) -> set[str]:
+    """The files that would be read or copied. Other copies of the weights may stay unfinished: people stop those."""
+    when_finished = {**dict.fromkeys(awaited, FileInfo(0, "")), **files}
+    side_files = SideFiles.among(store, when_finished)
+    needed = {*side_files, *possibly_carried(side_files.unsorted)}
+    if not weights:
+        return needed
+    needed.update(filter(_WEIGHTS.fullmatch, awaited))
+    if not any(map(_SAFETENSORS.fullmatch, when_finished)):
+        needed.update(filter(_OLDER_WEIGHTS.fullmatch, awaited))
+    return needed
 
 
 def _check_vocabulary(store: Reader, path: str, info: FileInfo) -> None:
-    """A tokenizer is copied unread. curl and wget leave no sign but a file that is cut short, and git a pointer."""
+    """Refuse a tokenizer that is not whole. curl and wget leave no sign but a short file, and git a pointer."""
     if info.size in _POINTER_SIZES:
         refuse_pointer(store.read(path, 0, *info), store.name(path))
-    if path.endswith(".json"):
-        size = min(info.size, _TAIL)
-        tail = store.read(path, info.size - size, size, info.version).rstrip(b" \t\r\n")
-        if not size or (not tail.endswith(b"}") and store.read(path, 0, 1, info.version) == b"{"):
-            raise InputError(f"{store.name(path)} is cut short at {info.size} bytes. Copy or download it again.")
+    if path.endswith(".json") and _is_cut_short(store, path, info):
+        raise InputError(f"{store.name(path)} is cut short at {info.size} bytes. Copy or download it again.")
+
+
+def _is_cut_short(store: Reader, path: str, info: FileInfo) -> bool:
+    """Whether a JSON file is empty, or opens an object that its end does not close."""
+    if not info.size:
+        return True
+    size = min(info.size, _TAIL)
+    tail = store.read(path, info.size - size, size, info.version).rstrip(b" \t\r\n")
+    return not tail.endswith(b"}") and store.read(path, 0, 1, info.version) == b"{"

@@ -21,6 +21,7 @@ from reshard.formats.hf.files import (
 )
 from reshard.gaps import Gap
 from reshard.sources import other_weights
+from reshard.sources.downloads import hub_warnings
 from reshard.sources.other_weights import CARRIED, COPIES, OTHER_SAVE, SHARD, TRAINER_STATE
 
 LINKED = "links that lead out of the source"
@@ -87,7 +88,9 @@ def after_fill(made: Checkpoint, source: Checkpoint, base: Checkpoint) -> Checkp
         streamed = base.model.side_files.streamed | streamed
         gaps += [gap for gap in base.all_gaps if gap.name == LINKED_FILES]
     files = made.model.side_files.sorted_as(streamed, {})
-    return dataclasses.replace(made, model=made.model._replace(side_files=files), gaps=[*made.gaps, *gaps])
+    model = made.model._replace(side_files=files)
+    warnings = [*made.warnings, *hub_warnings(base.store, base.files)]
+    return dataclasses.replace(made, model=model, gaps=[*made.gaps, *gaps], warnings=warnings)
 
 
 def unaveraged(sources: Sequence[Checkpoint]) -> list[Gap]:

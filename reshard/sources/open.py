@@ -30,10 +30,11 @@ from reshard.formats.registry import FORMATS
 from reshard.gaps import Gap
 from reshard.gc import gc_paused
 from reshard.sources import left_behind
-from reshard.sources.detect import ConfigOnlyError, open_checkpoint, refuse_unpublished
-from reshard.sources.downloads import check_download
-from reshard.sources.runs import Run
+from reshard.sources.detect import ConfigOnlyError, open_checkpoint
+from reshard.sources.downloads import check_download, hub_warnings
+from reshard.sources.runs import TrainingRun
 from reshard.sources.unmerged import unmerged
+from reshard.sources.unpublished import refuse_unpublished
 from reshard.storage import FileInfo, Reader, Writer, open_store, open_writer
 from reshard.storage.local import LocalStore
 
@@ -119,6 +120,7 @@ class SourceSpec:
             keys = functools.cache(lambda: listed_keys(folder))
             checkpoint.model = model._replace(family=as_spelt(model.family, model.arch, keys))
             checkpoint.like = self._open_like
+            checkpoint.warnings += hub_warnings(folder, folder.files())
         if self.like is not None and like and reading.keep_mtp:
             checkpoint.warnings += _parts_left_out(checkpoint.model, like, keys)
         return checkpoint
@@ -246,7 +248,7 @@ def _name_what_stays(checkpoint: Checkpoint) -> None:
 
 def open_pair(a: SourceSpec, b: SourceSpec) -> tuple[Checkpoint, Checkpoint]:
     """Two checkpoints of one model. One that does not record its architecture takes --like's, or the other's."""
-    if a.reading.iteration is not None and not Run(a.store).steps and Run(b.store).steps:
+    if a.reading.iteration is not None and not TrainingRun(a.store).steps and TrainingRun(b.store).steps:
         b = dataclasses.replace(b, reading=a.reading)
         a = dataclasses.replace(a, reading=dataclasses.replace(a.reading, iteration=None))
     opened: dict[int, Checkpoint] = {}

@@ -1,17 +1,20 @@
 """A training run whose steps are opened one after another, from one listing of it."""
 
+import contextlib
 from collections.abc import Sequence
 
 from reshard.checkpoint.side_files import SideFiles
+from reshard.errors import InputError
+from reshard.formats.format import Files
 from reshard.formats.megatron.folder import TRAIN_STATE
 from reshard.formats.megatron.trackers import train_state_folder
-from reshard.formats.nanotron import folder as nanotron
 from reshard.formats.trainers.folder import step_number
-from reshard.sources.folders import LINK, TRACKERS, Files, Found, beside, subfolders, tracked
+from reshard.sources.locate import ListedFolder, beside, subfolders
+from reshard.sources.trackers import LINK, TRACKERS, read_step
 from reshard.storage import Reader
 
 
-class Run:
+class TrainingRun:
     def __init__(self, store: Reader) -> None:
         self.store = store
         self.folders: dict[int, list[str]] = {}  # of each step, finished or not
@@ -23,7 +26,7 @@ class Run:
 
     @property
     def steps(self) -> list[int]:
-        """A step that the tracker names is one, even if its folder has gone."""
+        """Its steps in order. One that the tracker names counts, even if its folder has gone."""
         steps = set(self.folders)
         if self.tracked is not None:
             steps.add(self.tracked)
@@ -33,18 +36,15 @@ class Run:
         return self.tracked is not None and step > self.tracked and step in self.folders
 
     def may_be_unfinished(self, step: int) -> bool:
-        """A tracker is written after the save, so what a step up to that one lacks has been lost."""
+        """Whether it may still be being saved. A tracker comes after the save, so what earlier steps lack is lost."""
         if self.tracked is not None:
             return self.is_past_tracker(step)
         return step == max(self.folders) and step not in self._self_tracked
 
-    def beside(self, weights: Found) -> SideFiles:
+    def beside(self, weights: ListedFolder) -> SideFiles:
         """The side files above a step's weights. If those are the run's own, reading them again would list it again."""
         above = weights.store.url.rpartition("/")[0]
-        unchanged = above == self._above and all(
-            file.store.version(file.path) == file.info.version for file in self._side_files.origins()
-        )
-        if not (unchanged and self._side_files):
+        if above != self._above or not self._side_files or _have_changed(self._side_files):
             self._side_files = beside(weights)
             self._above = above
         return self._side_files
@@ -53,27 +53,27 @@ class Run:
         store = self.store
         prefix = ""
         if not _has_steps(files):  # torchtitan keeps its steps in a folder of their own
-            inner = {name: held for name, held in subfolders(files).items() if _has_steps(held)}
-            if len(inner) != 1:
+            with_steps = {name: inside for name, inside in subfolders(files).items() if _has_steps(inside)}
+            if len(with_steps) != 1:
                 return
-            [(name, files)] = inner.items()
+            [(name, files)] = with_steps.items()
             store = store.child(name)
             prefix = f"{name}/"
         folders = subfolders(files)
-        for name, held in folders.items():
-            if (step := step_number(name)) is None:
+        for name, inside in folders.items():
+            step = step_number(name)
+            if step is None:
                 continue
             self.folders.setdefault(step, []).append(prefix + name)
-            if held.keys() & set(TRACKERS):
+            if inside.keys() & set(TRACKERS):
                 self._self_tracked.add(step)
-        named = [step_number(name.rstrip("/").rpartition("/")[2]) for name in _tracked_folders(store, files, folders)]
-        self.tracked = max((step for step in named if step is not None), default=None)
+        self.tracked = _last_tracked_step(store, files, folders)
 
 
 class OneStep(Reader):
     """A run's folder, of which only one step is listed."""
 
-    def __init__(self, run: Run, step: int) -> None:
+    def __init__(self, run: TrainingRun, step: int) -> None:
         self.run = run
         self.folders: Sequence[str] = run.folders[step]
         self.url = run.store.url
@@ -81,9 +81,11 @@ class OneStep(Reader):
         self.remote = run.store.remote
 
     def files(self) -> Files:
-        return {
-            f"{folder}/{path}": info for folder in self.folders for path, info in self.child(folder).files().items()
-        }
+        files = {}
+        for folder in self.folders:
+            for path, info in self.child(folder).files().items():
+                files[f"{folder}/{path}"] = info
+        return files
 
     def child(self, folder: str) -> Reader:
         return self.run.store.child(folder)
@@ -95,16 +97,23 @@ class OneStep(Reader):
         self.run.store.read_into(path, offset, buffer, version)
 
 
+def _have_changed(side_files: SideFiles) -> bool:
+    return any(file.store.version(file.path) != file.info.version for file in side_files.origins())
+
+
 def _has_steps(files: Files) -> bool:
     return any(step_number(name) is not None for name in subfolders(files))
 
 
-def _tracked_folders(store: Reader, files: Files, folders: dict[str, Files]) -> list[str]:
-    """What each of the run's trackers says: a step's number, or its folder."""
-    said = (tracked(store, files, [name]) for name in (*TRACKERS, nanotron.TRACKER))
-    named = [tracker[1] for tracker in said if tracker]
+def _last_tracked_step(store: Reader, files: Files, folders: dict[str, Files]) -> int | None:
+    """The highest step that any of the run's trackers names."""
+    named = []
+    for tracker in files.keys() & set(TRACKERS):
+        with contextlib.suppress(InputError):  # one that is being written vouches for nothing
+            named.append(read_step(store, files, tracker).folder)
     if TRAIN_STATE in files:
         named.append(train_state_folder(store, files[TRAIN_STATE].size))
-    if linked := store.child(LINK).files():  # a listing of the run leaves out a link to one of its own folders
-        named += [name for name, held in folders.items() if held == linked][:1]
-    return named
+    linked = store.child(LINK).files()  # a listing of the run leaves out a link to one of its own folders
+    named += [name for name, inside in folders.items() if inside == linked]
+    steps = (step_number(path.rstrip("/").rpartition("/")[2]) for path in named)
+    return max((step for step in steps if step is not None), default=None)

@@ -7,8 +7,8 @@ from click.testing import CliRunner
 import reshard
 from reshard.cli.app import app
 from reshard.run.executor import LocalExecutor
-from reshard.sources.folders import Found
-from reshard.sources.runs import Run
+from reshard.sources.locate import ListedFolder
+from reshard.sources.runs import TrainingRun
 from reshard.storage import open_store
 from reshard.storage.local import LocalStore
 from tests.support import tiny, weights
@@ -148,10 +148,10 @@ def test_a_config_beside_the_steps_is_read_again_if_it_changes(tmp_path):
     for step in (1, 2):
         tiny.save(run / f"global_step{step}", "llama")
     (run / "config.json").write_text("{}")
-    listed = Run(open_store(run))
-    assert listed.beside(Found(open_store(run / "global_step1"), {})).config() == {}
+    listed = TrainingRun(open_store(run))
+    assert listed.beside(ListedFolder(open_store(run / "global_step1"), {})).config() == {}
     (run / "config.json").write_text('{"new": 1}')
-    assert listed.beside(Found(open_store(run / "global_step2"), {})).config() == {"new": 1}
+    assert listed.beside(ListedFolder(open_store(run / "global_step2"), {})).config() == {"new": 1}
 
 
 def test_a_newer_non_persistent_save_must_be_chosen_or_passed_over_by_name(run):

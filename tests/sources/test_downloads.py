@@ -1,6 +1,5 @@
 """A download that is visibly unfinished is refused, and what a finished one leaves behind is not."""
 
-import json
 import os
 import re
 import shutil
@@ -9,7 +8,7 @@ import pytest
 from huggingface_hub._local_folder import get_local_download_paths, write_download_metadata
 
 import reshard
-from tests.support import golden
+from tests.support import golden, tiny_vision, weights
 
 WEIGHTS = "model.safetensors"
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 11422654\n"
@@ -115,35 +114,55 @@ def interrupted(folder, name, etag):
     return put(paths.incomplete_path(etag).with_suffix(".0a1b2c3d.incomplete"))
 
 
-def test_the_hubs_local_folder(llama):
+def stopped(result):
+    return [warning for warning in result.warnings if "a download that stopped" in warning]
+
+
+def test_the_hubs_local_folder(llama, tmp_path):
     folder = llama / "hf"
-    interrupted(folder, "original/consolidated.00.pth", "aa11")
-    interrupted(folder, "tokenizer.model", "bb22")
-    with pytest.raises(reshard.InputError, match=r"'tokenizer\.model' is not whole"):
-        reshard.inspect(folder)
-    put(folder / "tokenizer.model")
-    write_download_metadata(folder, "tokenizer.model", "c" * 40, "bb22")
-    assert not any("download" in warning for warning in reshard.inspect(folder).warnings)
-    interrupted(folder, "tokenizer.model", "dd44")  # on the way to another revision
-    with pytest.raises(reshard.InputError, match=r"dd44.*'tokenizer\.model' is not whole"):
+    write_download_metadata(folder, WEIGHTS, "c" * 40, "aa11")
+    assert not stopped(reshard.inspect(folder))
+    sign = interrupted(folder, "tokenizer.model", "bb22")
+    [warning] = stopped(reshard.convert(folder, tmp_path / "out", "megatron"))
+    assert str(sign) in warning
+    (folder / WEIGHTS).unlink()
+    with pytest.raises(reshard.InputError, match="unfinished download"):
         reshard.inspect(folder)
 
 
-def test_a_sign_that_names_no_file_is_a_warning(llama):
-    put(llama / "hf/.cache/huggingface/download/0a1b2c3d.incomplete")
-    assert "a side file may be absent" in reshard.inspect(llama / "hf").warnings[-1]
+def test_the_hubs_sign_in_like_is_a_warning_too(llama):
+    interrupted(llama / "hf", "tokenizer.model", "bb22")
+    assert stopped(reshard.plan(llama / "torch_dist", "hf", like=llama / "hf"))
+
+
+def test_the_hubs_sign_in_fill_from_is_a_warning_too(tmp_path):
+    base = tiny_vision.save(tmp_path / "base", "qwen3_vl")
+    source = shutil.copytree(base, tmp_path / "source")
+    weights.save(source, {key: value for key, value in weights.load(base).items() if "visual" not in key})
+    interrupted(base, "tokenizer.model", "bb22")
+    assert stopped(reshard.plan(source, "hf", fill_from=base))
+
+
+def test_the_hubs_sign_in_an_adapter_is_a_warning_too(tmp_path):
+    folder = golden.unpack("peer_swift_qwen3_lora_tp2", tmp_path)
+    interrupted(folder / "peft", "tokenizer.model", "bb22")
+    assert stopped(reshard.plan(folder / "hf", "hf", adapter=folder / "peft"))
+
+
+def test_the_hubs_sign_in_any_source_of_an_average_is_a_warning_too(llama, tmp_path):
+    other = shutil.copytree(llama / "hf", tmp_path / "other")
+    interrupted(other, "tokenizer.model", "bb22")
+    assert stopped(reshard.average([llama / "hf", other], tmp_path / "out", "hf"))
 
 
 def test_a_snapshot_in_the_hubs_cache(llama, tmp_path):
-    repository, commit = tmp_path / "models--a--b", "c" * 40
-    snapshot = shutil.copytree(llama / "hf", repository / "snapshots" / commit)
-    tree = {"tokenizer.model": {"size": 2, "blob_id": "aa11", "lfs_sha256": "bb22"}}
-    put(repository / f"trees/{commit}.json", json.dumps({"format_version": 1, "files": tree}).encode())
-    put(repository / "blobs/ee55.0a1b2c3d.incomplete")  # of another revision
-    assert reshard.inspect(snapshot).complete
+    repository = tmp_path / "models--a--b"
+    snapshot = shutil.copytree(llama / "hf", repository / "snapshots" / ("c" * 40))
+    put(repository / "blobs/aa11")
+    assert not stopped(reshard.inspect(snapshot))
     put(repository / "blobs/bb22.0a1b2c3d.incomplete")
-    with pytest.raises(reshard.InputError, match=r"'tokenizer\.model' is not whole"):
-        reshard.inspect(snapshot)
+    [warning] = stopped(reshard.inspect(snapshot))
+    assert "blobs/bb22" in warning
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
@@ -10,7 +10,7 @@ from reshard.checkpoint.outline import NoArchitectureError
 from reshard.checkpoint.target import WriteOptions
 from reshard.containers import dcp
 from reshard.containers.documents import json_object
-from reshard.containers.tracker import TRACKER, iteration_folder, tracked_folder
+from reshard.containers.tracker import RELEASE, TRACKER, tracked_folder
 from reshard.errors import InputError, UnfinishedError
 from reshard.formats.format import Files, Format
 from reshard.formats.hf import files as hf
@@ -27,14 +27,8 @@ from reshard.formats.megatron.torch_dist import write as dist_write
 from reshard.layout import Layout
 from reshard.loaders import LOADERS
 from reshard.storage import Reader
-from reshard.text import decoded
 
 _SAVED_BY_A_RUN = re.compile(r"(non_persistent/)?(iter_\d+|release)/.*\.(pt|distcp)")
-
-
-def iterations(paths: Iterable[str]) -> list[str]:
-    """The folders of a run, the newest first."""
-    return sorted({path.split("/")[0] for path in paths if re.match(r"(iter_\d+|release)/", path)}, reverse=True)
 
 
 def _read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
@@ -55,20 +49,18 @@ def _read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
         raise
 
 
-def _diagnose(store: Reader, files: Files) -> str | None:
-    folders = iterations(files)
-    return f"{store.url} has no {TRACKER}. Give one of its folders, such as {folders[0]!r}." if folders else None
-
-
-def _tracked(store: Reader, step: int | None) -> str | None:
-    return tracked_folder(store) if step is None else None
-
-
 def _trained(store: Reader, foreign: Collection[str], ours: Collection[str]) -> list[str]:
-    text = decoded(store.get(TRACKER) or b"").strip() if TRACKER in ours else ""
-    folder = iteration_folder(int(text)) if re.fullmatch(r"[0-9]{1,18}", text) else None
-    moved_on = folder is not None and not any(path.startswith(f"{folder}/") for path in ours)
-    return [*filter(_SAVED_BY_A_RUN.fullmatch, foreign), *[TRACKER] * moved_on]
+    """The files that a run has saved in a target, and our tracker if it names an iteration that we did not write."""
+    signs = [path for path in foreign if _SAVED_BY_A_RUN.fullmatch(path)]
+    if TRACKER not in ours:
+        return signs
+    try:
+        folder = tracked_folder(store)
+    except InputError:  # it is damaged, which no run does
+        return signs
+    if folder not in (None, RELEASE) and not any(path.startswith(f"{folder}/") for path in ours):
+        signs.append(TRACKER)
+    return signs
 
 
 def _rank_table(checkpoint: Checkpoint, layout: Layout) -> list[dict[str, Any]]:
@@ -106,9 +98,6 @@ TORCH_DIST = Format(
     _read,
     lambda path: path.rpartition("/")[2] in (TRACKER, TRAIN_STATE, dist_read.MARKER, dcp.INDEX),
     aliases=("torch-dist", "mcore"),
-    diagnose=_diagnose,
-    tracker=TRACKER,
-    step_folder=_tracked,
     trained=_trained,
     rank_table=_rank_table,
     locating_args=locating_args,
@@ -126,7 +115,6 @@ LEGACY = dataclasses.replace(
     detect=lambda files: any(map(RANK_FILE.fullmatch, files)),
     read=legacy_read.read,
     aliases=(),
-    step_folder=Format.step_folder,
     trained=Format.trained,
     fixed_layout=True,
     write=legacy_write.write,

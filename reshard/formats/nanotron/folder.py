@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from reshard.errors import InputError
 from reshard.storage import Reader
-from reshard.text import decoded
 
 MODEL_CONFIG = "model_config.json"
 RUN_CONFIG = "config.yaml"
@@ -50,15 +49,3 @@ def parse_path(path: str, store: Reader) -> tuple[str, Rank | None]:
 
 def holds_weights(paths: Iterable[str]) -> bool:
     return any(path.startswith(f"{WEIGHTS}model/") for path in paths)
-
-
-def step_folder(store: Reader, step: int | None) -> str | None:
-    """In a run's folder: that of this step, or of the latest. None where there is no such checkpoint."""
-    name = str(step) if step is not None else decoded(store.get(TRACKER) or b"").strip()
-    return name if re.fullmatch(r"[0-9]{1,18}", name) and store.get(f"{name}/{MODEL_CONFIG}") is not None else None
-
-
-def steps(paths: Iterable[str]) -> list[str]:
-    """The folders of a run that hold a checkpoint, the newest first."""
-    found = (re.fullmatch(rf"([0-9]{{1,18}})/{re.escape(MODEL_CONFIG)}", path) for path in paths)
-    return sorted((match[1] for match in found if match), key=int, reverse=True)

@@ -48,7 +48,7 @@ def test_every_way_of_naming_the_iteration(llama, tmp_path, kind, how):
 
 def test_a_tracker_that_names_a_missing_iteration(llama, tmp_path):
     (llama / "legacy/latest_checkpointed_iteration.txt").write_text("20")
-    refused(llama / "legacy", tmp_path, "iter_0000020.*iter_0000010")
+    refused(llama / "legacy", tmp_path, "names step 20, .*iter_0000010")
 
 
 @pytest.mark.parametrize("name", ["llama_tp2pp2", "mixtral_tp2ep2", "v021_qwen3_moe_tp2pp2ep2etp1"])

@@ -130,7 +130,7 @@ def test_a_runs_folder_gives_its_latest_step_or_the_one_asked_for(saved, tmp_pat
         reshard.inspect(run)
     (run / "latest.txt").write_bytes(b"\xef\xbb\xbf10\r\n\r\n")
     assert (reshard.inspect(run).iteration, reshard.inspect(run, iteration=9).iteration) == (10, 9)
-    with pytest.raises(InputError, match=r"no step 8\. It has '10', '9'"):
+    with pytest.raises(InputError, match=r"step 8, .* no weights of that step\. It has '10', '9'"):
         reshard.inspect(run, iteration=8)
 
 

@@ -232,5 +232,5 @@ def test_verls_lora_is_found_from_its_run_or_its_step(given, tmp_path):
     out = exported(save.root / "base", adapter=save.root / given)
     torch.testing.assert_close(weights.load(out), weights.load(save.twin), rtol=0, atol=1e-5)
     (save.root / "verl/latest_checkpointed_iteration.txt").write_text("8")
-    with pytest.raises(reshard.InputError, match=r"names '8', but .* has no weights of that step"):
+    with pytest.raises(reshard.InputError, match=r"names step 8, but .* has no weights of that step"):
         reshard.inspect(save.root / "base", adapter=save.root / "verl")

@@ -18,10 +18,10 @@ def test_the_tracker_chooses_the_step_and_a_choice_is_listed(tmp_path):
     run = saves.unpack("verl_hsdp_qwen3_tied", tmp_path).root / "verl"
     shutil.copytree(run / "global_step_7", run / "global_step_12")
     assert [reshard.inspect(run, iteration=n).iteration for n in (None, 12)] == [7, 12]
-    with pytest.raises(InputError, match=r"--iteration names '9'.* 'global_step_12', 'global_step_7'"):
+    with pytest.raises(InputError, match=r"--iteration names step 9,.* 'global_step_12', 'global_step_7'"):
         reshard.inspect(run, iteration=9)
     (run / "latest_checkpointed_iteration.txt").write_text("13\r\n")
-    with pytest.raises(InputError, match=r"latest_checkpointed_iteration\.txt names '13'"):
+    with pytest.raises(InputError, match=r"latest_checkpointed_iteration\.txt names step 13,"):
         reshard.inspect(run)
     (run / "latest_checkpointed_iteration.txt").unlink()
     with pytest.raises(InputError, match=r"several checkpoints: 'global_step_12', 'global_step_7'.* --iteration"):
