@@ -33,7 +33,10 @@ def leads_out(store: Reader, path: str) -> bool:
     if any(_belongs(real, folder) for folder in folders):
         return False
     home = _home_of_the_weights(Path(store.url))
-    return not (home and (home / path).resolve() == real and _belongs(real, home))
+    if home is None:
+        return True
+    is_mirrored = (home / path).resolve() == real and _belongs(real, home)
+    return not is_mirrored
 
 
 def is_same_place(one: str, other: str) -> bool:

@@ -39,11 +39,11 @@ class Encoding(ABC):
         """The values, from each component. None leaves the type to the encoding."""
 
     def encode(self, values: Op, shape: Shape, dtype: str, fused: Fused) -> list[Op]:
-        """Each component, from values in fp32. `dtype` is what a plain tensor would have had."""
+        """Each component, from values in fp32. `dtype` is what a plain tensor would have had. Only if `writable`."""
         raise NotImplementedError
 
     def shapes(self, shape: Shape) -> list[Shape]:
-        """Each component's, for a tensor of this shape."""
+        """The shape of each component, for a tensor of this shape."""
         return [shape]
 
     # The rest is for quantisations.
@@ -54,7 +54,7 @@ class Encoding(ABC):
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        """Refuses settings that are missing, or that it cannot decode."""
+        """The encoding with the config's settings. Refuses settings that are missing, or that it cannot decode."""
         return cls()
 
     def to_config(self, plain_modules: list[str]) -> dict[str, Any]:
@@ -66,8 +66,8 @@ class Encoding(ABC):
         """Whether a checkpoint has this weight's first component. `dtype_of` is None for a key that it lacks."""
         return dtype_of(cls.components[0].key(key)) in cls.components[0].dtypes
 
-    def as_stored(self, shape: Shape, found: Sequence[tuple[str, Shape]]) -> Self:
-        """With what only a weight's headers show: each component's type and shape."""
+    def as_stored(self, shape: Shape, headers: Sequence[tuple[str, Shape]]) -> Self:
+        """The encoding with what only a weight's headers show: each component's type and shape."""
         return self
 
     def variants(self) -> list["Encoding"]:
@@ -107,7 +107,12 @@ def settings(config: Config) -> Any:
 
 
 def method(config: Config) -> object:
-    given = settings(config)
-    if not isinstance(given, dict):
+    """The name of the quantisation that the config declares, or None."""
+    declaration = settings(config)
+    if not isinstance(declaration, dict):
         return None
-    return given.get("quant_method") or ("modelopt" if "quant_algo" in given else None)  # its older releases name none
+    if declaration.get("quant_method"):
+        return declaration["quant_method"]
+    if "quant_algo" in declaration:  # ModelOpt's older releases name no method
+        return "modelopt"
+    return None

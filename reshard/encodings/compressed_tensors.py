@@ -34,39 +34,51 @@ def schemes(config: Config) -> list[tuple[str, dict[str, Any]]]:
     """The format and the settings of each group of weights. Refuses what cannot be decoded."""
     if method(config) != METHOD:
         return []
-    given = settings(config)
+    declared = settings(config)
     try:
-        groups = [group for group in given["config_groups"].values() if group["weights"]]
-        found = [(str(group.get("format") or given["format"]), dict(group["weights"])) for group in groups]
-        sparse = any(
-            (given.get(key) or {}).get("format", "dense") != "dense"
-            for key in ("sparsity_config", "moe_sparsity_config")
-        )
+        groups = [_group_scheme(group, declared) for group in declared["config_groups"].values() if group["weights"]]
+        sparsities = [declared.get(key) or {} for key in ("sparsity_config", "moe_sparsity_config")]
+        is_sparse = any(sparsity.get("format", "dense") != "dense" for sparsity in sparsities)
     except (KeyError, TypeError, ValueError, AttributeError):
         raise InputError(f"The model's {QUANTISATION} is not as {METHOD} writes it. Use the original config.") from None
-    found = [("float-quantized" if format == "naive-quantized" else format, weights) for format, weights in found]
     faults = []
-    if given.get("transform_config"):
+    if declared.get("transform_config"):
         faults.append("transforms")
-    if sparse:
+    if is_sparse:
         faults.append("a sparse format")
-    for format, weights in found:
-        kind = weights.get("type"), weights.get("num_bits")
-        if FORMATS.get(format) != kind:
-            faults.append(f"the format {format!r} with {kind[1]}-bit {kind[0]} weights")
-        if weights.get("symmetric") is False:
-            faults.append("zero points")
-        if weights.get("actorder"):
-            faults.append("activation order")
+    for format, weights in groups:
+        faults += _undecodable(format, weights)
     if faults:
         raise InputError(
             f"The model is quantised by {METHOD} with {' and '.join(dict.fromkeys(faults))}, which reshard cannot "
             "decode. Convert the model's unquantised release instead."
         )
-    return found
+    return groups
+
+
+def _group_scheme(group: Config, declared: Config) -> tuple[str, dict[str, Any]]:
+    format = str(group.get("format") or declared["format"])
+    if format == "naive-quantized":  # another name for the same arrays
+        format = "float-quantized"
+    return format, dict(group["weights"])
+
+
+def _undecodable(format: str, weights: Config) -> list[str]:
+    """A phrase for each thing in a scheme that reshard cannot decode."""
+    faults = []
+    kind = weights.get("type")
+    bits = weights.get("num_bits")
+    if FORMATS.get(format) != (kind, bits):
+        faults.append(f"the format {format!r} with {bits}-bit {kind} weights")
+    if weights.get("symmetric") is False:
+        faults.append("zero points")
+    if weights.get("actorder"):
+        faults.append("activation order")
+    return faults
 
 
 def scheme(config: Config, format: str) -> dict[str, Any] | None:
+    """The settings of the first group of weights in this format, if there is one."""
     return next((weights for name, weights in schemes(config) if name == format), None)
 
 
@@ -83,12 +95,22 @@ def declaration(
         "input_activations": numbers | activations | {"dynamic": True} if activations else None,
         "output_activations": None,
     }
-    own = {"quant_method": METHOD, "format": format, "quantization_status": "compressed"}
-    return {QUANTISATION: own | {"config_groups": {"group_0": group}, "ignore": plain_modules, "kv_cache_scheme": None}}
+    return {
+        QUANTISATION: {
+            "quant_method": METHOD,
+            "format": format,
+            "quantization_status": "compressed",
+            "config_groups": {"group_0": group},
+            "ignore": plain_modules,
+            "kv_cache_scheme": None,
+        }
+    }
 
 
 @dataclass(frozen=True)
 class _Grouped(Scaled):
+    """A form with one scale for each group of values along a row."""
+
     format: ClassVar[str]
     extra: ClassVar[dict[str, Any]] = {"scale_dtype": "torch.uint8"}
     activations_too: ClassVar[bool] = False  # engines take it only where the activations are quantised alike
@@ -195,7 +217,8 @@ class Nvfp4(_Grouped):
         return OverOverall("fp8")
 
     def decode(self, stored: Sequence[Copy], dtype: str | None) -> Op:
-        return Dequantise(stored[0], TwoLevel(stored[1], stored[2], True), self.block, dtype or "bf16", self.form)
+        codes, scales, overall = stored
+        return Dequantise(codes, TwoLevel(scales, overall, True), self.block, dtype or "bf16", self.form)
 
     def shapes(self, shape: Shape) -> list[Shape]:
         return [*super().shapes(shape), (1,)]

@@ -40,16 +40,22 @@ class BlockFp8(Scaled):
     def from_config(cls, config: Config) -> Self:
         if method(config) != "fp8":
             raise InputError(f"The model holds block FP8, but no {QUANTISATION} declares it. Use the original config.")
-        return cls(
-            _block(settings(config).get("weight_block_size")), powers=settings(config).get("scale_fmt") == "ue8m0"
-        )
+        declared = settings(config)
+        return cls(_block(declared.get("weight_block_size")), powers=declared.get("scale_fmt") == "ue8m0")
 
     def variants(self) -> list[Encoding]:
         return [dataclasses.replace(self, powers=not self.powers)]
 
     def to_config(self, plain_modules: list[str]) -> dict[str, Any]:
-        own = {"modules_to_not_convert": plain_modules, "quant_method": "fp8", "weight_block_size": list(self.block)}
-        return {QUANTISATION: _USUAL | own | ({"scale_fmt": "ue8m0"} if self.powers else {})}
+        declared = {
+            **_USUAL,
+            "modules_to_not_convert": plain_modules,
+            "quant_method": "fp8",
+            "weight_block_size": list(self.block),
+        }
+        if self.powers:
+            declared["scale_fmt"] = "ue8m0"
+        return {QUANTISATION: declared}
 
 
 @dataclass(frozen=True)
@@ -63,9 +69,16 @@ class Mxfp8(Scaled):
         return PowerAbove("uint8", 448, 0)
 
     def to_config(self, plain_modules: list[str]) -> dict[str, Any]:
-        own = {"quant_method": self.name, "weight_block_size": list(self.block), "scale_fmt": "ue8m0"}
-        # SGLang reads either list, and vLLM only the second.
-        return {QUANTISATION: _USUAL | own | dict.fromkeys(("modules_to_not_convert", "ignored_layers"), plain_modules)}
+        declared = {
+            **_USUAL,
+            "quant_method": self.name,
+            "weight_block_size": list(self.block),
+            "scale_fmt": "ue8m0",
+            # SGLang reads either list, and vLLM only the second.
+            "modules_to_not_convert": plain_modules,
+            "ignored_layers": plain_modules,
+        }
+        return {QUANTISATION: declared}
 
 
 @dataclass(frozen=True)
@@ -105,12 +118,11 @@ class ScaledFp8(Scaled):
 
     @classmethod
     def declared_by(cls, config: Config) -> bool:
-        own = method(config) == "fp8" and not BlockFp8.declared_by(config)
-        return (
-            own
-            or bool(compressed_tensors.scheme(config, "float-quantized"))
-            or modelopt.algorithm(config) in modelopt.FP8
-        )
+        if method(config) == "fp8":
+            return not BlockFp8.declared_by(config)
+        if compressed_tensors.scheme(config, "float-quantized"):
+            return True
+        return modelopt.algorithm(config) in modelopt.FP8
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
@@ -119,16 +131,23 @@ class ScaledFp8(Scaled):
             return cls(_block([1, scheme.get("group_size")]))
         if scheme.get("strategy") == "block" or BlockFp8.declared_by(config):
             return cls(_block(scheme.get("block_structure") or settings(config).get("weight_block_size")))
-        return cls((1, WHOLE) if scheme.get("strategy") == "channel" else (WHOLE, WHOLE))
+        if scheme.get("strategy") == "channel":
+            return cls((1, WHOLE))
+        return cls((WHOLE, WHOLE))
 
-    def as_stored(self, shape: Shape, found: Sequence[tuple[str, Shape]]) -> Self:
-        typed = super().as_stored(shape, found)
-        scales = found[1][1]
-        if scales == typed.shapes(shape)[1]:
+    def as_stored(self, shape: Shape, headers: Sequence[tuple[str, Shape]]) -> Self:
+        """Scales by row or by tensor are believed over the config."""
+        typed = super().as_stored(shape, headers)
+        _, scales_shape = headers[1]
+        _, expected_shape = typed.shapes(shape)
+        if scales_shape == expected_shape or len(scales_shape) > 2:
             return typed
-        spans: dict[Shape, Block] = {(shape[0], 1): (1, WHOLE), (1, 1): (WHOLE, WHOLE)}
-        block = spans.get((*scales, 1, 1)[:2])
-        return dataclasses.replace(typed, block=block, axes=len(scales)) if block and len(scales) <= 2 else typed
+        rows, columns = (*scales_shape, 1, 1)[:2]
+        if (rows, columns) == (1, 1):
+            return dataclasses.replace(typed, block=(WHOLE, WHOLE), axes=len(scales_shape))
+        if (rows, columns) == (shape[0], 1):
+            return dataclasses.replace(typed, block=(1, WHOLE), axes=len(scales_shape))
+        return typed
 
 
 def _block(block: Any) -> Block:

@@ -26,8 +26,10 @@ class MinusOne(Encoding):
         return Shift(stored[0], 1, dtype or self.original or "fp32")
 
     def encode(self, values: Op, shape: Shape, dtype: str, fused: Fused) -> list[Op]:
-        # Adding one and taking it away would lose the low bits of a small value, even in fp32.
-        return [cast(values.inner, dtype) if isinstance(values, Shift) else Shift(values, -1, dtype)]
+        if isinstance(values, Shift):
+            # Adding one and taking it away would lose the low bits of a small value, even in fp32.
+            return [cast(values.inner, dtype)]
+        return [Shift(values, -1, dtype)]
 
 
 @functools.cache

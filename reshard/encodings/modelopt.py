@@ -21,10 +21,11 @@ NVFP4 = ("NVFP4", WEIGHTS_ONLY, "MIXED_PRECISION")
 
 
 def algorithm(config: Config) -> str | None:
-    """Refuses one that cannot be decoded."""
+    """The config's quant_algo, or None if ModelOpt did not write it. Refuses one that cannot be decoded."""
     if not str(method(config)).startswith("modelopt"):
         return None
-    if (name := settings(config).get("quant_algo")) not in (*FP8, *NVFP4):
+    name = settings(config).get("quant_algo")
+    if name not in (*FP8, *NVFP4):
         raise InputError(
             f"The model is quantised by ModelOpt with {name!r}, which reshard cannot decode. Convert the model's "
             "unquantised release instead."
@@ -50,14 +51,16 @@ class Nvfp4(Scaled):
         return TimesOverall("fp8")
 
     def decode(self, stored: Sequence[Copy], dtype: str | None) -> Op:
-        scales = TwoLevel(stored[1], stored[2], False)
-        return Dequantise(stored[0], scales, self.block, dtype or "bf16", "e2m1 with one zero")  # it reads -0 as 0
+        codes, block_scales, overall = stored
+        scales = TwoLevel(block_scales, overall, False)
+        return Dequantise(codes, scales, self.block, dtype or "bf16", "e2m1 with one zero")  # it reads -0 as 0
 
     def shapes(self, shape: Shape) -> list[Shape]:
         return [*super().shapes(shape), (1,) * self.axes]
 
-    def as_stored(self, shape: Shape, found: Sequence[tuple[str, Shape]]) -> Self:
-        return dataclasses.replace(self, axes=min(len(found[2][1]), 1))
+    def as_stored(self, shape: Shape, headers: Sequence[tuple[str, Shape]]) -> Self:
+        _, overall_shape = headers[2]
+        return dataclasses.replace(self, axes=min(len(overall_shape), 1))
 
     @classmethod
     def declared_by(cls, config: Config) -> bool:
@@ -65,10 +68,10 @@ class Nvfp4(Scaled):
 
     def to_config(self, plain_modules: list[str]) -> dict[str, Any]:
         weights = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": self.block[1]}
-        own = {"quant_method": "modelopt", "quant_algo": WEIGHTS_ONLY, "group_size": self.block[1]}
+        declared = {"quant_method": "modelopt", "quant_algo": WEIGHTS_ONLY, "group_size": self.block[1]}
         groups = {"group_0": {"weights": weights, "targets": ["Linear"]}}
-        return {QUANTISATION: own | {"config_groups": groups, "ignore": plain_modules}}
+        return {QUANTISATION: declared | {"config_groups": groups, "ignore": plain_modules}}
 
     def side_files(self, plain_modules: list[str]) -> dict[str, Any]:
-        own = {"quant_algo": WEIGHTS_ONLY, "kv_cache_quant_algo": None, "group_size": self.block[1]}
-        return {SIDE_FILE: {"quantization": own | {"exclude_modules": plain_modules}}}
+        declared = {"quant_algo": WEIGHTS_ONLY, "kv_cache_quant_algo": None, "group_size": self.block[1]}
+        return {SIDE_FILE: {"quantization": declared | {"exclude_modules": plain_modules}}}

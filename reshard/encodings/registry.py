@@ -34,8 +34,9 @@ class Scheme(NamedTuple):
     respellings: tuple[Encoding, ...] = ()  # the first of `encodings` under other names, for engines that misread it
 
     def of(self, family: str) -> list[Encoding]:
-        own = [kind for kind in self.encodings if family in kind.families]
-        return own or [kind for kind in self.encodings if not kind.families]
+        """The encodings that it writes for this family."""
+        special = [kind for kind in self.encodings if family in kind.families]
+        return special or [kind for kind in self.encodings if not kind.families]
 
     def spellings(self, kind: Encoding) -> list[Encoding]:
         """The ways to store what this one of its encodings stores, best first."""
@@ -84,13 +85,13 @@ def _with_declaration(part: Config, other: Config) -> dict[str, Any]:
 def declared(config: Config) -> list[Encoding]:
     """The quantisations that a config.json declares. Refuses one that we cannot read."""
     known = [kind.from_config(config) for kind in QUANTISATIONS if kind.declared_by(config)]
-    if (
-        settings(config) and not known and method(config) != compressed_tensors.METHOD
-    ):  # which may hold no weights' scheme
-        name = method(config)
-        titles = sorted({kind.title for kind in QUANTISATIONS}, key=str.lower)
-        raise InputError(
-            f"The model is quantised with {repr(name) if name else 'a method that its config does not name'}. "
-            f"reshard reads {', '.join(titles[:-1])} and {titles[-1]}; convert the model's unquantised release instead."
-        )
-    return known
+    if known or not settings(config):
+        return known
+    name = method(config)
+    if name == compressed_tensors.METHOD:  # it need not have a scheme for the weights
+        return []
+    titles = sorted({kind.title for kind in QUANTISATIONS}, key=str.lower)
+    raise InputError(
+        f"The model is quantised with {repr(name) if name else 'a method that its config does not name'}. "
+        f"reshard reads {', '.join(titles[:-1])} and {titles[-1]}; convert the model's unquantised release instead."
+    )

@@ -31,7 +31,8 @@ class Scaled(Encoding):
 
     @property
     @abstractmethod
-    def rule(self) -> Rule: ...
+    def rule(self) -> Rule:
+        """How a block's scale follows from its largest value."""
 
     def dtype(self, component: int) -> str:
         return self.dtypes[component] if self.dtypes else self.components[component].dtypes[0]
@@ -51,18 +52,23 @@ class Scaled(Encoding):
         if self.block == (WHOLE, WHOLE):
             scales = Overall(Largest(((exact, shape),)), rule, rule.dtype)
         else:
-            whole = Largest(tuple((_unwidened(op), size) for op, size in fused())) if rule.two_level else None
+            whole = None
+            if rule.two_level:  # the matrices that engines fuse share the second scale
+                whole = Largest(tuple((_unwidened(op), size) for op, size in fused()))
             scales = Scales(exact, matrix(shape), self.block, rule, whole, rule.dtype)
-        made: list[Op] = [Quantise(exact, scales, self.form, self.ties, self.dtype(0)), scales]
-        return made + ([Overall(scales.whole, rule, "fp32")] if scales.whole and rule.two_level else [])
+        components: list[Op] = [Quantise(exact, scales, self.form, self.ties, self.dtype(0)), scales]
+        if scales.whole and rule.two_level:
+            components.append(Overall(scales.whole, rule, "fp32"))
+        return components
 
     def shapes(self, shape: Shape) -> list[Shape]:
         whole = Box.whole(*matrix(shape))
-        each = packing(self.form, self.dtype(0))
-        return [shape if each == 1 else blocks(whole, (1, each)).shape, blocks(whole, self.block).shape]
+        codes_per_element = packing(self.form, self.dtype(0))
+        codes = shape if codes_per_element == 1 else blocks(whole, (1, codes_per_element)).shape
+        return [codes, blocks(whole, self.block).shape]
 
-    def as_stored(self, shape: Shape, found: Sequence[tuple[str, Shape]]) -> Self:
-        dtypes = tuple(dtype for dtype, _ in found)
+    def as_stored(self, shape: Shape, headers: Sequence[tuple[str, Shape]]) -> Self:
+        dtypes = tuple(dtype for dtype, _ in headers)
         usual = tuple(component.dtypes[0] for component in self.components)
         return dataclasses.replace(self, dtypes=() if dtypes == usual else dtypes)
 
@@ -75,7 +81,9 @@ class Scaled(Encoding):
         """Only a whole number of groups shows that no code is padding."""
         whole = (*shape[:-1], shape[-1] * packing(self.form, self.dtype(0)))
         ending = self.components[0].key("")
-        return (key.removesuffix(ending), whole) if key.endswith(ending) and self.fits(whole) else None
+        if key.endswith(ending) and self.fits(whole):
+            return key.removesuffix(ending), whole
+        return None
 
     @property
     def block_rows(self) -> int:

@@ -17,7 +17,9 @@ def _read_layers(config: Config, known: Config) -> Config:
     usual = [SPARSE if layer > 1 and layer % 2 else HEAVY for layer in range(known["layers"])]
     ratios = config.get("compress_ratios") or usual
     by_kind = {kind: ratio for ratio, kind in _KINDS.items()}
-    ratios = ([by_kind[kind] for kind in config.get("layer_types") or ()] or ratios)[: known["layers"]]
+    if kinds := config.get("layer_types"):
+        ratios = [by_kind[kind] for kind in kinds]
+    ratios = ratios[: known["layers"]]
     if len(ratios) < known["layers"] or not _KINDS.keys() >= {*ratios}:
         raise ValueError(f"each layer needs a compression ratio of 0, {SPARSE} or {HEAVY}")
     hashed = _HASHED.read(config, known)["hashed"]
@@ -48,10 +50,11 @@ def _read_rope(config: Config, known: Config) -> Config:
     fractions = [part.get("partial_rotary_factor") for part in (main, scaled, config)]
     turned = fields.count(config, "qk_rope_head_dim", size - 1, size // 8)
     turned = next((int(size * fraction) for fraction in fractions if fraction), turned)
+    compress_theta = scaled.get("rope_theta") if "compress" in given else None
     return {
         "rope_theta": float(main.get("rope_theta") or known["rope_theta"]),
-        "csa.theta": float(("compress" in given and scaled.get("rope_theta")) or known["csa.theta"]),
-        "rope_scaling": scaling and scaling | _UNSCALED,
+        "csa.theta": float(compress_theta or known["csa.theta"]),
+        "rope_scaling": scaling | _UNSCALED if scaling else {},
         "rope_dim": turned,
         "head_dim": size - turned,
         "kv_rank": size - turned,
@@ -64,13 +67,13 @@ def _write_rope(arch: Arch) -> Config:
     return {"qk_rope_head_dim": arch.rope_dim, "rope_scaling": scaling or None}
 
 
-def streams(ours: str, theirs: str) -> Names:
-    return {f"{ours}.{part}": f"{theirs}_{part}" for part in ("fn", "base", "scale")}
+def streams(name: str, key: str) -> Names:
+    return {f"{name}.{part}": f"{key}_{part}" for part in ("fn", "base", "scale")}
 
 
 def _compressor(module: str) -> Names:
     parts = {"positions": "ape", "kv": "wkv.weight", "gate": "wgate.weight", "norm": "norm.weight"}
-    return {f"{module}.{ours}": f"attn.{module}.{theirs}" for ours, theirs in parts.items()}
+    return {f"{module}.{name}": f"attn.{module}.{key}" for name, key in parts.items()}
 
 
 _HASHED = fields.marked_layers(
@@ -95,7 +98,7 @@ _ATTENTION = {
 _MTP = {"mtp": "mtp.{mtp}.", "mtp_layer": "mtp.{mtp}."}
 _LINEARS = {"q_down": "q_a", "q_up": "q_b", "kv": "kv", "out_down": "o_a", "out": "o_b"}
 _IN_MEMORY: Names = {  # the linear layers, as an adapter names them
-    **{f"attn.{ours}": f"self_attn.{theirs}_proj.weight" for ours, theirs in _LINEARS.items()},
+    **{f"attn.{name}": f"self_attn.{key}_proj.weight" for name, key in _LINEARS.items()},
     **{f"compressor.{x}": f"self_attn.compressor.{x}_proj.weight" for x in ("kv", "gate")},
     **{f"indexer.compressor.{x}": f"self_attn.compressor.indexer.{x}_proj.weight" for x in ("kv", "gate")},
     **names.mlp("shared", "mlp.shared_experts"),
@@ -134,7 +137,7 @@ DEEPSEEK_V4 = Family(
         fields.ignored("expert_dtype", "compress_ratios", "num_hash_layers"),
     ),
     names={
-        **{f"attn.{ours}": f"attn.{theirs}.weight" for ours, theirs in _ATTENTION.items()},
+        **{f"attn.{name}": f"attn.{key}.weight" for name, key in _ATTENTION.items()},
         **_compressor("compressor"),
         **_compressor("indexer.compressor"),
         **names.mlp("experts", "ffn.experts.{}", "w1", "w3", "w2"),

@@ -11,7 +11,8 @@ from reshard.model import Arch
 def _read_sparse(config: Config, known: Config) -> Config:
     first = config.get("moe_layer_start_index", 1)
     last = config.get("moe_layer_end_index", -1)
-    layers = range(known["layers"])[first : None if last == -1 else last + 1]
+    end = None if last == -1 else last + 1
+    layers = range(known["layers"])[first:end]
     return {"moe_layers": tuple(i for i in layers if (i + 1) % config.get("moe_layer_interval", 1) == 0)}
 
 

@@ -94,7 +94,9 @@ def heads(kv_heads: int | None = None, head_dim: int | None = None) -> Field:
     """Grouped-query attention. Without a default, there is a KV head for each head, and heads share out the width."""
 
     def read(config: Config, known: Config) -> Config:
-        usual = kv_heads if kv_heads and "num_key_value_heads" not in config else known["heads"]
+        usual = known["heads"]
+        if kv_heads and "num_key_value_heads" not in config:
+            usual = kv_heads
         groups = _value(config, "kv_heads", ["num_key_value_heads"], usual)
         if not groups or known["heads"] % groups:
             raise ValueError(f"{known['heads']} attention heads do not divide among {groups} KV heads")
@@ -109,16 +111,19 @@ def heads(kv_heads: int | None = None, head_dim: int | None = None) -> Field:
 def rope(
     theta: float = 10000.0, fraction: float = 1.0, scaling: Config | None = None, whole_head: bool = False
 ) -> Field:
-    """`whole_head` is for a family whose model ignores partial_rotary_factor."""
+    """RoPE's base, fraction and scaling. `whole_head` is for a family whose model ignores partial_rotary_factor."""
 
     def read(config: Config, known: Config) -> Config:
-        old = config.get("rope_scaling")
-        new = config.get("rope_parameters")
-        given = old or (scaling if new is None else new) or {}
+        older = config.get("rope_scaling")
+        newer = config.get("rope_parameters")
+        if newer is None:
+            newer = scaling
+        given = older or newer or {}
         scaled = read_scaling(given, known.get("max_positions"), config.get(ORIGINAL))
 
         def number(field: str, name: str, default: float) -> Any:
-            return _value(config if given.get(name) is None else given, field, [name], default)
+            part = config if given.get(name) is None else given
+            return _value(part, field, [name], default)
 
         config.get("rope_theta")  # mapped, though the scaling's own outranks it
         values = {"rope_theta": number("rope_theta", "rope_theta", theta), "rope_scaling": scaled}
@@ -128,13 +133,16 @@ def rope(
             scaled[_PARTIAL] = part
         elif whole_head and scaled and part != 1:
             raise ValueError(f"{_PARTIAL} is {part}, on which transformers fails when this family's RoPE is scaled")
-        return values if whole_head else values | {"rope_fraction": part}
+        if not whole_head:
+            values["rope_fraction"] = part
+        return values
 
     def write(arch: Arch) -> Config:
         plain = {"rope_type": "default"} if scaling else None
-        config = {"rope_theta": arch.rope_theta, "rope_scaling": dict(arch.rope_scaling) or plain}
-        heeded = fraction != 1 or (arch.rope_fraction != 1 and not whole_head)
-        return config | ({_PARTIAL: arch.rope_fraction} if heeded else {})
+        config: dict[str, Any] = {"rope_theta": arch.rope_theta, "rope_scaling": dict(arch.rope_scaling) or plain}
+        if fraction != 1 or (arch.rope_fraction != 1 and not whole_head):
+            config[_PARTIAL] = arch.rope_fraction
+        return config
 
     return Field(read, write)
 
@@ -149,28 +157,36 @@ def rope_by_kind(full: Config | None, sliding: Config, old: tuple[str, str] = ("
         given = (config.get("rope_parameters") or {}).get(kind) or {}
         scaling = (config.get("rope_scaling") or {}) if kind == _FULL else {}
         legacy = {"rope_theta": config[theta]} if config.get(theta) else {}
-        return {**usual, **legacy, **{name: given[name] for name in given}, **{name: scaling[name] for name in scaling}}
+        merged = {**usual, **legacy}
+        for source in (given, scaling):
+            merged |= {name: source[name] for name in source}  # key by key, so that each counts as read
+        return merged
 
     def read(config: Config, known: Config) -> Config:
-        whole = part(config, _FULL, full or {}, old[0])
-        local = part(config, _SLIDING, sliding, old[1])
-        own = rope().read({"rope_parameters": local}, known)
+        full_theta_key, sliding_theta_key = old
+        whole = part(config, _FULL, full or {}, full_theta_key)
+        local = part(config, _SLIDING, sliding, sliding_theta_key)
+        of_sliding = rope().read({"rope_parameters": local}, known)
         if full is None and not whole:
-            return own
+            return of_sliding
         values = dict(rope().read({"rope_parameters": whole}, known))
         if values["rope_scaling"] == {"rope_type": "proportional"}:
             values |= {"rope_scaling": {}, "rope_fraction": 1.0, "sliding.full_fraction": values["rope_fraction"]}
-        if full is None or own["rope_scaling"] or own["rope_fraction"] != values["rope_fraction"]:
+        if full is None or of_sliding["rope_scaling"] or of_sliding["rope_fraction"] != values["rope_fraction"]:
             raise ValueError("rope_parameters differ between the kinds of layer in a way that this family lacks")
-        return values | {"sliding.theta": own["rope_theta"]}
+        return values | {"sliding.theta": of_sliding["rope_theta"]}
 
     def write(arch: Arch) -> Config:
-        plain = {"rope_type": "default"} | ({_PARTIAL: arch.rope_fraction} if arch.rope_fraction != 1 else {})
+        plain: dict[str, Any] = {"rope_type": "default"}
+        if arch.rope_fraction != 1:
+            plain[_PARTIAL] = arch.rope_fraction
         whole = plain | dict(arch.rope_scaling) | {"rope_theta": arch.rope_theta}
         if fraction := arch.get("sliding.full_fraction"):
             whole |= {"rope_type": "proportional", _PARTIAL: fraction}
+        if full is None:
+            return {"rope_parameters": {_FULL: None, _SLIDING: whole}}
         local = plain | {"rope_theta": arch.get("sliding.theta")}
-        return {"rope_parameters": {_FULL: None, _SLIDING: whole} if full is None else {_FULL: whole, _SLIDING: local}}
+        return {"rope_parameters": {_FULL: whole, _SLIDING: local}}
 
     return Field(read, write)
 
@@ -184,11 +200,14 @@ def marked_layers(
     """
 
     def read(config: Config, known: Config) -> Config:
-        usual = [i for i in range(known["layers"]) if config.get(name) is None and otherwise(i, config)]
-        return {field: tuple(usual or _listed(config, known["layers"], kind, rest, name))}
+        if config.get(name) is None:
+            return {field: tuple(i for i in range(known["layers"]) if otherwise(i, config))}
+        return {field: tuple(_listed(config, known["layers"], kind, rest, name))}
 
     def write(arch: Arch) -> Config:
-        return {name: [(kind if i in arch.get(field) else rest).split()[0] for i in range(arch.layers)]}
+        marked = kind.split()[0]
+        unmarked = rest.split()[0]
+        return {name: [marked if i in arch.get(field) else unmarked for i in range(arch.layers)]}
 
     return Field(read, write)
 
@@ -198,7 +217,9 @@ def sparse_layers(otherwise: Callable[[int, Config], Any]) -> Field:
 
 
 def _listed(config: Config, layers: int, kind: str, rest: str = _FULL, name: str = "layer_types") -> list[int]:
-    if (types := config.get(name)) is None:
+    """The layers to which the config's list gives this kind. Refuses a kind that the family lacks."""
+    types = config.get(name)
+    if types is None:
         return []
     if len(types) < layers:
         raise ValueError(f"{name} has fewer entries than there are layers")
@@ -209,8 +230,11 @@ def _listed(config: Config, layers: int, kind: str, rest: str = _FULL, name: str
 
 def keys(**fields: tuple[str, Any] | str) -> tuple[Field, ...]:
     """Several of `key`, each a name or a name and its default. Two underscores stand for a field's dot."""
-    pairs = {field: (given, REQUIRED) if isinstance(given, str) else given for field, given in fields.items()}
-    return tuple(key(field.replace("__", "."), name, default=default) for field, (name, default) in pairs.items())
+    listed = []
+    for field, given in fields.items():
+        name, default = (given, REQUIRED) if isinstance(given, str) else given
+        listed.append(key(field.replace("__", "."), name, default=default))
+    return tuple(listed)
 
 
 def assumed(**values: Any) -> tuple[Field, ...]:
@@ -222,8 +246,10 @@ def window(size: int | None, switch: str = "", layers: Callable[[int, Config], b
     """A sliding window: on every layer, or where layer_types (failing that, `layers`) says. `switch` turns it on."""
 
     def read(config: Config, known: Config) -> Config:
-        width = _value(config, "window", ["sliding_window"], 0 if "sliding_window" in config else size or 0)
-        sliding = list(range(known["layers"] if (not switch or config.get(switch)) and width else 0))
+        usual = 0 if "sliding_window" in config else size or 0  # null means none
+        width = _value(config, "window", ["sliding_window"], usual)
+        is_on = not switch or config.get(switch)
+        sliding = list(range(known["layers"])) if is_on and width else []
         if layers and config.get("layer_types"):
             sliding = sorted({*sliding} & {*_listed(config, known["layers"], _SLIDING)})
         elif layers:
@@ -242,13 +268,15 @@ def window(size: int | None, switch: str = "", layers: Callable[[int, Config], b
 
 
 def _value(config: Config, field: str, names: typing.Sequence[str], default: Any) -> Any:
-    name = next(iter([name for name in names if config.get(name) is not None]), None)
-    if name is None:
+    """The value under the first of these names that the config has. Refuses one that the field cannot take."""
+    present = [name for name in names if config.get(name) is not None]  # all are asked for, and so count as read
+    if not present:
         if field_type(field) is bool and any(name in config for name in names):
             return False  # a null switch is off, whatever its default
         if default is REQUIRED:
             raise InputError(f"config.json lacks {names[0]}. Add it, or use the model's original config.")
         return default
+    name = present[0]
     value = config[name]
     kind = field_type(field)
     if kind is int:
@@ -314,7 +342,8 @@ def _classifier(config: Config, _: Config) -> Config:
     if not any(name.endswith((CLASSIFIER, TOKEN_CLASSIFIER)) for name in names):
         return {}
     labels = len(config.get("id2label") or ()) or count(config, "num_labels", default=2)
-    return {"labels": labels, "tied": False, "head_bias": biased and any(n.endswith(TOKEN_CLASSIFIER) for n in names)}
+    by_token = any(name.endswith(TOKEN_CLASSIFIER) for name in names)
+    return {"labels": labels, "tied": False, "head_bias": biased and by_token}
 
 
 def _no_mlp(config: Config, known: Config) -> Config:
@@ -346,5 +375,9 @@ def attention_bias(default: bool = False) -> tuple[Field, ...]:
 
 def uniform_experts() -> tuple[Field, ...]:
     """Every layer has experts, and intermediate_size is their width."""
-    counts = key("experts", "num_local_experts", "num_experts"), key("top_k", "num_experts_per_tok")
-    return *counts, key("expert_ffn", "intermediate_size"), EVERY_LAYER_SPARSE
+    return (
+        key("experts", "num_local_experts", "num_experts"),
+        key("top_k", "num_experts_per_tok"),
+        key("expert_ffn", "intermediate_size"),
+        EVERY_LAYER_SPARSE,
+    )

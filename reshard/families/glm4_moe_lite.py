@@ -18,7 +18,8 @@ NAMES: Names = {name: key for name, key in {**SIGMOID_NAMES, **LATENT_NAMES}.ite
 
 def _whole_rope(config: Config, known: Config) -> Config:
     """Unlike DeepSeek's class, this one heeds partial_rotary_factor."""
-    if (part := fields.rope().read(config, known)["rope_fraction"]) != 1:
+    part = fields.rope().read(config, known)["rope_fraction"]
+    if part != 1:
         raise ValueError(f"partial_rotary_factor is {part}, and latent attention in Megatron rotates all of its part")
     return {}
 

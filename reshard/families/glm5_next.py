@@ -33,8 +33,10 @@ def _nested(config: Config, known: Config) -> Config:
     """The release's keys outrank transformers' own."""
     given = config.get("linear_attn_config") or {}
     fields.ignored("kda_layers", "full_attn_layers").read(given, known)
-    keys = (fields.key(field, name, default=known[field]) for field, name in _NESTED.items())
-    return {field: value for key in keys for field, value in key.read(given, known).items()}
+    values: dict[str, object] = {}
+    for field, name in _NESTED.items():
+        values.update(fields.key(field, name, default=known[field]).read(given, known))
+    return values
 
 
 def _layer_lists(arch: Arch) -> Config:
@@ -110,7 +112,7 @@ _TEXT = dataclasses.replace(
     names={
         **DEEPSEEK_V32.names,
         **STREAM_NAMES,
-        **{f"kda.{ours}": f"self_attn.{theirs}.weight" for ours, theirs in _KDA.items()},
+        **{f"kda.{name}": f"self_attn.{key}.weight" for name, key in _KDA.items()},
         **{f"kda.{x}": f"self_attn.{x}_proj.weight" for x in "qkv"},
         **{f"kda.{x}_conv": f"self_attn.{x}_conv1d.weight" for x in "qkv"},
         "kda.a_log": "self_attn.A_log",
@@ -144,8 +146,12 @@ GLM5_NEXT = Multimodal(
     prefixes=(Prefixes("model.language_model.", "", "model.visual."),),
     builds=(
         Build(
-            BRIDGE, True, "visual.", saved_as="GLM53FlashModelConfig", own_settings="hybrid_stack_spec kda_disable_fp8"
+            BRIDGE,
+            hybrid=True,
+            tower="visual.",
+            saved_as="GLM53FlashModelConfig",
+            own_settings="hybrid_stack_spec kda_disable_fp8",
         ),
-        Build(CORE, True, "visual."),
+        Build(CORE, hybrid=True, tower="visual."),
     ),
 )

@@ -12,9 +12,13 @@ from reshard.model import Arch
 
 
 def _shares(layer: int, config: Config) -> bool:
-    if (pattern := config.get("index_topk_pattern")) is not None:
+    """Whether a layer reuses an earlier one's choice of tokens."""
+    pattern = config.get("index_topk_pattern")
+    if pattern is not None:
         return pattern[layer : layer + 1] in ("S", ["shared"])
-    return bool(max(layer + 1 - config.get("index_skip_topk_offset", 2), 0) % max(config.get("index_topk_freq", 1), 1))
+    past_offset = max(layer + 1 - config.get("index_skip_topk_offset", 2), 0)
+    period = max(config.get("index_topk_freq", 1), 1)
+    return bool(past_offset % period)
 
 
 def _periods_hold(config: Config, arch: Arch) -> bool:

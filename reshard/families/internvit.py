@@ -53,33 +53,45 @@ def tower(bias_key: str, norm_key: str, defaults: Config) -> Field:
         usual = {"num_channels": 3, "patch_size": 14, "layer_norm_eps": 1e-6, "hidden_act": "gelu", **defaults}
         config = ChainMap(given, usual)  # type: ignore[arg-type]
         layers = fields.count(config, "num_hidden_layers", most=fields.MAX_COUNT["layers"])
-        hidden, heads, ffn = (
-            fields.count(config, k) for k in ("hidden_size", "num_attention_heads", "intermediate_size")
-        )
+        hidden = fields.count(config, "hidden_size")
+        heads = fields.count(config, "num_attention_heads")
+        ffn = fields.count(config, "intermediate_size")
         if heads > fields.MAX_COUNT["heads"] or hidden % heads or config["norm_type"] not in ("layer_norm", "rms_norm"):
             raise ValueError("the tower's heads do not divide its width, or its norm_type is unknown")
-        sizes = _pair(config, "image_size"), _pair(config, "patch_size"), fields.count(config, "num_channels")
-        switches = bool(config[bias_key]), bool(config[norm_key]), config["norm_type"] == "layer_norm"
-        return {
-            "vision": Vit(
-                layers, hidden, heads, ffn, *sizes, *switches, float(config["layer_norm_eps"]), config["hidden_act"]
-            )
-        }
+        vit = Vit(
+            layers,
+            hidden,
+            heads,
+            ffn,
+            image=_pair(config, "image_size"),
+            patch=_pair(config, "patch_size"),
+            channels=fields.count(config, "num_channels"),
+            qkv_bias=bool(config[bias_key]),
+            qk_norm=bool(config[norm_key]),
+            norm_bias=config["norm_type"] == "layer_norm",
+            norm_eps=float(config["layer_norm_eps"]),
+            activation=config["hidden_act"],
+        )
+        return {"vision": vit}
 
     def write(arch: Arch) -> Config:
         vit = arch.vision
         if not isinstance(vit, Vit):
             return {}
-        sizes = {"num_hidden_layers": vit.layers, "hidden_size": vit.hidden, "num_attention_heads": vit.heads}
-        image = {"image_size": list(vit.image), "patch_size": list(vit.patch), "num_channels": vit.channels}
-        norm = {"norm_type": "layer_norm" if vit.norm_bias else "rms_norm", "layer_norm_eps": vit.norm_eps}
-        rest = {
+        return {
+            "num_hidden_layers": vit.layers,
+            "hidden_size": vit.hidden,
+            "num_attention_heads": vit.heads,
+            "image_size": list(vit.image),
+            "patch_size": list(vit.patch),
+            "num_channels": vit.channels,
+            "norm_type": "layer_norm" if vit.norm_bias else "rms_norm",
+            "layer_norm_eps": vit.norm_eps,
             "intermediate_size": vit.ffn,
             "hidden_act": vit.activation,
             bias_key: vit.qkv_bias,
             norm_key: vit.qk_norm,
         }
-        return {**sizes, **image, **norm, **rest}
 
     return Field(read, write)
 

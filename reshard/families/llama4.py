@@ -17,11 +17,15 @@ def _read_layers(config: Config, known: Config) -> Config:
     sparse = config.get("moe_layers")
     if len(turned) < len(layers):
         raise ValueError("no_rope_layers has fewer entries than there are layers")
-    return {
+    if sparse is None:
+        sparse = [i for i in layers if (i + 1) % step == 0]
+    values: dict[str, object] = {
         "gqa.no_rope": tuple(i for i in layers if not turned[i]),  # the key's name says the opposite of its marks
-        "moe_layers": tuple(i for i in layers if (i in sparse if sparse is not None else (i + 1) % step == 0)),
-        **({} if config.get("attn_temperature_tuning", True) else {"constants.heat_after": 0, "constants.heat": 0.0}),
+        "moe_layers": tuple(i for i in layers if i in sparse),
     }
+    if not config.get("attn_temperature_tuning", True):
+        values |= {"constants.heat_after": 0, "constants.heat": 0.0}
+    return values
 
 
 def _write_layers(arch: Arch) -> Config:

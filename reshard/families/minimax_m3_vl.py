@@ -29,7 +29,22 @@ def _sparse(config: Config) -> Config:
 
 def _indexer(field: str, name: str, release: str, default: int) -> Field:
     key = fields.key(f"lightning.{field}", name, default=default)
-    return key._replace(read=lambda c, known: key.read({name: _sparse(c).get(release, c.get(name))}, known))
+
+    def read(config: Config, known: Config) -> Config:
+        """The release's key outranks transformers' own."""
+        return key.read({name: _sparse(config).get(release, config.get(name))}, known)
+
+    return Field(read, key.write)
+
+
+def _has_experts(layer: int, config: Config) -> bool:
+    marks = config.get("moe_layer_freq")
+    return bool(marks[layer]) if marks else True
+
+
+def _has_indexer(layer: int, config: Config) -> bool:
+    marks = _sparse(config).get("sparse_attention_freq")
+    return bool(marks[layer]) if marks else False
 
 
 def _sparse_keys(config: Config, arch: Arch) -> Config:
@@ -84,12 +99,8 @@ _TEXT = dataclasses.replace(
         *fields.uniform_experts(),
         *fields.keys(ffn="dense_intermediate_size", shared_ffn="shared_intermediate_size"),
         *fields.keys(routed_scale=("routed_scaling_factor", 2.0), glu_limit=("swiglu_limit", 7.0)),
-        fields.sparse_layers(lambda i, config: (config.get("moe_layer_freq") or [1] * (i + 1))[i]),
-        fields.marked_layers(
-            "lightning.layers",
-            "indexed_attention minimax_m3_sparse",
-            lambda i, config: (_sparse(config).get("sparse_attention_freq") or [0] * (i + 1))[i],
-        ),
+        fields.sparse_layers(_has_experts),
+        fields.marked_layers("lightning.layers", "indexed_attention minimax_m3_sparse", _has_indexer),
         *(_indexer(field, *keys) for field, keys in _INDEXER.items()),
         Field(lambda *_: {"activation": "clamped_glu"}, lambda _: {"hidden_act": "silu"}),  # hidden_act is unused
         fields.only("swiglu_alpha", 1.702),
@@ -101,7 +112,7 @@ _TEXT = dataclasses.replace(
     names={
         **MINIMAX_M2.names,
         **names.mlp("shared", "block_sparse_moe.shared_experts"),
-        **{f"indexer.{x}_{part}": f"self_attn.index_{x}_{part}.weight" for x in "qk" for part in ("proj", "norm")},
+        **{f"indexer.{x}": f"self_attn.index_{x}.weight" for x in ("q_proj", "q_norm", "k_proj", "k_norm")},
     },
     other_names=(
         {

@@ -24,6 +24,7 @@ class Multimodal:
     audio: bool = False  # whether `joint` reads an audio tower
 
     def resolve(self, config: Config, family_of: Callable[[Config], Family]) -> Family:
+        """The family of one config: its language model's, with the tower's fields and these prefixes."""
         language = self.language(config) if self.language else family_of(self._text(config))
         fields = (
             _nested(self.text_key, self._text, language.fields),
@@ -31,12 +32,18 @@ class Multimodal:
             *self.joint,
             Field(self._copies, lambda arch: {}),
         )
-        own: dict[str, Any] = {"model_type": self.model_type, "architecture": self.architecture, "fields": fields}
-        own |= {"prefixes": self.prefixes, "tower_names": self.tower_names, "builds": self.builds}
-        return dataclasses.replace(language, **own)
+        return dataclasses.replace(
+            language,
+            model_type=self.model_type,
+            architecture=self.architecture,
+            fields=fields,
+            prefixes=self.prefixes,
+            tower_names=self.tower_names,
+            builds=self.builds,
+        )
 
     def _text(self, config: Config) -> Config:
-        """Older configs are flat. The outer config decides on tying, where it says anything."""
+        """The language model's keys. Older configs are flat. The outer config decides on tying, if it says."""
         nested = config.get(self.text_key)
         text = nested if isinstance(nested, dict) else config
         outer: dict[str, Any] = {"architectures": config.get("architectures")}
@@ -50,8 +57,9 @@ class Multimodal:
     def _copies(self, config: Config, _: Config) -> Config:
         """transformers ignores the language model's keys where the outer config repeats them."""
         nested = config.get(self.text_key)
-        for key in (*nested, "rope_scaling", "rope_theta", "hidden_size") if isinstance(nested, dict) else ():
-            config.get(key)
+        if isinstance(nested, dict):
+            for key in (*nested, "rope_scaling", "rope_theta", "hidden_size"):
+                config.get(key)  # which marks it as read
         return {}
 
 
@@ -64,6 +72,9 @@ def _nested(key: str, part: Callable[[Config], Config], fields: Sequence[Field])
         return values
 
     def write(arch: Arch) -> dict[str, Any]:
-        return {f"{key}.{name}": value for field in fields for name, value in field.write(arch).items()}
+        config = {}
+        for field in fields:
+            config.update({f"{key}.{name}": value for name, value in field.write(arch).items()})
+        return config
 
     return Field(read, write)

@@ -12,7 +12,9 @@ from reshard.vision import Shapes
 
 def _read_attention(config: Config, known: Config) -> Config:
     layers = range(known["layers"])
-    thetas = config.get("layer_rope_theta") or [known["rope_theta"] * _slides(i, config) for i in layers]
+    thetas = config.get("layer_rope_theta")
+    if not thetas:
+        thetas = [known["rope_theta"] if _slides(i, config) else 0.0 for i in layers]
     if len(thetas) < len(layers):
         raise ValueError("layer_rope_theta has fewer entries than there are layers")
     scale = float(config.get("qk_scale_factor", 5.4730064863875)) * known["head_dim"] ** -0.5
@@ -20,7 +22,7 @@ def _read_attention(config: Config, known: Config) -> Config:
 
 
 def _write_attention(arch: Arch) -> Config:
-    thetas = [arch.rope_theta * (i not in arch.get("gqa.no_rope")) for i in range(arch.layers)]
+    thetas = [0.0 if i in arch.get("gqa.no_rope") else arch.rope_theta for i in range(arch.layers)]
     return {"layer_rope_theta": thetas, "qk_scale_factor": (arch.attention_scale or 0) * arch.head_dim**0.5}
 
 

@@ -6,7 +6,9 @@ from reshard.families.family import Fused, Names
 def mlp(block: str, module: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> Names:
     """A gated MLP. In the experts' block, {} stands for the expert's number."""
     return {
-        f"{block}.{ours}": f"{module}.{theirs}.weight" for ours, theirs in zip(_PARTS, (gate, up, down), strict=True)
+        f"{block}.gate": f"{module}.{gate}.weight",
+        f"{block}.up": f"{module}.{up}.weight",
+        f"{block}.down": f"{module}.{down}.weight",
     }
 
 
@@ -20,7 +22,6 @@ def fused_mlp(block: str, module: str) -> Names:
     return {f"{block}.gate": first, f"{block}.up": first, f"{block}.down": f"{module}.down_proj.weight"}
 
 
-_PARTS = ("gate", "up", "down")
 DENSE: Names = {
     "attn_norm": "input_layernorm.weight",
     "attn.q": "self_attn.q_proj.weight",

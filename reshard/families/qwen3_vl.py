@@ -29,7 +29,8 @@ def _shapes(config: Config, deep: int) -> Shapes:
         yield from linear(f"{block}.attn.proj", hidden, hidden)
         yield from linear(f"{block}.mlp.linear_fc1", ffn, hidden)
         yield from linear(f"{block}.mlp.linear_fc2", hidden, ffn)
-    for merger, normed in [("merger", hidden), *((f"deepstack_merger_list.{i}", merged) for i in range(deep))]:
+    norm_widths = {"merger": hidden} | {f"deepstack_merger_list.{i}": merged for i in range(deep)}
+    for merger, normed in norm_widths.items():
         yield from linear(f"{merger}.norm", normed)
         yield from linear(f"{merger}.linear_fc1", merged, merged)
         yield from linear(f"{merger}.linear_fc2", out, merged)
@@ -72,15 +73,16 @@ def _sparse(config: Config) -> Family:
     transformers 5 tells the two apart by shape, so it would misread a square matrix that was written transposed.
     """
     text = config.get("text_config")
-    hidden, width = (text.get(key) if isinstance(text, dict) else 0 for key in ("hidden_size", "moe_intermediate_size"))
-    square = isinstance(width, int) and hidden in (width, 2 * width)
-    written, other = (
-        names.fused_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj", t) for t in (not square, square)
-    )
-    own = (*_COMMON, fields.heads(kv_heads=16), *QWEN_EXPERTS, fields.fixed(normalise_top_k=True))
+    if not isinstance(text, dict):
+        text = {"hidden_size": 0, "moe_intermediate_size": 0}
+    width = text.get("moe_intermediate_size")
+    square = isinstance(width, int) and text.get("hidden_size") in (width, 2 * width)
+    keys = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+    written = names.fused_experts(*keys, transposed=not square)
+    other = names.fused_experts(*keys, transposed=square)
     return dataclasses.replace(
         _DENSE,
-        fields=own,
+        fields=(*_COMMON, fields.heads(kv_heads=16), *QWEN_EXPERTS, fields.fixed(normalise_top_k=True)),
         names={**names.MOE, **written},
         other_names=(other, names.MOE),
         readings=(INTERLEAVED_MROPE, engine_keys.EVERY_LAYER_SPARSE, *engine_keys.needed(norm_topk_prob=True)),

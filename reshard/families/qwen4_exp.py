@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 from reshard.families import engine_keys, fields
 from reshard.families.family import Config, Field, Names, Parts
@@ -22,6 +23,13 @@ _NGRAM = fields.keys(
 )
 
 
+def _end_token(given: Any) -> int:
+    """The first of the ids that end a text, or -1."""
+    if given is None:
+        return -1
+    return int(given[0] if isinstance(given, list) else given)
+
+
 def _read_table(config: Config, known: Config) -> Config:
     end = config.get("eos_token_id")
     return {
@@ -29,7 +37,7 @@ def _read_table(config: Config, known: Config) -> Config:
         "ngram.streams": known["gated_residual.streams"],
         "ngram.width": fields.count(config, "ple_embed_dim") if config.get("ple_embed_dim") else known["hidden"],
         "ngram.parts": fields.count(config, "split_ngram_parts", default=512),
-        "ngram.end_token": -1 if end is None else int(end[0] if isinstance(end, list) else end),
+        "ngram.end_token": _end_token(end),
     }
 
 
@@ -42,14 +50,14 @@ def _write_table(arch: Arch) -> Config:
     }
 
 
-def _streams(ours: str, theirs: str) -> Names:
+def _streams(name: str, key: str) -> Names:
     parts = {
         "norm": "hc_norm",
         "down": "input_mix_weight_down",
         "up": "input_mix_weight_up",
         "inject": "block_inject_weight",
     }
-    return {f"{ours}.{part}": f"{theirs}.{module}.weight" for part, module in parts.items()}
+    return {f"{name}.{part}": f"{key}.{module}.weight" for part, module in parts.items()}
 
 
 _TEXT = dataclasses.replace(
@@ -108,5 +116,8 @@ QWEN4_EXP = dataclasses.replace(
     architecture="Qwen4ExpForConditionalGeneration",
     language=lambda _: _TEXT,
     joint=fields.assumed(language_model_only=False),
-    builds=(Build(BRIDGE, True, "qwen_vit", saved_as="Qwen4ExpVLModelConfig", own_settings=_OWN), Build(SWIFT)),
+    builds=(
+        Build(BRIDGE, hybrid=True, tower="qwen_vit", saved_as="Qwen4ExpVLModelConfig", own_settings=_OWN),
+        Build(SWIFT),
+    ),
 )

@@ -9,7 +9,6 @@ from reshard import families
 from reshard.errors import InputError
 from reshard.families.family import Config, Family, NoFamilyError
 from reshard.families.multimodal import Multimodal
-from reshard.loaders import CORE
 from reshard.model import Arch
 
 ENTRY_POINTS = "reshard.families"
@@ -22,9 +21,12 @@ _REFUSED = {
 
 def _in_folder() -> Iterator[Family | Multimodal]:
     """Every public name, in any file here, that holds one."""
-    for found in pkgutil.iter_modules(families.__path__, f"{families.__name__}."):
-        held = vars(importlib.import_module(found.name)).items() if found.name != __name__ else ()
-        yield from (value for name, value in held if isinstance(value, Family | Multimodal) and name[0] != "_")
+    for module in pkgutil.iter_modules(families.__path__, f"{families.__name__}."):
+        if module.name == __name__:
+            continue
+        for name, value in vars(importlib.import_module(module.name)).items():
+            if isinstance(value, Family | Multimodal) and not name.startswith("_"):
+                yield value
 
 
 _ALL = dict.fromkeys(_FIRST.split()) | {family.model_type: family for family in _in_folder() if family.model_type}
@@ -33,26 +35,33 @@ MULTIMODAL = {name: family for name, family in _ALL.items() if isinstance(family
 
 
 def family_of(config: Config) -> Family:
+    """The family that a config names. Raises NoFamilyError for a sound model that none maps."""
     wanted = config.get("model_type")
-    if isinstance(wanted, str) and wanted in _REFUSED:
-        raise NoFamilyError(f"reshard does not convert {wanted}: {_REFUSED[wanted]}")
-    hears = isinstance(wanted, str) and wanted in MULTIMODAL and MULTIMODAL[wanted].audio
-    parts = (part for part in (config, config.get("thinker_config")) if isinstance(part, dict))
-    if not hears and any(part.get("audio_config") is not None for part in parts):
+    name = wanted if isinstance(wanted, str) else ""
+    if name in _REFUSED:
+        raise NoFamilyError(f"reshard does not convert {name}: {_REFUSED[name]}")
+    multimodal = MULTIMODAL.get(name)
+    if _has_audio(config) and not (multimodal and multimodal.audio):
         raise NoFamilyError(
             f"The {wanted} model has an audio tower (audio_config), which reshard cannot convert. "
             "Save its language model alone, and convert that."
         )
-    if isinstance(wanted, str) and wanted in MULTIMODAL:
-        return MULTIMODAL[wanted].resolve(config, family_of)
+    if multimodal:
+        return multimodal.resolve(config, family_of)
     for family in _families():
         if family.model_type == wanted:
             return family
-    raise (NoFamilyError if isinstance(wanted, str) else InputError)(
-        f"config.json has the model_type {wanted!r}, which reshard does not know. It knows "
-        f"{', '.join([*(family.model_type for family in _families()), *MULTIMODAL])}. "
+    known = [*(family.model_type for family in _families()), *MULTIMODAL]
+    error = NoFamilyError if isinstance(wanted, str) else InputError
+    raise error(
+        f"config.json has the model_type {wanted!r}, which reshard does not know. It knows {', '.join(known)}. "
         "docs/adding-a-family.md shows how to add one."
     )
+
+
+def _has_audio(config: Config) -> bool:
+    parts = (config, config.get("thinker_config"))
+    return any(isinstance(part, dict) and part.get("audio_config") is not None for part in parts)
 
 
 def family_expressing(arch: Arch) -> Family | None:
@@ -60,13 +69,14 @@ def family_expressing(arch: Arch) -> Family | None:
 
 
 def nearest_family(arch: Arch) -> tuple[Family, list[str]]:
-    """The one that fails to express the fewest fields, and those fields."""
-    return min(((family, family.unexpressed(arch)) for family in _stock()), key=lambda pair: len(pair[1]))
+    """The family that fails to express the fewest fields, and those fields."""
+    family = min(_stock(), key=lambda candidate: len(candidate.unexpressed(arch)))
+    return family, family.unexpressed(arch)
 
 
 def _stock() -> Iterator[Family]:
-    """The others need modules of a loader's own, which settings alone do not show."""
-    return (family for family in _families() if any(build.loader == CORE for build in family.builds))
+    """The families that megatron-core builds. The others need modules that settings alone do not show."""
+    return (family for family in _families() if family.in_core)
 
 
 def _families() -> Iterator[Family]:

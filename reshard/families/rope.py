@@ -13,7 +13,7 @@ HEEDED = {
     "yarn": ("factor", "attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate", ORIGINAL),
     "longrope": ("factor", "attention_factor", "short_factor", "long_factor", ORIGINAL),
 }
-KNOWN = {name for names in HEEDED.values() for name in names}
+KNOWN: set[str] = set().union(*HEEDED.values())
 _NUMBERS = KNOWN - {"truncate", "short_factor", "long_factor"}
 
 
@@ -28,7 +28,8 @@ def read_scaling(given: Mapping[str, Any], positions: int | None, original: Any 
     if original is not None:
         settings[ORIGINAL] = original
     for name in _NUMBERS & settings.keys():
-        if (value := settings[name]) is not None and not (type(value) in (int, float) and 0 <= value < 1e30):
+        value = settings[name]
+        if value is not None and not (type(value) in (int, float) and 0 <= value < 1e30):
             raise ValueError(f"RoPE's {name} is {str(value)[:40]!r}")
     if kind in ("default", "mrope"):  # for text, M-RoPE's rotation is the plain one
         return {}

@@ -22,16 +22,20 @@ def sizes(config: Config, **defaults: int) -> list[int]:
 
 
 def layers(prefix: str, config: Config, default: int, name: str = "num_hidden_layers") -> Iterator[str]:
-    return (f"{prefix}.{i}" for i in range(fields.count(config, name, fields.MAX_COUNT["layers"], default)))
+    """The prefix of each layer."""
+    count = fields.count(config, name, fields.MAX_COUNT["layers"], default)
+    return (f"{prefix}.{i}" for i in range(count))
 
 
 def weight(prefix: str, modules: str, *shape: int) -> Shapes:
+    """A weight of this shape for each module. `modules` are names with spaces between them."""
     return ((f"{prefix}.{module}.weight".lstrip("."), shape) for module in modules.split())
 
 
 def biased(prefix: str, modules: str, *shape: int) -> Shapes:
     for name, _ in weight(prefix, modules):
-        yield from ((name, shape), (f"{name.removesuffix('weight')}bias", shape[:1]))
+        yield name, shape
+        yield name.removesuffix("weight") + "bias", shape[:1]
 
 
 def mlp(prefix: str, hidden: int, ffn: int, first: str = "mlp.fc1", second: str = "mlp.fc2") -> Shapes:

@@ -84,7 +84,7 @@ class Watched(dict[str, Any]):
         return super().get(key, default)
 
     def unmapped(self, path: str = "") -> Iterator[tuple[str, Any]]:
-        """By dotted name. An object that was read as one value counts as one."""
+        """The keys that nothing asked for, by dotted name. An object that was read as one value counts as one."""
         for key, value in self.items():
             if key not in self.asked:
                 if not _harmless(key, value):
@@ -94,9 +94,11 @@ class Watched(dict[str, Any]):
 
 
 def dotted(config: Mapping[str, Any]) -> Iterator[str]:
+    """The dotted name of every key, at any depth."""
     for key, value in config.items():
         yield key
-        yield from (f"{key}.{inner}" for inner in dotted(value if isinstance(value, dict) else {}))
+        if isinstance(value, dict):
+            yield from (f"{key}.{inner}" for inner in dotted(value))
 
 
 def _harmless(key: str, value: Any) -> bool:

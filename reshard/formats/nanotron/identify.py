@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from reshard.checkpoint.checkpoint import Description, ReadOptions
 from reshard.checkpoint.describe import describe, describe_arch, made_from, with_context, with_gap, with_token_ids
 from reshard.checkpoint.side_files import SideFiles
-from reshard.checkpoint.tokenizer import Tokenizer
+from reshard.checkpoint.tokenizer import SPECIAL_IDS, Tokenizer
 from reshard.checkpoint.vocabulary import Embedding, keep_tokens
 from reshard.containers.documents import json_object, yaml_document
 from reshard.containers.unpickle import fields
@@ -22,7 +22,7 @@ _TRAINER_KEYS = {"model_config", "init_method", "dtype", "make_vocab_size_divisi
 _ALWAYS_INTERLEAVED = ("1.2", "1.3")
 
 
-class Identity(NamedTuple):
+class NanotronModel(NamedTuple):
     model: Description
     vocab_rows: int
     interleaved: bool
@@ -37,12 +37,14 @@ def identify(
     tp: int,
     embedding: Callable[[], Embedding],
     version: Callable[[], object],
-) -> Identity:
-    """`embedding` and the checkpoint's `version` cost a read of headers, so they are asked for only at need."""
+) -> NanotronModel:
+    """Settle the model, its padding and the order of its RoPE.
+
+    `embedding` and the checkpoint's `version` cost a read of headers, so they are asked for only at need.
+    """
     name = store.name(MODEL_CONFIG)
     config = _json(store, files, MODEL_CONFIG)
     saved = model_config.read_arch(config, name)
-    warnings = []
     run = _run_config(store, files)
     trainer = _inside(run, "model")
     if config.get(model_config.PLAIN) and "use_mup" in fields(_inside(trainer, "init_method")):
@@ -51,19 +53,23 @@ def identify(
             "knows does. Keep this model in nanotron."
         )
     carried = SideFiles.among(store, files, SIDE_FILES)
+    vocab_multiple = tp * _vocab_multiple(trainer)
 
     def outdated(arch: Arch) -> list[str]:
-        held = _disagreements(arch, saved, tp * _vocab_multiple(trainer))
-        return [*held, *["vocab"] * (Tokenizer(carried).count > arch.vocab)]
+        free = list(_disagreements(arch, saved, vocab_multiple))
+        if Tokenizer(carried).count > arch.vocab:
+            free.append("vocab")
+        return free
 
+    warnings = []
     model = describe(carried, reading.like, outdated)
     if model is None:
         model = describe_arch(saved, carried, store.url)
-        model = with_token_ids(model, {key: config.get(key) for key in model_config.TOKEN_IDS})
+        model = with_token_ids(model, {key: config.get(key) for key in SPECIAL_IDS})
         warnings.append(made_from(model, f"{MODEL_CONFIG}, with {saved.vocab} tokens"))
     else:
         whose = "of --like" if reading.like is not None else f"in {store.name(SIDE_FILES)}"
-        _check_agreement(model.arch, saved, tp * _vocab_multiple(trainer), whose, name)
+        _check_agreement(model.arch, saved, vocab_multiple, whose, name)
         if model.arch.vocab < saved.vocab:
             model = keep_tokens(model, embedding(), SideFiles(), carried, reading.like)
     length = _inside(run, "tokens", "sequence_length")
@@ -72,23 +78,33 @@ def identify(
         sentence = f"The run sets {key[:80]!r}, which nanotron itself lacks. Any effect of that would be lost."
         model = with_gap(model, key[:80], sentence)
     warnings += model.warnings
+
+    interleaved, overridden = _rope_order(config, name, reading.rope_interleaved, version)
+    if overridden:
+        order = "interleaved" if interleaved else "not interleaved"
+        warnings.append(
+            f"Queries and keys were read as {order}, as --rope-interleaved says, although {MODEL_CONFIG} means the "
+            "opposite."
+        )
+    return NanotronModel(model, saved.vocab, interleaved, overridden, warnings)
+
+
+def _rope_order(
+    config: Mapping[str, Any], name: str, given: bool | None, version: Callable[[], object]
+) -> tuple[bool, bool]:
+    """Whether queries and keys are interleaved, and whether the user has `given` that against the checkpoint's word."""
     stated = model_config.is_interleaved(config, name)
     if stated is None and version() in _ALWAYS_INTERLEAVED:
         stated = True
-    interleaved = stated if reading.rope_interleaved is None else reading.rope_interleaved
-    if interleaved is None:
+    if given is not None:
+        return given, stated is not None and given != stated
+    if stated is None:
         raise InputError(
             f"{name} has no {model_config.INTERLEAVED}, so it does not say in which order queries and keys are stored. "
             "Give --rope-interleaved true if the model comes from a nanotron that lacked that key, which always "
             "interleaved. Give --rope-interleaved false if a later one ran it with the default."
         )
-    overridden = stated is not None and interleaved != stated
-    if overridden:
-        warnings.append(
-            f"Queries and keys were read as {'' if interleaved else 'not '}interleaved, as --rope-interleaved says, "
-            f"although {MODEL_CONFIG} means the opposite."
-        )
-    return Identity(model, saved.vocab, interleaved, overridden, warnings)
+    return stated, False
 
 
 def train_step(store: Reader, files: Mapping[str, FileInfo]) -> int:
@@ -97,7 +113,9 @@ def train_step(store: Reader, files: Mapping[str, FileInfo]) -> int:
 
 
 def _disagreements(arch: Arch, saved: Arch, vocab_multiple: int) -> dict[str, tuple[Any, Any]]:
-    if arch.vocab + -arch.vocab % vocab_multiple == saved.vocab:
+    """The fields in which a config differs from what was saved. nanotron's padding of the vocabulary is none."""
+    padding = -arch.vocab % vocab_multiple
+    if arch.vocab + padding == saved.vocab:
         saved = dataclasses.replace(saved, vocab=arch.vocab)
     return model_config.differences(arch, saved)
 
@@ -105,8 +123,8 @@ def _disagreements(arch: Arch, saved: Arch, vocab_multiple: int) -> dict[str, tu
 def _check_agreement(arch: Arch, saved: Arch, vocab_multiple: int, whose: str, name: str) -> None:
     keys = model_config.SIZES | model_config.OPTIONAL
     conflicts = [
-        f"{keys.get(field, field)} is {theirs!r}, not {ours!r}"
-        for field, (theirs, ours) in _disagreements(arch, saved, vocab_multiple).items()
+        f"{keys.get(field, field)} is {configured!r}, not {trained!r}"
+        for field, (configured, trained) in _disagreements(arch, saved, vocab_multiple).items()
     ]
     if conflicts:
         raise InputError(

@@ -42,7 +42,8 @@ def check_model(arch: Arch) -> None:
     else:
         lost = differences(arch, read_arch(write_config(arch, False, {}), MODEL_CONFIG))
         faults = [text for field, text in _LACKS.items() if field in lost]
-        faults = faults or [f"it has no setting for {field.replace('_', ' ')}" for field in lost]
+        if not faults:
+            faults = [f"it has no setting for {field.replace('_', ' ')}" for field in lost]
     if arch.activation not in _ACTIVATIONS:
         faults.append(f"it lacks the activation {arch.activation[:40]!r}")
     if faults:
@@ -71,6 +72,7 @@ def check_layout(arch: Arch, layout: Layout) -> None:
 
 
 def tp_fault(arch: Arch, tp: int) -> str | None:
+    """A phrase for the first size that this TP does not divide, if there is one."""
     sizes = {"attention heads": arch.heads, "KV heads": arch.kv_heads, "shared expert columns": arch.shared_ffn}
     if len(arch.moe_layers) < arch.layers:
         sizes["MLP columns"] = arch.ffn
@@ -86,5 +88,6 @@ def block_stages(arch: Arch, vocab_rows: int, pp: int) -> list[int]:
     total = sum(costs)
     for done in itertools.accumulate(costs):
         stages.append(stage)
-        stage += done > total * ((stage + 1) / pp)  # in floating point, so that a tie falls as it does in nanotron
+        if done > total * ((stage + 1) / pp):  # in floating point, so that a tie falls as it does in nanotron
+            stage += 1
     return stages

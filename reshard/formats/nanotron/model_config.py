@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from reshard.checkpoint.tokenizer import SPECIAL_IDS
 from reshard.errors import InputError
 from reshard.families.fields import MAX_COUNT
 from reshard.model import Arch
@@ -14,7 +15,6 @@ EXTENDED = "is_qwen2_config"
 INTERLEAVED = "rope_interleaved"
 STRETCH = "rope_seq_len_interpolation_factor"
 OLD_THETA = 10000.0  # before there was a key for it
-TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 SIZES = {
     "layers": "num_hidden_layers",
     "hidden": "hidden_size",
@@ -36,7 +36,7 @@ _OTHER_KEYS = """
     z_loss_enabled z_loss_coefficient flex_attention_mask log_attn_probs ring_attn_heads_k_stride
     _attn_implementation _fused_rotary_emb _fused_rms_norm _use_qkv_packed _use_doc_masking
 """.split()  # noqa: SIM905
-KNOWN_KEYS = {PLAIN, EXTENDED, INTERLEAVED, STRETCH, *TOKEN_IDS, *SIZES.values(), *OPTIONAL.values(), *_OTHER_KEYS}
+KNOWN_KEYS = {PLAIN, EXTENDED, INTERLEAVED, STRETCH, *SPECIAL_IDS, *SIZES.values(), *OPTIONAL.values(), *_OTHER_KEYS}
 _MOE_KEYS = {*MOE_SIZES.values(), "layers", "enable_shared_expert", "shared_expert_intermediate_size"}
 _MOE_KEYS |= {"router_aux_loss_coef", "token_dispatcher_type"}
 
@@ -48,9 +48,9 @@ def unknown_keys(config: Config) -> list[str]:
 
 
 def read_arch(config: Config, name: str) -> Arch:
-    """The vocabulary includes nanotron's padding. `name` is the file's, for messages."""
+    """The architecture that nanotron builds. Its vocabulary includes the padding. `name` is for messages."""
     _refuse_unconvertible(config, name)
-    values = _Values(config, name)
+    values = _CheckedConfig(config, name)
     sizes = {field: values.count(key, most=MAX_COUNT.get(field, 2**40)) for field, key in SIZES.items()}
     hidden = sizes["hidden"]
     heads = sizes["heads"]
@@ -76,7 +76,7 @@ def read_arch(config: Config, name: str) -> Arch:
         if factor := values.number(STRETCH, 0.0):
             fields["rope_scaling"] = {"rope_type": "linear", "factor": factor}
         if moe := values.typed("moe_config", {}):
-            fields |= _read_experts(_Values(moe, name), sizes["layers"])
+            fields |= _read_experts(_CheckedConfig(moe, name), sizes["layers"])
     return Arch(**fields)
 
 
@@ -84,7 +84,7 @@ def is_interleaved(config: Config, name: str) -> bool | None:
     """None if the config does not say."""
     if INTERLEAVED not in config:
         return None
-    return bool(_Values(config, name).typed(INTERLEAVED, False))
+    return bool(_CheckedConfig(config, name).typed(INTERLEAVED, False))
 
 
 def write_config(arch: Arch, interleaved: bool, hf_config: Config) -> dict[str, Any]:
@@ -94,10 +94,12 @@ def write_config(arch: Arch, interleaved: bool, hf_config: Config) -> dict[str, 
     config |= {key: getattr(arch, field) for field, key in (SIZES | OPTIONAL).items()}
     config |= {"rope_scaling": None, INTERLEAVED: interleaved}
     # Not the padding token: nanotron would apply its number to every rank's share of the embedding.
-    for key in TOKEN_IDS[:2]:
-        given = hf_config.get(key)
-        if type(first := given[0] if isinstance(given, list) and given else given) is int:
-            config[key] = first
+    for key in ("bos_token_id", "eos_token_id"):
+        token = hf_config.get(key)
+        if isinstance(token, list) and token:
+            token = token[0]
+        if type(token) is int:
+            config[key] = token
     if extended:
         config |= {"attention_bias": arch.qkv_bias, "sliding_window_size": arch.window or None}
         if arch.rope_scaling.get("rope_type") == "linear":
@@ -119,10 +121,8 @@ def differences(first: Arch, second: Arch) -> dict[str, tuple[Any, Any]]:
 def _refuse_unconvertible(config: Config, name: str) -> None:
     if bool(config.get(PLAIN)) == bool(config.get(EXTENDED)):
         kind = next((key for key in config if key.startswith("is_") and key not in (PLAIN, EXTENDED)), None)
-        raise InputError(
-            f"{name} describes {f'a model of the kind {kind[:40]!r}' if kind else 'no one kind of model'}. "
-            f"Give a checkpoint that sets either {PLAIN} or {EXTENDED}."
-        )
+        what = f"a model of the kind {kind[:40]!r}" if kind else "no one kind of model"
+        raise InputError(f"{name} describes {what}. Give a checkpoint that sets either {PLAIN} or {EXTENDED}.")
     if config.get("rope_scaling") not in (None, {}, {"rope_type": "default"}):
         raise InputError(
             f"{name} sets rope_scaling, which nanotron ignores, so it does not say what these weights were trained "
@@ -135,7 +135,7 @@ def _refuse_unconvertible(config: Config, name: str) -> None:
         )
 
 
-def _read_experts(values: "_Values", layers: int) -> dict[str, Any]:
+def _read_experts(values: "_CheckedConfig", layers: int) -> dict[str, Any]:
     listed = values.typed("layers", [-1])
     sparse = range(layers) if listed == [-1] else listed
     if not all(type(layer) is int and 0 <= layer < layers for layer in sparse):
@@ -152,7 +152,9 @@ def _read_experts(values: "_Values", layers: int) -> dict[str, Any]:
     }
 
 
-class _Values:
+class _CheckedConfig:
+    """A config's values, each refused unless it is of the kind that is asked for."""
+
     def __init__(self, config: Config, name: str) -> None:
         self._config = config
         self._name = name

@@ -23,16 +23,25 @@ class Slot(NamedTuple):
     experts: int = 0  # above 0 for a stack of each expert's transpose
 
     def shard_shape(self, ranks: int) -> Shape:
-        return (self.experts, *self.param.shape[::-1]) if self.experts else self.param.shard_shape(ranks)
+        if self.experts:
+            return (self.experts, *self.param.shape[::-1])
+        return self.param.shard_shape(ranks)
 
     def prefixes(self) -> list[str]:
-        return [f"{self.logical}experts.{expert}." for expert in range(self.experts)] or [self.logical]
+        """That of its logical tensors, or one for each expert."""
+        if not self.experts:
+            return [self.logical]
+        return [f"{self.logical}experts.{expert}." for expert in range(self.experts)]
 
     def tensors(self) -> list[str]:
-        return [prefix + section.strips[0].tensor for prefix in self.prefixes() for section in self.param.sections]
+        """The logical tensors that it holds."""
+        names = []
+        for prefix in self.prefixes():
+            names += [prefix + section.strips[0].tensor for section in self.param.sections]
+        return names
 
     def pieces(self, prefix: str, rank: int, ranks: int, offset: int = 0) -> list[Piece]:
-        """Those of one rank's shard, or of one expert."""
+        """The pieces of one rank's shard, or of one expert."""
         return self.param.pieces(prefix, self.param.windows(rank, ranks), offset, bool(self.experts))
 
 
@@ -42,10 +51,12 @@ def blocks(arch: Arch, vocab_rows: int, interleaved: bool) -> Iterator[list[Slot
     files = {block: in_format(type(block), "nanotron") for block in arch.blocks}
     params = {block: file.params(block, interleaved) for block, file in files.items() if file}
     for number, layer in enumerate(arch.stack):
-        theirs = f"model.decoder.{number}.pp_block."
-        ours = f"layers.{number}."
-        held = (param for block in layer for param in params[block])
-        yield [Slot(theirs + param.name, param, ours, arch.experts * param.name.startswith(MERGED)) for param in held]
+        slots = []
+        for block in layer:
+            for param in params[block]:
+                experts = arch.experts if param.name.startswith(MERGED) else 0
+                slots.append(Slot(f"model.decoder.{number}.pp_block.{param.name}", param, f"layers.{number}.", experts))
+        yield slots
     yield [Slot(FINAL_NORM, plain(FINAL_NORM, "norm", (arch.hidden,)))]
     yield [] if arch.tied else [vocabulary(HEAD, arch, vocab_rows)]
 

@@ -16,32 +16,49 @@ class Shards(NamedTuple):
 
 
 def find_shards(store: Reader, paths: Iterable[str]) -> Shards:
-    files: dict[str, dict[Rank | None, str]] = {}
-    for path in sorted(paths):
-        if path.startswith(WEIGHTS) and "/." not in path:
-            name, rank = parse_path(path, store)
-            if (first := files.setdefault(name, {}).setdefault(rank, path)) != path:
-                raise _stale(store, first, path)
-    ranked = [(rank, path) for held in files.values() for rank, path in held.items() if rank]
-    layouts = {(rank.tp_size, rank.pp_size): path for rank, path in ranked}
-    if len(layouts) > 1:
-        raise _stale(store, *list(layouts.values())[:2])
-    tp, pp = next(iter(layouts), (1, 1))
+    """Refuses files of two saves, and a parameter that lacks a share."""
+    files = _by_parameter(store, paths)
+    tp, pp = _saved_sizes(store, files)
     missing = []
-    for name, held in files.items():
-        stages = {rank and rank.pp: path for rank, path in held.items()}
-        if len(stages) > 1:
-            raise _stale(store, *list(stages.values())[:2])
-        if rank := next(iter(held)):
-            missing += [path_of(name, other) for i in range(tp) if (other := rank._replace(tp=i)) not in held]
+    for name, shares in files.items():
+        by_stage = {rank.pp if rank else None: path for rank, path in shares.items()}
+        if len(by_stage) > 1:
+            raise _stale(store, *list(by_stage.values())[:2])
+        if first := next(iter(shares)):
+            ranks = [first._replace(tp=number) for number in range(tp)]
+            missing += [path_of(name, rank) for rank in ranks if rank not in shares]
     if missing:
         raise InputError(f"{store.url} lacks the shard {some(missing)}. Copy the whole checkpoint.")
     return Shards(files, tp, pp)
 
 
+def _by_parameter(store: Reader, paths: Iterable[str]) -> dict[str, dict[Rank | None, str]]:
+    files: dict[str, dict[Rank | None, str]] = {}
+    for path in sorted(paths):
+        if not path.startswith(WEIGHTS) or "/." in path:
+            continue
+        name, rank = parse_path(path, store)
+        shares = files.setdefault(name, {})
+        if rank in shares:
+            raise _stale(store, shares[rank], path)
+        shares[rank] = path
+    return files
+
+
+def _saved_sizes(store: Reader, files: dict[str, dict[Rank | None, str]]) -> tuple[int, int]:
+    """The TP and the PP that every share's name gives."""
+    examples = {}
+    for shares in files.values():
+        examples.update({(rank.tp_size, rank.pp_size): path for rank, path in shares.items() if rank})
+    if len(examples) > 1:
+        raise _stale(store, *list(examples.values())[:2])
+    return next(iter(examples), (1, 1))
+
+
 def layers_by_stage(shards: Shards) -> list[int]:
-    firsts = (next(iter(held)) for name, held in shards.files.items() if name.endswith(".o_proj.weight"))
-    counts = Counter(rank.pp for rank in firsts if rank)
+    """How many layers each stage has. Every layer has one projection of attention's output."""
+    ranks = (next(iter(shares)) for name, shares in shards.files.items() if name.endswith(".o_proj.weight"))
+    counts = Counter(rank.pp for rank in ranks if rank)
     return [counts[stage] for stage in range(shards.pp)]
 
 

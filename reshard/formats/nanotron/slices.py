@@ -1,6 +1,5 @@
 """The record in a shard's header that says where it lies in the whole parameter."""
 
-import itertools
 import re
 from collections.abc import Mapping
 
@@ -17,13 +16,22 @@ _ALL = "None,None,None"
 
 
 def record(param: Param, rank: int, ranks: int, version: str) -> dict[str, str]:
-    def text(box: Box, cut: bool) -> str:
-        start, stop = box[2:] if param.parallel == "row" else box[:2]
-        return "|".join(f"{start},{stop},None" if cut and i == param.axis else _ALL for i in range(len(param.shape)))
-
+    """The metadata of one rank's file."""
     windows = _pairs(param, rank, ranks)
-    pairs = ";".join(f"{text(local, len(windows) > 1)}#{text(whole, True)}" for local, whole in windows)
-    return {"version": version, SHAPE: str(param.shape), PAIRS: pairs}
+    pairs = []
+    for local, whole in windows:
+        local_text = _slices_text(param, local, is_cut=len(windows) > 1)
+        pairs.append(f"{local_text}#{_slices_text(param, whole, is_cut=True)}")
+    return {"version": version, SHAPE: str(param.shape), PAIRS: ";".join(pairs)}
+
+
+def _slices_text(param: Param, box: Box, is_cut: bool) -> str:
+    slices = [_ALL] * len(param.shape)
+    if is_cut and param.axis is not None:
+        slices[param.axis] = (
+            f"{box.left},{box.right},None" if param.parallel == "row" else f"{box.top},{box.bottom},None"
+        )
+    return "|".join(slices)
 
 
 def check_record(metadata: Mapping[str, object], param: Param, rank: int, ranks: int, file: str) -> None:
@@ -47,9 +55,13 @@ def check_record(metadata: Mapping[str, object], param: Param, rank: int, ranks:
 
 def _pairs(param: Param, rank: int, ranks: int) -> list[tuple[Box, Box]]:
     """Boxes of a rank's shard, each with its place in the whole parameter."""
-    windows = param.windows(rank, ranks)
-    tops = itertools.accumulate((window.shape[0] for window in windows), initial=0)
-    return [(Box(top, top + box.shape[0], 0, box.shape[1]), box) for top, box in zip(tops, windows, strict=False)]
+    pairs = []
+    top = 0
+    for window in param.windows(rank, ranks):
+        rows, columns = window.shape
+        pairs.append((Box(top, top + rows, 0, columns), window))
+        top += rows
+    return pairs
 
 
 def _shape(text: object) -> Shape:
@@ -68,12 +80,16 @@ def _windows(text: object, shard: Shape, whole: Shape) -> list[tuple[Box, Box]]:
 
 
 def _box(text: str, shape: Shape) -> Box:
-    slices = [found for part in text.split("|") if (found := _SLICE.fullmatch(part))]
-    if not len(slices) == text.count("|") + 1 == len(shape) <= 2:
+    """The box that one slice for each axis gives."""
+    parts = text.split("|")
+    matches = list(filter(None, map(_SLICE.fullmatch, parts)))
+    if not len(matches) == len(parts) == len(shape) <= 2:
         raise ValueError(f"{text[:40]!r} is not a slice of the shape {list(shape)}")
-    edges = [
-        default if edge == "None" else int(edge)
-        for found, size in zip(slices, shape, strict=True)
-        for edge, default in zip(found.groups(), (0, size), strict=True)
-    ]
-    return Box(*[*edges, 0, 1][:4])
+    edges = []
+    for match, size in zip(matches, shape, strict=True):
+        start, stop = match.groups()
+        edges.append(0 if start == "None" else int(start))
+        edges.append(size if stop == "None" else int(stop))
+    if len(shape) == 1:  # a vector is one column
+        edges += [0, 1]
+    return Box(*edges)

@@ -18,7 +18,8 @@ from reshard.layout import Layout
 from reshard.model import Arch
 from reshard.text import ranges_text
 
-OLD_VERSION, VERSION = "1.2", "1.5"  # of the checkpoints of nanotron 0.4, and of later ones
+OLD_VERSION = "1.2"  # of the checkpoints of nanotron 0.4
+VERSION = "1.5"  # of later ones
 
 
 def write(contents: Contents, writing: WriteOptions) -> Target:
@@ -33,18 +34,18 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
             f"mean either side. If the source's {MODEL_CONFIG} is wrong, correct it. To reorder the rows, convert "
             "with --to hf first, and give the flag on the way back."
         )
-    rows = arch.vocab + -arch.vocab % layout.tp
+    padding = -arch.vocab % layout.tp
+    rows = arch.vocab + padding
     config = model_config.write_config(dataclasses.replace(arch, vocab=rows), writing.rope_interleaved, model.config)
     # nanotron 0.4 will not reshard a later version. Only what it computes correctly gets the version that it will.
     old = model_config.PLAIN in config and writing.rope_interleaved and arch.rope_theta == model_config.OLD_THETA
     blocks = list(params.blocks(arch, rows, writing.rope_interleaved))
     stages = legal.block_stages(arch, rows, layout.pp)
-    files = [
-        file
-        for block, stage in zip(blocks, stages, strict=True)
-        for param in block
-        for file in _files(contents, writing, param, stage, OLD_VERSION if old else VERSION)
-    ]
+    version = OLD_VERSION if old else VERSION
+    files: list[OutFile] = []
+    for block, stage in zip(blocks, stages, strict=True):
+        for slot in block:
+            files += _files(contents, writing, slot, stage, version)
     side_files = {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
     target = Target(files, side_files, {MODEL_CONFIG: json_bytes(config)})
     target.ranks = _rank_table(arch, layout, blocks, stages)
@@ -54,7 +55,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
         *lost_keys("nanotron", model),
     ]
     target.warnings += ignored_keys("nanotron", model)
-    if rows > arch.vocab:
+    if padding:
         target.warnings.append(
             f"The vocabulary of {arch.vocab} was padded to {rows} with rows of zeros, to suit TP {layout.tp}. "
             "Every token's logit is unchanged. nanotron gives those rows a logit too, as it does its own padding."
@@ -65,6 +66,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
 
 
 def _files(contents: Contents, writing: WriteOptions, slot: Slot, stage: int, version: str) -> Iterator[OutFile]:
+    """The file of each share of a parameter."""
     layout = writing.layout
     param = slot.param
     ranks = [None] if param.axis is None else [Rank(stage, layout.pp, tp, layout.tp) for tp in range(layout.tp)]
@@ -83,7 +85,7 @@ def _files(contents: Contents, writing: WriteOptions, slot: Slot, stage: int, ve
 
 
 def _arrays(contents: Contents, slot: Slot, rank: int, ranks: int) -> list[OutArray]:
-    """One for each expert, so that a large file is cut between them."""
+    """The arrays of a share: one for each expert, so that a large file is cut between them."""
     shape = slot.param.shard_shape(ranks)
     first = slot.tensors()[:1]
     return [contents.array(slot.name, shape, slot.pieces(prefix, rank, ranks), first) for prefix in slot.prefixes()]
@@ -94,7 +96,10 @@ def _rank_table(arch: Arch, layout: Layout, blocks: list[list[Slot]], stages: li
         blocks = [*blocks[:-1], blocks[0]]
     table = []
     for pp in range(layout.pp):
-        held = [param for block, stage in zip(blocks, stages, strict=True) if stage == pp for param in block]
+        slots = []
+        for block, stage in zip(blocks, stages, strict=True):
+            if stage == pp:
+                slots += block
         layers = [layer for layer in range(arch.layers) if stages[layer + 1] == pp]
         table.append(
             {
@@ -104,8 +109,8 @@ def _rank_table(arch: Arch, layout: Layout, blocks: list[list[Slot]], stages: li
                 "mtp_layers": 0,
                 "embedding": pp == 0,
                 "output": pp == stages[-1],
-                "experts_per_rank": arch.experts * any(map(arch.is_moe, layers)),
-                "parameters_per_rank": sum(math.prod(param.shard_shape(layout.tp)) for param in held),
+                "experts_per_rank": arch.experts if any(map(arch.is_moe, layers)) else 0,
+                "parameters_per_rank": sum(math.prod(slot.shard_shape(layout.tp)) for slot in slots),
             }
         )
     return table
