@@ -30,7 +30,8 @@ def kept_in_fp32(source: Checkpoint, cast: str | None, type_of: Callable[[str], 
     for name, weight in weights(source.model.arch).items():
         if weight.quantisable or weight.integer or weight.verbatim or name not in source.tensors:
             continue
-        role = roles[name] = _LAYER.sub("", name)
+        role = _LAYER.sub("", name)
+        roles[name] = role
         if weight.keeps_precision or always(role) or isinstance(source.tensors[name].encoding, MinusOne):
             kept = type_of(name) != cast
         else:
@@ -70,19 +71,18 @@ def with_exact_shifts(source: Checkpoint, names: Collection[str]) -> Checkpoint:
     return dataclasses.replace(source, tensors=tensors, exact_shifts=frozenset(names))
 
 
-def stored_in(form: Encoding, source: Checkpoint, name: str, cast: str | None, own: str) -> tuple[Encoding, str]:
-    """The encoding and the type of a tensor that the target's format stores in this form. `own` is its values' type."""
+def stored_in(form: Encoding, source: Checkpoint, name: str, cast: str | None, dtype: str) -> tuple[Encoding, str]:
+    """The encoding and the type of a tensor that the target's format stores in this form. `dtype` is its values'."""
     if not isinstance(form, MinusOne):
-        return form, cast or own
+        return form, cast or dtype
     tensor = source.tensors[name]
-    unchanged = not tensor.updates and not source.from_master
-    if unchanged and name in source.exact_shifts and cast in (None, own):
-        return minus_one(None), own
+    is_unchanged = not tensor.updates and not source.from_master
+    is_as_it_was = is_unchanged and cast in (None, dtype)
+    if is_as_it_was and name in source.exact_shifts:
+        return minus_one(None), dtype
     # Master weights share their weight's encoding, and must not come back narrow.
-    returns = unchanged and SIZE[own] == 2 and cast in (None, own) and not source.training
-    encoding = minus_one(own if returns else None)
-    if unchanged and tensor.encoding == encoding:
-        stored = tensor.dtype
-        if cast in (None, stored):
-            return encoding, stored
+    comes_back_narrow = is_as_it_was and SIZE[dtype] == 2 and not source.training
+    encoding = minus_one(dtype if comes_back_narrow else None)
+    if is_unchanged and tensor.encoding == encoding and cast in (None, tensor.dtype):
+        return encoding, tensor.dtype
     return encoding, "fp32"

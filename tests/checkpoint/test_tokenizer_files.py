@@ -9,7 +9,8 @@ import transformers
 
 import reshard
 from reshard.checkpoint.side_files import SideFiles
-from reshard.checkpoint.tokenizer import Tokenizer
+from reshard.checkpoint.tokenizer import Tokenizer, vocabularies
+from reshard.checkpoint.tokenizer.choice import choose_tokenizer
 from tests.support import runs, tiny, weights
 from tests.support.tokenizer import save_tokenizer
 
@@ -141,3 +142,20 @@ def test_a_tekken_or_tiktoken_file_agrees_with_what_transformers_makes_of_it(tmp
     assert Tokenizer(SideFiles(made=weights.contents(tmp_path))).first_disagreement(Tokenizer(real)) is None
     assert Tokenizer(tiktoken(ranked)).first_disagreement(Tokenizer(real)) is None
     assert "id 1 is" in Tokenizer(tiktoken(ranked[::-1])).first_disagreement(Tokenizer(real))
+
+
+def test_choosing_between_two_tokenizers_parses_each_vocabulary_once(monkeypatch):
+    carried = named(a=0, b=1)
+    run = named(a=0, b=1, c=2)
+    parsed = []
+    parse = vocabularies._VocabularyKind.parse
+
+    def counted(kind, data):
+        parsed.append(data)
+        return parse(kind, data)
+
+    monkeypatch.setattr(vocabularies._VocabularyKind, "parse", counted)
+    chosen = choose_tokenizer(carried, run=run).files
+    assert Tokenizer(chosen).ids == {"a": 0, "b": 1, "c": 2}
+    assert Tokenizer(chosen).first_disagreement(Tokenizer(carried)) is None
+    assert sorted(parsed) == sorted([carried["vocab.json"], run["vocab.json"]])

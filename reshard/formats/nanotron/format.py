@@ -21,6 +21,6 @@ NANOTRON = Format(
     _detect,
     read.read,
     lambda path: path == folder.MODEL_CONFIG or path.rpartition("/")[2] == folder.TRACKER,
-    trained=lambda store, foreign, ours: list(filter(_SAVED_BY_A_RUN.fullmatch, foreign)),
+    trained=lambda store, foreign, _: list(filter(_SAVED_BY_A_RUN.fullmatch, foreign)),
     write=write.write,
 )

@@ -14,7 +14,7 @@ FINAL_NORM = "model.final_layer_norm.pp_block.weight"
 HEAD = "model.lm_head.pp_block.weight"
 
 
-class Slot(NamedTuple):
+class ParamSlot(NamedTuple):
     """A parameter at its place in the model."""
 
     name: str
@@ -45,7 +45,7 @@ class Slot(NamedTuple):
         return self.param.pieces(prefix, self.param.windows(rank, ranks), offset, bool(self.experts))
 
 
-def blocks(arch: Arch, vocab_rows: int, interleaved: bool) -> Iterator[list[Slot]]:
+def blocks(arch: Arch, vocab_rows: int, interleaved: bool) -> Iterator[list[ParamSlot]]:
     """The parameters of each pipeline block: the embedding, the layers, the final norm and the head."""
     yield [vocabulary(EMBEDDING, arch, vocab_rows)]
     files = {block: in_format(type(block), "nanotron") for block in arch.blocks}
@@ -55,12 +55,14 @@ def blocks(arch: Arch, vocab_rows: int, interleaved: bool) -> Iterator[list[Slot
         for block in layer:
             for param in params[block]:
                 experts = arch.experts if param.name.startswith(MERGED) else 0
-                slots.append(Slot(f"model.decoder.{number}.pp_block.{param.name}", param, f"layers.{number}.", experts))
+                slots.append(
+                    ParamSlot(f"model.decoder.{number}.pp_block.{param.name}", param, f"layers.{number}.", experts)
+                )
         yield slots
-    yield [Slot(FINAL_NORM, plain(FINAL_NORM, "norm", (arch.hidden,)))]
+    yield [ParamSlot(FINAL_NORM, plain(FINAL_NORM, "norm", (arch.hidden,)))]
     yield [] if arch.tied else [vocabulary(HEAD, arch, vocab_rows)]
 
 
-def vocabulary(name: str, arch: Arch, rows: int) -> Slot:
+def vocabulary(name: str, arch: Arch, rows: int) -> ParamSlot:
     tensor = "embed" if name == EMBEDDING or arch.tied else "head"
-    return Slot(name, Param(name, (padded(tensor, arch.vocab, rows),), (arch.hidden,), "column"))
+    return ParamSlot(name, Param(name, (padded(tensor, arch.vocab, rows),), (arch.hidden,), "column"))

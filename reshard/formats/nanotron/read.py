@@ -11,8 +11,8 @@ from reshard.containers import safetensors
 from reshard.dtypes import PLAIN_FLOATS
 from reshard.errors import InputError
 from reshard.formats.nanotron import params, slices
-from reshard.formats.nanotron.folder import MODEL_CONFIG, Rank
-from reshard.formats.nanotron.identify import identify, train_step
+from reshard.formats.nanotron.folder import MODEL_CONFIG, ShareRank
+from reshard.formats.nanotron.identify import NanotronModel, identify, train_step
 from reshard.formats.nanotron.legal import tp_fault
 from reshard.formats.nanotron.shards import Shards, find_shards, layers_by_stage
 from reshard.layout import Layout, layout_string
@@ -28,7 +28,7 @@ _DROPPED = {"optimizer": OPTIMIZER_DROPPED, "lr_scheduler": STATE_DROPPED, "rand
 
 def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
     shards = find_shards(store, files)
-    model, vocab_rows, interleaved, overridden, warnings = identify(
+    identified = identify(
         store,
         files,
         reading,
@@ -36,33 +36,63 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
         lambda: _embedding(store, files, shards),
         lambda: _version(store, files, shards),
     )
-    arch = model.arch
-    inventory = Inventory(store.url)
-    if fault := tp_fault(arch, shards.tp) or (vocab_rows % shards.tp and f"the {vocab_rows} embedding rows"):
+    model = identified.model
+    _require_divisible(identified, shards.tp, store.url)
+    slots = _slots(identified)
+    inventory = _inventory(store, files, shards, slots)
+    keys: dict[str, str] = {}  # for messages: the first parameter that holds each tensor
+    for slot in slots.values():
+        for tensor in slot.tensors():
+            keys.setdefault(tensor, slot.name)
+    tensors = inventory.tensors(logical_tensors(model.arch), model.family.model_type, keys.__getitem__)
+    checkpoint = Checkpoint(FORMAT, store, files, model, tensors, inventory.dropped, identified.warnings)
+    checkpoint.layout = _layout(model.arch, shards)
+    checkpoint.iteration = train_step(store, files)
+    checkpoint.details = FormatDetails(rope_interleaved=identified.interleaved)
+    if identified.overridden:
+        checkpoint.saved_run = SavedRun({ROPE_OVERRIDE: identified.interleaved})
+    return checkpoint
+
+
+def _require_divisible(identified: NanotronModel, tp: int, where: str) -> None:
+    fault = tp_fault(identified.model.arch, tp)
+    if not fault and identified.vocab_rows % tp:
+        fault = f"the {identified.vocab_rows} embedding rows"
+    if fault:
         raise InputError(
-            f"The shards in {store.url} are of TP {shards.tp}, which does not divide {fault} of {MODEL_CONFIG}. "
+            f"The shards in {where} are of TP {tp}, which does not divide {fault} of {MODEL_CONFIG}. "
             "Use the config that belongs to these weights."
         )
-    known = {param.name: param for block in params.blocks(arch, vocab_rows, interleaved) for param in block}
-    known.setdefault(params.HEAD, params.vocabulary(params.HEAD, arch, vocab_rows))  # if tied, a copy to compare
-    wanted = {path: (p, rank) for p in known.values() for rank, path in shards.files.get(p.name, {}).items()}
-    headers = for_each(store, lambda path: safetensors.read_header(store, path, files[path]), wanted)
-    for (path, (param, rank)), header in zip(wanted.items(), headers, strict=True):
-        _add(inventory, param, rank, header, path)
-    for name in sorted(shards.files.keys() - known.keys()):
+
+
+def _slots(identified: NanotronModel) -> dict[str, params.ParamSlot]:
+    """Every parameter that the checkpoint may hold, by name."""
+    arch = identified.model.arch
+    slots = {}
+    for block in params.blocks(arch, identified.vocab_rows, identified.interleaved):
+        slots.update({slot.name: slot for slot in block})
+    slots.setdefault(params.HEAD, params.vocabulary(params.HEAD, arch, identified.vocab_rows))  # if tied, a copy
+    return slots
+
+
+def _inventory(
+    store: Reader, files: dict[str, FileInfo], shards: Shards, slots: dict[str, params.ParamSlot]
+) -> Inventory:
+    """Account for every file of a parameter, and for those of the run's state."""
+    inventory = Inventory(store.url)
+    shares = {}
+    for slot in slots.values():
+        for rank, path in shards.files.get(slot.name, {}).items():
+            shares[path] = slot, rank
+    headers = for_each(store, lambda path: safetensors.read_header(store, path, files[path]), shares)
+    for (path, (slot, rank)), header in zip(shares.items(), headers, strict=True):
+        _add(inventory, slot, rank, header, path)
+    for name in sorted(shards.files.keys() - slots.keys()):
         inventory.unknown(name)
     for path in files:
         if rule := _DROPPED.get(path.partition("/")[0]):
             inventory.drop(path, rule)
-    keys = {tensor: param.name for param in reversed(known.values()) for tensor in param.tensors()}
-    tensors = inventory.tensors(logical_tensors(arch), model.family.model_type, keys.__getitem__)
-    checkpoint = Checkpoint(FORMAT, store, files, model, tensors, inventory.dropped, warnings)
-    checkpoint.layout = _layout(arch, shards)
-    checkpoint.iteration = train_step(store, files)
-    checkpoint.details = FormatDetails(rope_interleaved=interleaved)
-    if overridden:
-        checkpoint.saved_run = SavedRun({ROPE_OVERRIDE: interleaved})
-    return checkpoint
+    return inventory
 
 
 def _embedding(store: Reader, files: dict[str, FileInfo], shards: Shards) -> Embedding:
@@ -72,13 +102,15 @@ def _embedding(store: Reader, files: dict[str, FileInfo], shards: Shards) -> Emb
 
 
 def _version(store: Reader, files: dict[str, FileInfo], shards: Shards) -> object:
-    """Every share's record has it, while checkpoint_metadata.json may be missing."""
+    """The checkpoint's version. Every share's record has it, while checkpoint_metadata.json may be missing."""
     for path in shards.files.get(params.EMBEDDING, {}).values():
         return safetensors.read_header(store, path, files[path]).metadata.get("version")
     return None
 
 
-def _add(inventory: Inventory, slot: params.Slot, rank: Rank | None, header: safetensors.Header, path: str) -> None:
+def _add(
+    inventory: Inventory, slot: params.ParamSlot, rank: ShareRank | None, header: safetensors.Header, path: str
+) -> None:
     file = f"{inventory.where}/{path}"
     blob = header.arrays.get(ARRAY)
     if blob is None or header.arrays.keys() - {ARRAY, "_no_weight_decay"} or blob.dtype not in PLAIN_FLOATS:
@@ -86,7 +118,8 @@ def _add(inventory: Inventory, slot: params.Slot, rank: Rank | None, header: saf
     if (rank is None) != (slot.param.axis is None):
         fault = "keeps this parameter whole" if rank else "cuts this parameter"
         raise InputError(f"{file} is wrongly named: nanotron {fault}. Give the file back its name.")
-    tp, ranks = (rank.tp, rank.tp_size) if rank else (0, 1)
+    tp = rank.tp if rank else 0
+    ranks = rank.tp_size if rank else 1
     inventory.check_shape(slot.name, blob.shape, slot.shard_shape(ranks), path)
     if rank:
         slices.check_record(header.metadata, slot.param, tp, ranks, file)

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from reshard.errors import InputError, some
-from reshard.formats.nanotron.folder import WEIGHTS, Rank, parse_path, path_of
+from reshard.formats.nanotron.folder import WEIGHTS, ShareRank, parse_path, path_of
 from reshard.storage import Reader
 
 
 class Shards(NamedTuple):
-    files: dict[str, dict[Rank | None, str]]  # by parameter
+    files: dict[str, dict[ShareRank | None, str]]  # by parameter
     tp: int
     pp: int
 
@@ -32,8 +32,8 @@ def find_shards(store: Reader, paths: Iterable[str]) -> Shards:
     return Shards(files, tp, pp)
 
 
-def _by_parameter(store: Reader, paths: Iterable[str]) -> dict[str, dict[Rank | None, str]]:
-    files: dict[str, dict[Rank | None, str]] = {}
+def _by_parameter(store: Reader, paths: Iterable[str]) -> dict[str, dict[ShareRank | None, str]]:
+    files: dict[str, dict[ShareRank | None, str]] = {}
     for path in sorted(paths):
         if not path.startswith(WEIGHTS) or "/." in path:
             continue
@@ -45,7 +45,7 @@ def _by_parameter(store: Reader, paths: Iterable[str]) -> dict[str, dict[Rank | 
     return files
 
 
-def _saved_sizes(store: Reader, files: dict[str, dict[Rank | None, str]]) -> tuple[int, int]:
+def _saved_sizes(store: Reader, files: dict[str, dict[ShareRank | None, str]]) -> tuple[int, int]:
     """The TP and the PP that every share's name gives."""
     examples = {}
     for shares in files.values():

@@ -11,8 +11,8 @@ from reshard.containers import safetensors
 from reshard.containers.documents import json_bytes
 from reshard.errors import InputError
 from reshard.formats.nanotron import legal, model_config, params, slices
-from reshard.formats.nanotron.folder import MODEL_CONFIG, SIDE_FILES, Rank, path_of
-from reshard.formats.nanotron.params import Slot
+from reshard.formats.nanotron.folder import MODEL_CONFIG, SIDE_FILES, ShareRank, path_of
+from reshard.formats.nanotron.params import ParamSlot
 from reshard.formats.nanotron.read import ARRAY, ROPE_OVERRIDE
 from reshard.layout import Layout
 from reshard.model import Arch
@@ -65,11 +65,11 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     return target
 
 
-def _files(contents: Contents, writing: WriteOptions, slot: Slot, stage: int, version: str) -> Iterator[OutFile]:
+def _files(contents: Contents, writing: WriteOptions, slot: ParamSlot, stage: int, version: str) -> Iterator[OutFile]:
     """The file of each share of a parameter."""
     layout = writing.layout
     param = slot.param
-    ranks = [None] if param.axis is None else [Rank(stage, layout.pp, tp, layout.tp) for tp in range(layout.tp)]
+    ranks = [None] if param.axis is None else [ShareRank(stage, layout.pp, tp, layout.tp) for tp in range(layout.tp)]
     shape = slot.shard_shape(len(ranks))
     shares = [_arrays(contents, slot, tp, len(ranks)) for tp in range(len(ranks))]
     records = [slices.record(param, rank.tp, len(ranks), version) if rank else {} for rank in ranks]
@@ -84,14 +84,14 @@ def _files(contents: Contents, writing: WriteOptions, slot: Slot, stage: int, ve
         yield OutFile(path, [FileSection(slot.name if siblings else path, [padded, *arrays])], whole)
 
 
-def _arrays(contents: Contents, slot: Slot, rank: int, ranks: int) -> list[OutArray]:
+def _arrays(contents: Contents, slot: ParamSlot, rank: int, ranks: int) -> list[OutArray]:
     """The arrays of a share: one for each expert, so that a large file is cut between them."""
     shape = slot.param.shard_shape(ranks)
     first = slot.tensors()[:1]
     return [contents.array(slot.name, shape, slot.pieces(prefix, rank, ranks), first) for prefix in slot.prefixes()]
 
 
-def _rank_table(arch: Arch, layout: Layout, blocks: list[list[Slot]], stages: list[int]) -> list[dict[str, Any]]:
+def _rank_table(arch: Arch, layout: Layout, blocks: list[list[ParamSlot]], stages: list[int]) -> list[dict[str, Any]]:
     if arch.tied and stages[-1] > 0:  # that stage holds a copy, which is not saved
         blocks = [*blocks[:-1], blocks[0]]
     table = []
