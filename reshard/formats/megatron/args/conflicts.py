@@ -13,7 +13,7 @@ from reshard.formats.megatron.args.write import megatron_args
 from reshard.model import Arch
 
 
-class Comparison(NamedTuple):
+class FieldComparison(NamedTuple):
     """One value of an architecture, by the config and by the run."""
 
     field: str
@@ -52,7 +52,7 @@ def contradicted(arch: Arch, args: Mapping[str, Any]) -> dict[str, Any]:
     return {comparison.field: values[comparison.field] for comparison in disagreements}
 
 
-def _disagreements(arch: Arch, saved: SavedArgs) -> list[Comparison]:
+def _disagreements(arch: Arch, saved: SavedArgs) -> list[FieldComparison]:
     written = SavedArgs(megatron_args(arch))
     refuse_unsupported(saved, written, mrope="mrope_section" in arch.image_settings)
     # Both sides go through Megatron's terms, so that what those cannot express is no conflict.
@@ -63,7 +63,7 @@ def _disagreements(arch: Arch, saved: SavedArgs) -> list[Comparison]:
         of_config.pop(field, None)
     _normalise(of_config, arch)
     _normalise(of_run, arch)
-    comparisons: list[Comparison] = []
+    comparisons: list[FieldComparison] = []
     for field in of_run:
         if field in of_config:
             comparisons += _comparisons(field, of_config[field], of_run[field])
@@ -110,17 +110,17 @@ def _normalise(fields: dict[str, Any], arch: Arch) -> None:
         fields["top_groups"] = 1
 
 
-def _comparisons(field: str, in_config: Any, in_run: Any) -> list[Comparison]:
+def _comparisons(field: str, in_config: Any, in_run: Any) -> list[FieldComparison]:
     """One for a field, or one for each setting of a RoPE scaling."""
     if not isinstance(in_config, dict):
-        return [Comparison(field, in_config, in_run)]
+        return [FieldComparison(field, in_config, in_run)]
     config_type = in_config.get("rope_type", "default")
     run_type = in_run.get("rope_type", "default")
     if config_type != run_type:
-        return [Comparison(field, config_type, run_type, "rope_type")]
+        return [FieldComparison(field, config_type, run_type, "rope_type")]
     unset = dict.fromkeys(("mscale", "mscale_all_dim", "attention_factor"))
     with_defaults = unset | yarn.DEFAULTS | in_config
-    return [Comparison(field, with_defaults.get(key), value, key) for key, value in (unset | in_run).items()]
+    return [FieldComparison(field, with_defaults.get(key), value, key) for key, value in (unset | in_run).items()]
 
 
 def _mrope_sections(saved: SavedArgs) -> list[Any] | None:
