@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from reshard.blocks import kinds
+from reshard.blocks import block_default, kinds
 from reshard.blocks.base import Block, Layer, norm
 from reshard.blocks.base import Weight as Weight
 from reshard.blocks.gqa import Gqa
@@ -119,7 +119,7 @@ class Arch:
     def of(cls, values: Mapping[str, Any]) -> "Arch":
         """Make one from its own fields, and from the blocks' by their dotted names."""
         plain = {name: value for name, value in values.items() if "." not in name}
-        dotted = {name: value for name, value in values.items() if "." in name and value != _default(name)}
+        dotted = {name: value for name, value in values.items() if "." in name and value != block_default(name)}
         return cls(**plain, block_fields=dotted)
 
     def values(self) -> dict[str, Any]:
@@ -127,7 +127,7 @@ class Arch:
         return {name: getattr(self, name) for name in names} | dict(self.block_fields)
 
     def get(self, name: str) -> Any:
-        return self.block_fields.get(name, _default(name)) if "." in name else getattr(self, name)
+        return self.block_fields.get(name, block_default(name)) if "." in name else getattr(self, name)
 
     def replace(self, changes: Mapping[str, Any]) -> "Arch":
         return Arch.of(self.values() | dict(changes))
@@ -203,11 +203,6 @@ class Arch:
 def field_type(name: str) -> Any:
     folder, _, setting = name.rpartition(".")
     return typing.get_type_hints(kinds()[folder] if folder else Arch)[setting]
-
-
-def _default(name: str) -> Any:
-    folder, _, setting = name.partition(".")
-    return getattr(kinds()[folder], setting)
 
 
 def weights(arch: Arch) -> Mapping[str, Weight]:
