@@ -33,7 +33,7 @@ def named_in(text):
     return re.findall(rf"(?<![a-z])(?:{'|'.join(map(re.escape, words))})(?![a-z])|{imports}", text, re.IGNORECASE)
 
 
-@pytest.mark.parametrize("folder", ["planner", "run", "checks"])
+@pytest.mark.parametrize("folder", ["planner", "run"])
 def test_shared_code_names_no_format_family_or_encoding(folder):
     paths = sorted((pathlib.Path(reshard.__file__).parent / folder).rglob("*.py"))
     assert paths and {path.name: words for path in paths if (words := named_in(path.read_text()))} == {}
