@@ -26,7 +26,7 @@ from tests.support import tiny, weights
 
 
 def named_in(text):
-    words = {word for format in FORMATS.values() for word in (format.name, format.title, *format.aliases)}
+    words = {word for name, format in FORMATS.items() for word in (name, format.title, *format.aliases)}
     words |= {word for kind in registry.ENCODINGS for word in (kind.name, kind.title, kind.__name__)}
     words |= {*(family.model_type for family in BUILT_IN), *MULTIMODAL, "lora", "peft"}
     imports = r"reshard\.(?:formats\.\w+\.|families|blocks)"
@@ -58,7 +58,7 @@ def read_halves(store, files, reading):
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
 def test_a_read_only_format_is_one_record(family, tmp_path, monkeypatch):
-    halves = Format("halves", "Halves", lambda files: "shapes.json" in files, read_halves, "shapes.json".__eq__)
+    halves = Format("halves", "Halves", lambda files: "shapes.json" in files, read_halves)
     monkeypatch.setitem(FORMATS, halves.name, halves)
     run = tiny.save(tmp_path / "run", family)
     whole = {key: value.clone() for key, value in weights.load(run).items()}

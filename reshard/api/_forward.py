@@ -89,7 +89,7 @@ def _recorded_loader(checkpoint: Checkpoint) -> str | None:
 def _in_loaders_code(checkpoint: Checkpoint, build: Build) -> list[str]:
     """What megatron-core alone computes differently, and this loader mends in code that the check does not run."""
     arch = checkpoint.model.arch
-    if build.loader == CORE or not arch.layers or not FORMATS[checkpoint.format].locating_args:
+    if build.loader == CORE or not arch.layers or not FORMATS[checkpoint.format].ranks:
         return []
     own = gaps.names(computed_differently(arch, build))
     mended = [gap for gap in computed_differently(arch, build._replace(loader=CORE)) if gap.name not in own]
@@ -209,8 +209,8 @@ class ForwardCheck:
     def _as_written(self, source: Checkpoint, a: Side, to: str, layout: Layout | None) -> Side:
         local = self.options.request.writing.layer_spec == "local"
         args = a.megatron_args
-        if FORMATS[to].locating_args:
-            build = builds.to_write(source.model, self.options.request.writing, FORMATS[to].fixed_layout).build
+        if FORMATS[to].ranks:
+            build = builds.to_write(source.model, self.options.request.writing, FORMATS[to].has_fixed_layout).build
             args = loading_args(source, layout or Layout(), build)
         args = {**args, "transformer_impl": "local" if local else "transformer_engine"}
         return dataclasses.replace(
@@ -242,7 +242,7 @@ class ForwardCheck:
 
     def run(self, a: Checkpoint, b: Checkpoint, layout: Layout | None = None) -> dict[str, Any]:
         """Whether B computes what A does. The layout is B's, or A's where only A runs on ranks."""
-        for_b = FORMATS[b.format].rank_table or not FORMATS[a.format].rank_table
+        for_b = FORMATS[b.format].ranks or not FORMATS[a.format].ranks
         target = self._accepting(side_of(b, layout if for_b else None, self.options.request.writing.loader))
         return self.compare(self._reference(a, None if for_b else layout), target)
 

@@ -48,9 +48,9 @@ def args(ckpt: Location, **options: Unpack[ArgsKeywords]) -> Flags:
     gaps.require_applicable(found, asked.request.accept, recorded)
     argv = flags(settings)
     warnings = checkpoint.warnings + caveats(checkpoint.model) + notes
-    if (locate := FORMATS[checkpoint.format].locating_args) and not checkpoint.overlays:
+    if (loading := FORMATS[checkpoint.format].ranks) and not checkpoint.overlays:
         pinned = asked.source.reading.iteration is not None or asked.source.store.url == checkpoint.store.url
-        place, notes = locate(checkpoint.store, pinned)
+        place, notes = loading.locating_args(checkpoint.store, pinned)
     else:
         merging = "".join(f" and --{name}" for name in checkpoint.overlays)
         place = STOP_IF_MISSING

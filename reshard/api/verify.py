@@ -43,8 +43,8 @@ def verify(a: Location, b: Location | None = None, **options: Unpack[VerifyKeywo
     asked.require_rope_order_applies(first.format, second.format)
     ranks = []
     layout = second.layout
-    if rank_table := FORMATS[second.format].rank_table:
-        ranks = rank_table(second, layout := running_layout(second, asked.layout))
+    if loading := FORMATS[second.format].ranks:
+        ranks = loading.table(second, layout := running_layout(second, asked.layout))
     with (
         Progress(asked.progress, asked.on_progress) as progress,
         ForwardCheck(asked, asked.verify_dtype, asked.prompt, progress.note) as check,

@@ -1,7 +1,7 @@
 """What a format is. Each format's folder has its record in format.py, and registry.py lists them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, ReadOptions
@@ -25,37 +25,59 @@ class Quantisation(NamedTuple):
     misloads: Sequence[Misload] = ()
 
 
+class Quantiser(NamedTuple):
+    """What a format that holds quantised weights knows of them."""
+
+    # Which tensors take which encoding, for a --dtype, --keep-plain and --loader.
+    quantise: Callable[[Checkpoint, str, Sequence[str], str | None], Quantisation]
+    # Whether a quantised source loads as it is spelt, in the engine of --loader or else in the serving engines.
+    is_served: Callable[[Checkpoint, str | None], bool]
+
+
+class RankLoading(NamedTuple):
+    """How Megatron-LM's ranks load a format."""
+
+    table: Callable[[Checkpoint, Layout], list[dict[str, Any]]]  # what each rank holds at a layout
+    # The arguments that find a folder of weights, pinned or not, and their warnings.
+    locating_args: Callable[[Reader, bool], tuple[dict[str, Any], list[str]]]
+    fixed_layout: bool = False  # whether only the saved layout loads
+
+
+class TargetSigns(NamedTuple):
+    """What the files in a target's folder mean to a format's loaders and trainers."""
+
+    is_entry_file: Callable[[str], bool] = lambda path: False  # a loader takes it to show that a checkpoint is there
+    # The signs that a trainer has saved there, given the files that are not reshard's, and those that are.
+    of_training: Callable[[Reader, Collection[str], Collection[str]], list[str]] = lambda store, foreign, written: []
+    is_tracker: Callable[[str], bool] = lambda path: False  # a loader looks only where it points
+
+
 @dataclass(frozen=True)
 class Format:
     name: str
     title: str  # its framework's, for messages
     detect: Callable[[Files], bool]  # whether a folder of weights is of this format
     read: Callable[[Reader, Files, ReadOptions], Checkpoint]
-    is_entry_file: Callable[[str], bool]  # whether its loaders take this file as a sign that a checkpoint is there
     aliases: tuple[str, ...] = ()
-    # The signs that a trainer has saved in a target, given the files there that are not ours, and those that are.
-    trained: Callable[[Reader, Collection[str], Collection[str]], list[str]] = lambda store, foreign, ours: []
-
     parallel: bool = True  # whether a checkpoint has a parallel layout
-    # Where its loaders run on ranks: what each holds at a layout, and whether only the saved layout loads.
-    rank_table: Callable[[Checkpoint, Layout], list[dict[str, Any]]] | None = None
-    fixed_layout: bool = False
-    # If Megatron-LM loads it: the arguments that find a folder of weights, pinned or not, and their warnings.
-    locating_args: Callable[[Reader, bool], tuple[dict[str, Any], list[str]]] | None = None
+    ranks: RankLoading | None = None
 
+    # The rest are for a format that is written.
     write: Callable[[Contents, WriteOptions], Target] | None = None
+    signs: TargetSigns = field(default_factory=TargetSigns)
     loaders: Collection[str] = ()  # what --loader can be
     applies_factors: bool = False  # whether its loaders apply a run's factors, which are otherwise folded in
     holds_all: bool = False  # whether it holds the tensors that have a starting value
     # The tensors that it never stores plainly.
     encodings: Callable[[Description, WriteOptions], Mapping[str, str]] = lambda model, writing: {}
-    # If it holds quantised weights: which tensors take which encoding, for a --dtype, --keep-plain and --loader.
-    quantise: Callable[[Checkpoint, str, Sequence[str], str | None], Quantisation] | None = None
-    # Whether a quantised source loads as it is spelt, in the engine of --loader or else in the serving engines.
-    is_served: Callable[[Checkpoint, str | None], bool] = lambda source, loader: True
+    quantiser: Quantiser | None = None
     # If a source's optimizer state is kept unless dropped: the warnings that go with that, or a refusal.
     keep_optimizer: Callable[[Checkpoint, WriteOptions], list[str]] | None = None
     holds_adapter: bool = False  # whether it holds a source's adapter by itself, and no model
+
+    @property
+    def has_fixed_layout(self) -> bool:
+        return self.ranks is not None and self.ranks.fixed_layout
 
     @property
     def gets_uploaded(self) -> bool:

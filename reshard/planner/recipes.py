@@ -164,17 +164,17 @@ def _quantisation(source: Checkpoint, request: Request, to: Format) -> tuple[Qua
     asked = dtype in (*registry.WRITABLE, registry.LIKE)
     if request.keep_plain and not asked:
         raise InputError(f"--keep-plain is for a --dtype that quantises, and that is {dtype}. Leave it out.")
-    if asked and not to.quantise:
-        titles, flags = formats_with(lambda format: format.quantise)
+    if asked and not to.quantiser:
+        titles, flags = formats_with(lambda format: format.quantiser)
         raise InputError(f"--dtype {dtype} is only for a {titles} target. Use {flags}, or another --dtype.")
     # A config from --like can describe a quantised release over plain weights.
     untouched = (held or model.dtypes or not settings(model.config)) and not source.overlays and not source.from_master
     loader = request.writing.loader
     already = bool(held) and not request.keep_plain and all(kind.name == dtype for kind in held.values())
-    if to.quantise and untouched and (dtype == "keep" or (already and to.is_served(source, loader))):
+    if to.quantiser and untouched and (dtype == "keep" or (already and to.quantiser.is_served(source, loader))):
         return Quantisation(model, held), True
-    if to.quantise and asked:
-        return to.quantise(source, dtype, request.keep_plain, loader), False
+    if to.quantiser and asked:
+        return to.quantiser.quantise(source, dtype, request.keep_plain, loader), False
     plain = model._replace(config=registry.quantised_like(model.config, {}), side_files=model.side_files.unvouched())
     return Quantisation(plain, {}), False
 

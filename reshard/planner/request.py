@@ -35,7 +35,7 @@ def with_optimizer(source: Checkpoint, to: Format, request: Request) -> Checkpoi
                 raise InputError("The weights are quantised, and no state belongs to their dequantised values.")
             if not to.keep_optimizer:
                 raise InputError(
-                    f"Only {formats_with(lambda f: f.keep_optimizer and not f.fixed_layout)[1]} writes it."
+                    f"Only {formats_with(lambda f: f.keep_optimizer and not f.has_fixed_layout)[1]} writes it."
                 )
             warnings = source.warnings + to.keep_optimizer(source, request.writing)
             source, state = dataclasses.replace(source, warnings=warnings), optimizer.read_state(source)

@@ -73,7 +73,7 @@ def check_download(store: Reader, files: Mapping[str, FileInfo], weights: bool =
 
 
 def hub_warnings(store: Reader, files: Mapping[str, FileInfo]) -> list[str]:
-    """A warning, if a download from the Hub has stopped here. Which file its sign stands for is that tool's secret.
+    """A warning, if a download from the Hub has stopped here. Its signs do not show which file they stand for.
 
     It moves a file into place only when that is whole, so no file is ever cut short or filled with zeros.
     """

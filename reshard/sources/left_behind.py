@@ -22,7 +22,7 @@ from reshard.formats.hf.files import (
 from reshard.gaps import Gap
 from reshard.sources import other_weights
 from reshard.sources.downloads import hub_warnings
-from reshard.sources.other_weights import CARRIED, COPIES, OTHER_SAVE, SHARD, TRAINER_STATE
+from reshard.sources.other_weights import CARRIED, COPIES, OTHER_SAVE, SHARD, TRAINER_STATE, top_folder
 
 LINKED = "links that lead out of the source"
 MTP_FILES = "files of MTP layers, which --mtp drop leaves"
@@ -35,7 +35,6 @@ _READ_BY_LOADERS = re.compile(
     r".*\.(json|jinja|py|ya?ml|tiktoken|spm|bpe|codes|npy|npz|pkl|model(\.v\w+)?)|(.*/)?(vocab|merges|dict)[^/]*"
     r"|(.*/)?[^/]*token[^/]*"
 )
-_COPY_LINKS = "To take them, replace each link with its file, as `cp -rL` does"
 
 
 class Settled(NamedTuple):
@@ -52,31 +51,36 @@ def with_other_files(checkpoint: Checkpoint, like: SideFiles, keep_mtp: bool) ->
     model = checkpoint.model
     is_hf = checkpoint.format == FORMAT
     unsorted = model.side_files.unsorted if is_hf else _beside_a_trainers_weights(checkpoint)
-    own = settle(
-        {name: file for name, file in unsorted.items() if not _is_given(name, file, like)}, model, rivals=is_hf
+    not_replaced = {name: file for name, file in unsorted.items() if not _is_given(name, file, like)}
+    of_source = settle(not_replaced, model, rivals=is_hf)
+    taken = {top_folder(name) for name in of_source.carried}
+    of_like = settle(
+        {name: file for name, file in beyond_the_model(like).items() if top_folder(name) not in taken}, model
     )
-    taken = {name.split("/")[0] for name in own.carried}
-    lent = settle({n: file for n, file in beyond_the_model(like).items() if n.split("/")[0] not in taken}, model)
-    carried = lent.carried | own.carried
-    left = lent.left | own.left
+
+    carried = of_like.carried | of_source.carried
+    left = of_like.left | of_source.left
     if not is_hf:  # that rule covers the files that were read, and a trainer's format lists its own state
         left = {name: rule for name, rule in left.items() if rule != TRAINER_STATE}
     if not keep_mtp:
         for name in filter(OF_MTP.fullmatch, list(carried)):
             del carried[name]
             left[name] = MTP_FILES
-    warnings = [*checkpoint.warnings, *own.warnings, *lent.warnings]
-    if borrowed := [name for name in lent.carried if name in carried and WEIGHTS.fullmatch(name)]:
+
+    warnings = [*checkpoint.warnings, *of_source.warnings, *of_like.warnings]
+    borrowed = [name for name in of_like.carried if name in carried and WEIGHTS.fullmatch(name)]
+    if borrowed:
         warnings.append(f"The source has no {some(borrowed)}, so the target gets that of --like, as it is.")
     files = model.side_files.sorted_as(carried, left)
-    model = model._replace(side_files=files, gaps=(*model.gaps, *own.gaps, *lent.gaps))
+    model = model._replace(side_files=files, gaps=(*model.gaps, *of_source.gaps, *of_like.gaps))
     return dataclasses.replace(checkpoint, model=model, warnings=warnings)
 
 
 def _is_given(name: str, file: Carried, like: SideFiles) -> bool:
     """Whether --like has a file that replaces this one, or has the very file that this is a link to."""
-    theirs = like.unsorted.get(name)
-    return name in like or (theirs is not None and is_same_place(theirs.url, file.url))
+    if name in like:
+        return True
+    return name in like.unsorted and is_same_place(like.unsorted[name].url, file.url)
 
 
 def after_fill(made: Checkpoint, source: Checkpoint, base: Checkpoint) -> Checkpoint:
@@ -94,10 +98,12 @@ def after_fill(made: Checkpoint, source: Checkpoint, base: Checkpoint) -> Checkp
 
 
 def unaveraged(sources: Sequence[Checkpoint]) -> list[Gap]:
-    """Further weights are copied from the first source, which is their mean only if all have the same."""
+    """A gap, if the sources' further weights differ. The first's are copied, which is the mean only if all agree."""
     first, *others = (source.model.side_files.streamed for source in sources)
-    names = sorted(filter(WEIGHTS.fullmatch, set(first).union(*others)))
-    differing = [name for name in names if not all(_same_bytes(first.get(name), one.get(name)) for one in others)]
+    differing = []
+    for name in sorted(set(first).union(*others)):
+        if WEIGHTS.fullmatch(name) and not all(_same_bytes(first.get(name), other.get(name)) for other in others):
+            differing.append(name)
     if not differing:
         return []
     sentence = f"The sources differ in {some(differing)}, which reshard cannot average. The first's would be kept."
@@ -111,27 +117,33 @@ def _same_bytes(one: Carried | None, other: Carried | None) -> bool:
         return True
     for offset in range(0, len(one), _PART):
         size = min(_PART, len(one) - offset)
-        parts = [file.store.read(file.path, offset, size, file.info.version) for file in (one, other)]
-        if parts[0] != parts[1]:
+        if _read_part(one, offset, size) != _read_part(other, offset, size):
             return False
     return True
 
 
+def _read_part(file: Carried, offset: int, size: int) -> bytearray:
+    return file.store.read(file.path, offset, size, file.info.version)
+
+
 def _beside_a_trainers_weights(checkpoint: Checkpoint) -> dict[str, Carried]:
-    """Its side files may lie in the folder above, where the weights that were read are a subfolder."""
+    """The unsorted files of a trainer's save. They may lie in the folder above, of which its weights are no part."""
     store = checkpoint.store
-    found = {}
+    unsorted = {}
     for path, info in checkpoint.files.items():
         if path.endswith(".safetensors") and "/" not in path and not is_hidden(path):
-            found[path] = Carried(store, path, info)
+            unsorted[path] = Carried(store, path, info)
     for name, file in beyond_the_model(checkpoint.model.side_files).items():
         if file.store.url == store.url or not file.url.startswith(f"{store.url}/"):
-            found[name] = file
-    return found
+            unsorted[name] = file
+    return unsorted
 
 
 def settle(files: Mapping[str, Carried], model: Description, rivals: bool = False) -> Settled:
-    """With `rivals`, the weights that were read lie among these files, so another save there could be the one meant."""
+    """Decide which of a folder's unsorted files go to the target.
+
+    With `rivals`, the weights that were read lie among these files, so another save there could be the one meant.
+    """
     carried = {}
     left = {}
     for name, rule in other_weights.rules(files, model).items():
@@ -143,19 +155,24 @@ def settle(files: Mapping[str, Carried], model: Description, rivals: bool = Fals
             left[name] = LINKED
         else:
             carried[name] = files[name]
-    gaps = []
-    warnings = []
-    if others := [files[name] for name, rule in left.items() if rule == OTHER_SAVE]:
-        gaps.append(two_saves(others[0].store.url, (file.path for file in others)))
-    if links := [files[name] for name, rule in left.items() if rule == LINKED]:
-        needed = [file for file in links if _READ_BY_LOADERS.fullmatch(file.path) or WEIGHTS.fullmatch(file.path)]
-        listed = some(file.path for file in needed or links)
-        sentence = f"Links that lead out of {links[0].store.url} are not followed, so the target lacks {listed}."
-        if needed:
-            gaps.append(Gap(LINKED_FILES, f"{sentence} {_COPY_LINKS}, or give --like the folder that holds them."))
-        else:
-            warnings.append(f"{sentence} {_COPY_LINKS}.")
-    return Settled(carried, left, gaps, warnings)
+    settled = Settled(carried, left, gaps=[], warnings=[])
+    other_saves = [files[name] for name, rule in left.items() if rule == OTHER_SAVE]
+    if other_saves:
+        settled.gaps.append(two_saves(other_saves[0].store.url, (file.path for file in other_saves)))
+    links = [files[name] for name, rule in left.items() if rule == LINKED]
+    needed = [file for file in links if _READ_BY_LOADERS.fullmatch(file.path) or WEIGHTS.fullmatch(file.path)]
+    if needed:
+        settled.gaps.append(Gap(LINKED_FILES, f"{_unfollowed(needed)}, or give --like the folder that holds them."))
+    elif links:
+        settled.warnings.append(f"{_unfollowed(links)}.")
+    return settled
+
+
+def _unfollowed(links: list[Carried]) -> str:
+    return (
+        f"Links that lead out of {links[0].store.url} are not followed, so the target lacks "
+        f"{some(file.path for file in links)}. To take them, replace each link with its file, as `cp -rL` does"
+    )
 
 
 def beyond_the_model(files: SideFiles) -> dict[str, Carried]:
@@ -169,16 +186,16 @@ def beyond_the_model(files: SideFiles) -> dict[str, Carried]:
 
 
 def linked_config(files: SideFiles) -> list[Gap]:
-    """A gap, if the config that the target would get lies outside the folder that it was found in."""
-    return [
-        Gap(
-            LINKED_CONFIG,
-            f"{file.url} is a link that leads out of its folder, and its file would be copied. "
-            "Replace the link with that file, or give --like the folder that holds it.",
-        )
-        for file in files.only([CONFIG]).origins()
-        if leads_out(file.store, file.path)
-    ]
+    """A gap, if the config that the target would get lies outside the folder that it was unsorted in."""
+    gaps = []
+    for file in files.only([CONFIG]).origins():
+        if leads_out(file.store, file.path):
+            sentence = (
+                f"{file.url} is a link that leads out of its folder, and its file would be copied. "
+                "Replace the link with that file, or give --like the folder that holds it."
+            )
+            gaps.append(Gap(LINKED_CONFIG, sentence))
+    return gaps
 
 
 def _is_usual_shard(name: str) -> bool:

@@ -43,72 +43,86 @@ _COPY = re.compile(
 )
 SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _SHARD_NUMBER = re.compile(r"[-_]\d+-of-\d+")
+_SHARE_OF_A_COPY = 0.75  # a copy has more of the model's vectors than this
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 
 
 def rules(files: Mapping[str, Carried], model: Description) -> dict[str, str]:
     """For each unsorted file, the rule by which it stays behind, or CARRIED."""
-    found = _by_name(files)
+    decided = _by_name(files)
     groups = defaultdict[str, list[str]](list)  # the shards of one model are judged together
     for name in files:
-        if name not in found and WEIGHTS.fullmatch(name):
+        if name not in decided and WEIGHTS.fullmatch(name):
             groups[posixpath.dirname(name) or _SHARD_NUMBER.sub("", name)].append(name)
     keys = _ModelKeys(model)
     for names in groups.values():
         shapes = _shapes([files[name] for name in names])
-        found |= dict.fromkeys(names, keys.rule_for(shapes, names[0]))
-    return _with_companions(found, files)
+        decided |= dict.fromkeys(names, keys.rule_for(shapes, names[0]))
+    return _with_companions(decided, files)
 
 
 def possibly_carried(names: Collection[str]) -> list[str]:
     """Those that no rule leaves behind by its name alone."""
-    found = _by_name(names)
-    found |= {name: CARRIED for name in names if name not in found and WEIGHTS.fullmatch(name)}
-    return [name for name, rule in _with_companions(found, names).items() if rule == CARRIED]
+    decided = _by_name(names)
+    decided |= {name: CARRIED for name in names if name not in decided and WEIGHTS.fullmatch(name)}
+    return [name for name, rule in _with_companions(decided, names).items() if rule == CARRIED]
 
 
 def is_of_an_adapter(name: str) -> bool:
     return bool(_OF_AN_ADAPTER.fullmatch(posixpath.basename(name)))
 
 
+def top_folder(name: str) -> str:
+    """The first part of a path. A subfolder's files are carried or left together."""
+    return name.partition("/")[0]
+
+
 def _by_name(names: Collection[str]) -> dict[str, str]:
+    """The rule for each file that its name alone leaves behind."""
     adapters = {posixpath.dirname(name) for name in names if is_of_an_adapter(name)} - {""}
-    found = {}
+    decided = {}
     for name in names:
         folder, last = posixpath.split(name)
         if LEFTOVER.fullmatch(name):
-            found[name] = LEFTOVERS
+            decided[name] = LEFTOVERS
         elif is_of_an_adapter(name) or folder in adapters:
-            found[name] = OTHER_ADAPTER
+            decided[name] = OTHER_ADAPTER
         elif not WEIGHTS.fullmatch(name):
             continue
         elif _OF_A_TRAINER.fullmatch(last):
-            found[name] = TRAINER_STATE
+            decided[name] = TRAINER_STATE
         elif SHARD.fullmatch(name):
-            found[name] = OTHER_SAVE
+            decided[name] = OTHER_SAVE
         elif _COPY.fullmatch(name) or BIN_SHARD.fullmatch(name):
-            found[name] = COPIES
-    return found
+            decided[name] = COPIES
+    return decided
 
 
-def _with_companions(found: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
-    """A subfolder's other files go where its weights go. If any of those is carried, they are."""
+def _with_companions(decided: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
+    """The rule for every file. A subfolder's other files go where its weights go, and with any that is carried."""
     by_folder: dict[str, str] = {}
-    for name, rule in found.items():
-        folder = name.split("/")[0]
-        if by_folder.get(folder) != CARRIED and (folder not in by_folder or rule != LEFTOVERS):
+    for name, rule in decided.items():
+        folder = top_folder(name)
+        so_far = by_folder.get(folder)
+        if so_far is None or (so_far != CARRIED and rule != LEFTOVERS):
             by_folder[folder] = rule
-    return {name: found.get(name, by_folder.get(name.split("/")[0], CARRIED)) for name in names}
+    return {name: decided.get(name, by_folder.get(top_folder(name), CARRIED)) for name in names}
 
 
 def _shapes(files: list[Carried]) -> dict[str, Shape]:
-    def of_one(file: Carried) -> dict[str, Shape]:
-        try:
-            return {key: blob.shape for key, blob in file_arrays(file.store, file.path, file.info).items()}
-        except InputError:  # it is no state dict, so nothing shows it to be a copy
-            return {}
+    """The shape of each key in the shards of one model."""
+    shapes: dict[str, Shape] = {}
+    for of_one_file in for_each(files[0].store, _shapes_in, files):
+        shapes |= of_one_file
+    return shapes
 
-    return {key: shape for held in for_each(files[0].store, of_one, files) for key, shape in held.items()}
+
+def _shapes_in(file: Carried) -> dict[str, Shape]:
+    try:
+        arrays = file_arrays(file.store, file.path, file.info)
+    except InputError:  # it is no state dict, so nothing shows it to be a copy
+        return {}
+    return {key: blob.shape for key, blob in arrays.items()}
 
 
 class _ModelKeys:
@@ -127,6 +141,7 @@ class _ModelKeys:
         return {_bare(entry.key): entry for entry in spellings}
 
     def rule_for(self, shapes: Mapping[str, Shape], name: str) -> str:
+        """The rule for the file `name`, which with its fellow shards holds arrays of these shapes."""
         shapes = {_bare(key): shape for key, shape in shapes.items()}
         if not shapes:
             return CARRIED
@@ -145,13 +160,19 @@ class _ModelKeys:
 
     def _is_copy(self, shapes: Mapping[str, Shape]) -> bool:
         """Whether they are the model's, with no further head. Vectors show that: no quantisation reshapes them."""
-        vectors = {entry.members[0][0] for entry in self._entries.values() if len(entry.stored_shape) == 1}
-        held = {self._entries[key].members[0][0] for key, shape in shapes.items() if self._holds(key, shape)}
+        vectors = {_tensor_of(entry) for entry in self._entries.values() if len(entry.stored_shape) == 1}
+        present = {_tensor_of(self._entries[key]) for key, shape in shapes.items() if self._holds(key, shape)}
+        if len(vectors & present) <= _SHARE_OF_A_COPY * len(vectors):
+            return False
         modules = {key.rpartition(".")[0] for key in self._entries} | {"lm_head", "rotary_emb"}
-        heads = [key for key in shapes if not _IN_A_LAYER.search(key) and key.rpartition(".")[0] not in modules]
-        return 4 * len(vectors & held) > 3 * len(vectors) and not heads
+        return all(_IN_A_LAYER.search(key) or key.rpartition(".")[0] in modules for key in shapes)
+
+
+def _tensor_of(entry: Entry) -> str:
+    """The first logical tensor in an array."""
+    return entry.members[0][0]
 
 
 def _bare(key: str) -> str:
-    """Without what wrappers put before a key."""
+    """A key without what wrappers put before it."""
     return re.sub(r"^((module|base_model|model|_orig_mod)\.)+", "", key)

@@ -1,6 +1,5 @@
 """An adapter that lies beside or below a source's weights. It is what training made, and they are only its base."""
 
-import contextlib
 import posixpath
 import shlex
 from collections.abc import Iterator, Mapping
@@ -9,6 +8,7 @@ from reshard.checkpoint.checkpoint import ADAPTER, Checkpoint
 from reshard.checkpoint.links import is_same_place
 from reshard.checkpoint.side_files import LEFTOVER, is_hidden
 from reshard.containers import dcp
+from reshard.containers.tracker import RELEASE
 from reshard.errors import InputError
 from reshard.formats.megatron.adapter import holds_adapter
 from reshard.formats.peft.read import CONFIG, WEIGHTS
@@ -23,20 +23,21 @@ _LISTED = 4
 
 def unmerged(checkpoint: Checkpoint, given: Reader) -> list[Gap]:
     """A gap, unless one of the adapters there is the one that is merged. `given` is the folder that the user named."""
-    found = dict(_adapters(checkpoint.store, checkpoint.files))
+    adapters = dict(_adapters(checkpoint.store, checkpoint.files))
     if around := _around(checkpoint.store, given):
-        found |= _adapters(around, around.files())
-    if not found:
+        adapters |= _adapters(around, around.files())
+    if not adapters:
         return []
     if ADAPTER in checkpoint.overlays:
         merged = checkpoint.overlays[ADAPTER].store
-        if merged is checkpoint.store or any(is_same_place(merged.url, url) for url in found):
+        if merged is checkpoint.store or any(is_same_place(merged.url, url) for url in adapters):
             return []
-    if whole := [url for url, is_whole in sorted(found.items()) if is_whole]:
+    whole = sorted(url for url, is_whole in adapters.items() if is_whole)
+    if whole:
         choices = " or ".join(f"--adapter {shlex.quote(url)}" for url in whole[:_LISTED])
         remedy = f"To merge it, give {choices}."
     else:
-        remedy = f"To merge it, put both {CONFIG} and {WEIGHTS[0]} in {min(found)}, and give that as --adapter."
+        remedy = f"To merge it, put both {CONFIG} and {WEIGHTS[0]} in {min(adapters)}, and give that as --adapter."
     return [Gap(UNMERGED, f"{given.url} also holds an adapter, and the target would be its base alone. {remedy}")]
 
 
@@ -45,7 +46,7 @@ def _around(weights: Reader, given: Reader) -> Reader | None:
     if weights.url == given.url or not weights.url.startswith(f"{given.url}/"):
         return None
     below = weights.url.removeprefix(f"{given.url}/").split("/")
-    steps = [depth for depth, name in enumerate(below, 1) if step_number(name) is not None or name == "release"]
+    steps = [depth for depth, name in enumerate(below, 1) if step_number(name) is not None or name == RELEASE]
     if not steps:
         return given
     if steps[0] == len(below):  # the rest of a run is not listed: it is large, and its other steps are other models
@@ -54,18 +55,24 @@ def _around(weights: Reader, given: Reader) -> Reader | None:
 
 
 def _adapters(store: Reader, files: Mapping[str, FileInfo]) -> Iterator[tuple[str, bool]]:
-    """Each one's folder, and whether it is whole. Those among a run's earlier steps do not count."""
+    """Each adapter's folder, and whether it is whole. Those among a run's earlier steps do not count."""
     for path in files:
         folder, name = posixpath.split(path)
-        if not (is_of_an_adapter(name) or (folder and name == dcp.INDEX)):
+        may_be_megatrons = bool(folder) and name == dcp.INDEX
+        if not may_be_megatrons and not is_of_an_adapter(name):
             continue
         if LEFTOVER.fullmatch(path) or is_hidden(folder):
             continue
         inner = store.child(folder) if folder else store
-        if name != dcp.INDEX:
+        if not may_be_megatrons:
             has_weights = any(posixpath.join(folder, weights) in files for weights in WEIGHTS)
             yield inner.url, has_weights and posixpath.join(folder, CONFIG) in files
-            continue
-        with contextlib.suppress(InputError):  # a damaged checkpoint that is not read is no concern
-            if holds_adapter(inner, inner.files()):
-                yield inner.url, True
+        elif _holds_megatron_adapter(inner):
+            yield inner.url, True
+
+
+def _holds_megatron_adapter(store: Reader) -> bool:
+    try:
+        return holds_adapter(store, store.files())
+    except InputError:  # a damaged checkpoint that is not read is no concern
+        return False

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from reshard.checkpoint.adapter import AdapterWeights, refuse_variant, require_alpha
 from reshard.checkpoint.checkpoint import Description
@@ -21,8 +21,8 @@ from reshard.formats.megatron import lora as factors
 from reshard.formats.megatron.args import bridge, mup
 from reshard.formats.megatron.args.conflicts import conflicts
 from reshard.formats.megatron.args.hybrid import as_gpt
-from reshard.formats.megatron.args.run_config import RUN_CONFIG, read_run_config, run_config_args
-from reshard.formats.megatron.folder import SIDE_FILES
+from reshard.formats.megatron.args.run_config import RUN_CONFIG, class_name, read_run_config, run_config_args
+from reshard.formats.megatron.folder import SIDE_FILES, TOKENIZER_FILES
 from reshard.formats.megatron.params import Param, Params
 from reshard.formats.megatron.torch_dist.chunks import Mapper
 from reshard.formats.megatron.torch_dist.read import COMMON, common_state, is_weight
@@ -38,60 +38,73 @@ _BRIDGE = re.compile(
 )
 _SAVED_WHOLE = ".modules_to_save.default."
 _ARGS = "args.json"
-_INNER_FOLDERS = ("tokenizer/", SIDE_FILES)
+_INNER_FOLDERS = (TOKENIZER_FILES, SIDE_FILES)
 ONLY_AN_ADAPTER = "a LoRA adapter, with no base model. Give the base model, and this folder as --adapter"
+
+
+class _AdapterFolders(NamedTuple):
+    """An iteration's folder, and its run's, where ms-swift keeps the settings and the tokenizer."""
+
+    iteration: Reader
+    files: dict[str, FileInfo]
+    run: Reader
+    run_files: dict[str, FileInfo]
 
 
 class MegatronAdapter:
     unrunnable = ""
 
     def __init__(self, store: Reader, files: dict[str, FileInfo]) -> None:
+        """`store` is the run's folder or an iteration's."""
         self._paths = {dcp.INDEX}  # all that decided the merge, beside the factors' own files
         if TRACKER in files:
-            run = store
-            above = files
-            iteration = parse_tracker(bytes(run.read(TRACKER, 0, *above[TRACKER])), run.name(TRACKER))
-            refuse_non_persistent(run, iteration)
-            store = run.child(iteration)
-            files = store.files()
+            folders = _from_run(store, files)
             self._paths.add(f"../{TRACKER}")
         else:
-            run = store.child("..")
-            above = _above(store)
-        if dcp.INDEX not in files:
-            raise InputError(f"{store.url} has no adapter_config.json or {dcp.INDEX}. Give a PEFT or Megatron adapter.")
-        self.store = store
-        self.files = files | {f"../{path}": info for path, info in above.items()}
-        self.side_files = merged_model_files(
-            SideFiles.among(run, above)
-            | SideFiles.among(store, {path: files[path] for path in files if not path.startswith(_INNER_FOLDERS)})
-            | SideFiles.among(store, files, "tokenizer/")
-            | SideFiles.among(store, files, SIDE_FILES)
-        )
-        stated: dict[str, Any] = {}
-        for folder, held, path in ((run, above, f"../{_ARGS}"), (store, files, _ARGS)):
-            if _ARGS in held and not stated:
-                stated = json_object(folder.read(_ARGS, 0, *held[_ARGS]), folder.name(_ARGS))
-                self._paths.add(path)
-        index = dcp.read_index(store, files)
-        self._args = unpickle.fields(common_state(store, files, index).get("args")) | stated
-        self._paths |= {blob.path for key, blob in index.objects.items() if key.startswith("common_state")}
-        self._paths |= files.keys() & {COMMON}
-        weights = {k: t for k, t in index.tensors.items() if is_weight(k)}
-        self._tensors = {key.removeprefix(tower.LANGUAGE): tensor for key, tensor in weights.items()}
+            folders = _AdapterFolders(store, files, store.child(".."), _run_files(store))
+        self.store = folders.iteration
+        if dcp.INDEX not in folders.files:
+            raise InputError(
+                f"{self.store.url} has no adapter_config.json or {dcp.INDEX}. Give a PEFT or Megatron adapter."
+            )
+        self.files = folders.files | {f"../{path}": info for path, info in folders.run_files.items()}
+        self.side_files = merged_model_files(_side_files(folders))
+        index = dcp.read_index(self.store, folders.files)
+        self._tensors = {
+            key.removeprefix(tower.LANGUAGE): tensor for key, tensor in index.tensors.items() if is_weight(key)
+        }
+        self._is_of_bridge = any(map(_BRIDGE.fullmatch, self._tensors))
+        self._args = self._read_args(folders, index)
         self.base_name = self._args.get("mcore_model") or self._args.get("model")
-        if any(_BRIDGE.fullmatch(key) for key in self._tensors):
-            self._alpha = self._read_bridge_settings()
-        elif self._args.get("tuner_type", self._args.get("train_type", "lora")) != "lora":
-            raise InputError(f"{store.url} is not a LoRA adapter. Convert it as a checkpoint, without --adapter.")
-        else:
-            self._alpha = require_alpha(self._args.get("lora_alpha"), "lora_alpha", f"The {_ARGS} of {store.url}")
+        self._alpha = self._read_bridge_settings() if self._is_of_bridge else self._swift_alpha()
         if self._args.get("use_dora") or any("magnitude" in key for key in self._tensors):
-            raise refuse_variant("DoRA", store.url)
+            raise refuse_variant("DoRA", self.store.url)
+
+    def _read_args(self, folders: _AdapterFolders, index: dcp.Index) -> dict[str, Any]:
+        """The args of the common state, under those of ms-swift's args.json."""
+        stated: dict[str, Any] = {}
+        if _ARGS in folders.run_files:
+            stated = _read_args_file(folders.run, folders.run_files)
+            self._paths.add(f"../{_ARGS}")
+        if _ARGS in folders.files and not stated:
+            stated = _read_args_file(folders.iteration, folders.files)
+            self._paths.add(_ARGS)
+        self._paths |= {blob.path for key, blob in index.objects.items() if key.startswith("common_state")}
+        self._paths |= folders.files.keys() & {COMMON}
+        common = common_state(folders.iteration, folders.files, index)
+        return unpickle.fields(common.get("args")) | stated
+
+    def _swift_alpha(self) -> float:
+        if self._args.get("tuner_type", self._args.get("train_type", "lora")) != "lora":
+            raise InputError(f"{self.store.url} is not a LoRA adapter. Convert it as a checkpoint, without --adapter.")
+        return require_alpha(self._args.get("lora_alpha"), "lora_alpha", f"The {_ARGS} of {self.store.url}")
 
     def labels(self, model: Description) -> int:
+        """How many labels its classifier has, or 0 if it has none."""
         head = self._tensors.get(f"output_layer{_SAVED_WHOLE}weight")
-        return head.shape[0] if head and head.shape and self._args.get("task_type") == "seq_cls" else 0
+        if head is None or not head.shape or self._args.get("task_type") != "seq_cls":
+            return 0
+        return head.shape[0]
 
     def vocabulary(self, model: Description) -> int:
         """Its tables are padded, so they do not show one."""
@@ -118,22 +131,22 @@ class MegatronAdapter:
         return [Gap("adapter_settings", sentence)]
 
     def _read_bridge_settings(self) -> float:
-        """Returns the alpha."""
+        """Take the model's settings and the base's name from run_config.yaml, and return the alpha."""
         if RUN_CONFIG not in self.files:
             raise InputError(f"{self.store.name(RUN_CONFIG)} is missing, and holds the adapter's alpha. Copy it too.")
         self._paths.add(RUN_CONFIG)
         config = read_run_config(self.store, self.files)
-        peft, checkpoint = (unpickle.fields(config.get(key)) for key in ("peft", "checkpoint"))
+        peft = unpickle.fields(config.get("peft"))
         if config.get("model"):
             self._args |= run_config_args(config, self.store.name(RUN_CONFIG))
-        kind = str(peft.get("_target_", "LoRA")).rpartition(".")[2]
+        kind = class_name(peft.get("_target_", "LoRA"))
         if kind not in ("LoRA", "CanonicalLoRA", "VLMLoRA"):
             raise refuse_variant(kind, self.store.url)
-        self.base_name = checkpoint.get("pretrained_checkpoint")
+        self.base_name = unpickle.fields(config.get("checkpoint")).get("pretrained_checkpoint")
         return require_alpha(peft.get("alpha"), "peft.alpha", self.store.name(RUN_CONFIG))
 
     def read(self, model: Description) -> AdapterWeights:
-        loader = BRIDGE if any(map(_BRIDGE.fullmatch, self._tensors)) else SWIFT
+        loader = BRIDGE if self._is_of_bridge else SWIFT
         # An adapter's keys cannot show how the layers are numbered, so it is taken to be that loader's way.
         build = next((build for build in model.family.builds if build.loader == loader), Build(loader))
         params = Params(model.arch, build)
@@ -142,35 +155,63 @@ class MegatronAdapter:
         for key, tensor in sorted(self._tensors.items()):
             for chunk in tensor.chunks:
                 adapter.use(key, chunk.blob)
-            lora = _SWIFT.fullmatch(key) or _BRIDGE.fullmatch(key)
-            if lora and len(tensor.shape) >= 2:
-                known = mapper.add(f"{lora['module']}.weight", tensor, self._factor(lora, tensor), key)
-            else:
-                known = _SAVED_WHOLE in key and mapper.add(key.replace(_SAVED_WHOLE, "."), tensor, label=key)
-            if not known:
+            if not self._place(mapper, key, tensor):
                 adapter.inventory.unknown(key)
         for name in adapter.inventory.names():
             if name.endswith((LORA_A, LORA_B)):
-                extent = adapter.inventory.extent(name)
-                rank = extent[0] if name.endswith(LORA_A) else extent[1]
+                rows, columns = adapter.inventory.extent(name)
+                rank = rows if name.endswith(LORA_A) else columns
                 adapter.merge(name.partition("#")[0], rank, self._alpha, bool(self._args.get("use_rslora")))
         return adapter
 
+    def _place(self, mapper: Mapper, key: str, tensor: dcp.Chunked) -> bool:
+        """Add a factor, or a weight that was saved whole. False if the model has no place for it."""
+        lora = _SWIFT.fullmatch(key) or _BRIDGE.fullmatch(key)
+        if lora and len(tensor.shape) >= 2:
+            return mapper.add(f"{lora['module']}.weight", tensor, self._factor(lora, tensor), key)
+        if _SAVED_WHOLE in key:
+            return mapper.add(key.replace(_SAVED_WHOLE, "."), tensor, label=key)
+        return False
+
     def _factor(self, lora: re.Match[str], tensor: dcp.Chunked) -> Callable[[Param], Param | None]:
+        """What makes this factor's parameter from that of the weight."""
+        part = lora.groupdict().get("part")
         if lora["factor"] in ("A", "in"):
-            return functools.partial(factors.factor_a, tensor, lora.groupdict().get("part"), LORA_A)
-        args = self._args if lora["factor"] == "B" else None
-        return functools.partial(factors.factor_b, tensor, lora.groupdict().get("part"), LORA_B, lora.string, args)
+            return functools.partial(factors.factor_a, tensor, part, LORA_A)
+        swift_args = self._args if lora.re is _SWIFT else None
+        return functools.partial(factors.factor_b, tensor, part, LORA_B, lora.string, swift_args)
 
 
 def holds_adapter(store: Reader, files: dict[str, FileInfo]) -> bool:
+    """Whether a torch_dist folder has weights, and all are an adapter's."""
     keys = [key for key in dcp.read_index(store, files).tensors if is_weight(key)]
     return bool(keys) and all(_SWIFT.fullmatch(key) or _BRIDGE.fullmatch(key) or _SAVED_WHOLE in key for key in keys)
 
 
-def _above(iteration: Reader) -> dict[str, FileInfo]:
-    """ms-swift keeps the settings and the tokenizer beside the iteration's folder."""
+def _from_run(run: Reader, run_files: dict[str, FileInfo]) -> _AdapterFolders:
+    name = parse_tracker(bytes(run.read(TRACKER, 0, *run_files[TRACKER])), run.name(TRACKER))
+    refuse_non_persistent(run, name)
+    iteration = run.child(name)
+    return _AdapterFolders(iteration, iteration.files(), run, run_files)
+
+
+def _run_files(iteration: Reader) -> dict[str, FileInfo]:
+    """The files of the folder above, if that is a run of ms-swift."""
     with contextlib.suppress(StorageError):  # the user's keys may open this folder alone
-        if ITERATION_FOLDER.fullmatch(iteration.url.rpartition("/")[2]) and iteration.child("..").get(_ARGS):
-            return iteration.child("..").files()
+        run = iteration.child("..")
+        if ITERATION_FOLDER.fullmatch(iteration.url.rpartition("/")[2]) and run.get(_ARGS):
+            return run.files()
     return {}
+
+
+def _read_args_file(store: Reader, files: dict[str, FileInfo]) -> dict[str, Any]:
+    return json_object(store.read(_ARGS, 0, *files[_ARGS]), store.name(_ARGS))
+
+
+def _side_files(folders: _AdapterFolders) -> SideFiles:
+    """Of two files of one name, that which lies further in counts."""
+    at_the_top = {path: info for path, info in folders.files.items() if not path.startswith(_INNER_FOLDERS)}
+    side_files = SideFiles.among(folders.run, folders.run_files) | SideFiles.among(folders.iteration, at_the_top)
+    for inner in _INNER_FOLDERS:
+        side_files = side_files | SideFiles.among(folders.iteration, folders.files, inner)
+    return side_files

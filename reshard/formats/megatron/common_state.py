@@ -40,73 +40,90 @@ _OF_THE_OLD_JOB = re.compile(
 
 
 class Common:
+    """The state that every rank of a target saves alike, and the files around its weights."""
+
     def __init__(
         self, contents: Contents, writing: WriteOptions, params: Params, ckpt_format: str, te: bool, grouped: bool
     ) -> None:
         self._contents = contents
         self._layout = writing.layout
         self._params = params
-        self.stages = checked_stages(params, writing.layout, te)
-        arch = params.arch
         self._same_job = contents.model.origin.from_a_run and not writing.loader
         self._familyless = contents.model.family_name is None
-        self._details = builds.with_build(FormatDetails(), contents.model, params.build).as_text()
+        self.stages = checked_stages(params, writing.layout, te)
+        self._details = builds.with_build(FormatDetails(), contents.model, params.build)
         if writing.loader:
-            self._details["loader"] = writing.loader
+            self._details = self._details._replace(loader=writing.loader)
         multiple = writing.vocab_multiple or vocab_multiple(contents.saved_run.args)
-        self.vocab_rows = vocab_rows(arch.vocab, multiple, writing.layout.tp)
+        self.vocab_rows = vocab_rows(params.arch.vocab, multiple, writing.layout.tp)
         self.iteration = contents.iteration or 1  # older loaders refuse 0, and ms-swift refuses "release"
         self.folder = iteration_folder(self.iteration)
         self.dtype = _main_dtype(contents)
-        storage = storage_args(self.dtype, ckpt_format, te, grouped and bool(arch.moe_layers))
+        storage = storage_args(self.dtype, ckpt_format, te, grouped and bool(params.arch.moe_layers))
         if self._familyless:
             familyless.check_interleaved(contents.saved_run, writing.layout, storage, bool(contents.training))
-            model = familyless.saved_args(arch)
-        else:
-            model = language_args(contents.model, contents.saved_run.args)
-            model |= kept_args(params, contents.saved_run.args) | _mrope(arch, contents.saved_run)
-        args = {
-            **_carried(contents.saved_run),
-            **model,
-            **layout_args(writing.layout),
-            **storage,
-            "padded_vocab_size": self.vocab_rows,
-            "make_vocab_size_divisible_by": multiple,
-            "no_save_optim": True,
-            "no_save_rng": True,
-            **(resumed_args(contents.training) if contents.training else {}),
-            **trained_mark(contents.model.origin, contents.saved_run.args),
-            **({builds.RECORDED: params.build.loader} if "model_class" in self._details else {}),
-        }
-        self.args = repeated_mtp.by_depths(as_built(args, params, self.stages), contents.saved_run.args)
+        self.args = self._args(storage, multiple)
+
+    def _args(self, storage: dict[str, Any], multiple: int) -> dict[str, Any]:
+        """The args to save: the source's, under those that this model, layout and storage decide."""
+        contents = self._contents
+        run = contents.saved_run
+        args = _carried(run) | self._model_args() | layout_args(self._layout) | storage
+        args |= {"padded_vocab_size": self.vocab_rows, "make_vocab_size_divisible_by": multiple}
+        args |= {"no_save_optim": True, "no_save_rng": True}
+        if contents.training:
+            args |= resumed_args(contents.training)
+        args |= trained_mark(contents.model.origin, run.args)
+        if self._details.model_class is not None:
+            args[builds.RECORDED] = self._params.build.loader
+        return repeated_mtp.by_depths(as_built(args, self._params, self.stages), run.args)
+
+    def _model_args(self) -> dict[str, Any]:
+        arch = self._params.arch
+        run = self._contents.saved_run
+        if self._familyless:
+            return familyless.saved_args(arch)
+        args = language_args(self._contents.model, run.args) | kept_args(self._params, run.args)
+        if _keeps_mrope(arch, run):
+            args["position_embedding_type"] = "mrope"
+        return args
 
     def state(self) -> dict[str, Any]:
         args = pickler.namespace(self.args | {"params_dtype": pickler.dtype(self.dtype)})
         return {"args": args, "checkpoint_version": 3.0, "iteration": self.iteration}
 
     def target(self, files: list[OutFile], small: dict[str, bytes], entry: dict[str, bytes]) -> Target:
-        """Paths come in relative to the iteration's folder."""
+        """The whole target, from a format's files, whose paths are relative to the iteration's folder."""
         model = self._contents.model
         side = {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
-        build = self._params.build
-        provided = all(one.SUPPORT.provider for one in self._params.blocks)
-        if self._familyless:
-            small = small | carried_run_config(self._contents.saved_run.run_config, self.args)
-        elif provided and not (model.arch.vision or model.arch.labels or build.hybrid) and builds.as_core(model, build):
-            small = small | run_config_file(self.args)
+        differences = []
+        if not self._familyless:
+            differences = gaps.of_target(model, self._params.build, self._args_in_force(), self._same_job)
         return Target(
-            [OutFile(f"{self.folder}/{path}", sections, whole) for path, sections, whole in files],
-            self._below(side | small),
-            self._below(entry) | {TRACKER: str(self.iteration).encode()},
-            self.folder,
-            rank_table(self._params, self._layout, self.stages, self.vocab_rows),
-            [] if self._familyless else caveats(model),
-            self._details,
-            gaps=[] if self._familyless else gaps.of_target(model, build, self._args_in_force(), self._same_job),
+            files=[file._replace(path=f"{self.folder}/{file.path}") for file in files],
+            small_files=self._below(side | small | self._run_config()),
+            entry_files=self._below(entry) | {TRACKER: str(self.iteration).encode()},
+            folder=self.folder,
+            ranks=rank_table(self._params, self._layout, self.stages, self.vocab_rows),
+            warnings=caveats(model),
+            choices=self._details.as_text(),
+            gaps=differences,
         )
 
+    def _run_config(self) -> dict[str, bytes]:
+        """The run_config.yaml, where the source has one to copy or one of Bridge's stock classes builds the model."""
+        model = self._contents.model
+        build = self._params.build
+        if self._familyless:
+            return carried_run_config(self._contents.saved_run.run_config, self.args)
+        if model.arch.vision or model.arch.labels or build.hybrid:
+            return {}
+        if all(block.SUPPORT.provider for block in self._params.blocks) and builds.as_core(model, build):
+            return run_config_file(self.args)
+        return {}
+
     def _args_in_force(self) -> Mapping[str, Any]:
-        """Megatron-LM's own arguments are carried. Those of a run_config.yaml are not, where Bridge would look."""
+        """The args that the target's loader heeds. Those of a run_config.yaml are not copied to where Bridge looks."""
         if self._contents.saved_run.saver is Saver.BRIDGE:
             return kept_args(self._params, self._contents.saved_run.args) | {mup.ON: self.args.get(mup.ON)}
         return self.args
@@ -116,6 +133,7 @@ class Common:
 
 
 def language_args(model: Description, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that build the language model, with the factors of the run that `saved` are of."""
     arch = model.arch
     if not arch.layers:
         return {}
@@ -128,7 +146,7 @@ def language_args(model: Description, saved: Mapping[str, Any]) -> dict[str, Any
 
 
 def kept_args(params: Params, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Those for which a run's own value stands."""
+    """The arguments for which a run's own value stands."""
     names = kept_arguments(params.blocks)
     return {name: saved[name] for name in names if type(saved.get(name)) in (bool, int, float)}
 
@@ -155,6 +173,7 @@ def vocab_multiple(args: Mapping[str, Any]) -> int:
 
 
 def vocab_rows(vocab: int, multiple: int, tp: int) -> int:
+    """The vocabulary, padded to a multiple on each rank."""
     return vocab + -vocab % (multiple * tp)
 
 
@@ -168,23 +187,28 @@ def storage_args(dtype: str, ckpt_format: str, te: bool, grouped: bool) -> dict[
     }
 
 
-def _mrope(arch: Arch, run: SavedRun) -> dict[str, str]:
-    """A run that placed image tokens itself goes on doing so."""
-    placed = run.args.get("position_embedding_type") == "mrope" and run.has_architecture
-    return {"position_embedding_type": "mrope"} if placed and arch.rope_scaling.get("rope_type") != "yarn" else {}
+def _keeps_mrope(arch: Arch, run: SavedRun) -> bool:
+    """Whether the run placed image tokens itself, and can go on doing so."""
+    placed = run.has_architecture and run.args.get("position_embedding_type") == "mrope"
+    return placed and arch.rope_scaling.get("rope_type") != "yarn"
 
 
 def _carried(run: SavedRun) -> dict[str, Any]:
     """The source's plain settings, such as the samples consumed. A pickled class would stop a strict torch.load."""
     if not run.has_architecture:
         return {}
-    named = {
-        name: value for name, value in run.args.items() if type(name) is str and name not in mup.CONFIG_KEYS.values()
-    }
-    return {name: value for name, value in named.items() if not _OF_THE_OLD_JOB.search(name) and _plain(value)}
+    carried = {}
+    for name, value in run.args.items():
+        if type(name) is not str or name in mup.CONFIG_KEYS.values() or _OF_THE_OLD_JOB.search(name):
+            continue
+        if _is_plain(value):
+            carried[name] = value
+    return carried
 
 
-def _plain(value: Any, depth: int = 0) -> bool:
+def _is_plain(value: Any, depth: int = 0) -> bool:
     if type(value) in (list, tuple):
-        return depth < 2 and len(value) < 100_000 and all(_plain(item, depth + 1) for item in value)
-    return value is None or type(value) in (bool, float, str) or (type(value) is int and abs(value) < 2**128)
+        return depth < 2 and len(value) < 100_000 and all(_is_plain(item, depth + 1) for item in value)
+    if type(value) is int:
+        return abs(value) < 2**128
+    return value is None or type(value) in (bool, float, str)

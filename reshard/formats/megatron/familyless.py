@@ -17,6 +17,7 @@ from reshard.families.registry import nearest_family
 from reshard.formats.megatron.args import mup, read
 from reshard.formats.megatron.args.layout import read_layout
 from reshard.formats.megatron.args.refused import REFUSED, unsupported
+from reshard.formats.megatron.args.run_config import class_name
 from reshard.formats.megatron.args.table import saved_name
 from reshard.formats.megatron.args.unmapped import unmapped
 from reshard.formats.megatron.args.write import megatron_args
@@ -40,39 +41,50 @@ _FLAGGED = {
 }
 _FUSIONS = ("apply_rope_fusion", "bias_gelu_fusion", "bias_dropout_fusion")  # some models need them off
 _FUNCTIONS = {"swiglu": "silu", "quick_geglu": "quick_gelu", "squared_relu": "squared_relu"}
+# The size of the blocks, the switch of the kernel that takes them, and the parallel size that cuts them.
+_INTERLEAVED = (
+    ("moe_mlp_glu_interleave_size", "moe_grouped_gemm", "etp"),
+    ("moe_shared_expert_glu_interleave_size", "use_grouped_gemm_for_shared_expert", "tp"),
+)
 # Megatron-LM saves interleaved gate and up rows apart from 0.21 on, which is the first release with all of these.
 _SINCE_0_21 = ("mtp_kd_loss_scale", "mamba_kernel_backend", "dsa_indexer_kpool", "moe_router_qb_num_bins")
 
 
-def describe(args: Mapping[str, Any], evidence: Evidence, own: SideFiles, where: str) -> Description | None:
-    """None if the arguments hold no architecture."""
+def describe(args: Mapping[str, Any], evidence: Evidence, side_files: SideFiles, where: str) -> Description | None:
+    """The model that the arguments saved in the folder `where` give, or None if they hold no architecture."""
     saved = SavedArgs(args)
     gated = any(map(saved.flag, ("swiglu", "quick_geglu", "gated_linear_unit")))
-    alike = {"swiglu": gated, "squared_relu": not gated, "quick_geglu": False}  # in its shapes
-    if not (arch := read.read_arch({**args, **_SHAPELESS, **alike}, tokens := Tokenizer(own).count)):
+    same_shapes = {"swiglu": gated, "squared_relu": not gated, "quick_geglu": False}
+    tokens = Tokenizer(side_files).count
+    arch = read.read_arch({**args, **_SHAPELESS, **same_shapes}, tokens)
+    if arch is None:
         return None
+    foreign = _foreign_settings(args)
+    shapeless = {name: args[name] for name in _SHAPELESS if args.get(name)}
+    vocab = saved.count(TOKENS) or max(arch.vocab, min(tokens, evidence.vocab_rows))
+    known = {"vocab": vocab, "mtp_layers": evidence.mtp_layers, "unmapped": foreign | shapeless}
+    arch = arch.replace(fields_in_keys(evidence.keys) | known)
+    try:
+        _ = arch.stack
+    except (ValueError, ArithmeticError) as error:
+        raise InputError(f"The arguments saved in {where} describe no model: {error}. Correct them.") from error
+    return Description(NO_FAMILY, arch, {}, side_files, formats=Limit(FORMATS, _no_family(arch, foreign, where)))
+
+
+def _foreign_settings(args: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments whose values no block takes."""
+    saved = SavedArgs(args)
     foreign = {name: saved.raw(name) for name, _ in unsupported(saved)}
     for name in _SHAPELESS:
         try:
             read.saved_fields(SavedArgs({**args, **_SHAPELESS, name: args.get(name)}))
         except InputError:
             foreign[name] = args[name]
-    arch = arch.replace(
-        fields_in_keys(evidence.keys)
-        | {
-            "vocab": saved.count(TOKENS) or max(arch.vocab, min(tokens, evidence.vocab_rows)),
-            "mtp_layers": evidence.mtp_layers,
-        }
-        | {"unmapped": foreign | {name: args[name] for name in _SHAPELESS if args.get(name)}}
-    )
-    try:
-        _ = arch.stack
-    except (ValueError, ArithmeticError) as error:
-        raise InputError(f"The arguments saved in {where} describe no model: {error}. Correct them.") from error
-    return Description(NO_FAMILY, arch, {}, own, formats=Limit(FORMATS, _no_family(arch, foreign, where)))
+    return foreign
 
 
 def _no_family(arch: Arch, foreign: Mapping[str, Any], where: str) -> str:
+    """The refusal of a target that needs a family."""
     usual = arch.replace({"activation": "silu", "norm.bias": False, "positions.rows": 0, "norm.zero_centered": False})
     near, lacking = nearest_family(usual)
     settings = [f"{name}={reprlib.repr(value)}" for name, value in foreign.items()]
@@ -85,32 +97,31 @@ def _no_family(arch: Arch, foreign: Mapping[str, Any], where: str) -> str:
 
 
 def origin(run: SavedRun) -> Origin:
-    args = run.args
-    beside = run.run_config_args
-    names = [name for settings in (args, beside) for name in unmapped(settings) if name not in _FLAGGED]
-    given = beside.get("activation_func") or args.get("activation_func")
-    flagged = next((function for flag, function in _FUNCTIONS.items() if args.get(flag)), "gelu")
-    if given and str(fields(given).get("_target_", given)).rpartition(".")[2] != flagged:
+    """The run's settings that may change its model, and that none of the printed flags says."""
+    names = [name for name in (*unmapped(run.args), *unmapped(run.run_config_args)) if name not in _FLAGGED]
+    function = run.run_config_args.get("activation_func") or run.args.get("activation_func")
+    by_flags = next((name for flag, name in _FUNCTIONS.items() if run.args.get(flag)), "gelu")
+    if function and class_name(function) != by_flags:
         names.append("activation_func")
-    if fields(args.get("rope_scaling")):  # ms-swift 3's, which it has transformers compute
+    if fields(run.args.get("rope_scaling")):  # ms-swift 3's, which it has transformers compute
         names.append("rope_scaling")
     return Origin(tuple(dict.fromkeys(names)), from_a_run=True)
 
 
 def saved_args(arch: Arch) -> dict[str, Any]:
-    """All that a conversion changes in them, but for the layout and the storage."""
+    """All that a conversion changes in the arguments, but for the layout and the storage."""
     return {TOKENS: arch.vocab, "mtp_num_layers": arch.mtp_layers or None}
 
 
 def loading_args(arch: Arch, args: Mapping[str, Any]) -> dict[str, Any]:
-    """The blocks say which arguments count, and the checkpoint their values."""
-    ours = megatron_args(arch) | {"swiglu": False, "squared_relu": False}
-    names = [*ours, *_FUSIONS, *(name for name, switch in _FLAGGED.items() if args.get(switch))]
-    ours |= {name: args[name] for name in names if args.get(name) is not None}
+    """The arguments that build the model. The blocks say which count, and the checkpoint their values."""
+    loading = megatron_args(arch) | {"swiglu": False, "squared_relu": False}
+    names = [*loading, *_FUSIONS, *(name for name, switch in _FLAGGED.items() if args.get(switch))]
+    loading |= {name: args[name] for name in names if args.get(name) is not None}
     if args.get("moe_router_load_balancing_type") in ("sinkhorn", ["sinkhorn"]):
-        ours["moe_router_load_balancing_type"] = "sinkhorn"
-    ours |= mup.args(arch, mup.beyond_config(arch, args), ours, args)  # which can also give a scale set in code
-    return ours | {"vocab_size": arch.vocab, "mtp_num_layers": arch.mtp_layers or None}
+        loading["moe_router_load_balancing_type"] = "sinkhorn"
+    loading |= mup.args(arch, mup.beyond_config(arch, args), loading, args)  # which can also give a scale set in code
+    return loading | {"vocab_size": arch.vocab, "mtp_num_layers": arch.mtp_layers or None}
 
 
 def differing_args(arch: Arch, one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
@@ -127,23 +138,28 @@ def lists_layers(args: Mapping[str, Any]) -> bool:
 
 
 def check_interleaved(run: SavedRun, layout: Layout, storage: Mapping[str, Any], with_state: bool) -> None:
-    """Fused kernels take a rank's gate and up rows in alternating blocks. Those cannot be cut again as two halves."""
+    """Refuse to cut again gate and up rows that fused kernels have taken in alternating blocks on each rank."""
     args = run.args
     before = read_layout(args) or dataclasses.replace(layout, tp=1, etp=1)
-    apart = run.saver is Saver.BRIDGE or all(name in args for name in _SINCE_0_21)  # but never the optimizer's state
-    for name, fused, size in (
-        ("moe_mlp_glu_interleave_size", "moe_grouped_gemm", "etp"),
-        ("moe_shared_expert_glu_interleave_size", "use_grouped_gemm_for_shared_expert", "tp"),
-    ):
-        used, after = (
-            bool(one.get(name) and (one.get(fused) or one.get(LETTERS)) and one.get("transformer_impl") != "local")
-            for one in (args, {**args, **storage})
+    weights_apart = run.saver is Saver.BRIDGE or all(name in args for name in _SINCE_0_21)
+    if weights_apart and not with_state:  # the optimizer's state is never saved apart
+        return
+    for name, fused, size in _INTERLEAVED:
+        was_used = _interleaves(args, name, fused)
+        will_be_used = _interleaves({**args, **storage}, name, fused)
+        is_cut_again = getattr(before, size) != getattr(layout, size)
+        if was_used == will_be_used and not (was_used and is_cut_again):
+            continue
+        what = "optimizer state" if weights_apart else "weights"
+        otherwise = ", or give --optimizer drop" if weights_apart else ""
+        raise InputError(
+            f"The checkpoint was saved with {name}={args[name]!r}, so its {what} may hold gate and up rows in "
+            f"alternating blocks on each rank. Keep --{size} {getattr(before, size)}, and the run's "
+            f"--layer-spec and --experts{otherwise}."
         )
-        moved = used != after or (used and getattr(before, size) != getattr(layout, size))
-        if moved and (with_state or not apart):
-            what, other = ("optimizer state", ", or give --optimizer drop") if apart else ("weights", "")
-            raise InputError(
-                f"The checkpoint was saved with {name}={args[name]!r}, so its {what} may hold gate and up rows in "
-                f"alternating blocks on each rank. Keep --{size} {getattr(before, size)}, and the run's "
-                f"--layer-spec and --experts{other}."
-            )
+
+
+def _interleaves(args: Mapping[str, Any], name: str, fused: str) -> bool:
+    if not args.get(name) or args.get("transformer_impl") == "local":
+        return False
+    return bool(args.get(fused) or args.get(LETTERS))

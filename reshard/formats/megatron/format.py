@@ -12,7 +12,7 @@ from reshard.containers import dcp
 from reshard.containers.documents import json_object
 from reshard.containers.tracker import RELEASE, TRACKER, tracked_folder
 from reshard.errors import InputError, UnfinishedError
-from reshard.formats.format import Files, Format
+from reshard.formats.format import Files, Format, RankLoading, TargetSigns
 from reshard.formats.hf import files as hf
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.adapter import ONLY_AN_ADAPTER, holds_adapter
@@ -49,29 +49,32 @@ def _read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
         raise
 
 
-def _trained(store: Reader, foreign: Collection[str], ours: Collection[str]) -> list[str]:
+def _trained(store: Reader, foreign: Collection[str], written: Collection[str]) -> list[str]:
     """The files that a run has saved in a target, and our tracker if it names an iteration that we did not write."""
     signs = [path for path in foreign if _SAVED_BY_A_RUN.fullmatch(path)]
-    if TRACKER not in ours:
+    if TRACKER not in written:
         return signs
     try:
         folder = tracked_folder(store)
     except InputError:  # it is damaged, which no run does
         return signs
-    if folder not in (None, RELEASE) and not any(path.startswith(f"{folder}/") for path in ours):
+    if folder not in (None, RELEASE) and not any(path.startswith(f"{folder}/") for path in written):
         signs.append(TRACKER)
     return signs
 
 
 def _rank_table(checkpoint: Checkpoint, layout: Layout) -> list[dict[str, Any]]:
     params = Params(checkpoint.model.arch, builds.saved(checkpoint))
-    return rank_table(params, layout, checked_stages(params, layout), checkpoint.saved_run.args["padded_vocab_size"])
+    vocab_rows = checkpoint.saved_run.args["padded_vocab_size"]
+    return rank_table(params, layout, checked_stages(params, layout), vocab_rows)
 
 
 def _keep_optimizer(source: Checkpoint, writing: WriteOptions) -> list[str]:
+    """The warnings that go with keeping a source's optimizer state, or a refusal."""
     arch = source.model.arch
     layout = writing.layout
-    if not builds.as_core(source.model, build := builds.to_write(source.model, writing).build):
+    build = builds.to_write(source.model, writing).build
+    if not builds.as_core(source.model, build):
         raise InputError(
             f"{LOADERS[build.loader].title} builds {source.model.family.model_type} from modules of its own, and "
             "reshard knows the state of megatron-core's alone."
@@ -91,33 +94,34 @@ def _refuse_optimizer(source: Checkpoint, writing: WriteOptions) -> list[str]:
     raise InputError("Rank files tie it to one data-parallel job, so only --to megatron writes it.")
 
 
+def _is_entry_file(path: str) -> bool:
+    return path.rpartition("/")[2] in (TRACKER, TRAIN_STATE, dist_read.MARKER, dcp.INDEX)
+
+
 TORCH_DIST = Format(
-    dist_read.FORMAT,
-    "Megatron",
-    lambda files: dist_read.MARKER in files and not hf.holds_weights(files),
-    _read,
-    lambda path: path.rpartition("/")[2] in (TRACKER, TRAIN_STATE, dist_read.MARKER, dcp.INDEX),
+    name=dist_read.FORMAT,
+    title="Megatron",
+    detect=lambda files: dist_read.MARKER in files and not hf.holds_weights(files),
+    read=_read,
     aliases=("torch-dist", "mcore"),
-    trained=_trained,
-    rank_table=_rank_table,
-    locating_args=locating_args,
+    ranks=RankLoading(_rank_table, locating_args),
     write=dist_write.write,
+    signs=TargetSigns(_is_entry_file, _trained, is_tracker=lambda path: path == TRACKER),
     loaders=tuple(LOADERS),
     applies_factors=True,
     holds_all=True,
     encodings=lambda model, writing: builds.to_write(model, writing).encodings(),
     keep_optimizer=_keep_optimizer,
 )
-# The run's folder is the same for both, so the record above speaks for it.
 LEGACY = dataclasses.replace(
     TORCH_DIST,
     name=legacy_read.FORMAT,
     detect=lambda files: any(map(RANK_FILE.fullmatch, files)),
     read=legacy_read.read,
     aliases=(),
-    trained=Format.trained,
-    fixed_layout=True,
+    ranks=RankLoading(_rank_table, locating_args, fixed_layout=True),
     write=legacy_write.write,
+    signs=TargetSigns(_is_entry_file),  # the run's folder is the same for both, so the record above speaks for it
     encodings=lambda model, writing: builds.to_write(model, writing, ranks=True).encodings(),
     keep_optimizer=_refuse_optimizer,
 )

@@ -1,7 +1,7 @@
 """Recognise the keys of a Megatron state dict, in either format."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from reshard.blocks.megatron import kinds
@@ -12,14 +12,15 @@ from reshard.formats.megatron.params import (
     NEW_MTP_MODULE,
     OLD_MTP_MODULE,
     OUTPUT,
+    Param,
     Params,
     Site,
 )
 from reshard.formats.megatron.towers.tower import Tower
 
-_NUMBER = r"(\d{1,6})\."
 _LAYER = re.compile(
-    rf"(decoder|mtp)\.layers\.(?:{_NUMBER})?(({OLD_MTP_MODULE}|{NEW_MTP_MODULE})\.(?:layers\.{_NUMBER})?)?(.+)"
+    r"(?P<stack>decoder|mtp)\.layers\.(?:(?P<number>\d{1,6})\.)?"
+    rf"(?P<inside>(?:{OLD_MTP_MODULE}|{NEW_MTP_MODULE})\.(?:layers\.(?P<inner>\d{{1,6}})\.)?)?(?P<rest>.+)"
 )
 
 
@@ -30,20 +31,31 @@ class LayerKey(NamedTuple):
     rest: str
 
     def site(self, params: Params, number: int | None = None) -> Site | None:
-        """`number` is a decoder layer's in the whole model, where the key counts within a stage."""
+        """The layer that the key is of. `number` is a decoder layer's, where the key counts within a stage."""
         if self.mtp:
-            sites = params.mtp[self.number] if self.number in range(len(params.mtp)) else []  # type: ignore[index]
+            if self.number is None or self.number >= len(params.mtp):
+                return None
+            sites = params.mtp[self.number]
             return sites[self.inner] if self.inner < len(sites) else None
-        number = self.number if number is None else number
-        return params.decoder[number] if number is not None and number < len(params.decoder) else None
+        if number is None:
+            number = self.number
+        if number is None or number >= len(params.decoder):
+            return None
+        return params.decoder[number]
 
 
 def layer_key(key: str) -> LayerKey | None:
-    found = _LAYER.fullmatch(key)
-    if not found or (found[3] and found[1] != "mtp"):
+    """The parts of a key, or None if it is of no layer."""
+    match = _LAYER.fullmatch(key)
+    if match is None:
         return None
-    inner = bool(found[3]) + int(found[5] or 0)
-    return LayerKey(found[1] == "mtp", int(found[2]) if found[2] else None, inner, found[6])
+    mtp = match["stack"] == "mtp"
+    number = int(match["number"]) if match["number"] else None
+    if not match["inside"]:
+        return LayerKey(mtp, number, 0, match["rest"])
+    if not mtp:
+        return None
+    return LayerKey(mtp, number, 1 + int(match["inner"] or 0), match["rest"])
 
 
 def is_hybrid(keys: Iterable[str], args: Mapping[str, Any]) -> bool:
@@ -62,17 +74,24 @@ def count_mtp_layers(keys: Iterable[str]) -> int:
     return len({key.split(".")[2] for key in keys if key.startswith("mtp.layers.")})
 
 
-def names_for_messages(params: Params) -> Callable[[str], str]:
-    """From a logical tensor to the Megatron parameter that holds it."""
+def megatron_name(params: Params, tensor: str) -> str:
+    """For a message: the Megatron parameter that holds a logical tensor."""
+    for prefix, param, logical in _possible_holders(params, tensor):
+        if any(logical + strip.tensor == tensor for strip in param.strips):
+            return prefix + param.name
+    return {"embed": EMBEDDING, "head": OUTPUT}.get(tensor, tensor)
 
-    def name(tensor: str) -> str:
-        held = [*Tower(params).parameters(), *(("", param, "") for param in params.first + params.final)]
-        for prefix, site in params.sites():
-            if tensor.startswith(site.logical):
-                held += [(prefix, param, site.logical) for param in site.held.params]
-                if expert := re.match(rf"{re.escape(site.logical)}experts\.(\d+)\.", tensor):
-                    held += [(f"{prefix}{EXPERTS}{expert[1]}.", param, expert[0]) for param in site.held.expert]
-        keys = (at + p.name for at, p, logical in held for strip in p.strips if logical + strip.tensor == tensor)
-        return next(keys, {"embed": EMBEDDING, "head": OUTPUT}.get(tensor, tensor))
 
-    return name
+def _possible_holders(params: Params, tensor: str) -> Iterator[tuple[str, Param, str]]:
+    """Each parameter, between the prefix of its key and that of its logical tensors."""
+    yield from Tower(params).parameters()
+    for param in params.first + params.final:
+        yield "", param, ""
+    for prefix, site in params.sites():
+        if not tensor.startswith(site.logical):
+            continue
+        for param in site.held.params:
+            yield prefix, param, site.logical
+        if expert := re.match(rf"{re.escape(site.logical)}experts\.(\d+)\.", tensor):
+            for param in site.held.expert:
+                yield f"{prefix}{EXPERTS}{expert[1]}.", param, expert[0]

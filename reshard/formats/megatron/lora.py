@@ -11,38 +11,52 @@ from reshard.sharding import Section
 
 
 def factor_a(tensor: dcp.Chunked, part: str | None, suffix: str, weight: Param) -> Param | None:
-    """One A serves everything that is fused in the weight, unless `part` names one of those."""
+    """The factor A. One serves everything that is fused in the weight, unless `part` names one of those."""
     rank = tensor.shape[-2]
     names = dict.fromkeys(strip.tensor for strip in _adapted(weight, part) if strip.tensor)
+    if not names:
+        return None
     strips = tuple(Strip(name + suffix, 0, rank, 0) for name in names)
-    return Param("", (Section(rank, strips),), weight.columns) if names else None
+    return Param("", (Section(rank, strips),), weight.columns)
 
 
 def factor_b(
     tensor: dcp.Chunked, part: str | None, suffix: str, key: str, swift_args: Mapping[str, Any] | None, weight: Param
 ) -> Param | None:
+    """The factor B, whose rows are those of the weight, or of its `part`."""
     strips = _adapted(weight, part)
-    rows = weight.shape[0]
-    if not strips or (part and strips != sorted(strips)):  # a part whose rows are reordered has no known order
+    if not strips:
         return None
+    rows = weight.shape[0]
     if part:
+        if strips != sorted(strips):  # a part whose rows are reordered has no known order
+            return None
         rows = sum(strip.rows for strip in strips)
         strips = [Strip(strips[0].tensor, 0, rows, 0)]
     elif len(weight.sections) == 2 and swift_args is not None:
         strips = _rank_by_rank(key, tensor, strips, swift_args)
-    named = tuple(strip._replace(tensor=strip.tensor and strip.tensor + suffix) for strip in strips)
-    return Param(weight.name, (Section(rows, named),), tensor.shape[-1:])
+    of_the_factor = tuple(_suffixed(strip, suffix) for strip in strips)
+    return Param(weight.name, (Section(rows, of_the_factor),), tensor.shape[-1:])
+
+
+def _suffixed(strip: Strip, suffix: str) -> Strip:
+    if not strip.tensor:  # padding
+        return strip
+    return strip._replace(tensor=strip.tensor + suffix)
 
 
 def _adapted(weight: Param, part: str | None) -> list[Strip]:
-    strips = weight.strips if len(weight.shape) == 2 else ()
-    return [strip for strip in strips if not part or strip.tensor.rpartition(".")[2] == part]
+    """The strips of the weight that a factor changes. Only a matrix has any."""
+    if len(weight.shape) != 2:
+        return []
+    return [strip for strip in weight.strips if not part or strip.tensor.rpartition(".")[2] == part]
 
 
 def _rank_by_rank(key: str, tensor: dcp.Chunked, halves: list[Strip], args: Mapping[str, Any]) -> list[Strip]:
-    """ms-swift stacks each rank's share of B as it lies: gate 0, up 0, gate 1, up 1, and so on."""
-    tp: Any = args.get("tensor_model_parallel_size")
-    ranks = args.get("expert_tensor_parallel_size") or tp if ".experts.experts." in key else tp
+    """The rows of B as ms-swift stacks each rank's share: gate 0, up 0, gate 1, up 1, and so on."""
+    ranks = args.get("tensor_model_parallel_size")
+    if ".experts.experts." in key:
+        ranks = args.get("expert_tensor_parallel_size") or ranks
     chunks = len({chunk.offsets[-2] for chunk in tensor.chunks})
     if type(ranks) is int and chunks == 2 * ranks:  # gate and up were saved apart, so they are in order
         return halves
@@ -52,8 +66,8 @@ def _rank_by_rank(key: str, tensor: dcp.Chunked, halves: list[Strip], args: Mapp
             "rows is unknown. Restore the args.json that was saved with it."
         )
     share = halves[0].rows // chunks
-    return [
-        Strip(half.tensor, r * share, share, (2 * r + i) * share)
-        for r in range(chunks)
-        for i, half in enumerate(halves)
-    ]
+    strips = []
+    for rank in range(chunks):
+        for number, half in enumerate(halves):
+            strips.append(Strip(half.tensor, rank * share, share, (2 * rank + number) * share))
+    return strips

@@ -17,7 +17,9 @@ RECORDED = "reshard_minus_one_from"
 def record(encodings: Mapping[str, Encoding]) -> dict[str, str]:
     """The entry for the common state. There is none unless all such norms had one type."""
     types = {encoding.original for encoding in encodings.values() if isinstance(encoding, MinusOne)}
-    original = types.pop() if len(types) == 1 else None
+    if len(types) != 1:
+        return {}
+    original = types.pop()
     return {RECORDED: original} if original else {}
 
 

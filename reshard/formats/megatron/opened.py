@@ -8,7 +8,7 @@ from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.layout import read_layout
 from reshard.formats.megatron.args.origin import is_untrained, origin
 from reshard.formats.megatron.identify import Identified
-from reshard.formats.megatron.keys import names_for_messages
+from reshard.formats.megatron.keys import megatron_name
 from reshard.formats.megatron.padding import unsaved_tokens
 from reshard.formats.megatron.params import Params
 from reshard.model import logical_tensors
@@ -34,7 +34,7 @@ def opened(
     tensors = inventory.tensors(
         logical_tensors(model.arch),
         model.family_name or "Megatron",
-        names_for_messages(params),
+        lambda tensor: megatron_name(params, tensor),
         reading.tower,
         params.encodings(),
     )

@@ -56,15 +56,15 @@ def with_trained_rows(model: Description, embedding: Embedding, rows: int, args:
 
 
 def unsaved_tokens(model: Description, args: Mapping[str, Any]) -> list[Gap]:
-    """For a target that does not keep the run's flags, and so has only the tokenizer's files."""
-    return [
-        Gap(
-            flag,
+    """The gaps for a target that does not keep the run's flags, and so has only the tokenizer's files."""
+    gaps = []
+    for flag, tokens in _added_by_flags(model, args).items():
+        sentence = (
             f"The run added {some(token[:40] for token in tokens)} to its tokenizer, and the one that is carried lacks "
-            "them. Give --like a tokenizer that has them, in that order.",
+            "them. Give --like a tokenizer that has them, in that order."
         )
-        for flag, tokens in _added_by_flags(model, args).items()
-    ]
+        gaps.append(Gap(flag, sentence))
+    return gaps
 
 
 def _most_padding(saved: SavedArgs) -> int:
@@ -73,11 +73,14 @@ def _most_padding(saved: SavedArgs) -> int:
 
 
 def _added_by_flags(model: Description, args: Mapping[str, Any]) -> dict[str, list[str]]:
-    """A run can add tokens by its flags, and save no tokenizer. These are the ones that the model's own lacks."""
+    """The tokens that the run added by each flag, and that the model's tokenizer lacks, since the run saved none."""
+    tokenizer = Tokenizer(model.side_files)
     added = {}
     for flag in TOKEN_FLAGS:
-        listed = args[flag] if isinstance(args.get(flag), list) else []
-        tokens = Tokenizer(model.side_files).lacking([token for token in listed if isinstance(token, str)])
-        if tokens and Tokenizer(model.side_files).count:
+        listed = args.get(flag)
+        if not isinstance(listed, list):
+            continue
+        tokens = tokenizer.lacking([token for token in listed if isinstance(token, str)])
+        if tokens and tokenizer.count:
             added[flag] = tokens
     return added

@@ -7,6 +7,7 @@ from reshard.errors import InputError
 from reshard.formats.megatron.params import Param, Params
 from reshard.formats.megatron.towers.tower import Tower
 from reshard.layout import Layout, Stage, nearest
+from reshard.model import Arch
 
 
 def checked_stages(params: Params, layout: Layout, te: bool = True) -> list[Stage]:
@@ -17,49 +18,69 @@ def checked_stages(params: Params, layout: Layout, te: bool = True) -> list[Stag
             f"Megatron builds {params.needs_te} only with Transformer Engine. Leave out --layer-spec local."
         )
     _refuse_faults(params, layout, [])
-    tower = Tower(params).tp_sizes
-    if fault := _tp_fault(params, tower, layout.tp, te):
-        legal = [tp for tp in range(1, (arch.heads or 2 * layout.tp) + 1) if not _tp_fault(params, tower, tp, te)]
-        raise InputError(f"TP {layout.tp} does not fit {fault}. The nearest legal is --tp {nearest(layout.tp, legal)}.")
+    _require_tp(params, layout.tp, te)
     if not arch.layers and layout != Layout(layout.tp):
         raise InputError("A vision tower alone is cut by TP only. Leave out the other layout options.")
-    if not arch.moe_layers:
-        if layout.ep > 1 or layout.tp % layout.etp:
-            raise InputError("The model has no experts. Leave out --ep and --etp: the only legal value is --ep 1.")
-    elif arch.experts % layout.ep:
-        legal = _divisors(arch.experts)
-        raise InputError(
-            f"EP {layout.ep} does not divide the {arch.experts} experts. "
-            f"The nearest legal is --ep {nearest(layout.ep, legal)}."
-        )
-    elif arch.mlp_bias and layout.etp > 1:
-        raise InputError(f"Megatron cannot split experts that have biases, as ETP {layout.etp} would. Add --etp 1.")
-    elif arch.expert_ffn % layout.etp:
-        sizes = _divisors(arch.expert_ffn)
-        near, in_files = (nearest(layout.etp, legal) for legal in (sizes, [n for n in sizes if layout.tp % n == 0]))
-        raise InputError(
-            f"ETP {layout.etp} (which follows TP unless given) does not divide the experts' width of "
-            f"{arch.expert_ffn}. The nearest legal is --etp {near}"
-            + ("." if near == in_files else f", or for rank files --etp {in_files}.")
-        )
+    _require_expert_sizes(arch, layout)
     stages = params.stages(layout)
     if params.build.hybrid and params.mtp and not stages[-1].mtp:
         raise InputError("A hybrid model has its MTP layers in the last stage. Put m there in --pipeline-layout.")
-    sites = params.decoder
-    starts = [stage.layers[0] for stage in stages[1:] if stage.layers]
-    _refuse_faults(
-        params, layout, [sites[n].layer + (n > 0 and sites[n - 1].layer == sites[n].layer) / 2 for n in starts]
-    )
+    _refuse_faults(params, layout, [_logical_start(params, stage) for stage in stages[1:] if stage.layers])
     return stages
 
 
+def _require_tp(params: Params, tp: int, te: bool) -> None:
+    tower = Tower(params).tp_sizes
+    fault = _tp_fault(params, tower, tp, te)
+    if fault is None:
+        return
+    most = params.arch.heads or 2 * tp
+    legal = [size for size in range(1, most + 1) if not _tp_fault(params, tower, size, te)]
+    raise InputError(f"TP {tp} does not fit {fault}. The nearest legal is --tp {nearest(tp, legal)}.")
+
+
+def _require_expert_sizes(arch: Arch, layout: Layout) -> None:
+    if not arch.moe_layers:
+        if layout.ep > 1 or layout.tp % layout.etp:
+            raise InputError("The model has no experts. Leave out --ep and --etp: the only legal value is --ep 1.")
+        return
+    if arch.experts % layout.ep:
+        raise InputError(
+            f"EP {layout.ep} does not divide the {arch.experts} experts. "
+            f"The nearest legal is --ep {nearest(layout.ep, _divisors(arch.experts))}."
+        )
+    if arch.mlp_bias and layout.etp > 1:
+        raise InputError(f"Megatron cannot split experts that have biases, as ETP {layout.etp} would. Add --etp 1.")
+    if arch.expert_ffn % layout.etp:
+        legal = _divisors(arch.expert_ffn)
+        near = nearest(layout.etp, legal)
+        near_in_files = nearest(layout.etp, [size for size in legal if layout.tp % size == 0])
+        remedy = f"--etp {near}"
+        if near_in_files != near:
+            remedy += f", or for rank files --etp {near_in_files}"
+        raise InputError(
+            f"ETP {layout.etp} (which follows TP unless given) does not divide the experts' width of "
+            f"{arch.expert_ffn}. The nearest legal is {remedy}."
+        )
+
+
+def _logical_start(params: Params, stage: Stage) -> float:
+    """The logical layer at which a stage starts. A hybrid model's stage may start halfway through one."""
+    first = stage.layers[0]
+    layer = params.decoder[first].layer
+    if first > 0 and params.decoder[first - 1].layer == layer:
+        return layer + 0.5
+    return float(layer)
+
+
 def _refuse_faults(params: Params, layout: Layout, starts: list[float]) -> None:
-    if fault := next(filter(None, (one.layout_fault(layout, starts) for one in params.blocks)), None):
-        raise InputError(fault)
+    for block in params.blocks:
+        if fault := block.layout_fault(layout, starts):
+            raise InputError(fault)
 
 
 def check_rank_files(layout: Layout) -> None:
-    """A rank file is named by its TP rank, so that must tell which share of the experts it holds."""
+    """Refuse a layout in which the TP rank, which names a file, does not tell its share of the experts."""
     if layout.tp % layout.etp:
         raise InputError(
             f"Rank files cannot hold ETP {layout.etp} with TP {layout.tp}: two ranks would share one file name, and "
@@ -81,36 +102,53 @@ def _divisors(number: int) -> list[int]:
 def rank_table(params: Params, layout: Layout, stages: list[Stage], vocab_rows: int) -> list[dict[str, Any]]:
     """One row for each pipeline rank. The ranks of one stage differ only in which share they hold."""
     arch = params.arch
-    table = vocab_rows // layout.tp * arch.hidden
+    table_size = vocab_rows // layout.tp * arch.hidden  # a rank's share of the embedding
     local_experts = arch.experts // layout.ep
     tower = Tower(params, layout.tp)
     rows = []
     for pp in range(layout.pp):
-        own = [stage for stage in stages if stage.pp == pp]
-        mtp = arch.mtp_layers * any(stage.mtp for stage in own)
-        layers = [layer for stage in own for layer in stage.layers]
-        held = [params.decoder[layer].held for layer in layers] + [site.held for _, site in params.mtp_sites() if mtp]
-        count = sum(_share(one.params, layout.tp) + local_experts * _share(one.expert, layout.etp) for one in held)
-        for stage in own:
-            head = arch.labels * arch.hidden or table * (not (arch.tied and stage.embedding))
-            count += table * (stage.embedding or stage.mtp) + stage.output * (_share(params.final, layout.tp) + head)
-            count += _share([param for _, param, _ in tower.on_stage(stage)], layout.tp)
-            if stage.embedding:
-                count += _share(params.first, layout.tp)
+        chunks = [stage for stage in stages if stage.pp == pp]
+        numbers = [number for stage in chunks for number in stage.layers]
+        mtp_layers = arch.mtp_layers if any(stage.mtp for stage in chunks) else 0
+        layers = [params.decoder[number].held for number in numbers]
+        if mtp_layers:
+            layers += [site.held for _, site in params.mtp_sites()]
+        count = 0
+        for layer in layers:
+            count += _share(layer.params, layout.tp) + local_experts * _share(layer.expert, layout.etp)
+        for stage in chunks:
+            count += _outside_layers(params, tower, stage, layout.tp, table_size)
         rows.append(
             {
                 "pp": pp,
                 "ranks": layout.stage_ranks,
-                "layers": layers,
-                "mtp_layers": mtp,
+                "layers": numbers,
+                "mtp_layers": mtp_layers,
                 "tower": bool(arch.vision) and pp == 0,
-                "embedding": bool(table) and any(stage.embedding for stage in own),
-                "output": bool(table) and any(stage.output for stage in own),
-                "experts_per_rank": local_experts * any(one.expert for one in held),
+                "embedding": bool(table_size) and any(stage.embedding for stage in chunks),
+                "output": bool(table_size) and any(stage.output for stage in chunks),
+                "experts_per_rank": local_experts if any(layer.expert for layer in layers) else 0,
                 "parameters_per_rank": count,
             }
         )
     return rows
+
+
+def _outside_layers(params: Params, tower: Tower, stage: Stage, tp: int, table_size: int) -> int:
+    """How many values a rank holds of a stage's tower, embedding and output."""
+    arch = params.arch
+    count = _share([param for _, param, _ in tower.on_stage(stage)], tp)
+    if stage.embedding or stage.mtp:
+        count += table_size
+    if stage.embedding:
+        count += _share(params.first, tp)
+    if stage.output:
+        count += _share(params.final, tp)
+        if arch.labels:
+            count += arch.labels * arch.hidden
+        elif not (arch.tied and stage.embedding):
+            count += table_size
+    return count
 
 
 def _share(params: list[Param], ranks: int) -> int:

@@ -1,5 +1,7 @@
 """What a Megatron run's other trackers say: the train state's, and that of its non-persistent saves."""
 
+from typing import Any
+
 from reshard.containers import torchzip, unpickle
 from reshard.containers.elements import read_elements
 from reshard.containers.tracker import RELEASE, iteration_folder, iteration_of, tracked_folder
@@ -11,15 +13,22 @@ NON_PERSISTENT = "non_persistent"
 
 
 def train_state_folder(run: Reader, size: int) -> str:
+    """The folder that the run's latest_train_state.pt names. `size` is that file's."""
     archive = torchzip.read_archive(run, TRAIN_STATE, FileInfo(size, ""))
-    state = {
-        key: read_elements(run, archive.blob(value), 0, 1)[0]
-        for key, value in unpickle.fields(archive.value).items()
-        if key in ("step", "release") and isinstance(value, unpickle.Tensor) and value.shape in ((), (1,))
-    }
-    if "step" not in state:
+    step = _scalar(run, archive, "step")
+    if step is None:
         raise InputError(f"{run.name(TRAIN_STATE)} names no step, so Megatron-LM cannot read it. Remove it.")
-    return RELEASE if state.get("release") else iteration_folder(int(state["step"]))
+    if _scalar(run, archive, "release"):
+        return RELEASE
+    return iteration_folder(int(step))
+
+
+def _scalar(run: Reader, archive: torchzip.Archive, key: str) -> Any:
+    """The value of a tensor of one element, or None if the state has no such tensor."""
+    tensor = unpickle.fields(archive.value).get(key)
+    if not isinstance(tensor, unpickle.Tensor) or tensor.shape not in ((), (1,)):
+        return None
+    return read_elements(run, archive.blob(tensor), 0, 1)[0]
 
 
 def non_persistent_save(run: Reader, iteration: int) -> str | None:
@@ -35,7 +44,7 @@ def non_persistent_save(run: Reader, iteration: int) -> str | None:
 
 
 def refuse_non_persistent(run: Reader, tracked: str) -> None:
-    """Which of two saves is the run's model depends on a flag of the job that loads it, so the user must choose."""
+    """Refuse a run with two latest saves. Which is its model depends on a flag of the job that loads it."""
     iteration = iteration_of(tracked) or 0  # Megatron counts a release as 0
     if other := non_persistent_save(run, iteration):
         by_flag = f", or --iteration {iteration} if the run is the source" if iteration else ""

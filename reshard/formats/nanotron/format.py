@@ -3,7 +3,7 @@
 import re
 
 from reshard.checkpoint.side_files import CONFIG
-from reshard.formats.format import Files, Format
+from reshard.formats.format import Files, Format, TargetSigns
 from reshard.formats.hf import files as hf
 from reshard.formats.nanotron import folder, read, write
 
@@ -20,7 +20,10 @@ NANOTRON = Format(
     "nanotron",
     _detect,
     read.read,
-    lambda path: path == folder.MODEL_CONFIG or path.rpartition("/")[2] == folder.TRACKER,
-    trained=lambda store, foreign, _: list(filter(_SAVED_BY_A_RUN.fullmatch, foreign)),
     write=write.write,
+    signs=TargetSigns(
+        is_entry_file=lambda path: path == folder.MODEL_CONFIG or path.rpartition("/")[2] == folder.TRACKER,
+        of_training=lambda store, foreign, _: list(filter(_SAVED_BY_A_RUN.fullmatch, foreign)),
+        is_tracker=lambda path: path == folder.TRACKER,
+    ),
 )

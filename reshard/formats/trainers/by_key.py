@@ -1,6 +1,8 @@
 """A trainer's model that has no family. It can go by its keys only where those are its names on disk too."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.side_files import CONFIG, SideFiles
@@ -33,32 +35,68 @@ RENAMED = frozenset(
 def read(
     store: Reader, side_files: SideFiles, arrays: Arrays, reading: ReadOptions, error: NoFamilyError
 ) -> Checkpoint:
+    """The checkpoint whose tensors go by their keys. `error` says why the model has no family."""
     config = (reading.like or side_files).config() or {}
-    like = [file.store for file in (reading.like or SideFiles()).only([CONFIG]).origins()]
-    released = set(listed_keys(like[0])) if like else set()
-    tables = [key for key in filter(EMBEDDING.fullmatch, arrays) if HEAD in arrays and _alike(arrays, key, HEAD)]
-    tied = len(tables) == 1 and (config.get("tie_word_embeddings") or arrays[HEAD] == arrays[tables[0]])
-    tied = HEAD not in released and len(tables) == 1 if released else tied
-    kept = {key: array for key, array in arrays.items() if not (tied and key == HEAD)}
-    if released and (odd := sorted(released ^ kept.keys())):
-        raise InputError(f"{store.url} and --like do not both have {some(odd)}, and no family relates the two. {error}")
-    fused = any(key.endswith("experts.gate_up_proj") for key in kept)  # as transformers 5 holds any model's
-    if not released and (fused or config.get("model_type") in RENAMED):
+    released = _released_keys(reading.like)
+    table = _tied_table(arrays, config, released)
+    kept = dict(arrays)
+    if table is not None:
+        del kept[HEAD]
+    _require_names_of_files(store, kept, config, released, error)
+    checkpoint = hf.by_key(store, side_files, lambda: kept, reading, error)
+    if table is None:
+        return checkpoint
+
+    # The head becomes a second copy of the embedding, so that the two are compared.
+    head = hf.by_key(store, side_files, lambda: {table: arrays[HEAD]}, reading, error).stored[table]
+    embedding = checkpoint.tensors[table]
+    if head.parts == embedding.main.parts:
+        return checkpoint
+    if {part.piece.box for part in head.parts} != {part.piece.box for part in embedding.main.parts}:
+        return hf.by_key(store, side_files, lambda: arrays, reading, error)  # they cannot be compared
+    replicas = (*embedding.replicas, *(Replica(part, HEAD, table) for part in head.parts))
+    checkpoint.tensors = {**checkpoint.tensors, table: embedding._replace(replicas=replicas)}
+    return checkpoint
+
+
+def _released_keys(like: SideFiles | None) -> set[str]:
+    """The keys of the weights that lie beside the config of --like, if any do."""
+    configs = list((like or SideFiles()).only([CONFIG]).origins())
+    return set(listed_keys(configs[0].store)) if configs else set()
+
+
+def _tied_table(arrays: Arrays, config: Mapping[str, Any], released: set[str]) -> str | None:
+    """The key of the embedding, if the stored head is only that under another name."""
+    if HEAD not in arrays:
+        return None
+    tables = [key for key in arrays if EMBEDDING.fullmatch(key) and _alike(arrays, key, HEAD)]
+    if len(tables) != 1:
+        return None
+    if released:
+        return None if HEAD in released else tables[0]
+    if config.get("tie_word_embeddings") or arrays[HEAD] == arrays[tables[0]]:
+        return tables[0]
+    return None
+
+
+def _require_names_of_files(
+    store: Reader, arrays: Arrays, config: Mapping[str, Any], released: set[str], error: NoFamilyError
+) -> None:
+    """Refuse keys that may be those of the model in memory, and not those that its files have."""
+    if released:
+        unshared = sorted(released ^ arrays.keys())
+        if unshared:
+            raise InputError(
+                f"{store.url} and --like do not both have {some(unshared)}, and no family relates the two. {error}"
+            )
+        return
+    fused = any(key.endswith("experts.gate_up_proj") for key in arrays)  # as transformers 5 holds any model's
+    if fused or config.get("model_type") in RENAMED:
         raise InputError(
             f"transformers may hold the tensors of {store.url} under other names than its files have. If a release of "
             f"this model has the same keys, give its folder as --like. Otherwise it needs a family. {error}"
         )
-    checkpoint = hf.by_key(store, side_files, lambda: kept, reading, error)
-    if tied:
-        copy = hf.by_key(store, side_files, lambda: {tables[0]: arrays[HEAD]}, reading, error).stored[tables[0]]
-        table = checkpoint.tensors[tables[0]]
-        first = table.main.parts
-        if {part.piece.box for part in copy.parts} != {part.piece.box for part in first}:
-            return hf.by_key(store, side_files, lambda: arrays, reading, error)  # they cannot be compared
-        replicas = [Replica(part, HEAD, tables[0]) for part in copy.parts if copy.parts != first]
-        checkpoint.tensors = {**checkpoint.tensors, tables[0]: table._replace(replicas=(*table.replicas, *replicas))}
-    return checkpoint
 
 
 def _alike(arrays: Arrays, one: str, other: str) -> bool:
-    return (arrays[one].dtype, arrays[one].shape) == (arrays[other].dtype, arrays[other].shape)
+    return arrays[one].dtype == arrays[other].dtype and arrays[one].shape == arrays[other].shape

@@ -1,7 +1,7 @@
 """A torch.distributed.checkpoint folder that is not Megatron's torch_dist. Its keys show who saved it."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.inventory import OPTIMIZER_DROPPED, STATE_DROPPED
@@ -11,13 +11,21 @@ from reshard.errors import InputError, UnfinishedError, some
 from reshard.formats.format import Files
 from reshard.formats.megatron.torch_dist.read import MARKER
 from reshard.formats.trainers import megatron_fsdp, torchtitan
-from reshard.formats.trainers.common import Saved, unwrapped
+from reshard.formats.trainers.save import TrainerSave, unwrapped
 from reshard.storage import Reader
 
 FORMAT = "dcp"
+VARIANTS = (torchtitan.FORMAT, megatron_fsdp.FORMAT)  # they have the same files, so only `read` tells them apart
 _OF_MEGATRON = re.compile(r"decoder\.layers\..*\.linear_(qkv|proj|fc2)\.")
 _OPTIMIZER = re.compile(r"(?:\w+\.)?optim(izer)?s?(_\w+)?(\.|$)")
 _RUN_STATE = re.compile(r"(lr_scheduler|scheduler|train_state|dataloader|ema|rng(_state)?|scaler)(\.|$)")
+
+
+class _KeyParts(NamedTuple):
+    """DCP joins the keys of nested dicts."""
+
+    outer: str  # those of the dict that held the tensor
+    name: str  # its key there
 
 
 def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
@@ -28,23 +36,36 @@ def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
                 f"{store.url} has no {MARKER}, so Megatron's save did not finish, or was not copied whole. Use another."
             )
         return megatron_fsdp.read(store, files, reading, index)
-    others = {key for key in index.tensors if _OPTIMIZER.match(key) or _RUN_STATE.match(key)}
-    places = {key: _place(key, index.paths.get(key)) for key in index.tensors if key not in others}
-    models = sorted({within for within, name in places.values() if name.endswith(".weight")})
-    if len(models) != 1:
-        held = f"several models: {some(models)}. Save one alone" if models else "no weights. Give the model's folder"
-        raise InputError(f"{store.url} holds {held}.")
-    names = {key: name for key, (within, name) in places.items() if within == models[0]}
+    names = _names_in_the_model(index, store.url)
     arrays = unwrapped({name: Sharded.of_chunks(*index.tensors[key]) for key, name in names.items()})
     dropped: dict[str, list[str]] = {}
     for key in (index.tensors.keys() - names.keys()) | index.objects.keys():
-        dropped.setdefault(OPTIMIZER_DROPPED if _OPTIMIZER.match(key) else STATE_DROPPED, []).append(key)
+        rule = OPTIMIZER_DROPPED if _OPTIMIZER.match(key) else STATE_DROPPED
+        dropped.setdefault(rule, []).append(key)
     if torchtitan.EMBEDDING in arrays:
-        return torchtitan.read(Saved(torchtitan.FORMAT, store, files, reading, dropped), arrays)
-    return Saved(FORMAT, store, files, reading, dropped).open(arrays)
+        return torchtitan.read(TrainerSave(torchtitan.FORMAT, store, files, reading, dropped), arrays)
+    return TrainerSave(FORMAT, store, files, reading, dropped).open(arrays)
 
 
-def _place(key: str, path: Any) -> tuple[str, str]:
-    """The dict that held a tensor, and its key there."""
-    name = path[-1] if isinstance(path, tuple | list) and path else key
-    return (key.removesuffix(name), name) if isinstance(name, str) and key.endswith(name) else (key, "")
+def _names_in_the_model(index: dcp.Index, where: str) -> dict[str, str]:
+    """For each tensor of the one model that was saved, its key in that model's state dict."""
+    split = {}
+    for key in index.tensors:
+        if not _OPTIMIZER.match(key) and not _RUN_STATE.match(key):
+            split[key] = _split(key, index.paths.get(key))
+    models = sorted({parts.outer for parts in split.values() if parts.name.endswith(".weight")})
+    if not models:
+        raise InputError(f"{where} holds no weights. Give the model's folder.")
+    if len(models) > 1:
+        raise InputError(f"{where} holds several models: {some(models)}. Save one alone.")
+    return {key: parts.name for key, parts in split.items() if parts.outer == models[0]}
+
+
+def _split(key: str, path: Any) -> _KeyParts:
+    """Cut a key by the path that the index records for it."""
+    name = key
+    if isinstance(path, tuple | list) and path:
+        name = path[-1]
+    if isinstance(name, str) and key.endswith(name):
+        return _KeyParts(key.removesuffix(name), name)
+    return _KeyParts(key, "")

@@ -22,6 +22,7 @@ _FUSED = re.compile(r"(linear_fc1|in_proj|conv1d)\.(weight|bias)$")
 
 
 def read(store: Reader, files: Files, reading: ReadOptions, index: dcp.Index) -> Checkpoint:
+    """Read it as torch_dist, once its keys have that format's names."""
     common = {key: dcp.read_object(store, index.objects[key]).value for key in _COMMON if key in index.objects}
     kept = {key: tensor for key, tensor in index.tensors.items() if key.startswith((PREFIX, "optimizer."))}
     tensors = {_in_torch_dist(key): tensor for key, tensor in kept.items()}
@@ -33,8 +34,9 @@ def read(store: Reader, files: Files, reading: ReadOptions, index: dcp.Index) ->
         )
     objects = {key: blob for key, blob in index.objects.items() if key not in common}
     checkpoint, _ = from_index(store, files, reading, dcp.Index(tensors, objects), common)
-    if others := sorted(index.tensors.keys() - kept.keys()):
-        checkpoint.dropped.setdefault(STATE_DROPPED, []).extend(others)
+    run_state = sorted(index.tensors.keys() - kept.keys())
+    if run_state:
+        checkpoint.dropped.setdefault(STATE_DROPPED, []).extend(run_state)
     checkpoint.format = FORMAT
     checkpoint.unrunnable = "Megatron loads fsdp_dtensor only into a model that its FSDP has wrapped"
     return checkpoint

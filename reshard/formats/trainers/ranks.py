@@ -12,17 +12,25 @@ _VERL_SETTINGS = "fsdp_config.json"
 
 
 def require_ranks(store: Reader, files: Files, paths: list[str]) -> list[str]:
-    if missing := [path for path in paths if path not in files]:
-        more = f", and {len(missing) - 1} more" * (len(missing) > 1)
-        raise UnfinishedError(f"{store.name(missing[0])} is missing{more}. Copy the files of all {len(paths)} ranks.")
-    return paths
+    """These paths, once each is known to be there."""
+    missing = [path for path in paths if path not in files]
+    if not missing:
+        return paths
+    more = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
+    raise UnfinishedError(f"{store.name(missing[0])} is missing{more}. Copy the files of all {len(paths)} ranks.")
+
+
+def has_verl_ranks(files: Files) -> bool:
+    return any(map(VERL_RANK.fullmatch, files))
 
 
 def verl_paths(store: Reader, files: Files) -> list[str]:
-    sizes = sorted({int(found[1]) for found in map(VERL_RANK.fullmatch, files) if found})
+    """The file of each rank, in order. Where saves of several sizes lie together, verl's settings say which counts."""
+    sizes = sorted({int(match[1]) for match in map(VERL_RANK.fullmatch, files) if match})
     if _VERL_SETTINGS in files:
         settings = json_object(store.read(_VERL_SETTINGS, 0, *files[_VERL_SETTINGS]), store.name(_VERL_SETTINGS))
         sizes = [size for size in sizes if size == settings.get("world_size")] or sizes
     if len(sizes) > 1:
         raise InputError(f"{store.url} holds saves from {some(map(str, sizes))} ranks. Move all but one away.")
-    return require_ranks(store, files, [f"model_world_size_{sizes[0]}_rank_{rank}.pt" for rank in range(sizes[0])])
+    world_size = sizes[0]
+    return require_ranks(store, files, [f"model_world_size_{world_size}_rank_{rank}.pt" for rank in range(world_size)])

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.describe import describe, with_mtp
@@ -10,14 +11,15 @@ from reshard.checkpoint.inventory import ROTARY_DROPPED, STATE_DROPPED, Inventor
 from reshard.containers.elements import read_elements
 from reshard.containers.sharded import Arrays, blobs
 from reshard.errors import InputError
-from reshard.formats.trainers.common import Saved
+from reshard.formats.trainers.save import TrainerSave
 from reshard.model import Arch, logical_tensors
 from reshard.pieces import Box, Shape, Strip, matrix, place
+from reshard.storage import Reader
 from reshard.storage.parallel import for_each
 
 FORMAT = "torchtitan"
 EMBEDDING = "tok_embeddings.weight"
-# Whether a head's two RoPE halves alternate. No header shows it, so only a family that has been judged is read.
+# Whether a head's two RoPE halves alternate. No header shows it, so only a family that has been tested is read.
 INTERLEAVED = {"llama": True, "qwen3": False, "qwen3_moe": False}
 _ENDS = {EMBEDDING: "embed", "norm.weight": "norm", "output.weight": "head", "lm_head.weight": "head"}
 _QKV = "attn.q", "attn.k", "attn.v"
@@ -44,17 +46,36 @@ _IN_LAYER = {
         "experts.{}.down",
     ),
 }
-_BIAS = re.compile(r".*\.expert_bias(_E)?")
 _UNUSED = "biases for choosing experts, which are zero"
-_LEFT = {r".*\.tokens_per_expert(_E)?": STATE_DROPPED, r"freqs_cis|rope_cache|(.*\.)?rope\.cache": ROTARY_DROPPED}
+_DROPPED = {
+    r".*\.tokens_per_expert(_E)?": STATE_DROPPED,
+    r"freqs_cis|rope_cache|(.*\.)?rope\.cache": ROTARY_DROPPED,
+    r".*\.expert_bias(_E)?": _UNUSED,
+}
 
 
-def read(saved: Saved, arrays: Arrays) -> Checkpoint:
-    saved.require_config(arrays)
-    store = saved.store
-    model = describe(saved.side_files, saved.reading.like)
+class _StoredKey(NamedTuple):
+    """The logical tensors that one key holds."""
+
+    prefix: str  # what comes before each name
+    names: tuple[str, ...]  # with {} for an expert's number
+
+    @property
+    def is_of_experts(self) -> bool:
+        return "{}" in self.names[0]
+
+    def of_expert(self, expert: int) -> list[str]:
+        """Their full names. Outside the experts the number changes nothing."""
+        return [self.prefix + name.format(expert) for name in self.names]
+
+
+def read(save: TrainerSave, arrays: Arrays) -> Checkpoint:
+    save.require_config(arrays)
+    store = save.store
+    model = describe(save.side_files, save.reading.like)
     assert model
-    model, family = with_mtp(model, 0), model.family.model_type
+    model = with_mtp(model, 0)
+    family = model.family.model_type
     if family not in INTERLEAVED:
         raise InputError(
             f"reshard knows how torchtitan holds {', '.join(INTERLEAVED)}, and --like is a {family}. "
@@ -63,64 +84,99 @@ def read(saved: Saved, arrays: Arrays) -> Checkpoint:
     shapes = logical_tensors(model.arch, megatron=False)
     inventory = Inventory(store.url)
     for key, array in arrays.items():
-        prefix, names = _held(key, model.arch)
-        if names and all(prefix + name.format(0) in shapes for name in names):
-            one = shapes[prefix + names[0].format(0)]
-            strips = list(_strips(prefix, names, one[0], model.arch, INTERLEAVED[family]))
-            rows = sum(strip.rows for strip in strips)
-            columns = matrix(one)[1]
-            inventory.check_shape(key, array.shape, _stored_shape(names, one, rows, model.arch))
-            inventory.add_array(key, array, place(strips, Box.whole(rows, columns)))
-        elif rule := next((rule for pattern, rule in _LEFT.items() if re.fullmatch(pattern, key)), None):
+        stored = _recognise(key, model.arch)
+        if stored and all(name in shapes for name in stored.of_expert(0)):
+            first = shapes[stored.of_expert(0)[0]]
+            strips = list(_strips(stored, first[0], model.arch, INTERLEAVED[family]))
+            all_rows = sum(strip.rows for strip in strips)
+            inventory.check_shape(key, array.shape, _stored_shape(stored, first, all_rows, model.arch))
+            inventory.add_array(key, array, place(strips, Box.whole(all_rows, matrix(first)[1])))
+        elif rule := _rule_to_drop(key):
             inventory.drop(key, rule)
-        elif _BIAS.fullmatch(key):
-            inventory.drop(key, _UNUSED)
         else:
             inventory.unknown(key)
     tensors = inventory.tensors(shapes, family, str)
-    biases = [(key, blob) for key in inventory.dropped.get(_UNUSED, ()) for blob in blobs(arrays[key])]
-    for (key, _), used in zip(biases, for_each(store, lambda b: read_elements(store, b[1]).any(), biases), strict=True):
-        if used:
+    _require_zero_biases(store, {key: arrays[key] for key in inventory.dropped.get(_UNUSED, ())}, family)
+    checkpoint = Checkpoint(FORMAT, store, {}, model, tensors, inventory.dropped)
+    checkpoint.unrunnable = "only torchtitan's own model could run these names and this order of rows"
+    return save.finish(checkpoint)
+
+
+def _recognise(key: str, arch: Arch) -> _StoredKey | None:
+    if key in _ENDS:
+        name = _ENDS[key]
+        if arch.tied and name == "head":
+            name = "embed"
+        return _StoredKey("", (name,))
+    match = re.fullmatch(r"(?P<layer>layers\.[0-9]+\.)(?P<rest>.+)", key)
+    if match is None:
+        return None
+    for pattern, names in _IN_LAYER.items():
+        if re.fullmatch(pattern, match["rest"]):
+            return _StoredKey(match["layer"], names)
+    return None
+
+
+def _rule_to_drop(key: str) -> str | None:
+    for pattern, rule in _DROPPED.items():
+        if re.fullmatch(pattern, key):
+            return rule
+    return None
+
+
+def _require_zero_biases(store: Reader, biases: Arrays, family: str) -> None:
+    """Refuse a bias for choosing experts that has an effect. Every rank's shard is read."""
+    shards = []
+    for key, array in biases.items():
+        shards += [(key, blob) for blob in blobs(array)]
+    in_use = for_each(store, lambda blob: read_elements(store, blob).any(), [blob for _, blob in shards])
+    for (key, _), is_used in zip(shards, in_use, strict=True):
+        if is_used:
             raise InputError(
                 f"{key!r} in {store.url} is not zero, so it decides which experts are chosen, and transformers' "
                 f"{family} has no place for it. Only a run without load_balance_coeff can be exported as it is."
             )
-    checkpoint = Checkpoint(FORMAT, store, {}, model, tensors, inventory.dropped)
-    checkpoint.unrunnable = "only torchtitan's own model could run these names and this order of rows"
-    return saved.finish(checkpoint)
 
 
-def _held(key: str, arch: Arch) -> tuple[str, tuple[str, ...]]:
-    """What comes before the names of a key's logical tensors, and those."""
-    if key in _ENDS:
-        return "", ("embed" if arch.tied and _ENDS[key] == "head" else _ENDS[key],)
-    if not (found := re.fullmatch(r"(layers\.[0-9]+\.)(.+)", key)):
-        return "", ()
-    return found[1], next((names for pattern, names in _IN_LAYER.items() if re.fullmatch(pattern, found[2])), ())
+def _stored_shape(stored: _StoredKey, first: Shape, all_rows: int, arch: Arch) -> Shape:
+    """The shape that torchtitan gives the array. `first` is that of its first logical tensor."""
+    if stored.names == _QKV:
+        return all_rows, math.prod(first[1:])
+    shape = first
+    if len(stored.names) == 2:  # gate and up
+        shape = (2, *shape)
+    if stored.is_of_experts:
+        shape = (arch.experts, *shape)
+    return shape
 
 
-def _stored_shape(names: tuple[str, ...], one: Shape, rows: int, arch: Arch) -> Shape:
-    if names == _QKV:
-        return rows, math.prod(one[1:])
-    return (*[arch.experts] * ("{}" in names[0]), *[2] * (len(names) == 2), *one)
-
-
-def _strips(prefix: str, names: tuple[str, ...], rows: int, arch: Arch, interleaved: bool) -> Iterator[Strip]:
-    if names[0] not in _QKV:
-        held = (name.format(expert) for expert in range(arch.experts if "{}" in names[0] else 1) for name in names)
-        yield from (Strip(prefix + name, 0, rows, number * rows) for number, name in enumerate(held))
+def _strips(stored: _StoredKey, rows: int, arch: Arch, interleaved: bool) -> Iterator[Strip]:
+    """Where the rows of each logical tensor lie in the array. Outside attention, each has `rows` of them."""
+    if stored.names[0] in _QKV:
+        yield from _attention_strips(stored, arch, interleaved)
         return
-    # For each KV head: its queries, its key and its value, of those that the array has.
+    experts = arch.experts if stored.is_of_experts else 1
+    at = 0
+    for expert in range(experts):
+        for name in stored.of_expert(expert):
+            yield Strip(name, 0, rows, at)
+            at += rows
+
+
+def _attention_strips(stored: _StoredKey, arch: Arch, interleaved: bool) -> Iterator[Strip]:
+    """For each KV head: its queries, its key and its value, of those that the array has."""
     size = arch.head_dim
-    half = arch.head_dim // 2
+    half = size // 2
     at = 0
     for group in range(arch.kv_heads):
-        for name in names:
-            count = arch.heads // arch.kv_heads if name == "attn.q" else 1
+        for name in stored.names:
+            tensor = stored.prefix + name
+            heads = arch.heads // arch.kv_heads if name == "attn.q" else 1
+            first = group * heads * size
             if interleaved and name != "attn.v":
-                for head in range(count):
-                    first = (group * count + head) * size
-                    yield from (Strip(prefix + name, first + i * half, half, at + head * size + i, 2) for i in (0, 1))
+                for start in range(0, heads * size, size):  # each head's halves take alternate rows
+                    yield Strip(tensor, first + start, half, at + start, 2)
+                    yield Strip(tensor, first + start + half, half, at + start + 1, 2)
             else:
-                yield Strip(prefix + name, group * count * size, count * size, at)
-            at += count * size
+                yield Strip(tensor, first, heads * size, at)
+            at += heads * size

@@ -4,8 +4,8 @@ from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.inventory import OPTIMIZER_DROPPED, STATE_DROPPED
 from reshard.containers.dtensor import read_ranks
 from reshard.formats.format import Files
-from reshard.formats.trainers.common import Saved
 from reshard.formats.trainers.ranks import verl_paths
+from reshard.formats.trainers.save import TrainerSave
 from reshard.storage import Reader
 
 FORMAT = "verl"
@@ -18,4 +18,4 @@ def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
         OPTIMIZER_DROPPED: [path for path in files if path.startswith("optim_world_size_")],
         STATE_DROPPED: [path for path in files if path.startswith("extra_state_world_size_")],
     }
-    return Saved(FORMAT, store, files, reading, dropped).open(arrays)
+    return TrainerSave(FORMAT, store, files, reading, dropped).open(arrays)

@@ -12,9 +12,11 @@ from reshard.families import registry
 from reshard.families.family import Family
 from reshard.families.multimodal import Multimodal
 from reshard.formats.megatron.args.conflicts import conflicts
+from reshard.formats.megatron.args.run_config import class_name
 from reshard.model import Arch
 
 Args = Mapping[str, Any]
+_OF_MEDIA_TOKENS = re.compile(r"(image|video|audio|vision)_(\w*token_id|soft_tokens_per_image)")
 
 
 def without_own_settings(run: SavedRun, family: Family) -> SavedRun:
@@ -28,44 +30,59 @@ def without_own_settings(run: SavedRun, family: Family) -> SavedRun:
 
 def saved_config(run: SavedRun, arch: Arch) -> dict[str, Any] | None:
     """The config of the family that the classes point to, if that agrees with the saved settings."""
-    args = run.args
-    classes = (fields(value).get("_target_") for value in (args, *args.values()))
-    words = {str(name).rpartition(".")[2] for name in classes if name} | {_setting(*item) for item in args.items()}
+    words = _words(run.args)
     kinds: list[Family | Multimodal] = [*registry.BUILT_IN, *registry.MULTIMODAL.values()]
     for kind in kinds:
-        if any(build.saved_as and words.issuperset(build.saved_as.split()) for build in kind.builds):
-            with contextlib.suppress(InputError):
-                config = kind.write(arch) if isinstance(kind, Family) else _with_towers(kind, args, arch)
-                family = registry.family_of(config)
-                if not conflicts(family.read(config), without_own_settings(run, family).args):
-                    return config
+        if not any(build.saved_as and words.issuperset(build.saved_as.split()) for build in kind.builds):
+            continue
+        with contextlib.suppress(InputError):  # then it is no model of this family
+            config = kind.write(arch) if isinstance(kind, Family) else _with_towers(kind, run.args, arch)
+            family = registry.family_of(config)
+            if not conflicts(family.read(config), without_own_settings(run, family).args):
+                return config
     return None
 
 
+def _words(args: Args) -> set[str]:
+    """The saved classes and settings, as `Build.saved_as` writes them."""
+    words = {_setting(name, value) for name, value in args.items()}
+    for section in (args, *args.values()):
+        if target := fields(section).get("_target_"):
+            words.add(class_name(target))
+    return words
+
+
 def _with_towers(kind: Multimodal, args: Args, arch: Arch) -> dict[str, Any]:
+    """A vision-language config: what Bridge has saved of it, around the language model's that `arch` gives."""
+    saved = _saved_parts(args)
+    if "vision_config" not in saved:
+        raise InputError("no tower is described")
+    language = {"pad_token_id": None} | _language_config(kind, saved, args, arch) | fields(saved.get(kind.text_key))
+    outer = {"architectures": [kind.architecture], "model_type": kind.model_type, "tie_word_embeddings": arch.tied}
+    return outer | saved | {kind.text_key: language}
+
+
+def _saved_parts(args: Args) -> dict[str, Any]:
     """Bridge saves transformers' config of a tower, and for some models more of the whole."""
-    assert kind.language
-    config = {
-        name: value
-        for name, value in args.items()
-        if re.fullmatch(r"(image|video|audio|vision)_(\w*token_id|soft_tokens_per_image)", name)
-    }
+    config = {name: value for name, value in args.items() if _OF_MEDIA_TOKENS.fullmatch(name)}
     config |= {name: args[name] for name in ("text_config", "vision_config") if args.get(name)}
     config |= fields(args.get("hf_config") or args.get("hf_config_dict"))
-    config = {name: _plain(value) for name, value in config.items() if name[0] != "_"}
-    if "vision_config" not in config:
-        raise InputError("no tower is described")
-    sections = {"mrope_section": args["mrope_section"]} if args.get("mrope_section") else {}
-    written = kind.language(config).write(arch.replace({"image_settings": sections}))
-    text = {name: value for name, value in written.items() if name not in ("architectures", "model_type")}
-    if sections := text.pop("mrope_section", None):
-        text["rope_scaling"] = (text["rope_scaling"] or {"rope_type": "default"}) | {"mrope_section": sections}
-    outer = {"architectures": [kind.architecture], "model_type": kind.model_type, "tie_word_embeddings": arch.tied}
-    return outer | config | {kind.text_key: {"pad_token_id": None} | text | fields(config.get(kind.text_key))}
+    return {name: _plain(value) for name, value in config.items() if not name.startswith("_")}
+
+
+def _language_config(kind: Multimodal, saved: dict[str, Any], args: Args, arch: Arch) -> dict[str, Any]:
+    assert kind.language
+    image_settings = {"mrope_section": args["mrope_section"]} if args.get("mrope_section") else {}
+    written = kind.language(saved).write(arch.replace({"image_settings": image_settings}))
+    config = {name: value for name, value in written.items() if name not in ("architectures", "model_type")}
+    if sections := config.pop("mrope_section", None):
+        scaling = config["rope_scaling"] or {"rope_type": "default"}
+        config["rope_scaling"] = scaling | {"mrope_section": sections}
+    return config
 
 
 def _plain(value: Any) -> Any:
-    """As JSON. YAML's copy names classes, and a dtype as one."""
+    """A value as JSON has it. YAML's copy names classes, and a dtype as one."""
     if not isinstance(value, dict):
         return value
     if str(value.get("_target_")).startswith("torch."):
@@ -74,4 +91,7 @@ def _plain(value: Any) -> Any:
 
 
 def _setting(name: object, value: Any) -> str:
-    return f"{name}={value if type(value) in (bool, int, float, str) or not value else '...'}"
+    """One setting as a word. Any list or section that is not empty has the same one."""
+    if value and type(value) not in (bool, int, float, str):
+        return f"{name}=..."
+    return f"{name}={value}"

@@ -23,6 +23,7 @@ TRAINED = "reshard_trained"
 
 
 def origin(model: Description, build: Build, run: SavedRun) -> Origin:
+    """The run's unknown settings, its factors, and how its model differs from that of the config."""
     unknown = tuple(dict.fromkeys((*unmapped(run.args), *unmapped(run.run_config_args))))
     if not model.arch.layers:
         return Origin(unknown)
@@ -33,13 +34,13 @@ def origin(model: Description, build: Build, run: SavedRun) -> Origin:
     return Origin(unknown, tuple(differences), factors=mup.beyond_config(model.arch, run.args), from_a_run=True)
 
 
-def is_untrained(found: Origin, run: SavedRun, weights: Reader) -> bool:
+def is_untrained(of_the_run: Origin, run: SavedRun, weights: Reader) -> bool:
     """Whether reshard brought these weights from another framework, so that they are still their config's model."""
     args = run.args
     written_by_reshard = args.get("no_save_rng") is True and run.has_architecture
     if not written_by_reshard or "seq_length" in args or TRAINED in args:  # a run's length is carried along
         return False
-    if not found.gaps:  # then it matters too little to read a large record for
+    if not of_the_run.gaps:  # then it matters too little to read a large record for
         return True
     # Before version 3 there was no mark, and only the record shows that the source was a run.
     record = record_of(weights)
@@ -47,12 +48,13 @@ def is_untrained(found: Origin, run: SavedRun, weights: Reader) -> bool:
     return not (from_megatron and record.get("format_version") in (1, 2))
 
 
-def trained_mark(found: Origin, args: Args) -> dict[str, bool]:
-    """For the args that we save, where the run's own do not show that there was a run."""
-    return {TRAINED: True} if found.gaps and "seq_length" not in args else {}
+def trained_mark(of_the_run: Origin, args: Args) -> dict[str, bool]:
+    """The mark for the args that reshard saves, where the run's own do not show that there was a run."""
+    return {TRAINED: True} if of_the_run.gaps and "seq_length" not in args else {}
 
 
 def _differences(model: Description, build: Build, run: SavedRun) -> Iterator[tuple[str, str]]:
+    """The name and the sentence of each gap between the run's model and its config's."""
     args = run.args
     run_config = run.run_config_args
     arch = model.arch
@@ -61,8 +63,9 @@ def _differences(model: Description, build: Build, run: SavedRun) -> Iterator[tu
         yield from gaps.computed_differently(arch, build)
     if model.family.in_core and run.has_architecture:  # ms-swift 4 saves none, and builds the model from its config
         yield from mup.unapplied(arch, SavedArgs({**run_config, **args}))
-        without_flags = block_gaps(arch, When.COMMAND_LINE)
-        yield from (gap for gap in without_flags if gap.name not in args and gap.name not in run_config)
+        for gap in block_gaps(arch, When.COMMAND_LINE):
+            if gap.name not in args and gap.name not in run_config:  # or a script has set it in code
+                yield gap
         if not saved.is_as_transformers(SavedArgs(args)):
             yield from gaps.rope_gaps(arch)
     for phrase in conflicts(arch, run_config):

@@ -51,9 +51,9 @@ def run_config_args(document: Mapping[str, Any], name: str) -> dict[str, Any]:
     args = {**model, **fields(model.get("transformer")), **fields(model.get("extra_checkpoint_metadata"))}
     if model.get("_target_") is not None:
         args["_target_"] = model["_target_"]
-    args |= {ours: args[theirs] for ours, theirs in RENAMED.items() if theirs in args}
+    args |= {argument: args[field] for argument, field in RENAMED.items() if field in args}
     if args.get("position_embedding_type") == "yarn" and not args.get("multi_latent_attention"):
-        args |= {ours: args.get(f"yarn_{ours}") for ours in YARN_PREFIXED}
+        args |= {argument: args.get(f"yarn_{argument}") for argument in YARN_PREFIXED}
         if args["mscale"] is None or args["mscale_all_dim"] is None:
             args |= {"mscale": 1.0, "mscale_all_dim": 0.0}
     if "old_context_len" in args and "scale_factor" in args:  # how early Bridge releases spell llama3 scaling
@@ -62,70 +62,96 @@ def run_config_args(document: Mapping[str, Any], name: str) -> dict[str, Any]:
         args["untie_embeddings_and_output_weights"] = not args["share_embeddings_and_output_weights"]
     for kind in kinds():
         args |= kind.from_provider(args)
-    return args | _activation(args) | _vocabulary(SavedArgs(args), SavedArgs(fields(document.get("tokenizer"))))
+    tokenizer = fields(document.get("tokenizer"))
+    return args | _activation(args) | _vocabulary(SavedArgs(args), SavedArgs(tokenizer))
+
+
+def class_name(value: Any) -> str:
+    """The bare name of a class or a function, from its dotted name or from the section that has that."""
+    return str(fields(value).get("_target_", value)).rpartition(".")[2]
 
 
 def _activation(args: dict[str, Any]) -> dict[str, bool]:
+    """The flags that stand for the model's activation function."""
     if "activation_func" not in args:
         return {}
-    function = fields(args["activation_func"]).get("_target_", args["activation_func"])
-    name = str(function).rpartition(".")[2]
-    gated = args.get("gated_linear_unit")
-    flags = {"swiglu": gated and name == "silu", "quick_geglu": gated and name == "quick_gelu"}
-    others = {"geglu": gated and name == "fast_gelu", "squared_relu": not gated and name == "squared_relu"}
-    return {flag: bool(on) for flag, on in (flags | others).items() if on or flag in flags}
+    function = class_name(args["activation_func"])
+    gated = bool(args.get("gated_linear_unit"))
+    flags = {"swiglu": gated and function == "silu", "quick_geglu": gated and function == "quick_gelu"}
+    if gated and function == "fast_gelu":
+        flags["geglu"] = True
+    if not gated and function == "squared_relu":
+        flags["squared_relu"] = True
+    return flags
 
 
 def _vocabulary(model: SavedArgs, tokenizer: SavedArgs) -> dict[str, int]:
-    """Megatron-LM gives the model its padded size, and keeps the true one with the tokenizer."""
+    """The padded and the true size. Megatron-LM gives the model the first, and keeps the second with the tokenizer."""
     rows = model.count("vocab_size")
     if not rows or model.flag("should_pad_vocab"):
         return {}
-    true = tokenizer.count("vocab_size") if tokenizer.count("padded_vocab_size") == rows else 0
-    if (tokenizer.raw("tokenizer_type") or "") not in SIZED_BY_FLAG:
-        true = 0
-    return {"padded_vocab_size": rows, "vocab_size": true or rows}
+    vocab = rows
+    sized_by_flag = (tokenizer.raw("tokenizer_type") or "") in SIZED_BY_FLAG
+    if tokenizer.count("padded_vocab_size") == rows and sized_by_flag:
+        vocab = tokenizer.count("vocab_size") or rows
+    return {"padded_vocab_size": rows, "vocab_size": vocab}
 
 
 def run_config_file(args: Mapping[str, Any]) -> dict[str, bytes]:
-    """Its path in the iteration's folder and its contents, or nothing."""
+    """The run_config.yaml for a target with these arguments, by its path in the iteration's folder, or nothing."""
     if args.get("ckpt_format", "torch_dist") != "torch_dist":
         return {}  # Bridge reads no rank files
     return _file({"model": _provider(args), "checkpoint": _saved(args), "rng": {"data_parallel_random_init": False}})
 
 
 def carried_run_config(document: Mapping[str, Any] | None, args: Mapping[str, Any]) -> dict[str, bytes]:
-    """The source's, with the layout and storage of these arguments. Only it holds what a script set in code."""
+    """The source's file, with the layout and storage of these arguments. Only it holds what a script set in code."""
     if not document or not isinstance(document.get("model"), dict):
         return {}
+    copy = dict(document)
+    copy["model"] = _carried_model(document["model"], args)
+    copy["checkpoint"] = _changed(document.get("checkpoint"), {"ckpt_format": args["ckpt_format"]}) | _saved(args)
+    if "tokenizer" in document:
+        copy["tokenizer"] = _changed(document["tokenizer"], {"padded_vocab_size": args["padded_vocab_size"]})
+    return _file(copy)
+
+
+def _carried_model(section: dict[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
     dtype = _dtype(args)
     changes = {RENAMED.get(name, name): args.get(name) for name in _CONVERTED.split()}
     changes |= {"params_dtype": dtype, "pipeline_dtype": dtype}
-    changes |= {"sequence_parallel": False} if args["tensor_model_parallel_size"] == 1 else {}
+    if args["tensor_model_parallel_size"] == 1:
+        changes["sequence_parallel"] = False
+    model = _changed(section, changes)
+    if "transformer" in model:
+        model["transformer"] = _changed(model["transformer"], changes)
+    if not model.get("should_pad_vocab"):
+        model["vocab_size"] = args["padded_vocab_size"]
+    return model
 
-    def changed(section: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
-        kept = (item for item in fields(section).items() if not str(item[0]).endswith(_FOLLOW_TP))
-        return {name: changes.get(name, value) for name, value in kept}
 
-    model = changed(document["model"], changes)
-    rows = args["padded_vocab_size"]
-    model |= {"transformer": changed(model["transformer"], changes)} if "transformer" in model else {}
-    model |= {} if model.get("should_pad_vocab") else {"vocab_size": rows}
-    checkpoint = changed(document.get("checkpoint"), {"ckpt_format": args["ckpt_format"]}) | _saved(args)
-    tokenizer = (
-        {"tokenizer": changed(document["tokenizer"], {"padded_vocab_size": rows})} if "tokenizer" in document else {}
-    )
-    return _file({**document, "model": model, "checkpoint": checkpoint, **tokenizer})
+def _changed(section: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A section with new values for those keys that it has, and without those that Megatron derives from TP."""
+    kept = {name: value for name, value in fields(section).items() if not str(name).endswith(_FOLLOW_TP)}
+    return {name: changes.get(name, value) for name, value in kept.items()}
 
 
 def _saved(args: Mapping[str, Any]) -> dict[str, bool]:
-    """Megatron-LM believes this over the args."""
+    """What the checkpoint holds beside its weights. Megatron-LM believes this over the args."""
     return {"save_optim": not args.get("no_save_optim", True), "save_rng": False, "fully_parallel_save": False}
 
 
 def _dtype(args: Mapping[str, Any]) -> dict[str, Any]:
-    name = "bfloat16" if args.get("bf16") else "float16" if args.get("fp16") else "float32"
-    return {"_target_": f"torch.{name}", "_call_": False}
+    if args.get("bf16"):
+        return _reference("torch.bfloat16")
+    if args.get("fp16"):
+        return _reference("torch.float16")
+    return _reference("torch.float32")
+
+
+def _reference(name: str) -> dict[str, Any]:
+    """How the file names an object that is not to be called."""
+    return {"_target_": name, "_call_": False}
 
 
 def _file(document: Mapping[str, Any]) -> dict[str, bytes]:
@@ -135,21 +161,22 @@ def _file(document: Mapping[str, Any]) -> dict[str, bytes]:
 
 
 def _provider(args: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's section: one of Bridge's stock classes, and its fields."""
     model: dict[str, Any] = {"_target_": "megatron.bridge.models.gpt_provider.GPTModelProvider"}
-    model |= {theirs: args[ours] for ours, theirs in RENAMED.items() if args.get(ours) is not None}
+    model |= {field: args[argument] for argument, field in RENAMED.items() if args.get(argument) is not None}
     if args.get("num_experts"):  # the default spec makes every layer alike
         block = "megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec"
         model["transformer_layer_spec"] = {"_target_": block, "_partial_": True, "use_transformer_engine": True}
-    gate = (
-        "megatron.core.fusions.fused_bias_geglu.quick_gelu" if args.get("quick_geglu") else "torch.nn.functional.silu"
-    )
+    gate = "torch.nn.functional.silu"
+    if args.get("quick_geglu"):
+        gate = "megatron.core.fusions.fused_bias_geglu.quick_gelu"
     model |= table.provider_fields(args)
     if args.get(mup.ON):
         model |= {name: args[name] for name in (mup.ON, *mup.SETTINGS) if args.get(name) is not None}
     if args.get(repeated_mtp.REPEATED):
         model[repeated_mtp.REPEATED] = True
     return model | {
-        "activation_func": {"_target_": gate, "_call_": False},
+        "activation_func": _reference(gate),
         "gated_linear_unit": True,
         "params_dtype": _dtype(args),
         "share_embeddings_and_output_weights": not args["untie_embeddings_and_output_weights"],

@@ -9,6 +9,7 @@ from reshard.checkpoint.inventory import UnknownKeysError
 from reshard.checkpoint.outline import NoArchitectureError, Unidentified
 from reshard.checkpoint.side_files import CONFIG, SideFiles
 from reshard.config import ModelConfig
+from reshard.containers.blob import Blob
 from reshard.containers.sharded import Array, Arrays, blobs
 from reshard.errors import InputError
 from reshard.families.family import NoFamilyError
@@ -25,7 +26,9 @@ _WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])(_orig_mod|_checkpoint_wrapped_mo
 
 
 @dataclasses.dataclass(frozen=True)
-class Saved:
+class TrainerSave:
+    """One folder that a trainer has saved, and what its reader has left behind of it."""
+
     format: str
     store: Reader
     files: Files
@@ -34,29 +37,26 @@ class Saved:
 
     @functools.cached_property
     def side_files(self) -> SideFiles:
-        own = side_files_in(self.store, self.files)
-        return own if CONFIG in own else self.reading.beside() | own
+        inside = side_files_in(self.store, self.files)
+        if CONFIG in inside:
+            return inside
+        return self.reading.beside() | inside
 
     def require_config(self, arrays: Arrays) -> None:
-        if CONFIG not in self.side_files and self.reading.like is None:
-            held = (blobs(array) for array in arrays.values())
-            step = step_of(self.store.url)
-            raise NoArchitectureError(
-                self.store.url, lambda: Unidentified(self.format, [*filter(None, held)], None, step)
-            )
+        """Refuse a save that has no config, unless --like gives one."""
+        if CONFIG in self.side_files or self.reading.like is not None:
+            return
+        step = step_of(self.store.url)
+        raise NoArchitectureError(self.store.url, lambda: Unidentified(self.format, _chunks(arrays), iteration=step))
 
     def open(self, stored: Arrays) -> Checkpoint:
-        arrays, factors = inline.split(unwrapped(stored))
-        if factors and not any(".base_layer." in key for key in stored):
+        """The checkpoint of these arrays. If some are an adapter's, it has those in `inline_adapter`."""
+        arrays, adapter = inline.split(unwrapped(stored))
+        if adapter and not any(".base_layer." in key for key in stored):
             raise InputError(f"{self.store.url} holds {ONLY_AN_ADAPTER}.")
         self.require_config(arrays)
         try:
-            model = hf.described(self.store, self.side_files, lambda: arrays, self.reading)
-            named = hf.with_prefix(model, arrays)
-            checkpoint = hf.index(hf.as_stored(model, named, True), named, self.reading, self.store)
-            # A trainer's spelling is no release's, so the target gets the family's usual one.
-            checkpoint.model = checkpoint.model._replace(family=model.family)
-            checkpoint.arrays = named
+            checkpoint = self._of_a_family(arrays)
         except NoFamilyError as error:
             checkpoint = by_key.read(self.store, self.side_files, arrays, self.reading, error)
         except UnknownKeysError as error:
@@ -64,15 +64,25 @@ class Saved:
                 f"{error} If they are its own, transformers holds this family under other names than its files have, "
                 "and reshard knows only those. Save it with save_pretrained."
             ) from error
-        checkpoint.inline_adapter = factors
+        checkpoint.inline_adapter = adapter
         return self.finish(checkpoint)
 
+    def _of_a_family(self, arrays: Arrays) -> Checkpoint:
+        model = hf.described(self.store, self.side_files, lambda: arrays, self.reading)
+        prefixed = hf.with_prefix(model, arrays)
+        checkpoint = hf.index(hf.as_stored(model, prefixed, any_head=True), prefixed, self.reading, self.store)
+        # A trainer's spelling is no release's, so the target gets the family's usual one.
+        checkpoint.model = checkpoint.model._replace(family=model.family)
+        checkpoint.arrays = prefixed
+        return checkpoint
+
     def finish(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Add what is known of the save to a checkpoint that was made of its arrays."""
         return dataclasses.replace(
             checkpoint,
             format=self.format,
             files=self.files,
-            model=with_dtype(checkpoint.model, checkpoint.main_dtype),
+            model=_with_dtype(checkpoint.model, checkpoint.main_dtype),
             dropped=checkpoint.dropped | {rule: sorted(keys) for rule, keys in self.dropped.items() if keys},
             warnings=list(checkpoint.model.warnings),
             iteration=step_of(self.store.url) or 0,
@@ -80,10 +90,18 @@ class Saved:
 
 
 def unwrapped(arrays: Arrays) -> dict[str, Array]:
+    """The arrays under the keys that the bare model has."""
     return {_WRAPPERS.sub("", key): array for key, array in arrays.items()}
 
 
-def with_dtype(model: Description, dtype: str) -> Description:
-    """The config is often the base model's, and the weights fp32 masters."""
+def _chunks(arrays: Arrays) -> list[list[Blob]]:
+    """The chunks of each array that has any."""
+    return [chunks for chunks in map(blobs, arrays.values()) if chunks]
+
+
+def _with_dtype(model: Description, dtype: str) -> Description:
+    """Give the config the weights' type. It is often the base model's, and the weights fp32 masters."""
     config = ModelConfig(model.config)
-    return model._replace(config=config.with_dtype(dtype)) if config.has_dtype_key else model
+    if not config.has_dtype_key:
+        return model
+    return model._replace(config=config.with_dtype(dtype))
