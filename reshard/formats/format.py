@@ -30,7 +30,7 @@ class Quantiser(NamedTuple):
 
     # Which tensors take which encoding, for a --dtype, --keep-plain and --loader.
     quantise: Callable[[Checkpoint, str, Sequence[str], str | None], Quantisation]
-    # Whether a quantised source loads as it is spelt, in the engine of --loader or else in the serving engines.
+    # Whether a quantised source loads as it is stored, in the engine of --loader or else in the serving engines.
     is_served: Callable[[Checkpoint, str | None], bool]
 
 
