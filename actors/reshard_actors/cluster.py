@@ -13,12 +13,14 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import ray
+import ray.util.client
 import yaml
 
 from reshard.errors import InputError, StorageError
@@ -29,6 +31,8 @@ ROLE = "reshard/role"
 VERIFIER = "verifier"
 _HEAD = "node:__internal_head__"  # a resource that only the head has
 _ASK_HEAD_SECONDS = 60
+_MOST_OF_A_TYPE = 1024  # nodes. A config may allow any number
+_MEMORY_PER_CPU = 2 << 30  # of a node type that states no memory
 log = logging.getLogger("reshard")
 
 
@@ -70,7 +74,9 @@ def connect() -> Iterator[None]:
 
 def _init(address: str) -> None:
     on_sigterm = signal.getsignal(signal.SIGTERM)
-    options = {"include_dashboard": False, "object_store_memory": 256 << 20} if address == "local" else {}
+    options = {}
+    if address == "local":
+        options = {"include_dashboard": False, "object_store_memory": 256 << 20}
     try:
         with contextlib.redirect_stdout(sys.stderr):
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
@@ -108,8 +114,12 @@ def _private(home: Path) -> Iterator[None]:
             if entry.name not in (LAUNCHER_CONFIG, ".ray"):
                 (home / entry.name).symlink_to(entry)
     (home / LAUNCHER_CONFIG).write_text("provider: {type: local}\n")
-    settings = {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    settings["RAY_worker_niceness"] = "0"  # the local executor's threads do not yield to other programs either
+    settings = {
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_worker_niceness": "0",  # the local executor's threads do not yield to other programs either
+    }
     before = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)
     try:  # patch.dict would also undo what Ray sets meanwhile
@@ -125,11 +135,10 @@ def _share_token(home: Path) -> None:
     """Ray remembers its auth token for the life of a process, so every cluster started here gets the user's own."""
     token = Path.home() / ".ray/auth_token"
     token.parent.mkdir(0o700, exist_ok=True)
-    with (
-        contextlib.suppress(FileExistsError),
-        open(os.open(token, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file,
-    ):
-        file.write(secrets.token_hex(32))
+    with contextlib.suppress(FileExistsError):
+        descriptor = os.open(token, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with open(descriptor, "w") as file:
+            file.write(secrets.token_hex(32))
     (home / ".ray").mkdir(0o700)
     shutil.copy(token, home / ".ray")
 
@@ -153,14 +162,24 @@ def nodes() -> list[Node]:
 
 def free_resources() -> dict[str, dict[str, float]]:
     """What nobody held a moment ago, by node id. Ray Client cannot tell, and gives no nodes."""
-    return dict(ray._private.state.available_resources_per_node()) if _is_member() else {}
+    if not _is_member():
+        return {}
+    return dict(ray._private.state.available_resources_per_node())
 
 
 def caller() -> Caller | None:
-    if ray._private.worker.global_worker.mode != ray.WORKER_MODE:
+    """The actor or task that this runs in. None in a driver."""
+    if not _is_member():
         return None
     context = ray.get_runtime_context()
+    if context.worker.mode != ray.WORKER_MODE:  # get_task_id would tell too, but logs a warning in a driver
+        return None
     return Caller(context.get_node_id(), context.get_assigned_resources().get("CPU", 0))
+
+
+def _is_member() -> bool:
+    """Whether this process is on one of the cluster's nodes, and does not merely reach it through Ray Client."""
+    return ray.is_initialized() and not ray.util.client.ray.is_connected()
 
 
 def possible_nodes() -> list[Node]:
@@ -171,91 +190,79 @@ def possible_nodes() -> list[Node]:
     """
     given = os.environ.get("RESHARD_NODE_TYPES")
     try:
-        types = yaml.safe_load(given) if given else (yaml.safe_load(_head()[0]) or {}).get("available_node_types", {})
-        found = []
-        for name, kind in types.items():
-            cpus, gpus, memory = (float(kind.get("resources", {}).get(key, 0)) for key in ("CPU", "GPU", "memory"))
-            node = Node("", name, cpus, gpus, memory or cpus * (2 << 30), kind.get("labels", {}).get(ROLE) == VERIFIER)
-            found += [node] * min(kind.get("max_workers", 0), 1024)
+        if given:
+            return _nodes_of(yaml.safe_load(given))
+        config = yaml.safe_load(_launcher_config()) or {}
+        return _nodes_of(config.get("available_node_types", {}))
     except (yaml.YAMLError, AttributeError, TypeError, ValueError):
         place = "RESHARD_NODE_TYPES" if given else f"~/{LAUNCHER_CONFIG} on the head"
         raise InputError(
             f"Cannot read the node types in {place}. "
             "They look like {gpu: {max_workers: 2, resources: {CPU: 96, GPU: 8}}}."
         ) from None
-    return found
+
+
+def _nodes_of(node_types: Mapping[str, Any]) -> list[Node]:
+    possible = []
+    for name, node_type in node_types.items():
+        resources = node_type.get("resources", {})
+        cpus = float(resources.get("CPU", 0))
+        gpus = float(resources.get("GPU", 0))
+        memory = float(resources.get("memory", 0)) or cpus * _MEMORY_PER_CPU
+        reserved = node_type.get("labels", {}).get(ROLE) == VERIFIER
+        count = min(node_type.get("max_workers", 0), _MOST_OF_A_TYPE)
+        possible += [Node("", name, cpus, gpus, memory, reserved)] * count
+    return possible
 
 
 def may_grow() -> bool:
-    """Whether an autoscaler may add nodes. Ray does not say, but what started the head does."""
+    """Whether an autoscaler may add nodes. Unless RESHARD_NODE_TYPES says, a managed cluster is taken to have one."""
     if possible_nodes():
         return True
-    if kuberay_command := _head()[1].split():
-        return "--no-monitor" in kuberay_command  # KubeRay's autoscaler takes the place of Ray's monitor
+    if os.environ.get("RESHARD_NODE_TYPES"):
+        return False
     return _managed_head() is not None
 
 
 def wait_seconds() -> float:
     """How long to wait for resources that the cluster does not have free now."""
     given = os.environ.get("RESHARD_WAIT_SECONDS")
+    if not given:
+        return 900 if may_grow() else 120
     try:
-        return float(given) if given else 900 if may_grow() else 120
+        return float(given)
     except ValueError:
         raise InputError(f"RESHARD_WAIT_SECONDS is {given!r}. Give a number of seconds.") from None
 
 
-def launches() -> tuple[list[str], list[str]]:
-    """The type of each node that the autoscaler is starting, and of each that it has failed to launch."""
-    if not _is_member():
-        return [], []
-    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
-
-    try:
-        reply = ray._private.worker.global_worker.gcs_client.get_cluster_status(timeout_s=5)
-    except ray.exceptions.RayError:
-        return [], []
-    state = GetClusterStatusReply.FromString(reply).autoscaling_state
-    requested = [asked.ray_node_type_name for asked in state.pending_instance_requests for _ in range(asked.count)]
-    starting = requested + [instance.ray_node_type_name for instance in state.pending_instances]
-    return starting, [failed.ray_node_type_name for failed in state.failed_instance_requests]
-
-
-def _is_member() -> bool:
-    return bool(ray._private.worker.global_worker.connected)
-
-
 def _managed_head() -> str | None:
     """The head's id, if a launcher or an operator started the cluster: they name their node groups."""
-    alive = [node for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else []
-    if any(node["Labels"].get("ray.io/node-group") for node in alive):
-        return next((node["NodeID"] for node in alive if _HEAD in node["Resources"]), None)
-    return None
+    if not ray.is_initialized():
+        return None
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    if not any(node["Labels"].get("ray.io/node-group") for node in alive):
+        return None
+    return next((node["NodeID"] for node in alive if _HEAD in node["Resources"]), None)
 
 
-def _head() -> tuple[str, str]:
-    """The launcher's config, and the command that KubeRay started the head with. Either may be empty."""
-    config, command = _reader()()
-    if config or "--head" in command.split():
-        return config, command
-    return _ask(head) if (head := _managed_head()) else ("", "")
+def _launcher_config() -> str:
+    """The config that Ray's launcher left on the head. Empty if there is none."""
+    here = Path.home() / LAUNCHER_CONFIG
+    if here.is_file():
+        return here.read_text()
+    head = _managed_head()
+    return _config_on(head) if head else ""
 
 
 @functools.cache
-def _ask(head: str) -> tuple[str, str]:
-    reply = ray.remote(num_cpus=0, resources={_HEAD: 0.001}, scheduling_strategy="DEFAULT")(_reader()).remote()
+def _config_on(head: str) -> str:
+    def read() -> str:  # nested, so that it is pickled by value and runs where reshard is not installed
+        config = Path.home() / LAUNCHER_CONFIG
+        return config.read_text() if config.is_file() else ""
+
+    reply = ray.remote(num_cpus=0, resources={_HEAD: 0.001}, scheduling_strategy="DEFAULT")(read).remote()
     try:
-        config, command = ray.get(reply, timeout=_ASK_HEAD_SECONDS)
+        return str(ray.get(reply, timeout=_ASK_HEAD_SECONDS))
     except ray.exceptions.RayError:
         ray.cancel(reply)
-        return "", ""
-    return config, command
-
-
-def _reader() -> Callable[[], tuple[str, str]]:
-    """A nested function is pickled by value, so the head can run it without having reshard."""
-
-    def read() -> tuple[str, str]:
-        config = Path.home() / LAUNCHER_CONFIG
-        return config.read_text() if config.is_file() else "", os.environ.get("KUBERAY_GEN_RAY_START_CMD", "")
-
-    return read
+        return ""

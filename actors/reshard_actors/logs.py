@@ -1,19 +1,13 @@
 """What the driver's log says of the cluster: the wait for nodes, those that join or are lost, and movers' warnings."""
 
-import contextlib
 import logging
 import math
 import queue
-import threading
 import time
-from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-import ray
-
-from reshard_actors import cluster
 from reshard_actors.cluster import Node
 
 FIRST_SECONDS = 10.0  # movers on free CPUs start sooner than this
@@ -21,8 +15,7 @@ WAITING_SECONDS = 30.0  # between lines while there is no mover
 SHORT_SECONDS = 120.0  # between lines while there are some
 SURE_SECONDS = 60.0  # Ray takes less than this to call a node dead
 QUIET_SECONDS = 30.0  # between two warnings of one kind
-GATHER_SECONDS = 1.0
-Message = tuple[Hashable, int, str]  # its kind, level and text
+GATHER_SECONDS = 1.0  # for the other nodes to report the same warning
 log = logging.getLogger("reshard")
 
 
@@ -34,6 +27,8 @@ class _Loss:
 
 
 class NodeEvents:
+    """Logs the nodes that join, the movers and nodes that are lost, and the wait for more."""
+
     def __init__(self) -> None:
         self._names: dict[str, str] = {}  # of every node seen, dead or alive
         self.losses: dict[str, _Loss] = {}
@@ -51,18 +46,19 @@ class NodeEvents:
                 gpus = f" and {counted(node.gpus, 'GPU')}" if node.gpus else ""
                 log.info("%s has joined, with %s%s.", node.name, counted(node.cpus, "CPU"), gpus)
             self._names[node.id] = node.name
-        for id, loss in list(self.losses.items()):
-            if id not in alive:
-                del self.losses[id]
+        for node_id, loss in list(self.losses.items()):
+            if node_id not in alive:
+                del self.losses[node_id]
                 movers = counted(loss.movers, "mover")
-                log.warning("Lost %s, with %s; their units go to other movers.", self.name(id), movers)
+                log.warning("Lost %s, with %s; their units go to other movers.", self.name(node_id), movers)
             elif time.monotonic() > loss.at + SURE_SECONDS:
-                self._lost_movers(id)
+                self._lost_movers(node_id)
 
     def lost(self, node: str, cause: str) -> None:
         """A mover has died. The line waits until it is known whether its node has too."""
         self.last_cause = cause
-        self.losses.setdefault(node, _Loss(time.monotonic(), cause)).movers += 1
+        loss = self.losses.setdefault(node, _Loss(time.monotonic(), cause))
+        loss.movers += 1
 
     def answered(self, node: str) -> None:
         """A mover there has answered. An answer may have been under way for a moment."""
@@ -91,7 +87,7 @@ class NodeEvents:
         else:
             state = f"Waiting for {needs} on one node, to start {counted(asked, 'mover')}: {waited}"
             state += f", {timeout:g} s at most"
-        log.info("%s%s.", state, autoscaler_text())
+        log.info("%s.", state)
 
     def reset_wait(self) -> None:
         """The last mover has gone, so a wait with a limit begins."""
@@ -103,84 +99,80 @@ class NodeEvents:
         log.warning("Lost %s on %s; their units go to other movers. Ray says: %s", movers, self.name(node), loss.cause)
 
 
+class Message(NamedTuple):
+    """A warning that was logged on a node."""
+
+    kind: Hashable  # those from one line of code are of one kind, whatever file or number they name
+    level: int
+    text: str
+
+
 class _Throttle:
     def __init__(self) -> None:
-        self._said: dict[Hashable, float] = {}
+        self._said_at: dict[Hashable, float] = {}
 
     def allows(self, kind: Hashable) -> bool:
-        if (now := time.monotonic()) < self._said.get(kind, -math.inf) + QUIET_SECONDS:
+        now = time.monotonic()
+        if now < self._said_at.get(kind, -math.inf) + QUIET_SECONDS:
             return False
-        self._said[kind] = now
+        self._said_at[kind] = now
         return True
 
 
 class WarningQueue(logging.Handler):
-    """The mover's end. Warnings from one line of code are of one kind, whatever file or number they name."""
+    """Keeps an actor's warnings until they are sent to the driver."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self._throttle = _Throttle()
         self._messages = queue.SimpleQueue[Message]()
 
-    def emit(self, record: logging.LogRecord) -> None:
-        if self._throttle.allows(kind := (record.module, record.lineno)):
-            self._messages.put((kind, record.levelno, record.getMessage()))
+    def capture(self) -> None:
+        """Take this process's warnings."""
+        log.addHandler(self)
+        log.propagate = False  # or a driver that shows its workers' output shows every copy
 
-    def take(self) -> Message:
+    def emit(self, record: logging.LogRecord) -> None:
+        kind = record.module, record.lineno
+        if self._throttle.allows(kind):
+            self._messages.put(Message(kind, record.levelno, record.getMessage()))
+
+    def wait_for_one(self) -> Message:
         return self._messages.get()
 
-    def taken(self) -> list[Message]:
+    def take_all(self) -> list[Message]:
         return [self._messages.get() for _ in range(self._messages.qsize())]
 
 
-class WarningListener:
-    """The driver's end: about one line for each burst. Its thread runs even while the driver is stuck on the store.
+@dataclass
+class _Burst:
+    first: Message
+    place: str
+    began_at: float
+    movers: int = 0
 
-    Each node holds one call open until it has something to say, so a quiet cluster costs no traffic.
-    """
+
+class WarningBursts:
+    """Logs the nodes' warnings on the driver: one line for each burst, however many movers meet the same trouble."""
 
     def __init__(self) -> None:
-        self._calls: dict[Any, tuple[Any, str]] = {}
+        self._bursts: dict[Hashable, _Burst] = {}
         self._throttle = _Throttle()
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="reshard-warnings", daemon=True)
-        self._thread.start()
 
-    def listen(self, supervisor: Any, place: str) -> None:
-        self._calls[supervisor.warnings.remote()] = (supervisor, place)
+    def hear(self, message: Message, place: str) -> None:
+        burst = self._bursts.setdefault(message.kind, _Burst(message, place, time.monotonic()))
+        burst.movers += 1
 
-    def close(self) -> None:
-        self._closing.set()
-        self._thread.join()
-        self._calls.clear()
-
-    def _run(self) -> None:
-        while not self._closing.wait(GATHER_SECONDS):
-            self._gather()
-        self._gather()
-
-    def _gather(self) -> None:
-        heard: dict[Hashable, list[tuple[int, str, str]]] = defaultdict(list)
-        calls = list(self._calls)
-        for reply in ray.wait(calls, num_returns=len(calls), timeout=0)[0] if calls else ():
-            supervisor, place = self._calls.pop(reply)
-            with contextlib.suppress(ray.exceptions.RayError):  # the pool reports the dead
-                for kind, level, text in ray.get(reply):
-                    heard[kind].append((level, text, place))
-                self.listen(supervisor, place)
-        for kind, [(level, text, where), *others] in heard.items():
+    def log_older_than(self, seconds: float) -> None:
+        for kind, burst in list(self._bursts.items()):
+            if time.monotonic() < burst.began_at + seconds:
+                continue
+            del self._bursts[kind]
             if self._throttle.allows(kind):
-                log.log(level, "On %s%s: %s", where, f" ({len(others) + 1} movers in all)" if others else "", text)
-
-
-def autoscaler_text() -> str:
-    """A clause on what the autoscaler is doing, or nothing."""
-    starting, failed = cluster.launches()
-    doing = [f"is starting {counted(count, 'node')} of type {kind}" for kind, count in Counter(starting).items()]
-    if failed:
-        doing.append(f"has failed to launch type {', '.join(sorted(set(failed)))} (its log says why)")
-    return f"; the autoscaler {', and '.join(doing)}" if doing else ""
+                in_all = f" ({burst.movers} movers in all)" if burst.movers > 1 else ""
+                log.log(burst.first.level, "On %s%s: %s", burst.place, in_all, burst.first.text)
 
 
 def counted(count: float, thing: str) -> str:
-    return f"{count:g} {thing}{'s' * (count != 1)}"
+    plural = "" if count == 1 else "s"
+    return f"{count:g} {thing}{plural}"

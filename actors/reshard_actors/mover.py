@@ -1,7 +1,6 @@
 """The actor that runs tasks. It holds the stores and the buffers, and imports no torch."""
 
 import contextlib
-import logging
 import pickle
 import threading
 
@@ -21,9 +20,7 @@ class Mover:
         self._lane_count = setup.lanes
         self._stopped = False
         self._warnings = WarningQueue()
-        log = logging.getLogger("reshard")
-        log.addHandler(self._warnings)
-        log.propagate = False  # or a driver that shows its workers' output shows every copy
+        self._warnings.capture()
 
     def start(self) -> None:
         """Returns once the actor is up."""
@@ -43,14 +40,14 @@ class Mover:
     @ray.method(concurrency_group="warnings")  # type: ignore[untyped-decorator]
     def warning(self) -> Message:
         """The next warning that is logged here, however long that takes."""
-        return self._warnings.take()
+        return self._warnings.wait_for_one()
 
     @ray.method(concurrency_group="control")  # type: ignore[untyped-decorator]
     def stop(self) -> None:
         """Return when no task is running, or ever will."""
         self._stopped = True
-        with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as stack:
             for store in self._worker.stores.values():
-                held.enter_context(store.stopping())
+                stack.enter_context(store.stopping())
             for _ in range(self._lane_count):
-                held.enter_context(self._lanes)
+                stack.enter_context(self._lanes)

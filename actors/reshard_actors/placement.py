@@ -13,12 +13,16 @@ Bundle = dict[str, float]
 
 def usable(present: Sequence[Node], possible: Sequence[Node], device: str = "auto") -> list[Node]:
     """The nodes to plan for: all GPUs that the cluster has or may add, or else the CPUs that it has, or may add."""
-    most_gpus = max(present, possible, key=lambda found: sum(node.gpus for node in found))
-    with_gpus = [node for node in most_gpus if node.gpus >= 1]
-    with_cpus = [[replace(node, gpus=0) for node in found if node.cpus] for found in (present, possible)]
-    for candidates in {"auto": [with_gpus, *with_cpus], "gpu": [with_gpus], "cpu": with_cpus}[device]:
-        if found := [node for node in candidates if node.memory >= RANK_BYTES]:
-            return found
+    candidates = []
+    if device != "cpu":
+        most_gpus = max(present, possible, key=lambda nodes: sum(node.gpus for node in nodes))
+        candidates.append([node for node in most_gpus if node.gpus >= 1])
+    if device != "gpu":
+        candidates.append([replace(node, gpus=0) for node in present if node.cpus])
+        candidates.append([replace(node, gpus=0) for node in possible if node.cpus])
+    for nodes in candidates:
+        if large_enough := [node for node in nodes if node.memory >= RANK_BYTES]:
+            return large_enough
     needed, remedy = {
         "auto": ("a GPU or a CPU", "use --executor local"),
         "gpu": ("a GPU with --device gpu", "list its type in RESHARD_NODE_TYPES, or use --device cpu"),
@@ -30,46 +34,46 @@ def usable(present: Sequence[Node], possible: Sequence[Node], device: str = "aut
     )
 
 
-def bundle(found: Sequence[Node], size: int) -> Bundle:
+def bundle(nodes: Sequence[Node], size: int) -> Bundle:
     """What each rank asks for. Raises if these nodes could never hold them all."""
-    if share := fitting(found, size):
+    if share := fitting(nodes, size):
         return share
-    if any(node.gpus for node in found):
-        gpus = _room(found, "gpus", 1)
+    if any(node.gpus for node in nodes):
+        gpus = _room(nodes, "gpus", 1)
         raise InputError(f"{size} ranks need {size} GPUs, and this cluster can have {gpus}. Use a smaller layout.")
     raise InputError(
         f"This Ray cluster can never hold {size} ranks: its CPUs and memory have room for "
-        f"{_room(found, 'cpus', RANKS_PER_CORE)}. Use a smaller layout, or add nodes."
+        f"{_room(nodes, 'cpus', RANKS_PER_CORE)}. Use a smaller layout, or add nodes."
     )
 
 
-def fitting(found: Sequence[Node], size: int) -> Bundle | None:
+def fitting(nodes: Sequence[Node], size: int) -> Bundle | None:
     """The largest share with which these nodes hold every rank."""
-    if any(node.gpus for node in found):
-        return {"GPU": 1, "memory": RANK_BYTES} if size <= _room(found, "gpus", 1) else None
+    if any(node.gpus for node in nodes):
+        return {"GPU": 1, "memory": RANK_BYTES} if size <= _room(nodes, "gpus", 1) else None
     for sharing in range(1, RANKS_PER_CORE + 1):
-        if size <= _room(found, "cpus", sharing):
+        if size <= _room(nodes, "cpus", sharing):
             return {"CPU": math.floor(1000 / sharing) / 1000, "memory": RANK_BYTES}
     return None
 
 
-def available(found: Sequence[Node], free: Mapping[str, Mapping[str, float]]) -> list[Node]:
+def available(nodes: Sequence[Node], free: Mapping[str, Mapping[str, float]]) -> list[Node]:
     """The nodes with only what nobody holds. Ray leaves out a resource of which nothing is free."""
-    return [
-        replace(node, cpus=left.get("CPU", 0), gpus=left.get("GPU", 0), memory=left.get("memory", 0))
-        for node in found
-        for left in [free.get(node.id, {})]
-    ]
+    free_parts = []
+    for node in nodes:
+        left = free.get(node.id, {})
+        free_parts.append(replace(node, cpus=left.get("CPU", 0), gpus=left.get("GPU", 0), memory=left.get("memory", 0)))
+    return free_parts
 
 
-def less_gpus(found: Sequence[Node], held: float) -> list[Node]:
+def less_gpus(nodes: Sequence[Node], taken: float) -> list[Node]:
     """An autoscaler's nodes without this many GPUs, which those of them that run already have given away."""
     left = []
-    for node in found:
-        left.append(replace(node, gpus=max(0, node.gpus - held)))
-        held = max(0, held - node.gpus)
+    for node in nodes:
+        left.append(replace(node, gpus=max(0, node.gpus - taken)))
+        taken = max(0, taken - node.gpus)
     return left
 
 
-def _room(found: Sequence[Node], kind: str, sharing: int) -> int:
-    return sum(min(int(getattr(node, kind) * sharing), int(node.memory // RANK_BYTES)) for node in found)
+def _room(nodes: Sequence[Node], kind: str, sharing: int) -> int:
+    return sum(min(int(getattr(node, kind) * sharing), int(node.memory // RANK_BYTES)) for node in nodes)

@@ -6,7 +6,7 @@ makes Ray hold it back until that one has returned.
 
 import asyncio
 import contextlib
-import logging
+import itertools
 import pickle
 from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine, Sequence
@@ -37,7 +37,7 @@ REPORT_SECONDS = 0.5  # the longest that news waits
 STOP_SECONDS = 10.0
 RETRY_SECONDS = 1.0  # before a node that is leaving is asked for a mover again
 BUNDLE = 16  # the most tasks in one call to a mover
-Item = tuple[int, int]  # a series' key, and a task's number
+Item = tuple[int, int]  # a series' key, and a task's number. A plain tuple, since there is one for each task
 
 
 class Quota(NamedTuple):
@@ -57,17 +57,29 @@ class Checked(NamedTuple):
     failure: BaseException | None = None
 
 
+class Finished(NamedTuple):
+    """Some tasks of one series."""
+
+    ranges: list[range]
+    total: bytes  # of their results, pickled
+
+    @property
+    def numbers(self) -> list[int]:
+        return list(itertools.chain(*self.ranges))
+
+
 @dataclass
-class Report:
+class NodeReport:
     """What has happened since the last."""
 
     started: int = 0  # the movers that are up now
     cpus: float = 0  # and what those hold
     memory: int = 0
-    done: dict[int, tuple[list[range], bytes]] = field(default_factory=dict)  # by series: the tasks and their total
+    done: dict[int, Finished] = field(default_factory=dict)  # by series
     returned: list[Item] = field(default_factory=list)  # for want of movers
     lost: list[Item] = field(default_factory=list)  # with the movers that held them
     causes: list[str] = field(default_factory=list)  # of each mover's death
+    warnings: list[Message] = field(default_factory=list)
     failures: dict[int | None, BaseException] = field(default_factory=dict)  # by series. None: the node's own
 
 
@@ -91,25 +103,25 @@ class Supervisor:
         self._series: dict[int, Series] = {}
         self._queue = deque[tuple[Item, Series]]()
         self._results = defaultdict[int, dict[int, Any]](dict)
-        self._report = Report()
+        self._report = NodeReport()
         self._news = False
         self._urgent = asyncio.Event()
-        self._held = self._low = self._failed_starts = 0
+        self._unfinished = 0  # tasks, queued or with a mover
+        self._low_mark = 0  # with no more unfinished tasks than this, the driver is told at once
+        self._failed_starts = 0
+        self._begun = False
         self._stopped = False
         self._calls: set[asyncio.Task[None]] = set()
         self._warnings = WarningQueue()
-        self._heard = asyncio.Queue[Message]()
-        log = logging.getLogger("reshard")
-        log.addHandler(self._warnings)
-        log.propagate = False
+        self._warnings.capture()
 
     async def check(self, tasks: Sequence[Task[Any]], after: object = None) -> Checked:
         """Run these here. The first call also starts the movers.
 
         A failure is returned, not raised: its job may have ended meanwhile, and the next job's commands must still run.
         """
-        if not self._calls:
-            self._spawn(self._hear_own())
+        if not self._begun:
+            self._begun = True
             self._fill()
         try:
             return Checked([await asyncio.to_thread(task.run, self._worker) for task in tasks])
@@ -132,37 +144,35 @@ class Supervisor:
                 data = packed if isinstance(packed, bytes) else await packed
                 self._series[key] = await asyncio.to_thread(unpack, data)
             series = self._series[key]
-            self._queue.extend(((key, number), series) for run in ranges for number in run)
-            self._held += sum(map(len, ranges))
-        self._low = self._held // 2
+            for numbers in ranges:
+                self._queue.extend(((key, number), series) for number in numbers)
+                self._unfinished += len(numbers)
+        self._low_mark = self._unfinished // 2
         self._feed()
 
-    async def report(self) -> Report:
+    async def report(self) -> NodeReport:
         """Returns once there is news: at once if the node needs work, and else with all of a moment's."""
         while not self._urgent.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._urgent.wait(), REPORT_SECONDS)
+            self._note_warnings(self._warnings.take_all())
             if self._news:
                 break
         self._urgent.clear()
+        self._note_warnings(self._warnings.take_all())
         report = self._report
-        self._report = Report()
+        self._report = NodeReport()
         self._news = False
-        self._low = 0
+        self._low_mark = 0
         for key, results in self._results.items():
-            report.done[key] = as_ranges(sorted(results)), pickle.dumps(self._series[key].total(results))
+            total = self._series[key].total(results)
+            report.done[key] = Finished(as_ranges(sorted(results)), pickle.dumps(total))
         self._results.clear()
-        up = [mover for mover in self._movers if mover.started]
+        up = self._started_movers()
         report.started = len(up)
         report.cpus = sum(mover.cpus for mover in up)
         report.memory = sum(self._setup.memory for mover in up if mover.cpus)
         return report
-
-    async def warnings(self) -> list[Message]:
-        """The next that are logged on this node, however long that takes."""
-        first = await self._heard.get()
-        await asyncio.sleep(REPORT_SECONDS)
-        return [first, *(self._heard.get_nowait() for _ in range(self._heard.qsize()))]
 
     async def drop(self, keys: list[int], after: object = None) -> None:
         """Forget the tasks of these series that no mover has yet."""
@@ -171,25 +181,41 @@ class Supervisor:
     async def stop(self) -> None:
         """Return when no task is running, or ever will. A kill takes effect some time after it returns."""
         self._stopped = True
-        if stops := [asyncio.ensure_future(_outcome(m.actor.stop.remote())) for m in self._movers if m.load]:
+        busy = [mover for mover in self._movers if mover.load]
+        if busy:
+            stops = [asyncio.ensure_future(_outcome(mover.actor.stop.remote())) for mover in busy]
             await asyncio.wait(stops, timeout=STOP_SECONDS)
         for mover in self._movers[:]:
             self._remove(mover)
 
     def _fill(self) -> None:
-        """Movers that have started are kept. Others are withdrawn if they are too many, or ask for the wrong share."""
-        for count, cpus in ((self._quota.movers, self._quota.cpus), (self._quota.on_caller, 0)):
-            movers = [mover for mover in self._movers if bool(mover.cpus) == bool(cpus)]
-            have = len(movers)
-            for mover in reversed(movers):
-                if not mover.started and (have > count or mover.cpus != cpus):
-                    self._remove(mover)
-                    have -= 1
-            needs = {"num_cpus": cpus, "memory": self._setup.memory if cpus else None}
-            options = _RemoteMover.options(max_concurrency=self._setup.lanes, scheduling_strategy=self._place, **needs)
-            for _ in range(0 if self._stopped else count - have):
-                self._movers.append(mover := _Handle(options.remote(self._setup), cpus, self._setup))
-                self._spawn(self._start(mover))
+        """Bring the movers up to the quota."""
+        self._keep(self._quota.movers, self._quota.cpus)
+        self._keep(self._quota.on_caller, cpus=0)
+
+    def _keep(self, count: int, cpus: float) -> None:
+        """Have this many movers that declare CPUs, or that declare none.
+
+        Those that have started are kept. Others are withdrawn if they are too many, or ask for the wrong share.
+        """
+        movers = [mover for mover in self._movers if bool(mover.cpus) == bool(cpus)]
+        have = len(movers)
+        for mover in reversed(movers):
+            if not mover.started and (have > count or mover.cpus != cpus):
+                self._remove(mover)
+                have -= 1
+        if self._stopped:
+            return
+        remote = _RemoteMover.options(
+            max_concurrency=self._setup.lanes,
+            scheduling_strategy=self._place,
+            num_cpus=cpus,
+            memory=self._setup.memory if cpus else None,
+        )
+        for _ in range(count - have):
+            mover = _Handle(remote.remote(self._setup), cpus, self._setup)
+            self._movers.append(mover)
+            self._spawn(self._start(mover))
 
     async def _start(self, mover: _Handle) -> None:
         _, failure = await _outcome(mover.actor.start.remote())
@@ -201,12 +227,27 @@ class Supervisor:
         mover.started = True
         self._failed_starts = 0
         self._news = True
-        if sum(other.started for other in self._movers) in (1, len(self._movers)):
+        if len(self._started_movers()) in (1, len(self._movers)):  # the first, or the last
             self._urgent.set()
         self._feed()
-        while not (heard := await _outcome(mover.actor.warning.remote()))[1]:
-            self._heard.put_nowait(heard[0])
-        self._lose(mover, heard[1])
+        await self._listen(mover)
+
+    async def _listen(self, mover: _Handle) -> None:
+        """Pass a mover's warnings on. The call that stays open for them is also what shows an idle mover's death."""
+        while True:
+            message, failure = await _outcome(mover.actor.warning.remote())
+            if failure:
+                self._lose(mover, failure)
+                return
+            self._note_warnings([message])
+
+    def _note_warnings(self, messages: list[Message]) -> None:
+        if messages:
+            self._report.warnings += messages
+            self._news = True
+
+    def _started_movers(self) -> list[_Handle]:
+        return [mover for mover in self._movers if mover.started]
 
     async def _start_another(self, mover: _Handle, failure: BaseException) -> None:
         """Replace a mover that did not start, unless the next would fare no better."""
@@ -220,20 +261,15 @@ class Supervisor:
         else:
             self._fail(None, cannot_start(failure))
 
-    async def _hear_own(self) -> None:
-        while True:
-            await asyncio.sleep(REPORT_SECONDS)
-            for message in self._warnings.taken():
-                self._heard.put_nowait(message)
-
     def _feed(self) -> None:
         """Idle movers first, so that a short job still uses them all. One call waits in each, to be taken at once."""
-        up = [mover for mover in self._movers if mover.started]
+        up = self._started_movers()
         window = self._setup.lanes + 1
         for load in range(window):
             for mover in up:
                 if self._queue and mover.load == load and not self._stopped:
-                    size = min(max(len(self._queue) // (2 * window * len(up)), 1), BUNDLE)
+                    fair_share = len(self._queue) // (2 * window * len(up))
+                    size = min(max(fair_share, 1), BUNDLE)
                     mover.load += 1
                     self._spawn(self._run(mover, [self._queue.popleft() for _ in range(size)]))
         if not up:
@@ -244,13 +280,15 @@ class Supervisor:
         try:
             tasks = pickle.dumps([series.task(number) for (_, number), series in bundle])
             setup = self._setup
-            results, failure = await _outcome(mover.actor.run.remote(tasks, None if setup is mover.setup else setup))
-            mover.setup = mover.setup if failure else setup
+            new_setup = None if setup is mover.setup else setup
+            results, failure = await _outcome(mover.actor.run.remote(tasks, new_setup))
+            if not failure:
+                mover.setup = setup
         except Exception as error:
             results = None
             failure = with_traceback_noted(error)
         mover.load -= 1
-        self._held -= len(items)
+        self._unfinished -= len(items)
         self._news = True
         if failure is None:
             for (key, number), result in zip(items, pickle.loads(results), strict=True):
@@ -262,14 +300,14 @@ class Supervisor:
             self._report.returned += items
             for key, _ in items:
                 self._fail(key, failure)
-        if self._held <= self._low:
+        if self._unfinished <= self._low_mark:
             self._urgent.set()
         self._feed()
 
     def _give_back(self, unwanted: Callable[[Item], bool]) -> None:
         if items := [item for item, _ in self._queue if unwanted(item)]:
             self._queue = deque(entry for entry in self._queue if not unwanted(entry[0]))
-            self._held -= len(items)
+            self._unfinished -= len(items)
             self._report.returned += items
             self._urgent.set()
 
@@ -290,12 +328,15 @@ class Supervisor:
         ray.kill(mover.actor)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._calls.add(call := asyncio.ensure_future(work))  # the loop itself would let go of it
+        call = asyncio.ensure_future(work)
+        self._calls.add(call)  # the loop itself would let go of it
         call.add_done_callback(self._ended)
 
     def _ended(self, call: asyncio.Task[None]) -> None:
         self._calls.discard(call)
-        if not call.cancelled() and (error := call.exception()):
+        if call.cancelled():
+            return
+        if error := call.exception():
             self._fail(None, with_traceback_noted(error))
 
 
@@ -316,8 +357,14 @@ def unpack(data: bytes) -> Series:
 
 
 def as_ranges(numbers: Sequence[int]) -> list[range]:
-    starts = [at for at, number in enumerate(numbers) if not at or number != numbers[at - 1] + 1]
-    return [range(numbers[a], numbers[b - 1] + 1) for a, b in zip(starts, [*starts[1:], len(numbers)], strict=False)]
+    """The numbers in their order, with each run of consecutive ones as a range."""
+    ranges = []
+    first = 0
+    for at, number in enumerate(numbers, 1):
+        if at == len(numbers) or numbers[at] != number + 1:
+            ranges.append(range(numbers[first], number + 1))
+            first = at
+    return ranges
 
 
 async def _outcome(reply: Any) -> tuple[Any, BaseException | None]:

@@ -16,7 +16,7 @@ from reshard.errors import InputError, ReshardError, StorageError
 from reshard.forward.group import RANK_BYTES, Call, Capacity, died
 from reshard.forward.rank.device import FRAMEWORKS, Host, lacking
 from reshard_actors.cluster import Node, caller, connect, free_resources, nodes, possible_nodes, wait_seconds
-from reshard_actors.logs import autoscaler_text, counted
+from reshard_actors.logs import counted
 from reshard_actors.placement import Bundle, available, bundle, fitting, less_gpus, usable
 
 WAITING_SECONDS = 30.0  # between lines of the log
@@ -35,16 +35,20 @@ class ObjectShelf:
 
 class Verifier(Host):
     def __init__(self, number: int, on_gpu: bool) -> None:
-        super().__init__(number, gpu_index(ray.get_gpu_ids()[0]) if on_gpu else None, ObjectShelf())
+        gpu = gpu_index(ray.get_gpu_ids()[0]) if on_gpu else None
+        super().__init__(number, gpu, ObjectShelf())
         # gloo would advertise the address of the host name, which is often 127.0.1.1.
         if interface := interface_of(ray.util.get_node_ip_address()):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
     def meeting_point(self) -> str:
         address = ray.util.get_node_ip_address()
-        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+        is_ipv6 = ":" in address
+        with socket.socket(socket.AF_INET6 if is_ipv6 else socket.AF_INET) as probe:
             probe.bind((address, 0))
-            return f"tcp://{f'[{address}]' if ':' in address else address}:{probe.getsockname()[1]}"
+            port = probe.getsockname()[1]
+        host = f"[{address}]" if is_ipv6 else address
+        return f"tcp://{host}:{port}"
 
 
 def gpu_index(given: int | str) -> int:
@@ -56,8 +60,10 @@ def gpu_index(given: int | str) -> int:
 def interface_of(address: str) -> str | None:
     import psutil  # type: ignore[import-untyped]  # Ray brings its own
 
-    held = ((name, entry.address) for name, entries in psutil.net_if_addrs().items() for entry in entries)
-    return next((name for name, own in held if own.partition("%")[0] == address), None)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address for entry in entries):
+            return str(name)
+    return None
 
 
 @contextlib.contextmanager
@@ -78,12 +84,12 @@ class RayGroup:
         possible = possible_nodes()
         if self._nested:  # what is held may be held by the caller, or by something that waits for it
             free = available(present, free_resources())
-            held = sum(node.gpus - int(left.gpus) for node, left in zip(present, free, strict=True))
+            taken = sum(node.gpus - int(left.gpus) for node, left in zip(present, free, strict=True))
             present = [replace(node, gpus=int(left.gpus)) for node, left in zip(present, free, strict=True)]
-            possible = less_gpus(possible, held)
-            if device == "gpu" and held and not any(node.gpus for node in (*present, *possible)):
+            possible = less_gpus(possible, taken)
+            if device == "gpu" and taken and not any(node.gpus for node in (*present, *possible)):
                 raise InputError(
-                    f"reshard was called in a Ray actor or task, and all {counted(held, 'GPU')} of the cluster are "
+                    f"reshard was called in a Ray actor or task, and all {counted(taken, 'GPU')} of the cluster are "
                     "held. Free one, or use --device cpu; or use --executor local for the caller's own."
                 )
         self._nodes = usable(present, possible, device)
@@ -92,10 +98,16 @@ class RayGroup:
         self._actors: list[Any] = []
 
     def capacity(self) -> Capacity:
-        gpus, cpus, memory = (sum(getattr(node, kind) for node in self._nodes) for kind in ("gpus", "cpus", "memory"))
-        free = available(self._present(), free_resources())
-        idle = sum(min(int(node.gpus if self._gpus else node.cpus), int(node.memory // RANK_BYTES)) for node in free)
-        return Capacity(int(gpus), cpus, int(memory), len(self._nodes), idle + len(self._actors) * self._gpus)
+        gpus = sum(node.gpus for node in self._nodes)
+        cpus = sum(node.cpus for node in self._nodes)
+        memory = sum(node.memory for node in self._nodes)
+        idle = 0
+        for node in available(self._present(), free_resources()):
+            devices = node.gpus if self._gpus else node.cpus
+            idle += min(int(devices), int(node.memory // RANK_BYTES))
+        if self._gpus:  # those of our own ranks are ours to use again
+            idle += len(self._actors)
+        return Capacity(int(gpus), cpus, int(memory), len(self._nodes), idle)
 
     def is_ready(self, size: int) -> bool:
         self._share(size)
@@ -153,8 +165,10 @@ class RayGroup:
 
     def _present(self) -> list[Node]:
         """The nodes that are up and could be given a rank."""
-        found = [node for node in nodes() if node.memory >= RANK_BYTES]
-        return [node for node in found if (node.gpus >= 1 if self._gpus else node.cpus)]
+        large_enough = [node for node in nodes() if node.memory >= RANK_BYTES]
+        if self._gpus:
+            return [node for node in large_enough if node.gpus >= 1]
+        return [node for node in large_enough if node.cpus]
 
     def _fitting_now(self, size: int) -> Bundle | None:
         present = self._present()
@@ -170,40 +184,51 @@ class RayGroup:
         """What is free now, where that will do: a holder may never let go."""
         share = bundle(self._nodes, size)
         deadline = time.monotonic() + RELEASE_SECONDS
-        while not (now := self._fitting_now(size)) and self._nested and all(node.id for node in self._nodes):
+        all_running = all(node.id for node in self._nodes)  # an autoscaler's nodes have no ids yet
+        while True:
+            if free_share := self._fitting_now(size):
+                return free_share
+            if not (self._nested and all_running):
+                return share
             if time.monotonic() > deadline:
+                gpu = "1 GPU and " if self._gpus else ""
                 raise StorageError(
                     f"reshard was called in a Ray actor or task, and the cluster has too little free for "
-                    f"{counted(size, 'rank')} of {'1 GPU and ' * self._gpus}{RANK_BYTES >> 20} MiB. Free some, add a "
+                    f"{counted(size, 'rank')} of {gpu}{RANK_BYTES >> 20} MiB. Free some, add a "
                     "node, or use --executor local."
                 )
             time.sleep(0.2)
-        return now or share
 
     def _await_placement(self, wanted: str) -> None:
         self._log(f"Asking Ray for {wanted}")
         started = time.monotonic()
         timeout = wait_seconds()
         while not self._placement.wait(max(0.1, min(WAITING_SECONDS, started + timeout - time.monotonic()))):
-            if (waited := time.monotonic() - started) >= timeout:
+            waited = time.monotonic() - started
+            if waited >= timeout:
                 self.stop()
                 raise StorageError(
                     f"Ray could not place {wanted} at once within {timeout:g} seconds. Run the command again when "
                     "the cluster is less busy, or set RESHARD_WAIT_SECONDS to wait longer."
                 )
-            self._log(f"Waiting for {wanted}: {waited:.0f} s so far, {timeout:g} s at most{autoscaler_text()}")
+            self._log(f"Waiting for {wanted}: {waited:.0f} s so far, {timeout:g} s at most")
 
 
-def _require_packages(found: list[Node]) -> None:
+def _require_packages(candidates: list[Node]) -> None:
     """Ask every node, since any of them may get a rank. One that does not answer is left for its rank to report."""
+    if not candidates:
+        return
     packages = {"reshard": "reshard", **FRAMEWORKS}
 
     def missing() -> list[str]:  # nested, so that it is pickled by value and runs where reshard is not installed
         return [package for module, package in packages.items() if importlib.util.find_spec(module) is None]
 
     task = ray.remote(num_cpus=0, max_retries=0)(missing)
-    asked = {task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(n.id, False)).remote(): n for n in found}
-    ready, late = ray.wait(list(asked), num_returns=len(asked), timeout=wait_seconds()) if asked else ([], [])
+    asked = {}
+    for node in candidates:
+        on_node = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        asked[task.options(scheduling_strategy=on_node).remote()] = node
+    ready, late = ray.wait(list(asked), num_returns=len(asked), timeout=wait_seconds())
     for reply in late:
         ray.cancel(reply)
     for reply in ready:

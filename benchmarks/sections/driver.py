@@ -37,7 +37,7 @@ def at_once(task, worker):
 
 move.MoveTask.run = at_once
 each = int(os.environ["{VARIABLE}"]) // {NODES}
-supervisor.Report.__getstate__ = lambda report: vars(report) | dict(started=report.started * each)
+supervisor.NodeReport.__getstate__ = lambda report: vars(report) | dict(started=report.started * each)
 """
 
 

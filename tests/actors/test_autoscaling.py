@@ -1,7 +1,6 @@
 """What Ray's own autoscaler would launch for our movers, on cluster.yaml and on deploy/rayjob.yaml."""
 
 import dataclasses
-import itertools
 import json
 import time
 from collections import Counter
@@ -62,7 +61,7 @@ def deployment(request, monkeypatch):
     config = prepare_config(yaml.safe_load((ROOT / "cluster.yaml").read_text()))
     for name, gib in (("mover", 64), ("verifier", 2048)):  # `ray up` asks EC2, and keeps 30% for objects
         config["available_node_types"][name]["resources"]["memory"] = int(gib * GIB * 0.7)
-    monkeypatch.setattr(cluster, "_head", lambda: (json.dumps(config), ""))
+    monkeypatch.setattr(cluster, "_launcher_config", lambda: json.dumps(config))
     return Deployment(config, "mover", 32)
 
 
@@ -114,33 +113,22 @@ def test_without_workers_one_node_is_launched_and_a_busy_cpu_adds_none(head, dep
     assert deployment.launched([demand], running) == {deployment.movers: 1}
 
 
-def test_the_wait_for_nodes_is_told_again_and_again_with_what_the_autoscaler_does(head, deployment, lines, monkeypatch):
+def test_the_wait_for_nodes_is_told_again_and_again(head, deployment, lines, monkeypatch):
     monkeypatch.setenv("RESHARD_WAIT_SECONDS", "1.5")
     monkeypatch.setattr(logs, "WAITING_SECONDS", 0)
-    state = autoscaler_pb2.AutoscalingState(autoscaler_state_version=next(_VERSIONS))
-    state.pending_instance_requests.add(ray_node_type_name="mover", count=2)
-    state.pending_instances.add(ray_node_type_name="mover")
-    state.failed_instance_requests.add(ray_node_type_name="mover", count=1)
-    ray._private.worker.global_worker.gcs_client.report_autoscaling_state(state.SerializeToString())
-    doing = (
-        "; the autoscaler is starting 3 nodes of type mover, and has failed to launch type mover (its log says why)."
-    )
     with RayExecutor(Setup({}, MEMORY), 4) as pool:
         wanted = "Waiting for 1 CPU and 512 MiB on one node, to start 4 movers"
-        assert lines == [f"{wanted}: 0 s so far, 1.5 s at most{doing}"]
+        assert lines == [f"{wanted}: 0 s so far, 1.5 s at most."]
         with pytest.raises(StorageError, match=r"No mover has started in 1\.5 s") as failure:
             list(pool.run([Locate()]))
-    assert doing in str(failure.value)
+    assert "`ray status`" in str(failure.value)
     assert len(set(lines)) > 1
 
 
-_VERSIONS = itertools.count(1 << 40)  # Ray keeps the state with the highest
-
-
-@pytest.mark.parametrize(("flags", "grows"), [("--no-monitor", True), ("", False)])
-def test_a_kuberay_cluster_grows_only_with_its_autoscaler(head, flags, grows, monkeypatch):
-    monkeypatch.setattr(cluster, "_managed_head", lambda: "head")  # KubeRay names the node groups either way
-    monkeypatch.setenv("KUBERAY_GEN_RAY_START_CMD", f"ray start --head  --block  {flags}  --num-cpus=0 ")
+@pytest.mark.parametrize(("node_types", "grows"), [("", True), ("{}", False), ("{cpu: {max_workers: 1}}", True)])
+def test_a_managed_cluster_grows_unless_its_node_types_say_otherwise(head, node_types, grows, monkeypatch):
+    monkeypatch.setattr(cluster, "_managed_head", lambda: "head")
+    monkeypatch.setenv("RESHARD_NODE_TYPES", node_types)
     assert (cluster.may_grow(), cluster.wait_seconds()) == (grows, 900 if grows else 120)
 
 

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 from reshard_actors.cluster import Caller, Node
 from reshard_actors.pool import share
-from reshard_actors.sizing import ClusterState, Request, size
+from reshard_actors.sizing import ClusterState, MoverRequest, size
 
 from reshard.errors import InputError
 
@@ -16,7 +16,7 @@ NONE = frozenset()
 
 
 def test_one_mover_a_free_cpu_as_far_as_memory_goes():
-    assert size(ClusterState([HEAD, CPU, CPU]), GIB // 2, None) == Request(8, 1, NONE)
+    assert size(ClusterState([HEAD, CPU, CPU]), GIB // 2, None) == MoverRequest(8, 1, NONE)
     assert size(ClusterState([HEAD, CPU, CPU]), GIB, None).movers == 6
     assert size(ClusterState([CPU], free={"cpu": (3, 3 * GIB)}), GIB // 2, None).movers == 3
     assert size(ClusterState([CPU], free={"cpu": (4, GIB)}), GIB // 2, None).movers == 2
@@ -24,17 +24,17 @@ def test_one_mover_a_free_cpu_as_far_as_memory_goes():
 
 
 def test_gpu_nodes_are_used_only_when_no_other_will_do_and_verifiers_never():
-    assert size(ClusterState([CPU, GPU]), GIB, None) == Request(3, 1, frozenset({"gpu"}))
-    assert size(ClusterState([HEAD, GPU]), GIB, None) == Request(16, 1, NONE)
-    assert size(ClusterState([CPU, GPU]), 4 * GIB, None) == Request(16, 1, NONE)
-    assert size(ClusterState([HEAD, VERIFIER], True, [CPU, VERIFIER]), GIB, None) == Request(3, 1, NONE)
+    assert size(ClusterState([CPU, GPU]), GIB, None) == MoverRequest(3, 1, frozenset({"gpu"}))
+    assert size(ClusterState([HEAD, GPU]), GIB, None) == MoverRequest(16, 1, NONE)
+    assert size(ClusterState([CPU, GPU]), 4 * GIB, None) == MoverRequest(16, 1, NONE)
+    assert size(ClusterState([HEAD, VERIFIER], True, [CPU, VERIFIER]), GIB, None) == MoverRequest(3, 1, NONE)
 
 
 def test_movers_share_cpus_only_where_no_node_can_be_added():
-    assert size(ClusterState([CPU]), GIB // 4, 12) == Request(12, 0.333, NONE)
-    assert size(ClusterState([CPU], free={"cpu": (2, 3 * GIB)}), GIB // 4, 4) == Request(4, 0.5, NONE)
-    assert size(ClusterState([CPU], free={"cpu": (0, 0)}), GIB // 4, 4) == Request(4, 1, NONE)
-    assert size(ClusterState([CPU], may_grow=True), GIB // 4, 12) == Request(12, 1, NONE)
+    assert size(ClusterState([CPU]), GIB // 4, 12) == MoverRequest(12, 0.333, NONE)
+    assert size(ClusterState([CPU], free={"cpu": (2, 3 * GIB)}), GIB // 4, 4) == MoverRequest(4, 0.5, NONE)
+    assert size(ClusterState([CPU], free={"cpu": (0, 0)}), GIB // 4, 4) == MoverRequest(4, 1, NONE)
+    assert size(ClusterState([CPU], may_grow=True), GIB // 4, 12) == MoverRequest(12, 1, NONE)
     assert size(ClusterState([HEAD], may_grow=True), GIB, None).movers == 1
 
 
@@ -67,7 +67,7 @@ def test_workers_stop_at_what_the_cpu_node_types_hold(state, most):
 )
 def test_a_caller_lends_its_cpus(held, free, workers, may_grow, movers, on_caller):
     state = ClusterState([CPU], may_grow, free={"cpu": (free, 3 * GIB)}, caller=Caller("cpu", held))
-    assert size(state, GIB // 2, workers) == Request(movers, 1, NONE, on_caller)
+    assert size(state, GIB // 2, workers) == MoverRequest(movers, 1, NONE, on_caller)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +88,6 @@ def test_a_request_that_can_never_be_met_is_explained(state, memory, workers, sa
 
 
 def test_the_first_node_to_start_leaves_work_for_the_others():
-    assert share(1600, own=64, started=64, asked=512, lanes=2) == 200
-    assert share(400, own=64, started=64, asked=512, lanes=2) == 128
-    assert share(400, own=64, started=512, asked=512, lanes=2) == 50
+    assert share(1600, movers=64, started=64, asked=512, lanes=2) == 200
+    assert share(400, movers=64, started=64, asked=512, lanes=2) == 128
+    assert share(400, movers=64, started=512, asked=512, lanes=2) == 50
