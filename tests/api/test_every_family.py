@@ -1,4 +1,4 @@
-"""Every command takes every 2026 family."""
+"""Every command takes every family that a peer saved."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Tiny models of six 2026 families that the engines can build.
+"""Tiny models of six more families that the engines can build.
 
 Each config has the keys of its family's release, under the release's names, and the widths that the engines' kernels
 insist on. transformers makes the tensors and names them, so nothing here comes from reshard's tables.

@@ -1,4 +1,4 @@
-"""The 2026 families whose modules are in megatron-core, from the checkpoints that the peers wrote."""
+"""The families whose modules are in megatron-core, from the checkpoints that the peers wrote."""
 
 import contextlib
 

@@ -1,4 +1,4 @@
-"""The checkpoints that Megatron Bridge and ms-swift wrote of the 2026 families, and how to read them with torch."""
+"""The checkpoints that Megatron Bridge and ms-swift wrote, and how to read them with torch."""
 
 import json
 import warnings

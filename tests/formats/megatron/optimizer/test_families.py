@@ -1,4 +1,4 @@
-"""Megatron-LM starts each 2026 family from our flags alone, and saves it. What it saved is then judged three ways."""
+"""Megatron-LM starts each peer's family from our flags alone, and saves it. What it saved is then judged three ways."""
 
 import functools
 
