@@ -118,6 +118,4 @@ def run(bench: Bench) -> None:
             )
         for name in list(clients)[1:]:
             ratio = bench.ratio(f"{name}, {link}", f"a bare socket, {link}", "cpu")
-            bench.figure(
-                f"{name}'s client, {link}, times a bare socket", ratio, at_most=1.25 if name == "reshard" else None
-            )
+            bench.figure(f"{name}'s client, {link}, times a bare socket", ratio)

@@ -30,16 +30,16 @@ class S3Store(PrefixReader, Writer):
         self.equal_parts = is_r2 if equal_parts is None else bool(equal_parts)
 
     def files(self) -> dict[str, FileInfo]:
-        found = {}
+        files = {}
         page = dict[str, Any]()
         while True:
             doing = f"list the {self.side} {self.url}"
             reply = self._client.call(doing, "list_objects_v2", Bucket=self._bucket, Prefix=self._prefix, **page)
             for item in reply.get("Contents", ()):
                 if not item["Key"].endswith("/"):  # consoles make folders as empty objects
-                    found[item["Key"].removeprefix(self._prefix)] = FileInfo(item["Size"], item["ETag"].strip('"'))
+                    files[item["Key"].removeprefix(self._prefix)] = FileInfo(item["Size"], item["ETag"].strip('"'))
             if not reply.get("IsTruncated"):
-                return found
+                return files
             page = {"ContinuationToken": reply["NextContinuationToken"]}
 
     def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
@@ -63,7 +63,7 @@ class S3Store(PrefixReader, Writer):
     def version(self, path: str) -> str | None:
         try:
             return str(self._call("read", "get_object", path, Range="bytes=0-0")["ETag"].strip('"'))
-        except RefusedError as error:  # a HEAD would not say why, and does not take the kept route
+        except RefusedError as error:  # a HEAD would not say why
             if error.code in ("NoSuchKey", "InvalidRange"):
                 return None
             raise
@@ -104,14 +104,16 @@ class S3Store(PrefixReader, Writer):
         try:
             reply = self._call("write", "upload_part", path, UploadId=upload, PartNumber=number, **body)
         except RefusedError as error:
-            raise (self.upload_gone(path) if error.code == "NoSuchUpload" else error) from None
+            if error.code == "NoSuchUpload":
+                raise self.upload_gone(path) from None
+            raise
         return " ".join((reply["ETag"].strip('"'), body["ChecksumCRC32"]))
 
     def finish(self, path: str, upload: str, tags: Sequence[str]) -> None:
-        parts = [
-            {"PartNumber": number, "ETag": f'"{etag}"', "ChecksumCRC32": crc}
-            for number, (etag, _, crc) in enumerate((tag.partition(" ") for tag in tags), 1)
-        ]
+        parts = []
+        for number, tag in enumerate(tags, 1):
+            etag, _, crc = tag.partition(" ")
+            parts.append({"PartNumber": number, "ETag": f'"{etag}"', "ChecksumCRC32": crc})
         try:
             self._call("write", "complete_multipart_upload", path, UploadId=upload, MultipartUpload={"Parts": parts})
         except RefusedError as error:
@@ -158,14 +160,14 @@ class S3Store(PrefixReader, Writer):
     def _uploads(self, path: str, prefix: str) -> list[str]:
         doing = f"list the uploads to the {self.side} {self.name(path)}"
         key = self._prefix + path
-        found = list[str]()
+        uploads = list[str]()
         page = dict[str, Any]()
         while True:
             reply = self._client.call(doing, "list_multipart_uploads", Bucket=self._bucket, Prefix=prefix, **page)
-            found += [upload["UploadId"] for upload in reply.get("Uploads", ()) if upload["Key"] == key]
+            uploads += [upload["UploadId"] for upload in reply.get("Uploads", ()) if upload["Key"] == key]
             page = {name: reply[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker") if reply.get(f"Next{name}")}
             if not (reply.get("IsTruncated") and page):
-                return found
+                return uploads
 
     def holds_part(self, path: str, upload: str, size: int, offset: int, tag: str, data: memoryview) -> bool:
         """An open upload cannot be read, but the store checked this CRC when it took the part."""

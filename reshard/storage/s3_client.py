@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+from collections.abc import Callable
 from http.client import HTTPException
 from typing import Any
 
@@ -16,9 +17,9 @@ from reshard.storage.options import merged
 from reshard.storage.redaction import redact, remember
 from reshard.storage.retry import SLOW_DOWN, RetryPolicy, TransientError, certificate_error, is_retryable
 from reshard.storage.s3_connection import CONFIG, Connection, with_environment
-from reshard.storage.s3_route import SLICE, Body
 
 Reply = dict[str, Any]
+SLICE = 1 << 20  # of a body, in one read or write
 _RETRYABLE = {
     *("RequestTimeout", "RequestTimeoutException", "IncompleteBody", "InternalError", "ClientDisconnect"),
     *("ConditionalRequestConflict", "OperationAborted", "PriorRequestNotComplete", "TransactionInProgressException"),
@@ -46,6 +47,8 @@ class RefusedError(StorageError):
 
 
 class S3Client:
+    """Sends requests, tries them again, and turns their failures into reshard's errors."""
+
     def __init__(self, options: dict[str, Any], retry: RetryPolicy) -> None:
         self._retry = retry
         timeouts = dict.fromkeys(("connect_timeout", "read_timeout"), self._retry.stall_timeout)
@@ -77,7 +80,7 @@ class S3Client:
             except (TypeError, ValueError, KeyError, boto.BotoCoreError) as error:
                 text = redact(str(error))
                 raise InputError(f"Cannot {doing}: {text}. Check the storage options.") from None
-            request = _Request(connection, method, fields, into)
+            request = _Attempt(connection, method, fields, into)
             try:
                 reply = request.wait(self._retry.stopped)
                 self._had_credentials = True
@@ -99,32 +102,38 @@ class S3Client:
             return self._live
 
     def _explain(self, error: Exception, doing: str, connection: Connection) -> Exception:
+        """The error to raise in place of botocore's."""
+        if isinstance(error, boto.ClientError):
+            return self._explain_refusal(error.response, doing, connection)
         if isinstance(error, TimeoutError | boto.ReadTimeoutError):
             return TransientError(f"no answer for {self._retry.stall_timeout:g} s")
-        if not isinstance(error, boto.ClientError):
-            text = redact(str(error)).rstrip(".") or type(error).__name__
-            if isinstance(error, boto.SSLError):
-                refusal = certificate_error(doing, text, "name its file in AWS_CA_BUNDLE or the storage option verify")
-                return refusal or StorageError(f"Cannot {doing}: {text}. Check that the endpoint speaks HTTPS.")
-            if isinstance(error, boto.NoCredentialsError):
-                self._forget(connection)
-                if self._had_credentials:
-                    return TransientError(text, "Give every node the role or the profile that the driver has")
-            if isinstance(error, _CONNECTION_ERRORS):
-                return TransientError(text)
-            if isinstance(error, TypeError | ValueError | boto.ParamValidationError | boto.ProfileNotFound):
-                return InputError(f"Cannot {doing}: {text}. Check the URL and its storage options.")
-            return StorageError(f"Cannot {doing}: {text}. Check the credentials; a public bucket needs anon=true.")
-        code = str(error.response.get("Error", {}).get("Code"))
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        text = redact(f"{code}, {error.response.get('Error', {}).get('Message')}").rstrip(".")
+        text = redact(str(error)).rstrip(".") or type(error).__name__
+        if isinstance(error, boto.SSLError):
+            refusal = certificate_error(doing, text, "name its file in AWS_CA_BUNDLE or the storage option verify")
+            return refusal or StorageError(f"Cannot {doing}: {text}. Check that the endpoint speaks HTTPS.")
+        if isinstance(error, boto.NoCredentialsError):
+            self._forget(connection)
+            if self._had_credentials:
+                return TransientError(text, "Give every node the role or the profile that the driver has")
+        if isinstance(error, _CONNECTION_ERRORS):
+            return TransientError(text)
+        if isinstance(error, TypeError | ValueError | boto.ParamValidationError | boto.ProfileNotFound):
+            return InputError(f"Cannot {doing}: {text}. Check the URL and its storage options.")
+        return StorageError(f"Cannot {doing}: {text}. Check the credentials; a public bucket needs anon=true.")
+
+    def _explain_refusal(self, response: Reply, doing: str, connection: Connection) -> Exception:
+        details = response.get("Error", {})
+        code = str(details.get("Code"))
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        text = redact(f"{code}, {details.get('Message')}").rstrip(".")
         if code in _EXPIRED:
             self._forget(connection)
             return TransientError(f"the credentials have expired and no newer ones were found: {text}")
-        if code not in _FULL and (_THROTTLED.search(code) or status == 429):
-            return TransientError(text, SLOW_DOWN)
-        if code not in _FULL and (code in _RETRYABLE | _DAMAGED or is_retryable(status)):
-            return TransientError(text)
+        if code not in _FULL:
+            if _THROTTLED.search(code) or status == 429:
+                return TransientError(text, SLOW_DOWN)
+            if code in _RETRYABLE or code in _DAMAGED or is_retryable(status):
+                return TransientError(text)
         refused = RefusedError(f"Cannot {doing}: {text}. {_remedy(code, status)}.")
         refused.code = code
         return refused
@@ -132,17 +141,41 @@ class S3Client:
     def _forget(self, connection: Connection) -> None:
         """A new session looks for credentials afresh."""
         with self._lock:
-            self._live = None if self._live is connection else self._live
+            if self._live is connection:
+                self._live = None
 
 
-class _Request:
+class _Body:
+    """The caller's buffer as a file for botocore, uncopied. `check` raises once it must not be sent any more."""
+
+    def __init__(self, data: memoryview, check: Callable[[], None]) -> None:
+        self._data = data
+        self._check = check
+        self._at = 0
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def read(self, size: int = -1) -> memoryview:
+        """Gives more than the few kilobytes that are asked for, which saves most of the calls."""
+        self._check()
+        start = self._at
+        self._at += SLICE
+        return self._data[start : self._at]
+
+    def seek(self, position: int) -> None:
+        self._at = position
+
+
+class _Attempt:
     """It runs on a thread of its own, so that a job which is stopping need not wait for a silent socket."""
 
     def __init__(self, connection: Connection, method: str, fields: Reply, into: memoryview | None) -> None:
         self._outcome: Reply | BaseException = {}
         self._abandoned = False
-        if (body := fields.get("Body")) is not None:
-            fields = fields | {"Body": Body(body, self._check) if len(body) > SLICE else bytes(body)}
+        body = fields.get("Body")
+        if body is not None:
+            fields = fields | {"Body": _Body(body, self._check) if len(body) > SLICE else bytes(body)}
         self._thread = threading.Thread(target=self._run, args=(connection, method, fields, into), daemon=True)
 
     def wait(self, stopped: threading.Event) -> Reply:
@@ -165,7 +198,8 @@ class _Request:
     def _run(self, connection: Connection, method: str, fields: Reply, into: memoryview | None) -> None:
         try:
             reply = connection.request(method, fields)
-            if (stream := reply.get("Body")) is not None:
+            stream = reply.get("Body")
+            if stream is not None:
                 try:
                     self._take_body(reply, stream, into)
                 finally:
@@ -183,10 +217,12 @@ class _Request:
         if size != len(into):  # the caller finds that the object is too short
             return
         done = 0
-        while done < size and (count := stream.readinto(into[done:])):
-            done += count
-        if done < size:
-            raise TransientError(f"the reply ended after {done} of {size} bytes")
+        while done < size:
+            chunk = stream.read(min(size - done, SLICE))
+            if not chunk:
+                raise TransientError(f"the reply ended after {done} of {size} bytes")
+            into[done : done + len(chunk)] = chunk
+            done += len(chunk)
         if stream.read(1):
             raise TransientError(f"the reply is longer than the {size} bytes asked for")
 

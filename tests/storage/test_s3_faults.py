@@ -11,47 +11,24 @@ from botocore.retries import standard
 
 from reshard.errors import InputError, StorageError
 from reshard.storage import open_store
-from reshard.storage.s3_route import Route
 from tests.support.proxy import BLANK_SECONDS, PASSING, FaultProxy, first
 
 pytestmark = pytest.mark.slow
 DATA = random.Random(0).randbytes(2 << 20)
 
 
-@pytest.fixture(params=["botocore", "route"])
-def store(request, bucket, proxy, monkeypatch):
-    """A first request goes through botocore, and so do all that need more than a signature."""
+@pytest.fixture
+def store(bucket, proxy):
     opened = open_store(f"{bucket.url}/out", proxy.options | {"backoff": "0.001"})
     opened.side = "target"
-    if request.param == "route":
-        opened.child("..").put("first", b"")
-        proxy.reset()
-    else:
-        monkeypatch.setattr(Route, "of", lambda *arguments: None)
     return opened
 
 
-def routed(proxy):
-    return ["User-Agent" not in request.headers for request in proxy.requests]
-
-
-def test_objects_take_the_route_until_it_fails(bucket, proxy):
-    store, name = open_store(bucket.url, proxy.options | {"backoff": 0.001}), "a b/ü+%2F~?#&=.bin"
-    for _ in range(2):
-        store.put(name, DATA)
-    assert (store.get("absent"), store.get(name), bucket.read(name)) == (None, DATA, DATA)
-    proxy.rule = first(1, "internal")
-    assert store.read(name, 1, 2) + store.read(name, 3, 2) == DATA[1:5]
-    assert routed(proxy) == [False, True, True, True, True, False, True]
-
-
-@pytest.mark.parametrize("option", ["s3_additional_kwargs.StorageClass", "config_kwargs.proxies.https"])
-def test_an_option_that_the_route_lacks_keeps_botocore(option, bucket, proxy):
-    value = proxy.options["endpoint_url"] if "proxies" in option else "STANDARD"
-    store = open_store(bucket.url, proxy.options | {option: value})
-    for _ in range(2):
-        store.put("file", b"x")
-    assert routed(proxy) == [False, False]
+def test_a_name_may_hold_any_character(store, bucket):
+    name = "a b/ü+%2F~?#&=.bin"
+    store.put(name, DATA)
+    assert (store.get("absent"), store.get(name), bucket.read(f"out/{name}")) == (None, DATA, DATA)
+    assert store.read(name, 1, 4) == DATA[1:5]
 
 
 def test_s3fs_options_fsspecs_config_and_a_session_are_taken(bucket, monkeypatch):
@@ -77,7 +54,7 @@ def test_every_request_outlives_a_passing_fault(fault, bucket, proxy):
         proxy.rule = first(1, fault)
         return call(*arguments)
 
-    assert faulty(store.create, "claim", b"mine")  # through botocore, which finds the route for the rest
+    assert faulty(store.create, "claim", b"mine")
     upload = faulty(store.begin, "file", len(DATA))
     faulty(store.finish, "file", upload, [faulty(store.write_part, "file", upload, 1, 0, memoryview(DATA))])
     version = faulty(store.files)["file"].version
