@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +99,7 @@ class Bench:
                 self.figure(f"{earlier}: times its {what}", self.ratio(name, earlier, of))
 
     def interleave(
-        self, jobs: dict[str, Callable[[], Run]], rounds: int | None = None, alternate: bool = False
+        self, jobs: Mapping[str, Callable[[], Run]], rounds: int | None = None, alternate: bool = False
     ) -> None:
         """Run each job once a round. `alternate` reverses every other round, so that none gains from going second."""
         order = list(jobs)

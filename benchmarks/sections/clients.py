@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from benchmarks.harness import Bench, Run
-from reshard.storage import open_store
+from reshard.storage import open_writer
 from reshard.storage.parallel import overlapped
 from tests.support.minio import Bucket, s3_server
 
@@ -61,7 +61,7 @@ def bare(bucket: Bucket) -> Copy:
 
 
 def ours(bucket: Bucket) -> Copy:
-    store = open_store(bucket.url, bucket.options)
+    store = open_writer(bucket.url, bucket.options)
 
     store.files()  # the first request loads the description of S3
 

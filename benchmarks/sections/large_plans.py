@@ -33,8 +33,8 @@ def save_index(config: Path, folder: Path) -> None:
     """Kimi-K2 at TP4 x ETP4: 279,125 chunks in sparse files, under an index that torch's own classes pickle."""
     import torch
 
-    asked = parse("convert", config, {"tp": 4, "etp": 4, "ep": 32})
-    plan = make_plan(asked.source.open_for_plan(), asked.target_format("megatron"), asked.request, asked.budget)
+    asked = parse("convert", config, {"to": "megatron", "tp": 4, "etp": 4, "ep": 32})
+    plan = make_plan(asked.source.open_for_plan(), asked.target_format(), asked.request, asked.budget)
     for path, data in plan.target.every_small_file().items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(bytes(data))

@@ -33,8 +33,8 @@ def throttle(request: Request) -> threading.Event:
 def run(bench: Bench) -> None:
     config = PRESETS["llama-3.1-405b"] | SIZES | {"num_hidden_layers": 24}
     source = synthetic.save(bench.scratch / "source", config, sparse=False)
-    asked = parse("convert", source, {"memory_per_worker": MEMORY})
-    plan = make_plan(asked.source.open(), asked.target_format("megatron"), asked.request, asked.budget)
+    asked = parse("convert", source, {"to": "megatron", "memory_per_worker": MEMORY})
+    plan = make_plan(asked.source.open(), asked.target_format(), asked.request, asked.budget)
     with s3_server(bench.scratch / "minio") as server, FaultProxy(server) as proxy, ray_cluster() as cluster:
         bucket = server.new_bucket()
         proxy.rule = throttle

@@ -163,8 +163,8 @@ def test_a_format_that_leaves_a_hole_is_stopped_before_any_write(tmp_path, monke
 @pytest.mark.parametrize("to", ["hf", "megatron", "megatron-legacy"])
 def test_units_that_are_costed_once_cost_the_same_and_a_node_derives_the_same(sources, source, to):
     options = {"memory_per_worker": "16MiB", "dtype": "fp32", **({} if to == "hf" else {"tp": 2, "ep": 2, "etp": 1})}
-    asked = parse("convert", sources / source, options)
-    units = make_plan(asked.source.open(), asked.target_format(to), asked.request, asked.budget).units
+    asked = parse("convert", sources / source, options | {"to": to})
+    units = make_plan(asked.source.open(), asked.target_format(), asked.request, asked.budget).units
     costs = [batch.cost() for unit in units for batch in unit.batches(asked.budget)]
     assert units.read_costs() == tuple(map(sum, zip(*costs, strict=True)))
     derived = pickle.loads(pickle.dumps(units))
@@ -172,8 +172,8 @@ def test_units_that_are_costed_once_cost_the_same_and_a_node_derives_the_same(so
 
 
 def test_a_node_that_cuts_other_units_is_refused(sources, monkeypatch):
-    asked = parse("convert", sources / "hf", {"memory_per_worker": "16MiB"})
-    sent = pickle.dumps(make_plan(asked.source.open(), asked.target_format("hf"), asked.request, asked.budget).units)
+    asked = parse("convert", sources / "hf", {"to": "hf", "memory_per_worker": "16MiB"})
+    sent = pickle.dumps(make_plan(asked.source.open(), asked.target_format(), asked.request, asked.budget).units)
     monkeypatch.setattr(Budget, "outputs", 1 << 20)
     with pytest.raises(reshard.InputError, match="same reshard on every node"):
         pickle.loads(sent)

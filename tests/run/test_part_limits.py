@@ -18,8 +18,8 @@ MIB = 1 << 20
     ("hidden", "ffn", "layers", "memory"), [(256, 4100, 5, 128), (1024, 8192, 9, 128), (8192, 131072, 30, 1024)]
 )
 def test_parts_are_within_the_limits(hidden, ffn, layers, memory, to, options, equal_parts, tmp_path):
-    asked = parse("convert", plain_model.save(tmp_path, hidden, ffn, layers, filled=1), options)
-    plan = make_plan(asked.source.open(), asked.target_format(to), asked.request, Budget(memory * MIB, equal_parts))
+    asked = parse("convert", plain_model.save(tmp_path, hidden, ffn, layers, filled=1), options | {"to": to})
+    plan = make_plan(asked.source.open(), asked.target_format(), asked.request, Budget(memory * MIB, equal_parts))
     files = defaultdict(dict)
     for output in (output for unit in plan.units for output in unit.outputs):
         for place in output.places:
