@@ -22,10 +22,11 @@ from reshard.planner.plan import Plan
 from reshard.progress import Progress
 from reshard.report.destination import Report
 from reshard.run import manifest
-from reshard.run.commit.admit import refuse_overlap
+from reshard.run.commit.overlap import refuse_overlap
 from reshard.run.executor import Executor, Pool, default_workers
 from reshard.run.identity import identify
-from reshard.run.job import Context, run_job
+from reshard.run.job.context import Context
+from reshard.run.job.start import run_job
 from reshard.run.mover.worker import Setup
 from reshard.sources.open import Location, target_at
 from reshard.storage import Reader

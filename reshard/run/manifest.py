@@ -88,6 +88,11 @@ def weight_paths(manifest: Mapping[str, Any]) -> list[str]:
     return [path for path in manifest["files"] if path not in manifest["small_files"]]
 
 
+def failed_read_back(message: str) -> dict[str, Any]:
+    """Checks that say no more than that the read-back has failed."""
+    return {"bytes": {"ok": False, "first_mismatch": {"message": message}}}
+
+
 def accepted_damage(checks: Mapping[str, Any]) -> list[gaps.Gap]:
     """What the read-back among these checks found and went on with."""
     rows = fields(checks.get("bytes")).get("differences") or []

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from reshard import digest
+from reshard import digest, gaps
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.edits import optimizer
 from reshard.errors import InputError, some
@@ -24,7 +24,7 @@ Workers = Callable[[Reader], AbstractContextManager[Scanner]]  # given the folde
 LABEL = "Checking the old weights"
 
 
-class Change(NamedTuple):
+class WeightChange(NamedTuple):
     evidence: str
     certain: bool = True  # otherwise nothing shows that the weights are unchanged
 
@@ -35,11 +35,16 @@ class Change(NamedTuple):
             "If they are replaced, those changes are lost. To keep them, choose another folder."
         )
 
+    def refusal(self, url: str) -> str:
+        """For a job that has no --overwrite."""
+        flags = f"--overwrite {gaps.accept_flags([gaps.CHANGED_WEIGHTS])}"
+        return f"{self.sentence(url)} Give {flags} to replace them all the same."
 
-def find_change(plan: Plan, state: TargetState, workers: Workers) -> Change | None:
-    """None if replacing the weights loses nothing. The cheapest evidence is tried first."""
+
+def find_change(plan: Plan, state: TargetState, workers: Workers) -> WeightChange | None:
+    """How the published weights have changed, or None if replacing them loses nothing. Cheap evidence comes first."""
     if state.resaved:
-        return Change(f"they were saved again as {some(state.resaved)}")
+        return WeightChange(f"they were saved again as {some(state.resaved)}")
     present = [path for path in state.weights if path in state.files]
     if not present or state.untouched:
         return None
@@ -56,7 +61,9 @@ def find_change(plan: Plan, state: TargetState, workers: Workers) -> Change | No
             unproved = sorted(set(present) - audit(plan, state, scanner, cut_short=True).files)
         if not unproved:
             return None
-        return Change(f"they cannot be read as they were written, and nothing vouches for {some(unproved)}", False)
+        return WeightChange(
+            f"they cannot be read as they were written, and nothing vouches for {some(unproved)}", False
+        )
 
 
 def _open(plan: Plan, state: TargetState, record: Mapping[str, Any]) -> Checkpoint:
@@ -69,7 +76,7 @@ def _open(plan: Plan, state: TargetState, record: Mapping[str, Any]) -> Checkpoi
     return dataclasses.replace(old, name=WRITTEN)
 
 
-def _compare(plan: Plan, old: Checkpoint, record: Mapping[str, Any], scanner: Scanner) -> Change | None:
+def _compare(plan: Plan, old: Checkpoint, record: Mapping[str, Any], scanner: Scanner) -> WeightChange | None:
     survey = scanner.survey(old, old.stored, old.replicas, LABEL)
     if survey.unequal:
         return _differing([replica.key for replica in survey.unequal])
@@ -77,7 +84,7 @@ def _compare(plan: Plan, old: Checkpoint, record: Mapping[str, Any], scanner: Sc
         unknown = _not_in_the_source(plan, survey.digests, scanner)
         if not unknown:
             return None
-        return Change(f"reshard.json has no digests, and this source does not give {some(unknown)}", False)
+        return WeightChange(f"reshard.json has no digests, and this source does not give {some(unknown)}", False)
     now = {name: digest.text(value) for name, value in survey.digests.items()}
     then = {name: tensor["digest"] for name, tensor in record["tensors"].items()}
     return _differing([name for name in then | now if then.get(name) != now.get(name)])
@@ -92,7 +99,7 @@ def _not_in_the_source(plan: Plan, digests: Mapping[str, int], scanner: Scanner)
     return [name for name in others if digests[name] != stored.get(name)]
 
 
-def _differing(names: list[str]) -> Change | None:
+def _differing(names: list[str]) -> WeightChange | None:
     if not names:
         return None
-    return Change(f"see {some(names)}")
+    return WeightChange(f"see {some(names)}")

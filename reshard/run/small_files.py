@@ -13,15 +13,16 @@ AT_ONCE = 8
 
 def hashes(files: Mapping[str, SmallFile]) -> dict[str, str]:
     paths = sorted(files)
-    return dict(zip(paths, overlapped(lambda path: _sha256(files[path]), paths, AT_ONCE), strict=True))
+    return dict(zip(paths, overlapped(lambda path: sha256(files[path]), paths, AT_ONCE), strict=True))
 
 
 def stored_hashes(store: Reader, files: Mapping[str, FileInfo], paths: Iterable[str]) -> dict[str, str]:
-    """Of those of these paths that are among the store's files."""
+    """The hashes of those of these paths that are among the store's files."""
     return hashes({path: Carried(store, path, files[path]) for path in paths if path in files})
 
 
 def in_parts(files: Mapping[str, SmallFile]) -> list[str]:
+    """The files that are too large to write in one request."""
     return [path for path, file in files.items() if isinstance(file, Carried) and len(file) > PART]
 
 
@@ -33,13 +34,15 @@ def write(target: Writer, files: Mapping[str, SmallFile]) -> None:
             target.put(path, bytes(files[path]))
             return
         upload = target.begin(path, len(files[path]))
-        parts = enumerate(_parts(files[path]))
-        target.finish(path, upload, [target.write_part(path, upload, n + 1, n * PART, part) for n, part in parts])
+        tags = []
+        for index, part in enumerate(_parts(files[path])):
+            tags.append(target.write_part(path, upload, index + 1, index * PART, part))
+        target.finish(path, upload, tags)
 
     overlapped(write_one, files, AT_ONCE)
 
 
-def _sha256(file: SmallFile) -> str:
+def sha256(file: SmallFile) -> str:
     summary = hashlib.sha256()
     for part in _parts(file):
         summary.update(part)

@@ -7,7 +7,7 @@ import pytest
 import reshard
 from reshard.errors import InputError, MismatchError
 from reshard.run import redact
-from reshard.run.job import Context
+from reshard.run.job.context import Context
 from reshard.storage import open_store
 from tests.run.changes import SMALL, flip_unseen, record
 from tests.support import golden, plain_model, weights

@@ -11,7 +11,7 @@ from reshard.errors import InputError, MismatchError, StorageError
 from reshard.gaps import GapError
 from reshard.run.checks import readback
 from reshard.run.commit import publish
-from reshard.run.job import Context
+from reshard.run.job.context import Context
 from tests.run.changes import FAILED, die
 from tests.support import golden, weights
 from tests.support.trials import digests

@@ -12,8 +12,9 @@ import pytest
 import reshard
 from reshard.errors import InputError, MismatchError, StorageError
 from reshard.run.checks import readback
-from reshard.run.commit import admit, publish
+from reshard.run.commit import publish
 from reshard.run.commit.journal import Claim
+from reshard.run.commit.state import TargetState
 from reshard.storage.local import LocalStore
 from tests.run.changes import once_before
 from tests.support import plain_model
@@ -219,13 +220,13 @@ def test_a_claim_is_only_text(job, tmp_path, change, says):
 
 
 def test_of_two_jobs_that_start_together_one_stops(job):
-    with once_before(admit.TargetState, "claim", job.interrupt), pytest.raises(StorageError, match="Another job"):
+    with once_before(TargetState, "claim", job.interrupt), pytest.raises(StorageError, match="Another job"):
         job.run(tp=4)
     assert job.finishes().resumed_bytes > 0
 
 
 def test_a_job_that_was_slow_to_claim_leaves_a_finished_target_alone(job):
-    with once_before(admit.TargetState, "claim", job.run), pytest.raises(StorageError, match="Another job"):
+    with once_before(TargetState, "claim", job.run), pytest.raises(StorageError, match="Another job"):
         job.run(tp=4)
     assert digests(job.target) == job.reference
 

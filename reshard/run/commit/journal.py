@@ -18,7 +18,7 @@ from reshard.storage.parallel import overlapped
 
 VERSION = 4
 _CLAIM = re.compile(rf"{re.escape(JOURNAL)}claim-(\d{{6}})\.json")
-_OURS = re.compile(rf"{re.escape(JOURNAL)}(claim-\d+\.json|log-[\w-]+\.json|probe-[\w-]+|new/.+)")
+_JOURNAL_FILE = re.compile(rf"{re.escape(JOURNAL)}(claim-\d+\.json|log-[\w-]+\.json|probe-[\w-]+|new/.+)")
 
 
 class SupersededError(StorageError):
@@ -33,7 +33,9 @@ def new_token() -> str:
 
 
 @dataclass(frozen=True)
-class Job:
+class Claimed:
+    """The job that a target is claimed for, as its claim records it."""
+
     identity: dict[str, Any]  # empty while the target is being cleaned
     files: list[str]  # those that it writes in place, and those that it inherits from an unfinished job
     multipart: list[str]  # those that may have open uploads
@@ -46,20 +48,39 @@ class Job:
     old_stamp: str = ""  # of the weights that it replaces, from before it looked at them
 
     @property
-    def own(self) -> set[str]:
+    def removable(self) -> set[str]:
         """The files in place that the job may delete."""
-        return {*self.files} - {*self.replaces, *self.kept}
+        return set(self.files).difference(self.replaces, self.kept)
+
+    @property
+    def files_in_place(self) -> set[str]:
+        """The files that the job may have put in their places. Staged ones get there only after the seal."""
+        if self.sealed:
+            return {*self.files, *self.staged}
+        return set(self.files)
+
+    @property
+    def superseded(self) -> set[str]:
+        """The published checkpoint's files that go when this one takes its place."""
+        return set(self.replaces).difference(self.kept)
+
+    @property
+    def old_goes_first(self) -> bool:
+        """Whether the published checkpoint has to be removed before this one can be written."""
+        return bool(self.replaces) and not self.staged
 
 
 @dataclass
 class Claim:
+    """A job's right to write to a target."""
+
     target: Writer
-    job: Job
+    job: Claimed
     number: int
     data: bytes
 
     @classmethod
-    def take(cls, target: Writer, job: Job, after: int) -> Self:
+    def take(cls, target: Writer, job: Claimed, after: int) -> Self:
         """Follow claim number `after`, which is 0 for none."""
         data = json.dumps({"format_version": VERSION, "owner": new_token(), **asdict(job)}).encode()
         if not target.create(_claim_path(after + 1), data):
@@ -67,6 +88,7 @@ class Claim:
         return cls(target, job, after + 1, data)
 
     def check(self) -> None:
+        """Raise if another job has taken over."""
         # In this order, because a successor that has finished deletes this claim before its own.
         if self.target.get(_claim_path(self.number + 1)) is not None or not self.exists():
             raise SupersededError(self.target.url)
@@ -90,7 +112,7 @@ class Claim:
 
     def release(self) -> None:
         """Remove the journal. The newest claim goes last, so that a crash here is still understood."""
-        paths = [JOURNAL + path for path in self.target.child(JOURNAL[:-1]).files()]
+        paths = [JOURNAL + path for path in self.target.child(JOURNAL.removesuffix("/")).files()]
         self.check()
         sweep(self.target, paths)
         for number in numbers(paths):
@@ -98,7 +120,7 @@ class Claim:
                 self.target.delete(_claim_path(number))
 
 
-def latest(target: Writer, paths: Iterable[str]) -> tuple[Job | None, int]:
+def latest(target: Writer, paths: Iterable[str]) -> tuple[Claimed | None, int]:
     """The unfinished job among these files of the target, if there is one, and the last claim's number."""
     series = numbers(paths)
     for number in reversed(series):
@@ -110,11 +132,11 @@ def latest(target: Writer, paths: Iterable[str]) -> tuple[Job | None, int]:
 
 def sweep(target: Writer, paths: Iterable[str]) -> None:
     """Delete the journal's files among these, claims aside."""
-    overlapped(target.delete, [path for path in paths if is_ours(path) and not _CLAIM.fullmatch(path)])
+    overlapped(target.delete, [path for path in paths if is_journal_file(path) and not _CLAIM.fullmatch(path)])
 
 
-def is_ours(path: str) -> bool:
-    return bool(_OURS.fullmatch(path))
+def is_journal_file(path: str) -> bool:
+    return bool(_JOURNAL_FILE.fullmatch(path))
 
 
 def _claim_path(number: int) -> str:
@@ -122,27 +144,40 @@ def _claim_path(number: int) -> str:
 
 
 def numbers(paths: Iterable[str]) -> list[int]:
-    return sorted(int(found[1]) for path in paths if (found := _CLAIM.fullmatch(path)))
+    """The numbers of the claims among these files, in order."""
+    matches = filter(None, map(_CLAIM.fullmatch, paths))
+    return sorted(int(match[1]) for match in matches)
 
 
-def _parse(data: bytes, name: str) -> Job:
+def _parse(data: bytes, name: str) -> Claimed:
+    damaged = InputError(
+        f"{name} is damaged, so reshard cannot tell which files are its own. Choose another target, "
+        "or empty this one yourself."
+    )
     try:
         record = json.loads(data)
     except (ValueError, RecursionError):
-        record = None
+        raise damaged from None
     version = record.get("format_version") if isinstance(record, dict) else None
     if type(version) is int and version > VERSION:
         raise InputError(f"{name} has format version {version}. Upgrade reshard to continue or clean this conversion.")
-    kinds = {"identity": dict, "files": list, "multipart": list, "attempt": str, "sealed": bool}
-    if version != 1:  # which always wrote in place
-        kinds |= {"replaces": list, "staged": list, "kept": list, "checks": dict}
-    if version == VERSION:
-        kinds |= {"old_stamp": str}
-    if version not in (1, 2, 3, VERSION) or not all(isinstance(record.get(key), kind) for key, kind in kinds.items()):
-        raise InputError(
-            f"{name} is damaged, so reshard cannot tell which files are its own. Choose another target, "
-            "or empty this one yourself."
-        )
-    for path in (path for key, kind in kinds.items() if kind is list for path in record[key]):
-        safe_path(path, name)
-    return Job(**{key: record[key] for key in kinds})
+    if version not in range(1, VERSION + 1):
+        raise damaged
+    types = _field_types(record["format_version"])
+    if not all(isinstance(record.get(key), kind) for key, kind in types.items()):
+        raise damaged
+    for key, kind in types.items():
+        if kind is list:
+            for path in record[key]:
+                safe_path(path, name)
+    return Claimed(**{key: record[key] for key in types})
+
+
+def _field_types(version: int) -> dict[str, type]:
+    """The fields of a claim of this format version."""
+    types: dict[str, type] = {"identity": dict, "files": list, "multipart": list, "attempt": str, "sealed": bool}
+    if version >= 2:  # the first always wrote in place
+        types |= {"replaces": list, "staged": list, "kept": list, "checks": dict}
+    if version >= 4:
+        types |= {"old_stamp": str}
+    return types

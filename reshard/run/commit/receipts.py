@@ -5,14 +5,15 @@ import json
 import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from zlib_ng import zlib_ng
 
+from reshard.digest import summed
 from reshard.errors import ReshardError, StorageError
 from reshard.ops.base import Distance
 from reshard.planner.outlines import Fragment
-from reshard.run.commit.journal import Claim, Job, SupersededError
+from reshard.run.commit.journal import Claim, Claimed, SupersededError
 from reshard.run.mover.move import Receipt
 from reshard.run.mover.stream import added
 from reshard.sources.unpublished import JOURNAL
@@ -27,10 +28,18 @@ LAST_SAVE_SECONDS = 2.0  # `ray job stop` allows three
 _LOG = re.compile(rf"{re.escape(JOURNAL)}log-(?P<attempt>\w+)-\d+-\d+-(?P<crc>[0-9a-f]{{8}})\.json")
 
 
-Digests = tuple[dict[str, int], dict[str, int]]  # as in a Receipt
+class Digests(NamedTuple):
+    written: dict[str, int]  # of the target's tensors
+    stored: dict[str, int]  # of the source's tensors whose values were changed
+
+
+def total_digests(shares: list[Digests]) -> Digests:
+    return Digests(summed(share.written for share in shares), summed(share.stored for share in shares))
 
 
 class Ledger:
+    """What the logs of a claim's attempt say, and what is yet to be saved in one."""
+
     def __init__(self, claim: Claim, paths: Iterable[str]) -> None:
         """Read the attempt's logs among these files of the target."""
         self.uploads: dict[str, str] = {}
@@ -48,7 +57,7 @@ class Ledger:
         self._saving = threading.Lock()
         self._wake = threading.Event()
         self._failure: Exception | None = None
-        logs = sorted(path for path in paths if (log := _LOG.fullmatch(path)) and log["attempt"] == claim.job.attempt)
+        logs = sorted(path for path in paths if _attempt_of(path) == claim.job.attempt)
         self.started = bool(logs)
         for path, data in zip(logs, overlapped(claim.target.get, logs), strict=True):
             # Work that a damaged log records is simply done again.
@@ -58,7 +67,7 @@ class Ledger:
                         self._apply(entry)
 
     @classmethod
-    def left_by(cls, target: Writer, job: Job, paths: Iterable[str]) -> Self:
+    def left_by(cls, target: Writer, job: Claimed, paths: Iterable[str]) -> Self:
         """Another job's ledger, to be read and not added to."""
         return cls(Claim(target, job, 0, b""), paths)
 
@@ -70,11 +79,11 @@ class Ledger:
             return True
 
     def note_uploads(self, uploads: Mapping[str, str | None]) -> None:
-        """None forgets a file's upload."""
+        """Record each file's upload id. None forgets it."""
         self._note({"uploads": dict(uploads)})
 
     def note_receipt(self, units: list[int], receipt: Receipt, with_digests: bool) -> None:
-        """The receipt is the total of these units'."""
+        """Record that these units are done. The receipt is their total."""
         tags = [(path, self.uploads[path], part, tag) for path, part, tag in receipt.tags]
         digests = (receipt.digests, receipt.source_digests) if with_digests else None
         losses = {name: (loss.largest, loss.squared_error, loss.squared_norm) for name, loss in receipt.losses.items()}
@@ -94,17 +103,22 @@ class Ledger:
             self.uploads.pop(path, None)
             if isinstance(upload, str):
                 self.uploads[path] = upload
-        if units := [entry["unit"]] if "unit" in entry else entry.get("units"):  # before version 3, one each
-            self.tags.update(((path, upload, part), str(tag)) for path, upload, part, tag in entry["tags"])
-            self.crcs.update((Fragment(*crc[:3]), crc[3]) for crc in entry["crcs"])
-            # A superseded job may have logged some of them too. A sum cannot be split, so the rest are done again.
-            if entry["digests"] and self.digested.isdisjoint(units):
-                after, before = entry["digests"]
-                self.digests.append((after, before))
-                self.digested.update(units)
-            if self.done.isdisjoint(units):
-                added(((name, Distance(*loss)) for name, loss in entry.get("losses", {}).items()), self.losses)
-            self.done.update(units)
+        units = [entry["unit"]] if "unit" in entry else entry.get("units")  # before version 3, a receipt had one
+        if units:
+            self._apply_receipt(units, entry)
+
+    def _apply_receipt(self, units: list[int], entry: dict[str, Any]) -> None:
+        for path, upload, part, tag in entry["tags"]:
+            self.tags[path, upload, part] = str(tag)
+        for *fragment, crc in entry["crcs"]:
+            self.crcs[Fragment(*fragment)] = crc
+        # A superseded job may have logged some of them too. A sum cannot be split, so the rest are done again.
+        if entry["digests"] and self.digested.isdisjoint(units):
+            self.digests.append(Digests(*entry["digests"]))
+            self.digested.update(units)
+        if self.done.isdisjoint(units):
+            added(((name, Distance(*loss)) for name, loss in entry.get("losses", {}).items()), self.losses)
+        self.done.update(units)
 
     def save(self) -> None:
         """Write a log of what is new, and raise if the job has been superseded."""
@@ -123,12 +137,17 @@ class Ledger:
                 claim.check()
             except SupersededError:
                 if not claim.exists():  # the successor has finished, so nobody else will remove these
-                    claim.target.delete(path)
-                    for entry in entries:
-                        for file, upload in entry.get("uploads", {}).items():
-                            if upload:
-                                claim.target.abort(file, upload)
+                    self._undo(path, entries)
                 raise
+
+    def _undo(self, log: str, entries: list[dict[str, Any]]) -> None:
+        """Remove a log, and the uploads that it began."""
+        target = self._claim.target
+        target.delete(log)
+        for entry in entries:
+            for path, upload in entry.get("uploads", {}).items():
+                if upload:
+                    target.abort(path, upload)
 
     @contextlib.contextmanager
     def saving(self, job_bytes: int) -> Iterator[None]:
@@ -162,3 +181,9 @@ class Ledger:
         if self._failure:
             raise self._failure
         self.save()
+
+
+def _attempt_of(path: str) -> str | None:
+    """None for a file that is no log."""
+    log = _LOG.fullmatch(path)
+    return log["attempt"] if log else None

@@ -10,7 +10,7 @@ from reshard.formats.registry import is_entry_file
 from reshard.planner.plan import Plan
 from reshard.run import manifest, small_files
 from reshard.run.commit import journal
-from reshard.run.commit.journal import Claim, Job
+from reshard.run.commit.journal import Claim, Claimed
 from reshard.run.commit.stamps import stamp
 from reshard.sources.unpublished import JOURNAL, STAGING
 from reshard.storage import FileInfo, Writer
@@ -22,25 +22,27 @@ _SHARDING = re.compile(r"(-|_[a-z]+-rank-)\d+-of-\d+|\.index\.json$")  # what a 
 class TargetState:
     target: Writer
     files: dict[str, FileInfo]
-    job: Job | None  # an unfinished one
-    claims: int
+    job: Claimed | None  # an unfinished one
+    claims: int  # the number of the last one
     manifest: dict[str, Any] | None
 
     @classmethod
     def at(cls, target: Writer) -> Self:
         files = target.files()
         job, claims = journal.latest(target, files)
-        state = cls(target, files, job, claims, manifest.read(target) if MANIFEST in files else None)
+        record = manifest.read(target) if MANIFEST in files else None
+        state = cls(target, files, job, claims, record)
         if job and job.sealed and state._waits_to_swap and job.old_stamp not in ("", state.stamp):
             return replace(state, job=replace(job, sealed=False))  # it has to look at the old weights again
         return state
 
-    def claim(self, job: Job) -> tuple[Claim, dict[str, FileInfo]]:
+    def claim(self, job: Claimed) -> tuple[Claim, dict[str, FileInfo]]:
         """Take the target over. Also returns its files, which may have grown since it was looked at."""
         claim = Claim.take(self.target, job, self.claims)
         files = self.target.files()
         series = journal.numbers(files)
-        if series != [*journal.numbers(self.files), claim.number] or files.get(MANIFEST) != self.files.get(MANIFEST):
+        expected = [*journal.numbers(self.files), claim.number]
+        if series != expected or files.get(MANIFEST) != self.files.get(MANIFEST):
             if series[-1:] == [claim.number]:  # another job has finished here, and freed the number
                 claim.retract()
             raise journal.SupersededError(self.target.url)
@@ -58,7 +60,12 @@ class TargetState:
         if self.manifest is None:
             return []
         files = [*self.manifest["files"], MANIFEST]
-        return files if not self.job or all(path in self.files for path in files if is_entry_file(path)) else []
+        if self.job and not self._has_entry_files(files):  # the job has not got as far as publishing
+            return []
+        return files
+
+    def _has_entry_files(self, paths: list[str]) -> bool:
+        return all(path in self.files for path in paths if is_entry_file(path))
 
     @cached_property
     def weights(self) -> list[str]:
@@ -72,11 +79,11 @@ class TargetState:
     @cached_property
     def resaved(self) -> list[str]:
         """Files that are not ours, and that are named as our weights would be in another number of shards."""
-        ours = set(self.manifest["files"] if self.manifest else self._published_by_us)
+        written = set(self.manifest["files"] if self.manifest else self._published_by_us)
         if self.job:
-            ours.update(self.job.files, self.job.staged if self.job.sealed else ())
+            written |= self.job.files_in_place
         unsharded = {_SHARDING.sub("", path) for path in self.weights}
-        return sorted(path for path in self.files.keys() - ours if _SHARDING.sub("", path) in unsharded)
+        return sorted(path for path in self.files.keys() - written if _SHARDING.sub("", path) in unsharded)
 
     @property
     def stamp(self) -> str:
@@ -106,19 +113,26 @@ class TargetState:
         """Whether the old checkpoint still loads beside the staged one, so that someone may have worked on it."""
         if MANIFEST not in self.files or STAGING + MANIFEST not in self.files:
             return False
-        entry_files = filter(is_entry_file, self._published_by_us)  # a swap removes these first
         saved_since = set(self.resaved) - set(self._published_by_us)
-        return bool(saved_since) or all(path in self.files for path in entry_files)
+        return bool(saved_since) or self._has_entry_files(self._published_by_us)  # a swap removes those first
 
     @property
     def recorded(self) -> set[str]:
         """The files that reshard has written here, or set out to."""
-        job = self.job or Job({}, [], [])
-        return {*self.published, *job.files, *(job.staged if job.sealed else ())}
+        recorded = set(self.published)
+        if self.job:
+            recorded |= self.job.files_in_place
+        return recorded
 
     @property
     def foreign(self) -> set[str]:
+        """The files that someone else has put here."""
         return {path for path in self.files if not path.startswith(JOURNAL)} - self.recorded - {MANIFEST}
+
+    @property
+    def removable(self) -> set[str]:
+        """The files that are here and are reshard's."""
+        return self.files.keys() - self.foreign
 
     def altered(self) -> list[str]:
         """The manifest's files that are gone, its small files that have changed, and weights under new names."""

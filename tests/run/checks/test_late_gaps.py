@@ -5,7 +5,7 @@ import pytest
 import reshard
 from reshard.errors import MismatchError
 from reshard.gaps import GapError
-from reshard.run.job import Context
+from reshard.run.job.context import Context
 from tests.run.changes import FAILED, SMALL, record
 from tests.support import plain_model, weights
 from tests.support.trials import digests, is_entry_point
