@@ -37,7 +37,7 @@ def _unfit(params: Params) -> str | None:
         return next((block.block.title for block in params.blocks if not block.SUPPORT.gpt_model), None)
     if not params.arch.layers:
         return "a tower alone"
-    return next((site.held.blocks[-1].block.title for site in params.decoder if not site.held.letter), None)
+    return next((site.module.blocks[-1].block.title for site in params.decoder if not site.module.letter), None)
 
 
 def _require_as_saved(model: Description, params: Params) -> None:
@@ -202,6 +202,6 @@ def _arrangement(params: Params) -> tuple[object, ...]:
 
 def _parameters(params: Params) -> list[Param]:
     """Those outside the layers, and those of each distinct layer."""
-    layers = dict.fromkeys(site.held for _, site in params.sites())
+    layers = dict.fromkeys(site.module for _, site in params.sites())
     inside = [param for layer in layers for param in layer.params + layer.expert]
     return [*Tower(params).single, *params.final, *inside]

@@ -39,7 +39,7 @@ _OF_THE_OLD_JOB = re.compile(
 )
 
 
-class Common:
+class TargetCommonState:
     """The state that every rank of a target saves alike, and the files around its weights."""
 
     def __init__(

@@ -90,8 +90,8 @@ def _possible_holders(params: Params, tensor: str) -> Iterator[tuple[str, Param,
     for prefix, site in params.sites():
         if not tensor.startswith(site.logical):
             continue
-        for param in site.held.params:
+        for param in site.module.params:
             yield prefix, param, site.logical
         if expert := re.match(rf"{re.escape(site.logical)}experts\.(\d+)\.", tensor):
-            for param in site.held.expert:
+            for param in site.module.expert:
                 yield f"{prefix}{EXPERTS}{expert[1]}.", param, expert[0]

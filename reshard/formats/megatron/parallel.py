@@ -110,9 +110,9 @@ def rank_table(params: Params, layout: Layout, stages: list[Stage], vocab_rows: 
         chunks = [stage for stage in stages if stage.pp == pp]
         numbers = [number for stage in chunks for number in stage.layers]
         mtp_layers = arch.mtp_layers if any(stage.mtp for stage in chunks) else 0
-        layers = [params.decoder[number].held for number in numbers]
+        layers = [params.decoder[number].module for number in numbers]
         if mtp_layers:
-            layers += [site.held for _, site in params.mtp_sites()]
+            layers += [site.module for _, site in params.mtp_sites()]
         count = 0
         for layer in layers:
             count += _share(layer.params, layout.tp) + local_experts * _share(layer.expert, layout.etp)

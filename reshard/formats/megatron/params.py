@@ -143,7 +143,7 @@ class Site(NamedTuple):
     """One of Megatron's layers."""
 
     layer: int  # the logical one that it is all or half of
-    held: TransformerLayer
+    module: TransformerLayer
 
     @property
     def logical(self) -> str:
@@ -210,7 +210,7 @@ class Params:
         """Whether torch_dist can hold each parameter of all the layers in one array."""
         if self.build.hybrid or not all(block.SUPPORT.stacked for block in self.blocks):
             return False
-        shapes = {tuple((param.name, param.shape) for param in site.held.params) for site in self.decoder}
+        shapes = {tuple((param.name, param.shape) for param in site.module.params) for site in self.decoder}
         return len(shapes) <= 1 or any(block.SUPPORT.stacked_unlike for block in self.blocks)
 
     def _what_needs_te(self) -> str | None:
@@ -248,8 +248,8 @@ class Params:
         """For each key within a layer, and for the experts, the layers that a stacked array holds."""
         holders: dict[str, list[Site]] = {}
         for site in self.decoder:
-            keys = list(site.held.keyed)
-            if site.held.expert:
+            keys = list(site.module.keyed)
+            if site.module.expert:
                 keys.append(EXPERTS)
             for key in keys:
                 holders.setdefault(key, []).append(site)
@@ -259,7 +259,7 @@ class Params:
         """The logical tensors that Megatron stores in an encoding, each with that one's name."""
         encodings = _encodings("", self.final)
         for _, site in self.sites():
-            encodings |= _encodings(site.logical, site.held.params)
+            encodings |= _encodings(site.logical, site.module.params)
         return encodings
 
 

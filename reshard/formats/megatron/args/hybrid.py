@@ -60,11 +60,11 @@ def as_built(args: Mapping[str, Any], params: Params, stages: list[Stage]) -> di
     for name in _OF_MIXERS:
         marks = built.get(name)
         if isinstance(marks, list):
-            built[name] = [0 if site.held.letter in _MLP_LETTERS else int(marks[site.layer]) for site in sites]
+            built[name] = [0 if site.module.letter in _MLP_LETTERS else int(marks[site.layer]) for site in sites]
     for block in params.blocks:
         built |= block.hybrid_args()
     if built.get("num_experts"):
-        built["moe_layer_freq"] = [1 if site.held.expert else 0 for site in sites]
+        built["moe_layer_freq"] = [1 if site.module.expert else 0 for site in sites]
     built["num_layers"] = len(sites)
     built[PATTERN] = _pattern(params, stages)
     built["spec"] = args.get("spec") or SPEC
@@ -100,8 +100,8 @@ def _pattern(params: Params, stages: list[Stage]) -> str:
     """The letters of each stage's layers, and then those of each MTP layer."""
     chunks = []
     for stage in stages:
-        chunks.append("".join(params.decoder[number].held.letter for number in stage.layers))
+        chunks.append("".join(params.decoder[number].module.letter for number in stage.layers))
     parts = ["|".join(chunks)]
     for _, *inner_sites in params.mtp:
-        parts.append("".join(site.held.letter for site in inner_sites))
+        parts.append("".join(site.module.letter for site in inner_sites))
     return "/".join(parts)

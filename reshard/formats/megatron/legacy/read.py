@@ -67,7 +67,7 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
     inventory = Inventory(store.url)
 
     def unknown(params: Params) -> int:
-        names = {name for _, site in params.sites() for name in site.held.named}
+        names = {name for _, site in params.sites() for name in site.module.named}
         towered = tower.Tower(params)
         in_layers = [key.rest for key in map(layer_key, keys) if key and EXPERTS not in key.rest]
         return sum(name not in names for name in in_layers) + sum(not towered.find(key) for key in shapes)
@@ -110,7 +110,7 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
         inventory.drop(key, STATE_DROPPED)
     for key in [*(common.keys() & {"optimizer"}), *(path for path in files if path.endswith("distrib_optim.pt"))]:
         inventory.drop(key, OPTIMIZER_DROPPED)
-    if any(param.local.name != param.name for _, site in params.sites() for param in site.held.params):
+    if any(param.local.name != param.name for _, site in params.sites() for param in site.module.params):
         te = any(key.endswith("layer_norm_weight") for key in keys)
     else:  # no norm is fused, so both specs have these names
         te = identity.run.args.get("transformer_impl") != "local"
@@ -146,7 +146,7 @@ def _layout(ranks: list[Rank], params: Params, saved_layout: Layout | None, tp: 
     etp = 0
     ep = 1 + max(rank.ep for rank in ranks)
     widths: dict[str, int] = {}
-    for param in (param for site in params.decoder for param in site.held.params if param.parallel == "row"):
+    for param in (param for site in params.decoder for param in site.module.params if param.parallel == "row"):
         if "mlp." not in param.name:  # where layers differ, the narrowest never overstates TP
             widths[param.name] = min(param.shape[-1], widths.get(param.name, param.shape[-1]))
     for key, blob in (item for rank in ranks for chunk in rank.file.chunks for item in chunk.items()):
@@ -192,9 +192,9 @@ class _Mapper:
             return False
         if not (site := parsed.site(self._params, layers.get(parsed.number))):
             return False
-        if parsed.rest.startswith(site.held.inner + EXPERTS) and parsed.rest not in site.held.named:
-            return self._experts(key, parsed.rest.removeprefix(site.held.inner), blob, site, rank)
-        param = site.held.named.get(parsed.rest)
+        if parsed.rest.startswith(site.module.inner + EXPERTS) and parsed.rest not in site.module.named:
+            return self._experts(key, parsed.rest.removeprefix(site.module.inner), blob, site, rank)
+        param = site.module.named.get(parsed.rest)
         if param and self._version < 2 and re.search(r"linear_qkv\.(weight|bias)$", key):
             param = precore.old_qkv(param, arch, self._version, self._layout.tp, self._inventory.where)
         return param is not None and bool(self.shard(key, blob, param, site.logical, rank))
@@ -223,7 +223,7 @@ class _Mapper:
         elif every:
             name = every[2] or f"linear_fc{every[1]}.weight"
             held = list(range(count))
-        param = self._expert(site.held).get(name) if one or every else None
+        param = self._expert(site.module).get(name) if one or every else None
         if param is None or not held or held[-1] >= count:
             return False
         shape = param.shard_shape(etp)

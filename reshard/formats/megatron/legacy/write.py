@@ -8,7 +8,7 @@ from reshard.checkpoint.target import Contents, Directory, Extent, FileSection, 
 from reshard.containers import pickler, torchzip
 from reshard.errors import InputError
 from reshard.formats.megatron import builds, minus_one
-from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
+from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, TargetCommonState
 from reshard.formats.megatron.legacy import rank_files
 from reshard.formats.megatron.parallel import check_rank_files
 from reshard.formats.megatron.params import (
@@ -55,7 +55,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
         raise InputError("Megatron's hybrid model always groups its experts. Leave out --experts sequential.")
     if params.build.hybrid and arch.mtp_layers and writing.mtp_module == OLD_MTP_MODULE:
         raise InputError(f"Megatron's hybrid model names its MTP layers {NEW_MTP_MODULE} only. Leave out --mtp-module.")
-    common = Common(contents, writing, params, "torch", te, grouped)
+    common = TargetCommonState(contents, writing, params, "torch", te, grouped)
     check_rank_files(layout)
     writer = _Writer(contents, writing, params, common, te, grouped)
     stages = common.stages
@@ -67,7 +67,13 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
 
 class _Writer:
     def __init__(
-        self, contents: Contents, writing: WriteOptions, params: Params, common: Common, te: bool, grouped: bool
+        self,
+        contents: Contents,
+        writing: WriteOptions,
+        params: Params,
+        common: TargetCommonState,
+        te: bool,
+        grouped: bool,
     ) -> None:
         self._contents = contents
         self._layout = writing.layout
@@ -134,7 +140,7 @@ class _Writer:
             return Held(stage.vpp, prefix + param.name, param, logical, section)
 
         def layer(prefix: str, site: Site) -> Iterator[Held]:
-            held = site.held
+            held = site.module
             for module in held.stateful_modules() if self._te else ():
                 state[f"{prefix}{module}._extra_state"] = EXTRA_STATE
             yield from (hold(prefix, param, site.logical) for param in held.params)

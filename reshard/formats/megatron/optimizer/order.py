@@ -48,9 +48,9 @@ class Model(NamedTuple):
         yield from (self._share("", p, "", tp, self.layout.tp) for p in biases)
 
     def _layer(self, key: str, site: Site, tp: int, ep: int) -> Iterator[Share]:
-        left = [param if self.spec.te else param.local for param in site.held.params if self.trained(param.name)]
-        for start in site.held.registered:
-            if start == site.held.inner + EXPERTS:
+        left = [param if self.spec.te else param.local for param in site.module.params if self.trained(param.name)]
+        for start in site.module.registered:
+            if start == site.module.inner + EXPERTS:
                 yield from self._experts(key + start, site, tp % self.layout.etp, ep)
             for prefix, inner in self.params.mtp_sites() if start == INNER_LAYERS else ():
                 if inner.layer == site.layer and inner is not site:
@@ -63,7 +63,7 @@ class Model(NamedTuple):
 
     def _experts(self, key: str, site: Site, etp: int, ep: int) -> Iterator[Share]:
         count = self.params.arch.experts // self.layout.ep
-        held = [(ep * count + local, param) for local, param in site.held.routed(count, fused=False)]
+        held = [(ep * count + local, param) for local, param in site.module.routed(count, fused=False)]
         if self.spec.grouped:
             held.sort(key=lambda pair: pair[1].name.startswith("linear_fc2"))
         for expert, param in held:

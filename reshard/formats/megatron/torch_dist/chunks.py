@@ -98,7 +98,7 @@ class Mapper:
         return placement and placement._replace(layers=tuple(site.layer for site in sites))
 
     def _in_layer(self, rest: str, site: Site, prefix: str, axes: tuple[int, ...]) -> Placement | None:
-        held = site.held
+        held = site.module
         experts = self._params.arch.experts
         if not (expert := rest.startswith(held.inner) and _EXPERT.fullmatch(rest, len(held.inner))):
             param = held.keyed.get(rest)

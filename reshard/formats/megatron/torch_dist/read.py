@@ -125,7 +125,7 @@ def _arrays(tensors: Iterable[dcp.Chunked]) -> list[list[Blob]]:
 
 def _is_misplaced(key: str, params: Params) -> bool:
     parsed = layer_key(key)
-    known = (site.held.keyed for _, site in params.sites())
+    known = (site.module.keyed for _, site in params.sites())
     return key in logical_tensors(params.arch) if not parsed else any(parsed.rest in names for names in known)
 
 
@@ -136,7 +136,7 @@ def is_weight(key: str) -> bool:
 def _spec(params: Params, tensors: Iterable[str], index: dcp.Index) -> str:
     """Whose names the checkpoint has. Where the specs' tensors agree, only one of them gives the norms a state."""
     held = {key.rest for key in map(layer_key, tensors) if key}
-    differing = [param for _, site in params.sites() for param in site.held.params if param.local_key != param.name]
+    differing = [param for _, site in params.sites() for param in site.module.params if param.local_key != param.name]
     stateful = any("final_layernorm._extra" in key for key in index.objects)
     te = stateful and all(param.name in held for param in differing)
     local = not params.needs_te and all(param.local_key in held for param in differing)

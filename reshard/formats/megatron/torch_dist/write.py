@@ -26,7 +26,7 @@ from reshard.containers.blob import Blob
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.megatron import builds, familyless, minus_one
-from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, Common
+from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, TargetCommonState
 from reshard.formats.megatron.keys import layer_key
 from reshard.formats.megatron.optimizer import write as optimizer
 from reshard.formats.megatron.optimizer.roles import SUFFIX, in_role, trained_by
@@ -83,7 +83,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     params = builds.to_write(contents.model, writing)
     spec = "te" if params.needs_te and writing.layer_spec != "local" else writing.layer_spec or "both"
     grouped = spec != "local" and writing.experts != "sequential"
-    common = Common(contents, writing, params, "torch_dist", spec != "local", grouped)
+    common = TargetCommonState(contents, writing, params, "torch_dist", spec != "local", grouped)
     stacked = _stacked(params, _key_scheme(contents, writing))
     trained = trained_by(params, contents.saved_run.args)
     packer = _Packer(contents, writing.object_size, spec)
@@ -169,15 +169,15 @@ def _slots(model: Description, params: Params, writing: WriteOptions, vocab_rows
         def place(key: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
             return ((params.holders[key].index(site),), (len(params.holders[key]),)) if stacked else ((), ())
 
-        for part in (part for param in site.held.params for part in param.keyed):
+        for part in (part for param in site.module.params for part in param.keyed):
             yield Slot(prefix, part, site.logical, tp, *place(part.name))
-        if site.held.expert:
-            module = f"{prefix}{site.held.inner}{EXPERTS}experts."
+        if site.module.expert:
+            module = f"{prefix}{site.module.inner}{EXPERTS}experts."
             (position, axes) = place(EXPERTS)
             axes = (*axes, arch.experts)
             etp = writing.layout.etp
             experts = [(f"{site.logical}experts.{expert}.", (*position, expert)) for expert in range(arch.experts)]
-            for expert, param in site.held.routed(arch.experts, model.family.fuses_experts):
+            for expert, param in site.module.routed(arch.experts, model.family.fuses_experts):
                 yield new(Slot, (module, param, experts[expert][0], etp, experts[expert][1], axes))
 
     yield Slot(root, vocabulary(EMBEDDING, arch, vocab_rows), "", tp)
