@@ -90,6 +90,17 @@ class ModelConfig(Generic[Document]):
         return _retyped(self.document, name) | dict.fromkeys(keys, name)
 
 
+def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Every value that is no object, by its dotted name."""
+    values: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            values |= {f"{key}.{inner}": nested for inner, nested in flattened(value).items()}
+        else:
+            values[key] = value
+    return values
+
+
 def _float_named(name: object) -> str | None:
     """The plain float that a config's value names, as "bfloat16" and "torch.bfloat16" both do."""
     dtype = FROM_TORCH.get(str(name).removeprefix("torch."))

@@ -10,9 +10,10 @@ from reshard.checkpoint.checkpoint import Checkpoint, Overlay
 from reshard.checkpoint.gaps import heeded_keys, setting_names
 from reshard.checkpoint.tensors import Operand
 from reshard.checkpoint.tokenizer import Tokenizer
+from reshard.config import flattened
 from reshard.containers.elements import read_elements
 from reshard.dtypes import PLAIN_FLOATS, Values, numeric
-from reshard.edits.common import differences, flattened, foreign_gaps, restated
+from reshard.edits.common import differences, foreign_gaps, restated
 from reshard.edits.selection import with_stale_state
 from reshard.errors import InputError, some
 from reshard.families.rope import depends_on_context

@@ -1,7 +1,7 @@
 """What the edits share."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description
@@ -48,17 +48,6 @@ def with_document(model: Description, name: str, document: Any) -> Description:
     carried = model.side_files.with_config(model.config)
     files = model.side_files.with_made({name: json_bytes(document)})
     return model._replace(side_files=files.vouched_by(files.only(carried)))
-
-
-def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Every value that is no object, by its dotted name."""
-    values: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, dict):
-            values |= {f"{key}.{inner}": held for inner, held in flattened(value).items()}
-        else:
-            values[key] = value
-    return values
 
 
 def foreign_gaps(source: Checkpoint, other: Checkpoint) -> list[Gap]:

@@ -24,6 +24,27 @@ _FIRST_DIGITS = re.compile(r"([0-9]+)\*")  # ModelOpt's way to name a whole laye
 _SOME_NUMBER = re.compile(r"(?<!experts\.)(?<!experts\\\.)(?<![\w-])[0-9]+\b(?!-9)")
 
 
+def with_like_cut_alike(source: Checkpoint) -> Checkpoint:
+    """The source, whose --like has only the layers that it has itself, under the same numbers."""
+    open_like = source.like
+    if open_like is None:
+        return source
+
+    def cut() -> Checkpoint | None:
+        like = open_like()
+        if like is None:
+            return None
+        if kept := source.edits.get("layers"):
+            numbers = {old: new for new, old in enumerate(kept)}
+            return with_tensors_renumbered(with_lists_renumbered(like, numbers), numbers)
+        count = len(source.model.arch.stack)
+        if count < len(like.model.arch.stack):  # the source lacks its MTP layers
+            return with_tensors_renumbered(like, {number: number for number in range(count)})
+        return like
+
+    return dataclasses.replace(source, like=cut)
+
+
 def with_tensors_renumbered(source: Checkpoint, numbers: Numbers) -> Checkpoint:
     # Activation scales go by their keys, in which some families count MTP layers apart.
     arch = source.model.arch

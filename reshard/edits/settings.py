@@ -7,12 +7,11 @@ from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.gaps import heeded_keys
-from reshard.config import LANGUAGE_PARTS, ModelConfig
+from reshard.config import LANGUAGE_PARTS, ModelConfig, flattened
 from reshard.edits import allowed, generation
 from reshard.edits.common import (
     Config,
     differences,
-    flattened,
     require_family,
     restated,
 )

@@ -6,9 +6,9 @@ from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.describe import with_gap, with_text_keys
 from reshard.checkpoint.tensors import LogicalTensor
 from reshard.checkpoint.tokenizer import Tokenizer
-from reshard.config import ModelConfig
+from reshard.config import ModelConfig, flattened
 from reshard.edits.allowed import require_no_new_conflict
-from reshard.edits.common import flattened, require_family, restated, with_document
+from reshard.edits.common import require_family, restated, with_document
 from reshard.edits.generation import GENERATION, ids_in, is_token_key
 from reshard.edits.selection import Selection, selected, with_stale_state
 from reshard.errors import InputError, some

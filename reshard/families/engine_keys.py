@@ -109,3 +109,22 @@ def fixed(engines: Sequence[str], holds: Callable[[Config, Arch], bool], assumpt
 EVERY_LAYER_SPARSE = fixed(
     [SGLANG], lambda config, arch: len(arch.moe_layers) == arch.layers, "gives experts to every layer"
 )._replace(by_design=True)
+
+
+def _has_no_window(config: Config, arch: Arch) -> bool:
+    """A window as long as the context hides nothing."""
+    return not arch.window or arch.window >= arch.max_positions
+
+
+def without_window(*engines: str) -> Reading:
+    """For engines whose model of the family has no sliding window."""
+    return fixed(engines, _has_no_window, "attends to every token, whatever sliding_window says")._replace(
+        by_design=True
+    )
+
+
+def _has_a_window(config: Config, arch: Arch) -> bool:
+    return bool(arch.window_layers)
+
+
+SOME_LAYER_SLIDES = fixed([SGLANG], _has_a_window, "needs a layer with a sliding window")._replace(silent=False)

@@ -91,7 +91,8 @@ class Reading(NamedTuple):
     keys: Callable[[Config, Arch], Config]  # those that make it hold, if any do
     assumption: str = ""  # a clause for the refusal, where some models have no such keys
     tower: bool = False  # it goes by vision_config, in place of the language model's config
-    by_design: bool = False  # only a model that was designed so breaks it, and no edit does
+    by_design: bool = False  # it is about the model's design, and not about a pattern of layers that a cut can break
+    silent: bool = True  # the engines give no error where it fails
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Gemma 4 with experts: full layers whose keys are their values, a dense MLP beside the experts, and a tower."""
 
-from reshard.families import fields, names, towers
+from reshard.families import engine_keys, fields, names, towers
 from reshard.families.family import Config, Family, Field, NoFamilyError, Prefixes
 from reshard.families.gemma3 import GEMMA
 from reshard.families.multimodal import Multimodal
@@ -95,6 +95,7 @@ _TEXT = Family(
         "router.expert_scale": "router.per_expert_scale",
         "layer_scale": "layer_scalar",
     },
+    readings=(engine_keys.SOME_LAYER_SLIDES,),
 )
 
 GEMMA4 = Multimodal(

@@ -43,5 +43,8 @@ GPT_OSS = Family(
         **names.fused_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj", transposed=True, interleaved=True),
     },
     builds=alike(BRIDGE, SWIFT, VERL),
-    readings=(engine_keys.fixed([VLLM], _even_layers_slide, "gives the sliding window to the even layers"),),
+    readings=(
+        engine_keys.fixed([VLLM], _even_layers_slide, "gives the sliding window to the even layers"),
+        engine_keys.SOME_LAYER_SLIDES,
+    ),
 )

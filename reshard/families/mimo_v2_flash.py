@@ -1,5 +1,6 @@
 """MiMo-V2-Flash: sliding layers with sinks and twice the KV heads, and values narrower than keys."""
 
+from reshard.engines import TRANSFORMERS
 from reshard.families import engine_keys, fields, names
 from reshard.families.deepseek_v2 import ROUTED_EXPERTS
 from reshard.families.family import Config, Family, Field
@@ -31,6 +32,20 @@ def _plain_rope(config: Config, arch: Arch) -> Config:
     return {"rope_parameters": by_kind if arch.rope_scaling else {**by_kind, "rope_type": "default"}}
 
 
+def _layer_lists(config: Config, arch: Arch) -> Config:
+    """transformers does not read the release's two lists of layers. Without its own, it takes the release's pattern."""
+    layers = range(arch.layers)
+    lists = {}
+    usually_sliding = tuple(layer for layer in layers if layer > 0 and (layer + 1) % 6 != 0)
+    if not config.get("layer_types") and arch.window_layers != usually_sliding:
+        lists["layer_types"] = [
+            "sliding_attention" if layer in arch.window_layers else "full_attention" for layer in layers
+        ]
+    if not config.get("mlp_layer_types") and arch.moe_layers != tuple(layers[1:]):
+        lists["mlp_layer_types"] = ["sparse" if layer in arch.moe_layers else "dense" for layer in layers]
+    return lists
+
+
 # The engines read only the release's keys, and transformers has other names for most of them.
 _READINGS = (
     engine_keys.marks("hybrid_layer_pattern", "window_layers"),
@@ -45,6 +60,8 @@ _READINGS = (
     engine_keys.key("swa_v_head_dim", lambda arch: arch.get("gqa.value_dim")),
     engine_keys.exactly(lambda config, arch: {"sliding_window_size": arch.window - 1} if arch.window else {}),
     engine_keys.exactly(_plain_rope),
+    engine_keys.exactly(_layer_lists)._replace(engines=[TRANSFORMERS]),
+    engine_keys.SOME_LAYER_SLIDES,
     *engine_keys.needed(scoring_func="sigmoid", topk_method="noaux_tc", add_swa_attention_sink_bias=True),
     engine_keys.usually(lambda arch: {"attention_chunk_size": arch.window - 1} if arch.window else {}),
     engine_keys.usual(add_full_attention_sink_bias=False, attention_bias=False),

@@ -1,6 +1,7 @@
 """Mistral: Llama with a sliding window."""
 
-from reshard.families import fields, names
+from reshard.engines import SGLANG
+from reshard.families import engine_keys, fields, names
 from reshard.families.family import Config, Family, Field
 from reshard.loaders import BRIDGE, VERL, alike
 from reshard.model import Arch
@@ -25,4 +26,5 @@ MISTRAL = Family(
     ),
     names=names.DENSE,
     builds=alike(BRIDGE, VERL),
+    readings=(engine_keys.without_window(SGLANG),),
 )

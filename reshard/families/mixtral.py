@@ -1,6 +1,7 @@
 """Mixtral: Mistral with experts, whose matrices are numbered w1 (gate), w3 (up) and w2 (down)."""
 
-from reshard.families import fields, names
+from reshard.engines import SGLANG
+from reshard.families import engine_keys, fields, names
 from reshard.families.family import Family
 
 MIXTRAL = Family(
@@ -19,4 +20,5 @@ MIXTRAL = Family(
         **names.mlp("experts", "block_sparse_moe.experts.{}", gate="w1", up="w3", down="w2"),
     },
     other_names=(names.IN_MEMORY,),
+    readings=(engine_keys.without_window(SGLANG),),
 )

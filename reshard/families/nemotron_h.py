@@ -2,6 +2,7 @@
 
 import math
 
+from reshard.engines import SGLANG
 from reshard.families import engine_keys, fields, names
 from reshard.families.deepseek_v2 import ROUTED_EXPERTS
 from reshard.families.family import Config, Family, Field, Fused, Names, Prefixes
@@ -76,6 +77,15 @@ _NAMES: Names = {
     "latent.up": "mixer.fc2_latent_proj.weight",
 }
 
+
+def _state_groups(config: Config, arch: Arch) -> Config:
+    """SGLang builds Mamba's projections from mamba_n_groups, which is 8 if absent, and only its cache from n_groups."""
+    groups = arch.get("mamba.state_groups")
+    if config.get("mamba_n_groups", 8) == groups:
+        return {}
+    return {"mamba_n_groups": groups}
+
+
 NEMOTRON_H = Family(
     "nemotron_h",
     "NemotronHForCausalLM",
@@ -130,6 +140,7 @@ NEMOTRON_H = Family(
     ),
     builds=tuple(Build(loader, hybrid=True) for loader in (BRIDGE, CORE, SWIFT)),
     readings=(
+        engine_keys.exactly(_state_groups)._replace(engines=[SGLANG]),
         engine_keys.key("n_shared_experts", lambda arch: 1, absent=1),  # they multiply the shared expert's width by it
         engine_keys.usual(
             mlp_hidden_act="relu2", mamba_hidden_act="silu", use_conv_bias=True, use_bias=False, mlp_bias=False

@@ -1,8 +1,20 @@
 """OLMoE: Qwen3-MoE with norms over all heads."""
 
-from reshard.families import fields, names
-from reshard.families.family import Family
+from reshard.engines import SGLANG
+from reshard.families import engine_keys, fields, names
+from reshard.families.family import Config, Family
 from reshard.loaders import BRIDGE, SWIFT, Build
+from reshard.model import Arch
+
+_SGLANG_EPSILON = 1e-5
+
+
+def _has_small_epsilon(config: Config, arch: Arch) -> bool:
+    """An epsilon below SGLang's changes the logits by about a thousandth, which is less than bf16 does."""
+    return arch.norm_eps <= _SGLANG_EPSILON
+
+
+_EPSILON = engine_keys.fixed([SGLANG], _has_small_epsilon, f"takes rms_norm_eps to be {_SGLANG_EPSILON}")
 
 OLMOE = Family(
     "olmoe",
@@ -20,4 +32,5 @@ OLMOE = Family(
     names=names.MOE,
     other_names=(names.IN_MEMORY,),
     builds=(Build(BRIDGE, saved_as="olmoe_layer_spec", own_settings="transformer_layer_spec"), Build(SWIFT)),
+    readings=(_EPSILON._replace(by_design=True),),
 )

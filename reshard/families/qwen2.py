@@ -1,6 +1,7 @@
 """Qwen2 and Qwen2.5: biases on q, k and v."""
 
-from reshard.families import fields, names
+from reshard.engines import SGLANG
+from reshard.families import engine_keys, fields, names
 from reshard.families.family import Family
 from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike
 
@@ -18,4 +19,5 @@ QWEN2 = Family(
     ),
     names=names.DENSE,
     builds=alike(BRIDGE, SWIFT, SLIME, VERL),
+    readings=(engine_keys.without_window(SGLANG),),
 )

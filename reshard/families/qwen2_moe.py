@@ -1,5 +1,6 @@
 """Qwen2-MoE: Qwen2 with experts, and a shared expert that has a gate of its own."""
 
+from reshard.engines import SGLANG
 from reshard.families import engine_keys, fields, names
 from reshard.families.family import Family
 from reshard.loaders import SWIFT, alike
@@ -32,5 +33,5 @@ QWEN2_MOE = Family(
     },
     other_names=(names.IN_MEMORY,),
     builds=alike(SWIFT),
-    readings=(engine_keys.EVERY_LAYER_SPARSE,),
+    readings=(engine_keys.EVERY_LAYER_SPARSE, engine_keys.without_window(SGLANG)),
 )

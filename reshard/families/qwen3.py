@@ -1,6 +1,7 @@
 """Qwen3: a norm on each query and key head, whose size does not follow from the model's width."""
 
-from reshard.families import fields, names
+from reshard.engines import SGLANG, VLLM
+from reshard.families import engine_keys, fields, names
 from reshard.families.family import Family
 from reshard.families.qwen2 import LATE_WINDOW
 from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike
@@ -18,4 +19,5 @@ QWEN3 = Family(
     ),
     names=names.DENSE,
     builds=alike(BRIDGE, SWIFT, SLIME, VERL),
+    readings=(engine_keys.without_window(VLLM, SGLANG),),
 )

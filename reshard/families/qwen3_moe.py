@@ -1,5 +1,6 @@
 """Qwen3-MoE: Qwen3's attention, and experts with no shared one."""
 
+from reshard.engines import SGLANG
 from reshard.families import engine_keys, fields, names
 from reshard.families.family import Family
 from reshard.families.qwen2_moe import QWEN_EXPERTS
@@ -21,5 +22,5 @@ QWEN3_MOE = Family(
     names=names.MOE,
     other_names=(names.IN_MEMORY,),
     builds=alike(BRIDGE, SWIFT, SLIME, VERL),
-    readings=(engine_keys.EVERY_LAYER_SPARSE,),
+    readings=(engine_keys.EVERY_LAYER_SPARSE, engine_keys.without_window(SGLANG)),
 )

@@ -14,6 +14,7 @@ from reshard.checkpoint.side_files import CONFIG
 from reshard.checkpoint.tensors import ACTIVATION, LogicalTensor
 from reshard.config import ModelConfig
 from reshard.dtypes import INTEGERS, PLAIN_FLOATS, main_dtype
+from reshard.edits.renumbering import with_like_cut_alike
 from reshard.encodings import registry
 from reshard.encodings.base import Encoding, settings
 from reshard.engines import Misload
@@ -174,7 +175,7 @@ def _quantisation(source: Checkpoint, request: Request, to: Format) -> tuple[Qua
     if to.quantiser and untouched and (dtype == "keep" or (already and to.quantiser.is_served(source, loader))):
         return Quantisation(model, held), True
     if to.quantiser and asked:
-        return to.quantiser.quantise(source, dtype, request.keep_plain, loader), False
+        return to.quantiser.quantise(with_like_cut_alike(source), dtype, request.keep_plain, loader), False
     plain = model._replace(config=registry.quantised_like(model.config, {}), side_files=model.side_files.unvouched())
     return Quantisation(plain, {}), False
 

@@ -25,8 +25,8 @@ def declared(folder):
 def test_like_follows_the_layer_that_is_kept(name, layer, tmp_path):
     folder = forms.unpack(name, tmp_path)
     like = {"dtype": "like", "like": folder / "quantised"}
-    # vLLM cannot start gpt-oss at layer 1, and another loader would misread the experts of the other two.
-    loader = {"mxfp4_gpt_oss": "sglang", "ct_mxfp4": "vllm", "ct_nvfp4": "vllm"}.get(name)
+    # No engine can start gpt-oss at layer 1, and another loader would misread the experts of the other two.
+    loader = {"mxfp4_gpt_oss": "transformers", "ct_mxfp4": "vllm", "ct_nvfp4": "vllm"}.get(name)
     reshard.convert(folder / "bf16", tmp_path / "whole", "hf", **like, loader=loader)
     kept = {"layers": [layer], "loader": loader}
     reshard.convert(folder / "bf16", tmp_path / "out", "hf", **kept, **like)

@@ -1,5 +1,6 @@
 """Find one cell of the matrix: convert as a user would, without --loader and with it, and have a loader judge."""
 
+import dataclasses
 import functools
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,9 @@ from tests.engines.expected import CONTROL
 from tests.engines.forms import ALWAYS, FORMS, QUANTISED, Row
 from tests.engines.verdict import FAILS, LOADS, MATCHES, WRONG, Verdict
 
+NO_CPU_KERNEL = "with arguments from the 'CPU' backend"  # a cut can reach another one before the twin's
 REFUSED = "R"
+WARNED = "w"  # it matches with --loader. Without, it is wrong and reshard warns
 LETTERS = {MATCHES: "M", LOADS: "L", FAILS: "E", WRONG: "X"}  # in lower case, it takes --loader
 
 
@@ -38,7 +41,7 @@ def _found(verdict: Verdict) -> Found:
 
 def judged(loader, row: str, folder: Path, right: Path | torch.Tensor | None, **options) -> Verdict:
     """Logits where transformers can give the right ones, and otherwise a strict load."""
-    options = models.options(row, loader.name) | options
+    options = models.options(row, loader.name, folder) | options
     if right is not None and not row.endswith(models.CLASSIFIER):
         return loader.judge(folder, against=right, **options)
     options.pop("tolerance", None)
@@ -46,7 +49,7 @@ def judged(loader, row: str, folder: Path, right: Path | torch.Tensor | None, **
 
 
 def parts_loaded(loader, row: str, folder: Path) -> Verdict:
-    options = models.options(row, loader.name)
+    options = models.options(row, loader.name, folder)
     options.pop("tolerance", None)
     return loader.load_parts(folder, **options)
 
@@ -86,6 +89,21 @@ class Cell:
         return self._right[key]
 
     def _judge(self, loader, folder: Path, with_parts: bool) -> Verdict:
+        """A forward may stop only where the twin's does, at a kernel that has no stand-in."""
+        verdict = self._verdict(loader, folder, with_parts)
+        if self.form == CONTROL or verdict.outcome != LOADS or not verdict.failure:
+            return verdict
+        if NO_CPU_KERNEL in verdict.failure or verdict.failure == self._control(loader).failure:
+            return verdict
+        return dataclasses.replace(verdict, loaded=False)
+
+    def _control(self, loader) -> Verdict:
+        twin = self.export.right if isinstance(self.export.right, Path) else self.row.twin
+        if (loader.name, twin) not in self.row.controls:
+            self.row.controls[loader.name, twin] = judged(loader, self.row.name, twin, self._right_for(twin))
+        return self.row.controls[loader.name, twin]
+
+    def _verdict(self, loader, folder: Path, with_parts: bool) -> Verdict:
         name = self.row.name
         if self.form == "parts":
             return parts_loaded(loader, name, folder)
@@ -97,6 +115,12 @@ class Cell:
             if parts.outcome != LOADS:
                 return parts
         return verdict
+
+    def _warned(self, loader, folder: Path, with_parts: bool) -> Found:
+        found = _found(self._judge(loader, folder, with_parts))
+        if found.letter == LETTERS[MATCHES]:
+            return Found(WARNED, found.detail)
+        return found
 
     def find(self, loader, with_parts: bool) -> Found:
         """`with_parts` says that this loader has a tower or a draft model for the family."""
@@ -111,6 +135,8 @@ class Cell:
         if self.default.folder:
             verdict = self._judge(loader, self.default.folder, with_parts)
             flag_needed = verdict.outcome == FAILS
+            if verdict.outcome == WRONG and ENGINES[loader.name] in self.default.words and named.folder:
+                return self._warned(loader, named.folder, with_parts)
             if verdict.outcome == WRONG:
                 return Found("X", f"Without --loader: {verdict}")
             if flag_needed and ENGINES[loader.name] not in self.default.words:

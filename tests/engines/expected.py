@@ -9,16 +9,14 @@ from typing import NamedTuple
 from reshard.engines import SGLANG, TRANSFORMERS, VLLM
 
 LOADERS = (VLLM, SGLANG, TRANSFORMERS)
-UNJUDGED = "-"
-FAULT = "X"
-EXPLAINED = (UNJUDGED, FAULT)  # each such cell has an Obstacle
+UNJUDGED = "-"  # each such cell has an Obstacle
 NOT_RUN = "."
 CONTROL = "twin"  # the form that is judged as it is, with no conversion
 TOWERS_ALONE = {"internvl_vision", "intern_vit_6b"}  # no engine serves one
 
 
 class Obstacle(NamedTuple):
-    """Why some cells are not right or not judged. If it stops the twin, that loader is not tried on the row."""
+    """Why some cells are not judged. If it stops the twin, that loader is not tried on the row."""
 
     loader: str
     rows: tuple[str, ...]  # none is any
@@ -37,25 +35,6 @@ OBSTACLES = (
         "gpt-oss-triton-kernels",
         "it fetches a kernel from the Hub, and the tests are offline.",
         ("mxfp4",),
-    ),
-    Obstacle(
-        TRANSFORMERS,
-        ("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"),
-        "wrong; error",
-        "on a CPU it decodes FP8 wrongly where a matrix's rows are not whole blocks, as in MLA's down projection.",
-        ("fp8", "fp8-ue8m0"),
-    ),
-    Obstacle(TRANSFORMERS, ("mimo_v2_flash",), "mismatched", "it stops at a cut without the first layer.", ("cut",)),
-    Obstacle(VLLM, ("hy_v3",), "must match the size", "the model loads, and its MTP draft does not.", ("nvfp4",)),
-    Obstacle(SGLANG, ("gemma4", "gpt_oss"), "at least one SWA layer", "it needs a layer that slides.", ("cut",)),
-    Obstacle(SGLANG, ("internvl_chat",), "must match the size", "it stops at a matrix's shape.", ("nvfp4",)),
-    Obstacle(SGLANG, ("olmoe",), "wrong; error", "the logits are 5% off, with no error.", ("nvfp4",)),
-    Obstacle(
-        SGLANG,
-        ("nemotron_h",),
-        "Padding the loaded weight failed",
-        "it cannot split Mamba's quantised input projection.",
-        ("fp8", "mxfp8", "nvfp4"),
     ),
 )
 

@@ -15,12 +15,13 @@ import reshard
 from reshard.families.registry import BUILT_IN, MULTIMODAL
 from tests.engines import models, reference, twins
 from tests.engines.expected import CONTROL
+from tests.engines.verdict import Verdict
 from tests.support import peers, weights
 
 QUANTISED = ("fp8", "fp8-ue8m0", "int4", "mxfp4", "mxfp8", "nvfp4")
 KINDS = {kind.model_type: kind for kind in (*BUILT_IN, *MULTIMODAL.values())}
 # They have no spelling for quantised experts.
-KEEP_PLAIN = {"granitemoe": ["experts"], "gemma4": ["experts"]}
+KEEP_PLAIN = {"granitemoe": ["experts"], "gemma4": ["experts"], "muse_spark": ["experts"]}
 # Other cuts drop the first layer, which moves every pattern. These families refuse that.
 CUTS = {"beam": [0], "qwen3_vl": [0, 1, 3], "qwen3_vl_moe": [0, 1, 3]}
 # SGLang builds Llama 4's tower only if an index of shards names it, as at any real size.
@@ -44,6 +45,7 @@ class Row:
         self.name = name
         self.folder = folder
         self.twin = models.save(folder / "hf", name)
+        self.controls: dict[tuple[str, Path], Verdict] = {}  # by loader and twin
 
     @functools.cached_property
     def megatron(self) -> Path:

@@ -114,9 +114,10 @@ class Transformers:
             if reference.read_config(folder).get("quantization_config", {}).get("quant_method") == "compressed-tensors":
                 reference.decompress(model)
                 dtype = "bfloat16"
+            torch.nn.Module.float(model)  # decoded weights are bf16, and transformers refuses to cast a quantised model
             logits = reference.forward(model)
-        except Exception as failure:
-            return _verdict(answer | _described(failure), unread)
+        except Exception as failure:  # transformers needs no stand-in, so the fault is the checkpoint's
+            return _verdict(answer | _described(failure) | {"loaded": False}, unread)
         error = reference.error(logits, _wanted(against, folder))
         return _verdict(answer, unread, error, tolerance or TOLERANCES[dtype])
 

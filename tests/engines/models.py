@@ -23,7 +23,7 @@ CHANGES = {
         "mlp_layer_types": ["dense"] + ["sparse"] * 3,
     },
     "hy_v3": _MTP,
-    "nemotron_h": {**_MTP, "mamba_num_heads": 128, "mamba_head_dim": 4},  # in_proj is then whole blocks
+    "nemotron_h": {**_MTP, "mamba_num_heads": 128, "mamba_head_dim": 4, "n_groups": 8},  # in whole blocks
     "qwen3_next": _QWEN_MTP,
     "qwen3_5": _QWEN_MTP,
     "qwen3_5_moe": _QWEN_MTP,
@@ -31,11 +31,12 @@ CHANGES = {
     "qwen3_5_moe_text": _QWEN_MTP,
     "exaone_moe": {"is_moe_layer": [False, True]},  # as in the release
     "mistral": {"sliding_window": None},  # as in the releases since v0.2
-    "olmoe": {"num_key_value_heads": 4},  # as in the release; SGLang has no grouped queries for it
+    "olmoe": {"num_key_value_heads": 4, "rms_norm_eps": 1e-5},  # as in the release; SGLang takes no others
     "qwen3_vl_moe": {"moe_intermediate_size": 384},  # no expert's matrix is square, so its orientation shows
 }
+AS_STORED = "as stored"
 OPTIONS = {
-    ("gpt_oss", SGLANG): {"dtype": "bfloat16"},  # it builds some layers in bf16 whatever it is told
+    ("gpt_oss", SGLANG): {"dtype": AS_STORED},  # it builds some layers in the config's type whatever it is told
     ("gpt_oss", VLLM): {"tolerance": 1e-2},  # it rounds a step to bf16
     ("llama4", SGLANG): {"enable_multimodal": True},
     ("exaone_moe", SGLANG): {"attention_backend": "triton"},  # it takes no CPU backend, so can only be loaded
@@ -43,8 +44,11 @@ OPTIONS = {
 }
 
 
-def options(row: str, loader: str) -> dict:
-    return twins.OPTIONS.get(row, {}).get(loader, {}) | OPTIONS.get((row, loader), {})
+def options(row: str, loader: str, folder: Path) -> dict:
+    chosen = twins.OPTIONS.get(row, {}).get(loader, {}) | OPTIONS.get((row, loader), {})
+    if chosen.get("dtype") == AS_STORED:
+        chosen["dtype"] = weights.config(folder)["dtype"]
+    return chosen
 
 
 def _transpose_experts(tensors: dict) -> None:

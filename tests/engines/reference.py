@@ -40,7 +40,6 @@ def decompress(model: torch.nn.Module) -> None:
     """Have compressed-tensors decode the weights, as its first forward would, and leave the activations plain."""
     model.hf_quantizer.compressor.decompress_model(model)
     model.apply(disable_quantization)
-    torch.nn.Module.float(model)  # it decodes to bf16, and transformers refuses to cast a quantised model
 
 
 @torch.no_grad()

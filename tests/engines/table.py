@@ -45,7 +45,7 @@ def _obstacles() -> list[str]:
 
 
 def updated(page: str) -> str:
-    text = "\n".join([START, "", *_table(), "", "Why a cell has `-` or `X`:", "", *_obstacles(), "", END])
+    text = "\n".join([START, "", *_table(), "", "Why a cell has `-`:", "", *_obstacles(), "", END])
     changed, count = re.subn(f"{re.escape(START)}.*{re.escape(END)}", lambda _: text, page, flags=re.DOTALL)
     assert count == 1, "The page has lost its marks"
     return changed

@@ -5,6 +5,8 @@ import shutil
 import pytest
 
 import reshard
+from tests.engines import twins
+from tests.engines.judge import Transformers
 from tests.engines.verdict import FAILS, LOADS, MATCHES, WRONG
 from tests.support import peers, weights
 
@@ -118,3 +120,51 @@ def test_square_experts_lie_as_the_loader_reads_them(loader, wide, tmp_path):
     reshard.convert(twin, tmp_path / "other", "hf", loader=other)
     verdict = loader.judge(tmp_path / "other", against=twin)
     assert verdict.outcome in BROKEN, verdict
+
+
+@pytest.mark.parametrize(
+    ("engine", "family"),
+    [
+        *[("sglang", family) for family in ("mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")],
+        ("vllm", "qwen3"),
+    ],
+    indirect=["engine"],
+)
+@pytest.mark.sample("sglang-mistral")
+def test_an_engine_that_has_no_window_for_a_family_is_named(engine, family, wide, tmp_path):
+    window = {"sliding_window": 4}
+    if family.startswith("qwen"):
+        window |= {"use_sliding_window": True, "max_window_layers": 1, "layer_types": None}
+    source = wide(family, **window)
+    with pytest.raises(reshard.InputError, match="attends to every token"):
+        reshard.convert(source, tmp_path / "out", "hf", loader=engine.name)
+    result = reshard.convert(source, tmp_path / "out", "hf")
+    assert any("attends to every token" in warning for warning in result.warnings)
+    verdict = engine.judge(tmp_path / "out")
+    assert verdict.outcome in BROKEN, verdict
+
+
+def test_an_epsilon_that_sglang_would_ignore_needs_a_loader(sglang, wide, tmp_path):
+    source = wide("olmoe", num_key_value_heads=4)
+    with pytest.raises(reshard.InputError, match="takes rms_norm_eps to be"):
+        reshard.convert(source, tmp_path / "out", "hf", set={"rms_norm_eps": 0.01})
+    reshard.convert(source, tmp_path / "out", "hf", set={"rms_norm_eps": 0.01}, loader="vllm")
+    verdict = sglang.judge(tmp_path / "out")
+    assert verdict.outcome == WRONG, verdict
+
+
+def test_sglang_is_given_its_key_for_mambas_groups(sglang, wide, tmp_path):
+    source = wide("nemotron_h", n_groups=2)
+    assert sglang.load(source).outcome == FAILS
+    reshard.convert(source, tmp_path / "out", "hf", loader="sglang")
+    verdict = sglang.load(tmp_path / "out")
+    assert verdict.outcome == LOADS, verdict
+
+
+def test_a_cut_gives_transformers_the_lists_that_the_release_lacks(tmp_path):
+    source = twins.save(tmp_path / "twin", "mimo_v2_flash")
+    reshard.convert(source, tmp_path / "cut", "hf", layers="1-2")
+    assert Transformers().load(tmp_path / "cut").outcome == LOADS
+    for key in ("layer_types", "mlp_layer_types"):
+        verdict = Transformers().load(planted(tmp_path / "cut", tmp_path / key, **{key: ...}))
+        assert verdict.outcome in BROKEN, verdict

@@ -29,6 +29,6 @@ def test_every_cell_that_fails_has_its_reason():
         for row, forms in expected.CELLS.items()
         for form in forms
         for loader in expected.LOADERS
-        if expected.letter(row, form, loader) in expected.EXPLAINED and expected.is_run(row, form, loader)
+        if expected.letter(row, form, loader) == expected.UNJUDGED and expected.is_run(row, form, loader)
     ]
     assert {expected.obstacle(*cell) for cell in failing} == set(expected.OBSTACLES)

@@ -7,6 +7,7 @@ import pytest
 
 import reshard
 from reshard.api.choices import choices
+from reshard.formats.hf import engine_config
 from tests.engines import cells, expected, models
 from tests.engines.forms import FORMS, KINDS, Row
 from tests.engines.judge import Transformers
@@ -41,9 +42,9 @@ def scratch(tmp_path):
 
 
 def differences(row, form, loader, found):
-    """Say how a cell differs from the expected one. One that is known to fail must do so for its reason."""
+    """Say how a cell differs from the expected one. One that cannot be judged must fail for its reason."""
     wanted = expected.letter(row, form, loader.name)
-    if wanted in expected.EXPLAINED:
+    if wanted == expected.UNJUDGED:
         if expected.obstacle(row, form, loader.name).symptom in found.detail:
             return []
     elif wanted == found.letter:
@@ -81,3 +82,11 @@ def test_a_cell_shows_a_wrong_export(sglang, rows, scratch, monkeypatch):
     cell = cells.Cell(rows("qwen3"), "like", scratch)
     monkeypatch.setattr(reshard, "convert", with_another_theta)
     assert differences("qwen3", "like", sglang, cell.find(sglang, with_parts=False)) != []
+
+
+def test_a_cell_shows_a_forward_that_stops_where_the_twins_does_not(sglang, rows, scratch, monkeypatch):
+    gemma4 = rows("gemma4")
+    monkeypatch.setattr(engine_config, "mended", lambda model, is_new: (model.config, []))  # so nothing is refused
+    found = cells.Cell(gemma4, "cut", scratch).find(sglang, with_parts=False)
+    assert found.letter == "X"
+    assert "at least one SWA layer" in found.detail

@@ -162,3 +162,13 @@ def test_vllm_gets_exaones_nvfp4_in_the_spelling_that_it_can_load(vllm, wide, tm
     with unheeded(monkeypatch):
         reshard.convert(wide("exaone_moe"), tmp_path / "old", "hf", dtype="nvfp4", loader="vllm")
     assert vllm.load(tmp_path / "old").outcome == FAILS
+
+
+@pytest.mark.parametrize(("latent", "by_default"), [(512, FAILS), (128, WRONG)], ids=["as_released", "evenly_divided"])
+def test_fp8_that_ends_inside_a_block_stays_plain_for_transformers(latent, by_default, wide, tmp_path):
+    source = wide("deepseek_v3", kv_lora_rank=latent)
+    out, values = quantised(source, tmp_path, dtype="fp8", loader="transformers")
+    assert (verdict := Transformers().judge(out, values)).outcome == MATCHES, verdict
+    result = reshard.convert(source, tmp_path / "default", "hf", dtype="fp8")
+    assert any("give --dtype fp8 --loader transformers" in warning for warning in result.warnings)
+    assert Transformers().judge(tmp_path / "default", values).outcome == by_default

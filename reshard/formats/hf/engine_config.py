@@ -4,8 +4,7 @@ import copy
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Description
-from reshard.config import ModelConfig
-from reshard.edits.common import flattened
+from reshard.config import ModelConfig, flattened
 from reshard.encodings.base import settings
 from reshard.engines import ENGINES, SGLANG, VLLM, Misload
 from reshard.errors import some
@@ -19,27 +18,49 @@ class EngineConfig(NamedTuple):
 
 
 def for_engines(model: Description, loader: str | None) -> EngineConfig:
-    """The config to write. The checkpoint's own comes back as it is, unless --loader names a serving engine."""
+    """The config to write. The checkpoint's own comes back as it is, unless --loader names an engine to serve."""
     if not (model.family.readings and model.arch.layers):
         return EngineConfig(model.config, [], [])
     original = model.side_files.config()
     config, failing = mended(model, is_new=original is None)
-    misloads = [_misload(model, reading, engine) for reading in failing for engine in reading.engines]
+    misloads = []
+    for reading in failing:
+        misloads += [_misload(model, reading, engine) for engine in reading.engines]
     old = flattened(model.config)
     changed = [name for name, value in flattened(config).items() if old.get(name) != value]
     # An older release's cut may have left a wrong key in the config that a Megatron checkpoint carries.
     only_lacks = all(old.get(name) is None for name in changed)
     is_release = bool(settings(model.config))  # --dtype like gives the release, its config included
-    is_kept = model.is_copy or ((model.has_own_config or is_release) and model.config == original and only_lacks)
-    if not is_kept or loader in (VLLM, SGLANG):
+    is_original = (model.has_own_config or is_release) and model.config == original
+    is_kept = model.is_copy or (is_original and only_lacks)
+    in_need = _engines_in_need(model, failing)
+    if not is_kept or loader in (VLLM, SGLANG, *in_need):
         return EngineConfig(config, [], misloads)
     warnings = []
     if changed and loader is None:
+        engines = in_need or [VLLM, SGLANG]
+        titles = " or ".join(ENGINES[engine] for engine in engines)
+        flags = " or ".join(f"--loader {engine}" for engine in engines)
         warnings.append(
-            f"config.json is kept as it is, and lacks the value of {some(changed)} that vLLM or SGLang needs for "
-            "this model. Give --loader vllm or --loader sglang to have that written."
+            f"config.json is kept as it is, and lacks the value of {some(changed)} that {titles} needs for "
+            f"this model. Give {flags} to have that written."
         )
     return EngineConfig(model.config, warnings, misloads)
+
+
+def _engines_in_need(model: Description, failing: list[Reading]) -> list[str]:
+    """Those that take the config for another model until it is mended."""
+    engines: set[str] = set()
+    for reading in model.family.readings:
+        if reading not in failing and not reading.holds(_part(model.config, reading), model.arch):
+            engines.update(reading.engines)
+    return [engine for engine in ENGINES if engine in engines]
+
+
+def _part(config: dict[str, Any], reading: Reading) -> dict[str, Any]:
+    if reading.tower:
+        return config.get("vision_config") or {}
+    return ModelConfig(config).language
 
 
 def mended(model: Description, is_new: bool = False) -> tuple[dict[str, Any], list[Reading]]:
@@ -47,7 +68,7 @@ def mended(model: Description, is_new: bool = False) -> tuple[dict[str, Any], li
     config = copy.deepcopy(model.config)
     failing = []
     for reading in model.family.readings:
-        part = (config.get("vision_config") or {}) if reading.tower else ModelConfig(config).language
+        part = _part(config, reading)
         keys = reading.keys(part, model.arch)
         if reading.holds(part, model.arch):
             if is_new:
@@ -60,10 +81,12 @@ def mended(model: Description, is_new: bool = False) -> tuple[dict[str, Any], li
 
 
 def _misload(model: Description, reading: Reading, engine: str) -> Misload:
-    sentence = (
-        f"For {model.family.model_type}, {ENGINES[engine]} {reading.assumption}. This model's layers are otherwise, "
-        f"so {ENGINES[engine]} would build another model. It can load only --layers that keep that pattern."
-    )
-    # The user's own checkpoint fails there just as its copy does, so a copy needs no flag.
+    title = ENGINES[engine]
+    outcome = "would build another model" if reading.silent else "would stop"
+    sentence = f"For {model.family.model_type}, {title} {reading.assumption}."
+    sentence += f" This model is otherwise, so {title} {outcome}."
+    if not reading.by_design:
+        sentence += " It can load only --layers that keep that pattern."
+    # An engine that cannot run the user's own model does not support it, as with a family that it lacks.
     is_users_own = model.is_as_saved or (reading.by_design and model.config == model.side_files.config())
-    return Misload(engine, not is_users_own, sentence)
+    return Misload(engine, reading.silent and not is_users_own, sentence)

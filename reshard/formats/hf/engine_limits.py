@@ -9,12 +9,12 @@ from reshard.checkpoint.checkpoint import Description
 from reshard.encodings import compressed_tensors, fp8, modelopt, mxfp4
 from reshard.encodings.base import Config, Encoding, method
 from reshard.engines import ENGINES, SGLANG, TRANSFORMERS, VLLM, Misload
-from reshard.model import Arch, fused_with, weights
+from reshard.model import Arch, Shape, fused_with, weights
 
 MODELOPT = "modelopt"
 
 
-class Limit(NamedTuple):
+class EngineLimit(NamedTuple):
     """An engine fails on a model that meets all of these conditions. An empty one is always met."""
 
     engine: str
@@ -26,8 +26,10 @@ class Limit(NamedTuple):
     weights: tuple[str, ...] = ()  # globs for the ends of logical names
     only_mtp: bool = False
     when: Callable[[Arch, Mapping[str, Encoding]], bool] | None = None
+    matrices: Callable[[Shape, Encoding], bool] | None = None  # which of the weights are at fault
     silent: bool = False  # the engine gives no error
     spared: bool = False  # those weights are a small part of the model, so a --dtype leaves them plain
+    in_releases: bool = False  # published models quantise those weights too, so only --loader spares them
 
     @property
     def sentence(self) -> str:
@@ -47,11 +49,21 @@ def _has_plain_indexer(arch: Arch, encodings: Mapping[str, Encoding]) -> bool:
     return any(name.endswith(".indexer.q_proj") and name not in encodings for name in weights(arch))
 
 
+def _has_mtp(arch: Arch, encodings: Mapping[str, Encoding]) -> bool:
+    return arch.mtp_layers > 0
+
+
 def _has_uneven_mamba(arch: Arch, encodings: Mapping[str, Encoding]) -> bool:
     """Whether a part of Mamba's input projection ends inside a block of FP8."""
     heads = arch.get("mamba.count")
     parts = (heads * arch.get("mamba.size"), arch.get("mamba.state_groups") * arch.get("mamba.state"), heads)
     return any(rows % fp8.BlockFp8().block_rows for rows in parts)
+
+
+def _ends_inside_a_block(shape: Shape, encoding: Encoding) -> bool:
+    """transformers takes a block's size to be the matrix's divided by the number of scales."""
+    assert isinstance(encoding, fp8.BlockFp8)
+    return any(size > block and size % block != 0 for size, block in zip(shape[-2:], encoding.block, strict=True))
 
 
 _NVFP4 = (modelopt.Nvfp4, compressed_tensors.Nvfp4)
@@ -65,48 +77,57 @@ _STRICT_WITH_EXPERTS = (
     *("deepseek_v3", "ernie4_5_moe", "llama4"),
     *("mixtral", "olmoe", "qwen2_moe", "qwen3_next", "qwen3_vl_moe"),
 )
-_NO_MXFP4_EXPERTS = Limit(
+_NO_MXFP4_EXPERTS = EngineLimit(
     SGLANG, "does not read this family's experts in MXFP4", (compressed_tensors.Mxfp4,), weights=_EXPERTS
 )
-_NOT_FOR_BEAM = Limit(
+_NOT_FOR_BEAM = EngineLimit(
     SGLANG, "takes a quantised Beam only as FP8 by channel, or as calibrated NVFP4", families=("beam",)
 )
-_NAMELESS_HEAD = Limit(
+_NAMELESS_HEAD = EngineLimit(
     VLLM, "takes this family's output layer for quantised, whatever the ignore list says", families=("exaone_moe",)
 )
-_PLAIN_EXPERTS = Limit(
+_PLAIN_EXPERTS = EngineLimit(
     SGLANG, "takes all of this family's experts for MXFP4", (mxfp4.Mxfp4,), when=_has_plain_experts, silent=True
 )
-_FUSED_ON_LOADING = Limit(
+_FUSED_ON_LOADING = EngineLimit(
     TRANSFORMERS,
     "cannot decode experts in this form of compressed-tensors",
     declared=compressed_tensors.METHOD,
     but_for=("llama4",),
     weights=_EXPERTS,
 )
-_NOT_FOR_V4 = Limit(SGLANG, "does not read DeepSeek-V4 in this form", families=("deepseek_v4",))
-_JOINED_ON_LOADING = Limit(
+_NOT_FOR_V4 = EngineLimit(SGLANG, "does not read DeepSeek-V4 in this form", families=("deepseek_v4",))
+_JOINED_ON_LOADING = EngineLimit(
     TRANSFORMERS, "cannot join this family's plain tensors where compressed-tensors packs any weight"
 )
 
 LIMITS = (
-    Limit(TRANSFORMERS, "does not read ModelOpt's quantisations", declared=MODELOPT),
-    Limit(TRANSFORMERS, "does not find MXFP8's scales under weight_scale", (fp8.ServedMxfp8,), silent=True),
+    EngineLimit(TRANSFORMERS, "does not read ModelOpt's quantisations", declared=MODELOPT),
+    EngineLimit(TRANSFORMERS, "does not find MXFP8's scales under weight_scale", (fp8.ServedMxfp8,), silent=True),
+    EngineLimit(
+        TRANSFORMERS,
+        "on a device without FP8 misreads matrices that end inside a block",
+        (fp8.BlockFp8,),
+        declared="fp8",
+        matrices=_ends_inside_a_block,
+        spared=True,
+        in_releases=True,
+    ),
     _FUSED_ON_LOADING._replace(forms=(compressed_tensors.Mxfp8,)),
     _FUSED_ON_LOADING._replace(forms=(fp8.ScaledFp8,), declared="block"),
     _FUSED_ON_LOADING._replace(forms=(compressed_tensors.Nvfp4,), silent=True),
-    Limit(
+    EngineLimit(
         TRANSFORMERS,
         "takes every layer's experts for packed where compressed-tensors packs any weight",
         (compressed_tensors.Int4, *_PACKED_FP4),
-        but_for=("gemma4", "granitemoe", "llama4"),
+        but_for=("gemma4", "granitemoe", "llama4", "muse_spark"),
         when=_has_plain_experts,
     ),
     _JOINED_ON_LOADING._replace(forms=(compressed_tensors.Int4, *_PACKED_FP4), families=("glm5_next", "qwen4_exp")),
     _JOINED_ON_LOADING._replace(forms=(compressed_tensors.Int4,), families=("minimax_m3_vl",)),
     _NOT_FOR_V4._replace(engine=TRANSFORMERS, declared=compressed_tensors.METHOD),
     _NOT_FOR_V4._replace(engine=VLLM, forms=(*_NVFP4, *_MXFP8)),
-    Limit(
+    EngineLimit(
         VLLM,
         "takes this family's indexer and kv_b_proj only plain under block FP8",
         (fp8.BlockFp8,),
@@ -114,10 +135,10 @@ LIMITS = (
         weights=("indexer.*", "attn.kv_up"),
         spared=True,
     ),
-    Limit(VLLM, "does not find MXFP8's scales under weight_scale_inv", (fp8.Mxfp8,), but_for=("minimax_m3_vl",)),
-    Limit(VLLM, "takes the indexer's keys only plain or in FP8", _FP4, weights=("indexer.k",), spared=True),
-    Limit(VLLM, "does not find this family's block FP8 scales", (fp8.BlockFp8,), families=("minimax_m3_vl",)),
-    Limit(
+    EngineLimit(VLLM, "does not find MXFP8's scales under weight_scale_inv", (fp8.Mxfp8,), but_for=("minimax_m3_vl",)),
+    EngineLimit(VLLM, "takes the indexer's keys only plain or in FP8", _FP4, weights=("indexer.k",), spared=True),
+    EngineLimit(VLLM, "does not find this family's block FP8 scales", (fp8.BlockFp8,), families=("minimax_m3_vl",)),
+    EngineLimit(
         VLLM,
         "joins this family's queries, keys and values with the indexer's, which are plain",
         families=("minimax_m3_vl",),
@@ -126,18 +147,33 @@ LIMITS = (
         silent=True,
         spared=True,
     ),
+    EngineLimit(
+        VLLM,
+        "takes this family's queries, keys and values only plain under ModelOpt's NVFP4",
+        (modelopt.Nvfp4,),
+        families=("qwen4_exp",),
+        weights=("attn.q",),
+        spared=True,
+    ),
+    EngineLimit(
+        VLLM,
+        "takes the output layer of this family's MTP draft for quantised, whatever the ignore list says",
+        (modelopt.Nvfp4,),
+        families=("hy_v3",),
+        when=_has_mtp,
+    ),
     _NAMELESS_HEAD._replace(forms=(modelopt.Nvfp4,)),
     _NAMELESS_HEAD._replace(forms=(fp8.ServedMxfp8,), silent=True),
     _PLAIN_EXPERTS._replace(engine=VLLM, silent=False),
     _PLAIN_EXPERTS,
-    Limit(
+    EngineLimit(
         SGLANG,
         "skips this family's scales unless compressed-tensors declares them",
         (fp8.BlockFp8, fp8.Mxfp8, fp8.ServedMxfp8),
         families=("llama", "mistral"),
         silent=True,
     ),
-    Limit(
+    EngineLimit(
         SGLANG,
         "does not read experts in compressed-tensors' MXFP8",
         (compressed_tensors.Mxfp8,),
@@ -149,13 +185,13 @@ LIMITS = (
     _NOT_FOR_BEAM._replace(forms=_NOT_MODELOPT),
     _NOT_FOR_BEAM._replace(declared="block"),
     _NOT_FOR_BEAM._replace(declared=modelopt.WEIGHTS_ONLY),
-    Limit(
+    EngineLimit(
         SGLANG,
-        "takes a quantised Muse Spark only as ModelOpt's NVFP4",
-        (*_NOT_MODELOPT, fp8.ScaledFp8),
+        "takes only Muse Spark's experts quantised, in ModelOpt's NVFP4",
         families=("muse_spark",),
+        weights=("attn.*", "mlp.*", "shared.*"),
     ),
-    Limit(
+    EngineLimit(
         SGLANG,
         "runs this family through transformers' modules, where it has no compressed-tensors",
         declared=compressed_tensors.METHOD,
@@ -163,8 +199,8 @@ LIMITS = (
     ),
     _NOT_FOR_V4._replace(forms=(compressed_tensors.Int4, *_NVFP4)),
     _NOT_FOR_V4._replace(forms=_MXFP8, silent=True),
-    Limit(SGLANG, "cannot generate with 4-bit floats in kv_b_proj", _FP4, weights=("attn.kv_up",), spared=True),
-    Limit(
+    EngineLimit(SGLANG, "cannot generate with 4-bit floats in kv_b_proj", _FP4, weights=("attn.kv_up",), spared=True),
+    EngineLimit(
         SGLANG,
         "cannot build this family's shared experts from packed floats",
         _PACKED_FP4,
@@ -172,7 +208,7 @@ LIMITS = (
         weights=("shared.up",),
         spared=True,
     ),
-    Limit(
+    EngineLimit(
         SGLANG,
         "mislays a scale of NVFP4 as it joins this family's down projections",
         _NVFP4,
@@ -181,7 +217,7 @@ LIMITS = (
         silent=True,
         spared=True,
     ),
-    Limit(
+    EngineLimit(
         SGLANG,
         "reorders the rows of this family's queries and keys, and not their scales",
         (*_FP4, *_MXFP8),
@@ -190,7 +226,7 @@ LIMITS = (
         silent=True,
         spared=True,
     ),
-    Limit(
+    EngineLimit(
         SGLANG,
         "needs each part of Mamba's input projection in whole blocks of FP8",
         (fp8.BlockFp8,),
@@ -199,7 +235,7 @@ LIMITS = (
         when=_has_uneven_mamba,
         spared=True,
     ),
-    Limit(
+    EngineLimit(
         SGLANG,
         "takes this family's queries, keys and values only plain under ModelOpt's NVFP4",
         (modelopt.Nvfp4,),
@@ -207,7 +243,7 @@ LIMITS = (
         weights=("attn.q",),
         spared=True,
     ),
-    Limit(
+    EngineLimit(
         SGLANG,
         "drafts with this family's MTP layers only if they are plain under ModelOpt's NVFP4",
         (modelopt.Nvfp4,),
@@ -224,22 +260,26 @@ LIMITS = (
 _JOINED = {"beam": ("attn.q", "attn.k", "attn.v", "attn.gate")}
 
 
-def met(model: Description, config: Config, encodings: Mapping[str, Encoding]) -> dict[Limit, list[str]]:
+def met(model: Description, config: Config, encodings: Mapping[str, Encoding]) -> dict[EngineLimit, list[str]]:
     """The limits that a model meets if this config declares these encodings, each with the weights at fault."""
     family = model.family.model_type
     declared = _declared(config)
     forms = set(map(type, encodings.values()))
-    found = {}
+    at_fault = {}
     for limit in LIMITS:
-        if family in limit.but_for or (limit.families and family not in limit.families):
+        if family in limit.but_for:
             continue
-        if (limit.declared and limit.declared not in declared) or (limit.forms and forms.isdisjoint(limit.forms)):
+        if limit.families and family not in limit.families:
+            continue
+        if limit.declared and limit.declared not in declared:
+            continue
+        if limit.forms and forms.isdisjoint(limit.forms):
             continue
         if limit.when and not limit.when(model.arch, encodings):
             continue
         if names := _at_fault(limit, model, encodings):
-            found[limit] = names
-    return found
+            at_fault[limit] = names
+    return at_fault
 
 
 def _declared(config: Config) -> list[object]:
@@ -248,7 +288,7 @@ def _declared(config: Config) -> list[object]:
     return [method(config), *(scheme.get("strategy") for _, scheme in compressed_tensors.schemes(config))]
 
 
-def _at_fault(limit: Limit, model: Description, encodings: Mapping[str, Encoding]) -> list[str]:
+def _at_fault(limit: EngineLimit, model: Description, encodings: Mapping[str, Encoding]) -> list[str]:
     names = [name for name, kind in encodings.items() if not limit.forms or type(kind) in limit.forms]
     if limit.only_mtp:
         mtp = tuple(f"layers.{number}." for number in range(model.arch.layers, len(model.arch.stack)))
@@ -256,6 +296,9 @@ def _at_fault(limit: Limit, model: Description, encodings: Mapping[str, Encoding
     if limit.weights:
         pattern = re.compile("|".join(fnmatch.translate(f"*.{glob}") for glob in limit.weights))
         names = list(filter(pattern.match, names))
+    if limit.matrices:
+        known = weights(model.arch)
+        names = [name for name in names if name in known and limit.matrices(known[name].shape, encodings[name])]
     return names
 
 

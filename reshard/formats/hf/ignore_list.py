@@ -18,6 +18,7 @@ _ONE_EXPERT = re.compile(r"(?<=\.experts)\.\d+\.\w+$")
 _MTP_HEAD = (r"\.shared_head\.head$", ".head")  # in vLLM's draft model
 _DRAFT_HEAD = "model.shared_head.head"  # in SGLang's. Only ModelOpt would take a head for quantised
 _WITHOUT_MODEL = (r"^model\.", "")  # SGLang leaves that out, or mislays an entry that starts with it
+_WITHOUT_LANGUAGE_MODEL = (r"^language_model\.", "")
 _BY_FAMILY: dict[str, Renames] = {
     "gemma4": (
         (r"\.experts$", ".moe.experts"),
@@ -29,7 +30,8 @@ _BY_FAMILY: dict[str, Renames] = {
     "granitemoe": ((r"\.(input|output)_linear$", ".experts"),),
     "hy_v3": ((r"\.shared_mlp\.", ".shared_experts."),),
     "internvl": ((r"^lm_head$", "lm_head."),),  # SGLang would take the bare name for a part of the decoder
-    "kimi_k25": ((r"^language_model\.", ""),),
+    "internvl_chat": (_WITHOUT_LANGUAGE_MODEL,),
+    "kimi_k25": (_WITHOUT_LANGUAGE_MODEL,),
     "minimax_m2": ((r"\.block_sparse_moe\.experts$", ".mlp.experts"),),
     "minimax_m3_vl": (
         (r"\.block_sparse_moe\.", ".mlp."),
@@ -62,10 +64,10 @@ def for_engines(modules: list[str], quantised: Iterable[str], model: Description
     if model.arch.mtp_layers:  # SGLang's draft model
         renames.append((rf"^model\.layers\.{model.arch.layers}\.", "model.decoder."))
     whole = (_ONE_EXPERT.sub("", module) for module in modules)  # engines hold a layer's experts as one module
-    theirs = _renamed(_under_other_prefixes(whole, model.family), renames)
-    experts = [name for name in theirs if name.endswith(".experts")]
+    engine_names = _renamed(_under_other_prefixes(whole, model.family), renames)
+    experts = [name for name in engine_names if name.endswith(".experts")]
     taken = set(quantised)  # a draft model's name for a module can be the main model's for another
-    names = modules + [name for name in theirs if name not in taken]
+    names = modules + [name for name in engine_names if name not in taken]
     if method(config) == compressed_tensors.METHOD:
         names += [f"{name}.{matrix}" for name in experts for matrix in _FIRST_EXPERT]
         names += _WHOLE_TOWER.get(model.family.model_type, ())

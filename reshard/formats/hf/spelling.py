@@ -54,8 +54,8 @@ def require_loaded(model: Description, encoded: Collection[str], loader: str | N
     if built == model.arch:
         return
     needed = logical_tensors(built, megatron=False)
-    held = logical_tensors(model.arch, megatron=False)
-    if differing := [name for name in needed | held if needed.get(name) != held.get(name)]:
+    written = logical_tensors(model.arch, megatron=False)
+    if differing := [name for name in needed | written if needed.get(name) != written.get(name)]:
         raise InputError(f"The config and the tensors of the output would disagree on {some(differing)}. {_REPORT}")
 
 

@@ -9,7 +9,7 @@ from reshard.checkpoint.checkpoint import Description
 from reshard.engines import ENGINES, SGLANG, TRANSFORMERS, VLLM, Misload
 from reshard.errors import some
 from reshard.formats.peft.in_memory import renamed
-from reshard.formats.peft.served import SERVED, TABLES, Modules, Served
+from reshard.formats.peft.served import SERVED, TABLES, AdapterSupport, Modules
 from reshard.formats.peft.spelling import Adapted, Spelling, module_of
 
 Adapter = Mapping[str, Adapted]  # by the parameter's name in transformers
@@ -47,7 +47,7 @@ def misloads(
     base: Description, adapter: Adapter, whole: Sequence[str], loader: str | None, from_peft: bool
 ) -> list[Misload]:
     """`whole` has the keys of the tensors that are no factors. `from_peft` says that the source is PEFT's too."""
-    found = []
+    failures = []
     for engine, find in ((VLLM, _vllm_faults), (SGLANG, _sglang_faults)):
         faults = list(find(base, adapter, whole, loader))
         if not faults:
@@ -60,8 +60,8 @@ def misloads(
         clauses = ", and ".join(fault.clause for fault in errors or faults)
         # The user's own PEFT adapter fails there just as its copy does, so a copy that no spelling helps needs no flag.
         needs_flag = not errors and (curable or not from_peft)
-        found.append(Misload(engine, needs_flag, f"{ENGINES[engine]} would {clauses}. {remedy}"))
-    return found
+        failures.append(Misload(engine, needs_flag, f"{ENGINES[engine]} would {clauses}. {remedy}"))
+    return failures
 
 
 def advice(adapter: Adapter, loader: str | None) -> list[str]:
@@ -117,7 +117,7 @@ def _vllm_faults(base: Description, adapter: Adapter, whole: Sequence[str], load
     yield from _fault(False, "the whole tensor", others)
 
 
-def _renamed_in_vllm(adapter: Adapter, spelling: Spelling, served: Served) -> list[str]:
+def _renamed_in_vllm(adapter: Adapter, spelling: Spelling, served: AdapterSupport) -> list[str]:
     """Factors by expert have vLLM's names in every spelling."""
     keys = [key for key, adapted in adapter.items() if not spelling.splits(adapted)]
     return [key for key in keys if renamed(key, served.vllm_renames) != key]

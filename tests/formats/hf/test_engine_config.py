@@ -81,9 +81,11 @@ def test_a_pattern_that_an_engine_lacks_needs_a_loader_but_its_copy_does_not(tmp
         for loader in (None, "vllm"):
             with pytest.raises(reshard.InputError, match="vLLM gives the sliding window to the even layers"):
                 reshard.convert(start, tmp_path / "cut", "hf", loader=loader, **options)
-    assert reshard.convert(source, tmp_path / "cut", "hf", layers="1", loader="sglang").warnings == []
-    (warning,) = reshard.convert(tmp_path / "cut", tmp_path / "copy", "hf").warnings
-    assert "even layers" in warning
+    assert reshard.convert(source, tmp_path / "cut", "hf", layers="1", loader="transformers").warnings == []
+    warnings = reshard.convert(tmp_path / "cut", tmp_path / "copy", "hf").warnings
+    in_vllm, in_sglang = warnings
+    assert "even layers" in in_vllm
+    assert "needs a layer with a sliding window" in in_sglang
 
 
 def test_a_copy_keeps_a_key_that_contradicts_the_model_and_says_so(tmp_path):

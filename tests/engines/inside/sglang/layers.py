@@ -5,6 +5,8 @@ from unittest import mock
 
 import torch
 from sglang.srt.configs import update_config
+from sglang.srt.layers import linear, parameter
+from sglang.srt.layers.attention.mamba import mamba
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_native import moe_forward_native
@@ -23,6 +25,11 @@ from tests.engines.inside.patching import allow_fp32, replaces
 factory.get_rope_cpu = lambda *args: factory.get_rope(*args[:8])
 update_config.get_moe_padding_size = lambda block: 1
 compressed_tensors._is_cpu = False
+# On a CPU these pad a weight that is too small for its parameter, where a GPU would stop.
+linear._is_cpu = False
+parameter._is_cpu = False
+experts._is_cpu = False
+mamba.is_cpu = lambda: False
 compressed_tensors.CompressedTensorsConfig._check_scheme_supported = lambda self, *_, **__: True
 modelopt_quant.get_platform = lambda: mock.MagicMock(is_blackwell=True)
 for quantisation in QUANTIZATION_METHODS.values():
