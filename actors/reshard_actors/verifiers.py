@@ -13,8 +13,9 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from reshard.errors import InputError, ReshardError, StorageError
+from reshard.forward.frameworks import FRAMEWORKS, lacking
 from reshard.forward.group import RANK_BYTES, Call, Capacity, died
-from reshard.forward.rank.device import FRAMEWORKS, Host, lacking
+from reshard.forward.rank.device import Host
 from reshard_actors.cluster import Node, caller, connect, free_resources, nodes, possible_nodes, wait_seconds
 from reshard_actors.logs import counted
 from reshard_actors.placement import Bundle, available, bundle, fitting, less_gpus, usable

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from reshard import gaps
 from reshard.api.options import Options
-from reshard.checkpoint.checkpoint import ADAPTER, Checkpoint
+from reshard.checkpoint.checkpoint import ADAPTER, Checkpoint, Description
 from reshard.checkpoint.record import record_of, recorded_accepts
 from reshard.checkpoint.saved_run import Saver
 from reshard.checkpoint.target import WriteOptions
@@ -26,62 +26,112 @@ from reshard.forward.driver.accepted import INSEPARABLE
 from reshard.forward.driver.estimate import estimate
 from reshard.forward.driver.local import LocalGroup
 from reshard.forward.driver.saved import as_saved
+from reshard.forward.frameworks import missing_frameworks, require_frameworks
 from reshard.forward.group import Capacity, Group
-from reshard.forward.rank.device import missing_frameworks, require_frameworks
-from reshard.forward.request import MEGATRON, Edits, Side
+from reshard.forward.request import MEGATRON, RequestedEdits, Side, Sizes
 from reshard.layout import Layout
 from reshard.loaders import CORE, LOADERS, SLIME, SWIFT, Build
+from reshard.model import Arch
 
 
 def side_of(checkpoint: Checkpoint, layout: Layout | None = None, loader: str | None = None) -> Side:
     """The checkpoint at the layout and for the loader asked for, or else as it was saved."""
-    if checkpoint.model.formats and not checkpoint.model.arch.layers:
-        raise InputError(f"Only a model with a family can be run from Hugging Face. {checkpoint.model.formats.reason}")
-    format = HF.name if checkpoint.arrays else checkpoint.format
-    edits = checkpoint.edits
-    if edits and format != HF.name and not checkpoint.unrunnable:
-        named = " and ".join(f"--{name.replace('_', '-')}" for name in edits)
-        raise InputError(
-            f"The forward check applies {named} only to a model that transformers runs. Use --verify bytes, or export "
-            f"{checkpoint.store.url} with --to hf and edit that."
-        )
-    if checkpoint.unrunnable:
-        raise InputError(
-            f"The forward check cannot run {checkpoint.store.url}: {checkpoint.unrunnable}. Use --verify bytes. With a "
-            "Hugging Face copy of this model, `reshard verify HF_DIR DST --level forward` then judges the output."
-        )
-    layout = running_layout(checkpoint, layout)
     model = checkpoint.model
-    build = builds.to_load(checkpoint, WriteOptions(layout))
-    if model.arch.layers and not model.family.in_core:
-        raise InputError(
-            f"The forward check runs megatron-core, and {model.family.model_type} needs modules that only "
-            f"{LOADERS[build.loader].title} has. Use --verify bytes."
-        )
-    base = checkpoint.overlays.get(FILL_FROM)
-    args = loading_args(checkpoint, layout, build)
-    if loader not in LOADERS:  # none, or an engine, whose checkpoint transformers runs
-        loader = _recorded_loader(checkpoint) or build.loader
-    return Side(
-        format,
-        checkpoint.store,
-        layout,
-        model.config,
-        model.side_files,
-        args,
+    format = HF.name if checkpoint.arrays else checkpoint.format
+    _require_runnable(checkpoint, format)
+    side = Side(
+        format=format,
+        store=checkpoint.store,
+        layout=running_layout(checkpoint, layout),
+        config=model.config,
+        side_files=model.side_files,
+        sizes=_sizes(model.arch),
+        has_multipliers=_has_multipliers(model.arch),
         adapter=checkpoint.stores().get(ADAPTER),
         rope_interleaved=checkpoint.saved_run.args.get(ROPE_OVERRIDE),
         unmapped=model.origin.unmapped,
         unknown_keys=tuple(model.arch.unmapped) if model.config else (),
         arrays=checkpoint.arrays,
-        edits=Edits(edits.get("layers", ()), "vocab_size" in edits, base and (base.store, base.config)),
-        flags=tuple(flags(args)) if _is_built_from_flags(checkpoint, loader) else None,
-        accepted=(*recorded_accepts(checkpoint.store), *_in_loaders_code(checkpoint, build._replace(loader=loader))),
+        edits=_requested_edits(checkpoint),
+        accepted=tuple(recorded_accepts(checkpoint.store)),
+    )
+    if side.is_megatron:
+        return _with_megatron_args(side, checkpoint, loader)
+    return side
+
+
+def _require_runnable(checkpoint: Checkpoint, format: str) -> None:
+    model = checkpoint.model
+    if model.formats and not model.arch.layers:
+        raise InputError(f"Only a model with a family can be run from Hugging Face. {model.formats.reason}")
+    if checkpoint.unrunnable:
+        raise InputError(
+            f"The forward check cannot run {checkpoint.store.url}: {checkpoint.unrunnable}. Use --verify bytes. With a "
+            "Hugging Face copy of this model, `reshard verify HF_DIR DST --level forward` then judges the output."
+        )
+    if checkpoint.edits and format != HF.name:
+        named = " and ".join(f"--{name.replace('_', '-')}" for name in checkpoint.edits)
+        raise InputError(
+            f"The forward check applies {named} only to a model that transformers runs. Use --verify bytes, or export "
+            f"{checkpoint.store.url} with --to hf and edit that."
+        )
+
+
+def _sizes(arch: Arch) -> Sizes:
+    return Sizes(
+        layers=arch.layers,
+        hidden=arch.hidden,
+        heads=arch.heads,
+        kv_heads=arch.kv_heads,
+        head_dim=arch.head_dim,
+        ffn=arch.ffn,
+        vocabulary=arch.vocab,
+        tied=arch.tied,
+        experts=arch.experts,
+        expert_ffn=arch.expert_ffn,
+        mtp_layers=arch.mtp_layers,
     )
 
 
+def _has_multipliers(arch: Arch) -> bool:
+    scales = (arch.embedding_scale, arch.residual_scale, arch.logit_divisor)
+    return arch.attention_scale is not None or any(scale != 1 for scale in scales)
+
+
+def _requested_edits(checkpoint: Checkpoint) -> RequestedEdits:
+    base = checkpoint.overlays.get(FILL_FROM)
+    return RequestedEdits(
+        layers=checkpoint.edits.get("layers", ()),
+        resized="vocab_size" in checkpoint.edits,
+        base=(base.store, base.config) if base else None,
+    )
+
+
+def _with_megatron_args(side: Side, checkpoint: Checkpoint, loader: str | None) -> Side:
+    """A Megatron checkpoint's side, with the arguments and the flags under which its loader would build it."""
+    build = builds.to_load(checkpoint, WriteOptions(side.layout))
+    _require_core_modules(checkpoint.model, build)
+    args = loading_args(checkpoint, side.layout, build)
+    if loader not in LOADERS:  # none, or an engine, whose checkpoint transformers runs
+        loader = _recorded_loader(checkpoint) or build.loader
+    return dataclasses.replace(
+        side,
+        megatron_args=args,
+        flags=tuple(flags(args)) if _is_built_from_flags(checkpoint, loader) else None,
+        accepted=(*side.accepted, *_in_loaders_code(checkpoint, build._replace(loader=loader))),
+    )
+
+
+def _require_core_modules(model: Description, build: Build) -> None:
+    if model.arch.layers and not model.family.in_core:
+        raise InputError(
+            f"The forward check runs megatron-core, and {model.family.model_type} needs modules that only "
+            f"{LOADERS[build.loader].title} has. Use --verify bytes."
+        )
+
+
 def _recorded_loader(checkpoint: Checkpoint) -> str | None:
-    """The arguments name it only where loaders hold the tensors differently."""
+    """The loader that reshard wrote it for. Its arguments name that only where loaders hold tensors differently."""
     loader = fields(record_of(checkpoint.store).get("options")).get("loader")
     return loader if isinstance(loader, str) and loader in LOADERS else None
 
@@ -89,10 +139,10 @@ def _recorded_loader(checkpoint: Checkpoint) -> str | None:
 def _in_loaders_code(checkpoint: Checkpoint, build: Build) -> list[str]:
     """What megatron-core alone computes differently, and this loader mends in code that the check does not run."""
     arch = checkpoint.model.arch
-    if build.loader == CORE or not arch.layers or not FORMATS[checkpoint.format].ranks:
+    if build.loader == CORE or not arch.layers:
         return []
-    own = gaps.names(computed_differently(arch, build))
-    mended = [gap for gap in computed_differently(arch, build._replace(loader=CORE)) if gap.name not in own]
+    unmended = gaps.names(computed_differently(arch, build))
+    mended = [gap for gap in computed_differently(arch, build._replace(loader=CORE)) if gap.name not in unmended]
     if build.loader == SWIFT:
         mended += rope_gaps(arch)
     return gaps.names(mended)
@@ -106,12 +156,12 @@ def _differences(checkpoint: Checkpoint) -> list[gaps.Gap]:
 
 
 def _is_built_from_flags(checkpoint: Checkpoint, loader: str) -> bool:
-    """The other loaders build their model in code, and save no whole arguments or only their own."""
+    """Whether flags give the loader its model. The others build it in code, and save only some arguments."""
     return loader in (CORE, SLIME) and checkpoint.saved_run.saver is Saver.MEGATRON_LM
 
 
 def require_forward(options: Options) -> None:
-    """On Ray only the ranks need the frameworks: see `dry_run`."""
+    """Refuse options that rule a forward run out. On Ray only the ranks need the frameworks: see `dry_run`."""
     if options.request.from_master:
         raise InputError(
             "The forward check runs the source's own weights, not its master weights. Leave out --from-master, "
@@ -137,6 +187,8 @@ def open_group(
 
 @dataclasses.dataclass(frozen=True)
 class ForwardCheck:
+    """One command's forward check: its dry run before the work, and the comparison after it."""
+
     options: Options
     dtype: str
     prompt: str | None
@@ -187,9 +239,9 @@ class ForwardCheck:
         self.dry_run(a, b, converting)
 
     def _reference(self, checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
-        """What an export lost when it was made does not keep it from being checked against its own conversions."""
+        """The checkpoint as a reference. What an export lost when it was made does not bar checking its conversions."""
         side = side_of(checkpoint, layout)
-        if side.format not in MEGATRON:
+        if not side.is_megatron:
             separable = tuple(name for name in side.accepted if name not in INSEPARABLE)
             side = dataclasses.replace(side, accepted=separable)
         return self._accepting(side)
@@ -203,22 +255,25 @@ class ForwardCheck:
     ) -> dict[str, Any]:
         a = self._reference(source)
         preflight.require_checkable(a, to, self.prompt)
-        sides = a, self._as_written(source, a, to, layout)
-        return estimate(sides, (source.nbytes, written), values, self.dtype, capacity)
+        b = self._as_written(source, a, to, layout)
+        return estimate((a, b), (source.nbytes, written), values, self.dtype, capacity)
 
     def _as_written(self, source: Checkpoint, a: Side, to: str, layout: Layout | None) -> Side:
-        local = self.options.request.writing.layer_spec == "local"
-        args = a.megatron_args
-        if FORMATS[to].ranks:
-            build = builds.to_write(source.model, self.options.request.writing, FORMATS[to].has_fixed_layout).build
-            args = loading_args(source, layout or Layout(), build)
-        args = {**args, "transformer_impl": "local" if local else "transformer_engine"}
+        """The side that converting the source will give, as far as its settings go."""
+        writing = self.options.request.writing
+        layout = layout or Layout()
+        args = {}
+        if to in MEGATRON:
+            build = builds.to_write(source.model, writing, FORMATS[to].has_fixed_layout).build
+            _require_core_modules(source.model, build)
+            args = loading_args(source, layout, build)
+            args["transformer_impl"] = "local" if writing.layer_spec == "local" else "transformer_engine"
         return dataclasses.replace(
-            a, format=to, layout=layout or Layout(), megatron_args=args, adapter=None, arrays=None, edits=Edits()
+            a, format=to, layout=layout, megatron_args=args, adapter=None, arrays=None, edits=RequestedEdits()
         )
 
     def dry_run(self, a: Side, b: Side, converting: bool) -> None:
-        """This takes one rank for some seconds, and has no node launched for it."""
+        """Build both models without weights. This takes one rank for some seconds, and has no node launched for it."""
         log = self.log
         prompt = self.prompt
         with self._group() as group:

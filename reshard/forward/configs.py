@@ -1,19 +1,61 @@
-"""What kind of model a config describes, and where its parts are. Needs no torch."""
+"""What kind of model a config describes, and where its parts are."""
 
+import enum
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 Config = Mapping[str, Any]
 
-TOWERS = ("internvl_vision", "intern_vit_6b")
-LLAVA = ("internvl", "internvl_chat")
-WHOLE_TOWER = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")  # Megatron keeps transformers' own tower for these
-IDLE_TOWER = ("qwen3_5", "qwen3_5_moe", "kimi_k25", "glm5_next", "llama4")  # only their language models are run
-RENAMED = ("deepseek_v4", "glm5_next", "hy_v3", "nemotron_h")  # transformers renames their layers' tensors as it loads
-ZERO_CENTRED = ("qwen3_next", "qwen3_5")  # the starts of the types whose norms are so in transformers too
-OPENGVLAB = ("intern_vit_6b", "internvl_chat")
+
+class TowerKind(enum.Enum):
+    """Whether a model has a vision tower, and how the check runs it."""
+
+    NONE = enum.auto()
+    ALONE = enum.auto()  # an InternViT with no language model
+    LLAVA = enum.auto()  # an InternViT before a language model, which Megatron builds from its own layers
+    WHOLE = enum.auto()  # Megatron keeps transformers' own tower
+    IDLE = enum.auto()  # only the language model is run
+
+
+class ModelType(NamedTuple):
+    """What the check must know about a `model_type`. A plain language model needs no row."""
+
+    tower: TowerKind = TowerKind.NONE
+    runs_as: str | None = None  # transformers' type for the same model
+    renamed: bool = False  # transformers renames its layers' tensors as it loads them
+    opengvlab: bool = False  # its config and its tensors have the names of OpenGVLab's own code
+    zero_centred: bool = False  # its norms are so in transformers too
+    fused_experts: bool = False  # on disk, one tensor holds all of a layer's experts
+    experts_by_input: bool = False  # and that tensor may hold each as [inputs, outputs]
+    interleaved_mrope: bool = False  # M-RoPE gives the frequencies to the three axes in turn
+    averages_streams: bool = False  # its hyper-connections end in a mean, and only Megatron's MTP layers have any
+
+
+MODEL_TYPES = {
+    "deepseek_v4": ModelType(renamed=True),
+    "glm5_next": ModelType(TowerKind.IDLE, renamed=True, averages_streams=True),
+    "gpt_oss": ModelType(fused_experts=True),
+    "granitemoe": ModelType(fused_experts=True),
+    "hy_v3": ModelType(renamed=True),
+    "intern_vit_6b": ModelType(TowerKind.ALONE, opengvlab=True),
+    "internvl": ModelType(TowerKind.LLAVA),
+    "internvl_chat": ModelType(TowerKind.LLAVA, opengvlab=True),
+    "internvl_vision": ModelType(TowerKind.ALONE),
+    "kimi_k2": ModelType(runs_as="deepseek_v3"),
+    "kimi_k25": ModelType(TowerKind.IDLE),
+    "llama4": ModelType(TowerKind.IDLE),
+    "nemotron_h": ModelType(renamed=True),
+    "qwen2_5_vl": ModelType(TowerKind.WHOLE),
+    "qwen3_5": ModelType(TowerKind.IDLE, zero_centred=True),
+    "qwen3_5_moe": ModelType(TowerKind.IDLE, zero_centred=True),
+    "qwen3_5_moe_text": ModelType(zero_centred=True),
+    "qwen3_5_text": ModelType(zero_centred=True),
+    "qwen3_next": ModelType(zero_centred=True),
+    "qwen3_vl": ModelType(TowerKind.WHOLE, interleaved_mrope=True),
+    "qwen3_vl_moe": ModelType(TowerKind.WHOLE, fused_experts=True, experts_by_input=True, interleaved_mrope=True),
+}
+
 _LANGUAGE_PARTS = ("text_config", "llm_config")
-LLAMA3_IN_MEGATRON = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 # OpenGVLab's fields: transformers' name for each, and OpenGVLab's default, which is not transformers'.
 _TOWER_FIELDS = {
     "qkv_bias": ("attention_bias", False),
@@ -31,17 +73,22 @@ _TOWER_FIELDS = {
 }
 
 
+def model_type(config: Config) -> ModelType:
+    return MODEL_TYPES.get(str(config.get("model_type")), ModelType())
+
+
 def is_tower(config: Config) -> bool:
-    """A vision tower with no language model."""
-    return config.get("model_type") in TOWERS
+    """Whether the model is a vision tower with no language model."""
+    return model_type(config).tower is TowerKind.ALONE
 
 
 def has_tower(config: Config) -> bool:
-    return config.get("model_type") in (*TOWERS, *LLAVA, *WHOLE_TOWER)
+    """Whether the model has a vision tower that the check runs."""
+    return model_type(config).tower not in (TowerKind.NONE, TowerKind.IDLE)
 
 
 def has_idle_tower(config: Config) -> bool:
-    return config.get("model_type") in IDLE_TOWER
+    return model_type(config).tower is TowerKind.IDLE
 
 
 def is_classifier(config: Config) -> bool:
@@ -66,15 +113,19 @@ def labels(config: Config) -> int:
 
 def language(config: Config) -> Config:
     """The language model's fields. Qwen2.5-VL's first releases keep them at the top."""
-    return config.get("text_config") or config.get("llm_config") or config
+    part = _language_part(config)
+    return config[part] if part else config
 
 
 def with_language(config: Config, changes: Config) -> Config:
     """The config with these fields of its language model changed."""
-    for part in _LANGUAGE_PARTS:
-        if config.get(part):
-            return {**config, part: {**config[part], **changes}}
+    if part := _language_part(config):
+        return {**config, part: {**config[part], **changes}}
     return {**config, **changes}
+
+
+def _language_part(config: Config) -> str | None:
+    return next((part for part in _LANGUAGE_PARTS if config.get(part)), None)
 
 
 def without(config: Config, dotted: str) -> Config:
@@ -93,15 +144,15 @@ def without(config: Config, dotted: str) -> Config:
 
 def language_prefix(config: Config) -> str:
     """What Megatron puts before the language model's keys."""
-    return "language_model." * (has_tower(config) or has_idle_tower(config))
+    return "" if model_type(config).tower is TowerKind.NONE else "language_model."
 
 
 def native(config: Config) -> Config:
     """A config written for OpenGVLab's own code, restated for transformers' classes. Any other is returned as it is."""
-    if config.get("model_type") == "intern_vit_6b":
-        return _native_tower(config)
-    if config.get("model_type") != "internvl_chat":
+    if not model_type(config).opengvlab:
         return config
+    if is_tower(config):
+        return _native_tower(config)
     text = {name: value for name, value in config["llm_config"].items() if name != "auto_map"}
     return {
         "model_type": "internvl",
@@ -114,5 +165,7 @@ def native(config: Config) -> Config:
 
 
 def _native_tower(config: Config) -> Config:
-    fields = {ours: config.get(theirs, default) for theirs, (ours, default) in _TOWER_FIELDS.items()}
-    return {"model_type": "internvl_vision", **fields}
+    tower = {"model_type": "internvl_vision"}
+    for name, (native_name, default) in _TOWER_FIELDS.items():
+        tower[native_name] = config.get(name, default)
+    return tower

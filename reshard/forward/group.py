@@ -11,7 +11,7 @@ RANK_BYTES = 500 << 20  # torch, Megatron and transformers, before any weight
 RANKS_PER_CORE = 8
 MEMORY_SHARE = 0.6  # of what is free: the rest is for activations, and for whatever else runs here
 
-Call = tuple[str, tuple[Any, ...]]  # a method of reshard.forward.rank.rank.Rank, and its arguments
+Call = tuple[str, tuple[Any, ...]]  # a method of rank.rank.ForwardRank, and its arguments
 Label = Any  # of a value on the shelf
 
 

@@ -1,6 +1,6 @@
 """The check's own row for each kind of block, written from the frameworks and not from the converter's tables.
 
-A module or a parameter that has no row is refused by name. Needs no torch.
+A module or a parameter that has no row is refused by name.
 """
 
 import re
@@ -10,9 +10,9 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple
 
 from reshard.errors import InputError
+from reshard.forward.arguments import KDA_GATES, PATTERN, Args, is_gated
 
-Args = Mapping[str, Any]  # Megatron-LM's arguments
-PATTERN = "hybrid_layer_pattern"
+Framework = Literal["transformers", "megatron"]
 
 
 class Sharding(NamedTuple):
@@ -28,8 +28,17 @@ ROW_PARALLEL = Sharding(1)
 REPLICATED = Sharding(None)
 
 
+class InnerPaths(NamedTuple):
+    """Where each framework keeps a part of a module."""
+
+    transformers: str
+    megatron: str
+
+
 @dataclass(frozen=True)
 class Kind:
+    """One kind of block: where each framework keeps it, how TP cuts it, and what it needs in order to run."""
+
     title: str
     module: str = ""  # the result's name for its output
     parts: tuple[str, ...] = ()  # what else is compared on the way to that output
@@ -38,7 +47,7 @@ class Kind:
     megatron_class: str = "Module"
     transformers_class: str = ""  # a pattern in its name, where kinds share an attribute
     beside: str = ""  # or the result's name for another module of the same layer
-    inner: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # parts, by their paths in the two frameworks
+    inner: Mapping[str, InnerPaths] = field(default_factory=dict)  # submodules that are compared by themselves
     parameters: Mapping[str, Sharding] = field(default_factory=dict)  # Megatron's, below the module
     fused_norms: Mapping[str, str] = field(default_factory=dict)  # by the local spec's name, Transformer Engine's
     shifts: Mapping[str, int] = field(default_factory=dict)  # what the other framework adds before it stores a weight
@@ -60,12 +69,8 @@ def _row_parallel(name: str) -> dict[str, Sharding]:
     return {f"{name}.weight": ROW_PARALLEL, f"{name}.bias": REPLICATED}
 
 
-def _replicated(*names: str) -> dict[str, Sharding]:
-    return dict.fromkeys(names, REPLICATED)
-
-
-def is_gated(args: Args) -> bool:
-    return bool(args.get("swiglu") or args.get("quick_geglu"))
+def _replicated(*names: str, below: str = "") -> dict[str, Sharding]:
+    return {below + name: REPLICATED for name in names}
 
 
 def _mlp(prefix: str = "") -> dict[str, Sharding]:
@@ -73,8 +78,15 @@ def _mlp(prefix: str = "") -> dict[str, Sharding]:
     return _column_parallel(f"{prefix}linear_fc1", gate_and_up) | _row_parallel(f"{prefix}linear_fc2")
 
 
-def _norm(module: str, transformers: str, megatron: str, *parts: str, beside: str = "") -> Kind:
-    return Kind("a norm", module, parts, (transformers,), (megatron,), beside=beside, parameters=_replicated("weight"))
+def _norm(module: str, transformers: str, megatron: str, beside: str = "") -> Kind:
+    return Kind(
+        "a norm",
+        module,
+        transformers=(transformers,),
+        megatron=(megatron,),
+        beside=beside,
+        parameters=_replicated("weight"),
+    )
 
 
 def _streams(module: str, transformers: str, *parts: str, beside: str = "") -> Kind:
@@ -92,11 +104,23 @@ def _streams(module: str, transformers: str, *parts: str, beside: str = "") -> K
 
 
 def _has(letters: str, variant: str = "") -> Callable[[Args], bool]:
-    """Whether a hybrid model's pattern has one of these, or the model this variant of attention."""
-    return lambda args: bool(
-        set(letters) & set(args.get(PATTERN) or "")
-        or (variant and args.get("experimental_attention_variant") == variant)
-    )
+    """A test for whether a hybrid model's pattern has one of these letters, or a model this variant of attention."""
+
+    def is_used(args: Args) -> bool:
+        if variant and args.get("experimental_attention_variant") == variant:
+            return True
+        return not set(letters).isdisjoint(args.get(PATTERN) or "")
+
+    return is_used
+
+
+def _query_rank(args: Args) -> int:
+    return int(args["q_lora_rank"])
+
+
+def _key_value_rank(args: Args) -> int:
+    """The latent of keys and values, with the part of a key that has a position."""
+    return int(args["kv_lora_rank"] + args["qk_pos_emb_head_dim"])
 
 
 def _mamba_sections(args: Args) -> list[int]:
@@ -117,11 +141,9 @@ def _deltanet_sections(args: Args) -> list[int]:
 
 _LATENT = (
     _column_parallel("linear_q_proj")
-    | _column_parallel("linear_q_down_proj", Sharding(0, duplicated_rows=lambda args: args["q_lora_rank"]))
+    | _column_parallel("linear_q_down_proj", Sharding(0, duplicated_rows=_query_rank))
     | _column_parallel("linear_q_up_proj")
-    | _column_parallel(
-        "linear_kv_down_proj", Sharding(0, duplicated_rows=lambda a: a["kv_lora_rank"] + a["qk_pos_emb_head_dim"])
-    )
+    | _column_parallel("linear_kv_down_proj", Sharding(0, duplicated_rows=_key_value_rank))
     | _column_parallel("linear_kv_up_proj")
     | _row_parallel("linear_proj")
     | _replicated("q_layernorm.weight", "kv_layernorm.weight")
@@ -147,19 +169,22 @@ KINDS = (
         megatron_class="AbsorbedMLASelfAttention",
         # A short prompt has every token chosen, so what the indexer computes is compared by itself.
         inner={
-            "indexer_query": ("indexer.wq_b", f"{_INDEXER}linear_wq_b"),
-            "indexer_key": ("indexer.k_norm", f"{_INDEXER}k_norm"),
-            "indexer_weights": ("indexer.weights_proj", f"{_INDEXER}linear_weights_proj"),
+            "indexer_query": InnerPaths("indexer.wq_b", f"{_INDEXER}linear_wq_b"),
+            "indexer_key": InnerPaths("indexer.k_norm", f"{_INDEXER}k_norm"),
+            "indexer_weights": InnerPaths("indexer.weights_proj", f"{_INDEXER}linear_weights_proj"),
         },
         parameters=_LATENT
-        | _replicated(*(f"{_INDEXER}linear_{name}.weight" for name in ("wq_b", "wk", "weights_proj")))
-        | _replicated(*(_INDEXER + name for name in ("k_norm.weight", "k_norm.bias")))
-        | _replicated(*(f"{_INDEXER}index_kpool_compress_{name}" for name in ("ape", "gate"))),
+        | _replicated("linear_wq_b.weight", "linear_wk.weight", "linear_weights_proj.weight", below=_INDEXER)
+        | _replicated("k_norm.weight", "k_norm.bias", below=_INDEXER)
+        | _replicated("index_kpool_compress_ape", "index_kpool_compress_gate", below=_INDEXER),
         used=_has("D", "dsa"),
         since=(0, 21),
         # Each only changes what the indexer rounds.
-        config=dict.fromkeys(("dsa_indexer_rotate_activation", "dsa_indexer_k_norm_fp32"), False)
-        | {"dsa_indexer_weights_proj_output_dtype": "fp32"},
+        config={
+            "dsa_indexer_rotate_activation": False,
+            "dsa_indexer_k_norm_fp32": False,
+            "dsa_indexer_weights_proj_output_dtype": "fp32",
+        },
         masked=True,  # layers pass their choice of tokens to each other on it
         stand_ins="dsa",
     ),
@@ -171,18 +196,18 @@ KINDS = (
         megatron=("self_attention",),
         megatron_class="DSv4HybridSelfAttention",
         inner={
-            "compressor_values": ("compressor.kv_proj", "core_attention.compressor.linear_wkv"),
-            "compressor_gates": ("compressor.gate_proj", "core_attention.compressor.linear_wgate"),
-            "indexer_query": ("compressor.indexer.q_b_proj", f"{_INDEXER}linear_wq_b"),
-            "indexer_key": ("compressor.indexer.kv_norm", f"{_INDEXER}compressor.norm"),
-            "indexer_weights": ("compressor.indexer.scorer.weights_proj", f"{_INDEXER}linear_weights_proj"),
+            "compressor_values": InnerPaths("compressor.kv_proj", "core_attention.compressor.linear_wkv"),
+            "compressor_gates": InnerPaths("compressor.gate_proj", "core_attention.compressor.linear_wgate"),
+            "indexer_query": InnerPaths("compressor.indexer.q_b_proj", f"{_INDEXER}linear_wq_b"),
+            "indexer_key": InnerPaths("compressor.indexer.kv_norm", f"{_INDEXER}compressor.norm"),
+            "indexer_weights": InnerPaths("compressor.indexer.scorer.weights_proj", f"{_INDEXER}linear_weights_proj"),
         },
-        parameters=_replicated(
-            *(f"linear_{name}_proj.weight" for name in ("q_down", "q_up", "kv")),
-            *("q_layernorm.weight", "kv_layernorm.weight", "linear_o_group_proj", "linear_proj.weight"),
-            *(f"{module}compressor.{name}" for module in ("core_attention.", _INDEXER) for name in _COMPRESSOR),
-            *("core_attention.attn_sink", f"{_INDEXER}linear_wq_b.weight", f"{_INDEXER}linear_weights_proj.weight"),
-        ),
+        parameters=_replicated("linear_q_down_proj.weight", "linear_q_up_proj.weight", "linear_kv_proj.weight")
+        | _replicated("q_layernorm.weight", "kv_layernorm.weight", "linear_o_group_proj", "linear_proj.weight")
+        | _replicated("core_attention.attn_sink")
+        | _replicated(*_COMPRESSOR, below="core_attention.compressor.")
+        | _replicated(*_COMPRESSOR, below=f"{_INDEXER}compressor.")
+        | _replicated("linear_wq_b.weight", "linear_weights_proj.weight", below=_INDEXER),
         used=_has("WCH", "dsv4_hybrid"),
         since=(0, 21),
         config={"transformer_impl": "transformer_engine"},  # it only asserts that
@@ -201,7 +226,7 @@ KINDS = (
         | _row_parallel("out_proj"),
         used=_has("K"),
         since=(0, 21),
-        undeclared=("kda_safe_gate", "kda_lower_bound", "kda_two_stage_gates"),
+        undeclared=KDA_GATES,
         stand_ins="kda",
         gpu_packages=("fla", "causal_conv1d"),
     ),
@@ -305,17 +330,44 @@ KINDS = (
     Kind("a layer", "residual"),
     Kind("an MTP layer's output", "mtp_norm"),
 )
-_INNER = [(kind.module, name) for kind in KINDS for name in (*kind.inner, *kind.parts)]
-_IN_LAYERS = (name for k in KINDS for name in (*(part for module, part in _INNER if module == k.module), k.module))
+
+
+def _modules_of_a_layer() -> list[str]:
+    """The result's names in the order of KINDS, each module after the parts that any of its kinds has."""
+    parts: dict[str, list[str]] = {}
+    for kind in KINDS:
+        if kind.module:
+            parts.setdefault(kind.module, []).extend([*kind.inner, *kind.parts])
+    names = []
+    for module, its_parts in parts.items():
+        names += [*its_parts, module]
+    return list(dict.fromkeys(names))
+
+
+def _fused_norms() -> dict[str, str]:
+    """By the local spec's name for a norm's weight or bias, Transformer Engine's."""
+    names = {}
+    for kind in KINDS:
+        for local, fused in kind.fused_norms.items():
+            names[local] = fused
+            names[local.removesuffix("weight") + "bias"] = fused.removesuffix("weight") + "bias"
+    return names
+
+
 MODULES = (
-    *("patch_embedding", "embedding", *dict.fromkeys(filter(None, _IN_LAYERS))),
-    *("deepstack", "projector", "final_norm", "output", "score"),
+    "patch_embedding",
+    "embedding",
+    *_modules_of_a_layer(),
+    "deepstack",
+    "projector",
+    "final_norm",
+    "output",
+    "score",
 )
 PARTS = {part for kind in KINDS for part in kind.parts}
 IN_FP32 = ("expert_bias", "score_correction_bias", "tid2eid")  # whatever the precision of the rest
-FUSED_NORMS = {local: fused for kind in KINDS for local, fused in kind.fused_norms.items()}
-FUSED_NORMS |= {local[:-6] + "bias": fused[:-6] + "bias" for local, fused in FUSED_NORMS.items()}
-FUSABLE = {kind.module for kind in KINDS for name in kind.megatron if f"{name}.weight" in FUSED_NORMS}
+FUSED_NORMS = _fused_norms()
+FUSABLE = {kind.module for kind in KINDS if any(f"{name}.weight" in FUSED_NORMS for name in kind.megatron)}
 
 # Megatron's parameters outside the decoder's layers. The first pattern that fits counts.
 TABLE = "embedding.word_embeddings.weight"
@@ -330,60 +382,83 @@ _OUTER = {
     HEAD: COLUMN_PARALLEL,
     "visual.*": REPLICATED,  # transformers' own tower
 }
-_INTERNVIT = {
-    **_column_parallel("*.linear_qkv")
+_INTERNVIT = (
+    _column_parallel("*.linear_qkv")
     | _column_parallel("*.linear_fc1")
-    | {"*.[qk]_layernorm.weight": COLUMN_PARALLEL},
-    **_row_parallel("*.linear_proj") | _row_parallel("*.linear_fc2"),
-    **_replicated(
-        "*_layernorm.*", "*.layer_norm_bias", "*.ls[12]", "*class_token", "*conv1.*", "*position_embeddings.*"
-    ),
-}
+    | {"*.[qk]_layernorm.weight": COLUMN_PARALLEL}
+    | _row_parallel("*.linear_proj")
+    | _row_parallel("*.linear_fc2")
+    | _replicated("*_layernorm.*", "*.layer_norm_bias", "*.ls[12]")
+    | _replicated("*class_token", "*conv1.*", "*position_embeddings.*")
+)
 
 
 def kinds_used(args: Args) -> list[Kind]:
     return [kind for kind in KINDS if kind.used(args)]
 
 
-def children(layer: Any, framework: Literal["transformers", "megatron"]) -> dict[str, Kind]:
+def children(layer: Any, framework: Framework) -> dict[str, Kind]:
     """By path, the row of each module of a layer that has weights. A fused norm leaves one that has none."""
     for name, _ in layer.named_parameters(recurse=False):
         raise unknown(f"the parameter {name!r} of {type(layer).__name__}")
-    found = {}
-    choices = {}
+    rows = {}
+    candidates = {}
     for name, child in layer.named_children():
-        classes = [base.__name__ for base in type(child).__mro__]
         if name == "inner_layer":  # hyper-connections wrap it
-            found = {f"{name}.{path}": kind for path, kind in children(child, framework).items()}
+            rows = {f"{name}.{path}": kind for path, kind in children(child, framework).items()}
         elif next(child.parameters(), None) is not None:
-            choices[name] = [
-                kind
-                for kind in KINDS
-                if name in getattr(kind, framework)
-                and (
-                    kind.megatron_class in classes
-                    if framework == "megatron"
-                    else re.search(kind.transformers_class, classes[0])
-                )
-            ]
-            if not choices[name]:
-                raise unknown(f"the module {name!r} ({classes[0]}) of {type(layer).__name__}")
-    held = {kind.module for kind in (*found.values(), *(kinds[0] for kinds in choices.values()))}
-    return found | {name: next((k for k in kinds if k.beside in held), kinds[0]) for name, kinds in choices.items()}
+            candidates[name] = [kind for kind in KINDS if _describes(kind, name, type(child), framework)]
+            if not candidates[name]:
+                raise unknown(f"the module {name!r} ({type(child).__name__}) of {type(layer).__name__}")
+    present = {kind.module for kind in rows.values()}
+    present |= {kinds[0].module for kinds in candidates.values()}
+    for name, kinds in candidates.items():
+        rows[name] = next((kind for kind in kinds if kind.beside in present), kinds[0])
+    return rows
 
 
-def sharding(name: str, kinds: Mapping[str, Kind] | None = None, tower: bool = False) -> Sharding:
-    """Of a Megatron parameter: below a layer with these children, or else outside the layers."""
-    name = re.sub(r"(norm[._])bias$", r"\1weight", name) if not tower else name  # a LayerNorm's lies as its weight does
-    if kinds is not None:
-        child = next((path for path in kinds if name.startswith(f"{path}.")), "")
-        found = kinds[child].parameters.get(name[len(child) + 1 :]) if child else None
-    else:
-        patterns = _OUTER | _INTERNVIT if tower else _OUTER
-        found = next((value for pattern, value in patterns.items() if fnmatchcase(name, pattern)), None)
-    if found is None:
-        raise unknown(f"the tensor-parallel axis of Megatron's {name!r}")
-    return found
+def _describes(kind: Kind, attribute: str, module_class: type, framework: Framework) -> bool:
+    """Whether this row is for a module of this class, under this attribute of a layer."""
+    if framework == "megatron":
+        bases = [base.__name__ for base in module_class.__mro__]
+        return attribute in kind.megatron and kind.megatron_class in bases
+    return attribute in kind.transformers and re.search(kind.transformers_class, module_class.__name__) is not None
+
+
+def layer_sharding(name: str, kinds: Mapping[str, Kind]) -> Sharding:
+    """How TP cuts a parameter of a Megatron layer, whose children are of these kinds."""
+    name = _norm_bias_as_weight(name)
+    for path, kind in kinds.items():
+        leaf = name.removeprefix(f"{path}.")
+        if leaf != name and leaf in kind.parameters:
+            return kind.parameters[leaf]
+    raise _unknown_axis(name)
+
+
+def outer_sharding(name: str) -> Sharding:
+    """How TP cuts a parameter of Megatron's language model that is in no layer."""
+    return _first_fitting(_norm_bias_as_weight(name), _OUTER)
+
+
+def tower_sharding(name: str) -> Sharding:
+    """How TP cuts a parameter of a vision tower or its projector."""
+    return _first_fitting(name, _OUTER | _INTERNVIT)
+
+
+def _norm_bias_as_weight(name: str) -> str:
+    """A LayerNorm's bias lies as its weight does, so the rows list only the weight."""
+    return re.sub(r"(norm[._])bias$", r"\1weight", name)
+
+
+def _first_fitting(name: str, patterns: Mapping[str, Sharding]) -> Sharding:
+    for pattern, sharding in patterns.items():
+        if fnmatchcase(name, pattern):
+            return sharding
+    raise _unknown_axis(name)
+
+
+def _unknown_axis(name: str) -> InputError:
+    return unknown(f"the tensor-parallel axis of Megatron's {name!r}")
 
 
 def unknown(what: str) -> InputError:

@@ -17,7 +17,18 @@ UNCHOSEN = -1.0  # in a table of routing weights, [tokens, experts]: the token d
 IGNORED = -100  # a label that adds nothing to the loss
 
 
-class Finding(NamedTuple):
+def step_of_layer(layer: int, layers: int) -> int:
+    """The step that runs a layer. `layers` is how many the decoder has."""
+    return layer if layer < layers else layer + 1
+
+
+def layer_of_step(step: int, layers: int) -> int:
+    return step if step < layers else step - 1
+
+
+class Mismatch(NamedTuple):
+    """One reason why a check fails."""
+
     layer: int | None
     module: str
     expert: int | None
@@ -34,7 +45,7 @@ class Precision(NamedTuple):
     products: str | None = None  # what the weights that a factor was folded into are rounded to
 
 
-class Run(NamedTuple):
+class RunSpec(NamedTuple):
     """How one side is to be run."""
 
     layout: Layout
@@ -48,6 +59,10 @@ class Run(NamedTuple):
     teams: int = 1  # of `ranks` each. Every team builds the model, and replays its own share of the layers
     unwatched: tuple[str, ...] = ()  # modules that are compared only through the next one
 
+    @property
+    def all_ranks(self) -> int:
+        return self.ranks * self.teams
+
 
 class Machine(NamedTuple):
     """Where a rank runs. Sizes are in bytes."""
@@ -59,7 +74,7 @@ class Machine(NamedTuple):
     engine_fault: str | None  # why its Transformer Engine cannot be imported
 
 
-class Outline(NamedTuple):
+class ModelShape(NamedTuple):
     """What two models must share for their activations to be comparable."""
 
     layers: int
@@ -78,27 +93,39 @@ class Outline(NamedTuple):
     def tower_steps(self) -> list[int]:
         if not self.vision_layers:
             return []
-        return [PATCHES, *range(FIRST_BLOCK, FIRST_BLOCK + self.vision_layers), *[PROJECTOR] * bool(self.layers)]
+        steps = [PATCHES, *range(FIRST_BLOCK, FIRST_BLOCK + self.vision_layers)]
+        if self.layers:
+            steps.append(PROJECTOR)
+        return steps
 
     @property
     def steps(self) -> list[int]:
-        return [*self.tower_steps, *(range(EMBEDDING, self.layers + 1 + self.mtp_layers) if self.layers else ())]
+        if not self.layers:
+            return self.tower_steps
+        return [*self.tower_steps, *range(EMBEDDING, self.layers + 1 + self.mtp_layers)]
+
+
+NO_LANGUAGE_MODEL = ModelShape(layers=0, hidden_size=0, vocabulary=0, experts=0, experts_per_token=0, moe_layers=())
 
 
 @dataclass
-class Survey:
+class RankSurvey:
     """What a rank learns from a model on the meta device and the checkpoint's headers."""
 
-    outline: Outline
+    shape: ModelShape
     steps: list[int]  # those that this rank takes part in
     spec: str
     precision: Precision
     whole_bytes: int  # the memory that this rank needs to hold all of its share
-    problems: list[Finding] = field(default_factory=list)
+    problems: list[Mismatch] = field(default_factory=list)
     unclaimed: set[str] = field(default_factory=set)  # stored tensors that this rank did not ask for
     claimed: set[str] = field(default_factory=set)  # those that it did, where ranks do not all see the same files
     unexercised: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)  # the language model's config, as transformers completes it
+
+    def add_problem(self, message: str, layer: int | None = None, expert: int | None = None) -> None:
+        """Note a way in which the checkpoint does not fit the model."""
+        self.problems.append(Mismatch(layer, "load", expert, message))
 
 
 class Trial(NamedTuple):
@@ -132,7 +159,7 @@ class Errors:
     details: dict[str, str] = field(default_factory=dict)
 
 
-class Flag(NamedTuple):
+class OddTensor(NamedTuple):
     """A tensor with values that no trained weight should have."""
 
     tensor: str
@@ -144,12 +171,14 @@ class Flag(NamedTuple):
 class Remarks(NamedTuple):
     """What a rank noticed while it loaded weights."""
 
-    problems: list[Finding]
-    flags: list[Flag]
+    problems: list[Mismatch]
+    flags: list[OddTensor]
     unexercised: list[str]
 
 
 class Prompt(NamedTuple):
+    """The tokens that both sides are run on."""
+
     ids: list[int]
     answer: int | None  # where the answer starts
     origin: str
@@ -164,5 +193,7 @@ class Logits(NamedTuple):
 
 
 class Sample(NamedTuple):
+    """One window of eval's data."""
+
     inputs: list[int]
     labels: list[int]  # the token that follows each input

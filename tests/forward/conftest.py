@@ -6,7 +6,7 @@ import pytest
 
 from reshard.forward.driver.check import check
 from reshard.forward.driver.local import LocalGroup
-from reshard.forward.request import MEGATRON, Side
+from reshard.forward.request import Side
 from tests.forward.helpers import open_side
 from tests.forward.installs import group_with, overlay
 
@@ -30,7 +30,7 @@ def run(group, request):
     def run(a, b, dtype="fp32", prompt=None, whole=True, layout=None, on=None):
         a, b = (one if isinstance(one, Side) else open_side(one) for one in (a, b))
         b = dataclasses.replace(b, layout=layout) if layout else b
-        if on is None and any(side.format in MEGATRON and side.megatron_args.get("use_mup") for side in (a, b)):
+        if on is None and any(side.megatron_args.get("use_mup") for side in (a, b)):
             on = request.getfixturevalue("newest")
         return check(on or group, a, b, dtype, prompt, lambda text: None, whole)
 

@@ -5,7 +5,6 @@ import json
 
 import pytest
 
-from reshard.forward.driver import unseen
 from tests.forward.elsewhere import Elsewhere
 from tests.forward.helpers import LLAMA3, convert, edit, located, open_side
 from tests.support import tiny
@@ -24,8 +23,10 @@ def misread(path, name=None, **changes):
     """The side as a converter sees it that takes the last 3 of the 301 rows for padding."""
     side = open_side(path)
     files = {name: json.dumps(TOKENIZERS[name]).encode()} if name else {}
-    config, args = ({**settings, "vocab_size": 298} for settings in (side.config, side.megatron_args))
-    return dataclasses.replace(side, config=config, megatron_args=args, side_files=files, **changes)
+    config = {**side.config, "vocab_size": 298}
+    args = {**side.megatron_args, "vocab_size": 298}
+    sizes = side.sizes._replace(vocabulary=298)
+    return dataclasses.replace(side, config=config, megatron_args=args, sizes=sizes, side_files=files, **changes)
 
 
 def cut(folder):
@@ -77,7 +78,8 @@ def test_rows_that_are_kept_or_were_never_trained_are_no_loss(trained, run, tmp_
 
 def test_rows_that_no_tokenizer_names_are_listed(trained, run, tmp_path):
     result = run(misread(trained), cut(tmp_path / "cut"))
-    assert (located(result), result["unexercised"]) == (None, [f"{unseen.spare_rows(298)} (reference)"])
+    spare = "the vocabulary's rows from 298 on, which are not zero, but which no tokenizer is known to use (reference)"
+    assert (located(result), result["unexercised"]) == (None, [spare])
 
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 1.0}

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 from reshard_actors.cluster import Node
@@ -17,15 +16,15 @@ from reshard.errors import InputError, StorageError
 from reshard.forward.driver.session import Session
 from reshard.forward.driver.sizing import plan_check
 from reshard.forward.group import RANK_BYTES, Capacity
-from reshard.forward.records import Run
+from reshard.forward.records import RunSpec
+from reshard.forward.request import Side, Sizes
 from reshard.layout import Layout
 from tests.forward.helpers import convert, edit, located, open_side
 from tests.support import tiny
 from tests.support.ray_cluster import grow, ray_cluster
 
 GIB = 1 << 30
-DEEPSEEK = {"hidden_size": 7168, "vocab_size": 129280, "ffn_hidden_size": 18432}
-DEEPSEEK |= {"num_attention_heads": 128, "kv_channels": 128}
+DEEPSEEK = Sizes(layers=61, hidden=7168, heads=128, kv_heads=128, head_dim=128, ffn=18432, vocabulary=129280)
 
 
 @pytest.mark.parametrize(
@@ -39,9 +38,7 @@ DEEPSEEK |= {"num_attention_heads": 128, "kv_channels": 128}
     ],
 )
 def test_the_layout_shrinks_to_the_hardware(capacity, layout):
-    side = SimpleNamespace(
-        config={}, format="megatron", layout=Layout(tp=2, pp=16, ep=64, etp=1), megatron_args=DEEPSEEK
-    )
+    side = Side("megatron", None, Layout(tp=2, pp=16, ep=64, etp=1), config={}, side_files={}, sizes=DEEPSEEK)
     run = plan_check(side, capacity)
     assert (str(run.layout), run.ranks) == (layout, run.layout.world_size)
 
@@ -80,7 +77,7 @@ def test_a_missing_extra_is_named_with_its_install_line(monkeypatch):
 def test_when_one_rank_fails_the_one_that_waits_for_it_is_stopped(group, run, tmp_path):
     source = tiny.save(tmp_path / "hf", "llama")
     side = open_side(convert(source, tmp_path / "out", tp=2))
-    Session(group, 2, False).open(side, Run(side.layout, 2))
+    Session(group, 2, False).open(side, RunSpec(side.layout, 2))
     with pytest.raises(StorageError, match=r"Rank 1 .* failed, and the others were stopped: AttributeError"):
         group.run({0: ("load_whole", ()), 1: ("absent", ())})
     assert run(source, side)["ok"]

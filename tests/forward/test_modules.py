@@ -13,7 +13,7 @@ from reshard.forward import modules
 from reshard.forward.driver import preflight, sizing, tolerance
 from reshard.forward.rank import compare
 from reshard.forward.records import Errors, Trace
-from tests.forward.helpers import open_side
+from tests.forward.helpers import convert, open_side
 from tests.support import tiny
 
 
@@ -46,11 +46,12 @@ def test_what_transformers_builds_without_a_row_is_refused(model_type, words, ll
 
 
 @pytest.mark.slow
-def test_a_parameter_of_megatrons_without_an_axis_is_refused_in_the_preflight(llama, group):
+def test_a_parameter_of_megatrons_without_an_axis_is_refused_in_the_preflight(llama, group, tmp_path):
     """Latent attention has no row for a sink."""
-    latent = {"multi_latent_attention": True, "v_head_dim": llama.megatron_args["kv_channels"], "rope_type": "rope"}
-    args = latent | {"softmax_type": "learnable", "num_query_groups": llama.megatron_args["num_attention_heads"]}
-    target = dataclasses.replace(llama, format="megatron", megatron_args={**llama.megatron_args, **args})
+    plain = open_side(convert(llama.store.url, tmp_path / "out"))
+    latent = {"multi_latent_attention": True, "v_head_dim": llama.sizes.head_dim, "rope_type": "rope"}
+    args = latent | {"softmax_type": "learnable", "num_query_groups": llama.sizes.heads}
+    target = dataclasses.replace(plain, megatron_args={**plain.megatron_args, **args})
     with pytest.raises(InputError, match=r"does not know the tensor-parallel axis of Megatron's '.*softmax_offset'"):
         preflight.dry_run(group, llama, target, sizing.plan_pair(llama, target, "fp32", group.capacity()), print)
 
@@ -66,7 +67,7 @@ def test_a_known_attribute_with_an_unknown_class_or_a_layers_own_parameter_is_re
 
 def test_a_towers_parameter_without_an_axis_is_refused():
     with pytest.raises(InputError, match=r"axis of Megatron's 'vision_model\.decoder\.layers\.0\.gate'"):
-        modules.sharding("vision_model.decoder.layers.0.gate", tower=True)
+        modules.tower_sharding("vision_model.decoder.layers.0.gate")
 
 
 def test_an_error_is_never_dropped_for_its_name():

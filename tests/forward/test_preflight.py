@@ -58,9 +58,9 @@ def test_a_model_that_transformers_refuses_is_refused_with_nothing_written(dry_r
     assert not (tmp_path / "out").exists()
 
 
-def test_the_layout_is_blamed_only_for_its_own_faults(dry_run, source):
+def test_the_layout_is_blamed_only_for_its_own_faults(dry_run, source, tmp_path):
     a = open_side(source)
-    b = dataclasses.replace(a, format="megatron", layout=Layout(tp=2))
+    b = open_side(convert(source, tmp_path / "out", tp=2))
     dry_run(a, b)
     with pytest.raises(InputError, match=r"refuses this model at TP5: .*Choose another layout"):
         dry_run(a, dataclasses.replace(b, layout=Layout(tp=5)))
@@ -83,7 +83,7 @@ def test_a_step_that_no_rank_could_hold_is_refused(group, source):
     side = open_side(source)
     runs = sizing.plan_pair(side, side, "fp32", group.capacity())
     session = preflight.dry_run(group, side, side, runs, print)
-    huge = dataclasses.replace(side, megatron_args={**side.megatron_args, "vocab_size": 1 << 40})
+    huge = dataclasses.replace(side, sizes=side.sizes._replace(vocabulary=1 << 40))
     with pytest.raises(InputError, match=r"holds 98304\.0 GiB at once"):
         preflight.require_room(session, huge, runs[0])
 

@@ -18,7 +18,7 @@ from benchmarks.harness import NEWEST_MEGATRON
 from reshard.api._forward import open_group, side_of
 from reshard.forward.driver import layers
 from reshard.forward.driver.session import Session
-from reshard.forward.records import UNCHOSEN, Run
+from reshard.forward.records import UNCHOSEN, RunSpec
 from reshard.layout import Layout
 from reshard.sources.open import SourceSpec
 
@@ -32,7 +32,7 @@ def rarest_experts(source: Path) -> list[int]:
     side = side_of(SourceSpec(source).open())
     with open_group("local", print) as group:
         session = Session(group, 1, False)
-        session.open(side, Run(Layout(), 1))
+        session.open(side, RunSpec(Layout(), 1))
         tape = layers.trace(session, session.first("prompt", [side], None).ids, True, lambda *progress: None)
         routing = session.first("fetch", tape[LAYER][1][0]).routing
     visits = (routing != UNCHOSEN).sum(0)

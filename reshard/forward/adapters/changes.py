@@ -1,22 +1,28 @@
-"""What an adapter does to each weight, and one name for that weight whoever saved it. Needs no torch."""
+"""What an adapter does to each weight, and one name for that weight whoever saved it."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from reshard.containers.dcp import Chunk
 from reshard.errors import InputError
+from reshard.forward.request import Sizes
 
 Rows = NDArray[np.int64]
 TABLE = "embed_tokens.weight"
 HEAD = "lm_head.weight"
 SCORE = "score.weight"
-_SYNONYMS = {"block_sparse_moe": "mlp", "shared_experts": "shared_expert", "router": "gate"}
-_SYNONYMS |= {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_SYNONYMS = {
+    "block_sparse_moe": "mlp",
+    "shared_experts": "shared_expert",
+    "router": "gate",
+    "w1": "gate_proj",
+    "w3": "up_proj",
+    "w2": "down_proj",
+}
 # Megatron's modules, and the Hugging Face modules that each one holds.
 _MODULES = {
     "embedding.word_embeddings": ("embed_tokens",),
@@ -43,7 +49,7 @@ _MODULES = {
 _PLACED = {name for names in _MODULES.values() for name in names} - {"embed_tokens"}
 
 
-class Stored(NamedTuple):
+class AdapterArray(NamedTuple):
     """Some rows of one matrix or vector in an adapter's files."""
 
     chunks: list[Chunk]
@@ -54,24 +60,29 @@ class Stored(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        rest = self.full[1:] if self.columns is None else (len(self.columns),)
-        return self.full if self.rows is None else (len(self.rows), *rest)
+        if self.rows is None:
+            return self.full
+        if self.columns is None:
+            return (len(self.rows), *self.full[1:])
+        return (len(self.rows), len(self.columns))
 
 
 @dataclass
-class Change:
+class WeightChange:
     """The weight becomes (`whole`, or else itself) + scale * b @ a."""
 
-    whole: Stored | None = None
-    a: Stored | None = None
-    b: Stored | None = None
+    whole: AdapterArray | None = None
+    a: AdapterArray | None = None
+    b: AdapterArray | None = None
     scale: float = 1.0
     transposed: bool = False  # PEFT's factors for an embedding multiply to [hidden, vocabulary]
 
     @property
     def shape(self) -> tuple[int, ...]:
         if self.a and self.b:
-            return (self.b.shape[0], self.a.shape[1])[:: -1 if self.transposed else 1]
+            rows = self.b.shape[0]
+            columns = self.a.shape[1]
+            return (columns, rows) if self.transposed else (rows, columns)
         return self.whole.shape if self.whole else ()
 
 
@@ -85,7 +96,11 @@ def held_by(module: str, layer: int | None, expert: int | None, classifier: bool
     """The plain names of the modules in one of Megatron's. Empty if it is unknown."""
     if module == "output_layer":
         return ["score" if classifier else "lm_head"]
-    prefix = ("" if layer is None else f"layers.{layer}.") + ("" if expert is None else f"mlp.experts.{expert}.")
+    prefix = ""
+    if layer is not None:
+        prefix += f"layers.{layer}."
+    if expert is not None:
+        prefix += f"mlp.experts.{expert}."
     return [prefix + name for name in _MODULES.get(module, ())]
 
 
@@ -94,12 +109,17 @@ def has_megatron_place(name: str) -> bool:
     return re.sub(r"^layers\.\d+\.(mlp\.experts\.\d+\.)?|\.(weight|bias)$", "", name) in _PLACED
 
 
-def fused_rows(parts: int, total: int, args: Mapping[str, Any], ways: int = 1) -> list[Rows]:
+def fused_rows(parts: int, total: int, sizes: Sizes, ways: int = 1) -> list[Rows]:
     """Which of a Megatron weight's rows each part has. `ways` ranks each put their gate rows before their up rows."""
     rows = np.arange(total)
-    heads = args["num_attention_heads"]
-    groups = args["num_query_groups"] if args.get("group_query_attention") else heads
-    blocks, shares = {1: (1, [1]), 2: (ways, [1, 1]), 3: (groups, [heads // groups, 1, 1])}[parts]
+    if parts == 1:
+        return [rows]
+    if parts == 2:
+        blocks = ways
+        shares = [1, 1]
+    else:  # each group has its queries, its key and its value
+        blocks = sizes.kv_heads
+        shares = [sizes.heads // sizes.kv_heads, 1, 1]
     if total % (blocks * sum(shares)):
         raise InputError(f"The adapter has a fused matrix of {total} rows, which the base has not. Check --adapter.")
     split = np.split(rows.reshape(blocks, sum(shares), -1), np.cumsum(shares)[:-1], axis=1)
@@ -110,7 +130,7 @@ def unchecked(what: str) -> InputError:
     return InputError(f"The forward check cannot apply {what}, so it could not prove this merge. Use --verify bytes.")
 
 
-def misfit(name: str, change: Change, shape: object) -> InputError:
+def misfit(name: str, change: WeightChange, shape: object) -> InputError:
     return InputError(
         f"The adapter gives {name!r} the shape {list(change.shape)}, which does not fit the base's {shape}. "
         "Give the base that it was trained on."

@@ -4,20 +4,20 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from reshard.containers import dcp
 from reshard.containers.documents import json_object, yaml_document
+from reshard.containers.megatron_state import is_training_state
+from reshard.containers.tracker import tracked_folder
 from reshard.errors import InputError
 from reshard.forward import configs
-from reshard.forward.adapters.changes import HEAD, TABLE, Change, Stored, fused_rows, held_by, unchecked
-from reshard.forward.request import Side
+from reshard.forward.adapters.changes import HEAD, TABLE, AdapterArray, WeightChange, fused_rows, held_by, unchecked
+from reshard.forward.chunks import leading_places
+from reshard.forward.request import Side, Sizes
 from reshard.storage import Reader
-from reshard.text import decoded
 
-TRACKER = "latest_checkpointed_iteration.txt"
-_NOT_WEIGHTS = re.compile(r"(chained_\d+\.)?optimizer\.|rng_state|rerun_state")
 _KEY = re.compile(
     r"(?:language_model\.)?(?P<layers>decoder\.layers\.(?:(?P<layer>\d+)\.)?)?(?P<experts>mlp\.experts\.experts\.)?"
     r"(?P<module>.+?)\.(?:lora_(?P<swift>[AB])\.default\.weight|modules_to_save\.default\.(?P<whole>weight|bias)"
@@ -25,7 +25,7 @@ _KEY = re.compile(
 )
 
 
-class _Recipe(NamedTuple):
+class _LoraSettings(NamedTuple):
     alpha: float
     root: bool = False  # rsLoRA divides by the square root of the rank
     # ms-swift saves fc1's B as its ranks held it, each with its gate rows and then its up rows.
@@ -33,75 +33,96 @@ class _Recipe(NamedTuple):
     etp: int = 1
 
 
-def open_iteration(store: Reader) -> Reader:
-    if (tracked := store.get(TRACKER)) is None:
-        return store
-    name = decoded(tracked).strip()
-    return store.child(f"iter_{int(name):07d}" if name.isdecimal() else "release")
+def open_iteration(folder: Reader) -> Reader:
+    """The iteration that the folder's tracker names, or the folder itself if it has none."""
+    iteration = tracked_folder(folder)
+    return folder.child(iteration) if iteration else folder
 
 
-def read_changes(folder: Reader, side: Side) -> dict[str, Change]:
+def read_changes(folder: Reader, side: Side) -> dict[str, WeightChange]:
+    """By plain name, what the adapter in this folder does to each weight of the side."""
     store = open_iteration(folder)
-    if dcp.INDEX not in (files := store.files()):
+    files = store.files()
+    if dcp.INDEX not in files:
         raise unchecked(f"{folder.url}, which is neither a PEFT adapter nor a torch_dist one")
-    tensors = {key: t for key, t in dcp.read_index(store, files).tensors.items() if not _NOT_WEIGHTS.match(key)}
-    recipe = _recipe(store, any(".adapter." in key for key in tensors))
-    changes: dict[str, Change] = defaultdict(Change)
+    index = dcp.read_index(store, files)
+    tensors = {key: tensor for key, tensor in index.tensors.items() if not is_training_state(key)}
+    settings = _read_settings(store, bridge=any(".adapter." in key for key in tensors))
+    classifier = configs.is_classifier(side.config)
+    changes: dict[str, WeightChange] = defaultdict(WeightChange)
     for key, tensor in tensors.items():
-        if not (found := _KEY.fullmatch(key)):
+        match = _KEY.fullmatch(key)
+        if match is None:
             raise unchecked(f"the adapter's tensor {key!r}")
-        stacked = bool(found["layers"] and not found["layer"])
-        routed = bool(found["experts"])
-        if not found["whole"] and len(tensor.shape) != stacked + routed + 2:
+        axes = _stacked_axes(match)
+        if not match["whole"] and len(tensor.shape) != len(axes) + 2:
             raise unchecked(f"the adapter's tensor {key!r} of the shape {list(tensor.shape)}")
-        for stored in _unstack(tensor, stacked + routed):
-            layer = stored.lead[0] if stacked else int(found["layer"]) if found["layer"] else None
-            expert = stored.lead[-1] if routed else None
-            modules = held_by(found["module"], layer, expert, configs.is_classifier(side.config))
-            if found["part"]:
-                modules = [module for module in modules if module.endswith(f".{found['part']}_proj")]
-            if not modules:
-                raise unchecked(f"the adapter's tensor {key!r}")
-            names = [f"{module}.{found['whole'] or 'weight'}" for module in modules]
-            _note({name: changes[name] for name in names}, found, stored, recipe, side.megatron_args)
+        for stored in _unstack(tensor, len(axes)):
+            names = _weight_names(match, dict(zip(axes, stored.lead, strict=True)), classifier)
+            _note({name: changes[name] for name in names}, match, stored, settings, side.sizes)
     return dict(changes)
 
 
+def _stacked_axes(key: re.Match[str]) -> list[str]:
+    """What the leading axes of a key's tensor count."""
+    axes = []
+    if key["layers"] and not key["layer"]:
+        axes.append("layer")
+    if key["experts"]:
+        axes.append("expert")
+    return axes
+
+
+def _weight_names(key: re.Match[str], place: dict[str, int], classifier: bool) -> list[str]:
+    """The plain names of the weights that a key changes, at this place along its stacked axes."""
+    layer = int(key["layer"]) if key["layer"] else place.get("layer")
+    modules = held_by(key["module"], layer, place.get("expert"), classifier)
+    if key["part"]:
+        modules = [module for module in modules if module.endswith(f".{key['part']}_proj")]
+    if not modules:
+        raise unchecked(f"the adapter's tensor {key.string!r}")
+    return [f"{module}.{key['whole'] or 'weight'}" for module in modules]
+
+
 def _note(
-    changes: dict[str, Change], key: re.Match[str], stored: Stored, recipe: _Recipe, args: Mapping[str, Any]
+    changes: dict[str, WeightChange], key: re.Match[str], stored: AdapterArray, settings: _LoraSettings, sizes: Sizes
 ) -> None:
+    """Enter one array in the changes of the weights that Megatron fuses. They share an A, and divide any other."""
     if TABLE in changes and not key["whole"]:
         raise unchecked("a Megatron adapter's factors for the embedding")
     if key["swift"] == "A" or key["bridge"] == "in":
         rank = stored.shape[0]
         for change in changes.values():
             change.a = stored
-            change.scale = recipe.alpha / (math.sqrt(rank) if recipe.root else rank)
+            change.scale = settings.alpha / (math.sqrt(rank) if settings.root else rank)
         return
-    ways = 1 if key["whole"] else recipe.etp if key["experts"] else recipe.tp
-    for (name, change), rows in zip(
-        changes.items(), fused_rows(len(changes), stored.shape[0], args, ways), strict=True
-    ):
-        part = stored._replace(rows=rows[: args["vocab_size"]] if name in (TABLE, HEAD) else rows)
+    if key["whole"]:
+        ways = 1
+    elif key["experts"]:
+        ways = settings.etp
+    else:
+        ways = settings.tp
+    divided = fused_rows(len(changes), stored.shape[0], sizes, ways)
+    for (name, change), rows in zip(changes.items(), divided, strict=True):
+        if name in (TABLE, HEAD):
+            rows = rows[: sizes.vocabulary]
         if key["whole"]:
-            change.whole = part
+            change.whole = stored._replace(rows=rows)
         else:
-            change.b = part
+            change.b = stored._replace(rows=rows)
 
 
-def _unstack(tensor: dcp.Chunked, axes: int) -> Iterator[Stored]:
+def _unstack(tensor: dcp.Chunked, axes: int) -> Iterator[AdapterArray]:
+    """Each matrix or vector of a tensor whose first axes stack layers or experts."""
     by_lead = defaultdict(list)
     for chunk in tensor.chunks:
-        spans = (
-            range(start, start + size) for start, size in zip(chunk.offsets[:axes], chunk.blob.shape, strict=False)
-        )
-        for lead in itertools.product(*spans):
+        for lead in leading_places(chunk, axes):
             by_lead[lead].append(chunk)
     for lead in itertools.product(*map(range, tensor.shape[:axes])):
-        yield Stored(by_lead[lead], tensor.shape[axes:], lead)
+        yield AdapterArray(by_lead[lead], tensor.shape[axes:], lead)
 
 
-def _recipe(iteration: Reader, bridge: bool) -> _Recipe:
+def _read_settings(iteration: Reader, bridge: bool) -> _LoraSettings:
     name = "run_config.yaml" if bridge else "args.json"
     folder = iteration if bridge else iteration.child("..")
     text = folder.get(name)
@@ -115,10 +136,10 @@ def _recipe(iteration: Reader, bridge: bool) -> _Recipe:
             peft = yaml_document(text, folder.name(name))["peft"]
             if "dora" in str(peft.get("_target_")).lower():
                 raise unchecked("a DoRA adapter")
-            return _Recipe(float(peft["alpha"]))
+            return _LoraSettings(float(peft["alpha"]))
         args = json_object(text, folder.name(name))
         tp = int(args["tensor_model_parallel_size"])
         etp = int(args.get("expert_tensor_parallel_size") or tp)
-        return _Recipe(float(args["lora_alpha"]), bool(args.get("use_rslora")), tp, etp)
+        return _LoraSettings(float(args["lora_alpha"]), bool(args.get("use_rslora")), tp, etp)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder.name(name)} does not state the adapter's settings. Copy it again.") from error

@@ -2,57 +2,55 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
 from typing import Any
 
 from reshard.dtypes import Values
 from reshard.errors import InputError
 from reshard.forward.driver import accepted, folding, layers, preflight, sizing, tolerance, unseen, vocabulary
-from reshard.forward.driver.result import Result, RunInfo
+from reshard.forward.driver.pacing import Log, seldom
+from reshard.forward.driver.result import CheckResult, RunInfo
 from reshard.forward.driver.saved import as_saved
 from reshard.forward.driver.session import Session
 from reshard.forward.group import Group
-from reshard.forward.records import Finding, Logits, Precision, Run
-from reshard.forward.request import MEGATRON, Side
+from reshard.forward.records import Logits, Mismatch, ModelShape, Precision, RunSpec
+from reshard.forward.request import Side
 
 DTYPES = ("fp32", "bf16")
-LOG_SECONDS = 10
 
 
 def check(
-    group: Group, a: Side, b: Side, dtype: str, prompt: str | None, log: Callable[[str], None], whole_model: bool = True
+    group: Group, a: Side, b: Side, dtype: str, prompt: str | None, log: Log, whole_model: bool = True
 ) -> dict[str, Any]:
     """Compare b, run in `dtype`, with a, run in fp32."""
     preflight.require_checkable(a, b.format, prompt)
     preflight.require_checkable(b, a.format, prompt)
-    a, b = accepted.shared(a, b)
-    # A run that is only cut anew goes back to the script that saved it.
-    stock_modules = a.format not in MEGATRON and accepted.QUERY_RANK not in b.accepted
-    b = dataclasses.replace(b, is_target=True, stock_modules=stock_modules)
-    (a, a_notes) = as_saved(a)
-    (b, b_notes) = as_saved(b)
-    a, b = accepted.left_out(a, b), accepted.left_out(b, a)
+    a, b, notes = _as_run(a, b)
     started = time.monotonic()
     capacity = group.capacity()
     runs = sizing.plan_pair(a, b, dtype, capacity)
-    session = Session(group, max(run.ranks * run.teams for run in runs), capacity.gpus > 0)
-    out = Result(session.device, session.backend, dtype, session.first("prompt", (a, b), prompt))
-    out.versions = session.first("versions")
-    out.left_out = list(b.accepted)
-    out.warnings = session.warnings
+    session = Session(group, max(run.all_ranks for run in runs), capacity.gpus > 0)
+
+    result = CheckResult(session.device, session.backend, dtype, session.first("prompt", (a, b), prompt))
+    result.versions = session.first("versions")
+    result.left_out = list(b.accepted)
+    result.warnings = session.warnings
     if session.warnings:
-        out.unexercised.append("the Transformer Engine spec, since its import fails")
-    out.unexercised += [f"{note} (reference)" for note in a_notes] + [f"{note} (target)" for note in b_notes]
-    checker = _Checker(session, (a, b), runs, out, log)
-    if not checker.compare_layers() or out.problems:
-        out.whole_skipped = "the checkpoints did not load as the same model"
+        result.unexercised.append("the Transformer Engine spec, since its import fails")
+    result.unexercised += notes
+
+    reference = _Contestant("reference", a, runs.reference)
+    target = _Contestant("target", b, runs.target)
+    passes = _Passes(session, reference, target, result, log)
+    passes.compare_layers()
+    if result.problems:
+        result.whole_skipped = "the checkpoints did not load as the same model"
     elif whole_model:
-        checker.compare_whole()
-    if out.outline.vision_layers and out.outline.layers and not out.whole:
-        out.unexercised.append("the image's way into the language model, which only the whole model takes")
-    out.peak_rank_bytes = max(machine.peak for machine in session.everywhere("machine").values())
-    out.seconds = round(time.monotonic() - started, 3)
-    return out.as_dict()
+        passes.compare_whole()
+    if result.shape.vision_layers and result.shape.layers and not result.whole:
+        result.unexercised.append("the image's way into the language model, which only the whole model takes")
+    result.peak_rank_bytes = max(machine.peak for machine in session.everywhere("machine").values())
+    result.seconds = round(time.monotonic() - started, 3)
+    return result.as_dict()
 
 
 def require_dtype(dtype: str) -> None:
@@ -60,150 +58,196 @@ def require_dtype(dtype: str) -> None:
         raise InputError(f"A model cannot be run in {dtype!r}. Use {' or '.join(DTYPES)}.")
 
 
-class _Checker:
+def _as_run(reference: Side, target: Side) -> tuple[Side, Side, list[str]]:
+    """Both sides with the settings that they run under, and notes on those that do not run as they were saved."""
+    reference, target = accepted.shared(reference, target)
+    # A run that is only cut anew goes back to the script that saved it.
+    stock_modules = not reference.is_megatron and accepted.QUERY_RANK not in target.accepted
+    target = dataclasses.replace(target, is_target=True, stock_modules=stock_modules)
+    reference, reference_notes = as_saved(reference)
+    target, target_notes = as_saved(target)
+    notes = [f"{note} (reference)" for note in reference_notes]
+    notes += [f"{note} (target)" for note in target_notes]
+    return accepted.left_out(reference, target), accepted.left_out(target, reference), notes
+
+
+@dataclasses.dataclass
+class _Contestant:
+    """One side of a comparison, and what is learnt about it on the way."""
+
+    role: str  # "reference" or "target"
+    side: Side
+    run: RunSpec  # for the layer-by-layer passes
+    precision: Precision = dataclasses.field(init=False)  # known once it has been opened, as are the next two
+    whole_run: RunSpec = dataclasses.field(init=False)
+    shortfall: str | None = None  # why it cannot be held whole
+
+
+class _Passes:
+    """Runs the passes on a session, and writes what they show into the result."""
+
     def __init__(
-        self,
-        session: Session,
-        sides: tuple[Side, Side],
-        runs: tuple[Run, Run],
-        out: Result,
-        log: Callable[[str], None],
+        self, session: Session, reference: _Contestant, target: _Contestant, result: CheckResult, log: Log
     ) -> None:
         self._session = session
-        self._out = out
+        self._reference = reference
+        self._target = target
+        self._result = result
         self._log = log
-        used = vocabulary.ids_in_use(*sides)
-        planned = [run._replace(ids_in_use=used) for run in runs]
-        self._folded = folding.is_folded(*sides)
-        if self._folded:
-            planned = [folding.watched(run, sides[0]) for run in planned]
-        self._sides = dict(zip(("reference", "target"), zip(sides, planned, strict=True), strict=True))
-        self._whole_runs: dict[str, Run] = {}
-        self._shortfall: str | None = None
+        self._folded_export = folding.folded_export(reference.side, target.side)
+        ids_in_use = vocabulary.ids_in_use(reference.side, target.side)
+        for contestant in (reference, target):
+            contestant.run = contestant.run._replace(ids_in_use=ids_in_use)
+            if self._folded_export:
+                contestant.run = folding.watched(contestant.run, reference.side)
 
-    def compare_layers(self) -> bool:
+    def compare_layers(self) -> None:
+        """Trace the reference, replay the target on that trace, and measure the noise of any step in doubt."""
         session = self._session
-        out = self._out
-        a, run = self._sides["reference"]
-        if a.adapter or a.edits.resized:  # made as the target is stored, so that rounding hides no small change
-            session.open(*self._sides["target"])
-            run = run._replace(merged=session.surveys[0].precision.plain)
-            self._sides["reference"] = a, run
-        if not self._open("reference"):
-            return False
-        ours = session.surveys[0]
-        out.outline = ours.outline
-        tape = layers.trace(session, out.prompt.ids, a.format not in MEGATRON, self._progress("Reference"))
-        self._collect("reference")
-        if not self._open("target"):
-            return False
-        theirs = session.surveys[0]
-        out.unexercised += unseen.between(ours, theirs)
-        for name, want, got in zip(ours.outline._fields, ours.outline, theirs.outline, strict=True):
-            if want != got:
-                message = (
-                    f"The models differ in {name.replace('_', ' ')}: {want} in the reference, {got} in the target."
-                )
-                out.problems.append(Finding(None, "architecture", None, message))
-                return False
-        errors = layers.replay(session, tape, ours.outline.steps, False, self._progress("Target"))
-        self._collect("target")
+        result = self._result
+        reference = self._reference
+        if reference.side.adapter or reference.side.edits.resized:
+            self._round_new_weights_as_the_target()
+        if not self._open(reference):
+            return
+        reference_survey = session.survey
+        result.shape = reference_survey.shape
+        any_rank = not reference.side.is_megatron
+        tape = layers.trace(session, result.prompt.ids, any_rank, self._progress("Reference"))
+        self._collect_remarks(reference)
+
+        if not self._open(self._target):
+            return
+        result.unexercised += unseen.between(reference_survey, session.survey)
+        if mismatch := _shape_mismatch(result.shape, session.survey.shape):
+            result.problems.append(mismatch)
+            return
+        errors = layers.replay(session, tape, result.shape.steps, jitter=False, progress=self._progress("Target"))
+        self._collect_remarks(self._target)
+
         noises = {}
         if doubtful := tolerance.above_floor(errors):
-            rounding = theirs.precision if a.adapter else _rounding(ours.precision, theirs.precision)
-            if self._folded:
-                rounding = folding.rounding(rounding, theirs.precision if a.format in MEGATRON else ours.precision)
-            session.open(a, run._replace(dtype=out.dtype, rounding=rounding))
-            noises = layers.replay(session, tape, doubtful, True, self._progress("Noise"))
-        out.measures = list(tolerance.measures(errors, noises))
-        return True
+            session.open(reference.side, reference.run._replace(dtype=result.dtype, rounding=self._rounding()))
+            noises = layers.replay(session, tape, doubtful, jitter=True, progress=self._progress("Noise"))
+        result.measures = list(tolerance.measures(errors, noises))
 
     def compare_whole(self) -> None:
-        out = self._out
-        if self._shortfall:
-            out.whole_skipped = self._shortfall
-            out.unexercised.append("the frameworks' own loaders and the whole model, for lack of memory")
+        """Load each model with its framework's own loader, and compare their logits."""
+        result = self._result
+        if shortfall := self._reference.shortfall or self._target.shortfall:
+            result.whole_skipped = shortfall
+            result.unexercised.append("the frameworks' own loaders and the whole model, for lack of memory")
             return
         self._log("Running both models whole")
-        want = self._run_whole("reference", {})
+        want = self._run_whole(self._reference, {})
         if want is None:
             return
         # Noise tips near ties between experts, and the logits would then differ for no fault. Routers that have
         # passed their own check follow the reference on those tokens.
-        sound = all(measure.ok for measure in out.measures)
-        got = self._run_whole("target", want.routing if sound else {})
+        layers_passed = all(measure.ok for measure in result.measures)
+        got = self._run_whole(self._target, want.routing if layers_passed else {})
         if got is None:
             return
-        errors = self._session.first("compare_logits", got.values, want.values, out.prompt, bool(out.outline.labels))
-        out.whole = errors | {
-            "tolerance": tolerance.whole_model(out.measures),
-            "rerouted": sum(got.rerouted.values()),
-        }
+        is_classifier = bool(result.shape.labels)
+        whole = self._session.first("compare_logits", got.values, want.values, result.prompt, is_classifier)
+        whole["tolerance"] = tolerance.whole_model(result.measures)
+        whole["rerouted"] = sum(got.rerouted.values())
+        result.whole = whole
 
-    def _open(self, role: str) -> bool:
-        side, run = self._sides[role]
-        problems = self._session.open(side, run)
-        surveys = self._session.surveys.values()
-        spec = max((survey.spec for survey in surveys), key=len) + ", with the adapter merged" * bool(side.adapter)
-        self._out.ran[role] = ran = RunInfo(side.format, spec, run.layout, side.layout, run.ranks, run.teams)
-        self._log(f"{role.capitalize()}: {ran}, on {self._session.device}")
-        self._out.unexercised += [f"{note} ({role})" for survey in surveys for note in survey.unexercised]
-        self._out.unexercised += unseen.in_side(side, self._session.surveys[0], len(self._out.prompt.ids))
-        if side.format in MEGATRON and run.layout != side.layout:
-            remedy = "; --device cpu may run it" * (self._session.device == "GPU")
-            self._out.unexercised.append(f"the layout {side.layout} ({role}){remedy}")
-        self._report(role, problems)
-        self._plan_whole(role)
+    def _round_new_weights_as_the_target(self) -> None:
+        """Have the reference store what it merges or adds as the target does, so that no small change is hidden."""
+        self._session.open(self._target.side, self._target.run)
+        self._reference.run = self._reference.run._replace(merged=self._session.survey.precision.plain)
+
+    def _rounding(self) -> Precision:
+        """How the reference's weights are rounded while its noise is measured."""
+        reference = self._reference
+        target = self._target
+        rounding = target.precision
+        if not reference.side.adapter and target.precision.form == reference.precision.form:
+            # Two checkpoints that are quantised alike should hold the same values, so that buys no tolerance.
+            rounding = Precision(target.precision.plain)
+        if self._folded_export:  # a product is rounded anew, even where both sides are stored alike
+            export = target if self._folded_export is target.side else reference
+            rounding = rounding._replace(products=export.precision.plain)
+        return rounding
+
+    def _open(self, contestant: _Contestant) -> bool:
+        """Have the ranks build a side, and note how it runs. Returns whether its checkpoint fits the model."""
+        session = self._session
+        side = contestant.side
+        run = contestant.run
+        problems = session.open(side, run)
+        contestant.precision = session.survey.precision
+        spec = max((survey.spec for survey in session.surveys.values()), key=len)
+        if side.adapter:
+            spec += ", with the adapter merged"
+        ran = RunInfo(side.format, spec, run.layout, side.layout, run.ranks, run.teams)
+        self._result.ran[contestant.role] = ran
+        self._log(f"{contestant.role.capitalize()}: {ran}, on {session.device}")
+        self._note_unexercised(contestant)
+        self._report(contestant, problems)
+        self._plan_whole(contestant)
         return not problems
 
-    def _plan_whole(self, role: str) -> None:
-        """transformers runs a model on one rank: on its GPU if that has room, and else on its host."""
-        side, run = self._sides[role]
-        run = run._replace(ids_in_use=0, mtp_layers=0, teams=1)
-        if side.format in MEGATRON:
-            shortfall = self._session.shortfall(run.ranks)
+    def _note_unexercised(self, contestant: _Contestant) -> None:
+        session = self._session
+        side = contestant.side
+        unexercised = self._result.unexercised
+        for survey in session.surveys.values():
+            unexercised += [f"{note} ({contestant.role})" for note in survey.unexercised]
+        unexercised += unseen.in_side(side, session.survey, len(self._result.prompt.ids))
+        if side.is_megatron and contestant.run.layout != side.layout:
+            remedy = "; --device cpu may run it" if session.device == "GPU" else ""
+            unexercised.append(f"the layout {side.layout} ({contestant.role}){remedy}")
+
+    def _plan_whole(self, contestant: _Contestant) -> None:
+        """Decide how the open side runs whole. transformers takes one rank: its GPU if that has room, or its host."""
+        run = contestant.run._replace(ids_in_use=0, mtp_layers=0, teams=1)
+        if contestant.side.is_megatron:
+            contestant.whole_run = run
+            contestant.shortfall = self._session.shortfall(run.ranks)
         else:
-            run = run._replace(ranks=1, on_host=bool(self._session.shortfall(ranks=1)))
-            shortfall = self._session.shortfall(ranks=1, on_host=True)
-        self._whole_runs[role], self._shortfall = run, self._shortfall or shortfall
+            contestant.whole_run = run._replace(ranks=1, on_host=bool(self._session.shortfall(ranks=1)))
+            contestant.shortfall = self._session.shortfall(ranks=1, on_host=True)
 
-    def _collect(self, role: str) -> None:
-        for problems, flags, unexercised in self._session.call("remarks").values():
-            self._out.unexercised += [f"{note} ({role})" for note in unexercised]
-            self._report(role, problems)
-            self._out.flags.update(dict.fromkeys((role, flag) for flag in flags))
+    def _collect_remarks(self, contestant: _Contestant) -> None:
+        for remarks in self._session.call("remarks").values():
+            self._result.unexercised += [f"{note} ({contestant.role})" for note in remarks.unexercised]
+            self._report(contestant, remarks.problems)
+            for flag in remarks.flags:
+                self._result.flags[contestant.role, flag] = None
 
-    def _report(self, role: str, problems: list[Finding]) -> None:
-        self._out.problems += [p._replace(message=f"The {role} does not load. {p.message}") for p in problems]
+    def _report(self, contestant: _Contestant, problems: list[Mismatch]) -> None:
+        for problem in problems:
+            message = f"The {contestant.role} does not load. {problem.message}"
+            self._result.problems.append(problem._replace(message=message))
 
-    def _run_whole(self, role: str, routing: dict[int, Values]) -> Logits | None:
-        run = self._whole_runs[role]
-        if run.on_host:
-            self._log(f"The {role} is too large for a GPU, and runs whole on the host")
-        self._session.open(self._sides[role][0], run)
-        if problems := [problem for problem in self._session.call("load_whole").values() if problem]:
-            self._report(role, problems[:1])
-            self._out.whole_skipped = f"the {role} did not load"
+    def _run_whole(self, contestant: _Contestant, routing: dict[int, Values]) -> Logits | None:
+        """The side's logits and routing, from all of its ranks. None if its own loader refuses it."""
+        if contestant.whole_run.on_host:
+            self._log(f"The {contestant.role} is too large for a GPU, and runs whole on the host")
+        self._session.open(contestant.side, contestant.whole_run)
+        if problem := self._session.load_whole():
+            self._report(contestant, [problem])
+            self._result.whole_skipped = f"the {contestant.role} did not load"
             return None
-        parts = self._session.call("logits", self._out.prompt.ids, routing).values()
-        return Logits(
-            next(part.values for part in parts if part.values is not None),
-            {layer: weights for part in parts for layer, weights in part.routing.items()},
-            {layer: count for part in parts for layer, count in part.rerouted.items()},
-        )
+        parts = self._session.call("logits", self._result.prompt.ids, routing).values()
+        values = next(part.values for part in parts if part.values is not None)
+        logits = Logits(values, routing={}, rerouted={})
+        for part in parts:
+            logits.routing.update(part.routing)
+            logits.rerouted.update(part.rerouted)
+        return logits
 
-    def _progress(self, label: str) -> Callable[[int, int], None]:
-        last = time.monotonic()
-
-        def report(done: int, total: int) -> None:
-            nonlocal last
-            if time.monotonic() - last > LOG_SECONDS:
-                last = time.monotonic()
-                self._log(f"{label}: {done} of {total} steps")
-
-        return report
+    def _progress(self, label: str) -> layers.OnStep:
+        log = seldom(self._log)
+        return lambda done, total: log(f"{label}: {done} of {total} steps")
 
 
-def _rounding(reference: Precision, target: Precision) -> Precision:
-    """Two checkpoints that are quantised alike should hold the same values, so that buys no tolerance."""
-    return Precision(target.plain) if target.form == reference.form else target
+def _shape_mismatch(reference: ModelShape, target: ModelShape) -> Mismatch | None:
+    for name, want, got in zip(ModelShape._fields, reference, target, strict=True):
+        if want != got:
+            message = f"The models differ in {name.replace('_', ' ')}: {want} in the reference, {got} in the target."
+            return Mismatch(None, "architecture", None, message)
+    return None

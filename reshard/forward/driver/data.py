@@ -22,13 +22,16 @@ _STEERS_THE_LOSS = re.compile(
 
 
 class Document(NamedTuple):
-    where: str
+    """One text, or one sequence of tokens."""
+
+    where: str  # its file and line, for a message
     text: str | None = None
     ids: list[int] | None = None
     labels: list[int] | None = None
 
 
 def parse(data: bytes, name: str) -> list[Document]:
+    """The documents in a file of this name."""
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -36,7 +39,7 @@ def parse(data: bytes, name: str) -> list[Document]:
         raise InputError(f"{name}, line {line}, is not UTF-8. Give uncompressed text or JSON Lines.") from None
     if not text.strip():
         raise InputError(f"{name} is empty. Give a file of text or JSON Lines.")
-    if not name.endswith(JSON_SUFFIXES) and (name.endswith(".txt") or not text.lstrip().startswith("{")):
+    if not _is_json_lines(text, name):
         return [Document(name, text)]
     lines = enumerate(text.split("\n"), 1)  # splitlines would also cut at separators that JSON allows in a string
     return [_document(line, f"{name}, line {number},") for number, line in lines if line.strip()]
@@ -47,7 +50,8 @@ def samples(documents: Iterable[Document], vocabulary: int, length: int) -> Iter
     for document in documents:
         ids = document.ids or []
         labels = ids if document.labels is None else document.labels
-        for value in (*ids, *(label for label in labels if label != IGNORED)):
+        scored = [label for label in labels if label != IGNORED]
+        for value in ids + scored:
             if not 0 <= value < vocabulary:
                 raise InputError(
                     f"{document.where} has the token id {value}, outside the model's vocabulary of {vocabulary}. "
@@ -57,6 +61,12 @@ def samples(documents: Iterable[Document], vocabulary: int, length: int) -> Iter
             wanted = labels[start + 1 : start + 1 + length]
             if any(label != IGNORED for label in wanted):
                 yield Sample(ids[start : start + len(wanted)], wanted)
+
+
+def _is_json_lines(text: str, name: str) -> bool:
+    if name.endswith(JSON_SUFFIXES):
+        return True
+    return not name.endswith(".txt") and text.lstrip().startswith("{")
 
 
 def _document(line: str, where: str) -> Document:
@@ -82,7 +92,7 @@ def _refuse_other_keys(record: dict[str, Any], where: str) -> None:
     for key, value in record.items():
         if key in _PER_TOKEN or key == "special_tokens_mask" or not _STEERS_THE_LOSS.fullmatch(key):
             continue
-        if key == "token_type_ids" and _integers(value) and not any(value):  # as many tokenizers write it
+        if key == "token_type_ids" and _is_integers(value) and not any(value):  # as many tokenizers write it
             continue
         if isinstance(value, list | int | float):
             raise InputError(
@@ -110,9 +120,9 @@ def _tokenised(record: dict[str, Any], where: str) -> Document:
 
 
 def _column(record: dict[str, Any], key: str, where: str) -> list[int]:
-    """A whole number for each token."""
+    """The line's value for this key, which must be a whole number for each token."""
     values: list[int] = record[key]
-    if not _integers(values):
+    if not _is_integers(values):
         raise InputError(f"{where} has {key} that are not a list of whole numbers. {_FORMS}")
     if len(values) != len(record["input_ids"]):
         raise InputError(f"{where} has {len(record['input_ids'])} input_ids and {len(values)} {key}. {_FORMS}")
@@ -120,6 +130,7 @@ def _column(record: dict[str, Any], key: str, where: str) -> list[int]:
 
 
 def _mask(record: dict[str, Any], key: str, where: str) -> list[int]:
+    """The line's value for this key, which must be a 0 or a 1 for each token. With none, every token counts."""
     length = len(record["input_ids"])
     marks = record.get(key, [1] * length)
     if not isinstance(marks, list) or len(marks) != length or any(mark not in (0, 1) for mark in marks):
@@ -130,5 +141,5 @@ def _mask(record: dict[str, Any], key: str, where: str) -> list[int]:
     return marks
 
 
-def _integers(values: Any) -> bool:
+def _is_integers(values: Any) -> bool:
     return isinstance(values, list) and all(type(value) is int for value in values)

@@ -15,28 +15,32 @@ START_SECONDS = 15.0
 
 
 def estimate(
-    sides: tuple[Side, Side], sizes: tuple[int, int], values: int, dtype: str, capacity: Capacity
+    sides: tuple[Side, Side], stored_bytes: tuple[int, int], values: int, dtype: str, capacity: Capacity
 ) -> dict[str, Any]:
-    """`sizes` are the stored bytes of each side, and `values` the elements of either."""
-    runs = sizing.plan_pair(*sides, dtype, capacity)
-    whole = values * SIZE["fp32"]
-    fits = whole <= capacity.memory * MEMORY_SHARE / capacity.machines  # the reference runs whole on one machine
-    steps = [
-        sizing.step_elements(side) * SIZE[run.dtype] // run.layout.tp for side, run in zip(sides, runs, strict=True)
-    ]
+    """What `reshard plan` says of the check. The pairs have the reference first, and either side has `values`."""
+    reference, target = sides
+    reference_bytes, target_bytes = stored_bytes
+    runs = sizing.plan_pair(reference, target, dtype, capacity)
+    whole_bytes = values * SIZE["fp32"]
+    fits = whole_bytes <= capacity.memory * MEMORY_SHARE / capacity.machines  # the reference runs whole on one machine
+    passes = 2 if fits else 1
+    step_bytes = max(sizing.step_bytes(reference, runs.reference), sizing.step_bytes(target, runs.target))
     # The reference is traced from end to end, so one stage of one team is at work. The target's all are.
-    working = runs[0].ranks // runs[0].layout.pp, runs[1].ranks * runs[1].teams
-    seconds = sum(
-        size / 1e9 * FETCH_SECONDS / min(ranks, capacity.cpus)
-        + values / 1e9 * RUN_SECONDS / min(ranks * capacity.cpus / capacity.machines, capacity.cpus)
-        for size, ranks in zip(sizes, working, strict=True)
-    )
+    seconds = _pass_seconds(reference_bytes, values, runs.reference.ranks // runs.reference.layout.pp, capacity)
+    seconds += _pass_seconds(target_bytes, values, runs.target.all_ranks, capacity)
     return {
-        "read_bytes": sum(sizes) * (1 + fits),
-        "ranks": max(run.ranks * run.teams for run in runs),
-        "layout": str(runs[1].layout),
-        "rank_bytes": RANK_BYTES + max(steps),
+        "read_bytes": (reference_bytes + target_bytes) * passes,
+        "ranks": max(run.all_ranks for run in runs),
+        "layout": str(runs.target.layout),
+        "rank_bytes": RANK_BYTES + step_bytes,
         "whole_model": fits,
-        "whole_model_bytes": whole,
-        "seconds": math.ceil(START_SECONDS + seconds * (1 + fits)),
+        "whole_model_bytes": whole_bytes,
+        "seconds": math.ceil(START_SECONDS + seconds * passes),
     }
+
+
+def _pass_seconds(stored_bytes: int, values: int, ranks: int, capacity: Capacity) -> float:
+    """How long so many ranks take to read one side and run it. A rank fetches on one core, and computes on all."""
+    fetching_cores = min(ranks, capacity.cpus)
+    computing_cores = min(ranks * capacity.cpus / capacity.machines, capacity.cpus)
+    return stored_bytes / 1e9 * FETCH_SECONDS / fetching_cores + values / 1e9 * RUN_SECONDS / computing_cores

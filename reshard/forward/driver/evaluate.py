@@ -1,26 +1,25 @@
 """The loss of a checkpoint on some documents, from a group of ranks."""
 
 import math
-import time
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from reshard.errors import InputError
 from reshard.forward import configs
 from reshard.forward.driver import accepted, data, sizing
-from reshard.forward.driver.check import LOG_SECONDS
-from reshard.forward.driver.result import RunInfo
+from reshard.forward.driver.pacing import Log, seldom
+from reshard.forward.driver.result import RunInfo, finite
 from reshard.forward.driver.saved import as_saved
 from reshard.forward.driver.session import Session
 from reshard.forward.group import Group
-from reshard.forward.records import IGNORED, Sample
-from reshard.forward.request import MEGATRON, Side
+from reshard.forward.records import IGNORED, RunSpec, Sample
+from reshard.forward.request import Side
 from reshard.layout import Layout
 
 LONGEST = 2048  # the default window, where the model allows it
 BATCH_TOKENS = 2048
 MOST_ROWS = 8
+LARGEST_LOSS = 700  # whose perplexity a float still holds
 
 
 @dataclass(frozen=True)
@@ -38,8 +37,8 @@ class Evaluation:
     summary: list[str]
 
     def to_dict(self) -> dict[str, Any]:
-        """For JSON, which has no NaN or infinity."""
-        return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in asdict(self).items()}
+        """The fields as JSON's values, with null for NaN and infinity."""
+        return dict(finite(asdict(self)))
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name in ("dp", "sequence_length", "batch_size"):
-            if (value := getattr(self, name)) is not None and value < 1:
+            value = getattr(self, name)
+            if value is not None and value < 1:
                 raise InputError(f"--{name.replace('_', '-')} is {value}. Give a whole number of 1 or more.")
 
 
@@ -65,73 +65,122 @@ def require_language_model(config: configs.Config, url: str) -> None:
         )
 
 
-def evaluate(
-    group: Group, side: Side, documents: list[data.Document], settings: Settings, log: Callable[[str], None]
-) -> Evaluation:
+def evaluate(group: Group, side: Side, documents: list[data.Document], settings: Settings, log: Log) -> Evaluation:
+    """Run the whole model over the documents, as its loader would build it."""
     needed = tuple(name for name in side.accepted if name in accepted.TO_LOAD)
     side = replace(side, is_target=True, accepted=needed, stock_modules=accepted.QUERY_RANK not in needed)
     side, unexercised = as_saved(side)
     capacity = group.capacity()
-    layout = settings.layout
-    megatron = side.format in MEGATRON
-    if not megatron and layout == side.layout:  # nanotron's shards are joined
-        layout = Layout()
-    if not megatron and layout != Layout():
-        raise InputError(
-            f"transformers runs this checkpoint whole, so {layout} does not apply. Leave the layout out, "
-            "or convert the checkpoint with --to megatron first."
-        )
+    layout = _running_layout(side, settings.layout)
     run = sizing.plan_eval(layout, settings.dp, capacity)._replace(dtype=settings.dtype)
+    dp = run.ranks // (layout.tp * layout.pp)
     session = Session(group, run.ranks, capacity.gpus > 0)
     for warning in session.warnings:
         log(f"warning: {warning}")
-    length = settings.sequence_length or min(
-        LONGEST, configs.language(side.config).get("max_position_embeddings") or LONGEST
-    )
+
+    length = settings.sequence_length or _default_length(side)
     samples = _samples(session, side, documents, length)
-    problems = session.open(side, run)
-    if not problems and (shortfall := session.shortfall()):
+    _load(session, side, run)
+    total = _summed_loss(session, _batches(samples, settings.batch_size), 2 * dp * layout.pp, log)
+    tokens = sum(len(sample.labels) - sample.labels.count(IGNORED) for sample in samples)
+    loss = total / tokens
+    perplexity = math.inf if loss > LARGEST_LOSS else math.exp(loss)
+
+    ran = str(RunInfo(side.format, session.survey.spec, layout, layout, run.ranks))
+    if dp > 1:
+        ran += f", DP{dp}"
+    summary = [
+        f"Loss {loss:.6f}, perplexity {perplexity:.6g}, over {tokens} tokens",
+        f"Ran {ran}, on {session.device} with {session.backend}, in {settings.dtype}",
+        *_caveats(side, unexercised),
+    ]
+    return Evaluation(
+        loss=loss,
+        perplexity=perplexity,
+        tokens=tokens,
+        documents=len(documents),
+        world_size=run.ranks if side.is_megatron else 0,
+        dp=dp,
+        layout=str(layout),
+        device=session.device.lower(),
+        dtype=settings.dtype,
+        sequence_length=length,
+        summary=summary,
+    )
+
+
+def _running_layout(side: Side, asked: Layout) -> Layout:
+    if side.is_megatron:
+        return asked
+    if asked not in (Layout(), side.layout):  # nanotron's shards have a layout, and are joined
+        raise InputError(
+            f"transformers runs this checkpoint whole, so {asked} does not apply. Leave the layout out, "
+            "or convert the checkpoint with --to megatron first."
+        )
+    return Layout()
+
+
+def _default_length(side: Side) -> int:
+    positions: int = configs.language(side.config).get("max_position_embeddings") or LONGEST
+    return min(positions, LONGEST)
+
+
+def _load(session: Session, side: Side, run: RunSpec) -> None:
+    """Have the ranks hold the whole model, or refuse it."""
+    if problems := session.open(side, run):
+        raise _unloadable(side, problems[0].message)
+    if shortfall := session.shortfall():
         raise InputError(
             f"The model does not fit: {shortfall}. Use --dtype bf16, or more machines and a larger layout."
         )
-    problems = problems or [problem for problem in session.call("load_whole").values() if problem]
-    if problems:
-        raise InputError(f"{side.store.url} does not load. {problems[0].message} Convert or copy it again.")
-    ran = RunInfo(side.format, session.surveys[0].spec, layout, layout, run.ranks)
-    dp = run.ranks // (layout.tp * layout.pp)
-    rows = settings.batch_size or max(1, min(MOST_ROWS, BATCH_TOKENS // len(samples[0].inputs)))
-    batches = [samples[start : start + rows] for start in range(0, len(samples), rows)]
-    turn = 2 * dp * layout.pp
+    if problem := session.load_whole():
+        raise _unloadable(side, problem.message)
+
+
+def _unloadable(side: Side, reason: str) -> InputError:
+    return InputError(f"{side.store.url} does not load. {reason} Convert or copy it again.")
+
+
+def _batches(samples: list[Sample], batch_size: int | None) -> list[list[Sample]]:
+    longest = len(samples[0].inputs)
+    rows = batch_size or max(1, min(MOST_ROWS, BATCH_TOKENS // longest))
+    return [samples[start : start + rows] for start in range(0, len(samples), rows)]
+
+
+def _summed_loss(session: Session, batches: list[list[Sample]], per_call: int, log: Log) -> float:
+    """The loss of all tokens. The ranks are given `per_call` batches at a time, and share them out."""
+    log = seldom(log)
     total = 0.0
-    last = time.monotonic()
-    for start in range(0, len(batches), turn):
-        total += sum(session.call("loss", batches[start : start + turn]).values())
-        if time.monotonic() - last > LOG_SECONDS:
-            last = time.monotonic()
-            log(f"{min(start + turn, len(batches))} of {len(batches)} batches")
-    tokens = sum(label != IGNORED for sample in samples for label in sample.labels)
-    loss = total / tokens
-    perplexity = math.inf if loss > 700 else math.exp(loss)
-    summary = [
-        f"Loss {loss:.6f}, perplexity {perplexity:.6g}, over {tokens} tokens",
-        f"Ran {ran}{f', DP{dp}' * (dp > 1)}, on {session.device} with {session.backend}, in {settings.dtype}",
-    ]
-    if needed and megatron:
-        summary.append(f"Megatron was given what no flag can say, as accepted: {', '.join(needed)}")
+    for start in range(0, len(batches), per_call):
+        end = min(start + per_call, len(batches))
+        total += sum(session.call("loss", batches[start:end]).values())
+        log(f"{end} of {len(batches)} batches")
+    return total
+
+
+def _caveats(side: Side, unexercised: list[str]) -> list[str]:
+    lines = []
+    if side.accepted and side.is_megatron:
+        lines.append(f"Megatron was given what no flag can say, as accepted: {', '.join(side.accepted)}")
     if unexercised:
-        summary.append(f"Never exercised: {'; '.join(unexercised)}")
+        lines.append(f"Never exercised: {'; '.join(unexercised)}")
     if configs.has_tower(side.config):
-        summary.append("The data has no images, so the vision tower took no part")
-    counts = tokens, len(documents), run.ranks * megatron, dp
-    return Evaluation(loss, perplexity, *counts, str(layout), session.device.lower(), settings.dtype, length, summary)
+        lines.append("The data has no images, so the vision tower took no part")
+    return lines
 
 
 def _samples(session: Session, side: Side, documents: list[data.Document], length: int) -> list[Sample]:
-    """Longest first, so that a batch needs little padding and too long a window fails at once."""
-    texts = [document.text for document in documents if document.text is not None]
-    tokenized = iter(session.first("tokenize", side, texts) if texts else ())
-    documents = [d if d.text is None else d._replace(ids=next(tokenized)) for d in documents]
-    samples = sorted(data.samples(documents, side.megatron_args["vocab_size"], length), key=lambda s: -len(s.inputs))
+    """The data's windows, longest first, so that a batch needs little padding and too long a window fails at once."""
+    samples = list(data.samples(_tokenized(session, side, documents), side.sizes.vocabulary, length))
     if not samples:
         raise InputError("The data has no token to predict. Give documents of two tokens or more, with some labels.")
-    return samples
+    return sorted(samples, key=lambda sample: len(sample.inputs), reverse=True)
+
+
+def _tokenized(session: Session, side: Side, documents: list[data.Document]) -> list[data.Document]:
+    """The documents, with ids for those that are text."""
+    texts = [document.text for document in documents if document.text is not None]
+    if not texts:
+        return documents
+    ids = iter(session.first("tokenize", side, texts))
+    return [document if document.text is None else document._replace(ids=next(ids)) for document in documents]

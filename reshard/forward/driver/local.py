@@ -15,6 +15,8 @@ from typing import Any
 from reshard.errors import ReshardError, StorageError
 from reshard.forward.group import Call, Capacity
 
+SERVER_MODULE = "reshard.forward.rank.server"
+
 
 class LocalGroup:
     """Talks to the ranks' server. That is a fresh interpreter, so the caller's __main__ is never run again."""
@@ -22,28 +24,17 @@ class LocalGroup:
     def __init__(self, device: str = "auto") -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="reshard-ranks-")
         self._meetings = itertools.count()
-        ours, theirs = socket.socketpair()
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        environment = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **os.environ}
-        environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
-        with theirs:
+        driver_end, server_end = socket.socketpair()
+        with server_end:
             self._server = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "reshard.forward.rank.server",
-                    str(theirs.fileno()),
-                    device,
-                    self._folder.name,
-                ],
+                [sys.executable, "-P", "-m", SERVER_MODULE, str(server_end.fileno()), device, self._folder.name],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # standard output is kept for --json
-                pass_fds=[theirs.fileno()],
-                env=environment,
+                pass_fds=[server_end.fileno()],
+                env=_server_environment(),
                 process_group=0,
             )
-        self._link = Connection(ours.detach())
+        self._link = Connection(driver_end.detach())
 
     def __enter__(self) -> "LocalGroup":
         return self
@@ -82,3 +73,11 @@ class LocalGroup:
         if isinstance(answer, ReshardError):
             raise answer
         return answer
+
+
+def _server_environment() -> dict[str, str]:
+    """This process's environment and import path. Collectives stay on loopback, unless the user says otherwise."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **os.environ}
+    environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
+    return environment

@@ -1,16 +1,14 @@
 """Refuse what would stop a forward check before any weight is read, so that a conversion can ask before it writes."""
 
-from collections.abc import Callable
-
-from reshard.dtypes import DTYPES
 from reshard.errors import InputError
 from reshard.forward import configs
 from reshard.forward.adapters.read import read_adapter
 from reshard.forward.driver import accepted, sizing
+from reshard.forward.driver.pacing import Log
 from reshard.forward.driver.saved import as_saved
 from reshard.forward.driver.session import Session
 from reshard.forward.group import Group
-from reshard.forward.records import Run
+from reshard.forward.records import RunSpec
 from reshard.forward.request import MEGATRON, Side
 from reshard.layout import Layout
 
@@ -20,7 +18,7 @@ _JOIN = {"projector_hidden_act": "gelu", "vision_feature_select_strategy": "defa
 
 
 def require_checkable(side: Side, other_format: str, prompt: str | None) -> None:
-    """From headers alone."""
+    """Refuse a side that, by its config and its headers, cannot be compared with one of the other format."""
     config = side.config
     formats = {side.format, other_format}
     if "nanotron" in formats and (configs.has_tower(config) or configs.is_classifier(config)):
@@ -29,58 +27,74 @@ def require_checkable(side: Side, other_format: str, prompt: str | None) -> None
         raise InputError("The forward check runs no classifier with a vision tower. Use --verify bytes.")
     if configs.is_tower(config) and prompt is not None:
         raise InputError("A vision tower reads no text, and is checked on a seeded random image. Leave --prompt out.")
-    if config.get("model_type") in (*configs.TOWERS, *configs.LLAVA) and formats != {"hf"}:
+    is_internvit = configs.model_type(config).tower in (configs.TowerKind.ALONE, configs.TowerKind.LLAVA)
+    if is_internvit and formats != {"hf"}:
         _require_megatron_alike(config)
-    if (side.format in MEGATRON) != (other_format in MEGATRON):
+    if side.is_megatron != (other_format in MEGATRON):
         accepted.require_separable(side)
     if side.adapter:
         read_adapter(side)
 
 
 def _require_megatron_alike(config: configs.Config) -> None:
-    whole = configs.native(config)
-    tower = whole.get("vision_config") or whole
-    settings = [(name, tower.get(name, value), value) for name, value in _TOWER.items()]
-    if not configs.is_tower(config):
-        settings += [(name, whole.get(name, value), value) for name, value in _JOIN.items()]
-        settings.append(("ps_version", config.get("ps_version", "v2"), "v2"))
-        if (layer := whole.get("vision_feature_layer", -1)) != tower.get("num_hidden_layers"):
-            settings.append(("select_layer" if "select_layer" in config else "vision_feature_layer", layer, -1))
-    for name, value, only in settings:
-        if value != only:
+    """Refuse an InternViT or InternVL whose config asks for what Megatron's vision model does not compute."""
+    model = configs.native(config)
+    tower = model.get("vision_config") or model
+    _require_values(tower, _TOWER)
+    if configs.is_tower(config):
+        return
+    _require_values(model, _JOIN)
+    _require_values(config, {"ps_version": "v2"})
+    feature_layer = model.get("vision_feature_layer", -1)
+    if feature_layer != tower.get("num_hidden_layers"):  # which is the last too
+        name = "select_layer" if "select_layer" in config else "vision_feature_layer"
+        _require_values({name: feature_layer}, {name: -1})
+
+
+def _require_values(config: configs.Config, computed: configs.Config) -> None:
+    for name, only in computed.items():
+        if config.get(name, only) != only:
             raise InputError(
-                f"The config sets {name} to {value!r}, and Megatron's vision model computes {only!r} only, so the "
-                "forward check cannot compare the two. Use --verify bytes."
+                f"The config sets {name} to {config[name]!r}, and Megatron's vision model computes {only!r} only, so "
+                "the forward check cannot compare the two. Use --verify bytes."
             )
 
 
-def dry_run(group: Group, a: Side, b: Side, runs: tuple[Run, Run], log: Callable[[str], None]) -> Session:
+def dry_run(group: Group, a: Side, b: Side, runs: sizing.RunPair, log: Log) -> Session:
     """One rank builds both models without weights, and is left with `a` open. `b` need not be written yet."""
     a, b = accepted.shared(a, b)
     a, _ = as_saved(a)
-    a, b = accepted.left_out(a, b), accepted.left_out(b, a)
+    sides = (accepted.left_out(a, b), accepted.left_out(b, a))
     session = Session(group, 1, group.capacity().gpus > 0)
     for warning in session.warnings:
         log(f"warning: {warning}")
-    for side, run in zip((a, b), runs, strict=True):
+    for side, run in zip(sides, runs, strict=True):
         session.everywhere("dry_run", side, run, group.meeting_point())
-    session.open(a, Run(Layout(), 1))
+    session.open(sides[0], RunSpec(Layout(), 1))
     return session
 
 
-def require_room(session: Session, side: Side, run: Run) -> None:
+def require_room(session: Session, side: Side, run: RunSpec) -> None:
+    """Refuse a side whose largest step does not fit on the first rank."""
     machine = session.machines[0]
-    free, where = (machine.free, "") if machine.gpu_free is None else (machine.gpu_free, "the GPU of ")
-    need = sizing.step_elements(side) * DTYPES[run.dtype].size // run.layout.tp
+    if machine.gpu_free is None:
+        free = machine.free
+        place = machine.name
+        remedy = "Free some"
+    else:
+        free = machine.gpu_free
+        place = f"the GPU of {machine.name}"
+        remedy = "Use --device cpu"
+    need = sizing.step_bytes(side, run)
     if need > free:
         raise InputError(
-            f"A rank of the forward check holds {need / 2**30:.1f} GiB at once, and {where}{machine.name} has "
-            f"{free / 2**30:.1f} GiB free. {'Use --device cpu' if where else 'Free some'}, or use a larger machine."
+            f"A rank of the forward check holds {need / 2**30:.1f} GiB at once, and {place} has "
+            f"{free / 2**30:.1f} GiB free. {remedy}, or use a larger machine."
         )
 
 
 def require_source(session: Session, side: Side, prompt: str | None) -> None:
-    """A conversion's target gets its tokenizer from the source, and cannot pass where the source does not load."""
+    """Refuse a conversion's source that does not load, or whose tokenizer, which the target gets, takes no prompt."""
     if prompt is not None:
         session.first("prompt", (side,), prompt)
     if problems := session.problems:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from reshard.errors import some
 from reshard.forward.driver.tolerance import Measure
-from reshard.forward.records import Finding, Flag, Outline, Prompt
+from reshard.forward.records import NO_LANGUAGE_MODEL, Mismatch, ModelShape, OddTensor, Prompt
 from reshard.forward.request import MEGATRON
 from reshard.layout import Layout
 
@@ -15,6 +15,8 @@ _ODDITIES = {"not finite": "NaN or infinity", "zero": "All zero", "large": "Impl
 
 
 class RunInfo(NamedTuple):
+    """How one side ran."""
+
     format: str
     spec: str
     layout: Layout
@@ -25,27 +27,31 @@ class RunInfo(NamedTuple):
     def __str__(self) -> str:
         if self.format not in MEGATRON:
             return self.spec
-        smaller = f", as {self.asked} is too large for this hardware" if self.layout != self.asked else ""
-        teams = f"{self.teams} teams of " * (self.teams > 1)
-        return (
-            f"megatron-core ({self.spec}) on {teams}{self.ranks} rank{'s' * (self.ranks > 1)} at {self.layout}{smaller}"
-        )
+        ranks = "1 rank" if self.ranks == 1 else f"{self.ranks} ranks"
+        if self.teams > 1:
+            ranks = f"{self.teams} teams of {ranks}"
+        text = f"megatron-core ({self.spec}) on {ranks} at {self.layout}"
+        if self.layout != self.asked:
+            text += f", as {self.asked} is too large for this hardware"
+        return text
 
     def as_dict(self) -> dict[str, Any]:
         return self._asdict() | {"layout": str(self.layout), "asked": str(self.asked)}
 
 
 @dataclass
-class Result:
+class CheckResult:
+    """All that the passes of a check have shown."""
+
     device: str
     backend: str
     dtype: str
     prompt: Prompt
-    outline: Outline = field(default=Outline(0, 0, 0, 0, 0, ()))
+    shape: ModelShape = NO_LANGUAGE_MODEL
     ran: dict[str, RunInfo] = field(default_factory=dict)
-    problems: list[Finding] = field(default_factory=list)
+    problems: list[Mismatch] = field(default_factory=list)
     measures: list[Measure] = field(default_factory=list)
-    flags: dict[tuple[str, Flag], None] = field(default_factory=dict)
+    flags: dict[tuple[str, OddTensor], None] = field(default_factory=dict)  # an ordered set, each with its side's role
     unexercised: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # the accepted differences that the comparison does not hold
     whole: dict[str, Any] | None = None
@@ -60,7 +66,7 @@ class Result:
         result = {
             "ok": not mismatches,
             "first_mismatch": mismatches[0]._asdict() if mismatches else None,
-            "mismatches": [finding._asdict() for finding in mismatches[:MOST_LISTED]],
+            "mismatches": [mismatch._asdict() for mismatch in mismatches[:MOST_LISTED]],
             "mismatch_count": len(mismatches),
             "world_size": max((ran.ranks for ran in self.ran.values() if ran.format in MEGATRON), default=0),
             "device": self.device.lower(),
@@ -72,7 +78,7 @@ class Result:
                 "origin": self.prompt.origin,
                 "tokens": len(self.prompt.ids),
                 "answer_start": self.prompt.answer,
-                "image_patches": self.outline.image_patches,
+                "image_patches": self.shape.image_patches,
             },
             "modules": [self._row(measure) for measure in self.measures if measure.expert is None],
             "experts": self._grid(),
@@ -84,39 +90,58 @@ class Result:
             "seconds": self.seconds,
             "summary": self._summary(mismatches),
         }
-        return dict(_finite(result))
+        return dict(finite(result))
 
     @property
     def _output(self) -> str:
-        return "score" if self.outline.labels else "logit" if self.outline.layers else "hidden state"
+        """What the whole model gives."""
+        if self.shape.labels:
+            return "score"
+        return "logit" if self.shape.layers else "hidden state"
 
-    def _mismatches(self) -> list[Finding]:
-        found = list(dict.fromkeys(self.problems))
-        differing = [measure.finding(self.outline.layers) for measure in self.measures if not measure.ok]
+    def _mismatches(self) -> list[Mismatch]:
+        """Every reason to fail, the likeliest cause first."""
+        problems = dict.fromkeys(self.problems)
+        mismatches = [problem for problem in problems if problem.layer is not None]
+        mismatches += [measure.mismatch(self.shape.layers) for measure in self.measures if not measure.ok]
         # The whole-model load has no layer to blame, so what the layers showed comes before it.
-        found = [p for p in found if p.layer is not None] + differing + [p for p in found if p.layer is None]
+        mismatches += [problem for problem in problems if problem.layer is None]
         for role, flag in self.flags:
             if flag.kind == "not finite":
                 message = f"{flag.tensor!r} in the {role} holds NaN or infinity."
-                found.append(Finding(flag.layer, "weights", flag.expert, message))
-        if self.whole and not (error := self.whole["all"]["relative_error"]) <= self.whole["tolerance"]:
-            allowed = self.whole["tolerance"]
+                mismatches.append(Mismatch(flag.layer, "weights", flag.expert, message))
+        if self.whole:
+            mismatches += self._whole_mismatches(self.whole)
+        return mismatches
+
+    def _whole_mismatches(self, whole: dict[str, Any]) -> list[Mismatch]:
+        """Each test is written as "not within", so that NaN fails it."""
+        mismatches = []
+        allowed = whole["tolerance"]
+        error = whole["all"]["relative_error"]
+        if not error <= allowed:
             message = f"The {self._output}s have a relative error of {error:.2g}, against {allowed:.2g} allowed."
-            found.append(Finding(None, "logits", None, message))
-        if self.whole and (last := self.whole["last_token"]) and not last["relative_error"] <= self.whole["tolerance"]:
-            found.append(
-                Finding(None, "score", None, f"The last token's scores differ by up to {last['max_error']:.2g}.")
-            )
-        return found
+            mismatches.append(Mismatch(None, "logits", None, message))
+        last_token = whole["last_token"]
+        if last_token and not last_token["relative_error"] <= allowed:
+            message = f"The last token's scores differ by up to {last_token['max_error']:.2g}."
+            mismatches.append(Mismatch(None, "score", None, message))
+        return mismatches
 
     def _row(self, measure: Measure) -> dict[str, Any]:
-        numbers = {"error": measure.error, "noise": measure.noise, "tolerance": measure.tolerance}
-        return {"layer": measure.layer(self.outline.layers), "module": measure.name, **numbers, "ok": measure.ok}
+        return {
+            "layer": measure.layer(self.shape.layers),
+            "module": measure.name,
+            "error": measure.error,
+            "noise": measure.noise,
+            "tolerance": measure.tolerance,
+            "ok": measure.ok,
+        }
 
     def _grid(self) -> dict[str, Any] | None:
-        """A row for each MoE layer, and a column for each expert."""
-        layers = self.outline.moe_layers
-        count = self.outline.experts
+        """The experts' measures, with a row for each MoE layer and a column for each expert."""
+        layers = self.shape.moe_layers
+        count = self.shape.experts
         cells = {
             (measure.step, measure.expert): measure
             for measure in self.measures
@@ -126,61 +151,76 @@ class Result:
             return None
         grid: dict[str, Any] = {"layers": list(layers), "total": len(layers) * count, "exercised": len(cells)}
         for name in ("error", "tolerance", "ok"):
-            grid[name] = [[getattr(cells.get((i, e)), name, None) for e in range(count)] for i in layers]
+            grid[name] = []
+            for layer in layers:
+                row = [cells.get((layer, expert)) for expert in range(count)]
+                grid[name].append([None if measure is None else getattr(measure, name) for measure in row])
         return grid
 
-    def _summary(self, mismatches: list[Finding]) -> list[str]:
+    def _summary(self, mismatches: list[Mismatch]) -> list[str]:
         lines = []
         if self.left_out:
             lines.append(f"Left out of the comparison: {', '.join(self.left_out)}. The verdict holds for the rest")
         lines += [f"{role.capitalize()}: {ran}" for role, ran in self.ran.items()]
-        prompt = self.prompt
-        inputs = [f"{len(prompt.ids)} tokens, {prompt.origin}"] if prompt.ids else []
-        if patches := self.outline.image_patches:
-            inputs.append(f"a seeded random image of {patches} patches")
-        lines.append(f"Ran on {self.device} with {self.backend}, in {self.dtype}: {'; '.join(inputs) or prompt.origin}")
+        lines.append(f"Ran on {self.device} with {self.backend}, in {self.dtype}: {self._inputs()}")
         if self.measures:
-            worst = max(self.measures, key=lambda measure: measure.error / measure.tolerance)
-            grid = self._grid()
-            experts = f", {grid['exercised']} of {grid['total']} experts exercised" if grid else ""
-            counts = {
-                "vision layers": self.outline.vision_layers,
-                "layers": self.outline.layers,
-                "MTP": self.outline.mtp_layers,
-            }
-            depth = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
-            lines.append(
-                f"Layer by layer: {depth}{experts}; worst relative error {worst.error:.2g} "
-                f"(tolerance {worst.tolerance:.2g})"
-            )
+            lines.append(self._layers_line())
         if self.unexercised:
             lines.append(f"Never exercised: {'; '.join(dict.fromkeys(self.unexercised))}")
-        for part, label in (("all", "Whole model"), ("answer", "Answer tokens")):
-            if self.whole and (figures := self.whole[part]):
-                line = f"{label}: {self._output} error mean {figures['mean_error']:.2g}, max {figures['max_error']:.2g}"
-                if self._output == "logit":
-                    line += f"; KL {figures['kl']:.2g}; top-1 agreement {figures['top1']:.1%}"
-                lines.append(line)
-        if self.whole and (last := self.whole["last_token"]):
-            lines.append(f"Last token: {self.outline.labels} scores, max error {last['max_error']:.2g}")
-        if not self.whole:
+        if self.whole:
+            lines += self._whole_lines(self.whole)
+        else:
             lines.append(f"Whole model: not run, as {self.whole_skipped}")
-        elif self.whole["rerouted"]:
-            lines.append(f"Near ties: {self.whole['rerouted']} token-layer pairs followed the reference's experts")
-        for kind, label in _ODDITIES.items():
-            for role in self.ran:
-                if names := dict.fromkeys(f.tensor for side, f in self.flags if (side, f.kind) == (role, kind)):
-                    lines.append(f"{label} in the {role}: {some(names)}")
+        lines += self._oddity_lines()
         lines += self.warnings
         if len(mismatches) > 1:
             lines.append(f"{len(mismatches)} differences in all")
         return lines
 
+    def _inputs(self) -> str:
+        inputs = []
+        if self.prompt.ids:
+            inputs.append(f"{len(self.prompt.ids)} tokens, {self.prompt.origin}")
+        if self.shape.image_patches:
+            inputs.append(f"a seeded random image of {self.shape.image_patches} patches")
+        return "; ".join(inputs) or self.prompt.origin
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    def _layers_line(self) -> str:
+        counts = {"vision layers": self.shape.vision_layers, "layers": self.shape.layers, "MTP": self.shape.mtp_layers}
+        covered = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
+        if grid := self._grid():
+            covered += f", {grid['exercised']} of {grid['total']} experts exercised"
+        worst = max(self.measures, key=lambda measure: measure.error / measure.tolerance)
+        return f"Layer by layer: {covered}; worst relative error {worst.error:.2g} (tolerance {worst.tolerance:.2g})"
+
+    def _whole_lines(self, whole: dict[str, Any]) -> list[str]:
+        lines = []
+        for part, label in (("all", "Whole model"), ("answer", "Answer tokens")):
+            if figures := whole[part]:
+                line = f"{label}: {self._output} error mean {figures['mean_error']:.2g}, max {figures['max_error']:.2g}"
+                if self._output == "logit":
+                    line += f"; KL {figures['kl']:.2g}; top-1 agreement {figures['top1']:.1%}"
+                lines.append(line)
+        if last_token := whole["last_token"]:
+            lines.append(f"Last token: {self.shape.labels} scores, max error {last_token['max_error']:.2g}")
+        if whole["rerouted"]:
+            lines.append(f"Near ties: {whole['rerouted']} token-layer pairs followed the reference's experts")
+        return lines
+
+    def _oddity_lines(self) -> list[str]:
+        lines = []
+        for kind, label in _ODDITIES.items():
+            for role in self.ran:
+                tensors = [flag.tensor for side, flag in self.flags if side == role and flag.kind == kind]
+                if tensors:
+                    lines.append(f"{label} in the {role}: {some(dict.fromkeys(tensors))}")
+        return lines
+
+
+def finite(value: Any) -> Any:
+    """The value with None for each NaN and infinity, which JSON lacks."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_finite(item) for item in value]
+        return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

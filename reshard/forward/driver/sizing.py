@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.forward import configs
 from reshard.forward.group import MEMORY_SHARE, RANK_BYTES, RANKS_PER_CORE, Capacity
-from reshard.forward.records import Run
-from reshard.forward.request import MEGATRON, Side
+from reshard.forward.records import RunSpec
+from reshard.forward.request import Side
 from reshard.layout import Layout
 
 MOST_HF_RANKS = 8  # unless more are idle
@@ -15,102 +17,106 @@ MOST_RANKS = 256  # that a check takes only because they are idle
 TEAM_BYTES = 256 << 20  # of weights for each rank. With less, starting a rank takes longer than it saves
 
 
-def plan_check(side: Side, capacity: Capacity) -> Run:
+class RunPair(NamedTuple):
+    reference: RunSpec
+    target: RunSpec
+
+
+def plan_pair(reference: Side, target: Side, dtype: str, capacity: Capacity) -> RunPair:
+    mtp_layers = _comparable_mtp_layers(reference, target)
+    return RunPair(
+        plan_check(reference, capacity)._replace(mtp_layers=mtp_layers),
+        plan_check(target, capacity)._replace(mtp_layers=mtp_layers, dtype=dtype),
+    )
+
+
+def plan_check(side: Side, capacity: Capacity) -> RunSpec:
     """A run in which each rank holds one step at a time."""
-    if side.format not in MEGATRON:
+    worthwhile = _worthwhile_ranks(side, capacity)
+    if not side.is_megatron:
         # On one machine torch's threads do as well as more ranks would.
-        most = capacity.gpus or capacity.machines
-        return Run(Layout(), max(min(most, MOST_HF_RANKS), min(most, _worthwhile(side, capacity))))
-    for layout in _smaller(side.layout):
-        memory = layout.world_size * (RANK_BYTES + 4 * step_elements(side) // layout.tp)
-        if layout.world_size <= most_ranks(capacity) and (capacity.gpus or memory <= capacity.memory * MEMORY_SHARE):
-            teams = min(
-                _worthwhile(side, capacity) // layout.world_size, side.megatron_args.get("num_layers", 0) // layout.pp
-            )
-            room = teams if capacity.gpus else int(capacity.memory * MEMORY_SHARE // memory)
-            return Run(layout, layout.world_size, teams=max(min(teams, room), 1))
-    return Run(Layout(), 1)
+        available = capacity.gpus or capacity.machines
+        return RunSpec(Layout(), min(available, max(MOST_HF_RANKS, worthwhile)))
+    spare_bytes = capacity.memory * MEMORY_SHARE
+    for layout in _ever_smaller(side.layout):
+        if layout.world_size > most_ranks(capacity):
+            continue
+        run = RunSpec(layout, layout.world_size)
+        teams = min(worthwhile // run.ranks, side.sizes.layers // layout.pp)
+        if not capacity.gpus:
+            team_bytes = run.ranks * (RANK_BYTES + step_bytes(side, run))
+            if team_bytes > spare_bytes:
+                continue
+            teams = min(teams, int(spare_bytes // team_bytes))
+        return run._replace(teams=max(teams, 1))
+    return RunSpec(Layout(), 1)
 
 
-def _worthwhile(side: Side, capacity: Capacity) -> int:
-    """How many of the idle GPUs or cores would have enough to do."""
-    if not capacity.idle or configs.is_tower(side.config):
-        return 0
-    args = side.megatron_args
-    routed = 3 * (args.get("num_experts") or 0) * (args.get("moe_ffn_hidden_size") or 0)
-    layer = args["hidden_size"] * (
-        4 * args["num_attention_heads"] * args["kv_channels"] + (routed or 3 * args["ffn_hidden_size"])
-    )
-    return int(min(capacity.idle, MOST_RANKS, 2 * args["num_layers"] * layer // TEAM_BYTES))
-
-
-def plan_pair(a: Side, b: Side, dtype: str, capacity: Capacity) -> tuple[Run, Run]:
-    mtp = _mtp_layers(a, b)
-    return plan_check(a, capacity)._replace(mtp_layers=mtp), plan_check(b, capacity)._replace(
-        dtype=dtype, mtp_layers=mtp
-    )
-
-
-def _mtp_layers(a: Side, b: Side) -> int:
-    """Those that both have alike. Where Megatron averages its streams, only it has hyper-connections in them."""
-    args = a.megatron_args
-    unlike = args.get("mhc_learned_output_contract") is False and not {a.format, b.format} <= {*MEGATRON}
-    counts = {_stored_mtp_layers(side) for side in (a, b)}
-    return 0 if unlike or a.adapter or b.adapter or len(counts) > 1 else counts.pop()
-
-
-def _stored_mtp_layers(side: Side) -> int:
-    """Megatron counts a repeated layer once for each depth."""
-    depths: int = side.megatron_args.get("mtp_num_layers") or 0
-    return min(depths, 1) if side.megatron_args.get("mtp_use_repeated_layer") else depths
-
-
-def plan_eval(layout: Layout, dp: int, capacity: Capacity) -> Run:
+def plan_eval(layout: Layout, dp: int, capacity: Capacity) -> RunSpec:
     """A run with at least this much data parallelism."""
     ranks = layout.pp * math.lcm(layout.tp * dp, layout.ep * layout.etp)
-    if ranks > most_ranks(capacity):
-        held = (
-            f"{capacity.gpus} GPUs" if capacity.gpus else f"{capacity.cpus:g} cores, for {most_ranks(capacity)} ranks"
-        )
-        smaller = next(small for small in _smaller(layout) if small.world_size <= most_ranks(capacity))
-        raise InputError(
-            f"{layout} with --dp {dp} takes {ranks} ranks, and there are {held}. Use a larger cluster, or "
-            f"--tp {smaller.tp} --pp {smaller.pp} --ep {smaller.ep} --etp {smaller.etp} --dp 1"
-            f"{', or --device cpu' * bool(capacity.gpus)}."
-        )
-    return Run(layout, ranks)
+    most = most_ranks(capacity)
+    if ranks <= most:
+        return RunSpec(layout, ranks)
+    fitting = next(smaller for smaller in _ever_smaller(layout) if smaller.world_size <= most)
+    remedy = f"--tp {fitting.tp} --pp {fitting.pp} --ep {fitting.ep} --etp {fitting.etp} --dp 1"
+    if capacity.gpus:
+        hardware = f"{capacity.gpus} GPUs"
+        remedy += ", or --device cpu"
+    else:
+        hardware = f"{capacity.cpus:g} cores, for {most} ranks"
+    raise InputError(
+        f"{layout} with --dp {dp} takes {ranks} ranks, and there are {hardware}. Use a larger cluster, or {remedy}."
+    )
 
 
 def most_ranks(capacity: Capacity) -> int:
     return capacity.gpus or max(1, int(capacity.cpus * RANKS_PER_CORE))
 
 
-def _smaller(layout: Layout) -> Iterator[Layout]:
+def step_bytes(side: Side, run: RunSpec) -> int:
+    """Roughly the most that a rank holds in one step: the embedding, or a layer without its routed experts."""
+    if configs.is_tower(side.config):
+        width = configs.native(side.config).get("hidden_size", 1024)
+        values = int(12 * width**2)
+    else:
+        sizes = side.sizes
+        layer_rows = 4 * sizes.heads * sizes.head_dim + 3 * sizes.ffn
+        values = sizes.hidden * max(sizes.vocabulary, layer_rows)
+    return values * SIZE[run.dtype] // run.layout.tp
+
+
+def _worthwhile_ranks(side: Side, capacity: Capacity) -> int:
+    """How many of the idle GPUs or cores would have enough to do."""
+    sizes = side.sizes
+    mlp_width = sizes.experts * sizes.expert_ffn or sizes.ffn
+    layer_values = sizes.hidden * (4 * sizes.heads * sizes.head_dim + 3 * mlp_width)
+    model_bytes = sizes.layers * layer_values * SIZE["bf16"]
+    return min(capacity.idle, MOST_RANKS, model_bytes // TEAM_BYTES)
+
+
+def _comparable_mtp_layers(a: Side, b: Side) -> int:
+    """How many MTP layers both sides have, and build alike."""
+    if a.adapter or b.adapter or a.sizes.mtp_layers != b.sizes.mtp_layers:
+        return 0
+    if configs.model_type(a.config).averages_streams and not (a.is_megatron and b.is_megatron):
+        return 0
+    return a.sizes.mtp_layers
+
+
+def _ever_smaller(layout: Layout) -> Iterator[Layout]:
     """The layout, then ever smaller ones. The pipeline goes first, since it changes no tensor's shape."""
     yield layout
-    tp = layout.tp
-    ep = layout.ep
-    etp = layout.etp
-    while True:
-        yield Layout(tp=tp, ep=ep, etp=etp)
-        if tp == ep == etp == 1:
-            return
-        if ep > 1 and Layout(tp=tp, ep=ep, etp=etp).stage_ranks > tp:
-            ep = _divisor(ep)
+    layout = Layout(tp=layout.tp, ep=layout.ep, etp=layout.etp)
+    yield layout
+    while layout.world_size > 1:
+        if layout.ep > 1 and layout.stage_ranks > layout.tp:
+            layout = Layout(tp=layout.tp, ep=_largest_divisor(layout.ep), etp=layout.etp)
         else:
-            tp = _divisor(tp)
-            etp = _divisor(etp)
+            layout = Layout(tp=_largest_divisor(layout.tp), ep=layout.ep, etp=_largest_divisor(layout.etp))
+        yield layout
 
 
-def _divisor(number: int) -> int:
-    return max((n for n in range(1, number) if number % n == 0), default=1)
-
-
-def step_elements(side: Side) -> int:
-    """Roughly the most that one step holds: the embedding, or a layer without its routed experts."""
-    args = side.megatron_args
-    if configs.is_tower(side.config):
-        tower = configs.native(side.config)
-        return int(12 * tower.get("hidden_size", 1024) ** 2)
-    attention = 4 * args["num_attention_heads"] * args["kv_channels"]
-    return int(args["hidden_size"] * max(args["vocab_size"], attention + 3 * args["ffn_hidden_size"]))
+def _largest_divisor(number: int) -> int:
+    """The largest below the number itself, or 1."""
+    return max((divisor for divisor in range(1, number) if number % divisor == 0), default=1)

@@ -10,13 +10,15 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from reshard.forward.modules import MODULES, PARTS, unknown
-from reshard.forward.records import EMBEDDING, FIRST_BLOCK, PROJECTOR, Errors, Finding
+from reshard.forward.records import EMBEDDING, FIRST_BLOCK, PROJECTOR, Errors, Mismatch, layer_of_step
 
 FLOOR = 2e-5  # the frameworks order fp32 sums and compute rotary angles differently; see docs/forward-check.md
 NOISE_MULTIPLE = 4
 
 
 class Measure(NamedTuple):
+    """The error of one module or expert in one step, and the noise that it is held against."""
+
     step: int
     module: str
     expert: int | None
@@ -35,43 +37,62 @@ class Measure(NamedTuple):
     @property
     def name(self) -> str:
         """The module, told apart from the language model's where it is the tower's."""
-        return "vision_" * (self.step < PROJECTOR) + self.module
+        return f"vision_{self.module}" if self.step < PROJECTOR else self.module
 
     def layer(self, layers: int) -> int | None:
+        """The number of its layer or its tower's block, if it is in one. `layers` is how many the decoder has."""
         if FIRST_BLOCK <= self.step < PROJECTOR:
             return self.step - FIRST_BLOCK
-        return self.step - (self.step > layers) if EMBEDDING < self.step != layers else None
+        if self.step <= EMBEDDING or self.step == layers:
+            return None
+        return layer_of_step(self.step, layers)
 
-    def finding(self, layers: int) -> Finding:
+    def mismatch(self, layers: int) -> Mismatch:
         layer = self.layer(layers)
         name = self.module.replace("_", " ") if self.expert is None else f"expert {self.expert}"
-        where = f"The {name}" if layer is None else f"{'Vision layer' if self.step < 0 else 'Layer'} {layer}, {name}"
-        size = f"relative error {self.error:.2g}, against a tolerance of {self.tolerance:.2g}"
-        if not math.isfinite(self.error):
+        if layer is None:
+            place = f"The {name}"
+        elif self.step < 0:
+            place = f"Vision layer {layer}, {name}"
+        else:
+            place = f"Layer {layer}, {name}"
+        if math.isfinite(self.error):
+            size = f"relative error {self.error:.2g}, against a tolerance of {self.tolerance:.2g}"
+        else:
             size = "NaN or infinity in the output"
-        return Finding(layer, self.name, self.expert, f"{where}: {size}. {self.detail}".strip())
+        return Mismatch(layer, self.name, self.expert, f"{place}: {size}. {self.detail}".strip())
 
 
 def above_floor(errors: dict[int, Errors]) -> set[int]:
     """The steps whose noise must be known before they can be judged."""
-    return {step for step, e in errors.items() if max((*e.modules.values(), *e.experts.values())) > FLOOR}
+    return {step for step, of_step in errors.items() if _largest(of_step) > FLOOR}
+
+
+def _largest(errors: Errors) -> float:
+    return max([*errors.modules.values(), *errors.experts.values()])
 
 
 def measures(errors: dict[int, Errors], noises: dict[int, Errors]) -> Iterator[Measure]:
-    for step, found in errors.items():
+    """Every error with its noise, in the order in which a token meets the modules."""
+    for step, of_step in errors.items():
         noise = noises.get(step, Errors())
-        # A few probes say little about one expert's noise, so none is held to less than the layer's usual.
-        usual = statistics.median(noise.experts.values()) if noise.experts else None
-        for module in sorted(found.modules.keys() - MODULES):
-            raise unknown(f"the module {module!r}")
+        if strangers := of_step.modules.keys() - MODULES:
+            raise unknown(f"the module {min(strangers)!r}")
         for module in MODULES:
-            if module in found.modules:
-                detail = found.details.get(module, "")
-                yield Measure(step, module, None, found.modules[module], noise.modules.get(module), detail)
-            for expert, error in sorted(found.experts.items()) if module == "expert" else ():
-                twin = f"It holds the reference's expert {found.twins[expert]}." if expert in found.twins else ""
-                own = None if usual is None else max(usual, noise.experts[expert])
-                yield Measure(step, module, expert, error, own, twin)
+            if module in of_step.modules:
+                detail = of_step.details.get(module, "")
+                yield Measure(step, module, None, of_step.modules[module], noise.modules.get(module), detail)
+            if module == "expert":
+                yield from _expert_measures(step, of_step, noise)
+
+
+def _expert_measures(step: int, errors: Errors, noise: Errors) -> Iterator[Measure]:
+    # A few probes say little about one expert's noise, so none is held to less than the layer's usual.
+    usual = statistics.median(noise.experts.values()) if noise.experts else None
+    for expert, error in sorted(errors.experts.items()):
+        detail = f"It holds the reference's expert {errors.twins[expert]}." if expert in errors.twins else ""
+        expert_noise = None if usual is None else max(usual, noise.experts[expert])
+        yield Measure(step, "expert", expert, error, expert_noise, detail)
 
 
 def whole_model(measured: Iterable[Measure]) -> float:

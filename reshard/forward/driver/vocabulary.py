@@ -16,9 +16,7 @@ def ids_in_use(reference: Side, target: Side) -> int:
         return 0
     largest = -1
     for name in FILES:
-        copies = {side.side_files[name] for side in (reference, target) if name in side.side_files}
-        copies |= {data for folder in RUN_FOLDERS if (data := reference.store.get(f"{folder}/{name}"))}
-        for data in copies:
+        for data in _versions(name, reference, target):
             try:
                 largest = max([largest, *_ids(name, data)])
             except (InputError, AttributeError, KeyError, TypeError, ValueError):
@@ -26,11 +24,23 @@ def ids_in_use(reference: Side, target: Side) -> int:
     return largest + 1
 
 
+def _versions(name: str, reference: Side, target: Side) -> set[bytes]:
+    """The different contents that a tokenizer's file has, in either side and in the reference's run."""
+    versions = {side.side_files[name] for side in (reference, target) if name in side.side_files}
+    for folder in RUN_FOLDERS:
+        if data := reference.store.get(f"{folder}/{name}"):
+            versions.add(data)
+    return versions
+
+
 def _ids(name: str, data: bytes) -> Iterator[int]:
     document = json_object(data, name)
     if name == "tokenizer.json":
-        vocabulary = document["model"]["vocab"]  # Unigram's is a list, in order of id
-        yield from map(int, vocabulary.values()) if isinstance(vocabulary, dict) else [len(vocabulary) - 1]
+        vocabulary = document["model"]["vocab"]
+        if isinstance(vocabulary, dict):
+            yield from map(int, vocabulary.values())
+        else:  # Unigram's is a list, in order of id
+            yield len(vocabulary) - 1
         yield from (int(token["id"]) for token in document.get("added_tokens") or ())
     elif name == "tokenizer_config.json":
         yield from map(int, document.get("added_tokens_decoder") or ())

@@ -71,8 +71,8 @@ def _pretend_cuda() -> None:
 
     def cuda_kind(tensor: Any, *args: Any, **kwargs: Any) -> Any:
         """Megatron's optimizers recognise a parameter by names such as torch.cuda.FloatTensor."""
-        found = kind(tensor, *args, **kwargs)
-        return f"torch.cuda.{found.rpartition('.')[2]}" if isinstance(found, str) else found
+        name = kind(tensor, *args, **kwargs)
+        return f"torch.cuda.{name.rpartition('.')[2]}" if isinstance(name, str) else name
 
     _set(torch.Tensor, cuda=lambda tensor, *args, **kwargs: tensor, type=cuda_kind)
     _OnCpu().__enter__()
@@ -85,10 +85,13 @@ def _accept_tensor_splits() -> None:
     def all_to_all_single(
         output: Any, input: Any, output_split_sizes: Any = None, input_split_sizes: Any = None, **kwargs: Any
     ) -> Any:
-        splits = [s.tolist() if torch.is_tensor(s) else s for s in (output_split_sizes, input_split_sizes)]
-        return exchange(output, input, *splits, **kwargs)
+        return exchange(output, input, _listed(output_split_sizes), _listed(input_split_sizes), **kwargs)
 
     _set(torch.distributed, all_to_all_single=all_to_all_single)
+
+
+def _listed(sizes: Any) -> Any:
+    return sizes.tolist() if torch.is_tensor(sizes) else sizes
 
 
 def _current_device() -> Any:

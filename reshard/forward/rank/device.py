@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import importlib.util
 import logging
 import os
 import socket
@@ -11,12 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from reshard.errors import InputError, ReshardError
+from reshard.forward.frameworks import lacking, require_frameworks
 from reshard.forward.group import Shelf, failure
 from reshard.forward.modules import KINDS
 from reshard.forward.rank.packages import TRANSFORMER_ENGINE, engine_fault, has_transformer_engine, hide
 
-FRAMEWORKS = {"torch": "torch", "transformers": "transformers", "megatron": "megatron-core"}
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's
+# glibc's numbers for two of mallopt's settings.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
 KEPT_BYTES = 64 << 20  # of freed memory, for the next weight
 
 
@@ -43,35 +44,24 @@ def rank_class(gpu: int | None) -> Any:
     """Import the frameworks, for this device."""
     with _importing():
         _prepare(gpu)
-        from reshard.forward.rank.rank import Rank  # imports Megatron, which must come last
+        from reshard.forward.rank.rank import ForwardRank  # imports Megatron, which must come last
     warnings.simplefilter("ignore")  # again, since imports add filters of their own
-    return Rank
-
-
-def missing_frameworks() -> list[str]:
-    return [package for module, package in FRAMEWORKS.items() if importlib.util.find_spec(module) is None]
-
-
-def require_frameworks() -> None:
-    if missing := missing_frameworks():
-        raise lacking(missing, socket.gethostname())
-
-
-def lacking(packages: list[str], machine: str) -> InputError:
-    return InputError(f"Running a model needs {', '.join(packages)}. Run `pip install 'reshard[verify]'` on {machine}.")
+    return ForwardRank
 
 
 def count_gpus() -> int:
-    """Counted in a child. Where NVML cannot tell, torch starts CUDA to count, and CUDA does not survive a fork."""
+    """Count the GPUs in a child process: torch may start CUDA to count, and CUDA does not survive a fork."""
     with _importing():
         import torch
-    if not (child := os.fork()):
+    child = os.fork()
+    if child == 0:
         count = 0
         try:
             count = torch.cuda.device_count()
         finally:
             os._exit(count)
-    return max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    _, status = os.waitpid(child, 0)
+    return max(0, os.waitstatus_to_exitcode(status))
 
 
 @contextlib.contextmanager
@@ -105,13 +95,27 @@ def _prepare(gpu: int | None) -> None:
     from reshard.forward.rank import cpu
 
     torch.set_grad_enabled(False)
-    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
-        # Each weight would be mapped and unmapped, and the first touch of memory costs more than reading the weight.
-        tune(M_MMAP_THRESHOLD, KEPT_BYTES // 2)
-        tune(M_TRIM_THRESHOLD, KEPT_BYTES)
+    _keep_freed_memory()
     if gpu is None:
         cpu.install()
         return
+    _take_gpu(gpu)
+    cpu.backport_python()
+    if engine_fault() or not has_transformer_engine():
+        cpu.repair_missing_transformer_engine()
+
+
+def _keep_freed_memory() -> None:
+    """Each weight would be mapped and unmapped, and the first touch of memory costs more than reading the weight."""
+    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+        tune(M_MMAP_THRESHOLD, KEPT_BYTES // 2)
+        tune(M_TRIM_THRESHOLD, KEPT_BYTES)
+
+
+def _take_gpu(gpu: int) -> None:
+    """Make this GPU the current one, with fp32 at its full precision."""
+    import torch
+
     try:
         torch.cuda.set_device(gpu)
         torch.ones(1, device=f"cuda:{gpu}").add(1).item()  # a build that lacks this GPU's kernels fails only here
@@ -121,14 +125,12 @@ def _prepare(gpu: int | None) -> None:
             f"torch {torch.__version__} cannot use GPU {gpu} of {socket.gethostname()} ({cause}). Install a build of "
             "torch that suits its driver, or use --device cpu."
         ) from error
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    cpu.backport_python()
-    if engine_fault() or not has_transformer_engine():
-        cpu.repair_missing_transformer_engine()
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
 
 
 def _set_environment() -> None:
-    """These are read when the frameworks are imported, or a model is built."""
+    """Set the variables that are read when the frameworks are imported, or a model is built."""
     os.environ.update(TORCHDYNAMO_DISABLE="1", NVIDIA_TF32_OVERRIDE="0", TOKENIZERS_PARALLELISM="false")
     os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_OFFLINE="1")
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # ranks share cores, so an idle thread must not spin

@@ -3,9 +3,9 @@
 import torch
 
 from reshard.errors import InputError
-from reshard.forward.adapters.changes import Change, Stored
-from reshard.forward.rank.tensors import Tensor, read_whole, torch_dtype
-from reshard.forward.records import Run
+from reshard.forward.adapters.changes import AdapterArray, WeightChange
+from reshard.forward.rank.tensors import LAST_BIT, Tensor, random_signs, read_whole, torch_dtype
+from reshard.forward.records import RunSpec
 from reshard.storage import Reader
 
 # Two correct merges sum in different orders, and so round a few values to different neighbours. The run that measures
@@ -13,8 +13,13 @@ from reshard.storage import Reader
 NUDGE = 2.0**-15
 
 
-def merged(store: Reader, change: Change, base: Tensor, run: Run, rows: Tensor = None, first_column: int = 0) -> Tensor:
-    """`base` holds these rows of the weight from this column on, in fp32. The result is rounded as the target is."""
+def merged(
+    store: Reader, change: WeightChange, base: Tensor, run: RunSpec, rows: Tensor = None, first_column: int = 0
+) -> Tensor:
+    """A part of a weight with the change applied, rounded as the target is stored.
+
+    `base` holds these rows of the weight from this column on, in fp32.
+    """
     rows = slice(None) if rows is None else rows
     columns = slice(first_column, first_column + base.shape[-1]) if base.ndim > 1 else slice(None)
     if change.whole:
@@ -25,15 +30,15 @@ def merged(store: Reader, change: Change, base: Tensor, run: Run, rows: Tensor =
     if change.a and change.b:
         a = _read(store, change.a)
         b = _read(store, change.b)
-        left, right = (a.T, b.T) if change.transposed else (b, a)
-        base = base + change.scale * (left[rows] @ right[:, columns])
+        product = a.T[rows] @ b.T[:, columns] if change.transposed else b[rows] @ a[:, columns]
+        base = base + change.scale * product
     if run.rounding:
-        signs = torch.randint(2, base.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
-        base = base * (1 + signs * (NUDGE if dtype != torch.float32 else 2.0**-23))
+        nudge = LAST_BIT if dtype == torch.float32 else NUDGE
+        base = base * (1 + random_signs(base.shape) * nudge)
     return base.to(dtype)
 
 
-def _read(store: Reader, stored: Stored) -> Tensor:
+def _read(store: Reader, stored: AdapterArray) -> Tensor:
     out = torch.full(stored.full, torch.nan)
     axes = len(stored.lead)
     for offsets, blob in stored.chunks:
@@ -42,5 +47,8 @@ def _read(store: Reader, stored: Stored) -> Tensor:
         out[box] = read_whole(store, blob)[within]
     if not out.isfinite().all():
         raise InputError(f"The adapter in {store.url} has a gap, NaN or infinity in a tensor. Copy it again.")
-    out = out if stored.columns is None else out[:, torch.from_numpy(stored.columns)]
-    return out if stored.rows is None else out[torch.from_numpy(stored.rows)]
+    if stored.columns is not None:
+        out = out[:, torch.from_numpy(stored.columns)]
+    if stored.rows is not None:
+        out = out[torch.from_numpy(stored.rows)]
+    return out

@@ -25,16 +25,14 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken
 
 
 def make_prompt(sides: Sequence[Side], text: str | None) -> Prompt:
+    """Ids that every side can take: this question or the built-in one, or random ids where no tokenizer serves."""
     if any(configs.is_tower(side.config) for side in sides):
         return Prompt([], None, "no text")
-    vocabulary = min(side.megatron_args["vocab_size"] for side in sides)
-    limits = (configs.language(side.config).get("max_position_embeddings") or MOST_TOKENS for side in sides)
-    longest = min(
-        MOST_TOKENS, *limits, *(side.megatron_args["max_position_embeddings"] for side in sides if not side.config)
-    )
+    vocabulary = min(side.sizes.vocabulary for side in sides)
+    longest = min(MOST_TOKENS, *(_context_length(side) for side in sides))
     try:
         tokenizer = _load(next((side for side in sides if _has_tokenizer(side)), sides[0]))
-        ids, answer, origin = _converse(tokenizer, QUESTION if text is None else text)
+        ids, answer, joining = _converse(tokenizer, QUESTION if text is None else text)
         if not ids or max(ids) >= vocabulary:
             raise InputError("the tokenizer's ids do not fit the model's vocabulary")
     except InputError as error:
@@ -45,7 +43,7 @@ def make_prompt(sides: Sequence[Side], text: str | None) -> Prompt:
         return Prompt(ids, None, f"seeded random ids ({error})")
     ids = ids[:longest]
     whose = "the built-in prompt" if text is None else "the given prompt"
-    return Prompt(ids, answer if 0 < answer < len(ids) else None, f"{whose} {origin}")
+    return Prompt(ids, answer if 0 < answer < len(ids) else None, f"{whose} {joining}")
 
 
 def tokenize(side: Side, texts: list[str]) -> list[list[int]]:
@@ -55,6 +53,12 @@ def tokenize(side: Side, texts: list[str]) -> list[list[int]]:
         raise InputError(
             f"The data is text, but {error}. Give a model folder that has one with --like, or data with input_ids."
         ) from error
+
+
+def _context_length(side: Side) -> int:
+    """The most tokens that a side takes. A model with no family has arguments, and no config."""
+    settings = configs.language(side.config) or side.megatron_args
+    return int(settings.get("max_position_embeddings") or MOST_TOKENS)
 
 
 def _has_tokenizer(side: Side) -> bool:

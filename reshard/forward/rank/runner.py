@@ -11,8 +11,8 @@ from reshard.dtypes import Values
 from reshard.forward import configs
 from reshard.forward.rank.tap import Tap
 from reshard.forward.rank.tensors import Tensor, oddity, round_like, torch_dtype
-from reshard.forward.records import Finding, Flag, Logits, Remarks, Run, Sample, Survey
-from reshard.forward.request import MEGATRON, Side
+from reshard.forward.records import IGNORED, Logits, Mismatch, OddTensor, RankSurvey, Remarks, RunSpec, Sample
+from reshard.forward.request import Side
 
 
 class LoadError(Exception):
@@ -20,23 +20,24 @@ class LoadError(Exception):
 
 
 class Runner(ABC):
-    """A new format needs a subclass, and an entry in rank.RUNNERS. Hidden states are [tokens, hidden]."""
+    """Runs one side in its framework, a step at a time or whole. Hidden states are [tokens, hidden].
 
-    def __init__(self, side: Side, run: Run, device: Any) -> None:
+    A new format needs a subclass, and an entry in rank.RUNNERS.
+    """
+
+    def __init__(self, side: Side, run: RunSpec, device: Any) -> None:
         self.side = side
         self.run = run
         self.device = device
         self.dtype = torch_dtype(run.dtype)
         self.remarks = Remarks([], [], [])
-        plain = side.config and not str(side.config.get("model_type")).startswith(configs.ZERO_CENTRED)
-        centred = side.format in MEGATRON and side.megatron_args.get("layernorm_zero_centered_gamma")
-        self._plus_one = bool(plain and centred)  # which an export adds to its norms, and then rounds
+        self._export_adds_one = _export_adds_one(side)
         self.rows = 0  # of the embedding, to be compared
         # What the layers multiply their branches by. States are compared divided by it, which is how Megatron has them.
         self.residual_multiplier = 1.0
 
     @abstractmethod
-    def survey(self) -> Survey:
+    def survey(self) -> RankSurvey:
         """Hold the checkpoint's keys and shapes against the model's. Reads no weights."""
 
     @abstractmethod
@@ -68,25 +69,31 @@ class Runner(ABC):
         raise TypeError(f"{type(self).__name__} runs a model with no vision tower")
 
     def inspect(self, name: str, tensor: Tensor, layer: int | None, expert: int | None = None) -> None:
-        """Called for each weight as it arrives."""
+        """OddTensor a weight that has just arrived if its values are odd, and round it if noise is being measured."""
         if kind := oddity(tensor):
-            self.remarks.flags.append(Flag(name, kind, layer, expert))
+            self.remarks.flags.append(OddTensor(name, kind, layer, expert))
         if self.run.rounding:
-            round_like(
-                tensor, name, self.run.rounding, self._plus_one and name.endswith(("norm.weight", "norm_weight"))
-            )
+            plus_one = self._export_adds_one and name.endswith(("norm.weight", "norm_weight"))
+            round_like(tensor, name, self.run.rounding, plus_one)
 
     def problem(self, message: str, layer: int | None = None, expert: int | None = None) -> None:
-        self.remarks.problems.append(Finding(layer, "load", expert, message))
+        self.remarks.problems.append(Mismatch(layer, "load", expert, message))
 
-    def pad(self, batch: Sequence[Sample], length: int, rows: int, ignored: int) -> tuple[Tensor, Tensor]:
-        """Inputs and labels. The padding is on the right, where causal attention hides it from every real token."""
+    def pad(self, batch: Sequence[Sample], length: int, rows: int) -> tuple[Tensor, Tensor]:
+        """A batch's inputs and labels, padded on the right, where causal attention hides that from every token."""
         inputs = torch.zeros(rows, length, dtype=torch.long)
-        labels = torch.full((rows, length), ignored)
+        labels = torch.full((rows, length), IGNORED)
         for row, sample in enumerate(batch):
             inputs[row, : len(sample.inputs)] = torch.tensor(sample.inputs)
             labels[row, : len(sample.labels)] = torch.tensor(sample.labels)
         return inputs.to(self.device), labels.to(self.device)
+
+
+def _export_adds_one(side: Side) -> bool:
+    """Whether Megatron's norms are zero-centred and transformers' are not. An export adds one, and then rounds."""
+    if not side.config or configs.model_type(side.config).zero_centred:
+        return False
+    return bool(side.megatron_args.get("layernorm_zero_centered_gamma"))
 
 
 def next_embeddings(hidden: Tensor, width: int) -> Tensor:
@@ -119,12 +126,12 @@ def holding(model: Any, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[None]
 
 @contextlib.contextmanager
 def replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Shadow a method of one object, or swap a module's global."""
-    had = vars(owner).get(name)
+    """Spreviousow a method of one object, or swap a module's global."""
+    previous = vars(owner).get(name)
     vars(owner)[name] = value
     try:
         yield
     finally:
         del vars(owner)[name]
-        if had is not None:
-            vars(owner)[name] = had
+        if previous is not None:
+            vars(owner)[name] = previous

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 from reshard.errors import InputError, ReshardError
 from reshard.forward.group import Call, Capacity, died
@@ -32,15 +32,24 @@ class FolderShelf:
             return pickle.load(file)
 
 
+class _Forked(NamedTuple):
+    """A rank's process."""
+
+    pid: int
+    link: Connection
+
+
 class Server:
-    def __init__(self, driver: Connection, wanted: str, folder: str) -> None:
+    """Answers LocalGroup's questions, each of which names one of its public methods."""
+
+    def __init__(self, driver: Connection, asked_device: str, folder: str) -> None:
         self._driver = driver
         self._shelf = FolderShelf(folder)
-        self._ranks: list[tuple[int, Connection]] = []
+        self._ranks: list[_Forked] = []
         self._fault: ReshardError | None = None
         try:
-            self._gpus = 0 if wanted == "cpu" else device.count_gpus()
-            if wanted == "gpu" and not self._gpus:
+            self._gpus = 0 if asked_device == "cpu" else device.count_gpus()
+            if asked_device == "gpu" and not self._gpus:
                 raise InputError(
                     f"--device is gpu, but torch sees no GPU on {socket.gethostname()}. Install a CUDA build of torch "
                     "and check CUDA_VISIBLE_DEVICES, or use --device cpu."
@@ -65,23 +74,16 @@ class Server:
 
     def start(self, size: int) -> int:
         for number in range(len(self._ranks), size):
-            ours, theirs = Pipe()
-            if pid := os.fork():
-                theirs.close()
-                self._ranks.append((pid, ours))
-                continue
-            try:
-                for link in (self._driver, ours, *(link for _, link in self._ranks)):
-                    link.close()
-                rank = device.Host(number, number if self._gpus else None, self._shelf)
-                while True:
-                    theirs.send(rank.call(*theirs.recv()))
-            finally:
-                os._exit(1)
+            server_end, rank_end = Pipe()
+            pid = os.fork()
+            if pid == 0:
+                self._become_rank(number, rank_end, server_end)
+            rank_end.close()
+            self._ranks.append(_Forked(pid, server_end))
         return len(self._ranks)
 
     def run(self, calls: dict[int, Call]) -> dict[int, Any] | ReshardError:
-        waiting = {self._ranks[rank][1]: rank for rank in calls}
+        waiting = {self._ranks[rank].link: rank for rank in calls}
         for link, rank in waiting.items():
             with contextlib.suppress(OSError):  # a dead rank shows below
                 link.send(calls[rank])
@@ -102,14 +104,29 @@ class Server:
                 return failed[0]
         return dict(sorted(answers.items()))
 
+    def _become_rank(self, number: int, link: Connection, server_end: Connection) -> NoReturn:
+        """In a new process: close the server's links, so that their ends are noticed, and answer calls."""
+        try:
+            self._driver.close()
+            server_end.close()
+            for earlier in self._ranks:
+                earlier.link.close()
+            host = device.Host(number, number if self._gpus else None, self._shelf)
+            while True:
+                method, args = link.recv()
+                link.send(host.call(method, args))
+        finally:
+            os._exit(1)
+
     def _stop(self) -> None:
-        for pid, _ in self._ranks:
-            os.kill(pid, signal.SIGKILL)
+        for rank in self._ranks:
+            os.kill(rank.pid, signal.SIGKILL)
         while self._ranks:
-            pid, link = self._ranks.pop()
-            link.close()
-            os.waitpid(pid, 0)
+            rank = self._ranks.pop()
+            rank.link.close()
+            os.waitpid(rank.pid, 0)
 
 
 if __name__ == "__main__":
-    Server(Connection(int(sys.argv[1])), *sys.argv[2:]).serve()
+    descriptor, asked_device, folder = sys.argv[1:]
+    Server(Connection(int(descriptor)), asked_device, folder).serve()

@@ -1,15 +1,16 @@
 """Watch a layer's modules as they run, and hand each the reference's input."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from reshard.dtypes import Values
-from reshard.forward.modules import children
-from reshard.forward.rank.tensors import Tensor, from_numpy, to_numpy
+from reshard.forward.modules import Framework, children
+from reshard.forward.rank.tensors import LAST_BIT, Tensor, first_output, from_numpy, random_signs, seeded, to_numpy
 from reshard.forward.records import UNCHOSEN, Logits, Trace, Trial
 
 PROBES = 16  # the tokens that are forced through every expert
@@ -42,8 +43,8 @@ class Tap:
         """When noise is being measured, change the last bit, so that everything after it rounds another way."""
         if not self._jitter:
             return values
-        signs = torch.randint(2, values.shape, generator=_seeded()).to(values.device) * 2 - 1
-        return (values * (1 + signs * 2.0**-23)).to(values.dtype)
+        signs = random_signs(values.shape).to(values.device)
+        return (values * (1 + signs * LAST_BIT)).to(values.dtype)
 
     def route(self, logits: Tensor, weights: Tensor, choose: Callable[[Tensor], Tensor]) -> Tensor:
         """Record a router's logits and try its rule for choosing. Returns the routing weights to go on with."""
@@ -53,14 +54,17 @@ class Tap:
             self.seen.trial = _new_trial(logits, choose)
             return weights
         assert self._reference.trial is not None
-        given = self._reference.trial
-        self.seen.trial = given._replace(weights=to_numpy(choose(torch.tensor(given.logits).to(logits.device))))
+        trial = self._reference.trial
+        chosen = choose(torch.tensor(trial.logits).to(logits.device))
+        self.seen.trial = trial._replace(weights=to_numpy(chosen))
         return from_numpy(self._reference.routing, weights)
 
     def probes(self, like: Tensor) -> Tensor:
         """Real inputs of this layer's experts, spread over the prompt. Latent experts take some columns."""
-        inputs = (self._reference or self.seen).modules["mlp_norm"].take(range(like.shape[-1]), 1, mode="wrap")
-        return self.disturb(from_numpy(inputs[:: max(1, len(inputs) // PROBES)][:PROBES], like))
+        trace = self._reference or self.seen
+        inputs = trace.modules["mlp_norm"].take(range(like.shape[-1]), 1, mode="wrap")
+        spacing = max(1, len(inputs) // PROBES)
+        return self.disturb(from_numpy(inputs[::spacing][:PROBES], like))
 
     def table(self, experts: Tensor, rows: int) -> Tensor:
         """Record a router's table of each token's experts. Returns ids for a trial of this many rows."""
@@ -70,42 +74,58 @@ class Tap:
     def pick(self, tokens: Tensor) -> None:
         """Note an indexer's choice, for the layers that reuse it."""
         tokens = tokens.reshape(-1, tokens.shape[-1]).cpu()
-        self.seen.picks = tokens.where(tokens <= torch.arange(len(tokens))[:, None], -1).numpy()
+        is_past = tokens <= torch.arange(len(tokens))[:, None]
+        self.seen.picks = tokens.where(is_past, -1).numpy()
 
     def expert(self, number: int, output: Tensor) -> None:
         self.seen.experts[number] = to_numpy(sketch(output))
 
 
 @contextlib.contextmanager
-def watching(tap: Tap, layer: Any, framework: Literal["transformers", "megatron"]) -> Iterator[None]:
+def watching(tap: Tap, layer: Any, framework: Framework) -> Iterator[None]:
     """Tap each module of a layer, and record the parts of it that its row names."""
-
-    def note(name: str, module: Any, args: Any, output: Any) -> None:
-        tap.record(name, output[0] if isinstance(output, tuple) else output)
-
-    def watch(name: str, module: Any, args: Any, output: Any) -> Any:
-        if not isinstance(output, tuple):
-            return tap(name, output)
-        if name.endswith("_streams"):  # what is read from them, and the weights for writing back and for mixing
-            read, mix, back = output[:3] if framework == "megatron" else output[::-1]
-            return tap.record(name, torch.cat([part.flatten(2).float() for part in (read, back, mix)], -1))
-        if framework == "megatron":  # the second is a bias
-            return tap(name, output[0] if output[1] is None else output[0] + output[1]), None
-        return tap(name, output[0]), *output[1:]
-
     with contextlib.ExitStack() as hooks:
         for path, kind in children(layer, framework).items():
             module = layer.get_submodule(path)
-            hooks.enter_context(module.register_forward_hook(partial(watch, kind.module), prepend=True))
+            watch = partial(_watch, tap, kind.module, framework)
+            hooks.enter_context(module.register_forward_hook(watch, prepend=True))
+            submodules = dict(module.named_modules())
             for name, paths in kind.inner.items():
-                if part := dict(module.named_modules()).get(paths[framework == "megatron"]):
-                    hooks.enter_context(part.register_forward_hook(partial(note, name)))
+                if part := submodules.get(getattr(paths, framework)):
+                    hooks.enter_context(part.register_forward_hook(partial(_record, tap, name)))
         yield
+
+
+def _record(tap: Tap, name: str, module: Any, args: Any, output: Any) -> None:
+    tap.record(name, first_output(output))
+
+
+def _watch(tap: Tap, name: str, framework: Framework, module: Any, args: Any, output: Any) -> Any:
+    """A forward hook that puts a module's output through the tap, in the form that its framework gives it."""
+    if not isinstance(output, tuple):
+        return tap(name, output)
+    if name.endswith("_streams"):
+        tap.record(name, _stream_values(output, framework))
+        return None
+    if framework == "megatron":
+        values = output[0]
+        bias = output[1]
+        return tap(name, values if bias is None else values + bias), None
+    return tap(name, output[0]), *output[1:]
+
+
+def _stream_values(output: Any, framework: Framework) -> Tensor:
+    """What hyper-connections read from the streams, beside their weights for writing back and for mixing."""
+    if framework == "megatron":
+        read, mix, back = output[:3]
+    else:
+        back, mix, read = output
+    return torch.cat([part.flatten(2).float() for part in (read, back, mix)], -1)
 
 
 def sketch(rows: Tensor) -> Tensor:
     """A random projection, which keeps relative errors and is small enough to hold for every expert and token."""
-    directions = torch.randn(rows.shape[-1], SKETCH, generator=_seeded())
+    directions = torch.randn(rows.shape[-1], SKETCH, generator=seeded())
     return rows.reshape(-1, rows.shape[-1]).float() @ directions.to(rows.device)
 
 
@@ -123,18 +143,17 @@ def steer(result: Logits, routing: Mapping[int, Values], layer: int, weights: Te
 def _new_trial(logits: Tensor, choose: Callable[[Tensor], Tensor]) -> Trial:
     """The prompt's logits, and shuffled copies of them, so that experts which the prompt shuns also compete."""
     real = logits.reshape(-1, logits.shape[-1]).float().cpu()
-    generator = _seeded()
+    generator = seeded()
     experts = real.shape[1]
-    copies = real.repeat(-(-max(16 * experts, 512) // len(real)), 1)
-    rows = torch.cat([real, copies.gather(1, torch.rand(copies.shape, generator=generator).argsort(1))])
+    copies = real.repeat(math.ceil(max(16 * experts, 512) / len(real)), 1)
+    shuffles = torch.rand(copies.shape, generator=generator).argsort(1)
+    rows = torch.cat([real, copies.gather(1, shuffles)])
     weights = choose(rows.to(logits.device)).cpu()
+    # A row is firm if small pushes, either way, leave its choice of experts as it is.
     firm = torch.ones(len(rows), dtype=torch.bool)
     for _ in range(4):
         push = torch.randn(rows.shape, generator=generator) * TRIAL_MARGIN * real.std()
         for moved in (rows + push, rows - push):
-            firm &= ((choose(moved.to(logits.device)).cpu() == UNCHOSEN) == (weights == UNCHOSEN)).all(1)
+            moved_weights = choose(moved.to(logits.device)).cpu()
+            firm &= ((moved_weights == UNCHOSEN) == (weights == UNCHOSEN)).all(1)
     return Trial(rows.numpy(), to_numpy(weights), firm.numpy())
-
-
-def _seeded() -> torch.Generator:
-    return torch.Generator().manual_seed(0)

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import re
 import socket
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -15,7 +16,6 @@ from reshard.containers.blob import Blob, row_major
 from reshard.containers.sharded import Sharded
 from reshard.dtypes import DTYPES, PLAIN_FLOATS
 from reshard.errors import InputError
-from reshard.forward.driver.folding import takes_a_factor
 from reshard.forward.modules import IN_FP32, KINDS
 from reshard.forward.records import Precision
 from reshard.storage import FileInfo, Reader
@@ -25,6 +25,13 @@ SLAB = 8 << 20  # elements fetched at a time
 LARGE = 1e4  # trained weights, norms included, stay in the hundreds
 ANY_FACTOR = math.sqrt(2)  # a product loses about as much with any factor but a power of two
 MANTISSA_BITS = {"fp8": 3, "mxfp4": 1, "nvfp4": 1, "int4": 2}
+LAST_BIT = 2.0**-23  # of an fp32 value, as a share of it
+# The weights into which an export may fold a muP factor, in either framework: the tables, the last norm, and what
+# makes the queries.
+_TAKES_A_FACTOR = re.compile(
+    r"(embed_tokens|embeddings|lm_head|output_layer|(model|decoder)\.(final_\w*|norm\w*)|q_\w*proj|q_\w*norm|linear_qkv)"
+    r"\.(weight|bias)"
+)
 
 
 def torch_dtype(name: str) -> Any:
@@ -32,7 +39,8 @@ def torch_dtype(name: str) -> Any:
 
 
 def list_files(store: Reader) -> dict[str, FileInfo]:
-    if not (files := store.files()):
+    files = store.files()
+    if not files:
         raise InputError(
             f"{socket.gethostname()} sees no files in {store.url}. Put the checkpoint in a bucket, or on a disk that "
             "every node shares."
@@ -45,7 +53,8 @@ def read_box(store: Reader, blob: Blob, corner: Sequence[int], out: Tensor) -> N
     if not out.numel():
         return
     shape = blob.shape
-    if len(shape) > 2 and shape[1:] == out.shape[1:] and out.is_contiguous() and out[0].numel() <= SLAB:
+    takes_whole_kernels = len(shape) > 2 and shape[1:] == out.shape[1:]
+    if takes_whole_kernels and out.is_contiguous() and out[0].numel() <= SLAB:
         # A convolution, in one read and not one for each channel.
         shape = (shape[0], math.prod(shape[1:]))
         corner = (corner[0], 0)
@@ -61,7 +70,7 @@ def read_box(store: Reader, blob: Blob, corner: Sequence[int], out: Tensor) -> N
         start = sum((at + i) * step for at, i, step in zip(corner[:-1], (*index, 0), strides[:-1], strict=True))
         for rows in slabs(out[index], columns):
             bits = elements.read_elements(store, located, start, start + len(rows) * columns)
-            values = torch.from_numpy(bits.view(np.uint8)).view(torch_dtype(blob.dtype)).view(-1, columns)
+            values = _from_bits(bits, blob.dtype).view(-1, columns)
             rows.copy_(values[:, corner[-1] : corner[-1] + rows.shape[1]])
             start += len(rows) * columns
 
@@ -72,12 +81,18 @@ def read_shards(store: Reader, array: Sharded, first: int, out: Tensor) -> None:
     last = first + out.numel()
     for run in array.near(first, last):
         located = elements.locate(store, run.blob)
-        for start, length, _, at, _ in array.unrolled(run):
-            high = min(start + length, last)
-            for low in range(max(start, first), high, SLAB):
-                bits = elements.read_elements(store, located, at + low - start, at + min(low + SLAB, high) - start)
-                flat[low - first :][: len(bits)] = torch.from_numpy(bits.view(np.uint8)).view(torch_dtype(array.dtype))
+        for start, length, _, in_blob, _ in array.unrolled(run):
+            end = min(start + length, last)
+            to_blob = in_blob - start
+            for low in range(max(start, first), end, SLAB):
+                high = min(low + SLAB, end)
+                bits = elements.read_elements(store, located, low + to_blob, high + to_blob)
+                flat[low - first : high - first] = _from_bits(bits, array.dtype)
     out.copy_(flat.view(out.shape))
+
+
+def _from_bits(bits: Any, dtype: str) -> Tensor:
+    return torch.from_numpy(bits.view(np.uint8)).view(torch_dtype(dtype))
 
 
 def read_whole(store: Reader, blob: Blob, dtype: Any = torch.float32) -> Tensor:
@@ -88,15 +103,17 @@ def read_whole(store: Reader, blob: Blob, dtype: Any = torch.float32) -> Tensor:
 
 def slabs(tensor: Tensor, row_size: int = 0) -> Iterator[Tensor]:
     """Views of the tensor's rows, few enough that a copy of one costs little."""
-    yield from tensor.split(max(1, SLAB // max(row_size or math.prod(tensor.shape[1:]), 1)))
+    row_size = row_size or math.prod(tensor.shape[1:]) or 1
+    yield from tensor.split(max(1, SLAB // row_size))
 
 
 def precision_of(blobs: Iterable[tuple[str, tuple[int, ...]]]) -> Precision:
+    """The plain type that most values have, among arrays of these types and shapes."""
     counts: collections.Counter[str] = collections.Counter()
     for dtype, shape in blobs:
         if dtype in PLAIN_FLOATS:
             counts[dtype] += math.prod(shape)
-    return Precision(counts.most_common(1)[0][0] if counts else "fp32")
+    return Precision(max(counts, key=counts.__getitem__, default="fp32"))
 
 
 def round_like(tensor: Tensor, name: str, precision: Precision, plus_one: bool = False) -> None:
@@ -106,12 +123,12 @@ def round_like(tensor: Tensor, name: str, precision: Precision, plus_one: bool =
     projection = tensor.ndim == 2 and ("_proj" in name or "linear_" in name)
     kind = precision.routed if ".experts." in name else precision.others
     bits = MANTISSA_BITS[kind] if kind and projection else None
-    shift = next((shift for kind in KINDS for end, shift in kind.shifts.items() if name.endswith(end)), int(plus_one))
+    shift = _shift(name, plus_one)
     for part in slabs(tensor):
         if bits:
             mantissa, exponent = torch.frexp(part.float())
             part.copy_(torch.ldexp((mantissa * 2 ** (bits + 1)).round(), exponent - bits - 1))
-        elif precision.products and takes_a_factor(name):
+        elif precision.products and _TAKES_A_FACTOR.search(name):
             product = (part.float() + shift) * ANY_FACTOR
             part.copy_(product.to(torch_dtype(precision.products)).float() / ANY_FACTOR - shift)
         elif shift:
@@ -120,13 +137,47 @@ def round_like(tensor: Tensor, name: str, precision: Precision, plus_one: bool =
             part.copy_(part.to(torch_dtype(precision.plain)))
 
 
+def _shift(name: str, plus_one: bool) -> int:
+    """What the other framework adds to a weight before it stores it."""
+    for kind in KINDS:
+        for ending, shift in kind.shifts.items():
+            if name.endswith(ending):
+                return shift
+    return 1 if plus_one else 0
+
+
 def oddity(tensor: Tensor) -> str | None:
+    """In what way a weight's values are odd, if they are: a `kind` of OddTensor."""
     if not tensor.numel():
         return None
-    low, high = (float(value) for value in (tensor.amin(), tensor.amax()))
+    low = float(tensor.amin())
+    high = float(tensor.amax())
     if not math.isfinite(low) or not math.isfinite(high):
         return "not finite"
-    return "zero" if low == high == 0 else "large" if max(-low, high) > LARGE else None
+    if low == high == 0:
+        return "zero"
+    if max(-low, high) > LARGE:
+        return "large"
+    return None
+
+
+def are_equal(one: Tensor, other: Tensor) -> bool:
+    """Whether two copies of a weight have the same values, NaN included."""
+    return bool(torch.allclose(one, other, rtol=0, atol=0, equal_nan=True))
+
+
+def seeded() -> Any:
+    """A generator that gives the same numbers on every rank and for both sides."""
+    return torch.Generator().manual_seed(0)
+
+
+def random_signs(shape: Sequence[int]) -> Tensor:
+    return torch.randint(2, shape, generator=seeded()) * 2 - 1
+
+
+def first_output(output: Any) -> Tensor:
+    """A module's main output, whether or not it returns others with it."""
+    return output[0] if isinstance(output, tuple) else output
 
 
 def to_numpy(tensor: Tensor) -> Any:

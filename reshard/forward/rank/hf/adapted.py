@@ -8,26 +8,30 @@ from reshard.forward.adapters.read import read_adapter
 from reshard.forward.rank.hf.weights import Tensors
 from reshard.forward.rank.merge import merged
 from reshard.forward.rank.tensors import Tensor
-from reshard.forward.records import Run
+from reshard.forward.records import RunSpec
 from reshard.forward.request import Side
 
 
 class AdaptedWeights:
-    def __init__(self, base: Tensors, side: Side, run: Run) -> None:
+    def __init__(self, base: Tensors, side: Side, run: RunSpec) -> None:
         self._base = base
         self._run = run
         self.precision = base.precision
         self.shapes = dict(base.shapes)
         self._store, changes = read_adapter(side)
         stored = {plain_name(name): name for name in self.shapes}
-        self._aliases = {}
+        self._aliases: dict[str, str] = {}
         if SCORE in changes and changes[SCORE].whole:  # the adapter may turn a language model into a classifier
             self.shapes.pop(HEAD, None)
             self.shapes[SCORE] = changes[SCORE].shape
         elif changes.keys() & {TABLE, HEAD} and not stored.keys() & {HEAD, SCORE} and TABLE in stored:
             # The base's tables are tied. PEFT adapts each of the two alone, starting from the one that is stored.
-            self._aliases[HEAD], self.shapes[HEAD] = stored[TABLE], self.shapes[stored[TABLE]]
-        self._changes = {name: changes.pop(plain_name(name)) for name in self.shapes if plain_name(name) in changes}
+            self._aliases[HEAD] = stored[TABLE]
+            self.shapes[HEAD] = self.shapes[stored[TABLE]]
+        self._changes = {}
+        for name in self.shapes:
+            if change := changes.pop(plain_name(name), None):
+                self._changes[name] = change
         if changes:
             raise InputError(f"The adapter changes {some(changes)}, which the base lacks. Give the base it belongs to.")
         for name, change in self._changes.items():

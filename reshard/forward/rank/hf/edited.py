@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from typing import NamedTuple
 
 import torch
 
@@ -9,44 +10,79 @@ from reshard.forward import configs
 from reshard.forward.rank.hf.names import is_tower
 from reshard.forward.rank.hf.weights import Tensors, Weights
 from reshard.forward.rank.tensors import Tensor, slabs, torch_dtype
-from reshard.forward.records import Run
-from reshard.forward.request import Edits, Side
+from reshard.forward.records import RunSpec
+from reshard.forward.request import RequestedEdits, Side
 
-_LAYER = re.compile(r"((?:model\.|language_model\.|backbone\.)*layers\.)(\d{1,6})(\..+)")
+_LAYER = re.compile(r"(?P<start>(?:model\.|language_model\.|backbone\.)*layers\.)(?P<number>\d{1,6})(?P<end>\..+)")
 _TABLE = re.compile(r"(^|\.)(embed_tokens|embeddings|embed|lm_head|head)\.weight$")
 
 
+class _StoredAs(NamedTuple):
+    """Where a tensor of the edited model is stored."""
+
+    tensors: Tensors
+    name: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensors.shapes[self.name]
+
+
 class Edited:
-    def __init__(self, stored: Tensors, side: Side, run: Run) -> None:
+    def __init__(self, stored: Tensors, side: Side, run: RunSpec) -> None:
         self.precision = stored.precision
         self._dtype = torch_dtype(run.merged)
-        edits = side.edits
-        origins = {name: (stored, name) for name in stored.shapes}
-        if edits.base:
-            store, config = edits.base
-            base = Weights(dataclasses.replace(side, store=store, config=config, arrays=None, edits=Edits()))
-            last = max(int(found[2]) for found in map(_LAYER.fullmatch, stored.shapes) if found)
-            for name in base.shapes.keys() - stored.shapes.keys():
-                if is_tower(name) or name.startswith("mtp.") or ((at := _LAYER.fullmatch(name)) and int(at[2]) > last):
-                    origins[name] = base, name
-        self._origins = {new: origin for name, origin in origins.items() if (new := _renumbered(name, edits.layers))}
-        self.shapes = {name: weights.shapes[old] for name, (weights, old) in self._origins.items()}
-        for name in filter(_TABLE.search, self.shapes) if edits.resized else ():
-            if not is_tower(name):
-                self.shapes[name] = (configs.language(side.config)["vocab_size"], *self.shapes[name][1:])
+        origins = {name: _StoredAs(stored, name) for name in stored.shapes}
+        origins |= _filled_in(stored, side)
+        self._origins: dict[str, _StoredAs] = {}
+        for name, origin in origins.items():
+            if new_name := _renumbered(name, side.edits.layers):
+                self._origins[new_name] = origin
+        self.shapes = {name: origin.shape for name, origin in self._origins.items()}
+        if side.edits.resized:
+            rows = configs.language(side.config)["vocab_size"]
+            for name, shape in self.shapes.items():
+                if _TABLE.search(name) and not is_tower(name):
+                    self.shapes[name] = (rows, *shape[1:])
 
     def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
-        weights, old = self._origins[name]
-        if self.shapes[name] == weights.shapes[old]:
-            weights.read(old, out, expert)
+        origin = self._origins[name]
+        if self.shapes[name] == origin.shape:
+            origin.tensors.read(origin.name, out, expert)
             return
-        weights.read(old, table := torch.empty(weights.shapes[old]))
+        table = torch.empty(origin.shape)
+        origin.tensors.read(origin.name, table)
         mean = sum(part.double().sum(0) for part in slabs(table)) / len(table)
-        out[len(table) :] = torch.as_tensor(mean).float().to(self._dtype)  # as the target stores it
+        out[len(table) :] = torch.as_tensor(mean).float().to(self._dtype)  # new rows, as the target stores them
         out[: len(table)] = table[: len(out)]
 
 
+def _filled_in(stored: Tensors, side: Side) -> dict[str, _StoredAs]:
+    """The tower and the MTP layers that the model of --fill-from has, and the side lacks."""
+    if side.edits.base is None:
+        return {}
+    store, config = side.edits.base
+    base = Weights(dataclasses.replace(side, store=store, config=config, arrays=None, edits=RequestedEdits()))
+    last_layer = max(_layer_number(name) for name in stored.shapes)
+    origins = {}
+    for name in base.shapes.keys() - stored.shapes.keys():
+        if is_tower(name) or name.startswith("mtp.") or _layer_number(name) > last_layer:
+            origins[name] = _StoredAs(base, name)
+    return origins
+
+
+def _layer_number(name: str) -> int:
+    """The layer that a tensor is in, or -1."""
+    match = _LAYER.fullmatch(name)
+    return int(match["number"]) if match else -1
+
+
 def _renumbered(name: str, kept: tuple[int, ...]) -> str | None:
-    if not kept or not (found := _LAYER.fullmatch(name)):
+    """A tensor's name once only these layers are kept, or None if its layer goes."""
+    match = _LAYER.fullmatch(name)
+    if not kept or not match:
         return name
-    return f"{found[1]}{kept.index(int(found[2]))}{found[3]}" if int(found[2]) in kept else None
+    number = int(match["number"])
+    if number not in kept:
+        return None
+    return f"{match['start']}{kept.index(number)}{match['end']}"

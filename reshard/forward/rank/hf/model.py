@@ -15,35 +15,41 @@ from reshard.forward.rank.tensors import Tensor
 from reshard.forward.request import Side
 
 HEAD = "lm_head.weight"
-SAME_MODEL = {"kimi_k2": "deepseek_v3"}
 # These would bring in code or kernels from elsewhere, or a quantiser: our weights arrive dequantised.
 _DROPPED = ("auto_map", "quantization_config", "architectures", "transformers_weights", "model_type")
 _KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
 def read_config(side: Side) -> Any:
+    """transformers' config object for a side."""
     from transformers import CONFIG_MAPPING
 
     stated = configs.native(side.config)
-    kind = str(stated.get("model_type"))
+    kind = configs.model_type(stated).runs_as or str(stated.get("model_type"))
     # AutoConfig makes this choice too: only Ministral's code has a window in some layers and not in others.
-    kind = "ministral" if kind == "mistral" and "layer_types" in stated else SAME_MODEL.get(kind, kind)
+    if kind == "mistral" and "layer_types" in stated:
+        kind = "ministral"
     if kind not in CONFIG_MAPPING:
         raise InputError(f"This release of transformers has no model of the type {kind!r}. Upgrade transformers.")
     fields = {key: value for key, value in stated.items() if key not in _DROPPED and "implementation" not in key}
+    config_class = CONFIG_MAPPING[kind]
     try:
-        config = CONFIG_MAPPING[kind](**CONFIG_MAPPING[kind]._decode_special_floats(copy.deepcopy(fields)))
+        config = config_class(**config_class._decode_special_floats(copy.deepcopy(fields)))
     except MemoryError:
         raise
     except Exception as error:  # its validation raises many kinds
         raise InputError(f"transformers refuses the config of {side.store.url}: {error}. Correct it.") from error
     text = config.get_text_config()
-    text.use_cache = text.output_router_logits = False
+    text.use_cache = False
+    text.output_router_logits = False
     return config
 
 
 def language_settings(side: Side) -> dict[str, Any]:
-    """A Megatron checkpoint runs even where transformers does not know its config, which is then taken as it is."""
+    """The language model's config, as transformers completes it.
+
+    A Megatron checkpoint runs even where transformers does not know its config, which is then taken as it is.
+    """
     try:
         return dict(read_config(side).get_text_config().to_dict())
     except InputError:
@@ -52,24 +58,15 @@ def language_settings(side: Side) -> dict[str, Any]:
 
 def build_empty(side: Side, dtype: Any, mtp_layers: int = 0) -> Any:
     """The model with its weights on the meta device. The layers inside any MTP layers follow the decoder's."""
-    import transformers
-
     config = read_config(side)
-    auto = transformers.AutoModelForCausalLM
     if mtp_layers:
         mtp.extend(config.get_text_config(), mtp_layers)
-    if configs.has_tower(side.config) or configs.has_idle_tower(side.config):
-        auto = transformers.AutoModel if configs.is_tower(side.config) else transformers.AutoModelForImageTextToText
-    elif configs.is_classifier(side.config):
-        by_token = configs.scores_tokens(side.config)
-        auto = (
-            transformers.AutoModelForTokenClassification
-            if by_token
-            else transformers.AutoModelForSequenceClassification
-        )
+    auto = _auto_class(side.config)
+    if configs.is_classifier(side.config) and configs.model_type(side.config).tower is configs.TowerKind.NONE:
         if type(config) not in auto._model_mapping:
             raise InputError(f"transformers has no classifier of the type {config.model_type!r}. Use --verify bytes.")
-        config.pad_token_id, config.tie_word_embeddings = None, False  # so the last token is the one that it scores
+        config.pad_token_id = None  # so the last token is the one that it scores
+        config.tie_word_embeddings = False
     with torch.device("meta"):
         model = auto.from_config(config, dtype=dtype, **_KERNELS).eval()
     if not configs.is_tower(side.config):
@@ -77,10 +74,26 @@ def build_empty(side: Side, dtype: Any, mtp_layers: int = 0) -> Any:
     return model
 
 
+def _auto_class(config: configs.Config) -> Any:
+    import transformers
+
+    if configs.is_tower(config):
+        return transformers.AutoModel
+    if configs.has_tower(config) or configs.has_idle_tower(config):
+        return transformers.AutoModelForImageTextToText
+    if configs.scores_tokens(config):
+        return transformers.AutoModelForTokenClassification
+    if configs.is_classifier(config):
+        return transformers.AutoModelForSequenceClassification
+    return transformers.AutoModelForCausalLM
+
+
 def language_part(outer: Any, device: Any) -> Any:
     """The model's decoder and head, under the names that they have in a plain language model."""
-    outer = outer if hasattr(outer, "model") else outer.language_model
-    model = outer if decoder(outer) is outer.model and hasattr(outer, "lm_head") else _Headed(outer)
+    if not hasattr(outer, "model"):
+        outer = outer.language_model
+    is_plain = decoder(outer) is outer.model and hasattr(outer, "lm_head")
+    model = outer if is_plain else _Headed(outer)
     for module in list(model.modules()):
         if hasattr(module, "rotary_emb"):  # its frequencies are on the meta device too
             module.rotary_emb = type(module.rotary_emb)(model.config).to(device)
@@ -88,13 +101,14 @@ def language_part(outer: Any, device: Any) -> Any:
 
 
 def decoder(model: Any) -> Any:
-    return (
-        getattr(model.model, "language_model", model.model) if hasattr(model, "model") else model.language_model.model
-    )
+    """The module that holds the language model's embedding, layers and last norm."""
+    if not hasattr(model, "model"):
+        return model.language_model.model
+    return getattr(model.model, "language_model", model.model)
 
 
 def ends(body: Any) -> tuple[str, str]:
-    """The attributes of its embedding and its last norm."""
+    """The attributes that hold a decoder's embedding and its last norm."""
     return ("embeddings", "norm_f") if hasattr(body, "norm_f") else ("embed_tokens", "norm")
 
 
@@ -115,15 +129,19 @@ def load_pretrained(empty: Any, weights: Tensors, skipped: set[str], dtype: Any,
 
 
 def set_latent_epsilon(model: Any, epsilon: float | None) -> bool:
-    """Returns whether that changed any of latent attention's norms."""
-    norms = [module for name, module in model.named_modules() if name.endswith(("q_a_layernorm", "kv_a_layernorm"))]
-    others = [norm for norm in norms if epsilon and getattr(norm, "variance_epsilon", epsilon) != epsilon]
-    for norm in others:
-        norm.variance_epsilon = epsilon
-    return bool(others)
+    """Give latent attention's norms this epsilon, if there is one. Returns whether that changed any."""
+    if not epsilon:
+        return False
+    changed = False
+    for name, norm in model.named_modules():
+        if name.endswith(("q_a_layernorm", "kv_a_layernorm")) and getattr(norm, "variance_epsilon", epsilon) != epsilon:
+            norm.variance_epsilon = epsilon
+            changed = True
+    return changed
 
 
 def _require_known(body: Any) -> None:
+    """Refuse a decoder with a parameter or a module that the check has no row for."""
     for name in body.state_dict():
         if not name.startswith(("layers.", "hc_head.")) and name.removesuffix(".weight") not in ends(body):
             raise modules.unknown(f"the parameter {name!r} of {type(body).__name__}")

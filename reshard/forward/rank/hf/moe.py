@@ -19,65 +19,91 @@ Holding = Callable[[int], contextlib.AbstractContextManager[None]]  # one expert
 
 
 def router_of(layer: Any) -> Any:
+    """The layer's router, or None if it has no experts."""
     mlp = _mlp(layer)
-    return getattr(mlp, "router", getattr(mlp, "gate", None)) if hasattr(mlp, "experts") else None
+    if not hasattr(mlp, "experts"):
+        return None
+    return getattr(mlp, "router", getattr(mlp, "gate", None))
 
 
 @contextlib.contextmanager
 def watching(tap: Tap, layer: Any, holding: Holding, rank: int, ranks: int) -> Iterator[None]:
-    """With several ranks, each runs its share of the experts."""
+    """Tap a layer's router and experts, if it has any. With several ranks, each runs its share of the experts."""
+    router = router_of(layer)
+    if router is None:
+        yield
+        return
+    mlp = _mlp(layer)
+    share = range(rank % ranks, len(router.weight), ranks)
+    one_by_one = partial(_run_experts, mlp.experts, holding, share, ranks > 1, tap)
+    shared_expert = getattr(mlp, "shared_experts", getattr(mlp, "shared_expert", None))
     with contextlib.ExitStack() as hooks:
-        if (router := router_of(layer)) is not None:
-            mlp = _mlp(layer)
-            own = range(len(router.weight))[rank % ranks :: ranks]
-            hooks.enter_context(
-                replacing(mlp.experts, "forward", partial(_run, mlp.experts, holding, own, ranks > 1, tap))
-            )
-            hooks.enter_context(router.register_forward_hook(partial(_watch_router, tap)))
-            if (shared := getattr(mlp, "shared_experts", getattr(mlp, "shared_expert", None))) is not None:
-                hooks.enter_context(shared.register_forward_hook(partial(_watch_shared, tap, mlp)))
+        hooks.enter_context(replacing(mlp.experts, "forward", one_by_one))
+        hooks.enter_context(router.register_forward_hook(partial(_watch_router, tap)))
+        if shared_expert is not None:
+            hooks.enter_context(shared_expert.register_forward_hook(partial(_watch_shared, tap, mlp)))
         yield
 
 
 def spread(output: Any) -> Tensor:
-    """A router's (logits, weights, experts) as a table of weights. Llama 4's gives (that table, logits)."""
-    if len(output) == 2:
-        return output[0].float().where(output[0] > 0, UNCHOSEN)
+    """A router's output as a table of each token's weight for each expert."""
+    if _gives_a_table(output):
+        table, _ = output
+        return table.float().where(table > 0, UNCHOSEN)
     logits, weights, chosen = output
     return torch.full(logits.shape, UNCHOSEN, device=logits.device).scatter(1, chosen, weights.float())
 
 
 def gather(table: Tensor, like: Any) -> Any:
-    if len(like) == 2:
-        return table.clamp(min=0).to(like[0].dtype), like[1]
-    weights, chosen = table.topk(like[2].shape[1])
-    return like[0], weights.to(like[1].dtype), chosen
+    """A table of weights in the form of this output of a router."""
+    if _gives_a_table(like):
+        old_table, logits = like
+        return table.clamp(min=0).to(old_table.dtype), logits
+    logits, old_weights, old_chosen = like
+    weights, chosen = table.topk(old_chosen.shape[1])
+    return logits, weights.to(old_weights.dtype), chosen
+
+
+def _gives_a_table(output: Any) -> bool:
+    """Llama 4's router gives (a table of weights, logits). Any other gives (logits, weights, experts)."""
+    return len(output) == 2
 
 
 def _mlp(layer: Any) -> Any:
     return next(getattr(layer, name) for name in MLPS if hasattr(layer, name))
 
 
-def _run(
-    experts: Any, holding: Holding, own: range, shared: bool, tap: Tap, hidden: Tensor, *args: Tensor, **kwargs: Tensor
+def _run_experts(
+    experts: Any,
+    holding: Holding,
+    share: range,
+    summed: bool,
+    tap: Tap,
+    hidden: Tensor,
+    *args: Tensor,
+    **kwargs: Tensor,
 ) -> Tensor:
-    """transformers' own forward, on one expert at a time, with the probes after that expert's tokens."""
+    """transformers' own forward, on one expert at a time, with the probes after that expert's tokens.
+
+    This rank runs the experts of `share`. With `summed`, other ranks run the rest.
+    """
     routing = (*args, *kwargs.values())
     total = torch.zeros_like(hidden)
     probes = tap.probes(hidden)
-    for expert in own:
+    for expert in share:
         if routing:
-            tokens, slots = torch.where(routing[0] == expert)
-            scales = torch.cat([routing[1][tokens, slots], routing[1].new_ones(len(probes))])[:, None]
-            given = [torch.zeros_like(scales, dtype=torch.long), scales]
+            chosen, weights = routing[:2]
+            tokens, slots = torch.where(chosen == expert)
+            scales = torch.cat([weights[tokens, slots], weights.new_ones(len(probes))])[:, None]
+            to_the_only_expert = [torch.zeros_like(scales, dtype=torch.long), scales]
         else:  # Llama 4 gives each expert every token, already weighted
-            tokens = torch.arange(len(hidden), device=hidden.device).chunk(own.stop)[expert]
-            given = []
+            tokens = torch.arange(len(hidden), device=hidden.device).chunk(share.stop)[expert]
+            to_the_only_expert = []
         with holding(expert):
-            output = type(experts).forward(experts, torch.cat([hidden[tokens], probes]), *given)
+            output = type(experts).forward(experts, torch.cat([hidden[tokens], probes]), *to_the_only_expert)
         total.index_add_(0, tokens, output[: len(tokens)])
         tap.expert(expert, output[len(tokens) :])
-    if shared:
+    if summed:
         dist.all_reduce(total)
     return total
 
@@ -93,7 +119,8 @@ def _watch_router(tap: Tap, router: Any, args: Any, output: Any) -> Any:
         with _GivenLogits(logits):
             return spread(router.forward(logits.new_zeros(1, router.weight.shape[1]), *rest))
 
-    return gather(tap.route(output[1 if len(output) == 2 else 0], spread(output), choose), output)
+    logits = output[1] if _gives_a_table(output) else output[0]
+    return gather(tap.route(logits, spread(output), choose), output)
 
 
 class _GivenLogits(TorchFunctionMode):  # type: ignore[misc]

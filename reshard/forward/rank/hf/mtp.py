@@ -31,47 +31,62 @@ COPIES = re.compile(r"layers\.\d+\.(embed_tokens|shared_head\.head)\.weight$")
 
 
 def halves(config: Any) -> int:
-    return len(getattr(config, "mtp_layers_block_type", None) or [0])
+    """How many of the model's layers one MTP layer holds. Nemotron-H has attention and the MLP as a layer each."""
+    return len(getattr(config, "mtp_layers_block_type", None) or ()) or 1
 
 
 def extend(config: Any, count: int) -> None:
+    """Add to a config, in place, the layers inside so many MTP layers."""
     if halves(config) > 1:
         config.layers_block_type = [*config.layers_block_type, *config.mtp_layers_block_type * count]
         return
     for name, instead in _INSTEAD.items():
         if listed := getattr(config, name, None):
-            setattr(config, name, [*listed, *[instead.get(listed[-1], listed[-1])] * count])
+            kind = instead.get(listed[-1], listed[-1])
+            setattr(config, name, list(listed) + [kind] * count)
     config.num_hidden_layers += count
 
 
 def renamed(name: str, layers: int, halves: int) -> str | None:
     """A stored name of an MTP layer, as one of the extended model or as `mtp.N.` and a name of Around. Else None."""
-    if found := re.fullmatch(r"mtp\.(?:(?:layers\.)?(\d+)\.)?(.+)", name):
-        inner = int(found[1] or 0)
-        rest = found[2]
-    elif (found := re.search(r"\blayers\.(\d+)\.(.+)", name)) and int(found[1]) >= layers and "vis" not in name:
-        inner = int(found[1]) - layers
-        rest = found[2]
-    else:
+    place = _place(name, layers)
+    if place is None:
         return None
-    own = halves > 1 and rest == "norm.weight"  # each half's
-    around = next((ours for ours, theirs in _AROUND.items() if re.fullmatch(theirs, rest) and not own), None)
-    return f"mtp.{inner // halves}.{around}" if around else f"model.layers.{layers + inner}.{rest}"
+    inner, rest = place
+    is_norm_of_a_half = halves > 1 and rest == "norm.weight"
+    if not is_norm_of_a_half:
+        for attribute, stored in _AROUND.items():
+            if re.fullmatch(stored, rest):
+                return f"mtp.{inner // halves}.{attribute}"
+    return f"model.layers.{layers + inner}.{rest}"
+
+
+def _place(name: str, layers: int) -> tuple[int, str] | None:
+    """Which layer after the decoder's a tensor is in, and its name there. None for a tensor of the model itself."""
+    if apart := re.fullmatch(r"mtp\.(?:(?:layers\.)?(\d+)\.)?(.+)", name):
+        return int(apart[1] or 0), apart[2]
+    numbered = re.search(r"\blayers\.(\d+)\.(.+)", name)
+    if numbered and int(numbered[1]) >= layers and "vis" not in name:
+        return int(numbered[1]) - layers, numbered[2]
+    return None
 
 
 class Around(torch.nn.Module):  # type: ignore[misc]
-    """Built from the model's own norm, and from its merge of streams if it has one."""
+    """What an MTP layer has around its inner layer, built from the model's own norm and any merge of streams."""
 
     def __init__(self, config: Any, norm: Any, merge: Any) -> None:
         super().__init__()
         width = config.hidden_size
         eps = getattr(config, "rms_norm_eps", None) or config.layer_norm_epsilon
-        self.enorm, self.hnorm, self.norm = (type(norm)(width, eps=eps) for _ in range(3))
+        self.enorm = type(norm)(width, eps=eps)
+        self.hnorm = type(norm)(width, eps=eps)
+        self.norm = type(norm)(width, eps=eps)
         self.hc_head = None if merge is None else type(merge)(config)
         if merge is None:
             self.eh_proj = torch.nn.Linear(2 * width, width, bias=False)
         else:
-            self.e_proj, self.h_proj = (torch.nn.Linear(width, width, bias=False) for _ in range(2))
+            self.e_proj = torch.nn.Linear(width, width, bias=False)
+            self.h_proj = torch.nn.Linear(width, width, bias=False)
 
     def before(self, embeddings: Tensor, hidden: Tensor) -> Tensor:
         if self.hc_head is None:

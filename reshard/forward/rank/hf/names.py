@@ -1,13 +1,14 @@
 """Where on disk transformers' in-memory tensors are. The whole-model check leaves this to transformers itself."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 _GRANITE = {
     "experts.gate_up_proj": "input_linear.weight",
     "experts.down_proj": "output_linear.weight",
     "router.weight": "router.layer.weight",
 }
+# By a fused tensor of experts: the ways in which one expert's part of it may be stored.
 _ONE_BY_ONE = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
     "down_proj": (("down_proj",), ("w2",)),
@@ -23,16 +24,26 @@ def expert_names(name: str, expert: int, stored: Container[str]) -> list[str]:
     """The tensors that make one expert of a fused tensor, top to bottom. Empty if any is missing."""
     block, _, leaf = name.rpartition(".")
     for parts in _ONE_BY_ONE.get(leaf, ()):
-        found = [stored_name(f"{block}.{expert}.{part}.weight", stored) for part in parts]
-        if all(found):
-            return [part for part in found if part]
+        if names := _all_stored((f"{block}.{expert}.{part}.weight" for part in parts), stored):
+            return names
     return []
 
 
 def joined_names(name: str, stored: Container[str]) -> list[str]:
-    """The same for a convolution that is stored as those of q, k and v."""
-    found = [stored_name(name.replace(".conv1d.", f".{x}_conv1d."), stored) for x in "qkv" if ".conv1d." in name]
-    return [part for part in found if part] if all(found) else []
+    """The tensors that make a convolution which is stored as those of q, k and v. Empty if any is missing."""
+    if ".conv1d." not in name:
+        return []
+    return _all_stored((name.replace(".conv1d.", f".{letter}_conv1d.") for letter in "qkv"), stored)
+
+
+def _all_stored(names: Iterable[str], stored: Container[str]) -> list[str]:
+    spellings = []
+    for name in names:
+        spelling = stored_name(name, stored)
+        if spelling is None:
+            return []
+        spellings.append(spelling)
+    return spellings
 
 
 def is_routed(name: str) -> bool:
@@ -44,8 +55,8 @@ def is_tower(name: str) -> bool:
 
 
 def layer_of(name: str) -> int | None:
-    found = re.match(r"(?:model\.|language_model\.)+layers\.(\d{1,6})\.", name)
-    return int(found[1]) if found else None
+    match = re.match(r"(?:model\.|language_model\.)+layers\.(\d{1,6})\.", name)
+    return int(match[1]) if match else None
 
 
 def _spellings(name: str) -> Iterator[str]:

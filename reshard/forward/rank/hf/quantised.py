@@ -1,7 +1,9 @@
 """The check's own reading of quantised tensors, apart from the converter's. A form is one function of FORMS."""
 
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,8 @@ Settings = Mapping[str, Any]
 
 
 class Quantised(NamedTuple):
+    """A weight that is stored as codes and scales."""
+
     name: str  # of the weight
     shape: tuple[int, ...]
     kind: str  # as in Precision
@@ -29,16 +33,11 @@ def _fp8(name: str, blobs: Blobs, settings: Settings) -> Quantised | None:
         return None
     shape = blobs[name].shape
     scales = next((key for key in (_v4_scales(name), f"{name}_scale") if key in blobs), f"{name}_scale_inv")
-    held = (*blobs[scales].shape[len(shape) - 2 :], 1, 1)[:2] if scales in blobs else None
-    groups = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
-    blocks = [settings.get("weight_block_size"), *(group.get("block_structure") for group in groups)]
-    blocks += [
-        *((1, group["group_size"]) for group in groups if group.get("group_size")),
-        (1, 32),
-        (1, shape[-1]),
-        shape[-2:],
-    ]
-    block = next((b for b in blocks if b and held == (-(-shape[-2] // b[0]), -(-shape[-1] // b[1]))), None)
+    block = None
+    if scales in blobs:
+        # The scales of one matrix, as rows and columns. They may be stored as one vector, or one number.
+        grid = (*blobs[scales].shape[len(shape) - 2 :], 1, 1)[:2]
+        block = next((block for block in _fp8_blocks(shape, settings) if _grid(shape, block) == grid), None)
     if block is None:
         raise InputError(
             f"{name!r} is FP8, and needs {scales!r} in a shape that its config explains. "
@@ -47,24 +46,39 @@ def _fp8(name: str, blobs: Blobs, settings: Settings) -> Quantised | None:
 
     def decode(codes: Tensor, factors: Tensor) -> Tensor:
         values = codes.float()
-        for band, row in zip(values.split(block[0]), _factors(factors).reshape(held), strict=True):
+        for band, row in zip(values.split(block[0]), _factors(factors).reshape(grid), strict=True):
             band *= row.repeat_interleave(block[1])[: band.shape[1]]
         return values
 
     return Quantised(name, shape, "fp8", (name, scales), decode)
 
 
+def _fp8_blocks(shape: Sequence[int], settings: Settings) -> list[Sequence[int]]:
+    """The rows and columns that one scale may cover: first what the config states, then what is usual."""
+    groups = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
+    stated = [settings.get("weight_block_size"), *(group.get("block_structure") for group in groups)]
+    blocks = [block for block in stated if block]
+    blocks += [(1, group["group_size"]) for group in groups if group.get("group_size")]
+    return [*blocks, (1, 32), (1, shape[-1]), shape[-2:]]
+
+
+def _grid(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:
+    """How many such blocks cover a matrix, down and across."""
+    return math.ceil(shape[-2] / block[0]), math.ceil(shape[-1] / block[1])
+
+
 def _gpt_oss_fp4(name: str, blobs: Blobs, settings: Settings) -> Quantised | None:
-    """Stored by output, though the weight is [experts, inputs, outputs]."""
+    """gpt-oss's MXFP4, which is stored by output, though the weight is [experts, inputs, outputs]."""
     stem = name.removesuffix("_blocks")
     shape = blobs[name].shape
     if stem == name or f"{stem}_scales" not in blobs or len(shape) != 4:
         return None
 
     def decode(codes: Tensor, exponents: Tensor) -> Tensor:
-        return _scaled(_fp4(codes.flatten(1)), exponents).T
+        return _decode_mxfp4(codes.flatten(1), exponents).T
 
-    return Quantised(stem, (shape[0], shape[2] * shape[3] * 2, shape[1]), "mxfp4", (name, f"{stem}_scales"), decode)
+    experts, outputs, blocks, block_bytes = shape
+    return Quantised(stem, (experts, blocks * block_bytes * 2, outputs), "mxfp4", (name, f"{stem}_scales"), decode)
 
 
 def _packed_fp4(name: str, blobs: Blobs, settings: Settings) -> Quantised | None:
@@ -77,12 +91,18 @@ def _packed_fp4(name: str, blobs: Blobs, settings: Settings) -> Quantised | None
     for ending, join in (("_scale_2", torch.mul), ("_global_scale", torch.div)):
         if stem + ending in blobs:
             stored = (name, scales, stem + ending)
-            return Quantised(
-                stem, shape, "nvfp4", stored, lambda c, by, all, f=join: _scaled(_fp4(c), f(by.float(), all))
-            )
+            return Quantised(stem, shape, "nvfp4", stored, partial(_decode_nvfp4, join))
     if blobs[scales].dtype not in ("uint8", "e8m0"):
         return None
-    return Quantised(stem, shape, "mxfp4", (name, scales), lambda codes, by: _scaled(_fp4(codes), by))
+    return Quantised(stem, shape, "mxfp4", (name, scales), _decode_mxfp4)
+
+
+def _decode_nvfp4(join: Callable[..., Tensor], codes: Tensor, scales: Tensor, tensor_scale: Tensor) -> Tensor:
+    return _scaled(_fp4(codes), join(scales.float(), tensor_scale))
+
+
+def _decode_mxfp4(codes: Tensor, exponents: Tensor) -> Tensor:
+    return _scaled(_fp4(codes), exponents)
 
 
 def _packed_int4(name: str, blobs: Blobs, settings: Settings) -> Quantised | None:
@@ -91,22 +111,38 @@ def _packed_int4(name: str, blobs: Blobs, settings: Settings) -> Quantised | Non
     if stem == name or blobs[name].dtype != "int32" or not all(part in blobs for part in stored):
         return None
     shape = (*blobs[name].shape[:-1], 8 * blobs[name].shape[-1])
-    return Quantised(stem, shape, "int4", stored, lambda codes, by, _: _scaled(_nibbles(codes) - 8.0, by))
+    return Quantised(stem, shape, "int4", stored, _decode_int4)
+
+
+def _decode_int4(codes: Tensor, scales: Tensor, shape: Tensor) -> Tensor:
+    return _scaled(_nibbles(codes) - 8.0, scales)
 
 
 FORMS = (_fp8, _gpt_oss_fp4, _packed_fp4, _packed_int4)
 
 
+def find_quantised(blobs: Blobs, settings: Settings) -> dict[str, Quantised]:
+    """By name, the weights that these arrays hold in a quantised form. `settings` is the quantization_config."""
+    weights = {}
+    for name in blobs:
+        for form in FORMS:
+            if weight := form(name, blobs, settings):
+                weights[weight.name] = weight
+    return weights
+
+
 def _v4_scales(name: str) -> str:
+    """DeepSeek-V4's name for a weight's scales."""
     return f"{name.removesuffix('.weight')}.scale"
 
 
 def _factors(scales: Tensor) -> Tensor:
+    """Scales in fp32. Bytes are exponents."""
     return torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
 
 
 def _nibbles(codes: Tensor) -> Tensor:
-    """A byte holds two, the low half first."""
+    """The 4-bit codes of each row. A byte holds two, the low half first."""
     pairs = codes.view(torch.uint8)
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)
 

@@ -1,6 +1,5 @@
 """Stored tensors under the names and shapes of transformers' classes, where a checkpoint's own differ."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from reshard.forward.rank.hf.adapted import AdaptedWeights
 from reshard.forward.rank.hf.edited import Edited
 from reshard.forward.rank.hf.weights import Tensors, Weights
 from reshard.forward.rank.tensors import Tensor
-from reshard.forward.records import Run
+from reshard.forward.records import RunSpec
 from reshard.forward.request import Side
 
 _OPENGVLAB_PARTS = {
@@ -34,34 +33,34 @@ _OPENGVLAB_WORDS = {
 }
 
 
-def open_weights(side: Side, run: Run) -> Tensors:
+def open_weights(side: Side, run: RunSpec) -> Tensors:
+    """A side's tensors, with its adapter and its edits applied."""
     weights: Tensors = Weights(side)
     if side.adapter:
         weights = AdaptedWeights(weights, side, run)
     if any(side.edits):
         weights = Edited(weights, side, run)
-    if side.config.get("model_type") in configs.OPENGVLAB:
+    if configs.model_type(side.config).opengvlab:
         return _OpenGVLab(weights)
-    if side.config.get("model_type") == "qwen3_vl_moe":
-        return _ExpertsByInput(weights, side.megatron_args["hidden_size"], side.megatron_args["moe_ffn_hidden_size"])
+    if configs.model_type(side.config).experts_by_input:
+        return _ExpertsByInput(weights, side.sizes.hidden, side.sizes.expert_ffn)
     return weights
 
 
 class Renamed:
-    """Under the names in memory, by transformers' own rules. What it joins when it loads stays apart."""
+    """Tensors under their names in memory, by transformers' own rules. What it joins when it loads stays apart."""
 
-    def __init__(self, stored: Tensors, model: Any, first: Mapping[str, str]) -> None:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightRenaming
-
-        rules = [rule for rule in get_model_conversion_mapping(model, add_legacy=False) if type(rule) is WeightRenaming]
+    def __init__(self, stored: Tensors, model: Any, of_mtp: Mapping[str, str]) -> None:
+        """`of_mtp` gives new names to the tensors of MTP layers, before any rule does."""
+        rules = _renaming_rules(model)
         self._stored = stored
         self.precision = stored.precision
         self.origins = {}
         for name in stored.shapes:
-            new = first.get(name, name)
-            for rule in () if new.startswith("mtp.") or model.config.model_type not in configs.RENAMED else rules:
-                new = rule.rename_source_key(new)[0]
+            new = of_mtp.get(name, name)
+            if not new.startswith("mtp."):
+                for rule in rules:
+                    new = rule.rename_source_key(new)[0]
             self.origins[new] = name
         self.shapes = {new: stored.shapes[name] for new, name in self.origins.items()}
 
@@ -70,7 +69,7 @@ class Renamed:
 
 
 class _OpenGVLab:
-    """Its tower has other names, and holds all of Q, then all of K, then all of V in one tensor."""
+    """OpenGVLab's tower under transformers' names. It stores all of Q, then of K, then of V in one tensor."""
 
     def __init__(self, stored: Tensors) -> None:
         self._stored = stored
@@ -107,8 +106,9 @@ class _ExpertsByInput:
         self.shapes = dict(stored.shapes)
         wanted = {"gate_up_proj": (2 * width, hidden), "down_proj": (hidden, width)}
         for name, shape in stored.shapes.items():
-            if (found := re.search(r"\.experts\.(gate_up_proj|down_proj)$", name)) and shape[:0:-1] == wanted[found[1]]:
-                self.shapes[name] = (shape[0], *wanted[found[1]])
+            for leaf, (outputs, inputs) in wanted.items():
+                if name.endswith(f".experts.{leaf}") and shape[1:] == (inputs, outputs):
+                    self.shapes[name] = (shape[0], outputs, inputs)
 
     def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
         if self.shapes[name] == self._stored.shapes[name]:
@@ -119,8 +119,17 @@ class _ExpertsByInput:
         out.copy_(flipped.mT)
 
 
+def _renaming_rules(model: Any) -> list[Any]:
+    if not configs.model_type({"model_type": model.config.model_type}).renamed:
+        return []
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
+
+    return [rule for rule in get_model_conversion_mapping(model, add_legacy=False) if type(rule) is WeightRenaming]
+
+
 def _native_name(name: str) -> str:
-    for theirs, ours in _OPENGVLAB_PARTS.items():
-        if name.startswith(theirs):
-            name = ours + name.removeprefix(theirs)
+    for start, native_start in _OPENGVLAB_PARTS.items():
+        if name.startswith(start):
+            name = native_start + name.removeprefix(start)
     return ".".join(_OPENGVLAB_WORDS.get(word, word) for word in name.split("."))

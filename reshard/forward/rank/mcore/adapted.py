@@ -1,22 +1,29 @@
 """A Megatron checkpoint's weights with an adapter merged into each rank's share as it is read."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from megatron.core import parallel_state as mpu
 
 from reshard.forward import configs
-from reshard.forward.adapters.changes import Change, fused_rows, held_by, misfit
+from reshard.forward.adapters.changes import WeightChange, fused_rows, held_by, misfit
 from reshard.forward.adapters.read import read_adapter
-from reshard.forward.rank.mcore.source import Complain, Source, Weight, spellings
+from reshard.forward.rank.mcore.source import Complain, Source, WantedWeight, spellings
 from reshard.forward.rank.merge import merged
 from reshard.forward.rank.tensors import Tensor
-from reshard.forward.records import Run, Survey
+from reshard.forward.records import RankSurvey, RunSpec
 from reshard.forward.request import Side
 
 
+class _Overlap(NamedTuple):
+    """The rows that a rank's share and one changed weight have in common, as each numbers them."""
+
+    share_rows: Tensor
+    weight_rows: Tensor
+    first_column: int = 0  # of the weight's that the share has
+
+
 class AdaptedSource(Source):
-    def __init__(self, base: Source, side: Side, run: Run) -> None:
+    def __init__(self, base: Source, side: Side, run: RunSpec) -> None:
         self._base = base
         self._side = side
         self._run = run
@@ -26,55 +33,61 @@ class AdaptedSource(Source):
     def suits_engine(self) -> bool:
         return self._base.suits_engine()
 
-    def survey(self, chunks: list[Any], wanted: list[Weight], survey: Survey) -> None:
+    def survey(self, chunks: list[Any], wanted: list[WantedWeight], survey: RankSurvey) -> None:
         self._base.survey(chunks, wanted, survey)
-        ours = {f"adapter:{name}" for weight in wanted for name in self._names(weight)}
-        survey.unclaimed |= {f"adapter:{name}" for name in self._changes} - ours
-        if survey.claimed:
-            survey.claimed |= ours
+        claimed = {f"adapter:{name}" for weight in wanted for name in self._names(weight)}
+        survey.unclaimed |= {f"adapter:{name}" for name in self._changes} - claimed
+        if survey.claimed:  # the base reports what it claims
+            survey.claimed |= claimed
 
-    def fill(self, weight: Weight, out: Tensor, complain: Complain) -> None:
+    def fill(self, weight: WantedWeight, out: Tensor, complain: Complain) -> None:
         names = self._names(weight)
         if not any(name in self._changes for name in names):
             self._base.fill(weight, out, complain)
             return
         share = torch.empty(out.shape)
         self._base.fill(weight, share, complain)
-        routed = weight.expert is not None
-        layout = self._run.layout
-        ways = layout.etp if routed else layout.tp
-        rank = mpu.get_expert_tensor_parallel_rank() if routed else mpu.get_tensor_model_parallel_rank()
-        fused = fused_rows(len(names), len(share) * ways, self._side.megatron_args, ways)
-        for name, part in zip(names, map(torch.from_numpy, fused), strict=True):
-            if (change := self._changes.get(name)) is None:
+        ways = weight.ways(self._run.layout)
+        rank = weight.share()
+        fused = fused_rows(len(names), len(share) * ways, self._side.sizes, ways)
+        for name, fused_part in zip(names, map(torch.from_numpy, fused), strict=True):
+            change = self._changes.get(name)
+            if change is None:
                 continue
             if len(names) == 1:
-                theirs, column = _locate(name, change, tuple(share.shape), rank, ways)
-                ours = torch.arange(len(theirs))
-            elif change.shape == (shape := (len(part), *share.shape[1:])):
-                theirs = torch.where(part // len(share) == rank)[0]
-                column = 0
-                ours = part[theirs] % len(share)
+                overlap = _plain_overlap(name, change, tuple(share.shape), rank, ways)
             else:
-                raise misfit(name, change, list(shape))
-            share[ours] = merged(self._store, change, share[ours], self._run, theirs, column).float()
+                overlap = _fused_overlap(name, change, tuple(share.shape), rank, fused_part)
+            base = share[overlap.share_rows]
+            changed = merged(self._store, change, base, self._run, overlap.weight_rows, overlap.first_column)
+            share[overlap.share_rows] = changed.float()
         out.copy_(share)
 
-    def _names(self, weight: Weight) -> list[str]:
-        leaf = next(name for name in spellings(f".{weight.leaf}") if "layer_norm_" not in name)[1:]
-        module, _, kind = leaf.rpartition(".")
-        held = held_by(module, weight.layer, weight.expert, configs.is_classifier(self._side.config))
-        return [f"{name}.{kind}" for name in held]
+    def _names(self, weight: WantedWeight) -> list[str]:
+        """The plain names of the weights that this one of Megatron's holds."""
+        unfused = next(name for name in spellings(f".{weight.leaf}") if "layer_norm_" not in name)
+        module, _, parameter = unfused.removeprefix(".").rpartition(".")
+        modules = held_by(module, weight.layer, weight.expert, configs.is_classifier(self._side.config))
+        return [f"{name}.{parameter}" for name in modules]
 
 
-def _locate(name: str, change: Change, share: tuple[int, ...], rank: int, ways: int) -> tuple[Tensor, int]:
-    """The rows of the whole weight that a rank's share has, and its first column."""
-    (rows, *columns) = share
-    whole = change.shape
-    if whole == share:
-        return torch.arange(rows), 0
-    if whole == (rows * ways, *columns):
-        return torch.arange(rows) + rank * rows, 0
-    if columns and whole == (rows, columns[0] * ways):
-        return torch.arange(rows), rank * columns[0]
+def _plain_overlap(name: str, change: WeightChange, share: tuple[int, ...], rank: int, ways: int) -> _Overlap:
+    """Where a share lies in a weight that is not fused. The shapes tell along which axis it was cut."""
+    rows, *columns = share
+    every_row = torch.arange(rows)
+    if change.shape == share:
+        return _Overlap(every_row, every_row)
+    if change.shape == (rows * ways, *columns):
+        return _Overlap(every_row, every_row + rank * rows)
+    if columns and change.shape == (rows, columns[0] * ways):
+        return _Overlap(every_row, every_row, rank * columns[0])
     raise misfit(name, change, f"{list(share)} on each of {ways} ranks")
+
+
+def _fused_overlap(name: str, change: WeightChange, share: tuple[int, ...], rank: int, fused_part: Tensor) -> _Overlap:
+    """Where a share of a fused matrix meets the weight that has the rows `fused_part` of that matrix."""
+    rows, *columns = share
+    if change.shape != (len(fused_part), *columns):
+        raise misfit(name, change, [len(fused_part), *columns])
+    weight_rows = torch.where(fused_part // rows == rank)[0]
+    return _Overlap(fused_part[weight_rows] % rows, weight_rows)

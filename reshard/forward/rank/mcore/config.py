@@ -2,7 +2,6 @@
 
 import re
 import reprlib
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,8 +11,7 @@ from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
 from reshard.errors import InputError
-from reshard.forward.driver.saved import DEFAULTS, is_run_time
-from reshard.forward.modules import PATTERN, is_gated
+from reshard.forward.arguments import DEFAULTS, PATTERN, Args, is_gated, is_run_time
 from reshard.forward.request import Side
 from reshard.layout import Layout, expand
 
@@ -28,6 +26,7 @@ _RUN = {
     "moe_token_dispatcher_type": "alltoall",
     "fp16": False,
 }
+_PLACES_LAYERS = re.compile("pipeline_s|_layout$")
 _ACTIVATIONS = {"swiglu": torch.nn.functional.silu, "quick_geglu": quick_gelu, "squared_relu": squared_relu}
 # GPTModel reads these from attributes that TransformerConfig does not declare, each with "yarn_" in front.
 _YARN = ("rotary_scaling_factor", "mscale", "mscale_all_dim", *(name for name in DEFAULTS if name.startswith("yarn_")))
@@ -39,8 +38,8 @@ _NEWER = """
 """
 
 
-def require_settings(args: Mapping[str, Any]) -> None:
-    """A release would pass over a setting that it lacks, and compute another model."""
+def require_settings(args: Args) -> None:
+    """Refuse a setting that the installed release lacks. It would pass over it, and compute another model."""
     for name in _NEWER.split():
         # The latent norms' epsilon is saved as the others' where it was not set.
         is_set = args.get(name) not in (None, 0, args.get("norm_epsilon"))
@@ -53,23 +52,39 @@ def require_settings(args: Mapping[str, Any]) -> None:
 
 
 def configure(side: Side, layout: Layout, dtype: Any, engine: bool = False, grouped: bool = False) -> Any:
-    """Megatron's config. What it refuses on one rank too is no fault of the layout."""
+    """Megatron's config. One rank is tried first, since what it refuses there too is no fault of the layout."""
     require_settings(side.megatron_args)
     for tried in (Layout(), layout):
         try:
             config = _config(side.megatron_args, tried, dtype, engine, grouped)
         except (AssertionError, ValueError, TypeError, RuntimeError) as error:
-            raise refusal(error, tried, True) from error
+            if tried == Layout():
+                raise _model_refused(error) from error
+            raise InputError(
+                f"Megatron refuses this model at {layout}: {_reason(error)}. Choose another layout."
+            ) from error
     return config
 
 
-def refusal(error: Exception, layout: Layout, by_layout: bool = False) -> InputError:
-    reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-    if layout != Layout() and (by_layout or "divisible" in reason):
-        return InputError(f"Megatron refuses this model at {layout}: {reason}. Choose another layout.")
+def build_refused(error: Exception, layout: Layout) -> InputError:
+    """The refusal of a model whose config Megatron takes, and whose modules it cannot build."""
+    if layout == Layout():
+        return _model_refused(error)
     return InputError(
-        f"megatron-core {__version__} cannot build this model: {reason}. Try another release, or check the bytes alone."
+        f"megatron-core {__version__} cannot build this model at {layout}: {_reason(error)}. Choose another layout, "
+        "try another release, or check the bytes alone."
     )
+
+
+def _model_refused(error: Exception) -> InputError:
+    return InputError(
+        f"megatron-core {__version__} cannot build this model: {_reason(error)}. Try another release, or check the "
+        "bytes alone."
+    )
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
 
 
 def parallel_sizes(layout: Layout) -> dict[str, int | None]:
@@ -82,19 +97,17 @@ def parallel_sizes(layout: Layout) -> dict[str, int | None]:
     }
 
 
-def _config(args: Mapping[str, Any], layout: Layout, dtype: Any, engine: bool, grouped: bool) -> Any:
+def _config(args: Args, layout: Layout, dtype: Any, engine: bool, grouped: bool) -> Any:
     kind = MLATransformerConfig if args.get("multi_latent_attention") else TransformerConfig
-    fields = _model_fields(args, kind)
-    stages = layout.pipeline_layout and "|".join(expand(layout.pipeline_layout)).replace("m", "")
-    fields |= _RUN | parallel_sizes(layout)
+    fields = _model_fields(args, kind) | _RUN | parallel_sizes(layout)
+    if args.get(PATTERN):  # which places the layers itself
+        fields = {name: value for name, value in fields.items() if not _PLACES_LAYERS.search(name)}
+        fields["is_hybrid_model"] = True
+    else:
+        fields |= _placing_fields(layout)
     fields |= {
-        "num_layers_in_first_pipeline_stage": layout.first_stage_layers if layout.pp > 1 else None,
-        "num_layers_in_last_pipeline_stage": layout.last_stage_layers if layout.pp > 1 else None,
-        "account_for_embedding_in_pipeline_split": layout.count_embedding,
-        "account_for_loss_in_pipeline_split": layout.count_loss,
-        "pipeline_model_parallel_layout": stages,
         "gated_linear_unit": is_gated(args),
-        "activation_func": next((f for flag, f in _ACTIVATIONS.items() if args.get(flag)), torch.nn.functional.gelu),
+        "activation_func": _activation(args),
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
         "bf16": dtype == torch.bfloat16,
@@ -103,9 +116,6 @@ def _config(args: Mapping[str, Any], layout: Layout, dtype: Any, engine: bool, g
         "use_cpu_initialization": not engine,
         "init_model_with_meta_device": engine,
     }
-    if args.get(PATTERN):  # which places the layers itself
-        fields = {name: value for name, value in fields.items() if not re.search("pipeline_s|_layout$", name)}
-        fields["is_hybrid_model"] = True
     if "dsa_kernel_backend" in kind.__dataclass_fields__:
         fields["dsa_kernel_backend"] = "none"
     config = kind(**fields)
@@ -115,7 +125,28 @@ def _config(args: Mapping[str, Any], layout: Layout, dtype: Any, engine: bool, g
     return config
 
 
-def _model_fields(args: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+def _placing_fields(layout: Layout) -> dict[str, Any]:
+    """The fields that say which layers each pipeline stage has. MTP layers are built apart from the stages."""
+    stages = None
+    if layout.pipeline_layout:
+        stages = "|".join(expand(layout.pipeline_layout)).replace("m", "")
+    return {
+        "num_layers_in_first_pipeline_stage": layout.first_stage_layers if layout.pp > 1 else None,
+        "num_layers_in_last_pipeline_stage": layout.last_stage_layers if layout.pp > 1 else None,
+        "account_for_embedding_in_pipeline_split": layout.count_embedding,
+        "account_for_loss_in_pipeline_split": layout.count_loss,
+        "pipeline_model_parallel_layout": stages,
+    }
+
+
+def _activation(args: Args) -> Any:
+    for flag, function in _ACTIVATIONS.items():
+        if args.get(flag):
+            return function
+    return torch.nn.functional.gelu
+
+
+def _model_fields(args: Args, kind: Any) -> dict[str, Any]:
     """Every argument that the config has a field for, but for those on how a job is spread and scheduled."""
     known = kind.__dataclass_fields__.keys() - ModelParallelConfig.__dataclass_fields__.keys()
     named = {_RENAMED.get(name, name): value for name, value in args.items() if value is not None}

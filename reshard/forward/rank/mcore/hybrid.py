@@ -1,14 +1,16 @@
 """megatron-core's HybridModel, in which attention and the MLP are a layer each unless there is Mamba."""
 
 import itertools
+import math
 import re
 from typing import Any
 
-from reshard.forward.modules import PATTERN, Args
+from reshard.forward.arguments import PATTERN, Args
 from reshard.layout import Layout
 
 
 def letters(args: Args) -> str:
+    """A letter for each of the decoder's layers, without the marks for stages and the MTP layers. Else empty."""
     return re.sub(r"\||/.*", "", args.get(PATTERN) or "")
 
 
@@ -19,16 +21,22 @@ def halves(args: Args) -> int:
 
 def counts(args: Args, layout: Layout) -> list[int]:
     """The layers of each stage: as saved, if the layout has those stages."""
-    saved = [len(stage) for stage in args[PATTERN].partition("/")[0].split("|")]
+    decoder, _, _ = args[PATTERN].partition("/")
+    saved = [len(stage) for stage in decoder.split("|")]
     if layout.pipeline_layout is None and len(saved) == layout.pp * layout.vpp:
         return saved
-    return [len(stage.layers) for stage in layout.stages(sum(saved), (layout.pipeline_layout or "").count("m"))]
+    mtp_layers = (layout.pipeline_layout or "").count("m")
+    return [len(stage.layers) for stage in layout.stages(sum(saved), mtp_layers)]
 
 
 def run_counts(args: Args, layout: Layout) -> list[int]:
-    """The check runs both halves of a layer on one rank, so a stage that ends between them takes the second too."""
-    ends = [0, *(end + -end % halves(args) for end in itertools.accumulate(counts(args, layout)))]
-    return [end - start for start, end in itertools.pairwise(ends)]
+    """The layers of each stage as the check runs them.
+
+    It runs both halves of a layer on one rank, so a stage that ends between them takes the second too.
+    """
+    together = halves(args)
+    ends = [math.ceil(end / together) * together for end in itertools.accumulate(counts(args, layout))]
+    return [end - start for start, end in itertools.pairwise([0, *ends])]
 
 
 def model_options(args: Args, layout: Layout, spec: Any) -> dict[str, Any]:

@@ -19,11 +19,13 @@ from torch.distributed._shard.sharding_spec import api as sharding_spec
 from torch.distributed.checkpoint import CheckpointException, FileSystemReader, filesystem, metadata, planner_helpers
 
 from reshard.containers import dcp, unpickle
+from reshard.containers.megatron_state import COMMON
 from reshard.errors import ReshardError
 from reshard.forward.rank.runner import LoadError, replacing
 from reshard.storage import FileInfo, Reader
 
 MARKER = "metadata.json"
+MANY_CHUNKS = 64  # with fewer, torch finds a shard's chunks quickly by itself
 _INDEX_CLASSES = (
     *(metadata.Metadata, metadata.MetadataIndex, metadata.TensorProperties, metadata._MEM_FORMAT_ENCODING),
     *(metadata.TensorStorageMetadata, metadata.BytesStorageMetadata, metadata.ChunkStorageMetadata),
@@ -34,12 +36,15 @@ _ALLOWED["megatron.core.dist_checkpointing.strategies.torch.MCoreMetadata"] = me
 
 
 def load(store: Reader, files: Mapping[str, FileInfo], chunks: list[Any], requests: list[dict[str, Any]]) -> None:
-    """Every rank must call this. Stored _extra_state is left unread, since Transformer Engine would unpickle it."""
-    state = {
-        f"model{i}": {name: value for name, value in request.items() if not isinstance(value, ShardedObject)}
-        for i, request in enumerate(requests)
-    }
-    reader = _Reader(store, files)
+    """Load each chunk with what its request names. Every rank must call this.
+
+    Stored _extra_state is left unread, since Transformer Engine would unpickle it.
+    """
+    state = {}
+    for number, request in enumerate(requests):
+        tensors = {name: value for name, value in request.items() if not isinstance(value, ShardedObject)}
+        state[f"model{number}"] = tensors
+    reader = _StoreFileReader(store, files)
     with (
         tempfile.TemporaryDirectory() as folder,
         replacing(strategy, "_get_filesystem_reader", lambda *_, **__: reader),
@@ -51,14 +56,14 @@ def load(store: Reader, files: Mapping[str, FileInfo], chunks: list[Any], reques
         # Megatron looks for its marker and the common state in a local folder.
         if MARKER in files:
             Path(folder, MARKER).write_bytes(store.read(MARKER, 0, *files[MARKER]))
-        torch.save({}, Path(folder, "common.pt"))
+        torch.save({}, Path(folder, COMMON))
         try:
             loaded = dist_checkpointing.load(state, folder)
-            for i, chunk in enumerate(chunks):
-                own = {name: value for name, value in chunk.state_dict().items() if name.endswith("_extra_state")}
-                chunk.load_state_dict(own | loaded.pop(f"model{i}"), strict=True)
+            for number, chunk in enumerate(chunks):
+                extra = {name: value for name, value in chunk.state_dict().items() if name.endswith("_extra_state")}
+                chunk.load_state_dict(extra | loaded.pop(f"model{number}"), strict=True)
         except CheckpointException as error:  # every rank is told of every rank's failure
-            cause = next(iter(error.failures.values()))[0]
+            cause, _ = next(iter(error.failures.values()))
             if isinstance(cause, ReshardError):
                 raise cause from None
             raise LoadError(f"Megatron's loader fails with {type(cause).__name__}: {str(cause)[:300]}") from None
@@ -70,15 +75,16 @@ def load(store: Reader, files: Mapping[str, FileInfo], chunks: list[Any], reques
 def _read_items(
     key: str, stored: Any, wanted: list[Any], real: Any = planner_helpers.create_read_items_for_chunk_list
 ) -> list[Any]:
-    """torch's own, shown for each shard only the chunks that touch it. It would try every pair."""
-    if len(stored.chunks) < 64 or not stored.size:
+    """Plan reads with torch's own function, showing it only the chunks that touch each shard. It tries every pair."""
+    if len(stored.chunks) < MANY_CHUNKS or not stored.size:
         return list(real(key, stored, wanted))
     starts = np.array([chunk.offsets for chunk in stored.chunks])
     ends = starts + np.array([chunk.sizes for chunk in stored.chunks])
     items = []
     for number, shard in enumerate(wanted):
-        near = np.flatnonzero(((starts < np.add(shard.offsets, shard.sizes)) & (ends > shard.offsets)).all(1))
-        for item in real(key, dataclasses.replace(stored, chunks=[stored.chunks[at] for at in near]), [shard]):
+        overlaps = (starts < np.add(shard.offsets, shard.sizes)) & (ends > shard.offsets)
+        touching = [stored.chunks[index] for index in np.flatnonzero(overlaps.all(1))]
+        for item in real(key, dataclasses.replace(stored, chunks=touching), [shard]):
             items.append(dataclasses.replace(item, dest_index=metadata.MetadataIndex(key, shard.offsets, number)))
     return items
 
@@ -99,25 +105,28 @@ class _IndexObjects:
         if type(instance) is metadata.TensorProperties and isinstance(state, tuple):
             instance.__setstate__(state)
         elif type(instance) in _INDEX_CLASSES and dataclasses.is_dataclass(instance):
-            vars(instance).update((f.name, state[f.name]) for f in dataclasses.fields(instance) if f.name in state)
+            for field in dataclasses.fields(instance):
+                if field.name in state:
+                    vars(instance)[field.name] = state[field.name]
 
     def persistent(self, pid: Any) -> None:
         return None
 
 
-class _Reader(FileSystemReader):  # type: ignore[misc]
+class _StoreFileReader(FileSystemReader):  # type: ignore[misc]
     """torch's reader, which opens each chunk with torch.load(weights_only=True)."""
 
     def __init__(self, store: Reader, files: Mapping[str, FileInfo]) -> None:
         super().__init__(".")
-        self._store, self._files, self.fs = store, files, self
+        self._store = store
+        self._files = files
+        self.fs = self  # torch calls concat_path and create_stream on it
         self._index: Any = None
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         if self._index is None:
-            self._index = unpickle.interpret(
-                bytes(self._store.read(dcp.INDEX, 0, *self._files[dcp.INDEX])), _IndexObjects()
-            )
+            pickled = self._store.read(dcp.INDEX, 0, *self._files[dcp.INDEX])
+            self._index = unpickle.interpret(bytes(pickled), _IndexObjects())
         return self._index
 
     def concat_path(self, folder: Any, path: str) -> str:

@@ -5,7 +5,8 @@ import copy
 import datetime
 import importlib
 import itertools
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import megatron.core
 import torch
@@ -21,8 +22,9 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 
 from reshard.errors import InputError
 from reshard.forward import configs, modules
+from reshard.forward.arguments import PATTERN, UNTIED, Args, table_rows
 from reshard.forward.rank.mcore import hybrid
-from reshard.forward.rank.mcore.config import configure, parallel_sizes, refusal
+from reshard.forward.rank.mcore.config import build_refused, configure, parallel_sizes
 from reshard.forward.rank.mcore.stand_ins import layers
 from reshard.forward.rank.runner import place
 from reshard.forward.rank.tensors import Tensor
@@ -30,7 +32,16 @@ from reshard.forward.request import Side
 from reshard.layout import Layout
 
 
+class PipelinePlace(NamedTuple):
+    """Where a pipeline has a layer."""
+
+    pp: int
+    vpp: int
+    number: int  # among the layers of that chunk
+
+
 def start(layout: Layout, timeout: datetime.timedelta) -> None:
+    """Make Megatron's process groups for a layout."""
     minutes = int(timeout.total_seconds() // 60)
     parallel_state.initialize_model_parallel(
         **parallel_sizes(layout), distributed_timeout_minutes=minutes, create_gloo_process_groups=False
@@ -50,44 +61,55 @@ def build(
     config = configure(side, layout, dtype, engine, grouped)
     for kind in _kinds(side, layout.tp):
         vars(config).update(kind.config)
-        vars(config).update((name, value) for name, value in side.megatron_args.items() if name in kind.undeclared)
+        for name in side.megatron_args.keys() & kind.undeclared:
+            setattr(config, name, side.megatron_args[name])
     stages = list(range(layout.vpp)) if layout.vpp > 1 else [None]
+    stand_ins = contextlib.nullcontext() if engine else layers.in_modules()
     try:
-        with torch.device("meta"), contextlib.nullcontext() if engine else layers.in_modules():
+        with torch.device("meta"), stand_ins:
             specs = [_spec(side, config, stage, engine) for stage in stages]
-            chunks = [_chunk(side, config, layout, *pair) for pair in zip(stages, specs, strict=True)]
+            chunks = [_chunk(side, config, layout, stage, spec) for stage, spec in zip(stages, specs, strict=True)]
             if mtp_layers and chunks[-1].post_process:
-                chunks.append(_Mtp(side, config, stages[-1], engine, mtp_layers))
+                chunks.append(_MtpLayers(side, config, stages[-1], engine, mtp_layers))
     except (AssertionError, ValueError) as error:
-        raise refusal(error, layout) from error
+        raise build_refused(error, layout) from error
     for chunk in chunks:
-        wide = {name for name, value in chunk.named_parameters() if getattr(value, "keep_in_fp32", False)}
-        for name, tensor in weights(chunk).items():  # some ignore the meta device, and torch's norms the dtype
-            kept = torch.float32 if name.endswith(modules.IN_FP32) or name in wide else dtype
-            place(chunk, name, torch.empty(tensor.shape, dtype=kept, device="meta"))
+        _empty_weights(chunk, dtype)
         for module in chunk.modules():
             module.training = False  # Mamba's eval() would copy weights that are not there yet
     return chunks
 
 
+def _empty_weights(chunk: Any, dtype: Any) -> None:
+    """Put every weight on the meta device, in its dtype: some modules ignore the first, and norms the second."""
+    in_fp32 = {name for name, value in chunk.named_parameters() if getattr(value, "keep_in_fp32", False)}
+    for name, tensor in weights(chunk).items():
+        its_dtype = torch.float32 if name.endswith(modules.IN_FP32) or name in in_fp32 else dtype
+        place(chunk, name, torch.empty(tensor.shape, dtype=its_dtype, device="meta"))
+
+
 def require_release(side: Side, layout: Layout) -> None:
-    """An older release would pass over settings that it does not know, or fail once the layer runs."""
+    """Refuse a release that is too old. It would pass over settings that it does not know, or fail later."""
     installed = megatron.core.__version__
+    release = tuple(int(number) for number in installed.split(".")[:2])
     for kind in _kinds(side, layout.tp):
-        if tuple(map(int, installed.split(".")[:2])) < kind.since:
+        if release < kind.since:
             raise InputError(
                 f"megatron-core {installed} is too old to run {kind.title}. Install {kind.since[0]}.{kind.since[1]} "
                 "or newer, which needs Python 3.12, or use --verify bytes."
             )
 
 
-def placement(side: Side) -> dict[int, tuple[int, int, int]]:
-    """Where Megatron puts each layer at the side's own layout: its pipeline rank, its chunk and its number there."""
+def placement(side: Side) -> dict[int, PipelinePlace]:
+    """Where Megatron puts each layer at the side's own layout."""
     layout = side.layout
-    places: dict[int, tuple[int, int, int]] = {}
-    if side.megatron_args.get(modules.PATTERN):
-        counts = enumerate(hybrid.counts(side.megatron_args, layout))
-        return dict(enumerate((i % layout.pp, i // layout.pp, n) for i, count in counts for n in range(count)))
+    places: dict[int, PipelinePlace] = {}
+    if side.megatron_args.get(PATTERN):
+        for index, count in enumerate(hybrid.counts(side.megatron_args, layout)):
+            vpp, pp = divmod(index, layout.pp)
+            for number in range(count):
+                places[len(places)] = PipelinePlace(pp, vpp, number)
+        return places
     config = configure(side, layout, torch.float32)
     for vpp, pp in itertools.product(range(layout.vpp), range(layout.pp)):
         stage = {"vp_stage": vpp if layout.vpp > 1 else None, "pp_rank": pp}
@@ -97,7 +119,8 @@ def placement(side: Side) -> dict[int, tuple[int, int, int]]:
         else:
             first = get_transformer_layer_offset(config, **stage)
             count = get_num_layers_to_build(config, **stage)
-        places |= {first + number: (pp, vpp, number) for number in range(count)}
+        for number in range(count):
+            places[first + number] = PipelinePlace(pp, vpp, number)
     return places
 
 
@@ -114,8 +137,9 @@ def _spec(side: Side, config: Any, stage: int | None, engine: bool) -> Any:
     kinds = _kinds(side, config.tensor_model_parallel_size)
     stand_ins = [importlib.import_module(f"{layers.__package__}.{kind.stand_ins}") for kind in kinds if kind.stand_ins]
     for module in stand_ins:
-        getattr(module, "install", lambda: None)()
-    if side.megatron_args.get(modules.PATTERN):
+        if hasattr(module, "install"):
+            module.install()
+    if side.megatron_args.get(PATTERN):
         return layers.hybrid_spec(config, engine)
     standard = copy.copy(config)
     standard.experimental_attention_variant = None
@@ -128,25 +152,18 @@ def _spec(side: Side, config: Any, stage: int | None, engine: bool) -> Any:
 
 
 def _chunk(side: Side, config: Any, layout: Layout, stage: int | None, spec: Any) -> Any:
+    """The model of one virtual stage."""
     args = side.megatron_args
-    if args.get(modules.PATTERN):
-        from megatron.core.models.hybrid.hybrid_model import HybridModel  # older releases lack it
-
-        kind = HybridModel
-        options = hybrid.model_options(args, layout, spec)
-    else:
-        scaling = {"rope_scaling": args.get("use_rope_scaling", False)}
-        scaling["rope_scaling_factor"] = args.get("rope_scaling_factor", 8.0)
-        kind = GPTModel
-        options = {"transformer_layer_spec": spec, **scaling}
+    stock_class, options = _model_class(args, layout, spec)
     # That method would copy the first stage's initial embedding to the last. Ours have no values until each is loaded.
-    chunk = type(kind.__name__, (kind,), {"setup_embeddings_and_output_layer": lambda self: None})(
+    model_class = type(stock_class.__name__, (stock_class,), {"setup_embeddings_and_output_layer": lambda self: None})
+    chunk = model_class(
         config,
-        vocab_size=-(-max(args.get("padded_vocab_size") or 0, args["vocab_size"]) // layout.tp) * layout.tp,
+        vocab_size=math.ceil(table_rows(args) / layout.tp) * layout.tp,
         max_sequence_length=args["max_position_embeddings"],
         pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
         post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
-        share_embeddings_and_output_weights=not args["untie_embeddings_and_output_weights"],
+        share_embeddings_and_output_weights=not args[UNTIED],
         position_embedding_type=args["position_embedding_type"],
         rotary_percent=args.get("rotary_percent", 1.0),
         rotary_base=args["rotary_base"],
@@ -161,7 +178,20 @@ def _chunk(side: Side, config: Any, layout: Layout, stage: int | None, spec: Any
     return chunk
 
 
-class _Mtp(MegatronModule):  # type: ignore[misc]
+def _model_class(args: Args, layout: Layout, spec: Any) -> tuple[type, dict[str, Any]]:
+    """Megatron's class for the model, and the options that only this class takes."""
+    if args.get(PATTERN):
+        from megatron.core.models.hybrid.hybrid_model import HybridModel  # older releases lack it
+
+        return HybridModel, hybrid.model_options(args, layout, spec)
+    return GPTModel, {
+        "transformer_layer_spec": spec,
+        "rope_scaling": args.get("use_rope_scaling", False),
+        "rope_scaling_factor": args.get("rope_scaling_factor", 8.0),
+    }
+
+
+class _MtpLayers(MegatronModule):  # type: ignore[misc]
     """The MTP layers by themselves. In a whole model they only add to the loss, and to what a last stage holds."""
 
     def __init__(self, side: Side, config: Any, stage: int | None, engine: bool, count: int) -> None:
@@ -170,13 +200,12 @@ class _Mtp(MegatronModule):  # type: ignore[misc]
         super().__init__(config)
         args = side.megatron_args
         groups = ProcessGroupCollection.use_mpu_process_groups()
-        if args.get(modules.PATTERN):
+        if args.get(PATTERN):
             options = hybrid.mtp_options(args, _spec(side, config, stage, engine), count)
         else:
             alone = copy.copy(config)  # whose last layer is the model's, even where the last stage has none
-            vars(alone).update(
-                vars(configure(side, Layout(), config.params_dtype, engine)), moe_grouped_gemm=config.moe_grouped_gemm
-            )
+            vars(alone).update(vars(configure(side, Layout(), config.params_dtype, engine)))
+            alone.moe_grouped_gemm = config.moe_grouped_gemm
             config.pipeline_model_parallel_layout = None
             spec = get_gpt_mtp_block_spec(config, _spec(side, alone, None, engine), engine, vp_stage=stage)
             options = {"spec": spec if engine else layers.with_norms(spec)}

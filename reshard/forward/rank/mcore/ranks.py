@@ -4,6 +4,8 @@ At the saved layout each rank reads the one file that Megatron would open for it
 together from the files that hold it, every copy is compared, and it is cut again.
 """
 
+import itertools
+import math
 import re
 from typing import Any, NamedTuple
 
@@ -14,12 +16,13 @@ from reshard.containers import torchzip, unpickle
 from reshard.containers.blob import Blob
 from reshard.errors import InputError, some
 from reshard.forward import configs
-from reshard.forward.modules import FINAL_NORM, HEAD, PATTERN, TABLE
+from reshard.forward.arguments import PATTERN, UNTIED, table_rows
+from reshard.forward.modules import FINAL_NORM, HEAD, TABLE
 from reshard.forward.rank.mcore import hybrid
 from reshard.forward.rank.mcore.model import placement
-from reshard.forward.rank.mcore.source import Complain, Source, Weight, spellings
-from reshard.forward.rank.tensors import Tensor, list_files, precision_of, read_box, read_whole
-from reshard.forward.records import Finding, Survey
+from reshard.forward.rank.mcore.source import Complain, Source, WantedWeight, spellings
+from reshard.forward.rank.tensors import Tensor, are_equal, list_files, precision_of, read_box, read_whole
+from reshard.forward.records import RankSurvey
 from reshard.forward.request import Side
 from reshard.layout import Layout, expand
 
@@ -32,34 +35,39 @@ class Seat(NamedTuple):
     etp: int
 
 
-class Part(NamedTuple):
-    label: str
+class StoredCopy(NamedTuple):
+    """What one file holds of one weight."""
+
+    label: str  # the file and the name there
     blob: Blob
     expert: int | None = None  # its index, where one array holds all of a rank's experts
     transposed: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = self.blob.shape[self.expert is not None :]
+        shape = self.blob.shape if self.expert is None else self.blob.shape[1:]
         return shape[::-1] if self.transposed else shape
+
+
+class _ShardLookup(NamedTuple):
+    """A file that should hold a shard of a weight, and the names to try there."""
+
+    shard: int
+    path: str
+    names: list[str]
 
 
 class RankSource(Source):
     def __init__(self, side: Side, layout: Layout) -> None:
         self._side = side
+        self._args = side.megatron_args
         self._saved = side.layout
         self._layout = layout
         self._files = list_files(side.store)
         self._opened: dict[str, dict[str, Blob | None]] = {}
-        self._parts: dict[str, list[list[Part]]] = {}
-        saved = self._saved
-        args = side.megatron_args
-        moved = args.get(PATTERN) and hybrid.counts(args, saved) != hybrid.run_counts(args, saved)
-        self._same = layout == saved and not moved
-        self._seats = [Seat(r % saved.tp, r // saved.etp % saved.ep, r % saved.etp) for r in range(saved.stage_ranks)]
-        if self._same:
-            own = mpu.get_tensor_model_parallel_rank(), mpu.get_expert_model_parallel_rank()
-            self._seats = [Seat(*own, mpu.get_expert_tensor_parallel_rank())]
+        self._shards: dict[str, list[list[StoredCopy]]] = {}  # by weight: its shards in order, each with its copies
+        self._as_saved = layout == self._saved and not self._moves_layers()
+        self._seats = [_this_seat()] if self._as_saved else _all_seats(self._saved)
         self._places = {} if configs.is_tower(side.config) else placement(side)
         self._prefix = configs.language_prefix(side.config)
         self._first = self._open(self._path(Seat(0, 0, 0), 0))
@@ -68,35 +76,20 @@ class RankSource(Source):
     def suits_engine(self) -> bool:
         return any(name.endswith("layer_norm_weight") and "/vision_" not in name for name in self._first)
 
-    def survey(self, chunks: list[Any], wanted: list[Weight], survey: Survey) -> None:
-        claimed = set()
+    def survey(self, chunks: list[Any], wanted: list[WantedWeight], survey: RankSurvey) -> None:
         renamed = False
         for weight in wanted:
-            copies: dict[int, list[Part]] = {}
-            for shard, path, names in self._candidates(weight):
-                part = self._find(path, names, weight)
-                if part is None:
-                    fault = f"{path} lacks {names[0]!r}." if path in self._files else f"{path} is missing."
-                    survey.problems.append(Finding(weight.layer, "load", weight.expert, fault))
-                    continue
-                copies.setdefault(shard, []).append(part)
-                claimed.add(part.label)
-                renamed |= not (part.label.endswith(f"/{self._prefix}{weight.name}") or weight.name.startswith("mtp."))
-                if part.shape not in (shapes := self._stored_shapes(weight)):
-                    fault = f"{part.label!r} has the shape {list(part.shape)}, not {list(shapes[0])}."
-                    survey.problems.append(Finding(weight.layer, "load", weight.expert, fault))
-            self._parts[str(weight)] = [parts for _, parts in sorted(copies.items())]
-        stored = {f"{path}:{name}" for path, names in self._opened.items() for name in names if names[name]}
-        stored = {label for label in stored if not label.endswith("_extra_state")}
-        if configs.has_idle_tower(self._side.config):
-            stored = {label for label in stored if f"/{self._prefix}" in label}
-        mtp = {label for label in stored if f"/{self._prefix}mtp." in label and not survey.outline.mtp_layers}
-        if self._side.megatron_args.get("mtp_num_layers"):
-            mtp |= {label for label in stored - claimed if label.endswith(TABLE)}
-            survey.unexercised += ["the MTP layers"] * (not survey.outline.mtp_layers)
-        survey.unclaimed = stored - mtp - claimed
-        survey.claimed = claimed
-        if not self._same:
+            shards = self._find_shards(weight, survey)
+            self._shards[str(weight)] = shards
+            for copy in itertools.chain(*shards):
+                survey.claimed.add(copy.label)
+                if not copy.label.endswith(f"/{self._prefix}{weight.name}") and not weight.name.startswith("mtp."):
+                    renamed = True
+        runs_mtp = bool(survey.shape.mtp_layers)
+        survey.unclaimed = self._needed_labels(runs_mtp) - survey.claimed
+        if self._args.get("mtp_num_layers") and not runs_mtp:
+            survey.unexercised.append("the MTP layers")
+        if not self._as_saved:
             survey.unexercised.append("the rank files' _extra_state, since they were read at another layout")
         elif renamed:
             survey.spec += ", with names from the other spec"
@@ -104,155 +97,234 @@ class RankSource(Source):
         else:
             self._check_extra_state(chunks[: self._saved.vpp], survey)
 
-    def fill(self, weight: Weight, out: Tensor, complain: Complain) -> None:
-        shards = self._parts[str(weight)]
-        first = shards[0][0]
-        axis = weight.sharding.axis
-        if self._same and first.shape == out.shape and first.expert is None:
+    def fill(self, weight: WantedWeight, out: Tensor, complain: Complain) -> None:
+        first = self._shards[str(weight)][0][0]
+        if self._as_saved and first.shape == out.shape and first.expert is None:
             read_box(self._side.store, first.blob, [0] * out.ndim, out)
             return
-        if axis is None or self._is_whole(weight, first):
-            whole = self._agreed([part for copies in shards for part in copies], complain)
-        elif self._same:  # the local spec splits MLA's down projections, and Transformer Engine does not
-            whole = self._agreed(shards[0], complain)
-            if whole.shape != out.shape:
-                parts = [torch.empty_like(whole, device=out.device) for _ in range(self._layout.tp)]
-                torch.distributed.all_gather(parts, whole.to(out.device), mpu.get_tensor_model_parallel_group())
-                whole = torch.cat(parts)
-        else:
-            pieces = [self._sections(weight, self._agreed(copies, complain)) for copies in shards]
-            whole = torch.cat([part for section in zip(*pieces, strict=True) for part in section], axis)
-        out.copy_(self._cut(weight, whole, out) if axis is not None and whole.shape != out.shape else whole)
+        joined = self._joined(weight, out, complain)
+        if weight.sharding.axis is not None and joined.shape != out.shape:
+            joined = self._cut(weight, joined, out)
+        out.copy_(joined)
 
-    def _sections(self, weight: Weight, tensor: Tensor) -> Tensor:
-        sizes = weight.sharding.sections(self._side.megatron_args)
+    def _moves_layers(self) -> bool:
+        """Whether the check runs some layer of a hybrid model on another stage than the one that saved it."""
+        if not self._args.get(PATTERN):
+            return False
+        return hybrid.counts(self._args, self._saved) != hybrid.run_counts(self._args, self._saved)
+
+    def _find_shards(self, weight: WantedWeight, survey: RankSurvey) -> list[list[StoredCopy]]:
+        """Every copy of each of a weight's shards. One that is missing or misshapen goes into the survey."""
+        copies: dict[int, list[StoredCopy]] = {}
+        shapes = self._stored_shapes(weight)
+        for shard, path, names in self._lookups(weight):
+            copy = self._find(path, names, weight)
+            if copy is None:
+                fault = f"{path} lacks {names[0]!r}." if path in self._files else f"{path} is missing."
+                survey.add_problem(fault, weight.layer, weight.expert)
+                continue
+            copies.setdefault(shard, []).append(copy)
+            if copy.shape not in shapes:
+                fault = f"{copy.label!r} has the shape {list(copy.shape)}, not {list(shapes[0])}."
+                survey.add_problem(fault, weight.layer, weight.expert)
+        return [copies[shard] for shard in sorted(copies)]
+
+    def _needed_labels(self, runs_mtp: bool) -> set[str]:
+        """The tensors of the files opened so far that some rank must ask for."""
+        labels = set()
+        for path, entries in self._opened.items():
+            labels |= {f"{path}:{name}" for name, blob in entries.items() if blob and not name.endswith("_extra_state")}
+        if configs.has_idle_tower(self._side.config):
+            labels = {label for label in labels if f"/{self._prefix}" in label}
+        if not runs_mtp:
+            labels = {label for label in labels if f"/{self._prefix}mtp." not in label}
+        if self._args.get("mtp_num_layers"):  # their stage has a copy of the embedding
+            labels = {label for label in labels if not label.endswith(TABLE)}
+        return labels
+
+    def _joined(self, weight: WantedWeight, out: Tensor, complain: Complain) -> Tensor:
+        """The weight from its stored shards: whole, or at the saved layout this rank's share if that fits `out`."""
+        shards = self._shards[str(weight)]
+        axis = weight.sharding.axis
+        if axis is None or self._is_whole(weight, shards[0][0]):
+            return self._agreed(list(itertools.chain(*shards)), complain)
+        if self._as_saved:
+            share = self._agreed(shards[0], complain)
+            if share.shape == out.shape:
+                return share
+            # The local spec splits MLA's down projections, and Transformer Engine does not.
+            shares = [torch.empty_like(share, device=out.device) for _ in range(self._layout.tp)]
+            torch.distributed.all_gather(shares, share.to(out.device), mpu.get_tensor_model_parallel_group())
+            return torch.cat(shares)
+        by_shard = [self._sections(weight, self._agreed(copies, complain)) for copies in shards]
+        by_section = zip(*by_shard, strict=True)
+        return torch.cat(list(itertools.chain(*by_section)), axis)
+
+    def _sections(self, weight: WantedWeight, tensor: Tensor) -> Tensor:
+        """A fused weight's parts, such as gate and up. Each rank has its share of every one."""
+        sizes = weight.sharding.sections(self._args)
         return tensor.split([len(tensor) * size // sum(sizes) for size in sizes])
 
-    def _cut(self, weight: Weight, whole: Tensor, out: Tensor) -> Tensor:
-        routed = weight.expert is not None
-        ways = self._layout.etp if routed else self._layout.tp
-        rank = mpu.get_expert_tensor_parallel_rank() if routed else mpu.get_tensor_model_parallel_rank()
+    def _cut(self, weight: WantedWeight, whole: Tensor, out: Tensor) -> Tensor:
+        """This rank's share of a whole weight, at the running layout."""
+        ways = weight.ways(self._layout)
         if weight.name in (TABLE, HEAD):
-            whole = torch.nn.functional.pad(whole, (0, 0, 0, len(out) * ways - len(whole)))
-        return torch.cat([part.chunk(ways, weight.sharding.axis)[rank] for part in self._sections(weight, whole)])
+            padding = len(out) * ways - len(whole)
+            whole = torch.nn.functional.pad(whole, (0, 0, 0, padding))
+        sections = self._sections(weight, whole)
+        return torch.cat([section.chunk(ways, weight.sharding.axis)[weight.share()] for section in sections])
 
-    def _agreed(self, copies: list[Part], complain: Complain) -> Tensor:
+    def _agreed(self, copies: list[StoredCopy], complain: Complain) -> Tensor:
+        """The first copy's values, with a complaint for each other copy that differs."""
         first = self._read(copies[0])
         for copy in copies[1:]:
-            if not torch.allclose(first, self._read(copy), 0, 0, equal_nan=True):
+            if not are_equal(first, self._read(copy)):
                 complain(f"{copies[0].label!r} and {copy.label!r} are copies of one weight, but they differ.")
         return first
 
-    def _read(self, part: Part) -> Tensor:
-        if part.expert is None:
-            return read_whole(self._side.store, part.blob)
-        out = torch.empty(1, *part.blob.shape[1:])
-        read_box(self._side.store, part.blob, [part.expert, 0, 0], out)
-        return out[0].T if part.transposed else out[0]
+    def _read(self, copy: StoredCopy) -> Tensor:
+        if copy.expert is None:
+            return read_whole(self._side.store, copy.blob)
+        out = torch.empty(1, *copy.blob.shape[1:])
+        read_box(self._side.store, copy.blob, [copy.expert, 0, 0], out)
+        return out[0].T if copy.transposed else out[0]
 
-    def _is_whole(self, weight: Weight, part: Part) -> bool:
-        return bool(weight.sharding.duplicated_rows) and part.shape == self._stored_shapes(weight)[-1]
+    def _is_whole(self, weight: WantedWeight, copy: StoredCopy) -> bool:
+        """Whether a weight that only the local spec cuts is stored as Transformer Engine keeps it."""
+        return bool(weight.sharding.duplicated_rows) and copy.shape == self._stored_shapes(weight)[-1]
 
-    def _stored_shapes(self, weight: Weight) -> list[tuple[int, ...]]:
+    def _stored_shapes(self, weight: WantedWeight) -> list[tuple[int, ...]]:
         """The shapes that a file may hold for this weight."""
         shape = list(weight.empty.shape)
         axis = weight.sharding.axis
-        args = self._side.megatron_args
         if axis is None:
             return [tuple(shape)]
         if weight.sharding.duplicated_rows:
-            rows = weight.sharding.duplicated_rows(args)
+            rows = weight.sharding.duplicated_rows(self._args)
             return [(rows // self._saved.tp, *shape[1:]), (rows, *shape[1:])]
-        ours, theirs = (one.tp if weight.expert is None else one.etp for one in (self._layout, self._saved))
-        shape[axis] = shape[axis] * ours // theirs
+        saved_ways = weight.ways(self._saved)
+        shape[axis] = shape[axis] * weight.ways(self._layout) // saved_ways
         if weight.name in (TABLE, HEAD):
-            shape[0] = -(-max(args.get("padded_vocab_size") or 0, args["vocab_size"]) // theirs)
+            shape[0] = math.ceil(table_rows(self._args) / saved_ways)
         return [tuple(shape)]
 
-    def _candidates(self, weight: Weight) -> list[tuple[int, str, list[str]]]:
-        """For each file that should hold some of the weight: which shard, the file, and the names to try."""
-        args = self._side.megatron_args
-        saved = self._saved
+    def _lookups(self, weight: WantedWeight) -> list[_ShardLookup]:
+        """Where to look for each shard of a weight, and for each copy of that."""
         path = weight.path
-        pp, vpp = (0, 0) if weight.name.startswith("embedding.") else (saved.pp - 1, saved.vpp - 1)
-        if weight.position is not None:
+        if weight.position is None:
+            vpp, pp = divmod(self._outer_stage(weight.name), self._saved.pp)
+        else:
             pp, vpp, number = self._places[weight.position]
             path = re.sub(r"\d+", str(number), path, count=1)
-        elif weight.name.startswith("mtp.") and "m" in (saved.pipeline_layout or ""):
-            vpp, pp = divmod(
-                next(i for i, stage in enumerate(expand(str(saved.pipeline_layout))) if "m" in stage), saved.pp
-            )
-        elif args.get("mtp_num_layers") and weight.name.startswith(
-            FINAL_NORM.removesuffix("weight")
-        ):  # it then follows the last layer
-            pp, vpp, _ = self._places[args["num_layers"] - 1]
         prefix = self._chunk(vpp) + path
         if weight.expert is None:
             names = spellings(prefix + weight.leaf)
-            return [(seat.tp, self._path(seat, pp), names) for seat in self._seats] + self._tied_copies(weight)
-        ep, index = divmod(weight.expert, args["num_experts"] // saved.ep)
-        names = [
-            *spellings(f"{prefix}local_experts.{index}.{weight.leaf}"),
-            *spellings(f"{prefix}{weight.leaf}{index}"),
-        ]
-        return [(seat.etp, self._path(seat, pp), names) for seat in self._seats if seat.ep == ep]
+            return [_ShardLookup(seat.tp, self._path(seat, pp), names) for seat in self._seats] + self._tied_copies(
+                weight
+            )
+        ep, index = divmod(weight.expert, self._args["num_experts"] // self._saved.ep)
+        names = spellings(f"{prefix}local_experts.{index}.{weight.leaf}") + spellings(f"{prefix}{weight.leaf}{index}")
+        return [_ShardLookup(seat.etp, self._path(seat, pp), names) for seat in self._seats if seat.ep == ep]
 
-    def _tied_copies(self, weight: Weight) -> list[tuple[int, str, list[str]]]:
+    def _outer_stage(self, name: str) -> int:
+        """The saved stage of a weight outside the decoder's layers, counted over all virtual stages."""
+        saved = self._saved
+        if name.startswith("embedding."):
+            return 0
+        if name.startswith("mtp.") and saved.pipeline_layout and "m" in saved.pipeline_layout:
+            return next(index for index, stage in enumerate(expand(saved.pipeline_layout)) if "m" in stage)
+        if self._args.get("mtp_num_layers") and name.startswith(FINAL_NORM.removesuffix("weight")):
+            last_layer = self._places[self._args["num_layers"] - 1]  # the norm then follows it
+            return last_layer.vpp * saved.pp + last_layer.pp
+        return saved.vpp * saved.pp - 1
+
+    def _tied_copies(self, weight: WantedWeight) -> list[_ShardLookup]:
         """With tied embeddings, a saved pipeline has a second copy, which a run without a pipeline must still see."""
-        if weight.name != TABLE or self._layout.pp > 1 or self._saved.pp == 1:
-            return []
-        if self._side.megatron_args["untie_embeddings_and_output_weights"]:
+        if weight.name != TABLE or self._args[UNTIED] or self._layout.pp > 1 or self._saved.pp == 1:
             return []
         names = [self._chunk(self._saved.vpp - 1) + name for name in (HEAD, TABLE)]
-        return [(seat.tp, self._path(seat, self._saved.pp - 1), names) for seat in self._seats]
+        return [_ShardLookup(seat.tp, self._path(seat, self._saved.pp - 1), names) for seat in self._seats]
 
-    def _find(self, path: str, names: list[str], weight: Weight) -> Part | None:
-        stored = self._open(path)
-        if weight.name == HEAD and not self._side.megatron_args["untie_embeddings_and_output_weights"]:
+    def _find(self, path: str, names: list[str], weight: WantedWeight) -> StoredCopy | None:
+        entries = self._open(path)
+        if weight.name == HEAD and not self._args[UNTIED]:
             names = [*names, names[0].replace(HEAD, TABLE)]
         for name in names:
-            if blob := stored.get(name):
-                return Part(f"{path}:{name}", blob)
-        if weight.expert is None or not (found := re.fullmatch(r"(.+\.)linear_fc(\d)\.weight(\d+)", names[-1])):
+            if blob := entries.get(name):
+                return StoredCopy(f"{path}:{name}", blob)
+        if weight.expert is None:
             return None
-        args = self._side.megatron_args
-        count = args["num_experts"] // self._saved.ep
-        hidden = args["hidden_size"]
-        if blob := stored.get(name := f"{found[1]}linear_fc{found[2]}.weight"):
-            return Part(f"{path}:{name}", blob, int(found[3])) if blob.shape[0] == count else None
-        if blob := stored.get(name := f"{found[1]}weight{found[2]}"):  # declared as a matrix, but laid out by expert
-            width = torch.Size(blob.shape).numel() // (count * hidden)
-            shape = (count, hidden, width) if found[2] == "1" else (count, width, hidden)
-            return Part(f"{path}:{name}", blob._replace(shape=shape), int(found[3]), transposed=True)
+        return self._find_in_stack(path, names[-1])
+
+    def _find_in_stack(self, path: str, grouped_name: str) -> StoredCopy | None:
+        """An expert's weight in an array that holds those of all the rank's experts."""
+        match = re.fullmatch(r"(.+\.)linear_fc(\d)\.weight(\d+)", grouped_name)
+        if match is None:
+            return None
+        prefix, linear, index = match.groups()
+        entries = self._open(path)
+        experts = self._args["num_experts"] // self._saved.ep
+        name = f"{prefix}linear_fc{linear}.weight"
+        if blob := entries.get(name):
+            return StoredCopy(f"{path}:{name}", blob, int(index)) if blob.shape[0] == experts else None
+        name = f"{prefix}weight{linear}"
+        if blob := entries.get(name):  # declared as a matrix, but laid out by expert
+            hidden = self._args["hidden_size"]
+            width = math.prod(blob.shape) // (experts * hidden)
+            shape = (experts, hidden, width) if linear == "1" else (experts, width, hidden)
+            return StoredCopy(f"{path}:{name}", blob._replace(shape=shape), int(index), transposed=True)
         return None
 
-    def _check_extra_state(self, chunks: list[Any], survey: Survey) -> None:
+    def _check_extra_state(self, chunks: list[Any], survey: RankSurvey) -> None:
         path = self._path(self._seats[0], mpu.get_pipeline_model_parallel_rank())
         for index, chunk in enumerate(chunks):
             names = [self._chunk(index) + name for name in chunk.state_dict()]
             lacking = [name for name in names if name.endswith("_extra_state") and name not in self._open(path)]
             if lacking and path in self._files:
-                survey.problems.append(Finding(None, "load", None, f"{path} lacks {some(lacking)}."))
+                survey.add_problem(f"{path} lacks {some(lacking)}.")
 
     def _chunk(self, vpp: int) -> str:
-        return (f"model{vpp}/" if self._saved.vpp > 1 else "model/") + self._prefix
+        """What comes before the names of a virtual stage's weights, in a file's entries."""
+        chunk = f"model{vpp}" if self._saved.vpp > 1 else "model"
+        return f"{chunk}/{self._prefix}"
 
     def _path(self, seat: Seat, pp: int) -> str:
-        name = f"mp_rank_{seat.tp:02d}" + f"_{pp:03d}" * (self._saved.pp > 1) + f"_{seat.ep:03d}" * (self._saved.ep > 1)
-        return f"{name}/model_optim_rng.pt"
+        folder = f"mp_rank_{seat.tp:02d}"
+        if self._saved.pp > 1:
+            folder += f"_{pp:03d}"
+        if self._saved.ep > 1:
+            folder += f"_{seat.ep:03d}"
+        return f"{folder}/model_optim_rng.pt"
 
     def _open(self, path: str) -> dict[str, Blob | None]:
-        """A file's entries by 'chunk/name'. What is not a tensor is None."""
+        """A file's entries by 'chunk/name'. What is not a tensor is None, and a missing file has no entries."""
         if path not in self._opened:
-            entries = self._opened[path] = {}
-            if path in self._files:
-                archive = torchzip.read_archive(self._side.store, path, self._files[path])
-                for chunk, state in unpickle.fields(archive.value).items():
-                    for name, value in unpickle.fields(state).items() if re.fullmatch(r"model\d*", str(chunk)) else ():
-                        entries[f"{chunk}/{name}"] = archive.blob(value) if isinstance(value, unpickle.Tensor) else None
-            if any(name.endswith("/language_model") for name in entries):
-                raise InputError(
-                    f"{self._side.store.name(path)} holds a model from before megatron-core, which megatron-core "
-                    "cannot run. Convert it, and check the result against the Hugging Face original."
-                )
+            self._opened[path] = self._read_entries(path) if path in self._files else {}
         return self._opened[path]
+
+    def _read_entries(self, path: str) -> dict[str, Blob | None]:
+        archive = torchzip.read_archive(self._side.store, path, self._files[path])
+        entries = {}
+        for chunk, state in unpickle.fields(archive.value).items():
+            if re.fullmatch(r"model\d*", str(chunk)):
+                for name, value in unpickle.fields(state).items():
+                    entries[f"{chunk}/{name}"] = archive.blob(value) if isinstance(value, unpickle.Tensor) else None
+        if any(name.endswith("/language_model") for name in entries):
+            raise InputError(
+                f"{self._side.store.name(path)} holds a model from before megatron-core, which megatron-core "
+                "cannot run. Convert it, and check the result against the Hugging Face original."
+            )
+        return entries
+
+
+def _this_seat() -> Seat:
+    return Seat(
+        mpu.get_tensor_model_parallel_rank(),
+        mpu.get_expert_model_parallel_rank(),
+        mpu.get_expert_tensor_parallel_rank(),
+    )
+
+
+def _all_seats(layout: Layout) -> list[Seat]:
+    ranks = range(layout.stage_ranks)
+    return [Seat(rank % layout.tp, rank // layout.etp % layout.ep, rank % layout.etp) for rank in ranks]

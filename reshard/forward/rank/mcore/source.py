@@ -6,23 +6,30 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from megatron.core import parallel_state
 
 from reshard.forward import modules
+from reshard.forward.arguments import PATTERN
 from reshard.forward.rank.mcore import hybrid
 from reshard.forward.rank.mcore.model import weights
 from reshard.forward.rank.runner import LoadError, place
 from reshard.forward.rank.tensors import Tensor, oddity
-from reshard.forward.records import Precision, Survey
+from reshard.forward.records import Precision, RankSurvey
+from reshard.layout import Layout
 
+# An expert is a module of its own, or with grouped GEMM a number at the end of a parameter's name.
 _EXPERT = re.compile(
-    r"(?:inner_layer\.)?mlp\.experts\.(?:local_experts\.(\d+)\.(linear_fc\d\.\w+)|(linear_fc\d\.[a-z]+)(\d+))"
+    r"(?P<mlp>(?:inner_layer\.)?mlp)\.experts\."
+    r"(?:local_experts\.(?P<index>\d+)\.(?P<leaf>linear_fc\d\.\w+)|(?P<stem>linear_fc\d\.[a-z]+)(?P<suffix>\d+))"
 )
-
+_MTP_MODULE = re.compile(r"(?<=\d\.)(transformer|mtp_model)(?=_layer\.)")
 _IN_MTP = re.compile(r"mtp\.layers\.(\d+)\.(?:transformer|mtp_model)_layer(?:\.layers\.\d+)?")
 Complain = Callable[[str], None]
 
 
-class Weight(NamedTuple):
+class WantedWeight(NamedTuple):
+    """A weight that this rank's model has, and so asks of the checkpoint."""
+
     chunk: int
     name: str  # in the chunk's state dict
     leaf: str  # the name below its layer, or below its expert
@@ -34,10 +41,31 @@ class Weight(NamedTuple):
     position: int | None = None  # of that layer among Megatron's own, in the decoder
 
     def __str__(self) -> str:
+        """A name that is the same at every layout."""
         if self.position is None:
             return self.name if self.expert is None else f"{self.path}{self.expert}.{self.leaf}"
-        place = f"decoder.layers.{self.position}."
-        return place + ("" if self.expert is None else f"mlp.experts.{self.expert}.") + self.leaf
+        if self.expert is None:
+            return f"decoder.layers.{self.position}.{self.leaf}"
+        return f"decoder.layers.{self.position}.mlp.experts.{self.expert}.{self.leaf}"
+
+    def ways(self, layout: Layout) -> int:
+        """How many ranks share it at a layout, if it is cut at all."""
+        return layout.tp if self.expert is None else layout.etp
+
+    def share(self) -> int:
+        """Which of those ranks this one is."""
+        if self.expert is None:
+            return int(parallel_state.get_tensor_model_parallel_rank())
+        return int(parallel_state.get_expert_tensor_parallel_rank())
+
+
+class LocalLayer(NamedTuple):
+    """One of Megatron's layers on this rank."""
+
+    number: int  # as transformers counts
+    chunk: int
+    path: str  # in that chunk, with a dot at its end
+    module: Any
 
 
 class Source(ABC):
@@ -50,59 +78,72 @@ class Source(ABC):
         """Whether it was saved for the Transformer Engine spec."""
 
     @abstractmethod
-    def survey(self, chunks: list[Any], wanted: list[Weight], survey: Survey) -> None:
+    def survey(self, chunks: list[Any], wanted: list[WantedWeight], survey: RankSurvey) -> None:
         """Find each weight, and add to the survey what is missing, misshapen or left over."""
 
     @abstractmethod
-    def fill(self, weight: Weight, out: Tensor, complain: Complain) -> None: ...
+    def fill(self, weight: WantedWeight, out: Tensor, complain: Complain) -> None:
+        """Fill `out` with this rank's share of a weight that the survey found."""
 
     def load(self, chunks: list[Any]) -> bool:
         """Load the chunks with Megatron's own loader. False where it has none that could be used."""
         return False
 
 
-def held_layers(chunks: list[Any]) -> Iterator[tuple[int, int, str, Any]]:
-    """Each of Megatron's layers: its number as transformers counts, its chunk, its path there, and itself."""
-    halves = hybrid.halves({modules.PATTERN: getattr(chunks[0], modules.PATTERN, None)})
+def local_layers(chunks: list[Any]) -> Iterator[LocalLayer]:
+    """The layers of this rank's chunks, those inside MTP layers included."""
+    halves = hybrid.halves({PATTERN: getattr(chunks[0], PATTERN, None)})
     for index, chunk in enumerate(chunks):
-        for path, layer in chunk.named_modules():
+        for path, module in chunk.named_modules():
+            in_mtp = _IN_MTP.fullmatch(path)
             if re.fullmatch(r"decoder\.layers\.\d+", path):
-                yield (layer.layer_number - 1) // halves, index, f"{path}.", layer
-            elif (found := _IN_MTP.fullmatch(path)) and not hasattr(layer, "layers"):
-                yield chunk.config.num_layers // halves + int(found[1]), index, f"{path}.", layer
+                yield LocalLayer((module.layer_number - 1) // halves, index, f"{path}.", module)
+            elif in_mtp and not hasattr(module, "layers"):
+                yield LocalLayer(chunk.config.num_layers // halves + int(in_mtp[1]), index, f"{path}.", module)
 
 
-def list_weights(chunks: list[Any], classifier: bool) -> list[Weight]:
-    listed = []
-    unlisted = [weights(chunk) for chunk in chunks]
-    for number, index, path, layer in held_layers(chunks):
-        children = modules.children(layer, "megatron")
-        position = None if path.startswith("mtp.") else layer.layer_number - 1
-        for leaf in weights(layer):
-            weight = Weight(
-                index,
-                path + leaf,
-                leaf,
-                number,
-                None,
-                unlisted[index].pop(path + leaf),
-                modules.REPLICATED,
-                path,
-                position,
-            )
-            if found := _EXPERT.fullmatch(leaf):
-                mlp = leaf.partition(".experts.")[0]
-                expert = layer.get_submodule(mlp).local_expert_indices[int(found[1] or found[4])]
-                weight = weight._replace(leaf=found[2] or found[3], expert=expert, path=f"{path}{mlp}.experts.")
-            listed.append(weight._replace(sharding=modules.sharding(weight.path[len(path) :] + weight.leaf, children)))
-    for index, rest in enumerate(unlisted):
-        for name, empty in rest.items():
-            sharding = modules.REPLICATED if classifier and name.startswith("output_layer.") else modules.sharding(name)
-            listed.append(Weight(index, name, name, None, None, empty, sharding))
-    return listed
+def list_weights(chunks: list[Any], classifier: bool) -> list[WantedWeight]:
+    """Every weight of the chunks: first the layers', then the rest. One that has no row is refused."""
+    wanted: list[WantedWeight] = []
+    for layer in local_layers(chunks):
+        wanted += _layer_weights(layer)
+    in_layers = {(weight.chunk, weight.name) for weight in wanted}
+    for index, chunk in enumerate(chunks):
+        for name, empty in weights(chunk).items():
+            if (index, name) in in_layers:
+                continue
+            is_score = classifier and name.startswith("output_layer.")
+            sharding = modules.REPLICATED if is_score else modules.outer_sharding(name)
+            wanted.append(WantedWeight(index, name, name, None, None, empty, sharding))
+    return wanted
 
 
-def load_chunks(source: Source, chunks: list[Any], wanted: list[Weight], device: Any) -> None:
+def _layer_weights(layer: LocalLayer) -> Iterator[WantedWeight]:
+    kinds = modules.children(layer.module, "megatron")
+    position = None if layer.path.startswith("mtp.") else layer.module.layer_number - 1
+    for name, empty in weights(layer.module).items():
+        below = ""
+        leaf = name
+        expert = None
+        if match := _EXPERT.fullmatch(name):
+            below = f"{match['mlp']}.experts."
+            leaf = match["leaf"] or match["stem"]
+            local_index = int(match["index"] or match["suffix"])
+            expert = layer.module.get_submodule(match["mlp"]).local_expert_indices[local_index]
+        yield WantedWeight(
+            chunk=layer.chunk,
+            name=layer.path + name,
+            leaf=leaf,
+            layer=layer.number,
+            expert=expert,
+            empty=empty,
+            sharding=modules.layer_sharding(below + leaf, kinds),
+            path=layer.path + below,
+            position=position,
+        )
+
+
+def load_chunks(source: Source, chunks: list[Any], wanted: list[WantedWeight], device: Any) -> None:
     """Give the chunks all of their weights, or raise LoadError."""
     tensors = [torch.full_like(weight.empty, torch.nan, device=device) for weight in wanted]
     for weight, tensor in zip(wanted, tensors, strict=True):
@@ -120,11 +161,19 @@ def load_chunks(source: Source, chunks: list[Any], wanted: list[Weight], device:
 
 def spellings(name: str) -> list[str]:
     """The name, for a norm its name in the other layer spec, and in an MTP layer those of other releases."""
-    pairs = (pair for fused in modules.FUSED_NORMS.items() for pair in (fused, fused[::-1]))
-    names = [name, *(name.removesuffix(ours) + theirs for ours, theirs in pairs if name.endswith(f".{ours}"))][:2]
-    others = (
-        re.sub(r"(?<=\d\.)(transformer|mtp_model)(?=_layer\.)", x, n)
-        for x in ("transformer", "mtp_model")
-        for n in names
-    )
-    return list(dict.fromkeys([*names, *others]))
+    names = [name]
+    if other := _in_other_spec(name):
+        names.append(other)
+    by_spec = list(names)
+    for mtp_module in ("transformer", "mtp_model"):
+        names += [_MTP_MODULE.sub(mtp_module, spelling) for spelling in by_spec]
+    return list(dict.fromkeys(names))
+
+
+def _in_other_spec(name: str) -> str | None:
+    for local, fused in modules.FUSED_NORMS.items():
+        if name.endswith(f".{local}"):
+            return name.removesuffix(local) + fused
+        if name.endswith(f".{fused}"):
+            return name.removesuffix(fused) + local
+    return None

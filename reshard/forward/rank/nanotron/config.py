@@ -8,19 +8,24 @@ from reshard.forward.request import Side
 
 FILE = "model_config.json"
 _SHARED = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers")
+_EVERY_LAYER = [-1]
 _DEFAULTS = {"hidden_act": "silu", "max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
 
 
 def read_config(side: Side, ids_in_use: int) -> tuple[dict[str, Any], bool]:
-    """Also says whether RoPE is interleaved. Of the Hugging Face config, only the unpadded vocabulary is believed."""
+    """The side's config for transformers, and whether its RoPE is interleaved.
+
+    Of the Hugging Face config, only the unpadded vocabulary is believed.
+    """
     try:
         saved = json.loads(side.store.get(FILE) or b"")
         rows = max(side.config["vocab_size"], min(ids_in_use, saved.get("vocab_size", 0)))
         config = _translate(saved) | {"vocab_size": rows}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{side.store.name(FILE)} is missing or damaged. Copy the checkpoint again.") from error
-    given = side.rope_interleaved
-    return config, bool(saved.get("rope_interleaved", True)) if given is None else given
+    if side.rope_interleaved is not None:
+        return config, side.rope_interleaved
+    return config, bool(saved.get("rope_interleaved", True))
 
 
 def _translate(saved: dict[str, Any]) -> dict[str, Any]:
@@ -34,13 +39,14 @@ def _translate(saved: dict[str, Any]) -> dict[str, Any]:
     bias = bool(saved.get("attention_bias"))
     moe = saved.get("moe_config")
     layers = saved["num_hidden_layers"]
-    config["sliding_window"] = window = saved.get("sliding_window_size")
-    listed = moe.get("layers", [-1]) if moe else []
-    if not bias and not listed:
+    window = saved.get("sliding_window_size")
+    config["sliding_window"] = window
+    moe_layers = moe.get("layers", _EVERY_LAYER) if moe else []
+    if not bias and not moe_layers:
         return config | {"model_type": "mistral"}
     config["use_sliding_window"] = bool(window)
     config["layer_types"] = ["sliding_attention" if window else "full_attention"] * layers
-    if not moe or not listed:
+    if not moe or not moe_layers:
         return config | {"model_type": "qwen2"}
     return config | {
         "model_type": "qwen2_moe",
@@ -50,5 +56,5 @@ def _translate(saved: dict[str, Any]) -> dict[str, Any]:
         "moe_intermediate_size": moe["moe_intermediate_size"],
         "shared_expert_intermediate_size": moe["shared_expert_intermediate_size"],
         "norm_topk_prob": False,
-        "mlp_only_layers": [] if listed == [-1] else [i for i in range(layers) if i not in listed],
+        "mlp_only_layers": [] if moe_layers == _EVERY_LAYER else [i for i in range(layers) if i not in moe_layers],
     }

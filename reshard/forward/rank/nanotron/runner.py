@@ -6,18 +6,18 @@ from typing import Any
 from reshard.forward.rank.hf.runner import HfRunner
 from reshard.forward.rank.nanotron.config import read_config
 from reshard.forward.rank.nanotron.weights import NanotronWeights
-from reshard.forward.records import Run, Survey
+from reshard.forward.records import RankSurvey, RunSpec
 from reshard.forward.request import Side
 
 
 class NanotronRunner(HfRunner):
-    def __init__(self, side: Side, run: Run, device: Any) -> None:
+    def __init__(self, side: Side, run: RunSpec, device: Any) -> None:
         config, interleaved = read_config(side, run.ids_in_use)
         self._vocabulary = side.config["vocab_size"]
         weights = NanotronWeights(side.store, config, interleaved)
         super().__init__(dataclasses.replace(side, config=config), run, device, weights)
 
-    def survey(self) -> Survey:
+    def survey(self) -> RankSurvey:
         survey = super().survey()
-        outline = survey.outline._replace(vocabulary=self._vocabulary)
-        return dataclasses.replace(survey, outline=outline, spec="transformers on nanotron's shards")
+        shape = survey.shape._replace(vocabulary=self._vocabulary)
+        return dataclasses.replace(survey, shape=shape, spec="transformers on nanotron's shards")

@@ -15,8 +15,10 @@ _FILE = re.compile(r"model/(.+)/model_(\w+?)(?:_pp-rank-[\w-]+)?\.safetensors")
 
 
 class Slice(NamedTuple):
+    """A box of a shard, and its place in the whole parameter. Each has a range for each dimension."""
+
     blob: Blob
-    local: list[range]  # for each dimension
+    local: list[range]
     place: list[range]
 
 
@@ -33,8 +35,12 @@ class Parameter(NamedTuple):
             top = max(place[0].start, first)
             bottom = min(place[0].stop, first + len(out))
             if top < bottom:
-                part = out[(slice(top - first, bottom - first), *(slice(r.start, r.stop) for r in place[1:]))]
-                read_box(store, blob, [local[0].start + top - place[0].start, *(r.start for r in local[1:])], part)
+                box = [slice(span.start, span.stop) for span in place]
+                box[0] = slice(top - first, bottom - first)
+                corner = [span.start for span in local]
+                corner[0] += top - place[0].start
+                part = out[tuple(box)]
+                read_box(store, blob, corner, part)
                 filled += part.numel()
         if filled != out.numel():
             raise InputError(f"The shards of {self.name!r} in {store.url} do not cover it once. Copy them again.")
@@ -42,7 +48,10 @@ class Parameter(NamedTuple):
 
 def find_parameters(store: Reader) -> dict[str, Parameter]:
     files = list_files(store)
-    names = {path: f"{m[1].replace('/', '.')}.{m[2]}" for path in files if (m := _FILE.fullmatch(path))}
+    names = {}
+    for path in files:
+        if match := _FILE.fullmatch(path):
+            names[path] = f"{match[1].replace('/', '.')}.{match[2]}"
     headers = for_each(store, lambda path: safetensors.read_header(store, path, files[path]), names)
     parameters: dict[str, Parameter] = {}
     for (path, name), header in zip(names.items(), headers, strict=True):
@@ -57,6 +66,7 @@ def find_parameters(store: Reader) -> dict[str, Parameter]:
 
 
 def _record(header: safetensors.Header) -> tuple[tuple[int, ...], list[Slice]]:
+    """The shape of a shard's whole parameter, and the slices of it that the shard holds."""
     blob = header.arrays["data"]
     if "unsharded_shape" not in header.metadata:
         whole = [range(size) for size in blob.shape]
@@ -64,7 +74,9 @@ def _record(header: safetensors.Header) -> tuple[tuple[int, ...], list[Slice]]:
     shape = tuple(map(int, re.findall(r"\b[0-9]+\b", header.metadata["unsharded_shape"])))
     slices = []
     for pair in header.metadata["local_global_slices_pairs"].split(";"):
-        local, place = (_ranges(text, sizes) for text, sizes in zip(pair.split("#"), (blob.shape, shape), strict=True))
+        local_text, place_text = pair.split("#")
+        local = _ranges(local_text, blob.shape)
+        place = _ranges(place_text, shape)
         if list(map(len, local)) != list(map(len, place)):
             raise ValueError("the two sides of a pair differ in size")
         slices.append(Slice(blob, local, place))

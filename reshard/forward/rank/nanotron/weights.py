@@ -20,6 +20,8 @@ _RENAMED = (
 
 
 class _View(NamedTuple):
+    """One of transformers' tensors, as some rows of a parameter or of one of its experts."""
+
     parameter: Parameter
     first: int
     shape: tuple[int, ...]
@@ -33,9 +35,11 @@ class NanotronWeights(Weights):
         self._interleaved = interleaved
         self._head_size = config["hidden_size"] // config["num_attention_heads"]
         parameters = find_parameters(store).values()
-        self._views = dict(view for parameter in parameters for view in self._split(parameter))
+        self._views: dict[str, _View] = {}
+        for parameter in parameters:
+            self._views.update(self._split(parameter))
         self.shapes = {name: view.shape for name, view in self._views.items()}
-        self.precision = precision_of((p.slices[0].blob.dtype, p.shape) for p in parameters)
+        self.precision = precision_of((parameter.slices[0].blob.dtype, parameter.shape) for parameter in parameters)
 
     def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
         view = self._views[name]
@@ -47,7 +51,8 @@ class NanotronWeights(Weights):
         view.parameter.read(self._store, view.first, out)
         if self._interleaved and re.search(r"\.[qk]_proj\.", name):
             heads = out.unflatten(0, (-1, self._head_size))
-            heads.copy_(heads[:, [*range(0, self._head_size, 2), *range(1, self._head_size, 2)]])
+            even_then_odd = [*range(0, self._head_size, 2), *range(1, self._head_size, 2)]
+            heads.copy_(heads[:, even_then_odd])
 
     def _split(self, parameter: Parameter) -> Iterator[tuple[str, _View]]:
         name = parameter.name
@@ -64,7 +69,7 @@ class NanotronWeights(Weights):
                 yield part, _View(parameter, first, (rows, *shape[1:]))
 
     def _parts(self, name: str, rows: int) -> list[tuple[str, int, int]]:
-        """The name, first row and number of rows of each."""
+        """The tensors in a matrix of so many rows: the name, the first row and the number of rows of each."""
         if ".qkv_proj." in name:
             queries = self._config["hidden_size"]
             keys = self._config["num_key_value_heads"] * self._head_size

@@ -13,10 +13,8 @@ from reshard.forward.rank.tensors import Tensor, to_numpy
 from reshard.forward.rank.vision.hf import HfTower
 from reshard.forward.rank.vision.mcore import MegatronTower
 from reshard.forward.rank.vision.network import NativeInternViT
-from reshard.forward.records import Logits, Outline, Run, Survey
+from reshard.forward.records import NO_LANGUAGE_MODEL, Logits, RankSurvey, RunSpec
 from reshard.forward.request import Side
-
-NO_LANGUAGE = Outline(0, 0, 0, 0, 0, ())
 
 
 class _TowerRunner(Runner):
@@ -27,15 +25,16 @@ class _TowerRunner(Runner):
 
 
 class HfTowerRunner(_TowerRunner):
-    def __init__(self, side: Side, run: Run, device: Any) -> None:
+    def __init__(self, side: Side, run: RunSpec, device: Any) -> None:
         super().__init__(side, run, device)
         self._model = hf.build_empty(side, self.dtype)
         self._weights = open_weights(side, run)
         self._tower = HfTower(self, self._model, self._weights)
 
-    def survey(self) -> Survey:
-        stored = set(self._weights.shapes)
-        return self._tower.survey(Survey(NO_LANGUAGE, [], "transformers", self._weights.precision, 0, unclaimed=stored))
+    def survey(self) -> RankSurvey:
+        survey = RankSurvey(NO_LANGUAGE_MODEL, [], "transformers", self._weights.precision, whole_bytes=0)
+        survey.unclaimed = set(self._weights.shapes)
+        return self._tower.survey(survey)
 
     def look(self, step: int, hidden: Tensor, tap: Tap) -> None:
         self._tower.step(step, hidden, tap)
@@ -48,12 +47,15 @@ class HfTowerRunner(_TowerRunner):
 
 
 class MegatronTowerRunner(_TowerRunner):
-    def __init__(self, side: Side, run: Run, device: Any) -> None:
+    def __init__(self, side: Side, run: RunSpec, device: Any) -> None:
         super().__init__(side, run, device)
         self._tower = MegatronTower(self, hf.read_config(side))
 
-    def survey(self) -> Survey:
-        return self._tower.survey(Survey(NO_LANGUAGE, [], "CLIPViTModel, local spec", self._tower.source.precision, 0))
+    def survey(self) -> RankSurvey:
+        precision = self._tower.source.precision
+        return self._tower.survey(
+            RankSurvey(NO_LANGUAGE_MODEL, [], "CLIPViTModel, local spec", precision, whole_bytes=0)
+        )
 
     def look(self, step: int, hidden: Tensor, tap: Tap) -> None:
         self._tower.step(step, hidden, tap)
@@ -63,4 +65,6 @@ class MegatronTowerRunner(_TowerRunner):
 
     def logits(self, ids: Tensor, routing: Mapping[int, Values]) -> Logits:
         tower = self._tower
-        return Logits(to_numpy(tower.network.see(tower.image)[0]) if tower.here else None, {}, {})
+        if not tower.here:
+            return Logits(None, {}, {})
+        return Logits(to_numpy(tower.network.see(tower.image)[0]), {}, {})

@@ -11,12 +11,12 @@ from reshard.forward.rank.tap import Tap
 from reshard.forward.rank.tensors import Tensor
 from reshard.forward.rank.vision.image import with_image
 from reshard.forward.rank.vision.network import NativeInternViT, Network, QwenTower
-from reshard.forward.rank.vision.tower import Tower
-from reshard.forward.records import Finding, Run, Survey
+from reshard.forward.rank.vision.tower import TowerSteps
+from reshard.forward.records import RankSurvey, RunSpec
 from reshard.forward.request import Side
 
 
-class HfTower(Tower):
+class HfTower(TowerSteps):
     def __init__(self, runner: Runner, model: Any, weights: Tensors) -> None:
         network: Network
         if visual := getattr(getattr(model, "model", None), "visual", None):
@@ -26,15 +26,18 @@ class HfTower(Tower):
         super().__init__(runner, model.config, network)
         self._weights = weights
 
-    def _find(self, survey: Survey, steps: list[int]) -> list[int]:
+    def _find(self, survey: RankSurvey, steps: list[int]) -> list[int]:
         for name, empty in self._empty.items():
-            shape = self._weights.shapes.get(stored := self._stored(name))
-            if shape != tuple(empty.shape):
-                fault = "is missing" if shape is None else f"has the shape {list(shape)}, not {list(empty.shape)}"
-                survey.problems.append(Finding(None, "load", None, f"{stored!r} {fault}."))
+            stored = self._stored(name)
+            shape = self._weights.shapes.get(stored)
+            if shape is None:
+                survey.add_problem(f"{stored!r} is missing.")
+            elif shape != tuple(empty.shape):
+                survey.add_problem(f"{stored!r} has the shape {list(shape)}, not {list(empty.shape)}.")
             survey.unclaimed.discard(stored)
         ranks = self._runner.run.ranks
-        return steps[torch.distributed.get_rank() if ranks > 1 else 0 :: ranks]
+        rank = torch.distributed.get_rank() if ranks > 1 else 0
+        return steps[rank::ranks]
 
     def _read(self, name: str, out: Tensor) -> None:
         self._weights.read(self._stored(name), out)
@@ -44,11 +47,11 @@ class HfTower(Tower):
 
 
 class HfVisionRunner(HfRunner):
-    def __init__(self, side: Side, run: Run, device: Any) -> None:
+    def __init__(self, side: Side, run: RunSpec, device: Any) -> None:
         super().__init__(side, run, device)
         self._tower = HfTower(self, self._outer, self._weights)
 
-    def survey(self) -> Survey:
+    def survey(self) -> RankSurvey:
         return self._tower.survey(super().survey())
 
     def look(self, step: int, hidden: Tensor, tap: Tap) -> None:
@@ -59,7 +62,8 @@ class HfVisionRunner(HfRunner):
         image = self._tower.image
         config = self._whole.config
         # OpenGVLab's configs name no token for the image. Its embedding is overwritten, so any will do.
-        config.image_token_id = marker = config.text_config.vocab_size - 1
+        marker = config.text_config.vocab_size - 1
+        config.image_token_id = marker
         ids = with_image(ids, image, marker)
         grid = {} if image.grid is None else {"image_grid_thw": image.grid, "mm_token_type_ids": (ids == marker).int()}
         return self._whole(ids, pixel_values=image.pixels, **grid).logits

@@ -21,7 +21,10 @@ class Image(NamedTuple):
 
 
 def make_image(tower: Any, ratio: float, dtype: Any, device: Any) -> Image:
-    """For a tower's config. `ratio` is InternVL's downsampling. No two patches are alike, so their order shows."""
+    """An image for a tower's config, with no two patches alike, so that their order shows.
+
+    `ratio` is InternVL's downsampling.
+    """
     if hasattr(tower, "spatial_merge_size"):
         rows, columns = (size * tower.spatial_merge_size for size in GRID)
         pixels = _noise(rows * columns, tower.in_channels * tower.temporal_patch_size * tower.patch_size**2)

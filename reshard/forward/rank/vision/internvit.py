@@ -4,6 +4,7 @@ The wheel has neither layer scale, nor a QK norm over all heads, nor a fused nor
 three are written here.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -41,8 +42,9 @@ class MegatronInternViT(Network):
         """`tower` is transformers' config. The dummy heads are those of `saved_tp`, which the running TP divides."""
         real = tower.num_attention_heads
         size = tower.hidden_size // tower.num_attention_heads
-        heads = -(-real // saved_tp) * saved_tp
-        self._all_dummies = heads // _tp() * mpu.get_tensor_model_parallel_rank() >= real
+        heads = math.ceil(real / saved_tp) * saved_tp
+        first_head = heads // _tp() * mpu.get_tensor_model_parallel_rank()
+        self._all_dummies = first_head >= real
         config = _config(
             dtype,
             num_layers=tower.num_hidden_layers,
@@ -54,25 +56,29 @@ class MegatronInternViT(Network):
             layernorm_epsilon=tower.layer_norm_eps,
             qk_layernorm=tower.use_qk_norm,
         )
-        (height, width) = tower.image_size
+        height, width = tower.image_size
         patch = tower.patch_size[0]
         self._tower = CLIPViTModel(
             config, _layer_spec(tower), patch_dim=patch, img_h=height, img_w=width, model_subtype="internvit"
         )
-        self.module, self.blocks, self._projector = self._tower, self._tower.decoder.layers, None
+        self.module = self._tower
+        self.blocks = self._tower.decoder.layers
+        self._projector = None
         if language_width is not None:
             sizes = {"hidden_size": language_width, "ffn_hidden_size": language_width}
             config = _config(dtype, num_layers=1, num_attention_heads=_tp(), **sizes)
             linears = MLPSubmodules(linear_fc1=_NormThenLinear, linear_fc2=RowParallelLinear)
             self._projector = MultimodalProjector(config, linears, "mlp", 4 * tower.hidden_size)
             self.module = MegatronModule(config)
-            self.module.vision_model, self.module.vision_projection = self._tower, self._projector
+            self.module.vision_model = self._tower
+            self.module.vision_projection = self._projector
 
     def see(self, image: Image) -> list[Tensor]:
         hidden = self._tower(image.pixels)
         if self._projector is None:
             return [hidden[0]]
-        return [self._projector(pixel_shuffle(hidden[:, 1:]).transpose(0, 1))[:, 0]]
+        patches = pixel_shuffle(hidden[:, 1:])  # without the class token
+        return [self._projector(patches.transpose(0, 1))[:, 0]]
 
     def is_padding(self, name: str) -> bool:
         return self._all_dummies and ".self_attention." in name and not name.endswith("linear_proj.bias")

@@ -14,23 +14,23 @@ from reshard.dtypes import Values
 from reshard.forward import configs, modules
 from reshard.forward.rank.hf import model as hf
 from reshard.forward.rank.mcore import model as mcore
-from reshard.forward.rank.mcore.config import refusal
+from reshard.forward.rank.mcore.config import build_refused
 from reshard.forward.rank.mcore.runner import MegatronRunner
-from reshard.forward.rank.mcore.source import Source, Weight, load_chunks
+from reshard.forward.rank.mcore.source import Source, WantedWeight, load_chunks
 from reshard.forward.rank.runner import Runner, place
 from reshard.forward.rank.tap import Tap
-from reshard.forward.rank.tensors import Tensor
+from reshard.forward.rank.tensors import Tensor, first_output
 from reshard.forward.rank.vision.image import BEFORE, positions, with_image
 from reshard.forward.rank.vision.internvit import MegatronInternViT
 from reshard.forward.rank.vision.network import Network, QwenTower
 from reshard.forward.rank.vision.sources import DistTowerSource, RankTowerSource
-from reshard.forward.rank.vision.tower import Tower
-from reshard.forward.records import Logits, Run, Survey
+from reshard.forward.rank.vision.tower import TowerSteps
+from reshard.forward.records import Logits, RankSurvey, RunSpec
 from reshard.forward.request import Side
 
 
-class MegatronTower(Tower):
-    """Every rank builds it, and those of the first stage load it."""
+class MegatronTower(TowerSteps):
+    """A Megatron checkpoint's tower. Every rank builds it, and those of the first stage load it."""
 
     def __init__(self, runner: Runner, config: Any) -> None:
         side = runner.side
@@ -41,26 +41,26 @@ class MegatronTower(Tower):
         super().__init__(runner, config, network)
         self.source: Source = DistTowerSource(side) if side.format == "megatron" else RankTowerSource(side, layout)
         self.here = mpu.get_pipeline_model_parallel_rank() == 0
-        self._chunks = [network.module] if self.here else []
-        self._wanted = {
-            name: Weight(0, name, name, None, None, empty, modules.sharding(name, tower=True))
-            for name, empty in self._empty.items()
-            if self.here
-        }
+        self._chunks = []
+        self._wanted = {}
+        if self.here:
+            self._chunks.append(network.module)
+            for name, empty in self._empty.items():
+                self._wanted[name] = WantedWeight(0, name, name, None, None, empty, modules.tower_sharding(name))
 
     def load_whole(self) -> None:
         self.release()
         load_chunks(self.source, self._chunks, list(self._wanted.values()), self._runner.device)
 
-    def _find(self, survey: Survey, steps: list[int]) -> list[int]:
-        own = Survey(survey.outline, [], "", survey.precision, 0)
-        self.source.survey(self._chunks, list(self._wanted.values()), own)
-        survey.problems += own.problems
-        survey.claimed |= own.claimed
-        if not self._joined:
-            survey.unclaimed = own.unclaimed
+    def _find(self, survey: RankSurvey, steps: list[int]) -> list[int]:
+        of_tower = RankSurvey(survey.shape, [], "", survey.precision, 0)
+        self.source.survey(self._chunks, list(self._wanted.values()), of_tower)
+        survey.problems += of_tower.problems
+        survey.claimed |= of_tower.claimed
+        if not self._has_language_model:
+            survey.unclaimed = of_tower.unclaimed
         elif self._runner.side.format == "megatron":  # each part has seen every key
-            survey.unclaimed &= own.unclaimed
+            survey.unclaimed &= of_tower.unclaimed
         return steps if self.here else []
 
     def _read(self, name: str, out: Tensor) -> None:
@@ -68,12 +68,12 @@ class MegatronTower(Tower):
 
 
 class MegatronVisionRunner(MegatronRunner):
-    def __init__(self, side: Side, run: Run, device: Any) -> None:
+    def __init__(self, side: Side, run: RunSpec, device: Any) -> None:
         super().__init__(side, run, device)
         self._config = hf.read_config(side)
         self._tower = MegatronTower(self, self._config)
 
-    def survey(self) -> Survey:
+    def survey(self) -> RankSurvey:
         return self._tower.survey(super().survey())
 
     def look(self, step: int, hidden: Tensor, tap: Tap) -> None:
@@ -87,7 +87,7 @@ class MegatronVisionRunner(MegatronRunner):
     def logits(self, ids: Tensor, routing: Mapping[int, Values]) -> Logits:
         image = self._tower.image
         features, *deep = self._features()
-        ids = with_image(ids, image, self._args["vocab_size"] - 1)
+        ids = with_image(ids, image, self._vocabulary - 1)
         with contextlib.ExitStack() as hooks:
             for chunk in self._chunks:
                 if chunk.pre_process:
@@ -100,7 +100,7 @@ class MegatronVisionRunner(MegatronRunner):
             return super().logits(ids, routing)
 
     def _features(self) -> list[Tensor]:
-        """The first stage's, on every stage: a layer that takes deepstack features may be on a later one."""
+        """The image's features, on every stage: a layer that takes deepstack features may be on a later one."""
         tower = self._tower
         group = mpu.get_pipeline_model_parallel_group()
         shape = 1 + len(tower.network.deepstack), tower.image.tokens, self._args["hidden_size"]
@@ -112,22 +112,30 @@ class MegatronVisionRunner(MegatronRunner):
 
     def _three_axes(self, module: Any, args: Any, output: Any) -> Any:
         """M-RoPE: each frequency takes its angle from Megatron's table at the token's time, row or column."""
-        table = output[0] if isinstance(output, tuple) else output
-        rope = self._config.text_config.rope_parameters
-        dealt = self._config.model_type != "qwen2_5_vl"
-        sections = self._args.get("mrope_section") or rope.get("mrope_section")
-        sections = sections or ([24, 20, 20] if dealt else [16, 24, 24])
-        if dealt:  # Qwen3-VL gives the frequencies to the axes in turn, while each one's share lasts
-            axes = [i % 3 if i < 3 * sections[i % 3] else 0 for i in range(table.shape[-1] // 2)]
-        else:
-            axes = [axis for axis, size in enumerate(sections) for _ in range(size)]
-        rows = positions(len(table))[axes * 2].T.to(table.device)
+        table = first_output(output)
+        axes = self._axes(table.shape[-1] // 2)
+        rows = positions(len(table))[axes + axes].T.to(table.device)  # the table has each frequency twice
         angles = table[:, 0, 0].gather(0, rows)[:, None, None]
         return (angles, *output[1:]) if isinstance(output, tuple) else angles
 
+    def _axes(self, frequencies: int) -> list[int]:
+        """The axis that each frequency follows: 0 for time, 1 for the row and 2 for the column."""
+        sections = self._args.get("mrope_section") or self._config.text_config.rope_parameters.get("mrope_section")
+        axes = []
+        if configs.model_type(self.side.config).interleaved_mrope:  # in turn, while each one's share lasts
+            sections = sections or [24, 20, 20]
+            for frequency in range(frequencies):
+                turn, axis = divmod(frequency, 3)
+                axes.append(axis if turn < sections[axis] else 0)
+        else:
+            for axis, size in enumerate(sections or [16, 24, 24]):
+                axes += [axis] * size
+        return axes
+
 
 def build_network(side: Side, config: Any, dtype: Any, device: Any) -> Network:
-    if config.model_type in configs.WHOLE_TOWER:
+    """The tower as Megatron's side runs it. `config` is transformers' object."""
+    if configs.model_type(side.config).tower is configs.TowerKind.WHOLE:
         visual = hf.build_empty(side, dtype).model.visual
         module = MegatronModule(None)
         module.visual = torch.nn.ModuleDict({"visual": visual})
@@ -136,7 +144,7 @@ def build_network(side: Side, config: Any, dtype: Any, device: Any) -> Network:
     try:
         return MegatronInternViT(getattr(config, "vision_config", config), width, side.layout.tp, dtype)
     except (AssertionError, ValueError) as error:
-        raise refusal(error, side.layout) from error
+        raise build_refused(error, side.layout) from error
 
 
 def _place_image(features: Tensor, module: Any, args: Any, embedded: Tensor) -> Tensor:

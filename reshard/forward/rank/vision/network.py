@@ -34,7 +34,8 @@ class NativeInternViT(Network):
     def __init__(self, model: Any) -> None:
         """From InternVLVisionModel, or from the whole of InternVL."""
         self._whole = getattr(model, "model", None)
-        self.module = tower = model
+        tower = model
+        self.module = model
         if self._whole is not None:
             tower = self._whole.vision_tower
             self.module = torch.nn.ModuleDict(
@@ -62,4 +63,6 @@ class QwenTower(Network):
 
     def see(self, image: Image) -> list[Tensor]:
         output = self._tower(image.pixels, grid_thw=image.grid, return_dict=True)
-        return [output.pooler_output, *(output.deepstack_features if self.deepstack else ())]
+        if self.deepstack:
+            return [output.pooler_output, *output.deepstack_features]
+        return [output.pooler_output]

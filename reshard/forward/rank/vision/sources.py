@@ -1,5 +1,6 @@
 """A tower's weights in either Megatron format."""
 
+import itertools
 import re
 from typing import Any
 
@@ -8,10 +9,10 @@ from megatron.core import parallel_state as mpu
 
 from reshard.errors import some
 from reshard.forward.rank.mcore.dist import DistSource
-from reshard.forward.rank.mcore.ranks import Part, RankSource
-from reshard.forward.rank.mcore.source import Complain, Weight
+from reshard.forward.rank.mcore.ranks import RankSource, Seat, StoredCopy
+from reshard.forward.rank.mcore.source import Complain, WantedWeight
 from reshard.forward.rank.tensors import Tensor
-from reshard.forward.records import Finding, Survey
+from reshard.forward.records import RankSurvey
 from reshard.forward.request import Side
 
 
@@ -32,38 +33,37 @@ class DistTowerSource(DistSource):
 class RankTowerSource(RankSource):
     """The tower is in the files of the first stage."""
 
-    def survey(self, chunks: list[Any], wanted: list[Weight], survey: Survey) -> None:
-        ours = self._layout.tp
-        theirs = self._saved.tp
-        for seat in self._seats if chunks else ():
-            path = self._path(seat, 0)
-            prefix = "model0/" if self._saved.vpp > 1 else "model/"
-            stored = self._open(path)
-            survey.unclaimed |= {f"{path}:{name}" for name in stored if stored[name] and "_extra_state" not in name}
-            faults = []
-            if lacking := [prefix + name for name in chunks[0].state_dict() if prefix + name not in stored]:
-                faults.append(f"{path} lacks {some(lacking)}." if path in self._files else f"{path} is missing.")
-            for weight in wanted:
-                if prefix + weight.name not in stored:
-                    continue
-                blob = stored[prefix + weight.name]
-                label = f"{path}:{prefix}{weight.name}"
-                shape = list(weight.empty.shape)
-                if (axis := weight.sharding.axis) is not None:
-                    shape[axis] = shape[axis] * ours // theirs
-                survey.claimed.add(label)
-                if blob is None or list(blob.shape) != shape:
-                    faults.append(f"{label!r} has the shape {blob and list(blob.shape)}, not {shape}.")
-                else:
-                    self._parts.setdefault(weight.name, [[] for _ in range(theirs)])[seat.tp].append(Part(label, blob))
-            survey.problems += [Finding(None, "load", None, fault) for fault in faults]
+    def survey(self, chunks: list[Any], wanted: list[WantedWeight], survey: RankSurvey) -> None:
+        for chunk in chunks:  # a later stage has none
+            for seat in self._seats:
+                self._survey_file(seat, chunk, wanted, survey)
 
-    def fill(self, weight: Weight, out: Tensor, complain: Complain) -> None:
-        shards = [copies for copies in self._parts[weight.name] if copies]
+    def fill(self, weight: WantedWeight, out: Tensor, complain: Complain) -> None:
+        shards = [copies for copies in self._shards[weight.name] if copies]
         axis = weight.sharding.axis
-        if axis is None or self._same:
-            out.copy_(self._agreed([part for copies in shards for part in copies], complain))
+        if axis is None or self._as_saved:
+            out.copy_(self._agreed(list(itertools.chain(*shards)), complain))
             return
         each = len(shards) // self._layout.tp  # a smaller TP divides the saved one
-        ours = shards[each * mpu.get_tensor_model_parallel_rank() :][:each]
-        out.copy_(torch.cat([self._agreed(copies, complain) for copies in ours], axis))
+        first = each * mpu.get_tensor_model_parallel_rank()
+        out.copy_(torch.cat([self._agreed(copies, complain) for copies in shards[first : first + each]], axis))
+
+    def _survey_file(self, seat: Seat, tower: Any, wanted: list[WantedWeight], survey: RankSurvey) -> None:
+        path = self._path(seat, 0)
+        prefix = "model0/" if self._saved.vpp > 1 else "model/"
+        entries = self._open(path)
+        survey.unclaimed |= {f"{path}:{name}" for name, blob in entries.items() if blob and "_extra_state" not in name}
+        if lacking := [prefix + name for name in tower.state_dict() if prefix + name not in entries]:
+            survey.add_problem(f"{path} lacks {some(lacking)}." if path in self._files else f"{path} is missing.")
+        for weight in wanted:
+            if prefix + weight.name not in entries:
+                continue
+            blob = entries[prefix + weight.name]
+            label = f"{path}:{prefix}{weight.name}"
+            (shape,) = self._stored_shapes(weight)
+            survey.claimed.add(label)
+            if blob is None or blob.shape != shape:
+                survey.add_problem(f"{label!r} has the shape {list(blob.shape) if blob else None}, not {list(shape)}.")
+                continue
+            shards = self._shards.setdefault(weight.name, [[] for _ in range(self._saved.tp)])
+            shards[seat.tp].append(StoredCopy(label, blob))

@@ -10,22 +10,22 @@ import torch
 
 from reshard.forward.rank.runner import Runner, holding, replacing
 from reshard.forward.rank.tap import Tap
-from reshard.forward.rank.tensors import Tensor
+from reshard.forward.rank.tensors import Tensor, first_output
 from reshard.forward.rank.vision.image import Image, make_image
 from reshard.forward.rank.vision.network import Network
-from reshard.forward.records import FIRST_BLOCK, PATCHES, PROJECTOR, Outline, Survey
+from reshard.forward.records import FIRST_BLOCK, PATCHES, PROJECTOR, RankSurvey
 
 MODULES = ("attention_norm", "attention", "mlp_norm", "mlp")
 
 
-class Tower(ABC):
-    """A subclass says where the weights come from."""
+class TowerSteps(ABC):
+    """Runs a tower's steps. A subclass says where the weights come from."""
 
     def __init__(self, runner: Runner, config: Any, network: Network) -> None:
         self._runner = runner
         self.network = network
-        self._joined = hasattr(config, "vision_config")
-        self._config = config.vision_config if self._joined else config
+        self._has_language_model = hasattr(config, "vision_config")
+        self._config = config.vision_config if self._has_language_model else config
         self.image: Image = make_image(
             self._config, getattr(config, "downsample_ratio", 1), runner.dtype, runner.device
         )
@@ -35,31 +35,34 @@ class Tower(ABC):
         self._by_block = [[name for name in self._empty if name.startswith(paths[block])] for block in network.blocks]
         inner = {name for names in self._by_block for name in names}
         self._outer = [name for name in self._empty if name not in inner]
-        self._held: contextlib.ExitStack | None = None
+        self._outer_weights: contextlib.ExitStack | None = None
 
     @abstractmethod
-    def _find(self, survey: Survey, steps: list[int]) -> list[int]:
+    def _find(self, survey: RankSurvey, steps: list[int]) -> list[int]:
         """Add to the survey what is missing, misshapen or claimed. Returns this rank's share of the steps."""
 
     @abstractmethod
-    def _read(self, name: str, out: Tensor) -> None: ...
+    def _read(self, name: str, out: Tensor) -> None:
+        """Fill `out` with this rank's share of a weight."""
 
-    def survey(self, survey: Survey) -> Survey:
+    def survey(self, survey: RankSurvey) -> RankSurvey:
         """The language model's survey, with the tower added."""
-        sizes = {"vision_layers": len(self._by_block), "vision_hidden_size": self._config.hidden_size}
-        outline: Outline = survey.outline._replace(**sizes, image_patches=self.image.patches)
-        steps = self._find(survey, outline.tower_steps)
-        survey.outline, survey.steps = outline, steps + survey.steps
+        survey.shape = survey.shape._replace(
+            vision_layers=len(self._by_block),
+            vision_hidden_size=self._config.hidden_size,
+            image_patches=self.image.patches,
+        )
+        survey.steps = self._find(survey, survey.shape.tower_steps) + survey.steps
         survey.whole_bytes += sum(empty.nbytes for empty in self._empty.values())
         return survey
 
     def step(self, step: int, hidden: Tensor, tap: Tap) -> None:
-        """The network's own forward runs each time, so that it supplies positions and windows, with idle blocks."""
+        """Run one step inside the network's own forward, which supplies positions and windows. Other blocks idle."""
         blocks = self.network.blocks
         number = step - FIRST_BLOCK
-        if self._held is None:  # every step passes through the weights outside the blocks
-            self._held = contextlib.ExitStack()
-            self._held.enter_context(self._holding(self._outer))
+        if self._outer_weights is None:  # every step passes through the weights outside the blocks
+            self._outer_weights = contextlib.ExitStack()
+            self._outer_weights.enter_context(self._holding(self._outer))
 
         def stand_in(index: int, *args: Any, **kwargs: Any) -> Any:
             given = args[0] if args else kwargs.pop("hidden_states")
@@ -83,26 +86,30 @@ class Tower(ABC):
             self.release()
 
     def release(self) -> None:
-        if self._held is not None:
-            self._held.close()
-            self._held = None
+        """Free the weights outside the blocks."""
+        if self._outer_weights is not None:
+            self._outer_weights.close()
+            self._outer_weights = None
 
     def _run_block(self, index: int, hidden: Tensor, args: Any, kwargs: Any, tap: Tap) -> Tensor:
         block = self.network.blocks[index]
-        parts = [block.get_submodule(name) for name in self.network.parts]
+        parts = {name: block.get_submodule(path) for name, path in zip(MODULES, self.network.parts, strict=True)}
         with self._holding(self._by_block[index]), contextlib.ExitStack() as hooks:
-            for name, part in zip(MODULES, parts, strict=True):
+            for name, part in parts.items():
                 hooks.enter_context(part.register_forward_hook(partial(self._watch, tap, name)))
             # Between attention and the second norm lies the first layer scale.
-            hooks.enter_context(parts[2].register_forward_pre_hook(lambda _, args: tap("attention_residual", args[0])))
+            hook = parts["mlp_norm"].register_forward_pre_hook(lambda _, args: tap("attention_residual", args[0]))
+            hooks.enter_context(hook)
             output = type(block).forward(block, hidden, *args, **kwargs)
-        return tap("residual", output[0] if isinstance(output, tuple) else output)
+        return tap("residual", first_output(output))
 
     def _watch(self, tap: Tap, name: str, module: Any, args: Any, output: Any) -> Any:
         if not isinstance(output, tuple):
             return tap(name, output)
         values, second = output
-        return tap(name, values + second if self.network.adds_bias and second is not None else values), None
+        if self.network.adds_bias and second is not None:
+            values = values + second
+        return tap(name, values), None
 
     def _holding(self, names: Iterable[str]) -> contextlib.AbstractContextManager[None]:
         return holding(self.network.module, ((name, self._fetch(name)) for name in names))

@@ -21,7 +21,8 @@ from reshard.forward.rank.tensors import Tensor
 def install() -> None:
     os.environ["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] = "0"  # or the other layers' attention refuses deterministic mode
     for base in GatedDeltaNet.__mro__:  # which file imports fla differs by release
-        if "HAVE_FLA" in (names := vars(sys.modules[base.__module__])):
+        names = vars(sys.modules[base.__module__])
+        if "HAVE_FLA" in names:
             names.update(HAVE_FLA=True, l2norm=l2norm)
 
 

@@ -18,14 +18,22 @@ def _recurrence(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, A_log: Tensor, dt_bias: Tensor, **options: Any
 ) -> tuple[Tensor, None]:
     """The inputs are [batch, tokens, heads, size]. Each channel of a key decays at its own rate."""
-    queries, keys = (deltanet.l2norm(x.float()) if options["use_qk_l2norm_in_kernel"] else x.float() for x in (q, k))
+    queries = q.float()
+    keys = k.float()
+    if options["use_qk_l2norm_in_kernel"]:
+        queries = deltanet.l2norm(queries)
+        keys = deltanet.l2norm(keys)
     rate = A_log.exp()[:, None]
     gate = g.float() + dt_bias.view(g.shape[2:])
     bound = options["lower_bound"]
-    decays = (-rate * torch.nn.functional.softplus(gate) if bound is None else bound * (rate * gate).sigmoid()).exp()
+    if bound is None:
+        decays = (-rate * torch.nn.functional.softplus(gate)).exp()
+    else:
+        decays = (bound * (rate * gate).sigmoid()).exp()
     state = keys.new_zeros(len(k), *k.shape[2:], v.shape[-1])
     outputs = []
-    for query, key, value, decay, step in zip(*(x.unbind(1) for x in (queries, keys, v, decays, beta)), strict=True):
+    by_token = [tensor.unbind(1) for tensor in (queries, keys, v, decays, beta)]
+    for query, key, value, decay, step in zip(*by_token, strict=True):
         state = state * decay[..., None]
         surprise = value - torch.einsum("bhk,bhkv->bhv", key, state)
         state = state + key[..., None] * (step[..., None] * surprise)[..., None, :]

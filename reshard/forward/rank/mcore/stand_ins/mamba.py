@@ -13,8 +13,12 @@ _FORWARD = mamba_mixer.MambaMixer.forward
 
 
 def install() -> None:
-    scan = dict.fromkeys(("TritonMambaSplitConv1dScan", "CudnnMambaSplitConv1dScan"), _Scan)
-    vars(mamba_mixer).update(scan, HAVE_MAMBA_SSM=True, ExtendedRMSNorm=_GroupedNorm)
+    vars(mamba_mixer).update(
+        TritonMambaSplitConv1dScan=_Scan,
+        CudnnMambaSplitConv1dScan=_Scan,
+        HAVE_MAMBA_SSM=True,
+        ExtendedRMSNorm=_GroupedNorm,
+    )
     mamba_mixer.MambaMixer.forward = _forward
 
 
@@ -39,14 +43,20 @@ class _Scan(torch.nn.Module):  # type: ignore[misc]
         z, channels, dt = inputs.float().split([heads * self._size, len(taps), heads], -1)
         padded = functional.pad(channels.mT, (taps.shape[1] - 1, 0))
         mixed = functional.silu(functional.conv1d(padded, taps.float()[:, None], bias.float(), groups=len(taps))).mT
-        x, *both = mixed.split([heads * self._size, *[ngroups * self._state] * 2], -1)
+        state_channels = ngroups * self._state
+        x, b, c = mixed.split([heads * self._size, state_channels, state_channels], -1)
         x = x.unflatten(-1, (heads, -1))
         steps = functional.softplus(dt + dt_bias)
-        b, c = (one.unflatten(-1, (ngroups, -1)).repeat_interleave(heads // ngroups, 2) for one in both)
+        # The heads of a group share its B and C.
+        b = b.unflatten(-1, (ngroups, -1)).repeat_interleave(heads // ngroups, 2)
+        c = c.unflatten(-1, (ngroups, -1)).repeat_interleave(heads // ngroups, 2)
         state = x.new_zeros(len(x), heads, self._size, self._state)
         outputs = []
-        for value, write, read, step in zip(*(one.unbind(1) for one in (x, b, c, steps)), strict=True):
-            state = state * (step * A).exp()[..., None, None] + (step[..., None] * value)[..., None] * write[:, :, None]
+        by_token = [tensor.unbind(1) for tensor in (x, b, c, steps)]
+        for value, write, read, step in zip(*by_token, strict=True):
+            decay = (step * A).exp()[..., None, None]
+            written = (step[..., None] * value)[..., None] * write[:, :, None]
+            state = state * decay + written
             outputs.append(torch.einsum("bhvs,bhs->bhv", state, read))
         y = torch.stack(outputs, 1) + x * D.view(heads, -1)
         return (y.flatten(2) * functional.silu(z)).to(inputs.dtype)

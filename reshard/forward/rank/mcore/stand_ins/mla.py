@@ -8,7 +8,9 @@ from reshard.forward.rank.mcore.stand_ins.layers import CoreAttention
 
 
 def adapt(spec: Any, config: Any, te: bool, first: int) -> None:
-    for layer in spec.layer_specs if not config.experimental_attention_variant else ():
+    if config.experimental_attention_variant:  # which brings its own attention
+        return
+    for layer in spec.layer_specs:
         if not te:
             layer.submodules.self_attention.submodules.core_attention = CoreAttention
         if omits_query_norm(config):
@@ -16,7 +18,7 @@ def adapt(spec: Any, config: Any, te: bool, first: int) -> None:
 
 
 def omits_query_norm(config: Any) -> bool:
-    """Where latent attention has no query rank, 0.21 insists on a norm that neither 0.16 nor any model has."""
+    """Whether the check leaves out a norm that 0.21 adds where there is no query rank. No model has it."""
     insists = hasattr(MLASelfAttention, "_resolve_qk_norm_config")
     return insists and config.multi_latent_attention and config.q_lora_rank is None
 

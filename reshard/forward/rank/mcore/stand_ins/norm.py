@@ -6,4 +6,5 @@ from reshard.forward.rank.mcore.stand_ins.layers import with_norms
 
 
 def adapt(spec: Any, config: Any, te: bool, first: int) -> None:
-    vars(spec).update(vars(spec if te else with_norms(spec)))
+    if not te:
+        vars(spec).update(vars(with_norms(spec)))

@@ -1,0 +1,26 @@
+"""The index of a Hugging Face checkpoint, which says in which file each tensor is."""
+
+from collections.abc import Mapping
+
+from reshard.containers.documents import json_object
+from reshard.errors import InputError
+from reshard.storage import FileInfo, Reader, safe_path
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+BIN_INDEX = "pytorch_model.bin.index.json"
+ENTRY_FILES = (SINGLE, INDEX, "pytorch_model.bin", BIN_INDEX)  # as transformers prefers them
+
+
+def read_weight_map(store: Reader, path: str, info: FileInfo) -> dict[str, str]:
+    """By each tensor's name, the file that the index at this path gives for it."""
+    name = store.name(path)
+    weight_map = json_object(store.read(path, 0, info.size, info.version), name).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+        raise InputError(f"{name} has no usable weight_map. Copy or download it again.")
+    return weight_map
+
+
+def shard_paths(weight_map: Mapping[str, str], index_name: str) -> list[str]:
+    """The files that a weight map names, in order. One that lies outside the folder is refused."""
+    return sorted(safe_path(shard, index_name) for shard in set(weight_map.values()))
