@@ -24,7 +24,7 @@ from reshard.formats.megatron.args.run_config import carried_run_config, run_con
 from reshard.formats.megatron.args.table import kept_arguments
 from reshard.formats.megatron.args.write import megatron_args
 from reshard.formats.megatron.folder import SIDE_FILES
-from reshard.formats.megatron.optimizer.write import resumed_args
+from reshard.formats.megatron.optimizer.resuming import resumed_args
 from reshard.formats.megatron.parallel import checked_stages, rank_table
 from reshard.formats.megatron.params import Params
 from reshard.model import Arch

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from reshard.containers import torchzip, unpickle
@@ -33,6 +33,13 @@ class Rank(NamedTuple):
     pp: int
     ep: int
     file: RankFile
+
+
+def weights_in(files: Iterable[RankFile]) -> Iterator[tuple[str, Blob]]:
+    """The key and the array of each of the language model's parameters in these files."""
+    for file in files:
+        for chunk in file.chunks:
+            yield from chunk.items()
 
 
 def read_files(store: Reader, files: Mapping[str, FileInfo]) -> list[RankFile]:

@@ -1,46 +1,72 @@
 """Find the optimizer state of a torch_dist checkpoint. Nothing of it is fetched until it is asked for."""
 
+import functools
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.optimizer import Optimizer, State
-from reshard.checkpoint.tensors import Stored
+from reshard.checkpoint.inventory import Inventory
+from reshard.checkpoint.optimizer import MASTER, Optimizer, State, Training
+from reshard.checkpoint.tensors import LogicalTensor, Stored
 from reshard.containers import dcp, unpickle
 from reshard.dtypes import SIZE
-from reshard.errors import InputError
+from reshard.errors import InputError, some
 from reshard.formats.megatron import builds
-from reshard.formats.megatron.optimizer import buckets, named
-from reshard.formats.megatron.optimizer.order import Model
-from reshard.formats.megatron.optimizer.progress import Saved, read_training
-from reshard.formats.megatron.optimizer.roles import DP_RESHARDABLE, FULLY_RESHARDABLE, NOT_DISTRIBUTED, trained_by
-from reshard.formats.megatron.optimizer.shares import Gatherer
-from reshard.formats.megatron.optimizer.state_dict import chain
+from reshard.formats.megatron.optimizer import buckets
+from reshard.formats.megatron.optimizer.roles import (
+    DP_RESHARDABLE,
+    FULLY_RESHARDABLE,
+    NOT_DISTRIBUTED,
+    SUFFIX,
+    in_role,
+    state_shapes,
+    trained_by,
+)
+from reshard.formats.megatron.optimizer.shares import StateGatherer
+from reshard.formats.megatron.optimizer.state_dict import Pickled, chain, read_training
 from reshard.formats.megatron.params import Params
+from reshard.formats.megatron.torch_dist import keyed
+from reshard.formats.megatron.torch_dist.chunks import Mapper
 from reshard.model import Arch
 
+_KEY = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(?P<role>param|fp32_param|exp_avg|exp_avg_sq)\.(?P<key>.+)")
 
-def find(checkpoint: Checkpoint, state: dcp.Index, common: Saved | None, saved_arch: Arch) -> Optimizer | None:
+
+def find(checkpoint: Checkpoint, state: dcp.Index, common: Pickled | None, saved_arch: Arch) -> Optimizer | None:
     """`state` is the optimizer's part of the index. `saved_arch` has the MTP layers, even if they are being dropped."""
     if not state.tensors and not state.objects:
         return None
     entries = chain(common.value.get("optimizer")) if common else []
+    kind = _kind(state, entries)
+    saved = _DistState(checkpoint, kind, state, common, saved_arch)
+    return Optimizer(kind, _size(state), len(entries) > 1, saved.read)
+
+
+def _kind(state: dcp.Index, entries: list[Any]) -> str:
     stated = unpickle.fields(entries[0]).get("param_state_sharding_type") if entries else None
-    flat = any(".distributed." in key for key in [*state.tensors, *state.objects])
-    kind = stated if isinstance(stated, str) else "unknown" if flat else NOT_DISTRIBUTED
-    once = {t.chunks[0].blob: t for t in state.tensors.values() if t.chunks}  # a key can be an alias
-    size = sum(math.prod(tensor.shape) * SIZE[tensor.dtype] for tensor in once.values())
-    size = size or sum(blob.length for blob in state.objects.values())
-    return Optimizer(kind, size, len(entries) > 1, _Reader(checkpoint, kind, state, common, saved_arch).read)
+    if isinstance(stated, str):
+        return stated
+    if any(".distributed." in key for key in [*state.tensors, *state.objects]):
+        return "unknown"
+    return NOT_DISTRIBUTED
+
+
+def _size(state: dcp.Index) -> int:
+    """The bytes of its tensors, or of its objects if it has none. A key that is an alias of another counts once."""
+    distinct = {tensor.chunks[0].blob: tensor for tensor in state.tensors.values() if tensor.chunks}
+    size = sum(math.prod(tensor.shape) * SIZE[tensor.dtype] for tensor in distinct.values())
+    return size or sum(blob.length for blob in state.objects.values())
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _DistState:
     checkpoint: Checkpoint
     kind: str
     index: dcp.Index
-    common: Saved | None
+    common: Pickled | None
     saved_arch: Arch
 
     def read(self, weights: Mapping[str, Stored]) -> State:
@@ -58,11 +84,11 @@ class _Reader:
             return self._buckets(weights, common, trained)
         if self._holds_remainders():
             raise InputError("Its precision-aware optimizer saved the low bits of each weight, and no master weights.")
-        entries = [Saved(common.archive, entry) for entry in chain(common.value.get("optimizer"))]
+        entries = [Pickled(common.archive, entry) for entry in chain(common.value.get("optimizer"))]
         training = read_training(store, files, common, entries)
-        return named.read(self.index.tensors, self._params(self.checkpoint.model.arch), weights, store.url, training)
+        return _read_named(self.index.tensors, self._params(self.checkpoint.model.arch), weights, store.url, training)
 
-    def _buckets(self, weights: Mapping[str, Stored], common: Saved, trained: Callable[[str], bool]) -> State:
+    def _buckets(self, weights: Mapping[str, Stored], common: Pickled, trained: Callable[[str], bool]) -> State:
         store = self.checkpoint.store
         args = self.checkpoint.saved_run.args
         layout = self.checkpoint.layout
@@ -71,9 +97,13 @@ class _Reader:
         entries = buckets.read_entries(store, self.index)
         training = read_training(store, self.checkpoint.files, common, entries.values())
         params = self._params(self.saved_arch)
-        model = Model(params, layout, args["padded_vocab_size"], weights, buckets.likeliest_spec(args), trained)
-        unknown = {one.key for one in self.checkpoint.model.arch.keyed}  # if one is trained, the buckets do not fit
-        gatherer = Gatherer({name: tensor for name, tensor in weights.items() if name not in unknown})
+        model = buckets.BuiltModel(
+            params, layout, args["padded_vocab_size"], weights, buckets.likeliest_spec(args), trained
+        )
+        unknown = {
+            tensor.key for tensor in self.checkpoint.model.arch.keyed
+        }  # if one is trained, the buckets do not fit
+        gatherer = StateGatherer({name: tensor for name, tensor in weights.items() if name not in unknown})
         buckets.gather(self.index.tensors, entries, model, gatherer)
         return gatherer.state(training)
 
@@ -86,3 +116,47 @@ class _Reader:
         args = {**run.args, **run.section("optimizer")}
         aware = args.get("use_precision_aware_optimizer") is True and args.get("bf16") is True
         return aware and args.get("store_param_remainders") is not False
+
+
+def _read_named(
+    tensors: Mapping[str, dcp.Chunked], params: Params, weights: Mapping[str, Stored], where: str, training: Training
+) -> State:
+    """State that is stored under its parameters' keys, and in their shapes."""
+    inventory = Inventory(where)
+    unknown = {tensor.key for tensor in params.arch.keyed}
+    _list_named(tensors, params, unknown, inventory)
+    saved = set(inventory.names())
+    # A tensor that no block knows may be a buffer, which has no state.
+    buffers = {name for name in unknown if name + SUFFIX["exp_avg"] not in saved}
+    weights = {name: tensor for name, tensor in weights.items() if name not in buffers}
+    # Without the distributed optimizer, a weight in fp32 is its own master.
+    masters = {}
+    for name, tensor in weights.items():
+        if tensor.dtype == "fp32" and name + MASTER not in saved:
+            masters[name + MASTER] = LogicalTensor((tensor,))
+    shapes = {name: shape for name, shape in state_shapes(weights).items() if name not in masters}
+    if absent := [name for name in shapes if name not in saved]:
+        raise InputError(f"It lacks {some(absent)}. Those parameters may have been frozen.")
+    return State(inventory.tensors(shapes, "", str) | masters, [], training)
+
+
+def _list_named(tensors: Mapping[str, dcp.Chunked], params: Params, unknown: set[str], inventory: Inventory) -> None:
+    mapper = Mapper(params, inventory)
+    for key, tensor in sorted(tensors.items()):
+        match = _KEY.fullmatch(key)
+        if not match:
+            raise _no_state(key)
+        weight_key = match["key"]
+        suffix = SUFFIX.get(match["role"], MASTER)
+        if weight_key.startswith("mtp.") and not params.arch.mtp_layers:
+            continue
+        if tensor.dtype != "fp32":
+            raise InputError(f"{key!r} is {tensor.dtype}, as under a precision-aware optimizer, and not fp32.")
+        if weight_key in unknown:
+            keyed.add(inventory, weight_key + suffix, tensor)
+        elif not mapper.add(weight_key, tensor, functools.partial(in_role, suffix=suffix), key):
+            raise _no_state(key)
+
+
+def _no_state(key: str) -> InputError:
+    return InputError(f"It holds {key!r}, which is no part of Adam's state for this model.")

@@ -1,25 +1,34 @@
-"""Find the optimizer state of rank files. It names no parameter, but each file lists its own in order."""
+"""Find the optimizer state of rank files. It names no parameter, but each file lists its own in order.
 
-from collections.abc import Callable, Iterator, Mapping
+The distributed optimizer's is in a distrib_optim.pt beside each file, and the other's is in the file itself.
+"""
+
+import itertools
+import posixpath
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.optimizer import Optimizer, State
+from reshard.checkpoint.optimizer import MASTER, Optimizer, State
 from reshard.checkpoint.tensors import Stored
 from reshard.containers import torchzip, unpickle
 from reshard.containers.blob import Blob
+from reshard.containers.torchzip import Archive
 from reshard.errors import InputError
 from reshard.formats.megatron import builds
-from reshard.formats.megatron.legacy.rank_files import Rank
-from reshard.formats.megatron.optimizer import rank_buffers, rank_groups
-from reshard.formats.megatron.optimizer.progress import Saved, read_training
-from reshard.formats.megatron.optimizer.roles import NOT_DISTRIBUTED, RANK_BUFFERS, trained_by
-from reshard.formats.megatron.optimizer.shares import Gatherer, Share
-from reshard.formats.megatron.optimizer.state_dict import chain, inner
-from reshard.formats.megatron.params import Params
+from reshard.formats.megatron.legacy.rank_files import Rank, weights_in
+from reshard.formats.megatron.optimizer.roles import NOT_DISTRIBUTED, RANK_BUFFERS, SUFFIX, trained_by
+from reshard.formats.megatron.optimizer.shares import FlatRun, Share, StateGatherer, aligned, buffers
+from reshard.formats.megatron.optimizer.state_dict import Pickled, chain, for_experts, groups_of, inner, read_training
+from reshard.formats.megatron.params import EMBEDDING, OUTPUT, Params
 from reshard.pieces import Piece
 from reshard.storage.parallel import for_each
+
+Queue = deque[dict[str, Blob]]  # one parameter group's state: each parameter's, by role
+_USUAL_BUCKET = 40_000_000
+_BUCKET_FOR_EACH_RANK = 1_000_000
 
 
 def find(checkpoint: Checkpoint, ranks: list[Rank]) -> Optimizer | None:
@@ -31,13 +40,31 @@ def find(checkpoint: Checkpoint, ranks: list[Rank]) -> Optimizer | None:
     entries = chain(saved)
     kind = NOT_DISTRIBUTED if "state" in inner(entries[0]) else RANK_BUFFERS
     if kind == NOT_DISTRIBUTED:  # nearly all that the files hold beside the weights
-        blobs = {blob for rank in ranks for chunk in rank.file.chunks for blob in chunk.values()}
+        blobs = {blob for _, blob in weights_in(rank.file for rank in ranks)}
         size = sum(files[rank.file.path].size for rank in ranks) - sum(blob.nbytes for blob in blobs)
-    return Optimizer(kind, size, len(entries) > 1, _Reader(checkpoint, kind, ranks).read)
+    return Optimizer(kind, size, len(entries) > 1, _RankState(checkpoint, kind, ranks).read)
+
+
+class BucketRules(NamedTuple):
+    """What decides where a rank's buckets end."""
+
+    args: Mapping[str, Any]
+    pp: int
+    copies_embedding: bool  # to another stage, which gives each copy a bucket of its own
+    tied: bool
+
+    def bucket_sizes(self) -> list[int | None]:
+        """The likeliest first. None is one bucket for the whole buffer."""
+        stated = self.args.get("ddp_bucket_size")
+        ranks = self.args.get("data_parallel_size")
+        usual = max(_USUAL_BUCKET, _BUCKET_FOR_EACH_RANK * (ranks if type(ranks) is int else 1))
+        sizes = [stated if type(stated) is int else usual, None]
+        overlapped = self.args.get("overlap_grad_reduce") is True and self.pp == 0
+        return sizes if overlapped else sizes[::-1]
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _RankState:
     checkpoint: Checkpoint
     kind: str
     ranks: list[Rank]
@@ -53,24 +80,32 @@ class _Reader:
         weights = {name: tensor for name, tensor in weights.items() if trained(name)}
         # Copies come in the order in which Megatron prefers them.
         ranks = sorted(self.ranks, key=lambda rank: (rank.pp, rank.ep, rank.tp))
-        beside = {rank.file.path: f"{rank.file.path.rpartition('/')[0]}/{RANK_BUFFERS}" for rank in ranks}
-        paths = [*beside, *(path for path in beside.values() if path in files and self.kind == RANK_BUFFERS)]
-        opened = for_each(store, lambda path: torchzip.read_archive(store, path, files[path]), paths)
-        archives = dict(zip(paths, opened, strict=True))
+        archives = self._open(ranks)
         pieces = self._pieces(weights)
-        gatherer = Gatherer(weights)
-        entries = []
+        gatherer = StateGatherer(weights)
+        every_entry = []
         for rank in ranks:
             archive = archives[rank.file.path]
             chunks = [list(_shares(chunk, pieces, trained)) for chunk in rank.file.chunks]
-            own = [entry for entry in chain(unpickle.fields(archive.value).get("optimizer")) if entry]
-            entries += [Saved(archive, entry) for entry in own]
+            entries = [entry for entry in chain(unpickle.fields(archive.value).get("optimizer")) if entry]
+            every_entry += [Pickled(archive, entry) for entry in entries]
             if self.kind == NOT_DISTRIBUTED:
-                rank_groups.gather(archive, own, [share for chunk in chunks for share in chunk], gatherer)
-            elif buffers := archives.get(beside[rank.file.path]):
-                rank_buffers.gather(buffers, own, chunks, self._job(rank), gatherer)
+                _gather_groups(archive, entries, itertools.chain(*chunks), gatherer)
+            elif buffers_file := archives.get(_buffers_path(rank)):
+                _gather_buffers(buffers_file, entries, chunks, self._bucket_rules(rank), gatherer)
         first = archives[ranks[0].file.path]
-        return gatherer.state(read_training(store, files, Saved(first, unpickle.fields(first.value)), entries))
+        common = Pickled(first, unpickle.fields(first.value))
+        return gatherer.state(read_training(store, files, common, every_entry))
+
+    def _open(self, ranks: list[Rank]) -> dict[str, Archive]:
+        """The rank files, and the distributed optimizer's files beside them, by path."""
+        store = self.checkpoint.store
+        files = self.checkpoint.files
+        paths = [rank.file.path for rank in ranks]
+        if self.kind == RANK_BUFFERS:
+            paths += [path for path in map(_buffers_path, ranks) if path in files]
+        archives = for_each(store, lambda path: torchzip.read_archive(store, path, files[path]), paths)
+        return dict(zip(paths, archives, strict=True))
 
     def _pieces(self, weights: Mapping[str, Stored]) -> dict[Blob, list[Piece]]:
         parts = [part for tensor in weights.values() for part in tensor.parts]
@@ -79,12 +114,16 @@ class _Reader:
             pieces.setdefault(blob, []).append(piece)
         return pieces
 
-    def _job(self, rank: Rank) -> rank_buffers.Job:
+    def _bucket_rules(self, rank: Rank) -> BucketRules:
         arch = self.checkpoint.model.arch
-        mtp = any(key.startswith("mtp.") for other in self.ranks for chunk in other.file.chunks for key in chunk)
+        mtp = any(key.startswith("mtp.") for key, _ in weights_in(other.file for other in self.ranks))
         pipelined = any(other.pp for other in self.ranks)
         args: Mapping[str, Any] = self.checkpoint.saved_run.args
-        return rank_buffers.Job(args, rank.pp, pipelined and (arch.tied or mtp), arch.tied)
+        return BucketRules(args, rank.pp, pipelined and (arch.tied or mtp), arch.tied)
+
+
+def _buffers_path(rank: Rank) -> str:
+    return f"{posixpath.dirname(rank.file.path)}/{RANK_BUFFERS}"
 
 
 def _shares(
@@ -95,3 +134,121 @@ def _shares(
         if trained(key) and not key.endswith(".inv_freq") and blob not in seen and blob.nbytes:
             seen.add(blob)
             yield Share(key, blob.shape, blob.dtype, pieces.get(blob, []))
+
+
+def _gather_groups(archive: Archive, entries: list[Any], shares: Iterable[Share], gatherer: StateGatherer) -> None:
+    """Gather one file's state of the non-distributed optimizer, which numbers its parameters group by group.
+
+    A group keeps the model's order, so each parameter is next in one of them: the one that has its shape next.
+    """
+    queues: dict[bool, list[Queue]] = {False: [], True: []}
+    for entry in entries:
+        queues[for_experts(entry)] += _queues(archive, entry)
+    for share in shares:
+        candidates = queues[share.expert and bool(queues[True])]
+        queue = next((queue for queue in candidates if queue and queue[0][MASTER].shape == share.shape), None)
+        if queue is None:
+            raise InputError(f"{archive.name} has no state for {share.key!r}, which may have been frozen.")
+        state = queue.popleft()
+        gatherer.add(share, 0, {suffix: [FlatRun(0, blob)] for suffix, blob in state.items()})
+    if any(queues[False] + queues[True]):
+        raise InputError(f"{archive.name} has state for more parameters than its model has.")
+
+
+def _queues(archive: Archive, entry: Any) -> list[Queue]:
+    state: dict[Any, Any] = unpickle.fields(inner(entry).get("state"))
+    numbers = [group.get("params") for group in groups_of(entry)]
+    masters = entry.get("fp32_from_fp16_params")
+    if _lengths(masters) is None or _lengths(masters) != _lengths(numbers):
+        raise InputError(f"{archive.name} has no master weight for some parameters, so nothing can prove their order.")
+    queues = []
+    for group, weights in zip(numbers, masters, strict=True):
+        queue: Queue = deque()
+        for number, master in zip(group or (), weights, strict=True):
+            saved = unpickle.fields(state.get(number) if type(number) is int else None) | {"param": master}
+            tensors = {name: value for name, value in saved.items() if name != "step"}
+            if tensors.keys() != SUFFIX.keys() or not _are_alike(tensors.values()):
+                raise InputError(f"{archive.name} does not hold both of Adam's moments for each parameter.")
+            queue.append({SUFFIX[name]: archive.blob(tensor) for name, tensor in tensors.items()})
+        queues.append(queue)
+    return queues
+
+
+def _are_alike(values: Collection[Any]) -> bool:
+    """Whether these are all tensors, of one shape."""
+    return all(isinstance(value, unpickle.Tensor) for value in values) and len({value.shape for value in values}) == 1
+
+
+def _lengths(lists: Any) -> list[int] | None:
+    nested = isinstance(lists, list) and all(isinstance(item, list) for item in lists)
+    return [len(item) for item in lists] if nested else None
+
+
+def _gather_buffers(
+    archive: Archive, entries: list[Any], chunks: list[list[Share]], rules: BucketRules, gatherer: StateGatherer
+) -> None:
+    """Gather one distrib_optim.pt: each buffer's buckets end to end, with nothing to show where a bucket ends."""
+    saved = archive.value if isinstance(archive.value, list) else [archive.value]
+    misfit = InputError(
+        f"The buffers in {archive.name} do not fit the parameters of the rank file beside it. Some may be frozen or in "
+        "FP8, or the two files are from different saves."
+    )
+    if len(saved) != len(entries):
+        raise misfit
+    apart = any(map(for_experts, entries))
+    for experts in (False, True):
+        links = [link for link, entry in zip(saved, entries, strict=True) if link and for_experts(entry) == experts]
+        if not links:  # a rank saves only the optimizers of which it is the first data-parallel rank
+            continue
+        saved_buffers = [roles for link in links for roles in _saved_buffers(archive, link)]
+        expected = buffers(chunks, experts, apart)
+        if len(saved_buffers) != len(expected):
+            raise misfit
+        for shares, roles in zip(expected, saved_buffers, strict=True):
+            starts = _fitting_starts(shares, roles[MASTER][0].stop, rules)
+            if starts is None:
+                raise misfit
+            for share, start in zip(shares, starts, strict=True):
+                gatherer.add(share, start, roles)
+
+
+def _saved_buffers(archive: Archive, link: Any) -> Iterator[dict[str, list[FlatRun]]]:
+    """Each buffer of one chained optimizer, by role."""
+    state: dict[Any, Any] = unpickle.fields(link)
+    for number in sorted(key for key in state if type(key) is int):
+        for buffer in unpickle.fields(state[number]).values():
+            tensors = {
+                name: value for name, value in unpickle.fields(buffer).items() if isinstance(value, unpickle.Tensor)
+            }
+            if tensors.keys() != SUFFIX.keys() or not _are_alike(tensors.values()):
+                raise InputError(f"{archive.name} does not hold Adam's state, or holds it in a form from before 2024.")
+            yield {SUFFIX[name]: [FlatRun(0, archive.blob(tensor))] for name, tensor in tensors.items()}
+
+
+def _fitting_starts(shares: Sequence[Share], length: int, rules: BucketRules) -> list[int] | None:
+    """Where each share starts, under the first bucket size that gives a buffer of this length."""
+    for bucket_size in rules.bucket_sizes():
+        starts, end = _starts(shares, bucket_size, rules)
+        if end == length:
+            return starts
+    return None
+
+
+def _starts(shares: Sequence[Share], bucket_size: int | None, rules: BucketRules) -> tuple[list[int], int]:
+    """Where each share starts, and the length of the whole. Alignment counts from the start of a bucket."""
+    # A stage that has both tables, for MTP, shares the embedding.
+    has_embedding = any(share.key == EMBEDDING for share in shares)
+    copy = OUTPUT if rules.tied and not has_embedding else EMBEDDING
+    starts = []
+    bucket = 0  # where the present one starts
+    end = 0
+    for share in shares:
+        start = bucket + aligned(end - bucket)
+        alone = rules.copies_embedding and share.key == copy
+        if alone:
+            bucket = start
+        starts.append(start)
+        end = start + share.size
+        if alone or (bucket_size is not None and end - bucket >= bucket_size):
+            bucket = end
+    return starts, end

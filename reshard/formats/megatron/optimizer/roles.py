@@ -20,7 +20,7 @@ _BUFFERS = tuple(name for kind in kinds() for name in kind.MODULES.buffers)
 
 def trained_by(params: Params, args: Mapping[str, Any]) -> Callable[[str], bool]:
     """Whether a run with these arguments has state for a logical name, or for one of Megatron's."""
-    frozen = {part for one in params.blocks for part in one.frozen(args)}
+    frozen = {part for block in params.blocks for part in block.frozen(args)}
     return lambda name: not name.endswith(_BUFFERS) and not any(part in name for part in frozen)
 
 

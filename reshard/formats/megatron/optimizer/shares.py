@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from reshard.checkpoint.optimizer import Inferred, State, Training
@@ -33,7 +33,7 @@ class Share(NamedTuple):
         return ".mlp.experts." in self.key
 
 
-class Run(NamedTuple):
+class FlatRun(NamedTuple):
     """A stretch of a flat array."""
 
     start: int
@@ -48,38 +48,50 @@ def aligned(position: int) -> int:
     return position + -position % ALIGNMENT
 
 
-def buffers(chunk: Sequence[Share]) -> list[list[Share]]:
-    """A model chunk's parameters in their buffers: one for each type, filled from the last parameter to the first."""
-    dtypes = dict.fromkeys(share.dtype for share in chunk)
-    return [[share for share in reversed(chunk) if share.dtype == dtype] for dtype in dtypes]
+def buffers(chunks: Iterable[Iterable[Share]], experts: bool, apart: bool) -> list[list[Share]]:
+    """The buffers of a rank's dense optimizer, or of its experts' where those are `apart`.
+
+    Each model chunk has one buffer for each type, filled from the last parameter to the first.
+    """
+    filled = []
+    for chunk in chunks:
+        shares = [share for share in chunk if (apart and share.expert) == experts]
+        for dtype in dict.fromkeys(share.dtype for share in shares):
+            filled.append([share for share in reversed(shares) if share.dtype == dtype])
+    return filled
 
 
-class Gatherer:
+class StateGatherer:
+    """Collects the parts of each weight's state from the ranks' shares, and proves that they cover it."""
+
     def __init__(self, weights: Mapping[str, Stored]) -> None:
         self._weights = weights
         self._shapes = state_shapes(weights)
         self._parts: dict[str, list[Part]] = {name: [] for name in self._shapes}
         self._inferred: dict[tuple[tuple[str, Box], ...], Inferred] = {}
 
-    def add(self, share: Share, start: int, roles: Mapping[str, Sequence[Run]]) -> None:
+    def add(self, share: Share, start: int, roles: Mapping[str, Sequence[FlatRun]]) -> None:
         """The share lies from `start` in each role's array. Of copies the first counts, as in Megatron's own saves."""
         pieces = [piece for piece in share.pieces if piece.tensor in self._weights]
-        identity = tuple(sorted(piece[:2] for piece in pieces))
+        identity = tuple(sorted((piece.tensor, piece.box) for piece in pieces))
         if not pieces or identity in self._inferred:
             return
         self._inferred[identity] = Inferred(share.key, share.size, pieces)
         for suffix, runs in roles.items():
             first = max(bisect.bisect_right(runs, start, key=lambda run: run.start) - 1, 0)
-            for run in runs[first : bisect.bisect_left(runs, start + share.size, key=lambda run: run.start)]:
-                if run.blob.dtype != "fp32":
-                    raise InputError(
-                        f"It is held in {run.blob.dtype}, as a precision-aware optimizer does, not in fp32."
-                    )
-                shift = start - run.start
-                for piece in pieces:
-                    for part in piece.between(-shift, run.stop - start):
-                        moved = part._replace(tensor=piece.tensor + suffix, offset=part.offset + shift)
-                        self._parts[moved.tensor].append(Part(run.blob, moved))
+            stop = bisect.bisect_left(runs, start + share.size, key=lambda run: run.start)
+            for run in runs[first:stop]:
+                self._take(run, pieces, start, suffix)
+
+    def _take(self, run: FlatRun, pieces: list[Piece], start: int, suffix: str) -> None:
+        """Note what this run holds of the pieces of a share that lies from `start`."""
+        if run.blob.dtype != "fp32":
+            raise InputError(f"It is held in {run.blob.dtype}, as a precision-aware optimizer does, not in fp32.")
+        shift = start - run.start
+        for piece in pieces:
+            for part in piece.between(-shift, run.stop - start):
+                moved = part._replace(tensor=piece.tensor + suffix, offset=part.offset + shift)
+                self._parts[moved.tensor].append(Part(run.blob, moved))
 
     def state(self, training: Training) -> State:
         if short := [name for name in self._shapes if not self._whole(name)]:

@@ -1,16 +1,37 @@
-"""Read the optimizer's small values, which are pickled, as plain data."""
+"""Read an optimizer's state dict as plain data: parameter groups, step, loss scaler, scheduler and samples."""
 
 import math
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
-from reshard.containers import unpickle
+from reshard.checkpoint.optimizer import Training
+from reshard.containers import torchzip, unpickle
 from reshard.containers.elements import read_elements
 from reshard.containers.torchzip import Archive
 from reshard.dtypes import numeric
 from reshard.errors import InputError
-from reshard.storage import Reader
+from reshard.storage import FileInfo, Reader
 
 _MAX_DEPTH = 4
+TRAIN_STATE = "train_state.pt"
+_SAMPLES = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
+# A loading job finds each of its groups by some of these, and by whether the group is for experts.
+_MATCHED_ON = "wd_mult lr_mult is_decoupled_lr max_lr min_lr start_wd end_wd optimizer is_dsa_indexer".split()  # noqa: SIM905
+_OF_ONE_RANK = ("params", "step", "is_expert_parallel")
+
+
+class Pickled(NamedTuple):
+    """A pickled value, and the archive that holds its tensors."""
+
+    archive: Archive
+    value: Any
+
+
+def only_item(value: Any) -> dict[str, Any]:
+    """The dict that an object of a torch_dist checkpoint holds, which Megatron may have put in a list."""
+    if isinstance(value, list) and value:
+        value = value[0]
+    return unpickle.fields(value)
 
 
 def plain(store: Reader, archive: Archive, value: Any, depth: int = 0) -> Any:
@@ -49,3 +70,80 @@ def groups_of(entry: Any) -> list[dict[str, Any]]:
 
 def for_experts(entry: Any) -> bool:
     return any(group.get("is_expert_parallel") is True for group in groups_of(entry))
+
+
+def read_training(
+    store: Reader, files: Mapping[str, FileInfo], common: Pickled, entries: Collection[Pickled]
+) -> Training:
+    """The run's progress. `entries` are the state dicts of every rank's optimizers."""
+    groups = _distinct_groups(store, entries)
+    step = _one_step(store, entries)
+    scaler = _one_scaler(store, entries)
+    saved_scheduler = common.value.get("opt_param_scheduler", common.value.get("lr_scheduler"))
+    scheduler = plain(store, common.archive, saved_scheduler)
+    if not isinstance(scheduler, dict):
+        raise InputError("It lacks the scheduler's state, without which Megatron does not resume.")
+    samples, operations = _counters(store, files, common)
+    return Training([group | {"step": step} for group in groups], scaler, scheduler, samples, operations)
+
+
+def _distinct_groups(store: Reader, entries: Iterable[Pickled]) -> list[dict[str, Any]]:
+    groups: dict[str, dict[str, Any]] = {}
+    for archive, entry in entries:
+        for saved in groups_of(entry):
+            settings = {key: value for key, value in saved.items() if key not in _OF_ONE_RANK}
+            group = plain(store, archive, settings)
+            identity = repr([group.get(key) for key in _MATCHED_ON])
+            if groups.setdefault(identity, group) != group:
+                raise InputError("Two parameter groups that Megatron would take for one have different settings.")
+    return list(groups.values())
+
+
+def _one_step(store: Reader, entries: Iterable[Pickled]) -> int:
+    steps = set()
+    for archive, entry in entries:
+        for step in _steps(entry):
+            steps.add(_whole(plain(store, archive, step), "step"))
+    if len(steps) != 1:
+        raise InputError(f"Its parameter groups need one step between them, and have {sorted(steps) or 'none'}.")
+    return steps.pop()
+
+
+def _one_scaler(store: Reader, entries: Iterable[Pickled]) -> dict[str, Any] | None:
+    scalers = [plain(store, archive, entry["grad_scaler"]) for archive, entry in entries if "grad_scaler" in entry]
+    if not scalers:
+        return None
+    first = scalers[0]
+    if any(scaler != first for scaler in scalers):
+        raise InputError("Its optimizers have different loss scales.")
+    if not isinstance(first, dict) or type(first.get("scale", 1)) not in (int, float):
+        raise InputError("Its loss scaler is damaged.")
+    return first
+
+
+def _steps(entry: Any) -> list[Any]:
+    """Fused Adam counts in its groups, and torch's for each parameter."""
+    state = unpickle.fields(inner(entry).get("state"))
+    holders = [*groups_of(entry), *state.values(), {"step": state.get("common_step")}]
+    steps = (unpickle.fields(holder).get("step") for holder in holders)
+    return [step for step in steps if step is not None]
+
+
+def _counters(store: Reader, files: Mapping[str, FileInfo], common: Pickled) -> tuple[dict[str, int], float]:
+    """Newer trainers count in a file of their own, and leave the args as they were at the start."""
+    archive = common.archive
+    counted = unpickle.fields(common.value.get("args"))
+    operations = common.value.get("num_floating_point_operations_so_far", 0)
+    if TRAIN_STATE in files:
+        archive = torchzip.read_archive(store, TRAIN_STATE, files[TRAIN_STATE])
+        counted = unpickle.fields(archive.value)
+        operations = counted.get("floating_point_operations_so_far", 0)
+    samples = {name: _whole(plain(store, archive, counted.get(name, 0)), name) for name in _SAMPLES}
+    operations = plain(store, archive, operations)
+    return samples, operations if type(operations) in (int, float) else 0
+
+
+def _whole(value: Any, name: str) -> int:
+    if type(value) not in (int, float) or not 0 <= value < 2**63 or value != int(value):
+        raise InputError(f"Its {name} is {value!r}, which is not a whole number.")
+    return int(value)

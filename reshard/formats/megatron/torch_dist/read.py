@@ -17,7 +17,7 @@ from reshard.formats.megatron.identify import identify
 from reshard.formats.megatron.keys import count_mtp_layers, is_hybrid, layer_key
 from reshard.formats.megatron.opened import opened
 from reshard.formats.megatron.optimizer import in_dist
-from reshard.formats.megatron.optimizer.progress import Saved
+from reshard.formats.megatron.optimizer.state_dict import Pickled, only_item
 from reshard.formats.megatron.params import EMBEDDING, Params
 from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.chunks import Mapper, Placement
@@ -148,12 +148,11 @@ def common_state(store: Reader, files: dict[str, FileInfo], index: dcp.Index) ->
     return unpickle.fields(common and common.value)
 
 
-def _common(store: Reader, files: dict[str, FileInfo], index: dcp.Index) -> Saved | None:
+def _common(store: Reader, files: dict[str, FileInfo], index: dcp.Index) -> Pickled | None:
     if COMMON in files:
         archive = torchzip.read_archive(store, COMMON, files[COMMON])
-        return Saved(archive, unpickle.fields(archive.value))
+        return Pickled(archive, unpickle.fields(archive.value))
     if _COMMON_ITEM not in index.objects:
         return None
     archive = dcp.read_object(store, index.objects[_COMMON_ITEM])
-    value = archive.value
-    return Saved(archive, unpickle.fields(value[0] if isinstance(value, list) and value else value))
+    return Pickled(archive, only_item(archive.value))

@@ -28,7 +28,7 @@ from reshard.errors import InputError
 from reshard.formats.megatron import builds, familyless, minus_one
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, TargetCommonState
 from reshard.formats.megatron.keys import layer_key
-from reshard.formats.megatron.optimizer import write as optimizer
+from reshard.formats.megatron.optimizer import resuming
 from reshard.formats.megatron.optimizer.roles import SUFFIX, in_role, trained_by
 from reshard.formats.megatron.params import EMBEDDING, EXPERTS, FINAL_NORM, OUTPUT, Param, Params, Site, vocabulary
 from reshard.formats.megatron.torch_dist import keyed
@@ -115,8 +115,8 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     saved = common.state() | minus_one.record(contents.encodings) | {"content_metadata": metadata}
     records: list[tuple[str, bytes]] = []
     if contents.training:
-        progress, records = optimizer.common_entries(contents.training, optimizer.experts_apart(arch, writing.layout))
-        saved |= progress | {"content_metadata": metadata | optimizer.METADATA}
+        progress, records = resuming.common_entries(contents.training, resuming.experts_apart(arch, writing.layout))
+        saved |= progress | {"content_metadata": metadata | resuming.METADATA}
     small = {STATE_FILE: state, COMMON: torchzip.small_archive(saved, records)}
     entry = {dcp.INDEX: dcp.index_bytes(packer.index), MARKER: json.dumps(_BACKENDS).encode()}
     target = common.target(packer.files, small, entry)
