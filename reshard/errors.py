@@ -46,17 +46,20 @@ class OutOfMemoryError(StorageError, MemoryError):
 
 @contextlib.contextmanager
 def memory_explained(doing: str) -> Iterator[None]:
+    """Turn each way of running out of memory into an OutOfMemoryError that says what was being done."""
     try:
         yield
     except OutOfMemoryError:
         raise
     except (MemoryError, OSError, RuntimeError) as error:
-        threads = str(error) == "can't start new thread"  # there is no room for its stack, or there are too many
+        # There is no room for its stack, or there are too many. Python has no type for this, only these words.
+        threads = str(error) == "can't start new thread"
         if not (threads or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM):
             raise
         traceback.clear_frames(error.__traceback__)  # they hold what filled the memory
+        lacking = "memory or of threads" if threads else "memory"
         raise OutOfMemoryError(
-            f"reshard ran out of memory{' or of threads' * threads} while {doing}. Raise the limit of this process or "
+            f"reshard ran out of {lacking} while {doing}. Raise the limit of this process or "
             "container, or use a machine with more, and run the same command again."
         ) from None
 

@@ -24,6 +24,8 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """The parallel sizes, and how layers are placed on the pipeline. Each field is the option of its name."""
+
     tp: int = 1
     pp: int = 1
     vpp: int = 1
@@ -43,7 +45,9 @@ class Layout:
         if self.world_size * self.vpp > MAX_RANKS:
             raise InputError(f"The layout {self} has more than {MAX_RANKS} ranks and chunks. Give smaller sizes.")
         uneven = self.first_stage_layers is not None or self.last_stage_layers is not None
-        if uneven + (self.count_embedding or self.count_loss) + (self.pipeline_layout is not None) > 1:
+        counted = self.count_embedding or self.count_loss
+        ways = [uneven, counted, self.pipeline_layout is not None]
+        if ways.count(True) > 1:
             raise InputError(
                 "Megatron takes one way of placing layers at a time. Give --pipeline-layout, or "
                 "--first-stage-layers and --last-stage-layers, or --count-embedding and --count-loss."
@@ -69,7 +73,9 @@ class Layout:
     def __str__(self) -> str:
         sizes = {"TP": self.tp, "PP": self.pp, "VPP": self.vpp, "EP": self.ep}
         words = [f"{name}{size}" for name, size in sizes.items() if size > 1] or ["TP1"]
-        return " x ".join(words + [f"ETP{self.etp}"] * (self.etp != self.tp))
+        if self.etp != self.tp:
+            words.append(f"ETP{self.etp}")
+        return " x ".join(words)
 
     def stages(self, layers: int, mtp_layers: int = 0) -> list[Stage]:
         """The chunks in the order that a token passes through them."""
@@ -87,56 +93,83 @@ class Layout:
         stages = []
         start = 0
         for i, count in enumerate(counts):
-            held = range(start, start + count)
-            stages.append(Stage(i % self.pp, i // self.pp, held, i == 0, i == last, mtp_layers > 0 and i == mtp_chunk))
+            stage = Stage(
+                pp=i % self.pp,
+                vpp=i // self.pp,
+                layers=range(start, start + count),
+                embedding=i == 0,
+                output=i == last,
+                mtp=mtp_layers > 0 and i == mtp_chunk,
+            )
+            stages.append(stage)
             start += count
         return stages
 
     def _counts(self, layers: int) -> list[int]:
+        """The layers in each chunk, where no pipeline layout spells them out."""
         if not layers and self.pp == 1:
             return [0]
-        refusal = InputError(
-            f"{layers} layers cannot be placed on {self.pp} pipeline stages"
-            f"{f' of {self.vpp} virtual stages each' if self.vpp > 1 else ''} in this way. {self._remedy(layers)}"
-        )
-        named = {0: self.first_stage_layers, self.pp - 1: self.last_stage_layers}
-        if self.pp == 1 and {self.first_stage_layers, self.last_stage_layers} - {None, layers}:
-            raise refusal
-        fixed = {stage: count for stage, count in named.items() if count is not None}
-        rest = layers + self.count_embedding + self.count_loss - sum(fixed.values())
-        others = self.pp - len(fixed)
-        if any(count < 1 for count in fixed.values()) or (rest % others or rest <= 0 if others else rest):
-            raise refusal
-        by_rank = [fixed.get(stage, rest // max(others, 1)) for stage in range(self.pp)]
-        if any(count % self.vpp for count in by_rank):
-            raise refusal
+        by_rank = self._counts_by_rank(layers)
+        if by_rank is None or any(count % self.vpp for count in by_rank):
+            virtual = f" of {self.vpp} virtual stages each" if self.vpp > 1 else ""
+            raise InputError(
+                f"{layers} layers cannot be placed on {self.pp} pipeline stages{virtual} in this way. "
+                f"{self._remedy(layers)}"
+            )
         counts = [count // self.vpp for count in by_rank] * self.vpp
-        counts[0] -= self.count_embedding
-        counts[-1] -= self.count_loss
+        if self.count_embedding:
+            counts[0] -= 1
+        if self.count_loss:
+            counts[-1] -= 1
         return counts
 
+    def _counts_by_rank(self, layers: int) -> list[int] | None:
+        """The layers on each pipeline rank, with the embedding and the loss if they count. None if they do not fit."""
+        if self.pp == 1 and {self.first_stage_layers, self.last_stage_layers} - {None, layers}:
+            return None
+        ends = {0: self.first_stage_layers, self.pp - 1: self.last_stage_layers}
+        fixed = {stage: count for stage, count in ends.items() if count is not None}
+        if any(count < 1 for count in fixed.values()):
+            return None
+        rest = layers - sum(fixed.values())
+        if self.count_embedding:
+            rest += 1
+        if self.count_loss:
+            rest += 1
+        other_ranks = self.pp - len(fixed)
+        if not other_ranks:
+            return None if rest else [fixed[stage] for stage in range(self.pp)]
+        if rest <= 0 or rest % other_ranks:
+            return None
+        return [fixed.get(stage, rest // other_ranks) for stage in range(self.pp)]
+
     def _remedy(self, layers: int) -> str:
+        """The flags that would place this many layers."""
         chunks = self.pp * self.vpp
         if layers % chunks == 0:
             return f"Use --pp {self.pp} with no other placement flag."
-        even = nearest(self.pp, [n for n in range(1, layers + 1) if layers % (n * self.vpp) == 0])
+        even = nearest(self.pp, [pp for pp in range(1, layers + 1) if layers % (pp * self.vpp) == 0])
         fallback = f", or --pp {even}" if even else ""
         placed = self.count_embedding or self.count_loss or self.first_stage_layers or self.last_stage_layers
         add = "Replace the placement flags with" if placed else "Add"
-        middle = -(-layers // chunks)
+        middle = math.ceil(layers / chunks)
         ends = layers - middle * (chunks - 2)
         if self.vpp == 1 and ends >= 2:
             return f"{add} --first-stage-layers {ends - ends // 2} --last-stage-layers {ends // 2}{fallback}."
-        counts = [layers // chunks + (i < layers % chunks) for i in range(chunks)]
-        if len(text := layout_string(counts)) > MAX_LAYOUT_LENGTH // 100:
-            return "Use fewer stages than the model has layers." if chunks > layers else f"Use fewer stages{fallback}."
-        return f"{add} --pipeline-layout '{text}'{fallback}."
+        least, longer = divmod(layers, chunks)
+        text = layout_string([least + 1] * longer + [least] * (chunks - longer))
+        if len(text) <= MAX_LAYOUT_LENGTH // 100:
+            return f"{add} --pipeline-layout '{text}'{fallback}."
+        if chunks > layers:
+            return "Use fewer stages than the model has layers."
+        return f"Use fewer stages{fallback}."
 
 
 def nearest(wanted: int, legal: list[int]) -> str:
     """The legal values on each side of the wanted one, as text."""
-    around = [n for n in legal if n < wanted][-1:] + [n for n in legal if n > wanted][:1]
-    return " or ".join(map(str, around))
+    below = [value for value in legal if value < wanted]
+    above = [value for value in legal if value > wanted]
+    return " or ".join(map(str, below[-1:] + above[:1]))
 
 
 def layout_string(counts: list[int], mtp_layers: int = 0, mtp_chunk: int = -1) -> str:
@@ -170,7 +203,8 @@ def _check_order(chunks: list[str], layers: int, mtp_layers: int) -> None:
             f"model has {layers} and {mtp_layers}. Change the layout to match."
         )
     ordered = flat == f"E{'t' * layers}{'m' * mtp_layers}L" and "E" in chunks[0] and "L" in chunks[-1]
-    if not ordered or sum("m" in chunk for chunk in chunks) > 1:
+    with_mtp = [chunk for chunk in chunks if "m" in chunk]
+    if not ordered or len(with_mtp) > 1:
         raise InputError(
             "The pipeline layout is out of order. Put E first in the first stage, then the layers, then all MTP "
             "layers in one stage, and L last in the last stage."

@@ -5,10 +5,13 @@ from pathlib import Path
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def free_memory() -> int:
+    """The bytes that this process could still take. Half of the machine's, where Linux's files do not say."""
     try:
         free = _field("/proc/meminfo", "MemAvailable:") << 10
     except (OSError, ValueError):

@@ -99,26 +99,37 @@ class Piece(NamedTuple):
         if start <= self.offset and self.end <= stop:
             yield self
             return
-        top, bottom, left, right = self.box
+        # A line is a row, or a column if the piece is stored by columns.
         rows, columns = self.box.shape
-        flipped = columns > 1 and (rows == 1 or self.transposed)
-        lines, width = (columns, rows) if flipped else (rows, columns)
-        major, minor = (self.column_step, self.row_step) if flipped else (self.row_step, self.column_step)
+        by_columns = columns > 1 and (rows == 1 or self.transposed)
+        if by_columns:
+            lines = columns
+            width = rows
+            line_step = self.column_step
+            element_step = self.row_step
+        else:
+            lines = rows
+            width = columns
+            line_step = self.row_step
+            element_step = self.column_step
 
         def elements_before(position: int) -> int:
-            line, rest = divmod(max(position - self.offset, 0), major)
-            return min(line * width + min(-(-rest // minor), width), lines * width)
+            line, rest = divmod(max(position - self.offset, 0), line_step)
+            in_line = min(-(-rest // element_step), width)
+            return min(line * width + in_line, lines * width)
 
+        top, bottom, left, right = self.box
         at = elements_before(start)
         last = elements_before(stop)
         while at < last:
             line, first = divmod(at, width)
             count = 1 if first else max((last - at) // width, 1)
             reach = min(width, first + last - at)
-            across = (line, line + count)
-            along = (first, reach)
-            (a, b), (c, d) = (along, across) if flipped else (across, along)
-            yield self.part(Box(top + a, min(top + b, bottom), left + c, min(left + d, right)))
+            if by_columns:
+                box = Box(top + first, min(top + reach, bottom), left + line, min(left + line + count, right))
+            else:
+                box = Box(top + line, min(top + line + count, bottom), left + first, min(left + reach, right))
+            yield self.part(box)
             at += count * (reach - first)
 
 
@@ -148,6 +159,7 @@ def place(strips: Iterable[Strip], window: Box, offset: int = 0, steps: tuple[in
 
 def prefixed(prefix: str, pieces: Iterable[Piece], offset: int = 0) -> list[Piece]:
     """The pieces of a layer or an expert, from those whose names are relative to it."""
+    # This runs for every tensor of a model, so fields are taken by position. Padding keeps its empty name.
     return [
         new(Piece, (name and prefix + name, box, offset + at, down, across)) for name, box, at, down, across in pieces
     ]
@@ -178,7 +190,7 @@ def fills(pieces: Iterable[Piece], size: int) -> bool:
 
     Element i stands for BASE**i modulo a prime, which makes a strided piece a product of two geometric series.
     """
-    total = sum(_power(p.offset) * _lattice(p.box.shape, p.row_step, p.column_step) for p in pieces)
+    total = sum(_power(piece.offset) * _lattice(piece.box.shape, piece.row_step, piece.column_step) for piece in pieces)
     return total % _PRIME == _series(size, 1)
 
 
@@ -194,4 +206,7 @@ def _lattice(shape: tuple[int, int], row_step: int, column_step: int) -> int:
 
 @functools.lru_cache(4096)
 def _series(count: int, step: int) -> int:
-    return (_power(count * step) - 1) * pow(_power(step) - 1, -1, _PRIME) % _PRIME if step else count
+    """The sum of BASE**(i * step) for i below `count`."""
+    if not step:
+        return count
+    return (_power(count * step) - 1) * pow(_power(step) - 1, -1, _PRIME) % _PRIME

@@ -18,6 +18,8 @@ Callback = Callable[[str, int, int], object]  # given a stage, and its bytes tha
 
 
 class Progress:
+    """Follows a job through its stages, for the user, for `on_progress` and for the report."""
+
     def __init__(self, show: bool = False, callback: Callback | None = None) -> None:
         self._show = show
         self._callback = callback or (lambda stage, done, due: None)
@@ -25,7 +27,8 @@ class Progress:
         self._label = ""
         self._total = 0
         self._done = 0
-        self._started = self._printed = 0.0
+        self._started = 0.0
+        self._printed = 0.0
         self._undo = contextlib.ExitStack()
         self.stages: list[dict[str, object]] = []  # those that have ended, for the report
 
@@ -35,7 +38,8 @@ class Progress:
         self._label = label
         self._total = total
         self._done = 0
-        self._started = self._printed = time.monotonic()
+        self._started = time.monotonic()
+        self._printed = self._started
         self._callback(label, 0, total)
         if self._show and sys.stderr.isatty():
             self._bar = _bar()
@@ -56,6 +60,7 @@ class Progress:
             self._line()
 
     def note(self, text: str) -> None:
+        """Print a line, at a terminal as well as in a log."""
         if self._show:
             stamp = "" if sys.stderr.isatty() else time.strftime("%Y-%m-%dT%H:%M:%SZ ", time.gmtime())
             print(f"{stamp}{printable(text)}\n", end="", file=sys.stderr, flush=True)  # one write, as threads log too
@@ -87,9 +92,12 @@ class Progress:
     def _line(self) -> None:
         self._printed = time.monotonic()
         rate = self._done / max(self._printed - self._started, 1e-6)
-        time_text = f"{duration_text((self._total - self._done) / rate) if rate else 'unknown time'} left"
         if self._done >= self._total:
             time_text = f"took {duration_text(self._printed - self._started)}"
+        elif rate:
+            time_text = f"{duration_text((self._total - self._done) / rate)} left"
+        else:
+            time_text = "unknown time left"
         share = f"{size_text(self._done)} of {size_text(self._total)} ({self._done / max(self._total, 1):.0%})"
         self.note(f"{self._label}: {share}, {size_text(rate)}/s, {time_text}")
 
@@ -97,7 +105,8 @@ class Progress:
         if self._show:
             self._undo.callback(log.setLevel, log.level)
             log.setLevel(min(log.getEffectiveLevel(), logging.INFO))
-            log.addHandler(handler := _LogHandler(self))
+            handler = _LogHandler(self)
+            log.addHandler(handler)
             self._undo.callback(log.removeHandler, handler)
         return self
 
@@ -114,7 +123,8 @@ class _LogHandler(logging.Handler):
         self._progress = progress
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._progress.note("warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        self._progress.note(prefix + record.getMessage())
 
 
 def _bar() -> "rich.progress.Progress":

@@ -1,21 +1,24 @@
 """Sizes as people type and read them, and text that is safe to print."""
 
-import itertools
+import codecs
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reshard.errors import InputError
 
-_UNITS = "kmgt"
+_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 NAMELESS = "a model with no family"
 
 
 def parse_size(value: int | str, option: str) -> int:
-    """5GB is 5 * 10**9 bytes, and 5GiB is 5 * 2**30, in any case."""
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(value).strip().lower())
-    size = found and int(float(found[1]) * (1024 if found[3] else 1000) ** (_UNITS.find(found[2] or "-") + 1))
+    """The bytes that an option means. 5GB is 5 * 10**9, and 5GiB is 5 * 2**30, in any case."""
+    size = 0
+    if match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(value).strip().lower()):
+        number, prefix, binary = match.groups()
+        base = 1024 if binary else 1000
+        size = int(float(number) * base ** _POWERS[prefix])
     if not size:
         raise InputError(f"{option} is {value!r}. Give a size above zero, such as 512MiB or 5GB.")
     return size
@@ -41,7 +44,8 @@ def printable(text: str) -> str:
 
 def decoded(data: bytes) -> str:
     """A small text file, as any editor or shell may have saved it."""
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
 
 
 def _scaled(value: float, units: tuple[str, ...], gap: str) -> str:
@@ -53,14 +57,28 @@ def _scaled(value: float, units: tuple[str, ...], gap: str) -> str:
 
 
 def ranges_text(numbers: Sequence[int]) -> str:
-    """0-3, 8-11"""
-    runs = [[number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda at: at[1] - at[0])]
+    """Ascending numbers in short, as in `0-3, 8-11`."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def holdings_text(rank: Mapping[str, Any]) -> str:
     """A row of the rank table, in words."""
-    layers = [f"layer{'s' * (len(rank['layers']) > 1)} {ranges_text(rank['layers'])}"] * bool(rank["layers"])
-    mtp = [f"{rank['mtp_layers']} MTP"] * bool(rank["mtp_layers"])
-    first = ["vision tower"] * rank.get("tower", 0) + ["embedding"] * rank["embedding"]
-    return "; ".join(first + layers + mtp + ["output"] * rank["output"]) or "nothing"
+    parts = []
+    if rank.get("tower"):
+        parts.append("vision tower")
+    if rank["embedding"]:
+        parts.append("embedding")
+    if layers := rank["layers"]:
+        noun = "layers" if len(layers) > 1 else "layer"
+        parts.append(f"{noun} {ranges_text(layers)}")
+    if rank["mtp_layers"]:
+        parts.append(f"{rank['mtp_layers']} MTP")
+    if rank["output"]:
+        parts.append("output")
+    return "; ".join(parts) or "nothing"

@@ -1,13 +1,10 @@
 """The commands. Each calls the function of its name, and prints the result."""
 
-import contextlib
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import reshard
-from reshard.cli import summaries
 from reshard.cli.flags import command
-from reshard.cli.output import show
+from reshard.cli.output import show, showing_late_failure
 
 
 @command("convert SRC DST")
@@ -20,7 +17,8 @@ def convert(src: str, dst: str, json: bool, **options: Any) -> None:
     Example:
       reshard convert s3://models/qwen3 s3://ckpt/qwen3 --to megatron --tp 2 --pp 2 --ep 8 --verify forward
     """
-    _run(lambda: reshard.convert(src, dst, progress=True, **options), summaries.conversion, json)
+    with showing_late_failure(json, warned=True):
+        show(reshard.convert(src, dst, progress=True, **options), json, warned=True)
 
 
 @command("average SRC... DST")
@@ -33,7 +31,8 @@ def average(src: tuple[str, ...], dst: str, json: bool, **options: Any) -> None:
     Example:
       reshard average run/iter_0001000 run/iter_0002000 qwen3-soup --to hf --weights 1,2
     """
-    _run(lambda: reshard.average(src, dst, progress=True, **options), summaries.conversion, json)
+    with showing_late_failure(json, warned=True):
+        show(reshard.average(src, dst, progress=True, **options), json, warned=True)
 
 
 @command("plan SRC...")
@@ -46,7 +45,9 @@ def plan(src: tuple[str, ...], json: bool, **options: Any) -> None:
     Example:
       reshard plan config.json --to megatron --pp 8 --ep 16
     """
-    _run(lambda: reshard.plan(src if src[1:] else src[0], **options), summaries.estimate, json, warned=False)
+    source = src[0] if len(src) == 1 else src
+    with showing_late_failure(json, warned=False):
+        show(reshard.plan(source, **options), json)
 
 
 @command("inspect CKPT")
@@ -57,8 +58,7 @@ def inspect(ckpt: str, json: bool, **options: Any) -> None:
     Example:
       reshard inspect s3://ckpt/qwen3
     """
-    result = reshard.inspect(ckpt, **options)
-    show(result, summaries.inspection(result), json)
+    show(reshard.inspect(ckpt, **options), json)
 
 
 @command("verify A [B]")
@@ -72,8 +72,7 @@ def verify(a: str, json: bool, b: str | None = None, **options: Any) -> None:
     Example:
       reshard verify qwen3-hf qwen3-megatron --level forward
     """
-    result = reshard.verify(a, b, progress=True, **options)
-    show(result, summaries.verification(result), json)
+    show(reshard.verify(a, b, progress=True, **options), json)
 
 
 @command("diff A B")
@@ -84,8 +83,7 @@ def diff(a: str, b: str, json: bool, **options: Any) -> None:
     Example:
       reshard diff qwen3-hf qwen3-megatron
     """
-    result = reshard.diff(a, b, progress=True, **options)
-    show(result, summaries.difference(result), json)
+    show(reshard.diff(a, b, progress=True, **options), json)
 
 
 @command("eval CKPT")
@@ -96,8 +94,7 @@ def evaluate(ckpt: str, json: bool, **options: Any) -> None:
     Example:
       reshard eval mixtral-megatron --data held-out.jsonl --tp 2 --pp 2 --ep 2
     """
-    result = reshard.eval(ckpt, progress=True, **options)
-    show(result, result.summary, json)
+    show(reshard.eval(ckpt, progress=True, **options), json)
 
 
 @command("args CKPT")
@@ -108,8 +105,7 @@ def args(ckpt: str, json: bool, **options: Any) -> None:
     Example:
       reshard args qwen3-megatron --tp 4 --ep 8
     """
-    result = reshard.args(ckpt, **options)
-    show(result, [result.command], json)
+    show(reshard.args(ckpt, **options), json)
 
 
 @command("clean DST")
@@ -120,21 +116,4 @@ def clean(dst: str, json: bool, **options: Any) -> None:
     Example:
       reshard clean s3://ckpt/qwen3
     """
-    result = reshard.clean(dst, **options)
-    show(result, [f"Removed {result.removed_files} files and {result.aborted_uploads} open uploads"], json)
-
-
-def _run(job: Callable[[], Any], summary: Callable[[Any], Iterable[str]], json: bool, warned: bool = True) -> None:
-    """A job that fails late still shows what it did."""
-
-    def lines(result: Any) -> Iterable[str]:
-        return summaries.iterations(result) if hasattr(result, "iterations") else summary(result)
-
-    try:
-        result = job()
-    except reshard.ReshardError as error:
-        if error.result and not json:
-            with contextlib.suppress(SystemExit):  # the error has the exit status
-                show(error.result, lines(error.result), False, warned)
-        raise
-    show(result, lines(result), json, warned)
+    show(reshard.clean(dst, **options), json)

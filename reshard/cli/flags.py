@@ -11,7 +11,7 @@ from reshard.options.row import Option, Topic
 from reshard.options.table import options_of
 
 
-class _Flag(click.Option):
+class _OptionFlag(click.Option):
     """The function checks the value, so that a flag and a keyword are refused in the same words."""
 
     def __init__(self, field: str, option: Option) -> None:
@@ -49,7 +49,7 @@ class _GroupedCommand(click.Command):
         for parameter in self.get_params(ctx):
             if isinstance(parameter, click.Argument):
                 continue
-            topic = parameter.topic if isinstance(parameter, _Flag) else Topic.OUTPUT
+            topic = parameter.topic if isinstance(parameter, _OptionFlag) else Topic.OUTPUT
             if record := parameter.get_help_record(ctx):
                 records.setdefault(topic, []).append(record)
         for topic in Topic:
@@ -61,7 +61,7 @@ class _GroupedCommand(click.Command):
 def command(usage: str) -> Callable[[Callable[..., None]], click.Command]:
     """Make a function into a command, whose failures are exit statuses. `usage` is its name, then its paths'."""
     name, *paths = usage.split()
-    flags = [_Flag(field, option) for field, option in options_of(name).items() if option.topic]
+    flags = [_OptionFlag(field, option) for field, option in options_of(name).items() if option.topic]
     flags.sort(key=lambda flag: not flag.required)
     json_flag = click.Option(["--json"], is_flag=True, help="Print one JSON object on standard output.")
     parameters = [*map(_argument, paths), *flags, json_flag]

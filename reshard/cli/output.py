@@ -4,7 +4,7 @@ import contextlib
 import json
 import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from reshard.errors import MismatchError, ReshardError, memory_explained
@@ -13,6 +13,7 @@ from reshard.text import printable
 
 @contextlib.contextmanager
 def failures(as_json: bool) -> Iterator[None]:
+    """Turn a failure into its message and its exit status."""
     try:
         with memory_explained("running this command"):
             yield
@@ -26,16 +27,31 @@ def failures(as_json: bool) -> Iterator[None]:
         raise SystemExit(128 + signal.SIGINT) from None  # click would give 1, which means a difference
 
 
-def show(returned: Any, lines: Iterable[str], as_json: bool, warned: bool = False) -> None:
+def show(result: Any, as_json: bool, warned: bool = False) -> None:
     """Print the result, and exit with 1 if it says that a check failed. `warned` if the job printed its warnings."""
-    result = returned.to_dict()
-    if not warned:
-        for warning in result.get("warnings", ()):
-            print(f"warning: {printable(warning)}", file=sys.stderr)
-    print(json.dumps(result) if as_json else "\n".join(map(printable, lines)))
-    if result.get("ok") is False:
+    _print(result, as_json, warned)
+    if getattr(result, "ok", None) is False:
         raise SystemExit(MismatchError.exit_status)
 
 
-def row(label: str, text: object) -> str:
-    return f"  {label:<10} {text}"
+@contextlib.contextmanager
+def showing_late_failure(as_json: bool, warned: bool) -> Iterator[None]:
+    """Show what a job did before it failed. As JSON, that is printed with the error."""
+    try:
+        yield
+    except ReshardError as error:
+        if error.result and not as_json:
+            _print(error.result, as_json, warned)
+        raise
+
+
+def _print(result: Any, as_json: bool, warned: bool) -> None:
+    from reshard.cli.summaries import summary  # it loads the formats, which --help does without
+
+    if not warned:
+        for warning in getattr(result, "warnings", ()):
+            print(f"warning: {printable(warning)}", file=sys.stderr)
+    if as_json:
+        print(json.dumps(result.to_dict()))
+    else:
+        print("\n".join(map(printable, summary(result))))

@@ -1,51 +1,54 @@
 """Each result as lines for a person."""
 
-import itertools
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
-from reshard.cli.output import row
+from reshard.api.results import Cleaning, Conversion, Difference, Estimate, Flags, Inspection, Iterations, Verification
+from reshard.formats.registry import FORMATS
 from reshard.gaps import accept_flags
 from reshard.layout import Layout
 from reshard.report import verdicts
 from reshard.text import NAMELESS, count_text, duration_text, holdings_text, size_text
-
-if TYPE_CHECKING:
-    from reshard.api.results import Conversion, Difference, Estimate, Inspection, Iterations, Verification
 
 MAX_LINES = 200
 MANY = 20
 _ERRORS = (("max_error", "maximum error"), ("relative_error", "relative error"))
 
 
-def conversion(result: "Conversion") -> Iterator[str]:
+def row(label: str, text: object) -> str:
+    return f"  {label:<10} {text}"
+
+
+def conversion(result: Conversion) -> Iterator[str]:
     yield f"Converted {result.family or NAMELESS} to {_target_text(result.format, result.layout)}"
     yield row("target", result.target)
     yield from _loader_row(result)
     kept = f", {size_text(result.resumed_bytes)} kept from an earlier run" if result.resumed_bytes else ""
     yield row("moved", f"{size_text(result.read_bytes)} read, {size_text(result.write_bytes)} written{kept}")
     yield row("took", f"{duration_text(result.seconds)}, {result.executor} executor, {result.workers} workers")
-    if lost := result.quantisation:
-        worst = "".join(f"; at most {row['relative_error']}, in {row['tensor']}" for row in lost["worst"][:1])
-        yield row("quantised", f"{lost['tensors']:,} tensors, relative error {lost['relative_error'] or 0}{worst}")
-    yield from (row("filled", part) for part in result.filled)
-    yield from (row("folded", factor) for factor in result.folded)
-    yield from _dropped_rows(result.dropped)
-    yield from _difference_rows(result.differences)
+    if result.quantisation:
+        yield _quantisation_row(result.quantisation)
+    yield from _change_rows(result)
     yield from proof_rows(result.verify.get("bytes"), result.verify.get("forward"))
 
 
-def iterations(result: "Iterations") -> Iterator[str]:
+def _quantisation_row(lost: Mapping[str, Any]) -> str:
+    text = f"{lost['tensors']:,} tensors, relative error {lost['relative_error'] or 0}"
+    if lost["worst"]:
+        worst = lost["worst"][0]
+        text += f"; at most {worst['relative_error']}, in {worst['tensor']}"
+    return row("quantised", text)
+
+
+def iterations(result: Iterations) -> Iterator[str]:
     yield f"{len(result.iterations)} iterations of {result.source}"
-    for one in result.iterations:
-        size = f"{size_text(one['write_bytes'])} to write" if "write_bytes" in one else ""
-        yield row(
-            str(one["iteration"]),
-            f"{one['status']}: {one.get('error') or one.get('reason') or one.get('target') or size}",
-        )
+    for step in result.iterations:
+        size = f"{size_text(step['write_bytes'])} to write" if "write_bytes" in step else ""
+        detail = step.get("error") or step.get("reason") or step.get("target") or size
+        yield row(str(step["iteration"]), f"{step['status']}: {detail}")
 
 
-def estimate(result: "Estimate") -> Iterator[str]:
+def estimate(result: Estimate) -> Iterator[str]:
     target = _target_text(result.format, result.layout)
     yield f"{result.family or NAMELESS}, {count_text(result.parameters)} parameters, to {target}"
     yield from _loader_row(result)
@@ -54,43 +57,51 @@ def estimate(result: "Estimate") -> Iterator[str]:
     yield row("write", f"{size_text(result.write_bytes)} in {result.files:,} files")
     yield row("requests", f"{result.requests:,}, in {result.units:,} units")
     yield row("memory", f"{result.peak_worker_bytes >> 20} MiB a worker at most")
-    if found := result.projection:
-        cluster = f"{found['nodes']} nodes of {found['cpus']} CPUs and {found['gbit']:g} Gbit/s"
-        yield row(
-            "time", f"about {duration_text(found['seconds'])} on {cluster}, bound by {found['limit']} (projected)"
-        )
-    if found := result.checks.get("bytes"):
-        alone = f", about {duration_text(found['seconds'])} by itself (projected)" if result.projection else ""
-        yield row("read-back", f"{size_text(found['read_bytes'])}, on the same workers{alone}")
-    if found := result.checks.get("forward"):
-        ranks = f"{found['ranks']} ranks of {size_text(found['rank_bytes'])} at {found['layout']}"
-        whole = (
-            f"{'with' if found['whole_model'] else 'without'} the whole model ({size_text(found['whole_model_bytes'])})"
-        )
-        time = f"about {duration_text(found['seconds'])} on CPUs (projected)"
-        yield row("forward", f"reads {size_text(found['read_bytes'])} on {ranks}, {whole}: {time}")
+    if result.projection:
+        yield _projection_row(result.projection)
+    if read_back := result.checks.get("bytes"):
+        alone = f", about {duration_text(read_back['seconds'])} by itself (projected)" if result.projection else ""
+        yield row("read-back", f"{size_text(read_back['read_bytes'])}, on the same workers{alone}")
+    if forward := result.checks.get("forward"):
+        yield _forward_cost_row(forward)
     if state := result.optimizer:
         fate = "kept, as fully_reshardable" if state["kept"] else "dropped"
         yield row("optimizer", f"{state['kind']}, {size_text(state['bytes'])}: {fate}")
-    yield from (row("filled", part) for part in result.filled)
-    yield from (row("folded", factor) for factor in result.folded)
-    yield from _dropped_rows(result.dropped)
-    yield from _difference_rows(result.differences)
+    yield from _change_rows(result)
     if result.ranks:
-        yield ""
-        yield "  stage  ranks  experts a rank  parameters a rank  holds"
-    for rank in result.ranks:
-        sizes = f"{rank['ranks']:>5}  {rank['experts_per_rank']:>14}  {count_text(rank['parameters_per_rank']):>17}"
-        yield f"  {rank['pp']:>5}  {sizes}  {holdings_text(rank)}"
+        yield from _rank_table(result.ranks)
 
 
-def inspection(result: "Inspection") -> Iterator[str]:
+def _projection_row(projection: Mapping[str, Any]) -> str:
+    cluster = f"{projection['nodes']} nodes of {projection['cpus']} CPUs and {projection['gbit']:g} Gbit/s"
+    time = duration_text(projection["seconds"])
+    return row("time", f"about {time} on {cluster}, bound by {projection['limit']} (projected)")
+
+
+def _forward_cost_row(cost: Mapping[str, Any]) -> str:
+    ranks = f"{cost['ranks']} ranks of {size_text(cost['rank_bytes'])} at {cost['layout']}"
+    with_or_without = "with" if cost["whole_model"] else "without"
+    whole = f"{with_or_without} the whole model ({size_text(cost['whole_model_bytes'])})"
+    time = f"about {duration_text(cost['seconds'])} on CPUs (projected)"
+    return row("forward", f"reads {size_text(cost['read_bytes'])} on {ranks}, {whole}: {time}")
+
+
+def _rank_table(stages: list[dict[str, Any]]) -> Iterator[str]:
+    yield ""
+    yield "  stage  ranks  experts a rank  parameters a rank  holds"
+    for stage in stages:
+        sizes = f"{stage['ranks']:>5}  {stage['experts_per_rank']:>14}  {count_text(stage['parameters_per_rank']):>17}"
+        yield f"  {stage['pp']:>5}  {sizes}  {holdings_text(stage)}"
+
+
+def inspection(result: Inspection) -> Iterator[str]:
     yield result.path
     details = "".join(f", {name.replace('_', ' ')} {value}" for name, value in result.details.items())
     yield row("format", _target_text(result.format, result.layout) + details)
     counts = {"layers": result.layers, "MTP": result.mtp_layers, "experts": result.experts, "tokens": result.vocab_size}
     sizes = (f"{count} {name}" for name, count in counts.items() if count)
-    yield row("family", ", ".join([result.family or ("none" if result.complete else "not recorded"), *sizes]))
+    no_family = "none" if result.complete else "not recorded"
+    yield row("family", ", ".join([result.family or no_family, *sizes]))
     parameters = f"{count_text(result.parameters)} parameters, " if result.parameters else ""
     yield row("size", parameters + size_text(result.bytes))
     yield row("dtypes", ", ".join(f"{dtype} ({count} tensors)" for dtype, count in result.dtypes.items()))
@@ -103,7 +114,7 @@ def inspection(result: "Inspection") -> Iterator[str]:
     yield row("complete", "yes: the headers cover every tensor once" if result.complete else "unknown without --like")
 
 
-def verification(result: "Verification") -> Iterator[str]:
+def verification(result: Verification) -> Iterator[str]:
     if not result.alone:
         yield "The checkpoints match" if result.ok else "The checkpoints DIFFER"
         yield from proof_rows(result.bytes, result.forward)
@@ -122,61 +133,83 @@ def _first_rows(rows: list[str]) -> Iterator[str]:
         yield row("", f"... and {len(rows) - MANY} more; --json lists them all")
 
 
-def difference(result: "Difference") -> list[str]:
+def difference(result: Difference) -> list[str]:
     lines = list(_different(result))
-    more = [f"... and {len(lines) - MAX_LINES} more; --json lists them all"] * (len(lines) > MAX_LINES)
     missing = len(result.only_in_a) + len(result.only_in_b)
     total = f"{len(result.different)} of {result.tensors} tensors differ, and {missing} are in only one checkpoint"
-    return [*_grouped(result, total) * (len(lines) > MANY), *lines[:MAX_LINES], *more, total]
+    shown = []
+    if len(lines) > MANY:
+        shown += [total, "By layer:", *_by_layer(result.summary["by_layer"]), "By module:"]
+        shown += [_group_line(group["module"], [group]) for group in result.summary["by_module"]]
+        shown.append("")
+    shown += lines[:MAX_LINES]
+    if len(lines) > MAX_LINES:
+        shown.append(f"... and {len(lines) - MAX_LINES} more; --json lists them all")
+    return [*shown, total]
 
 
-def _grouped(result: "Difference", total: str) -> list[str]:
-    """Neighbouring layers with the same count share a line."""
-    lines = [total]
-    for by in ("layer", "module"):
-        lines.append(f"By {by}:")
-        for (different, tensors, _), group in itertools.groupby(
-            enumerate(result.summary[f"by_{by}"]),
-            lambda item: (item[1]["different"], item[1]["tensors"], _neighbours(*item)),
-        ):
-            rows = [found for _, found in group]
-            name = "-".join(dict.fromkeys(str(found[by]) for found in (rows[0], rows[-1]))).replace("None", "others")
-            errors = [found["max_error"] for found in rows]
-            largest = "" if None in errors else f", maximum error {max(errors):.3g}"
-            lines.append(f"  {name:<24} {different} of {tensors} differ{' in each' * (len(rows) > 1)}{largest}")
-    return [*lines, ""]
+def _by_layer(layers: list[dict[str, Any]]) -> Iterator[str]:
+    """A line for each run of neighbouring layers with the same counts."""
+    runs: list[list[dict[str, Any]]] = []
+    for layer in layers:
+        if runs and _continues(runs[-1][-1], layer):
+            runs[-1].append(layer)
+        else:
+            runs.append([layer])
+    for run in runs:
+        name = run[0]["layer"]
+        if len(run) > 1:
+            name = f"{name}-{run[-1]['layer']}"
+        yield _group_line(name, run)
 
 
-def _neighbours(place: int, found: Mapping[str, Any]) -> object:
-    return found["layer"] - place if found.get("layer") is not None else str(found)
+def _continues(last: Mapping[str, Any], following: Mapping[str, Any]) -> bool:
+    if last["layer"] is None or following["layer"] != last["layer"] + 1:
+        return False
+    return all(last[count] == following[count] for count in ("different", "tensors"))
 
 
-def _different(result: "Difference") -> Iterator[str]:
+def _group_line(name: object, alike: list[dict[str, Any]]) -> str:
+    label = "others" if name is None else str(name)
+    line = f"  {label:<24} {alike[0]['different']} of {alike[0]['tensors']} differ"
+    if len(alike) > 1:
+        line += " in each"
+    errors = [group["max_error"] for group in alike]
+    if None not in errors:
+        line += f", maximum error {max(errors):.3g}"
+    return line
+
+
+def _different(result: Difference) -> Iterator[str]:
     yield from (f"{name} is missing from B" for name in result.only_in_a)
     yield from (f"{name} is missing from A" for name in result.only_in_b)
-    for found in result.different:
-        errors = (
-            f"{label} {'not finite' if found[key] is None else format(found[key], '.3g')}"
-            for key, label in _ERRORS
-            if key in found
-        )
-        yield ", ".join([found["message"], *errors])
+    for tensor in result.different:
+        errors = [f"{label} {_error_text(tensor[key])}" for key, label in _ERRORS if key in tensor]
+        yield ", ".join([tensor["message"], *errors])
+
+
+def _error_text(error: float | None) -> str:
+    return "not finite" if error is None else f"{error:.3g}"
 
 
 def _target_text(format: str, layout: Mapping[str, Any] | None) -> str:
-    from reshard.formats.registry import FORMATS  # too slow to import for --help
+    if layout and FORMATS[format].parallel:
+        return f"{format}, {Layout(**layout)}"
+    return format
 
-    return f"{format}, {Layout(**layout)}" if layout and FORMATS[format].parallel else format
 
-
-def _loader_row(result: "Conversion | Estimate") -> Iterator[str]:
+def _loader_row(result: Conversion | Estimate) -> Iterator[str]:
     if result.loader:
         built = f", as a {result.model_class} model" if result.model_class else ""
         yield row("loader", f"{result.loader}{built}. For another tool, give --loader")
 
 
-def _dropped_rows(dropped: Mapping[str, int]) -> Iterator[str]:
-    return (row("dropped", f"{rule} ({count})") for rule, count in dropped.items())
+def _change_rows(result: Conversion | Estimate) -> Iterator[str]:
+    """All in which the target is not simply the source."""
+    yield from (row("filled", part) for part in result.filled)
+    yield from (row("folded", factor) for factor in result.folded)
+    yield from (row("dropped", f"{rule} ({count})") for rule, count in result.dropped.items())
+    yield from _difference_rows(result.differences)
 
 
 def _difference_rows(differences: list[dict[str, Any]]) -> Iterator[str]:
@@ -188,7 +221,7 @@ def _difference_rows(differences: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def proof_rows(bytes: Mapping[str, Any] | None, forward: Mapping[str, Any] | None) -> Iterator[str]:
-    """Each level by itself, since each proves something else."""
+    """The verdict of each level by itself, since each proves something else."""
     if bytes is None:
         yield row("bytes", "not checked")
     elif bytes["ok"]:
@@ -204,3 +237,30 @@ def proof_rows(bytes: Mapping[str, Any] | None, forward: Mapping[str, Any] | Non
     else:
         yield row("forward", f"FAILED: {forward['first_mismatch']['message']}")
     yield from (row("", line) for line in forward["summary"])
+
+
+def flags(result: Flags) -> list[str]:
+    return [result.command]
+
+
+def cleaning(result: Cleaning) -> list[str]:
+    return [f"Removed {result.removed_files} files and {result.aborted_uploads} open uploads"]
+
+
+_BY_TYPE: dict[type, Callable[[Any], Iterable[str]]] = {
+    Conversion: conversion,
+    Iterations: iterations,
+    Estimate: estimate,
+    Inspection: inspection,
+    Verification: verification,
+    Difference: difference,
+    Flags: flags,
+    Cleaning: cleaning,
+}
+
+
+def summary(result: Any) -> Iterable[str]:
+    """The summary of any command's result. That of `eval` comes with its own."""
+    if summarise := _BY_TYPE.get(type(result)):
+        return summarise(result)
+    return list(result.summary)

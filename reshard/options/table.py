@@ -157,7 +157,7 @@ def _edit_row(syntax: values.Syntax, help: str, default: object = None) -> Any:
     return row(syntax, _STREAMING, Topic.EDITS, help, default=default, needs=(Need.B,))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)  # making those two would slow --help
 class OptionTable(ForWriters, ForPlanner, ForReaders):
     """The value of every option, as the functions of reshard.api find it."""
 

@@ -14,6 +14,7 @@ HEIGHT = 220
 MARGIN = 52
 MAX_CELLS = 256
 MAX_LABELLED = 8
+MAX_AXIS_LABELS = 32
 DECADES = range(-9, 2)
 COLOURS = ("#2563eb", "#0d9488", "#a855f7", "#ca8a04", "#475569", "#65a30d", "#0ea5e9", "#92400e")
 
@@ -34,9 +35,11 @@ def _cells(stage: Record, layout: Layout) -> Markup:
     for rank in range(min(stage["ranks"], MAX_CELLS)):
         group = rank // layout.etp % layout.ep
         label = f"TP {rank % layout.tp}"
+        colour = ""
         if count:
             label += f", experts {ranges_text(range(group * count, (group + 1) * count))}"
-        colour = f"background: hsl({50 + (155 + group * 149) % 240} 60% 84%)" if count else ""  # never red
+            hue = 50 + (155 + group * 149) % 240  # never red
+            colour = f"background: hsl({hue} 60% 84%)"
         cells.append(tag("span", label if stage["ranks"] <= MAX_LABELLED else "", title=label, style=colour))
     more = f"and {stage['ranks'] - MAX_CELLS} more" if stage["ranks"] > MAX_CELLS else None
     return tag("div", *cells, more, class_="ranks")
@@ -46,13 +49,7 @@ def errors_by_layer(modules: Sequence[Record]) -> Markup:
     columns = list(dict.fromkeys(_column(module) for module in modules))
     kinds = list(dict.fromkeys(module["module"] for module in modules if module["layer"] is not None))
     step = (WIDTH - MARGIN) / len(columns)
-    marks = []
-    for decade in DECADES[::2]:
-        y = _height(10.0**decade)
-        marks += [tag("line", x1=MARGIN, x2=WIDTH, y1=y, y2=y, class_="grid"), tag("text", f"1e{decade}", x=4, y=y + 4)]
-    for i, column in enumerate(columns):
-        if i % math.ceil(len(columns) / 32) == 0:
-            marks.append(tag("text", column, x=round(MARGIN + (i + 0.5) * step), y=HEIGHT + 16, text_anchor="middle"))
+    marks = _axes(columns, step)
     for module in modules:
         x = round(MARGIN + (columns.index(_column(module)) + 0.5) * step, 1)
         limit = _height(module["tolerance"])
@@ -70,18 +67,33 @@ def errors_by_layer(modules: Sequence[Record]) -> Markup:
     )
 
 
+def _axes(columns: Sequence[object], step: float) -> list[Markup]:
+    marks = []
+    for decade in DECADES[::2]:
+        y = _height(10.0**decade)
+        marks.append(tag("line", x1=MARGIN, x2=WIDTH, y1=y, y2=y, class_="grid"))
+        marks.append(tag("text", f"1e{decade}", x=4, y=y + 4))
+    for i in _labelled(len(columns)):
+        marks.append(tag("text", columns[i], x=round(MARGIN + (i + 0.5) * step), y=HEIGHT + 16, text_anchor="middle"))
+    return marks
+
+
+def _labelled(columns: int) -> range:
+    """The columns that get a label, evenly spaced."""
+    return range(0, columns, math.ceil(columns / MAX_AXIS_LABELS))
+
+
 def expert_map(experts: Record) -> Markup:
     count = max(map(len, experts["error"]))
     width = min((WIDTH - MARGIN) / count, 40)
     height = 14 if len(experts["layers"]) < 40 else 8
-    marks = [tag("text", e, x=round(MARGIN + e * width + 2), y=11) for e in range(0, count, math.ceil(count / 32))]
+    marks = [tag("text", expert, x=round(MARGIN + expert * width + 2), y=11) for expert in _labelled(count)]
     for row, layer in enumerate(experts["layers"]):
         y = 16 + row * height
         if height > 10 or row % 2 == 0:
             marks.append(tag("text", layer, x=4, y=y + height - 2))
-        for expert, (error, limit, ok) in enumerate(
-            zip(*(experts[k][row] for k in ("error", "tolerance", "ok")), strict=True)
-        ):
+        cells = zip(experts["error"][row], experts["tolerance"][row], experts["ok"][row], strict=True)
+        for expert, (error, limit, ok) in enumerate(cells):
             share = min(error / limit, 1) if error and limit else 0
             title = tag("title", f"layer {layer}, expert {expert}: {_number(error)}")
             shade = {"fill": f"hsl(210 70% {92 - 50 * share:.0f}%)"} if ok else {"class_": "over"}
@@ -112,6 +124,7 @@ def throughput(stages: Sequence[Record], seconds: float) -> Markup:
 
 
 def _column(module: Record) -> object:
+    """The label of the column that a module is drawn in."""
     if module["layer"] is not None:
         return f"v{module['layer']}" if module["module"].startswith("vision_") else module["layer"]
     if module["module"].startswith(("vision_", "projector", "deepstack")):
@@ -124,7 +137,7 @@ def _colour(kinds: list[str], kind: str) -> str:
 
 
 def _height(error: float | None) -> float:
-    """None stands for NaN, and is drawn at the top."""
+    """Where an error is drawn. None stands for NaN, which is at the top."""
     low = DECADES[0]
     high = DECADES[-1]
     decade = high if error is None else min(math.log10(max(error, 10.0**low)), high)

@@ -10,14 +10,20 @@ class Markup(str):
 
 def tag(name: str, *children: object, **attributes: object) -> Markup:
     """An element. A trailing underscore is dropped from an attribute's name, and others become hyphens."""
-    named = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"' for key, value in attributes.items()
-    )
-    return Markup(f"<{name}{named}>{join(children)}</{name}>")
+    opening = name
+    for key, value in attributes.items():
+        attribute = key.rstrip("_").replace("_", "-")
+        opening += f' {attribute}="{html.escape(str(value))}"'
+    return Markup(f"<{opening}>{join(children)}</{name}>")
 
 
 def join(children: Iterable[object]) -> Markup:
-    return Markup("".join(c if isinstance(c, Markup) else html.escape(str(c)) for c in children if c is not None))
+    """The children one after another. None is left out."""
+    return Markup("".join(_escaped(child) for child in children if child is not None))
+
+
+def _escaped(child: object) -> str:
+    return child if isinstance(child, Markup) else html.escape(str(child))
 
 
 def section(title: str, *children: object) -> Markup:
@@ -29,5 +35,8 @@ def note(text: str) -> Markup:
 
 
 def table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> Markup:
-    body = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
-    return tag("table", tag("tr", *(tag("th", cell) for cell in header)), *body)
+    return tag("table", _row("th", header), *(_row("td", row) for row in rows))
+
+
+def _row(cell_tag: str, cells: Iterable[object]) -> Markup:
+    return tag("tr", *(tag(cell_tag, cell) for cell in cells))

@@ -14,10 +14,12 @@ from reshard.version import __version__
 Result = Mapping[str, Any]
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _DAMAGE = (NOT_FINITE, ZEROS, "replica")  # the kinds of finding that need no record
+_COVERED = "Every tensor is whole and accounted for, from the headers."
 _TITLES = {"convert": "Conversion", "plan": "Plan", "verify": "Verification"}
 
 
 def page(command: str, result: Result, headers_read: bool = True) -> str:
+    """The whole page, for the JSON result of this command."""
     proof = result.get("verify", result)
     forward = proof.get("forward")
     style = Markup(resources.files("reshard.report").joinpath("style.css").read_text())
@@ -28,39 +30,60 @@ def page(command: str, result: Result, headers_read: bool = True) -> str:
         note(" → ".join(locations)),
         tag("div", *cards, class_="verdicts"),
         *_remarks(result, forward),
-        charts.ranks(result["ranks"], result.get("layout")) if result["ranks"] else None,
-        charts.errors_by_layer(forward["modules"]) if forward and forward.get("modules") else None,
-        charts.expert_map(forward["experts"]) if forward and forward.get("experts") else None,
-        _costs(result) if command == "plan" else charts.throughput(result["stages"], result["seconds"]),
+        *_charts(command, result, forward or {}),
         note(f"Made by reshard {__version__}."),
     ]
-    head = Markup(f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">')
-    head = tag("head", head, tag("title", f"reshard {command}"), tag("style", style))
+    meta = Markup(f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">')
+    head = tag("head", meta, tag("title", f"reshard {command}"), tag("style", style))
     return "<!doctype html>\n" + tag("html", head, tag("body", join(body)), lang="en")
 
 
+def _charts(command: str, result: Result, forward: Result) -> Iterator[Markup]:
+    if result["ranks"]:
+        yield charts.ranks(result["ranks"], result.get("layout"))
+    if forward.get("modules"):
+        yield charts.errors_by_layer(forward["modules"])
+    if forward.get("experts"):
+        yield charts.expert_map(forward["experts"])
+    if command == "plan":
+        yield _costs(result)
+    else:
+        yield charts.throughput(result["stages"], result["seconds"])
+
+
 def _subject(result: Result) -> str:
-    layout = f", {Layout(**result['layout'])}" if result.get("layout") and result["format"] != "hf" else ""
-    return f"{result['family'] or NAMELESS}, {result['format']}{layout}"
+    subject = f"{result['family'] or NAMELESS}, {result['format']}"
+    if result.get("layout") and result["format"] != "hf":
+        subject += f", {Layout(**result['layout'])}"
+    return subject
 
 
-def _verdicts(proof: Result, headers_read: bool) -> Iterator[Markup]:
+def _verdicts(proof: Result, headers_read: bool) -> list[Markup]:
+    return [_cover_card(headers_read), _bytes_card(proof.get("bytes")), _forward_card(proof.get("forward"))]
+
+
+def _cover_card(headers_read: bool) -> Markup:
     if headers_read:
-        yield _card("Cover", True, "Every tensor is whole and accounted for, from the headers.")
+        return _card("Cover", True, _COVERED)
+    return _card("Cover", None, "Planned from a config alone: no checkpoint was opened.")
+
+
+def _bytes_card(check: Result | None) -> Markup:
+    if not check:
+        return _card("Bytes", None, "Digests were not compared.")
+    if check["ok"]:
+        return _card("Bytes", True, f"The digests of {check['tensors']:,} tensors match.")
+    return _card("Bytes", False, f"{check['first_mismatch']['message']} ({check['mismatches']} in all).")
+
+
+def _forward_card(check: Result | None) -> Markup:
+    if not check:
+        return _card("Forward", None, "The models were not run.")
+    if check["ok"]:
+        verdict = f"Both models compute the same{verdicts.left_out_text(check)}."
     else:
-        yield _card("Cover", None, "Planned from a config alone: no checkpoint was opened.")
-    if not (found := proof.get("bytes")):
-        yield _card("Bytes", None, "Digests were not compared.")
-    elif found["ok"]:
-        yield _card("Bytes", True, f"The digests of {found['tensors']:,} tensors match.")
-    else:
-        yield _card("Bytes", False, f"{found['first_mismatch']['message']} ({found['mismatches']} in all).")
-    if not (found := proof.get("forward")):
-        yield _card("Forward", None, "The models were not run.")
-    else:
-        passed = f"Both models compute the same{verdicts.left_out_text(found)}."
-        verdict = passed if found["ok"] else found["first_mismatch"]["message"]
-        yield _card("Forward", found["ok"], f"{verdict} The check took {duration_text(found['seconds'])}.")
+        verdict = check["first_mismatch"]["message"]
+    return _card("Forward", check["ok"], f"{verdict} The check took {duration_text(check['seconds'])}.")
 
 
 def _audit_verdicts(result: Result) -> Iterator[Markup]:
@@ -68,7 +91,7 @@ def _audit_verdicts(result: Result) -> Iterator[Markup]:
     unreadable = [finding for finding in failures if finding["kind"] == "unreadable"]
     damage = [finding for finding in failures if finding["kind"] in _DAMAGE]
     changes = [finding for finding in failures if finding["kind"] not in ("unreadable", *_DAMAGE)]
-    yield _findings_card("Cover", unreadable, "Every tensor is whole and accounted for, from the headers.")
+    yield _findings_card("Cover", unreadable, _COVERED)
     if unreadable:
         yield _card("Scan", None, "The values were not read.")
     else:

@@ -16,6 +16,8 @@ from reshard.storage import Reader, Writer
 
 @dataclass(frozen=True)
 class SeeSource:
+    """Read one byte of a source, as the driver has seen it."""
+
     source: str
     path: str
     version: str
@@ -32,6 +34,8 @@ class SeeSource:
 
 @dataclass(frozen=True)
 class WriteTarget:
+    """Find the file that the driver has left in the target, and write one."""
+
     probe: str
 
     def run(self, worker: Worker) -> None:

@@ -15,7 +15,7 @@ from reshard.run.checks.readback import measure
 from reshard.run.checks.scan import Scanner
 from reshard.run.commit.receipts import Ledger
 from reshard.run.commit.state import TargetState
-from reshard.run.mover.move import MoveTask, Receipt
+from reshard.run.mover.move import MoveTask, PartTag, Receipt, foreign_fragments_of, places_of
 from reshard.run.mover.worker import Worker
 from reshard.storage import FileInfo
 from reshard.storage.parallel import overlapped
@@ -23,6 +23,8 @@ from reshard.storage.parallel import overlapped
 
 @dataclass
 class Proved:
+    """What a target holds already of a plan's weights."""
+
     files: set[str] = field(default_factory=set)  # finished ones, that are right in every byte
     uploads: dict[str, str] = field(default_factory=dict)  # open ones, of which some part is right
     receipts: dict[int, Receipt] = field(default_factory=dict)  # by unit, with the tags of those parts
@@ -32,36 +34,41 @@ class Proved:
 
 @dataclass(frozen=True)
 class AuditTask(MoveTask):
-    """Its receipt's tags are of the places that hold the right bytes already."""
+    """Compares where a MoveTask writes. Its receipt's tags are of the places that hold the right bytes already."""
 
     finished: Mapping[str, FileInfo]  # files that are no longer being written
     tags: Mapping[tuple[str, int], str]  # of the parts of `uploads`
     sizes: Mapping[str, int]
 
-    def _write(self, buffers: list[Values], worker: Worker) -> list[tuple[str, int, str]]:
-        return [
-            (place.path, place.part, self.tags.get((place.path, place.part), ""))
-            for output, buffer in zip(self.unit.outputs, buffers, strict=True)
-            for place in output.places
-            if self._holds(worker, place, buffer)
-        ]
+    def _write(self, buffers: list[Values], worker: Worker) -> list[PartTag]:
+        right = []
+        for output, buffer in zip(self.unit.outputs, buffers, strict=True):
+            for place in output.places:
+                if self._holds(worker, place, buffer):
+                    right.append(PartTag(place.path, place.part, self.tags.get((place.path, place.part), "")))
+        return right
 
     def _holds(self, worker: Worker, place: Place, data: Values) -> bool:
-        path, offset, part = place
+        path = place.path
         if path in self.finished:
-            store = worker.stores[TARGET]
-            size, version = self.finished[path]
-            data = data[: max(size - offset, 0)]
-            step = self.budget.reads // 2
-            runs = ((at, data[at : at + step]) for at in range(0, len(data), step))
-            return all(
-                np.array_equal(run, np.frombuffer(store.read(path, offset + at, len(run), version), np.uint8))
-                for at, run in runs
-            )
-        tag = self.tags.get((path, part))
+            return self._file_holds(worker, place, data)
+        tag = self.tags.get((path, place.part))
         if tag is None:
             return False
-        return worker.writer(TARGET).holds_part(path, self.uploads[path], self.sizes[path], offset, tag, data.data)
+        target = worker.writer(TARGET)
+        return target.holds_part(path, self.uploads[path], self.sizes[path], place.offset, tag, data.data)
+
+    def _file_holds(self, worker: Worker, place: Place, data: Values) -> bool:
+        store = worker.stores[TARGET]
+        file = self.finished[place.path]
+        data = data[: max(file.size - place.offset, 0)]  # the file may be cut short
+        step = self.budget.reads // 2
+        for at in range(0, len(data), step):
+            expected = data[at : at + step]
+            stored = store.read(place.path, place.offset + at, len(expected), file.version)
+            if not np.array_equal(expected, np.frombuffer(stored, np.uint8)):
+                return False
+        return True
 
 
 def audit(plan: Plan, state: TargetState, scanner: Scanner, cut_short: bool = False) -> Proved:
@@ -69,75 +76,95 @@ def audit(plan: Plan, state: TargetState, scanner: Scanner, cut_short: bool = Fa
 
     With `cut_short`, a file that lacks its end counts as right if the rest is.
     """
-    sizes = plan.sizes
-    finished = {
-        path: info
-        for path, info in state.files.items()
-        if path in sizes and (info.size == sizes[path] or (cut_short and info.size < sizes[path]))
-    }
-    uploads, tags = _open_parts(state, sizes.keys() - finished.keys())
-    return _prove(plan, finished, uploads, tags, scanner)
+    finished = {}
+    for path, size in plan.sizes.items():
+        info = state.files.get(path)
+        if info is None:
+            continue
+        if info.size == size or (cut_short and info.size < size):
+            finished[path] = info
+    uploads, tags = _open_parts(state, plan.sizes.keys() - finished.keys())
+    return _Prover(plan, finished, uploads, tags).prove(scanner)
 
 
 def audit_files(plan: Plan, files: Mapping[str, FileInfo], scanner: Scanner) -> Proved:
     """Which of these finished files hold the plan's weights. The workers' target need only be read."""
     finished = {path: info for path, info in files.items() if info.size == plan.sizes.get(path)}
-    return _prove(plan, finished, {}, {}, scanner)
+    return _Prover(plan, finished, {}, {}).prove(scanner)
 
 
-def _prove(
-    plan: Plan,
-    finished: Mapping[str, FileInfo],
-    uploads: Mapping[str, str],
-    tags: Mapping[tuple[str, int], str],
-    scanner: Scanner,
-) -> Proved:
-    sizes = plan.sizes
-    proved = Proved(read_bytes=measure(plan, scanner).bytes)
-    crcs = dict[Fragment, int]()
-    right = Counter[str]()
+@dataclass
+class _Prover:
+    """Runs again each unit that has written to these files or parts."""
 
-    def task(unit: Unit) -> AuditTask | None:
-        places = [(place.path, place.part) for output in unit.outputs for place in output.places]
-        needed = {f for output in unit.outputs for f in output.foreign_fragments} if unit.closing else set()
-        whole = {path: finished[path] for path, _ in places if path in finished}
-        parts = {place: tags[place] for place in places if place in tags}
-        if not (whole or parts) or needed - crcs.keys():
-            return None
-        ids = {path: uploads[path] for path, _ in parts}
-        lengths = {path: sizes[path] for path, _ in parts}
-        return AuditTask(unit, plan.budget, ids, {f: crcs[f] for f in needed}, True, whole, parts, lengths)
+    plan: Plan
+    finished: Mapping[str, FileInfo]
+    uploads: Mapping[str, str]
+    tags: Mapping[tuple[str, int], str]
+    crcs: dict[Fragment, int] = field(default_factory=dict)
+    right_parts: Counter[str] = field(default_factory=Counter)  # how many, by path
 
-    def compared(unit: Unit) -> int:
-        places = [place for output in unit.outputs for place in output.places]
-        return sum(place.path in finished or (place.path, place.part) in tags for place in places)
+    def prove(self, scanner: Scanner) -> Proved:
+        units = self.plan.units
+        proved = Proved(read_bytes=measure(self.plan, scanner).bytes)
+        self._run(range(units.first_closing), "Proving earlier work", scanner, proved)
+        self._run(range(units.first_closing, len(units)), "Proving zip directories", scanner, proved)
+        proved.files = {path for path in self.finished if self.right_parts[path] == (self.plan.parts[path] or 1)}
+        proved.uploads = {path: upload for path, upload in self.uploads.items() if self.right_parts[path]}
+        return proved
 
-    for closing in (False, True):
-        stage = range(plan.units.first_closing, len(plan.units)) if closing else range(plan.units.first_closing)
-        tasks = {n: made for n in stage if (made := task(plan.units[n]))}
-        numbers = list(tasks)
-        total = sum(made.unit.write_bytes for made in tasks.values())
+    def _run(self, units: range, label: str, scanner: Scanner, proved: Proved) -> None:
+        numbers = []
+        tasks = []
+        for number in units:
+            if task := self._task(self.plan.units[number]):
+                numbers.append(number)
+                tasks.append(task)
         if tasks:
-            scanner.progress.start("Proving zip directories" if closing else "Proving earlier work", total)
-        for position, receipt in scanner.executor.run(list(tasks.values())):
-            right.update(path for path, _, _ in receipt.tags)
-            crcs.update((Fragment(*entry[:3]), entry[3]) for entry in receipt.crcs)
-            proved.receipts[numbers[position]] = receipt._replace(tags=[t for t in receipt.tags if t[0] in uploads])
-            proved.wrong |= len(receipt.tags) < compared(tasks[numbers[position]].unit)
+            scanner.progress.start(label, sum(task.unit.write_bytes for task in tasks))
+        for position, receipt in scanner.executor.run(tasks):
+            self.right_parts.update(tag.path for tag in receipt.tags)
+            for *fragment, crc in receipt.crcs:
+                self.crcs[Fragment(*fragment)] = crc
+            open_parts = [tag for tag in receipt.tags if tag.path in self.uploads]
+            proved.receipts[numbers[position]] = receipt._replace(tags=open_parts)
+            if len(receipt.tags) < len(self._written_places(tasks[position].unit)):
+                proved.wrong = True
             proved.read_bytes += receipt.read_bytes
             scanner.progress.advance(receipt.write_bytes)
-    proved.files = {path for path in finished if right[path] == (plan.parts[path] or 1)}
-    proved.uploads = {path: upload for path, upload in uploads.items() if right[path]}
-    return proved
+
+    def _written_places(self, unit: Unit) -> list[Place]:
+        """Those of the unit's places that hold something to compare with."""
+        return [
+            place for place in places_of(unit) if place.path in self.finished or (place.path, place.part) in self.tags
+        ]
+
+    def _task(self, unit: Unit) -> AuditTask | None:
+        """None if there is nothing to compare, or if the unit needs a CRC that no proved unit has given."""
+        places = self._written_places(unit)
+        fragments = foreign_fragments_of(unit) if unit.closing else []
+        if not places or any(fragment not in self.crcs for fragment in fragments):
+            return None
+        parts = [(place.path, place.part) for place in places if place.path not in self.finished]
+        return AuditTask(
+            unit=unit,
+            budget=self.plan.budget,
+            uploads={path: self.uploads[path] for path, _ in parts},
+            crcs={fragment: self.crcs[fragment] for fragment in fragments},
+            take_digests=True,
+            finished={place.path: self.finished[place.path] for place in places if place.path in self.finished},
+            tags={part: self.tags[part] for part in parts},
+            sizes={path: self.plan.sizes[path] for path, _ in parts},
+        )
 
 
 def _open_parts(state: TargetState, paths: set[str]) -> tuple[dict[str, str], dict[tuple[str, int], str]]:
+    """The uploads to these files that an unfinished job has left open, and the tags of their parts."""
     if state.job is None:
         return {}, {}
     ledger = Ledger.left_by(state.target, state.job, state.files)
     recorded = sorted(paths & ledger.uploads.keys())
     still_open = overlapped(lambda path: ledger.is_open(state.target, path), recorded)
-    uploads = {path: ledger.uploads[path] for path, alive in zip(recorded, still_open, strict=True) if alive}
-    return uploads, {
-        (path, part): tag for (path, upload, part), tag in ledger.tags.items() if uploads.get(path) == upload
-    }
+    uploads = {path: ledger.uploads[path] for path, is_open in zip(recorded, still_open, strict=True) if is_open}
+    tags = {(path, part): tag for (path, upload, part), tag in ledger.tags.items() if uploads.get(path) == upload}
+    return uploads, tags

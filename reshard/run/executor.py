@@ -47,9 +47,14 @@ class Listed(Series):
 
 
 class Backlog(deque[tuple[Series, int]]):
+    """The tasks that are yet to be handed out, each as its series and its number."""
+
     def add(self, series: Series, numbers: Iterable[int], first: bool = False) -> None:
         items = [(series, number) for number in numbers]
-        self.extendleft(reversed(items)) if first else self.extend(items)
+        if first:
+            self.extendleft(reversed(items))
+        else:
+            self.extend(items)
 
 
 class Executor(ABC):
@@ -118,7 +123,8 @@ class LocalExecutor(Executor):
         while backlog or running:
             while backlog and len(running) <= self._lanes:
                 series, number = backlog.popleft()
-                running[self._threads.submit(series.task(number).run, self._worker)] = series, number
+                future = self._threads.submit(series.task(number).run, self._worker)
+                running[future] = series, number
             # Without a timeout, Python can miss a Ctrl-C that lands just before the wait.
             for future in wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done:
                 series, number = running.pop(future)

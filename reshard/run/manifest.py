@@ -27,21 +27,29 @@ _MESSAGES = ("dropped", "filled", "folded", "warnings", "verify")  # the keys wh
 
 @gc_paused()
 def build(
-    plan: Plan, job: Mapping[str, Any], after: Mapping[str, int], before: Mapping[str, int], checks: Mapping[str, Any]
+    plan: Plan,
+    identity: Mapping[str, Any],
+    after: Mapping[str, int],
+    before: Mapping[str, int],
+    checks: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """`job` is the identity. `after` and `before` are digests, and empty if none were taken."""
+    """The manifest of a job. `after` has the digests of the target, and `before` of the tensors that it has changed.
+
+    Both are empty if no digests were taken.
+    """
     tensors = {}
     for name, ((op, shape), _, _) in plan.recipes.patterns.items():
         tensors[name] = {"dtype": op.dtype, "shape": list(shape)}
         if name in after or (after and 0 in shape):  # no mover sees a tensor with no elements
             tensors[name]["digest"] = digest.text(after.get(name, 0))
     stored = plan.source.stored
+    changed_from = {name: {"dtype": stored[name].dtype, "digest": digest.text(before[name])} for name in sorted(before)}
     return {
         "format_version": VERSION,
         "reshard_version": __version__,
         "format": plan.format.name,
         "family": plan.model.family_name,
-        **job,
+        **identity,
         "multipliers": _multipliers(plan),
         "dropped": {
             rule: {"count": len(keys), "keys": sorted(keys)[:MAX_LISTED]} for rule, keys in plan.source.dropped.items()
@@ -55,15 +63,15 @@ def build(
         "files": sorted(plan.paths()),
         "digest_version": digest.VERSION,
         "tensors": tensors,
-        "changed_from": {n: {"dtype": stored[n].dtype, "digest": digest.text(before[n])} for n in sorted(before)},
+        "changed_from": changed_from,
     }
 
 
 def finished(
-    record: Mapping[str, Any], plan: Plan, target: Reader, checks: Mapping[str, Any], found: Iterable[gaps.Gap]
+    record: Mapping[str, Any], plan: Plan, target: Reader, checks: Mapping[str, Any], late_gaps: Iterable[gaps.Gap]
 ) -> dict[str, Any]:
     """The record as it is to be written, with the latest checks and the gaps that the work has found."""
-    record = {**record, "verify": proof(checks), "accepted": gaps.names([*plan.gaps, *found])}
+    record = {**record, "verify": proof(checks), "accepted": gaps.names([*plan.gaps, *late_gaps])}
     if not plan.format.gets_uploaded:
         return record
     stores = [target, *plan.source.stores().values(), *(file.store for file in plan.model.side_files.origins())]
@@ -100,21 +108,21 @@ def accepted_damage(checks: Mapping[str, Any]) -> list[gaps.Gap]:
 
 
 def quantisation(plan: Plan, losses: Mapping[str, Distance]) -> dict[str, Any] | None:
-    """What quantising has lost, and in which tensors the most. The last digits of a sum would vary with the workers."""
-
-    def errors(loss: Distance) -> dict[str, Any]:
-        return {key: value and float(f"{value:.3g}") for key, value in loss.to_dict().items()}
-
+    """What quantising has lost, and in which tensors the most."""
     if not losses:
         return None
-    found = [{"tensor": name.partition("#")[0], **errors(loss)} for name, loss in losses.items() if loss.squared_norm]
-    worst = sorted(found, key=lambda row: (-(row["relative_error"] or 0), row["tensor"]))[:WORST]
-    return {
-        "dtype": plan.request.dtype,
-        "tensors": len(losses),
-        **errors(sum(losses.values(), Distance(0))),
-        "worst": worst,
-    }
+    rows = []
+    for name, loss in losses.items():
+        if loss.squared_norm:
+            rows.append({"tensor": name.partition("#")[0], **_rounded(loss)})
+    rows.sort(key=lambda row: (-(row["relative_error"] or 0), row["tensor"]))
+    total = sum(losses.values(), Distance(0))
+    return {"dtype": plan.request.dtype, "tensors": len(losses), **_rounded(total), "worst": rows[:WORST]}
+
+
+def _rounded(loss: Distance) -> dict[str, Any]:
+    """To three digits, since the last digits of a sum would vary with the workers."""
+    return {key: float(f"{value:.3g}") if value else value for key, value in loss.to_dict().items()}
 
 
 def proof(checks: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,13 +131,16 @@ def proof(checks: Mapping[str, Any]) -> dict[str, Any]:
     if not levels:
         return {"level": "none"}
     failed = [checks[level]["first_mismatch"] for level in levels if not checks[level]["ok"]]
-    found = {"level": levels[-1], "ok": not failed, **{level: checks[level] for level in levels}}
+    result = {"level": levels[-1], "ok": not failed, **{level: checks[level] for level in levels}}
     if failed or "forward" in checks:
-        found["first_mismatch"] = next(iter(failed), None)
-    return found | ({"world_size": checks["forward"]["world_size"]} if "forward" in checks else {})
+        result["first_mismatch"] = failed[0] if failed else None
+    if "forward" in checks:
+        result["world_size"] = checks["forward"]["world_size"]
+    return result
 
 
 def checks(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """The latest check at each level, as a manifest records it."""
     return {level: manifest["verify"][level] for level in LEVELS if level in manifest["verify"]}
 
 
@@ -138,12 +149,13 @@ def has_digests(manifest: Mapping[str, Any]) -> bool:
 
 
 def write(target: Writer, manifest: Mapping[str, Any]) -> None:
-    """Two levels of indentation, then one line for each tensor or file."""
+    """Write it with two levels of indentation, and so one line for each tensor or file."""
     lines = []
     for key, value in manifest.items():
         text = json.dumps(value)
         if isinstance(value, dict) and value:
-            text = "{\n" + ",\n".join(f"    {json.dumps(k)}: {json.dumps(v)}" for k, v in value.items()) + "\n  }"
+            entries = [f"    {json.dumps(name)}: {json.dumps(entry)}" for name, entry in value.items()]
+            text = "{\n" + ",\n".join(entries) + "\n  }"
         lines.append(f"  {json.dumps(key)}: {text}")
     target.put(MANIFEST, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
@@ -169,4 +181,6 @@ def _multipliers(plan: Plan) -> dict[str, float]:
     arch = plan.model.arch
     scales = {"embedding": arch.embedding_scale, "residual": arch.residual_scale, "logits_scaling": arch.logit_divisor}
     named = {name: value for name, value in scales.items() if value != 1}
-    return named | ({"attention": arch.attention_scale} if arch.attention_scale else {})
+    if arch.attention_scale:
+        named["attention"] = arch.attention_scale
+    return named

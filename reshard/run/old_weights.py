@@ -62,7 +62,7 @@ def find_change(plan: Plan, state: TargetState, workers: Workers) -> WeightChang
         if not unproved:
             return None
         return WeightChange(
-            f"they cannot be read as they were written, and nothing vouches for {some(unproved)}", False
+            f"they cannot be read as they were written, and nothing vouches for {some(unproved)}", certain=False
         )
 
 
@@ -84,7 +84,9 @@ def _compare(plan: Plan, old: Checkpoint, record: Mapping[str, Any], scanner: Sc
         unknown = _not_in_the_source(plan, survey.digests, scanner)
         if not unknown:
             return None
-        return WeightChange(f"reshard.json has no digests, and this source does not give {some(unknown)}", False)
+        return WeightChange(
+            f"reshard.json has no digests, and this source does not give {some(unknown)}", certain=False
+        )
     now = {name: digest.text(value) for name, value in survey.digests.items()}
     then = {name: tensor["digest"] for name, tensor in record["tensors"].items()}
     return _differing([name for name in then | now if then.get(name) != now.get(name)])

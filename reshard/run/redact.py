@@ -30,7 +30,9 @@ def removed(value: Any, stores: Iterable[Reader]) -> Any:
 
     Nothing in a message shows where a path with spaces ends, so the folders of the job's stores are looked for first.
     """
-    folders = {folder for store in stores for folder in _folders(store)}
+    folders: set[str] = set()
+    for store in stores:
+        folders.update(_folders(store))
     longest_first = sorted(folders, key=len, reverse=True)
     known = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, longest_first))}){_REST_OF_A_PATH}")
 

@@ -13,18 +13,26 @@ from reshard.storage import Reader
 def stoppable(stores: Sequence[Reader], say: Callable[[str], None]) -> Iterator[None]:
     """SIGTERM becomes SystemExit. A program that has its own handler for either signal keeps it."""
     with contextlib.ExitStack() as undo:
+
+        def interrupt_stores() -> None:
+            for store in stores:
+                undo.enter_context(store.stopping())
+
         # Unwinding joins threads, which may be waiting for a store that does not answer.
-        impatience = threading.Timer(LAST_SAVE_SECONDS, lambda: [undo.enter_context(s.stopping()) for s in stores])
+        impatience = threading.Timer(LAST_SAVE_SECONDS, interrupt_stores)
         impatience.daemon = True
 
         def stop(number: int, frame: object) -> None:
             if impatience.ident is None:
                 impatience.start()
-            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+            if number == signal.SIGINT:
+                raise KeyboardInterrupt
+            raise SystemExit(128 + number)
 
         for number, default in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)):
             if threading.current_thread() is threading.main_thread() and signal.getsignal(number) == default:
-                undo.callback(signal.signal, number, signal.signal(number, stop))
+                signal.signal(number, stop)
+                undo.callback(signal.signal, number, default)
         try:
             yield
         except (KeyboardInterrupt, SystemExit):

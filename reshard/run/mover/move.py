@@ -1,9 +1,9 @@
 """Run one unit: read its source rows, assemble its outputs, and write them."""
 
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from zlib_ng import zlib_ng
@@ -22,7 +22,7 @@ from reshard.run.mover.worker import Worker
 from reshard.storage.parallel import overlapped
 
 
-class Run(NamedTuple):
+class CrcRun(NamedTuple):
     """Bytes of a fragment whose CRC is known."""
 
     at: int
@@ -30,11 +30,21 @@ class Run(NamedTuple):
     crc: int
 
 
-Runs = Mapping[Fragment, list[Run]]
+CrcRuns = Mapping[Fragment, list[CrcRun]]
+
+
+class PartTag(NamedTuple):
+    """What a store has answered to the write of one part."""
+
+    path: str
+    part: int
+    tag: str
 
 
 class Receipt(NamedTuple):
-    tags: list[tuple[str, int, str]]  # path, part number and tag of each part
+    """What one unit or several have written."""
+
+    tags: list[PartTag]
     crcs: list[tuple[int, int, int, int]]  # a fragment, then its CRC
     digests: dict[str, int]  # this unit's share of each target tensor's digest
     source_digests: dict[str, int]  # and of the stored tensors whose values were changed
@@ -46,16 +56,26 @@ class Receipt(NamedTuple):
 
     @classmethod
     def total(cls, receipts: Collection["Receipt"]) -> "Receipt":
-        tags, crcs, after, before, read, written, requests, losses, used = zip(*receipts, strict=True)
-        joined = ([*itertools.chain(*tags)], [*itertools.chain(*crcs)], summed(after), summed(before))
         return cls(
-            *joined,
-            sum(read),
-            sum(written),
-            sum(requests),
-            added(itertools.chain(*(one.items() for one in losses))),
-            frozenset().union(*used),
+            tags=list(chain.from_iterable(receipt.tags for receipt in receipts)),
+            crcs=list(chain.from_iterable(receipt.crcs for receipt in receipts)),
+            digests=summed(receipt.digests for receipt in receipts),
+            source_digests=summed(receipt.source_digests for receipt in receipts),
+            read_bytes=sum(receipt.read_bytes for receipt in receipts),
+            write_bytes=sum(receipt.write_bytes for receipt in receipts),
+            requests=sum(receipt.requests for receipt in receipts),
+            losses=added(chain.from_iterable(receipt.losses.items() for receipt in receipts)),
+            kernels=frozenset().union(*(receipt.kernels for receipt in receipts)),
         )
+
+
+def places_of(unit: Unit) -> list[Place]:
+    return list(chain.from_iterable(output.places for output in unit.outputs))
+
+
+def foreign_fragments_of(unit: Unit) -> list[Fragment]:
+    """The fragments whose CRCs the unit writes, and that other units make."""
+    return list(chain.from_iterable(output.foreign_fragments for output in unit.outputs))
 
 
 @dataclass(frozen=True)
@@ -68,19 +88,21 @@ class MoveTask:
 
     def run(self, worker: Worker) -> Receipt:
         outputs = self.unit.outputs
-        buffers = worker.buffers("outputs", ((o.places[0].offset if o.places else 0, o.size) for o in outputs))
+        buffers = worker.buffers("outputs", map(_offset_and_size, outputs))
         traffic = Traffic()
-        runs = [defaultdict[Fragment, list[Run]](list) for _ in outputs]
+        runs = [defaultdict[Fragment, list[CrcRun]](list) for _ in outputs]
         digests, source_digests, losses = self._gather(buffers, worker, traffic, runs)
-        crcs = [crc for each in zip(outputs, buffers, runs, strict=True) for crc in self._frame(*each)]
+        crcs = []
+        for output, buffer, known_runs in zip(outputs, buffers, runs, strict=True):
+            crcs += self._frame(output, buffer, known_runs)
         tags = self._write(buffers, worker)
         requests = traffic.requests + sum(len(output.places) for output in outputs)
         return Receipt(tags, crcs, digests, source_digests, traffic.bytes, self.unit.write_bytes, requests, losses)
 
     def _gather(
-        self, buffers: list[Values], worker: Worker, traffic: Traffic, runs: Sequence[Runs]
+        self, buffers: list[Values], worker: Worker, traffic: Traffic, runs: Sequence[CrcRuns]
     ) -> tuple[dict[str, int], dict[str, int], dict[str, Distance]]:
-        """Each band is checksummed and digested as soon as it is made, while it is in the cache."""
+        """Fill the buffers. Each band is checksummed and digested as soon as it is made, while it is in the cache."""
         after: Counter[str] = Counter()
         before: Counter[str] = Counter()
         losses: list[tuple[str, Distance]] = []
@@ -88,81 +110,100 @@ class MoveTask:
             spare: dict[tuple[Op, Box], Values] = {}  # scales, which come just after their codes
             for want, box, fetch in stream(batch, worker, self.budget.band, traffic):
                 number, fill, piece = want.purpose
-                place = _view(buffers[number], fill, part := piece.part(box))
-                if spare and (known := spare.pop((want.op, box), None)) is not None:
+                part = piece.part(box)
+                place = _view(buffers[number], fill, part)
+                if spare and (want.op, box) in spare:
+                    known = spare.pop((want.op, box))
                     kernels.copy(place, known)
                     bits, loss, also = Made(known)
                 else:
                     bits, loss, also = want.op.apply_into(box, fetch, place)
                 if also:
-                    spare[also[:2]] = also[2]
+                    other_op, other_box, other_bits = also
+                    spare[other_op, other_box] = other_bits
                 if loss:
                     losses.append((piece.tensor, loss))
                 if self.unit.outputs[number].checksummed and place.flags.c_contiguous:
                     at = part.offset * place.itemsize - fill.fragment.start
-                    runs[number][fill.fragment].append(Run(at, place.nbytes, zlib_ng.crc32(place.data)))
+                    runs[number][fill.fragment].append(CrcRun(at, place.nbytes, zlib_ng.crc32(place.data)))
                 # Taken by logical position, so that a misplaced copy shows when the target is read back.
                 if self.take_digests and fill.counted:
                     after[piece.tensor] += digest(bits, box)
                     before.update(_origin_digest(want.op, box, fetch))
         return summed([after]), summed([before]), added(losses)
 
-    def _frame(self, output: Output, buffer: Values, runs: Runs) -> list[tuple[int, int, int, int]]:
+    def _frame(self, output: Output, buffer: Values, runs: CrcRuns) -> list[tuple[int, int, int, int]]:
         """Add padding, headers and checksums. Returns the CRCs that a closing unit will need."""
         data = buffer.data
         for at, literal in output.literals:
             data[at : at + len(literal)] = literal
-        own = {}
+        made_here = {}
         for fill in output.fills:
             for piece in fill.pieces:
                 if piece.tensor == PADDING:
                     _view(buffer, fill, piece)[...] = 0
             if output.checksummed:
-                own[fill.fragment] = _crc(
-                    data[fill.at :][: fill.fragment.stop - fill.fragment.start], runs[fill.fragment]
-                )
+                fragment = fill.fragment
+                end = fill.at + fragment.stop - fragment.start
+                made_here[fragment] = _crc(data[fill.at : end], runs[fragment])
         for at, fragments in output.crcs:
             crc = 0
-            for part in fragments:
-                crc = zlib_ng.crc32_combine(crc, own[part] if part in own else self.crcs[part], part.stop - part.start)
+            for fragment in fragments:
+                following = made_here[fragment] if fragment in made_here else self.crcs[fragment]
+                crc = zlib_ng.crc32_combine(crc, following, fragment.stop - fragment.start)
             data[at : at + 4] = crc.to_bytes(4, "little")
-        return [] if output.crcs else [(*fragment, crc) for fragment, crc in own.items()]
+        if output.crcs:
+            return []
+        return [(*fragment, crc) for fragment, crc in made_here.items()]
 
-    def _write(self, buffers: list[Values], worker: Worker) -> list[tuple[str, int, str]]:
+    def _write(self, buffers: list[Values], worker: Worker) -> list[PartTag]:
         store = worker.writer(TARGET)
 
-        def write(job: tuple[Place, Values]) -> tuple[str, int, str]:
+        def write(job: tuple[Place, Values]) -> PartTag | None:
             (path, offset, part), buffer = job
-            if part:
-                return path, part, store.write_part(path, self.uploads[path], part, offset, buffer.data)
-            store.put(path, buffer.data)
-            return path, 0, ""
+            if not part:
+                store.put(path, buffer.data)
+                return None
+            return PartTag(path, part, store.write_part(path, self.uploads[path], part, offset, buffer.data))
 
-        jobs = [
-            (place, buffer)
-            for output, buffer in zip(self.unit.outputs, buffers, strict=True)
-            for place in output.places
-        ]
+        jobs = []
+        for output, buffer in zip(self.unit.outputs, buffers, strict=True):
+            jobs += [(place, buffer) for place in output.places]
         # A client may copy each body in flight, and the budget has room for one unit's worth of such copies.
         room = self.budget.lane - self.budget.reads - self.unit.size
         at_once = min(CONNECTIONS, room // max(map(len, buffers))) if store.remote else 1
-        return [tag for tag in overlapped(write, jobs, at_once) if tag[1]]
+        return [tag for tag in overlapped(write, jobs, at_once) if tag]
 
 
-def _crc(data: memoryview, runs: list[Run]) -> int:
-    crc = done = 0
-    for at, size, known in sorted(runs):
-        crc = zlib_ng.crc32_combine(zlib_ng.crc32(data[done:at], crc), known, size)
-        done = at + size
+def _offset_and_size(output: Output) -> tuple[int, int]:
+    offset = output.places[0].offset if output.places else 0
+    return offset, output.size
+
+
+def _crc(data: memoryview, runs: list[CrcRun]) -> int:
+    """The CRC of these bytes, of which only those outside the runs are read again."""
+    crc = 0
+    done = 0
+    for run in sorted(runs):
+        crc = zlib_ng.crc32(data[done : run.at], crc)
+        crc = zlib_ng.crc32_combine(crc, run.crc, run.size)
+        done = run.at + run.size
     return zlib_ng.crc32(data[done:], crc)
 
 
 def _view(buffer: Values, fill: Fill, piece: Piece) -> Values:
-    _, start, stop = fill.fragment
-    return piece.view(buffer[fill.at : fill.at + stop - start].view(BITS[fill.dtype]), start // SIZE[fill.dtype])
+    """Where in an output's buffer this piece goes."""
+    fragment = fill.fragment
+    elements = buffer[fill.at : fill.at + fragment.stop - fragment.start].view(BITS[fill.dtype])
+    return piece.view(elements, fragment.start // SIZE[fill.dtype])
 
 
 def _origin_digest(op: Op, box: Box, fetch: Fetch) -> dict[str, int]:
     """The digest of the stored elements that this box alone is made from."""
     origin = None if isinstance(op, Copy) else op.origin(box)
-    return {origin[0].tensor: digest(fetch(*origin), origin[1])} if origin and origin[1].size else {}
+    if origin is None:
+        return {}
+    ref, stored_box = origin
+    if not stored_box.size:
+        return {}
+    return {ref.tensor: digest(fetch(ref, stored_box), stored_box)}

@@ -35,37 +35,44 @@ class Traffic:
 
 def stream(batch: Batch, worker: Worker, band: int, traffic: Traffic) -> Iterator[tuple[Want, Box, Fetch]]:
     """Each band of each move, with the means to fetch what it needs. Valid until the next is taken."""
-    held = _Held(batch, worker, traffic)
+    fetched = _FetchedRanges(batch, worker, traffic)
     for want, inputs in batch.moves:
-        fetch = _fetcher([((item.source, item.piece.tensor), item.piece.box, held.matrix(item)) for item in inputs])
-        width = next((needed.shape[1] for _, needed in want.op.needs(want.box)), 1)
-        for box in reads.bands(
-            want.op, want.box, band * (LEAN if want.op.lean else 1) // max(width, want.box.shape[1])
-        ):
+        fetch = _fetcher([((item.source, item.piece.tensor), item.piece.box, fetched.matrix(item)) for item in inputs])
+        input_width = next((needed.shape[1] for _, needed in want.op.needs(want.box)), 1)
+        elements = band * LEAN if want.op.lean else band
+        rows = elements // max(input_width, want.box.shape[1])
+        for box in reads.bands(want.op, want.box, rows):
             yield want, box, fetch
 
 
 def _fetcher(matrices: list[tuple[tuple[str, str], Box, Values]]) -> Fetch:
+    """Gives any box of a stored tensor, from these boxes of it. It is copied only if it spans several."""
+
     def fetch(ref: Ref, box: Box) -> Values:
-        found = [
-            (part, bits[part.within(at)]) for name, at, bits in matrices if name == ref and (part := at.overlap(box))
-        ]
-        if len(found) == 1:
-            return found[0][1]
-        joined = np.empty(box.shape, found[0][1].dtype)
-        for part, bits in found:
+        parts = []
+        for name, extent, bits in matrices:
+            part = extent.overlap(box) if name == ref else None
+            if part:
+                parts.append((part, bits[part.within(extent)]))
+        _, first_bits = parts[0]
+        if len(parts) == 1:
+            return first_bits
+        joined = np.empty(box.shape, first_bits.dtype)
+        for part, bits in parts:
             copy(joined[part.within(box)], bits)
         return joined
 
     return fetch
 
 
-class _Held:
+class _FetchedRanges:
+    """The bytes that a batch reads, which are fetched as this is made."""
+
     def __init__(self, batch: Batch, worker: Worker, traffic: Traffic) -> None:
         self._stores = worker.stores
         self._traffic = traffic
         self._reads = batch.reads
-        self._starts = [read[:3] for read in batch.reads]
+        self._starts = [(read.source, read.path, read.start) for read in batch.reads]
         self._located: dict[Blob, Blob] = {}
         self._buffers = worker.buffers("reads", ((read.start, read.stop - read.start) for read in batch.reads))
         traffic.add(sum(map(len, self._buffers)), len(self._buffers))
@@ -77,20 +84,21 @@ class _Held:
         self._stores[read.source].read_into(read.path, read.start, self._buffers[number].data, read.version)
 
     def _bytes(self, wanted: Range) -> Values:
-        number = bisect.bisect_right(self._starts, wanted[:3]) - 1
+        number = bisect.bisect_right(self._starts, (wanted.source, wanted.path, wanted.start)) - 1
         read = self._reads[number]
-        assert read[:2] == wanted[:2] and wanted.stop <= read.stop, "a batch must hold what its moves need"
+        same_file = read.source == wanted.source and read.path == wanted.path
+        assert same_file and wanted.stop <= read.stop, "a batch must hold what its moves need"
         return self._buffers[number][wanted.start - read.start : wanted.stop - read.start]
 
     def matrix(self, item: Input) -> Values:
+        """The elements of one input's piece."""
         store = self._stores[item.source]
         blob = item.blob
         piece = item.piece
         if blob.item and not item.irregular:
             if blob not in self._located:
-                self._located[blob] = torchzip.locate_item(
-                    blob, self._bytes(reads.head(item)).data, store.name(blob.path)
-                )
+                header = self._bytes(reads.head(item))
+                self._located[blob] = torchzip.locate_item(blob, header.data, store.name(blob.path))
             blob = self._located[blob]
         if item.irregular or blob.strides is not None:
             flat = read_elements(store, blob, piece.offset, piece.end)

@@ -9,7 +9,7 @@ from reshard.dtypes import Values
 from reshard.planner.budget import LANES
 from reshard.storage import Reader, Writer, direct
 
-Result = TypeVar("Result", covariant=True)
+TaskResult = TypeVar("TaskResult", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,16 @@ class Worker:
         size = 0
         for offset, length in runs:
             size += (offset - size) % direct.alignment(length)
-            places.append(slice(size, size := size + length))
-        held: dict[str, Values] = vars(self._lane)
-        if purpose not in held or len(held[purpose]) < size:
-            held.pop(purpose, None)
-            held[purpose] = direct.page_aligned(size + size // 8)
-        return [held[purpose][place] for place in places]
+            places.append(slice(size, size + length))
+            size += length
+        by_purpose: dict[str, Values] = vars(self._lane)
+        if purpose not in by_purpose or len(by_purpose[purpose]) < size:
+            by_purpose.pop(purpose, None)
+            by_purpose[purpose] = direct.page_aligned(size + size // 8)
+        return [by_purpose[purpose][place] for place in places]
 
 
-class Task(Protocol[Result]):
+class Task(Protocol[TaskResult]):
     """Picklable work that gives the same bytes when run twice, and returns a small receipt."""
 
-    def run(self, worker: Worker) -> Result: ...
+    def run(self, worker: Worker) -> TaskResult: ...
