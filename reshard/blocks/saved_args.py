@@ -1,12 +1,11 @@
 """Typed access to the arguments that a Megatron checkpoint saved, which can hold anything."""
 
-import ast
-import math
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from reshard.errors import InputError
+from reshard.layer_pattern import parse_pattern
 
 Fields = Iterator[tuple[str, Any]]  # of an Arch. One whose argument the saving job did not know is left out
 MAX_LAYERS = 100_000
@@ -97,7 +96,7 @@ class SavedArgs:
         if value is None:
             return None
         if isinstance(value, str):
-            value = _evaluated(value)
+            value = parse_pattern(value, MAX_LAYERS)
         if isinstance(value, int) and value > 0:
             return value
         if isinstance(value, list | tuple) and len(value) == layers and all(mark in (0, 1) for mark in value):
@@ -135,29 +134,3 @@ def marked_layers(marks: Iterable[object]) -> tuple[int, ...]:
 def marks_of(chosen: tuple[int, ...], layers: int) -> list[int]:
     """A one for each chosen layer, and a zero for each other."""
     return [int(layer in chosen) for layer in range(layers)]
-
-
-def _evaluated(pattern: str) -> Any:
-    """The value of a pattern in the command line's form, or None if it is none."""
-    try:
-        return _value_of(ast.parse(pattern.strip(), mode="eval").body)
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        return None
-
-
-def _value_of(node: ast.expr) -> Any:
-    """Evaluate sums and repeats of lists of whole numbers, and nothing else."""
-    match node:
-        case ast.Constant(value=int(value)) if value <= MAX_LAYERS:
-            return value
-        case ast.List(elts=items):
-            return [int(_value_of(item)) for item in items]
-        case ast.BinOp(op=ast.Add() | ast.Mult()):
-            left = _value_of(node.left)
-            right = _value_of(node.right)
-            sizes = [len(side) if isinstance(side, list) else side for side in (left, right)]
-            if isinstance(node.op, ast.Add) and sum(sizes) <= MAX_LAYERS:
-                return left + right
-            if isinstance(node.op, ast.Mult) and math.prod(sizes) <= MAX_LAYERS:
-                return left * right
-    raise ValueError("not a layer pattern")

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from reshard.containers.megatron_state import COMMON
 from reshard.containers.tracker import MAX_TRACKER_BYTES, TRACKER, iteration_folder, parse_tracker
 from reshard.formats.format import Files
-from reshard.formats.megatron.torch_dist.read import COMMON
 from reshard.formats.nanotron import folder as nanotron
 from reshard.formats.trainers.folder import step_number
 from reshard.storage import Reader

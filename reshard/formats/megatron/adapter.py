@@ -15,6 +15,7 @@ from reshard.checkpoint.tensors import LORA_A, LORA_B
 from reshard.checkpoint.tokenizer.files import merged_model_files
 from reshard.containers import dcp, unpickle
 from reshard.containers.documents import json_object
+from reshard.containers.megatron_state import COMMON
 from reshard.containers.tracker import ITERATION_FOLDER, TRACKER, parse_tracker
 from reshard.errors import InputError, StorageError
 from reshard.formats.megatron import lora as factors
@@ -25,7 +26,7 @@ from reshard.formats.megatron.args.run_config import RUN_CONFIG, class_name, rea
 from reshard.formats.megatron.folder import SIDE_FILES, TOKENIZER_FILES
 from reshard.formats.megatron.params import Param, Params
 from reshard.formats.megatron.torch_dist.chunks import Mapper
-from reshard.formats.megatron.torch_dist.read import COMMON, common_state, is_weight
+from reshard.formats.megatron.torch_dist.read import common_state, is_weight
 from reshard.formats.megatron.towers import tower
 from reshard.formats.megatron.trackers import refuse_non_persistent
 from reshard.gaps import Gap

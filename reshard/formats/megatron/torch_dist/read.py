@@ -1,6 +1,5 @@
 """Open a torch_dist checkpoint, from its index alone."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,8 +7,9 @@ from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.describe import with_mtp
 from reshard.checkpoint.details import FormatDetails
 from reshard.checkpoint.inventory import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
-from reshard.containers import dcp, torchzip, unpickle
+from reshard.containers import dcp, unpickle
 from reshard.containers.blob import Blob
+from reshard.containers.megatron_state import COMMON_ITEM, OPTIMIZER_KEY, read_common_state
 from reshard.formats.megatron import builds, minus_one
 from reshard.formats.megatron.args.saved_run import read_saved_run
 from reshard.formats.megatron.evidence import Evidence, head_of
@@ -17,7 +17,7 @@ from reshard.formats.megatron.identify import identify
 from reshard.formats.megatron.keys import count_mtp_layers, is_hybrid, layer_key
 from reshard.formats.megatron.opened import opened
 from reshard.formats.megatron.optimizer import in_dist
-from reshard.formats.megatron.optimizer.state_dict import Pickled, only_item
+from reshard.formats.megatron.optimizer.state_dict import Pickled
 from reshard.formats.megatron.params import EMBEDDING, Params
 from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.chunks import Mapper, Placement
@@ -27,10 +27,7 @@ from reshard.storage import FileInfo, Reader
 
 FORMAT = "megatron"
 MARKER = "metadata.json"
-COMMON = "common.pt"
 _NEMO = "module."  # what NeMo 2 puts before every key
-_COMMON_ITEM = "common_state/shard_0_1"
-OPTIMIZER_KEY = re.compile(r"(chained_\d+\.)?optimizer\.")
 
 
 def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
@@ -61,7 +58,7 @@ def from_index(
             weights[key] = tensor
         else:
             inventory.drop(key, OPTIMIZER_DROPPED if OPTIMIZER_KEY.match(key) else STATE_DROPPED)
-    for key in index.objects.keys() - {_COMMON_ITEM}:
+    for key in index.objects.keys() - {COMMON_ITEM}:
         inventory.drop(key, OPTIMIZER_DROPPED if OPTIMIZER_KEY.match(key) else STATE_DROPPED)
     language, vision = tower.split(weights)
     rows = matrix(language[EMBEDDING].shape)[0] if EMBEDDING in language else 0
@@ -149,10 +146,5 @@ def common_state(store: Reader, files: dict[str, FileInfo], index: dcp.Index) ->
 
 
 def _common(store: Reader, files: dict[str, FileInfo], index: dcp.Index) -> Pickled | None:
-    if COMMON in files:
-        archive = torchzip.read_archive(store, COMMON, files[COMMON])
-        return Pickled(archive, unpickle.fields(archive.value))
-    if _COMMON_ITEM not in index.objects:
-        return None
-    archive = dcp.read_object(store, index.objects[_COMMON_ITEM])
-    return Pickled(archive, only_item(archive.value))
+    common = read_common_state(store, files, index)
+    return Pickled(common.archive, common.fields) if common else None

@@ -23,6 +23,7 @@ from reshard.checkpoint.target import (
 )
 from reshard.containers import dcp, pickler, torchzip
 from reshard.containers.blob import Blob
+from reshard.containers.megatron_state import COMMON
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.megatron import builds, familyless, minus_one
@@ -32,7 +33,7 @@ from reshard.formats.megatron.optimizer import resuming
 from reshard.formats.megatron.optimizer.roles import SUFFIX, in_role, trained_by
 from reshard.formats.megatron.params import EMBEDDING, EXPERTS, FINAL_NORM, OUTPUT, Param, Params, Site, vocabulary
 from reshard.formats.megatron.torch_dist import keyed
-from reshard.formats.megatron.torch_dist.read import COMMON, MARKER
+from reshard.formats.megatron.torch_dist.read import MARKER
 from reshard.formats.megatron.towers.tower import LAYERS, Tower, language_prefix
 from reshard.loaders import LOADERS
 from reshard.model import Arch, Shape, matrix
