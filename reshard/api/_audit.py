@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from reshard import gaps
-from reshard.api._record import Finding, Record, find_record, match_by_digest, tensor_findings
+from reshard.api._record import Finding, StoredManifest, find_record, match_by_digest, tensor_findings
 from reshard.api.options import Options
 from reshard.api.results import Verification
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
@@ -32,12 +32,13 @@ _DAMAGE = {gaps.NOT_FINITE: "holds NaN or infinity", gaps.ZEROS: "holds nothing 
 
 class _Opened(NamedTuple):
     checkpoint: Checkpoint | None  # None where a record shows that it once was whole
-    record: Record | None
+    record: StoredManifest | None
     findings: list[Finding]
     warnings: list[str]
 
 
 def audit(asked: Options) -> Verification:
+    """Whether the source is free of damage, and is what its record says."""
     started = time.monotonic()
     gaps.require_applicable([gaps.Gap(name, "") for name in _DAMAGE], asked.request.accept)
     checkpoint, record, findings, warnings = _open(asked)
@@ -50,9 +51,8 @@ def audit(asked: Options) -> Verification:
             with asked.scanner(checkpoint, checkpoint, progress) as scanner:
                 survey = scanner.examine(checkpoint, list(checkpoint.stored), checkpoint.replicas, "Reading")
             read_bytes = scanner.traffic.bytes
+            findings += _damage_findings(checkpoint, survey, accept)
     compared = False
-    if checkpoint:
-        findings += _damage_findings(checkpoint, survey, accept)
     if checkpoint and record:
         differing, compared = _against_record(checkpoint, survey, record)
         findings += differing
@@ -82,9 +82,7 @@ def audit(asked: Options) -> Verification:
         ranks=[],
         warnings=warnings,
         alone=True,
-        record={"path": record.store.name(MANIFEST), "files": len(record.paths), "digests": compared}
-        if record
-        else None,
+        record=record.summary(compared) if record else None,
         findings=[finding._asdict() for finding in findings],
         accepted=sorted({finding.kind for finding in findings if finding.accepted}),
         equal_experts=equal_experts(checkpoint, survey.tallies) if checkpoint else [],
@@ -92,6 +90,7 @@ def audit(asked: Options) -> Verification:
 
 
 def _open(asked: Options) -> _Opened:
+    """The checkpoint, with its record if it has one."""
     store = asked.source.store
     iteration = asked.source.reading.iteration
     record, warnings = find_record(store, iteration)
@@ -101,13 +100,13 @@ def _open(asked: Options) -> _Opened:
             record, warnings = find_record(checkpoint.store, None)
         if record is None:
             asked.require_rope_order_applies(checkpoint.format)
-            checkpoint, notes = _with_state(checkpoint, asked, False)
+            checkpoint, notes = _with_state(checkpoint, asked, recorded=False)
             return _Opened(checkpoint, None, [], warnings + notes)
     return _open_recorded(asked, record)
 
 
-def _open_recorded(asked: Options, record: Record) -> _Opened:
-    """It was whole when the record was written, so a failure to open it is a finding."""
+def _open_recorded(asked: Options, record: StoredManifest) -> _Opened:
+    """Open a checkpoint that has a record. It was whole once, so a failure to open it is a finding."""
     refuse_unpublished(record.store, record.store.files())
     name = record.store.name(MANIFEST)
     source = asked.source
@@ -130,19 +129,21 @@ def _open_recorded(asked: Options, record: Record) -> _Opened:
     return _Opened(checkpoint, record, findings, warnings)
 
 
-def _open_weights(asked: Options, record: Record | None) -> Checkpoint:
-    """An adapter is no model, but its arrays can be scanned."""
+def _open_weights(asked: Options, record: StoredManifest | None) -> Checkpoint:
+    """The checkpoint, or the bare arrays of an adapter, which is no model but can be scanned."""
     store = asked.source.store
     if record and record.manifest.get("format") == PEFT:
         return open_arrays(store, peft.WEIGHTS[:1], PEFT)
-    if store.get(peft.CONFIG) is not None and not holds_weights(files := store.files()):
-        weights = next((path for path in peft.WEIGHTS if path in files), peft.WEIGHTS[0])
-        return open_arrays(store, [weights], PEFT)
+    if store.get(peft.CONFIG) is not None:
+        files = store.files()
+        if not holds_weights(files):
+            weights = next((path for path in peft.WEIGHTS if path in files), peft.WEIGHTS[0])
+            return open_arrays(store, [weights], PEFT)
     return asked.source.open()
 
 
 def _with_state(checkpoint: Checkpoint, asked: Options, recorded: bool) -> tuple[Checkpoint, list[str]]:
-    """With its optimizer state, or else with a warning if it has some that cannot be read."""
+    """The checkpoint with its optimizer state, or else with a warning if it has some that cannot be read."""
     choice = asked.request.optimizer
     required = choice == "keep" or recorded
     if choice == "drop" or not (required or checkpoint.optimizer):
@@ -157,8 +158,8 @@ def _with_state(checkpoint: Checkpoint, asked: Options, recorded: bool) -> tuple
 
 
 def _damage_findings(checkpoint: Checkpoint, survey: Survey, accept: list[str]) -> Iterator[Finding]:
-    for kind, found in damage.by_kind(damage.find(checkpoint, survey.tallies)).items():
-        for number, one in enumerate(found):
+    for kind, damaged in damage.by_kind(damage.find(checkpoint, survey.tallies)).items():
+        for number, one in enumerate(damaged):
             place = f" ({damage.place(checkpoint, one.stored)})" if number < damage.NAMED else ""
             file = checkpoint.stored[one.stored].parts[0].blob.path
             message = f"{one.tensor}{place} {_DAMAGE[kind]}"
@@ -168,7 +169,7 @@ def _damage_findings(checkpoint: Checkpoint, survey: Survey, accept: list[str]) 
         yield Finding("replica", message, replica.part.piece.tensor, replica.part.blob.path)
 
 
-def _against_record(checkpoint: Checkpoint, survey: Survey, record: Record) -> tuple[list[Finding], bool]:
+def _against_record(checkpoint: Checkpoint, survey: Survey, record: StoredManifest) -> tuple[list[Finding], bool]:
     """What differs, and whether a changed value would have shown."""
     actual = as_recorded(checkpoint, survey)
     if checkpoint.format == PEFT:
@@ -183,7 +184,7 @@ def _against_record(checkpoint: Checkpoint, survey: Survey, record: Record) -> t
     return findings, record.has_digests
 
 
-def _description(checkpoint: Checkpoint | None, record: Record | None) -> dict[str, Any]:
+def _description(checkpoint: Checkpoint | None, record: StoredManifest | None) -> dict[str, Any]:
     if checkpoint is None:
         assert record
         known = record.manifest

@@ -29,7 +29,9 @@ class Finding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Record:
+class StoredManifest:
+    """A reshard.json, and the part of its checkpoint that is held against it."""
+
     store: Reader  # the folder that holds it
     manifest: dict[str, Any]
     prefix: str = ""  # of the files that are audited: an iteration's folder, where only that was asked for
@@ -55,6 +57,9 @@ class Record:
         names = self.manifest.get("accepted")
         return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
+    def summary(self, digests_compared: bool) -> dict[str, Any]:
+        return {"path": self.store.name(MANIFEST), "files": len(self.paths), "digests": digests_compared}
+
     def file_findings(self) -> Iterator[Finding]:
         files = self.store.files()
         recorded = self.manifest["small_files"] | dict(manifest.weight_hashes(self.manifest))
@@ -66,46 +71,59 @@ class Record:
                 yield Finding("changed", f"{path} differs from what {MANIFEST} records", file=path)
 
 
-def find_record(store: Reader, iteration: int | None) -> tuple[Record | None, list[str]]:
+def find_record(store: Reader, iteration: int | None) -> tuple[StoredManifest | None, list[str]]:
     """The record of the checkpoint that is asked for, or else a warning if there is one of another iteration."""
     root = record_folder(store)
-    recorded = None
-    if root is store:
-        recorded = manifest.read(root)
-    else:
-        with contextlib.suppress(StorageError):  # the user's keys may open this folder alone
-            recorded = manifest.read(root)
+    is_below_root = root is not store
+    recorded = _read_if_allowed(root) if is_below_root else manifest.read(root)
     if recorded is None:
         return None, []
-    folders = (path.partition("/")[0] for path in recorded["files"] if TRACKER in recorded["files"])
-    ours = next(filter(ITERATION_FOLDER.fullmatch, folders), None)
-    if iteration is not None and (ours is None or root is not store):  # opening it will say that there is no such thing
-        return None, []
-    if root is not store:
-        wanted: str | None = store.url.rpartition("/")[2]
-    elif ours is None:
-        return Record(root, recorded), []
+    described = _iteration_folder_of(recorded)
+    if described is None:
+        if is_below_root or iteration is not None:  # opening it will say if there is no such iteration
+            return None, []
+        return StoredManifest(root, recorded), []
+    if is_below_root:
+        if iteration is not None:  # likewise
+            return None, []
+        wanted = store.url.rpartition("/")[2]
     elif iteration is not None:
         wanted = iteration_folder(iteration)
+    elif newer := _trained_on(root, described):
+        wanted = newer
     else:
-        wanted = _trained_on(root, ours)
-    if wanted is None:
-        refuse_non_persistent(root, str(ours))  # here, since that is no damage
-        return Record(root, recorded), []
-    if wanted == ours:
-        return Record(root, recorded, f"{ours}/"), []
-    if ours is None:
-        return None, []
-    return None, [
-        f"{MANIFEST} describes {ours}, so {wanted} was only scanned. To hold {ours} against it, verify that folder."
-    ]
+        refuse_non_persistent(root, described)  # here, since that is no damage
+        return StoredManifest(root, recorded), []
+    if wanted == described:
+        return StoredManifest(root, recorded, f"{described}/"), []
+    warning = (
+        f"{MANIFEST} describes {described}, so {wanted} was only scanned. "
+        f"To hold {described} against it, verify that folder."
+    )
+    return None, [warning]
 
 
-def _trained_on(run: Reader, ours: str) -> str | None:
+def _read_if_allowed(parent: Reader) -> dict[str, Any] | None:
+    """The manifest above the folder that the user named. Their keys may open that folder alone."""
+    try:
+        return manifest.read(parent)
+    except StorageError:
+        return None
+
+
+def _iteration_folder_of(recorded: Mapping[str, Any]) -> str | None:
+    """The folder of the iteration that a manifest describes, if it describes a run."""
+    if TRACKER not in recorded["files"]:
+        return None
+    folders = (path.partition("/")[0] for path in recorded["files"])
+    return next(filter(ITERATION_FOLDER.fullmatch, folders), None)
+
+
+def _trained_on(run: Reader, described: str) -> str | None:
     """The folder that the tracker names, if a trainer has saved another. Any other change to it is damage."""
     with contextlib.suppress(InputError):
         folder = tracked_folder(run)
-        if folder is not None and folder != ours and run.child(folder).files():
+        if folder is not None and folder != described and run.child(folder).files():
             return folder
     return None
 
@@ -124,7 +142,7 @@ def tensor_findings(recorded: Tensors, actual: Tensors, digests: bool) -> Iterat
 
 
 def match_by_digest(recorded: Tensors, actual: Tensors) -> list[Finding] | None:
-    """For arrays whose logical names only their base model knows. None unless each is one recorded tensor as it is."""
+    """Compare arrays whose logical names only their base model knows. None unless each has a recorded tensor's form."""
     if Counter(map(_form, recorded.values())) != Counter(map(_form, actual.values())):
         return None
     known = {str(tensor["digest"]) for tensor in recorded.values()}

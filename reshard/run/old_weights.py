@@ -24,7 +24,7 @@ Workers = Callable[[Reader], AbstractContextManager[Scanner]]  # given the folde
 LABEL = "Checking the old weights"
 
 
-class WeightChange(NamedTuple):
+class ChangedWeights(NamedTuple):
     evidence: str
     certain: bool = True  # otherwise nothing shows that the weights are unchanged
 
@@ -41,10 +41,10 @@ class WeightChange(NamedTuple):
         return f"{self.sentence(url)} Give {flags} to replace them all the same."
 
 
-def find_change(plan: Plan, state: TargetState, workers: Workers) -> WeightChange | None:
+def find_change(plan: Plan, state: TargetState, workers: Workers) -> ChangedWeights | None:
     """How the published weights have changed, or None if replacing them loses nothing. Cheap evidence comes first."""
     if state.resaved:
-        return WeightChange(f"they were saved again as {some(state.resaved)}")
+        return ChangedWeights(f"they were saved again as {some(state.resaved)}")
     present = [path for path in state.weights if path in state.files]
     if not present or state.untouched:
         return None
@@ -61,7 +61,7 @@ def find_change(plan: Plan, state: TargetState, workers: Workers) -> WeightChang
             unproved = sorted(set(present) - audit(plan, state, scanner, cut_short=True).files)
         if not unproved:
             return None
-        return WeightChange(
+        return ChangedWeights(
             f"they cannot be read as they were written, and nothing vouches for {some(unproved)}", certain=False
         )
 
@@ -76,7 +76,7 @@ def _open(plan: Plan, state: TargetState, record: Mapping[str, Any]) -> Checkpoi
     return dataclasses.replace(old, name=WRITTEN)
 
 
-def _compare(plan: Plan, old: Checkpoint, record: Mapping[str, Any], scanner: Scanner) -> WeightChange | None:
+def _compare(plan: Plan, old: Checkpoint, record: Mapping[str, Any], scanner: Scanner) -> ChangedWeights | None:
     survey = scanner.survey(old, old.stored, old.replicas, LABEL)
     if survey.unequal:
         return _differing([replica.key for replica in survey.unequal])
@@ -84,7 +84,7 @@ def _compare(plan: Plan, old: Checkpoint, record: Mapping[str, Any], scanner: Sc
         unknown = _not_in_the_source(plan, survey.digests, scanner)
         if not unknown:
             return None
-        return WeightChange(
+        return ChangedWeights(
             f"reshard.json has no digests, and this source does not give {some(unknown)}", certain=False
         )
     now = {name: digest.text(value) for name, value in survey.digests.items()}
@@ -101,7 +101,7 @@ def _not_in_the_source(plan: Plan, digests: Mapping[str, int], scanner: Scanner)
     return [name for name in others if digests[name] != stored.get(name)]
 
 
-def _differing(names: list[str]) -> WeightChange | None:
+def _differing(names: list[str]) -> ChangedWeights | None:
     if not names:
         return None
-    return WeightChange(f"see {some(names)}")
+    return ChangedWeights(f"see {some(names)}")
