@@ -59,8 +59,11 @@ def old_qkv(param: Param, arch: Arch, version: float, tp: int, where: str) -> Pa
     rows = arch.heads * arch.head_dim
     names = [strip.tensor for strip in param.strips[:3]]
     if version == 1:
-        strips = [Strip(name, 0, rows, i, 3) for i, name in enumerate(names)]
+        strips = [Strip(name, 0, rows, part, 3) for part, name in enumerate(names)]
     else:
         share = rows // tp
-        strips = [Strip(n, r * share, share, (3 * r + i) * share) for r in range(tp) for i, n in enumerate(names)]
+        strips = []
+        for rank in range(tp):
+            for part, name in enumerate(names):
+                strips.append(Strip(name, rank * share, share, (3 * rank + part) * share))
     return dataclasses.replace(param, sections=(Section(3 * rows, tuple(strips)),))

@@ -28,7 +28,7 @@ class RankFile(NamedTuple):
     precore: bool
 
 
-class Rank(NamedTuple):
+class SavedRank(NamedTuple):
     tp: int
     pp: int
     ep: int
@@ -54,45 +54,54 @@ def _read_file(store: Reader, path: str, info: FileInfo, first: bool) -> RankFil
     if not names or not all(isinstance(state[name], dict) for name in names):
         raise InputError(f"{store.name(path)} holds no model. Give a checkpoint that Megatron's save_checkpoint wrote.")
     old = precore.is_precore(state[names[0]])
-    chunks: list[dict[str, Blob]] = []
+    chunks = []
+    outside: dict[str, Blob] = {}
     other_keys = []
     for name in names:
-        chunks.append({})
-        for key, value in precore.flatten(state[name]):
-            if "_extra_state" in key or value is None:
-                other_keys.append(key)
-            elif isinstance(value, unpickle.Tensor):
-                core = precore.core_name(key) if old else key
-                # Two old names can mean the output layer. The second keeps its own, and counts as a copy.
-                chunks[-1][key if core in chunks[-1] else core] = archive.blob(value)
-            else:
-                raise InputError(f"{key!r} in {store.name(path)} is not a plain tensor. Save it in a float type.")
+        weights, others = _read_chunk(archive, state[name], old)
+        language, in_tower = tower.split(weights)
+        chunks.append(language)
+        outside = in_tower | outside
+        other_keys += others
     kept = state.keys() - set(names) if first else state.keys() & {"iteration"}
+    common = {key: state[key] for key in kept}
     numbers = tuple(int(number) for number in RANK_FILE.findall(path)[0] if number)
-    parts = [tower.split(chunk) for chunk in chunks]
-    return RankFile(
-        path,
-        numbers,
-        [language for language, _ in parts],
-        {key: blob for _, outside in reversed(parts) for key, blob in outside.items()},
-        other_keys,
-        {key: state[key] for key in kept},
-        old,
-    )
+    return RankFile(path, numbers, chunks, outside, other_keys, common, old)
 
 
-def place_files(files: list[RankFile], saved_layout: Layout | None, where: str) -> list[Rank]:
+def _read_chunk(archive: torchzip.Archive, state: dict[str, Any], old: bool) -> tuple[dict[str, Blob], list[str]]:
+    """One virtual stage's weights under megatron-core's names, and its other keys."""
+    weights: dict[str, Blob] = {}
+    other_keys = []
+    for key, value in precore.flatten(state):
+        if "_extra_state" in key or value is None:
+            other_keys.append(key)
+        elif isinstance(value, unpickle.Tensor):
+            name = precore.core_name(key) if old else key
+            if name in weights:  # two old names can mean the output layer. The second keeps its own, as a copy
+                name = key
+            weights[name] = archive.blob(value)
+        else:
+            raise InputError(f"{key!r} in {archive.name} is not a plain tensor. Save it in a float type.")
+    return weights, other_keys
+
+
+def place_files(files: list[RankFile], saved_layout: Layout | None, where: str) -> list[SavedRank]:
     """Read the folder names. A second number alone may be the PP rank or the EP rank."""
     if len({(len(file.numbers), len(file.chunks), repr(file.common.get("iteration"))) for file in files}) > 1:
         raise InputError(f"The rank files in {where} come from different saves. Keep only those of one.")
     if len(files[0].numbers) == 3:
-        return [Rank(file.numbers[0], file.numbers[1], file.numbers[2], file) for file in files]
+        return [SavedRank(file.numbers[0], file.numbers[1], file.numbers[2], file) for file in files]
     if saved_layout and (saved_layout.pp > 1) != (saved_layout.ep > 1):
         by_expert = saved_layout.ep > 1
     else:
         by_expert = all(EMBEDDING in file.chunks[0] and _has_final_norm(file) for file in files)
-    pairs = [(file.numbers[0], sum(file.numbers[1:]), file) for file in files]
-    return [Rank(tp, 0, n, file) if by_expert else Rank(tp, n, 0, file) for tp, n, file in pairs]
+    ranks = []
+    for file in files:
+        tp = file.numbers[0]
+        second = file.numbers[1] if len(file.numbers) > 1 else 0
+        ranks.append(SavedRank(tp, 0, second, file) if by_expert else SavedRank(tp, second, 0, file))
+    return ranks
 
 
 def _has_final_norm(file: RankFile) -> bool:
@@ -101,22 +110,23 @@ def _has_final_norm(file: RankFile) -> bool:
 
 def coordinates(layout: Layout) -> list[tuple[int, int]]:
     """The (TP rank, EP rank) of each file in a stage. With ETP below TP, only some pairs exist."""
-    return list(dict.fromkeys((r % layout.tp, r // layout.etp % layout.ep) for r in range(layout.stage_ranks)))
+    pairs = [(rank % layout.tp, rank // layout.etp % layout.ep) for rank in range(layout.stage_ranks)]
+    return list(dict.fromkeys(pairs))
 
 
 def path_of(layout: Layout, tp: int, pp: int, ep: int) -> str:
     return rank_file(tp, pp if layout.pp > 1 else None, ep if layout.ep > 1 else None)
 
 
-def check_complete(ranks: list[Rank], layout: Layout, store: Reader) -> None:
+def check_complete(ranks: list[SavedRank], layout: Layout, store: Reader) -> None:
     if layout.etp > layout.tp:
         raise InputError(
             f"{store.url} was saved with ETP {layout.etp} above TP {layout.tp}, where Megatron's ranks overwrite each "
             "other's files, so expert weights are lost. Use a torch_dist save of this run."
         )
-    found = {(rank.tp, rank.pp, rank.ep) for rank in ranks}
+    present = {(rank.tp, rank.pp, rank.ep) for rank in ranks}
     wanted = [(tp, pp, ep) for pp in range(layout.pp) for tp, ep in coordinates(layout)]
-    if missing := [path_of(layout, *place) for place in wanted if place not in found]:
+    if missing := [path_of(layout, *place) for place in wanted if place not in present]:
         raise InputError(f"{store.url} lacks {some(missing)}, which {layout} needs. Copy the whole checkpoint.")
     if surplus := [r.file.path for r in ranks if r.tp >= layout.tp or r.pp >= layout.pp or r.ep >= layout.ep]:
         raise InputError(
@@ -124,14 +134,16 @@ def check_complete(ranks: list[Rank], layout: Layout, store: Reader) -> None:
         )
 
 
-def layer_numbers(ranks: list[Rank], layout: Layout) -> list[list[int]]:
+def layer_numbers(ranks: list[SavedRank], layout: Layout) -> list[list[int]]:
     """For each chunk, in the order of the model, the numbers that its layers have in the files."""
     numbers: list[set[int]] = [set() for _ in range(layout.pp * layout.vpp)]
-    for rank in {rank.pp: rank for rank in ranks}.values():
+    one_of_each_stage = {rank.pp: rank for rank in ranks}
+    for rank in one_of_each_stage.values():
         for virtual, chunk in enumerate(rank.file.chunks):
-            keys = filter(None, map(layer_key, chunk))
-            numbers[virtual * layout.pp + rank.pp] |= {k.number for k in keys if not k.mtp and k.number is not None}
-    return [sorted(held) for held in numbers]
+            for key in map(layer_key, chunk):
+                if key and not key.mtp and key.number is not None:
+                    numbers[virtual * layout.pp + rank.pp].add(key.number)
+    return [sorted(in_chunk) for in_chunk in numbers]
 
 
 def with_placement(layout: Layout, saved_layout: Layout | None, counts: list[int], mtp: int, mtp_chunk: int) -> Layout:

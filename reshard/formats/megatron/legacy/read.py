@@ -3,6 +3,8 @@
 import functools
 import itertools
 import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.describe import with_mtp
@@ -17,7 +19,7 @@ from reshard.formats.megatron.evidence import Evidence, head_of
 from reshard.formats.megatron.identify import identify
 from reshard.formats.megatron.keys import count_mtp_layers, is_hybrid, layer_key
 from reshard.formats.megatron.legacy import precore, rank_files
-from reshard.formats.megatron.legacy.rank_files import Rank
+from reshard.formats.megatron.legacy.rank_files import RankFile, SavedRank
 from reshard.formats.megatron.opened import opened
 from reshard.formats.megatron.optimizer import in_ranks
 from reshard.formats.megatron.params import (
@@ -40,98 +42,126 @@ from reshard.storage import FileInfo, Reader
 from reshard.vision import Vit
 
 FORMAT = "megatron-legacy"
-_ONE_EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d{1,6})\.(.+)|(linear_fc[12]\.(?:weight|bias))(\d{1,6}))")
-_ALL_EXPERTS = re.compile(r"mlp\.experts\.(?:weight([12])|(linear_fc[12]\.(?:weight|bias)))")
+_ONE_EXPERT = re.compile(
+    r"mlp\.experts\.(?:local_experts\.(?P<number>\d{1,6})\.(?P<name>.+)"
+    r"|(?P<grouped_name>linear_fc[12]\.(?:weight|bias))(?P<grouped_number>\d{1,6}))"
+)
+_ALL_EXPERTS = re.compile(r"mlp\.experts\.(?:weight(?P<matrix>[12])|(?P<name>linear_fc[12]\.(?:weight|bias)))")
 
 
 def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
     opened_files = rank_files.read_files(store, files)
-    common = opened_files[0].common
+    first = opened_files[0]
+    common = first.common
     run = read_saved_run(store, files, common)
     saved_layout = read_layout(run.args)
     ranks = rank_files.place_files(opened_files, saved_layout, store.url)
-    keys = {key for file in opened_files for chunk in file.chunks for key in chunk}
-    embedding = opened_files[0].chunks[0].get(EMBEDDING)
     tp = max(saved_layout.tp if saved_layout else 1, 1 + max(rank.tp for rank in ranks))
+    embedding = first.chunks[0].get(EMBEDDING)
     rows = matrix(embedding.shape)[0] * tp if embedding else 0
-    mtp = count_mtp_layers(keys)
     # Without saved args, a missing last rank would look like a short vocabulary, so that check waits for the layout.
-    shapes = {key: blob.shape for key, blob in opened_files[0].tower.items()}
-    shares = {rank.tp: rank.file.chunks[0][EMBEDDING] for rank in ranks if EMBEDDING in rank.file.chunks[0]}
-    chunks = [(number * matrix(blob.shape)[0], blob) for number, blob in shares.items()]
-    head = head_of({key: blob.shape for file in opened_files for chunk in file.chunks for key, blob in chunk.items()})
-    known_rows = rows if saved_layout or shapes else 0
-    evidence = Evidence(FORMAT, lambda: _arrays(ranks), mtp, known_rows, shapes, tp, chunks, keys, head)
+    known_rows = rows if saved_layout or first.tower else 0
+    evidence = _evidence(ranks, tp, known_rows)
     identity = identify(store, files, run, common.get("iteration"), reading, evidence)
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
-    inventory = Inventory(store.url)
+    hybrid = is_hybrid(evidence.keys, identity.run.args)
+    params = builds.of_keys(model, identity.run, functools.partial(_count_unknown, evidence), hybrid, ranks=True)
 
-    def unknown(params: Params) -> int:
-        names = {name for _, site in params.sites() for name in site.module.named}
-        towered = tower.Tower(params)
-        in_layers = [key.rest for key in map(layer_key, keys) if key and EXPERTS not in key.rest]
-        return sum(name not in names for name in in_layers) + sum(not towered.find(key) for key in shapes)
-
-    params = builds.of_keys(model, identity.run, unknown, is_hybrid(keys, identity.run.args), ranks=True)
     layout = _layout(ranks, params, saved_layout, tp)
     rank_files.check_complete(ranks, layout, store)
     numbers = rank_files.layer_numbers(ranks, layout)
-    counts = [len(held) for held in numbers]
+    counts = [len(in_chunk) for in_chunk in numbers]
     if sum(counts) != len(params.decoder):
         raise InputError(
             f"The {layout.pp} pipeline stages in {store.url} hold {sum(counts)} layers, but the model has "
             f"{len(params.decoder)}. Copy every mp_rank folder, and check that the config belongs to them."
         )
-    version = common.get("checkpoint_version")
-    version = (version if isinstance(version, int | float) else 0) if opened_files[0].precore else 3
-    mapper = _Mapper(params, inventory, layout, version)
-    starts = [0, *itertools.accumulate(counts)]
-    mtp_chunk = -1
-    lookup = tower.Tower(params, heads=internvit.stored_heads(model.arch, shapes, layout.tp))
+
+    inventory = Inventory(store.url)
+    mapper = _RankMapper(params, inventory, layout, _checkpoint_version(first), numbers)
+    saved_tower = tower.Tower(params, heads=internvit.stored_heads(model.arch, evidence.tower, layout.tp))
     for rank in ranks:
-        for key, blob in rank.file.tower.items():
-            found = lookup.find(key)
-            if found and not found[2]:
-                inventory.expect_zeros(key, blob, mapper.shard(key, blob, found[0], found[1], rank))
-            else:
-                inventory.unknown(key)
-        for virtual, chunk in enumerate(rank.file.chunks):
-            position = virtual * layout.pp + rank.pp
-            layers = {number: starts[position] + i for i, number in enumerate(numbers[position])}
-            for key, blob in chunk.items():
-                mtp_chunk = position if key.startswith("mtp.") else mtp_chunk
-                if key.startswith("mtp.") and not reading.keep_mtp:
-                    inventory.drop(key, MTP_DROPPED)
-                elif key.endswith(".inv_freq"):
-                    inventory.drop(key, STATE_DROPPED)
-                elif not mapper.add(key, blob, rank, layers):
-                    inventory.unknown(key)
-    for key in [*opened_files[0].other_keys, *(common.keys() & {"rng_state", "rerun_state_machine"})]:
-        inventory.drop(key, STATE_DROPPED)
-    for key in [*(common.keys() & {"optimizer"}), *(path for path in files if path.endswith("distrib_optim.pt"))]:
-        inventory.drop(key, OPTIMIZER_DROPPED)
-    if any(param.local.name != param.name for _, site in params.sites() for param in site.module.params):
-        te = any(key.endswith("layer_norm_weight") for key in keys)
-    else:  # no norm is fused, so both specs have these names
-        te = identity.run.args.get("transformer_impl") != "local"
-    details = FormatDetails()
-    if keys:
-        details = details._replace(layer_spec="te" if te else "local")
-    if model.arch.moe_layers:
-        sequential = any(".local_experts." in key for key in keys)
-        details = details._replace(experts="sequential" if sequential else "grouped")
-    if model.arch.mtp_layers and not params.build.hybrid:
-        new_name = any(NEW_MTP_MODULE in key for key in keys)
-        details = details._replace(mtp_module=NEW_MTP_MODULE if new_name else OLD_MTP_MODULE)
+        mapper.add_tower(rank, saved_tower)
+        mapper.add_language(rank, reading.keep_mtp)
+    _drop_training_state(inventory, first, files)
+
+    details = _details(params, evidence.keys, identity.run.args)
     checkpoint = opened(FORMAT, store, files, identity._replace(model=model), params, inventory, reading, details, rows)
     checkpoint.model = builds.remembering(checkpoint, params.build)
     checkpoint.tensors = minus_one.as_recorded(checkpoint, common)
-    checkpoint.layout = rank_files.with_placement(layout, saved_layout, counts, mtp, mtp_chunk)
+    checkpoint.layout = rank_files.with_placement(layout, saved_layout, counts, evidence.mtp_layers, mapper.mtp_chunk)
     checkpoint.optimizer = in_ranks.find(checkpoint, ranks)
     return checkpoint
 
 
-def _arrays(ranks: list[Rank]) -> list[list[Blob]]:
+def _evidence(ranks: list[SavedRank], tp: int, vocab_rows: int) -> Evidence:
+    """What the files show of the model."""
+    shapes = {key: blob.shape for key, blob in rank_files.weights_in(rank.file for rank in ranks)}
+    embeddings = {rank.tp: rank.file.chunks[0][EMBEDDING] for rank in ranks if EMBEDDING in rank.file.chunks[0]}
+    return Evidence(
+        FORMAT,
+        arrays=lambda: _arrays(ranks),
+        mtp_layers=count_mtp_layers(shapes),
+        vocab_rows=vocab_rows,
+        tower={key: blob.shape for key, blob in ranks[0].file.tower.items()},
+        tp=tp,
+        embedding=[(number * matrix(blob.shape)[0], blob) for number, blob in embeddings.items()],
+        keys=set(shapes),
+        head=head_of(shapes),
+    )
+
+
+def _count_unknown(evidence: Evidence, params: Params) -> int:
+    """How many of the saved keys a model of this build would not have."""
+    names = {name for _, site in params.sites() for name in site.module.named}
+    in_layers = [key.rest for key in map(layer_key, evidence.keys) if key and EXPERTS not in key.rest]
+    unknown = [name for name in in_layers if name not in names]
+    built_tower = tower.Tower(params)
+    unknown += [key for key in evidence.tower if not built_tower.find(key)]
+    return len(unknown)
+
+
+def _checkpoint_version(file: RankFile) -> float:
+    """Only before megatron-core does it decide anything."""
+    if not file.precore:
+        return 3
+    version = file.common.get("checkpoint_version")
+    return version if isinstance(version, int | float) else 0
+
+
+def _drop_training_state(inventory: Inventory, first: RankFile, paths: Iterable[str]) -> None:
+    for key in [*first.other_keys, *(first.common.keys() & {"rng_state", "rerun_state_machine"})]:
+        inventory.drop(key, STATE_DROPPED)
+    if "optimizer" in first.common:
+        inventory.drop("optimizer", OPTIMIZER_DROPPED)
+    for path in paths:
+        if path.endswith("distrib_optim.pt"):
+            inventory.drop(path, OPTIMIZER_DROPPED)
+
+
+def _details(params: Params, keys: Collection[str], args: Mapping[str, Any]) -> FormatDetails:
+    """Which of the writer's options would give these keys."""
+    details = FormatDetails()
+    if keys:
+        details = details._replace(layer_spec=_layer_spec(params, keys, args))
+    if params.arch.moe_layers:
+        sequential = any(".local_experts." in key for key in keys)
+        details = details._replace(experts="sequential" if sequential else "grouped")
+    if params.arch.mtp_layers and not params.build.hybrid:
+        new_name = any(NEW_MTP_MODULE in key for key in keys)
+        details = details._replace(mtp_module=NEW_MTP_MODULE if new_name else OLD_MTP_MODULE)
+    return details
+
+
+def _layer_spec(params: Params, keys: Collection[str], args: Mapping[str, Any]) -> str:
+    if any(param.local.name != param.name for _, site in params.sites() for param in site.module.params):
+        te = any(key.endswith("layer_norm_weight") for key in keys)
+    else:  # no norm is fused, so both specs have these names
+        te = args.get("transformer_impl") != "local"
+    return "te" if te else "local"
+
+
+def _arrays(ranks: list[SavedRank]) -> list[list[Blob]]:
     """Every array of every rank, each as one chunk."""
     arrays = []
     for rank in ranks:
@@ -140,19 +170,19 @@ def _arrays(ranks: list[Rank]) -> list[list[Blob]]:
     return arrays
 
 
-def _layout(ranks: list[Rank], params: Params, saved_layout: Layout | None, tp: int) -> Layout:
+def _layout(ranks: list[SavedRank], params: Params, saved_layout: Layout | None, tp: int) -> Layout:
     """The sizes that the shapes show. They outrank the args, which a converter may have left stale."""
     arch = params.arch
     etp = 0
     ep = 1 + max(rank.ep for rank in ranks)
-    widths: dict[str, int] = {}
-    for param in (param for site in params.decoder for param in site.module.params if param.parallel == "row"):
-        if "mlp." not in param.name:  # where layers differ, the narrowest never overstates TP
-            widths[param.name] = min(param.shape[-1], widths.get(param.name, param.shape[-1]))
-    for key, blob in (item for rank in ranks for chunk in rank.file.chunks for item in chunk.items()):
-        if (parsed := layer_key(key)) and parsed.rest in widths and all(blob.shape):
+    widths = _row_parallel_widths(params)
+    for key, blob in rank_files.weights_in(rank.file for rank in ranks):
+        if not all(blob.shape):
+            continue
+        parsed = layer_key(key)
+        if parsed and parsed.rest in widths:
             tp = max(tp, widths[parsed.rest] // blob.shape[-1])
-        elif arch.experts and all(blob.shape) and re.search(r"mlp\.experts\..*linear_fc2\.weight", key):
+        elif arch.experts and re.search(r"mlp\.experts\..*linear_fc2\.weight", key):
             etp = arch.expert_ffn // blob.shape[-1]
             break
     up = next((blob for key, blob in ranks[0].file.tower.items() if key.endswith("mlp.linear_fc1.weight")), None)
@@ -165,77 +195,125 @@ def _layout(ranks: list[Rank], params: Params, saved_layout: Layout | None, tp: 
     return Layout(tp, pp, len(ranks[0].file.chunks), ep, etp)
 
 
-class _Mapper:
-    def __init__(self, params: Params, inventory: Inventory, layout: Layout, version: float) -> None:
+def _row_parallel_widths(params: Params) -> dict[str, int]:
+    """The whole width of each row-parallel weight outside the MLP. The narrowest layer's never overstates TP."""
+    widths: dict[str, int] = {}
+    for site in params.decoder:
+        for param in site.module.params:
+            if param.parallel == "row" and "mlp." not in param.name:
+                width = param.shape[-1]
+                widths[param.name] = min(width, widths.get(param.name, width))
+    return widths
+
+
+class _RankMapper:
+    """Puts the pieces of each rank's arrays in an inventory. `numbers` are each chunk's layers, as its files count."""
+
+    def __init__(
+        self, params: Params, inventory: Inventory, layout: Layout, version: float, numbers: list[list[int]]
+    ) -> None:
         self._params = params
         self._inventory = inventory
         self._final = by_name(params.first + params.final)
-        self._expert = functools.cache(lambda held: by_name(held.expert))
+        self._expert = functools.cache(lambda module: by_name(module.expert))
         self._arch = params.arch
         self._layout = layout
         self._version = version
         self._local_experts = params.arch.experts // layout.ep
+        in_model = itertools.count()
+        self._layers = [{number: next(in_model) for number in in_chunk} for in_chunk in numbers]
+        self.mtp_chunk = -1  # the one that holds the MTP layers, once it has been seen
 
-    def add(self, key: str, blob: Blob, rank: Rank, layers: dict[int, int]) -> bool:
-        """False if the model has no such parameter."""
+    def add_tower(self, rank: SavedRank, saved_tower: tower.Tower) -> None:
+        for key, blob in rank.file.tower.items():
+            known = saved_tower.find(key)
+            if known and not known.axes:
+                pieces = self._shard(key, blob, known.param, known.prefix, rank)
+                self._inventory.expect_zeros(key, blob, pieces)
+            else:
+                self._inventory.unknown(key)
+
+    def add_language(self, rank: SavedRank, keep_mtp: bool) -> None:
+        for virtual, chunk in enumerate(rank.file.chunks):
+            position = virtual * self._layout.pp + rank.pp
+            for key, blob in chunk.items():
+                is_mtp = key.startswith("mtp.")
+                if is_mtp:
+                    self.mtp_chunk = position
+                if is_mtp and not keep_mtp:
+                    self._inventory.drop(key, MTP_DROPPED)
+                elif key.endswith(".inv_freq"):
+                    self._inventory.drop(key, STATE_DROPPED)
+                elif not self._add(key, blob, rank, self._layers[position]):
+                    self._inventory.unknown(key)
+
+    def _add(self, key: str, blob: Blob, rank: SavedRank, layers: dict[int, int]) -> bool:
+        """False if the model has no such parameter. `layers` gives the model's number for each of the chunk's."""
         arch = self._arch
         if not arch.layers:
             return False
         name = precore.core_name(key) if rank.file.precore else key
         if name in (EMBEDDING, OUTPUT):
             rows = matrix(blob.shape)[0] * self._layout.tp
-            return bool(self.shard(key, blob, vocabulary(name, arch, rows), "", rank))
+            return bool(self._shard(key, blob, vocabulary(name, arch, rows), "", rank))
         if key in self._final:
-            return bool(self.shard(key, blob, self._final[key], "", rank))
+            return bool(self._shard(key, blob, self._final[key], "", rank))
         parsed = layer_key(key)
         if not parsed or parsed.number is None or not (parsed.mtp or parsed.number in layers):
             return False
-        if not (site := parsed.site(self._params, layers.get(parsed.number))):
+        site = parsed.site(self._params, layers.get(parsed.number))
+        if not site:
             return False
         if parsed.rest.startswith(site.module.inner + EXPERTS) and parsed.rest not in site.module.named:
             return self._experts(key, parsed.rest.removeprefix(site.module.inner), blob, site, rank)
         param = site.module.named.get(parsed.rest)
-        if param and self._version < 2 and re.search(r"linear_qkv\.(weight|bias)$", key):
+        if param is None:
+            return False
+        if self._version < 2 and re.search(r"linear_qkv\.(weight|bias)$", key):
             param = precore.old_qkv(param, arch, self._version, self._layout.tp, self._inventory.where)
-        return param is not None and bool(self.shard(key, blob, param, site.logical, rank))
+        return bool(self._shard(key, blob, param, site.logical, rank))
 
-    def shard(self, key: str, blob: Blob, param: Param, prefix: str, rank: Rank) -> list[Piece]:
+    def _shard(self, key: str, blob: Blob, param: Param, prefix: str, rank: SavedRank) -> list[Piece]:
+        """Add this rank's share of a parameter, and return its pieces."""
         tp = self._layout.tp
-        param = param.local if blob.shape != param.shape else param
+        if blob.shape != param.shape:
+            param = param.local
         self._check(key, blob, param, param.shard_shape(tp), rank)
         pieces = param.pieces(prefix, param.windows(rank.tp, tp))
         self._inventory.add(key, blob, pieces)
         return pieces
 
-    def _check(self, key: str, blob: Blob, param: Param, shape: Shape, rank: Rank) -> None:
+    def _check(self, key: str, blob: Blob, param: Param, shape: Shape, rank: SavedRank) -> None:
         if not param.takes(blob.dtype):
             raise InputError(f"{key!r} in {self._inventory.where} is {blob.dtype}. Save it in a plain float type.")
         self._inventory.check_shape(key, blob.shape, shape, rank.file.path)
 
-    def _experts(self, key: str, rest: str, blob: Blob, site: Site, rank: Rank) -> bool:
+    def _experts(self, key: str, rest: str, blob: Blob, site: Site, rank: SavedRank) -> bool:
         etp = self._layout.etp
         count = self._local_experts
         one = _ONE_EXPERT.fullmatch(rest)
         every = _ALL_EXPERTS.fullmatch(rest)
         if one:
-            name = one[2] or one[3]
-            held = [int(one[1] or one[4])]
+            name = one["name"] or one["grouped_name"]
+            local_experts = [int(one["number"] or one["grouped_number"])]
         elif every:
-            name = every[2] or f"linear_fc{every[1]}.weight"
-            held = list(range(count))
-        param = self._expert(site.module).get(name) if one or every else None
-        if param is None or not held or held[-1] >= count:
+            name = every["name"] or f"linear_fc{every['matrix']}.weight"
+            local_experts = list(range(count))
+        else:
+            return False
+        param = self._expert(site.module).get(name)
+        if param is None or not local_experts or local_experts[-1] >= count:
             return False
         shape = param.shard_shape(etp)
         rows, columns = matrix(shape)
-        transposed = bool(every and every[1])
+        transposed = bool(every and every["matrix"])
         if transposed:  # GroupedMLP declares one wide matrix, but its bytes are each expert's transpose in turn
             shape = (columns, count * rows) if name == "linear_fc1.weight" else (count * columns, rows)
         elif every:
             shape = (count, *shape)
         self._check(key, blob, param, shape, rank)
         windows = param.windows(rank.tp % etp, etp)
-        for i, local in enumerate(held):
+        for i, local in enumerate(local_experts):
             prefix = f"{site.logical}experts.{rank.ep * count + local}."
             self._inventory.add(key, blob, param.pieces(prefix, windows, i * rows * columns, transposed))
         return True

@@ -1,6 +1,5 @@
 """Lay out a legacy checkpoint: one torch.save file for each rank."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -30,7 +29,7 @@ from reshard.model import Shape
 EMBED, DENSE, EXPERTS = range(3)
 
 
-class Held(NamedTuple):
+class _StageParam(NamedTuple):
     """A parameter that every rank of a pipeline stage holds a share of."""
 
     chunk: int
@@ -57,15 +56,18 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
         raise InputError(f"Megatron's hybrid model names its MTP layers {NEW_MTP_MODULE} only. Leave out --mtp-module.")
     common = TargetCommonState(contents, writing, params, "torch", te, grouped)
     check_rank_files(layout)
-    writer = _Writer(contents, writing, params, common, te, grouped)
-    stages = common.stages
-    files = [file for pp in range(layout.pp) for file in writer.files([stage for stage in stages if stage.pp == pp])]
+    rank_layout = _RankLayout(contents, writing, params, common, te, grouped)
+    files: list[OutFile] = []
+    for pp in range(layout.pp):
+        files += rank_layout.files([stage for stage in common.stages if stage.pp == pp])
     target = common.target(files, {}, {})
     target.undecided = builds.undecided(contents.model, writing, ranks=True)
     return target
 
 
-class _Writer:
+class _RankLayout:
+    """Lays out the rank files. Those that hold the same share of a section share its extents."""
+
     def __init__(
         self,
         contents: Contents,
@@ -92,62 +94,88 @@ class _Writer:
         """The files of one pipeline rank. They differ only in their arrays."""
         pp = stages[0].pp
         states: list[dict[str, Any]] = [{} for _ in stages]
-        held = sorted(
-            (item for stage in stages for item in self._chunk(stage, states[stage.vpp])), key=lambda h: h.section
-        )
-        arrays = [self._array(item, 0, 0) for item in held]
-        for record, (item, array) in enumerate(zip(held, arrays, strict=True)):
-            states[item.chunk][item.key] = pickler.tensor(str(record), array.dtype, self._shape(item))
-        models = {"model" if len(states) == 1 else f"model{i}": state for i, state in enumerate(states)}
-        saved = self._common.state() | minus_one.record(self._contents.encodings) | models
-        frame = torchzip.frame(saved, [a.size for a in arrays], EXTRA_STATE_RECORD * self._te)
+        items: list[_StageParam] = []
+        for stage in stages:
+            items += self._chunk(stage, states[stage.vpp])
+        items.sort(key=lambda item: item.section)
+        frame = self._frame(items, states)
         directory = Directory(frame.tail, frame.crc_at)
+        by_section: dict[int, list[tuple[bytes, _StageParam]]] = {}
+        for head, item in zip(frame.before, items, strict=True):
+            by_section.setdefault(item.section, []).append((head, item))
         shared: dict[tuple[int, int, int], list[Extent]] = {}
         for tp, ep in rank_files.coordinates(self._layout):
             sections = []
-            for kind, run in itertools.groupby(zip(held, frame.before, strict=True), lambda pair: pair[0].section):
-                share = (kind, tp % self._layout.etp, ep) if kind == EXPERTS else (kind, tp, 0)
+            for kind, headed in by_section.items():
+                tp_share = tp % self._layout.etp if kind == EXPERTS else tp
+                ep_share = ep if kind == EXPERTS else 0
+                share = (kind, tp_share, ep_share)
                 if share not in shared:
-                    shared[share] = [block for item, head in run for block in (head, self._array(item, tp, ep))]
-                sections.append(FileSection("embed" if kind == EMBED else (kind, pp, share[2]), shared[share]))
+                    shared[share] = self._extents(headed, tp, ep)
+                group = "embed" if kind == EMBED else (kind, pp, ep_share)
+                sections.append(FileSection(group, shared[share]))
             sections.append(FileSection((pp, ep), [directory]))
             yield OutFile(rank_files.path_of(self._layout, tp, pp, ep), sections)
 
-    def _chunk(self, stage: Stage, state: dict[str, Any]) -> Iterator[Held]:
+    def _frame(self, items: list[_StageParam], states: list[dict[str, Any]]) -> torchzip.Frame:
+        """Add the parameters to their chunks' states, and frame the file that saves those."""
+        sizes = []
+        for record, item in enumerate(items):
+            array = self._array(item, 0, 0)
+            states[item.chunk][item.key] = pickler.tensor(str(record), array.dtype, self._shape(item))
+            sizes.append(array.size)
+        models = {f"model{number}": state for number, state in enumerate(states)}
+        if len(states) == 1:
+            models = {"model": states[0]}
+        saved = self._common.state() | minus_one.record(self._contents.encodings) | models
+        return torchzip.frame(saved, sizes, EXTRA_STATE_RECORD if self._te else ())
+
+    def _extents(self, headed: list[tuple[bytes, _StageParam]], tp: int, ep: int) -> list[Extent]:
+        extents: list[Extent] = []
+        for head, item in headed:
+            extents += head, self._array(item, tp, ep)
+        return extents
+
+    def _chunk(self, stage: Stage, state: dict[str, Any]) -> Iterator[_StageParam]:
         """The chunk's parameters. Its other keys go straight into the state."""
         tower = Tower(self._params, self._layout.tp)
+        te = self._params.build.tower in CUT  # InternViT has local layers
         for prefix, param, logical in tower.on_stage(stage):
-            te = self._params.build.tower in CUT  # InternViT has local layers
             if module := param.stateful_module(te):
                 state[tower.key(f"{prefix}{module}._extra_state")] = EXTRA_STATE if te else None
                 if te and module.endswith("linear_proj"):
                     state[f"{prefix}self_attention.core_attention._extra_state"] = EXTRA_STATE
-            yield Held(stage.vpp, tower.key(prefix + param.name), param, logical, DENSE)
+            yield _StageParam(stage.vpp, tower.key(prefix + param.name), param, logical, DENSE)
         if self._arch.layers:
-            own: dict[str, Any] = {}
+            language_state: dict[str, Any] = {}
             root = language_prefix(self._params)
-            yield from (item._replace(key=root + item.key) for item in self._language(stage, own))
-            state.update((root + key, value) for key, value in own.items())
+            yield from (item._replace(key=root + item.key) for item in self._language(stage, language_state))
+            state.update((root + key, value) for key, value in language_state.items())
 
-    def _language(self, stage: Stage, state: dict[str, Any]) -> Iterator[Held]:
+    def _language(self, stage: Stage, state: dict[str, Any]) -> Iterator[_StageParam]:
         arch = self._arch
         fused = self._contents.model.family.fuses_experts
 
-        def hold(prefix: str, param: Param, logical: str, section: int = DENSE) -> Held:
+        def hold(prefix: str, param: Param, logical: str, section: int = DENSE) -> _StageParam:
             if module := param.stateful_module(self._te):
                 state[f"{prefix}{module}._extra_state"] = EXTRA_STATE if self._te else None
             param = param if self._te else param.local
-            return Held(stage.vpp, prefix + param.name, param, logical, section)
+            return _StageParam(stage.vpp, prefix + param.name, param, logical, section)
 
-        def layer(prefix: str, site: Site) -> Iterator[Held]:
-            held = site.module
-            for module in held.stateful_modules() if self._te else ():
-                state[f"{prefix}{module}._extra_state"] = EXTRA_STATE
-            yield from (hold(prefix, param, site.logical) for param in held.params)
-            for local, param in held.routed(self._local_experts, fused):
-                module = held.inner + ("mlp.experts." if self._grouped else f"mlp.experts.local_experts.{local}.")
-                item = hold(prefix + module, param, f"{site.logical}experts.{{}}.", EXPERTS)
-                yield item._replace(key=f"{item.key}{local if self._grouped else ''}", local_expert=local)
+        def layer(prefix: str, site: Site) -> Iterator[_StageParam]:
+            if self._te:
+                for module in site.module.stateful_modules():
+                    state[f"{prefix}{module}._extra_state"] = EXTRA_STATE
+            yield from (hold(prefix, param, site.logical) for param in site.module.params)
+            experts = f"{prefix}{site.module.inner}mlp.experts."
+            logical = f"{site.logical}experts.{{}}."
+            for local, param in site.module.routed(self._local_experts, fused):
+                if self._grouped:
+                    item = hold(experts, param, logical, EXPERTS)
+                    yield item._replace(key=f"{item.key}{local}", local_expert=local)
+                else:
+                    item = hold(f"{experts}local_experts.{local}.", param, logical, EXPERTS)
+                    yield item._replace(local_expert=local)
 
         if stage.embedding or stage.mtp:
             yield hold("", self._tables[EMBEDDING], "", EMBED)
@@ -156,8 +184,9 @@ class _Writer:
             yield from layer(f"decoder.layers.{local}.", self._params.decoder[number])
         if self._params.has_final(stage):
             yield from (hold("", param, "") for param in self._params.final)
-        for prefix, site in self._params.mtp_sites(self._mtp_module) if stage.mtp else ():
-            yield from layer(prefix, site)
+        if stage.mtp:
+            for prefix, site in self._params.mtp_sites(self._mtp_module):
+                yield from layer(prefix, site)
         if stage.output:
             state["output_layer._extra_state"] = None
             if not arch.tied:
@@ -165,18 +194,22 @@ class _Writer:
             elif not stage.embedding:
                 yield hold("", self._tables[OUTPUT], "", EMBED)
 
-    def _ranks(self, item: Held) -> int:
-        return 1 if item.param.axis is None else self._layout.etp if item.section == EXPERTS else self._layout.tp
+    def _ranks(self, item: _StageParam) -> int:
+        """How many ranks share the parameter out."""
+        if item.param.axis is None:
+            return 1
+        return self._layout.etp if item.section == EXPERTS else self._layout.tp
 
-    def _shape(self, item: Held) -> Shape:
+    def _shape(self, item: _StageParam) -> Shape:
         return item.param.shard_shape(self._ranks(item))
 
-    def _array(self, item: Held, tp: int, ep: int) -> OutArray:
+    def _array(self, item: _StageParam, tp: int, ep: int) -> OutArray:
         ranks = self._ranks(item)
         logical = item.logical.format(ep * self._local_experts + item.local_expert)
         identity = (item.param, logical, tp % ranks)
         if identity not in self._arrays:
             pieces = item.param.geometry(item.param.windows(tp % ranks, ranks))
-            also = [logical + item.param.strips[0].tensor, item.logical.format(0) + item.param.strips[0].tensor]
+            first = item.param.strips[0].tensor
+            also = [logical + first, item.logical.format(0) + first]
             self._arrays[identity] = self._contents.array(item.key, self._shape(item), pieces, also, logical)
         return self._arrays[identity]

@@ -18,7 +18,7 @@ from reshard.containers.blob import Blob
 from reshard.containers.torchzip import Archive
 from reshard.errors import InputError
 from reshard.formats.megatron import builds
-from reshard.formats.megatron.legacy.rank_files import Rank, weights_in
+from reshard.formats.megatron.legacy.rank_files import SavedRank, weights_in
 from reshard.formats.megatron.optimizer.roles import NOT_DISTRIBUTED, RANK_BUFFERS, SUFFIX, trained_by
 from reshard.formats.megatron.optimizer.shares import FlatRun, Share, StateGatherer, aligned, buffers
 from reshard.formats.megatron.optimizer.state_dict import Pickled, chain, for_experts, groups_of, inner, read_training
@@ -31,7 +31,7 @@ _USUAL_BUCKET = 40_000_000
 _BUCKET_FOR_EACH_RANK = 1_000_000
 
 
-def find(checkpoint: Checkpoint, ranks: list[Rank]) -> Optimizer | None:
+def find(checkpoint: Checkpoint, ranks: list[SavedRank]) -> Optimizer | None:
     files = checkpoint.files
     saved = ranks[0].file.common.get("optimizer")
     size = sum(info.size for path, info in files.items() if path.endswith(f"/{RANK_BUFFERS}"))
@@ -67,7 +67,7 @@ class BucketRules(NamedTuple):
 class _RankState:
     checkpoint: Checkpoint
     kind: str
-    ranks: list[Rank]
+    ranks: list[SavedRank]
 
     def read(self, weights: Mapping[str, Stored]) -> State:
         store = self.checkpoint.store
@@ -97,7 +97,7 @@ class _RankState:
         common = Pickled(first, unpickle.fields(first.value))
         return gatherer.state(read_training(store, files, common, every_entry))
 
-    def _open(self, ranks: list[Rank]) -> dict[str, Archive]:
+    def _open(self, ranks: list[SavedRank]) -> dict[str, Archive]:
         """The rank files, and the distributed optimizer's files beside them, by path."""
         store = self.checkpoint.store
         files = self.checkpoint.files
@@ -114,7 +114,7 @@ class _RankState:
             pieces.setdefault(blob, []).append(piece)
         return pieces
 
-    def _bucket_rules(self, rank: Rank) -> BucketRules:
+    def _bucket_rules(self, rank: SavedRank) -> BucketRules:
         arch = self.checkpoint.model.arch
         mtp = any(key.startswith("mtp.") for key, _ in weights_in(other.file for other in self.ranks))
         pipelined = any(other.pp for other in self.ranks)
@@ -122,7 +122,7 @@ class _RankState:
         return BucketRules(args, rank.pp, pipelined and (arch.tied or mtp), arch.tied)
 
 
-def _buffers_path(rank: Rank) -> str:
+def _buffers_path(rank: SavedRank) -> str:
     return f"{posixpath.dirname(rank.file.path)}/{RANK_BUFFERS}"
 
 

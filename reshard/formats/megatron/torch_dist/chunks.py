@@ -16,7 +16,7 @@ from reshard.formats.megatron.params import EMBEDDING, EXPERTS, OUTPUT, Param, P
 from reshard.model import matrix
 from reshard.pieces import Box, Piece, prefixed
 
-_EXPERT = re.compile(r"mlp\.experts\.experts\.(?:(\d{1,6})\.)?(.+)")
+_EXPERT = re.compile(r"mlp\.experts\.experts\.(?:(?P<number>\d{1,6})\.)?(?P<name>.+)")
 
 
 class Placement(NamedTuple):
@@ -27,21 +27,26 @@ class Placement(NamedTuple):
 
 
 class Mapper:
+    """Puts the pieces of each key's chunks in an inventory."""
+
     def __init__(self, params: Params, inventory: Inventory) -> None:
         self._params = params
         self._inventory = inventory
         self._final = by_name(params.first + params.final)
-        self._expert = functools.cache(lambda held: by_key(by_name(held.expert)))
+        self._expert = functools.cache(lambda module: by_key(by_name(module.expert)))
 
     def add(
         self, key: str, tensor: dcp.Chunked, derive: Callable[[Param], Param | None] | None = None, label: str = ""
     ) -> bool:
         """False if the model has no such parameter. `derive` is for a tensor, named `label`, that goes with one."""
         placement = self.placement(key, tensor)
-        param = placement and (derive(placement.param) if derive else placement.param)
-        if placement and param:
-            self.add_chunks(label or key, tensor, placement._replace(param=param))
-        return param is not None
+        if placement is None:
+            return False
+        param = derive(placement.param) if derive else placement.param
+        if param is None:
+            return False
+        self.add_chunks(label or key, tensor, placement._replace(param=param))
+        return True
 
     def add_chunks(self, key: str, tensor: dcp.Chunked, placement: Placement, zero_padding: bool = False) -> None:
         param, prefix, axes, layers = placement
@@ -54,15 +59,19 @@ class Mapper:
 
         @functools.cache
         def named(position: tuple[int, ...]) -> str:
-            return prefix.format(*((layers[position[0]], *position[1:]) if layers else position))
+            if layers:
+                position = (layers[position[0]], *position[1:])
+            return prefix.format(*position)
 
         for offsets, blob in tensor.chunks:
-            if (geometry := geometries.get(alike := (offsets[depth:], blob[4]))) is None:
+            alike = (offsets[depth:], blob.shape)
+            geometry = geometries.get(alike)
+            if geometry is None:
                 top = offsets[depth]
                 left = offsets[depth + 1] if len(shape) > 1 else 0
                 rows, columns = matrix(blob.shape[depth:])
                 geometry = param.geometry([Box(top, top + rows, left, left + columns)])
-                if math.prod(blob.shape[:depth]) > 1:
+                if math.prod(blob.shape[:depth]) > 1:  # the chunk holds several layers or experts
                     positions = itertools.product(
                         *(range(offsets[i], offsets[i] + blob.shape[i]) for i in range(depth))
                     )
@@ -78,6 +87,7 @@ class Mapper:
             self._inventory.expect_zeros(key, blob, pieces)
 
     def placement(self, key: str, tensor: dcp.Chunked) -> Placement | None:
+        """What a key holds. None if the model has no such parameter."""
         arch = self._params.arch
         if not arch.layers:
             return None
@@ -90,22 +100,32 @@ class Mapper:
             return None
         if parsed.number is not None:
             site = parsed.site(self._params)
-            return site and self._in_layer(parsed.rest, site, site.logical, ())
-        stacked = self._params.stackable and not parsed.mtp
-        if not (sites := stacked and self._params.holders.get(EXPERTS if _EXPERT.match(parsed.rest) else parsed.rest)):
+            return self._in_layer(parsed.rest, site, site.logical, ()) if site else None
+        if parsed.mtp or not self._params.stackable:
             return None
-        placement = self._in_layer(parsed.rest, sites[0], "layers.{}.", (len(sites),))
-        return placement and placement._replace(layers=tuple(site.layer for site in sites))
+        return self._stacked(parsed.rest)
+
+    def _stacked(self, rest: str) -> Placement | None:
+        """A key whose first axis is of the layers that have it."""
+        sites = self._params.holders.get(EXPERTS if _EXPERT.match(rest) else rest)
+        if not sites:
+            return None
+        placement = self._in_layer(rest, sites[0], "layers.{}.", (len(sites),))
+        if placement is None:
+            return None
+        return placement._replace(layers=tuple(site.layer for site in sites))
 
     def _in_layer(self, rest: str, site: Site, prefix: str, axes: tuple[int, ...]) -> Placement | None:
-        held = site.module
+        module = site.module
+        expert = _EXPERT.fullmatch(rest, len(module.inner)) if rest.startswith(module.inner) else None
+        if not expert:
+            param = module.keyed.get(rest)
+            return Placement(param, prefix, axes) if param else None
         experts = self._params.arch.experts
-        if not (expert := rest.startswith(held.inner) and _EXPERT.fullmatch(rest, len(held.inner))):
-            param = held.keyed.get(rest)
-        elif int(expert[1] or 0) >= experts:
+        number = int(expert["number"] or 0)
+        param = self._expert(module).get(expert["name"])
+        if param is None or number >= experts:
             return None
-        else:
-            param = self._expert(held).get(expert[2])
-            prefix += f"experts.{int(expert[1])}." if expert[1] else "experts.{}."
-            axes += () if expert[1] else (experts,)
-        return Placement(param, prefix, axes) if param else None
+        if expert["number"]:
+            return Placement(param, f"{prefix}experts.{number}.", axes)
+        return Placement(param, prefix + "experts.{}.", (*axes, experts))

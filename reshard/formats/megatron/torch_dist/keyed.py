@@ -20,8 +20,10 @@ def carry(
     states: dict[str, list[str]] = {}
     for key in sorted(objects):
         states.setdefault(key.partition("._extra_state/")[0], []).append(key)
-    keyed = [Keyed(k, t.shape, states=tuple(states.get(k.rpartition(".")[0], ()))) for k, t in tensors.items()]
+    keyed = []
     for key, tensor in tensors.items():
+        module = key.rpartition(".")[0]
+        keyed.append(Keyed(key, tensor.shape, states=tuple(states.get(module, ()))))
         add(inventory, key, tensor)
     reason = (
         f"{inventory.where} holds {some(tensors)}, which a {model.family_name or 'Megatron'} model with this config "
@@ -46,11 +48,12 @@ def pieces(name: str, whole: Shape, offsets: Shape, shape: Shape) -> list[Piece]
     rows = math.prod(shape[cut:-1])
     columns = shape[-1]
     corners = itertools.product(*(range(offsets[axis], offsets[axis] + shape[axis]) for axis in range(cut)))
-    tops = (sum(at * step for at, step in zip((*corner, offsets[cut]), steps, strict=False)) for corner in corners)
-    return [
-        Piece(name, Box(top, top + rows, offsets[-1], offsets[-1] + columns), number * rows * columns, columns, 1)
-        for number, top in enumerate(tops)
-    ]
+    left = offsets[-1]
+    in_chunk = []
+    for number, corner in enumerate(corners):
+        top = sum(at * step for at, step in zip((*corner, offsets[cut]), steps, strict=False))
+        in_chunk.append(Piece(name, Box(top, top + rows, left, left + columns), number * rows * columns, columns, 1))
+    return in_chunk
 
 
 def chunks(whole: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
@@ -62,4 +65,6 @@ def chunks(whole: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
     rest = whole[axis + 1 :]
     step = most // max(math.prod(rest), 1)
     for *corner, top in itertools.product(*map(range, whole[:axis]), range(0, whole[axis], step)):
-        yield (*corner, top, *[0] * len(rest)), (*[1] * axis, min(step, whole[axis] - top), *rest)
+        offsets = (*corner, top) + (0,) * len(rest)
+        shape = (1,) * axis + (min(step, whole[axis] - top), *rest)
+        yield offsets, shape

@@ -51,41 +51,33 @@ def from_index(
     store: Reader, files: dict[str, FileInfo], reading: ReadOptions, index: dcp.Index, common: Mapping[str, Any]
 ) -> tuple[Checkpoint, Arch]:
     """Its weights, and the architecture as saved, with any MTP layers."""
-    weights = {}
     inventory = Inventory(store.url)
-    for key, tensor in sorted(index.tensors.items()):
-        if is_weight(key):
-            weights[key] = tensor
-        else:
-            inventory.drop(key, OPTIMIZER_DROPPED if OPTIMIZER_KEY.match(key) else STATE_DROPPED)
-    for key in index.objects.keys() - {COMMON_ITEM}:
-        inventory.drop(key, OPTIMIZER_DROPPED if OPTIMIZER_KEY.match(key) else STATE_DROPPED)
+    weights = _weights(index, inventory)
     language, vision = tower.split(weights)
-    rows = matrix(language[EMBEDDING].shape)[0] if EMBEDDING in language else 0
-    chunks = [(at[0], blob) for at, blob in language[EMBEDDING].chunks if at] if rows else []
-    shapes = {key: tensor.shape for key, tensor in vision.items()}
-    head = head_of({key: tensor.shape for key, tensor in language.items()})
-    evidence = Evidence(
-        FORMAT, lambda: _arrays(weights.values()), count_mtp_layers(language), rows, shapes, 1, chunks, language, head
-    )
+    evidence = _evidence(weights, language, vision)
     run = read_saved_run(store, files, common)
     identity = identify(store, files, run, common.get("iteration"), reading, evidence)
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
     heads = internvit.stored_heads(model.arch, evidence.tower)
-
-    def unknown(params: Params) -> int:
-        mapper = Mapper(params, inventory)
-        towered = tower.Tower(params, heads=heads)
-        kept = (item for item in language.items() if reading.keep_mtp or not item[0].startswith("mtp."))
-        return sum(not mapper.placement(*item) for item in kept) + sum(not towered.find(k) for k in vision)
-
-    params = builds.of_keys(model, identity.run, unknown, is_hybrid(language, identity.run.args))
-    mapper = Mapper(params, inventory)
-    foreign = {}
+    kept = {}
     for key, tensor in language.items():
         if key.startswith("mtp.") and not reading.keep_mtp:
             inventory.drop(key, MTP_DROPPED)
-        elif not mapper.add(key, tensor):
+        else:
+            kept[key] = tensor
+
+    def count_unknown(params: Params) -> int:
+        mapper = Mapper(params, inventory)
+        built_tower = tower.Tower(params, heads=heads)
+        unknown = [key for key, tensor in kept.items() if not mapper.placement(key, tensor)]
+        unknown += [key for key in vision if not built_tower.find(key)]
+        return len(unknown)
+
+    params = builds.of_keys(model, identity.run, count_unknown, is_hybrid(language, identity.run.args))
+    mapper = Mapper(params, inventory)
+    foreign = {}
+    for key, tensor in kept.items():
+        if not mapper.add(key, tensor):
             foreign[key] = tensor
     # A known tensor of another layer shows a wrong config, and without saved args so may any other.
     if foreign and identity.run.has_architecture and not any(_is_misplaced(key, params) for key in foreign):
@@ -94,10 +86,10 @@ def from_index(
     else:
         for key in foreign:
             inventory.unknown(key)
-    lookup = tower.Tower(params, heads=heads)
+    saved_tower = tower.Tower(params, heads=heads)
     for key, tensor in vision.items():
-        if found := lookup.find(key):
-            mapper.add_chunks(key, tensor, Placement(*found), zero_padding=True)
+        if known := saved_tower.find(key):
+            mapper.add_chunks(key, tensor, Placement(known.param, known.prefix, known.axes), zero_padding=True)
         else:
             inventory.unknown(key)
     stacked = any(key.number is None for key in map(layer_key, language.keys() - foreign.keys()) if key)
@@ -105,10 +97,40 @@ def from_index(
     if language:
         key_scheme = "stacked" if stacked else "per-layer"
         details = FormatDetails(key_scheme=key_scheme, layer_spec=_spec(params, language, index))
+    rows = evidence.vocab_rows
     checkpoint = opened(FORMAT, store, files, identity._replace(model=model), params, inventory, reading, details, rows)
     checkpoint.model = builds.remembering(checkpoint, params.build)
     checkpoint.tensors = minus_one.as_recorded(checkpoint, common)
     return checkpoint, identity.model.arch
+
+
+def _weights(index: dcp.Index, inventory: Inventory) -> dict[str, dcp.Chunked]:
+    """The index's weights, in the order of their keys. All else is noted as dropped."""
+    weights = {key: index.tensors[key] for key in sorted(index.tensors) if is_weight(key)}
+    others = [*sorted(index.tensors.keys() - weights.keys()), *(index.objects.keys() - {COMMON_ITEM})]
+    for key in others:
+        inventory.drop(key, OPTIMIZER_DROPPED if OPTIMIZER_KEY.match(key) else STATE_DROPPED)
+    return weights
+
+
+def _evidence(
+    weights: Mapping[str, dcp.Chunked], language: Mapping[str, dcp.Chunked], vision: Mapping[str, dcp.Chunked]
+) -> Evidence:
+    """What the index shows of the model."""
+    rows = matrix(language[EMBEDDING].shape)[0] if EMBEDDING in language else 0
+    embedding = []
+    if rows:
+        embedding = [(offsets[0], blob) for offsets, blob in language[EMBEDDING].chunks if offsets]
+    return Evidence(
+        FORMAT,
+        arrays=lambda: _arrays(weights.values()),
+        mtp_layers=count_mtp_layers(language),
+        vocab_rows=rows,
+        tower={key: tensor.shape for key, tensor in vision.items()},
+        embedding=embedding,
+        keys=language,
+        head=head_of({key: tensor.shape for key, tensor in language.items()}),
+    )
 
 
 def _arrays(tensors: Iterable[dcp.Chunked]) -> list[list[Blob]]:
@@ -121,9 +143,11 @@ def _arrays(tensors: Iterable[dcp.Chunked]) -> list[list[Blob]]:
 
 
 def _is_misplaced(key: str, params: Params) -> bool:
+    """Whether the model has a tensor of this name, though not where this one is."""
     parsed = layer_key(key)
-    known = (site.module.keyed for _, site in params.sites())
-    return key in logical_tensors(params.arch) if not parsed else any(parsed.rest in names for names in known)
+    if not parsed:
+        return key in logical_tensors(params.arch)
+    return any(parsed.rest in site.module.keyed for _, site in params.sites())
 
 
 def is_weight(key: str) -> bool:
@@ -132,17 +156,19 @@ def is_weight(key: str) -> bool:
 
 def _spec(params: Params, tensors: Iterable[str], index: dcp.Index) -> str:
     """Whose names the checkpoint has. Where the specs' tensors agree, only one of them gives the norms a state."""
-    held = {key.rest for key in map(layer_key, tensors) if key}
+    saved = {key.rest for key in map(layer_key, tensors) if key}
     differing = [param for _, site in params.sites() for param in site.module.params if param.local_key != param.name]
     stateful = any("final_layernorm._extra" in key for key in index.objects)
-    te = stateful and all(param.name in held for param in differing)
-    local = not params.needs_te and all(param.local_key in held for param in differing)
-    return "both" if te and local else "local" if local else "te"
+    te = stateful and all(param.name in saved for param in differing)
+    local = not params.needs_te and all(param.local_key in saved for param in differing)
+    if not local:
+        return "te"
+    return "both" if te else "local"
 
 
 def common_state(store: Reader, files: dict[str, FileInfo], index: dcp.Index) -> dict[str, Any]:
     common = _common(store, files, index)
-    return unpickle.fields(common and common.value)
+    return unpickle.fields(common.value) if common else {}
 
 
 def _common(store: Reader, files: dict[str, FileInfo], index: dcp.Index) -> Pickled | None:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from reshard.checkpoint.checkpoint import Description
@@ -73,7 +73,7 @@ class _Item(NamedTuple):
     directory: Directory
 
 
-class _Key(NamedTuple):
+class _PackedKey(NamedTuple):
     name: str
     whole: dcp.Chunked
     items: list[_Item]
@@ -82,47 +82,80 @@ class _Key(NamedTuple):
 def write(contents: Contents, writing: WriteOptions) -> Target:
     arch = contents.model.arch
     params = builds.to_write(contents.model, writing)
-    spec = "te" if params.needs_te and writing.layer_spec != "local" else writing.layer_spec or "both"
+    spec = _layer_spec(params, writing)
     grouped = spec != "local" and writing.experts != "sequential"
     common = TargetCommonState(contents, writing, params, "torch_dist", spec != "local", grouped)
     stacked = _stacked(params, _key_scheme(contents, writing))
     trained = trained_by(params, contents.saved_run.args)
     packer = _Packer(contents, writing.object_size, spec)
-    state = torchzip.small_archive([EXTRA_STATE], EXTRA_STATE_RECORD)
-    state_blob = Blob(STATE_FILE, 0, len(state), "uint8", ())
-    states: dict[tuple[str, Param], list[tuple[str, str]]] = {}  # what is before and after a slot's position
-    for slot in itertools.chain(
-        _tower_slots(params, writing.layout.tp), _slots(contents.model, params, writing, common.vocab_rows, stacked)
-    ):
+    states = _ExtraStates(packer.index.objects, arch, spec)
+    tower_slots = _tower_slots(params, writing.layout.tp)
+    language_slots = _slots(contents.model, params, writing, common.vocab_rows, stacked)
+    for slot in itertools.chain(tower_slots, language_slots):
         packer.add(slot)
-        for role, suffix in SUFFIX.items() if contents.training and trained(slot.param.name) else ():
-            packer.add(slot._replace(prefix=f"optimizer.state.{role}.{slot.prefix}", param=in_role(slot.param, suffix)))
-        if (spelt := states.get(slot[:2])) is None:
-            modules = (*_stateful(slot, arch, spec), *slot.param.neighbours)
-            axes = _dotted(slot.axes or (1,))
-            spelt = states[slot[:2]] = [(f"{slot.prefix}{module}._extra_state/shard_", axes) for module in modules]
-        for before, axes in spelt:
-            packer.index.objects[f"{before}{_dotted(slot.position or (0,))}_{axes}"] = state_blob
-    for one in arch.keyed:
-        packer.add_keyed(one.key, one.key, one.shape)
-        for role, suffix in SUFFIX.items() if one.key + MASTER in contents.tensors else ():
-            packer.add_keyed(f"optimizer.state.{role}.{one.key}", one.key + suffix, one.shape)
-        packer.index.objects.update(dict.fromkeys(one.states, state_blob))
+        if contents.training and trained(slot.param.name):
+            for role, suffix in SUFFIX.items():
+                prefix = f"optimizer.state.{role}.{slot.prefix}"
+                packer.add(slot._replace(prefix=prefix, param=in_role(slot.param, suffix)))
+        states.add_of(slot)
+    for tensor in arch.keyed:
+        packer.add_keyed(tensor.key, tensor.key, tensor.shape)
+        if tensor.key + MASTER in contents.tensors:
+            for role, suffix in SUFFIX.items():
+                packer.add_keyed(f"optimizer.state.{role}.{tensor.key}", tensor.key + suffix, tensor.shape)
+        states.add(tensor.states)
     if params.build.hybrid:
-        packer.index.objects[f"{language_prefix(params)}output_layer._extra_state/shard_0_1"] = state_blob
-    metadata: dict[str, object] = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
-    if not stacked and len(arch.moe_layers) in (0, arch.layers):
-        metadata["non_homogeneous_layers"] = True  # Megatron-LM hands this to the model, which then asks per layer
-    saved = common.state() | minus_one.record(contents.encodings) | {"content_metadata": metadata}
-    records: list[tuple[str, bytes]] = []
-    if contents.training:
-        progress, records = resuming.common_entries(contents.training, resuming.experts_apart(arch, writing.layout))
-        saved |= progress | {"content_metadata": metadata | resuming.METADATA}
-    small = {STATE_FILE: state, COMMON: torchzip.small_archive(saved, records)}
+        states.add([f"{language_prefix(params)}output_layer._extra_state/shard_0_1"])
+    small = {STATE_FILE: states.file, COMMON: _common_file(contents, writing, common, stacked)}
     entry = {dcp.INDEX: dcp.index_bytes(packer.index), MARKER: json.dumps(_BACKENDS).encode()}
     target = common.target(packer.files, small, entry)
     target.undecided = builds.undecided(contents.model, writing)
     return target
+
+
+def _layer_spec(params: Params, writing: WriteOptions) -> str:
+    if params.needs_te and writing.layer_spec != "local":
+        return "te"
+    return writing.layer_spec or "both"
+
+
+def _common_file(contents: Contents, writing: WriteOptions, common: TargetCommonState, stacked: bool) -> bytes:
+    arch = contents.model.arch
+    metadata: dict[str, object] = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
+    if not stacked and len(arch.moe_layers) in (0, arch.layers):
+        metadata["non_homogeneous_layers"] = True  # Megatron-LM hands this to the model, which then asks per layer
+    saved = common.state() | minus_one.record(contents.encodings) | {"content_metadata": metadata}
+    if not contents.training:
+        return torchzip.small_archive(saved)
+    progress, records = resuming.common_entries(contents.training, resuming.experts_apart(arch, writing.layout))
+    saved |= progress | {"content_metadata": metadata | resuming.METADATA}
+    return torchzip.small_archive(saved, records)
+
+
+class _ExtraStates:
+    """Lists each module's _extra_state among an index's objects. They are all the same, and share one file."""
+
+    def __init__(self, objects: dict[str, Blob], arch: Arch, spec: str) -> None:
+        self.file = torchzip.small_archive([EXTRA_STATE], EXTRA_STATE_RECORD)
+        self._blob = Blob(STATE_FILE, 0, len(self.file), "uint8", ())
+        self._objects = objects
+        self._arch = arch
+        self._spec = spec
+        self._around: dict[tuple[str, Param], list[tuple[str, str]]] = {}  # what is before and after a slot's position
+
+    def add(self, keys: Iterable[str]) -> None:
+        self._objects.update(dict.fromkeys(keys, self._blob))
+
+    def add_of(self, slot: Slot) -> None:
+        identity = (slot.prefix, slot.param)
+        around = self._around.get(identity)
+        if around is None:
+            modules = (*_stateful(slot, self._arch, self._spec), *slot.param.neighbours)
+            axes = _dotted(slot.axes or (1,))
+            around = [(f"{slot.prefix}{module}._extra_state/shard_", axes) for module in modules]
+            self._around[identity] = around
+        for before, axes in around:
+            self._objects[f"{before}{_dotted(slot.position or (0,))}_{axes}"] = self._blob
 
 
 @functools.lru_cache(4096)
@@ -134,8 +167,11 @@ def _key_scheme(contents: Contents, writing: WriteOptions) -> str:
     """Where the keys that are carried, or the arguments, decide which the loader asks for, they choose."""
     model = contents.model
     asked = writing.key_scheme
-    layered = [key for one in model.arch.keyed if (key := layer_key(one.key)) and not key.mtp]
-    needed = "stacked" if layered and layered[0].number is None else "per-layer" if layered else asked
+    carried = [layer_key(tensor.key) for tensor in model.arch.keyed]
+    layered = [key for key in carried if key and not key.mtp]
+    needed = asked
+    if layered:
+        needed = "stacked" if layered[0].number is None else "per-layer"
     if model.family_name is None and familyless.lists_layers(contents.saved_run.args):
         needed = "per-layer"
     if asked not in ("auto", needed):
@@ -155,8 +191,8 @@ def _tower_slots(params: Params, tp: int) -> Iterator[Slot]:
     tower = Tower(params, tp)
     yield from (Slot("", dataclasses.replace(param, name=tower.key(param.name)), "", tp) for param in tower.single)
     for layer in range(tower.layers):
-        place = (tower.logical.format(layer), tp, (layer,), (tower.layers,))
-        yield from (Slot(tower.key(LAYERS), param, *place) for param in tower.per_layer)
+        for param in tower.per_layer:
+            yield Slot(tower.key(LAYERS), param, tower.logical.format(layer), tp, (layer,), (tower.layers,))
 
 
 def _slots(model: Description, params: Params, writing: WriteOptions, vocab_rows: int, stacked: bool) -> Iterator[Slot]:
@@ -168,23 +204,30 @@ def _slots(model: Description, params: Params, writing: WriteOptions, vocab_rows
 
     def layer_slots(prefix: str, site: Site, stacked: bool) -> Iterator[Slot]:
         def place(key: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-            return ((params.holders[key].index(site),), (len(params.holders[key]),)) if stacked else ((), ())
+            """The layer's position on the key's stacked axes, and those axes."""
+            if not stacked:
+                return (), ()
+            holders = params.holders[key]
+            return (holders.index(site),), (len(holders),)
 
-        for part in (part for param in site.module.params for part in param.keyed):
-            yield Slot(prefix, part, site.logical, tp, *place(part.name))
+        for param in site.module.params:
+            for part in param.keyed:
+                yield Slot(prefix, part, site.logical, tp, *place(part.name))
         if site.module.expert:
             module = f"{prefix}{site.module.inner}{EXPERTS}experts."
-            (position, axes) = place(EXPERTS)
+            position, axes = place(EXPERTS)
             axes = (*axes, arch.experts)
             etp = writing.layout.etp
-            experts = [(f"{site.logical}experts.{expert}.", (*position, expert)) for expert in range(arch.experts)]
+            logicals = [f"{site.logical}experts.{expert}." for expert in range(arch.experts)]
+            positions = [(*position, expert) for expert in range(arch.experts)]
             for expert, param in site.module.routed(arch.experts, model.family.fuses_experts):
-                yield new(Slot, (module, param, experts[expert][0], etp, experts[expert][1], axes))
+                yield new(Slot, (module, param, logicals[expert], etp, positions[expert], axes))
 
     yield Slot(root, vocabulary(EMBEDDING, arch, vocab_rows), "", tp)
     yield from (Slot(root, param, "", tp) for param in params.first)
     for number, site in enumerate(params.decoder):
-        yield from layer_slots(f"{root}decoder.layers.{'' if stacked else f'{number}.'}", site, stacked)
+        prefix = f"{root}decoder.layers." if stacked else f"{root}decoder.layers.{number}."
+        yield from layer_slots(prefix, site, stacked)
     yield from (Slot(root, param, "", tp) for param in params.final)
     if not arch.tied:
         yield Slot(root, vocabulary(OUTPUT, arch, vocab_rows), "", tp)
@@ -195,22 +238,27 @@ def _slots(model: Description, params: Params, writing: WriteOptions, vocab_rows
 def _stateful(slot: Slot, arch: Arch, spec: str) -> list[str]:
     """The modules whose _extra_state a loading job may ask for."""
     # Where Transformer Engine is installed, a dense local-spec model still takes its final norm from it.
-    module = slot.param.stateful_module(te=spec != "local" or (slot.param.name == FINAL_NORM and not arch.moe_layers))
-    if not module or not module.endswith(".linear_proj"):
-        return [module] if module else []
+    te = spec != "local" or (slot.param.name == FINAL_NORM and not arch.moe_layers)
+    module = slot.param.stateful_module(te)
+    if not module:
+        return []
+    if not module.endswith(".linear_proj"):
+        return [module]
     # Releases up to 0.14 ask for this one always; later ones with sinks, and 0.16 in MTP layers.
     wanted = spec == "both" or (spec == "te" and (arch.sinks or "mtp.layers." in slot.prefix))
     return [module, module.replace("linear_proj", "core_attention")] if wanted else [module]
 
 
 class _Packer:
+    """Packs chunks into files of a limited size, and builds their index. `new` is for speed: there are very many."""
+
     def __init__(self, contents: Contents, object_size: int, spec: str) -> None:
         self._contents = contents
         self._limit = object_size
         self._spec = spec
         self.index = dcp.Index({}, {})
         self.files: list[OutFile] = []
-        self._keys: dict[tuple[str, Param], _Key] = {}
+        self._keys: dict[tuple[str, Param], _PackedKey] = {}
         self._path = ""
         self._size = 0
         self._blocks: list[Extent] = []
@@ -219,7 +267,10 @@ class _Packer:
         tensors = self._contents.tensors
         logical = slot.logical
         dtype = tensors[logical + slot.param.strips[0].tensor].dtype
-        key = self._keys.get(slot[:2]) or self._keys.setdefault(slot[:2], self._key(slot, dtype))
+        key = self._keys.get((slot.prefix, slot.param))
+        if key is None:
+            key = self._key(slot, dtype)
+            self._keys[slot.prefix, slot.param] = key
         if key.whole.dtype != dtype:
             raise InputError(f"{key.name} would stack {key.whole.dtype} with {dtype}. Choose one type with --dtype.")
         for room, corner, shape, geometry, others, head, size, directory in key.items:
@@ -230,32 +281,28 @@ class _Packer:
             blob = self._put(head, OutArray(dtype, size, geometry, logical), directory, shape)
             key.whole.chunks.append(new(dcp.Chunk, (slot.position + corner, blob)))
 
-    def _key(self, slot: Slot, dtype: str) -> _Key:
+    def _key(self, slot: Slot, dtype: str) -> _PackedKey:
         """What the slots of one key have in common is worked out for the first."""
         param = slot.param
-        names = {"te": [param.name], "local": [param.local_key or param.name]}
-        keys = [slot.prefix + name for name in dict.fromkeys(names.get(self._spec, names["te"] + names["local"]))]
+        names = []
+        if self._spec != "local":
+            names.append(param.name)
+        if self._spec != "te":
+            names.append(param.local_key or param.name)
+        keys = [slot.prefix + name for name in names]
         whole = self.index.tensors.setdefault(keys[0], dcp.Chunked(dtype, slot.axes + param.shape, []))
         self.index.tensors.update(dict.fromkeys(keys, whole))  # the other spec's name points at the same bytes
         split = param.local_parallel and self._spec != "te" and param.shape[0] % slot.ranks == 0
         items = []
         for room, bundle in _bundles(param.local if split else param, slot.ranks, SIZE[dtype], self._limit):
-            for window in bundle:
-                inner = window.shape if len(param.shape) == 2 else (window.shape[0], *param.shape[1:])
-                shape = (1,) * len(slot.axes) + inner
-                geometry = param.geometry([window])
-                others = tuple(sorted({piece.tensor for piece in geometry} - {PADDING, param.strips[0].tensor}))
-                corner = (window.top, window.left, 0, 0, 0)[: len(param.shape)]
-                size = math.prod(shape) * SIZE[dtype]
-                head, directory = _item_frame(dtype, shape, size)
-                items.append(
-                    _Item(room * (window is bundle[0]), corner, shape, geometry, others, head, size, directory)
-                )
-        return _Key(keys[0], whole, items)
+            items.append(_item(slot, dtype, bundle[0], room))
+            items += [_item(slot, dtype, window, room=0) for window in bundle[1:]]
+        return _PackedKey(keys[0], whole, items)
 
     def add_keyed(self, key: str, name: str, whole: Shape) -> None:
         dtype = self._contents.tensors[name].dtype
-        self.index.tensors[key] = tensor = dcp.Chunked(dtype, whole, [])
+        tensor = dcp.Chunked(dtype, whole, [])
+        self.index.tensors[key] = tensor
         for offsets, shape in keyed.chunks(whole, (self._limit - ITEM_OVERHEAD) // SIZE[dtype]):
             array = self._contents.array(key, shape, keyed.pieces(name, whole, offsets, shape))
             self._make_room(array.size + ITEM_OVERHEAD)
@@ -267,7 +314,8 @@ class _Packer:
             self._path = f"__{len(self.files)}_0.distcp"
             self._blocks = []
             self._size = 0
-            self.files.append(new(OutFile, (self._path, [new(FileSection, (self._path, self._blocks))], True)))
+            section = new(FileSection, (self._path, self._blocks))
+            self.files.append(new(OutFile, (self._path, [section], True)))
 
     def _put(self, head: bytes, array: OutArray, directory: Directory, shape: Shape) -> Blob:
         self._blocks += head, array, directory
@@ -275,6 +323,18 @@ class _Packer:
         length = len(head) + array.size + len(directory.data)
         self._size += length
         return new(Blob, (self._path, offset, length, array.dtype, shape, None, False, None))
+
+
+def _item(slot: Slot, dtype: str, window: Box, room: int) -> _Item:
+    param = slot.param
+    inner = window.shape if len(param.shape) == 2 else (window.shape[0], *param.shape[1:])
+    shape = (1,) * len(slot.axes) + inner
+    geometry = param.geometry([window])
+    others = tuple(sorted({piece.tensor for piece in geometry} - {PADDING, param.strips[0].tensor}))
+    corner = (window.top, window.left, 0, 0, 0)[: len(param.shape)]
+    size = math.prod(shape) * SIZE[dtype]
+    head, directory = _item_frame(dtype, shape, size)
+    return _Item(room, corner, shape, geometry, others, head, size, directory)
 
 
 @functools.lru_cache(1024)
@@ -288,11 +348,10 @@ def _bundles(param: Param, ranks: int, element: int, limit: int) -> list[tuple[i
     else:
         most = max(room // (columns * element), 1)
         siblings = [windows] if param.parallel == "row" else [[window] for window in windows]
-        groups = [
-            [box._replace(top=top, bottom=bottom) for box in group]
-            for group in siblings
-            for top, bottom in _bands(group[0].top, group[0].bottom, most)
-        ]
+        groups = []
+        for group in siblings:
+            for top, bottom in _bands(group[0].top, group[0].bottom, most):
+                groups.append([box._replace(top=top, bottom=bottom) for box in group])
     return [(sum(box.size * element + ITEM_OVERHEAD for box in group), group) for group in groups]
 
 

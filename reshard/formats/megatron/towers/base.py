@@ -19,9 +19,13 @@ class Cut(NamedTuple):
 
 
 def biased(name: str, tensor: str, shape: Shape, parallel: Parallel = "replicated", bias: bool = True) -> list[Param]:
-    """`name` ends where "weight" or "bias" follows."""
+    """A module's weight and its bias. `name` ends where "weight" or "bias" follows."""
     weight = plain(f"{name}weight", tensor, shape, parallel)
-    if parallel != "replicated" or name.endswith("norm."):
-        weight = dataclasses.replace(weight, extra_state="te" if parallel == "replicated" else "always")
-    cut: Parallel = "column" if parallel == "column" else "replicated"
-    return [weight, plain(f"{name}bias", f"{tensor}.bias", shape[:1], cut)][: 1 + bias]
+    if parallel != "replicated":
+        weight = dataclasses.replace(weight, extra_state="always")
+    elif name.endswith("norm."):
+        weight = dataclasses.replace(weight, extra_state="te")
+    if not bias:
+        return [weight]
+    bias_parallel: Parallel = "column" if parallel == "column" else "replicated"
+    return [weight, plain(f"{name}bias", f"{tensor}.bias", shape[:1], bias_parallel)]

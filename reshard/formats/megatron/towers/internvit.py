@@ -11,19 +11,25 @@ from reshard.sharding import Param, Rows, joined, padded, plain
 from reshard.vision import Vit
 
 PROJECTOR = "vision_projection.encoder."
+MAX_HEADS = 4096  # so that a damaged shape cannot cost much
 
 
 def cut(vit: Vit, tp: int, heads: int) -> Cut:
-    sizes = {"tower's MLP columns": vit.ffn, "projector's columns": (vit.projector or (0, 0))[1]}
-    return Cut(_ends(vit), _layer(vit, max(heads, vit.heads + -vit.heads % tp)), vit.layers, "vision.layers.{}.", sizes)
+    """The tower at this TP, with at least this many heads."""
+    projector_columns = vit.projector[1] if vit.projector else 0
+    sizes = {"tower's MLP columns": vit.ffn, "projector's columns": projector_columns}
+    heads = max(heads, vit.heads + -vit.heads % tp)
+    return Cut(_ends(vit), _layer(vit, heads), vit.layers, "vision.layers.{}.", sizes)
 
 
 def stored_heads(arch: Arch, shapes: Mapping[str, Shape], tp: int = 1) -> int:
     """The heads of a saved tower, dummy ones included. `tp` is 1 where the shapes are global."""
     vit = arch.vision
-    shape = next((shape for key, shape in shapes.items() if key.endswith(QKV) and len(shape) > 1), None)
-    heads = shape[-2] * tp // (3 * vit.hidden // vit.heads) if shape and isinstance(vit, Vit) else 0
-    return min(heads, 4096)
+    qkv = next((shape for key, shape in shapes.items() if key.endswith(QKV) and len(shape) > 1), None)
+    if qkv is None or not isinstance(vit, Vit):
+        return 0
+    rows_per_head = 3 * vit.hidden // vit.heads
+    return min(qkv[-2] * tp // rows_per_head, MAX_HEADS)
 
 
 def _ends(vit: Vit) -> list[Param]:
@@ -50,9 +56,10 @@ def _layer(vit: Vit, heads: int) -> list[Param]:
     real = [Rows(f"attn.{x}", head * size, size) for head in range(vit.heads) for x in "qkv"]
     qkv = joined([*real, Rows(PADDING, 0, 3 * spare)])
     params += column_parallel("self_attention.linear_qkv", [qkv], vit.hidden, vit.qkv_bias)
-    for x in "qk" * vit.qk_norm:
-        rows = (padded(f"attn.{x}_norm", vit.hidden, width),)
-        params.append(Param(f"self_attention.{x}_layernorm.weight", rows, (), "column", extra_state="te"))
+    if vit.qk_norm:
+        for x in "qk":
+            rows = (padded(f"attn.{x}_norm", vit.hidden, width),)
+            params.append(Param(f"self_attention.{x}_layernorm.weight", rows, (), "column", extra_state="te"))
     out, bias = biased("self_attention.linear_proj.", "attn.out", (vit.hidden, width), "row")
     params += [dataclasses.replace(out, real_columns=vit.hidden), bias]
     params += biased("pre_mlp_layernorm.", "mlp_norm", vector, bias=vit.norm_bias)
@@ -71,14 +78,26 @@ def guess_vit(shapes: Mapping[str, Shape], tp: int) -> Arch | None:
     up = shape("mlp.linear_fc1.weight")
     if len(conv) != 4 or len(positions) != 2 or len(up) < 2 or not all(conv + positions + up):
         return None
-    layers = up[0] if len(up) == 3 else sum(key.endswith(".ls1") for key in shapes)
+    hidden, channels, patch_height, patch_width = conv
+    stacked = len(up) == 3
+    layers = up[0] if stacked else len([key for key in shapes if key.endswith(".ls1")])
     qk_norm = bool(shape("q_layernorm.weight"))
     side = round((positions[0] - 1) ** 0.5)
     heads = 25 if qk_norm else 16  # Megatron's norm across heads has the 25 built in
-    if conv[0] % heads or not (qk_norm or conv[0] == 1024):
+    if hidden % heads or not (qk_norm or hidden == 1024):
         return None
-    switches = bool(shape("linear_qkv.bias")), qk_norm, bool(shape("input_layernorm.bias"))
-    image = (side * conv[2], side * conv[3])
-    patch = (conv[2], conv[3])
-    vit = Vit(layers, conv[0], heads, up[-2] * tp, image, patch, conv[1], *switches, 1e-6, "gelu")
+    vit = Vit(
+        layers=layers,
+        hidden=hidden,
+        heads=heads,
+        ffn=up[-2] * tp,
+        image=(side * patch_height, side * patch_width),
+        patch=(patch_height, patch_width),
+        channels=channels,
+        qkv_bias=bool(shape("linear_qkv.bias")),
+        qk_norm=qk_norm,
+        norm_bias=bool(shape("input_layernorm.bias")),
+        norm_eps=1e-6,
+        activation="gelu",
+    )
     return Arch(0, 0, 0, 0, 0, 0, 0, 0, vision=vit)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from reshard.formats.megatron.params import Params, by_name
 from reshard.formats.megatron.towers import internvit, qwen_vit
@@ -40,8 +40,14 @@ def split(state: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
     return language, tower
 
 
+class TowerParam(NamedTuple):
+    param: Param
+    prefix: str  # of its logical tensors, with a {} for a stacked axis
+    axes: tuple[int, ...] = ()  # the stacked ones
+
+
 class Tower:
-    """Its parameters. `heads` are those of a saved tower, dummy ones included."""
+    """A tower's parameters. `heads` are those of a saved tower, dummy ones included."""
 
     def __init__(self, params: Params, tp: int = 1, heads: int = 0) -> None:
         vision = params.arch.vision
@@ -55,9 +61,14 @@ class Tower:
         else:
             shapes = vision.shapes if vision else ()
             cut = Cut([plain(form + name, f"vision.{name}", shape) for name, shape in shapes], [], 0, "", {})
-        self.single, self.per_layer, self.layers, self.logical, self.tp_sizes = cut
-        self.single += by_name(param for one in params.blocks for param in one.outer_params()).values()
-        self._single, self._per_layer = by_name(self.single), by_name(self.per_layer)
+        of_blocks = by_name(param for block in params.blocks for param in block.outer_params())
+        self.single = [*cut.single, *of_blocks.values()]
+        self.per_layer = cut.per_layer
+        self.layers = cut.layers
+        self.logical = cut.logical
+        self.tp_sizes = cut.tp_sizes
+        self._single = by_name(self.single)
+        self._per_layer = by_name(self.per_layer)
 
     def key(self, name: str) -> str:
         """A tower that is saved alone has no prefix."""
@@ -78,14 +89,18 @@ class Tower:
             if here:
                 yield prefix, param, logical
 
-    def find(self, key: str) -> tuple[Param, str, tuple[int, ...]] | None:
-        """The parameter, the prefix of its logical tensors, and its stacked axes."""
-        # Megatron Bridge has this prefix once where ms-swift has it twice.
-        if param := self._single.get(key) or self._single.get(f"visual.{key}" * key.startswith("visual.")):
-            return param, "", ()
-        found = _IN_LAYER.fullmatch(key)
-        if not found or found[2] not in self._per_layer or int(found[1] or 0) >= self.layers:
+    def find(self, key: str) -> TowerParam | None:
+        """The parameter that is saved under this key, if the tower has one."""
+        if key not in self._single and key.startswith("visual."):
+            key = f"visual.{key}"  # Megatron Bridge has this prefix once where ms-swift has it twice
+        if key in self._single:
+            return TowerParam(self._single[key], "")
+        match = _IN_LAYER.fullmatch(key)
+        if not match:
             return None
-        if found[1] is None:
-            return self._per_layer[found[2]], self.logical, (self.layers,)
-        return self._per_layer[found[2]], self.logical.format(int(found[1])), ()
+        layer, name = match.groups()
+        if name not in self._per_layer or int(layer or 0) >= self.layers:
+            return None
+        if layer is None:
+            return TowerParam(self._per_layer[name], self.logical, (self.layers,))
+        return TowerParam(self._per_layer[name], self.logical.format(int(layer)))
