@@ -20,7 +20,7 @@ from reshard.formats.megatron.optimizer.resuming import resuming_args
 from reshard.formats.registry import FORMATS, running_layout
 from reshard.loaders import CORE, SLIME
 from reshard.options.table import ArgsKeywords
-from reshard.sources.open import Location
+from reshard.sources.locations import Location
 
 
 def args(ckpt: Location, **options: Unpack[ArgsKeywords]) -> Flags:

@@ -9,7 +9,7 @@ from reshard.api.options import parse
 from reshard.api.results import Conversion
 from reshard.errors import InputError
 from reshard.options.table import AverageKeywords
-from reshard.sources.open import Location
+from reshard.sources.locations import Location
 
 
 def average(srcs: Sequence[Location], dst: Location, to: str, **options: Unpack[AverageKeywords]) -> Conversion:

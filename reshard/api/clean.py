@@ -7,7 +7,7 @@ from reshard.api.options import parse_keywords
 from reshard.api.results import Cleaning
 from reshard.options.table import CleanKeywords
 from reshard.run.commit import publish
-from reshard.sources.open import Location, target_at
+from reshard.sources.locations import Location, target_at
 from reshard.storage import check_location
 
 

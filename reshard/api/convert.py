@@ -28,7 +28,7 @@ from reshard.run.identity import identify
 from reshard.run.job.context import Context
 from reshard.run.job.start import run_job
 from reshard.run.mover.worker import Setup
-from reshard.sources.open import Location, target_at
+from reshard.sources.locations import Location, target_at
 from reshard.storage import Reader
 from reshard.text import NAMELESS, duration_text, size_text
 from reshard.version import __version__

@@ -8,7 +8,8 @@ from reshard.edits.fold import for_comparing
 from reshard.options.table import DiffKeywords
 from reshard.progress import Progress
 from reshard.run.checks.compare import compare, differences, summary
-from reshard.sources.open import Location, open_pair
+from reshard.sources.locations import Location
+from reshard.sources.pair import open_pair
 
 
 def diff(a: Location, b: Location, **options: Unpack[DiffKeywords]) -> Difference:

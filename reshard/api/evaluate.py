@@ -15,7 +15,7 @@ from reshard.forward.driver import data as documents
 from reshard.forward.driver.evaluate import Evaluation, Settings, evaluate, require_language_model
 from reshard.options.table import EvalKeywords
 from reshard.progress import Progress
-from reshard.sources.open import Location, StoreOptions, store_at
+from reshard.sources.locations import Location, StoreOptions, store_at
 
 
 def eval(ckpt: Location, data: Location, **options: Unpack[EvalKeywords]) -> Evaluation:

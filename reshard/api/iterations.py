@@ -15,7 +15,8 @@ from reshard.errors import InputError, ReshardError, UnfinishedError, some
 from reshard.formats.megatron.trackers import non_persistent_save
 from reshard.options import values
 from reshard.progress import Progress
-from reshard.sources.open import Location, SourceSpec
+from reshard.sources.locations import Location
+from reshard.sources.open import SourceSpec
 from reshard.sources.runs import OneStep, TrainingRun
 from reshard.storage import Reader, check_location
 

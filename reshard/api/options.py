@@ -10,7 +10,7 @@ from typing import Any
 from reshard.api.choices import choices, chosen
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.target import WriteOptions
-from reshard.edits.edits import Edits
+from reshard.edits.edits import flag_edits
 from reshard.errors import InputError
 from reshard.formats.format import Format
 from reshard.formats.nanotron.format import NANOTRON
@@ -25,7 +25,8 @@ from reshard.progress import Progress
 from reshard.run.checks.scan import Scanner
 from reshard.run.executor import Executor, LocalExecutor
 from reshard.run.mover.worker import Setup
-from reshard.sources.open import Location, SourceSpec
+from reshard.sources.locations import Location
+from reshard.sources.open import SourceSpec
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -157,7 +158,7 @@ def _source(source: Location | Sequence[Location], table: OptionTable) -> Source
         like=table.like,
         adapter=table.adapter,
         reading=reading,
-        edits=Edits(**{name: getattr(table, name) for name in Edits._fields if getattr(table, name)}),
+        edits=flag_edits(table),
         fill_from=table.fill_from,
         others=tuple(others),
         weights=values.shares(table.weights, len(others) + 1),

@@ -18,7 +18,7 @@ from reshard.options.row import Need
 from reshard.options.table import PlanKeywords
 from reshard.planner.projection import CPU_BYTES, Cluster, project, read_back
 from reshard.report.destination import Report
-from reshard.sources.open import Location
+from reshard.sources.locations import Location
 
 
 @overload

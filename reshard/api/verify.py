@@ -17,7 +17,8 @@ from reshard.planner.request import both_with_optimizer
 from reshard.progress import Progress
 from reshard.report.destination import Report
 from reshard.run.checks.compare import compare
-from reshard.sources.open import Location, open_pair
+from reshard.sources.locations import Location
+from reshard.sources.pair import open_pair
 from reshard.version import __version__
 
 

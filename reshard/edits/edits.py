@@ -1,31 +1,52 @@
-"""The edits that the user asked for."""
+"""What an edit is, and the edits that a job's flags ask for."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import pkgutil
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.edits.fill import require_filled
-from reshard.edits.layers import cut
-from reshard.edits.settings import with_settings
-from reshard.edits.vocabulary import resized
 from reshard.formats.hf.engine_config import mended
+from reshard.options.table import OPTIONS, OptionTable
+
+# An edit works from headers alone, and leaves its argument as it was.
+Edit = Callable[[Checkpoint], Checkpoint]
+WEIGHTS = "weights"  # an average's entry in `Checkpoint.edits`
+_OF_NO_ENGINE_KEY = {WEIGHTS, "vocab_size"}
 
 
-class Edits(NamedTuple):
-    """Under the names of their flags."""
+@dataclasses.dataclass(frozen=True)
+class FlagEdit:
+    """An edit that the table of options names, with the value of its flag."""
 
-    layers: tuple[int, ...] = ()
-    vocab_size: int | None = None
-    set: Mapping[str, Any] = {}
+    name: str
+    function: Callable[[Checkpoint, Any], Checkpoint]
+    value: Any
 
-    def apply(self, source: Checkpoint) -> Checkpoint:
-        source = cut(source, self.layers) if self.layers else source
-        require_filled(source)
-        source = resized(source, self.vocab_size) if self.vocab_size else source
-        source = with_settings(source, self.set) if self.set else source
-        if self.layers or self.set:  # so that a config that travels with a Megatron checkpoint is right too
-            config, _ = mended(source.model)
-            source = dataclasses.replace(source, model=source.model._replace(config=config))
-        given = {name: value for name, value in self._asdict().items() if value}
-        return dataclasses.replace(source, edits=source.edits | given) if given else source
+    def __call__(self, source: Checkpoint) -> Checkpoint:
+        edited = self.function(source, self.value)
+        return dataclasses.replace(edited, edits=edited.edits | {self.name: self.value})
+
+
+def flag_edits(table: OptionTable) -> tuple[Edit, ...]:
+    """The edits whose flags are given, in the order of the table's rows."""
+    edits: list[Edit] = []
+    for name, option in OPTIONS.items():
+        value = getattr(table, name)
+        if option.edit and value:
+            edits.append(FlagEdit(name, pkgutil.resolve_name(option.edit), value))
+    return (*edits, _with_engine_keys)
+
+
+def applied(checkpoint: Checkpoint, edits: Iterable[Edit]) -> Checkpoint:
+    for edit in edits:
+        checkpoint = edit(checkpoint)
+    return checkpoint
+
+
+def _with_engine_keys(checkpoint: Checkpoint) -> Checkpoint:
+    """Bring the keys that engines read into line, so that a config that travels with Megatron's files is right too."""
+    if checkpoint.edits.keys() <= _OF_NO_ENGINE_KEY:
+        return checkpoint
+    config, _ = mended(checkpoint.model)
+    return dataclasses.replace(checkpoint, model=checkpoint.model._replace(config=config))

@@ -52,13 +52,14 @@ def filled(source: Checkpoint, base: Checkpoint) -> Checkpoint:
     )
 
 
-def require_filled(checkpoint: Checkpoint) -> None:
+def require_filled(checkpoint: Checkpoint) -> Checkpoint:
     """Refuse a --fill-from that gives the result nothing."""
     if FILL_FROM in checkpoint.overlays and not checkpoint.filled:
         raise InputError(
             "--fill-from has no MTP layer or vision tower that the source lacks and that this job keeps. Leave it out. "
             "For its config and side files, give it as --like."
         )
+    return checkpoint
 
 
 def mtp_part(layer: int) -> str:

@@ -40,6 +40,7 @@ class Option(NamedTuple):
     formats: tuple[str, ...] = ()  # the targets that take it, if not all do
     needs: tuple[Need, ...] = ()
     required: bool = False
+    edit: str = ""  # the function that makes it, from a checkpoint and the value, as "module:name"
     keyword: str = ""  # its name in a call: the field's, unless the row gives another
 
     @property

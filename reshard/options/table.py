@@ -153,8 +153,9 @@ def _layout_row(syntax: values.Syntax, help: str, *aliases: str, default: bool |
     return row(syntax, _PLACING, Topic.LAYOUT, help, default=default, aliases=aliases, needs=(Need.B,))
 
 
-def _edit_row(syntax: values.Syntax, help: str, default: object = None) -> Any:
-    return row(syntax, _STREAMING, Topic.EDITS, help, default=default, needs=(Need.B,))
+def _edit_row(syntax: values.Syntax, help: str, **details: Any) -> Any:
+    """Those that name an `edit` are made in the order of their rows."""
+    return row(syntax, _STREAMING, Topic.EDITS, help, needs=(Need.B,), **details)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)  # making those two would slow --help
@@ -214,14 +215,18 @@ class OptionTable(ForWriters, ForPlanner, ForReaders):
     src_options: _StoreOptions = row(STORE_OPTIONS, _OPENING, Topic.SOURCE, "An fsspec option for the source.")
 
     layers: tuple[int, ...] | None = _edit_row(
-        values.LAYERS, "Take only these layers, counted from 0, and renumber them."
+        values.LAYERS, "Take only these layers, counted from 0, and renumber them.", edit="reshard.edits.layers:cut"
     )
     fill_from: _Path | None = _edit_row(
         text("BASE"), "Take MTP layers and a vision tower that the source lacks from this model."
     )
-    set: Mapping[str, Any] = _edit_row(values.SETTINGS, "Change a config key to a JSON value.", default=())
     vocab_size: int | None = _edit_row(
-        LARGE_COUNT, "Resize the embedding and the head. New rows are the mean of the old ones."
+        LARGE_COUNT,
+        "Resize the embedding and the head. New rows are the mean of the old ones.",
+        edit="reshard.edits.vocabulary:resized",
+    )
+    set: Mapping[str, Any] = _edit_row(
+        values.SETTINGS, "Change a config key to a JSON value.", default=(), edit="reshard.edits.settings:with_settings"
     )
 
     data: _Path | None = row(

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from reshard.errors import InputError, StorageError
 from reshard.run.commit.journal import new_token
-from reshard.sources.open import Location, SourceSpec, StoreOptions, protocol
+from reshard.sources.locations import Location, StoreOptions, protocol
+from reshard.sources.open import SourceSpec
 from reshard.storage import Writer, check_location, open_writer
 
 

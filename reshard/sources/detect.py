@@ -6,7 +6,6 @@ import re
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.side_files import CONFIG
 from reshard.containers.tracker import RELEASE, TRACKER
-from reshard.edits.lora import attached
 from reshard.errors import InputError, UnfinishedError, some
 from reshard.formats.format import Files, Format
 from reshard.formats.hf import files as hf_files
@@ -16,6 +15,7 @@ from reshard.formats.peft import inline
 from reshard.formats.registry import FORMATS
 from reshard.formats.trainers.folder import step_number
 from reshard.gc import gc_paused
+from reshard.sources.adapter import with_adapter
 from reshard.sources.downloads import check_download
 from reshard.sources.locate import beside, locate, no_such_step, subfolders
 from reshard.sources.runs import OneStep
@@ -61,7 +61,7 @@ def open_checkpoint(store: Reader, reading: ReadOptions = _AS_SAVED) -> Checkpoi
     checkpoint = format.read(weights.store, weights.files, reading)
     if checkpoint.inline_adapter:
         adapter = inline.adapter(weights.store, weights.files, checkpoint.inline_adapter)
-        checkpoint = attached(dataclasses.replace(checkpoint, inline_adapter=None), adapter)
+        checkpoint = with_adapter(dataclasses.replace(checkpoint, inline_adapter=None), adapter)
     checkpoint.warnings += warnings
     return checkpoint
 

@@ -88,8 +88,10 @@ def test_memory_does_not_grow_with_the_sources(count, tmp_path):
     """gpt-oss keeps its experts transposed, so a band of one source's rows spans all of another's."""
     source = tiny.save(tmp_path / "hf", "gpt_oss", hidden_size=512, intermediate_size=1024, num_hidden_layers=1)
     reshard.convert(source, tmp_path / "mcore", "megatron")
-    asked = parse("average", [tmp_path / "mcore", source] * (count // 2), {"memory_per_worker": "16MiB"})
-    plan = make_plan(asked.source.open(), asked.target_format("megatron"), asked.request, asked.budget)
+    asked = parse(
+        "average", [tmp_path / "mcore", source] * (count // 2), {"to": "megatron", "memory_per_worker": "16MiB"}
+    )
+    plan = make_plan(asked.source.open(), asked.target_format(), asked.request, asked.budget)
     assert max(batch.cost()[0] for unit in plan.units for batch in unit.batches(plan.budget)) < 2 * plan.budget.reads
     reshard.average([tmp_path / "mcore", source], tmp_path / "out", "hf", memory_per_worker="16MiB")
     weights.assert_same(tmp_path / "out", source)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from reshard.errors import InputError
 from reshard.forward.driver.preflight import require_checkable
-from reshard.sources.open import store_at
+from reshard.sources.locations import store_at
 from tests.forward.helpers import convert, edit, located, open_side
 from tests.support import golden, tiny, tiny_vision
 
