@@ -21,7 +21,7 @@ from reshard.pieces import PADDING, Piece, prefixed
 
 
 class OutArray:
-    """Compared by identity: files that hold the same object hold the same bytes, which are then made once."""
+    """An array of a target. It is compared by identity: one that several files hold is made once."""
 
     __slots__ = ("dtype", "geometry", "prefix", "size")
 
@@ -35,6 +35,12 @@ class OutArray:
     @property
     def pieces(self) -> list[Piece]:
         return prefixed(self.prefix, self.geometry)
+
+    def name_of(self, piece: Piece) -> str:
+        """The whole name of a piece of its geometry."""
+        if piece.tensor == PADDING:
+            return PADDING
+        return self.prefix + piece.tensor
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OutArray, (self.dtype, self.size, self.geometry, self.prefix)
@@ -107,7 +113,7 @@ class Contents:
         self, key: str, shape: Shape, pieces: list[Piece], also: Iterable[str] = (), prefix: str = ""
     ) -> OutArray:
         """An array of these pieces. `also` names tensors that must share its type, in full."""
-        names = [*also, *[prefix + piece[0] for piece in pieces if piece[0] != PADDING]]
+        names = [*also, *[prefix + piece.tensor for piece in pieces if piece.tensor != PADDING]]
         dtypes = {self.tensors[name].dtype for name in names}
         if len(dtypes) > 1:
             raise mixed(key, dtypes)

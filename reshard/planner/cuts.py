@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from reshard.checkpoint.target import Directory, Extent, OutArray, OutFile
@@ -10,86 +10,129 @@ from reshard.pieces import new
 from reshard.planner.budget import MAX_PARTS, Budget
 
 ALIGNMENT = 64  # a cut this far into an array never splits an element
+_DIRECTORY = -1  # the number of the part that holds a zip's directory alone
 
 
 class Segment(NamedTuple):
     """One part of a file. Segments with equal `siblings` draw on the same source rows."""
 
-    siblings: tuple[object, int]
+    siblings: tuple[object, int]  # its section's group, and its number there
     offset: int
     size: int
     extents: list[Extent]  # each that it touches
     first: int  # its first byte, in the first of them
 
 
+class _GroupRange(NamedTuple):
+    """Bytes of a file that belong to a group of sections."""
+
+    group: object
+    start: int
+    stop: int
+    number: int = 0  # among the parts that the group is cut into
+
+
 def cut(file: OutFile, budget: Budget, fan_out: Mapping[object, int]) -> list[Segment]:
     """`fan_out` is how many different sections each group has: a unit must hold a part of each."""
-    if file.whole and len(file.sections) == 1 and all(sizes := list(map(len, extents := file.sections[0].extents))):
-        return [new(Segment, ((file.sections[0].group, 0), 0, sum(sizes), extents, 0))]
+    if file.whole and len(file.sections) == 1:  # a quick way for the tens of thousands of small files
+        group, extents = file.sections[0]
+        sizes = list(map(len, extents))
+        if all(sizes):
+            return [new(Segment, ((group, 0), 0, sum(sizes), extents, 0))]
     extents = [extent for section in file.sections for extent in section.extents]
     starts = [0, *itertools.accumulate(map(len, extents))]
+    parts = _parts(file, extents, starts, budget, fan_out)
+    return [_segment(part, extents, starts) for part in parts]
+
+
+def _parts(
+    file: OutFile, extents: list[Extent], starts: list[int], budget: Budget, fan_out: Mapping[object, int]
+) -> list[_GroupRange]:
+    """`starts` has each extent's offset, and then the file's size."""
     size = starts[-1]
+    sections = _section_ranges(file, starts)
     # Snapping to an array's edge can halve a part.
     least = max(budget.min_part + ALIGNMENT, 2 * size // (MAX_PARTS - 100))
-    parts = {section.group: max(budget.outputs // (fan_out[section.group] or 1), least) for section in file.sections}
-    part = min(parts.values())
-    ends = list(itertools.accumulate(len(section.extents) for section in file.sections))
-    runs = [(section.group, starts[end]) for section, end in zip(file.sections, ends, strict=True)]
-    tail = len(extents[-1]) if isinstance(extents[-1], Directory) else 0
-    if file.whole or size <= part or size - tail < budget.min_part:
-        places = [((runs[max(len(runs) - 2, 0)][0], 0), 0, size)]
-    elif budget.equal_parts:
-        places = list(_equal(runs, size, part, tail))
-    else:
-        places = []
-        for group, start, stop in _merged(runs[:-1] if tail else runs, budget.min_part):
-            edges = _edges(extents, starts, start, stop, parts[group], budget.min_part)
-            places += [((group, k), a, b) for k, (a, b) in enumerate(itertools.pairwise(edges))]
-        if tail:
-            places.append(((runs[-1][0], -1), size - tail, size))
-    return [Segment(siblings, a, b - a, *_touched(extents, starts, a, b)) for siblings, a, b in places]
+    part_sizes = {section.group: max(budget.outputs // (fan_out[section.group] or 1), least) for section in sections}
+    smallest = min(part_sizes.values())
+    directory_size = len(extents[-1]) if isinstance(extents[-1], Directory) else 0
+    if file.whole or size <= smallest or size - directory_size < budget.min_part:
+        last_but_one = sections[max(len(sections) - 2, 0)]  # the last may be only a directory
+        return [_GroupRange(last_but_one.group, 0, size)]
+    if budget.equal_parts:
+        return _equal_parts(sections, smallest, directory_size)
+    parts = []
+    with_arrays = sections[:-1] if directory_size else sections
+    for section in _merged(with_arrays, budget.min_part):
+        edges = _edges(extents, starts, section, part_sizes[section.group], budget.min_part)
+        for number, (start, stop) in enumerate(itertools.pairwise(edges)):
+            parts.append(_GroupRange(section.group, start, stop, number))
+    if directory_size:
+        parts.append(_GroupRange(sections[-1].group, size - directory_size, size, _DIRECTORY))
+    return parts
 
 
-def _merged(runs: list[tuple[object, int]], least: int) -> list[tuple[object, int, int]]:
+def _section_ranges(file: OutFile, starts: list[int]) -> list[_GroupRange]:
+    ranges = []
+    first = 0
+    for section in file.sections:
+        last = first + len(section.extents)
+        ranges.append(_GroupRange(section.group, starts[first], starts[last]))
+        first = last
+    return ranges
+
+
+def _merged(sections: list[_GroupRange], least: int) -> list[_GroupRange]:
     """The sections, with any that are too small for a part joined to a neighbour."""
     merged = []
     start = 0
-    for group, stop in runs:
-        if stop - start >= least:
-            merged.append((group, start, stop))
-            start = stop
+    for section in sections:
+        if section.stop - start >= least:
+            merged.append(_GroupRange(section.group, start, section.stop))
+            start = section.stop
+    last = sections[-1]
     if not merged:
-        return [(runs[-1][0], 0, runs[-1][1])]
-    return [*merged[:-1], (*merged[-1][:2], runs[-1][1])]
+        return [_GroupRange(last.group, 0, last.stop)]
+    merged[-1] = merged[-1]._replace(stop=last.stop)
+    return merged
 
 
-def _edges(extents: list[Extent], starts: list[int], start: int, stop: int, part: int, least: int) -> list[int]:
-    edges = [start]
-    while stop - start > part and (limit := min(start + part, stop - least)) >= start + least + ALIGNMENT:
+def _edges(extents: list[Extent], starts: list[int], section: _GroupRange, part_size: int, least: int) -> list[int]:
+    """Where to cut a section: between extents where that leaves half a part or more, and otherwise inside one."""
+    edge = section.start
+    edges = [edge]
+    while section.stop - edge > part_size:
+        limit = min(edge + part_size, section.stop - least)
+        if limit < edge + least + ALIGNMENT:
+            break
         index = bisect.bisect_right(starts, limit) - 1
-        if starts[index] >= start + max(least, (limit - start) // 2):
-            start = starts[index]
+        if starts[index] >= edge + max(least, (limit - edge) // 2):
+            edge = starts[index]
         elif isinstance(extents[index], OutArray):
-            start = limit - (limit - starts[index]) % ALIGNMENT
+            edge = limit - (limit - starts[index]) % ALIGNMENT
         else:
-            start = limit
-        edges.append(start)
-    return [*edges, stop]
+            edge = limit
+        edges.append(edge)
+    return [*edges, section.stop]
 
 
-def _equal(
-    runs: list[tuple[object, int]], size: int, part: int, tail: int
-) -> Iterator[tuple[tuple[object, int], int, int]]:
-    part += -part % ALIGNMENT
-    while (size - tail) // part != (size - 1) // part and tail:  # the directory must lie in the last part alone
-        part += 4096
-    for k, start in enumerate(range(0, size, part)):
-        stop = min(start + part, size)
-        group = next(group for group, end in runs if end >= min(stop, size - tail))
-        yield (group, k), start, stop
+def _equal_parts(sections: list[_GroupRange], part_size: int, directory_size: int) -> list[_GroupRange]:
+    """The parts for a store that wants all but the last to be of one size."""
+    size = sections[-1].stop
+    arrays_end = size - directory_size
+    part_size += -part_size % ALIGNMENT
+    while directory_size and arrays_end // part_size != (size - 1) // part_size:
+        part_size += 4096  # the directory must lie in the last part alone
+    parts = []
+    for number, start in enumerate(range(0, size, part_size)):
+        stop = min(start + part_size, size)
+        group = next(section.group for section in sections if section.stop >= min(stop, arrays_end))
+        parts.append(_GroupRange(group, start, stop, number))
+    return parts
 
 
-def _touched(extents: list[Extent], starts: list[int], start: int, stop: int) -> tuple[list[Extent], int]:
-    first = bisect.bisect_right(starts, start) - 1
-    last = bisect.bisect_left(starts, stop)
-    return [extents[i] for i in range(first, last) if starts[i + 1] > starts[i]], start - starts[first]
+def _segment(part: _GroupRange, extents: list[Extent], starts: list[int]) -> Segment:
+    first = bisect.bisect_right(starts, part.start) - 1
+    last = bisect.bisect_left(starts, part.stop)
+    touched = [extents[index] for index in range(first, last) if starts[index + 1] > starts[index]]
+    return Segment((part.group, part.number), part.start, part.stop - part.start, touched, part.start - starts[first])

@@ -19,15 +19,22 @@ _SUMS = "#sums"
 
 def wanted(recipes: Iterable[Recipe]) -> Recipes:
     """The values to measure, by the name of their first stored tensor."""
-    found: Recipes = {}
+    measures: Recipes = {}
     for op, _ in recipes:
-        found |= {part.inputs[0].tensor: Recipe(part, size) for w in op.within(Largest) for part, size in w.tensors}
-        found |= {g.inputs[0].tensor + _SUMS: Recipe(ColumnSums(g.base, g.shape[1]), g.shape) for g in op.within(Grown)}
-    return found
+        for largest in op.within(Largest):
+            for values, shape in largest.tensors:
+                measures[_first_input(values)] = Recipe(values, shape)
+        for grown in op.within(Grown):
+            measures[_first_input(grown) + _SUMS] = Recipe(ColumnSums(grown.base, grown.shape[1]), grown.shape)
+    return measures
+
+
+def _first_input(op: Op) -> str:
+    return op.inputs[0].tensor
 
 
 def share(want: Want, box: Box, fetch: Fetch) -> Any:
-    """One band's. Those of a tensor add up."""
+    """The measure of one band. Those of a tensor add up."""
     if isinstance(want.op, ColumnSums):
         return want.op.apply(box, fetch)
     bits = kernels.rows(want.op.apply(box, fetch))
@@ -35,17 +42,19 @@ def share(want: Want, box: Box, fetch: Fetch) -> Any:
 
 
 def given(op: Op, measured: Measured) -> Op:
-    def fill(held: Any) -> Any:
-        if type(held) is Grown:
-            return dataclasses.replace(held, mean=held.mean_of(measured[held.inputs[0].tensor + _SUMS]))
-        if type(held) is Largest:
-            values = (measured[part.inputs[0].tensor].largest for part, _ in held.tensors)
-            return dataclasses.replace(held, value=max(values))
-        return held
+    """The operation, with what it needs to know of whole tensors."""
+
+    def fill(inner: Any) -> Any:
+        if type(inner) is Grown:
+            return dataclasses.replace(inner, mean=inner.mean_of(measured[_first_input(inner) + _SUMS]))
+        if type(inner) is Largest:
+            largest = max(measured[_first_input(values)].largest for values, _ in inner.tensors)
+            return dataclasses.replace(inner, value=largest)
+        return inner
 
     return op.rebuilt(fill) if measured else op
 
 
 def needs_any(op: Op) -> bool:
-    """Each tensor that is measured has one such among its components."""
+    """Whether it needs a measure. Each tensor that is measured has one such operation among its components."""
     return isinstance(op, Overall) or bool(op.within(Grown))

@@ -1,7 +1,7 @@
 """Which bytes of which files each unit writes. This is all that the driver knows of a unit."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ class Place(NamedTuple):
 
 @dataclass(slots=True)
 class UnitPart:
-    """Of bytes that are made once, and written to each file that holds them."""
+    """The outline of bytes that are made once, and written to each file that holds them."""
 
     size: int
     checksummed: bool
@@ -46,10 +46,12 @@ class UnitPart:
         for extent in self.extents:
             stop = min(len(extent), start + left)
             yield extent, start, stop
-            start, left = 0, left - (stop - start)
+            left -= stop - start
+            start = 0
 
     def arrays(self) -> list[tuple[OutArray, int, int]]:
-        if not self.places[0][2]:
+        """Each array that it touches, with the bytes of it that it holds."""
+        if not self.places[0].part:
             return [(extent, 0, extent.size) for extent in self.extents if type(extent) is OutArray]
         return [(extent, start, stop) for extent, start, stop in self.spans if type(extent) is OutArray]
 
@@ -62,66 +64,96 @@ class Outlines(NamedTuple):
 
 
 def outline(files: list[OutFile], budget: Budget) -> Outlines:
-    gatherer = _Gatherer()
-    parted = [file for file in files if not file.whole]
-    fan_out = Counter(group for group, _ in {(s.group, id(s.extents)) for file in parted for s in file.sections})
+    """Cut the files into parts, and pack those into units."""
+    fan_out = _fan_out(files)
+    clusterer = _Clusterer()
     for file in files:
-        gatherer.add(file.path, cuts.cut(file, budget, fan_out))
-    plain = list(_pack(list(gatherer.clusters[False].values()), budget))
-    closing = [
-        unit for cluster in gatherer.clusters[True].values() for unit in _pack([cluster], budget)
-    ]  # each when it can
-    return Outlines(plain + closing, len(plain), gatherer.numbers, list(gatherer.counted.values()))
+        clusterer.add_file(file.path, cuts.cut(file, budget, fan_out))
+    units = list(_pack(clusterer.plain.values(), budget))
+    first_closing = len(units)
+    for cluster in clusterer.closing.values():
+        units += _pack([cluster], budget)  # apart, so that each can run as soon as its own files are ready
+    return Outlines(units, first_closing, clusterer.numbers, list(clusterer.counted.values()))
 
 
-class _Gatherer:
+def _fan_out(files: list[OutFile]) -> Counter[object]:
+    """How many different sections each group has, in the files that may be cut."""
+    distinct: set[tuple[object, int]] = set()
+    for file in files:
+        if not file.whole:
+            distinct.update((section.group, id(section.extents)) for section in file.sections)
+    return Counter(group for group, _ in distinct)
+
+
+class _Clusterer:
+    """Sorts the parts of files into clusters that draw on the same source rows. Equal parts become one."""
+
     def __init__(self) -> None:
-        self.clusters: tuple[dict[object, list[UnitPart]], ...] = {}, {}
+        self.plain: dict[object, list[UnitPart]] = {}
+        self.closing: dict[object, list[UnitPart]] = {}  # these need CRCs from other units
         self.numbers: dict[OutArray, int] = {}
         self.counted: dict[tuple[str, Box], OutArray] = {}
-        self._made: dict[object, UnitPart] = {}
+        self._by_contents: dict[object, UnitPart] = {}
 
-    def add(self, path: str, segments: list[cuts.Segment]) -> None:
+    def add_file(self, path: str, segments: list[cuts.Segment]) -> None:
         checksummed = isinstance(segments[-1].extents[-1], Directory)
-        several = len(segments) > 1
+        is_cut = len(segments) > 1
         pending: list[list[Fragment]] = []  # of each array since the last directory
         counting: set[OutArray] = set()
         for number, (siblings, offset, size, extents, first) in enumerate(segments, 1):
-            identity = None if checksummed and number == len(segments) else (first, size, *map(id, extents))
-            place = new(Place, (path, offset, number * several))
-            if part := self._made.get(identity):
+            place = new(Place, (path, offset, number if is_cut else 0))
+            ends_a_zip = checksummed and number == len(segments)  # which holds this file's own CRCs
+            contents = None if ends_a_zip else (first, size, *map(id, extents))
+            part = self._by_contents.get(contents)
+            if part:
                 part.places.append(place)
             else:
                 part = UnitPart(size, checksummed, [place], extents, first, self._replicas(extents, first, counting))
-                closing = several and any(isinstance(extent, Directory) and extent.crc_at for extent in extents)
-                part.pending = [[*run] for run in pending] if closing else ()
-                self.clusters[closing].setdefault(siblings, []).append(part)
-                if identity:
-                    self._made[identity] = part
-            for extent, start, stop in part.spans if checksummed and several else ():
-                if isinstance(extent, Directory):
-                    pending = []
-                elif isinstance(extent, OutArray):
-                    pending += [[]] * (start == 0)
-                    pending[-1].append(Fragment(self.numbers.setdefault(extent, len(self.numbers)), start, stop))
+                if is_cut and _has_crcs(extents):
+                    part.pending = [list(fragments) for fragments in pending]
+                    self.closing.setdefault(siblings, []).append(part)
+                else:
+                    self.plain.setdefault(siblings, []).append(part)
+                if contents:
+                    self._by_contents[contents] = part
+            if checksummed and is_cut:
+                self._add_fragments(part, pending)
+
+    def _add_fragments(self, part: UnitPart, pending: list[list[Fragment]]) -> None:
+        for extent, start, stop in part.spans:
+            if isinstance(extent, Directory):
+                pending.clear()
+            elif isinstance(extent, OutArray):
+                if start == 0:
+                    pending.append([])
+                number = self.numbers.setdefault(extent, len(self.numbers))
+                pending[-1].append(Fragment(number, start, stop))
 
     def _replicas(self, extents: Sequence[Extent], first: int, counting: set[OutArray]) -> tuple[int, ...]:
-        found = []
+        """The positions of the arrays that repeat an earlier one. `counting` keeps this file's that do not."""
+        positions = []
         for position, extent in enumerate(extents):
-            if type(extent) is OutArray:
-                if position or not first:
-                    name, box = extent.geometry[0][:2]
-                    if (key := (name and extent.prefix + name, box)) in self.counted:
-                        counting.discard(extent)
-                    else:
-                        self.counted[key] = extent
-                        counting.add(extent)
-                if extent not in counting:
-                    found.append(position)
-        return tuple(found)
+            if type(extent) is not OutArray:
+                continue
+            starts_here = position or not first
+            if starts_here:
+                piece = extent.geometry[0]
+                key = (extent.name_of(piece), piece.box)
+                if key in self.counted:
+                    counting.discard(extent)
+                else:
+                    self.counted[key] = extent
+                    counting.add(extent)
+            if extent not in counting:
+                positions.append(position)
+        return tuple(positions)
 
 
-def _pack(clusters: list[list[UnitPart]], budget: Budget) -> Iterator[list[UnitPart]]:
+def _has_crcs(extents: Sequence[Extent]) -> bool:
+    return any(isinstance(extent, Directory) and extent.crc_at for extent in extents)
+
+
+def _pack(clusters: Iterable[list[UnitPart]], budget: Budget) -> Iterator[list[UnitPart]]:
     """Small clusters share a unit. One that does not fit in memory is split, and its source rows are read again."""
     unit: list[UnitPart] = []
     size = 0
@@ -129,18 +161,18 @@ def _pack(clusters: list[list[UnitPart]], budget: Budget) -> Iterator[list[UnitP
     reads = budget.reads
     lane = budget.lane
     for cluster in clusters:
-        sizes = [output.size for output in cluster]
+        sizes = [part.size for part in cluster]
         if unit and size + sum(sizes) > usual:
             yield unit
             unit = []
             size = 0
         room = max(lane - reads * 5 // 4 - max(*sizes, reads), usual)
-        for output in cluster:
-            if unit and size + output.size > room:
+        for part in cluster:
+            if unit and size + part.size > room:
                 yield unit
                 unit = []
                 size = 0
-            unit.append(output)
-            size += output.size
+            unit.append(part)
+            size += part.size
     if unit:
         yield unit

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from reshard import engines
 from reshard.checkpoint.checkpoint import Checkpoint, Description
-from reshard.checkpoint.side_files import OTHER_QUANTISATION
-from reshard.checkpoint.target import Contents, OutArray, OutFile, Target, TensorType
+from reshard.checkpoint.target import Contents, FileSection, OutArray, OutFile, Target, TensorType, WriteOptions
 from reshard.checkpoint.tensors import Replica
 from reshard.dtypes import SIZE
 from reshard.edits.adapter_alone import adapter_alone
+from reshard.edits.edits import Edit, applied
 from reshard.edits.fold import folded
 from reshard.errors import InputError
 from reshard.formats.format import Format
@@ -23,10 +23,10 @@ from reshard.gaps import Gap
 from reshard.gc import gc_paused
 from reshard.ops.base import Copy
 from reshard.pieces import Box, covered, fills
-from reshard.planner import measures
-from reshard.planner import scans as probes
+from reshard.planner import measures, scans
 from reshard.planner.budget import LANES, MIB, Budget
-from reshard.planner.recipes import Recipes, SharedRecipes, choose, noted
+from reshard.planner.choice import Choice, choose, noted
+from reshard.planner.recipes import Recipes, SharedRecipes
 from reshard.planner.request import Request, with_optimizer
 from reshard.planner.units import OUR_FAULT, Units
 from reshard.text import count_text
@@ -75,14 +75,19 @@ class Plan:
         """The size of each file of weights."""
         sizes: dict[str, int] = {}
         for part in itertools.chain(*self.units.outlines):
-            for path, _, _ in part.places:
-                sizes[path] = sizes.get(path, 0) + part.size
+            for place in part.places:
+                sizes[place.path] = sizes.get(place.path, 0) + part.size
         return sizes
 
     @functools.cached_property
     def parts(self) -> Counter[str]:
-        """How many each file has that is written in parts."""
-        return Counter(path for part in itertools.chain(*self.units.outlines) for path, _, n in part.places if n)
+        """The number of parts of each file that is written in parts."""
+        paths = []
+        for part in itertools.chain(*self.units.outlines):
+            for place in part.places:
+                if place.part:
+                    paths.append(place.path)
+        return Counter(paths)
 
     def changed(self) -> Recipes:
         """The tensors that are not copies."""
@@ -103,59 +108,83 @@ class Plan:
     @functools.cached_property
     def peak_worker_bytes(self) -> int:
         budget = self.budget
-        scratch = max(budget.reads // 2, *(pattern.recipe.op.scratch_bytes() for pattern in self.recipes.distinct))
+        scratch = max(budget.reads // 2, *(shared.recipe.op.scratch_bytes() for shared in self.recipes.distinct))
         units = {tuple([part.size for part in unit]) for unit in self.units.outlines}
         lane = max(sum(sizes) + max(scratch, *sizes) for sizes in units)
         return budget.runtime + LANES * (lane + budget.reads)
 
     def costs(self, thorough: bool) -> Costs:
         with gc_paused():
-            checks = probes.parts(self.source, (), self.replicas(thorough), self.budget)
-            checks += probes.masters(self.source, self.budget)
-            checks += probes.whole(self.measures(), self.budget, self.source)
-            each = [*(batch.cost() for batch in checks), self.units.read_costs()]
+            checks = scans.parts(self.source, (), self.replicas(thorough), self.budget)
+            checks += scans.masters(self.source, self.budget)
+            checks += scans.whole(self.measures(), self.budget, self.source)
+            read_costs = [*(batch.cost() for batch in checks), self.units.read_costs()]
         small = len(self.target.small_files) + len(self.target.entry_files) + 1  # and the manifest
         writes = len(self.sizes) + self.parts.total() + len(self.parts) + small  # a multipart file begins and ends
-        read_bytes, requests = map(sum, zip(*each, strict=True))
-        return Costs(read_bytes, self.write_bytes, len(self.target.files) + small, requests, writes)
+        return Costs(
+            read_bytes=sum(cost.bytes for cost in read_costs),
+            write_bytes=self.write_bytes,
+            files=len(self.target.files) + small,
+            read_requests=sum(cost.requests for cost in read_costs),
+            write_requests=writes,
+        )
 
 
 def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) -> Plan:
-    writing = dataclasses.replace(request.writing, object_size=budget.outputs)
-    if to.holds_adapter:
-        source = adapter_alone(source)
-    opened = source
-    if not to.applies_factors:
-        source = folded(source)
-    source.model.require(to.name, request.dtype)
+    """Choose each tensor's recipe, lay the target out, and cut it into units that are proved to cover it."""
     with gc_paused():
-        source = with_optimizer(source, to, request)
-        chosen, encodings, model, warnings, misloads = choose(source, request, to)
-        if sum(math.prod(recipe.shape) * count for recipe, count in chosen.counted()) > MAX_VALUES:
-            raise InputError(f"The model has more than {count_text(MAX_VALUES)} values. Correct its config.json.")
-        # A change of type leaves more side files behind than opening the source did.
-        unfit = {
-            rule: names for rule, names in model.side_files.left(model.config).items() if rule == OTHER_QUANTISATION
-        }
-        source = noted(dataclasses.replace(source, dropped=source.dropped | unfit), chosen, request.dtype)
-        kinds = {id(pattern): TensorType(pattern.recipe.op.dtype, pattern.recipe.shape) for pattern in chosen.distinct}
-        tensors = {name: kinds[id(pattern)] for name, pattern in chosen.patterns.items()}
-        assert to.write
-        target = to.write(
-            Contents(model, tensors, source.iteration, source.saved_run, source.training, encodings), writing
+        opened = adapter_alone(source) if to.holds_adapter else source
+        opened.model.require(to.name, request.dtype)
+        source = applied(opened, _edits_for(to, request))
+        choice = choose(source, request, to)
+        _require_plannable(choice.recipes)
+        source = noted(source, choice, request.dtype)
+        tensors = _tensor_types(choice.recipes)
+        target = _laid_out(
+            source, choice, tensors, to, dataclasses.replace(request.writing, object_size=budget.outputs)
         )
-        target.warnings += warnings
-        target.misloads += misloads
-        _judge_loading(target, writing.loader)
-        units = Units(target.files, chosen, source.sources(), budget)
-        _check_cover(target.files, units.counted, tensors)
-    plan = Plan(opened, source, to, request, model, chosen, target, units, budget)
-    if (peak := plan.peak_worker_bytes) > budget.memory:
+        units = Units(target.files, choice.recipes, source.sources(), budget)
+        _check_arrays_filled(target.files)
+        _check_tensors_covered(units.counted, tensors)
+    plan = Plan(opened, source, to, request, choice.model, choice.recipes, target, units, budget)
+    if plan.peak_worker_bytes > budget.memory:
+        needed = math.ceil(plan.peak_worker_bytes / MIB)
         raise InputError(
-            f"This conversion needs {-(-peak // MIB)} MiB in a worker, and may use {budget.memory // MIB}. "
-            f"Give --memory-per-worker {2 * -(-peak // MIB)}MiB, or write smaller files."
+            f"This conversion needs {needed} MiB in a worker, and may use {budget.memory // MIB}. "
+            f"Give --memory-per-worker {2 * needed}MiB, or write smaller files."
         )
     return plan
+
+
+def _edits_for(to: Format, request: Request) -> list[Edit]:
+    """The edits that follow from the target."""
+    edits: list[Edit] = []
+    if not to.applies_factors:
+        edits.append(folded)
+    edits.append(functools.partial(with_optimizer, to=to, request=request))
+    return edits
+
+
+def _require_plannable(recipes: SharedRecipes) -> None:
+    if sum(math.prod(recipe.shape) * count for recipe, count in recipes.counted()) > MAX_VALUES:
+        raise InputError(f"The model has more than {count_text(MAX_VALUES)} values. Correct its config.json.")
+
+
+def _tensor_types(recipes: SharedRecipes) -> dict[str, TensorType]:
+    types = {id(shared): TensorType(shared.recipe.op.dtype, shared.recipe.shape) for shared in recipes.distinct}
+    return {name: types[id(shared)] for name, shared in recipes.shared.items()}
+
+
+def _laid_out(
+    source: Checkpoint, choice: Choice, tensors: Mapping[str, TensorType], to: Format, writing: WriteOptions
+) -> Target:
+    assert to.write
+    contents = Contents(choice.model, tensors, source.iteration, source.saved_run, source.training, choice.encodings)
+    target = to.write(contents, writing)
+    target.warnings += choice.warnings
+    target.misloads += choice.misloads
+    _judge_loading(target, writing.loader)
+    return target
 
 
 def _judge_loading(target: Target, loader: str | None) -> None:
@@ -166,22 +195,33 @@ def _judge_loading(target: Target, loader: str | None) -> None:
         target.choices = {"loader": loader, **target.choices}
 
 
-def _check_cover(files: list[OutFile], counted: list[OutArray], tensors: Mapping[str, TensorType]) -> None:
-    seen: set[object] = set()
+def _check_arrays_filled(files: list[OutFile]) -> None:
+    """Prove that each array's pieces fill it exactly once. A shared section or geometry is proved once."""
+    proved: set[object] = set()
     for file in files:
-        for _, extents in file.sections:
-            if id(extents) in seen:
-                continue
-            seen.add(id(extents))
-            for extent in extents:
-                if type(extent) is OutArray and (alike := (id(extent.geometry), extent.size, extent.dtype)) not in seen:
-                    seen.add(alike)
-                    if not fills(extent.geometry, extent.size // SIZE[extent.dtype]):
-                        raise InputError(f"An array of {file.path} would not be written exactly once. {OUR_FAULT}")
+        for section in file.sections:
+            if id(section.extents) not in proved:
+                proved.add(id(section.extents))
+                _check_section_filled(section, file.path, proved)
+
+
+def _check_section_filled(section: FileSection, path: str, proved: set[object]) -> None:
+    for extent in section.extents:
+        if type(extent) is not OutArray:
+            continue
+        likeness = (id(extent.geometry), extent.size, extent.dtype)
+        if likeness in proved:
+            continue
+        proved.add(likeness)
+        if not fills(extent.geometry, extent.size // SIZE[extent.dtype]):
+            raise InputError(f"An array of {path} would not be written exactly once. {OUR_FAULT}")
+
+
+def _check_tensors_covered(counted: list[OutArray], tensors: Mapping[str, TensorType]) -> None:
     boxes: defaultdict[str, list[Box]] = defaultdict(list)
     for array in counted:
         for piece in array.geometry:
-            boxes[piece[0] and array.prefix + piece[0]].append(piece[1])
+            boxes[array.name_of(piece)].append(piece.box)
     for name, (_, shape) in tensors.items():
         if not covered(tuple(boxes[name]), shape) and 0 not in shape:
             raise InputError(f"The target would not hold each element of {name} exactly once. {OUR_FAULT}")

@@ -36,26 +36,42 @@ class Cluster(NamedTuple):
 
 
 def project(plan: Plan, costs: Costs, verify: bool, cluster: Cluster) -> dict[str, Any]:
-    """With the cluster: the seconds, those in which no byte moves, and what limits the move."""
+    """The cluster, with the seconds that the plan would take there, and what limits the move."""
     read = costs.read_bytes / GB
     write = costs.write_bytes / GB
     units = len(plan.units)
     rates = cluster.rates
-    changed = (recipe for recipe in plan.recipes.counted() if not isinstance(recipe[0].op, Copy))
-    made = sum(math.prod(shape) * SIZE[op.dtype] * count for (op, shape), count in changed) / GB
-    down, tasks = read + write * verify, units * (1 + verify)  # the read-back follows the writes
-    cpu = down * rates.read + write * rates.write + made * rates.change + 2 * write * rates.digest * verify
-    moving, limit = _bound(cluster, cpu, down, write, tasks)
-    serial = rates.start + tasks * rates.plan
-    return dict(zip(cluster._fields, cluster[:3], strict=False)) | {
+    downloaded = read
+    tasks = units
+    cpu = write * rates.write + _computed_bytes(plan) / GB * rates.change
+    if verify:  # the read-back follows the writes
+        downloaded += write
+        tasks += units
+        cpu += 2 * write * rates.digest
+    cpu += downloaded * rates.read
+    moving, limit = _bound(cluster, cpu, downloaded, write, tasks)
+    serial = rates.start + tasks * rates.plan  # in which no byte moves
+    return {
+        "nodes": cluster.nodes,
+        "cpus": cluster.cpus,
+        "gbit": cluster.gbit,
         "seconds": round(serial + moving, 1),
         "serial_seconds": round(serial, 1),
         "limit": limit,
     }
 
 
+def _computed_bytes(plan: Plan) -> int:
+    """The size of the tensors that are not copies."""
+    total = 0
+    for (op, shape), count in plan.recipes.counted():
+        if not isinstance(op, Copy):
+            total += math.prod(shape) * SIZE[op.dtype] * count
+    return total
+
+
 def read_back(plan: Plan, cluster: Cluster) -> dict[str, Any]:
-    """What it reads, on the movers, and the seconds that it would take alone."""
+    """What the read-back reads, on the movers, and the seconds that it would take alone."""
     size = sum(plan.sizes.values())
     rates = cluster.rates
     seconds, _ = _bound(cluster, size / GB * (rates.read + rates.digest), size / GB, 0, len(plan.units))
@@ -63,6 +79,7 @@ def read_back(plan: Plan, cluster: Cluster) -> dict[str, Any]:
 
 
 def _bound(cluster: Cluster, cpu: float, down: float, up: float, tasks: int) -> tuple[float, str]:
+    """The seconds that the slowest resource needs, and its name. `cpu` is in seconds, and `down` and `up` in GB."""
     cpus = min(cluster.nodes * cluster.cpus, max(tasks, 1))
     rates = cluster.rates
     return max(

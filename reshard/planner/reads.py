@@ -18,12 +18,16 @@ MAX_SLACK = 8192  # an item with more than this around its elements holds a larg
 
 
 class Want(NamedTuple):
+    """A box of what an operation makes."""
+
     op: Op
     box: Box
     purpose: Any  # for the task that asked
 
 
 class Input(NamedTuple):
+    """A stored piece that a move reads."""
+
     source: str
     blob: Blob
     piece: Piece
@@ -31,7 +35,9 @@ class Input(NamedTuple):
     @property
     def irregular(self) -> bool:
         """Whether it must be read on its own, because its elements are not known to be one run of bytes."""
-        return self.blob.strides is not None or (self.blob.item and self.blob.length - self.blob.nbytes > MAX_SLACK)
+        if self.blob.strides is not None:
+            return True
+        return self.blob.item and self.blob.length - self.blob.nbytes > MAX_SLACK
 
 
 class Range(NamedTuple):
@@ -40,6 +46,13 @@ class Range(NamedTuple):
     start: int
     stop: int
     version: str | None
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def is_in_file_of(self, other: "Range") -> bool:
+        return self.path == other.path and self.source == other.source
 
 
 _NOTHING = Range("", "", 0, 0, None)
@@ -50,14 +63,20 @@ class Move(NamedTuple):
     inputs: list[Input]
 
 
+class ReadCost(NamedTuple):
+    bytes: int
+    requests: int
+
+
 class Batch(NamedTuple):
     moves: list[Move]
     reads: list[Range]
 
-    def cost(self) -> tuple[int, int]:
-        """Bytes and requests. Those of irregular inputs are the least that they can be."""
+    def cost(self) -> ReadCost:
+        """What it reads. For irregular inputs this is the least that it can be."""
         apart = [span(item) for move in self.moves for item in move.inputs if item.irregular]
-        return sum(r.stop - r.start for r in self.reads + apart), len(self.reads) + len(apart)
+        ranges = self.reads + apart
+        return ReadCost(sum(one.size for one in ranges), len(ranges))
 
 
 def schedule(wants: Iterable[Want], stored: Lookup, limit: int) -> Iterator[Batch]:
@@ -66,17 +85,22 @@ def schedule(wants: Iterable[Want], stored: Lookup, limit: int) -> Iterator[Batc
 
 
 def moves(wants: Iterable[Want], stored: Lookup, limit: int) -> Iterator[Move]:
+    """Cut each want into boxes that fit a batch, and find the stored pieces that each is made from."""
     for want in wants:
         for box in _cut(want, stored, limit // 2):
-            inputs = [
-                Input(ref.source, blob, piece.part(part))
-                for ref, needed in want.op.needs(box)
-                for blob, piece in stored[ref].near(needed)
-                if (part := piece.box.overlap(needed))
-            ]
+            inputs = _inputs(want.op, box, stored)
             if len(inputs) > 1 and len({item.source for item in inputs}) > 1:
                 inputs = [_bounded(item, limit // len(inputs)) for item in inputs]
             yield Move(Want(want.op, box, want.purpose), inputs)
+
+
+def _inputs(op: Op, box: Box, stored: Lookup) -> list[Input]:
+    inputs = []
+    for ref, needed in op.needs(box):
+        for blob, piece in stored[ref].near(needed):
+            if overlap := piece.box.overlap(needed):
+                inputs.append(Input(ref.source, blob, piece.part(overlap)))
+    return inputs
 
 
 def _bounded(item: Input, most: int) -> Input:
@@ -88,38 +112,52 @@ def _bounded(item: Input, most: int) -> Input:
     return Input(source, *gathered(blob, piece))
 
 
+class _OpenBatch:
+    """A batch that is being filled, with moves that come in the order of their first inputs' bytes."""
+
+    def __init__(self) -> None:
+        self.moves: list[Move] = []
+        self.size = 0
+        self._ranges: set[Range] = set()
+        self._furthest = _NOTHING  # of the first inputs so far
+
+    def growth(self, first: Range, ranges: set[Range]) -> int:
+        """The further bytes that a move would read. Sibling ranks share theirs, and so do a tensor and its scales."""
+        added = sum(one.stop - one.start for one in ranges - self._ranges)
+        if first.is_in_file_of(self._furthest) and first not in self._ranges:
+            added -= max(min(self._furthest.stop, first.stop) - first.start, 0)
+        return added
+
+    def add(self, move: Move, first: Range, ranges: set[Range], growth: int) -> None:
+        self.moves.append(move)
+        self.size += growth
+        self._ranges |= ranges
+        if first.stop > self._furthest.stop or not first.is_in_file_of(self._furthest):
+            self._furthest = first
+
+
 def batched(moves: Iterable[Move], limit: int) -> Iterator[Batch]:
-    batch: list[Move] = []
-    ranges: set[Range] = set()
-    size = 0
-    last = _NOTHING
-    ordered = ((span(move.inputs[0]) if move.inputs else _NOTHING, move) for move in moves)
-    for first, move in sorted(ordered, key=lambda pair: pair[0][:3]):
-        own = {first} if len(move.inputs) == 1 else {span(item) for item in move.inputs}
-        # Moves that feed sibling ranks, or a tensor and its scales, share their bytes.
-        shared = (
-            max(min(last.stop, first.stop) - first.start, 0) if last[:2] == first[:2] and first not in ranges else 0
-        )
-        added = sum(r.stop - r.start for r in own - ranges) - shared
-        if batch and size + added > limit and added > limit // 64:
-            yield _batch(batch)
-            batch = []
-            ranges = set()
-            size = 0
-            last = first
-            added = sum(r.stop - r.start for r in own)
-        batch.append(move)
-        ranges |= own
-        size += added
-        last = first if last[:2] != first[:2] or first.stop > last.stop else last
-        if size > limit + limit // 8:
-            yield _batch(batch)
-            batch = []
-            ranges = set()
-            size = 0
-            last = _NOTHING
-    if batch:
-        yield _batch(batch)
+    """Group moves by where their bytes lie. A small move may take a batch a little past the limit."""
+    batch = _OpenBatch()
+    for first, move in _in_order_of_bytes(moves):
+        ranges = {first} if len(move.inputs) == 1 else {span(item) for item in move.inputs}
+        growth = batch.growth(first, ranges)
+        if batch.moves and batch.size + growth > limit and growth > limit // 64:
+            yield _batch(batch.moves)
+            batch = _OpenBatch()
+            growth = batch.growth(first, ranges)
+        batch.add(move, first, ranges, growth)
+        if batch.size > limit + limit // 8:
+            yield _batch(batch.moves)
+            batch = _OpenBatch()
+    if batch.moves:
+        yield _batch(batch.moves)
+
+
+def _in_order_of_bytes(moves: Iterable[Move]) -> list[tuple[Range, Move]]:
+    """Each move after the range of its first input."""
+    pairs = [(span(move.inputs[0]) if move.inputs else _NOTHING, move) for move in moves]
+    return sorted(pairs, key=lambda pair: (pair[0].source, pair[0].path, pair[0].start))
 
 
 def span(item: Input) -> Range:
@@ -134,14 +172,10 @@ def span(item: Input) -> Range:
 
 
 def head(item: Input) -> Range:
+    """The bytes that hold an item's header, which says where its elements are."""
     blob = item.blob
-    return Range(
-        item.source,
-        blob.path,
-        blob.offset,
-        blob.offset + min(max(blob.length - blob.nbytes, 0), ITEM_HEAD),
-        blob.version,
-    )
+    slack = max(blob.length - blob.nbytes, 0)
+    return Range(item.source, blob.path, blob.offset, blob.offset + min(slack, ITEM_HEAD), blob.version)
 
 
 def bands(op: Op, box: Box, rows: int) -> Iterator[Box]:
@@ -152,9 +186,11 @@ def bands(op: Op, box: Box, rows: int) -> Iterator[Box]:
 
 
 def _cut(want: Want, stored: Lookup, limit: int) -> Iterator[Box]:
+    """The want's box, in parts that each read about `limit` bytes at most."""
     if not want.box.size:
         return
-    if not (needs := want.op.needs(want.box)):
+    needs = want.op.needs(want.box)
+    if not needs:
         yield want.box
         return
     (ref, needed), *others = needs
@@ -167,23 +203,29 @@ def _cut(want: Want, stored: Lookup, limit: int) -> Iterator[Box]:
         return
     for _, piece in tensor.near(want.box):
         if box := piece.box.overlap(want.box):
-            if piece.end - piece.offset <= elements:
-                yield box
-            elif piece.transposed:
-                step = max(elements // piece.column_step, 1)
-                for left in range(box.left // step * step, box.right, step):
-                    yield box._replace(left=max(left, box.left), right=min(left + step, box.right))
-            else:
-                yield from bands(want.op, box, elements // piece.row_step)
+            yield from _cut_within_piece(want.op, box, piece, elements)
+
+
+def _cut_within_piece(op: Op, box: Box, piece: Piece, elements: int) -> Iterator[Box]:
+    """Cut along the lines in which the piece is stored, so that each part is one run of bytes."""
+    if piece.end - piece.offset <= elements:
+        yield box
+    elif piece.transposed:
+        step = max(elements // piece.column_step, 1)
+        for left in range(box.left // step * step, box.right, step):
+            yield box._replace(left=max(left, box.left), right=min(left + step, box.right))
+    else:
+        yield from bands(op, box, elements // piece.row_step)
 
 
 def _batch(moves: list[Move]) -> Batch:
+    """The moves with the ranges to read, of which those that nearly touch are joined."""
     regular = [item for move in moves for item in move.inputs if not item.irregular]
+    wanted_ranges = {span(item) for item in regular} | {head(item) for item in regular if item.blob.item}
     reads: list[Range] = []
-    for wanted in sorted({*map(span, regular), *(head(item) for item in regular if item.blob.item)}):
-        if reads and reads[-1][:2] == wanted[:2] and wanted.start <= reads[-1].stop + GAP:
-            if wanted.stop > reads[-1].stop:
-                reads[-1] = reads[-1]._replace(stop=wanted.stop)
-        else:
+    for wanted in sorted(wanted_ranges):
+        if not reads or wanted.start > reads[-1].stop + GAP or not wanted.is_in_file_of(reads[-1]):
             reads.append(wanted)
+        elif wanted.stop > reads[-1].stop:
+            reads[-1] = reads[-1]._replace(stop=wanted.stop)
     return Batch(moves, reads)

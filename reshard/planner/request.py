@@ -23,7 +23,9 @@ class Request(ForPlanner):
 
     def optimizer_for(self, to: Format) -> str:
         """`keep` or `drop`, for a source that has state."""
-        return self.optimizer or ("keep" if to.keep_optimizer and not self.from_master else "drop")
+        if self.optimizer:
+            return self.optimizer
+        return "keep" if to.keep_optimizer and not self.from_master else "drop"
 
 
 def with_optimizer(source: Checkpoint, to: Format, request: Request) -> Checkpoint:
@@ -31,22 +33,27 @@ def with_optimizer(source: Checkpoint, to: Format, request: Request) -> Checkpoi
     state = None
     if request.optimizer_for(to) == "keep" and (request.optimizer or source.optimizer):
         try:
-            if source.quantised and not source.overlays:
-                raise InputError("The weights are quantised, and no state belongs to their dequantised values.")
-            if not to.keep_optimizer:
-                raise InputError(
-                    f"Only {formats_with(lambda f: f.keep_optimizer and not f.has_fixed_layout)[1]} writes it."
-                )
-            warnings = source.warnings + to.keep_optimizer(source, request.writing)
-            source, state = dataclasses.replace(source, warnings=warnings), optimizer.read_state(source)
+            warnings = source.warnings + _warnings_of_keeping(source, to, request)
+            state = optimizer.read_state(source)
         except InputError as error:
             raise InputError(
                 f"The optimizer state of {source.store.url} cannot be kept. {error} "
                 "To convert the weights alone, give --optimizer drop."
             ) from error
+        source = dataclasses.replace(source, warnings=warnings)
     if request.from_master:
         source = optimizer.use_masters(source, state or _masters(source))
     return optimizer.keep(source, state) if state else source
+
+
+def _warnings_of_keeping(source: Checkpoint, to: Format, request: Request) -> list[str]:
+    """Raises InputError with the cause alone, if the state cannot be kept."""
+    if source.quantised and not source.overlays:
+        raise InputError("The weights are quantised, and no state belongs to their dequantised values.")
+    if not to.keep_optimizer:
+        _, flags = formats_with(lambda format: format.keep_optimizer and not format.has_fixed_layout)
+        raise InputError(f"Only {flags} writes it.")
+    return to.keep_optimizer(source, request.writing)
 
 
 def both_with_optimizer(a: Checkpoint, b: Checkpoint, request: Request) -> tuple[Checkpoint, Checkpoint, list[str]]:

@@ -18,12 +18,16 @@ from reshard.planner.budget import Budget
 from reshard.planner.recipes import Recipe
 
 
-class Key(NamedTuple):
-    """A stored part."""
+class PartKey(NamedTuple):
+    """Names a stored part, or a replica of one."""
 
     tensor: str
     box: Box
-    replica: int | None = None
+    replica: int | None = None  # its number among the checkpoint's
+
+    @classmethod
+    def of(cls, part: Part, replica: int | None = None) -> "PartKey":
+        return cls(part.piece.tensor, part.piece.box, replica)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,16 +47,18 @@ class Rounded(Op):
 
 
 def whole(recipes: Mapping[str, Recipe], budget: Budget, *sources: Checkpoint) -> list[reads.Batch]:
-    """Each move's purpose is its tensor's name."""
+    """The reads of all that these recipes make. Each move's purpose is its tensor's name."""
     wants = (reads.Want(op, Box.whole(*matrix(shape)), name) for name, (op, shape) in recipes.items())
-    stored = Sources({name: tensors for source in sources for name, tensors in source.sources().tensors.items()})
-    return list(reads.schedule(wants, stored, budget.reads))
+    stored: dict[str, Mapping[str, Stored]] = {}
+    for source in sources:
+        stored.update(source.sources().tensors)
+    return list(reads.schedule(wants, Sources(stored), budget.reads))
 
 
 def parts(source: Checkpoint, names: Iterable[str], replicas: list[Replica], budget: Budget) -> list[reads.Batch]:
-    """Each stored part of these tensors, each replica, and each part that a replica repeats."""
-    keys = {Key(name, part.piece.box) for name in names for part in source.stored[name].parts}
-    keys |= {Key(*replica.part.piece[:2]) for replica in replicas if replica.first_key}
+    """The reads of each stored part of these tensors, each replica, and each part that a replica repeats."""
+    keys = {PartKey.of(stored_part) for name in names for stored_part in source.stored[name].parts}
+    keys |= {PartKey.of(replica.part) for replica in replicas if replica.first_key}
     wants = (reads.Want(source.copy(key.tensor), key.box, key) for key in sorted(keys))
     moves = list(reads.moves(wants, source.sources(), budget.reads))
     for number, replica in enumerate(replicas):
@@ -60,15 +66,17 @@ def parts(source: Checkpoint, names: Iterable[str], replicas: list[Replica], bud
     return list(reads.batched(moves, budget.reads))
 
 
-def part(source: str, held: Part, replica: int | None, budget: Budget) -> Iterator[reads.Move]:
-    (name, box) = held.piece[:2]
-    dtype = held.blob.dtype
-    want = reads.Want(Copy(ref := Ref(source, name), dtype), box, Key(name, box, replica))
-    return reads.moves([want], {ref: Stored(dtype, (box.bottom, box.right), [held])}, budget.reads)
+def part(source: str, stored_part: Part, replica: int | None, budget: Budget) -> Iterator[reads.Move]:
+    """The moves that read one part, as if it were all that its tensor has."""
+    key = PartKey.of(stored_part, replica)
+    dtype = stored_part.blob.dtype
+    ref = Ref(source, key.tensor)
+    alone = Stored(dtype, (key.box.bottom, key.box.right), [stored_part])
+    return reads.moves([reads.Want(Copy(ref, dtype), key.box, key)], {ref: alone}, budget.reads)
 
 
 def masters(source: Checkpoint, budget: Budget) -> list[reads.Batch]:
-    """Each master weight whose place was inferred, beside the weight. A move's purpose is its share and its piece."""
+    """The reads of each master whose place was inferred, and of its weight. A purpose is a share and a piece."""
     wants = []
     for number, share in enumerate(source.inferred):
         for piece in share.pieces:

@@ -19,6 +19,8 @@ from reshard.planner.outlines import Fragment, Place, UnitPart, outline
 from reshard.planner.recipes import SharedRecipes
 
 OUR_FAULT = "This is a fault in reshard or in the family's definition, and nothing was published. Please report it."
+# A blob's source, path and offset, its position among a unit's traits, and its length. A plain tuple, for speed.
+_BlobPlace = tuple[str, str, int, int, int]
 
 
 class Fill(NamedTuple):
@@ -45,7 +47,10 @@ class Output:
     @property
     def foreign_fragments(self) -> set[Fragment]:
         """The fragments whose CRC it needs from other outputs."""
-        return {f for _, fragments in self.crcs for f in fragments} - {fill.fragment for fill in self.fills}
+        needed: set[Fragment] = set()
+        for _, fragments in self.crcs:
+            needed.update(fragments)
+        return needed - {fill.fragment for fill in self.fills}
 
 
 class Unit(NamedTuple):
@@ -64,14 +69,14 @@ class Unit(NamedTuple):
 
     def batches(self, budget: Budget) -> Iterator[reads.Batch]:
         """The reads. Each move's purpose is its output's number, its fill and its piece."""
-        wants = (
-            reads.Want(self.ops[piece.tensor], piece.box, (number, fill, piece))
-            for number, output in enumerate(self.outputs)
-            for fill in output.fills
-            for piece in fill.pieces
-            if piece.tensor != PADDING
-        )
-        return reads.schedule(wants, self.stored, budget.reads)
+        return reads.schedule(self._wants(), self.stored, budget.reads)
+
+    def _wants(self) -> Iterator[reads.Want]:
+        for number, output in enumerate(self.outputs):
+            for fill in output.fills:
+                for piece in fill.pieces:
+                    if piece.tensor != PADDING:
+                        yield reads.Want(self.ops[piece.tensor], piece.box, (number, fill, piece))
 
 
 class Units(Sequence[Unit]):
@@ -90,23 +95,23 @@ class Units(Sequence[Unit]):
 
     def __getitem__(self, number: Any) -> Any:
         outputs = [self._output(part) for part in self.outlines[number]]
-        names = dict.fromkeys(p.tensor for output in outputs for fill in output.fills for p in fill.pieces)
-        ops = {name: measures.given(self._recipes[name].op, self.measured) for name in names if name != PADDING}
+        ops = {name: measures.given(self._recipes[name].op, self.measured) for name in _tensors_in(outputs)}
         needed = {ref: self._stored[ref] for op in ops.values() for ref in op.inputs}
         return Unit(outputs, ops, needed, number >= self.first_closing)
 
-    def read_costs(self) -> tuple[int, int]:
-        """Bytes and requests. Units that are made alike, from bytes that lie alike, are scheduled once."""
-        counts: dict[object, list[int]] = {}
+    def read_costs(self) -> reads.ReadCost:
+        """What all of them read. Units that are made alike, from bytes that lie alike, are scheduled once."""
+        alike: dict[object, list[int]] = {}
         for number in range(len(self)):
-            counts.setdefault(self._likeness(number), [number, 0])[1] += 1
-        size = requests = 0
-        for number, count in counts.values():
-            for batch in self[number].batches(self._budget):
+            alike.setdefault(self._likeness(number), []).append(number)
+        size = 0
+        requests = 0
+        for numbers in alike.values():
+            for batch in self[numbers[0]].batches(self._budget):
                 cost = batch.cost()
-                size = size + count * cost[0]
-                requests = requests + count * cost[1]
-        return size, requests
+                size += len(numbers) * cost.bytes
+                requests += len(numbers) * cost.requests
+        return reads.ReadCost(size, requests)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -114,33 +119,28 @@ class Units(Sequence[Unit]):
         return hashlib.sha256(json.dumps(places, check_circular=False).encode()).hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """A node derives the outlines again. The files go as plain tuples, which pickle faster than named ones."""
         files = [(path, [section[:] for section in sections], whole) for path, sections, whole in self._files]
-        return (
-            _derived,
-            (files, self._recipes, self._stored, self._budget, self.fingerprint),
-            {"measured": self.measured},
-        )
+        arguments = (files, self._recipes, self._stored, self._budget, self.fingerprint)
+        return _derived, arguments, {"measured": self.measured}
 
     def _output(self, part: UnitPart) -> Output:
         output = Output(part.size, part.checksummed, places=part.places)
         at = 0
-        pending = [[*run] for run in part.pending]
+        pending = [list(fragments) for fragments in part.pending]
         for position, (extent, start, stop) in enumerate(part.spans):
             if isinstance(extent, OutArray):
                 fragment = Fragment(self._numbers.get(extent, -1 - position), start, stop)
-                size = SIZE[extent.dtype]
-                pieces = extent.pieces
-                if stop - start < extent.size:
-                    pieces = [part for piece in pieces for part in piece.between(start // size, stop // size)]
-                    if sum(piece.box.size for piece in pieces) * size != stop - start:
-                        raise InputError(f"A part of {part.places[0].path} would not be written whole. {OUR_FAULT}")
+                pieces = _pieces_between(extent, start, stop, part.places[0].path)
                 output.fills.append(Fill(at, extent.dtype, fragment, pieces, position not in part.replicas))
                 if start == 0 or not pending:
                     pending.append([])
                 pending[-1].append(fragment)
             elif isinstance(extent, Directory):
                 output.literals.append((at, extent.data))
-                output.crcs += [(at + where, run) for where, run in zip(extent.crc_at, pending, strict=True)]
+                output.crcs += [
+                    (at + offset, fragments) for offset, fragments in zip(extent.crc_at, pending, strict=True)
+                ]
                 pending = []
             else:
                 output.literals.append((at, extent[start:stop]))
@@ -150,35 +150,63 @@ class Units(Sequence[Unit]):
     def _likeness(self, number: int) -> object:
         """All that a unit's reads depend on: no names, and of offsets only their order and the small gaps."""
         traits: list[object] = []
-        names: dict[str, int] = {}
+        names: dict[str, int] = {}  # each tensor, by the order in which the unit meets them
         for part in self.outlines[number]:
-            for extent, start, stop in part.arrays():
-                traits += id(extent.geometry), start, stop
-                for piece in extent.geometry:
-                    if piece[0]:
-                        traits.append(names.setdefault(extent.prefix + piece[0], len(names)))
-        blobs = []
+            for array, start, stop in part.arrays():
+                traits += id(array.geometry), start, stop
+                for piece in array.geometry:
+                    if piece.tensor != PADDING:
+                        traits.append(names.setdefault(array.prefix + piece.tensor, len(names)))
+        places: list[_BlobPlace] = []
         tensors = self._stored.tensors
-        recipes = self._recipes
         for name in names:
-            traits.append(id(recipes.patterns[name]))
-            for source, tensor in recipes.inputs(name):
+            traits.append(id(self._recipes.shared[name]))
+            for source, tensor in self._recipes.inputs(name):
                 for blob, within in tensors[source][tensor].layout:
-                    blobs.append((source, blob[0], blob[1], len(traits), blob[2]))
-                    traits.append((within, blob[2:7]))
-        blobs.sort()
-        file = ("", "")
-        end = 0
-        for source, path, offset, position, length in blobs:
-            apart = file != (source, path) or offset - end > reads.GAP
-            traits += position, None if apart else offset - end
+                    places.append((source, blob.path, blob.offset, len(traits), blob.length))
+                    traits.append((within, blob.length, blob.dtype, blob.shape, blob.strides, blob.item))
+        return (*traits, *_order_and_gaps(places))
+
+
+def _order_and_gaps(places: list[_BlobPlace]) -> list[object]:
+    """Each blob's position, in the order of their bytes, with its distance from the one before if that is small."""
+    traits: list[object] = []
+    file = ("", "")
+    end = 0
+    for source, path, offset, position, length in sorted(places):
+        if file != (source, path) or offset - end > reads.GAP:
+            traits += position, None
             file = (source, path)
-            end = offset + length if apart else max(end, offset + length)
-        return tuple(traits)
+            end = offset + length
+        else:
+            traits += position, offset - end
+            end = max(end, offset + length)
+    return traits
+
+
+def _tensors_in(outputs: list[Output]) -> list[str]:
+    names = []
+    for output in outputs:
+        for fill in output.fills:
+            names += [piece.tensor for piece in fill.pieces if piece.tensor != PADDING]
+    return list(dict.fromkeys(names))
+
+
+def _pieces_between(array: OutArray, start: int, stop: int, path: str) -> list[Piece]:
+    """The pieces that fill these bytes of an array."""
+    if stop - start == array.size:
+        return array.pieces
+    size = SIZE[array.dtype]
+    pieces = [part for piece in array.pieces for part in piece.between(start // size, stop // size)]
+    if sum(piece.box.size for piece in pieces) * size != stop - start:
+        raise InputError(f"A part of {path} would not be written whole. {OUR_FAULT}")
+    return pieces
 
 
 def _derived(files: list[Any], recipes: SharedRecipes, stored: Sources, budget: Budget, fingerprint: str) -> Units:
-    named = [new(OutFile, (path, [new(FileSection, s) for s in sections], whole)) for path, sections, whole in files]
+    named = []
+    for path, sections, whole in files:
+        named.append(new(OutFile, (path, [new(FileSection, section) for section in sections], whole)))
     units = Units(named, recipes, stored, budget)
     if units.fingerprint != fingerprint:
         raise InputError(

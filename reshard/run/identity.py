@@ -144,7 +144,7 @@ def _mapping(plan: Plan) -> str:
             ]
 
     add((name, tensor.shape, tensor.layout) for name, tensor in plan.source.stored.items())
-    add((name, short(pattern)) for name, pattern in plan.recipes.patterns.items())
+    add((name, short(shared)) for name, shared in plan.recipes.shared.items())
     add(sections())
     return summary.hexdigest()
 

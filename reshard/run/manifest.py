@@ -38,7 +38,7 @@ def build(
     Both are empty if no digests were taken.
     """
     tensors = {}
-    for name, ((op, shape), _, _) in plan.recipes.patterns.items():
+    for name, ((op, shape), _, _) in plan.recipes.shared.items():
         tensors[name] = {"dtype": op.dtype, "shape": list(shape)}
         if name in after or (after and 0 in shape):  # no mover sees a tensor with no elements
             tensors[name]["digest"] = digest.text(after.get(name, 0))

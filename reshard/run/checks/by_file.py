@@ -14,7 +14,7 @@ from reshard.errors import ReshardError
 from reshard.planner import reads
 from reshard.planner import scans as probes
 from reshard.planner.budget import Budget
-from reshard.planner.scans import Key
+from reshard.planner.scans import PartKey
 from reshard.run.checks.scan import Scanner, ScanTask, Survey, examined, tally_task
 from reshard.run.executor import Backlog, Series
 from reshard.run.mover.stream import added
@@ -25,7 +25,7 @@ TASK_BATCHES = 4  # about how many one task reads of a large file
 
 
 class Read(NamedTuple):
-    sums: dict[Key, Tally]
+    sums: dict[PartKey, Tally]
     versions: set[tuple[str, str | None]]  # of each file, from before it was read
     bytes: int
 
@@ -100,7 +100,7 @@ class Scans(Series):
         return self.survey(results)
 
 
-def _joined(shares: Iterable[Mapping[Key, Tally]]) -> dict[Key, Tally]:
+def _joined(shares: Iterable[Mapping[PartKey, Tally]]) -> dict[PartKey, Tally]:
     return added(item for share in shares for item in share.items())
 
 

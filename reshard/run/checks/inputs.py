@@ -51,8 +51,8 @@ def _hidden_damage(plan: Plan, scanner: Scanner) -> list[Damage]:
     if not updated and not disguised:
         return []
     watched: dict[str, None] = {}
-    for name, pattern in plan.recipes.patterns.items():
-        if isinstance(pattern.recipe.op, Copy):
+    for name, shared in plan.recipes.shared.items():
+        if isinstance(shared.recipe.op, Copy):
             continue
         inputs = [tensor for _, tensor in plan.recipes.inputs(name)]
         mixed = len(inputs) > 1 and source.owner(inputs[0]).root in updated

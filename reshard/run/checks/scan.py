@@ -16,7 +16,7 @@ from reshard.planner import scans as probes
 from reshard.planner.budget import Budget
 from reshard.planner.reads import Batch, Want
 from reshard.planner.recipes import Recipe
-from reshard.planner.scans import Key
+from reshard.planner.scans import PartKey
 from reshard.progress import Progress
 from reshard.run.executor import Executor
 from reshard.run.mover.stream import Traffic, added, stream
@@ -117,18 +117,18 @@ class Scanner:
         return examined(self.tallies(batches, sound.patterns(source), label), names, replicas)
 
 
-def examined(parts: Mapping[Key, Tally], names: Collection[str], replicas: list[Replica]) -> Survey:
+def examined(parts: Mapping[PartKey, Tally], names: Collection[str], replicas: list[Replica]) -> Survey:
     survey = surveyed({key: part.digest for key, part in parts.items()}, names, replicas)
     whole = added((key.tensor, part) for key, part in parts.items() if key.replica is None)
     return survey._replace(tallies={name: whole[name] for name in names if name in whole})
 
 
-def surveyed(sums: Mapping[Key, int], names: Iterable[str], replicas: list[Replica]) -> Survey:
+def surveyed(sums: Mapping[PartKey, int], names: Iterable[str], replicas: list[Replica]) -> Survey:
     digests = dict.fromkeys(names, 0)
     for (name, _, replica), value in sums.items():
         if replica is None and name in digests:
             digests[name] = (digests[name] + value) % MODULUS
-    pairs = ((replica, Key(*replica.part.piece[:2]), number) for number, replica in enumerate(replicas))
+    pairs = ((replica, PartKey(*replica.part.piece[:2]), number) for number, replica in enumerate(replicas))
     unequal = [one for one, key, n in pairs if (sums.get(key, 0) - sums[key._replace(replica=n)]) % MODULUS]
     return Survey(digests, unequal)
 
