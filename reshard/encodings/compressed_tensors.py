@@ -165,7 +165,7 @@ class Int4(_Grouped):
 
 
 @dataclass(frozen=True)
-class Mxfp4(_Grouped):
+class CompressedMxfp4(_Grouped):
     name = "mxfp4"
     title = "MXFP4"
     format = "mxfp4-pack-quantized"
@@ -178,7 +178,7 @@ class Mxfp4(_Grouped):
 
 
 @dataclass(frozen=True)
-class Mxfp8(_Grouped):
+class CompressedMxfp8(_Grouped):
     rounds_up: bool = False  # ModelOpt's rule for the scales, which clips no value. Reading does not rely on it
     name = "mxfp8"
     title = "MXFP8"
@@ -199,7 +199,7 @@ class Mxfp8(_Grouped):
 
 
 @dataclass(frozen=True)
-class Nvfp4(_Grouped):
+class CompressedNvfp4(_Grouped):
     block: Block = (1, 16)
     name = "nvfp4"
     title = "NVFP4"

@@ -15,10 +15,10 @@ ENCODINGS: tuple[type[Encoding], ...] = (  # of two that fit a weight, the earli
     fp8.ScaledFp8,
     mxfp4.Mxfp4,
     compressed_tensors.Int4,
-    compressed_tensors.Mxfp4,
-    compressed_tensors.Mxfp8,
+    compressed_tensors.CompressedMxfp4,
+    compressed_tensors.CompressedMxfp8,
     fp8.ServedMxfp8,
-    compressed_tensors.Nvfp4,
+    compressed_tensors.CompressedNvfp4,
     modelopt.Nvfp4,
     minus_one.MinusOne,
 )
@@ -55,9 +55,13 @@ WRITABLE = {
         respellings=(fp8.ScaledFp8((128, 128), powers=True),),
     ),
     "int4": Scheme((compressed_tensors.Int4(),)),
-    "mxfp4": Scheme((compressed_tensors.Mxfp4(), mxfp4.Mxfp4(), deepseek_v4.Fp4(), deepseek_v4.Fp8(powers=True))),
-    "mxfp8": Scheme((compressed_tensors.Mxfp8(rounds_up=True),), respellings=(fp8.ServedMxfp8(), fp8.Mxfp8())),
-    "nvfp4": Scheme((modelopt.Nvfp4(),), respellings=(compressed_tensors.Nvfp4(),)),
+    "mxfp4": Scheme(
+        (compressed_tensors.CompressedMxfp4(), mxfp4.Mxfp4(), deepseek_v4.Fp4(), deepseek_v4.Fp8(powers=True))
+    ),
+    "mxfp8": Scheme(
+        (compressed_tensors.CompressedMxfp8(rounds_up=True),), respellings=(fp8.ServedMxfp8(), fp8.Mxfp8())
+    ),
+    "nvfp4": Scheme((modelopt.Nvfp4(),), respellings=(compressed_tensors.CompressedNvfp4(),)),
 }
 
 

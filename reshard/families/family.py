@@ -60,13 +60,19 @@ class Prefixes(NamedTuple):
     mtp_layer: str = "{body}layers.{layer}."
     mtp: str = "{body}layers.{layer}."  # before the names that start with "mtp."
 
-    def spelt(self, template: str, layer: int = 0, mtp: int = 0) -> str:
+    def fill(self, template: str, layer: int = 0, mtp: int = 0) -> str:
+        """The key or prefix that one of these templates stands for."""
         return template.format(body=self.body, head=self.head, layer=layer, mtp=mtp)
 
     def before(self, name: str, layer: int, decoder_layers: int) -> str:
         """What comes before the family's name for this logical tensor of a layer."""
-        template = self.layer if layer < decoder_layers else self.mtp if name.startswith("mtp.") else self.mtp_layer
-        return self.spelt(template, layer, layer - decoder_layers)
+        if layer < decoder_layers:
+            template = self.layer
+        elif name.startswith("mtp."):
+            template = self.mtp
+        else:
+            template = self.mtp_layer
+        return self.fill(template, layer, layer - decoder_layers)
 
 
 class Numbered(NamedTuple):
@@ -125,6 +131,7 @@ class Family:
         return isinstance(self.names.get("experts.down"), Fused)
 
     def read(self, config: Config) -> Arch:
+        """The architecture that a config describes, with the keys that no field reads as its `unmapped`."""
         values: dict[str, Any] = {}
         watched = Watched(config)
         try:
@@ -148,13 +155,14 @@ class Family:
     def _is_custom(self, config: Config) -> bool:
         """Whether the model is a class in its own code, of another name. That may compute anything from the weights."""
         names = config.get("architectures")
+        if not config.get("auto_map") or not isinstance(names, list):
+            return False
         stem = self.architecture.partition("For")[0]
-        ours = (self.architecture, f"{stem}For", f"{stem}Model")
-        return (
-            bool(config.get("auto_map")) and isinstance(names, list) and any(not str(n).startswith(ours) for n in names)
-        )
+        usual = (self.architecture, f"{stem}For", f"{stem}Model")
+        return any(not str(name).startswith(usual) for name in names)
 
     def write(self, arch: Arch) -> dict[str, Any]:
+        """The config that comes nearest to this architecture. A nested key is named as `part.key`."""
         config: dict[str, Any] = {"architectures": [self.architecture], "model_type": self.model_type}
         for field in self.fields:
             config.update(field.write(arch))
@@ -170,7 +178,9 @@ class Family:
             differing = arch.differences(self.read(self.write(arch)))
         except InputError:
             return list(arch.values())
-        return [name for name in differing if name != "mtp_layers" or "mtp.proj" not in self.names]  # tensors show it
+        if "mtp.proj" in self.names:  # the tensors show how many there are
+            return [name for name in differing if name != "mtp_layers"]
+        return differing
 
 
 NO_FAMILY = Family("", "", (), {})  # of a model that is known by its saved arguments, or by its keys alone

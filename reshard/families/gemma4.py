@@ -18,17 +18,21 @@ def _has_experts(config: Config, _: Config) -> Config:
 
 def _full_layers(config: Config, known: Config) -> Config:
     """transformers 5 keeps their sizes layer by layer."""
-    own = [config["per_layer_config"][layer] for layer in config.get("per_layer_config") or ()]
-    sizes = {(layer.get("head_dim"), layer.get("num_key_value_heads")) for layer in own}
+    layers = [config["per_layer_config"][layer] for layer in config.get("per_layer_config") or ()]
+    sizes = {(layer.get("head_dim"), layer.get("num_key_value_heads")) for layer in layers}
     if len(sizes) > 1 or known["layers"] - 1 in known["window_layers"]:
         raise ValueError("the full layers must be alike, and the last layer one of them")
     size, heads = sizes.pop() if sizes else (None, None)
+    if not heads and known["sliding.keys_are_values"]:
+        heads = known["sliding.full_kv_heads"]
     return {
         "sliding.full_head_dim": size or known["sliding.full_head_dim"],
-        "sliding.full_kv_heads": heads
-        or (known["sliding.keys_are_values"] and known["sliding.full_kv_heads"])
-        or known["kv_heads"],
+        "sliding.full_kv_heads": heads or known["kv_heads"],
     }
+
+
+def _causal(config: Config, known: Config) -> Config:
+    return {"causal": known["causal"] and config.get("use_bidirectional_attention") != "all"}
 
 
 def _tower(config: Config, vision: Config, width: int) -> Shapes:
@@ -47,7 +51,8 @@ def _tower(config: Config, vision: Config, width: int) -> Shapes:
         yield from towers.weight(f"{layer}.self_attn", "o_proj.linear", hidden, heads * size)
         yield from towers.weight(f"{layer}.mlp", "gate_proj.linear up_proj.linear", ffn, hidden)
         yield from towers.weight(f"{layer}.mlp", "down_proj.linear", hidden, ffn)
-    yield from ((name, (hidden,)) for name in _STANDARD if vision.get("standardize"))
+    if vision.get("standardize"):
+        yield from ((name, (hidden,)) for name in _STANDARD)
     yield from towers.weight("embed_vision", "embedding_projection", width, hidden)
 
 
@@ -75,9 +80,7 @@ _TEXT = Family(
         fields.EVERY_LAYER_SPARSE,
         fields.fixed(attention_scale=1.0, parallel_moe__on=True),
         *(fields.only(name, 0) for name in ("hidden_size_per_layer_input", "num_kv_shared_layers")),
-        Field(
-            lambda c, known: {"causal": known["causal"] and c.get("use_bidirectional_attention") != "all"}, lambda _: {}
-        ),
+        Field(_causal, lambda arch: {}),
         fields.for_images(use_bidirectional_attention=None),
         fields.ignored("use_double_wide_mlp", "vocab_size_per_layer_input"),  # of the two parts refused above
     ),

@@ -12,8 +12,25 @@ _ROPE = {"partial_rotary_factor": 0.334}
 
 def _window_size(config: Config, known: Config) -> Config:
     """The release's key leaves out the token itself."""
-    given = config.get("sliding_window_size") is not None and known["window"]
-    return {"window": fields.count(config, "sliding_window_size") + 1} if given else {}
+    if config.get("sliding_window_size") is None or not known["window"]:
+        return {}
+    return {"window": fields.count(config, "sliding_window_size") + 1}
+
+
+def _slides(layer: int, config: Config) -> bool:
+    if marks := config.get("hybrid_layer_pattern"):
+        return bool(marks[layer])
+    return layer > 0 and (layer + 1) % 6 > 0
+
+
+def _has_experts(layer: int, config: Config) -> bool:
+    if marks := config.get("moe_layer_freq"):
+        return bool(marks[layer])
+    return layer > 0
+
+
+def _ignore_rope_type(config: Config, known: Config) -> Config:
+    return fields.ignored("rope_type").read(config.get("rope_parameters") or {}, known)
 
 
 def _fraction(config: Config, known: Config) -> Config:
@@ -75,20 +92,18 @@ MIMO_V2_FLASH = Family(
         fields.key("norm_eps", "rms_norm_eps", "layernorm_epsilon", default=1e-5),
         fields.heads(kv_heads=4, head_dim=192),
         fields.rope_by_kind(_ROPE | {"rope_theta": 5e6}, _ROPE | {"rope_theta": 1e4}, ("rope_theta", "swa_rope_theta")),
-        fields.window(129, layers=lambda i, c: (c.get("hybrid_layer_pattern") or [i and (i + 1) % 6] * (i + 1))[i]),
+        fields.window(129, layers=_slides),
         Field(_window_size, lambda arch: {}),
         *ROUTED_EXPERTS,
         *fields.keys(gqa__value_dim=("v_head_dim", 128), normalise_top_k=("norm_topk_prob", True)),
         *fields.keys(routed_scale=("routed_scaling_factor", 1.0), groups=("n_group", 1), top_groups=("topk_group", 1)),
         fields.nullable("constants.value_scale", "attention_value_scale", 0.707),
-        fields.sparse_layers(lambda i, config: (config.get("moe_layer_freq") or range(i + 1))[i]),
+        fields.sparse_layers(_has_experts),
         fields.derived("sliding.sliding_kv_heads", lambda known: 2 * known["kv_heads"]),
         fields.fixed(scoring="sigmoid", score_bias=True, sliding__sliding_sinks=True, sliding__spare_token=True),
         *fields.assumed(scoring_func="sigmoid", topk_method="noaux_tc"),
         Field(_fraction, lambda arch: {}),
-        Field(
-            lambda c, known: fields.ignored("rope_type").read(c.get("rope_parameters") or {}, known), lambda arch: {}
-        ),
+        Field(_ignore_rope_type, lambda arch: {}),
         *fields.assumed(add_swa_attention_sink_bias=True, add_full_attention_sink_bias=False, n_shared_experts=None),
         # The tensors prove most of these, and the lists above outrank the rest.
         fields.ignored("swa_num_attention_heads", "swa_num_key_value_heads", "swa_head_dim", "swa_v_head_dim"),

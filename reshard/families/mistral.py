@@ -12,7 +12,9 @@ _LISTED_LAYERS = fields.window(4096, layers=lambda i, _: True)
 
 def _write_window(arch: Arch) -> Config:
     """With layer_types, transformers builds its Ministral. So the key is written only where it is needed."""
-    return (_EVERY_LAYER if len(arch.window_layers) in (0, arch.layers) else _LISTED_LAYERS).write(arch)
+    if len(arch.window_layers) in (0, arch.layers):
+        return _EVERY_LAYER.write(arch)
+    return _LISTED_LAYERS.write(arch)
 
 
 MISTRAL = Family(

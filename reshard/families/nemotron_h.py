@@ -26,18 +26,42 @@ def _read_layers(config: Config, _: Config) -> Config:
     mtp = _pattern(config, "mtp_", "*E")
     if "M" not in pattern or mtp not in ("*E", "*-"):
         raise ValueError("a Nemotron-H needs a Mamba layer, and attention and then an MLP in its MTP layer")
-    mamba, attention, experts = (tuple(i for i, held in enumerate(pattern) if held == letter) for letter in "M*E")
-    found = {"layers": len(pattern), "moe_layers": experts, "mamba.layers": mamba, "mamba.attention_layers": attention}
-    found["mtp.mlp"] = "sparse" if experts and mtp == "*E" else "dense"
-    return found | ({k: v for field in _EXPERTS for k, v in field.read(config, found).items()} if experts else {})
+    experts = _layers_of("E", pattern)
+    values: dict[str, object] = {
+        "layers": len(pattern),
+        "moe_layers": experts,
+        "mamba.layers": _layers_of("M", pattern),
+        "mamba.attention_layers": _layers_of("*", pattern),
+        "mtp.mlp": "sparse" if experts and mtp == "*E" else "dense",
+    }
+    if experts:
+        for field in _EXPERTS:
+            values.update(field.read(config, values))
+    return values
+
+
+def _layers_of(letter: str, pattern: str) -> tuple[int, ...]:
+    return tuple(layer for layer, kind in enumerate(pattern) if kind == letter)
+
+
+def _letter(layer: int, arch: Arch) -> str:
+    if layer in arch.get("mamba.layers"):
+        return "M"
+    if layer in arch.get("mamba.attention_layers"):
+        return "*"
+    return "E" if layer in arch.moe_layers else "-"
 
 
 def _write_layers(arch: Arch) -> Config:
-    kinds = {"M": arch.get("mamba.layers"), "*": arch.get("mamba.attention_layers"), "E": arch.moe_layers}
-    pattern = "".join(next((letter for letter in kinds if i in kinds[letter]), "-") for i in range(arch.layers))
-    config = {"hybrid_override_pattern": pattern, "num_hidden_layers": arch.layers}
-    config["mtp_hybrid_override_pattern"] = "*-" if arch.moe_layers and arch.get("mtp.mlp") == "dense" else "*E"
-    return config | {key: value for field in _EXPERTS if arch.moe_layers for key, value in field.write(arch).items()}
+    config: dict[str, object] = {
+        "hybrid_override_pattern": "".join(_letter(layer, arch) for layer in range(arch.layers)),
+        "num_hidden_layers": arch.layers,
+        "mtp_hybrid_override_pattern": "*-" if arch.moe_layers and arch.get("mtp.mlp") == "dense" else "*E",
+    }
+    if arch.moe_layers:
+        for field in _EXPERTS:
+            config.update(field.write(arch))
+    return config
 
 
 def _unclamped(config: Config, _: Config) -> Config:
@@ -126,7 +150,8 @@ NEMOTRON_H = Family(
         "mtp.proj": "0.eh_proj.weight",
         "mtp.norm": "1.final_layernorm.weight",
     },
-    mtp_names={name: f"{int(not name.startswith('attn'))}.{key}" for name, key in _NAMES.items()},  # a half each
+    # An MTP layer is two of theirs: attention, and then an MLP.
+    mtp_names={name: f"0.{key}" if name.startswith("attn") else f"1.{key}" for name, key in _NAMES.items()},
     other_names=({f"experts.{x}": Fused(f"mixer.experts.{x}_proj", (x,)) for x in ("up", "down")},),
     prefixes=tuple(
         Prefixes(

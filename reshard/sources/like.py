@@ -9,7 +9,7 @@ from reshard.checkpoint.side_files import SideFiles
 from reshard.config import ModelConfig
 from reshard.families.fields import MTP_KEY
 from reshard.formats.hf.files import listed_keys
-from reshard.formats.hf.keys import as_spelt
+from reshard.formats.hf.keys import in_stored_spelling
 from reshard.formats.hf.read import mtp_layers
 from reshard.sources.downloads import hub_warnings
 from reshard.sources.locations import Location, StoreOptions, names_a_config, side_files_at, store_at
@@ -40,7 +40,7 @@ class Release:
         if self.folder is None:
             return checkpoint
         model = checkpoint.model
-        family = as_spelt(model.family, model.arch, lambda: self.keys)
+        family = in_stored_spelling(model.family, model.arch, lambda: self.keys)
         warnings = checkpoint.warnings + hub_warnings(self.folder, self.folder.files())
         return dataclasses.replace(checkpoint, model=model._replace(family=family), warnings=warnings)
 

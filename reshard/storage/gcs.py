@@ -16,12 +16,12 @@ COMPOSE = 32  # the most objects that one request can join
 UPLOAD = "reshard-upload"  # in a joined object's metadata
 
 
-class _Component(NamedTuple):
+class _ComposeSource(NamedTuple):
     """A part, or consecutive parts joined. Its name is below the file's folder of parts."""
 
     name: str
     size: int
-    sources: Sequence["_Component"] = ()
+    sources: Sequence["_ComposeSource"] = ()
 
 
 class GcsStore(FsspecStore):
@@ -62,17 +62,19 @@ class GcsStore(FsspecStore):
 
     def _join(self, path: str, upload: str, parts: Mapping[str, tuple[int, int]], held: Mapping[str, FileInfo]) -> bool:
         """Each compose consumes its sources, so an attempt goes on from whichever components the last one left."""
-        components = [_Component(name, size) for name, (size, _) in parts.items()]
+        components = [_ComposeSource(name, size) for name, (size, _) in parts.items()]
         while len(components) > COMPOSE:
             groups = [components[start : start + COMPOSE] for start in range(0, len(components), COMPOSE)]
-            components = [_Component(f"{group[0].name}+", sum(item.size for item in group), group) for group in groups]
+            components = [
+                _ComposeSource(f"{group[0].name}+", sum(item.size for item in group), group) for group in groups
+            ]
 
-        def ready(item: _Component) -> bool:
+        def ready(item: _ComposeSource) -> bool:
             if item.name in held and held[item.name].size == item.size:
                 return True
             return bool(item.sources) and compose(f"{path}{PARTS}/{item.name}", item.sources)
 
-        def compose(joined: str, sources: Sequence[_Component]) -> bool:
+        def compose(joined: str, sources: Sequence[_ComposeSource]) -> bool:
             at_once = 8 if sources[0].sources else 1
             names = [f"{path}{PARTS}/{item.name}" for item in sources]
             done = all(overlapped(ready, sources, at_once)) and self._compose(joined, upload, names)

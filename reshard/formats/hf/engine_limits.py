@@ -66,10 +66,10 @@ def _ends_inside_a_block(shape: Shape, encoding: Encoding) -> bool:
     return any(size > block and size % block != 0 for size, block in zip(shape[-2:], encoding.block, strict=True))
 
 
-_NVFP4 = (modelopt.Nvfp4, compressed_tensors.Nvfp4)
-_PACKED_FP4 = (compressed_tensors.Mxfp4, compressed_tensors.Nvfp4)
+_NVFP4 = (modelopt.Nvfp4, compressed_tensors.CompressedNvfp4)
+_PACKED_FP4 = (compressed_tensors.CompressedMxfp4, compressed_tensors.CompressedNvfp4)
 _FP4 = (modelopt.Nvfp4, *_PACKED_FP4)
-_MXFP8 = (fp8.Mxfp8, fp8.ServedMxfp8, compressed_tensors.Mxfp8)
+_MXFP8 = (fp8.Mxfp8, fp8.ServedMxfp8, compressed_tensors.CompressedMxfp8)
 _NOT_MODELOPT = (fp8.BlockFp8, *_MXFP8, *_PACKED_FP4, compressed_tensors.Int4)
 _EXPERTS = ("experts.*",)
 # SGLang's loaders for these raise on MXFP4 experts. The others skip the keys.
@@ -78,7 +78,7 @@ _STRICT_WITH_EXPERTS = (
     *("mixtral", "olmoe", "qwen2_moe", "qwen3_next", "qwen3_vl_moe"),
 )
 _NO_MXFP4_EXPERTS = EngineLimit(
-    SGLANG, "does not read this family's experts in MXFP4", (compressed_tensors.Mxfp4,), weights=_EXPERTS
+    SGLANG, "does not read this family's experts in MXFP4", (compressed_tensors.CompressedMxfp4,), weights=_EXPERTS
 )
 _NOT_FOR_BEAM = EngineLimit(
     SGLANG, "takes a quantised Beam only as FP8 by channel, or as calibrated NVFP4", families=("beam",)
@@ -113,9 +113,9 @@ LIMITS = (
         spared=True,
         in_releases=True,
     ),
-    _FUSED_ON_LOADING._replace(forms=(compressed_tensors.Mxfp8,)),
+    _FUSED_ON_LOADING._replace(forms=(compressed_tensors.CompressedMxfp8,)),
     _FUSED_ON_LOADING._replace(forms=(fp8.ScaledFp8,), declared="block"),
-    _FUSED_ON_LOADING._replace(forms=(compressed_tensors.Nvfp4,), silent=True),
+    _FUSED_ON_LOADING._replace(forms=(compressed_tensors.CompressedNvfp4,), silent=True),
     EngineLimit(
         TRANSFORMERS,
         "takes every layer's experts for packed where compressed-tensors packs any weight",
@@ -176,7 +176,7 @@ LIMITS = (
     EngineLimit(
         SGLANG,
         "does not read experts in compressed-tensors' MXFP8",
-        (compressed_tensors.Mxfp8,),
+        (compressed_tensors.CompressedMxfp8,),
         compressed_tensors.METHOD,
         weights=_EXPERTS,
     ),

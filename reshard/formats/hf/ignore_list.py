@@ -92,7 +92,7 @@ def _under_other_prefixes(modules: Iterable[str], family: Family) -> Iterator[st
 
 
 def _starts(prefixes: Prefixes) -> list[str]:
-    output = prefixes.spelt(prefixes.output).removesuffix(".weight")
+    output = prefixes.fill(prefixes.output).removesuffix(".weight")
     return [prefixes.body, prefixes.tower, prefixes.projector, output]
 
 

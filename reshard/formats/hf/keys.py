@@ -80,7 +80,7 @@ def other_entries(family: Family, arch: Arch) -> Iterator[Entry]:
         if number:
             yield from _model_entries(family, prefixes, arch)
         if arch.tied:
-            yield Entry(prefixes.spelt(prefixes.output), [("embed",)], (arch.vocab, arch.hidden))
+            yield Entry(prefixes.fill(prefixes.output), [("embed",)], (arch.vocab, arch.hidden))
         for names in family.tower_names[1:]:
             yield from _tower_entries(names, prefixes, arch)
         for names in family.other_names:
@@ -96,18 +96,18 @@ def _model_entries(family: Family, prefixes: Prefixes, arch: Arch) -> Iterator[E
     if not arch.layers:
         return
     table = (arch.vocab, arch.hidden)
-    yield Entry(prefixes.spelt(prefixes.embed), [("embed",)], table)
+    yield Entry(prefixes.fill(prefixes.embed), [("embed",)], table)
     yield from _decoder_entries(family.names, prefixes, arch, range(arch.layers), family)
     for weight in model_weights(arch):
-        yield Entry(prefixes.spelt(str(family.names[weight.name])), [(weight.name,)], weight.shape)
+        yield Entry(prefixes.fill(str(family.names[weight.name])), [(weight.name,)], weight.shape)
     if arch.final_norm:
-        yield Entry(prefixes.spelt(prefixes.norm), [("norm",)], (arch.hidden,))
+        yield Entry(prefixes.fill(prefixes.norm), [("norm",)], (arch.hidden,))
     if arch.labels:
-        yield Entry(prefixes.spelt(prefixes.score), [("head",)], (arch.labels, arch.hidden))
+        yield Entry(prefixes.fill(prefixes.score), [("head",)], (arch.labels, arch.hidden))
         if arch.head_bias:
-            yield Entry(_key(prefixes.spelt(prefixes.score), ".bias"), [("head.bias",)], (arch.labels,))
+            yield Entry(_key(prefixes.fill(prefixes.score), ".bias"), [("head.bias",)], (arch.labels,))
     elif not arch.tied:
-        yield Entry(prefixes.spelt(prefixes.output), [("head",)], table)
+        yield Entry(prefixes.fill(prefixes.output), [("head",)], table)
     names = {**family.names, **family.mtp_names}
     for layer in range(arch.layers, arch.layers + arch.mtp_layers):
         yield from layer_entries(names, prefixes, arch, layer, family)
@@ -132,12 +132,14 @@ def _mtp_copies(names: Names, prefixes: Prefixes, arch: Arch, layer: int) -> Ite
             yield Entry(key, [("embed" if arch.tied else name,)], (arch.vocab, arch.hidden), mtp=True)
 
 
-def as_spelt(family: Family, arch: Arch, stored: Callable[[], Collection[str]], always: bool = False) -> Family:
+def in_stored_spelling(
+    family: Family, arch: Arch, stored: Callable[[], Collection[str]], always: bool = False
+) -> Family:
     """The family, writing whichever of its spellings these keys have. Most do so only if `always`."""
     if not (family.follows_headers or always):
         return family
     keys = {key.removesuffix("_packed").removesuffix("_blocks") for key in stored()}
-    prefixes = next((one for one in family.prefixes if one.spelt(one.embed) in keys), family.prefixes[0])
+    prefixes = next((one for one in family.prefixes if one.fill(one.embed) in keys), family.prefixes[0])
     saved = _SavedKeys(keys, family, prefixes, arch)
     usual_mtp = {**family.names, **family.mtp_names}
     names = saved.names(family.names, range(arch.layers))

@@ -16,7 +16,7 @@ from reshard.errors import InputError
 from reshard.formats.format import Quantisation
 from reshard.formats.hf import ignore_list
 from reshard.formats.hf.files import read_arrays
-from reshard.formats.hf.keys import as_spelt, entries
+from reshard.formats.hf.keys import entries, in_stored_spelling
 from reshard.formats.hf.plain_weights import leave_matching, modules_of
 from reshard.formats.hf.read import FORMAT, oriented
 from reshard.model import Shape, matrix, weights
@@ -33,7 +33,7 @@ def quantise_like(source: Checkpoint, keep_plain: Sequence[str]) -> Quantisation
         raise InputError("--dtype like follows the headers of --like. Give that a Hugging Face model with its weights.")
     model = source.model
     arrays = read_arrays(like.store, like.files)
-    family = as_spelt(oriented(like.model, arrays), like.model.arch, lambda: arrays, always=True)
+    family = in_stored_spelling(oriented(like.model, arrays), like.model.arch, lambda: arrays, always=True)
     all_entries = list(entries(family, model.arch))
     known = weights(model.arch)
 

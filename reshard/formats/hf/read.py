@@ -20,7 +20,7 @@ from reshard.formats.hf import files as hf_files
 from reshard.formats.hf import keyed
 from reshard.formats.hf.claims import ArrayClaims
 from reshard.formats.hf.files import BIN_INDEX, BIN_SHARD, INDEX, omitted_mtp, read_arrays, two_saves
-from reshard.formats.hf.keys import as_spelt, entries, layer_entries, other_entries
+from reshard.formats.hf.keys import entries, in_stored_spelling, layer_entries, other_entries
 from reshard.model import Arch
 from reshard.storage import FileInfo, Reader
 
@@ -103,7 +103,7 @@ def described(store: Reader, side_files: SideFiles, stored: Callable[[], Arrays]
 
 def with_prefix(model: Description, arrays: Arrays) -> Arrays:
     """The arrays under the family's keys, where a bare decoder was saved, or a wrapper around the whole model."""
-    spellings = [(prefixes, prefixes.spelt(prefixes.embed)) for prefixes in model.family.prefixes]
+    spellings = [(prefixes, prefixes.fill(prefixes.embed)) for prefixes in model.family.prefixes]
     if not model.arch.layers or any(embed in arrays for _, embed in spellings):
         return arrays
     for prefixes, embed in spellings:
@@ -126,7 +126,7 @@ def as_stored(model: Description, arrays: Arrays, any_head: bool) -> Description
 
 def _with_stored_head(model: Description, arrays: Arrays) -> Description:
     for prefixes in model.family.prefixes:
-        key = prefixes.spelt(prefixes.score)
+        key = prefixes.fill(prefixes.score)
         if key not in arrays or len(arrays[key].shape) != 2:
             continue
         labels = arrays[key].shape[0]
@@ -147,9 +147,9 @@ def index(model: Description, arrays: Arrays, reading: ReadOptions, store: Reade
     )
     if claims.encodings and model.family.fuses_experts:
         # Scales cannot always follow their weights into a fused array, so a quantised model keeps its own spelling.
-        written = as_spelt(family, kept.arch, lambda: arrays, always=True)
+        written = in_stored_spelling(family, kept.arch, lambda: arrays, always=True)
     else:
-        written = as_spelt(model.family, kept.arch, lambda: arrays)
+        written = in_stored_spelling(model.family, kept.arch, lambda: arrays)
     kept = kept._replace(family=written)
     return Checkpoint(FORMAT, store, {}, kept, tensors, inventory.dropped)
 
