@@ -10,9 +10,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import reshard
 from reshard import InputError
-from reshard.config import ModelConfig
+from reshard.config import ModelConfig, flattened
 from reshard.edits import allowed, generation
-from reshard.edits.common import flattened
 from reshard.edits.settings import with_settings
 from reshard.families import rope
 from reshard.sources.open import SourceSpec
