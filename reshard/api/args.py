@@ -1,11 +1,13 @@
 """reshard.args"""
 
 import shlex
-from typing import Unpack
+from collections.abc import Mapping
+from typing import Any, Unpack
 
 from reshard import gaps
-from reshard.api.options import parse
+from reshard.api.options import Options, parse
 from reshard.api.results import Flags
+from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.record import recorded_accepts
 from reshard.errors import InputError
 from reshard.formats.megatron import builds
@@ -40,20 +42,30 @@ def args(ckpt: Location, **options: Unpack[ArgsKeywords]) -> Flags:
     )
     # Whichever tool holds the model alike, these flags are Megatron-LM's.
     started_by = build if build.loader == SLIME else build._replace(loader=CORE)
-    found = [*checkpoint.all_gaps, *of_target(checkpoint.model, started_by, settings, same_job=False)]
-    found += of_mtp_name(checkpoint.details.mtp_module, started_by)
+    differences = [*checkpoint.all_gaps, *of_target(checkpoint.model, started_by, settings, same_job=False)]
+    differences += of_mtp_name(checkpoint.details.mtp_module, started_by)
     recorded = recorded_accepts(checkpoint.store)
     accepted = [*asked.request.accept, *recorded]
-    gaps.require_accepted(found, accepted)
-    gaps.require_applicable(found, asked.request.accept, recorded)
-    argv = flags(settings)
-    warnings = checkpoint.warnings + caveats(checkpoint.model) + notes
-    if (loading := FORMATS[checkpoint.format].ranks) and not checkpoint.overlays:
-        pinned = asked.source.reading.iteration is not None or asked.source.store.url == checkpoint.store.url
-        place, notes = loading.locating_args(checkpoint.store, pinned)
-    else:
-        merging = "".join(f" and --{name}" for name in checkpoint.overlays)
-        place = STOP_IF_MISSING
-        notes = [f"These flags describe the model. Convert it with --to megatron{merging}, then add --load."]
-    argv += flags(place)
-    return Flags(argv, shlex.join(argv), warnings + notes, gaps.rows(found, accepted), gaps.names(found))
+    gaps.require_accepted(differences, accepted)
+    gaps.require_applicable(differences, asked.request.accept, recorded)
+    place, place_notes = _locating_args(asked, checkpoint)
+    argv = flags(settings) + flags(place)
+    return Flags(
+        flags=argv,
+        command=shlex.join(argv),
+        warnings=checkpoint.warnings + caveats(checkpoint.model) + notes + place_notes,
+        differences=gaps.rows(differences, accepted),
+        accepted=gaps.names(differences),
+    )
+
+
+def _locating_args(asked: Options, checkpoint: Checkpoint) -> tuple[Mapping[str, Any], list[str]]:
+    """The arguments by which Megatron-LM finds these very weights, and their warnings."""
+    loading = FORMATS[checkpoint.format].ranks
+    if loading and not checkpoint.overlays:
+        pinned = asked.iteration is not None or asked.source.store.url == checkpoint.store.url
+        return loading.locating_args(checkpoint.store, pinned)
+    merging = "".join(f" and --{name}" for name in checkpoint.overlays)
+    return STOP_IF_MISSING, [
+        f"These flags describe the model. Convert it with --to megatron{merging}, then add --load."
+    ]

@@ -14,7 +14,9 @@ from reshard.api.iterations import each_iteration, numbered
 from reshard.api.options import Options, parse
 from reshard.api.planning import planned, require_applicable
 from reshard.api.results import Conversion, Iterations
+from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import InputError, MismatchError
+from reshard.formats.format import Format
 from reshard.options.row import Need
 from reshard.options.table import ConvertKeywords
 from reshard.planner.budget import LEAST_REMOTE
@@ -25,11 +27,11 @@ from reshard.run import manifest
 from reshard.run.commit.overlap import refuse_overlap
 from reshard.run.executor import Executor, Pool, default_workers
 from reshard.run.identity import identify
-from reshard.run.job.context import Context
+from reshard.run.job.context import Context, Outcome
 from reshard.run.job.start import run_job
 from reshard.run.mover.worker import Setup
 from reshard.sources.locations import Location, target_at
-from reshard.storage import Reader
+from reshard.storage import Reader, Writer
 from reshard.text import NAMELESS, duration_text, size_text
 from reshard.version import __version__
 
@@ -72,30 +74,18 @@ def convert(
 def run(asked: Options, dst: Location, start: Callable[[Setup], Executor] | None = None) -> Conversion:
     """Convert one checkpoint. `start` gives the workers, where several jobs share them."""
     started = time.monotonic()
-    dst = numbered(dst, asked.source.reading.iteration)
-    report = asked.report and numbered(asked.report, asked.source.reading.iteration)
+    iteration = asked.source.reading.iteration
+    dst = numbered(dst, iteration)
+    report = asked.report and numbered(asked.report, iteration)
     format = asked.target_format()
-    level = asked.verify
-    if level == "forward":
+    if asked.verify == "forward":
         require_forward(asked)
     else:
         asked.refuse_those_that_need(Need.FORWARD, level_flag="--verify")
-    target = target_at(dst, asked.dst_options)
-    for spec in (
-        asked.source,
-        *(asked.source.other(one, asked.source.options_for(one)) for one in asked.source.others),
-    ):
-        refuse_overlap(spec.store, target, spec.store_options, asked.dst_options)
-    if target.remote and asked.budget.memory < LEAST_REMOTE:
-        raise InputError("An object store's parts are 5 MiB or more. Give --memory-per-worker 128MiB or more.")
+    target = _open_target(asked, dst)
     page = Report.at(report, asked.source, target=(dst, asked.dst_options))
     source = asked.source.open()
-    layout = asked.request.writing.layout
-    plan = planned(source, format, asked, dataclasses.replace(asked.budget, equal_parts=target.equal_parts))
-    if plan.target.undecided:
-        raise InputError(plan.target.undecided)
-    gaps.require_accepted(plan.gaps, plan.request.accept)
-    require_applicable(asked, plan)
+    plan = _accepted_plan(asked, source, format, target)
     asked = dataclasses.replace(asked, request=plan.request)  # the forward check leaves out what is accepted
     with (
         Progress(asked.progress, asked.on_progress) as progress,
@@ -106,41 +96,79 @@ def run(asked: Options, dst: Location, start: Callable[[Setup], Executor] | None
         for warning in plan.warnings:
             progress.note(f"warning: {warning}")
         forward = None
-        if level == "forward":
-            check.require_checkable(plan.opened, format.name, layout, converting=True)
+        if asked.verify == "forward":
+            check.require_checkable(plan.opened, format.name, plan.request.writing.layout, converting=True)
             forward = functools.partial(check.run, source)
-        start = start or asked.start
-        checked = level != "none"
-        outcome = run_job(
-            Context(plan, target, identify(plan), start, progress, checked, forward, not asked.one_of_several),
-            asked.overwrite,
+        job = Context(
+            plan=plan,
+            target=target,
+            identity=identify(plan),
+            start=start or asked.start,
+            progress=progress,
+            verify=asked.verify != "none",
+            forward=forward,
+            again=not asked.one_of_several,
         )
-    proof = manifest.proof(outcome.checks)
-    used = outcome.kernels or {kernels.NAME}
-    if kernels.NUMPY in used:
+        outcome = run_job(job, asked.overwrite)
+    result = _result(asked, source, job, time.monotonic() - started)
+    if result.kernels == kernels.NUMPY:
         logging.getLogger("reshard").warning(
             "The kernels ran in numpy, which gives the same bytes at a fraction of the speed. For the C kernels, "
             "install reshard with pip on every node, where there is a C compiler."
         )
-    result = Conversion(
+    if page:
+        page.write("convert", result.to_dict())
+    progress.record(_closing(result, outcome.published))
+    if _has_failed(result):
+        raise _forward_failure(result, outcome.published)
+    return result
+
+
+def _open_target(asked: Options, dst: Location) -> Writer:
+    target = target_at(dst, asked.dst_options)
+    first = asked.source
+    others = [first.other(location, first.options_for(location)) for location in first.others]
+    for source in (first, *others):
+        refuse_overlap(source.store, target, source.store_options, asked.dst_options)
+    if target.remote and asked.budget.memory < LEAST_REMOTE:
+        raise InputError("An object store's parts are 5 MiB or more. Give --memory-per-worker 128MiB or more.")
+    return target
+
+
+def _accepted_plan(asked: Options, source: Checkpoint, format: Format, target: Writer) -> Plan:
+    """The plan, unless it leaves a choice open or has a difference that the user has not accepted."""
+    budget = dataclasses.replace(asked.budget, equal_parts=target.equal_parts)
+    plan = planned(source, format, asked, budget)
+    if plan.target.undecided:
+        raise InputError(plan.target.undecided)
+    gaps.require_accepted(plan.gaps, plan.request.accept)
+    require_applicable(asked, plan)
+    return plan
+
+
+def _result(asked: Options, source: Checkpoint, job: Context, seconds: float) -> Conversion:
+    plan = job.plan
+    outcome = job.outcome
+    proof = manifest.proof(outcome.checks)
+    return Conversion(
         source=source.store.url,
-        target=target.url,
-        format=format.name,
+        target=job.target.url,
+        format=plan.format.name,
         family=source.model.family_name,
-        layout=dataclasses.asdict(layout),
+        layout=dataclasses.asdict(plan.request.writing.layout),
         read_bytes=outcome.read_bytes,
         write_bytes=outcome.write_bytes,
         resumed_bytes=outcome.resumed_bytes,
         files=len(plan.paths()) + 1,
         requests=outcome.requests,
-        seconds=round(time.monotonic() - started, 3),
+        seconds=round(seconds, 3),
         executor=asked.executor,
         workers=outcome.workers,
         verify=proof,
         world_size=proof.get("world_size"),
-        stages=progress.stages,
+        stages=job.progress.stages,
         quantisation=outcome.quantisation,
-        kernels=kernels.NUMPY if kernels.NUMPY in used else "native",
+        kernels=_kernels(outcome),
         filled=source.filled,
         folded=plan.source.folded,
         ranks=plan.target.ranks,
@@ -150,40 +178,61 @@ def run(asked: Options, dst: Location, start: Callable[[Setup], Executor] | None
         accepted=gaps.names(plan.gaps + outcome.gaps),
         **plan.target.choices,
     )
-    if page:
-        page.write("convert", result.to_dict())
-    progress.record(_closing(result, outcome.published))
-    if proof.get("ok") is False:
+
+
+def _kernels(outcome: Outcome) -> str:
+    """The slowest kind that a mover ran, or this process's if nothing was moved."""
+    used = outcome.kernels or {kernels.NAME}
+    return kernels.NUMPY if kernels.NUMPY in used else "native"
+
+
+def _has_failed(result: Conversion) -> bool:
+    return result.verify.get("ok") is False
+
+
+def _forward_failure(result: Conversion, published: bool) -> MismatchError:
+    if published:
+        fate = "An earlier run published it, and it stays so."
+    else:
         fate = (
-            "An earlier run published it, and it stays so."
-            if outcome.published
-            else "It is not published, and its data stays. To publish it all the same, run the same command with "
+            "It is not published, and its data stays. To publish it all the same, run the same command with "
             f"--verify bytes and {gaps.accept_flags([gaps.FAILED_FORWARD_CHECK])}."
         )
-        message = proof["first_mismatch"]["message"]
-        raise MismatchError(f"The forward check of {target.url} failed: {message} {fate}", result)
-    return result
+    message = result.verify["first_mismatch"]["message"]
+    return MismatchError(f"The forward check of {result.target} failed: {message} {fate}", result)
 
 
 def _opening(plan: Plan, target: Reader, asked: Options) -> Iterator[str]:
-    on_ray = f"up to {asked.workers}" if asked.workers else "one for each free CPU"  # the cluster has its say later
-    workers = (asked.workers or default_workers()) if asked.executor == "local" else on_ray
+    """The lines that a log opens with."""
     what = "an adapter" if plan.format.holds_adapter else plan.model.family_name or NAMELESS
     yield f"reshard {__version__}: convert {what}"
     yield f"Source: {plan.source.store.url} ({plan.source.format})"
     yield f"Target: {target.url} ({plan.format.name})"
     yield f"Layout: {plan.request.writing.layout}"
     yield f"Bytes: {size_text(plan.source.nbytes)} of weights, {size_text(plan.write_bytes)} to write"
-    yield f"Workers: {workers}, of {plan.budget.memory >> 20} MiB, on the {asked.executor} executor"
+    yield f"Workers: {_workers_text(asked)}, of {plan.budget.memory >> 20} MiB, on the {asked.executor} executor"
     yield f"Kernels: {kernels.NAME}"
 
 
+def _workers_text(asked: Options) -> str:
+    if asked.executor == "local":
+        return str(asked.workers or default_workers())
+    if asked.workers:
+        return f"up to {asked.workers}"  # the cluster has its say later
+    return "one for each free CPU"
+
+
 def _closing(result: Conversion, published: bool) -> str:
+    """The line that a log ends with."""
     verdicts = {True: "passed", False: "FAILED", None: "not run"}
-    checks = [f"{level} check {verdicts[result.verify.get(level, {}).get('ok')]}" for level in ("bytes", "forward")]
-    amounts = {"read": result.read_bytes, "written": result.write_bytes, "kept": result.resumed_bytes}
+    checks = []
+    for level in manifest.LEVELS:
+        ok = result.verify.get(level, {}).get("ok")
+        checks.append(f"{level} check {verdicts[ok]}")
+    ending = "Failed" if _has_failed(result) else "Done"
+    state = "published" if published else "not published"
     return (
-        f"{'Failed' if result.verify.get('ok') is False else 'Done'} in {duration_text(result.seconds)} with "
-        f"{result.workers} workers: {', '.join(f'{size_text(size)} {what}' for what, size in amounts.items())}; "
-        f"{', '.join(checks)}; {result.target} is {'published' if published else 'not published'}"
+        f"{ending} in {duration_text(result.seconds)} with {result.workers} workers: "
+        f"{size_text(result.read_bytes)} read, {size_text(result.write_bytes)} written, "
+        f"{size_text(result.resumed_bytes)} kept; {', '.join(checks)}; {result.target} is {state}"
     )

@@ -15,14 +15,20 @@ from reshard.sources.pair import open_pair
 def diff(a: Location, b: Location, **options: Unpack[DiffKeywords]) -> Difference:
     """Which tensors of two checkpoints differ in value, and by how much."""
     asked = parse("diff", a, options)
-    one, other = open_pair(asked.source, asked.source.other(b, asked.dst_options))
-    asked.require_rope_order_applies(one.format, other.format)
-    pair = for_comparing(one, other), other
-    with Progress(asked.progress, asked.on_progress) as progress, asked.scanner(*pair, progress) as scanner:
-        compared = compare(*pair, scanner)
-        different = differences(*pair, compared, scanner)
-    first = next(iter(compared.mismatches + different), None)
-    only = compared.only_in_a, compared.only_in_b
+    first, second = open_pair(asked.source, asked.source.other(b, asked.dst_options))
+    asked.require_rope_order_applies(first.format, second.format)
+    first = for_comparing(first, second)
+    with Progress(asked.progress, asked.on_progress) as progress, asked.scanner(first, second, progress) as scanner:
+        compared = compare(first, second, scanner)
+        different = differences(first, second, compared, scanner)
+    mismatches = compared.mismatches + different
     return Difference(
-        first is None, len(compared.shapes), *only, different, first, compared.warnings, summary(compared, different)
+        ok=not mismatches,
+        tensors=len(compared.shapes),
+        only_in_a=compared.only_in_a,
+        only_in_b=compared.only_in_b,
+        different=different,
+        first_mismatch=mismatches[0] if mismatches else None,
+        warnings=compared.warnings,
+        summary=summary(compared, different),
     )

@@ -1,6 +1,7 @@
 """reshard.inspect"""
 
 import dataclasses
+import itertools
 from collections import Counter
 from typing import Unpack
 
@@ -57,7 +58,7 @@ def _as_stored(unknown: NoArchitectureError) -> Inspection:
         complete=None,
         parameters=None,
         tensors=len(stored.arrays),
-        bytes=sum(blob.nbytes for chunks in stored.arrays for blob in chunks),
+        bytes=sum(blob.nbytes for blob in itertools.chain(*stored.arrays)),
         dtypes=dict(Counter(chunks[0].dtype for chunks in stored.arrays).most_common()),
         layers=None,
         mtp_layers=None,

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from reshard import gaps
@@ -31,12 +31,14 @@ class _StepSource(SourceSpec):
 
     @functools.cached_property
     def store(self) -> Reader:
-        if (step := self.reading.iteration) in self.run.folders:
+        step = self.reading.iteration
+        if step in self.run.folders:
             return OneStep(self.run, step)
         return self.run.store
 
 
 def numbered(location: Location, iteration: int | None) -> Location:
+    """The path with the iteration's number in the place of MARK."""
     check_location(os.fspath(location))  # before any message repeats it
     if MARK in os.fspath(location) and iteration is None:
         raise InputError(f"{os.fspath(location)} has {MARK} in it. Give --iteration: a number, several, or all.")
@@ -44,7 +46,10 @@ def numbered(location: Location, iteration: int | None) -> Location:
 
 
 def each_iteration(asked: Options, job: Callable[[Options], Result], *paths: Location | None) -> Iterations:
-    """A failure stops no other iteration. The worst is raised at the end, with the whole result."""
+    """Run the job for each iteration that is asked for. `paths` are where it writes.
+
+    A failure stops no other iteration. The worst is raised at the end, with the whole result.
+    """
     started = time.monotonic()
     for path in paths:
         if path is not None and MARK not in os.fspath(path):
@@ -53,35 +58,50 @@ def each_iteration(asked: Options, job: Callable[[Options], Result], *paths: Loc
     run = TrainingRun(asked.source.store)
     if not run.folders:
         raise InputError(f"{run.store.url} has no folders of iterations. Give the folder of the whole run.")
-    wanted = asked.iteration
-    rows: list[dict[str, Any]] = []
+    numbers = asked.iteration if isinstance(asked.iteration, list) else run.steps
+    rows = []
     errors: dict[int, ReshardError] = {}
-    for number in wanted if isinstance(wanted, list) else run.steps:
-        row: dict[str, Any] = {"iteration": number, "status": "skipped", "exit_status": 0}
-        try:
-            if wanted == values.ALL and run.is_past_tracker(number):
-                raise UnfinishedError(f"The run's tracker names {run.tracked}.")
-            row |= job(_at_step(asked, run, number)).to_dict()
-            row["status"] = "unchanged" if row.get("resumed_bytes") and not row["write_bytes"] else "done"
-        except ReshardError as error:
-            if isinstance(error, UnfinishedError) and run.may_be_unfinished(number):
-                row["reason"] = f"It is still being saved. {error}"
-            else:
-                errors[number] = error
-                row |= error.result.to_dict() if error.result else {}
-                row |= {"status": "failed", "exit_status": error.exit_status, "error": str(error)}
-        rows.append(row | {"ok": number not in errors})
-        Progress(asked.progress).record(
-            f"Iteration {number}: {row['status']}. {row.get('error') or row.get('reason', '')}"
-        )
-    warnings = list(dict.fromkeys(warning for row in rows for warning in row.get("warnings", ())))
-    if wanted == values.ALL:
+    for number in numbers:
+        row, error = _try_iteration(asked, run, number, job)
+        rows.append(row | {"ok": error is None})
+        if error:
+            errors[number] = error
+        remark = row.get("error") or row.get("reason", "")
+        Progress(asked.progress).record(f"Iteration {number}: {row['status']}. {remark}")
+    warnings = list(dict.fromkeys(_from_all(rows, "warnings")))
+    if asked.iteration == values.ALL:
         warnings += _non_persistent_warnings(run)
     result = Iterations(not errors, run.store.url, rows, round(time.monotonic() - started, 3), warnings)
     if errors:
         raise _worst(errors, result)
     _require_applicable(asked.request.accept, run, result)
     return result
+
+
+def _try_iteration(
+    asked: Options, run: TrainingRun, number: int, job: Callable[[Options], Result]
+) -> tuple[dict[str, Any], ReshardError | None]:
+    """One iteration's row of the result, and its failure. One that is still being saved is skipped."""
+    row: dict[str, Any] = {"iteration": number, "status": "skipped", "exit_status": 0}
+    try:
+        if asked.iteration == values.ALL and run.is_past_tracker(number):
+            raise UnfinishedError(f"The run's tracker names {run.tracked}.")
+        row |= job(_at_step(asked, run, number)).to_dict()
+    except ReshardError as error:
+        if isinstance(error, UnfinishedError) and run.may_be_unfinished(number):
+            return row | {"reason": f"It is still being saved. {error}"}, None
+        if error.result:
+            row |= error.result.to_dict()
+        return row | {"status": "failed", "exit_status": error.exit_status, "error": str(error)}, error
+    was_there = row.get("resumed_bytes") and not row["write_bytes"]
+    row["status"] = "unchanged" if was_there else "done"
+    return row, None
+
+
+def _from_all(rows: list[dict[str, Any]], key: str) -> Iterator[Any]:
+    """The items that the iterations list under this key."""
+    for row in rows:
+        yield from row.get(key, ())
 
 
 def _at_step(asked: Options, run: TrainingRun, number: int) -> Options:
@@ -110,9 +130,9 @@ def _require_applicable(accepted: Collection[str], run: TrainingRun, result: Ite
     """Refuse an --accept that no iteration has needed. One that is still being saved may yet need it."""
     if not accepted or any(row["status"] == "skipped" for row in result.iterations):
         return
-    found = [gaps.Gap(gap["name"], gap["message"]) for row in result.iterations for gap in row.get("differences", ())]
+    differences = [gaps.Gap(gap["name"], gap["message"]) for gap in _from_all(result.iterations, "differences")]
     try:
-        gaps.require_applicable(found, accepted, [*gaps.FOUND_LATE, *accepted_before(run.store)])
+        gaps.require_applicable(differences, accepted, [*gaps.FOUND_LATE, *accepted_before(run.store)])
     except InputError as error:
         error.result = result
         raise

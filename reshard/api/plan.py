@@ -10,12 +10,14 @@ from reshard.api.iterations import each_iteration, numbered
 from reshard.api.options import Options, parse
 from reshard.api.planning import planned, require_applicable
 from reshard.api.results import Estimate, Iterations
+from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.formats.hf.from_config import count
 from reshard.forward.group import Capacity
 from reshard.gc import gc_paused
 from reshard.machine import cores, free_memory
 from reshard.options.row import Need
 from reshard.options.table import PlanKeywords
+from reshard.planner.plan import Costs, Plan
 from reshard.planner.projection import CPU_BYTES, Cluster, project, read_back
 from reshard.report.destination import Report
 from reshard.sources.locations import Location
@@ -55,34 +57,39 @@ def plan(
 
 
 def _plan(asked: Options) -> Estimate:
-    level = asked.verify
-    checked = level != "none"
-    nodes = asked.nodes
-    cluster = Cluster(nodes or 1, asked.node_cpus, asked.node_gbit)
     report = asked.report and numbered(asked.report, asked.source.reading.iteration)
     page = Report.at(report, asked.source, target=(None, asked.dst_options))
     format = asked.target_format()
     with gc_paused():
         source = asked.source.open_for_plan()
         made = planned(source, format, asked, asked.budget)
-        costs = made.costs(thorough=checked)
+        costs = made.costs(thorough=asked.verify != "none")
     require_applicable(asked, made)
     asked = dataclasses.replace(asked, request=made.request)
+    result = _estimate(asked, source, made, costs)
+    if page:
+        page.write("plan", result.to_dict(), headers_read=bool(source.files))
+    return result
+
+
+def _estimate(asked: Options, source: Checkpoint, made: Plan, costs: Costs) -> Estimate:
+    checked = asked.verify != "none"
+    cluster = Cluster(asked.nodes or 1, asked.node_cpus, asked.node_gbit)
     parameters, tensors, values = count(source.model)
-    checks: dict[str, Any] = {"bytes": read_back(made, cluster)} if checked else {}
-    if level == "forward":
-        memory = cluster.nodes * cluster.cpus * CPU_BYTES if nodes else free_memory()
-        cpus = cluster.nodes * cluster.cpus if nodes else cores()
-        check = ForwardCheck(asked, asked.verify_dtype, asked.prompt, print)
-        layout = asked.request.writing.layout
-        capacity = Capacity(0, cpus, memory, cluster.nodes, cpus)
-        checks["forward"] = check.estimate(made.opened, format.name, layout, sum(made.sizes.values()), values, capacity)
+    checks: dict[str, Any] = {}
+    if checked:
+        checks["bytes"] = read_back(made, cluster)
+    if asked.verify == "forward":
+        checks["forward"] = _forward_costs(asked, made, values)
+    optimizer = None
+    if source.optimizer:
+        optimizer = source.optimizer.summary() | {"kept": bool(made.source.training)}
     warnings = made.warnings
     if made.target.undecided:
         warnings = [*warnings, f"convert would refuse this. {made.target.undecided}"]
-    result = Estimate(
+    return Estimate(
         source=source.store.url,
-        format=format.name,
+        format=made.format.name,
         family=source.model.family_name,
         layout=dataclasses.asdict(asked.request.writing.layout),
         parameters=parameters,
@@ -98,8 +105,8 @@ def _plan(asked: Options) -> Estimate:
         read_requests=costs.read_requests,
         units=len(made.units),
         peak_worker_bytes=made.peak_worker_bytes,
-        projection=project(made, costs, checked, cluster) if nodes else None,
-        optimizer=source.optimizer.summary() | {"kept": bool(made.source.training)} if source.optimizer else None,
+        projection=project(made, costs, checked, cluster) if asked.nodes else None,
+        optimizer=optimizer,
         checks=checks,
         ranks=made.target.ranks,
         dropped=made.source.dropped_counts,
@@ -108,6 +115,17 @@ def _plan(asked: Options) -> Estimate:
         accepted=[name for name in gaps.names(made.gaps) if gaps.is_accepted(name, asked.request.accept)],
         **made.target.choices,
     )
-    if page:
-        page.write("plan", result.to_dict(), headers_read=bool(source.files))
-    return result
+
+
+def _forward_costs(asked: Options, made: Plan, values: int) -> dict[str, Any]:
+    """What the forward check would need on the cluster of --nodes, or else on this machine."""
+    if asked.nodes:
+        cpus = asked.nodes * asked.node_cpus
+        memory = cpus * CPU_BYTES
+    else:
+        cpus = cores()
+        memory = free_memory()
+    capacity = Capacity(0, cpus, memory, asked.nodes or 1, cpus)
+    check = ForwardCheck(asked, asked.verify_dtype, asked.prompt, print)
+    layout = asked.request.writing.layout
+    return check.estimate(made.opened, made.format.name, layout, sum(made.sizes.values()), values, capacity)

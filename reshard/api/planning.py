@@ -14,7 +14,7 @@ from reshard.run.checks.distance import are_equal
 
 
 def planned(source: Checkpoint, to: Format, asked: Options, budget: Budget) -> Plan:
-    """Its request also accepts what was accepted when reshard wrote the source."""
+    """The plan for this source. Its request also accepts what was accepted when reshard wrote the source."""
     request = asked.request
     asked.require_rope_order_applies(source.format, to.name)
     source.model.require(to.name, request.dtype)
@@ -30,7 +30,7 @@ def planned(source: Checkpoint, to: Format, asked: Options, budget: Budget) -> P
 
 
 def _recorded(plan: Plan) -> list[str]:
-    """A difference between a config and its loader stays accepted until an edit or a run has changed the model."""
+    """The differences between a config and its loader that stay accepted, until an edit or a run changes the model."""
     of_settings = gaps.names(plan.target.gaps)
     if not of_settings or plan.source.edits or plan.source.model.origin.from_a_run:
         return []
@@ -38,7 +38,7 @@ def _recorded(plan: Plan) -> list[str]:
 
 
 def require_applicable(asked: Options, plan: Plan) -> None:
-    """Of a run's iterations only some may have a gap, so that is judged once they are all done."""
+    """Refuse a needless --accept. Only some of a run's iterations may need it, so those are judged at the end."""
     if asked.request.accept and not asked.one_of_several:
         later = [*gaps.FOUND_LATE, *accepted_before(plan.source.store)]
         gaps.require_applicable(plan.gaps, asked.request.accept, later)

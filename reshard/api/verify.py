@@ -18,6 +18,7 @@ from reshard.progress import Progress
 from reshard.report.destination import Report
 from reshard.run.checks.compare import compare
 from reshard.sources.locations import Location
+from reshard.sources.open import SourceSpec
 from reshard.sources.pair import open_pair
 from reshard.version import __version__
 
@@ -27,25 +28,37 @@ def verify(a: Location, b: Location | None = None, **options: Unpack[VerifyKeywo
 
     With no B: whether A is free of damage, and is what its own reshard.json records.
     """
-    started = time.monotonic()
     asked = parse("verify", a, options)
-    level = asked.level
     if b is None:
-        return _verify_alone(asked)
-    other = asked.source.other(b, asked.dst_options)
-    page = Report.at(asked.report, other, asked.source)
+        asked.refuse_those_that_need(Need.B)
+        page = Report.at(asked.report, asked.source)
+        result = audit(asked)
+    else:
+        other = asked.source.other(b, asked.dst_options)
+        page = Report.at(asked.report, other, asked.source)
+        result = _compare(asked, other)
+    if page:
+        page.write("verify", result.to_dict())
+    return result
+
+
+def _compare(asked: Options, other: SourceSpec) -> Verification:
+    started = time.monotonic()
+    level = asked.level
     if level == "forward":
         require_forward(asked)
     else:
         asked.refuse_those_that_need(Need.FORWARD, level_flag="--level")
         if asked.request.accept:
             raise InputError("Equal bytes need no --accept. Add --level forward, or leave it out.")
-    first, second, warnings = both_with_optimizer(*open_pair(asked.source, other), asked.request)
+    first, second = open_pair(asked.source, other)
+    first, second, warnings = both_with_optimizer(first, second, asked.request)
     asked.require_rope_order_applies(first.format, second.format)
     ranks = []
     layout = second.layout
     if loading := FORMATS[second.format].ranks:
-        ranks = loading.table(second, layout := running_layout(second, asked.layout))
+        layout = running_layout(second, asked.layout)
+        ranks = loading.table(second, layout)
     with (
         Progress(asked.progress, asked.on_progress) as progress,
         ForwardCheck(asked, asked.verify_dtype, asked.prompt, progress.note) as check,
@@ -59,7 +72,8 @@ def verify(a: Location, b: Location | None = None, **options: Unpack[VerifyKeywo
             compared = compare(for_comparing(first, second), second, scanner)
         forward = check.run(first, second, asked.layout) if level == "forward" else None
     mismatch = compared.mismatches[0] if compared.mismatches else None
-    result = Verification(
+    forward_mismatch = forward["first_mismatch"] if forward else None
+    return Verification(
         ok=mismatch is None and (forward is None or forward["ok"]),
         level=level,
         source=first.store.url,
@@ -67,7 +81,7 @@ def verify(a: Location, b: Location | None = None, **options: Unpack[VerifyKeywo
         format=second.format,
         family=second.model.family_name,
         layout=dataclasses.asdict(layout) if layout else None,
-        first_mismatch=(forward and forward["first_mismatch"]) or mismatch,
+        first_mismatch=forward_mismatch or mismatch,
         world_size=forward["world_size"] if forward else None,
         bytes={
             "ok": mismatch is None,
@@ -83,15 +97,3 @@ def verify(a: Location, b: Location | None = None, **options: Unpack[VerifyKeywo
         ranks=ranks,
         warnings=warnings + compared.warnings,
     )
-    if page:
-        page.write("verify", result.to_dict())
-    return result
-
-
-def _verify_alone(asked: Options) -> Verification:
-    asked.refuse_those_that_need(Need.B)
-    page = Report.at(asked.report, asked.source)
-    result = audit(asked)
-    if page:
-        page.write("verify", result.to_dict())
-    return result

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -22,15 +22,13 @@ class Report:
     def at(
         cls, report: Location | None, *sources: SourceSpec, target: tuple[Location | None, StoreOptions] = (None, None)
     ) -> Self | None:
-        """Refuse a bad path before the work, not after it. A bucket takes the options of a store of its kind."""
+        """The page to write at this path, if one is asked for. A bad path is refused before the work, not after."""
         if report is None:
             return None
         path = os.fspath(report)
         check_location(path)
         folder, name = os.path.split(path)
-        stores = [(target[0] or path, target[1])] * any(target) + [(s.location, s.store_options) for s in sources]
-        alike = (options for location, options in stores if protocol(location) == protocol(path))
-        store = open_writer(folder or ".", next(alike, None))
+        store = open_writer(folder or ".", _store_options(path, sources, target))
         store.side = "report"
         if not name.lower().endswith((".html", ".htm")) or (not store.remote and os.path.isdir(store.name(name))):
             raise InputError(f"--report is {store.name(name)!r}. Give the name of a file that ends in .html.")
@@ -52,6 +50,20 @@ class Report:
         from reshard.report.page import page
 
         self.store.put(self.name, page(command, result, headers_read).encode("utf-8", "backslashreplace"))
+
+
+def _store_options(
+    path: str, sources: Iterable[SourceSpec], target: tuple[Location | None, StoreOptions]
+) -> StoreOptions:
+    """The options of the job's first store of the page's kind. A plan has no target, but may have options for one."""
+    stores = [(source.location, source.store_options) for source in sources]
+    target_location, target_options = target
+    if target_location or target_options:
+        stores.insert(0, (target_location or path, target_options))
+    for location, options in stores:
+        if protocol(location) == protocol(path):
+            return options
+    return None
 
 
 def _resolved(location: Location) -> str:
