@@ -227,8 +227,7 @@ class ForwardCheck:
         With `converting`, the source must also load and take the prompt. In `verify` the first is a finding, and B may
         have the tokenizer.
         """
-        a = self._reference(source)
-        preflight.require_checkable(a, to, self.prompt)
+        a = self._checkable_reference(source, to)
         if target is None:
             b = self._as_written(source, a, to, layout)
         else:
@@ -237,6 +236,14 @@ class ForwardCheck:
             b, _ = as_saved(self._accepting(side_of(target, layout)))
             preflight.require_checkable(b, a.format, self.prompt)
         self.dry_run(a, b, converting)
+
+    def _checkable_reference(self, source: Checkpoint, to: str) -> Side:
+        """The source as the reference, if it can be compared with a checkpoint of that format."""
+        a = self._reference(source)
+        if to in MEGATRON:
+            _require_core_modules(source.model, builds.to_load(source, WriteOptions(a.layout)))
+        preflight.require_checkable(a, to, self.prompt)
+        return a
 
     def _reference(self, checkpoint: Checkpoint, layout: Layout | None = None) -> Side:
         """The checkpoint as a reference. What an export lost when it was made does not bar checking its conversions."""
@@ -253,8 +260,7 @@ class ForwardCheck:
     def estimate(
         self, source: Checkpoint, to: str, layout: Layout, written: int, values: int, capacity: Capacity
     ) -> dict[str, Any]:
-        a = self._reference(source)
-        preflight.require_checkable(a, to, self.prompt)
+        a = self._checkable_reference(source, to)
         b = self._as_written(source, a, to, layout)
         return estimate((a, b), (source.nbytes, written), values, self.dtype, capacity)
 
@@ -265,7 +271,6 @@ class ForwardCheck:
         args = {}
         if to in MEGATRON:
             build = builds.to_write(source.model, writing, FORMATS[to].has_fixed_layout).build
-            _require_core_modules(source.model, build)
             args = loading_args(source, layout, build)
             args["transformer_impl"] = "local" if writing.layer_spec == "local" else "transformer_engine"
         return dataclasses.replace(

@@ -29,10 +29,14 @@ class ModelType(NamedTuple):
     experts_by_input: bool = False  # and that tensor may hold each as [inputs, outputs]
     interleaved_mrope: bool = False  # M-RoPE gives the frequencies to the three axes in turn
     averages_streams: bool = False  # its hyper-connections end in a mean, and only Megatron's MTP layers have any
+    whole_only: bool = False  # the check cannot take its layers apart, so it has an eval and no forward check
 
 
 MODEL_TYPES = {
     "deepseek_v4": ModelType(renamed=True),
+    "ernie4_5_moe": ModelType(renamed=True),
+    "exaone_moe": ModelType(renamed=True),
+    "gemma4": ModelType(TowerKind.IDLE, whole_only=True),
     "glm5_next": ModelType(TowerKind.IDLE, renamed=True, averages_streams=True),
     "gpt_oss": ModelType(fused_experts=True),
     "granitemoe": ModelType(fused_experts=True),
@@ -44,6 +48,9 @@ MODEL_TYPES = {
     "kimi_k2": ModelType(runs_as="deepseek_v3"),
     "kimi_k25": ModelType(TowerKind.IDLE),
     "llama4": ModelType(TowerKind.IDLE),
+    "mimo_v2_flash": ModelType(renamed=True),
+    "minimax_m3_vl": ModelType(TowerKind.IDLE, whole_only=True),
+    "muse_spark": ModelType(TowerKind.IDLE, whole_only=True),
     "nemotron_h": ModelType(renamed=True),
     "qwen2_5_vl": ModelType(TowerKind.WHOLE),
     "qwen3_5": ModelType(TowerKind.IDLE, zero_centred=True),
@@ -53,6 +60,7 @@ MODEL_TYPES = {
     "qwen3_next": ModelType(zero_centred=True),
     "qwen3_vl": ModelType(TowerKind.WHOLE, interleaved_mrope=True),
     "qwen3_vl_moe": ModelType(TowerKind.WHOLE, fused_experts=True, experts_by_input=True, interleaved_mrope=True),
+    "qwen4_exp": ModelType(TowerKind.IDLE, whole_only=True),
 }
 
 _LANGUAGE_PARTS = ("text_config", "llm_config")

@@ -78,12 +78,12 @@ def _mlp(prefix: str = "") -> dict[str, Sharding]:
     return _column_parallel(f"{prefix}linear_fc1", gate_and_up) | _row_parallel(f"{prefix}linear_fc2")
 
 
-def _norm(module: str, transformers: str, megatron: str, beside: str = "") -> Kind:
+def _norm(module: str, transformers: str, megatron: str = "", beside: str = "") -> Kind:
     return Kind(
         "a norm",
         module,
         transformers=(transformers,),
-        megatron=(megatron,),
+        megatron=(megatron,) if megatron else (),
         beside=beside,
         parameters=_replicated("weight"),
     )
@@ -302,8 +302,11 @@ KINDS = (
     ),
     # After the kinds whose stand-ins add norms.
     Kind("zero-centred norms", used=lambda args: args.get("layernorm_zero_centered_gamma"), stand_ins="norm"),
+    # Gemma and Beam norm each branch's output too, which megatron-core has no module for.
+    _norm("attention_output_norm", "post_attention_layernorm", beside="mlp_output_norm"),
     _streams("mlp_streams", "ffn_hc", "attention_residual", beside="mlp"),
     _norm("mlp_norm", "post_attention_layernorm", "pre_mlp_layernorm"),
+    _norm("mlp_norm", "pre_feedforward_layernorm"),
     _norm("mlp_norm", "norm", "pre_mlp_layernorm", beside="mlp"),
     Kind(
         "a mixture of experts",
@@ -327,6 +330,7 @@ KINDS = (
         parameters=_mlp(),
         fused_norms={"pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight"},
     ),
+    _norm("mlp_output_norm", "post_feedforward_layernorm"),
     Kind("a layer", "residual"),
     Kind("an MTP layer's output", "mtp_norm"),
 )
@@ -411,10 +415,15 @@ def children(layer: Any, framework: Framework) -> dict[str, Kind]:
             if not candidates[name]:
                 raise unknown(f"the module {name!r} ({type(child).__name__}) of {type(layer).__name__}")
     present = {kind.module for kind in rows.values()}
-    present |= {kinds[0].module for kinds in candidates.values()}
+    present |= {_usual(kinds).module for kinds in candidates.values()}
     for name, kinds in candidates.items():
-        rows[name] = next((kind for kind in kinds if kind.beside in present), kinds[0])
+        rows[name] = next((kind for kind in kinds if kind.beside in present), _usual(kinds))
     return rows
+
+
+def _usual(kinds: list[Kind]) -> Kind:
+    """Of the rows that describe one module, that which holds whatever else the layer has."""
+    return next((kind for kind in kinds if not kind.beside), kinds[0])
 
 
 def _describes(kind: Kind, attribute: str, module_class: type, framework: Framework) -> bool:

@@ -36,13 +36,13 @@ def test_no_files_import_each_other_in_a_circle():
 @pytest.mark.parametrize(
     ("model_type", "words"),
     [
-        ("gemma2", r"the module 'pre_feedforward_layernorm' \(Gemma2RMSNorm\) of Gemma2DecoderLayer"),
+        ("glm4", r"the module 'post_self_attn_layernorm' \(Glm4RMSNorm\) of Glm4DecoderLayer"),
         ("stablelm", "the parameter 'norm.bias' of StableLmModel"),
     ],
 )
 def test_what_transformers_builds_without_a_row_is_refused(model_type, words, llama, run):
     with pytest.raises(InputError, match=f"does not know {words}"):
-        run(dataclasses.replace(llama, config={**llama.config, "model_type": model_type}), llama)
+        run(dataclasses.replace(llama, config={**llama.config, "model_type": model_type, "pad_token_id": None}), llama)
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ from reshard.forward.group import Label, Shelf
 from reshard.forward.rank import compare, prompts
 from reshard.forward.rank.hf import model as hf
 from reshard.forward.rank.hf.runner import HfRunner
+from reshard.forward.rank.hf.whole import WholeOnlyRunner
 from reshard.forward.rank.mcore import model as mcore
 from reshard.forward.rank.mcore.config import configure, parallel_sizes
 from reshard.forward.rank.mcore.runner import MegatronRunner
@@ -234,6 +235,8 @@ class ForwardRank:
 def _runner_class(side: Side) -> type[Runner]:
     if side.format not in RUNNERS:
         raise InputError(f"A {side.format} checkpoint cannot be run. Convert it to hf or megatron first.")
+    if configs.model_type(side.config).whole_only:
+        return WholeOnlyRunner
     if configs.is_tower(side.config):
         return MegatronTowerRunner if side.is_megatron else HfTowerRunner
     if configs.has_tower(side.config):

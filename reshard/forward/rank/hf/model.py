@@ -69,7 +69,7 @@ def build_empty(side: Side, dtype: Any, mtp_layers: int = 0) -> Any:
         config.tie_word_embeddings = False
     with torch.device("meta"):
         model = auto.from_config(config, dtype=dtype, **_KERNELS).eval()
-    if not configs.is_tower(side.config):
+    if not configs.is_tower(side.config) and not configs.model_type(side.config).whole_only:
         _require_known(decoder(model))
     return model
 
@@ -97,6 +97,8 @@ def language_part(outer: Any, device: Any) -> Any:
     for module in list(model.modules()):
         if hasattr(module, "rotary_emb"):  # its frequencies are on the meta device too
             module.rotary_emb = type(module.rotary_emb)(model.config).to(device)
+        if hasattr(module, "scalar_embed_scale"):  # as is the factor of Gemma's embedding
+            module.embed_scale = torch.tensor(module.scalar_embed_scale, device=device)
     return model
 
 
@@ -114,7 +116,12 @@ def ends(body: Any) -> tuple[str, str]:
 
 def load_pretrained(empty: Any, weights: Tensors, skipped: set[str], dtype: Any, device: Any) -> Any:
     """The model as from_pretrained reads it, so that transformers decides what each stored name means."""
-    state = {name: _Lazy(weights, name) for name in weights.shapes if name not in skipped}
+    # fp32 holds every stored float, but not a large whole number, such as a multiplier of Qwen4's hash.
+    integers = {_leaf(name): value.dtype for name, value in empty.state_dict().items() if not value.is_floating_point()}
+    state = {}
+    for name in weights.shapes:
+        if name not in skipped:
+            state[name] = _Lazy(weights, name, integers.get(_leaf(name), torch.float32))
     try:
         options = {"output_loading_info": True, "use_kernels": False, **_KERNELS}  # no kernels from the Hub
         model, report = type(empty).from_pretrained(None, config=empty.config, state_dict=state, dtype=dtype, **options)
@@ -126,6 +133,10 @@ def load_pretrained(empty: Any, weights: Tensors, skipped: set[str], dtype: Any,
         if report[kind]:
             raise LoadError(f"transformers reports {kind.replace('_', ' ')}: {some(sorted(map(str, report[kind])))}.")
     return model.to(device).eval()
+
+
+def _leaf(name: str) -> str:
+    return name.rpartition(".")[2]
 
 
 def set_latent_epsilon(model: Any, epsilon: float | None) -> bool:
@@ -166,13 +177,14 @@ class _Headed(torch.nn.Module):  # type: ignore[misc]
 class _Lazy:
     """Reads a tensor when it is indexed, as the safetensors slices that transformers expects do."""
 
-    def __init__(self, weights: Tensors, name: str) -> None:
+    def __init__(self, weights: Tensors, name: str, dtype: Any) -> None:
         self._weights = weights
         self._name = name
+        self._dtype = dtype
         self.error: Exception | None = None  # transformers would report a failed read as a failed conversion
 
     def __getitem__(self, index: Any) -> Tensor:
-        out = torch.empty(self._weights.shapes[self._name])
+        out = torch.empty(self._weights.shapes[self._name], dtype=self._dtype)
         try:
             self._weights.read(self._name, out)
         except Exception as error:

@@ -27,6 +27,8 @@ _AROUND = {
     "norm.weight": r"(shared_head\.)?norm\.weight|final_layernorm\.weight",
     **{f"hc_head.hc_{part}": f"hc_head_{part}" for part in ("fn", "base", "scale")},
 }
+# A tensor of an MTP layer that is not numbered after the decoder's layers: its layer, and its name there.
+APART = re.compile(r"(?:model\.|language_model\.)*mtp(?:_\w+)?\.(?:(?:layers\.)?(\d+)\.)?(.+)")
 COPIES = re.compile(r"layers\.\d+\.(embed_tokens|shared_head\.head)\.weight$")
 
 
@@ -63,7 +65,7 @@ def renamed(name: str, layers: int, halves: int) -> str | None:
 
 def _place(name: str, layers: int) -> tuple[int, str] | None:
     """Which layer after the decoder's a tensor is in, and its name there. None for a tensor of the model itself."""
-    if apart := re.fullmatch(r"mtp\.(?:(?:layers\.)?(\d+)\.)?(.+)", name):
+    if apart := APART.fullmatch(name):
         return int(apart[1] or 0), apart[2]
     numbered = re.search(r"\blayers\.(\d+)\.(.+)", name)
     if numbered and int(numbered[1]) >= layers and "vis" not in name:

@@ -16,6 +16,7 @@ from reshard.forward.rank.hf.model import HEAD
 from reshard.forward.rank.hf.names import expert_names, is_routed, is_tower, joined_names, layer_of, stored_name
 from reshard.forward.rank.hf.views import Renamed, open_weights
 from reshard.forward.rank.hf.weights import Tensors
+from reshard.forward.rank.hf.whole import summed_loss, whole_bytes
 from reshard.forward.rank.runner import Runner, holding, next_embeddings, replacing
 from reshard.forward.rank.tap import Tap, steer, watching
 from reshard.forward.rank.tensors import Tensor, first_output, to_numpy
@@ -23,7 +24,6 @@ from reshard.forward.records import Logits, ModelShape, RankSurvey, RunSpec, Sam
 from reshard.forward.request import Side
 
 PICKS = "prev_topk_indices"  # a layer that is given these returns its own too
-LOAD_OVERHEAD = 1.3  # the memory that from_pretrained takes, as a multiple of the weights
 
 
 class _NeededTensor(NamedTuple):
@@ -74,8 +74,7 @@ class HfRunner(Runner):
     def survey(self) -> RankSurvey:
         shape = self._shape()
         steps = shape.steps[self._rank :: self.run.ranks]
-        weight_bytes = sum(parameter.numel() for parameter in self._outer.parameters()) * self.dtype.itemsize
-        survey = RankSurvey(shape, steps, "transformers", self._weights.precision, int(weight_bytes * LOAD_OVERHEAD))
+        survey = RankSurvey(shape, steps, "transformers", self._weights.precision, whole_bytes(self._outer, self.dtype))
         survey.unclaimed = {name for name in self._weights.shapes if not self._is_idle(name)}
         for name in self._empty:
             for need in self._needs(name, shape.experts):
@@ -211,14 +210,7 @@ class HfRunner(Runner):
             return result._replace(values=to_numpy(self._whole_logits(ids)))
 
     def loss(self, batches: Sequence[Sequence[Sample]]) -> float:
-        total = 0.0
-        for batch in batches[self._rank :: self.run.ranks]:
-            length = max(len(sample.inputs) for sample in batch)
-            inputs, labels = self.pad(batch, length, len(batch))
-            logits = self._whole(inputs).logits.flatten(0, 1).float()
-            losses = torch.nn.functional.cross_entropy(logits, labels.flatten(), reduction="none")
-            total += float(losses.double().sum())
-        return total
+        return summed_loss(self, self._whole, batches)
 
     def _whole_logits(self, ids: Tensor) -> Tensor:
         if not hasattr(self._whole, "score") or configs.scores_tokens(self.side.config):
