@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import reshard
 from reshard.checkpoint.describe import describe
 from reshard.checkpoint.side_files import SideFiles
-from reshard.containers.sharded import Run, Sharded
+from reshard.containers.sharded import Sharded, ShardRun
 from reshard.containers.state_dict import file_arrays
 from reshard.encodings import registry
 from reshard.encodings.base import Component, Encoding
@@ -50,7 +50,7 @@ def read_halves(store, files, reading):
     shapes, arrays = json.loads(store.get("shapes.json")), {}
     first, second = (file_arrays(store, path, files[path]) for path in ("0.safetensors", "1.safetensors"))
     for key, blob in first.items():
-        runs = [Run(0, blob.shape[0], blob), Run(blob.shape[0], second[key].shape[0], second[key])]
+        runs = [ShardRun(0, blob.shape[0], blob), ShardRun(blob.shape[0], second[key].shape[0], second[key])]
         arrays[key] = Sharded(blob.dtype, tuple(shapes[key]), runs)
     model = describe(SideFiles.among(store, files).only(["config.json"]), reading.like)
     return dataclasses.replace(index(model, arrays, reading, store), format="halves", files=files)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from reshard.containers.blob import Blob
-from reshard.containers.sharded import Run, Sharded
+from reshard.containers.sharded import Sharded, ShardRun
 from reshard.dtypes import SIZE
 from reshard.pieces import Box, Piece, new
 
@@ -36,7 +36,7 @@ def _in_lines(piece: Piece, width: int) -> bool:
     return major % width == 0 and piece.offset % width + (count - 1) * minor < width
 
 
-def _columns(piece: Piece, run: Run, width: int) -> Iterator[tuple[Blob, Piece]]:
+def _columns(piece: Piece, run: ShardRun, width: int) -> Iterator[tuple[Blob, Piece]]:
     first_line, first = divmod(run.start, width)
     for part in piece.between(first_line * width, (first_line + run.lines) * width):
         (top, bottom, left, right) = part.box

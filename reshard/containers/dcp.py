@@ -1,9 +1,9 @@
 """The index of a torch.distributed.checkpoint folder: which chunk of which tensor is in which file."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from operator import add, gt
-from pickle import APPENDS, EMPTY_DICT, EMPTY_LIST, MARK, NONE, SETITEMS
+from pickle import APPENDS, EMPTY_DICT, EMPTY_LIST, MARK, NONE, REDUCE, SETITEMS, TUPLE
 from typing import Any, NamedTuple
 
 from reshard.containers import pickler, torchzip, unpickle
@@ -115,47 +115,65 @@ def _chunked(key: str, entry: dict[str, Any], places: _Places) -> Chunked:
     return Chunked(dtype, shape, chunks)
 
 
+_ROOT = Global(_METADATA, "Metadata")
+_TENSOR = Global(_METADATA, "TensorStorageMetadata")
+_BYTES = Global(_METADATA, "BytesStorageMetadata")
+_CHUNK = Global(_METADATA, "ChunkStorageMetadata")
+_ITEM = Global(_METADATA, "MetadataIndex")
 _SIZE = Global("torch", "Size")
 _INFO = Global("torch.distributed.checkpoint.filesystem", "_StorageInfo")
 
 
-class _Memo(pickler.Memo):
+class _IndexMemo(pickler.Memo):
     """A tuple is a torch.Size, and a blob is a place in a file."""
 
-    def spell(self, value: Any) -> bytes:
+    def opcodes(self, value: Any) -> bytes:
         if type(value) is tuple:
-            return b"%b((%bttR" % (self[_SIZE], b"".join(map(integer, value)))
+            sizes = b"".join(map(integer, value))
+            return b"".join((self[_SIZE], MARK, MARK, sizes, TUPLE, TUPLE, REDUCE))
         if type(value) is not Blob:
-            return super().spell(value)
-        path = self[_INFO], OPEN, self["relative_path"], self[value[0]]
-        return b"".join((*path, self["offset"], integer(value[1]), self["length"], integer(value[2]), CLOSE))
+            return super().opcodes(value)
+        path = self[_INFO], OPEN, self["relative_path"], self[value.path]
+        return b"".join((*path, self["offset"], integer(value.offset), self["length"], integer(value.length), CLOSE))
 
 
 def index_bytes(index: Index) -> bytes:
     """The .metadata file for this index. Opcodes are joined here, since there are several objects for each chunk."""
-    names = ("MetadataIndex", "ChunkStorageMetadata", "TensorStorageMetadata", "BytesStorageMetadata", "Metadata")
-    item, chunk_of, tensor_of, bytes_of, root = (Global(_METADATA, name) for name in names)
-    m = _Memo()
-    join = b"".join
-    parts = [m[root], OPEN, m["state_dict_metadata"], EMPTY_DICT, MARK]
-    for key, (dtype, shape, chunks) in index.tensors.items():
-        parts += m[key], m[tensor_of], OPEN, m["properties"], m.encode(_properties(dtype)), m["size"], m[shape]
-        parts += m["chunks"], EMPTY_LIST, MARK
-        each = [join((m[chunk_of], OPEN, m["offsets"], m[at], m["sizes"], m[blob[4]], CLOSE)) for at, blob in chunks]
-        parts += join(each), APPENDS, CLOSE
-    parts.append(join([join((m[key], m[bytes_of], OPEN, CLOSE)) for key in index.objects]))
-    parts += SETITEMS, m["storage_data"], EMPTY_DICT, MARK
-    for key, tensor in index.tensors.items():
-        each = [
-            join((m[item], OPEN, m["fqn"], m[key], m["offset"], m[at], m["index"], integer(n), CLOSE, m[blob]))
-            for n, (at, blob) in enumerate(tensor.chunks)
-        ]
-        parts.append(join(each))
-    each = [
-        join((m[item], OPEN, m["fqn"], m[k], m["index"], NONE, CLOSE, m[blob])) for k, blob in index.objects.items()
-    ]
-    parts += join(each), SETITEMS, m["planner_data"], NONE, m["storage_meta"], NONE, m["version"], m["1.0.0"], CLOSE
+    memo = _IndexMemo()
+    parts = [memo[_ROOT], OPEN]
+    parts += memo["state_dict_metadata"], EMPTY_DICT, MARK, *_entries(index, memo), SETITEMS
+    parts += memo["storage_data"], EMPTY_DICT, MARK, *_storage(index, memo), SETITEMS
+    parts += memo["planner_data"], NONE, memo["storage_meta"], NONE, memo["version"], memo["1.0.0"], CLOSE
     return pickler.whole(parts)
+
+
+def _entries(index: Index, memo: _IndexMemo) -> Iterator[bytes]:
+    """The items of state_dict_metadata: each key, and its type, shape and chunks."""
+    join = b"".join
+    for key, (dtype, shape, chunks) in index.tensors.items():
+        yield join((memo[key], memo[_TENSOR], OPEN, memo["properties"], memo.encode(_properties(dtype))))
+        yield join((memo["size"], memo[shape], memo["chunks"], EMPTY_LIST, MARK))
+        boxes = [
+            join((memo[_CHUNK], OPEN, memo["offsets"], memo[offsets], memo["sizes"], memo[blob.shape], CLOSE))
+            for offsets, blob in chunks
+        ]
+        yield join((*boxes, APPENDS, CLOSE))
+    yield join([join((memo[key], memo[_BYTES], OPEN, CLOSE)) for key in index.objects])
+
+
+def _storage(index: Index, memo: _IndexMemo) -> Iterator[bytes]:
+    """The items of storage_data: each chunk and object, and where it is."""
+    join = b"".join
+    for key, tensor in index.tensors.items():
+        places = []
+        for number, (offsets, blob) in enumerate(tensor.chunks):
+            item = memo[_ITEM], OPEN, memo["fqn"], memo[key], memo["offset"], memo[offsets]
+            places.append(join((*item, memo["index"], integer(number), CLOSE, memo[blob])))
+        yield join(places)
+    places = []
+    for key, blob in index.objects.items():
+        places.append(join((memo[_ITEM], OPEN, memo["fqn"], memo[key], memo["index"], NONE, CLOSE, memo[blob])))
+    yield join(places)
 
 
 def _properties(dtype: str) -> Instance:

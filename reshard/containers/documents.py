@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from reshard.errors import InputError
@@ -28,11 +29,18 @@ def json_object(data: bytes | bytearray, name: str) -> dict[str, Any]:
         raise InputError(f"{name} does not hold a JSON object. Correct it, or copy it again.")
     level = [value]
     for _ in range(MAX_DEPTH):
-        inside = (item for held in level for item in (held.values() if type(held) is dict else held))
-        level = [item for item in inside if type(item) in (dict, list)]
+        level = _containers_in(level)
     if level:
         raise _too_deep(name)
     return value
+
+
+def _containers_in(containers: list[Any]) -> list[Any]:
+    inner = []
+    for container in containers:
+        items = container.values() if type(container) is dict else container
+        inner += [item for item in items if type(item) in (dict, list)]
+    return inner
 
 
 def json_bytes(value: object) -> bytes:
@@ -40,27 +48,36 @@ def json_bytes(value: object) -> bytes:
 
 
 def yaml_document(data: bytes | bytearray, name: str) -> Any:
-    """A tag names a class to build. None is looked up: the node is read as the plain data below it."""
+    """A YAML file's value. A tag names a class to build. None is looked up: the plain data below it is read."""
     import yaml  # slow to import, and most checkpoints have none
 
-    class Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    class UntaggedLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
         pass
 
-    def untagged(loader: Loader, tag: str, node: yaml.Node) -> Any:
+    def untagged(loader: UntaggedLoader, tag: str, node: yaml.Node) -> Any:
         if isinstance(node, yaml.MappingNode):
             return loader.construct_mapping(node)
-        return loader.construct_sequence(node) if isinstance(node, yaml.SequenceNode) else node.value or tag
+        if isinstance(node, yaml.SequenceNode):
+            return loader.construct_sequence(node)
+        return node.value or tag
 
-    Loader.add_multi_constructor("", untagged)
+    UntaggedLoader.add_multi_constructor("", untagged)
     if len(data) > MAX_YAML_BYTES:
         raise _too_large(name, f"{MAX_YAML_BYTES >> 20} MiB")
     try:
-        _check_size(yaml.parse(bytes(data), Loader), name)
-        return yaml.load(bytes(data), Loader)
+        _check_size(yaml.parse(bytes(data), UntaggedLoader), name)
+        return yaml.load(bytes(data), UntaggedLoader)
     except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         if "nesting depth" in str(error):  # libyaml looks ahead, and meets its own limit first
             raise _too_deep(name) from error
         raise InputError(f"{name} is not valid YAML. Correct it, or copy it again.") from error
+
+
+@dataclass
+class _OpenCollection:
+    anchor: str | None
+    first: int  # the count of values at its start
+    depth: int = 0  # of what it holds so far
 
 
 def _check_size(events: Iterable[Any], name: str) -> None:
@@ -69,23 +86,23 @@ def _check_size(events: Iterable[Any], name: str) -> None:
 
     count = 0
     anchors: dict[str | None, tuple[int, int]] = {}  # the values and the depth of each
-    opened: list[list[Any]] = [[None, 0, 0]]  # of each collection: its anchor, the count at its start, its depth so far
+    opened = [_OpenCollection(None, 0)]
     for event in events:
         depth = 0
         if isinstance(event, yaml.ScalarEvent):
             count += 1
             anchors[event.anchor] = 1, 0
         elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append([event.anchor, count, 0])
+            opened.append(_OpenCollection(event.anchor, count))
             count += 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start, inside = opened.pop()
-            depth = inside + 1
-            anchors[anchor] = count - start, depth
+            closed = opened.pop()
+            depth = closed.depth + 1
+            anchors[closed.anchor] = count - closed.first, depth
         elif isinstance(event, yaml.AliasEvent):
             values, depth = anchors[event.anchor]  # one that is still open would contain itself
             count += values
-        opened[-1][2] = max(opened[-1][2], depth)
+        opened[-1].depth = max(opened[-1].depth, depth)
         if len(opened) - 1 + depth > MAX_DEPTH:
             raise _too_deep(name)
         if count > MAX_YAML_VALUES:

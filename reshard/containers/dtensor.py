@@ -1,4 +1,4 @@
-"""State dicts of DTensors, one torch.save file for each rank.
+"""RankArrays dicts of DTensors, one torch.save file for each rank.
 
 Only the global shape, the placements and the rank's coordinate are used, since torch keeps changing the rest.
 """
@@ -17,13 +17,13 @@ from reshard.storage import FileInfo, Reader
 from reshard.storage.parallel import for_each
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     dtype: str
     shape: Shape
     axes: tuple[int | None, ...] | None  # which one each of the mesh's cuts. None for a plain tensor, and a replica
 
 
-class State(NamedTuple):
+class RankArrays(NamedTuple):
     arrays: dict[str, Sharded]
     spare: list[str]  # the files that only repeat other ranks' shards
 
@@ -31,44 +31,45 @@ class State(NamedTuple):
 _Shard = tuple[Shape, Blob | None]  # a rank's coordinate, and what it holds
 
 
-def read_ranks(store: Reader, files: Mapping[str, FileInfo], paths: Sequence[str]) -> State:
-    """`paths` are those of every rank."""
+def read_ranks(store: Reader, files: Mapping[str, FileInfo], paths: Sequence[str]) -> RankArrays:
+    """The arrays that the files of every rank hold between them."""
     shared = functools.cache(lambda value: value)  # half a million shards have a few dozen shapes
 
-    def read(path: str) -> dict[str, tuple[Spec, _Shard]]:
+    def read(path: str) -> dict[str, tuple[TensorSpec, _Shard]]:
         archive = torchzip.read_archive(store, path, files[path])
         if not isinstance(archive.value, dict) or not archive.value:
             raise InputError(f"{archive.name} is not a state dict. Copy it again.")
-        found = {}
+        shards_by_key = {}
         for key, value in archive.value.items():
             spec, coordinate, tensor = _parsed(str(key), value, archive.name)
             blob = None if 0 in tensor.shape else archive.blob(tensor._replace(shape=shared(tensor.shape)))
-            found[str(key)] = spec, (shared(coordinate), blob)
-        return found
+            shards_by_key[str(key)] = spec, (shared(coordinate), blob)
+        return shards_by_key
 
     first = read(paths[0])
+    first_specs = {key: spec for key, (spec, _) in first.items()}
 
     def shards(path: str) -> list[_Shard]:
-        held = first if path == paths[0] else read(path)
-        if odd := [key for key in first | held if key not in first or key not in held or held[key][0] != first[key][0]]:
+        saved = first if path == paths[0] else read(path)
+        specs = {key: spec for key, (spec, _) in saved.items()}
+        if odd := [key for key in first_specs | specs if specs.get(key) != first_specs.get(key)]:
             raise InputError(
                 f"{store.name(path)} and {paths[0]} disagree on {some(odd)}. Use the files of one save, made without "
                 "pipeline stages."
             )
-        return [held[key][1] for key in first]
+        return [saved[key][1] for key in first]
 
     ranks = for_each(store, shards, paths)
-    arrays = {
-        key: _joined(key, spec, [rank[number] for rank in ranks], paths, store)
-        for number, (key, (spec, _)) in enumerate(first.items())
-    }
+    arrays = {}
+    for number, (key, spec) in enumerate(first_specs.items()):
+        arrays[key] = _joined(key, spec, [rank[number] for rank in ranks], paths, store)
     used = {run.blob.path for array in arrays.values() for run in array.runs}
-    return State(arrays, [path for path in paths if path not in used])
+    return RankArrays(arrays, [path for path in paths if path not in used])
 
 
-def _parsed(key: str, value: Any, file: str) -> tuple[Spec, Shape, unpickle.Tensor]:
+def _parsed(key: str, value: Any, file: str) -> tuple[TensorSpec, Shape, unpickle.Tensor]:
     if isinstance(value, unpickle.Tensor):
-        return Spec(value.dtype, value.shape, None), (), value
+        return TensorSpec(value.dtype, value.shape, None), (), value
     if not qualname(value).endswith(".DTensor"):
         kind = qualname(value).rpartition(".")[2] or type(value).__name__
         raise InputError(
@@ -86,7 +87,7 @@ def _parsed(key: str, value: Any, file: str) -> tuple[Spec, Shape, unpickle.Tens
             raise ValueError("its parts do not agree")
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(f"{key!r} in {file} is a DTensor that cannot be placed ({error!r}). Copy it again.") from error
-    return Spec(local.dtype, shape, axes), coordinate, local
+    return TensorSpec(local.dtype, shape, axes), coordinate, local
 
 
 def _axis(key: str, placement: Any, axes: int, file: str) -> int | None:
@@ -96,35 +97,40 @@ def _axis(key: str, placement: Any, axes: int, file: str) -> int | None:
             f"{key!r} in {file} has the placement {kind[:60]}, and reshard knows only Shard and Replicate. "
             "Export it with the trainer's own tool."
         )
-    return range(axes).index(range(axes)[fields(placement)["dim"]]) if kind == "Shard" else None
+    if kind == "Replicate":
+        return None
+    return range(axes).index(range(axes)[fields(placement)["dim"]])  # it may count from the end, or be no number
 
 
-def _joined(key: str, spec: Spec, shards: list[_Shard], paths: Sequence[str], store: Reader) -> Sharded:
+def _joined(key: str, spec: TensorSpec, shards: list[_Shard], paths: Sequence[str], store: Reader) -> Sharded:
     dtype, shape, axes = spec
     if axes is None:  # every copy is kept, to be compared
         return Sharded.of_chunks(dtype, shape, [((0,) * len(shape), blob) for _, blob in shards if blob])
     coordinates = tuple(coordinate for coordinate, _ in shards)
-    if (mesh := _mesh(coordinates)) is None:
+    mesh = _mesh(coordinates)
+    if mesh is None:
         raise InputError(
             f"The {len(shards)} ranks in {store.url} do not each have one place in the mesh of {key!r}. Use the files "
             "of one save. If it had expert parallelism, export it with the trainer's own tool."
         )
     chunks = []
-    for (offsets, sizes), (coordinate, blob), path in zip(
-        _boxes(shape, axes, mesh, coordinates), shards, paths, strict=True
-    ):
-        if (blob and blob.shape) != (None if 0 in sizes else sizes):
+    boxes = _boxes(shape, axes, mesh, coordinates)
+    for (offsets, sizes), (coordinate, blob), path in zip(boxes, shards, paths, strict=True):
+        fits = blob.shape == sizes if blob else 0 in sizes
+        if not fits:
             raise InputError(
                 f"{key!r} in {store.name(path)} has the shape {list(blob.shape) if blob else [0]}, but its share of "
                 f"{list(shape)} is {list(sizes)}. Use the files of one save."
             )
-        if blob and not any(at for at, axis in zip(coordinate, axes, strict=True) if axis is None):
+        is_replica = any(at for at, axis in zip(coordinate, axes, strict=True) if axis is None)
+        if blob and not is_replica:
             chunks.append((offsets, blob))
     return Sharded.of_chunks(dtype, shape, chunks)
 
 
 @functools.lru_cache(4)
 def _mesh(coordinates: tuple[Shape, ...]) -> Shape | None:
+    """The sizes of the mesh that these coordinates fill, each place once. None if there is none."""
     sizes = tuple(max(along) + 1 for along in zip(*coordinates, strict=True))
     return sizes if math.prod(sizes) == len(set(coordinates)) == len(coordinates) else None
 
@@ -142,6 +148,7 @@ def _boxes(
             if axis is not None:
                 step = -(-sizes[axis] // ranks)
                 start = min(at * step, sizes[axis])
-                offsets[axis], sizes[axis] = offsets[axis] + start, min(step, sizes[axis] - start)
+                offsets[axis] += start
+                sizes[axis] = min(step, sizes[axis] - start)
         boxes.append((tuple(offsets), tuple(sizes)))
     return boxes

@@ -27,9 +27,9 @@ def read_elements(store: Reader, blob: Blob, start: int = 0, stop: int | None = 
     if blob.strides is None:
         return _span(store, blob, start, stop - start)
     # Whole indices of the outermost axis that is longer than 1, so that the wanted part is itself a strided view.
-    shape, strides = map(
-        list, zip(*((n, s) for n, s in zip(blob.shape, blob.strides, strict=True) if n > 1), strict=True)
-    )
+    long_axes = [axis for axis, size in enumerate(blob.shape) if size > 1]
+    shape = [blob.shape[axis] for axis in long_axes]
+    strides = [blob.strides[axis] for axis in long_axes]
     inner = math.prod(shape[1:])
     first = start // inner
     shape[0] = -(-stop // inner) - first
@@ -45,7 +45,8 @@ def _gather(store: Reader, blob: Blob, offset: int, strides: list[int], out: Val
         span = _span(store, blob, offset, sum(reaches) + 1)
         out[...] = np.ndarray(out.shape, out.dtype, span, 0, [stride * out.itemsize for stride in strides])
         return
-    axis = max(range(out.ndim), key=lambda axis: strides[axis] * (out.shape[axis] > 1))
+    long_axes = [axis for axis in range(out.ndim) if out.shape[axis] > 1]
+    axis = max(long_axes, key=strides.__getitem__)
     head, rest = np.split(out, [out.shape[axis] // 2], axis)
     _gather(store, blob, offset, strides, head)
     _gather(store, blob, offset + head.shape[axis] * strides[axis], strides, rest)
@@ -53,6 +54,5 @@ def _gather(store: Reader, blob: Blob, offset: int, strides: list[int], out: Val
 
 def _span(store: Reader, blob: Blob, start: int, count: int) -> Values:
     size = SIZE[blob.dtype]
-    return np.frombuffer(
-        store.read(blob.path, blob.offset + start * size, count * size, blob.version), BITS[blob.dtype]
-    )
+    data = store.read(blob.path, blob.offset + start * size, count * size, blob.version)
+    return np.frombuffer(data, BITS[blob.dtype])

@@ -15,8 +15,8 @@ def key_at(store: Reader, blob: Blob, element: int) -> str | None:
     """The key of the array that holds this element of the blob, if it has one."""
     byte = blob.offset + element * SIZE[blob.dtype]
     with contextlib.suppress(InputError):
-        for key, held in _arrays(store, blob):
-            if held.path == blob.path and held.offset <= byte < held.offset + held.length:
+        for key, array in _arrays(store, blob):
+            if array.path == blob.path and array.offset <= byte < array.offset + array.length:
                 return key
     return None
 
@@ -46,9 +46,9 @@ def _tensors(root: Any) -> Iterator[tuple[str, unpickle.Tensor]]:
         elif id(value) in seen:
             continue
         elif isinstance(value, dict):
-            pending += [(inner if isinstance(inner, str) else key, held) for inner, held in reversed(value.items())]
+            pending += [(inner if isinstance(inner, str) else key, item) for inner, item in reversed(value.items())]
         elif isinstance(value, list | tuple):
-            pending += [(key, held) for held in value]
+            pending += [(key, item) for item in value]
         elif isinstance(value, unpickle.Inert):  # such as a DTensor, which wraps its shard
-            pending.append((key, getattr(value, "state", None)))
+            pending.append((key, value.state))
         seen.add(id(value))

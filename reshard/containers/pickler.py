@@ -60,7 +60,8 @@ def tensor(key: str, element: str, shape: tuple[int, ...]) -> Call:
     return Call(Global("torch._utils", "_rebuild_tensor_v3"), (storage, *view, dtype(element)))
 
 
-OPEN, CLOSE = b")\x81}(", b"ub"  # between a class and its instance's fields, and after them
+OPEN = pickle.EMPTY_TUPLE + pickle.NEWOBJ + pickle.EMPTY_DICT + pickle.MARK  # between a class and its instance's fields
+CLOSE = pickle.SETITEMS + pickle.BUILD  # after them
 _INT = struct.Struct("<ci").pack
 _INDEX = struct.Struct("<cI").pack
 
@@ -86,19 +87,21 @@ class Memo(dict[Any, bytes]):
     def __missing__(self, value: Any) -> bytes:
         if type(value) is str:
             text = value.encode("utf-8", "surrogatepass")
-            made = _INDEX(pickle.BINUNICODE, len(text)) + text
+            written = _INDEX(pickle.BINUNICODE, len(text)) + text
         else:
-            made = self.spell(value)
+            written = self.opcodes(value)
         index = len(self)
         self[value] = _INDEX(pickle.LONG_BINGET, index)
-        return made + _INDEX(pickle.LONG_BINPUT, index)
+        return written + _INDEX(pickle.LONG_BINPUT, index)
 
-    def spell(self, value: Any) -> bytes:
+    def opcodes(self, value: Any) -> bytes:
+        """Those that make a value which is remembered, other than text."""
         if type(value) is Shared:
             return self.encode(value.value)
         return pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
 
     def encode(self, value: Any) -> bytes:
+        """The opcodes of any value."""
         kind = type(value)
         if kind in (str, Global, Shared):
             return self[value]
@@ -111,7 +114,8 @@ class Memo(dict[Any, bytes]):
         if kind is Instance:
             return self[value.cls] + pickle.EMPTY_TUPLE + pickle.NEWOBJ + self.encode(value.state) + pickle.BUILD
         before, after = _AROUND[kind]
-        return b"".join([before, *map(self.encode, chain(*value.items()) if kind is dict else value), after])
+        items = chain(*value.items()) if kind is dict else value
+        return b"".join([before, *map(self.encode, items), after])
 
 
 _AROUND = {

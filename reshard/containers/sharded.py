@@ -6,13 +6,14 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from reshard.containers.blob import Blob, Shape, new, row_major
 from reshard.dtypes import SIZE
 
 
-class Run(NamedTuple):
+class ShardRun(NamedTuple):
     """Elements of the whole array, which lie in a blob from its element `at`."""
 
     start: int
@@ -26,28 +27,33 @@ class Run(NamedTuple):
 class Sharded:
     dtype: str
     shape: Shape
-    runs: list[Run]  # by their starts
+    runs: list[ShardRun]  # by their starts
 
     @classmethod
     def of_chunks(cls, dtype: str, shape: Shape, chunks: Iterable[tuple[Shape, Blob]]) -> "Sharded":
         """From boxes, each with its offsets."""
-        runs = [run for offsets, blob in chunks if 0 not in blob.shape for run in _runs(shape, offsets, blob)]
-        return cls(dtype, shape, sorted(runs, key=lambda run: run[0]))
+        runs: list[ShardRun] = []
+        for offsets, blob in chunks:
+            if 0 not in blob.shape:
+                runs += _runs(shape, offsets, blob)
+        runs.sort(key=attrgetter("start"))
+        return cls(dtype, shape, runs)
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * SIZE[self.dtype]
 
-    def near(self, start: int, stop: int) -> list[Run]:
+    def near(self, start: int, stop: int) -> list[ShardRun]:
         """At least the runs that reach between these elements."""
         starts, reach = self._index
         return self.runs[bisect.bisect_right(starts, start - reach) : bisect.bisect_left(starts, stop)]
 
-    def unrolled(self, run: Run) -> list[Run]:
+    def unrolled(self, run: ShardRun) -> list[ShardRun]:
+        """One run for each of its lines."""
         if run.lines == 1:
             return [run]
         start, length, blob, at, lines = run
-        return [Run(start + line * self.shape[-1], length, blob, at + line * length) for line in range(lines)]
+        return [ShardRun(start + line * self.shape[-1], length, blob, at + line * length) for line in range(lines)]
 
     @functools.cached_property
     def _index(self) -> tuple[list[int], int]:
@@ -63,16 +69,22 @@ def blobs(array: Array) -> list[Blob]:
     return [array] if isinstance(array, Blob) else list(dict.fromkeys(run.blob for run in array.runs))
 
 
-def _runs(whole: Shape, offsets: Shape, blob: Blob) -> Iterator[Run]:
+def _runs(whole: Shape, offsets: Shape, blob: Blob) -> Iterator[ShardRun]:
+    """The runs of the whole array that a box holds."""
     shape = blob.shape
     if shape[1:] == whole[1:]:
-        yield new(Run, (offsets[0] * math.prod(shape[1:]) if shape else 0, math.prod(shape), blob, 0, 1))
+        start = offsets[0] * math.prod(shape[1:]) if shape else 0
+        yield new(ShardRun, (start, math.prod(shape), blob, 0, 1))
         return
     cut = max(axis for axis, size in enumerate(shape) if size < whole[axis])
     steps = row_major(whole)
-    outer, lines = (cut - 1, shape[-2]) if cut == len(shape) - 1 else (cut, 1)
+    outer = cut  # how many axes are walked, with a run for each index
+    lines = 1
+    if cut == len(shape) - 1:
+        outer = cut - 1
+        lines = shape[-2]
     length = math.prod(shape[cut:])
     first = sum(at * step for at, step in zip(offsets, steps, strict=True))
     for number, index in enumerate(itertools.product(*map(range, shape[:outer]))):
         start = first + sum(at * step for at, step in zip(index, steps, strict=False))
-        yield Run(start, length, blob, number * lines * length, lines)
+        yield ShardRun(start, length, blob, number * lines * length, lines)

@@ -6,7 +6,7 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from reshard.containers import pickler, unpickle
@@ -25,12 +25,17 @@ HAS_DESCRIPTOR = 8
 IN_ZIP64 = 0xFFFFFFFF
 ZIP64_VERSION = 45
 EPOCH = 0x21  # 1980-01-01: no clock, so that a rerun gives the same bytes
+_CRC_IN_CENTRAL = 16  # the offset of that field
 TAIL_READ = 1 << 16
 MAX_INDEX = 1 << 28  # for the directory and for the pickle
 ITEM_HEAD = 4096  # holds the header of any single-tensor archive
+_FIRST_STORAGE = re.compile(  # the local header of the record data/0
+    rb"PK\x03\x04.{4}(?P<compression>..).{16}(?P<name_size>..)(?P<extra_size>..)[^/]{1,255}/data/0(?=FB|\x01\x00|$)",
+    re.DOTALL,
+)
 
 
-class Record(NamedTuple):
+class ZipRecord(NamedTuple):
     offset: int
     size: int
     crc: int = 0  # 0 where torch was told to skip it
@@ -40,7 +45,7 @@ class Archive(NamedTuple):
     """A torch.save file, with its tensors not yet read."""
 
     value: Any
-    records: dict[str, Record]
+    records: dict[str, ZipRecord]
     path: str
     name: str
     version: str | None
@@ -56,16 +61,21 @@ class _File(io.RawIOBase):
     """An archive as zipfile wants it. One request for its tail usually brings the whole directory."""
 
     def __init__(self, store: Reader, path: str, info: FileInfo, start: int) -> None:
-        self._fetch: Callable[[int, int], bytearray] = lambda at, n: store.read(
-            path, start + at, n, info.version or None
-        )
+        self._store = store
+        self._path = path
+        self._start = start
+        self._version = info.version or None
         self._size = info.size
         self._at = 0
         self._tail_at = max(info.size - TAIL_READ, 0)
         self.tail = self._fetch(self._tail_at, info.size - self._tail_at)
 
+    def _fetch(self, offset: int, size: int) -> bytearray:
+        return self._store.read(self._path, self._start + offset, size, self._version)
+
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = max(offset + (0, self._at, self._size)[whence], 0)
+        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self._at, io.SEEK_END: self._size}[whence]
+        self._at = max(origin + offset, 0)
         return self._at
 
     def read(self, size: int = -1) -> bytes:
@@ -102,11 +112,11 @@ def read_archive(store: Reader, path: str, info: FileInfo, start: int = 0) -> Ar
             "with torch 1.6 or later."
         ) from error
     _check_crc(pickled, pickle.crc, name)
-    moved = {key: Record(start + record.offset, record.size, record.crc) for key, record in records.items()}
+    moved = {key: ZipRecord(start + record.offset, record.size, record.crc) for key, record in records.items()}
     return Archive(unpickle.loads(pickled, name), moved, path, name, info.version or None)
 
 
-def _records(file: _File) -> dict[str, Record]:
+def _records(file: _File) -> dict[str, ZipRecord]:
     with zipfile.ZipFile(file) as archive:
         entries = sorted(archive.infolist(), key=lambda entry: entry.header_offset)
     if compressed := [entry.filename for entry in entries if entry.compress_type]:
@@ -114,17 +124,31 @@ def _records(file: _File) -> dict[str, Record]:
     headers = [entry.header_offset for entry in entries]
     if headers[:1] != [0]:  # zipfile shifts every record to make up for bytes that were lost or added
         raise ValueError("its directory is not where it should be")
-    spans = list(zip(entries, [*headers[1:], archive.start_dir], strict=True))
-    # torch aligns each payload and leaves no gaps, which places them all without a request for each.
-    starts = [(end - entry.file_size) // ALIGNMENT * ALIGNMENT for entry, end in spans]
-    for (entry, end), start in zip(spans, starts, strict=True):
-        gaps = (16, 24) if entry.flag_bits & HAS_DESCRIPTOR else (0,)
-        if start <= entry.header_offset or end - start - entry.file_size not in gaps:
-            starts = [at + LOCAL.size + sum(LOCAL.unpack(file.span(at, LOCAL.size))[-2:]) for at in headers]
-            break
-    if any(start + entry.file_size > end for (entry, end), start in zip(spans, starts, strict=True)):
-        raise ValueError("records overlap")
-    return {e.filename.partition("/")[2]: Record(at, e.file_size, e.CRC) for e, at in zip(entries, starts, strict=True)}
+    ends = [*headers[1:], archive.start_dir]
+    starts = _aligned_starts(entries, ends) or [_payload_start(file, header) for header in headers]
+    records = {}
+    for entry, start, end in zip(entries, starts, ends, strict=True):
+        if start + entry.file_size > end:
+            raise ValueError("records overlap")
+        records[entry.filename.partition("/")[2]] = ZipRecord(start, entry.file_size, entry.CRC)
+    return records
+
+
+def _aligned_starts(entries: list[zipfile.ZipInfo], ends: list[int]) -> list[int] | None:
+    """torch aligns each payload and leaves no gaps, which places them all with no request. None for another writer."""
+    starts = []
+    for entry, end in zip(entries, ends, strict=True):
+        start = (end - entry.file_size) // ALIGNMENT * ALIGNMENT
+        descriptor_sizes = (16, 24) if entry.flag_bits & HAS_DESCRIPTOR else (0,)
+        if start <= entry.header_offset or end - start - entry.file_size not in descriptor_sizes:
+            return None
+        starts.append(start)
+    return starts
+
+
+def _payload_start(file: _File, header: int) -> int:
+    *_, name_size, extra_size = LOCAL.unpack(file.span(header, LOCAL.size))
+    return int(header + LOCAL.size + name_size + extra_size)
 
 
 def _check_crc(pickled: bytes | bytearray, crc: int, name: str) -> None:
@@ -135,15 +159,17 @@ def _check_crc(pickled: bytes | bytearray, crc: int, name: str) -> None:
 
 def locate_item(item: Blob, head: bytes | bytearray | memoryview, name: str) -> Blob:
     """Where the elements of a single-tensor archive are, from its first bytes."""
-    found = re.search(rb"PK\x03\x04.{4}(..).{16}(..)(..)[^/]{1,255}/data/0(?=FB|\x01\x00|$)", head, re.DOTALL)
-    if not found or head[:4] != b"PK\x03\x04" or found[1] != b"\0\0":
+    header = _FIRST_STORAGE.search(head)
+    if not header or head[:4] != b"PK\x03\x04" or header["compression"] != b"\0\0":
         raise InputError(f"{name} has a damaged or compressed chunk at byte {item.offset}. Copy it again.")
-    payload = found.start() + LOCAL.size + sum(int.from_bytes(found[group], "little") for group in (2, 3))
-    tensor = _item_pickle(bytes(head[: found.start()]), name)
+    name_size = int.from_bytes(header["name_size"], "little")
+    extra_size = int.from_bytes(header["extra_size"], "little")
+    payload = header.start() + LOCAL.size + name_size + extra_size
+    tensor = _item_pickle(bytes(head[: header.start()]), name)
     fits = isinstance(tensor, unpickle.Tensor) and tensor.dtype == item.dtype
     if not fits or [n for n in tensor.shape if n != 1] != [n for n in item.shape if n != 1]:
         raise InputError(f"The chunk at byte {item.offset} of {name} is not what the index says. Copy both again.")
-    return _view(tensor, Record(item.offset + payload, item.length - payload), item, name)
+    return _view(tensor, ZipRecord(item.offset + payload, item.length - payload), item, name)
 
 
 @functools.lru_cache(256)  # chunks of one shape have the same
@@ -153,16 +179,16 @@ def _item_pickle(head: bytes, name: str) -> Any:
     body = head[LOCAL.size + name_size + extra_size :]
     if flags & HAS_DESCRIPTOR:
         # A shape could spell the signature, but not with the pickle's last opcode before it as well.
-        found = re.search(rb"(?<=\.)PK\x07\x08(.{4})", body, re.DOTALL)
-        if not found:
+        descriptor = re.search(rb"(?<=\.)PK\x07\x08(.{4})", body, re.DOTALL)
+        if not descriptor:
             raise InputError(f"{name} holds a damaged pickle: it does not end in its CRC. Copy the file again.")
-        size = found.start()
-        crc = int.from_bytes(found[1], "little")
+        size = descriptor.start()
+        crc = int.from_bytes(descriptor[1], "little")
     _check_crc(body[:size], crc, name)
     return unpickle.loads(body, name)
 
 
-def _view(tensor: unpickle.Tensor, record: Record, like: Blob, name: str) -> Blob:
+def _view(tensor: unpickle.Tensor, record: ZipRecord, like: Blob, name: str) -> Blob:
     if tensor.dtype not in SIZE:
         raise InputError(f"{name} holds a tensor of the type {tensor.dtype!r}. Save the model in a float type.")
     size = SIZE[tensor.dtype]
@@ -201,13 +227,14 @@ def frame(value: Any, sizes: Sequence[int], constants: Sequence[tuple[str, bytes
     directory = bytearray()
     for key, body in records:
         name = f"archive/{key}".encode()
-        size, crc = (body, 0) if isinstance(body, int) else (len(body), zlib.crc32(body))
+        size = body if isinstance(body, int) else len(body)
+        crc = 0 if isinstance(body, int) else zlib.crc32(body)
         header = _local_header(name, offset, size)
         descriptor = _descriptor(size, crc)
         pending += header
         if isinstance(body, int):
             before.append(bytes(pending))
-            crc_at.append(len(directory) + 16)
+            crc_at.append(len(directory) + _CRC_IN_CENTRAL)
             pending.clear()
         else:
             pending += body
@@ -241,11 +268,8 @@ def _central_header(name: bytes, offset: int, size: int, crc: int) -> bytes:
     size = min(size, IN_ZIP64)
     offset = min(offset, IN_ZIP64)
     versions = (ZIP64_VERSION, ZIP64_VERSION, HAS_DESCRIPTOR, 0, 0, EPOCH)
-    return (
-        CENTRAL.pack(b"PK\x01\x02", *versions, crc, size, size, len(name), len(extra), 0, 0, 0, 0, offset)
-        + name
-        + extra
-    )
+    fixed = CENTRAL.pack(b"PK\x01\x02", *versions, crc, size, size, len(name), len(extra), 0, 0, 0, 0, offset)
+    return fixed + name + extra
 
 
 def _end(count: int, offset: int, size: int) -> bytes:

@@ -22,7 +22,8 @@ Ties = Literal["even", "down", "up"]
 
 loops = twin
 NAME = NUMPY
-if not TYPE_CHECKING and (_asked := os.environ.get("RESHARD_KERNELS", "")) != NUMPY:
+_asked = os.environ.get("RESHARD_KERNELS", "")
+if not TYPE_CHECKING and _asked != NUMPY:
     with contextlib.suppress(ImportError):
         loops = importlib.import_module("reshard.kernels._native")
         NAME = loops.choose(_asked)
@@ -36,13 +37,15 @@ def rows(bits: Values) -> Values:
     """The matrix as a kernel takes it, copied if its rows have gaps."""
     if gapless(bits):
         return bits
-    copy(made := np.empty(bits.shape, bits.dtype), bits)
-    return made
+    packed = np.empty(bits.shape, bits.dtype)
+    copy(packed, bits)
+    return packed
 
 
 def copy(destination: Values, source: Values) -> None:
-    (down, across) = destination.strides
-    (source_down, source_across) = source.strides
+    """Copy a matrix, in tiles if one of the two is transposed."""
+    down, across = destination.strides
+    source_down, source_across = source.strides
     if (down < across) == (source_down < source_across) or 1 in source.shape:
         np.copyto(destination, source)
         return

@@ -18,11 +18,12 @@ _LOOKUP_ELEMENTS = 1 << 16  # indices for this many stay in the cache
 
 
 def digest(bits: Values, top: int, left: int, /) -> int:
-    """`left` is in bytes."""
+    """A box's share of its tensor's digest. `left` is in bytes."""
     right = left + bits.shape[1] * bits.itemsize
     if left % 4 or right % 4 or not bits.flags.aligned:
         words = np.zeros((len(bits), -(-right // 4) - left // 4), "<u4")
-        words.view(bits.dtype)[:, left % 4 // bits.itemsize :][:, : bits.shape[1]] = bits
+        first = left % 4 // bits.itemsize
+        words.view(bits.dtype)[:, first : first + bits.shape[1]] = bits
     else:
         words = bits.view("<u4")
     by_row = np.einsum("rw,w->r", words, _weights(_WORD_SEED, left // 4, words.shape[1]), dtype=np.uint64)
@@ -52,7 +53,10 @@ def cast(bits: Values, dtype: str, out: Values, to: str, /) -> bool:
     values = _floats(bits, dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         np.copyto(out.view(numeric(to)), values, "unsafe")
-    if to != "fp16" or not (special := out & 0x7C00 == 0x7C00).any():
+    if to != "fp16":
+        return False
+    special = out & 0x7C00 == 0x7C00
+    if not special.any():
         return False
     nan = np.isnan(values)
     wide = values.view(np.uint32)[nan]  # some CPUs would make it quiet
@@ -63,7 +67,10 @@ def cast(bits: Values, dtype: str, out: Values, to: str, /) -> bool:
 def _floats(bits: Values, dtype: str) -> Values:
     with np.errstate(invalid="ignore"):
         values = bits.view(numeric(dtype)).astype(np.float32, copy=False)
-    if dtype == "fp16" and (nan := bits & 0x7FFF > 0x7C00).any():
+    if dtype != "fp16":
+        return values
+    nan = bits & 0x7FFF > 0x7C00
+    if nan.any():
         wide = bits[nan].astype(np.uint32)
         values.view(np.uint32)[nan] = wide << 16 & _SIGN | 0x7F800000 | (wide & 0x3FF) << 13
     return values
@@ -72,7 +79,8 @@ def _floats(bits: Values, dtype: str) -> Values:
 def _e4m3() -> Values:
     """The value of each code: a sign, four bits of exponent and three of mantissa."""
     exponent, mantissa = np.divmod(np.arange(127), 8)
-    sizes = np.append(np.ldexp(mantissa + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10), np.nan)
+    leading_one = np.where(exponent > 0, 8.0, 0.0)
+    sizes = np.append(np.ldexp(mantissa + leading_one, np.maximum(exponent, 1) - 10), np.nan)
     return np.concatenate([sizes, -sizes]).astype(np.float32)
 
 
@@ -87,13 +95,22 @@ def decode(
     With 16 levels a byte has two codes, the low half first; with none it is e4m3. `corner` is where the first code
     lies in its block.
     """
-    rows, columns = ((np.arange(count) + at) // size for count, at, size in zip(out.shape, corner, block, strict=True))
+    top, left = corner
+    height, width = block
+    rows = (np.arange(out.shape[0]) + top) // height  # the block of each
+    columns = (np.arange(out.shape[1]) + left) // width
     if levels is not None:
-        found = np.stack([np.tile(levels, 16), levels.repeat(16)], 1).take(codes, 0).reshape(len(codes), -1)
-        return cast(_product(found[:, : out.shape[1]], scales.take(columns, 1)[rows]), "fp32", out, to)
-    if to == "fp16" or block[0] * block[1] < 1024:  # fp16 may overflow only on codes that are in use
+        pairs = np.stack([np.tile(levels, 16), levels.repeat(16)], 1)  # of each byte
+        unpacked = pairs.take(codes, 0).reshape(len(codes), -1)
+        return cast(_product(unpacked[:, : out.shape[1]], scales.take(columns, 1)[rows]), "fp32", out, to)
+    if to == "fp16" or height * width < 1024:  # fp16 may overflow only on codes that are in use
         return cast(_product(E4M3.take(codes), scales.take(columns, 1)[rows]), "fp32", out, to)
-    # A block has only 256 values, and looking them up is several times faster than multiplying and rounding.
+    _look_up(codes, scales, rows, columns, out, to)
+    return False
+
+
+def _look_up(codes: Values, scales: Values, rows: Values, columns: Values, out: Values, to: str) -> None:
+    """Decode e4m3 by a table of each block's 256 values, which is several times faster than multiplying."""
     step = max(_LOOKUP_ELEMENTS // codes.shape[1], 1)
     indices = np.empty((min(step, len(codes)), codes.shape[1]), "<i8")
     indices[:] = columns * 256
@@ -106,7 +123,6 @@ def decode(
             count = min(step, last - top)
             low_bytes[:count] = codes[top : top + count]
             table.take(indices[:count], out=out[top : top + count], mode="wrap")
-    return False
 
 
 def _product(levels: Values, scales: Values) -> Values:
@@ -114,7 +130,10 @@ def _product(levels: Values, scales: Values) -> Values:
     with np.errstate(over="ignore", invalid="ignore"):
         values = levels * scales.view(np.float32)
     bits: Values = values.view(np.uint32)
-    return np.where(nan, levels.view(np.uint32) & _SIGN | _QUIET, bits) if (nan := np.isnan(values)).any() else bits
+    nan = np.isnan(values)
+    if not nan.any():
+        return bits
+    return np.where(nan, levels.view(np.uint32) & _SIGN | _QUIET, bits)
 
 
 def largest(bits: Values, dtype: str, block: Pair, out: Values, /) -> None:
@@ -134,7 +153,9 @@ def encode(
     Returns the largest error, and the sums of the squared errors and values, whose last digits vary with their order.
     """
     values = _floats(bits, dtype)
-    spread = scales.view(np.float32).take(np.arange(bits.shape[1]) // block[1], 1)[np.arange(len(bits)) // block[0]]
+    height, width = block
+    by_column = scales.view(np.float32).take(np.arange(bits.shape[1]) // width, 1)
+    spread = by_column[np.arange(len(bits)) // height]  # each value's scale
     with np.errstate(all="ignore"):
         sizes = np.fmin(np.abs(values / spread), np.float32(448))
     if through_bf16:
@@ -145,19 +166,23 @@ def encode(
         levels = E4M3.take(steps)
         out[...] = steps | negative << 7
     else:
-        least = grid[17:18].view(np.float32)[0]
-        (down, up, mantissa) = grid[18:].tolist()
-        powers, rest = np.divmod(np.arange(8), 1 << mantissa)
-        known = (
-            np.ldexp(rest + (powers > 0) * 2.0**mantissa, np.maximum(powers - 1, 0) - mantissa).astype(np.float32)
-            * least
-        )
-        steps = np.zeros(sizes.shape, np.uint8)
-        for step, middle in enumerate((known[:-1] + known[1:]) / 2):
-            steps += sizes >= middle if (not down if up else step % 2) else sizes > middle
-        levels = known.take(steps)
+        steps, levels = _nearest(sizes, grid)
         codes = grid[:16].astype(np.uint8).take(steps | negative << 3)
         out[...] = codes[:, ::2] | codes[:, 1::2] << 4
     with np.errstate(all="ignore"):
         errors = np.abs(np.abs(values) - levels * spread)
         return float(errors.max()), float(np.square(errors).sum(dtype=float)), float(np.square(values).sum(dtype=float))
+
+
+def _nearest(sizes: Values, grid: Values) -> tuple[Values, Values]:
+    """The number of the grid's magnitude that is nearest to each size, and that magnitude."""
+    least = grid[17:18].view(np.float32)[0]
+    ties_down, ties_directed, mantissa = grid[18:].tolist()
+    powers, rest = np.divmod(np.arange(8), 1 << mantissa)
+    leading_one = np.where(powers > 0, 2.0**mantissa, 0.0)
+    magnitudes = np.ldexp(rest + leading_one, np.maximum(powers - 1, 0) - mantissa).astype(np.float32) * least
+    steps = np.zeros(sizes.shape, np.uint8)
+    for step, middle in enumerate((magnitudes[:-1] + magnitudes[1:]) / 2):
+        tie_goes_up = not ties_down if ties_directed else step % 2 == 1
+        steps += sizes >= middle if tie_goes_up else sizes > middle
+    return steps, magnitudes.take(steps)

@@ -34,7 +34,8 @@ class Average(Op):
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
         with np.errstate(invalid="ignore", over="ignore"):
-            products = (floats(op, box, fetch) * np.float32(n) for op, n in zip(self.terms, self.shares, strict=True))
+            weighted = zip(self.terms, self.shares, strict=True)
+            products = (floats(term, box, fetch) * np.float32(share) for term, share in weighted)
             total = next(products)
             for product in products:
                 total += product

@@ -37,8 +37,12 @@ class Distance:
     unequal: int = 0
 
     def __add__(self, other: "Distance") -> "Distance":
-        sums = self.squared_error + other.squared_error, self.squared_norm + other.squared_norm
-        return Distance(max(self.largest, other.largest), *sums, self.unequal + other.unequal)
+        return Distance(
+            max(self.largest, other.largest),
+            self.squared_error + other.squared_error,
+            self.squared_norm + other.squared_norm,
+            self.unequal + other.unequal,
+        )
 
     @property
     def relative(self) -> float:
@@ -74,7 +78,8 @@ class Op(ABC):
 
     def apply_into(self, box: Box, fetch: Fetch, out: Values) -> Made:
         """Fill `out`, which may have any strides."""
-        kernels.copy(out, bits := self.apply(box, fetch))
+        bits = self.apply(box, fetch)
+        kernels.copy(out, bits)
         return Made(bits)
 
     def origin(self, box: Box) -> Need | None:
@@ -93,16 +98,29 @@ class Op(ABC):
         """With this change made to each reference and operation that it holds, the innermost first."""
 
         def visit(value: Any) -> Any:
-            if (kind := type(value)) is tuple:
+            kind = type(value)
+            if kind is tuple:
                 return tuple(map(visit, value))
-            return change(value) if kind is Ref else value.rebuilt(change) if Op in kind.__mro__ else value
+            if kind is Ref:
+                return change(value)
+            if Op in kind.__mro__:  # isinstance is slow with an ABC, and a large plan has very many
+                return value.rebuilt(change)
+            return value
 
-        made: Self = change(type(self)(*[visit(getattr(self, name)) for name in vars(type(self))["__match_args__"]]))
-        return made
+        field_names = vars(type(self))["__match_args__"]
+        fields = [visit(getattr(self, name)) for name in field_names]
+        changed: Self = change(type(self)(*fields))
+        return changed
 
     def moved(self, module: str, to: str) -> Self:
         """The same operation on another module's tensors."""
-        return self.rebuilt(lambda ref: Ref(ref[0], to + ref[1][len(module) :]) if type(ref) is Ref else ref)
+
+        def move(value: Any) -> Any:
+            if type(value) is Ref:
+                return Ref(value.source, to + value.tensor[len(module) :])
+            return value
+
+        return self.rebuilt(move)
 
     def within(self, kind: type[T]) -> list[T]:
         """The references or operations of this kind that it holds, itself included."""
@@ -141,7 +159,8 @@ class InPlace(Op):
         """Fill a matrix that has no gaps in its rows."""
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
-        self.make(box, fetch, out := np.empty(box.shape, BITS[self.dtype]))
+        out = np.empty(box.shape, BITS[self.dtype])
+        self.make(box, fetch, out)
         return out
 
     def apply_into(self, box: Box, fetch: Fetch, out: Values) -> Made:
@@ -214,7 +233,8 @@ class Literal(Op):
         """It is made from nothing."""
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
-        return np.frombuffer(self.data, BITS[self.dtype]).reshape(-1, self.columns)[box.within(Box(0, 0, 0, 0))]
+        whole = np.frombuffer(self.data, BITS[self.dtype]).reshape(-1, self.columns)
+        return whole[box.top : box.bottom, box.left : box.right]
 
 
 def cast(op: Op, dtype: str | None) -> Op:
@@ -230,7 +250,8 @@ def rounded(values: Values, op: Op) -> Values:
     """The bits of the values of the operation's type that are nearest to this fp32 matrix."""
     if op.dtype == "fp32":
         return values.view(BITS["fp32"])
-    _round(values, "fp32", out := np.empty(values.shape, BITS[op.dtype]), op)
+    out = np.empty(values.shape, BITS[op.dtype])
+    _round(values, "fp32", out, op)
     return out
 
 
@@ -241,7 +262,8 @@ def too_large(op: Op) -> InputError:
 def _widened(bits: Values, dtype: str) -> Values:
     if dtype == "fp32" or dtype not in kernels.TYPES:
         return bits.view(numeric(dtype)).astype(np.float32, copy=False)
-    kernels.loops.cast(kernels.rows(bits), dtype, out := np.empty(bits.shape, BITS["fp32"]), "fp32")
+    out = np.empty(bits.shape, BITS["fp32"])
+    kernels.loops.cast(kernels.rows(bits), dtype, out, "fp32")
     return out.view(np.float32)
 
 

@@ -65,8 +65,8 @@ class Dequantise(InPlace):
     def make(self, box: Box, fetch: Fetch, out: Values) -> None:
         packing = self.packing
         levels = LEVELS.get(self.form)
-        (height, width) = self.block
-        if early := box.left % packing:
+        height, width = self.block
+        if early := box.left % packing:  # the box starts inside a stored element
             out[...] = self.apply(box._replace(left=box.left - early), fetch)[:, early:]
             return
         codes = kernels.rows(fetch(self.codes.ref, blocks(box, (1, packing))))
@@ -90,7 +90,8 @@ class Powers(Op):
         return self.exponents.needs(box)
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
-        return (_HALF_POWERS if self.halved else _POWERS).take(self.exponents.apply(box, fetch))
+        table = _HALF_POWERS if self.halved else _POWERS
+        return table.take(self.exponents.apply(box, fetch))
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,16 +30,23 @@ class Merge(Op):
     dtype: str
 
     def needs(self, box: Box) -> list[Need]:
-        rows = Box(box.top, box.bottom, 0, self.rank)
-        columns = Box(0, self.rank, box.left, box.right)
-        return self.base.needs(box) + self.b.needs(rows) + self.a.needs(columns)
+        return self.base.needs(box) + self.b.needs(self._of_b(box)) + self.a.needs(self._of_a(box))
 
     def origin(self, box: Box) -> Need | None:
         return self.base.origin(box)
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
-        *_, (_, rows), (_, columns) = self.needs(box)
         # The product is summed in fp64, so that the result does not depend on the BLAS or on how the tensor is cut.
-        product = floats(self.b, rows, fetch).astype(np.float64) @ floats(self.a, columns, fetch).astype(np.float64)
-        delta = np.multiply(product, self.scale, out=product).astype(np.float32)
-        return rounded(np.add(delta, floats(self.base, box, fetch), out=delta), self)
+        b = floats(self.b, self._of_b(box), fetch).astype(np.float64)
+        a = floats(self.a, self._of_a(box), fetch).astype(np.float64)
+        product = b @ a
+        product *= self.scale
+        merged = product.astype(np.float32)
+        merged += floats(self.base, box, fetch)
+        return rounded(merged, self)
+
+    def _of_a(self, box: Box) -> Box:
+        return Box(0, self.rank, box.left, box.right)
+
+    def _of_b(self, box: Box) -> Box:
+        return Box(box.top, box.bottom, 0, self.rank)

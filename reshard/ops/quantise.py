@@ -9,7 +9,7 @@ from reshard.dtypes import BITS, Values
 from reshard.errors import InputError
 from reshard.ops.base import Distance, Fetch, InPlace, Made, Need, Op
 from reshard.ops.dequantise import WHOLE, Block, blocks, packing
-from reshard.ops.rules import Rule
+from reshard.ops.rules import Rule, TwoLevelRule
 from reshard.pieces import Box, Shape
 
 GRIDS = {("e2m1", ties): kernels.grid(range(16), 6, 1, 1, ties) for ties in ("even", "down", "up")}
@@ -18,11 +18,11 @@ GRIDS["int4", "even"] = kernels.grid([*range(8, 16), *range(8, 0, -1)], 7, 8, 3,
 
 def largest(op: Op, bits: Values, block: Block) -> Values:
     """The largest magnitude in each block of what the operation has made."""
-    found = np.empty(blocks(Box.whole(*bits.shape), block).shape, np.float32)
-    kernels.loops.largest(bits, op.dtype, block, found)
-    if not np.isfinite(found.max()):
+    magnitudes = np.empty(blocks(Box.whole(*bits.shape), block).shape, np.float32)
+    kernels.loops.largest(bits, op.dtype, block, magnitudes)
+    if not np.isfinite(magnitudes.max()):
         raise InputError(f"{op.inputs[0].tensor} holds NaN or infinity, which no scale can cover. Use --dtype keep.")
-    return found
+    return magnitudes
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +57,9 @@ class Overall(Op):
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
         whole = self.whole.apply(box, fetch)
-        if not self.rule.two_level:
-            return self.rule.scales(whole, whole[0, 0])[0]
+        if not isinstance(self.rule, TwoLevelRule):
+            stored, _ = self.rule.scales(whole, whole[0, 0])
+            return stored
         return np.full((1, 1), self.rule.overall(whole[0, 0]), np.float32).view(BITS["fp32"])
 
 
@@ -70,13 +71,16 @@ class Scales(Op):
     rule: Rule
     whole: Largest | None
     dtype: str
-    reduces = lean = True
+    reduces = True
+    lean = True
 
     def needs(self, box: Box) -> list[Need]:
         return self.inner.needs(self.covered(box))
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
-        return self.of(kernels.rows(self.inner.apply(self.covered(box), fetch)), fetch)[0]
+        values = kernels.rows(self.inner.apply(self.covered(box), fetch))
+        stored, _ = self.of(values, fetch)
+        return stored
 
     def origin(self, box: Box) -> None:
         """The codes count the same elements."""
@@ -88,11 +92,13 @@ class Scales(Op):
         return 12 * self.block[0] * self.shape[1]  # a row of blocks in fp32, three times over
 
     def covered(self, box: Box) -> Box:
-        (rows, columns) = self.shape
-        (height, width) = self.block
+        """The values that this box of scales is for."""
+        rows, columns = self.shape
+        height, width = self.block
         return Box(box.top * height, min(box.bottom * height, rows), box.left * width, min(box.right * width, columns))
 
     def of(self, values: Values, fetch: Fetch) -> tuple[Values, Values]:
+        """The stored scales of whole blocks of values, and what those values are divided by."""
         whole = self.whole.apply(Box.whole(1, 1), fetch)[0, 0] if self.whole else np.float32(0)
         return self.rule.scales(largest(self.inner, values, self.block), whole)
 
@@ -125,12 +131,12 @@ class Quantise(InPlace):
         also = None
         if isinstance(scales, Scales):
             block = scales.block
-            (stored, divisors) = scales.of(values, fetch)
+            stored, divisors = scales.of(values, fetch)
             also = scales, blocks(covered, block), stored
         else:
             whole = scales.whole.apply(box, fetch)
             block = (WHOLE, WHOLE)
-            divisors = scales.rule.scales(whole, whole[0, 0])[1]
+            _, divisors = scales.rule.scales(whole, whole[0, 0])
         codes = out if covered == wanted else np.empty((len(values), values.shape[1] // each), out.dtype)
         grid = GRIDS.get((self.form, self.ties))
         through_bf16 = scales.rule.through_bf16

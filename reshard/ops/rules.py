@@ -24,14 +24,21 @@ class Rule(ABC):
     def scales(self, largest: Values, whole: F32) -> tuple[Values, Values]:
         """The bits that are stored, and the positive numbers that the values are divided by."""
 
-    def overall(self, whole: F32) -> F32:
-        """The scale of the whole tensor."""
-        raise NotImplementedError
-
     @property
     def through_bf16(self) -> bool:
         """Whether a quotient is rounded to bf16 on its way to a code, as in a library that computes in that."""
         return False
+
+
+@dataclass(frozen=True)
+class TwoLevelRule(Rule):
+    """One with a scale for the whole tensor, above those of its blocks."""
+
+    two_level = True
+
+    @abstractmethod
+    def overall(self, whole: F32) -> F32:
+        """The scale of the whole tensor."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,8 @@ class Ratio(Rule):
             exact = np.maximum(largest / F32(448), TINY)
             return exact.view(BITS["fp32"]), exact
         least = TINY if self.dtype == "bf16" else F32(2**-24)
-        return _stored(np.where(largest > 0, np.maximum(largest / F32(448), least), F32(2**-7)), self.dtype)
+        exact = np.maximum(largest / F32(448), least)
+        return _stored(np.where(largest > 0, exact, F32(2**-7)), self.dtype)
 
     @property
     def through_bf16(self) -> bool:
@@ -84,33 +92,32 @@ class PowerNear(Rule):
 
 
 @dataclass(frozen=True)
-class TimesOverall(Rule):
+class TimesOverall(TwoLevelRule):
     """ModelOpt's NVFP4: an e4m3 scale, times that of the tensor."""
-
-    two_level = True
 
     def overall(self, whole: F32) -> F32:
         return max(whole / F32(6 * 448), TINY) if whole else F32(1)
 
     def scales(self, largest: Values, whole: F32) -> tuple[Values, Values]:
         overall = self.overall(whole)
-        codes = _e4m3(_but(np.maximum(largest / (6 * overall), F32(2**-9)), 1, where=largest == 0))
+        exact = np.maximum(largest / (6 * overall), F32(2**-9))
+        codes = _e4m3(_but(exact, 1, where=largest == 0))
         return codes, E4M3.take(codes) * overall
 
 
 @dataclass(frozen=True)
-class OverOverall(Rule):
+class OverOverall(TwoLevelRule):
     """compressed-tensors' NVFP4: an e4m3 scale, over that of the tensor."""
 
-    two_level = True
-
     def overall(self, whole: F32) -> F32:
-        inverse = _stored(_ONE / max(whole, F32(2**-100)), "bf16")[1]
-        return F32(_stored(inverse * F32(6 * 448), "bf16")[1][0, 0]) if whole else F32(1)
+        if not whole:
+            return F32(1)
+        inverse = _in_bf16(_ONE / max(whole, F32(2**-100)))
+        return F32(_in_bf16(inverse * F32(6 * 448))[0, 0])
 
     def scales(self, largest: Values, whole: F32) -> tuple[Values, Values]:
         overall = self.overall(whole)
-        codes = _e4m3(overall * _stored(largest / F32(6), "bf16")[1])
+        codes = _e4m3(overall * _in_bf16(largest / F32(6)))
         codes[codes == 0] = 0x20  # 1/8
         return codes, E4M3.take(codes) / overall
 
@@ -132,6 +139,11 @@ def _stored(values: Values, dtype: str) -> tuple[Values, Values]:
     return bits, rounded
 
 
+def _in_bf16(values: Values) -> Values:
+    _, rounded = _stored(values, "bf16")
+    return rounded
+
+
 def _powers(exponents: Values, largest: Values, dtype: str) -> tuple[Values, Values]:
     values = np.maximum(exponents.astype(np.uint32, copy=False) << 23, np.uint32(1 << 22)).view(F32)
     bits = _stored(values, dtype)[0] if dtype in kernels.TYPES else exponents.astype(np.uint8)
@@ -139,5 +151,6 @@ def _powers(exponents: Values, largest: Values, dtype: str) -> tuple[Values, Val
 
 
 def _e4m3(values: Values) -> Values:
-    kernels.loops.encode(values, "fp32", _ONE, values.shape, None, False, codes := np.empty(values.shape, np.uint8))
+    codes = np.empty(values.shape, np.uint8)
+    kernels.loops.encode(values, "fp32", _ONE, values.shape, None, False, codes)
     return codes

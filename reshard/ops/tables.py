@@ -32,21 +32,30 @@ class Grown(Op):
     mean: bytes | None = None  # in fp32. A pass before the move measures it
 
     def needs(self, box: Box) -> list[Need]:
-        return self.base.needs(old) if (old := box.overlap(Box.whole(*self.shape))) else []
+        old = self._old_part(box)
+        return self.base.needs(old) if old else []
 
     def origin(self, box: Box) -> Need | None:
-        return self.base.origin(old) if (old := box.overlap(Box.whole(*self.shape))) else None
+        old = self._old_part(box)
+        return self.base.origin(old) if old else None
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
         assert self.mean is not None, "it must be measured first"
         values = np.empty(box.shape, np.float32)
-        values[max(self.shape[0] - box.top, 0) :] = np.frombuffer(self.mean, np.float32)[box.left : box.right]
-        if old := box.overlap(Box.whole(*self.shape)):
+        first_new = max(self.shape[0] - box.top, 0)
+        values[first_new:] = np.frombuffer(self.mean, np.float32)[box.left : box.right]
+        if old := self._old_part(box):
             values[old.within(box)] = floats(self.base, old, fetch)
         return rounded(values, self)
 
     def mean_of(self, sums: Values) -> bytes:
-        return bytes(((sums[0] + sums[1] / _LOW) / _HIGH / self.shape[0]).astype(np.float32).tobytes())
+        """The mean row in fp32, from the total of every box's ColumnSums."""
+        high, low = sums
+        mean = (high + low / _LOW) / _HIGH / self.shape[0]
+        return bytes(mean.astype(np.float32).tobytes())
+
+    def _old_part(self, box: Box) -> Box | None:
+        return box.overlap(Box.whole(*self.shape))
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +76,7 @@ class ColumnSums(Op):
             raise InputError(f"{self.inputs[0].tensor} holds NaN or huge values, so its rows have no useful mean.")
         scaled = values * np.float32(_HIGH)
         high = np.rint(scaled)
-        for row, part in enumerate((high, np.rint((scaled - high) * np.float32(_LOW)))):
+        low = np.rint((scaled - high) * np.float32(_LOW))
+        for row, part in enumerate((high, low)):
             sums[row, box.left : box.right] = part.astype(np.int64).sum(0)
         return sums

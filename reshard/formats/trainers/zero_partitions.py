@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from reshard.containers.blob import Blob, new
-from reshard.containers.sharded import Array, Run, Sharded
+from reshard.containers.sharded import Array, Sharded, ShardRun
 from reshard.dtypes import SIZE
 from reshard.errors import some
 from reshard.pieces import Shape
@@ -23,7 +23,7 @@ class _JoinedVectors:
         self._vectors = vectors
         self._starts = [0, *itertools.accumulate(self.sizes)]
 
-    def runs(self, first: int, count: int, to: int = 0) -> Iterator[Run]:
+    def runs(self, first: int, count: int, to: int = 0) -> Iterator[ShardRun]:
         """These elements, as those of a parameter from its element `to`."""
         number = bisect.bisect_right(self._starts, first) - 1
         size = SIZE[self.dtype]
@@ -35,7 +35,7 @@ class _JoinedVectors:
                 # By position, since there is one for each parameter on each rank.
                 offset = vector.offset + skipped * size
                 fields = (vector.path, offset, length * size, self.dtype, (length,), None, vector.item, vector.version)
-                yield new(Run, (to, length, new(Blob, fields), 0, 1))
+                yield new(ShardRun, (to, length, new(Blob, fields), 0, 1))
             number += 1
             first += length
             count -= length
@@ -80,7 +80,7 @@ def by_parameter(shapes: dict[str, Shape], shares: list[list[Blob]]) -> dict[str
     at = 0
     for key, part_size in part_sizes.items():
         size = math.prod(shapes[key])
-        runs: list[Run] = []
+        runs: list[ShardRun] = []
         for number, rank in enumerate(ranks):
             start = number * part_size
             runs += rank.runs(at, min(part_size, size - start), start)
