@@ -5,6 +5,7 @@ import re
 
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.side_files import CONFIG
+from reshard.containers.shard_index import INDEX, SINGLE
 from reshard.containers.tracker import RELEASE, TRACKER
 from reshard.errors import InputError, UnfinishedError, some
 from reshard.formats.format import Files, Format
@@ -109,7 +110,7 @@ def _what_instead(store: Reader, files: Files) -> str:
             f"{store.url} holds no checkpoint that reshard knows. "
             f"Give a run's folder, a step's, or one that has {CONFIG} and the weights."
         )
-    message = f"{store.url} has a config but no {hf_files.SINGLE} or {hf_files.INDEX}. Finish the download."
+    message = f"{store.url} has a config but no {SINGLE} or {INDEX}. Finish the download."
     unindexed = sorted(path for path in files if path.endswith(".safetensors") and "/" not in path)
     if unindexed:
         message += f" If the weights are {some(unindexed)}, {hf_files.REINDEX}"

@@ -8,17 +8,9 @@ from typing import NamedTuple
 from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.links import is_same_place, leads_out
 from reshard.checkpoint.side_files import CONFIG, WEIGHTS, Carried, SideFiles, is_hidden
+from reshard.containers.shard_index import BIN_INDEX, INDEX
 from reshard.errors import some
-from reshard.formats.hf.files import (
-    BIN_INDEX,
-    BIN_SHARD,
-    FORMAT,
-    INDEX,
-    OF_MTP,
-    TWO_SAVES,
-    indexed_files,
-    two_saves,
-)
+from reshard.formats.hf.files import BIN_SHARD, FORMAT, OF_MTP, TWO_SAVES, indexed_files, two_saves
 from reshard.gaps import Gap
 from reshard.sources import other_weights
 from reshard.sources.downloads import hub_warnings

@@ -4,19 +4,14 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 from reshard.containers.blob import Blob
-from reshard.containers.documents import json_object
+from reshard.containers.shard_index import ENTRY_FILES, INDEX, SINGLE, read_weight_map, shard_paths
 from reshard.containers.state_dict import file_arrays
-from reshard.containers.unpickle import fields
 from reshard.errors import InputError, some
 from reshard.gaps import Gap
-from reshard.storage import FileInfo, Reader, safe_path
+from reshard.storage import FileInfo, Reader
 from reshard.storage.parallel import for_each
 
 FORMAT = "hf"
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-BIN_INDEX = "pytorch_model.bin.index.json"
-ENTRY_FILES = (SINGLE, INDEX, "pytorch_model.bin", BIN_INDEX)  # as transformers prefers them
 BIN_SHARD = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin")
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 _NUMBERED = re.compile(r"((?:pytorch_)?model[^/]*?)-[0-9]+-of-([0-9]{1,9})\.(safetensors|bin)")
@@ -42,10 +37,10 @@ def entry_file(store: Reader, files: Mapping[str, FileInfo]) -> str | None:
 def indexed_files(store: Reader, path: str, info: FileInfo) -> set[str]:
     """The files that an index names. A damaged one names none."""
     try:
-        weight_map = _weight_map(store, path, info)
+        weight_map = read_weight_map(store, path, info)
     except InputError:
         return set()
-    return set(map(str, fields(weight_map).values()))
+    return set(weight_map.values())
 
 
 def read_arrays(store: Reader, files: Mapping[str, FileInfo]) -> dict[str, Blob]:
@@ -63,10 +58,8 @@ def read_arrays(store: Reader, files: Mapping[str, FileInfo]) -> dict[str, Blob]
 
 def _indexed_arrays(store: Reader, files: Mapping[str, FileInfo], index: str) -> dict[str, Blob]:
     where = store.name(index)
-    weight_map = _weight_map(store, index, files[index])
-    if not isinstance(weight_map, dict) or not all(isinstance(path, str) for path in weight_map.values()):
-        raise InputError(f"{where} has no usable weight_map. Copy or download it again.")
-    shards = sorted(safe_path(path, where) for path in set(weight_map.values()))
+    weight_map = read_weight_map(store, index, files[index])
+    shards = shard_paths(weight_map, where)
     _require_shards(store, files, index, shards)
     arrays: dict[str, Blob] = {}
     for in_shard in for_each(store, lambda path: file_arrays(store, path, files[path]), shards):
@@ -79,10 +72,6 @@ def _indexed_arrays(store: Reader, files: Mapping[str, FileInfo], index: str) ->
             f"If the shards are right, {REINDEX}"
         )
     return arrays
-
-
-def _weight_map(store: Reader, path: str, info: FileInfo) -> object:
-    return json_object(store.read(path, 0, info.size, info.version), store.name(path)).get("weight_map")
 
 
 def _require_shards(store: Reader, files: Mapping[str, FileInfo], index: str, shards: list[str]) -> None:
@@ -107,7 +96,7 @@ def listed_keys(store: Reader) -> Collection[str]:
     """The keys of a model whose weights need not be there: from its index, or else from its one file."""
     files = store.files()
     if INDEX in files and SINGLE not in files:
-        return fields(_weight_map(store, INDEX, files[INDEX]))
+        return read_weight_map(store, INDEX, files[INDEX])
     return file_arrays(store, SINGLE, files[SINGLE]) if SINGLE in files else ()
 
 

@@ -3,6 +3,7 @@
 import re
 
 from reshard.checkpoint.side_files import CONFIG
+from reshard.containers.shard_index import ENTRY_FILES
 from reshard.engines import ENGINES
 from reshard.formats.format import Format, Quantiser, TargetSigns
 from reshard.formats.hf import files, quantise, read, respelling, write
@@ -18,7 +19,7 @@ HF = Format(
     parallel=False,
     write=write.write,
     signs=TargetSigns(
-        is_entry_file=lambda path: path in (CONFIG, *files.ENTRY_FILES),
+        is_entry_file=lambda path: path in (CONFIG, *ENTRY_FILES),
         of_training=lambda store, foreign, _: list(filter(_SAVED_BY_TRAINER.fullmatch, foreign)),
     ),
     loaders=tuple(ENGINES),

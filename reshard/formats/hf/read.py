@@ -10,6 +10,7 @@ from reshard.checkpoint.describe import describe, with_head, with_mtp
 from reshard.checkpoint.side_files import CONFIG, SideFiles
 from reshard.checkpoint.tokenizer.files import overlaid
 from reshard.containers.blob import Blob
+from reshard.containers.shard_index import BIN_INDEX, INDEX
 from reshard.containers.sharded import Arrays
 from reshard.encodings import registry
 from reshard.errors import InputError
@@ -19,7 +20,7 @@ from reshard.families.registry import family_of
 from reshard.formats.hf import files as hf_files
 from reshard.formats.hf import keyed
 from reshard.formats.hf.claims import ArrayClaims
-from reshard.formats.hf.files import BIN_INDEX, BIN_SHARD, INDEX, omitted_mtp, read_arrays, two_saves
+from reshard.formats.hf.files import BIN_SHARD, omitted_mtp, read_arrays, two_saves
 from reshard.formats.hf.keys import entries, in_stored_spelling, layer_entries, other_entries
 from reshard.model import Arch
 from reshard.storage import FileInfo, Reader

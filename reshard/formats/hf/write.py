@@ -13,11 +13,11 @@ from reshard.checkpoint.target import Contents, Extent, FileSection, OutArray, O
 from reshard.checkpoint.tensors import ACTIVATION
 from reshard.containers import safetensors
 from reshard.containers.documents import json_bytes
+from reshard.containers.shard_index import INDEX, SINGLE
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.hf import quantisation, spelling
 from reshard.formats.hf.engine_config import for_engines
-from reshard.formats.hf.files import INDEX, SINGLE
 from reshard.formats.hf.keys import Entry, entries
 from reshard.layout import Layout
 from reshard.pieces import Piece, Shape

@@ -25,7 +25,7 @@ def language_prefix(params: Params) -> str:
 
 def split(state: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
     """The language model's keys with no prefix, and the tower's with the prefix that a combined model gives them."""
-    if "class_token" in state:
+    if "class_token" in state:  # a tower that was saved alone
         return {}, {VIT + key: value for key, value in state.items()}
     bare = ("decoder.", "embedding.", "output_layer.", "mtp.")
     combined = any(key.startswith(LANGUAGE) for key in state)
@@ -71,17 +71,19 @@ class Tower:
         self._per_layer = by_name(self.per_layer)
 
     def key(self, name: str) -> str:
-        """A tower that is saved alone has no prefix."""
+        """The key under which a name is saved. A tower that is saved alone has no prefix."""
         return name.removeprefix(VIT) if self._alone else name
 
     def parameters(self) -> Iterator[tuple[str, Param, str]]:
-        """Each with the prefix of its key, and that of its logical tensors."""
-        yield from (("", param, "") for param in self.single)
+        """Every parameter, between the prefix of its key and that of its logical tensors."""
+        for param in self.single:
+            yield "", param, ""
         for layer in range(self.layers):
-            yield from ((f"{LAYERS}{layer}.", param, self.logical.format(layer)) for param in self.per_layer)
+            for param in self.per_layer:
+                yield f"{LAYERS}{layer}.", param, self.logical.format(layer)
 
     def on_stage(self, stage: Stage) -> Iterator[tuple[str, Param, str]]:
-        """The tower lies with the embedding. A tensor of one of the language model's layers lies with that layer."""
+        """The parameters that a stage holds: with the embedding, or with the language layer that they belong to."""
         layers = {self._decoder[number].layer for number in stage.layers}
         for prefix, param, logical in self.parameters():
             owner = _OF_A_LAYER.match(logical + param.strips[0].tensor)
