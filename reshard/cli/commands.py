@@ -3,7 +3,7 @@
 from typing import Any
 
 import reshard
-from reshard.cli.flags import command
+from reshard.cli.command import command
 from reshard.cli.output import show, showing_late_failure
 
 

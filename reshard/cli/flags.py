@@ -1,12 +1,9 @@
-"""Make a command of a function, with the flags that the table of options gives it."""
+"""Click's flags and their help, from the table of options."""
 
-from collections.abc import Callable
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
-from reshard.cli.output import failures
 from reshard.options.row import Option, Topic
 from reshard.options.table import options_of
 
@@ -41,42 +38,28 @@ class _OptionFlag(click.Option):
         return "|".join(choices(self.field)) or super().make_metavar(ctx)
 
 
-class _GroupedCommand(click.Command):
-    """Its help lists the flags by topic."""
-
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        records: dict[Topic | None, list[tuple[str, str]]] = {}
-        for parameter in self.get_params(ctx):
-            if isinstance(parameter, click.Argument):
-                continue
-            topic = parameter.topic if isinstance(parameter, _OptionFlag) else Topic.OUTPUT
-            if record := parameter.get_help_record(ctx):
-                records.setdefault(topic, []).append(record)
-        for topic in Topic:
-            if topic in records:
-                with formatter.section(topic.value):
-                    formatter.write_dl(records[topic])
-
-
-def command(usage: str) -> Callable[[Callable[..., None]], click.Command]:
-    """Make a function into a command, whose failures are exit statuses. `usage` is its name, then its paths'."""
+def parameters(usage: str) -> list[click.Parameter]:
+    """The paths and the flags of a command. `usage` is its name, then its paths'."""
     name, *paths = usage.split()
     flags = [_OptionFlag(field, option) for field, option in options_of(name).items() if option.topic]
     flags.sort(key=lambda flag: not flag.required)
     json_flag = click.Option(["--json"], is_flag=True, help="Print one JSON object on standard output.")
-    parameters = [*map(_argument, paths), *flags, json_flag]
+    return [*map(_argument, paths), *flags, json_flag]
 
-    def decorate(function: Callable[..., None]) -> click.Command:
-        def run(json: bool, **values: Any) -> None:
-            # The function has the same defaults, and refuses only an option that was really given.
-            source_of = click.get_current_context().get_parameter_source
-            given = {key: value for key, value in values.items() if source_of(key) != ParameterSource.DEFAULT}
-            with failures(json):
-                function(json=json, **given)
 
-        return _GroupedCommand(name, callback=run, params=parameters, help=function.__doc__)
-
-    return decorate
+def write_by_topic(params: list[click.Parameter], ctx: click.Context, formatter: click.HelpFormatter) -> None:
+    """Write the flags' help under their headings."""
+    records: dict[Topic | None, list[tuple[str, str]]] = {}
+    for parameter in params:
+        if isinstance(parameter, click.Argument):
+            continue
+        topic = parameter.topic if isinstance(parameter, _OptionFlag) else Topic.OUTPUT
+        if record := parameter.get_help_record(ctx):
+            records.setdefault(topic, []).append(record)
+    for topic in Topic:
+        if topic in records:
+            with formatter.section(topic.value):
+                formatter.write_dl(records[topic])
 
 
 def _argument(path: str) -> click.Argument:

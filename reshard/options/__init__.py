@@ -1,1 +1,1 @@
-"""Every option of every command. Nothing here imports anything slow, since `reshard --help` reads it."""
+"""Every option of every command. Nothing here imports anything slow, since a shell's completion reads it."""

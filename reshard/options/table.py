@@ -158,7 +158,7 @@ def _edit_row(syntax: values.Syntax, help: str, **details: Any) -> Any:
     return row(syntax, _STREAMING, Topic.EDITS, help, needs=(Need.B,), **details)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)  # making those two would slow --help
+@dataclass(frozen=True, kw_only=True)
 class OptionTable(ForWriters, ForPlanner, ForReaders):
     """The value of every option, as the functions of reshard.api find it."""
 

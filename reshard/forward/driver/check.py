@@ -5,7 +5,6 @@ import time
 from typing import Any
 
 from reshard.dtypes import Values
-from reshard.errors import InputError
 from reshard.forward.driver import accepted, folding, layers, preflight, sizing, tolerance, unseen, vocabulary
 from reshard.forward.driver.pacing import Log, seldom
 from reshard.forward.driver.result import CheckResult, RunInfo
@@ -14,8 +13,6 @@ from reshard.forward.driver.session import Session
 from reshard.forward.group import Group
 from reshard.forward.records import Logits, Mismatch, ModelShape, Precision, RunSpec
 from reshard.forward.request import Side
-
-DTYPES = ("fp32", "bf16")
 
 
 def check(
@@ -51,11 +48,6 @@ def check(
     result.peak_rank_bytes = max(machine.peak for machine in session.everywhere("machine").values())
     result.seconds = round(time.monotonic() - started, 3)
     return result.as_dict()
-
-
-def require_dtype(dtype: str) -> None:
-    if dtype not in DTYPES:
-        raise InputError(f"A model cannot be run in {dtype!r}. Use {' or '.join(DTYPES)}.")
 
 
 def _as_run(reference: Side, target: Side) -> tuple[Side, Side, list[str]]:
