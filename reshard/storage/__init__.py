@@ -24,9 +24,11 @@ def open_store(location: str | PathLike[str], options: Mapping[str, Any] | None 
     """The store for a local path or an fsspec URL."""
     url = fspath(location)
     check_location(url)
-    protocol, found, rest = url.partition("://")
-    if not found or protocol == "file":
-        return LocalStore(rest if found else url)
+    protocol, separator, rest = url.partition("://")
+    if not separator:
+        return LocalStore(url)
+    if protocol == "file":
+        return LocalStore(rest)
     module, _, name = _STORES.get(protocol, "generic.FsspecStore").partition(".")
     store: Reader = getattr(import_module(f"{__name__}.{module}"), name)(url, options or {})
     return store

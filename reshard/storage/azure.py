@@ -56,4 +56,7 @@ class AzureStore(FsspecStore):
 
     def open_uploads(self, path: str) -> list[str]:
         blocks = self._blob("list", path, lambda blob: blob.get_block_list("uncommitted"), "BlobNotFound")
-        return sorted({block.id.partition("-")[0] for block in blocks[1]}) if blocks else []
+        if not blocks:
+            return []
+        _, uncommitted = blocks
+        return sorted({block.id.partition("-")[0] for block in uncommitted})

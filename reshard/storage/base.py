@@ -56,7 +56,8 @@ class Reader(ABC):
     def version(self, path: str) -> str | None:
         """The file's, as `files` gives it. None if there is no such file."""
         folder, name = posixpath.split(path)
-        return (found := self.child(folder).files().get(name)) and found.version
+        info = self.child(folder).files().get(name)
+        return info.version if info else None
 
     @contextlib.contextmanager
     def stopping(self) -> Iterator[None]:
@@ -166,7 +167,7 @@ class PrefixReader(Reader):
 
     def _enter(self, folder: str) -> Self:
         folder = posixpath.normpath(f"/{folder}").strip("/")
-        self._prefix = folder and f"{folder}/"
+        self._prefix = f"{folder}/" if folder else ""
         self.url = f"{self._root}/{folder}".rstrip("/")
         return self
 

@@ -25,13 +25,17 @@ def alignment(size: int) -> int:
 
 def page_aligned(size: int) -> Values:
     spare = np.empty(size + PAGE, np.uint8)
-    return spare[-spare.ctypes.data % PAGE :][:size]
+    start = -spare.ctypes.data % PAGE
+    return spare[start : start + size]
 
 
 def cached(call: Call, file: int, data: memoryview, offset: int) -> int:
-    """How many bytes were moved: all of them, unless the file ends first."""
+    """Read or write through the cache. Returns how many bytes: all of them, unless the file ends first."""
     done = 0
-    while done < len(data) and (count := call(file, [data[done:]], offset + done)):
+    while done < len(data):
+        count = call(file, [data[done:]], offset + done)
+        if not count:
+            break
         done += count
     return done
 
@@ -42,8 +46,10 @@ def uncached(call: Call, file: int, data: memoryview, offset: int) -> int:
     tail = (offset + len(data)) % _BLOCK
     aligned = len(data) >= MIN_SIZE and (np.frombuffer(data, np.uint8).ctypes.data - offset) % PAGE == 0
     done = 0
-    if aligned and hasattr(os, "O_DIRECT") and (done := cached(call, file, data[:head], offset)) == head:
-        done += _direct(call, file, data[head : len(data) - tail], offset + head)
+    if aligned and hasattr(os, "O_DIRECT"):
+        done = cached(call, file, data[:head], offset)
+        if done == head:
+            done += _direct(call, file, data[head : len(data) - tail], offset + head)
     return done + cached(call, file, data[done:], offset + done)
 
 

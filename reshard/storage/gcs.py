@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from reshard.storage.base import FileInfo
-from reshard.storage.generic import PARTS, FsspecStore
+from reshard.storage.generic import PARTS, FsspecStore, StoredPart
 from reshard.storage.parallel import overlapped
 
 COMPOSE = 32  # the most objects that one request can join
@@ -60,9 +60,9 @@ class GcsStore(FsspecStore):
             ifGenerationMatch="0" if mode == "create" else None,
         )
 
-    def _join(self, path: str, upload: str, parts: Mapping[str, tuple[int, int]], held: Mapping[str, FileInfo]) -> bool:
+    def _join(self, path: str, upload: str, parts: Mapping[str, StoredPart], stored: Mapping[str, FileInfo]) -> bool:
         """Each compose consumes its sources, so an attempt goes on from whichever components the last one left."""
-        components = [_ComposeSource(name, size) for name, (size, _) in parts.items()]
+        components = [_ComposeSource(name, part.size) for name, part in parts.items()]
         while len(components) > COMPOSE:
             groups = [components[start : start + COMPOSE] for start in range(0, len(components), COMPOSE)]
             components = [
@@ -70,15 +70,17 @@ class GcsStore(FsspecStore):
             ]
 
         def ready(item: _ComposeSource) -> bool:
-            if item.name in held and held[item.name].size == item.size:
+            if item.name in stored and stored[item.name].size == item.size:
                 return True
             return bool(item.sources) and compose(f"{path}{PARTS}/{item.name}", item.sources)
 
         def compose(joined: str, sources: Sequence[_ComposeSource]) -> bool:
             at_once = 8 if sources[0].sources else 1
             names = [f"{path}{PARTS}/{item.name}" for item in sources]
-            done = all(overlapped(ready, sources, at_once)) and self._compose(joined, upload, names)
-            return done or self._made_by(joined) == upload  # an attempt whose reply was lost
+            sources_ready = all(overlapped(ready, sources, at_once))
+            if sources_ready and self._compose(joined, upload, names):
+                return True
+            return self._made_by(joined) == upload  # an attempt whose reply was lost
 
         return compose(path, components)
 
@@ -96,11 +98,14 @@ class GcsStore(FsspecStore):
 
         return self._do("write", path, send, FileNotFoundError) is not None
 
-    def _made_by(self, path: str) -> Any:
+    def _made_by(self, path: str) -> str | None:
+        """The upload that joined this object, if any did."""
+
         def ask(filesystem: Any, full: str) -> Any:
             return filesystem.call("GET", "b/{}/o/{}", *full.split("/", 1), json_out=True).get("metadata", {})
 
-        return (self._do("read", path, ask, FileNotFoundError) or {}).get(UPLOAD)
+        metadata: dict[str, str] = self._do("read", path, ask, FileNotFoundError) or {}
+        return metadata.get(UPLOAD)
 
     def _rmdir(self, folder: str) -> None:
         """There are no folders, and gcsfs's rmdir is for buckets."""

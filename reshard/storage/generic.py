@@ -7,7 +7,7 @@ import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import fsspec
 from zlib_ng import zlib_ng
@@ -29,6 +29,11 @@ _CONNECTION_ERRORS = {  # by name, since the clients are optional
     *("ServiceRequestError", "ServiceResponseError", "TransportError", "ChecksumError"),
 }
 _DAMAGED = re.compile(r"match calculated MD5|Md5Mismatch")  # GCS's words and Azure's, with status 400
+
+
+class StoredPart(NamedTuple):
+    size: int
+    crc: int
 
 
 class FsspecStore(Writer):
@@ -92,7 +97,8 @@ class FsspecStore(Writer):
                 return refusal
             if is_retryable(status):
                 return TransientError(text, SLOW_DOWN if status in (429, 503) else None)
-            if _CONNECTION_ERRORS & {kind.__name__ for kind in type(error).__mro__} or _DAMAGED.search(str(error)):
+            kinds = {kind.__name__ for kind in type(error).__mro__}
+            if _CONNECTION_ERRORS & kinds or _DAMAGED.search(str(error)):
                 return TransientError(text)
             error = error.__cause__
         return None
@@ -102,9 +108,12 @@ class FsspecStore(Writer):
 
     def child(self, folder: str) -> Self:
         protocol, _, rest = self.url.partition("://")
-        path, chained, outer = rest.partition("::") if "[" not in rest else (rest, "", "")  # not an IPv6 address
+        path = rest
+        if "[" not in rest:  # where :: is no part of an IPv6 address, it leads to the next URL of a chain
+            path, _, _ = rest.partition("::")
+        outer = rest.removeprefix(path)
         child = copy.copy(self)
-        child.url = f"{protocol}://{posixpath.normpath(f'{path}/{folder}')}{chained}{outer}"
+        child.url = f"{protocol}://{posixpath.normpath(f'{path}/{folder}')}{outer}"
         return child
 
     def files(self) -> dict[str, FileInfo]:
@@ -112,12 +121,12 @@ class FsspecStore(Writer):
 
     def _list(self, folder: str) -> dict[str, FileInfo]:
         def find(filesystem: Any, full: str) -> dict[str, FileInfo]:
-            found = filesystem.find(full, detail=True)
-            if not isinstance(found, dict):  # adlfs, when the path is a file
+            entries = filesystem.find(full, detail=True)
+            if not isinstance(entries, dict):  # adlfs, when the path is a file
                 raise InputError(f"{self.url} is a file. Give the folder of the checkpoint.")
             return {
                 name[len(full) + 1 :]: _info(entry)
-                for name, entry in found.items()
+                for name, entry in entries.items()
                 if name.startswith(f"{full}/") and entry.get("type") == "file" and not name.endswith("/")
             }
 
@@ -199,19 +208,21 @@ class FsspecStore(Writer):
         return _tag(data)
 
     def finish(self, path: str, upload: str, tags: Sequence[str]) -> None:
-        held = self._list(path + PARTS)
-        parts = {
-            f"{upload}-{number}": (int(size), int(crc)) for number, (size, crc) in enumerate(map(str.split, tags), 1)
-        }
-        if not self._join(path, upload, parts, held) and (
-            f"{upload}-open" in held or self._size(path) != sum(size for size, _ in parts.values())
-        ):
-            raise self.upload_gone(path)
+        stored = self._list(path + PARTS)
+        parts = {}
+        for number, tag in enumerate(tags, 1):
+            size, crc = tag.split()
+            parts[f"{upload}-{number}"] = StoredPart(int(size), int(crc))
+        if not self._join(path, upload, parts, stored):
+            # An earlier attempt may have joined them, and it removes the marker before any part.
+            whole_size = sum(part.size for part in parts.values())
+            if f"{upload}-open" in stored or self._size(path) != whole_size:
+                raise self.upload_gone(path)
         self.abort(path, upload)
 
-    def _join(self, path: str, upload: str, parts: Mapping[str, tuple[int, int]], held: Mapping[str, FileInfo]) -> bool:
+    def _join(self, path: str, upload: str, parts: Mapping[str, StoredPart], stored: Mapping[str, FileInfo]) -> bool:
         """Stream the parts, each with its size and CRC, into the file. False if the store does not hold them all."""
-        if not all(name in held and held[name].size == size for name, (size, _) in parts.items()):
+        if not all(name in stored and stored[name].size == part.size for name, part in parts.items()):
             return False
 
         def stream(filesystem: Any, full: str) -> None:
@@ -261,6 +272,8 @@ def _tag(data: memoryview) -> str:
 
 
 def _info(entry: Mapping[str, Any]) -> FileInfo:
-    found = next((entry[name] for name in _VERSIONS if entry.get(name)), "")
-    mark = str(found.timestamp() if isinstance(found, datetime) else found).strip('"')
+    version = next((entry[name] for name in _VERSIONS if entry.get(name)), "")
+    if isinstance(version, datetime):
+        version = version.timestamp()
+    mark = str(version).strip('"')
     return FileInfo(int(entry["size"]), f"{entry['size']}-{mark}")

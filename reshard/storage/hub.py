@@ -35,11 +35,25 @@ _URL = re.compile(r"hf://(?P<model>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(pr|conve
 
 class HubStore(PrefixReader):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        parts = _URL.fullmatch(url)
+        if not parts:
+            raise InputError(f"{url} names no model. Write hf://org/model, or hf://org/model@revision.")
+        self._configure(url, parse(options))
+        self._model = parts["model"]
+        self._links = _links_for(self._token)
+        revision = quote(unquote(parts["revision"] or "main"), safe="")
+        try:
+            self._commit = str(next(self._pages(url, f"revision/{revision}"))["sha"])
+            self._files = self._list(url)
+        except (ValueError, KeyError, TypeError):
+            raise StorageError(f"The Hub's reply for {url} is not a list of files. Check HF_ENDPOINT.") from None
+        self._root = f"hf://{self._model}@{self._commit}"
+        self._enter(parts["folder"] or "")
+
+    def _configure(self, url: str, settings: dict[str, Any]) -> None:
+        """Settle the endpoint, the token and the retries."""
         from huggingface_hub import constants
 
-        if not (parts := _URL.fullmatch(url)):
-            raise InputError(f"{url} names no model. Write hf://org/model, or hf://org/model@revision.")
-        settings = parse(options)
         self._retry: RetryPolicy = RetryPolicy.take_from(settings)
         endpoint = settings.pop("endpoint", None) or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
         self._endpoint = endpoint.rstrip("/")
@@ -53,20 +67,14 @@ class HubStore(PrefixReader):
             raise InputError("The Hub's endpoint is not a URL. Check HF_ENDPOINT and the option endpoint.") from None
         if constants.HF_HUB_OFFLINE and host not in ("127.0.0.1", "localhost", "::1"):
             raise InputError(f"HF_HUB_OFFLINE is set, so {url} cannot be read. Unset it, or give a local folder.")
-        self._model, self._links = parts["model"], _links_for(self._token)
-        revision = quote(unquote(parts["revision"] or "main"), safe="")
-        try:
-            self._commit = str(next(self._pages(url, f"revision/{revision}"))["sha"])
-            self._files = {
-                entry["path"]: FileInfo(int(entry["size"]), entry.get("oid") or self._commit)
-                for page in self._pages(url, f"tree/{self._commit}?recursive=true")
-                for entry in page
-                if entry["type"] == "file"
-            }
-        except (ValueError, KeyError, TypeError):
-            raise StorageError(f"The Hub's reply for {url} is not a list of files. Check HF_ENDPOINT.") from None
-        self._root = f"hf://{self._model}@{self._commit}"
-        self._enter(parts["folder"] or "")
+
+    def _list(self, url: str) -> dict[str, FileInfo]:
+        files = {}
+        for page in self._pages(url, f"tree/{self._commit}?recursive=true"):
+            for entry in page:
+                if entry["type"] == "file":
+                    files[entry["path"]] = FileInfo(int(entry["size"]), entry.get("oid") or self._commit)
+        return files
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -108,9 +116,7 @@ class HubStore(PrefixReader):
                     if not reply.headers.get("Content-Range", "").startswith(f"bytes {offset}-") and offset:
                         name = self.name(path)
                         raise StorageError(f"The server of {name} ignores byte ranges. Download the model first.")
-                    done = 0
-                    while done < len(buffer) and (count := reply.raw.readinto(buffer[done : done + SLICE])):
-                        done += count
+                    done = _fill(buffer, reply)
             except _UnreachableError:  # the Hub may know another host
                 self._links.forget(url, link)
                 raise
@@ -126,9 +132,10 @@ class HubStore(PrefixReader):
         return None if info is None else bytes(self.read(path, 0, info.size))
 
     def _resolve(self, doing: str, url: str) -> "_Link":
-        """Sends no Range: the Hub would sign the link for that range alone."""
+        """Follow a file's redirects to its link. It sends no Range: the Hub would sign the link for that range alone."""
         for _ in range(requests.models.DEFAULT_REDIRECT_LIMIT):
-            if not (reply := self._ask(doing, "HEAD", url, allow_redirects=False)).is_redirect:
+            reply = self._ask(doing, "HEAD", url, allow_redirects=False)
+            if not reply.is_redirect:
                 return _Link(url, math.inf)
             url = urljoin(url, reply.headers["Location"])
             if not self._is_hub(url) and "/resolve/" not in urlsplit(url).path:  # a mirror may pass us on to the Hub
@@ -151,7 +158,8 @@ class HubStore(PrefixReader):
         except requests.TooManyRedirects:
             raise _redirect_loop(doing) from None
         except (OSError, HTTPError, UnicodeError) as error:
-            cause = getattr(error.args and error.args[0], "reason", error)  # its wrapper would quote a signed link
+            wrapped = error.args[0] if error.args else None
+            cause = getattr(wrapped, "reason", error)  # its wrapper would quote a signed link
             text = redact(str(cause)).rstrip(".")
             if isinstance(error, ValueError):
                 raise InputError(f"Cannot {doing}: {text}. Check HF_ENDPOINT and the proxy's address.") from None
@@ -243,6 +251,17 @@ def _session(pid: int) -> requests.Session:
     return session
 
 
+def _fill(buffer: memoryview, reply: requests.Response) -> int:
+    """Read a reply into the buffer. Returns how many bytes there were."""
+    done = 0
+    while done < len(buffer):
+        count = reply.raw.readinto(buffer[done : done + SLICE])
+        if not count:
+            break
+        done += count
+    return done
+
+
 def _chosen_token(option: object) -> str | None:
     from huggingface_hub import get_token
 
@@ -254,16 +273,19 @@ def _chosen_token(option: object) -> str | None:
 
 def _expires_in(url: str, date: str) -> float:
     """Seconds for which a link is good, by the clock of the server that signed it."""
-    if not (expires := re.search(r"[?&]Expires=(\d+)", url)):
+    expires = re.search(r"[?&]Expires=(\d+)", url)
+    if not expires:
         return math.inf
-    return int(expires[1]) - (mktime_tz(now) if (now := parsedate_tz(date)) else time.time())
+    server_time = parsedate_tz(date)
+    now = mktime_tz(server_time) if server_time else time.time()
+    return int(expires[1]) - now
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
     """Seconds until a rate limit's window ends. `RateLimit: "resolvers";r=0;t=55` has 0 requests and 55 s left."""
-    found = re.findall(r"\br *= *0 *; *t *= *(\d+)", headers.get("RateLimit", ""))
-    found = found or re.findall(r"^\d+$", headers.get("Retry-After", ""))
-    return max(map(float, found)) + 1 if found else None  # it is rounded down
+    waits = re.findall(r"\br *= *0 *; *t *= *(\d+)", headers.get("RateLimit", ""))
+    waits = waits or re.findall(r"^\d+$", headers.get("Retry-After", ""))
+    return max(map(float, waits)) + 1 if waits else None  # it is rounded down
 
 
 def _redirect_loop(doing: str) -> StorageError:

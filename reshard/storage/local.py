@@ -73,7 +73,8 @@ class LocalStore(Writer):
             raise InputError(f"{self.url} is a file. Give the folder of the checkpoint.")
         seen = set()
         for folder, subfolders, names in os.walk(self.url, followlinks=True):
-            if (real := os.path.realpath(folder)) in seen:  # a link that leads back up
+            real = os.path.realpath(folder)
+            if real in seen:  # a link that leads back up
                 subfolders.clear()
                 continue
             seen.add(real)
@@ -194,7 +195,9 @@ class LocalStore(Writer):
 
     def open_uploads(self, path: str) -> list[str]:
         folder, name = os.path.split(self.name(path))
-        drafts = map(_DRAFT.fullmatch, os.listdir(folder) if os.path.isdir(folder) else ())
+        if not os.path.isdir(folder):
+            return []
+        drafts = map(_DRAFT.fullmatch, os.listdir(folder))
         return [draft["upload"] for draft in drafts if draft and draft["path"] == name]
 
     def holds_part(self, path: str, upload: str, size: int, offset: int, tag: str, data: memoryview) -> bool:
@@ -232,17 +235,17 @@ class LocalStore(Writer):
         except OSError as error:
             if if_missing and isinstance(error, FileNotFoundError):
                 raise if_missing(path) from error
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            remedy = (
-                "Free some space, then run the same command again" if full else "Check the path and its permissions"
-            )
+            remedy = "Check the path and its permissions"
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                remedy = "Free some space, then run the same command again"
             raise StorageError(
                 f"Cannot {verb} the {self.side} {self.name(path).rstrip('/')}: {error.strerror}. {remedy}."
             ) from error
 
 
 def _draft(path: str, upload: str) -> str:
-    if not _DRAFT.fullmatch(draft := f"{path}.{upload}.reshard-draft"):
+    draft = f"{path}.{upload}.reshard-draft"
+    if not _DRAFT.fullmatch(draft):
         raise InputError(
             f"{upload!r} is not the id of an upload to {path}. The journal is damaged: use `reshard clean`."
         )

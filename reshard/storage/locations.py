@@ -14,17 +14,16 @@ _SIGNED = re.compile(r"[?#].*(sig|signature|token|key|secret|password|credential
 
 
 def check_location(location: str) -> None:
-    """Call before a location is printed or recorded. No message repeats it."""
+    """Refuse a damaged or secret location, without repeating it. Call this before one is printed or recorded."""
     if "://" not in location:
         _refuse_collapsed(location)
         return
     for link in _NEXT_LINK.split(location):
-        if not (parts := re.search(r"([\w+.-]*):(?:///?|/)(.*)", link, re.DOTALL)):
+        parts = re.search(r"([\w+.-]*):(?:///?|/)(.*)", link, re.DOTALL)
+        if not parts or link.startswith("file:///"):
             continue
         scheme = parts[1].lower()
         rest = parts[2]
-        if link.startswith("file:///"):
-            continue
         password = re.match(r"[^/@]*:[^@]*@", unquote(rest))
         token = re.match(r"[^/]*@", rest) and not _NAMED.fullmatch(scheme)
         query = ("?" in rest and scheme != "file") or _SIGNED.search(rest)
@@ -33,7 +32,7 @@ def check_location(location: str) -> None:
 
 
 def check_name(url: str, name: str) -> None:
-    """Where a file's URL was cut at its last slash, the query has ended up in the name."""
+    """Refuse a file's name that holds a query, as when its URL was cut at the last slash."""
     if _SIGNED.search(name) or ("?" in name and url.startswith("http")):
         raise _holds_a_secret(url.partition(":")[0])
 
@@ -46,12 +45,12 @@ def _holds_a_secret(scheme: str) -> InputError:
 
 
 def _refuse_collapsed(path: str) -> None:
-    found = re.match(rf"(?:{_SCHEME}::)*({_SCHEME}):(?:/|$)", path)
-    if not found:  # it may have been made absolute as well
-        found = re.search(r"/(s3a?|gs|gcs|az|abfss?|hf|https?):(?:/|$)", path)
-        if not found or os.path.isdir(os.path.expanduser(path[: found.end()])):
+    match = re.match(rf"(?:{_SCHEME}::)*({_SCHEME}):(?:/|$)", path)
+    if not match:  # it may have been made absolute as well
+        match = re.search(r"/(s3a?|gs|gcs|az|abfss?|hf|https?):(?:/|$)", path)
+        if not match or os.path.isdir(os.path.expanduser(path[: match.end()])):
             return
-    scheme = found[1]
+    scheme = match[1]
     raise InputError(
         f"A location has {scheme}:/ with one slash, which is what pathlib and os.path make of a URL. Give it as a "
         f"string that starts with {scheme}://. For a local folder named '{scheme}:', make it and give its full path."

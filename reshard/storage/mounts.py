@@ -18,18 +18,30 @@ class BucketMount(NamedTuple):
     scheme: str  # by which reshard reaches the same bucket
 
 
+class _Mount(NamedTuple):
+    source: str
+    folder: str
+    kind: str
+
+
 def bucket_mount(path: str) -> BucketMount | None:
     """The mounted bucket that a path is or would be on. Only Linux is asked."""
+    inside = os.path.join(os.path.realpath(path), "")
+    above = [mount for mount in _mounts() if inside.startswith(os.path.join(mount.folder, ""))]
+    if not above:
+        return None
+    mount = max(reversed(above), key=lambda mount: len(mount.folder))  # of two at one folder, the last is on top
+    # Some give their name only as the source.
+    program = mount.source if mount.kind == "fuse" else mount.kind.removeprefix("fuse.")
+    return BucketMount(program, _PROGRAMS[program]) if program in _PROGRAMS else None
+
+
+def _mounts() -> list[_Mount]:
     try:
         with open(TABLE, "rb") as table:
-            rows = [[_unescaped(word) for word in line.split(b" ")[:3]] for line in table]
+            return [_Mount(*map(_unescaped, line.split(b" ")[:3])) for line in table]
     except OSError:
-        return None
-    inside = os.path.join(os.path.realpath(path), "")
-    above = [row for row in rows if inside.startswith(os.path.join(row[1], ""))]
-    source, _, kind = max(reversed(above), key=lambda row: len(row[1]), default=("", "", ""))  # the last one is on top
-    program = source if kind == "fuse" else kind.removeprefix("fuse.")  # some give their name only as the source
-    return BucketMount(program, _PROGRAMS[program]) if program in _PROGRAMS else None
+        return []
 
 
 def _unescaped(word: bytes) -> str:

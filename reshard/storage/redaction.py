@@ -61,11 +61,14 @@ def redact(text: str) -> str:
 
 def _secret_spans(text: str) -> Iterator[tuple[int, int]]:
     for pattern in _TELLTALES:
-        for found in pattern.finditer(text):
-            yield found.span(1)
+        for match in pattern.finditer(text):
+            yield match.span(1)
     environment = {name: value for name, value in os.environ.items() if _CLIENT_VARIABLE.fullmatch(name)}
     given = _remembered.union(_secrets_in(environment))
-    runs = {run for one in given for secret in _or_its_file(one) for run in _runs(secret)}
+    runs: set[str] = set()
+    for value in given:
+        for secret in _or_its_file(value):
+            runs.update(_runs(secret))
     for length in {len(run) for run in runs}:
         for start in range(len(text) - length + 1):
             if text[start : start + length] in runs:

@@ -52,7 +52,9 @@ class _Warnings:
         self._lock = threading.Lock()
         self._count = 0
         self._first = 0.0
-        self._last = self._said = self._waiting_until = -math.inf
+        self._last = -math.inf
+        self._said = -math.inf
+        self._waiting_until = -math.inf
 
     def retrying(self, doing: str, error: TransientError) -> None:
         with self._lock:
@@ -72,7 +74,8 @@ class _Warnings:
 
     def waiting(self, doing: str, error: TransientError, seconds: float) -> None:
         with self._lock:
-            if (now := time.monotonic()) < self._waiting_until:
+            now = time.monotonic()
+            if now < self._waiting_until:
                 return
             self._waiting_until = now + max(seconds, QUIET_SECONDS)
         log.warning("Waiting %.0f s to %s: %s. %s.", seconds, doing, error, error.remedy)
@@ -101,6 +104,7 @@ class RetryPolicy:
         return cls(**given)
 
     def run(self, doing: str, request: Callable[[], T]) -> T:
+        """Make the request until it passes. `doing` completes "Cannot ..."."""
         attempt = 1
         waited = 0.0
         while not self.stopped.is_set():
