@@ -93,7 +93,7 @@ class FsspecStore(Writer):
             text = self._summary(error)
             codes = (getattr(error, name, None) for name in ("status_code", "status", "code"))
             status = next((code for code in codes if isinstance(code, int)), 0)
-            if refusal := certificate_error(doing, text, "set SSL_CERT_FILE on every node"):
+            if refusal := certificate_error(doing, error, "set SSL_CERT_FILE on every node"):
                 return refusal
             if is_retryable(status):
                 return TransientError(text, SLOW_DOWN if status in (429, 503) else None)

@@ -132,7 +132,7 @@ class HubStore(PrefixReader):
         return None if info is None else bytes(self.read(path, 0, info.size))
 
     def _resolve(self, doing: str, url: str) -> "_Link":
-        """Follow a file's redirects to its link. It sends no Range: the Hub would sign the link for that range alone."""
+        """Follow a file's redirects. It sends no Range: the Hub would sign the link for that range alone."""
         for _ in range(requests.models.DEFAULT_REDIRECT_LIMIT):
             reply = self._ask(doing, "HEAD", url, allow_redirects=False)
             if not reply.is_redirect:
@@ -164,7 +164,7 @@ class HubStore(PrefixReader):
             if isinstance(error, ValueError):
                 raise InputError(f"Cannot {doing}: {text}. Check HF_ENDPOINT and the proxy's address.") from None
             transient = _UnreachableError if isinstance(cause, NewConnectionError) else TransientError
-            raise certificate_error(doing, text, "set SSL_CERT_FILE on every node") or transient(text) from None
+            raise certificate_error(doing, error, "set SSL_CERT_FILE on every node") or transient(text) from None
 
     def _authorised(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         if self._token and self._is_hub(str(request.url)):

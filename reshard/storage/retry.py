@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+import ssl
 import threading
 import time
 from collections.abc import Callable
@@ -34,11 +35,17 @@ def is_retryable(status: int) -> bool:
     return status in (408, 429) or (500 <= status < 600 and status not in (501, 507))
 
 
-def certificate_error(doing: str, text: str, remedy: str) -> StorageError | None:
-    """The error to raise, if a client's message is OpenSSL's verdict on a certificate."""
-    if "CERTIFICATE_VERIFY_FAILED" not in text:
+def certificate_error(doing: str, error: BaseException, remedy: str) -> StorageError | None:
+    """The error to raise, if a client's error comes of OpenSSL's verdict on a certificate."""
+    verdict = None
+    cause: BaseException | None = error
+    while cause is not None:  # the innermost is OpenSSL's own: aiohttp wraps it in a subclass
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            verdict = cause
+        cause = cause.__cause__ or cause.__context__
+    if verdict is None:
         return None
-    why = text.rpartition("certificate verify failed: ")[2].partition(" (_ssl")[0].rstrip(".")
+    why = getattr(verdict, "verify_message", "it fails verification").rstrip(".")
     return StorageError(
         f"Cannot {doing}: the server's TLS certificate is not trusted ({why}). Check the endpoint's name. "
         f"If a private CA signed it, {remedy}."

@@ -109,7 +109,7 @@ class S3Client:
             return TransientError(f"no answer for {self._retry.stall_timeout:g} s")
         text = redact(str(error)).rstrip(".") or type(error).__name__
         if isinstance(error, boto.SSLError):
-            refusal = certificate_error(doing, text, "name its file in AWS_CA_BUNDLE or the storage option verify")
+            refusal = certificate_error(doing, error, "name its file in AWS_CA_BUNDLE or the storage option verify")
             return refusal or StorageError(f"Cannot {doing}: {text}. Check that the endpoint speaks HTTPS.")
         if isinstance(error, boto.NoCredentialsError):
             self._forget(connection)
