@@ -15,7 +15,7 @@ from reshard.errors import InputError
 from reshard.model import Shape, Weight, matrix
 from reshard.ops.base import Copy, Literal, Op
 from reshard.ops.dequantise import Block, Dequantise, TwoLevel
-from reshard.ops.rules import OverOverall, PowerAbove, PowerNear, Rule, Sevenths
+from reshard.ops.rules import OverOverall, PowerAbove, PowerNear, ScaleRule, Sevenths
 
 METHOD = "compressed-tensors"
 # The type and the bits of each format's weights.
@@ -150,7 +150,7 @@ class Int4(_Grouped):
     )
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> ScaleRule:
         return Sevenths(self.dtype(1))
 
     def encode(self, values: Op, shape: Shape, dtype: str, fused: Fused) -> list[Op]:
@@ -173,7 +173,7 @@ class CompressedMxfp4(_Grouped):
     components = (Component("#codes", _PACKED, ("uint8",)), Component("#exponents", _SCALE, ("uint8",)))
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> ScaleRule:
         return PowerNear("uint8", 2)
 
 
@@ -187,7 +187,7 @@ class CompressedMxfp8(_Grouped):
     components = (Component("", str, ("fp8",)), Component("#scales", _SCALE, ("uint8",)))
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> ScaleRule:
         return PowerAbove("uint8", 448, 0) if self.rounds_up else PowerNear("uint8", 8)
 
     def variants(self) -> list[Encoding]:
@@ -213,7 +213,7 @@ class CompressedNvfp4(_Grouped):
     )
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> ScaleRule:
         return OverOverall("fp8")
 
     def decode(self, stored: Sequence[Copy], dtype: str | None) -> Op:

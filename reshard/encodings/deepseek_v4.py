@@ -8,7 +8,7 @@ from reshard.encodings.base import Component, Config, method
 from reshard.encodings.fp8 import CODES, BlockFp8
 from reshard.encodings.scaled import Scaled
 from reshard.model import Weight
-from reshard.ops.rules import PowerAbove, Rule
+from reshard.ops.rules import PowerAbove, ScaleRule
 
 FAMILY = "deepseek_v4"
 EXPERTS = "expert_dtype"
@@ -42,7 +42,7 @@ class Fp4(Scaled):
     config_keys = (QUANTISATION, EXPERTS)
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> ScaleRule:
         return PowerAbove("e8m0", 6, 127)
 
     @classmethod

@@ -13,7 +13,7 @@ from reshard.encodings.scaled import FLOATS, Scaled
 from reshard.errors import InputError
 from reshard.model import Shape
 from reshard.ops.dequantise import WHOLE, Block
-from reshard.ops.rules import PowerAbove, Ratio, Rule
+from reshard.ops.rules import PowerAbove, Ratio, ScaleRule
 
 CODES = Component("", str, ("fp8",))
 _USUAL = {"activation_scheme": "dynamic", "fmt": "e4m3"}
@@ -28,7 +28,7 @@ class BlockFp8(Scaled):
     components = (CODES, Component("#scales", "{}_scale_inv".format, ("fp32", *PLAIN_FLOATS, "e8m0")))
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> ScaleRule:
         dtype = self.dtype(1)
         return PowerAbove(dtype, 448, 127) if self.powers or dtype == "e8m0" else Ratio(dtype)
 
@@ -65,7 +65,7 @@ class Mxfp8(Scaled):
     components = (CODES, Component("#scales", "{}_scale_inv".format, ("uint8",)))
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> ScaleRule:
         return PowerAbove("uint8", 448, 0)
 
     def to_config(self, plain_modules: list[str]) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class ScaledFp8(Scaled):
     components = (CODES, Component("#scales", "{}_scale".format, FLOATS))
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> ScaleRule:
         return PowerAbove(self.dtype(1), 448, 127) if self.powers else Ratio(self.dtype(1))
 
     def variants(self) -> list[Encoding]:

@@ -12,7 +12,7 @@ from reshard.errors import InputError
 from reshard.model import Shape
 from reshard.ops.base import Copy, Op
 from reshard.ops.dequantise import Block, Dequantise, TwoLevel
-from reshard.ops.rules import Rule, TimesOverall
+from reshard.ops.rules import ScaleRule, TimesOverall
 
 SIDE_FILE = "hf_quant_config.json"
 WEIGHTS_ONLY = "W4A16_NVFP4"
@@ -47,7 +47,7 @@ class Nvfp4(Scaled):
     )
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> ScaleRule:
         return TimesOverall("fp8")
 
     def decode(self, stored: Sequence[Copy], dtype: str | None) -> Op:

@@ -7,7 +7,7 @@ from reshard.config import QUANTISATION
 from reshard.encodings.base import Component
 from reshard.encodings.scaled import Scaled
 from reshard.model import Shape, Weight
-from reshard.ops.rules import PowerAbove, Rule
+from reshard.ops.rules import PowerAbove, ScaleRule
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Mxfp4(Scaled):
     upright = True
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> ScaleRule:
         return PowerAbove("uint8", 6, 0)
 
     def covers(self, weight: Weight, routed: bool) -> bool:

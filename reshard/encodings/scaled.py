@@ -13,7 +13,7 @@ from reshard.model import Shape, matrix
 from reshard.ops.base import Cast, Copy, Op
 from reshard.ops.dequantise import WHOLE, Block, Dequantise, Powers, blocks, packing
 from reshard.ops.quantise import Largest, Overall, Quantise, Scales
-from reshard.ops.rules import Rule
+from reshard.ops.rules import ScaleRule
 from reshard.pieces import Box
 
 FLOATS = ("fp32", "bf16", "fp16")
@@ -31,7 +31,7 @@ class Scaled(Encoding):
 
     @property
     @abstractmethod
-    def rule(self) -> Rule:
+    def rule(self) -> ScaleRule:
         """How a block's scale follows from its largest value."""
 
     def dtype(self, component: int) -> str:

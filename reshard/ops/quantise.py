@@ -9,7 +9,7 @@ from reshard.dtypes import BITS, Values
 from reshard.errors import InputError
 from reshard.ops.base import Distance, Fetch, InPlace, Made, Need, Op
 from reshard.ops.dequantise import WHOLE, Block, blocks, packing
-from reshard.ops.rules import Rule, TwoLevelRule
+from reshard.ops.rules import ScaleRule, TwoLevelRule
 from reshard.pieces import Box, Shape
 
 GRIDS = {("e2m1", ties): kernels.grid(range(16), 6, 1, 1, ties) for ties in ("even", "down", "up")}
@@ -46,7 +46,7 @@ class Overall(Op):
     """A tensor's one scale, or the one above those of its blocks."""
 
     whole: Largest
-    rule: Rule
+    rule: ScaleRule
     dtype: str
 
     def needs(self, box: Box) -> list[Need]:
@@ -68,7 +68,7 @@ class Scales(Op):
     inner: Op
     shape: tuple[int, int]
     block: Block
-    rule: Rule
+    rule: ScaleRule
     whole: Largest | None
     dtype: str
     reduces = True

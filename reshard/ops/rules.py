@@ -16,7 +16,7 @@ _ONE = np.ones((1, 1), F32)
 
 
 @dataclass(frozen=True)
-class Rule(ABC):
+class ScaleRule(ABC):
     dtype: str  # of the stored scales
     two_level: ClassVar[bool] = False  # it also needs the largest magnitude of the whole tensor
 
@@ -31,7 +31,7 @@ class Rule(ABC):
 
 
 @dataclass(frozen=True)
-class TwoLevelRule(Rule):
+class TwoLevelRule(ScaleRule):
     """One with a scale for the whole tensor, above those of its blocks."""
 
     two_level = True
@@ -42,7 +42,7 @@ class TwoLevelRule(Rule):
 
 
 @dataclass(frozen=True)
-class Ratio(Rule):
+class Ratio(ScaleRule):
     """The largest magnitude becomes the largest code. In half precision, as compressed-tensors does it."""
 
     def scales(self, largest: Values, whole: F32) -> tuple[Values, Values]:
@@ -59,7 +59,7 @@ class Ratio(Rule):
 
 
 @dataclass(frozen=True)
-class Sevenths(Rule):
+class Sevenths(ScaleRule):
     """Kimi's grid, which gives back the codes of weights that were on it. It divides by the unrounded scale."""
 
     def scales(self, largest: Values, whole: F32) -> tuple[Values, Values]:
@@ -68,7 +68,7 @@ class Sevenths(Rule):
 
 
 @dataclass(frozen=True)
-class PowerAbove(Rule):
+class PowerAbove(ScaleRule):
     """The least power of two with which nothing is clamped."""
 
     top: float  # the largest code
@@ -81,7 +81,7 @@ class PowerAbove(Rule):
 
 
 @dataclass(frozen=True)
-class PowerNear(Rule):
+class PowerNear(ScaleRule):
     """compressed-tensors' power of two, which rounds up from 1.75. FP4 codes can be clamped."""
 
     below: int  # the largest code's exponent
