@@ -1,6 +1,6 @@
 """Digest a written checkpoint file by file, so that each can be read as soon as it is finished."""
 
-import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,8 +11,7 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.tensors import Part, Replica, Stored
 from reshard.digest import Tally
 from reshard.errors import ReshardError
-from reshard.planner import reads
-from reshard.planner import scans as probes
+from reshard.planner import reads, scans
 from reshard.planner.budget import Budget
 from reshard.planner.scans import PartKey
 from reshard.run.checks.scan import Scanner, ScanTask, Survey, examined, tally_task
@@ -24,7 +23,7 @@ WRITTEN = "written"  # the name of the target's folder of weights, as it will be
 TASK_BATCHES = 4  # about how many one task reads of a large file
 
 
-class Read(NamedTuple):
+class FileRead(NamedTuple):
     sums: dict[PartKey, Tally]
     versions: set[tuple[str, str | None]]  # of each file, from before it was read
     bytes: int
@@ -36,19 +35,30 @@ class FileTask:
     scans: list[ScanTask]
     early: bool  # the job is still writing. A failure then only leaves the file for the end
 
-    def run(self, worker: Worker) -> Read:
+    def run(self, worker: Worker) -> FileRead:
         try:
-            version = worker.stores[WRITTEN].version(self.path) if self.early else None
+            version = None
+            if self.early:
+                version = worker.stores[WRITTEN].version(self.path)
             results = [scan.run(worker) for scan in self.scans]
         except ReshardError:
             if not self.early:
                 raise
-            return Read({}, {(self.path, None)}, 0)
-        return Read(_joined(sums for sums, _ in results), {(self.path, version)}, sum(t.bytes for _, t in results))
+            return FileRead({}, {(self.path, None)}, 0)
+        size = sum(traffic.bytes for _, traffic in results)
+        return FileRead(_joined(sums for sums, _ in results), {(self.path, version)}, size)
+
+
+class _FileShare(NamedTuple):
+    """Every `step`th batch of a file, from the `first`."""
+
+    path: str
+    first: int
+    step: int
 
 
 class Scans(Series):
-    """Task n reads the kth of `count` shares of a file."""
+    """The tasks that read a checkpoint: each reads a share of one file."""
 
     def __init__(self, written: Checkpoint, budget: Budget, early: bool = False) -> None:
         self._early = early
@@ -56,34 +66,41 @@ class Scans(Series):
         self._replicas = written.replicas
         self._budget = budget
         self._patterns = sound.patterns(written)
-        self.shares: list[tuple[str, int, int]] = []
+        self.shares: list[_FileShare] = []
         self.numbers: dict[str, range] = {}  # of each file's tasks
-        paths = [blob[0] for tensor in written.stored.values() for blob, _ in tensor.layout]
-        self.sizes = {path: written.files[path].size for path in paths + [r.part.blob.path for r in written.replicas]}
+        paths = [blob.path for tensor in self._tensors.values() for blob, _ in tensor.layout]
+        paths += [replica.part.blob.path for replica in self._replicas]
+        self.sizes = {path: written.files[path].size for path in paths}
         for path, size in self.sizes.items():
-            count = max(-(-size // (TASK_BATCHES * budget.reads)), 1)
+            count = max(math.ceil(size / (TASK_BATCHES * budget.reads)), 1)
             self.numbers[path] = range(len(self.shares), len(self.shares) + count)
-            self.shares += [(path, share, count) for share in range(count)]
+            self.shares += [_FileShare(path, first, count) for first in range(count)]
         self._parts: dict[str, list[tuple[Part, int | None]]] = {}
-        self._batches: tuple[str, list[reads.Batch]] = "", []
+        self._latest_path = ""
+        self._latest_batches: list[reads.Batch] = []
 
     def task(self, number: int) -> FileTask:
-        path, share, count = self.shares[number]
-        if self._batches[0] != path:
+        share = self.shares[number]
+        batches = self._batches_of(share.path)[share.first :: share.step]
+        tallies = [tally_task(batch, self._budget.band, self._patterns) for batch in batches]
+        return FileTask(share.path, tallies, self._early)
+
+    def _batches_of(self, path: str) -> list[reads.Batch]:
+        """Only one file's are kept, since a file's tasks are asked for in a row."""
+        if path != self._latest_path:
             self._parts = self._parts or _by_file(self._tensors, self._replicas)
-            moves = [move for pair in self._parts[path] for move in probes.part(WRITTEN, *pair, self._budget)]
-            self._batches = path, list(reads.batched(moves, self._budget.reads))
-        return FileTask(
-            path,
-            [tally_task(batch, self._budget.band, self._patterns) for batch in self._batches[1][share::count]],
-            self._early,
-        )
+            moves: list[reads.Move] = []
+            for part, replica in self._parts[path]:
+                moves += scans.part(WRITTEN, part, replica, self._budget)
+            self._latest_batches = list(reads.batched(moves, self._budget.reads))
+            self._latest_path = path
+        return self._latest_batches
 
-    def total(self, results: Mapping[int, Read]) -> Read:
+    def total(self, results: Mapping[int, FileRead]) -> FileRead:
         sums, versions, sizes = zip(*results.values(), strict=True)
-        return Read(_joined(sums), set().union(*versions), sum(sizes))
+        return FileRead(_joined(sums), set().union(*versions), sum(sizes))
 
-    def survey(self, results: list[Read]) -> Survey:
+    def survey(self, results: list[FileRead]) -> Survey:
         return examined(_joined(read.sums for read in results), self._tensors, self._replicas)
 
     def run(self, scanner: Scanner) -> Survey:
@@ -105,9 +122,11 @@ def _joined(shares: Iterable[Mapping[PartKey, Tally]]) -> dict[PartKey, Tally]:
 
 
 def _by_file(tensors: Mapping[str, Stored], replicas: list[Replica]) -> dict[str, list[tuple[Part, int | None]]]:
-    found = defaultdict[str, list[tuple[Part, int | None]]](list)
-    for part in itertools.chain.from_iterable(tensor.parts for tensor in tensors.values()):
-        found[part.blob.path].append((part, None))
+    """The parts in each file, each with its number if it is a replica."""
+    parts = defaultdict[str, list[tuple[Part, int | None]]](list)
+    for tensor in tensors.values():
+        for part in tensor.parts:
+            parts[part.blob.path].append((part, None))
     for number, replica in enumerate(replicas):
-        found[replica.part.blob.path].append((replica.part, number))
-    return found
+        parts[replica.part.blob.path].append((replica.part, number))
+    return parts

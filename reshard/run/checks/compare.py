@@ -1,6 +1,5 @@
 """Compare two checkpoints by digest, for both `verify` and `diff`."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,14 +7,17 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.model import STORAGE_ONLY, Shape, weights
 from reshard.planner import recipes
 from reshard.run.checks.distance import distances
-from reshard.run.checks.scan import Scanner, describe_replica
+from reshard.run.checks.scan import Scanner, Survey, describe_replica
+from reshard.run.checks.summary import position, tables
+
+Mismatch = dict[str, Any]  # as results show it: each has "tensor", "kind" and "message"
 
 
 class Comparison(NamedTuple):
     shapes: dict[str, Shape]  # of the tensors that both hold
     only_in_a: list[str]
     only_in_b: list[str]
-    mismatches: list[dict[str, Any]]  # in the model's order; each has "tensor", "kind" and "message"
+    mismatches: list[Mismatch]  # in the model's order
     converted: set[str]  # tensors of A that were brought to B's type first
     warnings: list[str]
 
@@ -25,88 +27,75 @@ def compare(a: Checkpoint, b: Checkpoint, scanner: Scanner) -> Comparison:
     in_a = _shapes(a, b)
     in_b = _shapes(b, a)
     shapes = {name: shape for name, shape in in_a.items() if in_b.get(name) == shape}
-    made: recipes.Recipes = {}
-    kept: list[str] = []
-    for name, shape in shapes.items():
-        if _is_stored_alike(a, b, name):
-            kept += b.tensors[name].component_names(name)
-        else:
-            made |= _as_in(a, b, name, shape)
-    first = scanner.survey(a, kept, a.replicas, "Reading A")
-    expected = first.digests | scanner.digests(made, a, "Converting A")
-    second = scanner.survey(b, expected, b.replicas, "Reading B")
-    unequal = {
-        name: shape
-        for name, shape in shapes.items()
-        if any(
-            part not in expected or expected[part] != second.digests[part]
-            for part in b.tensors[name].component_names(name)
-        )
-    }
-    for others in (_by_another_rule, _converted_from_b):
-        for name in others(a, b, unequal, scanner):
+    copied, to_convert = _expected_in_b(a, b, shapes)
+    survey_a = scanner.survey(a, copied, a.replicas, "Reading A")
+    expected = survey_a.digests | scanner.digests(to_convert, a, "Converting A")
+    survey_b = scanner.survey(b, expected, b.replicas, "Reading B")
+    unequal = {name: shape for name, shape in shapes.items() if not _is_as_expected(b, name, survey_b, expected)}
+    for equal_all_the_same in (_by_another_rule, _converted_from_b):
+        for name in equal_all_the_same(a, b, unequal, scanner):
             del unequal[name]
-    owners = {(shapes[name], expected[name]): name for name in reversed(shapes) if expected.get(name)}
+
+    by_contents = {(shapes[name], expected[name]): name for name in reversed(shapes) if expected.get(name)}
     mismatches = []
     for name in in_a | in_b:
         if name not in shapes:
             mismatches.append(_unmatched(name, in_a.get(name), in_b.get(name)))
         elif name in unequal:
-            mismatches.append(_different(name, owners.get((shapes[name], second.digests.get(name, 0)))))
-    stored = {keyed.key: keyed.shape for keyed in a.model.arch.keyed}  # logical ones have their first axes joined
-    mismatches += [
-        _unmatched(key, stored[key], shape)
-        for key, shape, *_ in b.model.arch.keyed
-        if key in shapes and stored.get(key, shape) != shape
-    ]
-    for checkpoint, survey in ((a, first), (b, second)):
-        for replica in survey.unequal:
-            message = describe_replica(replica, checkpoint)
-            mismatches.append({"tensor": replica.part.piece.tensor, "kind": "replica", "message": message})
-    if a.training and b.training:
-        for field, first_value, second_value in zip(a.training._fields, a.training, b.training, strict=True):
-            if first_value != second_value:
-                message = f"The run's progress differs in its {field}: {first_value} in A, and {second_value} in B"
-                mismatches.append(_record(field, "training", message))
-    only_a = [name for name in in_a if name not in in_b]
-    only_b = [name for name in in_b if name not in in_a]
-    converted = {name for name in shapes if b.tensors[name].component_names(name)[0] in made}
-    return Comparison(shapes, only_a, only_b, mismatches, converted, _settings(a, b))
+            mismatches.append(_different(name, by_contents.get((shapes[name], survey_b.digests.get(name, 0)))))
+    mismatches += _reshaped_keys(a, b, shapes)
+    mismatches += _unequal_replicas(a, survey_a) + _unequal_replicas(b, survey_b)
+    mismatches += _unequal_progress(a, b)
+    return Comparison(
+        shapes=shapes,
+        only_in_a=[name for name in in_a if name not in in_b],
+        only_in_b=[name for name in in_b if name not in in_a],
+        mismatches=mismatches,
+        converted={name for name in shapes if b.tensors[name].component_names(name)[0] in to_convert},
+        warnings=_differing_settings(a, b),
+    )
 
 
-def differences(a: Checkpoint, b: Checkpoint, compared: Comparison, scanner: Scanner) -> list[dict[str, Any]]:
+def differences(a: Checkpoint, b: Checkpoint, compared: Comparison, scanner: Scanner) -> list[Mismatch]:
     """By how much the values differ. Digests say nothing of what a cast has rounded, so that is measured too."""
-    unequal = {m["tensor"]: m for m in compared.mismatches if m["kind"] in ("values", "misplaced")}
+    unequal = {one["tensor"]: one for one in compared.mismatches if one["kind"] in ("values", "misplaced")}
     shapes = {name: shape for name, shape in compared.shapes.items() if name in unequal or name in compared.converted}
     measured = distances(a, b, shapes, scanner)
-    return [
-        (unequal.get(name) or {"tensor": name, "kind": "rounding", "message": f"{name} differs by rounding"})
-        | measured[name].to_dict()
-        | {"values": measured[name].unequal}
-        for name in shapes
-        if measured[name].unequal or name in unequal
-    ] + [m for m in compared.mismatches if m["kind"] in ("shape", "replica")]
+    rows = []
+    for name in shapes:
+        distance = measured[name]
+        if name in unequal:
+            row = unequal[name]
+        elif distance.unequal:
+            row = {"tensor": name, "kind": "rounding", "message": f"{name} differs by rounding"}
+        else:
+            continue
+        rows.append(row | distance.to_dict() | {"values": distance.unequal})
+    return rows + [one for one in compared.mismatches if one["kind"] in ("shape", "replica")]
 
 
-def summary(compared: Comparison, different: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+def summary(compared: Comparison, different: list[Mismatch]) -> dict[str, list[dict[str, Any]]]:
     """How many tensors differ, and by how much at most, in each layer and in each kind of module."""
-    errors = {found["tensor"]: found.get("max_error") for found in different}
+    errors = {row["tensor"]: row.get("max_error") for row in different}
     errors |= dict.fromkeys([*compared.only_in_a, *compared.only_in_b])
-    groups: dict[str, dict[Any, list[str]]] = {"layer": {}, "module": {}}
-    for name in {**compared.shapes, **errors} if errors else ():
-        position = _position(name)
-        for by, names in groups.items():
-            names.setdefault(position[by] if by == "layer" else re.sub(r"\.[0-9]+(?=\.)", "", position[by]), []).append(
-                name
-            )
+    return tables(compared.shapes, errors)
 
-    def row(by: str, key: Any, names: list[str]) -> dict[str, Any]:
-        found = [errors[name] for name in names if name in errors]
-        largest = None if None in found else max(found, default=0)  # type: ignore[type-var]
-        return {by: key, "tensors": len(names), "different": len(found), "max_error": largest}
 
-    rows = {by: [row(by, *group) for group in names.items()] for by, names in groups.items()}
-    return {f"by_{by}": [row for row in held if row["different"]] for by, held in rows.items()}
+def _expected_in_b(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape]) -> tuple[list[str], recipes.Recipes]:
+    """B's stored tensors that should be copies of A's, and the recipes that should give the others."""
+    copied = []
+    to_convert: recipes.Recipes = {}
+    for name, shape in shapes.items():
+        if _is_stored_alike(a, b, name):
+            copied += b.tensors[name].component_names(name)
+        else:
+            to_convert |= _as_in(a, b, name, shape)
+    return copied, to_convert
+
+
+def _is_as_expected(b: Checkpoint, name: str, survey: Survey, expected: Mapping[str, int]) -> bool:
+    components = b.tensors[name].component_names(name)
+    return all(stored in expected and expected[stored] == survey.digests[stored] for stored in components)
 
 
 def _is_stored_alike(a: Checkpoint, b: Checkpoint, name: str) -> bool:
@@ -118,87 +107,123 @@ def _is_stored_alike(a: Checkpoint, b: Checkpoint, name: str) -> bool:
     return [stored.dtype for stored in in_a.components] == [stored.dtype for stored in in_b.components]
 
 
-def _as_in(source: Checkpoint, model: Checkpoint, name: str, shape: Shape) -> recipes.Recipes:
-    """The source's tensor, stored as the other checkpoint stores it. Empty for a form that we do not write."""
-    encoding = model.tensors[name].encoding
-    dtype = model.tensors[name].dtype
-    return recipes.encoded(source, name, shape, encoding, dtype) if not encoding or encoding.writable else {}
+def _as_in(source: Checkpoint, other: Checkpoint, name: str, shape: Shape) -> recipes.Recipes:
+    """The source's tensor, stored as the other checkpoint stores it. Empty for a form that reshard does not write."""
+    tensor = other.tensors[name]
+    if tensor.encoding and not tensor.encoding.writable:
+        return {}
+    return recipes.encoded(source, name, shape, tensor.encoding, tensor.dtype)
 
 
 def _by_another_rule(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape], scanner: Scanner) -> list[str]:
-    """No header says how a library chose its scales."""
-    variants = {name: other for name in shapes if (kind := b.tensors[name].encoding) for other in kind.variants()}
-    return _alike(
-        {name: recipes.encoded(a, name, shapes[name], kind, None) for name, kind in variants.items()}, a, b, scanner
-    )
+    """The tensors that a variant of B's encoding gives. No header says how a library chose its scales."""
+    made = {}
+    for name, shape in shapes.items():
+        encoding = b.tensors[name].encoding
+        if encoding:
+            for variant in encoding.variants():
+                made[name] = recipes.encoded(a, name, shape, variant, None)
+    return _reproduced(made, a, b, scanner)
 
 
 def _converted_from_b(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape], scanner: Scanner) -> list[str]:
-    """A may have been made from B: by dequantising, or through a format's own encoding, which can round both ways."""
+    """The tensors of A that B's give: by dequantising, or through a format's encoding, which can round both ways."""
     made = {}
     for name, shape in shapes.items():
-        kind = a.tensors[name].encoding
-        other = b.tensors[name].encoding
-        lossy = kind and (kind.quantised or (other and other.quantised))
-        if kind != other and not (lossy or a.tensors[name].updates or a.from_master):
+        in_a = a.tensors[name]
+        in_b = b.tensors[name]
+        lossy = in_a.encoding is not None and (in_a.is_quantised or in_b.is_quantised)
+        if in_a.encoding != in_b.encoding and not (lossy or in_a.updates or a.from_master):
             made[name] = _as_in(b, a, name, shape)
-    return _alike(made, b, a, scanner)
+    return _reproduced(made, b, a, scanner)
 
 
-def _alike(made: Mapping[str, recipes.Recipes], source: Checkpoint, other: Checkpoint, scanner: Scanner) -> list[str]:
+def _reproduced(
+    made: Mapping[str, recipes.Recipes], source: Checkpoint, other: Checkpoint, scanner: Scanner
+) -> list[str]:
     """The tensors of which the other checkpoint holds what these recipes make from the source."""
-    parts = {part: recipe for one in made.values() for part, recipe in one.items()}
-    converted = scanner.digests(parts, source, "Converting")
-    held = scanner.survey(other, parts, [], "Reading").digests
-    return [name for name, one in made.items() if one and all(converted[part] == held[part] for part in one)]
+    every_recipe: recipes.Recipes = {}
+    for components in made.values():
+        every_recipe |= components
+    converted = scanner.digests(every_recipe, source, "Converting")
+    stored = scanner.survey(other, every_recipe, [], "Reading").digests
+    names = []
+    for name, components in made.items():
+        if components and all(converted[component] == stored[component] for component in components):
+            names.append(name)
+    return names
 
 
 def _shapes(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, Shape]:
-    """A tensor that not every format holds counts only where both do."""
-    held = weights(checkpoint.model.arch).items()
-    shapes = {n: w.shape for n, w in held if w.start is None or (n in checkpoint.tensors and n in other.tensors)}
-    scales = {n: checkpoint.stored[n].shape for n in checkpoint.activation_scales if n in other.tensors}
-    return shapes | scales | recipes.optimizer_state(checkpoint)
+    """The tensors to compare. One that not every format holds counts only where both do."""
+    shapes = {}
+    for name, weight in weights(checkpoint.model.arch).items():
+        if weight.start is None or (name in checkpoint.tensors and name in other.tensors):
+            shapes[name] = weight.shape
+    for name in checkpoint.activation_scales:
+        if name in other.tensors:
+            shapes[name] = checkpoint.tensors[name].main.shape
+    return shapes | recipes.optimizer_state(checkpoint)
 
 
-def _unmatched(name: str, in_a: Shape | None, in_b: Shape | None) -> dict[str, Any]:
+def _unmatched(name: str, in_a: Shape | None, in_b: Shape | None) -> Mismatch:
     if in_a and in_b:
-        return _record(name, "shape", f"{name} has the shape {list(in_a)} in A and {list(in_b)} in B")
-    return _record(name, "missing", f"{name} is missing from {'B' if in_a else 'A'}")
+        return _mismatch(name, "shape", f"{name} has the shape {list(in_a)} in A and {list(in_b)} in B")
+    return _mismatch(name, "missing", f"{name} is missing from {'B' if in_a else 'A'}")
 
 
-def _different(name: str, holds: str | None) -> dict[str, Any]:
+def _different(name: str, holds: str | None) -> Mismatch:
+    """`holds` is the tensor of A whose values B has under this name, if there is one."""
     if holds is None or holds == name:
-        return _record(name, "values", f"{name} differs")
-    here = _position(name)
-    there = _position(holds)
-    what = f"{name} holds A's {holds}"
-    if here["expert"] is not None and here | {"expert": there["expert"]} == there:
-        what = f"layer {here['layer']}: expert {here['expert']} holds expert {there['expert']} ({name})"
-    return _record(name, "misplaced", what) | {"holds": holds}
+        return _mismatch(name, "values", f"{name} differs")
+    here = position(name)
+    there = position(holds)
+    message = f"{name} holds A's {holds}"
+    if here.expert is not None and here._replace(expert=there.expert) == there:
+        message = f"layer {here.layer}: expert {here.expert} holds expert {there.expert} ({name})"
+    return _mismatch(name, "misplaced", message) | {"holds": holds}
 
 
-def _record(name: str, kind: str, message: str) -> dict[str, Any]:
-    return {"tensor": name, **_position(name), "kind": kind, "message": message}
+def _reshaped_keys(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape]) -> list[Mismatch]:
+    """Tensors that go by their keys can have one logical shape and two stored ones, since first axes are joined."""
+    in_a = {keyed.key: keyed.shape for keyed in a.model.arch.keyed}
+    mismatches = []
+    for keyed in b.model.arch.keyed:
+        if keyed.key in shapes and in_a.get(keyed.key, keyed.shape) != keyed.shape:
+            mismatches.append(_unmatched(keyed.key, in_a[keyed.key], keyed.shape))
+    return mismatches
 
 
-def _position(name: str) -> dict[str, Any]:
-    found = re.fullmatch(r"layers\.([0-9]{1,9})\.(?:experts\.([0-9]{1,9})\.)?(.+)", name)
-    if not found:
-        return {"layer": None, "expert": None, "module": name}
-    layer, expert, rest = found.groups()
-    if expert is None:
-        return {"layer": int(layer), "expert": None, "module": rest}
-    return {"layer": int(layer), "expert": int(expert), "module": f"experts.{rest}"}
-
-
-def _settings(a: Checkpoint, b: Checkpoint) -> list[str]:
-    one = a.model.arch
-    two = b.model.arch
-    idle = ("max_positions", "mtp_layers", "ffn", "vision", "keyed", *STORAGE_ONLY)
-    pairs = {name: (one.get(name), two.get(name)) for name in one.values() | two.values() if name not in idle}
+def _unequal_replicas(checkpoint: Checkpoint, survey: Survey) -> list[Mismatch]:
     return [
-        f"The configs differ, which the bytes cannot show: {name} is {first!r} in A and {second!r} in B."
-        for name, (first, second) in pairs.items()
-        if first != second
+        {"tensor": replica.part.piece.tensor, "kind": "replica", "message": describe_replica(replica, checkpoint)}
+        for replica in survey.unequal
     ]
+
+
+def _unequal_progress(a: Checkpoint, b: Checkpoint) -> list[Mismatch]:
+    if not (a.training and b.training):
+        return []
+    mismatches = []
+    for field, in_a, in_b in zip(a.training._fields, a.training, b.training, strict=True):
+        if in_a != in_b:
+            message = f"The run's progress differs in its {field}: {in_a} in A, and {in_b} in B"
+            mismatches.append(_mismatch(field, "training", message))
+    return mismatches
+
+
+def _mismatch(name: str, kind: str, message: str) -> Mismatch:
+    return {"tensor": name, **position(name)._asdict(), "kind": kind, "message": message}
+
+
+def _differing_settings(a: Checkpoint, b: Checkpoint) -> list[str]:
+    idle = ("max_positions", "mtp_layers", "ffn", "vision", "keyed", *STORAGE_ONLY)
+    warnings = []
+    for name in a.model.arch.values() | b.model.arch.values():
+        in_a = a.model.arch.get(name)
+        in_b = b.model.arch.get(name)
+        if name not in idle and in_a != in_b:
+            warnings.append(
+                f"The configs differ, which the bytes cannot show: {name} is {in_a!r} in A and {in_b!r} in B."
+            )
+    return warnings

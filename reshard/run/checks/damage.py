@@ -19,8 +19,8 @@ class Damage(NamedTuple):
 
 
 def find(checkpoint: Checkpoint, tallies: Mapping[str, Tally]) -> list[Damage]:
-    """In the order of the tallies, which are of whole stored tensors."""
-    found: dict[tuple[str, str], Damage] = {}
+    """The damage that these tallies of whole stored tensors show, in their order."""
+    damages: dict[tuple[str, str], Damage] = {}
     for stored, tally in tallies.items():
         if tally.not_finite:
             kind = gaps.NOT_FINITE
@@ -29,12 +29,12 @@ def find(checkpoint: Checkpoint, tallies: Mapping[str, Tally]) -> list[Damage]:
         else:
             continue
         tensor = checkpoint.owner(stored).name
-        found.setdefault((kind, tensor), Damage(kind, tensor, stored))
-    return list(found.values())
+        damages.setdefault((kind, tensor), Damage(kind, tensor, stored))
+    return list(damages.values())
 
 
 def is_wiped(checkpoint: Checkpoint, stored: str, tally: Tally) -> bool:
-    """Codes whose bytes are all zero count too, whichever value that code has."""
+    """Whether it holds only zeros. Codes whose bytes are all zero count too, whichever value that code has."""
     if not tally.nonzero:
         return True
     if tally.digest:
@@ -51,9 +51,9 @@ def place(checkpoint: Checkpoint, stored: str) -> str:
     return f"{key!r} in {file}" if key else f"in {file}"
 
 
-def gap(kind: str, found: Iterable[Damage], places: Mapping[Damage, str]) -> gaps.Gap:
+def gap(kind: str, damages: Iterable[Damage], places: Mapping[Damage, str]) -> gaps.Gap:
     """One sentence for all the damage of a kind. It names the tensors that have a place."""
-    tensors = dict.fromkeys(damage.tensor for damage in found)
+    tensors = dict.fromkeys(damage.tensor for damage in damages)
     named = ", ".join(f"{damage.tensor} ({where})" for damage, where in places.items())
     if len(tensors) > len(places):
         named += f" and {len(tensors) - len(places)} more"
@@ -66,8 +66,8 @@ def gap(kind: str, found: Iterable[Damage], places: Mapping[Damage, str]) -> gap
     )
 
 
-def by_kind(found: Iterable[Damage]) -> dict[str, list[Damage]]:
+def by_kind(damages: Iterable[Damage]) -> dict[str, list[Damage]]:
     grouped: dict[str, list[Damage]] = {}
-    for damage in found:
+    for damage in damages:
         grouped.setdefault(damage.kind, []).append(damage)
     return grouped

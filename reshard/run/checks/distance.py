@@ -10,7 +10,7 @@ from reshard.dtypes import Values
 from reshard.model import Shape
 from reshard.ops.base import Distance, Fetch, Need, Op, floats
 from reshard.pieces import Box
-from reshard.planner import scans as probes
+from reshard.planner import scans
 from reshard.planner.budget import Budget
 from reshard.planner.reads import Want
 from reshard.planner.recipes import Recipe, values
@@ -36,9 +36,9 @@ class Both(Op):
 
 
 def distances(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape], scanner: Scanner) -> dict[str, Distance]:
-    first = scanner.ready({name: Recipe(values(a, name, "fp32"), shape) for name, shape in shapes.items()}, a)
-    pairs = {name: Recipe(Both(op, values(b, name, "fp32")), shape) for name, (op, shape) in first.items()}
-    return scanner.scan(_distance, probes.whole(pairs, scanner.budget, a, b), "Measuring", scanner.budget.band // 4)
+    of_a = scanner.ready({name: Recipe(values(a, name, "fp32"), shape) for name, shape in shapes.items()}, a)
+    pairs = {name: Recipe(Both(op, values(b, name, "fp32")), shape) for name, (op, shape) in of_a.items()}
+    return scanner.scan(_distance, scans.whole(pairs, scanner.budget, a, b), "Measuring", scanner.budget.band // 4)
 
 
 def are_equal(source: Checkpoint, pairs: Mapping[str, tuple[Op, Op]], budget: Budget) -> bool:
@@ -46,8 +46,8 @@ def are_equal(source: Checkpoint, pairs: Mapping[str, tuple[Op, Op]], budget: Bu
     recipes = {name: Recipe(Both(*pair), source.stored[name].shape) for name, pair in pairs.items()}
     with LocalExecutor(Setup(source.stores(), budget.memory)) as executor:
         scanner = Scanner(executor, budget, Progress())
-        found = scanner.scan(_distance, probes.whole(recipes, budget, source), "Measuring", budget.band // 4)
-    return not any(distance.unequal for distance in found.values())
+        measured = scanner.scan(_distance, scans.whole(recipes, budget, source), "Measuring", budget.band // 4)
+    return not any(distance.unequal for distance in measured.values())
 
 
 def _distance(want: Want, box: Box, fetch: Fetch) -> Distance:
@@ -56,4 +56,9 @@ def _distance(want: Want, box: Box, fetch: Fetch) -> Distance:
         error = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.abs(a - b))
     error[np.isnan(error)] = np.inf
     finite = a[np.isfinite(a)]
-    return Distance(float(error.max()), float((error**2).sum()), float(finite @ finite), int((error > 0).sum()))
+    return Distance(
+        largest=float(error.max()),
+        squared_error=float((error**2).sum()),
+        squared_norm=float(finite @ finite),
+        unequal=int(np.count_nonzero(error)),
+    )

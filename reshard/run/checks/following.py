@@ -6,13 +6,14 @@ if the finished target then gives the same index, and no file has changed since 
 
 import bisect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.target import Directory, OutArray
+from reshard.checkpoint.target import Directory, Extent, OutArray
+from reshard.containers.blob import Blob
 from reshard.errors import ReshardError
 from reshard.planner.plan import Plan
-from reshard.run.checks.by_file import Read, Scans
+from reshard.run.checks.by_file import FileRead, Scans
 from reshard.run.checks.preview import Preview
 from reshard.run.checks.scan import Scanner, Survey
 from reshard.run.executor import Backlog
@@ -43,32 +44,42 @@ class Forecast(Reader):
 
     def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
         self.opened.add(path)
-        extents = (
-            [self.get(path)] if path in self._small else [b for s in self._files[path].sections for b in s.extents]
-        )
-        starts = [0, *itertools.accumulate(len(extent or b"") for extent in extents)]
+        extents = self._extents(path)
+        starts = [0, *itertools.accumulate(map(len, extents))]
         made = bytearray(buffer.nbytes)
         for number in range(bisect.bisect_right(starts, offset) - 1, len(extents)):
-            if (at := starts[number] - offset) >= len(made):
+            extent = extents[number]
+            position = starts[number] - offset  # in the buffer, so below zero where the extent starts before it
+            if position >= len(made):
                 break
-            if not isinstance(extent := extents[number], OutArray):
-                data = (extent.data if isinstance(extent, Directory) else extent or b"")[max(-at, 0) : len(made) - at]
-                made[max(at, 0) : max(at, 0) + len(data)] = data
+            if isinstance(extent, OutArray):
+                continue
+            data = extent.data if isinstance(extent, Directory) else extent
+            inside = data[max(-position, 0) : len(made) - position]
+            start = max(position, 0)
+            made[start : start + len(inside)] = inside
         buffer.cast("B")[:] = made
+
+    def _extents(self, path: str) -> list[Extent]:
+        if path in self._small:
+            return [bytes(self._small[path])]
+        return [extent for section in self._files[path].sections for extent in section.extents]
 
     def child(self, folder: str) -> Reader:
         return self._target.child(folder)  # a preview asks only for one above
 
 
 class Follower:
+    """Hands out the reads of each file that is finished, and keeps their sums."""
+
     def __init__(self, plan: Plan, target: Reader, scanner: Scanner, opener: Callable[[Reader], Checkpoint]) -> None:
         self._plan = plan
         self._progress = scanner.progress
         self._open = opener
-        self._folder = plan.target.folder and f"{plan.target.folder}/"
+        self._folder = f"{plan.target.folder}/" if plan.target.folder else ""
         self._forecast = Forecast(plan, target)
         self._numbers: dict[str, range] = {}  # of each file's tasks
-        self._reads: list[Read] = []
+        self._reads: list[FileRead] = []
         self._due = 0  # bytes, of the files that are finished and not yet read
         self._last = False
         try:
@@ -80,14 +91,17 @@ class Follower:
         self._left = len(self._scans.shares)
 
     def follow(self, paths: list[str], backlog: Backlog, last: bool) -> None:
-        if paths := [path for path in paths if path in self._numbers]:
-            backlog.add(self._scans, itertools.chain(*map(self._numbers.__getitem__, paths)), first=True)
-            self._due += sum(map(self._plan.sizes.__getitem__, paths))
+        """Queue the reads of these finished files. `last` is whether all are then written."""
+        paths = [path for path in paths if path in self._numbers]
+        if paths:
+            numbers = itertools.chain.from_iterable(self._numbers[path] for path in paths)
+            backlog.add(self._scans, numbers, first=True)
+            self._due += sum(self._plan.sizes[path] for path in paths)
         if last and self._numbers:
             self._last = True
             self._progress.start("Reading back", max(self._due, 1))
 
-    def take(self, numbers: list[int], read: Read) -> None:
+    def take(self, numbers: list[int], read: FileRead) -> None:
         self._reads.append(read)
         self._left -= len(numbers)
         self._due -= read.bytes
@@ -101,27 +115,45 @@ class Follower:
         if not self._numbers or self._left:
             return self._open(target), None
         files = target.files()
-        expected = self._expected
+        if not self._is_unchanged(files):
+            return self._open(target), None
+        written = self._expected
+        if not self._is_as_forecast(target, files):
+            written = self._open(target)
+            if _index(written) != _index(self._expected):
+                return written, None
+        traffic.add(sum(read.bytes for read in self._reads))
+        return written, self._scans.survey(self._reads)
+
+    def _is_unchanged(self, files: Mapping[str, FileInfo]) -> bool:
+        """Whether each file still has the version that was read."""
+        for read in self._reads:
+            for path, version in read.versions:
+                info = files.get(self._folder + path)
+                if info is None or info.version != version:
+                    return False
+        return True
+
+    def _is_as_forecast(self, target: Reader, files: Mapping[str, FileInfo]) -> bool:
+        """Whether opening the target is sure to give what opening the forecast gave."""
         opened = self._forecast.opened
         planned = self._forecast.files().keys() | self._plan.target.entry_files.keys()
-        as_forecast = (
+        return (
             files.keys() == planned
             and opened.isdisjoint(self._plan.sizes)
             and all(files[path].size == size for path, size in self._plan.sizes.items())
             and all(target.get(path) == self._forecast.get(path) for path in sorted(opened))
         )
-        written = expected if as_forecast else self._open(target)
-        versions = set().union(*(read.versions for read in self._reads))
-        unchanged = all((now := files.get(self._folder + path)) and now.version == then for path, then in versions)
-        if not unchanged or (written is not expected and _index(written) != _index(expected)):
-            return self._open(target) if written is expected else written, None
-        traffic.add(sum(read.bytes for read in self._reads))
-        return written, self._scans.survey(self._reads)
 
 
 def _index(checkpoint: Checkpoint) -> object:
     """Where each element is, whatever the files' versions."""
-    tensors = {
-        name: [(blob[:-1], place) for blob, place in tensor.layout] for name, tensor in checkpoint.stored.items()
-    }
-    return tensors, [(part.blob[:-1], part.piece) for part, *_ in checkpoint.replicas]
+    tensors = {}
+    for name, tensor in checkpoint.stored.items():
+        tensors[name] = [(_unversioned(blob), place) for blob, place in tensor.layout]
+    replicas = [(_unversioned(replica.part.blob), replica.part.piece) for replica in checkpoint.replicas]
+    return tensors, replicas
+
+
+def _unversioned(blob: Blob) -> object:
+    return blob[:-1]  # the version comes last, and a slice is several times as quick as `_replace`

@@ -8,7 +8,7 @@ from reshard.dtypes import Values
 from reshard.errors import InputError
 from reshard.ops.base import Fetch
 from reshard.pieces import Box, Piece
-from reshard.planner import scans as probes
+from reshard.planner import scans
 from reshard.planner.reads import Want
 from reshard.run.checks.scan import Scanner
 
@@ -19,10 +19,10 @@ _REMEDY = "Save it with --dist-ckpt-optim-fully-reshardable, or convert the weig
 def check_masters(source: Checkpoint, scanner: Scanner) -> None:
     """A master that rounds to a weight belongs to it, unless it rounds to another weight as well."""
     sums = np.zeros((len(source.inferred), 2), np.uint64)
-    batches = probes.masters(source, scanner.budget)
+    batches = scans.masters(source, scanner.budget)
     for (number, _), pair in scanner.scan(_measure, batches, "Proving master weights").items():
         sums[number] += pair
-    unequal, prints = sums.T.tolist()
+    unequal, fingerprints = sums.T.tolist()
     where = f"The optimizer state in {source.store.url} names no parameters"
     for number, share in enumerate(source.inferred):
         if unequal[number]:
@@ -30,10 +30,12 @@ def check_masters(source: Checkpoint, scanner: Scanner) -> None:
                 f"{where}, and the master weight at the place of {share.key!r} does not round to it "
                 f"({unequal[number]} of {share.size} values differ). {_REMEDY}"
             )
-    owners: dict[tuple[int, int], int] = {}
+    by_contents: dict[tuple[int, int], int] = {}
     for number, share in enumerate(source.inferred):
-        if (first := owners.setdefault((share.size, prints[number]), number)) != number:
-            one, other = (share.pieces[0].tensor for share in (source.inferred[first], share))
+        first = by_contents.setdefault((share.size, fingerprints[number]), number)
+        if first != number:
+            one = source.inferred[first].pieces[0].tensor
+            other = share.pieces[0].tensor
             raise InputError(
                 f"{where}, and {one} and {other} cannot be told apart, since their weights are equal. {_REMEDY}"
             )
@@ -41,8 +43,10 @@ def check_masters(source: Checkpoint, scanner: Scanner) -> None:
 
 def _measure(want: Want, box: Box, fetch: Fetch) -> Values:
     """How many values differ, and a fingerprint of the weights."""
-    weights = fetch(want.op.inputs[1], box)
-    piece = want.purpose[1].part(box)
+    _, weight = want.op.inputs
+    _, whole_piece = want.purpose
+    weights = fetch(weight, box)
+    piece = whole_piece.part(box)
     return np.array([np.count_nonzero(want.op.apply(box, fetch) != weights), _fingerprint(weights, piece)], np.uint64)
 
 

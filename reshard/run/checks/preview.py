@@ -25,7 +25,7 @@ class Preview(Reader):
         self._retry = target._retry
 
     def stored(self) -> "Preview":
-        """Without the pending files, which movers do not read and which can be large."""
+        """The preview without the pending files, which movers do not read and which can be large."""
         lighter = copy.copy(self)
         lighter._pending = {}
         return lighter
@@ -42,7 +42,11 @@ class Preview(Reader):
     def files(self) -> dict[str, FileInfo]:
         stored = self._target.files()
         paths = {path.removeprefix(STAGING) for path in stored}
-        listed = {path: stored[place] for path in sorted(paths) if (place := self._place(path)) and place in stored}
+        listed = {}
+        for path in sorted(paths):
+            place = self._place(path)
+            if place and place in stored:
+                listed[path] = stored[place]
         listed |= {path: FileInfo(len(data), "staged") for path, data in self._pending.items()}
         return {path.removeprefix(self._prefix): info for path, info in listed.items() if path.startswith(self._prefix)}
 
@@ -50,12 +54,13 @@ class Preview(Reader):
         path = self._prefix + path
         if path in self._pending:
             return self._pending[path]
-        return self._target.get(place) if (place := self._place(path)) else None
+        place = self._place(path)
+        return self._target.get(place) if place else None
 
     def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
         whole = self._prefix + path
         if whole not in self._pending:
-            self._target.read_into(STAGING * (whole in self._staged) + whole, offset, buffer, version or None)
+            self._target.read_into(self._staged_or_final(whole), offset, buffer, version or None)
             return
         data = memoryview(self._pending[whole])[offset : offset + buffer.nbytes]
         if len(data) < buffer.nbytes:
@@ -63,9 +68,13 @@ class Preview(Reader):
         buffer.cast("B")[:] = data
 
     def version(self, path: str) -> str | None:
-        return self._target.version(STAGING * (self._prefix + path in self._staged) + self._prefix + path)
+        return self._target.version(self._staged_or_final(self._prefix + path))
+
+    def _staged_or_final(self, path: str) -> str:
+        return STAGING + path if path in self._staged else path
 
     def _place(self, path: str) -> str | None:
+        """Where a file lies until the target is published. None for one that will not be there then."""
         if path in self._staged and path != MANIFEST:
             return STAGING + path
         return None if path in self._hidden or path.startswith(JOURNAL) else path

@@ -7,6 +7,7 @@ from typing import Any
 
 from reshard import digest, gaps
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
+from reshard.checkpoint.tensors import Replica
 from reshard.edits import optimizer
 from reshard.errors import InputError, MismatchError
 from reshard.gc import gc_paused
@@ -27,17 +28,20 @@ def check_replicas(plan: Plan, scanner: Scanner, thorough: bool) -> Traffic:
     survey = scanner.survey(plan.source, (), plan.replicas(thorough), "Comparing copies")
     if survey.unequal:
         replica = survey.unequal[0]
-        remedy = (
-            "If the model is not tied, give a config with tie_word_embeddings false; if the copy is an MTP layer's, "
-            "use --mtp refresh to take the main one for both, or --mtp drop."
-            if replica.tied
-            else "The ranks disagree, so use another save."
-        )
-        if not replica.first_key:
-            remedy = "The model may have learnt to use them. To lose them all the same, give --drop-dummy-heads."
-        raise InputError(f"{describe_replica(replica, plan.source)}. {remedy}")
+        raise InputError(f"{describe_replica(replica, plan.source)}. {_remedy(replica)}")
     check_masters(plan.source, scanner)  # in a flat buffer, a master weight is a copy too
     return scanner.traffic
+
+
+def _remedy(replica: Replica) -> str:
+    if not replica.first_key:
+        return "The model may have learnt to use them. To lose them all the same, give --drop-dummy-heads."
+    if replica.tied:
+        return (
+            "If the model is not tied, give a config with tie_word_embeddings false; if the copy is an MTP layer's, "
+            "use --mtp refresh to take the main one for both, or --mtp drop."
+        )
+    return "The ranks disagree, so use another save."
 
 
 def measure(plan: Plan, scanner: Scanner) -> Traffic:
@@ -73,15 +77,15 @@ def read_back(
     """
     scanner = scanner.fresh()
     try:
-        written, survey = follower.outcome(target, scanner.traffic) if follower else (_open(plan, target), None)
-        survey = survey or Scans(written, plan.budget).run(scanner)
+        written, survey = _survey(plan, target, scanner, follower)
     except InputError as error:
         raise MismatchError(f"The target cannot be read back: {error}") from error
     actual = as_recorded(written, survey)
     faults = [
         f"{name} differs from the source" for name in {**expected, **actual} if actual.get(name) != expected.get(name)
     ]
-    faults += ["the run's progress differs from the source's"] * (written.training != plan.source.training)
+    if written.training != plan.source.training:
+        faults.append("the run's progress differs from the source's")
     faults += [describe_replica(replica, written) for replica in survey.unequal]
     if faults:
         raise MismatchError(
@@ -94,6 +98,16 @@ def read_back(
     if damaged:
         proof["differences"] = gaps.rows(damaged, plan.request.accept)
     return proof
+
+
+def _survey(plan: Plan, target: Reader, scanner: Scanner, follower: Follower | None) -> tuple[Checkpoint, Survey]:
+    """Open the target, and read it unless the follower has done so already."""
+    survey = None
+    if follower:
+        written, survey = follower.outcome(target, scanner.traffic)
+    else:
+        written = _open(plan, target)
+    return written, survey or Scans(written, plan.budget).run(scanner)
 
 
 def as_recorded(checkpoint: Checkpoint, survey: Survey) -> dict[str, dict[str, Any]]:

@@ -11,8 +11,7 @@ from reshard.digest import MODULUS, Tally, digest, tally
 from reshard.dtypes import PATTERNS, Pattern
 from reshard.ops.base import Copy, Fetch
 from reshard.pieces import Box
-from reshard.planner import measures
-from reshard.planner import scans as probes
+from reshard.planner import measures, scans
 from reshard.planner.budget import Budget
 from reshard.planner.reads import Batch, Want
 from reshard.planner.recipes import Recipe
@@ -56,7 +55,7 @@ class TallyOf:
 
 
 def tally_task(batch: Batch, band: int, patterns: Mapping[str, Pattern]) -> ScanTask:
-    """It carries only the patterns of its own tensors, since it may travel to another node."""
+    """A task that carries only the patterns of its own tensors, since it may travel to another node."""
     names = (cast(Copy, move.want.op).ref.tensor for move in batch.moves)
     return ScanTask(batch, band, TallyOf({name: patterns[name] for name in names if name in patterns}))
 
@@ -69,7 +68,7 @@ class Scanner:
     traffic: Traffic = field(default_factory=Traffic)  # all that it has read
 
     def fresh(self) -> Self:
-        """One that counts its reads from zero."""
+        """A scanner that counts its reads from zero."""
         return replace(self, traffic=Traffic())
 
     def scan(self, measure: Measure[T], batches: list[Batch], label: str, band: int = 0) -> dict[Any, T]:
@@ -82,7 +81,7 @@ class Scanner:
 
     def _run(self, tasks: list[ScanTask], label: str) -> dict[Any, Any]:
         if tasks:
-            self.progress.start(label, sum(task.batch.cost()[0] for task in tasks))
+            self.progress.start(label, sum(task.batch.cost().bytes for task in tasks))
         sums: dict[Any, Any] = {}
         for _, (share, traffic) in self.executor.run(tasks):
             added(share.items(), sums)
@@ -91,45 +90,50 @@ class Scanner:
         return sums
 
     def digests(self, recipes: Mapping[str, Recipe], source: Checkpoint, label: str) -> dict[str, int]:
-        """Of what these recipes make."""
+        """The digests of what these recipes make."""
         recipes = self.ready(recipes, source)
-        sums = self.scan(digest_of, probes.whole(recipes, self.budget, source), label)
+        sums = self.scan(digest_of, scans.whole(recipes, self.budget, source), label)
         return {name: value % MODULUS for name, value in sums.items()}
 
     def ready(self, recipes: Mapping[str, Recipe], source: Checkpoint) -> Mapping[str, Recipe]:
-        """With what they must know of whole tensors."""
+        """The recipes, with what they must know of whole tensors."""
         measured = self.measure(measures.wanted(recipes.values()), source)
         return {name: Recipe(measures.given(op, measured), shape) for name, (op, shape) in recipes.items()}
 
     def measure(self, wanted: Mapping[str, Recipe], source: Checkpoint) -> measures.Measured:
-        batches = probes.whole(self.ready(wanted, source), self.budget, source) if wanted else []
+        batches = scans.whole(self.ready(wanted, source), self.budget, source) if wanted else []
         return self.scan(measures.share, batches, "Measuring first")
 
     def survey(self, source: Checkpoint, names: Iterable[str], replicas: list[Replica], label: str) -> Survey:
         """The digests of these tensors as stored, and whether these replicas agree."""
         wanted = dict.fromkeys(names, 0)
-        sums = self.scan(digest_of, probes.parts(source, wanted, replicas, self.budget), label)
+        sums = self.scan(digest_of, scans.parts(source, wanted, replicas, self.budget), label)
         return surveyed(sums, wanted, replicas)
 
     def examine(self, source: Checkpoint, names: list[str], replicas: list[Replica], label: str) -> Survey:
         """A survey that also looks at the values."""
-        batches = probes.parts(source, names, replicas, self.budget)
+        batches = scans.parts(source, names, replicas, self.budget)
         return examined(self.tallies(batches, sound.patterns(source), label), names, replicas)
 
 
 def examined(parts: Mapping[PartKey, Tally], names: Collection[str], replicas: list[Replica]) -> Survey:
+    """A survey from the tallies of each part."""
     survey = surveyed({key: part.digest for key, part in parts.items()}, names, replicas)
     whole = added((key.tensor, part) for key, part in parts.items() if key.replica is None)
     return survey._replace(tallies={name: whole[name] for name in names if name in whole})
 
 
 def surveyed(sums: Mapping[PartKey, int], names: Iterable[str], replicas: list[Replica]) -> Survey:
+    """A survey from the digests of each part."""
     digests = dict.fromkeys(names, 0)
-    for (name, _, replica), value in sums.items():
-        if replica is None and name in digests:
-            digests[name] = (digests[name] + value) % MODULUS
-    pairs = ((replica, PartKey(*replica.part.piece[:2]), number) for number, replica in enumerate(replicas))
-    unequal = [one for one, key, n in pairs if (sums.get(key, 0) - sums[key._replace(replica=n)]) % MODULUS]
+    for key, value in sums.items():
+        if key.replica is None and key.tensor in digests:
+            digests[key.tensor] = (digests[key.tensor] + value) % MODULUS
+    unequal = []
+    for number, replica in enumerate(replicas):
+        first = sums.get(PartKey.of(replica.part), 0)  # padding has none, and must be zero
+        if (first - sums[PartKey.of(replica.part, number)]) % MODULUS:
+            unequal.append(replica)
     return Survey(digests, unequal)
 
 
@@ -138,7 +142,8 @@ def digest_of(want: Want, box: Box, fetch: Fetch) -> int:
 
 
 def describe_replica(replica: Replica, checkpoint: Checkpoint) -> str:
-    name, box = replica.part.piece[:2]
+    name = replica.part.piece.tensor
+    box = replica.part.piece.box
     store = checkpoint.stores()[checkpoint.ref(name).source]
     if not replica.first_key:
         return f"The dummy heads in {replica.key!r} of {store.name(replica.part.blob.path)} are not zero"
