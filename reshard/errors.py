@@ -30,6 +30,17 @@ class InputError(ReshardError):
     exit_status = 2
 
 
+class ConfigValueError(InputError):
+    """A value of a model's config cannot be used. It is raised with the problem alone, and adds the remedy."""
+
+    @property
+    def problem(self) -> str:
+        return str(self.args[0])
+
+    def __str__(self) -> str:
+        return f"{self.problem} Correct it."
+
+
 class UnfinishedError(InputError):
     """A checkpoint lacks the files that its trainer writes last."""
 

@@ -30,10 +30,10 @@ class AdapterWeights:
 
 
 def require_alpha(alpha: object, name: str, where: str) -> float:
-    """`name` is the setting's, in the file `where`. verl's model merger writes 0 for its user to fill in."""
+    """Refuse an unusable alpha, of the setting `name` in the file `where`."""
     if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not math.isfinite(alpha):
         raise InputError(f"{where} has {name} {alpha!r:.80}, which is no number. Write the run's alpha there.")
-    if alpha == 0:
+    if alpha == 0:  # verl's model merger writes that, for its user to fill in
         raise InputError(
             f"{where} has {name} 0, which switches the adapter off. Write the alpha that it was trained with there. "
             "For the base alone, convert that without the adapter."

@@ -80,6 +80,8 @@ class LoneAdapter(NamedTuple):
 
 
 class Description(NamedTuple):
+    """What a checkpoint's model is, apart from its values."""
+
     family: Family
     arch: Arch
     config: dict[str, Any]
@@ -108,9 +110,11 @@ class Description(NamedTuple):
         return self.family.model_type or None
 
     def require(self, format: str, dtype: str = "keep") -> None:
-        for limit, wanted in ((self.formats, format), (self.dtypes, dtype)):
-            if limit:
-                limit.require(wanted)
+        """Refuse a target that reshard knows too little of this model to write."""
+        if self.formats:
+            self.formats.require(format)
+        if self.dtypes:
+            self.dtypes.require(dtype)
 
 
 class Overlay(NamedTuple):
@@ -123,6 +127,8 @@ class Overlay(NamedTuple):
 
 @dataclass
 class Checkpoint:
+    """A model, and where each of its tensors lies. Readers make one from headers, and edits make one from another."""
+
     format: str
     store: Reader  # the folder that holds the weights
     files: dict[str, FileInfo]
@@ -156,7 +162,7 @@ class Checkpoint:
 
     @property
     def all_gaps(self) -> list[Gap]:
-        """Those that hold whatever the target."""
+        """The gaps that hold whatever the target."""
         return [*self.model.gaps, *self.gaps]
 
     def stores(self) -> dict[str, Reader]:
@@ -169,7 +175,7 @@ class Checkpoint:
 
     @property
     def replicas(self) -> list[Replica]:
-        """Those of every stored tensor, and the padding."""
+        """The replicas of every stored tensor, and the padding."""
         return [*self._stored_view().replicas, *self.padding]
 
     def owner(self, stored: str) -> Owner:
@@ -216,8 +222,9 @@ class Checkpoint:
 
     @property
     def quantised(self) -> dict[str, Encoding]:
-        return {
-            name: tensor.encoding
-            for name, tensor in self.tensors.items()
-            if tensor.encoding and tensor.encoding.quantised
-        }
+        """The encoding of each tensor that is quantised."""
+        encodings = {}
+        for name, tensor in self.tensors.items():
+            if tensor.encoding and tensor.encoding.quantised:
+                encodings[name] = tensor.encoding
+        return encodings

@@ -10,7 +10,7 @@ from reshard.checkpoint.checkpoint import Description
 from reshard.config import ModelConfig
 from reshard.edits import generation
 from reshard.edits.common import Config
-from reshard.edits.generation import COUNT, POSITIVE, SHARE, SWITCH, Rule, is_number
+from reshard.edits.generation import COUNT, POSITIVE, SHARE, SWITCH, ValueRule, is_number
 from reshard.errors import InputError
 from reshard.families import rope
 from reshard.model import Arch
@@ -23,8 +23,8 @@ ACTIVATIONS = """
 """.split()  # noqa: SIM905
 
 
-def _one_of(*choices: str) -> Rule:
-    return Rule(lambda value: value in choices, f"one of {', '.join(choices)}")
+def _one_of(*choices: str) -> ValueRule:
+    return ValueRule(lambda value: value in choices, f"one of {', '.join(choices)}")
 
 
 def _is_labels(value: Any) -> bool:
@@ -36,17 +36,19 @@ def _is_label_ids(value: Any) -> bool:
 
 
 _ACTIVATION = _one_of(*ACTIVATIONS)
-_FROM_ZERO = Rule(lambda value: is_number(value) and 0 <= value < 1e30, "a number from 0")
-_BELOW_ZERO = Rule(lambda value: is_number(value) and -1e30 < value < 0, "a number below 0")
-_BASE = Rule(lambda value: is_number(value) and 1 < value < 1e30, "a number above 1")
-_DROPOUT = Rule(lambda value: is_number(value) and 0 <= value < 1, "a number from 0, and below 1")
-_FACTORS = Rule(lambda value: isinstance(value, list) and all(map(POSITIVE.allows, value)), "a list of numbers above 0")
+_FROM_ZERO = ValueRule(lambda value: is_number(value) and 0 <= value < 1e30, "a number from 0")
+_BELOW_ZERO = ValueRule(lambda value: is_number(value) and -1e30 < value < 0, "a number below 0")
+_BASE = ValueRule(lambda value: is_number(value) and 1 < value < 1e30, "a number above 1")
+_DROPOUT = ValueRule(lambda value: is_number(value) and 0 <= value < 1, "a number from 0, and below 1")
+_FACTORS = ValueRule(
+    lambda value: isinstance(value, list) and all(map(POSITIVE.allows, value)), "a list of numbers above 0"
+)
 # These change nothing that a model computes at inference. Every family reads them, whether its config has them or not.
 OF_EVERY_MODEL = {
     "attention_dropout": _DROPOUT,
     "initializer_range": SHARE,
-    "id2label": Rule(_is_labels, "an object from numbers to names"),
-    "label2id": Rule(_is_label_ids, "an object from names to numbers"),
+    "id2label": ValueRule(_is_labels, "an object from numbers to names"),
+    "label2id": ValueRule(_is_label_ids, "an object from names to numbers"),
     "problem_type": _one_of("regression", "single_label_classification", "multi_label_classification"),
 }
 OF_EXPERTS = {"router_aux_loss_coef": _FROM_ZERO, "output_router_logits": SWITCH}
@@ -66,8 +68,8 @@ _RULES = {
     rope.ORIGINAL: generation.LENGTH,
     **dict.fromkeys(("rope_theta", "compress_rope_theta", "rope_local_base_freq", "swa_rope_theta"), _BASE),
     "truncate": SWITCH,
-    "factor": Rule(lambda value: is_number(value) and 1 <= value < 1e30, "a number from 1"),
-    "partial_rotary_factor": Rule(lambda value: is_number(value) and 0 < value <= 1, "above 0, and at most 1"),
+    "factor": ValueRule(lambda value: is_number(value) and 1 <= value < 1e30, "a number from 1"),
+    "partial_rotary_factor": ValueRule(lambda value: is_number(value) and 0 < value <= 1, "above 0, and at most 1"),
     "output_gate_type": _one_of("silu", "sigmoid"),
 }
 # Where null turns a thing off.
@@ -93,8 +95,8 @@ def checked(name: str, value: Any, usual: Any, vocab: int) -> Any:
             return None
         raise InputError(f"--set {name} cannot be null. Give it a value.")
     if isinstance(value, dict) and key not in _RULES and (usual is None or isinstance(usual, dict)):
-        own = usual or {}
-        return {inner: checked(f"{name}.{inner}", held, own.get(inner), vocab) for inner, held in value.items()}
+        usual_items = usual or {}
+        return {inner: checked(f"{name}.{inner}", item, usual_items.get(inner), vocab) for inner, item in value.items()}
     rule = _rule_for(key, value, usual, vocab)
     if not rule.allows(value):
         raise InputError(f"--set {name} is {str(value)[:40]!r}, which is not a usable value. Give {rule.wanted}.")
@@ -106,26 +108,27 @@ def checked(name: str, value: Any, usual: Any, vocab: int) -> Any:
     return value
 
 
-def _rule_for(key: str, value: Any, usual: Any, vocab: int) -> Rule:
+def _rule_for(key: str, value: Any, usual: Any, vocab: int) -> ValueRule:
     if generation.is_token_key(key):
         return _token_rule(key, vocab)
     if key in _RULES:
         return _RULES[key]
     if type(usual) is int:
-        return Rule(lambda given: POSITIVE.allows(given) and given == int(given), "a whole number from 1")
+        return ValueRule(lambda given: POSITIVE.allows(given) and given == int(given), "a whole number from 1")
     if is_number(usual) or (usual is None and is_number(value)):
         return POSITIVE
     if isinstance(usual, list) and usual:
         kinds = {type(item) for item in usual}
-        kinds |= {int, float} if float in kinds else set()
-        return Rule(
+        if float in kinds:
+            kinds.add(int)
+        return ValueRule(
             lambda given: isinstance(given, list) and all(type(item) in kinds for item in given),
             f"a list such as {str(usual)[:40]}",
         )
-    return Rule(lambda given: usual is None or type(given) is type(usual), f"a value such as {str(usual)[:40]!r}")
+    return ValueRule(lambda given: usual is None or type(given) is type(usual), f"a value such as {str(usual)[:40]!r}")
 
 
-def _token_rule(key: str, vocab: int) -> Rule:
+def _token_rule(key: str, vocab: int) -> ValueRule:
     def is_id(value: Any) -> bool:
         return type(value) is int and 0 <= value < vocab
 
@@ -134,14 +137,14 @@ def _token_rule(key: str, vocab: int) -> Rule:
 
     within = f"in the vocabulary, from 0 to {vocab - 1}"
     if key in generation.ID_LISTS:
-        return Rule(is_list, f"a list of ids {within}")
+        return ValueRule(is_list, f"a list of ids {within}")
     if key.endswith("eos_token_id"):
-        return Rule(lambda value: is_id(value) or is_list(value), f"an id or a list of ids {within}")
-    return Rule(is_id, f"an id {within}")
+        return ValueRule(lambda value: is_id(value) or is_list(value), f"an id or a list of ids {within}")
+    return ValueRule(is_id, f"an id {within}")
 
 
 def require_no_new_conflict(before: Description, after: Description, flag: str) -> None:
-    """One that the source has already is not this edit's to refuse."""
+    """Refuse settings that do not go together. A conflict that the source has already stays."""
     standing = list(_conflicts(before.config, before.arch))
     for conflict in _conflicts(after.config, after.arch):
         if conflict not in standing:
@@ -203,7 +206,9 @@ def _rope_conflicts(scaling: Mapping[str, Any], arch: Arch, of_one_kind: bool) -
         yield f"RoPE's type is {scaling['type']!r}, and its rope_type is {kind!r}"
     needed = list(_NEEDED_BY_ROPE.get(kind, ()))
     if of_one_kind:  # not every family fills these in for a kind of layer
-        needed += [key for key in ("rope_theta", rope.ORIGINAL) if key in ("rope_theta", *rope.HEEDED.get(kind, ()))]
+        needed.append("rope_theta")
+        if rope.ORIGINAL in rope.HEEDED.get(kind, ()):
+            needed.append(rope.ORIGINAL)
     missing = [key for key in needed if scaling.get(key) is None]
     if missing:
         yield f"{kind} RoPE needs {' and '.join(missing)}"

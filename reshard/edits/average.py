@@ -2,18 +2,18 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from reshard.checkpoint.checkpoint import Checkpoint, Overlay
 from reshard.checkpoint.gaps import heeded_keys, setting_names
-from reshard.checkpoint.tensors import Operand
+from reshard.checkpoint.tensors import LogicalTensor, Operand
 from reshard.checkpoint.tokenizer import Tokenizer
 from reshard.config import flattened
 from reshard.containers.elements import read_elements
 from reshard.dtypes import PLAIN_FLOATS, Values, numeric
-from reshard.edits.common import differences, foreign_gaps, restated
+from reshard.edits.common import differences, foreign_gaps
 from reshard.edits.selection import with_stale_state
 from reshard.errors import InputError, some
 from reshard.families.rope import depends_on_context
@@ -25,45 +25,85 @@ from reshard.ops.average import Mean
 from reshard.pieces import Box
 
 
+class _LaterSource:
+    """A source after the first, under the names that the mean gives its stores and its tensors."""
+
+    def __init__(self, number: int, checkpoint: Checkpoint) -> None:
+        self.number = number
+        self.checkpoint = checkpoint
+        self.store_names = {"": f"source {number}"}  # its own store goes by the empty name among its tensors
+        for overlay in checkpoint.overlays:
+            self.store_names[overlay] = f"the {overlay} of source {number}"
+
+    def operand(self, name: str) -> Operand:
+        return Operand(f"#{self.number}", self.checkpoint.tensors[name].in_overlays(self.store_names))
+
+
 def averaged(sources: Sequence[Checkpoint], shares: Sequence[float]) -> Checkpoint:
-    """The first gives the config and the side files."""
+    """The mean of the sources. The first gives the config and the side files."""
     first, *others = sources
     for source in sources:
         _require_alike(first, source)
     _require_one_vocabulary(sources)
-    names = weights(first.model.arch)
-    everywhere = {name: None for name in names if all(name in source.tensors for source in sources)}
-    tensors = {name: tensor for name, tensor in first.tensors.items() if name in everywhere or name not in names}
-    mean = Mean(tuple(share / sum(shares) for share in shares))
-    stores = [_store_names(other, number) for number, other in enumerate(others, 2)]
-    for name in everywhere:
-        if not tensors[name].encoding and tensors[name].dtype not in PLAIN_FLOATS:
-            _require_equal(name, first, others)
+    later = [_LaterSource(number, other) for number, other in enumerate(others, 2)]
+    mean = dataclasses.replace(first, tensors=_mean_tensors(first, later, shares))
+    incomplete = _in_only_some(sources)
+    if incomplete:  # these are one loader's own, and start afresh
+        mean.tensors = {name: tensor for name, tensor in mean.tensors.items() if name not in incomplete}
+        mean.dropped = mean.dropped | {"tensors that only some of the sources have": incomplete}
+    for later_source in later:
+        mean = _joined(mean, first, later_source)
+    mean.unrunnable = "a mean of checkpoints is no model that transformers or Megatron has in its files"
+    return with_stale_state(mean, "It belongs to one source's weights, not to the mean.")
+
+
+def _mean_tensors(first: Checkpoint, later: list[_LaterSource], shares: Sequence[float]) -> dict[str, LogicalTensor]:
+    """The first source's tensors, each updated to the mean if it is a weight that all the sources have."""
+    formula = Mean(tuple(share / sum(shares) for share in shares))
+    others = [source.checkpoint for source in later]
+    tensors = dict(first.tensors)
+    for name in weights(first.model.arch):
+        if not all(name in source.tensors for source in (first, *others)):
             continue
-        operands = []
-        for number, (other, store_names) in enumerate(zip(others, stores, strict=True), 2):
-            operands.append(Operand(f"#{number}", other.tensors[name].in_overlays(store_names)))
-        tensors[name] = tensors[name].updated(mean, *operands)
-    made = dataclasses.replace(first, tensors=tensors)
-    # These are one loader's own, and start afresh.
-    left = [name for name in names if name not in everywhere and any(name in source.tensors for source in sources)]
-    if left:
-        made.dropped = made.dropped | {"tensors that only some of the sources have": left}
-    notes = []
-    for other, store_names in zip(others, stores, strict=True):
-        _join(made, other, store_names)
-        notes += [warning for warning in other.warnings if other.store.url in warning]
-        made.gaps = [*made.gaps, *other.all_gaps, *foreign_gaps(first, other), *foreign_gaps(other, first)]
-        made.gaps += _lost_tokens(first, other)
-        heeded, ignored = _differing_unknown_keys(first, other)
-        for key in heeded:
-            made.gaps.append(Gap(key[:80], f"The sources' configs differ in {key[:80]!r}, which may change the model."))
-        if ignored:
-            notes.append(
-                f"The sources differ in {setting_names(ignored)}, which transformers ignores. The first's is kept."
-            )
-    made.unrunnable = "a mean of checkpoints is no model that transformers or Megatron has in its files"
-    return with_stale_state(restated(made, made.model, *notes), "It belongs to one source's weights, not to the mean.")
+        tensor = tensors[name]
+        if tensor.encoding or tensor.dtype in PLAIN_FLOATS:
+            tensors[name] = tensor.updated(formula, *[source.operand(name) for source in later])
+        else:
+            _require_equal(name, first, others)
+    return tensors
+
+
+def _in_only_some(sources: Sequence[Checkpoint]) -> list[str]:
+    names = []
+    for name in weights(sources[0].model.arch):
+        present = [name in source.tensors for source in sources]
+        if any(present) and not all(present):
+            names.append(name)
+    return names
+
+
+def _joined(mean: Checkpoint, first: Checkpoint, source: _LaterSource) -> Checkpoint:
+    """The mean with a later source's stores, and with whatever else must be said of that source."""
+    other = source.checkpoint
+    gaps = [*other.all_gaps, *foreign_gaps(first, other), *foreign_gaps(other, first), *_lost_tokens(first, other)]
+    warnings = [f"Source {source.number}: {warning}" for warning in other.warnings if warning not in first.warnings]
+    heeded, ignored = _differing_unknown_keys(first, other)
+    for key in heeded:
+        gaps.append(Gap(key[:80], f"The sources' configs differ in {key[:80]!r}, which may change the model."))
+    if ignored:
+        warnings.append(
+            f"The sources differ in {setting_names(ignored)}, which transformers ignores. The first's is kept."
+        )
+    overlays = {"": Overlay(other.store, other.files), **other.overlays}
+    return dataclasses.replace(
+        mean,
+        overlays=mean.overlays | {source.store_names[name]: overlay for name, overlay in overlays.items()},
+        optimizer=mean.optimizer or other.optimizer,
+        filled=list(dict.fromkeys([*mean.filled, *other.filled])),
+        dropped=other.dropped | mean.dropped,
+        gaps=mean.gaps + gaps,
+        warnings=list(dict.fromkeys([*mean.warnings, *warnings])),
+    )
 
 
 def _require_one_vocabulary(sources: Sequence[Checkpoint]) -> None:
@@ -94,31 +134,17 @@ def _lost_tokens(first: Checkpoint, other: Checkpoint) -> list[Gap]:
 
 
 def _differing_unknown_keys(first: Checkpoint, other: Checkpoint) -> tuple[list[str], list[str]]:
-    """Those that the model may read, and those that it does not."""
+    """The unknown keys in which two configs differ: those that the model may read, and those that it does not."""
     if first.model.family_name is None:
-        ours = flattened(first.model.config)
-        theirs = flattened(other.model.config)
-        keys = [key for key in ours | theirs if HARMLESS.isdisjoint(key.split("."))]
-        return [key for key in keys if ours.get(key) != theirs.get(key)], []
-    ours = dict(first.model.arch.unmapped)
-    theirs = dict(other.model.arch.unmapped)
-    differing = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+        in_first = flattened(first.model.config)
+        in_other = flattened(other.model.config)
+        keys = [key for key in in_first | in_other if HARMLESS.isdisjoint(key.split("."))]
+        return [key for key in keys if in_first.get(key) != in_other.get(key)], []
+    in_first = dict(first.model.arch.unmapped)
+    in_other = dict(other.model.arch.unmapped)
+    differing = [key for key in in_first | in_other if in_first.get(key) != in_other.get(key)]
     heeded = [key for key in differing if key in heeded_keys(first.model) or key in heeded_keys(other.model)]
-    return heeded, [key for key in differing if key not in heeded and key in ours and key in theirs]
-
-
-def _store_names(other: Checkpoint, number: int) -> dict[str, str]:
-    """What the mean calls each store of a later source. That source's own goes by the empty name there."""
-    name = f"source {number}"
-    return {"": name} | {overlay: f"the {overlay} of {name}" for overlay in other.overlays}
-
-
-def _join(made: Checkpoint, other: Checkpoint, store_names: Mapping[str, str]) -> None:
-    overlays = {"": Overlay(other.store, other.files), **other.overlays}
-    made.overlays = made.overlays | {store_names[name]: overlay for name, overlay in overlays.items()}
-    made.optimizer = made.optimizer or other.optimizer
-    made.filled = list(dict.fromkeys([*made.filled, *other.filled]))
-    made.dropped = other.dropped | made.dropped
+    return heeded, [key for key in differing if key not in heeded and key in in_first and key in in_other]
 
 
 def _require_equal(name: str, first: Checkpoint, others: Sequence[Checkpoint]) -> None:
@@ -132,37 +158,49 @@ def _require_equal(name: str, first: Checkpoint, others: Sequence[Checkpoint]) -
 
 
 def _require_alike(first: Checkpoint, other: Checkpoint) -> None:
-    one = first.model.arch
-    two = other.model.arch
     if other.model.dtypes and "fp32" not in other.model.dtypes.allowed:
         raise InputError(f"{other.store.url} cannot be averaged: {other.model.dtypes.reason}")
-    keys = [{keyed.key: keyed.shape for keyed in arch.keyed} for arch in (one, two)]
+    differing = _architectural_differences(first, other)
+    if not differing:
+        return
+    remedy = "Average checkpoints of one model."
+    if first.model.arch.mtp_layers != other.model.arch.mtp_layers and len(differing) == 1:
+        remedy = "Give --mtp drop."
+    raise InputError(
+        f"{first.store.url} and {other.store.url} have different architectures, in {', '.join(differing[:3])}. {remedy}"
+    )
+
+
+def _architectural_differences(first: Checkpoint, other: Checkpoint) -> list[str]:
+    one = first.model.arch
+    two = other.model.arch
     free = [] if depends_on_context(one.rope_scaling) else ["max_positions"]
-    odd = [f"{n} ({one.get(n)!r:.60} and {two.get(n)!r:.60})" for n in differences(one, two, free)]
-    odd += [repr(key) for key in keys[0] | keys[1] if keys[0].get(key) != keys[1].get(key)]
+    differing = [f"{name} ({one.get(name)!r:.60} and {two.get(name)!r:.60})" for name in differences(one, two, free)]
+    in_one = {keyed.key: keyed.shape for keyed in one.keyed}
+    in_two = {keyed.key: keyed.shape for keyed in two.keyed}
+    differing += [repr(key) for key in in_one | in_two if in_one.get(key) != in_two.get(key)]
     if first.model.origin.factors != other.model.origin.factors:
-        odd.append("muP's factors")
+        differing.append("muP's factors")
     if first.model.family_name is None and one.layers:  # only its saved arguments say what it computes
-        odd += familyless.differing_args(one, first.saved_run.args, other.saved_run.args)
-    if odd or (not one.layers and first.model.config.get("model_type") != other.model.config.get("model_type")):
-        remedy = (
-            "Give --mtp drop."
-            if one.mtp_layers != two.mtp_layers and len(odd) == 1
-            else "Average checkpoints of one model."
-        )
-        raise InputError(
-            f"{first.store.url} and {other.store.url} have different architectures, in "
-            f"{', '.join(odd[:3]) or 'model_type'}. {remedy}"
-        )
+        differing += familyless.differing_args(one, first.saved_run.args, other.saved_run.args)
+    if (
+        not differing
+        and not one.layers
+        and first.model.config.get("model_type") != other.model.config.get("model_type")
+    ):
+        differing.append("model_type")
+    return differing
 
 
 def _whole(source: Checkpoint, name: str) -> Values:
-    """Of a table of whole numbers. Those are small, so the driver reads them."""
+    """The values of a table of whole numbers. Those are small, so the driver reads them."""
     tensor = source.stored[name]
     store = source.stores()[source.ref(name).source]
     whole = Box.whole(*matrix(tensor.shape))
     values = np.empty(whole.shape, numeric(tensor.dtype))
-    for blob, piece in tensor.parts if whole.size else ():
+    if not whole.size:
+        return values
+    for blob, piece in tensor.parts:
         bits = read_elements(store, blob, piece.offset, piece.end)
         values[piece.box.within(whole)] = piece.view(bits, piece.offset).view(values.dtype)
     return values

@@ -1,13 +1,13 @@
 """What the edits share."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.config import ModelConfig
 from reshard.containers.documents import json_bytes
-from reshard.errors import InputError, some
+from reshard.errors import ConfigValueError, InputError, some
 from reshard.families.family import Family
 from reshard.formats.megatron.args.write import megatron_args
 from reshard.gaps import Gap
@@ -27,20 +27,26 @@ def require_family(checkpoint: Checkpoint, flag: str) -> None:
 
 def restated(checkpoint: Checkpoint, model: Description, *warnings: str) -> Checkpoint:
     """The checkpoint as this model, with the arguments that Megatron saved brought into line."""
-    settings = checkpoint.saved_run.args
-    if checkpoint.saved_run.has_architecture and model.family_name:
-        old = megatron_args(checkpoint.model.arch)
-        new = megatron_args(model.arch)
-        stale = {name for name in old | new if old.get(name) != new.get(name)}
-        stale |= {"encoder_num_layers"} if "num_layers" in stale else set()
-        settings = {
-            name: new[name] if name in stale else value
-            for name, value in settings.items()
-            if name in new or name not in stale
-        }
-    notes = list(dict.fromkeys([*checkpoint.warnings, *warnings]))
-    saved_run = checkpoint.saved_run._replace(args=settings)
-    return dataclasses.replace(checkpoint, model=model, saved_run=saved_run, warnings=notes)
+    run = checkpoint.saved_run
+    if run.has_architecture and model.family_name:
+        run = run._replace(args=_restated_args(run.args, checkpoint.model.arch, model.arch))
+    every_warning = list(dict.fromkeys([*checkpoint.warnings, *warnings]))
+    return dataclasses.replace(checkpoint, model=model, saved_run=run, warnings=every_warning)
+
+
+def _restated_args(saved: Mapping[str, Any], before: Arch, after: Arch) -> dict[str, Any]:
+    old = megatron_args(before)
+    new = megatron_args(after)
+    stale = {name for name in old | new if old.get(name) != new.get(name)}
+    if "num_layers" in stale:
+        stale.add("encoder_num_layers")
+    args = {}
+    for name, value in saved.items():
+        if name not in stale:
+            args[name] = value
+        elif name in new:
+            args[name] = new[name]
+    return args
 
 
 def with_document(model: Description, name: str, document: Any) -> Description:
@@ -52,11 +58,11 @@ def with_document(model: Description, name: str, document: Any) -> Description:
 
 def foreign_gaps(source: Checkpoint, other: Checkpoint) -> list[Gap]:
     """What `other` was trained with and `source` was not. No target has it, since the source gives the settings."""
-    ours = source.model.origin
-    theirs = other.model.origin
-    gaps = [gap for gap in theirs.gaps if gap not in ours.gaps]
-    for name in theirs.unmapped:
-        if name not in ours.unmapped or other.saved_run.args.get(name) != source.saved_run.args.get(name):
+    of_source = source.model.origin
+    of_other = other.model.origin
+    gaps = [gap for gap in of_other.gaps if gap not in of_source.gaps]
+    for name in of_other.unmapped:
+        if name not in of_source.unmapped or other.saved_run.args.get(name) != source.saved_run.args.get(name):
             sentence = f"The sources were not all saved with the same {name[:80]!r}, which may change the model."
             gaps.append(Gap(name[:80], sentence))
     return gaps
@@ -68,20 +74,28 @@ def differences(one: Arch, other: Arch, free: Iterable[str] = ()) -> list[str]:
 
 def expressing(family: Family, config: Config, wanted: Arch, idle: Iterable[str] = ()) -> tuple[Config, str]:
     """The config with as few keys changed as will describe this architecture, and if it cannot, why not."""
-    why = ""
-    target = family.write(wanted)
-    for attempt in range(3):
-        try:
-            read = family.read(config)
-            if not (wrong := differences(wanted, read, [*OUTRANK_A_CONFIG, *idle])):
-                return config, ""
-            before = family.write(read)
-            why = f"It would differ in {some(wrong)}."
-        except InputError as error:
-            before = {}
-            why = str(error).removesuffix(" Correct it.")
-        # First the keys that should differ. Then all, since one that is left as it was may outrank those.
-        for name, value in target.items() if attempt < 2 else ():
-            if name not in ("architectures", "model_type") and (attempt or value != before.get(name)):
-                config = ModelConfig(config).with_written({name: value})
+    free = [*OUTRANK_A_CONFIG, *idle]
+    keys = {name: value for name, value in family.write(wanted).items() if name not in ("architectures", "model_type")}
+    why, described = _mismatch(family, config, wanted, free)
+    if why:  # first the keys that should differ
+        differing = {name: value for name, value in keys.items() if value != described.get(name)}
+        config = ModelConfig(config).with_written(differing)
+        why, _ = _mismatch(family, config, wanted, free)
+    if why:  # then all, since one that is left as it was may outrank those
+        config = ModelConfig(config).with_written(keys)
+        why, _ = _mismatch(family, config, wanted, free)
     return config, why
+
+
+def _mismatch(family: Family, config: Config, wanted: Arch, free: list[str]) -> tuple[str, Config]:
+    """Why a config does not describe this architecture, if it does not, and the family's keys for what it describes."""
+    try:
+        described = family.read(config)
+        wrong = differences(wanted, described, free)
+        if not wrong:
+            return "", {}
+        return f"It would differ in {some(wrong)}.", family.write(described)
+    except ConfigValueError as error:  # the user did not write this config, so its remedy does not apply
+        return error.problem, {}
+    except InputError as error:
+        return str(error), {}

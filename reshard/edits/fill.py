@@ -21,35 +21,46 @@ def filled(source: Checkpoint, base: Checkpoint) -> Checkpoint:
     for one in (source, base):
         require_family(one, "--fill-from")
     model = _whole_model(source.model, base.model)
-    theirs = logical_tensors(base.model.arch)
-    ours = logical_tensors(model.arch)
-    missing = [name for name in ours if name in base.tensors and name not in source.tensors and _part(name, model)]
-    compared = [name for name in ours | theirs if name.startswith("layers.") and not _part(name, model)] + missing
-    if odd := [name for name in compared if ours.get(name) != theirs.get(name)]:
-        raise InputError(f"--fill-from {base.store.url} is another model: it differs in {some(odd)}. {_REMEDY}")
-    if model.arch.vision and not base.model.arch.vision and not any(n.startswith(TOWER) for n in source.tensors):
-        raise InputError(f"Neither {source.store.url} nor --fill-from has the vision tower. Give the whole model.")
+    shapes = logical_tensors(model.arch)
+    missing = [name for name in shapes if name in base.tensors and name not in source.tensors and _part(name, model)]
+    _require_same_model(source, base, model, missing)
     if not missing:
         # Another source of an average may still lack something, so `require_filled` decides.
         return dataclasses.replace(source, overlays=source.overlays | {FILL_FROM: Overlay(base.store, base.files)})
     if any(tensor.updates for tensor in base.tensors.values()):
         raise InputError(f"--fill-from {base.store.url} holds an adapter. {_REMEDY}")
     taken = {name: base.tensors[name]._replace(overlay=FILL_FROM) for name in missing}
-    made = with_stale_state(restated(source, model), "The parts that --fill-from adds have none.")
-    made.gaps = [*source.gaps, *base.model.gaps, *foreign_gaps(source, base)]
+    grown = with_stale_state(restated(source, model), "The parts that --fill-from adds have none.")
+    gaps = [*source.gaps, *base.model.gaps, *foreign_gaps(source, base)]
     if base.model.origin.factors != source.model.origin.factors:
-        made.gaps.append(Gap("use_mup", "The parts from --fill-from were made with other muP factors than the source."))
-    alike = (
-        base.format == source.format == "hf" and model.family.prefixes[0].body == source.model.family.prefixes[0].body
-    )
+        gaps.append(Gap("use_mup", "The parts from --fill-from were made with other muP factors than the source."))
     return dataclasses.replace(
-        made,
+        grown,
         tensors={**source.tensors, **taken},
         overlays=source.overlays | {FILL_FROM: Overlay(base.store, base.files, base.model.config)},
         filled=list(dict.fromkeys(_part(name, model) for name in missing)),
-        unrunnable=source.unrunnable
-        or "--fill-from is run only between two Hugging Face folders of one kind" * (not alike),
+        gaps=gaps,
+        unrunnable=source.unrunnable or _why_unrunnable(source, base, model),
     )
+
+
+def _require_same_model(source: Checkpoint, base: Checkpoint, model: Description, missing: list[str]) -> None:
+    """The decoder's layers must have the base's shapes, and so must the tensors that are taken."""
+    in_base = logical_tensors(base.model.arch)
+    in_model = logical_tensors(model.arch)
+    of_decoder = [name for name in in_model | in_base if name.startswith("layers.") and not _part(name, model)]
+    differing = [name for name in of_decoder + missing if in_model.get(name) != in_base.get(name)]
+    if differing:
+        raise InputError(f"--fill-from {base.store.url} is another model: it differs in {some(differing)}. {_REMEDY}")
+    if model.arch.vision and not base.model.arch.vision and not any(name.startswith(TOWER) for name in source.tensors):
+        raise InputError(f"Neither {source.store.url} nor --fill-from has the vision tower. Give the whole model.")
+
+
+def _why_unrunnable(source: Checkpoint, base: Checkpoint, model: Description) -> str:
+    same_prefix = model.family.prefixes[0].body == source.model.family.prefixes[0].body
+    if base.format == source.format == "hf" and same_prefix:
+        return ""
+    return "--fill-from is run only between two Hugging Face folders of one kind"
 
 
 def require_filled(checkpoint: Checkpoint) -> Checkpoint:
@@ -69,26 +80,29 @@ def mtp_part(layer: int) -> str:
 
 def _part(name: str, model: Description) -> str:
     """The part of a model that a tensor is in, if training may leave that out."""
-    first, second, *_ = [*name.split("."), ""]
-    if first == "layers" and int(second) >= model.arch.layers:
-        return mtp_part(int(second))
-    return "vision tower" * name.startswith(TOWER)
+    if name.startswith(TOWER):
+        return "vision tower"
+    if name.startswith("layers."):
+        layer = int(name.split(".")[1])
+        if layer >= model.arch.layers:
+            return mtp_part(layer)
+    return ""
 
 
-def _whole_model(own: Description, base: Description) -> Description:
+def _whole_model(source: Description, base: Description) -> Description:
     """The source's settings, with the base's parts. Where its config has no place for those, the base's is used."""
-    mtp = max(own.arch.mtp_layers, base.arch.mtp_layers)
-    if own.family.model_type == base.family.model_type and CONFIG in own.side_files:
-        return with_mtp(own, mtp)
+    mtp = max(source.arch.mtp_layers, base.arch.mtp_layers)
+    if source.family.model_type == base.family.model_type and CONFIG in source.side_files:
+        return with_mtp(source, mtp)
     parts = [name for name in base.arch.values() if name in ("vision", "image_settings") or name.startswith("mtp.")]
-    wanted = own.arch.replace({name: base.arch.get(name) for name in parts} | {"mtp_layers": mtp})
+    wanted = source.arch.replace({name: base.arch.get(name) for name in parts} | {"mtp_layers": mtp})
     config, why = expressing(base.family, with_mtp(base, mtp).config, wanted)
     if why:
         raise InputError(f"--fill-from is a {base.family.model_type}, which the source is not. {why} {_REMEDY}")
     stored = {name: wanted.get(name) for name in OUTRANK_A_CONFIG}
     files = overlaid(
-        base.side_files.unvouched(), own.side_files.only(set(own.side_files) - {CONFIG}), bool(wanted.vision)
+        base.side_files.unvouched(), source.side_files.only(set(source.side_files) - {CONFIG}), bool(wanted.vision)
     )
-    return own._replace(
+    return source._replace(
         family=base.family, arch=base.family.read(config).replace(stored), config=config, side_files=files
     )

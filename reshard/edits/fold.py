@@ -26,7 +26,7 @@ def folded(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     known = weights(model.arch)
     tensors = dict(checkpoint.tensors)
-    done = []
+    descriptions = []
     gaps = []
     for fold in _folds(model.arch, model.origin.factors):
         if fold.factor == 1:
@@ -41,12 +41,12 @@ def folded(checkpoint: Checkpoint) -> Checkpoint:
         biases = [f"{name}.bias" for name in fold.tensors if f"{name}.bias" in known]
         for name in fold.tensors + biases:
             tensors[name] = tensors[name].updated(Times(fold.factor))
-        done.append(f"{fold.what} times {fold.factor:g}")
+        descriptions.append(f"{fold.what} times {fold.factor:g}")
     return dataclasses.replace(
         checkpoint,
         model=model._replace(origin=model.origin._replace(factors=Factors())),
         tensors=tensors,
-        folded=checkpoint.folded + done,
+        folded=checkpoint.folded + descriptions,
         gaps=checkpoint.gaps + gaps,
     )
 

@@ -13,7 +13,7 @@ IN_BOTH_FILES = ("bos_token_id", "eos_token_id", "pad_token_id", "use_cache")
 ID_LISTS = ("suppress_tokens", "begin_suppress_tokens")
 
 
-class Rule(NamedTuple):
+class ValueRule(NamedTuple):
     allows: Callable[[Any], bool]
     wanted: str  # for the refusal
 
@@ -22,11 +22,11 @@ def is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
-SWITCH = Rule(lambda value: type(value) is bool, "true or false")
-COUNT = Rule(lambda value: type(value) is int and value >= 0, "a whole number from 0")
-LENGTH = Rule(lambda value: type(value) is int and value >= 1, "a whole number from 1")
-POSITIVE = Rule(lambda value: is_number(value) and 0 < value < 1e30, "a number above 0")
-SHARE = Rule(lambda value: is_number(value) and 0 <= value <= 1, "a number from 0 to 1")
+SWITCH = ValueRule(lambda value: type(value) is bool, "true or false")
+COUNT = ValueRule(lambda value: type(value) is int and value >= 0, "a whole number from 0")
+LENGTH = ValueRule(lambda value: type(value) is int and value >= 1, "a whole number from 1")
+POSITIVE = ValueRule(lambda value: is_number(value) and 0 < value < 1e30, "a number above 0")
+SHARE = ValueRule(lambda value: is_number(value) and 0 <= value <= 1, "a number from 0 to 1")
 # Token ids apart, which the vocabulary bounds.
 RULES = {
     **dict.fromkeys(("do_sample", "use_cache", "early_stopping", "remove_invalid_values"), SWITCH),
@@ -34,8 +34,8 @@ RULES = {
     **dict.fromkeys(("max_length", "max_new_tokens", "num_beams", "num_return_sequences"), LENGTH),
     **dict.fromkeys(("temperature", "repetition_penalty"), POSITIVE),
     **dict.fromkeys(("top_p", "min_p"), SHARE),
-    "typical_p": Rule(lambda value: is_number(value) and 0 < value <= 1, "a number above 0, and at most 1"),
-    "length_penalty": Rule(is_number, "a number"),
+    "typical_p": ValueRule(lambda value: is_number(value) and 0 < value <= 1, "a number above 0, and at most 1"),
+    "length_penalty": ValueRule(is_number, "a number"),
 }
 _FLOATS = ("temperature", "repetition_penalty", "top_p", "min_p", "typical_p", "length_penalty")
 KEYS = (*RULES, *IN_BOTH_FILES, *ID_LISTS, "forced_bos_token_id", "forced_eos_token_id")
@@ -58,8 +58,9 @@ def with_generation(model: Description, settings: Mapping[str, Any]) -> Descript
         if all(key in IN_BOTH_FILES for key in settings):
             return model
         # Once the file is there, the config's own values are no longer read.
-        parts = (ModelConfig(model.config).language, model.config)
-        document = {key: part[key] for part in parts for key in KEYS if part.get(key) is not None}
+        document = {}
+        for part in (ModelConfig(model.config).language, model.config):
+            document |= {key: part[key] for key in KEYS if part.get(key) is not None}
     edited = dict(document)
     for key, value in settings.items():
         edited[key] = float(value) if key in _FLOATS and value is not None else value

@@ -12,7 +12,7 @@ from reshard.gc import gc_paused
 
 
 def read_state(checkpoint: Checkpoint) -> State:
-    """Raises InputError with the cause alone: the remedy depends on what was asked."""
+    """Read the saved state. An InputError gives the cause alone: the remedy depends on what was asked."""
     if checkpoint.optimizer is None:
         raise InputError("It has none that Megatron saved.")
     if checkpoint.optimizer.stale:
@@ -26,6 +26,7 @@ def read_state(checkpoint: Checkpoint) -> State:
 
 
 def keep(checkpoint: Checkpoint, state: State) -> Checkpoint:
+    """The checkpoint with all of this state among its tensors."""
     return dataclasses.replace(
         checkpoint,
         tensors={**checkpoint.tensors, **_encoded_as_weights(state.tensors, checkpoint)},

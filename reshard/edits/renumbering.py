@@ -1,6 +1,7 @@
 """Give a checkpoint's layers new numbers: in its tensors, and in its quantisation's lists of modules."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.config import QUANTISATION, ModelConfig
 from reshard.edits.common import Config, with_document
-from reshard.edits.selection import Selection, selected
+from reshard.edits.selection import TensorSelection, selected
 from reshard.encodings.modelopt import SIDE_FILE
 from reshard.errors import InputError
 
@@ -46,24 +47,28 @@ def with_like_cut_alike(source: Checkpoint) -> Checkpoint:
 
 
 def with_tensors_renumbered(source: Checkpoint, numbers: Numbers) -> Checkpoint:
-    # Activation scales go by their keys, in which some families count MTP layers apart.
-    arch = source.model.arch
-    left_out = [number for number in range(arch.layers, len(arch.stack)) if number not in numbers]
-    mtp_prefixes = tuple(
-        prefixes.before(name, number, arch.layers)
-        for prefixes in source.model.family.prefixes
-        for number in left_out
-        for name in ("", "mtp.")
-        if _is_own_prefix(prefixes.mtp if name else prefixes.mtp_layer, number - arch.layers)
-    )
+    mtp_prefixes = _prefixes_of_lost_mtp_layers(source.model, numbers)
 
     def name_of(name: str) -> str | None:
         return None if name.startswith(mtp_prefixes) else _renumbered(name, numbers)
 
-    return selected(source, Selection(name_of))
+    return selected(source, TensorSelection(name_of))
 
 
-def _is_own_prefix(template: str, mtp_layer: int) -> bool:
+def _prefixes_of_lost_mtp_layers(model: Description, numbers: Numbers) -> tuple[str, ...]:
+    """Activation scales go by their keys, in which some families count MTP layers apart."""
+    layers = model.arch.layers
+    lost = [number for number in range(layers, len(model.arch.stack)) if number not in numbers]
+    starts = []
+    for prefixes, number in itertools.product(model.family.prefixes, lost):
+        if _goes_with_layer(prefixes.mtp_layer, number - layers):
+            starts.append(prefixes.before("", number, layers))
+        if _goes_with_layer(prefixes.mtp, number - layers):
+            starts.append(prefixes.before("mtp.", number, layers))
+    return tuple(starts)
+
+
+def _goes_with_layer(template: str, mtp_layer: int) -> bool:
     """A prefix with no number in it is shared by all MTP layers, so it goes only with the first."""
     return mtp_layer == 0 or "{mtp}" in template or "{layer}" in template
 
@@ -92,11 +97,11 @@ def _side_file_renumbered(model: Description, numbers: Numbers) -> Description:
 def _settings_renumbered(value: Any, numbers: Numbers) -> Any:
     """Modules are named by the items of a list, or by the keys of an object."""
     if isinstance(value, dict):
-        return {
-            new: _settings_renumbered(inner, numbers)
-            for key, inner in value.items()
-            for new in _pattern_renumbered(key, numbers)
-        }
+        renumbered = {}
+        for key, inner in value.items():
+            for new_key in _pattern_renumbered(key, numbers):
+                renumbered[new_key] = _settings_renumbered(inner, numbers)
+        return renumbered
     if not isinstance(value, list):
         return value
     items = []
@@ -112,30 +117,37 @@ def _pattern_renumbered(pattern: str, numbers: Numbers) -> list[str]:
     """The names or patterns that match the same modules afterwards."""
     if _OTHER_STACK.search(pattern):
         return [pattern]
-    found = _LAYER.fullmatch(pattern)
-    if found is None:
-        is_pattern = pattern.startswith("re:") or "*" in pattern
-        if not (is_pattern and _SOME_NUMBER.search(pattern)):
-            return [pattern]
-    elif _EVERY_LAYER.match(found["after"]):
+    is_regex = pattern.startswith("re:")
+    match = _LAYER.fullmatch(pattern)
+    if match is None:
+        if (is_regex or "*" in pattern) and _SOME_NUMBER.search(pattern):
+            raise _cannot_renumber(pattern)
         return [pattern]
-    elif _ONE_LAYER.fullmatch(found["after"]) and "layers" not in found["after"]:
-        new = _renumbered(pattern, numbers)
-        return [new] if new else []
-    elif (digits := _FIRST_DIGITS.fullmatch(found["after"])) and not pattern.startswith("re:"):
-        return [f"{found['before']}{new}.*" for old, new in numbers.items() if str(old).startswith(digits[1])]
-    raise InputError(
+    after = match["after"]
+    if _EVERY_LAYER.match(after):
+        return [pattern]
+    if _ONE_LAYER.fullmatch(after) and "layers" not in after:
+        renumbered = _renumbered(pattern, numbers)
+        return [renumbered] if renumbered else []
+    digits = _FIRST_DIGITS.fullmatch(after)
+    if digits and not is_regex:
+        return [f"{match['before']}{new}.*" for old, new in numbers.items() if str(old).startswith(digits[1])]
+    raise _cannot_renumber(pattern)
+
+
+def _cannot_renumber(pattern: str) -> InputError:
+    return InputError(
         f"--layers cannot renumber the pattern {pattern[:200]!r} of the quantisation. Convert with --dtype bf16 "
         "first, and cut that with no --dtype like."
     )
 
 
 def _renumbered(name: str, numbers: Numbers) -> str | None:
-    found = _LAYER.fullmatch(name)
-    if found is None or _OTHER_STACK.search(name):
+    match = _LAYER.fullmatch(name)
+    if match is None or _OTHER_STACK.search(name):
         return name
-    layer = _ONE_LAYER.fullmatch(found["after"])
+    layer = _ONE_LAYER.fullmatch(match["after"])
     if layer is None:
         return name
     new = numbers.get(int(layer["number"]))
-    return None if new is None else f"{found['before']}{new}{layer['rest']}"
+    return None if new is None else f"{match['before']}{new}{layer['rest']}"

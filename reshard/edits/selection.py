@@ -10,7 +10,7 @@ from reshard.checkpoint.tensors import LogicalTensor, Stored, within_rows
 from reshard.pieces import Piece
 
 
-class Selection(NamedTuple):
+class TensorSelection(NamedTuple):
     """What is left of each tensor after an edit."""
 
     name_of: Callable[[str], str | None] = str  # its new name. None leaves it out
@@ -46,7 +46,7 @@ class Selection(NamedTuple):
         return renamed
 
 
-def selected(source: Checkpoint, selection: Selection) -> Checkpoint:
+def selected(source: Checkpoint, selection: TensorSelection) -> Checkpoint:
     optimizer = source.optimizer
     if optimizer is not None:
         read_saved = optimizer.read

@@ -60,7 +60,10 @@ def with_settings(source: Checkpoint, given: Mapping[str, Any]) -> Checkpoint:
     # What only the checkpoint shows still outranks the config.
     kept = {name: model.arch.get(name) for name in OUTRANK_A_CONFIG if name not in changed}
     model = model._replace(arch=new.replace(kept), config=config)
-    for_generation = {key: value for name, value in settings.items() if (key := _generation_key(name))}
+    for_generation = {}
+    for name, value in settings.items():
+        if key := _generation_key(name):
+            for_generation[key] = value
     if for_generation:
         model = generation.with_generation(model, for_generation)
     return restated(source, model)
@@ -84,9 +87,9 @@ def _is_scaling(name: str, value: Any) -> bool:
     return isinstance(value, dict) and any(key in allowed.ROPE_OBJECTS for key in outer)
 
 
-def _held(config: Config, name: str) -> list[Any]:
+def _values_in(config: Config, name: str) -> list[Any]:
     """The values that a config has for this setting, the language model's first."""
-    found = []
+    values = []
     for part in (ModelConfig(config).language, config):
         value: Any = part
         for key in name.split("."):
@@ -94,8 +97,8 @@ def _held(config: Config, name: str) -> list[Any]:
                 break
             value = value[key]
         else:
-            found.append(value)
-    return found
+            values.append(value)
+    return values
 
 
 def _written(model: Description, arch: Arch, name: str) -> list[Any]:
@@ -105,8 +108,9 @@ def _written(model: Description, arch: Arch, name: str) -> list[Any]:
 
 
 def _checked(model: Description, old: Arch, name: str, value: Any) -> Any:
-    held = _held(model.config, name)
-    if held and all(one == value and type(one) is type(value) for one in held) and not _generation_key(name):
+    """The value as the config must spell it, or a refusal."""
+    current = _values_in(model.config, name)
+    if current and all(one == value and type(one) is type(value) for one in current) and not _generation_key(name):
         return value
     for word in name.split("."):
         if word in _OF_THE_TENSORS:
@@ -117,7 +121,7 @@ def _checked(model: Description, old: Arch, name: str, value: Any) -> Any:
         raise InputError(f"--set takes the keys of {name} one at a time, as in {name}.KEY=VALUE.")
     if _is_scaling(name, value):
         return allowed.checked(name, value, None, old.vocab)
-    examples = [one for one in (*held, *_written(model, old, name)) if one is not None]
+    examples = [one for one in (*current, *_written(model, old, name)) if one is not None]
     usual = examples[0] if examples else None
     # An older config may have a whole number for a key that takes any.
     if type(usual) is int and type(value) is float and float in map(type, examples):
@@ -131,7 +135,7 @@ def _edited(config: Config, settings: Mapping[str, Any]) -> Config:
         key = _generation_key(name)
         if key is None:
             _set(config, name, copy.deepcopy(value))
-        elif key in generation.IN_BOTH_FILES or _held(config, key):
+        elif key in generation.IN_BOTH_FILES or _values_in(config, key):
             _set(config, key, value)  # in both parts, since the outer one outranks the language model's
     return config
 
@@ -166,20 +170,20 @@ def _require_effect(model: Description, settings: Mapping[str, Any], name: str, 
     value = settings[name]
     if _generation_key(name) or _is_scaling(name, value) or value in _written(model, new, name):
         return
-    held = _held(model.config, name)
-    if held and all(one == value for one in held):
+    current = _values_in(model.config, name)
+    if current and all(one == value for one in current):
         return
     if _changes_the_model(model, settings, name, new):
         return
     if key in allowed.OF_EVERY_MODEL or (key in allowed.OF_EXPERTS and new.moe_layers):
         return
     # These are read by something other than the model's mathematics. The config shows that this family has them.
-    if held and key in HARMLESS and key != "max_window_layers" and (allowed.has_rule(key) or None not in held):
+    if current and key in HARMLESS and key != "max_window_layers" and (allowed.has_rule(key) or None not in current):
         return
     unknown = [path for path in new.unmapped if f".{path}".endswith(f".{name}")]
     if any(path in heeded_keys(model) for path in unknown):
         return
-    if unknown or (not held and key in HARMLESS):
+    if unknown or (not current and key in HARMLESS):
         _require_known(model, new, [name])
     raise InputError(
         f"--set {name} would change nothing that the model computes: another key outranks it, or "
@@ -201,11 +205,13 @@ def _set(config: Config, key: str, value: Any) -> None:
     text = ModelConfig(config).language
     if config.get(first) is text:
         parts = [text]
-        (first, *rest) = rest or [""]
+        first, *rest = rest or [""]
+    elif text is config or (first in config and first not in text):
+        parts = [config]
+    elif first in config:
+        parts = [config, text]
     else:
-        parts = [config] * (first in config or text is config) + [text] * (
-            text is not config and (first in text or first not in config)
-        )
+        parts = [text]
     for part in parts:
         if first in (_OLD_ROPE, _NEW_ROPE, *_OF_ROPE):
             _set_rope(part, first, rest, value)
@@ -214,34 +220,42 @@ def _set(config: Config, key: str, value: Any) -> None:
 
 
 def _set_rope(config: Config, first: str, rest: list[str], value: Any) -> None:
-    """In whichever spelling the config has."""
-    name = _NEW_ROPE if isinstance(config.get(_NEW_ROPE), dict) and not config.get(_OLD_ROPE) else _OLD_ROPE
-    held = config.get(name) or {}
-    path = [first, *rest] if first in _OF_ROPE else rest
-    if (kinds := [kind for kind in held if isinstance(held[kind], dict)]) and path[:1] not in ([kind] for kind in held):
+    """Set one of RoPE's keys, in whichever spelling the config has."""
+    has_new_spelling = isinstance(config.get(_NEW_ROPE), dict) and not config.get(_OLD_ROPE)
+    name = _NEW_ROPE if has_new_spelling else _OLD_ROPE
+    rope = config.get(name) or {}
+    path = [first, *rest] if first in _OF_ROPE else rest  # within RoPE's object
+    kinds = [kind for kind in rope if isinstance(rope[kind], dict)]
+    if kinds and (not path or path[0] not in rope):
         raise InputError(f"Each kind of layer has its own RoPE here. Name one: --set {name}.{kinds[0]}.rope_theta=1e6.")
-    if not path and not isinstance(value, dict | None):
-        raise InputError(f"--set {first} takes a JSON object, or null.")
     if not path:
-        config[name] = _rescaled(held, value)
-    elif len(path) == 1 and path[0] in kinds:
-        held[path[0]] = _rescaled(held[path[0]], value)
-    elif path[0] not in _OF_ROPE or name == _NEW_ROPE or path[0] in held:
+        if not isinstance(value, dict | None):
+            raise InputError(f"--set {first} takes a JSON object, or null.")
+        config[name] = _rescaled(rope, value)
+        return
+    key = path[0]
+    if len(path) == 1 and key in kinds:
+        rope[key] = _rescaled(rope[key], value)
+    elif key not in _OF_ROPE or has_new_spelling or key in rope:
         _put(config, [name, *path], value)
-    if path and path[0] in _OF_ROPE and (name == _OLD_ROPE or path[0] in config):
+    if key in _OF_ROPE and (not has_new_spelling or key in config):  # the old spelling has these beside the object
         _put(config, path, value)
 
 
-def _rescaled(held: Config, scaling: Config | None) -> Config | None:
+def _rescaled(rope: Config, scaling: Config | None) -> Config | None:
     """A new scaling replaces the old, and leaves the rest of RoPE's settings."""
-    own = {key: held[key] for key in _OUTLAST_A_SCALING if key in held}
-    return own | (scaling or {"rope_type": "default"}) if own else scaling
+    kept = {key: rope[key] for key in _OUTLAST_A_SCALING if key in rope}
+    if not kept:
+        return scaling
+    return kept | (scaling or {"rope_type": "default"})
 
 
 def _put(config: Config, path: list[str], value: Any) -> None:
     *outer, last = path
     for key in outer:
-        config[key] = config = {} if config.get(key) is None else config[key]
+        if config.get(key) is None:
+            config[key] = {}
+        config = config[key]
         if not isinstance(config, dict):
             raise InputError(f"--set cannot reach into {key}, which is not an object.")
     config[last] = value

@@ -10,7 +10,7 @@ from reshard.config import ModelConfig, flattened
 from reshard.edits.allowed import require_no_new_conflict
 from reshard.edits.common import require_family, restated, with_document
 from reshard.edits.generation import GENERATION, ids_in, is_token_key
-from reshard.edits.selection import Selection, selected, with_stale_state
+from reshard.edits.selection import TensorSelection, selected, with_stale_state
 from reshard.errors import InputError, some
 from reshard.model import logical_tensors
 from reshard.ops.tables import NewRows
@@ -54,14 +54,16 @@ def _shrunk(source: Checkpoint, model: Description, tables: list[str]) -> Checkp
     cut_ids = range(rows, source.model.arch.vocab)
     unpadded = _without_padding(model, cut_ids)
     require_no_new_conflict(source.model, unpadded, "--vocab-size")
-    notes = []
+    warnings = []
     if unpadded is not model:
-        notes.append(f"--vocab-size cuts the row of {_PADDING}, so the model now has none.")
-    made = restated(
-        selected(source, Selection(rows=dict.fromkeys(tables, rows))), _with_lost_tokens(unpadded, cut_ids), *notes
+        warnings.append(f"--vocab-size cuts the row of {_PADDING}, so the model now has none.")
+    shrunk = restated(
+        selected(source, TensorSelection(rows=dict.fromkeys(tables, rows))),
+        _with_lost_tokens(unpadded, cut_ids),
+        *warnings,
     )
     dropped = source.dropped | {f"rows {rows} to {cut_ids[-1]}, which --vocab-size cuts": tables}
-    return dataclasses.replace(made, dropped=dropped)
+    return dataclasses.replace(shrunk, dropped=dropped)
 
 
 def _without_padding(model: Description, cut_ids: range) -> Description:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from reshard.errors import InputError
+from reshard.errors import ConfigValueError, InputError
 from reshard.families.unmapped import Watched, dotted
 from reshard.loaders import CORE, USUAL, Build
 from reshard.model import Arch
@@ -140,9 +140,9 @@ class Family:
             arch = Arch.of(values)
             _ = arch.stack  # a block refuses sizes that do not fit each other
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
-            raise InputError(f"config.json holds a value that cannot be used ({error}). Correct it.") from error
+            raise ConfigValueError(f"config.json holds a value that cannot be used ({error}).") from error
         if (len(arch.moe_layers) + arch.mtp_layers) * arch.experts > MAX_EXPERTS:
-            raise InputError(f"config.json describes more than {MAX_EXPERTS} experts in all its layers. Correct it.")
+            raise ConfigValueError(f"config.json describes more than {MAX_EXPERTS} experts in all its layers.")
         unmapped = dict(watched.unmapped())
         if self._is_custom(config):
             unmapped["auto_map"] = config["auto_map"]

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from reshard.errors import InputError
+from reshard.errors import ConfigValueError, InputError
 from reshard.families.family import Config, Field
 from reshard.families.rope import ORIGINAL, read_scaling
 from reshard.model import Arch, field_type
@@ -287,7 +287,7 @@ def _value(config: Config, field: str, names: typing.Sequence[str], default: Any
     else:
         good = type(value) in (int, float) and math.isfinite(value)
     if not good:
-        raise InputError(f"config.json sets {name} to {str(value)[:40]!r}, which is not a usable value. Correct it.")
+        raise ConfigValueError(f"config.json sets {name} to {str(value)[:40]!r}, which is not a usable value.")
     return value if kind in (int, bool, str) else float(value)
 
 
@@ -332,7 +332,7 @@ def count(config: Config, name: str, most: int = 2**40, default: int | None = No
     """A size. Without a default, the config must have it."""
     value = config.get(name, default)
     if type(value) is not int or not 0 < value <= most:
-        raise InputError(f"config.json needs {name} as a whole number from 1, and has {str(value)[:40]}. Correct it.")
+        raise ConfigValueError(f"config.json needs {name} as a whole number from 1, and has {str(value)[:40]}.")
     return value
 
 

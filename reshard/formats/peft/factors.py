@@ -13,6 +13,14 @@ from reshard.formats.hf.keys import Entry
 from reshard.pieces import Box, Piece, Shape
 
 
+class _FactorSteps(NamedTuple):
+    """The elements between neighbours along each axis of a stored factor."""
+
+    expert: int
+    rank: int
+    width: int
+
+
 class Factor(NamedTuple):
     """lora_A is [experts, rank, width] and lora_B [width, rank, experts], each stored as a matrix.
 
@@ -29,44 +37,64 @@ class Factor(NamedTuple):
     def stacked(self) -> bool:
         return len(self.entry.stored_shape) == 3
 
+    def gives_b(self, flipped: bool) -> bool:
+        """Whether its width is the weight's outputs."""
+        return (self.letter == "B") != flipped
+
     def shape(self, flipped: bool) -> Shape:
         members = self.entry.members
-        (rows, columns) = self.entry.shape
-        width = rows * len(members[0]) if (self.letter == "B") != flipped else columns
-        return (len(members) * self.rank, width)[:: 1 if self.letter == "A" else -1]
+        rows, columns = self.entry.shape
+        width = rows * len(members[0]) if self.gives_b(flipped) else columns
+        ranks = len(members) * self.rank
+        return (ranks, width) if self.letter == "A" else (width, ranks)
 
     def add_to(self, inventory: Inventory, flipped: bool) -> None:
         inventory.check_shape(self.key, self.array.shape, self.shape(flipped))
-        blob = self.array
+        array = self.array
         for piece in self._pieces(flipped):
-            if self.stacked and self.letter == "B" and isinstance(blob, Blob) and not blob.strides:
-                own, dense = gathered(blob, piece)  # an expert's values are spread over the whole array
-                inventory.add(self.key, own, [dense])
+            if self.stacked and self.letter == "B" and isinstance(array, Blob) and not array.strides:
+                blob, dense = gathered(array, piece)  # an expert's values are spread over the whole array
+                inventory.add(self.key, blob, [dense])
             else:
-                inventory.add_array(self.key, blob, [piece])
+                inventory.add_array(self.key, array, [piece])
 
     def _pieces(self, flipped: bool) -> Iterator[Piece]:
-        members = self.entry.members
-        (rows, columns) = self.entry.shape
-        line = self.array.shape[1]
-        by_expert, by_rank, by_width = (self.rank * line, line, 1) if self.letter == "A" else (1, len(members), line)
-        apart, step = (1, len(members[0])) if self.entry.fused and self.entry.fused.interleaved else (rows, 1)
-        for expert, names in enumerate(members):
+        rows, columns = self.entry.shape
+        steps = self._steps()
+        apart, row_step = spacing_of_parts(self.entry)
+        for expert, names in enumerate(self.entry.members):
+            start = expert * steps.expert
             for number, name in enumerate(names):
-                if (self.letter == "B") != flipped:
-                    offset = expert * by_expert + number * apart * by_width
-                    yield Piece(name + LORA_B, Box.whole(rows, self.rank), offset, step * by_width, by_rank)
+                if self.gives_b(flipped):
+                    offset = start + number * apart * steps.width
+                    yield Piece(name + LORA_B, Box.whole(rows, self.rank), offset, row_step * steps.width, steps.rank)
                 else:
-                    yield Piece(name + LORA_A, Box.whole(self.rank, columns), expert * by_expert, by_rank, by_width)
+                    yield Piece(name + LORA_A, Box.whole(self.rank, columns), start, steps.rank, steps.width)
+
+    def _steps(self) -> _FactorSteps:
+        line = self.array.shape[1]
+        if self.letter == "A":
+            return _FactorSteps(expert=self.rank * line, rank=line, width=1)
+        return _FactorSteps(expert=1, rank=len(self.entry.members), width=line)
+
+
+def spacing_of_parts(entry: Entry) -> tuple[int, int]:
+    """A fused weight's rows from one part to the next, such as gate to up, and from one row of a part to the next."""
+    if entry.fused and entry.fused.interleaved:
+        return 1, len(entry.members[0])
+    return entry.shape[0], 1
 
 
 def experts_flipped(factors: list[Factor], where: str) -> bool:
     """Which way round the factors of fused experts are depends on PEFT's release and on the family. Shapes show it."""
     stacked = [factor for factor in factors if factor.stacked]
-    fits = [all(f.array.shape == f.shape(flipped) for f in stacked) for flipped in (False, True)]
-    if stacked and all(fits):
+    if not stacked:
+        return False
+    fit_upright = all(factor.array.shape == factor.shape(flipped=False) for factor in stacked)
+    fit_flipped = all(factor.array.shape == factor.shape(flipped=True) for factor in stacked)
+    if fit_upright and fit_flipped:
         raise InputError(
             f"{where} adapts only square matrices of the experts, so nothing shows which way round its factors are. "
             "Merge it with the release of PEFT that trained it."
         )
-    return bool(stacked) and fits[1]
+    return fit_flipped

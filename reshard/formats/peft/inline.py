@@ -12,15 +12,17 @@ from reshard.formats.trainers.ranks import verl_paths
 from reshard.storage import Reader
 
 _SETTINGS = (CONFIG, f"lora_adapter/{CONFIG}", "lora_train_meta.json")  # the last two are verl's
-_OWN = re.compile(r"\.(lora_\w+|modules_to_save)\.")
+_OF_THE_ADAPTER = re.compile(r"\.(lora_\w+|modules_to_save)\.")
 _AROUND_THE_BASE = re.compile(rf"^{re.escape(ROOT)}|(?<=\.)(base_layer|original_module)\.")
 
 
 def split(arrays: Arrays) -> tuple[Arrays, dict[str, Array]]:
     """The base's arrays under its own keys, and the adapter's."""
-    own = {key: array for key, array in arrays.items() if key.startswith(ROOT) and _OWN.search(key)}
-    base = {_AROUND_THE_BASE.sub("", key): array for key, array in arrays.items() if key not in own} if own else arrays
-    return base, own
+    adapter = {key: array for key, array in arrays.items() if key.startswith(ROOT) and _OF_THE_ADAPTER.search(key)}
+    if not adapter:
+        return arrays, {}
+    base = {_AROUND_THE_BASE.sub("", key): array for key, array in arrays.items() if key not in adapter}
+    return base, adapter
 
 
 def adapter(store: Reader, files: Files, arrays: Arrays) -> PeftAdapter:
@@ -36,4 +38,5 @@ def adapter(store: Reader, files: Files, arrays: Arrays) -> PeftAdapter:
 
 
 def from_ranks(store: Reader, files: Files) -> PeftAdapter:
-    return adapter(store, files, split(read_ranks(store, files, verl_paths(store, files)).arrays)[1])
+    _, arrays = split(read_ranks(store, files, verl_paths(store, files)).arrays)
+    return adapter(store, files, arrays)

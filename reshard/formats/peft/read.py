@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from reshard.checkpoint.adapter import AdapterWeights, refuse_variant
 from reshard.checkpoint.checkpoint import Description
@@ -11,7 +11,7 @@ from reshard.checkpoint.inventory import Inventory
 from reshard.checkpoint.side_files import ADAPTER_CONFIG, SideFiles
 from reshard.checkpoint.tokenizer.files import merged_model_files
 from reshard.containers.documents import json_object
-from reshard.containers.sharded import Arrays, blobs
+from reshard.containers.sharded import Array, Arrays, blobs
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
 from reshard.formats.hf.keys import Entry, entries, other_entries
@@ -26,10 +26,16 @@ FORMAT = "peft"
 CONFIG = ADAPTER_CONFIG
 ROOT = "base_model.model."
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_LORA = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
+_LORA = re.compile(r"(?P<wrapper>.+)\.lora_(?P<embedding>embedding_)?(?P<letter>[AB])(?:\.default)?(?:\.weight)?")
 _INSIDE = ".base_layer"
 _PARAMETERS = ("weight", "gate_up_proj", "up_proj", "down_proj")  # in the order that modules register them
 _WRAPPERS = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.)")
+
+
+class _SavedFactor(NamedTuple):
+    factor: Factor
+    module: str  # the name by which the settings know it
+    of_embedding: bool
 
 
 def open_folder(store: Reader, files: dict[str, FileInfo]) -> "PeftAdapter":
@@ -65,16 +71,25 @@ class PeftAdapter:
 
     def labels(self, model: Description) -> int:
         """Above 0 if it holds a classifier's head."""
-        keys = _table_keys(model, labels=1) - _table_keys(model)
-        return next((matrix(self._arrays[key].shape)[0] for key in sorted(keys) if key in self._arrays), 0)
+        for key in sorted(_classifier_keys(model)):
+            if key in self._arrays:
+                return self._rows(key)
+        return 0
 
     def vocabulary(self, model: Description) -> int:
         """The rows of its embedding, if it holds that whole, and a head to go with it."""
-        rows = [matrix(self._arrays[key].shape)[0] for key in _table_keys(model) if key in self._arrays]
-        return rows[0] if len(rows) + bool(self.labels(model)) == 2 and len(set(rows)) == 1 else 0
+        rows = [self._rows(key) for key in _table_keys(model) if key in self._arrays]
+        tables = 1 if self.labels(model) else 2  # a classifier's head has no row for each token
+        if len(rows) == tables and len(set(rows)) == 1:
+            return rows[0]
+        return 0
+
+    def _rows(self, key: str) -> int:
+        rows, _ = matrix(self._arrays[key].shape)
+        return rows
 
     def head_bias(self, model: Description) -> bool:
-        return any(f"{_module(key)}.bias" in self._arrays for key in _table_keys(model, labels=1) - _table_keys(model))
+        return any(f"{_module(key)}.bias" in self._arrays for key in _classifier_keys(model))
 
     def touches_tables(self, model: Description) -> bool:
         tables = self._modules.intersection(map(_module, _table_keys(model)))
@@ -84,29 +99,31 @@ class PeftAdapter:
 
     def read(self, model: Description) -> AdapterWeights:
         adapter = AdapterWeights(Inventory(self.store.url), paths={self._path})
-        known = {e.key: e for e in (*other_entries(model.family, model.arch), *entries(model.family, model.arch))}
-        known = {entry.key: entry for entry in parameters(model) if entry.key} | known
-        factors = []
+        known = _entries_by_key(model)
+        saved = []
         for key, array in self._arrays.items():
             for blob in blobs(array):
                 adapter.use(key, blob)
             lora = _LORA.fullmatch(key)
-            entry, module = self._adapted(lora[1], known) if lora else (known.get(key), "")
-            if entry is None or (lora and (len(entry.shape) != 2 or len(array.shape) != 2)):
+            if not lora:
+                _add_whole(adapter.inventory, key, array, known.get(key))
+                continue
+            entry, module = self._adapted(lora["wrapper"], known)
+            if entry is None or len(entry.shape) != 2 or len(array.shape) != 2:
                 adapter.inventory.unknown(key)
-            elif lora:
-                factors.append((Factor(key, array, entry, lora[3], self._rank(module)), module, bool(lora[2])))
-            else:
-                adapter.inventory.check_shape(key, array.shape, entry.stored_shape)
-                for member in range(len(entry.members)):
-                    adapter.inventory.add_array(key, array, entry.pieces(member, member * entry.member_size))
-        flipped = experts_flipped([factor for factor, _, _ in factors], self.store.url)
-        for factor, module, embedding in factors:
-            factor.add_to(adapter.inventory, embedding or (flipped and factor.stacked))
+                continue
+            factor = Factor(key, array, entry, lora["letter"], self._rank(module))
+            saved.append(_SavedFactor(factor, module, bool(lora["embedding"])))
+        self._add_factors(adapter, saved)
+        return adapter
+
+    def _add_factors(self, adapter: AdapterWeights, saved: list[_SavedFactor]) -> None:
+        flipped = experts_flipped([one.factor for one in saved], self.store.url)
+        for factor, module, of_embedding in saved:
+            factor.add_to(adapter.inventory, of_embedding or (flipped and factor.stacked))
             alpha = self._setting("alpha_pattern", module, "lora_alpha")
             for name in itertools.chain(*factor.entry.members):
                 adapter.merge(name, factor.rank, alpha, bool(self._config.get("use_rslora")))
-        return adapter
 
     def _adapted(self, wrapper: str, known: dict[str, Entry]) -> tuple[Entry | None, str]:
         """The array that a wrapper changes, and the name by which the settings know it.
@@ -115,12 +132,19 @@ class PeftAdapter:
         """
         module = wrapper.replace(_INSIDE, "")
         targets = self._config.get("target_parameters") or ()
-        named = [key for leaf in _PARAMETERS if (key := f"{module}.{leaf}") in known]
-        chosen = [key for key in named if any(f".{key}".endswith(f".{target}") for target in targets)]
-        if len(chosen) > (depth := wrapper.count(_INSIDE)):
-            return known[chosen[-1 - depth]], chosen[-1 - depth]
+        targeted = []
+        for leaf in _PARAMETERS:
+            key = f"{module}.{leaf}"
+            if key in known and any(f".{key}".endswith(f".{target}") for target in targets):
+                targeted.append(key)
+        depth = wrapper.count(_INSIDE)
+        if len(targeted) > depth:
+            key = targeted[-1 - depth]
+            return known[key], key
         entry = known.get(f"{wrapper}.weight")
-        return entry if entry and len(entry.members) == 1 else None, module
+        if entry is None or len(entry.members) != 1:
+            return None, module
+        return entry, module
 
     def _rank(self, module: str) -> int:
         rank = self._setting("rank_pattern", module, "r")
@@ -143,16 +167,37 @@ class PeftAdapter:
         return self._config.get(default, 8)
 
 
+def _entries_by_key(model: Description) -> dict[str, Entry]:
+    """Under the names of transformers' parameters, and under those of the files, which win."""
+    in_memory = [entry for entry in parameters(model) if entry.key]
+    in_files = [*other_entries(model.family, model.arch), *entries(model.family, model.arch)]
+    return {entry.key: entry for entry in in_memory + in_files}
+
+
+def _add_whole(inventory: Inventory, key: str, array: Array, entry: Entry | None) -> None:
+    if entry is None:
+        inventory.unknown(key)
+        return
+    inventory.check_shape(key, array.shape, entry.stored_shape)
+    for member in range(len(entry.members)):
+        inventory.add_array(key, array, entry.pieces(member, member * entry.member_size))
+
+
 def _plain(key: str) -> str:
     return key if _LORA.fullmatch(key) else _WRAPPERS.sub("", key)
 
 
 def _module(key: str) -> str:
-    return lora[1] if (lora := _LORA.fullmatch(key)) else key.rpartition(".")[0]
+    lora = _LORA.fullmatch(key)
+    return lora["wrapper"] if lora else key.rpartition(".")[0]
+
+
+def _classifier_keys(model: Description) -> set[str]:
+    return _table_keys(model, labels=1) - _table_keys(model)
 
 
 def _table_keys(model: Description, labels: int = 0) -> set[str]:
-    """The embedding's and the output layer's, were they untied."""
+    """The keys of the embedding and the output layer, were they untied."""
     family = model.family
     arch = dataclasses.replace(model.arch, tied=False, labels=labels, mtp_layers=0)
     spellings = (*entries(family, arch), *other_entries(family, arch))

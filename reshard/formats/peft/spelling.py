@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from reshard.checkpoint.tensors import LORA_A, LORA_B
 from reshard.formats.hf.keys import Entry
+from reshard.formats.peft.factors import spacing_of_parts
 from reshard.formats.peft.in_memory import LAST_OF_EXPERTS, NO_RENAMES, Renames, renamed
 from reshard.formats.peft.read import ROOT
 from reshard.pieces import PADDING, Box, Piece, Shape
@@ -42,7 +43,7 @@ class Adapted(NamedTuple):
 
     @property
     def parts(self) -> list[str]:
-        """Of each member, such as gate and up."""
+        """The parts of each member, such as gate and up."""
         return [name.rpartition(".")[2] for name in self.entry.members[0]]
 
     @property
@@ -105,35 +106,41 @@ def _by_expert(adapted: Adapted, spelling: Spelling) -> Iterator[PeftArray]:
             yield PeftArray(f"{module}.lora_B.weight", (rows, rank), [b])
 
 
-def _joined(entry: Entry, module: str, own: int, rank: int) -> Iterator[PeftArray]:
-    """lora_A is [experts, rank, inputs] and lora_B [outputs, rank, experts]. An embedding's are their transposes."""
-    count = len(entry.members)
-    parts = len(entry.members[0])
-    (rows, columns) = entry.shape
+def _joined(entry: Entry, module: str, part_rank: int, rank: int) -> list[PeftArray]:
+    """lora_A is [experts, rank, inputs] and lora_B [outputs, rank, experts]."""
     if entry.members == [("embed",)]:
-        yield PeftArray(
-            f"{module}.lora_embedding_A", (rank, rows), [Piece("embed" + LORA_B, Box.whole(rows, rank), 0, 1, rows)]
-        )
-        yield PeftArray(
-            f"{module}.lora_embedding_B",
-            (columns, rank),
-            [Piece("embed" + LORA_A, Box.whole(rank, columns), 0, 1, rank)],
-        )
-        return
+        return _of_embedding(entry, module, rank)
+    rows, columns = entry.shape
+    experts = len(entry.members)
+    line = rank * experts
+    apart, row_step = spacing_of_parts(entry)
     a = []
     b = []
-    line = rank * count
-    apart, step = (1, parts) if entry.fused and entry.fused.interleaved else (rows, 1)
     for expert, names in enumerate(entry.members):
         for part, name in enumerate(names):
-            if (first := part * own) < rank:
-                a.append(Piece(name + LORA_A, Box.whole(own, columns), (expert * rank + first) * columns, columns, 1))
-            for at in range(0, rank, own):
-                offset = part * apart * line + at * count + expert
-                tensor = name + LORA_B if at == first % rank else PADDING
-                b.append(Piece(tensor, Box.whole(rows, own), offset, step * line, count))
-    yield PeftArray(f"{module}.lora_A.weight", (line, columns), a)
-    yield PeftArray(f"{module}.lora_B.weight", (rows * parts, line), b)
+            first_rank = part * part_rank
+            if first_rank < rank:  # parts that share an A have the first one's
+                offset = (expert * rank + first_rank) * columns
+                a.append(Piece(name + LORA_A, Box.whole(part_rank, columns), offset, columns, 1))
+            for start in range(0, rank, part_rank):
+                offset = part * apart * line + start * experts + expert
+                tensor = name + LORA_B if start == first_rank % rank else PADDING  # B is block-diagonal
+                b.append(Piece(tensor, Box.whole(rows, part_rank), offset, row_step * line, experts))
+    return [
+        PeftArray(f"{module}.lora_A.weight", (line, columns), a),
+        PeftArray(f"{module}.lora_B.weight", (rows * len(entry.members[0]), line), b),
+    ]
+
+
+def _of_embedding(entry: Entry, module: str, rank: int) -> list[PeftArray]:
+    """PEFT's factors of an embedding are the transposes of a linear layer's, so A and B change places."""
+    rows, columns = entry.shape
+    a = Piece("embed" + LORA_A, Box.whole(rank, columns), 0, 1, rank)
+    b = Piece("embed" + LORA_B, Box.whole(rows, rank), 0, 1, rows)
+    return [
+        PeftArray(f"{module}.lora_embedding_A", (rank, rows), [b]),
+        PeftArray(f"{module}.lora_embedding_B", (columns, rank), [a]),
+    ]
 
 
 def settings(adapter: Mapping[str, Adapted], spelling: Spelling) -> dict[str, Any]:
