@@ -185,7 +185,7 @@ def open_group(
     return ray_group(log, device)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class ForwardCheck:
     """One command's forward check: its dry run before the work, and the comparison after it."""
 
@@ -193,26 +193,29 @@ class ForwardCheck:
     dtype: str
     prompt: str | None
     log: Callable[[str], None]
-    _kept: dict[str, Group] = dataclasses.field(default_factory=dict)
-    _closing: list[contextlib.ExitStack] = dataclasses.field(default_factory=list)
+    _closing: contextlib.ExitStack | None = None  # within a `with` block
+    _kept: Group | None = None  # the local ranks, once that block has started them
 
     def __enter__(self) -> Self:
         """Within the block, local ranks outlive the dry run, so that the frameworks are imported once."""
-        self._closing.append(contextlib.ExitStack())
+        self._closing = contextlib.ExitStack()
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._kept.clear()
-        self._closing.pop().close()
+        closing = self._closing
+        self._closing = None
+        self._kept = None
+        if closing is not None:
+            closing.close()
 
     def _group(self) -> contextlib.AbstractContextManager[Group]:
         executor = self.options.executor
         device = self.options.device
-        if not self._closing or executor != "local":  # on a cluster, the movers need the room meanwhile
+        if self._closing is None or executor != "local":  # on a cluster, the movers need the room meanwhile
             return open_group(executor, self.log, device)
-        if not self._kept:
-            self._kept[executor] = self._closing[0].enter_context(open_group(executor, self.log, device))
-        return contextlib.nullcontext(self._kept[executor])
+        if self._kept is None:
+            self._kept = self._closing.enter_context(open_group(executor, self.log, device))
+        return contextlib.nullcontext(self._kept)
 
     def require_checkable(
         self,

@@ -29,6 +29,7 @@ class ModelType(NamedTuple):
     experts_by_input: bool = False  # and that tensor may hold each as [inputs, outputs]
     interleaved_mrope: bool = False  # M-RoPE gives the frequencies to the three axes in turn
     averages_streams: bool = False  # its hyper-connections end in a mean, and only Megatron's MTP layers have any
+    clamped: bool = False  # its MLP clamps its activations, whether or not the config names a limit
     whole_only: bool = False  # the check cannot take its layers apart, so it has an eval and no forward check
 
 
@@ -38,7 +39,7 @@ MODEL_TYPES = {
     "exaone_moe": ModelType(renamed=True),
     "gemma4": ModelType(TowerKind.IDLE, whole_only=True),
     "glm5_next": ModelType(TowerKind.IDLE, renamed=True, averages_streams=True),
-    "gpt_oss": ModelType(fused_experts=True),
+    "gpt_oss": ModelType(fused_experts=True, clamped=True),
     "granitemoe": ModelType(fused_experts=True),
     "hy_v3": ModelType(renamed=True),
     "intern_vit_6b": ModelType(TowerKind.ALONE, opengvlab=True),

@@ -37,7 +37,7 @@ def in_config(config: configs.Config, tokens: int) -> Iterator[str]:
     for name, words in _WINDOWS.items():
         if config.get(name) and not all_full and tokens <= config[name]:
             yield _unfilled(words, config[name])
-    if config.get("model_type") == "gpt_oss" or config.get("swiglu_limit"):
+    if configs.model_type(config).clamped or config.get("swiglu_limit"):
         yield "the clamp of the MLP's activations, in layers where none reaches it"
     if active := [name for name in _TRAINING if config.get(name)]:
         yield f"{' and '.join(active)}, which only training uses"
