@@ -1,10 +1,14 @@
+import dataclasses
+
 import pytest
 import torch
 
 import reshard
 from reshard import InputError
 from reshard.api.options import parse
+from reshard.edits.average import averaged
 from reshard.planner.plan import make_plan
+from reshard.sources.open import SourceSpec
 from tests.formats.trainers import saves
 from tests.support import golden, peers, runs, tiny, weights
 from tests.support.tokenizer import save_tokenizer
@@ -164,3 +168,10 @@ def test_runs_with_no_family_must_have_the_same_settings(setting, tmp_path):
     runs.edit_args(tmp_path / "b", **setting)
     with pytest.raises(reshard.InputError, match="different architectures"):
         reshard.plan([tmp_path / "a", tmp_path / "b"], "megatron")
+
+
+def test_a_later_sources_warning_is_given_under_its_number_and_a_shared_one_once(tmp_path):
+    source = SourceSpec(tiny.save(tmp_path, "llama")).open()
+    first = dataclasses.replace(source, warnings=["Of both."])
+    second = dataclasses.replace(source, warnings=["Of both.", "Of the second."])
+    assert averaged([first, second], [1, 1]).warnings == ["Of both.", "Source 2: Of the second."]
