@@ -74,9 +74,13 @@ class Batch(NamedTuple):
 
     def cost(self) -> ReadCost:
         """What it reads. For irregular inputs this is the least that it can be."""
-        apart = [span(item) for move in self.moves for item in move.inputs if item.irregular]
+        apart = [span(item) for item in _every_input(self.moves) if item.irregular]
         ranges = self.reads + apart
         return ReadCost(sum(one.size for one in ranges), len(ranges))
+
+
+def _every_input(moves: list[Move]) -> list[Input]:
+    return [item for move in moves for item in move.inputs]
 
 
 def schedule(wants: Iterable[Want], stored: Lookup, limit: int) -> Iterator[Batch]:
@@ -220,7 +224,7 @@ def _cut_within_piece(op: Op, box: Box, piece: Piece, elements: int) -> Iterator
 
 def _batch(moves: list[Move]) -> Batch:
     """The moves with the ranges to read, of which those that nearly touch are joined."""
-    regular = [item for move in moves for item in move.inputs if not item.irregular]
+    regular = [item for item in _every_input(moves) if not item.irregular]
     wanted_ranges = {span(item) for item in regular} | {head(item) for item in regular if item.blob.item}
     reads: list[Range] = []
     for wanted in sorted(wanted_ranges):

@@ -87,7 +87,7 @@ def test_a_key_that_another_outranks_is_refused_unless_that_is_set_too(tmp_path)
     with pytest.raises(InputError, match="outranks"):
         reshard.plan(source, "hf", set={"sliding_window": 8, "rope_theta": 1e6})
     window = {"sliding_window": 4, "use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
-    reshard.convert(source, tmp_path / "out", "hf", set=window)
+    reshard.convert(source, tmp_path / "out", "hf", set=window, loader="transformers")
     assert torch.equal(logits(tmp_path / "out"), logits(tiny.save(tmp_path / "wanted", "qwen3", **window)))
 
 
