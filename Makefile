@@ -28,6 +28,7 @@ quick: .venv/.installed
 lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/python scripts/check-style reshard actors
 	$(BIN)/mypy
 	$(BIN)/lint-imports layers.toml
 

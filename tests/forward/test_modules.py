@@ -1,9 +1,7 @@
 """The check's own structure, and what it does with a module, axis or parameter that it has no row for."""
 
 import dataclasses
-import graphlib
 
-import grimp
 import numpy as np
 import pytest
 import torch
@@ -20,16 +18,6 @@ from tests.support import tiny
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return open_side(tiny.save(tmp_path_factory.mktemp("hf"), "llama"))
-
-
-def test_no_files_import_each_other_in_a_circle():
-    """grimp sees imports inside functions too."""
-    graph = grimp.build_graph("reshard", cache_dir=None)
-    imports = {
-        name: graph.find_modules_directly_imported_by(name) for name in graph.find_descendants("reshard.forward")
-    }
-    order = list(graphlib.TopologicalSorter(imports).static_order())
-    assert order.index("reshard.forward.rank.rank") < order.index("reshard.forward.rank.device")
 
 
 @pytest.mark.slow
