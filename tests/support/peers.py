@@ -55,7 +55,8 @@ def assert_same_values(found, wanted):
     """The peers hold some tensors wider or narrower than the twin does."""
     found, wanted = (side if isinstance(side, dict) else weights.load(side) for side in (found, wanted))
     assert found.keys() == wanted.keys()
-    assert [key for key, value in wanted.items() if not torch.equal(found[key].double(), value.double())] == []
+    differing = [key for key, value in wanted.items() if not torch.equal(found[key].double(), value.double())]
+    assert not differing, differing
 
 
 def loader(name):

@@ -15,8 +15,8 @@ from tests.support import peers, weights
 pytestmark = pytest.mark.slow
 CUT = {"tp": 2, "ep": 2, "etp": 1}
 JOBS = {
-    "bridge_qwen3_next": CUT,
-    "bridge_qwen3_5_moe_text": CUT,
+    "bridge_qwen3_next": CUT | {"loader": "bridge"},
+    "bridge_qwen3_5_moe_text": CUT | {"loader": "bridge"},
     "bridge_qwen3_5_moe_text as gpt": CUT | {"loader": "megatron"},
     "bridge_glm_moe_dsa": CUT,
     "bridge_glm_moe_dsa training its indexers": {"ep": 2},
@@ -34,6 +34,10 @@ def _unequal_scales(tensors):
     """State that names no parameter is proved by its weights, and V4's twin has equal ones of one element."""
     for number, key in enumerate(key for key in tensors if "hc_" in key and key.endswith("_scale")):
         tensors[key][:] = 0.5 + (3 * number + torch.arange(len(tensors[key]))) / 64
+
+
+def _in_bf16(folder):
+    return {key: tensor.bfloat16() for key, tensor in weights.load(folder).items()}
 
 
 @pytest.fixture(scope="module")
@@ -63,9 +67,11 @@ def newest():
 @pytest.mark.sample("bridge_glm_moe_dsa", "bridge_deepseek_v4")
 def test_it_loaded_every_weight(job, saves, tmp_path):
     folder = saves(job)
-    for name, options in {"weights": {}, "masters": {"from_master": True, "dtype": "bf16"}}.items():
-        saved.convert(folder / "ranks", tmp_path / name, "hf", like=folder / "hf", **options)
-        peers.assert_same_values(tmp_path / name, folder / "hf")
+    saved.convert(folder / "ranks", tmp_path / "weights", "hf", like=folder / "hf")
+    peers.assert_same_values(tmp_path / "weights", folder / "hf")
+    # An invented master rounds to its weight. No --dtype rounds those that the family keeps in fp32, so the test does.
+    saved.convert(folder / "ranks", tmp_path / "masters", "hf", like=folder / "hf", from_master=True, dtype="bf16")
+    peers.assert_same_values(_in_bf16(tmp_path / "masters"), _in_bf16(folder / "hf"))
 
 
 @pytest.mark.parametrize("job", JOBS)
