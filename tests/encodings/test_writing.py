@@ -122,6 +122,15 @@ def test_keep_plain_adds_to_a_releases_lists(tmp_path):
     assert not any("o_proj.input_scale" in key for key in weights.load(tmp_path / "out"))
 
 
+def test_keep_plain_adds_to_a_list_that_only_a_side_file_has(tmp_path):
+    folder = forms.unpack("modelopt_nvfp4", tmp_path)
+    release = weights.edit_config(folder / "quantised", quantization_config=...)
+    reshard.convert(folder / "bf16", tmp_path / "out", "hf", dtype="like", like=release, keep_plain="o_proj")
+    listed = weights.config(tmp_path / "out", "hf_quant_config.json")["quantization"]["exclude_modules"]
+    assert "model.layers.0.self_attn.o_proj" in listed
+    assert "quantization_config" not in weights.config(tmp_path / "out")
+
+
 @pytest.mark.parametrize(
     ("options", "said"),
     [

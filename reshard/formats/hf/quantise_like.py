@@ -81,9 +81,9 @@ def _side_file_ignoring(files: SideFiles, modules: list[str]) -> SideFiles:
 
 def _config_ignoring(config: dict[str, Any], modules: list[str]) -> dict[str, Any]:
     """The config, with more modules in each list of those that are plain."""
-    declaration = dict(settings(config))
-    if not declaration:
+    if not settings(config):  # ModelOpt's older releases have only the side file
         return config
+    declaration = dict(settings(config))
     lists = [key for key in _IGNORE_LISTS if key in declaration]
     for key in lists or [_usual_list(config)]:
         listed = declaration.get(key) or ()
