@@ -49,7 +49,8 @@ def averaged(sources: Sequence[Checkpoint], shares: Sequence[float]) -> Checkpoi
     mean = dataclasses.replace(first, tensors=_mean_tensors(first, later, shares))
     incomplete = _in_only_some(sources)
     if incomplete:  # these are one loader's own, and start afresh
-        mean.tensors = {name: tensor for name, tensor in mean.tensors.items() if name not in incomplete}
+        left_out = set(incomplete)
+        mean.tensors = {name: tensor for name, tensor in mean.tensors.items() if name not in left_out}
         mean.dropped = mean.dropped | {"tensors that only some of the sources have": incomplete}
     for later_source in later:
         mean = _joined(mean, first, later_source)
@@ -183,11 +184,8 @@ def _architectural_differences(first: Checkpoint, other: Checkpoint) -> list[str
         differing.append("muP's factors")
     if first.model.family_name is None and one.layers:  # only its saved arguments say what it computes
         differing += familyless.differing_args(one, first.saved_run.args, other.saved_run.args)
-    if (
-        not differing
-        and not one.layers
-        and first.model.config.get("model_type") != other.model.config.get("model_type")
-    ):
+    same_type = first.model.config.get("model_type") == other.model.config.get("model_type")
+    if not differing and not one.layers and not same_type:
         differing.append("model_type")
     return differing
 

@@ -164,9 +164,8 @@ def _quantisation(source: Checkpoint, request: Request, to: Format) -> tuple[Qua
     if _keeps_quantisation(source, request, to):
         return Quantisation(model, source.quantised), True
     if to.quantiser and quantises:
-        return to.quantiser.quantise(
-            with_like_cut_alike(source), dtype, request.keep_plain, request.writing.loader
-        ), False
+        source = with_like_cut_alike(source)
+        return to.quantiser.quantise(source, dtype, request.keep_plain, request.writing.loader), False
     plain = model._replace(config=registry.quantised_like(model.config, {}), side_files=model.side_files.unvouched())
     return Quantisation(plain, {}), False
 
