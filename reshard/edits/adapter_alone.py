@@ -24,7 +24,7 @@ def adapter_alone(source: Checkpoint) -> Checkpoint:
     adapter = LoneAdapter(source.model, changed, from_peft=CONFIG in source.overlays[ADAPTER].files)
     tensors = _written_tensors(adapter, source)
     keyed = tuple(Keyed(name, tensor.main.shape, verbatim=False) for name, tensor in tensors.items())
-    arch = Arch(0, 0, 0, 0, 0, 0, 0, 0, keyed=keyed)
+    arch = Arch(layers=0, hidden=0, heads=0, kv_heads=0, head_dim=0, ffn=0, vocab=0, max_positions=0, keyed=keyed)
     side_files = source.model.side_files.from_side(ADAPTER)
     return dataclasses.replace(
         source,
@@ -55,7 +55,7 @@ def _written_tensors(adapter: LoneAdapter, source: Checkpoint) -> dict[str, Logi
         for piece in array.pieces:
             if piece.tensor != PADDING:
                 owner = source.owner(piece.tensor)
-                tensors[piece.tensor] = owner.tensor._replace(updates=(), replicas=())
+                tensors[piece.tensor] = owner.tensor._replace(updates=())
     return tensors
 
 

@@ -100,7 +100,7 @@ def _merged_tensors(base: Checkpoint, adapter: AdapterWeights) -> dict[str, Logi
         wanted[name + LORA_B] = (rows, lora.rank)
     family = base.model.family.model_type
     saved = adapter.inventory.tensors(wanted, family, _for_people, encodings=adapter.encodings)
-    saved = {name: tensor._replace(overlay=ADAPTER, replicas=()) for name, tensor in saved.items()}
+    saved = {name: tensor._replace(overlay=ADAPTER) for name, tensor in saved.items()}
     tensors = {**base.tensors, **{name: saved[name] for name in whole}}
     if not saved or ("head" in shapes and "head" not in tensors):
         raise InputError(f"{adapter.inventory.where} holds no weights to merge. Give the folder that training saved.")

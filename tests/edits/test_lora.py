@@ -122,6 +122,32 @@ def test_what_cannot_be_merged_is_refused_by_name(tmp_path, config, base, messag
         reshard.convert(tiny.save(tmp_path / "hf", "llama", **base), tmp_path / "out", "hf", adapter=tmp_path / "lora")
 
 
+@pytest.mark.parametrize("to", ["hf", "peft"])
+@pytest.mark.parametrize(
+    ("key", "twin", "shape"),
+    [
+        ("model.norm.weight", "model.norm.modules_to_save.weight", ()),
+        ("model.layers.1.mlp.up_proj.lora_A.weight", "model.layers.1.mlp.up_proj.lora_A.default.weight", (2,)),
+    ],
+)
+def test_two_copies_of_a_tensor_in_an_adapter_must_be_equal(tmp_path, key, twin, shape, to):
+    base = tiny.save(tmp_path / "hf", "llama")
+    adapter = tmp_path / "lora"
+    by_hand(adapter, weights.load(base), ["model.layers.1.mlp.up_proj"])
+    path = adapter / "adapter_model.safetensors"
+    saved = safetensors.torch.load(path.read_bytes())
+    values = torch.randn(*shape, weights.config(base)["hidden_size"])
+    saved[f"base_model.model.{key}"] = values
+    options = {"adapter": adapter, "executor": "local", "loader": "transformers"}
+
+    safetensors.torch.save_file(saved | {f"base_model.model.{twin}": values + 1}, path)
+    with pytest.raises(reshard.InputError, match=r"should hold the same values\. Remove the copy"):
+        reshard.convert(base, tmp_path / "out", to, **options)
+
+    safetensors.torch.save_file(saved | {f"base_model.model.{twin}": values.clone()}, path)
+    assert reshard.convert(base, tmp_path / "out", to, **options).verify["ok"]
+
+
 def test_another_adapter_is_another_conversion(tmp_path):
     folder = golden.unpack("peer_swift_qwen3_lora_tp2", tmp_path)
     reshard.convert(folder / "hf", tmp_path / "out", "hf", adapter=folder / "peft")

@@ -61,7 +61,8 @@ class PeftAdapter:
         self.side_files = SideFiles()
         self.unrunnable = "it applies an adapter only from PEFT's or Megatron's own files"
         require_plain_lora(config, store.name(path))
-        self._arrays = {_plain(key.removeprefix(ROOT)): array for key, array in arrays.items()}
+        self._as_saved = {key.removeprefix(ROOT): array for key, array in arrays.items()}
+        self._arrays = {_plain(key): array for key, array in self._as_saved.items()}  # one copy of each
         self.base_name = config.get("base_model_name_or_path")
         self._modules = {_module(key) for key in self._arrays}
 
@@ -101,12 +102,12 @@ class PeftAdapter:
         adapter = AdapterWeights(Inventory(self.store.url), paths={self._path})
         known = _entries_by_key(model)
         saved = []
-        for key, array in self._arrays.items():
+        for key, array in self._as_saved.items():
             for blob in blobs(array):
                 adapter.use(key, blob)
             lora = _LORA.fullmatch(key)
             if not lora:
-                _add_whole(adapter.inventory, key, array, known.get(key))
+                _add_whole(adapter.inventory, key, array, known.get(_plain(key)))
                 continue
             entry, module = self._adapted(lora["wrapper"], known)
             if entry is None or len(entry.shape) != 2 or len(array.shape) != 2:

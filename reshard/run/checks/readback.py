@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard import digest, gaps
-from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
+from reshard.checkpoint.checkpoint import ADAPTER, Checkpoint, ReadOptions
 from reshard.checkpoint.tensors import Replica
 from reshard.edits import optimizer
 from reshard.errors import InputError, MismatchError
@@ -28,14 +28,16 @@ def check_replicas(plan: Plan, scanner: Scanner, thorough: bool) -> Traffic:
     survey = scanner.survey(plan.source, (), plan.replicas(thorough), "Comparing copies")
     if survey.unequal:
         replica = survey.unequal[0]
-        raise InputError(f"{describe_replica(replica, plan.source)}. {_remedy(replica)}")
+        raise InputError(f"{describe_replica(replica, plan.source)}. {_remedy(replica, plan.source)}")
     check_masters(plan.source, scanner)  # in a flat buffer, a master weight is a copy too
     return scanner.traffic
 
 
-def _remedy(replica: Replica) -> str:
+def _remedy(replica: Replica, source: Checkpoint) -> str:
     if not replica.first_key:
         return "The model may have learnt to use them. To lose them all the same, give --drop-dummy-heads."
+    if replica.tied and source.ref(replica.part.piece.tensor).source == ADAPTER:
+        return "Remove the copy that was not trained from the adapter."
     if replica.tied:
         return (
             "If the model is not tied, give a config with tie_word_embeddings false; if the copy is an MTP layer's, "
