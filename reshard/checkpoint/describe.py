@@ -35,15 +35,21 @@ def describe(
     if model is None:
         return None
     model = model._replace(has_own_config=CONFIG not in like)
-    model, notes = choose_tokenizer(carried, model.arch, like=like).applied_to(model)
-    for note in notes:
-        model = with_warning(model, note)
+    model = with_either_tokenizer(model, carried, like)
     original = _of_files(carried)
     if original is None:
         return model
     _require_same_model(model, original, [*_FREE_TO_DIFFER, *outdated(original.arch)])
     model = _with_unknown_keys_of_like(model, original)
     return _with_context_of_like(model, original.arch.max_positions)
+
+
+def with_either_tokenizer(model: Description, carried: SideFiles, like: SideFiles) -> Description:
+    """The model with the checkpoint's files and those of --like, and with the tokenizer that suits its weights."""
+    model, notes = choose_tokenizer(carried, model.arch, like=like).applied_to(model)
+    for note in notes:
+        model = with_warning(model, note)
+    return model
 
 
 def _of_files(files: SideFiles) -> Description | None:

@@ -6,7 +6,7 @@ from reshard.checkpoint.checkpoint import Checkpoint, Description, Overlay
 from reshard.checkpoint.describe import with_mtp
 from reshard.checkpoint.side_files import CONFIG
 from reshard.checkpoint.tensors import TOWER
-from reshard.checkpoint.tokenizer.files import overlaid
+from reshard.checkpoint.tokenizer.choice import choose_tokenizer
 from reshard.edits.common import expressing, foreign_gaps, require_family, restated
 from reshard.edits.selection import with_stale_state
 from reshard.errors import InputError, some
@@ -20,7 +20,7 @@ _REMEDY = "Give the model that training started from."
 def filled(source: Checkpoint, base: Checkpoint) -> Checkpoint:
     for one in (source, base):
         require_family(one, "--fill-from")
-    model = _whole_model(source.model, base.model)
+    model, warnings = _whole_model(source.model, base.model)
     shapes = logical_tensors(model.arch)
     missing = [name for name in shapes if name in base.tensors and name not in source.tensors and _part(name, model)]
     _require_same_model(source, base, model, missing)
@@ -30,7 +30,7 @@ def filled(source: Checkpoint, base: Checkpoint) -> Checkpoint:
     if any(tensor.updates for tensor in base.tensors.values()):
         raise InputError(f"--fill-from {base.store.url} holds an adapter. {_REMEDY}")
     taken = {name: base.tensors[name]._replace(overlay=FILL_FROM) for name in missing}
-    grown = with_stale_state(restated(source, model), "The parts that --fill-from adds have none.")
+    grown = with_stale_state(restated(source, model, *warnings), "The parts that --fill-from adds have none.")
     gaps = [*source.gaps, *base.model.gaps, *foreign_gaps(source, base)]
     if base.model.origin.factors != source.model.origin.factors:
         gaps.append(Gap("use_mup", "The parts from --fill-from were made with other muP factors than the source."))
@@ -89,20 +89,20 @@ def _part(name: str, model: Description) -> str:
     return ""
 
 
-def _whole_model(source: Description, base: Description) -> Description:
-    """The source's settings, with the base's parts. Where its config has no place for those, the base's is used."""
+def _whole_model(source: Description, base: Description) -> tuple[Description, list[str]]:
+    """The source's settings with the base's parts, and any warnings.
+
+    Where the source's config has no place for those parts, the base's is used.
+    """
     mtp = max(source.arch.mtp_layers, base.arch.mtp_layers)
     if source.family.model_type == base.family.model_type and CONFIG in source.side_files:
-        return with_mtp(source, mtp)
+        return with_mtp(source, mtp), []
     parts = [name for name in base.arch.values() if name in ("vision", "image_settings") or name.startswith("mtp.")]
     wanted = source.arch.replace({name: base.arch.get(name) for name in parts} | {"mtp_layers": mtp})
     config, why = expressing(base.family, with_mtp(base, mtp).config, wanted)
     if why:
         raise InputError(f"--fill-from is a {base.family.model_type}, which the source is not. {why} {_REMEDY}")
     stored = {name: wanted.get(name) for name in OUTRANK_A_CONFIG}
-    files = overlaid(
-        base.side_files.unvouched(), source.side_files.only(set(source.side_files) - {CONFIG}), bool(wanted.vision)
-    )
-    return source._replace(
-        family=base.family, arch=base.family.read(config).replace(stored), config=config, side_files=files
-    )
+    model = source._replace(family=base.family, arch=base.family.read(config).replace(stored), config=config)
+    carried = source.side_files.only(set(source.side_files) - {CONFIG})
+    return choose_tokenizer(carried, model.arch, fill_from=base.side_files.unvouched()).applied_to(model)

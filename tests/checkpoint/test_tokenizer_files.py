@@ -87,6 +87,21 @@ def test_the_base_as_like_does_not_cost_a_fine_tune_its_tokens(via, source, like
     assert 100 in transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").generation_config.eos_token_id
 
 
+def test_like_is_held_to_the_same_rules_for_a_model_with_no_family(source, like, tmp_path):
+    for folder in (source, like):
+        weights.edit_config(folder, model_type="acme", architectures=["AcmeForCausalLM"])
+    save_tokenizer(source, "w2", None, ["<turn>"])
+    save_tokenizer(like, "w2", None, ["<tool>"])
+    with pytest.raises(reshard.InputError, match="id 100 is '<turn>' in one"):
+        reshard.plan(source, "hf", like=like)
+
+    save_tokenizer(like, "w2", None)
+    result = reshard.convert(source, tmp_path / "out", "hf", like=like, executor="local")
+    assert result.family is None
+    assert (tmp_path / "out/tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
+    assert "its own was kept" in result.warnings[0]
+
+
 def test_a_runs_larger_tokenizer_wins_over_the_one_that_it_carries(source, export, tmp_path):
     save_tokenizer(source, "w2", "old")
     reshard.convert(source, run := tmp_path / "run", "megatron", executor="local")

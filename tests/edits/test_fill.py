@@ -1,12 +1,14 @@
 import json
 
 import pytest
+import transformers
 
 import reshard
 from reshard import InputError
 from tests.edits.helpers import trained
 from tests.formats.trainers import saves
 from tests.support import peers, runs, tiny, tiny_vision, weights
+from tests.support.tokenizer import save_tokenizer
 
 COPIES = {
     "model.layers.2.embed_tokens.weight": "model.embed_tokens.weight",
@@ -52,17 +54,43 @@ def test_a_tower_comes_back(family, tmp_path):
     assert reshard.diff(source, tmp_path / "out").ok
 
 
-@pytest.mark.parametrize("through", ["hf", "megatron"])
-def test_a_language_model_that_was_trained_alone_gets_its_bases_config(through, tmp_path):
-    base = peers.unpack("bridge_qwen3_5", tmp_path) / "hf"
-    source, whole = trained(base, tmp_path / "hf", lambda key: ".visual." in key)
+def language_model_alone(base, folder):
+    source, whole = trained(base, folder, lambda key: ".visual." in key)
     weights.save(source, {key.replace("language_model.", ""): value for key, value in weights.load(source).items()})
     config = weights.config(base)["text_config"] | {"architectures": ["Qwen3_5ForCausalLM"], "rms_norm_eps": 0.01}
     (source / "config.json").write_text(json.dumps(config))
+    return source, whole
+
+
+@pytest.mark.parametrize("through", ["hf", "megatron"])
+def test_a_language_model_that_was_trained_alone_gets_its_bases_config(through, tmp_path):
+    base = peers.unpack("bridge_qwen3_5", tmp_path) / "hf"
+    source, whole = language_model_alone(base, tmp_path / "hf")
     reshard.convert(source, tmp_path / "run", through, loader="bridge" if through == "megatron" else None)
     reshard.convert(tmp_path / "run", tmp_path / "out", "hf", fill_from=base)
     peers.assert_same_values(tmp_path / "out", whole)
     assert peers.model(tmp_path / "out").config.text_config.rms_norm_eps == 0.01
+
+
+@pytest.mark.parametrize(
+    ("added", "said"),
+    [(["<turn>", "<image>"], None), (["<turn>"], "lacks some"), (["<turn>", "<tool>"], "id 21 is '<tool>' in one")],
+)
+def test_the_bases_config_is_fitted_to_the_sources_tokenizer(added, said, tmp_path):
+    base = peers.unpack("bridge_qwen3_5", tmp_path) / "hf"
+    source, _ = language_model_alone(base, tmp_path / "hf")
+    (source / "generation_config.json").unlink(missing_ok=True)
+    (base / "generation_config.json").write_text('{"eos_token_id": 2}')
+    save_tokenizer(base, "w2", None, ["<turn>", "<image>"], words=20)
+    save_tokenizer(source, "<turn>", None, added, words=20)
+    result = reshard.convert(source, tmp_path / "out", "hf", fill_from=base, executor="local")
+    assert (tmp_path / "out/tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [20, 2]
+    doubts = [warning for warning in result.warnings if "tokenizer was kept" in warning]
+    if said:
+        assert said in doubts[0]
+    else:
+        assert not doubts
 
 
 def test_a_language_layer_is_never_filled_and_nor_is_another_model_taken(tmp_path):

@@ -1,5 +1,6 @@
 """Choose the tokenizer that travels with a model, and make generation stop where that ends a text."""
 
+import sys
 from typing import NamedTuple
 
 from reshard.checkpoint.checkpoint import Description
@@ -38,6 +39,7 @@ def choose_tokenizer(
     *,
     run: SideFiles | None = None,
     like: SideFiles | None = None,
+    fill_from: SideFiles | None = None,
     adapter: SideFiles | None = None,
     adapter_url: str = "",
 ) -> TokenizerChoice:
@@ -47,12 +49,15 @@ def choose_tokenizer(
 
     - The one that a training `run` saved wins if it has more tokens, or other ones. This comes before `arch` is known.
     - That of `like` wins unless it lacks tokens. It is refused if it has other ones.
+    - That of `fill_from` never wins, but the model takes its configs, which were written for it.
     - That of an `adapter` wins, and is refused if it has tokens for which the model has no rows.
     """
     if run is not None:
         return _against_run(carried, run)
     if like is not None and arch:
         return _against_like(carried, like, arch)
+    if fill_from is not None and arch:
+        return _against_fill_base(carried, fill_from, arch)
     if adapter and arch:
         return _against_adapter(carried, adapter, arch, adapter_url)
     return TokenizerChoice(carried)
@@ -81,15 +86,16 @@ def _against_like(carried: SideFiles, like: SideFiles, arch: Arch) -> TokenizerC
         )
     notes = []
     end = None
+    vocab = arch.vocab or sys.maxsize  # a model with no family does not say
     merged = Tokenizer(files)
-    if merged.covers(original, arch.vocab):
-        stated = original.stated_end_of_text(arch.vocab)
-        if stated is not None and stated != merged.end_of_text(arch.vocab):
+    if merged.covers(original, vocab):
+        stated = original.stated_end_of_text(vocab)
+        if stated is not None and stated != merged.end_of_text(vocab):
             end = EndOfText(stated, "checkpoint's")
     else:
         files = overlaid(files, original.files, has_processor=bool(arch.vision))
         notes.append("The tokenizer of --like lacks some of the checkpoint's tokens, so its own was kept.")
-        end = changed_end(like, files, arch.vocab, "checkpoint's")
+        end = changed_end(like, files, vocab, "checkpoint's")
     if _has_other_template(original, Tokenizer(files)):
         notes.append(
             "The chat template of --like replaces the checkpoint's own. "
@@ -102,6 +108,24 @@ def _has_other_template(before: Tokenizer, after: Tokenizer) -> bool:
     old = before.chat_template
     new = after.chat_template
     return bool(old and new) and old != new
+
+
+def _against_fill_base(carried: SideFiles, base: SideFiles, arch: Arch) -> TokenizerChoice:
+    files = overlaid(base, carried, has_processor=bool(arch.vision))
+    kept = Tokenizer(files)
+    original = Tokenizer(base)
+    difference = ""
+    if disagreement := kept.first_disagreement(original):
+        difference = f"is not that of --fill-from: {disagreement}"
+    elif not kept.covers(original, arch.vocab):
+        difference = "lacks some tokens of that of --fill-from"
+    notes = []
+    if difference:
+        notes.append(
+            f"The source's tokenizer was kept, and {difference}. The config is that model's, so check the tokens "
+            "that it names, such as an image's."
+        )
+    return TokenizerChoice(files, tuple(notes), changed_end(base, files, arch.vocab, "source's"))
 
 
 def _against_adapter(carried: SideFiles, adapter: SideFiles, arch: Arch, url: str) -> TokenizerChoice:

@@ -6,9 +6,8 @@ import itertools
 from collections.abc import Callable, Container
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, Limit, ReadOptions
-from reshard.checkpoint.describe import describe, with_head, with_mtp
+from reshard.checkpoint.describe import describe, with_either_tokenizer, with_head, with_mtp
 from reshard.checkpoint.side_files import CONFIG, SideFiles
-from reshard.checkpoint.tokenizer.files import overlaid
 from reshard.containers.blob import Blob
 from reshard.containers.shard_index import BIN_INDEX, INDEX
 from reshard.containers.sharded import Arrays
@@ -78,11 +77,15 @@ def by_key(
     if not reading.keep_mtp:
         raise error
     config = side_files.config()
-    if reading.like:
-        if config and reading.like.config() != config:
+    like = reading.like
+    if like:
+        if config and like.config() != config:
             raise error
-        side_files = overlaid(side_files, reading.like)
-    return keyed.read(store, stored(), side_files.config() or {}, side_files, Limit([FORMAT], str(error)))
+        config = (side_files | like).config()
+    checkpoint = keyed.read(store, stored(), config or {}, side_files, Limit([FORMAT], str(error)))
+    if like:
+        checkpoint.model = with_either_tokenizer(checkpoint.model, side_files, like)
+    return checkpoint
 
 
 def described(store: Reader, side_files: SideFiles, stored: Callable[[], Arrays], reading: ReadOptions) -> Description:
