@@ -19,6 +19,7 @@ from reshard.sources.trackers import (
     NamedStep,
     StepFolders,
     parse_step,
+    read_step,
     tracked_step,
 )
 from reshard.sources.unpublished import has_journal, refuse_unpublished
@@ -43,6 +44,8 @@ def locate(store: Reader, iteration: int | None, holds_weights: HoldsWeights) ->
     if start is None:
         start = ListedFolder(store, store.files())
         refuse_unpublished(start.store, start.files)
+        if iteration is None and TRACKER in start.files:
+            return _in_place_of_an_iteration(start, holds_weights)
     else:
         iteration = None  # this is its folder
     if iteration is None and holds_weights(start.files):
@@ -77,6 +80,23 @@ def _tracked_name(run: Reader, folders: StepFolders) -> str | None:
     if step.number is not None:
         return folders.name_of(step.number)
     return RELEASE if step.folder == RELEASE else None
+
+
+def _in_place_of_an_iteration(run: ListedFolder, holds_weights: HoldsWeights) -> ListedFolder:
+    """The weights of a run that has Megatron's tracker, and no save in the iteration's folder that this names."""
+    if hf_files.holds_weights(run.files):  # ms-swift can save this way
+        return run
+    if not holds_weights(run.files):
+        weights = _source_below(run, None, holds_weights)  # verl has this tracker too, and folders of its own
+        if weights is not None:
+            return weights
+        if CONFIG not in run.files:
+            return run
+    # Nothing shows that the weights or the config beside the tracker are of that step.
+    raise UnfinishedError(
+        f"{TRACKER} names {read_step(run.store, run.files, TRACKER)}, but {run.store.url} has no weights of that "
+        "step. Copy the whole run, or remove that file if it is left from another save."
+    )
 
 
 def _source_below(start: ListedFolder, iteration: int | None, holds_weights: HoldsWeights) -> ListedFolder | None:

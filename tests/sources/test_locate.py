@@ -75,3 +75,12 @@ def test_a_run_is_not_listed_where_the_steps_folder_is_known(trainer, iteration,
     assert located(tmp_path, iteration) == folder_of(7)
     assert folder_of(7) in listed
     assert str(tmp_path) not in listed
+
+
+@pytest.mark.parametrize("beside", ["weights", "config.json"])
+@pytest.mark.parametrize("others", [(), (12,)])
+def test_what_lies_beside_megatrons_tracker_does_not_stand_for_a_lost_iteration(others, beside, tmp_path):
+    save_run(tmp_path, "Megatron", steps=others)
+    (tmp_path / beside).touch()
+    with pytest.raises(UnfinishedError, match=f"{TRACKER} names step 7, but .* has no weights of that step"):
+        located(tmp_path)
