@@ -19,7 +19,6 @@ from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.flags import flags
 from reshard.formats.megatron.args.gaps import computed_differently, of_target, rope_gaps
 from reshard.formats.megatron.args.loading import loading_args
-from reshard.formats.nanotron.read import ROPE_OVERRIDE
 from reshard.formats.registry import FORMATS, running_layout
 from reshard.forward.driver import check, preflight, sizing
 from reshard.forward.driver.accepted import INSEPARABLE
@@ -48,7 +47,7 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None, loader: str | 
         sizes=_sizes(model.arch),
         has_multipliers=_has_multipliers(model.arch),
         adapter=checkpoint.stores().get(ADAPTER),
-        rope_interleaved=checkpoint.saved_run.args.get(ROPE_OVERRIDE),
+        rope_interleaved=checkpoint.rope_override,
         unmapped=model.origin.unmapped,
         unknown_keys=tuple(model.arch.unmapped) if model.config else (),
         arrays=checkpoint.arrays,

@@ -108,6 +108,7 @@ class Contents:
     saved_run: SavedRun = field(default_factory=SavedRun)  # the source's
     training: Training | None = None  # where the tensors include optimizer state
     encodings: Mapping[str, Encoding] = field(default_factory=dict)  # `tensors` has the components of these
+    rope_override: bool | None = None  # the source's
 
     def array(
         self, key: str, shape: Shape, pieces: list[Piece], also: Iterable[str] = (), prefix: str = ""

@@ -178,7 +178,15 @@ def _laid_out(
     source: Checkpoint, choice: Choice, tensors: Mapping[str, TensorType], to: Format, writing: WriteOptions
 ) -> Target:
     assert to.write
-    contents = Contents(choice.model, tensors, source.iteration, source.saved_run, source.training, choice.encodings)
+    contents = Contents(
+        choice.model,
+        tensors,
+        iteration=source.iteration,
+        saved_run=source.saved_run,
+        training=source.training,
+        encodings=choice.encodings,
+        rope_override=source.rope_override,
+    )
     target = to.write(contents, writing)
     target.warnings += choice.warnings
     target.misloads += choice.misloads

@@ -5,7 +5,6 @@ import math
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.details import FormatDetails
 from reshard.checkpoint.inventory import OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
-from reshard.checkpoint.saved_run import SavedRun
 from reshard.checkpoint.vocabulary import Embedding
 from reshard.containers import safetensors
 from reshard.dtypes import PLAIN_FLOATS
@@ -22,7 +21,6 @@ from reshard.storage.parallel import for_each
 
 FORMAT = "nanotron"
 ARRAY = "data"  # the one key of every file
-ROPE_OVERRIDE = "rope_override"  # among the saved args: the order that the user gave against the checkpoint's word
 _DROPPED = {"optimizer": OPTIMIZER_DROPPED, "lr_scheduler": STATE_DROPPED, "random": STATE_DROPPED}
 
 
@@ -50,7 +48,7 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
     checkpoint.iteration = train_step(store, files)
     checkpoint.details = FormatDetails(rope_interleaved=identified.interleaved)
     if identified.overridden:
-        checkpoint.saved_run = SavedRun({ROPE_OVERRIDE: identified.interleaved})
+        checkpoint.rope_override = identified.interleaved
     return checkpoint
 
 

@@ -13,7 +13,7 @@ from reshard.errors import InputError
 from reshard.formats.nanotron import legal, model_config, params, slices
 from reshard.formats.nanotron.folder import MODEL_CONFIG, SIDE_FILES, ShareRank, path_of
 from reshard.formats.nanotron.params import ParamSlot
-from reshard.formats.nanotron.read import ARRAY, ROPE_OVERRIDE
+from reshard.formats.nanotron.read import ARRAY
 from reshard.layout import Layout
 from reshard.model import Arch
 from reshard.text import ranges_text
@@ -28,7 +28,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     layout = writing.layout
     legal.check_model(arch)
     legal.check_layout(arch, layout)
-    if ROPE_OVERRIDE in contents.saved_run.args:
+    if contents.rope_override is not None:
         raise InputError(
             "--rope-interleaved differs from the source's own order, and between two nanotron checkpoints it could "
             f"mean either side. If the source's {MODEL_CONFIG} is wrong, correct it. To reorder the rows, convert "

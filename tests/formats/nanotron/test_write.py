@@ -118,3 +118,9 @@ def test_between_two_nanotron_checkpoints_a_flag_against_the_source_is_refused(t
     saved = unpack("llama_tp2", tmp_path) / "nanotron"
     with pytest.raises(InputError, match="could mean either side"):
         convert(saved, tmp_path / "out", "nanotron", rope_interleaved=True)
+
+
+def test_a_flag_for_plain_order_against_an_interleaved_source_is_refused_too(tmp_path):
+    saved = unpack("llama_tp2_interleaved", tmp_path) / "nanotron"
+    with pytest.raises(InputError, match="could mean either side"):
+        convert(saved, tmp_path / "out", "nanotron", rope_interleaved=False)
