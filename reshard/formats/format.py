@@ -56,7 +56,7 @@ class TargetSigns(NamedTuple):
 class Format:
     name: str
     title: str  # its framework's, for messages
-    detect: Callable[[Files], bool]  # whether a folder of weights is of this format
+    detect: Callable[[Files], bool] | None  # whether a folder of weights is of this format. None if it is no source
     read: Callable[[Reader, Files, ReadOptions], Checkpoint]
     aliases: tuple[str, ...] = ()
     parallel: bool = True  # whether a checkpoint has a parallel layout

@@ -1,10 +1,10 @@
 """Every format, and what follows from the list."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import InputError
-from reshard.formats.format import Format
+from reshard.formats.format import Files, Format
 from reshard.formats.hf.format import HF
 from reshard.formats.megatron.format import LEGACY, TORCH_DIST
 from reshard.formats.nanotron.format import NANOTRON
@@ -19,6 +19,13 @@ FORMATS = {format.name: format for format in (TORCH_DIST, LEGACY, NANOTRON, HF, 
 FORMATS |= dict.fromkeys(dcp.VARIANTS, DCP)  # the further names that its reader gives a checkpoint
 
 WRITABLE = sorted(name for name, format in FORMATS.items() if format.write)
+
+
+def formats_of(files: Files) -> Iterator[Format]:
+    """The formats that detect a folder of weights, the one that reads it first."""
+    for format in FORMATS.values():
+        if format.detect is not None and format.detect(files):
+            yield format
 
 
 def formats_with(able: Callable[[Format], object]) -> tuple[str, str]:

@@ -13,7 +13,7 @@ from reshard.formats.hf import files as hf_files
 from reshard.formats.megatron.adapter import ONLY_AN_ADAPTER
 from reshard.formats.nanotron import folder as nanotron
 from reshard.formats.peft import inline
-from reshard.formats.registry import FORMATS
+from reshard.formats.registry import formats_of
 from reshard.formats.trainers.folder import step_number
 from reshard.gc import gc_paused
 from reshard.sources.adapter import with_adapter
@@ -68,10 +68,7 @@ def open_checkpoint(store: Reader, reading: ReadOptions = _AS_SAVED) -> Checkpoi
 
 
 def _format_of(files: Files) -> Format | None:
-    for format in FORMATS.values():
-        if format.detect(files):
-            return format
-    return None
+    return next(formats_of(files), None)
 
 
 def _download_warnings(store: Reader, files: Files) -> list[str]:

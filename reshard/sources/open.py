@@ -16,7 +16,7 @@ from reshard.errors import InputError, memory_explained
 from reshard.formats.hf.files import TWO_SAVES
 from reshard.formats.hf.from_config import from_config
 from reshard.formats.hf.read import described
-from reshard.formats.registry import FORMATS
+from reshard.formats.registry import formats_of
 from reshard.gaps import Gap
 from reshard.gc import gc_paused
 from reshard.sources import left_behind
@@ -195,11 +195,11 @@ def _open_if_it_has_weights(spec: SourceSpec) -> Checkpoint | None:
 
 def _two_formats(checkpoint: Checkpoint) -> list[Gap]:
     """Megatron, for one, prefers rank files to a torch_dist save in the same folder."""
-    for name, format in FORMATS.items():
-        if format.write and name != checkpoint.format and format.detect(checkpoint.files):
+    for format in formats_of(checkpoint.files):
+        if format.write and format.name != checkpoint.format:
             sentence = (
                 f"{checkpoint.store.url} holds two saves, and either may be the newer: the one in the format "
-                f"{checkpoint.format} would be read, and not that in {name}. Move one away."
+                f"{checkpoint.format} would be read, and not that in {format.name}. Move one away."
             )
             return [Gap(TWO_SAVES, sentence)]
     return []

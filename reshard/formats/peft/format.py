@@ -8,7 +8,7 @@ from reshard.formats.peft.write import read_written, write
 PEFT = Format(
     name=FORMAT,
     title="PEFT",
-    detect=lambda files: False,  # as a source, such a folder is given with --adapter
+    detect=None,  # such a folder is no model, and is given with --adapter
     read=read_written,
     parallel=False,
     write=write,

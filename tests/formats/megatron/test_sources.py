@@ -282,6 +282,11 @@ def test_rank_files_of_two_saves_are_refused(llama, tmp_path):
     refused(llama / "legacy", tmp_path, "different saves")
 
 
+def test_saves_in_both_formats_in_one_folder_are_refused(llama, tmp_path):
+    shutil.copytree(llama / "legacy/iter_0000010", llama / "torch_dist/iter_0000010", dirs_exist_ok=True)
+    refused(llama / "torch_dist", tmp_path, "format megatron would be read, and not that in megatron-legacy")
+
+
 def test_single_grouped_weights_and_fused_down_projections(tmp_path):
     """A real save, regrouped here as those two options are documented to store it."""
     folder = golden.unpack("te_deepseek_v3_tp2pp2ep2", tmp_path)
