@@ -11,7 +11,7 @@ from reshard.formats.format import Files
 from reshard.formats.megatron.adapter import MegatronAdapter
 from reshard.formats.peft import inline
 from reshard.formats.peft import read as peft
-from reshard.formats.trainers.ranks import VERL_RANK
+from reshard.formats.trainers.ranks import has_verl_ranks
 from reshard.sources.downloads import check_download
 from reshard.sources.left_behind import LINKED, beyond_the_model, settle
 from reshard.sources.locate import enter, subfolders
@@ -57,14 +57,10 @@ def _entered(store: Reader, files: Files) -> tuple[Reader, Files]:
 def _open(store: Reader, files: Files) -> AdapterReader:
     if peft.CONFIG in files:
         return peft.open_folder(store, files)
-    if _has_rank_files(files):
+    if has_verl_ranks(files):
         return inline.from_ranks(store, files)
     return MegatronAdapter(store, files)
 
 
-def _has_rank_files(files: Files) -> bool:
-    return any(map(VERL_RANK.fullmatch, files))
-
-
 def _holds_weights(files: Files) -> bool:
-    return peft.CONFIG in files or dcp.INDEX in files or _has_rank_files(files)
+    return peft.CONFIG in files or dcp.INDEX in files or has_verl_ranks(files)

@@ -178,7 +178,7 @@ def beyond_the_model(files: SideFiles) -> dict[str, Carried]:
 
 
 def linked_config(files: SideFiles) -> list[Gap]:
-    """A gap, if the config that the target would get lies outside the folder that it was unsorted in."""
+    """A gap, if the config that the target would get lies outside the folder that it was found in."""
     gaps = []
     for file in files.only([CONFIG]).origins():
         if leads_out(file.store, file.path):

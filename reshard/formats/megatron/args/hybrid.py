@@ -21,8 +21,8 @@ _PLACEMENT = re.compile(r"decoder_(first|last)_pipeline|account_for_.*_split|pip
 def as_gpt(args: dict[str, Any]) -> dict[str, Any]:
     """Saved arguments, counting layers as Hugging Face does. A GPTModel's do so already."""
     saved = SavedArgs(args)
-    name = PATTERN if saved.text(PATTERN) else _OLD_PATTERN
-    pattern = saved.text(name)
+    pattern_name = PATTERN if saved.text(PATTERN) else _OLD_PATTERN
+    pattern = saved.text(pattern_name)
     if not pattern:
         return args
     decoder, *mtp_layers = pattern.split("/")
@@ -30,7 +30,7 @@ def as_gpt(args: dict[str, Any]) -> dict[str, Any]:
     letters = "".join(chunks)
     known = "".join(kind.HYBRID.letters for kind in kinds())
     if not 0 < len(letters) <= MAX_LAYERS or set(letters) - set(known):
-        raise saved.unsupported(name, "a kind of layer that reshard lacks")
+        raise saved.unsupported(pattern_name, "a kind of layer that reshard lacks")
     paired = _is_paired(letters)
     layers = re.findall("..", letters) if paired else list(letters)
 

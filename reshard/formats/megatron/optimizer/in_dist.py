@@ -100,9 +100,8 @@ class _DistState:
         model = buckets.BuiltModel(
             params, layout, args["padded_vocab_size"], weights, buckets.likeliest_spec(args), trained
         )
-        unknown = {
-            tensor.key for tensor in self.checkpoint.model.arch.keyed
-        }  # if one is trained, the buckets do not fit
+        # If a tensor that no block knows is trained, the buckets do not fit.
+        unknown = {tensor.key for tensor in self.checkpoint.model.arch.keyed}
         gatherer = StateGatherer({name: tensor for name, tensor in weights.items() if name not in unknown})
         buckets.gather(self.index.tensors, entries, model, gatherer)
         return gatherer.state(training)

@@ -141,17 +141,21 @@ def _gather_groups(archive: Archive, entries: list[Any], shares: Iterable[Share]
 
     A group keeps the model's order, so each parameter is next in one of them: the one that has its shape next.
     """
-    queues: dict[bool, list[Queue]] = {False: [], True: []}
+    dense: list[Queue] = []
+    of_experts: list[Queue] = []  # only where they have an optimizer of their own
     for entry in entries:
-        queues[for_experts(entry)] += _queues(archive, entry)
+        if for_experts(entry):
+            of_experts += _queues(archive, entry)
+        else:
+            dense += _queues(archive, entry)
     for share in shares:
-        candidates = queues[share.expert and bool(queues[True])]
+        candidates = of_experts if share.expert and of_experts else dense
         queue = next((queue for queue in candidates if queue and queue[0][MASTER].shape == share.shape), None)
         if queue is None:
             raise InputError(f"{archive.name} has no state for {share.key!r}, which may have been frozen.")
         state = queue.popleft()
         gatherer.add(share, 0, {suffix: [FlatRun(0, blob)] for suffix, blob in state.items()})
-    if any(queues[False] + queues[True]):
+    if any(dense + of_experts):
         raise InputError(f"{archive.name} has state for more parameters than its model has.")
 
 
