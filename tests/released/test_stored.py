@@ -1,9 +1,12 @@
 """What each release left in a target opens whole, and the same command accepts or finishes it."""
 
+import json
+
 import pytest
 
 import reshard
 from tests.released import cases
+from tests.run.changes import FAILED
 
 SOURCE, TARGET = cases.CWD / "source", cases.CWD / "out"
 pytestmark = pytest.mark.skipif(not cases.CWD.exists(), reason="the records name their source through /proc")
@@ -95,6 +98,16 @@ def test_a_released_output_is_not_replaced_for_a_side_file(change, name, unpack)
     with pytest.raises(reshard.InputError, match=r"a side file has changed.*--overwrite"):
         reshard.convert(SOURCE, TARGET, **cases.FINISHED[name])
     assert cases.hashes(TARGET) == before
+
+
+@pytest.mark.parametrize("name", cases.FINISHED)
+def test_a_forward_check_that_failed_in_a_release_outlasts_overwrite(name, unpack):
+    unpack(name)
+    record = json.loads((TARGET / "reshard.json").read_text())
+    record["verify"] |= {"level": "forward", "ok": False, "forward": FAILED}
+    (TARGET / "reshard.json").write_text(json.dumps(record))
+    with pytest.raises(reshard.InputError, match=r"Planted\. Give --accept failed_forward_check"):
+        reshard.convert(SOURCE, TARGET, **cases.FINISHED[name], overwrite=True)
 
 
 def test_a_rerun_takes_the_locations_out_of_a_released_record(unpack):

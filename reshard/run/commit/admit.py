@@ -177,13 +177,19 @@ def _failed_before(plan: Plan, state: TargetState, identity: Identity, kept: Col
     all_kept = plan.sizes.keys() <= set(kept)
     failed: dict[str, Any] = {}
     for before, checks in records:
-        same_recipe = before.get("mapping") == identity["mapping"] and not resaved_sources(before, identity)
-        if changes(before, identity, plan) or not (all_kept or same_recipe):
+        if changes(before, identity, plan) or not (all_kept or _may_give_same_weights(before, identity)):
             continue
         for level, check in checks.items():
             if not check["ok"]:
                 failed.setdefault(level, check)
     return failed
+
+
+def _may_give_same_weights(before: Identity, after: Identity) -> bool:
+    """Another build hashes even an equal mapping otherwise, so only one build's two hashes tell weights apart."""
+    if resaved_sources(before, after):
+        return False
+    return bool(before.get("build") != after["build"] or before.get("mapping") == after["mapping"])
 
 
 def _clash(weights: list[str], old: list[str]) -> bool:
