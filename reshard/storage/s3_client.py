@@ -55,7 +55,7 @@ class S3Client:
         self._options = merged({"config_kwargs": CONFIG | timeouts}, with_environment(options))
         self._lock = threading.Lock()
         self._live: Connection | None = None
-        self._had_credentials = False
+        self._has_succeeded = False
         verify = self._options.get("client_kwargs", {}).get("verify")
         self._ca = CaBundle(verify) if isinstance(verify, str | os.PathLike) else None
 
@@ -63,7 +63,7 @@ class S3Client:
         return {"_retry": self._retry, "_options": self._options, "_ca": self._ca}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock(), _live=None, _had_credentials=True)  # the driver had
+        vars(self).update(state, _lock=threading.Lock(), _live=None, _has_succeeded=True)  # on the driver
 
     @property
     def endpoint(self) -> str:
@@ -83,7 +83,7 @@ class S3Client:
             request = _Attempt(connection, method, fields, into)
             try:
                 reply = request.wait(self._retry.stopped)
-                self._had_credentials = True
+                self._has_succeeded = True
                 return reply
             except (TransientError, MemoryError):
                 raise
@@ -110,10 +110,14 @@ class S3Client:
         text = redact(str(error)).rstrip(".") or type(error).__name__
         if isinstance(error, boto.SSLError):
             refusal = certificate_error(doing, error, "name its file in AWS_CA_BUNDLE or the storage option verify")
-            return refusal or StorageError(f"Cannot {doing}: {text}. Check that the endpoint speaks HTTPS.")
+            if refusal:
+                return refusal
+            if self._has_succeeded:  # so the endpoint speaks HTTPS, and only this connection has broken
+                return TransientError(text)
+            return StorageError(f"Cannot {doing}: {text}. Check that the endpoint speaks HTTPS.")
         if isinstance(error, boto.NoCredentialsError):
             self._forget(connection)
-            if self._had_credentials:
+            if self._has_succeeded:
                 return TransientError(text, "Give every node the role or the profile that the driver has")
         if isinstance(error, _CONNECTION_ERRORS):
             return TransientError(text)
