@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import reshard
-from tests.support import runs, tiny, weights
+from tests.support import peers, runs, tiny, weights
 
 IDS = torch.arange(3, 100)[None]
 
@@ -50,3 +50,13 @@ def test_a_like_that_moves_such_a_length_is_refused_unless_accepted(length, sour
         reshard.convert(source, tmp_path / "out", "hf", like=like, executor="local")
     reshard.convert(source, tmp_path / "out", "hf", like=like, executor="local", accept=["max_position_embeddings"])
     assert weights.config(tmp_path / "out")["max_position_embeddings"] == length
+
+
+@pytest.mark.parametrize("index", ["{}", '{"weight_map": []}', '{"weight_map": {"lm_head.weight": 1}}'])
+def test_a_like_whose_index_has_no_usable_weight_map_is_refused(index, tmp_path):
+    source = peers.unpack("bridge_qwen3_next", tmp_path) / "hf"  # a family whose spelling follows the keys of --like
+    like = shutil.copytree(source, tmp_path / "like", ignore=shutil.ignore_patterns("*.safetensors"))
+    (like / "model.safetensors.index.json").write_text(index)
+    with pytest.raises(reshard.InputError, match=r"like/model\.safetensors\.index\.json has no usable weight_map"):
+        reshard.convert(source, tmp_path / "out", "hf", like=like, executor="local")
+    assert not (tmp_path / "out").exists()
