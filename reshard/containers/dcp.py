@@ -11,6 +11,7 @@ from reshard.containers.blob import Blob, LimitError, new, past_limit, whole_num
 from reshard.containers.documents import refuse_pointer
 from reshard.containers.pickler import CLOSE, OPEN, Call, Global, Instance, integer
 from reshard.errors import InputError
+from reshard.gc import gc_paused
 from reshard.storage import FileInfo, Reader, safe_path
 
 INDEX = ".metadata"
@@ -34,6 +35,7 @@ class Index(NamedTuple):
     paths: Mapping[str, Any] = {}  # where the saved dict was nested, the keys that led to each of these
 
 
+@gc_paused()
 def read_index(store: Reader, files: Mapping[str, FileInfo]) -> Index:
     """The index of the folder, checked against the sizes of its files."""
     name = store.name(INDEX)

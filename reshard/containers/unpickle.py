@@ -6,8 +6,9 @@ overflow the C stack on a deep tuple, or hash a tuple that doubles at each level
 
 import pickletools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import islice, takewhile
 from struct import Struct
 from typing import Any, NamedTuple, Protocol
 
@@ -20,8 +21,10 @@ MAX_KEY_NODES = 256
 MAX_REPEAT = 16  # what shared containers may add up to, in values for each byte of the pickle
 _WORTH_KEEPING = 8  # the size of a container this large is not counted twice
 _CONTAINERS = (tuple, list, dict)
-_U32 = Struct("<I").unpack_from
-_OPCODES = {ord(opcode.code): sys.intern(opcode.name) for opcode in pickletools.opcodes}
+_CONTAINER_TYPES = frozenset(_CONTAINERS)  # faster for `in`
+_NEWLINE = ord("\n")
+_NAMES = {ord(opcode.code): sys.intern(opcode.name) for opcode in pickletools.opcodes}
+_OPCODES = [_NAMES.get(byte, "unknown") for byte in range(256)]
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _NUMBERS = {"BININT": Struct("<i"), "BINFLOAT": Struct(">d")}
 _UTF8 = partial(str, encoding="utf-8", errors="surrogatepass")
@@ -159,42 +162,49 @@ class _StandIns:
         return Storage(str(pid[2]), dtype)
 
 
+class _SparseMemo(dict[int, Any]):
+    """The memo of a pickle that fills its slots out of order. A distant slot costs no more than a near one."""
+
+    def append(self, value: Any) -> None:
+        self[len(self)] = value
+
+
+# Python fills the slots in order. For the millions of a large index, a list takes an eighth of a dict's memory.
+_Memo = list[Any] | _SparseMemo
+
+
 def interpret(data: bytes, objects: Objects) -> Any:
     """The pickle's value.
 
-    A large index has ten million opcodes. So this is one flat loop, which tests for the commonest first.
+    A large index has twenty million opcodes. So this is one flat loop, which tests for the commonest first.
     """
     stack: list[Any] = []
     marks: list[list[Any]] = []  # the stacks that were set aside, one for each open MARK
-    memo: dict[int, Any] = {}
+    memo: _Memo = []
     repeats = _Repeats(MAX_REPEAT * len(data))
-    at = 0
-    while True:
-        op = _OPCODES[data[at]]
-        at += 1
+    stream = iter(data)  # faster than an offset, which is a new int at each step
+    for code in stream:
+        op = _OPCODES[code]
         if op == "MEMOIZE":
-            memo[len(memo)] = stack[-1]
-        elif op == "BINGET":
-            value = memo[data[at]]
-            at += 1
-            if type(value) in _CONTAINERS:
+            memo.append(stack[-1])
+        elif op == "LONG_BINGET":
+            slot = next(stream) | next(stream) << 8 | next(stream) << 16 | next(stream) << 24
+            value = memo[slot]
+            if type(value) in _CONTAINER_TYPES:
                 repeats.count(value)
             stack.append(value)
-        elif op == "BININT1":
-            stack.append(data[at])
-            at += 1
-        elif op == "BININT2":
-            stack.append(data[at] + 256 * data[at + 1])
-            at += 2
-        elif op == "LONG_BINGET":
-            value = memo[_U32(data, at)[0]]
-            at += 4
-            if type(value) in _CONTAINERS:
+        elif op == "BINGET":
+            value = memo[next(stream)]
+            if type(value) in _CONTAINER_TYPES:
                 repeats.count(value)
             stack.append(value)
         elif op == "REDUCE" or op == "NEWOBJ":
             args = stack.pop()
             stack[-1] = objects.called(stack[-1], args)
+        elif op == "BININT2":
+            stack.append(next(stream) | next(stream) << 8)
+        elif op == "BININT1":
+            stack.append(next(stream))
         elif op == "MARK":
             marks.append(stack)
             stack = []
@@ -214,11 +224,11 @@ def interpret(data: bytes, objects: Objects) -> Any:
         elif op == "TUPLE3":
             stack[-3:] = [(stack[-3], stack[-2], stack[-1])]
         elif op == "LONG_BINPUT":
-            memo[_U32(data, at)[0]] = stack[-1]
-            at += 4
+            slot = next(stream) | next(stream) << 8 | next(stream) << 16 | next(stream) << 24
+            memo = _put(memo, slot, stack[-1])
         elif op in _NUMBERS:
-            stack += _NUMBERS[op].unpack_from(data, at)
-            at += _NUMBERS[op].size
+            number = _NUMBERS[op]
+            stack += number.unpack(_take(stream, number.size))
         elif op == "TUPLE":
             items = stack
             stack = marks.pop()
@@ -229,12 +239,10 @@ def interpret(data: bytes, objects: Objects) -> Any:
             stack.append(_CONSTANTS[op])
         elif op in _SIZED:
             width, decode = _SIZED[op]
-            start = at + width
-            at = start + int.from_bytes(data[at:start], "little")
-            stack.append(decode(data[start:at]))
+            length = int.from_bytes(_take(stream, width), "little")
+            stack.append(decode(_take(stream, length)))
         elif op == "BINPUT":
-            memo[data[at]] = stack[-1]
-            at += 1
+            memo = _put(memo, next(stream), stack[-1])
         elif op == "BINPERSID":
             stack[-1] = objects.persistent(stack[-1])
         elif op == "EMPTY_LIST":
@@ -254,10 +262,9 @@ def interpret(data: bytes, objects: Objects) -> Any:
             args = stack.pop()
             stack[-1] = objects.called(stack[-1], args)
         elif op == "GLOBAL":
-            module_end = data.index(b"\n", at)
-            end = data.index(b"\n", module_end + 1)
-            stack.append(objects.named(data[at:end].decode().replace("\n", ".")))
-            at = end + 1
+            module = _line(stream)
+            name = _line(stream)
+            stack.append(objects.named(f"{module}.{name}"))
         elif op == "STACK_GLOBAL":
             stack[-2:] = [objects.named(".".join((stack[-2], stack[-1])))]
         elif op == "EMPTY_SET":
@@ -270,13 +277,34 @@ def interpret(data: bytes, objects: Objects) -> Any:
         elif op == "POP":
             stack.pop()
         elif op == "PROTO":
-            at += 1
+            next(stream)
         elif op == "FRAME":
-            at += 8
+            _take(stream, 8)
         elif op == "STOP":
             return stack.pop()
         else:
             raise ValueError(f"opcode {op}")
+    raise EOFError("the pickle is cut short")
+
+
+def _take(stream: Iterator[int], count: int) -> bytes:
+    """The next bytes. Where there are fewer, the stream has ended, and so the pickle has no STOP."""
+    return bytes(islice(stream, count))
+
+
+def _line(stream: Iterator[int]) -> str:
+    return bytes(takewhile(lambda byte: byte != _NEWLINE, stream)).decode()
+
+
+def _put(memo: _Memo, slot: int, value: Any) -> _Memo:
+    """The memo, with this value in this slot."""
+    if slot == len(memo):
+        memo.append(value)
+        return memo
+    if isinstance(memo, list):
+        memo = _SparseMemo(enumerate(memo))
+    memo[slot] = value
+    return memo
 
 
 def _set_items(target: Any, items: list[Any], repeats: "_Repeats") -> None:

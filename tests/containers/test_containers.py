@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import pickle
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -117,6 +118,46 @@ def test_each_width_of_number_tuple_and_memo_slot_is_read(protocol):
 
 def test_a_distant_memo_slot_costs_nothing():
     assert unpickle.loads(b"\x80\x02K\x07r\xff\xff\xff\x7f.", "a") == 7
+
+
+@pytest.mark.parametrize(
+    "opcodes",
+    [
+        b"(K\x07q\x00K\x08q\x01h\x00h\x01t.",
+        b"(K\x07q\x01K\x08q\x02h\x01h\x02t.",
+        b"(K\x07q\x00K\x08q\x01K\x09q\x00h\x00h\x01t.",
+        b"(K\x07\x94K\x08r\x00\x01\x00\x00K\x09\x94h\x00j\x00\x01\x00\x00h\x02t.",
+    ],
+    ids=["in order", "from 1", "twice", "around a gap"],
+)
+def test_memo_slots_are_filled_as_python_fills_them(opcodes):
+    assert unpickle.loads(b"\x80\x04" + opcodes, "a") == pickle.loads(b"\x80\x04" + opcodes)
+
+
+@pytest.mark.parametrize("opcodes", [b"N\x94h\x01.", b"Nq\x05h\x01.", b"N\xff."], ids=["past", "gap", "no opcode"])
+def test_an_empty_memo_slot_or_an_unknown_opcode_is_damage(opcodes):
+    with pytest.raises(InputError, match="damaged pickle"):
+        unpickle.loads(b"\x80\x04" + opcodes, "a")
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_pickle_that_is_cut_anywhere_is_damaged(protocol):
+    data = pickle.dumps([argparse.Namespace(text="a.b."), 46, 0x2E2E, 1 << 20, 1 << 40, 0.5], protocol)
+    for length in range(len(data)):
+        with pytest.raises(InputError, match="damaged pickle"):
+            unpickle.loads(data[:length], "a")
+
+
+def test_a_memo_slot_costs_little_more_than_a_pointer():
+    slots = 100_000
+    data = b"\x80\x04N" + b"\x94" * slots + b"."
+    tracemalloc.start()
+    try:
+        unpickle.loads(data, "a")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 20 * slots
 
 
 FILES = [
