@@ -1,4 +1,4 @@
-"""No import runs in a circle, and scripts/check-style refuses each way of folding code."""
+"""The project's own rules: no circle of imports, no folded code, and no sample that names a case in vain."""
 
 import graphlib
 import subprocess
@@ -53,3 +53,12 @@ def test_folded_code_is_refused(source, advice, tmp_path):
 
 def test_a_swap_and_a_tested_name_are_allowed(tmp_path):
     assert check_style(tmp_path, "a, b = b, a\nif found := search(): pass").returncode == 0
+
+
+def test_a_sample_that_names_no_case_stops_the_run(tmp_path):
+    marks = "@pytest.mark.parametrize('name', ['a', 'b'])\n@pytest.mark.sample('c')"
+    (tmp_path / "test_planted.py").write_text(f"import pytest\n{marks}\ndef test_it(name): pass")
+    command = [sys.executable, "-m", "pytest", "-p", "tests.conftest", "--collect-only", tmp_path]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == pytest.ExitCode.INTERRUPTED
+    assert "Unknown: ['c']" in result.stdout

@@ -98,10 +98,10 @@ class Cell:
         return dataclasses.replace(verdict, loaded=False)
 
     def _control(self, loader) -> Verdict:
-        twin = self.export.right if isinstance(self.export.right, Path) else self.row.twin
-        if (loader.name, twin) not in self.row.controls:
-            self.row.controls[loader.name, twin] = judged(loader, self.row.name, twin, self._right_for(twin))
-        return self.row.controls[loader.name, twin]
+        twin = self.row.twin
+        if loader.name not in self.row.controls:
+            self.row.controls[loader.name] = judged(loader, self.row.name, twin, self._right_for(twin))
+        return self.row.controls[loader.name]
 
     def _verdict(self, loader, folder: Path, with_parts: bool) -> Verdict:
         name = self.row.name

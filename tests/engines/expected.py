@@ -26,7 +26,9 @@ class Obstacle(NamedTuple):
 
 
 OBSTACLES = (
-    Obstacle(VLLM, ("internvl_chat",), "does not recognize", "its config class is code that comes with a release."),
+    Obstacle(
+        VLLM, ("internvl_chat",), "does not recognize", "its config class is code that comes with the official model."
+    ),
     Obstacle(VLLM, ("muse_spark",), "num_shared_experts", "it reads config keys that transformers does not write."),
     Obstacle(TRANSFORMERS, ("internvl_chat", "kimi_k2"), "does not recognize", "it lacks the family."),
     Obstacle(

@@ -27,7 +27,7 @@ CUTS = {"beam": [0], "qwen3_vl": [0, 1, 3], "qwen3_vl_moe": [0, 1, 3]}
 # SGLang builds Llama 4's tower only if an index of shards names it, as at any real size.
 ALWAYS = {"llama4": {"max_shard_size": "2MB"}}
 # Bridge's saves of these have widths that an engine refuses.
-_NOT_FROM_BRIDGE = {"nemotron_h", *twins.CONFIGS}
+_NOT_FROM_BRIDGE = {"glm_moe_dsa", "nemotron_h", *twins.CONFIGS}
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Row:
         self.name = name
         self.folder = folder
         self.twin = models.save(folder / "hf", name)
-        self.controls: dict[tuple[str, Path], Verdict] = {}  # by loader and twin
+        self.controls: dict[str, Verdict] = {}  # the twin's, by loader
 
     @functools.cached_property
     def megatron(self) -> Path:

@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+from reshard.config import ModelConfig
+from reshard.dtypes import DTYPES
 from reshard.engines import SGLANG, VLLM
 from tests.engines import twins, wide_twins
 from tests.support import tiny_vision, weights
@@ -47,7 +49,7 @@ OPTIONS = {
 def options(row: str, loader: str, folder: Path) -> dict:
     chosen = twins.OPTIONS.get(row, {}).get(loader, {}) | OPTIONS.get((row, loader), {})
     if chosen.get("dtype") == AS_STORED:
-        chosen["dtype"] = weights.config(folder)["dtype"]
+        chosen["dtype"] = DTYPES[ModelConfig(weights.config(folder)).dtype].torch
     return chosen
 
 

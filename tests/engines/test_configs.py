@@ -74,6 +74,7 @@ def test_a_cut_is_refused_for_an_engine_that_would_misload_it(engine, family, ch
     [
         ("vllm", "glm4_moe_lite", "first_k_dense_replace"),
         ("sglang", "glm4_moe_lite", "first_k_dense_replace"),
+        ("vllm", "glm_moe_dsa", "first_k_dense_replace"),
         ("vllm", "minimax_m2", "use_routing_bias"),
         ("sglang", "minimax_m2", "use_qk_norm"),
         ("vllm", "hy_v3", "expert_hidden_dim"),
