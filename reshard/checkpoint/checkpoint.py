@@ -93,6 +93,7 @@ class Description(NamedTuple):
     gaps: tuple[Gap, ...] = ()  # whatever the target
     has_own_config: bool = False  # it came with the checkpoint, and neither from --like nor from saved settings
     saved_arch: Arch | None = None  # before any edit, where the source is a Hugging Face checkpoint
+    unedited_arch: Arch | None = None  # before the edits of this job's flags, if it has any
     adapter: LoneAdapter | None = None  # where the tensors are an adapter's, and no model's
 
     @property

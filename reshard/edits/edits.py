@@ -25,7 +25,8 @@ class FlagEdit:
 
     def __call__(self, source: Checkpoint) -> Checkpoint:
         edited = self.function(source, self.value)
-        return dataclasses.replace(edited, edits=edited.edits | {self.name: self.value})
+        model = edited.model._replace(unedited_arch=source.model.unedited_arch or source.model.arch)
+        return dataclasses.replace(edited, model=model, edits=edited.edits | {self.name: self.value})
 
 
 def flag_edits(table: OptionTable) -> tuple[Edit, ...]:

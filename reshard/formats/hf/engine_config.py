@@ -87,6 +87,17 @@ def _misload(model: Description, reading: Reading, engine: str) -> Misload:
     sentence += f" This model is otherwise, so {title} {outcome}."
     if not reading.by_design:
         sentence += " It can load only --layers that keep that pattern."
-    # An engine that cannot run the user's own model does not support it, as with a family that it lacks.
-    is_users_own = model.is_as_saved or (reading.by_design and model.config == model.side_files.config())
-    return Misload(engine, reading.silent and not is_users_own, sentence)
+    return Misload(engine, reading.silent and _supports_the_source(model, reading), sentence)
+
+
+def _supports_the_source(model: Description, reading: Reading) -> bool:
+    """An engine that cannot run a model as it was designed does not support it, as with a family that it lacks."""
+    if model.is_as_saved:
+        return False
+    if not reading.by_design:
+        return True
+    before = model.unedited_arch
+    if before is None:
+        return False
+    is_cut = before.layers != model.arch.layers  # which layers are kept is the user's choice, and no design
+    return is_cut or reading.holds(_part(model.config, reading), before)

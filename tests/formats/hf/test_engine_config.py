@@ -122,3 +122,12 @@ def test_an_exaone_has_rope_where_transformers_gives_it(first, tmp_path):
     has_rope = not torch.equal(helpers.logits(source), before)
     assert has_rope == (first == "sliding_attention")
     assert arch.get("gqa.no_rope") == ((1,) if has_rope else (0, 1))
+
+
+def test_a_window_that_sglang_ignores_needs_a_loader_only_if_the_job_adds_it(tmp_path):
+    windowed = tiny.save(tmp_path / "windowed", "mistral")
+    (warning,) = reshard.convert(windowed, tmp_path / "kept", "hf", set={"rms_norm_eps": 1e-5}).warnings
+    assert "SGLang attends to every token" in warning
+    plain = weights.edit_config(tiny.save(tmp_path / "plain", "mistral"), sliding_window=None)
+    with pytest.raises(reshard.InputError, match=r"SGLang attends to every token.*--loader"):
+        reshard.convert(plain, tmp_path / "added", "hf", set={"sliding_window": 6})
