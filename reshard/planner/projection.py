@@ -13,8 +13,8 @@ CPU_BYTES = 2 << 30  # a node's memory for each CPU, assumed
 
 class Rates(NamedTuple):
     # Measured on one machine by benchmarks/: a mover's CPU-seconds for each GB, over TLS.
-    read: float = 0.75
-    write: float = 0.75
+    read: float = 1.0
+    write: float = 1.0
     change: float = 0.12
     digest: float = 0.1
     # And seconds for each unit: the driver's before a byte moves and meanwhile, and a supervisor's.
