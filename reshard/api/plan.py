@@ -47,6 +47,8 @@ def plan(
     With several sources it plans their `average`.
     """
     asked = parse("plan", src, {"to": to, "iteration": iteration, **options})
+    if asked.nodes is None:
+        asked.refuse_those_that_need(Need.NODES)
     if asked.verify != "forward":
         asked.refuse_those_that_need(Need.FORWARD, level_flag="--verify")
     if asked.has_several_iterations:

@@ -26,6 +26,7 @@ class Need(enum.Enum):
 
     FORWARD = "is for the forward check. Add {level_flag} forward, or leave it out."
     B = "is for comparing two checkpoints, and there is only one. Leave it out, or give B."
+    NODES = "describes a cluster to project for. Add --nodes."
 
 
 class Option(NamedTuple):

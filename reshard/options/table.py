@@ -280,12 +280,12 @@ class OptionTable(ForWriters, ForPlanner, ForReaders):
     )
     device: str = row(
         CHOICE,
-        (*_CHECKING, "eval"),
+        (*_FORWARD, "eval"),
         Topic.CHECKS,
         "Where models run. auto takes GPUs where there are any.",
         default="auto",
         choices=("auto", "cpu", "gpu"),
-        needs=(Need.B,),
+        needs=(Need.B, Need.FORWARD),
     )
     verify_dtype: str = row(
         CHOICE,
@@ -322,8 +322,12 @@ class OptionTable(ForWriters, ForPlanner, ForReaders):
     workers: int | None = row(COUNT, _STREAMING, Topic.RUNNING, "How many movers; from the CPUs at hand unless given.")
     memory_per_worker: int = row(SIZE, _STREAMING, Topic.RUNNING, "The most that one mover may use.", default="512MiB")
     nodes: int | None = row(LARGE_COUNT, ("plan",), Topic.RUNNING, "Project the time on this many nodes.")
-    node_cpus: int = row(LARGE_COUNT, ("plan",), Topic.RUNNING, "CPUs on each of those nodes.", default=64)
-    node_gbit: float = row(values.AMOUNT, ("plan",), Topic.RUNNING, "Each node's network, in Gbit/s.", default=100)
+    node_cpus: int = row(
+        LARGE_COUNT, ("plan",), Topic.RUNNING, "CPUs on each of those nodes.", default=64, needs=(Need.NODES,)
+    )
+    node_gbit: float = row(
+        values.AMOUNT, ("plan",), Topic.RUNNING, "Each node's network, in Gbit/s.", default=100, needs=(Need.NODES,)
+    )
 
     report: _Path | None = row(
         text("FILE.html"), _CHECKING, Topic.OUTPUT, "Also write the result as one self-contained page."
@@ -383,7 +387,6 @@ class _CheckingKeywords(_StreamingKeywords, _LayoutKeywords, total=False):
     optimizer: str | None
     from_master: bool
     accept: str | Sequence[str] | None
-    device: str
     report: _Path | None
 
 
@@ -403,6 +406,7 @@ class _WritingKeywords(_CheckingKeywords, total=False):
 
 
 class _ForwardKeywords(TypedDict, total=False):
+    device: str
     verify_dtype: str
     prompt: str | None
 

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import typing
 
 import pytest
@@ -11,8 +12,9 @@ from reshard.api.choices import choices
 from reshard.api.options import parse
 from reshard.cli.app import app
 from reshard.formats.registry import FORMATS, WRITABLE
+from reshard.options.row import Need
 from reshard.options.table import OPTIONS, options_of
-from tests.support import golden, plain_model
+from tests.support import golden
 from tests.support.command_line import run
 
 PATHS = {"src", "srcs", "dst", "ckpt", "a", "b"}
@@ -81,26 +83,14 @@ def test_plan_refuses_an_option_of_another_format(to, flags, tmp_path):
     assert status == 2 and f"{flags.split()[0]} is for --to" in message
 
 
-@pytest.mark.parametrize("name", ["verify_dtype", "prompt"])
-def test_plan_refuses_an_option_of_a_forward_check_that_is_not_asked_for(name, tmp_path):
-    with pytest.raises(
-        reshard.InputError, match=f"{OPTIONS[name].flag} is for the forward check. Add --verify forward"
-    ):
-        reshard.plan(tmp_path, "hf", **{name: unusual_value(name)})
-
-
-def test_a_job_that_runs_no_model_may_name_a_device(tmp_path):
-    source = plain_model.save(tmp_path / "model", ffn=256, layers=1)
-    assert reshard.plan(source, "hf", device="cpu").write_bytes
-    assert reshard.convert(source, tmp_path / "copy", "hf", device="cpu").verify["ok"]
-    assert reshard.verify(source, tmp_path / "copy", device="cpu").ok
-    assert reshard.average([source, tmp_path / "copy"], tmp_path / "mean", "hf", device="cpu").verify["ok"]
-
-
-def test_a_plan_may_describe_a_node_and_ask_for_no_projection(tmp_path):
-    source = plain_model.save(tmp_path / "model", ffn=256, layers=1)
-    status, summary, _ = run("plan", source, "--to", "hf", "--node-cpus", 8, "--node-gbit", 10, "--json")
-    assert status == 0 and json.loads(summary)["projection"] is None
+@pytest.mark.parametrize("need", [Need.FORWARD, Need.NODES])
+def test_plan_refuses_an_option_whose_need_is_not_met(need, tmp_path):
+    names = [name for name, option in OPTIONS.items() if need in option.needs]
+    assert names
+    for name in names:
+        refusal = f"{OPTIONS[name].flag} {need.value.format(level_flag='--verify')}"
+        with pytest.raises(reshard.InputError, match=re.escape(refusal)):
+            reshard.plan(tmp_path, "hf", **{name: unusual_value(name)})
 
 
 def test_none_and_a_default_choice_ask_for_nothing():
