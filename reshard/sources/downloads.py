@@ -38,6 +38,7 @@ _PATTERNS = [
 _ESSENTIAL = re.compile(r"\.(safetensors|bin|pt|distcp|jinja)|(config|tokenizer|vocab)\.json$|\.model$|^merges")
 _MODELSCOPE = "._____temp/"
 _HUB_FOLDER = ".cache/huggingface/"  # what `hf download --local-dir` keeps for itself
+_HUB_RECORD = _HUB_FOLDER + "download/{}.metadata"  # its first line is the commit that the file came from
 _HUB_SNAPSHOT = re.compile(r".*/snapshots/[0-9a-f]{40}")
 _HUB_SIGN = ".incomplete"
 _WEIGHTS = re.compile(
@@ -69,7 +70,31 @@ def check_download(store: Reader, files: Mapping[str, FileInfo], weights: bool =
             raise InputError(f"{store.url} is an unfinished download: {control!r} lies beside it. Finish it.")
     for path in filter(_VOCABULARY.fullmatch, files):
         _check_vocabulary(store, path, files[path])
+    _require_one_revision(store, files)
     return hub_warnings(store, files)
+
+
+def _require_one_revision(store: Reader, files: Mapping[str, FileInfo]) -> None:
+    """Refuse a folder whose update from the Hub stopped part of the way. Its shards fit, and are of two models."""
+    signs = _hub_signs(files)
+    if not signs:
+        return
+    file_of_commit = {}
+    for path in files:
+        if record := files.get(_HUB_RECORD.format(path)):
+            lines = store.read(_HUB_RECORD.format(path), 0, *record).splitlines()
+            if lines:
+                file_of_commit[bytes(lines[0])] = path
+    if len(file_of_commit) > 1:
+        first, second, *_ = file_of_commit.values()
+        raise InputError(
+            f"{store.url} is an unfinished download: {first!r} and {second!r} are of different revisions. Run "
+            f"`hf download` again. If that has finished since, remove {min(signs)!r} and any like it."
+        )
+
+
+def _hub_signs(files: Collection[str]) -> list[str]:
+    return [path for path in files if path.startswith(_HUB_FOLDER) and path.endswith(_HUB_SIGN)]
 
 
 def hub_warnings(store: Reader, files: Mapping[str, FileInfo]) -> list[str]:
@@ -77,15 +102,15 @@ def hub_warnings(store: Reader, files: Mapping[str, FileInfo]) -> list[str]:
 
     It moves a file into place only when that is whole, so no file is ever cut short or filled with zeros.
     """
-    signs = [path for path in files if path.startswith(_HUB_FOLDER) and path.endswith(_HUB_SIGN)]
+    signs = _hub_signs(files)
     if not store.remote and _HUB_SNAPSHOT.fullmatch(store.url):
         blobs = store.child("../../blobs").files()
         signs += [f"../../blobs/{name}" for name in blobs if name.endswith(_HUB_SIGN)]
     if not signs:
         return []
     return [
-        f"{store.name(min(signs))} is left from a download that stopped, so a side file may be absent, or a file may "
-        "be of an earlier revision. Run `hf download` again to be sure."
+        f"{store.name(min(signs))} is left from a download that stopped, so a side file may be absent. "
+        "Run `hf download` again to be sure."
     ]
 
 

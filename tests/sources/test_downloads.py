@@ -130,6 +130,20 @@ def test_the_hubs_local_folder(llama, tmp_path):
         reshard.inspect(folder)
 
 
+def test_an_update_that_stopped_between_two_revisions_is_refused(llama, tmp_path):
+    folder = llama / "hf"
+    write_download_metadata(folder, WEIGHTS, "c" * 40, "aa11")
+    write_download_metadata(folder, "config.json", "d" * 40, "bb22")
+    assert reshard.inspect(folder).complete  # people fetch single files on purpose
+    interrupted(folder, WEIGHTS, "ee55")
+    with pytest.raises(reshard.InputError, match="are of different revisions"):
+        reshard.convert(folder, tmp_path / "out", "megatron")
+    with pytest.raises(reshard.InputError, match="are of different revisions"):
+        reshard.plan(llama / "torch_dist", "hf", like=folder)
+    write_download_metadata(folder, WEIGHTS, "d" * 40, "ee55")
+    assert reshard.convert(folder, tmp_path / "out", "megatron").verify["ok"]
+
+
 def test_the_hubs_sign_in_like_is_a_warning_too(llama):
     interrupted(llama / "hf", "tokenizer.model", "bb22")
     assert stopped(reshard.plan(llama / "torch_dist", "hf", like=llama / "hf"))
