@@ -15,7 +15,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: rayproject/ray:2.61.0-py311-cpu
+  image: rayproject/ray:2.61.0-py312-cpu
   container_name: ray
   run_options: ["--ulimit nofile=65536:65536"]
   head_run_options: ["--env RESHARD_WAIT_SECONDS=1800"] # a verifier has to boot, and pull a large image
@@ -55,10 +55,11 @@ available_node_types:
       - >-
         aws ecr get-login-password --region us-west-2 |
         docker login --username AWS --password-stdin 123456789012.dkr.ecr.us-west-2.amazonaws.com
-    worker_setup_commands: # the image has every package, so this only puts the checkout's reshard in place of its own
+    worker_setup_commands: # the image has every package and a compiler, so this only puts the checkout's reshard in it
       - pip install --constraint /tmp/reshard/constraints.txt '/tmp/reshard[verify]' boto3
       # The constraints have 0.16, which cannot run Granite or the newest families. See deploy/Dockerfile.
-      - "pip install --no-deps --only-binary :all: --ignore-requires-python megatron-core==0.21.0"
+      - pip install --no-deps megatron-core==0.21.0
+      - &require_kernels python -I -c 'import reshard.kernels._native'
     node_config:
       InstanceType: p5.48xlarge
       ImageId: *image
@@ -72,9 +73,14 @@ rsync_exclude: ["**/.git", "**/.venv*", "**/.tools", "out", "build"]
 
 # The image's boto3, which the autoscaler needs, is too old for our botocore. The constraints name one that fits, and
 # give a node that starts next week the versions that the head has.
+# The image has no compiler. pip succeeds without one, but the kernels then run in numpy, at a fifth of the speed at
+# worst. So the last line fails unless they were built.
 setup_commands: []
 head_setup_commands: &install
+  - sudo apt-get update
+  - sudo apt-get install --yes --no-install-recommends gcc libc6-dev
   - pip install --constraint /tmp/reshard/constraints.txt /tmp/reshard boto3
+  - *require_kernels
 worker_setup_commands: *install
 
 # The dashboard takes jobs, so it listens on loopback only. Reach it with `ray dashboard cluster.yaml`.

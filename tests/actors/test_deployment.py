@@ -53,8 +53,22 @@ def test_its_nodes_are_requests_that_ec2_understands():
 
 def test_every_image_has_the_same_ray_and_python():
     text = "".join((ROOT / name).read_text() for name in ("cluster.yaml", "deploy/Dockerfile"))
-    [(version, _)] = set(re.findall(r"rayproject/ray:([\d.]+)-(py\d+)", text))
+    [(version, python)] = set(re.findall(r"rayproject/ray:([\d.]+)-(py\d+)", text))
     assert load("deploy/rayjob.yaml")["spec"]["rayClusterSpec"]["rayVersion"] == version
+    assert python == "py312"  # megatron-core 0.21 needs it
+    assert "--ignore-requires-python" not in text
+
+
+def test_every_node_and_image_checks_for_the_kernels_once_it_has_installed_reshard():
+    config = load("cluster.yaml")
+    check = config["head_setup_commands"][-1]
+    assert "reshard.kernels._native" in check
+    assert config["available_node_types"]["verifier"]["worker_setup_commands"][-1] == check
+    _, cpu, gpu = (ROOT / "deploy/Dockerfile").read_text().split("\nFROM ")
+    for stage in (cpu, gpu):
+        assert stage.index("'/tmp/reshard[") < stage.index(check)
+    for command in config["head_setup_commands"][:2]:  # the compiler
+        assert cpu.index(command) < cpu.index("pip install")
 
 
 def test_the_runtime_environment_lists_what_the_package_needs():
@@ -83,13 +97,14 @@ def test_the_manifest_makes_the_service_account_that_its_pods_name():
     assert (account["kind"], {account["metadata"]["name"]}) == ("ServiceAccount", named)
 
 
-def test_a_verifier_compiles_nothing_as_it_starts_and_its_image_is_pinned():
+def test_a_verifier_builds_only_reshard_as_it_starts_and_its_image_is_pinned():
     verifier = load("cluster.yaml")["available_node_types"]["verifier"]
     registry, name = verifier["docker"]["worker_image"].split("/")
     assert (name, verifier["initialization_commands"][0].split()[-1]) == ("reshard:gpu", registry)
-    [tested] = load("cluster.yaml")["head_setup_commands"]  # scripts/check-install runs this one
-    assert load("cluster.yaml")["worker_setup_commands"] == [tested]
-    ours, megatron = verifier["worker_setup_commands"]
+    commands = load("cluster.yaml")["head_setup_commands"]  # scripts/check-install runs these
+    assert load("cluster.yaml")["worker_setup_commands"] == commands
+    [tested] = [command for command in commands if command.startswith("pip ")]
+    ours, megatron, _ = verifier["worker_setup_commands"]
     assert ours == tested.replace(" /tmp/reshard ", " '/tmp/reshard[verify]' ")
     for name in ("deploy/Dockerfile", "scripts/install-oracles"):  # the release that the tests run
         assert megatron.split()[-1] in (ROOT / name).read_text()
