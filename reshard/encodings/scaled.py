@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from reshard import kernels
 from reshard.dtypes import PLAIN_FLOATS
 from reshard.encodings.base import Encoding, Fused
 from reshard.model import Shape, matrix
-from reshard.ops.base import Cast, Copy, Op
+from reshard.ops.base import Copy, Op, unwidened
 from reshard.ops.dequantise import WHOLE, Block, Dequantise, Powers, blocks, packing
 from reshard.ops.quantise import Largest, Overall, Quantise, Scales
 from reshard.ops.rules import ScaleRule
@@ -46,7 +45,7 @@ class Scaled(Encoding):
         return Dequantise(codes, Powers(scales), self.block, dtype or "bf16")
 
     def encode(self, values: Op, shape: Shape, dtype: str, fused: Fused) -> list[Op]:
-        exact = _unwidened(values)
+        exact = unwidened(values)
         rule = self.rule
         scales: Scales | Overall
         if self.block == (WHOLE, WHOLE):
@@ -54,7 +53,7 @@ class Scaled(Encoding):
         else:
             whole = None
             if rule.two_level:  # the matrices that engines fuse share the second scale
-                whole = Largest(tuple((_unwidened(op), size) for op, size in fused()))
+                whole = Largest(tuple((unwidened(op), size) for op, size in fused()))
             scales = Scales(exact, matrix(shape), self.block, rule, whole, rule.dtype)
         components: list[Op] = [Quantise(exact, scales, self.form, self.ties, self.dtype(0)), scales]
         if scales.whole and rule.two_level:
@@ -92,8 +91,3 @@ class Scaled(Encoding):
     @property
     def symmetric(self) -> bool:
         return self.block[0] == self.block[1]
-
-
-def _unwidened(values: Op) -> Op:
-    """The kernels widen as they load."""
-    return values.inner if isinstance(values, Cast) and values.inner.dtype in kernels.TYPES else values

@@ -2,7 +2,7 @@
 #include <immintrin.h>
 
 #define LANES 8
-#define TARGET __attribute__((target("avx2,f16c")))
+#define TARGET __attribute__((target("avx2,f16c,fma")))
 #include "vectors.h"
 
 INLINE __m128i low(U v) { return _mm256_castsi256_si128((__m256i)v); }
@@ -39,7 +39,12 @@ INLINE uint32_t largest_lane(U v) {
     return _mm_cvtsi128_si32(_mm_max_epu32(most, _mm_shuffle_epi32(most, 0xB1)));
 }
 INLINE bool any_above(U v, uint32_t limit) { return _mm256_movemask_ps((__m256)((I)v > (int32_t)limit)); }
+INLINE D doubles(F v, int half) { return (D)_mm256_cvtps_pd((__m128)(half ? high((U)v) : low((U)v))); }
+INLINE D multiply_add(D a, D b, D c) { return (D)_mm256_fmadd_pd((__m256d)a, (__m256d)b, (__m256d)c); }
+INLINE D larger_double(D a, D b) { return (D)_mm256_max_pd((__m256d)a, (__m256d)b); }
 
 #include "loops.h"
-const Kernels AVX2 = {"avx2", digest, scan, cast, decode, largest, encode};
+#include "measures.h"
+#include "updates.h"
+const Kernels AVX2 = {"avx2", digest, scan, cast, decode, largest, encode, distance, fingerprint, add, merge};
 #endif

@@ -23,7 +23,14 @@ INLINE U larger(U a, U b) { return (U)_mm512_max_epu32((__m512i)a, (__m512i)b); 
 INLINE U smaller(U a, U b) { return (U)_mm512_min_epu32((__m512i)a, (__m512i)b); }
 INLINE uint32_t largest_lane(U v) { return _mm512_reduce_max_epu32((__m512i)v); }
 INLINE bool any_above(U v, uint32_t limit) { return _mm512_cmpgt_epu32_mask((__m512i)v, (__m512i)EACH(limit)); }
+INLINE D doubles(F v, int half) {
+    return (D)_mm512_cvtps_pd(half ? _mm512_extractf32x8_ps((__m512)v, 1) : _mm512_castps512_ps256((__m512)v));
+}
+INLINE D multiply_add(D a, D b, D c) { return (D)_mm512_fmadd_pd((__m512d)a, (__m512d)b, (__m512d)c); }
+INLINE D larger_double(D a, D b) { return (D)_mm512_max_pd((__m512d)a, (__m512d)b); }
 
 #include "loops.h"
-const Kernels AVX512 = {"avx512", digest, scan, cast, decode, largest, encode};
+#include "measures.h"
+#include "updates.h"
+const Kernels AVX512 = {"avx512", digest, scan, cast, decode, largest, encode, distance, fingerprint, add, merge};
 #endif

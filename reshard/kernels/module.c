@@ -9,6 +9,7 @@
 #endif
 
 #define MOST_VIEWS 4
+#define CACHE_LINE 64
 #define MOST_BLOCK ((ptrdiff_t)1 << 48) /* so that no sum of positions overflows */
 
 static const Kernels *chosen = &PORTABLE;
@@ -51,6 +52,10 @@ static Type type_of(Call *call, const char *name) {
 }
 
 static ptrdiff_t bytes(Type type) { return type == FP32 ? 4 : 2; }
+
+static void require_same_shape(Call *call, Matrix one, Matrix other) {
+    require(call, one.rows == other.rows && one.columns == other.columns, "the shapes differ");
+}
 
 static void require_cover(Call *call, Scales scales, Matrix values) {
     require(call, 0 <= scales.top && scales.top < scales.height && scales.height < MOST_BLOCK, "a bad block height");
@@ -107,7 +112,7 @@ static PyObject *cast(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OsOs", &source, &names[0], &target, &names[1])) return NULL;
     Type from = type_of(&call, names[0]), to = type_of(&call, names[1]);
     Matrix values = matrix(&call, source, bytes(from), false), out = matrix(&call, target, bytes(to), true);
-    require(&call, values.rows == out.rows && values.columns == out.columns, "the shapes differ");
+    require_same_shape(&call, values, out);
     if (values.step == values.columns * bytes(from) && out.step == out.columns * bytes(to))
         out.columns *= out.rows, out.rows = 1;
     RUN(call, lost = chosen->cast(values, from, out, to))
@@ -170,6 +175,72 @@ static PyObject *encode(PyObject *self, PyObject *args) {
     return finish(&call, Py_BuildValue("ddd", loss.largest, loss.squared_error, loss.squared_norm));
 }
 
+static PyObject *distance(PyObject *self, PyObject *args) {
+    Call call = {0};
+    PyObject *first, *second;
+    const char *names[2];
+    if (!PyArg_ParseTuple(args, "OsOs", &first, &names[0], &second, &names[1])) return NULL;
+    Type type_a = type_of(&call, names[0]), type_b = type_of(&call, names[1]);
+    Matrix a = matrix(&call, first, bytes(type_a), false), b = matrix(&call, second, bytes(type_b), false);
+    require_same_shape(&call, a, b);
+    Distance found = {0};
+    RUN(call, found = chosen->distance(a, type_a, b, type_b))
+    Loss loss = found.loss;
+    return finish(&call, Py_BuildValue("dddL", loss.largest, loss.squared_error, loss.squared_norm, found.unequal));
+}
+
+static PyObject *fingerprint(PyObject *self, PyObject *args) {
+    Call call = {0};
+    PyObject *array;
+    unsigned long long down, across, sum = 0;
+    if (!PyArg_ParseTuple(args, "OKK", &array, &down, &across)) return NULL;
+    Matrix halves = matrix(&call, array, 2, false);
+    RUN(call, sum = chosen->fingerprint(halves, down, across))
+    return finish(&call, PyLong_FromUnsignedLongLong(sum));
+}
+
+static PyObject *add(PyObject *self, PyObject *args) {
+    Call call = {0};
+    PyObject *source, *sums, *target;
+    const char *names[2];
+    float share;
+    bool lost = false;
+    if (!PyArg_ParseTuple(args, "OsfOOs", &source, &names[0], &share, &sums, &target, &names[1])) return NULL;
+    Type from = type_of(&call, names[0]), to = type_of(&call, names[1]);
+    Matrix values = matrix(&call, source, bytes(from), false), out = matrix(&call, target, bytes(to), true);
+    require_same_shape(&call, values, out);
+    Matrix total = {0};
+    if (sums != Py_None) {
+        total = matrix(&call, sums, 4, false);
+        require_same_shape(&call, total, out);
+    }
+    RUN(call, lost = chosen->add(values, from, share, total, out, to))
+    return finish(&call, PyBool_FromLong(lost));
+}
+
+static PyObject *merge(PyObject *self, PyObject *args) {
+    Call call = {0};
+    PyObject *source, *b, *a, *target;
+    const char *names[2];
+    Factors factors;
+    bool lost = false;
+    if (!PyArg_ParseTuple(args, "OsOOdOs", &source, &names[0], &b, &a, &factors.scale, &target, &names[1])) return NULL;
+    Type from = type_of(&call, names[0]), to = type_of(&call, names[1]);
+    Matrix weights = matrix(&call, source, bytes(from), false), out = matrix(&call, target, bytes(to), true);
+    factors.b = matrix(&call, b, 4, false);
+    factors.a = matrix(&call, a, 4, false);
+    ptrdiff_t rank = factors.a.rows;
+    require_same_shape(&call, weights, out);
+    require(&call, factors.b.rows == out.rows && factors.a.columns == out.columns, "the factors are of another matrix");
+    require(&call, factors.b.columns == rank && rank < MOST_BLOCK, "a bad rank");
+    char *room = call.failed ? NULL : PyMem_Malloc(merge_scratch(rank) + CACHE_LINE);
+    if (!room && !call.failed) PyErr_NoMemory(), call.failed = true;
+    if (room) factors.scratch = (double *)(room + -(uintptr_t)room % CACHE_LINE);
+    RUN(call, lost = chosen->merge(weights, from, factors, out, to))
+    PyMem_Free(room);
+    return finish(&call, PyBool_FromLong(lost));
+}
+
 static PyObject *choose(PyObject *self, PyObject *args) {
     const char *name;
     const Kernels *usable[3] = {&PORTABLE};
@@ -177,7 +248,8 @@ static PyObject *choose(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "s", &name)) return NULL;
 #ifdef __x86_64__
     unsigned a, b, c, d;
-    if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C) usable[count++] = &AVX2;
+    if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C && c & bit_FMA)
+        usable[count++] = &AVX2;
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
         usable[count++] = &AVX512;
 #endif
@@ -193,6 +265,10 @@ static PyMethodDef methods[] = {
     {"decode", decode, METH_VARARGS, NULL},
     {"largest", largest, METH_VARARGS, NULL},
     {"encode", encode, METH_VARARGS, NULL},
+    {"distance", distance, METH_VARARGS, NULL},
+    {"fingerprint", fingerprint, METH_VARARGS, NULL},
+    {"add", add, METH_VARARGS, NULL},
+    {"merge", merge, METH_VARARGS, NULL},
     {"choose", choose, METH_VARARGS, "Use this instruction set, or else the best that the CPU has. Returns which."},
     {0},
 };

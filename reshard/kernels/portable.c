@@ -15,6 +15,9 @@ INLINE void gather_bytes(char *at, Q v) { at[0] = (char)v[0], at[1] = (char)v[1]
 INLINE Q times_low(Q a, Q b) { return (a & 0xFFFFFFFF) * (b & 0xFFFFFFFF); }
 INLINE U larger(U a, U b) { return pick((I)a > (I)b, a, b); } /* magnitudes have no sign bit */
 INLINE U smaller(U a, U b) { return pick((I)a > (I)b, b, a); }
+INLINE D doubles(F v, int half) { return (D){v[2 * half], v[2 * half + 1]}; }
+INLINE D multiply_add(D a, D b, D c) { return a * b + c; }
+INLINE D larger_double(D a, D b) { return (D)pick((I)(a > b), (U)a, (U)b); }
 
 INLINE U lookup(const U *table, U index) {
     U found;
@@ -48,4 +51,6 @@ INLINE H to_half(F v) {
 }
 
 #include "loops.h"
-const Kernels PORTABLE = {"portable", digest, scan, cast, decode, largest, encode};
+#include "measures.h"
+#include "updates.h"
+const Kernels PORTABLE = {"portable", digest, scan, cast, decode, largest, encode, distance, fingerprint, add, merge};

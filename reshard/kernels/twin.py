@@ -186,3 +186,71 @@ def _nearest(sizes: Values, grid: Values) -> tuple[Values, Values]:
         tie_goes_up = not ties_down if ties_directed else step % 2 == 1
         steps += sizes >= middle if tie_goes_up else sizes > middle
     return steps, magnitudes.take(steps)
+
+
+def distance(a: Values, dtype_a: str, b: Values, dtype_b: str, /) -> tuple[float, float, float, int]:
+    """The largest difference, the sums of the squared differences and of A's finite squares, and how many differ.
+
+    NaN equals NaN, and any other value is infinitely far from one that is not finite. The arithmetic is in fp64, and
+    the sums' last digits vary with their order.
+    """
+    with np.errstate(invalid="ignore"):
+        values = _floats(a, dtype_a).astype(np.float64).ravel()
+        others = _floats(b, dtype_b).ravel()
+        errors = np.abs(values - others)
+        if not np.isfinite(errors.max()):
+            errors[np.isnan(errors)] = np.inf
+            errors[(values == others) | (np.isnan(values) & np.isnan(others))] = 0
+            values[~np.isfinite(values)] = 0
+    return float(errors.max()), float(errors @ errors), float(values @ values), int(np.count_nonzero(errors))
+
+
+def fingerprint(halves: Values, down: int, across: int, /) -> int:
+    """The sum of each 16-bit element times `down ** row` and `across ** column`, modulo 2**64."""
+    rows, columns = halves.shape
+    by_row = np.einsum("rc,c->r", halves, _powers(across, columns), dtype=np.uint64)
+    return int(np.dot(by_row, _powers(down, rows)))
+
+
+def _powers(base: int, count: int) -> Values:
+    factors = np.full(count, base, np.uint64)
+    factors[0] = 1
+    return np.cumprod(factors)
+
+
+def add(bits: Values, dtype: str, share: float, total: Values | None, out: Values, to: str, /) -> bool:
+    """Each value times the share, plus the total so far, which may be `out` itself. Returns as `cast` does.
+
+    Both steps are in fp32, and their result is then rounded. CPUs disagree on the NaN they make, so all are one.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        sums = _floats(bits, dtype) * np.float32(share)
+        if total is not None:
+            sums += total.view(np.float32)
+    np.copyto(sums.view(np.uint32), _QUIET, where=np.isnan(sums))
+    return cast(sums.view(np.uint32), "fp32", out, to)
+
+
+def merge(bits: Values, dtype: str, b: Values, a: Values, scale: float, out: Values, to: str, /) -> bool:
+    """The weights plus the scale times the product of two fp32 factors. Returns as `cast` does.
+
+    The product is summed in fp64, from the first term to the last, and is scaled before it is rounded to fp32.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        update = _scaled_product(b.astype(np.float64), a.astype(np.float64), scale)
+    return add(bits, dtype, 1, update, out, to)
+
+
+def _scaled_product(b: Values, a: Values, scale: float) -> Values:
+    """A BLAS sums in an order of its own, so each element whose rounding could depend on that is summed again."""
+    product = b @ a
+    # No two orders of summing differ by as much as this.
+    slack = np.outer(np.linalg.norm(b, axis=1) * (len(a) * 2.0**-50), np.linalg.norm(a, axis=0))
+    update: Values = ((product - slack) * scale).astype(np.float32)
+    highest = ((product + slack) * scale).astype(np.float32)
+    rows, columns = np.nonzero((update.view(np.uint32) != highest.view(np.uint32)) | ~np.isfinite(slack))
+    sums = np.zeros(len(rows))
+    for of_b, of_a in zip(b.T, a, strict=True):
+        sums += of_b.take(rows) * of_a.take(columns)
+    update[rows, columns] = sums * scale
+    return update

@@ -1,12 +1,14 @@
 """The weighted mean of a tensor in several checkpoints."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from reshard.dtypes import Values
-from reshard.ops.base import Fetch, Need, Op, ValuesOf, floats, rounded
+from reshard import kernels
+from reshard.dtypes import BITS, Values
+from reshard.ops.base import Fetch, InPlace, Need, Op, ValuesOf, for_kernel, round_into
 from reshard.pieces import Box
 
 
@@ -19,11 +21,12 @@ class Mean:
 
 
 @dataclass(frozen=True, slots=True)
-class Average(Op):
+class Average(InPlace):
     terms: tuple[Op, ...]
     shares: tuple[float, ...]
     dtype: str
 
+    lean = False  # the sums so far should stay in the cache
     reduces = True  # bands of rows suit every source's layout, and the first's parts may suit no other
 
     def needs(self, box: Box) -> list[Need]:
@@ -32,11 +35,12 @@ class Average(Op):
     def origin(self, box: Box) -> Need | None:
         return self.terms[0].origin(box)
 
-    def apply(self, box: Box, fetch: Fetch) -> Values:
-        with np.errstate(invalid="ignore", over="ignore"):
-            weighted = zip(self.terms, self.shares, strict=True)
-            products = (floats(term, box, fetch) * np.float32(share) for term, share in weighted)
-            total = next(products)
-            for product in products:
-                total += product
-        return rounded(total, self)
+    def make(self, box: Box, fetch: Fetch, out: Values) -> None:
+        sums = np.empty(box.shape, BITS["fp32"])
+        total = None
+        *earlier, (last_term, last_share) = zip(self.terms, self.shares, strict=True)
+        for term, share in earlier:
+            kernels.loops.add(*for_kernel(term, box, fetch), share, total, sums, "fp32")
+            total = sums
+        last = for_kernel(last_term, box, fetch)
+        round_into(out, self, functools.partial(kernels.loops.add, *last, last_share, total))

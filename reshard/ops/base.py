@@ -1,5 +1,6 @@
 """What an operation is, and the simplest."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -241,6 +242,21 @@ def cast(op: Op, dtype: str | None) -> Op:
     return op if dtype is None or dtype == op.dtype else Cast(op, dtype)
 
 
+def unwidened(op: Op) -> Op:
+    """The operation without a last cast to fp32, for a kernel, which widens as it loads."""
+    if isinstance(op, Cast) and op.dtype == "fp32" and op.inner.dtype in kernels.TYPES:
+        return op.inner
+    return op
+
+
+def for_kernel(op: Op, box: Box, fetch: Fetch) -> tuple[Values, str]:
+    """The box's bits as a kernel takes them, and their type."""
+    op = unwidened(op)
+    if op.dtype in kernels.TYPES:
+        return kernels.rows(op.apply(box, fetch)), op.dtype
+    return kernels.rows(floats(op, box, fetch)).view(BITS["fp32"]), "fp32"
+
+
 def floats(op: Op, box: Box, fetch: Fetch) -> Values:
     """The box's values in fp32."""
     return _widened(op.apply(box, fetch), op.dtype)
@@ -253,6 +269,16 @@ def rounded(values: Values, op: Op) -> Values:
     out = np.empty(values.shape, BITS[op.dtype])
     _round(values, "fp32", out, op)
     return out
+
+
+def round_into(out: Values, op: Op, kernel: Callable[[Values, str], bool]) -> None:
+    """Have a kernel write the operation's bits. It is given where and in which type, and says if fp16 overflowed."""
+    if op.dtype not in kernels.TYPES:
+        wide = np.empty(out.shape, BITS["fp32"])
+        kernel(wide, "fp32")
+        np.copyto(out.view(numeric(op.dtype)), wide.view(np.float32), "unsafe")
+    elif kernel(out, op.dtype):
+        raise too_large(op)
 
 
 def too_large(op: Op) -> InputError:
@@ -268,7 +294,4 @@ def _widened(bits: Values, dtype: str) -> Values:
 
 
 def _round(bits: Values, dtype: str, out: Values, op: Op) -> None:
-    if op.dtype not in kernels.TYPES:
-        np.copyto(out.view(numeric(op.dtype)), _widened(bits, dtype), "unsafe")
-    elif kernels.loops.cast(kernels.rows(bits), dtype, out, op.dtype):
-        raise too_large(op)
+    round_into(out, op, functools.partial(kernels.loops.cast, kernels.rows(bits), dtype))

@@ -1,12 +1,12 @@
 """Merge a LoRA adapter: W + scale * B A."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
+from reshard import kernels
 from reshard.dtypes import Values
-from reshard.ops.base import Fetch, Need, Op, ValuesOf, floats, rounded
+from reshard.ops.base import Fetch, InPlace, Need, Op, ValuesOf, floats, for_kernel, round_into
 from reshard.pieces import Box
 
 
@@ -21,7 +21,9 @@ class Lora:
 
 
 @dataclass(frozen=True, slots=True)
-class Merge(Op):
+class Merge(InPlace):
+    """Its kernel sums the product in one order, so the result does not depend on how the tensor is cut."""
+
     a: Op
     b: Op
     rank: int
@@ -35,15 +37,11 @@ class Merge(Op):
     def origin(self, box: Box) -> Need | None:
         return self.base.origin(box)
 
-    def apply(self, box: Box, fetch: Fetch) -> Values:
-        # The product is summed in fp64, so that the result does not depend on the BLAS or on how the tensor is cut.
-        b = floats(self.b, self._of_b(box), fetch).astype(np.float64)
-        a = floats(self.a, self._of_a(box), fetch).astype(np.float64)
-        product = b @ a
-        product *= self.scale
-        merged = product.astype(np.float32)
-        merged += floats(self.base, box, fetch)
-        return rounded(merged, self)
+    def make(self, box: Box, fetch: Fetch, out: Values) -> None:
+        b = kernels.rows(floats(self.b, self._of_b(box), fetch))
+        a = kernels.rows(floats(self.a, self._of_a(box), fetch))
+        weights, dtype = for_kernel(self.base, box, fetch)
+        round_into(out, self, functools.partial(kernels.loops.merge, weights, dtype, b, a, self.scale))
 
     def _of_a(self, box: Box) -> Box:
         return Box(0, self.rank, box.left, box.right)

@@ -1,12 +1,12 @@
 """Multiply a tensor by a constant."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
+from reshard import kernels
 from reshard.dtypes import Values
-from reshard.ops.base import Fetch, Need, Op, ValuesOf, floats, rounded
+from reshard.ops.base import Fetch, InPlace, Need, Op, ValuesOf, for_kernel, round_into
 from reshard.pieces import Box
 
 
@@ -19,7 +19,7 @@ class Times:
 
 
 @dataclass(frozen=True, slots=True)
-class Scale(Op):
+class Scale(InPlace):
     base: Op
     factor: float
     dtype: str
@@ -30,7 +30,6 @@ class Scale(Op):
     def origin(self, box: Box) -> Need | None:
         return self.base.origin(box)
 
-    def apply(self, box: Box, fetch: Fetch) -> Values:
-        with np.errstate(invalid="ignore", over="ignore"):  # the read-back names values that are not finite
-            product = floats(self.base, box, fetch) * np.float32(self.factor)
-        return rounded(product, self)
+    def make(self, box: Box, fetch: Fetch, out: Values) -> None:
+        values, dtype = for_kernel(self.base, box, fetch)
+        round_into(out, self, functools.partial(kernels.loops.add, values, dtype, self.factor, None))

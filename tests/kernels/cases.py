@@ -114,13 +114,71 @@ def encode():
             yield bits, dtype, scales, block, grid, through, blank((len(bits), 262 // packing), np.uint8)
 
 
-CASES = {case.__name__: case for case in (digest, scan, cast, decode, largest, encode)}
-WRITTEN = {"cast": 2, "decode": 5, "largest": 3, "encode": 6}
+def distance():
+    """Each value against itself, against its neighbour and against any other; with NaN and infinity, and without."""
+    random = np.random.default_rng(4)
+    for dtype, other, columns in itertools.product(kernels.TYPES, kernels.TYPES, (1, 259)):
+        a = random.permutation(every_value(dtype))[: 70 * columns]
+        same = blank((1, len(a)), BITS[other])
+        twin.cast(a[None], dtype, same, other)
+        for b in (same[0], same[0] ^ 1, random.permutation(every_value(other))[: len(a)]):
+            yield shaped(a, columns), dtype, shaped(b, columns), other
+            yield shaped(finite(a, dtype), columns), dtype, shaped(finite(b, other), columns), other
+
+
+def finite(bits, dtype):
+    special = PATTERNS[dtype].special
+    return np.where(bits & special == special, 0, bits)
+
+
+def fingerprint():
+    for columns in (1, 37, 4100):
+        yield shaped(HALVES[::-1][: 5 * columns], columns), 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9
+
+
+def add():
+    random = np.random.default_rng(6)
+    for dtype, to, share in itertools.product(kernels.TYPES, kernels.TYPES, (1 / 3, -0.0, 1e-30, 1e30)):
+        bits = shaped(random.permutation(every_value(dtype))[:65536], 259)
+        for total in (None, shaped(random.choice(every_value("fp32"), bits.size), 259)):
+            yield bits, dtype, share, total, blank(bits.shape, BITS[to]), to
+
+
+def factor(random, shape, kind):
+    """Terms that cancel make a sum depend on its order, and short ones make it a tie."""
+    values = random.normal(0, 1, shape).astype(np.float32)
+    if kind == "cancelling":
+        values = random.choice(np.float32([2**30, -(2**30), 1.1, 0, -0.0]), shape)
+    elif kind == "short":
+        values = (values.view(np.uint32) & 0xFFFF0000).view(np.float32)
+    elif kind == "extreme":
+        values.flat[::97] = random.choice(SCALES, len(values.flat[::97]))
+    return shaped(values.reshape(-1), shape[1])
+
+
+def merge():
+    random = np.random.default_rng(7)
+    types = itertools.cycle(itertools.product(kernels.TYPES, kernels.TYPES))
+    sizes = [(1, 1, 1), (6, 16, 32), (13, 3, 1100), (7, 130, 291), (5, 1100, 70)]
+    for (rows, rank, columns), kind in itertools.product(sizes, ("usual", "cancelling", "short", "extreme")):
+        b, a = factor(random, (rows, rank), kind), factor(random, (rank, columns), kind)
+        dtype, to = next(types)
+        bits = shaped(random.choice(every_value(dtype), rows * columns), columns)
+        yield bits, dtype, b, a, 0.3, blank(bits.shape, BITS[to]), to
+        yield np.zeros_like(bits), dtype, b, a, -2.0, blank(bits.shape, BITS["fp32"]), "fp32"
+
+
+KERNELS = (digest, scan, cast, decode, largest, encode, distance, fingerprint, add, merge)
+CASES = {case.__name__: case for case in KERNELS}
+WRITTEN = {"cast": 2, "decode": 5, "largest": 3, "encode": 6, "add": 4, "merge": 5}
 
 
 def outcome(loops, name, arguments):
     arguments = [a.copy() if at == WRITTEN.get(name) else a for at, a in enumerate(arguments)]
     result = getattr(loops, name)(*arguments)
+    if name == "distance":  # the last digits of its sums vary
+        largest, *sums, unequal = result
+        return largest, [f"{total:.8e}" for total in sums], unequal
     return None if name == "encode" else result, arguments[WRITTEN[name]].tobytes() if name in WRITTEN else b""
 
 

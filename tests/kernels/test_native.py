@@ -107,6 +107,14 @@ WHOLE = (4, 8)
         ("encode", (HALF, "bf16", ONE, (4, 7), None, False, BYTE.copy())),
         ("encode", (HALF, "bf16", ONE, WHOLE, cases.GRIDS[1], False, BYTE.copy())),
         ("encode", (HALF, "bf16", ONE, (4, 9), cases.GRIDS[1], False, BYTE[:, :4].copy())),
+        ("distance", (HALF, "bf16", HALF[:3], "fp16")),
+        ("distance", (HALF, "bf16", HALF, "fp32")),
+        ("fingerprint", (BYTE, 3, 5)),
+        ("add", (HALF, "bf16", 1, ONE, HALF.copy(), "bf16")),
+        ("add", (HALF, "bf16", 1, None, HALF[:3].copy(), "bf16")),
+        ("merge", (HALF, "bf16", ONE, np.ones((1, 8), np.float32), 1, HALF.copy(), "bf16")),
+        ("merge", (HALF, "bf16", np.ones((4, 1), np.float32), ONE, 1, HALF.copy(), "bf16")),
+        ("merge", (HALF, "bf16", np.ones((4, 2), np.float32), np.ones((1, 8), np.float32), 1, HALF.copy(), "bf16")),
     ],
 )
 def test_arguments_that_do_not_fit_are_refused(name, arguments):

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
+from reshard import kernels
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.dtypes import Values
 from reshard.model import Shape
-from reshard.ops.base import Distance, Fetch, Need, Op, floats
+from reshard.ops.base import Distance, Fetch, Need, Op, floats, for_kernel
 from reshard.pieces import Box
 from reshard.planner import scans
 from reshard.planner.budget import Budget
@@ -38,7 +40,7 @@ class Both(Op):
 def distances(a: Checkpoint, b: Checkpoint, shapes: Mapping[str, Shape], scanner: Scanner) -> dict[str, Distance]:
     of_a = scanner.ready({name: Recipe(values(a, name, "fp32"), shape) for name, shape in shapes.items()}, a)
     pairs = {name: Recipe(Both(op, values(b, name, "fp32")), shape) for name, (op, shape) in of_a.items()}
-    return scanner.scan(_distance, scans.whole(pairs, scanner.budget, a, b), "Measuring", scanner.budget.band // 4)
+    return scanner.scan(_distance, scans.whole(pairs, scanner.budget, a, b), "Measuring")
 
 
 def are_equal(source: Checkpoint, pairs: Mapping[str, tuple[Op, Op]], budget: Budget) -> bool:
@@ -46,19 +48,10 @@ def are_equal(source: Checkpoint, pairs: Mapping[str, tuple[Op, Op]], budget: Bu
     recipes = {name: Recipe(Both(*pair), source.stored[name].shape) for name, pair in pairs.items()}
     with LocalExecutor(Setup(source.stores(), budget.memory)) as executor:
         scanner = Scanner(executor, budget, Progress())
-        measured = scanner.scan(_distance, scans.whole(recipes, budget, source), "Measuring", budget.band // 4)
+        measured = scanner.scan(_distance, scans.whole(recipes, budget, source), "Measuring")
     return not any(distance.unequal for distance in measured.values())
 
 
 def _distance(want: Want, box: Box, fetch: Fetch) -> Distance:
-    a, b = want.op.apply(box, fetch).astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        error = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.abs(a - b))
-    error[np.isnan(error)] = np.inf
-    finite = a[np.isfinite(a)]
-    return Distance(
-        largest=float(error.max()),
-        squared_error=float((error**2).sum()),
-        squared_norm=float(finite @ finite),
-        unequal=int(np.count_nonzero(error)),
-    )
+    both = cast(Both, want.op)
+    return Distance(*kernels.loops.distance(*for_kernel(both.a, box, fetch), *for_kernel(both.b, box, fetch)))

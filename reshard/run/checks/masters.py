@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from reshard import kernels
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.digest import MODULUS
 from reshard.dtypes import Values
@@ -52,12 +53,11 @@ def _measure(want: Want, box: Box, fetch: Fetch) -> Values:
 
 def _fingerprint(bits: Values, piece: Piece) -> int:
     """Unlike a digest, it goes by place in the share, so shares of different tensors or ranks can be compared."""
-    rows, columns = bits.shape
-    by_row = np.einsum("rc,c->r", bits, _powers(piece.column_step, columns), dtype=np.uint64)
-    return int(np.dot(by_row, _powers(piece.row_step, rows))) * pow(_BASE, piece.offset, MODULUS) % MODULUS
-
-
-def _powers(step: int, count: int) -> Values:
-    factors = np.full(count, pow(_BASE, step, MODULUS), np.uint64)
-    factors[0] = 1
-    return np.cumprod(factors)
+    per_element = bits.itemsize // 2
+    halves = kernels.rows(bits).view(np.uint16)
+    down = pow(_BASE, piece.row_step, MODULUS)
+    across = pow(_BASE, piece.column_step, MODULUS)
+    total = 0
+    for half in range(per_element):  # a wider type is taken 16 bits at a time
+        total += kernels.loops.fingerprint(kernels.rows(halves[:, half::per_element]), down, across) << 16 * half
+    return total * pow(_BASE, piece.offset, MODULUS) % MODULUS
