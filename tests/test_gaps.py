@@ -95,7 +95,7 @@ def test_a_name_from_a_checkpoint_is_quoted_for_the_shell(tmp_path):
     [
         "--to hf --key-scheme per-layer",
         "--to megatron-legacy --key-scheme stacked",
-        "--to megatron --max-shard-size 5GB",
+        "--to megatron-legacy --max-shard-size 5GB",
         "--to nanotron --max-shard-size 1GB",
         "--to megatron --mtp-module transformer_layer",
         "--to hf --rope-interleaved false",

@@ -17,7 +17,7 @@ LAYOUT = {"pp": 16, "ep": 64, "first_stage_layers": 3, "last_stage_layers": 2}
 
 
 class Discard(LocalStore):
-    """Leaves a hole of the right size for each object of weights, and notes what the process has used so far."""
+    """Leaves a hole of the right size for each part of the weights, and notes what the process has used so far."""
 
     def put(self, path: str, data: bytes | memoryview) -> None:
         if not path.endswith("_0.distcp"):
@@ -26,6 +26,13 @@ class Discard(LocalStore):
         os.makedirs(os.path.dirname(self.name(path)), exist_ok=True)
         with open(self.name(path), "wb") as file:
             file.truncate(len(data))
+        self._note_use()
+
+    def write_part(self, path: str, upload: str, number: int, offset: int, data: memoryview) -> str:
+        self._note_use()
+        return super().write_part(path, upload, number, offset, data[:0])
+
+    def _note_use(self) -> None:
         with open(f"{self.url}.movers", "a") as notes:
             notes.write(f"{os.getpid()} {time.process_time()} {peak_mib()}\n")
 

@@ -137,7 +137,7 @@ def _open_target(asked: Options, dst: Location) -> Writer:
 
 def _accepted_plan(asked: Options, source: Checkpoint, format: Format, target: Writer) -> Plan:
     """The plan, unless it leaves a choice open or has a difference that the user has not accepted."""
-    budget = dataclasses.replace(asked.budget, equal_parts=target.equal_parts)
+    budget = dataclasses.replace(asked.budget, equal_parts=target.equal_parts, copies_parts=target.copies_parts)
     plan = planned(source, format, asked, budget)
     if plan.target.undecided:
         raise InputError(plan.target.undecided)

@@ -73,7 +73,7 @@ class FileSection(NamedTuple):
 class OutFile(NamedTuple):
     path: str
     sections: list[FileSection]
-    whole: bool = False  # small enough to be written by one request
+    precut: bool = False  # each section is one part, within the PartLimits, that needs no other's CRC
 
 
 @dataclass
@@ -126,10 +126,18 @@ def mixed(key: str, dtypes: Iterable[str]) -> InputError:
     return InputError(f"{key} would join tensors of the types {' and '.join(sorted(dtypes))}. Choose one with --dtype.")
 
 
+class PartLimits(NamedTuple):
+    """What a writer that cuts its own files into parts must keep to."""
+
+    largest: int = 0  # bytes, which one unit can write at once
+    smallest: int = 0  # bytes, for each part of a file but the last
+    per_file: int = 1
+
+
 @dataclass(frozen=True)
 class WriteOptions(ForWriters):
     """How the user asked for a target to be written."""
 
     layout: Layout
     rope_interleaved: bool = False
-    object_size: int = 0  # the most that one unit can write at once, which the planner fills in
+    parts: PartLimits = field(default_factory=PartLimits)  # the planner fills this in

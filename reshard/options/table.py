@@ -144,7 +144,7 @@ class ForWriters:
         formats=_MEGATRON,
     )
     max_shard_size: int = row(
-        SIZE, _WRITING, Topic.TARGET, "The largest safetensors file.", default="5GB", formats=("hf",)
+        SIZE, _WRITING, Topic.TARGET, "The largest file of weights.", default="5GB", formats=("hf", "megatron")
     )
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from reshard.checkpoint.target import PartLimits
 from reshard.errors import InputError
 
 MIB = 1 << 20
@@ -16,6 +17,8 @@ MAX_PARTS = 10_000
 class Budget:
     memory: int
     equal_parts: bool = False
+    copies_parts: bool = False
+    lanes: int = LANES  # one, for a plan whose units need the room of both
 
     def __post_init__(self) -> None:
         if self.memory < LEAST:
@@ -28,12 +31,12 @@ class Budget:
 
     @property
     def lane(self) -> int:
-        return (self.memory - self.runtime) // LANES
+        return (self.memory - self.runtime) // self.lanes
 
     @property
     def outputs(self) -> int:
         """The usual size of what one unit writes. As much again is left for the client's copy of it."""
-        return min(self.lane * 2 // 5, 64 * MIB)
+        return min((self.memory - self.runtime) // LANES * 2 // 5, 64 * MIB)
 
     @property
     def reads(self) -> int:
@@ -49,3 +52,13 @@ class Budget:
     def min_part(self) -> int:
         """Object stores are refused below LEAST_REMOTE, so only then can parts be smaller than S3 allows."""
         return MIN_PART if self.memory >= LEAST_REMOTE else self.outputs // 8
+
+    @property
+    def part_limits(self) -> PartLimits:
+        """For a writer that cuts its own files. Its parts are unequal, and a file of one needs no joining."""
+        count = 1 if self.equal_parts or self.copies_parts else MAX_PARTS
+        return PartLimits(self.outputs, self.min_part, count)
+
+    def unit_room(self, largest_part: int) -> int:
+        """The most that a unit may write, beside its reads and the client's copy of a part."""
+        return max(self.lane - self.reads * 5 // 4 - max(largest_part, self.reads), self.outputs)

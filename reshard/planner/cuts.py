@@ -8,6 +8,7 @@ from typing import NamedTuple
 from reshard.checkpoint.target import Directory, Extent, OutArray, OutFile
 from reshard.pieces import new
 from reshard.planner.budget import MAX_PARTS, Budget
+from reshard.planner.crossings import Crossings
 
 ALIGNMENT = 64  # a cut this far into an array never splits an element
 _DIRECTORY = -1  # the number of the part that holds a zip's directory alone
@@ -32,21 +33,35 @@ class _GroupRange(NamedTuple):
     number: int = 0  # among the parts that the group is cut into
 
 
-def cut(file: OutFile, budget: Budget, fan_out: Mapping[object, int]) -> list[Segment]:
+def cut(file: OutFile, budget: Budget, fan_out: Mapping[object, int], crossings: Crossings) -> list[Segment]:
     """`fan_out` is how many different sections each group has: a unit must hold a part of each."""
-    if file.whole and len(file.sections) == 1:  # a quick way for the tens of thousands of small files
-        group, extents = file.sections[0]
-        sizes = list(map(len, extents))
-        if all(sizes):
-            return [new(Segment, ((group, 0), 0, sum(sizes), extents, 0))]
+    if file.precut:
+        return _section_segments(file)
     extents = [extent for section in file.sections for extent in section.extents]
     starts = [0, *itertools.accumulate(map(len, extents))]
-    parts = _parts(file, extents, starts, budget, fan_out)
+    parts = _parts(file, extents, starts, budget, fan_out, crossings)
     return [_segment(part, extents, starts) for part in parts]
 
 
+def _section_segments(file: OutFile) -> list[Segment]:
+    """A part for each section."""
+    segments = []
+    offset = 0
+    for group, extents in file.sections:
+        sizes = list(map(len, extents))
+        touched = extents if all(sizes) else list(filter(len, extents))
+        segments.append(new(Segment, ((group, 0), offset, sum(sizes), touched, 0)))
+        offset += sum(sizes)
+    return segments
+
+
 def _parts(
-    file: OutFile, extents: list[Extent], starts: list[int], budget: Budget, fan_out: Mapping[object, int]
+    file: OutFile,
+    extents: list[Extent],
+    starts: list[int],
+    budget: Budget,
+    fan_out: Mapping[object, int],
+    crossings: Crossings,
 ) -> list[_GroupRange]:
     """`starts` has each extent's offset, and then the file's size."""
     size = starts[-1]
@@ -56,7 +71,7 @@ def _parts(
     part_sizes = {section.group: max(budget.outputs // (fan_out[section.group] or 1), least) for section in sections}
     smallest = min(part_sizes.values())
     directory_size = len(extents[-1]) if isinstance(extents[-1], Directory) else 0
-    if file.whole or size <= smallest or size - directory_size < budget.min_part:
+    if size <= smallest or size - directory_size < budget.min_part:
         last_but_one = sections[max(len(sections) - 2, 0)]  # the last may be only a directory
         return [_GroupRange(last_but_one.group, 0, size)]
     if budget.equal_parts:
@@ -64,7 +79,10 @@ def _parts(
     parts = []
     with_arrays = sections[:-1] if directory_size else sections
     for section in _merged(with_arrays, budget.min_part):
-        edges = _edges(extents, starts, section, part_sizes[section.group], budget.min_part)
+        part_size = part_sizes[section.group]
+        edges = [section.start]
+        for run in _merged(_runs(extents, starts, section, part_size, crossings), budget.min_part):
+            edges += _edges(extents, starts, run, part_size, budget.min_part)[1:]
         for number, (start, stop) in enumerate(itertools.pairwise(edges)):
             parts.append(_GroupRange(section.group, start, stop, number))
     if directory_size:
@@ -82,17 +100,29 @@ def _section_ranges(file: OutFile, starts: list[int]) -> list[_GroupRange]:
     return ranges
 
 
+def _runs(
+    extents: list[Extent], starts: list[int], section: _GroupRange, part_size: int, crossings: Crossings
+) -> list[_GroupRange]:
+    """The section, split around each large array that crosses the source's rows: its parts must share a unit."""
+    edges = {section.start, section.stop}
+    for index in range(bisect.bisect_left(starts, section.start), bisect.bisect_left(starts, section.stop)):
+        extent = extents[index]
+        if type(extent) is OutArray and extent.size > part_size // 2 and crossings.crosses(extent):
+            edges.update(starts[index : index + 2])
+    return [_GroupRange(section.group, start, stop) for start, stop in itertools.pairwise(sorted(edges))]
+
+
 def _merged(sections: list[_GroupRange], least: int) -> list[_GroupRange]:
     """The sections, with any that are too small for a part joined to a neighbour."""
     merged = []
-    start = 0
+    start = sections[0].start
     for section in sections:
         if section.stop - start >= least:
             merged.append(_GroupRange(section.group, start, section.stop))
             start = section.stop
     last = sections[-1]
     if not merged:
-        return [_GroupRange(last.group, 0, last.stop)]
+        return [_GroupRange(last.group, start, last.stop)]
     merged[-1] = merged[-1]._replace(stop=last.stop)
     return merged
 

@@ -1,5 +1,6 @@
 """Which bytes of which files each unit writes. This is all that the driver knows of a unit."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from reshard.checkpoint.target import Directory, Extent, OutArray, OutFile
 from reshard.pieces import Box, new
 from reshard.planner import cuts
 from reshard.planner.budget import Budget
+from reshard.planner.crossings import Crossings, SourceRows
 
 Span = tuple[Extent, int, int]
 
@@ -61,26 +63,28 @@ class Outlines(NamedTuple):
     first_closing: int  # from here on they write zip directories, and run after those that write the arrays
     numbers: dict[OutArray, int]  # of the arrays whose CRC is put together from several units'
     counted: list[OutArray]  # the first copy of each
+    cramped: int  # bytes of transposed arrays that do not fit in a unit, so that their source is read again
 
 
-def outline(files: list[OutFile], budget: Budget) -> Outlines:
+def outline(files: list[OutFile], budget: Budget, crossings: Crossings) -> Outlines:
     """Cut the files into parts, and pack those into units."""
     fan_out = _fan_out(files)
     clusterer = _Clusterer()
     for file in files:
-        clusterer.add_file(file.path, cuts.cut(file, budget, fan_out))
-    units = list(_pack(clusterer.plain.values(), budget))
+        clusterer.add_file(file, cuts.cut(file, budget, fan_out, crossings))
+    clusters, cramped = _joined(clusterer.plain.values(), crossings, budget)
+    units = list(_pack(clusters, budget))
     first_closing = len(units)
     for cluster in clusterer.closing.values():
         units += _pack([cluster], budget)  # apart, so that each can run as soon as its own files are ready
-    return Outlines(units, first_closing, clusterer.numbers, list(clusterer.counted.values()))
+    return Outlines(units, first_closing, clusterer.numbers, list(clusterer.counted.values()), cramped)
 
 
 def _fan_out(files: list[OutFile]) -> Counter[object]:
     """How many different sections each group has, in the files that may be cut."""
     distinct: set[tuple[object, int]] = set()
     for file in files:
-        if not file.whole:
+        if not file.precut:
             distinct.update((section.group, id(section.extents)) for section in file.sections)
     return Counter(group for group, _ in distinct)
 
@@ -95,13 +99,14 @@ class _Clusterer:
         self.counted: dict[tuple[str, Box], OutArray] = {}
         self._by_contents: dict[object, UnitPart] = {}
 
-    def add_file(self, path: str, segments: list[cuts.Segment]) -> None:
+    def add_file(self, file: OutFile, segments: list[cuts.Segment]) -> None:
         checksummed = isinstance(segments[-1].extents[-1], Directory)
         is_cut = len(segments) > 1
+        shares_crcs = is_cut and not file.precut  # whether a part may need another's
         pending: list[list[Fragment]] = []  # of each array since the last directory
         counting: set[OutArray] = set()
         for number, (siblings, offset, size, extents, first) in enumerate(segments, 1):
-            place = new(Place, (path, offset, number if is_cut else 0))
+            place = new(Place, (file.path, offset, number if is_cut else 0))
             ends_a_zip = checksummed and number == len(segments)  # which holds this file's own CRCs
             contents = None if ends_a_zip else (first, size, *map(id, extents))
             part = self._by_contents.get(contents)
@@ -109,14 +114,14 @@ class _Clusterer:
                 part.places.append(place)
             else:
                 part = UnitPart(size, checksummed, [place], extents, first, self._replicas(extents, first, counting))
-                if is_cut and _has_crcs(extents):
+                if shares_crcs and _has_crcs(extents):
                     part.pending = [list(fragments) for fragments in pending]
                     self.closing.setdefault(siblings, []).append(part)
                 else:
                     self.plain.setdefault(siblings, []).append(part)
                 if contents:
                     self._by_contents[contents] = part
-            if checksummed and is_cut:
+            if checksummed and shares_crcs:
                 self._add_fragments(part, pending)
 
     def _add_fragments(self, part: UnitPart, pending: list[list[Fragment]]) -> None:
@@ -153,20 +158,50 @@ def _has_crcs(extents: Sequence[Extent]) -> bool:
     return any(isinstance(extent, Directory) and extent.crc_at for extent in extents)
 
 
+def _joined(
+    clusters: Iterable[list[UnitPart]], crossings: Crossings, budget: Budget
+) -> tuple[list[list[UnitPart]], int]:
+    """Join neighbours that cross the same rows of the source. Also gives the bytes of those that then do not fit."""
+    chains: list[list[list[UnitPart]]] = []
+    last_rows = None
+    for cluster in clusters:
+        extents = cluster[0].extents
+        if last_rows and last_rows == _first_rows(extents, crossings):
+            chains[-1].append(cluster)
+        else:
+            chains.append([cluster])
+        last_rows = _first_rows(reversed(extents), crossings)
+    joined = []
+    cramped = 0
+    for chain in chains:
+        joined.append(list(itertools.chain(*chain)))
+        if len(chain) > 1:
+            sizes = [part.size for part in joined[-1]]
+            if sum(sizes) > budget.unit_room(max(sizes)):
+                cramped += sum(sizes)
+    return joined, cramped
+
+
+def _first_rows(extents: Iterable[Extent], crossings: Crossings) -> SourceRows | None:
+    """The source's rows that the first of these arrays crosses."""
+    for extent in extents:
+        if type(extent) is OutArray:
+            return crossings.rows(extent)
+    return None
+
+
 def _pack(clusters: Iterable[list[UnitPart]], budget: Budget) -> Iterator[list[UnitPart]]:
     """Small clusters share a unit. One that does not fit in memory is split, and its source rows are read again."""
     unit: list[UnitPart] = []
     size = 0
     usual = budget.outputs
-    reads = budget.reads
-    lane = budget.lane
     for cluster in clusters:
         sizes = [part.size for part in cluster]
         if unit and size + sum(sizes) > usual:
             yield unit
             unit = []
             size = 0
-        room = max(lane - reads * 5 // 4 - max(*sizes, reads), usual)
+        room = budget.unit_room(max(sizes))
         for part in cluster:
             if unit and size + part.size > room:
                 yield unit

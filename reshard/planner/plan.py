@@ -24,7 +24,7 @@ from reshard.gc import gc_paused
 from reshard.ops.base import Copy
 from reshard.pieces import Box, covered, fills
 from reshard.planner import measures, scans
-from reshard.planner.budget import LANES, MIB, Budget
+from reshard.planner.budget import MIB, Budget
 from reshard.planner.choice import Choice, choose, noted
 from reshard.planner.recipes import Recipes, SharedRecipes
 from reshard.planner.request import Request, with_optimizer
@@ -32,7 +32,8 @@ from reshard.planner.units import OUR_FAULT, Units
 from reshard.text import count_text
 
 MAX_VALUES = 5 * 10**13  # optimizer state included. Planning takes time in proportion
-VERSION = 2  # raised whenever the same inputs would give other units or other bytes
+CRAMPED_SHARE = 0.02  # of a target's bytes. Past it, reading their source again costs more than a lane gives
+VERSION = 3  # raised whenever the same inputs would give other units or other bytes
 
 
 class Costs(NamedTuple):
@@ -111,7 +112,7 @@ class Plan:
         scratch = max(budget.reads // 2, *(shared.recipe.op.scratch_bytes() for shared in self.recipes.distinct))
         units = {tuple([part.size for part in unit]) for unit in self.units.outlines}
         lane = max(sum(sizes) + max(scratch, *sizes) for sizes in units)
-        return budget.runtime + LANES * (lane + budget.reads)
+        return budget.runtime + budget.lanes * (lane + budget.reads)
 
     def costs(self, thorough: bool) -> Costs:
         with gc_paused():
@@ -140,9 +141,12 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
         _require_plannable(choice.recipes)
         source = noted(source, choice, request.dtype)
         tensors = _tensor_types(choice.recipes)
-        writing = dataclasses.replace(request.writing, object_size=budget.outputs)
+        writing = dataclasses.replace(request.writing, parts=budget.part_limits)
         target = _laid_out(source, choice, tensors, to, writing)
         units = Units(target.files, choice.recipes, source.sources(), budget)
+        if units.cramped and units.cramped > CRAMPED_SHARE * sum(map(len, units.counted)):
+            budget = dataclasses.replace(budget, lanes=1)
+            units = Units(target.files, choice.recipes, source.sources(), budget)
         _check_arrays_filled(target.files)
         _check_tensors_covered(units.counted, tensors)
     plan = Plan(opened, source, to, request, choice.model, choice.recipes, target, units, budget)

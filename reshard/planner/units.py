@@ -15,6 +15,7 @@ from reshard.ops.base import Op, Ref
 from reshard.pieces import PADDING, Piece, new
 from reshard.planner import measures, reads
 from reshard.planner.budget import Budget
+from reshard.planner.crossings import Crossings
 from reshard.planner.outlines import Fragment, Place, UnitPart, outline
 from reshard.planner.recipes import SharedRecipes
 
@@ -88,7 +89,8 @@ class Units(Sequence[Unit]):
         self._stored = stored
         self._budget = budget
         self.measured: measures.Measured = {}
-        self.outlines, self.first_closing, self._numbers, self.counted = outline(files, budget)
+        outlined = outline(files, budget, Crossings(recipes, stored))
+        self.outlines, self.first_closing, self._numbers, self.counted, self.cramped = outlined
 
     def __len__(self) -> int:
         return len(self.outlines)
@@ -120,7 +122,7 @@ class Units(Sequence[Unit]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A node derives the outlines again. The files go as plain tuples, which pickle faster than named ones."""
-        files = [(path, [section[:] for section in sections], whole) for path, sections, whole in self._files]
+        files = [(path, [section[:] for section in sections], precut) for path, sections, precut in self._files]
         arguments = (files, self._recipes, self._stored, self._budget, self.fingerprint)
         return _derived, arguments, {"measured": self.measured}
 
@@ -205,8 +207,8 @@ def _pieces_between(array: OutArray, start: int, stop: int, path: str) -> list[P
 
 def _derived(files: list[Any], recipes: SharedRecipes, stored: Sources, budget: Budget, fingerprint: str) -> Units:
     named = []
-    for path, sections, whole in files:
-        named.append(new(OutFile, (path, [new(FileSection, section) for section in sections], whole)))
+    for path, sections, precut in files:
+        named.append(new(OutFile, (path, [new(FileSection, section) for section in sections], precut)))
     units = Units(named, recipes, stored, budget)
     if units.fingerprint != fingerprint:
         raise InputError(

@@ -95,6 +95,7 @@ class Writer(Reader):
     """A folder that can also be written."""
 
     equal_parts = False  # whether every part of a file but the last must be the same size
+    copies_parts = False  # whether joining a file's parts reads and writes them all again
 
     @abstractmethod
     def child(self, folder: str) -> "Writer": ...

@@ -28,6 +28,7 @@ class GcsStore(FsspecStore):
     """gcsfs signs and sends the requests. Its own calls cannot give a hash, delete sources or pin a read."""
 
     extra = "reshard[gcs]"
+    copies_parts = False
 
     def _open(self) -> tuple[Any, str]:
         from gcsfs.core import GCSFileSystem  # the registered class also opens a gRPC channel, which we do not need

@@ -38,6 +38,7 @@ class StoredPart(NamedTuple):
 
 class FsspecStore(Writer):
     extra = "the fsspec package for that protocol"
+    copies_parts = True
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.url = url.rstrip("/")

@@ -77,7 +77,7 @@ def test_a_format_refuses_an_option_that_is_for_others(name, tmp_path):
             reshard.convert(tmp_path / "model", tmp_path / "out", to, **{name: unusual_value(name)})
 
 
-@pytest.mark.parametrize(("to", "flags"), [("hf", "--key-scheme stacked"), ("megatron", "--max-shard-size 5GB")])
+@pytest.mark.parametrize(("to", "flags"), [("hf", "--key-scheme stacked"), ("nanotron", "--max-shard-size 5GB")])
 def test_plan_refuses_an_option_of_another_format(to, flags, tmp_path):
     status, _, message = run("plan", tmp_path, "--to", to, *flags.split())
     assert status == 2 and f"{flags.split()[0]} is for --to" in message

@@ -3,6 +3,7 @@
 import pytest
 
 import reshard
+from reshard.formats.megatron.torch_dist import shards
 from tests.oracle.judge import TOLERANCE, as_version_0_16
 from tests.support import tiny
 
@@ -92,6 +93,15 @@ def test_both_specs_with_transformer_engine(family, models, engine, tmp_path):
     assert engine.load(dist, model, layout, "te", grouped(model)) < TOLERANCE
     assert engine.load(dist, model, {}, "local") < TOLERANCE  # and at a layout that it was not cut for
     assert engine.load(ranks, model, layout, "te", grouped(model)) < TOLERANCE
+
+
+def test_a_torch_dist_file_that_was_written_in_parts(models, plain, tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "LEAST_FILES", 1)  # so that a small model fills a file as a large one does
+    model, layout = models("mixtral", intermediate_size=12288), {"tp": 2, "ep": 2}
+    dist = convert(model, tmp_path, "megatron", layout, memory_per_worker="16MiB")
+    [file] = dist.glob("*/__*_0.distcp")
+    assert file.stat().st_size > 4 << 20  # a part is 2 MiB at most
+    assert plain.load(dist, model, layout, "local") < TOLERANCE
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -10,10 +10,11 @@ from reshard.planner.plan import make_plan
 from tests.support import plain_model
 
 MIB = 1 << 20
+TARGETS = [("hf", {"max_shard_size": "1TB"}), ("megatron-legacy", {"tp": 4}), ("megatron", {"max_shard_size": "1TB"})]
 
 
 @pytest.mark.parametrize("equal_parts", [False, True])
-@pytest.mark.parametrize(("to", "options"), [("hf", {"max_shard_size": "1TB"}), ("megatron-legacy", {"tp": 4})])
+@pytest.mark.parametrize(("to", "options"), TARGETS)
 @pytest.mark.parametrize(
     ("hidden", "ffn", "layers", "memory"), [(256, 4100, 5, 128), (1024, 8192, 9, 128), (8192, 131072, 30, 1024)]
 )

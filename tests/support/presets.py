@@ -41,6 +41,7 @@ _NEXT = {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+_MAVERICK = {"num_local_experts": 128, "intermediate_size_mlp": 16384, "interleave_moe_layer_step": 2}
 PRESETS = {
     "deepseek-v3": _model("deepseek_v3", 61, 7168, 128, 128, 18432, 129280, n_routed_experts=256, **_LATENT),
     "kimi-k2": _model("kimi_k2", 61, 7168, 64, 64, 18432, 163840, **_KIMI, **_LATENT),
@@ -50,4 +51,9 @@ PRESETS = {
     "mixtral-8x22b": _model("mixtral", 56, 6144, 48, 8, 16384, 32000, num_local_experts=8, num_experts_per_tok=2),
     "qwen3-next-80b": _model("qwen3_next", 48, 2048, 16, 2, 5632, 151936, **_NEXT),
     "llama-3.1-405b": _model("llama", 126, 16384, 128, 8, 53248, 128256),
+    "llama-4-maverick": {
+        "model_type": "llama4",
+        "torch_dtype": "bfloat16",
+        "text_config": _model("llama4_text", 48, 5120, 40, 8, 8192, 202048, num_experts_per_tok=1, **_MAVERICK),
+    },
 }

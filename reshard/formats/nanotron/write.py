@@ -80,7 +80,7 @@ def _files(contents: Contents, writing: WriteOptions, slot: ParamSlot, stage: in
         padded = (length - 8).to_bytes(8, "little") + header[8:].ljust(length - 8)
         path = path_of(slot.name, rank)
         siblings = param.parallel == "row"
-        whole = not siblings and length + sum(map(len, arrays)) <= writing.object_size
+        whole = not siblings and length + sum(map(len, arrays)) <= writing.parts.largest
         yield OutFile(path, [FileSection(slot.name if siblings else path, [padded, *arrays])], whole)
 
 

@@ -65,7 +65,7 @@ class Context:
     def _workers(self, written: Reader, weights: Reader) -> Iterator[Scanner]:
         plan = self.plan
         stores = plan.source.stores() | {TARGET: written, WRITTEN: weights}
-        executor = self.start(Setup(stores, plan.budget.memory))
+        executor = self.start(Setup(stores, plan.budget.memory, plan.budget.lanes))
         try:
             self.progress.record(f"Starting {executor.workers} workers")
             yield Scanner(executor, plan.budget, self.progress)

@@ -18,11 +18,12 @@ class Setup:
 
     stores: Mapping[str, Reader]  # tasks name them
     memory: int  # bytes that one worker may use
+    most_lanes: int = LANES  # that this memory has room for
 
     @property
     def lanes(self) -> int:
         """A disk answers so soon that a second task at once only adds memory, and waiting for the interpreter."""
-        return LANES if any(store.remote for store in self.stores.values()) else 1
+        return self.most_lanes if any(store.remote for store in self.stores.values()) else 1
 
 
 class Worker:

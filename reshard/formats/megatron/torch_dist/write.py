@@ -1,4 +1,4 @@
-"""Lay out a torch_dist checkpoint: chunks within the target's ranks, packed into objects of one unit each."""
+"""Lay out a torch_dist checkpoint: chunks within the target's ranks, packed into the parts of its files."""
 
 import dataclasses
 import functools
@@ -10,17 +10,7 @@ from typing import NamedTuple
 
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.optimizer import MASTER
-from reshard.checkpoint.target import (
-    Contents,
-    Directory,
-    Extent,
-    FileSection,
-    OutArray,
-    OutFile,
-    Target,
-    WriteOptions,
-    mixed,
-)
+from reshard.checkpoint.target import Contents, Directory, OutArray, Target, WriteOptions, mixed
 from reshard.containers import dcp, pickler, torchzip
 from reshard.containers.blob import Blob
 from reshard.containers.megatron_state import COMMON
@@ -34,6 +24,7 @@ from reshard.formats.megatron.optimizer.roles import SUFFIX, in_role, trained_by
 from reshard.formats.megatron.params import EMBEDDING, EXPERTS, FINAL_NORM, OUTPUT, Param, Params, Site, vocabulary
 from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.read import MARKER
+from reshard.formats.megatron.torch_dist.shards import ChunkFiles
 from reshard.formats.megatron.towers.tower import LAYERS, Tower, language_prefix
 from reshard.loaders import LOADERS
 from reshard.model import Arch, Shape, matrix
@@ -41,6 +32,7 @@ from reshard.pieces import PADDING, Box, Piece, new
 
 STATE_FILE = "__extra_state.distcp"
 ITEM_OVERHEAD = 2048
+LEAST_CUT = 1 << 20  # bytes. No --max-shard-size has a parameter cut finer, since the index grows with its chunks
 _BACKENDS = {
     "sharded_backend": "torch_dist",
     "sharded_backend_version": 1,
@@ -87,7 +79,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     common = TargetCommonState(contents, writing, params, "torch_dist", spec != "local", grouped)
     stacked = _stacked(params, _key_scheme(contents, writing))
     trained = trained_by(params, contents.saved_run.args)
-    packer = _Packer(contents, writing.object_size, spec)
+    packer = _Packer(contents, writing, spec)
     states = _ExtraStates(packer.index.objects, arch, spec)
     tower_slots = _tower_slots(params, writing.layout.tp)
     language_slots = _slots(contents.model, params, writing, common.vocab_rows, stacked)
@@ -106,9 +98,10 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
         states.add(tensor.states)
     if params.build.hybrid:
         states.add([f"{language_prefix(params)}output_layer._extra_state/shard_0_1"])
+    files = packer.shards.files()
     small = {STATE_FILE: states.file, COMMON: _common_file(contents, writing, common, stacked)}
     entry = {dcp.INDEX: dcp.index_bytes(packer.index), MARKER: json.dumps(_BACKENDS).encode()}
-    target = common.target(packer.files, small, entry)
+    target = common.target(files, small, entry)
     target.undecided = builds.undecided(contents.model, writing)
     return target
 
@@ -250,18 +243,15 @@ def _stateful(slot: Slot, arch: Arch, spec: str) -> list[str]:
 
 
 class _Packer:
-    """Packs chunks into files of a limited size, and builds their index. `new` is for speed: there are very many."""
+    """Cuts each parameter into chunks, and lists its keys in the index."""
 
-    def __init__(self, contents: Contents, object_size: int, spec: str) -> None:
+    def __init__(self, contents: Contents, writing: WriteOptions, spec: str) -> None:
         self._contents = contents
-        self._limit = object_size
+        self._limit = min(writing.parts.largest, max(writing.max_shard_size, LEAST_CUT))
         self._spec = spec
         self.index = dcp.Index({}, {})
-        self.files: list[OutFile] = []
+        self.shards = ChunkFiles(writing.parts, writing.max_shard_size)
         self._keys: dict[tuple[str, Param], _PackedKey] = {}
-        self._path = ""
-        self._size = 0
-        self._blocks: list[Extent] = []
 
     def add(self, slot: Slot) -> None:
         tensors = self._contents.tensors
@@ -277,9 +267,9 @@ class _Packer:
             for name in others:
                 if tensors[logical + name].dtype != dtype:
                     raise mixed(key.name, {dtype, tensors[logical + name].dtype})
-            self._make_room(room)
-            blob = self._put(head, OutArray(dtype, size, geometry, logical), directory, shape)
-            key.whole.chunks.append(new(dcp.Chunk, (slot.position + corner, blob)))
+            self.shards.make_room(room)
+            array = OutArray(dtype, size, geometry, logical)
+            self.shards.add(key.whole, slot.position + corner, shape, (head, array, directory))
 
     def _key(self, slot: Slot, dtype: str) -> _PackedKey:
         """What the slots of one key have in common is worked out for the first."""
@@ -297,6 +287,9 @@ class _Packer:
         for room, bundle in _bundles(param.local if split else param, slot.ranks, SIZE[dtype], self._limit):
             items.append(_item(slot, dtype, bundle[0], room))
             items += [_item(slot, dtype, window, room=0) for window in bundle[1:]]
+        if sum(item.room for item in items) > self._limit:
+            # It starts a part of its own, so that one unit can take all its parts with no other parameter's.
+            items[0] = items[0]._replace(room=self._limit)
         return _PackedKey(keys[0], whole, items)
 
     def add_keyed(self, key: str, name: str, whole: Shape) -> None:
@@ -305,24 +298,9 @@ class _Packer:
         self.index.tensors[key] = tensor
         for offsets, shape in keyed.chunks(whole, (self._limit - ITEM_OVERHEAD) // SIZE[dtype]):
             array = self._contents.array(key, shape, keyed.pieces(name, whole, offsets, shape))
-            self._make_room(array.size + ITEM_OVERHEAD)
+            self.shards.make_room(array.size + ITEM_OVERHEAD)
             head, directory = _item_frame(dtype, shape, array.size)
-            tensor.chunks.append(dcp.Chunk(offsets, self._put(head, array, directory, shape)))
-
-    def _make_room(self, size: int) -> None:
-        if not self.files or (size and self._size + size > self._limit):
-            self._path = f"__{len(self.files)}_0.distcp"
-            self._blocks = []
-            self._size = 0
-            section = new(FileSection, (self._path, self._blocks))
-            self.files.append(new(OutFile, (self._path, [section], True)))
-
-    def _put(self, head: bytes, array: OutArray, directory: Directory, shape: Shape) -> Blob:
-        self._blocks += head, array, directory
-        offset = self._size
-        length = len(head) + array.size + len(directory.data)
-        self._size += length
-        return new(Blob, (self._path, offset, length, array.dtype, shape, None, False, None))
+            self.shards.add(tensor, offsets, shape, (head, array, directory))
 
 
 def _item(slot: Slot, dtype: str, window: Box, room: int) -> _Item:
@@ -339,7 +317,7 @@ def _item(slot: Slot, dtype: str, window: Box, room: int) -> _Item:
 
 @functools.lru_cache(1024)
 def _bundles(param: Param, ranks: int, element: int, limit: int) -> list[tuple[int, list[Box]]]:
-    """The chunks, in groups that draw on the same source rows and so belong in one object, with each group's size."""
+    """The chunks, in groups that draw on the same source rows and so belong in one part, with each group's size."""
     rows, columns = matrix(param.shape)
     windows = sorted({window for rank in range(ranks) for window in param.windows(rank, ranks)})
     room = limit - ITEM_OVERHEAD * len(windows)
@@ -356,7 +334,11 @@ def _bundles(param: Param, ranks: int, element: int, limit: int) -> list[tuple[i
 
 
 def _bands(top: int, bottom: int, most: int) -> list[tuple[int, int]]:
-    return [(at, min(at + most, bottom)) for at in range(top, bottom, most)]
+    """Runs of at most this many rows. A sliver is evened out with the run before: a store takes no small part."""
+    edges = [*range(top, bottom, most), bottom]
+    if len(edges) > 2 and bottom - edges[-2] < most // 3:
+        edges[-2] = (edges[-3] + bottom) // 2
+    return list(itertools.pairwise(edges))
 
 
 @functools.lru_cache(1024)
