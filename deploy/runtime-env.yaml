@@ -12,6 +12,7 @@ pip:
   - ml_dtypes>=0.5
   - numpy>=1.26
   - PyYAML>=6
+  - regex>=2022.1.18
   - requests>=2.32.3
   - rich>=13
   - s3fs>=2025.3

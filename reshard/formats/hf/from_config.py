@@ -1,7 +1,6 @@
 """The checkpoint that a config.json describes, and its size, for planning before there are any weights."""
 
 import math
-import re
 from collections.abc import Callable
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, ReadOptions
@@ -11,7 +10,7 @@ from reshard.containers.unpickle import fields
 from reshard.dtypes import SIZE
 from reshard.encodings import registry
 from reshard.encodings.base import Config, Encoding, settings
-from reshard.errors import InputError
+from reshard.expressions import Expressions
 from reshard.formats.hf import quantisation
 from reshard.formats.hf.keys import Entry, entries
 from reshard.formats.hf.read import index
@@ -95,13 +94,8 @@ def _ignored(config: Config) -> Callable[[str], object] | None:
         return None
     names = {f"{name}.weight" for name in listed}
     expressions = [str(name).removeprefix("re:") for name in listed if str(name).startswith("re:")]
-    try:
-        pattern = re.compile("|".join(f"(?:{expression})" for expression in expressions) or "$^")
-    except re.error as error:
-        raise InputError(
-            f"The config's ignore list has a damaged pattern ({error}). Use the original config."
-        ) from None
-    return lambda key: key in names or pattern.match(key.removesuffix(".weight"))
+    patterns = Expressions(expressions, "the config's ignore list")
+    return lambda key: key in names or patterns.matches(key.removesuffix(".weight"))
 
 
 def count(model: Description) -> tuple[int, int, int]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from reshard.checkpoint.checkpoint import Description
 from reshard.encodings.base import Encoding
 from reshard.errors import InputError, some
+from reshard.expressions import Expressions
 from reshard.formats.hf import engine_limits, ignore_list
 from reshard.formats.hf.keys import Entry
 
@@ -64,12 +65,9 @@ def _example(encodings: Collection[str], entries: list[Entry]) -> str:
 
 def _matcher(pattern: str) -> Callable[[str], object]:
     """A glob matches whole dotted parts of a name. After `re:` comes a regular expression, as in an ignore list."""
-    try:
-        if pattern.startswith("re:"):
-            return re.compile(pattern.removeprefix("re:")).match
-        glob = re.compile(fnmatch.translate(f"*.{pattern.removesuffix('.weight')}.*"))
-    except re.error as error:
-        raise InputError(f"--keep-plain {pattern!r} is no regular expression: {error}.") from None
+    if pattern.startswith("re:"):
+        return Expressions([pattern.removeprefix("re:")], "--keep-plain").matches
+    glob = re.compile(fnmatch.translate(f"*.{pattern.removesuffix('.weight')}.*"))
     return lambda module: glob.match(f".{module}.")
 
 

@@ -15,6 +15,7 @@ from reshard.containers.sharded import Array, Arrays, blobs
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
 from reshard.formats.hf.keys import Entry, entries, other_entries
+from reshard.formats.peft.by_module import ByModule
 from reshard.formats.peft.factors import Factor, experts_flipped
 from reshard.formats.peft.in_memory import parameters
 from reshard.formats.peft.settings import require_plain_lora
@@ -61,6 +62,8 @@ class PeftAdapter:
         self.side_files = SideFiles()
         self.unrunnable = "it applies an adapter only from PEFT's or Megatron's own files"
         require_plain_lora(config, store.name(path))
+        self._ranks = self._by_module("rank_pattern", "r")
+        self._alphas = self._by_module("alpha_pattern", "lora_alpha")
         self._as_saved = {key.removeprefix(ROOT): array for key, array in arrays.items()}
         self._arrays = {_plain(key): array for key, array in self._as_saved.items()}  # one copy of each
         self.base_name = config.get("base_model_name_or_path")
@@ -122,7 +125,7 @@ class PeftAdapter:
         flipped = experts_flipped([one.factor for one in saved], self.store.url)
         for factor, module, of_embedding in saved:
             factor.add_to(adapter.inventory, of_embedding or (flipped and factor.stacked))
-            alpha = self._setting("alpha_pattern", module, "lora_alpha")
+            alpha = self._alphas.of(module)
             for name in itertools.chain(*factor.entry.members):
                 adapter.merge(name, factor.rank, alpha, bool(self._config.get("use_rslora")))
 
@@ -147,25 +150,15 @@ class PeftAdapter:
             return None, module
         return entry, module
 
+    def _by_module(self, patterns: str, default: str) -> ByModule:
+        origin = f"{patterns} in {self.store.name(self._path)}"
+        return ByModule(self._config.get(patterns) or {}, self._config.get(default, 8), origin)
+
     def _rank(self, module: str) -> int:
-        rank = self._setting("rank_pattern", module, "r")
+        rank = self._ranks.of(module)
         if type(rank) is not int:
             raise InputError(f"{self.store.name(self._path)} has the rank {rank!r}. Restore it.")
         return rank
-
-    def _setting(self, patterns: str, module: str, default: str) -> Any:
-        """PEFT takes the first pattern that matches the end of the module's name, from a dot."""
-        try:
-            for pattern, value in (self._config.get(patterns) or {}).items():
-                if re.search(r"\)[*+{]", pattern) or len(re.findall(r"[*+{]", pattern)) > 4:
-                    raise ValueError(f"{pattern!r} repeats so much that matching might not end")
-                if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                    return value
-        except (re.error, ValueError, AttributeError) as error:
-            raise InputError(
-                f"{patterns} in {self.store.name(self._path)} cannot be used: {error}. Correct it."
-            ) from error
-        return self._config.get(default, 8)
 
 
 def _entries_by_key(model: Description) -> dict[str, Entry]:

@@ -1,5 +1,6 @@
 """A PEFT adapter's changes, from its headers."""
 
+import functools
 import math
 import re
 from collections import defaultdict
@@ -12,6 +13,7 @@ from reshard.containers.blob import Blob
 from reshard.containers.dcp import Chunk
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
+from reshard.expressions import Expressions
 from reshard.forward.adapters.changes import AdapterArray, WeightChange, plain_name, unchecked
 from reshard.storage import Reader
 
@@ -102,10 +104,14 @@ def _scale(config: Mapping[str, Any], name: str, rank: int) -> float:
 
 def _alpha(config: Mapping[str, Any], module: str) -> float:
     """A module's alpha: that of the first pattern which matches the end of its name, or else the usual one."""
-    for pattern, alpha in (config.get("alpha_pattern") or {}).items():
-        if re.search(rf"(^|\.)({pattern})$", module):
-            return float(alpha)
-    return float(config.get("lora_alpha", 8))
+    alphas = config.get("alpha_pattern") or {}
+    pattern = _at_the_end(tuple(alphas)).first(module)
+    return float(config.get("lora_alpha", 8) if pattern is None else alphas[pattern])
+
+
+@functools.lru_cache(1)
+def _at_the_end(patterns: tuple[str, ...]) -> Expressions:
+    return Expressions(patterns, f"alpha_pattern in {CONFIG}", r"(.*\.)?({})$")
 
 
 def _blobs(store: Reader) -> dict[str, Blob]:
