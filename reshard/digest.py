@@ -6,12 +6,11 @@ accidents, not forgeries.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from reshard import kernels
 from reshard.dtypes import Pattern, Values
-from reshard.pieces import Box
+from reshard.pieces import Box, new
 
 Key = TypeVar("Key")
 VERSION = 1
@@ -23,21 +22,20 @@ def digest(bits: Values, box: Box) -> int:
     return kernels.loops.digest(kernels.rows(bits), box.top, box.left * bits.itemsize)
 
 
-@dataclass(frozen=True, slots=True)
-class Tally:
+class Tally(NamedTuple):
     """A share of a digest, and what the same pass has seen of the values."""
 
     digest: int = 0
     nonzero: bool = False
     not_finite: bool = False
 
-    def __add__(self, other: "Tally") -> "Tally":
+    def __add__(self, other: "Tally") -> "Tally":  # type: ignore[override]
         total = (self.digest + other.digest) % MODULUS
-        return Tally(total, self.nonzero or other.nonzero, self.not_finite or other.not_finite)
+        return new(Tally, (total, self.nonzero or other.nonzero, self.not_finite or other.not_finite))
 
 
 def tally(bits: Values, box: Box, pattern: Pattern) -> Tally:
-    return Tally(*kernels.loops.scan(kernels.rows(bits), box.top, box.left * bits.itemsize, pattern))
+    return new(Tally, kernels.loops.scan(kernels.rows(bits), box.top, box.left * bits.itemsize, pattern))
 
 
 def summed(shares: Iterable[Mapping[Key, int]]) -> dict[Key, int]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reshard.dtypes import Values
+from reshard.dtypes import BITS, SIZE, Values
 
 Shape = tuple[int, ...]
 PADDING = ""  # in place of a tensor's name: zeros on writing, dropped on reading
@@ -48,11 +48,13 @@ class Box(NamedTuple):
     def overlap(self, other: "Box") -> "Box | None":
         if self == other:
             return self
-        top = max(self.top, other.top)
-        bottom = min(self.bottom, other.bottom)
-        left = max(self.left, other.left)
-        right = min(self.right, other.right)
-        return Box(top, bottom, left, right) if top < bottom and left < right else None
+        top, bottom, left, right = other
+        # Comparisons take a quarter of the time of `max` and `min`, and this runs for every piece.
+        top = self.top if self.top > top else top
+        bottom = self.bottom if self.bottom < bottom else bottom
+        left = self.left if self.left > left else left
+        right = self.right if self.right < right else right
+        return new(Box, (top, bottom, left, right)) if top < bottom and left < right else None
 
     def within(self, outer: "Box") -> tuple[slice, slice]:
         """The index of this box in an array that holds `outer`."""
@@ -86,13 +88,20 @@ class Piece(NamedTuple):
         if box == self.box:
             return self
         offset = self.offset + (box.top - self.box.top) * self.row_step + (box.left - self.box.left) * self.column_step
-        return Piece(self.tensor, box, offset, self.row_step, self.column_step)
+        return new(Piece, (self.tensor, box, offset, self.row_step, self.column_step))
 
     def view(self, flat: Values, first: int = 0) -> Values:
         """The piece as a matrix, in an array that starts at element `first`."""
         size = flat.itemsize
         steps = (self.row_step * size, self.column_step * size)
         return np.ndarray(self.box.shape, flat.dtype, flat, (self.offset - first) * size, steps)
+
+    def view_of_bytes(self, data: Values, origin: int, dtype: str) -> Values:
+        """The piece as a matrix of bits, in bytes where the array's first element is, or would be, at `origin`."""
+        _, (top, bottom, left, right), offset, row_step, column_step = self  # by position, for speed
+        size = SIZE[dtype]
+        steps = (row_step * size, column_step * size)
+        return np.ndarray((bottom - top, right - left), BITS[dtype], data, origin + offset * size, steps)
 
     def between(self, start: int, stop: int) -> Iterator["Piece"]:
         """What lies in elements start to stop: whole lines, with perhaps a part of one before and after."""

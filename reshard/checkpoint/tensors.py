@@ -55,7 +55,8 @@ class Stored:
             return self._place
         name, blob = self._place
         rows, columns = matrix(self.shape)
-        return [Part(blob, Piece(name, Box.whole(rows, columns), 0, columns, 1))]
+        piece = new(Piece, (name, new(Box, (0, rows, 0, columns)), 0, columns, 1))
+        return [new(Part, (blob, piece))]
 
     def named(self, name: str) -> "Stored":
         """The same matrix, with this name in its pieces."""
@@ -252,8 +253,8 @@ class StoredView:
         replicas = []
         for name, tensor in self._with_operands():
             for replica in tensor.replicas:
-                stored_name = tensor.component_names(name)[replica.component]
-                replicas.append(replica._replace(part=replica.part.named(stored_name)))
+                part = replica.part.named(tensor.component_names(name)[replica.component])
+                replicas.append(replica if part is replica.part else replica._replace(part=part))
         return replicas
 
     @functools.cached_property

@@ -13,7 +13,8 @@ from reshard.errors import InputError
 from reshard.storage import FileInfo, Reader
 
 MAX_HEADER = 100_000_000  # the format's own limit
-FIRST_READ = 1 << 16
+FIRST_READ = 1 << 16  # from a bucket, where it saves a round trip
+LEAST_READ = 32  # shows a Git LFS pointer, and is shorter than the header of any array
 
 
 class Header(NamedTuple):
@@ -23,7 +24,7 @@ class Header(NamedTuple):
 
 def read_header(store: Reader, path: str, info: FileInfo) -> Header:
     name = store.name(path)
-    head = store.read(path, 0, min(info.size, FIRST_READ), info.version)
+    head = store.read(path, 0, min(info.size, FIRST_READ if store.remote else LEAST_READ), info.version)
     refuse_pointer(head, name)
     start = 8 + int.from_bytes(head[:8], "little")
     if MAX_HEADER < start <= info.size:

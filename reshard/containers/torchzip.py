@@ -1,7 +1,12 @@
 """Read and write torch.save's format: an uncompressed zip with a pickle and one record for each storage."""
 
+import array
 import functools
+import hashlib
 import io
+import itertools
+import json
+import operator
 import re
 import struct
 import zipfile
@@ -10,7 +15,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from reshard.containers import pickler, unpickle
-from reshard.containers.blob import Blob, LimitError, past_limit, row_major
+from reshard.containers.blob import Blob, LimitError, new, past_limit, row_major
 from reshard.containers.documents import refuse_pointer
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
@@ -26,7 +31,8 @@ IN_ZIP64 = 0xFFFFFFFF
 ZIP64_VERSION = 45
 EPOCH = 0x21  # 1980-01-01: no clock, so that a rerun gives the same bytes
 _CRC_IN_CENTRAL = 16  # the offset of that field
-TAIL_READ = 1 << 16
+TAIL_READ = 1 << 16  # from a bucket, where it saves round trips
+LEAST_TAIL = 256  # holds a Git LFS pointer or the end records, and is shorter than any archive's directory
 MAX_INDEX = 1 << 28  # for the directory and for the pickle
 ITEM_HEAD = 4096  # holds the header of any single-tensor archive
 _FIRST_STORAGE = re.compile(  # the local header of the record data/0
@@ -38,7 +44,6 @@ _FIRST_STORAGE = re.compile(  # the local header of the record data/0
 class ZipRecord(NamedTuple):
     offset: int
     size: int
-    crc: int = 0  # 0 where torch was told to skip it
 
 
 class Archive(NamedTuple):
@@ -67,7 +72,7 @@ class _File(io.RawIOBase):
         self._version = info.version or None
         self._size = info.size
         self._at = 0
-        self._tail_at = max(info.size - TAIL_READ, 0)
+        self._tail_at = max(info.size - (TAIL_READ if store.remote else LEAST_TAIL), 0)
         self.tail = self._fetch(self._tail_at, info.size - self._tail_at)
 
     def _fetch(self, offset: int, size: int) -> bytearray:
@@ -92,18 +97,37 @@ class _File(io.RawIOBase):
         return self.tail[at : at + size] if at >= 0 else self._fetch(offset, size)
 
 
+class RawArchive(NamedTuple):
+    """A torch.save file whose pickle is not yet interpreted."""
+
+    pickled: bytes
+    records: dict[str, ZipRecord]
+
+    def fingerprint(self) -> bytes:
+        """Equal for files that hold the same value in the same places, such as those of EP ranks."""
+        places = array.array("Q", itertools.chain.from_iterable(self.records.values()))
+        parts = (self.pickled, json.dumps(list(self.records)).encode(), places)
+        return b"".join(hashlib.sha256(part).digest() for part in parts)
+
+
 def read_archive(store: Reader, path: str, info: FileInfo, start: int = 0) -> Archive:
     """The archive that takes up info.size bytes from `start`. An empty version pins nothing."""
+    return interpreted(read_raw(store, path, info, start), store, path, info)
+
+
+def interpreted(raw: RawArchive, store: Reader, path: str, info: FileInfo) -> Archive:
+    name = store.name(path)
+    return Archive(unpickle.loads(raw.pickled, name), raw.records, path, name, info.version or None)
+
+
+def read_raw(store: Reader, path: str, info: FileInfo, start: int = 0) -> RawArchive:
+    """The directory and the pickle of an archive, which is held against its CRC."""
     name = store.name(path)
     file = _File(store, path, info, start)
     refuse_pointer(file.tail, name)
     try:
-        records = _records(file)
-        order = records.get("byteorder")
-        if order and file.span(order.offset, order.size) != b"little":
-            raise ValueError("it is big-endian")
-        pickle = records["data.pkl"]
-        pickled = file.span(pickle.offset, pickle.size)
+        records, crc = _records(file)
+        pickled = _pickle(file, records)
     except LimitError as error:
         raise past_limit(name, error) from error
     except (ValueError, KeyError, struct.error, zipfile.BadZipFile, NotImplementedError) as error:
@@ -111,14 +135,34 @@ def read_archive(store: Reader, path: str, info: FileInfo, start: int = 0) -> Ar
             f"{name} is cut short, or is not a plain torch.save file ({error}). Copy it again, or save it again "
             "with torch 1.6 or later."
         ) from error
-    _check_crc(pickled, pickle.crc, name)
-    moved = {key: ZipRecord(start + record.offset, record.size, record.crc) for key, record in records.items()}
-    return Archive(unpickle.loads(pickled, name), moved, path, name, info.version or None)
+    _check_crc(pickled, crc, name)
+    if start:
+        records = {key: ZipRecord(start + offset, size) for key, (offset, size) in records.items()}
+    return RawArchive(pickled, records)
 
 
-def _records(file: _File) -> dict[str, ZipRecord]:
+def _pickle(file: _File, records: dict[str, ZipRecord]) -> bytes:
+    """The pickle of a little-endian archive. Its byte order follows it closely, so one request brings both."""
+    pickle = records["data.pkl"]
+    order = records.get("byteorder")
+    if order is None:
+        return bytes(file.span(*pickle))
+    if 0 <= order.offset - pickle.offset - pickle.size <= ITEM_HEAD:
+        both = file.span(pickle.offset, order.offset + order.size - pickle.offset)
+        pickled = both[: pickle.size]
+        byte_order = both[order.offset - pickle.offset :]
+    else:
+        pickled = file.span(*pickle)
+        byte_order = file.span(*order)
+    if byte_order != b"little":
+        raise ValueError("it is big-endian")
+    return bytes(pickled)
+
+
+def _records(file: _File) -> tuple[dict[str, ZipRecord], int]:
+    """Where each record is, and the pickle's CRC. That is 0 where torch was told to skip it."""
     with zipfile.ZipFile(file) as archive:
-        entries = sorted(archive.infolist(), key=lambda entry: entry.header_offset)
+        entries = sorted(archive.infolist(), key=operator.attrgetter("header_offset"))
     if compressed := [entry.filename for entry in entries if entry.compress_type]:
         raise ValueError(f"{compressed[0]!r} is compressed")
     headers = [entry.header_offset for entry in entries]
@@ -127,11 +171,15 @@ def _records(file: _File) -> dict[str, ZipRecord]:
     ends = [*headers[1:], archive.start_dir]
     starts = _aligned_starts(entries, ends) or [_payload_start(file, header) for header in headers]
     records = {}
+    crc = 0
     for entry, start, end in zip(entries, starts, ends, strict=True):
         if start + entry.file_size > end:
             raise ValueError("records overlap")
-        records[entry.filename.partition("/")[2]] = ZipRecord(start, entry.file_size, entry.CRC)
-    return records
+        key = entry.filename.partition("/")[2]
+        records[key] = new(ZipRecord, (start, entry.file_size))
+        if key == "data.pkl":
+            crc = entry.CRC
+    return records, crc
 
 
 def _aligned_starts(entries: list[zipfile.ZipInfo], ends: list[int]) -> list[int] | None:

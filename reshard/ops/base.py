@@ -12,7 +12,7 @@ import numpy as np
 from reshard import kernels
 from reshard.dtypes import BITS, INTEGERS, Values, numeric
 from reshard.errors import InputError
-from reshard.pieces import Box
+from reshard.pieces import Box, new
 
 
 class Ref(NamedTuple):
@@ -81,7 +81,7 @@ class Op(ABC):
         """Fill `out`, which may have any strides."""
         bits = self.apply(box, fetch)
         kernels.copy(out, bits)
-        return Made(bits)
+        return new(Made, (bits, None, None))
 
     def origin(self, box: Box) -> Need | None:
         """The stored elements that count towards the source's digest with this box, and with no other."""
@@ -182,6 +182,11 @@ class Copy(Op):
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
         return fetch(self.ref, box)
+
+    def moved(self, module: str, to: str) -> Self:
+        """As any operation's, in a tenth of the time: nearly every tensor of a model is copied."""
+        source, tensor = self.ref
+        return type(self)(new(Ref, (source, to + tensor[len(module) :])), self.dtype)
 
 
 @dataclass(frozen=True, slots=True)

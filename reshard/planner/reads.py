@@ -1,17 +1,22 @@
-"""Turn wanted boxes into batches of ranged reads, in the order of the source's bytes."""
+"""Turn wanted boxes into batches of ranged reads, in the order of the source's bytes.
 
+All of this runs for each of a model's pieces, so records are made by `new`, and their fields are taken by position.
+"""
+
+import itertools
 import math
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.shards import gathered
-from reshard.checkpoint.tensors import Lookup
+from reshard.checkpoint.tensors import Lookup, Part
 from reshard.containers.blob import Blob
 from reshard.containers.torchzip import ITEM_HEAD
 from reshard.dtypes import SIZE
 from reshard.model import matrix
-from reshard.ops.base import Op
-from reshard.pieces import Box, Piece
+from reshard.ops.base import Copy, Op
+from reshard.pieces import Box, Piece, new
 
 GAP = 1024  # bridges the header between two zip records, but never a whole item
 MAX_SLACK = 8192  # an item with more than this around its elements holds a larger storage
@@ -25,21 +30,6 @@ class Want(NamedTuple):
     purpose: Any  # for the task that asked
 
 
-class Input(NamedTuple):
-    """A stored piece that a move reads."""
-
-    source: str
-    blob: Blob
-    piece: Piece
-
-    @property
-    def irregular(self) -> bool:
-        """Whether it must be read on its own, because its elements are not known to be one run of bytes."""
-        if self.blob.strides is not None:
-            return True
-        return self.blob.item and self.blob.length - self.blob.nbytes > MAX_SLACK
-
-
 class Range(NamedTuple):
     source: str
     path: str
@@ -51,11 +41,32 @@ class Range(NamedTuple):
     def size(self) -> int:
         return self.stop - self.start
 
-    def is_in_file_of(self, other: "Range") -> bool:
-        return self.path == other.path and self.source == other.source
-
 
 _NOTHING = Range("", "", 0, 0, None)
+
+
+class Input(NamedTuple):
+    """A stored piece that a move reads. `input_of` makes one."""
+
+    source: str
+    blob: Blob
+    piece: Piece
+    span: Range  # the bytes that hold it
+    irregular: bool  # it must be read on its own, because its elements are not known to be one run of bytes
+
+
+def input_of(source: str, blob: Blob, piece: Piece) -> Input:
+    """A piece of a blob, with where its bytes are."""
+    path, offset, length, dtype, _, strides, item, version = blob
+    size = SIZE[dtype]
+    start = offset + piece.offset * size
+    stop = offset + piece.end * size
+    irregular = strides is not None
+    if item:  # its elements start somewhere in its slack, so that is read too
+        slack = length - blob.nbytes
+        stop += min(slack, MAX_SLACK)
+        irregular = irregular or slack > MAX_SLACK
+    return new(Input, (source, blob, piece, new(Range, (source, path, start, stop, version)), irregular))
 
 
 class Move(NamedTuple):
@@ -74,7 +85,7 @@ class Batch(NamedTuple):
 
     def cost(self) -> ReadCost:
         """What it reads. For irregular inputs this is the least that it can be."""
-        apart = [span(item) for item in _every_input(self.moves) if item.irregular]
+        apart = [item.span for item in _every_input(self.moves) if item.irregular]
         ranges = self.reads + apart
         return ReadCost(sum(one.size for one in ranges), len(ranges))
 
@@ -91,6 +102,9 @@ def schedule(wants: Iterable[Want], stored: Lookup, limit: int) -> Iterator[Batc
 def moves(wants: Iterable[Want], stored: Lookup, limit: int) -> Iterator[Move]:
     """Cut each want into boxes that fit a batch, and find the stored pieces that each is made from."""
     for want in wants:
+        if type(want.op) is Copy:
+            yield from copies(want, want.op, stored[want.op.ref].near(want.box), limit)
+            continue
         for box in _cut(want, stored, limit // 2):
             inputs = _inputs(want.op, box, stored)
             if len(inputs) > 1 and len({item.source for item in inputs}) > 1:
@@ -98,59 +112,48 @@ def moves(wants: Iterable[Want], stored: Lookup, limit: int) -> Iterator[Move]:
             yield Move(Want(want.op, box, want.purpose), inputs)
 
 
+def copies(want: Want, op: Copy, parts: Iterable[Part], limit: int) -> list[Move]:
+    """The moves that copy what these parts hold of a want. Each has one input, so nothing is looked up twice."""
+    _, wanted, purpose = want
+    found = []
+    for blob, piece in parts:
+        overlap = piece.box.overlap(wanted)
+        if overlap is None or not overlap.size:
+            continue
+        for box in _cut_within_piece(op, overlap, piece, limit // 2 // SIZE[blob.dtype]):
+            share = want if box is wanted else new(Want, (op, box, purpose))
+            found.append(new(Move, (share, [input_of(op.ref.source, blob, piece.part(box))])))
+    return found
+
+
 def _inputs(op: Op, box: Box, stored: Lookup) -> list[Input]:
     inputs = []
     for ref, needed in op.needs(box):
         for blob, piece in stored[ref].near(needed):
             if overlap := piece.box.overlap(needed):
-                inputs.append(Input(ref.source, blob, piece.part(overlap)))
+                inputs.append(input_of(ref.source, blob, piece.part(overlap)))
     return inputs
 
 
 def _bounded(item: Input, most: int) -> Input:
     """A box is cut to suit one source. Where another spreads it thinly, it is gathered there a slab at a time."""
-    source, blob, piece = item
+    source, blob, piece, _, _ = item
     spread = piece.end - piece.offset
     if blob.item or blob.strides or spread < 4 * piece.box.size or spread * SIZE[blob.dtype] <= most:
         return item
-    return Input(source, *gathered(blob, piece))
-
-
-class _OpenBatch:
-    """A batch that is being filled, with moves that come in the order of their first inputs' bytes."""
-
-    def __init__(self) -> None:
-        self.moves: list[Move] = []
-        self.size = 0
-        self._ranges: set[Range] = set()
-        self._furthest = _NOTHING  # of the first inputs so far
-
-    def growth(self, first: Range, ranges: set[Range]) -> int:
-        """The further bytes that a move would read. Sibling ranks share theirs, and so do a tensor and its scales."""
-        added = sum(one.stop - one.start for one in ranges - self._ranges)
-        if first.is_in_file_of(self._furthest) and first not in self._ranges:
-            added -= max(min(self._furthest.stop, first.stop) - first.start, 0)
-        return added
-
-    def add(self, move: Move, first: Range, ranges: set[Range], growth: int) -> None:
-        self.moves.append(move)
-        self.size += growth
-        self._ranges |= ranges
-        if first.stop > self._furthest.stop or not first.is_in_file_of(self._furthest):
-            self._furthest = first
+    return input_of(source, *gathered(blob, piece))
 
 
 def batched(moves: Iterable[Move], limit: int) -> Iterator[Batch]:
     """Group moves by where their bytes lie. A small move may take a batch a little past the limit."""
     batch = _OpenBatch()
-    for first, move in _in_order_of_bytes(moves):
-        ranges = {first} if len(move.inputs) == 1 else {span(item) for item in move.inputs}
-        growth = batch.growth(first, ranges)
-        if batch.moves and batch.size + growth > limit and growth > limit // 64:
+    for move in sorted(moves, key=_place):
+        growth = batch.growth(move)
+        if batch.size + growth > limit and growth > limit // 64 and batch.moves:
             yield _batch(batch.moves)
             batch = _OpenBatch()
-            growth = batch.growth(first, ranges)
-        batch.add(move, first, ranges, growth)
+            growth = batch.growth(move)
+        batch.add(move, growth)
         if batch.size > limit + limit // 8:
             yield _batch(batch.moves)
             batch = _OpenBatch()
@@ -158,28 +161,59 @@ def batched(moves: Iterable[Move], limit: int) -> Iterator[Batch]:
         yield _batch(batch.moves)
 
 
-def _in_order_of_bytes(moves: Iterable[Move]) -> list[tuple[Range, Move]]:
-    """Each move after the range of its first input."""
-    pairs = [(span(move.inputs[0]) if move.inputs else _NOTHING, move) for move in moves]
-    return sorted(pairs, key=lambda pair: (pair[0].source, pair[0].path, pair[0].start))
+def _place(move: Move) -> tuple[str, str, int]:
+    """The source, the file and the first byte of its first input."""
+    first = move.inputs[0].span if move.inputs else _NOTHING
+    return first[:3]
 
 
-def span(item: Input) -> Range:
-    """The bytes that hold an input. An item's elements start somewhere in its slack, so that is read too."""
-    blob = item.blob
-    size = SIZE[item.blob.dtype]
-    start = blob.offset + item.piece.offset * size
-    stop = blob.offset + item.piece.end * size
-    if blob.item:
-        stop += min(blob.length - blob.nbytes, MAX_SLACK)
-    return Range(item.source, blob.path, start, stop, blob.version)
+class _OpenBatch:
+    """A batch that is being filled, with moves that come in the order of their first inputs' bytes."""
+
+    __slots__ = ("_file", "_furthest", "_ranges", "moves", "size")
+
+    def __init__(self) -> None:
+        self.moves: list[Move] = []
+        self.size = 0
+        self._ranges: set[Range] = set()
+        self._file = ("", "")  # the source and the path of the latest first input
+        self._furthest = 0  # the byte that first inputs have reached there
+
+    def growth(self, move: Move) -> int:
+        """The further bytes that a move would read. Sibling ranks share theirs, and so do a tensor and its scales."""
+        inputs = move.inputs
+        if not inputs:
+            return 0
+        first = inputs[0].span
+        added = 0
+        if first not in self._ranges:
+            source, path, start, stop, _ = first
+            if self._furthest > start and (source, path) == self._file:
+                start = min(self._furthest, stop)
+            added = stop - start
+        if len(inputs) > 1:
+            others = {item.span for item in inputs} - self._ranges - {first}
+            added += sum(one.size for one in others)
+        return added
+
+    def add(self, move: Move, growth: int) -> None:
+        self.moves.append(move)
+        self.size += growth
+        if not move.inputs:
+            return
+        for item in move.inputs:
+            self._ranges.add(item.span)
+        source, path, _, stop, _ = move.inputs[0].span
+        if stop > self._furthest or (source, path) != self._file:
+            self._file = (source, path)
+            self._furthest = stop
 
 
 def head(item: Input) -> Range:
     """The bytes that hold an item's header, which says where its elements are."""
     blob = item.blob
     slack = max(blob.length - blob.nbytes, 0)
-    return Range(item.source, blob.path, blob.offset, blob.offset + min(slack, ITEM_HEAD), blob.version)
+    return new(Range, (item.source, blob.path, blob.offset, blob.offset + min(slack, ITEM_HEAD), blob.version))
 
 
 def bands(op: Op, box: Box, rows: int) -> Iterator[Box]:
@@ -210,26 +244,30 @@ def _cut(want: Want, stored: Lookup, limit: int) -> Iterator[Box]:
             yield from _cut_within_piece(want.op, box, piece, elements)
 
 
-def _cut_within_piece(op: Op, box: Box, piece: Piece, elements: int) -> Iterator[Box]:
+def _cut_within_piece(op: Op, box: Box, piece: Piece, elements: int) -> list[Box]:
     """Cut along the lines in which the piece is stored, so that each part is one run of bytes."""
     if piece.end - piece.offset <= elements:
-        yield box
-    elif piece.transposed:
-        step = max(elements // piece.column_step, 1)
-        for left in range(box.left // step * step, box.right, step):
-            yield box._replace(left=max(left, box.left), right=min(left + step, box.right))
-    else:
-        yield from bands(op, box, elements // piece.row_step)
+        return [box]
+    if not piece.transposed:
+        return list(bands(op, box, elements // piece.row_step))
+    step = max(elements // piece.column_step, 1)
+    lefts = range(box.left // step * step, box.right, step)
+    return [box._replace(left=max(left, box.left), right=min(left + step, box.right)) for left in lefts]
 
 
 def _batch(moves: list[Move]) -> Batch:
     """The moves with the ranges to read, of which those that nearly touch are joined."""
     regular = [item for item in _every_input(moves) if not item.irregular]
-    wanted_ranges = {span(item) for item in regular} | {head(item) for item in regular if item.blob.item}
+    wanted = [item.span for item in regular] + [head(item) for item in regular if item.blob.item]
     reads: list[Range] = []
-    for wanted in sorted(wanted_ranges):
-        if not reads or wanted.start > reads[-1].stop + GAP or not wanted.is_in_file_of(reads[-1]):
-            reads.append(wanted)
-        elif wanted.stop > reads[-1].stop:
-            reads[-1] = reads[-1]._replace(stop=wanted.stop)
+    for (source, path), in_file in itertools.groupby(sorted(wanted), operator.itemgetter(0, 1)):
+        ranges = list(in_file)
+        _, _, run_start, run_stop, version = ranges[0]
+        for _, _, start, stop, _ in ranges:
+            if start > run_stop + GAP:
+                reads.append(Range(source, path, run_start, run_stop, version))
+                run_start = start
+            if stop > run_stop:
+                run_stop = stop
+        reads.append(Range(source, path, run_start, run_stop, version))
     return Batch(moves, reads)

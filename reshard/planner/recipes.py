@@ -63,12 +63,16 @@ class SharedRecipes(Mapping[str, Recipe]):
         counts = Counter(id(shared) for name, shared in self.shared.items() if wanted(name))
         return [(shared.recipe, counts[id(shared)]) for shared in self.distinct]
 
-    def __getitem__(self, name: str) -> Recipe:
+    def op(self, name: str) -> Op:
+        """The operation of a tensor's own recipe."""
         shared = self.shared[name]
         module = module_of(name)
         if module == shared.module:
-            return shared.recipe
-        return Recipe(shared.recipe.op.moved(shared.module, module), shared.recipe.shape)
+            return shared.recipe.op
+        return shared.recipe.op.moved(shared.module, module)
+
+    def __getitem__(self, name: str) -> Recipe:
+        return Recipe(self.op(name), self.shared[name].recipe.shape)
 
     def __contains__(self, name: object) -> bool:
         return name in self.shared

@@ -1,6 +1,6 @@
 """Reads that only measure: whole tensors, a checkpoint's parts and replicas, and its master weights."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from reshard.checkpoint.tensors import Part, Replica, Sources, Stored
 from reshard.dtypes import BITS, Values, numeric
 from reshard.model import matrix
 from reshard.ops.base import Copy, Fetch, Need, Op, Ref
-from reshard.pieces import Box
+from reshard.pieces import Box, new
 from reshard.planner import reads
 from reshard.planner.budget import Budget
 from reshard.planner.recipes import Recipe
@@ -27,7 +27,7 @@ class PartKey(NamedTuple):
 
     @classmethod
     def of(cls, part: Part, replica: int | None = None) -> "PartKey":
-        return cls(part.piece.tensor, part.piece.box, replica)
+        return new(cls, (part.piece.tensor, part.piece.box, replica))
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,17 +62,16 @@ def parts(source: Checkpoint, names: Iterable[str], replicas: list[Replica], bud
     wants = (reads.Want(source.copy(key.tensor), key.box, key) for key in sorted(keys))
     moves = list(reads.moves(wants, source.sources(), budget.reads))
     for number, replica in enumerate(replicas):
-        moves += part(source.ref(replica.part.piece.tensor).source, replica.part, number, budget)
+        moves += part(source.ref(replica.part.piece.tensor).source, replica.part, number, budget.reads)
     return list(reads.batched(moves, budget.reads))
 
 
-def part(source: str, stored_part: Part, replica: int | None, budget: Budget) -> Iterator[reads.Move]:
+def part(source: str, stored_part: Part, replica: int | None, limit: int) -> list[reads.Move]:
     """The moves that read one part, as if it were all that its tensor has."""
-    key = PartKey.of(stored_part, replica)
-    dtype = stored_part.blob.dtype
-    ref = Ref(source, key.tensor)
-    alone = Stored(dtype, (key.box.bottom, key.box.right), [stored_part])
-    return reads.moves([reads.Want(Copy(ref, dtype), key.box, key)], {ref: alone}, budget.reads)
+    blob, piece = stored_part
+    op = Copy(new(Ref, (source, piece.tensor)), blob.dtype)
+    key = new(PartKey, (piece.tensor, piece.box, replica))
+    return reads.copies(new(reads.Want, (op, piece.box, key)), op, (stored_part,), limit)
 
 
 def masters(source: Checkpoint, budget: Budget) -> list[reads.Batch]:

@@ -77,7 +77,7 @@ class Unit(NamedTuple):
             for fill in output.fills:
                 for piece in fill.pieces:
                     if piece.tensor != PADDING:
-                        yield reads.Want(self.ops[piece.tensor], piece.box, (number, fill, piece))
+                        yield new(reads.Want, (self.ops[piece.tensor], piece.box, (number, fill, piece)))
 
 
 class Units(Sequence[Unit]):
@@ -97,7 +97,7 @@ class Units(Sequence[Unit]):
 
     def __getitem__(self, number: Any) -> Any:
         outputs = [self._output(part) for part in self.outlines[number]]
-        ops = {name: measures.given(self._recipes[name].op, self.measured) for name in _tensors_in(outputs)}
+        ops = {name: measures.given(self._recipes.op(name), self.measured) for name in _tensors_in(outputs)}
         needed = {ref: self._stored[ref] for op in ops.values() for ref in op.inputs}
         return Unit(outputs, ops, needed, number >= self.first_closing)
 
@@ -129,12 +129,13 @@ class Units(Sequence[Unit]):
     def _output(self, part: UnitPart) -> Output:
         output = Output(part.size, part.checksummed, places=part.places)
         at = 0
+        replicas = set(part.replicas)
         pending = [list(fragments) for fragments in part.pending]
         for position, (extent, start, stop) in enumerate(part.spans):
             if isinstance(extent, OutArray):
-                fragment = Fragment(self._numbers.get(extent, -1 - position), start, stop)
+                fragment = new(Fragment, (self._numbers.get(extent, -1 - position), start, stop))
                 pieces = _pieces_between(extent, start, stop, part.places[0].path)
-                output.fills.append(Fill(at, extent.dtype, fragment, pieces, position not in part.replicas))
+                output.fills.append(new(Fill, (at, extent.dtype, fragment, pieces, position not in replicas)))
                 if start == 0 or not pending:
                     pending.append([])
                 pending[-1].append(fragment)

@@ -21,7 +21,8 @@ class Series(ABC):
     """Numbered tasks. A node is sent the series once, and after that only ranges of numbers."""
 
     @abstractmethod
-    def task(self, number: int) -> Task[Any]: ...
+    def task(self, number: int) -> Task[Any]:
+        """Several threads may ask at once."""
 
     def total(self, results: Mapping[int, Any]) -> Any:
         """What a node sends back for these results."""
@@ -125,12 +126,16 @@ class LocalExecutor(Executor):
         while backlog or running:
             while backlog and len(running) <= self._lanes:
                 series, number = backlog.popleft()
-                future = self._threads.submit(series.task(number).run, self._worker)
+                future = self._threads.submit(self._run, series, number)
                 running[future] = series, number
             # Without a timeout, Python can miss a Ctrl-C that lands just before the wait.
             for future in wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done:
                 series, number = running.pop(future)
                 yield series, [number], series.total({number: future.result()})
+
+    def _run(self, series: Series, number: int) -> Any:
+        """A task is made where it runs, as on a node, so that the driver is free to hand out the next."""
+        return series.task(number).run(self._worker)
 
     def use(self, setup: Setup) -> None:
         self._worker.stores = setup.stores

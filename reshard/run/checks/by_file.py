@@ -1,5 +1,6 @@
 """Digest a written checkpoint file by file, so that each can be read as soon as it is finished."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -10,13 +11,16 @@ from reshard.checkpoint import sound
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.tensors import Part, Replica, Stored
 from reshard.digest import Tally
+from reshard.dtypes import SIZE
 from reshard.errors import ReshardError
+from reshard.gc import gc_paused
 from reshard.planner import reads, scans
 from reshard.planner.budget import Budget
 from reshard.planner.scans import PartKey
-from reshard.run.checks.scan import Scanner, ScanTask, Survey, examined, tally_task
+from reshard.run.checks.headers import PlannedHeader
+from reshard.run.checks.scan import Scanner, Survey, TallyOf, examined
 from reshard.run.executor import Backlog, Series
-from reshard.run.mover.stream import added
+from reshard.run.mover.stream import Traffic, added, stream
 from reshard.run.mover.worker import Worker
 
 WRITTEN = "written"  # the name of the target's folder of weights, as it will be published
@@ -26,27 +30,39 @@ TASK_BATCHES = 4  # about how many one task reads of a large file
 class FileRead(NamedTuple):
     sums: dict[PartKey, Tally]
     versions: set[tuple[str, str | None]]  # of each file, from before it was read
-    bytes: int
+    bytes: int  # of arrays, so that it is the same whether or not headers were compared
+    as_planned: bool = True  # whether the headers among them are
 
 
 @dataclass(frozen=True)
 class FileTask:
     path: str
-    scans: list[ScanTask]
+    batches: list[reads.Batch]  # each move's purpose is a PartKey or a PlannedHeader
+    band: int
+    tally: TallyOf
     early: bool  # the job is still writing. A failure then only leaves the file for the end
 
     def run(self, worker: Worker) -> FileRead:
         try:
-            version = None
-            if self.early:
-                version = worker.stores[WRITTEN].version(self.path)
-            results = [scan.run(worker) for scan in self.scans]
+            return self._read(worker)
         except ReshardError:
             if not self.early:
                 raise
             return FileRead({}, {(self.path, None)}, 0)
-        size = sum(traffic.bytes for _, traffic in results)
-        return FileRead(_joined(sums for sums, _ in results), {(self.path, version)}, size)
+
+    def _read(self, worker: Worker) -> FileRead:
+        version = worker.stores[WRITTEN].version(self.path) if self.early else None
+        size = 0
+        tallies = []
+        as_planned = True
+        for batch in self.batches:
+            for want, box, fetch in stream(batch, worker, self.band, Traffic()):
+                if type(want.purpose) is PlannedHeader:
+                    as_planned &= want.purpose.matches(box, want.op.apply(box, fetch))
+                else:
+                    tallies.append((want.purpose, self.tally(want, box, fetch)))
+                    size += box.size * SIZE[want.op.dtype]
+        return FileRead(added(tallies), {(self.path, version)}, size, as_planned)
 
 
 class _FileShare(NamedTuple):
@@ -60,7 +76,11 @@ class _FileShare(NamedTuple):
 class Scans(Series):
     """The tasks that read a checkpoint: each reads a share of one file."""
 
-    def __init__(self, written: Checkpoint, budget: Budget, early: bool = False) -> None:
+    def __init__(
+        self, written: Checkpoint, budget: Budget, early: bool = False, headers: Mapping[str, list[PlannedHeader]] = {}
+    ) -> None:
+        """`headers` are compared on the way. They go by the paths of their files."""
+        self._headers = headers
         self._early = early
         self._tensors = written.stored
         self._replicas = written.replicas
@@ -68,38 +88,44 @@ class Scans(Series):
         self._patterns = sound.patterns(written)
         self.shares: list[_FileShare] = []
         self.numbers: dict[str, range] = {}  # of each file's tasks
-        paths = [blob.path for tensor in self._tensors.values() for blob, _ in tensor.layout]
+        paths = [blob.path for tensor in self._tensors.values() for blob, _ in tensor.parts]
         paths += [replica.part.blob.path for replica in self._replicas]
-        self.sizes = {path: written.files[path].size for path in paths}
+        self.sizes = {path: written.files[path].size for path in dict.fromkeys(paths)}
         for path, size in self.sizes.items():
             count = max(math.ceil(size / (TASK_BATCHES * budget.reads)), 1)
             self.numbers[path] = range(len(self.shares), len(self.shares) + count)
             self.shares += [_FileShare(path, first, count) for first in range(count)]
-        self._parts: dict[str, list[tuple[Part, int | None]]] = {}
-        self._latest_path = ""
-        self._latest_batches: list[reads.Batch] = []
+        self._latest: tuple[str, list[reads.Batch]] = ("", [])
 
     def task(self, number: int) -> FileTask:
         share = self.shares[number]
         batches = self._batches_of(share.path)[share.first :: share.step]
-        tallies = [tally_task(batch, self._budget.band, self._patterns) for batch in batches]
-        return FileTask(share.path, tallies, self._early)
+        return FileTask(share.path, batches, self._budget.band, TallyOf.within(batches, self._patterns), self._early)
+
+    @functools.cached_property
+    def _parts(self) -> dict[str, list[tuple[Part, int | None]]]:
+        return _by_file(self._tensors, self._replicas)
 
     def _batches_of(self, path: str) -> list[reads.Batch]:
         """Only one file's are kept, since a file's tasks are asked for in a row."""
-        if path != self._latest_path:
-            self._parts = self._parts or _by_file(self._tensors, self._replicas)
-            moves: list[reads.Move] = []
-            for part, replica in self._parts[path]:
-                moves += scans.part(WRITTEN, part, replica, self._budget)
-            self._latest_batches = list(reads.batched(moves, self._budget.reads))
-            self._latest_path = path
-        return self._latest_batches
+        latest_path, batches = self._latest
+        if path == latest_path:
+            return batches
+        limit = self._budget.reads
+        moves: list[reads.Move] = []
+        for part, replica in self._parts[path]:
+            moves += scans.part(WRITTEN, part, replica, limit)
+        for header in self._headers.get(path, ()):
+            moves += header.moves(WRITTEN, path, limit)
+        batches = list(reads.batched(moves, limit))
+        self._latest = (path, batches)
+        return batches
 
     def total(self, results: Mapping[int, FileRead]) -> FileRead:
-        sums, versions, sizes = zip(*results.values(), strict=True)
-        return FileRead(_joined(sums), set().union(*versions), sum(sizes))
+        sums, versions, sizes, as_planned = zip(*results.values(), strict=True)
+        return FileRead(_joined(sums), set().union(*versions), sum(sizes), all(as_planned))
 
+    @gc_paused()
     def survey(self, results: list[FileRead]) -> Survey:
         return examined(_joined(read.sums for read in results), self._tensors, self._replicas)
 
@@ -118,7 +144,13 @@ class Scans(Series):
 
 
 def _joined(shares: Iterable[Mapping[PartKey, Tally]]) -> dict[PartKey, Tally]:
-    return added(item for share in shares for item in share.items())
+    sums: dict[PartKey, Tally] = {}
+    for share in shares:
+        if sums.keys().isdisjoint(share):  # as it is unless a part is large
+            sums.update(share)
+        else:
+            added(share.items(), sums)
+    return sums
 
 
 def _by_file(tensors: Mapping[str, Stored], replicas: list[Replica]) -> dict[str, list[tuple[Part, int | None]]]:

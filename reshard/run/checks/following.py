@@ -1,72 +1,25 @@
 """Read each file back as soon as it is finished, while others are still being written.
 
 That needs the target's index before the target exists, so the plan's files are opened in its place. The sums count only
-if the finished target then gives the same index, and no file has changed since it was read.
+if no file has changed since it was read, and the finished target gives the same index. It is sure to if it has every
+byte that the opening read, which the workers compare as they pass. Otherwise it is opened too.
 """
 
-import bisect
 import itertools
 from collections.abc import Callable, Mapping
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.target import Directory, Extent, OutArray
 from reshard.containers.blob import Blob
 from reshard.errors import ReshardError
 from reshard.planner.plan import Plan
 from reshard.run.checks.by_file import FileRead, Scans
+from reshard.run.checks.forecast import Forecast
 from reshard.run.checks.preview import Preview
 from reshard.run.checks.scan import Scanner, Survey
 from reshard.run.executor import Backlog
 from reshard.run.mover.stream import Traffic
 from reshard.storage import FileInfo, Reader
-
-
-class Forecast(Reader):
-    """The files that a plan will write, with zeros for their arrays."""
-
-    def __init__(self, plan: Plan, target: Reader) -> None:
-        self.url = target.url
-        self.side = target.side
-        self.remote = False
-        self._target = target
-        self._small = plan.target.small_files
-        self._sizes = plan.sizes
-        self._files = {file.path: file for file in plan.target.files}
-        self.opened: set[str] = set()
-
-    def files(self) -> dict[str, FileInfo]:
-        sizes = self._sizes | {path: len(data) for path, data in self._small.items()}
-        return {path: FileInfo(size, "") for path, size in sizes.items()}
-
-    def get(self, path: str) -> bytes | None:
-        self.opened.add(path)
-        return bytes(self._small[path]) if path in self._small else None
-
-    def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
-        self.opened.add(path)
-        extents = self._extents(path)
-        starts = [0, *itertools.accumulate(map(len, extents))]
-        made = bytearray(buffer.nbytes)
-        for number in range(bisect.bisect_right(starts, offset) - 1, len(extents)):
-            extent = extents[number]
-            position = starts[number] - offset  # in the buffer, so below zero where the extent starts before it
-            if position >= len(made):
-                break
-            if isinstance(extent, OutArray):
-                continue
-            data = extent.data if isinstance(extent, Directory) else extent
-            inside = data[max(-position, 0) : len(made) - position]
-            start = max(position, 0)
-            made[start : start + len(inside)] = inside
-        buffer.cast("B")[:] = made
-
-    def _extents(self, path: str) -> list[Extent]:
-        if path in self._small:
-            return [bytes(self._small[path])]
-        return [extent for section in self._files[path].sections for extent in section.extents]
-
-    def child(self, folder: str) -> Reader:
-        return self._target.child(folder)  # a preview asks only for one above
+from reshard.storage.parallel import for_each
 
 
 class Follower:
@@ -86,7 +39,9 @@ class Follower:
             self._expected = opener(Preview(self._forecast, plan.target.entry_files))
         except ReshardError:  # the read-back will meet it again, if it is real
             return
-        self._scans = Scans(self._expected, plan.budget, early=True)
+        self._headers = self._forecast.headers_read
+        in_folder = {path.removeprefix(self._folder): headers for path, headers in self._headers.items()}
+        self._scans = Scans(self._expected, plan.budget, early=True, headers=in_folder)
         self._numbers = {self._folder + path: numbers for path, numbers in self._scans.numbers.items()}
         self._left = len(self._scans.shares)
 
@@ -136,13 +91,16 @@ class Follower:
 
     def _is_as_forecast(self, target: Reader, files: Mapping[str, FileInfo]) -> bool:
         """Whether opening the target is sure to give what opening the forecast gave."""
-        opened = self._forecast.opened
-        planned = self._forecast.files().keys() | self._plan.target.entry_files.keys()
+        forecast = self._forecast
+        small_files = forecast.small_files_read
+        planned = forecast.files().keys() | self._plan.target.entry_files.keys()
         return (
             files.keys() == planned
-            and opened.isdisjoint(self._plan.sizes)
             and all(files[path].size == size for path, size in self._plan.sizes.items())
-            and all(target.get(path) == self._forecast.get(path) for path in sorted(opened))
+            and not forecast.arrays_read
+            and self._headers.keys() <= self._numbers.keys()  # so the workers were given every one
+            and all(read.as_planned for read in self._reads)
+            and for_each(target, target.get, small_files) == list(small_files.values())
         )
 
 

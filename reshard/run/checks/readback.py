@@ -53,6 +53,7 @@ def measure(plan: Plan, scanner: Scanner) -> Traffic:
     return scanner.traffic
 
 
+@gc_paused()
 def follow(plan: Plan, target: Reader, scanner: Scanner) -> Follower:
     return Follower(plan, target, scanner, functools.partial(_open, plan))
 
@@ -112,6 +113,7 @@ def _survey(plan: Plan, target: Reader, scanner: Scanner, follower: Follower | N
     return written, survey or Scans(written, plan.budget).run(scanner)
 
 
+@gc_paused()
 def as_recorded(checkpoint: Checkpoint, survey: Survey) -> dict[str, dict[str, Any]]:
     """The checkpoint's tensors as a manifest lists them."""
     return {

@@ -1,6 +1,6 @@
 """Read what a checkpoint holds through its own headers, and add up a measure of it, such as a digest."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
@@ -49,15 +49,17 @@ class TallyOf:
 
     patterns: Mapping[str, Pattern]  # where a tensor's is not its type's
 
+    @classmethod
+    def within(cls, batches: list[Batch], patterns: Mapping[str, Pattern]) -> Self:
+        """One that carries only the patterns of these batches' tensors, since it may travel to another node."""
+        if not patterns:
+            return cls({})
+        names = [cast(Copy, move.want.op).ref.tensor for batch in batches for move in batch.moves]
+        return cls({name: patterns[name] for name in names if name in patterns})
+
     def __call__(self, want: Want, box: Box, fetch: Fetch) -> Tally:
         op = cast(Copy, want.op)
         return tally(fetch(op.ref, box), box, self.patterns.get(op.ref.tensor) or PATTERNS[op.dtype])
-
-
-def tally_task(batch: Batch, band: int, patterns: Mapping[str, Pattern]) -> ScanTask:
-    """A task that carries only the patterns of its own tensors, since it may travel to another node."""
-    names = (cast(Copy, move.want.op).ref.tensor for move in batch.moves)
-    return ScanTask(batch, band, TallyOf({name: patterns[name] for name in names if name in patterns}))
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,8 @@ class Scanner:
 
     def tallies(self, batches: list[Batch], patterns: Mapping[str, Pattern], label: str) -> dict[Any, Tally]:
         """The tally for each purpose, of batches that only copy."""
-        return self._run([tally_task(batch, self.budget.band, patterns) for batch in batches], label)
+        tasks = [ScanTask(batch, self.budget.band, TallyOf.within([batch], patterns)) for batch in batches]
+        return self._run(tasks, label)
 
     def _run(self, tasks: list[ScanTask], label: str) -> dict[Any, Any]:
         if tasks:
@@ -118,9 +121,10 @@ class Scanner:
 
 def examined(parts: Mapping[PartKey, Tally], names: Collection[str], replicas: list[Replica]) -> Survey:
     """A survey from the tallies of each part."""
-    survey = surveyed({key: part.digest for key, part in parts.items()}, names, replicas)
-    whole = added((key.tensor, part) for key, part in parts.items() if key.replica is None)
-    return survey._replace(tallies={name: whole[name] for name in names if name in whole})
+    whole = added([(tensor, part) for (tensor, _, replica), part in parts.items() if replica is None])
+    tallies = {name: whole[name] for name in names if name in whole}
+    digests = dict.fromkeys(names, 0) | {name: part.digest for name, part in tallies.items()}
+    return Survey(digests, _unequal(replicas, lambda key: parts[key].digest, parts), tallies)
 
 
 def surveyed(sums: Mapping[PartKey, int], names: Iterable[str], replicas: list[Replica]) -> Survey:
@@ -129,12 +133,18 @@ def surveyed(sums: Mapping[PartKey, int], names: Iterable[str], replicas: list[R
     for key, value in sums.items():
         if key.replica is None and key.tensor in digests:
             digests[key.tensor] = (digests[key.tensor] + value) % MODULUS
+    return Survey(digests, _unequal(replicas, sums.__getitem__, sums))
+
+
+def _unequal(replicas: list[Replica], digest_at: Callable[[PartKey], int], read: Container[PartKey]) -> list[Replica]:
+    """The replicas that differ from their first copy."""
     unequal = []
     for number, replica in enumerate(replicas):
-        first = sums.get(PartKey.of(replica.part), 0)  # padding has none, and must be zero
-        if (first - sums[PartKey.of(replica.part, number)]) % MODULUS:
+        first = PartKey.of(replica.part)
+        expected = digest_at(first) if first in read else 0  # padding has no first copy, and must be zero
+        if (expected - digest_at(PartKey.of(replica.part, number))) % MODULUS:
             unequal.append(replica)
-    return Survey(digests, unequal)
+    return unequal
 
 
 def digest_of(want: Want, box: Box, fetch: Fetch) -> int:

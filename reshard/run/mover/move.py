@@ -11,9 +11,9 @@ from zlib_ng import zlib_ng
 from reshard import kernels
 from reshard.checkpoint.checkpoint import TARGET
 from reshard.digest import digest, summed
-from reshard.dtypes import BITS, SIZE, Values
+from reshard.dtypes import Values
 from reshard.ops.base import Copy, Distance, Fetch, Made, Op
-from reshard.pieces import PADDING, Box, Piece
+from reshard.pieces import PADDING, Box, Piece, new
 from reshard.planner.budget import Budget
 from reshard.planner.outlines import Fragment, Place
 from reshard.planner.units import Fill, Output, Unit
@@ -103,21 +103,21 @@ class MoveTask:
         self, buffers: list[Values], worker: Worker, traffic: Traffic, runs: Sequence[CrcRuns]
     ) -> tuple[dict[str, int], dict[str, int], dict[str, Distance]]:
         """Fill the buffers. Each band is checksummed and digested as soon as it is made, while it is in the cache."""
-        after: Counter[str] = Counter()
+        after = defaultdict[str, int](int)
         before: Counter[str] = Counter()
         losses: list[tuple[str, Distance]] = []
         for batch in self.unit.batches(self.budget):
             spare: dict[tuple[Op, Box], Values] = {}  # scales, which come just after their codes
             for want, box, fetch in stream(batch, worker, self.budget.band, traffic):
-                number, fill, piece = want.purpose
+                op, _, (number, fill, piece) = want
                 part = piece.part(box)
                 place = _view(buffers[number], fill, part)
-                if spare and (want.op, box) in spare:
-                    known = spare.pop((want.op, box))
+                if spare and (op, box) in spare:
+                    known = spare.pop((op, box))
                     kernels.copy(place, known)
                     bits, loss, also = Made(known)
                 else:
-                    bits, loss, also = want.op.apply_into(box, fetch, place)
+                    bits, loss, also = op.apply_into(box, fetch, place)
                 if also:
                     other_op, other_box, other_bits = also
                     spare[other_op, other_box] = other_bits
@@ -125,11 +125,12 @@ class MoveTask:
                     losses.append((piece.tensor, loss))
                 if self.unit.outputs[number].checksummed and place.flags.c_contiguous:
                     at = part.offset * place.itemsize - fill.fragment.start
-                    runs[number][fill.fragment].append(CrcRun(at, place.nbytes, zlib_ng.crc32(place.data)))
+                    runs[number][fill.fragment].append(new(CrcRun, (at, place.nbytes, zlib_ng.crc32(place))))
                 # Taken by logical position, so that a misplaced copy shows when the target is read back.
                 if self.take_digests and fill.counted:
                     after[piece.tensor] += digest(bits, box)
-                    before.update(_origin_digest(want.op, box, fetch))
+                    if type(op) is not Copy:
+                        before.update(_origin_digest(op, box, fetch))
         return summed([after]), summed([before]), added(losses)
 
     def _frame(self, output: Output, buffer: Values, runs: CrcRuns) -> list[tuple[int, int, int, int]]:
@@ -182,6 +183,8 @@ def _offset_and_size(output: Output) -> tuple[int, int]:
 
 def _crc(data: memoryview, runs: list[CrcRun]) -> int:
     """The CRC of these bytes, of which only those outside the runs are read again."""
+    if len(runs) == 1 and runs[0].size == len(data):
+        return runs[0].crc
     crc = 0
     done = 0
     for run in sorted(runs):
@@ -193,14 +196,12 @@ def _crc(data: memoryview, runs: list[CrcRun]) -> int:
 
 def _view(buffer: Values, fill: Fill, piece: Piece) -> Values:
     """Where in an output's buffer this piece goes."""
-    fragment = fill.fragment
-    elements = buffer[fill.at : fill.at + fragment.stop - fragment.start].view(BITS[fill.dtype])
-    return piece.view(elements, fragment.start // SIZE[fill.dtype])
+    return piece.view_of_bytes(buffer, fill.at - fill.fragment.start, fill.dtype)
 
 
 def _origin_digest(op: Op, box: Box, fetch: Fetch) -> dict[str, int]:
     """The digest of the stored elements that this box alone is made from."""
-    origin = None if isinstance(op, Copy) else op.origin(box)
+    origin = op.origin(box)
     if origin is None:
         return {}
     ref, stored_box = origin

@@ -10,9 +10,9 @@ import numpy as np
 from reshard.containers import torchzip
 from reshard.containers.blob import Blob
 from reshard.containers.elements import read_elements
-from reshard.dtypes import BITS, Values
+from reshard.dtypes import Values
 from reshard.kernels import NAME, NUMPY, copy
-from reshard.ops.base import Fetch, Ref
+from reshard.ops.base import Copy, Fetch, Ref
 from reshard.pieces import Box
 from reshard.planner import reads
 from reshard.planner.reads import Batch, Input, Range, Want
@@ -37,12 +37,21 @@ def stream(batch: Batch, worker: Worker, band: int, traffic: Traffic) -> Iterato
     """Each band of each move, with the means to fetch what it needs. Valid until the next is taken."""
     fetched = _FetchedRanges(batch, worker, traffic)
     for want, inputs in batch.moves:
+        op, whole, _ = want
+        if type(op) is Copy and whole.size <= band:  # one band of one input, as most of a small expert's are
+            yield want, whole, _fetcher_of_one(whole, fetched.matrix(inputs[0]))
+            continue
         fetch = _fetcher([((item.source, item.piece.tensor), item.piece.box, fetched.matrix(item)) for item in inputs])
-        input_width = next((needed.shape[1] for _, needed in want.op.needs(want.box)), 1)
-        elements = band * LEAN if want.op.lean else band
-        rows = elements // max(input_width, want.box.shape[1])
-        for box in reads.bands(want.op, want.box, rows):
+        input_width = next((needed.shape[1] for _, needed in op.needs(whole)), 1)
+        elements = band * LEAN if op.lean else band
+        rows = elements // max(input_width, whole.shape[1])
+        for box in reads.bands(op, whole, rows):
             yield want, box, fetch
+
+
+def _fetcher_of_one(extent: Box, bits: Values) -> Fetch:
+    """Gives any box of a move's only input."""
+    return lambda ref, box: bits if box is extent else bits[box.within(extent)]
 
 
 def _fetcher(matrices: list[tuple[tuple[str, str], Box, Values]]) -> Fetch:
@@ -83,29 +92,35 @@ class _FetchedRanges:
         read = self._reads[number]
         self._stores[read.source].read_into(read.path, read.start, self._buffers[number].data, read.version)
 
-    def _bytes(self, wanted: Range) -> Values:
-        number = bisect.bisect_right(self._starts, (wanted.source, wanted.path, wanted.start)) - 1
-        read = self._reads[number]
-        same_file = read.source == wanted.source and read.path == wanted.path
-        assert same_file and wanted.stop <= read.stop, "a batch must hold what its moves need"
-        return self._buffers[number][wanted.start - read.start : wanted.stop - read.start]
+    def _find(self, wanted: Range) -> tuple[Values, int]:
+        """The buffer that holds a range, and the offset in the file at which that buffer starts."""
+        number = bisect.bisect_right(self._starts, wanted[:3]) - 1
+        source, path, start, stop, _ = self._reads[number]
+        same_file = source == wanted.source and path == wanted.path
+        assert same_file and wanted.stop <= stop, "a batch must hold what its moves need"
+        return self._buffers[number], start
 
     def matrix(self, item: Input) -> Values:
         """The elements of one input's piece."""
-        store = self._stores[item.source]
-        blob = item.blob
-        piece = item.piece
-        if blob.item and not item.irregular:
-            if blob not in self._located:
-                header = self._bytes(reads.head(item))
-                self._located[blob] = torchzip.locate_item(blob, header.data, store.name(blob.path))
-            blob = self._located[blob]
-        if item.irregular or blob.strides is not None:
-            flat = read_elements(store, blob, piece.offset, piece.end)
+        source, blob, piece, span, irregular = item
+        if blob.item and not irregular:
+            source, blob, piece, span, irregular = reads.input_of(source, self._locate(item), piece)
+        if irregular:
+            flat = read_elements(self._stores[source], blob, piece.offset, piece.end)
             self._traffic.add(flat.nbytes)
-        else:
-            flat = self._bytes(reads.span(Input(item.source, blob, piece))).view(BITS[blob.dtype])
-        return piece.view(flat, piece.offset)
+            return piece.view(flat, piece.offset)
+        buffer, start = self._find(span)
+        return piece.view_of_bytes(buffer, blob.offset - start, blob.dtype)
+
+    def _locate(self, item: Input) -> Blob:
+        """An item's blob, with its header read."""
+        blob = item.blob
+        if blob not in self._located:
+            head = reads.head(item)
+            buffer, start = self._find(head)
+            header = buffer.data[head.start - start : head.stop - start]
+            self._located[blob] = torchzip.locate_item(blob, header, self._stores[item.source].name(blob.path))
+        return self._located[blob]
 
 
 def added(shares: Iterable[tuple[Any, Any]], sums: dict[Any, Any] | None = None) -> dict[Any, Any]:

@@ -1,8 +1,11 @@
 """The read-back follows the writes, and counts only what still holds at the end."""
 
+import zipfile
+
 import pytest
 
 import reshard
+from reshard.containers import torchzip
 from reshard.run.checks import readback
 from reshard.run.checks.by_file import Scans
 from reshard.storage.local import LocalStore
@@ -52,17 +55,74 @@ def test_a_file_that_changes_after_it_was_read_is_read_again(to, source, tmp_pat
 
 @pytest.mark.parametrize(
     ("to", "name", "right", "wrong"),
-    [("hf", ".safetensors", b"layers.1.mlp.up_", b"layers.2.mlp.up_"), ("megatron", "common.pt", b"PK", b"XX")],
+    [
+        ("hf", ".safetensors", b"layers.1.mlp.up_", b"layers.2.mlp.up_"),
+        ("megatron", "common.pt", b"PK", b"XX"),
+        ("megatron-legacy", "mp_rank_00_001", b"decoder.layers.1.mlp", b"decoder.layers.2.mlp"),
+        ("megatron-legacy", "mp_rank_00_001", b"little", b"middle"),
+        ("megatron-legacy", "mp_rank_00_001", b"archive/data/11PK\x01\x02", b"archive/data/12PK\x01\x02"),
+        ("megatron-legacy", "mp_rank_00_001", b"PK\x06\x06", b"PK\x06\x00"),
+        ("nanotron", ".safetensors", b'"BF16"', b'"BF17"'),
+    ],
 )
 def test_a_header_that_was_stored_wrongly_is_not_taken_from_the_plan(
     to, name, right, wrong, source, tmp_path, monkeypatch
 ):
+    store_changed(monkeypatch, name, lambda data: data.replace(right, wrong))
+    with pytest.raises(reshard.MismatchError, match="cannot be read back"):
+        reshard.convert(source, tmp_path / "out", to, **OPTIONS, **TARGETS[to])
+
+
+def store_changed(monkeypatch, name, change):
+    """Have the disk keep other bytes than it is given, for the files with this in their path."""
     for method in ("put", "write_part"):
         real = getattr(LocalStore, method)
 
         def store(self, path, *rest, real=real):
-            return real(self, path, *rest[:-1], bytes(rest[-1]).replace(right, wrong) if name in path else rest[-1])
+            return real(self, path, *rest[:-1], change(bytes(rest[-1])) if name in path else rest[-1])
 
         monkeypatch.setattr(LocalStore, method, store)
-    with pytest.raises(reshard.MismatchError, match="cannot be read back"):
-        reshard.convert(source, tmp_path / "out", to, **OPTIONS, **TARGETS[to])
+
+
+@pytest.fixture
+def openings(monkeypatch):
+    """A list that grows whenever the target, or the plan in its place, is opened."""
+    opened = []
+    real = readback.open_written
+    monkeypatch.setattr(readback, "open_written", lambda *arguments: opened.append(None) or real(*arguments))
+    return opened
+
+
+@pytest.mark.parametrize("to", TARGETS)
+def test_a_target_whose_headers_are_as_planned_is_not_opened_again(to, source, tmp_path, openings):
+    reshard.convert(source, tmp_path / "out", to, **OPTIONS, **TARGETS[to])
+    assert len(openings) == 1
+
+
+def test_a_directory_that_swaps_two_arrays_is_believed_over_the_plan(source, tmp_path, monkeypatch):
+    """Every array is written where the plan has it, and a loader would take two norms for each other."""
+    layout = TARGETS["megatron-legacy"]
+    reshard.convert(source, tmp_path / "right", "megatron-legacy", **OPTIONS, **layout)
+    with zipfile.ZipFile(next((tmp_path / "right").rglob("mp_rank_00_001/*.pt"))) as archive:
+        norms = [entry.filename for entry in archive.infolist() if entry.file_size == 2 * 128]
+    one, other = (f"{name}PK\x01\x02".encode() for name in norms[-3:-1])
+    store_changed(
+        monkeypatch, "mp_rank_00_001", lambda data: other.join(x.replace(other, one) for x in data.split(one))
+    )
+    with pytest.raises(reshard.MismatchError, match=r"norm.* differs from the source"):
+        reshard.convert(source, tmp_path / "out", "megatron-legacy", **OPTIONS, **layout)
+
+
+def test_a_target_is_opened_again_if_its_reader_looks_into_arrays(source, tmp_path, monkeypatch, openings):
+    monkeypatch.setattr(torchzip, "LEAST_TAIL", torchzip.TAIL_READ)
+    reshard.convert(source, tmp_path / "out", "megatron-legacy", **OPTIONS)
+    assert len(openings) == 2
+
+
+def test_one_request_reads_a_small_rank_file_back_with_its_directory(tmp_path, proxy, bucket):
+    source = plain_model.save(tmp_path / "source", hidden=64, ffn=128, layers=4)
+    reshard.convert(source, f"{bucket.url}/out", "megatron-legacy", tp=2, pp=2, dst_options=proxy.options)
+    gets = [request for request in proxy.requests if request.method == "GET" and "mp_rank" in request.key]
+    asks_for_version = [request.key for request in gets if request.headers["Range"] == "bytes=0-0"]
+    assert len(set(asks_for_version)) == 4
+    assert sorted(request.key for request in gets) == sorted(asks_for_version * 2)

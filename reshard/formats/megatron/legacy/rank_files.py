@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from reshard.containers import torchzip, unpickle
-from reshard.containers.blob import Blob
+from reshard.containers.blob import Blob, new
 from reshard.errors import InputError, some
 from reshard.formats.megatron.folder import RANK_FILE, rank_file
 from reshard.formats.megatron.keys import layer_key
@@ -43,16 +43,42 @@ def weights_in(files: Iterable[RankFile]) -> Iterator[tuple[str, Blob]]:
 
 
 def read_files(store: Reader, files: Mapping[str, FileInfo]) -> list[RankFile]:
+    """Open each rank file. Of those whose pickles and records are the same, only one is interpreted."""
     paths = sorted(path for path in files if RANK_FILE.fullmatch(path))
-    return for_each(store, lambda path: _read_file(store, path, files[path], path == paths[0]), paths)
+    known: dict[tuple[bytes, bool], RankFile] = {}
+
+    def read(path: str) -> RankFile:
+        raw = torchzip.read_raw(store, path, files[path])
+        is_first = path == paths[0]
+        likeness = (raw.fingerprint(), is_first)
+        if likeness in known:
+            return _at_path(known[likeness], path, files[path].version or None)
+        known[likeness] = _rank_file(torchzip.interpreted(raw, store, path, files[path]), is_first)
+        return known[likeness]
+
+    return for_each(store, read, paths)
 
 
-def _read_file(store: Reader, path: str, info: FileInfo, first: bool) -> RankFile:
-    archive = torchzip.read_archive(store, path, info)
+def _at_path(file: RankFile, path: str, version: str | None) -> RankFile:
+    """Another file that is laid out as this one is."""
+
+    def moved(blobs: dict[str, Blob]) -> dict[str, Blob]:
+        # A blob's path comes first and its version last. `_replace` would take four times as long.
+        return {key: new(Blob, (path, *blob[1:-1], version)) for key, blob in blobs.items()}
+
+    chunks = [moved(chunk) for chunk in file.chunks]
+    return file._replace(path=path, numbers=_numbers(path), chunks=chunks, tower=moved(file.tower))
+
+
+def _numbers(path: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in RANK_FILE.findall(path)[0] if number)
+
+
+def _rank_file(archive: torchzip.Archive, first: bool) -> RankFile:
     state = unpickle.fields(archive.value)
     names = sorted((key for key in state if re.fullmatch(r"model\d*", str(key))), key=lambda key: int(key[5:] or 0))
     if not names or not all(isinstance(state[name], dict) for name in names):
-        raise InputError(f"{store.name(path)} holds no model. Give a checkpoint that Megatron's save_checkpoint wrote.")
+        raise InputError(f"{archive.name} holds no model. Give a checkpoint that Megatron's save_checkpoint wrote.")
     old = precore.is_precore(state[names[0]])
     chunks = []
     outside: dict[str, Blob] = {}
@@ -65,8 +91,7 @@ def _read_file(store: Reader, path: str, info: FileInfo, first: bool) -> RankFil
         other_keys += others
     kept = state.keys() - set(names) if first else state.keys() & {"iteration"}
     common = {key: state[key] for key in kept}
-    numbers = tuple(int(number) for number in RANK_FILE.findall(path)[0] if number)
-    return RankFile(path, numbers, chunks, outside, other_keys, common, old)
+    return RankFile(archive.path, _numbers(archive.path), chunks, outside, other_keys, common, old)
 
 
 def _read_chunk(archive: torchzip.Archive, state: dict[str, Any], old: bool) -> tuple[dict[str, Blob], list[str]]:

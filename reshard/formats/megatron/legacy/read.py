@@ -1,7 +1,6 @@
 """Open a legacy checkpoint, one torch.save file for each rank."""
 
 import functools
-import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.describe import with_mtp
 from reshard.checkpoint.details import FormatDetails
-from reshard.checkpoint.inventory import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
+from reshard.checkpoint.inventory import OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
 from reshard.formats.megatron import builds, minus_one
@@ -18,7 +17,8 @@ from reshard.formats.megatron.args.saved_run import read_saved_run
 from reshard.formats.megatron.evidence import Evidence, head_of
 from reshard.formats.megatron.identify import identify
 from reshard.formats.megatron.keys import count_mtp_layers, is_hybrid, layer_key
-from reshard.formats.megatron.legacy import precore, rank_files
+from reshard.formats.megatron.legacy import rank_files
+from reshard.formats.megatron.legacy.mapper import RankMapper
 from reshard.formats.megatron.legacy.rank_files import RankFile, SavedRank
 from reshard.formats.megatron.opened import opened
 from reshard.formats.megatron.optimizer import in_ranks
@@ -27,26 +27,15 @@ from reshard.formats.megatron.params import (
     EXPERTS,
     NEW_MTP_MODULE,
     OLD_MTP_MODULE,
-    OUTPUT,
-    Param,
     Params,
-    Site,
-    by_name,
-    vocabulary,
 )
 from reshard.formats.megatron.towers import internvit, tower
 from reshard.layout import Layout
-from reshard.model import Shape, matrix
-from reshard.pieces import Piece
+from reshard.model import matrix
 from reshard.storage import FileInfo, Reader
 from reshard.vision import Vit
 
 FORMAT = "megatron-legacy"
-_ONE_EXPERT = re.compile(
-    r"mlp\.experts\.(?:local_experts\.(?P<number>\d{1,6})\.(?P<name>.+)"
-    r"|(?P<grouped_name>linear_fc[12]\.(?:weight|bias))(?P<grouped_number>\d{1,6}))"
-)
-_ALL_EXPERTS = re.compile(r"mlp\.experts\.(?:weight(?P<matrix>[12])|(?P<name>linear_fc[12]\.(?:weight|bias)))")
 
 
 def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
@@ -78,7 +67,7 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
         )
 
     inventory = Inventory(store.url)
-    mapper = _RankMapper(params, inventory, layout, _checkpoint_version(first), numbers)
+    mapper = RankMapper(params, inventory, layout, _checkpoint_version(first), numbers)
     saved_tower = tower.Tower(params, heads=internvit.stored_heads(model.arch, evidence.tower, layout.tp))
     for rank in ranks:
         mapper.add_tower(rank, saved_tower)
@@ -204,116 +193,3 @@ def _row_parallel_widths(params: Params) -> dict[str, int]:
                 width = param.shape[-1]
                 widths[param.name] = min(width, widths.get(param.name, width))
     return widths
-
-
-class _RankMapper:
-    """Puts the pieces of each rank's arrays in an inventory. `numbers` are each chunk's layers, as its files count."""
-
-    def __init__(
-        self, params: Params, inventory: Inventory, layout: Layout, version: float, numbers: list[list[int]]
-    ) -> None:
-        self._params = params
-        self._inventory = inventory
-        self._final = by_name(params.first + params.final)
-        self._expert = functools.cache(lambda module: by_name(module.expert))
-        self._arch = params.arch
-        self._layout = layout
-        self._version = version
-        self._local_experts = params.arch.experts // layout.ep
-        in_model = itertools.count()
-        self._layers = [{number: next(in_model) for number in in_chunk} for in_chunk in numbers]
-        self.mtp_chunk = -1  # the one that holds the MTP layers, once it has been seen
-
-    def add_tower(self, rank: SavedRank, saved_tower: tower.Tower) -> None:
-        for key, blob in rank.file.tower.items():
-            known = saved_tower.find(key)
-            if known and not known.axes:
-                pieces = self._shard(key, blob, known.param, known.prefix, rank)
-                self._inventory.expect_zeros(key, blob, pieces)
-            else:
-                self._inventory.unknown(key)
-
-    def add_language(self, rank: SavedRank, keep_mtp: bool) -> None:
-        for virtual, chunk in enumerate(rank.file.chunks):
-            position = virtual * self._layout.pp + rank.pp
-            for key, blob in chunk.items():
-                is_mtp = key.startswith("mtp.")
-                if is_mtp:
-                    self.mtp_chunk = position
-                if is_mtp and not keep_mtp:
-                    self._inventory.drop(key, MTP_DROPPED)
-                elif key.endswith(".inv_freq"):
-                    self._inventory.drop(key, STATE_DROPPED)
-                elif not self._add(key, blob, rank, self._layers[position]):
-                    self._inventory.unknown(key)
-
-    def _add(self, key: str, blob: Blob, rank: SavedRank, layers: dict[int, int]) -> bool:
-        """False if the model has no such parameter. `layers` gives the model's number for each of the chunk's."""
-        arch = self._arch
-        if not arch.layers:
-            return False
-        name = precore.core_name(key) if rank.file.precore else key
-        if name in (EMBEDDING, OUTPUT):
-            rows = matrix(blob.shape)[0] * self._layout.tp
-            return bool(self._shard(key, blob, vocabulary(name, arch, rows), "", rank))
-        if key in self._final:
-            return bool(self._shard(key, blob, self._final[key], "", rank))
-        parsed = layer_key(key)
-        if not parsed or parsed.number is None or not (parsed.mtp or parsed.number in layers):
-            return False
-        site = parsed.site(self._params, layers.get(parsed.number))
-        if not site:
-            return False
-        if parsed.rest.startswith(site.module.inner + EXPERTS) and parsed.rest not in site.module.named:
-            return self._experts(key, parsed.rest.removeprefix(site.module.inner), blob, site, rank)
-        param = site.module.named.get(parsed.rest)
-        if param is None:
-            return False
-        if self._version < 2 and re.search(r"linear_qkv\.(weight|bias)$", key):
-            param = precore.old_qkv(param, arch, self._version, self._layout.tp, self._inventory.where)
-        return bool(self._shard(key, blob, param, site.logical, rank))
-
-    def _shard(self, key: str, blob: Blob, param: Param, prefix: str, rank: SavedRank) -> list[Piece]:
-        """Add this rank's share of a parameter, and return its pieces."""
-        tp = self._layout.tp
-        if blob.shape != param.shape:
-            param = param.local
-        self._check(key, blob, param, param.shard_shape(tp), rank)
-        pieces = param.pieces(prefix, param.windows(rank.tp, tp))
-        self._inventory.add(key, blob, pieces)
-        return pieces
-
-    def _check(self, key: str, blob: Blob, param: Param, shape: Shape, rank: SavedRank) -> None:
-        if not param.takes(blob.dtype):
-            raise InputError(f"{key!r} in {self._inventory.where} is {blob.dtype}. Save it in a plain float type.")
-        self._inventory.check_shape(key, blob.shape, shape, rank.file.path)
-
-    def _experts(self, key: str, rest: str, blob: Blob, site: Site, rank: SavedRank) -> bool:
-        etp = self._layout.etp
-        count = self._local_experts
-        one = _ONE_EXPERT.fullmatch(rest)
-        every = _ALL_EXPERTS.fullmatch(rest)
-        if one:
-            name = one["name"] or one["grouped_name"]
-            local_experts = [int(one["number"] or one["grouped_number"])]
-        elif every:
-            name = every["name"] or f"linear_fc{every['matrix']}.weight"
-            local_experts = list(range(count))
-        else:
-            return False
-        param = self._expert(site.module).get(name)
-        if param is None or not local_experts or local_experts[-1] >= count:
-            return False
-        shape = param.shard_shape(etp)
-        rows, columns = matrix(shape)
-        transposed = bool(every and every["matrix"])
-        if transposed:  # GroupedMLP declares one wide matrix, but its bytes are each expert's transpose in turn
-            shape = (columns, count * rows) if name == "linear_fc1.weight" else (count * columns, rows)
-        elif every:
-            shape = (count, *shape)
-        self._check(key, blob, param, shape, rank)
-        windows = param.windows(rank.tp % etp, etp)
-        for i, local in enumerate(local_experts):
-            prefix = f"{site.logical}experts.{rank.ep * count + local}."
-            self._inventory.add(key, blob, param.pieces(prefix, windows, i * rows * columns, transposed))
-        return True

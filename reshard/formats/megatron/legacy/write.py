@@ -1,5 +1,6 @@
 """Lay out a legacy checkpoint: one torch.save file for each rank."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from reshard.formats.megatron.towers.tower import CUT, Tower, language_prefix
 from reshard.layout import Stage
 from reshard.loaders import LOADERS
 from reshard.model import Shape
+from reshard.pieces import Piece
 
 # The order of a file's sections. Each is shared with a different set of files.
 EMBED, DENSE, EXPERTS = range(3)
@@ -208,8 +210,14 @@ class _RankLayout:
         logical = item.logical.format(ep * self._local_experts + item.local_expert)
         identity = (item.param, logical, tp % ranks)
         if identity not in self._arrays:
-            pieces = item.param.geometry(item.param.windows(tp % ranks, ranks))
+            shape, pieces = _shard(item.param, tp % ranks, ranks)
             first = item.param.strips[0].tensor
             also = [logical + first, item.logical.format(0) + first]
-            self._arrays[identity] = self._contents.array(item.key, self._shape(item), pieces, also, logical)
+            self._arrays[identity] = self._contents.array(item.key, shape, pieces, also, logical)
         return self._arrays[identity]
+
+
+@functools.lru_cache(1024)  # every expert has the same
+def _shard(param: Param, rank: int, ranks: int) -> tuple[Shape, list[Piece]]:
+    """The shape and the geometry of one rank's share of a parameter."""
+    return param.shard_shape(ranks), param.geometry(param.windows(rank, ranks))
