@@ -78,5 +78,5 @@ def memory_explained(doing: str) -> Iterator[None]:
 def some(names: Iterable[str], limit: int = 3) -> str:
     """The first few names, quoted, and a count of the rest."""
     listed = list(names)
-    text = ", ".join(map(repr, listed[:limit]))
+    text = ", ".join(f"{name!r:.300}" for name in listed[:limit])
     return text if len(listed) <= limit else f"{text} and {len(listed) - limit} more"

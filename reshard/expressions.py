@@ -11,6 +11,7 @@ from typing import Any
 
 from reshard.errors import InputError
 
+MAX_EXPRESSIONS = 20_000
 MAX_CHARACTERS = 1_000_000  # of all the expressions, with their repeats written out as `regex` does to compile them
 MAX_SECONDS = 2  # of CPU, beyond the usual
 _USUAL_SECONDS = 2e-5  # for one expression and one name, ten times over
@@ -27,6 +28,8 @@ class Expressions:
         self._texts = list(texts)
         self._origin = origin
         self._seconds_left: float = MAX_SECONDS
+        if len(self._texts) > MAX_EXPRESSIONS:
+            raise InputError(f"{origin} is past the limit of {MAX_EXPRESSIONS:,} expressions. Join or remove some.")
         characters = 0.0
         for text in self._texts:
             characters += _written_out(text)

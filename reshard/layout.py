@@ -9,6 +9,7 @@ from reshard.errors import InputError
 
 MAX_RANKS = 1 << 20
 MAX_LAYOUT_LENGTH = 100_000
+MAX_LAYOUT_STAGES = 4096  # they may be empty, so the model's layers do not bound them
 
 
 class Stage(NamedTuple):
@@ -186,13 +187,22 @@ def expand(text: str) -> list[str]:
         f"The pipeline layout {text[:80]!r} cannot be read. Write stages of E (embedding), t (layer), m (MTP) and "
         "L (loss), separated by |, with x*n or (...)*n to repeat: 'Et*3|(tt|)*2,tL'."
     )
-    term = r"(?:\(([EtmL|]+)\)|([EtmL|]))(?:\*(\d{1,5}))?"
-    if len(flat) > MAX_LAYOUT_LENGTH or not re.fullmatch(f"(?:{term})+", flat):
+    too_long = InputError(
+        f"The pipeline layout {text[:80]!r} is past the limit of {MAX_LAYOUT_STAGES:,} stages, or of "
+        f"{MAX_LAYOUT_LENGTH:,} characters with its repeats written out. Give a shorter one."
+    )
+    if len(flat) > MAX_LAYOUT_LENGTH:
+        raise too_long
+    term = r"(?:\(([EtmL|]+)\)|([EtmL|]))(?:\*(\d{1,18}))?"
+    if not re.fullmatch(f"(?:{term})+", flat):
         raise bad
     terms = [(group or letter, int(times or 1)) for group, letter, times in re.findall(term, flat)]
     if sum(len(body) * times for body, times in terms) > MAX_LAYOUT_LENGTH:
-        raise bad
-    return "".join(body * times for body, times in terms).split("|")
+        raise too_long
+    chunks = "".join(body * times for body, times in terms).split("|")
+    if len(chunks) > MAX_LAYOUT_STAGES:
+        raise too_long
+    return chunks
 
 
 def _check_order(chunks: list[str], layers: int, mtp_layers: int) -> None:

@@ -81,6 +81,9 @@ def test_a_module_takes_the_pattern_that_peft_gives_it():
     patterns = [
         "q_proj",
         "q.proj",
+        r"q\.proj",
+        r"0\.self_attn\.q_proj",
+        r"self_attn\.k_proj",
         "proj",
         "0.self_attn.q_proj",
         MODULE,
@@ -95,8 +98,9 @@ def test_a_module_takes_the_pattern_that_peft_gives_it():
             assert (setting.of(module) or module) == get_pattern_key(pair, module)
 
 
-def test_a_pattern_for_each_module_is_looked_up(monkeypatch):
-    monkeypatch.setattr(expressions, "MAX_CHARACTERS", 0)
+@pytest.mark.parametrize("spelled", [str, re.escape])
+def test_a_pattern_for_each_module_is_looked_up(monkeypatch, spelled):
+    monkeypatch.setattr(expressions, "MAX_EXPRESSIONS", 0)
     ranks = {f"model.layers.{n // 256}.mlp.experts.{n % 256}.up_proj": n for n in range(15_000)}
-    setting = ByModule(ranks, None, "a test")
+    setting = ByModule({spelled(module): rank for module, rank in ranks.items()}, None, "a test")
     assert {module: setting.of(module) for module in ranks} == ranks

@@ -1,6 +1,7 @@
 """What reading an adapter gives."""
 
 import math
+import sys
 from dataclasses import dataclass, field
 
 from reshard.checkpoint.inventory import Inventory
@@ -31,7 +32,7 @@ class AdapterWeights:
 
 def require_alpha(alpha: object, name: str, where: str) -> float:
     """Refuse an unusable alpha, of the setting `name` in the file `where`."""
-    if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not math.isfinite(alpha):
+    if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not abs(alpha) <= sys.float_info.max:
         raise InputError(f"{where} has {name} {alpha!r:.80}, which is no number. Write the run's alpha there.")
     if alpha == 0:  # verl's model merger writes that, for its user to fill in
         raise InputError(

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from reshard.errors import InputError
+from reshard.nesting import MAX_DEPTH, is_deeper
+from reshard.storage import FileInfo, Reader
 
-MAX_DEPTH = 64
+MAX_JSON_BYTES = 256 << 20
+MAX_JSON_VALUES = 20_000_000
 MAX_YAML_BYTES = 4 << 20
 MAX_YAML_VALUES = 1_000_000  # with each alias written out
 
@@ -19,6 +22,9 @@ def refuse_pointer(head: bytes | bytearray, name: str) -> None:
 
 def json_object(data: bytes | bytearray, name: str) -> dict[str, Any]:
     refuse_pointer(data, name)
+    # Each value but the first follows one of these, and takes up to 70 bytes of memory for as few as 3 of text.
+    if len(data) > MAX_JSON_VALUES and sum(map(data.count, b",[{")) > MAX_JSON_VALUES:
+        raise _too_large(name, f"{MAX_JSON_VALUES:,} values")
     try:
         value = json.loads(data)
     except RecursionError as error:
@@ -27,20 +33,22 @@ def json_object(data: bytes | bytearray, name: str) -> dict[str, Any]:
         raise InputError(f"{name} is not valid JSON ({error}). Correct it, or copy it again.") from error
     if not isinstance(value, dict):
         raise InputError(f"{name} does not hold a JSON object. Correct it, or copy it again.")
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        level = _containers_in(level)
-    if level:
+    if is_deeper(value, MAX_DEPTH):
         raise _too_deep(name)
     return value
 
 
-def _containers_in(containers: list[Any]) -> list[Any]:
-    inner = []
-    for container in containers:
-        items = container.values() if type(container) is dict else container
-        inner += [item for item in items if type(item) in (dict, list)]
-    return inner
+def read_json(store: Reader, path: str, info: FileInfo) -> dict[str, Any]:
+    """The object in a JSON file. One that is too large is refused unread."""
+    if info.size > MAX_JSON_BYTES:
+        raise _too_large(store.name(path), f"{MAX_JSON_BYTES >> 20} MiB")
+    return json_object(store.read(path, 0, info.size, info.version), store.name(path))
+
+
+def read_yaml(store: Reader, path: str, info: FileInfo) -> Any:
+    """The value in a YAML file. Of one that is too large, only enough is read to show that."""
+    size = min(info.size, MAX_YAML_BYTES + 1)
+    return yaml_document(store.read(path, 0, size, info.version), store.name(path))
 
 
 def json_bytes(value: object) -> bytes:

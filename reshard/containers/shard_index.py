@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from reshard.containers.documents import json_object
+from reshard.containers.documents import read_json
 from reshard.errors import InputError
 from reshard.storage import FileInfo, Reader, safe_path
 
@@ -15,7 +15,7 @@ ENTRY_FILES = (SINGLE, INDEX, "pytorch_model.bin", BIN_INDEX)  # as transformers
 def read_weight_map(store: Reader, path: str, info: FileInfo) -> dict[str, str]:
     """By each tensor's name, the file that the index at this path gives for it."""
     name = store.name(path)
-    weight_map = json_object(store.read(path, 0, info.size, info.version), name).get("weight_map")
+    weight_map = read_json(store, path, info).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
         raise InputError(f"{name} has no usable weight_map. Copy or download it again.")
     return weight_map

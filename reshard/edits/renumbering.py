@@ -19,7 +19,7 @@ Numbers = Mapping[int, int]  # from a layer's old number to its new one. A layer
 _OTHER_STACK = re.compile(r"visi|visual|audio|projector|mtp\\?\.(layers|[0-9])")
 # In a logical name, a Hugging Face key or a pattern for one.
 _LAYER = re.compile(r"(?P<before>.*?\blayers\\?\.)(?P<after>.*)", re.DOTALL)
-_ONE_LAYER = re.compile(r"(?P<number>[0-9]+)(?P<rest>(\\?\.|\$|$).*)", re.DOTALL)
+_ONE_LAYER = re.compile(r"(?P<number>[0-9]{1,18})(?P<rest>(\\?\.|\$|$).*)", re.DOTALL)
 _EVERY_LAYER = re.compile(r"\(?(\.?\*|\.\+|\\d[+*]|\[0-9\][+*]|\[\^\\?\.\]\+)|$")
 _FIRST_DIGITS = re.compile(r"([0-9]+)\*")  # ModelOpt's way to name a whole layer
 _SOME_NUMBER = re.compile(r"(?<!experts\.)(?<!experts\\\.)(?<![\w-])[0-9]+\b(?!-9)")

@@ -3,7 +3,7 @@
 Defaults are those of transformers' config classes. Configs are written in version 4's spelling, which 5 reads too.
 """
 
-import math
+import sys
 import typing
 from collections.abc import Callable
 from typing import Any
@@ -281,11 +281,14 @@ def _value(config: Config, field: str, names: typing.Sequence[str], default: Any
     kind = field_type(field)
     if kind is int:
         least = 1 if default is REQUIRED or field in _NEVER_ZERO else 0
-        good = type(value) is int and least <= value <= MAX_COUNT.get(field, 2**40)
+        most = MAX_COUNT.get(field, 2**40)
+        if type(value) is int and value > most:
+            raise ConfigValueError(f"config.json sets {name} to {str(value)[:40]!r}, past the limit of {most:,}.")
+        good = type(value) is int and least <= value
     elif kind in (bool, str):
         good = type(value) is kind
     else:
-        good = type(value) in (int, float) and math.isfinite(value)
+        good = type(value) in (int, float) and abs(value) <= sys.float_info.max  # which NaN is not
     if not good:
         raise ConfigValueError(f"config.json sets {name} to {str(value)[:40]!r}, which is not a usable value.")
     return value if kind in (int, bool, str) else float(value)
@@ -332,7 +335,9 @@ def count(config: Config, name: str, most: int = 2**40, default: int | None = No
     """A size. Without a default, the config must have it."""
     value = config.get(name, default)
     if type(value) is not int or not 0 < value <= most:
-        raise ConfigValueError(f"config.json needs {name} as a whole number from 1, and has {str(value)[:40]}.")
+        raise ConfigValueError(
+            f"config.json needs {name} as a whole number from 1 to {most:,}, and has {str(value)[:40]}."
+        )
     return value
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reshard.errors import InputError
+from reshard.nesting import MAX_DEPTH, is_deeper
 from reshard.text import parse_size
 
 ALL = "all"
@@ -43,7 +44,7 @@ def _count(given: object, flag: str) -> int:
 
 def _large_count(given: object, flag: str) -> int:
     if type(given) is not int or not 0 < given < _ROW_LIMIT:
-        raise InputError(f"{flag} is {given!r}. Give a whole number of 1 or more.")
+        raise InputError(f"{flag} is {given!r}. Give a whole number of 1 or more, and below {_ROW_LIMIT:,}.")
     return given
 
 
@@ -83,7 +84,9 @@ def _layers(given: object, flag: str) -> tuple[int, ...]:
     text = _with_commas(given)
     runs = [_layer_range(part) for part in text.split(",")]
     if not all(runs) or any(first.stop > second.start for first, second in itertools.pairwise(runs)):
-        raise InputError(f"{flag} is {text[:80]!r}. Give layers from 0, in order and once each, as in 0-3,60.")
+        raise InputError(
+            f"{flag} is {text[:80]!r}. Give layers from 0 to 9999 at most, in order and once each, as in 0-3,60."
+        )
     return tuple(itertools.chain(*runs))
 
 
@@ -113,14 +116,19 @@ def _setting(pair: str, flag: str) -> tuple[str, Any]:
         f"{flag} is {pair[:80]!r}. Give KEY=VALUE with a JSON value, as in rope_theta=1e6, use_cache=false or "
         "'hidden_act=\"gelu\"'."
     )
+    too_deep = InputError(f"{flag} is {pair[:80]!r}, which nests past the limit of {MAX_DEPTH} deep. Correct it.")
     key, _, text = map(str.strip, pair.partition("="))
     if not re.fullmatch(r"\w+(\.\w+)*", key):
         raise refusal
     try:
         value = json.loads(text)
         json.dumps(value, allow_nan=False)  # Python reads NaN and Infinity, which are not JSON
-    except (ValueError, RecursionError):
+    except ValueError:
         raise refusal from None
+    except RecursionError:
+        raise too_deep from None
+    if is_deeper(value, MAX_DEPTH - len(key.split("."))):
+        raise too_deep
     return key, value
 
 

@@ -15,6 +15,7 @@ from reshard.storage import direct
 from reshard.storage.base import FileInfo, Writer
 from reshard.storage.mounts import BucketMount, bucket_mount
 
+MAX_FOLDER_DEPTH = 100
 _DRAFT = re.compile(r"(?P<path>.+)\.(?P<upload>[0-9a-f]{12})\.reshard-draft")
 _NOTE = "user.reshard"  # an extended attribute
 
@@ -73,6 +74,8 @@ class LocalStore(Writer):
             raise InputError(f"{self.url} is a file. Give the folder of the checkpoint.")
         seen = set()
         for folder, subfolders, names in os.walk(self.url, followlinks=True):
+            if folder.count("/", len(self.url)) > MAX_FOLDER_DEPTH:
+                raise InputError(f"{self.url} has folders past the limit of {MAX_FOLDER_DEPTH} deep. Move them out.")
             real = os.path.realpath(folder)
             if real in seen:  # a link that leads back up
                 subfolders.clear()

@@ -11,6 +11,7 @@ from reshard.expressions import Expressions
 from reshard.formats.hf import engine_limits, ignore_list
 from reshard.formats.hf.keys import Entry
 
+MAX_GLOB = 1000  # characters. fnmatch can take time in their square
 _EXPERTS = ".experts."
 _STACKED = (".experts.gate_up_proj", ".experts.down_proj", ".experts.up_proj")  # parameters of the module `experts`
 
@@ -67,6 +68,8 @@ def _matcher(pattern: str) -> Callable[[str], object]:
     """A glob matches whole dotted parts of a name. After `re:` comes a regular expression, as in an ignore list."""
     if pattern.startswith("re:"):
         return Expressions([pattern.removeprefix("re:")], "--keep-plain").matches
+    if len(pattern) > MAX_GLOB:
+        raise InputError(f"--keep-plain {pattern[:80]!r} is past the limit of {MAX_GLOB:,} characters. Shorten it.")
     glob = re.compile(fnmatch.translate(f"*.{pattern.removesuffix('.weight')}.*"))
     return lambda module: glob.match(f".{module}.")
 

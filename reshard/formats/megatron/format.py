@@ -9,7 +9,7 @@ from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.outline import NoArchitectureError
 from reshard.checkpoint.target import WriteOptions
 from reshard.containers import dcp
-from reshard.containers.documents import json_object
+from reshard.containers.documents import read_json
 from reshard.containers.tracker import RELEASE, TRACKER, tracked_folder
 from reshard.errors import InputError, UnfinishedError
 from reshard.formats.format import Files, Format, RankLoading, TargetSigns
@@ -33,7 +33,7 @@ _SAVED_BY_A_RUN = re.compile(r"(non_persistent/)?(iter_\d+|release)/.*\.(pt|dist
 
 def _read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
     marker = dist_read.MARKER
-    backend = json_object(store.read(marker, 0, *files[marker]), store.name(marker)).get("sharded_backend")
+    backend = read_json(store, marker, files[marker]).get("sharded_backend")
     if backend != "torch_dist":
         raise InputError(
             f"{store.url} is a Megatron checkpoint of the kind {backend!r}, which reshard does not read. Load it in "

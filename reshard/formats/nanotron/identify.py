@@ -9,7 +9,7 @@ from reshard.checkpoint.describe import describe, describe_arch, made_from, with
 from reshard.checkpoint.side_files import SideFiles
 from reshard.checkpoint.tokenizer import SPECIAL_IDS, Tokenizer
 from reshard.checkpoint.vocabulary import Embedding, keep_tokens
-from reshard.containers.documents import json_object, yaml_document
+from reshard.containers.documents import read_json, read_yaml
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.formats.nanotron import model_config
@@ -136,7 +136,7 @@ def _check_agreement(arch: Arch, saved: Arch, vocab_multiple: int, whose: str, n
 def _run_config(store: Reader, files: Mapping[str, FileInfo]) -> Any:
     if RUN_CONFIG not in files:
         return None
-    return yaml_document(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG]), store.name(RUN_CONFIG))
+    return read_yaml(store, RUN_CONFIG, files[RUN_CONFIG])
 
 
 def _unknown_trainer_keys(trainer: Any) -> list[str]:
@@ -149,7 +149,7 @@ def _vocab_multiple(trainer: Any) -> int:
 
 
 def _json(store: Reader, files: Mapping[str, FileInfo], path: str) -> dict[str, Any]:
-    return json_object(store.read(path, 0, *files[path]), store.name(path))
+    return read_json(store, path, files[path])
 
 
 def _inside(value: Any, *keys: str) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 
-from reshard.containers.documents import json_object
+from reshard.containers.documents import read_json
 from reshard.containers.dtensor import read_ranks
 from reshard.containers.sharded import Array, Arrays
 from reshard.errors import InputError
@@ -27,7 +27,7 @@ def split(arrays: Arrays) -> tuple[Arrays, dict[str, Array]]:
 
 def adapter(store: Reader, files: Files, arrays: Arrays) -> PeftAdapter:
     path = next((path for path in _SETTINGS if path in files), None)
-    settings = json_object(store.read(path, 0, *files[path]), store.name(path)) if path else {}
+    settings = read_json(store, path, files[path]) if path else {}
     if not path or not settings.keys() >= {"r", "lora_alpha"}:
         raise InputError(
             f"{store.url} holds a LoRA adapter, but not its alpha. Copy the run's {CONFIG} there. If it has none and "

@@ -10,7 +10,7 @@ from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.inventory import Inventory
 from reshard.checkpoint.side_files import ADAPTER_CONFIG, SideFiles
 from reshard.checkpoint.tokenizer.files import merged_model_files
-from reshard.containers.documents import json_object
+from reshard.containers.documents import read_json
 from reshard.containers.sharded import Array, Arrays, blobs
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
@@ -40,7 +40,7 @@ class _SavedFactor(NamedTuple):
 
 
 def open_folder(store: Reader, files: dict[str, FileInfo]) -> "PeftAdapter":
-    config = json_object(store.read(CONFIG, 0, *files[CONFIG]), store.name(CONFIG))
+    config = read_json(store, CONFIG, files[CONFIG])
     path = next((path for path in WEIGHTS if path in files), None)
     adapter = PeftAdapter(store, files, CONFIG, config, file_arrays(store, path, files[path]) if path else {})
     if path is None:

@@ -11,7 +11,7 @@ from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.inventory import CoverError
 from reshard.containers import safetensors
 from reshard.containers.blob import Blob, whole_numbers
-from reshard.containers.documents import json_object
+from reshard.containers.documents import read_json
 from reshard.containers.sharded import Arrays, Sharded
 from reshard.errors import InputError, some
 from reshard.formats.format import Files
@@ -91,7 +91,7 @@ def _joined(key: str, chunks: list[_PlacedChunk], store: Reader) -> Sharded:
 def _require_whole(store: Reader, files: Files, arrays: Arrays, config: Mapping[str, Any]) -> None:
     """With no family to give the shapes, the tensors whose sizes any config states show whether a rank is lost."""
     if _KEYS in files:
-        listed = json_object(store.read(_KEYS, 0, *files[_KEYS]), store.name(_KEYS))
+        listed = read_json(store, _KEYS, files[_KEYS])
         absent = [key for key in listed if key not in arrays and key != HEAD]
         if absent:
             raise CoverError(f"{store.url} lacks {some(absent)}.")

@@ -2,7 +2,7 @@
 
 import re
 
-from reshard.containers.documents import json_object
+from reshard.containers.documents import read_json
 from reshard.errors import InputError, UnfinishedError, some
 from reshard.formats.format import Files
 from reshard.storage import Reader
@@ -28,7 +28,7 @@ def verl_paths(store: Reader, files: Files) -> list[str]:
     """The file of each rank, in order. Where saves of several sizes lie together, verl's settings say which counts."""
     sizes = sorted({int(match[1]) for match in map(VERL_RANK.fullmatch, files) if match})
     if _VERL_SETTINGS in files:
-        settings = json_object(store.read(_VERL_SETTINGS, 0, *files[_VERL_SETTINGS]), store.name(_VERL_SETTINGS))
+        settings = read_json(store, _VERL_SETTINGS, files[_VERL_SETTINGS])
         sizes = [size for size in sizes if size == settings.get("world_size")] or sizes
     if len(sizes) > 1:
         raise InputError(f"{store.url} holds saves from {some(map(str, sizes))} ranks. Move all but one away.")

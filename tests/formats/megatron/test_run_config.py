@@ -3,10 +3,11 @@
 import pytest
 import yaml
 
+from reshard.containers.documents import yaml_document
 from reshard.formats.megatron.args.conflicts import conflicts
 from reshard.formats.megatron.args.layout import layout_args, read_layout
 from reshard.formats.megatron.args.read import read_arch
-from reshard.formats.megatron.args.run_config import parse_run_config, run_config_args, run_config_file
+from reshard.formats.megatron.args.run_config import run_config_args, run_config_file
 from reshard.formats.megatron.args.write import megatron_args
 from reshard.layout import Layout
 from tests.formats.megatron.archs import DENSE, EXPRESSIBLE
@@ -19,7 +20,7 @@ PATH = "run_config.yaml"
 def test_the_run_config_describes_the_same_model(arch):
     layout = Layout(tp=2, pp=2, first_stage_layers=1)
     files = run_config_file(megatron_args(arch) | layout_args(layout))
-    args = run_config_args(parse_run_config(files[PATH], PATH), PATH)
+    args = run_config_args(yaml_document(files[PATH], PATH), PATH)
     assert conflicts(arch, args) == []
     assert conflicts(read_arch(args), megatron_args(arch)) == []
     assert read_layout(args) == layout
@@ -29,7 +30,7 @@ def test_the_run_config_describes_the_same_model(arch):
 def test_every_field_is_one_that_bridge_wrote_too(name, tmp_path):
     text = next(golden.unpack(name, tmp_path).rglob("run_config.yaml")).read_bytes()
     theirs = yaml.safe_load(text)["model"]
-    args = megatron_args(read_arch(run_config_args(parse_run_config(text, PATH), PATH))) | {"moe_setting_of_a_fork": 1}
+    args = megatron_args(read_arch(run_config_args(yaml_document(text, PATH), PATH))) | {"moe_setting_of_a_fork": 1}
     ours = yaml.safe_load(run_config_file(args)[PATH])["model"]
     assert ours.keys() <= theirs.keys() | theirs["transformer"].keys()
 

@@ -7,12 +7,13 @@ import pytest
 from reshard.checkpoint.saved_run import SavedRun
 from reshard.checkpoint.side_files import SideFiles
 from reshard.containers import unpickle
+from reshard.containers.documents import yaml_document
 from reshard.errors import InputError
 from reshard.families.registry import family_expressing
 from reshard.formats.megatron.args.conflicts import conflicts
 from reshard.formats.megatron.args.layout import read_layout
 from reshard.formats.megatron.args.read import read_arch
-from reshard.formats.megatron.args.run_config import parse_run_config, run_config_args
+from reshard.formats.megatron.args.run_config import run_config_args
 from reshard.formats.megatron.args.write import megatron_args
 from reshard.formats.megatron.evidence import Evidence
 from reshard.formats.megatron.from_settings import from_settings
@@ -47,7 +48,7 @@ OLD = {
 
 def saved_args(folder):
     if path := next(folder.glob("torch_dist/*/run_config.yaml"), None):
-        return run_config_args(parse_run_config(path.read_bytes(), path.name), path.name)
+        return run_config_args(yaml_document(path.read_bytes(), path.name), path.name)
     with zipfile.ZipFile(next(folder.glob("torch_dist/*/common.pt"))) as archive:
         data = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
     return unpickle.fields(unpickle.loads(data, "common.pt")["args"])
@@ -189,11 +190,11 @@ def test_a_pipeline_layout_saved_as_lists():
 
 def test_a_run_config_is_only_data(tmp_path):
     text = f"model:\n  num_layers: 3\n  hook: !!python/object/apply:os.mkdir ['{tmp_path}/ran']\n"
-    assert run_config_args(parse_run_config(text.encode(), "run_config.yaml"), "run_config.yaml")["num_layers"] == 3
+    assert run_config_args(yaml_document(text.encode(), "run_config.yaml"), "run_config.yaml")["num_layers"] == 3
     assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("text", [b"model: [", b"\xff\xfe\x00", b"", b"model: 3", b"[" * 5000])
 def test_a_damaged_run_config_is_named(text):
     with pytest.raises(InputError, match=r"run_config\.yaml"):
-        run_config_args(parse_run_config(text, "run_config.yaml"), "run_config.yaml")
+        run_config_args(yaml_document(text, "run_config.yaml"), "run_config.yaml")

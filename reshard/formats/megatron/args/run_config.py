@@ -6,7 +6,7 @@ from typing import Any
 from reshard.blocks.gqa.megatron import YARN_PREFIXED
 from reshard.blocks.megatron import kinds
 from reshard.blocks.saved_args import SavedArgs
-from reshard.containers.documents import yaml_document
+from reshard.containers.documents import read_yaml
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.formats.megatron.args import mup, repeated_mtp, table
@@ -35,11 +35,7 @@ _FOLLOW_TP = ("_num_weight_shards", "_num_sequence_shards")
 
 
 def read_run_config(store: Reader, files: Mapping[str, FileInfo]) -> dict[str, Any]:
-    return parse_run_config(store.read(RUN_CONFIG, 0, *files[RUN_CONFIG]), store.name(RUN_CONFIG))
-
-
-def parse_run_config(text: bytes | bytearray, name: str) -> dict[str, Any]:
-    return fields(yaml_document(text, name))
+    return fields(read_yaml(store, RUN_CONFIG, files[RUN_CONFIG]))
 
 
 def run_config_args(document: Mapping[str, Any], name: str) -> dict[str, Any]:
