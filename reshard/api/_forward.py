@@ -116,6 +116,7 @@ def _with_megatron_args(side: Side, checkpoint: Checkpoint, loader: str | None) 
     return dataclasses.replace(
         side,
         megatron_args=args,
+        loader=loader,
         flags=tuple(flags(args)) if _is_built_from_flags(checkpoint, loader) else None,
         accepted=(*side.accepted, *_in_loaders_code(checkpoint, build._replace(loader=loader))),
     )
@@ -271,12 +272,21 @@ class ForwardCheck:
         writing = self.options.request.writing
         layout = layout or Layout()
         args = {}
+        loader = CORE
         if to in MEGATRON:
             build = builds.to_write(source.model, writing, FORMATS[to].has_fixed_layout).build
+            loader = build.loader
             args = loading_args(source, layout, build)
             args["transformer_impl"] = "local" if writing.layer_spec == "local" else "transformer_engine"
         return dataclasses.replace(
-            a, format=to, layout=layout, megatron_args=args, adapter=None, arrays=None, edits=RequestedEdits()
+            a,
+            format=to,
+            layout=layout,
+            megatron_args=args,
+            loader=loader,
+            adapter=None,
+            arrays=None,
+            edits=RequestedEdits(),
         )
 
     def dry_run(self, a: Side, b: Side, converting: bool) -> None:

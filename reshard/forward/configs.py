@@ -8,13 +8,13 @@ Config = Mapping[str, Any]
 
 
 class TowerKind(enum.Enum):
-    """Whether a model has a vision tower, and how the check runs it."""
+    """Whether a model has a vision tower, and whether it is run. One that is has a row in rank/vision/table.py."""
 
     NONE = enum.auto()
     ALONE = enum.auto()  # an InternViT with no language model
     LLAVA = enum.auto()  # an InternViT before a language model, which Megatron builds from its own layers
-    WHOLE = enum.auto()  # Megatron keeps transformers' own tower
-    IDLE = enum.auto()  # only the language model is run
+    WHOLE = enum.auto()  # any other before a language model. Some loader keeps it whole on each rank
+    IDLE = enum.auto()  # only the language model is run, for an eval
 
 
 class ModelType(NamedTuple):
@@ -24,21 +24,25 @@ class ModelType(NamedTuple):
     runs_as: str | None = None  # transformers' type for the same model
     renamed: bool = False  # transformers renames its layers' tensors as it loads them
     opengvlab: bool = False  # its config and its tensors have the names of OpenGVLab's own code
+    moonshot: bool = False  # its tower's config may have the names of Moonshot's own code
     zero_centred: bool = False  # its norms are so in transformers too
     fused_experts: bool = False  # on disk, one tensor holds all of a layer's experts
     experts_by_input: bool = False  # and that tensor may hold each as [inputs, outputs]
+    mrope_sections: tuple[int, ...] = ()  # M-RoPE's usual frequencies for time, rows and columns, if it has M-RoPE
     interleaved_mrope: bool = False  # M-RoPE gives the frequencies to the three axes in turn
     averages_streams: bool = False  # its hyper-connections end in a mean, and only Megatron's MTP layers have any
     clamped: bool = False  # its MLP clamps its activations, whether or not the config names a limit
     whole_only: bool = False  # the check cannot take its layers apart, so it has an eval and no forward check
 
 
+_QWEN3_VL = ModelType(TowerKind.WHOLE, mrope_sections=(24, 20, 20), interleaved_mrope=True)
+_QWEN3_5 = _QWEN3_VL._replace(mrope_sections=(11, 11, 10), zero_centred=True)
 MODEL_TYPES = {
     "deepseek_v4": ModelType(renamed=True),
     "ernie4_5_moe": ModelType(renamed=True),
     "exaone_moe": ModelType(renamed=True),
     "gemma4": ModelType(TowerKind.IDLE, whole_only=True),
-    "glm5_next": ModelType(TowerKind.IDLE, renamed=True, averages_streams=True),
+    "glm5_next": ModelType(TowerKind.WHOLE, renamed=True, averages_streams=True),
     "gpt_oss": ModelType(fused_experts=True, clamped=True),
     "granitemoe": ModelType(fused_experts=True),
     "hy_v3": ModelType(renamed=True),
@@ -47,20 +51,20 @@ MODEL_TYPES = {
     "internvl_chat": ModelType(TowerKind.LLAVA, opengvlab=True),
     "internvl_vision": ModelType(TowerKind.ALONE),
     "kimi_k2": ModelType(runs_as="deepseek_v3"),
-    "kimi_k25": ModelType(TowerKind.IDLE),
-    "llama4": ModelType(TowerKind.IDLE),
+    "kimi_k25": ModelType(TowerKind.WHOLE, moonshot=True),
+    "llama4": ModelType(TowerKind.WHOLE),
     "mimo_v2_flash": ModelType(renamed=True),
     "minimax_m3_vl": ModelType(TowerKind.IDLE, whole_only=True),
     "muse_spark": ModelType(TowerKind.IDLE, whole_only=True),
     "nemotron_h": ModelType(renamed=True),
-    "qwen2_5_vl": ModelType(TowerKind.WHOLE),
-    "qwen3_5": ModelType(TowerKind.IDLE, zero_centred=True),
-    "qwen3_5_moe": ModelType(TowerKind.IDLE, zero_centred=True),
+    "qwen2_5_vl": ModelType(TowerKind.WHOLE, mrope_sections=(16, 24, 24)),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5,
     "qwen3_5_moe_text": ModelType(zero_centred=True),
     "qwen3_5_text": ModelType(zero_centred=True),
     "qwen3_next": ModelType(zero_centred=True),
-    "qwen3_vl": ModelType(TowerKind.WHOLE, interleaved_mrope=True),
-    "qwen3_vl_moe": ModelType(TowerKind.WHOLE, fused_experts=True, experts_by_input=True, interleaved_mrope=True),
+    "qwen3_vl": _QWEN3_VL,
+    "qwen3_vl_moe": _QWEN3_VL._replace(fused_experts=True, experts_by_input=True),
     "qwen4_exp": ModelType(TowerKind.IDLE, whole_only=True),
 }
 
@@ -79,6 +83,20 @@ _TOWER_FIELDS = {
     "image_size": ("image_size", 224),
     "patch_size": ("patch_size", 14),
     "layer_norm_eps": ("layer_norm_eps", 1e-6),
+}
+# Moonshot's fields, and transformers' name for each.
+_MOONVIT_FIELDS = {
+    "vt_hidden_size": "hidden_size",
+    "vt_intermediate_size": "intermediate_size",
+    "vt_num_attention_heads": "num_attention_heads",
+    "vt_num_hidden_layers": "num_hidden_layers",
+    "init_pos_emb_height": "pos_emb_height",
+    "init_pos_emb_width": "pos_emb_width",
+    "init_pos_emb_time": "pos_emb_time",
+}
+_MOONVIT_PROJECTOR_FIELDS = {
+    "vt_hidden_size": "projection_hidden_size",
+    "projector_ln_eps": "projection_layer_norm_eps",
 }
 
 
@@ -157,7 +175,9 @@ def language_prefix(config: Config) -> str:
 
 
 def native(config: Config) -> Config:
-    """A config written for OpenGVLab's own code, restated for transformers' classes. Any other is returned as it is."""
+    """A config written for its maker's own code, restated for transformers' classes. Any other is returned as it is."""
+    if model_type(config).moonshot:
+        return _native_kimi(config)
     if not model_type(config).opengvlab:
         return config
     if is_tower(config):
@@ -171,6 +191,14 @@ def native(config: Config) -> Config:
         "vision_feature_layer": config.get("select_layer", -1),
         "tie_word_embeddings": text.get("tie_word_embeddings", False),
     }
+
+
+def _native_kimi(config: Config) -> Config:
+    """Where a config has a field under both names, transformers' holds."""
+    given = config.get("vision_config") or {}
+    tower = {native_name: given[name] for name, native_name in _MOONVIT_FIELDS.items() if name in given}
+    projector = {native_name: given[name] for name, native_name in _MOONVIT_PROJECTOR_FIELDS.items() if name in given}
+    return {**projector, **config, "vision_config": {**tower, **given}}
 
 
 def _native_tower(config: Config) -> Config:

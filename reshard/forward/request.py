@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from reshard.containers.sharded import Arrays
 from reshard.layout import Layout
+from reshard.loaders import CORE
 from reshard.storage import Reader
 
 MEGATRON = ("megatron", "megatron-legacy")
@@ -48,6 +49,7 @@ class Side:
     has_multipliers: bool = False  # its config scales the embedding, the residual stream, attention or the logits
     # Only Megatron's formats have these: first as `reshard args` gives them, then as driver/saved.py reads them.
     megatron_args: Mapping[str, Any] = field(default_factory=dict)
+    loader: str = CORE  # the tool that builds the model, and so names the tensors of its tower
     flags: tuple[str, ...] | None = None  # the words of `reshard args`, where the loader builds the model from those
     adapter: Reader | None = None  # the folder of a LoRA adapter, which is merged into the weights as they are read
     rope_interleaved: bool | None = None  # for nanotron: the user's word, where it overrules the checkpoint's

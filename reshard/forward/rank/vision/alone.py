@@ -12,7 +12,7 @@ from reshard.forward.rank.tap import Tap
 from reshard.forward.rank.tensors import Tensor, to_numpy
 from reshard.forward.rank.vision.hf import HfTower
 from reshard.forward.rank.vision.mcore import MegatronTower
-from reshard.forward.rank.vision.network import NativeInternViT
+from reshard.forward.rank.vision.native import InternVitAlone
 from reshard.forward.records import NO_LANGUAGE_MODEL, Logits, RankSurvey, RunSpec
 from reshard.forward.request import Side
 
@@ -40,10 +40,11 @@ class HfTowerRunner(_TowerRunner):
         self._tower.step(step, hidden, tap)
 
     def load_whole(self) -> None:
-        self._whole = NativeInternViT(hf.load_pretrained(self._model, self._weights, set(), self.dtype, self.device))
+        model = hf.load_pretrained(self._model, self._weights, set(), self.dtype, self.device)
+        self._whole = InternVitAlone(model, self.device)
 
     def logits(self, ids: Tensor, routing: Mapping[int, Values]) -> Logits:
-        return Logits(to_numpy(self._whole.see(self._tower.image)[0]), {}, {})
+        return Logits(to_numpy(self._whole.see()[0]), {}, {})
 
 
 class MegatronTowerRunner(_TowerRunner):
@@ -67,4 +68,4 @@ class MegatronTowerRunner(_TowerRunner):
         tower = self._tower
         if not tower.here:
             return Logits(None, {}, {})
-        return Logits(to_numpy(tower.network.see(tower.image)[0]), {}, {})
+        return Logits(to_numpy(tower.network.see()[0]), {}, {})

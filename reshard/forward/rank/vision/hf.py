@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 
+from reshard.forward import configs
 from reshard.forward.rank.hf.runner import HfRunner
 from reshard.forward.rank.hf.weights import Tensors
 from reshard.forward.rank.runner import Runner
 from reshard.forward.rank.tap import Tap
 from reshard.forward.rank.tensors import Tensor
 from reshard.forward.rank.vision.image import with_image
-from reshard.forward.rank.vision.network import NativeInternViT, Network, QwenTower
+from reshard.forward.rank.vision.table import native_network
 from reshard.forward.rank.vision.tower import TowerSteps
 from reshard.forward.records import RankSurvey, RunSpec
 from reshard.forward.request import Side
@@ -18,12 +19,7 @@ from reshard.forward.request import Side
 
 class HfTower(TowerSteps):
     def __init__(self, runner: Runner, model: Any, weights: Tensors) -> None:
-        network: Network
-        if visual := getattr(getattr(model, "model", None), "visual", None):
-            network = QwenTower(visual, torch.nn.ModuleDict({"visual": visual}), runner.device)
-        else:
-            network = NativeInternViT(model)
-        super().__init__(runner, model.config, network)
+        super().__init__(runner, model.config, native_network(runner.side, model, runner.device))
         self._weights = weights
 
     def _find(self, survey: RankSurvey, steps: list[int]) -> list[int]:
@@ -59,11 +55,14 @@ class HfVisionRunner(HfRunner):
 
     def _whole_logits(self, ids: Tensor) -> Tensor:
         """transformers itself places the image and numbers the positions."""
-        image = self._tower.image
+        image = self._tower.network.image
         config = self._whole.config
         # OpenGVLab's configs name no token for the image. Its embedding is overwritten, so any will do.
         marker = config.text_config.vocab_size - 1
         config.image_token_id = marker
         ids = with_image(ids, image, marker)
-        grid = {} if image.grid is None else {"image_grid_thw": image.grid, "mm_token_type_ids": (ids == marker).int()}
-        return self._whole(ids, pixel_values=image.pixels, **grid).logits
+        config.video_token_id = config.video_start_token_id = -1  # no token of the prompt is to stand for a video
+        layout = image.layout
+        if configs.model_type(self.side.config).mrope_sections:
+            layout["mm_token_type_ids"] = (ids == marker).int()
+        return self._whole(ids, pixel_values=image.pixels, **layout).logits

@@ -1,6 +1,7 @@
 """The seeded random image, and its place among the tokens."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,25 +15,34 @@ GRID = (5, 6)
 
 
 class Image(NamedTuple):
+    """An image with no two patches alike, so that their order shows."""
+
     pixels: Tensor  # as the model's processor would give them
-    grid: Tensor | None  # Qwen's frames, rows and columns of patches
+    grid: Tensor | None  # its frames, rows and columns of patches, for a tower that takes any size
     patches: int
     tokens: int  # the language model's share
 
+    @property
+    def layout(self) -> dict[str, Tensor]:
+        """What transformers' models take beside the pixels."""
+        return {} if self.grid is None else {"image_grid_thw": self.grid}
 
-def make_image(tower: Any, ratio: float, dtype: Any, device: Any) -> Image:
-    """An image for a tower's config, with no two patches alike, so that their order shows.
+    def to(self, device: Any, dtype: Any) -> "Image":
+        grid = None if self.grid is None else self.grid.to(device)
+        return self._replace(pixels=self.pixels.to(device, dtype), grid=grid)
 
-    `ratio` is InternVL's downsampling.
-    """
-    if hasattr(tower, "spatial_merge_size"):
-        rows, columns = (size * tower.spatial_merge_size for size in GRID)
-        pixels = _noise(rows * columns, tower.in_channels * tower.temporal_patch_size * tower.patch_size**2)
-        grid = torch.tensor([[1, rows, columns]], device=device)
-        return Image(pixels.to(device, dtype), grid, rows * columns, math.prod(GRID))
-    patches = math.prod(size // patch for size, patch in zip(tower.image_size, tower.patch_size, strict=True))
-    pixels = _noise(1, tower.num_channels, *tower.image_size)
-    return Image(pixels.to(device, dtype), None, patches, round(patches * ratio**2))
+
+def grid_of_patches(merged: Sequence[int], patch: Sequence[int]) -> Image:
+    """An image that comes as patches of this shape. `merged` are the rows and columns of them that make a token."""
+    rows = GRID[0] * merged[0]
+    columns = GRID[1] * merged[1]
+    return Image(_noise(rows * columns, *patch), torch.tensor([[1, rows, columns]]), rows * columns, math.prod(GRID))
+
+
+def one_tile(channels: int, size: Sequence[int], patch: Sequence[int], ratio: float) -> Image:
+    """An image of a tower's fixed size. The projector shrinks each of its sides by `ratio`."""
+    patches = (size[0] // patch[0]) * (size[1] // patch[1])
+    return Image(_noise(1, channels, *size), None, patches, round(patches * ratio**2))
 
 
 def with_image(ids: Tensor, image: Image, marker: int) -> Tensor:

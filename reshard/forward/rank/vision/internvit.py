@@ -1,7 +1,6 @@
 """InternViT on megatron-core's CLIPViTModel, and the projector of its LLaVA layout.
 
-The wheel has neither layer scale, nor a QK norm over all heads, nor a fused norm without Transformer Engine. Those
-three are written here.
+The wheel has neither layer scale nor a QK norm over all heads. Those are written here.
 """
 
 import math
@@ -23,29 +22,31 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
-from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 
+from reshard.forward import configs
 from reshard.forward.rank.tensors import Tensor
-from reshard.forward.rank.vision.image import Image
-from reshard.forward.rank.vision.network import Network
+from reshard.forward.rank.vision.layers import MegatronNetwork, NormThenLinear, tower_config, tp_size
+from reshard.forward.rank.vision.native import intern_image
+from reshard.forward.request import Side
 
 PROJECTOR_EPSILON = 1e-5  # torch's default, which InternVL's projector leaves alone
 
 
-class MegatronInternViT(Network):
+class MegatronInternViT(MegatronNetwork):
     parts = ("input_layernorm", "self_attention", "pre_mlp_layernorm", "mlp")
-    adds_bias = True
 
-    def __init__(self, tower: Any, language_width: int | None, saved_tp: int, dtype: Any) -> None:
-        """`tower` is transformers' config. The dummy heads are those of `saved_tp`, which the running TP divides."""
+    def __init__(self, side: Side, model_config: Any, dtype: Any, device: Any) -> None:
+        """The dummy heads are those of the saved TP, which the running TP divides."""
+        tower = getattr(model_config, "vision_config", model_config)
+        saved_tp = side.layout.tp
         real = tower.num_attention_heads
         size = tower.hidden_size // tower.num_attention_heads
         heads = math.ceil(real / saved_tp) * saved_tp
-        first_head = heads // _tp() * mpu.get_tensor_model_parallel_rank()
+        first_head = heads // tp_size() * mpu.get_tensor_model_parallel_rank()
         self._all_dummies = first_head >= real
-        config = _config(
+        config = tower_config(
             dtype,
             num_layers=tower.num_hidden_layers,
             hidden_size=tower.hidden_size,
@@ -63,18 +64,20 @@ class MegatronInternViT(Network):
         )
         self.module = self._tower
         self.blocks = self._tower.decoder.layers
+        self.image = intern_image(model_config).to(device, dtype)
         self._projector = None
-        if language_width is not None:
-            sizes = {"hidden_size": language_width, "ffn_hidden_size": language_width}
-            config = _config(dtype, num_layers=1, num_attention_heads=_tp(), **sizes)
-            linears = MLPSubmodules(linear_fc1=_NormThenLinear, linear_fc2=RowParallelLinear)
+        if not configs.is_tower(side.config):
+            language_width = side.megatron_args["hidden_size"]
+            sizes = {"hidden_size": language_width, "ffn_hidden_size": language_width, "num_attention_heads": tp_size()}
+            config = tower_config(dtype, num_layers=1, layernorm_epsilon=PROJECTOR_EPSILON, **sizes)
+            linears = MLPSubmodules(linear_fc1=NormThenLinear, linear_fc2=RowParallelLinear)
             self._projector = MultimodalProjector(config, linears, "mlp", 4 * tower.hidden_size)
             self.module = MegatronModule(config)
             self.module.vision_model = self._tower
             self.module.vision_projection = self._projector
 
-    def see(self, image: Image) -> list[Tensor]:
-        hidden = self._tower(image.pixels)
+    def see(self) -> list[Tensor]:
+        hidden = self._tower(self.image.pixels)
         if self._projector is None:
             return [hidden[0]]
         patches = pixel_shuffle(hidden[:, 1:])  # without the class token
@@ -82,25 +85,6 @@ class MegatronInternViT(Network):
 
     def is_padding(self, name: str) -> bool:
         return self._all_dummies and ".self_attention." in name and not name.endswith("linear_proj.bias")
-
-
-def _tp() -> int:
-    return int(mpu.get_tensor_model_parallel_world_size())
-
-
-def _config(dtype: Any, **sizes: Any) -> Any:
-    return TransformerConfig(
-        **sizes,
-        tensor_model_parallel_size=_tp(),
-        activation_func=torch.nn.functional.gelu,
-        add_bias_linear=True,
-        attention_softmax_in_fp32=True,
-        params_dtype=dtype,
-        bf16=dtype == torch.bfloat16,
-        transformer_impl="local",
-        use_cpu_initialization=True,  # with the next line, memory that is never touched
-        perform_initialization=False,
-    )
 
 
 def _layer_spec(tower: Any) -> Any:
@@ -142,7 +126,7 @@ class _NormOverHeads(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__()
-        share = hidden_size * config.num_attention_heads // _tp()  # `hidden_size` is one head's
+        share = hidden_size * config.num_attention_heads // tp_size()  # `hidden_size` is one head's
         self.weight = torch.nn.Parameter(torch.empty(share))
         self._eps = eps
         self._width = config.hidden_size
@@ -159,17 +143,3 @@ class _NormOverHeads(torch.nn.Module):  # type: ignore[misc]
         groups = {"tp_group": mpu.get_tensor_model_parallel_group(), "dp_cp_group": metadata["dp_cp_group"]}
         state = self.state_dict(keep_vars=True)
         return make_sharded_tensors_for_checkpoint(state, prefix, {"weight": 0}, sharded_offsets, **groups)
-
-
-class _NormThenLinear(ColumnParallelLinear):  # type: ignore[misc]
-    """Has the names of Transformer Engine's fused layer, which are the only ones that the LLaVA layout knows."""
-
-    def __init__(self, inputs: int, *args: Any, **kwargs: Any) -> None:
-        super().__init__(inputs, *args, **kwargs)
-        self.layer_norm_weight = torch.nn.Parameter(torch.empty(inputs))
-        self.layer_norm_bias = torch.nn.Parameter(torch.empty(inputs))
-
-    def forward(self, hidden: Tensor) -> Any:
-        weight = self.layer_norm_weight
-        bias = self.layer_norm_bias
-        return super().forward(torch.nn.functional.layer_norm(hidden, weight.shape, weight, bias, PROJECTOR_EPSILON))

@@ -1,7 +1,7 @@
-"""A Megatron checkpoint with a vision tower: the LLaVA layout, or ms-swift's with transformers' tower kept whole."""
+"""A Megatron checkpoint with a vision tower: one of Megatron's layers, or transformers' own kept whole."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from megatron.core import parallel_state as mpu
 from megatron.core.transformer.module import MegatronModule
 
 from reshard.dtypes import Values
-from reshard.forward import configs, modules
+from reshard.forward import configs
 from reshard.forward.rank.hf import model as hf
 from reshard.forward.rank.mcore import model as mcore
 from reshard.forward.rank.mcore.config import build_refused
@@ -21,9 +21,9 @@ from reshard.forward.rank.runner import Runner, place
 from reshard.forward.rank.tap import Tap
 from reshard.forward.rank.tensors import Tensor, first_output
 from reshard.forward.rank.vision.image import BEFORE, positions, with_image
-from reshard.forward.rank.vision.internvit import MegatronInternViT
-from reshard.forward.rank.vision.network import Network, QwenTower
+from reshard.forward.rank.vision.network import Network
 from reshard.forward.rank.vision.sources import DistTowerSource, RankTowerSource
+from reshard.forward.rank.vision.table import Whole, megatron_form, native_network
 from reshard.forward.rank.vision.tower import TowerSteps
 from reshard.forward.records import Logits, RankSurvey, RunSpec
 from reshard.forward.request import Side
@@ -43,14 +43,23 @@ class MegatronTower(TowerSteps):
         self.here = mpu.get_pipeline_model_parallel_rank() == 0
         self._chunks = []
         self._wanted = {}
-        if self.here:
-            self._chunks.append(network.module)
-            for name, empty in self._empty.items():
-                self._wanted[name] = WantedWeight(0, name, name, None, None, empty, modules.tower_sharding(name))
+        form = megatron_form(side)
+        self._is_whole = isinstance(form, Whole)
+        prefix = form.prefix if isinstance(form, Whole) else ""
+        if not self.here:
+            return
+        for name, empty in self._empty.items():
+            sharding = network.sharding(name)
+            self._wanted[name] = WantedWeight(0, prefix + name, prefix + name, None, None, empty, sharding)
+        self._chunks.append(_holder(self._wanted.values()) if self._is_whole else network.module)
 
     def load_whole(self) -> None:
         self.release()
         load_chunks(self.source, self._chunks, list(self._wanted.values()), self._runner.device)
+        if self._is_whole and self.here:
+            for stored, weight in self._wanted.items():
+                for name, tensor in self._unpacked(stored, self._chunks[0].get_parameter(weight.name)):
+                    place(self.network.module, name, tensor)
 
     def _find(self, survey: RankSurvey, steps: list[int]) -> list[int]:
         of_tower = RankSurvey(survey.shape, [], "", survey.precision, 0)
@@ -85,16 +94,16 @@ class MegatronVisionRunner(MegatronRunner):
             super().load_whole()
 
     def logits(self, ids: Tensor, routing: Mapping[int, Values]) -> Logits:
-        image = self._tower.image
+        image = self._tower.network.image
         features, *deep = self._features()
         ids = with_image(ids, image, self._vocabulary - 1)
         with contextlib.ExitStack() as hooks:
             for chunk in self._chunks:
                 if chunk.pre_process:
                     hooks.enter_context(chunk.embedding.register_forward_hook(partial(_place_image, features)))
-                if image.grid is not None:
+                if configs.model_type(self.side.config).mrope_sections:
                     hooks.enter_context(chunk.rotary_pos_emb.register_forward_hook(self._three_axes))
-            for number, (layer,) in self._layers.items():
+            for number, (*_, layer) in self._layers.items():
                 if number < len(deep):
                     hooks.enter_context(layer.register_forward_hook(partial(_add_features, deep[number])))
             return super().logits(ids, routing)
@@ -103,10 +112,10 @@ class MegatronVisionRunner(MegatronRunner):
         """The image's features, on every stage: a layer that takes deepstack features may be on a later one."""
         tower = self._tower
         group = mpu.get_pipeline_model_parallel_group()
-        shape = 1 + len(tower.network.deepstack), tower.image.tokens, self._args["hidden_size"]
+        shape = 1 + len(tower.network.deepstack), tower.network.image.tokens, self._args["hidden_size"]
         features = torch.empty(shape, device=self.device)
         if tower.here:
-            features.copy_(torch.stack(tower.network.see(tower.image)))
+            features.copy_(torch.stack(tower.network.see()))
         dist.broadcast(features, mpu.get_pipeline_model_parallel_first_rank(), group)
         return list(features.to(self.dtype))
 
@@ -120,31 +129,43 @@ class MegatronVisionRunner(MegatronRunner):
 
     def _axes(self, frequencies: int) -> list[int]:
         """The axis that each frequency follows: 0 for time, 1 for the row and 2 for the column."""
-        sections = self._args.get("mrope_section") or self._config.text_config.rope_parameters.get("mrope_section")
+        kind = configs.model_type(self.side.config)
+        stated = self._args.get("mrope_section") or self._config.text_config.rope_parameters.get("mrope_section")
+        sections = stated or kind.mrope_sections
         axes = []
-        if configs.model_type(self.side.config).interleaved_mrope:  # in turn, while each one's share lasts
-            sections = sections or [24, 20, 20]
+        if kind.interleaved_mrope:  # in turn, while each one's share lasts
             for frequency in range(frequencies):
                 turn, axis = divmod(frequency, 3)
                 axes.append(axis if turn < sections[axis] else 0)
         else:
-            for axis, size in enumerate(sections or [16, 24, 24]):
+            for axis, size in enumerate(sections):
                 axes += [axis] * size
         return axes
 
 
 def build_network(side: Side, config: Any, dtype: Any, device: Any) -> Network:
     """The tower as Megatron's side runs it. `config` is transformers' object."""
-    if configs.model_type(side.config).tower is configs.TowerKind.WHOLE:
-        visual = hf.build_empty(side, dtype).model.visual
-        module = MegatronModule(None)
-        module.visual = torch.nn.ModuleDict({"visual": visual})
-        return QwenTower(visual, module, device)
-    width = None if configs.is_tower(side.config) else side.megatron_args["hidden_size"]
+    form = megatron_form(side)
+    if isinstance(form, Whole):
+        return native_network(side, hf.build_empty(side, dtype), device)
     try:
-        return MegatronInternViT(getattr(config, "vision_config", config), width, side.layout.tp, dtype)
+        return form(side, config, dtype, device)
     except (AssertionError, ValueError) as error:
         raise build_refused(error, side.layout) from error
+
+
+def _holder(weights: Iterable[WantedWeight]) -> Any:
+    """A module that has these weights and nothing else, so that Megatron can say how it would ask for them."""
+    holder = MegatronModule(None)
+    for weight in weights:
+        *path, leaf = weight.name.split(".")
+        module = holder
+        for name in path:
+            if not hasattr(module, name):
+                module.add_module(name, torch.nn.Module())
+            module = getattr(module, name)
+        module.register_parameter(leaf, torch.nn.Parameter(weight.empty))
+    return holder
 
 
 def _place_image(features: Tensor, module: Any, args: Any, embedded: Tensor) -> Tensor:

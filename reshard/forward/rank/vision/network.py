@@ -1,11 +1,10 @@
-"""A tower as the check sees it, and transformers' two kinds of tower."""
+"""A tower as the check sees it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
+from reshard.forward import modules
 from reshard.forward.rank.tensors import Tensor
 from reshard.forward.rank.vision.image import Image
 
@@ -13,56 +12,32 @@ from reshard.forward.rank.vision.image import Image
 class Network(ABC):
     """A tower and its projector, with their weights on the meta device."""
 
-    module: Any  # holds both, under the names that a checkpoint gives them
+    module: Any  # holds both
     blocks: Sequence[Any]
+    image: Image  # the one that it is run on
     parts: tuple[str, str, str, str]  # a block's first norm, attention, second norm and MLP
+    block_input = "hidden_states"  # its name, where it is passed by keyword
+    returns_tuple = False  # a block gives its hidden states as the first of a tuple
+    adds_bias = False  # as Megatron does, parts return (values, bias)
     deepstack: Sequence[int] = ()  # the blocks whose outputs are also projected, for the first language layers
-    adds_bias = False  # as Megatron does, parts return (values, bias) and blocks (values, context)
+    unexercised: Sequence[str] = ()  # where it does not compute what its loader does
 
     @abstractmethod
-    def see(self, image: Image) -> list[Tensor]:
-        """The features, then those of each deepstack block. Each has a row for each token."""
+    def see(self) -> list[Tensor]:
+        """The image's features, then those of each deepstack block. Each has a row for each token."""
+
+    def stored_name(self, name: str) -> str:
+        """A weight's name in a checkpoint. Weights that share one are stored one above the other."""
+        return name
+
+    def from_stored(self, name: str, rows: Tensor) -> Tensor:
+        """A weight, from its rows of the stored tensor."""
+        return rows
+
+    def sharding(self, name: str) -> modules.Sharding:
+        """How TP cuts a stored tensor."""
+        return modules.REPLICATED
 
     def is_padding(self, name: str) -> bool:
         """Whether this rank's share of the weight is all dummy heads, and so rightly zero."""
         return False
-
-
-class NativeInternViT(Network):
-    parts = ("layernorm_before", "attention", "layernorm_after", "mlp")
-
-    def __init__(self, model: Any) -> None:
-        """From InternVLVisionModel, or from the whole of InternVL."""
-        self._whole = getattr(model, "model", None)
-        tower = model
-        self.module = model
-        if self._whole is not None:
-            tower = self._whole.vision_tower
-            self.module = torch.nn.ModuleDict(
-                {"vision_tower": tower, "multi_modal_projector": self._whole.multi_modal_projector}
-            )
-        self.blocks = tower.encoder.layer
-
-    def see(self, image: Image) -> list[Tensor]:
-        if self._whole is None:
-            return [self.module(image.pixels).last_hidden_state[0]]
-        return [self._whole.get_image_features(pixel_values=image.pixels, return_dict=True).pooler_output[0]]
-
-
-class QwenTower(Network):
-    """Serves both sides, since a Megatron checkpoint holds transformers' own tower."""
-
-    parts = ("norm1", "attn", "norm2", "mlp")
-
-    def __init__(self, tower: Any, module: Any, device: Any) -> None:
-        self._tower = tower
-        self.module = module
-        self.blocks = tower.blocks
-        self.deepstack = sorted(getattr(tower.config, "deepstack_visual_indexes", ()))
-        tower.rotary_emb = type(tower.rotary_emb)(tower.config).to(device)
-
-    def see(self, image: Image) -> list[Tensor]:
-        output = self._tower(image.pixels, grid_thw=image.grid, return_dict=True)
-        if self.deepstack:
-            return [output.pooler_output, *output.deepstack_features]
-        return [output.pooler_output]

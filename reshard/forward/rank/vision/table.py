@@ -1,0 +1,58 @@
+"""Each model's tower: its class in transformers, and how each loader of Megatron checkpoints holds it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from reshard.forward.rank.vision.internvit import MegatronInternViT
+from reshard.forward.rank.vision.moonvit import MoonVit
+from reshard.forward.rank.vision.native import InternVitAlone, InternVlTower, Llama4Tower, QwenTower
+from reshard.forward.rank.vision.network import Network
+from reshard.forward.rank.vision.qwen_vit import MegatronQwenVit
+from reshard.forward.request import Side
+from reshard.loaders import SWIFT
+
+
+class Whole(NamedTuple):
+    """A tower that is whole on each rank, with this before its Hugging Face names."""
+
+    prefix: str
+
+
+# Or a tower of Megatron's layers, from a side, transformers' config, a dtype and a device.
+Form = Whole | Callable[[Side, Any, Any, Any], Network]
+
+
+class TowerRow(NamedTuple):
+    native: Callable[[Any, Any], Network]  # from transformers' model and a device
+    in_megatron: Form
+    by_loader: Mapping[str, Form] = {}  # where a loader holds it otherwise
+
+
+_UNDER_VISUAL = Whole("visual.")  # ms-swift keeps every tower in a module of this name
+_QWEN_VL = TowerRow(QwenTower, _UNDER_VISUAL)
+_QWEN3_5 = TowerRow(QwenTower, MegatronQwenVit, {SWIFT: _UNDER_VISUAL})
+TOWERS = {
+    "glm5_next": TowerRow(QwenTower, Whole("")),
+    "intern_vit_6b": TowerRow(InternVitAlone, MegatronInternViT),
+    "internvl": TowerRow(InternVlTower, MegatronInternViT),
+    "internvl_chat": TowerRow(InternVlTower, MegatronInternViT),
+    "internvl_vision": TowerRow(InternVitAlone, MegatronInternViT),
+    "kimi_k25": TowerRow(MoonVit, Whole(""), {SWIFT: _UNDER_VISUAL}),
+    "llama4": TowerRow(Llama4Tower, _UNDER_VISUAL),
+    "qwen2_5_vl": _QWEN_VL,
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5,
+    "qwen3_vl": _QWEN_VL,
+    "qwen3_vl_moe": _QWEN_VL,
+}
+
+
+def native_network(side: Side, model: Any, device: Any) -> Network:
+    """The tower of a side's model in transformers."""
+    return TOWERS[side.config["model_type"]].native(model, device)
+
+
+def megatron_form(side: Side) -> Form:
+    """How a Megatron side's loader holds the tower. The checkpoint's own keys have no say, as in that loader."""
+    tower = TOWERS[side.config["model_type"]]
+    return tower.by_loader.get(side.loader, tower.in_megatron)
