@@ -28,7 +28,7 @@ from reshard.run.commit.overlap import refuse_overlap
 from reshard.run.executor import Executor, Pool, default_workers
 from reshard.run.identity import identify
 from reshard.run.job.context import Context, Outcome
-from reshard.run.job.start import run_job
+from reshard.run.job.start import look_at, run_job
 from reshard.run.mover.worker import Setup
 from reshard.sources.locations import Location, target_at
 from reshard.storage import Reader, Writer
@@ -84,13 +84,12 @@ def run(asked: Options, dst: Location, start: Callable[[Setup], Executor] | None
         asked.refuse_those_that_need(Need.FORWARD, level_flag="--verify")
     target = _open_target(asked, dst)
     page = Report.at(report, asked.source, target=(dst, asked.dst_options))
-    source = asked.source.open()
-    plan = _accepted_plan(asked, source, format, target)
-    asked = dataclasses.replace(asked, request=plan.request)  # the forward check leaves out what is accepted
-    with (
-        Progress(asked.progress, asked.on_progress) as progress,
-        ForwardCheck(asked, asked.verify_dtype, asked.prompt, progress.note) as check,
-    ):
+    with look_at(target) as look, contextlib.ExitStack() as opened:
+        source = asked.source.open()
+        plan = _accepted_plan(asked, source, format, target)
+        asked = dataclasses.replace(asked, request=plan.request)  # the forward check leaves out what is accepted
+        progress = opened.enter_context(Progress(asked.progress, asked.on_progress))
+        check = opened.enter_context(ForwardCheck(asked, asked.verify_dtype, asked.prompt, progress.note))
         for line in _opening(plan, target, asked):
             progress.record(line)
         for warning in plan.warnings:
@@ -109,7 +108,7 @@ def run(asked: Options, dst: Location, start: Callable[[Setup], Executor] | None
             forward=forward,
             again=not asked.one_of_several,
         )
-        outcome = run_job(job, asked.overwrite)
+        outcome = run_job(job, look, asked.overwrite)
     result = _result(asked, source, job, time.monotonic() - started)
     if result.kernels == kernels.NUMPY:
         logging.getLogger("reshard").warning(

@@ -12,6 +12,7 @@ from reshard.run.commit.journal import new_token
 from reshard.run.mover.worker import Worker
 from reshard.sources.unpublished import JOURNAL
 from reshard.storage import Reader, Writer
+from reshard.storage.parallel import Errand, together
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,22 @@ class WriteTarget:
             pass
 
 
-def check_writable(target: Writer) -> list[str]:
-    """Raise if the target cannot take a claim. The warnings are logged as well. Nothing is left behind."""
+def check_writable(target: Writer) -> Errand[list[str]]:
+    """Raise if the target cannot take a claim, or a deletion.
+
+    What could only be warned of is tried meanwhile, and logged as well. Once that has ended, nothing is left behind.
+    """
     target.check_target()
     if not target.remote:
-        return []
+        return Errand(target, list)
     probe = _new_probe()
-    target.create(probe, b"first")
+    # These take one round trip. Whatever decides how workers write belongs among them, before the store is sent there.
+    together(lambda: target.create(probe, b"first"), lambda: target.delete(_new_probe()))
+    return Errand(target, lambda: _try_condition(target, probe)).start()
+
+
+def _try_condition(target: Writer, probe: str) -> list[str]:
+    """A warning, if this file can be created a second time."""
     overwritten = target.create(probe, b"second")
     target.delete(probe)
     if not overwritten:

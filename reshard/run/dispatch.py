@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -91,7 +91,9 @@ class Transfer:
         self._awaited = Counter[str]()  # by path, the units that have yet to write to it, or to work out its CRCs
         self._moves: dict[int, Moves] = {}
 
-    def run(self, executor: Executor, progress: Progress, follower: Follower | None) -> Moved:
+    def run(
+        self, executor: Executor, progress: Progress, follower: Follower | None, when_written: Callable[[], object]
+    ) -> Moved:
         """Write what is left. With a follower, digests are taken, and each file is read back as it is finished."""
         ledger = self._ledger
         begun = self._begin_uploads()
@@ -103,7 +105,7 @@ class Transfer:
         progress.start("Converting", to_write)
         try:
             with ledger.saving(to_write):
-                receipts = self._work(executor, progress, follower)
+                receipts = self._work(executor, progress, follower, when_written)
         except UploadGoneError as error:
             ledger.note_uploads({error.path: None})
             ledger.save()  # this raises first if the cause is a successor
@@ -174,7 +176,9 @@ class Transfer:
                         size += part.size
         return size
 
-    def _work(self, executor: Executor, progress: Progress, follower: Follower | None) -> list[Receipt]:
+    def _work(
+        self, executor: Executor, progress: Progress, follower: Follower | None, when_written: Callable[[], object]
+    ) -> list[Receipt]:
         """Run the backlog, and add to it whatever each result makes possible."""
         receipts = []
         unfinished = len(self._plan.sizes)
@@ -182,6 +186,8 @@ class Transfer:
         def note_finished(paths: list[str]) -> None:
             nonlocal unfinished
             unfinished -= len(paths)
+            if paths and not unfinished:
+                when_written()
             if follower and paths:
                 follower.follow(paths, self._backlog, last=not unfinished)
 

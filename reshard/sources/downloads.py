@@ -66,7 +66,8 @@ def check_download(store: Reader, files: Mapping[str, FileInfo], weights: bool =
                 )
     if weights and not store.remote:
         control = f"{posixpath.basename(store.url)}.aria2"  # aria2 has one for a whole folder
-        if store.child("..").get(control):
+        above = store.child("..")
+        if not above.remote and above.get(control):  # a target's forecast is in memory, but may be of a bucket
             raise InputError(f"{store.url} is an unfinished download: {control!r} lies beside it. Finish it.")
     for path in filter(_VOCABULARY.fullmatch, files):
         _check_vocabulary(store, path, files[path])

@@ -24,6 +24,7 @@ from reshard.sources.trackers import (
 )
 from reshard.sources.unpublished import has_journal, refuse_unpublished
 from reshard.storage import FileInfo, Reader
+from reshard.storage.parallel import for_each
 
 HoldsWeights = Callable[[Files], bool]
 _MAX_DEPTH = 5
@@ -58,8 +59,10 @@ def locate(store: Reader, iteration: int | None, holds_weights: HoldsWeights) ->
 
 def _unlisted_step(run: Reader, iteration: int | None) -> ListedFolder | None:
     """Go straight to the step where its folder's name is known. A run can have a million files."""
+    trackers = [folders.tracker for folders in STEP_FOLDERS if iteration is None]
+    stored = dict(zip(trackers, for_each(run, run.get, trackers), strict=True))
     for folders in STEP_FOLDERS:
-        name = _tracked_name(run, folders) if iteration is None else folders.name_of(iteration)
+        name = _tracked_name(run, folders, stored[folders.tracker]) if iteration is None else folders.name_of(iteration)
         if name is None:
             continue
         step = ListedFolder(run.child(name), run.child(name).files())
@@ -71,8 +74,7 @@ def _unlisted_step(run: Reader, iteration: int | None) -> ListedFolder | None:
     return None
 
 
-def _tracked_name(run: Reader, folders: StepFolders) -> str | None:
-    data = run.get(folders.tracker)
+def _tracked_name(run: Reader, folders: StepFolders, data: bytes | None) -> str | None:
     if data is None:
         return None
     step = parse_step(run, folders.tracker, data)

@@ -5,8 +5,8 @@ import copy
 import posixpath
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 from reshard.errors import InputError, StorageError
 from reshard.storage.locations import check_name
@@ -36,6 +36,7 @@ class Reader(ABC):
     side = "checkpoint"  # "source" or "target", for messages
     remote = True  # whether requests are slow enough to be worth overlapping
     _retry: RetryPolicy | None = None  # shared with the stores of its folders
+    heads: Mapping[tuple[str, str | None], bytearray] = {}  # files' first bytes that are at hand, by path and version
 
     @abstractmethod
     def child(self, folder: str) -> "Reader":
@@ -70,6 +71,9 @@ class Reader(ABC):
             stopped.clear()
 
     def read(self, path: str, offset: int, size: int, version: str | None = None) -> bytearray:
+        head = self.heads.get((path, version))
+        if head and offset + size <= len(head):
+            return head[offset : offset + size]
         data = bytearray(size)
         if size:
             self.read_into(path, offset, memoryview(data), version)
@@ -86,6 +90,10 @@ class Reader(ABC):
 
     def cut_short(self, path: str, end: int) -> InputError:
         return InputError(f"{self.name(path)} is cut short at byte {end}. Copy it again.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`heads` go neither to a worker nor to the store of another folder."""
+        return {name: value for name, value in vars(self).items() if name != "heads"}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"

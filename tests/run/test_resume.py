@@ -231,7 +231,7 @@ def test_a_job_that_was_slow_to_claim_leaves_a_finished_target_alone(job):
     assert digests(job.target) == job.reference
 
 
-@pytest.mark.parametrize("point", [(LocalStore, "begin"), (readback, "read_back"), (Claim, "amend")])
+@pytest.mark.parametrize("point", [(LocalStore, "begin"), (readback, "read_back"), (Claim, "amend_unchecked")])
 def test_a_superseded_job_cannot_publish(job, point):
     with once_before(*point, lambda: job.interrupt(overwrite=True)), pytest.raises(StorageError, match="Another job"):
         job.run(tp=4)
@@ -239,7 +239,7 @@ def test_a_superseded_job_cannot_publish(job, point):
     job.finishes()
 
 
-@pytest.mark.parametrize("point", [(LocalStore, "begin"), (LocalStore, "finish"), (Claim, "amend")])
+@pytest.mark.parametrize("point", [(LocalStore, "begin"), (LocalStore, "finish"), (Claim, "amend_unchecked")])
 def test_a_job_that_wakes_after_its_successor_finished_changes_nothing(job, point):
     with once_before(*point, lambda: job.run(overwrite=True)), pytest.raises(StorageError, match="Another job"):
         job.run(tp=4)
@@ -263,7 +263,8 @@ def test_a_takeover_between_the_last_check_and_the_seal_wins(job):
             yield
 
     racing = race()
-    with once_before(Claim, "amend", lambda: next(racing)), pytest.raises(StorageError, match="Another job"):
+    sealing = once_before(Claim, "amend_unchecked", lambda: next(racing))
+    with sealing, pytest.raises(StorageError, match="Another job"):
         job.run(tp=4)
     racing.close()
     assert not job.looks_finished()

@@ -11,12 +11,16 @@ from reshard.storage import open_store
 from tests.support.proxy import conditional
 
 
+def warnings_of(store):
+    return check_writable(store).result()
+
+
 @pytest.mark.slow
 def test_a_store_that_ignores_conditional_writes_is_warned_of(bucket, proxy, caplog):
     store = open_store(f"{bucket.url}/out", proxy.options)
-    assert check_writable(store) == []
+    assert warnings_of(store) == []
     proxy.rule = conditional("unconditional")
-    [warning] = check_writable(store)
+    [warning] = warnings_of(store)
     assert "ignores conditional writes" in warning
     assert "gs://" in warning
     assert (caplog.messages, bucket.names()) == ([warning], [])
@@ -27,16 +31,23 @@ def test_a_store_that_ignores_conditional_writes_is_warned_of(bucket, proxy, cap
 def test_a_store_that_cannot_take_a_claim_is_refused(answer, bucket, proxy):
     proxy.rule = conditional(answer)
     with pytest.raises(InputError, match="does not implement a PUT with If-None-Match"):
+        warnings_of(open_store(f"{bucket.url}/out", proxy.options))
+    assert (sorted(request.method for request in proxy.requests), bucket.names()) == (["DELETE", "PUT"], [])
+
+
+@pytest.mark.slow
+def test_keys_that_may_not_delete_are_refused_at_once(bucket, proxy):
+    proxy.rule = lambda request: "denied" if request.method == "DELETE" else None
+    with pytest.raises(StorageError, match="Cannot delete"):
         check_writable(open_store(f"{bucket.url}/out", proxy.options))
-    assert (len(proxy.requests), bucket.names()) == (1, [])
 
 
 def test_a_local_target_is_tried_and_nothing_is_left(tmp_path):
-    assert check_writable(open_store(tmp_path / "new/out")) == check_writable(open_store(tmp_path)) == []
+    assert warnings_of(open_store(tmp_path / "new/out")) == warnings_of(open_store(tmp_path)) == []
     assert list(tmp_path.iterdir()) == []
     (tmp_path / "file").touch()
     with pytest.raises(StorageError, match="file/out: Not a directory"):
-        check_writable(open_store(tmp_path / "file/out"))
+        warnings_of(open_store(tmp_path / "file/out"))
 
 
 @pytest.fixture
@@ -66,13 +77,13 @@ def test_a_mounted_bucket_is_refused_as_a_target(source, kind, scheme, mount, tm
     (tmp_path / "link").symlink_to(folder := mount(source, kind))
     for target in (folder, folder / "new/out", tmp_path / "link/out"):
         with pytest.raises(InputError, match=f"has mounted.*own {scheme} URL"):
-            check_writable(open_store(target))
-    assert check_writable(open_store(folder / "disk/out")) == check_writable(open_store(f"{folder}-2")) == []
+            warnings_of(open_store(target))
+    assert warnings_of(open_store(folder / "disk/out")) == warnings_of(open_store(f"{folder}-2")) == []
 
 
 @pytest.mark.parametrize("kind", ["nfs4", "lustre", "fuse.juicefs"])
 def test_a_shared_disk_is_not(kind, mount):
-    assert check_writable(open_store(mount("server:/s3fs", kind) / "out")) == []
+    assert warnings_of(open_store(mount("server:/s3fs", kind) / "out")) == []
 
 
 def test_a_mounted_bucket_takes_one_file_without_a_rename_and_is_read(mount, monkeypatch):

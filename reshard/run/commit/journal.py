@@ -2,6 +2,7 @@
 
 A job owns the target while its claim is the last in a numbered series. The next number is taken by a conditional
 write, both to take over and to publish, so of a job that is about to publish and its successor, exactly one goes on.
+A job that takes over then deletes the claims before its own, before it changes anything else.
 """
 
 import json
@@ -14,7 +15,7 @@ from typing import Any, Self
 from reshard.errors import InputError, StorageError
 from reshard.sources.unpublished import JOURNAL
 from reshard.storage import Writer, safe_path
-from reshard.storage.parallel import overlapped
+from reshard.storage.parallel import Errand, for_each, overlapped
 
 VERSION = 4
 _CLAIM = re.compile(rf"{re.escape(JOURNAL)}claim-(\d{{6}})\.json")
@@ -88,9 +89,12 @@ class Claim:
         return cls(target, job, after + 1, data)
 
     def check(self) -> None:
-        """Raise if another job has taken over."""
-        # In this order, because a successor that has finished deletes this claim before its own.
-        if self.target.get(_claim_path(self.number + 1)) is not None or not self.exists():
+        """Raise if another job has taken over.
+
+        The two claims may be read in either order: this one is gone from when a successor begins its work.
+        """
+        following = Errand(self.target, lambda: self.target.get(_claim_path(self.number + 1))).start()
+        if not self.exists() or following.result() is not None:
             raise SupersededError(self.target.url)
 
     def exists(self) -> bool:
@@ -99,8 +103,12 @@ class Claim:
     def amend(self, **changes: Any) -> None:
         """Follow this claim with another, unless someone else has."""
         self.check()
+        self.amend_unchecked(**changes)
+
+    def amend_unchecked(self, **changes: Any) -> None:
+        """The same, just after a `check`. That keeps a job that is long superseded from disturbing a later one."""
         following = self.take(self.target, replace(self.job, **changes), self.number)
-        if not self.exists():  # a successor came and went between those two requests
+        if not self.exists():  # a successor has come since the check, and has freed the number
             following.retract()
             raise SupersededError(self.target.url)
         self.job = following.job
@@ -110,14 +118,26 @@ class Claim:
     def retract(self) -> None:
         self.target.delete(_claim_path(self.number))
 
+    def evict(self, paths: Iterable[str]) -> None:
+        """Delete the earlier claims among these files of the target."""
+        for_each(self.target, self.target.delete, self._earlier(paths))
+
     def release(self) -> None:
         """Remove the journal. The newest claim goes last, so that a crash here is still understood."""
-        paths = [JOURNAL + path for path in self.target.child(JOURNAL.removesuffix("/")).files()]
-        self.check()
-        sweep(self.target, paths)
-        for number in numbers(paths):
-            if number <= self.number:
-                self.target.delete(_claim_path(number))
+        exists = Errand(self.target, self.exists).start()
+        paths = listed(self.target)
+        if not exists.result() or numbers(paths)[-1:] != [self.number]:  # a `check`, with the listing as its half
+            raise SupersededError(self.target.url)
+        overlapped(self.target.delete, _all_but_claims(paths) + self._earlier(paths))
+        self.retract()
+
+    def _earlier(self, paths: Iterable[str]) -> list[str]:
+        return [_claim_path(number) for number in numbers(paths) if number < self.number]
+
+
+def listed(target: Writer) -> list[str]:
+    """The files in the journal's folder, as the target names them."""
+    return [JOURNAL + path for path in target.child(JOURNAL.removesuffix("/")).files()]
 
 
 def latest(target: Writer, paths: Iterable[str]) -> tuple[Claimed | None, int]:
@@ -132,7 +152,11 @@ def latest(target: Writer, paths: Iterable[str]) -> tuple[Claimed | None, int]:
 
 def sweep(target: Writer, paths: Iterable[str]) -> None:
     """Delete the journal's files among these, claims aside."""
-    overlapped(target.delete, [path for path in paths if is_journal_file(path) and not _CLAIM.fullmatch(path)])
+    overlapped(target.delete, _all_but_claims(paths))
+
+
+def _all_but_claims(paths: Iterable[str]) -> list[str]:
+    return [path for path in paths if is_journal_file(path) and not _CLAIM.fullmatch(path)]
 
 
 def is_journal_file(path: str) -> bool:

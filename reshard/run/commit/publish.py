@@ -26,7 +26,7 @@ def staging_folder(target: Writer) -> Writer:
 
 
 def publish(plan: Plan, claim: Claim, record: Mapping[str, Any]) -> None:
-    """Make the checkpoint load, with this manifest, and give up the claim."""
+    """Make the checkpoint load, with this manifest, and give up the claim. That must just have been checked."""
     if claim.job.staged:
         _publish_over_old(plan, claim, record)
     else:
@@ -38,7 +38,7 @@ def publish(plan: Plan, claim: Claim, record: Mapping[str, Any]) -> None:
 
 
 def _publish_in_place(plan: Plan, claim: Claim, record: Mapping[str, Any]) -> None:
-    claim.amend(sealed=True)
+    claim.amend_unchecked(sealed=True)
     manifest.write(claim.target, record)
     for path, data in plan.target.entry_files.items():
         claim.check()

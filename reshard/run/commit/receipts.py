@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +14,7 @@ from reshard.digest import summed
 from reshard.errors import ReshardError, StorageError
 from reshard.ops.base import Distance
 from reshard.planner.outlines import Fragment
-from reshard.run.commit.journal import Claim, Claimed, SupersededError
+from reshard.run.commit.journal import Claim, Claimed, SupersededError, listed, numbers
 from reshard.run.mover.move import Receipt
 from reshard.run.mover.stream import added
 from reshard.sources.unpublished import JOURNAL
@@ -54,6 +55,7 @@ class Ledger:
         self._unsaved: list[dict[str, Any]] = []
         self._unsaved_bytes = 0
         self._most_unsaved = float(SAVE_BYTES)
+        self._bytes_to_come = math.inf
         self._saving = threading.Lock()
         self._wake = threading.Event()
         self._failure: Exception | None = None
@@ -80,7 +82,8 @@ class Ledger:
 
     def note_uploads(self, uploads: Mapping[str, str | None]) -> None:
         """Record each file's upload id. None forgets it."""
-        self._note({"uploads": dict(uploads)})
+        if uploads:
+            self._note({"uploads": dict(uploads)})
 
     def note_receipt(self, units: list[int], receipt: Receipt, with_digests: bool) -> None:
         """Record that these units are done. The receipt is their total."""
@@ -89,7 +92,9 @@ class Ledger:
         losses = {name: (loss.largest, loss.squared_error, loss.squared_norm) for name, loss in receipt.losses.items()}
         self._note({"units": units, "tags": tags, "crcs": receipt.crcs, "digests": digests, "losses": losses})
         self._unsaved_bytes += receipt.write_bytes
-        if self._unsaved_bytes >= self._most_unsaved:
+        self._bytes_to_come -= receipt.write_bytes
+        is_last = self._bytes_to_come <= 0  # saving that now overlaps it with the read-back
+        if is_last or self._unsaved_bytes >= self._most_unsaved:
             self._wake.set()
         if self._failure:
             raise self._failure
@@ -136,7 +141,7 @@ class Ledger:
             try:
                 claim.check()
             except SupersededError:
-                if not claim.exists():  # the successor has finished, so nobody else will remove these
+                if not numbers(listed(claim.target)):  # the successor has finished, so nobody else will remove these
                     self._undo(path, entries)
                 raise
 
@@ -154,6 +159,7 @@ class Ledger:
         """Save in the background, so that handing out units never waits for the store, and once more at the end."""
         ending = threading.Event()
         self._most_unsaved = max(SAVE_BYTES, SAVE_SHARE * job_bytes)
+        self._bytes_to_come = job_bytes
 
         def keep_saving() -> None:
             try:

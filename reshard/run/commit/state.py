@@ -43,9 +43,10 @@ class TargetState:
         series = journal.numbers(files)
         expected = [*journal.numbers(self.files), claim.number]
         if series != expected or files.get(MANIFEST) != self.files.get(MANIFEST):
-            if series[-1:] == [claim.number]:  # another job has finished here, and freed the number
+            if claim.exists():  # another job has taken over or finished here, and has freed the number
                 claim.retract()
             raise journal.SupersededError(self.target.url)
+        claim.evict(files)
         return claim, files
 
     @property

@@ -13,13 +13,20 @@ from reshard.run.job.context import Context, Outcome
 from reshard.run.job.rerun import rerun
 from reshard.run.job.write import write
 from reshard.run.signals import stoppable
+from reshard.storage import Writer
+from reshard.storage.parallel import Errand
 
 
-def run_job(run: Context, overwrite: bool) -> Outcome:
+def look_at(target: Writer) -> Errand[TargetState]:
+    """Begin to find out what a target holds, while the source is opened. A claim fails if another job comes since."""
+    return Errand(target, lambda: TargetState.at(target)).start()
+
+
+def run_job(run: Context, look: Errand[TargetState], overwrite: bool) -> Outcome:
     """Do the job. No task is running when this returns. A failed forward check is in the outcome, and is not raised."""
     stores = (*run.plan.source.stores().values(), run.target)
     with stoppable(stores, run.progress.note):
-        state = _settled_state(run)
+        state = _settled_state(run, look.result())
         admit.refuse_trained_run(state)
         if not overwrite:
             admit.require_same_command(run.plan, state, run.identity)
@@ -32,9 +39,8 @@ def run_job(run: Context, overwrite: bool) -> Outcome:
     return run.outcome
 
 
-def _settled_state(run: Context) -> TargetState:
+def _settled_state(run: Context, state: TargetState) -> TargetState:
     """The target, once the publishing that an earlier job died in has been finished."""
-    state = TargetState.at(run.target)
     if state.swapping:  # finishing that removes files
         overlap.refuse_removing_source(run.plan.source, state, state.removable)
     return publish.settle(state)

@@ -27,6 +27,7 @@ from reshard.run.job.source_changes import require_unchanged_sources
 from reshard.run.mover.stream import Traffic
 from reshard.sources.unpublished import STAGING
 from reshard.storage import FileInfo, Reader, Writer
+from reshard.storage.parallel import Errand
 
 
 class _Places(NamedTuple):
@@ -39,11 +40,30 @@ class _Places(NamedTuple):
 
 def write(run: Context, state: TargetState, proved: Proved, overwrite: bool) -> None:
     """Write the checkpoint, but for what is `proved` to be there. It is published only if its checks pass."""
-    plan = run.plan
+    # Whatever can be refused is refused first, since a cluster takes minutes to start.
     job = _admit(run, state, proved, overwrite)
+    probing = access.check_writable(run.target)
+    if job.old_goes_first:
+        run.warn(
+            f"The old checkpoint in {run.target.url} goes first, since the new one needs its files' names and a bucket "
+            "cannot rename. To keep it until the new one has passed, convert to another folder."
+        )
     if "bytes" in job.checks:  # known damage is never passed over
         run = replace(run, verify=True)
     places = _places(run, job)
+    try:
+        claim, record = _write_and_check(run, state, job, places, proved)
+    finally:
+        probing.wait()
+    run.outcome.warnings += probing.result()
+    _publish_if_passed(run, claim, places, record)
+
+
+def _write_and_check(
+    run: Context, state: TargetState, job: Claimed, places: _Places, proved: Proved
+) -> tuple[Claim, dict[str, Any]]:
+    """Everything but the publishing. Returns the claim and the manifest."""
+    plan = run.plan
     with run.workers(places.weights, places.preview.stored()) as scanner, contextlib.ExitStack() as probes:
         follower = readback.follow(plan, run.target, scanner) if run.verify else None  # while the workers start
         on_other_machines = not isinstance(scanner.executor, LocalExecutor)
@@ -60,9 +80,9 @@ def write(run: Context, state: TargetState, proved: Proved, overwrite: bool) -> 
         if places.weights is not run.target:
             present = _staged_among(present)
         transfer = Transfer(plan, places.weights, ledger, present, job.kept)
-        moved = transfer.run(scanner.executor, run.progress, follower)
-        claim.check()
-        small_files.write(places.small_files, plan.target.small_files)
+        with Errand(run.target, lambda: _write_small_files(plan, claim, places)) as writing:
+            moved = transfer.run(scanner.executor, run.progress, follower, when_written=writing.start)
+            writing.result()
         record = _read_back(run, claim, ledger, places.preview, scanner, follower)
     run.check_forward(places.preview)
     record |= manifest.evidence(plan, record, places.preview)
@@ -70,21 +90,15 @@ def write(run: Context, state: TargetState, proved: Proved, overwrite: bool) -> 
     run.outcome.quantisation = manifest.quantisation(plan, ledger.losses)
     record["quantisation"] = run.outcome.quantisation
     _count_traffic(run, proved, examined, moved)
-    _publish_if_passed(run, claim, places, record)
+    return claim, record
 
 
 def _admit(run: Context, state: TargetState, proved: Proved, overwrite: bool) -> Claimed:
-    """What to claim the target for. Whatever can be refused is refused here, since a cluster takes minutes to start."""
+    """What to claim the target for."""
     job = admit.admit(run.plan, state, run.identity, proved.files)
     if job.old_goes_first and not overwrite:
         raise admit.would_go_first(state)
     run.recall_failure(job.checks)
-    run.outcome.warnings += access.check_writable(run.target)
-    if job.old_goes_first:
-        run.warn(
-            f"The old checkpoint in {run.target.url} goes first, since the new one needs its files' names and a bucket "
-            "cannot rename. To keep it until the new one has passed, convert to another folder."
-        )
     return job
 
 
@@ -144,6 +158,11 @@ def _staged_among(files: Mapping[str, FileInfo]) -> dict[str, FileInfo]:
     return {path.removeprefix(STAGING): info for path, info in files.items() if path.startswith(STAGING)}
 
 
+def _write_small_files(plan: Plan, claim: Claim, places: _Places) -> None:
+    claim.check()
+    small_files.write(places.small_files, plan.target.small_files)
+
+
 def _read_back(
     run: Context, claim: Claim, ledger: Ledger, preview: Reader, scanner: Scanner, follower: Follower | None
 ) -> dict[str, Any]:
@@ -181,7 +200,9 @@ def _publish_if_passed(run: Context, claim: Claim, places: _Places, record: dict
         claim.amend(checks=_to_remember(run.outcome))
         manifest.write(places.small_files, record)
         return
+    checking = Errand(run.target, claim.check).start()
     require_unchanged_sources(run, places.preview.stored())
+    checking.result()
     run.progress.record(f"Publishing {run.target.url}")
     publish.publish(run.plan, claim, record)
 
