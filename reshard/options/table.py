@@ -251,7 +251,7 @@ class OptionTable(ForWriters, ForPlanner, ForReaders):
         LARGE_COUNT, ("eval",), Topic.DATA, "Tokens in a window: 2048, or the model's limit."
     )
     batch_size: int | None = row(
-        LARGE_COUNT, ("eval",), Topic.DATA, "Windows in a microbatch: up to 8, or 2048 tokens."
+        LARGE_COUNT, ("eval",), Topic.DATA, "Windows in a microbatch: as many as make 2048 tokens."
     )
 
     verify: str = row(

@@ -6,7 +6,7 @@ from typing import Any
 
 from reshard.errors import InputError
 from reshard.forward import configs
-from reshard.forward.driver import accepted, data, sizing
+from reshard.forward.driver import accepted, batches, data, sizing
 from reshard.forward.driver.pacing import Log, seldom
 from reshard.forward.driver.result import RunInfo, finite
 from reshard.forward.driver.saved import as_saved
@@ -17,8 +17,6 @@ from reshard.forward.request import Side
 from reshard.layout import Layout
 
 LONGEST = 2048  # the default window, where the model allows it
-BATCH_TOKENS = 2048
-MOST_ROWS = 8
 LARGEST_LOSS = 700  # whose perplexity a float still holds
 
 
@@ -81,7 +79,7 @@ def evaluate(group: Group, side: Side, documents: list[data.Document], settings:
     length = settings.sequence_length or _default_length(side)
     samples = _samples(session, side, documents, length)
     _load(session, side, run)
-    total = _summed_loss(session, _batches(samples, settings.batch_size), 2 * dp * layout.pp, log)
+    total = _summed_loss(session, batches.rounds(samples, dp * layout.pp, settings.batch_size), log)
     tokens = sum(len(sample.labels) - sample.labels.count(IGNORED) for sample in samples)
     loss = total / tokens
     perplexity = math.inf if loss > LARGEST_LOSS else math.exp(loss)
@@ -141,20 +139,16 @@ def _unloadable(side: Side, reason: str) -> InputError:
     return InputError(f"{side.store.url} does not load. {reason} Convert or copy it again.")
 
 
-def _batches(samples: list[Sample], batch_size: int | None) -> list[list[Sample]]:
-    longest = len(samples[0].inputs)
-    rows = batch_size or max(1, min(MOST_ROWS, BATCH_TOKENS // longest))
-    return [samples[start : start + rows] for start in range(0, len(samples), rows)]
-
-
-def _summed_loss(session: Session, batches: list[list[Sample]], per_call: int, log: Log) -> float:
-    """The loss of all tokens. The ranks are given `per_call` batches at a time, and share them out."""
+def _summed_loss(session: Session, rounds: list[batches.Round], log: Log) -> float:
+    """The loss of all tokens. The ranks are given a round of batches at a time, and share them out."""
     log = seldom(log)
+    count = sum(map(len, rounds))
     total = 0.0
-    for start in range(0, len(batches), per_call):
-        end = min(start + per_call, len(batches))
-        total += sum(session.call("loss", batches[start:end]).values())
-        log(f"{end} of {len(batches)} batches")
+    done = 0
+    for together in rounds:
+        total += sum(session.call("loss", together).values())
+        done += len(together)
+        log(f"{done} of {count} batches")
     return total
 
 
