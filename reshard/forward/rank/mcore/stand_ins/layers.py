@@ -64,8 +64,10 @@ _FOR_ENGINE = {
     "TELayerNormColumnParallelLinear": NormLinear,
     "TERowParallelLinear": RowParallelLinear,
     "TEDotProductAttention": CoreAttention,
-    "_dsv4_o_group_proj": None,
 }
+# The newest Transformer Engine has a module for this one matrix, whose weight Megatron renames in every state dict.
+# Without it, the matrix is a parameter of that name.
+_ALWAYS = {"_dsv4_o_group_proj": None}
 _TRANSFORMER = "megatron.core.transformer"
 _MOE_LAYER = f"{_TRANSFORMER}.moe.moe_layer"
 _NEWER_MODULES = (
@@ -79,10 +81,10 @@ def hybrid_spec(config: Any, te: bool) -> Any:
     """A copy of HybridModel's stack spec. Without `te`, it has these layers in place of Transformer Engine's."""
     specs = importlib.import_module("megatron.core.models.hybrid.hybrid_layer_specs")
     stand_ins = {}  # by the identity of what each replaces, since a spec also holds what cannot be hashed
-    if not te:
-        for name, stand_in in _FOR_ENGINE.items():
-            if vars(specs)[name] is not None:
-                stand_ins[id(vars(specs)[name])] = stand_in
+    by_name = _ALWAYS if te else _ALWAYS | _FOR_ENGINE
+    for name, stand_in in by_name.items():
+        if vars(specs)[name] is not None:
+            stand_ins[id(vars(specs)[name])] = stand_in
     spec = swapped(specs.hybrid_stack_spec, lambda part: stand_ins.get(id(part), part))
     layers = spec.submodules
     layers.moe_layer.submodules.mlp = get_moe_module_spec(te, config.num_moe_experts or 1, config.moe_grouped_gemm)
