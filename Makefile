@@ -10,7 +10,7 @@ DOWNLOAD := $(BIN)/python -c "import huggingface_hub as hub, sys; \
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-all quick lint bench tools engines frameworks
+.PHONY: demo test test-all test-gpu quick lint bench tools engines frameworks
 
 demo: .venv/.installed
 	model=$$($(DOWNLOAD) $(DEMO_MODEL)) && scripts/offline reshard convert "$$model" out/demo --overwrite \
@@ -21,6 +21,10 @@ test: tools
 
 test-all: tools
 	$(PYTEST) $(ARGS)
+
+# This one sets nothing up, so that it runs on a machine with no network.
+test-gpu:
+	scripts/test-gpu $(ARGS)
 
 quick: .venv/.installed
 	$(PYTEST) --sample -m "not slow" $(ARGS)

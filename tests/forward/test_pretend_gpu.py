@@ -1,18 +1,24 @@
 """The GPU path on a pretend device, with and without Transformer Engine's modules. It shows no kernel and no NCCL."""
 
 import json
+import os
+import subprocess
 
 import pytest
 import torch
 
 from reshard.errors import InputError, StorageError
+from reshard.forward import modules
 from reshard.forward.driver import preflight, sizing
 from reshard.forward.driver.data import parse
 from reshard.forward.driver.evaluate import Settings, evaluate
+from reshard.forward.rank.hf import model as hf
 from reshard.layout import Layout
+from tests.forward import block_kinds
 from tests.forward.helpers import convert, edit, located, open_side, two_ranks
 from tests.forward.installs import overlay, pretend_gpus
 from tests.support import golden, tiny, tiny_vision
+from tests.support.offline import ROOT
 
 pytestmark = pytest.mark.slow
 GIB = 1 << 30
@@ -165,3 +171,30 @@ def test_a_broken_transformer_engine_is_named_and_the_local_spec_runs(mixtral, r
     assert warning.startswith("warning: Transformer Engine cannot be imported on")
     assert warning.removeprefix("warning: ") in result["summary"]
     assert (located(result), result["target"]["spec"]) == (None, "local spec")
+
+
+def test_the_tests_for_a_real_gpu_have_every_kind_of_block(tmp_path):
+    used = []
+    compared = set()
+    for family in block_kinds.FAMILIES:
+        source, _ = block_kinds.convert(family, tmp_path / family, verify="none")
+        used += modules.kinds_used(open_side(tmp_path / family / "out").megatron_args)
+        for layer in hf.decoder(hf.build_empty(open_side(source), torch.float32)).layers:
+            compared |= {kind.module for kind in modules.children(layer, "transformers").values()}
+    assert [kind.title for kind in modules.KINDS if kind.stand_ins and kind not in used] == []
+    assert {kind.module for kind in modules.KINDS if kind.transformers} == compared
+
+
+def test_make_test_gpu_can_be_rehearsed_and_says_what_did_not_run():
+    overlay("megatron-newest")
+    command = ["make", "test-gpu", "PRETEND_GPUS=1", "ARGS=-k 'deepseek_v3-bf16 or two_gpus'"]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    for words in ("1 pretend", "[deepseek_v3-bf16] PASSED", "Not run: NCCL between ranks", "1 passed, 2 skipped"):
+        assert words in printed
+
+
+def test_make_test_gpu_fails_where_there_is_no_gpu():
+    without = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(["make", "test-gpu"], cwd=ROOT, env=without, capture_output=True, text=True)
+    assert done.returncode
+    assert "sees no GPU, so nothing ran" in done.stderr

@@ -4,7 +4,6 @@ A mark on a tensor's storage says that it is on the GPU, so views share it. A pr
 """
 
 import contextlib
-import sys
 
 import torch
 import torch._dynamo  # it must see the real torch.cuda classes
@@ -55,12 +54,6 @@ def install(count):
     dist.distributed_c10d._get_object_coll_device = lambda group=None: "cuda"
     _Places().__enter__()
     _Rules().__enter__()
-
-
-def replace_triton_kernels():
-    """The one that megatron-core 0.21 launches without being asked to."""
-    if module := sys.modules.get("megatron.core.fusions.fused_row_copy"):
-        module._RowContiguous.apply = staticmethod(lambda rows, *args: rows.contiguous())
 
 
 def _here():

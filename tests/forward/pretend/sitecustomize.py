@@ -17,4 +17,3 @@ if "reshard.forward.rank.server" in sys.orig_argv:
         from reshard.forward.rank.device import rank_class
 
         rank_class(0).plant = mistakes.plant
-        gpu.replace_triton_kernels()

@@ -2,9 +2,15 @@
 
 from typing import Any
 
+from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 
 from reshard.forward.rank.mcore.stand_ins.layers import CoreAttention
+
+
+def install() -> None:
+    """0.21 makes its values contiguous with a Triton kernel, which needs a C compiler. torch gives the same copy."""
+    vars(multi_latent_attention)["contiguous_rows"] = lambda rows: rows.contiguous()
 
 
 def adapt(spec: Any, config: Any, te: bool, first: int) -> None:
