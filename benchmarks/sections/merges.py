@@ -25,7 +25,7 @@ def save_adapter(folder: Path, base: Path, rank: int) -> Path:
     factors = {}
     for path in base.glob("*.safetensors"):
         with safe_open(path, "np") as file:
-            shapes = {key: file.get_slice(key).get_shape() for key in file.offset_keys() if "_proj." in key}
+            shapes = {key: file.get_slice(key).get_shape() for key in file.offset_keys() if "_proj.weight" in key}
         for key, (rows, columns) in shapes.items():
             module = f"base_model.model.{key.removesuffix('.weight')}"
             for letter, shape in (("A", (rank, columns)), ("B", (rows, rank))):

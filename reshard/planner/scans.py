@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reshard import kernels
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.optimizer import MASTER
 from reshard.checkpoint.tensors import Part, Replica, Sources, Stored
@@ -42,8 +43,13 @@ class Rounded(Op):
         return [(self.master, box), (self.weight, box)]
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
-        with np.errstate(over="ignore", invalid="ignore"):
-            return fetch(self.master, box).view(np.float32).astype(numeric(self.dtype)).view(BITS[self.dtype])
+        master = fetch(self.master, box)
+        if self.dtype not in kernels.TYPES:
+            with np.errstate(over="ignore", invalid="ignore"):
+                return master.view(np.float32).astype(numeric(self.dtype)).view(BITS[self.dtype])
+        bits = np.empty(box.shape, BITS[self.dtype])
+        kernels.loops.cast(kernels.rows(master), "fp32", bits, self.dtype)  # an overflow is one more difference
+        return bits
 
 
 def whole(recipes: Mapping[str, Recipe], budget: Budget, *sources: Checkpoint) -> list[reads.Batch]:

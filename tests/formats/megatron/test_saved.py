@@ -13,11 +13,12 @@ from reshard.families.registry import family_expressing
 from reshard.formats.megatron.args.conflicts import conflicts
 from reshard.formats.megatron.args.layout import read_layout
 from reshard.formats.megatron.args.read import read_arch
-from reshard.formats.megatron.args.run_config import run_config_args
+from reshard.formats.megatron.args.run_config import read_run_config, run_config_args
 from reshard.formats.megatron.args.write import megatron_args
 from reshard.formats.megatron.evidence import Evidence
 from reshard.formats.megatron.from_settings import from_settings
 from reshard.layout import Layout
+from reshard.storage.local import LocalStore
 from tests.formats.megatron.archs import DENSE, LATENT, MOE, YARN
 from tests.support import golden
 
@@ -195,6 +196,8 @@ def test_a_run_config_is_only_data(tmp_path):
 
 
 @pytest.mark.parametrize("text", [b"model: [", b"\xff\xfe\x00", b"", b"model: 3", b"[" * 5000])
-def test_a_damaged_run_config_is_named(text):
+def test_a_damaged_run_config_is_named(text, tmp_path):
+    (tmp_path / "run_config.yaml").write_bytes(text)
+    store = LocalStore(str(tmp_path))
     with pytest.raises(InputError, match=r"run_config\.yaml"):
-        run_config_args(yaml_document(text, "run_config.yaml"), "run_config.yaml")
+        run_config_args(read_run_config(store, store.files()), "run_config.yaml")
