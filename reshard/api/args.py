@@ -62,7 +62,7 @@ def args(ckpt: Location, **options: Unpack[ArgsKeywords]) -> Flags:
 def _locating_args(asked: Options, checkpoint: Checkpoint) -> tuple[Mapping[str, Any], list[str]]:
     """The arguments by which Megatron-LM finds these very weights, and their warnings."""
     loading = FORMATS[checkpoint.format].ranks
-    if loading and not checkpoint.overlays:
+    if loading and not checkpoint.overlays and not checkpoint.unrunnable:
         pinned = asked.iteration is not None or asked.source.store.url == checkpoint.store.url
         return loading.locating_args(checkpoint.store, pinned)
     merging = "".join(f" and --{name}" for name in checkpoint.overlays)

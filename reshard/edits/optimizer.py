@@ -8,6 +8,7 @@ from reshard.checkpoint.inventory import OPTIMIZER_DROPPED
 from reshard.checkpoint.optimizer import MASTER, State
 from reshard.checkpoint.tensors import LogicalTensor
 from reshard.errors import InputError
+from reshard.formats.megatron.args import interleaved
 from reshard.gc import gc_paused
 
 
@@ -38,6 +39,7 @@ def keep(checkpoint: Checkpoint, state: State) -> Checkpoint:
 
 def use_masters(checkpoint: Checkpoint, state: State) -> Checkpoint:
     """The checkpoint with the master weights as its model's values."""
+    interleaved.require_masters_like_weights(checkpoint.saved_run.args)
     masters = {name: tensor._replace(replicas=()) for name, tensor in state.tensors.items() if name.endswith(MASTER)}
     tensors = {**checkpoint.tensors, **_encoded_as_weights(masters, checkpoint)}
     return dataclasses.replace(checkpoint, tensors=tensors, inferred=state.inferred, from_master=True)

@@ -224,3 +224,11 @@ def test_an_adapter_that_was_trained_under_other_settings_is_refused(setting, wo
         weights.edit_config(path.parent, path.name, **setting)
     with pytest.raises(reshard.InputError, match=f"{words}.*--accept adapter_settings"):
         reshard.convert(folder / "hf", tmp_path / "out", "hf", adapter=folder / "adapter")
+
+
+def test_an_adapter_of_experts_whose_rows_alternated_is_refused(tmp_path):
+    folder = golden.unpack("peer_swift_qwen3_moe_lora_tp2ep2", tmp_path)
+    for path in (folder / "adapter").rglob("args.json"):
+        weights.edit_config(path.parent, path.name, moe_mlp_glu_interleave_size=4, moe_grouped_gemm=True)
+    with pytest.raises(reshard.InputError, match="an adapter of its experts holds gate and up rows in alternating"):
+        reshard.convert(folder / "hf", tmp_path / "out", "hf", adapter=folder / "adapter")

@@ -19,7 +19,7 @@ from reshard.containers.megatron_state import COMMON
 from reshard.containers.tracker import ITERATION_FOLDER, TRACKER, parse_tracker
 from reshard.errors import InputError, StorageError
 from reshard.formats.megatron import lora as factors
-from reshard.formats.megatron.args import bridge, mup
+from reshard.formats.megatron.args import bridge, interleaved, mup
 from reshard.formats.megatron.args.conflicts import conflicts
 from reshard.formats.megatron.args.hybrid import as_gpt
 from reshard.formats.megatron.args.run_config import RUN_CONFIG, class_name, read_run_config, run_config_args
@@ -27,6 +27,7 @@ from reshard.formats.megatron.folder import SIDE_FILES, TOKENIZER_FILES
 from reshard.formats.megatron.params import Param, Params
 from reshard.formats.megatron.torch_dist.chunks import Mapper
 from reshard.formats.megatron.torch_dist.read import common_state, is_weight
+from reshard.formats.megatron.torch_dist.weight_shards import WeightShards
 from reshard.formats.megatron.towers import tower
 from reshard.formats.megatron.trackers import refuse_non_persistent
 from reshard.gaps import Gap
@@ -80,6 +81,8 @@ class MegatronAdapter:
         self._alpha = self._read_bridge_settings() if self._is_of_bridge else self._swift_alpha()
         if self._args.get("use_dora") or any("magnitude" in key for key in self._tensors):
             raise refuse_variant("DoRA", self.store.url)
+        if any("experts." in key and "linear_fc1" in key for key in self._tensors):
+            interleaved.require_plain_factors(self._args)
 
     def _read_args(self, folders: _AdapterFolders, index: dcp.Index) -> dict[str, Any]:
         """The args of the common state, under those of ms-swift's args.json."""
@@ -152,7 +155,7 @@ class MegatronAdapter:
         build = next((build for build in model.family.builds if build.loader == loader), Build(loader))
         params = Params(model.arch, build)
         adapter = AdapterWeights(Inventory(self.store.url), paths=set(self._paths), encodings=params.encodings())
-        mapper = Mapper(params, adapter.inventory)
+        mapper = Mapper(params, adapter.inventory, WeightShards(self._args))
         for key, tensor in sorted(self._tensors.items()):
             for chunk in tensor.chunks:
                 adapter.use(key, chunk.blob)

@@ -16,7 +16,7 @@ from reshard.containers import pickler
 from reshard.containers.tracker import TRACKER, iteration_folder
 from reshard.dtypes import main_dtype
 from reshard.formats.megatron import builds, familyless
-from reshard.formats.megatron.args import gaps, mup, repeated_mtp
+from reshard.formats.megatron.args import gaps, interleaved, mup, repeated_mtp
 from reshard.formats.megatron.args.hybrid import as_built
 from reshard.formats.megatron.args.layout import layout_args
 from reshard.formats.megatron.args.origin import trained_mark
@@ -60,8 +60,7 @@ class TargetCommonState:
         self.folder = iteration_folder(self.iteration)
         self.dtype = _main_dtype(contents)
         storage = storage_args(self.dtype, ckpt_format, te, grouped and bool(params.arch.moe_layers))
-        if self._familyless:
-            familyless.check_interleaved(contents.saved_run, writing.layout, storage, bool(contents.training))
+        interleaved.require_same_cuts(contents.saved_run.args, writing.layout, storage, bool(contents.training))
         self.args = self._args(storage, multiple)
 
     def _args(self, storage: dict[str, Any], multiple: int) -> dict[str, Any]:

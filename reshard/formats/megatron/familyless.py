@@ -1,13 +1,12 @@
 """A Megatron model that no family has. Its blocks give only its shapes, and its arguments are carried as they are."""
 
-import dataclasses
 import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from reshard.blocks.saved_args import LETTERS, SavedArgs
+from reshard.blocks.saved_args import SavedArgs
 from reshard.checkpoint.checkpoint import Description, Limit, Origin
-from reshard.checkpoint.saved_run import SavedRun, Saver
+from reshard.checkpoint.saved_run import SavedRun
 from reshard.checkpoint.side_files import SideFiles
 from reshard.checkpoint.tokenizer import Tokenizer
 from reshard.containers.unpickle import fields
@@ -15,7 +14,6 @@ from reshard.errors import InputError
 from reshard.families.family import NO_FAMILY
 from reshard.families.registry import nearest_family
 from reshard.formats.megatron.args import mup, read
-from reshard.formats.megatron.args.layout import read_layout
 from reshard.formats.megatron.args.refused import REFUSED, unsupported
 from reshard.formats.megatron.args.run_config import class_name
 from reshard.formats.megatron.args.table import saved_name
@@ -23,7 +21,6 @@ from reshard.formats.megatron.args.unmapped import unmapped
 from reshard.formats.megatron.args.write import megatron_args
 from reshard.formats.megatron.evidence import Evidence
 from reshard.formats.megatron.keys import fields_in_keys
-from reshard.layout import Layout
 from reshard.model import Arch
 
 FORMATS = ("megatron", "megatron-legacy")
@@ -41,13 +38,6 @@ _FLAGGED = {
 }
 _FUSIONS = ("apply_rope_fusion", "bias_gelu_fusion", "bias_dropout_fusion")  # some models need them off
 _FUNCTIONS = {"swiglu": "silu", "quick_geglu": "quick_gelu", "squared_relu": "squared_relu"}
-# The size of the blocks, the switch of the kernel that takes them, and the parallel size that cuts them.
-_INTERLEAVED = (
-    ("moe_mlp_glu_interleave_size", "moe_grouped_gemm", "etp"),
-    ("moe_shared_expert_glu_interleave_size", "use_grouped_gemm_for_shared_expert", "tp"),
-)
-# Megatron-LM saves interleaved gate and up rows apart from 0.21 on, which is the first release with all of these.
-_SINCE_0_21 = ("mtp_kd_loss_scale", "mamba_kernel_backend", "dsa_indexer_kpool", "moe_router_qb_num_bins")
 
 
 def describe(args: Mapping[str, Any], evidence: Evidence, side_files: SideFiles, where: str) -> Description | None:
@@ -135,31 +125,3 @@ def differing_args(arch: Arch, one: Mapping[str, Any], other: Mapping[str, Any])
 def lists_layers(args: Mapping[str, Any]) -> bool:
     """Whether a job with these arguments asks for keys by layer, even if its layers are alike."""
     return any(args.get(name) not in (None, 1) for name in ("moe_layer_freq", "linear_attention_freq"))
-
-
-def check_interleaved(run: SavedRun, layout: Layout, storage: Mapping[str, Any], with_state: bool) -> None:
-    """Refuse to cut again gate and up rows that fused kernels have taken in alternating blocks on each rank."""
-    args = run.args
-    before = read_layout(args) or dataclasses.replace(layout, tp=1, etp=1)
-    weights_apart = run.saver is Saver.BRIDGE or all(name in args for name in _SINCE_0_21)
-    if weights_apart and not with_state:  # the optimizer's state is never saved apart
-        return
-    for name, fused, size in _INTERLEAVED:
-        was_used = _interleaves(args, name, fused)
-        will_be_used = _interleaves({**args, **storage}, name, fused)
-        is_cut_again = getattr(before, size) != getattr(layout, size)
-        if was_used == will_be_used and not (was_used and is_cut_again):
-            continue
-        what = "optimizer state" if weights_apart else "weights"
-        otherwise = ", or give --optimizer drop" if weights_apart else ""
-        raise InputError(
-            f"The checkpoint was saved with {name}={args[name]!r}, so its {what} may hold gate and up rows in "
-            f"alternating blocks on each rank. Keep --{size} {getattr(before, size)}, and the run's "
-            f"--layer-spec and --experts{otherwise}."
-        )
-
-
-def _interleaves(args: Mapping[str, Any], name: str, fused: str) -> bool:
-    if not args.get(name) or args.get("transformer_impl") == "local":
-        return False
-    return bool(args.get(fused) or args.get(LETTERS))

@@ -24,6 +24,7 @@ from reshard.formats.megatron.parallel import checked_stages, rank_table
 from reshard.formats.megatron.params import Params
 from reshard.formats.megatron.torch_dist import read as dist_read
 from reshard.formats.megatron.torch_dist import write as dist_write
+from reshard.formats.megatron.torch_dist.integrity import INTEGRITY, check_integrity
 from reshard.layout import Layout
 from reshard.loaders import LOADERS
 from reshard.storage import Reader
@@ -41,12 +42,15 @@ def _read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
         )
     if dcp.INDEX not in files:
         raise UnfinishedError(f"{store.name(dcp.INDEX)} is missing. Copy the checkpoint again, with its hidden files.")
+    warnings = check_integrity(store, files)
     try:
-        return dist_read.read(store, files, reading)
+        checkpoint = dist_read.read(store, files, reading)
     except InputError as error:
         if not isinstance(error, NoArchitectureError) and holds_adapter(store, files):
             raise InputError(f"{store.url} holds {ONLY_AN_ADAPTER}.") from error
         raise
+    checkpoint.warnings += warnings
+    return checkpoint
 
 
 def _trained(store: Reader, foreign: Collection[str], written: Collection[str]) -> list[str]:
@@ -95,7 +99,7 @@ def _refuse_optimizer(source: Checkpoint, writing: WriteOptions) -> list[str]:
 
 
 def _is_entry_file(path: str) -> bool:
-    return path.rpartition("/")[2] in (TRACKER, TRAIN_STATE, dist_read.MARKER, dcp.INDEX)
+    return path.rpartition("/")[2] in (TRACKER, TRAIN_STATE, dist_read.MARKER, dcp.INDEX, INTEGRITY)
 
 
 TORCH_DIST = Format(

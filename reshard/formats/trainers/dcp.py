@@ -31,7 +31,7 @@ class _KeyParts(NamedTuple):
 def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
     index = dcp.read_index(store, files)
     if any(map(_OF_MEGATRON.search, index.tensors)):
-        if not any(key.startswith(megatron_fsdp.PREFIX) for key in index.tensors):
+        if not megatron_fsdp.detect(index):
             raise UnfinishedError(
                 f"{store.url} has no {MARKER}, so Megatron's save did not finish, or was not copied whole. Use another."
             )

@@ -24,6 +24,8 @@ _MODEL_OF_RANK = "zero_pp_rank_{}_mp_rank_00_model_states.pt"
 _ANY = re.compile(r"[^/]*mp_rank_[0-9]+_(model|optim)_states\.pt")
 _MASTERS = re.compile(r"(?P<prefix>(bf16_)?)zero_pp_rank_[0-9]{1,6}_mp_rank_00_optim_states\.pt")
 _PARALLEL = re.compile(r"(layer|expert)_[^/]*\.pt|[^/]*mp_rank_(?!00_)[0-9]+_[^/]*\.pt")
+_ON_NVME = "offloaded_tensors/"
+_AUTO_EP = ("ds_autoep_layers", "autoep_layers")  # in the model's state, under either name
 _GROUPS = {"single_partition_of_fp32_groups": "1 or 2", "fp32_flat_groups": "3"}  # and the stages that have each
 
 
@@ -46,6 +48,11 @@ def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
             f"{store.url} holds {some(parallel)}, so it was saved with tensor, pipeline or expert parallelism, and "
             "reshard reads DeepSpeed's ZeRO alone. Export it with the trainer's own tool."
         )
+    if any(path.startswith(_ON_NVME) for path in files):
+        raise InputError(
+            f"{store.url} was saved with NVMe offload, so its master weights are DeepSpeed's swap files in {_ON_NVME}, "
+            "which reshard does not read. Load it in the job that wrote it, and call the engine's save_16bit_model."
+        )
     try:
         arrays, stage = _arrays(store, files)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -64,6 +71,7 @@ def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
 
 def _arrays(store: Reader, files: Files) -> tuple[dict[str, Array], str]:
     """The model's arrays, and the ZeRO stage if the optimizer's files are there."""
+    _refuse_auto_ep(store, files)
     masters = _masters(store, files)
     stage = masters[0].stage if masters else ""
     if not masters and _MODEL not in files:
@@ -75,6 +83,19 @@ def _arrays(store: Reader, files: Files) -> tuple[dict[str, Array], str]:
     shared = dict(model.value.get("shared_params") or {})
     arrays |= {alias: arrays[name] for alias, name in shared.items() if name in arrays}
     return arrays, stage
+
+
+def _refuse_auto_ep(store: Reader, files: Files) -> None:
+    """Under ZeRO 3 its files have the usual names, but each holds other experts, cut among fewer ranks."""
+    path = _MODEL_OF_RANK.format(0)
+    if path not in files:
+        return
+    state = torchzip.read_archive(store, path, files[path]).value
+    if any(state.get(key) for key in _AUTO_EP):
+        raise InputError(
+            f"{store.url} was saved with AutoEP, which shares the experts out among the ranks, and reshard reads "
+            "DeepSpeed's ZeRO alone. Join them with DeepSpeed's ds_to_universal.py, and export from that."
+        )
 
 
 def _of_stages_1_and_2(model: torchzip.Archive, masters: list[_RankMasters]) -> dict[str, Array]:

@@ -28,6 +28,7 @@ _RANK_FILE = re.compile(r"mp_rank_[\d_]+/model_optim_rng\.pt")
 # For these, None says nothing. For the rest it turns a feature off.
 _NEVER_OFF = (*DEFAULTS, "num_layers", "kv_channels", "ffn_hidden_size", "max_position_embeddings")
 _MUP = ("use_mup", "mup_embedding_mult", "mup_output_mult", "mup_attn_scale_power", "mup_base_head_dim")
+_INTERLEAVING = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
 _OLD_MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "logits_scaling")  # as reshard 0.2 saved them
 
 
@@ -54,6 +55,10 @@ def as_saved(side: Side) -> tuple[Side, list[str]]:
         if lost := _lost_for_want_of_a_flag(args, printed):
             notes.append(f"{', '.join(lost)}, which no flag of Megatron-LM's can set")
         args |= printed
+    for name in _INTERLEAVING:
+        if args.get(name) and not converters.get(name):
+            args[name] = None
+            notes.append(f"{name}: Megatron-LM interleaves the saved rows as it loads them, and they ran as saved")
     _complete(args, side)
     if side.unmapped:
         notes.append(f"the effect of the saved {', '.join(side.unmapped)} in training, or outside megatron-core")

@@ -74,6 +74,26 @@ def test_deepspeeds_model_parallelism_is_refused(name, tmp_path):
         reshard.inspect(save.source)
 
 
+def test_zero_3_on_nvme_is_refused_by_name(tmp_path):
+    save = saves.unpack("zero3_qwen3_moe", tmp_path)
+    (save.source / "global_step1/offloaded_tensors/rank00").mkdir(parents=True)
+    (save.source / "global_step1/offloaded_tensors/rank00/0.tensor.swp").touch()
+    with pytest.raises(InputError, match=r"NVMe offload.*save_16bit_model"):
+        reshard.inspect(save.source)
+
+
+@pytest.mark.parametrize("key", ["ds_autoep_layers", "autoep_layers"])
+def test_zero_3_with_auto_ep_is_refused_by_name(key, tmp_path, monkeypatch):
+    save = saves.unpack("zero3_qwen3_moe", tmp_path)
+    monkeypatch.setattr(weights._WithoutMegatron, "find_class", _without_deepspeed(weights._WithoutMegatron.find_class))
+    path = next(save.source.glob("*/zero_pp_rank_0_*_model_states.pt"))
+    weights.edit_rank(path, lambda state: state.update({key: None}))  # as in any save of a release that has it
+    assert reshard.inspect(save.source).complete
+    weights.edit_rank(path, lambda state: state.update({key: [{"checkpoint_format": "zero3_partitioned"}]}))
+    with pytest.raises(InputError, match=r"AutoEP.*ds_to_universal"):
+        reshard.inspect(save.source)
+
+
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_partition_that_is_one_value_short_is_refused(stage, rank, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import os
 import sys
 import types
+from unittest import mock
 
 import torch
 from megatron.core.enums import ModelType
@@ -16,6 +17,7 @@ def start(flags, load):
     """The model's chunks, the optimizer and the scheduler. `load` is called in place of load_checkpoint."""
     torch.cuda.device_count = lambda: 1  # Megatron-LM sets up model parallelism only where it counts a device
     torch.cuda.get_device_properties = lambda *args: types.SimpleNamespace(major=9, minor=0)
+    torch.cuda.Event = mock.Mock  # GTP gives each weight one
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     if "transformer_engine.pytorch" not in sys.modules:
         from megatron.core.models import backends

@@ -133,5 +133,7 @@ def _invent(chained):
 
 def _save(model, optimizer, scheduler, form, path):
     global_vars.get_run_config().checkpoint.dist_ckpt_optim_fully_reshardable = form == "fully_reshardable"
-    iteration, form = global_vars.get_train_state().iteration, "torch" if form == "ranks" else "torch_dist"
+    global_vars.get_run_config().checkpoint.verify_integrity = form == "hashed"
+    iteration = global_vars.get_train_state().iteration
+    form = {"ranks": "torch", "torch_dcp": "torch_dcp"}.get(form, "torch_dist")
     checkpointing.save_checkpoint(iteration, model, optimizer, scheduler, 1e6, save=path, ckpt_format=form)

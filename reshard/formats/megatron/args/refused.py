@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from reshard.blocks.saved_args import NO_ARGS, SavedArgs
 from reshard.errors import InputError
+from reshard.formats.megatron.args import interleaved
 from reshard.formats.megatron.args.table import chooses_a_block
 
 
@@ -16,8 +17,7 @@ class UsualChoices(NamedTuple):
 # Most of these leave every name and shape as it was, so nothing later would notice them.
 _SWITCHES = {
     "rotary_interleaved": "RoPE on neighbouring pairs",
-    "moe_mlp_glu_interleave_size": "gate and up rows stored in alternating blocks",
-    "moe_shared_expert_glu_interleave_size": "gate and up rows stored in alternating blocks",
+    **dict.fromkeys(interleaved.SIZES, "gate and up rows stored in alternating blocks"),
     "apply_residual_connection_post_layernorm": "residuals taken after the norm",
     "squared_relu": "a squared ReLU",
     "activation_func_tanh_clamp_scale": "a soft clamp in the MLP",
@@ -76,6 +76,8 @@ def _is_foreign(name: str, saved: SavedArgs, of_config: SavedArgs) -> bool:
     """Whether the saved value is neither that of the config's model, nor one that chooses a block."""
     if name == "no_rope_freq" and of_config.raw(name):
         return False  # a period or a list, which is compared as a field
+    if name in interleaved.SIZES and interleaved.saves_weights_apart(saved):
+        return False  # it only suits a kernel
     return not chooses_a_block(name, saved) and of_config.raw(name) != saved.raw(name)
 
 

@@ -30,6 +30,7 @@ from reshard.formats.megatron.optimizer.state_dict import Pickled, chain, read_t
 from reshard.formats.megatron.params import Params
 from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.chunks import Mapper
+from reshard.formats.megatron.torch_dist.weight_shards import WeightShards
 from reshard.model import Arch
 
 _KEY = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(?P<role>param|fp32_param|exp_avg|exp_avg_sq)\.(?P<key>.+)")
@@ -86,7 +87,10 @@ class _DistState:
             raise InputError("Its precision-aware optimizer saved the low bits of each weight, and no master weights.")
         entries = [Pickled(common.archive, entry) for entry in chain(common.value.get("optimizer"))]
         training = read_training(store, files, common, entries)
-        return _read_named(self.index.tensors, self._params(self.checkpoint.model.arch), weights, store.url, training)
+        params = self._params(self.checkpoint.model.arch)
+        inventory = Inventory(store.url)
+        _list_named(self.index.tensors, params, WeightShards(self.checkpoint.saved_run.args), inventory)
+        return _read_named(inventory, params, weights, training)
 
     def _buckets(self, weights: Mapping[str, Stored], common: Pickled, trained: Callable[[str], bool]) -> State:
         store = self.checkpoint.store
@@ -117,13 +121,9 @@ class _DistState:
         return aware and args.get("store_param_remainders") is not False
 
 
-def _read_named(
-    tensors: Mapping[str, dcp.Chunked], params: Params, weights: Mapping[str, Stored], where: str, training: Training
-) -> State:
+def _read_named(inventory: Inventory, params: Params, weights: Mapping[str, Stored], training: Training) -> State:
     """State that is stored under its parameters' keys, and in their shapes."""
-    inventory = Inventory(where)
     unknown = {tensor.key for tensor in params.arch.keyed}
-    _list_named(tensors, params, unknown, inventory)
     saved = set(inventory.names())
     # A tensor that no block knows may be a buffer, which has no state.
     buffers = {name for name in unknown if name + SUFFIX["exp_avg"] not in saved}
@@ -139,8 +139,9 @@ def _read_named(
     return State(inventory.tensors(shapes, "", str) | masters, [], training)
 
 
-def _list_named(tensors: Mapping[str, dcp.Chunked], params: Params, unknown: set[str], inventory: Inventory) -> None:
-    mapper = Mapper(params, inventory)
+def _list_named(tensors: Mapping[str, dcp.Chunked], params: Params, shards: WeightShards, inventory: Inventory) -> None:
+    mapper = Mapper(params, inventory, shards)
+    unknown = {tensor.key for tensor in params.arch.keyed}
     for key, tensor in sorted(tensors.items()):
         match = _KEY.fullmatch(key)
         if not match:

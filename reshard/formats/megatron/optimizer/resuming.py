@@ -7,6 +7,7 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.inventory import STATE_DROPPED
 from reshard.checkpoint.optimizer import Training
 from reshard.containers import pickler
+from reshard.formats.megatron.args import interleaved
 from reshard.formats.megatron.optimizer.roles import FULLY_RESHARDABLE, NOT_DISTRIBUTED
 from reshard.layout import Layout
 from reshard.model import Arch
@@ -46,7 +47,7 @@ def common_entries(training: Training, apart: bool) -> tuple[dict[str, Any], lis
     return entries, records
 
 
-def resuming_args(checkpoint: Checkpoint, layout: Layout) -> tuple[dict[str, bool], list[str]]:
+def resuming_args(checkpoint: Checkpoint, layout: Layout) -> tuple[dict[str, Any], list[str]]:
     """The arguments for a job at this layout, and what its user should know."""
     state = checkpoint.optimizer
     unchanged = layout == checkpoint.layout
@@ -59,7 +60,13 @@ def resuming_args(checkpoint: Checkpoint, layout: Layout) -> tuple[dict[str, boo
             f"Megatron cannot load this {state.kind} optimizer state at {layout}, so these flags leave it behind. "
             "To keep it, convert the checkpoint with --to megatron and this layout."
         ]
+    run = checkpoint.saved_run.args
+    if kinds := interleaved.recut(run, layout):
+        return fresh, [
+            f"Under {kinds[0].size}, Megatron loads optimizer state only at the {kinds[0].cut_by.upper()} that saved "
+            "it, so these flags leave it behind."
+        ]
     rng = unchanged and any(key.startswith("rng_state") for key in checkpoint.dropped.get(STATE_DROPPED, ()))
     note = "These flags resume the optimizer. Add your run's own for the learning rate, schedule and batch size."
     args = {"use_distributed_optimizer": state.kind != NOT_DISTRIBUTED, "no_load_rng": not rng}
-    return args, [note if rng else f"{note} The RNG state starts afresh."]
+    return args | interleaved.state_args(run), [note if rng else f"{note} The RNG state starts afresh."]

@@ -13,6 +13,7 @@ from reshard.containers.blob import Blob
 from reshard.errors import InputError
 from reshard.formats.megatron.keys import layer_key
 from reshard.formats.megatron.params import EMBEDDING, EXPERTS, OUTPUT, Param, Params, Site, by_key, by_name, vocabulary
+from reshard.formats.megatron.torch_dist.weight_shards import WeightShards
 from reshard.model import matrix
 from reshard.pieces import Box, Piece, prefixed
 
@@ -24,14 +25,17 @@ class Placement(NamedTuple):
     prefix: str  # of its logical tensors, with a {} for each stacked axis
     axes: tuple[int, ...] = ()
     layers: tuple[int, ...] = ()  # those of the first axis, if it stacks the decoder's
+    is_expert: bool = False
 
 
 class Mapper:
     """Puts the pieces of each key's chunks in an inventory."""
 
-    def __init__(self, params: Params, inventory: Inventory) -> None:
+    def __init__(self, params: Params, inventory: Inventory, weight_shards: WeightShards) -> None:
         self._params = params
         self._inventory = inventory
+        self._weight_shards = weight_shards
+        self.has_dropped_rows = False  # any that padded a weight's shards
         self._final = by_name(params.first + params.final)
         self._expert = functools.cache(lambda module: by_key(by_name(module.expert)))
 
@@ -49,8 +53,14 @@ class Mapper:
         return True
 
     def add_chunks(self, key: str, tensor: dcp.Chunked, placement: Placement, zero_padding: bool = False) -> None:
-        param, prefix, axes, layers = placement
+        param, prefix, axes, layers, is_expert = placement
         shape = param.shape
+        padding = None
+        if len(tensor.shape) == len(axes) + 2:
+            padding = self._weight_shards.padding(param, tensor.shape[-2], is_expert)
+        if padding:
+            self.has_dropped_rows = True
+            shape = (tensor.shape[-2], *param.columns)
         self._inventory.check_shape(key, tensor.shape, axes + shape)
         if not param.takes(tensor.dtype):
             raise InputError(f"{key!r} in {self._inventory.where} is {tensor.dtype}. Save it in a plain float type.")
@@ -70,7 +80,10 @@ class Mapper:
                 top = offsets[depth]
                 left = offsets[depth + 1] if len(shape) > 1 else 0
                 rows, columns = matrix(blob.shape[depth:])
-                geometry = param.geometry([Box(top, top + rows, left, left + columns)])
+                real = padding.real_rows(top, rows) if padding else range(top, top + rows)
+                if not real:
+                    continue
+                geometry = param.geometry([Box(real.start, real.stop, left, left + columns)])
                 if math.prod(blob.shape[:depth]) > 1:  # the chunk holds several layers or experts
                     positions = itertools.product(
                         *(range(offsets[i], offsets[i] + blob.shape[i]) for i in range(depth))
@@ -92,7 +105,9 @@ class Mapper:
         if not arch.layers:
             return None
         if key in (EMBEDDING, OUTPUT) and tensor.shape:
-            return Placement(vocabulary(key, arch, max(tensor.shape[0], arch.vocab)), "")
+            is_a_table = key == EMBEDDING or not arch.labels
+            rows = self._weight_shards.vocabulary_rows(tensor.shape[0]) if is_a_table else 0
+            return Placement(vocabulary(key, arch, max(rows, arch.vocab)), "")
         if key in self._final:
             return Placement(self._final[key], "")
         parsed = layer_key(key)
@@ -127,5 +142,5 @@ class Mapper:
         if param is None or number >= experts:
             return None
         if expert["number"]:
-            return Placement(param, f"{prefix}experts.{number}.", axes)
-        return Placement(param, prefix + "experts.{}.", (*axes, experts))
+            return Placement(param, f"{prefix}experts.{number}.", axes, is_expert=True)
+        return Placement(param, prefix + "experts.{}.", (*axes, experts), is_expert=True)

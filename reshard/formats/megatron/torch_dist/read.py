@@ -21,6 +21,7 @@ from reshard.formats.megatron.optimizer.state_dict import Pickled
 from reshard.formats.megatron.params import EMBEDDING, Params
 from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.chunks import Mapper, Placement
+from reshard.formats.megatron.torch_dist.weight_shards import FLAG, WeightShards
 from reshard.formats.megatron.towers import internvit, tower
 from reshard.model import Arch, logical_tensors, matrix
 from reshard.storage import FileInfo, Reader
@@ -54,8 +55,9 @@ def from_index(
     inventory = Inventory(store.url)
     weights = _weights(index, inventory)
     language, vision = tower.split(weights)
-    evidence = _evidence(weights, language, vision)
     run = read_saved_run(store, files, common)
+    weight_shards = WeightShards(run.args)
+    evidence = _evidence(weights, language, vision, weight_shards)
     identity = identify(store, files, run, common.get("iteration"), reading, evidence)
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
     heads = internvit.stored_heads(model.arch, evidence.tower)
@@ -67,14 +69,14 @@ def from_index(
             kept[key] = tensor
 
     def count_unknown(params: Params) -> int:
-        mapper = Mapper(params, inventory)
+        mapper = Mapper(params, inventory, weight_shards)
         built_tower = tower.Tower(params, heads=heads)
         unknown = [key for key, tensor in kept.items() if not mapper.placement(key, tensor)]
         unknown += [key for key in vision if not built_tower.find(key)]
         return len(unknown)
 
     params = builds.of_keys(model, identity.run, count_unknown, is_hybrid(language, identity.run.args))
-    mapper = Mapper(params, inventory)
+    mapper = Mapper(params, inventory, weight_shards)
     foreign = {}
     for key, tensor in kept.items():
         if not mapper.add(key, tensor):
@@ -101,6 +103,8 @@ def from_index(
     checkpoint = opened(FORMAT, store, files, identity._replace(model=model), params, inventory, reading, details, rows)
     checkpoint.model = builds.remembering(checkpoint, params.build)
     checkpoint.tensors = minus_one.as_recorded(checkpoint, common)
+    if mapper.has_dropped_rows:
+        checkpoint.unrunnable = f"{FLAG} has padded its weights, for the layout that saved them"
     return checkpoint, identity.model.arch
 
 
@@ -114,13 +118,20 @@ def _weights(index: dcp.Index, inventory: Inventory) -> dict[str, dcp.Chunked]:
 
 
 def _evidence(
-    weights: Mapping[str, dcp.Chunked], language: Mapping[str, dcp.Chunked], vision: Mapping[str, dcp.Chunked]
+    weights: Mapping[str, dcp.Chunked],
+    language: Mapping[str, dcp.Chunked],
+    vision: Mapping[str, dcp.Chunked],
+    weight_shards: WeightShards,
 ) -> Evidence:
     """What the index shows of the model."""
     rows = matrix(language[EMBEDDING].shape)[0] if EMBEDDING in language else 0
     embedding = []
     if rows:
         embedding = [(offsets[0], blob) for offsets, blob in language[EMBEDDING].chunks if offsets]
+        if padding := weight_shards.vocabulary_padding(rows):
+            rows = weight_shards.vocabulary_rows(rows)
+            placed = [(padding.real_rows(top, matrix(blob.shape)[0]), blob) for top, blob in embedding]
+            embedding = [(real.start, blob) for real, blob in placed if real]
     return Evidence(
         FORMAT,
         arrays=lambda: _arrays(weights.values()),
