@@ -22,7 +22,7 @@ def run(bench: Bench) -> None:
     commands["baseline"] = [sys.executable, "-m", "benchmarks.baseline", model, out]
     bench.time_commands(commands, functools.partial(warmed, remove=out))
     for name in FORMATS.values():
-        bench.figure(f"HF to {name}, times cp", bench.ratio(f"hf to {name}", f"cp {name}"), at_most=1.2)
+        bench.figure(f"HF to {name}, times cp", bench.ratio(f"hf to {name}", f"cp {name}"), at_most=1.15)
         bench.figure(f"{name} to HF, times cp", bench.ratio(f"{name} to hf", "cp hf"), at_most=1.2)
     bench.figure("Times as fast as load-and-split", bench.ratio("baseline", "hf to rank files"), at_least=4)
     bench.figure("--verify bytes, times none", bench.ratio("verified", "hf to rank files"), at_most=2)
