@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, Unpack, overload
 
 from reshard import gaps, kernels
-from reshard.api._forward import ForwardCheck, require_forward
 from reshard.api.iterations import each_iteration, numbered
 from reshard.api.options import Options, parse
 from reshard.api.planning import planned, require_applicable
@@ -79,7 +78,9 @@ def run(asked: Options, dst: Location, start: Callable[[Setup], Executor] | None
     report = asked.report and numbered(asked.report, iteration)
     format = asked.target_format()
     if asked.verify == "forward":
-        require_forward(asked)
+        from reshard.api import _forward  # slow to import, for a job that does not run it
+
+        _forward.require_forward(asked)
     else:
         asked.refuse_those_that_need(Need.FORWARD, level_flag="--verify")
     target = _open_target(asked, dst)
@@ -89,13 +90,13 @@ def run(asked: Options, dst: Location, start: Callable[[Setup], Executor] | None
         plan = _accepted_plan(asked, source, format, target)
         asked = dataclasses.replace(asked, request=plan.request)  # the forward check leaves out what is accepted
         progress = opened.enter_context(Progress(asked.progress, asked.on_progress))
-        check = opened.enter_context(ForwardCheck(asked, asked.verify_dtype, asked.prompt, progress.note))
         for line in _opening(plan, target, asked):
             progress.record(line)
         for warning in plan.warnings:
             progress.note(f"warning: {warning}")
         forward = None
         if asked.verify == "forward":
+            check = opened.enter_context(_forward.ForwardCheck(asked, asked.verify_dtype, asked.prompt, progress.note))
             check.require_checkable(plan.opened, format.name, plan.request.writing.layout, converting=True)
             forward = functools.partial(check.run, source)
         job = Context(

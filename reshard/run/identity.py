@@ -5,8 +5,8 @@ import functools
 import hashlib
 import itertools
 import json
+import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from reshard import version
@@ -156,5 +156,11 @@ def _build() -> str:
 
 @functools.cache
 def _code() -> str:
-    paths = sorted(path for path in Path(version.__file__).parent.rglob("*") if path.suffix in (".py", ".c", ".h"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
+    summary = hashlib.sha256()
+    for folder, subfolders, names in os.walk(os.path.dirname(version.__file__)):  # every job waits, and rglob is slow
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for name in sorted(names):
+            if name.endswith((".py", ".c", ".h")):
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    summary.update(file.read())
+    return summary.hexdigest()[:16]

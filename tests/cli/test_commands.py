@@ -141,3 +141,8 @@ def test_home_and_relative_paths(source, tmp_path, monkeypatch):
     monkeypatch.chdir(source)
     assert run("convert", ".", "~/out/", "--to", "torch_dist")[0] == 0
     assert run("verify", "~/mixtral_tp2ep2/hf", "../../out")[0] == 0
+
+
+def test_a_conversion_with_no_forward_check_does_not_import_it():
+    code = "import sys, reshard.api.convert; print([name for name in sys.modules if 'reshard.forward' in name])"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
