@@ -5,6 +5,7 @@ import gc
 from collections.abc import Iterator
 
 MANY = 20_000  # new objects
+SELDOM = 50_000  # new objects between two collections, where Python's own number is 700
 
 
 @contextlib.contextmanager
@@ -21,3 +22,20 @@ def gc_paused() -> Iterator[None]:
                 gc.freeze()
                 gc.unfreeze()
             gc.enable()
+
+
+@contextlib.contextmanager
+def gc_seldom() -> Iterator[None]:
+    """Collect seldom, for work that is too long to pause for.
+
+    A task's records would outlive frequent collections, and so set off full ones, each of which scans the whole plan.
+    """
+    usual = gc.get_threshold()
+    too_often = 0 < usual[0] < SELDOM
+    if too_often:
+        gc.set_threshold(SELDOM)
+    try:
+        yield
+    finally:
+        if too_often:
+            gc.set_threshold(*usual)

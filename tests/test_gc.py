@@ -1,6 +1,8 @@
 import gc
 
-from reshard.gc import MANY, gc_paused
+import pytest
+
+from reshard.gc import MANY, SELDOM, gc_paused, gc_seldom
 
 
 def many():
@@ -29,3 +31,15 @@ def test_what_the_caller_froze_stays_frozen():
         assert gc.get_freeze_count()
     finally:
         gc.unfreeze()
+
+
+@pytest.mark.parametrize(("callers", "within"), [(700, SELDOM), (0, 0), (2 * SELDOM, 2 * SELDOM)])
+def test_the_callers_threshold_is_never_lowered_and_comes_back(callers, within):
+    usual = gc.get_threshold()
+    gc.set_threshold(callers, 7, 9)
+    try:
+        with gc_seldom():
+            assert gc.get_threshold() == (within, 7, 9)
+        assert gc.get_threshold() == (callers, 7, 9)
+    finally:
+        gc.set_threshold(*usual)

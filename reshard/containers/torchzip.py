@@ -205,6 +205,26 @@ def _check_crc(pickled: bytes | bytearray, crc: int, name: str) -> None:
         raise InputError(f"{name} holds a damaged pickle: it fails the zip's CRC. Copy the file again.")
 
 
+class ItemLocator:
+    """Locates the items of one store. Those of one shape begin with the same bytes, which are parsed once."""
+
+    def __init__(self, store: Reader) -> None:
+        self._store = store
+        # By an item's length, type and shape: its bytes before the elements, and the blob that they gave.
+        self._known: dict[object, tuple[bytes, Blob]] = {}
+
+    def locate(self, item: Blob, head: memoryview) -> Blob:
+        path, offset, length, dtype, shape, _, _, version = item
+        known = self._known.get((length, dtype, shape))
+        if known and head[: len(known[0])].tobytes() == known[0]:
+            before, like = known
+            return new(Blob, (path, offset + len(before), *like[2:-1], version))  # the rest lies between those
+        located = locate_item(item, head, self._store.name(path))
+        if located.offset - offset <= len(head):
+            self._known[length, dtype, shape] = (head[: located.offset - offset].tobytes(), located)
+        return located
+
+
 def locate_item(item: Blob, head: bytes | bytearray | memoryview, name: str) -> Blob:
     """Where the elements of a single-tensor archive are, from its first bytes."""
     header = _FIRST_STORAGE.search(head)

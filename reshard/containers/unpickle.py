@@ -26,7 +26,7 @@ _NEWLINE = ord("\n")
 _NAMES = {ord(opcode.code): sys.intern(opcode.name) for opcode in pickletools.opcodes}
 _OPCODES = [_NAMES.get(byte, "unknown") for byte in range(256)]
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
-_NUMBERS = {"BININT": Struct("<i"), "BINFLOAT": Struct(">d")}
+_FLOAT = Struct(">d")
 _UTF8 = partial(str, encoding="utf-8", errors="surrogatepass")
 _LATIN1 = partial(str, encoding="latin1")
 # Opcodes that are followed by a length of this many bytes, and then by that many bytes.
@@ -226,9 +226,9 @@ def interpret(data: bytes, objects: Objects) -> Any:
         elif op == "LONG_BINPUT":
             slot = next(stream) | next(stream) << 8 | next(stream) << 16 | next(stream) << 24
             memo = _put(memo, slot, stack[-1])
-        elif op in _NUMBERS:
-            number = _NUMBERS[op]
-            stack += number.unpack(_take(stream, number.size))
+        elif op == "BININT":
+            number = next(stream) | next(stream) << 8 | next(stream) << 16 | next(stream) << 24
+            stack.append(number if number < 1 << 31 else number - (1 << 32))
         elif op == "TUPLE":
             items = stack
             stack = marks.pop()
@@ -239,7 +239,7 @@ def interpret(data: bytes, objects: Objects) -> Any:
             stack.append(_CONSTANTS[op])
         elif op in _SIZED:
             width, decode = _SIZED[op]
-            length = int.from_bytes(_take(stream, width), "little")
+            length = next(stream) if width == 1 else int.from_bytes(_take(stream, width), "little")
             stack.append(decode(_take(stream, length)))
         elif op == "BINPUT":
             memo = _put(memo, next(stream), stack[-1])
@@ -261,6 +261,8 @@ def interpret(data: bytes, objects: Objects) -> Any:
             stack.pop()  # the keywords
             args = stack.pop()
             stack[-1] = objects.called(stack[-1], args)
+        elif op == "BINFLOAT":
+            stack += _FLOAT.unpack(_take(stream, _FLOAT.size))
         elif op == "GLOBAL":
             module = _line(stream)
             name = _line(stream)

@@ -11,6 +11,7 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.optimizer import MASTER
 from reshard.checkpoint.tensors import Part, Replica, Sources, Stored
 from reshard.dtypes import BITS, Values, numeric
+from reshard.gc import gc_paused
 from reshard.model import matrix
 from reshard.ops.base import Copy, Fetch, Need, Op, Ref
 from reshard.pieces import Box, new
@@ -52,6 +53,7 @@ class Rounded(Op):
         return bits
 
 
+@gc_paused()
 def whole(recipes: Mapping[str, Recipe], budget: Budget, *sources: Checkpoint) -> list[reads.Batch]:
     """The reads of all that these recipes make. Each move's purpose is its tensor's name."""
     wants = (reads.Want(op, Box.whole(*matrix(shape)), name) for name, (op, shape) in recipes.items())
@@ -61,15 +63,23 @@ def whole(recipes: Mapping[str, Recipe], budget: Budget, *sources: Checkpoint) -
     return list(reads.schedule(wants, Sources(stored), budget.reads))
 
 
+@gc_paused()
 def parts(source: Checkpoint, names: Iterable[str], replicas: list[Replica], budget: Budget) -> list[reads.Batch]:
     """The reads of each stored part of these tensors, each replica, and each part that a replica repeats."""
-    keys = {PartKey.of(stored_part) for name in names for stored_part in source.stored[name].parts}
-    keys |= {PartKey.of(replica.part) for replica in replicas if replica.first_key}
-    wants = (reads.Want(source.copy(key.tensor), key.box, key) for key in sorted(keys))
-    moves = list(reads.moves(wants, source.sources(), budget.reads))
+    limit = budget.reads
+    stored = source.stored
+    moves: list[reads.Move] = []
+    for name in dict.fromkeys(names):
+        store = source.ref(name).source
+        for stored_part in stored[name].parts:
+            moves += part(store, stored_part, None, limit)
+    repeated = {PartKey.of(replica.part) for replica in replicas if replica.first_key}
+    repeated -= {move.want.purpose for move in moves}
+    wants = (reads.Want(source.copy(key.tensor), key.box, key) for key in sorted(repeated))
+    moves += reads.moves(wants, source.sources(), limit)
     for number, replica in enumerate(replicas):
-        moves += part(source.ref(replica.part.piece.tensor).source, replica.part, number, budget.reads)
-    return list(reads.batched(moves, budget.reads))
+        moves += part(source.ref(replica.part.piece.tensor).source, replica.part, number, limit)
+    return list(reads.batched(moves, limit))
 
 
 def part(source: str, stored_part: Part, replica: int | None, limit: int) -> list[reads.Move]:

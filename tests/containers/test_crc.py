@@ -51,6 +51,21 @@ def as_chunk(data, folder):
     return torchzip.locate_item(Blob("model.pt", 0, len(data), "fp32", (3, 3), item=True), data, "model.pt").shape
 
 
+def test_a_chunk_is_not_taken_for_a_sound_one_of_its_shape(tmp_path):
+    data = saved(torch.ones(3, 3))
+    locator = torchzip.ItemLocator(open_store(tmp_path))
+    first = Blob("one", 0, len(data), "fp32", (3, 3), item=True, version="1")
+    second = first._replace(path="other", offset=1000, version="2")
+    for item in (first, second):
+        assert locator.locate(item, memoryview(data)) == torchzip.locate_item(item, data, item.path)
+    for damaged in each_flip(data):
+        with pytest.raises(reshard.InputError):
+            locator.locate(second, memoryview(damaged))
+    transposed = saved(torch.ones(3, 3).T)
+    assert len(transposed) == len(data)
+    assert locator.locate(second, memoryview(transposed)).strides == (1, 3)
+
+
 @pytest.mark.parametrize("read", [as_file, as_chunk])
 @pytest.mark.parametrize("pack", [bytes, rezipped])
 def test_every_flip_in_a_pickle_is_refused(read, pack, tmp_path):

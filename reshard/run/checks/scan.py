@@ -9,6 +9,7 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.tensors import Replica
 from reshard.digest import MODULUS, Tally, digest, tally
 from reshard.dtypes import PATTERNS, Pattern
+from reshard.gc import gc_seldom
 from reshard.ops.base import Copy, Fetch
 from reshard.pieces import Box
 from reshard.planner import measures, scans
@@ -82,6 +83,7 @@ class Scanner:
         tasks = [ScanTask(batch, self.budget.band, TallyOf.within([batch], patterns)) for batch in batches]
         return self._run(tasks, label)
 
+    @gc_seldom()
     def _run(self, tasks: list[ScanTask], label: str) -> dict[Any, Any]:
         if tasks:
             self.progress.start(label, sum(task.batch.cost().bytes for task in tasks))

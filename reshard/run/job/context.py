@@ -8,6 +8,7 @@ from typing import Any
 from reshard import gaps
 from reshard.checkpoint.checkpoint import TARGET, Checkpoint
 from reshard.gaps import Gap
+from reshard.gc import gc_seldom
 from reshard.planner.plan import Plan
 from reshard.progress import Progress
 from reshard.run import manifest
@@ -68,7 +69,8 @@ class Context:
         executor = self.start(Setup(stores, plan.budget.memory, plan.budget.lanes))
         try:
             self.progress.record(f"Starting {executor.workers} workers")
-            yield Scanner(executor, plan.budget, self.progress)
+            with gc_seldom():
+                yield Scanner(executor, plan.budget, self.progress)
             self.outcome.workers = executor.workers
         except BaseException:
             executor.kept = False  # only closing it shows that no task still writes
