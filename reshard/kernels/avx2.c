@@ -46,5 +46,5 @@ INLINE D larger_double(D a, D b) { return (D)_mm256_max_pd((__m256d)a, (__m256d)
 #include "loops.h"
 #include "measures.h"
 #include "updates.h"
-const Kernels AVX2 = {"avx2", digest, scan, cast, decode, largest, encode, distance, fingerprint, add, merge};
+const Kernels AVX2 = KERNELS("avx2");
 #endif

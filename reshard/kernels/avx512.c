@@ -32,5 +32,5 @@ INLINE D larger_double(D a, D b) { return (D)_mm512_max_pd((__m512d)a, (__m512d)
 #include "loops.h"
 #include "measures.h"
 #include "updates.h"
-const Kernels AVX512 = {"avx512", digest, scan, cast, decode, largest, encode, distance, fingerprint, add, merge};
+const Kernels AVX512 = KERNELS("avx512");
 #endif

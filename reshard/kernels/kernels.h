@@ -76,9 +76,13 @@ typedef struct {
     Loss (*encode)(Matrix values, Type from, Scales scales, const uint32_t *grid, bool through_bf16, Matrix out);
     Distance (*distance)(Matrix a, Type type_a, Matrix b, Type type_b);
     uint64_t (*fingerprint)(Matrix halves, uint64_t down, uint64_t across);
+    void (*column_sums)(Matrix values, Type from, Matrix out);
     /* These two return as `cast` does. */
     bool (*add)(Matrix values, Type from, float share, Matrix total, Matrix out, Type to);
     bool (*merge)(Matrix weights, Type from, Factors factors, Matrix out, Type to);
 } Kernels;
+
+#define KERNELS(name) \
+    {name, digest, scan, cast, decode, largest, encode, distance, fingerprint, column_sums, add, merge}
 
 extern const Kernels PORTABLE, AVX2, AVX512;

@@ -1,4 +1,4 @@
-/* The kernels that compare tensors. They build on loops.h. */
+/* The kernels that compare tensors, or sum them. They build on loops.h. */
 
 #define LARGEST_FINITE 0x7F7FFFFF
 
@@ -84,3 +84,37 @@ static TARGET uint64_t fingerprint(Matrix halves, uint64_t down, uint64_t across
     }
     return total;
 }
+
+/* Adding this rounds an fp64 to a whole number, which the low bits of the sum then hold. */
+#define ROUNDER 0x1.8p52
+#define ROUNDER_BITS 0x4338000000000000
+
+INLINE void sum_vector(U bits, char *highs, char *lows) {
+    UNROLLED for (int half = 0; half < 2; half++, highs += sizeof(Q), lows += sizeof(Q)) {
+        D scaled = doubles((F)bits, half) * 0x1p20, high = scaled + ROUNDER;
+        D low = (scaled - (high - ROUNDER)) * 0x1p30 + ROUNDER;
+        STORE(highs, LOAD(Q, highs) + ((Q)high - ROUNDER_BITS));
+        STORE(lows, LOAD(Q, lows) + ((Q)low - ROUNDER_BITS));
+    }
+}
+
+INLINE bool column_sums_of(Type from, Matrix values, Matrix out) {
+    ptrdiff_t whole = values.columns / LANES * LANES, left = values.columns - whole;
+    char *highs = out.at, *lows = out.at + out.step;
+    char last_highs[8 * LANES] = {0}, last_lows[8 * LANES] = {0};
+    memset(highs, 0, 8 * whole);
+    memset(lows, 0, 8 * whole);
+    for (ptrdiff_t row = 0; row < values.rows; row++) {
+        const char *in = values.at + row * values.step;
+        for (ptrdiff_t column = 0; column < whole; column += LANES)
+            sum_vector(load(from, in + column * BYTES(from)), highs + 8 * column, lows + 8 * column);
+        Spare spare = {{0}, {0}};
+        memcpy(spare.in, in + whole * BYTES(from), left * BYTES(from));
+        sum_vector(load(from, spare.in), last_highs, last_lows);
+    }
+    memcpy(highs + 8 * whole, last_highs, 8 * left);
+    memcpy(lows + 8 * whole, last_lows, 8 * left);
+    return false;
+}
+
+static TARGET void column_sums(Matrix values, Type from, Matrix out) { BY_TYPE(from, column_sums_of, values, out); }

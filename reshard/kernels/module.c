@@ -199,6 +199,18 @@ static PyObject *fingerprint(PyObject *self, PyObject *args) {
     return finish(&call, PyLong_FromUnsignedLongLong(sum));
 }
 
+static PyObject *column_sums(PyObject *self, PyObject *args) {
+    Call call = {0};
+    PyObject *source, *target;
+    const char *name;
+    if (!PyArg_ParseTuple(args, "OsO", &source, &name, &target)) return NULL;
+    Type from = type_of(&call, name);
+    Matrix values = matrix(&call, source, bytes(from), false), out = matrix(&call, target, 8, true);
+    require(&call, out.rows == 2 && out.columns == values.columns, "the sums do not fit the columns");
+    RUN(call, chosen->column_sums(values, from, out))
+    return finish(&call, Py_NewRef(Py_None));
+}
+
 static PyObject *add(PyObject *self, PyObject *args) {
     Call call = {0};
     PyObject *source, *sums, *target;
@@ -267,6 +279,7 @@ static PyMethodDef methods[] = {
     {"encode", encode, METH_VARARGS, NULL},
     {"distance", distance, METH_VARARGS, NULL},
     {"fingerprint", fingerprint, METH_VARARGS, NULL},
+    {"column_sums", column_sums, METH_VARARGS, NULL},
     {"add", add, METH_VARARGS, NULL},
     {"merge", merge, METH_VARARGS, NULL},
     {"choose", choose, METH_VARARGS, "Use this instruction set, or else the best that the CPU has. Returns which."},

@@ -53,4 +53,4 @@ INLINE H to_half(F v) {
 #include "loops.h"
 #include "measures.h"
 #include "updates.h"
-const Kernels PORTABLE = {"portable", digest, scan, cast, decode, largest, encode, distance, fingerprint, add, merge};
+const Kernels PORTABLE = KERNELS("portable");

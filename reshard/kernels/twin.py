@@ -218,6 +218,15 @@ def _powers(base: int, count: int) -> Values:
     return np.cumprod(factors)
 
 
+def column_sums(bits: Values, dtype: str, out: Values, /) -> None:
+    """Each column's sum in two whole numbers: units of 2**-20, and 2**-30ths of those. Values are below 2**20."""
+    scaled = _floats(bits, dtype) * np.float32(2**20)
+    high = np.rint(scaled)
+    low = np.rint((scaled - high) * np.float32(2**30))
+    for row, part in enumerate((high, low)):
+        out[row] = part.astype(np.int64).sum(0)
+
+
 def add(bits: Values, dtype: str, share: float, total: Values | None, out: Values, to: str, /) -> bool:
     """Each value times the share, plus the total so far, which may be `out` itself. Returns as `cast` does.
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from reshard import kernels
 from reshard.dtypes import BITS, SIZE, Values
-from reshard.kernels.twin import E4M3
 from reshard.ops.base import Copy, Fetch, InPlace, Need, Op, floats, too_large
 from reshard.pieces import Box
 
@@ -29,6 +28,14 @@ _POWERS = np.append(_HALF_POWERS[1:], np.float32(np.nan).view(BITS["fp32"]))
 def packing(form: str, dtype: str) -> int:
     """The codes in a stored element, lowest first."""
     return 2 * SIZE[dtype] if form in LEVELS else 1
+
+
+def e4m3_values(codes: Values) -> Values:
+    """The codes' values in fp32. The kernel is several times as fast as a table in numpy."""
+    values = np.empty(codes.shape, np.float32)
+    one = np.ones((1, 1), np.float32)
+    kernels.loops.decode(kernels.rows(codes), None, one, (WHOLE, WHOLE), (0, 0), values.view(BITS["fp32"]), "fp32")
+    return values
 
 
 def blocks(box: Box, block: Block) -> Box:
@@ -108,6 +115,7 @@ class TwoLevel(Op):
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
         overall = floats(self.overall, Box.whole(1, 1), fetch)[0, 0]
+        scales = e4m3_values(self.scales.apply(box, fetch))
         with np.errstate(all="ignore"):
-            table: Values = E4M3 / overall if self.divides else E4M3 * overall
-        return table.view(BITS["fp32"]).take(self.scales.apply(box, fetch))
+            combined: Values = scales / overall if self.divides else scales * overall
+        return combined.view(BITS["fp32"])

@@ -8,7 +8,7 @@ import numpy as np
 
 from reshard import kernels
 from reshard.dtypes import BITS, Values
-from reshard.kernels.twin import E4M3
+from reshard.ops.dequantise import e4m3_values
 
 F32 = np.float32
 TINY = np.finfo(F32).tiny
@@ -102,7 +102,7 @@ class TimesOverall(TwoLevelRule):
         overall = self.overall(whole)
         exact = np.maximum(largest / (6 * overall), F32(2**-9))
         codes = _e4m3(_but(exact, 1, where=largest == 0))
-        return codes, E4M3.take(codes) * overall
+        return codes, e4m3_values(codes) * overall
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class OverOverall(TwoLevelRule):
         overall = self.overall(whole)
         codes = _e4m3(overall * _in_bf16(largest / F32(6)))
         codes[codes == 0] = 0x20  # 1/8
-        return codes, E4M3.take(codes) / overall
+        return codes, e4m3_values(codes) / overall
 
 
 def _but(values: Values, other: int, where: Values) -> Values:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from reshard import kernels
 from reshard.dtypes import Values
 from reshard.errors import InputError
-from reshard.ops.base import Fetch, Need, Op, ValuesOf, floats, rounded
+from reshard.ops.base import Fetch, Need, Op, ValuesOf, floats, for_kernel, rounded
 from reshard.pieces import Box, Shape
 
-# Sums are taken in two whole numbers, so that they do not depend on how the rows are shared out.
+# The kernel takes sums in two whole numbers, so that they do not depend on how the rows are shared out.
 _HIGH = 2.0**20
 _LOW = 2.0**30
 _LIMIT = 2.0**20
@@ -65,18 +66,17 @@ class ColumnSums(Op):
     inner: Op
     columns: int
     dtype: str = "int64"
+    lean = True
 
     def needs(self, box: Box) -> list[Need]:
         return self.inner.needs(box)
 
     def apply(self, box: Box, fetch: Fetch) -> Values:
-        values = floats(self.inner, box, fetch)
-        sums = np.zeros((2, self.columns), np.int64)
-        if not np.abs(values).max() < _LIMIT:
+        bits, dtype = for_kernel(self.inner, box, fetch)
+        largest = np.empty((1, 1), np.float32)
+        kernels.loops.largest(bits, dtype, bits.shape, largest)
+        if not largest[0, 0] < _LIMIT:
             raise InputError(f"{self.inputs[0].tensor} holds NaN or huge values, so its rows have no useful mean.")
-        scaled = values * np.float32(_HIGH)
-        high = np.rint(scaled)
-        low = np.rint((scaled - high) * np.float32(_LOW))
-        for row, part in enumerate((high, low)):
-            sums[row, box.left : box.right] = part.astype(np.int64).sum(0)
+        sums = np.zeros((2, self.columns), np.int64)
+        kernels.loops.column_sums(bits, dtype, sums[:, box.left : box.right])
         return sums

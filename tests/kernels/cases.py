@@ -7,7 +7,7 @@ import sys
 import numpy as np
 
 from reshard import kernels
-from reshard.dtypes import BITS, PATTERNS, Pattern
+from reshard.dtypes import BITS, PATTERNS, Pattern, numeric
 from reshard.kernels import twin
 from reshard.ops import quantise
 from reshard.ops.dequantise import LEVELS
@@ -136,6 +136,14 @@ def fingerprint():
         yield shaped(HALVES[::-1][: 5 * columns], columns), 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9
 
 
+def column_sums():
+    for dtype, columns in itertools.product(kernels.TYPES, (1, 259)):
+        bits = np.random.default_rng(8).permutation(every_value(dtype))[:65536]
+        with np.errstate(invalid="ignore"):
+            small = np.abs(bits.view(numeric(dtype)).astype(np.float32)) < 2**20
+        yield shaped(bits[small], columns), dtype, blank((2, columns), np.int64)
+
+
 def add():
     random = np.random.default_rng(6)
     for dtype, to, share in itertools.product(kernels.TYPES, kernels.TYPES, (1 / 3, -0.0, 1e-30, 1e30)):
@@ -168,9 +176,9 @@ def merge():
         yield np.zeros_like(bits), dtype, b, a, -2.0, blank(bits.shape, BITS["fp32"]), "fp32"
 
 
-KERNELS = (digest, scan, cast, decode, largest, encode, distance, fingerprint, add, merge)
+KERNELS = (digest, scan, cast, decode, largest, encode, distance, fingerprint, column_sums, add, merge)
 CASES = {case.__name__: case for case in KERNELS}
-WRITTEN = {"cast": 2, "decode": 5, "largest": 3, "encode": 6, "add": 4, "merge": 5}
+WRITTEN = {"cast": 2, "decode": 5, "largest": 3, "encode": 6, "column_sums": 2, "add": 4, "merge": 5}
 
 
 def outcome(loops, name, arguments):

@@ -110,6 +110,7 @@ WHOLE = (4, 8)
         ("distance", (HALF, "bf16", HALF[:3], "fp16")),
         ("distance", (HALF, "bf16", HALF, "fp32")),
         ("fingerprint", (BYTE, 3, 5)),
+        ("column_sums", (HALF, "bf16", np.zeros((2, 7), np.int64))),
         ("add", (HALF, "bf16", 1, ONE, HALF.copy(), "bf16")),
         ("add", (HALF, "bf16", 1, None, HALF[:3].copy(), "bf16")),
         ("merge", (HALF, "bf16", ONE, np.ones((1, 8), np.float32), 1, HALF.copy(), "bf16")),

@@ -29,6 +29,7 @@ class Both(Op):
     a: Op
     b: Op
     dtype: str = "fp32"
+    lean = True
 
     def needs(self, box: Box) -> list[Need]:
         return self.a.needs(box) + self.b.needs(box)
