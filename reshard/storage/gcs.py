@@ -5,13 +5,15 @@ import hashlib
 import json
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 from reshard.storage.base import FileInfo
-from reshard.storage.generic import PARTS, FsspecStore, StoredPart
+from reshard.storage.generic import PARTS, Action, FsspecStore, StoredPart
 from reshard.storage.parallel import overlapped
+from reshard.storage.retry import TransientError
 
+T = TypeVar("T")
 COMPOSE = 32  # the most objects that one request can join
 UPLOAD = "reshard-upload"  # in a joined object's metadata
 
@@ -29,6 +31,26 @@ class GcsStore(FsspecStore):
 
     extra = "reshard[gcs]"
     copies_parts = False
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        super().__init__(url, options)
+        filesystem, _ = self._open()
+        self._expects_credentials = not _is_anonymous(filesystem)  # a worker is sent the driver's answer
+
+    def _do(self, verb: str, path: str, action: Action[T], expect: type[OSError] | None = None) -> T | None:
+        """gcsfs goes on without credentials if it misses them once, and fsspec would keep that client for good."""
+
+        def with_credentials(filesystem: Any, full: str) -> T:
+            try:
+                return action(filesystem, full)
+            except Exception as error:
+                if self._expects_credentials and _is_anonymous(filesystem) and _is_denial(error):
+                    filesystem.clear_instance_cache()
+                    remedy = "Give every node the credentials that the driver has"
+                    raise TransientError("this process found no Google credentials", remedy) from None
+                raise
+
+        return super()._do(verb, path, with_credentials, expect)
 
     def _open(self) -> tuple[Any, str]:
         from gcsfs.core import GCSFileSystem  # the registered class also opens a gRPC channel, which we do not need
@@ -110,3 +132,12 @@ class GcsStore(FsspecStore):
 
     def _rmdir(self, folder: str) -> None:
         """There are no folders, and gcsfs's rmdir is for buckets."""
+
+
+def _is_anonymous(filesystem: Any) -> bool:
+    return filesystem.credentials.credentials is None
+
+
+def _is_denial(error: Exception) -> bool:
+    """gcsfs gives the status of a 401, and raises a bare OSError for a 403."""
+    return getattr(error, "code", None) == 401 or type(error) is OSError
