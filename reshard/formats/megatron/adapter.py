@@ -14,9 +14,9 @@ from reshard.checkpoint.side_files import SideFiles
 from reshard.checkpoint.tensors import LORA_A, LORA_B
 from reshard.checkpoint.tokenizer.files import merged_model_files
 from reshard.containers import dcp, unpickle
-from reshard.containers.documents import json_object
+from reshard.containers.documents import read_json
 from reshard.containers.megatron_state import COMMON
-from reshard.containers.tracker import ITERATION_FOLDER, TRACKER, parse_tracker
+from reshard.containers.tracker import ITERATION_FOLDER, MAX_TRACKER_BYTES, TRACKER, parse_tracker
 from reshard.errors import InputError, StorageError
 from reshard.formats.megatron import lora as factors
 from reshard.formats.megatron.args import bridge, interleaved, mup
@@ -193,7 +193,8 @@ def holds_adapter(store: Reader, files: dict[str, FileInfo]) -> bool:
 
 
 def _from_run(run: Reader, run_files: dict[str, FileInfo]) -> _AdapterFolders:
-    name = parse_tracker(bytes(run.read(TRACKER, 0, *run_files[TRACKER])), run.name(TRACKER))
+    size = min(run_files[TRACKER].size, MAX_TRACKER_BYTES)
+    name = parse_tracker(bytes(run.read(TRACKER, 0, size)), run.name(TRACKER))
     refuse_non_persistent(run, name)
     iteration = run.child(name)
     return _AdapterFolders(iteration, iteration.files(), run, run_files)
@@ -209,7 +210,7 @@ def _run_files(iteration: Reader) -> dict[str, FileInfo]:
 
 
 def _read_args_file(store: Reader, files: dict[str, FileInfo]) -> dict[str, Any]:
-    return json_object(store.read(_ARGS, 0, *files[_ARGS]), store.name(_ARGS))
+    return read_json(store, _ARGS, files[_ARGS])
 
 
 def _side_files(folders: _AdapterFolders) -> SideFiles:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard.containers import dcp, torchzip
-from reshard.containers.documents import yaml_document
+from reshard.containers.documents import read_yaml
 from reshard.containers.megatron_state import read_common_state
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
@@ -99,8 +99,7 @@ def _common_state(store: Reader, files: Mapping[str, FileInfo]) -> Args:
 
 def _run_config_model(store: Reader, info: FileInfo) -> Args:
     """The model's settings in run_config.yaml, with any that are nested under `transformer` lifted up."""
-    text = store.read(RUN_CONFIG, 0, info.size, info.version)
-    document = fields(yaml_document(text, store.name(RUN_CONFIG)))
+    document = fields(read_yaml(store, RUN_CONFIG, info))
     model = fields(document.get("model"))
     return {**model, **fields(model.get("transformer")), "_target_": model.get("_target_")}
 
