@@ -9,6 +9,7 @@ from reshard.forward.group import RANK_BYTES, RANKS_PER_CORE
 from reshard_actors.cluster import Node
 
 Bundle = dict[str, float]
+MOST_SHARING = 2 * RANKS_PER_CORE  # both sides of a check may have that many
 
 
 def usable(present: Sequence[Node], possible: Sequence[Node], device: str = "auto") -> list[Node]:
@@ -43,7 +44,7 @@ def bundle(nodes: Sequence[Node], size: int) -> Bundle:
         raise InputError(f"{size} ranks need {size} GPUs, and this cluster can have {gpus}. Use a smaller layout.")
     raise InputError(
         f"This Ray cluster can never hold {size} ranks: its CPUs and memory have room for "
-        f"{_room(nodes, 'cpus', RANKS_PER_CORE)}. Use a smaller layout, or add nodes."
+        f"{_room(nodes, 'cpus', MOST_SHARING)}. Use a smaller layout, or add nodes."
     )
 
 
@@ -51,7 +52,7 @@ def fitting(nodes: Sequence[Node], size: int) -> Bundle | None:
     """The largest share with which these nodes hold every rank."""
     if any(node.gpus for node in nodes):
         return {"GPU": 1, "memory": RANK_BYTES} if size <= _room(nodes, "gpus", 1) else None
-    for sharing in range(1, RANKS_PER_CORE + 1):
+    for sharing in range(1, MOST_SHARING + 1):
         if size <= _room(nodes, "cpus", sharing):
             return {"CPU": math.floor(1000 / sharing) / 1000, "memory": RANK_BYTES}
     return None

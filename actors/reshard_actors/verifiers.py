@@ -2,10 +2,11 @@
 
 import contextlib
 import importlib.util
+import math
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from reshard.errors import InputError, ReshardError, StorageError
 from reshard.forward.frameworks import FRAMEWORKS, lacking
-from reshard.forward.group import RANK_BYTES, Call, Capacity, died
+from reshard.forward.group import RANK_BYTES, Call, Capacity, Label, died
 from reshard.forward.rank.device import Host
 from reshard_actors.cluster import Node, caller, connect, free_resources, nodes, possible_nodes, wait_seconds
 from reshard_actors.logs import counted
@@ -96,6 +97,7 @@ class RayGroup:
         self._nodes = usable(present, possible, device)
         self._gpus = any(node.gpus for node in self._nodes)
         self._placement: Any = None
+        self._places = 0  # the bundles of that placement
         self._actors: list[Any] = []
 
     def capacity(self) -> Capacity:
@@ -107,7 +109,7 @@ class RayGroup:
             devices = node.gpus if self._gpus else node.cpus
             idle += min(int(devices), int(node.memory // RANK_BYTES))
         if self._gpus:  # those of our own ranks are ours to use again
-            idle += len(self._actors)
+            idle += self._places
         return Capacity(int(gpus), cpus, int(memory), len(self._nodes), idle)
 
     def is_ready(self, size: int) -> bool:
@@ -115,24 +117,26 @@ class RayGroup:
         _require_packages(self._present())
         return self._fitting_now(1) is not None
 
-    def start(self, size: int) -> int:
-        if size <= len(self._actors):
+    def start(self, size: int, gpus: int) -> int:
+        places = gpus or size  # a GPU may serve a rank of each side
+        if size <= len(self._actors) and gpus <= self._places:
             return len(self._actors)
         self.stop()
-        share = self._share(size)
+        share = self._share(places)
         among = {"ray.io/node-id": f"in({','.join(node.id for node in self._present())})"}
         # GPUs close together have the fastest links. CPU ranks are spread, to have the memory of every node.
         self._placement = ray.util.placement_group(
-            [share] * size,
+            [share] * places,
             "PACK" if self._gpus else "SPREAD",
-            bundle_label_selector=None if share.keys() & {"CPU", "GPU"} else [among] * size,
+            bundle_label_selector=None if share.keys() & {"CPU", "GPU"} else [among] * places,
         )
+        self._places = places
         each = "".join(f"{share[kind]:g} {kind} and " for kind in ("GPU", "CPU") if kind in share)
-        self._await_placement(f"{counted(size, 'rank')} of {each}{RANK_BYTES >> 20} MiB")
-        needs = {"num_cpus": share.get("CPU", 0), "num_gpus": int(self._gpus)}
+        self._await_placement(f"{counted(places, 'rank')} of {each}{RANK_BYTES >> 20} MiB")
+        needs = {"num_cpus": share.get("CPU", 0), "num_gpus": share.get("GPU", 0) / math.ceil(size / places)}
         remote = ray.remote(max_restarts=0, **needs)(Verifier)
         for rank in range(size):
-            strategy = PlacementGroupSchedulingStrategy(self._placement, rank)
+            strategy = PlacementGroupSchedulingStrategy(self._placement, rank % places)
             self._actors.append(remote.options(scheduling_strategy=strategy).remote(rank, self._gpus))
         return size
 
@@ -142,12 +146,16 @@ class RayGroup:
     def run(self, calls: Mapping[int, Call]) -> dict[int, Any]:
         return self._gather({self._actors[rank].call.remote(*call): rank for rank, call in calls.items()})
 
+    def forget(self, labels: Iterable[Label]) -> None:
+        """Ray frees an object when its last reference goes."""
+
     def stop(self) -> None:
         while self._actors:
             ray.kill(self._actors.pop())
         if self._placement is not None:
             ray.util.remove_placement_group(self._placement)
             self._placement = None
+        self._places = 0
 
     def _gather(self, waiting: dict[Any, int]) -> dict[int, Any]:
         answers = {}

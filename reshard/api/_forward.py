@@ -295,22 +295,22 @@ class ForwardCheck:
         prompt = self.prompt
         with self._group() as group:
             runs = sizing.plan_pair(a, b, self.dtype, group.capacity())
-            if group.is_ready(max(run.ranks for run in runs)):
+            if group.is_ready(runs.gpus(group.capacity()) or runs.ranks):
                 log("Forward check: building both models without their weights")
-                session = preflight.dry_run(group, a, b, runs, log)
+                session, source = preflight.dry_run(group, a, b, runs, log)
                 for side, run in zip((a, b), runs, strict=True):
                     preflight.require_room(session, side, run)
                 if converting:
-                    preflight.require_source(session, a, prompt)
+                    preflight.require_source(session, source, prompt)
                 return
         if missing_frameworks():
             log("Forward check: nothing can be tried in advance, since no node is free for a rank yet")
             return
         log("Forward check: no node is free for a rank yet, so both models are built here, without their weights")
         with LocalGroup("cpu") as here:
-            session = preflight.dry_run(here, a, b, runs, log)
+            session, source = preflight.dry_run(here, a, b, runs, log)
             if converting:
-                preflight.require_source(session, a, prompt)
+                preflight.require_source(session, source, prompt)
 
     def run(self, a: Checkpoint, b: Checkpoint, layout: Layout | None = None) -> dict[str, Any]:
         """Whether B computes what A does. The layout is B's, or A's where only A runs on ranks."""

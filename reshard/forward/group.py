@@ -1,7 +1,7 @@
 """A group of ranks, as the driver sees it. Local processes and Ray actors both provide this."""
 
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -9,6 +9,10 @@ from reshard.errors import ReshardError, StorageError
 
 RANK_BYTES = 500 << 20  # torch, Megatron and transformers, before any weight
 RANKS_PER_CORE = 8
+AHEAD_BYTES = 256 << 20  # that a rank fetches from a bucket before it needs them
+CONNECTIONS = 32  # of one rank to a bucket
+REQUEST_BYTES = 8 << 20
+KEEP_SHARE = 1 / 16  # of a machine's free memory, for experts that a further pass through the same layer will need
 MEMORY_SHARE = 0.6  # of what is free: the rest is for activations, and for whatever else runs here
 
 Call = tuple[str, tuple[Any, ...]]  # a method of rank.rank.ForwardRank, and its arguments
@@ -39,14 +43,17 @@ class Group(Protocol):
     def is_ready(self, size: int) -> bool:
         """Whether a rank could start now, with no machine to wait for. Raises if this many could never run."""
 
-    def start(self, size: int) -> int:
-        """Have at least this many ranks, each on a GPU of its own if the capacity has any. Returns how many."""
+    def start(self, size: int, gpus: int) -> int:
+        """Have at least this many ranks, and return how many. Any `gpus` of them in a row have a GPU each."""
 
     def meeting_point(self, first: int = 0) -> str:
         """An address, not used before, at which the ranks from `first` on can form a process group."""
 
     def run(self, calls: Mapping[int, Call]) -> dict[int, Any]:
         """Make one call on each of these ranks at once. If one fails, all ranks are stopped and it is raised."""
+
+    def forget(self, labels: Iterable[Label]) -> None:
+        """Free these values of the shelf."""
 
 
 def failure(rank: int, error: BaseException) -> ReshardError:

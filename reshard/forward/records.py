@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from reshard.dtypes import Values
+from reshard.forward.group import Label
+from reshard.forward.logits import LogitSums
 from reshard.layout import Layout
 
 # A model is checked in steps: this one, then each layer by its number, then the output at the number of layers.
@@ -54,9 +56,8 @@ class RunSpec(NamedTuple):
     rounding: Precision | None = None  # round the weights as they load, to see what that costs
     merged: str = "fp32"  # what the weights that an adapter changes are rounded to
     ids_in_use: int = 0  # stored rows up to here are compared, even if the config takes them for padding
-    on_host: bool = False  # a GPU rank runs it on its CPU
     mtp_layers: int = 0
-    teams: int = 1  # of `ranks` each. Every team builds the model, and replays its own share of the layers
+    teams: int = 1  # of `ranks` each. They share out each layer's experts, and take dense layers in turn
     unwatched: tuple[str, ...] = ()  # modules that are compared only through the next one
 
     @property
@@ -64,10 +65,20 @@ class RunSpec(NamedTuple):
         return self.ranks * self.teams
 
 
+class Post(NamedTuple):
+    """A rank's place among those of its side."""
+
+    number: int
+    meeting_point: str  # a rank that is in the process groups which were formed there stays in them
+    threads: int  # for a step in which all ranks compute
+    leader_threads: int  # for one in which the others mostly wait
+
+
 class Machine(NamedTuple):
     """Where a rank runs. Sizes are in bytes."""
 
     name: str
+    cores: int
     free: int
     gpu_free: int | None
     peak: int  # of the rank's own host memory so far
@@ -116,7 +127,7 @@ class RankSurvey:
     steps: list[int]  # those that this rank takes part in
     spec: str
     precision: Precision
-    whole_bytes: int  # the memory that this rank needs to hold all of its share
+    whole_bytes: int  # the memory that this rank needs to hold all of its share, as eval does
     problems: list[Mismatch] = field(default_factory=list)
     unclaimed: set[str] = field(default_factory=set)  # stored tensors that this rank did not ask for
     claimed: set[str] = field(default_factory=set)  # those that it did, where ranks do not all see the same files
@@ -136,6 +147,13 @@ class Trial(NamedTuple):
     firm: Values  # the rows whose choice of experts does not hang on a near tie
 
 
+class Carry(NamedTuple):
+    """What one step of a side hands to its next."""
+
+    hidden: Values
+    picks: Values | None = None  # the tokens that the last indexer chose for each, or -1
+
+
 @dataclass
 class Trace:
     """What the reference computed in one step. Every array has a row for each token."""
@@ -144,9 +162,14 @@ class Trace:
     experts: dict[int, Values] = field(default_factory=dict)
     routing: Values | None = None
     trial: Trial | None = None
-    # What a layer may need besides its input.
-    ids: list[int] = field(default_factory=list)
-    picks: Values | None = None  # the tokens that the last indexer chose for each, or -1
+
+
+class Slab(NamedTuple):
+    """What the reference computed from some rows of the embedding or the head."""
+
+    rows: range
+    values: Label  # an array with a column for each of those rows
+    usual: float  # the median size of those columns
 
 
 @dataclass
@@ -157,6 +180,46 @@ class Errors:
     experts: dict[int, float] = field(default_factory=dict)
     twins: dict[int, int] = field(default_factory=dict)  # an expert, and another of the reference's that it resembles
     details: dict[str, str] = field(default_factory=dict)
+
+
+class Traced(NamedTuple):
+    """What the reference left on the shelf in one step. One rank speaks for it, and each adds its own slabs."""
+
+    trace: Label | None
+    following: Label | None  # the Carry for its next step
+    slabs: list[Slab]
+    noise: Errors | None = None
+
+
+class Given(NamedTuple):
+    """One step of the reference, for ranks that are to repeat it."""
+
+    step: int
+    ids: list[int]
+    inputs: Label | None  # the Carry that it took. A first step takes none
+    trace: Label
+    slabs: list[Slab]
+
+
+class Passes(NamedTuple):
+    """Which passes the target makes through a step. Its errors are those of the first."""
+
+    forced: bool  # each module is given the reference's input
+    carried: bool  # its own state goes through
+    steered: bool  # in that pass, a token that picks other experts follows the reference's
+
+
+FORCED = Passes(forced=True, carried=False, steered=False)
+
+
+class Replayed(NamedTuple):
+    """One rank's answer for a step of the target."""
+
+    errors: Errors
+    following: Label | None = None  # the Carry for its next step
+    rerouted: int = 0  # the tokens that followed the reference's experts
+    sums: LogitSums | None = None
+    last_token: dict[str, Any] | None = None  # a classifier's verdict
 
 
 class OddTensor(NamedTuple):
@@ -182,14 +245,6 @@ class Prompt(NamedTuple):
     ids: list[int]
     answer: int | None  # where the answer starts
     origin: str
-
-
-class Logits(NamedTuple):
-    """One rank's part in a run of the whole model."""
-
-    values: Values | None
-    routing: dict[int, Values]
-    rerouted: dict[int, int]  # by layer, the tokens that were sent to the reference's experts
 
 
 class Sample(NamedTuple):

@@ -27,11 +27,11 @@ def newest():
 def run(group, request):
     """Check b against a. Each is a path or a Side; `layout` is b's. Only the newest megatron-core has muP."""
 
-    def run(a, b, dtype="fp32", prompt=None, whole=True, layout=None, on=None):
+    def run(a, b, dtype="fp32", prompt=None, layout=None, on=None):
         a, b = (one if isinstance(one, Side) else open_side(one) for one in (a, b))
         b = dataclasses.replace(b, layout=layout) if layout else b
         if on is None and any(side.megatron_args.get("use_mup") for side in (a, b)):
             on = request.getfixturevalue("newest")
-        return check(on or group, a, b, dtype, prompt, lambda text: None, whole)
+        return check(on or group, a, b, dtype, prompt, lambda text: None)
 
     return run

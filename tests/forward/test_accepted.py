@@ -54,9 +54,9 @@ def test_only_the_accepted_difference_is_left_out(case, run, tmp_path):
     result = run(source, target)
     assert (located(result), result["left_out"]) == (None, [name])
     assert f"Left out of the comparison: {name}." in result["summary"][0]
-    result = run(source, unaccepted(target), whole=False)
+    result = run(source, unaccepted(target))
     assert (result["ok"], result["left_out"]) == (False, [])
-    assert located(run(edit(source, negate_output), target, whole=False)) == (1, "attention", None)
+    assert located(run(edit(source, negate_output), target)) == (1, "attention", None)
 
 
 def test_llama4s_differences_are_left_out(run, newest, tmp_path):
@@ -68,7 +68,7 @@ def test_llama4s_differences_are_left_out(run, newest, tmp_path):
     target = convert(source, tmp_path / "out", accept=names)
     result = run(source, target, on=newest)
     assert (located(result), result["left_out"]) == (None, names)
-    assert not run(source, unaccepted(target), whole=False, on=newest)["ok"]
+    assert not run(source, unaccepted(target), on=newest)["ok"]
 
 
 def test_an_unknown_key_that_was_accepted_leaves_the_config(tmp_path):
@@ -102,7 +102,7 @@ def test_what_cannot_be_left_out_is_refused_before_the_work(name, changes, tmp_p
 def test_a_query_norm_that_the_release_would_add_is_omitted_only_if_accepted(run, newest, tmp_path):
     source = tiny.save(tmp_path / "hf", "deepseek_v2", q_lora_rank=None)
     target = convert(source, tmp_path / "out", accept=["q_lora_rank"])
-    assert located(run(source, target, whole=False, on=newest)) is None
+    assert located(run(source, target, on=newest)) is None
     assert "puts a norm before" in run(source, unaccepted(target), on=newest)["first_mismatch"]["message"]
     with pytest.raises(InputError, match="puts a norm before"):
         evaluate(newest, unaccepted(target), parse(b'{"input_ids": [1, 2]}', "d.jsonl"), Settings(Layout()), print)
@@ -122,13 +122,13 @@ def test_an_epsilon_too_slight_to_be_a_gap_passes_and_is_listed(run, tmp_path):
 def test_a_loader_that_needs_no_flag_is_not_held_to_them(case, loader, left_out, run, tmp_path):
     _, family, changes = CASES[case]
     source = tiny.save(tmp_path / "hf", family, **changes)
-    result = run(source, convert(source, tmp_path / "out", loader=loader), whole=False)
+    result = run(source, convert(source, tmp_path / "out", loader=loader))
     assert (located(result), result["left_out"]) == (None, left_out)
 
 
 def test_delta_attention_gets_its_gates_only_if_that_was_accepted(run, newest, tmp_path):
     source = peers.unpack("bridge_glm5_next", tmp_path) / "hf"
     target = convert(source, tmp_path / "out", loader="megatron", mtp="drop", accept=["kda_two_stage_gates"])
-    result = run(source, target, whole=False, on=newest)
+    result = run(source, target, on=newest)
     assert (located(result), result["left_out"]) == (None, ["kda_two_stage_gates"])
-    assert not run(source, unaccepted(target), whole=False, on=newest)["ok"]
+    assert not run(source, unaccepted(target), on=newest)["ok"]

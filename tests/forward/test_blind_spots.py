@@ -47,7 +47,7 @@ def trained(tmp_path_factory):
 )
 def test_a_row_that_a_tokenizer_names_must_be_kept(name, to, trained, run, tmp_path):
     short = cut(tmp_path / "cut")
-    result = run(misread(trained, name), short if to == "hf" else convert(short, tmp_path / "out", to), whole=False)
+    result = run(misread(trained, name), short if to == "hf" else convert(short, tmp_path / "out", to))
     assert [mismatch["module"] for mismatch in result["mismatches"]] == ["embedding", "output"]
     assert "the target has lost it" in result["first_mismatch"]["message"]
 
@@ -56,7 +56,7 @@ def test_the_runs_own_tokenizer_counts_whatever_like_says(run, tmp_path):
     target = convert(tiny.save(tmp_path / "hf", "llama"), tmp_path / "run", "megatron-legacy")
     side = misread(target)
     side.store.put("tokenizer/added_tokens.json", b'{"<b>": 300}')
-    assert located(run(side, cut(tmp_path / "cut"), whole=False)) == (None, "embedding", None)
+    assert located(run(side, cut(tmp_path / "cut"))) == (None, "embedding", None)
 
 
 def test_nanotrons_padding_rows_count_too(run, tmp_path):
@@ -103,7 +103,7 @@ def test_what_the_prompt_cannot_reach_is_listed(family, changes, words, run, tmp
     side = open_side(tiny.save(tmp_path / "hf", family, max_position_embeddings=4096))
     rope = side.config["rope_parameters"] | changes.get("rope_parameters", {})
     changed = dataclasses.replace(side, config={**side.config, **changes, "rope_parameters": rope})
-    notes = run(changed, side, whole=False)["unexercised"]
+    notes = run(changed, side)["unexercised"]
     assert any(words in note for note in notes) if words else notes == []
 
 

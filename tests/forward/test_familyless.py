@@ -45,7 +45,7 @@ def test_a_planted_fault_is_located(key, place, run, tmp_path):
     source = case("megatron_gpt_defaults", tmp_path)
     target = convert(source, tmp_path / "out", "megatron-legacy", layer_spec="local")
     edit_rank(target, "00", lambda model: model[key][-1:].add_(1))
-    assert located(run(source, target, whole=False)) == place
+    assert located(run(source, target)) == place
 
 
 def test_an_export_of_zero_centred_norms_passes_only_with_one_added(run, tmp_path):
@@ -53,4 +53,4 @@ def test_an_export_of_zero_centred_norms_passes_only_with_one_added(run, tmp_pat
     export = convert(source, tmp_path / "hf", "hf")
     assert located(run(source, export)) is None
     edit(export, lambda tensors: tensors["model.layers.1.input_layernorm.weight"].sub_(1))
-    assert located(run(source, export, whole=False)) == (1, "attention_norm", None)
+    assert located(run(source, export)) == (1, "attention_norm", None)

@@ -74,10 +74,10 @@ def test_a_planted_fault_is_located(family, fault, original, run, tmp_path):
         module, expert = fault(model)
     model.save_pretrained(tmp_path / "wrong")
     to = FORMATS[(list(tiny.FAMILIES).index(family) + faults_of(family).index(fault)) % 2]
-    result = run(original(family), convert(tmp_path / "wrong", tmp_path / "out", to, **two_ranks(family)), whole=False)
+    result = run(original(family), convert(tmp_path / "wrong", tmp_path / "out", to, **two_ranks(family)))
     layers = {faults.changed_rope_base: {0, 1, 2}, faults.swapped_layers: {1, 2}}.get(fault, {1})
     assert located(result) == (min(layers), module, expert)
-    assert {mismatch["layer"] for mismatch in result["mismatches"]} == layers
+    assert {mismatch["layer"] for mismatch in result["mismatches"] if mismatch["module"] != "logits"} == layers
     if fault is faults.swapped_experts:
         assert "holds the reference's expert 3" in result["first_mismatch"]["message"]
         grid = result["experts"]

@@ -56,8 +56,9 @@ def test_megatron_against_megatron_at_another_layout(run, tmp_path):
 
 
 @pytest.mark.parametrize("machines", [1, 2])
-def test_hugging_face_against_itself(machines, run, group, tmp_path):
-    on = Limited(group, machines=machines)
+def test_hugging_face_against_itself(machines, run, group, tmp_path, monkeypatch):
+    monkeypatch.setattr("reshard.forward.driver.sizing.WORTH_BYTES", 1)
+    on = Limited(group, machines=machines, idle=machines)
     source = tiny.save(tmp_path / "one-by-one", "qwen2_moe")
     fused = tiny.save(tmp_path / "fused", "qwen2_moe", save_options={"save_original_format": False})
     result = run(source, fused, on=on)

@@ -1,5 +1,6 @@
 """How many ranks run, where they run, and how they fail."""
 
+import dataclasses
 import importlib.util
 import json
 import os
@@ -13,34 +14,50 @@ from reshard_actors.verifiers import ray_group
 
 import reshard
 from reshard.errors import InputError, StorageError
-from reshard.forward.driver.session import Session
-from reshard.forward.driver.sizing import plan_check
+from reshard.forward.driver.session import Assignment, Session
+from reshard.forward.driver.sizing import plan_pair
 from reshard.forward.group import RANK_BYTES, Capacity
-from reshard.forward.records import RunSpec
+from reshard.forward.records import EMBEDDING, RunSpec
 from reshard.forward.request import Side, Sizes
 from reshard.layout import Layout
+from reshard.storage.local import LocalStore
 from tests.forward.helpers import convert, edit, located, open_side
 from tests.support import tiny
 from tests.support.ray_cluster import grow, ray_cluster
 
 GIB = 1 << 30
 DEEPSEEK = Sizes(layers=61, hidden=7168, heads=128, kv_heads=128, head_dim=128, ffn=18432, vocabulary=129280)
+DEEPSEEK = DEEPSEEK._replace(experts=256, expert_ffn=2048)
 
 
 @pytest.mark.parametrize(
     ("capacity", "layout"),
     [
-        (Capacity(1024, 0, 0), "TP2 x PP16 x EP64 x ETP1"),
+        (Capacity(1024, 0, 0), "TP2 x EP64 x ETP1"),
         (Capacity(8, 0, 0), "TP2 x EP8 x ETP1"),
         (Capacity(1, 0, 0), "TP1"),
-        (Capacity(0, 2, 24 * GIB), "TP2 x EP4 x ETP1"),
+        (Capacity(0, 2, 24 * GIB), "TP2 x EP8 x ETP1"),
         (Capacity(0, 64, 4 * GIB), "TP1"),
     ],
 )
 def test_the_layout_shrinks_to_the_hardware(capacity, layout):
-    side = Side("megatron", None, Layout(tp=2, pp=16, ep=64, etp=1), config={}, side_files={}, sizes=DEEPSEEK)
-    run = plan_check(side, capacity)
+    run = planned(Layout(tp=2, pp=16, ep=64, etp=1), capacity).target
     assert (str(run.layout), run.ranks) == (layout, run.layout.world_size)
+
+
+def planned(layout, capacity):
+    source = Side("hf", LocalStore("."), Layout(), config={}, side_files={}, sizes=DEEPSEEK)
+    return plan_pair(source, dataclasses.replace(source, format="megatron", layout=layout), "fp32", capacity)
+
+
+@pytest.mark.parametrize(
+    ("capacity", "ranks"),
+    [(Capacity(16, 0, 0, 2, idle=16), 16), (Capacity(0, 1024, 2048 * GIB, 16, idle=1024), 128)],
+)
+def test_both_sides_spread_over_all_that_is_idle(capacity, ranks):
+    runs = planned(Layout(ep=4), capacity)
+    assert (runs.reference.all_ranks, runs.target.all_ranks, runs.gpus(capacity)) == (ranks, ranks, capacity.gpus)
+    assert runs.target.layout == Layout(ep=4)
 
 
 def test_ranks_take_gpus_that_the_cluster_has_or_may_add_and_else_share_cpus():
@@ -53,7 +70,7 @@ def test_ranks_take_gpus_that_the_cluster_has_or_may_add_and_else_share_cpus():
     )
     with pytest.raises(InputError, match="8 ranks need 8 GPUs, and this cluster can have 4"):
         bundle([gpu], 8)
-    with pytest.raises(InputError, match=r"can never hold 64 ranks.*room for 16"):
+    with pytest.raises(InputError, match=r"can never hold 64 ranks.*room for 32"):
         bundle([cpu], 64)
 
 
@@ -77,20 +94,10 @@ def test_a_missing_extra_is_named_with_its_install_line(monkeypatch):
 def test_when_one_rank_fails_the_one_that_waits_for_it_is_stopped(group, run, tmp_path):
     source = tiny.save(tmp_path / "hf", "llama")
     side = open_side(convert(source, tmp_path / "out", tp=2))
-    Session(group, 2, False).open(side, RunSpec(side.layout, 2))
+    Session(group, 2, 0).open(Assignment(side, RunSpec(side.layout, 2)))
     with pytest.raises(StorageError, match=r"Rank 1 .* failed, and the others were stopped: AttributeError"):
-        group.run({0: ("load_whole", ()), 1: ("absent", ())})
+        group.run({0: ("trace", (EMBEDDING, [1, 2], None, None)), 1: ("absent", ())})
     assert run(source, side)["ok"]
-
-
-@pytest.mark.slow
-def test_a_model_that_does_not_fit_is_still_checked_layer_by_layer(run, tmp_path, monkeypatch):
-    source = tiny.save(tmp_path / "hf", "mixtral")
-    monkeypatch.setattr("reshard.forward.driver.session.MEMORY_SHARE", 0)
-    result = run(source, convert(source, tmp_path / "out"))
-    assert (result["ok"], result["whole_model"], result["experts"]["exercised"]) == (True, None, 8)
-    assert result["summary"][-1].startswith("Whole model: not run, as it needs")
-    assert "own loaders and the whole model" in result["unexercised"][-1]
 
 
 @pytest.mark.slow
@@ -104,19 +111,6 @@ def test_a_script_needs_no_main_guard_and_imports_no_torch(tmp_path):
     command = [sys.executable, tmp_path / "script.py", source, tmp_path / "out"]
     output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": os.getcwd()})
     assert json.loads(output) == [2, False]
-
-
-@pytest.mark.slow
-def test_only_the_needed_ranges_are_fetched_from_a_bucket(run, bucket, proxy, tmp_path):
-    source = tiny.save(tmp_path / "hf", "mixtral", hidden_size=256, intermediate_size=512)
-    target = convert(source, tmp_path / "out", tp=2, ep=2, etp=1)
-    side = open_side(bucket.upload(target, "out"), src_options=proxy.options)
-    proxy.reset()
-    assert run(source, side, whole=False)["ok"]
-    ranges = [r.headers["Range"][6:].split("-") for r in proxy.requests if r.key.endswith(".distcp")]
-    stored = sum(path.stat().st_size for path in target.rglob("*.distcp"))
-    assert 0.9 < sum(int(last) + 1 - int(first) for first, last in ranges) / stored < 1.1
-    assert run(source, side)["whole_model"]["all"]["max_error"] < 1e-4
 
 
 @pytest.mark.slow
@@ -134,11 +128,11 @@ def test_on_ray(run, tmp_path, monkeypatch):
             result = run(source, target, on=ranks)
             assert (located(result), result["world_size"]) == (None, 2)
             edit(source, lambda tensors: tensors["model.layers.0.block_sparse_moe.experts.3.w3.weight"].neg_())
-            assert located(run(source, target, on=ranks, whole=False)) == (0, "expert", 3)
+            assert located(run(source, target, on=ranks)) == (0, "expert", 3)
 
             monkeypatch.setenv("RESHARD_WAIT_SECONDS", "0.5")
             with pytest.raises(StorageError, match="could not place 1 rank of 1 CPU"), ray_group(print) as crowded:
-                crowded.start(1)
+                crowded.start(1, 0)
 
             ray.kill(ranks._actors[1])
             with pytest.raises(StorageError, match=r"Rank 1 .* died"):
@@ -149,5 +143,5 @@ def test_on_ray(run, tmp_path, monkeypatch):
         cluster.wait_for_nodes()
         monkeypatch.delenv("RESHARD_WAIT_SECONDS")
         with ray_group(print) as ranks:
-            assert ranks.start(ranks.capacity().gpus) == 2
+            assert ranks.start(4, ranks.capacity().gpus) == 4  # a rank of each side on each
             assert [seat["GPU"] for seat in ranks._placement.bundle_specs] == [1, 1]

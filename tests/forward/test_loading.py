@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 
+import reshard
 from reshard.errors import InputError
 from reshard.forward.driver import tolerance
 from tests.forward.helpers import Limited, convert, edit, edit_rank, located, open_side
@@ -66,7 +67,22 @@ def test_megatrons_own_loader_has_the_last_word(root, run):
     marker.write_text('{"sharded_backend": "torch_dist", "unknown": 1}')
     result = run(root / "hf", side)
     assert located(result) == (None, "load", None)
-    assert all(row["ok"] for row in result["modules"])
+    assert "Megatron's loader fails" in result["first_mismatch"]["message"]
+
+
+def test_a_chunk_that_only_torch_refuses_fails_in_its_layer(root, run):
+    """The zip's directory is at a chunk's end, where reshard's own reader never looks."""
+    side = open_side(root / "torch_dist")
+    (index,) = (root / "torch_dist").glob("*/.metadata")
+    places = pickle.loads(index.read_bytes()).storage_data
+    place = next(place for item, place in places.items() if item.fqn == FC2 and item.offset[:2] == (1, 2))
+    with open(index.parent / place.relative_path, "r+b") as file:
+        file.seek(place.offset + place.length - 22)
+        file.write(bytes(22))
+    result = run(root / "hf", side)
+    assert located(result)[:2] == (1, "load")
+    assert "Megatron's loader fails" in result["first_mismatch"]["message"]
+    assert result["whole_model"] is None
 
 
 @pytest.mark.parametrize(
@@ -83,15 +99,25 @@ def test_megatrons_own_loader_has_the_last_word(root, run):
 )
 def test_one_damaged_rank_file_fails(change, where, words, root, run):
     side = open_side(root / "legacy")
-    edit_rank(root / "legacy", "01_001", change)
-    result = run(root / "hf", side, whole=False)
+    edit_rank(root / "legacy", "01_000", change)
+    result = run(root / "hf", side)
     assert located(result) == where
     assert words in result["first_mismatch"]["message"]
 
 
-def test_a_smaller_layout_still_compares_every_copy(root, run, group):
+def test_another_ep_ranks_copy_of_a_dense_weight_is_located_by_the_bytes_check(root, run):
     side = open_side(root / "legacy")
     edit_rank(root / "legacy", "01_001", lambda model: model[NORM].mul_(1.01))
+    result = reshard.verify(root / "hf", root / "legacy", level="forward", executor="local")
+    assert (result.ok, result.first_mismatch["tensor"]) == (False, "layers.1.mlp_norm")
+    assert "mp_rank_01_001" in result.first_mismatch["message"]
+    edit_rank(root / "legacy", "01_001", lambda model: model.pop(NORM))
+    assert located(run(root / "hf", side)) == (1, "load", None)
+
+
+def test_a_smaller_layout_still_compares_the_tp_ranks_copies(root, run, group):
+    side = open_side(root / "legacy")
+    edit_rank(root / "legacy", "01_000", lambda model: model[NORM].mul_(1.01))
     result = run(root / "hf", side, on=Limited(group, cpus=1 / 8))
     assert located(result) == (1, "load", None)
     assert "copies of one weight" in result["first_mismatch"]["message"]

@@ -60,7 +60,7 @@ def test_a_towers_parameter_without_an_axis_is_refused():
 
 def test_an_error_is_never_dropped_for_its_name():
     with pytest.raises(InputError, match="does not know the module 'indexer'"):
-        list(tolerance.measures({0: Errors({"attention": 0.0, "indexer": 1.0})}, {}))
+        list(tolerance.measures(0, Errors({"attention": 0.0, "indexer": 1.0}), Errors()))
 
 
 def test_a_module_that_one_side_lacks_fails_unless_it_is_a_fused_norm():
@@ -68,5 +68,5 @@ def test_a_module_that_one_side_lacks_fails_unless_it_is_a_fused_norm():
     errors = compare.trace_errors(
         Trace({"mlp": rows}), Trace(dict.fromkeys(("mlp_norm", "shared_expert", "mlp"), rows))
     )
-    (failed,) = [measure for measure in tolerance.measures({0: errors}, {}) if not measure.ok]
+    (failed,) = [measure for measure in tolerance.measures(0, errors, Errors()) if not measure.ok]
     assert (failed.module, failed.detail) == ("shared_expert", "Only the reference has this module.")

@@ -45,14 +45,14 @@ def granite(tmp_path):
 def test_granite_fails_without_any_one_flag(name, module, granite, run):
     source, target = granite
     side = without_flag(open_side(target), "--" + name.replace("_", "-"))
-    assert located(run(source, side, whole=False))[1] == module
+    assert located(run(source, side))[1] == module
 
 
 def test_granite_fails_if_mup_is_printed_and_not_saved(granite, run):
     source, target = granite
     side = open_side(target)
     edit_args(target, lambda args: args.update(use_mup=False, softmax_scale=None))
-    assert located(run(source, side, whole=False))[1] == "embedding"
+    assert located(run(source, side))[1] == "embedding"
 
 
 def test_granite_passes_both_ways_and_as_an_earlier_release_saved_it(granite, run):
@@ -66,7 +66,7 @@ def test_granite_passes_both_ways_and_as_an_earlier_release_saved_it(granite, ru
     assert located(run(target, source)) is None
     edit_args(target, as_released)
     assert located(run(source, target)) is None
-    assert located(run(target, source, whole=False)) is None
+    assert located(run(target, source)) is None
 
 
 def test_a_release_without_mup_is_refused_before_the_work(group, monkeypatch, tmp_path):
@@ -90,7 +90,7 @@ def test_a_run_that_never_applied_the_multipliers_is_not_given_them(granite, run
 
     source, target = granite
     (edit_args(target, without_mup) / "reshard.json").unlink()
-    assert located(run(target, source, whole=False))[1] == "embedding"
+    assert located(run(target, source))[1] == "embedding"
     names = ["attention_multiplier", "embedding_multiplier", "logits_scaling", "residual_multiplier"]
     result = run(target, convert(target, tmp_path / "export", "hf", accept=names))
     assert (located(result), result["left_out"]) == (None, names)
@@ -110,7 +110,7 @@ def test_an_export_with_folded_factors_passes(family, newest, run, monkeypatch, 
     assert done.folded and done.verify["forward"]["whole_model"]
     mlps = [row["tolerance"] for row in done.verify["forward"]["modules"] if row["module"] == "mlp"]
     assert max(mlps) < 1e-4  # only what holds a product is allowed its rounding
-    assert located(run(tmp_path / "export", source, whole=False)) is None
+    assert located(run(tmp_path / "export", source)) is None
     assert reshard.verify(source, tmp_path / "export", level="forward", executor="local").ok
 
 

@@ -74,7 +74,7 @@ def test_a_pipeline_passes_and_a_fault_is_located(to, run, tmp_path):
     target = convert(source, tmp_path / "out", to, pp=2, vpp=2)
     assert_alike(run(source, target))
     edit(source, lambda tensors: tensors["model.layers.3.block_sparse_moe.experts.2.w3.weight"].neg_())
-    assert located(run(source, target, "bf16", whole=False)) == (3, "expert", 2)
+    assert located(run(source, target, "bf16")) == (3, "expert", 2)
 
 
 def test_eval(group, tmp_path):

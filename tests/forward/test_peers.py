@@ -151,7 +151,7 @@ def test_a_planted_fault_is_located(name, tensor, place, run, newest, tmp_path):
 
     root = peers.unpack(name, tmp_path)
     target = saved(root)
-    assert located(run(edit(root / "hf", rolled), target, whole=False, on=newest)) == place
+    assert located(run(edit(root / "hf", rolled), target, on=newest)) == place
 
 
 @pytest.mark.parametrize("name", ["quant_int4_kimi", "quant_deepseek_v4_fp4"])

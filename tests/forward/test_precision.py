@@ -70,7 +70,7 @@ def test_a_dequantised_target(make, scale, where, run, tmp_path):
     target = convert(source, tmp_path / "out", ep=2)
     assert located(run(source, target)) is None
     assert located(run(source, target, "bf16")) is None
-    assert located(run(edit(source, scale), target, whole=False)) == where
+    assert located(run(edit(source, scale), target)) == where
 
 
 def test_fp8_without_its_scales_is_refused(run, tmp_path):
@@ -100,4 +100,4 @@ def test_a_cast_target(dtype, to, fault, run, tmp_path):
     assert located(result) is None
     assert all(row["noise"] > 1e-5 for row in result["modules"] if row["module"] == "attention")
     wrong = convert(tmp_path / "wrong", tmp_path / "bad", to, dtype=dtype)
-    assert located(run(tmp_path / "hf", wrong, whole=False)) == (1, *where)
+    assert located(run(tmp_path / "hf", wrong)) == (1, *where)

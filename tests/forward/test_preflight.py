@@ -82,9 +82,9 @@ def test_a_conversion_needs_a_source_that_loads_and_takes_the_prompt(dry_run, so
 def test_a_step_that_no_rank_could_hold_is_refused(group, source):
     side = open_side(source)
     runs = sizing.plan_pair(side, side, "fp32", group.capacity())
-    session = preflight.dry_run(group, side, side, runs, print)
-    huge = dataclasses.replace(side, sizes=side.sizes._replace(vocabulary=1 << 40))
-    with pytest.raises(InputError, match=r"holds 98304\.0 GiB at once"):
+    session, _ = preflight.dry_run(group, side, side, runs, print)
+    huge = dataclasses.replace(side, sizes=side.sizes._replace(ffn=1 << 40))
+    with pytest.raises(InputError, match=r"holds 294912\.0 GiB at once"):
         preflight.require_room(session, huge, runs[0])
 
 

@@ -51,7 +51,7 @@ def mixtral(tmp_path_factory):
 
 
 def plant(group, *what):
-    group.run(dict.fromkeys(range(group.start(2)), ("plant", what)))
+    group.run(dict.fromkeys(range(group.start(4, 2)), ("plant", what)))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_fused_norms_are_listed_and_their_faults_show_in_the_next_module(engine,
     source = tiny.save(tmp_path / "hf", "llama")
     target = convert(source, tmp_path / "out")
     edit(source, lambda tensors: tensors["model.layers.1.input_layernorm.weight"].mul_(1.02))
-    result = run(source, target, on=engine, whole=False)
+    result = run(source, target, on=engine)
     assert located(result) == (1, "attention", None)
     assert [note.split()[0] for note in result["unexercised"]] == ["attention_norm", "mlp_norm"]
 
@@ -123,7 +123,7 @@ def test_eval(engine, mixtral):
 
 def test_too_few_gpus_for_the_layout_is_said_with_the_remedy(plain, run, tmp_path):
     source = tiny.save(tmp_path / "hf", "llama")
-    result = run(source, convert(source, tmp_path / "out", tp=2, pp=2), on=plain, whole=False)
+    result = run(source, convert(source, tmp_path / "out", tp=2, pp=2), on=plain)
     assert result["unexercised"] == ["the layout TP2 x PP2 (target); --device cpu may run it"]
 
 
@@ -146,14 +146,12 @@ def test_memory_is_counted_on_the_gpu_and_on_the_host(plain, mixtral, run, reque
     request.addfinalizer(lambda: plant(plain, "free_memory", 70 * GIB, 8 * GIB))
     source, target = map(open_side, mixtral)
     plant(plain, "free_memory", 1000, 8 * GIB)
-    result = run(source, source, on=plain)  # on the host, as it is too large for a GPU
-    assert result["whole_model"]["all"]["max_error"] == 0
     runs = sizing.plan_pair(source, target, "fp32", plain.capacity())
     with pytest.raises(InputError, match=r"the GPU of .* has 0.0 GiB free\. Use --device cpu"):
-        preflight.require_room(preflight.dry_run(plain, source, target, runs, print), target, runs[1])
+        preflight.require_room(preflight.dry_run(plain, source, target, runs, print)[0], target, runs[1])
 
     plant(plain, "free_memory", 70 * GIB, 1000)
-    assert run(source, source, on=plain)["whole_model"] is None
+    assert run(source, source, on=plain)["whole_model"]["all"]["max_error"] == 0
     with pytest.raises(InputError, match=r"does not fit: it needs .* GiB on (?!the GPU)"):
         evaluate(plain, source, DOCUMENTS, Settings(Layout()), print)
 

@@ -44,7 +44,7 @@ def test_flags_are_read_as_megatron_lm_reads_them():
 def test_a_flag_that_is_saved_and_not_printed_fails(family, flag, module, run, tmp_path):
     source = tiny.save(tmp_path / "hf", family)
     target = without_flag(open_side(convert(source, tmp_path / "out")), flag)
-    assert located(run(source, target, whole=False))[1] == module
+    assert located(run(source, target))[1] == module
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ def test_each_form_on_either_side(name, run, tmp_path):
     exact = convert(folder / "quantised", tmp_path / "exact", "hf", dtype="fp32")
     result = run(folder / "quantised", exact)
     assert located(result) is None and max(row["error"] for row in result["modules"]) < 2e-5
-    assert located(run(folder / "bf16", folder / "quantised", whole=False)) is None
+    assert located(run(folder / "bf16", folder / "quantised")) is None
 
     last = weights.config(folder / "bf16")["num_hidden_layers"] - 1
 
@@ -24,7 +24,7 @@ def test_each_form_on_either_side(name, run, tmp_path):
         for key in [key for key in tensors if f"layers.{last}." in key and ("down_proj" in key or ".w2." in key)]:
             tensors[key] = -tensors[key] if tensors[key].dtype == torch.bfloat16 else tensors[key]
 
-    assert located(run(edit(folder / "bf16", negate), folder / "quantised", whole=False))[0] == last
+    assert located(run(edit(folder / "bf16", negate), folder / "quantised"))[0] == last
 
 
 def test_one_fp8_form_may_become_another(run, tmp_path):

@@ -69,8 +69,9 @@ def test_a_planted_fault_is_located(fault, layer, module, root, run):
     side = open_side(root / "legacy", like=root / "hf")
     for rank in ("00_000", "01_001"):
         edit_rank(root / "legacy", rank, fault)
-    result = run(root / "hf", side, whole=False)
-    assert (located(result), result["mismatch_count"]) == ((layer, module, None), 1)
+    result = run(root / "hf", side)
+    assert located(result) == (layer, module, None)
+    assert [mismatch["module"] for mismatch in result["mismatches"]] == [module, "logits"]
 
 
 def test_a_shifted_norm_loses_no_bits_and_a_wrong_one_fails(root, run, tmp_path):
@@ -81,7 +82,7 @@ def test_a_shifted_norm_loses_no_bits_and_a_wrong_one_fails(root, run, tmp_path)
     assert located(result) is None
     assert max(row["error"] for row in result["modules"]) < 1e-5
     edit(source, lambda tensors: tensors[name].mul_(1.05))
-    assert located(run(source, target, whole=False)) == (1, "linear_attention", None)
+    assert located(run(source, target)) == (1, "linear_attention", None)
 
 
 def test_a_release_that_is_too_old_is_refused_with_nothing_written(root, group, monkeypatch, tmp_path):

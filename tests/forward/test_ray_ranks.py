@@ -52,10 +52,10 @@ def test_a_rank_finds_its_gpu_among_the_visible(visible, given, index, monkeypat
 
 def test_each_rank_takes_its_own_gpu_and_the_interface_of_its_node(cluster):
     with ray_group(print) as ranks:
-        ranks.start(2)
+        ranks.start(4, 2)
         asked = [a.__ray_call__.remote(lambda own: (own._gpu, os.environ["GLOO_SOCKET_IFNAME"])) for a in ranks._actors]
         gpus, interfaces = zip(*ray.get(asked), strict=True)
-    assert (set(gpus), set(interfaces)) == ({0, 1}, {socket.if_indextoname(1)})
+    assert (set(gpus[:2]), gpus[2:], set(interfaces)) == ({0, 1}, gpus[:2], {socket.if_indextoname(1)})
     assert interface_of("192.0.2.1") is None
 
 
@@ -81,7 +81,7 @@ def test_a_caller_that_holds_everything_finishes_on_the_cpu_or_is_told_at_once(c
     hoard = ray.util.placement_group([{"memory": 4 * GIB}], bundle_label_selector=[worker])
     try:
         ray.get(hoard.ready())
-        with pytest.raises(StorageError, match="too little free for 2 ranks of 500 MiB"):
+        with pytest.raises(StorageError, match="too little free for 3 ranks of 500 MiB"):
             ray.get(trainer.check.remote("cpu"))
         ray.util.remove_placement_group(hoard)
         with pytest.raises(InputError, match="all 2 GPUs of the cluster are held"):
@@ -106,7 +106,7 @@ def test_nodes_that_are_not_up_are_not_launched_in_advance_and_the_wait_is_logge
     assert len(said) == 1
     assert "both models are built here" in said[0]
     with pytest.raises(StorageError, match="could not place 8 ranks of 1 GPU"), ray_group(said.append) as ranks:
-        ranks.start(8)
+        ranks.start(8, 8)
     assert re.match(r"Waiting for 8 ranks of 1 GPU and 500 MiB: \d s so far, 2 s at most", said[2])
 
 

@@ -91,9 +91,9 @@ def test_a_misread_argument_fails_an_export(family, fields, place, run, monkeypa
     source = bare(Run(tmp_path, family))
     misread(monkeypatch, **fields)
     export = convert(source, tmp_path / "export", "hf")
-    assert located(run(source, export, whole=False)) == place
+    assert located(run(source, export)) == place
     monkeypatch.setattr(check, "as_saved", lambda side: (side, []))  # the converter's reading on both sides
-    assert located(run(source, export, whole=False)) is None
+    assert located(run(source, export)) is None
 
 
 def test_convert_verify_and_eval_all_run_what_was_saved(llama, on_our_ranks, group, monkeypatch, tmp_path):
@@ -124,7 +124,7 @@ def test_a_miswritten_argument_fails(to, wrong, module, run, monkeypatch, tmp_pa
     for reader in (agreement, identify):
         monkeypatch.setattr(reader, "contradicted", lambda arch, args: {})
     made = Run(tmp_path, "qwen3_moe", to)
-    assert located(run(made.hf, made.side, whole=False)) == (0, module, None)
+    assert located(run(made.hf, made.side)) == (0, module, None)
 
 
 def test_two_names_swapped_in_the_weight_tables_fail(run, monkeypatch, tmp_path):
@@ -137,7 +137,7 @@ def test_two_names_swapped_in_the_weight_tables_fail(run, monkeypatch, tmp_path)
     monkeypatch.setattr(gqa.MegatronGqa, "params", wrong)
     made = Run(tmp_path, "qwen3")
     weights.assert_same(convert(made.path, tmp_path / "back", "hf"), made.hf)  # which is why a round trip is no proof
-    assert located(run(made.hf, made.side, whole=False)) == (0, "attention", None)
+    assert located(run(made.hf, made.side)) == (0, "attention", None)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_two_names_swapped_in_the_weight_tables_fail(run, monkeypatch, tmp_path)
     ],
 )
 def test_an_edit_of_the_saved_arguments_alone_fails(changes, module, llama, run):
-    assert located(run(llama.hf, llama.edit_args(**changes), whole=False)) == (0, module, None)
+    assert located(run(llama.hf, llama.edit_args(**changes))) == (0, module, None)
 
 
 def test_a_key_that_transformers_ignores_excuses_nothing(llama, run):
@@ -160,14 +160,14 @@ def test_a_key_that_transformers_ignores_excuses_nothing(llama, run):
     export = open_side(llama.hf)
     rope = export.config["rope_parameters"] | {"partial_rotary_factor": 0.5}
     export = dataclasses.replace(export, config={**export.config, "rope_parameters": rope})
-    assert located(run(llama.edit_args(rotary_percent=0.5), export, whole=False)) == (0, "attention", None)
+    assert located(run(llama.edit_args(rotary_percent=0.5), export)) == (0, "attention", None)
 
 
 def test_the_run_config_counts_where_there_are_no_arguments(llama, run):
-    result = run(llama.hf, llama.edit_run_config(keep_args=True, rotary_base=10), whole=False)
+    result = run(llama.hf, llama.edit_run_config(keep_args=True, rotary_base=10))
     note = "rotary_base=10, which is saved as well as the 50000 that ran (target)"
     assert (located(result), result["unexercised"]) == (None, [note])
-    assert located(run(llama.hf, llama.edit_run_config(), whole=False)) == (0, "attention", None)
+    assert located(run(llama.hf, llama.edit_run_config())) == (0, "attention", None)
 
 
 def test_how_a_gpu_job_ran_changes_nothing_and_is_not_listed(run, tmp_path):
@@ -196,7 +196,7 @@ def test_how_a_gpu_job_ran_changes_nothing_and_is_not_listed(run, tmp_path):
 def test_what_did_not_run_as_saved_is_listed(llama, run, group):
     llama.edit_args(rotary_base=GONE, a_forks_own_gain=2.0, spec=["my.specs", "a"], moe_input_jitter_eps=0.1)
     side = open_side(llama.path)
-    result = run(llama.hf, side, whole=False)
+    result = run(llama.hf, side)
     summary = evaluate(group, side, parse(b'{"input_ids": [1, 2, 3]}', "data.jsonl"), Settings(Layout()), print).summary
     assert located(result) is None
     for text in ("; ".join(result["unexercised"]), summary[-1]):
@@ -222,7 +222,7 @@ def test_a_setting_that_this_release_lacks_is_refused_before_anything_is_written
 )
 def test_ms_swifts_rope_scaling_runs_as_transformers_computes_it(family, rope, run, tmp_path):
     side = Run(tmp_path, family).edit_args(rope_scaling=rope, rotary_base=rope["rope_theta"])
-    assert located(run(tiny.save(tmp_path / "scaled", family, rope_parameters=rope), side, whole=False)) is None
+    assert located(run(tiny.save(tmp_path / "scaled", family, rope_parameters=rope), side)) is None
 
 
 def test_a_rope_scaling_that_no_argument_says_is_listed(llama):
@@ -274,7 +274,7 @@ def test_no_target_in_a_run_config_is_imported(llama, run, group, monkeypatch, t
     (tmp_path / "planted.py").write_text("raise SystemExit('imported')")
     monkeypatch.syspath_prepend(tmp_path)
     side = llama.edit_run_config(_target_="planted.Provider")
-    result = run(llama.hf, side, whole=False)
+    result = run(llama.hf, side)
     assert (located(result), ["planted." in note for note in result["unexercised"]]) == (None, [True])
     with pytest.raises(InputError, match=r"saved activation_func is 'planted\.silu'"):
         run(llama.hf, llama.edit_run_config(activation_func={"_target_": "planted.silu"}))

@@ -71,7 +71,7 @@ def test_a_planted_fault_is_located(family, tensor, place, run, tmp_path):
         tensors[f"model.{tensor}"] = tensors[f"model.{tensor}"].roll(1, 0)
 
     damaged = edit(twin(family, tmp_path / "b"), roll)
-    assert located(run(twin(family, tmp_path / "a"), damaged, whole=False)) == place
+    assert located(run(twin(family, tmp_path / "a"), damaged)) == place
 
 
 @pytest.mark.parametrize("family", WHOLE_ONLY)

@@ -10,7 +10,7 @@ from reshard.forward.driver import accepted, batches, data, sizing
 from reshard.forward.driver.pacing import Log, seldom
 from reshard.forward.driver.result import RunInfo, finite
 from reshard.forward.driver.saved import as_saved
-from reshard.forward.driver.session import Session
+from reshard.forward.driver.session import Assignment, OpenSide, Session
 from reshard.forward.group import Group
 from reshard.forward.records import IGNORED, RunSpec, Sample
 from reshard.forward.request import Side
@@ -72,19 +72,19 @@ def evaluate(group: Group, side: Side, documents: list[data.Document], settings:
     layout = _running_layout(side, settings.layout)
     run = sizing.plan_eval(layout, settings.dp, capacity)._replace(dtype=settings.dtype)
     dp = run.ranks // (layout.tp * layout.pp)
-    session = Session(group, run.ranks, capacity.gpus > 0)
+    session = Session(group, run.ranks, min(run.ranks, capacity.gpus))
     for warning in session.warnings:
         log(f"warning: {warning}")
 
     length = settings.sequence_length or _default_length(side)
     samples = _samples(session, side, documents, length)
-    _load(session, side, run)
-    total = _summed_loss(session, batches.rounds(samples, dp * layout.pp, settings.batch_size), log)
+    opened = _load(session, side, run)
+    total = _summed_loss(opened, batches.rounds(samples, dp * layout.pp, settings.batch_size), log)
     tokens = sum(len(sample.labels) - sample.labels.count(IGNORED) for sample in samples)
     loss = total / tokens
     perplexity = math.inf if loss > LARGEST_LOSS else math.exp(loss)
 
-    ran = str(RunInfo(side.format, session.survey.spec, layout, layout, run.ranks))
+    ran = str(RunInfo(side.format, opened.survey.spec, layout, layout, run.ranks))
     if dp > 1:
         ran += f", DP{dp}"
     summary = [
@@ -123,30 +123,32 @@ def _default_length(side: Side) -> int:
     return min(positions, LONGEST)
 
 
-def _load(session: Session, side: Side, run: RunSpec) -> None:
+def _load(session: Session, side: Side, run: RunSpec) -> OpenSide:
     """Have the ranks hold the whole model, or refuse it."""
-    if problems := session.open(side, run):
+    (opened,) = session.open(Assignment(side, run))
+    if problems := opened.problems:
         raise _unloadable(side, problems[0].message)
-    if shortfall := session.shortfall():
+    if shortfall := opened.shortfall():
         raise InputError(
             f"The model does not fit: {shortfall}. Use --dtype bf16, or more machines and a larger layout."
         )
-    if problem := session.load_whole():
+    if problem := opened.load_whole():
         raise _unloadable(side, problem.message)
+    return opened
 
 
 def _unloadable(side: Side, reason: str) -> InputError:
     return InputError(f"{side.store.url} does not load. {reason} Convert or copy it again.")
 
 
-def _summed_loss(session: Session, rounds: list[batches.Round], log: Log) -> float:
+def _summed_loss(opened: OpenSide, rounds: list[batches.Round], log: Log) -> float:
     """The loss of all tokens. The ranks are given a round of batches at a time, and share them out."""
     log = seldom(log)
     count = sum(map(len, rounds))
     total = 0.0
     done = 0
     for together in rounds:
-        total += sum(session.call("loss", together).values())
+        total += sum(opened.call("loss", together).values())
         done += len(together)
         log(f"{done} of {count} batches")
     return total

@@ -8,12 +8,12 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
 from reshard.errors import ReshardError, StorageError
-from reshard.forward.group import Call, Capacity
+from reshard.forward.group import Call, Capacity, Label
 
 SERVER_MODULE = "reshard.forward.rank.server"
 
@@ -52,7 +52,7 @@ class LocalGroup:
     def is_ready(self, size: int) -> bool:
         return True
 
-    def start(self, size: int) -> int:
+    def start(self, size: int, gpus: int) -> int:
         return int(self._ask("start", size))
 
     def meeting_point(self, first: int = 0) -> str:
@@ -60,6 +60,10 @@ class LocalGroup:
 
     def run(self, calls: Mapping[int, Call]) -> dict[int, Any]:
         return dict(self._ask("run", dict(calls)))
+
+    def forget(self, labels: Iterable[Label]) -> None:
+        for path in labels:
+            os.unlink(path)
 
     def _ask(self, method: str, *args: Any) -> Any:
         try:

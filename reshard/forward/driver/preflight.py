@@ -6,7 +6,7 @@ from reshard.forward.adapters.read import read_adapter
 from reshard.forward.driver import accepted, sizing
 from reshard.forward.driver.pacing import Log
 from reshard.forward.driver.saved import as_saved
-from reshard.forward.driver.session import Session
+from reshard.forward.driver.session import Assignment, Session
 from reshard.forward.group import Group
 from reshard.forward.records import RunSpec
 from reshard.forward.request import MEGATRON, Side
@@ -62,18 +62,17 @@ def _require_values(config: configs.Config, computed: configs.Config) -> None:
             )
 
 
-def dry_run(group: Group, a: Side, b: Side, runs: sizing.RunPair, log: Log) -> Session:
-    """One rank builds both models without weights, and is left with `a` open. `b` need not be written yet."""
+def dry_run(group: Group, a: Side, b: Side, runs: sizing.RunPair, log: Log) -> tuple[Session, Side]:
+    """One rank builds both models without weights. `b` need not be written yet. Returns `a` as it will run."""
     a, b = accepted.shared(a, b)
     a, _ = as_saved(a)
     sides = (accepted.left_out(a, b), accepted.left_out(b, a))
-    session = Session(group, 1, group.capacity().gpus > 0)
+    session = Session(group, 1, min(1, group.capacity().gpus))
     for warning in session.warnings:
         log(f"warning: {warning}")
     for side, run in zip(sides, runs, strict=True):
-        session.everywhere("dry_run", side, run, group.meeting_point())
-    session.open(sides[0], RunSpec(Layout(), 1))
-    return session
+        session.first("dry_run", side, run, group.meeting_point())
+    return session, sides[0]
 
 
 def require_room(session: Session, side: Side, run: RunSpec) -> None:
@@ -99,7 +98,8 @@ def require_source(session: Session, side: Side, prompt: str | None) -> None:
     """Refuse a conversion's source that does not load, or whose tokenizer, which the target gets, takes no prompt."""
     if prompt is not None:
         session.first("prompt", (side,), prompt)
-    if problems := session.problems:
+    (opened,) = session.open(Assignment(side, RunSpec(Layout(), 1)))
+    if problems := opened.problems:
         raise InputError(
             f"The forward check cannot load {side.store.url}. {problems[0].message} Repair it, or use --verify bytes."
         )

@@ -55,7 +55,6 @@ class CheckResult:
     unexercised: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # the accepted differences that the comparison does not hold
     whole: dict[str, Any] | None = None
-    whole_skipped: str = "it was not asked for"
     peak_rank_bytes: int = 0
     seconds: float = 0
     warnings: list[str] = field(default_factory=list)
@@ -104,7 +103,7 @@ class CheckResult:
         problems = dict.fromkeys(self.problems)
         mismatches = [problem for problem in problems if problem.layer is not None]
         mismatches += [measure.mismatch(self.shape.layers) for measure in self.measures if not measure.ok]
-        # The whole-model load has no layer to blame, so what the layers showed comes before it.
+        # What has no layer to blame comes after what the layers showed.
         mismatches += [problem for problem in problems if problem.layer is None]
         for role, flag in self.flags:
             if flag.kind == "not finite":
@@ -170,7 +169,7 @@ class CheckResult:
         if self.whole:
             lines += self._whole_lines(self.whole)
         else:
-            lines.append(f"Whole model: not run, as {self.whole_skipped}")
+            lines.append("Whole model: no figures, as the checkpoints did not load as the same model")
         lines += self._oddity_lines()
         lines += self.warnings
         if len(mismatches) > 1:

@@ -1,32 +1,37 @@
-"""The driver's hold on a group: which side the ranks have open, and calls to all of them."""
+"""The driver's hold on a group: which ranks have which side open, and calls to them."""
 
 import collections
-from collections.abc import Collection
-from typing import Any
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 from reshard.errors import some
 from reshard.forward.group import MEMORY_SHARE, Call, Group
-from reshard.forward.records import Machine, Mismatch, RankSurvey, RunSpec
+from reshard.forward.records import Machine, Mismatch, Post, RankSurvey, RunSpec
 from reshard.forward.request import Side
 
 
+class Assignment(NamedTuple):
+    """A side, and the ranks that are to run it."""
+
+    side: Side
+    run: RunSpec
+    first: int = 0
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first, self.first + self.run.all_ranks)
+
+
 class Session:
-    def __init__(self, group: Group, size: int, gpus: bool) -> None:
-        self.size = group.start(size)
+    def __init__(self, group: Group, size: int, gpus: int) -> None:
+        """`gpus` is how many GPUs the ranks share, or 0."""
+        self.size = group.start(size, gpus)
         self.group = group
         self.device = "GPU" if gpus else "CPU"
         self.backend = "NCCL" if gpus else "gloo"
+        self.everywhere("close")
         self.machines: dict[int, Machine] = self.everywhere("machine")
-        # The rest is about the open side.
-        self.surveys: dict[int, RankSurvey] = {}
-        self.problems: list[Mismatch] = []
-        self.run: RunSpec
-        self._is_megatron = False
-
-    @property
-    def survey(self) -> RankSurvey:
-        """The first rank's survey, which speaks for the whole model."""
-        return self.surveys[0]
 
     @property
     def warnings(self) -> list[str]:
@@ -40,41 +45,67 @@ class Session:
         """Call a method on every rank."""
         return self.group.run(dict.fromkeys(range(self.size), (method, args)))
 
-    def call(self, method: str, *args: Any) -> dict[int, Any]:
-        """Call a method on the ranks that have the side open."""
-        return self.group.run(dict.fromkeys(self.surveys, (method, args)))
-
     def first(self, method: str, *args: Any) -> Any:
         """Call a method on the first rank."""
         return self.group.run({0: (method, args)})[0]
 
-    def open(self, side: Side, run: RunSpec) -> list[Mismatch]:
-        """Build the side on the meta device. Returns the ways in which the checkpoint does not fit it."""
-        meeting_points = [self.group.meeting_point(team * run.ranks) for team in range(run.teams)]
-        ranks_on = collections.Counter(self.machines[rank].name for rank in range(run.all_ranks))
+    def open(self, *assignments: Assignment) -> list["OpenSide"]:
+        """Build these sides at once, on the meta device."""
+        # By machine, the ranks that compute at one time: a pipeline's stages take turns.
+        busy: dict[str, float] = collections.defaultdict(float)
+        for assignment in assignments:
+            for rank in assignment.ranks:
+                busy[self.machines[rank].name] += 1 / assignment.run.layout.pp
+        leaders = sum(assignment.run.layout.tp for assignment in assignments)
         calls: dict[int, Call] = {}
-        for rank, machine in self.machines.items():
-            team = rank // run.ranks % run.teams
-            calls[rank] = ("open", (side, run, meeting_points[team], ranks_on[machine.name]))
-        self.run = run
-        self._is_megatron = side.is_megatron
-        self.surveys = {rank: survey for rank, survey in self.group.run(calls).items() if survey}
-        surveys = self.surveys.values()
-        self.problems = list(dict.fromkeys(problem for survey in surveys for problem in survey.problems))
-        if surplus := _unclaimed_by_all(surveys):
-            self.problems.append(Mismatch(None, "load", None, f"The model has no place for {some(sorted(surplus))}."))
-        return self.problems
+        for assignment in assignments:
+            meeting_point = self._meeting_point(assignment)
+            for number, rank in enumerate(assignment.ranks):
+                machine = self.machines[rank]
+                threads = max(1, machine.cores // math.ceil(busy[machine.name]))
+                post = Post(number, meeting_point, threads, max(threads, machine.cores // leaders))
+                calls[rank] = ("open", (assignment.side, assignment.run, post))
+        surveys = self.group.run(calls)
+        return [OpenSide(self.group, assignment, surveys) for assignment in assignments]
+
+    def _meeting_point(self, assignment: Assignment) -> str:
+        """That of the process groups which these ranks are in, if those will serve. Otherwise a new one."""
+        asked = ("meeting_point_for", (assignment.run, assignment.side.is_megatron))
+        known, *others = set(self.group.run(dict.fromkeys(assignment.ranks, asked)).values())
+        if known and not others:
+            return str(known)
+        return self.group.meeting_point(assignment.first)
+
+
+class OpenSide:
+    """A side that its ranks have built, with what they saw in its checkpoint."""
+
+    def __init__(self, group: Group, assignment: Assignment, surveys: Mapping[int, RankSurvey]) -> None:
+        self._group = group
+        self.side = assignment.side
+        self.run = assignment.run
+        self.surveys = {rank: surveys[rank] for rank in assignment.ranks}
+        self.survey = surveys[assignment.first]  # which speaks for the whole model
+        self.problems = _problems(self.surveys.values())  # the ways in which the checkpoint does not fit the model
+
+    def call(self, method: str, *args: Any) -> dict[int, Any]:
+        """Call a method on all of its ranks."""
+        return self._group.run(dict.fromkeys(self.surveys, (method, args)))
+
+    def calls(self, step: int, method: str, *args: Any) -> dict[int, Call]:
+        """A call for each rank that takes part in this step."""
+        return {rank: (method, args) for rank, survey in self.surveys.items() if step in survey.steps}
 
     def load_whole(self) -> Mismatch | None:
-        """Load the open side with its framework's own loader. Returns the first refusal of any rank."""
+        """Have the ranks hold every weight. Returns the first refusal of any."""
         return next((problem for problem in self.call("load_whole").values() if problem), None)
 
-    def shortfall(self, ranks: int | None = None, on_host: bool = False) -> str | None:
-        """Why the open side cannot be held whole by its ranks, or the first few. `on_host` leaves the GPUs out."""
+    def shortfall(self) -> str | None:
+        """Why its ranks cannot hold it whole."""
         needed: collections.Counter[str] = collections.Counter()
         free: dict[str, int] = {}
-        for rank, machine in list(self.call("machine").items())[:ranks]:
-            for place, free_bytes in self._places(rank, machine, on_host).items():
+        for rank, machine in self.call("machine").items():
+            for place, free_bytes in self._places(rank, machine).items():
                 free[place] = free_bytes
                 needed[place] += self.surveys[rank].whole_bytes
         for place, need in needed.items():
@@ -83,14 +114,21 @@ class Session:
                 return f"it needs {need / 2**30:.1f} GiB on {place}, where {room / 2**30:.1f} GiB can be spared"
         return None
 
-    def _places(self, rank: int, machine: Machine, on_host: bool) -> dict[str, int]:
+    def _places(self, rank: int, machine: Machine) -> dict[str, int]:
         """Each memory that must hold a rank's whole share, with its free bytes."""
-        if machine.gpu_free is None or on_host:
+        if machine.gpu_free is None:
             return {machine.name: machine.free}
         places = {f"the GPU of rank {rank}": machine.gpu_free}
-        if not self._is_megatron:  # transformers builds a model on the host, and then moves it
+        if not self.side.is_megatron:  # transformers builds a model on the host, and then moves it
             places[machine.name] = machine.free
         return places
+
+
+def _problems(surveys: Collection[RankSurvey]) -> list[Mismatch]:
+    problems = list(dict.fromkeys(problem for survey in surveys for problem in survey.problems))
+    if surplus := _unclaimed_by_all(surveys):
+        problems.append(Mismatch(None, "load", None, f"The model has no place for {some(sorted(surplus))}."))
+    return problems
 
 
 def _unclaimed_by_all(surveys: Collection[RankSurvey]) -> set[str]:

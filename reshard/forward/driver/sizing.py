@@ -7,49 +7,80 @@ from typing import NamedTuple
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.forward import configs
-from reshard.forward.group import MEMORY_SHARE, RANK_BYTES, RANKS_PER_CORE, Capacity
+from reshard.forward.group import AHEAD_BYTES, MEMORY_SHARE, RANK_BYTES, RANKS_PER_CORE, Capacity
 from reshard.forward.records import RunSpec
 from reshard.forward.request import Side
 from reshard.layout import Layout
 
-MOST_HF_RANKS = 8  # unless more are idle
-MOST_RANKS = 256  # that a check takes only because they are idle
-TEAM_BYTES = 256 << 20  # of weights for each rank. With less, starting a rank takes longer than it saves
+MOST_RANKS = 128  # that a side takes only because they are idle
+CORES_PER_RANK = 8  # of the idle ones. A rank fetches on several, and the other side has as many ranks
+WORTH_BYTES = 256 << 20  # of weights for each rank. With less, starting a rank takes longer than it saves
 
 
 class RunPair(NamedTuple):
     reference: RunSpec
     target: RunSpec
 
+    @property
+    def ranks(self) -> int:
+        """The processes of both sides."""
+        return self.reference.all_ranks + self.target.all_ranks
+
+    def gpus(self, capacity: Capacity) -> int:
+        """How many GPUs they take. One may serve a rank of each side."""
+        return min(capacity.gpus, max(self.reference.all_ranks, self.target.all_ranks))
+
 
 def plan_pair(reference: Side, target: Side, dtype: str, capacity: Capacity) -> RunPair:
-    mtp_layers = _comparable_mtp_layers(reference, target)
-    return RunPair(
-        plan_check(reference, capacity)._replace(mtp_layers=mtp_layers),
-        plan_check(target, capacity)._replace(mtp_layers=mtp_layers, dtype=dtype),
-    )
-
-
-def plan_check(side: Side, capacity: Capacity) -> RunSpec:
-    """A run in which each rank holds one step at a time."""
-    worthwhile = _worthwhile_ranks(side, capacity)
-    if not side.is_megatron:
-        # On one machine torch's threads do as well as more ranks would.
-        available = capacity.gpus or capacity.machines
-        return RunSpec(Layout(), min(available, max(MOST_HF_RANKS, worthwhile)))
+    """Both sides run at once. One that has a layout to prove gets its memory first."""
     spare_bytes = capacity.memory * MEMORY_SHARE
+    if reference.is_megatron == target.is_megatron:
+        runs = [plan_side(side, capacity, spare_bytes / 2) for side in (reference, target)]
+    else:
+        megatron, other = (target, reference) if target.is_megatron else (reference, target)
+        first = plan_side(megatron, capacity, spare_bytes - host_bytes(other, RunSpec(Layout(), 1), capacity))
+        second = plan_side(other, capacity, spare_bytes - host_bytes(megatron, first, capacity))
+        runs = [second, first] if target.is_megatron else [first, second]
+    mtp_layers = _comparable_mtp_layers(reference, target)
+    return RunPair(runs[0]._replace(mtp_layers=mtp_layers), runs[1]._replace(mtp_layers=mtp_layers, dtype=dtype))
+
+
+def plan_side(side: Side, capacity: Capacity, spare_bytes: float) -> RunSpec:
+    """The largest run of one side that the hardware holds, and that has work for its ranks."""
+    worthwhile = _worthwhile_ranks(side, capacity)
+    if side.is_megatron:
+        runs = _megatron_runs(side, capacity, worthwhile)
+    else:
+        runs = (RunSpec(Layout(), ranks) for ranks in range(min(worthwhile, _most_shares(side, 1)), 0, -1))
+    fitting = (run for run in runs if capacity.gpus or host_bytes(side, run, capacity) <= spare_bytes)
+    return next(fitting, RunSpec(Layout(), 1))
+
+
+def _megatron_runs(side: Side, capacity: Capacity, worthwhile: int) -> Iterator[RunSpec]:
+    """The ways to run a Megatron side, the best first: its own layout, with as many teams as are worthwhile."""
     for layout in _ever_smaller(side.layout):
-        if layout.world_size > most_ranks(capacity):
+        ranks = layout.world_size
+        has_idle_stages = layout.pp > 1 and ranks > MOST_RANKS  # they take turns, and each rank is slow to start
+        if ranks > most_ranks(capacity) or has_idle_stages:
             continue
-        run = RunSpec(layout, layout.world_size)
-        teams = min(worthwhile // run.ranks, side.sizes.layers // layout.pp)
-        if not capacity.gpus:
-            team_bytes = run.ranks * (RANK_BYTES + step_bytes(side, run))
-            if team_bytes > spare_bytes:
-                continue
-            teams = min(teams, int(spare_bytes // team_bytes))
-        return run._replace(teams=max(teams, 1))
-    return RunSpec(Layout(), 1)
+        teams = min(worthwhile // ranks, _most_shares(side, layout.ep))
+        for count in range(max(teams, 1), 0, -1):
+            yield RunSpec(layout, ranks, teams=count)
+
+
+def _most_shares(side: Side, ep: int) -> int:
+    """Among how many an EP rank's work can be shared out: its experts, or else the layers."""
+    return side.sizes.experts // ep or side.sizes.layers
+
+
+def host_bytes(side: Side, run: RunSpec, capacity: Capacity) -> int:
+    """Roughly the memory of all of a side's ranks, outside any GPU."""
+    each = RANK_BYTES + (min(AHEAD_BYTES, _model_bytes(side)) if side.store.remote else 0)
+    if capacity.gpus:
+        return run.all_ranks * each
+    sizes = side.sizes
+    expert_bytes = 3 * sizes.hidden * sizes.expert_ffn * SIZE[run.dtype] // run.layout.etp
+    return run.all_ranks * (each + expert_bytes) + run.layout.tp * step_bytes(side, run)
 
 
 def plan_eval(layout: Layout, dp: int, capacity: Capacity) -> RunSpec:
@@ -75,24 +106,29 @@ def most_ranks(capacity: Capacity) -> int:
 
 
 def step_bytes(side: Side, run: RunSpec) -> int:
-    """Roughly the most that a rank holds in one step: the embedding, or a layer without its routed experts."""
+    """Roughly the most that a rank holds in one step: a layer without its routed experts."""
     if configs.is_tower(side.config):
         width = configs.native(side.config).get("hidden_size", 1024)
         values = int(12 * width**2)
     else:
         sizes = side.sizes
-        layer_rows = 4 * sizes.heads * sizes.head_dim + 3 * sizes.ffn
-        values = sizes.hidden * max(sizes.vocabulary, layer_rows)
+        values = sizes.hidden * (4 * sizes.heads * sizes.head_dim + 3 * sizes.ffn)
     return values * SIZE[run.dtype] // run.layout.tp
 
 
 def _worthwhile_ranks(side: Side, capacity: Capacity) -> int:
-    """How many of the idle GPUs or cores would have enough to do."""
+    """How many ranks the idle GPUs or cores have room for, and would have enough to do."""
+    room = capacity.idle
+    if not capacity.gpus:
+        room = max(capacity.idle // CORES_PER_RANK, min(capacity.machines, capacity.idle))
+    return min(room, MOST_RANKS, _model_bytes(side) // WORTH_BYTES)
+
+
+def _model_bytes(side: Side) -> int:
     sizes = side.sizes
     mlp_width = sizes.experts * sizes.expert_ffn or sizes.ffn
     layer_values = sizes.hidden * (4 * sizes.heads * sizes.head_dim + 3 * mlp_width)
-    model_bytes = sizes.layers * layer_values * SIZE["bf16"]
-    return min(capacity.idle, MOST_RANKS, model_bytes // TEAM_BYTES)
+    return sizes.layers * layer_values * SIZE["bf16"]
 
 
 def _comparable_mtp_layers(a: Side, b: Side) -> int:

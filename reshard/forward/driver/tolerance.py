@@ -63,27 +63,21 @@ class Measure(NamedTuple):
         return Mismatch(layer, self.name, self.expert, f"{place}: {size}. {self.detail}".strip())
 
 
-def above_floor(errors: dict[int, Errors]) -> set[int]:
-    """The steps whose noise must be known before they can be judged."""
-    return {step for step, of_step in errors.items() if _largest(of_step) > FLOOR}
+def above_floor(errors: Errors) -> bool:
+    """Whether a step's noise must be known before it can be judged."""
+    return max([*errors.modules.values(), *errors.experts.values()]) > FLOOR
 
 
-def _largest(errors: Errors) -> float:
-    return max([*errors.modules.values(), *errors.experts.values()])
-
-
-def measures(errors: dict[int, Errors], noises: dict[int, Errors]) -> Iterator[Measure]:
-    """Every error with its noise, in the order in which a token meets the modules."""
-    for step, of_step in errors.items():
-        noise = noises.get(step, Errors())
-        if strangers := of_step.modules.keys() - MODULES:
-            raise unknown(f"the module {min(strangers)!r}")
-        for module in MODULES:
-            if module in of_step.modules:
-                detail = of_step.details.get(module, "")
-                yield Measure(step, module, None, of_step.modules[module], noise.modules.get(module), detail)
-            if module == "expert":
-                yield from _expert_measures(step, of_step, noise)
+def measures(step: int, errors: Errors, noise: Errors) -> Iterator[Measure]:
+    """Every error of a step with its noise, in the order in which a token meets the modules."""
+    if strangers := errors.modules.keys() - MODULES:
+        raise unknown(f"the module {min(strangers)!r}")
+    for module in MODULES:
+        if module in errors.modules:
+            detail = errors.details.get(module, "")
+            yield Measure(step, module, None, errors.modules[module], noise.modules.get(module), detail)
+        if module == "expert":
+            yield from _expert_measures(step, errors, noise)
 
 
 def _expert_measures(step: int, errors: Errors, noise: Errors) -> Iterator[Measure]:

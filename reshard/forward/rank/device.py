@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 import logging
 import os
 import socket
@@ -13,7 +14,7 @@ from reshard.errors import InputError, ReshardError
 from reshard.forward.frameworks import lacking, require_frameworks
 from reshard.forward.group import Shelf, failure
 from reshard.forward.modules import KINDS
-from reshard.forward.rank.packages import TRANSFORMER_ENGINE, engine_fault, has_transformer_engine, hide
+from reshard.forward.rank.packages import TRANSFORMER_ENGINE, engine_fault, has_megatron, has_transformer_engine, hide
 
 # glibc's numbers for two of mallopt's settings.
 M_TRIM_THRESHOLD = -1
@@ -34,7 +35,7 @@ class Host:
         """The method's result, or the ReshardError for the driver to raise."""
         try:
             if self._rank is None:
-                self._rank = rank_class(self._gpu)(self._number, self._gpu, self._shelf)
+                self._rank = rank_class(self._gpu)(self._gpu, self._shelf)
             return getattr(self._rank, method)(*args)
         except Exception as error:
             return failure(self._number, error)
@@ -44,7 +45,10 @@ def rank_class(gpu: int | None) -> Any:
     """Import the frameworks, for this device."""
     with _importing():
         _prepare(gpu)
-        from reshard.forward.rank.rank import ForwardRank  # imports Megatron, which must come last
+        from reshard.forward.rank.rank import ForwardRank
+
+        if has_megatron():  # here, so that forked ranks share it
+            importlib.import_module("reshard.forward.rank.mcore.side")
     warnings.simplefilter("ignore")  # again, since imports add filters of their own
     return ForwardRank
 
@@ -133,6 +137,7 @@ def _set_environment() -> None:
     """Set the variables that are read when the frameworks are imported, or a model is built."""
     os.environ.update(TORCHDYNAMO_DISABLE="1", NVIDIA_TF32_OVERRIDE="0", TOKENIZERS_PARALLELISM="false")
     os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_OFFLINE="1")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages make the first touch of a large weight cheap
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # ranks share cores, so an idle thread must not spin
     for name in ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"):  # Megatron asserts that none is off
         os.environ.pop(name, None)

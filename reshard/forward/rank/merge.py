@@ -4,7 +4,7 @@ import torch
 
 from reshard.errors import InputError
 from reshard.forward.adapters.changes import AdapterArray, WeightChange
-from reshard.forward.rank.tensors import LAST_BIT, Tensor, random_signs, read_whole, torch_dtype
+from reshard.forward.rank.tensors import LAST_BIT, Tensor, random_signs, read_box, read_whole, torch_dtype
 from reshard.forward.records import RunSpec
 from reshard.storage import Reader
 
@@ -23,7 +23,7 @@ def merged(
     rows = slice(None) if rows is None else rows
     columns = slice(first_column, first_column + base.shape[-1]) if base.ndim > 1 else slice(None)
     if change.whole:
-        base = _read(store, change.whole)[rows][..., columns]
+        base = _read_rows(store, change.whole, rows)[..., columns]
     dtype = torch_dtype(run.merged)
     if not torch.equal(base, base.to(dtype).float()):  # finer than most weights: the target may keep it so, or cast it
         dtype = torch.float32
@@ -38,6 +38,23 @@ def merged(
     return base.to(dtype)
 
 
+def _read_rows(store: Reader, stored: AdapterArray, rows: Tensor) -> Tensor:
+    """Some rows of an array. A slab of a table that is stored in one piece is read by itself."""
+    is_one_piece = len(stored.chunks) == 1 and not stored.lead and stored.rows is None and stored.columns is None
+    if not is_one_piece or not isinstance(rows, slice) or rows.stop is None:
+        return _read(store, stored)[rows]
+    ((_, blob),) = stored.chunks
+    out = torch.empty(rows.stop - rows.start, *blob.shape[1:])
+    read_box(store, blob, [rows.start, 0][: out.ndim], out)
+    _require_finite(store, out)
+    return out
+
+
+def _require_finite(store: Reader, values: Tensor) -> None:
+    if not values.isfinite().all():
+        raise InputError(f"The adapter in {store.url} has a gap, NaN or infinity in a tensor. Copy it again.")
+
+
 def _read(store: Reader, stored: AdapterArray) -> Tensor:
     out = torch.full(stored.full, torch.nan)
     axes = len(stored.lead)
@@ -45,8 +62,7 @@ def _read(store: Reader, stored: AdapterArray) -> Tensor:
         within = tuple(index - start for index, start in zip(stored.lead, offsets, strict=False))
         box = tuple(slice(start, start + size) for start, size in zip(offsets[axes:], blob.shape[axes:], strict=True))
         out[box] = read_whole(store, blob)[within]
-    if not out.isfinite().all():
-        raise InputError(f"The adapter in {store.url} has a gap, NaN or infinity in a tensor. Copy it again.")
+    _require_finite(store, out)
     if stored.columns is not None:
         out = out[:, torch.from_numpy(stored.columns)]
     if stored.rows is not None:

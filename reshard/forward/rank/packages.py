@@ -7,6 +7,10 @@ import sys
 TRANSFORMER_ENGINE = "transformer_engine"
 
 
+def has_megatron() -> bool:
+    return importlib.util.find_spec("megatron") is not None
+
+
 def has_transformer_engine() -> bool:
     return importlib.util.find_spec(TRANSFORMER_ENGINE) is not None
 

@@ -1,78 +1,82 @@
 """What one rank does when the driver calls."""
 
+import contextlib
+import dataclasses
 import datetime
 import gc
+import importlib
 import resource
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import megatron.core
-import numpy as np
 import torch
 import torch.distributed as dist
-import transformers
 
-from reshard.dtypes import Values
 from reshard.errors import InputError
-from reshard.forward import configs
-from reshard.forward.group import Label, Shelf
-from reshard.forward.rank import compare, prompts
+from reshard.forward.group import KEEP_SHARE, Label, Shelf
+from reshard.forward.rank import prompts
+from reshard.forward.rank.ahead import ReadAhead
 from reshard.forward.rank.hf import model as hf
-from reshard.forward.rank.hf.runner import HfRunner
-from reshard.forward.rank.hf.whole import WholeOnlyRunner
-from reshard.forward.rank.mcore import model as mcore
-from reshard.forward.rank.mcore.config import configure, parallel_sizes
-from reshard.forward.rank.mcore.runner import MegatronRunner
-from reshard.forward.rank.mcore.source import list_weights
-from reshard.forward.rank.nanotron.runner import NanotronRunner
-from reshard.forward.rank.packages import engine_fault, has_transformer_engine
+from reshard.forward.rank.packages import engine_fault
 from reshard.forward.rank.runner import LoadError, Runner
-from reshard.forward.rank.tap import Tap, sketch
-from reshard.forward.rank.tensors import Tensor, torch_dtype
-from reshard.forward.rank.vision.alone import HfTowerRunner, MegatronTowerRunner
-from reshard.forward.rank.vision.hf import HfVisionRunner
-from reshard.forward.rank.vision.mcore import MegatronVisionRunner, build_network
+from reshard.forward.rank.steps import Steps
 from reshard.forward.records import (
     EMBEDDING,
-    PROJECTOR,
+    FORCED,
     Errors,
-    Logits,
+    Given,
     Machine,
     Mismatch,
+    Passes,
+    Post,
+    Precision,
     Prompt,
     RankSurvey,
     Remarks,
+    Replayed,
     RunSpec,
     Sample,
-    Trace,
-    layer_of_step,
+    Traced,
 )
 from reshard.forward.request import Side
 from reshard.layout import Layout
 from reshard.machine import cores, free_memory
 
-RUNNERS: dict[str, type[Runner]] = {
-    "hf": HfRunner,
-    "megatron": MegatronRunner,
-    "megatron-legacy": MegatronRunner,
-    "nanotron": NanotronRunner,
+# By format, the module that has its `runner_class` and `dry_run`. Only Megatron's imports megatron-core.
+FRAMEWORKS = {
+    "hf": "reshard.forward.rank.hf.side",
+    "megatron": "reshard.forward.rank.mcore.side",
+    "megatron-legacy": "reshard.forward.rank.mcore.side",
+    "nanotron": "reshard.forward.rank.nanotron.side",
 }
+MEGATRON_GROUPS = "reshard.forward.rank.mcore.groups"
+VERSIONS = {"torch": "torch", "transformers": "transformers", "megatron-core": "megatron.core"}
 TIMEOUT = datetime.timedelta(minutes=20)  # a rank may wait this long for another to fetch its share of a layer
-VOCABULARY_SLICE = 4096
+
+
+@dataclasses.dataclass
+class _Open:
+    """The side that a rank has taken up."""
+
+    runner: Runner
+    store: ReadAhead
+    survey: RankSurvey
+    steps: Steps
+    post: Post
+    noisy: Steps | None = None  # the same side as it is run for noise, once that has been asked for
 
 
 class ForwardRank:
     """Its public methods are the calls that the driver can make. It has one side open at a time."""
 
-    def __init__(self, number: int, gpu: int | None, shelf: Shelf) -> None:
-        self._number = number
+    def __init__(self, gpu: int | None, shelf: Shelf) -> None:
         self._shelf = shelf
         self._device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
-        self._joined: tuple[Any, ...] | None = None  # the shape of the process groups that it is in
-        self._runner: Runner
-        self._layers = 0
+        self._groups: tuple[Any, ...] | None = None  # the shape of the process groups that it is in
+        self._meeting_point = ""  # and where they were formed
+        self._open: _Open
 
     def machine(self) -> Machine:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -82,11 +86,11 @@ class ForwardRank:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
             gpu_free = torch.cuda.mem_get_info()[0]
-        return Machine(socket.gethostname(), free_memory(), gpu_free, peak, engine_fault())
+        return Machine(socket.gethostname(), cores(), free_memory(), gpu_free, peak, engine_fault())
 
     def versions(self) -> dict[str, str]:
-        frameworks = {"torch": torch, "transformers": transformers, "megatron-core": megatron.core}
-        return {name: str(module.__version__) for name, module in frameworks.items()}
+        imported = {name: sys.modules.get(module) for name, module in VERSIONS.items()}
+        return {name: str(module.__version__) for name, module in imported.items() if module}
 
     def prompt(self, sides: Sequence[Side], text: str | None) -> Prompt:
         return prompts.make_prompt(sides, text)
@@ -94,151 +98,127 @@ class ForwardRank:
     def tokenize(self, side: Side, texts: list[str]) -> list[list[int]]:
         return prompts.tokenize(side, texts)
 
-    def open(self, side: Side, run: RunSpec, meeting_point: str, neighbours: int) -> RankSurvey | None:
-        """Take up a side. Every rank is told, so that those which the run leaves out drop what they held."""
-        vars(self).pop("_runner", None)
-        gc.collect()
-        runner_class = _runner_class(side)
-        if side.is_megatron or run.ranks > 1:
-            self._join(run, meeting_point, side.is_megatron)
-        if self._number >= run.all_ranks:
-            return None
-        torch.set_num_threads(max(1, cores() // neighbours))
-        self._runner = runner_class(side, run, torch.device("cpu") if run.on_host else self._device)
-        survey = self._runner.survey()
-        self._layers = survey.shape.layers
-        if self._number == 0 and self._layers:
-            survey.settings = hf.language_settings(self._runner.side)
+    def meeting_point_for(self, run: RunSpec, megatron: bool) -> str:
+        """Where the process groups that this rank is in were formed, if they suit this run. Otherwise empty."""
+        return self._meeting_point if self._groups == _groups_of(run, megatron) else ""
+
+    def open(self, side: Side, run: RunSpec, post: Post) -> RankSurvey:
+        """Take up a side."""
+        self.close()
+        framework = _framework(side)
+        self._join(run, side.is_megatron, post.number, post.meeting_point)
+        torch.set_num_threads(post.threads)
+        store = ReadAhead(side.store)
+        runner: Runner = framework.runner_class(side)(dataclasses.replace(side, store=store), run, self._device)
+        survey = runner.survey()
+        if post.number == 0 and survey.shape.layers:
+            survey.settings = hf.language_settings(runner.side)
+        self._open = _Open(runner, store, survey, Steps(runner, survey.shape, self._shelf), post)
         return survey
 
+    def close(self) -> None:
+        """Drop the open side, if there is one."""
+        if hasattr(self, "_open"):
+            self._open.store.close()
+            del self._open
+            gc.collect()
+
     def dry_run(self, side: Side, run: RunSpec, meeting_point: str) -> None:
-        """Build a side from its settings alone, whole on the first rank, and have Megatron judge the run's layout."""
-        self._join(RunSpec(Layout(), 1), meeting_point, megatron=True)
-        if self._number:
-            return
-        dtype = torch_dtype(run.dtype)
-        if not side.is_megatron:
-            hf.build_empty(side, dtype)
-            return
-        if not configs.is_tower(side.config):
-            engine = has_transformer_engine() and side.megatron_args["transformer_impl"] != "local"
-            mcore.require_release(side, run.layout)
-            chunks = mcore.build(side, Layout(), dtype, engine, mtp_layers=run.mtp_layers)
-            list_weights(chunks, configs.is_classifier(side.config))
-            configure(side, run.layout, dtype)
-        if configs.has_tower(side.config):
-            build_network(side, hf.read_config(side), dtype, self._device)
+        """Build a side from its settings alone, whole on this rank."""
+        framework = _framework(side)
+        self._join(RunSpec(Layout(), 1), side.is_megatron, 0, meeting_point)
+        framework.dry_run(side, run, self._device)
 
-    def trace(self, step: int, ids: list[int], inputs: Label | None, leader: bool) -> tuple[Label, Label | None]:
-        """Run a step as the reference. Returns its trace, and the next step's input.
+    def fetch_ahead(self) -> None:
+        """Start to fetch the weights of this rank's steps."""
+        runner = self._open.runner
+        self._open.store.plan(extents for step in self._open.survey.steps for extents in runner.planned(step))
 
-        Ranks that share a step agree on all but the experts, so one speaks for them.
-        """
-        values, picks = self._inputs(inputs, ids)
-        seen = self._step(step, values, Tap(given=Trace(ids=ids, picks=picks)), together=True)
-        if not leader:
-            return self._shelf.put(Trace(experts=seen.experts)), None
-        following = np.array(ids) if step == PROJECTOR else seen.modules.get("residual", values)
-        return self._shelf.put(seen), self._shelf.put((following, seen.picks))
+    def trace(self, step: int, ids: list[int], inputs: Label | None, noise: tuple[str, Precision] | None) -> Traced:
+        """Run a step as the reference. With `noise`, a dtype and a rounding, that is measured too."""
+        steps = self._prepared(step)
+        if noise is None:
+            return steps.trace(step, ids, inputs)
+        with self._keeping():
+            return steps.trace(step, ids, inputs, self._noisy(*noise))
 
-    def replay(self, step: int, inputs: Label | None, parts: list[Label], jitter: bool) -> Errors:
-        """Run a step on the reference's inputs, and compare it with the trace that is in these parts."""
-        reference, *others = map(self._shelf.get, parts)
-        for other in others:
-            reference.experts |= other.experts
-        values, _ = self._inputs(inputs, reference.ids)
-        seen = self._step(step, values, Tap(reference, jitter), together=False)
-        return compare.trace_errors(seen, reference)
+    def replay(self, given: Given, carried: Label | None, passes: Passes) -> Replayed:
+        """Run a step as the target."""
+        steps = self._prepared(given.step)
+        is_table = given.step in (EMBEDDING, self._open.survey.shape.layers)
+        is_repeated = passes.forced and passes.carried and not is_table
+        with self._keeping() if is_repeated else contextlib.nullcontext():
+            return steps.replay(given, carried, passes)
 
-    def fetch(self, label: Label) -> Any:
-        return self._shelf.get(label)
+    def noise(self, given: Given, dtype: str, rounding: Precision) -> Errors:
+        """What the reference loses in a step, if it is stored and run as the target is."""
+        self._prepared(given.step)
+        return self._noisy(dtype, rounding).replay(given, None, FORCED).errors
 
     def remarks(self) -> Remarks:
-        """What the runner has noticed since it was last asked."""
-        remarks = self._runner.remarks
-        self._runner.remarks = Remarks([], [], [])
-        return remarks
+        """What the runner has noticed."""
+        return self._open.runner.intake.remarks
 
     def load_whole(self) -> Mismatch | None:
         try:
-            self._runner.load_whole()
+            self._open.runner.load_whole()
         except LoadError as error:
             return Mismatch(None, "load", None, str(error))
         return None
 
-    def logits(self, ids: list[int], routing: Mapping[int, Values]) -> Logits:
-        """Run the whole model. The logits are left on the shelf, and their label is returned in their place."""
-        logits = self._runner.logits(torch.tensor([ids], device=self._runner.device), routing)
-        if logits.values is None:
-            return logits
-        return logits._replace(values=self._shelf.put(logits.values))
-
-    def compare_logits(self, got: Label, want: Label, prompt: Prompt, classifier: bool) -> dict[str, Any]:
-        return compare.whole_errors(self._shelf.get(got), self._shelf.get(want), prompt, classifier)
-
     def loss(self, batches: Sequence[Sequence[Sample]]) -> float:
-        return self._runner.loss(batches)
+        return self._open.runner.loss(batches)
 
-    def _inputs(self, label: Label | None, ids: list[int]) -> tuple[Values, Values | None]:
-        """A step's input, and the last indexer's choice of tokens. The first step takes the ids."""
-        if label is None:
-            return np.array(ids), None
-        values, picks = self._shelf.get(label)
-        return values, picks
+    def _prepared(self, step: int) -> Steps:
+        opened = self._open
+        post = opened.post
+        torch.set_num_threads(post.leader_threads if opened.runner.leads(step) else post.threads)
+        return opened.steps
 
-    def _step(self, step: int, inputs: Values, tap: Tap, together: bool) -> Trace:
-        runner = self._runner
-        given = torch.tensor(inputs).to(self._device)
-        unit = runner.residual_multiplier
-        tap.unwatched = runner.run.unwatched
-        if step == EMBEDDING:
-            self._embed(given, tap)
-            return tap.seen
-        hidden = tap.disturb((given * unit).to(runner.dtype))
-        if step < EMBEDDING:
-            runner.look(step, hidden, tap)
-        elif step == self._layers:
-            module = "score" if configs.is_classifier(runner.side.config) else "output"
-            tap.record(module, runner.output(hidden, tap).T)
+    def _noisy(self, dtype: str, rounding: Precision) -> Steps:
+        opened = self._open
+        if opened.noisy is None:
+            runner = opened.runner
+            noisy = type(runner)(runner.side, runner.run._replace(dtype=dtype, rounding=rounding), self._device)
+            noisy.survey()
+            if not runner.side.adapter:  # a merge is nudged before it is rounded, and so is made anew
+                noisy.intake.kept = runner.intake.kept
+            opened.noisy = Steps(noisy, opened.survey.shape, self._shelf)
+        return opened.noisy
+
+    def _keeping(self) -> contextlib.AbstractContextManager[None]:
+        """Keep this step's weights for its next pass, as far as this rank's share of the memory goes."""
+        if self._device.type == "cuda":
+            room = torch.cuda.mem_get_info()[0] / 4  # the other side's rank shares the GPU
         else:
-            output = runner.layer(layer_of_step(step, self._layers), hidden, tap, together)
-            tap.record("residual", output.float() / unit)
-        return tap.seen
+            room = free_memory() * KEEP_SHARE * self._open.post.threads / cores()
+        return self._open.runner.intake.kept.within(int(room))
 
-    def _embed(self, prompt: Tensor, tap: Tap) -> None:
-        """Record a sketch of every row of the embedding, and the prompt's own rows."""
-        runner = self._runner
-        unit = runner.residual_multiplier
-        with runner.embedding() as embed:
-            every_id = torch.arange(runner.rows, device=self._device)
-            sketches = [sketch(embed(ids)) for ids in every_id.split(VOCABULARY_SLICE)]
-            tap.record("embedding", torch.cat(sketches) / unit)
-            tap.record("residual", embed(prompt).float() / unit)
-
-    def _join(self, run: RunSpec, meeting_point: str, megatron: bool) -> None:
-        """Enter the run's process groups, unless those that this rank is in are alike."""
-        layout = run.layout
-        wanted = (run.ranks, run.teams, parallel_sizes(layout) if megatron else None)
-        if wanted == self._joined:
+    def _join(self, run: RunSpec, megatron: bool, number: int, meeting_point: str) -> None:
+        """Enter the process groups that form at this meeting point, unless this rank is in them."""
+        if meeting_point == self.meeting_point_for(run, megatron):
             return
+        if self._groups and self._groups[-1]:
+            importlib.import_module(MEGATRON_GROUPS).stop()
         if dist.is_initialized():
-            mcore.stop()
             dist.destroy_process_group()
-        self._joined = wanted
-        if self._number < run.all_ranks:
+        self._groups = _groups_of(run, megatron)
+        self._meeting_point = meeting_point
+        if megatron or run.all_ranks > 1:
             backend = "gloo" if self._device.type == "cpu" else "nccl"
-            dist.init_process_group(backend, meeting_point, TIMEOUT, run.ranks, self._number % run.ranks)
-            if megatron:
-                mcore.start(layout, TIMEOUT)
+            dist.init_process_group(backend, meeting_point, TIMEOUT, run.all_ranks, number)
+        if megatron:
+            importlib.import_module(MEGATRON_GROUPS).start(run, TIMEOUT)
 
 
-def _runner_class(side: Side) -> type[Runner]:
-    if side.format not in RUNNERS:
+def _groups_of(run: RunSpec, megatron: bool) -> tuple[Any, ...]:
+    """What two runs must share to use the same process groups. The last is None where Megatron has none."""
+    layout = run.layout
+    sizes = (layout.tp, layout.pp, layout.vpp, layout.ep, layout.etp)
+    return run.ranks, run.teams, sizes if megatron else None
+
+
+def _framework(side: Side) -> Any:
+    if side.format not in FRAMEWORKS:
         raise InputError(f"A {side.format} checkpoint cannot be run. Convert it to hf or megatron first.")
-    if configs.model_type(side.config).whole_only:
-        return WholeOnlyRunner
-    if configs.is_tower(side.config):
-        return MegatronTowerRunner if side.is_megatron else HfTowerRunner
-    if configs.has_tower(side.config):
-        return MegatronVisionRunner if side.is_megatron else HfVisionRunner
-    return RUNNERS[side.format]
+    return importlib.import_module(FRAMEWORKS[side.format])

@@ -2,17 +2,21 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from reshard.dtypes import Values
-from reshard.forward import configs
+from reshard.forward.rank.ahead import Extents
+from reshard.forward.rank.peers import Peers
+from reshard.forward.rank.supply import Intake
 from reshard.forward.rank.tap import Tap
-from reshard.forward.rank.tensors import Tensor, oddity, round_like, torch_dtype
-from reshard.forward.records import IGNORED, Logits, Mismatch, OddTensor, RankSurvey, Remarks, RunSpec, Sample
+from reshard.forward.rank.tensors import Tensor, torch_dtype
+from reshard.forward.records import IGNORED, RankSurvey, RunSpec, Sample
 from reshard.forward.request import Side
+
+Embed = Callable[[Tensor, Tensor], Tensor]  # from token ids and their positions to hidden states
+Head = Callable[[Tensor], Tensor]  # from the last norm's output to logits
 
 
 class LoadError(Exception):
@@ -22,7 +26,7 @@ class LoadError(Exception):
 class Runner(ABC):
     """Runs one side in its framework, a step at a time or whole. Hidden states are [tokens, hidden].
 
-    A new format needs a subclass, and an entry in rank.RUNNERS.
+    A new format needs a subclass, and an entry in rank.FRAMEWORKS.
     """
 
     def __init__(self, side: Side, run: RunSpec, device: Any) -> None:
@@ -30,8 +34,8 @@ class Runner(ABC):
         self.run = run
         self.device = device
         self.dtype = torch_dtype(run.dtype)
-        self.remarks = Remarks([], [], [])
-        self._export_adds_one = _export_adds_one(side)
+        self.intake = Intake(side, run, device)
+        self.peers = Peers()
         self.rows = 0  # of the embedding, to be compared
         # What the layers multiply their branches by. States are compared divided by it, which is how Megatron has them.
         self.residual_multiplier = 1.0
@@ -40,44 +44,49 @@ class Runner(ABC):
     def survey(self) -> RankSurvey:
         """Hold the checkpoint's keys and shapes against the model's. Reads no weights."""
 
-    @abstractmethod
-    def embedding(self) -> contextlib.AbstractContextManager[Any]:
-        """Gives a function from token ids to hidden states."""
+    def leads(self, step: int) -> bool:
+        """Whether this rank's replica runs a layer or a tower's step. The others only serve their experts."""
+        return self.peers.replica == 0
 
     @abstractmethod
-    def layer(self, number: int, hidden: Tensor, tap: Tap, together: bool) -> Tensor:
-        """Run one layer. `together` says that no other layer is being run, so all ranks may share this one."""
+    def layer(self, number: int, hidden: Tensor, tap: Tap) -> Tensor:
+        """Run one layer, on a rank that leads it."""
 
     @abstractmethod
-    def output(self, hidden: Tensor, tap: Tap) -> Tensor:
-        """The logits, without the rows that only pad the vocabulary."""
+    def serve(self, number: int) -> None:
+        """Run this rank's experts of a layer, on the tokens that its leaders send."""
+
+    def look(self, step: int, hidden: Tensor, tap: Tap) -> None:
+        """Run one step of the vision tower. Only a model whose survey lists such steps is asked."""
+        raise TypeError(f"{type(self).__name__} runs a model with no vision tower")
+
+    @abstractmethod
+    def slabs(self, step: int) -> list[range]:
+        """This rank's part of the embedding's rows, or of the head's. Rows that pad the vocabulary are among them."""
+
+    @abstractmethod
+    def embedding(self, rows: range) -> contextlib.AbstractContextManager[Embed]:
+        """Hold one slab of the embedding, for ids among its rows."""
+
+    @abstractmethod
+    def final_norm(self) -> contextlib.AbstractContextManager[Callable[[Tensor, Tap], Tensor]]:
+        """Hold what lies between the last layer and the head."""
+
+    @abstractmethod
+    def head(self, rows: range) -> contextlib.AbstractContextManager[Head]:
+        """Hold one slab of the head, for the logits of its rows."""
 
     @abstractmethod
     def load_whole(self) -> None:
         """Load all of this rank's share with the framework's own loader, or raise LoadError."""
 
     @abstractmethod
-    def logits(self, ids: Tensor, routing: Mapping[int, Values]) -> Logits:
-        """Run the whole model. In the layers named by `routing`, tokens go to those experts."""
-
-    @abstractmethod
     def loss(self, batches: Sequence[Sequence[Sample]]) -> float:
         """This rank's part of the summed loss of the batches. The ranks share the batches out among themselves."""
 
-    def look(self, step: int, hidden: Tensor, tap: Tap) -> None:
-        """Run one step of the vision tower. Only a model whose survey lists such steps is asked."""
-        raise TypeError(f"{type(self).__name__} runs a model with no vision tower")
-
-    def inspect(self, name: str, tensor: Tensor, layer: int | None, expert: int | None = None) -> None:
-        """OddTensor a weight that has just arrived if its values are odd, and round it if noise is being measured."""
-        if kind := oddity(tensor):
-            self.remarks.flags.append(OddTensor(name, kind, layer, expert))
-        if self.run.rounding:
-            plus_one = self._export_adds_one and name.endswith(("norm.weight", "norm_weight"))
-            round_like(tensor, name, self.run.rounding, plus_one)
-
-    def problem(self, message: str, layer: int | None = None, expert: int | None = None) -> None:
-        self.remarks.problems.append(Mismatch(layer, "load", expert, message))
+    @abstractmethod
+    def planned(self, step: int) -> Iterable[Extents]:
+        """The bytes of each load that this rank will hold in a step, in order."""
 
     def pad(self, batch: Sequence[Sample], length: int, rows: int) -> tuple[Tensor, Tensor]:
         """A batch's inputs and labels, padded on the right, where causal attention hides that from every token."""
@@ -87,13 +96,6 @@ class Runner(ABC):
             inputs[row, : len(sample.inputs)] = torch.tensor(sample.inputs)
             labels[row, : len(sample.labels)] = torch.tensor(sample.labels)
         return inputs.to(self.device), labels.to(self.device)
-
-
-def _export_adds_one(side: Side) -> bool:
-    """Whether Megatron's norms are zero-centred and transformers' are not. An export adds one, and then rounds."""
-    if not side.config or configs.model_type(side.config).zero_centred:
-        return False
-    return bool(side.megatron_args.get("layernorm_zero_centered_gamma"))
 
 
 def next_embeddings(hidden: Tensor, width: int) -> Tensor:
@@ -126,7 +128,7 @@ def holding(model: Any, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[None]
 
 @contextlib.contextmanager
 def replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Spreviousow a method of one object, or swap a module's global."""
+    """Shadow a method of one object, or swap a module's global."""
     previous = vars(owner).get(name)
     vars(owner)[name] = value
     try:

@@ -111,7 +111,7 @@ class Server:
             server_end.close()
             for earlier in self._ranks:
                 earlier.link.close()
-            host = device.Host(number, number if self._gpus else None, self._shelf)
+            host = device.Host(number, number % self._gpus if self._gpus else None, self._shelf)
             while True:
                 method, args = link.recv()
                 link.send(host.call(method, args))

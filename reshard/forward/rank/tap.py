@@ -1,8 +1,9 @@
-"""Watch a layer's modules as they run, and hand each the reference's input."""
+"""Watch a layer's modules as they run, and where that is asked for hand each the reference's input."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from reshard.dtypes import Values
 from reshard.forward.modules import Framework, children
 from reshard.forward.rank.tensors import LAST_BIT, Tensor, first_output, from_numpy, random_signs, seeded, to_numpy
-from reshard.forward.records import UNCHOSEN, Logits, Trace, Trial
+from reshard.forward.records import UNCHOSEN, Trace, Trial
 
 PROBES = 16  # the tokens that are forced through every expert
 SKETCH = 32
@@ -19,20 +20,33 @@ TRIAL_MARGIN = 1e-3  # of the logits' spread. The trial runs in fp32, so this is
 
 
 class Tap:
-    """Records what each module gives. With a reference, the next module then gets the reference's value."""
+    """Records what each module gives, in one pass through a step."""
 
-    def __init__(self, reference: Trace | None = None, jitter: bool = False, given: Trace | None = None) -> None:
-        given = given or reference or Trace()
-        self.seen = Trace(ids=given.ids, picks=given.picks)
-        self._reference = reference
-        self._jitter = jitter
+    def __init__(
+        self,
+        ids: list[int],
+        picks: Values | None = None,
+        reference: Trace | None = None,
+        forced: bool = False,
+        jitter: bool = False,
+        steered: bool = False,
+    ) -> None:
+        """With `forced`, the next module gets the reference's value. `steered` is as in records.Passes."""
+        self.seen = Trace()
+        self.ids = ids
+        self.picks = picks  # the tokens that the last indexer chose for each, or -1
+        self.rerouted = 0
         self.unwatched: tuple[str, ...] = ()
+        self._reference = reference
+        self._forced = forced
+        self._jitter = jitter
+        self._steered = steered
 
     def __call__(self, module: str, output: Tensor) -> Tensor:
         if module in self.unwatched:
             return output
         self.record(module, output)
-        if self._reference is None or module not in self._reference.modules:
+        if not self._forced or self._reference is None or module not in self._reference.modules:
             return output
         return self.disturb(from_numpy(self._reference.modules[module], output).view(output.shape))
 
@@ -57,14 +71,22 @@ class Tap:
         trial = self._reference.trial
         chosen = choose(torch.tensor(trial.logits).to(logits.device))
         self.seen.trial = trial._replace(weights=to_numpy(chosen))
-        return from_numpy(self._reference.routing, weights)
+        wanted = from_numpy(self._reference.routing, weights)
+        if self._forced:
+            return wanted
+        if not self._steered:
+            return weights
+        moved = ((weights == UNCHOSEN) != (wanted == UNCHOSEN)).any(-1, keepdim=True)
+        self.rerouted += int(moved.sum())
+        return torch.where(moved, wanted, weights)
 
     def probes(self, like: Tensor) -> Tensor:
         """Real inputs of this layer's experts, spread over the prompt. Latent experts take some columns."""
         trace = self._reference or self.seen
-        inputs = trace.modules["mlp_norm"].take(range(like.shape[-1]), 1, mode="wrap")
+        inputs = trace.modules["mlp_norm"]
         spacing = max(1, len(inputs) // PROBES)
-        return self.disturb(from_numpy(inputs[::spacing][:PROBES], like))
+        probes = inputs[::spacing][:PROBES].take(range(like.shape[-1]), 1, mode="wrap")
+        return self.disturb(from_numpy(probes, like))
 
     def table(self, experts: Tensor, rows: int) -> Tensor:
         """Record a router's table of each token's experts. Returns ids for a trial of this many rows."""
@@ -75,10 +97,11 @@ class Tap:
         """Note an indexer's choice, for the layers that reuse it."""
         tokens = tokens.reshape(-1, tokens.shape[-1]).cpu()
         is_past = tokens <= torch.arange(len(tokens))[:, None]
-        self.seen.picks = tokens.where(is_past, -1).numpy()
+        self.picks = tokens.where(is_past, -1).numpy()
 
-    def expert(self, number: int, output: Tensor) -> None:
-        self.seen.experts[number] = to_numpy(sketch(output))
+    def experts(self, sketches: Tensor) -> None:
+        """Record a sketch of what each expert makes of the probes: [experts, probes, SKETCH]."""
+        self.seen.experts = dict(enumerate(sketches.cpu().numpy()))
 
 
 @contextlib.contextmanager
@@ -125,19 +148,12 @@ def _stream_values(output: Any, framework: Framework) -> Tensor:
 
 def sketch(rows: Tensor) -> Tensor:
     """A random projection, which keeps relative errors and is small enough to hold for every expert and token."""
-    directions = torch.randn(rows.shape[-1], SKETCH, generator=seeded())
-    return rows.reshape(-1, rows.shape[-1]).float() @ directions.to(rows.device)
+    return rows.float() @ _directions(rows.shape[-1], rows.device)
 
 
-def steer(result: Logits, routing: Mapping[int, Values], layer: int, weights: Tensor) -> Tensor:
-    """Note a layer's routing weights. Returns them with the reference's for each token that chose other experts."""
-    result.routing[layer] = to_numpy(weights)
-    if layer not in routing:
-        return weights
-    wanted = from_numpy(routing[layer], weights)
-    moved = ((weights == UNCHOSEN) != (wanted == UNCHOSEN)).any(-1, keepdim=True)
-    result.rerouted[layer] = int(moved.sum())
-    return torch.where(moved, wanted, weights)
+@functools.cache
+def _directions(width: int, device: Any) -> Tensor:
+    return torch.randn(width, SKETCH, generator=seeded()).to(device)
 
 
 def _new_trial(logits: Tensor, choose: Callable[[Tensor], Tensor]) -> Trial:

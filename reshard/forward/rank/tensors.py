@@ -1,6 +1,7 @@
 """Fetch parts of stored arrays into torch tensors, and round them as a coarser checkpoint would."""
 
 import collections
+import functools
 import itertools
 import math
 import re
@@ -17,11 +18,13 @@ from reshard.containers.sharded import Sharded
 from reshard.dtypes import DTYPES, PLAIN_FLOATS
 from reshard.errors import InputError
 from reshard.forward.modules import IN_FP32, KINDS
+from reshard.forward.rank.ahead import Extent, extents_of
 from reshard.forward.records import Precision
 from reshard.storage import FileInfo, Reader
 
 Tensor = Any
 SLAB = 8 << 20  # elements fetched at a time
+DISK_SLAB = 256 << 10  # from a disk, where a read costs little: these are widened while they are in the CPU's cache
 LARGE = 1e4  # trained weights, norms included, stay in the hundreds
 ANY_FACTOR = math.sqrt(2)  # a product loses about as much with any factor but a power of two
 MANTISSA_BITS = {"fp8": 3, "mxfp4": 1, "nvfp4": 1, "int4": 2}
@@ -68,26 +71,56 @@ def read_box(store: Reader, blob: Blob, corner: Sequence[int], out: Tensor) -> N
     columns = shape[-1]
     for index in itertools.product(*map(range, out.shape[:-2])):
         start = sum((at + i) * step for at, i, step in zip(corner[:-1], (*index, 0), strides[:-1], strict=True))
-        for rows in slabs(out[index], columns):
+        for rows in slabs(out[index], columns, SLAB if store.remote else DISK_SLAB):
             bits = elements.read_elements(store, located, start, start + len(rows) * columns)
             values = _from_bits(bits, blob.dtype).view(-1, columns)
             rows.copy_(values[:, corner[-1] : corner[-1] + rows.shape[1]])
             start += len(rows) * columns
 
 
+def box_extents(blob: Blob, corner: Sequence[int], shape: Sequence[int]) -> list[Extent]:
+    """The bytes from the first row of a box of the blob to its last, which hold all that `read_box` fetches."""
+    if 0 in shape:
+        return []
+    start, stop = box_span(blob.shape, corner, shape)
+    return extents_of(blob, start, stop)
+
+
+def box_span(whole: Sequence[int], corner: Sequence[int], shape: Sequence[int]) -> tuple[int, int]:
+    """Where the first row of a box starts in an array of the shape `whole`, and where its last ends, in elements."""
+    start = 0
+    stop = math.prod(whole[-1:])
+    for at, size, stride in zip(corner[:-1], shape[:-1], row_major(tuple(whole))[:-1], strict=True):
+        start += at * stride
+        stop += (at + size - 1) * stride
+    return start, stop
+
+
+def shard_extents(array: Sharded, first: int, last: int) -> list[Extent]:
+    """The bytes that `read_shards` fetches for these elements."""
+    extents = []
+    for blob, start, stop, to_blob in _stored_spans(array, first, last):
+        extents += extents_of(blob, start + to_blob, stop + to_blob)
+    return extents
+
+
+def _stored_spans(array: Sharded, first: int, last: int) -> Iterator[tuple[Blob, int, int, int]]:
+    """Each stretch of these elements that one shard holds: its blob, start and stop, and how far on it is there."""
+    for run in array.near(first, last):
+        for start, length, _, in_blob, _ in array.unrolled(run):
+            if max(start, first) < min(start + length, last):
+                yield run.blob, max(start, first), min(start + length, last), in_blob - start
+
+
 def read_shards(store: Reader, array: Sharded, first: int, out: Tensor) -> None:
     """Fill `out` with the array's elements from this one on."""
     flat = torch.full((out.numel(),), torch.nan if out.is_floating_point() else 0, dtype=out.dtype)
-    last = first + out.numel()
-    for run in array.near(first, last):
-        located = elements.locate(store, run.blob)
-        for start, length, _, in_blob, _ in array.unrolled(run):
-            end = min(start + length, last)
-            to_blob = in_blob - start
-            for low in range(max(start, first), end, SLAB):
-                high = min(low + SLAB, end)
-                bits = elements.read_elements(store, located, low + to_blob, high + to_blob)
-                flat[low - first : high - first] = _from_bits(bits, array.dtype)
+    locate = functools.cache(functools.partial(elements.locate, store))
+    for blob, start, stop, to_blob in _stored_spans(array, first, first + out.numel()):
+        for low in range(start, stop, SLAB):
+            high = min(low + SLAB, stop)
+            bits = elements.read_elements(store, locate(blob), low + to_blob, high + to_blob)
+            flat[low - first : high - first] = _from_bits(bits, array.dtype)
     out.copy_(flat.view(out.shape))
 
 
@@ -101,10 +134,10 @@ def read_whole(store: Reader, blob: Blob, dtype: Any = torch.float32) -> Tensor:
     return out
 
 
-def slabs(tensor: Tensor, row_size: int = 0) -> Iterator[Tensor]:
+def slabs(tensor: Tensor, row_size: int = 0, size: int = SLAB) -> Iterator[Tensor]:
     """Views of the tensor's rows, few enough that a copy of one costs little."""
     row_size = row_size or math.prod(tensor.shape[1:]) or 1
-    yield from tensor.split(max(1, SLAB // row_size))
+    yield from tensor.split(max(1, size // row_size))
 
 
 def precision_of(blobs: Iterable[tuple[str, tuple[int, ...]]]) -> Precision:

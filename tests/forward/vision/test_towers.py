@@ -70,7 +70,7 @@ def _wake_a_dummy_head(model):
 def test_a_fault_on_one_of_eight_ranks_is_located(run, internvit, rank, fault, place):
     target = upstream(internvit)  # opened first, so that only the forward check sees the fault
     edit_rank(internvit / "megatron_tp8", rank, fault)
-    assert located(run(internvit / "hf", target, whole=False)) == (*place, None)
+    assert located(run(internvit / "hf", target)) == (*place, None)
 
 
 @pytest.mark.parametrize(

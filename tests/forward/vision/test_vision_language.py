@@ -74,7 +74,7 @@ def test_each_family_passes_at_tp2_and_comes_back_bit_for_bit(run, models, tmp_p
 def test_a_rolled_weight_on_one_rank_is_located(run, models, tmp_path, family, rank, name, place):
     target = open_side(convert(models[family], tmp_path / "out", "megatron-legacy", tp=2))
     edit_rank(tmp_path / "out", rank, lambda model: model[name].copy_(model[name].roll(1, 0)))
-    result = run(models[family], target, whole=False)
+    result = run(models[family], target)
     assert located(result) == (*place, None)
     assert "the image's way into the language model" in result["unexercised"][-1]
 

@@ -5,7 +5,8 @@ import torch
 from reshard.errors import InputError, some
 from reshard.forward.adapters.changes import HEAD, SCORE, TABLE, misfit, plain_name
 from reshard.forward.adapters.read import read_adapter
-from reshard.forward.rank.hf.weights import Tensors
+from reshard.forward.rank.ahead import Extent
+from reshard.forward.rank.hf.weights import WHOLE, TensorPart, Tensors
 from reshard.forward.rank.merge import merged
 from reshard.forward.rank.tensors import Tensor
 from reshard.forward.records import RunSpec
@@ -40,13 +41,20 @@ class AdaptedWeights:
             if change.shape != self.shapes[name]:
                 raise misfit(name, change, list(self.shapes[name]))
 
-    def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
+    def read(self, name: str, out: Tensor, part: TensorPart = WHOLE) -> None:
         change = self._changes.get(name)
         name = self._aliases.get(name, name)
         if change is None:
-            self._base.read(name, out, expert)
+            self._base.read(name, out, part)
             return
         base = torch.empty(out.shape)
         if not change.whole:
-            self._base.read(name, base)
-        out.copy_(merged(self._store, change, base, self._run))
+            self._base.read(name, base, part)
+        rows = None if part.rows is None else slice(part.rows.start, part.rows.stop)
+        out.copy_(merged(self._store, change, base, self._run, rows))
+
+    def extents(self, name: str, part: TensorPart = WHOLE) -> list[Extent]:
+        change = self._changes.get(name)
+        if change and change.whole:
+            return []
+        return self._base.extents(self._aliases.get(name, name), part)

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 
 from reshard.forward import configs
+from reshard.forward.rank.ahead import Extent
 from reshard.forward.rank.hf.names import is_tower
-from reshard.forward.rank.hf.weights import Tensors, Weights
-from reshard.forward.rank.tensors import Tensor, slabs, torch_dtype
+from reshard.forward.rank.hf.weights import WHOLE, TensorPart, Tensors, Weights
+from reshard.forward.rank.loads import slabs_of
+from reshard.forward.rank.tensors import Tensor, torch_dtype
 from reshard.forward.records import RunSpec
 from reshard.forward.request import RequestedEdits, Side
 
@@ -31,6 +33,8 @@ class _StoredAs(NamedTuple):
 class Edited:
     def __init__(self, stored: Tensors, side: Side, run: RunSpec) -> None:
         self.precision = stored.precision
+        self._stored = stored
+        self._means: dict[str, Tensor] = {}
         self._dtype = torch_dtype(run.merged)
         origins = {name: _StoredAs(stored, name) for name in stored.shapes}
         origins |= _filled_in(stored, side)
@@ -45,16 +49,41 @@ class Edited:
                 if _TABLE.search(name) and not is_tower(name):
                     self.shapes[name] = (rows, *shape[1:])
 
-    def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
+    def read(self, name: str, out: Tensor, part: TensorPart = WHOLE) -> None:
         origin = self._origins[name]
         if self.shapes[name] == origin.shape:
-            origin.tensors.read(origin.name, out, expert)
+            origin.tensors.read(origin.name, out, part)
             return
-        table = torch.empty(origin.shape)
-        origin.tensors.read(origin.name, table)
-        mean = sum(part.double().sum(0) for part in slabs(table)) / len(table)
-        out[len(table) :] = torch.as_tensor(mean).float().to(self._dtype)  # new rows, as the target stores them
-        out[: len(table)] = table[: len(out)]
+        kept = self._kept_rows(name, part)
+        origin.tensors.read(origin.name, out[: len(kept)], TensorPart(rows=kept))
+        if len(kept) < len(out):
+            out[len(kept) :] = self._new_row(origin)
+
+    def extents(self, name: str, part: TensorPart = WHOLE) -> list[Extent]:
+        origin = self._origins[name]
+        if origin.tensors is not self._stored:
+            return []
+        if self.shapes[name] != origin.shape:
+            part = TensorPart(rows=self._kept_rows(name, part))
+        return origin.tensors.extents(origin.name, part)
+
+    def _kept_rows(self, name: str, part: TensorPart) -> range:
+        """Those of a resized table's rows in this part that are stored."""
+        rows = range(self.shapes[name][0]) if part.rows is None else part.rows
+        stored = self._origins[name].shape[0]
+        return range(min(rows.start, stored), min(rows.stop, stored))
+
+    def _new_row(self, table: _StoredAs) -> Tensor:
+        """What a table's new rows hold, as the target stores it: the mean of the old ones."""
+        if table.name not in self._means:
+            count, *columns = table.shape
+            total = torch.zeros(columns, dtype=torch.float64)
+            for rows in slabs_of(range(count)):
+                slab = torch.empty(len(rows), *columns)
+                table.tensors.read(table.name, slab, TensorPart(rows=rows))
+                total += slab.double().sum(0)
+            self._means[table.name] = (total / count).float().to(self._dtype)
+        return self._means[table.name]
 
 
 def _filled_in(stored: Tensors, side: Side) -> dict[str, _StoredAs]:

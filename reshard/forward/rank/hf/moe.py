@@ -3,19 +3,24 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from reshard.forward.modules import MLPS
+from reshard.forward.rank.peers import Peers
 from reshard.forward.rank.runner import replacing
-from reshard.forward.rank.tap import Tap
+from reshard.forward.rank.tap import SKETCH, Tap, sketch
 from reshard.forward.rank.tensors import Tensor
 from reshard.forward.records import UNCHOSEN
 
-Holding = Callable[[int], contextlib.AbstractContextManager[None]]  # one expert's weights, as a stack of one
+
+class HfExpertShare(NamedTuple):
+    """How one rank takes part in a layer's experts."""
+
+    peers: Peers
+    holding: Callable[[int], contextlib.AbstractContextManager[None]]  # one expert's weights, as a stack of one
 
 
 def router_of(layer: Any) -> Any:
@@ -27,22 +32,33 @@ def router_of(layer: Any) -> Any:
 
 
 @contextlib.contextmanager
-def watching(tap: Tap, layer: Any, holding: Holding, rank: int, ranks: int) -> Iterator[None]:
-    """Tap a layer's router and experts, if it has any. With several ranks, each runs its share of the experts."""
+def watching(tap: Tap, layer: Any, share: HfExpertShare) -> Iterator[None]:
+    """Tap a layer's router and experts, if it has any. Other ranks `serve` their shares of the experts meanwhile."""
     router = router_of(layer)
     if router is None:
         yield
         return
     mlp = _mlp(layer)
-    share = range(rank % ranks, len(router.weight), ranks)
-    one_by_one = partial(_run_experts, mlp.experts, holding, share, ranks > 1, tap)
     shared_expert = getattr(mlp, "shared_experts", getattr(mlp, "shared_expert", None))
     with contextlib.ExitStack() as hooks:
-        hooks.enter_context(replacing(mlp.experts, "forward", one_by_one))
+        hooks.enter_context(replacing(mlp.experts, "forward", partial(_lead, layer, share, tap)))
         hooks.enter_context(router.register_forward_hook(partial(_watch_router, tap)))
         if shared_expert is not None:
             hooks.enter_context(shared_expert.register_forward_hook(partial(_watch_shared, tap, mlp)))
         yield
+
+
+def serve(layer: Any, share: HfExpertShare, device: Any) -> None:
+    """Run this rank's experts of a layer, if it has any, on what the first rank sends."""
+    if router_of(layer) is not None:
+        _run_share(layer, share, *share.peers.from_first([], device))
+
+
+def experts_of(layer: Any, peers: Peers) -> range:
+    """Those of a layer's experts that this rank runs. Neighbours usually lie together in the files."""
+    router = router_of(layer)
+    count = 0 if router is None else len(router.weight)
+    return range(count * peers.replica // peers.replicas, count * (peers.replica + 1) // peers.replicas)
 
 
 def spread(output: Any) -> Tensor:
@@ -73,39 +89,41 @@ def _mlp(layer: Any) -> Any:
     return next(getattr(layer, name) for name in MLPS if hasattr(layer, name))
 
 
-def _run_experts(
-    experts: Any,
-    holding: Holding,
-    share: range,
-    summed: bool,
-    tap: Tap,
-    hidden: Tensor,
-    *args: Tensor,
-    **kwargs: Tensor,
-) -> Tensor:
+def _lead(layer: Any, share: HfExpertShare, tap: Tap, hidden: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    """Stands in for the forward of a layer's experts, and has every rank run its share of them."""
+    routing = [*args, *kwargs.values()][:2]  # each token's experts, and their weights
+    rows = torch.arange(len(hidden), device=hidden.device)
+    if not routing:  # Llama 4 gives each expert every token, already weighted: as zeros, if it was not chosen
+        (rows,) = torch.where(hidden.any(1))
+        tokens = len(hidden) // len(router_of(layer).weight)
+        routing = [(rows // tokens)[:, None]]
+    sent = share.peers.from_first([hidden[rows], tap.probes(hidden), *routing], hidden.device)
+    total, sketches = _run_share(layer, share, *sent)
+    tap.experts(sketches)
+    return torch.zeros_like(hidden).index_copy_(0, rows, total)
+
+
+def _run_share(
+    layer: Any, share: HfExpertShare, hidden: Tensor, probes: Tensor, chosen: Tensor, weights: Tensor = None
+) -> tuple[Tensor, Tensor]:
     """transformers' own forward, on one expert at a time, with the probes after that expert's tokens.
 
-    This rank runs the experts of `share`. With `summed`, other ranks run the rest.
+    Returns, for all ranks' experts together, the tokens' outputs and a sketch of the probes'.
     """
-    routing = (*args, *kwargs.values())
+    experts = _mlp(layer).experts
     total = torch.zeros_like(hidden)
-    probes = tap.probes(hidden)
-    for expert in share:
-        if routing:
-            chosen, weights = routing[:2]
-            tokens, slots = torch.where(chosen == expert)
+    sketches = torch.zeros(len(router_of(layer).weight), len(probes), SKETCH, device=hidden.device)
+    for expert in experts_of(layer, share.peers):
+        tokens, slots = torch.where(chosen == expert)
+        to_the_only_expert = []
+        if weights is not None:
             scales = torch.cat([weights[tokens, slots], weights.new_ones(len(probes))])[:, None]
             to_the_only_expert = [torch.zeros_like(scales, dtype=torch.long), scales]
-        else:  # Llama 4 gives each expert every token, already weighted
-            tokens = torch.arange(len(hidden), device=hidden.device).chunk(share.stop)[expert]
-            to_the_only_expert = []
-        with holding(expert):
+        with share.holding(expert):
             output = type(experts).forward(experts, torch.cat([hidden[tokens], probes]), *to_the_only_expert)
         total.index_add_(0, tokens, output[: len(tokens)])
-        tap.expert(expert, output[len(tokens) :])
-    if summed:
-        dist.all_reduce(total)
-    return total
+        sketches[expert] = sketch(output[len(tokens) :])
+    return share.peers.total(total), share.peers.total(sketches)
 
 
 def _watch_shared(tap: Tap, mlp: Any, module: Any, args: Any, output: Tensor) -> None:

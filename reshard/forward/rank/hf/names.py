@@ -1,4 +1,4 @@
-"""Where on disk transformers' in-memory tensors are. The whole-model check leaves this to transformers itself."""
+"""Where on disk transformers' in-memory tensors are."""
 
 import re
 from collections.abc import Container, Iterable, Iterator

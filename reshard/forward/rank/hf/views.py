@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from reshard.forward import configs
+from reshard.forward.rank.ahead import Extent
 from reshard.forward.rank.hf.adapted import AdaptedWeights
 from reshard.forward.rank.hf.edited import Edited
-from reshard.forward.rank.hf.weights import Tensors, Weights
+from reshard.forward.rank.hf.weights import WHOLE, TensorPart, Tensors, Weights
 from reshard.forward.rank.tensors import Tensor
 from reshard.forward.records import RunSpec
 from reshard.forward.request import Side
@@ -64,8 +65,11 @@ class Renamed:
             self.origins[new] = name
         self.shapes = {new: stored.shapes[name] for new, name in self.origins.items()}
 
-    def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
-        self._stored.read(self.origins[name], out, expert)
+    def read(self, name: str, out: Tensor, part: TensorPart = WHOLE) -> None:
+        self._stored.read(self.origins[name], out, part)
+
+    def extents(self, name: str, part: TensorPart = WHOLE) -> list[Extent]:
+        return self._stored.extents(self.origins[name], part)
 
 
 class _OpenGVLab:
@@ -83,18 +87,22 @@ class _OpenGVLab:
                 self._origins[native] = (name, None)
                 continue
             for third, letter in enumerate("qkv"):
-                part = native.replace(".qkv.", f".{letter}_proj.")
-                self.shapes[part] = (shape[0] // 3, *shape[1:])
-                self._origins[part] = (name, third)
+                projection = native.replace(".qkv.", f".{letter}_proj.")
+                self.shapes[projection] = (shape[0] // 3, *shape[1:])
+                self._origins[projection] = (name, third)
 
-    def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
+    def read(self, name: str, out: Tensor, part: TensorPart = WHOLE) -> None:
         origin, third = self._origins[name]
         if third is None:
-            self._stored.read(origin, out, expert)
+            self._stored.read(origin, out, part)
             return
         fused = out.new_empty(self._stored.shapes[origin])
         self._stored.read(origin, fused)
         out.copy_(fused[third * len(out) : (third + 1) * len(out)])
+
+    def extents(self, name: str, part: TensorPart = WHOLE) -> list[Extent]:
+        origin, _ = self._origins[name]
+        return self._stored.extents(origin, part)
 
 
 class _ExpertsByInput:
@@ -110,13 +118,16 @@ class _ExpertsByInput:
                 if name.endswith(f".experts.{leaf}") and shape[1:] == (inputs, outputs):
                     self.shapes[name] = (shape[0], outputs, inputs)
 
-    def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
+    def read(self, name: str, out: Tensor, part: TensorPart = WHOLE) -> None:
         if self.shapes[name] == self._stored.shapes[name]:
-            self._stored.read(name, out, expert)
+            self._stored.read(name, out, part)
             return
         flipped = torch.empty(out.mT.shape, dtype=out.dtype)
-        self._stored.read(name, flipped, expert)
+        self._stored.read(name, flipped, part)
         out.copy_(flipped.mT)
+
+    def extents(self, name: str, part: TensorPart = WHOLE) -> list[Extent]:
+        return self._stored.extents(name, part)
 
 
 def _renaming_rules(model: Any) -> list[Any]:

@@ -1,7 +1,8 @@
 """The tensors of a Hugging Face checkpoint under their stored names, dequantised as they are read."""
 
+import math
 from collections.abc import Iterable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -11,15 +12,19 @@ from reshard.containers.sharded import Sharded
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
 from reshard.forward import configs
+from reshard.forward.rank.ahead import Extent
 from reshard.forward.rank.hf.names import is_routed
 from reshard.forward.rank.hf.quantised import ACTIVATION_SCALE, Quantised, find_quantised
 from reshard.forward.rank.tensors import (
     MANTISSA_BITS,
     Tensor,
+    box_extents,
+    box_span,
     list_files,
     precision_of,
     read_box,
     read_shards,
+    shard_extents,
     torch_dtype,
 )
 from reshard.forward.records import Precision
@@ -30,13 +35,27 @@ from reshard.storage.parallel import for_each
 _SETTINGS = "quantization_config"
 
 
+class TensorPart(NamedTuple):
+    """Which part of a tensor is meant: all of it, one expert of a fused one, or some of a table's rows."""
+
+    expert: int | None = None
+    rows: range | None = None
+
+
+WHOLE = TensorPart()
+
+
 class Tensors(Protocol):
     """A checkpoint's tensors by name: those stored, or a view of them."""
 
     shapes: dict[str, tuple[int, ...]]
     precision: Precision
 
-    def read(self, name: str, out: Tensor, expert: int | None = None) -> None: ...
+    def read(self, name: str, out: Tensor, part: TensorPart = WHOLE) -> None:
+        """Fill `out` with this part of the tensor."""
+
+    def extents(self, name: str, part: TensorPart = WHOLE) -> list[Extent]:
+        """The bytes of the side's own store that `read` will fetch."""
 
 
 class Weights:
@@ -48,6 +67,7 @@ class Weights:
         self._arrays = side.arrays or self._blobs
         settings = side.config.get(_SETTINGS) or configs.language(side.config).get(_SETTINGS) or {}
         self._quantised = find_quantised(self._blobs, settings)
+        self._table: tuple[str, Tensor] = ("", None)
         parts = {name for weight in self._quantised.values() for name in weight.stored}
         if parts:  # activations stay unquantised here
             parts.update(name for name in self._blobs if ACTIVATION_SCALE.fullmatch(name))
@@ -62,16 +82,24 @@ class Weights:
                 form=self._form(parts, settings.get("scale_fmt")),
             )
 
-    def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
-        """Fill `out` with the tensor, or with one expert of a fused one."""
+    def read(self, name: str, out: Tensor, part: TensorPart = WHOLE) -> None:
         if name not in self._quantised:
-            self._fill(name, expert, out)
-        elif expert is None and out.ndim == 3:
-            for number, part in enumerate(out):
-                self.read(name, part, number)
+            self._fill(name, part, out)
+        elif part.rows is not None:
+            out.copy_(self._decoded_table(name)[part.rows.start : part.rows.stop])
+        elif part.expert is None and out.ndim == 3:
+            for expert, matrix in enumerate(out):
+                self.read(name, matrix, TensorPart(expert))
         else:
-            weight = self._quantised[name]
-            out.copy_(weight.decode(*(self._part(part, expert) for part in weight.stored)))
+            out.copy_(self._decoded(name, part))
+
+    def extents(self, name: str, part: TensorPart = WHOLE) -> list[Extent]:
+        if name not in self._quantised:
+            return self._extents(name, part)
+        if part.rows is not None and part.rows.start:  # the first slab decodes the table
+            return []
+        stored = self._quantised[name].stored
+        return [extent for component in stored for extent in self._extents(component, TensorPart(part.expert))]
 
     def _form(self, parts: set[str], scale_format: object) -> str:
         """A text that is equal for two checkpoints with the same scales, which should hold the same values."""
@@ -79,22 +107,50 @@ class Weights:
         stored_bytes = sum(self._blobs[part].length for part in parts)
         return f"{sorted(dtypes)} {stored_bytes} {scale_format}"
 
-    def _fill(self, name: str, expert: int | None, out: Tensor) -> None:
-        array = self._arrays[name]
-        origin = [0] * out.ndim
-        if isinstance(array, Sharded):
-            read_shards(self._store, array, (expert or 0) * out.numel(), out)
-        elif expert is None:
-            read_box(self._store, array, origin, out)
-        else:
-            read_box(self._store, array, [expert, *origin], out[None])
+    def _decoded(self, name: str, part: TensorPart) -> Tensor:
+        weight = self._quantised[name]
+        components = []
+        for component in weight.stored:
+            blob = self._blobs[component]
+            shape = blob.shape if part.expert is None else blob.shape[1:]
+            components.append(torch.empty(shape, dtype=torch_dtype(blob.dtype)))
+            self._fill(component, part, components[-1])
+        return weight.decode(*components)
 
-    def _part(self, name: str, expert: int | None) -> Tensor:
-        blob = self._blobs[name]
-        shape = blob.shape if expert is None else blob.shape[1:]
-        out = torch.empty(shape, dtype=torch_dtype(blob.dtype))
-        self._fill(name, expert, out)
-        return out
+    def _decoded_table(self, name: str) -> Tensor:
+        """A quantised table, which few models have, is decoded once for all of its slabs."""
+        if self._table[0] != name:
+            self._table = (name, self._decoded(name, WHOLE))
+        return self._table[1]
+
+    def _fill(self, name: str, part: TensorPart, out: Tensor) -> None:
+        array = self._arrays[name]
+        corner, shape = _box(array.shape, part)
+        if isinstance(array, Sharded):
+            first = corner[0] * math.prod(shape[1:]) if corner else 0
+            read_shards(self._store, array, first, out)
+        else:
+            read_box(self._store, array, corner, out if part.expert is None else out[None])
+
+    def _extents(self, name: str, part: TensorPart) -> list[Extent]:
+        array = self._arrays[name]
+        corner, shape = _box(array.shape, part)
+        if isinstance(array, Sharded):
+            return shard_extents(array, *box_span(array.shape, corner, shape))
+        return box_extents(array, corner, shape)
+
+
+def _box(whole: tuple[int, ...], part: TensorPart) -> tuple[list[int], list[int]]:
+    """The corner and the shape of a part of an array."""
+    corner = [0] * len(whole)
+    shape = list(whole)
+    if part.expert is not None:
+        corner[0] = part.expert
+        shape[0] = 1
+    elif part.rows is not None:
+        corner[0] = part.rows.start
+        shape[0] = len(part.rows)
+    return corner, shape
 
 
 def _coarsest(weights: Iterable[Quantised]) -> str | None:

@@ -39,7 +39,7 @@ class WholeOnlyRunner(Runner):
     def _refuse_a_check(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise modules.unknown(f"the layers of {self.side.config['model_type']}")
 
-    embedding = layer = output = logits = _refuse_a_check
+    layer = serve = slabs = embedding = final_norm = head = planned = _refuse_a_check
 
 
 def whole_bytes(empty: Any, dtype: Any) -> int:

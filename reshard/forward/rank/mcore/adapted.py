@@ -7,6 +7,7 @@ import torch
 from reshard.forward import configs
 from reshard.forward.adapters.changes import WeightChange, fused_rows, held_by, misfit
 from reshard.forward.adapters.read import read_adapter
+from reshard.forward.rank.ahead import Extent
 from reshard.forward.rank.mcore.source import Complain, Source, WantedWeight, spellings
 from reshard.forward.rank.merge import merged
 from reshard.forward.rank.tensors import Tensor
@@ -39,6 +40,12 @@ class AdaptedSource(Source):
         survey.unclaimed |= {f"adapter:{name}" for name in self._changes} - claimed
         if survey.claimed:  # the base reports what it claims
             survey.claimed |= claimed
+
+    def extents(self, weight: WantedWeight) -> list[Extent]:
+        return self._base.extents(weight)
+
+    def validate(self, wanted: list[WantedWeight]) -> str | None:
+        return self._base.validate(wanted)
 
     def fill(self, weight: WantedWeight, out: Tensor, complain: Complain) -> None:
         names = self._names(weight)

@@ -13,11 +13,11 @@ from reshard.containers import dcp
 from reshard.containers.megatron_state import is_training_state
 from reshard.errors import InputError, some
 from reshard.forward import configs
-from reshard.forward.chunks import leading_places
 from reshard.forward.modules import HEAD
-from reshard.forward.rank.mcore import loader
-from reshard.forward.rank.mcore.source import Complain, Source, WantedWeight, spellings
-from reshard.forward.rank.tensors import Tensor, are_equal, list_files, precision_of, read_box
+from reshard.forward.rank.ahead import Extent
+from reshard.forward.rank.mcore.loader import MegatronLoader, WantedBox
+from reshard.forward.rank.mcore.source import Complain, Filling, Source, WantedWeight, spellings
+from reshard.forward.rank.tensors import Tensor, are_equal, list_files, precision_of
 from reshard.forward.records import RankSurvey
 from reshard.forward.request import Side
 
@@ -30,16 +30,13 @@ class DistSource(Source):
         files = list_files(side.store)
         if dcp.INDEX not in files:
             raise InputError(f"{side.store.name(dcp.INDEX)} is missing. Copy the whole checkpoint.")
-        index = dcp.read_index(side.store, files)
-        self._files = files
-        self._objects = set(index.objects)
-        self._tensors = {key: tensor for key, tensor in index.tensors.items() if not is_training_state(key)}
+        self._loader = MegatronLoader(side.store, files)
+        self._objects = self._loader.objects
+        self._tensors = {key: tensor for key, tensor in self._loader.tensors.items() if not is_training_state(key)}
         if self._tensors and all(key.startswith("module.") for key in self._tensors):  # as NeMo 2 asks for them
             self._prefix = f"module.{self._prefix}"
-        # By a key and the number of its stacked axes, and then by a layer and an expert, the chunks that touch those.
-        self._stacked: dict[tuple[str, int], dict[tuple[int, ...], list[dcp.Chunk]]] = {}
         self._requests: list[dict[str, Any]] = []
-        self.precision = precision_of((tensor.dtype, tensor.shape) for tensor in self._tensors.values())
+        self.precision = precision_of(self._tensors.values())
 
     def suits_engine(self) -> bool:
         return any(re.match(rf"{self._prefix}decoder\.final_\w*norm\._extra_state", key) for key in self._objects)
@@ -70,24 +67,52 @@ class DistSource(Source):
         if renamed:
             survey.spec += ", with norm names from the other spec"
 
-    def fill(self, weight: WantedWeight, out: Tensor, complain: Complain) -> None:
-        for shard in self._shards(weight, out):
-            key, *aliases = self._keys(shard.key)
-            self._read(key, shard, shard.data, complain)
-            for alias in aliases:  # a job with the other layer spec would load this one
-                other = torch.empty_like(shard.data)
-                self._read(alias, shard, other, complain)
-                if not are_equal(other, shard.data):
-                    complain(f"{key!r} and {alias!r} are one norm under the two layer specs, but they differ.")
+    def validate(self, wanted: list[WantedWeight]) -> str | None:
+        shards = []
+        for weight in wanted:
+            for shard in self._shards(weight, weight.empty):
+                shards += [dataclasses.replace(shard, key=key) for key in self._keys(shard.key)[:1]]
+        return self._loader.refusal(shards)
 
-    def load(self, chunks: list[Any]) -> bool:
-        requests = [self._request(chunk) for chunk in chunks]
-        for request in requests:
-            for value in request.values():
-                if keys := self._keys(value.key):
-                    value.key = keys[0]
-        loader.load(self._store, self._files, chunks, requests)
-        return True
+    def extents(self, weight: WantedWeight) -> list[Extent]:
+        empty = weight.empty if weight.rows is None else weight.empty[: len(weight.rows)]
+        extents = []
+        for shard in self._shards(weight, weight.empty):
+            for key in self._keys(shard.key):
+                extents += self._loader.extents(self._box(key, shard, weight, empty))
+        return extents
+
+    def fill(self, weight: WantedWeight, out: Tensor, complain: Complain) -> None:
+        self.fill_all([Filling(weight, out, complain)])
+
+    def fill_all(self, fillings: Sequence[Filling]) -> None:
+        """One call of Megatron's loader."""
+        boxes = []
+        aliases = []
+        for weight, out, complain in fillings:
+            for shard in self._shards(weight, out if weight.rows is None else weight.empty):
+                first, *others = (self._box(key, shard, weight, out) for key in self._keys(shard.key))
+                # A job with the other layer spec would load one of these.
+                others = [other._replace(data=torch.empty_like(other.data)) for other in others]
+                aliases += [(first, other, complain) for other in others]
+                for box in (first, *others):
+                    boxes.append(box)
+                    if fault := self._loader.prepare(box):
+                        complain(fault)
+        if refusal := self._loader.load(boxes):
+            fillings[0].complain(refusal)
+        for first, other, complain in aliases:
+            if not are_equal(first.data, other.data):
+                complain(f"{first.key!r} and {other.key!r} are one norm under the two layer specs, but they differ.")
+
+    def _box(self, key: str, shard: Any, weight: WantedWeight, slab: Tensor) -> WantedBox:
+        """Megatron's request as a box of the stored key; or if the weight is a slab, that part of it."""
+        corner = list(shard.global_offset)
+        data = shard.data
+        if weight.rows is not None:
+            corner[shard.prepend_axis_num] += weight.rows.start
+            data = slab
+        return WantedBox(key, tuple(corner), data[(None,) * shard.prepend_axis_num], shard)
 
     def _request(self, chunk: Any) -> dict[str, Any]:
         """What Megatron asks the checkpoint for, by each weight's name in the chunk."""
@@ -133,37 +158,3 @@ class DistSource(Source):
             stored_rows = stored[0] if stored else 0
             wanted = (max(stored_rows, self._side.megatron_args["vocab_size"]), *wanted[1:])
         return None if stored == wanted else f"{key!r} has the shape {list(stored)}, not {list(wanted)}."
-
-    def _read(self, key: str, shard: Any, out: Tensor, complain: Complain) -> None:
-        """Fill `out` with a shard's box of a key, from the chunks that overlap it."""
-        corner = shard.global_offset
-        if shard.allow_shape_mismatch:
-            rows = max(0, self._tensors[key].shape[0] - corner[0])
-            out[rows:].zero_()
-            out = out[:rows]
-        out = out[(None,) * shard.prepend_axis_num]
-        out.fill_(torch.nan)
-        covered = 0
-        for offsets, blob in self._chunks(key, corner[: shard.prepend_axis_num]):
-            part = out
-            start = []
-            for axis, (box_start, chunk_start, size) in enumerate(zip(corner, offsets, blob.shape, strict=True)):
-                low = max(box_start, chunk_start)
-                high = min(box_start + out.shape[axis], chunk_start + size)
-                part = part.narrow(axis, low - box_start, high - low) if low < high else part.narrow(axis, 0, 0)
-                start.append(low - chunk_start)
-            read_box(self._store, blob, start, part)
-            covered += part.numel()
-        if covered != out.numel():
-            complain(f"The chunks of {key!r} give {covered} of the {out.numel()} elements from {list(corner)}.")
-
-    def _chunks(self, key: str, lead: Sequence[int]) -> list[dcp.Chunk]:
-        """The chunks that touch this layer and expert. A stacked key can have a hundred thousand."""
-        axes = len(lead)
-        if (key, axes) not in self._stacked:
-            by_place: dict[tuple[int, ...], list[dcp.Chunk]] = {}
-            for chunk in self._tensors[key].chunks:
-                for place in leading_places(chunk, axes):
-                    by_place.setdefault(place, []).append(chunk)
-            self._stacked[key, axes] = by_place
-        return self._stacked[key, axes].get(tuple(lead), [])

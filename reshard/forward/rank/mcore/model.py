@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import datetime
 import importlib
 import itertools
 import math
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 import megatron.core
 import torch
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_mtp_block_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -24,7 +23,7 @@ from reshard.errors import InputError
 from reshard.forward import configs, modules
 from reshard.forward.arguments import PATTERN, UNTIED, Args, table_rows
 from reshard.forward.rank.mcore import hybrid
-from reshard.forward.rank.mcore.config import build_refused, configure, parallel_sizes
+from reshard.forward.rank.mcore.config import build_refused, configure
 from reshard.forward.rank.mcore.stand_ins import layers
 from reshard.forward.rank.runner import place
 from reshard.forward.rank.tensors import Tensor
@@ -38,19 +37,6 @@ class PipelinePlace(NamedTuple):
     pp: int
     vpp: int
     number: int  # among the layers of that chunk
-
-
-def start(layout: Layout, timeout: datetime.timedelta) -> None:
-    """Make Megatron's process groups for a layout."""
-    minutes = int(timeout.total_seconds() // 60)
-    parallel_state.initialize_model_parallel(
-        **parallel_sizes(layout), distributed_timeout_minutes=minutes, create_gloo_process_groups=False
-    )
-    tensor_parallel.model_parallel_cuda_manual_seed(0)
-
-
-def stop() -> None:
-    parallel_state.destroy_model_parallel()
 
 
 def build(

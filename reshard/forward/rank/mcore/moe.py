@@ -1,20 +1,30 @@
 """Watch megatron-core's routers, and put probes through its experts."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
-from megatron.core import parallel_state as mpu
 
-from reshard.forward.rank.runner import replacing
-from reshard.forward.rank.tap import Tap
+from reshard.forward.rank.mcore.model import weights as weights_of
+from reshard.forward.rank.peers import Peers
+from reshard.forward.rank.runner import holding, replacing
+from reshard.forward.rank.tap import SKETCH, Tap, sketch
 from reshard.forward.rank.tensors import Tensor
 from reshard.forward.records import UNCHOSEN
 
-Holding = Callable[[Sequence[int]], contextlib.AbstractContextManager[None]]  # the weights of these experts
+
+class MegatronExpertShare(NamedTuple):
+    """How one rank takes part in a layer's experts."""
+
+    peers: Peers
+    teams: Peers  # the ranks in the same place of each team, which have the same experts and share them out
+    batches: list[list[int]]  # the experts that this rank runs, as they are loaded together
+    holding: Callable[[Sequence[int]], contextlib.AbstractContextManager[None]]  # the weights of one batch
+    grouped: bool
+    is_counted: bool  # false where another TP rank has the same experts, and speaks for them
 
 
 def moe_of(layer: Any) -> Any:
@@ -28,22 +38,36 @@ def routes_by_token(router: Any) -> bool:
 
 
 @contextlib.contextmanager
-def watching(tap: Tap, mlp: Any, holding: Holding, grouped: bool) -> Iterator[None]:
-    """Tap a mixture's router and experts. An expert has its weights only while it runs: with `grouped`, all do."""
-    experts = mlp.local_expert_indices
-    probing = _Probing(tap, experts)
+def watching(tap: Tap, mlp: Any, share: MegatronExpertShare) -> Iterator[None]:
+    """Tap a mixture's router and experts. Other replicas `serve` their experts meanwhile."""
     with contextlib.ExitStack() as hooks:
-        if grouped:
-            hooks.enter_context(_fetching(mlp.experts, holding, experts))
-        else:
-            for expert, module in zip(experts, mlp.experts.local_experts, strict=True):
-                hooks.enter_context(_fetching(module, holding, [expert]))
-        hooks.enter_context(mlp.experts.register_forward_pre_hook(probing.add))
-        hooks.enter_context(mlp.experts.register_forward_hook(probing.take))
+        hooks.enter_context(_running_experts(tap, mlp, share))
         hooks.enter_context(mlp.router.register_forward_hook(partial(_watch_router, tap)))
         if mlp.shared_experts is not None:
             hooks.enter_context(mlp.shared_experts.register_forward_hook(partial(_watch_shared, tap)))
         yield
+
+
+def serve(mlp: Any, share: MegatronExpertShare, token: Tensor) -> None:
+    """Take part in a mixture with one idle token, so that Megatron's dispatcher brings this rank the leaders' tokens.
+
+    Nothing is read but the experts. The router and any latent projections get made-up weights.
+    """
+    made_up = []
+    for name, empty in weights_of(mlp).items():
+        if name.endswith("tid2eid"):
+            made_up.append((name, torch.arange(empty.shape[1], device=token.device)[None]))
+        elif not name.startswith(("experts.", "shared_experts.")):
+            made_up.append((name, torch.zeros(empty.shape, dtype=empty.dtype, device=token.device)))
+    ids = {}
+    if routes_by_token(mlp.router):
+        ids["input_ids"] = torch.zeros(1, 1, dtype=torch.long, device=token.device)
+    with contextlib.ExitStack() as changes:
+        changes.enter_context(holding(mlp, made_up))
+        changes.enter_context(_running_experts(None, mlp, share))
+        if mlp.shared_experts is not None:
+            changes.enter_context(replacing(mlp.shared_experts, "forward", lambda hidden: hidden))
+        mlp(token, **ids)
 
 
 def spread(output: Any) -> Tensor:
@@ -58,53 +82,89 @@ def gather(table: Tensor, like: Any) -> Any:
     return table.clamp(min=0).to(old_weights.dtype), table != UNCHOSEN
 
 
+@contextlib.contextmanager
+def _running_experts(tap: Tap | None, mlp: Any, share: MegatronExpertShare) -> Iterator[None]:
+    """Have the experts take the probes, and have their weights only while they run."""
+    probing = _Probing(tap, mlp, share)
+    with contextlib.ExitStack() as hooks:
+        held = hooks.enter_context(contextlib.ExitStack())
+        if share.grouped:
+            (batch,) = share.batches
+            hooks.enter_context(_fetching(mlp.experts, share, batch, held))
+        else:
+            modules = dict(zip(mlp.local_expert_indices, mlp.experts.local_experts, strict=True))
+            for batch in share.batches:
+                hooks.enter_context(_fetching(modules[batch[0]], share, batch, held))
+            for expert in modules.keys() - set(itertools.chain(*share.batches)):  # another team's
+                hooks.enter_context(replacing(modules[expert], "forward", _idle))
+        hooks.enter_context(mlp.experts.register_forward_pre_hook(probing.add))
+        hooks.enter_context(mlp.experts.register_forward_hook(probing.take))
+        yield
+
+
+def _fetching(
+    module: Any, share: MegatronExpertShare, batch: Sequence[int], held: contextlib.ExitStack
+) -> contextlib.AbstractContextManager[None]:
+    """Have the first module of a batch free the batch before it, and fetch its own."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        held.close()
+        held.enter_context(share.holding(batch))
+        return type(module).forward(module, *args, **kwargs)
+
+    return replacing(module, "forward", forward)
+
+
+def _idle(hidden: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    return torch.zeros_like(hidden), None
+
+
 class _Probing:
     """The prompt goes through Megatron's dispatcher. These hooks have the probes join it at each expert's door."""
 
-    def __init__(self, tap: Tap, experts: Sequence[int]) -> None:
+    def __init__(self, tap: Tap | None, mlp: Any, share: MegatronExpertShare) -> None:
         self._tap = tap
-        self._experts = experts
+        self._mlp = mlp
+        self._share = share
         self._counts: list[int] = []  # of each expert's own tokens
         self._probes = 0
+        self._dispatched: Tensor = None
 
     def add(self, module: Any, args: Any) -> Any:
-        hidden, counts, weights = args
-        probes = self._tap.probes(hidden)
+        self._dispatched, own_counts, _ = args
+        device = self._dispatched.device
+        hidden, counts, weights = self._share.teams.from_first(list(args), device)
+        probes = [self._tap.probes(hidden)] if self._tap else []
+        (probes,) = self._share.peers.from_first(probes, device)
         self._counts = counts.tolist()
         self._probes = len(probes)
         hidden = self._after_each_expert(hidden, probes)
         weights = self._after_each_expert(weights, weights.new_ones(len(probes)))
-        return hidden, counts + len(probes), weights
+        return hidden, counts.to(own_counts.device) + len(probes), weights
 
     def take(self, module: Any, args: Any, output: Any) -> Any:
         hidden, bias = output
+        share = self._share
         of_tokens = []
-        of_probes = []
+        sketches = torch.zeros(self._mlp.config.num_moe_experts, self._probes, SKETCH, device=hidden.device)
         by_expert = hidden.split([count + self._probes for count in self._counts])
-        for count, rows in zip(self._counts, by_expert, strict=True):
+        for expert, count, rows in zip(self._mlp.local_expert_indices, self._counts, by_expert, strict=True):
             of_tokens.append(rows[:count])
-            of_probes.append(rows[count:])
-        probed = torch.stack(of_probes).float()
-        dist.all_reduce(probed, group=mpu.get_expert_tensor_parallel_group())
-        for expert, rows in zip(self._experts, probed, strict=True):
-            self._tap.expert(expert, rows)
-        return torch.cat(of_tokens), bias
+            if share.is_counted:
+                sketches[expert] = sketch(rows[count:])
+        share.peers.total(sketches)  # which also adds up the parts that ETP ranks have of one expert's output
+        if self._tap:
+            self._tap.experts(sketches)
+        total = share.teams.total(torch.cat(of_tokens))
+        if share.teams.replica:  # its dispatcher sent only idle tokens
+            return torch.zeros_like(self._dispatched), bias
+        return total, bias
 
     def _after_each_expert(self, dispatched: Tensor, extra: Tensor) -> Tensor:
         parts = []
         for rows in dispatched.split(self._counts):
             parts += [rows, extra]
         return torch.cat(parts)
-
-
-def _fetching(module: Any, holding: Holding, experts: Sequence[int]) -> contextlib.AbstractContextManager[None]:
-    """Have a module fetch these experts' weights each time that it runs."""
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        with holding(experts):
-            return type(module).forward(module, *args, **kwargs)
-
-    return replacing(module, "forward", forward)
 
 
 def _watch_shared(tap: Tap, module: Any, args: Any, output: Tensor) -> None:

@@ -1,12 +1,14 @@
 """Megatron's mp_rank files, read as data.
 
 At the saved layout each rank reads the one file that Megatron would open for it. At any other, a weight is put
-together from the files that hold it, every copy is compared, and it is cut again.
+together from the files that hold it, and cut again. The TP ranks' copies of a weight are compared. Those of other
+EP ranks are left to the bytes check, since each holds all the dense weights.
 """
 
 import itertools
 import math
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,13 +20,15 @@ from reshard.errors import InputError, some
 from reshard.forward import configs
 from reshard.forward.arguments import PATTERN, UNTIED, table_rows
 from reshard.forward.modules import FINAL_NORM, HEAD, TABLE
+from reshard.forward.rank.ahead import Extent, extents_of
 from reshard.forward.rank.mcore import hybrid
 from reshard.forward.rank.mcore.model import placement
 from reshard.forward.rank.mcore.source import Complain, Source, WantedWeight, spellings
-from reshard.forward.rank.tensors import Tensor, are_equal, list_files, precision_of, read_box, read_whole
+from reshard.forward.rank.tensors import Tensor, are_equal, box_extents, list_files, precision_of, read_box, read_whole
 from reshard.forward.records import RankSurvey
 from reshard.forward.request import Side
 from reshard.layout import Layout, expand
+from reshard.storage.parallel import for_each
 
 
 class Seat(NamedTuple):
@@ -42,6 +46,7 @@ class StoredCopy(NamedTuple):
     blob: Blob
     expert: int | None = None  # its index, where one array holds all of a rank's experts
     transposed: bool = False
+    is_read: bool = True
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,6 +60,7 @@ class _ShardLookup(NamedTuple):
     shard: int
     path: str
     names: list[str]
+    is_read: bool = True
 
 
 class RankSource(Source):
@@ -70,6 +76,9 @@ class RankSource(Source):
         self._seats = [_this_seat()] if self._as_saved else _all_seats(self._saved)
         self._places = {} if configs.is_tower(side.config) else placement(side)
         self._prefix = configs.language_prefix(side.config)
+        if not self._as_saved:
+            paths = {self._path(seat, pp) for seat in self._seats for pp in range(self._saved.pp)}
+            for_each(side.store, self._open, paths)
         self._first = self._open(self._path(Seat(0, 0, 0), 0))
         self.precision = precision_of((blob.dtype, blob.shape) for blob in self._first.values() if blob)
 
@@ -80,7 +89,7 @@ class RankSource(Source):
         renamed = False
         for weight in wanted:
             shards = self._find_shards(weight, survey)
-            self._shards[str(weight)] = shards
+            self._shards[str(weight)] = [[copy for copy in copies if copy.is_read] for copies in shards]
             for copy in itertools.chain(*shards):
                 survey.claimed.add(copy.label)
                 if not copy.label.endswith(f"/{self._prefix}{weight.name}") and not weight.name.startswith("mtp."):
@@ -99,6 +108,9 @@ class RankSource(Source):
 
     def fill(self, weight: WantedWeight, out: Tensor, complain: Complain) -> None:
         first = self._shards[str(weight)][0][0]
+        if weight.rows is not None and weight.sharding.axis is not None:
+            self._fill_slab(weight, out, complain)
+            return
         if self._as_saved and first.shape == out.shape and first.expert is None:
             read_box(self._side.store, first.blob, [0] * out.ndim, out)
             return
@@ -106,6 +118,48 @@ class RankSource(Source):
         if weight.sharding.axis is not None and joined.shape != out.shape:
             joined = self._cut(weight, joined, out)
         out.copy_(joined)
+
+    def extents(self, weight: WantedWeight) -> list[Extent]:
+        extents = []
+        if weight.rows is not None and weight.sharding.axis is not None:
+            for copies, first, rows in self._slab_parts(weight):
+                for copy in copies:
+                    extents += box_extents(copy.blob, [first, 0], [len(rows), copy.shape[1]])
+            return extents
+        for copy in itertools.chain(*self._shards[str(weight)]):
+            if copy.expert is None:
+                extents += extents_of(copy.blob)
+            else:
+                extents += box_extents(copy.blob, [copy.expert, 0, 0], [1, *copy.blob.shape[1:]])
+        return extents
+
+    def _slab_parts(self, weight: WantedWeight) -> Iterator[tuple[list[StoredCopy], int, range]]:
+        """For each saved shard that has rows of a slab: its copies, the first such row there, and those in the slab."""
+        assert weight.rows is not None
+        start = weight.rows.start
+        if not self._as_saved:  # where only this rank's own shard is known
+            start += len(weight.empty) * weight.share()
+        shard_start = 0
+        for copies in self._shards[str(weight)]:
+            shard_stop = shard_start + copies[0].shape[0]
+            low = max(start, shard_start)
+            high = min(start + len(weight.rows), shard_stop)
+            if low < high:
+                yield copies, low - shard_start, range(low - start, high - start)
+            shard_start = shard_stop
+
+    def _fill_slab(self, weight: WantedWeight, out: Tensor, complain: Complain) -> None:
+        filled = 0
+        for (first_copy, *other_copies), first, rows in self._slab_parts(weight):
+            part = out[rows.start : rows.stop]
+            read_box(self._side.store, first_copy.blob, [first, 0], part)
+            for copy in other_copies:
+                other = torch.empty_like(part)
+                read_box(self._side.store, copy.blob, [first, 0], other)
+                if not are_equal(part, other):
+                    complain(_unequal(first_copy, copy))
+            filled = rows.stop
+        out[filled:].zero_()  # the running layout pads the vocabulary further
 
     def _moves_layers(self) -> bool:
         """Whether the check runs some layer of a hybrid model on another stage than the one that saved it."""
@@ -117,13 +171,13 @@ class RankSource(Source):
         """Every copy of each of a weight's shards. One that is missing or misshapen goes into the survey."""
         copies: dict[int, list[StoredCopy]] = {}
         shapes = self._stored_shapes(weight)
-        for shard, path, names in self._lookups(weight):
+        for shard, path, names, is_read in self._lookups(weight):
             copy = self._find(path, names, weight)
             if copy is None:
                 fault = f"{path} lacks {names[0]!r}." if path in self._files else f"{path} is missing."
                 survey.add_problem(fault, weight.layer, weight.expert)
                 continue
-            copies.setdefault(shard, []).append(copy)
+            copies.setdefault(shard, []).append(copy._replace(is_read=is_read))
             if copy.shape not in shapes:
                 fault = f"{copy.label!r} has the shape {list(copy.shape)}, not {list(shapes[0])}."
                 survey.add_problem(fault, weight.layer, weight.expert)
@@ -168,9 +222,6 @@ class RankSource(Source):
     def _cut(self, weight: WantedWeight, whole: Tensor, out: Tensor) -> Tensor:
         """This rank's share of a whole weight, at the running layout."""
         ways = weight.ways(self._layout)
-        if weight.name in (TABLE, HEAD):
-            padding = len(out) * ways - len(whole)
-            whole = torch.nn.functional.pad(whole, (0, 0, 0, padding))
         sections = self._sections(weight, whole)
         return torch.cat([section.chunk(ways, weight.sharding.axis)[weight.share()] for section in sections])
 
@@ -179,7 +230,7 @@ class RankSource(Source):
         first = self._read(copies[0])
         for copy in copies[1:]:
             if not are_equal(first, self._read(copy)):
-                complain(f"{copies[0].label!r} and {copy.label!r} are copies of one weight, but they differ.")
+                complain(_unequal(copies[0], copy))
         return first
 
     def _read(self, copy: StoredCopy) -> Tensor:
@@ -219,9 +270,7 @@ class RankSource(Source):
         prefix = self._chunk(vpp) + path
         if weight.expert is None:
             names = spellings(prefix + weight.leaf)
-            return [_ShardLookup(seat.tp, self._path(seat, pp), names) for seat in self._seats] + self._tied_copies(
-                weight
-            )
+            return self._dense_lookups(pp, names) + self._tied_copies(weight)
         ep, index = divmod(weight.expert, self._args["num_experts"] // self._saved.ep)
         names = spellings(f"{prefix}local_experts.{index}.{weight.leaf}") + spellings(f"{prefix}{weight.leaf}{index}")
         return [_ShardLookup(seat.etp, self._path(seat, pp), names) for seat in self._seats if seat.ep == ep]
@@ -243,7 +292,14 @@ class RankSource(Source):
         if weight.name != TABLE or self._args[UNTIED] or self._layout.pp > 1 or self._saved.pp == 1:
             return []
         names = [self._chunk(self._saved.vpp - 1) + name for name in (HEAD, TABLE)]
-        return [_ShardLookup(seat.tp, self._path(seat, self._saved.pp - 1), names) for seat in self._seats]
+        return self._dense_lookups(self._saved.pp - 1, names)
+
+    def _dense_lookups(self, pp: int, names: list[str]) -> list[_ShardLookup]:
+        """Every file of a stage has a shard of a dense weight. Those of the first TP ranks make it whole."""
+        return [
+            _ShardLookup(seat.tp, self._path(seat, pp), names, is_read=number < self._saved.tp)
+            for number, seat in enumerate(self._seats)
+        ]
 
     def _find(self, path: str, names: list[str], weight: WantedWeight) -> StoredCopy | None:
         entries = self._open(path)
@@ -315,6 +371,10 @@ class RankSource(Source):
                 "cannot run. Convert it, and check the result against the Hugging Face original."
             )
         return entries
+
+
+def _unequal(one: StoredCopy, other: StoredCopy) -> str:
+    return f"{one.label!r} and {other.label!r} are copies of one weight, but they differ."
 
 
 def _this_seat() -> Seat:

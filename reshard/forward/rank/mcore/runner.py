@@ -1,38 +1,36 @@
-"""Run megatron-core's layers one at a time, or the whole model through its pipeline schedule."""
+"""Run megatron-core's layers one at a time."""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state as mpu
-from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from reshard.dtypes import Values
 from reshard.forward import configs
-from reshard.forward.modules import HEAD, POSITIONS, TABLE, kinds_used
-from reshard.forward.rank.mcore import hybrid, moe
+from reshard.forward.modules import POSITIONS, kinds_used
+from reshard.forward.rank.ahead import Extents
+from reshard.forward.rank.loads import WeightLoad, slabs_of
+from reshard.forward.rank.mcore import groups, hybrid, moe, schedule
 from reshard.forward.rank.mcore import model as mcore
 from reshard.forward.rank.mcore.adapted import AdaptedSource
 from reshard.forward.rank.mcore.dist import DistSource
 from reshard.forward.rank.mcore.ranks import RankSource
-from reshard.forward.rank.mcore.source import Source, WantedWeight, list_weights, load_chunks, local_layers
+from reshard.forward.rank.mcore.source import Source, list_weights, local_layers
 from reshard.forward.rank.mcore.stand_ins.mla import omits_query_norm
+from reshard.forward.rank.mcore.supply import MegatronSupply, TableRows
 from reshard.forward.rank.packages import has_transformer_engine
-from reshard.forward.rank.runner import Runner, holding, next_embeddings, replacing
-from reshard.forward.rank.tap import Tap, steer, watching
-from reshard.forward.rank.tensors import Tensor, first_output, to_numpy
+from reshard.forward.rank.runner import Embed, Head, Runner, next_embeddings, replacing
+from reshard.forward.rank.tap import Tap, watching
+from reshard.forward.rank.tensors import Tensor, first_output
 from reshard.forward.records import (
     EMBEDDING,
-    IGNORED,
-    Logits,
     ModelShape,
     RankSurvey,
     RunSpec,
     Sample,
+    layer_of_step,
     step_of_layer,
 )
 from reshard.forward.request import Side
@@ -62,22 +60,26 @@ class MegatronRunner(Runner):
             self._layers.setdefault(layer.number, []).append(layer.module)
         self._depth = self._args["num_layers"] // hybrid.halves(self._args)
         self._wanted = list_weights(self._built, bool(self._labels))
-        # By layer and expert. Either is None for a weight that is in none.
-        self._by_place: dict[tuple[int | None, int | None], list[WantedWeight]] = {}
-        for weight in self._wanted:
-            self._by_place.setdefault((weight.layer, weight.expert), []).append(weight)
+        table_rows = TableRows(self._vocabulary, self.rows)
+        self._supply = MegatronSupply(self.intake, self._source, self._built, self._wanted, table_rows)
+        self._moes: dict[int, Any] = {}
+        self.peers = groups.stage()
+        self._teams = groups.teams()
 
     def survey(self) -> RankSurvey:
         config = self._chunks[0].config
-        survey = RankSurvey(
-            self._shape(), self._steps(), self._spec_name(), self._source.precision, self._whole_bytes()
-        )
+        whole_bytes = sum(weight.empty.nbytes for weight in self._wanted)
+        survey = RankSurvey(self._shape(), self._steps(), self._spec_name(), self._source.precision, whole_bytes)
         has_family = bool(self.side.config)  # a model with none may have the norm
         if self.side.stock_modules and has_family and config.qk_layernorm and omits_query_norm(config):
             survey.add_problem(_QUERY_NORM)
         if any(weight.name == POSITIONS and len(weight.empty) > self.rows for weight in self._wanted):
             survey.unexercised.append(f"the learned positions from {self.rows} on")
         self._source.survey(self._built, self._wanted, survey)
+        if not self.run.rounding:
+            refusal = self._source.validate([weight for weight in self._wanted if weight.chunk < len(self._chunks)])
+            if refusal and not survey.problems:
+                survey.add_problem(refusal)
         for name in self._fused_norms():
             survey.unexercised.append(
                 f"{name} where the next linear layer fuses it: its faults show in the next module"
@@ -112,6 +114,7 @@ class MegatronRunner(Runner):
 
     def _steps(self) -> list[int]:
         steps = [step_of_layer(number, self._depth) for number in self._layers]
+        steps = [step for step in steps if self.leads(step) or not self._is_dense(step)]
         if self._chunks[0].pre_process:
             steps.append(EMBEDDING)
         if self._chunks[-1].post_process:
@@ -126,12 +129,6 @@ class MegatronRunner(Runner):
             name += ", without the query norm that this release would add"
         return name
 
-    def _whole_bytes(self) -> int:
-        """Megatron's loader holds each gated layer twice while it joins the halves."""
-        once = sum(weight.empty.nbytes for weight in self._wanted)
-        again = sum(weight.empty.nbytes for weight in self._wanted if "linear_fc1" in weight.leaf)
-        return int(once + again)
-
     def _fused_norms(self) -> list[str]:
         """The result's names for the norms that have no module of their own here."""
         names = set()
@@ -140,39 +137,124 @@ class MegatronRunner(Runner):
                 names.add("mlp_norm" if "mlp." in weight.leaf else "attention_norm")
         return sorted(names)
 
-    @contextlib.contextmanager
-    def embedding(self) -> Iterator[Callable[[Tensor], Tensor]]:
-        def embed(ids: Tensor) -> Tensor:
-            """Learned positions follow the ids, so that a run of ids goes through all of them."""
-            positions = ids % self._args["max_position_embeddings"]
-            return self._chunks[0].embedding(ids[None], positions[None])[:, 0].repeat(1, self._streams)
+    def leads(self, step: int) -> bool:
+        """The teams take dense layers in turn, so that each fetches its next while the others run theirs."""
+        team = step % self.run.teams if self._is_dense(step) else 0
+        return self.peers.replica == team * self.peers.replicas // self.run.teams
 
-        with self._holding(self._ends("embedding.")):
+    def _is_dense(self, step: int) -> bool:
+        return step < self._depth and step in self._layers and self._moe(step) is None
+
+    def _moe(self, number: int) -> Any:
+        """A layer's mixture of experts, or None."""
+        if number not in self._moes:
+            self._moes[number] = next(filter(None, map(moe.moe_of, self._layers[number])), None)
+        return self._moes[number]
+
+    def slabs(self, step: int) -> list[range]:
+        is_score = step == self._depth and self._labels
+        every = [range(self._labels)] if is_score else slabs_of(self._supply.table_share())
+        return every[self.peers.replica :: self.peers.replicas]
+
+    def planned(self, step: int) -> Iterator[Extents]:
+        return map(self._supply.extents, self._loads(step))
+
+    def _loads(self, step: int) -> Iterator[WeightLoad]:
+        if step == EMBEDDING:
+            yield from map(self._supply.embedding, self.slabs(step))
+        elif step == self._depth:
+            yield self._supply.outer("decoder.")
+            yield from map(self._supply.head, self.slabs(step))
+        elif step > EMBEDDING:
+            yield from self._layer_loads(layer_of_step(step, self._depth), self.leads(step))
+
+    def _layer_loads(self, number: int, is_leader: bool) -> Iterator[WeightLoad]:
+        if is_leader and number >= self._depth:
+            yield self._around_mtp(number)
+        if is_leader:
+            yield self._supply.dense(number)
+        if self._moe(number) is not None:
+            yield from (self._supply.experts(number, batch) for batch in self._batches(number))
+
+    def _around_mtp(self, number: int) -> WeightLoad:
+        return self._supply.outer(f"mtp.layers.{number - self._depth}.")
+
+    def _batches(self, number: int) -> list[list[int]]:
+        """The experts of a layer that this rank runs, as they are loaded together."""
+        experts = self._moe(number).local_expert_indices
+        if self._grouped:
+            return [experts]
+        size = self._supply.batch_size(number, experts[0])
+        experts = experts[self._teams.replica :: self._teams.replicas]
+        return [experts[start : start + size] for start in range(0, len(experts), size)]
+
+    def _share(self, number: int) -> moe.MegatronExpertShare:
+        copies = self.run.layout.stage_ranks // (self.run.layout.ep * self.run.layout.etp)  # of an expert, in a team
+        return moe.MegatronExpertShare(
+            peers=self.peers,
+            teams=self._teams,
+            batches=self._batches(number),
+            holding=lambda experts: self._supply.holding(self._supply.experts(number, experts)),
+            grouped=self._grouped,
+            is_counted=mpu.get_expert_data_parallel_rank() % copies == 0,
+        )
+
+    @contextlib.contextmanager
+    def embedding(self, rows: range) -> Iterator[Embed]:
+        """Megatron's module does all but the look-up, which would ask the other TP ranks for their rows."""
+        embedding = self._chunks[0].embedding
+        words = embedding.word_embeddings
+        learned_positions = self._supply.outer(POSITIONS)
+
+        def embed(ids: Tensor, positions: Tensor) -> Tensor:
+            positions = positions % self._args["max_position_embeddings"]
+            return embedding(ids[None], positions[None])[:, 0].repeat(1, self._streams)
+
+        with contextlib.ExitStack() as held:
+            held.enter_context(self._supply.holding(self._supply.embedding(rows)))
+            if learned_positions.names:
+                held.enter_context(self._supply.holding(learned_positions))
+            held.enter_context(replacing(words, "forward", lambda ids: words.weight[ids - rows.start]))
             yield embed
 
-    def layer(self, number: int, hidden: Tensor, tap: Tap, together: bool) -> Tensor:
+    def layer(self, number: int, hidden: Tensor, tap: Tap) -> Tensor:
         if number < self._depth:
             return self._run_layers(number, hidden[:, None], tap)[:, 0]
-        index = number - self._depth
-        around = self._built[-1].mtp.layers[index]
-        with self._holding(self._ends(f"mtp.layers.{index}.")):
+        around = self._built[-1].mtp.layers[number - self._depth]
+        with self._supply.holding(self._around_mtp(number)):
             embeddings = next_embeddings(hidden, self._args["hidden_size"])
             joined = around._concat_embeddings(hidden[:, None], embeddings[:, None])
             output = self._run_layers(number, tap("mtp_projection", joined), tap)
             tap.record("mtp_norm", around._postprocess(tap("residual", output)))
         return output[:, 0]
 
-    def output(self, hidden: Tensor, tap: Tap) -> Tensor:
+    def serve(self, number: int) -> None:
+        if self._moe(number) is not None:
+            token = torch.zeros(1, 1, self._args["hidden_size"], dtype=self.dtype, device=self.device)
+            moe.serve(self._moe(number), self._share(number), token)
+
+    @contextlib.contextmanager
+    def final_norm(self) -> Iterator[Callable[[Tensor, Tap], Tensor]]:
+        decoder = self._chunks[-1].decoder
+        with self._supply.holding(self._supply.outer("decoder.")):
+            yield lambda hidden, tap: tap("final_norm", _without_layers(decoder, hidden[:, None]))[:, 0]
+
+    @contextlib.contextmanager
+    def head(self, rows: range) -> Iterator[Head]:
         chunk = self._chunks[-1]
-        hidden = hidden[:, None]
-        head = self._ends("output_layer.") or self._ends(TABLE)
-        with self._holding(self._ends("decoder.") + head):
-            normed = tap("final_norm", _without_layers(chunk.decoder, hidden))
-            tied = chunk.shared_embedding_or_output_weight() if chunk.share_embeddings_and_output_weights else None
-            logits, _ = chunk.output_layer(normed, weight=tied, runtime_gather_output=True)
-        if self._args.get("use_mup"):
-            logits = chunk._scale_logits(logits)  # as the model's own forward does next
-        return logits[:, 0, : self._labels or self.rows]
+
+        def logits(normed: Tensor) -> Tensor:
+            weight = chunk.output_layer.weight
+            if chunk.share_embeddings_and_output_weights:
+                weight = chunk.shared_embedding_or_output_weight()
+            with replacing(chunk.output_layer, "output_size_per_partition", len(weight)):
+                values, _ = chunk.output_layer(normed[:, None], weight=weight, runtime_gather_output=False)
+            if self._args.get("use_mup"):
+                values = chunk._scale_logits(values)  # as the model's own forward does next
+            return values[:, 0]
+
+        with self._supply.holding(self._supply.head(rows)):
+            yield logits
 
     @property
     def _streams(self) -> int:
@@ -183,7 +265,7 @@ class MegatronRunner(Runner):
         chunk = self._chunks[0]
         rotary = chunk.rotary_pos_emb(len(hidden)) if hasattr(chunk, "rotary_pos_emb") else None
         mask = self._mask(len(hidden))
-        with self._holding(self._by_place[number, None]):
+        with self._supply.holding(self._supply.dense(number)):
             for layer in self._layers[number]:
                 given = {"attention_mask": mask, "rotary_pos_emb": first_output(rotary)}
                 mlp = moe.moe_of(layer)
@@ -191,54 +273,17 @@ class MegatronRunner(Runner):
                     hooks.enter_context(watching(tap, layer, "megatron"))
                     hooks.enter_context(_sharing_picks(layer, tap, self.device))
                     if mlp is not None:
-                        holding_experts = partial(self._holding_experts, number)
-                        hooks.enter_context(moe.watching(tap, mlp, holding_experts, self._grouped))
+                        hooks.enter_context(moe.watching(tap, mlp, self._share(number)))
                         if moe.routes_by_token(mlp.router):
-                            given["input_ids"] = torch.tensor([tap.seen.ids], device=self.device)
+                            given["input_ids"] = torch.tensor([tap.ids], device=self.device)
                     hidden = first_output(layer(hidden, **given))
         return hidden
 
     def load_whole(self) -> None:
-        load_chunks(self._source, self._built, self._wanted, self.device)
-
-    def logits(self, ids: Tensor, routing: Mapping[int, Values]) -> Logits:
-        result = Logits(None, {}, {})
-
-        def watch(number: int, router: Any, args: Any, output: Any) -> Any:
-            return moe.gather(steer(result, routing, number, moe.spread(output)), output)
-
-        # The interleaved schedule needs a microbatch for each pipeline rank.
-        microbatches = self.run.layout.pp if self.run.layout.vpp > 1 else 1
-        with contextlib.ExitStack() as hooks:
-            for number, layers in self._layers.items():
-                mlp = moe.moe_of(layers[-1])
-                if mlp is not None:
-                    hooks.enter_context(mlp.router.register_forward_hook(partial(watch, number)))
-            outputs = self._schedule([(ids, None)] * microbatches)
-        if dist.get_rank() != self.run.ranks - 1:
-            return result
-        return result._replace(values=to_numpy(outputs[0][..., : self._labels or self._vocabulary]))
+        self._supply.load_all()
 
     def loss(self, batches: Sequence[Sequence[Sample]]) -> float:
-        replicas = mpu.get_data_parallel_world_size()
-        pp = self.run.layout.pp
-        length = max(len(sample.inputs) for batch in batches for sample in batch)
-        rows = max(map(len, batches))
-        # Replicas exchange tokens with each other's experts, so all take the same steps, on padding if need be.
-        count = math.ceil(len(batches) / (replicas * pp)) * pp
-        share = list(batches[mpu.get_data_parallel_rank() :: replicas])
-        share += [()] * (count - len(share))
-        padded = [self.pad(batch, length, rows) for batch in share]
-        with contextlib.ExitStack() as hooks:
-            if self._chunks[-1].post_process:
-                hooks.enter_context(self._chunks[-1].output_layer.register_forward_hook(self._hide_padding))
-            losses = self._schedule([(inputs, labels.clamp(min=0)) for inputs, labels in padded])
-        if not losses or mpu.get_tensor_model_parallel_rank():
-            return 0.0
-        total = 0.0
-        for token_losses, (_, labels) in zip(losses, padded, strict=True):
-            total += float(token_losses[labels != IGNORED].double().sum())
-        return total
+        return schedule.summed_loss(self, self._chunks, batches, self._mask)
 
     def _choose_spec(self) -> tuple[bool, bool]:
         """Whether to use Transformer Engine, and its grouped GEMM. Every rank must decide alike."""
@@ -250,73 +295,16 @@ class MegatronRunner(Runner):
         layer_bytes = (args.get("num_experts") or 0) * expert_values * self.dtype.itemsize
         room = GROUPED_SHARE * torch.cuda.get_device_properties(self.device).total_memory
         engine = has_transformer_engine() and self._source.suits_engine()
-        fits = 0 < layer_bytes / (layout.ep * layout.etp) < room
+        fits = self.run.teams == 1 and 0 < layer_bytes / (layout.ep * layout.etp) < room
         votes = torch.tensor([int(engine), int(engine and fits)], device=self.device)
         dist.all_reduce(votes, dist.ReduceOp.MIN)
         return bool(votes[0]), bool(votes[1])
-
-    def _ends(self, start: str) -> list[WantedWeight]:
-        """The weights outside the layers whose names start so."""
-        return [weight for weight in self._by_place[None, None] if weight.name.startswith(start)]
-
-    def _holding(self, weights: list[WantedWeight]) -> contextlib.AbstractContextManager[None]:
-        return holding(self._built[weights[0].chunk], ((weight.name, self._fetch(weight)) for weight in weights))
-
-    def _holding_experts(self, layer: int, experts: Sequence[int]) -> contextlib.AbstractContextManager[None]:
-        return self._holding([weight for expert in experts for weight in self._by_place[layer, expert]])
-
-    def _fetch(self, weight: WantedWeight) -> Tensor:
-        out = torch.empty_like(weight.empty, device=self.device)
-        self._source.fill(weight, out, lambda message: self.problem(message, weight.layer, weight.expert))
-        used = out
-        # A rank's share of the vocabulary may be all padding, and so rightly zero.
-        if weight.name == TABLE or (weight.name == HEAD and not self._labels):
-            first = len(out) * mpu.get_tensor_model_parallel_rank()
-            used = out[: max(0, self._vocabulary - first)]
-            if out[max(0, self.rows - first) :].any():
-                self.remarks.unexercised.append(
-                    f"the vocabulary's rows from {self.rows} on, which are not zero, but which no tokenizer is "
-                    "known to use"
-                )
-        self.inspect(str(weight), used, weight.layer, weight.expert)
-        return out
-
-    def _hide_padding(self, module: Any, args: Any, output: Any) -> None:
-        """Rows that only pad the vocabulary would otherwise take a share of the softmax."""
-        logits = output[0]
-        real = self._vocabulary - logits.shape[-1] * mpu.get_tensor_model_parallel_rank()
-        logits[..., max(real, 0) :] = -1e30
 
     def _mask(self, length: int) -> Tensor:
         """The causal mask, or None where Transformer Engine makes its own."""
         if self._engine and not any(kind.masked for kind in kinds_used(self._args)):
             return None
         return torch.ones(1, 1, length, length, dtype=torch.bool, device=self.device).triu(1)
-
-    def _schedule(self, batches: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
-        """On the last stage, each batch's logits; or with labels, the loss of each token."""
-        rows, length = batches[0][0].shape
-        positions = torch.arange(length, device=self.device).expand(rows, length)
-        mask = self._mask(length)
-
-        def step(feed: Iterator[tuple[Tensor, Tensor]], chunk: Any) -> Any:
-            ids, labels = next(feed)
-            output = chunk(ids, positions, mask, labels=labels, runtime_gather_output=labels is None)
-            return output, lambda output, **_: output.clone()
-
-        feeds = [iter(batches) for _ in self._chunks]
-        many = len(self._chunks) > 1
-        outputs = get_forward_backward_func()(
-            forward_step_func=step,
-            data_iterator=feeds if many else feeds[0],
-            model=self._chunks if many else self._chunks[0],
-            num_microbatches=len(batches),
-            seq_length=length,
-            micro_batch_size=rows,
-            forward_only=True,
-            collect_non_loss_data=True,
-        )
-        return list(outputs)
 
 
 def _without_layers(decoder: Any, hidden: Tensor) -> Tensor:
@@ -338,7 +326,7 @@ def _sharing_picks(layer: Any, tap: Tap, device: Any) -> Iterator[None]:
         return
     picks = {}
     if core.skip_topk:
-        picks[core.source_layer] = torch.tensor(tap.seen.picks, device=device)[None]
+        picks[core.source_layer] = torch.tensor(tap.picks, device=device)[None]
     with replacing(core, "_get_index_share_topk_holder", lambda *args, **kwargs: picks):
         yield
     tap.pick(picks[core.source_layer])

@@ -2,18 +2,17 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from megatron.core import parallel_state
 
 from reshard.forward import modules
 from reshard.forward.arguments import PATTERN
+from reshard.forward.rank.ahead import Extent
 from reshard.forward.rank.mcore import hybrid
 from reshard.forward.rank.mcore.model import weights
-from reshard.forward.rank.runner import LoadError, place
-from reshard.forward.rank.tensors import Tensor, oddity
+from reshard.forward.rank.tensors import Tensor
 from reshard.forward.records import Precision, RankSurvey
 from reshard.layout import Layout
 
@@ -39,6 +38,7 @@ class WantedWeight(NamedTuple):
     sharding: modules.Sharding
     path: str = ""  # of its layer in the chunk, or of its experts
     position: int | None = None  # of that layer among Megatron's own, in the decoder
+    rows: range | None = None  # of this rank's share of a table, where only a slab is meant
 
     def __str__(self) -> str:
         """A name that is the same at every layout."""
@@ -57,6 +57,14 @@ class WantedWeight(NamedTuple):
         if self.expert is None:
             return int(parallel_state.get_tensor_model_parallel_rank())
         return int(parallel_state.get_expert_tensor_parallel_rank())
+
+
+class Filling(NamedTuple):
+    """A weight, the tensor that is to get its values, and where to report a fault in them."""
+
+    weight: WantedWeight
+    out: Tensor
+    complain: Complain
 
 
 class LocalLayer(NamedTuple):
@@ -85,9 +93,17 @@ class Source(ABC):
     def fill(self, weight: WantedWeight, out: Tensor, complain: Complain) -> None:
         """Fill `out` with this rank's share of a weight that the survey found."""
 
-    def load(self, chunks: list[Any]) -> bool:
-        """Load the chunks with Megatron's own loader. False where it has none that could be used."""
-        return False
+    def fill_all(self, fillings: Sequence[Filling]) -> None:
+        for filling in fillings:
+            self.fill(*filling)
+
+    @abstractmethod
+    def extents(self, weight: WantedWeight) -> list[Extent]:
+        """The bytes that `fill` will read."""
+
+    def validate(self, wanted: list[WantedWeight]) -> str | None:
+        """Why Megatron's own loader refuses the whole index, where it has one to ask. Every rank must call this."""
+        return None
 
 
 def local_layers(chunks: list[Any]) -> Iterator[LocalLayer]:
@@ -141,22 +157,6 @@ def _layer_weights(layer: LocalLayer) -> Iterator[WantedWeight]:
             path=layer.path + below,
             position=position,
         )
-
-
-def load_chunks(source: Source, chunks: list[Any], wanted: list[WantedWeight], device: Any) -> None:
-    """Give the chunks all of their weights, or raise LoadError."""
-    tensors = [torch.full_like(weight.empty, torch.nan, device=device) for weight in wanted]
-    for weight, tensor in zip(wanted, tensors, strict=True):
-        place(chunks[weight.chunk], weight.name, tensor)
-    faults: list[str] = []
-    if not source.load(chunks):
-        for weight, tensor in zip(wanted, tensors, strict=True):
-            source.fill(weight, tensor, faults.append)
-    for weight, tensor in zip(wanted, tensors, strict=True):
-        if oddity(tensor) == "not finite":
-            faults.append(f"{str(weight)!r} holds NaN or infinity after the load: it is stored so, or in part only.")
-    if faults:
-        raise LoadError(faults[0])
 
 
 def spellings(name: str) -> list[str]:

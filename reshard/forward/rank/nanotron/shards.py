@@ -2,12 +2,14 @@
 
 import math
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from reshard.containers import safetensors
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
-from reshard.forward.rank.tensors import Tensor, list_files, read_box
+from reshard.forward.rank.ahead import Extent
+from reshard.forward.rank.tensors import Tensor, box_extents, list_files, read_box
 from reshard.storage import Reader
 from reshard.storage.parallel import for_each
 
@@ -31,19 +33,31 @@ class Parameter(NamedTuple):
         """Fill `out` with the parameter's rows from this one on."""
         out.fill_(math.nan)  # so that a hole shows even when an overlap makes up the count
         filled = 0
+        for blob, corner, box in self._overlaps(first, len(out)):
+            part = out[box]
+            read_box(store, blob, corner, part)
+            filled += part.numel()
+        if filled != out.numel():
+            raise InputError(f"The shards of {self.name!r} in {store.url} do not cover it once. Copy them again.")
+
+    def extents(self, first: int, count: int) -> list[Extent]:
+        """The bytes that hold so many rows from this one on."""
+        extents = []
+        for blob, corner, box in self._overlaps(first, count):
+            extents += box_extents(blob, corner, [span.stop - span.start for span in box])
+        return extents
+
+    def _overlaps(self, first: int, count: int) -> Iterator[tuple[Blob, list[int], tuple[slice, ...]]]:
+        """For each slice that has some of these rows: its shard, their corner there, and their box among the rows."""
         for blob, local, place in self.slices:
             top = max(place[0].start, first)
-            bottom = min(place[0].stop, first + len(out))
+            bottom = min(place[0].stop, first + count)
             if top < bottom:
                 box = [slice(span.start, span.stop) for span in place]
                 box[0] = slice(top - first, bottom - first)
                 corner = [span.start for span in local]
                 corner[0] += top - place[0].start
-                part = out[tuple(box)]
-                read_box(store, blob, corner, part)
-                filled += part.numel()
-        if filled != out.numel():
-            raise InputError(f"The shards of {self.name!r} in {store.url} do not cover it once. Copy them again.")
+                yield blob, corner, tuple(box)
 
 
 def find_parameters(store: Reader) -> dict[str, Parameter]:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from reshard.forward.rank.hf.weights import Weights
+from reshard.forward.rank.ahead import Extent
+from reshard.forward.rank.hf.weights import WHOLE, TensorPart, Weights
 from reshard.forward.rank.nanotron.shards import Parameter, find_parameters
 from reshard.forward.rank.tensors import Tensor, precision_of
 from reshard.storage import Reader
@@ -41,18 +42,25 @@ class NanotronWeights(Weights):
         self.shapes = {name: view.shape for name, view in self._views.items()}
         self.precision = precision_of((parameter.slices[0].blob.dtype, parameter.shape) for parameter in parameters)
 
-    def read(self, name: str, out: Tensor, expert: int | None = None) -> None:
+    def read(self, name: str, out: Tensor, part: TensorPart = WHOLE) -> None:
         view = self._views[name]
         if view.expert is not None:
             stored = out.new_empty(1, *view.parameter.shape[1:])
             view.parameter.read(self._store, view.expert, stored)
             out.copy_(stored[0].T[view.first : view.first + len(out)])
             return
-        view.parameter.read(self._store, view.first, out)
+        view.parameter.read(self._store, view.first + (part.rows.start if part.rows else 0), out)
         if self._interleaved and re.search(r"\.[qk]_proj\.", name):
             heads = out.unflatten(0, (-1, self._head_size))
             even_then_odd = [*range(0, self._head_size, 2), *range(1, self._head_size, 2)]
             heads.copy_(heads[:, even_then_odd])
+
+    def extents(self, name: str, part: TensorPart = WHOLE) -> list[Extent]:
+        view = self._views[name]
+        if view.expert is not None:
+            return view.parameter.extents(view.expert, 1)
+        rows = range(view.shape[0]) if part.rows is None else part.rows
+        return view.parameter.extents(view.first + rows.start, len(rows))
 
     def _split(self, parameter: Parameter) -> Iterator[tuple[str, _View]]:
         name = parameter.name

@@ -4,16 +4,18 @@ from typing import Any
 
 import torch
 
-from reshard.forward import configs
+from reshard.forward.rank.hf import model as hf
 from reshard.forward.rank.hf.runner import HfRunner
+from reshard.forward.rank.hf.views import open_weights
 from reshard.forward.rank.hf.weights import Tensors
+from reshard.forward.rank.peers import Peers
 from reshard.forward.rank.runner import Runner
 from reshard.forward.rank.tap import Tap
 from reshard.forward.rank.tensors import Tensor
-from reshard.forward.rank.vision.image import with_image
+from reshard.forward.rank.vision.alone import TowerRunner
 from reshard.forward.rank.vision.table import native_network
 from reshard.forward.rank.vision.tower import TowerSteps
-from reshard.forward.records import RankSurvey, RunSpec
+from reshard.forward.records import NO_LANGUAGE_MODEL, RankSurvey, RunSpec
 from reshard.forward.request import Side
 
 
@@ -31,9 +33,7 @@ class HfTower(TowerSteps):
             elif shape != tuple(empty.shape):
                 survey.add_problem(f"{stored!r} has the shape {list(shape)}, not {list(empty.shape)}.")
             survey.unclaimed.discard(stored)
-        ranks = self._runner.run.ranks
-        rank = torch.distributed.get_rank() if ranks > 1 else 0
-        return steps[rank::ranks]
+        return [step for step in steps if self._runner.leads(step)]
 
     def _read(self, name: str, out: Tensor) -> None:
         self._weights.read(self._stored(name), out)
@@ -53,16 +53,20 @@ class HfVisionRunner(HfRunner):
     def look(self, step: int, hidden: Tensor, tap: Tap) -> None:
         self._tower.step(step, hidden, tap)
 
-    def _whole_logits(self, ids: Tensor) -> Tensor:
-        """transformers itself places the image and numbers the positions."""
-        image = self._tower.network.image
-        config = self._whole.config
-        # OpenGVLab's configs name no token for the image. Its embedding is overwritten, so any will do.
-        marker = config.text_config.vocab_size - 1
-        config.image_token_id = marker
-        ids = with_image(ids, image, marker)
-        config.video_token_id = config.video_start_token_id = -1  # no token of the prompt is to stand for a video
-        layout = image.layout
-        if configs.model_type(self.side.config).mrope_sections:
-            layout["mm_token_type_ids"] = (ids == marker).int()
-        return self._whole(ids, pixel_values=image.pixels, **layout).logits
+
+class HfTowerRunner(TowerRunner):
+    def __init__(self, side: Side, run: RunSpec, device: Any) -> None:
+        super().__init__(side, run, device)
+        if run.ranks > 1:
+            self.peers = Peers(size=run.ranks, replica=torch.distributed.get_rank(), replicas=run.ranks)
+        self._model = hf.build_empty(side, self.dtype)
+        self._weights = open_weights(side, run)
+        self._tower = HfTower(self, self._model, self._weights)
+
+    def survey(self) -> RankSurvey:
+        survey = RankSurvey(NO_LANGUAGE_MODEL, [], "transformers", self._weights.precision, whole_bytes=0)
+        survey.unclaimed = set(self._weights.shapes)
+        return self._tower.survey(survey)
+
+    def look(self, step: int, hidden: Tensor, tap: Tap) -> None:
+        self._tower.step(step, hidden, tap)

@@ -1,31 +1,27 @@
 """A Megatron checkpoint with a vision tower: one of Megatron's layers, or transformers' own kept whole."""
 
-import contextlib
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 from megatron.core.transformer.module import MegatronModule
 
-from reshard.dtypes import Values
-from reshard.forward import configs
 from reshard.forward.rank.hf import model as hf
+from reshard.forward.rank.mcore import groups
 from reshard.forward.rank.mcore import model as mcore
 from reshard.forward.rank.mcore.config import build_refused
 from reshard.forward.rank.mcore.runner import MegatronRunner
-from reshard.forward.rank.mcore.source import Source, WantedWeight, load_chunks
+from reshard.forward.rank.mcore.source import Source, WantedWeight
 from reshard.forward.rank.runner import Runner, place
 from reshard.forward.rank.tap import Tap
-from reshard.forward.rank.tensors import Tensor, first_output
-from reshard.forward.rank.vision.image import BEFORE, positions, with_image
+from reshard.forward.rank.tensors import Tensor
+from reshard.forward.rank.vision.alone import TowerRunner
 from reshard.forward.rank.vision.network import Network
 from reshard.forward.rank.vision.sources import DistTowerSource, RankTowerSource
 from reshard.forward.rank.vision.table import Whole, megatron_form, native_network
 from reshard.forward.rank.vision.tower import TowerSteps
-from reshard.forward.records import Logits, RankSurvey, RunSpec
+from reshard.forward.records import NO_LANGUAGE_MODEL, RankSurvey, RunSpec
 from reshard.forward.request import Side
 
 
@@ -44,36 +40,30 @@ class MegatronTower(TowerSteps):
         self._chunks = []
         self._wanted = {}
         form = megatron_form(side)
-        self._is_whole = isinstance(form, Whole)
         prefix = form.prefix if isinstance(form, Whole) else ""
         if not self.here:
             return
         for name, empty in self._empty.items():
             sharding = network.sharding(name)
             self._wanted[name] = WantedWeight(0, prefix + name, prefix + name, None, None, empty, sharding)
-        self._chunks.append(_holder(self._wanted.values()) if self._is_whole else network.module)
-
-    def load_whole(self) -> None:
-        self.release()
-        load_chunks(self.source, self._chunks, list(self._wanted.values()), self._runner.device)
-        if self._is_whole and self.here:
-            for stored, weight in self._wanted.items():
-                for name, tensor in self._unpacked(stored, self._chunks[0].get_parameter(weight.name)):
-                    place(self.network.module, name, tensor)
+        self._chunks.append(_holder(self._wanted.values()) if isinstance(form, Whole) else network.module)
 
     def _find(self, survey: RankSurvey, steps: list[int]) -> list[int]:
         of_tower = RankSurvey(survey.shape, [], "", survey.precision, 0)
         self.source.survey(self._chunks, list(self._wanted.values()), of_tower)
+        refusal = self.source.validate(list(self._wanted.values()))
+        if refusal and not of_tower.problems:
+            of_tower.add_problem(refusal)
         survey.problems += of_tower.problems
         survey.claimed |= of_tower.claimed
         if not self._has_language_model:
             survey.unclaimed = of_tower.unclaimed
         elif self._runner.side.format == "megatron":  # each part has seen every key
             survey.unclaimed &= of_tower.unclaimed
-        return steps if self.here else []
+        return [step for step in steps if self.here and self._runner.leads(step)]
 
     def _read(self, name: str, out: Tensor) -> None:
-        self.source.fill(self._wanted[name], out, self._runner.problem)
+        self.source.fill(self._wanted[name], out, self._runner.intake.problem)
 
 
 class MegatronVisionRunner(MegatronRunner):
@@ -88,59 +78,21 @@ class MegatronVisionRunner(MegatronRunner):
     def look(self, step: int, hidden: Tensor, tap: Tap) -> None:
         self._tower.step(step, hidden, tap)
 
-    def load_whole(self) -> None:
-        with contextlib.ExitStack() as later:  # loading is collective, so a rank with a fault still does both
-            later.callback(self._tower.load_whole)
-            super().load_whole()
 
-    def logits(self, ids: Tensor, routing: Mapping[int, Values]) -> Logits:
-        image = self._tower.network.image
-        features, *deep = self._features()
-        ids = with_image(ids, image, self._vocabulary - 1)
-        with contextlib.ExitStack() as hooks:
-            for chunk in self._chunks:
-                if chunk.pre_process:
-                    hooks.enter_context(chunk.embedding.register_forward_hook(partial(_place_image, features)))
-                if configs.model_type(self.side.config).mrope_sections:
-                    hooks.enter_context(chunk.rotary_pos_emb.register_forward_hook(self._three_axes))
-            for number, (*_, layer) in self._layers.items():
-                if number < len(deep):
-                    hooks.enter_context(layer.register_forward_hook(partial(_add_features, deep[number])))
-            return super().logits(ids, routing)
+class MegatronTowerRunner(TowerRunner):
+    def __init__(self, side: Side, run: RunSpec, device: Any) -> None:
+        super().__init__(side, run, device)
+        self.peers = groups.stage()
+        self._tower = MegatronTower(self, hf.read_config(side))
 
-    def _features(self) -> list[Tensor]:
-        """The image's features, on every stage: a layer that takes deepstack features may be on a later one."""
-        tower = self._tower
-        group = mpu.get_pipeline_model_parallel_group()
-        shape = 1 + len(tower.network.deepstack), tower.network.image.tokens, self._args["hidden_size"]
-        features = torch.empty(shape, device=self.device)
-        if tower.here:
-            features.copy_(torch.stack(tower.network.see()))
-        dist.broadcast(features, mpu.get_pipeline_model_parallel_first_rank(), group)
-        return list(features.to(self.dtype))
+    def survey(self) -> RankSurvey:
+        precision = self._tower.source.precision
+        return self._tower.survey(
+            RankSurvey(NO_LANGUAGE_MODEL, [], "CLIPViTModel, local spec", precision, whole_bytes=0)
+        )
 
-    def _three_axes(self, module: Any, args: Any, output: Any) -> Any:
-        """M-RoPE: each frequency takes its angle from Megatron's table at the token's time, row or column."""
-        table = first_output(output)
-        axes = self._axes(table.shape[-1] // 2)
-        rows = positions(len(table))[axes + axes].T.to(table.device)  # the table has each frequency twice
-        angles = table[:, 0, 0].gather(0, rows)[:, None, None]
-        return (angles, *output[1:]) if isinstance(output, tuple) else angles
-
-    def _axes(self, frequencies: int) -> list[int]:
-        """The axis that each frequency follows: 0 for time, 1 for the row and 2 for the column."""
-        kind = configs.model_type(self.side.config)
-        stated = self._args.get("mrope_section") or self._config.text_config.rope_parameters.get("mrope_section")
-        sections = stated or kind.mrope_sections
-        axes = []
-        if kind.interleaved_mrope:  # in turn, while each one's share lasts
-            for frequency in range(frequencies):
-                turn, axis = divmod(frequency, 3)
-                axes.append(axis if turn < sections[axis] else 0)
-        else:
-            for axis, size in enumerate(sections):
-                axes += [axis] * size
-        return axes
+    def look(self, step: int, hidden: Tensor, tap: Tap) -> None:
+        self._tower.step(step, hidden, tap)
 
 
 def build_network(side: Side, config: Any, dtype: Any, device: Any) -> Network:
@@ -166,13 +118,3 @@ def _holder(weights: Iterable[WantedWeight]) -> Any:
             module = getattr(module, name)
         module.register_parameter(leaf, torch.nn.Parameter(weight.empty))
     return holder
-
-
-def _place_image(features: Tensor, module: Any, args: Any, embedded: Tensor) -> Tensor:
-    return torch.cat([embedded[:BEFORE], features[:, None], embedded[BEFORE + len(features) :]])
-
-
-def _add_features(features: Tensor, module: Any, args: Any, output: Any) -> Any:
-    hidden = output[0].clone()
-    hidden[BEFORE : BEFORE + len(features), 0] += features
-    return hidden, *output[1:]

@@ -133,7 +133,8 @@ class TowerSteps(ABC):
         out = torch.empty_like(self._empty[name], device=self._runner.device)
         self._read(name, out)
         if not self.network.is_padding(name) or out.any():
-            self._runner.inspect(name, out, None)
+            self._runner.intake.flag(name, out, None)
+            self._runner.intake.round(name, out)
         return out
 
 
