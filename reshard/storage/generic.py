@@ -17,7 +17,14 @@ from reshard.storage.base import FileInfo, Writer
 from reshard.storage.options import parse
 from reshard.storage.parallel import overlapped
 from reshard.storage.redaction import redact, remember
-from reshard.storage.retry import SLOW_DOWN, RetryPolicy, TransientError, certificate_error, is_retryable
+from reshard.storage.retry import (
+    RetryPolicy,
+    ThrottledError,
+    TransientError,
+    certificate_error,
+    is_retryable,
+    is_throttle,
+)
 
 T = TypeVar("T")
 Action = Callable[[Any, str], T]  # takes the filesystem and the full path
@@ -29,6 +36,7 @@ _CONNECTION_ERRORS = {  # by name, since the clients are optional
     *("ServiceRequestError", "ServiceResponseError", "TransportError", "ChecksumError"),
 }
 _DAMAGED = re.compile(r"match calculated MD5|Md5Mismatch")  # GCS's words and Azure's, with status 400
+_AZURE_OVERLOADED = "OperationTimedOut"  # with status 500, from a partition that is past its limit
 
 
 class StoredPart(NamedTuple):
@@ -96,8 +104,10 @@ class FsspecStore(Writer):
             status = next((code for code in codes if isinstance(code, int)), 0)
             if refusal := certificate_error(doing, error, "set SSL_CERT_FILE on every node"):
                 return refusal
+            if is_throttle(status) or getattr(error, "error_code", None) == _AZURE_OVERLOADED:
+                return ThrottledError(text)
             if is_retryable(status):
-                return TransientError(text, SLOW_DOWN if status in (429, 503) else None)
+                return TransientError(text)
             kinds = {kind.__name__ for kind in type(error).__mro__}
             if _CONNECTION_ERRORS & kinds or _DAMAGED.search(str(error)):
                 return TransientError(text)

@@ -26,7 +26,7 @@ from reshard.storage.base import FileInfo, PrefixReader
 from reshard.storage.locations import check_name
 from reshard.storage.options import checked_secret, parse
 from reshard.storage.redaction import redact, remember
-from reshard.storage.retry import RetryPolicy, TransientError, certificate_error, is_retryable
+from reshard.storage.retry import RetryPolicy, ThrottledError, TransientError, certificate_error, is_retryable
 
 SLICE = 1 << 18  # urllib3 reads into bytes of its own, which stay in the CPU's cache at this size
 RENEW_AFTER = 0.8  # of a link's life. The rest allows for clocks that differ
@@ -177,9 +177,11 @@ class HubStore(PrefixReader):
     def _check(self, doing: str, reply: requests.Response) -> None:
         if reply.status_code == 429:
             remedy = "Lower --workers, or set HF_TOKEN to" if self._token else "Set HF_TOKEN to"
-            raise TransientError(
+            raise ThrottledError(
                 "HTTP 429, the Hub's rate limit", f"{remedy} a token with a higher limit", _retry_after(reply.headers)
             )
+        if reply.status_code == 503:
+            raise ThrottledError("HTTP 503")
         if is_retryable(reply.status_code):
             raise TransientError(f"HTTP {reply.status_code}")
         if reply.status_code >= 300 and not reply.is_redirect:

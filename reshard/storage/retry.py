@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 from reshard.errors import InputError, StorageError
+from reshard.storage.pace import Pace
 
 T = TypeVar("T")
 MAX_BACKOFF = 20.0
 MAX_RATE_LIMIT_WAIT = 3600.0  # seconds that one request waits for a rate limit, in all
+THROTTLES = 30  # in a row for each of the attempts, while no request passes: an hour or more, by default
 BURST = 3  # retries that are worth a warning
 QUIET_SECONDS = 60.0  # between warnings
-SLOW_DOWN = "The store is overloaded or is limiting requests. Lower --workers"
 log = logging.getLogger("reshard")
 
 
@@ -28,6 +29,21 @@ class TransientError(Exception):
         super().__init__(message)
         self.remedy = remedy or "Check the endpoint and the network"  # if it does not pass
         self.wait = wait  # seconds until it passes, if the server says
+
+
+class ThrottledError(TransientError):
+    """The store sheds load, which it will do for as long as there is too much."""
+
+    def __init__(self, message: str, remedy: str | None = None, wait: float | None = None) -> None:
+        super().__init__(message, remedy or "The store is overloaded or is limiting requests. Lower --workers", wait)
+
+
+class CredentialsError(TransientError):
+    """The credentials are missing or stale. Another look may find good ones, but failing that a rerun will not."""
+
+
+def is_throttle(status: int) -> bool:
+    return status in (429, 503)
 
 
 def is_retryable(status: int) -> bool:
@@ -92,14 +108,36 @@ _warnings = _Warnings()
 
 
 @dataclass
+class _Tries:
+    """How one request has failed so far."""
+
+    passes: int  # of the process's requests, when this one last looked
+    faults: int = 0
+    throttles: int = 0  # since any request of the process last passed
+    waited: float = 0.0  # seconds, for rate limits whose end the server gave
+
+    def count_throttle(self, passes: int) -> int:
+        if passes != self.passes:
+            self.passes = passes
+            self.throttles = 0
+        self.throttles += 1
+        self.faults = 0  # an overloaded store also drops some requests, and those must not add up
+        return self.throttles
+
+
+@dataclass
 class RetryPolicy:
     attempts: int = 10
     backoff: float = 0.25  # seconds before the second attempt, doubled for each one after
-    stall_timeout: float = 60.0  # seconds in which a request moves no byte
+    stall_timeout: float = 60.0  # seconds in which a request makes no progress
+    has_served: bool = False  # whether the store has taken a request, so that its address and keys are right
     stopped: threading.Event = field(default_factory=threading.Event)
 
-    def __reduce__(self) -> tuple[type[Self], tuple[int, float, float]]:
-        return type(self), (self.attempts, self.backoff, self.stall_timeout)
+    def __post_init__(self) -> None:
+        self._pace = Pace(self.backoff)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[int, float, float, bool]]:
+        return type(self), (self.attempts, self.backoff, self.stall_timeout, True)  # it has served the driver
 
     @classmethod
     def take_from(cls, options: dict[str, Any]) -> Self:
@@ -112,30 +150,53 @@ class RetryPolicy:
 
     def run(self, doing: str, request: Callable[[], T]) -> T:
         """Make the request until it passes. `doing` completes "Cannot ..."."""
-        attempt = 1
-        waited = 0.0
-        while not self.stopped.is_set():
+        tries = _Tries(self._pace.passes)
+        while True:
+            self._pace.wait_for_turn(self._pause)
+            if self.stopped.is_set():
+                raise StorageError(f"Cannot {doing}: the job is stopping.")
             try:
-                return request()
+                result = request()
             except TransientError as error:
-                if self.stopped.is_set():
-                    break
-                # Jitter keeps workers that were throttled together from coming back together.
-                if error.wait is None and attempt < self.attempts:
-                    _warnings.retrying(doing, error)
-                    pause = min(self.backoff * 2 ** min(attempt - 1, 30), MAX_BACKOFF) * random.uniform(0.25, 1)
-                    attempt += 1
-                elif error.wait is not None and waited + error.wait <= MAX_RATE_LIMIT_WAIT:
-                    _warnings.waiting(doing, error, error.wait)
-                    pause = error.wait * random.uniform(1, 1.02)
-                    waited += pause
-                else:
-                    why = f"tried {attempt} times" if error.wait is None else "it lasts more than an hour"
-                    raise StorageError(
-                        f"Cannot {doing}: {error} ({why}). {error.remedy}, then run the same command again."
-                    ) from None
-            self._pause(pause)
-        raise StorageError(f"Cannot {doing}: the job is stopping.")
+                if not self.stopped.is_set():
+                    self._pause(self._seconds_to_pause(doing, error, tries))
+                continue
+            self.has_served = True
+            self._pace.passed()
+            return result
+
+    def _seconds_to_pause(self, doing: str, error: TransientError, tries: _Tries) -> float:
+        """Count a failure, and raise if it is one too many."""
+        if error.wait is not None:
+            if tries.waited + error.wait > MAX_RATE_LIMIT_WAIT:
+                raise self._given_up(doing, error, "it lasts more than an hour")
+            _warnings.waiting(doing, error, error.wait)
+            pause = error.wait * random.uniform(1, 1.02)
+            tries.waited += pause
+            return pause
+        if isinstance(error, ThrottledError):
+            self._pace.throttled()
+            failures = tries.count_throttle(self._pace.passes)
+            # The store may be serving other processes, which this one cannot see. So it takes very many to give up.
+            if failures >= self.attempts * THROTTLES:
+                raise self._given_up(doing, error, f"tried {failures} times, in which the store took no request")
+        else:
+            tries.faults += 1
+            failures = tries.faults
+            if failures >= self.attempts:
+                raise self._given_up(doing, error, f"tried {failures} times")
+        _warnings.retrying(doing, error)
+        doublings = min(failures, self.attempts, 30) - 1
+        # Jitter keeps workers that were throttled together from coming back together.
+        return min(self.backoff * 2.0**doublings, MAX_BACKOFF) * random.uniform(0.25, 1)
+
+    def _given_up(self, doing: str, error: TransientError, why: str) -> StorageError:
+        """The error to end with. It advises a rerun only where the command is known to be right."""
+        is_reached = self.has_served or isinstance(error, ThrottledError)
+        remedy = error.remedy
+        if is_reached and not isinstance(error, CredentialsError):
+            remedy += ", then run the same command again"
+        return StorageError(f"Cannot {doing}: {error} ({why}). {remedy}.")
 
     def _pause(self, seconds: float) -> None:
         self.stopped.wait(seconds)

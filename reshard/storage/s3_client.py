@@ -15,7 +15,7 @@ from reshard.errors import InputError, StorageError, memory_explained
 from reshard.storage.certificates import CaBundle
 from reshard.storage.options import merged
 from reshard.storage.redaction import redact, remember
-from reshard.storage.retry import SLOW_DOWN, RetryPolicy, TransientError, certificate_error, is_retryable
+from reshard.storage.retry import RetryPolicy, ThrottledError, TransientError, certificate_error, is_retryable
 from reshard.storage.s3_connection import CONFIG, Connection, with_environment
 
 Reply = dict[str, Any]
@@ -134,8 +134,8 @@ class S3Client:
             self._forget(connection)
             return TransientError(f"the credentials have expired and no newer ones were found: {text}")
         if code not in _FULL:
-            if _THROTTLED.search(code) or status == 429:
-                return TransientError(text, SLOW_DOWN)
+            if _THROTTLED.search(code) or status == 429 or (status == 503 and self._retry.has_served):
+                return ThrottledError(text)
             if code in _RETRYABLE or code in _DAMAGED or is_retryable(status):
                 return TransientError(text)
         refused = RefusedError(f"Cannot {doing}: {text}. {_remedy(code, status)}.")

@@ -51,12 +51,16 @@ def test_a_fault_that_outlasts_the_clients_own_tries_is_retried(kind, fault, req
     assert server.injected[fault] == 6 * THEIR_TRIES[kind]
 
 
-@pytest.mark.parametrize(("kind", "fault"), [("gcs", (429, "TooMany")), ("azure", (503, "ServerBusy"))])
-def test_throttling_that_lasts_says_to_use_fewer_workers_and_a_denial_is_final(kind, fault, request):
+@pytest.mark.parametrize(
+    ("kind", "fault"),
+    [("gcs", (429, "TooMany")), ("azure", (503, "ServerBusy")), ("azure", (500, "OperationTimedOut"))],
+)
+def test_throttling_that_lasts_says_to_use_fewer_workers_and_a_denial_is_final(kind, fault, request, monkeypatch):
+    monkeypatch.setattr("reshard.storage.retry.THROTTLES", 3)
     server = request.getfixturevalue(f"{kind}_server")
     store = opened(server, attempts=2)
     server.rule = lambda request: fault
-    with pytest.raises(StorageError, match=r"tried 2 times.*Lower --workers"):
+    with pytest.raises(StorageError, match=r"tried 6 times, in which the store took no request.*Lower --workers"):
         store.put("file", DATA)
     server.rule = lambda request: "denied"
     with pytest.raises(StorageError, match="credentials"):

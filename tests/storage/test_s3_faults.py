@@ -145,13 +145,25 @@ def test_a_lasting_fault_fails_at_once(fault, remedy, store, proxy):
 def test_attempts_end_and_their_pauses_grow_with_jitter(bucket, proxy, monkeypatch):
     pauses = []
     monkeypatch.setattr("reshard.storage.retry.RetryPolicy._pause", lambda self, seconds: pauses.append(seconds))
-    proxy.rule = lambda request: "slow_down"
-    with pytest.raises(StorageError, match=r"SlowDown.*tried 5 times.*Lower --workers"):
+    proxy.rule = lambda request: "internal"
+    with pytest.raises(StorageError, match=r"InternalError.*tried 5 times"):
         open_store(bucket.url, proxy.options | {"attempts": "5", "backoff": "1"}).get("file")
     shares = [pause / 2**count for count, pause in enumerate(pauses)]
     assert len(proxy.requests) == 5
     assert len(set(shares)) == 4
     assert all(0.25 <= share <= 1 for share in shares)
+
+
+@pytest.mark.parametrize("throttle", ["slow_down", (503, "ServiceUnavailable"), (503, None), (429, None)])
+def test_a_throttle_spends_no_attempt_and_only_a_store_that_takes_nothing_ends_the_job(throttle, bucket, proxy):
+    store = open_store(bucket.url, proxy.options | {"attempts": 1, "backoff": 0.001})
+    store.files()
+    proxy.rule = first(5, throttle)
+    store.put("file", b"x")
+    assert (proxy.injected[throttle], bucket.read("file")) == (5, b"x")
+    proxy.rule = lambda request: throttle
+    with pytest.raises(StorageError, match=r"tried 30 times, in which the store took no request.*Lower --workers"):
+        store.put("file", b"x")
 
 
 def test_expired_credentials_are_read_afresh(bucket, proxy, tmp_path, monkeypatch):
