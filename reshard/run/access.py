@@ -57,8 +57,23 @@ def check_writable(target: Writer) -> Errand[list[str]]:
         return Errand(target, list)
     probe = _new_probe()
     # These take one round trip. Whatever decides how workers write belongs among them, before the store is sent there.
-    together(lambda: target.create(probe, b"first"), lambda: target.delete(_new_probe()))
-    return Errand(target, lambda: _try_condition(target, probe)).start()
+    warnings = list[str]()
+    together(
+        lambda: target.create(probe, b"first"),
+        lambda: target.delete(_new_probe()),
+        lambda: warnings.extend(_try_checksum(target)),
+    )
+    return Errand(target, lambda: warnings + _try_condition(target, probe)).start()
+
+
+def _try_checksum(target: Writer) -> list[str]:
+    """A warning, if the store keeps a body that differs from every checksum that can be sent with it."""
+    if target.choose_checksum(_new_probe()):
+        return []
+    return _logged(
+        f"The store of {target.url} checks neither a CRC32 nor an MD5, so it would keep bytes that were damaged on the "
+        "way. Only the read-back finds those: do not use --verify none there."
+    )
 
 
 def _try_condition(target: Writer, probe: str) -> list[str]:
@@ -67,10 +82,13 @@ def _try_condition(target: Writer, probe: str) -> list[str]:
     target.delete(probe)
     if not overwritten:
         return []
-    warning = (
+    return _logged(
         f"The store of {target.url} ignores conditional writes, so it cannot keep two jobs apart: run one at a time "
         "there. If it is Google Cloud Storage, use a gs:// URL."
     )
+
+
+def _logged(warning: str) -> list[str]:
     logging.getLogger("reshard").warning("%s", warning)
     return [warning]
 

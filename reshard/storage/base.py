@@ -140,6 +140,10 @@ class Writer(Reader):
         """Raise if it is known, without leaving anything there, that no checkpoint can be written here."""
         return
 
+    def choose_checksum(self, probe: str) -> bool:
+        """Settle on a checksum that the store checks, by damaged writes of this file. False if it checks none."""
+        return True
+
     def open_uploads(self, path: str) -> list[str]:
         """The ids of this file's unfinished uploads, where the store keeps any."""
         return []
@@ -163,8 +167,10 @@ class Writer(Reader):
         """Paths and ids for `abort`, on a store where even a `put` leaves something behind when it is killed."""
         return []
 
-    def upload_gone(self, path: str, why: str = "was aborted or has expired") -> UploadGoneError:
-        error = UploadGoneError(f"The upload of {self.name(path)} {why}. Run the same command again to redo that file.")
+    def upload_gone(self, path: str) -> UploadGoneError:
+        error = UploadGoneError(
+            f"The upload of {self.name(path)} was aborted or has expired. Run the same command again to redo that file."
+        )
         error.path = path
         return error
 

@@ -8,10 +8,12 @@ from typing import Any
 from zlib_ng import zlib_ng
 
 from reshard.errors import InputError
-from reshard.storage.base import FileInfo, PrefixReader, Writer
+from reshard.storage.base import FileInfo, PrefixReader, UploadGoneError, Writer
 from reshard.storage.options import parse
 from reshard.storage.retry import RetryPolicy
-from reshard.storage.s3_client import RefusedError, Reply, S3Client
+from reshard.storage.s3_attempt import Reply
+from reshard.storage.s3_client import S3Client
+from reshard.storage.s3_errors import RefusedError
 
 
 class S3Store(PrefixReader, Writer):
@@ -48,7 +50,7 @@ class S3Store(PrefixReader, Writer):
         span = f"bytes={offset}-{offset + buffer.nbytes - 1}"
         pin = {"IfMatch": f'"{version}"'} if version else {}
         try:
-            reply = self._call("read", "get_object", path, into=buffer.cast("B"), Range=span, **pin)
+            reply = self._get(path, into=buffer.cast("B"), Range=span, **pin)
         except RefusedError as error:
             if error.code == "PreconditionFailed" or (version and error.code == "NoSuchKey"):
                 raise self.changed(path) from None
@@ -62,7 +64,7 @@ class S3Store(PrefixReader, Writer):
 
     def version(self, path: str) -> str | None:
         try:
-            return str(self._call("read", "get_object", path, Range="bytes=0-0")["ETag"].strip('"'))
+            return str(self._get(path, Range="bytes=0-0")["ETag"].strip('"'))
         except RefusedError as error:  # a HEAD would not say why
             if error.code in ("NoSuchKey", "InvalidRange"):
                 return None
@@ -70,18 +72,44 @@ class S3Store(PrefixReader, Writer):
 
     def get(self, path: str) -> bytes | None:
         try:
-            return bytes(self._call("read", "get_object", path)["Body"])
+            return bytes(self._get(path)["Body"])
         except RefusedError as error:
             if error.code == "NoSuchKey":
                 return None
             raise
 
+    def _get(self, path: str, **fields: Any) -> Reply:
+        """GET an object. One that is missing is NoSuchKey, even where the store calls it forbidden."""
+        try:
+            return self._call("read", "get_object", path, **fields)
+        except RefusedError as error:
+            # Where listing is limited to a prefix, Ceph answers so for a missing key.
+            if error.code != "AccessDenied":
+                raise
+            is_listed = self._is_listed(path)
+            if is_listed is None:
+                raise
+            if not is_listed:
+                error.code = "NoSuchKey"
+                raise
+        return self._call("read", "get_object", path, **fields)  # it may have been made between those two requests
+
+    def _is_listed(self, path: str) -> bool | None:
+        """Whether a listing shows the file. None if that is refused too."""
+        key = self._prefix + path
+        doing = f"list the {self.side} {self.name(path)}"
+        try:
+            reply = self._client.call(doing, "list_objects_v2", Bucket=self._bucket, Prefix=key, MaxKeys=1)
+        except RefusedError:
+            return None
+        return any(item["Key"] == key for item in reply.get("Contents", ()))
+
     def put(self, path: str, data: bytes | memoryview) -> None:
-        self._call("write", "put_object", path, **_checked(data))
+        self._call("write", "put_object", path, **self._checked(data))
 
     def create(self, path: str, data: bytes) -> bool:
         try:
-            self._call("write", "put_object", path, IfNoneMatch="*", **_checked(data))
+            self._call("write", "put_object", path, IfNoneMatch="*", **self._checked(data))
         except RefusedError as error:
             if error.code == "PreconditionFailed":
                 return self.get(path) == data  # our own first attempt, if its reply was lost
@@ -93,6 +121,24 @@ class S3Store(PrefixReader, Writer):
             raise
         return True
 
+    def choose_checksum(self, probe: str) -> bool:
+        right = {"Body": b"probe", "ChecksumCRC32": _crc(b"probe")}
+        if self._refuses(probe, right | {"ChecksumCRC32": _crc(b"other")}):
+            return True
+        self._client.sends_md5 = self._refuses(probe, right | {"ContentMD5": _md5(b"other")})
+        self.delete(probe)
+        return self._client.sends_md5
+
+    def _refuses(self, path: str, damaged: dict[str, Any]) -> bool:
+        """Whether the store refuses a PUT with a wrong checksum. Stores have many codes for that."""
+        try:
+            self._call("write", "put_object", path, is_damaged=True, **damaged)
+        except RefusedError as error:
+            if error.status != 400:
+                raise
+            return True
+        return False
+
     def delete(self, path: str) -> None:
         self._call("delete", "delete_object", path)
 
@@ -100,7 +146,7 @@ class S3Store(PrefixReader, Writer):
         return str(self._call("write", "create_multipart_upload", path, ChecksumAlgorithm="CRC32")["UploadId"])
 
     def write_part(self, path: str, upload: str, number: int, offset: int, data: memoryview) -> str:
-        body = _checked(data)
+        body = self._checked(data)
         try:
             reply = self._call("write", "upload_part", path, UploadId=upload, PartNumber=number, **body)
         except RefusedError as error:
@@ -121,10 +167,17 @@ class S3Store(PrefixReader, Writer):
                 raise
             if self._is_made_of(path, tags):
                 return
-            if error.code == "InvalidPart":
-                why = "has parts that the store rejects (one that demands equal parts needs equal_parts=true)"
-                raise self.upload_gone(path, why) from None
+            if error.code == "InvalidPart" and not self.equal_parts:
+                raise self._parts_rejected(path) from None
             raise self.upload_gone(path) from None
+
+    def _parts_rejected(self, path: str) -> UploadGoneError:
+        error = UploadGoneError(
+            f"The store rejects the parts of {self.name(path)}. If it demands parts of one size, run `reshard clean` "
+            "there, and convert with the storage option equal_parts=true. Otherwise a rerun writes that file again."
+        )
+        error.path = path
+        return error
 
     def _is_made_of(self, path: str, tags: Sequence[str]) -> bool:
         """Whether these parts were joined already, by an attempt whose reply was lost."""
@@ -177,9 +230,16 @@ class S3Store(PrefixReader, Writer):
         doing = f"{verb} the {self.side} {self.name(path)}"
         return self._client.call(doing, method, Bucket=self._bucket, Key=self._prefix + path, **fields)
 
+    def _checked(self, data: bytes | memoryview) -> dict[str, Any]:
+        """The fields of a body and its checksums."""
+        fields = {"Body": memoryview(data).cast("B") if len(data) else b"", "ChecksumCRC32": _crc(data)}
+        if self._client.sends_md5:
+            fields["ContentMD5"] = _md5(data)
+        return fields
 
-def _checked(data: bytes | memoryview) -> dict[str, Any]:
-    return {"Body": memoryview(data).cast("B") if len(data) else b"", "ChecksumCRC32": _crc(data)}
+
+def _md5(data: bytes | memoryview) -> str:
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
 
 def _crc(data: bytes | memoryview) -> str:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,9 +9,8 @@ import botocore.session
 from botocore.config import Config
 from botocore.exceptions import IncompleteReadError
 from botocore.loaders import create_loader
-from fsspec.config import conf
 
-from reshard.storage.options import checked_secret, merged, parse
+from reshard.storage import s3_sockets
 from reshard.storage.redaction import remember
 
 MODELS = create_loader()  # shared, since parsing the description of S3 is most of the cost of a client
@@ -22,13 +20,15 @@ CONFIG = {
     "request_checksum_calculation": "when_required",
     "response_checksum_validation": "when_required",
     "retries": {"total_max_attempts": 1},
-    "max_pool_connections": 64,
+    "max_pool_connections": 64,  # twice the most threads that use a store at once
 }
+CONNECT_TIMEOUT = 3.1  # seconds for each address, which allows for two lost packets
+DEAD_TIMEOUT = 10.0  # seconds. A longer stall_timeout raises it, for a store that leaves uploads unread for longer
 # botocore asks for a node's role once, for a second. EC2 throttles that, and all of a node's movers ask together.
 _METADATA = {"metadata_service_num_attempts": 3, "metadata_service_timeout": 2}
-_KEYS = {"key": "aws_access_key_id", "secret": "aws_secret_access_key", "token": "aws_session_token"}
-_NAMES = _KEYS | {"username": _KEYS["key"], "password": _KEYS["secret"]}
-_NAMES |= {name: name for name in ("endpoint_url", "use_ssl")}
+KEYS = {"key": "aws_access_key_id", "secret": "aws_secret_access_key", "token": "aws_session_token"}
+NAMES = KEYS | {"username": KEYS["key"], "password": KEYS["secret"]}
+NAMES |= {name: name for name in ("endpoint_url", "use_ssl")}
 # These set up s3fs's caches and event loop, and reshard has neither.
 _IDLE = {
     *("default_block_size", "default_fill_cache", "default_cache_type", "version_aware", "cache_regions"),
@@ -41,24 +41,30 @@ _IDLE = {
 class Connection:
     """A botocore client, and the fields that the options add to each request."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any], stall_timeout: float) -> None:
         left = {name: value for name, value in options.items() if name not in _IDLE and value is not None}
-        arguments = {argument: left.pop(option) for option, argument in _NAMES.items() if option in left}
+        arguments = {argument: left.pop(option) for option, argument in NAMES.items() if option in left}
         arguments |= left.pop("client_kwargs", {})
         config = {name: value for name, value in left.pop("config_kwargs").items() if name not in _IDLE}
+        self.addressing_style = config["s3"].get("addressing_style")
+        connect = config.get("connect_timeout") or min(CONNECT_TIMEOUT, stall_timeout)
+        self.limits = s3_sockets.Limits(connect, dead=max(DEAD_TIMEOUT, stall_timeout / 6))
+        config["connect_timeout"] = stall_timeout  # botocore's limit on sending. Ours on connecting is in s3_sockets
+        config.setdefault("read_timeout", stall_timeout)
         if left.pop("anon", False):
             config["signature_version"] = botocore.UNSIGNED
         self._always = dict(left.pop("s3_additional_kwargs", {}))
         if left.pop("requester_pays", False):
             self._always["RequestPayer"] = "requester"
         arguments = _of_session(left.pop("session", None)) | arguments
-        key, secret, token = (arguments.pop(name, None) for name in _KEYS.values())
+        key, secret, token = (arguments.pop(name, None) for name in KEYS.values())
         session = _new_session(left)
         if key and secret:
             session.set_credentials(key, secret, token)
         elif key or secret or token:
             raise ValueError("key and secret go together")
         self._client = session.create_client("s3", config=Config(**config), **arguments)
+        s3_sockets.use_in(self._client)
         self._client.meta.events.register("before-send.s3", _remember_token)
         self._client.meta.events.register("after-call.s3", _require_whole_error)
         self._defaults = functools.cache(self._accepted)
@@ -108,39 +114,5 @@ def _of_session(session: Any) -> dict[str, Any]:
 
     implied = {"region_name": session.get_config_variable("region")}
     if credentials := result(session.get_credentials()):
-        implied |= zip(_KEYS.values(), result(credentials.get_frozen_credentials()), strict=False)
+        implied |= zip(KEYS.values(), result(credentials.get_frozen_credentials()), strict=False)
     return implied
-
-
-def with_environment(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Fold in fsspec's settings and the AWS_* variables, since workers elsewhere do not inherit the driver's."""
-    options = merged(parse(conf.get("s3", {}) | conf.get("s3a", {})), options)
-    given = {*options, *options.get("client_kwargs", ())}
-    implied = dict[str, Any]()
-    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    if endpoint and "endpoint_url" not in given:
-        implied["endpoint_url"] = endpoint
-    if region := options.get("region_name") or os.environ.get("AWS_DEFAULT_REGION") or os.environ.get("AWS_REGION"):
-        implied["client_kwargs"] = {"region_name": region}
-    verify = options.get("verify", os.environ.get("AWS_CA_BUNDLE") or None)
-    if verify is not None:
-        implied = merged(implied, {"client_kwargs": {"verify": verify}})
-    has_credentials = given & {"key", "username", "anon", "profile", "session", "aws_access_key_id"}
-    if os.environ.get("AWS_ACCESS_KEY_ID") and not has_credentials:
-        names = {"key": "AWS_ACCESS_KEY_ID", "secret": "AWS_SECRET_ACCESS_KEY", "token": "AWS_SESSION_TOKEN"}
-        for option, name in names.items():
-            if value := os.environ.get(name):
-                implied[option] = checked_secret(value, name, in_header=option != "secret")
-    options = _with_checked_keys(options)
-    if isinstance(options.get("client_kwargs"), Mapping):
-        options["client_kwargs"] = _with_checked_keys(options["client_kwargs"])
-    return merged(implied, {name: value for name, value in options.items() if name not in ("region_name", "verify")})
-
-
-def _with_checked_keys(options: Mapping[str, Any]) -> dict[str, Any]:
-    checked = dict(options)
-    for name, value in options.items():
-        argument = _NAMES.get(name, name)
-        if argument in _KEYS.values() and isinstance(value, str):
-            checked[name] = checked_secret(value, f"The storage option {name}", in_header=argument != _KEYS["secret"])
-    return checked

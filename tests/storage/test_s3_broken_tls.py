@@ -28,6 +28,7 @@ class Uploads(BaseHTTPRequestHandler):
             return
         self.server.bodies.append(body)
         self.send_response(200)
+        self.send_header("ETag", '"etag"')
         self.send_header("Content-Length", 0)
         self.end_headers()
 

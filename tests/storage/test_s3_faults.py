@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import random
+import threading
 
 import fsspec
 import pytest
@@ -11,7 +12,8 @@ from botocore.retries import standard
 
 from reshard.errors import InputError, StorageError
 from reshard.storage import open_store
-from tests.support.proxy import BLANK_SECONDS, PASSING, FaultProxy, first
+from reshard.storage.parallel import overlapped
+from tests.support.proxy import BLANK_SECONDS, PASSING, FaultProxy, at_random, first
 
 pytestmark = pytest.mark.slow
 DATA = random.Random(0).randbytes(2 << 20)
@@ -70,6 +72,40 @@ def test_every_fault_that_botocore_or_a_store_calls_passing_is_retried(store, bu
         proxy.rule = first(1, fault)
         store.put("file", repr(fault).encode())
         assert (proxy.injected[fault], bucket.read("out/file")) == (1, repr(fault).encode())
+
+
+@pytest.mark.parametrize("fault", ["error_in_200", "empty_200"])
+def test_a_200_that_is_no_receipt_is_not_believed(fault, store, bucket, proxy):
+    def faulty(call, *arguments):
+        proxy.rule = first(1, fault)
+        return call(*arguments)
+
+    faulty(store.put, "whole", DATA)
+    assert faulty(store.create, "claim", b"mine")
+    upload = faulty(store.begin, "file", len(DATA))
+    faulty(store.finish, "file", upload, [faulty(store.write_part, "file", upload, 1, 0, memoryview(DATA))])
+    assert (bucket.contents("out"), proxy.injected[fault]) == ({"whole": DATA, "claim": b"mine", "file": DATA}, 5)
+
+
+def test_a_temporary_redirect_is_outlasted(store, proxy):
+    proxy.rule = first(6, "redirect")
+    store.put("file", DATA)
+    assert (store.get("file"), proxy.injected["redirect"]) == (DATA, 6)
+
+
+def test_32_threads_keep_their_connections_through_throttling(store, proxy, monkeypatch):
+    monkeypatch.setattr("reshard.storage.s3_stragglers.REPEATS", 0)  # on a busy machine they would add connections
+    store.put("file", DATA)
+    together = threading.Barrier(32)
+
+    def read(offset):
+        together.wait()
+        return store.read("file", offset, 100)
+
+    proxy.rule = at_random(0, 0.1, ["slow_down"])
+    assert overlapped(read, range(256), 32) == [DATA[offset : offset + 100] for offset in range(256)]
+    assert proxy.injected["slow_down"] > 10
+    assert len({request.connection for request in proxy.requests}) <= 32
 
 
 def test_a_slow_join_is_not_a_stall(bucket, proxy):

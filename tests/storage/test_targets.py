@@ -32,7 +32,7 @@ def test_a_store_that_cannot_take_a_claim_is_refused(answer, bucket, proxy):
     proxy.rule = conditional(answer)
     with pytest.raises(InputError, match="does not implement a PUT with If-None-Match"):
         warnings_of(open_store(f"{bucket.url}/out", proxy.options))
-    assert (sorted(request.method for request in proxy.requests), bucket.names()) == (["DELETE", "PUT"], [])
+    assert (sorted(request.method for request in proxy.requests), bucket.names()) == (["DELETE", "PUT", "PUT"], [])
 
 
 @pytest.mark.slow

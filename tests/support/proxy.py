@@ -1,6 +1,7 @@
 """An HTTP proxy on loopback that stands between reshard and an object store, and breaks things on request."""
 
 import contextlib
+import ctypes
 import http.client
 import random
 import socket
@@ -21,12 +22,17 @@ REPLIES = {
     "full": (507, "XMinioStorageFull"),
     "unequal": (400, "InvalidPart"),
     "not_implemented": (400, "NotImplemented"),
+    "error_in_200": (200, "InternalError"),
+    "redirect": (307, "TemporaryRedirect"),
 }
 # reset: the store never sees the request. lost_reply: it acts, and the client never hears. flipped: one bit of a body.
 PASSING = ("internal", "gateway", "slow_down", "expired", "reset", "lost_reply", "short_body", "hang", "flipped")
 # Not faults, but other stores' ways. unconditional: If-None-Match is ignored. chunked, unsized: the reply has no
 # Content-Length, and comes in chunks or ends with the connection. blanks: they precede the reply, for BLANK_SECONDS.
 BLANK_SECONDS = 2.5
+# Bad connections. trickle: after half of the reply, a byte every TRICKLE_SECONDS. dead: no packet is acknowledged.
+# empty_200: the store never sees the request.
+TRICKLE_SECONDS = 0.05
 
 
 @dataclass
@@ -36,6 +42,7 @@ class Request:
     query: dict
     headers: dict
     size: int
+    connection: int = 0  # the client's port
 
     @property
     def writes(self):
@@ -49,7 +56,8 @@ class Request:
 class FaultProxy(ThreadingHTTPServer):
     """`rule(request)` gives a fault's name, a status and an error code, an Event to hold the request for, or None.
 
-    `after(request)` runs once the store has acted, before the client hears of it.
+    `after(request)` runs once the store has acted, before the client hears of it. `before_body(request)` may give an
+    Event, until which the request's body is left unread.
     """
 
     request_queue_size = 128
@@ -59,10 +67,11 @@ class FaultProxy(ThreadingHTTPServer):
         self.upstream = port or server.port
         self.options = server and server.options | {"endpoint_url": f"http://127.0.0.1:{self.server_port}"}
         self.lock = threading.Lock()
+        self.closing = threading.Event()
         self.reset()
 
     def reset(self):
-        self.rule = self.after = lambda request: None
+        self.rule = self.after = self.before_body = lambda request: None
         self.requests, self.injected = [], Counter()
 
     def error(self, status, code):
@@ -81,6 +90,7 @@ class FaultProxy(ThreadingHTTPServer):
         return self
 
     def __exit__(self, *error):
+        self.closing.set()
         self.shutdown()
         self.server_close()
 
@@ -119,14 +129,15 @@ def equal_parts_only():
     return rule
 
 
-def _without_the_condition(method, path, body, headers, keys):
-    """The headers, signed again, since the client's signature covers the condition."""
+def signed_without(names, method, path, body, headers, keys):
+    """The other headers, signed again, since the client's signature covers them all."""
     from botocore.auth import S3SigV4Auth
     from botocore.awsrequest import AWSRequest
     from botocore.credentials import Credentials
 
     request = AWSRequest(method, f"http://{headers['Host']}{path}", headers, body)
-    del request.headers["If-None-Match"]
+    for name in names:
+        del request.headers[name]
     S3SigV4Auth(Credentials(keys["key"], keys["secret"]), "s3", "us-east-1").add_auth(request)
     return dict(request.headers)
 
@@ -137,10 +148,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def relay(self):
         proxy, url, size = self.server, urlsplit(self.path), int(self.headers.get("Content-Length", 0))
+        key = unquote(url.path)[1:].partition("/")[2]
+        query = parse_qs(url.query, keep_blank_values=True)
+        request = Request(self.command, key, query, dict(self.headers), size, self.client_address[1])
+        if gate := proxy.before_body(request):
+            gate.wait()
         if len(body := self.rfile.read(size)) < size:
             return self.hang_up()
-        key = unquote(url.path)[1:].partition("/")[2]
-        request = Request(self.command, key, parse_qs(url.query, keep_blank_values=True), dict(self.headers), size)
         with proxy.lock:
             proxy.requests.append(request)
             fault = proxy.rule(request)
@@ -154,6 +168,10 @@ class _Handler(BaseHTTPRequestHandler):
             status, code = REPLIES.get(fault, fault)
             headers, text = proxy.error(status, code)
             return self.reply(status, [*headers.items(), ("Content-Length", len(text))], text.encode())
+        if fault == "empty_200":
+            return self.reply(200, [("Content-Length", 0)], b"")
+        if fault == "dead":
+            return self.drop_every_packet()
         if fault == "hang":
             with contextlib.suppress(OSError):
                 self.rfile.read(1)  # until the client gives up
@@ -163,7 +181,7 @@ class _Handler(BaseHTTPRequestHandler):
             body = body[: size // 2] + bytes([body[size // 2] ^ 1]) + body[size // 2 + 1 :]
         sent = {name: value for name, value in self.headers.items() if name != "Expect"}
         if fault == "unconditional":
-            sent = _without_the_condition(self.command, self.path, body, sent, proxy.options)
+            sent = signed_without(["If-None-Match"], self.command, self.path, body, sent, proxy.options)
         status, headers, content = proxy.forward(self.command, self.path, body, sent)
         with proxy.lock:
             proxy.after(request)
@@ -182,6 +200,12 @@ class _Handler(BaseHTTPRequestHandler):
                 time.sleep(BLANK_SECONDS / 50)
                 self.wfile.write(b" ")
             return self.wfile.write(content.partition(b"?>")[2])
+        if fault == "trickle":
+            self.reply(status, [*headers, ("Content-Length", size)], content[: len(content) // 2])
+            for at in range(len(content) // 2, len(content)):
+                time.sleep(TRICKLE_SECONDS)
+                self.wfile.write(content[at : at + 1])
+            return None
         if fault == "short_body":
             content, self.close_connection = content[: len(content) // 2], True
         return self.reply(status, [*headers, ("Content-Length", size)], content)
@@ -195,6 +219,16 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(content)
+
+    def drop_every_packet(self):
+        """As if this machine had lost its power. It attaches a filter to the socket, which only Linux can."""
+        so_attach_filter = 26
+        keep_nothing = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))  # BPF's "return 0"
+        self.connection.setsockopt(
+            socket.SOL_SOCKET, so_attach_filter, struct.pack("HP", 1, ctypes.addressof(keep_nothing))
+        )
+        self.server.closing.wait()
+        self.hang_up()
 
     def hang_up(self):
         self.close_connection = True
