@@ -191,8 +191,8 @@ class RetryPolicy:
         return min(self.backoff * 2.0**doublings, MAX_BACKOFF) * random.uniform(0.25, 1)
 
     def _given_up(self, doing: str, error: TransientError, why: str) -> StorageError:
-        """The error to end with. It advises a rerun only where the command is known to be right."""
-        is_reached = self.has_served or isinstance(error, ThrottledError)
+        """The error to end with. It advises a rerun only where this process has reached the store."""
+        is_reached = self._pace.passes > 0 or isinstance(error, ThrottledError)
         remedy = error.remedy
         if is_reached and not isinstance(error, CredentialsError):
             remedy += ", then run the same command again"

@@ -173,8 +173,8 @@ class S3Store(PrefixReader, Writer):
 
     def _parts_rejected(self, path: str) -> UploadGoneError:
         error = UploadGoneError(
-            f"The store rejects the parts of {self.name(path)}. If it demands parts of one size, run `reshard clean` "
-            "there, and convert with the storage option equal_parts=true. Otherwise a rerun writes that file again."
+            f"The store rejects the parts of {self.name(path)}. One that demands parts of one size needs "
+            "equal_parts=true, after `reshard clean`. Otherwise a rerun writes that file again."
         )
         error.path = path
         return error
