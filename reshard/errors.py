@@ -46,7 +46,7 @@ class UnfinishedError(InputError):
 
 
 class StorageError(ReshardError):
-    """The store or the cluster failed. The same command can be run again."""
+    """The store or the cluster failed, or refused. The message says whether the same command can be run again."""
 
     exit_status = 3
 

@@ -59,7 +59,7 @@ def test_write_access_is_tested_before_any_work(model, bucket, proxy):
     proxy.rule = lambda request: "denied" if request.writes else None
     with pytest.raises(StorageError, match=f"Cannot write the target {bucket.url}/out/.*AccessDenied"):
         reshard.convert(model, f"{bucket.url}/out", **settings("hf", dst_options=proxy.options))
-    assert proxy.injected == {"denied": 2}  # the probe's write and its deletion, each tried once
+    assert proxy.injected == {"denied": 3}  # the probe's two writes and its deletion, each tried once
 
 
 def test_a_source_object_overwritten_in_mid_job_stops_it(model, bucket, proxy, tmp_path):
