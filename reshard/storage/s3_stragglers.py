@@ -84,11 +84,18 @@ class Stragglers:
         """Whether it lags, judged by what it has moved so far: so a large request that is dead costs no more."""
         if request.repeats >= REPEATS:
             return False
+        patience = GRACE + SLOWER * self._usual_seconds(request, attempt)
+        return attempt.seconds > patience * 2.0**request.repeats
+
+    def _usual_seconds(self, request: Request, attempt: Attempt) -> float:
+        """How long its peers take to get as far."""
         with self._lock:
             paces = list(self._paces[_kind(request)])
-        usual = statistics.median(paces) if len(paces) >= FEWEST_PEERS else ASSUMED_PACE
-        patience = GRACE + SLOWER * usual * _work(attempt)
-        return attempt.seconds > patience * 2.0**request.repeats
+        if len(paces) >= FEWEST_PEERS:
+            return statistics.median(paces) * _work(attempt)
+        # The assumed pace suits a poor link. An attempt that was faster until it stopped is its own best peer.
+        moving_seconds = attempt.seconds - attempt.idle_seconds
+        return min(ASSUMED_PACE * _work(attempt), ASSUMED_PACE + moving_seconds)
 
     def _give_up(self, request: Request, attempt: Attempt) -> bool:
         """Stop waiting for a slow attempt, if that is safe."""

@@ -109,6 +109,13 @@ def test_an_upload_that_is_stuck_half_way_is_cut_and_never_lands(store, bucket, 
     assert bucket.names() == []
 
 
+def test_a_first_large_upload_that_is_not_answered_is_judged_by_its_own_speed(bucket, proxy, monkeypatch):
+    monkeypatch.setattr("reshard.storage.s3_stragglers.ASSUMED_PACE", 0.5)  # 34 s of patience for these 16 MiB
+    proxy.rule = first(1, "hang")
+    open_store(bucket.url, proxy.options | {"attempts": 1, "stall_timeout": 30}).put("file", DATA * 8)
+    assert bucket.read("file") == DATA * 8
+
+
 def test_an_unanswered_part_is_overtaken_and_may_land_later(store, bucket, proxy):
     late = threading.Event()
     landed = threading.Event()
