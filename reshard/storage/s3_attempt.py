@@ -24,7 +24,7 @@ _RECEIPTS = {
 
 
 @dataclass
-class Request:
+class S3Request:
     method: str  # of botocore's client
     fields: dict[str, Any]
     into: memoryview | None = None  # for the reply's body, which otherwise comes back as bytes
@@ -38,7 +38,7 @@ class Request:
 
 
 class Attempt:
-    def __init__(self, connection: Connection, request: Request) -> None:
+    def __init__(self, connection: Connection, request: S3Request) -> None:
         self.line = Line(connection.limits, is_fresh=request.repeats > 0)
         self.moved = 0  # bytes of a body, either way
         self._moved_at = 0.0

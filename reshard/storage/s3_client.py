@@ -15,7 +15,7 @@ from reshard.storage.certificates import CaBundle
 from reshard.storage.options import merged
 from reshard.storage.redaction import redact, remember
 from reshard.storage.retry import CredentialsError, RetryPolicy, TransientError, certificate_error
-from reshard.storage.s3_attempt import Reply, Request
+from reshard.storage.s3_attempt import Reply, S3Request
 from reshard.storage.s3_connection import CONFIG, Connection
 from reshard.storage.s3_environment import with_environment
 from reshard.storage.s3_errors import DAMAGED, EXPIRED, NEEDS_VIRTUAL_HOST, Refusal
@@ -67,7 +67,7 @@ class S3Client:
 
         A request that `is_damaged` has a wrong checksum on purpose, and is not tried again for that.
         """
-        request = Request(method, fields, into)
+        request = S3Request(method, fields, into)
 
         def attempt() -> Reply:
             connection = self._connection(doing)

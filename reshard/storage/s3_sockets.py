@@ -93,7 +93,7 @@ def _addresses(host: str, port: int) -> list[str]:
     return sorted(families, key=rank)
 
 
-class _Connection(AWSHTTPConnection):  # type: ignore[misc]
+class _HttpConnection(AWSHTTPConnection):  # type: ignore[misc]
     address: str | None = None
 
     def _new_conn(self) -> socket.socket:
@@ -128,12 +128,12 @@ class _Connection(AWSHTTPConnection):  # type: ignore[misc]
         super().request(*arguments, **named)
 
 
-class _TlsConnection(_Connection, AWSHTTPSConnection):  # type: ignore[misc]
+class _HttpsConnection(_HttpConnection, AWSHTTPSConnection):  # type: ignore[misc]
     pass
 
 
 class _HttpPool(AWSHTTPConnectionPool):  # type: ignore[misc]
-    ConnectionCls = _Connection
+    ConnectionCls = _HttpConnection
 
     def _get_conn(self, timeout: float | None = None) -> Any:
         connection = super()._get_conn(timeout)
@@ -150,4 +150,4 @@ class _HttpPool(AWSHTTPConnectionPool):  # type: ignore[misc]
 
 
 class _HttpsPool(_HttpPool, AWSHTTPSConnectionPool):  # type: ignore[misc]
-    ConnectionCls = _TlsConnection
+    ConnectionCls = _HttpsConnection

@@ -13,7 +13,7 @@ import threading
 from collections import defaultdict, deque
 
 from reshard.storage.retry import RetryPolicy, TransientError
-from reshard.storage.s3_attempt import Attempt, Reply, Request
+from reshard.storage.s3_attempt import Attempt, Reply, S3Request
 from reshard.storage.s3_connection import Connection
 from reshard.storage.s3_sockets import shun
 
@@ -37,9 +37,9 @@ class Stragglers:
         self._retry = retry
         self._lock = threading.Lock()
         self._paces = defaultdict[tuple[str, bool], deque[float]](lambda: deque(maxlen=PEERS))
-        self._overtaken: list[tuple[Request, Attempt]] = []
+        self._overtaken: list[tuple[S3Request, Attempt]] = []
 
-    def send(self, connection: Connection, request: Request) -> Reply:
+    def send(self, connection: Connection, request: S3Request) -> Reply:
         """The reply of the first attempt that is not too slow."""
         if request.method in _CHANGES:
             self._outwait(self._earlier_puts(request))
@@ -51,7 +51,7 @@ class Stragglers:
             reply = self._race(connection, request)
         return reply
 
-    def _race(self, connection: Connection, request: Request) -> Reply:
+    def _race(self, connection: Connection, request: S3Request) -> Reply:
         while True:
             attempt = Attempt(connection, request)
             try:
@@ -68,7 +68,7 @@ class Stragglers:
             shun(attempt.line.address)
             request.repeats += 1
 
-    def _watch(self, request: Request, attempt: Attempt) -> bool:
+    def _watch(self, request: S3Request, attempt: Attempt) -> bool:
         """Wait for the attempt to end. False if the request should be made again instead."""
         while not attempt.has_ended(within=POLL):
             self._require_running()
@@ -80,14 +80,14 @@ class Stragglers:
                 return False
         return True
 
-    def _is_slow(self, request: Request, attempt: Attempt) -> bool:
+    def _is_slow(self, request: S3Request, attempt: Attempt) -> bool:
         """Whether it lags, judged by what it has moved so far: so a large request that is dead costs no more."""
         if request.repeats >= REPEATS:
             return False
         patience = GRACE + SLOWER * self._usual_seconds(request, attempt)
         return attempt.seconds > patience * 2.0**request.repeats
 
-    def _usual_seconds(self, request: Request, attempt: Attempt) -> float:
+    def _usual_seconds(self, request: S3Request, attempt: Attempt) -> float:
         """How long its peers take to get as far."""
         with self._lock:
             paces = list(self._paces[_kind(request)])
@@ -97,7 +97,7 @@ class Stragglers:
         moving_seconds = attempt.seconds - attempt.idle_seconds
         return min(ASSUMED_PACE * _work(attempt), ASSUMED_PACE + moving_seconds)
 
-    def _give_up(self, request: Request, attempt: Attempt) -> bool:
+    def _give_up(self, request: S3Request, attempt: Attempt) -> bool:
         """Stop waiting for a slow attempt, if that is safe."""
         if request.method not in _CHANGES:
             attempt.line.cut()
@@ -112,15 +112,15 @@ class Stragglers:
             self._overtaken.append((request, attempt))
         return True
 
-    def _note_pace(self, request: Request, attempt: Attempt) -> None:
+    def _note_pace(self, request: S3Request, attempt: Attempt) -> None:
         with self._lock:
             self._paces[_kind(request)].append(attempt.seconds / _work(attempt))
 
-    def _attempts_of(self, request: Request) -> list[Attempt]:
+    def _attempts_of(self, request: S3Request) -> list[Attempt]:
         with self._lock:
             return [late for of, late in self._overtaken if of is request]
 
-    def _earlier_puts(self, request: Request) -> list[Attempt]:
+    def _earlier_puts(self, request: S3Request) -> list[Attempt]:
         """The overtaken attempts of other requests that could still write this request's object."""
         with self._lock:
             others = [(of, late) for of, late in self._overtaken if of is not request and of.method == "put_object"]
@@ -138,7 +138,7 @@ class Stragglers:
             raise TransientError("the job is stopping")
 
 
-def _kind(request: Request) -> tuple[str, bool]:
+def _kind(request: S3Request) -> tuple[str, bool]:
     """What makes requests peers. A small one's time is latency, and a large one's is bandwidth."""
     return request.method, request.size >= MIB
 
@@ -148,7 +148,7 @@ def _work(attempt: Attempt) -> float:
     return 1 + attempt.moved / MIB
 
 
-def _is_final(request: Request, reply: Reply) -> bool:
+def _is_final(request: S3Request, reply: Reply) -> bool:
     """Whether the reply stays true if an overtaken attempt lands after it. With KMS, each write has its own ETag."""
     if "IfNoneMatch" in request.fields:
         return True
