@@ -1,33 +1,23 @@
 """The projection against real runs: 1, 2 and 4 Ray nodes, on a store with latency and a limit on each connection."""
 
 import functools
-import re
-import threading
 
 from benchmarks import synthetic
 from benchmarks.harness import Bench, Run, convert, timed
 from reshard.api.options import parse
 from reshard.planner.plan import make_plan
-from reshard.planner.projection import Cluster, Rates, project
+from reshard.planner.projection import Cluster, Store, project
 from tests.support.minio import s3_server
 from tests.support.presets import PRESETS
-from tests.support.proxy import FaultProxy, Request
+from tests.support.proxy import FaultProxy
 from tests.support.ray_cluster import grow, ray_cluster
+from tests.support.slow_store import LATENCY, throttled
 
-LATENCY = 0.03
 RATE = 8e6  # bytes a second: low enough for two cores to carry the actors, the proxy and MinIO
+STORE = Store(download_rate=RATE, upload_rate=RATE, read_seconds=LATENCY, write_seconds=LATENCY)
 MEMORY = "128MiB"
 # A layer is just under one unit of such a worker.
 SIZES = {"hidden_size": 512, "num_attention_heads": 8, "intermediate_size": 4608, "vocab_size": 128}
-
-
-def throttle(request: Request) -> threading.Event:
-    """The proxy holds the request until this is set."""
-    wanted = re.search(r"(\d+)-(\d+)", {k.lower(): v for k, v in request.headers.items()}.get("range", ""))
-    seconds = (request.size + (int(wanted[2]) - int(wanted[1]) if wanted else 0)) / RATE
-    passed = threading.Event()
-    threading.Timer(LATENCY + seconds, passed.set).start()
-    return passed
 
 
 def run(bench: Bench) -> None:
@@ -37,7 +27,7 @@ def run(bench: Bench) -> None:
     plan = make_plan(asked.source.open(), asked.target_format(), asked.request, asked.budget)
     with s3_server(bench.scratch / "minio") as server, FaultProxy(server) as proxy, ray_cluster() as cluster:
         bucket = server.new_bucket()
-        proxy.rule = throttle
+        proxy.rule = throttled(RATE)
         flags = ["--executor", "ray", "--memory-per-worker", MEMORY]
         command = convert(bucket.upload(source, "source"), f"{bucket.url}/out", "megatron", *flags, verify="bytes")
 
@@ -49,7 +39,7 @@ def run(bench: Bench) -> None:
             for _ in range(nodes - nodes // 2):
                 grow(cluster)
             bench.interleave({str(nodes): functools.partial(job, nodes)}, rounds=1)
-            projected = project(plan, plan.costs(True), True, Cluster(nodes, 1, 100, Rates(connection=RATE / 1e9)))
+            projected = project(plan, plan.costs(True), True, Cluster(nodes, 1, 100), STORE, STORE)
             bench.figure(f"{nodes} nodes, projected seconds", projected["seconds"])
             bench.figure(
                 f"{nodes} nodes, real seconds", bench.median(str(nodes), lambda run: run["printed"]["seconds"])

@@ -74,8 +74,11 @@ def estimate(result: Estimate) -> Iterator[str]:
 
 def _projection_row(projection: Mapping[str, Any]) -> str:
     cluster = f"{projection['nodes']} nodes of {projection['cpus']} CPUs and {projection['gbit']:g} Gbit/s"
-    time = duration_text(projection["seconds"])
-    return row("time", f"about {time} on {cluster}, bound by {projection['limit']} (projected)")
+    time = f"{duration_text(projection['least_seconds'])} to {duration_text(projection['most_seconds'])}"
+    limit = projection["limit"]
+    if projection["worst_limit"] != limit:
+        limit += f", or at worst by {projection['worst_limit']}"
+    return row("time", f"{time} on {cluster}, bound by {limit} (projected)")
 
 
 def _forward_cost_row(cost: Mapping[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """How a worker's memory is shared out."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from reshard.checkpoint.target import PartLimits
 from reshard.errors import InputError
@@ -11,6 +12,30 @@ LEAST = 16 * MIB
 LEAST_REMOTE = 128 * MIB
 MIN_PART = 5 * MIB  # S3's, for every part of a file but the last
 MAX_PARTS = 10_000
+MOST_WRITERS = 6  # with their readers, they carry what one CPU can
+CONNECTIONS = 4  # that one task may have open
+
+
+class Lanes(NamedTuple):
+    """What one worker has in flight."""
+
+    tasks: int
+    readers: int  # those that may hold a batch of reads
+    writers: int  # those that may hold a unit's outputs
+
+    @classmethod
+    def even(cls, count: int) -> "Lanes":
+        """Every task has all that it needs to itself."""
+        return cls(count, count, count)
+
+    @classmethod
+    def shared(cls, writers: int) -> "Lanes":
+        """An upload takes longer than its reads, and needs no room for them. So fewer tasks read than write."""
+        readers = (2 * writers + 1) // 3
+        return cls(writers + readers, readers, writers)
+
+
+USUAL_LANES = Lanes.even(LANES)
 
 
 @dataclass(frozen=True)

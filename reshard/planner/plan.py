@@ -24,7 +24,7 @@ from reshard.gc import gc_paused
 from reshard.ops.base import Copy
 from reshard.pieces import Box, covered, fills
 from reshard.planner import measures, scans
-from reshard.planner.budget import MIB, Budget
+from reshard.planner.budget import LANES, MIB, MOST_WRITERS, Budget, Lanes
 from reshard.planner.choice import Choice, choose, noted
 from reshard.planner.recipes import Recipes, SharedRecipes
 from reshard.planner.request import Request, with_optimizer
@@ -108,11 +108,44 @@ class Plan:
 
     @functools.cached_property
     def peak_worker_bytes(self) -> int:
+        """The most that a worker holds, whatever the stores."""
         budget = self.budget
-        scratch = max(budget.reads // 2, *(shared.recipe.op.scratch_bytes() for shared in self.recipes.distinct))
-        units = {tuple([part.size for part in unit]) for unit in self.units.outlines}
-        lane = max(sum(sizes) + max(scratch, *sizes) for sizes in units)
-        return budget.runtime + budget.lanes * (lane + budget.reads)
+        lane = max(sum(sizes) + max(self._scratch, *sizes) for sizes in self._part_sizes)
+        peak = budget.runtime + budget.lanes * (lane + budget.reads)
+        for with_copies in (False, True):
+            if shared := self._shared_lanes(with_copies):
+                peak = max(peak, self._bytes_in(shared, with_copies))
+        return peak
+
+    def lanes(self, with_copies: bool) -> Lanes:
+        """As many as a worker's memory holds. `with_copies` is whether a store's client copies what it carries."""
+        return self._shared_lanes(with_copies) or Lanes.even(self.budget.lanes)
+
+    def _shared_lanes(self, with_copies: bool) -> Lanes | None:
+        for writers in range(MOST_WRITERS, LANES, -1):
+            lanes = Lanes.shared(writers)
+            if self._bytes_in(lanes, with_copies) <= self.budget.memory:
+                return lanes
+        return None
+
+    def _bytes_in(self, lanes: Lanes, with_copies: bool) -> int:
+        budget = self.budget
+        reader = budget.reads + self._scratch
+        writer = max(map(sum, self._part_sizes))
+        if with_copies:
+            reader += budget.reads
+            writer += max(writer, budget.outputs)
+        return budget.runtime + lanes.readers * reader + lanes.writers * writer
+
+    @functools.cached_property
+    def _scratch(self) -> int:
+        """What the arithmetic on one batch needs."""
+        return max(self.budget.reads // 2, *(shared.recipe.op.scratch_bytes() for shared in self.recipes.distinct))
+
+    @functools.cached_property
+    def _part_sizes(self) -> set[tuple[int, ...]]:
+        """The sizes of the parts of each kind of unit."""
+        return {tuple([part.size for part in unit]) for unit in self.units.outlines}
 
     def costs(self, thorough: bool) -> Costs:
         with gc_paused():

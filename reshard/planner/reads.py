@@ -19,6 +19,7 @@ from reshard.ops.base import Copy, Op
 from reshard.pieces import Box, Piece, new
 
 GAP = 1024  # bridges the header between two zip records, but never a whole item
+MAX_REQUEST = 20 << 20  # halves a full batch. Smaller requests would meet a store's limit on their number
 MAX_SLACK = 8192  # an item with more than this around its elements holds a larger storage
 
 
@@ -40,6 +41,13 @@ class Range(NamedTuple):
     @property
     def size(self) -> int:
         return self.stop - self.start
+
+    def requests(self) -> list["Range"]:
+        """The equal parts in which it is fetched, side by side."""
+        if self.size <= MAX_REQUEST:
+            return [self]
+        step = math.ceil(self.size / math.ceil(self.size / MAX_REQUEST))
+        return [self._replace(start=at, stop=min(at + step, self.stop)) for at in range(self.start, self.stop, step)]
 
 
 _NOTHING = Range("", "", 0, 0, None)
@@ -86,7 +94,7 @@ class Batch(NamedTuple):
     def cost(self) -> ReadCost:
         """What it reads. For irregular inputs this is the least that it can be."""
         apart = [item.span for item in _every_input(self.moves) if item.irregular]
-        ranges = self.reads + apart
+        ranges = [request for read in self.reads for request in read.requests()] + apart
         return ReadCost(sum(one.size for one in ranges), len(ranges))
 
 

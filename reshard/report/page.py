@@ -154,5 +154,6 @@ def _costs(plan: Result) -> Markup:
         "Memory a worker": f"{plan['peak_worker_bytes'] >> 20} MiB",
     }
     if projected := plan["projection"]:
-        costs[f"Projected on {projected['nodes']} nodes"] = duration_text(projected["seconds"])
+        ends = [duration_text(projected[key]) for key in ("least_seconds", "most_seconds")]
+        costs[f"Projected on {projected['nodes']} nodes"] = " to ".join(ends)
     return section("Costs", table(costs, [costs.values()]))

@@ -63,11 +63,13 @@ class AuditTask(MoveTask):
         file = self.finished[place.path]
         data = data[: max(file.size - place.offset, 0)]  # the file may be cut short
         step = self.budget.reads // 2
-        for at in range(0, len(data), step):
-            expected = data[at : at + step]
-            stored = store.read(place.path, place.offset + at, len(expected), file.version)
-            if not np.array_equal(expected, np.frombuffer(stored, np.uint8)):
-                return False
+        with worker.for_reads.borrowed() as room:
+            for at in range(0, len(data), step):
+                expected = data[at : at + step]
+                [stored] = room.cut([(place.offset + at, len(expected))])
+                store.read_into(place.path, place.offset + at, stored.data, file.version)
+                if not np.array_equal(expected, stored):
+                    return False
         return True
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, Self, TypeVar
 
 from reshard.machine import cores
+from reshard.planner.budget import Lanes
 from reshard.run.mover.worker import Setup, Task, Worker
 
 T = TypeVar("T")
@@ -97,7 +98,7 @@ class Pool:
     def __init__(self, start: Callable[[Setup], Executor]) -> None:
         self._start = start
         self._executor: Executor | None = None
-        self._most_lanes = 0
+        self._most_lanes = Lanes.even(0)
 
     def start(self, setup: Setup) -> Executor:
         if self._executor and self._executor.kept and setup.most_lanes >= self._most_lanes:
@@ -117,8 +118,8 @@ class Pool:
 class LocalExecutor(Executor):
     def __init__(self, setup: Setup, workers: int | None = None) -> None:
         self.workers = workers or default_workers()
-        self._worker = Worker(setup)
-        self._lanes = max(self.workers * setup.lanes, setup.most_lanes)
+        self._worker = Worker(setup, self.workers)
+        self._lanes = max(self.workers * setup.lanes, setup.most_lanes.readers)
         self._threads = ThreadPoolExecutor(self._lanes, "mover")
 
     def work(self, backlog: Backlog) -> Iterator[tuple[Series, list[int], Any]]:

@@ -35,6 +35,7 @@ class Reader(ABC):
     url: str
     side = "checkpoint"  # "source" or "target", for messages
     remote = True  # whether requests are slow enough to be worth overlapping
+    copies_bodies = True  # whether its client may hold a whole copy of what it reads or writes
     _retry: RetryPolicy | None = None  # shared with the stores of its folders
     heads: Mapping[tuple[str, str | None], bytearray] = {}  # files' first bytes that are at hand, by path and version
 

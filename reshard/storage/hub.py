@@ -34,6 +34,8 @@ _URL = re.compile(r"hf://(?P<model>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(pr|conve
 
 
 class HubStore(PrefixReader):
+    copies_bodies = False
+
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         parts = _URL.fullmatch(url)
         if not parts:

@@ -41,6 +41,7 @@ class DiskFileInfo(FileInfo):
 
 class LocalStore(Writer):
     remote = False
+    copies_bodies = False
 
     def __init__(self, path: str) -> None:
         self.url = os.path.abspath(os.path.expanduser(path))

@@ -17,6 +17,8 @@ from reshard.storage.s3_errors import RefusedError
 
 
 class S3Store(PrefixReader, Writer):
+    copies_bodies = False
+
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._bucket, _, folder = url.partition("://")[2].partition("/")
         if not self._bucket:

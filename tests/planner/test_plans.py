@@ -18,6 +18,7 @@ from reshard.pieces import Piece
 from reshard.planner import reads
 from reshard.planner.budget import Budget
 from reshard.planner.plan import make_plan
+from reshard.planner.projection import Cluster, Store, project
 from reshard.storage.local import LocalStore
 from tests.support import plain_model, tiny, weights
 from tests.support.presets import PRESETS
@@ -205,6 +206,37 @@ def test_the_projection_falls_with_nodes_down_to_the_serial_share(tmp_path):
     )
     assert many["serial_seconds"] <= many["seconds"] < few["seconds"] < slow["seconds"]
     assert slow["limit"] == "network"
+    assert all(one["least_seconds"] < one["seconds"] < one["most_seconds"] for one in (few, many, slow))
+
+
+@pytest.fixture(scope="module")
+def projected(tmp_path_factory):
+    """Projects eight layers of DeepSeek-V3, with its read-back, on cluster.yaml's movers."""
+    config = preset(tmp_path_factory.mktemp("deepseek"), "deepseek-v3", num_hidden_layers=8)
+    asked = parse("plan", config, {"to": "megatron", "ep": 8})
+    plan = make_plan(asked.source.open_for_plan(), asked.target_format(), asked.request, asked.budget)
+    costs = plan.costs(thorough=True)
+    return lambda nodes, **stores: project(plan, costs, True, Cluster(nodes, 32, 50), **stores)
+
+
+def test_the_network_bounds_the_shipped_nodes_until_a_new_prefix_does(projected):
+    assert (projected(1)["limit"], projected(1)["worst_limit"]) == ("network", "network")
+    assert (projected(64)["limit"], projected(64)["worst_limit"]) == ("network", "requests")
+
+
+@pytest.mark.parametrize(
+    "trait",
+    [
+        {"upload_rate": 10e6},
+        {"read_seconds": 1},
+        {"write_seconds": 5},
+        {"reads_a_second": 100},
+        {"writes_a_second": 100},
+        {"straggling_share": 0.01, "straggling_seconds": 5},
+    ],
+)
+def test_each_trait_of_a_store_slows_the_projection(trait, projected):
+    assert projected(4, worst=Store(**trait))["most_seconds"] > projected(4, worst=Store())["most_seconds"] + 2
 
 
 @pytest.mark.parametrize("key", ["vocab_size", "intermediate_size"])

@@ -8,6 +8,7 @@ import torch
 
 import reshard
 from reshard.api.options import parse
+from reshard.planner.budget import Lanes
 from reshard.planner.crossings import Crossings
 from reshard.planner.plan import make_plan
 from reshard.run.checks.following import Forecast
@@ -95,7 +96,7 @@ def test_a_real_run_reads_experts_that_are_larger_than_a_part_once(to, tmp_path)
 
 def test_a_pool_starts_again_for_a_plan_that_has_room_for_fewer_lanes():
     pool = Pool(lambda setup: LocalExecutor(setup, 1))
-    two, one = Setup({}, 512 * MIB), Setup({}, 512 * MIB, most_lanes=1)
+    two, one = Setup({}, 512 * MIB), Setup({}, 512 * MIB, most_lanes=Lanes.even(1))
     first = pool.start(two)
     second = pool.start(one)
     assert second is not first and pool.start(two) is second

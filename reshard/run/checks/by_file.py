@@ -20,6 +20,7 @@ from reshard.planner.scans import PartKey
 from reshard.run.checks.headers import PlannedHeader
 from reshard.run.checks.scan import Scanner, Survey, TallyOf, examined
 from reshard.run.executor import Backlog, Series
+from reshard.run.mover.buffers import Buffer
 from reshard.run.mover.stream import Traffic, added, stream
 from reshard.run.mover.worker import Worker
 
@@ -44,19 +45,20 @@ class FileTask:
 
     def run(self, worker: Worker) -> FileRead:
         try:
-            return self._read(worker)
+            version = worker.stores[WRITTEN].version(self.path) if self.early else None
+            with worker.for_reads.borrowed() as room:
+                return self._read(worker, room, version)
         except ReshardError:
             if not self.early:
                 raise
             return FileRead({}, {(self.path, None)}, 0)
 
-    def _read(self, worker: Worker) -> FileRead:
-        version = worker.stores[WRITTEN].version(self.path) if self.early else None
+    def _read(self, worker: Worker, room: Buffer, version: str | None) -> FileRead:
         size = 0
         tallies = []
         as_planned = True
         for batch in self.batches:
-            for want, box, fetch in stream(batch, worker, self.band, Traffic()):
+            for want, box, fetch in stream(batch, worker, room, self.band, Traffic()):
                 if type(want.purpose) is PlannedHeader:
                     as_planned &= want.purpose.matches(box, want.op.apply(box, fetch))
                 else:

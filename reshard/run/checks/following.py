@@ -19,7 +19,7 @@ from reshard.run.checks.scan import Scanner, Survey
 from reshard.run.executor import Backlog
 from reshard.run.mover.stream import Traffic
 from reshard.storage import FileInfo, Reader
-from reshard.storage.parallel import for_each
+from reshard.storage.parallel import Errand, for_each
 
 
 class Follower:
@@ -69,11 +69,13 @@ class Follower:
         """The finished target, and its survey if what was read still holds."""
         if not self._numbers or self._left:
             return self._open(target), None
+        fetching = Errand(target, lambda: for_each(target, target.get, self._forecast.small_files_read)).start()
         files = target.files()
+        small_files = fetching.result()
         if not self._is_unchanged(files):
             return self._open(target), None
         written = self._expected
-        if not self._is_as_forecast(target, files):
+        if not self._is_as_forecast(files, small_files):
             written = self._open(target)
             if _index(written) != _index(self._expected):
                 return written, None
@@ -89,10 +91,9 @@ class Follower:
                     return False
         return True
 
-    def _is_as_forecast(self, target: Reader, files: Mapping[str, FileInfo]) -> bool:
+    def _is_as_forecast(self, files: Mapping[str, FileInfo], small_files: list[bytes | None]) -> bool:
         """Whether opening the target is sure to give what opening the forecast gave."""
         forecast = self._forecast
-        small_files = forecast.small_files_read
         planned = forecast.files().keys() | self._plan.target.entry_files.keys()
         return (
             files.keys() == planned
@@ -100,7 +101,7 @@ class Follower:
             and not forecast.arrays_read
             and self._headers.keys() <= self._numbers.keys()  # so the workers were given every one
             and all(read.as_planned for read in self._reads)
-            and for_each(target, target.get, small_files) == list(small_files.values())
+            and small_files == list(forecast.small_files_read.values())
         )
 
 

@@ -34,8 +34,9 @@ class ScanTask:
 
     def run(self, worker: Worker) -> tuple[dict[Any, Any], Traffic]:
         traffic = Traffic()
-        bands = stream(self.batch, worker, self.band, traffic)
-        return added((want.purpose, self.measure(want, box, fetch)) for want, box, fetch in bands), traffic
+        with worker.for_reads.borrowed() as room:
+            bands = stream(self.batch, worker, room, self.band, traffic)
+            return added((want.purpose, self.measure(want, box, fetch)) for want, box, fetch in bands), traffic
 
 
 class Survey(NamedTuple):

@@ -9,6 +9,7 @@ from reshard import gaps
 from reshard.checkpoint.checkpoint import TARGET, Checkpoint
 from reshard.gaps import Gap
 from reshard.gc import gc_seldom
+from reshard.planner.budget import Lanes
 from reshard.planner.plan import Plan
 from reshard.progress import Progress
 from reshard.run import manifest
@@ -66,7 +67,7 @@ class Context:
     def _workers(self, written: Reader, weights: Reader) -> Iterator[Scanner]:
         plan = self.plan
         stores = plan.source.stores() | {TARGET: written, WRITTEN: weights}
-        executor = self.start(Setup(stores, plan.budget.memory, plan.budget.lanes))
+        executor = self.start(Setup(stores, plan.budget.memory, self._lanes()))
         try:
             self.progress.record(f"Starting {executor.workers} workers")
             with gc_seldom():
@@ -79,6 +80,13 @@ class Context:
             if not executor.kept:
                 with plan.source.store.stopping(), self.target.stopping():
                     executor.close()
+
+    def _lanes(self) -> Lanes:
+        """A disk takes a write so soon that more of them at once would only add memory."""
+        if not self.target.remote:
+            return Lanes.even(self.plan.budget.lanes)
+        stores = (*self.plan.source.stores().values(), self.target)
+        return self.plan.lanes(with_copies=any(store.copies_bodies for store in stores))
 
     def warn(self, warning: str) -> None:
         self.outcome.warnings.append(warning)

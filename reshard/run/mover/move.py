@@ -14,10 +14,11 @@ from reshard.digest import digest, summed
 from reshard.dtypes import Values
 from reshard.ops.base import Copy, Distance, Fetch, Made, Op
 from reshard.pieces import PADDING, Box, Piece, new
-from reshard.planner.budget import Budget
+from reshard.planner.budget import CONNECTIONS, Budget
 from reshard.planner.outlines import Fragment, Place
 from reshard.planner.units import Fill, Output, Unit
-from reshard.run.mover.stream import CONNECTIONS, Traffic, added, stream
+from reshard.run.mover.buffers import Buffer
+from reshard.run.mover.stream import Traffic, added, stream
 from reshard.run.mover.worker import Worker
 from reshard.storage.parallel import overlapped
 
@@ -87,11 +88,15 @@ class MoveTask:
     take_digests: bool
 
     def run(self, worker: Worker) -> Receipt:
+        with worker.for_outputs.borrowed() as room:
+            return self._move(room.cut(map(_offset_and_size, self.unit.outputs)), worker)
+
+    def _move(self, buffers: list[Values], worker: Worker) -> Receipt:
         outputs = self.unit.outputs
-        buffers = worker.buffers("outputs", map(_offset_and_size, outputs))
         traffic = Traffic()
         runs = [defaultdict[Fragment, list[CrcRun]](list) for _ in outputs]
-        digests, source_digests, losses = self._gather(buffers, worker, traffic, runs)
+        with worker.for_reads.borrowed() as room:
+            digests, source_digests, losses = self._gather(buffers, worker, room, traffic, runs)
         crcs = []
         for output, buffer, known_runs in zip(outputs, buffers, runs, strict=True):
             crcs += self._frame(output, buffer, known_runs)
@@ -100,7 +105,7 @@ class MoveTask:
         return Receipt(tags, crcs, digests, source_digests, traffic.bytes, self.unit.write_bytes, requests, losses)
 
     def _gather(
-        self, buffers: list[Values], worker: Worker, traffic: Traffic, runs: Sequence[CrcRuns]
+        self, buffers: list[Values], worker: Worker, room: Buffer, traffic: Traffic, runs: Sequence[CrcRuns]
     ) -> tuple[dict[str, int], dict[str, int], dict[str, Distance]]:
         """Fill the buffers. Each band is checksummed and digested as soon as it is made, while it is in the cache."""
         after = defaultdict[str, int](int)
@@ -108,7 +113,7 @@ class MoveTask:
         losses: list[tuple[str, Distance]] = []
         for batch in self.unit.batches(self.budget):
             spare: dict[tuple[Op, Box], Values] = {}  # scales, which come just after their codes
-            for want, box, fetch in stream(batch, worker, self.budget.band, traffic):
+            for want, box, fetch in stream(batch, worker, room, self.budget.band, traffic):
                 op, _, (number, fill, piece) = want
                 part = piece.part(box)
                 place = _view(buffers[number], fill, part)
@@ -170,9 +175,11 @@ class MoveTask:
         jobs = []
         for output, buffer in zip(self.unit.outputs, buffers, strict=True):
             jobs += [(place, buffer) for place in output.places]
-        # A client may copy each body in flight, and the budget has room for one unit's worth of such copies.
-        room = self.budget.lane - self.budget.reads - self.unit.size
-        at_once = min(CONNECTIONS, room // max(map(len, buffers))) if store.remote else 1
+        at_once = CONNECTIONS if store.remote else 1
+        if store.copies_bodies:  # the budget has room for one unit's worth of such copies
+            spare = self.budget.lane - self.budget.reads - self.unit.size
+            room = min(spare, max(self.unit.size, self.budget.outputs))
+            at_once = min(at_once, room // max(map(len, buffers)))
         return [tag for tag in overlapped(write, jobs, at_once) if tag]
 
 

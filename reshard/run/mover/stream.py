@@ -15,11 +15,12 @@ from reshard.kernels import NAME, NUMPY, copy
 from reshard.ops.base import Copy, Fetch, Ref
 from reshard.pieces import Box
 from reshard.planner import reads
+from reshard.planner.budget import CONNECTIONS
 from reshard.planner.reads import Batch, Input, Range, Want
+from reshard.run.mover.buffers import Buffer
 from reshard.run.mover.worker import Worker
 from reshard.storage.parallel import overlapped
 
-CONNECTIONS = 4
 LEAN = 1 if NAME == NUMPY else 4  # with native kernels, Python's work for a band would take as long as the band
 
 
@@ -33,9 +34,11 @@ class Traffic:
         self.requests += requests
 
 
-def stream(batch: Batch, worker: Worker, band: int, traffic: Traffic) -> Iterator[tuple[Want, Box, Fetch]]:
+def stream(
+    batch: Batch, worker: Worker, room: Buffer, band: int, traffic: Traffic
+) -> Iterator[tuple[Want, Box, Fetch]]:
     """Each band of each move, with the means to fetch what it needs. Valid until the next is taken."""
-    fetched = _FetchedRanges(batch, worker, traffic)
+    fetched = _FetchedRanges(batch, worker, room, traffic)
     for want, inputs in batch.moves:
         op, whole, _ = want
         if type(op) is Copy and whole.size <= band:  # one band of one input, as most of a small expert's are
@@ -77,20 +80,23 @@ def _fetcher(matrices: list[tuple[tuple[str, str], Box, Values]]) -> Fetch:
 class _FetchedRanges:
     """The bytes that a batch reads, which are fetched as this is made."""
 
-    def __init__(self, batch: Batch, worker: Worker, traffic: Traffic) -> None:
+    def __init__(self, batch: Batch, worker: Worker, room: Buffer, traffic: Traffic) -> None:
         self._stores = worker.stores
         self._traffic = traffic
         self._reads = batch.reads
         self._starts = [(read.source, read.path, read.start) for read in batch.reads]
         self._located: dict[Blob, Blob] = {}
-        self._buffers = worker.buffers("reads", ((read.start, read.stop - read.start) for read in batch.reads))
-        traffic.add(sum(map(len, self._buffers)), len(self._buffers))
+        self._buffers = room.cut((read.start, read.size) for read in batch.reads)
+        requests = []
+        for read, buffer in zip(batch.reads, self._buffers, strict=True):
+            requests += [(part, buffer[part.start - read.start : part.stop - read.start]) for part in read.requests()]
+        traffic.add(sum(map(len, self._buffers)), len(requests))
         remote = any(self._stores[read.source].remote for read in batch.reads)
-        overlapped(self._fetch, range(len(batch.reads)), CONNECTIONS if remote else 1)
+        overlapped(self._fetch, requests, CONNECTIONS if remote else 1)
 
-    def _fetch(self, number: int) -> None:
-        read = self._reads[number]
-        self._stores[read.source].read_into(read.path, read.start, self._buffers[number].data, read.version)
+    def _fetch(self, request: tuple[Range, Values]) -> None:
+        read, buffer = request
+        self._stores[read.source].read_into(read.path, read.start, buffer.data, read.version)
 
     def _find(self, wanted: Range) -> tuple[Values, int]:
         """The buffer that holds a range, and the offset in the file at which that buffer starts."""
