@@ -85,7 +85,7 @@ class _FetchedRanges:
         self._traffic = traffic
         self._reads = batch.reads
         self._starts = [(read.source, read.path, read.start) for read in batch.reads]
-        self._located: dict[Blob, Blob] = {}
+        self._locators = {name: torchzip.ItemLocator(store) for name, store in worker.stores.items()}
         self._buffers = room.cut((read.start, read.size) for read in batch.reads)
         requests = []
         for read, buffer in zip(batch.reads, self._buffers, strict=True):
@@ -120,13 +120,9 @@ class _FetchedRanges:
 
     def _locate(self, item: Input) -> Blob:
         """An item's blob, with its header read."""
-        blob = item.blob
-        if blob not in self._located:
-            head = reads.head(item)
-            buffer, start = self._find(head)
-            header = buffer.data[head.start - start : head.stop - start]
-            self._located[blob] = torchzip.locate_item(blob, header, self._stores[item.source].name(blob.path))
-        return self._located[blob]
+        head = reads.head(item)
+        buffer, start = self._find(head)
+        return self._locators[item.source].locate(item.blob, buffer.data[head.start - start : head.stop - start])
 
 
 def added(shares: Iterable[tuple[Any, Any]], sums: dict[Any, Any] | None = None) -> dict[Any, Any]:
