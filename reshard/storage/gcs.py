@@ -11,7 +11,7 @@ from urllib.parse import quote
 from reshard.storage.base import FileInfo
 from reshard.storage.generic import PARTS, Action, FsspecStore, StoredPart
 from reshard.storage.parallel import overlapped
-from reshard.storage.retry import TransientError
+from reshard.storage.retry import CredentialsError
 
 T = TypeVar("T")
 COMPOSE = 32  # the most objects that one request can join
@@ -47,7 +47,7 @@ class GcsStore(FsspecStore):
                 if self._expects_credentials and _is_anonymous(filesystem) and _is_denial(error):
                     filesystem.clear_instance_cache()
                     remedy = "Give every node the credentials that the driver has"
-                    raise TransientError("this process found no Google credentials", remedy) from None
+                    raise CredentialsError("this process found no Google credentials", remedy) from None
                 raise
 
         return super()._do(verb, path, with_credentials, expect)

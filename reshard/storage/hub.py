@@ -31,6 +31,7 @@ from reshard.storage.retry import RetryPolicy, ThrottledError, TransientError, c
 SLICE = 1 << 18  # urllib3 reads into bytes of its own, which stay in the CPU's cache at this size
 RENEW_AFTER = 0.8  # of a link's life. The rest allows for clocks that differ
 _URL = re.compile(r"hf://(?P<model>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<folder>.*))?")
+_NO_MODELS = {"buckets": "a storage bucket", "datasets": "a dataset", "spaces": "a Space"}  # in an owner's place
 
 
 class HubStore(PrefixReader):
@@ -40,6 +41,8 @@ class HubStore(PrefixReader):
         parts = _URL.fullmatch(url)
         if not parts:
             raise InputError(f"{url} names no model. Write hf://org/model, or hf://org/model@revision.")
+        if kind := _NO_MODELS.get(parts["model"].partition("/")[0]):
+            raise InputError(f"{url} names {kind} on the Hub, and reshard reads only its models. Download it first.")
         self._configure(url, parse(options))
         self._model = parts["model"]
         self._links = _links_for(self._token)
@@ -59,7 +62,9 @@ class HubStore(PrefixReader):
         self._retry: RetryPolicy = RetryPolicy.take_from(settings)
         endpoint = settings.pop("endpoint", None) or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
         self._endpoint = endpoint.rstrip("/")
-        self._token = _chosen_token(settings.pop("token", None))
+        given = settings.pop("token", None)
+        self._token = _chosen_token(given)
+        self._may_renew = self._token is not None and not isinstance(given, str)
         self._remember_secrets()
         if settings:
             raise InputError(f"hf:// has no option {next(iter(settings))!r}. It takes token and endpoint.")
@@ -186,11 +191,21 @@ class HubStore(PrefixReader):
             raise ThrottledError("HTTP 503")
         if is_retryable(reply.status_code):
             raise TransientError(f"HTTP {reply.status_code}")
+        if reply.status_code == 401 and self._has_newer_token(reply.request):
+            raise TransientError("HTTP 401 for a token that has been renewed since")
         if reply.status_code >= 300 and not reply.is_redirect:
             raise InputError(
                 f"Cannot {doing}: HTTP {reply.status_code}. Check the name and the revision; "
-                "a private or gated model needs HF_TOKEN."
+                "a private or gated model needs HF_TOKEN, which must not have expired."
             )
+
+    def _has_newer_token(self, refused: requests.PreparedRequest) -> bool:
+        """Ask for the token again. One from OIDC or a browser's login lasts a while, and huggingface_hub renews it."""
+        if not self._may_renew or "Authorization" not in refused.headers:
+            return False
+        self._token = _chosen_token(None) or self._token
+        self._remember_secrets()
+        return refused.headers["Authorization"] != f"Bearer {self._token}"
 
 
 class _UnreachableError(TransientError):
@@ -271,7 +286,10 @@ def _chosen_token(option: object) -> str | None:
 
     if option and isinstance(option, str):
         return checked_secret(option, "The storage option token")
-    token = get_token()
+    try:
+        token = get_token()
+    except Exception as error:  # an OIDC exchange has failed, in any of its client's ways
+        raise StorageError(f"Cannot get a token for the Hub: {redact(str(error)).rstrip('.')}.") from None
     return token and checked_secret(token, "HF_TOKEN, or the token of `hf auth login`,")
 
 

@@ -9,15 +9,21 @@ import secrets
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
 
 from reshard.errors import InputError, StorageError
 from reshard.storage import direct
 from reshard.storage.base import FileInfo, Writer
-from reshard.storage.mounts import BucketMount, bucket_mount
+from reshard.storage.mounts import BucketMount, bucket_mount, unnamed_bucket_mount
+from reshard.storage.retry import RetryPolicy, TransientError
 
+P = ParamSpec("P")
+T = TypeVar("T")
 MAX_FOLDER_DEPTH = 100
 _DRAFT = re.compile(r"(?P<path>.+)\.(?P<upload>[0-9a-f]{12})\.reshard-draft")
 _NOTE = "user.reshard"  # an extended attribute
+# A shared disk gives these when a handle goes stale, a client is evicted or a server restarts.
+_PASSING = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ESHUTDOWN)
 
 
 class DiskFileInfo(FileInfo):
@@ -39,42 +45,61 @@ class DiskFileInfo(FileInfo):
         return f"{self.version}-{self._status_change}"
 
 
+def _retried(method: Callable[Concatenate["LocalStore", P], T]) -> Callable[Concatenate["LocalStore", P], T]:
+    """Run a method again after a fault that may pass. It opens its own handles, and does no harm when repeated."""
+
+    @functools.wraps(method)
+    def retrying(store: "LocalStore", /, *args: P.args, **keywords: P.kwargs) -> T:
+        return store._retry.run(f"use the {store.side} {store.url}", lambda: method(store, *args, **keywords))
+
+    return retrying
+
+
 class LocalStore(Writer):
     remote = False
     copies_bodies = False
 
     def __init__(self, path: str) -> None:
         self.url = os.path.abspath(os.path.expanduser(path))
+        self._retry: RetryPolicy = RetryPolicy()
 
     def child(self, folder: str) -> "LocalStore":
         child = LocalStore(self.name(folder))
         child.side = self.side
+        child._retry = self._retry
         return child
 
     @functools.cached_property
     def _mount(self) -> BucketMount | None:
         return bucket_mount(self.url)
 
+    @_retried
     def check_target(self) -> None:
-        if self._mount:
-            raise InputError(
-                f"{self.url} is in a bucket that {self._mount.program} has mounted, where parts of a file cannot be "
-                f"written in place as on a disk. Give the bucket's own {self._mount.scheme} URL as the target."
-            )
         nearest = self.url
         while not os.path.lexists(nearest):  # a folder made here and removed again might be another job's by then
             nearest = os.path.dirname(nearest)
-        with self._explaining("write", ""), tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
-            file.write(b"\0")
+        with self._explaining("write", ""):
+            if mount := self._mount or unnamed_bucket_mount(nearest):
+                raise InputError(
+                    f"{self.url} is in a bucket that {mount.program} has mounted, where parts of a file cannot be "
+                    f"written in place as on a disk. Give the bucket's own {mount.scheme} URL as the target."
+                )
+            with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+                file.write(b"\0")
 
     def files(self) -> dict[str, FileInfo]:
-        return {path: info for path, info in self._walk() if not _DRAFT.fullmatch(path)}
+        return {path: info for path, info in self._listing() if not _DRAFT.fullmatch(path)}
+
+    @_retried
+    def _listing(self) -> list[tuple[str, FileInfo]]:
+        with self._explaining("list", ""):
+            return list(self._walk())
 
     def _walk(self) -> Iterator[tuple[str, FileInfo]]:
         if os.path.isfile(self.url):
             raise InputError(f"{self.url} is a file. Give the folder of the checkpoint.")
         seen = set()
-        for folder, subfolders, names in os.walk(self.url, followlinks=True):
+        for folder, subfolders, names in os.walk(self.url, onerror=_raise_if_passing, followlinks=True):
             if folder.count("/", len(self.url)) > MAX_FOLDER_DEPTH:
                 raise InputError(f"{self.url} has folders past the limit of {MAX_FOLDER_DEPTH} deep. Move them out.")
             real = os.path.realpath(folder)
@@ -88,6 +113,7 @@ class LocalStore(Writer):
                     status = os.stat(f"{folder}/{name}")
                     yield f"{folder}/{name}"[len(self.url) + 1 :], DiskFileInfo.of(status)
 
+    @_retried
     def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
         gone = None if version is None else self.changed
         with self._explaining("read", path, gone), _opened(self.name(path), os.O_RDONLY) as file:
@@ -101,11 +127,13 @@ class LocalStore(Writer):
             if done < len(buffer):
                 raise self.cut_short(path, offset + done)
 
+    @_retried
     def version(self, path: str) -> str | None:
         with self._explaining("read", path), contextlib.suppress(FileNotFoundError):
             return _version(os.stat(self.name(path)))
         return None
 
+    @_retried
     def get(self, path: str) -> bytes | None:
         with self._explaining("read", path):
             try:
@@ -114,6 +142,7 @@ class LocalStore(Writer):
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
                 return None
 
+    @_retried
     def put(self, path: str, data: bytes | memoryview) -> None:
         if self._mount:  # it may have no rename, and shows a file only once that is closed
             with self._explaining("write", path):
@@ -123,6 +152,7 @@ class LocalStore(Writer):
         with self._drafted(path, data) as draft:
             os.replace(draft, self.name(path))
 
+    @_retried
     def create(self, path: str, data: bytes) -> bool:
         with self._drafted(path, data) as draft:
             try:
@@ -154,6 +184,7 @@ class LocalStore(Writer):
             with contextlib.suppress(OSError):
                 os.unlink(draft)
 
+    @_retried
     def delete(self, path: str) -> None:
         root = os.path.realpath(self.url)
         if os.path.commonpath([root, os.path.realpath(os.path.dirname(self.name(path)))]) != root:
@@ -164,6 +195,7 @@ class LocalStore(Writer):
             while path := os.path.dirname(path):
                 os.rmdir(self.name(path))
 
+    @_retried
     def begin(self, path: str, size: int) -> str:
         """Parts go into a draft, so a file with holes never has its real name, and no other job can write to it."""
         upload = secrets.token_hex(6)
@@ -175,6 +207,7 @@ class LocalStore(Writer):
             _sync_folder(os.path.dirname(draft))
         return upload
 
+    @_retried
     def write_part(self, path: str, upload: str, number: int, offset: int, data: memoryview) -> str:
         with (
             self._explaining("write", path, self.upload_gone),
@@ -185,25 +218,24 @@ class LocalStore(Writer):
             _uncache(file, offset, len(data))
             return str(os.fstat(file).st_ino)
 
+    @_retried
     def finish(self, path: str, upload: str, tags: Sequence[str]) -> None:
         with self._explaining("write", path, self.upload_gone):
-            try:
-                os.replace(self.name(_draft(path, upload)), self.name(path))
-            except FileNotFoundError:
-                if str(os.stat(self.name(path)).st_ino) not in tags:  # otherwise it was moved already
-                    raise
-            _sync_folder(os.path.dirname(self.name(path)))
+            _replace_once(self.name(_draft(path, upload)), self.name(path), tags)
 
     def abort(self, path: str, upload: str) -> None:
         self.delete(_draft(path, upload))
 
+    @_retried
     def open_uploads(self, path: str) -> list[str]:
         folder, name = os.path.split(self.name(path))
         if not os.path.isdir(folder):
             return []
-        drafts = map(_DRAFT.fullmatch, os.listdir(folder))
+        with self._explaining("list", os.path.dirname(path)):
+            drafts = map(_DRAFT.fullmatch, os.listdir(folder))
         return [draft["upload"] for draft in drafts if draft and draft["path"] == name]
 
+    @_retried
     def holds_part(self, path: str, upload: str, size: int, offset: int, tag: str, data: memoryview) -> bool:
         draft = _draft(path, upload)
         with self._explaining("read", path, self.upload_gone):
@@ -211,11 +243,19 @@ class LocalStore(Writer):
         return status.st_size == size and self.read(draft, offset, len(data)) == data
 
     def rename(self, path: str, new_path: str) -> bool:
+        self._move(path, new_path, self._inode(path))
+        return True
+
+    @_retried
+    def _inode(self, path: str) -> str:
+        with self._explaining("read", path):
+            return str(os.stat(self.name(path)).st_ino)
+
+    @_retried
+    def _move(self, path: str, new_path: str, inode: str) -> None:
         with self._explaining("write", new_path):
             _make_folder(os.path.dirname(self.name(new_path)))
-            os.replace(self.name(path), self.name(new_path))
-            _sync_folder(os.path.dirname(self.name(new_path)))
-        return True
+            _replace_once(self.name(path), self.name(new_path), [inode])
 
     def annotate(self, path: str, note: str) -> None:
         if hasattr(os, "setxattr"):
@@ -229,7 +269,7 @@ class LocalStore(Writer):
         return None
 
     def interrupted_writes(self) -> list[tuple[str, str]]:
-        drafts = (_DRAFT.fullmatch(path) for path, _ in self._walk())
+        drafts = (_DRAFT.fullmatch(path) for path, _ in self._listing())
         return [(draft["path"], draft["upload"]) for draft in drafts if draft]
 
     @contextlib.contextmanager
@@ -239,6 +279,9 @@ class LocalStore(Writer):
         except OSError as error:
             if if_missing and isinstance(error, FileNotFoundError):
                 raise if_missing(path) from error
+            if error.errno in _PASSING:
+                fault = f"{error.strerror}, on trying to {verb} {path or 'it'}"
+                raise TransientError(fault, "Check the disk, or its server") from error
             remedy = "Check the path and its permissions"
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 remedy = "Free some space, then run the same command again"
@@ -263,6 +306,22 @@ def _opened(name: str, flags: int) -> Iterator[int]:
         yield file
     finally:
         os.close(file)
+
+
+def _raise_if_passing(error: OSError) -> None:
+    """A folder that is absent or closed to us is left out of a listing. One that failed for a moment must not be."""
+    if error.errno in _PASSING:
+        raise error
+
+
+def _replace_once(name: str, new_name: str, inodes: Sequence[str]) -> None:
+    """Rename a file for good, unless an earlier attempt has done so. It has one of these inodes."""
+    try:
+        os.replace(name, new_name)
+    except FileNotFoundError:
+        if str(os.stat(new_name).st_ino) not in inodes:
+            raise
+    _sync_folder(os.path.dirname(new_name))
 
 
 def _make_folder(name: str) -> None:

@@ -208,3 +208,31 @@ def test_an_endpoint_that_is_no_url_is_refused(hub, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     with pytest.raises(InputError, match="Check HF_ENDPOINT"):
         opened(hub, endpoint="http://127.0.0.1:port")
+
+
+def test_a_token_that_expires_in_mid_job_is_asked_for_again(hub, monkeypatch):
+    hub.token = "the-first-token"
+    monkeypatch.setattr("huggingface_hub.get_token", lambda: hub.token)
+    renewing, fixed = opened(hub), opened(hub, token=hub.token)
+    hub.token = "the-second-token"
+    with pytest.raises(InputError, match=r"HTTP 401.*expired"):  # the option's is not replaced by another
+        fixed.read("model.safetensors", 0, 2)
+    read_all_over(renewing)
+    assert renewing.get("config.json") == b"{}"
+
+
+def test_a_token_that_nothing_renews_is_refused_at_once(hub, monkeypatch):
+    hub.token = "the-first-token"
+    monkeypatch.setattr("huggingface_hub.get_token", lambda: "the-first-token")
+    store = opened(hub)
+    hub.token, hub.requests = "the-second-token", []
+    with pytest.raises(InputError, match="HTTP 401"):
+        store.get("config.json")
+    assert len(hub.requests) == 1
+
+
+@pytest.mark.parametrize("kind", ["buckets", "datasets", "spaces"])
+def test_what_is_no_model_is_refused_by_name(kind, hub):
+    with pytest.raises(InputError, match="reads only its models"):
+        opened(hub, f"hf://{kind}/org/name")
+    assert hub.requests == []

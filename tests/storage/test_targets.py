@@ -71,6 +71,7 @@ def mount(tmp_path, monkeypatch):
         ("mountpoint-s3", "fuse", "s3://"),
         ("s3fs", "fuse.s3fs", "s3://"),
         ("blobfuse2", "fuse", "az://"),
+        ("ossfs", "fuse.ossfs", "s3://"),
     ],
 )
 def test_a_mounted_bucket_is_refused_as_a_target(source, kind, scheme, mount, tmp_path):
@@ -84,6 +85,31 @@ def test_a_mounted_bucket_is_refused_as_a_target(source, kind, scheme, mount, tm
 @pytest.mark.parametrize("kind", ["nfs4", "lustre", "fuse.juicefs"])
 def test_a_shared_disk_is_not(kind, mount):
     assert warnings_of(open_store(mount("server:/s3fs", kind) / "out")) == []
+
+
+def lacking(monkeypatch, call, number):
+    def refuse(*arguments):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, call, refuse)
+
+
+@pytest.mark.parametrize(("call", "number"), [("link", errno.ENOSYS), ("link", errno.EPERM), ("pwrite", errno.EINVAL)])
+def test_a_bucket_that_names_no_program_is_found_by_a_trial(call, number, mount, monkeypatch):
+    (folder := mount("my-models", "fuse")).mkdir()  # as GKE's driver mounts one
+    open_store(folder / "out").check_target()
+    lacking(monkeypatch, call, number)
+    with pytest.raises(InputError, match=r"FUSE \(my-models\) has mounted"):
+        open_store(folder / "out").check_target()
+    assert not list(folder.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["fuse.daos", "fuseblk", "vfat"])
+def test_a_known_disk_needs_no_hard_links(kind, mount, monkeypatch):
+    (folder := mount("disk", kind)).mkdir()
+    lacking(monkeypatch, "link", errno.ENOTSUP)
+    open_store(folder / "out").check_target()
+    assert not list(folder.iterdir())
 
 
 def test_a_mounted_bucket_takes_one_file_without_a_rename_and_is_read(mount, monkeypatch):
