@@ -21,6 +21,10 @@ def sizes(folder):
     return [path.stat().st_size for path in folder.glob("*/__*_0.distcp")]
 
 
+def joins_parts(request):
+    return request.writes and "uploadId" in request.query and "partNumber" not in request.query
+
+
 @pytest.fixture
 def one_file(monkeypatch):
     """A small model fills a file as a large one does."""
@@ -68,11 +72,11 @@ def test_a_bucket_joins_the_parts_and_a_stopped_job_keeps_its_own(tmp_path, one_
     source = plain_model.save(tmp_path / "hf", layers=6)
     reshard.convert(source, tmp_path / "disk", **settings("megatron"))
     options = settings("megatron", dst_options=proxy.options, workers=1)
-    proxy.rule = first(9, "denied", lambda request: request.query.get("partNumber") == ["3"])
+    proxy.rule = first(9, "denied", joins_parts)
     with pytest.raises(StorageError):
         reshard.convert(source, f"{bucket.url}/out", **options)
     proxy.reset()
-    assert reshard.convert(source, f"{bucket.url}/out", **options).resumed_bytes > 5e6
+    assert reshard.convert(source, f"{bucket.url}/out", **options).resumed_bytes > 40e6
     assert digests((bucket, "out")) == digests(tmp_path / "disk")
 
 
