@@ -13,6 +13,9 @@ from reshard.errors import InputError
 from reshard.forward.arguments import KDA_GATES, PATTERN, Args, is_gated
 
 Framework = Literal["transformers", "megatron"]
+# The probes of a layer's attention beyond the prompt.
+FAR = "attention_far"
+REACH = "attention_reach"
 
 
 class Sharding(NamedTuple):
@@ -48,6 +51,7 @@ class Kind:
     transformers_class: str = ""  # a pattern in its name, where kinds share an attribute
     beside: str = ""  # or the result's name for another module of the same layer
     inner: Mapping[str, InnerPaths] = field(default_factory=dict)  # submodules that are compared by themselves
+    windowed: bool = False  # attention whose core a sliding window or a chunk can limit
     parameters: Mapping[str, Sharding] = field(default_factory=dict)  # Megatron's, below the module
     fused_norms: Mapping[str, str] = field(default_factory=dict)  # by the local spec's name, Transformer Engine's
     shifts: Mapping[str, int] = field(default_factory=dict)  # what the other framework adds before it stores a weight
@@ -254,6 +258,7 @@ KINDS = (
         transformers_class="Attention",
         megatron=("self_attention",),
         megatron_class="SelfAttention",
+        windowed=True,
         parameters=_column_parallel("linear_qkv")
         | _row_parallel("linear_proj")
         | _replicated("q_layernorm.weight", "k_layernorm.weight")
@@ -266,6 +271,7 @@ KINDS = (
         transformers=("self_attn",),
         megatron=("self_attention",),
         megatron_class="MLASelfAttention",
+        windowed=True,
         parameters=_LATENT,
         fused_norms={
             "self_attention.q_layernorm.weight": "self_attention.linear_q_up_proj.layer_norm_weight",
@@ -274,6 +280,8 @@ KINDS = (
         used=lambda args: args.get("multi_latent_attention"),
         stand_ins="mla",
     ),
+    Kind("attention at the edge of a window", REACH),
+    Kind("attention at far positions", FAR),
     Kind("gated attention", used=lambda args: args.get("attention_output_gate")),
     Kind(
         "gated attention on more TP ranks than it has KV heads",  # 0.16 cuts the queries for that, and not their gates
@@ -368,7 +376,7 @@ MODULES = (
     "output",
     "score",
 )
-PARTS = {part for kind in KINDS for part in kind.parts}
+PARTS = {FAR, REACH, *(part for kind in KINDS for part in kind.parts)}
 IN_FP32 = ("expert_bias", "score_correction_bias", "tid2eid")  # whatever the precision of the rest
 FUSED_NORMS = _fused_norms()
 FUSABLE = {kind.module for kind in KINDS if any(f"{name}.weight" in FUSED_NORMS for name in kind.megatron)}

@@ -47,6 +47,14 @@ class Precision(NamedTuple):
     products: str | None = None  # what the weights that a factor was folded into are rounded to
 
 
+class LongContext(NamedTuple):
+    """How each layer's attention is probed beyond the prompt."""
+
+    positions: int  # the far rows end at the last of so many
+    rows: int
+    windows: tuple[int, ...]  # the sizes at whose edge it is seen how far attention reaches
+
+
 class RunSpec(NamedTuple):
     """How one side is to be run."""
 
@@ -58,6 +66,7 @@ class RunSpec(NamedTuple):
     ids_in_use: int = 0  # stored rows up to here are compared, even if the config takes them for padding
     mtp_layers: int = 0
     teams: int = 1  # of `ranks` each. They share out each layer's experts, and take dense layers in turn
+    long_context: LongContext | None = None  # known once both sides are open
     unwatched: tuple[str, ...] = ()  # modules that are compared only through the next one
 
     @property
@@ -139,6 +148,14 @@ class RankSurvey:
         self.problems.append(Mismatch(layer, "load", expert, message))
 
 
+class FarRows(NamedTuple):
+    """What a layer's attention makes of a few rows at far positions."""
+
+    positions: list[int]
+    values: Values
+    shrunk: Values | None  # the reference's once more, with its positions two ulps smaller
+
+
 class Trial(NamedTuple):
     """Router logits, and what the reference makes of them."""
 
@@ -162,6 +179,8 @@ class Trace:
     experts: dict[int, Values] = field(default_factory=dict)
     routing: Values | None = None
     trial: Trial | None = None
+    far: FarRows | None = None
+    reach: dict[int, int] = field(default_factory=dict)  # by position, how many tokens the token there attends to
 
 
 class Slab(NamedTuple):

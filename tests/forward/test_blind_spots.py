@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.forward.elsewhere import Elsewhere
-from tests.forward.helpers import LLAMA3, convert, edit, located, open_side
+from tests.forward.helpers import convert, edit, located, open_side
 from tests.support import tiny
 
 pytestmark = pytest.mark.slow
@@ -82,18 +82,14 @@ def test_rows_that_no_tokenizer_names_are_listed(trained, run, tmp_path):
     assert (located(result), result["unexercised"]) == (None, [spare])
 
 
-LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 1.0}
-
-
 @pytest.mark.parametrize(
     ("family", "changes", "words"),
     [
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}, "dynamic RoPE scaling, which starts"),
-        ("llama", {"rope_parameters": LONGROPE | {"original_max_position_embeddings": 512}}, "starts beyond 512"),
-        ("llama", {"rope_parameters": LLAMA3, "max_position_embeddings": 131072}, "llama3 RoPE scaling at"),
+        ("llama", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "queries by position, which neither"),
         ("llama", {"max_position_embeddings": 128}, "context length, which is 128 in the reference and 4096"),
         ("llama", {"attention_dropout": 0.1}, "attention_dropout, which only training uses"),
-        ("mistral", {"sliding_window": 1000}, "sliding window of 1000 tokens"),
+        ("mistral", {"sliding_window": 8192, "max_position_embeddings": 9000}, "sliding window of 8192 tokens"),
+        ("mistral", {"sliding_window": 1000}, None),
         ("mistral", {"sliding_window": 6}, None),
         ("qwen2", {"sliding_window": 1000, "use_sliding_window": False}, None),
     ],

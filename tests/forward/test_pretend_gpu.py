@@ -17,7 +17,7 @@ from reshard.layout import Layout
 from tests.forward import block_kinds
 from tests.forward.helpers import convert, edit, located, open_side, two_ranks
 from tests.forward.installs import overlay, pretend_gpus
-from tests.support import golden, tiny, tiny_vision
+from tests.support import golden, tiny, tiny_vision, weights
 from tests.support.offline import ROOT
 
 pytestmark = pytest.mark.slow
@@ -96,6 +96,18 @@ def test_qwen3_next(ranks, form, run, request, tmp_path):
     assert (located(result), result["device"], result["world_size"]) == (None, "gpu", 2)
     assert result["target"]["spec"].startswith("local" if ranks == "plain" else "Transformer Engine")
     assert result["whole_model"]["all"]["max_error"] < 1e-4
+
+
+@pytest.mark.parametrize("ranks", ["plain", "engine", "newest"])
+@pytest.mark.sample("newest")
+def test_a_long_window_is_probed(ranks, run, request, tmp_path):
+    source = tiny.save(tmp_path / "hf", "gpt_oss", sliding_window=32768)
+    target = convert(source, tmp_path / "out", **two_ranks("gpt_oss"))
+    group = request.getfixturevalue(ranks)
+    assert located(run(source, target, "bf16", on=group)) is None
+    weights.edit_config(source, sliding_window=32767)
+    (mismatch,) = run(source, target, on=group)["mismatches"]
+    assert (mismatch["layer"], mismatch["module"]) == (0, "attention_reach")
 
 
 def test_fused_norms_are_listed_and_their_faults_show_in_the_next_module(engine, run, tmp_path):

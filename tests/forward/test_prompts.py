@@ -59,7 +59,7 @@ def test_the_logit_figures_match_torchs():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("window", "listed"), [(6, False), (64, True)])
-def test_a_window_that_the_prompt_does_not_fill_is_listed(window, listed, run, tmp_path):
-    model = tiny.save(tmp_path / "hf", "mistral", sliding_window=window)
+@pytest.mark.parametrize(("window", "listed"), [(6, False), ((1 << 20) - 1, False), (1 << 20, True)])
+def test_a_window_that_no_probe_fills_is_listed(window, listed, run, tmp_path):
+    model = tiny.save(tmp_path / "hf", "mistral", sliding_window=window, max_position_embeddings=1 << 22)
     assert bool(run(model, model)["unexercised"]) == listed

@@ -4,14 +4,14 @@ import dataclasses
 import time
 from typing import Any
 
-from reshard.forward.driver import accepted, folding, preflight, sizing, tolerance, unseen, vocabulary
+from reshard.forward.driver import accepted, folding, long_context, preflight, sizing, tolerance, unseen, vocabulary
 from reshard.forward.driver.pacing import Log, seldom
 from reshard.forward.driver.result import CheckResult, RunInfo
 from reshard.forward.driver.saved import as_saved
 from reshard.forward.driver.session import Assignment, OpenSide, Session
 from reshard.forward.driver.walk import Noise, Walk
 from reshard.forward.group import Group
-from reshard.forward.records import Mismatch, ModelShape, Precision
+from reshard.forward.records import LongContext, Mismatch, ModelShape, Precision
 from reshard.forward.request import Side
 
 
@@ -35,8 +35,10 @@ def check(group: Group, a: Side, b: Side, dtype: str, prompt: str | None, log: L
 
     reference, target = _open(session, a, b, runs)
     sides = {"reference": reference, "target": target}
+    probes = long_context.plan(*(long_context.Built(opened.side, opened.survey.settings) for opened in sides.values()))
     for role, opened in sides.items():
-        _describe(result, role, opened)
+        opened.call("set_probes", probes)
+        _describe(result, role, opened, probes)
         log(f"{role.capitalize()}: {result.ran[role]}, on {session.device}")
     result.shape = reference.survey.shape
     result.unexercised += unseen.between(reference.survey, target.survey)
@@ -85,7 +87,7 @@ def _open(session: Session, a: Side, b: Side, runs: sizing.RunPair) -> list[Open
     return session.open(Assignment(a, reference_run), target)
 
 
-def _describe(result: CheckResult, role: str, opened: OpenSide) -> None:
+def _describe(result: CheckResult, role: str, opened: OpenSide, probes: LongContext) -> None:
     """Note how a side runs, what it leaves idle, and how its checkpoint does not fit."""
     side = opened.side
     run = opened.run
@@ -95,7 +97,7 @@ def _describe(result: CheckResult, role: str, opened: OpenSide) -> None:
     result.ran[role] = RunInfo(side.format, spec, run.layout, side.layout, run.ranks, run.teams)
     for survey in opened.surveys.values():
         result.unexercised += [f"{note} ({role})" for note in survey.unexercised]
-    result.unexercised += unseen.in_side(side, opened.survey, len(result.prompt.ids))
+    result.unexercised += unseen.in_side(side, opened.survey, len(result.prompt.ids), probes)
     if side.is_megatron and run.layout != side.layout:
         remedy = "; --device cpu may run it" if result.device == "GPU" else ""
         result.unexercised.append(f"the layout {side.layout} ({role}){remedy}")

@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from reshard.forward.modules import MODULES, PARTS, unknown
+from reshard.forward.modules import FAR, MODULES, PARTS, REACH, unknown
 from reshard.forward.records import EMBEDDING, FIRST_BLOCK, PROJECTOR, Errors, Mismatch, layer_of_step
 
 FLOOR = 2e-5  # the frameworks order fp32 sums and compute rotary angles differently; see docs/forward-check.md
@@ -72,10 +72,15 @@ def measures(step: int, errors: Errors, noise: Errors) -> Iterator[Measure]:
     """Every error of a step with its noise, in the order in which a token meets the modules."""
     if strangers := errors.modules.keys() - MODULES:
         raise unknown(f"the module {min(strangers)!r}")
+    has_failed = False
     for module in MODULES:
-        if module in errors.modules:
+        # A probe runs the layer from its start, so after a fault it would only show the same one again.
+        is_echo = has_failed and module in (REACH, FAR)
+        if module in errors.modules and not is_echo:
             detail = errors.details.get(module, "")
-            yield Measure(step, module, None, errors.modules[module], noise.modules.get(module), detail)
+            measure = Measure(step, module, None, errors.modules[module], noise.modules.get(module), detail)
+            has_failed |= not measure.ok
+            yield measure
         if module == "expert":
             yield from _expert_measures(step, errors, noise)
 

@@ -6,11 +6,14 @@ import numpy as np
 
 from reshard.dtypes import Values
 from reshard.forward.logits import relative, root_mean_square, usual_size
-from reshard.forward.modules import FUSABLE
-from reshard.forward.records import UNCHOSEN, Errors, Trace, Trial
+from reshard.forward.modules import FAR, FUSABLE, REACH
+from reshard.forward.records import UNCHOSEN, Errors, FarRows, Trace, Trial
 
 # Each row of these comes from weights of its own, and one wrong row must not be averaged away.
 BY_ROW = ("patch_embedding", "token_routing")
+# Compressed attention has one of these for each group of tokens, and only transformers for a last that is not full.
+BY_GROUP = "indexer_key"
+FAR_LEEWAY = 4  # a far row may be off by this many times what two ulps in its angles do
 GROSS_ERROR = 0.3  # an expert that is this far off may be another one
 
 
@@ -23,10 +26,17 @@ def trace_errors(got: Trace, want: Trace) -> Errors:
     for name in got.modules.keys() & want.modules.keys():
         if name in BY_ROW:
             errors.modules[name], errors.details[name] = _worst_row(got.modules[name], want.modules[name])
+        elif name == BY_GROUP:
+            groups = min(len(got.modules[name]), len(want.modules[name]))
+            errors.modules[name] = _error(got.modules[name][:groups], want.modules[name][:groups])
         else:
             errors.modules[name] = _error(got.modules[name], want.modules[name])
     if got.trial and want.trial:
         errors.modules["routing"], errors.details["routing"] = _routing_error(got.trial, want.trial)
+    if got.far and want.far:
+        errors.modules[FAR], errors.details[FAR] = _far_error(got.far, want.far)
+    if got.reach and want.reach:
+        errors.modules[REACH], errors.details[REACH] = _reach_error(got.reach, want.reach)
     for expert, values in got.experts.items():
         error = _error(values, want.experts[expert])
         errors.experts[expert] = error
@@ -58,6 +68,28 @@ def last_scores(got: Values, want: Values) -> dict[str, Any]:
         size = max(np.abs(want).max(), 1e-30)
         figures = {"max_error": float(gap), "relative_error": float(gap / size)}
     return {"reference": want[-1].tolist(), "target": got[-1].tolist(), **figures}
+
+
+def _far_error(got: FarRows, want: FarRows) -> tuple[float, str]:
+    """What is left of the rows' errors beyond what rounding their angles explains, and a sentence on where."""
+    assert want.shrunk is not None
+    # A row's own figure may be small by chance, so none is allowed less than a nearer one.
+    rounding = np.maximum.accumulate(row_errors(want.shrunk, want.values))
+    errors = row_errors(got.values, want.values)
+    beyond = np.where(np.isfinite(errors), errors - FAR_LEEWAY * rounding, np.inf).clip(min=0)
+    detail = f"It is largest at position {want.positions[beyond.argmax()]:,}: compare the RoPE scalings."
+    return root_mean_square(beyond), detail
+
+
+def _reach_error(got: dict[int, int], want: dict[int, int]) -> tuple[float, str]:
+    """Whether any token attends to more tokens than in the reference, or fewer, and a sentence on the first."""
+    for position, count in want.items():
+        if got[position] != count:
+            return 1.0, (
+                f"The token at position {position:,} attends to {count:,} tokens in the reference, and to "
+                f"{got[position]:,} in the target."
+            )
+    return 0.0, ""
 
 
 def _routing_error(got: Trial, want: Trial) -> tuple[float, str]:

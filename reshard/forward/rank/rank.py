@@ -27,6 +27,7 @@ from reshard.forward.records import (
     FORCED,
     Errors,
     Given,
+    LongContext,
     Machine,
     Mismatch,
     Passes,
@@ -111,6 +112,8 @@ class ForwardRank:
         store = ReadAhead(side.store)
         runner: Runner = framework.runner_class(side)(dataclasses.replace(side, store=store), run, self._device)
         survey = runner.survey()
+        if post.number == 0 and not survey.problems and not survey.unclaimed:
+            survey.problems += runner.judge_index()
         if post.number == 0 and survey.shape.layers:
             survey.settings = hf.language_settings(runner.side)
         self._open = _Open(runner, store, survey, Steps(runner, survey.shape, self._shelf), post)
@@ -128,6 +131,11 @@ class ForwardRank:
         framework = _framework(side)
         self._join(RunSpec(Layout(), 1), side.is_megatron, 0, meeting_point)
         framework.dry_run(side, run, self._device)
+
+    def set_probes(self, long_context: LongContext) -> None:
+        """Say how attention is probed beyond the prompt, before any layer runs."""
+        runner = self._open.runner
+        runner.run = runner.run._replace(long_context=long_context)
 
     def fetch_ahead(self) -> None:
         """Start to fetch the weights of this rank's steps."""

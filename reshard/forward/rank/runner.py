@@ -12,7 +12,7 @@ from reshard.forward.rank.peers import Peers
 from reshard.forward.rank.supply import Intake
 from reshard.forward.rank.tap import Tap
 from reshard.forward.rank.tensors import Tensor, torch_dtype
-from reshard.forward.records import IGNORED, RankSurvey, RunSpec, Sample
+from reshard.forward.records import IGNORED, Mismatch, RankSurvey, RunSpec, Sample
 from reshard.forward.request import Side
 
 Embed = Callable[[Tensor, Tensor], Tensor]  # from token ids and their positions to hidden states
@@ -43,6 +43,10 @@ class Runner(ABC):
     @abstractmethod
     def survey(self) -> RankSurvey:
         """Hold the checkpoint's keys and shapes against the model's. Reads no weights."""
+
+    def judge_index(self) -> list[Mismatch]:
+        """What the framework's loader has against the stored keys, if one rank can ask it and `survey` does not."""
+        return []
 
     def leads(self, step: int) -> bool:
         """Whether this rank's replica runs a layer or a tower's step. The others only serve their experts."""

@@ -84,6 +84,7 @@ class Steps:
         if passes.carried:
             carry = self._state(carried)
             taps.append(self._tap(given.ids, carry, reference=reference, steered=passes.steered))
+            taps[-1].is_compared = not passes.forced
             self._run(step, carry, taps[-1])
         errors = compare.trace_errors(taps[0].seen, reference)
         if not passes.carried or not self._speaks(step):

@@ -37,10 +37,16 @@ class Tap:
         self.picks = picks  # the tokens that the last indexer chose for each, or -1
         self.rerouted = 0
         self.unwatched: tuple[str, ...] = ()
+        self.is_compared = True  # or the pass only carries a state on
         self._reference = reference
         self._forced = forced
         self._jitter = jitter
         self._steered = steered
+
+    @property
+    def is_tracing(self) -> bool:
+        """Whether this is the reference's own pass."""
+        return self._reference is None
 
     def __call__(self, module: str, output: Tensor) -> Tensor:
         if module in self.unwatched:

@@ -1,4 +1,4 @@
-"""Where on disk transformers' in-memory tensors are."""
+"""Where on disk transformers' in-memory tensors are. loader.py holds this against transformers' own rules."""
 
 import re
 from collections.abc import Container, Iterable, Iterator

@@ -1,6 +1,7 @@
 """Run transformers' layers one at a time, and their experts one at a time."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ import torch.distributed as dist
 
 from reshard.forward import configs
 from reshard.forward.rank.ahead import Extents
+from reshard.forward.rank.hf import loader, moe, mtp
 from reshard.forward.rank.hf import model as hf
-from reshard.forward.rank.hf import moe, mtp
+from reshard.forward.rank.hf.long_context import PICKS, HfProber
 from reshard.forward.rank.hf.names import is_tower
 from reshard.forward.rank.hf.supply import HfSupply
 from reshard.forward.rank.hf.views import Renamed, open_weights
@@ -21,10 +23,8 @@ from reshard.forward.rank.peers import Peers
 from reshard.forward.rank.runner import Embed, Head, Runner, next_embeddings, replacing
 from reshard.forward.rank.tap import Tap, watching
 from reshard.forward.rank.tensors import Tensor, first_output
-from reshard.forward.records import EMBEDDING, ModelShape, RankSurvey, RunSpec, Sample, layer_of_step
+from reshard.forward.records import EMBEDDING, Mismatch, ModelShape, RankSurvey, RunSpec, Sample, layer_of_step
 from reshard.forward.request import Side
-
-PICKS = "prev_topk_indices"  # a layer that is given these returns its own too
 
 
 class _LayerCall(NamedTuple):
@@ -78,6 +78,12 @@ class HfRunner(Runner):
                 f"transformers' own epsilon in the latent norms: Megatron's {self.side.latent_norm_epsilon} ran there"
             )
         return survey
+
+    def judge_index(self) -> list[Mismatch]:
+        skipped = self._mtp.keys() | self._rotary_tables  # transformers has no MTP, and makes its own tables
+        shapes = {name: shape for name, shape in self._weights.shapes.items() if name not in skipped}
+        places = loader.by_outer_name(self._supply.places(self._depth), self._model, self._outer)
+        return loader.judge(hf.build_empty(self.side, self.dtype), shapes, places)
 
     def _shape(self) -> ModelShape:
         config = self._model.config
@@ -204,6 +210,11 @@ class HfRunner(Runner):
     def _share(self, layer: int) -> moe.HfExpertShare:
         return moe.HfExpertShare(self.peers, lambda expert: self._supply.holding(self._supply.expert(layer, expert)))
 
+    @functools.cached_property
+    def _prober(self) -> HfProber:
+        assert self.run.long_context is not None
+        return HfProber(self.run.long_context, self._model.model, self._layer_inputs, self.device)
+
     def _run_layer(self, number: int, hidden: Tensor, tap: Tap) -> Tensor:
         layer = self._layers[number]
         first, args, kwargs = self._layer_inputs(inputs_embeds=self._embeddings_like(hidden))[number]
@@ -212,12 +223,10 @@ class HfRunner(Runner):
         if PICKS in kwargs and tap.picks is not None:
             picks = torch.tensor(tap.picks, device=self.device)
             kwargs[PICKS] = picks.where(picks >= 0, picks.amax(1, keepdim=True))[None]
-        with (
-            self._supply.holding(self._supply.dense(number)),
-            watching(tap, layer, "transformers"),
-            moe.watching(tap, layer, self._share(number)),
-        ):
-            output = layer(hidden.view(first.shape), *args, **kwargs)
+        with self._supply.holding(self._supply.dense(number)):
+            self._prober.probe(number, layer, hidden, tap, self.residual_multiplier)
+            with watching(tap, layer, "transformers"), moe.watching(tap, layer, self._share(number)):
+                output = layer(hidden.view(first.shape), *args, **kwargs)
         if isinstance(output, tuple) and output[1] is not None:
             tap.pick(output[1])
         return first_output(output)[0].flatten(1)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from reshard.forward.rank.ahead import Extent
+from reshard.forward.rank.hf.loader import Parts, by_expert
 from reshard.forward.rank.hf.model import HEAD
 from reshard.forward.rank.hf.names import expert_names, is_routed, joined_names, layer_of, stored_name
 from reshard.forward.rank.hf.views import Renamed
@@ -42,6 +43,16 @@ class HfSupply(Supply):
         for name in self._empty:
             for need in self._needs(name, survey.shape.experts):
                 self._claim(name, need, survey)
+
+    def places(self, layers: int) -> dict[str, Parts]:
+        """The stored tensors that fill each of the model's, in so many layers and around them. None may be missing."""
+        places = {}
+        for name, empty in self._empty.items():
+            if name.startswith("mtp.") or (layer_of(name) or 0) >= layers:
+                continue
+            needs = self._needs(name, experts=len(empty) if is_routed(name) else 0)
+            places[name] = by_expert([(need.expert, self._named.origins[str(need.name)]) for need in needs])
+        return places
 
     def holding(self, load: WeightLoad) -> contextlib.AbstractContextManager[None]:
         """The model with a load's tensors. An expert is a stack of one."""

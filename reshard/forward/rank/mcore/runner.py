@@ -1,6 +1,7 @@
 """Run megatron-core's layers one at a time."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from reshard.forward.rank.mcore import groups, hybrid, moe, schedule
 from reshard.forward.rank.mcore import model as mcore
 from reshard.forward.rank.mcore.adapted import AdaptedSource
 from reshard.forward.rank.mcore.dist import DistSource
+from reshard.forward.rank.mcore.long_context import MegatronProber
 from reshard.forward.rank.mcore.ranks import RankSource
 from reshard.forward.rank.mcore.source import Source, list_weights, local_layers
 from reshard.forward.rank.mcore.stand_ins.mla import omits_query_norm
@@ -260,6 +262,11 @@ class MegatronRunner(Runner):
     def _streams(self) -> int:
         return self._args["mhc_num_residual_streams"] if self._args.get("enable_mhc_connections") else 1
 
+    @functools.cached_property
+    def _prober(self) -> MegatronProber:
+        assert self.run.long_context is not None
+        return MegatronProber(self.run.long_context, self._chunks[0], self._mask, self.device)
+
     def _run_layers(self, number: int, hidden: Tensor, tap: Tap) -> Tensor:
         """Run those of Megatron's layers that make one of transformers'."""
         chunk = self._chunks[0]
@@ -268,6 +275,7 @@ class MegatronRunner(Runner):
         with self._supply.holding(self._supply.dense(number)):
             for layer in self._layers[number]:
                 given = {"attention_mask": mask, "rotary_pos_emb": first_output(rotary)}
+                self._prober.probe(number, layer, hidden, tap)
                 mlp = moe.moe_of(layer)
                 with contextlib.ExitStack() as hooks:
                     hooks.enter_context(watching(tap, layer, "megatron"))

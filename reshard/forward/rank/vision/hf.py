@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from reshard.forward.rank.hf import loader
 from reshard.forward.rank.hf import model as hf
 from reshard.forward.rank.hf.runner import HfRunner
 from reshard.forward.rank.hf.views import open_weights
@@ -15,7 +16,7 @@ from reshard.forward.rank.tensors import Tensor
 from reshard.forward.rank.vision.alone import TowerRunner
 from reshard.forward.rank.vision.table import native_network
 from reshard.forward.rank.vision.tower import TowerSteps
-from reshard.forward.records import NO_LANGUAGE_MODEL, RankSurvey, RunSpec
+from reshard.forward.records import NO_LANGUAGE_MODEL, Mismatch, RankSurvey, RunSpec
 from reshard.forward.request import Side
 
 
@@ -67,6 +68,9 @@ class HfTowerRunner(TowerRunner):
         survey = RankSurvey(NO_LANGUAGE_MODEL, [], "transformers", self._weights.precision, whole_bytes=0)
         survey.unclaimed = set(self._weights.shapes)
         return self._tower.survey(survey)
+
+    def judge_index(self) -> list[Mismatch]:
+        return loader.judge(hf.build_empty(self.side, self.dtype), self._weights.shapes, places={})
 
     def look(self, step: int, hidden: Tensor, tap: Tap) -> None:
         self._tower.step(step, hidden, tap)
