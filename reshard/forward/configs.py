@@ -14,7 +14,7 @@ class TowerKind(enum.Enum):
     ALONE = enum.auto()  # an InternViT with no language model
     LLAVA = enum.auto()  # an InternViT before a language model, which Megatron builds from its own layers
     WHOLE = enum.auto()  # any other before a language model. Some loader keeps it whole on each rank
-    IDLE = enum.auto()  # only the language model is run, for an eval
+    IDLE = enum.auto()  # only the language model is run
 
 
 class ModelType(NamedTuple):
@@ -32,7 +32,6 @@ class ModelType(NamedTuple):
     interleaved_mrope: bool = False  # M-RoPE gives the frequencies to the three axes in turn
     averages_streams: bool = False  # its hyper-connections end in a mean, and only Megatron's MTP layers have any
     clamped: bool = False  # its MLP clamps its activations, whether or not the config names a limit
-    whole_only: bool = False  # the check cannot take its layers apart, so it has an eval and no forward check
 
 
 _QWEN3_VL = ModelType(TowerKind.WHOLE, mrope_sections=(24, 20, 20), interleaved_mrope=True)
@@ -41,7 +40,7 @@ MODEL_TYPES = {
     "deepseek_v4": ModelType(renamed=True),
     "ernie4_5_moe": ModelType(renamed=True),
     "exaone_moe": ModelType(renamed=True),
-    "gemma4": ModelType(TowerKind.IDLE, whole_only=True),
+    "gemma4": ModelType(TowerKind.IDLE),
     "glm5_next": ModelType(TowerKind.WHOLE, renamed=True, averages_streams=True),
     "gpt_oss": ModelType(fused_experts=True, clamped=True),
     "granitemoe": ModelType(fused_experts=True),
@@ -54,8 +53,8 @@ MODEL_TYPES = {
     "kimi_k25": ModelType(TowerKind.WHOLE, moonshot=True),
     "llama4": ModelType(TowerKind.WHOLE),
     "mimo_v2_flash": ModelType(renamed=True),
-    "minimax_m3_vl": ModelType(TowerKind.IDLE, whole_only=True),
-    "muse_spark": ModelType(TowerKind.IDLE, whole_only=True),
+    "minimax_m3_vl": ModelType(TowerKind.IDLE, renamed=True),
+    "muse_spark": ModelType(TowerKind.IDLE),
     "nemotron_h": ModelType(renamed=True),
     "qwen2_5_vl": ModelType(TowerKind.WHOLE, mrope_sections=(16, 24, 24)),
     "qwen3_5": _QWEN3_5,
@@ -65,7 +64,7 @@ MODEL_TYPES = {
     "qwen3_next": ModelType(zero_centred=True),
     "qwen3_vl": _QWEN3_VL,
     "qwen3_vl_moe": _QWEN3_VL._replace(fused_experts=True, experts_by_input=True),
-    "qwen4_exp": ModelType(TowerKind.IDLE, whole_only=True),
+    "qwen4_exp": ModelType(TowerKind.IDLE),
 }
 
 _LANGUAGE_PARTS = ("text_config", "llm_config")

@@ -35,7 +35,7 @@ class InnerPaths(NamedTuple):
     """Where each framework keeps a part of a module."""
 
     transformers: str
-    megatron: str
+    megatron: str = ""  # none, in a kind that megatron-core lacks
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Kind:
     """One kind of block: where each framework keeps it, how TP cuts it, and what it needs in order to run."""
 
     title: str
-    module: str = ""  # the result's name for its output
+    module: str = ""  # the result's name for its output. With none, it is compared through what follows it
     parts: tuple[str, ...] = ()  # what else is compared on the way to that output
     transformers: tuple[str, ...] = ()  # the attributes of a layer that may hold it
     megatron: tuple[str, ...] = ()
@@ -93,11 +93,10 @@ def _norm(module: str, transformers: str, megatron: str = "", beside: str = "") 
     )
 
 
-def _streams(module: str, transformers: str, *parts: str, beside: str = "") -> Kind:
+def _streams(module: str, transformers: str, beside: str = "") -> Kind:
     return Kind(
         "hyper-connections",
         module,
-        parts,
         transformers=(transformers,),
         megatron=("hyper_connection",),
         beside=beside,
@@ -105,6 +104,18 @@ def _streams(module: str, transformers: str, *parts: str, beside: str = "") -> K
         used=lambda args: args.get("enable_mhc_connections"),
         since=(0, 21),
     )
+
+
+def _gated_streams(module: str, transformers: str, gates: str) -> Kind:
+    """Qwen4's hyper-connections hold the norm, and their gates for writing back are compared as `gates`."""
+    inner = {gates: InnerPaths("block_inject_weight")}
+    return Kind("gated hyper-connections", module, transformers=(transformers,), inner=inner)
+
+
+def _indexed(title: str, transformers_class: str, norm: str) -> Kind:
+    """Attention that only transformers has, whose indexer norms its queries and its keys."""
+    inner = {"indexer_query": InnerPaths(f"indexer.q_{norm}"), "indexer_key": InnerPaths(f"indexer.k_{norm}")}
+    return Kind(title, "attention", transformers=("self_attn",), transformers_class=transformers_class, inner=inner)
 
 
 def _has(letters: str, variant: str = "") -> Callable[[Args], bool]:
@@ -161,7 +172,9 @@ _MAMBA_CONV = Sharding(0, lambda args: _mamba_sections(args)[1:4])
 # In the order that a token meets them, so that the first to differ is the cause.
 KINDS = (
     Kind("an MTP layer's input", "mtp_projection"),
+    Kind("a table of n-grams", "ngram_embedding", transformers=("ple",)),
     _streams("attention_streams", "attn_hc"),
+    _gated_streams("attention_norm", "attn_hyper_connection", "attention_streams"),
     _norm("attention_norm", "input_layernorm", "input_layernorm"),
     _norm("attention_norm", "norm", "norm"),
     Kind(
@@ -217,6 +230,8 @@ KINDS = (
         config={"transformer_impl": "transformer_engine"},  # it only asserts that
         stand_ins="csa",
     ),
+    _indexed("MiniMax sparse attention", "MiniMaxM3VLAttention", "norm"),
+    _indexed("Qwen sparse attention", "Qwen4ExpTextAttention", "layernorm"),
     Kind(
         "Kimi delta attention",
         "linear_attention",
@@ -312,10 +327,15 @@ KINDS = (
     Kind("zero-centred norms", used=lambda args: args.get("layernorm_zero_centered_gamma"), stand_ins="norm"),
     # Gemma and Beam norm each branch's output too, which megatron-core has no module for.
     _norm("attention_output_norm", "post_attention_layernorm", beside="mlp_output_norm"),
-    _streams("mlp_streams", "ffn_hc", "attention_residual", beside="mlp"),
+    Kind("a gated residual add", "attention_residual", transformers=("post_attention_residual_gate",)),
+    _streams("mlp_streams", "ffn_hc", beside="mlp"),
+    _gated_streams("mlp_norm", "mlp_hyper_connection", "mlp_streams"),
     _norm("mlp_norm", "post_attention_layernorm", "pre_mlp_layernorm"),
     _norm("mlp_norm", "pre_feedforward_layernorm"),
     _norm("mlp_norm", "norm", "pre_mlp_layernorm", beside="mlp"),
+    # Gemma 4 has its router and experts in the layer itself, beside a dense MLP, and norms around each.
+    _norm("experts_norm", "pre_feedforward_layernorm_2"),
+    Kind("experts beside a dense MLP", transformers=("router", "experts")),
     Kind(
         "a mixture of experts",
         "mlp",
@@ -338,7 +358,10 @@ KINDS = (
         parameters=_mlp(),
         fused_norms={"pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight"},
     ),
+    _norm("dense_output_norm", "post_feedforward_layernorm_1"),
+    _norm("experts_output_norm", "post_feedforward_layernorm_2"),
     _norm("mlp_output_norm", "post_feedforward_layernorm"),
+    Kind("a gated residual add", transformers=("post_feedforward_residual_gate",)),
     Kind("a layer", "residual"),
     Kind("an MTP layer's output", "mtp_norm"),
 )
@@ -425,7 +448,7 @@ def children(layer: Any, framework: Framework) -> dict[str, Kind]:
     present = {kind.module for kind in rows.values()}
     present |= {_usual(kinds).module for kinds in candidates.values()}
     for name, kinds in candidates.items():
-        rows[name] = next((kind for kind in kinds if kind.beside in present), _usual(kinds))
+        rows[name] = next((kind for kind in kinds if kind.beside and kind.beside in present), _usual(kinds))
     return rows
 
 

@@ -21,7 +21,10 @@ TO_MEGATRON = {
 }
 # megatron-core has no modules for these.
 TO_HF = {
-    "gemma3_text": "norms after each branch",
+    "gemma4": "norms after each branch, experts beside a dense MLP",
+    "minimax_m3_vl": "sparse attention over blocks",
+    "muse_spark": "gated residual adds, a norm inside the experts",
+    "qwen4_exp": "a table of n-grams, gated hyper-connections",
 }
 FAMILIES = TO_MEGATRON | TO_HF
 

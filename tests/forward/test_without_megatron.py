@@ -12,12 +12,14 @@ from reshard.api import _forward
 from reshard.errors import InputError
 from reshard.forward.driver.data import Document
 from reshard.forward.driver.evaluate import Settings, evaluate
+from reshard.forward.rank.hf import lookups
+from reshard.forward.rank.prompts import make_prompt
 from tests.forward.helpers import edit, located, open_side
-from tests.support import peers
+from tests.support import peers, weights
 
 pytestmark = pytest.mark.slow
-BY_LAYER = ["olmoe", "minimax_m2", "mimo_v2_flash", "beam", "gemma3_text", "ernie4_5_moe", "exaone_moe"]
-WHOLE_ONLY = ["qwen4_exp", "minimax_m3_vl", "muse_spark", "gemma4"]
+TEXT_ONLY = ["olmoe", "minimax_m2", "mimo_v2_flash", "beam", "gemma3_text", "ernie4_5_moe", "exaone_moe"]
+WITH_TOWERS = ["qwen4_exp", "minimax_m3_vl", "muse_spark", "gemma4"]
 IDS = [5, 17, 3, 42, 8, 23, 11, 30, 9, 14, 27, 6]
 
 
@@ -36,11 +38,11 @@ def loss_of(model, folder):
     return reshard.eval(model, data, executor="local").loss
 
 
-@pytest.mark.parametrize("family", BY_LAYER + WHOLE_ONLY)
+@pytest.mark.parametrize("family", TEXT_ONLY + WITH_TOWERS)
 @pytest.mark.sample("olmoe", "qwen4_exp")
 def test_eval_gives_the_loss_of_transformers(family, tmp_path):
     source = twin(family, tmp_path)
-    auto = transformers.AutoModelForImageTextToText if family in WHOLE_ONLY else transformers.AutoModelForCausalLM
+    auto = transformers.AutoModelForImageTextToText if family in WITH_TOWERS else transformers.AutoModelForCausalLM
     model = auto.from_pretrained(source, dtype=torch.float32, experts_implementation="eager")
     ids = torch.tensor([IDS])
     with torch.no_grad():
@@ -48,7 +50,7 @@ def test_eval_gives_the_loss_of_transformers(family, tmp_path):
     assert loss_of(source, tmp_path) == pytest.approx(float(wanted), abs=1e-4)
 
 
-@pytest.mark.parametrize("family", BY_LAYER)
+@pytest.mark.parametrize("family", TEXT_ONLY + WITH_TOWERS)
 @pytest.mark.sample("olmoe", "gemma3_text")
 def test_a_conversion_to_hugging_face_passes(family, tmp_path):
     done = reshard.convert(twin(family, tmp_path), tmp_path / "out", "hf", verify="forward", executor="local")
@@ -74,18 +76,118 @@ def test_a_planted_fault_is_located(family, tensor, place, run, tmp_path):
     assert located(run(twin(family, tmp_path / "a"), damaged)) == place
 
 
-@pytest.mark.parametrize("family", WHOLE_ONLY)
-def test_layers_that_the_check_cannot_take_apart_are_refused_with_nothing_written(family, tmp_path):
-    with pytest.raises(InputError, match=f"does not know the layers of {family}"):
-        reshard.convert(twin(family, tmp_path), tmp_path / "out", "hf", verify="forward", executor="local")
-    assert not (tmp_path / "out").exists()
+@pytest.mark.parametrize(
+    ("family", "tensor", "place"),
+    [
+        ("gemma4", "layers.1.experts.down_proj", (1, "expert", 0)),
+        ("gemma4", "layers.0.router.scale", (0, "router", None)),
+        ("gemma4", "layers.0.router.per_expert_scale", (0, "routing", None)),
+        ("gemma4", "layers.1.mlp.up_proj.weight", (1, "mlp", None)),
+        ("gemma4", "layers.0.pre_feedforward_layernorm_2.weight", (0, "experts_norm", None)),
+        ("gemma4", "layers.0.post_feedforward_layernorm_1.weight", (0, "dense_output_norm", None)),
+        ("gemma4", "layers.0.post_feedforward_layernorm_2.weight", (0, "experts_output_norm", None)),
+        ("minimax_m3_vl", "layers.1.self_attn.index_q_proj.weight", (1, "indexer_query", None)),
+        ("minimax_m3_vl", "layers.1.self_attn.index_k_norm.weight", (1, "indexer_key", None)),
+        ("minimax_m3_vl", "layers.1.block_sparse_moe.experts.2.w3.weight", (1, "expert", 2)),
+        ("minimax_m3_vl", "layers.1.block_sparse_moe.shared_experts.up_proj.weight", (1, "shared_expert", None)),
+        ("muse_spark", "layers.0.post_attention_residual_gate.gate", (0, "attention_residual", None)),
+        ("muse_spark", "layers.1.post_feedforward_residual_gate.gate", (1, "residual", None)),
+        ("muse_spark", "layers.1.mlp.experts.post_expert_norm.weight", (1, "expert", 0)),
+        ("muse_spark", "layers.1.mlp.pre_expert_proj.weight", (1, "mlp", None)),
+        ("qwen4_exp", "ngram_embedding.shard_3.weight", (1, "ngram_embedding", None)),
+        ("qwen4_exp", "layer_multipliers", (1, "ngram_embedding", None)),
+        ("qwen4_exp", "layers.0.attn_hyper_connection.block_inject_weight.weight", (0, "attention_streams", None)),
+        ("qwen4_exp", "layers.2.mlp_hyper_connection.input_mix_weight_up.weight", (2, "mlp_norm", None)),
+        ("qwen4_exp", "layers.2.self_attn.indexer.k_layernorm.weight", (2, "indexer_key", None)),
+        ("qwen4_exp", "hyper_connection_mixer.hc_norm.weight", (None, "final_norm", None)),
+    ],
+    ids=lambda value: value[1] if isinstance(value, tuple) else value.rpartition(".")[0] or value,
+)
+def test_a_planted_fault_is_located_behind_a_tower(family, tensor, place, run, tmp_path):
+    def roll(tensors):
+        (key,) = [key for key in tensors if key.endswith(tensor) and "language_model" in key]
+        tensors[key] = tensors[key].roll(1, 0)
+
+    damaged = edit(twin(family, tmp_path / "b"), roll)
+    assert located(run(twin(family, tmp_path / "a"), damaged)) == place
+
+
+@pytest.mark.parametrize("family", WITH_TOWERS)
+def test_the_layers_one_by_one_give_the_logits_of_transformers(family, run, tmp_path):
+    """Both sides would share a mistake in how they are run, but it would change what another last norm does."""
+
+    def roll(tensors):
+        (key,) = [key for key in tensors if key.endswith(("model.norm.weight", "mixer.hc_norm.weight"))]
+        tensors[key] = tensors[key].roll(1, 0)
+
+    a = twin(family, tmp_path / "a")
+    b = edit(twin(family, tmp_path / "b"), roll)
+    ids = torch.tensor([make_prompt([open_side(a)], None).ids])
+    with torch.no_grad():
+        gaps = (peers.model(a)(ids).logits - peers.model(b)(ids).logits).abs()
+    errors = run(a, b)["whole_model"]["all"]
+    assert [errors["mean_error"], errors["max_error"]] == pytest.approx([gaps.mean().item(), gaps.max().item()], 1e-4)
+
+
+@pytest.mark.parametrize("family", WITH_TOWERS)
+@pytest.mark.sample("qwen4_exp")
+def test_a_run_in_bf16_passes_and_lists_the_tower(family, run, tmp_path):
+    source = twin(family, tmp_path)
+    result = run(source, source, "bf16")
+    assert (located(result), result["flags"]) == (None, [])
+    assert any("tower" in note for note in result["unexercised"])
+
+
+def cut_table(folder, parts):
+    """Store Qwen4's n-gram table in so many shards, or with none as one tensor."""
+
+    def cut(tensors):
+        shards = sorted(key for key in tensors if ".shard_" in key)
+        table = torch.cat([tensors.pop(key) for key in shards])
+        stem = shards[0].removesuffix("shard_0.weight")
+        if not parts:
+            tensors[f"{stem}weight"] = table
+            return
+        tensors.update({f"{stem}shard_{number}.weight": rows for number, rows in enumerate(table.chunk(parts))})
+
+    text = weights.config(folder)["text_config"]
+    weights.edit_config(folder, text_config=text | {"split_ngram_parts": parts or 1})
+    return edit(folder, cut)
+
+
+@pytest.mark.parametrize("parts", [0, 7])
+def test_the_same_ngrams_in_other_shards_pass(parts, run, tmp_path):
+    result = run(twin("qwen4_exp", tmp_path / "a"), cut_table(twin("qwen4_exp", tmp_path / "b"), parts))
+    assert (located(result), result["whole_model"]["all"]["max_error"]) == (None, 0)
+    assert any("n-gram tables" in note for note in result["unexercised"])
+
+
+def test_a_table_inside_a_layer_fetches_only_the_rows_that_are_looked_up():
+    layers = torch.nn.ModuleList([torch.nn.ModuleDict({"table": torch.nn.Embedding(1 << 40, 1, device="meta")})])
+    loads = []
+
+    def fetch(load):
+        loads.append(load)
+        return {load.names[0]: torch.tensor(load.picked)[:, None]}
+
+    ids = torch.tensor([[7, 1 << 39], [7, 3]])
+    with lookups.on_demand(lookups.tables_in(layers), fetch):
+        assert torch.equal(layers[0]["table"](ids)[..., 0], ids)
+    assert [(load.names, load.picked) for load in loads] == [(("model.layers.0.table.weight",), (3, 7, 1 << 39))]
+
+
+def test_a_cap_on_the_logits_that_differs_is_found(run, tmp_path):
+    changed = twin("gemma4", tmp_path / "b")
+    text = weights.config(changed)["text_config"]
+    weights.edit_config(changed, text_config=text | {"final_logit_softcapping": 5.0})
+    assert located(run(twin("gemma4", tmp_path / "a"), changed)) == (None, "output", None)
 
 
 def test_eval_refuses_a_whole_model_that_lacks_a_tensor(group, tmp_path):
     source = twin("gemma4", tmp_path)
     side = open_side(source)
     edit(source, lambda tensors: tensors.pop("model.language_model.norm.weight"))
-    with pytest.raises(InputError, match=r"does not load\. transformers reports missing keys"):
+    with pytest.raises(InputError, match=r"does not load\. 'model.norm.weight' is missing"):
         evaluate(group, side, [Document("a test", ids=IDS)], Settings(side.layout), print)
 
 

@@ -1,7 +1,7 @@
 """Refuse what would stop a forward check before any weight is read, so that a conversion can ask before it writes."""
 
 from reshard.errors import InputError
-from reshard.forward import configs, modules
+from reshard.forward import configs
 from reshard.forward.adapters.read import read_adapter
 from reshard.forward.driver import accepted, sizing
 from reshard.forward.driver.pacing import Log
@@ -21,8 +21,6 @@ def require_checkable(side: Side, other_format: str, prompt: str | None) -> None
     """Refuse a side that, by its config and its headers, cannot be compared with one of the other format."""
     config = side.config
     formats = {side.format, other_format}
-    if configs.model_type(config).whole_only:
-        raise modules.unknown(f"the layers of {config['model_type']}")
     if "nanotron" in formats and (configs.has_tower(config) or configs.is_classifier(config)):
         raise InputError("The forward check runs nanotron's language models only. Use --verify bytes.")
     if configs.has_tower(config) and configs.is_classifier(config):

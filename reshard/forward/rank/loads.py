@@ -16,6 +16,7 @@ class WeightLoad(NamedTuple):
     chunk: int = 0  # of a Megatron rank's virtual stages
     expert: int | None = None  # where each of those tensors holds all experts
     rows: range | None = None  # of this rank's share of a table
+    picked: tuple[int, ...] = ()  # or those rows of a table that the prompt looks up
 
 
 class Kept:

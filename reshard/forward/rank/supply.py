@@ -30,6 +30,8 @@ class Intake:
         """Note a weight that has just arrived if its values are odd."""
         if self._rounding:  # the reference's own pass has seen it
             return
+        if not tensor.is_floating_point():  # such as the multipliers of a hash, which are meant to be large
+            return
         kind = oddity(tensor)
         is_unused_slab = kind == "zero" and first_row > 0  # of tokens that training never met
         if kind and not is_unused_slab:
@@ -40,7 +42,7 @@ class Intake:
 
     def round(self, name: str, tensor: Tensor) -> None:
         """When noise is being measured, have a weight lose what it would in the target."""
-        if self._rounding:
+        if self._rounding and tensor.is_floating_point():
             plus_one = self._export_adds_one and name.endswith(("norm.weight", "norm_weight"))
             round_like(tensor, name, self._rounding, plus_one)
 

@@ -115,6 +115,8 @@ def watching(tap: Tap, layer: Any, framework: Framework) -> Iterator[None]:
     """Tap each module of a layer, and record the parts of it that its row names."""
     with contextlib.ExitStack() as hooks:
         for path, kind in children(layer, framework).items():
+            if not kind.module:
+                continue
             module = layer.get_submodule(path)
             watch = partial(_watch, tap, kind.module, framework)
             hooks.enter_context(module.register_forward_hook(watch, prepend=True))

@@ -1,6 +1,7 @@
 """transformers' own model for a config. Nothing that a checkpoint names is imported or downloaded."""
 
 import copy
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,7 +11,7 @@ from reshard.errors import InputError, some
 from reshard.forward import configs, modules
 from reshard.forward.rank.hf import mtp
 from reshard.forward.rank.hf.weights import Tensors
-from reshard.forward.rank.runner import LoadError
+from reshard.forward.rank.runner import LoadError, replacing
 from reshard.forward.rank.tensors import Tensor
 from reshard.forward.request import Side
 
@@ -18,6 +19,8 @@ HEAD = "lm_head.weight"
 # These would bring in code or kernels from elsewhere, or a quantiser: our weights arrive dequantised.
 _DROPPED = ("auto_map", "quantization_config", "architectures", "transformers_weights", "model_type")
 _KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager"}
+# A decoder's embedding and its last norm. Qwen4's norm is inside the module that merges its streams.
+_ENDS = (("embed_tokens", "norm"), ("embeddings", "norm_f"), ("embed_tokens", "hyper_connection_mixer"))
 
 
 def read_config(side: Side) -> Any:
@@ -69,7 +72,7 @@ def build_empty(side: Side, dtype: Any, mtp_layers: int = 0) -> Any:
         config.tie_word_embeddings = False
     with torch.device("meta"):
         model = auto.from_config(config, dtype=dtype, **_KERNELS).eval()
-    if not configs.is_tower(side.config) and not configs.model_type(side.config).whole_only:
+    if not configs.is_tower(side.config):
         _require_known(decoder(model))
     return model
 
@@ -111,7 +114,11 @@ def decoder(model: Any) -> Any:
 
 def ends(body: Any) -> tuple[str, str]:
     """The attributes that hold a decoder's embedding and its last norm."""
-    return ("embeddings", "norm_f") if hasattr(body, "norm_f") else ("embed_tokens", "norm")
+    return next((names for names in _ENDS if hasattr(body, names[1])), _ENDS[0])
+
+
+def experts_per_token(config: Any) -> int:
+    return int(getattr(config, "num_experts_per_tok", None) or config.top_k_experts)
 
 
 def load_pretrained(empty: Any, weights: Tensors, skipped: set[str], dtype: Any, device: Any) -> Any:
@@ -153,8 +160,10 @@ def set_latent_epsilon(model: Any, epsilon: float | None) -> bool:
 
 def _require_known(body: Any) -> None:
     """Refuse a decoder with a parameter or a module that the check has no row for."""
+    table, norm = ends(body)
     for name in body.state_dict():
-        if not name.startswith(("layers.", "hc_head.")) and name.removesuffix(".weight") not in ends(body):
+        is_inside = name.startswith(("layers.", "hc_head.")) or (name.startswith(f"{norm}.") and name.count(".") > 1)
+        if not is_inside and name not in (f"{table}.weight", f"{norm}.weight"):
             raise modules.unknown(f"the parameter {name!r} of {type(body).__name__}")
     for layer in body.layers:
         modules.children(layer, "transformers")
@@ -168,10 +177,24 @@ class _Headed(torch.nn.Module):  # type: ignore[misc]
         self.model = decoder(outer)
         self.lm_head = outer.score if hasattr(outer, "score") else outer.lm_head
         self.config = copy.copy(self.model.config)
-        self.config.tie_word_embeddings = outer.config.tie_word_embeddings
+        self.config.tie_word_embeddings = getattr(outer.config, "tie_word_embeddings", False)
+        self._logits = self.lm_head.forward if hasattr(outer, "score") else partial(_outer_logits, outer)
 
     def forward(self, **inputs: Tensor) -> Any:
-        return SimpleNamespace(logits=self.lm_head(self.model(**inputs).last_hidden_state))
+        return SimpleNamespace(logits=self._logits(self.model(**inputs).last_hidden_state))
+
+
+def _outer_logits(outer: Any, states: Tensor) -> Tensor:
+    """What the whole model makes of its decoder's last states. It may scale or cap the head's output."""
+    with replacing(outer.model, "forward", lambda *args, **kwargs: _BodyOutput([states])):
+        return outer(inputs_embeds=states).logits
+
+
+class _BodyOutput(list[Tensor]):
+    """A body's output that has only its last hidden states, by their position or by their name."""
+
+    def __getattr__(self, name: str) -> Tensor | None:
+        return self[0] if name == "last_hidden_state" else None
 
 
 class _Lazy:

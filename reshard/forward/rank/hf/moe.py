@@ -31,6 +31,11 @@ def router_of(layer: Any) -> Any:
     return getattr(mlp, "router", getattr(mlp, "gate", None))
 
 
+def expert_count(layer: Any) -> int:
+    router = router_of(layer)
+    return 0 if router is None else len(_matrix(router))
+
+
 @contextlib.contextmanager
 def watching(tap: Tap, layer: Any, share: HfExpertShare) -> Iterator[None]:
     """Tap a layer's router and experts, if it has any. Other ranks `serve` their shares of the experts meanwhile."""
@@ -56,8 +61,7 @@ def serve(layer: Any, share: HfExpertShare, device: Any) -> None:
 
 def experts_of(layer: Any, peers: Peers) -> range:
     """Those of a layer's experts that this rank runs. Neighbours usually lie together in the files."""
-    router = router_of(layer)
-    count = 0 if router is None else len(router.weight)
+    count = expert_count(layer)
     return range(count * peers.replica // peers.replicas, count * (peers.replica + 1) // peers.replicas)
 
 
@@ -85,7 +89,15 @@ def _gives_a_table(output: Any) -> bool:
     return len(output) == 2
 
 
+def _matrix(router: Any) -> Tensor:
+    """The weight of a router's one linear map, which may be a module of its own."""
+    return getattr(router, "proj", router).weight
+
+
 def _mlp(layer: Any) -> Any:
+    """The module that holds a layer's router and experts, if it has any. That may be the layer itself."""
+    if hasattr(layer, "experts"):
+        return layer
     return next(getattr(layer, name) for name in MLPS if hasattr(layer, name))
 
 
@@ -95,7 +107,7 @@ def _lead(layer: Any, share: HfExpertShare, tap: Tap, hidden: Tensor, *args: Ten
     rows = torch.arange(len(hidden), device=hidden.device)
     if not routing:  # Llama 4 gives each expert every token, already weighted: as zeros, if it was not chosen
         (rows,) = torch.where(hidden.any(1))
-        tokens = len(hidden) // len(router_of(layer).weight)
+        tokens = len(hidden) // expert_count(layer)
         routing = [(rows // tokens)[:, None]]
     sent = share.peers.from_first([hidden[rows], tap.probes(hidden), *routing], hidden.device)
     total, sketches = _run_share(layer, share, *sent)
@@ -112,7 +124,7 @@ def _run_share(
     """
     experts = _mlp(layer).experts
     total = torch.zeros_like(hidden)
-    sketches = torch.zeros(len(router_of(layer).weight), len(probes), SKETCH, device=hidden.device)
+    sketches = torch.zeros(expert_count(layer), len(probes), SKETCH, device=hidden.device)
     for expert in experts_of(layer, share.peers):
         tokens, slots = torch.where(chosen == expert)
         to_the_only_expert = []
@@ -135,7 +147,7 @@ def _watch_router(tap: Tap, router: Any, args: Any, output: Any) -> Any:
     def choose(logits: Tensor) -> Tensor:
         rest = [tap.table(router.tid2eid, len(logits))] if hasattr(router, "tid2eid") else args[1:]
         with _GivenLogits(logits):
-            return spread(router.forward(logits.new_zeros(1, router.weight.shape[1]), *rest))
+            return spread(router.forward(logits.new_zeros(1, _matrix(router).shape[1]), *rest))
 
     logits = output[1] if _gives_a_table(output) else output[0]
     return gather(tap.route(logits, spread(output), choose), output)

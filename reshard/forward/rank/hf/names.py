@@ -1,5 +1,6 @@
 """Where on disk transformers' in-memory tensors are. loader.py holds this against transformers' own rules."""
 
+import itertools
 import re
 from collections.abc import Container, Iterable, Iterator
 
@@ -14,6 +15,12 @@ _ONE_BY_ONE = {
     "down_proj": (("down_proj",), ("w2",)),
     "up_proj": (("up_proj",),),
 }
+# By a part of a tensor's name: what stands there in each of the tensors that it may be stored as, top to bottom.
+_JOINED = {
+    ".conv1d.": (".q_conv1d.", ".k_conv1d.", ".v_conv1d."),
+    ".gate_up_proj.": (".gate_proj.", ".up_proj."),
+}
+_TOWERS = re.compile(r"(model\.)?(vis|audio|embed_(vision|audio)|mm_projector|multi_modal_projector|patch_merge_mlp)")
 
 
 def stored_name(name: str, stored: Container[str]) -> str | None:
@@ -30,10 +37,13 @@ def expert_names(name: str, expert: int, stored: Container[str]) -> list[str]:
 
 
 def joined_names(name: str, stored: Container[str]) -> list[str]:
-    """The tensors that make a convolution which is stored as those of q, k and v. Empty if any is missing."""
-    if ".conv1d." not in name:
-        return []
-    return _all_stored((name.replace(".conv1d.", f".{letter}_conv1d.") for letter in "qkv"), stored)
+    """The tensors that make one which is stored in parts, top to bottom. Empty if there are none."""
+    for whole, parts in _JOINED.items():
+        if whole in name:
+            return _all_stored((name.replace(whole, part) for part in parts), stored)
+    module, _, leaf = name.rpartition(".")
+    shards = (stored_name(f"{module}.shard_{number}.{leaf}", stored) for number in itertools.count())
+    return [str(shard) for shard in itertools.takewhile(bool, shards)]
 
 
 def _all_stored(names: Iterable[str], stored: Container[str]) -> list[str]:
@@ -50,8 +60,13 @@ def is_routed(name: str) -> bool:
     return ".experts." in name
 
 
+def is_stack(name: str) -> bool:
+    """Whether a tensor of the model has a part for each expert. A norm that all experts share has not."""
+    return name.rpartition(".")[0].endswith(".experts")
+
+
 def is_tower(name: str) -> bool:
-    return bool(re.match(r"(model\.)?(vis|mm_projector|multi_modal_projector)", name))
+    return bool(_TOWERS.match(name))
 
 
 def layer_of(name: str) -> int | None:

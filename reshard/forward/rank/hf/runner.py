@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ from reshard.forward.rank.tap import Tap, watching
 from reshard.forward.rank.tensors import Tensor, first_output
 from reshard.forward.records import EMBEDDING, Mismatch, ModelShape, RankSurvey, RunSpec, Sample, layer_of_step
 from reshard.forward.request import Side
+
+NGRAM_IDS = "ple_input_ids"  # a body that is given embeddings without these searches its whole table for them
 
 
 class _LayerCall(NamedTuple):
@@ -89,15 +92,14 @@ class HfRunner(Runner):
         config = self._model.config
         experts_by_layer = {}
         for number, layer in enumerate(self._layers):
-            router = moe.router_of(layer)
-            if router is not None:
-                experts_by_layer[number] = len(router.weight)
+            if count := moe.expert_count(layer):
+                experts_by_layer[number] = count
         return ModelShape(
             layers=self._depth,
             hidden_size=config.hidden_size,
             vocabulary=config.vocab_size,
             experts=max(experts_by_layer.values(), default=0),
-            experts_per_token=config.num_experts_per_tok if experts_by_layer else 0,
+            experts_per_token=hf.experts_per_token(config) if experts_by_layer else 0,
             moe_layers=tuple(number for number in experts_by_layer if number < self._depth),
             labels=getattr(self._outer, "num_labels", 0),
             mtp_layers=self.run.mtp_layers,
@@ -167,7 +169,7 @@ class HfRunner(Runner):
             return self._run_layer(number, hidden, tap)
         around = self._model.mtp[number - self._depth]
         with self._supply.holding(self._supply.around_mtp(number - self._depth)):
-            embeddings = next_embeddings(hidden, len(self._norm.weight))
+            embeddings = next_embeddings(hidden, self._model.config.hidden_size)
             hidden = tap("mtp_projection", around.before(embeddings, hidden))
             for inner in self._inner_layers(number):
                 hidden = self._run_layer(inner, hidden, tap)
@@ -187,7 +189,7 @@ class HfRunner(Runner):
                 self._without_layers(lambda *args, **kwargs: streams),
                 self._norm.register_forward_hook(lambda _, __, normed: tap("final_norm", normed)),
             ):
-                self._body_output = self._model.model(inputs_embeds=inputs)
+                self._body_output = self._run_body(inputs_embeds=inputs)
             return self._body_output.last_hidden_state[0]
 
         with self._supply.holding(self._supply.ends()):
@@ -205,7 +207,7 @@ class HfRunner(Runner):
             yield logits
 
     def _embeddings_like(self, hidden: Tensor) -> Tensor:
-        return hidden[None, :, : len(self._norm.weight)]
+        return hidden[None, :, : self._model.config.hidden_size]
 
     def _share(self, layer: int) -> moe.HfExpertShare:
         return moe.HfExpertShare(self.peers, lambda expert: self._supply.holding(self._supply.expert(layer, expert)))
@@ -218,12 +220,12 @@ class HfRunner(Runner):
     def _run_layer(self, number: int, hidden: Tensor, tap: Tap) -> Tensor:
         layer = self._layers[number]
         first, args, kwargs = self._layer_inputs(inputs_embeds=self._embeddings_like(hidden))[number]
-        if "input_ids" in kwargs:
-            kwargs["input_ids"] = torch.tensor([tap.ids], device=self.device)
+        for name in kwargs.keys() & {"input_ids", NGRAM_IDS}:
+            kwargs[name] = torch.tensor([tap.ids], device=self.device)
         if PICKS in kwargs and tap.picks is not None:
             picks = torch.tensor(tap.picks, device=self.device)
             kwargs[PICKS] = picks.where(picks >= 0, picks.amax(1, keepdim=True))[None]
-        with self._supply.holding(self._supply.dense(number)):
+        with self._supply.holding(self._supply.dense(number)), self._supply.looking_up():
             self._prober.probe(number, layer, hidden, tap, self.residual_multiplier)
             with watching(tap, layer, "transformers"), moe.watching(tap, layer, self._share(number)):
                 output = layer(hidden.view(first.shape), *args, **kwargs)
@@ -250,8 +252,15 @@ class HfRunner(Runner):
         with self._without_layers(note), contextlib.ExitStack() as skipped:
             for end in filter(None, (self._norm, getattr(self._model.model, "hc_head", None))):
                 skipped.enter_context(replacing(end, "forward", lambda hidden: hidden))
-            self._model.model(**inputs)
+            self._run_body(**inputs)
         return calls
+
+    def _run_body(self, **inputs: Tensor) -> Any:
+        """Run the decoder around its layers. Any ids that it would pass on to them are zeros."""
+        body = self._model.model
+        if "inputs_embeds" in inputs and NGRAM_IDS in inspect.signature(body.forward).parameters:
+            inputs[NGRAM_IDS] = torch.zeros(inputs["inputs_embeds"].shape[:2], dtype=torch.long, device=self.device)
+        return body(**inputs)
 
     @contextlib.contextmanager
     def _without_layers(self, stand_in: Callable[..., Tensor]) -> Iterator[None]:

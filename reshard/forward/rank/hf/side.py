@@ -5,7 +5,6 @@ from typing import Any
 from reshard.forward import configs
 from reshard.forward.rank.hf import model as hf
 from reshard.forward.rank.hf.runner import HfRunner
-from reshard.forward.rank.hf.whole import WholeOnlyRunner
 from reshard.forward.rank.runner import Runner
 from reshard.forward.rank.tensors import torch_dtype
 from reshard.forward.rank.vision.hf import HfTowerRunner, HfVisionRunner
@@ -14,8 +13,6 @@ from reshard.forward.request import Side
 
 
 def runner_class(side: Side) -> type[Runner]:
-    if configs.model_type(side.config).whole_only:
-        return WholeOnlyRunner
     if configs.is_tower(side.config):
         return HfTowerRunner
     return HfVisionRunner if configs.has_tower(side.config) else HfRunner

@@ -2,13 +2,15 @@
 
 import collections
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from reshard.forward.rank.ahead import Extent
+from reshard.forward.rank.hf import lookups
 from reshard.forward.rank.hf.loader import Parts, by_expert
 from reshard.forward.rank.hf.model import HEAD
-from reshard.forward.rank.hf.names import expert_names, is_routed, joined_names, layer_of, stored_name
+from reshard.forward.rank.hf.names import expert_names, is_routed, is_stack, joined_names, layer_of, stored_name
 from reshard.forward.rank.hf.views import Renamed
 from reshard.forward.rank.hf.weights import WHOLE, TensorPart
 from reshard.forward.rank.loads import WeightLoad
@@ -35,14 +37,18 @@ class HfSupply(Supply):
         self._table = table
         self._empty = dict(model.state_dict())
         self._by_layer: dict[int | None, list[str]] = collections.defaultdict(list)
+        self._lookups = lookups.tables_in(model.model.layers)
         for name in self._empty:
-            self._by_layer[layer_of(name)].append(name)
+            if name not in self._lookups:
+                self._by_layer[layer_of(name)].append(name)
 
     def claim(self, survey: RankSurvey) -> None:
         """Strike what the model needs off the survey's unclaimed tensors, and note what is missing or misshapen."""
         for name in self._empty:
             for need in self._needs(name, survey.shape.experts):
                 self._claim(name, need, survey)
+        if self._lookups:
+            survey.unexercised.append("the rows of the n-gram tables that the prompt does not look up")
 
     def places(self, layers: int) -> dict[str, Parts]:
         """The stored tensors that fill each of the model's, in so many layers and around them. None may be missing."""
@@ -50,7 +56,7 @@ class HfSupply(Supply):
         for name, empty in self._empty.items():
             if name.startswith("mtp.") or (layer_of(name) or 0) >= layers:
                 continue
-            needs = self._needs(name, experts=len(empty) if is_routed(name) else 0)
+            needs = self._needs(name, experts=len(empty) if is_stack(name) else 0)
             places[name] = by_expert([(need.expert, self._named.origins[str(need.name)]) for need in needs])
         return places
 
@@ -58,8 +64,12 @@ class HfSupply(Supply):
         """The model with a load's tensors. An expert is a stack of one."""
         tensors = self.weights(load)
         if load.expert is not None:
-            tensors = {name: tensor[None] for name, tensor in tensors.items()}
+            tensors = {name: tensor[None] if is_stack(name) else tensor for name, tensor in tensors.items()}
         return holding(self._model, tensors.items())
+
+    def looking_up(self) -> contextlib.AbstractContextManager[None]:
+        """The model with any tables inside its layers, which no other load holds."""
+        return lookups.on_demand(self._lookups, self.weights)
 
     def embedding(self, rows: range) -> WeightLoad:
         return WeightLoad((self._table,), rows=rows)
@@ -89,7 +99,7 @@ class HfSupply(Supply):
         shape = tuple(self._empty[name].shape)
         if whole := self._stored(name):
             return [_NeededTensor(whole, shape)]
-        if not is_routed(name) or len(shape) != 3:
+        if not is_stack(name) or len(shape) != 3:
             return _stacked(joined_names(name, self._named.shapes), shape)
         needs = []
         for expert in range(experts):
@@ -119,17 +129,22 @@ class HfSupply(Supply):
     def _empties(self, load: WeightLoad) -> dict[str, Tensor]:
         empties = {name: self._empty[name] for name in load.names}
         if load.expert is not None:
-            return {name: empty[0] for name, empty in empties.items()}
-        if load.rows is not None:
-            return {name: empty[: len(load.rows)] for name, empty in empties.items()}
+            return {name: empty[0] if is_stack(name) else empty for name, empty in empties.items()}
+        if rows := load.rows or load.picked:
+            return {name: empty[: len(rows)] for name, empty in empties.items()}
         return empties
 
     def _parts(self, name: str, load: WeightLoad) -> list[tuple[str, TensorPart]]:
         """The stored tensors that make a load's part of one of the model's, top to bottom."""
-        if whole := self._stored(name):
-            return [(whole, TensorPart(load.expert, load.rows))]
         stored = self._named.shapes
-        names = joined_names(name, stored) if load.expert is None else expert_names(name, load.expert, stored)
+        expert = load.expert if is_stack(name) else None
+        whole = self._stored(name)
+        if load.picked:
+            names = [whole] if whole else joined_names(name, stored)
+            return lookups.locate(load.picked, {piece: stored[piece][0] for piece in names})
+        if whole:
+            return [(whole, TensorPart(expert, load.rows))]
+        names = joined_names(name, stored) if expert is None else expert_names(name, expert, stored)
         return [(piece, WHOLE) for piece in names]
 
     def _extents(self, load: WeightLoad) -> Iterator[Extent]:
@@ -143,12 +158,17 @@ class HfSupply(Supply):
             pieces = out.chunk(len(parts)) if len(parts) > 1 else [out]
             for (stored, part), piece in zip(parts, pieces, strict=True):
                 self._named.read(stored, piece, part)
-                first_row = load.rows.start if load.rows else 0
+                first_row = part.rows.start if part.rows else 0
                 self.intake.flag(self._named.origins[stored], piece, layer_of(name), load.expert, first_row)
 
 
 def _stacked(parts: list[str], shape: tuple[int, ...], expert: int | None = None) -> list[_NeededTensor]:
-    """Equal parts that make this shape, one above the other. With none, the tensor is missing."""
+    """Parts that make this shape, one above the other, as torch.chunk cuts it. With none, the tensor is missing."""
     if not parts:
         return [_NeededTensor(None, shape, expert)]
-    return [_NeededTensor(part, (shape[0] // len(parts), *shape[1:]), expert) for part in parts]
+    longest = math.ceil(shape[0] / len(parts))
+    needs = []
+    for number, part in enumerate(parts):
+        left = max(0, shape[0] - number * longest)
+        needs.append(_NeededTensor(part, (min(longest, left), *shape[1:]), expert))
+    return needs
