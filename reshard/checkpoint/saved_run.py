@@ -30,6 +30,11 @@ class SavedRun(NamedTuple):
         return "num_layers" in self.args
 
     @property
+    def drops_extra_state(self) -> bool:
+        """Whether it leaves the modules' empty _extra_state out of a torch_dist save, and asks for none in a load."""
+        return bool(self.args.get("ckpt_drop_redundant_extra_state"))
+
+    @property
     def saver(self) -> Saver:
         if "_target_" in self.args:
             return Saver.BRIDGE

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 
 import pytest
@@ -15,9 +16,9 @@ from reshard.forward.driver.evaluate import Settings, evaluate
 from reshard.forward.rank.hf import model as hf
 from reshard.layout import Layout
 from tests.forward import block_kinds
-from tests.forward.helpers import convert, edit, located, open_side, two_ranks
+from tests.forward.helpers import convert, edit, located, open_side, two_ranks, without_flag
 from tests.forward.installs import overlay, pretend_gpus
-from tests.support import golden, tiny, tiny_vision, weights
+from tests.support import golden, runs, tiny, tiny_vision, weights
 from tests.support.offline import ROOT
 
 pytestmark = pytest.mark.slow
@@ -125,6 +126,23 @@ def test_a_checkpoint_for_the_local_spec_runs_beside_the_engine(engine, run, tmp
     assert (located(result), result["target"]["spec"], result["unexercised"]) == (None, "local spec", [])
 
 
+@pytest.mark.parametrize(("impl", "spec"), [("transformer_engine", "Transformer Engine spec"), ("local", "local spec")])
+def test_a_save_that_drops_its_extra_state_runs_with_the_spec_that_saved_it(impl, spec, engine, run, tmp_path):
+    source = tiny.save(tmp_path / "hf", "llama")
+    target = convert(source, tmp_path / "out")
+    path = runs.iteration(target) / ".metadata"
+    index = pickle.loads(path.read_bytes())
+    index.state_dict_metadata = {key: entry for key, entry in index.state_dict_metadata.items() if "_extra" not in key}
+    index.storage_data = {item: place for item, place in index.storage_data.items() if "_extra" not in item.fqn}
+    path.write_bytes(pickle.dumps(index))
+    assert located(run(source, target, on=engine)) == (None, "load", None)
+
+    side = open_side(runs.edit_args(target, carried=True, ckpt_drop_redundant_extra_state=True, transformer_impl=impl))
+    result = run(source, side, on=engine)
+    assert (located(result), result["target"]["spec"]) == (None, spec)
+    assert located(run(source, without_flag(side, "--ckpt-drop-redundant-extra-state"), on=engine))[1] == "load"
+
+
 def test_eval(engine, mixtral):
     with torch.no_grad():
         want = float(tiny.build("mixtral")(IDS, labels=IDS).loss)
@@ -158,9 +176,9 @@ def test_memory_is_counted_on_the_gpu_and_on_the_host(plain, mixtral, run, reque
     request.addfinalizer(lambda: plant(plain, "free_memory", 70 * GIB, 8 * GIB))
     source, target = map(open_side, mixtral)
     plant(plain, "free_memory", 1000, 8 * GIB)
-    runs = sizing.plan_pair(source, target, "fp32", plain.capacity())
+    pair = sizing.plan_pair(source, target, "fp32", plain.capacity())
     with pytest.raises(InputError, match=r"the GPU of .* has 0.0 GiB free\. Use --device cpu"):
-        preflight.require_room(preflight.dry_run(plain, source, target, runs, print)[0], target, runs[1])
+        preflight.require_room(preflight.dry_run(plain, source, target, pair, print)[0], target, pair[1])
 
     plant(plain, "free_memory", 70 * GIB, 1000)
     assert run(source, source, on=plain)["whole_model"]["all"]["max_error"] == 0

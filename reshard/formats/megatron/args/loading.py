@@ -52,7 +52,10 @@ def _storage_args(checkpoint: Checkpoint) -> dict[str, Any]:
     ckpt_format = "torch" if checkpoint.format == "megatron-legacy" else "torch_dist"
     te = checkpoint.details.layer_spec != "local"
     grouped = te and checkpoint.details.experts != "sequential" and bool(checkpoint.model.arch.moe_layers)
-    return storage_args(dtype, ckpt_format, te, grouped)
+    args = storage_args(dtype, ckpt_format, te, grouped)
+    if ckpt_format == "torch_dist" and checkpoint.saved_run.drops_extra_state:
+        args["ckpt_drop_redundant_extra_state"] = True  # or the job would ask for what was never saved
+    return args
 
 
 def _vocabulary_args(checkpoint: Checkpoint, layout: Layout) -> dict[str, Any]:

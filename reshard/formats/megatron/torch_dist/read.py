@@ -7,6 +7,7 @@ from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.describe import with_mtp
 from reshard.checkpoint.details import FormatDetails
 from reshard.checkpoint.inventory import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
+from reshard.checkpoint.saved_run import SavedRun
 from reshard.containers import dcp, unpickle
 from reshard.containers.blob import Blob
 from reshard.containers.megatron_state import COMMON_ITEM, OPTIMIZER_KEY, read_common_state
@@ -98,7 +99,7 @@ def from_index(
     details = FormatDetails()
     if language:
         key_scheme = "stacked" if stacked else "per-layer"
-        details = FormatDetails(key_scheme=key_scheme, layer_spec=_spec(params, language, index))
+        details = FormatDetails(key_scheme=key_scheme, layer_spec=_spec(params, language, index, run))
     rows = evidence.vocab_rows
     checkpoint = opened(FORMAT, store, files, identity._replace(model=model), params, inventory, reading, details, rows)
     checkpoint.model = builds.remembering(checkpoint, params.build)
@@ -165,11 +166,13 @@ def is_weight(key: str) -> bool:
     return not OPTIMIZER_KEY.match(key) and "._extra_state" not in key
 
 
-def _spec(params: Params, tensors: Iterable[str], index: dcp.Index) -> str:
+def _spec(params: Params, tensors: Iterable[str], index: dcp.Index, run: SavedRun) -> str:
     """Whose names the checkpoint has. Where the specs' tensors agree, only one of them gives the norms a state."""
     saved = {key.rest for key in map(layer_key, tensors) if key}
     differing = [param for _, site in params.sites() for param in site.module.params if param.local_key != param.name]
     stateful = any("final_layernorm._extra" in key for key in index.objects)
+    if run.drops_extra_state:
+        stateful = run.args.get("transformer_impl") != "local"
     te = stateful and all(param.name in saved for param in differing)
     local = not params.needs_te and all(param.local_key in saved for param in differing)
     if not local:

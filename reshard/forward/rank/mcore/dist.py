@@ -35,10 +35,13 @@ class DistSource(Source):
         self._tensors = {key: tensor for key, tensor in self._loader.tensors.items() if not is_training_state(key)}
         if self._tensors and all(key.startswith("module.") for key in self._tensors):  # as NeMo 2 asks for them
             self._prefix = f"module.{self._prefix}"
+        self._drops_states = bool(side.megatron_args.get("ckpt_drop_redundant_extra_state"))
         self._requests: list[dict[str, Any]] = []
         self.precision = precision_of(self._tensors.values())
 
     def suits_engine(self) -> bool:
+        if self._drops_states:
+            return bool(self._side.megatron_args["transformer_impl"] != "local")
         return any(re.match(rf"{self._prefix}decoder\.final_\w*norm\._extra_state", key) for key in self._objects)
 
     def survey(self, chunks: list[Any], wanted: list[WantedWeight], survey: RankSurvey) -> None:
@@ -128,7 +131,9 @@ class DistSource(Source):
         lacking = []
         for request in self._requests:
             for value in request.values():
-                if isinstance(value, ShardedObject) and value.unique_key not in self._objects:
+                if not isinstance(value, ShardedObject) or value.unique_key in self._objects:
+                    continue
+                if not (self._drops_states and value.key.endswith("_extra_state")):
                     lacking.append(value.unique_key)
         return lacking
 
