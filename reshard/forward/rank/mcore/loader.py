@@ -57,11 +57,11 @@ class MegatronLoader:
         self._index = TorchIndex(store, files)
         self.tensors = self._index.tensors
         self.objects = self._index.objects
-        # Megatron looks for its marker and the common state in a local folder.
-        self._folder = tempfile.TemporaryDirectory(prefix="reshard-marker-")
+        common = io.BytesIO()
+        torch.save({}, common)
+        self._local_files = {COMMON: common.getvalue()}  # Megatron looks for these in a local folder
         if MARKER in files:
-            Path(self._folder.name, MARKER).write_bytes(store.read(MARKER, 0, *files[MARKER]))
-        torch.save({}, Path(self._folder.name, COMMON))
+            self._local_files[MARKER] = bytes(store.read(MARKER, 0, *files[MARKER]))
 
     def refusal(self, requests: Sequence[Any]) -> str | None:
         """Why Megatron would not load all ranks' requests, by its checks of them and of the whole index.
@@ -114,20 +114,20 @@ class MegatronLoader:
 
     def _call(self, requests: Sequence[Any], **options: Any) -> str | None:
         state = {str(number): request for number, request in enumerate(requests)}
-        try:
-            dist_checkpointing.load(state, self._folder.name, **options)
-        except CheckpointException as error:
-            cause, _ = next(iter(error.failures.values()))
-            if isinstance(cause, ReshardError):
-                raise cause from None
-            return self._explained(cause)
-        except (CheckpointingException, KeyError, TypeError, ValueError) as error:
-            return self._explained(error)
-        return None
-
-    def _explained(self, error: BaseException) -> str:
-        reason = str(error).replace(self._folder.name, self._store.url)[:300]
-        return f"Megatron's loader fails with {type(error).__name__}: {reason}"
+        with tempfile.TemporaryDirectory() as folder:
+            for name, data in self._local_files.items():
+                Path(folder, name).write_bytes(data)
+            try:
+                dist_checkpointing.load(state, folder, **options)
+                return None
+            except CheckpointException as error:
+                cause, _ = next(iter(error.failures.values()))
+            except (CheckpointingException, KeyError, TypeError, ValueError) as error:
+                cause = error
+        if isinstance(cause, ReshardError):
+            raise cause
+        reason = str(cause).replace(folder, self._store.url)[:300]
+        return f"Megatron's loader fails with {type(cause).__name__}: {reason}"
 
     def _overlaps(self, box: WantedBox) -> list[_ChunkPart]:
         overlaps = []
