@@ -41,7 +41,9 @@ def _run(bench: Bench) -> None:
         tokens = _checked(forward_check(source, target))["tokens"]
         one_run = functools.partial(measured, [sys.executable, "-c", ONE_RUN, source, tokens])
         bench.interleave({name: functools.partial(_checked, forward_check(source, target)), f"{name}, once": one_run})
-        bench.figure(f"{name}: CPU over one run in transformers", bench.ratio(name, f"{name}, once", "cpu"), at_most=2.5)
+        bench.figure(
+            f"{name}: CPU over one run in transformers", bench.ratio(name, f"{name}, once", "cpu"), at_most=2.5
+        )
 
     bench.interleave({name: functools.partial(_checked, forward_check(*pair)) for name, pair in pairs.items()})
     for deep, shallow, most in ((6, 2, 1.15), (12, 6, 1.05)):

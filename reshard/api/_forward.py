@@ -22,7 +22,7 @@ from reshard.formats.megatron.args.loading import loading_args
 from reshard.formats.registry import FORMATS, running_layout
 from reshard.forward.driver import check, preflight, sizing
 from reshard.forward.driver.accepted import INSEPARABLE
-from reshard.forward.driver.estimate import estimate
+from reshard.forward.driver.estimate import Links, Workload, estimate
 from reshard.forward.driver.local import LocalGroup
 from reshard.forward.driver.saved import as_saved
 from reshard.forward.frameworks import missing_frameworks, require_frameworks
@@ -261,11 +261,11 @@ class ForwardCheck:
         return dataclasses.replace(side, accepted=(*side.accepted, *asked))
 
     def estimate(
-        self, source: Checkpoint, to: str, layout: Layout, written: int, values: int, capacity: Capacity
+        self, source: Checkpoint, to: str, layout: Layout, work: Workload, capacity: Capacity, links: Links | None
     ) -> dict[str, Any]:
         a = self._checkable_reference(source, to)
         b = self._as_written(source, a, to, layout)
-        return estimate((a, b), (source.nbytes, written), values, self.dtype, capacity)
+        return estimate((a, b), work, self.dtype, capacity, links)
 
     def _as_written(self, source: Checkpoint, a: Side, to: str, layout: Layout | None) -> Side:
         """The side that converting the source will give, as far as its settings go."""

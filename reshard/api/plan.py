@@ -1,6 +1,7 @@
 """reshard.plan"""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, Unpack, overload
 
@@ -12,13 +13,24 @@ from reshard.api.planning import planned, require_applicable
 from reshard.api.results import Estimate, Iterations
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.formats.hf.from_config import count
+from reshard.forward.driver.estimate import Links, Workload
 from reshard.forward.group import Capacity
 from reshard.gc import gc_paused
 from reshard.machine import cores, free_memory
+from reshard.model import weights
+from reshard.ops.base import Copy
 from reshard.options.row import Need
 from reshard.options.table import PlanKeywords
 from reshard.planner.plan import Costs, Plan
-from reshard.planner.projection import CPU_BYTES, Cluster, project, read_back
+from reshard.planner.projection import (
+    CONNECTION_RATE,
+    CPU_BYTES,
+    NETWORK_SHARE,
+    REQUEST_SECONDS,
+    Cluster,
+    project,
+    read_back,
+)
 from reshard.report.destination import Report
 from reshard.sources.locations import Location
 
@@ -80,7 +92,7 @@ def _estimate(asked: Options, source: Checkpoint, made: Plan, costs: Costs) -> E
     if checked:
         checks["bytes"] = read_back(made, cluster)
     if asked.verify == "forward":
-        checks["forward"] = _forward_costs(asked, made, values)
+        checks["forward"] = _forward_costs(asked, made)
     optimizer = None
     if source.optimizer:
         optimizer = source.optimizer.summary() | {"kept": bool(made.source.training)}
@@ -117,15 +129,27 @@ def _estimate(asked: Options, source: Checkpoint, made: Plan, costs: Costs) -> E
     )
 
 
-def _forward_costs(asked: Options, made: Plan, values: int) -> dict[str, Any]:
+def _forward_costs(asked: Options, made: Plan) -> dict[str, Any]:
     """What the forward check would need on the cluster of --nodes, or else on this machine."""
-    if asked.nodes:
-        cpus = asked.nodes * asked.node_cpus
-        memory = cpus * CPU_BYTES
-    else:
-        cpus = cores()
-        memory = free_memory()
-    capacity = Capacity(0, cpus, memory, asked.nodes or 1, cpus)
+    if not asked.nodes:
+        return forward_costs(asked, made, Capacity(0, cores(), free_memory(), 1, cores()), links=None)
+    cpus = asked.nodes * asked.node_cpus
+    capacity = Capacity(0, cpus, cpus * CPU_BYTES, asked.nodes, cpus)
+    links = Links(CONNECTION_RATE, REQUEST_SECONDS, asked.node_gbit * 1e9 / 8 * NETWORK_SHARE)
+    return forward_costs(asked, made, capacity, links)
+
+
+def forward_costs(asked: Options, made: Plan, capacity: Capacity, links: Links | None) -> dict[str, Any]:
+    """What the forward check of a planned conversion would need on this hardware."""
+    arch = made.opened.model.arch
+    sizes = {name: math.prod(weight.shape) for name, weight in weights(arch).items()}
+    work = Workload(
+        tensors=len(sizes),
+        values=sum(sizes.values()),
+        routed_values=sum(size for name, size in sizes.items() if ".experts." in name),
+        experts_per_token=arch.top_k,
+        stored_bytes=(made.opened.nbytes, sum(made.sizes.values())),
+        is_exact=all(isinstance(op, Copy) for (op, _), _ in made.recipes.counted()),
+    )
     check = ForwardCheck(asked, asked.verify_dtype, asked.prompt, print)
-    layout = asked.request.writing.layout
-    return check.estimate(made.opened, made.format.name, layout, sum(made.sizes.values()), values, capacity)
+    return check.estimate(made.opened, made.format.name, asked.request.writing.layout, work, capacity, links)

@@ -82,11 +82,9 @@ def _projection_row(projection: Mapping[str, Any]) -> str:
 
 
 def _forward_cost_row(cost: Mapping[str, Any]) -> str:
-    ranks = f"{cost['ranks']} ranks of {size_text(cost['rank_bytes'])} at {cost['layout']}"
-    with_or_without = "with" if cost["whole_model"] else "without"
-    whole = f"{with_or_without} the whole model ({size_text(cost['whole_model_bytes'])})"
-    time = f"about {duration_text(cost['seconds'])} on CPUs (projected)"
-    return row("forward", f"reads {size_text(cost['read_bytes'])} on {ranks}, {whole}: {time}")
+    ranks = f"{cost['ranks']} ranks of up to {size_text(cost['rank_bytes'])}, at {cost['layout']}"
+    time = f"about {duration_text(cost['seconds'])} on CPUs, bound by {cost['limit']} (projected)"
+    return row("forward", f"reads {size_text(cost['read_bytes'])} on {ranks}: {time}")
 
 
 def _rank_table(stages: list[dict[str, Any]]) -> Iterator[str]:

@@ -193,7 +193,7 @@ def test_a_plan_says_what_the_checks_read_and_need(tmp_path):
     assert few.checks["bytes"]["read_bytes"] == pytest.approx(few.write_bytes, rel=0.001)
     forward = few.checks["forward"]
     assert forward["read_bytes"] == pytest.approx(few.source_bytes + few.write_bytes, rel=0.001)
-    assert (forward["layout"], forward["whole_model"]) == ("TP2 x EP4", False)
+    assert forward["layout"] == "TP2 x EP4"
     assert forward["ranks"] < many.checks["forward"]["ranks"] <= 128
     assert forward["seconds"] > many.checks["forward"]["seconds"]
     assert reshard.plan(config, "megatron", verify="none").checks == {}

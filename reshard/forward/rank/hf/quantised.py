@@ -148,7 +148,8 @@ def _nibbles(codes: Tensor) -> Tensor:
 
 
 def _fp4(codes: Tensor) -> Tensor:
-    return torch.tensor([*FP4_MAGNITUDES, *(-value for value in FP4_MAGNITUDES)])[_nibbles(codes).int()]
+    values = torch.tensor([*FP4_MAGNITUDES, *(-value for value in FP4_MAGNITUDES)], device=codes.device)
+    return values[_nibbles(codes).int()]
 
 
 def _scaled(values: Tensor, scales: Tensor) -> Tensor:

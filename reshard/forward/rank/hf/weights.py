@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -91,7 +91,7 @@ class Weights:
             for expert, matrix in enumerate(out):
                 self.read(name, matrix, TensorPart(expert))
         else:
-            out.copy_(self._decoded(name, part))
+            out.copy_(self._decoded(name, part, out.device))
 
     def extents(self, name: str, part: TensorPart = WHOLE) -> list[Extent]:
         if name not in self._quantised:
@@ -107,7 +107,8 @@ class Weights:
         stored_bytes = sum(self._blobs[part].length for part in parts)
         return f"{sorted(dtypes)} {stored_bytes} {scale_format}"
 
-    def _decoded(self, name: str, part: TensorPart) -> Tensor:
+    def _decoded(self, name: str, part: TensorPart, device: Any) -> Tensor:
+        """Decoded where it will be used: the codes are the fewer bytes to copy there."""
         weight = self._quantised[name]
         components = []
         for component in weight.stored:
@@ -115,12 +116,12 @@ class Weights:
             shape = blob.shape if part.expert is None else blob.shape[1:]
             components.append(torch.empty(shape, dtype=torch_dtype(blob.dtype)))
             self._fill(component, part, components[-1])
-        return weight.decode(*components)
+        return weight.decode(*(component.to(device) for component in components))
 
     def _decoded_table(self, name: str) -> Tensor:
         """A quantised table, which few models have, is decoded once for all of its slabs."""
         if self._table[0] != name:
-            self._table = (name, self._decoded(name, WHOLE))
+            self._table = (name, self._decoded(name, WHOLE, "cpu"))
         return self._table[1]
 
     def _fill(self, name: str, part: TensorPart, out: Tensor) -> None:
