@@ -34,6 +34,11 @@ def install(transformer_engine: bool = False) -> None:
         repair_missing_transformer_engine()
 
 
+def unpretended() -> contextlib.AbstractContextManager[Any]:
+    """A block that never names a GPU, and so need not pay for having each call of torch looked at."""
+    return torch._C.DisableTorchFunction() if _installed else contextlib.nullcontext()
+
+
 def backport_python() -> None:
     """Newer Megatron releases use two features of Python 3.12."""
     if sys.version_info < (3, 12):

@@ -15,6 +15,7 @@ from reshard.forward.frameworks import lacking, require_frameworks
 from reshard.forward.group import Shelf, failure
 from reshard.forward.modules import KINDS
 from reshard.forward.rank.packages import TRANSFORMER_ENGINE, engine_fault, has_megatron, has_transformer_engine, hide
+from reshard.gc import gc_paused
 
 # glibc's numbers for two of mallopt's settings.
 M_TRIM_THRESHOLD = -1
@@ -47,8 +48,11 @@ def rank_class(gpu: int | None) -> Any:
         _prepare(gpu)
         from reshard.forward.rank.rank import ForwardRank
 
-        if has_megatron():  # here, so that forked ranks share it
-            importlib.import_module("reshard.forward.rank.mcore.side")
+        # What every rank would import on first use is imported here, where forked ranks share it.
+        importlib.import_module("numpy.ma")
+        importlib.import_module("transformers.models.auto.modeling_auto")
+        if has_megatron():
+            importlib.import_module("reshard.forward.rank.mcore.side").warm_up()
     warnings.simplefilter("ignore")  # again, since imports add filters of their own
     return ForwardRank
 
@@ -75,7 +79,8 @@ def _importing() -> Iterator[None]:
     warnings.simplefilter("ignore")  # every rank would list the optional kernels that Megatron lacks
     logging.getLogger("megatron").setLevel(logging.ERROR)
     try:
-        yield
+        with gc_paused():  # imports make millions of objects that all stay
+            yield
     except ReshardError:
         raise
     except ModuleNotFoundError as error:  # megatron-core imports more than it declares: triton, in 0.21

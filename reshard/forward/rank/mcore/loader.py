@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import io
 import math
+import operator
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ from reshard.containers.blob import Blob
 from reshard.containers.megatron_state import COMMON
 from reshard.dtypes import SIZE
 from reshard.errors import ReshardError
+from reshard.forward.rank import cpu
 from reshard.forward.rank.ahead import Extent
 from reshard.forward.rank.mcore.index import TorchIndex
 from reshard.forward.rank.runner import replacing
@@ -105,6 +107,7 @@ class MegatronLoader:
         with (
             replacing(strategy, "_get_filesystem_reader", lambda *args, **kwargs: reader),
             replacing(strategy.checkpoint, "load_state_dict", alone),
+            cpu.unpretended(),
         ):
             refusal = self._call([_request(box) for box in boxes], validate_access_integrity=False)
         if refusal:
@@ -131,16 +134,13 @@ class MegatronLoader:
 
     def _overlaps(self, box: WantedBox) -> list[_ChunkPart]:
         overlaps = []
+        ends = list(map(operator.add, box.corner, box.data.shape))
         for chunk in self._index.chunks(box.key, box.corner[: box.request.prepend_axis_num]):
-            corner = []
-            shape = []
-            for axis, box_start in enumerate(box.corner):
-                low = max(box_start, chunk.offsets[axis])
-                high = min(box_start + box.data.shape[axis], chunk.offsets[axis] + chunk.sizes[axis])
-                corner.append(low - chunk.offsets[axis])
-                shape.append(high - low)
-            if all(size > 0 for size in shape):
-                overlaps.append(_ChunkPart(chunk, corner, shape))
+            lows = list(map(max, box.corner, chunk.offsets))
+            highs = map(min, ends, map(operator.add, chunk.offsets, chunk.sizes))
+            shape = list(map(operator.sub, highs, lows))
+            if min(shape, default=1) > 0:
+                overlaps.append(_ChunkPart(chunk, list(map(operator.sub, lows, chunk.offsets)), shape))
         return overlaps
 
 

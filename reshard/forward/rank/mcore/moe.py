@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -129,6 +130,7 @@ class _Probing:
         self._counts: list[int] = []  # of each expert's own tokens
         self._probes = 0
         self._dispatched: Tensor = None
+        self._copies: Tensor = None  # for each dispatched row, which of the distinct ones it equals
 
     def add(self, module: Any, args: Any) -> Any:
         self._dispatched, own_counts, _ = args
@@ -136,6 +138,9 @@ class _Probing:
         hidden, counts, weights = self._share.teams.from_first(list(args), device)
         probes = [self._tap.probes(hidden)] if self._tap else []
         (probes,) = self._share.peers.from_first(probes, device)
+        self._copies = None
+        if self._mlp.config.tensor_model_parallel_size > 1:
+            hidden, counts, weights = self._without_copies(hidden, counts, weights)
         self._counts = counts.tolist()
         self._probes = len(probes)
         hidden = self._after_each_expert(hidden, probes)
@@ -158,7 +163,21 @@ class _Probing:
         total = share.teams.total(torch.cat(of_tokens))
         if share.teams.replica:  # its dispatcher sent only idle tokens
             return torch.zeros_like(self._dispatched), bias
-        return total, bias
+        return (total if self._copies is None else total[self._copies]), bias
+
+    def _without_copies(self, hidden: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each TP rank has sent the same tokens. An expert runs one of each, where the copies are equal."""
+        experts = torch.arange(len(counts)).repeat_interleave(counts.cpu()).to(hidden.device)
+        # A number that sorts the rows by expert, and that two unequal rows all but never share.
+        mixed = hidden[:, 0].double() + hidden[:, 1].double() * math.pi + hidden[:, -1].double() * math.e + weights
+        distinct, copies = torch.unique(experts + mixed.atan() / 4, return_inverse=True)
+        rows = torch.arange(len(copies), device=hidden.device)
+        kept = rows.new_empty(len(distinct)).scatter_(0, copies, rows)
+        originals = kept[copies]
+        if not (torch.equal(hidden[originals], hidden) and torch.equal(weights[originals], weights)):
+            return hidden, counts, weights
+        self._copies = copies
+        return hidden[kept], torch.bincount(experts[kept].cpu(), minlength=len(counts)), weights[kept]
 
     def _after_each_expert(self, dispatched: Tensor, extra: Tensor) -> Tensor:
         parts = []

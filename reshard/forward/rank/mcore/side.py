@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from megatron.core.transformer.transformer_config import TransformerConfig
+
 from reshard.forward import configs
 from reshard.forward.rank.hf import model as hf
 from reshard.forward.rank.mcore import model as mcore
@@ -15,6 +17,11 @@ from reshard.forward.rank.vision.mcore import MegatronTowerRunner, MegatronVisio
 from reshard.forward.records import RunSpec
 from reshard.forward.request import Side
 from reshard.layout import Layout
+
+
+def warm_up() -> None:
+    """Have Megatron import what it imports only when its first config is made."""
+    TransformerConfig(num_layers=1, hidden_size=1, num_attention_heads=1)
 
 
 def runner_class(side: Side) -> type[Runner]:
