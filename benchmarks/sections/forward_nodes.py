@@ -11,7 +11,7 @@ from reshard.api._forward import side_of
 from reshard.api.options import parse
 from reshard.api.plan import forward_costs
 from reshard.forward.driver.check import check
-from reshard.forward.driver.estimate import Links
+from reshard.forward.driver.estimate import StoreLinks
 from reshard.forward.group import Capacity
 from reshard.machine import cores
 from reshard.planner.plan import make_plan
@@ -59,7 +59,7 @@ def run(bench: Bench) -> None:
                 result = check(group, *sides, "fp32", None, print)
             if not result["ok"]:
                 raise RuntimeError(result["first_mismatch"])
-            projected = _projected(source, {}, capacity, Links(RATE, LATENCY, float("inf")))["seconds"]
+            projected = _projected(source, {}, capacity, StoreLinks(RATE, LATENCY, float("inf")))["seconds"]
             bench.figure(f"Forward check on {nodes} nodes, projected seconds", projected)
             bench.figure(f"Forward check on {nodes} nodes, real seconds", result["seconds"])
             bench.figure(f"Forward check on {nodes} nodes, error", abs(projected / result["seconds"] - 1), at_most=0.25)
@@ -69,13 +69,13 @@ def _deepseek(bench: Bench) -> None:
     config = bench.scratch / "config.json"
     config.write_text(json.dumps(PRESETS["deepseek-v3"]))
     for name, (capacity, gbit, most) in CLUSTERS.items():
-        links = Links(CONNECTION_RATE, REQUEST_SECONDS, gbit * 1e9 / 8 * NETWORK_SHARE)
+        links = StoreLinks(CONNECTION_RATE, REQUEST_SECONDS, gbit * 1e9 / 8 * NETWORK_SHARE)
         costs = _projected(config, DEEPSEEK_LAYOUT, capacity, links)
         print(f"  {name}: {costs}")
         bench.figure(f"DeepSeek-V3's forward check on {name}, projected seconds", costs["seconds"], at_most=most)
 
 
-def _projected(source: Path, layout: dict[str, int], capacity: Capacity, links: Links) -> dict:
+def _projected(source: Path, layout: dict[str, int], capacity: Capacity, links: StoreLinks) -> dict:
     asked = parse("plan", source, {"to": "megatron", "verify": "forward", **layout})
     plan = make_plan(asked.source.open(), asked.target_format(), asked.request, asked.budget)
     return forward_costs(asked, plan, capacity, links)

@@ -22,7 +22,7 @@ from reshard.formats.megatron.args.loading import loading_args
 from reshard.formats.registry import FORMATS, running_layout
 from reshard.forward.driver import check, preflight, sizing
 from reshard.forward.driver.accepted import INSEPARABLE
-from reshard.forward.driver.estimate import Links, Workload, estimate
+from reshard.forward.driver.estimate import StoreLinks, Workload, estimate
 from reshard.forward.driver.local import LocalGroup
 from reshard.forward.driver.saved import as_saved
 from reshard.forward.frameworks import missing_frameworks, require_frameworks
@@ -261,7 +261,7 @@ class ForwardCheck:
         return dataclasses.replace(side, accepted=(*side.accepted, *asked))
 
     def estimate(
-        self, source: Checkpoint, to: str, layout: Layout, work: Workload, capacity: Capacity, links: Links | None
+        self, source: Checkpoint, to: str, layout: Layout, work: Workload, capacity: Capacity, links: StoreLinks | None
     ) -> dict[str, Any]:
         a = self._checkable_reference(source, to)
         b = self._as_written(source, a, to, layout)

@@ -13,7 +13,7 @@ from reshard.api.planning import planned, require_applicable
 from reshard.api.results import Estimate, Iterations
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.formats.hf.from_config import count
-from reshard.forward.driver.estimate import Links, Workload
+from reshard.forward.driver.estimate import StoreLinks, Workload
 from reshard.forward.group import Capacity
 from reshard.gc import gc_paused
 from reshard.machine import cores, free_memory
@@ -135,11 +135,11 @@ def _forward_costs(asked: Options, made: Plan) -> dict[str, Any]:
         return forward_costs(asked, made, Capacity(0, cores(), free_memory(), 1, cores()), links=None)
     cpus = asked.nodes * asked.node_cpus
     capacity = Capacity(0, cpus, cpus * CPU_BYTES, asked.nodes, cpus)
-    links = Links(CONNECTION_RATE, REQUEST_SECONDS, asked.node_gbit * 1e9 / 8 * NETWORK_SHARE)
+    links = StoreLinks(CONNECTION_RATE, REQUEST_SECONDS, asked.node_gbit * 1e9 / 8 * NETWORK_SHARE)
     return forward_costs(asked, made, capacity, links)
 
 
-def forward_costs(asked: Options, made: Plan, capacity: Capacity, links: Links | None) -> dict[str, Any]:
+def forward_costs(asked: Options, made: Plan, capacity: Capacity, links: StoreLinks | None) -> dict[str, Any]:
     """What the forward check of a planned conversion would need on this hardware."""
     arch = made.opened.model.arch
     sizes = {name: math.prod(weight.shape) for name, weight in weights(arch).items()}

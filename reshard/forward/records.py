@@ -79,6 +79,7 @@ class Post(NamedTuple):
 
     number: int
     meeting_point: str  # a rank that is in the process groups which were formed there stays in them
+    neighbours: int  # the ranks of its machine that work at one time, itself included
     threads: int  # for a step in which all ranks compute
     leader_threads: int  # for one in which the others mostly wait
 

@@ -10,16 +10,15 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import torch
+import transformers
 from huggingface_hub import snapshot_download
 
 import reshard
-from benchmarks.forward_measure import measured
+from benchmarks.forward_measure import forward_check, measured, show
 from benchmarks.harness import NEWEST_MEGATRON
-from reshard.api._forward import open_group, side_of
-from reshard.forward.driver import layers
-from reshard.forward.driver.session import Session
-from reshard.forward.records import UNCHOSEN, RunSpec
-from reshard.layout import Layout
+from reshard.api._forward import side_of
+from reshard.forward.rank.prompts import make_prompt
 from reshard.sources.open import SourceSpec
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -29,15 +28,15 @@ LAYOUT = {"tp": 2, "pp": 2, "ep": 2}
 
 def rarest_experts(source: Path) -> list[int]:
     """The two experts of the layer that the built-in prompt uses least."""
-    side = side_of(SourceSpec(source).open())
-    with open_group("local", print) as group:
-        session = Session(group, 1, False)
-        session.open(side, RunSpec(Layout(), 1))
-        tape = layers.trace(session, session.first("prompt", [side], None).ids, True, lambda *progress: None)
-        routing = session.first("fetch", tape[LAYER][1][0]).routing
-    visits = (routing != UNCHOSEN).sum(0)
+    ids = make_prompt([side_of(SourceSpec(source).open())], None).ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    chosen = []
+    model.model.layers[LAYER].block_sparse_moe.router.register_forward_hook(lambda *hooked: chosen.append(hooked[2][2]))
+    with torch.no_grad():
+        model(torch.tensor([ids]))
+    visits = np.bincount(chosen[0].flatten(), minlength=model.config.num_local_experts)
     rarest = sorted(int(expert) for expert in np.argsort(visits)[:2])
-    print(f"Swapping experts {rarest} of layer {LAYER}, which get {visits[rarest]} of {len(routing)} tokens")
+    print(f"Swapping experts {rarest} of layer {LAYER}, which get {visits[rarest]} of {len(ids)} tokens")
     return rarest
 
 
@@ -52,23 +51,28 @@ def swap(folder: Path, first: int, second: int) -> None:
         data.flush()
 
 
+def checked(source: Path, target: Path, dtype: str) -> dict:
+    run = measured(forward_check(source, target, "--verify-dtype", dtype), PYTHONPATH=str(NEWEST_MEGATRON))
+    show(run)
+    return run["printed"]["forward"]
+
+
 def main(scratch: Path) -> None:
     source = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
     reshard.convert(source, scratch / "clean", to="megatron", verify="none", **LAYOUT)
     for dtype in ("fp32", "bf16"):
         print(f"Clean, {dtype}:")
-        result = measured(source, scratch / "clean", dtype)
+        result = checked(source, scratch / "clean", dtype)
         assert result["ok"] and result["experts"]["exercised"] == 768
     shutil.rmtree(scratch / "clean")
     experts = rarest_experts(source)
     swap(shutil.copytree(source, scratch / "wrong"), *experts)
     reshard.convert(scratch / "wrong", scratch / "swapped", to="megatron", verify="none", **LAYOUT)
     print("Swapped, bf16:")
-    result = measured(source, scratch / "swapped", "bf16")
+    result = checked(source, scratch / "swapped", "bf16")
     assert (result["first_mismatch"]["layer"], result["first_mismatch"]["expert"]) == (LAYER, experts[0])
 
 
 if __name__ == "__main__":
-    sys.path.insert(0, str(NEWEST_MEGATRON))  # the ranks inherit it
     with tempfile.TemporaryDirectory(dir=sys.argv[1]) as folder:
         main(Path(folder))

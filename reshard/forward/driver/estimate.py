@@ -26,7 +26,7 @@ THREAD_SHARE = 0.5  # of a core's worth, that each further thread of a rank adds
 GPU_LOAD_SECONDS = 0.5e-9  # for each weight, to copy it to a GPU. The products there count for nothing
 
 
-class Links(NamedTuple):
+class StoreLinks(NamedTuple):
     """The way to the store."""
 
     connection_rate: float  # bytes a second, for one request
@@ -53,7 +53,7 @@ class _Effort(NamedTuple):
 
 
 def estimate(
-    sides: tuple[Side, Side], work: Workload, dtype: str, capacity: Capacity, links: Links | None
+    sides: tuple[Side, Side], work: Workload, dtype: str, capacity: Capacity, links: StoreLinks | None
 ) -> dict[str, Any]:
     """What `reshard plan` says of the check. With no `links`, the sides are on this machine's disks."""
     runs = sizing.plan_pair(*sides, dtype, capacity)
@@ -134,13 +134,13 @@ def _busiest_share(run: RunSpec, work: Workload) -> float:
     return (1 - routed) / run.layout.tp + routed / _stage_ranks(run)
 
 
-def _rank_rate(links: Links) -> float:
+def _rank_rate(links: StoreLinks) -> float:
     """The bytes a second that one rank can fetch."""
     request = links.request_seconds + REQUEST_BYTES / links.connection_rate
     return min(CONNECTIONS * REQUEST_BYTES / request, 1 / FETCH_SECONDS)
 
 
-def _starting(runs: sizing.RunPair, work: Workload, capacity: Capacity, links: Links | None) -> float:
+def _starting(runs: sizing.RunPair, work: Workload, capacity: Capacity, links: StoreLinks | None) -> float:
     """The time before the first weight is asked for."""
     sharing = max(1, runs.ranks / capacity.cpus)  # ranks on one core
     building = work.tensors * BUILD_SECONDS * sharing

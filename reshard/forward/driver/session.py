@@ -62,8 +62,9 @@ class Session:
             meeting_point = self._meeting_point(assignment)
             for number, rank in enumerate(assignment.ranks):
                 machine = self.machines[rank]
-                threads = max(1, machine.cores // math.ceil(busy[machine.name]))
-                post = Post(number, meeting_point, threads, max(threads, machine.cores // leaders))
+                neighbours = math.ceil(busy[machine.name])
+                threads = max(1, machine.cores // neighbours)
+                post = Post(number, meeting_point, neighbours, threads, max(threads, machine.cores // leaders))
                 calls[rank] = ("open", (assignment.side, assignment.run, post))
         surveys = self.group.run(calls)
         return [OpenSide(self.group, assignment, surveys) for assignment in assignments]

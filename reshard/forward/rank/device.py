@@ -1,7 +1,6 @@
 """Make a process fit to be a rank, on a GPU or on the CPU. torch is imported only when that is asked for."""
 
 import contextlib
-import ctypes
 import importlib
 import logging
 import os
@@ -14,13 +13,9 @@ from reshard.errors import InputError, ReshardError
 from reshard.forward.frameworks import lacking, require_frameworks
 from reshard.forward.group import Shelf, failure
 from reshard.forward.modules import KINDS
+from reshard.forward.rank import heap
 from reshard.forward.rank.packages import TRANSFORMER_ENGINE, engine_fault, has_megatron, has_transformer_engine, hide
 from reshard.gc import gc_paused
-
-# glibc's numbers for two of mallopt's settings.
-M_TRIM_THRESHOLD = -1
-M_MMAP_THRESHOLD = -3
-KEPT_BYTES = 64 << 20  # of freed memory, for the next weight
 
 
 class Host:
@@ -104,7 +99,7 @@ def _prepare(gpu: int | None) -> None:
     from reshard.forward.rank import cpu
 
     torch.set_grad_enabled(False)
-    _keep_freed_memory()
+    heap.keep_freed_memory()
     if gpu is None:
         cpu.install()
         return
@@ -112,13 +107,6 @@ def _prepare(gpu: int | None) -> None:
     cpu.backport_python()
     if engine_fault() or not has_transformer_engine():
         cpu.repair_missing_transformer_engine()
-
-
-def _keep_freed_memory() -> None:
-    """Each weight would be mapped and unmapped, and the first touch of memory costs more than reading the weight."""
-    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
-        tune(M_MMAP_THRESHOLD, KEPT_BYTES // 2)
-        tune(M_TRIM_THRESHOLD, KEPT_BYTES)
 
 
 def _take_gpu(gpu: int) -> None:

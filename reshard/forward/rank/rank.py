@@ -8,7 +8,7 @@ import importlib
 import resource
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from reshard.errors import InputError
 from reshard.forward.group import KEEP_SHARE, Label, Shelf
-from reshard.forward.rank import prompts
+from reshard.forward.rank import cpu, heap, prompts
 from reshard.forward.rank.ahead import ReadAhead
 from reshard.forward.rank.hf import model as hf
 from reshard.forward.rank.packages import engine_fault
@@ -144,24 +144,19 @@ class ForwardRank:
 
     def trace(self, step: int, ids: list[int], inputs: Label | None, noise: tuple[str, Precision] | None) -> Traced:
         """Run a step as the reference. With `noise`, a dtype and a rounding, that is measured too."""
-        steps = self._prepared(step)
-        if noise is None:
-            return steps.trace(step, ids, inputs)
-        with self._keeping():
-            return steps.trace(step, ids, inputs, self._noisy(*noise))
+        with self._in_step(step, is_repeated=noise is not None) as steps:
+            return steps.trace(step, ids, inputs, self._noisy(*noise) if noise else None)
 
     def replay(self, given: Given, carried: Label | None, passes: Passes) -> Replayed:
         """Run a step as the target."""
-        steps = self._prepared(given.step)
         is_table = given.step in (EMBEDDING, self._open.survey.shape.layers)
-        is_repeated = passes.forced and passes.carried and not is_table
-        with self._keeping() if is_repeated else contextlib.nullcontext():
+        with self._in_step(given.step, is_repeated=passes.forced and passes.carried and not is_table) as steps:
             return steps.replay(given, carried, passes)
 
     def noise(self, given: Given, dtype: str, rounding: Precision) -> Errors:
         """What the reference loses in a step, if it is stored and run as the target is."""
-        self._prepared(given.step)
-        return self._noisy(dtype, rounding).replay(given, None, FORCED).errors
+        with self._in_step(given.step, is_repeated=False):
+            return self._noisy(dtype, rounding).replay(given, None, FORCED).errors
 
     def remarks(self) -> Remarks:
         """What the runner has noticed."""
@@ -177,11 +172,20 @@ class ForwardRank:
     def loss(self, batches: Sequence[Sequence[Sample]]) -> float:
         return self._open.runner.loss(batches)
 
-    def _prepared(self, step: int) -> Steps:
+    @contextlib.contextmanager
+    def _in_step(self, step: int, is_repeated: bool) -> Iterator[Steps]:
+        """Set the rank up for a step. One that `is_repeated` keeps its weights for the next pass."""
         opened = self._open
-        post = opened.post
-        torch.set_num_threads(post.leader_threads if opened.runner.leads(step) else post.threads)
-        return opened.steps
+        runner = opened.runner
+        torch.set_num_threads(opened.post.leader_threads if runner.leads(step) else opened.post.threads)
+        with contextlib.ExitStack() as settings:
+            if is_repeated:
+                settings.enter_context(runner.intake.kept.within(self._room_to_keep()))
+            if not runner.side.is_megatron:
+                settings.enter_context(cpu.unpretended())
+            yield opened.steps
+        if step == opened.survey.steps[-1]:  # a pipeline's later stages can use it
+            heap.give_back_freed_memory()
 
     def _noisy(self, dtype: str, rounding: Precision) -> Steps:
         opened = self._open
@@ -194,13 +198,11 @@ class ForwardRank:
             opened.noisy = Steps(noisy, opened.survey.shape, self._shelf)
         return opened.noisy
 
-    def _keeping(self) -> contextlib.AbstractContextManager[None]:
-        """Keep this step's weights for its next pass, as far as this rank's share of the memory goes."""
+    def _room_to_keep(self) -> int:
+        """This rank's share of the memory that may hold experts between passes."""
         if self._device.type == "cuda":
-            room = torch.cuda.mem_get_info()[0] / 4  # the other side's rank shares the GPU
-        else:
-            room = free_memory() * KEEP_SHARE * self._open.post.threads / cores()
-        return self._open.runner.intake.kept.within(int(room))
+            return int(torch.cuda.mem_get_info()[0] / 4)  # the other side's rank shares the GPU
+        return int(free_memory() * KEEP_SHARE / self._open.post.neighbours)
 
     def _join(self, run: RunSpec, megatron: bool, number: int, meeting_point: str) -> None:
         """Enter the process groups that form at this meeting point, unless this rank is in them."""

@@ -13,7 +13,7 @@ from reshard.forward.rank.runner import LoadError, holding, place
 from reshard.forward.rank.supply import Intake, Supply
 from reshard.forward.rank.tensors import Tensor
 
-BATCH_VALUES = 8 << 20  # of experts that are loaded together
+BATCH_VALUES = 4 << 20  # of experts that are loaded together
 
 
 class TableRows(NamedTuple):
