@@ -4,7 +4,7 @@ from reshard.blocks.csa import HEAVY, SPARSE
 from reshard.engines import SGLANG
 from reshard.families import engine_keys, fields, names
 from reshard.families.deepseek_v3 import SIGMOID_ROUTING
-from reshard.families.family import Config, Family, Field, Names, Prefixes, Reading
+from reshard.families.family import Config, Family, Field, InMemory, Names, Prefixes, Reading
 from reshard.families.rope import read_scaling
 from reshard.loaders import BRIDGE, CORE, Build
 from reshard.model import Arch
@@ -105,6 +105,26 @@ _IN_MEMORY: Names = {  # the linear layers, as an adapter names them
     "indexer.q": "self_attn.compressor.indexer.q_b_proj.weight",
     "indexer.weighting": "self_attn.compressor.indexer.scorer.weights_proj.weight",
 }
+STREAM_RENAMES = {r"\.hc_(attn|ffn)_": r".\1_hc."}
+_RENAMES = {
+    **STREAM_RENAMES,
+    r"^(model\.)?hc_head_": "model.hc_head.hc_",
+    r"\.attn_norm\.": ".input_layernorm.",
+    r"\.ffn_norm\.": ".post_attention_layernorm.",
+    r"\.ffn\.gate\.bias": ".ffn.gate.e_score_correction_bias",
+    r"\.ffn\.": ".mlp.",
+    r"\.attn\.": ".self_attn.",
+    r"\.indexer\.(compressor\.)?": ".compressor.indexer.",
+    r"\.weights_proj\.": ".scorer.weights_proj.",
+    r"\.w(q_a|q_b|kv|gate|o_a|o_b)\.": r".\1_proj.",
+    r"\.w1\.": ".gate_proj.",
+    r"\.w2\.": ".down_proj.",
+    r"\.w3\.": ".up_proj.",
+    r"\.(compressor|indexer)\.norm\.": r".\1.kv_norm.",
+    r"\.q_norm\.": ".q_a_norm.",
+    r"\.ape$": ".position_bias",
+    r"\.attn_sink$": ".sinks",
+}
 
 DEEPSEEK_V4 = Family(
     "deepseek_v4",
@@ -160,6 +180,8 @@ DEEPSEEK_V4 = Family(
         "mtp.norm": "norm.weight",
     },
     other_names=(_IN_MEMORY,),
+    in_memory=InMemory(_RENAMES, names.fused_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj")),
+    resaved={r"\.attn\.norm\.": ".attn.kv_norm."},
     prefixes=(Prefixes("", embed="embed.weight", output="head.weight", **_MTP), Prefixes(**_MTP)),
     builds=(
         Build(

@@ -3,7 +3,7 @@
 from reshard.engines import SGLANG
 from reshard.families import fields, names
 from reshard.families.deepseek_v2 import SHARED_NAMES
-from reshard.families.family import Config, Family, Field, Reading, Row
+from reshard.families.family import Config, Family, Field, InMemory, Reading, Row
 from reshard.loaders import BRIDGE, Build
 from reshard.model import Arch
 
@@ -44,6 +44,7 @@ ERNIE4_5_MOE = Family(
         fields.ignored("moe_norm_min", fields.MTP_KEY),
     ),
     names={**SHARED_NAMES, "router.score_bias": Row("mlp.moe_statics.e_score_correction_bias")},
+    in_memory=InMemory({r"\.moe_statics\.": ".gate.moe_statics."}),
     other_names=(names.IN_MEMORY, {"router.score_bias": Row("mlp.gate.moe_statics.e_score_correction_bias")}),
     other_mtp=r"(model\.)?mtp",
     builds=(

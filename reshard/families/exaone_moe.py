@@ -3,7 +3,7 @@
 from reshard.engines import SGLANG, VLLM
 from reshard.families import engine_keys, fields, names
 from reshard.families.deepseek_v2 import SHARED_NAMES
-from reshard.families.family import Config, Family, Field, Reading
+from reshard.families.family import Config, Family, Field, InMemory, Reading
 from reshard.loaders import BRIDGE, Build
 from reshard.model import Arch
 
@@ -57,6 +57,7 @@ EXAONE_MOE = Family(
         ),
     ),
     names={**SHARED_NAMES, **names.BIAS_BESIDE},
+    in_memory=InMemory({r"\.mlp\.e_score": ".mlp.gate.e_score"}),
     other_names=(names.IN_MEMORY, names.BIAS_INSIDE),
     other_mtp=r"mtp\.",
     builds=(

@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from reshard.errors import ConfigValueError, InputError
+from reshard.families.renames import NO_RENAMES, Renames, Split
 from reshard.families.unmapped import Watched, dotted
 from reshard.loaders import CORE, USUAL, Build
 from reshard.model import Arch
@@ -21,7 +23,7 @@ class Field(NamedTuple):
 
 
 class Fused(NamedTuple):
-    """One array that holds these matrices: of one MLP, or of every expert as [experts, out, in] unless transposed."""
+    """One array that holds these matrices: of one block, or of every expert as [experts, out, in] unless transposed."""
 
     key: str
     parts: tuple[str, ...]
@@ -42,6 +44,21 @@ class Parts(NamedTuple):
 
 # From a layer's logical tensor to its key after the layer's prefix. A bias follows its weight.
 Names = Mapping[str, str | Fused | Parts]
+
+
+class InMemory(NamedTuple):
+    """How transformers' state dict differs from the release's files, beyond its prefixes and its fused experts."""
+
+    renames: Renames = NO_RENAMES  # of whole keys
+    names: Names = MappingProxyType({})  # of the arrays that it joins. The renames apply to these too
+    splits: Sequence[Split] = ()
+
+    def then(self, outer: "InMemory") -> "InMemory":
+        """The differences of a model that holds this one."""
+        return InMemory({**self.renames, **outer.renames}, {**self.names, **outer.names}, (*self.splits, *outer.splits))
+
+
+AS_RELEASED = InMemory()
 
 
 class Prefixes(NamedTuple):
@@ -120,6 +137,8 @@ class Family:
     # Those that transformers reads in place of `names`, by the config's quant_method, even of plain tensors.
     names_by_method: Mapping[str, Names] = dataclasses.field(default_factory=dict)
     served: Served | None = None
+    in_memory: InMemory = AS_RELEASED
+    resaved: Renames = dataclasses.field(default_factory=dict)  # from save_pretrained's own keys to the release's
 
     @property
     def in_core(self) -> bool:

@@ -4,9 +4,9 @@ import dataclasses
 
 from reshard.engines import SGLANG
 from reshard.families import engine_keys, fields, towers
-from reshard.families.deepseek_v4 import STREAM_NAMES, STREAMS
+from reshard.families.deepseek_v4 import STREAM_NAMES, STREAM_RENAMES, STREAMS
 from reshard.families.deepseek_v32 import DEEPSEEK_V32, INDEXER
-from reshard.families.family import Config, Field, Prefixes, Reading
+from reshard.families.family import Config, Field, Fused, InMemory, Prefixes, Reading
 from reshard.families.glm4_moe_lite import ROUTING
 from reshard.families.glm_moe_dsa import SHARED_INDEXERS
 from reshard.families.multimodal import Multimodal
@@ -84,6 +84,7 @@ _KDA = {
     "norm": "o_norm",
     "out": "o_proj",
 }
+_CONVOLUTIONS = Fused("self_attn.conv1d.weight", ("q_conv", "k_conv", "v_conv"))
 _TEXT = dataclasses.replace(
     DEEPSEEK_V32,
     fields=(
@@ -123,6 +124,10 @@ _TEXT = dataclasses.replace(
     other_names=(
         *DEEPSEEK_V32.other_names,
         {f"kda.{x}": f"self_attn.forget_gate.{_KDA[x]}.weight" for x in ("decay_down", "decay_up")},
+    ),
+    in_memory=InMemory(
+        renames={**STREAM_RENAMES, r"\.self_attn\.(f_[ab]_proj|A_log|dt_bias)": r".self_attn.forget_gate.\1"},
+        names={f"kda.{part}": _CONVOLUTIONS for part in _CONVOLUTIONS.parts},
     ),
     readings=(
         engine_keys.dense_first(absent=3, engines=[SGLANG]),

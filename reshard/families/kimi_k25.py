@@ -4,8 +4,9 @@ import math
 
 from reshard.families import fields, towers
 from reshard.families.deepseek_v3 import KIMI_K2
-from reshard.families.family import Config, Prefixes
+from reshard.families.family import Config, InMemory, Prefixes
 from reshard.families.multimodal import Multimodal
+from reshard.families.renames import Split
 from reshard.loaders import BRIDGE, CORE, SWIFT, Build
 from reshard.vision import Shapes
 
@@ -31,6 +32,23 @@ def _tower(config: Config, vision: Config, width: int) -> Shapes:
     yield from towers.biased("mm_projector", "proj.2", width, merged)
 
 
+def _tower_heads(config: Config) -> int:
+    """As transformers counts them. It does not read the release's key."""
+    return fields.count(config.get("vision_config") or {}, "num_attention_heads", default=16)
+
+
+_QKV = ("attn.q_proj", "attn.k_proj", "attn.v_proj")
+_RENAMES = {
+    r"\.encoder\.blocks\.": ".layers.",
+    r"\.encoder\.final_layernorm\.": ".final_layernorm.",
+    r"\.wo\.": ".attn.proj.",
+    r"\.(fc|norm)1\.": r".\g<1>2.",
+    r"\.(fc|norm)0\.": r".\g<1>1.",
+    r"\.pos_emb\.weight": ".pos_emb.position_embeddings",
+    r"\.proj\.0\.": ".in_proj.",
+    r"\.proj\.2\.": ".out_proj.",
+}
+
 KIMI_K25 = Multimodal(
     "kimi_k25",
     "KimiK25ForConditionalGeneration",
@@ -49,5 +67,7 @@ KIMI_K25 = Multimodal(
         fields.ignored("projection_hidden_size", "ignore_index", "use_unified_vision_chunk", "video_placeholder"),
     ),
     prefixes=(Prefixes("language_model.model.", "language_model."), Prefixes("model.language_model.", "", "model.")),
+    in_memory=InMemory(_RENAMES, splits=[Split("wqkv", _QKV, rotated=_QKV[:2], heads=_tower_heads)]),
+    resaved={r"(language_model(\.model)?)\.blocks\.": r"\1.layers.", r"\.encoder\.patch_embed\.": ".patch_embed."},
     builds=(Build(BRIDGE, tower=""), Build(CORE, tower=""), Build(SWIFT, tower="visual.")),
 )

@@ -3,7 +3,7 @@
 from reshard.engines import TRANSFORMERS
 from reshard.families import engine_keys, fields, names
 from reshard.families.deepseek_v2 import ROUTED_EXPERTS
-from reshard.families.family import Config, Family, Field
+from reshard.families.family import Config, Family, Field, InMemory
 from reshard.loaders import BRIDGE, Build
 from reshard.model import Arch
 
@@ -114,6 +114,7 @@ MIMO_V2_FLASH = Family(
         "attn.sinks": "self_attn.attention_sink_bias",
         **names.BIAS_INSIDE,
     },
+    in_memory=InMemory({r"\.attention_sink_bias$": ".sinks"}),
     other_names=(names.IN_MEMORY, {"attn.sinks": "self_attn.sinks"}),
     other_mtp=r"model\.mtp\.",
     builds=(Build(BRIDGE, saved_as="MiMoV2FlashModelProvider", own_settings="transformer_layer_spec"),),

@@ -1,7 +1,7 @@
 """MiniMax-M2 to 2.7: Mixtral's experts with sigmoid routing, and norms over all heads."""
 
 from reshard.families import engine_keys, fields, names
-from reshard.families.family import Config, Family, Field
+from reshard.families.family import Config, Family, Field, InMemory
 from reshard.families.mixtral import MIXTRAL
 from reshard.loaders import BRIDGE, SWIFT, Build
 
@@ -31,6 +31,7 @@ MINIMAX_M2 = Family(
         fields.ignored("use_mtp", "num_mtp_modules", "mtp_transformer_layers"),  # no release has their weights
     ),
     names={**MIXTRAL.names, "router.score_bias": "block_sparse_moe.e_score_correction_bias"},
+    in_memory=InMemory({r"\.block_sparse_moe\.": ".mlp."}),
     other_names=(names.IN_MEMORY, names.BIAS_BESIDE),
     other_mtp=r"(model\.)?mtp\.",
     builds=(

@@ -4,7 +4,7 @@ import dataclasses
 
 from reshard.engines import SGLANG
 from reshard.families import engine_keys, fields, names, towers
-from reshard.families.family import Config, Field, Prefixes
+from reshard.families.family import Config, Field, InMemory, Prefixes
 from reshard.families.minimax_m2 import MINIMAX_M2, ROTARY_DIM, ROUTING_AND_NORMS
 from reshard.families.multimodal import Multimodal
 from reshard.loaders import BRIDGE, Build
@@ -123,6 +123,7 @@ _TEXT = dataclasses.replace(
             **{f"indexer.{x}_proj": f"self_attn.indexer.{x}_proj.weight" for x in "qk"},
         },
     ),
+    in_memory=InMemory({r"\.index_([qk])_norm\.": r".indexer.\1_norm."}),
     other_mtp=r"(.+\.)?mtp\.",
     readings=(
         ROTARY_DIM,
@@ -138,6 +139,11 @@ _TEXT = dataclasses.replace(
 _OWN = (
     "transformer_layer_spec index_head_dim index_n_heads lightning_indexer_layers"  # the tensors prove the last three
 )
+_TOWER_RENAMES = {
+    r"\.patch_merge_mlp\.": ".multi_modal_projector.merge_",
+    r"\.vision_model\.(encoder\.)?": ".",
+    r"\.patch_embedding\.": ".proj.",
+}
 
 MINIMAX_M3_VL = Multimodal(
     "minimax_m3_vl",
@@ -151,5 +157,6 @@ MINIMAX_M3_VL = Multimodal(
     ),
     joint=(towers.whole(_tower), fields.ignored("merged_hidden_size")),
     prefixes=(Prefixes("language_model.model.", "language_model."), Prefixes("model.language_model.", "", "model.")),
+    in_memory=InMemory(_TOWER_RENAMES),
     builds=(Build(BRIDGE, tower="", saved_as="MiniMaxM3VLModelConfig", own_settings=_OWN),),
 )

@@ -5,7 +5,8 @@ from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from reshard.families.family import Config, Family, Field, Names, Prefixes
+from reshard.families.family import AS_RELEASED, Config, Family, Field, InMemory, Names, Prefixes
+from reshard.families.renames import Renames
 from reshard.loaders import USUAL, Build
 from reshard.model import Arch
 
@@ -22,6 +23,8 @@ class Multimodal:
     joint: Sequence[Field] = ()  # read from the whole config, after both parts
     builds: Sequence[Build] = (USUAL,)
     audio: bool = False  # whether `joint` reads an audio tower
+    in_memory: InMemory = AS_RELEASED  # these two add to the language model's
+    resaved: Renames = dataclasses.field(default_factory=dict)
 
     def resolve(self, config: Config, family_of: Callable[[Config], Family]) -> Family:
         """The family of one config: its language model's, with the tower's fields and these prefixes."""
@@ -40,6 +43,8 @@ class Multimodal:
             prefixes=self.prefixes,
             tower_names=self.tower_names,
             builds=self.builds,
+            in_memory=language.in_memory.then(self.in_memory),
+            resaved={**language.resaved, **self.resaved},
         )
 
     def _text(self, config: Config) -> Config:

@@ -163,6 +163,7 @@ NEMOTRON_H = Family(
         )
         for body in ("backbone.", "model.")
     ),
+    resaved={r"\.embedding\.weight$": ".embeddings.weight"},
     builds=tuple(Build(loader, hybrid=True) for loader in (BRIDGE, CORE, SWIFT)),
     readings=(
         engine_keys.exactly(_state_groups)._replace(engines=[SGLANG]),

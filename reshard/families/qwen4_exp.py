@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from reshard.families import engine_keys, fields
-from reshard.families.family import Config, Field, Names, Parts
+from reshard.families.family import Config, Field, InMemory, Names, Parts
 from reshard.families.qwen2_5_vl import mrope
 from reshard.families.qwen3_5 import EXPERTS, QWEN3_5, QWEN3_5_MOE_TEXT
 from reshard.families.qwen3_next import DELTANET, FULL_INTERVAL, linear_layers
@@ -60,6 +60,7 @@ def _streams(name: str, key: str) -> Names:
     return {f"{name}.{part}": f"{key}.{module}.weight" for part, module in parts.items()}
 
 
+_WHOLE_TABLE: Names = {"ngram.table": "ple.ple_embedding.ngram_embedding.weight"}
 _TEXT = dataclasses.replace(
     QWEN3_5_MOE_TEXT,
     fields=(
@@ -103,7 +104,8 @@ _TEXT = dataclasses.replace(
         "ngram.offsets": "ple.ple_embedding.ngram_heads_offsets",
         "ngram.table": Parts("ple.ple_embedding.ngram_embedding.shard_{}.weight", "ngram.parts"),
     },
-    other_names=(*QWEN3_5_MOE_TEXT.other_names, {"ngram.table": "ple.ple_embedding.ngram_embedding.weight"}),
+    other_names=(*QWEN3_5_MOE_TEXT.other_names, _WHOLE_TABLE),
+    in_memory=InMemory(names=_WHOLE_TABLE),
     other_mtp=r"mtp\.",
     # Here SGLang goes by layer_types too, so layers that no interval describes do no harm.
     readings=(FULL_INTERVAL._replace(engines=()), engine_keys.usual(mamba_ssm_dtype="float32"), INTERLEAVED_MROPE),

@@ -98,7 +98,7 @@ def base_of(family, wide, folder):
 
 
 def test_every_family_is_described():
-    assert SERVED.keys() == in_memory.RENAMES.keys()
+    assert SERVED.keys() == in_memory.SHOWN
 
 
 def test_ms_swifts_adapter_on_experts_needs_no_flag(engine, tmp_path):

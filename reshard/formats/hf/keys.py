@@ -26,6 +26,8 @@ class Entry(NamedTuple):
     mtp: bool = False
     stored: Shape | None = None  # the array's shape, where that does not follow from the members'
     top: int = 0  # its first row, where it is one of a tensor's parts
+    split: bool = False  # it is a module of its own, which transformers has cut from the tensor
+    halved_heads: int = 0  # if its rows are this many heads, each with its even rows before its odd ones
 
     @property
     def stored_shape(self) -> Shape:
@@ -49,6 +51,8 @@ class Entry(NamedTuple):
         rows, columns = matrix(self.shape)
         box = Box(self.top, self.top + rows, 0, columns)
         names = self.members[member]
+        if self.halved_heads:
+            return list(self._row_pairs(names[0], offset))
         if not self.fused:
             return [Piece(names[0], box, offset, columns, 1)]
         row_step = columns
@@ -61,6 +65,14 @@ class Entry(NamedTuple):
             part_step = row_step
             row_step *= len(names)
         return [Piece(name, box, offset + i * part_step, row_step, column_step) for i, name in enumerate(names)]
+
+    def _row_pairs(self, name: str, offset: int) -> Iterator[Piece]:
+        """A piece for each two rows of the tensor, which lie half a head apart in the array."""
+        rows, columns = matrix(self.shape)
+        half = rows // self.halved_heads // 2
+        for head, pair in itertools.product(range(0, rows, 2 * half), range(half)):
+            top = self.top + head + 2 * pair
+            yield Piece(name, Box(top, top + 2, 0, columns), offset + (head + pair) * columns, half * columns, 1)
 
 
 def entries(family: Family, arch: Arch) -> Iterator[Entry]:
@@ -236,12 +248,12 @@ def _decoder_entries(
         name_prefix = f"layers.{layer}."
         key_prefix = prefixes.before("", layer, arch.layers)
         # This runs for each of a hundred thousand weights, so it unpacks and builds entries by position.
-        for key, members, shape, fused, mtp, stored, top in unprefixed[blocks]:
+        for key, members, shape, fused, mtp, stored, top, split, halved in unprefixed[blocks]:
             if fused:
                 members = [tuple(name_prefix + name for name in member) for member in members]
             else:
                 members = [(name_prefix + members[0][0],)]
-            yield new(Entry, (key_prefix + key, members, shape, fused, mtp, stored, top))
+            yield new(Entry, (key_prefix + key, members, shape, fused, mtp, stored, top, split, halved))
 
 
 class _LayerPlace(NamedTuple):
@@ -268,7 +280,8 @@ def _entries_at(
     place: _LayerPlace, names: Names, arch: Arch, layer: int, complete_for: Family | None
 ) -> Iterator[Entry]:
     mtp = layer >= arch.layers
-    for name, shape in layer_tensors(arch, layer):
+    tensors = list(layer_tensors(arch, layer))
+    for name, shape in tensors:
         stem, bias = _split_bias(name)
         expert = ""
         if stem.startswith("experts."):
@@ -294,15 +307,20 @@ def _entries_at(
         # A fused array holds several tensors, and is yielded at the first of them.
         key = prefix + _key(named.key, bias)
         module, _, part = stem.partition(".")
-        if module in ("mlp", "shared"):
-            if part == "gate":
+        if part not in named.parts or not (expert or _are_alike(module, named, names, dict(tensors))):
+            raise InputError(f"A family names {name} by Fused, whose parts must all have that name, and one shape.")
+        if not expert:
+            if part == named.parts[0]:
                 members = [_fused_names(place.name + module, named, bias)]
-                yield Entry(key, members, shape, named, mtp, stored=(2 * shape[0], *shape[1:]))
-        elif not expert or part not in named.parts:
-            raise InputError(f"A family names {name} by Fused, which holds only the listed matrices of the experts.")
+                yield Entry(key, members, shape, named, mtp, stored=(len(named.parts) * shape[0], *shape[1:]))
         elif expert == "0" and part == named.parts[0]:
             members = [_fused_names(f"{place.name}experts.{number}", named, bias) for number in range(arch.experts)]
             yield Entry(key, members, shape, named, mtp)
+
+
+def _are_alike(module: str, fused: Fused, names: Names, shapes: dict[str, Shape]) -> bool:
+    parts = _fused_names(module, fused, "")
+    return all(names.get(part) == fused and shapes.get(part) == shapes.get(parts[0]) for part in parts)
 
 
 def _fused_names(module: str, fused: Fused, bias: str) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Container
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, Limit, ReadOptions
 from reshard.checkpoint.describe import describe, with_either_tokenizer, with_head, with_mtp
+from reshard.checkpoint.inventory import CoverError, UnknownKeysError
 from reshard.checkpoint.side_files import CONFIG, SideFiles
 from reshard.containers.blob import Blob
 from reshard.containers.shard_index import BIN_INDEX, INDEX
@@ -17,9 +18,10 @@ from reshard.families.family import Family, Fused, NoFamilyError
 from reshard.families.fields import MAX_COUNT
 from reshard.families.registry import family_of
 from reshard.formats.hf import files as hf_files
-from reshard.formats.hf import keyed
+from reshard.formats.hf import keyed, strays
 from reshard.formats.hf.claims import ArrayClaims
 from reshard.formats.hf.files import BIN_SHARD, omitted_mtp, read_arrays, two_saves
+from reshard.formats.hf.in_memory import state_dict
 from reshard.formats.hf.keys import entries, in_stored_spelling, layer_entries, other_entries
 from reshard.model import Arch
 from reshard.storage import FileInfo, Reader
@@ -34,8 +36,7 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
         model = described(store, side_files, stored, reading)
         unindexed_mtp = _mtp_apart(model, store, files, stored())
         arrays = {**with_prefix(model, stored()), **unindexed_mtp}
-        model = as_stored(model, arrays, any_head=bool(model.arch.labels))
-        checkpoint = index(model, arrays, reading, store)
+        checkpoint = in_any_spelling(model, arrays, reading, store, any_head=bool(model.arch.labels))
     except NoFamilyError as error:
         unindexed_mtp = {}
         checkpoint = by_key(store, side_files, stored, reading, error)
@@ -121,6 +122,24 @@ def with_prefix(model: Description, arrays: Arrays) -> Arrays:
     return arrays
 
 
+def in_any_spelling(
+    model: Description, arrays: Arrays, reading: ReadOptions, store: Reader, any_head: bool
+) -> Checkpoint:
+    """The checkpoint that these arrays hold. Stray keys are rare, so they are looked for only if it is refused."""
+    try:
+        return index(as_stored(model, arrays, any_head), arrays, reading, store)
+    except (UnknownKeysError, CoverError):
+        in_place = strays.put_back(model, arrays)
+        if in_place.keys() == arrays.keys():
+            raise
+    checkpoint = index(as_stored(model, in_place, any_head), in_place, reading, store)
+    if checkpoint.quantised:
+        checkpoint.unrunnable = "its quantised weights are under keys that transformers may not read"
+    else:
+        checkpoint.arrays = in_place
+    return checkpoint
+
+
 def as_stored(model: Description, arrays: Arrays, any_head: bool) -> Description:
     """The model with the MTP layers that the arrays show, and with `any_head`, with their value head."""
     if any_head:
@@ -144,7 +163,7 @@ def index(model: Description, arrays: Arrays, reading: ReadOptions, store: Reade
     kept = model if reading.keep_mtp else with_mtp(model, 0)
     family = oriented(model, arrays)
     claims = ArrayClaims(model, kept.arch, arrays, reading, store.url)
-    claims.claim_all(itertools.chain(entries(family, model.arch), other_entries(family, model.arch)))
+    claims.claim_all(itertools.chain(entries(family, model.arch), other_entries(family, model.arch), state_dict(model)))
     inventory = claims.inventory
     tensors = inventory.tensors(
         claims.shapes, family.model_type, lambda name: claims.keys.get(name, name), reading.tower, claims.encodings

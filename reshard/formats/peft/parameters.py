@@ -8,8 +8,9 @@ from reshard.checkpoint.checkpoint import Description, LoneAdapter
 from reshard.checkpoint.tensors import LogicalTensor
 from reshard.config import ModelConfig
 from reshard.errors import InputError, some
+from reshard.families.registry import BUILT_IN
 from reshard.formats.hf.keys import Entry
-from reshard.formats.peft.in_memory import RENAMES, parameters
+from reshard.formats.peft.in_memory import SHOWN, parameters
 from reshard.formats.peft.read import ROOT
 from reshard.formats.peft.spelling import Adapted, PeftArray, Spelling, factors, module_of
 from reshard.ops.lora import Lora
@@ -53,7 +54,8 @@ def _require_known_names(model: Description) -> None:
     """A tower can be joined to any language model, and that one's names must be known too."""
     model_type = model.family.model_type
     language = ModelConfig(model.config).language.get("model_type", model_type)
-    if model_type not in RENAMES or (language != model_type and RENAMES.get(language)):
+    renamed = {family.model_type for family in BUILT_IN if family.in_memory.renames}
+    if model_type not in SHOWN or (language != model_type and language in renamed):
         raise InputError(
             f"Nothing has shown which names PEFT looks for in this {model_type}. Merge the adapter, with --to hf."
         )

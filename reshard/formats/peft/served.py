@@ -7,7 +7,7 @@ One that no pattern has is taken to be skipped without an error, as most are.
 import re
 from typing import NamedTuple
 
-from reshard.formats.peft.in_memory import NO_RENAMES, Renames
+from reshard.families.renames import NO_RENAMES, Renames
 
 _EVERYTHING = ".*"
 TABLES = "embed|head"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from reshard.checkpoint.checkpoint import Description
 from reshard.engines import ENGINES, SGLANG, TRANSFORMERS, VLLM, Misload
 from reshard.errors import some
-from reshard.formats.peft.in_memory import renamed
+from reshard.families.renames import renamed
 from reshard.formats.peft.served import SERVED, TABLES, AdapterSupport, Modules
 from reshard.formats.peft.spelling import Adapted, Spelling, module_of
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.tensors import LORA_A, LORA_B
+from reshard.families.renames import NO_RENAMES, Renames, renamed
+from reshard.formats.hf.in_memory import LAST_OF_EXPERTS
 from reshard.formats.hf.keys import Entry
 from reshard.formats.peft.factors import spacing_of_parts
-from reshard.formats.peft.in_memory import LAST_OF_EXPERTS, NO_RENAMES, Renames, renamed
 from reshard.formats.peft.read import ROOT
 from reshard.pieces import PADDING, Box, Piece, Shape
 

@@ -5,7 +5,6 @@ import functools
 import re
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, ReadOptions
-from reshard.checkpoint.inventory import UnknownKeysError
 from reshard.checkpoint.outline import NoArchitectureError, Unidentified
 from reshard.checkpoint.side_files import CONFIG, SideFiles
 from reshard.config import ModelConfig
@@ -59,21 +58,16 @@ class TrainerSave:
             checkpoint = self._of_a_family(arrays)
         except NoFamilyError as error:
             checkpoint = by_key.read(self.store, self.side_files, arrays, self.reading, error)
-        except UnknownKeysError as error:
-            raise InputError(
-                f"{error} If they are its own, transformers holds this family under other names than its files have, "
-                "and reshard knows only those. Save it with save_pretrained."
-            ) from error
         checkpoint.inline_adapter = adapter
         return self.finish(checkpoint)
 
     def _of_a_family(self, arrays: Arrays) -> Checkpoint:
         model = hf.described(self.store, self.side_files, lambda: arrays, self.reading)
         prefixed = hf.with_prefix(model, arrays)
-        checkpoint = hf.index(hf.as_stored(model, prefixed, any_head=True), prefixed, self.reading, self.store)
+        checkpoint = hf.in_any_spelling(model, prefixed, self.reading, self.store, any_head=True)
         # A trainer's spelling is no release's, so the target gets the family's usual one.
         checkpoint.model = checkpoint.model._replace(family=model.family)
-        checkpoint.arrays = prefixed
+        checkpoint.arrays = checkpoint.arrays or prefixed
         return checkpoint
 
     def finish(self, checkpoint: Checkpoint) -> Checkpoint:

@@ -56,11 +56,11 @@ def linear_layers(model, family):
 
 def test_every_family_is_shown_or_refused():
     known = {family.model_type for family in registry.BUILT_IN} | registry.MULTIMODAL.keys()
-    assert known - UNSHOWN == in_memory.RENAMES.keys()
+    assert known - UNSHOWN == in_memory.SHOWN
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("family", sorted(in_memory.RENAMES))
+@pytest.mark.parametrize("family", sorted(in_memory.SHOWN))
 def test_peft_finds_every_name(family, tmp_path):
     base = save(family, tmp_path)
     model = load(base)

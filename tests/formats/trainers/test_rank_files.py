@@ -36,11 +36,7 @@ def test_every_family_comes_out_as_transformers_saves_it(family, tmp_path):
 def test_so_do_the_newest(name, tmp_path):
     model = peers.model(peers.unpack(name, tmp_path) / "hf")
     source = save_verl(tmp_path / "actor", model.state_dict(), model.config, (2,))
-    if model.config.model_type in ("deepseek_v4", "glm5_next", "kimi_k25", "minimax_m3_vl"):
-        with pytest.raises(reshard.InputError, match="under other names than its files have"):
-            exported(source)
-    else:
-        weights.assert_same(peers.model(exported(source)).state_dict(), model.state_dict())
+    weights.assert_same(peers.model(exported(source)).state_dict(), model.state_dict())
 
 
 @pytest.mark.parametrize("family", tiny_vision.FAMILIES)
