@@ -9,7 +9,7 @@ import os
 import sys
 import typing
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,9 +34,14 @@ def install(transformer_engine: bool = False) -> None:
         repair_missing_transformer_engine()
 
 
-def unpretended() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def unpretended() -> Iterator[None]:
     """A block that never names a GPU, and so need not pay for having each call of torch looked at."""
-    return torch._C.DisableTorchFunction() if _installed else contextlib.nullcontext()
+    if not isinstance(torch.overrides._get_current_function_mode(), _OnCpu):
+        yield
+        return
+    with torch.overrides._pop_mode_temporarily():
+        yield
 
 
 def backport_python() -> None:
