@@ -2,15 +2,42 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from reshard.config import QUANTISATION, ModelConfig
 from reshard.dtypes import PLAIN_FLOATS
+from reshard.errors import InputError
 from reshard.model import Shape, Weight
 from reshard.ops.base import Copy, Op
 
 Fused = Callable[[], list[tuple[Op, Shape]]]  # the values of the matrices that engines fuse with one, itself included
 Config = Mapping[str, Any]  # the whole of config.json
+
+
+class UndecodableError(InputError):
+    """The model is quantised in a form whose values reshard does not know. Its bytes can still be copied."""
+
+    def __init__(self, form: str) -> None:
+        """`form` is the start of a sentence that names it."""
+        super().__init__(form)
+        self.form = form
+
+    def __str__(self) -> str:
+        return (
+            f"{self.form}, which reshard cannot decode. It can only copy such a model whole, with --to hf and "
+            "--dtype keep. For anything else, use the model's unquantised release."
+        )
+
+
+class ArrayHeader(Protocol):
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def shape(self) -> Shape: ...
+
+
+HeaderOf = Callable[[str], ArrayHeader | None]  # by key. None for one that the checkpoint lacks
 
 
 class Component(NamedTuple):
@@ -32,6 +59,7 @@ class Encoding(ABC):
     writable: ClassVar[bool] = False  # it has `encode`
     families: ClassVar[tuple[str, ...]] = ()  # the only ones that `--dtype` writes it for, if it is their own spelling
     config_keys: ClassVar[tuple[str, ...]] = (QUANTISATION,)  # those that declare it
+    key_endings: ClassVar[tuple[str, ...]] = ()  # of the weights whose own arrays do not show whether they have it
     upright: ClassVar[bool] = False  # stored as outputs by inputs, even where the plain weight is transposed
 
     @abstractmethod
@@ -65,6 +93,10 @@ class Encoding(ABC):
     def holds(cls, key: str, dtype_of: Callable[[str], str | None]) -> bool:
         """Whether a checkpoint has this weight's first component. `dtype_of` is None for a key that it lacks."""
         return dtype_of(cls.components[0].key(key)) in cls.components[0].dtypes
+
+    def among(self, key: str, header_of: HeaderOf) -> Self | None:
+        """The encoding of this weight, or None where the arrays around it show another that has the same keys."""
+        return self
 
     def as_stored(self, shape: Shape, headers: Sequence[tuple[str, Shape]]) -> Self:
         """The encoding with what only a weight's headers show: each component's type and shape."""

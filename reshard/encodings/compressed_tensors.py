@@ -9,7 +9,7 @@ import numpy as np
 
 from reshard.config import QUANTISATION
 from reshard.dtypes import PLAIN_FLOATS
-from reshard.encodings.base import Component, Config, Encoding, Fused, method, settings
+from reshard.encodings.base import Component, Config, Encoding, Fused, UndecodableError, method, settings
 from reshard.encodings.scaled import Scaled
 from reshard.errors import InputError
 from reshard.model import Shape, Weight, matrix
@@ -26,6 +26,8 @@ FORMATS = {
     "mxfp4-pack-quantized": ("float", 4),
     "nvfp4-pack-quantized": ("float", 4),
 }
+# These order the columns only while GPTQ calibrates, and store them as usual. The others need a g_idx.
+_ORDERS_OF_CALIBRATION = ("static", "weight")
 _PACKED = "{}_packed".format
 _SCALE = "{}_scale".format
 
@@ -49,10 +51,7 @@ def schemes(config: Config) -> list[tuple[str, dict[str, Any]]]:
     for format, weights in groups:
         faults += _undecodable(format, weights)
     if faults:
-        raise InputError(
-            f"The model is quantised by {METHOD} with {' and '.join(dict.fromkeys(faults))}, which reshard cannot "
-            "decode. Convert the model's unquantised release instead."
-        )
+        raise UndecodableError(f"The model is quantised by {METHOD} with {' and '.join(dict.fromkeys(faults))}")
     return groups
 
 
@@ -72,7 +71,8 @@ def _undecodable(format: str, weights: Config) -> list[str]:
         faults.append(f"the format {format!r} with {bits}-bit {kind} weights")
     if weights.get("symmetric") is False:
         faults.append("zero points")
-    if weights.get("actorder"):
+    order = weights.get("actorder")
+    if order and str(order).lower() not in _ORDERS_OF_CALIBRATION:
         faults.append("activation order")
     return faults
 
@@ -123,10 +123,7 @@ class _Grouped(Scaled):
     def from_config(cls, config: Config) -> Self:
         sizes: list[Any] = [weights.get("group_size") for name, weights in schemes(config) if name == cls.format]
         if not sizes or any(type(size) is not int or size != sizes[0] or not 0 < size < 2**31 for size in sizes):
-            raise InputError(
-                f"The model's weights are {cls.title}, and its config does not declare one group_size for them. "
-                "Use the original config, or convert the model's unquantised release instead."
-            )
+            raise UndecodableError(f"The model's weights are {cls.title} without one group_size in its config")
         return cls((1, sizes[0]))
 
     def to_config(self, plain_modules: list[str]) -> dict[str, Any]:

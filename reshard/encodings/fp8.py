@@ -8,7 +8,7 @@ from typing import Any, Self
 from reshard.config import QUANTISATION
 from reshard.dtypes import PLAIN_FLOATS
 from reshard.encodings import compressed_tensors, modelopt
-from reshard.encodings.base import Component, Config, Encoding, method, settings
+from reshard.encodings.base import Component, Config, Encoding, HeaderOf, method, settings
 from reshard.encodings.scaled import FLOATS, Scaled
 from reshard.errors import InputError
 from reshard.model import Shape
@@ -42,6 +42,11 @@ class BlockFp8(Scaled):
             raise InputError(f"The model holds block FP8, but no {QUANTISATION} declares it. Use the original config.")
         declared = settings(config)
         return cls(_block(declared.get("weight_block_size")), powers=declared.get("scale_fmt") == "ue8m0")
+
+    def among(self, key: str, header_of: HeaderOf) -> Self | None:
+        """Scales with fewer than two axes are not those of blocks."""
+        scales = header_of(self.components[1].key(key))
+        return None if scales and len(scales.shape) < 2 else self
 
     def variants(self) -> list[Encoding]:
         return [dataclasses.replace(self, powers=not self.powers)]
@@ -148,6 +153,17 @@ class ScaledFp8(Scaled):
         if (rows, columns) == (shape[0], 1):
             return dataclasses.replace(typed, block=(1, WHOLE), axes=len(scales_shape))
         return typed
+
+
+@dataclass(frozen=True)
+class TensorFp8(ScaledFp8):
+    """The same with a `weight_scale_inv`, as transformers writes FP8 that has no blocks. It too multiplies."""
+
+    components = (CODES, Component("#scales", "{}_scale_inv".format, FLOATS))
+
+    @classmethod
+    def declared_by(cls, config: Config) -> bool:
+        return method(config) == "fp8"
 
 
 def _block(block: Any) -> Block:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from reshard.config import QUANTISATION
-from reshard.encodings.base import Component, Config, method, settings
+from reshard.encodings.base import Component, Config, UndecodableError, method, settings
 from reshard.encodings.scaled import Scaled
-from reshard.errors import InputError
 from reshard.model import Shape
 from reshard.ops.base import Copy, Op
 from reshard.ops.dequantise import Block, Dequantise, TwoLevel
@@ -26,10 +25,7 @@ def algorithm(config: Config) -> str | None:
         return None
     name = settings(config).get("quant_algo")
     if name not in (*FP8, *NVFP4):
-        raise InputError(
-            f"The model is quantised by ModelOpt with {name!r}, which reshard cannot decode. Convert the model's "
-            "unquantised release instead."
-        )
+        raise UndecodableError(f"The model is quantised by ModelOpt with {name!r}")
     return str(name)
 
 

@@ -3,16 +3,17 @@
 from typing import Any, NamedTuple
 
 from reshard.config import ModelConfig
-from reshard.encodings import compressed_tensors, deepseek_v4, fp8, minus_one, modelopt, mxfp4
-from reshard.encodings.base import Config, Encoding, method, settings
-from reshard.errors import InputError
+from reshard.encodings import by_head, compressed_tensors, deepseek_v4, fp8, minus_one, modelopt, mxfp4
+from reshard.encodings.base import Config, Encoding, UndecodableError, method, settings
 
 ENCODINGS: tuple[type[Encoding], ...] = (  # of two that fit a weight, the earlier is taken
     deepseek_v4.Fp4,
     deepseek_v4.Fp8,
+    by_head.ByHeadFp8,
     fp8.BlockFp8,
     fp8.Mxfp8,
     fp8.ScaledFp8,
+    fp8.TensorFp8,
     mxfp4.Mxfp4,
     compressed_tensors.Int4,
     compressed_tensors.CompressedMxfp4,
@@ -94,8 +95,5 @@ def declared(config: Config) -> list[Encoding]:
     name = method(config)
     if name == compressed_tensors.METHOD:  # it need not have a scheme for the weights
         return []
-    titles = sorted({kind.title for kind in QUANTISATIONS}, key=str.lower)
-    raise InputError(
-        f"The model is quantised with {repr(name) if name else 'a method that its config does not name'}. "
-        f"reshard reads {', '.join(titles[:-1])} and {titles[-1]}; convert the model's unquantised release instead."
-    )
+    how = repr(name)[:80] if name else "a method that its config does not name"
+    raise UndecodableError(f"The model is quantised with {how}")

@@ -91,6 +91,8 @@ def test_a_model_with_no_family_is_dequantised_too(name, tmp_path):
     [
         ({"symmetric": False}, {}, "zero points"),
         ({"actorder": "group"}, {}, "activation order"),
+        ({"actorder": "dynamic"}, {}, "activation order"),
+        ({"actorder": True}, {}, "activation order"),
         ({}, {"transform_config": {"config_groups": {"R1": {"type": "hadamard"}}}}, "transforms"),
         ({}, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "a sparse format"),
         ({"num_bits": 8}, {}, "8-bit int weights"),
@@ -100,8 +102,16 @@ def test_a_model_with_no_family_is_dequantised_too(name, tmp_path):
     ],
 )
 def test_a_scheme_that_cannot_be_decoded_is_refused_by_name(change, outer, said, tmp_path):
+    source = forms.with_scheme(forms.unpack("int4_kimi", tmp_path) / "quantised", change, **outer)
     with pytest.raises(reshard.InputError, match=said):
-        reshard.inspect(forms.with_scheme(forms.unpack("int4_kimi", tmp_path) / "quantised", change, **outer))
+        reshard.plan(source, "hf", dtype="bf16")
+
+
+@pytest.mark.parametrize("order", ["static", "weight"])
+def test_an_order_that_only_calibration_saw_is_the_plain_layout(order, tmp_path):
+    folder = forms.unpack("int4_kimi", tmp_path)
+    reshard.convert(forms.with_scheme(folder / "quantised", {"actorder": order}), tmp_path / "out", "hf", dtype="bf16")
+    weights.assert_same(tmp_path / "out", folder / "hf")
 
 
 @pytest.mark.parametrize(
@@ -110,10 +120,9 @@ def test_a_scheme_that_cannot_be_decoded_is_refused_by_name(change, outer, said,
 )
 def test_the_tensors_can_show_such_a_scheme_too(ending, said, tmp_path):
     extra = {f"model.layers.1.mlp.experts.0.up_proj.{ending}": torch.zeros(64, dtype=torch.int32)}
+    source = weights.edit(forms.unpack("int4_kimi", tmp_path) / "quantised", lambda held: held.update(extra))
     with pytest.raises(reshard.InputError, match=said):
-        reshard.inspect(
-            weights.edit(forms.unpack("int4_kimi", tmp_path) / "quantised", lambda held: held.update(extra))
-        )
+        reshard.plan(source, "hf", dtype="bf16")
 
 
 def test_modelopts_older_releases_declare_it_in_a_side_file_and_scale_the_cache(tmp_path):

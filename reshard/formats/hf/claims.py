@@ -42,7 +42,8 @@ class ArrayClaims:
         self._refresh_mtp = reading.keep_mtp and reading.refresh_mtp
         self._unclaimed = dict(arrays)
         self._integers = {name for name, weight in weights(model.arch).items() if weight.integer}
-        self._recognise = quantisation.recogniser(model.config, self._unclaimed, where)
+        self._recognise = quantisation.recogniser(model.config, self._unclaimed, arrays.get, where)
+        self._never_alike = quantisation.never_alike(model.config)
         self._forms: dict[object, _StoredForm] = {}
 
     def claim_all(self, entries: Iterable[Entry]) -> None:
@@ -69,7 +70,8 @@ class ArrayClaims:
         dtype = array.dtype if array else None
         is_integer = name in self._integers
         likeness = None
-        if not entry.fused and self.shapes.get(name) == entry.shape and (self._keep_mtp or not entry.mtp):
+        may_be_alike = not entry.fused and not entry.key.endswith(self._never_alike)
+        if may_be_alike and self.shapes.get(name) == entry.shape and (self._keep_mtp or not entry.mtp):
             likeness = entry.shape, entry.stored, is_integer, dtype
             form = self._forms.get(likeness)
             if form and self._claim_whole(entry, name, form):

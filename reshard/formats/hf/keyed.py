@@ -20,13 +20,15 @@ from reshard.model import Arch, Keyed, Shape
 from reshard.storage import Reader
 
 _CODES = ("fp8", "fp8_e5m2", "e8m0")  # these mean nothing without their scales
-_PACKED_KEYS = ("_packed", "_zero_point", "_g_idx", "pre_quant_scale")
 
 
-def read(store: Reader, arrays: Arrays, config: Config, side_files: SideFiles, formats: Limit) -> Checkpoint:
+def read(
+    store: Reader, arrays: Arrays, config: Config, side_files: SideFiles, formats: Limit, decodes: bool = True
+) -> Checkpoint:
+    """Unless `decodes`, no array is taken for the codes or scales of a weight."""
     if not arrays or "" in arrays:
         raise InputError(f"{store.url} holds no tensors, or one with no key. Copy or download the model again.")
-    quantised = dict(_quantised(arrays, config))
+    quantised = dict(_quantised(arrays, config)) if decodes else {}
     scales = _activation_scales(arrays) if quantised else {}
     claimed = set(scales)
     for keyed, encoding in quantised.items():
@@ -94,8 +96,9 @@ def _quantised(arrays: Arrays, config: Config) -> Iterator[tuple[Keyed, Encoding
 def _weight_begun_by(key: str, arrays: Arrays, declared: list[Encoding]) -> tuple[Keyed, Encoding] | None:
     """The quantised weight whose first component this array is, if it is one."""
     array = arrays[key]
-    for encoding in declared:
-        if array.dtype not in encoding.components[0].dtypes:
+    for kind in declared:
+        encoding = kind.among(key, arrays.get) if array.dtype in kind.components[0].dtypes else None
+        if encoding is None:
             continue
         weight = encoding.weight_of(key, array.shape)
         if weight is None:
@@ -132,7 +135,11 @@ def _dtypes(plain: Arrays, config: Config, decoded: bool) -> Limit:
     """The values of --dtype that the model allows. `decoded` says that some of its weights are known as quantised."""
     declared = settings(config)
     packed = (*_CODES, "int8", "uint8") if declared else _CODES
-    undecodable = [key for key, array in plain.items() if array.dtype in packed or key.endswith(_PACKED_KEYS)]
+    undecodable = [
+        key
+        for key, array in plain.items()
+        if array.dtype in packed or key.endswith("_packed") or quantisation.shows_undecodable(key)
+    ]
     if undecodable or (declared and not decoded):
         what = some(undecodable) if undecodable else f"weights that are quantised with {method(config)!r}"
         return Limit(["keep"], f"reshard cannot decode {what}, and can only copy this model. Leave out --dtype.")

@@ -3,25 +3,17 @@
 import functools
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from reshard.encodings import registry
-from reshard.encodings.base import Component, Config, Encoding
+from reshard.encodings.base import ArrayHeader, Component, Config, Encoding, HeaderOf, UndecodableError
 from reshard.errors import InputError
-from reshard.families.family import Fused
+from reshard.families.family import Fused, NoFamilyError
 from reshard.formats.hf.keys import Entry
 from reshard.model import Shape
 
 _UNDECODABLE = re.compile(r"[._](zero_point|g_idx|pre_quant_scale)$")
-_ACTIVATIONS = re.compile(r"\.(input|input_global|output|activation|[qkv]|kv|prob)_scale$")
-
-
-class ArrayHeader(Protocol):
-    @property
-    def dtype(self) -> str: ...
-
-    @property
-    def shape(self) -> Shape: ...
+_ACTIVATIONS = re.compile(r"(\.(input|input_global|output|activation|[qkv]|kv|prob)|_proj_activation)_scale$")
 
 
 def components(weight: Entry, encoding: Encoding | None) -> list[Entry]:
@@ -32,7 +24,11 @@ def components(weight: Entry, encoding: Encoding | None) -> list[Entry]:
     if fused and encoding.upright:
         fused = fused._replace(transposed=False)
     if fused and _blocks_straddle(weight, fused, encoding):
-        raise InputError(f"In {encoding.title}, the blocks of {weight.key} straddle its parts. Save them one by one.")
+        # By its key, the array is one matrix and decodes.
+        raise NoFamilyError(
+            f"In {encoding.title}, the blocks of {weight.key} straddle its parts. Convert it with --to hf --dtype bf16 "
+            "first, or save the parts one by one."
+        )
     entries = []
     for component, shape in zip(encoding.components, encoding.shapes(weight.shape), strict=True):
         if not component.suffix and shape == weight.shape and fused is weight.fused:
@@ -73,10 +69,16 @@ def pattern(weight: Entry, encoding: Encoding | None, dtypes: Iterable[str]) -> 
     return [ArrayPattern(part.suffix, part.key, dtype, entry.stored_shape, entry.shape) for part, entry, dtype in parts]
 
 
-def recogniser(config: Config, arrays: Mapping[str, ArrayHeader], where: str) -> Callable[[Entry], Encoding | None]:
-    """How a checkpoint stores a weight that it does not hold plainly. The arrays decide; the config breaks ties."""
+def recogniser(
+    config: Config, arrays: Mapping[str, ArrayHeader], header_of: HeaderOf, where: str
+) -> Callable[[Entry], Encoding | None]:
+    """How a checkpoint stores a weight that it does not hold plainly. The arrays decide; the config breaks ties.
+
+    `arrays` are those that no weight has claimed yet. `header_of` knows the others too.
+    """
     kinds = sorted(registry.QUANTISATIONS, key=lambda kind: not kind.declared_by(config))
     configured = functools.cache(lambda kind: kind.from_config(config))
+    declared = {kind for kind in kinds if kind.declared_by(config)}
 
     def dtype_of(key: str) -> str | None:
         return arrays[key].dtype if key in arrays else None
@@ -88,32 +90,57 @@ def recogniser(config: Config, arrays: Mapping[str, ArrayHeader], where: str) ->
         key = weight.key
         begun = [kind for kind in kinds if kind.holds(key, dtype_of)] if len(weight.shape) == 2 else []
         for kind in begun:
-            if not lacking(kind, key):
+            if lacking(kind, key):
+                continue
+            encoding: Encoding | None = configured(kind).among(key, header_of)
+            if encoding:
                 headers = [arrays[part.key(key)] for part in kind.components]
-                encoding: Encoding = configured(kind)
-                return encoding.as_stored(weight.shape, [(header.dtype, header.shape) for header in headers])
-        if begun:
-            likeliest = next((kind for kind in begun if kind.declared_by(config) or not kind.families), begun[0])
+                encoding = encoding.as_stored(weight.shape, [(header.dtype, header.shape) for header in headers])
+                _require_known_scales(weight, encoding, arrays, where)
+                return encoding
+        if any(not lacking(kind, key) for kind in begun):
+            raise UndecodableError(f"{key!r} in {where} has scales in a layout of their own")
+        if likeliest := next((kind for kind in begun if kind in declared or not kind.families), None):
             missing = lacking(likeliest, key)[0]
             raise InputError(
                 f"{key!r} in {where} is {likeliest.title}, but has no {missing.key(key)!r} in {missing.dtypes[0]}. "
                 "Copy the whole model."
             )
         if dtype := dtype_of(key):
-            raise InputError(f"{key!r} in {where} has the type {dtype}. Convert an unquantised release.")
+            raise UndecodableError(f"{key!r} in {where} has the type {dtype}")
         return None
 
     return recognise
+
+
+def _require_known_scales(weight: Entry, encoding: Encoding, arrays: Mapping[str, ArrayHeader], where: str) -> None:
+    """Codes of the right shape show that the config is the model's, so scales of another are in an unknown layout."""
+    codes, *others = components(weight, encoding)
+    if arrays[codes.key].shape != codes.stored_shape:
+        return
+    for entry in others:
+        shape = arrays[entry.key].shape
+        if shape != entry.stored_shape:
+            raise UndecodableError(
+                f"{entry.key!r} in {where} has the shape {list(shape)}, where {encoding.title} has "
+                f"{list(entry.stored_shape)}. That is another layout of scales"
+            )
+
+
+def never_alike(config: Config) -> tuple[str, ...]:
+    """The endings of the keys whose encoding must be recognised for each weight, however alike their arrays are."""
+    return tuple(ending for kind in registry.QUANTISATIONS if kind.declared_by(config) for ending in kind.key_endings)
+
+
+def shows_undecodable(key: str) -> bool:
+    return bool(_UNDECODABLE.search(key))
 
 
 def refuse_undecodable(keys: Iterable[str], where: str) -> None:
     for key in keys:
         if match := _UNDECODABLE.search(key):
             what = {"zero_point": "zero points", "g_idx": "activation order"}.get(match[1], "a transform")
-            raise InputError(
-                f"{where} is quantised with {what} ({key!r}), which reshard cannot decode. Convert the model's "
-                "unquantised release instead."
-            )
+            raise UndecodableError(f"{where} is quantised with {what} ({key!r})")
 
 
 def is_activation_scale(key: str) -> bool:

@@ -1,7 +1,7 @@
 """--dtype like: quantise the weights that a published model has quantised, in its encodings and under its config."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
@@ -10,7 +10,7 @@ from reshard.config import QUANTISATION, ModelConfig
 from reshard.containers.documents import json_bytes
 from reshard.containers.unpickle import fields
 from reshard.encodings import registry
-from reshard.encodings.base import method, settings
+from reshard.encodings.base import Encoding, method, settings
 from reshard.encodings.modelopt import SIDE_FILE
 from reshard.errors import InputError
 from reshard.formats.format import Quantisation
@@ -31,6 +31,8 @@ def quantise_like(source: Checkpoint, keep_plain: Sequence[str]) -> Quantisation
     like = source.like() if source.like else None
     if like is None or like.format != FORMAT:
         raise InputError("--dtype like follows the headers of --like. Give that a Hugging Face model with its weights.")
+    if like.model.dtypes:
+        raise InputError(f"--dtype like cannot follow {like.store.url}. {like.model.dtypes.reason}")
     model = source.model
     arrays = read_arrays(like.store, like.files)
     family = in_stored_spelling(oriented(like.model, arrays), like.model.arch, lambda: arrays, always=True)
@@ -41,6 +43,7 @@ def quantise_like(source: Checkpoint, keep_plain: Sequence[str]) -> Quantisation
     quantised_in_like = set(encodings)
     warnings = leave_matching(encodings, all_entries, model, keep_plain)
     kept_plain = quantised_in_like - encodings.keys()
+    _require_writable(encodings, like.store.url)
 
     config = registry.quantised_like(model.config, like.model.config)
     files = like.model.side_files
@@ -66,6 +69,15 @@ def quantise_like(source: Checkpoint, keep_plain: Sequence[str]) -> Quantisation
     side_files = model.side_files.unvouched().vouched_by(files)
     model = model._replace(family=family, config=config, side_files=side_files)
     return Quantisation(model, encodings, dtypes, scales, warnings)
+
+
+def _require_writable(encodings: Mapping[str, Encoding], where: str) -> None:
+    for name, encoding in encodings.items():
+        if not encoding.writable:
+            raise InputError(
+                f"{where} holds {name} in {encoding.title}, which reshard reads and does not write. Leave those "
+                "modules out with --keep-plain, or name another --dtype."
+            )
 
 
 def _side_file_ignoring(files: SideFiles, modules: list[str]) -> SideFiles:

@@ -13,12 +13,13 @@ from reshard.containers.blob import Blob
 from reshard.containers.shard_index import BIN_INDEX, INDEX
 from reshard.containers.sharded import Arrays
 from reshard.encodings import registry
+from reshard.encodings.base import UndecodableError
 from reshard.errors import InputError
 from reshard.families.family import Family, Fused, NoFamilyError
 from reshard.families.fields import MAX_COUNT
 from reshard.families.registry import family_of
 from reshard.formats.hf import files as hf_files
-from reshard.formats.hf import keyed, strays
+from reshard.formats.hf import keyed, strays, undecoded
 from reshard.formats.hf.claims import ArrayClaims
 from reshard.formats.hf.files import BIN_SHARD, omitted_mtp, read_arrays, two_saves
 from reshard.formats.hf.in_memory import state_dict
@@ -40,6 +41,9 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
     except NoFamilyError as error:
         unindexed_mtp = {}
         checkpoint = by_key(store, side_files, stored, reading, error)
+    except UndecodableError as error:
+        unindexed_mtp = {}
+        checkpoint = undecoded.read(store, side_files, stored, reading, error)
     if unindexed_mtp and reading.keep_mtp:
         checkpoint.unrunnable = "its MTP layers are in a file that its index omits"
 
@@ -102,7 +106,7 @@ def described(store: Reader, side_files: SideFiles, stored: Callable[[], Arrays]
         )
     if saved_config := side_files.config():  # how these bytes are quantised is not for --like to say
         model = model._replace(config=registry.quantised_like(model.config, saved_config))
-    registry.declared(model.config)  # a form that we cannot decode is refused before any header is read
+    registry.declared(model.config)  # raises for a form that we cannot decode
     return model
 
 

@@ -67,6 +67,43 @@ def _grid(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:
     return math.ceil(shape[-2] / block[0]), math.ceil(shape[-1] / block[1])
 
 
+def _fp8_by_head(name: str, blobs: Blobs, settings: Settings) -> Quantised | None:
+    """MiMo-V2's keys and values: those of one KV head were cut into blocks together, the keys' rows first."""
+    module, _, leaf = name.removesuffix(".weight").rpartition(".")
+    pair = [f"{module}.k_proj.weight", f"{module}.v_proj.weight"]
+    scales = [f"{weight}_scale_inv" for weight in pair]
+    block = settings.get("weight_block_size")
+    if name not in pair or not block or not all(key in blobs and len(blobs[key].shape) == 2 for key in pair + scales):
+        return None
+    rows = [blobs[weight].shape[0] for weight in pair]
+    scale_rows = [blobs[key].shape[0] for key in scales]
+    if scale_rows[0] == math.ceil(rows[0] / block[0]):
+        return None
+    fitting = [heads for heads in range(2, scale_rows[0] + 1) if _is_cut_by_head(heads, rows, scale_rows, block[0])]
+    if not fitting:
+        return None
+    if len(fitting) > 1:
+        raise InputError(f"{name!r} is FP8 by KV head, and its scales fit {fitting} heads alike. Use --verify bytes.")
+    heads = fitting[0]
+    first = 0 if leaf == "k_proj" else rows[0] // heads
+
+    def decode(codes: Tensor, of_keys: Tensor, of_values: Tensor) -> Tensor:
+        by_head = torch.cat([_factors(part).unflatten(0, (heads, -1)) for part in (of_keys, of_values)], 1)
+        by_row = by_head.repeat_interleave(block[0], 1)[:, first : first + len(codes) // heads].flatten(0, 1)
+        return codes.float() * by_row.repeat_interleave(block[1], 1)[:, : codes.shape[1]]
+
+    return Quantised(name, blobs[name].shape, "fp8", (name, *scales), decode)
+
+
+def _is_cut_by_head(heads: int, rows: Sequence[int], scale_rows: Sequence[int], height: int) -> bool:
+    """Whether keys and values with these rows would have these rows of scales."""
+    if rows[0] % heads or rows[1] % heads:
+        return False
+    with_keys = heads * math.ceil(rows[0] // heads / height)
+    in_all = heads * math.ceil(sum(rows) // heads / height)
+    return (with_keys, in_all) == (scale_rows[0], sum(scale_rows))
+
+
 def _gpt_oss_fp4(name: str, blobs: Blobs, settings: Settings) -> Quantised | None:
     """gpt-oss's MXFP4, which is stored by output, though the weight is [experts, inputs, outputs]."""
     stem = name.removesuffix("_blocks")
@@ -118,7 +155,7 @@ def _decode_int4(codes: Tensor, scales: Tensor, shape: Tensor) -> Tensor:
     return _scaled(_nibbles(codes) - 8.0, scales)
 
 
-FORMS = (_fp8, _gpt_oss_fp4, _packed_fp4, _packed_int4)
+FORMS = (_fp8_by_head, _fp8, _gpt_oss_fp4, _packed_fp4, _packed_int4)  # the first that fits is taken
 
 
 def find_quantised(blobs: Blobs, settings: Settings) -> dict[str, Quantised]:
@@ -128,6 +165,7 @@ def find_quantised(blobs: Blobs, settings: Settings) -> dict[str, Quantised]:
         for form in FORMS:
             if weight := form(name, blobs, settings):
                 weights[weight.name] = weight
+                break
     return weights
 
 
