@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.tensors import LogicalTensor, Stored
+from reshard.dtypes import SIZE
 from reshard.pieces import Piece
 
 # Each trained tensor has these companions of its logical name, in fp32 and in its own shape.
@@ -46,6 +47,12 @@ class Optimizer(NamedTuple):
 
     def summary(self) -> dict[str, Any]:
         return {"kind": self.kind, "bytes": self.bytes}
+
+
+def adam_bytes(dtype: str) -> int:
+    """The memory of Adam's state for one weight of this type. An fp32 weight is its own master."""
+    roles = len(ROLES) - 1 if dtype == "fp32" else len(ROLES)
+    return roles * SIZE["fp32"]
 
 
 def is_state(name: str) -> bool:

@@ -1,15 +1,16 @@
 """A checkpoint to be written: files, as constant bytes and arrays made of pieces."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Description
-from reshard.checkpoint.optimizer import Training
+from reshard.checkpoint.optimizer import Training, is_state
 from reshard.checkpoint.saved_run import SavedRun
 from reshard.checkpoint.side_files import SmallFile
-from reshard.dtypes import SIZE
+from reshard.dtypes import SIZE, main_dtype
 from reshard.encodings.base import Encoding
 from reshard.engines import Misload
 from reshard.errors import InputError
@@ -109,6 +110,13 @@ class Contents:
     training: Training | None = None  # where the tensors include optimizer state
     encodings: Mapping[str, Encoding] = field(default_factory=dict)  # `tensors` has the components of these
     rope_override: bool | None = None  # the source's
+
+    @property
+    def main_dtype(self) -> str:
+        """The type of most of the weights' values."""
+        tensors = Counter(tensor for name, tensor in self.tensors.items() if not is_state(name))
+        counts = ((tensor.dtype, count * math.prod(tensor.shape)) for tensor, count in tensors.items())
+        return main_dtype(counts) or "bf16"
 
     def array(
         self, key: str, shape: Shape, pieces: list[Piece], also: Iterable[str] = (), prefix: str = ""

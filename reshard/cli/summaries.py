@@ -89,10 +89,12 @@ def _forward_cost_row(cost: Mapping[str, Any]) -> str:
 
 def _rank_table(stages: list[dict[str, Any]]) -> Iterator[str]:
     yield ""
-    yield "  stage  ranks  experts a rank  parameters a rank  holds"
+    yield "  stage  ranks  experts a rank  parameters a rank  weights a rank  Adam a rank  holds"
     for stage in stages:
         sizes = f"{stage['ranks']:>5}  {stage['experts_per_rank']:>14}  {count_text(stage['parameters_per_rank']):>17}"
-        yield f"  {stage['pp']:>5}  {sizes}  {holdings_text(stage)}"
+        memory = f"{size_text(stage['weight_bytes_per_rank']):>14}  {size_text(stage['adam_bytes_per_rank']):>11}"
+        yield f"  {stage['pp']:>5}  {sizes}  {memory}  {holdings_text(stage)}"
+    yield "  Adam's state is divided among these ranks. More data parallel ranks divide it further."
 
 
 def inspection(result: Inspection) -> Iterator[str]:

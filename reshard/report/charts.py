@@ -22,10 +22,17 @@ COLOURS = ("#2563eb", "#0d9488", "#a855f7", "#ca8a04", "#475569", "#65a30d", "#0
 def ranks(stages: Sequence[Record], sizes: Record | None) -> Markup:
     layout = Layout(**sizes or {})
     rows = (
-        (stage["pp"], holdings_text(stage), count_text(stage["parameters_per_rank"]), _cells(stage, layout))
+        (
+            stage["pp"],
+            holdings_text(stage),
+            count_text(stage["parameters_per_rank"]),
+            size_text(stage["weight_bytes_per_rank"]),
+            size_text(stage["adam_bytes_per_rank"]),
+            _cells(stage, layout),
+        )
         for stage in stages
     )
-    header = ("Stage", "Holds", "Parameters a rank", "Ranks")
+    header = ("Stage", "Holds", "Parameters a rank", "Weights a rank", "Adam's state a rank", "Ranks")
     return section("What each rank holds", note("Ranks of one colour hold the same experts."), table(header, rows))
 
 

@@ -1,20 +1,16 @@
 """What both Megatron formats save beside the weights: args, the tracker, and the Hugging Face files."""
 
-import math
 import re
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.details import FormatDetails
 from reshard.checkpoint.gaps import ignored_keys
-from reshard.checkpoint.optimizer import is_state
 from reshard.checkpoint.saved_run import SavedRun, Saver
 from reshard.checkpoint.target import Contents, OutFile, Target, WriteOptions
 from reshard.containers import pickler
 from reshard.containers.tracker import TRACKER, iteration_folder
-from reshard.dtypes import main_dtype
 from reshard.formats.megatron import builds, familyless
 from reshard.formats.megatron.args import gaps, interleaved, mup, repeated_mtp
 from reshard.formats.megatron.args.hybrid import as_built
@@ -25,8 +21,9 @@ from reshard.formats.megatron.args.table import kept_arguments
 from reshard.formats.megatron.args.write import megatron_args
 from reshard.formats.megatron.folder import SIDE_FILES
 from reshard.formats.megatron.optimizer.resuming import resumed_args
-from reshard.formats.megatron.parallel import checked_stages, rank_table
+from reshard.formats.megatron.parallel import checked_stages
 from reshard.formats.megatron.params import Params
+from reshard.formats.megatron.rank_table import rank_table
 from reshard.model import Arch
 
 T = TypeVar("T")
@@ -58,7 +55,7 @@ class TargetCommonState:
         self.vocab_rows = vocab_rows(params.arch.vocab, multiple, writing.layout.tp)
         self.iteration = contents.iteration or 1  # older loaders refuse 0, and ms-swift refuses "release"
         self.folder = iteration_folder(self.iteration)
-        self.dtype = _main_dtype(contents)
+        self.dtype = contents.main_dtype
         storage = storage_args(self.dtype, ckpt_format, te, grouped and bool(params.arch.moe_layers))
         interleaved.require_same_cuts(contents.saved_run.args, writing.layout, storage, bool(contents.training))
         self.args = self._args(storage, multiple)
@@ -103,7 +100,7 @@ class TargetCommonState:
             small_files=self._below(side | small | self._run_config()),
             entry_files=self._below(entry) | {TRACKER: str(self.iteration).encode()},
             folder=self.folder,
-            ranks=rank_table(self._params, self._layout, self.stages, self.vocab_rows),
+            ranks=rank_table(self._params, self._layout, self.stages, self.vocab_rows, self.dtype, self.args),
             warnings=caveats(model),
             choices=self._details.as_text(),
             gaps=differences,
@@ -158,12 +155,6 @@ def caveats(model: Description) -> list[str]:
     if model.arch.vision and model.arch.layers:
         notes.append("The args describe the language model alone. The tower and any M-RoPE sections are in the config.")
     return notes
-
-
-def _main_dtype(contents: Contents) -> str:
-    """The type of most of the weights' values."""
-    tensors = Counter(tensor for name, tensor in contents.tensors.items() if not is_state(name))
-    return main_dtype((tensor.dtype, count * math.prod(tensor.shape)) for tensor, count in tensors.items()) or "bf16"
 
 
 def vocab_multiple(args: Mapping[str, Any]) -> int:

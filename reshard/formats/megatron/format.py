@@ -20,8 +20,9 @@ from reshard.formats.megatron.args.locating import locating_args
 from reshard.formats.megatron.folder import RANK_FILE, TRAIN_STATE
 from reshard.formats.megatron.legacy import read as legacy_read
 from reshard.formats.megatron.legacy import write as legacy_write
-from reshard.formats.megatron.parallel import checked_stages, rank_table
+from reshard.formats.megatron.parallel import checked_stages
 from reshard.formats.megatron.params import Params
+from reshard.formats.megatron.rank_table import rank_table
 from reshard.formats.megatron.torch_dist import read as dist_read
 from reshard.formats.megatron.torch_dist import write as dist_write
 from reshard.formats.megatron.torch_dist.integrity import INTEGRITY, check_integrity
@@ -69,8 +70,9 @@ def _trained(store: Reader, foreign: Collection[str], written: Collection[str]) 
 
 def _rank_table(checkpoint: Checkpoint, layout: Layout) -> list[dict[str, Any]]:
     params = Params(checkpoint.model.arch, builds.saved(checkpoint))
-    vocab_rows = checkpoint.saved_run.args["padded_vocab_size"]
-    return rank_table(params, layout, checked_stages(params, layout), vocab_rows)
+    args = checkpoint.saved_run.args
+    stages = checked_stages(params, layout)
+    return rank_table(params, layout, stages, args["padded_vocab_size"], checkpoint.main_dtype, args)
 
 
 def _keep_optimizer(source: Checkpoint, writing: WriteOptions) -> list[str]:

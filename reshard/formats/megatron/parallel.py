@@ -1,10 +1,7 @@
-"""Which layouts Megatron can run a model at, and what each rank then holds."""
-
-import math
-from typing import Any
+"""Which layouts Megatron can run a model at."""
 
 from reshard.errors import InputError
-from reshard.formats.megatron.params import Param, Params
+from reshard.formats.megatron.params import Params
 from reshard.formats.megatron.towers.tower import Tower
 from reshard.layout import Layout, Stage, nearest
 from reshard.model import Arch
@@ -97,59 +94,3 @@ def _tp_fault(params: Params, tower: dict[str, int], tp: int, te: bool) -> str |
 
 def _divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
-
-
-def rank_table(params: Params, layout: Layout, stages: list[Stage], vocab_rows: int) -> list[dict[str, Any]]:
-    """One row for each pipeline rank. The ranks of one stage differ only in which share they hold."""
-    arch = params.arch
-    table_size = vocab_rows // layout.tp * arch.hidden  # a rank's share of the embedding
-    local_experts = arch.experts // layout.ep
-    tower = Tower(params, layout.tp)
-    rows = []
-    for pp in range(layout.pp):
-        chunks = [stage for stage in stages if stage.pp == pp]
-        numbers = [number for stage in chunks for number in stage.layers]
-        mtp_layers = arch.mtp_layers if any(stage.mtp for stage in chunks) else 0
-        layers = [params.decoder[number].module for number in numbers]
-        if mtp_layers:
-            layers += [site.module for _, site in params.mtp_sites()]
-        count = 0
-        for layer in layers:
-            count += _share(layer.params, layout.tp) + local_experts * _share(layer.expert, layout.etp)
-        for stage in chunks:
-            count += _outside_layers(params, tower, stage, layout.tp, table_size)
-        rows.append(
-            {
-                "pp": pp,
-                "ranks": layout.stage_ranks,
-                "layers": numbers,
-                "mtp_layers": mtp_layers,
-                "tower": bool(arch.vision) and pp == 0,
-                "embedding": bool(table_size) and any(stage.embedding for stage in chunks),
-                "output": bool(table_size) and any(stage.output for stage in chunks),
-                "experts_per_rank": local_experts if any(layer.expert for layer in layers) else 0,
-                "parameters_per_rank": count,
-            }
-        )
-    return rows
-
-
-def _outside_layers(params: Params, tower: Tower, stage: Stage, tp: int, table_size: int) -> int:
-    """How many values a rank holds of a stage's tower, embedding and output."""
-    arch = params.arch
-    count = _share([param for _, param, _ in tower.on_stage(stage)], tp)
-    if stage.embedding or stage.mtp:
-        count += table_size
-    if stage.embedding:
-        count += _share(params.first, tp)
-    if stage.output:
-        count += _share(params.final, tp)
-        if arch.labels:
-            count += arch.labels * arch.hidden
-        elif not (arch.tied and stage.embedding):
-            count += table_size
-    return count
-
-
-def _share(params: list[Param], ranks: int) -> int:
-    return sum(math.prod(param.shard_shape(ranks)) for param in params)

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from reshard.checkpoint.gaps import ignored_keys, lost_keys, lost_settings
+from reshard.checkpoint.optimizer import adam_bytes
 from reshard.checkpoint.target import Contents, FileSection, OutArray, OutFile, Target, WriteOptions
 from reshard.containers import safetensors
 from reshard.containers.documents import json_bytes
+from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.nanotron import legal, model_config, params, slices
 from reshard.formats.nanotron.folder import MODEL_CONFIG, SIDE_FILES, ShareRank, path_of
@@ -48,7 +50,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
             files += _files(contents, writing, slot, stage, version)
     side_files = {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
     target = Target(files, side_files, {MODEL_CONFIG: json_bytes(config)})
-    target.ranks = _rank_table(arch, layout, blocks, stages)
+    target.ranks = _rank_table(arch, layout, blocks, stages, contents.main_dtype)
     target.gaps += [
         *model.origin.gaps,
         *lost_settings("nanotron", model.origin.unmapped),
@@ -91,7 +93,9 @@ def _arrays(contents: Contents, slot: ParamSlot, rank: int, ranks: int) -> list[
     return [contents.array(slot.name, shape, slot.pieces(prefix, rank, ranks), first) for prefix in slot.prefixes()]
 
 
-def _rank_table(arch: Arch, layout: Layout, blocks: list[list[ParamSlot]], stages: list[int]) -> list[dict[str, Any]]:
+def _rank_table(
+    arch: Arch, layout: Layout, blocks: list[list[ParamSlot]], stages: list[int], dtype: str
+) -> list[dict[str, Any]]:
     if arch.tied and stages[-1] > 0:  # that stage holds a copy, which is not saved
         blocks = [*blocks[:-1], blocks[0]]
     table = []
@@ -101,6 +105,7 @@ def _rank_table(arch: Arch, layout: Layout, blocks: list[list[ParamSlot]], stage
             if stage == pp:
                 slots += block
         layers = [layer for layer in range(arch.layers) if stages[layer + 1] == pp]
+        count = sum(math.prod(slot.shard_shape(layout.tp)) for slot in slots)
         table.append(
             {
                 "pp": pp,
@@ -110,7 +115,9 @@ def _rank_table(arch: Arch, layout: Layout, blocks: list[list[ParamSlot]], stage
                 "embedding": pp == 0,
                 "output": pp == stages[-1],
                 "experts_per_rank": arch.experts if any(map(arch.is_moe, layers)) else 0,
-                "parameters_per_rank": sum(math.prod(slot.shard_shape(layout.tp)) for slot in slots),
+                "parameters_per_rank": count,
+                "weight_bytes_per_rank": count * SIZE[dtype],
+                "adam_bytes_per_rank": count * adam_bytes(dtype),
             }
         )
     return table

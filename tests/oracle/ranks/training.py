@@ -27,10 +27,11 @@ RUN_FLAGS = f"""
 
 def run(job):
     """Each action is ["train", steps], ["train on", batches], ["advance", steps], ["randomise"], ["invent"],
-    ["save", form, path] or, last, ["logits", ids, folder].
+    ["measure"], ["save", form, path] or, last, ["logits", ids, folder].
     """
     model, optimizer, scheduler = megatron_lm.start([*RUN_FLAGS.split(), *job["flags"]], _load)
     losses = []
+    memory = None
     for action, *details in job["actions"]:
         if action == "train":
             losses += [_step(model, optimizer, scheduler) for _ in range(*details)]
@@ -46,12 +47,15 @@ def run(job):
             write_logits(unwrap_model(model), *details)
         elif action == "invent":
             _invent(optimizer)
+        elif action == "measure":
+            memory = _memory(unwrap_model(model), optimizer)
         else:
             _save(model, optimizer, scheduler, *details)
     if dist.get_rank() == dist.get_world_size() - 1:
         state = global_vars.get_train_state()
         result = {
             "losses": losses,
+            "memory": memory,
             "iteration": state.iteration,
             "samples": state.consumed_train_samples,
             "scheduler": scheduler.state_dict(),
@@ -129,6 +133,27 @@ def _invent(chained):
                     moments["step"] = torch.tensor(7.0)
     state = global_vars.get_train_state()
     state.iteration, state.consumed_train_samples = 7, 7 * BATCH
+
+
+def _memory(chunks, chained):
+    """For every rank: its stage, and the bytes that it has allocated for weights and for Adam's state."""
+    held = [tensor for chunk in chunks for key, tensor in chunk.state_dict().items() if "_extra_state" not in key]
+    held = {tensor.data_ptr(): tensor for tensor in held}.values()
+    of_weights = {tensor.untyped_storage().data_ptr() for tensor in held}
+    state = []
+    for link in chained.chained_optimizers:
+        for master, moments in link.optimizer.state.items():
+            state += [moments["exp_avg"], moments["exp_avg_sq"]]
+            if master.untyped_storage().data_ptr() not in of_weights:
+                state.append(master)
+    mine = {
+        "pp": parallel_state.get_pipeline_model_parallel_rank(),
+        "weights": sum(tensor.nbytes for tensor in held),
+        "adam": sum(tensor.nbytes for tensor in state),
+    }
+    ranks = [None] * dist.get_world_size()
+    dist.all_gather_object(ranks, mine)
+    return ranks
 
 
 def _save(model, optimizer, scheduler, form, path):

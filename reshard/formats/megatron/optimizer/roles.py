@@ -18,10 +18,15 @@ SUFFIX = dict(zip(("param", "exp_avg", "exp_avg_sq"), ROLES, strict=True))
 _BUFFERS = tuple(name for kind in kinds() for name in kind.MODULES.buffers)
 
 
+def is_buffer(name: str) -> bool:
+    """Whether no optimizer ever sees the tensor of this logical name, or of Megatron's."""
+    return name.endswith(_BUFFERS)
+
+
 def trained_by(params: Params, args: Mapping[str, Any]) -> Callable[[str], bool]:
     """Whether a run with these arguments has state for a logical name, or for one of Megatron's."""
     frozen = {part for block in params.blocks for part in block.frozen(args)}
-    return lambda name: not name.endswith(_BUFFERS) and not any(part in name for part in frozen)
+    return lambda name: not is_buffer(name) and not any(part in name for part in frozen)
 
 
 def state_shapes(trained: Mapping[str, Stored]) -> dict[str, Shape]:
