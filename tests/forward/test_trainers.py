@@ -4,6 +4,8 @@ import pytest
 
 from tests.formats.trainers import saves
 from tests.forward.helpers import convert, edit, edit_rank, located, open_side
+from tests.support import peers
+from tests.support.trainers import save_verl
 
 pytestmark = pytest.mark.slow
 
@@ -40,3 +42,10 @@ def test_the_check_merges_the_newer_adapters_itself(run, name, tmp_path):
     source = open_side(case / "base", adapter=case / "adapter")
     assert located(run(source, convert(case / "base", tmp_path / "out", adapter=case / "adapter"))) is None
     assert located(run(source, case / "base")) is not None
+
+
+@pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next"])
+def test_a_family_that_transformers_renames_runs_under_its_names_in_memory(run, family, tmp_path):
+    model = peers.model(peers.unpack(f"bridge_{family}", tmp_path) / "hf")
+    source = save_verl(tmp_path / "actor", model.state_dict(), model.config, (2,))
+    assert located(run(open_side(source), convert(source, tmp_path / "out", "hf"))) is None

@@ -54,6 +54,7 @@ class Renamed:
     def __init__(self, stored: Tensors, model: Any, of_mtp: Mapping[str, str]) -> None:
         """`of_mtp` gives new names to the tensors of MTP layers, before any rule does."""
         rules = _renaming_rules(model)
+        in_memory = model.state_dict().keys() if rules else ()
         self._stored = stored
         self.precision = stored.precision
         self.origins = {}
@@ -62,6 +63,8 @@ class Renamed:
             if not new.startswith("mtp."):
                 for rule in rules:
                     new = rule.rename_source_key(new)[0]
+            if name in in_memory and new not in in_memory and name not in of_mtp:  # the loader leaves these alone too
+                new = name
             self.origins[new] = name
         self.shapes = {new: stored.shapes[name] for new, name in self.origins.items()}
 
