@@ -19,6 +19,12 @@ VOCABULARY = 2 * SLAB_ROWS + 77
 WIDE = {"hidden_size": 256, "moe_intermediate_size": 256, "head_dim": 64, "num_experts": 8}
 
 
+def fetched(proxy, prefix=""):
+    reads = [request for request in proxy.requests if request.key.startswith(prefix) and "Range" in request.headers]
+    ranges = [request.headers["Range"].removeprefix("bytes=").split("-") for request in reads]
+    return sum(int(last) + 1 - int(first) for first, last in ranges)
+
+
 def logits_of(folder, ids):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
@@ -71,9 +77,18 @@ def test_each_weight_is_fetched_once(to, dtype, backwards, run, bucket, proxy, t
     assert run(*(sides[::-1] if backwards else sides), dtype)["ok"]
     size = (source / "model.safetensors").stat().st_size
     for name in folders:
-        reads = [request for request in proxy.requests if request.key.startswith(f"{name}/")]
-        ranges = [request.headers["Range"][6:].split("-") for request in reads if "Range" in request.headers]
-        assert 1 <= sum(int(last) + 1 - int(first) for first, last in ranges) / size < 1.15
+        assert 1 <= fetched(proxy, f"{name}/") / size < 1.15
+
+
+def test_with_the_bytes_check_both_sides_are_read_twice_at_ep_8(bucket, proxy, tmp_path):
+    source = tiny.save(tmp_path / "hf", "qwen3_moe", **WIDE)
+    folders = {"hf": source, "out": convert(source, tmp_path / "out", ep=8)}
+    urls = [bucket.upload(folder, name) for name, folder in folders.items()]
+    result = reshard.verify(
+        *urls, level="forward", executor="local", src_options=proxy.options, dst_options=proxy.options
+    )
+    assert (result.ok, result.world_size) == (True, 8)
+    assert 2 <= fetched(proxy) / (2 * (source / "model.safetensors").stat().st_size) <= 2.3
 
 
 def test_a_bucket_is_checked_in_few_round_trips(bucket, proxy, tmp_path):
