@@ -220,7 +220,8 @@ def projected(tmp_path_factory):
 
 
 def test_the_network_bounds_the_shipped_nodes_until_a_new_prefix_does(projected):
-    assert (projected(1)["limit"], projected(1)["worst_limit"]) == ("network", "network")
+    assert (projected(1)["limit"], projected(1)["worst_limit"]) == ("network", "connections")
+    assert projected(1)["most_seconds"] < 1.25 * projected(1)["least_seconds"]  # and those only just
     assert (projected(64)["limit"], projected(64)["worst_limit"]) == ("network", "requests")
 
 
