@@ -73,7 +73,7 @@ class RankSource(Source):
         self._opened: dict[str, dict[str, Blob | None]] = {}
         self._shards: dict[str, list[list[StoredCopy]]] = {}  # by weight: its shards in order, each with its copies
         self._as_saved = layout == self._saved and not self._moves_layers()
-        self._seats = [_this_seat()] if self._as_saved else _all_seats(self._saved)
+        self._seats = [_this_seat()] if self._as_saved else _seats_to_read(self._saved, layout)
         self._places = {} if configs.is_tower(side.config) else placement(side)
         self._prefix = configs.language_prefix(side.config)
         if not self._as_saved:
@@ -385,6 +385,9 @@ def _this_seat() -> Seat:
     )
 
 
-def _all_seats(layout: Layout) -> list[Seat]:
-    ranks = range(layout.stage_ranks)
-    return [Seat(rank % layout.tp, rank // layout.etp % layout.ep, rank % layout.etp) for rank in ranks]
+def _seats_to_read(saved: Layout, running: Layout) -> list[Seat]:
+    """The first TP ranks, for the dense weights, and those that saved this rank's experts. Others read the rest."""
+    ep = mpu.get_expert_model_parallel_rank()
+    saved_eps = range(ep * saved.ep // running.ep, math.ceil((ep + 1) * saved.ep / running.ep))
+    seats = [Seat(rank % saved.tp, rank // saved.etp % saved.ep, rank % saved.etp) for rank in range(saved.stage_ranks)]
+    return [seat for rank, seat in enumerate(seats) if rank < saved.tp or seat.ep in saved_eps]
