@@ -17,6 +17,7 @@ class AdapterWeights:
     merges: dict[str, Lora] = field(default_factory=dict)  # by the names of the tensors that have factors
     encodings: dict[str, str] = field(default_factory=dict)  # of its format, for the tensors that it saves whole
     paths: set[str] = field(default_factory=set)
+    unrunnable: str = ""  # why the forward check cannot apply it
 
     def use(self, key: str, blob: Blob) -> None:
         if blob.dtype not in PLAIN_FLOATS:
@@ -40,6 +41,10 @@ def require_alpha(alpha: object, name: str, where: str) -> float:
             "For the base alone, convert that without the adapter."
         )
     return alpha
+
+
+def refuse_checkpoint(where: str) -> InputError:
+    return InputError(f"{where} is not a LoRA adapter. Convert it as a checkpoint, without --adapter.")
 
 
 def refuse_variant(name: str, where: str) -> InputError:

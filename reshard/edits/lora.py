@@ -5,11 +5,11 @@ import dataclasses
 from reshard.checkpoint.adapter import AdapterWeights
 from reshard.checkpoint.checkpoint import ADAPTER, Checkpoint, Overlay
 from reshard.checkpoint.describe import as_classifier, with_config, with_text_keys
-from reshard.checkpoint.inventory import ShapeError
+from reshard.checkpoint.inventory import MTP_DROPPED, ShapeError
 from reshard.checkpoint.side_files import SideFiles
 from reshard.checkpoint.tensors import LORA_A, LORA_B, LogicalTensor, Operand
 from reshard.checkpoint.tokenizer.choice import choose_tokenizer
-from reshard.errors import InputError
+from reshard.errors import InputError, some
 from reshard.formats.megatron.adapter import MegatronAdapter
 from reshard.formats.peft.read import PeftAdapter
 from reshard.model import logical_tensors, matrix
@@ -18,7 +18,7 @@ AdapterReader = PeftAdapter | MegatronAdapter
 _REPLACED_HEAD = "the base's output layer, which the adapter's classifier replaces"
 
 
-def attached(base: Checkpoint, adapter: AdapterReader) -> Checkpoint:
+def attached(base: Checkpoint, adapter: AdapterReader, keep_mtp: bool) -> Checkpoint:
     if base.model.formats and base.model.family_name is None:
         raise InputError(f"An adapter is merged only into a model that has a family. {base.model.formats.reason}")
     fitted = _with_its_tables(base, adapter)
@@ -33,7 +33,8 @@ def attached(base: Checkpoint, adapter: AdapterReader) -> Checkpoint:
         tensors=tensors,
         overlays=base.overlays | {ADAPTER: Overlay(adapter.store, files)},
         gaps=base.gaps + adapter.gaps(base.model),
-        unrunnable=base.unrunnable or adapter.unrunnable,
+        unrunnable=base.unrunnable or weights.unrunnable,
+        dropped=_with_dropped(fitted, weights, keep_mtp),
     )
 
 
@@ -49,6 +50,19 @@ def with_adapter_files(merged: Checkpoint, side_files: SideFiles) -> Checkpoint:
         files[path] = file.info
     overlays = merged.overlays | {ADAPTER: overlay._replace(files=dict(sorted(files.items())))}
     return dataclasses.replace(merged, model=model, overlays=overlays, warnings=merged.warnings + warnings)
+
+
+def _with_dropped(base: Checkpoint, adapter: AdapterWeights, keep_mtp: bool) -> dict[str, list[str]]:
+    """What an adapter holds for MTP layers stays behind only if the user has asked for that."""
+    keys = adapter.inventory.dropped.get(MTP_DROPPED)
+    if not keys:
+        return base.dropped
+    if keep_mtp:
+        raise InputError(
+            f"The adapter holds {some(keys)}, but {base.store.url} has no MTP layers. Give the base that it was "
+            "trained on, or --mtp drop."
+        )
+    return base.dropped | {MTP_DROPPED: [*base.dropped.get(MTP_DROPPED, ()), *keys]}
 
 
 def _with_its_tables(base: Checkpoint, adapter: AdapterReader) -> Checkpoint:

@@ -64,7 +64,7 @@ def open_checkpoint(store: Reader, reading: ReadOptions = _AS_SAVED) -> Checkpoi
     checkpoint = format.read(weights.store, weights.files, reading)
     if checkpoint.inline_adapter:
         adapter = inline.adapter(weights.store, weights.files, checkpoint.inline_adapter)
-        checkpoint = with_adapter(dataclasses.replace(checkpoint, inline_adapter=None), adapter)
+        checkpoint = with_adapter(dataclasses.replace(checkpoint, inline_adapter=None), adapter, reading.keep_mtp)
     checkpoint.warnings += warnings
     return checkpoint
 

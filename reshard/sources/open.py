@@ -122,7 +122,7 @@ class SourceSpec:
             edits.append(functools.partial(_filled, base=base))
         if self.adapter is not None:
             adapter = store_at(self.adapter, self.options_for(self.adapter), ADAPTER)
-            edits.append(functools.partial(with_adapter_in, store=adapter))
+            edits.append(functools.partial(with_adapter_in, store=adapter, keep_mtp=self.reading.keep_mtp))
         edits.append(self._naming_what_stays)
         if self.release:
             edits += [self.release.lend_spelling, self._with_release_weights]

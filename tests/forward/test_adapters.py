@@ -10,11 +10,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
+import reshard
 from reshard.errors import InputError
 from reshard.forward.driver.preflight import require_checkable
 from reshard.sources.locations import store_at
 from tests.forward.helpers import convert, edit, located, open_side
 from tests.support import golden, tiny, tiny_vision
+from tests.support.bridge_adapter import save as save_bridge
 
 pytestmark = pytest.mark.slow
 DENSE, SPARSE = "peer_swift_qwen3_lora_tp2", "peer_swift_qwen3_moe_lora_tp2ep2"
@@ -148,7 +150,6 @@ def test_an_adapter_on_a_vision_tower(run, tmp_path):
 
 
 def test_an_adapter_under_megatron_bridges_names(run, tmp_path):
-    """Written here, since no such checkpoint of Megatron Bridge's own is at hand."""
     folder = golden.unpack(DENSE, tmp_path)
     peft = {
         name.removeprefix("base_model.model.model.layers."): t
@@ -185,3 +186,45 @@ def test_what_cannot_be_applied_is_refused_by_name(tmp_path, family, module, con
     adapter, _ = save_peft(tmp_path / "peft", base, {module: 2}, **config)
     with pytest.raises(InputError, match=f"{named}.*Use --verify bytes"):
         require_checkable(adapted(base, adapter), "hf", None)
+
+
+@pytest.mark.parametrize(
+    ("name", "adapter"), [("bridge_lora_router_bias", "adapter"), ("verl_megatron_lora", "actor/model/dist_ckpt")]
+)
+def test_bridges_own_saves_are_bridges_own_merge(run, tmp_path, name, adapter):
+    case = golden.unpack(f"field/{name}", tmp_path)
+    changed = load_file(case / "changed.safetensors")
+    merged = shutil.copytree(case / "base", tmp_path / "merged")
+    edit(merged, lambda tensors: tensors.update(changed))
+    source = adapted(case / "base", case / adapter)
+    assert located(run(source, merged)) is None
+    stale = {key: value for key, value in load_file(case / "base/model.safetensors").items() if "score" in key}
+    if stale:
+        edit(merged, lambda tensors: tensors.update(stale))
+        assert located(run(source, merged))[0] == 1
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_canonical_gate_of_two_ranks(run, tmp_path):
+    base = tiny.save(tmp_path / "base", "llama")
+    module = "decoder.layers.0.mlp.linear_fc1.adapter.adapter_gate"
+    state = {f"{module}.linear_in.weight": torch.randn(2, 24), f"{module}.linear_out.weight": torch.randn(88, 2)}
+    in_halves = save_bridge(tmp_path / "in_halves", state, alpha=1, chunks=4)
+    out = convert(base, tmp_path / "out", "hf", adapter=in_halves)
+    assert located(run(adapted(base, in_halves), out)) is None
+    assert located(run(adapted(base, save_bridge(tmp_path / "in_order", state, alpha=1)), out)) == (0, "mlp", None)
+
+
+@pytest.mark.parametrize(
+    ("name", "adapter", "named"),
+    [
+        ("bridge_lora_deltanet", "adapter", "HybridModel"),
+        ("bridge_lora_mamba", "adapter", "HybridModel"),
+        ("zero3_lora", "checkpoint-1", "only from PEFT's or Megatron's own files"),
+    ],
+)
+def test_a_trainers_adapter_that_cannot_be_run_stops_before_any_write(tmp_path, name, adapter, named):
+    case = golden.unpack(f"field/{name}", tmp_path)
+    with pytest.raises(InputError, match=f"{named}.*Use --verify bytes"):
+        reshard.convert(case / "base", tmp_path / "out", "hf", adapter=case / adapter, verify="forward")
+    assert not (tmp_path / "out").exists()

@@ -30,7 +30,12 @@ WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _LORA = re.compile(r"(?P<wrapper>.+)\.lora_(?P<embedding>embedding_)?(?P<letter>[AB])(?:\.default)?(?:\.weight)?")
 _INSIDE = ".base_layer"
 _PARAMETERS = ("weight", "gate_up_proj", "up_proj", "down_proj")  # in the order that modules register them
+_WHOLE_MODEL = re.compile(r"^(model\.language_model\.|language_model\.model\.)")
 _WRAPPERS = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.)")
+
+
+class NoFactorsError(InputError):
+    """A folder has an adapter's settings, but not its values."""
 
 
 class _SavedFactor(NamedTuple):
@@ -42,9 +47,15 @@ class _SavedFactor(NamedTuple):
 def open_folder(store: Reader, files: dict[str, FileInfo]) -> "PeftAdapter":
     config = read_json(store, CONFIG, files[CONFIG])
     path = next((path for path in WEIGHTS if path in files), None)
-    adapter = PeftAdapter(store, files, CONFIG, config, file_arrays(store, path, files[path]) if path else {})
+    arrays = file_arrays(store, path, files[path]) if path else {}
+    adapter = PeftAdapter(store, files, CONFIG, config, arrays)
     if path is None:
-        raise InputError(f"{store.name(WEIGHTS[0])} is missing. Copy the whole adapter.")
+        raise NoFactorsError(f"{store.name(WEIGHTS[0])} is missing. Copy the whole adapter.")
+    if not arrays or any(0 in array.shape for array in arrays.values()):
+        raise NoFactorsError(
+            f"The factors in {store.name(path)} are empty, as when they are saved under ZeRO 3 or FSDP without being "
+            "gathered. The trained ones are in the trainer's own folder, such as global_step500: copy that too."
+        )
     adapter.side_files = merged_model_files(SideFiles.among(store, files))
     adapter.unrunnable = ""
     return adapter
@@ -102,7 +113,7 @@ class PeftAdapter:
         return bool(tables)
 
     def read(self, model: Description) -> AdapterWeights:
-        adapter = AdapterWeights(Inventory(self.store.url), paths={self._path})
+        adapter = AdapterWeights(Inventory(self.store.url), paths={self._path}, unrunnable=self.unrunnable)
         known = _entries_by_key(model)
         saved = []
         for key, array in self._as_saved.items():
@@ -165,7 +176,14 @@ def _entries_by_key(model: Description) -> dict[str, Entry]:
     """Under the names of transformers' parameters, and under those of the files, which win."""
     in_memory = [entry for entry in parameters(model) if entry.key]
     in_files = [*other_entries(model.family, model.arch), *entries(model.family, model.arch)]
-    return {entry.key: entry for entry in in_memory + in_files}
+    known = {entry.key: entry for entry in in_memory + in_files}
+    return {inner: entry for key, entry in known.items() for inner in _in_smaller_models(key)} | known
+
+
+def _in_smaller_models(key: str) -> set[str]:
+    """A key as the classes that load only a part of the model have it: without the tower, the head, or both."""
+    text_only = _WHOLE_MODEL.sub("model.", key).removeprefix("language_model.")
+    return {text_only, text_only.removeprefix("model."), key.removeprefix("model.")}
 
 
 def _add_whole(inventory: Inventory, key: str, array: Array, entry: Entry | None) -> None:
@@ -195,4 +213,5 @@ def _table_keys(model: Description, labels: int = 0) -> set[str]:
     family = model.family
     arch = dataclasses.replace(model.arch, tied=False, labels=labels, mtp_layers=0)
     spellings = (*entries(family, arch), *other_entries(family, arch))
-    return {entry.key for entry in spellings if entry.members in ([("embed",)], [("head",)])}
+    keys = {entry.key for entry in spellings if entry.members in ([("embed",)], [("head",)])}
+    return keys.union(*map(_in_smaller_models, keys))

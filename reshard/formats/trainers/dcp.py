@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.inventory import OPTIMIZER_DROPPED, STATE_DROPPED
 from reshard.containers import dcp
-from reshard.containers.sharded import Sharded
+from reshard.containers.sharded import Array, Sharded
 from reshard.errors import InputError, UnfinishedError, some
 from reshard.formats.format import Files
 from reshard.formats.megatron.torch_dist.read import MARKER
@@ -37,7 +37,7 @@ def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
             )
         return megatron_fsdp.read(store, files, reading, index)
     names = _names_in_the_model(index, store.url)
-    arrays = unwrapped({name: Sharded.of_chunks(*index.tensors[key]) for key, name in names.items()})
+    arrays = model_arrays(index, store.url)
     dropped: dict[str, list[str]] = {}
     for key in (index.tensors.keys() - names.keys()) | index.objects.keys():
         rule = OPTIMIZER_DROPPED if _OPTIMIZER.match(key) else STATE_DROPPED
@@ -45,6 +45,12 @@ def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
     if torchtitan.EMBEDDING in arrays:
         return torchtitan.read(TrainerSave(torchtitan.FORMAT, store, files, reading, dropped), arrays)
     return TrainerSave(FORMAT, store, files, reading, dropped).open(arrays)
+
+
+def model_arrays(index: dcp.Index, where: str) -> dict[str, Array]:
+    """The state dict of the one model that was saved."""
+    names = _names_in_the_model(index, where)
+    return unwrapped({name: Sharded.of_chunks(*index.tensors[key]) for key, name in names.items()})
 
 
 def _names_in_the_model(index: dcp.Index, where: str) -> dict[str, str]:

@@ -38,11 +38,35 @@ class _RankMasters(NamedTuple):
     paddings: Any  # after each parameter of each group
 
 
+class _Save(NamedTuple):
+    arrays: dict[str, Array]
+    stage: str  # of ZeRO, if the optimizer's files are there
+    trained: set[str]  # the keys of the parameters that the optimizer has
+
+
 def detect(files: Files) -> bool:
     return any(map(_ANY.fullmatch, files))
 
 
 def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
+    arrays, stage, _ = _read_save(store, files)
+    state = {OPTIMIZER_DROPPED: [path for path in files if path.endswith("optim_states.pt")]}
+    checkpoint = TrainerSave(FORMAT, store, files, reading, state).open(arrays)
+    if stage:
+        checkpoint.dtype = "fp32"  # frozen weights have no masters
+        checkpoint.details = FormatDetails(zero_stage=stage)
+    else:
+        checkpoint.warnings.append(f"{store.url} has no optimizer files, so these are not the fp32 master weights.")
+    return checkpoint
+
+
+def trained_arrays(store: Reader, files: Files) -> dict[str, Array]:
+    """The arrays of the parameters that were not frozen, or all of them if the save does not say."""
+    save = _read_save(store, files)
+    return {key: array for key, array in save.arrays.items() if key in save.trained} or save.arrays
+
+
+def _read_save(store: Reader, files: Files) -> _Save:
     if parallel := sorted(filter(_PARALLEL.fullmatch, files)):
         raise InputError(
             f"{store.url} holds {some(parallel)}, so it was saved with tensor, pipeline or expert parallelism, and "
@@ -54,23 +78,14 @@ def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
             "which reshard does not read. Load it in the job that wrote it, and call the engine's save_16bit_model."
         )
     try:
-        arrays, stage = _arrays(store, files)
+        return _arrays(store, files)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(
             f"The files in {store.url} do not make one ZeRO checkpoint ({str(error)[:200]}). Use those of one save."
         ) from error
-    state = {OPTIMIZER_DROPPED: [path for path in files if path.endswith("optim_states.pt")]}
-    checkpoint = TrainerSave(FORMAT, store, files, reading, state).open(arrays)
-    if stage:
-        checkpoint.dtype = "fp32"  # frozen weights have no masters
-        checkpoint.details = FormatDetails(zero_stage=stage)
-    else:
-        checkpoint.warnings.append(f"{store.url} has no optimizer files, so these are not the fp32 master weights.")
-    return checkpoint
 
 
-def _arrays(store: Reader, files: Files) -> tuple[dict[str, Array], str]:
-    """The model's arrays, and the ZeRO stage if the optimizer's files are there."""
+def _arrays(store: Reader, files: Files) -> _Save:
     _refuse_auto_ep(store, files)
     masters = _masters(store, files)
     stage = masters[0].stage if masters else ""
@@ -82,7 +97,9 @@ def _arrays(store: Reader, files: Files) -> tuple[dict[str, Array], str]:
     arrays = _of_stage_3(store, files, paths, model, masters) if stage == "3" else _of_stages_1_and_2(model, masters)
     shared = dict(model.value.get("shared_params") or {})
     arrays |= {alias: arrays[name] for alias, name in shared.items() if name in arrays}
-    return arrays, stage
+    trained = {name for group in model.value.get("param_shapes") or () for name in group}
+    trained |= {alias for alias, name in shared.items() if name in trained}
+    return _Save(arrays, stage, trained)
 
 
 def _refuse_auto_ep(store: Reader, files: Files) -> None:

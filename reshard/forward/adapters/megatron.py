@@ -7,21 +7,34 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from reshard.containers import dcp
 from reshard.containers.documents import json_object, yaml_document
 from reshard.containers.megatron_state import is_training_state
 from reshard.containers.tracker import tracked_folder
 from reshard.errors import InputError
 from reshard.forward import configs
-from reshard.forward.adapters.changes import HEAD, TABLE, AdapterArray, WeightChange, fused_rows, held_by, unchecked
+from reshard.forward.adapters.changes import (
+    HEAD,
+    TABLE,
+    AdapterArray,
+    Rows,
+    WeightChange,
+    fused_rows,
+    held_by,
+    unchecked,
+)
 from reshard.forward.chunks import leading_places
 from reshard.forward.request import Side, Sizes
 from reshard.storage import Reader
 
+_ROUTER_BIAS = "e_score_correction_bias"  # Megatron's expert_bias
+_VERL_SETTINGS = "huggingface/adapter/adapter_config.json"  # beside its shards, which have no run_config.yaml
 _KEY = re.compile(
     r"(?:language_model\.)?(?P<layers>decoder\.layers\.(?:(?P<layer>\d+)\.)?)?(?P<experts>mlp\.experts\.experts\.)?"
     r"(?P<module>.+?)\.(?:lora_(?P<swift>[AB])\.default\.weight|modules_to_save\.default\.(?P<whole>weight|bias)"
-    r"|adapter\.(?:adapter_(?P<part>q|k|v|gate|up)\.)?linear_(?P<bridge>in|out)\.weight)"
+    r"|adapter\.(?:adapter_(?P<part>q|k|v|gate|up)\.)?linear_(?P<bridge>in|out)\.weight|(?P<bias>expert_bias))"
 )
 
 
@@ -55,12 +68,16 @@ def read_changes(folder: Reader, side: Side) -> dict[str, WeightChange]:
         if match is None:
             raise unchecked(f"the adapter's tensor {key!r}")
         axes = _stacked_axes(match)
-        if not match["whole"] and len(tensor.shape) != len(axes) + 2:
+        if _is_factor(match) and len(tensor.shape) != len(axes) + 2:
             raise unchecked(f"the adapter's tensor {key!r} of the shape {list(tensor.shape)}")
         for stored in _unstack(tensor, len(axes)):
             names = _weight_names(match, dict(zip(axes, stored.lead, strict=True)), classifier)
             _note({name: changes[name] for name in names}, match, stored, settings, side.sizes)
     return dict(changes)
+
+
+def _is_factor(key: re.Match[str]) -> bool:
+    return bool(key["swift"] or key["bridge"])
 
 
 def _stacked_axes(key: re.Match[str]) -> list[str]:
@@ -81,7 +98,8 @@ def _weight_names(key: re.Match[str], place: dict[str, int], classifier: bool) -
         modules = [module for module in modules if module.endswith(f".{key['part']}_proj")]
     if not modules:
         raise unchecked(f"the adapter's tensor {key.string!r}")
-    return [f"{module}.{key['whole'] or 'weight'}" for module in modules]
+    leaf = _ROUTER_BIAS if key["bias"] else key["whole"] or "weight"
+    return [f"{module}.{leaf}" for module in modules]
 
 
 def _note(
@@ -96,20 +114,28 @@ def _note(
             change.a = stored
             change.scale = settings.alpha / (math.sqrt(rank) if settings.root else rank)
         return
-    if key["whole"]:
-        ways = 1
-    elif key["experts"]:
-        ways = settings.etp
-    else:
-        ways = settings.tp
-    divided = fused_rows(len(changes), stored.shape[0], sizes, ways)
+    divided = _divided(key, len(changes), stored, settings, sizes)
     for (name, change), rows in zip(changes.items(), divided, strict=True):
         if name in (TABLE, HEAD):
             rows = rows[: sizes.vocabulary]
-        if key["whole"]:
-            change.whole = stored._replace(rows=rows)
-        else:
+        if _is_factor(key):
             change.b = stored._replace(rows=rows)
+        else:
+            change.whole = stored._replace(rows=rows)
+
+
+def _divided(key: re.Match[str], parts: int, stored: AdapterArray, settings: _LoraSettings, sizes: Sizes) -> list[Rows]:
+    """Which of an array's rows each of the weights has that it is of."""
+    total = stored.shape[0]
+    if parts == 3 and total != (sizes.heads + 2 * sizes.kv_heads) * sizes.head_dim:
+        raise unchecked(f"the adapter's tensor {key.string!r}, whose rows are not just queries, keys and values")
+    if key["swift"]:
+        return fused_rows(parts, total, sizes, settings.etp if key["experts"] else settings.tp)
+    chunks = len({chunk.offsets[len(stored.lead)] for chunk in stored.chunks})
+    if key["part"] in ("gate", "up") and chunks > 2:
+        # Bridge saves the first half of every rank's rows, and then the second halves.
+        return [np.arange(total).reshape(2, chunks // 2, -1).swapaxes(0, 1).ravel()]
+    return fused_rows(parts, total, sizes)
 
 
 def _unstack(tensor: dcp.Chunked, axes: int) -> Iterator[AdapterArray]:
@@ -126,6 +152,10 @@ def _read_settings(iteration: Reader, bridge: bool) -> _LoraSettings:
     name = "run_config.yaml" if bridge else "args.json"
     folder = iteration if bridge else iteration.child("..")
     text = folder.get(name)
+    if bridge and text is None:
+        exported = folder.child("..").get(_VERL_SETTINGS)
+        if exported is not None:
+            return _LoraSettings(float(json_object(exported, _VERL_SETTINGS)["lora_alpha"]))
     if text is None:
         raise InputError(
             f"The forward check takes the adapter's scale from {folder.name(name)}, which is missing. "

@@ -2,8 +2,8 @@
 
 import torch
 
-from reshard.errors import InputError, some
-from reshard.forward.adapters.changes import HEAD, SCORE, TABLE, misfit, plain_name
+from reshard.errors import some
+from reshard.forward.adapters.changes import HEAD, SCORE, TABLE, misfit, plain_name, unchecked
 from reshard.forward.adapters.read import read_adapter
 from reshard.forward.rank.ahead import Extent
 from reshard.forward.rank.hf.weights import WHOLE, TensorPart, Tensors
@@ -34,7 +34,7 @@ class AdaptedWeights:
             if change := changes.pop(plain_name(name), None):
                 self._changes[name] = change
         if changes:
-            raise InputError(f"The adapter changes {some(changes)}, which the base lacks. Give the base it belongs to.")
+            raise unchecked(f"a change to {some(changes)}, which the base lacks under that name")
         for name, change in self._changes.items():
             if change.whole and plain_name(name) in (TABLE, HEAD):  # training may have resized them
                 self.shapes[name] = (change.whole.shape[0], *self.shapes[name][1:])
