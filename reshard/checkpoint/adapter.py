@@ -10,6 +10,8 @@ from reshard.dtypes import PLAIN_FLOATS
 from reshard.errors import InputError
 from reshard.ops.lora import Lora
 
+_BAND = "#rows_"
+
 
 @dataclass
 class AdapterWeights:
@@ -24,11 +26,20 @@ class AdapterWeights:
             raise InputError(f"{key!r} in {self.inventory.where} is {blob.dtype}. Save the adapter in a float type.")
         self.paths.add(blob.path)
 
-    def merge(self, tensor: str, rank: int, alpha: float, stabilised: bool) -> None:
+    def merge(self, tensor: str, rank: int, alpha: float, stabilised: bool, rows: range | None = None) -> None:
         if not rank:
             raise InputError(f"{self.inventory.where} has factors of rank 0. Restore its settings.")
         divisor = math.sqrt(rank) if stabilised else rank
-        self.merges.setdefault(tensor, Lora(rank, alpha / divisor))
+        self.merges.setdefault(tensor, Lora(rank, alpha / divisor, rows))
+
+
+def band_of(tensor: str, rows: range) -> str:
+    """The name in `merges` for some of a tensor's rows, where those have factors of their own."""
+    return f"{tensor}{_BAND}{rows.start}_to_{rows.stop}"
+
+
+def without_band(name: str) -> str:
+    return name.partition(_BAND)[0]
 
 
 def require_alpha(alpha: object, name: str, where: str) -> float:

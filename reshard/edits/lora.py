@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from reshard.checkpoint.adapter import AdapterWeights
+from reshard.checkpoint.adapter import AdapterWeights, without_band
 from reshard.checkpoint.checkpoint import ADAPTER, Checkpoint, Overlay
 from reshard.checkpoint.describe import as_classifier, with_config, with_text_keys
 from reshard.checkpoint.inventory import MTP_DROPPED, ShapeError
@@ -109,9 +109,9 @@ def _merged_tensors(base: Checkpoint, adapter: AdapterWeights) -> dict[str, Logi
     whole = {name: shapes[name] for name in adapter.inventory.names() if name in shapes}
     wanted = dict(whole)
     for name, lora in adapter.merges.items():
-        rows, columns = matrix(shapes[name])
+        rows, columns = matrix(shapes[without_band(name)])
         wanted[name + LORA_A] = (lora.rank, columns)
-        wanted[name + LORA_B] = (rows, lora.rank)
+        wanted[name + LORA_B] = (len(lora.rows) if lora.rows else rows, lora.rank)
     family = base.model.family.model_type
     saved = adapter.inventory.tensors(wanted, family, _for_people, encodings=adapter.encodings)
     saved = {name: tensor._replace(overlay=ADAPTER) for name, tensor in saved.items()}
@@ -119,10 +119,12 @@ def _merged_tensors(base: Checkpoint, adapter: AdapterWeights) -> dict[str, Logi
     if not saved or ("head" in shapes and "head" not in tensors):
         raise InputError(f"{adapter.inventory.where} holds no weights to merge. Give the folder that training saved.")
     for name, lora in adapter.merges.items():
-        if name in tensors:  # or else it is one that only fills a place in Megatron's model
-            a = Operand(LORA_A, saved[name + LORA_A], by_row=False)
-            b = Operand(LORA_B, saved[name + LORA_B])
-            tensors[name] = tensors[name].updated(lora, a, b)
+        tensor = without_band(name)
+        band = name.removeprefix(tensor)
+        if tensor in tensors:  # or else it is one that only fills a place in Megatron's model
+            a = Operand(band + LORA_A, saved[name + LORA_A], by_row=False)
+            b = Operand(band + LORA_B, saved[name + LORA_B])
+            tensors[tensor] = tensors[tensor].updated(lora, a, b)
     return tensors
 
 

@@ -1,8 +1,10 @@
 """Where each logical tensor's factors lie in PEFT's lora_A and lora_B."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
+from reshard.checkpoint.adapter import band_of
 from reshard.checkpoint.inventory import Inventory
 from reshard.checkpoint.shards import gathered
 from reshard.checkpoint.tensors import LORA_A, LORA_B
@@ -37,6 +39,18 @@ class Factor(NamedTuple):
     def stacked(self) -> bool:
         return len(self.entry.stored_shape) == 3
 
+    @property
+    def rows(self) -> range | None:
+        """Those of the logical tensor, where its module holds only some."""
+        entry = self.entry
+        return range(entry.top, entry.top + entry.shape[0]) if entry.split else None
+
+    @property
+    def names(self) -> list[str]:
+        """Of all that it changes."""
+        rows = self.rows
+        return [band_of(name, rows) if rows else name for name in chain(*self.entry.members)]
+
     def gives_b(self, flipped: bool) -> bool:
         """Whether its width is the weight's outputs."""
         return (self.letter == "B") != flipped
@@ -60,6 +74,9 @@ class Factor(NamedTuple):
 
     def _pieces(self, flipped: bool) -> Iterator[Piece]:
         rows, columns = self.entry.shape
+        if self.rows:
+            yield from self._pieces_of_a_band()
+            return
         steps = self._steps()
         apart, row_step = spacing_of_parts(self.entry)
         for expert, names in enumerate(self.entry.members):
@@ -70,6 +87,14 @@ class Factor(NamedTuple):
                     yield Piece(name + LORA_B, Box.whole(rows, self.rank), offset, row_step * steps.width, steps.rank)
                 else:
                     yield Piece(name + LORA_A, Box.whole(self.rank, columns), start, steps.rank, steps.width)
+
+    def _pieces_of_a_band(self) -> list[Piece]:
+        (name,) = self.names
+        rows, columns = self.entry.shape
+        if self.letter == "A":
+            return [Piece(name + LORA_A, Box.whole(self.rank, columns), 0, columns, 1)]
+        # B's rows are in the order of the module's own.
+        return self.entry._replace(members=[(name + LORA_B,)], shape=(rows, self.rank), top=0).pieces(0)
 
     def _steps(self) -> _FactorSteps:
         line = self.array.shape[1]

@@ -1,7 +1,6 @@
 """A PEFT LoRA adapter: adapter_config.json, and weights under the base's Hugging Face names."""
 
 import dataclasses
-import itertools
 import re
 from typing import Any, NamedTuple
 
@@ -14,10 +13,10 @@ from reshard.containers.documents import read_json
 from reshard.containers.sharded import Array, Arrays, blobs
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
+from reshard.formats.hf.in_memory import state_dict
 from reshard.formats.hf.keys import Entry, entries, other_entries
 from reshard.formats.peft.by_module import ByModule
 from reshard.formats.peft.factors import Factor, experts_flipped
-from reshard.formats.peft.in_memory import parameters
 from reshard.formats.peft.settings import require_plain_lora
 from reshard.gaps import Gap
 from reshard.model import matrix
@@ -137,8 +136,8 @@ class PeftAdapter:
         for factor, module, of_embedding in saved:
             factor.add_to(adapter.inventory, of_embedding or (flipped and factor.stacked))
             alpha = self._alphas.of(module)
-            for name in itertools.chain(*factor.entry.members):
-                adapter.merge(name, factor.rank, alpha, bool(self._config.get("use_rslora")))
+            for name in factor.names:
+                adapter.merge(name, factor.rank, alpha, bool(self._config.get("use_rslora")), factor.rows)
 
     def _adapted(self, wrapper: str, known: dict[str, Entry]) -> tuple[Entry | None, str]:
         """The array that a wrapper changes, and the name by which the settings know it.
@@ -174,7 +173,7 @@ class PeftAdapter:
 
 def _entries_by_key(model: Description) -> dict[str, Entry]:
     """Under the names of transformers' parameters, and under those of the files, which win."""
-    in_memory = [entry for entry in parameters(model) if entry.key]
+    in_memory = list(state_dict(model))
     in_files = [*other_entries(model.family, model.arch), *entries(model.family, model.arch)]
     known = {entry.key: entry for entry in in_memory + in_files}
     return {inner: entry for key, entry in known.items() for inner in _in_smaller_models(key)} | known

@@ -1,5 +1,6 @@
 """Every family, as transformers holds it and as it saves it. transformers writes each input, and judges each export."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -43,6 +44,39 @@ def test_its_state_dict_and_its_own_saves_convert(family, tmp_path):
     built.save_pretrained(tmp_path / "built")
     for name in ("resaved", "trained", "built"):
         assert_exports(tmp_path / name, model, tmp_path / f"{name}-out")
+
+
+def linear_modules(model):
+    """All that PEFT can run. It fails on a subclass with a forward of its own, and refuses Mamba's output."""
+    refused = ("lm_head", "mixer.out_proj")
+    modules = model.named_modules()
+    return [name for name, module in modules if type(module) is torch.nn.Linear and not name.endswith(refused)]
+
+
+def assert_merges(base, targets, tmp_path, **settings):
+    torch.manual_seed(0)
+    lora = peft.LoraConfig(r=2, lora_alpha=3, target_modules=targets, init_lora_weights=False, **settings)
+    adapted = peft.get_peft_model(load(base), lora).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    logits = adapted(input_ids=IDS, use_cache=False).logits
+    reshard.convert(base, tmp_path / "out", "hf", adapter=tmp_path / "adapter", dtype="fp32", loader="transformers")
+    merged = load(tmp_path / "out")
+    torch.testing.assert_close(merged.state_dict(), adapted.merge_and_unload().state_dict(), rtol=0, atol=1e-5)
+    torch.testing.assert_close(merged(IDS, use_cache=False).logits, logits, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", sorted(SHOWN))
+def test_an_adapter_on_all_its_linear_modules_merges(family, tmp_path):
+    base = save(family, tmp_path)
+    assert_merges(base, linear_modules(load(base)), tmp_path)
+
+
+@pytest.mark.parametrize("targets", [["k_proj"], ["q_proj", "v_proj"]])
+def test_an_adapter_on_some_parts_of_an_array_that_transformers_splits(targets, tmp_path):
+    base = save("kimi_k25", tmp_path)
+    assert_merges(base, targets, tmp_path, rank_pattern={targets[0]: 3}, alpha_pattern={targets[-1]: 5})
+    with pytest.raises(reshard.InputError, match="joins or splits"):
+        reshard.convert(base, tmp_path / "alone", "peft", adapter=tmp_path / "adapter", loader="transformers")
 
 
 def respell(folder, changes):
