@@ -14,7 +14,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from reshard.errors import InputError, ReshardError, StorageError
-from reshard.forward.frameworks import FRAMEWORKS, lacking
+from reshard.forward.frameworks import lacking, needed_frameworks
 from reshard.forward.group import RANK_BYTES, Call, Capacity, Label, died
 from reshard.forward.rank.device import Host
 from reshard_actors.cluster import Node, caller, connect, free_resources, nodes, possible_nodes, wait_seconds
@@ -112,9 +112,9 @@ class RayGroup:
             idle += self._places
         return Capacity(int(gpus), cpus, int(memory), len(self._nodes), idle)
 
-    def is_ready(self, size: int) -> bool:
+    def is_ready(self, size: int, megatron: bool) -> bool:
         self._share(size)
-        _require_packages(self._present())
+        _require_packages(self._present(), megatron)
         return self._fitting_now(1) is not None
 
     def start(self, size: int, gpus: int) -> int:
@@ -223,11 +223,11 @@ class RayGroup:
             self._log(f"Waiting for {wanted}: {waited:.0f} s so far, {timeout:g} s at most")
 
 
-def _require_packages(candidates: list[Node]) -> None:
+def _require_packages(candidates: list[Node], megatron: bool) -> None:
     """Ask every node, since any of them may get a rank. One that does not answer is left for its rank to report."""
     if not candidates:
         return
-    packages = {"reshard": "reshard", **FRAMEWORKS}
+    packages = {"reshard": "reshard", **needed_frameworks(megatron)}
 
     def missing() -> list[str]:  # nested, so that it is pickled by value and runs where reshard is not installed
         return [package for module, package in packages.items() if importlib.util.find_spec(module) is None]

@@ -293,9 +293,10 @@ class ForwardCheck:
         """Build both models without weights. This takes one rank for some seconds, and has no node launched for it."""
         log = self.log
         prompt = self.prompt
+        megatron = a.is_megatron or b.is_megatron
         with self._group() as group:
             runs = sizing.plan_pair(a, b, self.dtype, group.capacity())
-            if group.is_ready(runs.gpus(group.capacity()) or runs.ranks):
+            if group.is_ready(runs.gpus(group.capacity()) or runs.ranks, megatron):
                 log("Forward check: building both models without their weights")
                 session, source = preflight.dry_run(group, a, b, runs, log)
                 for side, run in zip((a, b), runs, strict=True):
@@ -303,7 +304,7 @@ class ForwardCheck:
                 if converting:
                     preflight.require_source(session, source, prompt)
                 return
-        if missing_frameworks():
+        if missing_frameworks(megatron):
             log("Forward check: nothing can be tried in advance, since no node is free for a rank yet")
             return
         log("Forward check: no node is free for a rank yet, so both models are built here, without their weights")

@@ -5,15 +5,22 @@ import socket
 
 from reshard.errors import InputError
 
-FRAMEWORKS = {"torch": "torch", "transformers": "transformers", "megatron": "megatron-core"}  # by module, its package
+
+def needed_frameworks(megatron: bool) -> dict[str, str]:
+    """By module, its package. Only a Megatron checkpoint needs megatron-core."""
+    frameworks = {"torch": "torch", "transformers": "transformers"}
+    if megatron:
+        frameworks["megatron"] = "megatron-core"
+    return frameworks
 
 
-def missing_frameworks() -> list[str]:
-    return [package for module, package in FRAMEWORKS.items() if importlib.util.find_spec(module) is None]
+def missing_frameworks(megatron: bool = False) -> list[str]:
+    needed = needed_frameworks(megatron)
+    return [package for module, package in needed.items() if importlib.util.find_spec(module) is None]
 
 
-def require_frameworks() -> None:
-    if missing := missing_frameworks():
+def require_frameworks(megatron: bool = False) -> None:
+    if missing := missing_frameworks(megatron):
         raise lacking(missing, socket.gethostname())
 
 

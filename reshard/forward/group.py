@@ -40,8 +40,11 @@ class Capacity(NamedTuple):
 class Group(Protocol):
     def capacity(self) -> Capacity: ...
 
-    def is_ready(self, size: int) -> bool:
-        """Whether a rank could start now, with no machine to wait for. Raises if this many could never run."""
+    def is_ready(self, size: int, megatron: bool) -> bool:
+        """Whether a rank could start now, with no machine to wait for.
+
+        Raises if this many could never run, or if a machine lacks a package: megatron-core too, with `megatron`.
+        """
 
     def start(self, size: int, gpus: int) -> int:
         """Have at least this many ranks, and return how many. Any `gpus` of them in a row have a GPU each."""

@@ -85,8 +85,8 @@ def test_the_device_narrows_the_nodes():
 
 
 def test_a_missing_extra_is_named_with_its_install_line(monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "megatron" else object())
-    with pytest.raises(InputError, match=r"needs megatron-core\. Run `pip install 'reshard\[verify\]'`"):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "transformers" else object())
+    with pytest.raises(InputError, match=r"needs transformers\. Run `pip install 'reshard\[verify\]'`"):
         reshard.verify("a", "b", level="forward", executor="local")
 
 

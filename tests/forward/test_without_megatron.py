@@ -14,8 +14,9 @@ from reshard.forward.driver.data import Document
 from reshard.forward.driver.evaluate import Settings, evaluate
 from reshard.forward.rank.hf import lookups
 from reshard.forward.rank.prompts import make_prompt
-from tests.forward.helpers import edit, located, open_side
-from tests.support import peers, weights
+from tests.forward.helpers import convert, edit, located, open_side
+from tests.forward.installs import group_with
+from tests.support import peers, tiny, weights
 
 pytestmark = pytest.mark.slow
 TEXT_ONLY = ["olmoe", "minimax_m2", "mimo_v2_flash", "beam", "gemma3_text", "ernie4_5_moe", "exaone_moe"]
@@ -201,3 +202,24 @@ def test_an_mtp_layer_that_transformers_lacks_is_listed(family, tensor, run, tmp
     result = run(side, side)
     assert result["ok"]
     assert "1 tensors of the MTP layers (reference)" in result["unexercised"]
+
+
+def test_only_a_megatron_side_needs_megatron_core_installed(monkeypatch, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("import sys\nsys.modules['megatron'] = None\n")
+    source = tiny.save(tmp_path / "hf", "mixtral")
+    ids = torch.tensor([IDS])
+    with torch.no_grad():
+        wanted = float(tiny.build("mixtral")(ids, labels=ids).loss)
+    with group_with(tmp_path / "site") as ranks:
+        monkeypatch.setattr(_forward, "LocalGroup", lambda device: contextlib.nullcontext(ranks))
+        assert loss_of(source, tmp_path) == pytest.approx(wanted, abs=1e-4)
+        forward = reshard.convert(source, tmp_path / "copy", "hf", verify="forward", executor="local").verify["forward"]
+        assert (forward["ok"], sorted(forward["versions"])) == (True, ["torch", "transformers"])
+
+        refusal = r"needs megatron-core\. Run `pip install 'reshard\[verify\]'`"
+        with pytest.raises(InputError, match=refusal):
+            reshard.convert(source, tmp_path / "out", "megatron", verify="forward", executor="local")
+        assert not (tmp_path / "out").exists()
+        with pytest.raises(InputError, match=refusal):
+            loss_of(convert(source, tmp_path / "out"), tmp_path)

@@ -49,7 +49,7 @@ class LocalGroup:
     def capacity(self) -> Capacity:
         return Capacity(*self._ask("capacity"))
 
-    def is_ready(self, size: int) -> bool:
+    def is_ready(self, size: int, megatron: bool) -> bool:
         return True
 
     def start(self, size: int, gpus: int) -> int:

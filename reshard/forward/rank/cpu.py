@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from reshard.forward.rank.packages import has_megatron
+
 _installed = False
 
 
@@ -53,6 +55,8 @@ def backport_python() -> None:
 
 
 def repair_missing_transformer_engine() -> None:
+    if not has_megatron():
+        return
     from megatron.core.tensor_parallel import inference_layers
     from megatron.core.transformer import multi_latent_attention
     from megatron.core.transformer.moe import moe_utils

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from reshard.errors import InputError
+from reshard.forward.frameworks import require_frameworks
 from reshard.forward.group import KEEP_SHARE, Label, Shelf
 from reshard.forward.rank import cpu, heap, prompts
 from reshard.forward.rank.ahead import ReadAhead
@@ -231,4 +232,5 @@ def _groups_of(run: RunSpec, megatron: bool) -> tuple[Any, ...]:
 def _framework(side: Side) -> Any:
     if side.format not in FRAMEWORKS:
         raise InputError(f"A {side.format} checkpoint cannot be run. Convert it to hf or megatron first.")
+    require_frameworks(side.is_megatron)
     return importlib.import_module(FRAMEWORKS[side.format])

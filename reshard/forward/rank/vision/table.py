@@ -3,11 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from reshard.forward.rank.vision.internvit import MegatronInternViT
 from reshard.forward.rank.vision.moonvit import MoonVit
 from reshard.forward.rank.vision.native import InternVitAlone, InternVlTower, Llama4Tower, QwenTower
 from reshard.forward.rank.vision.network import Network
-from reshard.forward.rank.vision.qwen_vit import MegatronQwenVit
 from reshard.forward.request import Side
 from reshard.loaders import SWIFT
 
@@ -28,15 +26,28 @@ class TowerRow(NamedTuple):
     by_loader: Mapping[str, Form] = {}  # where a loader holds it otherwise
 
 
+# These import megatron-core, which a Hugging Face side does without.
+def _intern_vit(*args: Any) -> Network:
+    from reshard.forward.rank.vision.internvit import MegatronInternViT
+
+    return MegatronInternViT(*args)
+
+
+def _qwen_vit(*args: Any) -> Network:
+    from reshard.forward.rank.vision.qwen_vit import MegatronQwenVit
+
+    return MegatronQwenVit(*args)
+
+
 _UNDER_VISUAL = Whole("visual.")  # ms-swift keeps every tower in a module of this name
 _QWEN_VL = TowerRow(QwenTower, _UNDER_VISUAL)
-_QWEN3_5 = TowerRow(QwenTower, MegatronQwenVit, {SWIFT: _UNDER_VISUAL})
+_QWEN3_5 = TowerRow(QwenTower, _qwen_vit, {SWIFT: _UNDER_VISUAL})
 TOWERS = {
     "glm5_next": TowerRow(QwenTower, Whole("")),
-    "intern_vit_6b": TowerRow(InternVitAlone, MegatronInternViT),
-    "internvl": TowerRow(InternVlTower, MegatronInternViT),
-    "internvl_chat": TowerRow(InternVlTower, MegatronInternViT),
-    "internvl_vision": TowerRow(InternVitAlone, MegatronInternViT),
+    "intern_vit_6b": TowerRow(InternVitAlone, _intern_vit),
+    "internvl": TowerRow(InternVlTower, _intern_vit),
+    "internvl_chat": TowerRow(InternVlTower, _intern_vit),
+    "internvl_vision": TowerRow(InternVitAlone, _intern_vit),
     "kimi_k25": TowerRow(MoonVit, Whole(""), {SWIFT: _UNDER_VISUAL}),
     "llama4": TowerRow(Llama4Tower, _UNDER_VISUAL),
     "qwen2_5_vl": _QWEN_VL,
