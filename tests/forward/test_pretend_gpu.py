@@ -172,6 +172,14 @@ def test_a_planted_device_mistake_fails(mistake, words, plain, mixtral, run):
         run(*mixtral, on=plain)
 
 
+def test_the_dry_run_builds_one_expert_of_a_layer_and_the_check_all(plain, mixtral, run):
+    source, target = map(open_side, mixtral)
+    plant(plain, "room_for_experts", 1)
+    preflight.dry_run(plain, source, target, sizing.plan_pair(source, target, "fp32", plain.capacity()), print)
+    with pytest.raises(InputError, match=r"[24] experts were built"):  # which stops the ranks, and so lifts the limit
+        run(target, source, on=plain)
+
+
 def test_memory_is_counted_on_the_gpu_and_on_the_host(plain, mixtral, run, request):
     request.addfinalizer(lambda: plant(plain, "free_memory", 70 * GIB, 8 * GIB))
     source, target = map(open_side, mixtral)

@@ -34,3 +34,15 @@ def free_memory(rank, gpu, host):
     from reshard.forward.rank import rank as module
 
     State.free, module.free_memory = gpu, lambda: host
+
+
+def room_for_experts(rank, most):
+    from megatron.core.transformer.moe.experts import SequentialMLP
+
+    build_all = SequentialMLP.__init__
+
+    def build(self, count, *args, **kwargs):
+        assert count <= most, f"{count} experts were built"
+        build_all(self, count, *args, **kwargs)
+
+    SequentialMLP.__init__ = build

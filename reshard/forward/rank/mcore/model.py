@@ -5,6 +5,7 @@ import copy
 import importlib
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import megatron.core
@@ -14,6 +15,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_mtp_block_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlock
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
@@ -64,6 +66,21 @@ def build(
         for module in chunk.modules():
             module.training = False  # Mamba's eval() would copy weights that are not there yet
     return chunks
+
+
+@contextlib.contextmanager
+def one_expert_a_layer() -> Iterator[None]:
+    """Inside, a layer builds only its first expert. The others would show nothing new, and a large model has 15,000."""
+    build_experts = SequentialMLP.__init__
+
+    def build_one(self: Any, num_local_experts: int, *args: Any, **kwargs: Any) -> None:
+        build_experts(self, 1, *args, **kwargs)
+
+    SequentialMLP.__init__ = build_one
+    try:
+        yield
+    finally:
+        SequentialMLP.__init__ = build_experts
 
 
 def _empty_weights(chunk: Any, dtype: Any) -> None:

@@ -36,7 +36,8 @@ def dry_run(side: Side, run: RunSpec, device: Any) -> None:
     if not configs.is_tower(side.config):
         engine = has_transformer_engine() and side.megatron_args["transformer_impl"] != "local"
         mcore.require_release(side, run.layout)
-        chunks = mcore.build(side, Layout(), dtype, engine, mtp_layers=run.mtp_layers)
+        with mcore.one_expert_a_layer():
+            chunks = mcore.build(side, Layout(), dtype, engine, mtp_layers=run.mtp_layers)
         list_weights(chunks, configs.is_classifier(side.config))
         configure(side, run.layout, dtype)
     if configs.has_tower(side.config):
