@@ -139,6 +139,17 @@ def test_a_run_in_bf16_passes_and_lists_the_tower(family, run, tmp_path):
     assert any("tower" in note for note in result["unexercised"])
 
 
+@pytest.mark.parametrize(("family", "key"), [("qwen4_exp", "indexer_budget"), ("minimax_m3_vl", "index_topk_blocks")])
+def test_an_indexer_that_chooses_the_whole_prompt_is_listed_and_one_that_differs_fails(family, key, run, tmp_path):
+    wide = twin(family, tmp_path / "b")
+    weights.edit_config(wide, text_config=weights.config(wide)["text_config"] | {key: 2048})
+    narrow = twin(family, tmp_path / "a")
+    assert not any("indexer" in note for note in run(narrow, narrow)["unexercised"])
+    result = run(narrow, wide)
+    assert located(result)[1] == "attention"
+    assert any("indexer" in note for note in result["unexercised"])
+
+
 def cut_table(folder, parts):
     """Store Qwen4's n-gram table in so many shards, or with none as one tensor."""
 

@@ -20,11 +20,17 @@ def in_side(side: Side, survey: RankSurvey, tokens: int, probes: LongContext) ->
     if configs.model_type(side.config).tower is configs.TowerKind.WHOLE:
         yield "video"
     if configs.has_idle_tower(side.config):
-        yield "the vision tower, which megatron-core has no module for"
+        yield "the vision and audio towers" if side.config.get("audio_config") else "the vision tower"
     if max(survey.settings.get("compress_rates", {}).values(), default=0) > tokens:
         yield "what attention reads from its most compressed tokens, of which the prompt does not fill one"
-    if 0 < tokens <= (survey.settings.get("index_topk") or 0):
-        yield "the indexer's pooling and its choice among tokens, since the prompt is no longer than index_topk"
+    if 0 < tokens <= _chosen_tokens(survey.settings):
+        yield "the indexer's pooling and its choice among tokens, since it chooses all of so short a prompt"
+
+
+def _chosen_tokens(config: configs.Config) -> int:
+    """How many tokens an indexer chooses for each, or 0 in a model that has none."""
+    in_blocks = (config.get("index_topk_blocks") or 0) * (config.get("index_block_size") or 0)
+    return int(config.get("index_topk") or config.get("indexer_budget") or in_blocks)
 
 
 def in_config(config: configs.Config) -> Iterator[str]:
