@@ -30,7 +30,7 @@ def gpus():
 
 @pytest.fixture(scope="module")
 def engine():
-    with pretend_gpus(2, overlay("transformer-engine"), overlay("megatron-newest"), PRETEND_ENGINE="1") as ranks:
+    with pretend_gpus(2, overlay("transformer-engine-newest"), overlay("megatron-newest"), PRETEND_ENGINE="1") as ranks:
         yield ranks
 
 

@@ -41,7 +41,7 @@ def engine():
 
 @pytest.fixture(scope="module")
 def newest():
-    with pretend_gpus(2, overlay("transformer-engine"), overlay("megatron-newest"), PRETEND_ENGINE="1") as ranks:
+    with pretend_gpus(2, overlay("transformer-engine-newest"), overlay("megatron-newest"), PRETEND_ENGINE="1") as ranks:
         yield ranks
 
 
