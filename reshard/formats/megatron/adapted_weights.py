@@ -1,19 +1,24 @@
 """Find the weights that an adapter's keys are of, in the language model or in its tower."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.inventory import Inventory
 from reshard.containers import dcp
+from reshard.families import fields
 from reshard.formats.megatron.args.hybrid import as_gpt
 from reshard.formats.megatron.keys import is_hybrid
 from reshard.formats.megatron.lora import as_param, factor_key
 from reshard.formats.megatron.params import Param, Params
 from reshard.formats.megatron.torch_dist.chunks import Mapper, Placement
 from reshard.formats.megatron.torch_dist.weight_shards import WeightShards
+from reshard.formats.megatron.towers import qwen_vit
+from reshard.formats.megatron.towers.base import TowerParam
 from reshard.formats.megatron.towers.tower import Tower
-from reshard.loaders import Build
+from reshard.loaders import BRIDGE, Build
+from reshard.vision import WholeTower
 
 SAVED_WHOLE = ".modules_to_save.default."  # in the keys of a module that ms-swift trains a copy of
 
@@ -57,9 +62,15 @@ class AdapterMapper:
         return self._by_key(factor.weight, tensor) or self._by_first_section(factor.weight, tensor)
 
     def _by_key(self, key: str, tensor: dcp.Chunked) -> Placement | None:
-        if of_the_tower := self._tower.find(key):
+        if of_the_tower := self._in_tower(key):
             return Placement(of_the_tower.param, of_the_tower.prefix, of_the_tower.axes)
         return self._mapper.placement(key, tensor)
+
+    def _in_tower(self, key: str) -> TowerParam | None:
+        vision = self.params.arch.vision
+        if isinstance(vision, WholeTower):
+            return self._tower.find(key) or qwen_vit.deepstack_matrix(vision, key)
+        return self._tower.find(key)
 
     def _by_first_section(self, key: str, tensor: dcp.Chunked) -> Placement | None:
         """A factor can have one key where its weight has one for each section."""
@@ -91,14 +102,20 @@ def mapper_for(
     """
     builds = model.family.builds
     build = next((build for build in builds if build.loader == loader), Build(loader))
+    arch = model.arch
+    if loader == BRIDGE and isinstance(arch.vision, WholeTower) and qwen_vit.has_form(arch.vision):
+        # Bridge builds any such tower of Megatron's layers, also in a family whose whole saves are not read from it.
+        heads = fields.count(model.config["vision_config"], "num_heads", default=16)
+        arch = dataclasses.replace(arch, vision=dataclasses.replace(arch.vision, heads=heads))
+        build = build._replace(tower="qwen_vit")
     if is_hybrid(tensors, as_gpt(dict(args))):
         build = build._replace(hybrid=True)
     elif args.get("num_layers") and not all(other.hybrid for other in builds):
         build = build._replace(hybrid=False)
-    likely = AdapterMapper(Params(model.arch, build), inventory, args)
+    likely = AdapterMapper(Params(arch, build), inventory, args)
     if _knows_all(likely, tensors) or not any(other.hybrid for other in builds):
         return likely
-    other = AdapterMapper(Params(model.arch, build._replace(hybrid=not build.hybrid)), inventory, args)
+    other = AdapterMapper(Params(arch, build._replace(hybrid=not build.hybrid)), inventory, args)
     return other if _knows_all(other, tensors) else likely
 
 

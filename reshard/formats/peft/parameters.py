@@ -67,6 +67,8 @@ def _adapted(entry: Entry, adapter: LoneAdapter) -> Adapted:
             f"PEFT turns the factors of {entry.key} another way than reshard writes. Merge it, with --to hf."
         )
     names = list(itertools.chain(*entry.members))
+    if names[0].endswith(".mamba.out"):  # transformers' kernels read that weight past any wrapper
+        raise InputError(f"PEFT loads no factors for {entry.key}, which is a Mamba layer's. Merge it, with --to hf.")
     loras = {_lora(adapter.tensors.get(name)) for name in names}
     lora = loras.pop()
     if loras or lora is None:

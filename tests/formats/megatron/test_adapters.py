@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 import reshard
-from tests.support import golden, tiny, weights
+from tests.support import golden, tiny, tiny_vision, weights
 from tests.support.bridge_adapter import save
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -108,6 +108,42 @@ def test_factors_on_every_linear_module_follow_their_weights(tmp_path, name):
     adapted = linear_weights(load(folder / "torch_dist")).values()
     values = sum(value.numel() for sections in adapted for value in sections.values())
     assert sum(base[key].numel() for key in doubled) == values - FILLERS.get(name, 0)
+
+
+@pytest.mark.parametrize("stacked", [True, False])
+def test_qwen3_vls_tower_and_its_deepstack_mergers(tmp_path, stacked):
+    base = tiny_vision.save(tmp_path / "base", "qwen3_vl")
+    tower = weights.config(base)["vision_config"]
+    wanted = weights.load(base)
+    qkv = "model.visual.blocks.1.attn.qkv.weight"
+    by_head = wanted[qkv].unflatten(0, (3, tower["num_heads"], -1)).transpose(0, 1).flatten(0, 2)
+    state = {"vision_model.decoder.layers.1.self_attention.linear_qkv.weight": by_head}
+    mergers = sorted(key for key in wanted if "deepstack" in key and key.endswith("linear_fc2.weight"))
+    module = "vision_model.decoder.deepstack_merger_list"
+    state |= {f"{module}.{number}.linear_fc2.weight": wanted[key] for number, key in enumerate(mergers)}
+    factors, rank = doubling(state, of_swift=False)
+    for end in ("in", "out") if stacked else ():
+        name = f"linear_fc2.adapter.linear_{end}.weight"
+        factors[f"{module}.{name}"] = torch.stack([factors.pop(f"{module}.{n}.{name}") for n in range(len(mergers))])
+    found = merged(base, save(tmp_path / "adapter", factors, alpha=rank))
+    weights.assert_same(found, wanted | {key: 2 * wanted[key] for key in (qkv, *mergers)})
+
+
+def test_a_mixers_and_a_towers_factors_reach_peft(tmp_path):
+    case = golden.unpack("field/bridge_lora_deltanet", tmp_path)
+    reshard.convert(case / "base", tmp_path / "peft", "peft", adapter=case / "adapter", loader="transformers")
+    base = transformers.AutoModelForImageTextToText.from_pretrained(case / "base", dtype=torch.float32)
+    found = peft.PeftModel.from_pretrained(base, tmp_path / "peft").merge_and_unload().state_dict()
+    torch.testing.assert_close(found, merged(case / "base", case / "adapter", dtype="fp32"))
+
+
+def test_factors_that_peft_would_not_load_are_not_written_for_it(tmp_path):
+    case = golden.unpack("field/bridge_lora_mamba", tmp_path)
+    with pytest.raises(ValueError, match="incompatible with Mamba"):
+        base = transformers.AutoModelForCausalLM.from_pretrained(case / "base")
+        peft.get_peft_model(base, peft.LoraConfig(target_modules=["out_proj"]))
+    with pytest.raises(reshard.InputError, match=r"out_proj\.weight, which is a Mamba layer's\. Merge it"):
+        reshard.convert(case / "base", tmp_path / "peft", "peft", adapter=case / "adapter", loader="transformers")
 
 
 def test_the_routers_bias_reaches_peft_too(tmp_path):

@@ -18,6 +18,12 @@ class Cut(NamedTuple):
     tp_sizes: dict[str, int]  # what TP must divide
 
 
+class TowerParam(NamedTuple):
+    param: Param
+    prefix: str  # of its logical tensors, with a {} for a stacked axis
+    axes: tuple[int, ...] = ()  # the stacked ones
+
+
 def biased(name: str, tensor: str, shape: Shape, parallel: Parallel = "replicated", bias: bool = True) -> list[Param]:
     """A module's weight and its bias. `name` ends where "weight" or "bias" follows."""
     weight = plain(f"{name}weight", tensor, shape, parallel)

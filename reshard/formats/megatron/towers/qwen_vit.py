@@ -1,9 +1,37 @@
 """Qwen3-VL's tower as Megatron Bridge builds it."""
 
+import re
+
 from reshard.blocks.parameters import column_parallel
-from reshard.formats.megatron.towers.base import VIT, Cut, biased
+from reshard.formats.megatron.towers.base import VIT, Cut, TowerParam, biased
 from reshard.sharding import Param, Rows, joined, plain
 from reshard.vision import WholeTower
+
+_DEEPSTACK = re.compile(re.escape(VIT) + r"decoder\.deepstack_merger_list\.(?:(?P<number>\d{1,6})\.)?(?P<name>.+)")
+
+
+def has_form(tower: WholeTower) -> bool:
+    """Whether a tower is of this kind."""
+    return {"blocks.0.mlp.linear_fc1.weight", "merger.linear_fc2.weight"} <= dict(tower.shapes).keys()
+
+
+def deepstack_matrix(tower: WholeTower, key: str) -> TowerParam | None:
+    """The matrix of a deepstack merger that has this key, if any. A key with no number stacks those of all."""
+    match = _DEEPSTACK.fullmatch(key)
+    if match is None:
+        return None
+    name = match["name"]
+    shapes = [
+        shape for weight, shape in tower.shapes if weight.startswith("deepstack_") and weight.endswith(f".{name}")
+    ]
+    number = int(match["number"] or 0)
+    if number >= len(shapes) or len(shapes[0]) != 2:
+        return None
+    param = plain(name, name, shapes[0])
+    prefix = "vision.deepstack_merger_list.{}."
+    if match["number"] is None:
+        return TowerParam(param, prefix, (len(shapes),))
+    return TowerParam(param, prefix.format(number))
 
 
 def cut(tower: WholeTower) -> Cut:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from reshard.formats.megatron.params import Params, by_name
 from reshard.formats.megatron.towers import internvit, qwen_vit
-from reshard.formats.megatron.towers.base import VIT, Cut
+from reshard.formats.megatron.towers.base import VIT, Cut, TowerParam
 from reshard.layout import Stage
 from reshard.sharding import Param, plain
 from reshard.vision import Vit
@@ -38,12 +38,6 @@ def split(state: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
         else:
             language[key.removeprefix(LANGUAGE)] = value
     return language, tower
-
-
-class TowerParam(NamedTuple):
-    param: Param
-    prefix: str  # of its logical tensors, with a {} for a stacked axis
-    axes: tuple[int, ...] = ()  # the stacked ones
 
 
 class Tower:
