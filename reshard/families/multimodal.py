@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from reshard.families.family import AS_RELEASED, Config, Family, Field, InMemory, Names, Prefixes
+from reshard.families.fields import HEAD_BIAS
 from reshard.families.renames import Renames
 from reshard.loaders import USUAL, Build
 from reshard.model import Arch
+
+_OF_THE_HEAD = ("id2label", "num_labels", HEAD_BIAS)  # a classifier's, which transformers reads from the outer config
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +60,9 @@ class Multimodal:
         text.get("tie_word_embeddings")  # mapped, even where it is outranked
         if config.get("tie_word_embeddings") is not None:
             outer["tie_word_embeddings"] = config["tie_word_embeddings"]
+        for key in _OF_THE_HEAD:
+            if key in config:
+                outer[key] = config[key]
         return ChainMap(outer, text)  # type: ignore[arg-type]
 
     def _copies(self, config: Config, _: Config) -> Config:

@@ -13,7 +13,7 @@ class TowerKind(enum.Enum):
     NONE = enum.auto()
     ALONE = enum.auto()  # an InternViT with no language model
     LLAVA = enum.auto()  # an InternViT before a language model, which Megatron builds from its own layers
-    WHOLE = enum.auto()  # any other before a language model. Some loader keeps it whole on each rank
+    JOINED = enum.auto()  # any other tower before a language model
     IDLE = enum.auto()  # only the language model is run
 
 
@@ -28,20 +28,21 @@ class ModelType(NamedTuple):
     zero_centred: bool = False  # its norms are so in transformers too
     fused_experts: bool = False  # on disk, one tensor holds all of a layer's experts
     experts_by_input: bool = False  # and that tensor may hold each as [inputs, outputs]
+    takes_video: bool = False
     mrope_sections: tuple[int, ...] = ()  # M-RoPE's usual frequencies for time, rows and columns, if it has M-RoPE
     interleaved_mrope: bool = False  # M-RoPE gives the frequencies to the three axes in turn
     averages_streams: bool = False  # its hyper-connections end in a mean, and only Megatron's MTP layers have any
     clamped: bool = False  # its MLP clamps its activations, whether or not the config names a limit
 
 
-_QWEN3_VL = ModelType(TowerKind.WHOLE, mrope_sections=(24, 20, 20), interleaved_mrope=True)
+_QWEN3_VL = ModelType(TowerKind.JOINED, takes_video=True, mrope_sections=(24, 20, 20), interleaved_mrope=True)
 _QWEN3_5 = _QWEN3_VL._replace(mrope_sections=(11, 11, 10), zero_centred=True)
 MODEL_TYPES = {
     "deepseek_v4": ModelType(renamed=True),
     "ernie4_5_moe": ModelType(renamed=True),
     "exaone_moe": ModelType(renamed=True),
     "gemma4": ModelType(TowerKind.IDLE),
-    "glm5_next": ModelType(TowerKind.WHOLE, renamed=True, averages_streams=True),
+    "glm5_next": ModelType(TowerKind.JOINED, takes_video=True, renamed=True, averages_streams=True),
     "gpt_oss": ModelType(fused_experts=True, clamped=True),
     "granitemoe": ModelType(fused_experts=True),
     "hy_v3": ModelType(renamed=True),
@@ -50,13 +51,13 @@ MODEL_TYPES = {
     "internvl_chat": ModelType(TowerKind.LLAVA, opengvlab=True),
     "internvl_vision": ModelType(TowerKind.ALONE),
     "kimi_k2": ModelType(runs_as="deepseek_v3"),
-    "kimi_k25": ModelType(TowerKind.WHOLE, moonshot=True),
-    "llama4": ModelType(TowerKind.WHOLE),
+    "kimi_k25": ModelType(TowerKind.JOINED, takes_video=True, moonshot=True),
+    "llama4": ModelType(TowerKind.JOINED),
     "mimo_v2_flash": ModelType(renamed=True),
     "minimax_m3_vl": ModelType(TowerKind.IDLE, renamed=True),
     "muse_spark": ModelType(TowerKind.IDLE),
     "nemotron_h": ModelType(renamed=True),
-    "qwen2_5_vl": ModelType(TowerKind.WHOLE, mrope_sections=(16, 24, 24)),
+    "qwen2_5_vl": ModelType(TowerKind.JOINED, takes_video=True, mrope_sections=(16, 24, 24)),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5,
     "qwen3_5_moe_text": ModelType(zero_centred=True),

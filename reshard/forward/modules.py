@@ -415,9 +415,8 @@ _OUTER = {
     "mtp.layers.*.[eh]*_proj.weight": COLUMN_PARALLEL,
     "mtp.layers.*norm.weight": REPLICATED,
     HEAD: COLUMN_PARALLEL,
-    "visual.*": REPLICATED,  # transformers' own tower
 }
-_INTERNVIT = (
+_TOWERS = (
     _column_parallel("*.linear_qkv")
     | _column_parallel("*.linear_fc1")
     | {"*.[qk]_layernorm.weight": COLUMN_PARALLEL}
@@ -425,6 +424,7 @@ _INTERNVIT = (
     | _row_parallel("*.linear_fc2")
     | _replicated("*_layernorm.*", "*.layer_norm_bias", "*.ls[12]")
     | _replicated("*class_token", "*conv1.*", "*position_embeddings.*")
+    | _replicated("*.patch_embed.*", "*.pos_embed.*", "*.patch_norm.*")
 )
 
 
@@ -481,8 +481,8 @@ def outer_sharding(name: str) -> Sharding:
 
 
 def tower_sharding(name: str) -> Sharding:
-    """How TP cuts a parameter of a vision tower or its projector."""
-    return _first_fitting(name, _OUTER | _INTERNVIT)
+    """How TP cuts a parameter of a tower or a projector that is made of Megatron's layers."""
+    return _first_fitting(name, _TOWERS)
 
 
 def _norm_bias_as_weight(name: str) -> str:

@@ -108,6 +108,7 @@ class ModelShape(NamedTuple):
     vision_layers: int = 0
     vision_hidden_size: int = 0
     image_patches: int = 0
+    image_tokens: int = 0
     mtp_layers: int = 0
 
     @property
@@ -170,6 +171,7 @@ class Carry(NamedTuple):
 
     hidden: Values
     picks: Values | None = None  # the tokens that the last indexer chose for each, or -1
+    features: tuple[Values, ...] = ()  # of the image: those of each deepstack block, and then the projector's
 
 
 @dataclass

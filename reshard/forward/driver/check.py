@@ -11,7 +11,7 @@ from reshard.forward.driver.saved import as_saved
 from reshard.forward.driver.session import Assignment, OpenSide, Session
 from reshard.forward.driver.walk import Noise, Walk
 from reshard.forward.group import Group
-from reshard.forward.records import LongContext, Mismatch, ModelShape, Precision
+from reshard.forward.records import LongContext, Mismatch, ModelShape, Precision, Prompt, RankSurvey
 from reshard.forward.request import Side
 
 
@@ -35,6 +35,7 @@ def check(group: Group, a: Side, b: Side, dtype: str, prompt: str | None, log: L
 
     reference, target = _open(session, a, b, runs)
     sides = {"reference": reference, "target": target}
+    result.prompt = _with_room_for_the_image(result.prompt, reference.survey, target.survey)
     probes = long_context.plan(*(long_context.Built(opened.side, opened.survey.settings) for opened in sides.values()))
     for role, opened in sides.items():
         opened.call("set_probes", probes)
@@ -85,6 +86,16 @@ def _open(session: Session, a: Side, b: Side, runs: sizing.RunPair) -> list[Open
         (opened,) = session.open(target)
         reference_run = reference_run._replace(merged=opened.survey.precision.plain)
     return session.open(Assignment(a, reference_run), target)
+
+
+def _with_room_for_the_image(prompt: Prompt, *surveys: RankSurvey) -> Prompt:
+    """The prompt, cut where an image's tokens would take it beyond a side's context."""
+    for survey in surveys:
+        room = (survey.settings.get("max_position_embeddings") or 0) - survey.shape.image_tokens
+        if survey.shape.image_tokens and 0 < room < len(prompt.ids):
+            answer = prompt.answer if prompt.answer and prompt.answer < room else None
+            prompt = prompt._replace(ids=prompt.ids[:room], answer=answer)
+    return prompt
 
 
 def _describe(result: CheckResult, role: str, opened: OpenSide, probes: LongContext) -> None:

@@ -23,8 +23,6 @@ def require_checkable(side: Side, other_format: str, prompt: str | None) -> None
     formats = {side.format, other_format}
     if "nanotron" in formats and (configs.has_tower(config) or configs.is_classifier(config)):
         raise InputError("The forward check runs nanotron's language models only. Use --verify bytes.")
-    if configs.has_tower(config) and configs.is_classifier(config):
-        raise InputError("The forward check runs no classifier with a vision tower. Use --verify bytes.")
     if configs.is_tower(config) and prompt is not None:
         raise InputError("A vision tower reads no text, and is checked on a seeded random image. Leave --prompt out.")
     is_internvit = configs.model_type(config).tower in (configs.TowerKind.ALONE, configs.TowerKind.LLAVA)

@@ -17,7 +17,7 @@ def in_side(side: Side, survey: RankSurvey, tokens: int, probes: LongContext) ->
         if tokens <= size and size not in probes.windows:
             yield f"the {words} of {size} tokens, which neither the prompt nor a probe fills"
     yield from in_config(survey.settings)
-    if configs.model_type(side.config).tower is configs.TowerKind.WHOLE:
+    if configs.model_type(side.config).takes_video:
         yield "video"
     if configs.has_idle_tower(side.config):
         yield "the vision and audio towers" if side.config.get("audio_config") else "the vision tower"

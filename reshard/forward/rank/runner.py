@@ -64,6 +64,10 @@ class Runner(ABC):
         """Run one step of the vision tower. Only a model whose survey lists such steps is asked."""
         raise TypeError(f"{type(self).__name__} runs a model with no vision tower")
 
+    def with_image(self, text: Tensor, tap: Tap) -> Tensor:
+        """The first layer's input, from the prompt's embeddings. A model with a tower puts the image among them."""
+        return text
+
     @abstractmethod
     def slabs(self, step: int) -> list[range]:
         """This rank's part of the embedding's rows, or of the head's. Rows that pad the vocabulary are among them."""

@@ -112,6 +112,7 @@ class Steps:
 
     def _tap(self, ids: list[int], carry: Carry, **options: Any) -> Tap:
         tap = Tap(ids, carry.picks, jitter=self._runner.run.rounding is not None, **options)
+        tap.features = carry.features
         tap.unwatched = self._runner.run.unwatched
         return tap
 
@@ -133,25 +134,28 @@ class Steps:
     def _trace_embedding(self, tap: Tap) -> list[Slab]:
         embedding = tables.EmbeddingPass(self._runner, tap.ids)
         slabs = [tables.shelve(self._shelf, rows, sketches) for rows, sketches in embedding.sketches()]
-        tap.record("residual", embedding.hidden())
+        tap.record("residual", self._runner.with_image(embedding.hidden(), tap))
         return slabs
 
     def _replay_embedding(self, given: Given, reference: Trace, carried: Label | None, passes: Passes) -> Replayed:
-        """It takes the ids, so one pass serves as both."""
-        carry = self._state(carried)
+        """It takes the ids, so one pass through the table serves as both. Only an image's features differ."""
         embedding = tables.EmbeddingPass(self._runner, given.ids)
         judge = tables.TableJudge("embedding", self._shelf, given.slabs)
         for rows, sketches in embedding.sketches():
             if rows.start < judge.rows:
                 judge.compare(rows, sketches, judge.wanted(rows))
         judge.compare_lacking(self._runner.rows)
-        tap = self._tap(given.ids, carry)
-        tap.record("residual", embedding.hidden())
+        text = embedding.hidden()
+        tap = self._tap(given.ids, self._state(given.inputs))
+        tap.record("residual", self._runner.with_image(text, tap))
         errors = compare.trace_errors(tap.seen, reference)
         judge.add_to(errors)
         if not passes.carried or not self._speaks(EMBEDDING):
             return Replayed(errors)
-        return Replayed(errors, self._shelf.put(_following(carry, tap)))
+        carry = self._state(carried)
+        own = self._tap(given.ids, carry)
+        own.record("residual", self._runner.with_image(text, own))
+        return Replayed(errors, self._shelf.put(_following(carry, own)))
 
     def _trace_output(self, carry: Carry, tap: Tap) -> list[Slab]:
         with self._runner.final_norm() as norm:
@@ -196,4 +200,4 @@ class Steps:
 
 def _following(carry: Carry, tap: Tap) -> Carry:
     """The state after a step. One that gives no hidden states hands on those that it took."""
-    return carry._replace(hidden=tap.seen.modules.get("residual", carry.hidden), picks=tap.picks)
+    return Carry(tap.seen.modules.get("residual", carry.hidden), tap.picks, tap.features)

@@ -35,6 +35,7 @@ class Tap:
         self.seen = Trace()
         self.ids = ids
         self.picks = picks  # the tokens that the last indexer chose for each, or -1
+        self.features: tuple[Values, ...] = ()  # as in records.Carry
         self.rerouted = 0
         self.unwatched: tuple[str, ...] = ()
         self.is_compared = True  # or the pass only carries a state on
@@ -65,6 +66,10 @@ class Tap:
             return values
         signs = random_signs(values.shape).to(values.device)
         return (values * (1 + signs * LAST_BIT)).to(values.dtype)
+
+    def image_features(self, like: Tensor) -> list[Tensor]:
+        """The image's features, as inputs of the language model."""
+        return [self.disturb(from_numpy(rows, like)) for rows in self.features]
 
     def route(self, logits: Tensor, weights: Tensor, choose: Callable[[Tensor], Tensor]) -> Tensor:
         """Record a router's logits and try its rule for choosing. Returns the routing weights to go on with."""

@@ -46,3 +46,18 @@ def room_for_experts(rank, most):
         build_all(self, count, *args, **kwargs)
 
     SequentialMLP.__init__ = build
+
+
+def deepstack_a_layer_late(rank):
+    from reshard.forward.rank.vision.mcore import MegatronVisionRunner
+
+    layer = MegatronVisionRunner.layer
+
+    def late(runner, number, hidden, tap):
+        features = tap.features
+        tap.features = (0 * features[0], *features)
+        output = layer(runner, number, hidden, tap)
+        tap.features = features
+        return output
+
+    MegatronVisionRunner.layer = late

@@ -76,17 +76,19 @@ def test_a_rolled_weight_on_one_rank_is_located(run, models, tmp_path, family, r
     edit_rank(tmp_path / "out", rank, lambda model: model[name].copy_(model[name].roll(1, 0)))
     result = run(models[family], target)
     assert located(result) == (*place, None)
-    assert "the image's way into the language model" in result["unexercised"][-1]
+    assert result["whole_model"]["all"]["tokens"] > result["prompt"]["tokens"]
+    if rank == "00":  # whose values go on, where ranks hold copies
+        assert result["whole_model"]["all"]["max_error"] > 1e-3
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
-def test_other_rotary_sections_show_in_the_whole_model(run, models, tmp_path, family):
+def test_other_rotary_sections_are_located(run, models, tmp_path, family):
     """Text alone could not show this: its three positions are equal."""
     target = open_side(convert(models[family], tmp_path / "out", tp=2))
     config = json.loads(json.dumps(target.config))
     sections = config["text_config"]["rope_parameters"]["mrope_section"]
     sections[0], sections[1] = sections[0] + 1, sections[1] - 1
-    assert located(run(models[family], dataclasses.replace(target, config=config))) == (None, "logits", None)
+    assert located(run(models[family], dataclasses.replace(target, config=config))) == (0, "attention", None)
 
 
 def test_a_key_that_neither_part_claims_is_reported(run, models, tmp_path):

@@ -65,7 +65,7 @@ def build_empty(side: Side, dtype: Any, mtp_layers: int = 0) -> Any:
     if mtp_layers:
         mtp.extend(config.get_text_config(), mtp_layers)
     auto = _auto_class(side.config)
-    if configs.is_classifier(side.config) and configs.model_type(side.config).tower is configs.TowerKind.NONE:
+    if configs.is_classifier(side.config):
         if type(config) not in auto._model_mapping:
             raise InputError(f"transformers has no classifier of the type {config.model_type!r}. Use --verify bytes.")
         config.pad_token_id = None  # so the last token is the one that it scores
@@ -82,12 +82,12 @@ def _auto_class(config: configs.Config) -> Any:
 
     if configs.is_tower(config):
         return transformers.AutoModel
-    if configs.has_tower(config) or configs.has_idle_tower(config):
-        return transformers.AutoModelForImageTextToText
     if configs.scores_tokens(config):
         return transformers.AutoModelForTokenClassification
     if configs.is_classifier(config):
         return transformers.AutoModelForSequenceClassification
+    if configs.model_type(config).tower is not configs.TowerKind.NONE:
+        return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
 

@@ -209,6 +209,10 @@ class HfRunner(Runner):
     def _embeddings_like(self, hidden: Tensor) -> Tensor:
         return hidden[None, :, : self._model.config.hidden_size]
 
+    def _decoder_inputs(self, hidden: Tensor, tap: Tap) -> dict[str, Any]:
+        """What the decoder is called with, for it to make a layer's masks and rotary tables."""
+        return {"inputs_embeds": self._embeddings_like(hidden)}
+
     def _share(self, layer: int) -> moe.HfExpertShare:
         return moe.HfExpertShare(self.peers, lambda expert: self._supply.holding(self._supply.expert(layer, expert)))
 
@@ -219,7 +223,7 @@ class HfRunner(Runner):
 
     def _run_layer(self, number: int, hidden: Tensor, tap: Tap) -> Tensor:
         layer = self._layers[number]
-        first, args, kwargs = self._layer_inputs(inputs_embeds=self._embeddings_like(hidden))[number]
+        first, args, kwargs = self._layer_inputs(**self._decoder_inputs(hidden, tap))[number]
         for name in kwargs.keys() & {"input_ids", NGRAM_IDS}:
             kwargs[name] = torch.tensor([tap.ids], device=self.device)
         if PICKS in kwargs and tap.picks is not None:

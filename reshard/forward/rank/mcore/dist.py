@@ -23,14 +23,17 @@ from reshard.forward.request import Side
 
 
 class DistSource(Source):
-    def __init__(self, side: Side) -> None:
+    def __init__(self, side: Side, beside: Source | None = None) -> None:
+        """`beside` is the source of another part of the model, which has read the index."""
         self._side = side
         self._store = side.store
         self._prefix = configs.language_prefix(side.config)
         files = list_files(side.store)
         if dcp.INDEX not in files:
             raise InputError(f"{side.store.name(dcp.INDEX)} is missing. Copy the whole checkpoint.")
-        self._loader = MegatronLoader(side.store, files)
+        self._loader: MegatronLoader = (
+            beside._loader if isinstance(beside, DistSource) else MegatronLoader(side.store, files)
+        )
         self._objects = self._loader.objects
         self._tensors = {key: tensor for key, tensor in self._loader.tensors.items() if not is_training_state(key)}
         if self._tensors and all(key.startswith("module.") for key in self._tensors):  # as NeMo 2 asks for them
@@ -47,8 +50,6 @@ class DistSource(Source):
     def survey(self, chunks: list[Any], wanted: list[WantedWeight], survey: RankSurvey) -> None:
         self._requests = [self._request(chunk) for chunk in chunks]
         survey.unclaimed = set(self._tensors)
-        if configs.has_idle_tower(self._side.config):
-            survey.unclaimed = {key for key in self._tensors if key.startswith(self._prefix)}
         idle_mtp = {key for key in self._tensors if key.startswith(f"{self._prefix}mtp.")}
         if idle_mtp and not survey.shape.mtp_layers:
             survey.unclaimed -= idle_mtp

@@ -64,13 +64,14 @@ class _ShardLookup(NamedTuple):
 
 
 class RankSource(Source):
-    def __init__(self, side: Side, layout: Layout) -> None:
+    def __init__(self, side: Side, layout: Layout, beside: Source | None = None) -> None:
+        """`beside` is the source of another part of the model, which has opened some of the files."""
         self._side = side
         self._args = side.megatron_args
         self._saved = side.layout
         self._layout = layout
         self._files = list_files(side.store)
-        self._opened: dict[str, dict[str, Blob | None]] = {}
+        self._opened: dict[str, dict[str, Blob | None]] = dict(beside._opened) if isinstance(beside, RankSource) else {}
         self._shards: dict[str, list[list[StoredCopy]]] = {}  # by weight: its shards in order, each with its copies
         self._as_saved = layout == self._saved and not self._moves_layers()
         self._seats = [_this_seat()] if self._as_saved else _seats_to_read(self._saved, layout)
@@ -188,8 +189,6 @@ class RankSource(Source):
         labels = set()
         for path, entries in self._opened.items():
             labels |= {f"{path}:{name}" for name, blob in entries.items() if blob and not name.endswith("_extra_state")}
-        if configs.has_idle_tower(self._side.config):
-            labels = {label for label in labels if f"/{self._prefix}" in label}
         if not runs_mtp:
             labels = {label for label in labels if f"/{self._prefix}mtp." not in label}
         if self._args.get("mtp_num_layers"):  # their stage has a copy of the embedding

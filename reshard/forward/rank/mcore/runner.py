@@ -48,9 +48,8 @@ class MegatronRunner(Runner):
     def __init__(self, side: Side, run: RunSpec, device: Any) -> None:
         super().__init__(side, run, device)
         self._args = side.megatron_args
-        self._source: Source = DistSource(side) if side.format == "megatron" else RankSource(side, run.layout)
-        if side.adapter:
-            self._source = AdaptedSource(self._source, side, run)
+        self._stored: Source = DistSource(side) if side.format == "megatron" else RankSource(side, run.layout)
+        self._source = AdaptedSource(self._stored, side, run) if side.adapter else self._stored
         self._labels = configs.labels(side.config) if configs.is_classifier(side.config) else 0
         self._vocabulary: int = self._args["vocab_size"]
         self.rows = max(self._vocabulary, min(run.ids_in_use, self._args.get("padded_vocab_size") or 0))
@@ -267,14 +266,18 @@ class MegatronRunner(Runner):
         assert self.run.long_context is not None
         return MegatronProber(self.run.long_context, self._chunks[0], self._mask, self.device)
 
+    def _angles(self, length: int) -> Tensor:
+        """RoPE's angles for so many tokens, or None where the model makes none for its layers."""
+        chunk = self._chunks[0]
+        return first_output(chunk.rotary_pos_emb(length)) if hasattr(chunk, "rotary_pos_emb") else None
+
     def _run_layers(self, number: int, hidden: Tensor, tap: Tap) -> Tensor:
         """Run those of Megatron's layers that make one of transformers'."""
-        chunk = self._chunks[0]
-        rotary = chunk.rotary_pos_emb(len(hidden)) if hasattr(chunk, "rotary_pos_emb") else None
+        angles = self._angles(len(hidden))
         mask = self._mask(len(hidden))
         with self._supply.holding(self._supply.dense(number)):
             for layer in self._layers[number]:
-                given = {"attention_mask": mask, "rotary_pos_emb": first_output(rotary)}
+                given = {"attention_mask": mask, "rotary_pos_emb": angles}
                 self._prober.probe(number, layer, hidden, tap)
                 mlp = moe.moe_of(layer)
                 with contextlib.ExitStack() as hooks:

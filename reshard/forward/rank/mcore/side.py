@@ -5,7 +5,6 @@ from typing import Any
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from reshard.forward import configs
-from reshard.forward.rank.hf import model as hf
 from reshard.forward.rank.mcore import model as mcore
 from reshard.forward.rank.mcore.config import configure
 from reshard.forward.rank.mcore.runner import MegatronRunner
@@ -41,4 +40,4 @@ def dry_run(side: Side, run: RunSpec, device: Any) -> None:
         list_weights(chunks, configs.is_classifier(side.config))
         configure(side, run.layout, dtype)
     if configs.has_tower(side.config):
-        build_network(side, hf.read_config(side), dtype, device)
+        build_network(side, dtype, device)

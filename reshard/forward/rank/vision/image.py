@@ -45,19 +45,10 @@ def one_tile(channels: int, size: Sequence[int], patch: Sequence[int], ratio: fl
     return Image(_noise(1, channels, *size), None, patches, round(patches * ratio**2))
 
 
-def with_image(ids: Tensor, image: Image, marker: int) -> Tensor:
-    """The ids with a marker for each of the image's tokens, and the marker nowhere else."""
-    ids = ids.masked_fill(ids == marker, 0)
-    return torch.cat([ids[:, :BEFORE], ids.new_full((1, image.tokens), marker), ids[:, BEFORE:]], 1)
-
-
-def positions(length: int) -> Tensor:
-    """[3, length]: each token's time, row and column under M-RoPE. Text resumes after the image's longer side."""
-    rows, columns = GRID
-    cells = torch.arange(rows * columns)
-    image = torch.stack([cells * 0, cells // columns, cells % columns]) + BEFORE
-    after = torch.arange(length - BEFORE - len(cells)) + BEFORE + max(GRID)
-    return torch.cat([torch.arange(BEFORE).expand(3, -1), image, after.expand(3, -1)], 1)
+def image_rows(text_tokens: int, image: Image) -> Tensor:
+    """For each token of a prompt with the image in it, whether it is one of the image's."""
+    rows = torch.arange(text_tokens + image.tokens)
+    return (rows >= BEFORE) & (rows < BEFORE + image.tokens)
 
 
 def _noise(*shape: int) -> Tensor:

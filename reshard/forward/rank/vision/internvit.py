@@ -64,6 +64,7 @@ class MegatronInternViT(MegatronNetwork):
         )
         self.module = self._tower
         self.blocks = self._tower.decoder.layers
+        self.width = tower.hidden_size
         self.image = intern_image(model_config).to(device, dtype)
         self._projector = None
         if not configs.is_tower(side.config):

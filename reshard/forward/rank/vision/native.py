@@ -1,5 +1,7 @@
 """transformers' own towers. Each also serves a Megatron checkpoint whose loader keeps the tower whole."""
 
+from abc import abstractmethod
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ class NativeTower(Network):
         self.module = torch.nn.ModuleDict({name: getattr(self.joiner, name) for name in self.children})
         self._tower = self.module[self.children[0]]
         self.blocks = self._tower.get_submodule(self.blocks_path)
+        self.width = self._tower.config.hidden_size
         self.image = self._make_image(model.config).to(device, model.dtype)
         self._compute_tables(device)
 
@@ -31,8 +34,15 @@ class NativeTower(Network):
             features += output.deepstack_features
         return [of_images[0] for of_images in features]
 
+    def as_output(self, features: list[Tensor]) -> Any:
+        """What the model's `get_image_features` would give for the deepstack features and then the projector's."""
+        # Images of any size come one by one, and tiles in one tensor.
+        *deepstack, projected = (rows[None] if self.image.grid is None else (rows,) for rows in features)
+        return SimpleNamespace(pooler_output=projected, deepstack_features=deepstack)
+
+    @abstractmethod
     def _make_image(self, config: Any) -> Image:
-        raise NotImplementedError
+        """An image that the model of this config takes."""
 
     def _compute_tables(self, device: Any) -> None:
         """Make again what no checkpoint holds, and so was left on the meta device."""
@@ -47,7 +57,9 @@ class QwenTower(NativeTower):
     def __init__(self, model: Any, device: Any) -> None:
         super().__init__(model, device)
         if hasattr(self._tower, "deepstack_merger_list"):  # Qwen3.5's config may list blocks that its code ignores
-            self.deepstack = sorted(self._tower.config.deepstack_visual_indexes)
+            listed = list(self._tower.config.deepstack_visual_indexes)
+            blocks = [number for number in range(len(self.blocks)) if number in listed]
+            self.deepstack = {number: self._tower.deepstack_merger_list[listed.index(number)] for number in blocks}
 
     def _make_image(self, config: Any) -> Image:
         return qwen_image(config.vision_config)
@@ -84,6 +96,7 @@ class InternVitAlone(Network):
     def __init__(self, model: Any, device: Any) -> None:
         self.module = model
         self.blocks = model.encoder.layer
+        self.width = model.config.hidden_size
         self.image = intern_image(model.config).to(device, model.dtype)
 
     def see(self) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """A tower as the check sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reshard.forward import modules
@@ -14,12 +14,14 @@ class Network(ABC):
 
     module: Any  # holds both
     blocks: Sequence[Any]
+    width: int  # of the blocks
     image: Image  # the one that it is run on
     parts: tuple[str, str, str, str]  # a block's first norm, attention, second norm and MLP
     block_input = "hidden_states"  # its name, where it is passed by keyword
     returns_tuple = False  # a block gives its hidden states as the first of a tuple
     adds_bias = False  # as Megatron does, parts return (values, bias)
-    deepstack: Sequence[int] = ()  # the blocks whose outputs are also projected, for the first language layers
+    # In order, the blocks whose outputs also go to the first language layers, and the module that projects each.
+    deepstack: Mapping[int, Any] = {}
     unexercised: Sequence[str] = ()  # where it does not compute what its loader does
 
     @abstractmethod

@@ -19,7 +19,6 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch.nn import functional
 
-from reshard.forward import modules
 from reshard.forward.rank.tensors import Tensor
 from reshard.forward.rank.vision.layers import MegatronNetwork, NormThenLinear, tower_config
 from reshard.forward.rank.vision.native import qwen_image
@@ -47,17 +46,13 @@ class MegatronQwenVit(MegatronNetwork):
         self.module = MegatronModule(config)
         self.module.vision_model = _VisionModel(config, tower)
         self.blocks = self.module.vision_model.decoder.layers
+        self.width = tower.hidden_size
         self.image = qwen_image(tower).to(device, dtype)
 
     def see(self) -> list[Tensor]:
         assert self.image.grid is not None
         _, rows, columns = self.image.grid[0].tolist()
         return [self.module.vision_model(self.image.pixels, rows, columns)]
-
-    def sharding(self, name: str) -> modules.Sharding:
-        if name.split(".")[-2] in ("proj", "pos_embed", "patch_norm"):
-            return modules.REPLICATED
-        return super().sharding(name)
 
 
 class _VisionModel(MegatronModule):  # type: ignore[misc]

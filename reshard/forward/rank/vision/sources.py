@@ -10,15 +10,23 @@ from megatron.core import parallel_state as mpu
 from reshard.errors import some
 from reshard.forward.rank.mcore.dist import DistSource
 from reshard.forward.rank.mcore.ranks import RankSource, Seat, StoredCopy
-from reshard.forward.rank.mcore.source import Complain, WantedWeight
+from reshard.forward.rank.mcore.source import Complain, Source, WantedWeight
 from reshard.forward.rank.tensors import Tensor
 from reshard.forward.records import RankSurvey
 from reshard.forward.request import Side
+from reshard.layout import Layout
+
+
+def tower_source(side: Side, layout: Layout, language: Source | None) -> Source:
+    """`language` is the language model's source, if there is one. What that has read is not read again."""
+    if side.format == "megatron":
+        return DistTowerSource(side, language)
+    return RankTowerSource(side, layout, language)
 
 
 class DistTowerSource(DistSource):
-    def __init__(self, side: Side) -> None:
-        super().__init__(side)
+    def __init__(self, side: Side, beside: Source | None) -> None:
+        super().__init__(side, beside)
         self._prefix = ""  # the tower's names are whole
 
     def _key_scheme(self) -> dict[str, Any]:
