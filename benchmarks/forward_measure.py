@@ -1,30 +1,33 @@
-"""Time a command with all of its processes. A forward check kills its ranks, which the usual accounts then miss.
-
-Usage: python -m benchmarks.forward_measure COMMAND...     prints the figures as JSON, with the command's own
-"""
+"""Run a forward check, and watch the memory of all of its processes. That slows it, so time it apart."""
 
 import contextlib
-import ctypes
 import json
 import os
-import resource
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.harness import RESHARD, ROOT, Run
+from benchmarks.harness import RESHARD, Run
 
-PR_SET_CHILD_SUBREAPER = 36
 SAMPLE_SECONDS = 0.25
 
 
-def measured(command: Sequence[object], **environment: str) -> Run:
-    """`wall`, `cpu`, `peak_mib` summed over all processes, and the JSON that the command `printed`."""
-    words = [sys.executable, "-m", "benchmarks.forward_measure", *map(str, command)]
-    return dict(json.loads(subprocess.check_output(words, cwd=ROOT, env=os.environ | environment)))
+def watched(command: Sequence[object], **environment: str) -> Run:
+    """`wall`, `peak_mib` summed over all processes, and the JSON that the command `printed`, whatever its verdict."""
+    peak = 0
+    with tempfile.TemporaryFile() as out:
+        started = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), stdout=out, env=os.environ | environment)
+        while process.returncode is None:
+            peak = max(peak, _tree_bytes(process.pid))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(SAMPLE_SECONDS)
+        if process.returncode not in (0, 1):
+            raise subprocess.CalledProcessError(process.returncode, process.args)
+        out.seek(0)
+        return {"wall": time.perf_counter() - started, "peak_mib": peak >> 20, "printed": json.load(out)}
 
 
 def forward_check(a: object, b: object, *flags: object) -> list[object]:
@@ -34,7 +37,7 @@ def forward_check(a: object, b: object, *flags: object) -> list[object]:
 def show(run: Run) -> None:
     forward = run["printed"]["forward"]
     verdict = "passed" if forward["ok"] else "FAILED"
-    print(f"{verdict} in {run['wall']:.0f} s, {run['cpu']:.0f} CPU-s, and {run['peak_mib'] / 1024:.2f} GiB at most")
+    print(f"{verdict} in {run['wall']:.0f} s and {run['peak_mib'] / 1024:.2f} GiB at most")
     for line in (*forward["summary"], *(mismatch["message"] for mismatch in forward["mismatches"][:3])):
         print(f"  {line}", flush=True)
 
@@ -47,30 +50,3 @@ def _tree_bytes(pid: int) -> int:
         for children in Path(f"/proc/{pid}/task").glob("*/children"):
             total += sum(_tree_bytes(int(child)) for child in children.read_text().split())
     return total
-
-
-def _main(command: list[str]) -> None:
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # orphans become this process's children
-    peak = 0
-    with tempfile.TemporaryFile() as out:
-        started = time.perf_counter()
-        process = subprocess.Popen(command, stdout=out)
-        while process.returncode is None:
-            peak = max(peak, _tree_bytes(process.pid))
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(SAMPLE_SECONDS)
-        wall = time.perf_counter() - started
-        with contextlib.suppress(ChildProcessError):
-            while True:
-                os.wait()
-        out.seek(0)
-        printed = json.loads(out.read() or "{}")
-    if process.returncode > 1:
-        sys.exit(process.returncode)
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    cpu = usage.ru_utime + usage.ru_stime
-    print(json.dumps({"wall": round(wall, 3), "cpu": round(cpu, 3), "peak_mib": peak >> 20, "printed": printed}))
-
-
-if __name__ == "__main__":
-    _main(sys.argv[1:])

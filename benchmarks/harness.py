@@ -18,6 +18,7 @@ from benchmarks.earlier import Earlier
 Run = dict[str, Any]
 ROOT = Path(__file__).parents[1]
 RESHARD = [sys.executable, "-m", "reshard"]
+WHOLE_TREE = [sys.executable, "-m", "benchmarks.whole_tree"]  # before a command that starts ranks
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GRANITE_LAYOUT = ("--tp", 2, "--pp", 2, "--ep", 2)
 NEWEST_MEGATRON = ROOT / ".tools/megatron-newest"  # from scripts/install-oracles. It has muP

@@ -7,8 +7,8 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks import synthetic
-from benchmarks.forward_measure import forward_check, measured
-from benchmarks.harness import GRANITE_LAYOUT, NEWEST_MEGATRON, Bench, Run, convert, granite, timed
+from benchmarks.forward_measure import forward_check, watched
+from benchmarks.harness import GRANITE_LAYOUT, NEWEST_MEGATRON, WHOLE_TREE, Bench, Run, convert, granite, timed, warmed
 from tests.support.presets import PRESETS
 
 QWEN3_30B = PRESETS["qwen3-235b"] | {
@@ -19,6 +19,10 @@ QWEN3_30B = PRESETS["qwen3-235b"] | {
     "num_experts": 32,
     "vocab_size": 4096,
 }
+DEPTHS = (2, 6, 12)
+# The built-in prompt, through a tokenizer and without one.
+GRANITE_TOKENS = 259
+RANDOM_TOKENS = 160
 ONE_RUN = """
 import sys, torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
@@ -33,25 +37,24 @@ def run(bench: Bench) -> None:
 
 
 def _run(bench: Bench) -> None:
-    pairs = {f"Granite, {count} layers": _granite(bench, count) for count in (2, 6, 12)}
+    pairs = {f"Granite, {count} layers": _granite(bench, count) for count in DEPTHS}
     qwen = synthetic.save(bench.scratch / "qwen", QWEN3_30B, sparse=False, spread=0.02)
     pairs["Qwen3-30B's widths"] = _converted(qwen, bench.scratch / "qwen-megatron", "--ep", 8)
-    for name in ("Granite, 6 layers", "Qwen3-30B's widths"):
-        source, target = pairs.pop(name)
-        tokens = _checked(forward_check(source, target))["tokens"]
-        one_run = functools.partial(measured, [sys.executable, "-c", ONE_RUN, source, tokens])
-        bench.interleave({name: functools.partial(_checked, forward_check(source, target)), f"{name}, once": one_run})
-        bench.figure(
-            f"{name}: CPU over one run in transformers", bench.ratio(name, f"{name}, once", "cpu"), at_most=2.5
-        )
+    for name, tokens in (("Granite, 6 layers", GRANITE_TOKENS), ("Qwen3-30B's widths", RANDOM_TOKENS)):
+        source, target = pairs[name]
+        once = f"{name}, in transformers"
+        commands = {name: forward_check(source, target), once: [sys.executable, "-c", ONE_RUN, source, tokens]}
+        bench.interleave({job: functools.partial(_timed, command) for job, command in commands.items()})
+        bench.figure(f"{name}: CPU over one run in transformers", bench.ratio(name, once, "cpu"), at_most=2.5)
 
-    bench.interleave({name: functools.partial(_checked, forward_check(*pair)) for name, pair in pairs.items()})
+    depths = {count: forward_check(*pairs[f"Granite, {count} layers"]) for count in DEPTHS}
+    bench.interleave({f"{count} layers": functools.partial(_peak, command) for count, command in depths.items()})
     for deep, shallow, most in ((6, 2, 1.15), (12, 6, 1.05)):
-        growth = bench.ratio(f"Granite, {deep} layers", f"Granite, {shallow} layers", "peak_mib")
+        growth = bench.ratio(f"{deep} layers", f"{shallow} layers", "peak_mib")
         bench.figure(f"Peak memory of all processes, {deep} layers over {shallow}", growth, at_most=most)
 
     whole = _converted(granite(), bench.scratch / "granite-megatron", *GRANITE_LAYOUT)
-    bench.time_commands({"Granite": forward_check(*whole)}, _checked)
+    bench.time_commands({"Granite": forward_check(*whole)}, _timed)
     bench.figure("All of Granite, seconds", bench.median("Granite"))
 
 
@@ -66,9 +69,12 @@ def _converted(source: Path, target: Path, *layout: object) -> tuple[Path, Path]
     return source, target
 
 
-def _checked(command: list[object]) -> Run:
-    run = measured(command)
-    forward = run.pop("printed")["forward"]
-    if not forward["ok"]:
-        raise RuntimeError(f"{command} failed: {forward['first_mismatch']}")
-    return run | {"tokens": forward["prompt"]["tokens"]}
+def _timed(command: list[object]) -> Run:
+    return warmed([*WHOLE_TREE, *command], remove=None, rehearse=False)
+
+
+def _peak(command: list[object]) -> Run:
+    run = watched(command)
+    if not run["printed"]["ok"]:
+        raise RuntimeError(f"{command} failed: {run['printed']['first_mismatch']}")
+    return {"peak_mib": run["peak_mib"]}

@@ -77,5 +77,5 @@ def _deepseek(bench: Bench) -> None:
 
 def _projected(source: Path, layout: dict[str, int], capacity: Capacity, links: StoreLinks) -> dict:
     asked = parse("plan", source, {"to": "megatron", "verify": "forward", **layout})
-    plan = make_plan(asked.source.open(), asked.target_format(), asked.request, asked.budget)
+    plan = make_plan(asked.source.open_for_plan(), asked.target_format(), asked.request, asked.budget)
     return forward_costs(asked, plan, capacity, links)

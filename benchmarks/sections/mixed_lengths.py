@@ -6,10 +6,9 @@ import math
 import random
 import sys
 
-from benchmarks.harness import RESHARD, Bench, convert, granite, timed, warmed
+from benchmarks.harness import RESHARD, WHOLE_TREE, Bench, convert, granite, timed, warmed
 
 LENGTHS = [1100, *[17] * 128]
-WHOLE_TREE = [sys.executable, "-m", "benchmarks.whole_tree"]
 # One batch for each length, so nothing is padded. Its idle threads do not spin, as those of our ranks do not.
 BARE_LOOP = """
 import os

@@ -15,7 +15,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import reshard
-from benchmarks.forward_measure import forward_check, measured, show
+from benchmarks.forward_measure import forward_check, show, watched
 from benchmarks.harness import NEWEST_MEGATRON
 from reshard.api._forward import side_of
 from reshard.forward.rank.prompts import make_prompt
@@ -52,7 +52,7 @@ def swap(folder: Path, first: int, second: int) -> None:
 
 
 def checked(source: Path, target: Path, dtype: str) -> dict:
-    run = measured(forward_check(source, target, "--verify-dtype", dtype), PYTHONPATH=str(NEWEST_MEGATRON))
+    run = watched(forward_check(source, target, "--verify-dtype", dtype), PYTHONPATH=str(NEWEST_MEGATRON))
     show(run)
     return run["printed"]["forward"]
 

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 import reshard
-from benchmarks.forward_measure import forward_check, measured, show
+from benchmarks.forward_measure import forward_check, show, watched
 from reshard.containers.safetensors import header_bytes
 
 HIDDEN = 4096
@@ -96,7 +96,7 @@ def swap_experts(path: Path) -> None:
 
 
 def checked(source: Path, target: Path) -> dict:
-    run = measured(forward_check(source, target))
+    run = watched(forward_check(source, target))
     show(run)
     forward = run["printed"]["forward"]
     assert run["peak_mib"] < MOST_MIB
