@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from reshard.errors import InputError
+
 Values = NDArray[Any]
 
 
@@ -34,15 +36,27 @@ DTYPES = {
     "uint8": DType(1, "uint8", "U8", "ByteStorage"),
     "bool": DType(1, "bool", "BOOL", "BoolStorage"),
 }
-SIZE = {name: dtype.size for name, dtype in DTYPES.items()}
-FROM_TORCH = {dtype.torch: name for name, dtype in DTYPES.items()}
-FROM_SAFETENSORS = {dtype.safetensors: name for name, dtype in DTYPES.items()}
-FROM_STORAGE = {dtype.storage: name for name, dtype in DTYPES.items() if dtype.storage}
+# A header may list these, so that a buffer of such a type can be dropped. No value of them is ever read.
+OPAQUE = {
+    "complex32": DType(4, "complex32", "", None),
+    "complex64": DType(8, "complex64", "C64", "ComplexFloatStorage"),
+    "complex128": DType(16, "complex128", "", "ComplexDoubleStorage"),
+    "uint16": DType(2, "uint16", "U16", None),
+    "uint32": DType(4, "uint32", "U32", None),
+    "uint64": DType(8, "uint64", "U64", None),
+    "float8_e4m3fnuz": DType(1, "float8_e4m3fnuz", "F8_E4M3FNUZ", None),
+    "float8_e5m2fnuz": DType(1, "float8_e5m2fnuz", "F8_E5M2FNUZ", None),
+}
+_LISTED = DTYPES | OPAQUE
+SIZE = {name: dtype.size for name, dtype in _LISTED.items()}
+FROM_TORCH = {dtype.torch: name for name, dtype in _LISTED.items()}
+FROM_SAFETENSORS = {dtype.safetensors: name for name, dtype in _LISTED.items() if dtype.safetensors}
+FROM_STORAGE = {dtype.storage: name for name, dtype in _LISTED.items() if dtype.storage}
 PLAIN_FLOATS = ("bf16", "fp16", "fp32", "fp64")
 INTEGERS = ("int64", "int32")
 
 # Movers hold every element as an unsigned integer, so that a copy cannot alter a NaN.
-BITS: dict[str, np.dtype[Any]] = {name: np.dtype(f"<u{size}") for name, size in SIZE.items()}
+BITS: dict[str, np.dtype[Any]] = {name: np.dtype(f"<u{SIZE[name]}") for name in DTYPES}
 
 
 class Pattern(NamedTuple):
@@ -53,7 +67,7 @@ class Pattern(NamedTuple):
     special: int  # all set in NaN and in infinity, and in no number. 0 for a type that has neither
 
 
-PATTERNS = {name: Pattern(0, 256**size - 1, 0) for name, size in SIZE.items()} | {
+PATTERNS = {name: Pattern(0, 256 ** SIZE[name] - 1, 0) for name in DTYPES} | {
     "fp64": Pattern(0, 0x7FFF_FFFF_FFFF_FFFF, 0x7FF0_0000_0000_0000),
     "fp32": Pattern(0, 0x7FFF_FFFF, 0x7F80_0000),
     "bf16": Pattern(0, 0x7FFF, 0x7F80),
@@ -64,6 +78,11 @@ PATTERNS = {name: Pattern(0, 256**size - 1, 0) for name, size in SIZE.items()} |
 }
 # What arithmetic sets in a NaN, and infinity lacks.
 QUIET_NAN = {"fp64": 0x7FF8_0000_0000_0000, "fp32": 0x7FC0_0000, "bf16": 0x7FC0, "fp16": 0x7E00}
+
+
+def opaque_error(what: str, dtype: str) -> InputError:
+    """The refusal of a tensor whose values are needed, and of a type that reshard does not read."""
+    return InputError(f"{what} has the type {dtype!r}, which reshard does not read. Save the model in a float type.")
 
 
 def main_dtype(counts: Iterable[tuple[str, int]]) -> str | None:

@@ -1,13 +1,16 @@
 """Gather a checkpoint's pieces into logical tensors, and prove that they cover each one."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from reshard.checkpoint.shards import locate
 from reshard.checkpoint.tensors import TOWER, LogicalTensor, Part, Replica, Stored
+from reshard.checkpoint.unknown_keys import likeness
 from reshard.containers.blob import Blob
 from reshard.containers.sharded import Array
+from reshard.dtypes import DTYPES, opaque_error
 from reshard.encodings import registry
 from reshard.encodings.base import Encoding
 from reshard.errors import InputError, some
@@ -20,10 +23,29 @@ OPTIMIZER_DROPPED = "optimizer state"
 DUMMY_HEADS_DROPPED = "dummy attention heads, not checked for zeros"
 STATE_DROPPED = "RNG state, FP8 history and other run state"
 ROTARY_DROPPED = "rotary tables, which follow from the config"
+_RECOMPUTED = {
+    r"(rotary|rope)\w*\.(\w*inv_freq|cache)|freqs_(cis|cos|sin)|rope_cache|_?(cos|sin)_cached|cos_sin_cache": (
+        ROTARY_DROPPED
+    ),
+    r"causal_mask|masked_bias|position_ids": "masks and positions, which the model computes again",
+}
+
+
+def recomputed(key: str) -> str | None:
+    """The rule that drops this key, if it is a buffer that the model computes again."""
+    for pattern, rule in _RECOMPUTED.items():
+        if re.search(rf"(^|\.)({pattern})$", key):
+            return rule
+    return None
 
 
 class UnknownKeysError(InputError):
-    """The checkpoint holds tensors that its model does not have."""
+    """The checkpoint holds tensors that its model has no place for."""
+
+    def __init__(self, message: str, keys: Sequence[str] = (), missing: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.keys = keys
+        self.missing = missing  # the keys of the model that it lacks
 
 
 class CoverError(InputError):
@@ -32,6 +54,10 @@ class CoverError(InputError):
 
 class ShapeError(CoverError):
     """A tensor has another shape than its model needs."""
+
+    def __init__(self, message: str, keys: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.keys = keys
 
 
 @dataclass
@@ -106,7 +132,21 @@ class Inventory:
         self.dropped.setdefault(rule, []).append(key)
 
     def unknown(self, key: str) -> None:
-        self._unknown_keys.append(key)
+        """Note a key that is no tensor of the model. It will be refused, unless the model computes it again."""
+        if rule := recomputed(key):
+            self.drop(key, rule)
+        else:
+            self._unknown_keys.append(key)
+
+    def describe_unknown(self, keys: Sequence[str], family: str, missing: Sequence[str] = ()) -> str:
+        """Name these keys, and say what they look like beside those that have been added."""
+        present = {key for _, key in self._in_one_blob.values()}
+        for boxes in self._in_parts.values():
+            present.update(key for _, key in boxes.values())
+        return (
+            f"{self.where} holds {some(keys)}, for which reshard knows no place in this {family} model. "
+            f"{likeness(keys, present.difference(keys), missing)}"
+        )
 
     def check_shape(self, key: str, shape: Shape, wanted: Shape, file: str = "") -> None:
         if shape == wanted:
@@ -114,7 +154,8 @@ class Inventory:
         where = f"{self.where}/{file}" if file else self.where
         raise ShapeError(
             f"{key!r} in {where} has the shape {list(shape)}, but the architecture needs "
-            f"{list(wanted)}. Use the config that belongs to these weights."
+            f"{list(wanted)}. Use the config that belongs to these weights.",
+            [key],
         )
 
     def tensors(
@@ -131,25 +172,27 @@ class Inventory:
         """
         if not tower and not any(name.startswith(TOWER) for name in self.names()):
             shapes = {name: shape for name, shape in shapes.items() if not name.startswith(TOWER)}
-        self._require_known_keys(family)
-        self._require_present(shapes, key_of)
+        missing = [name for name in shapes if name not in self._in_one_blob and name not in self._in_parts]
+        self._require_known_keys(family, missing, key_of)
+        self._require_present(missing, key_of)
         stored = {name: self._whole(name, shape) for name, shape in shapes.items()}
+        for name, tensor in stored.items():
+            if tensor.dtype not in DTYPES:
+                raise opaque_error(f"{key_of(name)!r} in {self.where}", tensor.dtype)
         encoded = self._take_encoded(stored, encodings or {})
         plain = {}
         for name, tensor in stored.items():
             plain[name] = LogicalTensor((tensor,), None, tuple(self._replicas.get(name, ())))
         return plain | encoded
 
-    def _require_known_keys(self, family: str) -> None:
-        if self._unknown_keys:
-            raise UnknownKeysError(
-                f"{self.where} holds {some(dict.fromkeys(self._unknown_keys))}, which a {family} model with this "
-                "config does not have. Use the config that belongs to these weights, or remove what the model does "
-                "not use."
-            )
+    def _require_known_keys(self, family: str, missing: list[str], key_of: Callable[[str], str]) -> None:
+        if not self._unknown_keys:
+            return
+        unknown = list(dict.fromkeys(self._unknown_keys))
+        missing_keys = list(dict.fromkeys(map(key_of, missing)))
+        raise UnknownKeysError(self.describe_unknown(unknown, family, missing_keys), unknown, missing_keys)
 
-    def _require_present(self, names: Iterable[str], key_of: Callable[[str], str]) -> None:
-        missing = [name for name in names if name not in self._in_one_blob and name not in self._in_parts]
+    def _require_present(self, missing: list[str], key_of: Callable[[str], str]) -> None:
         if not missing:
             return
         remedy = "Copy the whole checkpoint, and check that the config belongs to it."

@@ -6,7 +6,7 @@ import numpy as np
 
 from reshard.containers import torchzip
 from reshard.containers.blob import Blob
-from reshard.dtypes import BITS, SIZE, Values
+from reshard.dtypes import BITS, SIZE, Values, opaque_error
 from reshard.storage import Reader
 
 SLAB = 4 << 20
@@ -22,6 +22,8 @@ def locate(store: Reader, blob: Blob) -> Blob:
 
 def read_elements(store: Reader, blob: Blob, start: int = 0, stop: int | None = None) -> Values:
     """Elements start to stop, as raw bits in a flat array."""
+    if blob.dtype not in BITS:
+        raise opaque_error(f"A tensor in {store.name(blob.path)}", blob.dtype)
     blob = locate(store, blob)
     stop = math.prod(blob.shape) if stop is None else stop
     if blob.strides is None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.describe import describe, with_mtp
-from reshard.checkpoint.inventory import ROTARY_DROPPED, STATE_DROPPED, Inventory
+from reshard.checkpoint.inventory import STATE_DROPPED, Inventory
 from reshard.containers.elements import read_elements
 from reshard.containers.sharded import Arrays, blobs
 from reshard.errors import InputError
@@ -49,7 +49,6 @@ _IN_LAYER = {
 _UNUSED = "biases for choosing experts, which are zero"
 _DROPPED = {
     r".*\.tokens_per_expert(_E)?": STATE_DROPPED,
-    r"freqs_cis|rope_cache|(.*\.)?rope\.cache": ROTARY_DROPPED,
     r".*\.expert_bias(_E)?": _UNUSED,
 }
 

@@ -25,10 +25,8 @@ def carry(
         module = key.rpartition(".")[0]
         keyed.append(Keyed(key, tensor.shape, states=tuple(states.get(module, ()))))
         add(inventory, key, tensor)
-    reason = (
-        f"{inventory.where} holds {some(tensors)}, which a {model.family_name or 'Megatron'} model with this config "
-        f"does not have, so nothing shows how TP cuts it or what else calls it. Only --to {format} carries it."
-    )
+    unknown = inventory.describe_unknown(list(tensors), model.family_name or "Megatron")
+    reason = f"{unknown} No block knows it, so nothing shows how TP cuts it. Only --to {format} carries it."
     model = model._replace(arch=model.arch.replace({"keyed": tuple(keyed)}), formats=Limit([format], reason))
     return model, f"No block knows {some(tensors, 100)}. A torch_dist target has such a tensor as it is."
 

@@ -6,7 +6,7 @@ from typing import Any
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.describe import with_mtp
 from reshard.checkpoint.details import FormatDetails
-from reshard.checkpoint.inventory import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
+from reshard.checkpoint.inventory import MTP_DROPPED, OPTIMIZER_DROPPED, STATE_DROPPED, Inventory, recomputed
 from reshard.checkpoint.saved_run import SavedRun
 from reshard.containers import dcp, unpickle
 from reshard.containers.blob import Blob
@@ -80,7 +80,11 @@ def from_index(
     mapper = Mapper(params, inventory, weight_shards)
     foreign = {}
     for key, tensor in kept.items():
-        if not mapper.add(key, tensor):
+        if mapper.add(key, tensor):
+            continue
+        if rule := recomputed(key):
+            inventory.drop(key, rule)
+        else:
             foreign[key] = tensor
     # A known tensor of another layer shows a wrong config, and without saved args so may any other.
     if foreign and identity.run.has_architecture and not any(_is_misplaced(key, params) for key in foreign):
