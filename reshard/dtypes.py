@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from reshard.errors import InputError
-
 Values = NDArray[Any]
 
 
@@ -78,11 +76,6 @@ PATTERNS = {name: Pattern(0, 256 ** SIZE[name] - 1, 0) for name in DTYPES} | {
 }
 # What arithmetic sets in a NaN, and infinity lacks.
 QUIET_NAN = {"fp64": 0x7FF8_0000_0000_0000, "fp32": 0x7FC0_0000, "bf16": 0x7FC0, "fp16": 0x7E00}
-
-
-def opaque_error(what: str, dtype: str) -> InputError:
-    """The refusal of a tensor whose values are needed, and of a type that reshard does not read."""
-    return InputError(f"{what} has the type {dtype!r}, which reshard does not read. Save the model in a float type.")
 
 
 def main_dtype(counts: Iterable[tuple[str, int]]) -> str | None:

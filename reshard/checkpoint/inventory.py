@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from reshard.checkpoint.shards import locate
 from reshard.checkpoint.tensors import TOWER, LogicalTensor, Part, Replica, Stored
 from reshard.checkpoint.unknown_keys import likeness
-from reshard.containers.blob import Blob
+from reshard.containers.blob import Blob, opaque_error
 from reshard.containers.sharded import Array
-from reshard.dtypes import DTYPES, opaque_error
+from reshard.dtypes import DTYPES
 from reshard.encodings import registry
 from reshard.encodings.base import Encoding
 from reshard.errors import InputError, some

@@ -19,6 +19,11 @@ def past_limit(name: str, error: LimitError) -> InputError:
     return InputError(f"{name} {error}, which is past reshard's limit. Save the model without what it does not use.")
 
 
+def opaque_error(what: str, dtype: str) -> InputError:
+    """The refusal of a tensor whose values are needed, and of a type that reshard does not read."""
+    return InputError(f"{what} has the type {dtype!r}, which reshard does not read. Save the model in a float type.")
+
+
 class Blob(NamedTuple):
     path: str
     offset: int

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from reshard.containers import torchzip
-from reshard.containers.blob import Blob
-from reshard.dtypes import BITS, SIZE, Values, opaque_error
+from reshard.containers.blob import Blob, opaque_error
+from reshard.dtypes import BITS, SIZE, Values
 from reshard.storage import Reader
 
 SLAB = 4 << 20

@@ -46,7 +46,6 @@ ERNIE4_5_MOE = Family(
     names={**SHARED_NAMES, "router.score_bias": Row("mlp.moe_statics.e_score_correction_bias")},
     in_memory=InMemory({r"\.moe_statics\.": ".gate.moe_statics."}),
     other_names=(names.IN_MEMORY, {"router.score_bias": Row("mlp.gate.moe_statics.e_score_correction_bias")}),
-    other_mtp=r"(model\.)?mtp",
     builds=(
         Build(  # its own router takes the softmax, and says sigmoid so that Megatron allows the bias
             BRIDGE,

@@ -59,7 +59,6 @@ EXAONE_MOE = Family(
     names={**SHARED_NAMES, **names.BIAS_BESIDE},
     in_memory=InMemory({r"\.mlp\.e_score": ".mlp.gate.e_score"}),
     other_names=(names.IN_MEMORY, names.BIAS_INSIDE),
-    other_mtp=r"mtp\.",
     builds=(
         Build(
             BRIDGE,

@@ -128,7 +128,6 @@ class Family:
     prefixes: Sequence[Prefixes] = (Prefixes(),)  # the first is written, and all are read
     tower_names: Sequence[Names] = ()  # likewise
     mtp_names: Names = dataclasses.field(default_factory=dict)  # where an MTP layer's differ
-    other_mtp: str = ""  # a pattern for the keys of MTP layers whose mapping nothing has judged
     follows_headers: bool = False  # its releases differ, so the spelling of --like, or of the source, is written
     builds: Sequence[Build] = (USUAL,)  # those that have been judged. The first is written unless --loader is given
     numbered: Numbered | None = None

@@ -116,7 +116,6 @@ MIMO_V2_FLASH = Family(
     },
     in_memory=InMemory({r"\.attention_sink_bias$": ".sinks"}),
     other_names=(names.IN_MEMORY, {"attn.sinks": "self_attn.sinks"}),
-    other_mtp=r"model\.mtp\.",
     builds=(Build(BRIDGE, saved_as="MiMoV2FlashModelProvider", own_settings="transformer_layer_spec"),),
     readings=_READINGS,
 )

@@ -33,7 +33,6 @@ MINIMAX_M2 = Family(
     names={**MIXTRAL.names, "router.score_bias": "block_sparse_moe.e_score_correction_bias"},
     in_memory=InMemory({r"\.block_sparse_moe\.": ".mlp."}),
     other_names=(names.IN_MEMORY, names.BIAS_BESIDE),
-    other_mtp=r"(model\.)?mtp\.",
     builds=(
         Build(BRIDGE, style="cut norms", saved_as="minimax_m2_layer_spec", own_settings="transformer_layer_spec"),
         Build(SWIFT),

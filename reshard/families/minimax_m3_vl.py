@@ -124,7 +124,6 @@ _TEXT = dataclasses.replace(
         },
     ),
     in_memory=InMemory({r"\.index_([qk])_norm\.": r".indexer.\1_norm."}),
-    other_mtp=r"(.+\.)?mtp\.",
     readings=(
         ROTARY_DIM,
         *ROUTING_AND_NORMS,

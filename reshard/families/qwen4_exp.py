@@ -106,7 +106,6 @@ _TEXT = dataclasses.replace(
     },
     other_names=(*QWEN3_5_MOE_TEXT.other_names, _WHOLE_TABLE),
     in_memory=InMemory(names=_WHOLE_TABLE),
-    other_mtp=r"mtp\.",
     # Here SGLang goes by layer_types too, so layers that no interval describes do no harm.
     readings=(FULL_INTERVAL._replace(engines=()), engine_keys.usual(mamba_ssm_dtype="float32"), INTERLEAVED_MROPE),
 )

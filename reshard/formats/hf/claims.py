@@ -1,23 +1,20 @@
 """Account for every array of a Hugging Face checkpoint: a weight claims it, or a named rule drops it."""
 
 import itertools
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from reshard.checkpoint.checkpoint import Description, ReadOptions
-from reshard.checkpoint.inventory import MTP_DROPPED, ROTARY_DROPPED, Inventory
+from reshard.checkpoint.inventory import Inventory
 from reshard.checkpoint.tensors import ACTIVATION
 from reshard.containers.blob import Blob
 from reshard.containers.sharded import Arrays
 from reshard.dtypes import INTEGERS, PLAIN_FLOATS
 from reshard.encodings.base import Encoding
-from reshard.families.family import NoFamilyError
 from reshard.formats.hf import quantisation
 from reshard.formats.hf.keys import MTP_COPIES, Entry
-from reshard.model import Arch, Shape, logical_tensors, weights
+from reshard.model import Shape, logical_tensors, weights
 
-_ROTARY_TABLE = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 _COPIES_DROPPED = "MTP's copies of the embedding and the head, which follow the main ones"
 
 
@@ -31,15 +28,12 @@ class _StoredForm(NamedTuple):
 class ArrayClaims:
     """A checkpoint's arrays, as they pass into an inventory."""
 
-    def __init__(self, model: Description, kept: Arch, arrays: Arrays, reading: ReadOptions, where: str) -> None:
-        """`model` is what is stored, and `kept` is that without any MTP layers that are to be dropped."""
+    def __init__(self, model: Description, arrays: Arrays, reading: ReadOptions, where: str) -> None:
         self.inventory = Inventory(where)
-        self.shapes: dict[str, Shape] = logical_tensors(kept, megatron=False)  # what the inventory must cover
+        self.shapes: dict[str, Shape] = logical_tensors(model.arch, megatron=False)  # what the inventory must cover
         self.keys: dict[str, str] = {}  # of each logical tensor, for messages
         self.encodings: dict[str, Encoding] = {}
-        self._family = model.family
-        self._keep_mtp = reading.keep_mtp
-        self._refresh_mtp = reading.keep_mtp and reading.refresh_mtp
+        self._refresh_mtp = reading.refresh_mtp
         self._unclaimed = dict(arrays)
         self._integers = {name for name, weight in weights(model.arch).items() if weight.integer}
         self._recognise = quantisation.recogniser(model.config, self._unclaimed, arrays.get, where)
@@ -56,7 +50,7 @@ class ArrayClaims:
             quantisation.refuse_undecodable(self._unclaimed, self.inventory.where)
             self._claim_activation_scales()
         for key in self._unclaimed:
-            self._settle_unclaimed(key)
+            self.inventory.unknown(key)
 
     def _claim(self, entry: Entry) -> None:
         name = entry.members[0][0]
@@ -71,7 +65,7 @@ class ArrayClaims:
         is_integer = name in self._integers
         likeness = None
         may_be_alike = not entry.fused and not entry.key.endswith(self._never_alike)
-        if may_be_alike and self.shapes.get(name) == entry.shape and (self._keep_mtp or not entry.mtp):
+        if may_be_alike and self.shapes.get(name) == entry.shape:
             likeness = entry.shape, entry.stored, is_integer, dtype
             form = self._forms.get(likeness)
             if form and self._claim_whole(entry, name, form):
@@ -112,9 +106,6 @@ class ArrayClaims:
     def _claim_pieces(self, component: Entry, is_the_weight: bool) -> None:
         """Claim one array that may be fused or sharded. It is the weight itself, or codes or scales of it."""
         array = self._unclaimed.pop(component.key)
-        if component.mtp and not self._keep_mtp:
-            self.inventory.drop(component.key, MTP_DROPPED)
-            return
         self.inventory.check_shape(component.key, array.shape, component.stored_shape)
         for member, names in enumerate(component.members):
             self.inventory.add_array(component.key, array, component.pieces(member, member * component.member_size))
@@ -124,41 +115,20 @@ class ArrayClaims:
     def _note(self, name: str, entry: Entry, encoding: Encoding | None) -> None:
         """Record a logical tensor's key and encoding."""
         self.keys.setdefault(name, entry.key)
-        if encoding and (self._keep_mtp or not entry.mtp):
+        if encoding:
             self.encodings[name] = encoding
             if encoding.components[0].suffix:  # no stored tensor has the plain name
                 self.shapes.pop(name, None)
 
     def _claim_activation_scales(self) -> None:
-        """Each lies in the module of a weight, or in the one around that, and shares its fate."""
+        """Each lies in the module of a weight, or in the one around that."""
         scales = [key for key in self._unclaimed if quantisation.is_activation_scale(key)]
         if not scales:
             return
-        is_kept: dict[str, bool] = {}  # by module
-        for name, key in self.keys.items():
-            for levels in (1, 2):
-                is_kept[key.rsplit(".", levels)[0]] = name in self.shapes or name in self.encodings
+        modules = {key.rsplit(".", levels)[0] for key in self.keys.values() for levels in (1, 2)}
         for key in scales:
-            module = key.rpartition(".")[0]
-            if module not in is_kept:
-                continue
-            array = self._unclaimed.pop(key)
-            if is_kept[module] and isinstance(array, Blob):
+            array = self._unclaimed[key]
+            if key.rpartition(".")[0] in modules and isinstance(array, Blob):
+                del self._unclaimed[key]
                 self.inventory.add_whole(key, array, key + ACTIVATION, array.shape)
                 self.shapes[key + ACTIVATION] = array.shape
-            else:
-                self.inventory.drop(key, MTP_DROPPED)
-
-    def _settle_unclaimed(self, key: str) -> None:
-        family = self._family
-        if _ROTARY_TABLE.search(key):
-            self.inventory.drop(key, ROTARY_DROPPED)
-        elif not family.other_mtp or not re.match(family.other_mtp, key):
-            self.inventory.unknown(key)
-        elif self._keep_mtp:
-            raise NoFamilyError(
-                f"{self.inventory.where} has MTP layers ({key!r}), and nothing has shown how a trainer holds those of "
-                f"{family.model_type}. Use --mtp drop."
-            )
-        else:
-            self.inventory.drop(key, MTP_DROPPED)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, Limit, ReadOptions
 from reshard.checkpoint.describe import describe, with_either_tokenizer, with_head, with_mtp
-from reshard.checkpoint.inventory import CoverError, UnknownKeysError
+from reshard.checkpoint.inventory import MTP_DROPPED, CoverError, UnknownKeysError
 from reshard.checkpoint.side_files import CONFIG, SideFiles
 from reshard.containers.blob import Blob
 from reshard.containers.shard_index import BIN_INDEX, INDEX
@@ -24,6 +24,8 @@ from reshard.formats.hf.claims import ArrayClaims
 from reshard.formats.hf.files import BIN_SHARD, omitted_mtp, read_arrays, two_saves
 from reshard.formats.hf.in_memory import state_dict
 from reshard.formats.hf.keys import entries, in_stored_spelling, layer_entries, other_entries
+from reshard.formats.hf.mtp_keys import mtp_keys
+from reshard.formats.hf.parts import with_parts
 from reshard.model import Arch
 from reshard.storage import FileInfo, Reader
 
@@ -37,7 +39,9 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
         model = described(store, side_files, stored, reading)
         unindexed_mtp = _mtp_apart(model, store, files, stored())
         arrays = {**with_prefix(model, stored()), **unindexed_mtp}
-        checkpoint = in_any_spelling(model, arrays, reading, store, any_head=bool(model.arch.labels))
+        any_head = bool(model.arch.labels)
+        of_model = functools.partial(in_any_spelling, model, reading=reading, store=store, any_head=any_head)
+        checkpoint = with_parts(model, arrays, of_model, saved_keys=stored())
     except NoFamilyError as error:
         unindexed_mtp = {}
         checkpoint = by_key(store, side_files, stored, reading, error)
@@ -164,21 +168,26 @@ def _with_stored_head(model: Description, arrays: Arrays) -> Description:
 
 def index(model: Description, arrays: Arrays, reading: ReadOptions, store: Reader) -> Checkpoint:
     """The checkpoint that these arrays hold. Refuses an array that is unknown, and a tensor that is incomplete."""
-    kept = model if reading.keep_mtp else with_mtp(model, 0)
+    of_mtp: set[str] = set()
+    if not reading.keep_mtp:
+        of_mtp = mtp_keys(model, arrays)
+        model = with_mtp(model, 0)
+        arrays = {key: array for key, array in arrays.items() if key not in of_mtp}
     family = oriented(model, arrays)
-    claims = ArrayClaims(model, kept.arch, arrays, reading, store.url)
+    claims = ArrayClaims(model, arrays, reading, store.url)
     claims.claim_all(itertools.chain(entries(family, model.arch), other_entries(family, model.arch), state_dict(model)))
     inventory = claims.inventory
+    for key in sorted(of_mtp):
+        inventory.drop(key, MTP_DROPPED)
     tensors = inventory.tensors(
         claims.shapes, family.model_type, lambda name: claims.keys.get(name, name), reading.tower, claims.encodings
     )
     if claims.encodings and model.family.fuses_experts:
         # Scales cannot always follow their weights into a fused array, so a quantised model keeps its own spelling.
-        written = in_stored_spelling(family, kept.arch, lambda: arrays, always=True)
+        written = in_stored_spelling(family, model.arch, lambda: arrays, always=True)
     else:
-        written = in_stored_spelling(model.family, kept.arch, lambda: arrays)
-    kept = kept._replace(family=written)
-    return Checkpoint(FORMAT, store, {}, kept, tensors, inventory.dropped)
+        written = in_stored_spelling(model.family, model.arch, lambda: arrays)
+    return Checkpoint(FORMAT, store, {}, model._replace(family=written), tensors, inventory.dropped)
 
 
 def oriented(model: Description, arrays: Arrays) -> Family:
@@ -210,14 +219,12 @@ def _has_own_head(side_files: SideFiles, arch: Arch, stored: Callable[[], Contai
 
 
 def mtp_layers(model: Description, keys: Container[str]) -> int:
-    """How many MTP layers these keys hold. Each has one projection, which no other layer has."""
-    projection = model.family.names.get("mtp.proj")
-    if not projection:
-        return 0
+    """How many MTP layers these keys hold. Each has one projection and one norm of the embedding, as no other has."""
+    names = model.family.names
     first = model.arch.layers
     layers = range(first, first + MAX_COUNT["mtp_layers"])
     most = 0
-    for prefixes in model.family.prefixes:
-        possible = {f"{prefixes.before('mtp.', layer, first)}{projection}" for layer in layers}
+    for prefixes, name in itertools.product(model.family.prefixes, names.keys() & {"mtp.proj", "mtp.embed_norm"}):
+        possible = {f"{prefixes.before('mtp.', layer, first)}{names[name]}" for layer in layers}
         most = max(most, len([key for key in possible if key in keys]))
     return most
