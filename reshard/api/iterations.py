@@ -56,8 +56,7 @@ def each_iteration(asked: Options, job: Callable[[Options], Result], *paths: Loc
             check_location(os.fspath(path))
             raise InputError(f"Each iteration needs a place of its own. Put {MARK} in {os.fspath(path)}.")
     run = TrainingRun(asked.source.store)
-    if not run.folders:
-        raise InputError(f"{run.store.url} has no folders of iterations. Give the folder of the whole run.")
+    run.require_steps()
     numbers = asked.iteration if isinstance(asked.iteration, list) else run.steps
     rows = []
     errors: dict[int, ReshardError] = {}

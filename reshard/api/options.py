@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from reshard.api.choices import choices, chosen
+from reshard.api.steps import at_steps
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.target import WriteOptions
 from reshard.edits.edits import flag_edits
@@ -16,7 +17,6 @@ from reshard.formats.format import Format
 from reshard.formats.nanotron.format import NANOTRON
 from reshard.formats.registry import FORMATS, WRITABLE
 from reshard.layout import Layout
-from reshard.options import values
 from reshard.options.row import Need
 from reshard.options.table import OPTIONS, ForPlanner, ForReaders, ForWriters, OptionTable, options_of
 from reshard.planner.budget import Budget
@@ -93,14 +93,13 @@ def parse(command: str, source: Location | Sequence[Location], keywords: Mapping
     table = OptionTable(**parsed)
     if table.executor == "auto":
         table = dataclasses.replace(table, executor=_usual_executor())
-    takes_several_iterations = command in ("convert", "plan") and isinstance(source, str | os.PathLike)
-    if not isinstance(table.iteration, int | None) and not takes_several_iterations:
-        raise InputError("Only convert and plan take several iterations. Give --iteration one number.")
+    spec, iteration = at_steps(command, _source(source, table), table)
+    table = dataclasses.replace(table, iteration=iteration)
     layout = _layout(table)
     equal_parts = str((table.dst_options or {}).get("equal_parts")).lower() == "true"
     return Options(
         **_values_for(OptionTable, table),
-        source=_source(source, table),
+        source=spec,
         request=_request(table, layout or Layout()),
         layout=layout,
         budget=Budget(table.memory_per_worker, equal_parts),
@@ -150,7 +149,6 @@ def _source(source: Location | Sequence[Location], table: OptionTable) -> Source
         **_values_for(ForReaders, table),
         keep_mtp=table.mtp != "drop",
         refresh_mtp=table.mtp == "refresh",
-        iteration=table.iteration if isinstance(table.iteration, int) else None,
     )
     return SourceSpec(
         location=first,
@@ -161,7 +159,6 @@ def _source(source: Location | Sequence[Location], table: OptionTable) -> Source
         edits=flag_edits(table),
         fill_from=table.fill_from,
         others=tuple(others),
-        weights=values.shares(table.weights, len(others) + 1),
     )
 
 

@@ -30,6 +30,7 @@ def average(src: tuple[str, ...], dst: str, json: bool, **options: Any) -> None:
     \b
     Example:
       reshard average run/iter_0001000 run/iter_0002000 qwen3-soup --to hf --weights 1,2
+      reshard average run qwen3-soup --to hf --iteration last:3
     """
     with showing_late_failure(json, warned=True):
         show(reshard.average(src, dst, progress=True, **options), json, warned=True)

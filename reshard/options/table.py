@@ -14,6 +14,7 @@ from reshard.engines import ENGINES
 from reshard.loaders import LOADERS
 from reshard.options import values
 from reshard.options.row import Need, Option, Topic, row, rows
+from reshard.options.steps import LastSteps, StepRange
 from reshard.options.values import CHOICE, COUNT, LARGE_COUNT, SIZE, STORE_OPTIONS, SWITCH, names, text
 
 _Path = str | os.PathLike[str]
@@ -199,11 +200,11 @@ class OptionTable(ForWriters, ForPlanner, ForReaders):
     like: _Path | None = row(
         text("HF_DIR"), _OPENING, Topic.SOURCE, "Config, tokenizer and side files, for a source that lacks them."
     )
-    iteration: int | list[int] | str | None = row(
+    iteration: int | list[int] | str | StepRange | LastSteps | None = row(
         values.ITERATIONS,
         _OPENING,
         Topic.SOURCE,
-        "Which step of a run; the tracker's unless given. convert also takes all, or 100,200.",
+        "A run's step, or latest. convert and average also take all, 100,200, 100-300 or last:3.",
     )
     adapter: _Path | None = row(
         text("PATH"),
@@ -416,7 +417,7 @@ class ConvertKeywords(_WritingKeywords, _ForwardKeywords, total=False):
 
 
 class AverageKeywords(_WritingKeywords, total=False):
-    iteration: int | str | None
+    iteration: int | str | Sequence[int] | None
     weights: str | Sequence[float] | None
 
 

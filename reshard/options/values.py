@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from reshard.errors import InputError
 from reshard.nesting import MAX_DEPTH, is_deeper
+from reshard.options.steps import LATEST, LastSteps, StepRange, parse_steps
 from reshard.text import parse_size
 
 ALL = "all"
@@ -132,15 +133,20 @@ def _setting(pair: str, flag: str) -> tuple[str, Any]:
     return key, value
 
 
-def _iterations(given: object, flag: str) -> int | list[int] | str:
-    """One iteration, several, or ALL."""
+def _iterations(given: object, flag: str) -> int | list[int] | str | StepRange | LastSteps:
+    """One iteration, several, ALL, LATEST, or some by their place in the run."""
     if type(given) is int:
         return given
     text = _with_commas(given).strip().lower()
-    if text == ALL:
-        return ALL
+    if text in (ALL, LATEST):
+        return text
+    if steps := parse_steps(text):
+        return steps
     if not re.fullmatch(r"[0-9]{1,18}(\s*,\s*[0-9]{1,18})*", text):
-        raise InputError(f"{flag} is {text[:80]!r}. Give a number, several as in 100,200, or {ALL}.")
+        raise InputError(
+            f"{flag} is {text[:80]!r}. Give a number, several as in 100,200, a range as in 100-300, last:3, "
+            f"{LATEST} or {ALL}."
+        )
     numbers = list(dict.fromkeys(map(int, text.split(","))))
     if _is_list(given) or "," in text:
         return numbers

@@ -42,6 +42,7 @@ class SourceSpec:
     edits: tuple[Edit, ...] = ()  # those of the table of options
     fill_from: Location | None = None
     others: tuple[Location, ...] = ()  # to average it with
+    other_steps: tuple[int | None, ...] = ()  # of each of those
     weights: tuple[float, ...] = ()  # its share of that average, and then theirs
 
     @functools.cached_property
@@ -158,8 +159,10 @@ class SourceSpec:
 
     def _averaged(self, first: Checkpoint, like: SideFiles | None) -> Checkpoint:
         sources = [first]
-        for location in self.others:
-            spec = dataclasses.replace(self, location=location, store_options=self.options_for(location))
+        for location, step in zip(self.others, self.other_steps, strict=True):
+            options = self.options_for(location)
+            reading = dataclasses.replace(self.reading, iteration=step)
+            spec = dataclasses.replace(self, location=location, store_options=options, reading=reading)
             with memory_explained(f"reading the headers of {spec.store.url}"):
                 sources.append(applied(*spec._read(open_checkpoint, like, first.model.side_files)))
         mean = averaged(sources, self.weights)

@@ -32,6 +32,10 @@ class TrainingRun:
             steps.add(self.tracked)
         return sorted(steps)
 
+    def require_steps(self) -> None:
+        if not self.folders:
+            raise InputError(f"{self.store.url} has no folders of iterations. Give the folder of the whole run.")
+
     def is_past_tracker(self, step: int) -> bool:
         return self.tracked is not None and step > self.tracked and step in self.folders
 

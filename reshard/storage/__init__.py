@@ -8,7 +8,7 @@ from typing import Any
 from reshard.errors import InputError
 from reshard.storage.base import FileInfo, Reader, Writer, safe_path
 from reshard.storage.local import LocalStore
-from reshard.storage.locations import check_location
+from reshard.storage.locations import check_location, refuse_temporary
 
 __all__ = ["FileInfo", "Reader", "Writer", "check_location", "open_store", "open_writer", "safe_path"]
 
@@ -39,4 +39,6 @@ def open_writer(location: str | PathLike[str], options: Mapping[str, Any] | None
     store = open_store(location, options)
     if not isinstance(store, Writer):
         raise InputError(f"{store.url} is read only. Give a folder or a bucket.")
+    if isinstance(store, LocalStore):
+        refuse_temporary(fspath(location).removeprefix("file://"))
     return store

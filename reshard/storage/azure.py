@@ -12,6 +12,7 @@ from reshard.storage.generic import FsspecStore
 class AzureStore(FsspecStore):
     extra = "reshard[azure]"
     copies_parts = False
+    lists_its_options = True
 
     def _blob(self, verb: str, path: str, request: Callable[[Any], Awaitable[Any]], *allowed: str) -> Any:
         """The reply to a request on the blob, or None if it fails with one of the allowed error codes."""

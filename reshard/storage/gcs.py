@@ -31,6 +31,7 @@ class GcsStore(FsspecStore):
 
     extra = "reshard[gcs]"
     copies_parts = False
+    lists_its_options = True
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
@@ -52,12 +53,16 @@ class GcsStore(FsspecStore):
 
         return super()._do(verb, path, with_credentials, expect)
 
-    def _open(self) -> tuple[Any, str]:
+    def _filesystem_class(self) -> type:
         from gcsfs.core import GCSFileSystem  # the registered class also opens a gRPC channel, which we do not need
 
+        kind: type = GCSFileSystem
+        return kind
+
+    def _open(self) -> tuple[Any, str]:
         # gcsfs limits a whole request, not a pause in it.
         defaults = {"requests_timeout": 10 * self._retry.stall_timeout}
-        return GCSFileSystem(**defaults | self._options), self.url.partition("://")[2]
+        return self._filesystem_class()(**defaults | self._options), self.url.partition("://")[2]
 
     def _range(self, filesystem: Any, full: str, start: int, end: int, version: str | None) -> tuple[bytes, bool]:
         generation = version and version.partition("-")[2]

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import posixpath
 import re
 import uuid
@@ -14,10 +15,11 @@ from zlib_ng import zlib_ng
 
 from reshard.errors import InputError, ReshardError, StorageError, memory_explained
 from reshard.storage.base import FileInfo, Writer
-from reshard.storage.options import parse
+from reshard.storage.options import nearest_option, parse, require_known
 from reshard.storage.parallel import overlapped
 from reshard.storage.redaction import redact, remember
 from reshard.storage.retry import (
+    RETRY_OPTIONS,
     RetryPolicy,
     ThrottledError,
     TransientError,
@@ -31,6 +33,7 @@ Action = Callable[[Any, str], T]  # takes the filesystem and the full path
 PARTS = ".reshard-parts"
 BLOCK = 16 << 20  # fsspec returns bytes, so this bounds the copy that a read makes
 _VERSIONS = ("generation", "etag", "ETag", "mtime", "last_modified", "modify", "modificationTime", "created")
+_OF_EVERY_FILESYSTEM = ("use_listings_cache", "listings_expiry_time", "max_paths", "skip_instance_cache")
 _CONNECTION_ERRORS = {  # by name, since the clients are optional
     *("ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError", "IncompleteReadError"),
     *("ServiceRequestError", "ServiceResponseError", "TransportError", "ChecksumError"),
@@ -47,6 +50,7 @@ class StoredPart(NamedTuple):
 class FsspecStore(Writer):
     extra = "the fsspec package for that protocol"
     copies_parts = True
+    lists_its_options = False  # whether its filesystem's signature has them all. Some hand others on to a client
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.url = url.rstrip("/")
@@ -54,14 +58,30 @@ class FsspecStore(Writer):
         self._retry: RetryPolicy = RetryPolicy.take_from(self._options)
         remember(self._options)
         try:
+            self._require_known_options()
             self._open()
         except ImportError:
             raise InputError(f"Cannot open {url}: install {self.extra}.") from None
-        except MemoryError:
+        except (MemoryError, InputError):
             raise
         except Exception as error:
             text = redact(str(error)).rstrip(".")
             raise InputError(f"Cannot open {url}: {text}. Check the URL and its storage options.") from None
+
+    def _require_known_options(self) -> None:
+        """fsspec's filesystems pass over a name that they do not know, so a misspelt one would do nothing."""
+        known = {*RETRY_OPTIONS, *_OF_EVERY_FILESYSTEM}
+        for kind in self._filesystem_class().__mro__:
+            known.update(inspect.signature(kind.__init__).parameters)  # type: ignore[misc]
+        known -= {"self", "args", "kwargs", "storage_options"}
+        names = list(self._options)
+        if not self.lists_its_options:
+            names = [name for name in names if nearest_option(name, known, least=0.85)]
+        require_known(names, known, self.url)
+
+    def _filesystem_class(self) -> type:
+        kind: type = fsspec.get_filesystem_class(self.url.partition("://")[0].partition("::")[0])
+        return kind
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -24,9 +24,16 @@ from urllib3.exceptions import HTTPError, NewConnectionError
 from reshard.errors import InputError, StorageError
 from reshard.storage.base import FileInfo, PrefixReader
 from reshard.storage.locations import check_name
-from reshard.storage.options import checked_secret, parse
+from reshard.storage.options import checked_secret, parse, require_known
 from reshard.storage.redaction import redact, remember
-from reshard.storage.retry import RetryPolicy, ThrottledError, TransientError, certificate_error, is_retryable
+from reshard.storage.retry import (
+    RETRY_OPTIONS,
+    RetryPolicy,
+    ThrottledError,
+    TransientError,
+    certificate_error,
+    is_retryable,
+)
 
 SLICE = 1 << 18  # urllib3 reads into bytes of its own, which stay in the CPU's cache at this size
 RENEW_AFTER = 0.8  # of a link's life. The rest allows for clocks that differ
@@ -66,8 +73,7 @@ class HubStore(PrefixReader):
         self._token = _chosen_token(given)
         self._may_renew = self._token is not None and not isinstance(given, str)
         self._remember_secrets()
-        if settings:
-            raise InputError(f"hf:// has no option {next(iter(settings))!r}. It takes token and endpoint.")
+        require_known(settings, ("token", "endpoint", *RETRY_OPTIONS), url)
         try:
             host = urlsplit(endpoint).hostname
         except ValueError:  # its text would quote a password

@@ -1,4 +1,4 @@
-"""Refuse a location that is a damaged URL or holds a secret."""
+"""Refuse a location that is a damaged URL, holds a secret, or will not last."""
 
 import os
 import re
@@ -11,6 +11,7 @@ _NEXT_LINK = re.compile(rf"::(?={_SCHEME}:[:/])")  # fsspec chains URLs: zip://f
 # Where NAME@ is a user, a container or part of a path. Anywhere else it can only be a token.
 _NAMED = re.compile(r"abfss?|az|wasbs?|oci(lake)?|s?ftp|ssh|smb|(arrow_|web)?hdfs|git|file|local|memory|zip|tar")
 _SIGNED = re.compile(r"[?#].*(sig|signature|token|key|secret|password|credential|auth)=", re.IGNORECASE)
+_OF_A_RAY_JOB = "/runtime_resources/working_dir_files/"  # where Ray unpacks a job's --working-dir
 
 
 def check_location(location: str) -> None:
@@ -35,6 +36,16 @@ def check_name(url: str, name: str) -> None:
     """Refuse a file's name that holds a query, as when its URL was cut at the last slash."""
     if _SIGNED.search(name) or ("?" in name and url.startswith("http")):
         raise _holds_a_secret(url.partition(":")[0])
+
+
+def refuse_temporary(path: str) -> None:
+    """Refuse to write to a relative path that leads into a Ray job's working folder."""
+    if os.path.isabs(os.path.expanduser(path)) or _OF_A_RAY_JOB not in os.path.realpath(path):
+        return
+    raise InputError(
+        f"The relative path {path!r} lies in this Ray job's temporary folder, {os.getcwd()}, which each node has by "
+        "itself and Ray deletes. Give a bucket's URL, or an absolute path on a disk that all nodes share."
+    )
 
 
 def _holds_a_secret(scheme: str) -> InputError:

@@ -1,8 +1,9 @@
 """A store's options, as they are typed on a command line."""
 
+import difflib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from reshard.errors import InputError
@@ -26,6 +27,24 @@ def parse(options: Mapping[str, Any]) -> dict[str, Any]:
             value = {outer: value}
         parsed = merged(parsed, value)
     return parsed
+
+
+def require_known(given: Iterable[str], known: Iterable[str], url: str, aliases: Mapping[str, str] = {}) -> None:
+    """Refuse an option that the store does not take. `aliases` are other tools' names for those that it does."""
+    known = sorted(known)
+    for name in given:
+        if name in known:
+            continue
+        near = nearest_option(name, [*known, *aliases], least=0.6)
+        remedy = f"The nearest is {aliases.get(near, near)}." if near else f"It takes {', '.join(known)}."
+        raise InputError(f"{url.partition('://')[0]}:// has no option {name!r}. {remedy}")
+
+
+def nearest_option(name: str, known: Iterable[str], least: float) -> str | None:
+    """The known name that is most like this one. Of dotted names, the last parts are compared."""
+    by_last_part = {option.rpartition(".")[2]: option for option in known}
+    near = difflib.get_close_matches(name.rpartition(".")[2].lower().replace("-", "_"), by_last_part, 1, least)
+    return by_last_part[near[0]] if near else None
 
 
 def checked_secret(secret: str, named: str, in_header: bool = True) -> str:

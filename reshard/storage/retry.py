@@ -21,6 +21,8 @@ BURST = 3  # retries that are worth a warning
 QUIET_SECONDS = 60.0  # between warnings
 log = logging.getLogger("reshard")
 
+RETRY_OPTIONS = ("attempts", "backoff", "stall_timeout")
+
 
 class TransientError(Exception):
     """A fault that another attempt may not meet. The message says what it was."""
@@ -142,7 +144,7 @@ class RetryPolicy:
     @classmethod
     def take_from(cls, options: dict[str, Any]) -> Self:
         """Remove this class's fields from a store's options."""
-        given = {name: options.pop(name) for name in ("attempts", "backoff", "stall_timeout") if name in options}
+        given = {name: options.pop(name) for name in RETRY_OPTIONS if name in options}
         for name, value in given.items():
             if not isinstance(value, int if name == "attempts" else int | float) or value <= 0:
                 raise InputError(f"The storage option {name} is {value!r}. Give a number above zero.")

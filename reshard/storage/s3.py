@@ -13,6 +13,7 @@ from reshard.storage.options import parse
 from reshard.storage.retry import RetryPolicy
 from reshard.storage.s3_attempt import Reply
 from reshard.storage.s3_client import S3Client
+from reshard.storage.s3_connection import require_s3_options
 from reshard.storage.s3_errors import RefusedError
 
 
@@ -26,6 +27,7 @@ class S3Store(PrefixReader, Writer):
         self._root = f"s3://{self._bucket}"
         self._enter(folder)
         settings = parse(options)
+        require_s3_options(settings, url)
         equal_parts = settings.pop("equal_parts", None)
         self._retry = RetryPolicy.take_from(settings)
         self._client = S3Client(settings, self._retry)

@@ -11,7 +11,9 @@ from botocore.exceptions import IncompleteReadError
 from botocore.loaders import create_loader
 
 from reshard.storage import s3_sockets
+from reshard.storage.options import require_known
 from reshard.storage.redaction import remember
+from reshard.storage.retry import RETRY_OPTIONS
 
 MODELS = create_loader()  # shared, since parsing the description of S3 is most of the cost of a client
 CONFIG = {
@@ -36,6 +38,27 @@ _IDLE = {
     *("listings_expiry_time", "max_paths", "skip_instance_cache"),
     *("connector_args", "http_session_cls", "warm_up_loader_caches"),
 }
+
+_OTHERS = ("anon", "requester_pays", "region_name", "verify", "session", "s3_additional_kwargs", "equal_parts")
+_ALIASES = {argument: option for option, argument in KEYS.items()} | {
+    "access_key": "key",
+    "secret_key": "secret",
+    "anonymous": "anon",
+    "addressing_style": "config_kwargs.s3.addressing_style",
+}
+
+
+def require_s3_options(options: Mapping[str, Any], url: str) -> None:
+    """Refuse a name that neither reshard nor botocore takes."""
+    nested = {
+        "client_kwargs": set(inspect.signature(botocore.session.Session.create_client).parameters) - {"self"},
+        "config_kwargs": {*Config.OPTION_DEFAULTS, *_IDLE},
+    }
+    of_session = inspect.signature(botocore.session.Session).parameters
+    require_known(options, {*NAMES, *_OTHERS, *RETRY_OPTIONS, *nested, *of_session, *_IDLE}, url, _ALIASES)
+    for outer, known in nested.items():
+        if isinstance(options.get(outer), Mapping):
+            require_known([f"{outer}.{name}" for name in options[outer]], [f"{outer}.{name}" for name in known], url)
 
 
 class Connection:

@@ -261,3 +261,44 @@ def test_a_diff_of_many_tensors_leads_with_a_summary(tmp_path):
 def test_a_target_on_the_hub_is_refused_with_the_command_that_uploads(url, tmp_path):
     with pytest.raises(reshard.InputError, match=r"hf upload acme/model DIR \.$"):
         reshard.convert(tmp_path, url, "hf")
+
+
+@pytest.mark.parametrize(
+    ("iteration", "steps"),
+    [("100-200", [100, 200]), ("150-", [200]), ("last:1", [200]), ("last:5", [100, 200]), ("0..999", [100, 200])],
+)
+def test_steps_by_their_place_leave_out_one_past_the_tracker(iteration, steps, run):
+    (run / TRACKER).write_text("200")
+    assert export(run, iteration)[:2] == (0, dict.fromkeys(steps, "done"))
+
+
+def test_the_latest_is_the_trackers_or_else_the_newest_finished(run):
+    (run / TRACKER).write_text("100")
+    assert export(run, "latest")[2]["target"].endswith("hf-100")
+    weights.assert_same(run.parent / "hf-100", run.parent / "twin-100")
+    (run / TRACKER).unlink()
+    assert export(run, "latest")[2]["target"].endswith("hf-300")
+    (run / "iter_0000300/metadata.json").unlink()
+    assert export(run, "latest")[2]["target"].endswith("hf-200")
+    assert reshard.verify(run, run.parent / "twin-200", iteration="latest").ok
+
+
+def test_the_mean_of_a_runs_steps(run):
+    old, new = (weights.load(run.parent / f"twin-{step}") for step in (200, 300))
+    mean = {key: (old[key].float() * 0.25 + new[key].float() * 0.75).to(old[key].dtype) for key in old}
+    for number, iteration in enumerate(["last:2", "200-300", "200,300"]):
+        soup = run.parent / f"soup-{number}"
+        flags = ["--to=hf", f"--iteration={iteration}", "--weights=1,3"]
+        assert CliRunner().invoke(app, ["average", str(run), str(soup), *flags]).exit_code == 0
+        weights.assert_same(soup, mean)
+    save(run.parent / "other", 200)
+    reshard.average([run.parent / "other", run], run.parent / "both", "hf", iteration="latest", weights="1,3")
+    weights.assert_same(run.parent / "both", mean)
+
+
+def test_steps_that_the_run_lacks_are_refused(run):
+    for iteration, words in [("last:4", "too few"), ("latest", "two sources"), ("400-500", "It has '100', '200'")]:
+        with pytest.raises(reshard.InputError, match=words):
+            reshard.average(run, run.parent / "soup", "hf", iteration=iteration)
+    for iteration in ("last:0", "300-100", "newest"):
+        assert "a range as in 100-300" in export(run, iteration)[2]["error"]

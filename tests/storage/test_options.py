@@ -55,3 +55,24 @@ def test_equal_parts_are_automatic_for_r2():
     assert open_store("s3://b", r2).child("x").equal_parts
     assert open_store("s3://b", {"equal_parts": "true"}).equal_parts
     assert not open_store("s3://b").equal_parts
+
+
+@pytest.mark.parametrize(
+    ("url", "name", "nearest"),
+    [
+        ("s3://b", "endpoint", "endpoint_url"),
+        ("s3://b", "region", "region_name"),
+        ("s3://b", "aws_secret_access_key", "secret"),
+        ("s3://b", "atempts", "attempts"),
+        ("s3://b", "client_kwargs.region", "client_kwargs.region_name"),
+        ("s3://b", "config_kwargs.read-timeout", "config_kwargs.read_timeout"),
+        ("gs://b", "tokn", "token"),
+        ("az://b", "acount_name", "account_name"),
+        ("hf://org/model", "tokn", "token"),
+        ("memory://b", "stall_timout", "stall_timeout"),
+    ],
+)
+def test_a_misspelt_option_names_the_nearest(url, name, nearest):
+    with pytest.raises(InputError, match=rf"no option '{name}'\. The nearest is {nearest}\.$") as refusal:
+        open_store(url, {name: "hunter22"})
+    assert "hunter22" not in str(refusal.value)
