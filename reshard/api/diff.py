@@ -19,7 +19,7 @@ def diff(a: Location, b: Location, **options: Unpack[DiffKeywords]) -> Differenc
     asked.require_rope_order_applies(first.format, second.format)
     first = for_comparing(first, second)
     with Progress(asked.progress, asked.on_progress) as progress, asked.scanner(first, second, progress) as scanner:
-        compared = compare(first, second, scanner)
+        compared = compare(first, second, scanner, with_distances=True)
         different = differences(first, second, compared, scanner)
     mismatches = compared.mismatches + different
     return Difference(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.model import STORAGE_ONLY, Shape, weights
 from reshard.planner import recipes
-from reshard.run.checks.distance import distances
+from reshard.run.checks.distance import Measures, distances, measured_together
 from reshard.run.checks.scan import Scanner, Survey, describe_replica
 from reshard.run.checks.summary import position, tables
 
@@ -20,17 +20,26 @@ class Comparison(NamedTuple):
     mismatches: list[Mismatch]  # in the model's order
     converted: set[str]  # tensors of A that were brought to B's type first
     warnings: list[str]
+    measured: dict[str, Measures]  # the tensors whose distance is known already
 
 
-def compare(a: Checkpoint, b: Checkpoint, scanner: Scanner) -> Comparison:
-    """B is taken as a conversion of A: where their types differ, A's values are cast or quantised to B's type."""
+def compare(a: Checkpoint, b: Checkpoint, scanner: Scanner, with_distances: bool = False) -> Comparison:
+    """B is taken as a conversion of A: where their types differ, A's values are cast or quantised to B's type.
+
+    `with_distances` measures on the way what it can, which saves `differences` a second read.
+    """
     in_a = _shapes(a, b)
     in_b = _shapes(b, a)
     shapes = {name: shape for name, shape in in_a.items() if in_b.get(name) == shape}
     copied, to_convert = _expected_in_b(a, b, shapes)
-    survey_a = scanner.survey(a, copied, a.replicas, "Reading A")
-    expected = survey_a.digests | scanner.digests(to_convert, a, "Converting A")
+    measured = measured_together(a, b, shapes, scanner) if with_distances else {}
+    survey_a = scanner.survey(a, [name for name in copied if name not in measured], a.replicas, "Reading A")
+    unmeasured = {name: recipe for name, recipe in to_convert.items() if name not in measured}
+    expected = survey_a.digests | scanner.digests(unmeasured, a, "Converting A")
     survey_b = scanner.survey(b, expected, b.replicas, "Reading B")
+    for name, measures in measured.items():
+        expected[name] = measures.expected
+        survey_b.digests[name] = measures.found
     unequal = {name: shape for name, shape in shapes.items() if not _is_as_expected(b, name, survey_b, expected)}
     for equal_all_the_same in (_by_another_rule, _converted_from_b):
         for name in equal_all_the_same(a, b, unequal, scanner):
@@ -53,6 +62,7 @@ def compare(a: Checkpoint, b: Checkpoint, scanner: Scanner) -> Comparison:
         mismatches=mismatches,
         converted={name for name in shapes if b.tensors[name].component_names(name)[0] in to_convert},
         warnings=_differing_settings(a, b),
+        measured=measured,
     )
 
 
@@ -60,7 +70,8 @@ def differences(a: Checkpoint, b: Checkpoint, compared: Comparison, scanner: Sca
     """By how much the values differ. Digests say nothing of what a cast has rounded, so that is measured too."""
     unequal = {one["tensor"]: one for one in compared.mismatches if one["kind"] in ("values", "misplaced")}
     shapes = {name: shape for name, shape in compared.shapes.items() if name in unequal or name in compared.converted}
-    measured = distances(a, b, shapes, scanner)
+    measured = {name: measures.distance for name, measures in compared.measured.items()}
+    measured |= distances(a, b, {name: shape for name, shape in shapes.items() if name not in measured}, scanner)
     rows = []
     for name in shapes:
         distance = measured[name]
