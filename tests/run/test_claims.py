@@ -1,5 +1,7 @@
 """A claim's checks, with a successor's requests placed between its own."""
 
+import time
+
 import pytest
 
 from reshard.run.commit.journal import Claimed, SupersededError, listed
@@ -47,6 +49,23 @@ def test_a_release_leaves_a_later_job_that_has_the_same_number(target):
     with pytest.raises(SupersededError):
         claim.release()
     later.check()
+
+
+def test_a_takeover_frees_no_number_while_the_claim_before_it_stands(target, monkeypatch):
+    claim = take_over(target)
+    target.create(".reshard/claim-000002.json", claim.data)  # its job died before it could delete the first
+    deleted = []
+    delete = target.delete
+
+    def slow_on_the_first(path):
+        time.sleep(0.2 if path.endswith("1.json") else 0)
+        delete(path)
+        deleted.append(path)
+
+    monkeypatch.setattr(target, "remote", True)
+    monkeypatch.setattr(target, "delete", slow_on_the_first)
+    take_over(target)
+    assert deleted == [".reshard/claim-000001.json", ".reshard/claim-000002.json"]
 
 
 def test_a_job_that_is_slow_to_claim_does_not_keep_a_number_that_a_takeover_has_freed(target):

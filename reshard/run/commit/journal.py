@@ -15,7 +15,7 @@ from typing import Any, Self
 from reshard.errors import InputError, StorageError
 from reshard.sources.unpublished import JOURNAL
 from reshard.storage import Writer, safe_path
-from reshard.storage.parallel import Errand, for_each, overlapped
+from reshard.storage.parallel import Errand, overlapped
 
 VERSION = 4
 _CLAIM = re.compile(rf"{re.escape(JOURNAL)}claim-(\d{{6}})\.json")
@@ -119,8 +119,12 @@ class Claim:
         self.target.delete(_claim_path(self.number))
 
     def evict(self, paths: Iterable[str]) -> None:
-        """Delete the earlier claims among these files of the target."""
-        for_each(self.target, self.target.delete, self._earlier(paths))
+        """Delete the earlier claims among these files of the target.
+
+        The oldest goes first. A job whose claim stood while the next number was free could seal its work.
+        """
+        for path in self._earlier(paths):
+            self.target.delete(path)
 
     def release(self) -> None:
         """Remove the journal. The newest claim goes last, so that a crash here is still understood."""
