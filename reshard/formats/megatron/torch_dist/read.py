@@ -61,6 +61,7 @@ def from_index(
     evidence = _evidence(weights, language, vision, weight_shards)
     identity = identify(store, files, run, common.get("iteration"), reading, evidence)
     model = identity.model if reading.keep_mtp else with_mtp(identity.model, 0)
+    weight_shards.require_known_rows(language, model.arch.vocab)
     heads = internvit.stored_heads(model.arch, evidence.tower)
     kept = {}
     for key, tensor in language.items():

@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from reshard.blocks.saved_args import SavedArgs
+from reshard.containers import dcp
 from reshard.errors import InputError
-from reshard.formats.megatron.params import Param
+from reshard.formats.megatron.params import EMBEDDING, Param
+from reshard.model import matrix
 
 FLAG = "--tensor-parallel-num-weight-shards"
 _TILES = (1, 16, 32)  # a shard's rows are a multiple of one of these: in bf16, in FP8 or NVFP4, and in MXFP8
@@ -75,13 +77,38 @@ class WeightShards:
             rows = vocab + -vocab % ((self._saved.count("make_vocab_size_divisible_by") or 1) * self._dense.ranks)
         padding = self._dense.padding(rows, saved_rows)
         if padding is None and rows != saved_rows and self._dense.ranks > 1:
-            raise InputError(
-                f"The embedding has {saved_rows} rows for a vocabulary of {rows}, and nothing shows which of them "
-                f"{FLAG} has added. Load it in the job that wrote it, and export it there."
-            )
+            raise _unknown_rows(saved_rows, rows)
         return padding
 
     def vocabulary_rows(self, saved_rows: int) -> int:
         """The embedding's rows without those."""
         padding = self.vocabulary_padding(saved_rows)
         return padding.real * self._dense.ranks if padding else saved_rows
+
+    def require_known_rows(self, tensors: Mapping[str, dcp.Chunked], vocab: int) -> None:
+        """Refuse a save with no record of its layout, if rows that pad its embedding may lie among the tokens.
+
+        Its chunks give that away: TP cuts a row-parallel weight's columns, and the shards cut its rows as well.
+        """
+        if self._saved.given("tensor_model_parallel_size") or EMBEDDING not in tensors:
+            return
+        embedding = tensors[EMBEDDING]
+        rows = matrix(embedding.shape)[0]
+        if rows > vocab and any(_grid_cells(tensor) == len(embedding.chunks) for tensor in tensors.values()):
+            raise _unknown_rows(rows, vocab)
+
+
+def _grid_cells(tensor: dcp.Chunked) -> int | None:
+    """The number of chunks in a matrix that is cut both ways. None for any other tensor."""
+    if len(tensor.shape) < 2:
+        return None
+    down = len({chunk.offsets[-2:-1] for chunk in tensor.chunks})
+    across = len({chunk.offsets[-1:] for chunk in tensor.chunks})
+    return down * across if down > 1 and across > 1 else None
+
+
+def _unknown_rows(saved_rows: int, vocab: int) -> InputError:
+    return InputError(
+        f"The embedding has {saved_rows} rows for a vocabulary of {vocab}, and nothing shows which of them "
+        f"{FLAG} has added. Load it in the job that wrote it, and export it there."
+    )

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import reshard
+from reshard.formats.megatron.torch_dist import read as torch_dist
 from tests.formats.megatron.optimizer import saved
 from tests.support import tiny, weights
 
@@ -68,6 +69,21 @@ def test_rows_that_pad_each_ranks_weight_shards_are_dropped(te, tmp_path):
         saved.convert(tmp_path / name, tmp_path / f"{name}-hf", "hf", like=tmp_path / "hf")
     weights.assert_same(tmp_path / "sharded-hf", tmp_path / "whole-hf")
     assert "--load" not in reshard.args(tmp_path / "sharded").flags  # Megatron would take the padding for rows
+
+
+def test_rows_that_may_pad_an_embedding_are_not_taken_for_tokens_in_a_save_without_args(te, tmp_path, monkeypatch):
+    """Only the vocabulary is not in thirds here, so no other shape gives the padding away."""
+    seeded(tmp_path, "llama", hidden_size=48, num_attention_heads=4, head_dim=12, intermediate_size=48)
+    flags = reshard.args(tmp_path / "seed", tp=2).flags
+    del flags[flags.index("--load") : flags.index("--load") + 2]
+    flags.remove("--exit-on-missing-checkpoint")
+    flags += ["--no-save-optim", "--global-batch-size", "6", "--tensor-parallel-num-weight-shards", "6"]
+    te.run(6, flags, ("save", "default", tmp_path / "run"))
+    saved.convert(tmp_path / "run", tmp_path / "with-args", "hf", like=tmp_path / "hf")
+    read = torch_dist.read_saved_run
+    monkeypatch.setattr(torch_dist, "read_saved_run", lambda store, files, common: read(store, {}, {}))
+    with pytest.raises(reshard.InputError, match=r"258 rows for a vocabulary of 256, and nothing shows"):
+        saved.convert(tmp_path / "run", tmp_path / "without", "hf", like=tmp_path / "hf")
 
 
 def test_rows_that_pad_the_experts_shards_are_dropped(te, tmp_path):
