@@ -56,6 +56,21 @@ def test_a_number_in_a_config(source, changes, said):
     assert said in refusal(source)
 
 
+@pytest.mark.parametrize("key", ["vocab_size", "intermediate_size", "head_dim"])
+def test_a_config_alone_with_too_long_an_axis(source, key):
+    (source / "model.safetensors").unlink()
+    weights.edit_config(source, **{key: 10**10})
+    assert "limit of 2,147,483,647" in refusal(source, "megatron")
+
+
+def test_a_huge_tracker_is_not_read(source, tmp_path):
+    reshard.convert(source, tmp_path / "run", "megatron")
+    os.truncate(tmp_path / "run" / "latest_checkpointed_iteration.txt", 1 << 40)
+    assert "Write an iteration number" in refusal(tmp_path / "run")
+    with pytest.raises(reshard.InputError, match="Write an iteration number"):
+        reshard.args(tmp_path / "run" / "iter_0000001")
+
+
 def test_a_json_file_of_too_many_values(source, monkeypatch):
     monkeypatch.setattr(documents, "MAX_JSON_VALUES", 1000)
     weights.edit_config(source, lists=[[]] * 501)

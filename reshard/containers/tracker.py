@@ -37,7 +37,7 @@ def parse_tracker(data: bytes, name: str) -> str:
 
 def tracked_folder(run: Reader) -> str | None:
     """The folder that a run's tracker names, or None if the run has no tracker."""
-    data = run.get(TRACKER)
+    data = run.first_bytes(TRACKER, MAX_TRACKER_BYTES)
     if data is None:
         return None
     return parse_tracker(data, run.name(TRACKER))

@@ -32,6 +32,7 @@ from reshard.planner.units import OUR_FAULT, Units
 from reshard.text import count_text
 
 MAX_VALUES = 5 * 10**13  # optimizer state included. Planning takes time in proportion
+MAX_AXIS = 2**31 - 1  # rows or columns of a matrix
 CRAMPED_SHARE = 0.02  # of a target's bytes. Past it, reading their source again costs more than a lane gives
 VERSION = 3  # raised whenever the same inputs would give other units or other bytes
 
@@ -204,6 +205,13 @@ def _edits_for(to: Format, request: Request) -> list[Edit]:
 def _require_plannable(recipes: SharedRecipes) -> None:
     if sum(math.prod(recipe.shape) * count for recipe, count in recipes.counted()) > MAX_VALUES:
         raise InputError(f"The model has more than {count_text(MAX_VALUES)} values. Correct its config.json.")
+    for shared in recipes.distinct:
+        shape = shared.recipe.shape
+        if len(shape) > 1 and max(shape) > MAX_AXIS:
+            raise InputError(
+                f"The model has a tensor of the shape {list(shape)}, past the limit of {MAX_AXIS:,} rows or columns. "
+                "Correct its config.json."
+            )
 
 
 def _tensor_types(recipes: SharedRecipes) -> dict[str, TensorType]:

@@ -68,11 +68,12 @@ def check_writable(target: Writer) -> Errand[list[str]]:
 
 def _try_checksum(target: Writer) -> list[str]:
     """A warning, if the store keeps a body that differs from every checksum that can be sent with it."""
-    if target.choose_checksum(_new_probe()):
+    target.choose_checksum(_new_probe())
+    if target.checks_writes:
         return []
     return _logged(
         f"The store of {target.url} checks neither a CRC32 nor an MD5, so it would keep bytes that were damaged on the "
-        "way. Only the read-back finds those: do not use --verify none there."
+        "way. Every file is read back there, even with --verify none."
     )
 
 

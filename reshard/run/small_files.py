@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 
 from reshard.checkpoint.side_files import Carried, SmallFile
+from reshard.errors import StorageError
 from reshard.storage import FileInfo, Reader, Writer
 from reshard.storage.parallel import overlapped
 
@@ -38,8 +39,16 @@ def write(target: Writer, files: Mapping[str, SmallFile]) -> None:
         for index, part in enumerate(_parts(files[path])):
             tags.append(target.write_part(path, upload, index + 1, index * PART, part))
         target.finish(path, upload, tags)
+        if not target.checks_writes:
+            _require_undamaged(target, path, files[path])
 
     overlapped(write_one, files, AT_ONCE)
+
+
+def _require_undamaged(target: Reader, path: str, file: SmallFile) -> None:
+    for index, part in enumerate(_parts(file)):
+        if target.read(path, index * PART, len(part)) != part:
+            raise StorageError(f"{target.name(path)} was damaged on its way to the store. Run the same command again.")
 
 
 def sha256(file: SmallFile) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from reshard.checkpoint.side_files import CONFIG, SideFiles
-from reshard.containers.tracker import RELEASE, TRACKER
+from reshard.containers.tracker import MAX_TRACKER_BYTES, RELEASE, TRACKER
 from reshard.errors import InputError, StorageError, UnfinishedError, some
 from reshard.formats.format import Files
 from reshard.formats.hf import files as hf_files
@@ -60,7 +60,8 @@ def locate(store: Reader, iteration: int | None, holds_weights: HoldsWeights) ->
 def _unlisted_step(run: Reader, iteration: int | None) -> ListedFolder | None:
     """Go straight to the step where its folder's name is known. A run can have a million files."""
     trackers = [folders.tracker for folders in STEP_FOLDERS if iteration is None]
-    stored = dict(zip(trackers, for_each(run, run.get, trackers), strict=True))
+    contents = for_each(run, lambda tracker: run.first_bytes(tracker, MAX_TRACKER_BYTES), trackers)
+    stored = dict(zip(trackers, contents, strict=True))
     for folders in STEP_FOLDERS:
         name = _tracked_name(run, folders, stored[folders.tracker]) if iteration is None else folders.name_of(iteration)
         if name is None:

@@ -58,7 +58,7 @@ def _refuse_iteration(weights: Reader) -> None:
     run = weights.child("..")
     with contextlib.suppress(StorageError):  # the user's keys may open this folder alone
         claims = sorted(name for name in run.child(JOURNAL.rstrip("/")).files() if name.startswith(CLAIM))
-        if run.get(TRACKER) is None:
+        if run.first_bytes(TRACKER, 1) is None:
             _refuse_target(run, bool(claims))
         elif claims and tracked_folder(run) != folder and _is_being_written(run, claims[-1], folder):
             raise unfinished(run)  # it is to replace the tracker's

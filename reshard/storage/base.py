@@ -55,6 +55,11 @@ class Reader(ABC):
     def get(self, path: str) -> bytes | None:
         """A whole file, or None if there is none."""
 
+    def first_bytes(self, path: str, size: int) -> bytes | None:
+        """At most this much of a file that was never listed, and so may be huge. None if there is none."""
+        data = self.get(path)
+        return None if data is None else data[:size]
+
     def version(self, path: str) -> str | None:
         """The file's, as `files` gives it. None if there is no such file."""
         folder, name = posixpath.split(path)
@@ -141,8 +146,13 @@ class Writer(Reader):
         """Raise if it is known, without leaving anything there, that no checkpoint can be written here."""
         return
 
-    def choose_checksum(self, probe: str) -> bool:
-        """Settle on a checksum that the store checks, by damaged writes of this file. False if it checks none."""
+    def choose_checksum(self, probe: str) -> None:
+        """Settle on a checksum that the store checks, by damaged writes of this file."""
+        return
+
+    @property
+    def checks_writes(self) -> bool:
+        """False once `choose_checksum` has found none. A `put` then reads its file back, and parts are unguarded."""
         return True
 
     def open_uploads(self, path: str) -> list[str]:

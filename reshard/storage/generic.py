@@ -205,6 +205,14 @@ class FsspecStore(Writer):
     def get(self, path: str) -> bytes | None:
         return self._do("read", path, lambda filesystem, full: bytes(filesystem.cat_file(full)), FileNotFoundError)
 
+    def first_bytes(self, path: str, size: int) -> bytes | None:
+        def read(filesystem: Any, full: str) -> bytes:
+            if filesystem.size(full) <= size:
+                return bytes(filesystem.cat_file(full))
+            return bytes(filesystem.cat_file(full, start=0, end=size))
+
+        return self._do("read", path, read, FileNotFoundError)
+
     def put(self, path: str, data: bytes | memoryview) -> None:
         self._do("write", path, lambda filesystem, full: self._pipe(filesystem, full, data, "overwrite"))
 

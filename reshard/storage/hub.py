@@ -144,6 +144,11 @@ class HubStore(PrefixReader):
         info = self._files.get(self._prefix + path)
         return None if info is None else bytes(self.read(path, 0, info.size))
 
+    def first_bytes(self, path: str, size: int) -> bytes | None:
+        check_name(self.url, path)
+        info = self._files.get(self._prefix + path)
+        return None if info is None else bytes(self.read(path, 0, min(info.size, size)))
+
     def _resolve(self, doing: str, url: str) -> "_Link":
         """Follow a file's redirects. It sends no Range: the Hub would sign the link for that range alone."""
         for _ in range(requests.models.DEFAULT_REDIRECT_LIMIT):

@@ -133,12 +133,15 @@ class LocalStore(Writer):
             return _version(os.stat(self.name(path)))
         return None
 
-    @_retried
     def get(self, path: str) -> bytes | None:
+        return self.first_bytes(path, -1)
+
+    @_retried
+    def first_bytes(self, path: str, size: int) -> bytes | None:
         with self._explaining("read", path):
             try:
                 with open(self.name(path), "rb") as file:
-                    return file.read()
+                    return file.read(size)
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
                 return None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
-from reshard.errors import InputError
+from reshard.errors import InputError, StorageError
 from reshard.storage.base import FileInfo, PrefixReader, UploadGoneError, Writer
 from reshard.storage.options import parse
 from reshard.storage.retry import RetryPolicy
@@ -15,6 +15,8 @@ from reshard.storage.s3_attempt import Reply
 from reshard.storage.s3_client import S3Client
 from reshard.storage.s3_connection import require_s3_options
 from reshard.storage.s3_errors import RefusedError
+
+COMPARED = 2 << 20  # bytes at a time, of a file that is read back as it is written
 
 
 class S3Store(PrefixReader, Writer):
@@ -82,6 +84,16 @@ class S3Store(PrefixReader, Writer):
                 return None
             raise
 
+    def first_bytes(self, path: str, size: int) -> bytes | None:
+        try:
+            return bytes(self._get(path, Range=f"bytes=0-{size - 1}")["Body"][:size])
+        except RefusedError as error:
+            if error.code == "NoSuchKey":
+                return None
+            if error.code == "InvalidRange":  # it is empty
+                return b""
+            raise
+
     def _get(self, path: str, **fields: Any) -> Reply:
         """GET an object. One that is missing is NoSuchKey, even where the store calls it forbidden."""
         try:
@@ -109,7 +121,19 @@ class S3Store(PrefixReader, Writer):
         return any(item["Key"] == key for item in reply.get("Contents", ()))
 
     def put(self, path: str, data: bytes | memoryview) -> None:
-        self._call("write", "put_object", path, **self._checked(data))
+        body = self._checked(data)
+        for _ in range(self._retry.attempts):
+            self._call("write", "put_object", path, **body)
+            if self.checks_writes or self._has_bytes(path, memoryview(data).cast("B")):
+                return
+        raise StorageError(f"{self.name(path)} was damaged each time that it was written. Check the store's network.")
+
+    def _has_bytes(self, path: str, data: memoryview) -> bool:
+        for at in range(0, len(data), COMPARED):
+            expected = data[at : at + COMPARED]
+            if self.read(path, at, len(expected)) != expected:
+                return False
+        return True
 
     def create(self, path: str, data: bytes) -> bool:
         try:
@@ -125,13 +149,17 @@ class S3Store(PrefixReader, Writer):
             raise
         return True
 
-    def choose_checksum(self, probe: str) -> bool:
+    @property
+    def checks_writes(self) -> bool:
+        return self._client.checks_writes
+
+    def choose_checksum(self, probe: str) -> None:
         right = {"Body": b"probe", "ChecksumCRC32": _crc(b"probe")}
         if self._refuses(probe, right | {"ChecksumCRC32": _crc(b"other")}):
-            return True
+            return
         self._client.sends_md5 = self._refuses(probe, right | {"ContentMD5": _md5(b"other")})
+        self._client.checks_writes = self._client.sends_md5
         self.delete(probe)
-        return self._client.sends_md5
 
     def _refuses(self, path: str, damaged: dict[str, Any]) -> bool:
         """Whether the store refuses a PUT with a wrong checksum. Stores have many codes for that."""

@@ -38,6 +38,7 @@ class S3Client:
 
     def __init__(self, options: dict[str, Any], retry: RetryPolicy) -> None:
         self.sends_md5 = False  # beside the CRC32, for a store that ignores that
+        self.checks_writes = True  # False for one that ignores both
         self._retry = retry
         self._options = merged({"config_kwargs": CONFIG}, with_environment(options))
         verify = self._options.get("client_kwargs", {}).get("verify")
@@ -50,7 +51,7 @@ class S3Client:
         self._stragglers = Stragglers(self._retry)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("sends_md5", "_retry", "_options", "_ca")}
+        return {name: vars(self)[name] for name in ("sends_md5", "checks_writes", "_retry", "_options", "_ca")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -142,3 +142,15 @@ def test_a_server_that_ignores_generations_and_keeps_sources_still_gives_the_rig
     store.put("file", bytes(33))
     with pytest.raises(InputError, match="changed while"):
         store.read("file", 0, 33, version)
+
+
+@pytest.mark.parametrize("kind", ["gcs", "azure", "s3"])
+def test_the_start_of_a_file_is_read_alone(kind, request):
+    if kind == "s3":
+        store = open_store(request.getfixturevalue("bucket").url, request.getfixturevalue("proxy").options)
+    else:
+        store = opened(request.getfixturevalue(f"{kind}_server"))
+    for name, data in {"long": DATA, "short": b"12", "empty": b""}.items():
+        store.put(name, data)
+        assert store.first_bytes(name, 10) == data[:10]
+    assert store.first_bytes("absent", 10) is None

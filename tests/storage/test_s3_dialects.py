@@ -9,6 +9,7 @@ import reshard
 from reshard.errors import InputError, StorageError
 from reshard.run.access import check_writable
 from reshard.storage import open_store
+from tests.run.changes import SMALL
 from tests.support import plain_model
 from tests.support.proxy import first
 from tests.support.s3_dialects import ListingLimited, VirtualHostsOnly, WithoutChecksums, WithoutCrc
@@ -46,6 +47,34 @@ def test_a_store_that_checks_nothing_is_warned_of(minio, bucket):
     with WithoutChecksums(minio) as store:
         [warning] = check_writable(open_store(bucket.url, store.options)).result()
     assert ("checks neither a CRC32 nor an MD5" in warning, bucket.names()) == (True, [])
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors", "reshard.json"])
+def test_a_store_that_checks_nothing_keeps_no_damaged_file(name, minio, bucket, tmp_path):
+    source = plain_model.save(tmp_path / "in", **SMALL)
+    reshard.convert(source, tmp_path / "out", "hf")
+    with WithoutChecksums(minio) as store:
+        store.rule = first(1, "flipped", lambda request: request.method == "PUT" and request.key == f"out/{name}")
+        options = store.options | {"backoff": 0.001}
+        reshard.convert(source, f"{bucket.url}/out", "hf", verify="none", dst_options=options)
+    assert store.injected["flipped"] == 1
+    assert sum(request.method == "PUT" and request.key == f"out/{name}" for request in store.requests) == 2
+    if name != "reshard.json":
+        assert bucket.read(f"out/{name}") == (tmp_path / "out" / name).read_bytes()
+
+
+@pytest.mark.parametrize(("name", "said"), [("model.safetensors", "differs from"), ("tokenizer.json", "was damaged")])
+def test_parts_in_a_store_that_checks_nothing_are_read_back_whatever_was_asked(name, said, minio, bucket, tmp_path):
+    source = plain_model.save(tmp_path / "in")
+    (source / "tokenizer.json").write_text("{" + " " * (9 << 20) + "}")
+    options = {"to": "hf", "verify": "none", "memory_per_worker": "128MiB"}
+    with WithoutChecksums(minio) as store:
+        store.rule = first(1, "flipped", lambda request: "partNumber" in request.query and request.key.endswith(name))
+        with pytest.raises(reshard.ReshardError, match=said):
+            reshard.convert(source, f"{bucket.url}/out", dst_options=store.options, **options)
+        assert "config.json" not in bucket.names("out")
+        reshard.convert(source, f"{bucket.url}/out", dst_options=store.options, **options)
+    assert reshard.verify(source, f"{bucket.url}/out", dst_options=minio.options).ok
 
 
 def test_a_job_runs_where_a_missing_key_is_forbidden(minio, bucket, tmp_path):

@@ -10,6 +10,7 @@ from reshard.formats.megatron.folder import TRAIN_STATE
 from reshard.storage import FileInfo, Reader
 
 NON_PERSISTENT = "non_persistent"
+MAX_TRAIN_STATE_BYTES = 1 << 20  # it holds a dozen numbers
 
 
 def train_state_folder(run: Reader, size: int) -> str:

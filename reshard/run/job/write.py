@@ -50,6 +50,8 @@ def write(run: Context, state: TargetState, proved: Proved, overwrite: bool) -> 
         )
     if "bytes" in job.checks:  # known damage is never passed over
         run = replace(run, verify=True)
+    if not run.target.checks_writes:  # nothing else would find a part that was damaged on its way
+        run = replace(run, verify=True)
     places = _places(run, job)
     try:
         claim, record = _write_and_check(run, state, job, places, proved)

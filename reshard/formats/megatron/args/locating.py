@@ -3,10 +3,10 @@
 import os
 from typing import Any, NamedTuple
 
-from reshard.containers.tracker import RELEASE, TRACKER, iteration_of, parse_tracker
+from reshard.containers.tracker import MAX_TRACKER_BYTES, RELEASE, TRACKER, iteration_of, parse_tracker
 from reshard.errors import InputError
 from reshard.formats.megatron.folder import TRAIN_STATE
-from reshard.formats.megatron.trackers import train_state_folder
+from reshard.formats.megatron.trackers import MAX_TRAIN_STATE_BYTES, train_state_folder
 from reshard.storage import Reader
 
 STOP_IF_MISSING = {"exit_on_missing_checkpoint": True}  # or it trains from random weights
@@ -68,10 +68,12 @@ def _cannot_be_chosen(weights: Reader, step: int | None, loaded: _LoadedFolder) 
 
 def _loaded_folder(run: Reader) -> _LoadedFolder:
     """What Megatron-LM makes of the run's trackers."""
-    train_state = run.get(TRAIN_STATE)
+    train_state = run.first_bytes(TRAIN_STATE, MAX_TRAIN_STATE_BYTES + 1)
     if train_state is not None:
+        if len(train_state) > MAX_TRAIN_STATE_BYTES:
+            raise InputError(f"{run.name(TRAIN_STATE)} is past the limit of {MAX_TRAIN_STATE_BYTES >> 20} MiB. Remove it.")
         return _LoadedFolder(train_state_folder(run, len(train_state)), TRAIN_STATE)
-    tracker = run.get(TRACKER)
+    tracker = run.first_bytes(TRACKER, MAX_TRACKER_BYTES)
     if tracker is None:
         return _LoadedFolder(None, TRACKER)
     if not tracker.isascii():  # reshard itself reads whatever an editor has saved
