@@ -11,7 +11,7 @@ from reshard.forward.driver import walk
 from reshard.forward.rank.loads import SLAB_ROWS
 from reshard.forward.rank.prompts import make_prompt
 from tests.forward.helpers import Limited, convert, edit, located, open_side
-from tests.support import tiny
+from tests.support import tiny, tiny_vision
 from tests.support.round_trips import described, round_trips
 
 pytestmark = pytest.mark.slow
@@ -113,3 +113,9 @@ def test_the_shelf_holds_only_the_steps_under_way(run, group, tmp_path, monkeypa
     monkeypatch.setattr(walk.Walk, "run", lambda self, _: walk_on(self, lambda *_: counts.append(len(shelved()))))
     assert run(source, convert(source, tmp_path / "out"), "bf16")["ok"]
     assert (max(counts), shelved()) == (5, [])
+
+
+def test_a_reference_with_a_tower_measures_its_noise_on_the_ranks_of_each_step(run, tmp_path):
+    """Megatron's loader judges the tower's index on all ranks at once, and only the first stage runs the tower."""
+    source = tiny_vision.save(tmp_path / "hf", "qwen3_vl")
+    assert located(run(convert(source, tmp_path / "out", pp=2), source, "bf16")) is None

@@ -81,6 +81,12 @@ def test_a_clean_conversion_passes(ranks, family, to, dtype, spec, run, request,
     assert result["whole_model"]["all"]["max_error"] < (1e-4 if dtype == "fp32" else 0.5)
 
 
+def test_the_stages_of_a_reference_measure_its_noise_in_turn(plain, run, tmp_path):
+    """They choose the layer spec together, and a step has only one of them."""
+    source = tiny.save(tmp_path / "hf", "llama")
+    assert located(run(convert(source, tmp_path / "out", pp=2), source, "bf16", on=plain)) is None
+
+
 @pytest.mark.parametrize(("ranks", "family"), [("plain", "qwen3_vl_moe"), ("engine", "internvl")])
 def test_vision_models_pass_through_a_pipeline(ranks, family, run, request, tmp_path):
     source = tiny_vision.save(tmp_path / "hf", family)

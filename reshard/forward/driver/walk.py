@@ -46,6 +46,7 @@ class Walk:
         # While that state equals the reference's to within the floor, one pass through a layer shows everything.
         self._is_exact = not noise.is_expected
         self._wants_noise = noise.is_expected
+        self._has_noisy = False  # whether the reference's ranks have built the model that measures noise
         self._has_failed = False
         self.measures: list[tolerance.Measure] = []
         self.rerouted = 0
@@ -72,10 +73,16 @@ class Walk:
 
     def _tracing(self, step: int, inputs: Label | None) -> dict[int, Call]:
         """The reference's calls for a step. Noise that will be wanted is measured while the weights are at hand."""
-        noise = None
-        if self._wants_noise and step not in (EMBEDDING, self._shape.layers):
-            noise = (self._noise.dtype, self._noise.rounding)
-        return self._reference.calls(step, "trace", step, self._ids, inputs, noise)
+        with_noise = self._wants_noise and step not in (EMBEDDING, self._shape.layers)
+        if with_noise:
+            self._build_noisy()
+        return self._reference.calls(step, "trace", step, self._ids, inputs, with_noise)
+
+    def _build_noisy(self) -> None:
+        """On all of the reference's ranks at once, since a step takes only some of them."""
+        if not self._has_noisy:
+            self._reference.call("build_noisy", self._noise.dtype, self._noise.rounding)
+            self._has_noisy = True
 
     def _traced(self, step: int, inputs: Label | None, answers: Collection[Traced]) -> _TracedStep:
         speaker = next(answer for answer in answers if answer.trace is not None)
@@ -122,7 +129,8 @@ class Walk:
         self._take_on(answers)
 
     def _measure_noise(self, given: Given) -> Errors:
-        calls = self._reference.calls(given.step, "noise", given, self._noise.dtype, self._noise.rounding)
+        self._build_noisy()
+        calls = self._reference.calls(given.step, "noise", given)
         return _worst(self._group.run(calls).values())
 
     def _take_on(self, answers: list[Replayed]) -> None:

@@ -143,10 +143,20 @@ class ForwardRank:
         runner = self._open.runner
         self._open.store.plan(extents for step in self._open.survey.steps for extents in runner.planned(step))
 
-    def trace(self, step: int, ids: list[int], inputs: Label | None, noise: tuple[str, Precision] | None) -> Traced:
-        """Run a step as the reference. With `noise`, a dtype and a rounding, that is measured too."""
-        with self._in_step(step, is_repeated=noise is not None) as steps:
-            return steps.trace(step, ids, inputs, self._noisy(*noise) if noise else None)
+    def build_noisy(self, dtype: str, rounding: Precision) -> None:
+        """Build the open side once more, as it is run for noise. That takes collectives, so all its ranks must call."""
+        opened = self._open
+        runner = opened.runner
+        noisy = type(runner)(runner.side, runner.run._replace(dtype=dtype, rounding=rounding), self._device)
+        noisy.survey()
+        if not runner.side.adapter:  # a merge is nudged before it is rounded, and so is made anew
+            noisy.intake.kept = runner.intake.kept
+        opened.noisy = Steps(noisy, opened.survey.shape, self._shelf)
+
+    def trace(self, step: int, ids: list[int], inputs: Label | None, with_noise: bool) -> Traced:
+        """Run a step as the reference, and perhaps again for its noise."""
+        with self._in_step(step, is_repeated=with_noise) as steps:
+            return steps.trace(step, ids, inputs, self._open.noisy if with_noise else None)
 
     def replay(self, given: Given, carried: Label | None, passes: Passes) -> Replayed:
         """Run a step as the target."""
@@ -154,10 +164,11 @@ class ForwardRank:
         with self._in_step(given.step, is_repeated=passes.forced and passes.carried and not is_table) as steps:
             return steps.replay(given, carried, passes)
 
-    def noise(self, given: Given, dtype: str, rounding: Precision) -> Errors:
+    def noise(self, given: Given) -> Errors:
         """What the reference loses in a step, if it is stored and run as the target is."""
+        assert self._open.noisy is not None
         with self._in_step(given.step, is_repeated=False):
-            return self._noisy(dtype, rounding).replay(given, None, FORCED).errors
+            return self._open.noisy.replay(given, None, FORCED).errors
 
     def remarks(self) -> Remarks:
         """What the runner has noticed."""
@@ -187,17 +198,6 @@ class ForwardRank:
             yield opened.steps
         if step == opened.survey.steps[-1]:  # a pipeline's later stages can use it
             heap.give_back_freed_memory()
-
-    def _noisy(self, dtype: str, rounding: Precision) -> Steps:
-        opened = self._open
-        if opened.noisy is None:
-            runner = opened.runner
-            noisy = type(runner)(runner.side, runner.run._replace(dtype=dtype, rounding=rounding), self._device)
-            noisy.survey()
-            if not runner.side.adapter:  # a merge is nudged before it is rounded, and so is made anew
-                noisy.intake.kept = runner.intake.kept
-            opened.noisy = Steps(noisy, opened.survey.shape, self._shelf)
-        return opened.noisy
 
     def _room_to_keep(self) -> int:
         """This rank's share of the memory that may hold experts between passes."""
