@@ -95,6 +95,7 @@ def test_a_chunk_that_only_torch_refuses_fails_in_its_layer(root, run):
         (lambda model: model[NORM].mul_(1.01), (1, "mlp_norm", None), "Layer 1"),
         (lambda model: model["embedding.word_embeddings.weight"][40].neg_(), (None, "embedding", None), "token 296"),
         (lambda model: model["output_layer.weight"][3].mul_(1.01), (None, "output", None), "token 259"),
+        (lambda model: model["output_layer.weight"][-1].fill_(torch.nan), (None, "weights", None), "NaN"),
     ],
 )
 def test_one_damaged_rank_file_fails(change, where, words, root, run):
@@ -113,6 +114,19 @@ def test_another_ep_ranks_copy_of_a_dense_weight_is_located_by_the_bytes_check(r
     assert "mp_rank_01_001" in result.first_mismatch["message"]
     edit_rank(root / "legacy", "01_001", lambda model: model.pop(NORM))
     assert located(run(root / "hf", side)) == (1, "load", None)
+
+
+@pytest.mark.parametrize(("layout", "rank"), [({"tp": 2}, "01"), ({"tp": 4, "ep": 2}, "02_000")])
+@pytest.mark.sample("layout0-01")
+def test_each_tp_ranks_copy_of_an_expert_is_probed(layout, rank, run, tmp_path):
+    source = tiny.save(tmp_path / "hf", "glm4_moe", num_attention_heads=4, num_key_value_heads=4)
+    bias = "model.layers.1.mlp.gate.e_score_correction_bias"
+    edit(source, lambda tensors: tensors[bias][1].fill_(-9))  # so that no token chooses this expert
+    side = open_side(convert(source, tmp_path / "out", "megatron-legacy", etp=1, **layout))
+    name = "decoder.layers.1.mlp.experts.{}"
+    spellings = name.format("linear_fc2.weight1"), name.format("local_experts.1.linear_fc2.weight")
+    edit_rank(tmp_path / "out", rank, lambda model: next(model[key] for key in spellings if key in model).neg_())
+    assert located(run(source, side)) == (1, "expert", 1)
 
 
 def test_a_smaller_layout_still_compares_the_tp_ranks_copies(root, run, group):

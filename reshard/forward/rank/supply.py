@@ -23,6 +23,7 @@ class Intake:
         self.device = device
         self.kept = Kept()
         self.remarks = Remarks([], [], [])
+        self.is_target = side.is_target
         self._rounding = run.rounding
         self._export_adds_one = _export_adds_one(side)
 

@@ -25,7 +25,8 @@ class MegatronExpertShare(NamedTuple):
     batches: list[list[int]]  # the experts that this rank runs, as they are loaded together
     holding: Callable[[Sequence[int]], contextlib.AbstractContextManager[None]]  # the weights of one batch
     grouped: bool
-    is_counted: bool  # false where another TP rank has the same experts, and speaks for them
+    copies: int  # of each expert in a team. Where EP and ETP take fewer ranks than TP, several have the same
+    copy: int  # which of those this rank holds
 
 
 def moe_of(layer: Any) -> Any:
@@ -151,15 +152,15 @@ class _Probing:
         hidden, bias = output
         share = self._share
         of_tokens = []
-        sketches = torch.zeros(self._mlp.config.num_moe_experts, self._probes, SKETCH, device=hidden.device)
+        experts = self._mlp.config.num_moe_experts
+        sketches = torch.zeros(share.copies, experts, self._probes, SKETCH, device=hidden.device)
         by_expert = hidden.split([count + self._probes for count in self._counts])
         for expert, count, rows in zip(self._mlp.local_expert_indices, self._counts, by_expert, strict=True):
             of_tokens.append(rows[:count])
-            if share.is_counted:
-                sketches[expert] = sketch(rows[count:])
+            sketches[share.copy, expert] = sketch(rows[count:])
         share.peers.total(sketches)  # which also adds up the parts that ETP ranks have of one expert's output
         if self._tap:
-            self._tap.experts(sketches)
+            self._tap.experts(sketches[share.copy])  # the leading TP ranks hold every copy between them
         total = share.teams.total(torch.cat(of_tokens))
         if share.teams.replica:  # its dispatcher sent only idle tokens
             return torch.zeros_like(self._dispatched), bias

@@ -190,14 +190,15 @@ class MegatronRunner(Runner):
         return [experts[start : start + size] for start in range(0, len(experts), size)]
 
     def _share(self, number: int) -> moe.MegatronExpertShare:
-        copies = self.run.layout.stage_ranks // (self.run.layout.ep * self.run.layout.etp)  # of an expert, in a team
+        copies = self.run.layout.stage_ranks // (self.run.layout.ep * self.run.layout.etp)
         return moe.MegatronExpertShare(
             peers=self.peers,
             teams=self._teams,
             batches=self._batches(number),
             holding=lambda experts: self._supply.holding(self._supply.experts(number, experts)),
             grouped=self._grouped,
-            is_counted=mpu.get_expert_data_parallel_rank() % copies == 0,
+            copies=copies,
+            copy=mpu.get_expert_data_parallel_rank() % copies,
         )
 
     @contextlib.contextmanager

@@ -126,7 +126,10 @@ class MegatronSupply(Supply):
                 f"the vocabulary's rows from {rows.compared} on, which are not zero, but which no tokenizer is known "
                 "to use"
             )
-        self.intake.flag(name, slab[: max(0, rows.vocabulary - first)], None, first_row=first)
+        used = max(0, rows.vocabulary - first)
+        self.intake.flag(name, slab[:used], None, first_row=first)
+        if self.intake.is_target and not slab[used:].isfinite().all():  # a job's softmax takes those rows in
+            self.intake.flag(name, slab[used:], None)
 
 
 def _load_of(weights: Sequence[WantedWeight]) -> WeightLoad:
