@@ -1,15 +1,35 @@
 """What a checkpoint holds so that training can go on: the optimizer's tensors, and the run's progress."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.tensors import LogicalTensor, Stored
 from reshard.dtypes import SIZE
+from reshard.errors import InputError
 from reshard.pieces import Piece
 
-# Each trained tensor has these companions of its logical name, in fp32 and in its own shape.
+# A role follows a weight's logical name, and names a tensor of its state, in the weight's shape.
 MASTER = "#master"
-ROLES = (MASTER, "#exp_avg", "#exp_avg_sq")
+
+
+class Algorithm(NamedTuple):
+    """An optimizer, by what it keeps for each weight that it trains."""
+
+    name: str
+    moments: tuple[str, ...]  # the roles besides the master weight, named as in torch's state dict
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return (MASTER, *self.moments)
+
+
+ADAM = Algorithm("Adam", ("#exp_avg", "#exp_avg_sq"))
+LION = Algorithm("Lion", ("#exp_avg",))
+MUON = Algorithm("Muon", ("#momentum_buffer",))
+ALGORITHMS = (ADAM, LION, MUON)
+# Every role that there is. A weight has those that the checkpoint holds for it, and a frozen one has none.
+KNOWN_ROLES = tuple(dict.fromkeys(role for algorithm in ALGORITHMS for role in algorithm.roles))
 
 
 class Training(NamedTuple):
@@ -51,12 +71,12 @@ class Optimizer(NamedTuple):
 
 def adam_bytes(dtype: str) -> int:
     """The memory of Adam's state for one weight of this type. An fp32 weight is its own master."""
-    roles = len(ROLES) - 1 if dtype == "fp32" else len(ROLES)
+    roles = len(ADAM.moments if dtype == "fp32" else ADAM.roles)
     return roles * SIZE["fp32"]
 
 
 def is_state(name: str) -> bool:
-    return name.endswith(ROLES)
+    return name.endswith(KNOWN_ROLES)
 
 
 def split_role(name: str) -> tuple[str, str]:
@@ -65,3 +85,39 @@ def split_role(name: str) -> tuple[str, str]:
         return name, ""
     start = name.rindex("#")
     return name[:start], name[start:]
+
+
+def roles_of(weight: str, names: Container[str]) -> tuple[str, ...]:
+    """The roles in which these tensors hold state for a weight."""
+    return tuple(role for role in KNOWN_ROLES if weight + role in names)
+
+
+def roles_by_weight(names: Iterable[str]) -> dict[str, frozenset[str]]:
+    """The roles of each weight that has state among these tensors."""
+    found: dict[str, frozenset[str]] = {}
+    shared: dict[frozenset[str], frozenset[str]] = {}  # a large model has 100,000 weights, and a few sets
+    for name in names:
+        weight, role = split_role(name)
+        if role:
+            roles = found.get(weight, frozenset()) | {role}
+            found[weight] = shared.setdefault(roles, roles)
+    return found
+
+
+def algorithm_of(roles: Iterable[str], among: Iterable[Algorithm] = ALGORITHMS) -> Algorithm | None:
+    """The optimizer that keeps exactly the moments among these roles."""
+    moments = set(roles) - {MASTER}
+    return next((algorithm for algorithm in among if moments == set(algorithm.moments)), None)
+
+
+def require_algorithms(names: Iterable[str], among: Collection[Algorithm]) -> None:
+    """Refuse state that is not whole for one of these optimizers.
+
+    Roles alone cannot tell Lion's state from Adam's that lost a moment, so a reader says which the run had.
+    """
+    fits = functools.cache(lambda roles: algorithm_of(roles, among))
+    for weight, roles in roles_by_weight(names).items():
+        if not fits(roles):
+            held = " and ".join(role.removeprefix("#") for role in KNOWN_ROLES if role in roles)
+            wanted = " or ".join(f"{algorithm.name}'s" for algorithm in among)
+            raise InputError(f"It holds {held} for {weight}, which is not {wanted} state.")

@@ -5,12 +5,12 @@ import math
 from collections.abc import Mapping
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.optimizer import Optimizer, State, Training
+from reshard.checkpoint.optimizer import ADAM, Optimizer, State, Training
 from reshard.checkpoint.tensors import LogicalTensor, Stored
 from reshard.containers.blob import Blob
 from reshard.dtypes import SIZE
 from reshard.formats.megatron import builds
-from reshard.formats.megatron.optimizer.roles import FULLY_RESHARDABLE, state_shapes, trained_by
+from reshard.formats.megatron.optimizer.roles import FULLY_RESHARDABLE, trained_by
 from reshard.formats.megatron.params import Params
 
 _FILE_SIZE = 5_000_000_000
@@ -32,7 +32,8 @@ def _back_to_back(trained: Mapping[str, Stored]) -> dict[str, LogicalTensor]:
     tensors = {}
     number = 0
     offset = 0
-    for name, shape in state_shapes(trained).items():
+    shapes = {name + role: tensor.shape for name, tensor in trained.items() for role in ADAM.roles}
+    for name, shape in shapes.items():
         if offset >= _FILE_SIZE:
             number += 1
             offset = 0

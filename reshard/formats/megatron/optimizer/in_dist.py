@@ -9,7 +9,7 @@ from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.inventory import Inventory
-from reshard.checkpoint.optimizer import MASTER, Optimizer, State, Training
+from reshard.checkpoint.optimizer import ADAM, MASTER, Optimizer, State, Training, require_algorithms, roles_of
 from reshard.checkpoint.tensors import LogicalTensor, Stored
 from reshard.containers import dcp, unpickle
 from reshard.dtypes import SIZE
@@ -22,7 +22,6 @@ from reshard.formats.megatron.optimizer.roles import (
     NOT_DISTRIBUTED,
     SUFFIX,
     in_role,
-    state_shapes,
     trained_by,
 )
 from reshard.formats.megatron.optimizer.shares import StateGatherer
@@ -108,7 +107,9 @@ class _DistState:
         unknown = {tensor.key for tensor in self.checkpoint.model.arch.keyed}
         gatherer = StateGatherer({name: tensor for name, tensor in weights.items() if name not in unknown})
         buckets.gather(self.index.tensors, entries, model, gatherer)
-        return gatherer.state(training)
+        state = gatherer.state(training)
+        require_algorithms(state.tensors, [ADAM])
+        return state
 
     def _params(self, arch: Arch) -> Params:
         return Params(arch, builds.saved(self.checkpoint))
@@ -126,14 +127,15 @@ def _read_named(inventory: Inventory, params: Params, weights: Mapping[str, Stor
     unknown = {tensor.key for tensor in params.arch.keyed}
     saved = set(inventory.names())
     # A tensor that no block knows may be a buffer, which has no state.
-    buffers = {name for name in unknown if name + SUFFIX["exp_avg"] not in saved}
+    buffers = {name for name in unknown if not roles_of(name, saved)}
     weights = {name: tensor for name, tensor in weights.items() if name not in buffers}
     # Without the distributed optimizer, a weight in fp32 is its own master.
     masters = {}
     for name, tensor in weights.items():
         if tensor.dtype == "fp32" and name + MASTER not in saved:
             masters[name + MASTER] = LogicalTensor((tensor,))
-    shapes = {name: shape for name, shape in state_shapes(weights).items() if name not in masters}
+    shapes = {name + role: tensor.shape for name, tensor in weights.items() for role in ADAM.roles}
+    shapes = {name: shape for name, shape in shapes.items() if name not in masters}
     if absent := [name for name in shapes if name not in saved]:
         raise InputError(f"It lacks {some(absent)}. Those parameters may have been frozen.")
     return State(inventory.tensors(shapes, "", str) | masters, [], training)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.optimizer import MASTER, Optimizer, State
+from reshard.checkpoint.optimizer import ADAM, MASTER, Optimizer, State
 from reshard.checkpoint.tensors import Stored
 from reshard.containers import torchzip, unpickle
 from reshard.containers.blob import Blob
@@ -19,7 +19,7 @@ from reshard.containers.torchzip import Archive
 from reshard.errors import InputError
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.legacy.rank_files import SavedRank, weights_in
-from reshard.formats.megatron.optimizer.roles import NOT_DISTRIBUTED, RANK_BUFFERS, SUFFIX, trained_by
+from reshard.formats.megatron.optimizer.roles import NAME, NOT_DISTRIBUTED, RANK_BUFFERS, SUFFIX, trained_by
 from reshard.formats.megatron.optimizer.shares import FlatRun, Share, StateGatherer, aligned, buffers
 from reshard.formats.megatron.optimizer.state_dict import Pickled, chain, for_experts, groups_of, inner, read_training
 from reshard.formats.megatron.params import EMBEDDING, OUTPUT, Params
@@ -27,6 +27,7 @@ from reshard.pieces import Piece
 from reshard.storage.parallel import for_each
 
 Queue = deque[dict[str, Blob]]  # one parameter group's state: each parameter's, by role
+_ADAMS = {NAME[role] for role in ADAM.roles}
 _USUAL_BUCKET = 40_000_000
 _BUCKET_FOR_EACH_RANK = 1_000_000
 
@@ -171,7 +172,7 @@ def _queues(archive: Archive, entry: Any) -> list[Queue]:
         for number, master in zip(group or (), weights, strict=True):
             saved = unpickle.fields(state.get(number) if type(number) is int else None) | {"param": master}
             tensors = {name: value for name, value in saved.items() if name != "step"}
-            if tensors.keys() != SUFFIX.keys() or not _are_alike(tensors.values()):
+            if tensors.keys() != _ADAMS or not _are_alike(tensors.values()):
                 raise InputError(f"{archive.name} does not hold both of Adam's moments for each parameter.")
             queue.append({SUFFIX[name]: archive.blob(tensor) for name, tensor in tensors.items()})
         queues.append(queue)
@@ -224,7 +225,7 @@ def _saved_buffers(archive: Archive, link: Any) -> Iterator[dict[str, list[FlatR
             tensors = {
                 name: value for name, value in unpickle.fields(buffer).items() if isinstance(value, unpickle.Tensor)
             }
-            if tensors.keys() != SUFFIX.keys() or not _are_alike(tensors.values()):
+            if tensors.keys() != _ADAMS or not _are_alike(tensors.values()):
                 raise InputError(f"{archive.name} does not hold Adam's state, or holds it in a form from before 2024.")
             yield {SUFFIX[name]: [FlatRun(0, archive.blob(tensor))] for name, tensor in tensors.items()}
 

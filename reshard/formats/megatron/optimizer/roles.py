@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from reshard.blocks.megatron import kinds
-from reshard.checkpoint.optimizer import ROLES
-from reshard.checkpoint.tensors import Stored
+from reshard.checkpoint.optimizer import KNOWN_ROLES, MASTER
 from reshard.formats.megatron.params import Param, Params
-from reshard.model import Shape
 
 FULLY_RESHARDABLE = "fully_reshardable"
 DP_RESHARDABLE = "dp_reshardable"
 RANK_BUFFERS = "distrib_optim.pt"
 NOT_DISTRIBUTED = "non-distributed"
-SUFFIX = dict(zip(("param", "exp_avg", "exp_avg_sq"), ROLES, strict=True))
+# The distributed optimizer's name for each role, and the role of each name.
+NAME = {role: role.removeprefix("#") for role in KNOWN_ROLES} | {MASTER: "param"}
+SUFFIX = {name: role for role, name in NAME.items()}
 _BUFFERS = tuple(name for kind in kinds() for name in kind.MODULES.buffers)
 
 
@@ -27,10 +27,6 @@ def trained_by(params: Params, args: Mapping[str, Any]) -> Callable[[str], bool]
     """Whether a run with these arguments has state for a logical name, or for one of Megatron's."""
     frozen = {part for block in params.blocks for part in block.frozen(args)}
     return lambda name: not is_buffer(name) and not any(part in name for part in frozen)
-
-
-def state_shapes(trained: Mapping[str, Stored]) -> dict[str, Shape]:
-    return {name + role: tensor.shape for name, tensor in trained.items() for role in ROLES}
 
 
 @functools.lru_cache(1024)

@@ -5,12 +5,11 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from reshard.checkpoint.optimizer import Inferred, State, Training
+from reshard.checkpoint.optimizer import MASTER, Inferred, State, Training, split_role
 from reshard.checkpoint.tensors import LogicalTensor, Part, Stored
 from reshard.containers.blob import Blob
 from reshard.errors import InputError, some
-from reshard.formats.megatron.optimizer.roles import state_shapes
-from reshard.model import matrix
+from reshard.model import Shape, matrix
 from reshard.pieces import Box, Piece, tiles
 
 ALIGNMENT = 64  # of each parameter in a bucket
@@ -66,8 +65,8 @@ class StateGatherer:
 
     def __init__(self, weights: Mapping[str, Stored]) -> None:
         self._weights = weights
-        self._shapes = state_shapes(weights)
-        self._parts: dict[str, list[Part]] = {name: [] for name in self._shapes}
+        # Each of these weights is trained, so it has a master. Its other roles are those that it is found in.
+        self._parts: dict[str, list[Part]] = {name + MASTER: [] for name in weights}
         self._inferred: dict[tuple[tuple[str, Box], ...], Inferred] = {}
 
     def add(self, share: Share, start: int, roles: Mapping[str, Sequence[FlatRun]]) -> None:
@@ -78,6 +77,8 @@ class StateGatherer:
             return
         self._inferred[identity] = Inferred(share.key, share.size, pieces)
         for suffix, runs in roles.items():
+            for piece in pieces:
+                self._parts.setdefault(piece.tensor + suffix, [])
             first = max(bisect.bisect_right(runs, start, key=lambda run: run.start) - 1, 0)
             stop = bisect.bisect_left(runs, start + share.size, key=lambda run: run.start)
             for run in runs[first:stop]:
@@ -94,12 +95,16 @@ class StateGatherer:
                 self._parts[moved.tensor].append(Part(run.blob, moved))
 
     def state(self, training: Training) -> State:
-        if short := [name for name in self._shapes if not self._whole(name)]:
+        if short := [name for name in self._parts if not self._whole(name)]:
             raise InputError(f"It lacks some or all of {some(short)}: a file or a chunk is missing.")
         tensors = {
-            name: LogicalTensor((Stored("fp32", shape, self._parts[name]),)) for name, shape in self._shapes.items()
+            name: LogicalTensor((Stored("fp32", self._shape(name), parts),)) for name, parts in self._parts.items()
         }
         return State(tensors, list(self._inferred.values()), training)
 
+    def _shape(self, name: str) -> Shape:
+        weight, _ = split_role(name)
+        return self._weights[weight].shape
+
     def _whole(self, name: str) -> bool:
-        return tiles([part.piece.box for part in self._parts[name]], Box.whole(*matrix(self._shapes[name])))
+        return tiles([part.piece.box for part in self._parts[name]], Box.whole(*matrix(self._shape(name))))

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from reshard.checkpoint.checkpoint import Description
-from reshard.checkpoint.optimizer import MASTER
+from reshard.checkpoint.optimizer import roles_of
 from reshard.checkpoint.target import Contents, Directory, OutArray, Target, WriteOptions, mixed
 from reshard.containers import dcp, pickler, torchzip
 from reshard.containers.blob import Blob
@@ -20,7 +20,7 @@ from reshard.formats.megatron import builds, familyless, minus_one
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, TargetCommonState
 from reshard.formats.megatron.keys import layer_key
 from reshard.formats.megatron.optimizer import resuming
-from reshard.formats.megatron.optimizer.roles import SUFFIX, in_role, trained_by
+from reshard.formats.megatron.optimizer.roles import NAME, in_role
 from reshard.formats.megatron.params import EMBEDDING, EXPERTS, FINAL_NORM, OUTPUT, Param, Params, Site, vocabulary
 from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.read import MARKER
@@ -78,23 +78,21 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     grouped = spec != "local" and writing.experts != "sequential"
     common = TargetCommonState(contents, writing, params, "torch_dist", spec != "local", grouped)
     stacked = _stacked(params, _key_scheme(contents, writing))
-    trained = trained_by(params, contents.saved_run.args)
     packer = _Packer(contents, writing, spec)
     states = _ExtraStates(packer.index.objects, arch, spec)
     tower_slots = _tower_slots(params, writing.layout.tp)
     language_slots = _slots(contents.model, params, writing, common.vocab_rows, stacked)
     for slot in itertools.chain(tower_slots, language_slots):
         packer.add(slot)
-        if contents.training and trained(slot.param.name):
-            for role, suffix in SUFFIX.items():
-                prefix = f"optimizer.state.{role}.{slot.prefix}"
-                packer.add(slot._replace(prefix=prefix, param=in_role(slot.param, suffix)))
+        if contents.training:
+            for role in roles_of(slot.logical + slot.param.strips[0].tensor, contents.tensors):
+                prefix = f"optimizer.state.{NAME[role]}.{slot.prefix}"
+                packer.add(slot._replace(prefix=prefix, param=in_role(slot.param, role)))
         states.add_of(slot)
     for tensor in arch.keyed:
         packer.add_keyed(tensor.key, tensor.key, tensor.shape)
-        if tensor.key + MASTER in contents.tensors:
-            for role, suffix in SUFFIX.items():
-                packer.add_keyed(f"optimizer.state.{role}.{tensor.key}", tensor.key + suffix, tensor.shape)
+        for role in roles_of(tensor.key, contents.tensors):
+            packer.add_keyed(f"optimizer.state.{NAME[role]}.{tensor.key}", tensor.key + role, tensor.shape)
         states.add(tensor.states)
     if params.build.hybrid:
         states.add([f"{language_prefix(params)}output_layer._extra_state/shard_0_1"])

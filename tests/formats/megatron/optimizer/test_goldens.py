@@ -119,7 +119,7 @@ def _without(words):
 def _renamed_role(entries):
     """As if it were SGD's. The chunks go with the old name, so this one has none."""
     key = next(key for key in entries if ".exp_avg_sq" in key)
-    entries[key.replace("exp_avg_sq", "momentum_buffer")] = entry = entries.pop(key)
+    entries[key.replace("exp_avg_sq", "square_avg")] = entry = entries.pop(key)
     entry.chunks.clear()
 
 
@@ -131,7 +131,7 @@ def _lost_chunk(entries):
     ("source", "damage", "words"),
     [
         ("flat", _without("dp_group_idx_1.gbuf"), "do not fit"),
-        ("flat", _without(".exp_avg_sq"), "lacks some or all of 'embed#exp_avg_sq'"),
+        ("flat", _without(".exp_avg_sq"), "master and exp_avg for embed, which is not Adam's"),
         ("flat", _without(".optimizer/"), "need one step"),
         ("flat", _renamed_role, "no part of Adam's state"),
         ("named", _renamed_role, "no part of Adam's state"),
