@@ -26,10 +26,13 @@ from reshard.sources.locations import Location
 
 
 def args(ckpt: Location, **options: Unpack[ArgsKeywords]) -> Flags:
-    """The Megatron-LM flags that load a checkpoint, at the layout given or else the one that it was saved at."""
+    """The Megatron-LM flags that load a checkpoint, at the layout given or else the one that it was saved at.
+
+    `ckpt` may be a config.json alone.
+    """
     asked = parse("args", ckpt, options)
     asked.require_loader_of(TORCH_DIST)
-    checkpoint = asked.source.open()
+    checkpoint = asked.source.open_for_plan()
     asked.require_rope_order_applies(checkpoint.format)
     if not checkpoint.model.arch.layers:
         checkpoint.model.require("megatron")

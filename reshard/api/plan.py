@@ -73,7 +73,7 @@ def _plan(asked: Options) -> Estimate:
     page = Report.at(report, asked.source, target=(None, asked.dst_options))
     format = asked.target_format()
     with gc_paused():
-        source = asked.source.open_for_plan()
+        source = asked.source.open_for_plan(with_state=asked.optimizer == "keep" or asked.from_master)
         made = planned(source, format, asked, asked.budget)
         costs = made.costs(thorough=asked.verify != "none")
     require_applicable(asked, made)

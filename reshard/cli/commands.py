@@ -102,6 +102,8 @@ def evaluate(ckpt: str, json: bool, **options: Any) -> None:
 def args(ckpt: str, json: bool, **options: Any) -> None:
     """Print the Megatron-LM flags that load a checkpoint.
 
+    CKPT may be a config.json alone.
+
     \b
     Example:
       reshard args qwen3-megatron --tp 4 --ep 8

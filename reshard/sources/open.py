@@ -14,20 +14,31 @@ from reshard.edits.edits import WEIGHTS, Edit, applied
 from reshard.edits.fill import filled, require_filled
 from reshard.errors import InputError, memory_explained
 from reshard.formats.hf.files import TWO_SAVES
-from reshard.formats.hf.from_config import from_config
-from reshard.formats.hf.read import described
 from reshard.formats.registry import formats_of
 from reshard.gaps import Gap
 from reshard.gc import gc_paused
 from reshard.sources import left_behind
 from reshard.sources.adapter import with_adapter_in
+from reshard.sources.configured import as_configured
 from reshard.sources.detect import ConfigOnlyError, open_checkpoint
 from reshard.sources.like import Release
 from reshard.sources.locations import Location, StoreOptions, names_a_config, protocol, side_files_at, store_at
 from reshard.sources.unmerged import unmerged
 from reshard.storage import Reader
 
-Opener = Callable[[Reader, ReadOptions], Checkpoint]
+Opener = Callable[["SourceSpec", ReadOptions], Checkpoint]
+
+
+def _as_saved(source: "SourceSpec", reading: ReadOptions) -> Checkpoint:
+    return open_checkpoint(source.store, reading)
+
+
+def _as_saved_or_configured(source: "SourceSpec", reading: ReadOptions, with_state: bool) -> Checkpoint:
+    if not names_a_config(source.location):
+        with contextlib.suppress(ConfigOnlyError):
+            return open_checkpoint(source.store, reading)
+    side_files = side_files_at(source.location, source.store_options)
+    return as_configured(source.store, side_files, reading, with_state, to_fill=source.fill_from is not None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,33 +66,24 @@ class SourceSpec:
             return None
         return Release(self.like, self.options_for(self.like))
 
-    def open(self) -> Checkpoint:
-        checkpoint = self.edited()
+    def open(self, opener: Opener = _as_saved) -> Checkpoint:
+        checkpoint = self.edited(opener=opener)
         require_applicable(self.reading, [checkpoint])
         return checkpoint
 
-    def open_for_plan(self) -> Checkpoint:
-        """Open it, or else the checkpoint that its config alone describes."""
-        if not names_a_config(self.location):
-            with contextlib.suppress(ConfigOnlyError):
-                return self.open()
-        side_files = side_files_at(self.location, self.store_options)
-        if self.others or self.fill_from is not None:
-            raise InputError(
-                f"{self.store.url} has no weights, and a plan of an average or of --fill-from needs their headers."
-            )
-        if self.reading.iteration is not None:
-            raise InputError(f"--iteration chooses a step of a run, and {self.store.url} is a config. Leave it out.")
-        checkpoint = self.edited(opener=functools.partial(_as_configured, side_files))
-        require_applicable(self.reading, [checkpoint])
-        return checkpoint
+    def open_for_plan(self, with_state: bool = False) -> Checkpoint:
+        """Open it for a command that reads no weight, where a config can stand for any of the job's models.
 
-    def edited(self, like: SideFiles | None = None, opener: Opener = open_checkpoint) -> Checkpoint:
+        `with_state` takes such a source to hold Adam's state.
+        """
+        return self.open(functools.partial(_as_saved_or_configured, with_state=with_state))
+
+    def edited(self, like: SideFiles | None = None, opener: Opener = _as_saved) -> Checkpoint:
         """The checkpoint after all of the job's edits. `like` stands in for --like, where that is not given."""
         with gc_paused(), memory_explained(f"reading the headers of {self.store.url}"):
             checkpoint, edits = self._read(opener, like)
             if self.others:
-                edits.append(functools.partial(self._averaged, like=like))
+                edits.append(functools.partial(self._averaged, opener=opener, like=like))
             edits += self.edits
             edits.append(require_filled)
             return applied(checkpoint, edits)
@@ -104,16 +106,16 @@ class SourceSpec:
             lent = self.release.side_files
             like = lent.without_unsorted(lent.unsorted)  # they are sorted apart from the source's own
         reading = dataclasses.replace(self.reading, like=like)
-        base = self._open_fill_base()
+        base = self._open_fill_base(opener)
         if base:
             reading = dataclasses.replace(reading, refresh_mtp=True, tower=False)
             fallback = base.model.side_files
         try:
-            checkpoint = opener(self.store, reading)
+            checkpoint = opener(self, reading)
         except NoArchitectureError:
             if like or not fallback:
                 raise
-            checkpoint = opener(self.store, dataclasses.replace(reading, like=fallback))
+            checkpoint = opener(self, dataclasses.replace(reading, like=fallback))
         return checkpoint, self._edits_of_each_source(base)
 
     def _edits_of_each_source(self, base: Checkpoint | None) -> list[Edit]:
@@ -131,11 +133,11 @@ class SourceSpec:
                 edits.append(self.release.warn_of_mtp_layers)
         return edits
 
-    def _open_fill_base(self) -> Checkpoint | None:
+    def _open_fill_base(self, opener: Opener) -> Checkpoint | None:
         if self.fill_from is None:
             return None
         reading = ReadOptions(keep_mtp=self.reading.keep_mtp, refresh_mtp=True)
-        return SourceSpec(self.fill_from, self.options_for(self.fill_from), reading=reading).open()
+        return SourceSpec(self.fill_from, self.options_for(self.fill_from), reading=reading).open(opener)
 
     def _naming_what_stays(self, checkpoint: Checkpoint) -> Checkpoint:
         """List the files that are not carried under their rules, and add a gap for each that may be the one meant."""
@@ -157,14 +159,14 @@ class SourceSpec:
         spec = SourceSpec(release.location, release.store_options, reading=ReadOptions(keep_mtp=self.reading.keep_mtp))
         return dataclasses.replace(checkpoint, like=functools.partial(_open_if_it_has_weights, spec))
 
-    def _averaged(self, first: Checkpoint, like: SideFiles | None) -> Checkpoint:
+    def _averaged(self, first: Checkpoint, opener: Opener, like: SideFiles | None) -> Checkpoint:
         sources = [first]
         for location, step in zip(self.others, self.other_steps, strict=True):
             options = self.options_for(location)
             reading = dataclasses.replace(self.reading, iteration=step)
             spec = dataclasses.replace(self, location=location, store_options=options, reading=reading)
             with memory_explained(f"reading the headers of {spec.store.url}"):
-                sources.append(applied(*spec._read(open_checkpoint, like, first.model.side_files)))
+                sources.append(applied(*spec._read(opener, like, first.model.side_files)))
         mean = averaged(sources, self.weights)
         gaps = [*mean.gaps, *left_behind.unaveraged(sources)]
         return dataclasses.replace(mean, edits={WEIGHTS: self.weights}, gaps=gaps)
@@ -172,7 +174,7 @@ class SourceSpec:
 
 def require_applicable(reading: ReadOptions, checkpoints: Sequence[Checkpoint]) -> None:
     """Refuse an option that none of the checkpoints that were read with it has a use for."""
-    if reading.drop_dummy_heads and not any(DUMMY_HEADS_DROPPED in one.dropped for one in checkpoints):
+    if reading.drop_dummy_heads and not any(map(_may_have_dummy_heads, checkpoints)):
         where = " or ".join(one.store.url for one in checkpoints)
         raise InputError(
             f"--drop-dummy-heads is for a vision tower that Megatron has padded with heads, and there is none in "
@@ -180,9 +182,10 @@ def require_applicable(reading: ReadOptions, checkpoints: Sequence[Checkpoint]) 
         )
 
 
-def _as_configured(side_files: SideFiles, store: Reader, reading: ReadOptions) -> Checkpoint:
-    model = described(store, side_files.without_unsorted(side_files.unsorted), dict, reading)
-    return from_config(model, reading, store)
+def _may_have_dummy_heads(checkpoint: Checkpoint) -> bool:
+    if not checkpoint.files:  # a config does not say how its tower will be saved
+        return bool(checkpoint.model.arch.vision)
+    return DUMMY_HEADS_DROPPED in checkpoint.dropped
 
 
 def _filled(source: Checkpoint, base: Checkpoint) -> Checkpoint:

@@ -7,12 +7,15 @@ from reshard.errors import InputError, UnfinishedError, some
 from reshard.formats.megatron.trackers import non_persistent_save
 from reshard.options.steps import LastSteps, StepRange
 from reshard.sources.detect import open_checkpoint
+from reshard.sources.locations import names_a_config
 from reshard.sources.open import SourceSpec
 from reshard.sources.runs import TrainingRun
 
 
 def latest_step(source: SourceSpec) -> int | None:
     """The run's newest finished step. None leaves the choice to the folder, as when it is a single save."""
+    if names_a_config(source.location):
+        return None
     run = TrainingRun(source.store)
     steps = _finished_steps(source, run)
     if not steps or non_persistent_save(run.store, steps[-1]):

@@ -34,8 +34,10 @@ def test_a_plan_from_a_config_counts_the_adapter(tmp_path, to):
     assert plans[0].source_bytes == plans[1].source_bytes != reshard.plan(folder / "hf", "hf").source_bytes
 
 
-@pytest.mark.parametrize("source", ["", "config.json"])
-@pytest.mark.parametrize(("option", "value"), [("iteration", 3), ("drop_dummy_heads", True)])
+@pytest.mark.parametrize(
+    ("source", "option", "value"),
+    [("", "iteration", 3), ("", "drop_dummy_heads", True), ("config.json", "drop_dummy_heads", True)],
+)
 def test_one_that_does_not_apply_is_refused(llama, source, option, value):
     with pytest.raises(reshard.InputError, match=f"--{option.replace('_', '-')}"):
         reshard.plan(llama / source, "hf", **{option: value})
