@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, ReadOptions
+from reshard.checkpoint.run_files import RestOfRun
 from reshard.checkpoint.target import Contents, Target, WriteOptions
 from reshard.encodings.base import Encoding
 from reshard.engines import Misload
@@ -61,6 +62,7 @@ class Format:
     aliases: tuple[str, ...] = ()
     parallel: bool = True  # whether a checkpoint has a parallel layout
     ranks: RankLoading | None = None
+    rest: RestOfRun = field(default_factory=RestOfRun)  # the other files of a step, for a job that keeps its state
 
     # The rest are for a format that is written.
     write: Callable[[Contents, WriteOptions], Target] | None = None

@@ -28,6 +28,7 @@ from reshard.planner.budget import LANES, MIB, MOST_WRITERS, Budget, Lanes
 from reshard.planner.choice import Choice, choose, noted
 from reshard.planner.recipes import Recipes, SharedRecipes
 from reshard.planner.request import Request, with_optimizer
+from reshard.planner.rest_of_run import with_rest_of_run
 from reshard.planner.units import OUR_FAULT, Units
 from reshard.text import count_text
 
@@ -177,6 +178,7 @@ def make_plan(source: Checkpoint, to: Format, request: Request, budget: Budget) 
         tensors = _tensor_types(choice.recipes)
         writing = dataclasses.replace(request.writing, parts=budget.part_limits)
         target = _laid_out(source, choice, tensors, to, writing)
+        source, target = with_rest_of_run(source, target, to, writing)
         units = Units(target.files, choice.recipes, source.sources(), budget)
         if units.cramped and units.cramped > CRAMPED_SHARE * sum(map(len, units.counted)):
             budget = dataclasses.replace(budget, lanes=1)

@@ -19,7 +19,7 @@ from reshard.formats.megatron.args.origin import trained_mark
 from reshard.formats.megatron.args.run_config import carried_run_config, run_config_file
 from reshard.formats.megatron.args.table import kept_arguments
 from reshard.formats.megatron.args.write import megatron_args
-from reshard.formats.megatron.folder import SIDE_FILES
+from reshard.formats.megatron.folder import SIDE_FILES, written_iteration
 from reshard.formats.megatron.optimizer.resuming import resumed_args
 from reshard.formats.megatron.parallel import checked_stages
 from reshard.formats.megatron.params import Params
@@ -53,7 +53,7 @@ class TargetCommonState:
             self._details = self._details._replace(loader=writing.loader)
         multiple = writing.vocab_multiple or vocab_multiple(contents.saved_run.args)
         self.vocab_rows = vocab_rows(params.arch.vocab, multiple, writing.layout.tp)
-        self.iteration = contents.iteration or 1  # older loaders refuse 0, and ms-swift refuses "release"
+        self.iteration = written_iteration(contents.iteration)
         self.folder = iteration_folder(self.iteration)
         self.dtype = contents.main_dtype
         storage = storage_args(self.dtype, ckpt_format, te, grouped and bool(params.arch.moe_layers))

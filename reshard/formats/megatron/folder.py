@@ -8,6 +8,11 @@ TOKENIZER_FILES = "tokenizer/"
 RANK_FILE = re.compile(r"mp_rank_(\d{2,})(?:_(\d{3,}))?(?:_(\d{3,}))?/model_(?:optim_)?rng\.pt")
 
 
+def written_iteration(iteration: int) -> int:
+    """The one that a target gets. Older loaders refuse 0, and ms-swift refuses "release"."""
+    return iteration or 1
+
+
 def rank_file(tp: int, pp: int | None, ep: int | None) -> str:
     """The path of one rank's file. Give None for a part that the layout does not have."""
     folder = f"mp_rank_{tp:02d}"

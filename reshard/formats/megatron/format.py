@@ -23,6 +23,7 @@ from reshard.formats.megatron.legacy import write as legacy_write
 from reshard.formats.megatron.parallel import checked_stages
 from reshard.formats.megatron.params import Params
 from reshard.formats.megatron.rank_table import rank_table
+from reshard.formats.megatron.rest_of_run import REST, loader_elsewhere
 from reshard.formats.megatron.torch_dist import read as dist_read
 from reshard.formats.megatron.torch_dist import write as dist_write
 from reshard.formats.megatron.torch_dist.integrity import INTEGRITY, check_integrity
@@ -93,7 +94,7 @@ def _keep_optimizer(source: Checkpoint, writing: WriteOptions) -> list[str]:
         )
     if arch.moe_layers and layout.ep == 1 and layout.etp != layout.tp:
         notes.append("With EP 1 and ETP unlike TP the state suits megatron-core 0.21, and 0.16 does not load it.")
-    return notes
+    return notes + loader_elsewhere(source, layout)
 
 
 def _refuse_optimizer(source: Checkpoint, writing: WriteOptions) -> list[str]:
@@ -111,6 +112,7 @@ TORCH_DIST = Format(
     read=_read,
     aliases=("torch-dist", "mcore"),
     ranks=RankLoading(_rank_table, locating_args),
+    rest=REST,
     write=dist_write.write,
     signs=TargetSigns(_is_entry_file, _trained, is_tracker=lambda path: path == TRACKER),
     loaders=tuple(LOADERS),

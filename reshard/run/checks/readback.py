@@ -12,6 +12,7 @@ from reshard.edits import optimizer
 from reshard.errors import InputError, MismatchError
 from reshard.gc import gc_paused
 from reshard.planner.plan import Plan
+from reshard.run import small_files
 from reshard.run.checks.by_file import WRITTEN, Scans
 from reshard.run.checks.following import Follower
 from reshard.run.checks.inputs import damage_gaps
@@ -69,6 +70,18 @@ def _open(plan: Plan, target: Reader) -> Checkpoint:
     with gc_paused():
         written = dataclasses.replace(open_written(plan, target), name=WRITTEN)
         return optimizer.keep(written, optimizer.read_state(written)) if plan.source.training else written
+
+
+def check_run_files(plan: Plan, target: Reader, hashes: Mapping[str, str]) -> None:
+    """Read back the files beside the weights of a run that is to resume. They hold state that no tensor does."""
+    if not plan.source.training:
+        return
+    found = small_files.stored_hashes(target, target.files(), plan.target.small_files)
+    for path in plan.target.small_files:
+        if found.get(path) != hashes[path]:
+            raise MismatchError(
+                f"Read back from {target.url}, {path} differs from the source. Run it again, with --overwrite."
+            )
 
 
 def read_back(

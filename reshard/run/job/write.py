@@ -174,6 +174,7 @@ def _read_back(
     digests = total_digests(ledger.digests)
     record = manifest.build(run.plan, run.identity, digests.written, digests.stored, {})
     try:
+        readback.check_run_files(run.plan, preview, record["small_files"])
         run.outcome.checks["bytes"] = readback.read_back(run.plan, preview, record["tensors"], scanner, follower)
     except MismatchError:
         # The receipts vouch for wrong bytes, so the next run has none.
