@@ -171,6 +171,7 @@ def _result(asked: Options, source: Checkpoint, job: Context, seconds: float) ->
         kernels=_kernels(outcome),
         filled=source.filled,
         folded=plan.source.folded,
+        not_crossed=plan.source.not_crossed,
         ranks=plan.target.ranks,
         dropped=plan.source.dropped_counts,
         warnings=plan.warnings + outcome.warnings,

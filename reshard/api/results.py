@@ -63,6 +63,7 @@ class Estimate(Result):
     checks: dict[str, Any] = dataclasses.field(default_factory=dict)  # what "bytes" and "forward" will read and need
     filled: list[str] = dataclasses.field(default_factory=list)
     folded: list[str] = dataclasses.field(default_factory=list)
+    not_crossed: list[str] = dataclasses.field(default_factory=list)
     differences: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # "name", "message" and "accepted"
     accepted: list[str] = dataclasses.field(default_factory=list)
 
@@ -94,6 +95,7 @@ class Conversion(Result):
     kernels: str = "native"  # "numpy" if any mover lacked the C extension
     filled: list[str] = dataclasses.field(default_factory=list)  # the parts that came from --fill-from
     folded: list[str] = dataclasses.field(default_factory=list)  # the factors that were multiplied into the weights
+    not_crossed: list[str] = dataclasses.field(default_factory=list)  # the settings that stay with the source's trainer
     differences: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     accepted: list[str] = dataclasses.field(default_factory=list)  # the names of those
 

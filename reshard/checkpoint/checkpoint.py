@@ -160,6 +160,7 @@ class Checkpoint:
     training: Training | None = None
     inferred: list[Inferred] = field(default_factory=list)
     from_master: bool = False
+    not_crossed: list[str] = field(default_factory=list)  # its trainer's own settings, where the target is another's
     _view: StoredView | None = field(default=None, repr=False, compare=False)
 
     @property

@@ -11,6 +11,7 @@ from reshard.pieces import Piece
 
 # A role follows a weight's logical name, and names a tensor of its state, in the weight's shape.
 MASTER = "#master"
+MEGATRON = "Megatron"
 
 
 class Algorithm(NamedTuple):
@@ -33,13 +34,15 @@ KNOWN_ROLES = tuple(dict.fromkeys(role for algorithm in ALGORITHMS for role in a
 
 
 class Training(NamedTuple):
-    """The state that is not tensors. None of it depends on the layout."""
+    """The state that is not tensors, as one trainer holds it. None of it depends on the layout."""
 
     groups: list[dict[str, Any]]  # the parameter groups, each with the step
     scaler: dict[str, Any] | None
     scheduler: dict[str, Any] | None
     samples: dict[str, int]  # consumed and skipped, under the names of Megatron's args
     operations: float
+    trainer: str = MEGATRON  # the title of the format whose groups, scaler and scheduler these are
+    own: Any = None  # whatever else that trainer needs to resume
 
 
 class Inferred(NamedTuple):
@@ -54,6 +57,8 @@ class State(NamedTuple):
     tensors: dict[str, LogicalTensor]
     inferred: list[Inferred]  # to be proved before the tensors are trusted
     training: Training
+    own_settings: tuple[str, ...] = ()  # what else another trainer would not take over, for people
+    dtype: str | None = None  # in which the run computed, where its saved weights are the masters
 
 
 class Optimizer(NamedTuple):
@@ -64,6 +69,7 @@ class Optimizer(NamedTuple):
     experts_apart: bool  # whether the experts have an optimizer of their own
     read: Callable[[Mapping[str, Stored]], State]  # for these weights
     stale: str = ""  # why it no longer belongs to the weights, after an edit
+    trainer: str = MEGATRON
 
     def summary(self) -> dict[str, Any]:
         return {"kind": self.kind, "bytes": self.bytes}

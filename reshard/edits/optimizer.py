@@ -15,7 +15,7 @@ from reshard.gc import gc_paused
 def read_state(checkpoint: Checkpoint) -> State:
     """Read the saved state. An InputError gives the cause alone: the remedy depends on what was asked."""
     if checkpoint.optimizer is None:
-        raise InputError("It has none that Megatron saved.")
+        raise InputError("It has none that reshard reads.")
     if checkpoint.optimizer.stale:
         raise InputError(checkpoint.optimizer.stale)
     if checkpoint.overlays:

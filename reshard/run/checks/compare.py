@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.progress import shared_by_trainers
 from reshard.model import STORAGE_ONLY, Shape, weights
 from reshard.planner import recipes
 from reshard.run.checks.distance import Measures, distances, measured_together
@@ -215,10 +216,15 @@ def _unequal_replicas(checkpoint: Checkpoint, survey: Survey) -> list[Mismatch]:
 def _unequal_progress(a: Checkpoint, b: Checkpoint) -> list[Mismatch]:
     if not (a.training and b.training):
         return []
+    of_a = a.training._asdict()
+    of_b = b.training._asdict()
+    if a.training.trainer != b.training.trainer:
+        of_a = shared_by_trainers(a.training)
+        of_b = shared_by_trainers(b.training)
     mismatches = []
-    for field, in_a, in_b in zip(a.training._fields, a.training, b.training, strict=True):
-        if in_a != in_b:
-            message = f"The run's progress differs in its {field}: {in_a} in A, and {in_b} in B"
+    for field, in_a in of_a.items():
+        if in_a != of_b[field]:
+            message = f"The run's progress differs in its {field}: {in_a!s:.999} in A, and {of_b[field]!s:.999} in B"
             mismatches.append(_mismatch(field, "training", message))
     return mismatches
 
