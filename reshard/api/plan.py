@@ -110,6 +110,7 @@ def _estimate(asked: Options, source: Checkpoint, made: Plan, costs: Costs) -> E
         source_bytes=made.opened.nbytes,
         filled=source.filled,
         folded=made.source.folded,
+        not_crossed=made.source.not_crossed,
         read_bytes=costs.read_bytes,
         write_bytes=costs.write_bytes,
         files=costs.files,

@@ -18,7 +18,7 @@ def planned(source: Checkpoint, to: Format, asked: Options, budget: Budget) -> P
     request = asked.request
     asked.require_rope_order_applies(source.format, to.name)
     source.model.require(to.name, request.dtype)
-    with_masters = request.from_master or (source.optimizer and request.optimizer_for(to) == "keep")
+    with_masters = request.from_master or (source.optimizer and request.optimizer_for(source, to) == "keep")
     if source.files and not with_masters:
         # These few small tensors are all that a plan reads beyond headers: their values decide their type.
         shifts = precision.shifts(source, to.encodings(source.model, request.writing))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, ReadOptions
+from reshard.checkpoint.optimizer import State
 from reshard.checkpoint.run_files import RestOfRun
 from reshard.checkpoint.target import Contents, Target, WriteOptions
 from reshard.encodings.base import Encoding
@@ -73,8 +74,11 @@ class Format:
     # The tensors that it never stores plainly.
     encodings: Callable[[Description, WriteOptions], Mapping[str, str]] = lambda model, writing: {}
     quantiser: Quantiser | None = None
-    # If a source's optimizer state is kept unless dropped: the warnings that go with that, or a refusal.
+    # If it keeps optimizer state, as it then does with its own trainer's: the warnings that go with that, or a refusal.
     keep_optimizer: Callable[[Checkpoint, WriteOptions], list[str]] | None = None
+    # Another trainer's state as its own trainer holds it, or a refusal.
+    adopt: Callable[[Checkpoint, State, WriteOptions], State] | None = None
+    holds_masters: bool = True  # beside the weights. Otherwise its weights are the masters
     holds_adapter: bool = False  # whether it holds a source's adapter by itself, and no model
 
     @property

@@ -70,7 +70,7 @@ class ForPlanner:
         CHOICE,
         _CHECKING,
         Topic.TARGET,
-        "Optimizer state: kept between Megatron checkpoints, else dropped.",
+        "Optimizer state: kept for the trainer that saved it, else dropped.",
         choices=("keep", "drop"),
     )
     from_master: bool = row(

@@ -56,6 +56,8 @@ def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
             recipes.add(as_stored(source, name))
     recipes.add({name: Recipe(op, shape) for name, (op, shape) in quantisation.literals.items()})
     for name, shape in optimizer_state(source).items():  # never cast
+        if name.endswith(MASTER) and not to.holds_masters:
+            continue
         recipes.add(encoded(source, name, shape, chooser.encodings.get(name.removesuffix(MASTER)), None))
     retyped = bool(chooser.cast or source.from_master or quantisation.dtypes)
     if retyped or source.format != to.name or CONFIG not in model.side_files:

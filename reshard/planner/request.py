@@ -4,9 +4,9 @@ import dataclasses
 from dataclasses import dataclass
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.optimizer import State
+from reshard.checkpoint.optimizer import MASTER, State
 from reshard.checkpoint.target import WriteOptions
-from reshard.edits import optimizer
+from reshard.edits import crossing, optimizer
 from reshard.errors import InputError
 from reshard.formats.format import Format
 from reshard.formats.registry import formats_with
@@ -21,29 +21,48 @@ class Request(ForPlanner):
     writing: WriteOptions
     accept: tuple[str, ...] = ()  # the names of gaps. They decide whether the job runs, and no byte
 
-    def optimizer_for(self, to: Format) -> str:
-        """`keep` or `drop`, for a source that has state."""
+    def optimizer_for(self, source: Checkpoint, to: Format) -> str:
+        """`keep` or `drop`, if the source has state. It crosses to another trainer only when that is asked for."""
         if self.optimizer:
             return self.optimizer
+        if source.optimizer and source.optimizer.trainer != to.title:
+            return "drop"
         return "keep" if to.keep_optimizer and not self.from_master else "drop"
 
 
 def with_optimizer(source: Checkpoint, to: Format, request: Request) -> Checkpoint:
     """The source, with the state that this conversion needs among its tensors."""
     state = None
-    if request.optimizer_for(to) == "keep" and (request.optimizer or source.optimizer):
+    if request.optimizer_for(source, to) == "keep" and (request.optimizer or source.optimizer):
         try:
             warnings = source.warnings + _warnings_of_keeping(source, to, request)
-            state = optimizer.read_state(source)
+            source = dataclasses.replace(source, warnings=warnings)
+            source, state = _for_trainer(source, optimizer.read_state(source), to, request.writing)
         except InputError as error:
             raise InputError(
                 f"The optimizer state of {source.store.url} cannot be kept. {error} "
                 "To convert the weights alone, give --optimizer drop."
             ) from error
-        source = dataclasses.replace(source, warnings=warnings)
-    if request.from_master:
+    if request.from_master or (state and not to.holds_masters and _has_masters(state)):
         source = optimizer.use_masters(source, state or _masters(source))
     return optimizer.keep(source, state) if state else source
+
+
+def _for_trainer(source: Checkpoint, state: State, to: Format, writing: WriteOptions) -> tuple[Checkpoint, State]:
+    """The state as the target's trainer holds it."""
+    trainer = state.training.trainer
+    if trainer == to.title:
+        return source, state
+    if not to.adopt:
+        raise InputError(f"It is {trainer}'s, and --to {to.name} takes only {to.title}'s own.")
+    if to.holds_masters:
+        state = crossing.with_masters(source, state)
+        source = dataclasses.replace(source, dtype=state.dtype or source.dtype)
+    return crossing.crossed(source, state, to.adopt, writing)
+
+
+def _has_masters(state: State) -> bool:
+    return any(name.endswith(MASTER) for name in state.tensors)
 
 
 def _warnings_of_keeping(source: Checkpoint, to: Format, request: Request) -> list[str]:
@@ -72,6 +91,8 @@ def both_with_optimizer(a: Checkpoint, b: Checkpoint, request: Request) -> tuple
     if request.from_master:
         a = optimizer.use_masters(a, _masters(a))
     if len(states) == 2:
+        if _has_masters(states[0]) != _has_masters(states[1]):  # one's weights are its masters
+            states = [crossing.with_masters(a, states[0]), crossing.with_masters(b, states[1])]
         a = optimizer.keep(a, states[0])
         b = optimizer.keep(b, states[1])
     return a, b, warnings

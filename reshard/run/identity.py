@@ -59,7 +59,7 @@ def _options(plan: Plan) -> dict[str, Any]:
     options |= {name: getattr(request.writing, name) for name in rows(ForWriters)}
     options |= {name: getattr(request, name) for name in rows(ForPlanner)}
     options["rope_interleaved"] = request.writing.rope_interleaved
-    options["optimizer"] = request.optimizer_for(plan.format)
+    options["optimizer"] = request.optimizer_for(plan.opened, plan.format)
     options |= plan.target.choices
     options["memory_per_worker"] = plan.budget.memory
     options["equal_parts"] = plan.budget.equal_parts
