@@ -33,6 +33,7 @@ def save(folder: Path, config: dict[str, Any], sparse: bool, spread: float = 0) 
                 file.write(noise)
             file.truncate(end)
     weight_map = {key: blob.path for key, blob in arrays.items()}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    index = {"metadata": {}, "weight_map": weight_map}  # transformers needs both
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     (folder / "config.json").write_text(json.dumps(config))
     return folder
