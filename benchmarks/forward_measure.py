@@ -17,15 +17,16 @@ SAMPLE_SECONDS = 0.25
 def watched(command: Sequence[object], **environment: str) -> Run:
     """`wall`, `peak_mib` summed over all processes, and the JSON that the command `printed`, whatever its verdict."""
     peak = 0
-    with tempfile.TemporaryFile() as out:
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as log:
         started = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), stdout=out, env=os.environ | environment)
+        process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=log, env=os.environ | environment)
         while process.returncode is None:
             peak = max(peak, _tree_bytes(process.pid))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(SAMPLE_SECONDS)
         if process.returncode not in (0, 1):
-            raise subprocess.CalledProcessError(process.returncode, process.args)
+            log.seek(0)
+            raise RuntimeError(f"{command} failed:\n{log.read().decode()[-3000:]}")
         out.seek(0)
         return {"wall": time.perf_counter() - started, "peak_mib": peak >> 20, "printed": json.load(out)}
 

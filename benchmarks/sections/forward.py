@@ -53,9 +53,23 @@ def _run(bench: Bench) -> None:
         growth = bench.ratio(f"{deep} layers", f"{shallow} layers", "peak_mib")
         bench.figure(f"Peak memory of all processes, {deep} layers over {shallow}", growth, at_most=most)
 
-    whole = _converted(granite(), bench.scratch / "granite-megatron", *GRANITE_LAYOUT)
-    bench.time_commands({"Granite": forward_check(*whole)}, _timed)
+    _all_of_granite(bench)
+
+
+def _all_of_granite(bench: Bench) -> None:
+    """Each commit checks its own conversion, since an earlier one may not read ours."""
+    versions = {"Granite": list}
+    if bench.earlier:
+        versions[f"Granite, at {bench.earlier.commit}"] = bench.earlier.command
+    jobs = {}
+    for number, (name, as_run) in enumerate(versions.items()):
+        target = bench.scratch / f"granite-megatron-{number}"
+        timed(as_run(convert(granite(), target, "megatron", *GRANITE_LAYOUT)))
+        jobs[name] = functools.partial(_timed, as_run(forward_check(granite(), target)))
+    bench.interleave(jobs, alternate=True)
     bench.figure("All of Granite, seconds", bench.median("Granite"))
+    for earlier in list(jobs)[1:]:
+        bench.figure(f"{earlier}: times as fast", bench.ratio(earlier, "Granite"))
 
 
 def _granite(bench: Bench, layers: int) -> tuple[Path, Path]:
