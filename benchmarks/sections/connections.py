@@ -5,7 +5,7 @@ from benchmarks.harness import Bench, Run, convert, timed
 from tests.support.minio import s3_server
 from tests.support.presets import PRESETS
 from tests.support.proxy import FaultProxy
-from tests.support.slow_store import throttled
+from tests.support.slow_store import throttle
 
 RATE = 16e6  # bytes a second: low enough for two cores to carry the worker, the proxy and MinIO
 SIZES = {"hidden_size": 1024, "num_attention_heads": 8, "intermediate_size": 8192, "vocab_size": 128}
@@ -18,7 +18,7 @@ def run(bench: Bench) -> None:
     source = synthetic.save(bench.scratch / "source", config, sparse=False)
     with s3_server(bench.scratch / "minio") as server, FaultProxy(server) as proxy:
         bucket = server.new_bucket()
-        proxy.rule = throttled(RATE)
+        throttle(proxy, RATE)
         flags = ["--executor", "local", "--workers", 1, "--max-shard-size", "200MB"]
         command = convert(bucket.upload(source, "source"), f"{bucket.url}/out", "hf", *flags, verify="bytes")
 

@@ -20,7 +20,7 @@ from tests.support.minio import s3_server
 from tests.support.presets import PRESETS
 from tests.support.proxy import FaultProxy
 from tests.support.ray_cluster import GIB, grow, ray_cluster
-from tests.support.slow_store import LATENCY, throttled
+from tests.support.slow_store import LATENCY, throttle
 
 RATE = 0.5e6  # bytes a second: low enough for two cores to carry eight ranks, the proxy and MinIO
 # 1.1 GB, which is worth four ranks.
@@ -48,7 +48,7 @@ def run(bench: Bench) -> None:
         bucket = server.new_bucket()
         urls = [bucket.upload(bench.scratch / name, name) for name in ("source", "target")]
         sides = [side_of(parse("inspect", url, {"src_options": proxy.options}).source.open()) for url in urls]
-        proxy.rule = throttled(RATE)
+        throttle(proxy, RATE)
         for nodes in (1, 2, 4):
             for _ in range(nodes - nodes // 2):
                 grow(cluster)

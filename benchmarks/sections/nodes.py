@@ -11,7 +11,7 @@ from tests.support.minio import s3_server
 from tests.support.presets import PRESETS
 from tests.support.proxy import FaultProxy
 from tests.support.ray_cluster import grow, ray_cluster
-from tests.support.slow_store import LATENCY, throttled
+from tests.support.slow_store import LATENCY, throttle
 
 RATE = 8e6  # bytes a second: low enough for two cores to carry the actors, the proxy and MinIO
 STORE = Store(download_rate=RATE, upload_rate=RATE, read_seconds=LATENCY, write_seconds=LATENCY)
@@ -27,7 +27,7 @@ def run(bench: Bench) -> None:
     plan = make_plan(asked.source.open(), asked.target_format(), asked.request, asked.budget)
     with s3_server(bench.scratch / "minio") as server, FaultProxy(server) as proxy, ray_cluster() as cluster:
         bucket = server.new_bucket()
-        proxy.rule = throttled(RATE)
+        throttle(proxy, RATE)
         flags = ["--executor", "ray", "--memory-per-worker", MEMORY]
         command = convert(bucket.upload(source, "source"), f"{bucket.url}/out", "megatron", *flags, verify="bytes")
 

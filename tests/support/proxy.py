@@ -33,6 +33,7 @@ BLANK_SECONDS = 2.5
 # Bad connections. trickle: after half of the reply, a byte every TRICKLE_SECONDS. dead: no packet is acknowledged.
 # empty_200: the store never sees the request.
 TRICKLE_SECONDS = 0.05
+BURST_SECONDS = 0.25  # between the pieces of a reply whose rate is limited
 
 
 @dataclass
@@ -57,7 +58,7 @@ class FaultProxy(ThreadingHTTPServer):
     """`rule(request)` gives a fault's name, a status and an error code, an Event to hold the request for, or None.
 
     `after(request)` runs once the store has acted, before the client hears of it. `before_body(request)` may give an
-    Event, until which the request's body is left unread.
+    Event, until which the request's body is left unread. `reply_rate` limits each reply to so many bytes a second.
     """
 
     request_queue_size = 128
@@ -73,6 +74,7 @@ class FaultProxy(ThreadingHTTPServer):
     def reset(self):
         self.rule = self.after = self.before_body = lambda request: None
         self.requests, self.injected = [], Counter()
+        self.reply_rate = None
 
     def error(self, status, code):
         """The headers and text of an injected error."""
@@ -217,8 +219,20 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in headers:
             self.send_header(name, value)
         self.end_headers()
-        if self.command != "HEAD":
+        if self.command == "HEAD":
+            return
+        if self.server.reply_rate:
+            self.write_at(self.server.reply_rate, memoryview(content))
+        else:
             self.wfile.write(content)
+
+    def write_at(self, rate, content):
+        started = time.monotonic()
+        step = int(rate * BURST_SECONDS)
+        for start in range(0, len(content), step):
+            burst = content[start : start + step]
+            time.sleep(max(started + (start + len(burst)) / rate - time.monotonic(), 0))
+            self.wfile.write(burst)
 
     def drop_every_packet(self):
         """As if this machine had lost its power. It attaches a filter to the socket, which only Linux can."""
