@@ -51,6 +51,7 @@ class Inferred(NamedTuple):
     key: str
     size: int
     pieces: list[Piece]  # of the weights, from the share's own start
+    exact: bool = True  # whether the weights are their saved masters, rounded. Not so if those were rounded too
 
 
 class State(NamedTuple):

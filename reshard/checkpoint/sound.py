@@ -10,6 +10,7 @@ from reshard.checkpoint.tensors import ACTIVATION, LogicalTensor
 from reshard.dtypes import PATTERNS, QUIET_NAN, SIZE, Pattern
 from reshard.encodings.base import Encoding
 from reshard.encodings.minus_one import MinusOne
+from reshard.encodings.remainder import Remainder
 from reshard.encodings.scaled import Scaled
 from reshard.model import Weight, weights
 
@@ -91,6 +92,8 @@ def may_be_zero(checkpoint: Checkpoint, stored: str) -> bool:
     owner = checkpoint.owner(stored)
     name = owner.name.removesuffix(MASTER)
     if is_state(name) or name.endswith(ACTIVATION) or _STARTS_AT_ZERO.search(name):
+        return True
+    if isinstance(owner.tensor.encoding, Remainder):  # they start as zeros
         return True
     arch = checkpoint.model.arch
     weight = weights(arch).get(owner.root.removesuffix(MASTER))  # an operand goes by the weight that it changes

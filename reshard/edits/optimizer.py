@@ -46,9 +46,9 @@ def use_masters(checkpoint: Checkpoint, state: State) -> Checkpoint:
 
 
 def _encoded_as_weights(state: Mapping[str, LogicalTensor], checkpoint: Checkpoint) -> dict[str, LogicalTensor]:
-    """A master weight has its weight's encoding. The moments have none."""
+    """A master weight has its weight's encoding, unless its own includes that. The moments have none."""
     encoded = dict(state)
     for name, weight in checkpoint.tensors.items():
-        if weight.encoding and name + MASTER in state:
+        if weight.encoding and name + MASTER in state and not state[name + MASTER].encoding:
             encoded[name + MASTER] = state[name + MASTER]._replace(encoding=weight.encoding)
     return encoded

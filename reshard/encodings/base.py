@@ -60,6 +60,7 @@ class Encoding(ABC):
     families: ClassVar[tuple[str, ...]] = ()  # the only ones that `--dtype` writes it for, if it is their own spelling
     config_keys: ClassVar[tuple[str, ...]] = (QUANTISATION,)  # those that declare it
     key_endings: ClassVar[tuple[str, ...]] = ()  # of the weights whose own arrays do not show whether they have it
+    completes_weight: ClassVar[bool] = False  # of a master weight. `decode` is given the weight after its components
     upright: ClassVar[bool] = False  # stored as outputs by inputs, even where the plain weight is transposed
 
     @abstractmethod

@@ -15,13 +15,14 @@ from reshard.dtypes import PLAIN_FLOATS, main_dtype
 from reshard.edits.renumbering import with_like_cut_alike
 from reshard.encodings import registry
 from reshard.encodings.base import Encoding, settings
+from reshard.encodings.remainder import NARROW, Remainder
 from reshard.engines import Misload
 from reshard.errors import InputError, some
 from reshard.formats.format import Format, Quantisation
 from reshard.formats.registry import formats_with
 from reshard.gaps import Gap
 from reshard.model import Weight, fused_with, module_of, weights
-from reshard.ops.base import Ref
+from reshard.ops.base import Copy, Ref
 from reshard.planner.recipes import (
     Recipe,
     Recipes,
@@ -55,10 +56,7 @@ def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
         for name in source.activation_scales:
             recipes.add(as_stored(source, name))
     recipes.add({name: Recipe(op, shape) for name, (op, shape) in quantisation.literals.items()})
-    for name, shape in optimizer_state(source).items():  # never cast
-        if name.endswith(MASTER) and not to.holds_masters:
-            continue
-        recipes.add(encoded(source, name, shape, chooser.encodings.get(name.removesuffix(MASTER)), None))
+    _add_state(source, to, chooser)
     retyped = bool(chooser.cast or source.from_master or quantisation.dtypes)
     if retyped or source.format != to.name or CONFIG not in model.side_files:
         model = _with_dtype(model, recipes, retyped)
@@ -135,6 +133,31 @@ class _RecipeChooser:
         if dtype is None and not (weight.integer or weight.verbatim):
             dtype = self.cast
         return encoded(source, name, weight.shape, encoding, dtype)
+
+
+def _add_state(source: Checkpoint, to: Format, chooser: _RecipeChooser) -> None:
+    """Add the recipes of the optimizer's state, which --dtype never casts."""
+    shapes = optimizer_state(source)
+    keeps_remainders = _keeps_remainders(source, to, chooser.recipes, shapes)
+    for name, shape in shapes.items():
+        if name.endswith(MASTER) and not to.holds_masters:
+            continue
+        encoding = chooser.encodings.get(name.removesuffix(MASTER))
+        dtype = "fp32" if to.holds_masters else None
+        saved = source.tensors[name].encoding
+        if keeps_remainders and isinstance(saved, Remainder):
+            encoding = saved
+            dtype = NARROW
+            chooser.encodings[name] = saved
+        chooser.recipes.add(encoded(source, name, shape, encoding, dtype))
+
+
+def _keeps_remainders(source: Checkpoint, to: Format, recipes: SharedRecipes, state: Iterable[str]) -> bool:
+    """Remainders go on for the trainer that saved them, beside the very weights that they complete."""
+    if not source.optimizer or source.optimizer.trainer != to.title:
+        return False
+    trained = (name.removesuffix(MASTER) for name in state if name.endswith(MASTER))
+    return all(type(recipes.shared[name].recipe.op) is Copy for name in trained if name in recipes)
 
 
 def _storage(tensor: LogicalTensor) -> tuple[object, ...]:

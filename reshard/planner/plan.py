@@ -153,6 +153,7 @@ class Plan:
         with gc_paused():
             checks = scans.parts(self.source, (), self.replicas(thorough), self.budget)
             checks += scans.masters(self.source, self.budget)
+            checks += scans.remainders(self.source, self.budget)
             checks += scans.whole(self.measures(), self.budget, self.source)
             read_costs = [*(batch.cost() for batch in checks), self.units.read_costs()]
         small = len(self.target.small_files) + len(self.target.entry_files) + 1  # and the manifest

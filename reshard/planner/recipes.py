@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.optimizer import MASTER, is_state
+from reshard.checkpoint.optimizer import MASTER, is_state, split_role
 from reshard.checkpoint.tensors import LogicalTensor
 from reshard.dtypes import INTEGERS
 from reshard.encodings.base import Encoding
@@ -145,6 +145,9 @@ def _decoded(source: Checkpoint, name: str, tensor: LogicalTensor, dtype: str | 
         tensor = source.tensors[name]
     copies = _copies(source, name, tensor)
     if tensor.encoding:
+        if tensor.encoding.completes_weight:
+            weight, _ = split_role(name)
+            copies += _copies(source, weight, source.tensors[weight])
         return tensor.encoding.decode(copies, dtype)
     if tensor.dtype in INTEGERS and dtype not in INTEGERS:  # a trainer may narrow a table of int64
         dtype = "int64"

@@ -8,16 +8,19 @@ import numpy as np
 
 from reshard import kernels
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.optimizer import MASTER
+from reshard.checkpoint.optimizer import MASTER, Inferred
 from reshard.checkpoint.tensors import Part, Replica, Sources, Stored
 from reshard.dtypes import BITS, Values, numeric
+from reshard.encodings.remainder import Joined, Remainder, narrowed
 from reshard.gc import gc_paused
 from reshard.model import matrix
-from reshard.ops.base import Copy, Fetch, Need, Op, Ref
+from reshard.ops.base import Copy, Fetch, Need, Op, Ref, floats
 from reshard.pieces import Box, new
 from reshard.planner import reads
 from reshard.planner.budget import Budget
 from reshard.planner.recipes import Recipe
+
+SAMPLE = 1 << 19  # of a share's remainders. Half as many are enough to show whether they are its weights'
 
 
 class PartKey(NamedTuple):
@@ -51,6 +54,21 @@ class Rounded(Op):
         bits = np.empty(box.shape, BITS[self.dtype])
         kernels.loops.cast(kernels.rows(master), "fp32", bits, self.dtype)  # an overflow is one more difference
         return bits
+
+
+@dataclass(frozen=True, slots=True)
+class Near(Rounded):
+    """For a master that was itself rounded to fp16: the weight's bits where the two are near, and others elsewhere."""
+
+    def apply(self, box: Box, fetch: Fetch) -> Values:
+        master = fetch(self.master, box).view(np.float32)
+        weight = floats(Copy(self.weight, self.dtype), box, fetch)
+        # Half a step of bf16, a few steps of fp16, and the least step that fp16 has.
+        room = np.abs(master) * np.float32(2**-8 + 2**-9) + np.float32(2**-24)
+        with np.errstate(invalid="ignore"):
+            is_near = np.abs(master - weight) <= room
+        bits = fetch(self.weight, box)
+        return np.where(is_near, bits, ~bits)
 
 
 @gc_paused()
@@ -94,8 +112,27 @@ def masters(source: Checkpoint, budget: Budget) -> list[reads.Batch]:
     """The reads of each master whose place was inferred, and of its weight. A purpose is a share and a piece."""
     wants = []
     for number, share in enumerate(source.inferred):
+        if _has_remainders(source, share):
+            continue
         for piece in share.pieces:
             weight = source.copy(piece.tensor)
-            op = Rounded(source.ref(piece.tensor + MASTER), weight.ref, weight.dtype)
+            kind = Rounded if share.exact else Near
+            op = kind(source.ref(piece.tensor + MASTER), weight.ref, weight.dtype)
             wants.append(reads.Want(op, piece.box, (number, piece)))
     return list(reads.schedule(wants, source.sources(), budget.reads))
+
+
+def remainders(source: Checkpoint, budget: Budget) -> list[reads.Batch]:
+    """The reads of the first remainders of each large share whose place was inferred. A purpose is a share."""
+    wants = []
+    for number, share in enumerate(source.inferred):
+        if share.size < SAMPLE // 2 or not _has_remainders(source, share):
+            continue
+        for piece in share.pieces:
+            op = Joined(narrowed(source.copy(piece.tensor + MASTER)), source.copy(piece.tensor))
+            wants += [reads.Want(op, part.box, number) for part in piece.between(0, SAMPLE)]
+    return list(reads.schedule(wants, source.sources(), budget.reads))
+
+
+def _has_remainders(source: Checkpoint, share: Inferred) -> bool:
+    return isinstance(source.tensors[share.pieces[0].tensor + MASTER].encoding, Remainder)

@@ -14,9 +14,12 @@ class Trainer(MegatronProcess):
         self.spec = spec
         self._result = folder / "result.json"
 
-    def run(self, world, flags, *actions):
-        """What the last rank saw. ranks/training.py lists the actions."""
-        flags = [*flags, "--transformer-impl", "transformer_engine" if self.spec == "te" else "local"]
+    def run(self, world, flags, *actions, layers=None):
+        """What the last rank saw. ranks/training.py lists the actions.
+
+        With `layers="local"`, a trainer that has Transformer Engine takes only the optimizer from it, and so can train.
+        """
+        flags = [*flags, "--transformer-impl", "transformer_engine" if (layers or self.spec) == "te" else "local"]
         job = {"world": world, "flags": flags, "actions": actions, "result": self._result}
         self.ask(job, patience=None)  # a real model trains for long
         return json.loads(self._result.read_text())

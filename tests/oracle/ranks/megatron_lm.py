@@ -10,6 +10,7 @@ from megatron.core.enums import ModelType
 from megatron.training import argument_utils, arguments, global_vars, initialize, training
 
 from reshard.forward.rank.mcore.stand_ins import mamba
+from tests.oracle.ranks import stand_ins
 from tests.oracle.ranks.forward import LatentAttention
 
 
@@ -19,12 +20,15 @@ def start(flags, load):
     torch.cuda.get_device_properties = lambda *args: types.SimpleNamespace(major=9, minor=0)
     torch.cuda.Event = mock.Mock  # GTP gives each weight one
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
-    if "transformer_engine.pytorch" not in sys.modules:
+    sys.argv = ["pretrain_gpt.py", *flags]
+    args = arguments.parse_and_validate_args()
+    if args.transformer_impl == "local":
         from megatron.core.models import backends
 
         backends.DotProductAttention = LatentAttention
-    sys.argv = ["pretrain_gpt.py", *flags]
-    args = arguments.parse_and_validate_args()
+        stand_ins.local_layers()
+    if args.optimizer_cpu_offload:
+        stand_ins.host_memory()
     if args.hybrid_layer_pattern:
         mamba.install()
         model = argument_utils.hybrid_config_from_args(args)

@@ -1,6 +1,6 @@
 """Stand-ins for what needs a GPU, so that the frameworks' own Python can build, save and load a model.
 
-Transformer Engine's constructors, state dicts and extra state are its own. Its kernels raise, so it cannot run forward.
+Transformer Engine's constructors, state dicts and extra state are its own. Its layers' kernels raise.
 """
 
 import contextlib
@@ -18,10 +18,11 @@ from unittest import mock
 import torch
 
 from reshard.forward.rank import cpu
+from tests.oracle.ranks import adam_kernels
 
 GPU = types.SimpleNamespace(major=9, minor=0, multi_processor_count=132, total_memory=80 << 30, name="stand-in")
 ANSWERS = {"get_cudnn_version": 91200, "get_cublasLt_version": 120800, "get_num_cublas_streams": 4}
-KERNELS = {}  # by name, those that tests/forward/pretend writes in torch
+KERNELS = dict(adam_kernels.KERNELS)  # by name, those that are written in torch. tests/forward/pretend adds more
 OPTIONAL = ("triton.backends",)  # Megatron does without it, but would inspect a mock
 
 
@@ -65,6 +66,32 @@ def grouped_gemm():
 
     grouped_gemm_util.ops = types.SimpleNamespace(gmm=gmm)
     grouped_gemm_util.grouped_gemm = grouped_gemm_util
+
+
+def host_memory():
+    """The offloading optimizer tells host from device by `is_cuda`. To it, all but pinned tensors are on a GPU."""
+
+    def pin_memory(tensor):
+        tensor.pinned = True
+        return tensor
+
+    def is_cuda(tensor):
+        asks = sys._getframe(1).f_globals["__name__"].endswith(".hybrid_optimizer")
+        return asks and not hasattr(tensor, "pinned")
+
+    empty = torch.empty
+    torch.empty = lambda *args, pin_memory=False, **kwargs: empty(*args, **kwargs)
+    torch.Tensor.pin_memory = pin_memory
+    torch.Tensor.is_cuda = property(is_cuda)
+
+
+def local_layers():
+    """Where Transformer Engine is installed, the local spec still takes its final norm and router's product from it."""
+    from megatron.core.transformer import torch_norm, transformer_block
+    from megatron.core.transformer.moe import moe_utils
+
+    transformer_block.LayerNormImpl = torch_norm.WrappedTorchNorm
+    moe_utils.te_general_gemm = None
 
 
 class _Mocks(importlib.abc.MetaPathFinder, importlib.abc.Loader):

@@ -152,7 +152,7 @@ HARMLESS = {
         moe_dispatch_fwd_dtype moe_router_dtype moe_router_padding_for_fp8 moe_router_padding_for_quantization
         num_layers_at_end_in_bf16 num_layers_at_start_in_bf16 params_dtype pipeline_dtype quant_recipe
         reuse_grad_buf_for_mxfp8_param_ag te_precision_config_file tp_only_amax_red use_kitchen use_kitchen_attention
-        keep_mtp_spec_in_bf16 use_precision_aware_optimizer
+        keep_mtp_spec_in_bf16 store_param_remainders use_precision_aware_optimizer
     """,
     "generation and reinforcement learning": """
         cosine_* decision_* fipo_* grpo_* inference_* langrl_* ref_* reward_* rl_* rollout_* teacher_* vllm_*

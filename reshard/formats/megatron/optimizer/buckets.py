@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reshard.blocks.mtp.megatron import INNER_LAYERS
-from reshard.checkpoint.tensors import Stored
 from reshard.containers import dcp
+from reshard.encodings.base import ArrayHeader
 from reshard.errors import InputError
 from reshard.formats.megatron.optimizer.roles import SUFFIX
 from reshard.formats.megatron.optimizer.shares import FlatRun, Share, StateGatherer, aligned, buffers
@@ -40,7 +40,7 @@ class BuiltModel(NamedTuple):
     params: Params
     layout: Layout
     vocab_rows: int
-    weights: Mapping[str, Stored]
+    weights: Mapping[str, ArrayHeader]
     spec: LayerSpec
     trained: Callable[[str], bool]
 
@@ -94,10 +94,10 @@ class BuiltModel(NamedTuple):
             yield self._share(f"{key}{expert}.", param, f"{site.logical}experts.{expert}.", etp, self.layout.etp)
 
     def _share(self, key: str, param: Param, logical: str, rank: int, ranks: int) -> Share:
-        # A dropped MTP layer has no weights to ask.
-        dtype = self.weights.get(logical + param.strips[0].tensor, self.weights["embed"]).dtype
+        weight = logical + param.strips[0].tensor
+        dtype = self.weights.get(weight, self.weights["embed"]).dtype  # a dropped MTP layer has no weights to ask
         pieces = param.pieces(logical, param.windows(rank, ranks))
-        return Share(key + param.name, param.shard_shape(ranks), dtype, pieces)
+        return Share(key + param.name, param.shard_shape(ranks), dtype, pieces, weight)
 
 
 class Bucket(NamedTuple):
@@ -204,7 +204,13 @@ def _place_all(saved: Mapping[_RankOptimizer, list[Buffer]], model: BuiltModel, 
 
 
 def _expected(model: BuiltModel, apart: bool) -> Iterator[tuple[_RankOptimizer, list[list[Share]]]]:
-    """The buffers of each rank's dense optimizer, then of each rank's optimizer of experts if those are apart."""
+    """The buffers of each rank's optimizers."""
+    for owner, _, chunks in rank_optimizers(model, apart):
+        yield owner, buffers(chunks, owner.experts, apart)
+
+
+def rank_optimizers(model: BuiltModel, apart: bool) -> Iterator[tuple[_RankOptimizer, int, list[Iterator[Share]]]]:
+    """Each rank's dense optimizer, then each one of experts if those are `apart`, with its stage and model chunks."""
     layout = model.layout
     stages = model.params.stages(layout)
     grids = [(False, layout.tp, 1)]
@@ -214,7 +220,7 @@ def _expected(model: BuiltModel, apart: bool) -> Iterator[tuple[_RankOptimizer, 
         places = itertools.product(range(layout.pp), range(depth), range(width))
         for rank, (pp, ep, tp) in enumerate(places):
             chunks = [model.chunk(stage, tp, ep) for stage in stages if stage.pp == pp]
-            yield _RankOptimizer(experts, rank), buffers(chunks, experts, apart)
+            yield _RankOptimizer(experts, rank), pp, chunks
 
 
 def _place(shares: Sequence[Share], buffer: Buffer) -> list[_Placed] | None:

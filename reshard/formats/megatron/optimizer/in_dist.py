@@ -16,6 +16,7 @@ from reshard.dtypes import SIZE
 from reshard.errors import InputError, some
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.optimizer import buckets
+from reshard.formats.megatron.optimizer.masters import with_true_masters
 from reshard.formats.megatron.optimizer.roles import (
     DP_RESHARDABLE,
     FULLY_RESHARDABLE,
@@ -42,7 +43,7 @@ def find(checkpoint: Checkpoint, state: dcp.Index, common: Pickled | None, saved
     entries = chain(common.value.get("optimizer")) if common else []
     kind = _kind(state, entries)
     saved = _DistState(checkpoint, kind, state, common, saved_arch)
-    return Optimizer(kind, _size(state), len(entries) > 1, saved.read)
+    return with_true_masters(checkpoint, Optimizer(kind, _size(state), len(entries) > 1, saved.read))
 
 
 def _kind(state: dcp.Index, entries: list[Any]) -> str:
@@ -82,8 +83,6 @@ class _DistState:
             )
         if self.kind == DP_RESHARDABLE:
             return self._buckets(weights, common, trained)
-        if self._holds_remainders():
-            raise InputError("Its precision-aware optimizer saved the low bits of each weight, and no master weights.")
         entries = [Pickled(common.archive, entry) for entry in chain(common.value.get("optimizer"))]
         training = read_training(store, files, common, entries)
         params = self._params(self.checkpoint.model.arch)
@@ -113,13 +112,6 @@ class _DistState:
 
     def _params(self, arch: Arch) -> Params:
         return Params(arch, builds.saved(self.checkpoint))
-
-    def _holds_remainders(self) -> bool:
-        """They are widened to fp32 on saving, so only the settings can tell."""
-        run = self.checkpoint.saved_run
-        args = {**run.args, **run.section("optimizer")}
-        aware = args.get("use_precision_aware_optimizer") is True and args.get("bf16") is True
-        return aware and args.get("store_param_remainders") is not False
 
 
 def _read_named(inventory: Inventory, params: Params, weights: Mapping[str, Stored], training: Training) -> State:
@@ -153,7 +145,7 @@ def _list_named(tensors: Mapping[str, dcp.Chunked], params: Params, shards: Weig
         if weight_key.startswith("mtp.") and not params.arch.mtp_layers:
             continue
         if tensor.dtype != "fp32":
-            raise InputError(f"{key!r} is {tensor.dtype}, as under a precision-aware optimizer, and not fp32.")
+            raise InputError(f"{key!r} is {tensor.dtype}, and Megatron saves all such state in fp32.")
         if weight_key in unknown:
             keyed.add(inventory, weight_key + suffix, tensor)
         elif not mapper.add(weight_key, tensor, functools.partial(in_role, suffix=suffix), key):

@@ -19,17 +19,17 @@ from reshard.containers.torchzip import Archive
 from reshard.errors import InputError
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.legacy.rank_files import SavedRank, weights_in
+from reshard.formats.megatron.optimizer.bucketing import Bucketing, bucketing_of, embedding_copy, filled
+from reshard.formats.megatron.optimizer.masters import with_true_masters
 from reshard.formats.megatron.optimizer.roles import NAME, NOT_DISTRIBUTED, RANK_BUFFERS, SUFFIX, trained_by
-from reshard.formats.megatron.optimizer.shares import FlatRun, Share, StateGatherer, aligned, buffers
+from reshard.formats.megatron.optimizer.shares import FlatRun, Share, StateGatherer, buffers
 from reshard.formats.megatron.optimizer.state_dict import Pickled, chain, for_experts, groups_of, inner, read_training
-from reshard.formats.megatron.params import EMBEDDING, OUTPUT, Params
+from reshard.formats.megatron.params import Params
 from reshard.pieces import Piece
 from reshard.storage.parallel import for_each
 
 Queue = deque[dict[str, Blob]]  # one parameter group's state: each parameter's, by role
 _ADAMS = {NAME[role] for role in ADAM.roles}
-_USUAL_BUCKET = 40_000_000
-_BUCKET_FOR_EACH_RANK = 1_000_000
 
 
 def find(checkpoint: Checkpoint, ranks: list[SavedRank]) -> Optimizer | None:
@@ -43,24 +43,22 @@ def find(checkpoint: Checkpoint, ranks: list[SavedRank]) -> Optimizer | None:
     if kind == NOT_DISTRIBUTED:  # nearly all that the files hold beside the weights
         blobs = {blob for _, blob in weights_in(rank.file for rank in ranks)}
         size = sum(files[rank.file.path].size for rank in ranks) - sum(blob.nbytes for blob in blobs)
-    return Optimizer(kind, size, len(entries) > 1, _RankState(checkpoint, kind, ranks).read)
+    read = _RankState(checkpoint, kind, ranks).read
+    return with_true_masters(checkpoint, Optimizer(kind, size, len(entries) > 1, read))
 
 
 class BucketRules(NamedTuple):
     """What decides where a rank's buckets end."""
 
-    args: Mapping[str, Any]
+    bucketing: Bucketing
     pp: int
     copies_embedding: bool  # to another stage, which gives each copy a bucket of its own
     tied: bool
 
     def bucket_sizes(self) -> list[int | None]:
         """The likeliest first. None is one bucket for the whole buffer."""
-        stated = self.args.get("ddp_bucket_size")
-        ranks = self.args.get("data_parallel_size")
-        usual = max(_USUAL_BUCKET, _BUCKET_FOR_EACH_RANK * (ranks if type(ranks) is int else 1))
-        sizes = [stated if type(stated) is int else usual, None]
-        overlapped = self.args.get("overlap_grad_reduce") is True and self.pp == 0
+        sizes = [self.bucketing.size, None]
+        overlapped = self.bucketing.overlapped and self.pp == 0
         return sizes if overlapped else sizes[::-1]
 
 
@@ -119,8 +117,9 @@ class _RankState:
         arch = self.checkpoint.model.arch
         mtp = any(key.startswith("mtp.") for key, _ in weights_in(other.file for other in self.ranks))
         pipelined = any(other.pp for other in self.ranks)
-        args: Mapping[str, Any] = self.checkpoint.saved_run.args
-        return BucketRules(args, rank.pp, pipelined and (arch.tied or mtp), arch.tied)
+        return BucketRules(
+            bucketing_of(self.checkpoint.saved_run), rank.pp, pipelined and (arch.tied or mtp), arch.tied
+        )
 
 
 def _buffers_path(rank: SavedRank) -> str:
@@ -240,20 +239,11 @@ def _fitting_starts(shares: Sequence[Share], length: int, rules: BucketRules) ->
 
 
 def _starts(shares: Sequence[Share], bucket_size: int | None, rules: BucketRules) -> tuple[list[int], int]:
-    """Where each share starts, and the length of the whole. Alignment counts from the start of a bucket."""
-    # A stage that has both tables, for MTP, shares the embedding.
-    has_embedding = any(share.key == EMBEDDING for share in shares)
-    copy = OUTPUT if rules.tied and not has_embedding else EMBEDDING
+    """Where each share starts, and the length of the whole."""
+    alone = embedding_copy(shares, rules.tied) if rules.copies_embedding else None
     starts = []
-    bucket = 0  # where the present one starts
     end = 0
-    for share in shares:
-        start = bucket + aligned(end - bucket)
-        alone = rules.copies_embedding and share.key == copy
-        if alone:
-            bucket = start
-        starts.append(start)
-        end = start + share.size
-        if alone or (bucket_size is not None and end - bucket >= bucket_size):
-            bucket = end
+    for bucket in filled(shares, bucket_size, alone):
+        starts += [end + start for start, _ in bucket.shares]
+        end += bucket.size
     return starts, end

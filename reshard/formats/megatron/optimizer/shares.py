@@ -8,11 +8,14 @@ from typing import NamedTuple
 from reshard.checkpoint.optimizer import MASTER, Inferred, State, Training, split_role
 from reshard.checkpoint.tensors import LogicalTensor, Part, Stored
 from reshard.containers.blob import Blob
+from reshard.encodings.remainder import NARROW
 from reshard.errors import InputError, some
 from reshard.model import Shape, matrix
 from reshard.pieces import Box, Piece, tiles
 
 ALIGNMENT = 64  # of each parameter in a bucket
+_MASTER_DTYPES = ("fp32", NARROW)
+_MOMENT_DTYPES = ("fp32", "bf16")  # any other needs a scale
 
 
 class Share(NamedTuple):
@@ -22,6 +25,7 @@ class Share(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     pieces: list[Piece]  # from its own start
+    weight: str = ""  # the parameter's first logical tensor, of which this share may hold nothing
 
     @property
     def size(self) -> int:
@@ -86,8 +90,8 @@ class StateGatherer:
 
     def _take(self, run: FlatRun, pieces: list[Piece], start: int, suffix: str) -> None:
         """Note what this run holds of the pieces of a share that lies from `start`."""
-        if run.blob.dtype != "fp32":
-            raise InputError(f"It is held in {run.blob.dtype}, as a precision-aware optimizer does, not in fp32.")
+        if run.blob.dtype not in (_MASTER_DTYPES if suffix == MASTER else _MOMENT_DTYPES):
+            raise InputError(f"Its {suffix.removeprefix('#')} is held in {run.blob.dtype}, with no scale to it.")
         shift = start - run.start
         for piece in pieces:
             for part in piece.between(-shift, run.stop - start):
@@ -97,10 +101,15 @@ class StateGatherer:
     def state(self, training: Training) -> State:
         if short := [name for name in self._parts if not self._whole(name)]:
             raise InputError(f"It lacks some or all of {some(short)}: a file or a chunk is missing.")
-        tensors = {
-            name: LogicalTensor((Stored("fp32", self._shape(name), parts),)) for name, parts in self._parts.items()
-        }
+        tensors = {name: LogicalTensor((self._stored(name),)) for name in self._parts}
         return State(tensors, list(self._inferred.values()), training)
+
+    def _stored(self, name: str) -> Stored:
+        parts = self._parts[name]
+        dtypes = {part.blob.dtype for part in parts}
+        if len(dtypes) > 1:
+            raise InputError(f"It holds {name} in {' and '.join(sorted(dtypes))}, so its ranks are of different runs.")
+        return Stored(dtypes.pop(), self._shape(name), parts)
 
     def _shape(self, name: str) -> Shape:
         weight, _ = split_role(name)

@@ -18,6 +18,8 @@ _SAMPLES = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_s
 # A loading job finds each of its groups by some of these, and by whether the group is for experts.
 _MATCHED_ON = "wd_mult lr_mult is_decoupled_lr max_lr min_lr start_wd end_wd optimizer is_dsa_indexer".split()  # noqa: SIM905
 _OF_ONE_RANK = ("params", "step", "is_expert_parallel")
+# The offloading optimizer copies these classes into each group, and never reads them there.
+_CLASSES = ("cpu_optimizer_cls", "gpu_optimizer_cls")
 
 
 class Pickled(NamedTuple):
@@ -91,7 +93,7 @@ def _distinct_groups(store: Reader, entries: Iterable[Pickled]) -> list[dict[str
     groups: dict[str, dict[str, Any]] = {}
     for archive, entry in entries:
         for saved in groups_of(entry):
-            settings = {key: value for key, value in saved.items() if key not in _OF_ONE_RANK}
+            settings = {key: value for key, value in saved.items() if key not in _OF_ONE_RANK + _CLASSES}
             group = plain(store, archive, settings)
             identity = repr([group.get(key) for key in _MATCHED_ON])
             if groups.setdefault(identity, group) != group:

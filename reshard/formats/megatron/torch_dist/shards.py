@@ -3,16 +3,20 @@
 A chunk is a zip with its own CRC. No chunk spans two parts, so every part can be written by itself and in any order.
 """
 
+import functools
+import itertools
 from dataclasses import dataclass, field
 
 from reshard.checkpoint.target import Directory, Extent, FileSection, OutArray, OutFile, PartLimits
-from reshard.containers import dcp
+from reshard.containers import dcp, pickler, torchzip
 from reshard.containers.blob import Blob
 from reshard.model import Shape
 from reshard.pieces import new
 
 # A file is read back once it is finished. With this many, most are read while others are still being written.
 LEAST_FILES = 16
+ITEM_OVERHEAD = 2048
+_REPEATED = 0  # in place of a chunk's length: it has the bytes of the one before
 
 
 @dataclass(slots=True)
@@ -44,6 +48,10 @@ class ChunkFiles:
         part.size += length
         part.extents += item
         part.chunks.append((tensor, offsets, shape, length))
+
+    def repeat(self, tensor: dcp.Chunked, offsets: Shape) -> None:
+        """List the last chunk at a further place too. Its bytes are written once."""
+        self._parts[-1].chunks.append((tensor, offsets, (), _REPEATED))
 
     def files(self) -> list[OutFile]:
         """Lay the files out, and list each chunk in its tensor."""
@@ -81,8 +89,23 @@ def _file(path: str, parts: list[_ChunkRun]) -> OutFile:
     offset = 0
     for part in parts:
         for tensor, offsets, shape, length in part.chunks:
-            blob = new(Blob, (path, offset, length, tensor.dtype, shape, None, False, None))  # `new` is for speed
+            if length != _REPEATED:
+                blob = new(Blob, (path, offset, length, tensor.dtype, shape, None, False, None))  # `new` is for speed
             tensor.chunks.append(new(dcp.Chunk, (offsets, blob)))
             offset += length
     sections = [FileSection((path, number), part.extents) for number, part in enumerate(parts)]
     return OutFile(path, sections, precut=True)
+
+
+def bands(top: int, bottom: int, most: int) -> list[tuple[int, int]]:
+    """Runs of at most this many rows. A sliver is evened out with the run before: a store takes no small part."""
+    edges = [*range(top, bottom, most), bottom]
+    if len(edges) > 2 and bottom - edges[-2] < most // 3:
+        edges[-2] = (edges[-3] + bottom) // 2
+    return list(itertools.pairwise(edges))
+
+
+@functools.lru_cache(1024)
+def item_frame(dtype: str, shape: Shape, size: int) -> tuple[bytes, Directory]:
+    frame = torchzip.frame(pickler.tensor("0", dtype, shape), [size])
+    return frame.before[0], Directory(frame.tail, frame.crc_at)

@@ -58,6 +58,10 @@ class WeightShards:
         by_flag = self._saved.count(f"{prefix}tensor_parallel_num_weight_shards") // ranks
         return _RowCut(ranks, max(by_flag, self._saved.count(f"{prefix}gtp_weight_remat_size"), 1))
 
+    @property
+    def in_use(self) -> bool:
+        return self._dense.shards > 1 or self._expert.shards > 1
+
     def padding(self, param: Param, saved_rows: int, is_expert: bool) -> RowPadding | None:
         """None unless that explains the saved rows. Megatron pads no bias, and saves no padded gate and up."""
         if len(param.shape) != 2 or len(param.sections) > 1:

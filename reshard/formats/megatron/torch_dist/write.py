@@ -11,7 +11,7 @@ from typing import NamedTuple
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.optimizer import roles_of
 from reshard.checkpoint.target import Contents, Directory, OutArray, Target, WriteOptions, mixed
-from reshard.containers import dcp, pickler, torchzip
+from reshard.containers import dcp, torchzip
 from reshard.containers.blob import Blob
 from reshard.containers.megatron_state import COMMON
 from reshard.dtypes import SIZE
@@ -19,19 +19,18 @@ from reshard.errors import InputError
 from reshard.formats.megatron import builds, familyless, minus_one
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, TargetCommonState
 from reshard.formats.megatron.keys import layer_key
-from reshard.formats.megatron.optimizer import resuming
+from reshard.formats.megatron.optimizer import resuming, to_buckets
 from reshard.formats.megatron.optimizer.roles import NAME, in_role
 from reshard.formats.megatron.params import EMBEDDING, EXPERTS, FINAL_NORM, OUTPUT, Param, Params, Site, vocabulary
 from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.read import MARKER
-from reshard.formats.megatron.torch_dist.shards import ChunkFiles
+from reshard.formats.megatron.torch_dist.shards import ITEM_OVERHEAD, ChunkFiles, bands, item_frame
 from reshard.formats.megatron.towers.tower import LAYERS, Tower, language_prefix
 from reshard.loaders import LOADERS
 from reshard.model import Arch, Shape, matrix
 from reshard.pieces import PADDING, Box, Piece, new
 
 STATE_FILE = "__extra_state.distcp"
-ITEM_OVERHEAD = 2048
 LEAST_CUT = 1 << 20  # bytes. No --max-shard-size has a parameter cut finer, since the index grows with its chunks
 _BACKENDS = {
     "sharded_backend": "torch_dist",
@@ -75,8 +74,14 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     arch = contents.model.arch
     params = builds.to_write(contents.model, writing)
     spec = _layer_spec(params, writing)
-    grouped = spec != "local" and writing.experts != "sequential"
-    common = TargetCommonState(contents, writing, params, "torch_dist", spec != "local", grouped)
+    job = to_buckets.job_spec(contents, writing, params, te=spec != "local")
+    common = TargetCommonState(contents, writing, params, "torch_dist", job.te, job.grouped)
+    buckets = None
+    if to_buckets.is_needed(contents):
+        buckets = to_buckets.BucketWriter(contents, writing, params, job, common.vocab_rows)
+        common.args |= buckets.saved_args()
+    if contents.training:
+        common.args |= resuming.precision_args(contents, by_position=bool(buckets))
     stacked = _stacked(params, _key_scheme(contents, writing))
     packer = _Packer(contents, writing, spec)
     states = _ExtraStates(packer.index.objects, arch, spec)
@@ -84,7 +89,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     language_slots = _slots(contents.model, params, writing, common.vocab_rows, stacked)
     for slot in itertools.chain(tower_slots, language_slots):
         packer.add(slot)
-        if contents.training:
+        if contents.training and not buckets:
             for role in roles_of(slot.logical + slot.param.strips[0].tensor, contents.tensors):
                 prefix = f"optimizer.state.{NAME[role]}.{slot.prefix}"
                 packer.add(slot._replace(prefix=prefix, param=in_role(slot.param, role)))
@@ -96,10 +101,13 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
         states.add(tensor.states)
     if params.build.hybrid:
         states.add([f"{language_prefix(params)}output_layer._extra_state/shard_0_1"])
+    small = {STATE_FILE: states.file, COMMON: _common_file(contents, writing, common, stacked, buckets)}
+    if buckets:
+        small |= buckets.pack(packer.index, packer.shards, packer.limit)
     files = packer.shards.files()
-    small = {STATE_FILE: states.file, COMMON: _common_file(contents, writing, common, stacked)}
     entry = {dcp.INDEX: dcp.index_bytes(packer.index), MARKER: json.dumps(_BACKENDS).encode()}
     target = common.target(files, small, entry)
+    target.warnings += resuming.precision_notes(contents, by_position=bool(buckets))
     target.undecided = builds.undecided(contents.model, writing)
     return target
 
@@ -110,7 +118,13 @@ def _layer_spec(params: Params, writing: WriteOptions) -> str:
     return writing.layer_spec or "both"
 
 
-def _common_file(contents: Contents, writing: WriteOptions, common: TargetCommonState, stacked: bool) -> bytes:
+def _common_file(
+    contents: Contents,
+    writing: WriteOptions,
+    common: TargetCommonState,
+    stacked: bool,
+    buckets: to_buckets.BucketWriter | None,
+) -> bytes:
     arch = contents.model.arch
     metadata: dict[str, object] = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     if not stacked and len(arch.moe_layers) in (0, arch.layers):
@@ -120,6 +134,8 @@ def _common_file(contents: Contents, writing: WriteOptions, common: TargetCommon
         return torchzip.small_archive(saved)
     progress, records = resuming.common_entries(contents.training, resuming.experts_apart(arch, writing.layout))
     saved |= progress | {"content_metadata": metadata | resuming.METADATA}
+    if buckets:
+        saved |= buckets.common_entries(metadata)
     return torchzip.small_archive(saved, records)
 
 
@@ -245,7 +261,7 @@ class _Packer:
 
     def __init__(self, contents: Contents, writing: WriteOptions, spec: str) -> None:
         self._contents = contents
-        self._limit = min(writing.parts.largest, max(writing.max_shard_size, LEAST_CUT))
+        self.limit = min(writing.parts.largest, max(writing.max_shard_size, LEAST_CUT))
         self._spec = spec
         self.index = dcp.Index({}, {})
         self.shards = ChunkFiles(writing.parts, writing.max_shard_size)
@@ -282,22 +298,22 @@ class _Packer:
         self.index.tensors.update(dict.fromkeys(keys, whole))  # the other spec's name points at the same bytes
         split = param.local_parallel and self._spec != "te" and param.shape[0] % slot.ranks == 0
         items = []
-        for room, bundle in _bundles(param.local if split else param, slot.ranks, SIZE[dtype], self._limit):
+        for room, bundle in _bundles(param.local if split else param, slot.ranks, SIZE[dtype], self.limit):
             items.append(_item(slot, dtype, bundle[0], room))
             items += [_item(slot, dtype, window, room=0) for window in bundle[1:]]
-        if sum(item.room for item in items) > self._limit:
+        if sum(item.room for item in items) > self.limit:
             # It starts a part of its own, so that one unit can take all its parts with no other parameter's.
-            items[0] = items[0]._replace(room=self._limit)
+            items[0] = items[0]._replace(room=self.limit)
         return _PackedKey(keys[0], whole, items)
 
     def add_keyed(self, key: str, name: str, whole: Shape) -> None:
         dtype = self._contents.tensors[name].dtype
         tensor = dcp.Chunked(dtype, whole, [])
         self.index.tensors[key] = tensor
-        for offsets, shape in keyed.chunks(whole, (self._limit - ITEM_OVERHEAD) // SIZE[dtype]):
+        for offsets, shape in keyed.chunks(whole, (self.limit - ITEM_OVERHEAD) // SIZE[dtype]):
             array = self._contents.array(key, shape, keyed.pieces(name, whole, offsets, shape))
             self.shards.make_room(array.size + ITEM_OVERHEAD)
-            head, directory = _item_frame(dtype, shape, array.size)
+            head, directory = item_frame(dtype, shape, array.size)
             self.shards.add(tensor, offsets, shape, (head, array, directory))
 
 
@@ -309,7 +325,7 @@ def _item(slot: Slot, dtype: str, window: Box, room: int) -> _Item:
     others = tuple(sorted({piece.tensor for piece in geometry} - {PADDING, param.strips[0].tensor}))
     corner = (window.top, window.left, 0, 0, 0)[: len(param.shape)]
     size = math.prod(shape) * SIZE[dtype]
-    head, directory = _item_frame(dtype, shape, size)
+    head, directory = item_frame(dtype, shape, size)
     return _Item(room, corner, shape, geometry, others, head, size, directory)
 
 
@@ -326,20 +342,6 @@ def _bundles(param: Param, ranks: int, element: int, limit: int) -> list[tuple[i
         siblings = [windows] if param.parallel == "row" else [[window] for window in windows]
         groups = []
         for group in siblings:
-            for top, bottom in _bands(group[0].top, group[0].bottom, most):
+            for top, bottom in bands(group[0].top, group[0].bottom, most):
                 groups.append([box._replace(top=top, bottom=bottom) for box in group])
     return [(sum(box.size * element + ITEM_OVERHEAD for box in group), group) for group in groups]
-
-
-def _bands(top: int, bottom: int, most: int) -> list[tuple[int, int]]:
-    """Runs of at most this many rows. A sliver is evened out with the run before: a store takes no small part."""
-    edges = [*range(top, bottom, most), bottom]
-    if len(edges) > 2 and bottom - edges[-2] < most // 3:
-        edges[-2] = (edges[-3] + bottom) // 2
-    return list(itertools.pairwise(edges))
-
-
-@functools.lru_cache(1024)
-def _item_frame(dtype: str, shape: Shape, size: int) -> tuple[bytes, Directory]:
-    frame = torchzip.frame(pickler.tensor("0", dtype, shape), [size])
-    return frame.before[0], Directory(frame.tail, frame.crc_at)

@@ -149,10 +149,14 @@ def test_damaged_state_is_refused_but_the_weights_are_not(source, damage, words,
 
 
 @pytest.mark.parametrize(("true", "newline"), [("true", "\n"), ("true", "\r\n"), ("True  # edited", "\n")])
-def test_remainders_are_not_taken_for_master_weights(named, tmp_path, true, newline):
+def test_master_weights_are_not_taken_for_remainders(named, tmp_path, true, newline):
+    """Transformer Engine before 2.1 keeps whole masters, whatever the settings say."""
     config = saved.folder(named) / "run_config.yaml"
     config.write_text(config.read_text().replace("aware_optimizer: false", f"aware_optimizer: {true}"), newline=newline)
-    refused(named, tmp_path, "low bits")
+    result = saved.convert(named, tmp_path / "out")
+    saved.assert_same_state(tmp_path / "out", named)
+    assert any("resume without --use-precision-aware-optimizer" in warning for warning in result.warnings)
+    assert "--use-precision-aware-optimizer" not in reshard.args(tmp_path / "out").flags
 
 
 def test_keep_is_refused_where_it_cannot_be_honoured(flat, tmp_path):

@@ -1,0 +1,256 @@
+"""Write dp_reshardable state, for the one layout that will load it. A job that keeps remainders loads no other kind."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from reshard.checkpoint.optimizer import MASTER, Training, roles_of
+from reshard.checkpoint.target import Contents, OutArray, WriteOptions
+from reshard.containers import dcp, pickler, torchzip
+from reshard.containers.blob import Blob
+from reshard.dtypes import DTYPES, SIZE
+from reshard.encodings.remainder import Remainder
+from reshard.errors import InputError
+from reshard.formats.megatron.optimizer import resuming
+from reshard.formats.megatron.optimizer.bucketing import FilledBucket, bucketing_of, embedding_copy, filled
+from reshard.formats.megatron.optimizer.buckets import BuiltModel, LayerSpec, likeliest_spec, rank_optimizers
+from reshard.formats.megatron.optimizer.roles import DP_RESHARDABLE, NAME, is_buffer
+from reshard.formats.megatron.optimizer.shares import Share, buffers
+from reshard.formats.megatron.params import Params
+from reshard.formats.megatron.torch_dist.shards import ITEM_OVERHEAD, ChunkFiles, bands, item_frame
+from reshard.formats.megatron.torch_dist.weight_shards import FLAG, WeightShards
+from reshard.model import module_of
+from reshard.pieces import PADDING, Box, Piece
+
+OBJECTS_FILE = "__optimizer.distcp"
+_BUCKET_MULTIPLE = 128  # of a bucket's padded size, with one data-parallel rank
+# Under each of these, a job holds several of the parameters that are saved apart as one.
+_JOINING = ("moe_single_grouped_weight", "moe_single_grouped_bias", "mla_down_proj_fusion")
+_CAUSE = "A job that keeps remainders loads them only in the order of its own buffers"
+_REMEDY = "To convert the weights alone, give --optimizer drop."
+
+
+def is_needed(contents: Contents) -> bool:
+    return any(isinstance(encoding, Remainder) for encoding in contents.encodings.values())
+
+
+def job_spec(contents: Contents, writing: WriteOptions, params: Params, te: bool) -> LayerSpec:
+    """The spec that a target's args name. `te` is whether it has Transformer Engine's keys.
+
+    The order in a buffer goes by the spec, so with buckets it is the run's own unless the options name another.
+    """
+    grouped = writing.experts != "sequential"
+    if is_needed(contents):
+        saved = likeliest_spec(contents.saved_run.args)
+        if writing.layer_spec in (None, "both") and not params.needs_te:
+            te = saved.te
+        if writing.experts is None:
+            grouped = saved.grouped
+    return LayerSpec(te, te and grouped)
+
+
+class _BucketPlace(NamedTuple):
+    bucket: Mapping[str, dcp.Chunked]  # by role
+    start: int
+
+
+class _Held(NamedTuple):
+    """A share, and everywhere that its copies lie. Its bytes are written once."""
+
+    share: Share
+    places: list[_BucketPlace]
+
+
+class _RankLink(NamedTuple):
+    """One optimizer of one rank."""
+
+    number: int  # in the chain
+    rank: int
+    experts: bool
+    buffers: list[list[FilledBucket]]
+
+
+class BucketWriter:
+    """Lays out the buffers of each rank of the job, and packs their chunks."""
+
+    def __init__(
+        self, contents: Contents, writing: WriteOptions, params: Params, spec: LayerSpec, vocab_rows: int
+    ) -> None:
+        _require_known_buffers(contents)
+        assert contents.training
+        self._training: Training = contents.training
+        self._tensors = contents.tensors
+        self._bucketing = bucketing_of(contents.saved_run)
+        self._model = BuiltModel(params, writing.layout, vocab_rows, contents.tensors, spec, _is_parameter)
+        self._apart = resuming.experts_apart(params.arch, writing.layout)
+        self._splits_dense = self._bucketing.first_chunk_apart and writing.layout.vpp > 1
+        self._bucketing = self._bucketing._replace(first_chunk_apart=self._splits_dense)
+        self._chain = 1 + self._splits_dense + self._apart  # its length
+        self._objects: dict[bytes, Blob] = {}
+        self._geometries: dict[object, list[Piece]] = {}
+
+    def saved_args(self) -> dict[str, Any]:
+        return self._bucketing.saved_args()
+
+    def common_entries(self, metadata: Mapping[str, object]) -> dict[str, Any]:
+        """Those that differ from state by name. Each rank has parameter groups of its own, among the objects."""
+        entry = {"param_state_sharding_type": DP_RESHARDABLE}
+        return {
+            "optimizer": entry if self._chain == 1 else dict.fromkeys(range(self._chain), entry),
+            "content_metadata": {**metadata, "distrib_optim_sharding_type": DP_RESHARDABLE},
+        }
+
+    def pack(self, index: dcp.Index, shards: ChunkFiles, limit: int) -> dict[str, bytes]:
+        """List the state in the index, and give the file of its objects. No chunk has more than `limit` bytes."""
+        held: dict[object, _Held] = {}
+        for link in self._links():
+            prefix = f"optimizer.distributed.dp_group_idx_{link.rank}."
+            if self._chain > 1:
+                prefix = f"chained_{link.number}.{prefix}"
+            self._list_objects(index, prefix, link)
+            for number, buffer in enumerate(link.buffers):
+                for place, bucket in enumerate(buffer):
+                    key = f"{prefix}gbuf_idx_{number}.dtype_{self._dtypes_text(bucket)}.bucket_idx_{place}."
+                    self._list_bucket(index, key, bucket, held)
+        for siblings in _by_source_rows(held.values()):
+            for role in siblings[0].places[0].bucket:
+                self._pack(siblings, role, shards, limit)
+        return {OBJECTS_FILE: b"".join(self._objects)}
+
+    def _links(self) -> Iterator[_RankLink]:
+        model = self._model
+        arch = model.params.arch
+        copies_embedding = model.layout.pp > 1 and (arch.tied or bool(model.params.mtp))
+        bucket_size = self._bucket_size()
+        for owner, pp, chunks in rank_optimizers(model, self._apart):
+            by_chunk = []
+            for number, chunk in enumerate(chunks):
+                trained = [share for share in chunk if self._roles(share)]
+                alone = embedding_copy(trained, arch.tied) if copies_embedding else None
+                size = bucket_size if pp == 0 and number == 0 else None
+                in_buffers = buffers([trained], owner.experts, self._apart)
+                by_chunk.append([filled(shares, size, alone) for shares in in_buffers])
+            if owner.experts:
+                yield _RankLink(self._chain - 1, owner.rank, True, list(itertools.chain(*by_chunk)))
+            elif self._splits_dense:
+                yield _RankLink(0, owner.rank, False, by_chunk[0])
+                yield _RankLink(1, owner.rank, False, list(itertools.chain(*by_chunk[1:])))
+            else:
+                yield _RankLink(0, owner.rank, False, list(itertools.chain(*by_chunk)))
+
+    def _bucket_size(self) -> int | None:
+        """That of the first stage's first chunk. No other is cut."""
+        bucketing = self._bucketing
+        if not bucketing.overlapped or bucketing.first_chunk_apart:
+            return None
+        if not bucketing.buckets:
+            return bucketing.size
+        _, _, chunks = next(rank_optimizers(self._model, self._apart))
+        return sum(share.size for chunk in chunks for share in chunk) // bucketing.buckets
+
+    def _roles(self, share: Share) -> tuple[str, ...]:
+        return roles_of(share.weight, self._tensors)
+
+    def _dtypes(self, bucket: FilledBucket) -> tuple[str, str]:
+        """Those of a bucket's weights and of their gradients, by which releases before 0.21 know a buffer."""
+        _, share = bucket.shares[0]
+        return share.dtype, "fp32" if self._bucketing.grads_in_fp32 else share.dtype
+
+    def _dtypes_text(self, bucket: FilledBucket) -> str:
+        weights, gradients = self._dtypes(bucket)
+        return f"(torch.{DTYPES[weights].torch}, torch.{DTYPES[gradients].torch})"
+
+    def _list_objects(self, index: dcp.Index, prefix: str, link: _RankLink) -> None:
+        entry, records = resuming.optimizer_entry(self._training, link.experts)
+        objects = dict(entry)
+        for name, multiple in (("per_bucket_numel", _BUCKET_MULTIPLE), ("per_bucket_numel_unpadded", 1)):
+            sizes = []
+            for buffer in link.buffers:
+                dtypes = tuple(map(pickler.dtype, self._dtypes(buffer[0])))
+                sizes.append({dtypes: [bucket.size + -bucket.size % multiple for bucket in buffer]})
+            objects[name] = sizes
+        for name, value in objects.items():
+            data = torchzip.small_archive([value], records if name == resuming.SCALER else ())
+            if data not in self._objects:
+                self._objects[data] = Blob(OBJECTS_FILE, sum(map(len, self._objects)), len(data), "uint8", ())
+            index.objects[f"{prefix}{name}/shard_0_1"] = self._objects[data]
+
+    def _list_bucket(self, index: dcp.Index, key: str, bucket: FilledBucket, held: dict[object, _Held]) -> None:
+        """List a bucket's tensors, and note where its shares and the gaps between them lie."""
+        _, first = bucket.shares[0]
+        by_role = {}
+        for role in self._roles(first):
+            by_role[role] = dcp.Chunked(self._tensors[first.weight + role].dtype, (bucket.size,), [])
+            index.tensors[key + NAME[role]] = by_role[role]
+        stops = [*(start for start, _ in bucket.shares[1:]), bucket.size]
+        for (start, share), stop in zip(bucket.shares, stops, strict=True):
+            stretches = [(start, share)]
+            if gap := stop - start - share.size:
+                zeros = Piece(PADDING, Box(0, gap, 0, 1), 0, 1, 1)
+                stretches.append((start + share.size, share._replace(shape=(gap,), pieces=[zeros])))
+            for at, stretch in stretches:
+                identity = (stretch.dtype, *stretch.pieces)
+                held.setdefault(identity, _Held(stretch, [])).places.append(_BucketPlace(by_role, at))
+
+    def _pack(self, siblings: Sequence[_Held], role: str, shards: ChunkFiles, limit: int) -> None:
+        """Cut shares of one shape into runs of rows. Those of the same rows go in one part."""
+        rows, *columns = siblings[0].share.shape
+        width = math.prod(columns)
+        dtype = siblings[0].places[0].bucket[role].dtype
+        room = limit // len(siblings) - ITEM_OVERHEAD
+        for top, bottom in bands(0, rows, max(room // (width * SIZE[dtype]), 1)):
+            start = top * width
+            count = (bottom - top) * width
+            size = count * SIZE[dtype]
+            head, directory = item_frame(dtype, (count,), size)
+            shards.make_room((size + ITEM_OVERHEAD) * len(siblings))
+            for share, (first, *copies) in siblings:
+                prefix, geometry = self._geometry(share, role, start, start + count)
+                item = (head, OutArray(dtype, size, geometry, prefix), directory)
+                shards.add(first.bucket[role], (first.start + start,), (count,), item)
+                for copy in copies:
+                    shards.repeat(copy.bucket[role], (copy.start + start,))
+
+    def _geometry(self, share: Share, role: str, start: int, stop: int) -> tuple[str, list[Piece]]:
+        """The pieces of a run of a share, and the prefix that their names lack. Equal layers and experts share them."""
+        prefix = module_of(share.weight)
+        if not all(piece.tensor.startswith(prefix) for piece in share.pieces):
+            prefix = ""
+        relative = tuple(piece._replace(tensor=piece.tensor.removeprefix(prefix)) for piece in share.pieces)
+        likeness = (relative, role, start, stop)
+        if likeness not in self._geometries:
+            geometry = []
+            for piece in relative:
+                name = piece.tensor if piece.tensor == PADDING else piece.tensor + role
+                parts = piece.between(start, stop)
+                geometry += [part._replace(tensor=name, offset=part.offset - start) for part in parts]
+            self._geometries[likeness] = geometry
+        return prefix, self._geometries[likeness]
+
+
+def _is_parameter(name: str) -> bool:
+    return not is_buffer(name)
+
+
+def _by_source_rows(held: Iterable[_Held]) -> list[list[_Held]]:
+    """The shares, with those together that are other columns of the same rows."""
+    groups: dict[object, list[_Held]] = {}
+    for one in held:
+        piece = one.share.pieces[0]
+        groups.setdefault((piece.tensor, piece.box.top, one.share.shape, one.share.dtype), []).append(one)
+    return list(groups.values())
+
+
+def _require_known_buffers(contents: Contents) -> None:
+    run = contents.saved_run
+    args = {**run.args, **run.run_config_args}
+    arch = contents.model.arch
+    unknown = [name for name in _JOINING if args.get(name)]
+    unknown += [repr(tensor.key) for tensor in arch.keyed if tensor.key + MASTER in contents.tensors]
+    if WeightShards(run.args).in_use:
+        unknown.append(FLAG)
+    if arch.vision:
+        unknown.append("a vision tower")
+    if unknown:
+        raise InputError(f"{_CAUSE}, and reshard does not know those of a job with {unknown[0]}. {_REMEDY}")
