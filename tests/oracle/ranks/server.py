@@ -8,12 +8,15 @@ import os
 import sys
 
 MEGATRON_LM = ("starting", "training")  # the other workers use megatron-core alone
+WITHOUT_MEGATRON = ("verl_engine",)
 
 
 def import_worker(name):
     from tests.oracle.ranks import stand_ins
 
     module = f"tests.oracle.ranks.{name}"
+    if name in WITHOUT_MEGATRON:
+        return importlib.import_module(module)
     if name not in MEGATRON_LM:
         stand_ins.install()
         return importlib.import_module(module)
