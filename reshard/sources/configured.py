@@ -6,7 +6,9 @@ from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.describe import with_mtp
 from reshard.checkpoint.side_files import SideFiles
 from reshard.checkpoint.tensors import TOWER
+from reshard.encodings.base import UndecodableError
 from reshard.encodings.registry import quantised_like
+from reshard.errors import InputError
 from reshard.formats.hf.from_config import from_config
 from reshard.formats.hf.read import described
 from reshard.formats.megatron.optimizer.assumed import with_assumed_state
@@ -20,7 +22,13 @@ def as_configured(
 
     One `to_fill` lacks all that training may leave out: the MTP layers and the vision tower.
     """
-    model = described(store, side_files.without_unsorted(side_files.unsorted), dict, reading)
+    try:
+        model = described(store, side_files.without_unsorted(side_files.unsorted), dict, reading)
+    except UndecodableError as error:
+        raise InputError(
+            f"{error.form}, whose arrays reshard cannot work out from a config. Give the checkpoint with its weights, "
+            "or the config of its unquantised release."
+        ) from error
     if with_state:  # a run trains plain weights, however the release is quantised
         model = model._replace(config=quantised_like(model.config, {}))
     if to_fill:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
+from reshard.checkpoint.checkpoint import ADAPTER
 from reshard.checkpoint.side_files import CONFIG, SideFiles
 from reshard.containers.tracker import MAX_TRACKER_BYTES, RELEASE, TRACKER
 from reshard.errors import InputError, StorageError, UnfinishedError, some
@@ -160,7 +161,8 @@ def _choose(store: Reader, candidates: Mapping[str, Files], step: NamedStep | No
         return names[0]
     remedy = "Give one of those folders."
     if _has_steps(candidates):
-        remedy = "Give one of those folders, or --iteration."
+        if store.side != ADAPTER:  # the flag chooses a step of the base
+            remedy = "Give one of those folders, or --iteration."
         linked = store.child(LINK).files()
         for name in names:
             if candidates[name] == linked:

@@ -170,3 +170,9 @@ def test_the_state_of_a_quantised_release_is_that_of_its_plain_weights(tmp_path)
     assert alone.optimizer is None
     assert kept.optimizer["bytes"] == pytest.approx(6 * alone.write_bytes, rel=0.001)
     assert kept.write_bytes == pytest.approx(7 * alone.write_bytes, rel=0.001)
+
+
+def test_the_config_of_a_form_that_is_only_copied_asks_for_the_weights(tmp_path):
+    config = preset(tmp_path, "deepseek-v3", **SMALL_V3, quantization_config={"quant_method": "gptq"})
+    with pytest.raises(reshard.InputError, match=r"'gptq'.*Give the checkpoint with its weights"):
+        reshard.plan(config, "hf")

@@ -83,3 +83,11 @@ def test_fsdps_shards_bring_all_that_was_trained(tmp_path, with_base):
     model.peft_config["default"].save_pretrained(tmp_path / "step")
     out = merged(base, tmp_path / "step", tmp_path / "out")
     torch.testing.assert_close(logits(out), model(IDS).logits, rtol=0, atol=1e-4)
+
+
+def test_the_steps_of_an_adapters_run_are_listed_without_the_flag_of_the_base(tmp_path):
+    case = golden.unpack("field/zero3_lora", tmp_path)
+    for step in (1, 2):
+        shutil.copytree(case / "checkpoint-1", tmp_path / f"run/checkpoint-{step}")
+    with pytest.raises(reshard.InputError, match=r"'checkpoint-2', 'checkpoint-1'\. Give one of those folders\.$"):
+        reshard.inspect(case / "base", adapter=tmp_path / "run")
