@@ -71,7 +71,8 @@ def _loaded_folder(run: Reader) -> _LoadedFolder:
     train_state = run.first_bytes(TRAIN_STATE, MAX_TRAIN_STATE_BYTES + 1)
     if train_state is not None:
         if len(train_state) > MAX_TRAIN_STATE_BYTES:
-            raise InputError(f"{run.name(TRAIN_STATE)} is past the limit of {MAX_TRAIN_STATE_BYTES >> 20} MiB. Remove it.")
+            limit = f"{MAX_TRAIN_STATE_BYTES >> 20} MiB"
+            raise InputError(f"{run.name(TRAIN_STATE)} is past the limit of {limit}. Remove it.")
         return _LoadedFolder(train_state_folder(run, len(train_state)), TRAIN_STATE)
     tracker = run.first_bytes(TRACKER, MAX_TRACKER_BYTES)
     if tracker is None:
