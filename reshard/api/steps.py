@@ -14,7 +14,7 @@ from reshard.sources.steps import chosen_steps, latest_step
 Wanted = int | list[int] | str | StepRange | LastSteps | None
 
 
-class _Save(NamedTuple):
+class _SavedStep(NamedTuple):
     location: Location
     step: int | None
 
@@ -36,7 +36,7 @@ def at_steps(command: str, source: SourceSpec, table: OptionTable) -> tuple[Sour
     saves = []
     for location in (source.location, *source.others):
         run = source.other(location, source.options_for(location))
-        saves += [_Save(location, step) for step in _steps_of(run, wanted)]
+        saves += [_SavedStep(location, step) for step in _steps_of(run, wanted)]
     if is_average and len(saves) < 2:
         raise InputError(
             "An average needs two sources or more, and then the target. For the steps of one run, give several as "
