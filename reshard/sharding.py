@@ -50,8 +50,9 @@ def whole(tensor: str, rows: int, key_suffix: str = "") -> Section:
     return joined([Rows(tensor, 0, rows)], key_suffix)
 
 
-def padded(tensor: str, rows: int, total: int) -> Section:
-    padding = Rows(PADDING, 0, max(total - rows, 0))
+def padded(tensor: str, rows: int, total: int, rest: str = PADDING) -> Section:
+    """A tensor's rows, and then zeros or those of the tensor `rest`."""
+    padding = Rows(rest, 0, max(total - rows, 0))
     return Section(total, joined([Rows(tensor, 0, rows), padding]).strips)
 
 

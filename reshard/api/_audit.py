@@ -9,8 +9,10 @@ from reshard import gaps
 from reshard.api._record import Finding, StoredManifest, find_record, match_by_digest, tensor_findings
 from reshard.api.options import Options
 from reshard.api.results import Verification
+from reshard.checkpoint import padding_rows
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.optimizer import is_state
+from reshard.checkpoint.run_state import is_padding
 from reshard.checkpoint.side_files import MANIFEST
 from reshard.edits import optimizer
 from reshard.errors import InputError
@@ -100,7 +102,7 @@ def _open(asked: Options) -> _Opened:
             record, warnings = find_record(checkpoint.store, None)
         if record is None:
             asked.require_rope_order_applies(checkpoint.format)
-            checkpoint, notes = _with_state(checkpoint, asked, recorded=False)
+            checkpoint, notes = _with_state(checkpoint, asked, None)
             return _Opened(checkpoint, None, [], warnings + notes)
     return _open_recorded(asked, record)
 
@@ -119,7 +121,7 @@ def _open_recorded(asked: Options, record: StoredManifest) -> _Opened:
         raise InputError(f"{name} lists no optimizer state. Leave out --optimizer keep.")
     findings = list(record.file_findings())
     try:
-        checkpoint, warnings = _with_state(_open_weights(asked, record), asked, record.has_state)
+        checkpoint, warnings = _with_state(_open_weights(asked, record), asked, record)
     except InputError as error:
         unreadable = Finding("unreadable", f"It cannot be opened: {str(error).rstrip('.')}")
         return _Opened(None, record, [*findings, unreadable], [])
@@ -142,12 +144,14 @@ def _open_weights(asked: Options, record: StoredManifest | None) -> Checkpoint:
     return asked.source.open()
 
 
-def _with_state(checkpoint: Checkpoint, asked: Options, recorded: bool) -> tuple[Checkpoint, list[str]]:
+def _with_state(checkpoint: Checkpoint, asked: Options, record: StoredManifest | None) -> tuple[Checkpoint, list[str]]:
     """The checkpoint with its optimizer state, or else with a warning if it has some that cannot be read."""
     choice = asked.request.optimizer
-    required = choice == "keep" or recorded
+    required = choice == "keep" or (record is not None and record.has_state)
     if choice == "drop" or not (required or checkpoint.optimizer):
         return checkpoint, []
+    if record:
+        checkpoint = padding_rows.as_written(checkpoint, record.manifest["tensors"])
     try:
         return optimizer.keep(checkpoint, optimizer.read_state(checkpoint)), []
     except InputError as error:
@@ -175,7 +179,9 @@ def _against_record(checkpoint: Checkpoint, survey: Survey, record: StoredManife
     if checkpoint.format == PEFT:
         matched = match_by_digest(record.tensors, actual) if record.has_digests else None
         return matched or [], matched is not None or bool(manifest.weight_hashes(record.manifest))
-    recorded = {name: tensor for name, tensor in record.tensors.items() if checkpoint.training or not is_state(name)}
+    recorded = record.tensors
+    if not checkpoint.training:
+        recorded = {name: tensor for name, tensor in recorded.items() if not (is_state(name) or is_padding(name))}
     findings = list(tensor_findings(recorded, actual, record.has_digests))
     for number, finding in enumerate(findings[: damage.NAMED]):
         if finding.tensor in actual and finding.kind == "values":

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from reshard.checkpoint.details import FormatDetails
 from reshard.checkpoint.optimizer import Inferred, Optimizer, Training
+from reshard.checkpoint.run_state import Rng, RunState
 from reshard.checkpoint.saved_run import SavedRun
 from reshard.checkpoint.side_files import SideFiles
 from reshard.checkpoint.tensors import ACTIVATION, LogicalTensor, Owner, Replica, Sources, Stored, StoredView
@@ -150,6 +151,7 @@ class Checkpoint:
     folded: list[str] = field(default_factory=list)  # the factors that its updates multiply into the weights
     exact_shifts: Collection[str] = ()  # norms that 16 bits hold exactly, both as they are and minus one
     optimizer: Optimizer | None = None
+    run_state: RunState = field(default_factory=RunState)
     like: Callable[[], "Checkpoint | None"] | None = None  # opens the weights of --like, if it has any
     dtype: str | None = None  # what `keep` means, where a trainer leaves some weights narrower than the rest
     arrays: Mapping[str, Array] | None = None  # a trainer's, where transformers can take them by their keys
@@ -160,6 +162,7 @@ class Checkpoint:
     training: Training | None = None
     inferred: list[Inferred] = field(default_factory=list)
     from_master: bool = False
+    rng: Rng | None = None
     not_crossed: list[str] = field(default_factory=list)  # its trainer's own settings, where the target is another's
     _view: StoredView | None = field(default=None, repr=False, compare=False)
 

@@ -67,9 +67,8 @@ class RunFile(NamedTuple):
     """One kind of file that a trainer saves with a step."""
 
     pattern: str  # of its whole path from the folder of weights
-    carry: Callable[
-        [RunMove, StepFiles], KeptFiles
-    ]  # given all that match. It raises an InputError with the cause alone
+    # It is given all that match, and raises an InputError with the cause alone if the target cannot have them.
+    carry: Callable[[RunMove, StepFiles], KeptFiles]
     what: str = ""  # a noun for messages, unless `carry` never raises
     gap: str = RUN_FILES
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.optimizer import Training, is_state
+from reshard.checkpoint.run_state import Rng
 from reshard.checkpoint.saved_run import SavedRun
 from reshard.checkpoint.side_files import SmallFile
 from reshard.dtypes import SIZE, main_dtype
@@ -110,6 +111,7 @@ class Contents:
     training: Training | None = None  # where the tensors include optimizer state
     encodings: Mapping[str, Encoding] = field(default_factory=dict)  # `tensors` has the components of these
     rope_override: bool | None = None  # the source's
+    rng: Rng | None = None  # where the target's ranks are those that saved it
 
     @property
     def main_dtype(self) -> str:

@@ -18,6 +18,7 @@ from reshard.errors import InputError, memory_explained
 from reshard.gc import gc_paused
 
 MAX_KEY_NODES = 256
+MAX_BYTES = 4096  # that are decoded, since a pickle can have one text decoded again and again. numpy's RNG has 2496
 MAX_REPEAT = 16  # what shared containers may add up to, in values for each byte of the pickle
 _WORTH_KEEPING = 8  # the size of a container this large is not counted twice
 _CONTAINERS = (tuple, list, dict)
@@ -120,9 +121,17 @@ def _subclass(rebuild: Any, kind: Any, args: tuple[Any, ...], state: Any) -> Any
     return rebuilt
 
 
+def _latin1(text: Any, *encoding: Any) -> Any:
+    if type(text) is not str or encoding != ("latin1",) or len(text) > MAX_BYTES:
+        return Inert("_codecs.encode")
+    return text.encode("latin1")
+
+
 _KNOWN: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": dict,
     "collections.defaultdict": lambda *factory: {},
+    "_codecs.encode": _latin1,  # how protocol 2 writes bytes
+    "megatron.core.rerun_state_machine.RerunState": lambda value: value,
     "torch.Size": whole_numbers,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor,

@@ -56,7 +56,9 @@ def selected(source: Checkpoint, selection: TensorSelection) -> Checkpoint:
             return selection.state(read_saved(source.stored))
 
         optimizer = optimizer._replace(read=read)
-    return dataclasses.replace(source, tensors=selection.tensors(source.tensors), optimizer=optimizer)
+    run_state = source.run_state._replace(padding={})  # the state is read for the tensors that were saved as weights
+    tensors = selection.tensors(source.tensors)
+    return dataclasses.replace(source, tensors=tensors, optimizer=optimizer, run_state=run_state)
 
 
 def with_stale_state(checkpoint: Checkpoint, why: str) -> Checkpoint:

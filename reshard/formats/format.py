@@ -79,6 +79,8 @@ class Format:
     # Another trainer's state as its own trainer holds it, or a refusal.
     adopt: Callable[[Checkpoint, State, WriteOptions], State] | None = None
     holds_masters: bool = True  # beside the weights. Otherwise its weights are the masters
+    # For a job that keeps that state: the source, with what the target can keep of its `run_state`.
+    keep_run: Callable[[Checkpoint, WriteOptions], Checkpoint] = lambda source, writing: source
     holds_adapter: bool = False  # whether it holds a source's adapter by itself, and no model
 
     @property

@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
+from reshard.checkpoint import padding_rows
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.optimizer import MASTER, State
 from reshard.checkpoint.target import WriteOptions
@@ -36,7 +37,7 @@ def with_optimizer(source: Checkpoint, to: Format, request: Request) -> Checkpoi
     if request.optimizer_for(source, to) == "keep" and (request.optimizer or source.optimizer):
         try:
             warnings = source.warnings + _warnings_of_keeping(source, to, request)
-            source = dataclasses.replace(source, warnings=warnings)
+            source = to.keep_run(dataclasses.replace(source, warnings=warnings), request.writing)
             source, state = _for_trainer(source, optimizer.read_state(source), to, request.writing)
         except InputError as error:
             raise InputError(
@@ -81,6 +82,9 @@ def both_with_optimizer(a: Checkpoint, b: Checkpoint, request: Request) -> tuple
     states = []
     warnings = []
     if asked == "keep" or (not asked and a.optimizer and b.optimizer):
+        if padding_rows.should_be_equal(a, b):
+            a = padding_rows.with_padding(a)
+            b = padding_rows.with_padding(b)
         for checkpoint in (a, b):
             try:
                 states.append(optimizer.read_state(checkpoint))

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from reshard import digest, gaps
+from reshard.checkpoint import padding_rows
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.edits import optimizer
 from reshard.errors import InputError, some
@@ -72,6 +73,7 @@ def _open(plan: Plan, state: TargetState, record: Mapping[str, Any]) -> Checkpoi
     has_this_format = record.get("format") == plan.format.name
     old = open_written(plan, view) if has_this_format else open_checkpoint(view)
     if old.optimizer and record["tensors"].keys() - old.stored.keys():
+        old = padding_rows.as_written(old, record["tensors"])
         old = optimizer.keep(old, optimizer.read_state(old))
     return dataclasses.replace(old, name=WRITTEN)
 

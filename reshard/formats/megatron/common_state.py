@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.details import FormatDetails
 from reshard.checkpoint.gaps import ignored_keys
+from reshard.checkpoint.run_state import PADDING_ROWS
 from reshard.checkpoint.saved_run import SavedRun, Saver
 from reshard.checkpoint.target import Contents, OutFile, Target, WriteOptions
 from reshard.containers import pickler
 from reshard.containers.tracker import TRACKER, iteration_folder
-from reshard.formats.megatron import builds, familyless
+from reshard.formats.megatron import builds, familyless, rng
 from reshard.formats.megatron.args import gaps, interleaved, mup, repeated_mtp
 from reshard.formats.megatron.args.hybrid import as_built
 from reshard.formats.megatron.args.layout import layout_args
@@ -53,6 +54,8 @@ class TargetCommonState:
             self._details = self._details._replace(loader=writing.loader)
         multiple = writing.vocab_multiple or vocab_multiple(contents.saved_run.args)
         self.vocab_rows = vocab_rows(params.arch.vocab, multiple, writing.layout.tp)
+        if contents.training:
+            self.vocab_rows = _resumed_rows(contents, writing) or self.vocab_rows
         self.iteration = written_iteration(contents.iteration)
         self.folder = iteration_folder(self.iteration)
         self.dtype = contents.main_dtype
@@ -69,6 +72,8 @@ class TargetCommonState:
         args |= {"no_save_optim": True, "no_save_rng": True}
         if contents.training:
             args |= resumed_args(contents.training)
+        if contents.rng:
+            args |= rng.target_args(contents.rng, self._layout, run)
         args |= trained_mark(contents.model.origin, run.args)
         if self._details.model_class is not None:
             args[builds.RECORDED] = self._params.build.loader
@@ -115,7 +120,7 @@ class TargetCommonState:
         if model.arch.vision or model.arch.labels or build.hybrid:
             return {}
         if all(block.SUPPORT.provider for block in self._params.blocks) and builds.as_core(model, build):
-            return run_config_file(self.args)
+            return run_config_file(self.args, self._contents.saved_run.run_config if self._contents.training else None)
         return {}
 
     def _args_in_force(self) -> Mapping[str, Any]:
@@ -165,6 +170,22 @@ def vocab_multiple(args: Mapping[str, Any]) -> int:
 def vocab_rows(vocab: int, multiple: int, tp: int) -> int:
     """The vocabulary, padded to a multiple on each rank."""
     return vocab + -vocab % (multiple * tp)
+
+
+def cuts_vocabulary_as_saved(args: Mapping[str, Any], writing: WriteOptions) -> bool:
+    """Whether a run that goes on keeps its number of rows, which need not be the usual one."""
+    return args.get("tensor_model_parallel_size") == writing.layout.tp and not writing.vocab_multiple
+
+
+def _resumed_rows(contents: Contents, writing: WriteOptions) -> int | None:
+    """The rows of the run's own vocabulary, if all are kept. One more would enter its softmax."""
+    vocab = contents.model.arch.vocab
+    args = contents.saved_run.args
+    if padding := contents.tensors.get("embed" + PADDING_ROWS):
+        return vocab + padding.shape[0]
+    if args.get("padded_vocab_size") == vocab and cuts_vocabulary_as_saved(args, writing):
+        return vocab
+    return None
 
 
 def storage_args(dtype: str, ckpt_format: str, te: bool, grouped: bool) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from reshard.blocks.base import Block, Layer
@@ -11,10 +11,12 @@ from reshard.blocks.megatron import MegatronBlock, megatron_block, megatron_bloc
 from reshard.blocks.mtp.megatron import INNER_LAYERS
 from reshard.blocks.norm import Norm
 from reshard.blocks.parameters import norm
+from reshard.checkpoint.run_state import PADDING_ROWS
 from reshard.errors import InputError
 from reshard.layout import Layout, Stage
 from reshard.loaders import LOADERS, USUAL, Build
 from reshard.model import Arch
+from reshard.pieces import PADDING
 from reshard.sharding import Param as Param
 from reshard.sharding import padded, plain
 
@@ -28,12 +30,18 @@ NEW_MTP_MODULE = INNER_LAYERS.rstrip(".")
 EXPERTS = "mlp.experts."
 
 
-def vocabulary(name: str, arch: Arch, rows: int) -> Param:
-    """The embedding or the output layer, with padding up to this many rows."""
+def vocabulary(name: str, arch: Arch, rows: int, held: Container[str] | None = ()) -> Param:
+    """The embedding or the output layer, with padding up to this many rows.
+
+    The padding is a tensor of its own if it is among the tensors that are `held`. A reader gives None, to find it.
+    """
     if name == OUTPUT and arch.labels:
         return plain(name, "head", (arch.labels, arch.hidden))
     tensor = "embed" if name == EMBEDDING or arch.tied else "head"
-    return Param(name, (padded(tensor, arch.vocab, rows),), (arch.hidden,), "column")
+    rest = tensor + PADDING_ROWS
+    if held is not None and rest not in held:
+        rest = PADDING
+    return Param(name, (padded(tensor, arch.vocab, rows, rest),), (arch.hidden,), "column")
 
 
 def _as_norm(param: Param, arch: Arch) -> list[Param]:

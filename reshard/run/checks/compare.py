@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from reshard.checkpoint import padding_rows
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.progress import shared_by_trainers
 from reshard.model import STORAGE_ONLY, Shape, weights
@@ -175,7 +176,7 @@ def _shapes(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, Shape]:
     for name in checkpoint.activation_scales:
         if name in other.tensors:
             shapes[name] = checkpoint.tensors[name].main.shape
-    return shapes | recipes.optimizer_state(checkpoint)
+    return shapes | padding_rows.kept_shapes(checkpoint) | recipes.optimizer_state(checkpoint)
 
 
 def _unmatched(name: str, in_a: Shape | None, in_b: Shape | None) -> Mismatch:

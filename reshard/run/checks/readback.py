@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard import digest, gaps
+from reshard.checkpoint import padding_rows
 from reshard.checkpoint.checkpoint import ADAPTER, Checkpoint, ReadOptions
 from reshard.checkpoint.tensors import Replica
 from reshard.edits import optimizer
@@ -69,7 +70,10 @@ def open_written(plan: Plan, target: Reader) -> Checkpoint:
 def _open(plan: Plan, target: Reader) -> Checkpoint:
     with gc_paused():
         written = dataclasses.replace(open_written(plan, target), name=WRITTEN)
-        return optimizer.keep(written, optimizer.read_state(written)) if plan.source.training else written
+        if not plan.source.training:
+            return written
+        written = padding_rows.as_written(written, plan.recipes)
+        return optimizer.keep(written, optimizer.read_state(written))
 
 
 def check_run_files(plan: Plan, target: Reader, hashes: Mapping[str, str]) -> None:

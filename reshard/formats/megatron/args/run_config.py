@@ -31,6 +31,8 @@ _CONVERTED = """
     pipeline_model_parallel_layout hybrid_layer_pattern mtp_num_layers make_vocab_size_divisible_by bf16 fp16
     transformer_impl moe_grouped_gemm
 """
+PER_DP_RANK = "data_parallel_random_init"
+_OF_THE_RUN = ("train", "validation", "scheduler", "dataset", "rng")  # sections that no layout changes
 _FOLLOW_TP = ("_num_weight_shards", "_num_sequence_shards")
 
 
@@ -93,11 +95,18 @@ def _vocabulary(model: SavedArgs, tokenizer: SavedArgs) -> dict[str, int]:
     return {"padded_vocab_size": rows, "vocab_size": vocab}
 
 
-def run_config_file(args: Mapping[str, Any]) -> dict[str, bytes]:
-    """The run_config.yaml for a target with these arguments, by its path in the iteration's folder, or nothing."""
+def run_config_file(args: Mapping[str, Any], resumed: Mapping[str, Any] | None = None) -> dict[str, bytes]:
+    """The run_config.yaml for a target with these arguments, by its path in the iteration's folder, or nothing.
+
+    `resumed` is the source's, if its run is to go on.
+    """
     if args.get("ckpt_format", "torch_dist") != "torch_dist":
         return {}  # Bridge reads no rank files
-    return _file({"model": _provider(args), "checkpoint": _saved(args), "rng": {"data_parallel_random_init": False}})
+    document = {"model": _provider(args), "checkpoint": _saved(args), "rng": {PER_DP_RANK: bool(args.get(PER_DP_RANK))}}
+    for name in _OF_THE_RUN:
+        if section := fields(fields(resumed).get(name)):
+            document[name] = document.get(name, {}) | section
+    return _file(document)
 
 
 def carried_run_config(document: Mapping[str, Any] | None, args: Mapping[str, Any]) -> dict[str, bytes]:
@@ -134,7 +143,11 @@ def _changed(section: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
 
 def _saved(args: Mapping[str, Any]) -> dict[str, bool]:
     """What the checkpoint holds beside its weights. Megatron-LM believes this over the args."""
-    return {"save_optim": not args.get("no_save_optim", True), "save_rng": False, "fully_parallel_save": False}
+    return {
+        "save_optim": not args.get("no_save_optim", True),
+        "save_rng": not args.get("no_save_rng", True),
+        "fully_parallel_save": False,
+    }
 
 
 def _dtype(args: Mapping[str, Any]) -> dict[str, Any]:

@@ -107,7 +107,7 @@ class RankMapper:
         name = precore.core_name(key) if rank.file.precore else key
         if name in (EMBEDDING, OUTPUT):
             rows = matrix(blob.shape)[0] * self._layout.tp
-            return self._dense(key, blob, vocabulary(name, arch, rows), "", rank)
+            return self._dense(key, blob, vocabulary(name, arch, rows, held=None), "", rank)
         if key in self._final:
             return self._dense(key, blob, self._final[key], "", rank)
         parsed = layer_key(key)

@@ -11,7 +11,7 @@ from reshard.checkpoint.details import FormatDetails
 from reshard.checkpoint.inventory import OPTIMIZER_DROPPED, STATE_DROPPED, Inventory
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
-from reshard.formats.megatron import builds, minus_one
+from reshard.formats.megatron import builds, minus_one, rng, run_state
 from reshard.formats.megatron.args.layout import read_layout
 from reshard.formats.megatron.args.saved_run import read_saved_run
 from reshard.formats.megatron.evidence import Evidence, head_of
@@ -80,6 +80,9 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
     checkpoint.tensors = minus_one.as_recorded(checkpoint, common)
     checkpoint.layout = rank_files.with_placement(layout, saved_layout, counts, evidence.mtp_layers, mapper.mtp_chunk)
     checkpoint.optimizer = in_ranks.find(checkpoint, ranks)
+    checkpoint.run_state = run_state.found(checkpoint, inventory, common)
+    if common.get(rng.KEY):
+        run_state.offer_rng(checkpoint, functools.partial(rng.from_rank_files, store, files, ranks))
     return checkpoint
 
 

@@ -107,7 +107,7 @@ class Mapper:
         if key in (EMBEDDING, OUTPUT) and tensor.shape:
             is_a_table = key == EMBEDDING or not arch.labels
             rows = self._weight_shards.vocabulary_rows(tensor.shape[0]) if is_a_table else 0
-            return Placement(vocabulary(key, arch, max(rows, arch.vocab)), "")
+            return Placement(vocabulary(key, arch, max(rows, arch.vocab), held=None), "")
         if key in self._final:
             return Placement(self._final[key], "")
         parsed = layer_key(key)

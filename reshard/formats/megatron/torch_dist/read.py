@@ -1,5 +1,6 @@
 """Open a torch_dist checkpoint, from its index alone."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from reshard.checkpoint.saved_run import SavedRun
 from reshard.containers import dcp, unpickle
 from reshard.containers.blob import Blob
 from reshard.containers.megatron_state import COMMON_ITEM, OPTIMIZER_KEY, read_common_state
-from reshard.formats.megatron import builds, minus_one
+from reshard.formats.megatron import builds, minus_one, rng, run_state
 from reshard.formats.megatron.args.saved_run import read_saved_run
 from reshard.formats.megatron.evidence import Evidence, head_of
 from reshard.formats.megatron.identify import identify
@@ -40,12 +41,15 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
             {key.removeprefix(_NEMO): blob for key, blob in index.objects.items()},
         )
     common = _common(store, files, index)
-    checkpoint, arch = from_index(store, files, reading, index, common.value if common else {})
+    saved = common.value if common else {}
+    checkpoint, arch = from_index(store, files, reading, index, saved)
     state = dcp.Index(
         {key: tensor for key, tensor in index.tensors.items() if OPTIMIZER_KEY.match(key)},
         {key: blob for key, blob in index.objects.items() if OPTIMIZER_KEY.match(key)},
     )
     checkpoint.optimizer = in_dist.find(checkpoint, state, common, arch)
+    if generators := rng.objects_among(index.objects):
+        run_state.offer_rng(checkpoint, functools.partial(rng.from_objects, store, generators))
     return checkpoint
 
 
@@ -109,7 +113,9 @@ def from_index(
     checkpoint = opened(FORMAT, store, files, identity._replace(model=model), params, inventory, reading, details, rows)
     checkpoint.model = builds.remembering(checkpoint, params.build)
     checkpoint.tensors = minus_one.as_recorded(checkpoint, common)
+    checkpoint.run_state = run_state.found(checkpoint, inventory, common)
     if mapper.has_dropped_rows:
+        checkpoint.run_state = checkpoint.run_state._replace(padding={})  # its shards' own lies among those rows
         checkpoint.unrunnable = f"{FLAG} has padded its weights, for the layout that saved them"
     return checkpoint, identity.model.arch
 
