@@ -74,5 +74,6 @@ def main(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
+    Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=sys.argv[1]) as folder:
         main(Path(folder))
