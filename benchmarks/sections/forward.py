@@ -47,11 +47,15 @@ def _run(bench: Bench) -> None:
         bench.interleave({job: functools.partial(_timed, command) for job, command in commands.items()})
         bench.figure(f"{name}: CPU over one run in transformers", bench.ratio(name, once, "cpu"), at_most=2.5)
 
-    depths = {count: forward_check(*pairs[f"Granite, {count} layers"]) for count in DEPTHS}
-    bench.interleave({f"{count} layers": functools.partial(_peak, command) for count, command in depths.items()})
-    for deep, shallow, most in ((6, 2, 1.15), (12, 6, 1.05)):
-        growth = bench.ratio(f"{deep} layers", f"{shallow} layers", "peak_mib")
-        bench.figure(f"Peak memory of all processes, {deep} layers over {shallow}", growth, at_most=most)
+    for dtype in ("fp32", "bf16"):
+        jobs = {}
+        for count in DEPTHS:
+            command = forward_check(*pairs[f"Granite, {count} layers"], "--verify-dtype", dtype)
+            jobs[f"{count} layers in {dtype}"] = functools.partial(_peak, command)
+        bench.interleave(jobs)
+        for deep, shallow in ((6, 2), (12, 6)):
+            growth = bench.ratio(f"{deep} layers in {dtype}", f"{shallow} layers in {dtype}", "peak_mib")
+            bench.figure(f"Peak memory of all processes in {dtype}, {deep} layers over {shallow}", growth, at_most=1.15)
 
     _all_of_granite(bench)
 

@@ -132,5 +132,9 @@ def _set_environment() -> None:
     os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_OFFLINE="1")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages make the first touch of a large weight cheap
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # ranks share cores, so an idle thread must not spin
+    # oneDNN and torch each keep 1,024 bf16 kernels, one for each shape. Each expert gets another number of tokens, so
+    # a rank would grow with every layer.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
     for name in ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"):  # Megatron asserts that none is off
         os.environ.pop(name, None)
