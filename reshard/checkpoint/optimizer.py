@@ -8,6 +8,7 @@ from reshard.checkpoint.tensors import LogicalTensor, Stored
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.pieces import Piece
+from reshard.storage import FileInfo, Reader
 
 # A role follows a weight's logical name, and names a tensor of its state, in the weight's shape.
 MASTER = "#master"
@@ -60,6 +61,7 @@ class State(NamedTuple):
     training: Training
     own_settings: tuple[str, ...] = ()  # what else another trainer would not take over, for people
     dtype: str | None = None  # in which the run computed, where its saved weights are the masters
+    folders: Mapping[str, tuple[Reader, dict[str, FileInfo]]] = {}  # the overlays that hold any of it
 
 
 class Optimizer(NamedTuple):

@@ -1,11 +1,11 @@
-"""RankArrays dicts of DTensors, one torch.save file for each rank.
+"""State dicts of DTensors, one torch.save file for each rank.
 
 Only the global shape, the placements and the rank's coordinate are used, since torch keeps changing the rest.
 """
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reshard.containers import torchzip, unpickle
@@ -26,24 +26,36 @@ class TensorSpec(NamedTuple):
 class RankArrays(NamedTuple):
     arrays: dict[str, Sharded]
     spare: list[str]  # the files that only repeat other ranks' shards
+    axes: dict[str, tuple[int | None, ...] | None]  # of each array, as in its TensorSpec
+    mesh: Shape  # the sizes of the first DTensor's. Empty if there is none
+    device: str | None  # that mesh's type of device, where the pickle spells it out
 
 
 _Shard = tuple[Shape, Blob | None]  # a rank's coordinate, and what it holds
 
 
-def read_ranks(store: Reader, files: Mapping[str, FileInfo], paths: Sequence[str]) -> RankArrays:
-    """The arrays that the files of every rank hold between them."""
+def read_ranks(
+    store: Reader,
+    files: Mapping[str, FileInfo],
+    paths: Sequence[str],
+    state_dict: Callable[[torchzip.Archive], Any] = lambda archive: archive.value,
+) -> RankArrays:
+    """The arrays that the files of every rank hold between them. `state_dict` finds a file's tensors, by key."""
+    devices = []
     shared = functools.cache(lambda value: value)  # half a million shards have a few dozen shapes
 
     def read(path: str) -> dict[str, tuple[TensorSpec, _Shard]]:
         archive = torchzip.read_archive(store, path, files[path])
-        if not isinstance(archive.value, dict) or not archive.value:
+        values = state_dict(archive)
+        if not isinstance(values, dict) or not values:
             raise InputError(f"{archive.name} is not a state dict. Copy it again.")
         shards_by_key = {}
-        for key, value in archive.value.items():
+        for key, value in values.items():
             spec, coordinate, tensor = _parsed(str(key), value, archive.name)
             blob = None if 0 in tensor.shape else archive.blob(tensor._replace(shape=shared(tensor.shape)))
             shards_by_key[str(key)] = spec, (shared(coordinate), blob)
+            if coordinate and not devices:
+                devices.append(_device(value))
         return shards_by_key
 
     first = read(paths[0])
@@ -64,7 +76,23 @@ def read_ranks(store: Reader, files: Mapping[str, FileInfo], paths: Sequence[str
     for number, (key, spec) in enumerate(first_specs.items()):
         arrays[key] = _joined(key, spec, [rank[number] for rank in ranks], paths, store)
     used = {run.blob.path for array in arrays.values() for run in array.runs}
-    return RankArrays(arrays, [path for path in paths if path not in used])
+    spare = [path for path in paths if path not in used]
+    axes = {key: spec.axes for key, spec in first_specs.items()}
+    sharded = next((number for number, cut in enumerate(axes.values()) if cut), None)
+    if sharded is None:
+        return RankArrays(arrays, spare, axes, (), None)
+    return RankArrays(arrays, spare, axes, _mesh(tuple(rank[sharded][0] for rank in ranks)) or (), devices[0])
+
+
+def _device(dtensor: Any) -> str | None:
+    mesh = fields(fields(_attributes(dtensor)["_spec"])["mesh"])
+    device = mesh.get("_device_type", mesh.get("device_type"))
+    return device if isinstance(device, str) else None
+
+
+def _attributes(dtensor: Any) -> Any:
+    _, state = dtensor.state
+    return state[1] if isinstance(state, tuple) else state
 
 
 def _parsed(key: str, value: Any, file: str) -> tuple[TensorSpec, Shape, unpickle.Tensor]:
@@ -76,8 +104,8 @@ def _parsed(key: str, value: Any, file: str) -> tuple[TensorSpec, Shape, unpickl
             f"{key!r} in {file} is a {kind[:60]}, which reshard does not read. Save it with a device mesh."
         )
     try:
-        arguments, state = value.state
-        state = state[1] if isinstance(state, tuple) else state
+        arguments, _ = value.state
+        state = _attributes(value)
         spec = fields(state["_spec"])
         local = state["_local_tensor"]
         coordinate = whole_numbers(fields(spec["mesh"])["_coordinate_on_dim"])

@@ -284,7 +284,12 @@ def frame(value: Any, sizes: Sequence[int], constants: Sequence[tuple[str, bytes
     An array's CRC is known only once every part of it is written, so it goes in the central directory alone, where
     readers look. There is no .format_version record: with one, torch may compute offsets instead of reading them.
     """
-    records: list[tuple[str, bytes | int]] = [("data.pkl", pickler.dumps(value)), ("byteorder", b"little")]
+    return frame_pickle(pickler.dumps(value), sizes, constants)
+
+
+def frame_pickle(pickled: bytes, sizes: Sequence[int], constants: Sequence[tuple[str, bytes]] = ()) -> Frame:
+    """`frame`, for a value that is pickled already."""
+    records: list[tuple[str, bytes | int]] = [("data.pkl", pickled), ("byteorder", b"little")]
     records += [(f"data/{key}", data) for key, data in constants]
     records += [(f"data/{index}", size) for index, size in enumerate(sizes)]
     records.append(("version", b"3\n"))

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.checkpoint.checkpoint import Checkpoint, Overlay
 from reshard.checkpoint.inventory import OPTIMIZER_DROPPED
 from reshard.checkpoint.optimizer import MASTER, State
 from reshard.checkpoint.tensors import LogicalTensor
@@ -32,6 +32,7 @@ def keep(checkpoint: Checkpoint, state: State) -> Checkpoint:
         checkpoint,
         tensors={**checkpoint.tensors, **_encoded_as_weights(state.tensors, checkpoint)},
         dropped={rule: keys for rule, keys in checkpoint.dropped.items() if rule != OPTIMIZER_DROPPED},
+        overlays=checkpoint.overlays | {name: Overlay(*folder) for name, folder in state.folders.items()},
         inferred=state.inferred,
         training=state.training,
     )

@@ -80,8 +80,8 @@ def _moments(
         for key, array in by_key.items():
             if key not in arrays or array.shape != arrays[key].shape:
                 raise InputError(f"It holds a moment of the shape {list(array.shape)} for {key}, and no such weight.")
-            if array.dtype != "fp32":
-                raise InputError(f"The moments of {key} are {array.dtype}, and not fp32.")
+            if array.dtype not in ("fp32", arrays[key].dtype):  # torch keeps a moment in its parameter's type
+                raise InputError(f"The moments of {key} are {array.dtype}, and its weight is {arrays[key].dtype}.")
             inventory.add_array(key, array, in_role(places[key], role))
     shapes = {name: weights[split_role(name)[0]].shape for name in inventory.names()}
     return inventory.tensors(shapes, "", str)
