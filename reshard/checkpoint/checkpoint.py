@@ -144,6 +144,7 @@ class Checkpoint:
     details: FormatDetails = field(default_factory=FormatDetails)
     saved_run: SavedRun = field(default_factory=SavedRun)
     rope_override: bool | None = None  # --rope-interleaved, where that contradicts the checkpoint's own word
+    as_saved: Any = None  # what its own format's writer needs, for the same job to load a target
     name: str = SOURCE  # of its own store, in a job
     overlays: dict[str, Overlay] = field(default_factory=dict)  # by the names of their stores
     edits: dict[str, Any] = field(default_factory=dict)  # the flags that have changed it, for the record

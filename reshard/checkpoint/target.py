@@ -111,6 +111,7 @@ class Contents:
     training: Training | None = None  # where the tensors include optimizer state
     encodings: Mapping[str, Encoding] = field(default_factory=dict)  # `tensors` has the components of these
     rope_override: bool | None = None  # the source's
+    as_saved: Any = None  # the source's, whatever its format
     rng: Rng | None = None  # where the target's ranks are those that saved it
 
     @property

@@ -234,6 +234,7 @@ def _laid_out(
         training=source.training,
         encodings=choice.encodings,
         rope_override=source.rope_override,
+        as_saved=source.as_saved,
     )
     target = to.write(contents, writing)
     target.warnings += choice.warnings

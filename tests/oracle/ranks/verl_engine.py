@@ -55,10 +55,9 @@ def _engine(job):
         FSDPOptimizerConfig(**OPTIMIZER | job.get("optimizer", {})),
         CheckpointConfig(**job.get("checkpoint", {})),
     )
+    torch.manual_seed(dist.get_rank())
     engine.initialize()
-    for name, parameter in engine.module.named_parameters():
-        if job.get("frozen") and job["frozen"] in name:
-            parameter.requires_grad_(False)
+    engine.module.train()
     return engine
 
 
