@@ -5,9 +5,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from reshard.checkpoint import precision
+from reshard.checkpoint import padding_rows, precision
 from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.optimizer import MASTER
+from reshard.checkpoint.run_state import PADDING_ROWS
 from reshard.checkpoint.side_files import CONFIG, OTHER_QUANTISATION
 from reshard.checkpoint.tensors import ACTIVATION, LogicalTensor
 from reshard.config import ModelConfig
@@ -57,6 +58,9 @@ def choose(source: Checkpoint, request: Request, to: Format) -> Choice:
             recipes.add(as_stored(source, name))
     recipes.add({name: Recipe(op, shape) for name, (op, shape) in quantisation.literals.items()})
     _add_state(source, to, chooser)
+    for name, shape in padding_rows.kept_shapes(source).items():
+        table = recipes[name.removesuffix(PADDING_ROWS)]
+        recipes.add(encoded(source, name, shape, None, table.op.dtype))
     retyped = bool(chooser.cast or source.from_master or quantisation.dtypes)
     if retyped or source.format != to.name or CONFIG not in model.side_files:
         model = _with_dtype(model, recipes, retyped)

@@ -234,6 +234,7 @@ def _laid_out(
         training=source.training,
         encodings=choice.encodings,
         rope_override=source.rope_override,
+        rng=source.rng,
         as_saved=source.as_saved,
     )
     target = to.write(contents, writing)
