@@ -22,6 +22,11 @@ def checked_stages(params: Params, layout: Layout, te: bool = True) -> list[Stag
     stages = params.stages(layout)
     if params.build.hybrid and params.mtp and not stages[-1].mtp:
         raise InputError("A hybrid model has its MTP layers in the last stage. Put m there in --pipeline-layout.")
+    if any(stage.mtp and stage.vpp < layout.vpp - 1 for stage in stages):
+        raise InputError(
+            "Megatron has MTP layers only in a rank's last virtual stage. Put m in one of the last "
+            f"{layout.pp} stages of --pipeline-layout."
+        )
     _refuse_faults(params, layout, [_logical_start(params, stage) for stage in stages[1:] if stage.layers])
     return stages
 
