@@ -10,6 +10,7 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 BIN_INDEX = "pytorch_model.bin.index.json"
 ENTRY_FILES = (SINGLE, INDEX, "pytorch_model.bin", BIN_INDEX)  # as transformers prefers them
+NAMED_ENTRY = "transformers_weights"  # the key of a config that names the file to open in place of those
 
 
 def read_weight_map(store: Reader, path: str, info: FileInfo) -> dict[str, str]:

@@ -8,6 +8,7 @@ _HARMLESS = {
         _name_or_path name_or_path _commit_hash transformers_version unsloth_version unsloth_fixed model_type
         architectures auto_map dtype torch_dtype use_bfloat16 torchscript tf_legacy_loss tokenizer_class
         task_specific_params finetuning_task prefix max_sequence_length quantization_config transformers.js_config
+        transformers_weights
     """,
     "kernels and parallelism": """
         attn_implementation _attn_implementation _attn_implementation_autoset experts_implementation fusion_config

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from reshard.containers.blob import Blob
-from reshard.containers.shard_index import ENTRY_FILES, INDEX, SINGLE, read_weight_map, shard_paths
+from reshard.containers.shard_index import ENTRY_FILES, INDEX, NAMED_ENTRY, SINGLE, read_weight_map, shard_paths
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError, some
 from reshard.gaps import Gap
@@ -32,6 +33,16 @@ def entry_file(store: Reader, files: Mapping[str, FileInfo]) -> str | None:
         if SINGLE in shards and shards <= files.keys():
             return INDEX
     return next((name for name in ENTRY_FILES if name in files), None)
+
+
+def require_usual_entry(store: Reader, files: Mapping[str, FileInfo], config: Mapping[str, Any]) -> None:
+    """Refuse a folder whose config has transformers open other weights than those that are read here."""
+    named = str(config.get(NAMED_ENTRY))
+    if named in files and named != entry_file(store, files):
+        raise InputError(
+            f"The config of {store.url} sets {NAMED_ENTRY} to {named!r}, which reshard does not follow. Remove that "
+            f"key, and keep only the weights that you want, as {SINGLE} or under {INDEX}."
+        )
 
 
 def indexed_files(store: Reader, path: str, info: FileInfo) -> set[str]:

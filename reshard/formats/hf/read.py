@@ -34,6 +34,7 @@ FORMAT = hf_files.FORMAT
 
 def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Checkpoint:
     side_files = SideFiles.among(store, files)
+    hf_files.require_usual_entry(store, files, side_files.config() or {})
     stored = functools.cache(lambda: read_arrays(store, files))  # a bad config is refused before any header is read
     try:
         model = described(store, side_files, stored, reading)

@@ -13,7 +13,7 @@ from reshard.checkpoint.target import Contents, Extent, FileSection, OutArray, O
 from reshard.checkpoint.tensors import ACTIVATION
 from reshard.containers import safetensors
 from reshard.containers.documents import json_bytes
-from reshard.containers.shard_index import INDEX, SINGLE
+from reshard.containers.shard_index import INDEX, NAMED_ENTRY, SINGLE
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.hf import quantisation, spelling
@@ -41,7 +41,8 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     _require_rope_described(contents.model)
     described = for_engines(contents.model, writing.loader)
     family = spelling.as_loaded(contents.model, contents.encodings, writing.loader)
-    model = contents.model._replace(family=family, config=described.config)
+    config = {key: value for key, value in described.config.items() if key != NAMED_ENTRY}  # it is of the old files
+    model = contents.model._replace(family=family, config=config)
     spelling.require_loaded(model, contents.encodings, writing.loader)
     contents = dataclasses.replace(contents, model=model)
     shards = _shards(contents, writing.max_shard_size)
