@@ -32,7 +32,9 @@ class SavedRun(NamedTuple):
     @property
     def drops_extra_state(self) -> bool:
         """Whether it leaves the modules' empty _extra_state out of a torch_dist save, and asks for none in a load."""
-        return bool(self.args.get("ckpt_drop_redundant_extra_state"))
+        name = "ckpt_drop_redundant_extra_state"
+        of_saving = fields(fields(self.run_config).get("checkpoint"))
+        return bool(self.args.get(name, of_saving.get(name)))
 
     @property
     def saver(self) -> Saver:

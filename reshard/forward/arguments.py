@@ -7,6 +7,7 @@ from typing import Any
 
 Args = Mapping[str, Any]
 PATTERN = "hybrid_layer_pattern"
+DROPS_STATES = "ckpt_drop_redundant_extra_state"
 UNTIED = "untie_embeddings_and_output_weights"
 
 # Megatron's defaults, where they are not off.

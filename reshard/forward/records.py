@@ -68,6 +68,7 @@ class RunSpec(NamedTuple):
     teams: int = 1  # of `ranks` each. They share out each layer's experts, and take dense layers in turn
     long_context: LongContext | None = None  # known once both sides are open
     unwatched: tuple[str, ...] = ()  # modules that are compared only through the next one
+    one_expert: bool = False  # only each layer's first is built and looked for, so it can be surveyed and not run
 
     @property
     def all_ranks(self) -> int:

@@ -89,7 +89,7 @@ def test_small_hardware_runs_a_smaller_layout_and_says_so(name, form, ranks, run
 @pytest.mark.parametrize(
     "placement",
     [
-        {"pp": 2, "pipeline_layout": "Et|tt|t|L"},
+        {"pp": 2, "pipeline_layout": "Et|t|tt|L"},
         {"pp": 2, "first_stage_layers": 1},
         {"pp": 3, "count_embedding": True, "count_loss": True},
     ],
@@ -99,6 +99,12 @@ def test_uneven_pipelines(placement, run, group, tmp_path):
     target = convert(source, tmp_path / "out", "megatron-legacy", **placement)
     results = run(source, target), run(source, target, on=Limited(group, cpus=1 / 8))
     assert [(located(result), result["world_size"]) for result in results] == [(None, placement["pp"]), (None, 1)]
+
+
+def test_mtp_layers_on_a_stage_of_their_own(run, tmp_path):
+    source = golden.unpack(WITH_MTP[0], tmp_path) / "hf"
+    target = convert(source, tmp_path / "out", "megatron-legacy", pp=3, pipeline_layout="Ett|m|L")
+    assert located(run(source, target)) is None
 
 
 def test_a_mistral_with_a_window_in_some_layers_only(run, tmp_path):

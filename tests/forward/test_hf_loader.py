@@ -9,7 +9,7 @@ import transformers
 from reshard.forward.rank.hf import loader
 from reshard.storage import open_store
 from tests.forward.helpers import edit, located, open_side
-from tests.support import tiny
+from tests.support import tiny, weights
 
 EXPERT = "model.layers.1.block_sparse_moe.experts.{}.{}.weight"
 FUSED = "model.layers.1.mlp.experts.gate_up_proj"
@@ -88,3 +88,10 @@ def test_a_spelling_that_only_the_check_knows_fails_on_either_side(family, spell
         result = run(*pair)
         assert located(result) == (1, "load", None)
         assert result["first_mismatch"]["message"].startswith(f"The {role} does not load. transformers finds no")
+
+
+@pytest.mark.slow
+def test_a_config_that_names_an_absent_file_of_weights_fails(run, tmp_path):
+    source = tiny.save(tmp_path / "hf", "llama")
+    wrong = weights.edit_config(tiny.save(tmp_path / "wrong", "llama"), transformers_weights="old.safetensors")
+    assert "open 'old.safetensors', which is missing" in run(source, wrong)["first_mismatch"]["message"]

@@ -16,6 +16,7 @@ from tests.support import golden, tiny
 pytestmark = pytest.mark.slow
 FC2 = "decoder.layers.mlp.experts.experts.linear_fc2.weight"
 NORM = "decoder.layers.1.pre_mlp_layernorm.weight"
+TABLE = "embedding.word_embeddings.weight"
 
 
 @pytest.fixture
@@ -68,6 +69,13 @@ def test_megatrons_own_loader_has_the_last_word(root, run):
     result = run(root / "hf", side)
     assert located(result) == (None, "load", None)
     assert "Megatron's loader fails" in result["first_mismatch"]["message"]
+
+
+def test_a_target_without_a_common_state_fails(root, run):
+    """Megatron reads that before any tensor."""
+    next((root / "torch_dist").glob("*/common.pt")).unlink()
+    side = open_side(root / "torch_dist", like=root / "hf")
+    assert "common.pt, which is missing" in run(root / "hf", side)["first_mismatch"]["message"]
 
 
 def test_a_chunk_that_only_torch_refuses_fails_in_its_layer(root, run):
@@ -127,6 +135,23 @@ def test_each_tp_ranks_copy_of_an_expert_is_probed(layout, rank, run, tmp_path):
     spellings = name.format("linear_fc2.weight1"), name.format("local_experts.1.linear_fc2.weight")
     edit_rank(tmp_path / "out", rank, lambda model: next(model[key] for key in spellings if key in model).neg_())
     assert located(run(source, side)) == (1, "expert", 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda model: model.pop(TABLE), f"lacks 'model/{TABLE}'"),
+        (lambda model: model[TABLE][7].neg_(), "copies of one weight"),
+        (lambda model: model.pop("mtp.layers.0.eh_proj._extra_state"), "eh_proj._extra_state"),
+    ],
+)
+def test_the_stage_of_the_mtp_layers_needs_its_embedding_and_its_states(change, words, run, tmp_path):
+    source = golden.unpack("peer_swift_deepseek_v3_mtp_ep2", tmp_path) / "hf"
+    side = open_side(convert(source, tmp_path / "out", "megatron-legacy", pp=2, layer_spec="local"))
+    edit_rank(tmp_path / "out", "00_001", change)
+    result = run(source, side)
+    assert (located(result), result["mismatch_count"]) == ((None, "load", None), 1)
+    assert words in result["first_mismatch"]["message"]
 
 
 def test_a_smaller_layout_still_compares_the_tp_ranks_copies(root, run, group):

@@ -1,6 +1,7 @@
 """Quantised sources and cast targets pass, and a fault in them still shows."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -101,3 +102,14 @@ def test_a_cast_target(dtype, to, fault, run, tmp_path):
     assert all(row["noise"] > 1e-5 for row in result["modules"] if row["module"] == "attention")
     wrong = convert(tmp_path / "wrong", tmp_path / "bad", to, dtype=dtype)
     assert located(run(tmp_path / "hf", wrong)) == (1, *where)
+
+
+def test_a_reference_that_overflows_the_targets_type_excuses_nothing(run, tmp_path):
+    name = "model.layers.1.mlp.down_proj.weight"
+    source = edit(tiny.save(tmp_path / "hf", "llama"), lambda tensors: tensors[name][0].fill_(1e5))
+
+    def saturate(tensors):
+        tensors.update({key: value.clamp(max=6e4).half() for key, value in tensors.items()})
+
+    clamped = edit(shutil.copytree(source, tmp_path / "half"), saturate)
+    assert located(run(source, clamped)) == (1, "mlp", None)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 import subprocess
 import sys
 
@@ -14,10 +15,11 @@ from reshard.api import _forward as forward
 from reshard.api.options import parse
 from reshard.errors import InputError
 from reshard.forward.driver import preflight, sizing
+from reshard.forward.driver.session import Session
 from reshard.layout import Layout
 from tests.forward.helpers import convert, edit_rank, located, open_side
 from tests.forward.installs import group_with, overlay
-from tests.support import golden, tiny, tiny_vision
+from tests.support import golden, tiny, tiny_vision, weights
 
 pytestmark = pytest.mark.slow
 
@@ -77,6 +79,19 @@ def test_a_conversion_needs_a_source_that_loads_and_takes_the_prompt(dry_run, so
     with pytest.raises(InputError, match=r"cannot load .* lacks"):
         dry_run(a, b)
     dry_run(a, b, "Why?", converting=False)
+
+
+@pytest.mark.parametrize("form", ["torch_dist", "legacy"])
+def test_a_megatron_source_is_tried_with_one_expert_a_layer(form, dry_run, monkeypatch, tmp_path):
+    root = golden.unpack("mixtral_tp2ep2", tmp_path)
+    opened = []
+    open_sides = Session.open
+    monkeypatch.setattr(Session, "open", lambda *args: opened.extend(open_sides(*args)) or opened)
+    dry_run(open_side(root / form), open_side(root / "hf"))
+    built = {name: value for name, value in weights.load(root / "hf").items() if not re.search(r"experts\.[1-9]", name)}
+    layers = sum(value.numel() for name, value in built.items() if ".layers." in name)
+    tables = 2 * opened[0].side.megatron_args["padded_vocab_size"] * 24
+    assert opened[0].survey.whole_bytes == 4 * (layers + tables + 24)
 
 
 def test_a_step_that_no_rank_could_hold_is_refused(group, source):

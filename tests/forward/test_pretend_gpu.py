@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 import torch
+import yaml
 
 from reshard.errors import InputError, StorageError
 from reshard.forward import modules
@@ -132,21 +133,46 @@ def test_a_checkpoint_for_the_local_spec_runs_beside_the_engine(engine, run, tmp
     assert (located(result), result["target"]["spec"], result["unexercised"]) == (None, "local spec", [])
 
 
-@pytest.mark.parametrize(("impl", "spec"), [("transformer_engine", "Transformer Engine spec"), ("local", "local spec")])
-def test_a_save_that_drops_its_extra_state_runs_with_the_spec_that_saved_it(impl, spec, engine, run, tmp_path):
-    source = tiny.save(tmp_path / "hf", "llama")
-    target = convert(source, tmp_path / "out")
+def drop_extra_state(target):
     path = runs.iteration(target) / ".metadata"
     index = pickle.loads(path.read_bytes())
     index.state_dict_metadata = {key: entry for key, entry in index.state_dict_metadata.items() if "_extra" not in key}
     index.storage_data = {item: place for item, place in index.storage_data.items() if "_extra" not in item.fqn}
     path.write_bytes(pickle.dumps(index))
+
+
+SPECS = [("transformer_engine", "Transformer Engine spec"), ("local", "local spec")]
+
+
+@pytest.mark.parametrize(("impl", "spec"), SPECS)
+def test_a_save_that_drops_its_extra_state_runs_with_the_spec_that_saved_it(impl, spec, engine, run, tmp_path):
+    source = tiny.save(tmp_path / "hf", "llama")
+    target = convert(source, tmp_path / "out")
+    drop_extra_state(target)
     assert located(run(source, target, on=engine)) == (None, "load", None)
 
     side = open_side(runs.edit_args(target, carried=True, ckpt_drop_redundant_extra_state=True, transformer_impl=impl))
     result = run(source, side, on=engine)
     assert (located(result), result["target"]["spec"]) == (None, spec)
     assert located(run(source, without_flag(side, "--ckpt-drop-redundant-extra-state"), on=engine))[1] == "load"
+
+
+@pytest.mark.parametrize(("impl", "spec"), SPECS)
+def test_megatron_bridge_says_in_its_run_config_that_it_drops_them(impl, spec, engine, run, tmp_path):
+    source = tiny.save(tmp_path / "hf", "llama")
+    target = convert(source, tmp_path / "out")
+    drop_extra_state(target)
+    torch.save({}, runs.iteration(target) / "common.pt")
+    assert located(run(source, target, on=engine)) == (None, "load", None)
+
+    path = runs.iteration(target) / "run_config.yaml"
+    document = yaml.safe_load(path.read_text())
+    document["model"]["transformer_impl"] = impl
+    document["checkpoint"]["ckpt_drop_redundant_extra_state"] = True
+    path.write_text(yaml.safe_dump(document))
+    result = run(source, target, on=engine)
+    assert (located(result), result["target"]["spec"]) == (None, spec)
+    assert not any("extra_state" in note for note in result["unexercised"])
 
 
 def test_eval(engine, mixtral):

@@ -50,6 +50,7 @@ def check(group: Group, a: Side, b: Side, dtype: str, prompt: str | None, log: L
         paced = seldom(log)
         walk.run(lambda done, total: paced(f"Forward check: {done} of {total} steps"))
         result.measures = walk.measures
+        result.unexercised += tolerance.too_noisy(walk.measures)
         for role, opened in sides.items():
             _collect_remarks(result, role, opened)
         if not result.problems:

@@ -94,7 +94,7 @@ def require_source(session: Session, side: Side, prompt: str | None) -> None:
     """Refuse a conversion's source that does not load, or whose tokenizer, which the target gets, takes no prompt."""
     if prompt is not None:
         session.first("prompt", (side,), prompt)
-    (opened,) = session.open(Assignment(side, RunSpec(Layout(), 1)))
+    (opened,) = session.open(Assignment(side, RunSpec(Layout(), 1, one_expert=True)))
     if problems := opened.problems:
         raise InputError(
             f"The forward check cannot load {side.store.url}. {problems[0].message} Repair it, or use --verify bytes."

@@ -16,7 +16,7 @@ from reshard.containers.megatron_state import read_common_state
 from reshard.containers.unpickle import fields
 from reshard.errors import InputError
 from reshard.forward import configs
-from reshard.forward.arguments import DEFAULTS, UNTIED, Args, is_run_time
+from reshard.forward.arguments import DEFAULTS, DROPS_STATES, UNTIED, Args, is_run_time
 from reshard.forward.driver import accepted
 from reshard.forward.driver.dialects import ALIASES, plain, translated
 from reshard.forward.driver.printed import NO_FLAG, read_flags, value_of
@@ -101,7 +101,10 @@ def _run_config_model(store: Reader, info: FileInfo) -> Args:
     """The model's settings in run_config.yaml, with any that are nested under `transformer` lifted up."""
     document = fields(read_yaml(store, RUN_CONFIG, info))
     model = fields(document.get("model"))
-    return {**model, **fields(model.get("transformer")), "_target_": model.get("_target_")}
+    settings = {**model, **fields(model.get("transformer")), "_target_": model.get("_target_")}
+    if fields(document.get("checkpoint")).get(DROPS_STATES):
+        settings[DROPS_STATES] = True
+    return settings
 
 
 def _is_whole(args: Args) -> bool:

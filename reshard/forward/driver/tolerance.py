@@ -28,7 +28,9 @@ class Measure(NamedTuple):
 
     @property
     def tolerance(self) -> float:
-        return FLOOR + NOISE_MULTIPLE * (self.noise or 0)
+        if self.noise is None or not math.isfinite(self.noise):  # a reference that overflows excuses nothing
+            return FLOOR
+        return FLOOR + NOISE_MULTIPLE * self.noise
 
     @property
     def ok(self) -> bool:
@@ -92,6 +94,12 @@ def _expert_measures(step: int, errors: Errors, noise: Errors) -> Iterator[Measu
         detail = f"It holds the reference's expert {errors.twins[expert]}." if expert in errors.twins else ""
         expert_noise = None if usual is None else max(usual, noise.experts[expert])
         yield Measure(step, "expert", expert, error, expert_noise, detail)
+
+
+def too_noisy(measured: Iterable[Measure]) -> Iterator[str]:
+    """A note on the modules whose tolerance would let an output of zeros pass, if there are any."""
+    if names := dict.fromkeys(measure.name for measure in measured if measure.tolerance >= 1):
+        yield f"{', '.join(names)} in some layers, where the target's precision allows an error of 100% or more"
 
 
 def whole_model(measured: Iterable[Measure]) -> float:

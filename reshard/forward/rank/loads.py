@@ -17,6 +17,7 @@ class WeightLoad(NamedTuple):
     expert: int | None = None  # where each of those tensors holds all experts
     rows: range | None = None  # of this rank's share of a table
     picked: tuple[int, ...] = ()  # or those rows of a table that the prompt looks up
+    is_shared: bool = False  # fetching it may take a collective, so all TP ranks must fetch it equally often
 
 
 class Kept:
@@ -44,7 +45,7 @@ class Kept:
             return
         size = sum(tensor.nbytes for tensor in tensors.values())
         # A step's first load is held while its others come and go, so keeping it costs nothing.
-        if not self._loads:
+        if not self._loads or load.is_shared:
             self._loads[load] = tensors
         elif size <= self._room:
             self._room -= size

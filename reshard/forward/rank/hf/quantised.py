@@ -26,6 +26,8 @@ class Quantised(NamedTuple):
     kind: str  # as in Precision
     stored: tuple[str, ...]
     decode: Callable[..., Tensor]  # one matrix in fp32, from its part of each stored tensor
+    # For a form that a table can have: how many of its rows one row of each stored tensor serves. None is all.
+    heights: tuple[int | None, ...] = ()
 
 
 def _fp8(name: str, blobs: Blobs, settings: Settings) -> Quantised | None:
@@ -46,11 +48,12 @@ def _fp8(name: str, blobs: Blobs, settings: Settings) -> Quantised | None:
 
     def decode(codes: Tensor, factors: Tensor) -> Tensor:
         values = codes.float()
-        for band, row in zip(values.split(block[0]), _factors(factors).reshape(grid), strict=True):
+        for band, row in zip(values.split(block[0]), _factors(factors).reshape(-1, grid[1]), strict=True):
             band *= row.repeat_interleave(block[1])[: band.shape[1]]
         return values
 
-    return Quantised(name, shape, "fp8", (name, scales), decode)
+    heights = (1, block[0] if grid[0] > 1 else None)
+    return Quantised(name, shape, "fp8", (name, scales), decode, heights)
 
 
 def _fp8_blocks(shape: Sequence[int], settings: Settings) -> list[Sequence[int]]:
@@ -128,10 +131,10 @@ def _packed_fp4(name: str, blobs: Blobs, settings: Settings) -> Quantised | None
     for ending, join in (("_scale_2", torch.mul), ("_global_scale", torch.div)):
         if stem + ending in blobs:
             stored = (name, scales, stem + ending)
-            return Quantised(stem, shape, "nvfp4", stored, partial(_decode_nvfp4, join))
+            return Quantised(stem, shape, "nvfp4", stored, partial(_decode_nvfp4, join), (1, 1, None))
     if blobs[scales].dtype not in ("uint8", "e8m0"):
         return None
-    return Quantised(stem, shape, "mxfp4", (name, scales), _decode_mxfp4)
+    return Quantised(stem, shape, "mxfp4", (name, scales), _decode_mxfp4, (1, 1))
 
 
 def _decode_nvfp4(join: Callable[..., Tensor], codes: Tensor, scales: Tensor, tensor_scale: Tensor) -> Tensor:
@@ -148,7 +151,7 @@ def _packed_int4(name: str, blobs: Blobs, settings: Settings) -> Quantised | Non
     if stem == name or blobs[name].dtype != "int32" or not all(part in blobs for part in stored):
         return None
     shape = (*blobs[name].shape[:-1], 8 * blobs[name].shape[-1])
-    return Quantised(stem, shape, "int4", stored, _decode_int4)
+    return Quantised(stem, shape, "int4", stored, _decode_int4, (1, 1, None))
 
 
 def _decode_int4(codes: Tensor, scales: Tensor, shape: Tensor) -> Tensor:

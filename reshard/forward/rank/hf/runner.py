@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from reshard.forward import configs
 from reshard.forward.rank.ahead import Extents
-from reshard.forward.rank.hf import loader, moe, mtp
+from reshard.forward.rank.hf import declared, loader, moe, mtp
 from reshard.forward.rank.hf import model as hf
 from reshard.forward.rank.hf.long_context import PICKS, HfProber
 from reshard.forward.rank.hf.names import is_tower
@@ -86,7 +86,11 @@ class HfRunner(Runner):
         skipped = self._mtp.keys() | self._rotary_tables  # transformers has no MTP, and makes its own tables
         shapes = {name: shape for name, shape in self._weights.shapes.items() if name not in skipped}
         places = loader.by_outer_name(self._supply.places(self._depth), self._model, self._outer)
-        return loader.judge(hf.build_empty(self.side, self.dtype), shapes, places)
+        problems = loader.judge(hf.build_empty(self.side, self.dtype), shapes, places)
+        if self.side.is_target and self.side.format == "hf" and not self.side.arrays:
+            faults = declared.contradictions(self.side.store, self._weights.precision)
+            problems += [Mismatch(None, "load", None, fault) for fault in faults]
+        return problems
 
     def _shape(self) -> ModelShape:
         config = self._model.config

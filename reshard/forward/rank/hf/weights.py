@@ -11,8 +11,8 @@ from reshard.containers.shard_index import ENTRY_FILES, SINGLE, read_weight_map,
 from reshard.containers.sharded import Sharded
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
-from reshard.forward import configs
 from reshard.forward.rank.ahead import Extent
+from reshard.forward.rank.hf import declared
 from reshard.forward.rank.hf.names import is_routed
 from reshard.forward.rank.hf.quantised import ACTIVATION_SCALE, Quantised, find_quantised
 from reshard.forward.rank.tensors import (
@@ -31,8 +31,6 @@ from reshard.forward.records import Precision
 from reshard.forward.request import Side
 from reshard.storage import Reader
 from reshard.storage.parallel import for_each
-
-_SETTINGS = "quantization_config"
 
 
 class TensorPart(NamedTuple):
@@ -65,9 +63,8 @@ class Weights:
         self._store = side.store
         self._blobs = {} if side.arrays else _read_headers(side.store)
         self._arrays = side.arrays or self._blobs
-        settings = side.config.get(_SETTINGS) or configs.language(side.config).get(_SETTINGS) or {}
+        settings = declared.quantisation(side.config)
         self._quantised = find_quantised(self._blobs, settings)
-        self._table: tuple[str, Tensor] = ("", None)
         parts = {name for weight in self._quantised.values() for name in weight.stored}
         if parts:  # activations stay unquantised here
             parts.update(name for name in self._blobs if ACTIVATION_SCALE.fullmatch(name))
@@ -86,7 +83,8 @@ class Weights:
         if name not in self._quantised:
             self._fill(name, part, out)
         elif part.rows is not None:
-            out.copy_(self._decoded_table(name)[part.rows.start : part.rows.stop])
+            if part.rows:
+                out.copy_(self._decoded(name, part, out.device)[-len(part.rows) :])
         elif part.expert is None and out.ndim == 3:
             for expert, matrix in enumerate(out):
                 self.read(name, matrix, TensorPart(expert))
@@ -96,10 +94,10 @@ class Weights:
     def extents(self, name: str, part: TensorPart = WHOLE) -> list[Extent]:
         if name not in self._quantised:
             return self._extents(name, part)
-        if part.rows is not None and part.rows.start:  # the first slab decodes the table
-            return []
-        stored = self._quantised[name].stored
-        return [extent for component in stored for extent in self._extents(component, TensorPart(part.expert))]
+        extents = []
+        for component, its_part in _components(self._quantised[name], part):
+            extents += self._extents(component, its_part)
+        return extents
 
     def _form(self, parts: set[str], scale_format: object) -> str:
         """A text that is equal for two checkpoints with the same scales, which should hold the same values."""
@@ -111,18 +109,12 @@ class Weights:
         """Decoded where it will be used: the codes are the fewer bytes to copy there."""
         weight = self._quantised[name]
         components = []
-        for component in weight.stored:
+        for component, its_part in _components(weight, part):
             blob = self._blobs[component]
-            shape = blob.shape if part.expert is None else blob.shape[1:]
-            components.append(torch.empty(shape, dtype=torch_dtype(blob.dtype)))
-            self._fill(component, part, components[-1])
+            _, shape = _box(blob.shape, its_part)
+            components.append(torch.empty(shape if part.expert is None else shape[1:], dtype=torch_dtype(blob.dtype)))
+            self._fill(component, its_part, components[-1])
         return weight.decode(*(component.to(device) for component in components))
-
-    def _decoded_table(self, name: str) -> Tensor:
-        """A quantised table, which few models have, is decoded once for all of its slabs."""
-        if self._table[0] != name:
-            self._table = (name, self._decoded(name, WHOLE, "cpu"))
-        return self._table[1]
 
     def _fill(self, name: str, part: TensorPart, out: Tensor) -> None:
         array = self._arrays[name]
@@ -139,6 +131,19 @@ class Weights:
         if isinstance(array, Sharded):
             return shard_extents(array, *box_span(array.shape, corner, shape))
         return box_extents(array, corner, shape)
+
+
+def _components(weight: Quantised, part: TensorPart) -> list[tuple[str, TensorPart]]:
+    """What of each stored tensor decodes to a part. Rows come with those above them that share their scales."""
+    if part.rows is None:
+        return [(component, part) for component in weight.stored]
+    tallest = max(filter(None, weight.heights))
+    first = part.rows.start // tallest * tallest
+    components = []
+    for component, height in zip(weight.stored, weight.heights, strict=True):
+        rows = range(first // height, math.ceil(part.rows.stop / height)) if height else None
+        components.append((component, TensorPart(rows=rows)))
+    return components
 
 
 def _box(whole: tuple[int, ...], part: TensorPart) -> tuple[list[int], list[int]]:

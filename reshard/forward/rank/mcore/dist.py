@@ -10,9 +10,10 @@ from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensorFactory
 
 from reshard.containers import dcp
-from reshard.containers.megatron_state import is_training_state
+from reshard.containers.megatron_state import COMMON, COMMON_ITEM, is_training_state
 from reshard.errors import InputError, some
 from reshard.forward import configs
+from reshard.forward.arguments import DROPS_STATES
 from reshard.forward.modules import HEAD
 from reshard.forward.rank.ahead import Extent
 from reshard.forward.rank.mcore.loader import MegatronLoader, WantedBox
@@ -35,10 +36,11 @@ class DistSource(Source):
             beside._loader if isinstance(beside, DistSource) else MegatronLoader(side.store, files)
         )
         self._objects = self._loader.objects
+        self._has_common_state = COMMON in files or COMMON_ITEM in self._objects
         self._tensors = {key: tensor for key, tensor in self._loader.tensors.items() if not is_training_state(key)}
         if self._tensors and all(key.startswith("module.") for key in self._tensors):  # as NeMo 2 asks for them
             self._prefix = f"module.{self._prefix}"
-        self._drops_states = bool(side.megatron_args.get("ckpt_drop_redundant_extra_state"))
+        self._drops_states = bool(side.megatron_args.get(DROPS_STATES))
         self._requests: list[dict[str, Any]] = []
         self.precision = precision_of(self._tensors.values())
 
@@ -68,6 +70,8 @@ class DistSource(Source):
                         survey.add_problem(fault, weight.layer, weight.expert)
         if lacking := self._lacking_objects():
             survey.add_problem(f"Megatron asks for {some(lacking)}, which is missing.")
+        if self._side.is_target and not self._has_common_state:  # the loader that runs here is given an empty one
+            survey.add_problem(f"Megatron asks for {COMMON}, which is missing.")
         if renamed:
             survey.spec += ", with norm names from the other spec"
 

@@ -14,6 +14,7 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_mtp_block_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.enums import LayerType
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlock
@@ -75,6 +76,7 @@ def one_expert_a_layer() -> Iterator[None]:
 
     def build_one(self: Any, num_local_experts: int, *args: Any, **kwargs: Any) -> None:
         build_experts(self, 1, *args, **kwargs)
+        self.num_local_experts = num_local_experts  # which gives the shape that it asks of a checkpoint
 
     SequentialMLP.__init__ = build_one
     try:
@@ -116,9 +118,9 @@ def placement(side: Side) -> dict[int, PipelinePlace]:
     config = configure(side, layout, torch.float32)
     for vpp, pp in itertools.product(range(layout.vpp), range(layout.pp)):
         stage = {"vp_stage": vpp if layout.vpp > 1 else None, "pp_rank": pp}
-        if given := config.pipeline_model_parallel_layout:  # 0.16 gives its offsets for the calling rank only
+        if given := config.pipeline_model_parallel_layout:  # its methods go by the running layout's groups
             first = len(places)
-            count = given.get_num_layers_to_build(**stage)
+            count = given.layout[pp][vpp].count(LayerType.decoder)
         else:
             first = get_transformer_layer_offset(config, **stage)
             count = get_num_layers_to_build(config, **stage)

@@ -23,7 +23,7 @@ from reshard.forward.modules import FINAL_NORM, HEAD, TABLE
 from reshard.forward.rank.ahead import Extent, extents_of
 from reshard.forward.rank.mcore import hybrid
 from reshard.forward.rank.mcore.model import placement
-from reshard.forward.rank.mcore.source import Complain, Source, WantedWeight, spellings
+from reshard.forward.rank.mcore.source import Complain, Source, WantedWeight, in_any_release, spellings
 from reshard.forward.rank.tensors import Tensor, are_equal, box_extents, list_files, precision_of, read_box, read_whole
 from reshard.forward.records import RankSurvey
 from reshard.forward.request import Side
@@ -91,9 +91,10 @@ class RankSource(Source):
         for weight in wanted:
             shards = self._find_shards(weight, survey)
             self._shards[str(weight)] = [[copy for copy in copies if copy.is_read] for copies in shards]
+            endings = tuple(f"/{self._prefix}{name}" for name in in_any_release(weight.name))
             for copy in itertools.chain(*shards):
                 survey.claimed.add(copy.label)
-                if not copy.label.endswith(f"/{self._prefix}{weight.name}") and not weight.name.startswith("mtp."):
+                if not copy.label.endswith(endings):
                     renamed = True
         runs_mtp = bool(survey.shape.mtp_layers)
         survey.unclaimed = self._needed_labels(runs_mtp) - survey.claimed
@@ -105,7 +106,7 @@ class RankSource(Source):
             survey.spec += ", with names from the other spec"
             survey.unexercised.append("the rank files' _extra_state, which belongs to the other layer spec")
         else:
-            self._check_extra_state(chunks[: self._saved.vpp], survey)
+            self._check_extra_state(chunks, survey)
 
     def fill(self, weight: WantedWeight, out: Tensor, complain: Complain) -> None:
         first = self._shards[str(weight)][0][0]
@@ -172,7 +173,10 @@ class RankSource(Source):
         """Every copy of each of a weight's shards. One that is missing or misshapen goes into the survey."""
         copies: dict[int, list[StoredCopy]] = {}
         shapes = self._stored_shapes(weight)
-        for shard, path, names, is_read in self._lookups(weight):
+        lookups = self._lookups(weight)
+        if weight.name == TABLE and survey.shape.mtp_layers:
+            lookups += self._mtp_copies()
+        for shard, path, names, is_read in lookups:
             copy = self._find(path, names, weight)
             if copy is None:
                 fault = f"{path} lacks {names[0]!r}." if path in self._files else f"{path} is missing."
@@ -191,7 +195,7 @@ class RankSource(Source):
             labels |= {f"{path}:{name}" for name, blob in entries.items() if blob and not name.endswith("_extra_state")}
         if not runs_mtp:
             labels = {label for label in labels if f"/{self._prefix}mtp." not in label}
-        if self._args.get("mtp_num_layers"):  # their stage has a copy of the embedding
+        if self._args.get("mtp_num_layers") and not runs_mtp:  # their stage has a copy of the embedding
             labels = {label for label in labels if not label.endswith(TABLE)}
         return labels
 
@@ -293,6 +297,12 @@ class RankSource(Source):
         names = [self._chunk(self._saved.vpp - 1) + name for name in (HEAD, TABLE)]
         return self._dense_lookups(self._saved.pp - 1, names)
 
+    def _mtp_copies(self) -> list[_ShardLookup]:
+        """The MTP layers of a later stage look their tokens up in a copy of the embedding."""
+        stage = self._outer_stage("mtp.")
+        vpp, pp = divmod(stage, self._saved.pp)
+        return self._dense_lookups(pp, [self._chunk(vpp) + TABLE]) if stage else []
+
     def _dense_lookups(self, pp: int, names: list[str]) -> list[_ShardLookup]:
         """Every file of a stage has a shard of a dense weight. Those of the first TP ranks make it whole."""
         return [
@@ -331,10 +341,15 @@ class RankSource(Source):
         return None
 
     def _check_extra_state(self, chunks: list[Any], survey: RankSurvey) -> None:
-        path = self._path(self._seats[0], mpu.get_pipeline_model_parallel_rank())
         for index, chunk in enumerate(chunks):
-            names = [self._chunk(index) + name for name in chunk.state_dict()]
-            lacking = [name for name in names if name.endswith("_extra_state") and name not in self._open(path)]
+            if index < self._saved.vpp:
+                vpp = index
+                pp = mpu.get_pipeline_model_parallel_rank()
+            else:  # the MTP layers follow the chunks
+                vpp, pp = divmod(self._outer_stage("mtp."), self._saved.pp)
+            path = self._path(self._seats[0], pp)
+            names = [self._chunk(vpp) + name for name in chunk.state_dict() if name.endswith("_extra_state")]
+            lacking = [name for name in names if self._open(path).keys().isdisjoint(in_any_release(name))]
             if lacking and path in self._files:
                 survey.add_problem(f"{path} lacks {some(lacking)}.")
 

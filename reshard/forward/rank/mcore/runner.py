@@ -54,7 +54,8 @@ class MegatronRunner(Runner):
         self._vocabulary: int = self._args["vocab_size"]
         self.rows = max(self._vocabulary, min(run.ids_in_use, self._args.get("padded_vocab_size") or 0))
         self._engine, self._grouped = self._choose_spec()
-        self._built = mcore.build(side, run.layout, self.dtype, self._engine, self._grouped, run.mtp_layers)
+        with mcore.one_expert_a_layer() if run.one_expert else contextlib.nullcontext():
+            self._built = mcore.build(side, run.layout, self.dtype, self._engine, self._grouped, run.mtp_layers)
         self._chunks = self._built[: run.layout.vpp]  # without the MTP layers
         self._layers: dict[int, list[Any]] = {}  # as transformers numbers them
         for layer in local_layers(self._built):
@@ -77,8 +78,12 @@ class MegatronRunner(Runner):
         if any(weight.name == POSITIONS and len(weight.empty) > self.rows for weight in self._wanted):
             survey.unexercised.append(f"the learned positions from {self.rows} on")
         self._source.survey(self._built, self._wanted, survey)
+        judged = [weight for weight in self._wanted if weight.chunk < len(self._chunks)]
+        if self.run.one_expert:  # the others are left to the check itself
+            survey.unclaimed = {name for name in survey.unclaimed if ".experts." not in name}
+            judged = [weight for weight in judged if weight.expert is None]
         if not self.run.rounding:
-            refusal = self._source.validate([weight for weight in self._wanted if weight.chunk < len(self._chunks)])
+            refusal = self._source.validate(judged)
             if refusal and not survey.problems:
                 survey.add_problem(refusal)
         for name in self._fused_norms():

@@ -161,13 +161,14 @@ def _layer_weights(layer: LocalLayer) -> Iterator[WantedWeight]:
 
 def spellings(name: str) -> list[str]:
     """The name, for a norm its name in the other layer spec, and in an MTP layer those of other releases."""
-    names = [name]
-    if other := _in_other_spec(name):
-        names.append(other)
-    by_spec = list(names)
-    for mtp_module in ("transformer", "mtp_model"):
-        names += [_MTP_MODULE.sub(mtp_module, spelling) for spelling in by_spec]
-    return list(dict.fromkeys(names))
+    other = _in_other_spec(name)
+    return in_any_release(name) + (in_any_release(other) if other else [])
+
+
+def in_any_release(name: str) -> list[str]:
+    """The name, and in an MTP layer those of other releases."""
+    others = [_MTP_MODULE.sub(mtp_module, name) for mtp_module in ("transformer", "mtp_model")]
+    return list(dict.fromkeys([name, *others]))
 
 
 def _in_other_spec(name: str) -> str | None:

@@ -45,7 +45,7 @@ class MegatronSupply(Supply):
         return _load_of(self._outer(start))
 
     def dense(self, layer: int) -> WeightLoad:
-        return _load_of(self._by_place[layer, None])
+        return _load_of(self._by_place[layer, None])._replace(is_shared=True)
 
     def experts(self, layer: int, experts: Sequence[int]) -> WeightLoad:
         return _load_of([weight for expert in experts for weight in self._by_place[layer, expert]])
