@@ -31,7 +31,7 @@ class S3Store(PrefixReader, Writer):
         settings = parse(options)
         require_s3_options(settings, url)
         equal_parts = settings.pop("equal_parts", None)
-        self._retry = RetryPolicy.take_from(settings)
+        self._retry: RetryPolicy = RetryPolicy.take_from(settings)
         self._client = S3Client(settings, self._retry)
         is_r2 = ".r2.cloudflarestorage.com" in self._client.endpoint
         self._lists_folders_only = self._bucket.endswith(("--x-s3", "--xa-s3"))  # a directory bucket
