@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 
 ADAPTER_KEY = re.compile(r"(^|\.)(lora_\w+|adapter\.linear_(in|out)|base_layer|modules_to_save|ia3_l)(\.|$)")
 MTP_KEY = re.compile(r"(^|\.)mtp(_\w+)?\.")
+_TRL_HEAD = re.compile(r"^v_head\.summary\.weight$")
 _VALUE_HEAD = re.compile(r"(^|\.)(v_head|value_head|reward_head|score|classifier)\.")
 _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 _NEAR = 0.8  # of difflib's ratio
@@ -42,6 +43,11 @@ def likeness(unknown: Sequence[str], present: Collection[str], missing: Collecti
 
 _KINDS = (
     (ADAPTER_KEY, "an adapter's. reshard merges one that is given as --adapter, into the base that it was trained on."),
+    (
+        _TRL_HEAD,
+        "TRL's value head. To put it in the place of the output layer, give --like this model's config with "
+        "num_labels 1, and with ...ForTokenClassification as its architectures.",
+    ),
     (_VALUE_HEAD, "a value head's. reshard takes one as a classifier's `score`, in the place of the output layer."),
 )
 

@@ -19,7 +19,7 @@ from reshard.families.family import Family, Fused, NoFamilyError
 from reshard.families.fields import MAX_COUNT
 from reshard.families.registry import family_of
 from reshard.formats.hf import files as hf_files
-from reshard.formats.hf import keyed, strays, undecoded
+from reshard.formats.hf import keyed, strays, undecoded, value_head
 from reshard.formats.hf.claims import ArrayClaims
 from reshard.formats.hf.files import BIN_SHARD, omitted_mtp, read_arrays, two_saves
 from reshard.formats.hf.in_memory import state_dict
@@ -102,6 +102,8 @@ def described(store: Reader, side_files: SideFiles, stored: Callable[[], Arrays]
     """The model that the folder's config describes, or that of --like."""
 
     def outdated(arch: Arch) -> list[str]:
+        if value_head.WEIGHT in stored():
+            return list(value_head.OF_A_CLASSIFIER)
         return ["tied"] if _has_own_head(side_files, arch, stored) else []
 
     model = describe(side_files, reading.like, outdated)
@@ -126,7 +128,7 @@ def with_prefix(model: Description, arrays: Arrays) -> Arrays:
             return {key if key.startswith(heads) else prefixes.body + key: array for key, array in arrays.items()}
         wrappers = [key.removesuffix(embed) for key in arrays if key.endswith(f".{embed}")]
         for wrapper in wrappers:
-            if all(key.startswith(wrapper) for key in arrays):
+            if all(key.startswith(wrapper) or key in value_head.KEYS for key in arrays):
                 return {key.removeprefix(wrapper): array for key, array in arrays.items()}
     return arrays
 
@@ -135,17 +137,31 @@ def in_any_spelling(
     model: Description, arrays: Arrays, reading: ReadOptions, store: Reader, any_head: bool
 ) -> Checkpoint:
     """The checkpoint that these arrays hold. Stray keys are rare, so they are looked for only if it is refused."""
+    if value_head.is_the_score(model, arrays):
+        return _with_value_head_as_score(model, arrays, reading, store)
     try:
         return index(as_stored(model, arrays, any_head), arrays, reading, store)
     except (UnknownKeysError, CoverError):
         in_place = strays.put_back(model, arrays)
         if in_place.keys() == arrays.keys():
             raise
-    checkpoint = index(as_stored(model, in_place, any_head), in_place, reading, store)
+    return _renamed_to(in_place, index(as_stored(model, in_place, any_head), in_place, reading, store))
+
+
+def _with_value_head_as_score(model: Description, arrays: Arrays, reading: ReadOptions, store: Reader) -> Checkpoint:
+    scored = value_head.as_score(model, arrays)
+    checkpoint = in_any_spelling(model, scored, reading, store, any_head=True)
+    if outputs := value_head.output_keys(model, arrays):
+        checkpoint.dropped[value_head.OUTPUT_DROPPED] = outputs
+    return _renamed_to(checkpoint.arrays or scored, checkpoint)
+
+
+def _renamed_to(arrays: Arrays, checkpoint: Checkpoint) -> Checkpoint:
+    """Let the forward check find the checkpoint's arrays under these keys, which are not those of its files."""
     if checkpoint.quantised:
         checkpoint.unrunnable = "its quantised weights are under keys that transformers may not read"
     else:
-        checkpoint.arrays = in_place
+        checkpoint.arrays = arrays
     return checkpoint
 
 

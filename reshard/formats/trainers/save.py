@@ -14,6 +14,7 @@ from reshard.errors import InputError
 from reshard.families.family import NoFamilyError
 from reshard.formats.format import Files
 from reshard.formats.hf import read as hf
+from reshard.formats.hf import value_head
 from reshard.formats.hf.parts import with_parts
 from reshard.formats.megatron.adapter import ONLY_AN_ADAPTER
 from reshard.formats.peft import inline
@@ -66,7 +67,7 @@ class TrainerSave:
         model = hf.described(self.store, self.side_files, lambda: arrays, self.reading)
         prefixed = hf.with_prefix(model, arrays)
         of_model = functools.partial(hf.in_any_spelling, model, reading=self.reading, store=self.store, any_head=True)
-        checkpoint = with_parts(model, prefixed, of_model)
+        checkpoint = with_parts(model, prefixed, of_model, saved_keys=value_head.KEYS)
         # A trainer's spelling is no release's, so the target gets the family's usual one.
         checkpoint.model = checkpoint.model._replace(family=model.family)
         checkpoint.arrays = checkpoint.arrays or prefixed
