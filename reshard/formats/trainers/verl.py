@@ -12,10 +12,10 @@ FORMAT = "verl"
 
 
 def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
-    arrays, spare = read_ranks(store, files, verl_paths(store, files))
+    ranks = read_ranks(store, files, verl_paths(store, files))
     dropped = {
-        "ranks that only repeat other ranks' shards": spare,
+        "ranks that only repeat other ranks' shards": ranks.spare,
         OPTIMIZER_DROPPED: [path for path in files if path.startswith("optim_world_size_")],
         STATE_DROPPED: [path for path in files if path.startswith("extra_state_world_size_")],
     }
-    return TrainerSave(FORMAT, store, files, reading, dropped).open(arrays)
+    return TrainerSave(FORMAT, store, files, reading, dropped).open(ranks.arrays)
