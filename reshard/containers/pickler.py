@@ -32,6 +32,12 @@ class Persistent(NamedTuple):
     id: tuple[Any, ...]
 
 
+class Opcodes(NamedTuple):
+    """A whole value that is pickled already, without the protocol and the STOP around it."""
+
+    data: bytes
+
+
 class Shared:
     """A value that is written once and referred to afterwards."""
 
@@ -90,9 +96,13 @@ class Memo(dict[Any, bytes]):
             written = _INDEX(pickle.BINUNICODE, len(text)) + text
         else:
             written = self.opcodes(value)
+        return written + self.remembered(value)
+
+    def remembered(self, value: Any) -> bytes:
+        """The opcode that puts a value in the memo, once it is written."""
         index = len(self)
         self[value] = _INDEX(pickle.LONG_BINGET, index)
-        return written + _INDEX(pickle.LONG_BINPUT, index)
+        return _INDEX(pickle.LONG_BINPUT, index)
 
     def opcodes(self, value: Any) -> bytes:
         """Those that make a value which is remembered, other than text."""
@@ -111,6 +121,8 @@ class Memo(dict[Any, bytes]):
             return struct.pack(">cd", pickle.BINFLOAT, value)
         if kind is bool or value is None:
             return {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}[value]
+        if kind is Opcodes:
+            return bytes(value.data)
         if kind is Instance:
             return self[value.cls] + pickle.EMPTY_TUPLE + pickle.NEWOBJ + self.encode(value.state) + pickle.BUILD
         before, after = _AROUND[kind]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import InputError
+from reshard.formats.deepspeed.format import DEEPSPEED
 from reshard.formats.format import Files, Format
 from reshard.formats.hf.format import HF
 from reshard.formats.megatron.format import LEGACY, TORCH_DIST
@@ -15,7 +16,7 @@ from reshard.layout import Layout
 from reshard.storage import Reader
 
 # The first that detects a folder reads it.
-FORMATS = {format.name: format for format in (TORCH_DIST, LEGACY, NANOTRON, HF, *TRAINERS, PEFT)}
+FORMATS = {format.name: format for format in (TORCH_DIST, LEGACY, NANOTRON, HF, DEEPSPEED, *TRAINERS, PEFT)}
 FORMATS |= dict.fromkeys(dcp.VARIANTS, DCP)  # the further names that its reader gives a checkpoint
 
 WRITABLE = sorted(name for name, format in FORMATS.items() if format.write)

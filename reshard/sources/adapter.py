@@ -10,13 +10,14 @@ from reshard.containers.sharded import Arrays
 from reshard.containers.tracker import ITERATION_FOLDER, TRACKER
 from reshard.edits.lora import AdapterReader, attached, with_adapter_files
 from reshard.errors import InputError
+from reshard.formats.deepspeed import files as deepspeed
+from reshard.formats.deepspeed.read import trained_arrays
 from reshard.formats.format import Files
 from reshard.formats.megatron.adapter import MegatronAdapter
 from reshard.formats.megatron.torch_dist.read import MARKER
 from reshard.formats.peft import inline
 from reshard.formats.peft import read as peft
 from reshard.formats.trainers import dcp as plain_dcp
-from reshard.formats.trainers import deepspeed
 from reshard.formats.trainers.ranks import has_verl_ranks, verl_paths
 from reshard.formats.trainers.save import unwrapped
 from reshard.sources.downloads import check_download
@@ -88,7 +89,7 @@ def _state_dict(store: Reader, files: Files) -> Arrays | None:
     if has_verl_ranks(files):
         return read_ranks(store, files, verl_paths(store, files)).arrays
     if deepspeed.detect(files):
-        return deepspeed.trained_arrays(store, files)
+        return trained_arrays(store, files)
     if dcp.INDEX in files and MARKER not in files:
         index = dcp.read_index(store, files)
         if any(peft.ROOT in key for key in index.tensors):

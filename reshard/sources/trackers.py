@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from reshard.containers.megatron_state import COMMON
 from reshard.containers.tracker import MAX_TRACKER_BYTES, TRACKER, iteration_folder, parse_tracker
+from reshard.formats.deepspeed import files as deepspeed
 from reshard.formats.format import Files
 from reshard.formats.nanotron import folder as nanotron
 from reshard.formats.trainers.folder import step_number
@@ -13,7 +14,7 @@ from reshard.storage import Reader
 from reshard.text import decoded
 
 # Megatron's and verl's, DeepSpeed's, SkyRL's, Automodel's and nanotron's. The first that a folder has decides.
-TRACKERS = (TRACKER, "latest", "latest_ckpt_global_step.txt", "LATEST.txt", nanotron.TRACKER)
+TRACKERS = (TRACKER, *deepspeed.TRACKERS, "latest_ckpt_global_step.txt", "LATEST.txt", nanotron.TRACKER)
 LINK = "LATEST"  # Automodel's tracker, where the disk has links
 ITERATION_FLAG = "--iteration"
 

@@ -8,7 +8,7 @@ import os
 import sys
 
 MEGATRON_LM = ("starting", "training")  # the other workers use megatron-core alone
-WITHOUT_MEGATRON = ("verl_engine",)
+WITHOUT_MEGATRON = ("verl_engine", "zero")
 
 
 def import_worker(name):

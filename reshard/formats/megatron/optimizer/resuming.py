@@ -5,7 +5,7 @@ from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.inventory import STATE_DROPPED
-from reshard.checkpoint.optimizer import Training
+from reshard.checkpoint.optimizer import MEGATRON, Training
 from reshard.checkpoint.target import Contents
 from reshard.containers import pickler
 from reshard.encodings.remainder import WEIGHT
@@ -94,7 +94,7 @@ def resuming_args(checkpoint: Checkpoint, layout: Layout) -> tuple[dict[str, Any
     state = checkpoint.optimizer
     unchanged = layout == checkpoint.layout
     fresh = {"no_load_optim": True, "no_load_rng": True}
-    if state is None:
+    if state is None or state.trainer != MEGATRON:
         return fresh, []
     movable = checkpoint.format == "megatron" and state.kind in (FULLY_RESHARDABLE, NOT_DISTRIBUTED)
     if not unchanged and not (movable and state.experts_apart == experts_apart(checkpoint.model.arch, layout)):

@@ -161,7 +161,7 @@ def test_master_weights_are_not_taken_for_remainders(named, tmp_path, true, newl
 
 def test_keep_is_refused_where_it_cannot_be_honoured(flat, tmp_path):
     refused(flat, tmp_path, "Rank files", "megatron-legacy")
-    refused(flat, tmp_path, "Only --to megatron", "hf", optimizer="keep")
+    refused(flat, tmp_path, "Only .*--to megatron", "hf", optimizer="keep")
     refused(flat.parent / "hf", tmp_path, "has none", optimizer="keep")
     saved.convert(flat, tmp_path / "fp8", "hf", dtype="fp8")
     refused(tmp_path / "fp8", tmp_path, "dequantised", optimizer="keep")

@@ -1,0 +1,1 @@
+"""DeepSpeed: ZeRO's partitions are read, and its universal checkpoint is read and written."""
