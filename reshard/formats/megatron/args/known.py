@@ -9,7 +9,7 @@ READ_WITHOUT_A_ROW = """
     layernorm_epsilon activation_func gated_linear_unit use_rotary_position_embeddings scale_factor low_freq_factor
     high_freq_factor old_context_len seq_len_interpolation_factor yarn_rotary_scaling_factor yarn_mscale
     yarn_mscale_all_dim num_moe_experts moe_router_topk_limited_devices hybrid_override_pattern layer_letters
-    reshard_loader reshard_trained reshard_tokens mup_*
+    reshard_crossed_from reshard_loader reshard_trained reshard_tokens mup_*
 """
 # These change the model when they are set, in evaluation too, and no config has a place for them.
 HARMLESS_WHEN_OFF = """

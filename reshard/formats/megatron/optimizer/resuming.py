@@ -10,6 +10,7 @@ from reshard.checkpoint.target import Contents
 from reshard.containers import pickler
 from reshard.encodings.remainder import WEIGHT
 from reshard.formats.megatron.args import interleaved
+from reshard.formats.megatron.optimizer import adopted
 from reshard.formats.megatron.optimizer.bucketing import bucketing_of
 from reshard.formats.megatron.optimizer.buckets import likeliest_spec
 from reshard.formats.megatron.optimizer.precision import REMAINDERS, StatePrecision, precision_of
@@ -33,7 +34,8 @@ def experts_apart(arch: Arch, layout: Layout) -> bool:
 
 
 def resumed_args(training: Training) -> dict[str, Any]:
-    return {**training.samples, "no_save_optim": False, "use_distributed_optimizer": True}
+    args = {**training.samples, "no_save_optim": False, "use_distributed_optimizer": True}
+    return args | adopted.saved_args(training)
 
 
 def precision_args(contents: Contents, by_position: bool) -> dict[str, Any]:
@@ -118,7 +120,7 @@ def resuming_args(checkpoint: Checkpoint, layout: Layout) -> tuple[dict[str, Any
     args = {"use_distributed_optimizer": state.kind != NOT_DISTRIBUTED, "no_load_rng": not rng}
     of_optimizer, notes = _optimizer_args(checkpoint, state.kind)
     notes.append(note if rng else f"{note} The RNG state starts afresh.")
-    return args | of_optimizer | interleaved.state_args(run), notes
+    return args | of_optimizer | adopted.job_args(run) | interleaved.state_args(run), notes
 
 
 def _optimizer_args(checkpoint: Checkpoint, kind: str) -> tuple[dict[str, Any], list[str]]:
