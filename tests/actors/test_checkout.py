@@ -21,7 +21,7 @@ START_A_VERIFIER = """
 from reshard_actors.verifiers import ray_group
 
 with ray_group(print) as ranks:
-    ranks.start(1)
+    ranks.start(1, gpus=0)
     ranks.meeting_point()
 """
 CONVERT = """
