@@ -1,8 +1,9 @@
 """Decide how the target stores each tensor: its type, its encoding, and so its recipe."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from reshard.checkpoint import padding_rows, precision
@@ -22,7 +23,7 @@ from reshard.errors import InputError, some
 from reshard.formats.format import Format, Quantisation
 from reshard.formats.registry import formats_with
 from reshard.gaps import Gap
-from reshard.model import Weight, fused_with, module_of, weights
+from reshard.model import Shape, Weight, fused_with, module_of, weights
 from reshard.ops.base import Copy, Ref
 from reshard.planner.recipes import (
     Recipe,
@@ -101,13 +102,21 @@ class _RecipeChooser:
                 self.recipes.add({name: Recipe(started(self._source, weight, self.cast), weight.shape)})
                 return
         module = module_of(name)
-        likeness = self._likeness(weight, module)
+        self._share(module, self._likeness(weight, module), functools.partial(self._made, weight))
+
+    def add_state(self, name: str, shape: Shape, encoding: Encoding | None, dtype: str | None) -> None:
+        module = module_of(name)
+        likeness = (name[len(module) :], shape, id(encoding), dtype, _storage(self._source.tensors[name]))
+        self._share(module, likeness, functools.partial(encoded, self._source, name, shape, encoding, dtype))
+
+    def _share(self, module: str, likeness: object, make: Callable[[], Recipes]) -> None:
+        """Let a module's tensor follow the recipes of one that is like it, or else make them."""
         known = self._by_likeness.get(likeness)
         if known is not None:
             for leaf, shared in known:
                 self.recipes.shared[module + leaf] = shared
             return
-        added = self.recipes.add(self._made(weight))
+        added = self.recipes.add(make())
         if not self._source.from_master and _stay_within(added.values(), module):
             self._by_likeness[likeness] = [(stored.removeprefix(module), shared) for stored, shared in added.items()]
 
@@ -153,7 +162,7 @@ def _add_state(source: Checkpoint, to: Format, chooser: _RecipeChooser) -> None:
             encoding = saved
             dtype = NARROW
             chooser.encodings[name] = saved
-        chooser.recipes.add(encoded(source, name, shape, encoding, dtype))
+        chooser.add_state(name, shape, encoding, dtype)
 
 
 def _keeps_remainders(source: Checkpoint, to: Format, recipes: SharedRecipes, state: Iterable[str]) -> bool:
