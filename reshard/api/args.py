@@ -18,7 +18,7 @@ from reshard.formats.megatron.args.locating import STOP_IF_MISSING
 from reshard.formats.megatron.args.training import router_args
 from reshard.formats.megatron.common_state import caveats
 from reshard.formats.megatron.format import TORCH_DIST
-from reshard.formats.megatron.optimizer.resuming import resuming_args
+from reshard.formats.megatron.optimizer.job_args import resuming_args
 from reshard.formats.registry import FORMATS, running_layout
 from reshard.loaders import CORE, SLIME
 from reshard.options.table import ArgsKeywords

@@ -44,6 +44,7 @@ class Training(NamedTuple):
     operations: float
     trainer: str = MEGATRON  # the title of the format whose groups, scaler and scheduler these are
     own: Any = None  # whatever else that trainer needs to resume
+    settings: Mapping[str, Any] = {}  # its arguments that choose the optimizers, where those are not Adam for all
 
 
 class Inferred(NamedTuple):
@@ -73,9 +74,10 @@ class Optimizer(NamedTuple):
     read: Callable[[Mapping[str, Stored]], State]  # for these weights
     stale: str = ""  # why it no longer belongs to the weights, after an edit
     trainer: str = MEGATRON
+    name: str = ADAM.name
 
     def summary(self) -> dict[str, Any]:
-        return {"kind": self.kind, "bytes": self.bytes}
+        return {"name": self.name, "kind": self.kind, "bytes": self.bytes}
 
 
 def adam_bytes(dtype: str) -> int:

@@ -66,7 +66,7 @@ def estimate(result: Estimate) -> Iterator[str]:
         yield _forward_cost_row(forward)
     if state := result.optimizer:
         fate = "kept, as fully_reshardable" if state["kept"] else "dropped"
-        yield row("optimizer", f"{state['kind']}, {size_text(state['bytes'])}: {fate}")
+        yield row("optimizer", f"{state['name']}, {state['kind']}, {size_text(state['bytes'])}: {fate}")
     yield from _change_rows(result)
     if result.ranks:
         yield from _rank_table(result.ranks)
@@ -110,8 +110,8 @@ def inspection(result: Inspection) -> Iterator[str]:
     yield row("dtypes", ", ".join(f"{dtype} ({count} tensors)" for dtype, count in result.dtypes.items()))
     if result.iteration:
         yield row("iteration", result.iteration)
-    if result.optimizer:
-        yield row("optimizer", f"{result.optimizer['kind']}, {size_text(result.optimizer['bytes'])}")
+    if state := result.optimizer:
+        yield row("optimizer", f"{state['name']}, {state['kind']}, {size_text(state['bytes'])}")
     yield from (row("also", f"{rule} ({count})") for rule, count in result.dropped.items())
     yield from _difference_rows(result.differences)
     yield row("complete", "yes: the headers cover every tensor once" if result.complete else "unknown without --like")

@@ -20,8 +20,6 @@ def read_state(checkpoint: Checkpoint) -> State:
         raise InputError(checkpoint.optimizer.stale)
     if checkpoint.overlays:
         raise InputError("It belongs to the base's weights, which the LoRA merge changes.")
-    if checkpoint.model.arch.vision:
-        raise InputError("reshard does not read the state of a model with a vision tower.")
     with gc_paused():
         return checkpoint.optimizer.read(checkpoint.stored)
 

@@ -7,7 +7,7 @@ from tests.oracle.process import MegatronProcess
 
 class Trainer(MegatronProcess):
     def __init__(self, spec, folder):
-        overlays = ["megatron-newest"]
+        overlays = ["megatron-newest", "emerging-optimizers"]
         if spec == "te":
             overlays.append("transformer-engine")
         super().__init__("training", overlays, folder / "log")

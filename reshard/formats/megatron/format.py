@@ -20,6 +20,7 @@ from reshard.formats.megatron.args.locating import locating_args
 from reshard.formats.megatron.folder import RANK_FILE, TRAIN_STATE
 from reshard.formats.megatron.legacy import read as legacy_read
 from reshard.formats.megatron.legacy import write as legacy_write
+from reshard.formats.megatron.optimizer.roles import require_known_tower
 from reshard.formats.megatron.parallel import checked_stages
 from reshard.formats.megatron.params import Params
 from reshard.formats.megatron.rank_table import rank_table
@@ -81,6 +82,7 @@ def _keep_optimizer(source: Checkpoint, writing: WriteOptions) -> list[str]:
     arch = source.model.arch
     layout = writing.layout
     build = builds.to_write(source.model, writing).build
+    require_known_tower(arch)
     if not builds.as_core(source.model, build):
         raise InputError(
             f"{LOADERS[build.loader].title} builds {source.model.family.model_type} from modules of its own, and "

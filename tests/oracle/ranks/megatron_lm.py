@@ -14,7 +14,7 @@ from tests.oracle.ranks import stand_ins
 from tests.oracle.ranks.forward import LatentAttention
 
 
-def start(flags, load):
+def start(flags, load, hooks=()):
     """The model's chunks, the optimizer and the scheduler. `load` is called in place of load_checkpoint."""
     torch.cuda.device_count = lambda: 1  # Megatron-LM sets up model parallelism only where it counts a device
     torch.cuda.get_device_properties = lambda *args: types.SimpleNamespace(major=9, minor=0)
@@ -34,6 +34,7 @@ def start(flags, load):
         model = argument_utils.hybrid_config_from_args(args)
     else:
         model = argument_utils.gpt_config_from_args(args)
+    model.pre_wrap_hooks += hooks
     config = argument_utils.pretrain_cfg_container_from_args(args, model)
     global_vars.set_run_config(config)
     config.validate()

@@ -1,6 +1,8 @@
 """Train with Megatron-LM's own parser, set-up, train_step, save_checkpoint and load_checkpoint."""
 
+import functools
 import json
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -12,6 +14,7 @@ from megatron.training import checkpointing, global_vars, training
 
 from tests.oracle.ranks import megatron_lm, weights
 from tests.oracle.ranks.forward import write_logits
+from tests.oracle.ranks.scripted import HOOKS
 
 LENGTH, BATCH = 16, 4
 # What a user's own script adds: data, schedule and machine. The rate still rises at the step where a run resumes.
@@ -28,8 +31,11 @@ RUN_FLAGS = f"""
 def run(job):
     """Each action is ["train", steps], ["train on", batches], ["advance", steps], ["randomise"], ["invent"],
     ["measure"], ["save", form, path] or, last, ["logits", ids, folder].
+
+    Those of ranks/scripted.py, ["tower", ...] and ["freeze", pattern], change the model before it gets an optimizer.
     """
-    model, optimizer, scheduler = megatron_lm.start([*RUN_FLAGS.split(), *job["flags"]], _load)
+    hooks = [functools.partial(HOOKS[action], *details) for action, *details in job["actions"] if action in HOOKS]
+    model, optimizer, scheduler = megatron_lm.start([*RUN_FLAGS.split(), *job["flags"]], _load, hooks)
     losses = []
     memory = None
     for action, *details in job["actions"]:
@@ -49,7 +55,7 @@ def run(job):
             _invent(optimizer)
         elif action == "measure":
             memory = _memory(unwrap_model(model), optimizer)
-        else:
+        elif action not in HOOKS:
             _save(model, optimizer, scheduler, *details)
     if dist.get_rank() == dist.get_world_size() - 1:
         state = global_vars.get_train_state()
@@ -66,9 +72,16 @@ def run(job):
             json.dump(result, file)
 
 
+def _links(optimizer):
+    """The optimizers of a chain, in which the layer-wise one is a chain itself."""
+    if not hasattr(optimizer, "chained_optimizers"):
+        return [optimizer]
+    return [link for inner in optimizer.chained_optimizers for link in _links(inner)]
+
+
 def _load(model, chained, *rest, **options):
     """Megatron's loader is made for fused Adam. torch's needs state before a load, and steps of its own after one."""
-    adams = [link.optimizer for link in chained.chained_optimizers if isinstance(link.optimizer, torch.optim.AdamW)]
+    adams = [link.optimizer for link in _links(chained) if isinstance(link.optimizer, torch.optim.AdamW)]
     for adam in adams:
         for master in (master for group in adam.param_groups for master in group["params"]):
             moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
@@ -121,13 +134,16 @@ def _loss(losses):
 @torch.no_grad()
 def _invent(chained):
     """State for a model that cannot run on a CPU. It follows from the weights, so that replicas agree."""
-    for optimizer in chained.chained_optimizers:
+    for optimizer in _links(chained):
         weights = {id(shard) for group in getattr(optimizer, "shard_fp32_groups", ()) for shard in group}
         for group in optimizer.param_groups:
-            group["step"] = 7
+            if "eps" in group:  # only Adam counts its steps
+                group["step"] = 7
             for master in group["params"]:
                 master.mul_(1 if id(master) in weights else 1 + 2**-13)  # too little to change its rounding
                 moments = {"exp_avg": (master * 999).sin(), "exp_avg_sq": (master * 77).cos().abs()}
+                if "eps" not in group:
+                    moments = {"momentum_buffer" if "momentum" in group else "exp_avg": moments["exp_avg"]}
                 optimizer.optimizer.state[master] = moments
                 if isinstance(optimizer.optimizer, torch.optim.AdamW):
                     moments["step"] = torch.tensor(7.0)
@@ -157,6 +173,10 @@ def _memory(chunks, chained):
 
 
 def _save(model, optimizer, scheduler, form, path):
+    if form == "by layer":
+        with mock.patch.object(get_model_config(model[0]), "hetereogenous_dist_checkpoint", True):
+            _save(model, optimizer, scheduler, "fully_reshardable", path)
+        return
     global_vars.get_run_config().checkpoint.dist_ckpt_optim_fully_reshardable = form == "fully_reshardable"
     global_vars.get_run_config().checkpoint.verify_integrity = form == "hashed"
     iteration = global_vars.get_train_state().iteration

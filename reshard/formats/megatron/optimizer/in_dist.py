@@ -1,39 +1,47 @@
 """Find the optimizer state of a torch_dist checkpoint. Nothing of it is fetched until it is asked for."""
 
-import functools
 import math
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.inventory import Inventory
-from reshard.checkpoint.optimizer import ADAM, MASTER, Optimizer, State, Training, require_algorithms, roles_of
-from reshard.checkpoint.tensors import LogicalTensor, Stored
+from reshard.checkpoint.optimizer import (
+    Optimizer,
+    State,
+    algorithm_of,
+    require_algorithms,
+    roles_by_weight,
+)
+from reshard.checkpoint.tensors import Stored
 from reshard.containers import dcp, unpickle
 from reshard.dtypes import SIZE
-from reshard.errors import InputError, some
+from reshard.errors import InputError
 from reshard.formats.megatron import builds
-from reshard.formats.megatron.optimizer import buckets
+from reshard.formats.megatron.optimizer import buckets, named
+from reshard.formats.megatron.optimizer.algorithms import algorithms_of, settings_of, title_of
+from reshard.formats.megatron.optimizer.built_model import BuiltModel, likeliest_spec
 from reshard.formats.megatron.optimizer.masters import with_true_masters
 from reshard.formats.megatron.optimizer.roles import (
     DP_RESHARDABLE,
     FULLY_RESHARDABLE,
     NOT_DISTRIBUTED,
-    SUFFIX,
-    in_role,
+    require_known_tower,
     trained_by,
 )
 from reshard.formats.megatron.optimizer.shares import StateGatherer
-from reshard.formats.megatron.optimizer.state_dict import Pickled, chain, read_training
+from reshard.formats.megatron.optimizer.state_dict import (
+    Pickled,
+    chain,
+    for_experts,
+    groups_of,
+    has_groups,
+    is_for_matrices,
+    read_training,
+)
 from reshard.formats.megatron.params import Params
-from reshard.formats.megatron.torch_dist import keyed
-from reshard.formats.megatron.torch_dist.chunks import Mapper
 from reshard.formats.megatron.torch_dist.weight_shards import WeightShards
 from reshard.model import Arch
-
-_KEY = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(?P<role>param|fp32_param|exp_avg|exp_avg_sq)\.(?P<key>.+)")
 
 
 def find(checkpoint: Checkpoint, state: dcp.Index, common: Pickled | None, saved_arch: Arch) -> Optimizer | None:
@@ -43,13 +51,16 @@ def find(checkpoint: Checkpoint, state: dcp.Index, common: Pickled | None, saved
     entries = chain(common.value.get("optimizer")) if common else []
     kind = _kind(state, entries)
     saved = _DistState(checkpoint, kind, state, common, saved_arch)
-    return with_true_masters(checkpoint, Optimizer(kind, _size(state), len(entries) > 1, saved.read))
+    apart = any(has_groups(entry) and for_experts(entry) for entry in entries)
+    found = Optimizer(kind, _size(state), apart, saved.read, name=title_of(checkpoint.saved_run))
+    return with_true_masters(checkpoint, found)
 
 
 def _kind(state: dcp.Index, entries: list[Any]) -> str:
-    stated = unpickle.fields(entries[0]).get("param_state_sharding_type") if entries else None
-    if isinstance(stated, str):
-        return stated
+    for entry in entries:
+        stated = unpickle.fields(entry).get("param_state_sharding_type")
+        if isinstance(stated, str):
+            return stated
     if any(".distributed." in key for key in [*state.tensors, *state.objects]):
         return "unknown"
     return NOT_DISTRIBUTED
@@ -71,86 +82,74 @@ class _DistState:
     saved_arch: Arch
 
     def read(self, weights: Mapping[str, Stored]) -> State:
-        store = self.checkpoint.store
-        files = self.checkpoint.files
+        checkpoint = self.checkpoint
         common = self.common
-        trained = trained_by(self._params(self.saved_arch), self.checkpoint.saved_run.args)
-        weights = {name: tensor for name, tensor in weights.items() if trained(name)}
+        settings = settings_of(checkpoint.saved_run)
+        algorithms = algorithms_of(settings)
+        require_known_tower(checkpoint.model.arch)
         if self.kind not in (DP_RESHARDABLE, FULLY_RESHARDABLE, NOT_DISTRIBUTED) or common is None:
             raise InputError(
                 f"Its kind is {self.kind}, which reshard does not read. Resume in megatron-core 0.15, the last to load "
                 "the older kinds, and save with --dist-ckpt-optim-fully-reshardable."
             )
-        if self.kind == DP_RESHARDABLE:
-            return self._buckets(weights, common, trained)
         entries = [Pickled(common.archive, entry) for entry in chain(common.value.get("optimizer"))]
-        training = read_training(store, files, common, entries)
-        params = self._params(self.checkpoint.model.arch)
-        inventory = Inventory(store.url)
-        _list_named(self.index.tensors, params, WeightShards(self.checkpoint.saved_run.args), inventory)
-        return _read_named(inventory, params, weights, training)
+        by_name = self.index.tensors
+        by_rank = {}
+        if self.kind == DP_RESHARDABLE:  # beside buckets, the layer-wise optimizer still saves by name
+            by_name = {key: tensor for key, tensor in by_name.items() if named.KEY.fullmatch(key)}
+            by_rank = buckets.read_entries(checkpoint.store, self.index)
+            entries = [*(entry for entry in entries if has_groups(entry.value)), *by_rank.values()]
+        shards = WeightShards(checkpoint.saved_run.args)
+        tensors = named.read(by_name, self._params(checkpoint.model.arch), shards, weights, checkpoint.store.url)
+        require_algorithms(tensors, algorithms.every)
+        if algorithms.matrices:
+            self._require_current_form(tensors, entries, settings)
+        training = read_training(checkpoint.store, checkpoint.files, common, entries, settings)
+        state = State({}, [], training)
+        if self.kind == DP_RESHARDABLE:
+            others = {key: tensor for key, tensor in self.index.tensors.items() if key not in by_name}
+            state = self._buckets(dcp.Index(others, self.index.objects), by_rank, weights, tensors).state(training)
+            require_algorithms(state.tensors, [algorithms.rest])
+        if not tensors and not state.tensors:
+            raise InputError("It is of none of the weights that are kept.")
+        return state._replace(tensors=tensors | state.tensors)
 
-    def _buckets(self, weights: Mapping[str, Stored], common: Pickled, trained: Callable[[str], bool]) -> State:
-        store = self.checkpoint.store
+    def _require_current_form(self, names: Iterable[str], entries: list[Pickled], settings: Mapping[str, Any]) -> None:
+        """Older releases marked no group as the second optimizer's, and had the layer-wise one hold that too."""
+        algorithms = algorithms_of(settings)
+        groups = (group for entry in entries for group in groups_of(entry.value))
+        has_second = not all(is_for_matrices(group, settings) for group in groups)
+        if has_second:
+            fits = algorithms.distributed == (self.kind != NOT_DISTRIBUTED)
+        else:
+            fits = {algorithm_of(roles) for roles in set(roles_by_weight(names).values())} == {algorithms.matrices}
+        if not fits:
+            raise InputError(
+                f"It is of {algorithms.title}, but its optimizers are not chained as megatron-core 0.21 chains them, "
+                "which is the only form that reshard reads."
+            )
+
+    def _buckets(
+        self,
+        index: dcp.Index,
+        entries: Mapping[tuple[int, int], Pickled],
+        weights: Mapping[str, Stored],
+        by_name: Iterable[str],
+    ) -> StateGatherer:
         args = self.checkpoint.saved_run.args
         layout = self.checkpoint.layout
         if layout is None:
             raise InputError("Its buckets follow the layout of the job that saved them, which is not recorded.")
-        entries = buckets.read_entries(store, self.index)
-        training = read_training(store, self.checkpoint.files, common, entries.values())
         params = self._params(self.saved_arch)
-        model = buckets.BuiltModel(
-            params, layout, args["padded_vocab_size"], weights, buckets.likeliest_spec(args), trained
-        )
-        # If a tensor that no block knows is trained, the buckets do not fit.
-        unknown = {tensor.key for tensor in self.checkpoint.model.arch.keyed}
-        gatherer = StateGatherer({name: tensor for name, tensor in weights.items() if name not in unknown})
-        buckets.gather(self.index.tensors, entries, model, gatherer)
-        state = gatherer.state(training)
-        require_algorithms(state.tensors, [ADAM])
-        return state
+        rows = args["padded_vocab_size"]
+        elsewhere = roles_by_weight(by_name)
+        model = BuiltModel(params, layout, rows, weights, likeliest_spec(args), trained_by(params, args), elsewhere)
+        placed = buckets.place(self.checkpoint.store, index, entries, model, weights)
+        trained = {piece.tensor for one in placed for piece in one.share.pieces}
+        gatherer = StateGatherer({name: tensor for name, tensor in weights.items() if name in trained})
+        for share, start, bucket in placed:
+            gatherer.add(share, start, bucket.roles)
+        return gatherer
 
     def _params(self, arch: Arch) -> Params:
         return Params(arch, builds.saved(self.checkpoint))
-
-
-def _read_named(inventory: Inventory, params: Params, weights: Mapping[str, Stored], training: Training) -> State:
-    """State that is stored under its parameters' keys, and in their shapes."""
-    unknown = {tensor.key for tensor in params.arch.keyed}
-    saved = set(inventory.names())
-    # A tensor that no block knows may be a buffer, which has no state.
-    buffers = {name for name in unknown if not roles_of(name, saved)}
-    weights = {name: tensor for name, tensor in weights.items() if name not in buffers}
-    # Without the distributed optimizer, a weight in fp32 is its own master.
-    masters = {}
-    for name, tensor in weights.items():
-        if tensor.dtype == "fp32" and name + MASTER not in saved:
-            masters[name + MASTER] = LogicalTensor((tensor,))
-    shapes = {name + role: tensor.shape for name, tensor in weights.items() for role in ADAM.roles}
-    shapes = {name: shape for name, shape in shapes.items() if name not in masters}
-    if absent := [name for name in shapes if name not in saved]:
-        raise InputError(f"It lacks {some(absent)}. Those parameters may have been frozen.")
-    return State(inventory.tensors(shapes, "", str) | masters, [], training)
-
-
-def _list_named(tensors: Mapping[str, dcp.Chunked], params: Params, shards: WeightShards, inventory: Inventory) -> None:
-    mapper = Mapper(params, inventory, shards)
-    unknown = {tensor.key for tensor in params.arch.keyed}
-    for key, tensor in sorted(tensors.items()):
-        match = _KEY.fullmatch(key)
-        if not match:
-            raise _no_state(key)
-        weight_key = match["key"]
-        suffix = SUFFIX.get(match["role"], MASTER)
-        if weight_key.startswith("mtp.") and not params.arch.mtp_layers:
-            continue
-        if tensor.dtype != "fp32":
-            raise InputError(f"{key!r} is {tensor.dtype}, and Megatron saves all such state in fp32.")
-        if weight_key in unknown:
-            keyed.add(inventory, weight_key + suffix, tensor)
-        elif not mapper.add(weight_key, tensor, functools.partial(in_role, suffix=suffix), key):
-            raise _no_state(key)
-
-
-def _no_state(key: str) -> InputError:
-    return InputError(f"It holds {key!r}, which is no part of Adam's state for this model.")

@@ -19,6 +19,7 @@ from reshard.containers.torchzip import Archive
 from reshard.errors import InputError
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.legacy.rank_files import SavedRank, weights_in
+from reshard.formats.megatron.optimizer.algorithms import settings_of, title_of
 from reshard.formats.megatron.optimizer.bucketing import Bucketing, bucketing_of, embedding_copy, filled
 from reshard.formats.megatron.optimizer.masters import with_true_masters
 from reshard.formats.megatron.optimizer.roles import NAME, NOT_DISTRIBUTED, RANK_BUFFERS, SUFFIX, trained_by
@@ -43,8 +44,9 @@ def find(checkpoint: Checkpoint, ranks: list[SavedRank]) -> Optimizer | None:
     if kind == NOT_DISTRIBUTED:  # nearly all that the files hold beside the weights
         blobs = {blob for _, blob in weights_in(rank.file for rank in ranks)}
         size = sum(files[rank.file.path].size for rank in ranks) - sum(blob.nbytes for blob in blobs)
+    name = title_of(checkpoint.saved_run)
     read = _RankState(checkpoint, kind, ranks).read
-    return with_true_masters(checkpoint, Optimizer(kind, size, len(entries) > 1, read))
+    return with_true_masters(checkpoint, Optimizer(kind, size, len(entries) > 1, read, name=name))
 
 
 class BucketRules(NamedTuple):
@@ -73,6 +75,12 @@ class _RankState:
         files = self.checkpoint.files
         if self.ranks[0].file.precore:
             raise InputError("It belongs to a model from before megatron-core.")
+        settings = settings_of(self.checkpoint.saved_run)
+        if settings or self.checkpoint.model.arch.vision:
+            raise InputError(
+                "From rank files, reshard reads only Adam's state for all of a language model. Resume the run, and "
+                "save it with --ckpt-format torch_dist."
+            )
         trained = trained_by(
             Params(self.checkpoint.model.arch, builds.saved(self.checkpoint)), self.checkpoint.saved_run.args
         )
@@ -94,7 +102,7 @@ class _RankState:
                 _gather_buffers(buffers_file, entries, chunks, self._bucket_rules(rank), gatherer)
         first = archives[ranks[0].file.path]
         common = Pickled(first, unpickle.fields(first.value))
-        return gatherer.state(read_training(store, files, common, every_entry))
+        return gatherer.state(read_training(store, files, common, every_entry, settings))
 
     def _open(self, ranks: list[SavedRank]) -> dict[str, Archive]:
         """The rank files, and the distributed optimizer's files beside them, by path."""

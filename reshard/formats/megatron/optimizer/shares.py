@@ -47,6 +47,21 @@ class FlatRun(NamedTuple):
         return self.start + math.prod(self.blob.shape)
 
 
+class Bucket(NamedTuple):
+    size: int
+    roles: dict[str, list[FlatRun]]
+
+    def edges(self) -> set[int]:
+        """Where its chunks start and end."""
+        return {edge for runs in self.roles.values() for run in runs for edge in (run.start, run.stop)}
+
+
+class Placed(NamedTuple):
+    share: Share
+    start: int
+    bucket: Bucket
+
+
 def aligned(position: int) -> int:
     return position + -position % ALIGNMENT
 

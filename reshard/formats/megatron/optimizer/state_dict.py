@@ -14,6 +14,7 @@ from reshard.storage import FileInfo, Reader
 
 _MAX_DEPTH = 4
 TRAIN_STATE = "train_state.pt"
+COMMON_STEP = "common_step"  # of an optimizer that counts for each parameter
 _SAMPLES = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
 # A loading job finds each of its groups by some of these, and by whether the group is for experts.
 _MATCHED_ON = "wd_mult lr_mult is_decoupled_lr max_lr min_lr start_wd end_wd optimizer is_dsa_indexer".split()  # noqa: SIM905
@@ -63,11 +64,15 @@ def inner(entry: Any) -> dict[str, Any]:
     return unpickle.fields(unpickle.fields(entry).get("optimizer", entry))
 
 
-def groups_of(entry: Any) -> list[dict[str, Any]]:
+def has_groups(entry: Any) -> bool:
     groups = inner(entry).get("param_groups")
-    if not isinstance(groups, list) or not all(isinstance(group, dict) for group in groups):
+    return isinstance(groups, list) and all(isinstance(group, dict) for group in groups)
+
+
+def groups_of(entry: Any) -> list[dict[str, Any]]:
+    if not has_groups(entry):
         raise InputError("Its parameter groups are missing or damaged.")
-    return groups
+    return list(inner(entry)["param_groups"])
 
 
 def for_experts(entry: Any) -> bool:
@@ -75,18 +80,47 @@ def for_experts(entry: Any) -> bool:
 
 
 def read_training(
-    store: Reader, files: Mapping[str, FileInfo], common: Pickled, entries: Collection[Pickled]
+    store: Reader,
+    files: Mapping[str, FileInfo],
+    common: Pickled,
+    entries: Collection[Pickled],
+    settings: Mapping[str, Any],
 ) -> Training:
     """The run's progress. `entries` are the state dicts of every rank's optimizers."""
-    groups = _distinct_groups(store, entries)
-    step = _one_step(store, entries)
+    if "optimizer" in settings:
+        groups = _groups_of_several(store, entries, settings)
+    else:
+        groups = _distinct_groups(store, entries)
+        step = _one_step(store, entries)
+        groups = [group | {"step": step} for group in groups]
     scaler = _one_scaler(store, entries)
     saved_scheduler = common.value.get("opt_param_scheduler", common.value.get("lr_scheduler"))
     scheduler = plain(store, common.archive, saved_scheduler)
     if not isinstance(scheduler, dict):
         raise InputError("It lacks the scheduler's state, without which Megatron does not resume.")
     samples, operations = _counters(store, files, common)
-    return Training([group | {"step": step} for group in groups], scaler, scheduler, samples, operations)
+    return Training(groups, scaler, scheduler, samples, operations, settings=settings)
+
+
+def is_for_matrices(group: Mapping[str, Any], settings: Mapping[str, Any]) -> bool:
+    """Whether a group is of the first of a run's two optimizers. Those of the second bear its name."""
+    return "optimizer" in settings and group.get("optimizer") in (None, settings["optimizer"])
+
+
+def _groups_of_several(store: Reader, entries: Iterable[Pickled], settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each group with its step as its own optimizer counts it: in the groups, for each parameter, or not at all."""
+    by_optimizer: dict[bool, list[Pickled]] = {}
+    for entry in entries:
+        matrices = any(is_for_matrices(group, settings) for group in groups_of(entry.value))
+        by_optimizer.setdefault(matrices, []).append(entry)
+    groups = []
+    for own in by_optimizer.values():
+        counted = {}
+        if any(_steps(entry.value) for entry in own):
+            by_parameter = any(COMMON_STEP in unpickle.fields(inner(entry.value).get("state")) for entry in own)
+            counted[COMMON_STEP if by_parameter else "step"] = _one_step(store, own)
+        groups += [group | counted for group in _distinct_groups(store, own)]
+    return groups
 
 
 def _distinct_groups(store: Reader, entries: Iterable[Pickled]) -> list[dict[str, Any]]:
@@ -126,7 +160,7 @@ def _one_scaler(store: Reader, entries: Iterable[Pickled]) -> dict[str, Any] | N
 def _steps(entry: Any) -> list[Any]:
     """Fused Adam counts in its groups, and torch's for each parameter."""
     state = unpickle.fields(inner(entry).get("state"))
-    holders = [*groups_of(entry), *state.values(), {"step": state.get("common_step")}]
+    holders = [*groups_of(entry), *state.values(), {"step": state.get(COMMON_STEP)}]
     steps = (unpickle.fields(holder).get("step") for holder in holders)
     return [step for step in steps if step is not None]
 

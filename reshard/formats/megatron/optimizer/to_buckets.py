@@ -14,7 +14,9 @@ from reshard.encodings.remainder import Remainder
 from reshard.errors import InputError
 from reshard.formats.megatron.optimizer import resuming
 from reshard.formats.megatron.optimizer.bucketing import FilledBucket, bucketing_of, embedding_copy, filled
-from reshard.formats.megatron.optimizer.buckets import BuiltModel, LayerSpec, likeliest_spec, rank_optimizers
+from reshard.formats.megatron.optimizer.buckets import rank_optimizers
+from reshard.formats.megatron.optimizer.built_model import BuiltModel, LayerSpec, likeliest_spec
+from reshard.formats.megatron.optimizer.links import marked, trains_experts_apart
 from reshard.formats.megatron.optimizer.roles import DP_RESHARDABLE, NAME, is_buffer
 from reshard.formats.megatron.optimizer.shares import Share, buffers
 from reshard.formats.megatron.params import Params
@@ -83,7 +85,7 @@ class BucketWriter:
         self._tensors = contents.tensors
         self._bucketing = bucketing_of(contents.saved_run)
         self._model = BuiltModel(params, writing.layout, vocab_rows, contents.tensors, spec, _is_parameter)
-        self._apart = resuming.experts_apart(params.arch, writing.layout)
+        self._apart = trains_experts_apart(params.arch, writing.layout, contents.tensors)
         self._splits_dense = self._bucketing.first_chunk_apart and writing.layout.vpp > 1
         self._bucketing = self._bucketing._replace(first_chunk_apart=self._splits_dense)
         self._chain = 1 + self._splits_dense + self._apart  # its length
@@ -162,7 +164,7 @@ class BucketWriter:
         return f"(torch.{DTYPES[weights].torch}, torch.{DTYPES[gradients].torch})"
 
     def _list_objects(self, index: dcp.Index, prefix: str, link: _RankLink) -> None:
-        entry, records = resuming.optimizer_entry(self._training, link.experts)
+        entry, records = resuming.optimizer_entry(marked(self._training.groups, link.experts), self._training.scaler)
         objects = dict(entry)
         for name, multiple in (("per_bucket_numel", _BUCKET_MULTIPLE), ("per_bucket_numel_unpadded", 1)):
             sizes = []

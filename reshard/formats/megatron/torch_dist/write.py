@@ -2,14 +2,12 @@
 
 import dataclasses
 import functools
-import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from reshard.checkpoint.checkpoint import Description
-from reshard.checkpoint.optimizer import roles_of
 from reshard.checkpoint.target import Contents, Directory, OutArray, Target, WriteOptions, mixed
 from reshard.containers import dcp, torchzip
 from reshard.containers.blob import Blob
@@ -19,8 +17,9 @@ from reshard.errors import InputError
 from reshard.formats.megatron import builds, familyless, minus_one
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, TargetCommonState
 from reshard.formats.megatron.keys import layer_key
-from reshard.formats.megatron.optimizer import resuming, to_buckets
-from reshard.formats.megatron.optimizer.roles import NAME, in_role
+from reshard.formats.megatron.optimizer import algorithms, frozen, resuming, to_buckets
+from reshard.formats.megatron.optimizer.roles import in_role
+from reshard.formats.megatron.optimizer.state_keys import StateKeys
 from reshard.formats.megatron.params import EMBEDDING, EXPERTS, FINAL_NORM, OUTPUT, Param, Params, Site, vocabulary
 from reshard.formats.megatron.torch_dist import keyed
 from reshard.formats.megatron.torch_dist.read import MARKER
@@ -82,22 +81,28 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
         common.args |= buckets.saved_args()
     if contents.training:
         common.args |= resuming.precision_args(contents, by_position=bool(buckets))
-    stacked = _stacked(params, _key_scheme(contents, writing))
+    state_keys = StateKeys(contents)
+
+    def slots(stacked: bool) -> Iterator[Slot]:
+        yield from _tower_slots(params, writing.layout.tp)
+        yield from _slots(contents.model, params, writing, common.vocab_rows, stacked)
+
+    scheme = _key_scheme(contents, writing)
+    stacked = _stacked(params, scheme)
+    if contents.training and not buckets:
+        stacked = state_keys.stays_stacked(slots, stacked, is_free=scheme == "auto")
     packer = _Packer(contents, writing, spec)
     states = _ExtraStates(packer.index.objects, arch, spec)
-    tower_slots = _tower_slots(params, writing.layout.tp)
-    language_slots = _slots(contents.model, params, writing, common.vocab_rows, stacked)
-    for slot in itertools.chain(tower_slots, language_slots):
+    for slot in slots(stacked):
         packer.add(slot)
         if contents.training and not buckets:
-            for role in roles_of(slot.logical + slot.param.strips[0].tensor, contents.tensors):
-                prefix = f"optimizer.state.{NAME[role]}.{slot.prefix}"
-                packer.add(slot._replace(prefix=prefix, param=in_role(slot.param, role)))
+            for role, prefix in state_keys.of(slot.logical + slot.param.strips[0].tensor).items():
+                packer.add(slot._replace(prefix=prefix + slot.prefix, param=in_role(slot.param, role)))
         states.add_of(slot)
     for tensor in arch.keyed:
         packer.add_keyed(tensor.key, tensor.key, tensor.shape)
-        for role in roles_of(tensor.key, contents.tensors):
-            packer.add_keyed(f"optimizer.state.{NAME[role]}.{tensor.key}", tensor.key + role, tensor.shape)
+        for role, prefix in state_keys.of(tensor.key).items():
+            packer.add_keyed(prefix + tensor.key, tensor.key + role, tensor.shape)
         states.add(tensor.states)
     if params.build.hybrid:
         states.add([f"{language_prefix(params)}output_layer._extra_state/shard_0_1"])
@@ -108,6 +113,9 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     entry = {dcp.INDEX: dcp.index_bytes(packer.index), MARKER: json.dumps(_BACKENDS).encode()}
     target = common.target(files, small, entry)
     target.warnings += resuming.precision_notes(contents, by_position=bool(buckets))
+    if contents.training:
+        target.warnings += frozen.notes(params, common.args, contents.tensors)
+        target.warnings += algorithms.layout_notes(contents.training.settings, writing.layout)
     target.undecided = builds.undecided(contents.model, writing)
     return target
 
@@ -132,8 +140,11 @@ def _common_file(
     saved = common.state() | minus_one.record(contents.encodings) | {"content_metadata": metadata}
     if not contents.training:
         return torchzip.small_archive(saved)
-    progress, records = resuming.common_entries(contents.training, resuming.experts_apart(arch, writing.layout))
-    saved |= progress | {"content_metadata": metadata | resuming.METADATA}
+    if arch.vision and not builds.to_write(contents.model, writing).stackable:
+        # Such a language model asks by layer anyway. A tower of Megatron's layers would too, and it is stacked.
+        metadata.pop("non_homogeneous_layers", None)
+    progress, records = resuming.common_entries(contents, contents.training, writing.layout, metadata)
+    saved |= progress
     if buckets:
         saved |= buckets.common_entries(metadata)
     return torchzip.small_archive(saved, records)

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import shutil
 import warnings
 
 import torch
@@ -14,6 +15,10 @@ STATE = "optimizer.state."
 
 def convert(source, target, to="megatron", **options):
     return reshard.convert(source, target, to, executor="local", **options)
+
+
+def copy(run, into):
+    return shutil.copytree(run, into / "copy")
 
 
 def folder(run):
@@ -45,6 +50,20 @@ def assert_same_state(ours, megatrons, vocab=301, without="\0"):
         rows = vocab if key.endswith(("word_embeddings.weight", "output_layer.weight")) else None
         assert tensor.any(), f"{key} is all zeros, and would prove nothing"
         assert torch.equal(found[key][:rows].view(torch.int32), tensor[:rows].view(torch.int32)), key
+
+
+def assert_same_keyed_state(ours, megatrons, vocab=None):
+    """For any optimizer: ours has state for just the weights of Megatron's own save by name, and the same bits."""
+    found, wanted = tensors(ours), tensors(megatrons)
+    roles = {key.split(".")[2] for key in wanted if key.startswith(STATE)}
+    assert roles - {"param"}
+    for key, tensor in wanted.items():
+        if key.startswith(STATE):
+            rows = vocab if key.endswith(("word_embeddings.weight", "output_layer.weight")) else None
+            assert torch.equal(found[key][:rows].view(torch.int32), tensor[:rows].view(torch.int32)), key
+        else:
+            moments = (f"{STATE}{role}.{key}" for role in roles - {"param"})
+            assert all((moment in found) == (moment in wanted) for moment in moments), key
 
 
 def edit_chunk(run, key, offset, change):

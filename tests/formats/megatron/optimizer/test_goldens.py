@@ -79,7 +79,7 @@ def test_a_drop_is_stated_and_fetches_no_state(options, flat, tmp_path, monkeypa
 def test_the_plan_states_what_the_conversion_reads_and_writes(flat, tmp_path):
     plan, result = reshard.plan(flat, "megatron", pp=2), saved.convert(flat, tmp_path / "out", pp=2)
     assert (plan.read_bytes, plan.write_bytes) == (result.read_bytes, result.write_bytes)
-    assert plan.optimizer == {"kind": "dp_reshardable", "bytes": 2 * 3 * 20544 * 4, "kept": True}
+    assert plan.optimizer == {"name": "Adam", "kind": "dp_reshardable", "bytes": 2 * 3 * 20544 * 4, "kept": True}
     assert reshard.plan(flat, "hf").optimizer["kept"] is False
 
 
@@ -133,9 +133,9 @@ def _lost_chunk(entries):
         ("flat", _without("dp_group_idx_1.gbuf"), "do not fit"),
         ("flat", _without(".exp_avg_sq"), "master and exp_avg for embed, which is not Adam's"),
         ("flat", _without(".optimizer/"), "need one step"),
-        ("flat", _renamed_role, "no part of Adam's state"),
-        ("named", _renamed_role, "no part of Adam's state"),
-        ("named", _without("exp_avg.output_layer"), "lacks 'head#exp_avg'"),
+        ("flat", _renamed_role, "no part of an optimizer's state"),
+        ("named", _renamed_role, "no part of an optimizer's state"),
+        ("named", _without("exp_avg.output_layer"), "master and exp_avg_sq for head, which is not Adam's"),
         ("named", _lost_chunk, "is incomplete"),
     ],
 )
