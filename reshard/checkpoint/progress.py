@@ -10,6 +10,7 @@ from reshard.errors import InputError
 SAMPLES = "consumed_train_samples"
 # Settings of a group under which the same moments give another update, and the value that plain Adam has.
 _PLAIN = {"amsgrad": False, "maximize": False, "bias_correction": True}
+_OF_LAMB = "max_coeff"  # in the groups of DeepSpeed's, whose state has Adam's names
 
 
 class RunProgress(NamedTuple):
@@ -43,6 +44,8 @@ def _of_group(group: Mapping[str, Any], samples: int | None) -> RunProgress:
     for name, plain in _PLAIN.items():
         if bool(group.get(name, plain)) != plain:
             raise InputError(f"Its optimizer has {name}={group[name]!r}, so it is not plain Adam.")
+    if _OF_LAMB in group:
+        raise InputError("Its optimizer is LAMB, and not plain Adam.")
     betas = group.get("betas")
     if not isinstance(betas, list | tuple) or len(betas) != 2:
         raise InputError(f"A parameter group has the betas {betas!r}, where Adam has two.")

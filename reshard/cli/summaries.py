@@ -65,7 +65,7 @@ def estimate(result: Estimate) -> Iterator[str]:
     if forward := result.checks.get("forward"):
         yield _forward_cost_row(forward)
     if state := result.optimizer:
-        fate = "kept, as fully_reshardable" if state["kept"] else "dropped"
+        fate = "kept" if state["kept"] else "dropped"
         yield row("optimizer", f"{state['name']}, {state['kind']}, {size_text(state['bytes'])}: {fate}")
     yield from _change_rows(result)
     if result.ranks:

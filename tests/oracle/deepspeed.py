@@ -4,9 +4,11 @@ import json
 
 from tests.oracle.process import MegatronProcess
 
+OVERLAY = "deepspeed-newest"
+
 
 class DeepSpeed(MegatronProcess):
-    def __init__(self, folder, overlay="deepspeed-newest"):
+    def __init__(self, folder, overlay=OVERLAY):
         super().__init__("zero", [overlay], folder / "log")
         self._result = folder / "result.json"
 

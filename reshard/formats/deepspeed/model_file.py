@@ -16,6 +16,7 @@ from reshard.pieces import Shape
 from reshard.storage import Reader
 from reshard.storage.parallel import for_each
 
+ROUND_ROBIN = "round_robin_gradients"
 _AUTO_EP = ("ds_autoep_layers", "autoep_layers")  # under either name
 
 
@@ -73,6 +74,17 @@ class ModelFile(NamedTuple):
         """The type in which the run computed. Under stage 3 the module's parameters are empty, but have it."""
         trained = self.trained
         return main_dtype((tensor.dtype, 1) for key, tensor in self.module.items() if key in trained)
+
+    @property
+    def is_round_robin(self) -> bool:
+        """Whether stage 1 or 2 shuffles each group. Where only the config's path was saved, the order shows it."""
+        if self.is_of_a_rank:
+            return False
+        config = self.state.get("ds_config")
+        if isinstance(config, dict):
+            return bool(unpickle.fields(config.get("zero_optimization")).get(ROUND_ROBIN))
+        module = self.module
+        return any([key for key in module if key in shapes] != list(shapes) for shapes in self.partitions)
 
     def parameter_storages(self) -> dict[str, str]:
         """The type of each storage that holds parameters and no buffer, by its key."""

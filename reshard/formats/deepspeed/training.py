@@ -36,6 +36,7 @@ class Resumption:
     # These say how the source is laid out, and are no part of the run's progress.
     shapes: dict[str, Shape] = dataclasses.field(compare=False, repr=False)  # by key, without those that are tied
     frozen: list[str] = dataclasses.field(compare=False, repr=False)
+    is_round_robin: bool = dataclasses.field(compare=False, repr=False)
     places: Places = dataclasses.field(compare=False, repr=False)
     model_file: Carried = dataclasses.field(compare=False, repr=False)
     parameter_storages: dict[str, str] = dataclasses.field(compare=False, repr=False)  # in that file
@@ -59,6 +60,7 @@ def read_training(store: Reader, save: ZeroSave, adam: SavedAdam, places: Places
         counters={name: plain(store, model.archive, model.state.get(name)) for name in _COUNTERS},
         shapes=shapes,
         frozen=[key for key in shapes if key not in accounted],
+        is_round_robin=model.is_round_robin,
         places=places,
         model_file=model_file,
         parameter_storages=model.parameter_storages(),

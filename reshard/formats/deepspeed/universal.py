@@ -10,7 +10,7 @@ from reshard.containers.sharded import Array
 from reshard.dtypes import INTEGERS
 from reshard.errors import InputError, UnfinishedError, some
 from reshard.formats.deepspeed.files import MASTER, MODEL, MODEL_OF_RANK, SETTINGS, STEP, UNIVERSAL, universal_path
-from reshard.formats.deepspeed.model_file import ModelFile, SavedAdam, ZeroSave, frozen_of_ranks
+from reshard.formats.deepspeed.model_file import ROUND_ROBIN, ModelFile, SavedAdam, ZeroSave, frozen_of_ranks
 from reshard.formats.deepspeed.training import OF_STAGE_3, step_of
 from reshard.formats.format import Files
 from reshard.pieces import Shape
@@ -24,6 +24,7 @@ def read(store: Reader, files: Files) -> ZeroSave:
     path = MODEL if MODEL in files else MODEL_OF_RANK.format(0)
     _require_files(store, files, [path])
     model = ModelFile.read(store, files, path)
+    _refuse_shuffled(store, files, model)
     trained = model.trained
     aliases = model.aliases
     buffers = model.buffers
@@ -40,6 +41,17 @@ def read(store: Reader, files: Files) -> ZeroSave:
         arrays |= frozen_of_ranks(store, files, frozen, min(ranks, len(files)))
     stage = "3" if model.is_of_a_rank else "1 or 2"
     return ZeroSave(model, model.with_aliases(arrays), stage, functools.partial(_adam, store, files, model))
+
+
+def _refuse_shuffled(store: Reader, files: Files, model: ModelFile) -> None:
+    """Only the script leaves the number of partitions among the settings."""
+    if not model.is_round_robin or model.state.get("dp_world_size") == 1:
+        return
+    if "partition_count" in torchzip.read_archive(store, SETTINGS, files[SETTINGS]).value:
+        raise InputError(
+            f"ds_to_universal.py made {store.url} from a run with {ROUND_ROBIN}, whose parameters it mixes up. "
+            "Give the run's own save."
+        )
 
 
 def _adam(store: Reader, files: Files, model: ModelFile) -> SavedAdam:

@@ -13,9 +13,11 @@ from reshard.containers import pickler, torchzip
 from reshard.containers.hollow import hollowed
 from reshard.errors import InputError, some
 from reshard.formats.deepspeed.files import MASTER, SETTINGS, STEP, TRACKERS, universal_path
+from reshard.formats.deepspeed.model_file import ROUND_ROBIN
 from reshard.formats.deepspeed.training import OF_STAGE_3, Resumption
 from reshard.formats.deepspeed.universal import TENSOR
 from reshard.formats.trainers.state import in_role
+from reshard.gaps import Gap
 from reshard.layout import Layout
 from reshard.pieces import Piece
 
@@ -48,7 +50,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     # With `latest` too, a job that lacks load_universal fails. Without it, that job would start afresh.
     entry |= dict.fromkeys(TRACKERS, folder.encode())
     files = list(_TensorFiles(contents, own, folder).of(trained))
-    return Target(files, side_files | small, entry, folder, warnings=_warnings(own))
+    return Target(files, side_files | small, entry, folder, warnings=_warnings(own), gaps=_gaps(own))
 
 
 def _require_writable(own: Resumption, trained: set[str]) -> None:
@@ -56,6 +58,16 @@ def _require_writable(own: Resumption, trained: set[str]) -> None:
         raise InputError(f"DeepSpeed trains {some(lost)}, which this conversion leaves out. Leave out --mtp drop.")
     if unfit := [key for key in own.shapes if not _FOLDER_NAME.fullmatch(key)]:
         raise InputError(f"The universal form has a folder for each key, and none can be named {some(unfit)}.")
+
+
+def _gaps(own: Resumption) -> list[Gap]:
+    if not own.is_round_robin:
+        return []
+    sentence = (
+        f"The run has {ROUND_ROBIN}, under which DeepSpeed loads a universal checkpoint into the wrong parameters, "
+        "with no error. Turn it off in the job that resumes."
+    )
+    return [Gap(ROUND_ROBIN, sentence)]
 
 
 def _warnings(own: Resumption) -> list[str]:
