@@ -41,7 +41,7 @@ def read_ranks(
     state_dict: Callable[[torchzip.Archive], Any] = lambda archive: archive.value,
 ) -> RankArrays:
     """The arrays that the files of every rank hold between them. `state_dict` finds a file's tensors, by key."""
-    devices = []
+    devices: list[str | None] = []
     shared = functools.cache(lambda value: value)  # half a million shards have a few dozen shapes
 
     def read(path: str) -> dict[str, tuple[TensorSpec, _Shard]]:

@@ -28,6 +28,13 @@ class Instance(NamedTuple):
     state: Any
 
 
+class WithState(NamedTuple):
+    """What a call makes, with these attributes then set."""
+
+    made: Call
+    state: Any
+
+
 class Persistent(NamedTuple):
     id: tuple[Any, ...]
 
@@ -135,5 +142,6 @@ _AROUND = {
     list: (pickle.EMPTY_LIST + pickle.MARK, pickle.APPENDS),
     dict: (pickle.EMPTY_DICT + pickle.MARK, pickle.SETITEMS),
     Call: (b"", pickle.REDUCE),
+    WithState: (b"", pickle.BUILD),
     Persistent: (b"", pickle.BINPERSID),
 }

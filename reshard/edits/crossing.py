@@ -15,6 +15,8 @@ Adopt = Callable[[Checkpoint, State, WriteOptions], State]
 def crossed(source: Checkpoint, state: State, adopt: Adopt, writing: WriteOptions) -> tuple[Checkpoint, State]:
     """The source with a note of what is left behind, and its state as the target's trainer holds it."""
     require_algorithms(state.tensors, [ADAM])
+    if source.model.arch.vision:
+        raise InputError("The state of a model with a vision tower stays with the trainer that saved it.")
     # A moment follows its weight's place, but no formula: it is of the gradient, which scales the other way.
     if changed := [name for name in roles_by_weight(state.tensors) if source.tensors[name].updates]:
         raise InputError(f"The target has other values for {some(changed)}, to which the moments do not belong.")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 
 from reshard.checkpoint.checkpoint import Checkpoint
+from reshard.containers.tracker import TRACKER, tracked_folder
 from reshard.errors import InputError
 from reshard.formats.deepspeed.format import DEEPSPEED
 from reshard.formats.format import Files, Format
@@ -11,12 +12,14 @@ from reshard.formats.megatron.format import LEGACY, TORCH_DIST
 from reshard.formats.nanotron.format import NANOTRON
 from reshard.formats.peft.format import PEFT
 from reshard.formats.trainers import dcp
+from reshard.formats.trainers.folder import step_number
 from reshard.formats.trainers.formats import DCP, TRAINERS
+from reshard.formats.verl.format import VERL
 from reshard.layout import Layout
 from reshard.storage import Reader
 
 # The first that detects a folder reads it.
-FORMATS = {format.name: format for format in (TORCH_DIST, LEGACY, NANOTRON, HF, DEEPSPEED, *TRAINERS, PEFT)}
+FORMATS = {format.name: format for format in (TORCH_DIST, LEGACY, NANOTRON, HF, VERL, DEEPSPEED, *TRAINERS, PEFT)}
 FORMATS |= dict.fromkeys(dcp.VARIANTS, DCP)  # the further names that its reader gives a checkpoint
 
 WRITABLE = sorted(name for name, format in FORMATS.items() if format.write)
@@ -67,4 +70,12 @@ def signs_of_training(store: Reader, foreign: Collection[str], written: Collecti
     signs: set[str] = set()
     for format in FORMATS.values():
         signs.update(format.signs.of_training(store, foreign, written))
+    if TRACKER in signs and _tracks_a_step_among(store, written):
+        signs.remove(TRACKER)
     return sorted(signs)
+
+
+def _tracks_a_step_among(store: Reader, paths: Collection[str]) -> bool:
+    """Megatron and verl have one tracker, and name its step's folder each in their own way."""
+    step = step_number(tracked_folder(store) or "")
+    return step in {step_number(path.partition("/")[0]) for path in paths}

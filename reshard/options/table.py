@@ -147,6 +147,16 @@ class ForWriters:
     max_shard_size: int = row(
         SIZE, _WRITING, Topic.TARGET, "The largest file of weights.", default="5GB", formats=("hf", "megatron")
     )
+    world_size: int | None = row(
+        COUNT, _WRITING, Topic.LAYOUT, "The ranks of the verl job that will load the output.", formats=("verl",)
+    )
+    fsdp_size: int | None = row(
+        COUNT,
+        _WRITING,
+        Topic.LAYOUT,
+        "How many of those share one copy of the model: as in the source, or all.",
+        formats=("verl",),
+    )
 
 
 def _layout_row(syntax: values.Syntax, help: str, *aliases: str, default: bool | None = None) -> Any:
@@ -402,6 +412,8 @@ class _WritingKeywords(_CheckingKeywords, total=False):
     mtp_module: str | None
     vocab_multiple: int | None
     max_shard_size: int | str | None
+    world_size: int | None
+    fsdp_size: int | None
     overwrite: bool
     verify: str
 

@@ -1,20 +1,24 @@
 """A torch.distributed.checkpoint folder that is not Megatron's torch_dist. Its keys show who saved it."""
 
+import functools
 import re
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.inventory import OPTIMIZER_DROPPED, STATE_DROPPED
+from reshard.checkpoint.run_files import DATA_LOADER, KeptFiles, RestOfRun, RunFile, RunMove, StepFiles, converted
 from reshard.containers import dcp
 from reshard.containers.sharded import Array, Sharded
 from reshard.errors import InputError, UnfinishedError, some
 from reshard.formats.format import Files
 from reshard.formats.megatron.torch_dist.read import MARKER
-from reshard.formats.trainers import megatron_fsdp, torchtitan
+from reshard.formats.trainers import dcp_state, megatron_fsdp, torchtitan
 from reshard.formats.trainers.save import TrainerSave, unwrapped
+from reshard.formats.trainers.state import Open
 from reshard.storage import Reader
 
 FORMAT = "dcp"
+TITLE = "DCP"
 VARIANTS = (torchtitan.FORMAT, megatron_fsdp.FORMAT)  # they have the same files, so only `read` tells them apart
 _OF_MEGATRON = re.compile(r"decoder\.layers\..*\.linear_(qkv|proj|fc2)\.")
 _OPTIMIZER = re.compile(r"(?:\w+\.)?optim(izer)?s?(_\w+)?(\.|$)")
@@ -42,9 +46,35 @@ def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
     for key in (index.tensors.keys() - names.keys()) | index.objects.keys():
         rule = OPTIMIZER_DROPPED if _OPTIMIZER.match(key) else STATE_DROPPED
         dropped.setdefault(rule, []).append(key)
+    open_arrays: Open
     if torchtitan.EMBEDDING in arrays:
-        return torchtitan.read(TrainerSave(torchtitan.FORMAT, store, files, reading, dropped), arrays)
-    return TrainerSave(FORMAT, store, files, reading, dropped).open(arrays)
+        save = TrainerSave(torchtitan.FORMAT, store, files, reading, dropped)
+        checkpoint = torchtitan.read(save, arrays)
+        arrays = torchtitan.weights_among(arrays)
+        open_arrays = functools.partial(torchtitan.read, save)
+        trainer = torchtitan.FORMAT
+    else:
+        open_arrays = TrainerSave(FORMAT, store, files, reading, dropped).open
+        checkpoint = open_arrays(arrays)
+        trainer = TITLE
+    of_optimizer = sorted(dropped.get(OPTIMIZER_DROPPED, ()))
+    checkpoint.optimizer = dcp_state.optimizer_in(store, index, of_optimizer, open_arrays, arrays, trainer)
+    return checkpoint
+
+
+def _without_a_loader(move: RunMove, files: StepFiles) -> KeptFiles:
+    """torchtitan saves its data loader among the tensors."""
+    if any(key.startswith("dataloader") for key in move.source.dropped.get(STATE_DROPPED, ())):
+        raise InputError("Another trainer will load the target.")
+    return KeptFiles()
+
+
+REST = RestOfRun(
+    rows=(
+        RunFile(re.escape(dcp.INDEX), _without_a_loader, "the data loader's state", DATA_LOADER),
+        RunFile(r"[^/]+\.distcp", converted),
+    )
+)
 
 
 def model_arrays(index: dcp.Index, where: str) -> dict[str, Array]:

@@ -2,10 +2,9 @@
 
 from reshard.containers.dcp import INDEX
 from reshard.formats.format import Format
-from reshard.formats.trainers import automodel, dcp, ranks, verl
+from reshard.formats.trainers import automodel, dcp
 
-VERL = Format(verl.FORMAT, "verl", ranks.has_verl_ranks, verl.read, parallel=False)
 AUTOMODEL = Format(automodel.FORMAT, "NeMo Automodel", automodel.detect, automodel.read, parallel=False)
-DCP = Format(dcp.FORMAT, "DCP", lambda files: INDEX in files, dcp.read, parallel=False)
+DCP = Format(dcp.FORMAT, dcp.TITLE, lambda files: INDEX in files, dcp.read, parallel=False, rest=dcp.REST)
 
-TRAINERS = (VERL, AUTOMODEL, DCP)
+TRAINERS = (AUTOMODEL, DCP)

@@ -9,7 +9,7 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.describe import describe, with_mtp
 from reshard.checkpoint.inventory import STATE_DROPPED, Inventory
 from reshard.containers.elements import read_elements
-from reshard.containers.sharded import Arrays, blobs
+from reshard.containers.sharded import Array, Arrays, blobs
 from reshard.errors import InputError
 from reshard.formats.trainers.save import TrainerSave
 from reshard.model import Arch, logical_tensors
@@ -99,6 +99,10 @@ def read(save: TrainerSave, arrays: Arrays) -> Checkpoint:
     checkpoint = Checkpoint(FORMAT, store, {}, model, tensors, inventory.dropped)
     checkpoint.unrunnable = "only torchtitan's own model could run these names and this order of rows"
     return save.finish(checkpoint)
+
+
+def weights_among(arrays: Arrays) -> dict[str, Array]:
+    return {key: array for key, array in arrays.items() if not _rule_to_drop(key)}
 
 
 def _recognise(key: str, arch: Arch) -> _StoredKey | None:

@@ -64,6 +64,8 @@ def open_written(plan: Plan, target: Reader) -> Checkpoint:
     """Open a folder of the plan's format. Only its base says which tensors an adapter's arrays hold."""
     if plan.format.holds_adapter:
         return plan.format.read(target, target.files(), ReadOptions(written_as=plan.model))
+    if "/" in plan.target.folder:  # its step has a folder for each model, and another job may add one
+        return open_checkpoint(target.child(plan.target.folder))
     return open_checkpoint(target)
 
 

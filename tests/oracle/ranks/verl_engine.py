@@ -1,10 +1,13 @@
 """Train with verl's own FSDP engine, which builds, wraps, clips and steps, and saves with its FSDPCheckpointManager."""
 
+import itertools
 import json
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.utils.data import DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -30,7 +33,7 @@ IN_FP32 = {"param_dtype": "fp32", "reduce_dtype": "fp32", "buffer_dtype": "fp32"
 
 
 def run(job):
-    """Each action is ["train", steps], ["advance", steps], ["save", run], ["resume", run] or ["load", folder]."""
+    """Each action is ["train", steps], ["load", folder], or another method of the trainer with its argument."""
     engine = _engine(job)
     trainer = (_Supervised if job.get("trainer") == "sft" else _Reinforced)(engine, job)
     losses = []
@@ -72,7 +75,7 @@ class _Reinforced:
         self._batches = None
 
     def _loader(self, job):
-        return StatefulDataLoader(range(SAMPLES), self.batch)
+        return StatefulDataLoader(range(SAMPLES), self.batch, generator=torch.Generator())  # it is no rank's
 
     def _samples(self, batch):
         return batch[dist.get_rank() :: dist.get_world_size()]
@@ -104,6 +107,21 @@ class _Reinforced:
         for _ in range(steps):
             self._next()
             self.engine.lr_scheduler_step()
+
+    def skip(self, batches):
+        """Another trainer's data loader does not cross."""
+        self._batches = itertools.islice(self.loader, batches, None)
+
+    def save_dcp(self, run):
+        """As torch's own recipe does."""
+        model, optimizer = get_state_dict(self.engine.module, self.engine.optimizer)
+        dcp.save({"model": model, "optim": optimizer}, checkpoint_id=f"{run}/step_{self.step}")
+
+    def save_dcp_apart(self, run):
+        """As accelerate does."""
+        model, optimizer = get_state_dict(self.engine.module, self.engine.optimizer)
+        dcp.save({"model": model}, checkpoint_id=f"{run}/checkpoint-{self.step}/pytorch_model_fsdp_0")
+        dcp.save({"optimizer": optimizer}, checkpoint_id=f"{run}/checkpoint-{self.step}/optimizer_0")
 
     def _role(self):
         return "critic" if self.engine.model_config.model_type == "value_model" else "actor"

@@ -48,4 +48,6 @@ def importing():
     set_platform(Cpu())
     with stand_ins.mocked(*UNUSED):
         yield
-    importlib.import_module("verl.workers.engine.fsdp.transformer_impl").load_fsdp_model_to_gpu = _zero
+    engine = importlib.import_module("verl.workers.engine.fsdp.transformer_impl")
+    engine.load_fsdp_model_to_gpu = _zero
+    engine.apply_monkey_patch = _zero  # it gives the models FlashAttention's packed sequences

@@ -1,0 +1,40 @@
+"""The record of verl's format."""
+
+from collections.abc import Collection
+
+from reshard.containers.tracker import TRACKER
+from reshard.formats.format import Format, TargetSigns
+from reshard.formats.trainers.ranks import VERL_RANK, has_verl_ranks
+from reshard.formats.verl import folder, read, training, write
+from reshard.formats.verl.rest_of_run import REST
+from reshard.storage import Reader
+
+
+def _trained(store: Reader, foreign: Collection[str], written: Collection[str]) -> list[str]:
+    """The rank files of other steps than ours. Megatron's record speaks for the tracker."""
+    steps = {step for step in (path.partition("/")[0] for path in written) if folder.is_step(step)}
+    signs = []
+    for path in foreign:
+        step = path.partition("/")[0]
+        if folder.is_step(step) and step not in steps and VERL_RANK.fullmatch(path.rpartition("/")[2]):
+            signs.append(path)
+    return signs
+
+
+VERL = Format(
+    folder.FORMAT,
+    folder.TITLE,
+    has_verl_ranks,
+    read.read,
+    parallel=False,
+    write=write.write,
+    signs=TargetSigns(
+        is_entry_file=lambda path: path.rpartition("/")[2] in (TRACKER, folder.SETTINGS),
+        of_training=_trained,
+        is_tracker=lambda path: path == TRACKER,
+    ),
+    keep_optimizer=lambda source, writing: [],
+    adopt=training.adopt,
+    holds_masters=False,
+    rest=REST,
+)
