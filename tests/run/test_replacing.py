@@ -151,7 +151,7 @@ class TestAFailedForwardCheck:
         failing(source, out, "hf")
         reshard.convert(source, out, "hf", accept=["failed_forward_check"])
         with monkeypatch.context() as patch:
-            patch.setattr("reshard.api.convert.require_forward", lambda asked: None)
+            patch.setattr("reshard.api._forward.require_forward", lambda asked: None)
             patch.setattr(ForwardCheck, "require_checkable", lambda *arguments, **named: None)
             patch.setattr(ForwardCheck, "run", lambda *arguments: {"ok": True, "world_size": 1})
             reshard.convert(source, out, "hf", verify="forward")

@@ -15,7 +15,7 @@ import time
 import psutil
 
 LOOK_SECONDS = 0.01
-IDLE_LOOKS = 4  # in a row, since a thread that waits for the interpreter seems idle for a moment
+IDLE_LOOKS = 8  # in a row, since a thread that waits for the interpreter seems idle for a moment
 LONGEST_HOLD_SECONDS = 5.0  # for a client that spins while it waits
 
 
