@@ -16,7 +16,6 @@ from benchmarks.harness import RESHARD, Bench, convert, timed, warmed
 from benchmarks.sections.large_plans import KIMI
 from reshard.api.options import parse
 from reshard.checkpoint.optimizer import ADAM, MUON, Training, split_role
-from reshard.formats.megatron.optimizer.assumed import with_assumed_state
 from reshard.planner.plan import make_plan
 from tests.oracle.trainer import Trainer
 from tests.support.presets import PRESETS
@@ -83,7 +82,7 @@ def save_kimi(config: Path, folder: Path) -> None:
     """Kimi-K2 with Muon's state at TP4 x PP4 x EP48, in sparse files."""
     layout = {"tp": 4, "etp": 1, "pp": 4, "ep": 48, "first_stage_layers": 16, "last_stage_layers": 15}
     asked = parse("convert", config, {"to": "megatron", **layout})
-    source = with_assumed_state(asked.source.open_for_plan())
+    source = asked.source.open_for_plan(with_state=True)
     assert source.optimizer
     state = source.optimizer.read(source.stored)
     tensors = {}

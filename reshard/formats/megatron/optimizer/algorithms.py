@@ -95,6 +95,8 @@ def settings_of(run: SavedRun) -> dict[str, Any]:
     if settings and precision_of(run).aware:
         title = algorithms_of(settings).title
         raise InputError(f"It is of {title}, and reshard reads precision-aware or offloaded state for Adam alone.")
+    if settings and _saved(run).get("moe_single_grouped_weight"):
+        raise InputError("Its experts were held as one weight, which went to the second of its two optimizers.")
     if settings.get(OPTIMIZER) == "lion" and settings[DISTRIBUTED]:
         raise InputError("Megatron resumes no distributed run of Lion: it drops a moment of the Adam beside it.")
     if _saved(run).get(ONLY_MTP) is True:

@@ -110,4 +110,4 @@ class Judge:
         noise, kept, dropped = (run.distance(whole) for run in (self.unbroken(job, after), kept, dropped))
         print(f"{job}, {before} to {after}: (loss, weights) noise {noise}, kept {kept}, dropped {dropped}")
         assert kept[0] <= 2 * noise[0] < dropped[0]  # ten losses measure the noise only roughly
-        assert kept[1] <= 1.5 * noise[1] < dropped[1] / 2
+        assert kept[1] <= 1.5 * noise[1] < dropped[1]

@@ -5,6 +5,7 @@ import pytest
 import reshard
 from tests.formats.megatron.optimizer import saved
 from tests.formats.megatron.optimizer.resumed import Job, Judge
+from tests.oracle.process import RefusedError
 from tests.support import peers
 
 pytestmark = pytest.mark.slow
@@ -48,6 +49,8 @@ def test_the_user_is_told_what_a_script_must_freeze(judge, tmp_path):
         notes = " ".join(reshard.args(checkpoint).warnings)
         assert "a script must freeze 'layers.0.experts.0." in notes
         assert "flags resume" not in notes
+    with pytest.raises(RefusedError, match=r"optimizer\.state\.\w+\.decoder\.layers\.mlp\.experts"):
+        judge.trainer.run(1, reshard.args(tmp_path / "out").flags, layers="local")
 
 
 def test_a_layout_that_leaves_the_dense_optimizer_empty_is_refused(judge):

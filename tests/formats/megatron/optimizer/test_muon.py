@@ -7,6 +7,7 @@ from tests.formats.megatron.optimizer import saved
 from tests.formats.megatron.optimizer.resumed import AFTER, Job, Judge
 from tests.oracle import reference
 from tests.oracle.process import RefusedError
+from tests.support import peers
 
 pytestmark = pytest.mark.slow
 
@@ -103,3 +104,16 @@ def test_megatron_saves_again_the_state_that_it_loads_from_us(case, te, tmp_path
     assert result["iteration"] == 7
     assert set(result["steps"]) == {None, 7}
     saved.assert_same_keyed_state(tmp_path / "again", tmp_path / "fully_reshardable", vocab=301)
+
+
+@pytest.mark.parametrize("twin", ["glm_moe_dsa", "nemotron_h", "qwen3_next"])
+@pytest.mark.sample("glm_moe_dsa")
+def test_indexers_and_mixers_keep_the_optimizer_and_the_group_that_megatron_gave_them(twin, te, tmp_path):
+    hf = peers.unpack(f"bridge_{twin}", tmp_path) / "hf"
+    saved.convert(hf, tmp_path / "seed", loader="bridge")
+    flags = [*reshard.args(tmp_path / "seed").flags, "--finetune", *LAYER_WISE.split()]
+    flags += ["--dsa-indexer-loss-coeff", "0.01"] * (twin == "glm_moe_dsa")
+    te.run(1, flags, ("invent",), *(("save", form, tmp_path / form) for form in ("default", "fully_reshardable")))
+    saved.convert(tmp_path / "default", tmp_path / "out", like=hf, ep=2)
+    te.run(2, reshard.args(tmp_path / "out").flags, ("save", "fully_reshardable", tmp_path / "again"))
+    saved.assert_same_keyed_state(tmp_path / "again", tmp_path / "fully_reshardable", reshard.inspect(hf).vocab_size)

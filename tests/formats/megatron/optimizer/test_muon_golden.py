@@ -24,7 +24,7 @@ def _set(run, **settings):
     config = saved.folder(run) / "run_config.yaml"
     text = config.read_text()
     for name, value in settings.items():
-        text, count = re.subn(rf"(?m)^(  {name}): .*", rf"\1: {value}", text)
+        text, count = re.subn(rf"(?m)^( +{name}): .*", rf"\1: {value}", text)
         assert count
     config.write_text(text)
 
@@ -92,6 +92,7 @@ def test_the_flags_have_the_settings_that_no_group_holds(muon, tmp_path):
         ({"optimizer": "soap"}, "The run's optimizer is soap"),
         ({"optimizer": "sgd"}, "The run's optimizer is sgd"),
         ({"optimizer": "lion"}, "no distributed run of Lion"),
+        ({"moe_single_grouped_weight": "true"}, "experts were held as one weight"),
         ({"optimizer": "adam"}, "momentum_buffer for .*, which is not Adam's state"),
         ({"muon_scalar_optimizer": "lion"}, "which is not Lion's state"),
         ({"muon_scalar_optimizer": "sgd"}, "muon_scalar_optimizer is sgd"),
