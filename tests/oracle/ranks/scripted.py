@@ -5,6 +5,7 @@ import re
 
 import torch
 from megatron.core.transformer.module import MegatronModule
+from megatron.training import training
 
 
 def freeze(pattern, chunks):
@@ -16,6 +17,20 @@ def freeze(pattern, chunks):
                 name = f"{layer[1]}{numbers[layer[0]] - 1}{name[layer.end() :]}"
             if re.search(pattern, name):
                 parameter.requires_grad_(False)
+    return chunks
+
+
+def invent_gradients(chunks):
+    """For a model that cannot run on a CPU: each step is the real optimizer's, on gradients made from the weights."""
+
+    @torch.no_grad()
+    def train_step(forward, data, model, optimizer, *rest):
+        for weight in (weight for chunk in model for weight in chunk.parameters() if weight.requires_grad):
+            weight.main_grad.copy_((weight.float() * 999 + 1).sin())
+        stepped, *_ = optimizer.step()
+        return {}, not stepped
+
+    training.train_step = train_step
     return chunks
 
 
@@ -93,4 +108,4 @@ def _cut(model, language, config):
 
 
 TOWERS = {"whole": _whole, "cut": _cut}
-HOOKS = {"freeze": freeze, "tower": tower}
+HOOKS = {"freeze": freeze, "tower": tower, "invent gradients": invent_gradients}

@@ -12,7 +12,6 @@ from reshard.formats.megatron.params import EMBEDDING, OUTPUT
 _USUAL_BUCKET = 40_000_000
 _BUCKET_FOR_EACH_RANK = 1_000_000
 _OVERLAP = "overlap_grad_reduce"
-_WITH_STEP = "overlap_param_gather_with_optimizer_step"
 _GRADS_IN_FP32 = "accumulate_allreduce_grads_in_fp32"
 
 
@@ -22,7 +21,6 @@ class Bucketing(NamedTuple):
     overlapped: bool  # without that, each buffer is one bucket
     size: int  # in values, at which a bucket ends
     buckets: int  # their number, from which the size then follows. 0 if the run gave none
-    first_chunk_apart: bool  # a rank's first model chunk has an optimizer of its own, and no buffer is cut
     grads_in_fp32: bool
 
     def flags(self) -> dict[str, Any]:
@@ -30,21 +28,18 @@ class Bucketing(NamedTuple):
         if not self.overlapped:
             return {}
         args: dict[str, Any] = {_OVERLAP: True}
-        if self.first_chunk_apart:
-            args |= {"overlap_param_gather": True, _WITH_STEP: True}
         if self.buckets:
             return args | {"ddp_num_buckets": self.buckets}
         return args | {"ddp_bucket_size": self.size}
 
     def saved_args(self) -> dict[str, Any]:
-        return {_OVERLAP: False, _WITH_STEP: False, _GRADS_IN_FP32: self.grads_in_fp32} | self.flags()
+        return {_OVERLAP: False, _GRADS_IN_FP32: self.grads_in_fp32} | self.flags()
 
 
 def bucketing_of(run: SavedRun) -> Bucketing:
     """run_config.yaml comes before the args, since only it shows what a script set."""
     args = SavedArgs(run.args)
     ddp = SavedArgs(section(run, "ddp"))
-    optimizer = SavedArgs(section(run, "optimizer"))
     ranks = args.count("data_parallel_size") * (args.count("context_parallel_size") or 1)
     usual = max(_USUAL_BUCKET, _BUCKET_FOR_EACH_RANK * ranks)
     if ddp.given("grad_reduce_in_fp32"):
@@ -55,7 +50,6 @@ def bucketing_of(run: SavedRun) -> Bucketing:
         overlapped=ddp.flag(_OVERLAP) or args.flag(_OVERLAP),
         size=ddp.count("bucket_size") or args.count("ddp_bucket_size") or usual,
         buckets=ddp.count("num_buckets") or args.count("ddp_num_buckets"),
-        first_chunk_apart=optimizer.flag(_WITH_STEP) or args.flag(_WITH_STEP),
         grads_in_fp32=grads_in_fp32,
     )
 

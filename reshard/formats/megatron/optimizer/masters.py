@@ -72,7 +72,8 @@ def _with_remainders(checkpoint: Checkpoint, state: State, masters: Mapping[str,
         raise InputError("Its remainders belong to weights in bf16, and the run held those in FP8 or FP4.")
     tensors = dict(state.tensors)
     for name, master in masters.items():
-        tensors[name + MASTER] = master._replace(encoding=remainder(checkpoint.tensors[name].encoding))
+        weight = checkpoint.tensors.get(name)  # rows that pad the vocabulary are not among them
+        tensors[name + MASTER] = master._replace(encoding=remainder(weight.encoding if weight else None))
     return state._replace(tensors=tensors)
 
 

@@ -1,6 +1,5 @@
 """Write dp_reshardable state, for the one layout that will load it. A job that keeps remainders loads no other kind."""
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -67,7 +66,6 @@ class _Held(NamedTuple):
 class _RankLink(NamedTuple):
     """One optimizer of one rank."""
 
-    number: int  # in the chain
     rank: int
     experts: bool
     buffers: list[list[FilledBucket]]
@@ -86,9 +84,6 @@ class BucketWriter:
         self._bucketing = bucketing_of(contents.saved_run)
         self._model = BuiltModel(params, writing.layout, vocab_rows, contents.tensors, spec, _is_parameter)
         self._apart = trains_experts_apart(params.arch, writing.layout, contents.tensors)
-        self._splits_dense = self._bucketing.first_chunk_apart and writing.layout.vpp > 1
-        self._bucketing = self._bucketing._replace(first_chunk_apart=self._splits_dense)
-        self._chain = 1 + self._splits_dense + self._apart  # its length
         self._objects: dict[bytes, Blob] = {}
         self._geometries: dict[object, list[Piece]] = {}
 
@@ -99,7 +94,7 @@ class BucketWriter:
         """Those that differ from state by name. Each rank has parameter groups of its own, among the objects."""
         entry = {"param_state_sharding_type": DP_RESHARDABLE}
         return {
-            "optimizer": entry if self._chain == 1 else dict.fromkeys(range(self._chain), entry),
+            "optimizer": {0: entry, 1: entry} if self._apart else entry,
             "content_metadata": {**metadata, "distrib_optim_sharding_type": DP_RESHARDABLE},
         }
 
@@ -108,8 +103,8 @@ class BucketWriter:
         held: dict[object, _Held] = {}
         for link in self._links():
             prefix = f"optimizer.distributed.dp_group_idx_{link.rank}."
-            if self._chain > 1:
-                prefix = f"chained_{link.number}.{prefix}"
+            if self._apart:
+                prefix = f"chained_{1 if link.experts else 0}.{prefix}"
             self._list_objects(index, prefix, link)
             for number, buffer in enumerate(link.buffers):
                 for place, bucket in enumerate(buffer):
@@ -126,25 +121,19 @@ class BucketWriter:
         copies_embedding = model.layout.pp > 1 and (arch.tied or bool(model.params.mtp))
         bucket_size = self._bucket_size()
         for owner, pp, chunks in rank_optimizers(model, self._apart):
-            by_chunk = []
+            rank_buffers = []
             for number, chunk in enumerate(chunks):
                 trained = [share for share in chunk if self._roles(share)]
                 alone = embedding_copy(trained, arch.tied) if copies_embedding else None
                 size = bucket_size if pp == 0 and number == 0 else None
                 in_buffers = buffers([trained], owner.experts, self._apart)
-                by_chunk.append([filled(shares, size, alone) for shares in in_buffers])
-            if owner.experts:
-                yield _RankLink(self._chain - 1, owner.rank, True, list(itertools.chain(*by_chunk)))
-            elif self._splits_dense:
-                yield _RankLink(0, owner.rank, False, by_chunk[0])
-                yield _RankLink(1, owner.rank, False, list(itertools.chain(*by_chunk[1:])))
-            else:
-                yield _RankLink(0, owner.rank, False, list(itertools.chain(*by_chunk)))
+                rank_buffers += [filled(shares, size, alone) for shares in in_buffers]
+            yield _RankLink(owner.rank, owner.experts, rank_buffers)
 
     def _bucket_size(self) -> int | None:
         """That of the first stage's first chunk. No other is cut."""
         bucketing = self._bucketing
-        if not bucketing.overlapped or bucketing.first_chunk_apart:
+        if not bucketing.overlapped:
             return None
         if not bucketing.buckets:
             return bucketing.size

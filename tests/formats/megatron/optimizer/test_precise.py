@@ -94,6 +94,25 @@ def test_weights_of_another_type_get_whole_masters(saves, tmp_path):
 
 
 @pytest.mark.slow
+def test_another_trainer_gets_whole_masters(saves, tmp_path):
+    folder = saves()
+    saved.convert(folder / "default", tmp_path / "verl", "verl", optimizer="keep", world_size=1, like=folder / "hf")
+    saved.convert(tmp_path / "verl", tmp_path / "hf", "hf")
+    expected = precise.masters(folder / "fully_reshardable", "remainders")[EMBEDDING]
+    assert torch.equal(weights.load(tmp_path / "hf")["model.embed_tokens.weight"], expected)
+
+
+@pytest.mark.slow
+def test_remainders_follow_a_cut_of_layers(saves, te, tmp_path):
+    folder = saves()
+    saved.convert(folder / "default", tmp_path / "out", layers="1")
+    te.run(1, reshard.args(tmp_path / "out").flags, ("save", "fully_reshardable", tmp_path / "again"), layers="local")
+    key = "decoder.layers.mlp.linear_fc2.weight"
+    found, whole = (precise.masters(run, "remainders") for run in (tmp_path / "again", folder / "fully_reshardable"))
+    assert torch.equal(found[key], whole[key][1:])
+
+
+@pytest.mark.slow
 def test_remainders_that_are_another_matrixs_are_refused(saves, tmp_path):
     run = shutil.copytree(saves() / "default", tmp_path / "run")
     assert saved.convert(run, tmp_path / "sound", tp=2).verify["ok"]
