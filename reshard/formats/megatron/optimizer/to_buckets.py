@@ -16,7 +16,7 @@ from reshard.formats.megatron.optimizer.bucketing import FilledBucket, bucketing
 from reshard.formats.megatron.optimizer.buckets import rank_optimizers
 from reshard.formats.megatron.optimizer.built_model import BuiltModel, LayerSpec, likeliest_spec
 from reshard.formats.megatron.optimizer.links import marked, trains_experts_apart
-from reshard.formats.megatron.optimizer.roles import DP_RESHARDABLE, NAME, is_buffer
+from reshard.formats.megatron.optimizer.roles import DP_RESHARDABLE, NAME, is_buffer, trained_by
 from reshard.formats.megatron.optimizer.shares import Share, buffers
 from reshard.formats.megatron.params import Params
 from reshard.formats.megatron.torch_dist.shards import ITEM_OVERHEAD, ChunkFiles, bands, item_frame
@@ -28,8 +28,6 @@ OBJECTS_FILE = "__optimizer.distcp"
 _BUCKET_MULTIPLE = 128  # of a bucket's padded size, with one data-parallel rank
 # Under each of these, a job holds several of the parameters that are saved apart as one.
 _JOINING = ("moe_single_grouped_weight", "moe_single_grouped_bias", "mla_down_proj_fusion")
-_CAUSE = "A job that keeps remainders loads them only in the order of its own buffers"
-_REMEDY = "To convert the weights alone, give --optimizer drop."
 
 
 def is_needed(contents: Contents) -> bool:
@@ -84,6 +82,7 @@ class BucketWriter:
         self._bucketing = bucketing_of(contents.saved_run)
         self._model = BuiltModel(params, writing.layout, vocab_rows, contents.tensors, spec, _is_parameter)
         self._apart = trains_experts_apart(params.arch, writing.layout, contents.tensors)
+        self._is_trained = trained_by(params, contents.saved_run.args)
         self._objects: dict[bytes, Blob] = {}
         self._geometries: dict[object, list[Piece]] = {}
 
@@ -123,7 +122,7 @@ class BucketWriter:
         for owner, pp, chunks in rank_optimizers(model, self._apart):
             rank_buffers = []
             for number, chunk in enumerate(chunks):
-                trained = [share for share in chunk if self._roles(share)]
+                trained = [share for share in chunk if self._has_state(share)]
                 alone = embedding_copy(trained, arch.tied) if copies_embedding else None
                 size = bucket_size if pp == 0 and number == 0 else None
                 in_buffers = buffers([trained], owner.experts, self._apart)
@@ -139,6 +138,13 @@ class BucketWriter:
             return bucketing.size
         _, _, chunks = next(rank_optimizers(self._model, self._apart))
         return sum(share.size for chunk in chunks for share in chunk) // bucketing.buckets
+
+    def _has_state(self, share: Share) -> bool:
+        """Only what the settings freeze may lack it. Buckets of remainders would not show what a script has frozen."""
+        has_state = bool(self._roles(share))
+        if not has_state and self._is_trained(share.key):
+            raise _unknown_buffers(f"{share.key!r} frozen")
+        return has_state
 
     def _roles(self, share: Share) -> tuple[str, ...]:
         return roles_of(share.weight, self._tensors)
@@ -244,4 +250,11 @@ def _require_known_buffers(contents: Contents) -> None:
     if arch.vision:
         unknown.append("a vision tower")
     if unknown:
-        raise InputError(f"{_CAUSE}, and reshard does not know those of a job with {unknown[0]}. {_REMEDY}")
+        raise _unknown_buffers(unknown[0])
+
+
+def _unknown_buffers(cause: str) -> InputError:
+    return InputError(
+        "A job that keeps remainders loads them only in the order of its own buffers, and reshard does not know those "
+        f"of a job with {cause}. To convert the weights alone, give --optimizer drop."
+    )

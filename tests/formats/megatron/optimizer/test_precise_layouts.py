@@ -27,7 +27,6 @@ class Job(NamedTuple):
     flags: str = ""
     config: dict = {}  # noqa: RUF012
     layers: str = "te"
-    hooks: tuple = ()
 
 
 JOBS = {
@@ -43,9 +42,6 @@ JOBS = {
     "ETP beside EP": Job("qwen3_moe", (2, {"tp": 2}), (4, {"ep": 2, "etp": 2})),
     "a rank of padding alone": Job("llama", (1, {}), (4, {"tp": 4})),
     "a padded copy": Job("qwen2", (4, {"tp": 4}), (4, {"tp": 4})),
-    "a frozen layer": Job(
-        "qwen3_moe", (1, {}), (4, {"pp": 2, "ep": 2}), COUNTED, FOUR, hooks=(("freeze", r"layers\.1\."),)
-    ),
     "DeltaNet": Job("bridge_qwen3_next", (1, {}), (2, CUT)),
     "Mamba": Job("bridge_nemotron_h", (2, {"pp": 2}), (2, CUT), BUCKETS),
     "frozen indexers": Job("bridge_glm_moe_dsa", (2, CUT), (2, {"ep": 2}), "--dsa-kernel-backend none"),
@@ -79,7 +75,7 @@ def saves(te, tmp_path_factory):
         folder = tmp_path_factory.mktemp("saves")
         options = _seed(job, folder)
         flags = [*reshard.args(folder / "seed").flags, "--finetune", *precise.AWARE.split(), *job.flags.split()]
-        actions = [*job.hooks, ("invent gradients",), ("train", 2), *precise.saves(folder)]
+        actions = [("invent gradients",), ("train", 2), *precise.saves(folder)]
         te.run(job.before[0], flags, *actions, layers=job.layers)
         return folder, options
 
@@ -110,7 +106,7 @@ def test_the_job_loads_our_buckets(name, saves, te, tmp_path):
     assert ("local" in flags) == (job.layers == "local")
     if "dsa" in job.flags:
         flags += job.flags.split()
-    result = te.run(ranks, flags, *job.hooks, ("save", "fully_reshardable", tmp_path / "again"), layers=job.layers)
+    result = te.run(ranks, flags, ("save", "fully_reshardable", tmp_path / "again"), layers=job.layers)
     assert set(result["steps"]) == {2}
     assert_same_state(tmp_path / "again", folder / "fully_reshardable", reshard.inspect(tmp_path / "out").vocab_size)
 
@@ -126,3 +122,16 @@ def test_every_form_gives_the_same_buckets(name, form, saves, tmp_path):
     keys = [key for key in expected if "optimizer." in key]
     assert keys and all(torch.equal(ours[key], expected[key]) for key in keys)
     assert reshard.verify(folder / form, tmp_path / "default", executor="local", like=options.get("like")).ok
+
+
+@pytest.mark.parametrize(("form", "words"), [("default", "do not fit"), ("fully_reshardable", "weight' frozen")])
+@pytest.mark.sample("fully_reshardable-weight' frozen")
+def test_remainders_of_a_run_that_a_script_froze_are_refused(form, words, te, tmp_path):
+    _seed(Job("llama", (1, {}), ()), tmp_path)
+    flags = [*reshard.args(tmp_path / "seed").flags, "--finetune", *precise.AWARE.split()]
+    te.run(
+        1, flags, ("freeze", "self_attention"), ("invent gradients",), ("train", 1), ("save", form, tmp_path / "run")
+    )
+    with pytest.raises(reshard.InputError, match=f"{words}.*--optimizer drop"):
+        saved.convert(tmp_path / "run", tmp_path / "out")
+    assert not list((tmp_path / "out").rglob("*.distcp"))
