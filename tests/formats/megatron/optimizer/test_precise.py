@@ -103,13 +103,14 @@ def test_another_trainer_gets_whole_masters(saves, tmp_path):
 
 
 @pytest.mark.slow
-def test_remainders_follow_a_cut_of_layers(saves, te, tmp_path):
+def test_remainders_follow_a_cut_of_layers_in_chunks_smaller_than_a_share(saves, te, tmp_path):
     folder = saves()
-    saved.convert(folder / "default", tmp_path / "out", layers="1")
-    te.run(1, reshard.args(tmp_path / "out").flags, ("save", "fully_reshardable", tmp_path / "again"), layers="local")
-    key = "decoder.layers.mlp.linear_fc2.weight"
-    found, whole = (precise.masters(run, "remainders") for run in (tmp_path / "again", folder / "fully_reshardable"))
-    assert torch.equal(found[key], whole[key][1:])
+    saved.convert(folder / "default", tmp_path / "out", layers="1", tp=2, max_shard_size="1MiB")
+    assert max(path.stat().st_size for path in tmp_path.glob("out/*/*.distcp")) <= 1 << 20
+    te.run(2, reshard.args(tmp_path / "out").flags, ("save", "fully_reshardable", tmp_path / "again"), layers="local")
+    whole = saved.tensors(folder / "fully_reshardable")
+    for key, tensor in saved.tensors(tmp_path / "again").items():
+        assert torch.equal(tensor, whole[key][1:] if ".layers." in key else whole[key]), key
 
 
 @pytest.mark.slow

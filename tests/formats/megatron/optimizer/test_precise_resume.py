@@ -59,7 +59,7 @@ def unbroken(te, tmp_path_factory):
 
 @pytest.mark.parametrize(("before", "after"), [("TP2", "PP2"), ("DP2", "TP2"), ("EP2", "EP1")])
 @pytest.mark.parametrize("kind", precise.KINDS)
-@pytest.mark.sample("remainders-EP2-EP1", "half offload-EP2-EP1")
+@pytest.mark.sample("remainders-EP2-EP1")
 def test_training_goes_on_as_if_unbroken(kind, before, after, te, unbroken, tmp_path):
     whole, folder = unbroken(before, kind)
     resumed = []
