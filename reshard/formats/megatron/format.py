@@ -25,6 +25,7 @@ from reshard.formats.megatron.parallel import checked_stages
 from reshard.formats.megatron.params import Params
 from reshard.formats.megatron.rank_table import rank_table
 from reshard.formats.megatron.rest_of_run import REST, loader_elsewhere
+from reshard.formats.megatron.run_state import keep_run
 from reshard.formats.megatron.torch_dist import read as dist_read
 from reshard.formats.megatron.torch_dist import write as dist_write
 from reshard.formats.megatron.torch_dist.integrity import INTEGRITY, check_integrity
@@ -88,12 +89,7 @@ def _keep_optimizer(source: Checkpoint, writing: WriteOptions) -> list[str]:
             f"{LOADERS[build.loader].title} builds {source.model.family.model_type} from modules of its own, and "
             "reshard knows the state of megatron-core's alone."
         )
-    notes = ["RNG state cannot follow a change of layout, so it is dropped. `reshard args` gives the flags to resume."]
-    if padding := source.saved_run.args.get("padded_vocab_size", arch.vocab) - arch.vocab:
-        notes.append(
-            f"The {padding} rows that pad the vocabulary restart from zero, with their state. Megatron counts them in "
-            "its softmax, so the first losses can differ a little."
-        )
+    notes = []
     if arch.moe_layers and layout.ep == 1 and layout.etp != layout.tp:
         notes.append("With EP 1 and ETP unlike TP the state suits megatron-core 0.21, and 0.16 does not load it.")
     return notes + loader_elsewhere(source, layout)
@@ -122,6 +118,7 @@ TORCH_DIST = Format(
     holds_all=True,
     encodings=lambda model, writing: builds.to_write(model, writing).encodings(),
     keep_optimizer=_keep_optimizer,
+    keep_run=keep_run,
 )
 LEGACY = dataclasses.replace(
     TORCH_DIST,

@@ -12,7 +12,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_model_config, unwrap_model
 from megatron.training import checkpointing, global_vars, training
 
-from tests.oracle.ranks import megatron_lm, weights
+from tests.oracle.ranks import megatron_lm, run_state, weights
 from tests.oracle.ranks.forward import write_logits
 from tests.oracle.ranks.scripted import HOOKS
 
@@ -33,8 +33,11 @@ def run(job):
     ["measure"], ["save", form, path] or, last, ["logits", ids, folder].
 
     Those of ranks/scripted.py, ["tower", ...] and ["freeze", pattern], change the model before it gets an optimizer.
+    ranks/run_state.py has more, and with ["draw"] dropout draws from the generators that a checkpoint holds.
     """
     hooks = [functools.partial(HOOKS[action], *details) for action, *details in job["actions"] if action in HOOKS]
+    if ["draw"] in job["actions"]:
+        run_state.use_cpu_generator()
     model, optimizer, scheduler = megatron_lm.start([*RUN_FLAGS.split(), *job["flags"]], _load, hooks)
     losses = []
     memory = None
@@ -55,7 +58,9 @@ def run(job):
             _invent(optimizer)
         elif action == "measure":
             memory = _memory(unwrap_model(model), optimizer)
-        elif action not in HOOKS:
+        elif action in run_state.ACTIONS:
+            run_state.ACTIONS[action](*details)
+        elif action not in (*HOOKS, "draw"):
             _save(model, optimizer, scheduler, *details)
     if dist.get_rank() == dist.get_world_size() - 1:
         state = global_vars.get_train_state()

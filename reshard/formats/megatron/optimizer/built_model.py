@@ -38,7 +38,8 @@ class BuiltModel(NamedTuple):
         output_biases = [param for param in final if param.name == OUTPUT_BIAS]
         final = [param for param in final if param.name != OUTPUT_BIAS]
         if stage.embedding or stage.mtp:
-            yield from self._outside_layers([vocabulary(EMBEDDING, arch, self.vocab_rows), *self.params.first], tp)
+            embedding = vocabulary(EMBEDDING, arch, self.vocab_rows, self.weights)
+            yield from self._outside_layers([embedding, *self.params.first], tp)
         # The decoder's own parameters come before those of its modules.
         yield from self._outside_layers([param for param in final if param.name.count(".") == 1], tp)
         for number in stage.layers:
@@ -48,7 +49,7 @@ class BuiltModel(NamedTuple):
             for number, (outer, *_) in enumerate(self.params.mtp):
                 yield from self._layer(f"mtp.layers.{number}.", outer, tp, ep)
         if stage.output and not (arch.tied and stage.embedding):
-            yield from self._outside_layers([vocabulary(OUTPUT, arch, self.vocab_rows)], tp)
+            yield from self._outside_layers([vocabulary(OUTPUT, arch, self.vocab_rows, self.weights)], tp)
         yield from self._outside_layers(output_biases, tp)
 
     def tower(self, tp: int) -> Iterator[Share]:

@@ -116,8 +116,11 @@ class _RankState:
 
     def _pieces(self, weights: Mapping[str, Stored]) -> dict[Blob, list[Piece]]:
         parts = [part for tensor in weights.values() for part in tensor.parts]
+        replicas = self.checkpoint.replicas
+        for tensor in self.checkpoint.run_state.padding.values():
+            replicas += tensor.replicas
         pieces: dict[Blob, list[Piece]] = {}
-        for blob, piece in parts + [replica.part for replica in self.checkpoint.replicas]:
+        for blob, piece in parts + [replica.part for replica in replicas]:
             pieces.setdefault(blob, []).append(piece)
         return pieces
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.inventory import STATE_DROPPED
 from reshard.checkpoint.optimizer import MEGATRON, Optimizer, State
 from reshard.encodings.remainder import WEIGHT
 from reshard.errors import InputError, some
@@ -17,6 +16,7 @@ from reshard.formats.megatron.optimizer.precision import StatePrecision, precisi
 from reshard.formats.megatron.optimizer.resuming import WHOLE_MASTERS
 from reshard.formats.megatron.optimizer.roles import DP_RESHARDABLE, FULLY_RESHARDABLE, NOT_DISTRIBUTED
 from reshard.formats.megatron.params import Params
+from reshard.formats.megatron.rng import same_ranks, seeding_args
 from reshard.gc import gc_paused
 from reshard.layout import Layout
 
@@ -49,10 +49,12 @@ def resuming_args(checkpoint: Checkpoint, layout: Layout) -> tuple[dict[str, Any
             f"Under {kinds[0].size}, Megatron loads optimizer state only at the {kinds[0].cut_by.upper()} that saved "
             "it, so these flags leave it behind."
         ]
-    rng = unchanged and any(key.startswith("rng_state") for key in checkpoint.dropped.get(STATE_DROPPED, ()))
+    rng = checkpoint.run_state.read_rng is not None and same_ranks(checkpoint.layout, layout)
     note = _promise(checkpoint, state, saved, unread)
     settings = algorithms.known_settings(checkpoint.saved_run)
     args = {algorithms.DISTRIBUTED: state.kind != NOT_DISTRIBUTED, "no_load_rng": not rng}
+    if rng:
+        args |= seeding_args(checkpoint.saved_run)
     args |= algorithms.as_flags(settings)
     of_optimizer, notes = _optimizer_args(checkpoint, state.kind)
     notes += algorithms.layout_notes(settings, layout)

@@ -7,14 +7,13 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.target import Contents, Directory, OutArray, Target, WriteOptions, mixed
 from reshard.containers import dcp, torchzip
 from reshard.containers.blob import Blob
 from reshard.containers.megatron_state import COMMON
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
-from reshard.formats.megatron import builds, familyless, minus_one
+from reshard.formats.megatron import builds, familyless, minus_one, rng
 from reshard.formats.megatron.common_state import EXTRA_STATE, EXTRA_STATE_RECORD, TargetCommonState
 from reshard.formats.megatron.keys import layer_key
 from reshard.formats.megatron.optimizer import algorithms, frozen, resuming, to_buckets
@@ -85,7 +84,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
 
     def slots(stacked: bool) -> Iterator[Slot]:
         yield from _tower_slots(params, writing.layout.tp)
-        yield from _slots(contents.model, params, writing, common.vocab_rows, stacked)
+        yield from _slots(contents, params, writing, common.vocab_rows, stacked)
 
     scheme = _key_scheme(contents, writing)
     stacked = _stacked(params, scheme)
@@ -109,6 +108,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     small = {STATE_FILE: states.file, COMMON: _common_file(contents, writing, common, stacked, buckets)}
     if buckets:
         small |= buckets.pack(packer.index, packer.shards, packer.limit)
+    small |= rng.list_in(packer.index.objects, contents.rng, writing.layout)
     files = packer.shards.files()
     entry = {dcp.INDEX: dcp.index_bytes(packer.index), MARKER: json.dumps(_BACKENDS).encode()}
     target = common.target(files, small, entry)
@@ -213,7 +213,8 @@ def _tower_slots(params: Params, tp: int) -> Iterator[Slot]:
             yield Slot(tower.key(LAYERS), param, tower.logical.format(layer), tp, (layer,), (tower.layers,))
 
 
-def _slots(model: Description, params: Params, writing: WriteOptions, vocab_rows: int, stacked: bool) -> Iterator[Slot]:
+def _slots(contents: Contents, params: Params, writing: WriteOptions, vocab_rows: int, stacked: bool) -> Iterator[Slot]:
+    model = contents.model
     arch = model.arch
     if not arch.layers:
         return
@@ -241,14 +242,14 @@ def _slots(model: Description, params: Params, writing: WriteOptions, vocab_rows
             for expert, param in site.module.routed(arch.experts, model.family.fuses_experts):
                 yield new(Slot, (module, param, logicals[expert], etp, positions[expert], axes))
 
-    yield Slot(root, vocabulary(EMBEDDING, arch, vocab_rows), "", tp)
+    yield Slot(root, vocabulary(EMBEDDING, arch, vocab_rows, contents.tensors), "", tp)
     yield from (Slot(root, param, "", tp) for param in params.first)
     for number, site in enumerate(params.decoder):
         prefix = f"{root}decoder.layers." if stacked else f"{root}decoder.layers.{number}."
         yield from layer_slots(prefix, site, stacked)
     yield from (Slot(root, param, "", tp) for param in params.final)
     if not arch.tied:
-        yield Slot(root, vocabulary(OUTPUT, arch, vocab_rows), "", tp)
+        yield Slot(root, vocabulary(OUTPUT, arch, vocab_rows, contents.tensors), "", tp)
     for prefix, site in params.mtp_sites():
         yield from layer_slots(root + prefix, site, False)
 

@@ -36,7 +36,8 @@ def test_both_give_the_state_that_megatron_saved_by_name(source, layout, named, 
     result = saved.convert(request.getfixturevalue(source), tmp_path / "out", **layout)
     saved.assert_same_state(tmp_path / "out", named)
     assert "optimizer state" not in result.dropped and "RNG state" in " ".join(result.warnings)
-    assert result.verify["bytes"]["tensors"] == 4 * 21
+    padding = 2 if layout.get("tp") == 4 else 0  # TP 4 pads to as many rows as the run's TP 2, so they are kept
+    assert result.verify["bytes"]["tensors"] == 4 * (21 + padding)
 
 
 def test_the_common_state_loads_as_data_and_equals_megatrons(flat, named, tmp_path):
