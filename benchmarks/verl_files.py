@@ -1,6 +1,8 @@
 """Write a step of a run with Adam's state, as verl's FSDP1 and FSDP2 and as DCP. torch writes each file."""
 
+import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -14,12 +16,11 @@ from tests.support.trainers import as_rank
 GROUP = {"lr": 1e-5, "initial_lr": 1e-5, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 
 
-def adam(moments: dict) -> dict:
-    """One set of values serves as both moments."""
-    state = {
-        key: {"step": torch.tensor(1.0), "exp_avg": value, "exp_avg_sq": value.clone()}
-        for key, value in moments.items()
-    }
+def adam(moments: dict, own_copy: Callable) -> dict:
+    """One set of values serves as both moments. `own_copy` makes a rank's part of one."""
+    state = {}
+    for key, value in moments.items():
+        state[key] = {"step": torch.tensor(1.0), "exp_avg": own_copy(value), "exp_avg_sq": own_copy(value)}
     return {"state": state, "param_groups": [GROUP | {"params": list(state)}]}
 
 
@@ -40,17 +41,17 @@ def main(folder: Path) -> None:
         config.save_pretrained(actor / "huggingface")
     for rank in range(RANKS):
         with as_rank(rank, (RANKS,)) as mesh:
-            shards = [
-                [distribute_tensor(value, mesh, [Shard(0)], src_data_rank=None) for value in whole.values()]
-                for whole in (state, moments)
-            ]
-            of_version = {1: [one.chunk(RANKS)[rank].clone() for one in flat], 2: shards[1]}
+            by_rows = functools.partial(distribute_tensor, device_mesh=mesh, placements=[Shard(0)], src_data_rank=None)
+            optimizers = {
+                1: adam(dict(enumerate(one.chunk(RANKS)[rank] for one in flat)), torch.clone),
+                2: adam(dict(enumerate(moments.values())), lambda value, cut=by_rows: cut(value.clone())),
+            }
             for version, actor in actors.items():
                 name = f"world_size_{RANKS}_rank_{rank}.pt"
-                torch.save(dict(zip(state, shards[0], strict=True)), actor / f"model_{name}")
-                torch.save(adam(dict(enumerate(of_version[version]))), actor / f"optim_{name}")
+                torch.save({key: by_rows(value) for key, value in state.items()}, actor / f"model_{name}")
+                torch.save(optimizers[version], actor / f"optim_{name}")
                 torch.save({"lr_scheduler": None}, actor / f"extra_state_{name}")
-    dcp.save({"model": state, "optim": adam(moments)}, checkpoint_id=folder / "dcp/step_1", no_dist=True)
+    dcp.save({"model": state, "optim": adam(moments, torch.clone)}, checkpoint_id=folder / "dcp/step_1", no_dist=True)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,8 @@ def training_of(group: dict[str, Any], steps: Mapping[str, int], scheduler: Any,
 
 def adopt(source: Checkpoint, state: State, writing: WriteOptions) -> State:
     """Another trainer's state, as torch's AdamW and LambdaLR hold it. A load replaces the job's settings with these."""
+    if not source.files:  # a config alone has no run, and its plan needs only the sizes
+        return state._replace(training=training_of({}, {"": 0}, None))
     progress = progress_of(state.training)
     group = {
         "lr": progress.lr,

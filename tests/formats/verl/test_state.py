@@ -186,3 +186,9 @@ def test_bucket_to_bucket(name, tmp_path, bucket):
     options = {"src_options": bucket.options, "dst_options": bucket.options}
     convert(f"{bucket.url}/run", f"{bucket.url}/out", world_size=2, **options)
     assert reshard.verify(save.source, f"{bucket.url}/out", dst_options=bucket.options, optimizer="keep").ok
+
+
+def test_a_config_alone_is_planned_with_state(tmp_path):
+    config = tiny.save(tmp_path, "qwen3_moe") / "config.json"
+    planned = reshard.plan(config, "verl", world_size=3, optimizer="keep")
+    assert 12 * planned.parameters < planned.write_bytes < 12 * planned.parameters + 200_000
