@@ -36,8 +36,9 @@ def progress_of(training: Training) -> RunProgress:
 
 
 def shared_by_trainers(training: Training) -> dict[str, Any]:
-    """What is equal before and after a crossing. Not every trainer counts samples."""
-    return {field: value for field, value in progress_of(training)._asdict().items() if field != "samples"}
+    """What is equal before and after a crossing. Not every trainer counts samples, and the peak rate can be chosen."""
+    progress = progress_of(training)._asdict()
+    return {field: value for field, value in progress.items() if field not in ("samples", "peak_lr")}
 
 
 def _of_group(group: Mapping[str, Any], samples: int | None) -> RunProgress:

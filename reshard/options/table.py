@@ -128,6 +128,16 @@ class ForWriters:
         choices=("auto", "stacked", "per-layer"),
         formats=("megatron",),
     )
+    lr: float | None = row(
+        values.RATE,
+        _WRITING,
+        Topic.TARGET,
+        "For another trainer's optimizer state: the Megatron job's --lr, or else the source's peak rate.",
+        formats=("megatron",),
+    )
+    min_lr: float | None = row(
+        values.RATE, _WRITING, Topic.TARGET, "For that state: the job's --min-lr, or else 0.", formats=("megatron",)
+    )
     mtp_module: str | None = row(
         CHOICE,
         _WRITING,
@@ -409,6 +419,8 @@ class _WritingKeywords(_CheckingKeywords, total=False):
     layer_spec: str | None
     experts: str | None
     key_scheme: str
+    lr: float | None
+    min_lr: float | None
     mtp_module: str | None
     vocab_multiple: int | None
     max_shard_size: int | str | None

@@ -55,6 +55,12 @@ def _amount(given: object, flag: str) -> float:
     return given
 
 
+def _rate(given: object, flag: str) -> float:
+    if not isinstance(given, int | float) or not 0 <= given < math.inf:
+        raise InputError(f"{flag} is {given!r}. Give a number of zero or more.")
+    return float(given)
+
+
 def _names(given: str | Sequence[str], flag: str) -> tuple[str, ...]:
     if isinstance(given, str):
         return (given,)
@@ -185,6 +191,7 @@ SWITCH = Syntax(_truth, flag_type=bool)
 COUNT = Syntax(_count, "N", int)
 LARGE_COUNT = Syntax(_large_count, "N", int)
 AMOUNT = Syntax(_amount, "N", float)
+RATE = Syntax(_rate, "RATE", float)
 SIZE = Syntax(parse_size, "SIZE")
 LAYERS = Syntax(_layers, "0-3,60")
 ITERATIONS = Syntax(_iterations, "N")

@@ -44,6 +44,8 @@ def with_optimizer(source: Checkpoint, to: Format, request: Request) -> Checkpoi
                 f"The optimizer state of {source.store.url} cannot be kept. {error} "
                 "To convert the weights alone, give --optimizer drop."
             ) from error
+    if not source.not_crossed and (request.writing.lr is not None or request.writing.min_lr is not None):
+        raise InputError("--lr and --min-lr are for --optimizer keep from another trainer. Leave them out.")
     if request.from_master or (state and not to.holds_masters and _has_masters(state)):
         source = optimizer.use_masters(source, state or _masters(source))
     return optimizer.keep(source, state) if state else source

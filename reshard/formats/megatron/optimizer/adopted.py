@@ -35,7 +35,9 @@ def adopt(source: Checkpoint, state: State, writing: WriteOptions) -> State:
 
 
 def _training(progress: RunProgress, trainer: str, writing: WriteOptions) -> Training:
-    rates = {"max_lr": progress.peak_lr, "min_lr": 0.0}
+    rates = {"max_lr": progress.peak_lr if writing.lr is None else writing.lr, "min_lr": writing.min_lr or 0.0}
+    if rates["min_lr"] > rates["max_lr"]:
+        raise InputError(f"--min-lr is above the peak rate, which is {rates['max_lr']}.")
     samples = progress.samples or 0
     # The job's own schedule overrides these. Megatron reads them all the same.
     schedule = {"lr_warmup_steps": 0, "lr_decay_steps": samples, "lr_decay_style": "constant", "num_steps": samples}
