@@ -20,6 +20,7 @@ from reshard.formats.megatron.args.locating import locating_args
 from reshard.formats.megatron.folder import RANK_FILE, TRAIN_STATE
 from reshard.formats.megatron.legacy import read as legacy_read
 from reshard.formats.megatron.legacy import write as legacy_write
+from reshard.formats.megatron.optimizer import adopted
 from reshard.formats.megatron.optimizer.roles import require_known_tower
 from reshard.formats.megatron.parallel import checked_stages
 from reshard.formats.megatron.params import Params
@@ -118,6 +119,7 @@ TORCH_DIST = Format(
     holds_all=True,
     encodings=lambda model, writing: builds.to_write(model, writing).encodings(),
     keep_optimizer=_keep_optimizer,
+    adopt=adopted.adopt,
     keep_run=keep_run,
 )
 LEGACY = dataclasses.replace(
