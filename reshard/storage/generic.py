@@ -207,7 +207,8 @@ class FsspecStore(Writer):
 
     def first_bytes(self, path: str, size: int) -> bytes | None:
         def read(filesystem: Any, full: str) -> bytes:
-            if filesystem.size(full) <= size:
+            stored = filesystem.size(full) or 0  # adlfs gives None for a folder
+            if stored <= size:
                 return bytes(filesystem.cat_file(full))
             return bytes(filesystem.cat_file(full, start=0, end=size))
 

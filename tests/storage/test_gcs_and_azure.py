@@ -154,3 +154,5 @@ def test_the_start_of_a_file_is_read_alone(kind, request):
         store.put(name, data)
         assert store.first_bytes(name, 10) == data[:10]
     assert store.first_bytes("absent", 10) is None
+    store.put("latest/config.json", b"{}")
+    assert store.first_bytes("latest", 10) is None  # a folder with a tracker's name
