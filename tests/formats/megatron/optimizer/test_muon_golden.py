@@ -7,9 +7,11 @@ import torch
 
 import reshard
 from reshard.formats.megatron.optimizer import state_keys
+from reshard.run.checks import readback
 from tests.formats.megatron.optimizer import saved
 from tests.formats.megatron.optimizer.test_goldens import refused
 from tests.support import golden, weights
+from tests.support.trials import digests
 
 MOMENTUM = "optimizer.state.momentum_buffer."
 QKV = "decoder.layers.self_attention.linear_qkv.weight"
@@ -59,6 +61,18 @@ def test_a_momentum_that_is_not_written_fails_the_read_back(muon, tmp_path, monk
     monkeypatch.setattr(state_keys.StateKeys, "of", as_lions)
     with pytest.raises(reshard.MismatchError):
         saved.convert(muon, tmp_path / "out")
+
+
+def test_a_stopped_conversion_goes_on_from_what_it_wrote(muon, tmp_path, monkeypatch):
+    def stop(*args, **kwargs):
+        raise reshard.StorageError("Stopped.")
+
+    saved.convert(muon, tmp_path / "whole", tp=2)
+    with monkeypatch.context() as patch, pytest.raises(reshard.StorageError, match="Stopped"):
+        patch.setattr(readback, "read_back", stop)
+        saved.convert(muon, tmp_path / "out", tp=2)
+    assert saved.convert(muon, tmp_path / "out", tp=2).resumed_bytes > 0
+    assert digests(tmp_path / "out") == digests(tmp_path / "whole")
 
 
 def test_its_masters_can_be_the_model(muon, tmp_path):
