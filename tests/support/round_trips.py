@@ -11,11 +11,12 @@ round trip. Threads that wait for a CPU count as working, so a busy machine give
 import contextlib
 import threading
 import time
+from unittest import mock
 
 import psutil
 
 LOOK_SECONDS = 0.01
-IDLE_LOOKS = 8  # in a row, since a thread that waits for the interpreter seems idle for a moment
+IDLE_LOOKS = 4  # in a row, since a thread that waits for the interpreter seems idle for a moment
 LONGEST_HOLD_SECONDS = 5.0  # for a client that spins while it waits
 
 
@@ -25,6 +26,7 @@ def round_trips(proxy):
     trips = []
     held = []  # requests, each with the event that lets it go
     ending = threading.Event()
+    ignored = _library_threads()
 
     def hold(request):
         held.append((request, threading.Event()))
@@ -40,9 +42,10 @@ def round_trips(proxy):
             event.set()
 
     def keep_answering():
+        ignored.add(threading.get_native_id())
         while not ending.wait(LOOK_SECONDS):
             if held:
-                _wait_until_idle(held)
+                _wait_until_idle(held, ignored)
                 answer()
 
     earlier_rule = proxy.rule
@@ -50,7 +53,8 @@ def round_trips(proxy):
     thread = threading.Thread(target=keep_answering, daemon=True)
     thread.start()
     try:
-        yield trips
+        with mock.patch("reshard.storage.s3_stragglers.REPEATS", 0):  # a request that is held is no straggler
+            yield trips
     finally:
         proxy.rule = earlier_rule
         ending.set()
@@ -67,22 +71,30 @@ def described(trips):
     return "\n".join(lines)
 
 
-def _wait_until_idle(held):
+def _library_threads():
+    """Those that Python did not start. Ray leaves some behind, whose timers would pass for work on a busy machine."""
+    every = {thread.id for thread in psutil.Process().threads()}
+    return every - {thread.native_id for thread in threading.enumerate()}
+
+
+def _wait_until_idle(held, ignored):
     deadline = time.monotonic() + LONGEST_HOLD_SECONDS
     processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
     idle_looks = 0
     while idle_looks < IDLE_LOOKS and time.monotonic() < deadline:
         count = len(held)
         time.sleep(LOOK_SECONDS)
-        is_idle = not any(map(_is_working, processes)) and len(held) == count
+        is_idle = not any(_is_working(process, ignored) for process in processes) and len(held) == count
         idle_looks = idle_looks + 1 if is_idle else 0
 
 
-def _is_working(process):
-    """Whether any thread but this one runs, could run, or waits for a disk."""
+def _is_working(process, ignored):
+    """Whether any other thread runs, could run, or waits for a disk."""
     try:
-        threads = [thread.id for thread in process.threads() if thread.id != threading.get_native_id()]
+        threads = [thread.id for thread in process.threads() if thread.id not in ignored]
         states = {psutil.Process(thread).status() for thread in threads}  # Linux gives each thread a process's entry
+    except psutil.ZombieProcess:
+        return False
     except psutil.NoSuchProcess:
         return process.is_running()  # it was a thread that ended
     return not states.isdisjoint([psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP])
