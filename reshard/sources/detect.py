@@ -22,6 +22,7 @@ from reshard.sources.locate import beside, locate, no_such_step, subfolders
 from reshard.sources.read_ahead import read_ahead
 from reshard.sources.runs import OneStep
 from reshard.sources.trackers import ITERATION_FLAG, NamedStep
+from reshard.sources.unfinished_step import refuse_unfinished_step
 from reshard.sources.unpublished import has_journal, unfinished
 from reshard.storage import Reader
 
@@ -53,6 +54,7 @@ def open_checkpoint(store: Reader, reading: ReadOptions = _AS_SAVED) -> Checkpoi
     weights = locate(store, reading.iteration, lambda files: _format_of(files) is not None)
     if weights is None:
         raise _no_such_iteration(store, reading.iteration)
+    refuse_unfinished_step(weights.store, weights.files)
     read_ahead(weights.store, weights.files)
     warnings = _download_warnings(weights.store, weights.files)
     format = _format_of(weights.files)

@@ -169,7 +169,7 @@ JOBS = {
 
 
 @pytest.mark.parametrize("job", JOBS)
-@pytest.mark.sample("sft")
+@pytest.mark.sample("wrapped by size")
 def test_other_jobs(job, verl, tmp_path):
     check, *details = JOBS[job]
     check(verl, tmp_path, *details)

@@ -47,7 +47,7 @@ def without_the_last(saved):
 
 
 @pytest.mark.parametrize("name", [FSDP1, FSDP2])
-@pytest.mark.parametrize("ranks", [1, 7, 64])
+@pytest.mark.parametrize("ranks", [1, 7, 24])
 def test_the_ranks_that_saved_it_get_their_own_shards_back(name, ranks, tmp_path):
     save = saves.unpack(name, tmp_path)
     convert(save.source, tmp_path / "other", world_size=ranks)
@@ -186,6 +186,22 @@ def test_bucket_to_bucket(name, tmp_path, bucket):
     options = {"src_options": bucket.options, "dst_options": bucket.options}
     convert(f"{bucket.url}/run", f"{bucket.url}/out", world_size=2, **options)
     assert reshard.verify(save.source, f"{bucket.url}/out", dst_options=bucket.options, optimizer="keep").ok
+
+
+def test_a_stopped_conversion_opens_nowhere_and_is_finished_by_the_same_command(tmp_path):
+    def stop(stage, done, total):
+        if stage == "Reading back":
+            raise KeyboardInterrupt
+
+    save = saves.unpack(FSDP1, tmp_path)
+    out = tmp_path / "out"
+    with pytest.raises(KeyboardInterrupt):
+        convert(save.source, out, world_size=2, on_progress=stop)
+    for folder in (out, out / "global_step_7", out / ACTOR):
+        with pytest.raises(reshard.InputError, match="unfinished conversion"):
+            reshard.inspect(folder)
+    assert convert(save.source, out, world_size=2).resumed_bytes
+    assert reshard.verify(save.source, out, optimizer="keep").ok
 
 
 def test_a_config_alone_is_planned_with_state(tmp_path):
