@@ -63,6 +63,8 @@ CALLS = {
 }
 # These need another model, or more than one. Each has a test below.
 APART = {"accept", "drop_dummy_heads", "fill_from", "from_master", "iteration", "rope_interleaved", "weights"}
+# These are for a trainer's own save, which no config describes.
+OF_A_SAVE = {"lr", "min_lr", "world_size", "fsdp_size"}
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +86,7 @@ def assert_planned_alike(config, checkpoint, to="megatron", **options):
     assert alone.write_bytes == pytest.approx(real.write_bytes, abs=2000)  # a config comes with no side file
 
 
-@pytest.mark.parametrize("name", sorted(options_of("plan").keys() - APART))
+@pytest.mark.parametrize("name", sorted(options_of("plan").keys() - APART - OF_A_SAVE))
 def test_plan(name, places):
     assert_planned_alike(places["MODEL"] / "config.json", places["MODEL"], **keywords(name, places))
 
