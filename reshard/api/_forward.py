@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from reshard import gaps
@@ -14,6 +14,7 @@ from reshard.checkpoint.target import WriteOptions
 from reshard.containers.unpickle import fields
 from reshard.edits.fill import FILL_FROM
 from reshard.errors import InputError
+from reshard.families.resolved import Resolved
 from reshard.formats.hf.format import HF
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.flags import flags
@@ -25,6 +26,7 @@ from reshard.forward.driver.accepted import INSEPARABLE
 from reshard.forward.driver.estimate import StoreLinks, Workload, estimate
 from reshard.forward.driver.local import LocalGroup
 from reshard.forward.driver.saved import as_saved
+from reshard.forward.driver.session import Session
 from reshard.forward.frameworks import missing_frameworks, require_frameworks
 from reshard.forward.group import Capacity, Group
 from reshard.forward.request import MEGATRON, RequestedEdits, Side, Sizes
@@ -38,6 +40,7 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None, loader: str | 
     model = checkpoint.model
     format = HF.name if checkpoint.arrays else checkpoint.format
     _require_runnable(checkpoint, format)
+    is_guessed = model.family.guess is not None
     side = Side(
         format=format,
         store=checkpoint.store,
@@ -52,7 +55,8 @@ def side_of(checkpoint: Checkpoint, layout: Layout | None = None, loader: str | 
         unknown_keys=tuple(model.arch.unmapped) if model.config else (),
         arrays=checkpoint.arrays,
         edits=_requested_edits(checkpoint),
-        accepted=tuple(recorded_accepts(checkpoint.store)),
+        accepted=() if is_guessed else tuple(recorded_accepts(checkpoint.store)),
+        is_guessed=is_guessed,
     )
     if side.is_megatron:
         return _with_megatron_args(side, checkpoint, loader)
@@ -216,6 +220,15 @@ class ForwardCheck:
         if self._kept is None:
             self._kept = self._closing.enter_context(open_group(executor, self.log, device))
         return contextlib.nullcontext(self._kept)
+
+    def resolved(self, config: Mapping[str, Any], where: str) -> Resolved:
+        """What transformers makes of a config. On Ray, no node is launched for this where the driver can say."""
+        if self.options.executor == "local":
+            require_frameworks()
+        is_here = self.options.executor != "local" and not missing_frameworks()
+        with LocalGroup("cpu") if is_here else self._group() as group:
+            session = Session(group, 1, min(1, group.capacity().gpus))
+            return Resolved(**session.first("resolved", config, where))
 
     def require_checkable(
         self,

@@ -6,7 +6,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, Unpack, overload
+from typing import TYPE_CHECKING, Literal, Unpack, overload
 
 from reshard import gaps, kernels
 from reshard.api.iterations import each_iteration, numbered
@@ -33,6 +33,9 @@ from reshard.sources.locations import Location, target_at
 from reshard.storage import Reader, Writer
 from reshard.text import NAMELESS, duration_text, size_text
 from reshard.version import __version__
+
+if TYPE_CHECKING:
+    from reshard.api._forward import ForwardCheck
 
 
 @overload
@@ -70,8 +73,10 @@ def convert(
         return each_iteration(asked, lambda step: run(step, dst, start), dst, asked.report)
 
 
-def run(asked: Options, dst: Location, start: Callable[[Setup], Executor] | None = None) -> Conversion:
-    """Convert one checkpoint. `start` gives the workers, where several jobs share them."""
+def run(
+    asked: Options, dst: Location, start: Callable[[Setup], Executor] | None = None, check: "ForwardCheck | None" = None
+) -> Conversion:
+    """Convert one checkpoint. `start` gives the workers, and `check` the ranks, where several jobs share them."""
     started = time.monotonic()
     iteration = asked.source.reading.iteration
     dst = numbered(dst, iteration)
@@ -86,7 +91,15 @@ def run(asked: Options, dst: Location, start: Callable[[Setup], Executor] | None
     target = _open_target(asked, dst)
     page = Report.at(report, asked.source, target=(dst, asked.dst_options))
     with look_at(target) as look, contextlib.ExitStack() as opened:
+        if asked.family:
+            check = opened.enter_context(_forward_check(asked))
+            asked = _with_family(asked, check)
         source = asked.source.open()
+        if source.model.family.guess:
+            from reshard.api import _guess
+
+            check = check or opened.enter_context(_forward_check(asked))
+            asked = _guess.settled(asked, source, format, check)
         plan = _accepted_plan(asked, source, format, target)
         asked = dataclasses.replace(asked, request=plan.request)  # the forward check leaves out what is accepted
         progress = opened.enter_context(Progress(asked.progress, asked.on_progress))
@@ -96,7 +109,10 @@ def run(asked: Options, dst: Location, start: Callable[[Setup], Executor] | None
             progress.note(f"warning: {warning}")
         forward = None
         if asked.verify == "forward":
-            check = opened.enter_context(_forward.ForwardCheck(asked, asked.verify_dtype, asked.prompt, progress.note))
+            check = check or opened.enter_context(_forward_check(asked))
+            check.options = asked
+            check.log = progress.note
+            start = None  # a guess may have brought in the check, which needs the room that kept movers would hold
             check.require_checkable(plan.opened, format.name, plan.request.writing.layout, converting=True)
             forward = functools.partial(check.run, source)
         job = Context(
@@ -120,8 +136,25 @@ def run(asked: Options, dst: Location, start: Callable[[Setup], Executor] | None
         page.write("convert", result.to_dict())
     progress.record(_closing(result, outcome.published))
     if _has_failed(result):
-        raise _forward_failure(result, outcome.published)
+        raise _forward_failure(result, outcome.published, is_guessed=source.model.family.guess is not None)
     return result
+
+
+def _forward_check(asked: Options) -> "ForwardCheck":
+    from reshard.api._forward import ForwardCheck
+
+    return ForwardCheck(asked, asked.verify_dtype, asked.prompt, Progress(asked.progress).note)
+
+
+def _with_family(asked: Options, check: "ForwardCheck") -> Options:
+    """The options, once --family has become the source's guess."""
+    from reshard.api import _guess, _trial
+
+    candidates = _guess.candidates(asked, check)
+    asked = dataclasses.replace(asked, family=None)
+    shared = check if asked.executor == "local" else None  # a trial runs on this machine
+    source = _trial.chosen(asked, candidates, functools.partial(run, check=shared), check.log)
+    return dataclasses.replace(asked, source=source)
 
 
 def _open_target(asked: Options, dst: Location) -> Writer:
@@ -191,9 +224,11 @@ def _has_failed(result: Conversion) -> bool:
     return result.verify.get("ok") is False
 
 
-def _forward_failure(result: Conversion, published: bool) -> MismatchError:
+def _forward_failure(result: Conversion, published: bool, is_guessed: bool) -> MismatchError:
     if published:
         fate = "An earlier run published it, and it stays so."
+    elif is_guessed:
+        fate = f"It is not published, and cannot be: the family {result.family} does not compute this model."
     else:
         fate = (
             "It is not published, and its data stays. To publish it all the same, run the same command with "

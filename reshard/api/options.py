@@ -93,6 +93,8 @@ def parse(command: str, source: Location | Sequence[Location], keywords: Mapping
     table = OptionTable(**parsed)
     if table.executor == "auto":
         table = dataclasses.replace(table, executor=_usual_executor())
+    if table.family and table.verify == "bytes":
+        table = dataclasses.replace(table, verify="forward")
     spec, iteration = at_steps(command, _source(source, table), table)
     table = dataclasses.replace(table, iteration=iteration)
     layout = _layout(table)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, Unpack, overload
 
 from reshard import gaps
+from reshard.api import _guess
 from reshard.api._forward import ForwardCheck
 from reshard.api.iterations import each_iteration, numbered
 from reshard.api.options import Options, parse
@@ -31,6 +32,7 @@ from reshard.planner.projection import (
     project,
     read_back,
 )
+from reshard.progress import Progress
 from reshard.report.destination import Report
 from reshard.sources.locations import Location
 
@@ -72,8 +74,12 @@ def _plan(asked: Options) -> Estimate:
     report = asked.report and numbered(asked.report, asked.source.reading.iteration)
     page = Report.at(report, asked.source, target=(None, asked.dst_options))
     format = asked.target_format()
-    with gc_paused():
+    with gc_paused(), ForwardCheck(asked, asked.verify_dtype, asked.prompt, Progress(asked.progress).note) as check:
+        candidates = _guess.candidates(asked, check)
+        asked = dataclasses.replace(asked, source=candidates[0])
         source = asked.source.open_for_plan(with_state=asked.optimizer == "keep" or asked.from_master)
+        asked = _guess.settled(asked, source, format, check)
+        source.warnings += _guess.others_that_fit(candidates)
         made = planned(source, format, asked, asked.budget)
         costs = made.costs(thorough=asked.verify != "none")
     require_applicable(asked, made)

@@ -11,12 +11,15 @@ from reshard.formats.format import Format
 from reshard.planner.budget import Budget
 from reshard.planner.plan import Plan, make_plan
 from reshard.run.checks.distance import are_equal
+from reshard.sources.guessing import with_advice
 
 
 def planned(source: Checkpoint, to: Format, asked: Options, budget: Budget) -> Plan:
     """The plan for this source. Its request also accepts what was accepted when reshard wrote the source."""
     request = asked.request
     asked.require_rope_order_applies(source.format, to.name)
+    if to.ranks:  # --family leads only to Megatron's formats
+        source = with_advice(source)
     source.model.require(to.name, request.dtype)
     with_masters = request.from_master or (source.optimizer and request.optimizer_for(source, to) == "keep")
     if source.files and not with_masters:
@@ -26,6 +29,10 @@ def planned(source: Checkpoint, to: Format, asked: Options, budget: Budget) -> P
             source = precision.with_exact_shifts(source, shifts)
     plan = make_plan(source, to, request, budget)
     plan.request = dataclasses.replace(request, accept=(*request.accept, *_recorded(plan)))
+    if source.model.family.guess:
+        from reshard.api import _proof  # which imports the forward check
+
+        _proof.require_nothing_left_out(plan)
     return plan
 
 

@@ -6,13 +6,14 @@ from typing import Any
 
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.gaps import heeded_keys, setting_names
+from reshard.checkpoint.guess import family_in, with_guess_of
 from reshard.checkpoint.side_files import CONFIG, SideFiles
 from reshard.checkpoint.tokenizer import END_ID, Tokenizer
 from reshard.checkpoint.tokenizer.choice import choose_tokenizer
-from reshard.config import ModelConfig
+from reshard.config import ModelConfig, flattened
 from reshard.errors import InputError
 from reshard.families.fields import CLASSIFIER, HEAD_BIAS, TOKEN_CLASSIFIER
-from reshard.families.registry import family_expressing, family_of, nearest_family
+from reshard.families.registry import family_expressing, nearest_family
 from reshard.families.rope import depends_on_context
 from reshard.gaps import Gap
 from reshard.model import OUTRANK_A_CONFIG, Arch
@@ -31,6 +32,7 @@ def describe(
     """
     if like is None:
         return _of_files(carried)
+    carried = with_guess_of(carried, like)
     model = _of_files(carried | like)
     if model is None:
         return None
@@ -40,6 +42,7 @@ def describe(
     if original is None:
         return model
     _require_same_model(model, original, [*_FREE_TO_DIFFER, *outdated(original.arch)])
+    _require_same_guessed_keys(model, original)
     model = _with_unknown_keys_of_like(model, original)
     return _with_context_of_like(model, original.arch.max_positions)
 
@@ -56,7 +59,7 @@ def _of_files(files: SideFiles) -> Description | None:
     config = files.config()
     if config is None:
         return None
-    family = family_of(config)
+    family = family_in(files)
     return Description(family, family.read(config), config, files, has_own_config=True)
 
 
@@ -73,6 +76,20 @@ def _require_same_model(like: Description, original: Description, free: Iterable
         f"The config of --like is not this checkpoint's: {listed or 'their sizes differ'}. "
         "Leave --like out, or give the model that these weights belong to."
     )
+
+
+def _require_same_guessed_keys(like: Description, original: Description) -> None:
+    """A borrowed family does not read these keys from the config, so equal architectures say nothing of them."""
+    guess = like.family.guess
+    if guess is None:
+        return
+    given = like.config | flattened(like.config)
+    saved = original.config | flattened(original.config)
+    if differing := [key for key in {*guess.judged, *guess.resolved} if given.get(key) != saved.get(key)]:
+        raise InputError(
+            f"The config of --like differs from this checkpoint's in {setting_names(sorted(differing))}. "
+            "Leave --like out, or give the model that these weights belong to."
+        )
 
 
 def _with_unknown_keys_of_like(model: Description, original: Description) -> Description:

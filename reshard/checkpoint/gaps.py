@@ -36,7 +36,7 @@ def lost_keys(target: str, model: Description) -> list[Gap]:
 def ignored_keys(target: str, model: Description) -> list[str]:
     """One warning for the unknown keys of the config that transformers ignores too, or none."""
     heeded = heeded_keys(model)
-    keys = [key for key in model.arch.unmapped if key not in heeded]
+    keys = [key for key in _unknown_keys(model) if key not in heeded]
     if not keys:
         return []
     return [f"config.json sets {setting_names(keys)}, which neither transformers nor {target} reads."]
@@ -45,5 +45,11 @@ def ignored_keys(target: str, model: Description) -> list[str]:
 def heeded_keys(model: Description) -> list[str]:
     """The unknown keys that the model's code may read. Code of its own may read any of them."""
     if any(ModelConfig(model.config).values_of("auto_map")):
-        return list(model.arch.unmapped)
-    return [key for key in model.arch.unmapped if transformers_heeds(model.family.model_type, key)]
+        return _unknown_keys(model)
+    return [key for key in _unknown_keys(model) if transformers_heeds(model.family.model_type, key)]
+
+
+def _unknown_keys(model: Description) -> list[str]:
+    """Those that the family does not read. Of a guess, the forward check answers for any that transformers does."""
+    guess = model.family.guess
+    return [key for key in model.arch.unmapped if not (guess and key in guess.judged)]

@@ -118,6 +118,21 @@ class Reading(NamedTuple):
     silent: bool = True  # the engines give no error where it fails
 
 
+class Guess(NamedTuple):
+    """That a model_type with no family is one of ours under another name. Only a forward check can prove it."""
+
+    model_type: str
+    architecture: str  # transformers' class for that type
+    family: str
+    resolved: Config  # the keys that transformers adds to the config, or changes
+    switches: Mapping[str, bool]  # the fields of Arch that the headers decide
+    keys: Mapping[str, str]  # by logical tensor, where the model has one of the family's other spellings
+    judged: Sequence[str]  # keys that transformers may read, and the family does not
+
+    def completed(self, config: Config) -> dict[str, Any]:
+        return {**config, **self.resolved}
+
+
 @dataclasses.dataclass(frozen=True)
 class Family:
     model_type: str
@@ -138,6 +153,7 @@ class Family:
     served: Served | None = None
     in_memory: InMemory = AS_RELEASED
     resaved: Renames = dataclasses.field(default_factory=dict)  # from save_pretrained's own keys to the release's
+    guess: Guess | None = None  # where it stands in for a type that has no family
 
     @property
     def in_core(self) -> bool:
@@ -151,7 +167,7 @@ class Family:
     def read(self, config: Config) -> Arch:
         """The architecture that a config describes, with the keys that no field reads as its `unmapped`."""
         values: dict[str, Any] = {}
-        watched = Watched(config)
+        watched = Watched(self.guess.completed(config) if self.guess else config)
         try:
             for field in self.fields:
                 values.update(field.read(watched, values))

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from reshard import families
 from reshard.errors import InputError
-from reshard.families.family import Config, Family, NoFamilyError
+from reshard.families.borrowed import borrowed
+from reshard.families.family import Config, Family, Guess, NoFamilyError
 from reshard.families.multimodal import Multimodal
 from reshard.model import Arch
 
@@ -34,8 +35,8 @@ BUILT_IN = tuple(family for family in _ALL.values() if isinstance(family, Family
 MULTIMODAL = {name: family for name, family in _ALL.items() if isinstance(family, Multimodal)}
 
 
-def family_of(config: Config) -> Family:
-    """The family that a config names. Raises NoFamilyError for a sound model that none maps."""
+def family_of(config: Config, guess: Guess | None = None) -> Family:
+    """The family that a config names, or else a guess's. Raises NoFamilyError for a sound model that none maps."""
     wanted = config.get("model_type")
     name = wanted if isinstance(wanted, str) else ""
     if name in _REFUSED:
@@ -51,12 +52,26 @@ def family_of(config: Config) -> Family:
     for family in _families():
         if family.model_type == wanted:
             return family
+    if guess and guess.model_type == wanted:
+        return borrowed(family_named(guess.family), guess, config)
     known = [*(family.model_type for family in _families()), *MULTIMODAL]
     error = NoFamilyError if isinstance(wanted, str) else InputError
     raise error(
         f"config.json has the model_type {wanted!r}, which reshard does not know. It knows {', '.join(known)}. "
         "docs/adding-a-family.md shows how to add one."
     )
+
+
+def lenders() -> Iterator[Family]:
+    """The families that a guess can name: language models that the forward check runs in megatron-core."""
+    return (family for family in _stock() if not family.tower_names)
+
+
+def family_named(name: str) -> Family:
+    by_name = {family.model_type: family for family in lenders()}
+    if name not in by_name:
+        raise InputError(f"--family is {name[:80]!r}. Choose from auto, {', '.join(by_name)}.")
+    return by_name[name]
 
 
 def _has_audio(config: Config) -> bool:

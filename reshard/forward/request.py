@@ -58,6 +58,7 @@ class Side:
     arrays: Arrays | None = None  # a trainer's shards under transformers' names, in place of Hugging Face files
     edits: RequestedEdits = field(default_factory=RequestedEdits)
     accepted: tuple[str, ...] = ()  # the names of the differences to leave out of a comparison
+    is_guessed: bool = False  # its model_type has no family, so the check has never met its class
     is_target: bool = False  # it runs as its loader would build it. A reference runs as it was saved
     stock_modules: bool = False  # nothing says that its loader has other modules than the installed megatron-core's
     latent_norm_epsilon: float | None = None  # for transformers, in place of the one that its code fixes

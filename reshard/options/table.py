@@ -220,6 +220,12 @@ class OptionTable(ForWriters, ForPlanner, ForReaders):
     like: _Path | None = row(
         text("HF_DIR"), _OPENING, Topic.SOURCE, "Config, tokenizer and side files, for a source that lacks them."
     )
+    family: str | None = row(
+        text("NAME|auto"),
+        ("convert", "plan"),
+        Topic.SOURCE,
+        "Convert an unknown model_type as this family, if the forward check then passes.",
+    )
     iteration: int | list[int] | str | StepRange | LastSteps | None = row(
         values.ITERATIONS,
         _OPENING,
@@ -437,7 +443,7 @@ class _ForwardKeywords(TypedDict, total=False):
 
 
 class ConvertKeywords(_WritingKeywords, _ForwardKeywords, total=False):
-    pass
+    family: str | None
 
 
 class AverageKeywords(_WritingKeywords, total=False):

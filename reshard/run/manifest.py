@@ -49,6 +49,7 @@ def build(
         "reshard_version": __version__,
         "format": plan.format.name,
         "family": plan.model.family_name,
+        **_guess(plan),
         **identity,
         "multipliers": _multipliers(plan),
         "dropped": {
@@ -175,6 +176,14 @@ def read(target: Reader) -> dict[str, Any] | None:
     for path in manifest["files"]:
         safe_path(path, target.name(MANIFEST))
     return manifest
+
+
+def _guess(plan: Plan) -> dict[str, Any]:
+    """The model_type that the family stands in for, if it does."""
+    guess = plan.model.family.guess
+    if guess is None:
+        return {}
+    return {"guess": {"model_type": guess.model_type, "family": guess.family, "switches": dict(guess.switches)}}
 
 
 def _multipliers(plan: Plan) -> dict[str, float]:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from reshard.checkpoint.checkpoint import ADAPTER, SOURCE, Checkpoint, ReadOptions
+from reshard.checkpoint.guess import as_file
 from reshard.checkpoint.inventory import DUMMY_HEADS_DROPPED
 from reshard.checkpoint.outline import NoArchitectureError
 from reshard.checkpoint.side_files import SideFiles
@@ -13,6 +14,7 @@ from reshard.edits.average import averaged
 from reshard.edits.edits import WEIGHTS, Edit, applied
 from reshard.edits.fill import filled, require_filled
 from reshard.errors import InputError, memory_explained
+from reshard.families.family import Guess
 from reshard.formats.hf.files import TWO_SAVES
 from reshard.formats.registry import formats_of
 from reshard.gaps import Gap
@@ -55,6 +57,7 @@ class SourceSpec:
     others: tuple[Location, ...] = ()  # to average it with
     other_steps: tuple[int | None, ...] = ()  # of each of those
     weights: tuple[float, ...] = ()  # its share of that average, and then theirs
+    guess: Guess | None = None  # what --family has found
 
     @functools.cached_property
     def store(self) -> Reader:
@@ -105,6 +108,8 @@ class SourceSpec:
         if self.release:
             lent = self.release.side_files
             like = lent.without_unsorted(lent.unsorted)  # they are sorted apart from the source's own
+        if self.guess:
+            like = (like or SideFiles()) | as_file(self.guess)
         reading = dataclasses.replace(self.reading, like=like)
         base = self._open_fill_base(opener)
         if base:

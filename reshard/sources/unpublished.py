@@ -38,9 +38,11 @@ def refuse_unpublished(store: Reader, files: Mapping[str, FileInfo]) -> None:
 def _refuse_target(store: Reader, claimed: bool) -> None:
     """For a folder that has no entry files. `claimed` says whether its journal holds a claim."""
     if cause := _failure(store):
+        refusal = f"{store.url} was not published, because the forward check failed: {cause}."
+        if "guess" in read_record(store, MANIFEST):
+            raise InputError(f"{refusal} Its family was a guess, so it is another model than its source.")
         raise InputError(
-            f"{store.url} was not published, because the forward check failed: {cause}. To publish it "
-            "all the same, run the same reshard convert command with --verify bytes "
+            f"{refusal} To publish it all the same, run the same reshard convert command with --verify bytes "
             f"{gaps.accept_flags([gaps.FAILED_FORWARD_CHECK])}."
         )
     if claimed:

@@ -41,6 +41,7 @@ CALLS = {
     "count_loss": {"pp": 3, "count_embedding": True, "count_loss": True},
     "pipeline_layout": {"pp": 2, "pipeline_layout": "Et|tttL"},
     "like": {"like": "MODEL"},
+    "family": {"family": "auto"},
     "adapter": {"adapter": "ADAPTER"},
     "src_options": {"src_options": {}},
     "layers": {"layers": "0,1"},

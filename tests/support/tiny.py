@@ -80,15 +80,20 @@ def build(family, seed=0, **changes):
     fields = {name: value for name, value in fields.items() if value is not None or name in KEEPS_NONE}
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **fields)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    return enliven(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+
+
+def enliven(model):
     for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
         if "e_score" in name:
             tensor.normal_(0, 0.1)
             continue
         if "norm" in name:
             tensor.uniform_(0.5, 1.5)
         else:
-            tensor.normal_(0, 0.5 if tensor.ndim == 1 else tensor.shape[-1] ** -0.5)
+            tensor.normal_(0, 0.5 if tensor.ndim <= 1 else tensor.shape[-1] ** -0.5)
         tensor.copy_(tensor.bfloat16())
     return model.eval()
 

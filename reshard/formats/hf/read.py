@@ -7,6 +7,7 @@ from collections.abc import Callable, Container
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, Limit, ReadOptions
 from reshard.checkpoint.describe import describe, with_either_tokenizer, with_head, with_mtp
+from reshard.checkpoint.guess import family_in, with_guess_of
 from reshard.checkpoint.inventory import MTP_DROPPED, CoverError, UnknownKeysError
 from reshard.checkpoint.side_files import CONFIG, SideFiles
 from reshard.containers.blob import Blob
@@ -17,7 +18,6 @@ from reshard.encodings.base import UndecodableError
 from reshard.errors import InputError
 from reshard.families.family import Family, Fused, NoFamilyError
 from reshard.families.fields import MAX_COUNT
-from reshard.families.registry import family_of
 from reshard.formats.hf import files as hf_files
 from reshard.formats.hf import keyed, strays, undecoded, value_head
 from reshard.formats.hf.claims import ArrayClaims
@@ -100,6 +100,7 @@ def by_key(
 
 def described(store: Reader, side_files: SideFiles, stored: Callable[[], Arrays], reading: ReadOptions) -> Description:
     """The model that the folder's config describes, or that of --like."""
+    side_files = with_guess_of(side_files, reading.like)
 
     def outdated(arch: Arch) -> list[str]:
         if value_head.WEIGHT in stored():
@@ -229,7 +230,7 @@ def _has_own_head(side_files: SideFiles, arch: Arch, stored: Callable[[], Contai
     """Whether the weights hold an output layer, though the folder's config ties it."""
     if not arch.tied:
         return False
-    family = family_of(side_files.config() or {})
+    family = family_in(side_files)
     untied = dataclasses.replace(arch, tied=False, labels=0, mtp_layers=0)
     spellings = itertools.chain(entries(family, untied), other_entries(family, untied))
     return any(entry.members == [("head",)] and entry.key in stored() for entry in spellings)

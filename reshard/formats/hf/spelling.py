@@ -66,7 +66,7 @@ def misloads(model: Description, encoded: Collection[str]) -> list[Misload]:
     decoder, _ = _stacks(model, encoded, TRANSFORMERS)
     if decoder.quantised_experts:
         return _of_quantised_experts(model, decoder)
-    usual = family_of(model.config)
+    usual = family_of(model.config, model.family.guess)
     if not usual.served:
         return []
     if all(model.family.names[name] == key for name, key in usual.served.names.items()):
@@ -93,7 +93,7 @@ def _of_quantised_experts(model: Description, decoder: _Stack) -> list[Misload]:
 
 
 def _stacks(model: Description, encoded: Collection[str], loader: str | None) -> tuple[_Stack, _Stack]:
-    usual = family_of(model.config)
+    usual = family_of(model.config, model.family.guess)
     names = dict(usual.names)
     if usual.served and loader in (VLLM, SGLANG):
         names |= usual.served.names

@@ -15,6 +15,7 @@ from reshard.checkpoint.describe import (
     with_mtp,
     with_token_ids,
 )
+from reshard.checkpoint.guess import family_in, with_guess_of
 from reshard.checkpoint.outline import NoArchitectureError, Unidentified
 from reshard.checkpoint.saved_run import SavedRun, Saver
 from reshard.checkpoint.side_files import SideFiles
@@ -23,7 +24,6 @@ from reshard.checkpoint.tokenizer.choice import changed_end, choose_tokenizer, s
 from reshard.checkpoint.vocabulary import Embedding, keep_tokens
 from reshard.config import ModelConfig
 from reshard.errors import InputError
-from reshard.families.registry import family_of
 from reshard.formats.megatron import familyless
 from reshard.formats.megatron.agreement import agreeing_with
 from reshard.formats.megatron.args import bridge, mup
@@ -72,7 +72,7 @@ def identify(
     iteration = saved_iteration if type(saved_iteration) is int else 0
     run_tokenizer = SideFiles.among(store, files, TOKENIZER_FILES)
     carried = SideFiles.among(store, files, SIDE_FILES) or reading.beside()
-    side_files = choose_tokenizer(carried, run=run_tokenizer).files
+    side_files = with_guess_of(choose_tokenizer(carried, run=run_tokenizer).files, reading.like)
     clues = _Clues(store, iteration, evidence, reading.like, carried, run_tokenizer, side_files)
     run = _untied_by_a_value_head(run, evidence.head)
 
@@ -102,7 +102,7 @@ def _outdated_fields(arch: Arch, run: SavedRun, side_files: SideFiles) -> list[s
     """The fields in which the checkpoint contradicts the config that it carries. --like is free to correct those."""
     if not arch.layers:
         return []
-    heeded = bridge.without_own_settings(run, family_of(side_files.config() or {}))
+    heeded = bridge.without_own_settings(run, family_in(side_files))
     outdated = list(contradicted(arch, heeded.args))
     if Tokenizer(side_files).count > arch.vocab:
         outdated.append("vocab")

@@ -113,20 +113,23 @@ def _describe(result: CheckResult, role: str, opened: OpenSide, probes: LongCont
     if side.is_megatron and run.layout != side.layout:
         remedy = "; --device cpu may run it" if result.device == "GPU" else ""
         result.unexercised.append(f"the layout {side.layout} ({role}){remedy}")
-    _report(result, role, opened.problems)
+    _report(result, role, opened.problems, side)
 
 
 def _collect_remarks(result: CheckResult, role: str, opened: OpenSide) -> None:
     for remarks in opened.call("remarks").values():
         result.unexercised += [f"{note} ({role})" for note in remarks.unexercised]
-        _report(result, role, remarks.problems)
+        _report(result, role, remarks.problems, opened.side)
         for flag in remarks.flags:
             result.flags[role, flag] = None
 
 
-def _report(result: CheckResult, role: str, problems: list[Mismatch]) -> None:
+def _report(result: CheckResult, role: str, problems: list[Mismatch], side: Side) -> None:
     for problem in problems:
-        result.problems.append(problem._replace(message=f"The {role} does not load. {problem.message}"))
+        if side.is_guessed and problem.module != "load":  # it loads, and its class does what no family does
+            result.problems.append(problem)
+        else:
+            result.problems.append(problem._replace(message=f"The {role} does not load. {problem.message}"))
 
 
 def _noise(reference: OpenSide, target: OpenSide) -> Noise:

@@ -31,7 +31,8 @@ class Built(NamedTuple):
     def windows(self) -> dict[int, str]:
         """By size, the windows and chunks that limit its attention within its context."""
         found = {}
-        if set(self.settings.get("layer_types") or ()) != {"full_attention"}:
+        # A class that the check has never met may not heed layer_types.
+        if self.side.is_guessed or set(self.settings.get("layer_types") or ()) != {"full_attention"}:
             found = {self.settings[key]: words for key, words in _WINDOWS.items() if self.settings.get(key)}
         if reach := self.side.megatron_args.get("window_size"):
             found[reach[0] + 1] = "sliding window"  # Megatron counts the tokens before the current one

@@ -95,7 +95,10 @@ def require_source(session: Session, side: Side, prompt: str | None) -> None:
     if prompt is not None:
         session.first("prompt", (side,), prompt)
     (opened,) = session.open(Assignment(side, RunSpec(Layout(), 1, one_expert=True)))
-    if problems := opened.problems:
+    problems = opened.problems
+    if problems and side.is_guessed:
+        raise InputError(f"The forward check cannot prove a guess for {side.store.url}. {problems[0].message}")
+    if problems:
         raise InputError(
             f"The forward check cannot load {side.store.url}. {problems[0].message} Repair it, or use --verify bytes."
         )

@@ -8,7 +8,7 @@ import importlib
 import resource
 import socket
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from reshard.forward.frameworks import require_frameworks
 from reshard.forward.group import KEEP_SHARE, Label, Shelf
 from reshard.forward.rank import cpu, heap, prompts
 from reshard.forward.rank.ahead import ReadAhead
+from reshard.forward.rank.hf import guessed
 from reshard.forward.rank.hf import model as hf
 from reshard.forward.rank.packages import engine_fault
 from reshard.forward.rank.runner import LoadError, Runner
@@ -99,6 +100,9 @@ class ForwardRank:
 
     def tokenize(self, side: Side, texts: list[str]) -> list[list[int]]:
         return prompts.tokenize(side, texts)
+
+    def resolved(self, config: Mapping[str, Any], where: str) -> dict[str, Any]:
+        return guessed.resolved(config, where)
 
     def meeting_point_for(self, run: RunSpec, megatron: bool) -> str:
         """Where the process groups that this rank is in were formed, if they suit this run. Otherwise empty."""

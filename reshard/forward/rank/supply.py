@@ -90,6 +90,6 @@ class Supply(ABC):
 
 def _export_adds_one(side: Side) -> bool:
     """Whether Megatron's norms are zero-centred and transformers' are not. An export adds one, and then rounds."""
-    if not side.config or configs.model_type(side.config).zero_centred:
+    if not side.config or side.is_guessed or configs.model_type(side.config).zero_centred:
         return False
     return bool(side.megatron_args.get("layernorm_zero_centered_gamma"))

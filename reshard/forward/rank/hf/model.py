@@ -19,15 +19,20 @@ HEAD = "lm_head.weight"
 # These would bring in code or kernels from elsewhere, or a quantiser: our weights arrive dequantised.
 _DROPPED = ("auto_map", "quantization_config", "architectures", "transformers_weights", "model_type")
 _KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager"}
+_USUAL_LATENT_EPSILON = 1e-5  # a class that fixes a larger one is another model, which must show
 # A decoder's embedding and its last norm. Qwen4's norm is inside the module that merges its streams.
 _ENDS = (("embed_tokens", "norm"), ("embeddings", "norm_f"), ("embed_tokens", "hyper_connection_mixer"))
 
 
 def read_config(side: Side) -> Any:
     """transformers' config object for a side."""
+    return config_object(side.config, side.store.url)
+
+
+def config_object(document: configs.Config, where: str) -> Any:
     from transformers import CONFIG_MAPPING
 
-    stated = configs.native(side.config)
+    stated = configs.native(document)
     kind = configs.model_type(stated).runs_as or str(stated.get("model_type"))
     # AutoConfig makes this choice too: only Ministral's code has a window in some layers and not in others.
     if kind == "mistral" and "layer_types" in stated:
@@ -41,7 +46,7 @@ def read_config(side: Side) -> Any:
     except MemoryError:
         raise
     except Exception as error:  # its validation raises many kinds
-        raise InputError(f"transformers refuses the config of {side.store.url}: {error}. Correct it.") from error
+        raise InputError(f"transformers refuses the config of {where}: {error}. Correct it.") from error
     text = config.get_text_config()
     text.use_cache = False
     text.output_router_logits = False
@@ -152,7 +157,8 @@ def set_latent_epsilon(model: Any, epsilon: float | None) -> bool:
         return False
     changed = False
     for name, norm in model.named_modules():
-        if name.endswith(("q_a_layernorm", "kv_a_layernorm")) and getattr(norm, "variance_epsilon", epsilon) != epsilon:
+        own = getattr(norm, "variance_epsilon", epsilon)
+        if name.endswith(("q_a_layernorm", "kv_a_layernorm")) and own != epsilon and own <= _USUAL_LATENT_EPSILON:
             norm.variance_epsilon = epsilon
             changed = True
     return changed

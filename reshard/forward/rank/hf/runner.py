@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from reshard.forward import configs
 from reshard.forward.rank.ahead import Extents
-from reshard.forward.rank.hf import declared, loader, moe, mtp
+from reshard.forward.rank.hf import declared, guessed, loader, moe, mtp
 from reshard.forward.rank.hf import model as hf
 from reshard.forward.rank.hf.long_context import PICKS, HfProber
 from reshard.forward.rank.hf.names import is_tower
@@ -62,7 +62,8 @@ class HfRunner(Runner):
         for name in self._weights.shapes:
             if new_name := mtp.renamed(name, self._depth, self._halves):
                 self._mtp[name] = new_name
-        self._supply = HfSupply(self.intake, self._model, Renamed(self._weights, self._outer, self._mtp), self._table)
+        renamed = Renamed(self._weights, self._outer, self._mtp, side.is_guessed)
+        self._supply = HfSupply(self.intake, self._model, renamed, self._table)
         if run.ranks > 1:
             self.peers = Peers(size=run.ranks, replica=dist.get_rank(), replicas=run.ranks)
         self._body_output: Any = None  # the last that `final_norm` gave
@@ -74,6 +75,8 @@ class HfRunner(Runner):
         survey = RankSurvey(shape, steps, "transformers", self._weights.precision, whole_bytes(self._outer, self.dtype))
         survey.unclaimed = {name for name in self._weights.shapes if not self._is_idle(name)}
         self._supply.claim(survey)
+        if self.side.is_guessed:
+            survey.problems += guessed.miswired(self._model.model, self.device)
         if self._mtp and not self.run.mtp_layers:
             survey.unexercised.append(f"{len(self._mtp)} tensors of the MTP layers")
         if self._other_epsilon:
@@ -235,7 +238,11 @@ class HfRunner(Runner):
             kwargs[PICKS] = picks.where(picks >= 0, picks.amax(1, keepdim=True))[None]
         with self._supply.holding(self._supply.dense(number)), self._supply.looking_up():
             self._prober.probe(number, layer, hidden, tap, self.residual_multiplier)
-            with watching(tap, layer, "transformers"), moe.watching(tap, layer, self._share(number)):
+            with contextlib.ExitStack() as watched:
+                watched.enter_context(watching(tap, layer, "transformers"))
+                watched.enter_context(moe.watching(tap, layer, self._share(number)))
+                if self.side.is_guessed:
+                    watched.enter_context(guessed.watching_clamps(number, layer, self.intake.remarks.problems))
                 output = layer(hidden.view(first.shape), *args, **kwargs)
         if isinstance(output, tuple) and output[1] is not None:
             tap.pick(output[1])

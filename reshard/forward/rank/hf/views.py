@@ -51,9 +51,10 @@ def open_weights(side: Side, run: RunSpec) -> Tensors:
 class Renamed:
     """Tensors under their names in memory, by transformers' own rules. What it joins when it loads stays apart."""
 
-    def __init__(self, stored: Tensors, model: Any, of_mtp: Mapping[str, str]) -> None:
+    def __init__(self, stored: Tensors, model: Any, of_mtp: Mapping[str, str], is_guessed: bool = False) -> None:
         """`of_mtp` gives new names to the tensors of MTP layers, before any rule does."""
-        rules = _renaming_rules(model)
+        may_rename = is_guessed or configs.model_type({"model_type": model.config.model_type}).renamed
+        rules = _renaming_rules(model) if may_rename else []
         in_memory = model.state_dict().keys() if rules else ()
         self._stored = stored
         self.precision = stored.precision
@@ -134,8 +135,6 @@ class _ExpertsByInput:
 
 
 def _renaming_rules(model: Any) -> list[Any]:
-    if not configs.model_type({"model_type": model.config.model_type}).renamed:
-        return []
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming
 
