@@ -21,6 +21,7 @@ from reshard.checkpoint.run_files import (
     files_above,
     in_a_copy,
 )
+from reshard.checkpoint.saved_run import Saver
 from reshard.checkpoint.side_files import Carried
 from reshard.containers.tracker import iteration_folder, iteration_of
 from reshard.errors import InputError, StorageError
@@ -163,7 +164,7 @@ def _train_state(move: RunMove, files: StepFiles) -> KeptFiles:
     """Its counters are among the target's arguments too, which every loader falls back on."""
     if not move.same_trainer or written_iteration(move.source.iteration) != move.source.iteration:
         return KeptFiles()
-    if move.writing.loader:  # Bridge fails on one that Megatron-LM has saved
+    if move.source.saved_run.saver is not Saver.BRIDGE:  # Bridge fails on one that Megatron-LM has saved
         return KeptFiles()
     return KeptFiles(files)
 

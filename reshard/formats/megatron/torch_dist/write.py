@@ -105,7 +105,7 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
         states.add(tensor.states)
     if params.build.hybrid:
         states.add([f"{language_prefix(params)}output_layer._extra_state/shard_0_1"])
-    small = {STATE_FILE: states.file, COMMON: _common_file(contents, writing, common, stacked, buckets)}
+    small = {STATE_FILE: states.file, COMMON: _common_file(contents, writing, params, common, stacked, buckets)}
     if buckets:
         small |= buckets.pack(packer.index, packer.shards, packer.limit)
     small |= rng.list_in(packer.index.objects, contents.rng, writing.layout)
@@ -129,20 +129,19 @@ def _layer_spec(params: Params, writing: WriteOptions) -> str:
 def _common_file(
     contents: Contents,
     writing: WriteOptions,
+    params: Params,
     common: TargetCommonState,
     stacked: bool,
     buckets: to_buckets.BucketWriter | None,
 ) -> bytes:
     arch = contents.model.arch
     metadata: dict[str, object] = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
-    if not stacked and len(arch.moe_layers) in (0, arch.layers):
+    # A tower of Megatron's own layers is always stacked, and would obey this too.
+    if not stacked and len(arch.moe_layers) in (0, arch.layers) and not Tower(params).layers:
         metadata["non_homogeneous_layers"] = True  # Megatron-LM hands this to the model, which then asks per layer
     saved = common.state() | minus_one.record(contents.encodings) | {"content_metadata": metadata}
     if not contents.training:
         return torchzip.small_archive(saved)
-    if arch.vision and not builds.to_write(contents.model, writing).stackable:
-        # Such a language model asks by layer anyway. A tower of Megatron's layers would too, and it is stacked.
-        metadata.pop("non_homogeneous_layers", None)
     progress, records = resuming.common_entries(contents, contents.training, writing.layout, metadata)
     saved |= progress
     if buckets:

@@ -80,3 +80,13 @@ def test_megatron_saves_again_the_state_of_a_tower_that_tp_cuts(flags, te, tmp_p
     te.run(1, reshard.args(tmp_path / "out").flags, tower, ("save", "fully_reshardable", tmp_path / "again"))
     assert any(key.startswith(f"{saved.STATE}param.vision_model.") for key in saved.tensors(tmp_path / "again"))
     saved.assert_same_keyed_state(tmp_path / "again", tmp_path / "fully_reshardable", vocab=268)
+
+
+def test_megatron_loads_the_weights_of_a_stacked_tower_beside_keys_by_layer(te, tmp_path):
+    twin = peers.unpack("bridge_qwen3_5", tmp_path) / "hf"
+    saved.convert(twin, tmp_path / "out", loader="megatron", mtp="drop")
+    flags = [*reshard.args(tmp_path / "out").flags, ADAM]
+    te.run(1, flags, ("tower", "cut", twin), ("invent",), ("save", "fully_reshardable", tmp_path / "again"))
+    ours, again = saved.tensors(tmp_path / "out"), saved.tensors(tmp_path / "again")
+    stacked = [key for key in ours if key.startswith("vision_model.decoder.layers.")]
+    assert stacked and all(again[key].equal(ours[key].to(again[key].dtype)) for key in stacked)

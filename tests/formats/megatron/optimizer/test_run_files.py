@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 import reshard
+from reshard.checkpoint.saved_run import SavedRun, Saver
 from reshard.run import small_files
 from tests.formats.megatron.optimizer import saved
 from tests.support import tiny
@@ -45,7 +46,8 @@ def test_a_copy_has_the_files_that_nobody_knows(flat, tmp_path):
     paths = ["ema.pt", "sampler/0.json", "sampler/.metadata"]
     put(saved.folder(flat), *paths, ".env", "train.log", "hf/model.safetensors")
     result = saved.convert(flat, tmp_path / "out", **SAME)
-    assert_carried(saved.folder(flat), saved.folder(tmp_path / "out"), [*paths, "train_state.pt"])
+    assert_carried(saved.folder(flat), saved.folder(tmp_path / "out"), paths)
+    assert not (saved.folder(tmp_path / "out") / "train_state.pt").exists()  # Bridge fails on Megatron-LM's
     assert result.dropped["logs, and what other runs and downloads left in the folder"] == 2
     assert result.dropped["a Hugging Face export of the same weights"] == 1
     assert reshard.verify(tmp_path / "out").ok
@@ -159,3 +161,9 @@ def test_a_layout_that_cannot_have_the_loaders_dp_is_refused(local, tmp_path):
     path = "mp_rank_00/train_dataloader_dprank000.pt"
     put(saved.folder(tmp_path / "run"), path)
     assert_refused_until_accepted(tmp_path / "run", tmp_path / "out", "data_loader", "DP 1, and EP2", [path], ep=2)
+
+
+def test_bridges_own_counters_are_carried(flat, tmp_path, monkeypatch):
+    monkeypatch.setattr(SavedRun, "saver", Saver.BRIDGE)  # no golden of Bridge's has optimizer state
+    saved.convert(flat, tmp_path / "out", pp=2)
+    assert_carried(saved.folder(flat), saved.folder(tmp_path / "out"), ["train_state.pt"])
