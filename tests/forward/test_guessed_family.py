@@ -162,6 +162,7 @@ def test_no_rerun_publishes_a_wrong_guess(tmp_path):
         ({"accept": "hidden-act"}, "hidden-act cannot be accepted"),
         ({"to": "hf"}, "would prove nothing of the guess"),
         ({"to": "nanotron"}, "between transformers and Megatron"),
+        ({"loader": "bridge"}, "Use --loader megatron"),
         ({"layers": "0"}, "--layers needs the model's own family"),
         ({"family": "mixtral"}, "The family mixtral does not fit"),
         ({"family": "olmoe"}, "Choose from auto, llama"),
