@@ -3,7 +3,7 @@
 import dataclasses
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.links import leads_out
@@ -46,7 +46,7 @@ def with_rest_of_run(
         warnings += kept.warnings
         if kept.left:
             left.setdefault(kept.left, []).extend(files)
-    dropped = _dropped(source.dropped, left, by_row)
+    dropped = _dropped(source.dropped, left, by_row, carried.values())
     source = dataclasses.replace(source, dropped=dropped, gaps=source.gaps + gaps, warnings=source.warnings + warnings)
     return source, dataclasses.replace(target, small_files={**target.small_files, **carried})
 
@@ -108,10 +108,15 @@ def _folders(path: str) -> list[str]:
 
 
 def _dropped(
-    before: Mapping[str, list[str]], left: Mapping[str, list[str]], decided: Mapping[RunFile, StepFiles]
+    before: Mapping[str, list[str]],
+    left: Mapping[str, list[str]],
+    decided: Mapping[RunFile, StepFiles],
+    carried: Iterable[SmallFile],
 ) -> dict[str, list[str]]:
     """What each rule leaves behind. A reader lists some files as dropped, for a job that takes the weights alone."""
     paths = {path for files in decided.values() for path in files}
+    # One that lies beside the config, in the folder above, was listed by its name there.
+    paths |= {file.path for file in carried if isinstance(file, Carried)}
     dropped = {rule: [key for key in keys if key not in paths] for rule, keys in before.items()}
     for rule, names in left.items():
         dropped[rule] = list(dict.fromkeys([*dropped.get(rule, ()), *names]))

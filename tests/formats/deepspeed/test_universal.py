@@ -1,5 +1,6 @@
 """The universal form of the steps that DeepSpeed saved, read with torch alone."""
 
+import json
 import pickle
 import shutil
 import sys
@@ -135,6 +136,8 @@ def test_trainers_files_go_along(tmp_path):
         convert(folder, tmp_path / "out")
     result = convert(folder / STEP, tmp_path / "out")
     assert {name: (tmp_path / "out" / name).read_bytes() for name in files} == files
+    dropped = json.loads((tmp_path / "out/reshard.json").read_text())["dropped"]
+    assert not files.keys() & {name for rule in dropped.values() for name in rule["keys"]}
     assert not (tmp_path / "out/model.safetensors").exists()
     assert any("model.safetensors" in warning for warning in result.warnings)
     assert weights.config(tmp_path / "out") == weights.config(folder)
