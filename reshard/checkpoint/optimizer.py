@@ -72,7 +72,7 @@ class Optimizer(NamedTuple):
     bytes: int
     experts_apart: bool  # whether the experts have an optimizer of their own
     read: Callable[[Mapping[str, Stored]], State]  # for these weights
-    stale: str = ""  # why it no longer belongs to the weights, after an edit
+    stale: str = ""  # why it cannot go with the weights: they are edited, or it was saved apart from them
     trainer: str = MEGATRON
     name: str = ADAM.name
 
@@ -84,6 +84,11 @@ def adam_bytes(dtype: str) -> int:
     """The memory of Adam's state for one weight of this type. An fp32 weight is its own master."""
     roles = len(ADAM.moments if dtype == "fp32" else ADAM.roles)
     return roles * SIZE["fp32"]
+
+
+def is_count(value: object) -> bool:
+    """Whether a saved value can count steps or samples. Some optimizers count in floats."""
+    return isinstance(value, int | float) and type(value) is not bool and 0 <= value < 2**63 and value == int(value)
 
 
 def is_state(name: str) -> bool:

@@ -16,6 +16,7 @@ from reshard.edits.fill import filled, require_filled
 from reshard.errors import InputError, memory_explained
 from reshard.families.family import Guess
 from reshard.formats.hf.files import TWO_SAVES
+from reshard.formats.megatron.optimizer.elsewhere import with_state_elsewhere
 from reshard.formats.registry import formats_of
 from reshard.gaps import Gap
 from reshard.gc import gc_paused
@@ -126,6 +127,7 @@ class SourceSpec:
     def _edits_of_each_source(self, base: Checkpoint | None) -> list[Edit]:
         lent = self.release.side_files if self.release else SideFiles()
         edits: list[Edit] = [functools.partial(left_behind.with_other_files, like=lent, keep_mtp=self.reading.keep_mtp)]
+        edits.append(with_state_elsewhere)
         if base:
             edits.append(functools.partial(_filled, base=base))
         if self.adapter is not None:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from reshard.checkpoint.optimizer import Training
+from reshard.checkpoint.optimizer import Training, is_count
 from reshard.checkpoint.progress import SAMPLES
 from reshard.checkpoint.side_files import Carried
 from reshard.containers import pickler, torchzip, unpickle
@@ -86,7 +86,7 @@ def step_of(store: Reader, archive: torchzip.Archive, saved: Any) -> int | float
     step = plain(store, archive, saved)
     if step is None:
         return None
-    if type(step) not in (int, float) or not 0 <= step < 2**63 or step != int(step):
+    if not is_count(step):
         raise ValueError(f"{archive.path} has the step {step!r}")
     return float(step) if isinstance(saved, unpickle.Tensor) else int(step)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from reshard.checkpoint.optimizer import ADAM
+from reshard.checkpoint.optimizer import ADAM, is_count
 from reshard.containers import unpickle
 from reshard.containers.blob import Blob
 from reshard.containers.elements import read_elements
@@ -29,7 +29,7 @@ def step_in(store: Reader, step: Blob | float) -> int:
         if math.prod(step.shape) != 1:
             raise InputError(f"A step in {store.name(step.path)} has the shape {list(step.shape)}.")
         step = float(read_elements(store, step).view(numeric(step.dtype))[0])
-    if not 0 <= step < 2**53 or step != int(step):
+    if not is_count(step):
         raise InputError(f"It has made {step} steps.")
     return int(step)
 

@@ -31,6 +31,8 @@ def resuming_args(checkpoint: Checkpoint, layout: Layout) -> tuple[dict[str, Any
     fresh = {"no_load_optim": True, "no_load_rng": True}
     if state is None or state.trainer != MEGATRON:
         return fresh, []
+    if state.stale:
+        return fresh, [f"Megatron cannot load the optimizer state, so these flags leave it behind. {state.stale}"]
     saved, unread = _read(checkpoint, state)
     if not unchanged and not _is_movable(checkpoint, state, saved, layout):
         remedy = f"Nor can it be converted. {unread}" if unread else _CONVERT

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from reshard.checkpoint.optimizer import Training
+from reshard.checkpoint.optimizer import Training, is_count
 from reshard.containers import torchzip, unpickle
 from reshard.containers.elements import read_elements
 from reshard.containers.torchzip import Archive
@@ -180,6 +180,6 @@ def _counters(store: Reader, files: Mapping[str, FileInfo], common: Pickled) -> 
 
 
 def _whole(value: Any, name: str) -> int:
-    if type(value) not in (int, float) or not 0 <= value < 2**63 or value != int(value):
+    if not is_count(value):
         raise InputError(f"Its {name} is {value!r}, which is not a whole number.")
     return int(value)
