@@ -7,6 +7,7 @@ from reshard.checkpoint import padding_rows
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.optimizer import MASTER, State
 from reshard.checkpoint.target import WriteOptions
+from reshard.dtypes import PLAIN_FLOATS
 from reshard.edits import crossing, optimizer
 from reshard.errors import InputError
 from reshard.formats.format import Format
@@ -46,6 +47,8 @@ def with_optimizer(source: Checkpoint, to: Format, request: Request) -> Checkpoi
             ) from error
     if not source.not_crossed and (request.writing.lr is not None or request.writing.min_lr is not None):
         raise InputError("--lr and --min-lr are for --optimizer keep from another trainer. Leave them out.")
+    if state and not to.holds_masters:
+        _require_unrounded(source, state, to, request.dtype)
     if request.from_master or (state and not to.holds_masters and _has_masters(state)):
         source = optimizer.use_masters(source, state or _masters(source))
     return optimizer.keep(source, state) if state else source
@@ -62,6 +65,16 @@ def _for_trainer(source: Checkpoint, state: State, to: Format, writing: WriteOpt
         state = crossing.with_masters(source, state)
         source = dataclasses.replace(source, dtype=state.dtype or source.dtype)
     return crossing.crossed(source, state, to.adopt, writing)
+
+
+def _require_unrounded(source: Checkpoint, state: State, to: Format, dtype: str) -> None:
+    """Such a target has no master weights but its weights, so a cast would lose a part of the state."""
+    saved = "fp32" if _has_masters(state) else source.main_dtype
+    if dtype in PLAIN_FLOATS and dtype not in ("fp32", saved):
+        raise InputError(
+            f"{to.title} resumes with the saved weights as its master weights, and --dtype {dtype} would round them. "
+            "Leave out --dtype."
+        )
 
 
 def _has_masters(state: State) -> bool:

@@ -7,7 +7,7 @@ import torch
 
 import reshard
 from tests.formats.trainers import saves
-from tests.support import tiny, weights
+from tests.support import golden, tiny, weights
 
 FSDP1 = "verl_fsdp1_qwen3_moe"
 FSDP2 = "verl_fsdp2_qwen3_moe"
@@ -153,6 +153,17 @@ def test_the_state_follows_a_cut(name, tmp_path):
     save = saves.unpack(name, tmp_path)
     convert(save.source, tmp_path / "out", world_size=2, layers="1")
     assert reshard.verify(save.source, tmp_path / "out", layers="1", optimizer="keep").ok
+
+
+def test_the_masters_of_a_run_that_goes_on_are_not_rounded(tmp_path):
+    megatrons = golden.unpack("v021_llama_tp2dp2_optim_fully_reshardable", tmp_path) / "torch_dist"
+    for number, source in enumerate((saves.unpack(FSDP2, tmp_path).source, megatrons)):
+        out = tmp_path / str(number)
+        with pytest.raises(reshard.InputError, match="--dtype bf16 would round them"):
+            convert(source, out, world_size=2, optimizer="keep", dtype="bf16")
+        assert not out.exists()
+        assert reshard.plan(source, "verl", world_size=2, optimizer="keep", dtype="fp32").optimizer["kept"]
+        convert(source, out, world_size=2, optimizer="drop", dtype="bf16")
 
 
 def test_a_lora_run_goes_merged_and_without_state(tmp_path):
