@@ -1,5 +1,6 @@
 """A worker that misses its Google credentials looks again, if the driver had some."""
 
+import datetime
 import pickle
 import uuid
 
@@ -22,9 +23,14 @@ def misses(monkeypatch):
     def default(**settings):
         if misses:
             raise DefaultCredentialsError(misses.pop())
-        return Credentials("a-token"), "test"
+        expiry = datetime.datetime.now() + datetime.timedelta(days=2)  # older gcsfs refreshes a token that has none
+        return Credentials("a-token", expiry=expiry), "test"
 
-    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    def off_the_cloud(credentials):
+        raise ValueError("this is no machine of Google's")
+
+    # Older gcsfs asks the metadata server whatever NO_GCE_CHECK says.
+    monkeypatch.setattr("gcsfs.credentials.GoogleCredentials._connect_cloud", off_the_cloud)
     monkeypatch.setattr("gcsfs.credentials.gauth.default", default)
     monkeypatch.setattr("gcsfs.credentials.GoogleCredentials.tokens", {})
     GCSFileSystem.clear_instance_cache()
