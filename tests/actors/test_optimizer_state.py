@@ -29,7 +29,7 @@ def verl_fsdp2(folder):
 
 
 def deepspeed(folder):
-    return saves.unpack("zero3_llama_frozen_tied", folder).source, {"to": "deepspeed"}
+    return saves.unpack("zero3_llama_frozen_tied", folder).source, {"to": "deepspeed", "accept": "frozen_parameters"}
 
 
 def muon(folder):

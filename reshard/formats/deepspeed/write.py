@@ -21,6 +21,7 @@ from reshard.gaps import Gap
 from reshard.layout import Layout
 from reshard.pieces import Piece
 
+FROZEN = "frozen_parameters"  # the name of a gap
 _FOLDER_NAME = re.compile(r"\w[\w.\-]{0,250}")
 
 
@@ -61,22 +62,24 @@ def _require_writable(own: Resumption, trained: set[str]) -> None:
 
 
 def _gaps(own: Resumption) -> list[Gap]:
-    if not own.is_round_robin:
-        return []
-    sentence = (
-        f"The run has {ROUND_ROBIN}, under which DeepSpeed loads a universal checkpoint into the wrong parameters, "
-        "with no error. Turn it off in the job that resumes."
-    )
-    return [Gap(ROUND_ROBIN, sentence)]
+    gaps = []
+    if own.is_round_robin:
+        sentence = (
+            f"The run has {ROUND_ROBIN}, under which DeepSpeed loads a universal checkpoint into the wrong parameters, "
+            "with no error. Turn it off in the job that resumes."
+        )
+        gaps.append(Gap(ROUND_ROBIN, sentence))
+    if own.frozen:
+        sentence = (
+            f"DeepSpeed loads no frozen parameter from a universal checkpoint. The target holds {some(own.frozen)}, "
+            "but the job must start from a model that has them."
+        )
+        gaps.append(Gap(FROZEN, sentence))
+    return gaps
 
 
 def _warnings(own: Resumption) -> list[str]:
     warnings = ['To resume, set "checkpoint": {"load_universal": true} in DeepSpeed\'s config.']
-    if own.frozen:
-        warnings.append(
-            f"DeepSpeed loads no frozen parameter from a universal checkpoint. The target holds {some(own.frozen)}, "
-            "but the job must start from a model that has them."
-        )
     if own.stage == "3" and len(own.groups) > 1:
         warnings.append(
             "Resume with DeepSpeed 0.20.4 or later. Under stage 3, older releases give every parameter group the "

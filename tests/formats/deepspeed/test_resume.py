@@ -58,7 +58,8 @@ def test_training_goes_on_as_if_uninterrupted(name, deepspeed, tmp_path):
     model = tiny.save(tmp_path / "hf", family)
     script = ("to universal", tmp_path / "run/global_step3", tmp_path / "script/global_step3")
     whole = deepspeed.run(before, model, ("train", 3), ("save", tmp_path / "run"), script, ("train", 10), **settings)
-    convert(tmp_path / "run", tmp_path / "ours", model)
+    accept = ["frozen_parameters"] if "frozen" in settings else []
+    convert(tmp_path / "run", tmp_path / "ours", model, accept=accept)
 
     def resumed(folder, **keywords):
         load = ("load", tmp_path / folder, keywords)

@@ -18,6 +18,7 @@ from tests.support import weights
 NAMES = [name for name in saves.NAMES if name.startswith("zero")]
 STEP = "global_step1"
 NORM = "model.norm.weight"
+FROZEN = ["frozen_parameters"]
 SCALERS = "deepspeed.runtime.fp16.loss_scaler"
 
 
@@ -69,7 +70,7 @@ def convert(source, target, to="deepspeed", **options):
 def test_it_is_a_source_with_the_same_model_and_state(name, tmp_path):
     save = saves.unpack(name, tmp_path)
     out = tmp_path / "out"
-    convert(save.source, out)
+    convert(save.source, out, accept=FROZEN if "frozen" in name else [])
     assert [(out / tracker).read_text() for tracker in ("latest", "latest_universal")] == [STEP, STEP]
     assert torch.equal(tensor(out, NORM, "fp32"), weights.load(save.twin)[NORM])
     assert reshard.inspect(out).optimizer["kind"] == "universal"
@@ -100,7 +101,7 @@ def test_the_models_file_keeps_all_but_the_parameters(tmp_path):
     save = saves.unpack("zero2_llama_frozen_tied", tmp_path)
     added = {"seen": {3, 4}, "best": torch.tensor([0.5, 2.0]), "blob": b"\xff"}
     edit(save, "*model_states.pt", lambda state: state.update(added))
-    convert(save.source, tmp_path / "out")
+    convert(save.source, tmp_path / "out", accept=FROZEN)
     before, after = (
         load(folder / "mp_rank_00_model_states.pt") for folder in (step_folder(save), tmp_path / "out" / STEP)
     )
@@ -148,7 +149,7 @@ def test_trainers_files_go_along(tmp_path):
 def test_a_model_with_no_family_goes_by_its_keys(tmp_path):
     save = saves.unpack("zero3_llama_frozen_tied", tmp_path)
     weights.edit_config(step_folder(save).parent, model_type="unheard_of", architectures=["UnheardOf"])
-    convert(save.source, tmp_path / "out")
+    convert(save.source, tmp_path / "out", accept=FROZEN)
     assert reshard.inspect(tmp_path / "out").family is None
     assert torch.equal(tensor(tmp_path / "out", NORM, "fp32"), weights.load(save.twin)[NORM])
     assert tensor(tmp_path / "out", NORM, "exp_avg_sq").any()
@@ -250,3 +251,12 @@ def test_damage_to_a_universal_checkpoint_shows(tmp_path):
     (folder / "fp32.pt").unlink()
     with pytest.raises(InputError, match=f"lacks.*{NORM}"):
         reshard.inspect(out)
+
+
+@pytest.mark.parametrize("name", ["zero2_llama_frozen_tied", "zero3_llama_frozen_tied"])
+def test_frozen_parameters_are_refused_until_accepted(name, tmp_path):
+    save = saves.unpack(name, tmp_path)
+    with pytest.raises(InputError, match=r"loads no frozen parameter.*--accept frozen_parameters"):
+        convert(save.source, tmp_path / "out")
+    assert not list((tmp_path / "out").rglob("*"))
+    assert convert(save.source, tmp_path / "out", accept=FROZEN).accepted == FROZEN
