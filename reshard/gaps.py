@@ -5,21 +5,15 @@ the user has accepted that gap by its name.
 """
 
 import shlex
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from reshard import gap_names
 from reshard.errors import InputError
-
-# These show only once the weights or the target are read, so they can be accepted in advance.
-NOT_FINITE = "not_finite"
-ZEROS = "zeros"
-CHANGED_WEIGHTS = "changed_weights"
-FAILED_FORWARD_CHECK = "failed_forward_check"
-FOUND_LATE = (NOT_FINITE, ZEROS, CHANGED_WEIGHTS, FAILED_FORWARD_CHECK)
 
 
 class Gap(NamedTuple):
-    name: str  # what --accept takes: the setting's own name where there is one
+    name: gap_names.Name  # what --accept takes: a row of gap_names.py, or an unknown setting's own name
     sentence: str  # what would differ or be lost, and any way to avoid that
 
 
@@ -55,9 +49,9 @@ def require_applicable(gaps: Iterable[Gap], accepted: Iterable[str], later: Coll
         raise InputError(f"This job has no difference named {name!r} to accept. {remedy}")
 
 
-def accept_flags(gap_names: Iterable[str]) -> str:
+def accept_flags(to_accept: Iterable[str]) -> str:
     """The flags that accept these gaps. A name can come from a checkpoint, so it is quoted for a shell."""
-    return " ".join(f"--accept {shlex.quote(name)}" for name in gap_names)
+    return " ".join(f"--accept {shlex.quote(name)}" for name in to_accept)
 
 
 def rows(gaps: Iterable[Gap], accepted: Collection[str]) -> list[dict[str, Any]]:
@@ -66,3 +60,8 @@ def rows(gaps: Iterable[Gap], accepted: Collection[str]) -> list[dict[str, Any]]
         {"name": gap.name, "message": gap.sentence, "accepted": is_accepted(gap.name, accepted)}
         for gap in dict.fromkeys(gaps)
     ]
+
+
+def of_rows(differences: Iterable[Mapping[str, Any]]) -> list[Gap]:
+    """The gaps that `rows` has listed."""
+    return [Gap(row["name"], row["message"]) for row in differences]

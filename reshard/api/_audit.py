@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from reshard import gaps
+from reshard import gap_names, gaps
 from reshard.api._record import Finding, StoredManifest, find_record, match_by_digest, tensor_findings
 from reshard.api.options import Options
 from reshard.api.results import Verification
@@ -29,7 +29,7 @@ from reshard.sources.bare import open_arrays
 from reshard.sources.unpublished import refuse_unpublished
 from reshard.version import __version__
 
-_DAMAGE = {gaps.NOT_FINITE: "holds NaN or infinity", gaps.ZEROS: "holds nothing but zeros"}
+_DAMAGE = {gap_names.NOT_FINITE: "holds NaN or infinity", gap_names.ZEROS: "holds nothing but zeros"}
 
 
 class _Opened(NamedTuple):

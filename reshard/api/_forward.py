@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from reshard import gaps
+from reshard import gap_names, gaps
 from reshard.api.options import Options
 from reshard.checkpoint.checkpoint import ADAPTER, Checkpoint, Description
 from reshard.checkpoint.record import record_of, recorded_accepts
@@ -171,9 +171,9 @@ def require_forward(options: Options) -> None:
             "The forward check runs the source's own weights, not its master weights. Leave out --from-master, "
             "or check the bytes alone."
         )
-    if gaps.is_accepted(gaps.NOT_FINITE, options.request.accept):
+    if gaps.is_accepted(gap_names.NOT_FINITE, options.request.accept):
         raise InputError(
-            f"The forward check cannot leave out {gaps.NOT_FINITE}, since NaN equals nothing. Use --verify bytes."
+            f"The forward check cannot leave out {gap_names.NOT_FINITE}, since NaN equals nothing. Use --verify bytes."
         )
     if options.executor != "ray":
         require_frameworks()

@@ -1,6 +1,6 @@
 """When a guessed family must be proved, and the differences that may then not be accepted."""
 
-from reshard import gaps
+from reshard import gap_names, gaps
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import InputError
 from reshard.formats.format import Format
@@ -11,7 +11,8 @@ from reshard.planner.plan import Plan
 
 UNPROVED = "The family is a guess, which only the forward check proves"
 # With any of these accepted, that check would compare less than the model, or need not pass.
-_BARRED = {*OMISSIONS, *INSEPARABLE, gaps.ZEROS, gaps.NOT_FINITE, gaps.FAILED_FORWARD_CHECK} - {"auto_map"}
+_BARRED = {*OMISSIONS, *INSEPARABLE, gap_names.ZEROS, gap_names.NOT_FINITE, gap_names.FAILED_FORWARD_CHECK}
+_BARRED.remove(gap_names.AUTO_MAP)
 
 
 def is_at_stake(source: Checkpoint, to: Format) -> bool:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, Unpack, overload
 
-from reshard import gaps, kernels
+from reshard import gap_names, gaps, kernels
 from reshard.api.iterations import each_iteration, numbered
 from reshard.api.options import Options, parse
 from reshard.api.planning import planned, require_applicable
@@ -232,7 +232,7 @@ def _forward_failure(result: Conversion, published: bool, is_guessed: bool) -> M
     else:
         fate = (
             "It is not published, and its data stays. To publish it all the same, run the same command with "
-            f"--verify bytes and {gaps.accept_flags([gaps.FAILED_FORWARD_CHECK])}."
+            f"--verify bytes and {gaps.accept_flags([gap_names.FAILED_FORWARD_CHECK])}."
         )
     message = result.verify["first_mismatch"]["message"]
     return MismatchError(f"The forward check of {result.target} failed: {message} {fate}", result)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from reshard import gaps
+from reshard import gap_names, gaps
 from reshard.api.options import Options
 from reshard.api.results import Iterations, Result
 from reshard.checkpoint.record import accepted_before
@@ -129,9 +129,9 @@ def _require_applicable(accepted: Collection[str], run: TrainingRun, result: Ite
     """Refuse an --accept that no iteration has needed. One that is still being saved may yet need it."""
     if not accepted or any(row["status"] == "skipped" for row in result.iterations):
         return
-    differences = [gaps.Gap(gap["name"], gap["message"]) for gap in _from_all(result.iterations, "differences")]
+    differences = gaps.of_rows(_from_all(result.iterations, "differences"))
     try:
-        gaps.require_applicable(differences, accepted, [*gaps.FOUND_LATE, *accepted_before(run.store)])
+        gaps.require_applicable(differences, accepted, [*gap_names.FOUND_LATE, *accepted_before(run.store)])
     except InputError as error:
         error.result = result
         raise

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from reshard import gaps
+from reshard import gap_names, gaps
 from reshard.api.options import Options
 from reshard.checkpoint import precision
 from reshard.checkpoint.checkpoint import Checkpoint
@@ -47,5 +47,5 @@ def _recorded(plan: Plan) -> list[str]:
 def require_applicable(asked: Options, plan: Plan) -> None:
     """Refuse a needless --accept. Only some of a run's iterations may need it, so those are judged at the end."""
     if asked.request.accept and not asked.one_of_several:
-        later = [*gaps.FOUND_LATE, *accepted_before(plan.source.store)]
+        later = [*gap_names.FOUND_LATE, *accepted_before(plan.source.store)]
         gaps.require_applicable(plan.gaps, asked.request.accept, later)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from reshard import gap_names
 from reshard.blocks import yarn
 from reshard.blocks.flag_forms import no_flag, turned_off_by, whole_number, with_commas
 from reshard.blocks.megatron import BlockGap, InputNorm, When
@@ -102,26 +103,26 @@ def rope_gaps(arch: Arch, scalings: tuple[str, ...]) -> Iterator[BlockGap]:
     rope_type = scaling.get("rope_type")
     if rope_type not in (None, *scalings):
         yield BlockGap(
-            "rope_scaling",
+            gap_names.ROPE_SCALING,
             When.MEGATRON_ROPE,
             f"rope_scaling is of type {rope_type!r}, which Megatron lacks for this model: it uses unscaled positions.",
         )
     if rope_type == "yarn" and arch.rope_fraction != 1:
         yield BlockGap(
-            "partial_rotary_factor",
+            gap_names.PARTIAL_ROTARY_FACTOR,
             When.MEGATRON_ROPE,
             f"partial_rotary_factor is {arch.rope_fraction}, but Megatron's YaRN always rotates the whole head.",
         )
     if rope_type == "yarn" and yarn.factor_of(arch) < 1 and scaling.get("attention_factor", 1) != 1:
         yield BlockGap(
-            "rope_scaling",
+            gap_names.ROPE_SCALING,
             When.MEGATRON_ROPE,
             f"rope_scaling's attention_factor is {scaling['attention_factor']}, but Megatron applies none "
             "where YaRN's factor is below 1.",
         )
     if arch.rope_theta % 1:
         yield BlockGap(
-            "rotary_base",
+            gap_names.ROTARY_BASE,
             When.COMMAND_LINE,
             f"rope_theta is {arch.rope_theta}, but Megatron-LM's --rotary-base takes whole numbers only.",
         )

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from reshard import blocks
+from reshard import blocks, gap_names
 from reshard.blocks.base import Block
 from reshard.blocks.saved_args import NO_ARGS, Fields, SavedArgs
 from reshard.blocks.settings import Args, Setting, provide_all
@@ -73,7 +73,7 @@ class When(enum.Enum):
 class BlockGap(NamedTuple):
     """A gap, and which jobs have it."""
 
-    name: str
+    name: gap_names.Name  # a new one needs a row in gap_names.py
     when: When
     sentence: str
 

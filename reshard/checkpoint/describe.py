@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from reshard import gap_names
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.gaps import heeded_keys, setting_names
 from reshard.checkpoint.guess import family_in, with_guess_of
@@ -103,7 +104,7 @@ def _with_unknown_keys_of_like(model: Description, original: Description) -> Des
         if before.get(key) == after.get(key):
             continue
         if key in heeded:
-            model = with_gap(model, key[:80], f"{replaces} {key[:80]!r}, which may change the model.")
+            model = with_gap(model, gap_names.of_setting(key), f"{replaces} {key[:80]!r}, which may change the model.")
         else:
             ignored.append(key)
     if ignored:
@@ -117,7 +118,7 @@ def _with_context_of_like(model: Description, saved_positions: int) -> Descripti
     if arch.max_positions != saved_positions and depends_on_context(arch.rope_scaling):
         return with_gap(
             model,
-            _CONTEXT,
+            gap_names.MAX_POSITION_EMBEDDINGS,
             f"The config of --like changes {_CONTEXT} from {saved_positions} to {arch.max_positions}, "
             f"and {arch.rope_scaling['rope_type']} RoPE scaling is computed from it, so the model's outputs change.",
         )
@@ -128,7 +129,7 @@ def with_warning(model: Description, warning: str) -> Description:
     return model._replace(warnings=tuple(dict.fromkeys((*model.warnings, warning))))
 
 
-def with_gap(model: Description, name: str, sentence: str) -> Description:
+def with_gap(model: Description, name: gap_names.Name, sentence: str) -> Description:
     return model._replace(gaps=(*model.gaps, Gap(name, sentence)))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from reshard import gap_names
 from reshard.checkpoint.checkpoint import Description
 from reshard.config import ModelConfig
 from reshard.errors import some
@@ -16,8 +17,8 @@ def setting_names(settings: Iterable[str]) -> str:
 def lost_settings(target: str, saved: Iterable[str]) -> list[Gap]:
     """A gap for each setting that the source's framework saved, and that may change the model."""
     return [
-        Gap(name[:80], f"The checkpoint was saved with {name[:80]!r}, which has no counterpart in {target}.")
-        for name in saved
+        Gap(name, f"The checkpoint was saved with {name!r}, which has no counterpart in {target}.")
+        for name in map(gap_names.of_setting, saved)
     ]
 
 
@@ -29,7 +30,7 @@ def lost_keys(target: str, model: Description) -> list[Gap]:
             sentence = f"config.json names model code of its own, which {target} will not run."
         else:
             sentence = f"config.json sets {key[:80]!r}, which may change the model and has no counterpart in {target}."
-        gaps.append(Gap(key[:80], sentence))
+        gaps.append(Gap(gap_names.of_setting(key), sentence))
     return gaps
 
 

@@ -4,14 +4,11 @@ import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from reshard import gap_names
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.side_files import Carried, SmallFile
 from reshard.checkpoint.target import WriteOptions
 from reshard.errors import InputError, StorageError
-
-# The names of gaps.
-DATA_LOADER = "data_loader"
-RUN_FILES = "run_files"
 
 # Files by their paths from the folder of weights. One that lies beside that folder starts with "../".
 StepFiles = Mapping[str, Carried]
@@ -70,7 +67,7 @@ class RunFile(NamedTuple):
     # It is given all that match, and raises an InputError with the cause alone if the target cannot have them.
     carry: Callable[[RunMove, StepFiles], KeptFiles]
     what: str = ""  # a noun for messages, unless `carry` never raises
-    gap: str = RUN_FILES
+    gap: gap_names.Name = gap_names.RUN_FILES
 
 
 def _changed_layout(source: Checkpoint, writing: WriteOptions) -> str:

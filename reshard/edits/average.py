@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from reshard import gap_names
 from reshard.checkpoint.checkpoint import Checkpoint, Overlay
 from reshard.checkpoint.gaps import heeded_keys, setting_names
 from reshard.checkpoint.tensors import LogicalTensor, Operand
@@ -90,7 +91,8 @@ def _joined(mean: Checkpoint, first: Checkpoint, source: _LaterSource) -> Checkp
     warnings = [f"Source {source.number}: {warning}" for warning in other.warnings if warning not in first.warnings]
     heeded, ignored = _differing_unknown_keys(first, other)
     for key in heeded:
-        gaps.append(Gap(key[:80], f"The sources' configs differ in {key[:80]!r}, which may change the model."))
+        sentence = f"The sources' configs differ in {key[:80]!r}, which may change the model."
+        gaps.append(Gap(gap_names.of_setting(key), sentence))
     if ignored:
         warnings.append(
             f"The sources differ in {setting_names(ignored)}, which transformers ignores. The first's is kept."
@@ -131,7 +133,7 @@ def _lost_tokens(first: Checkpoint, other: Checkpoint) -> list[Gap]:
         f"The tokenizer of {other.store.url} has {some(lost)}, which the first source's lacks, and so would the "
         "result's. To keep them, give that source first."
     )
-    return [Gap("added_tokens", sentence)]
+    return [Gap(gap_names.ADDED_TOKENS, sentence)]
 
 
 def _differing_unknown_keys(first: Checkpoint, other: Checkpoint) -> tuple[list[str], list[str]]:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from reshard import gap_names
 from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.config import ModelConfig
 from reshard.containers.documents import json_bytes
@@ -64,7 +65,7 @@ def foreign_gaps(source: Checkpoint, other: Checkpoint) -> list[Gap]:
     for name in of_other.unmapped:
         if name not in of_source.unmapped or other.saved_run.args.get(name) != source.saved_run.args.get(name):
             sentence = f"The sources were not all saved with the same {name[:80]!r}, which may change the model."
-            gaps.append(Gap(name[:80], sentence))
+            gaps.append(Gap(gap_names.of_setting(name), sentence))
     return gaps
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from reshard import gap_names
 from reshard.checkpoint.checkpoint import Checkpoint, Description, Overlay
 from reshard.checkpoint.describe import with_mtp
 from reshard.checkpoint.side_files import CONFIG
@@ -33,7 +34,8 @@ def filled(source: Checkpoint, base: Checkpoint) -> Checkpoint:
     grown = with_stale_state(restated(source, model, *warnings), "The parts that --fill-from adds have none.")
     gaps = [*source.gaps, *base.model.gaps, *foreign_gaps(source, base)]
     if base.model.origin.factors != source.model.origin.factors:
-        gaps.append(Gap("use_mup", "The parts from --fill-from were made with other muP factors than the source."))
+        sentence = "The parts from --fill-from were made with other muP factors than the source."
+        gaps.append(Gap(gap_names.USE_MUP, sentence))
     return dataclasses.replace(
         grown,
         tensors={**source.tensors, **taken},

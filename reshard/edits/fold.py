@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from reshard import gap_names
 from reshard.blocks.megatron import megatron_block
 from reshard.checkpoint.checkpoint import Checkpoint, Factors
 from reshard.errors import InputError
@@ -36,7 +37,7 @@ def folded(checkpoint: Checkpoint) -> Checkpoint:
             obstacle = "the parts from --fill-from were made without it"
         if obstacle:
             sentence = f"The run's muP settings multiply {fold.what} by {fold.factor:g}, and no weight can hold that"
-            gaps.append(Gap("use_mup", f"{sentence}: {obstacle}."))
+            gaps.append(Gap(gap_names.USE_MUP, f"{sentence}: {obstacle}."))
             continue
         biases = [f"{name}.bias" for name in fold.tensors if f"{name}.bias" in known]
         for name in fold.tensors + biases:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from reshard import gap_names
 from reshard.blocks import kinds
 from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.describe import with_mtp
@@ -131,12 +132,14 @@ def _with_doubts(shorter: Checkpoint, whole: Arch) -> Checkpoint:
     gaps = []
     for name in untouched + shortened:
         if name in heeded:
-            gaps.append(Gap(name[:80], f"--layers cannot tell if the model reads {name[:80]!r} by layer."))
+            sentence = f"--layers cannot tell if the model reads {name[:80]!r} by layer."
+            gaps.append(Gap(gap_names.of_setting(name), sentence))
     if "auto_map" in unknown:
-        gaps.append(Gap("auto_map", "--layers cannot tell if the model's own code goes by a layer's number."))
+        gaps.append(Gap(gap_names.AUTO_MAP, "--layers cannot tell if the model's own code goes by a layer's number."))
     for name in shorter.model.origin.unmapped:
         if "layer" in name or isinstance(shorter.saved_run.args.get(name), list):
-            gaps.append(Gap(name[:80], f"The checkpoint was saved with {name[:80]!r}, which --layers cannot follow."))
+            sentence = f"The checkpoint was saved with {name[:80]!r}, which --layers cannot follow."
+            gaps.append(Gap(gap_names.of_setting(name), sentence))
     warnings = []
     if ignored := [name for name in untouched if name not in heeded]:
         warnings.append(f"--layers left {setting_names(ignored)} in the config. transformers ignores it.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from reshard import gap_names
 from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.describe import with_gap, with_text_keys
 from reshard.checkpoint.tensors import LogicalTensor
@@ -82,10 +83,10 @@ def _with_lost_tokens(model: Description, cut_ids: range) -> Description:
     lost = [token[:40] for token, number in Tokenizer(model.side_files).ids.items() if number in cut_ids]
     if lost:
         sentence = f"--vocab-size cuts the rows of {some(lost)}, which the tokenizer still has: such a text will fail."
-        model = with_gap(model, "cut_tokens", sentence)
+        model = with_gap(model, gap_names.CUT_TOKENS, sentence)
     for document in (model.config, model.side_files.document(GENERATION) or {}):
         for path, value in flattened(document).items():
             key = path.rpartition(".")[2]
             if is_token_key(key) and any(number in cut_ids for number in ids_in(value)):
-                model = with_gap(model, "cut_tokens", f"--vocab-size cuts a row that {key[:80]!r} names.")
+                model = with_gap(model, gap_names.CUT_TOKENS, f"--vocab-size cuts a row that {key[:80]!r} names.")
     return model

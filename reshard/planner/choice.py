@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from reshard import gap_names
 from reshard.checkpoint import padding_rows, precision
 from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.optimizer import MASTER
@@ -282,11 +283,11 @@ def _gaps_of_starts(gained: list[str], lost: list[str]) -> list[Gap]:
             f"The source lacks {some(gained)}. The target would have untrained values there, and their layers would "
             f"compute something else. {remedy}"
         )
-        gaps.append(Gap("untrained_tensors", sentence))
+        gaps.append(Gap(gap_names.UNTRAINED_TENSORS, sentence))
     if lost:
         sentence = (
             f"The target's model does not have {some(lost)}, and without them their layers would compute something "
             f"else. {remedy}"
         )
-        gaps.append(Gap("lost_tensors", sentence))
+        gaps.append(Gap(gap_names.LOST_TENSORS, sentence))
     return gaps

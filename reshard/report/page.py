@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from importlib import resources
 from typing import Any
 
-from reshard.gaps import NOT_FINITE, ZEROS, accept_flags
+from reshard import gap_names
+from reshard.gaps import accept_flags
 from reshard.layout import Layout
 from reshard.report import charts, verdicts
 from reshard.report.markup import Markup, join, note, section, table, tag
@@ -13,7 +14,7 @@ from reshard.version import __version__
 
 Result = Mapping[str, Any]
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_DAMAGE = (NOT_FINITE, ZEROS, "replica")  # the kinds of finding that need no record
+_DAMAGE = (gap_names.NOT_FINITE, gap_names.ZEROS, "replica")  # the kinds of finding that need no record
 _COVERED = "Every tensor is whole and accounted for, from the headers."
 _TITLES = {"convert": "Conversion", "plan": "Plan", "verify": "Verification"}
 

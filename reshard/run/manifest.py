@@ -104,8 +104,7 @@ def failed_read_back(message: str) -> dict[str, Any]:
 
 def accepted_damage(checks: Mapping[str, Any]) -> list[gaps.Gap]:
     """What the read-back among these checks found and went on with."""
-    rows = fields(checks.get("bytes")).get("differences") or []
-    return [gaps.Gap(row["name"], row["message"]) for row in rows]
+    return gaps.of_rows(fields(checks.get("bytes")).get("differences") or [])
 
 
 def quantisation(plan: Plan, losses: Mapping[str, Distance]) -> dict[str, Any] | None:

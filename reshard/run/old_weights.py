@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from reshard import digest, gaps
+from reshard import digest, gap_names, gaps
 from reshard.checkpoint import padding_rows
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.edits import optimizer
@@ -38,7 +38,7 @@ class ChangedWeights(NamedTuple):
 
     def refusal(self, url: str) -> str:
         """For a job that has no --overwrite."""
-        flags = f"--overwrite {gaps.accept_flags([gaps.CHANGED_WEIGHTS])}"
+        flags = f"--overwrite {gaps.accept_flags([gap_names.CHANGED_WEIGHTS])}"
         return f"{self.sentence(url)} Give {flags} to replace them all the same."
 
 

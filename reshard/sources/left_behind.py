@@ -5,12 +5,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from reshard import gap_names
 from reshard.checkpoint.checkpoint import Checkpoint, Description
 from reshard.checkpoint.links import is_same_place, leads_out
 from reshard.checkpoint.side_files import CONFIG, WEIGHTS, Carried, SideFiles, is_hidden
 from reshard.containers.shard_index import BIN_INDEX, INDEX
 from reshard.errors import some
-from reshard.formats.hf.files import BIN_SHARD, FORMAT, OF_MTP, TWO_SAVES, indexed_files, two_saves
+from reshard.formats.hf.files import BIN_SHARD, FORMAT, OF_MTP, indexed_files, two_saves
 from reshard.gaps import Gap
 from reshard.sources import other_weights
 from reshard.sources.downloads import hub_warnings
@@ -18,10 +19,6 @@ from reshard.sources.other_weights import CARRIED, COPIES, OTHER_SAVE, SHARD, TR
 
 LINKED = "links that lead out of the source"
 MTP_FILES = "files of MTP layers, which --mtp drop leaves"
-# The names of gaps.
-LINKED_FILES = "linked_files"
-LINKED_CONFIG = "linked_config"
-UNAVERAGED = "unaveraged_weights"
 _PART = 8 << 20
 _READ_BY_LOADERS = re.compile(
     r".*\.(json|jinja|py|ya?ml|tiktoken|spm|bpe|codes|npy|npz|pkl|model(\.v\w+)?)|(.*/)?(vocab|merges|dict)[^/]*"
@@ -78,11 +75,11 @@ def _is_given(name: str, file: Carried, like: SideFiles) -> bool:
 def after_fill(made: Checkpoint, source: Checkpoint, base: Checkpoint) -> Checkpoint:
     """Keep the source's further weights. Whatever the base has given, its gaps come along."""
     streamed = source.model.side_files.streamed
-    gaps = [gap for gap in base.all_gaps if gap.name == TWO_SAVES]
+    gaps = [gap for gap in base.all_gaps if gap.name == gap_names.TWO_SAVES]
     configs = made.model.side_files.only([CONFIG]).origins()
     if configs == base.model.side_files.only([CONFIG]).origins():  # the side files are then the base's
         streamed = base.model.side_files.streamed | streamed
-        gaps += [gap for gap in base.all_gaps if gap.name == LINKED_FILES]
+        gaps += [gap for gap in base.all_gaps if gap.name == gap_names.LINKED_FILES]
     files = made.model.side_files.sorted_as(streamed, {})
     model = made.model._replace(side_files=files)
     warnings = [*made.warnings, *hub_warnings(base.store, base.files)]
@@ -99,7 +96,7 @@ def unaveraged(sources: Sequence[Checkpoint]) -> list[Gap]:
     if not differing:
         return []
     sentence = f"The sources differ in {some(differing)}, which reshard cannot average. The first's would be kept."
-    return [Gap(UNAVERAGED, sentence)]
+    return [Gap(gap_names.UNAVERAGED_WEIGHTS, sentence)]
 
 
 def _same_bytes(one: Carried | None, other: Carried | None) -> bool:
@@ -154,7 +151,8 @@ def settle(files: Mapping[str, Carried], model: Description, rivals: bool = Fals
     links = [files[name] for name, rule in left.items() if rule == LINKED]
     needed = [file for file in links if _READ_BY_LOADERS.fullmatch(file.path) or WEIGHTS.fullmatch(file.path)]
     if needed:
-        settled.gaps.append(Gap(LINKED_FILES, f"{_unfollowed(needed)}, or give --like the folder that holds them."))
+        sentence = f"{_unfollowed(needed)}, or give --like the folder that holds them."
+        settled.gaps.append(Gap(gap_names.LINKED_FILES, sentence))
     elif links:
         settled.warnings.append(f"{_unfollowed(links)}.")
     return settled
@@ -186,7 +184,7 @@ def linked_config(files: SideFiles) -> list[Gap]:
                 f"{file.url} is a link that leads out of its folder, and its file would be copied. "
                 "Replace the link with that file, or give --like the folder that holds it."
             )
-            gaps.append(Gap(LINKED_CONFIG, sentence))
+            gaps.append(Gap(gap_names.LINKED_CONFIG, sentence))
     return gaps
 
 

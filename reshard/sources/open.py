@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
+from reshard import gap_names
 from reshard.checkpoint.checkpoint import ADAPTER, SOURCE, Checkpoint, ReadOptions
 from reshard.checkpoint.guess import as_file
 from reshard.checkpoint.inventory import DUMMY_HEADS_DROPPED
@@ -15,7 +16,6 @@ from reshard.edits.edits import WEIGHTS, Edit, applied
 from reshard.edits.fill import filled, require_filled
 from reshard.errors import InputError, memory_explained
 from reshard.families.family import Guess
-from reshard.formats.hf.files import TWO_SAVES
 from reshard.formats.megatron.optimizer.elsewhere import with_state_elsewhere
 from reshard.formats.registry import formats_of
 from reshard.gaps import Gap
@@ -214,5 +214,5 @@ def _two_formats(checkpoint: Checkpoint) -> list[Gap]:
                 f"{checkpoint.store.url} holds two saves, and either may be the newer: the one in the format "
                 f"{checkpoint.format} would be read, and not that in {format.name}. Move one away."
             )
-            return [Gap(TWO_SAVES, sentence)]
+            return [Gap(gap_names.TWO_SAVES, sentence)]
     return []

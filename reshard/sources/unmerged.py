@@ -4,6 +4,7 @@ import posixpath
 import shlex
 from collections.abc import Iterator, Mapping
 
+from reshard import gap_names
 from reshard.checkpoint.checkpoint import ADAPTER, Checkpoint
 from reshard.checkpoint.links import is_same_place
 from reshard.checkpoint.side_files import LEFTOVER, is_hidden
@@ -17,7 +18,6 @@ from reshard.gaps import Gap
 from reshard.sources.other_weights import is_of_an_adapter
 from reshard.storage import FileInfo, Reader
 
-UNMERGED = "unmerged_adapter"  # the gap's name
 _LISTED = 4
 
 
@@ -38,7 +38,8 @@ def unmerged(checkpoint: Checkpoint, given: Reader) -> list[Gap]:
         remedy = f"To merge it, give {choices}."
     else:
         remedy = f"To merge it, put both {CONFIG} and {WEIGHTS[0]} in {min(adapters)}, and give that as --adapter."
-    return [Gap(UNMERGED, f"{given.url} also holds an adapter, and the target would be its base alone. {remedy}")]
+    sentence = f"{given.url} also holds an adapter, and the target would be its base alone. {remedy}"
+    return [Gap(gap_names.UNMERGED_ADAPTER, sentence)]
 
 
 def _around(weights: Reader, given: Reader) -> Reader | None:

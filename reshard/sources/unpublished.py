@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Mapping
 
-from reshard import gaps
+from reshard import gap_names, gaps
 from reshard.checkpoint.record import read_record, record_folder
 from reshard.checkpoint.side_files import CONFIG, MANIFEST
 from reshard.containers import dcp
@@ -43,7 +43,7 @@ def _refuse_target(store: Reader, claimed: bool) -> None:
             raise InputError(f"{refusal} Its family was a guess, so it is another model than its source.")
         raise InputError(
             f"{refusal} To publish it all the same, run the same reshard convert command with --verify bytes "
-            f"{gaps.accept_flags([gaps.FAILED_FORWARD_CHECK])}."
+            f"{gaps.accept_flags([gap_names.FAILED_FORWARD_CHECK])}."
         )
     if claimed:
         raise unfinished(store)

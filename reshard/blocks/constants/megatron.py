@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from reshard import gap_names
 from reshard.blocks.constants import Constants
 from reshard.blocks.megatron import BlockGap, MegatronBlock, When
 from reshard.blocks.saved_args import SavedArgs
@@ -23,13 +24,13 @@ class MegatronConstants(MegatronBlock[Constants]):
         block = self.block
         if 0 < block.chunk < self.arch.max_positions:
             yield BlockGap(
-                "attention_chunk_size",
+                gap_names.ATTENTION_CHUNK_SIZE,
                 When.ALWAYS,
                 f"attention_chunk_size is {block.chunk}, but Megatron lets a token see earlier chunks too.",
             )
         if 0 < block.heat_after <= self.arch.max_positions:
             yield BlockGap(
-                "attn_temperature_tuning",
+                gap_names.ATTN_TEMPERATURE_TUNING,
                 When.ALWAYS,
                 f"attn_temperature_tuning scales queries from position {block.heat_after}, which Megatron does not.",
             )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from reshard import gap_names
 from reshard.blocks import attention
 from reshard.blocks.csa import HEAVY, SPARSE, Csa
 from reshard.blocks.dsa.megatron import INDEXER_LOSS, LATENT_EPS
@@ -80,7 +81,7 @@ class MegatronCsa(MegatronBlock[Csa]):
         eps = run.number(LATENT_EPS)
         if eps and epsilon_matters(eps, self.arch.norm_eps):
             sentence = f"The run gave the latent norms an epsilon of {eps}, not {self.arch.norm_eps}."
-            yield BlockGap(LATENT_EPS, When.SAVED_RUN, sentence)
+            yield BlockGap(gap_names.LATENT_NORM_EPSILON, When.SAVED_RUN, sentence)
 
     def computed_args(self) -> Args:
         return {_RATIOS: self._ratios, "apply_rope_fusion": False}

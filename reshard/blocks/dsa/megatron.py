@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from reshard import gap_names
 from reshard.blocks import attention
 from reshard.blocks.dsa import Dsa
 from reshard.blocks.flag_forms import on_by_default
@@ -135,14 +136,14 @@ class MegatronDsa(MegatronBlock[Dsa]):
         latent_eps = run.number(LATENT_EPS) or run.number("norm_epsilon")
         if latent_eps and epsilon_matters(latent_eps, self._latent_eps):
             yield BlockGap(
-                LATENT_EPS,
+                gap_names.LATENT_NORM_EPSILON,
                 When.SAVED_RUN,
                 f"The run gave the latent norms an epsilon of {latent_eps}, and transformers uses {self._latent_eps}.",
             )
         indexer_eps = run.number(_INDEXER_EPS)
         if indexer_eps and epsilon_matters(indexer_eps, NORM_EPS):
             sentence = f"The run gave the indexer's norm an epsilon of {indexer_eps}, not {NORM_EPS}."
-            yield BlockGap(_INDEXER_EPS, When.SAVED_RUN, sentence)
+            yield BlockGap(gap_names.INDEXER_NORM_EPSILON, When.SAVED_RUN, sentence)
 
     def computed_args(self) -> Args:
         return {

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from reshard import gap_names
 from reshard.blocks import attention, yarn
 from reshard.blocks.flag_forms import on_by_default, whole_number
 from reshard.blocks.gqa import Gqa
@@ -142,7 +143,7 @@ class MegatronGqa(MegatronBlock[Gqa]):
     def gaps(self, run: SavedArgs) -> Iterator[BlockGap]:
         if self.block.l2_norm and self.block.no_rope:
             yield BlockGap(
-                "use_qk_norm",
+                gap_names.USE_QK_NORM,
                 When.ALWAYS,
                 "use_qk_norm is on, which Megatron applies in the layers without RoPE too, and transformers does not.",
             )
@@ -152,12 +153,12 @@ class MegatronGqa(MegatronBlock[Gqa]):
             for key, constant in LLAMA3_CONSTANTS.items():
                 if scaling.get(key, constant) != constant:
                     sentence = f"rope_scaling's {key} is {scaling[key]}, but Megatron always uses {constant}."
-                    yield BlockGap("rope_scaling", When.MEGATRON_ROPE, sentence)
+                    yield BlockGap(gap_names.ROPE_SCALING, When.MEGATRON_ROPE, sentence)
         if scaling.get("rope_type") == "linear":
             factor = yarn.factor_of(self.arch)
             if factor % 1:
                 sentence = f"rope_scaling's factor is {factor}, but Megatron-LM's flag for it takes whole numbers only."
-                yield BlockGap(_INTERPOLATION, When.COMMAND_LINE, sentence)
+                yield BlockGap(gap_names.ROTARY_INTERPOLATION, When.COMMAND_LINE, sentence)
 
     def computed_args(self) -> Args:
         arch = self.arch

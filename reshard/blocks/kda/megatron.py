@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
+from reshard import gap_names
 from reshard.blocks import attention
 from reshard.blocks.flag_forms import no_flag
 from reshard.blocks.kda import Kda
@@ -66,7 +67,7 @@ class MegatronKda(MegatronBlock[Kda]):
     def gaps(self, run: SavedArgs) -> Iterator[BlockGap]:
         names = ", ".join(setting.argument for setting in self.SETTINGS if setting.flag is no_flag)
         sentence = f"Megatron-LM has no flags for {names}: set them in your script."
-        yield BlockGap("kda_two_stage_gates", When.COMMAND_LINE, sentence)
+        yield BlockGap(gap_names.KDA_TWO_STAGE_GATES, When.COMMAND_LINE, sentence)
 
     def computed_args(self) -> Args:
         return {"linear_num_value_heads": self.block.count, "linear_value_head_dim": self.block.size}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from reshard import gap_names
 from reshard.blocks.lightning import Lightning
 from reshard.blocks.megatron import BlockGap, MegatronBlock, Support, When
 from reshard.blocks.saved_args import SavedArgs
@@ -31,8 +32,8 @@ class MegatronLightning(MegatronBlock[Lightning]):
             "Megatron Bridge stores the indexers and attends to every token, so it computes this model only up "
             f"to {tokens} tokens."
         )
-        yield BlockGap("lightning", When.LOADERS_MODEL, sentence)
-        yield BlockGap("lightning", When.SAVED_RUN, sentence)
+        yield BlockGap(gap_names.LIGHTNING, When.LOADERS_MODEL, sentence)
+        yield BlockGap(gap_names.LIGHTNING, When.SAVED_RUN, sentence)
 
 
 MEGATRON = MegatronLightning

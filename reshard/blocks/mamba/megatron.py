@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
+from reshard import gap_names
 from reshard.blocks.mamba import Mamba
 from reshard.blocks.megatron import (
     BlockGap,
@@ -82,7 +83,7 @@ class MegatronMamba(MegatronBlock[Mamba]):
     def gaps(self, run: SavedArgs) -> Iterator[BlockGap]:
         if self.arch.norm_eps != 1e-5:
             yield BlockGap(
-                "layer_norm_epsilon",
+                gap_names.LAYER_NORM_EPSILON,
                 When.ALWAYS,
                 f"layer_norm_epsilon is {self.arch.norm_eps}, but the norm in Megatron's Mamba-2 always has 1e-05.",
             )

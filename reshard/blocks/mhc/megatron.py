@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from reshard import gap_names
 from reshard.blocks.flag_forms import on_by_default
 from reshard.blocks.megatron import BlockGap, HybridRole, MegatronBlock, ModuleNames, Support, When
 from reshard.blocks.mhc import Mhc
@@ -47,7 +48,7 @@ class MegatronMhc(MegatronBlock[Mhc]):
     def gaps(self, run: SavedArgs) -> Iterator[BlockGap]:
         if run.flag(_ON) and not run.flag(_EPS_INSIDE):
             yield BlockGap(
-                _EPS_INSIDE,
+                gap_names.MHC_EPSILON_INSIDE,
                 When.SAVED_RUN,
                 "The run normalised its streams with epsilon outside the root, and transformers has it inside.",
             )

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from reshard import gap_names
 from reshard.blocks import attention, yarn
 from reshard.blocks.flag_forms import no_flag
 from reshard.blocks.megatron import BlockGap, HybridRole, MegatronBlock, ModuleNames, When, undivided
@@ -16,7 +17,7 @@ from reshard.model import Arch
 from reshard.sharding import Param, whole
 
 NORM_EPS = 1e-6  # transformers keeps the latent norms at this, whatever the model's other norms use
-_BETAS = ("beta_fast", "beta_slow")
+_BETAS = {"beta_fast": gap_names.BETA_FAST, "beta_slow": gap_names.BETA_SLOW}  # keys of rope_scaling, and their gaps
 _YARN = {key: key for key in (yarn.ORIGINAL, *_BETAS)}  # it has no choice of rounding
 _LINEARS = ("proj", "q_proj", "q_down_proj", "q_up_proj", "kv_down_proj", "kv_up_proj")
 
@@ -115,7 +116,7 @@ class MegatronMla(MegatronBlock[Mla]):
             yield from epsilon_gaps(self.arch, NORM_EPS)
         if not (block.q_rank or block.query_norm or block.bare):
             yield BlockGap(
-                "q_lora_rank",
+                gap_names.Q_LORA_RANK,
                 When.NEWEST_MODULES,
                 "q_lora_rank is null, and megatron-core 0.21 then puts a norm before the query projection that the "
                 "model lacks. Only 0.16, or a layer spec without that norm, computes this model.",
@@ -128,7 +129,7 @@ class MegatronMla(MegatronBlock[Mla]):
         scaling = self.arch.rope_scaling
         if not scaling.get("truncate", True):
             yield BlockGap(
-                "rope_scaling",
+                gap_names.ROPE_SCALING,
                 When.MEGATRON_ROPE,
                 "rope_scaling's truncate is false, but Megatron's latent attention always rounds YaRN's range.",
             )
@@ -139,7 +140,7 @@ class MegatronMla(MegatronBlock[Mla]):
         for name, value in betas.items():
             if value != usual[name]:
                 yield BlockGap(
-                    name,
+                    _BETAS[name],
                     When.COMMAND_LINE,
                     f"rope_scaling's {name} is {value}, but Megatron-LM has no flag for it with latent attention and "
                     f"uses {usual[name]}. Set MLATransformerConfig.{name} in your script, or convert with a --loader "
@@ -224,7 +225,7 @@ def epsilon_gaps(arch: Arch, wanted: float) -> Iterator[BlockGap]:
     """
     if epsilon_matters(arch.norm_eps, wanted):
         yield BlockGap(
-            "rms_norm_eps",
+            gap_names.RMS_NORM_EPS,
             When.ALWAYS,
             f"rms_norm_eps is {arch.norm_eps}, which Megatron also gives the latent norms, where transformers "
             f"uses {wanted}.",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from reshard import gap_names
 from reshard.blocks.flag_forms import no_flag, on_by_default
 from reshard.blocks.megatron import BlockGap, HybridRole, InputNorm, MegatronBlock, ModuleNames, When, undivided
 from reshard.blocks.mlp.megatron import mlp_params
@@ -88,20 +89,20 @@ class MegatronMoe(MegatronBlock[Moe]):
         arch = self.arch
         if arch.scoring in _NORMALISED and arch.normalise_top_k != (arch.top_k > 1):
             yield BlockGap(
-                "norm_topk_prob",
+                gap_names.NORM_TOPK_PROB,
                 When.ALWAYS,
                 f"norm_topk_prob is {str(arch.normalise_top_k).lower()}, but Megatron normalises {arch.scoring} scores "
                 "exactly when a token has more than one expert.",
             )
         if arch.scoring == "softmax" and arch.top_k == 1 and arch.normalise_top_k:
             yield BlockGap(
-                "norm_topk_prob",
+                gap_names.NORM_TOPK_PROB,
                 When.ALWAYS,
                 "Each token has one expert with a weight of 1, which Megatron's softmax router refuses.",
             )
         if arch.scoring == "softmax" and arch.score_bias:
             yield BlockGap(
-                "scoring_func",
+                gap_names.SCORING_FUNC,
                 When.ALWAYS,
                 "The router adds a bias to softmax scores, which Megatron does for sigmoid scores only.",
             )
@@ -109,7 +110,7 @@ class MegatronMoe(MegatronBlock[Moe]):
         megatron_ranks_by = arch.top_k // arch.top_groups
         if arch.top_groups < arch.groups and ranked_by != megatron_ranks_by:
             yield BlockGap(
-                "topk_group",
+                gap_names.TOPK_GROUP,
                 When.ALWAYS,
                 f"The model ranks a group of experts by its best {ranked_by}, but Megatron by its best "
                 f"{megatron_ranks_by} (num_experts_per_tok // topk_group), so some tokens go to other experts.",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from reshard import gap_names
 from reshard.blocks.megatron import BlockGap, MegatronBlock, ModuleNames, When, undivided
 from reshard.blocks.mtp import MERGE_PARTS, Mtp
 from reshard.blocks.parameters import as_named, column_weight, norm
@@ -44,7 +45,7 @@ class MegatronMtp(MegatronBlock[Mtp]):
         last_layer = self.arch.stack[self.arch.layers - 1]
         if not self.build.hybrid and list(map(type, inner_layer)) != list(map(type, last_layer)):
             yield BlockGap(
-                "mtp_layer",
+                gap_names.MTP_LAYER,
                 When.ALWAYS,
                 "The MTP layer is not of the last layer's kind, which is the only one that Megatron builds there. "
                 "--mtp drop leaves it out.",

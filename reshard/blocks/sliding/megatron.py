@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from reshard import gap_names
 from reshard.blocks.megatron import BlockGap, MegatronBlock, Support, When
 from reshard.blocks.saved_args import Fields, SavedArgs
 from reshard.blocks.settings import Args, UnlessDefault
@@ -39,9 +40,9 @@ class MegatronSliding(MegatronBlock[Sliding]):
         if not self.block.spare_token:
             return
         sentence = "Megatron Bridge's sliding window is one token narrower than transformers'."
-        yield BlockGap("window", When.LOADERS_MODEL, sentence)
+        yield BlockGap(gap_names.WINDOW, When.LOADERS_MODEL, sentence)
         if run.raw("window_size") == (self.arch.window - 2, 0):
-            yield BlockGap("window", When.SAVED_RUN, sentence)
+            yield BlockGap(gap_names.WINDOW, When.SAVED_RUN, sentence)
 
     @classmethod
     def chosen_by(cls, saved: SavedArgs) -> bool:

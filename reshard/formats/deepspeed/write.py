@@ -5,6 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
+from reshard import gap_names
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.optimizer import ADAM
 from reshard.checkpoint.side_files import CONFIG, SmallFile
@@ -21,7 +22,6 @@ from reshard.gaps import Gap
 from reshard.layout import Layout
 from reshard.pieces import Piece
 
-FROZEN = "frozen_parameters"  # the name of a gap
 _FOLDER_NAME = re.compile(r"\w[\w.\-]{0,250}")
 
 
@@ -68,13 +68,13 @@ def _gaps(own: Resumption) -> list[Gap]:
             f"The run has {ROUND_ROBIN}, under which DeepSpeed loads a universal checkpoint into the wrong parameters, "
             "with no error. Turn it off in the job that resumes."
         )
-        gaps.append(Gap(ROUND_ROBIN, sentence))
+        gaps.append(Gap(gap_names.ROUND_ROBIN_GRADIENTS, sentence))
     if own.frozen:
         sentence = (
             f"DeepSpeed loads no frozen parameter from a universal checkpoint. The target holds {some(own.frozen)}, "
             "but the job must start from a model that has them."
         )
-        gaps.append(Gap(FROZEN, sentence))
+        gaps.append(Gap(gap_names.FROZEN_PARAMETERS, sentence))
     return gaps
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from reshard import gap_names
 from reshard.containers.blob import Blob
 from reshard.containers.shard_index import ENTRY_FILES, INDEX, NAMED_ENTRY, SINGLE, read_weight_map, shard_paths
 from reshard.containers.state_dict import file_arrays
@@ -19,7 +20,6 @@ _NUMBERED = re.compile(r"((?:pytorch_)?model[^/]*?)-[0-9]+-of-([0-9]{1,9})\.(saf
 _UNNUMBERED = re.compile(r"(?!.*-of-)(model[^/]*\.safetensors|pytorch_model\.bin)")
 OF_MTP = re.compile(r"(model[-_.])?(mtp|nextn)[^/]*\.safetensors")
 REINDEX = f"put their own {INDEX} there, or write one as docs/formats.md shows."
-TWO_SAVES = "two_saves"  # the name of a gap
 
 
 def holds_weights(files: Mapping[str, FileInfo]) -> bool:
@@ -122,7 +122,7 @@ def omitted_mtp(store: Reader, files: Mapping[str, FileInfo], read: Collection[s
 
 def two_saves(where: str, unread: Iterable[str]) -> Gap:
     return Gap(
-        TWO_SAVES,
+        gap_names.TWO_SAVES,
         f"{where} holds two saves, and either may be the newer: {some(unread)} would not be read. Move one save away. "
         f"To keep shards that no index names, {REINDEX}",
     )

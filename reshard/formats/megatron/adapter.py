@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any, NamedTuple
 
+from reshard import gap_names
 from reshard.checkpoint.adapter import AdapterWeights, refuse_checkpoint, refuse_variant, require_alpha
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.inventory import MTP_DROPPED, Inventory
@@ -131,7 +132,7 @@ class MegatronAdapter:
             f"The adapter was trained on a model with other settings than the base has: {'; '.join(phrases)}. Give a "
             "base that has them, which --set can make."
         )
-        return [Gap("adapter_settings", sentence)]
+        return [Gap(gap_names.ADAPTER_SETTINGS, sentence)]
 
     def _bridge_alpha(self, folders: _AdapterFolders) -> float:
         if RUN_CONFIG in self.files:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from reshard import gap_names
 from reshard.blocks.saved_args import SavedArgs
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.describe import with_text_keys, with_warning
@@ -12,7 +13,7 @@ from reshard.errors import InputError, some
 from reshard.gaps import Gap
 
 USUAL_PADDING = 4096  # more spare rows than this suggest that tokens were added
-TOKEN_FLAGS = ("special_tokens", "new_special_tokens")  # Megatron-LM's, and ms-swift's
+TOKEN_FLAGS = (gap_names.SPECIAL_TOKENS, gap_names.NEW_SPECIAL_TOKENS)  # Megatron-LM's, and ms-swift's
 
 
 def require_rows(model: Description, rows: int, args: Mapping[str, Any], where: str) -> None:
@@ -72,7 +73,7 @@ def _most_padding(saved: SavedArgs) -> int:
     return step - 1 if step else USUAL_PADDING
 
 
-def _added_by_flags(model: Description, args: Mapping[str, Any]) -> dict[str, list[str]]:
+def _added_by_flags(model: Description, args: Mapping[str, Any]) -> dict[gap_names.Name, list[str]]:
     """The tokens that the run added by each flag, and that the model's tokenizer lacks, since the run saved none."""
     tokenizer = Tokenizer(model.side_files)
     added = {}

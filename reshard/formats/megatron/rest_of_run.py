@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from reshard import gap_names
 from reshard.blocks.saved_args import SavedArgs
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.run_files import (
-    DATA_LOADER,
     KeptFiles,
     RestOfRun,
     RunFile,
@@ -176,9 +176,9 @@ REST = RestOfRun(
         RunFile(f"({SIDE_FILES}|{TOKENIZER_FILES}).*", converted),
         RunFile(r"hf/.*", lambda move, files: KeptFiles(left=EXPORT)),
         RunFile(r"train_state\.pt", _train_state, "the trainer's counters"),
-        RunFile(_LOADER_PATH.pattern, _data_loader, "the data loader's state", DATA_LOADER),
-        RunFile(r"\.\./rollout/[^/]*", _slime_state, "slime's place in its prompts", DATA_LOADER),
-        RunFile(_VERL_STATE, _verl_state, "the data loader's state", DATA_LOADER),
+        RunFile(_LOADER_PATH.pattern, _data_loader, "the data loader's state", gap_names.DATA_LOADER),
+        RunFile(r"\.\./rollout/[^/]*", _slime_state, "slime's place in its prompts", gap_names.DATA_LOADER),
+        RunFile(_VERL_STATE, _verl_state, "the data loader's state", gap_names.DATA_LOADER),
         RunFile(re.escape(_SWIFT_ARGS), at_any_layout, "ms-swift's arguments"),
         RunFile(r"modelopt_state/.*|modelopt_run_config\.yaml", in_a_copy, "ModelOpt's state"),
     ),

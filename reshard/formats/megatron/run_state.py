@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from reshard import gap_names
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.inventory import STATE_DROPPED, CoverError, Inventory
 from reshard.checkpoint.padding_rows import with_padding
@@ -20,7 +21,6 @@ from reshard.gaps import Gap
 from reshard.layout import Layout
 from reshard.model import Arch
 
-RERUN_STATE = "rerun_state"  # the name of a gap
 _NO_RERUN = 0  # the rerun state machine's NOT_RUNNING_YET
 _AFRESH = "It starts afresh, so dropout draws differ from here on."
 
@@ -61,7 +61,7 @@ def _pending_rerun(common: Mapping[str, Any]) -> tuple[Gap, ...]:
         "The run saved this step to run it again, after a result that looked faulty. The target would go on without "
         "that test and its batch. To keep them, resume the source first, and convert a later save."
     )
-    return (Gap(RERUN_STATE, sentence),)
+    return (Gap(gap_names.RERUN_STATE, sentence),)
 
 
 def keep_run(source: Checkpoint, writing: WriteOptions) -> Checkpoint:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from reshard import gap_names
 from reshard.checkpoint.checkpoint import Description, ReadOptions
 from reshard.checkpoint.describe import describe, describe_arch, made_from, with_context, with_gap, with_token_ids
 from reshard.checkpoint.side_files import SideFiles
@@ -76,7 +77,7 @@ def identify(
     model = with_context(model, max(saved.max_positions, length if type(length) is int else 0))
     for key in model_config.unknown_keys(config) + _unknown_trainer_keys(trainer):
         sentence = f"The run sets {key[:80]!r}, which nanotron itself lacks. Any effect of that would be lost."
-        model = with_gap(model, key[:80], sentence)
+        model = with_gap(model, gap_names.of_setting(key), sentence)
     warnings += model.warnings
 
     interleaved, overridden = _rope_order(config, name, reading.rope_interleaved, version)

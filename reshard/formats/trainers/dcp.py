@@ -4,9 +4,10 @@ import functools
 import re
 from typing import Any, NamedTuple
 
+from reshard import gap_names
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.inventory import OPTIMIZER_DROPPED, STATE_DROPPED
-from reshard.checkpoint.run_files import DATA_LOADER, KeptFiles, RestOfRun, RunFile, RunMove, StepFiles, converted
+from reshard.checkpoint.run_files import KeptFiles, RestOfRun, RunFile, RunMove, StepFiles, converted
 from reshard.containers import dcp
 from reshard.containers.sharded import Array, Sharded
 from reshard.errors import InputError, UnfinishedError, some
@@ -71,7 +72,7 @@ def _without_a_loader(move: RunMove, files: StepFiles) -> KeptFiles:
 
 REST = RestOfRun(
     rows=(
-        RunFile(re.escape(dcp.INDEX), _without_a_loader, "the data loader's state", DATA_LOADER),
+        RunFile(re.escape(dcp.INDEX), _without_a_loader, "the data loader's state", gap_names.DATA_LOADER),
         RunFile(r"[^/]+\.distcp", converted),
     )
 )

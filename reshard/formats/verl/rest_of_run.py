@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from reshard import gap_names
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.run_files import (
-    DATA_LOADER,
     KeptFiles,
     RestOfRun,
     RunFile,
@@ -122,9 +122,9 @@ REST = RestOfRun(
     rows=(
         RunFile(rf"({folder.MODEL}|{folder.OPTIMIZER}){_RANK}|fsdp_config\.json", converted),
         RunFile(folder.EXTRA + _RANK, _extra_state, "a part of each rank's extra state"),
-        RunFile(r"\.\./data\.pt", at_any_layout, "the data loader's state", DATA_LOADER),
-        RunFile(r"data_[0-9]+\.pt", _loaders_of_ranks, "the data loaders' state", DATA_LOADER),
-        RunFile(rf"\.\./{folder.CRITIC}/.*", _critic, "the critic", folder.CRITIC),
+        RunFile(r"\.\./data\.pt", at_any_layout, "the data loader's state", gap_names.DATA_LOADER),
+        RunFile(r"data_[0-9]+\.pt", _loaders_of_ranks, "the data loaders' state", gap_names.DATA_LOADER),
+        RunFile(rf"\.\./{folder.CRITIC}/.*", _critic, "the critic", gap_names.CRITIC),
         RunFile(rf"{folder.COMPANION}(pytorch_)?model[^/]*\.(safetensors|bin)(\.index\.json)?", _copy_of_weights),
     ),
     beside=_beside,

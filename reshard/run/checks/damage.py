@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from reshard import gaps
+from reshard import gap_names, gaps
 from reshard.checkpoint import sound
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.containers.keys import key_at
@@ -13,7 +13,7 @@ NAMED = 3  # tensors in a sentence
 
 
 class Damage(NamedTuple):
-    kind: str  # the name of its gap
+    kind: gap_names.Name
     tensor: str  # a logical one, or its optimizer state
     stored: str  # that again, or its codes or scales
 
@@ -23,9 +23,9 @@ def find(checkpoint: Checkpoint, tallies: Mapping[str, Tally]) -> list[Damage]:
     damages: dict[tuple[str, str], Damage] = {}
     for stored, tally in tallies.items():
         if tally.not_finite:
-            kind = gaps.NOT_FINITE
+            kind = gap_names.NOT_FINITE
         elif is_wiped(checkpoint, stored, tally) and not sound.may_be_zero(checkpoint, stored):
-            kind = gaps.ZEROS
+            kind = gap_names.ZEROS
         else:
             continue
         tensor = checkpoint.owner(stored).name
@@ -51,13 +51,13 @@ def place(checkpoint: Checkpoint, stored: str) -> str:
     return f"{key!r} in {file}" if key else f"in {file}"
 
 
-def gap(kind: str, damages: Iterable[Damage], places: Mapping[Damage, str]) -> gaps.Gap:
+def gap(kind: gap_names.Name, damages: Iterable[Damage], places: Mapping[Damage, str]) -> gaps.Gap:
     """One sentence for all the damage of a kind. It names the tensors that have a place."""
     tensors = dict.fromkeys(damage.tensor for damage in damages)
     named = ", ".join(f"{damage.tensor} ({where})" for damage, where in places.items())
     if len(tensors) > len(places):
         named += f" and {len(tensors) - len(places)} more"
-    if kind == gaps.NOT_FINITE:
+    if kind == gap_names.NOT_FINITE:
         return gaps.Gap(kind, f"There is NaN or infinity in {named}. If the run had diverged, use an earlier save.")
     return gaps.Gap(
         kind,
@@ -66,8 +66,8 @@ def gap(kind: str, damages: Iterable[Damage], places: Mapping[Damage, str]) -> g
     )
 
 
-def by_kind(damages: Iterable[Damage]) -> dict[str, list[Damage]]:
-    grouped: dict[str, list[Damage]] = {}
+def by_kind(damages: Iterable[Damage]) -> dict[gap_names.Name, list[Damage]]:
+    grouped: dict[gap_names.Name, list[Damage]] = {}
     for damage in damages:
         grouped.setdefault(damage.kind, []).append(damage)
     return grouped

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from reshard import gaps
+from reshard import gap_names, gaps
 from reshard.checkpoint.side_files import CONFIG, MANIFEST
 from reshard.errors import InputError, some
 from reshard.formats.registry import is_entry_file, is_tracker, signs_of_training
@@ -21,7 +21,7 @@ from reshard.storage import Reader
 
 WHAT_IS_LOST = (
     "Whatever has been changed there is then lost, so weights that have changed, by training for instance, need "
-    f"{gaps.accept_flags([gaps.CHANGED_WEIGHTS])} as well."
+    f"{gaps.accept_flags([gap_names.CHANGED_WEIGHTS])} as well."
 )
 
 

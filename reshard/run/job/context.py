@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from reshard import gaps
+from reshard import gap_names, gaps
 from reshard.checkpoint.checkpoint import TARGET, Checkpoint
 from reshard.gaps import Gap
 from reshard.gc import gc_seldom
@@ -109,7 +109,7 @@ class Context:
             return
         cause = failed["first_mismatch"]["message"].rstrip(".")
         sentence = f"An earlier forward check of this conversion failed, and none has passed since: {cause}."
-        self.require_accepted([Gap(gaps.FAILED_FORWARD_CHECK, sentence)])
+        self.require_accepted([Gap(gap_names.FAILED_FORWARD_CHECK, sentence)])
 
     def finished(self, record: dict[str, Any], checks: dict[str, Any]) -> dict[str, Any]:
         """The manifest as it is to be written."""

@@ -1,6 +1,6 @@
 """Decide from what a target holds whether to refuse, to check it again, to continue, or to write it anew."""
 
-from reshard import gaps
+from reshard import gap_names
 from reshard.errors import InputError
 from reshard.gaps import Gap
 from reshard.run import old_weights
@@ -52,7 +52,7 @@ def _protect_changed_weights(run: Context, state: TargetState, overwrite: bool) 
         return
     if not overwrite:
         raise InputError(change.refusal(run.target.url))
-    run.require_accepted([Gap(gaps.CHANGED_WEIGHTS, change.sentence(run.target.url))])
+    run.require_accepted([Gap(gap_names.CHANGED_WEIGHTS, change.sentence(run.target.url))])
 
 
 def _inherit(run: Context, state: TargetState, overwrite: bool) -> Proved:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from reshard import gap_names
 from reshard.blocks.megatron import When, block_gaps, megatron_blocks
 from reshard.checkpoint.checkpoint import Description, Factors
 from reshard.checkpoint.gaps import lost_keys, lost_settings
@@ -27,7 +28,8 @@ def of_target(model: Description, build: Build, args: Mapping[str, Any], same_jo
     of_loader = list(_of_loader(model, build))
     if not same_job:
         of_loader += _of_modules(model, build)
-    unchanged = {gap.name for gap in of_loader} & {gap.name for gap in origin.gaps}
+    of_the_run = {gap.name for gap in origin.gaps}
+    unchanged: set[str] = {gap.name for gap in of_loader if gap.name in of_the_run}
     unchanged.update(name for name in table.kept_arguments(megatron_blocks(model.arch)) if name in args)
     unchanged.update(TOKEN_FLAGS)  # the job's own script names its tokenizer
     if not args.get(mup.ON) and origin.from_a_run:  # like the run, the target leaves the multipliers out
@@ -53,7 +55,7 @@ def of_mtp_name(stored: str | None, build: Build) -> list[Gap]:
         f"These rank files name the layer inside MTP {stored}. Today's {loader.title} looks for {wanted}, and would "
         "leave it random. Convert them with --to megatron."
     )
-    return [Gap("mtp_module", sentence)]
+    return [Gap(gap_names.MTP_MODULE, sentence)]
 
 
 def _of_loader(model: Description, build: Build) -> Iterator[Gap]:
@@ -82,13 +84,13 @@ def _of_modules(model: Description, build: Build) -> Iterator[Gap]:
     yield from block_gaps(arch, When.NEWEST_MODULES, build)
     if model.origin.factors != Factors() and build.loader in _FROM_THE_CONFIG:
         yield Gap(
-            mup.ON,
+            gap_names.USE_MUP,
             f"The run has muP factors that its config lacks, and {LOADERS[build.loader].title} builds the model from "
             "that config. Export it with --to hf, which folds them into the weights, and convert that.",
         )
     if arch.labels and build.loader in (CORE, BRIDGE):
         yield Gap(
-            "num_labels",
+            gap_names.NUM_LABELS,
             f"The output layer gives {arch.labels} labels, and {LOADERS[build.loader].title} would take it for the "
             "first rows of a vocabulary. ms-swift, slime and verl build such a head: name yours with --loader.",
         )
@@ -104,12 +106,12 @@ def computed_differently(arch: Arch, build: Build) -> Iterator[Gap]:
     yield from mup.gaps(arch)
     if not arch.causal:
         yield Gap(
-            "is_causal",
+            gap_names.IS_CAUSAL,
             "is_causal is off, so each token sees the later ones, but Megatron's GPT model always hides them.",
         )
     if arch.activation not in ("silu", "swish", *ACTIVATIONS):
         yield Gap(
-            "hidden_act",
+            gap_names.HIDDEN_ACT,
             f"hidden_act is {arch.activation!r}, but Megatron-LM has no flag for that gate and uses SiLU.",
         )
     beyond_qkv = [arch.out_bias, arch.mlp_bias]
@@ -117,7 +119,7 @@ def computed_differently(arch: Arch, build: Build) -> Iterator[Gap]:
         beyond_qkv.append(arch.router_bias)
     if any(beyond_qkv) and not (arch.qkv_bias and all(beyond_qkv)):
         yield Gap(
-            "linear_biases",
+            gap_names.LINEAR_BIASES,
             "Only some linear layers have a bias, but Megatron gives one to all of them, or to q, k and v alone.",
         )
     yield from block_gaps(arch, When.ALWAYS, build)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from reshard import gap_names
 from reshard.blocks.saved_args import SavedArgs
 from reshard.checkpoint.checkpoint import Factors
 from reshard.errors import InputError
@@ -25,13 +26,13 @@ SETTINGS = (
 )
 # Each field's key in a config. reshard 0.1 and 0.2 saved them among the args too, where Megatron reads none of them.
 CONFIG_KEYS = {
-    "embedding_scale": "embedding_multiplier",
-    "residual_scale": "residual_multiplier",
-    "logit_divisor": "logits_scaling",
+    "embedding_scale": gap_names.EMBEDDING_MULTIPLIER,
+    "residual_scale": gap_names.RESIDUAL_MULTIPLIER,
+    "logit_divisor": gap_names.LOGITS_SCALING,
 }
 _NONE = {"embedding_scale": 1.0, "residual_scale": 1.0, "logit_divisor": 1.0, "attention_scale": None}
 FIELDS = (*_NONE, "norm_eps")  # those of an architecture that muP's settings give
-GAP_NAMES = (*CONFIG_KEYS.values(), "attention_multiplier")
+GAP_NAMES = (*CONFIG_KEYS.values(), gap_names.ATTENTION_MULTIPLIER)
 _OF_THE_STREAM = ("norm", "attn_norm", "mlp_norm")  # the norms that take the residual stream
 
 
@@ -143,7 +144,7 @@ def gaps(arch: Arch) -> Iterator[Gap]:
     leaves = {name.rpartition(".")[2] for name in weights(arch)}
     if any(leaf.endswith("norm") and leaf not in _OF_THE_STREAM for leaf in leaves):
         yield Gap(
-            "residual_multiplier",
+            gap_names.RESIDUAL_MULTIPLIER,
             f"residual_multiplier is {arch.residual_scale}, which Megatron can apply only by changing the epsilon of "
             "every norm, and this model has norms inside its blocks too.",
         )
@@ -158,7 +159,7 @@ def unapplied(arch: Arch, saved: SavedArgs) -> Iterator[Gap]:
             yield Gap(key, f"{key} is {arch.get(field)}, but the run's settings do not apply it.")
     if _ratio(of_config(arch).attention, 1) != 1 and "softmax_scale" not in saved:
         yield Gap(
-            "attention_multiplier",
+            gap_names.ATTENTION_MULTIPLIER,
             f"The attention scale is {arch.attention_scale}, but the run's settings do not apply it.",
         )
 

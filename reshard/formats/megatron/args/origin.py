@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from reshard import gap_names
 from reshard.blocks.megatron import When, block_gaps
 from reshard.blocks.saved_args import SavedArgs
 from reshard.checkpoint.checkpoint import Description, Origin
@@ -53,7 +54,7 @@ def trained_mark(of_the_run: Origin, args: Args) -> dict[str, bool]:
     return {TRAINED: True} if of_the_run.gaps and "seq_length" not in args else {}
 
 
-def _differences(model: Description, build: Build, run: SavedRun) -> Iterator[tuple[str, str]]:
+def _differences(model: Description, build: Build, run: SavedRun) -> Iterator[tuple[gap_names.Name, str]]:
     """The name and the sentence of each gap between the run's model and its config's."""
     args = run.args
     run_config = run.run_config_args
@@ -69,6 +70,6 @@ def _differences(model: Description, build: Build, run: SavedRun) -> Iterator[tu
         if not saved.is_as_transformers(SavedArgs(args)):
             yield from gaps.rope_gaps(arch)
     for phrase in conflicts(arch, run_config):
-        yield "run_config", f"By {RUN_CONFIG}, {phrase}."
+        yield gap_names.RUN_CONFIG, f"By {RUN_CONFIG}, {phrase}."
     if run_config and not mup.same(mup.beyond_config(arch, run_config), mup.beyond_config(arch, args)):
-        yield "run_config", f"{RUN_CONFIG} has other muP settings than the saved arguments."
+        yield gap_names.RUN_CONFIG, f"{RUN_CONFIG} has other muP settings than the saved arguments."
