@@ -33,7 +33,10 @@ def candidates(asked: Options, check: ForwardCheck) -> list[SourceSpec]:
     if asked.family == AUTO and not sought.arrays:
         raise InputError("--family auto goes by a model's tensors. Give its weights, or name a family.")
     families = list(lenders()) if asked.family == AUTO else [family_named(asked.family)]
-    fitting = guesses(sought, check.resolved(sought.config, sought.store.url), families)
+    resolved = check.resolved(sought.config, sought.store.url)
+    if asked.family != AUTO:  # a family that is named keeps its own order of RoPE
+        resolved = resolved._replace(rope_in_pairs=False)
+    fitting = guesses(sought, resolved, families)
     return [dataclasses.replace(asked.source, guess=guess) for guess in fitting]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from reshard.checkpoint.side_files import SideFiles
 from reshard.containers.documents import json_bytes
 from reshard.errors import InputError
-from reshard.families.borrowed import SWITCHES
+from reshard.families.borrowed import ROPE_IN_PAIRS, SWITCHES
 from reshard.families.family import Family, Guess
 from reshard.families.registry import family_of
 
@@ -41,5 +41,6 @@ def _guess_in(files: SideFiles) -> Guess | None:
 def _is_sound(document: dict[str, Any]) -> bool:
     if {name: type(value) for name, value in document.items()} != _TYPES._asdict():
         return False
-    has_switches = all(name in SWITCHES and type(value) is bool for name, value in document["switches"].items())
+    known = (*SWITCHES, ROPE_IN_PAIRS)
+    has_switches = all(name in known and type(value) is bool for name, value in document["switches"].items())
     return has_switches and all(isinstance(key, str) for key in (*document["keys"].values(), *document["judged"]))

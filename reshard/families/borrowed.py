@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from reshard.errors import InputError
-from reshard.families import fields
+from reshard.families import fields, names
 from reshard.families.family import Config, Family, Field, Fused, Guess, Names, Parts
 from reshard.loaders import CORE
 
@@ -25,6 +25,9 @@ SWITCHES = {
     "mlp_bias": "mlp.down.bias",
     "qk_norm": "attn.q_norm",
 }
+ROPE_IN_PAIRS = "gqa.interleaved"  # the one switch that no header shows
+# Spellings that mean the same in every type that has them, though no family need have them.
+IN_ANY_SPELLING: Names = {**names.fused_qkv("self_attn.qkv_proj.weight"), **names.fused_mlp("mlp", "mlp")}
 # Keys that mean the same in every type that has them. A borrowed family reads them, though its own type may not.
 _IN_ANY_TYPE = {
     "attention_multiplier": fields.key("attention_scale", "attention_multiplier", default=None),
@@ -38,13 +41,12 @@ _IN_ANY_TYPE = {
 
 def borrowed(family: Family, guess: Guess, config: Config) -> Family:
     """The family for this config. Only Megatron-LM loads it: other tools and engines go by the model_type."""
-    names = {**family.names, **dict(_spelt(family, guess))}
     return dataclasses.replace(
         family,
         guess=guess,
         architecture=guess.architecture,
         fields=(*family.fields, *_further_fields(guess.completed(config)), fields.fixed(**guess.switches)),
-        names=names,
+        names={**family.names, **dict(_spelt(family, guess))},
         other_names=(*family.other_names, family.names),
         builds=tuple(build for build in family.builds if build.loader == CORE),
         follows_headers=False,
@@ -55,7 +57,15 @@ def borrowed(family: Family, guess: Guess, config: Config) -> Family:
 
 
 def _further_fields(config: Config) -> list[Field]:
-    return [field for key, field in _IN_ANY_TYPE.items() if config.get(key) is not None]
+    given = [field for key, field in _IN_ANY_TYPE.items() if config.get(key) is not None]
+    return [*given, Field(_rope_fraction, lambda arch: {})]
+
+
+def _rope_fraction(config: Config, known: Config) -> Config:
+    """The part of a head that RoPE turns, which some families ignore. Latent attention has its own keys for that."""
+    if known.get("kv_rank"):
+        return {}
+    return {"rope_fraction": fields.rope().read(config, known)["rope_fraction"]}
 
 
 def key_of(spelling: str | Fused | Parts) -> str:
@@ -70,7 +80,8 @@ def other_keys(family: Family, stored: Names) -> dict[str, str]:
 def _spelt(family: Family, guess: Guess) -> Iterator[tuple[str, str | Fused | Parts]]:
     """The family's spelling for each key that the guess names."""
     for name, key in guess.keys.items():
-        spellings = [names[name] for names in family.other_names if name in names and key_of(names[name]) == key]
+        known = (other[name] for other in (*family.other_names, IN_ANY_SPELLING) if name in other)
+        spellings = [spelling for spelling in known if key_of(spelling) == key]
         if not spellings:
             raise InputError(f"The family {family.model_type} has no key {key[:80]!r}. Give --family again.")
         yield name, spellings[0]

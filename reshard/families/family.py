@@ -23,7 +23,10 @@ class Field(NamedTuple):
 
 
 class Fused(NamedTuple):
-    """One array that holds these matrices: of one block, or of every expert as [experts, out, in] unless transposed."""
+    """One array that holds these matrices: of one block, or of every expert as [experts, out, in] unless transposed.
+
+    Those of one block may differ in their rows, as queries and keys do, if each lies whole after the one before.
+    """
 
     key: str
     parts: tuple[str, ...]
@@ -125,7 +128,7 @@ class Guess(NamedTuple):
     architecture: str  # transformers' class for that type
     family: str
     resolved: Config  # the keys that transformers adds to the config, or changes
-    switches: Mapping[str, bool]  # the fields of Arch that the headers decide
+    switches: Mapping[str, bool]  # the fields of Arch that the headers decide, and the order of RoPE
     keys: Mapping[str, str]  # by logical tensor, where the model has one of the family's other spellings
     judged: Sequence[str]  # keys that transformers may read, and the family does not
 

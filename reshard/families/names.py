@@ -22,6 +22,11 @@ def fused_mlp(block: str, module: str) -> Names:
     return {f"{block}.gate": first, f"{block}.up": first, f"{block}.down": f"{module}.down_proj.weight"}
 
 
+def fused_qkv(key: str) -> Names:
+    """One matrix with all the queries, then all the keys, then all the values."""
+    return dict.fromkeys(("attn.q", "attn.k", "attn.v"), Fused(key, ("q", "k", "v")))
+
+
 DENSE: Names = {
     "attn_norm": "input_layernorm.weight",
     "attn.q": "self_attn.q_proj.weight",

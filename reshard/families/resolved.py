@@ -24,6 +24,7 @@ class Resolved(NamedTuple):
     aliases: Mapping[str, str] = {}  # from another name of a key, to the key
     in_model: Collection[str] = ()  # the words of its model's code
     in_config: Collection[str] = ()  # and of its config's, which may derive one key from another
+    rope_in_pairs: bool = False  # its code seems to turn neighbouring values, and not the halves of a head
 
     def beyond(self, config: Config) -> dict[str, Any]:
         """The keys under which a family reads from the config what transformers does."""

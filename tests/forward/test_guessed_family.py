@@ -109,6 +109,25 @@ def test_nor_do_those_of_real_types(model_type, layer, tmp_path):
         convert(any_type.save(tmp_path / "hf", model_type), tmp_path / "out", family="llama")
 
 
+@pytest.mark.parametrize(
+    ("model_type", "changes", "switches"),
+    [
+        ("phi3", {}, {}),
+        ("phi3", {"partial_rotary_factor": 0.75}, {}),
+        ("helium", {}, {"gqa.interleaved": True}),
+        ("glm", {}, {"gqa.interleaved": True}),
+    ],
+    ids=["fused", "fused and partial", "pairs", "all three"],
+)
+@pytest.mark.sample("fused", "all three")
+def test_fused_matrices_and_other_ropes_are_switches(model_type, changes, switches, tmp_path):
+    source = any_type.save(tmp_path / "hf", model_type, **changes)
+    assert convert(source, tmp_path / "mcore", family="auto", tp=2).verify["forward"]["ok"]
+    assert json.loads((tmp_path / "mcore/reshard.json").read_text())["guess"]["switches"] == switches
+    convert(tmp_path / "mcore", tmp_path / "back", "hf")
+    assert_same_bits(tmp_path / "back", source)
+
+
 def test_a_window_beyond_the_prompt_is_probed_whatever_layer_types_says(tmp_path):
     window = {"sliding_window": 500, "use_sliding_window": True, "max_position_embeddings": 1024}
     with pytest.raises(MismatchError, match="Layer 0, attention reach"):

@@ -110,7 +110,7 @@ class ArrayClaims:
         for member, names in enumerate(component.members):
             self.inventory.add_array(component.key, array, component.pieces(member, member * component.member_size))
             if not is_the_weight:
-                self.shapes.update(dict.fromkeys(names, component.shape))
+                self.shapes.update(zip(names, component.part_shapes, strict=True))
 
     def _note(self, name: str, entry: Entry, encoding: Encoding | None) -> None:
         """Record a logical tensor's key and encoding."""

@@ -7,7 +7,7 @@ from reshard.checkpoint.checkpoint import Description, ReadOptions
 from reshard.checkpoint.side_files import SideFiles
 from reshard.containers.sharded import Arrays
 from reshard.errors import InputError, some
-from reshard.families.borrowed import SWITCHES, borrowed, key_of, other_keys
+from reshard.families.borrowed import IN_ANY_SPELLING, ROPE_IN_PAIRS, SWITCHES, borrowed, key_of, other_keys
 from reshard.families.family import Config, Family, Guess
 from reshard.families.resolved import Resolved
 from reshard.formats.hf.keys import in_stored_spelling
@@ -72,13 +72,18 @@ def _fit(sought: Sought, resolved: Resolved, family: Family) -> _Fit:
     model = _described(family, guess, config)
     if not model.arch.layers:
         raise InputError("It is no language model.")
+    if resolved.rope_in_pairs and not model.arch.kv_rank and not model.arch.get(ROPE_IN_PAIRS):
+        guess = guess._replace(switches={ROPE_IN_PAIRS: True})
+        model = _described(family, guess, config)
     if sought.arrays:
-        guess = guess._replace(switches=_switches(model, sought.arrays))
+        guess = guess._replace(keys=_keys_of_any_type(family, sought.arrays))
+        model = _described(family, guess, config)
+        guess = guess._replace(switches={**guess.switches, **_switches(model, sought.arrays)})
         model = _described(family, guess, config)
         arrays = with_prefix(model, sought.arrays)
         in_any_spelling(model, arrays, ReadOptions(keep_mtp=sought.keep_mtp), sought.store, any_head=False)
         stored = in_stored_spelling(family, model.arch, lambda: arrays, always=True)
-        guess = guess._replace(keys=other_keys(family, stored.names))
+        guess = guess._replace(keys={**other_keys(family, stored.names), **guess.keys})
     require_exercised(model.family, config, resolved)
     return _Fit(guess._replace(judged=resolved.judged(model.arch, config)), model.arch)
 
@@ -86,6 +91,17 @@ def _fit(sought: Sought, resolved: Resolved, family: Family) -> _Fit:
 def _described(family: Family, guess: Guess, config: Config) -> Description:
     lent = borrowed(family, guess, config)
     return Description(lent, lent.read(config), dict(config), SideFiles())
+
+
+def _keys_of_any_type(family: Family, arrays: Arrays) -> dict[str, str]:
+    """By logical tensor, the stored keys that are not the family's, and that have one meaning everywhere."""
+    candidates = other_keys(family, IN_ANY_SPELLING)
+    return {name: key for name, key in candidates.items() if _is_stored(key, arrays)}
+
+
+def _is_stored(key: str, arrays: Arrays) -> bool:
+    """Whether some layer has this key."""
+    return any(stored.endswith(f".{key}") for stored in arrays)
 
 
 def _switches(model: Description, arrays: Arrays) -> dict[str, bool]:
@@ -97,10 +113,10 @@ def _switches(model: Description, arrays: Arrays) -> dict[str, bool]:
         spelling = model.family.names.get(name.removesuffix(".bias"))
         if spelling is None:
             continue
-        ending = "." + key_of(spelling)
+        key = key_of(spelling)
         if name.endswith(".bias"):
-            ending = ending.removesuffix("weight") + "bias"
-        is_stored = any(key.endswith(ending) for key in arrays)
+            key = key.removesuffix("weight") + "bias"
+        is_stored = _is_stored(key, arrays)
         if is_stored != model.arch.get(switch):
             switches[switch] = is_stored
     return switches

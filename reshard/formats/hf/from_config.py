@@ -48,7 +48,7 @@ def release_arrays(model: Description) -> dict[str, Blob]:
             plain_dtype = "int64"
         elif weight.keeps_precision:
             plain_dtype = "fp32"
-        likeness = id(encoding), plain_dtype, len(entry.members), entry.shape, entry.fused, entry.stored
+        likeness = id(encoding), plain_dtype, len(entry.members), entry.shape, entry.fused, entry.stored, entry.heights
         pattern = patterns.get(likeness)
         if pattern is None:
             pattern = _sized_pattern(entry, encoding, plain_dtype)

@@ -21,18 +21,32 @@ class Entry(NamedTuple):
 
     key: str
     members: list[tuple[str, ...]]  # logical tensors: a tuple for each expert when fused, else just one
-    shape: Shape  # of each member
+    shape: Shape  # of each of those tensors, or of the first where `heights` differ
     fused: Fused | None = None
     mtp: bool = False
     stored: Shape | None = None  # the array's shape, where that does not follow from the members'
     top: int = 0  # its first row, where it is one of a tensor's parts
     split: bool = False  # it is a module of its own, which transformers has cut from the tensor
     halved_heads: int = 0  # if its rows are this many heads, each with its even rows before its odd ones
+    heights: tuple[int, ...] = ()  # the rows of each part, where it fuses the matrices of one block
+
+    @property
+    def part_shapes(self) -> list[Shape]:
+        """The shape of each tensor of a member."""
+        if self.heights:
+            return [(rows, *self.shape[1:]) for rows in self.heights]
+        return [self.shape] * len(self.members[0])
+
+    @property
+    def part_rows(self) -> list[int]:
+        return [matrix(shape)[0] for shape in self.part_shapes]
 
     @property
     def stored_shape(self) -> Shape:
         if self.stored:
             return self.stored
+        if self.heights:
+            return (sum(self.heights), *self.shape[1:])
         if not self.fused:
             return self.shape
         rows, *rest = self.shape
@@ -44,6 +58,8 @@ class Entry(NamedTuple):
     @property
     def member_size(self) -> int:
         """The elements of one expert, or of the whole array when it is not fused."""
+        if self.heights:
+            return math.prod(self.stored_shape)
         return math.prod(self.shape) * len(self.members[0])
 
     def pieces(self, member: int, offset: int = 0) -> list[Piece]:
@@ -60,11 +76,19 @@ class Entry(NamedTuple):
         if self.fused.transposed and columns > 1:
             row_step = 1
             column_step = rows * len(names)
-        part_step = rows * row_step
-        if self.fused.interleaved:
-            part_step = row_step
-            row_step *= len(names)
-        return [Piece(name, box, offset + i * part_step, row_step, column_step) for i, name in enumerate(names)]
+        first_rows, rows_apart = self.spacing_of_parts()
+        pieces = []
+        for name, shape, first_row in zip(names, self.part_shapes, first_rows, strict=True):
+            box = Box.whole(*matrix(shape))
+            pieces.append(Piece(name, box, offset + first_row * row_step, rows_apart * row_step, column_step))
+        return pieces
+
+    def spacing_of_parts(self) -> tuple[list[int], int]:
+        """The row of a member at which each part starts, and the step from one row of a part to the next."""
+        parts = len(self.members[0])
+        if self.fused and self.fused.interleaved:
+            return list(range(parts)), parts
+        return list(itertools.accumulate(self.part_rows[:-1], initial=0)), 1
 
     def _row_pairs(self, name: str, offset: int) -> Iterator[Piece]:
         """A piece for each two rows of the tensor, which lie half a head apart in the array."""
@@ -232,8 +256,8 @@ def _tower_entries(names: Names, prefixes: Prefixes, arch: Arch) -> Iterator[Ent
             yield Entry(prefix + _key(named.replace("{}", layer), bias), [(name,)], shape, stored=stored)
         elif isinstance(named, Fused) and stem.endswith(f".{named.parts[0]}"):
             members = [tuple(f"vision.layers.{layer}.attn.{x}{bias}" for x in named.parts)]
-            stored = (shape[0] * len(named.parts), *shape[1:])
-            yield Entry(prefix + _key(named.key.replace("{}", layer), bias), members, shape, named, stored=stored)
+            heights = (shape[0],) * len(named.parts)
+            yield Entry(prefix + _key(named.key.replace("{}", layer), bias), members, shape, named, heights=heights)
 
 
 def _decoder_entries(
@@ -248,12 +272,12 @@ def _decoder_entries(
         name_prefix = f"layers.{layer}."
         key_prefix = prefixes.before("", layer, arch.layers)
         # This runs for each of a hundred thousand weights, so it unpacks and builds entries by position.
-        for key, members, shape, fused, mtp, stored, top, split, halved in unprefixed[blocks]:
+        for key, members, shape, fused, mtp, stored, top, split, halved, heights in unprefixed[blocks]:
             if fused:
                 members = [tuple(name_prefix + name for name in member) for member in members]
             else:
                 members = [(name_prefix + members[0][0],)]
-            yield new(Entry, (key_prefix + key, members, shape, fused, mtp, stored, top, split, halved))
+            yield new(Entry, (key_prefix + key, members, shape, fused, mtp, stored, top, split, halved, heights))
 
 
 class _LayerPlace(NamedTuple):
@@ -307,20 +331,25 @@ def _entries_at(
         # A fused array holds several tensors, and is yielded at the first of them.
         key = prefix + _key(named.key, bias)
         module, _, part = stem.partition(".")
-        if part not in named.parts or not (expert or _are_alike(module, named, names, dict(tensors))):
-            raise InputError(f"A family names {name} by Fused, whose parts must all have that name, and one shape.")
+        if part not in named.parts or not (expert or _can_be_joined(module, named, names, dict(tensors))):
+            raise InputError(f"A family names {name} by Fused, whose parts must all have that name, and one width.")
         if not expert:
             if part == named.parts[0]:
                 members = [_fused_names(place.name + module, named, bias)]
-                yield Entry(key, members, shape, named, mtp, stored=(len(named.parts) * shape[0], *shape[1:]))
+                heights = tuple(dict(tensors)[one][0] for one in _fused_names(module, named, ""))
+                yield Entry(key, members, shape, named, mtp, heights=heights)
         elif expert == "0" and part == named.parts[0]:
             members = [_fused_names(f"{place.name}experts.{number}", named, bias) for number in range(arch.experts)]
             yield Entry(key, members, shape, named, mtp)
 
 
-def _are_alike(module: str, fused: Fused, names: Names, shapes: dict[str, Shape]) -> bool:
+def _can_be_joined(module: str, fused: Fused, names: Names, shapes: dict[str, Shape]) -> bool:
     parts = _fused_names(module, fused, "")
-    return all(names.get(part) == fused and shapes.get(part) == shapes.get(parts[0]) for part in parts)
+    if not all(names.get(part) == fused and part in shapes for part in parts):
+        return False
+    if fused.interleaved:
+        return len({shapes[part] for part in parts}) == 1
+    return len({shapes[part][1:] for part in parts}) == 1
 
 
 def _fused_names(module: str, fused: Fused, bias: str) -> tuple[str, ...]:

@@ -20,22 +20,23 @@ def components(weight: Entry, encoding: Encoding | None) -> list[Entry]:
     """The entries of a weight that is stored in this encoding."""
     if encoding is None:
         return [weight]
-    fused = weight.fused
-    if fused and encoding.upright:
-        fused = fused._replace(transposed=False)
-    if fused and _blocks_straddle(weight, fused, encoding):
+    fused = _as_encoded(weight, encoding)
+    if blocks_straddle(weight, encoding):
         # By its key, the array is one matrix and decodes.
         raise NoFamilyError(
             f"In {encoding.title}, the blocks of {weight.key} straddle its parts. Convert it with --to hf --dtype bf16 "
             "first, or save the parts one by one."
         )
     entries = []
-    for component, shape in zip(encoding.components, encoding.shapes(weight.shape), strict=True):
+    by_part = [encoding.shapes(shape) for shape in weight.part_shapes]
+    for component, shape, *others in zip(encoding.components, *by_part, strict=True):
         if not component.suffix and shape == weight.shape and fused is weight.fused:
             entries.append(weight)
             continue
         members = [tuple(name + component.suffix for name in names) for names in weight.members]
         entry = weight._replace(key=component.key(weight.key), members=members, shape=shape, fused=fused, stored=None)
+        if weight.heights:
+            entry = entry._replace(heights=tuple(part[0] for part in (shape, *others)))
         if component.group:
             *outer, columns = entry.stored_shape
             entry = entry._replace(stored=(*outer, columns // component.group, component.group))
@@ -43,13 +44,33 @@ def components(weight: Entry, encoding: Encoding | None) -> list[Entry]:
     return entries
 
 
-def _blocks_straddle(weight: Entry, fused: Fused, encoding: Encoding) -> bool:
+def _as_encoded(weight: Entry, encoding: Encoding) -> Fused | None:
+    if weight.fused and encoding.upright:
+        return weight.fused._replace(transposed=False)
+    return weight.fused
+
+
+def blocks_straddle(weight: Entry, encoding: Encoding) -> bool:
     """Whether the blocks of a fused array are other than those of the matrices in it."""
+    fused = _as_encoded(weight, encoding)
+    if not fused:
+        return False
     if fused.transposed and not encoding.symmetric:
+        return True
+    if weight.heights and _shares_a_component(weight, encoding):
         return True
     if len(fused.parts) == 1 or encoding.block_rows == 1:
         return False
-    return fused.interleaved or weight.shape[0] % encoding.block_rows != 0
+    return fused.interleaved or any(rows % encoding.block_rows for rows in weight.part_rows[:-1])
+
+
+def _shares_a_component(weight: Entry, encoding: Encoding) -> bool:
+    """Whether the parts of a joined matrix have an array in common, such as one scale for all."""
+    by_part = [encoding.shapes(shape) for shape in weight.part_shapes]
+    for whole, *parts in zip(encoding.shapes(weight.stored_shape), *by_part, strict=True):
+        if not whole or whole[0] != sum(part[0] for part in parts):
+            return True
+    return False
 
 
 class ArrayPattern(NamedTuple):
@@ -95,7 +116,8 @@ def recogniser(
             encoding: Encoding | None = configured(kind).among(key, header_of)
             if encoding:
                 headers = [arrays[part.key(key)] for part in kind.components]
-                encoding = encoding.as_stored(weight.shape, [(header.dtype, header.shape) for header in headers])
+                shape = weight.stored_shape if weight.heights else weight.shape
+                encoding = encoding.as_stored(shape, [(header.dtype, header.shape) for header in headers])
                 _require_known_scales(weight, encoding, arrays, where)
                 return encoding
         if any(not lacking(kind, key) for kind in begun):

@@ -17,6 +17,7 @@ from reshard.formats.format import Quantisation
 from reshard.formats.hf import engine_limits, ignore_list, respelling, spelling
 from reshard.formats.hf.keys import Entry, entries, other_entries
 from reshard.formats.hf.plain_weights import first_tensor, is_expert, leave, leave_matching, modules_of
+from reshard.formats.hf.quantisation import blocks_straddle
 from reshard.formats.hf.quantise_like import quantise_like
 from reshard.model import Arch, module_of, weights
 
@@ -83,6 +84,7 @@ def _candidates(model: Description, dtype: str, keep_plain: Sequence[str]) -> _C
     misfits = [name for name, encoding in encodings.items() if not encoding.fits(known[name].shape)]
     if scheme.aligned:
         misfits += _unaligned(model.arch, encodings, usual.block_rows)
+    misfits += _straddled(all_entries, encodings)
     if plain := leave(encodings, misfits, model):
         warnings.append(
             f"{some(modules_of(all_entries, plain))} stayed plain: vLLM and SGLang need such matrices, and those that "
@@ -122,6 +124,16 @@ def _unaligned(arch: Arch, names: Collection[str], block_rows: int) -> list[str]
     return unaligned
 
 
+def _straddled(all_entries: list[Entry], encodings: Mapping[str, Encoding]) -> list[str]:
+    """The matrices of one block that the family keeps in one array, where they would share a scale."""
+    straddled: list[str] = []
+    for entry in all_entries:
+        encoding = encodings.get(first_tensor(entry))
+        if encoding and entry.heights and blocks_straddle(entry, encoding):
+            straddled += entry.members[0]
+    return straddled
+
+
 def _require_some(encodings: Collection[str], warnings: list[str]) -> None:
     if not encodings:
         advice = " ".join(warnings) or "Use another --dtype."
@@ -131,7 +143,7 @@ def _require_some(encodings: Collection[str], warnings: list[str]) -> None:
 def _require_experts_apart(
     model: Description, all_entries: list[Entry], encodings: Mapping[str, Encoding], usual: Encoding
 ) -> None:
-    fused = [entry for entry in all_entries if entry.fused and not entry.stored]
+    fused = [entry for entry in all_entries if entry.fused and not entry.heights]
     if not any(first_tensor(entry) in encodings for entry in fused):
         return
     flags = "--keep-plain experts"

@@ -57,8 +57,8 @@ class Factor(NamedTuple):
 
     def shape(self, flipped: bool) -> Shape:
         members = self.entry.members
-        rows, columns = self.entry.shape
-        width = rows * len(members[0]) if self.gives_b(flipped) else columns
+        _, columns = self.entry.shape
+        width = sum(self.entry.part_rows) if self.gives_b(flipped) else columns
         ranks = len(members) * self.rank
         return (ranks, width) if self.letter == "A" else (width, ranks)
 
@@ -73,17 +73,17 @@ class Factor(NamedTuple):
                 inventory.add_array(self.key, array, [piece])
 
     def _pieces(self, flipped: bool) -> Iterator[Piece]:
-        rows, columns = self.entry.shape
+        _, columns = self.entry.shape
         if self.rows:
             yield from self._pieces_of_a_band()
             return
         steps = self._steps()
-        apart, row_step = spacing_of_parts(self.entry)
+        first_rows, row_step = self.entry.spacing_of_parts()
         for expert, names in enumerate(self.entry.members):
             start = expert * steps.expert
-            for number, name in enumerate(names):
+            for name, rows, first_row in zip(names, self.entry.part_rows, first_rows, strict=True):
                 if self.gives_b(flipped):
-                    offset = start + number * apart * steps.width
+                    offset = start + first_row * steps.width
                     yield Piece(name + LORA_B, Box.whole(rows, self.rank), offset, row_step * steps.width, steps.rank)
                 else:
                     yield Piece(name + LORA_A, Box.whole(self.rank, columns), start, steps.rank, steps.width)
@@ -101,13 +101,6 @@ class Factor(NamedTuple):
         if self.letter == "A":
             return _FactorSteps(expert=self.rank * line, rank=line, width=1)
         return _FactorSteps(expert=1, rank=len(self.entry.members), width=line)
-
-
-def spacing_of_parts(entry: Entry) -> tuple[int, int]:
-    """A fused weight's rows from one part to the next, such as gate to up, and from one row of a part to the next."""
-    if entry.fused and entry.fused.interleaved:
-        return 1, len(entry.members[0])
-    return entry.shape[0], 1
 
 
 def experts_flipped(factors: list[Factor], where: str) -> bool:

@@ -9,7 +9,6 @@ from reshard.checkpoint.tensors import LORA_A, LORA_B
 from reshard.families.renames import NO_RENAMES, Renames, renamed
 from reshard.formats.hf.in_memory import LAST_OF_EXPERTS
 from reshard.formats.hf.keys import Entry
-from reshard.formats.peft.factors import spacing_of_parts
 from reshard.formats.peft.read import ROOT
 from reshard.pieces import PADDING, Box, Piece, Shape
 
@@ -111,10 +110,11 @@ def _joined(entry: Entry, module: str, part_rank: int, rank: int) -> list[PeftAr
     """lora_A is [experts, rank, inputs] and lora_B [outputs, rank, experts]."""
     if entry.members == [("embed",)]:
         return _of_embedding(entry, module, rank)
-    rows, columns = entry.shape
+    _, columns = entry.shape
+    heights = entry.part_rows
     experts = len(entry.members)
     line = rank * experts
-    apart, row_step = spacing_of_parts(entry)
+    first_rows, row_step = entry.spacing_of_parts()
     a = []
     b = []
     for expert, names in enumerate(entry.members):
@@ -124,12 +124,12 @@ def _joined(entry: Entry, module: str, part_rank: int, rank: int) -> list[PeftAr
                 offset = (expert * rank + first_rank) * columns
                 a.append(Piece(name + LORA_A, Box.whole(part_rank, columns), offset, columns, 1))
             for start in range(0, rank, part_rank):
-                offset = part * apart * line + start * experts + expert
+                offset = first_rows[part] * line + start * experts + expert
                 tensor = name + LORA_B if start == first_rank % rank else PADDING  # B is block-diagonal
-                b.append(Piece(tensor, Box.whole(rows, part_rank), offset, row_step * line, experts))
+                b.append(Piece(tensor, Box.whole(heights[part], part_rank), offset, row_step * line, experts))
     return [
         PeftArray(f"{module}.lora_A.weight", (line, columns), a),
-        PeftArray(f"{module}.lora_B.weight", (rows * len(entry.members[0]), line), b),
+        PeftArray(f"{module}.lora_B.weight", (sum(heights), line), b),
     ]
 
 

@@ -44,7 +44,14 @@ def resolved(config: configs.Config, where: str) -> dict[str, Any]:
         "aliases": dict(complete.attribute_map),
         "in_model": _words(model_class, transformers.PreTrainedModel),
         "in_config": _words(type(complete), transformers.PreTrainedConfig),
+        "rope_in_pairs": _turns_pairs(model_class),
     }
+
+
+def _turns_pairs(model_class: type) -> bool:
+    """Whether the RoPE of a class swaps each value with its neighbour. This is a hint, which the check then tests."""
+    rotate = getattr(sys.modules[model_class.__module__], "rotate_half", None)
+    return rotate is not None and bool(rotate(torch.tensor([1, 2, 3, 4])).tolist() == [-2, 1, -4, 3])
 
 
 def _words(own: type, base: type) -> set[str]:
