@@ -135,7 +135,7 @@ def needs_a_loader(source, to, target, **options):
 @pytest.mark.parametrize("name", peers.TWINS)
 def test_a_loader_is_needed_where_another_would_take_the_output_for_another_model(name, tmp_path):
     twin, family = peers.unpack(name, tmp_path) / "hf", name.partition("_")[2]
-    other_values = family.startswith(("qwen3_next", "qwen3_5", "qwen4_exp"))
+    other_values = family.startswith(("qwen3_next", "qwen3_5", "qwen4_"))
     other_numbers = family.startswith(("qwen3_5", "glm_moe_dsa"))
     assert needs_a_loader(twin, "megatron", tmp_path / "dist") == other_values
     assert needs_a_loader(twin, "megatron-legacy", tmp_path / "ranks") == other_numbers

@@ -66,6 +66,7 @@ MODEL_TYPES = {
     "qwen3_vl": _QWEN3_VL,
     "qwen3_vl_moe": _QWEN3_VL._replace(fused_experts=True, experts_by_input=True),
     "qwen4_exp": ModelType(TowerKind.IDLE),
+    "qwen4_moe": ModelType(TowerKind.IDLE),
 }
 
 _LANGUAGE_PARTS = ("text_config", "llm_config")

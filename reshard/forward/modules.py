@@ -231,7 +231,7 @@ KINDS = (
         stand_ins="csa",
     ),
     _indexed("MiniMax sparse attention", "MiniMaxM3VLAttention", "norm"),
-    _indexed("Qwen sparse attention", "Qwen4ExpTextAttention", "layernorm"),
+    _indexed("Qwen sparse attention", "Qwen4(Exp|Moe)TextAttention", "layernorm"),
     Kind(
         "Kimi delta attention",
         "linear_attention",

@@ -19,6 +19,7 @@ LAYOUTS = {
     "bridge_deepseek_v4": {"pp": 3, "ep": 4},
     "bridge_nemotron_h": {"tp": 4, "pp": 3, "vpp": 2, "ep": 2, "etp": 2},
     "bridge_qwen4_exp": {"tp": 2, "ep": 2, "etp": 2},
+    "swift_qwen4_moe": {"tp": 2, "ep": 2, "etp": 1},
 }
 
 

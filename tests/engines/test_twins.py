@@ -1,4 +1,4 @@
-"""The six families of twins.py go to Megatron and back, and the engines load the twin and each export."""
+"""The families of twins.py go to Megatron and back, and the engines load the twin and each export."""
 
 import functools
 import json
@@ -14,7 +14,11 @@ from tests.engines import twins
 from tests.engines.judge import Transformers
 from tests.engines.verdict import LOADS, MATCHES
 
-TO_MEGATRON = {"mimo_v2_flash": {"accept": ["window"]}, "qwen4_exp": {"loader": "bridge"}}
+TO_MEGATRON = {
+    "mimo_v2_flash": {"accept": ["window"]},
+    "qwen4_exp": {"loader": "bridge"},
+    "qwen4_moe": {"loader": "swift"},
+}
 GIVE_LOGITS = ("kimi_k25", "mimo_v2_flash")  # the others' attention has no stand-in
 
 
@@ -79,5 +83,5 @@ def test_a_config_that_reshard_writes(engine, family, saved, tmp_path):
         reshard.convert(saved(family) / "megatron", out, "hf", like=tmp_path / "config.json")
     verdict = Transformers().judge(out, against=twin)
     assert verdict.outcome == MATCHES, verdict
-    options = twins.OPTIONS["qwen4_exp"].get(engine.name, {}) if family == "qwen4_exp" else {}
+    options = twins.OPTIONS[family].get(engine.name, {}) if family.startswith("qwen4_") else {}
     assert_served(engine, family, out, twin, **options)

@@ -277,7 +277,7 @@ _MINIMAX_M3_VL = {
         "num_attention_heads": 1,
     },
 }
-_QWEN4_EXP = {
+_QWEN4_EXP: dict[str, Any] = {
     "architectures": ["Qwen4ExpForConditionalGeneration"],
     "language_model_only": False,
     "image_token_id": 250,
@@ -341,6 +341,12 @@ _QWEN4_EXP = {
         "out_hidden_size": 128,
     },
 }
+_QWEN4_MOE = _QWEN4_EXP | {
+    "architectures": ["Qwen4MoeForConditionalGeneration"],
+    "text_config": _QWEN4_EXP["text_config"] | {"model_type": "qwen4_moe_text"},
+    "vision_config": _QWEN4_EXP["vision_config"] | {"model_type": "qwen4_moe_vision"},
+}
+_QWEN4_OPTIONS = {"vllm": {"dtype": "bfloat16", "engram_config": {"cpu_offload": False}}}  # no pinned memory here
 CONFIGS: dict[str, dict[str, Any]] = {
     "deepseek_v4": _DEEPSEEK_V4,
     "glm5_next": _GLM5_NEXT,
@@ -348,10 +354,12 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "mimo_v2_flash": _MIMO_V2_FLASH,
     "minimax_m3_vl": _MINIMAX_M3_VL,
     "qwen4_exp": _QWEN4_EXP,
+    "qwen4_moe": _QWEN4_MOE,
 }
 # What an engine must be told, by family and engine.
 OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
-    "qwen4_exp": {"vllm": {"dtype": "bfloat16", "engram_config": {"cpu_offload": False}}},  # no pinned memory here
+    "qwen4_exp": _QWEN4_OPTIONS,
+    "qwen4_moe": _QWEN4_OPTIONS,
     # The release has a config class of its own. SGLang cannot read the RoPE settings that transformers' class adds.
     "mimo_v2_flash": {"sglang": {"json_model_override_args": '{"rope_parameters": {"rope_type": "default"}}'}},
 }
@@ -387,7 +395,7 @@ def save(folder: Path, family: str) -> Path:
     tensors = load_file(folder / "model.safetensors")
     for pattern, replacement in _RELEASE_NAMES.get(family, {}).items():
         tensors = {re.sub(pattern, replacement, key): tensor for key, tensor in tensors.items()}
-    if family == "qwen4_exp":  # the release fuses its experts, as transformers does in memory
+    if family.startswith("qwen4_"):  # the release fuses its experts, as transformers does in memory
         tensors = {key: tensor for key, tensor in tensors.items() if ".experts." not in key}
         tensors |= {key: tensor for key, tensor in model.state_dict().items() if ".experts." in key}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

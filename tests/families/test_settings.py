@@ -48,7 +48,7 @@ UNSEEN = ("max_positions", "mtp_layers", "ffn", "tied", "image_settings", "visio
 # tensor too, cancel in a norm, or count only in the release's own code.
 UNSHOWN = {
     **dict.fromkeys(("bridge_glm_moe_dsa", "swift_deepseek_v32", "bridge_glm5_next"), "is_causal"),
-    "bridge_qwen4_exp": "is_causal seed split_ngram_parts",
+    **dict.fromkeys(("bridge_qwen4_exp", "swift_qwen4_moe"), "is_causal seed split_ngram_parts"),
     "swift_llama4": "attention_chunk_size attn_temperature_tuning",
     "bridge_muse_spark": "routed_scaling_factor",
     "bridge_deepseek_v4": "n_shared_experts norm_topk_prob index_topk",

@@ -20,7 +20,7 @@ from tests.support import peers, tiny, weights
 
 pytestmark = pytest.mark.slow
 TEXT_ONLY = ["olmoe", "minimax_m2", "mimo_v2_flash", "beam", "gemma3_text", "ernie4_5_moe", "exaone_moe"]
-WITH_TOWERS = ["qwen4_exp", "minimax_m3_vl", "muse_spark", "gemma4"]
+WITH_TOWERS = ["qwen4_exp", "qwen4_moe", "minimax_m3_vl", "muse_spark", "gemma4"]
 IDS = [5, 17, 3, 42, 8, 23, 11, 30, 9, 14, 27, 6]
 
 
@@ -30,7 +30,8 @@ def on_our_ranks(group, monkeypatch):
 
 
 def twin(family, folder):
-    return peers.unpack(f"bridge_{family}", folder) / "hf"
+    name = next(name for name in peers.NAMES if name.partition("_")[2] == family)
+    return peers.unpack(name, folder) / "hf"
 
 
 def loss_of(model, folder):
@@ -100,6 +101,7 @@ def test_a_planted_fault_is_located(family, tensor, place, run, tmp_path):
         ("qwen4_exp", "layers.0.attn_hyper_connection.block_inject_weight.weight", (0, "attention_streams", None)),
         ("qwen4_exp", "layers.2.mlp_hyper_connection.input_mix_weight_up.weight", (2, "mlp_norm", None)),
         ("qwen4_exp", "layers.2.self_attn.indexer.k_layernorm.weight", (2, "indexer_key", None)),
+        ("qwen4_moe", "layers.1.self_attn.indexer.k_layernorm.weight", (1, "indexer_key", None)),
         ("qwen4_exp", "hyper_connection_mixer.hc_norm.weight", (None, "final_norm", None)),
     ],
     ids=lambda value: value[1] if isinstance(value, tuple) else value.rpartition(".")[0] or value,

@@ -72,6 +72,7 @@ _FP4 = (modelopt.Nvfp4, *_PACKED_FP4)
 _MXFP8 = (fp8.Mxfp8, fp8.ServedMxfp8, compressed_tensors.CompressedMxfp8)
 _NOT_MODELOPT = (fp8.BlockFp8, *_MXFP8, *_PACKED_FP4, compressed_tensors.Int4)
 _EXPERTS = ("experts.*",)
+_QWEN4 = ("qwen4_exp", "qwen4_moe")
 # SGLang's loaders for these raise on MXFP4 experts. The others skip the keys.
 _STRICT_WITH_EXPERTS = (
     *("deepseek_v3", "ernie4_5_moe", "llama4"),
@@ -123,7 +124,7 @@ LIMITS = (
         but_for=("gemma4", "granitemoe", "llama4", "muse_spark"),
         when=_has_plain_experts,
     ),
-    _JOINED_ON_LOADING._replace(forms=(compressed_tensors.Int4, *_PACKED_FP4), families=("glm5_next", "qwen4_exp")),
+    _JOINED_ON_LOADING._replace(forms=(compressed_tensors.Int4, *_PACKED_FP4), families=("glm5_next", *_QWEN4)),
     _JOINED_ON_LOADING._replace(forms=(compressed_tensors.Int4,), families=("minimax_m3_vl",)),
     _NOT_FOR_V4._replace(engine=TRANSFORMERS, declared=compressed_tensors.METHOD),
     _NOT_FOR_V4._replace(engine=VLLM, forms=(*_NVFP4, *_MXFP8)),
@@ -151,7 +152,7 @@ LIMITS = (
         VLLM,
         "takes this family's queries, keys and values only plain under ModelOpt's NVFP4",
         (modelopt.Nvfp4,),
-        families=("qwen4_exp",),
+        families=_QWEN4,
         weights=("attn.q",),
         spared=True,
     ),
