@@ -117,8 +117,18 @@ class Inventory:
             for blob, part in locate(array, piece):
                 self.add(key, blob, (part,))
 
-    def expect_zeros(self, key: str, blob: Blob, pieces: Iterable[Piece]) -> None:
-        self.padding += [Replica(Part(blob, piece), key, "") for piece in pieces if piece.tensor == PADDING]
+    def expect_zeros(self, key: str, array: Array, pieces: Iterable[Piece]) -> None:
+        for piece in pieces:
+            if piece.tensor != PADDING:
+                continue
+            located = [(array, piece)] if isinstance(array, Blob) else locate(array, piece)
+            self.padding += [Replica(Part(blob, part), key, "") for blob, part in located]
+
+    def drop_dummy_heads(self) -> None:
+        """Leave the padding unchecked."""
+        for key in dict.fromkeys(replica.key for replica in self.padding):
+            self.drop(key, DUMMY_HEADS_DROPPED)
+        self.padding = []
 
     def names(self) -> list[str]:
         return [*self._in_parts, *self._in_one_blob]

@@ -38,6 +38,12 @@ class Row(str):
     """The key of a vector that is stored as a matrix of one row."""
 
 
+class Padded(str):
+    """The key of a vector that is stored with zeros after it, up to a multiple. It is read without them too."""
+
+    MULTIPLE = 128
+
+
 class Parts(NamedTuple):
     """Keys that each hold a run of a matrix's rows, with {} for its number."""
 

@@ -8,7 +8,7 @@ from reshard.checkpoint.checkpoint import Description, ReadOptions
 from reshard.checkpoint.inventory import Inventory
 from reshard.checkpoint.tensors import ACTIVATION
 from reshard.containers.blob import Blob
-from reshard.containers.sharded import Arrays
+from reshard.containers.sharded import Array, Arrays
 from reshard.dtypes import INTEGERS, PLAIN_FLOATS
 from reshard.encodings.base import Encoding
 from reshard.formats.hf import quantisation
@@ -59,8 +59,12 @@ class ArrayClaims:
                 self.inventory.drop(entry.key, _COPIES_DROPPED)
             return
 
-        # Most weights of a large model are whole arrays, stored just as an earlier one was. Those take a short cut.
         array = self._unclaimed.get(entry.key)
+        if array and entry.padding:
+            self._claim_padded(entry, array)
+            return
+
+        # Most weights of a large model are whole arrays, stored just as an earlier one was. Those take a short cut.
         dtype = array.dtype if array else None
         is_integer = name in self._integers
         likeness = None
@@ -111,6 +115,17 @@ class ArrayClaims:
             self.inventory.add_array(component.key, array, component.pieces(member, member * component.member_size))
             if not is_the_weight:
                 self.shapes.update(zip(names, component.part_shapes, strict=True))
+
+    def _claim_padded(self, entry: Entry, array: Array) -> None:
+        """Claim a vector that may be stored with zeros after it. Those are checked before anything is written."""
+        if array.shape == entry.shape:
+            self._claim(entry._replace(stored=None))
+            return
+        if array.dtype not in PLAIN_FLOATS:
+            return
+        self._note(entry.members[0][0], entry, None)
+        self._claim_pieces(entry, is_the_weight=True)
+        self.inventory.expect_zeros(entry.key, array, entry.padding)
 
     def _note(self, name: str, entry: Entry, encoding: Encoding | None) -> None:
         """Record a logical tensor's key and encoding."""

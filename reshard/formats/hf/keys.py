@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from reshard.blocks.base import Layer
 from reshard.errors import InputError
-from reshard.families.family import Family, Fused, Names, Parts, Prefixes, Row
+from reshard.families.family import Family, Fused, Names, Padded, Parts, Prefixes, Row
 from reshard.model import Arch, Keyed, Shape, layer_tensors, matrix, model_weights
-from reshard.pieces import Box, Piece, new
+from reshard.pieces import PADDING, Box, Piece, new
 from reshard.vision import WholeTower
 
 MTP_COPIES = ("embed", "head")  # some releases repeat these in each MTP layer
@@ -61,6 +61,15 @@ class Entry(NamedTuple):
         if self.heights:
             return math.prod(self.stored_shape)
         return math.prod(self.shape) * len(self.members[0])
+
+    @property
+    def padding(self) -> list[Piece]:
+        """The zeros that follow its tensor, if the array is the longer."""
+        if not self.stored or self.fused:
+            return []
+        size = self.member_size
+        zeros = math.prod(self.stored) - size
+        return [Piece(PADDING, Box.whole(zeros, 1), size, 1, 1)] if zeros > 0 else []
 
     def pieces(self, member: int, offset: int = 0) -> list[Piece]:
         """Where one member's logical tensors lie, if the member starts at this element of the array."""
@@ -320,7 +329,7 @@ def _entries_at(
         prefix = place.mtp_key if name.startswith("mtp.") else place.key
         alone: list[tuple[str, ...]] = [(place.name + name,)]
         if isinstance(named, str):
-            stored = (1, *shape) if isinstance(named, Row) else None
+            stored = _stored(named, shape)
             yield Entry(prefix + _key(named.replace("{}", expert), bias), alone, shape, None, mtp, stored)
             continue
         if isinstance(named, Parts):
@@ -341,6 +350,16 @@ def _entries_at(
         elif expert == "0" and part == named.parts[0]:
             members = [_fused_names(f"{place.name}experts.{number}", named, bias) for number in range(arch.experts)]
             yield Entry(key, members, shape, named, mtp)
+
+
+def _stored(key: str, shape: Shape) -> Shape | None:
+    """The shape of the array under this key, where it is not its tensor's."""
+    if isinstance(key, Row):
+        return 1, *shape
+    if isinstance(key, Padded):
+        (size,) = shape
+        return (size + -size % key.MULTIPLE,)
+    return None
 
 
 def _can_be_joined(module: str, fused: Fused, names: Names, shapes: dict[str, Shape]) -> bool:

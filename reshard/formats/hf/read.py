@@ -205,7 +205,10 @@ def index(model: Description, arrays: Arrays, reading: ReadOptions, store: Reade
         written = in_stored_spelling(family, model.arch, lambda: arrays, always=True)
     else:
         written = in_stored_spelling(model.family, model.arch, lambda: arrays)
-    return Checkpoint(FORMAT, store, {}, model._replace(family=written), tensors, inventory.dropped)
+    if reading.drop_dummy_heads:
+        inventory.drop_dummy_heads()
+    model = model._replace(family=written)
+    return Checkpoint(FORMAT, store, {}, model, tensors, inventory.dropped, padding=inventory.padding)
 
 
 def oriented(model: Description, arrays: Arrays) -> Family:

@@ -87,7 +87,9 @@ def _weights(contents: Contents) -> Iterator[list[_ShardArray]]:
 def _shard_array(contents: Contents, entry: Entry) -> _ShardArray:
     shape = (entry.member_size,)
     names = entry.members[0]
-    if entry.fused or names[0].endswith("."):
+    if padding := entry.padding:
+        arrays = [contents.array(entry.key, entry.stored_shape, entry.pieces(0) + padding)]
+    elif entry.fused or names[0].endswith("."):
         arrays = [contents.array(entry.key, shape, entry.pieces(i), names) for i in range(len(entry.members))]
     else:  # equal weights share their pieces, which are named from the module on
         module, dot, leaf = names[0].rpartition(".")

@@ -2,7 +2,7 @@
 
 from reshard.checkpoint.checkpoint import Checkpoint, Description, ReadOptions
 from reshard.checkpoint.details import FormatDetails
-from reshard.checkpoint.inventory import DUMMY_HEADS_DROPPED, Inventory
+from reshard.checkpoint.inventory import Inventory
 from reshard.checkpoint.saved_run import SavedRun
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.layout import read_layout
@@ -39,7 +39,7 @@ def opened(
         params.encodings(),
     )
     if reading.drop_dummy_heads:
-        _drop_dummy_heads(inventory)
+        inventory.drop_dummy_heads()
     return Checkpoint(
         format,
         store,
@@ -54,13 +54,6 @@ def opened(
         details=builds.with_build(details, model, params.build),
         saved_run=run._replace(args={**run.args, "padded_vocab_size": vocab_rows}),
     )
-
-
-def _drop_dummy_heads(inventory: Inventory) -> None:
-    """Leave the padding of a tower's heads unchecked."""
-    for key in dict.fromkeys(replica.key for replica in inventory.padding):
-        inventory.drop(key, DUMMY_HEADS_DROPPED)
-    inventory.padding = []
 
 
 def _with_origin(model: Description, store: Reader, params: Params, run: SavedRun) -> Description:
