@@ -57,6 +57,7 @@ class Support(NamedTuple):
     stacked_unlike: bool = False  # with unlike layers stacked too: each key over the layers that have it
     tp_alone: bool = True  # above TP 1 without sequence parallelism
     provider: bool = True  # in Megatron Bridge, from no more than what `provider` says
+    from_settings: bool = True  # its saved settings describe the model, so that it opens without a config
 
 
 class When(enum.Enum):

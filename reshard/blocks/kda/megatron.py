@@ -13,6 +13,7 @@ from reshard.blocks.saved_args import Fields, SavedArgs
 from reshard.blocks.settings import Always, Args, Computed, OnlyValue, UnlessDefault
 from reshard.sharding import Param, whole
 
+UNFUSED_HEADS = "kimi_linear_num_heads"  # a run that saved this has the block of full_kda/, under the same letter
 _NAMES = {
     "kda.dt_bias": "dt_bias",
     "kda.a_log": "A_log",
@@ -74,11 +75,11 @@ class MegatronKda(MegatronBlock[Kda]):
 
     @classmethod
     def chosen_by(cls, saved: SavedArgs) -> bool:
-        return bool(saved.lettered(cls.HYBRID.letters))
+        return bool(saved.lettered(cls.HYBRID.letters)) and not saved.given(UNFUSED_HEADS)
 
     @classmethod
     def computed_fields(cls, saved: SavedArgs) -> Fields:
-        if saved.letters:
+        if saved.letters and not saved.given(UNFUSED_HEADS):
             yield "kda.layers", saved.lettered(cls.HYBRID.letters)
 
 

@@ -23,6 +23,7 @@ class Moe(Block):
     top_k: int
     latent: int = 0  # the routed experts' input and output width, where it is not the model's
     latent_norms: bool = False
+    sum_norm: bool = False  # the weighted sum of the routed experts' outputs has a norm, in the latent space
     hash_layers: int = 0  # the first few choose their experts from a table of tokens
     hashed: bool = False  # this is one of those
     scales_input: bool = False  # the router's weights multiply what goes into an expert
@@ -53,6 +54,8 @@ class Moe(Block):
         if self.latent_norms:
             yield Weight("latent.input_norm", (self.latent,))
             yield Weight("latent.output_norm", (self.latent,))
+        if self.sum_norm:
+            yield Weight("latent.sum_norm", (self.latent,))
         if self.shared_ffn:
             yield from self.shared.weights("shared")
         if self.shared_gate:

@@ -20,8 +20,9 @@ _NAMES = {
     "latent.up": "fc2_latent_proj.weight",
     "latent.input_norm": "pre_expert_norm.weight",
     "latent.output_norm": "experts.post_expert_norm.weight",
+    "latent.sum_norm": "routed_expert_norm.weight",
 }
-_ORDER = ("router.", "fc1_latent", "fc2_latent", "experts.", "shared_experts.gate_", "shared_experts.linear_")
+_ORDER = "router. fc1_latent fc2_latent experts. shared_experts.gate_ shared_experts.linear_ routed_expert_norm."
 _NORMALISED = ("sigmoid", "sqrtsoftplus")  # Megatron divides these scores by their sum, if there are several
 
 
@@ -50,7 +51,7 @@ class MegatronMoe(MegatronBlock[Moe]):
         UnlessDefault("moe_apply_probs_on_input", "moe.scales_input"),
     )
     MODULES = ModuleNames(
-        registered=tuple(f"mlp.{start}" for start in _ORDER),
+        registered=tuple(f"mlp.{start}" for start in _ORDER.split()),
         input_norm=InputNorm(te="pre_mlp_layernorm.weight", local="pre_mlp_layernorm.weight"),
         buffers=("router.score_bias", "router.expert_bias", "router.table", "router.tid2eid"),
     )

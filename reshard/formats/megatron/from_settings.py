@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from reshard.blocks.megatron import kinds
 from reshard.blocks.saved_args import SavedArgs
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.describe import describe_arch
@@ -25,6 +26,8 @@ from reshard.model import Arch
 
 def from_settings(run: SavedRun, evidence: Evidence, side_files: SideFiles, where: str) -> Description | None:
     """The model that was saved in the folder `where`, or None if nothing there records it."""
+    if any(kind.chosen_by(SavedArgs(run.args)) for kind in kinds() if not kind.SUPPORT.from_settings):
+        return None
     try:
         model = _of_a_family(run, evidence, side_files, where)
     except InputError:
