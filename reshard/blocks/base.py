@@ -23,6 +23,7 @@ class Weight(NamedTuple):
     start: float | str | None = None
     fused: tuple[str, ...] = ()  # the last names of the matrices in its module that serving engines join, in order
     ragged: bool = False  # the last of those, where it need not end on a block
+    shares: str = ""  # Megatron has no such tensor, and uses this one of the model in its place
 
 
 @dataclass(frozen=True)

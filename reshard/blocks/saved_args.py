@@ -90,6 +90,14 @@ class SavedArgs:
             raise self.damaged(name, "a list of whole numbers")
         return list(values)
 
+    def numbers(self, name: str) -> list[float]:
+        values = self._typed(name, (list, tuple), "a list") or ()
+        return [SavedArgs({name: value}).number(name) for value in values]
+
+    def section(self, name: str) -> "SavedArgs":
+        """The arguments that are nested under this one."""
+        return SavedArgs(self._typed(name, (dict,), "a mapping") or {})
+
     def pattern(self, name: str, layers: int) -> int | list[int] | None:
         """A period, or one mark for each layer. Some tools keep the command line's form, such as "[0]+[1]*3"."""
         value = self.raw(name)

@@ -16,7 +16,7 @@ from reshard.errors import InputError, some
 from reshard.model import logical_tensors
 from reshard.ops.tables import NewRows
 
-_TABLES = ("embed", "head")
+_TABLES = ("embed", "head")  # the last words of their names, since an MTP layer may have a head
 _PADDING = "pad_token_id"
 
 
@@ -29,7 +29,7 @@ def resized(source: Checkpoint, rows: int) -> Checkpoint:
     before = logical_tensors(source.model.arch)
     after = logical_tensors(model.arch)
     tables = [name for name in before if before[name] != after[name]]
-    if others := [name for name in tables if name not in _TABLES]:
+    if others := [name for name in tables if name.rpartition(".")[2] not in _TABLES]:
         raise InputError(
             f"--vocab-size would also resize {some(others)}, whose new rows no mean can give. Leave it out."
         )

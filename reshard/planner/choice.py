@@ -96,6 +96,8 @@ class _RecipeChooser:
 
     def add(self, weight: Weight) -> None:
         name = weight.name
+        if weight.shares and self._holds_all:
+            return
         if weight.start is not None:  # only some formats hold it
             if not self._holds_all:
                 return
@@ -247,15 +249,16 @@ def noted(source: Checkpoint, choice: Choice, dtype: str) -> Checkpoint:
     starts = {name: weight.start for name, weight in weights(source.model.arch).items() if weight.start is not None}
     gained = [name for name in starts if name in recipes and name not in source.tensors]
     lost = [name for name in starts if name in source.tensors and name not in recipes]
-    if lost:
-        dropped["tensors that the target's model does not have"] = lost
+    unshared = _left_for_shared(source, recipes)
+    if lost or unshared:
+        dropped["tensors that the target's model does not have"] = lost + unshared
     unused = [name.removesuffix(ACTIVATION) for name in source.activation_scales if name not in recipes]
     if unused:
         dropped["activation scales, which go with the source's quantisation"] = unused
     # One that starts as a copy of another tensor only fills a place that its model never reads.
     gaps = _gaps_of_starts(
         [name for name in gained if isinstance(starts[name], float)],
-        [name for name in lost if isinstance(starts[name], float)],
+        [name for name in lost if isinstance(starts[name], float)] + unshared,
     )
     return dataclasses.replace(
         source,
@@ -263,6 +266,17 @@ def noted(source: Checkpoint, choice: Choice, dtype: str) -> Checkpoint:
         dropped=dropped,
         gaps=source.gaps + gaps,
     )
+
+
+def _left_for_shared(source: Checkpoint, recipes: SharedRecipes) -> list[str]:
+    """The tensors that the source stores by themselves, and for which the target uses another."""
+    left = []
+    for name, weight in weights(source.model.arch).items():
+        if not weight.shares or name in recipes or name not in source.tensors:
+            continue
+        if source.tensors[name].main.layout != source.tensors[weight.shares].main.layout:
+            left.append(name)
+    return left
 
 
 def _uncast_warnings(source: Checkpoint, recipes: SharedRecipes, dtype: str) -> list[str]:

@@ -19,6 +19,7 @@ class Gqa(Block):
     output_gate: bool = False  # in attn.q, each head's rows are then followed by those of its gate
     gate_apart: bool = False  # or the gate has a matrix of its own
     gate_bias: bool = False
+    head_gate: bool = False  # a gate with one row for each head, in place of output_gate
     wide_norm: bool = False  # the norms of queries and keys span all heads
     l2_norm: bool = False  # they have no weights
     value_dim: int = 0  # where values are narrower than keys
@@ -51,6 +52,8 @@ class Gqa(Block):
             yield weight._replace(start="attn.k") if self.keys_are_values else weight
         if self.gate_apart:
             yield from linear("attn.gate", self.query_rows, self.hidden)
+        if self.head_gate:
+            yield from linear("attn.gate", self.heads, self.hidden, quantisable=False)
         if self.gate_bias:
             yield Weight("attn.gate_bias", (self.heads,))
         yield from linear("attn.out", self.hidden, self.heads * self.v_dim, self.out_bias)

@@ -9,12 +9,13 @@ from reshard.blocks import attention, yarn
 from reshard.blocks.flag_forms import on_by_default, whole_number
 from reshard.blocks.gqa import Gqa
 from reshard.blocks.megatron import BlockGap, HybridRole, InputNorm, MegatronBlock, ModuleNames, When, undivided
-from reshard.blocks.parameters import as_named, column_parallel, row_parallel
+from reshard.blocks.parameters import as_named, column_parallel, column_weight, row_parallel
 from reshard.blocks.saved_args import Fields, SavedArgs, marked_layers, marks_of
 from reshard.blocks.settings import Always, Args, Computed, Copied, Dimension, UnlessDefault
+from reshard.errors import InputError
 from reshard.layout import Layout
 from reshard.loaders import SWIFT
-from reshard.sharding import Param, Rows, joined
+from reshard.sharding import Param, Rows, joined, whole
 
 CUT_NORMS = "cut norms"  # a Build.style
 YARN_PREFIXED = ("rotary_scaling_factor", "mscale", "mscale_all_dim")  # in a provider, and not in the arguments
@@ -46,6 +47,7 @@ class MegatronGqa(MegatronBlock[Gqa]):
         Copied("rotary_interleaved", "gqa.interleaved"),
         Computed("use_rope_scaling"),
         UnlessDefault("attention_output_gate", "gqa.output_gate", provided=True),
+        UnlessDefault("head_wise_attn_gate", "gqa.head_gate"),
         UnlessDefault("qk_l2_norm", "gqa.l2_norm"),
         Computed("no_rope_freq", "gqa.no_rope", "the list of layers without RoPE"),
         Computed("rotary_scaling_factor"),
@@ -73,11 +75,20 @@ class MegatronGqa(MegatronBlock[Gqa]):
         block = self.block
         out_shape = (block.hidden, block.heads * block.v_dim)
         return [
-            *column_parallel("self_attention.linear_qkv", [joined(self._qkv())], block.hidden, block.qkv_bias),
+            *self._projections(),
             *row_parallel("self_attention.linear_proj", "attn.out", out_shape, block.out_bias),
             *self._norms(),
             *self._per_head_vectors(),
         ]
+
+    def _projections(self) -> list[Param]:
+        """A gate for each head lies after a rank's fused rows, and has a key of its own in torch_dist."""
+        block = self.block
+        module = "self_attention.linear_qkv"
+        if not block.head_gate:
+            return list(column_parallel(module, [joined(self._qkv())], block.hidden, block.qkv_bias))
+        sections = [joined(self._qkv(), "._qkv"), whole("attn.gate", block.heads, "._gate")]
+        return [dataclasses.replace(column_weight(module, sections, block.hidden), keys_apart=True)]
 
     def _qkv(self) -> Iterator[Rows]:
         """The rows of the fused matrix, group by group."""
@@ -127,7 +138,7 @@ class MegatronGqa(MegatronBlock[Gqa]):
     def tp_fault(self, tp: int, te: bool) -> str | None:
         block = self.block
         sizes = {"attention heads": block.heads, "rows of the fused QKV": joined(self._qkv()).rows}
-        ranks_share_a_group = tp % block.kv_heads == 0 and not (block.wide_norm or block.value_dim)
+        ranks_share_a_group = tp % block.kv_heads == 0 and not (block.wide_norm or block.value_dim or block.head_gate)
         if not ranks_share_a_group:
             sizes["KV heads"] = block.kv_heads
         return undivided(tp, sizes)
@@ -184,6 +195,11 @@ class MegatronGqa(MegatronBlock[Gqa]):
     def computed_fields(cls, saved: SavedArgs) -> Fields:
         if not cls.chosen_by(saved):
             return
+        if saved.flag("head_wise_attn_gate") and saved.flag("attention_output_gate"):
+            raise InputError(
+                "The checkpoint was saved by a megatron-core that lacks head_wise_attn_gate, so each head's gate "
+                "became a gate for each channel. No Hugging Face model has those. Export it with Megatron Bridge."
+            )
         yield from attention.computed_fields(saved, has_rope=saved.text("position_embedding_type") != "none")
         if heads := saved.count("num_attention_heads"):
             yield "kv_heads", _query_groups(saved) or heads

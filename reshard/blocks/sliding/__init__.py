@@ -16,6 +16,8 @@ class Sliding(Block):
 
     window_layers: tuple[int, ...]
     theta: float = 0.0
+    sliding_fraction: float = 0.0  # of a head that their RoPE turns. With this set, Arch's scaling is not theirs
+    sliding_heads: int = 0
     sliding_kv_heads: int = 0
     sliding_sinks: bool = False
     full_kv_heads: int = 0
@@ -33,6 +35,7 @@ class Sliding(Block):
     def _changed(self, gqa: Gqa, slides: bool) -> Gqa:
         """The attention of a sliding layer, or of a full one."""
         if slides:
+            gqa = replace(gqa, heads=self.sliding_heads or gqa.heads)
             gqa = replace(gqa, kv_heads=self.sliding_kv_heads or gqa.kv_heads, sinks=self.sliding_sinks)
         else:
             heads = self.full_kv_heads or gqa.kv_heads

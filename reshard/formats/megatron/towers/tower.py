@@ -8,6 +8,7 @@ from reshard.formats.megatron.params import Params, by_name
 from reshard.formats.megatron.towers import internvit, qwen_vit
 from reshard.formats.megatron.towers.base import VIT, Cut, TowerParam
 from reshard.layout import Stage
+from reshard.loaders import Build
 from reshard.sharding import Param, plain
 from reshard.vision import Vit
 
@@ -40,6 +41,12 @@ def split(state: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
     return language, tower
 
 
+def _whole_key(build: Build, name: str) -> str:
+    """The key of a tensor of a tower that is kept whole."""
+    module, dot, rest = name.partition(".")
+    return build.tower + dict(build.moved).get(module, module) + dot + rest
+
+
 class Tower:
     """A tower's parameters. `heads` are those of a saved tower, dummy ones included."""
 
@@ -54,7 +61,8 @@ class Tower:
             cut = CUT[form](vision)
         else:
             shapes = vision.shapes if vision else ()
-            cut = Cut([plain(form + name, f"vision.{name}", shape) for name, shape in shapes], [], 0, "", {})
+            whole = [plain(_whole_key(params.build, name), f"vision.{name}", shape) for name, shape in shapes]
+            cut = Cut(whole, [], 0, "", {})
         of_blocks = by_name(param for block in params.blocks for param in block.outer_params())
         self.single = [*cut.single, *of_blocks.values()]
         self.per_layer = cut.per_layer
