@@ -80,12 +80,18 @@ def _gaps(own: Resumption) -> list[Gap]:
 
 def _warnings(own: Resumption) -> list[str]:
     warnings = ['To resume, set "checkpoint": {"load_universal": true} in DeepSpeed\'s config.']
-    if own.stage == "3" and len(own.groups) > 1:
+    if own.stage == "3" and "lr" not in _shared_settings(own.groups):
         warnings.append(
-            "Resume with DeepSpeed 0.20.4 or later. Under stage 3, older releases give every parameter group the "
-            "first one's rate and weight decay."
+            "The parameter groups have different learning rates. Before 0.20.4, DeepSpeed takes the first step after "
+            "resuming at the rates that the job starts with."
         )
     return warnings
+
+
+def _shared_settings(groups: list[dict[str, Any]]) -> dict[str, Any]:
+    """The settings in which all parameter groups agree."""
+    first, *others = groups
+    return {name: value for name, value in first.items() if all(other.get(name) == value for other in others)}
 
 
 class _TensorFiles:
@@ -126,7 +132,10 @@ def _small_files(own: Resumption) -> Iterator[tuple[str, SmallFile]]:
     steps = [_step(step, str(number)) for number, step in enumerate(own.steps)]
     if own.stage == "3":
         state = {number: {STEP: step} for number, (step, _) in enumerate(steps) if step is not None}
-        settings[OF_STAGE_3] = {"state": state, "param_groups": own.groups}
+        # Only DeepSpeed before 0.20.4 reads these groups, and it gives the first one's settings to all of a job's.
+        # Without those that differ, such as weight decay, each of the job's groups keeps its own.
+        groups = [_shared_settings(own.groups) | {"params": group["params"]} for group in own.groups]
+        settings[OF_STAGE_3] = {"state": state, "param_groups": groups}
         settings["zero3_sub_group_params"] = dict(enumerate(own.partitions))
         yield SETTINGS, torchzip.small_archive(settings, [record for _, records in steps for record in records])
         return

@@ -79,6 +79,20 @@ def test_training_goes_on_as_if_uninterrupted(name, deepspeed, tmp_path):
     assert reshard.verify(tmp_path / "script", tmp_path / "ours", like=model, optimizer="keep", executor="local").ok
 
 
+def test_an_older_deepspeed_keeps_the_weight_decay_of_each_group(tmp_path):
+    model = tiny.save(tmp_path / "hf", "llama")
+    script = ("to universal", tmp_path / "run/global_step3", tmp_path / "script/global_step3")
+    settings = {"stage": 3, "dtype": "fp32"}
+    with DeepSpeed(tmp_path, "deepspeed") as older:
+        whole = older.run(1, model, ("train", 3), ("save", tmp_path / "run"), script, ("train", 2), **settings)
+        convert(tmp_path / "run", tmp_path / "ours", model)
+        ours, its_own = (
+            older.run(1, model, ("load", tmp_path / folder, {}), ("train", 2), **settings, universal=True)
+            for folder in ("ours", "script")
+        )
+    assert ours["groups"] == whole["groups"] != its_own["groups"]
+
+
 def test_a_round_robin_run_resumes_only_without_that(deepspeed, tmp_path):
     model = tiny.save(tmp_path / "hf", "llama")
     shuffled = {"dtype": "fp32", "zero": {"round_robin_gradients": True}}
