@@ -11,6 +11,7 @@ from reshard.checkpoint.run_state import Rng
 from reshard.checkpoint.saved_run import SavedRun
 from reshard.containers import pickler, torchzip, unpickle
 from reshard.containers.blob import Blob
+from reshard.containers.plain import as_builtins
 from reshard.errors import InputError
 from reshard.formats.megatron.args.run_config import PER_DP_RANK
 from reshard.formats.megatron.legacy.rank_files import SavedRank
@@ -23,7 +24,6 @@ RNG_FILE = "__rng_state.distcp"
 # Megatron-LM 0.21 always has the third axis, of DP ranks. Bridge and older releases have it only with EP.
 _OBJECT = re.compile(rf"{KEY}/shard_(?P<rank>\d{{1,7}}(\.\d{{1,7}}){{1,2}})_(?P<grid>\d{{1,7}}(\.\d{{1,7}}){{1,2}})")
 _MAX_BYTES = 64 << 20  # of one rank's. It has 10 kB, for each DP rank under --data-parallel-random-init
-_MAX_DEPTH = 6
 _NOT_PLAIN = "It holds a generator in a form that reshard does not know."
 
 
@@ -128,26 +128,20 @@ def _in_rank_file(store: Reader, path: str, files: Mapping[str, FileInfo]) -> by
     archive = torchzip.read_archive(store, path, files[path])
     records: list[tuple[str, bytes]] = []
 
-    def plain(value: Any, depth: int) -> Any:
-        if value is None or type(value) in (bool, float, str) or (type(value) is int and abs(value) < 2**128):
-            return value
-        if isinstance(value, unpickle.Tensor):
-            blob = archive.blob(value)
-            if blob.strides or sum(len(data) for _, data in records) > _MAX_BYTES:
-                raise InputError(_NOT_PLAIN)
-            key = str(len(records))
-            records.append((key, _read(store, blob)))
-            return pickler.tensor(key, blob.dtype, blob.shape)
-        if depth < _MAX_DEPTH and type(value) in (list, tuple):
-            return type(value)(plain(item, depth + 1) for item in value)
-        if depth < _MAX_DEPTH and type(value) is dict and all(type(name) is str for name in value):
-            return {name: plain(item, depth + 1) for name, item in value.items()}
-        return _numpy_key(value)
+    def array(value: Any) -> Any:
+        if not isinstance(value, unpickle.Tensor):
+            return _numpy_key(value)
+        blob = archive.blob(value)
+        if blob.strides or sum(len(data) for _, data in records) > _MAX_BYTES:
+            raise InputError(_NOT_PLAIN)
+        key = str(len(records))
+        records.append((key, _read(store, blob)))
+        return pickler.tensor(key, blob.dtype, blob.shape)
 
     saved = unpickle.fields(archive.value).get(KEY)
     if type(saved) is not list or not saved:
         raise InputError(f"{archive.name} has none.")
-    state = plain(saved, 0)
+    state = as_builtins(saved, array)
     return torchzip.small_archive([state], records)
 
 

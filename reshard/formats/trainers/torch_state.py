@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NoReturn
 
 from reshard.checkpoint.optimizer import ADAM, is_count
 from reshard.containers import unpickle
 from reshard.containers.blob import Blob
 from reshard.containers.elements import read_elements
+from reshard.containers.plain import as_builtins
 from reshard.dtypes import numeric
 from reshard.errors import InputError, some
 from reshard.storage import Reader
 
 STEP = "step"
 MOMENTS = {role.removeprefix("#"): role for role in ADAM.moments}  # the role of each of torch's names
-_MAX_DEPTH = 16
+_OMEGACONF_LIST = "omegaconf.listconfig.ListConfig"  # betas, straight from a job's config
 
 
 def require_adam(names: Collection[str]) -> None:
@@ -34,19 +35,18 @@ def step_in(store: Reader, step: Blob | float) -> int:
     return int(step)
 
 
-def plain(value: Any, what: str, depth: int = _MAX_DEPTH) -> Any:
+def plain(value: Any, what: str) -> Any:
     """The value as numbers, text and containers of those, which can be pickled again. `what` begins the refusal."""
-    kind = type(value)
-    if value is None or kind in (bool, int, float, str):
-        return value
-    if not depth:
-        raise InputError(f"{what} is nested too deeply.")
-    if kind is dict:
-        return {plain(key, what, depth - 1): plain(item, what, depth - 1) for key, item in value.items()}
-    if kind in (list, tuple):
-        return kind(plain(item, what, depth - 1) for item in value)
-    name = unpickle.qualname(value)
-    nodes = unpickle.fields(value).get("_content")
-    if name == "omegaconf.listconfig.ListConfig" and isinstance(nodes, list):  # betas, straight from a job's config
-        return [plain(unpickle.fields(node).get("_val", node), what, depth - 1) for node in nodes]
-    raise InputError(f"{what} holds a {(name or kind.__name__)[:80]}, and reshard carries only numbers and text.")
+
+    def other(item: Any) -> list[Any]:
+        name = unpickle.qualname(item)
+        nodes = unpickle.fields(item).get("_content")
+        if name != _OMEGACONF_LIST or not isinstance(nodes, list):
+            refuse(item)
+        return [as_builtins(unpickle.fields(node).get("_val", node), refuse) for node in nodes]
+
+    def refuse(item: Any) -> NoReturn:
+        name = unpickle.qualname(item) or type(item).__name__
+        raise InputError(f"{what} holds a {name[:80]}, and reshard copies only numbers and text.")
+
+    return as_builtins(value, other)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from reshard.checkpoint.optimizer import Training, is_count
 from reshard.containers import torchzip, unpickle
 from reshard.containers.elements import read_elements
+from reshard.containers.plain import as_builtins
 from reshard.containers.torchzip import Archive
 from reshard.dtypes import numeric
 from reshard.errors import InputError
 from reshard.storage import FileInfo, Reader
 
-_MAX_DEPTH = 4
 TRAIN_STATE = "train_state.pt"
 COMMON_STEP = "common_step"  # of an optimizer that counts for each parameter
 _SAMPLES = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
@@ -37,19 +37,16 @@ def only_item(value: Any) -> dict[str, Any]:
     return unpickle.fields(value)
 
 
-def plain(store: Reader, archive: Archive, value: Any, depth: int = 0) -> Any:
+def plain(store: Reader, archive: Archive, value: Any) -> Any:
     """The value in builtin types, which any torch.load accepts. A tensor of one element becomes a number."""
-    if value is None or type(value) in (bool, float, str) or (type(value) is int and abs(value) < 2**128):
-        return value
-    if isinstance(value, unpickle.Tensor):
-        if math.prod(value.shape) == 1:
-            return read_elements(store, archive.blob(value)).view(numeric(value.dtype)).item()
-    elif depth < _MAX_DEPTH and type(value) in (list, tuple):
-        return type(value)(plain(store, archive, item, depth + 1) for item in value)
-    elif depth < _MAX_DEPTH and isinstance(value, dict) and all(type(key) is str for key in value):
-        return {key: plain(store, archive, item, depth + 1) for key, item in value.items()}
-    what = unpickle.qualname(value) or type(value).__name__
-    raise InputError(f"{archive.name} holds a {what} among the optimizer's settings, where plain values belong.")
+
+    def number(item: Any) -> Any:
+        if isinstance(item, unpickle.Tensor) and math.prod(item.shape) == 1:
+            return read_elements(store, archive.blob(item)).view(numeric(item.dtype)).item()
+        what = unpickle.qualname(item) or type(item).__name__
+        raise InputError(f"{archive.name} holds a {what} among the optimizer's settings, where plain values belong.")
+
+    return as_builtins(value, number)
 
 
 def chain(optimizer: Any) -> list[Any]:

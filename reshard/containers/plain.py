@@ -1,0 +1,27 @@
+"""Copy an unpickled value into builtin types, which name no class when they are pickled again."""
+
+from collections.abc import Callable
+from typing import Any
+
+_MAX_DEPTH = 16
+_MAX_INTEGER = 2**128
+
+
+def as_builtins(value: Any, other: Callable[[Any], Any], depth: int = _MAX_DEPTH) -> Any:
+    """The value as numbers, text and containers of those.
+
+    `other` gives what stands for anything else, or raises. It is also given a container that is nested too deeply.
+    """
+    if _is_scalar(value):
+        return value
+    if depth and type(value) in (list, tuple):
+        return type(value)(as_builtins(item, other, depth - 1) for item in value)
+    if depth and isinstance(value, dict) and all(map(_is_scalar, value)):
+        return {key: as_builtins(item, other, depth - 1) for key, item in value.items()}
+    return other(value)
+
+
+def _is_scalar(value: Any) -> bool:
+    if type(value) is int:
+        return abs(value) < _MAX_INTEGER
+    return value is None or type(value) in (bool, float, str)
