@@ -43,6 +43,11 @@ def of_setting(key: str) -> Name:
 
 ANY_SETTING = Meaning(Effect.UNKNOWN, "The source has a setting that reshard does not know", "Find out what reads it")
 
+
+def meaning(name: str) -> Meaning:
+    return ROWS.get(Name(name), ANY_SETTING)
+
+
 _ELSEWHERE = "Train in another framework"
 _OTHER_LOADER = "Use `--loader bridge`, `swift` or `verl`"
 _STAY = "Keep the run in Megatron"

@@ -1,5 +1,6 @@
 """reshard.args"""
 
+import dataclasses
 import shlex
 from collections.abc import Mapping
 from typing import Any, Unpack
@@ -9,7 +10,7 @@ from reshard.api.options import Options, parse
 from reshard.api.results import Flags
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.record import recorded_accepts
-from reshard.errors import InputError
+from reshard.errors import InputError, ReshardError
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.args.flags import flags
 from reshard.formats.megatron.args.gaps import of_mtp_name, of_target
@@ -20,9 +21,11 @@ from reshard.formats.megatron.common_state import caveats
 from reshard.formats.megatron.format import TORCH_DIST
 from reshard.formats.megatron.optimizer.job_args import resuming_args
 from reshard.formats.registry import FORMATS, running_layout
+from reshard.layout import Layout
 from reshard.loaders import CORE, SLIME
 from reshard.options.table import ArgsKeywords
 from reshard.sources.locations import Location
+from reshard.sources.open import SourceSpec
 
 
 def args(ckpt: Location, **options: Unpack[ArgsKeywords]) -> Flags:
@@ -30,7 +33,21 @@ def args(ckpt: Location, **options: Unpack[ArgsKeywords]) -> Flags:
 
     `ckpt` may be a config.json alone.
     """
-    asked = parse("args", ckpt, options)
+    return _flags(parse("args", ckpt, options))
+
+
+def flags_for_report(asked: Options, checkpoint: SourceSpec, format: str, layout: Layout | None = None) -> str:
+    """What `reshard args` says of a checkpoint that a job has written or checked. Empty unless it is Megatron's."""
+    if format not in FORMATS or not FORMATS[format].ranks:
+        return ""
+    try:
+        loading = parse("args", checkpoint.location, {"loader": asked.loader, "model_class": asked.model_class})
+        return _flags(dataclasses.replace(loading, source=checkpoint, layout=layout)).command
+    except ReshardError as error:  # the job itself is done, and its page must not be lost
+        return f"error: {error}"
+
+
+def _flags(asked: Options) -> Flags:
     asked.require_loader_of(TORCH_DIST)
     checkpoint = asked.source.open_for_plan()
     asked.require_rope_order_applies(checkpoint.format)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, Unpack, overload
 
 from reshard import gap_names, gaps, kernels
+from reshard.api.args import flags_for_report
 from reshard.api.iterations import each_iteration, numbered
 from reshard.api.options import Options, parse
 from reshard.api.planning import planned, require_applicable
@@ -22,6 +23,7 @@ from reshard.planner.budget import LEAST_REMOTE
 from reshard.planner.plan import Plan
 from reshard.progress import Progress
 from reshard.report.destination import Report
+from reshard.report.job import Job
 from reshard.run import manifest
 from reshard.run.commit.overlap import refuse_overlap
 from reshard.run.executor import Executor, Pool, default_workers
@@ -30,6 +32,7 @@ from reshard.run.job.context import Context, Outcome
 from reshard.run.job.start import look_at, run_job
 from reshard.run.mover.worker import Setup
 from reshard.sources.locations import Location, target_at
+from reshard.sources.open import SourceSpec
 from reshard.storage import Reader, Writer
 from reshard.text import NAMELESS, duration_text, size_text
 from reshard.version import __version__
@@ -79,6 +82,7 @@ def run(
     """Convert one checkpoint. `start` gives the workers, and `check` the ranks, where several jobs share them."""
     started = time.monotonic()
     iteration = asked.source.reading.iteration
+    words = asked.invocation.words(dst)
     dst = numbered(dst, iteration)
     report = asked.report and numbered(asked.report, iteration)
     format = asked.target_format()
@@ -133,7 +137,8 @@ def run(
             "install reshard with pip on every node, where there is a C compiler."
         )
     if page:
-        page.write("convert", result.to_dict())
+        flags = flags_for_report(asked, SourceSpec(dst, asked.dst_options), format.name) if outcome.published else ""
+        page.write("convert", result.to_dict(), Job(words, flags))
     progress.record(_closing(result, outcome.published))
     if _has_failed(result):
         raise _forward_failure(result, outcome.published, is_guessed=source.model.family.guess is not None)

@@ -17,6 +17,7 @@ from reshard.formats.format import Format
 from reshard.formats.nanotron.format import NANOTRON
 from reshard.formats.registry import FORMATS, WRITABLE
 from reshard.layout import Layout
+from reshard.options.invocation import Invocation
 from reshard.options.row import Need
 from reshard.options.table import OPTIONS, ForPlanner, ForReaders, ForWriters, OptionTable, options_of
 from reshard.planner.budget import Budget
@@ -33,6 +34,7 @@ from reshard.sources.open import SourceSpec
 class Options(OptionTable):
     """A call's arguments: the value of each option, and the records that are made of those."""
 
+    invocation: Invocation
     source: SourceSpec
     request: Request
     layout: Layout | None  # None if no layout option was given
@@ -95,12 +97,14 @@ def parse(command: str, source: Location | Sequence[Location], keywords: Mapping
         table = dataclasses.replace(table, executor=_usual_executor())
     if table.family and table.verify == "bytes":
         table = dataclasses.replace(table, verify="forward")
-    spec, iteration = at_steps(command, _source(source, table), table)
+    sources = [source] if isinstance(source, str | os.PathLike) else list(source)
+    spec, iteration = at_steps(command, _source(sources, table), table)
     table = dataclasses.replace(table, iteration=iteration)
     layout = _layout(table)
     equal_parts = str((table.dst_options or {}).get("equal_parts")).lower() == "true"
     return Options(
         **_values_for(OptionTable, table),
+        invocation=Invocation(command, tuple(map(str, sources)), keywords),
         source=spec,
         request=_request(table, layout or Layout()),
         layout=layout,
@@ -143,10 +147,8 @@ def _layout(table: OptionTable) -> Layout | None:
     return Layout(**sizes) if sizes else None
 
 
-def _source(source: Location | Sequence[Location], table: OptionTable) -> SourceSpec:
-    if isinstance(source, str | os.PathLike):
-        source = [source]
-    first, *others = source or [""]  # opening that says that the path is empty
+def _source(sources: Sequence[Location], table: OptionTable) -> SourceSpec:
+    first, *others = sources or [""]  # opening that says that the path is empty
     reading = ReadOptions(
         **_values_for(ForReaders, table),
         keep_mtp=table.mtp != "drop",

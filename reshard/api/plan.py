@@ -34,6 +34,7 @@ from reshard.planner.projection import (
 )
 from reshard.progress import Progress
 from reshard.report.destination import Report
+from reshard.report.job import Job
 from reshard.sources.locations import Location
 
 
@@ -86,7 +87,7 @@ def _plan(asked: Options) -> Estimate:
     asked = dataclasses.replace(asked, request=made.request)
     result = _estimate(asked, source, made, costs)
     if page:
-        page.write("plan", result.to_dict(), headers_read=bool(source.files))
+        page.write("plan", result.to_dict(), Job(asked.invocation.words(), headers_read=bool(source.files)))
     return result
 
 

@@ -6,6 +6,7 @@ from typing import Unpack
 
 from reshard.api._audit import audit
 from reshard.api._forward import ForwardCheck, require_forward
+from reshard.api.args import flags_for_report
 from reshard.api.options import Options, parse
 from reshard.api.results import Verification
 from reshard.edits.fold import for_comparing
@@ -16,6 +17,7 @@ from reshard.options.table import VerifyKeywords
 from reshard.planner.request import both_with_optimizer
 from reshard.progress import Progress
 from reshard.report.destination import Report
+from reshard.report.job import Job
 from reshard.run.checks.compare import compare
 from reshard.sources.locations import Location
 from reshard.sources.open import SourceSpec
@@ -33,12 +35,16 @@ def verify(a: Location, b: Location | None = None, **options: Unpack[VerifyKeywo
         asked.refuse_those_that_need(Need.B)
         page = Report.at(asked.report, asked.source)
         result = audit(asked)
+        checked = asked.source
+        words = asked.invocation.words()
     else:
-        other = asked.source.other(b, asked.dst_options)
-        page = Report.at(asked.report, other, asked.source)
-        result = _compare(asked, other)
+        checked = asked.source.other(b, asked.dst_options)
+        page = Report.at(asked.report, checked, asked.source)
+        result = _compare(asked, checked)
+        words = asked.invocation.words(b)
     if page:
-        page.write("verify", result.to_dict())
+        flags = flags_for_report(asked, checked, result.format, asked.layout)
+        page.write("verify", result.to_dict(), Job(words, flags))
     return result
 
 

@@ -80,7 +80,7 @@ def _is_list(given: object) -> bool:
     return isinstance(given, Sequence) and not isinstance(given, str)
 
 
-def _with_commas(given: Any) -> str:
+def with_commas(given: Any) -> str:
     """A list as a flag would spell it."""
     if _is_list(given):
         return ",".join(map(str, given))
@@ -88,7 +88,7 @@ def _with_commas(given: Any) -> str:
 
 
 def _layers(given: object, flag: str) -> tuple[int, ...]:
-    text = _with_commas(given)
+    text = with_commas(given)
     runs = [_layer_range(part) for part in text.split(",")]
     if not all(runs) or any(first.stop > second.start for first, second in itertools.pairwise(runs)):
         raise InputError(
@@ -106,9 +106,14 @@ def _layer_range(text: str) -> range:
     return range(int(first), int(last or first) + 1)
 
 
+def setting_pairs(settings: Mapping[str, Any]) -> list[str]:
+    """Settings as --set would spell them."""
+    return [f"{key}={json.dumps(value, default=repr)}" for key, value in settings.items()]
+
+
 def _settings(given: Mapping[str, Any] | Sequence[str], flag: str) -> dict[str, Any]:
     if isinstance(given, Mapping):
-        given = [f"{key}={json.dumps(value, default=repr)}" for key, value in given.items()]
+        given = setting_pairs(given)
     settings: dict[str, Any] = {}
     for pair in _names(given, flag):
         key, value = _setting(pair, flag)
@@ -143,7 +148,7 @@ def _iterations(given: object, flag: str) -> int | list[int] | str | StepRange |
     """One iteration, several, ALL, LATEST, or some by their place in the run."""
     if type(given) is int:
         return given
-    text = _with_commas(given).strip().lower()
+    text = with_commas(given).strip().lower()
     if text in (ALL, LATEST):
         return text
     if steps := parse_steps(text):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from reshard.errors import InputError, StorageError
+from reshard.report.job import Job
 from reshard.run.commit.journal import new_token
 from reshard.sources.locations import Location, StoreOptions, protocol
 from reshard.sources.open import SourceSpec
@@ -46,10 +47,10 @@ class Report:
             store.delete(probe)
         return cls(store, name)
 
-    def write(self, command: str, result: Mapping[str, Any], headers_read: bool = True) -> None:
+    def write(self, command: str, result: Mapping[str, Any], job: Job) -> None:
         from reshard.report.page import page
 
-        self.store.put(self.name, page(command, result, headers_read).encode("utf-8", "backslashreplace"))
+        self.store.put(self.name, page(command, result, job).encode("utf-8", "backslashreplace"))
 
 
 def _store_options(

@@ -8,6 +8,7 @@ from reshard import gap_names
 from reshard.gaps import accept_flags
 from reshard.layout import Layout
 from reshard.report import charts, verdicts
+from reshard.report.job import Job, accepted_card, facts
 from reshard.report.markup import Markup, join, note, section, table, tag
 from reshard.text import NAMELESS, count_text, duration_text, size_text
 from reshard.version import __version__
@@ -19,17 +20,18 @@ _COVERED = "Every tensor is whole and accounted for, from the headers."
 _TITLES = {"convert": "Conversion", "plan": "Plan", "verify": "Verification"}
 
 
-def page(command: str, result: Result, headers_read: bool = True) -> str:
+def page(command: str, result: Result, job: Job) -> str:
     """The whole page, for the JSON result of this command."""
     proof = result.get("verify", result)
     forward = proof.get("forward")
     style = Markup(resources.files("reshard.report").joinpath("style.css").read_text())
-    cards = _audit_verdicts(result) if result.get("alone") else _verdicts(proof, headers_read)
+    cards = _audit_verdicts(result) if result.get("alone") else _verdicts(proof, job.headers_read)
     locations = dict.fromkeys(result[key] for key in ("source", "target") if key in result)
     body = [
         tag("h1", _TITLES[command], tag("small", _subject(result))),
         note(" → ".join(locations)),
-        tag("div", *cards, class_="verdicts"),
+        tag("div", *cards, accepted_card(result, forward or {}), class_="verdicts"),
+        facts(job),
         *_remarks(result, forward),
         *_charts(command, result, forward or {}),
         note(f"Made by reshard {__version__}."),
@@ -128,7 +130,7 @@ def _remarks(result: Result, forward: Result | None) -> Iterator[Markup]:
         f"Accepted: {one['message']}" if one["accepted"] else one["message"] for one in result.get("findings", ())
     ]
     for title, lines in (
-        ("Differences", [_difference(one) for one in result.get("differences", ())]),
+        ("Differences", [_refusal(one) for one in result.get("differences", ()) if not one["accepted"]]),
         ("Folded into the weights", result.get("folded", [])),
         ("Findings", findings),
         ("Equal experts", [", ".join(group) for group in result.get("equal_experts", ())]),
@@ -139,9 +141,7 @@ def _remarks(result: Result, forward: Result | None) -> Iterator[Markup]:
             yield section(title, tag("ul", *(tag("li", line) for line in lines)))
 
 
-def _difference(difference: Result) -> str:
-    if difference["accepted"]:
-        return f"Accepted, {difference['name']}: {difference['message']}"
+def _refusal(difference: Result) -> str:
     return f"Refused without {accept_flags([difference['name']])}: {difference['message']}"
 
 
