@@ -1,5 +1,6 @@
 """Each result as lines for a person."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,8 +11,8 @@ from reshard.layout import Layout
 from reshard.report import verdicts
 from reshard.text import NAMELESS, count_text, duration_text, holdings_text, size_text
 
-MAX_LINES = 200
 MANY = 20
+WORST = 10
 _ERRORS = (("max_error", "maximum error"), ("relative_error", "relative error"))
 
 
@@ -130,25 +131,28 @@ def verification(result: Verification) -> Iterator[str]:
     yield from _first_rows([row("equal", ", ".join(group)) for group in result.equal_experts])
 
 
-def _first_rows(rows: list[str]) -> Iterator[str]:
-    yield from rows[:MANY]
-    if len(rows) > MANY:
-        yield row("", f"... and {len(rows) - MANY} more; --json lists them all")
+def _first_rows(rows: list[str], most: int = MANY) -> Iterator[str]:
+    yield from rows[:most]
+    if len(rows) > most:
+        yield f"  ... and {len(rows) - most} more; --json lists them all"
 
 
-def difference(result: Difference) -> list[str]:
-    lines = list(_different(result))
+def difference(result: Difference) -> Iterator[str]:
     missing = len(result.only_in_a) + len(result.only_in_b)
-    total = f"{len(result.different)} of {result.tensors} tensors differ, and {missing} are in only one checkpoint"
-    shown = []
-    if len(lines) > MANY:
-        shown += [total, "By layer:", *_by_layer(result.summary["by_layer"]), "By module:"]
-        shown += [_group_line(group["module"], [group]) for group in result.summary["by_module"]]
-        shown.append("")
-    shown += lines[:MAX_LINES]
-    if len(lines) > MAX_LINES:
-        shown.append(f"... and {len(lines) - MAX_LINES} more; --json lists them all")
-    return [*shown, total]
+    yield f"{len(result.different)} of {result.tensors} tensors differ, and {missing} are in only one checkpoint"
+    if len(result.different) + missing > WORST:
+        yield "By layer:"
+        yield from _first_rows(list(_by_layer(result.summary["by_layer"])))
+        yield "By module:"
+        yield from _first_rows([_group_line(group["module"], [group]) for group in result.summary["by_module"]])
+    for heading, lines in (
+        ("Only in A:", result.only_in_a),
+        ("Only in B:", result.only_in_b),
+        ("Worst first:", [_tensor_line(one) for one in sorted(result.different, key=_badness, reverse=True)]),
+    ):
+        if lines:
+            yield heading
+            yield from _first_rows([f"  {line}" for line in lines], WORST)
 
 
 def _by_layer(layers: list[dict[str, Any]]) -> Iterator[str]:
@@ -183,12 +187,15 @@ def _group_line(name: object, alike: list[dict[str, Any]]) -> str:
     return line
 
 
-def _different(result: Difference) -> Iterator[str]:
-    yield from (f"{name} is missing from B" for name in result.only_in_a)
-    yield from (f"{name} is missing from A" for name in result.only_in_b)
-    for tensor in result.different:
-        errors = [f"{label} {_error_text(tensor[key])}" for key, label in _ERRORS if key in tensor]
-        yield ", ".join([tensor["message"], *errors])
+def _badness(tensor: Mapping[str, Any]) -> float:
+    """The relative error. A difference that has none, such as another shape or NaN, is worse than any."""
+    error: float | None = tensor.get("relative_error")
+    return math.inf if error is None else error
+
+
+def _tensor_line(tensor: Mapping[str, Any]) -> str:
+    errors = [f"{label} {_error_text(tensor[key])}" for key, label in _ERRORS if key in tensor]
+    return ", ".join([tensor["message"], *errors])
 
 
 def _error_text(error: float | None) -> str:

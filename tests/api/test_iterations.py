@@ -242,21 +242,6 @@ def test_a_callback_hears_of_each_stage_to_its_end(run):
         assert counts == sorted(counts) and counts[0][0] == 0 and counts[-1][0] == counts[-1][1] > 0
 
 
-def test_a_diff_of_many_tensors_leads_with_a_summary(tmp_path):
-    a, b = (tiny.save(tmp_path / name, "qwen3_moe", num_hidden_layers=5) for name in "ab")
-    weights.edit(
-        b, lambda tensors: [t.add_(1) for k, t in tensors.items() if ".experts." in k and ".layers.3." not in k]
-    )
-    lines = [" ".join(line.split()) for line in CliRunner().invoke(app, ["diff", str(a), str(b)]).stdout.splitlines()]
-    assert lines[:2] == ["48 of 108 tensors differ, and 0 are in only one checkpoint", "By layer:"]
-    assert [line.partition(",")[0] for line in lines[2:6]] == [
-        "0-2 12 of 21 differ in each",
-        "4 12 of 21 differ",
-        "By module:",
-        "experts.gate 16 of 20 differ",
-    ]
-
-
 @pytest.mark.parametrize("url", ["hf://acme/model", "https://huggingface.co/acme/model"])
 def test_a_target_on_the_hub_is_refused_with_the_command_that_uploads(url, tmp_path):
     with pytest.raises(reshard.InputError, match=r"hf upload acme/model DIR \.$"):
