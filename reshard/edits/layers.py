@@ -97,6 +97,11 @@ def _require_same_numbers(model: Description, kept: list[int]) -> None:
     numbered = model.family.numbered
     if numbered is None:
         return
+    if numbered.whole and len(kept) < model.arch.layers:
+        raise InputError(
+            "--layers cannot leave out a layer of the decoder, since the rest would compute something else: in "
+            f"{model.family.model_type}, {numbered.why}. Keep them all."
+        )
     count = numbered.count(model.arch)
     for new, old in enumerate(kept[:count]):
         if new != old:

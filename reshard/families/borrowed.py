@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from reshard.errors import InputError
 from reshard.families import fields, names
-from reshard.families.family import Config, Family, Field, Fused, Guess, Names, Parts
+from reshard.families.family import Config, Family, Field, Guess, Names, Spelling
 from reshard.loaders import CORE
 
 # What a config without these keys means. A family's own defaults would give the model a part that it lacks.
@@ -68,7 +68,7 @@ def _rope_fraction(config: Config, known: Config) -> Config:
     return {"rope_fraction": fields.rope().read(config, known)["rope_fraction"]}
 
 
-def key_of(spelling: str | Fused | Parts) -> str:
+def key_of(spelling: Spelling) -> str:
     return spelling if isinstance(spelling, str) else spelling.key
 
 
@@ -77,7 +77,7 @@ def other_keys(family: Family, stored: Names) -> dict[str, str]:
     return {name: key_of(spelling) for name, spelling in stored.items() if spelling != family.names.get(name)}
 
 
-def _spelt(family: Family, guess: Guess) -> Iterator[tuple[str, str | Fused | Parts]]:
+def _spelt(family: Family, guess: Guess) -> Iterator[tuple[str, Spelling]]:
     """The family's spelling for each key that the guess names."""
     for name, key in guess.keys.items():
         known = (other[name] for other in (*family.other_names, IN_ANY_SPELLING) if name in other)

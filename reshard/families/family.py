@@ -51,8 +51,16 @@ class Parts(NamedTuple):
     field: str  # Arch's, which says how many
 
 
+class Outside(NamedTuple):
+    """The whole key of a decoder layer's tensor that lies outside its prefix. It may name {body} and {layer}."""
+
+    key: str
+    first: int = 0  # the layer for which {layer} is 0
+
+
+Spelling = str | Fused | Parts | Outside
 # From a layer's logical tensor to its key after the layer's prefix. A bias follows its weight.
-Names = Mapping[str, str | Fused | Parts]
+Names = Mapping[str, Spelling]
 
 
 class InMemory(NamedTuple):
@@ -106,6 +114,7 @@ class Numbered(NamedTuple):
 
     count: Callable[[Arch], int]
     why: str  # a clause, for the refusal
+    whole: bool = False  # it depends on how many there are too, so --layers can leave out none
 
 
 class Served(NamedTuple):
@@ -163,6 +172,8 @@ class Family:
     in_memory: InMemory = AS_RELEASED
     resaved: Renames = dataclasses.field(default_factory=dict)  # from save_pretrained's own keys to the release's
     guess: Guess | None = None  # where it stands in for a type that has no family
+    # Other models with the same model_type, by their class's name before "For": a family, or why there is none.
+    generations: Mapping[str, "Family | str"] = dataclasses.field(default_factory=dict)
 
     @property
     def in_core(self) -> bool:
@@ -172,6 +183,22 @@ class Family:
     @property
     def fuses_experts(self) -> bool:
         return isinstance(self.names.get("experts.down"), Fused)
+
+    def generation_of(self, config: Config) -> "Family":
+        """The family of a config that has this model_type. Where several models share that, its class decides."""
+        if not self.generations:
+            return self
+        generations = {self.architecture.partition("For")[0]: self, **self.generations}
+        classes = config.get("architectures")
+        name = str(classes[0]) if isinstance(classes, list) and classes else ""
+        generation = generations.get(name.partition("For")[0].removesuffix("Model"))
+        if isinstance(generation, Family):
+            return generation
+        why = generation or (
+            "several models have that model_type, and the architectures of config.json name none that it knows, "
+            f"such as {self.architecture}."
+        )
+        raise NoFamilyError(f"reshard does not convert this {self.model_type}: {why}")
 
     def read(self, config: Config) -> Arch:
         """The architecture that a config describes, with the keys that no field reads as its `unmapped`."""

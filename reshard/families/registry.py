@@ -51,7 +51,7 @@ def family_of(config: Config, guess: Guess | None = None) -> Family:
         return multimodal.resolve(config, family_of)
     for family in _families():
         if family.model_type == wanted:
-            return family
+            return family.generation_of(config)
     if guess and guess.model_type == wanted:
         return borrowed(family_named(guess.family), guess, config)
     known = [*(family.model_type for family in _families()), *MULTIMODAL]

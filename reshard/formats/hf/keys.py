@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from reshard.blocks.base import Layer
 from reshard.errors import InputError
-from reshard.families.family import Family, Fused, Names, Padded, Parts, Prefixes, Row
+from reshard.families.family import Family, Fused, Names, Outside, Padded, Parts, Prefixes, Row
 from reshard.model import Arch, Keyed, Shape, layer_tensors, matrix, model_weights
 from reshard.pieces import PADDING, Box, Piece, new
 from reshard.vision import WholeTower
@@ -274,6 +274,7 @@ def _decoder_entries(
 ) -> Iterator[Entry]:
     """The entries of decoder layers. Those of equal layers are worked out once, and then given each one's prefixes."""
     unprefixed: dict[Layer, list[Entry]] = {}
+    outside = {name: named for name, named in names.items() if isinstance(named, Outside)}
     for layer in layers:
         blocks = arch.stack[layer]
         if blocks not in unprefixed:
@@ -287,6 +288,15 @@ def _decoder_entries(
             else:
                 members = [(name_prefix + members[0][0],)]
             yield new(Entry, (key_prefix + key, members, shape, fused, mtp, stored, top, split, halved, heights))
+        if outside:
+            yield from _outside_entries(outside, prefixes, arch, layer)
+
+
+def _outside_entries(outside: dict[str, Outside], prefixes: Prefixes, arch: Arch, layer: int) -> Iterator[Entry]:
+    for name, shape in layer_tensors(arch, layer):
+        if name in outside:
+            key = prefixes.fill(outside[name].key, layer - outside[name].first)
+            yield Entry(key, [(f"layers.{layer}.{name}",)], shape)
 
 
 class _LayerPlace(NamedTuple):
@@ -324,6 +334,8 @@ def _entries_at(
         if named is None:
             if complete_for:
                 raise InputError(f"The family {complete_for.model_type} has no name for {name}. Add it to its names.")
+            continue
+        if isinstance(named, Outside):  # its key has no part in the layer's place
             continue
 
         prefix = place.mtp_key if name.startswith("mtp.") else place.key
