@@ -25,6 +25,11 @@ def resized(source: Checkpoint, rows: int) -> Checkpoint:
     old = source.model.arch.vocab
     if rows == old:
         return source
+    if scored := source.model.arch.get("constants.scored_tokens"):
+        raise InputError(
+            f"--vocab-size cannot add or remove a token of this model, which scores its first {scored} "
+            "(unpadded_vocab_size) however many rows it has. Leave it out."
+        )
     model = with_text_keys(source.model, vocab_size=rows)
     before = logical_tensors(source.model.arch)
     after = logical_tensors(model.arch)

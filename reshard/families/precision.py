@@ -18,9 +18,11 @@ _ALWAYS = {
 # Releases hold these in 16 bits, but transformers or a trainer may load them in fp32, and then saves them so.
 _SOMETIMES_IN_ANY = ("router", "attn.sinks", "*.dt_bias", "indexer.weighting")
 _SOMETIMES = {
+    "bailing_hybrid": ("gla.norm",),
     "deepseek_v4": ("*norm", "*compressor.kv", "*compressor.gate"),
     "glm5_next": ("kda.?_conv",),
     "gpt_oss": ("*norm",),
+    "inkling2": ("*_conv",),
 }
 
 

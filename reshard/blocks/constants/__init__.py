@@ -18,6 +18,9 @@ class Constants(Block):
     chunk: int = 0  # in layers with RoPE, a token sees only its own chunk of this many
     heat_after: int = 0  # in the others, queries grow beyond this position
     heat: float = 0.0
+    gate_cap: float = 0.0  # these two softly bound the halves of a gated MLP
+    up_cap: float = 0.0
+    scored_tokens: int = 0  # the head's later rows give no logit
 
     def join(self, number: int, layer: Layer) -> Layer:
         return *layer, self

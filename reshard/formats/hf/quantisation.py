@@ -122,6 +122,8 @@ def recogniser(
                 return encoding
         if any(not lacking(kind, key) for kind in begun):
             raise UndecodableError(f"{key!r} in {where} has scales in a layout of their own")
+        if begun and dtype_of(f"{key}_amax"):
+            raise UndecodableError(f"{key!r} in {where} has its outer scale as a largest value and a divisor")
         if likeliest := next((kind for kind in begun if kind in declared or not kind.families), None):
             missing = lacking(likeliest, key)[0]
             raise InputError(

@@ -34,7 +34,7 @@ def split(state: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
     tower = {}
     for key, value in state.items():
         outside = combined and not key.startswith((LANGUAGE, *bare))
-        if outside or key.startswith(("visual.", "vision_", "audio_")):
+        if outside or key.startswith(("visual.", "vision.", "vision_", "audio_")):
             tower[key] = value
         else:
             language[key.removeprefix(LANGUAGE)] = value
