@@ -8,6 +8,7 @@ from reshard.families.deepseek_v4 import STREAM_NAMES, STREAM_RENAMES, STREAMS
 from reshard.families.deepseek_v32 import DEEPSEEK_V32, INDEXER
 from reshard.families.family import Config, Field, Fused, InMemory, Prefixes, Reading
 from reshard.families.glm4_moe_lite import ROUTING
+from reshard.families.glm4v_moe import glm_merger
 from reshard.families.glm_moe_dsa import SHARED_INDEXERS
 from reshard.families.multimodal import Multimodal
 from reshard.families.qwen2_5_vl import patch_shape
@@ -67,12 +68,7 @@ def _tower(config: Config, vision: Config, width: int) -> Shapes:
         yield from towers.biased(block, "attn.qkv", 3 * hidden, hidden)
         yield from towers.biased(block, "attn.proj", hidden, hidden)
         yield from towers.mlp(block, hidden, ffn, "mlp.gate_proj mlp.up_proj", "mlp.down_proj")
-    yield from towers.weight("", "post_layernorm", hidden)
-    yield from towers.biased("", "downsample", out, hidden, merge, merge)
-    yield from towers.weight("merger", "proj", out, out)
-    yield from towers.biased("merger", "post_projection_norm", out)
-    yield from towers.weight("merger", "gate_proj up_proj", inner, out)
-    yield from towers.weight("merger", "down_proj", out, inner)
+    yield from glm_merger(hidden, out, merge, inner)
 
 
 _KDA = {

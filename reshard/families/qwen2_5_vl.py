@@ -35,13 +35,13 @@ def mrope(sections: list[int]) -> Field:
     return Field(read, fields.for_images(mrope_section=sections).write)
 
 
-def tower_settings(**defaults: Any) -> tuple[Field, ...]:
+def tower_settings(num_heads: int = 16, **defaults: Any) -> tuple[Field, ...]:
     def read_rope(config: Config, known: Config) -> Config:
         given = config.get("rope_parameters") or {}
         given.get("rope_type")  # a tower has only one
         return fields.for_images(rope_theta=10000.0).read(given, known)
 
-    return fields.for_images(num_heads=16, **defaults), Field(read_rope, fields.for_images(rope_theta=0).write)
+    return fields.for_images(num_heads=num_heads, **defaults), Field(read_rope, fields.for_images(rope_theta=0).write)
 
 
 def tower_sizes(config: Config) -> tuple[int, int, int, int, int]:
@@ -70,6 +70,7 @@ def _tied_by_either(config: Config, known: Config) -> Config:
     return {"tied": known["tied"] or bool((config.get("text_config") or {}).get("tie_word_embeddings"))}
 
 
+TIED_BY_EITHER = Field(_tied_by_either, lambda arch: {})
 _TEXT = dataclasses.replace(
     QWEN2,
     fields=(
@@ -92,6 +93,6 @@ QWEN2_5_VL = Multimodal(
         *tower_settings(hidden_act="silu", window_size=112, fullatt_block_indexes=[7, 15, 23, 31], tokens_per_second=4),
         fields.ignored("spatial_patch_size"),
     ),
-    joint=(Field(_tied_by_either, lambda arch: {}),),
+    joint=(TIED_BY_EITHER,),
     prefixes=PREFIXES,
 )

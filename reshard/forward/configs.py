@@ -42,6 +42,7 @@ MODEL_TYPES = {
     "ernie4_5_moe": ModelType(renamed=True),
     "exaone_moe": ModelType(renamed=True),
     "gemma4": ModelType(TowerKind.IDLE),
+    "glm4v_moe": ModelType(TowerKind.JOINED, takes_video=True, mrope_sections=(8, 12, 12)),
     "glm5_next": ModelType(TowerKind.JOINED, takes_video=True, renamed=True, averages_streams=True),
     "gpt_oss": ModelType(fused_experts=True, clamped=True),
     "granitemoe": ModelType(fused_experts=True),

@@ -23,8 +23,8 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 # The families whose forward runs in each engine here.
 _IN_BOTH = """
-    deepseek_v3 ernie4_5_moe gemma3_text glm4_moe glm4_moe_lite granitemoe hy_v3 kimi_k25 llama mixtral qwen2 qwen2_5_vl
-    qwen3 qwen3_moe qwen3_vl qwen3_vl_moe
+    deepseek_v3 ernie4_5_moe gemma3_text glm4_moe glm4_moe_lite glm4v_moe granitemoe hy_v3 kimi_k25 llama mixtral qwen2
+    qwen2_5_vl qwen3 qwen3_moe qwen3_vl qwen3_vl_moe
 """
 _IN_VLLM = """
     exaone_moe gemma4 gpt_oss internvl llama4 minimax_m2 mistral nemotron_h olmoe qwen2_moe qwen3_5 qwen3_5_moe

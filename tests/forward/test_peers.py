@@ -18,6 +18,7 @@ QWEN, GLM, V4, NEMOTRON, FLASH = (
 RUN = [
     *(QWEN, GLM, V4, NEMOTRON, FLASH, "bridge_qwen3_5", "bridge_qwen3_5_moe_text", "bridge_glm4_moe_lite"),
     *("bridge_hy_v3", "swift_glm_moe_dsa", "swift_deepseek_v32", "swift_kimi_k25", "swift_llama4"),
+    *("bridge_glm4v_moe", "swift_glm4v_moe"),
 ]
 PEER_ONLY = ["minimax_m2", "qwen4_exp", "minimax_m3_vl", "mimo_v2_flash", "muse_spark", "beam", "gemma4", "olmoe"]
 
@@ -129,6 +130,7 @@ def test_the_gpu_path(name, ranks, dtype, run, request, tmp_path):
         (FLASH, "layers.0.self_attn.dt_bias", (0, "linear_attention", None)),
         (FLASH, "layers.0.self_attn.k_conv1d.weight", (0, "linear_attention", None)),
         (FLASH, "layers.1.self_attn.indexer.index_kpool_compress_gate", (1, "attention", None)),
+        ("bridge_glm4v_moe", "layers.1.self_attn.k_proj.bias", (1, "attention", None)),
         ("swift_llama4", "layers.3.feed_forward.router.weight", (3, "router", None)),
     ],
     ids=lambda value: value[1] if isinstance(value, tuple) else value,

@@ -26,6 +26,11 @@ _BY_FAMILY: dict[str, Renames] = {
         (r"\.q_proj\.linear$", ".qkv_proj"),
         (r"\.gate_proj\.linear$", ".gate_up_proj"),
     ),
+    "glm4v_moe": (
+        (r"\.attn\.qkv$", ".attn.qkv_proj"),
+        (r"(\.visual\..*)\.gate_proj$", r"\1.gate_up_proj"),
+        _WITHOUT_MODEL,
+    ),
     "glm5_next": ((r"\.(f_[ab]_proj)$", r".forget_gate.\1"),),
     "granitemoe": ((r"\.(input|output)_linear$", ".experts"),),
     "hy_v3": ((r"\.shared_mlp\.", ".shared_experts."),),

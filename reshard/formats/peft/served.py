@@ -74,6 +74,7 @@ SERVED = {
     "gemma4": AdapterSupport(_ROUTER, _sglang(skips=TABLES, stops_at=_USUAL), vllm_fuses_experts=True),
     "glm4_moe": _MOE._replace(vllm=_ROUTER),
     "glm4_moe_lite": _MOE._replace(vllm=_ROUTER),
+    "glm4v_moe": _MOE._replace(vllm=_ROUTER),
     "glm5_next": AdapterSupport(_UNSHOWN, _UNSHOWN),
     "glm_moe_dsa": _DEEPSEEK,
     "gpt_oss": AdapterSupport(_ROUTER, vllm_fuses_experts=True, interleaves_experts=True),

@@ -21,7 +21,7 @@ RENAMED = frozenset(
     """
     afmoe apertus1p5_text aria aria_text axk1 axk2 aya_vision bailing_hybrid cohere2_moe cosmos3_edge cosmos3_omni
     deepseek_ocr2 dory dots1 dots3_note dots3_note_text emu3 ergo ernie4_5_vl_moe evolla exaone flex_olmo flint fuyu
-    gemma3 gemma3n_text gemma4_unified glm4v_moe got_ocr2 gpt_neox granitemoehybrid granitemoeshared hrm_text
+    gemma3 gemma3n_text gemma4_unified got_ocr2 gpt_neox granitemoehybrid granitemoeshared hrm_text
     hunyuan_v1_moe hunyuan_vl hy_v4 hy_v4_vl hyperclovax_vision_v2 inkling2 inkling2_loop inkling2_loop_text
     inkling2_text inkling_mm_model jamba kimi_linear kolibri1 kolibri1_1 laguna lara_mini lfm2_moe lfm3 llava
     llava_next llava_next_video llava_onevision llava_onevision1_5 longcat_flash mellum minicpm5_moe minimax mistral3

@@ -1,4 +1,4 @@
-"""The towers of Qwen3.5, Kimi-K2.5, GLM-5.3-Flash and Llama 4, as Megatron Bridge and ms-swift hold them."""
+"""The towers of Qwen3.5, Kimi-K2.5, GLM-4.5V, GLM-5.3-Flash and Llama 4, as Megatron Bridge and ms-swift hold them."""
 
 import dataclasses
 
@@ -14,6 +14,7 @@ from tests.support import peers, weights
 
 pytestmark = pytest.mark.slow
 QWEN, FLASH, KIMI, LLAMA = "bridge_qwen3_5", "bridge_glm5_next", "swift_kimi_k25", "swift_llama4"
+GLM = "bridge_glm4v_moe"
 VISION = {"vision_patch_embedding", "vision_attention_norm", "vision_attention", "vision_mlp", "projector"}
 
 
@@ -44,6 +45,8 @@ def test_every_tower_that_runs_has_a_row():
         (QWEN, "megatron", "bridge", {"tp": 2}),
         (QWEN, "megatron-legacy", "megatron", {"pp": 2, "first_stage_layers": 1}),
         (FLASH, "megatron-legacy", "bridge", {"tp": 2}),
+        (GLM, "megatron", "swift", {"tp": 2}),
+        (GLM, "megatron-legacy", "megatron", {"pp": 2, "first_stage_layers": 1}),
         (KIMI, "megatron", "bridge", {"tp": 2}),
         (KIMI, "megatron-legacy", "bridge", {"tp": 2}),
         (KIMI, "megatron", "swift", {"tp": 2}),
@@ -67,6 +70,8 @@ def test_a_conversion_passes(name, to, loader, layout, run, newest, tmp_path):
         (QWEN, "merger.linear_fc1.weight", (None, "projector")),
         (FLASH, "blocks.0.attn.k_norm.weight", (0, "vision_attention")),
         (FLASH, "downsample.weight", (None, "projector")),
+        (GLM, "embeddings.position_embedding.weight", (None, "vision_patch_embedding")),
+        (GLM, "blocks.0.mlp.up_proj.weight", (0, "vision_mlp")),
         (KIMI, "blocks.0.wqkv.weight", (0, "vision_attention")),
         (KIMI, "blocks.0.norm1.weight", (0, "vision_mlp_norm")),
         (KIMI, "mm_projector.proj.2.bias", (None, "projector")),

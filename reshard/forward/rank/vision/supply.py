@@ -13,7 +13,7 @@ from reshard.forward.rank.tensors import Tensor
 from reshard.forward.rank.vision.network import Network
 from reshard.forward.records import FIRST_BLOCK, PATCHES, PROJECTOR, RankSurvey
 
-_BEFORE_BLOCKS = re.compile(r"embed|class_token|conv1|layernorm_pre")
+_BEFORE_BLOCKS = re.compile(r"embed|class_token|conv1|post_conv|layernorm_pre")
 
 
 class TowerSupply(Supply):

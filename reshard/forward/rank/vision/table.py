@@ -43,6 +43,7 @@ _UNDER_VISUAL = Whole("visual.")  # ms-swift keeps every tower in a module of th
 _QWEN_VL = TowerRow(QwenTower, _UNDER_VISUAL)
 _QWEN3_5 = TowerRow(QwenTower, _qwen_vit, {SWIFT: _UNDER_VISUAL})
 TOWERS = {
+    "glm4v_moe": TowerRow(QwenTower, Whole(""), {SWIFT: _UNDER_VISUAL}),
     "glm5_next": TowerRow(QwenTower, Whole("")),
     "intern_vit_6b": TowerRow(InternVitAlone, _intern_vit),
     "internvl": TowerRow(InternVlTower, _intern_vit),
