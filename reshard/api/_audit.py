@@ -17,6 +17,7 @@ from reshard.checkpoint.side_files import MANIFEST
 from reshard.edits import optimizer
 from reshard.errors import InputError
 from reshard.formats.hf.files import holds_weights
+from reshard.formats.hf.format import HF
 from reshard.formats.peft import read as peft
 from reshard.formats.peft.read import FORMAT as PEFT
 from reshard.progress import Progress
@@ -25,7 +26,7 @@ from reshard.run.checks import damage
 from reshard.run.checks.experts import equal_experts
 from reshard.run.checks.readback import as_recorded
 from reshard.run.checks.scan import Survey, describe_replica
-from reshard.sources.bare import open_arrays
+from reshard.sources.bare import by_keys, open_arrays
 from reshard.sources.unpublished import refuse_unpublished
 from reshard.version import __version__
 
@@ -141,7 +142,12 @@ def _open_weights(asked: Options, record: StoredManifest | None) -> Checkpoint:
         if not holds_weights(files):
             weights = next((path for path in peft.WEIGHTS if path in files), peft.WEIGHTS[0])
             return open_arrays(store, [weights], PEFT)
-    return asked.source.open()
+    checkpoint = asked.source.open()
+    # The release that wrote it may have had no family for it, or none for all its tensors.
+    recorded_by_keys = record is not None and record.manifest.get("family", "") is None
+    if recorded_by_keys and checkpoint.format == HF.name and checkpoint.model.family_name:
+        return by_keys(checkpoint)
+    return checkpoint
 
 
 def _with_state(checkpoint: Checkpoint, asked: Options, record: StoredManifest | None) -> tuple[Checkpoint, list[str]]:

@@ -1,4 +1,4 @@
-"""Open files of weights that are no model by themselves, such as an adapter's. Their arrays go by their keys."""
+"""Open files of weights by their keys alone, such as an adapter's, which are no model by themselves."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ from reshard.containers.blob import Blob
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
 from reshard.formats.hf import keyed
+from reshard.formats.hf.files import read_arrays
 from reshard.storage import Reader
 
 
@@ -21,3 +22,12 @@ def open_arrays(store: Reader, paths: Iterable[str], format: str) -> Checkpoint:
         arrays |= file_arrays(store, path, files[path])
     only = Limit([format], "These arrays are no model by themselves.")
     return dataclasses.replace(keyed.read(store, arrays, {}, SideFiles(), only), files=files)
+
+
+def by_keys(checkpoint: Checkpoint) -> Checkpoint:
+    """A Hugging Face checkpoint as it would open if it had no family."""
+    store = checkpoint.store
+    model = checkpoint.model
+    only = Limit([checkpoint.format], "Its tensors go by their keys.")
+    arrays = read_arrays(store, checkpoint.files)
+    return dataclasses.replace(keyed.read(store, arrays, model.config, model.side_files, only), files=checkpoint.files)
