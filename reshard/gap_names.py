@@ -68,6 +68,9 @@ NUM_LABELS = _add(
     "num_labels", Effect.OTHER_MODEL, "The loader builds no classifier head", "Use `--loader swift`, `slime` or `verl`"
 )
 MTP_LAYER = _add("mtp_layer", Effect.OTHER_MODEL, "Megatron builds MTP like the last layer", "Use `--mtp drop`")
+MTP_ATTENTION = _add(
+    "mtp_attention", Effect.OTHER_MODEL, "Megatron Bridge's full MTP layer has no RoPE", "Use `--mtp drop`"
+)
 MTP_MODULE = _add("mtp_module", Effect.OTHER_MODEL, "The loader leaves the MTP layer random", "Use `--to megatron`")
 UNTRAINED_TENSORS = _add(
     "untrained_tensors", Effect.OTHER_MODEL, "The target gains untrained tensors", "Use `--mtp drop`"

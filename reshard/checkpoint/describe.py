@@ -1,7 +1,6 @@
 """Settle a checkpoint's family and architecture, from its own config or from --like."""
 
-import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from reshard import gap_names
@@ -42,7 +41,10 @@ def describe(
     original = _of_files(carried)
     if original is None:
         return model
-    _require_same_model(model, original, [*_FREE_TO_DIFFER, *outdated(original.arch)])
+    free = [*_FREE_TO_DIFFER, *outdated(original.arch)]
+    if not original.arch.mtp_layers:
+        free += mtp_fields(model.arch, original.arch)
+    _require_same_model(model, original, free)
     _require_same_guessed_keys(model, original)
     model = _with_unknown_keys_of_like(model, original)
     return _with_context_of_like(model, original.arch.max_positions)
@@ -189,7 +191,17 @@ def with_mtp(model: Description, count: int) -> Description:
     """The description for this many MTP layers: the tensors outrank the config."""
     if count == model.arch.mtp_layers:
         return model
-    arch = dataclasses.replace(model.arch, mtp_layers=count)
+    return with_fields(model, {"mtp_layers": count})
+
+
+def mtp_fields(one: Arch, other: Arch) -> list[str]:
+    """The settings of MTP layers that either has."""
+    return [name for name in {**one.block_fields, **other.block_fields} if name.startswith("mtp.")]
+
+
+def with_fields(model: Description, values: Mapping[str, Any]) -> Description:
+    """The description with these fields of its architecture, and with those keys of its config that they change."""
+    arch = model.arch.replace(values)
     before = model.family.write(model.arch)
     after = model.family.write(arch)
     changes = {name: value for name, value in after.items() if value != before.get(name)}

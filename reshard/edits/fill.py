@@ -4,7 +4,7 @@ import dataclasses
 
 from reshard import gap_names
 from reshard.checkpoint.checkpoint import Checkpoint, Description, Overlay
-from reshard.checkpoint.describe import with_mtp
+from reshard.checkpoint.describe import mtp_fields, with_fields, with_mtp
 from reshard.checkpoint.side_files import CONFIG
 from reshard.checkpoint.tensors import TOWER
 from reshard.checkpoint.tokenizer.choice import choose_tokenizer
@@ -91,6 +91,13 @@ def _part(name: str, model: Description) -> str:
     return ""
 
 
+def _with_mtp_settings(source: Description, base: Description) -> Description:
+    """The source with the base's settings for MTP layers, unless it has such layers itself."""
+    if source.arch.mtp_layers or not base.arch.mtp_layers:
+        return source
+    return with_fields(source, {name: base.arch.get(name) for name in mtp_fields(source.arch, base.arch)})
+
+
 def _whole_model(source: Description, base: Description) -> tuple[Description, list[str]]:
     """The source's settings with the base's parts, and any warnings.
 
@@ -98,7 +105,7 @@ def _whole_model(source: Description, base: Description) -> tuple[Description, l
     """
     mtp = max(source.arch.mtp_layers, base.arch.mtp_layers)
     if source.family.model_type == base.family.model_type and CONFIG in source.side_files:
-        return with_mtp(source, mtp), []
+        return with_mtp(_with_mtp_settings(source, base), mtp), []
     parts = [name for name in base.arch.values() if name in ("vision", "image_settings") or name.startswith("mtp.")]
     wanted = source.arch.replace({name: base.arch.get(name) for name in parts} | {"mtp_layers": mtp})
     config, why = expressing(base.family, with_mtp(base, mtp).config, wanted)

@@ -1,9 +1,11 @@
 """K-EXAONE: DeepSeek-V3's experts, and sliding windows between full layers that have no RoPE."""
 
 from reshard.engines import SGLANG, VLLM
+from reshard.errors import ConfigValueError
 from reshard.families import engine_keys, fields, names
 from reshard.families.deepseek_v2 import SHARED_NAMES
 from reshard.families.family import Config, Family, Field, InMemory, Reading
+from reshard.families.qwen3_next import QWEN3_NEXT
 from reshard.loaders import BRIDGE, Build
 from reshard.model import Arch
 
@@ -36,6 +38,35 @@ def _widths_hold(config: Config, arch: Arch) -> bool:
     return isinstance(given, list) and all(given[layer : layer + 1] == [arch.window] for layer in arch.window_layers)
 
 
+def _read_mtp_attention(config: Config, known: Config) -> Config:
+    """Without mtp_layer_types, the engines give the MTP layer the first layer's attention.
+
+    A config from which the layer was dropped keeps its width, for when it is filled in again.
+    """
+    kinds = config.get("mtp_layer_types")
+    widths = config.get("mtp_sliding_windows")
+    if not kinds and (known["mtp_layers"] or not widths):
+        return {"mtp.attention": "first"}
+    width = widths[0] if widths else 0
+    attention = "sliding" if width else "full"
+    if type(width) is not int or width < 0 or (kinds and kinds[0] != f"{attention}_attention"):
+        raise ConfigValueError(
+            "config.json needs mtp_sliding_windows with a width for a sliding layer of mtp_layer_types, and 0 for a "
+            "full one."
+        )
+    return {"mtp.attention": attention, "mtp.window": width}
+
+
+def _write_mtp_attention(arch: Arch) -> Config:
+    """Megatron Bridge builds a layer for each of mtp_layer_types, and refuses steps without a layer."""
+    steps = {"mtp_num_speculative_steps": arch.mtp_layers}
+    attention = arch.get("mtp.attention")
+    if attention not in ("sliding", "full"):
+        return steps
+    kinds = [f"{attention}_attention"] * arch.mtp_layers
+    return steps | {"mtp_layer_types": kinds or None, "mtp_sliding_windows": [arch.get("mtp.window")]}
+
+
 EXAONE_MOE = Family(
     "exaone_moe",
     "ExaoneMoeForCausalLM",
@@ -52,11 +83,18 @@ EXAONE_MOE = Family(
         fields.sparse_layers(lambda i, config: i >= config.get("first_k_dense_replace", 1)),
         fields.fixed(qk_norm=True, scoring="sigmoid", score_bias=True),
         fields.only("scoring_func", "sigmoid"),
-        fields.ignored(
-            "first_k_dense_replace", "sliding_window_pattern", "sliding_windows", "is_moe_layer", fields.MTP_KEY
-        ),
+        fields.ignored("first_k_dense_replace", "sliding_window_pattern", "sliding_windows", "is_moe_layer"),
+        fields.key("mtp_layers", fields.MTP_KEY, default=0),
+        fields.fixed(mtp__mlp="dense"),
+        Field(_read_mtp_attention, _write_mtp_attention),
+        fields.ignored("mtp_share_layers", "mtp_loss_scaling_factor"),  # only training reads these
     ),
-    names={**SHARED_NAMES, **names.BIAS_BESIDE},
+    names={
+        **SHARED_NAMES,
+        **names.BIAS_BESIDE,
+        **{name: key for name, key in QWEN3_NEXT.names.items() if name.startswith("mtp.")},
+    },
+    prefixes=QWEN3_NEXT.prefixes,
     in_memory=InMemory({r"\.mlp\.e_score": ".mlp.gate.e_score"}),
     other_names=(names.IN_MEMORY, names.BIAS_INSIDE),
     builds=(

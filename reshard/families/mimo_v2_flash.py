@@ -3,11 +3,12 @@
 from reshard.engines import TRANSFORMERS
 from reshard.families import engine_keys, fields, names
 from reshard.families.deepseek_v2 import ROUTED_EXPERTS
-from reshard.families.family import Config, Family, Field, InMemory
+from reshard.families.family import Config, Family, Field, InMemory, Prefixes
 from reshard.loaders import BRIDGE, Build
 from reshard.model import Arch
 
 _ROPE = {"partial_rotary_factor": 0.334}
+_MTP_LAYER = "{body}mtp.layers.{mtp}."
 
 
 def _window_size(config: Config, known: Config) -> Config:
@@ -101,6 +102,7 @@ MIMO_V2_FLASH = Family(
         fields.sparse_layers(_has_experts),
         fields.derived("sliding.sliding_kv_heads", lambda known: 2 * known["kv_heads"]),
         fields.fixed(scoring="sigmoid", score_bias=True, sliding__sliding_sinks=True, sliding__spare_token=True),
+        fields.fixed(mtp__mlp="dense"),  # no key counts the MTP layers
         *fields.assumed(scoring_func="sigmoid", topk_method="noaux_tc"),
         Field(_fraction, lambda arch: {}),
         Field(_ignore_rope_type, lambda arch: {}),
@@ -113,7 +115,13 @@ MIMO_V2_FLASH = Family(
         **names.MOE,
         "attn.sinks": "self_attn.attention_sink_bias",
         **names.BIAS_INSIDE,
+        "mtp.embed_norm": "enorm.weight",
+        "mtp.hidden_norm": "hnorm.weight",
+        "mtp.proj": "eh_proj.weight",
+        "mtp.norm": "final_layernorm.weight",
     },
+    mtp_names={"mlp_norm": "pre_mlp_layernorm.weight"},
+    prefixes=(Prefixes(mtp=_MTP_LAYER, mtp_layer=_MTP_LAYER),),
     in_memory=InMemory({r"\.attention_sink_bias$": ".sinks"}),
     other_names=(names.IN_MEMORY, {"attn.sinks": "self_attn.sinks"}),
     builds=(Build(BRIDGE, saved_as="MiMoV2FlashModelProvider", own_settings="transformer_layer_spec"),),

@@ -85,12 +85,14 @@ _TEXT = dataclasses.replace(
         Field(_read_table, _write_table),
         fields.fixed(deltanet__apart=True),
         fields.only("indexer_kv_heads", 1),
-        fields.ignored(
-            "mamba_ssm_dtype", "number_of_conv_states", "mtp", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"
-        ),
+        fields.key("mtp_layers", "mtp_num_hidden_layers", default=0),
+        fields.ignored("mamba_ssm_dtype", "number_of_conv_states", "mtp", "mtp_use_dedicated_embeddings"),
     ),
     names={
-        **{name: key for name, key in QWEN3_5_MOE_TEXT.names.items() if not name.startswith("mtp.")},
+        **QWEN3_5_MOE_TEXT.names,
+        "mtp.proj": "fc_embedding.weight",
+        "mtp.hidden_proj": "fc_hidden.weight",
+        **_streams("mtp.merge", "hyper_connection_mixer"),
         **_streams("attn_streams", "attn_hyper_connection"),
         **_streams("mlp_streams", "mlp_hyper_connection"),
         **_streams("merge", "{body}hyper_connection_mixer"),
@@ -104,6 +106,7 @@ _TEXT = dataclasses.replace(
         "ngram.offsets": "ple.ple_embedding.ngram_heads_offsets",
         "ngram.table": Parts("ple.ple_embedding.ngram_embedding.shard_{}.weight", "ngram.parts"),
     },
+    mtp_names={},  # its experts are fused, as the decoder's are
     other_names=(*QWEN3_5_MOE_TEXT.other_names, _WHOLE_TABLE),
     in_memory=InMemory(names=_WHOLE_TABLE),
     # Here SGLang goes by layer_types too, so layers that no interval describes do no harm.

@@ -36,7 +36,11 @@ def _text(config: Config) -> Family:
     inherited = QWEN4_EXP.language(config)
     return dataclasses.replace(
         inherited,
-        fields=(*map(_with_defaults, inherited.fields), fields.ignored("num_mtp_layers", "mtp_layer_types")),
+        fields=(
+            *map(_with_defaults, inherited.fields),
+            fields.key("mtp_layers", "num_mtp_layers", "mtp_num_hidden_layers", default=0),
+            fields.ignored("mtp_layer_types"),  # the tensors prove it
+        ),
         readings=(*inherited.readings, engine_keys.exactly(_indexer_keys)),
     )
 

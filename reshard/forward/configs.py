@@ -32,6 +32,7 @@ class ModelType(NamedTuple):
     mrope_sections: tuple[int, ...] = ()  # M-RoPE's usual frequencies for time, rows and columns, if it has M-RoPE
     interleaved_mrope: bool = False  # M-RoPE gives the frequencies to the three axes in turn
     averages_streams: bool = False  # its hyper-connections end in a mean, and only Megatron's MTP layers have any
+    unlike_mtp: bool = False  # its MTP layer is not transformers' last layer inside the usual norms and projection
     clamped: bool = False  # its MLP clamps its activations, whether or not the config names a limit
 
 
@@ -40,7 +41,7 @@ _QWEN3_5 = _QWEN3_VL._replace(mrope_sections=(11, 11, 10), zero_centred=True)
 MODEL_TYPES = {
     "deepseek_v4": ModelType(renamed=True),
     "ernie4_5_moe": ModelType(renamed=True),
-    "exaone_moe": ModelType(renamed=True),
+    "exaone_moe": ModelType(renamed=True, unlike_mtp=True),
     "gemma4": ModelType(TowerKind.IDLE),
     "glm4v_moe": ModelType(TowerKind.JOINED, takes_video=True, mrope_sections=(8, 12, 12)),
     "glm5_next": ModelType(TowerKind.JOINED, takes_video=True, renamed=True, averages_streams=True),
@@ -54,7 +55,7 @@ MODEL_TYPES = {
     "kimi_k2": ModelType(runs_as="deepseek_v3"),
     "kimi_k25": ModelType(TowerKind.JOINED, takes_video=True, moonshot=True),
     "llama4": ModelType(TowerKind.JOINED),
-    "mimo_v2_flash": ModelType(renamed=True),
+    "mimo_v2_flash": ModelType(renamed=True, unlike_mtp=True),
     "minimax_m3_vl": ModelType(TowerKind.IDLE, renamed=True),
     "muse_spark": ModelType(TowerKind.IDLE),
     "nemotron_h": ModelType(renamed=True),
@@ -66,8 +67,8 @@ MODEL_TYPES = {
     "qwen3_next": ModelType(zero_centred=True),
     "qwen3_vl": _QWEN3_VL,
     "qwen3_vl_moe": _QWEN3_VL._replace(fused_experts=True, experts_by_input=True),
-    "qwen4_exp": ModelType(TowerKind.IDLE),
-    "qwen4_moe": ModelType(TowerKind.IDLE),
+    "qwen4_exp": ModelType(TowerKind.IDLE, unlike_mtp=True),
+    "qwen4_moe": ModelType(TowerKind.IDLE, unlike_mtp=True),
 }
 
 _LANGUAGE_PARTS = ("text_config", "llm_config")

@@ -94,6 +94,13 @@ class Engine:
         answer = self._process.run("load_parts", folder=folder, mtp=has_mtp(folder), options=options)
         return _verdict(answer, tuple(answer["unread"]))
 
+    def draft_error(self, folder: Path, recorded: dict[str, torch.Tensor]) -> float:
+        """How far the draft model's outputs are from those that Megatron's MTP layer gave for the same rows."""
+        rows = {name: tensor.tolist() for name, tensor in recorded.items()}
+        answer = self._process.run("load_parts", folder=folder, mtp=True, options={}, rows=rows)
+        assert not answer["failure"], answer["trace"]
+        return max(reference.error(torch.tensor(found), recorded[name]) for name, found in answer["drafted"].items())
+
 
 class Transformers:
     """transformers, in this process, with the methods of an Engine."""

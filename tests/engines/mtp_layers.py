@@ -32,6 +32,37 @@ def _qwen(tensors: Tensors) -> Tensors:
     return _layer(tensors, _last(tensors), "mtp.layers.0.") | around
 
 
+def _qwen4(tensors: Tensors) -> Tensors:
+    """It has no last norm, but a merge of the residual streams, whose norm spans them all."""
+    merge = "model.language_model.hyper_connection_mixer."
+    made = _layer(tensors, _last(tensors), "mtp.layers.0.")
+    for key in [key for key in tensors if key.startswith(merge)]:
+        made[key.replace("model.language_model.", "mtp.")] = tensors[key].flip(0)
+    wide_norm = tensors[f"{merge}hc_norm.weight"]
+    head = tensors["lm_head.weight"]
+    width = head.shape[1]
+    made["mtp.pre_fc_norm_hidden.weight"] = wide_norm.roll(1)
+    made["mtp.pre_fc_norm_embedding.weight"] = wide_norm[:width].roll(2)
+    made["mtp.fc_embedding.weight"] = head[:width].flip(0)
+    made["mtp.fc_hidden.weight"] = head[:width].flip(1)
+    return made
+
+
+def _exaone(tensors: Tensors) -> Tensors:
+    """Its MLP is dense, as the first layer's is."""
+    around = _around(tensors, "mtp.fc", "mtp.norm", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden")
+    return _layer(tensors, 0, "mtp.layers.0.") | around
+
+
+def _mimo(tensors: Tensors) -> Tensors:
+    """The attention of the last layer, which slides, and the dense MLP of the first."""
+    prefix = "model.mtp.layers.0."
+    layer = {key: tensor for key, tensor in _layer(tensors, 0, prefix).items() if ".self_attn." not in key}
+    layer |= {key: tensor for key, tensor in _layer(tensors, _last(tensors), prefix).items() if ".self_attn." in key}
+    layer[prefix + "pre_mlp_layernorm.weight"] = layer.pop(prefix + "post_attention_layernorm.weight")
+    return layer | _around(tensors, *(prefix + name for name in ("eh_proj", "enorm", "hnorm", "final_layernorm")))
+
+
 def _nemotron(tensors: Tensors) -> Tensors:
     """An attention layer and then a layer of experts, which are the twin's layers 2 and 3."""
     first = "mtp.layers.0."
@@ -56,8 +87,14 @@ def _deepseek(tensors: Tensors) -> Tensors:
 
 
 def made_from(tensors: Tensors, family: str) -> Tensors:
+    if family.startswith("qwen4"):
+        return _qwen4(tensors)
     if family.startswith("qwen"):
         return _qwen(tensors)
+    if family == "exaone_moe":
+        return _exaone(tensors)
+    if family == "mimo_v2_flash":
+        return _mimo(tensors)
     if family == "nemotron_h":
         return _nemotron(tensors)
     if family == "hy_v3":

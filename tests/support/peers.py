@@ -13,19 +13,22 @@ from tests.support import golden, weights
 NAMES = sorted(path.name.removesuffix(".tar.xz") for path in (golden.ARCHIVES / "frontier").glob("*.tar.xz"))
 BRIDGE = [name for name in NAMES if name.startswith("bridge_")]
 TWINS = list({name.partition("_")[2]: name for name in reversed(NAMES)}.values())  # one of each model type
+# Saves with MTP layers, of the families whose saves in NAMES have none.
+WITH_MTP = ["mtp/bridge_exaone_moe", "mtp/bridge_mimo_v2_flash", "mtp/swift_qwen4_exp"]
 _AROUND_MTP = ("enorm", "hnorm", "final_layernorm")
 # The differences that a conversion must accept: from a twin to Megatron, and from a peer's save to Hugging Face.
 TO_MEGATRON = {
     "bridge_glm5_next": ["untrained_tensors"],
     "bridge_mimo_v2_flash": ["window"],
     "bridge_minimax_m3_vl": ["lightning"],
+    "mtp/bridge_mimo_v2_flash": ["window"],
 }
 TO_HF = {"bridge_glm5_next": ["lost_tensors"], "bridge_minimax_m3_vl": ["lightning"]}
 _SIZES = {"tp": "tensor_model", "pp": "pipeline_model", "ep": "expert_model", "etp": "expert_tensor"}
 
 
 def unpack(name, folder):
-    return golden.unpack(f"frontier/{name}", folder)
+    return golden.unpack(name if name.startswith("mtp/") else f"frontier/{name}", folder)
 
 
 def convert_accepting(source, target, to, **options):
@@ -60,7 +63,7 @@ def assert_same_values(found, wanted):
 
 
 def loader(name):
-    return name.partition("_")[0]
+    return name.removeprefix("mtp/").partition("_")[0]
 
 
 def model(folder):

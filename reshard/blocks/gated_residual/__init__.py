@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from reshard.blocks.base import Block, Layer, Weight
+from reshard.blocks.mtp import Mtp, gated_merge
 from reshard.blocks.norm import Norm
 
 
@@ -21,22 +22,17 @@ class GatedResidual(Block):
         for block in layer:
             if isinstance(block, Norm):
                 block = replace(self, name=block.name.replace("norm", "streams"))
+            if isinstance(block, Mtp):
+                block = replace(block, apart=True, streams=self.streams, gate_rank=self.rank)
             blocks.append(block)
         return tuple(blocks)
 
     def weights(self) -> Iterator[Weight]:
-        yield from self._reader(self.name)
+        yield from gated_merge(self.name, self.streams, self.rank, self.hidden)
         yield Weight(f"{self.name}.inject", (self.streams, self.streams * self.hidden))
 
     def model_weights(self) -> Iterator[Weight]:
-        return self._reader("merge")
-
-    def _reader(self, name: str) -> Iterator[Weight]:
-        """The weights that make one vector of the streams."""
-        wide = self.streams * self.hidden
-        yield Weight(f"{name}.norm", (wide,))
-        yield Weight(f"{name}.down", (self.rank, wide))
-        yield Weight(f"{name}.up", (wide, self.rank))
+        return gated_merge("merge", self.streams, self.rank, self.hidden)
 
 
 BLOCK = GatedResidual

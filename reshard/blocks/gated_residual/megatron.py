@@ -1,5 +1,6 @@
 """How Megatron Bridge and ms-swift hold gated residual streams."""
 
+from reshard.blocks.base import Block
 from reshard.blocks.gated_residual import GatedResidual
 from reshard.blocks.megatron import HybridRole, MegatronBlock, Support
 from reshard.blocks.parameters import as_named
@@ -16,6 +17,13 @@ _PARTS = {
     "up": "input_mix_weight_up",
     "inject": "block_inject_weight",
 }
+
+
+def gate_params(block: Block, gate: str, module: str, loader: str) -> list[Param]:
+    """The parameters of one of the block's gates, which Megatron holds as this module."""
+    names = {f"{gate}.{part}": f"{module}.{name}.weight" for part, name in _PARTS.items()}
+    stateful = ("down", "up", "inject") if loader == SWIFT else ()
+    return as_named(block, names, stateful=stateful)
 
 
 class MegatronGatedResidual(MegatronBlock[GatedResidual]):
@@ -35,16 +43,11 @@ class MegatronGatedResidual(MegatronBlock[GatedResidual]):
             module = "attn_hyper_connection"
         else:
             module = "self_attention_hyper_connection"
-        return self._gate_params(self.block.name, module)
+        return gate_params(self.block, self.block.name, module, self.loader)
 
     def final_params(self) -> list[Param]:
         module = "decoder.hyper_connection_mixer" if self.loader == SWIFT else "decoder.final_norm"
-        return self._gate_params("merge", module)
-
-    def _gate_params(self, gate: str, module: str) -> list[Param]:
-        names = {f"{gate}.{part}": f"{module}.{name}.weight" for part, name in _PARTS.items()}
-        stateful = ("down", "up", "inject") if self.loader == SWIFT else ()
-        return as_named(self.block, names, stateful=stateful)
+        return gate_params(self.block, "merge", module, self.loader)
 
     def layout_fault(self, layout: Layout, starts: list[float]) -> str | None:
         if layout.pp > 1 and self.loader == BRIDGE:

@@ -163,6 +163,15 @@ LIMITS = (
         families=("hy_v3",),
         when=_has_mtp,
     ),
+    EngineLimit(
+        VLLM,
+        "takes the attention's output projection in this family's MTP layers for plain, and skips its scales",
+        families=("mimo_v2_flash",),
+        weights=("attn.out",),
+        only_mtp=True,
+        silent=True,
+        spared=True,
+    ),
     _NAMELESS_HEAD._replace(forms=(modelopt.Nvfp4,)),
     _NAMELESS_HEAD._replace(forms=(fp8.ServedMxfp8,), silent=True),
     _PLAIN_EXPERTS._replace(engine=VLLM, silent=False),
@@ -251,6 +260,7 @@ LIMITS = (
         families=(
             *("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "glm4_moe", "glm4_moe_lite"),
             *("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
+            *_QWEN4,
         ),
         only_mtp=True,
         spared=True,

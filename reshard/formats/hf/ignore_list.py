@@ -37,6 +37,7 @@ _BY_FAMILY: dict[str, Renames] = {
     "internvl": ((r"^lm_head$", "lm_head."),),  # SGLang would take the bare name for a part of the decoder
     "internvl_chat": (_WITHOUT_LANGUAGE_MODEL,),
     "kimi_k25": (_WITHOUT_LANGUAGE_MODEL,),
+    "mimo_v2_flash": ((r"^model\.mtp\.layers\.0\.", "model.decoder."),),  # SGLang's draft model
     "minimax_m2": ((r"\.block_sparse_moe\.experts$", ".mlp.experts"),),
     "minimax_m3_vl": (
         (r"\.block_sparse_moe\.", ".mlp."),

@@ -135,7 +135,8 @@ def _comparable_mtp_layers(a: Side, b: Side) -> int:
     """How many MTP layers both sides have, and build alike."""
     if a.adapter or b.adapter or a.sizes.mtp_layers != b.sizes.mtp_layers:
         return 0
-    if configs.model_type(a.config).averages_streams and not (a.is_megatron and b.is_megatron):
+    model_type = configs.model_type(a.config)
+    if (model_type.averages_streams or model_type.unlike_mtp) and not (a.is_megatron and b.is_megatron):
         return 0
     return a.sizes.mtp_layers
 

@@ -13,6 +13,7 @@ class Findings:
     unread: list[str] = field(default_factory=list)
     unfilled: list[str] = field(default_factory=list)
     logits: list[list[float]] | None = None
+    drafted: dict[str, list[list[float]]] = field(default_factory=dict)  # what parts of an MTP layer gave
     failure: str = ""
     trace: str = ""
 

@@ -11,11 +11,12 @@ import transformers
 from safetensors.torch import load_file
 
 import reshard
-from tests.support import golden, tiny, tiny_vision, weights
+from tests.support import golden, peers, tiny, tiny_vision, weights
 from tests.support.bridge_adapter import save
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 PEERS = [f"frontier/{path.name.removesuffix('.tar.xz')}" for path in sorted(golden.ARCHIVES.glob("frontier/*.xz"))]
+PEERS += peers.WITH_MTP
 PEERS += ["peer_bridge_glm4_moe", "peer_bridge_gpt_oss", "peer_swift_deepseek_v3_mtp_ep2"]
 TOWER_QKV = "model.visual.blocks.0.attn.qkv.weight"
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"

@@ -8,9 +8,12 @@ import torch
 import reshard
 from tests.support import peers, weights
 
+NAMES = [*peers.NAMES, *peers.WITH_MTP]
+BRIDGE = [name for name in NAMES if peers.loader(name) == "bridge"]
+
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [(name, "torch_dist") for name in peers.NAMES] + [(name, "legacy") for name in peers.BRIDGE]
+    ("name", "kind"), [(name, "torch_dist") for name in NAMES] + [(name, "legacy") for name in BRIDGE]
 )
 def test_exports_to_its_twin(tmp_path, name, kind):
     folder = peers.unpack(name, tmp_path)
@@ -21,7 +24,7 @@ def test_exports_to_its_twin(tmp_path, name, kind):
     assert peers.unexpected(result) == []
 
 
-@pytest.mark.parametrize("name", peers.BRIDGE)
+@pytest.mark.parametrize("name", BRIDGE)
 def test_a_config_made_from_the_run_config_gives_the_recorded_logits(tmp_path, name):
     folder = peers.unpack(name, tmp_path)
     result = reshard.convert(folder / "torch_dist", tmp_path / "out", "hf", accept=peers.TO_HF.get(name, []))
@@ -45,7 +48,7 @@ def _fixed(tensors):
     return {key: value for key, value in tensors.items() if not re.search(r"language_model.mtp.*mapping_proj", key)}
 
 
-@pytest.mark.parametrize("name", peers.NAMES)
+@pytest.mark.parametrize("name", NAMES)
 def test_torch_dist_has_what_the_peer_wrote(tmp_path, name):
     folder = peers.unpack(name, tmp_path)
     options = {"vocab_multiple": 1, "loader": peers.loader(name), **peers.layout(folder)}
@@ -61,7 +64,7 @@ def test_torch_dist_has_what_the_peer_wrote(tmp_path, name):
     assert states - peers.index(tmp_path / "out").keys() == set()
 
 
-@pytest.mark.parametrize("name", peers.BRIDGE)
+@pytest.mark.parametrize("name", BRIDGE)
 def test_rank_files_equal_the_peers(tmp_path, name):
     folder = peers.unpack(name, tmp_path)
     options = {"vocab_multiple": 1, "loader": "bridge", **peers.layout(folder)}

@@ -1,5 +1,6 @@
 """Drive SGLang's ModelRunner as its own one-batch benchmark does, with no server."""
 
+import torch
 from sglang.benchmark import model_batch
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.model_config import ModelConfig
@@ -70,7 +71,18 @@ def _start(findings: Findings, folder: str, options: dict):
     return model_batch._load_rank_model(arguments, PortArgs.init_new(arguments), 0, 0, False)[0].torch_runner
 
 
-def load_parts(findings: Findings, folder: str, mtp: bool, options: dict) -> None:
+def _drafted(model: torch.nn.Module, rows: dict) -> dict[str, list[list[float]]]:
+    """What Qwen4's draft model computes before and after its inner layer, whose attention has no stand-in."""
+    embeddings, hidden, inner = (torch.tensor(rows[name]) for name in ("embeddings", "hidden", "inner"))
+    merge = model.model.hyper_connection_mixer.float()  # it is built in bf16, whatever the engine's type
+    merge.params_dtype = torch.float32
+    with torch.inference_mode():
+        projected = model._mtp_input_fusion(embeddings, hidden)
+        output, _ = merge.mix(inner)
+    return {"projected": projected.tolist(), "output": output.tolist()}
+
+
+def load_parts(findings: Findings, folder: str, mtp: bool, options: dict, rows: dict | None = None) -> None:
     """Load the model, which always has its tower, and the draft model of `--speculative-algorithm NEXTN`."""
     if not mtp:
         _count_as_loaded_before_the_cache(findings)
@@ -79,8 +91,10 @@ def load_parts(findings: Findings, folder: str, mtp: bool, options: dict) -> Non
         draft = Findings()
         _watch_next_model(draft)
         config = ModelConfig.from_server_args(runner.server_args, is_draft_model=True)
-        get_model(model_config=config, load_config=runner.load_config, device_config=DeviceConfig("cpu"))
+        model = get_model(model_config=config, load_config=runner.load_config, device_config=DeviceConfig("cpu"))
         findings.add_draft(draft)
+        if rows:
+            findings.drafted = _drafted(model, rows)
     findings.loaded = True
 
 

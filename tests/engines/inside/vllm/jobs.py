@@ -7,12 +7,14 @@ from vllm import LLM, SamplingParams
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.models import registry
 from vllm.v1.engine.core import EngineCore
 
 from tests.engines.inside import strict
+from tests.engines.inside.attention import attend
 from tests.engines.inside.findings import Findings
 from tests.engines.inside.patching import replaces
 from tests.engines.inside.vllm import (  # noqa: F401  (each patches vLLM)
@@ -107,13 +109,31 @@ def serve(findings: Findings, folder: str, prompt: list[int] | None, options: di
         findings.logits = _logits(llm, prompt, request)
 
 
-def load_parts(findings: Findings, folder: str, mtp: bool, options: dict) -> None:
+def _drafted(model: torch.nn.Module, rows: dict) -> dict[str, list[list[float]]]:
+    """The draft model's output for these embeddings and hidden states. They are one step, so need no cache."""
+
+    @replaces(Attention)
+    def forward(self, query, key, value, **_):
+        q = query.unflatten(-1, (self.num_heads, -1))
+        k = key.reshape(len(q), self.num_kv_heads, -1)
+        v = value.reshape(len(q), self.num_kv_heads, -1)
+        return attend(q, k, v, self.impl.scale, self.sliding_window or -1, sinks=self.impl.sinks).flatten(1)
+
+    hidden = torch.tensor(rows["hidden"])
+    with torch.inference_mode():
+        output = model(None, torch.arange(len(hidden)), hidden, inputs_embeds=torch.tensor(rows["embeddings"]))
+    return {"output": output.tolist()}
+
+
+def load_parts(findings: Findings, folder: str, mtp: bool, options: dict, rows: dict | None = None) -> None:
     """Load the model with its tower, and the draft model of `--speculative-config '{"method": "mtp"}'`."""
     from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
     VllmConfig._get_standalone_cpu_model_runner_unsupported_features = lambda self: []  # no runner is made here
     if mtp:
         options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}} | options
+    if rows:
+        options = {"compilation_config": SERVING["compilation_config"]} | options
     config = EngineArgs(model=folder, **(OPTIONS | options)).create_engine_config()
     with set_current_vllm_config(config), tempfile.TemporaryDirectory() as scratch:
         init_worker_distributed_environment(config, 0, f"file://{scratch}/store", 0, "gloo")
@@ -122,6 +142,8 @@ def load_parts(findings: Findings, folder: str, mtp: bool, options: dict) -> Non
         if config.speculative_config:
             draft = Findings()
             _watch_next_model(draft)
-            get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
+            model = get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
             findings.add_draft(draft)
+            if rows:
+                findings.drafted = _drafted(model, rows)
     findings.loaded = True
