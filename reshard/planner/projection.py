@@ -1,4 +1,4 @@
-"""How long a plan would take on a cluster. A projection, not a measurement: docs/benchmarks.md gives its basis."""
+"""How long a plan would take on a cluster. It is a projection: docs/contributing/benchmarks.md gives its basis."""
 
 import math
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""The manual, held against the code: its commands run, and its tables are whole."""
+"""The manual, tested against the code: its commands run, and its tables are whole."""
 
 import dataclasses
 import re
@@ -21,7 +21,7 @@ from tests.support import golden, tiny
 from tests.support.command_line import run
 from tests.support.offline import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FLAGS = (ROOT / "docs/command-line.md").read_text()
 RESULTS = {
     "convert": results.Conversion,
@@ -33,6 +33,10 @@ RESULTS = {
     "clean": results.Cleaning,
     "several iterations": results.Iterations,
 }
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def commands(page):
@@ -87,9 +91,7 @@ def test_the_flags_are_those_of_the_commands():
 
 @pytest.mark.parametrize("name", RESULTS)
 def test_the_json_keys_are_the_results_fields(name):
-    (row,) = re.findall(
-        rf"^\| `?{name}`?(?:, `average`)? \| (.*) \|$", FLAGS.partition("## JSON keys")[2], re.MULTILINE
-    )
+    (row,) = re.findall(rf"\*\*{name}\*\*.* gives? (.*)", FLAGS.partition("## JSON keys")[2])
     assert re.findall(r"`(\w+)`", row) == [field.name for field in dataclasses.fields(RESULTS[name])]
 
 
@@ -109,13 +111,48 @@ def test_help_is_grouped_by_topic():
     assert {"Target", "Layout", "Source"} <= set(titles) and "Options" not in titles
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def links(page):
+    """Each link within the repository, as its file and its anchor."""
+    found = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def long_cells(text):
+    rows = re.findall(r"^\|.*", text, re.MULTILINE)
+    return [cell.strip() for row in rows for cell in re.split(r"(?<!\\)\|", row) if len(cell.split()) > 25]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_every_link_leads_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
-        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], anchor
+    assert [target for target, _ in links(page) if not target.exists()] == []
+    assert [(target, anchor) for target, anchor in links(page) if anchor and anchor not in anchors(target)] == []
+
+
+@pytest.mark.parametrize("folder", ["docs", "docs/contributing"])
+def test_each_index_links_every_page_of_its_folder(folder):
+    index = ROOT / folder / "README.md"
+    linked = {target for target, _ in links(index)}
+    assert set(index.parent.glob("*.md")) - linked == {index}
+
+
+def test_every_page_that_the_code_names_exists():
+    source = "".join(path.read_text() for folder in ("reshard", "actors") for path in (ROOT / folder).rglob("*.py"))
+    named = set(re.findall(r"docs/[\w/-]+\.md", source))
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_no_cell_of_a_table_has_more_than_25_words(page):
+    assert long_cells(page.read_text()) == []
+
+
+def test_a_long_cell_is_noticed():
+    assert long_cells(f"| {'fits ' * 25}| {'long ' * 26}|") == [" ".join(["long"] * 26)]
 
 
 def test_each_of_our_errors_in_the_manual_is_one_that_the_source_has():

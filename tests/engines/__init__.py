@@ -1,4 +1,4 @@
-"""vLLM, SGLang and transformers load what reshard writes. docs/engines.md says what is real and what is stood in.
+"""vLLM, SGLang and transformers load what reshard writes. docs/contributing/engines.md says which parts are real.
 
 The fixtures `vllm` and `sglang` are judges, and `engine` is each of them in turn. `loader` is those and transformers.
 

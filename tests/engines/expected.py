@@ -1,4 +1,4 @@
-"""The verdict of each cell of the matrix. The tests assert it, and docs/engines.md shows it and explains the letters.
+"""The verdict of each cell of the matrix. The tests assert it, and docs/contributing/engines.md explains the letters.
 
 A cell's three letters are those of vLLM, SGLang and transformers. After a change, run python -m tests.engines.table.
 """
@@ -27,7 +27,7 @@ class Obstacle(NamedTuple):
 
 OBSTACLES = (
     Obstacle(
-        VLLM, ("internvl_chat",), "does not recognize", "its config class is code that comes with the official model."
+        VLLM, ("internvl_chat",), "does not recognize", "its config class is code that comes with the published model."
     ),
     Obstacle(VLLM, ("muse_spark",), "num_shared_experts", "it reads config keys that transformers does not write."),
     Obstacle(TRANSFORMERS, ("internvl_chat", "kimi_k2"), "does not recognize", "it lacks the family."),

@@ -1,4 +1,4 @@
-"""Write the table of docs/engines.md from what the tests assert: python -m tests.engines.table"""
+"""Write the table of docs/contributing/engines.md from what the tests assert: python -m tests.engines.table"""
 
 import re
 
@@ -6,11 +6,11 @@ from reshard.engines import ENGINES
 from tests.engines import expected
 from tests.support.offline import ROOT
 
-PAGE = ROOT / "docs/engines.md"
+PAGE = ROOT / "docs/contributing/engines.md"
 START = "<!-- From here to the end mark, `python -m tests.engines.table` writes the page. -->"
 END = "<!-- End mark. -->"
 TITLES = {
-    "twin": "Twin",
+    "twin": "Control",
     "like": "With `--like`",
     "no-like": "Without",
     "parts": "Tower, MTP",

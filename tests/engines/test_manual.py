@@ -1,4 +1,4 @@
-"""docs/engines.md, held against the tests' data."""
+"""docs/contributing/engines.md, held against the tests' data."""
 
 import re
 

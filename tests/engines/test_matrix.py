@@ -1,4 +1,4 @@
-"""Family by form by loader: each cell is what tests/engines/expected.py says. docs/engines.md shows the same table."""
+"""Family by form by loader: each cell is what tests/engines/expected.py says. The manual shows the same table."""
 
 import functools
 import shutil

@@ -18,7 +18,7 @@ def table(page):
 def test_the_readme_lists_every_family_and_each_has_a_judge():
     listed = (ROOT / "README.md").read_text().partition("| `model_type` |")[2].partition("\n\n")[0]
     assert sorted(re.findall(r"`(\w+)`", listed)) == sorted(KINDS)
-    assert table("docs/contributing.md").keys() == KINDS.keys()
+    assert table("docs/contributing/tested-against.md").keys() == KINDS.keys()
 
 
 def test_the_loaders_of_every_family_are_listed():

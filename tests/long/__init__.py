@@ -1,1 +1,1 @@
-"""Programs that pass or fail, but take too long for pytest. docs/contributing.md says how to run each."""
+"""Programs that pass or fail, but take too long for pytest. docs/contributing/testing.md says how to run each."""

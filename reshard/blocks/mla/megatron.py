@@ -213,7 +213,7 @@ def _refuse_unsupported(saved: SavedArgs) -> None:
 def epsilon_matters(one: float, other: float) -> bool:
     """Whether two epsilons of the latent norms give different models.
 
-    Up to 1e-5 the effect is below bf16's rounding: docs/settings.md has the measurement.
+    Up to 1e-5 the effect is below bf16's rounding: benchmarks/latent_epsilon.py measures it.
     """
     return one != other and max(one, other) > 1e-5
 

@@ -1,4 +1,4 @@
-"""What a forward check will need, and how long it may take. docs/benchmarks.md gives the basis of the projection."""
+"""What a forward check will need, and how long it may take. docs/contributing/benchmarks.md gives the basis."""
 
 import math
 from typing import Any, NamedTuple

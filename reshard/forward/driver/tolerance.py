@@ -12,7 +12,8 @@ from typing import NamedTuple
 from reshard.forward.modules import FAR, MODULES, PARTS, REACH, unknown
 from reshard.forward.records import EMBEDDING, FIRST_BLOCK, PROJECTOR, Errors, Mismatch, layer_of_step
 
-FLOOR = 2e-5  # the frameworks order fp32 sums and compute rotary angles differently; see docs/forward-check.md
+# The frameworks order fp32 sums and compute rotary angles differently. See docs/contributing/forward-check.md.
+FLOOR = 2e-5
 NOISE_MULTIPLE = 4
 
 
