@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from reshard.api.diff import diff
     from reshard.api.evaluate import eval
     from reshard.api.inspect import inspect
+    from reshard.api.open import open
     from reshard.api.plan import plan
     from reshard.api.verify import verify
 
@@ -30,6 +31,7 @@ __all__ = [
     "diff",
     "eval",
     "inspect",
+    "open",
     "plan",
     "verify",
 ]

@@ -12,7 +12,7 @@ from reshard import gap_names, gaps, kernels
 from reshard.api.args import flags_for_report
 from reshard.api.iterations import each_iteration, numbered
 from reshard.api.options import Options, parse
-from reshard.api.planning import planned, require_applicable
+from reshard.api.planning import accepted_plan
 from reshard.api.results import Conversion, Iterations
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import InputError, MismatchError
@@ -104,7 +104,7 @@ def run(
 
             check = check or opened.enter_context(_forward_check(asked))
             asked = _guess.settled(asked, source, format, check)
-        plan = _accepted_plan(asked, source, format, target)
+        plan = _plan_for_target(asked, source, format, target)
         asked = dataclasses.replace(asked, request=plan.request)  # the forward check leaves out what is accepted
         progress = opened.enter_context(Progress(asked.progress, asked.on_progress))
         for line in _opening(plan, target, asked):
@@ -173,15 +173,9 @@ def _open_target(asked: Options, dst: Location) -> Writer:
     return target
 
 
-def _accepted_plan(asked: Options, source: Checkpoint, format: Format, target: Writer) -> Plan:
-    """The plan, unless it leaves a choice open or has a difference that the user has not accepted."""
+def _plan_for_target(asked: Options, source: Checkpoint, format: Format, target: Writer) -> Plan:
     budget = dataclasses.replace(asked.budget, equal_parts=target.equal_parts, copies_parts=target.copies_parts)
-    plan = planned(source, format, asked, budget)
-    if plan.target.undecided:
-        raise InputError(plan.target.undecided)
-    gaps.require_accepted(plan.gaps, plan.request.accept)
-    require_applicable(asked, plan)
-    return plan
+    return accepted_plan(asked, source, format, budget)
 
 
 def _result(asked: Options, source: Checkpoint, job: Context, seconds: float) -> Conversion:

@@ -1,4 +1,4 @@
-"""The steps from an opened source to a plan that `convert` and `plan` share."""
+"""The steps from an opened source to a plan that `convert`, `plan` and `open` share."""
 
 import dataclasses
 
@@ -7,6 +7,7 @@ from reshard.api.options import Options
 from reshard.checkpoint import precision
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.record import accepted_before
+from reshard.errors import InputError
 from reshard.formats.format import Format
 from reshard.planner.budget import Budget
 from reshard.planner.plan import Plan, make_plan
@@ -33,6 +34,16 @@ def planned(source: Checkpoint, to: Format, asked: Options, budget: Budget) -> P
         from reshard.api import _proof  # which imports the forward check
 
         _proof.require_nothing_left_out(plan)
+    return plan
+
+
+def accepted_plan(asked: Options, source: Checkpoint, to: Format, budget: Budget) -> Plan:
+    """The plan, unless it leaves a choice open or has a difference that the user has not accepted."""
+    plan = planned(source, to, asked, budget)
+    if plan.target.undecided:
+        raise InputError(plan.target.undecided)
+    gaps.require_accepted(plan.gaps, plan.request.accept)
+    require_applicable(asked, plan)
     return plan
 
 

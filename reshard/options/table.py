@@ -26,7 +26,9 @@ _WRITING = ("convert", "average", "plan")
 _CHECKING = (*_WRITING, "verify")
 _STREAMING = (*_CHECKING, "diff")
 _PLACING = (*_CHECKING, "args", "eval")
-_OPENING = (*_STREAMING, "args", "eval", "inspect")
+_READING = (*_STREAMING, "open")  # `open` is a function, with no command
+_OPENING = (*_READING, "args", "eval", "inspect")
+_EXPORTING = (*_WRITING, "open")
 _FORWARD = ("convert", "plan", "verify")
 
 _MEGATRON = ("megatron", "megatron-legacy")
@@ -53,10 +55,10 @@ class ForPlanner:
     """What the planner finds in its Request."""
 
     dtype: str = row(
-        CHOICE, _WRITING, Topic.TARGET, "The weights' type.", default="keep", choices=("keep", "bf16", "fp16", "fp32")
+        CHOICE, _EXPORTING, Topic.TARGET, "The weights' type.", default="keep", choices=("keep", "bf16", "fp16", "fp32")
     )
     keep_plain: tuple[str, ...] = row(
-        names("PATTERN"), _WRITING, Topic.TARGET, "Modules that --dtype leaves unquantised.", default=()
+        names("PATTERN"), _EXPORTING, Topic.TARGET, "Modules that --dtype leaves unquantised.", default=()
     )
     mtp: str = row(
         CHOICE,
@@ -75,7 +77,7 @@ class ForPlanner:
     )
     from_master: bool = row(
         SWITCH,
-        _CHECKING,
+        (*_CHECKING, "open"),
         Topic.TARGET,
         "Take the optimizer's fp32 master weights as the source's model.",
         default=False,
@@ -89,7 +91,7 @@ class ForWriters:
 
     loader: str | None = row(
         CHOICE,
-        (*_WRITING, "args"),
+        (*_EXPORTING, "args"),
         Topic.TARGET,
         "The program that will load the output. It decides orders, names and keys.",
         choices=(*LOADERS, *ENGINES),
@@ -176,7 +178,7 @@ def _layout_row(syntax: values.Syntax, help: str, *aliases: str, default: bool |
 
 def _edit_row(syntax: values.Syntax, help: str, **details: Any) -> Any:
     """Those that name an `edit` are made in the order of their rows."""
-    return row(syntax, _STREAMING, Topic.EDITS, help, needs=(Need.B,), **details)
+    return row(syntax, _READING, Topic.EDITS, help, needs=(Need.B,), **details)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -283,7 +285,7 @@ class OptionTable(ForWriters, ForPlanner, ForReaders):
 
     verify: str = row(
         CHOICE,
-        _WRITING,
+        _EXPORTING,
         Topic.CHECKS,
         "How to prove the result.",
         default="bytes",
@@ -300,7 +302,7 @@ class OptionTable(ForWriters, ForPlanner, ForReaders):
     )
     accept: tuple[str, ...] = row(
         names("NAME"),
-        (*_CHECKING, "args"),
+        (*_CHECKING, "args", "open"),
         Topic.CHECKS,
         "Go on despite a difference that a refusal names.",
         default=(),
@@ -346,8 +348,8 @@ class OptionTable(ForWriters, ForPlanner, ForReaders):
         default="auto",
         choices=("auto", "ray", "local"),
     )
-    workers: int | None = row(COUNT, _STREAMING, Topic.RUNNING, "How many movers; from the CPUs at hand unless given.")
-    memory_per_worker: int = row(SIZE, _STREAMING, Topic.RUNNING, "The most that one mover may use.", default="512MiB")
+    workers: int | None = row(COUNT, _READING, Topic.RUNNING, "How many movers; from the CPUs at hand unless given.")
+    memory_per_worker: int = row(SIZE, _READING, Topic.RUNNING, "The most that one mover may use.", default="512MiB")
     nodes: int | None = row(LARGE_COUNT, ("plan",), Topic.RUNNING, "Project the time on this many nodes.")
     node_cpus: int = row(
         LARGE_COUNT, ("plan",), Topic.RUNNING, "CPUs on each of those nodes.", default=64, needs=(Need.NODES,)
@@ -397,15 +399,18 @@ class _LayoutKeywords(TypedDict, total=False):
     pipeline_layout: str | None
 
 
-class _StreamingKeywords(_SourceKeywords, total=False):
+class _ReadingKeywords(_SourceKeywords, total=False):
     layers: str | Sequence[int] | None
     fill_from: _Path | None
     set: Mapping[str, Any] | Sequence[str] | None
     vocab_size: int | None
-    dst_options: _StoreOptions
-    executor: str
     workers: int | None
     memory_per_worker: int | str
+
+
+class _StreamingKeywords(_ReadingKeywords, total=False):
+    dst_options: _StoreOptions
+    executor: str
     progress: bool
     on_progress: _OnProgress | None
 
@@ -460,6 +465,15 @@ class PlanKeywords(ConvertKeywords, total=False):
 
 class InspectKeywords(_SourceKeywords, total=False):
     iteration: int | str | None
+
+
+class OpenKeywords(InspectKeywords, _ReadingKeywords, total=False):
+    dtype: str
+    keep_plain: str | Sequence[str] | None
+    from_master: bool
+    loader: str | None
+    verify: str
+    accept: str | Sequence[str] | None
 
 
 class VerifyKeywords(InspectKeywords, _CheckingKeywords, _ForwardKeywords, total=False):

@@ -134,6 +134,10 @@ class LocalExecutor(Executor):
                 series, number = running.pop(future)
                 yield series, [number], series.total({number: future.result()})
 
+    def submit(self, task: Task[T]) -> Future[T]:
+        """Start a task, for a caller that goes on meanwhile."""
+        return self._threads.submit(task.run, self._worker)
+
     def _run(self, series: Series, number: int) -> Any:
         """A task is made where it runs, as on a node, so that the driver is free to hand out the next."""
         return series.task(number).run(self._worker)

@@ -1,6 +1,8 @@
 """Ranged reads and parallel writes, on local disks and object stores."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from importlib import import_module
 from os import PathLike, fspath
 from typing import Any
@@ -10,7 +12,7 @@ from reshard.storage.base import FileInfo, Reader, Writer, safe_path
 from reshard.storage.local import LocalStore
 from reshard.storage.locations import check_location, refuse_temporary
 
-__all__ = ["FileInfo", "Reader", "Writer", "check_location", "open_store", "open_writer", "safe_path"]
+__all__ = ["FileInfo", "Reader", "Writer", "check_location", "closed_with", "open_store", "open_writer", "safe_path"]
 
 _STORES = {  # by name, because their clients are slow to import
     **dict.fromkeys(("s3", "s3a"), "s3.S3Store"),
@@ -18,6 +20,17 @@ _STORES = {  # by name, because their clients are slow to import
     **dict.fromkeys(("az", "abfs", "abfss"), "azure.AzureStore"),
     "hf": "hub.HubStore",
 }
+_OWNER = ContextVar[contextlib.ExitStack | None]("owner", default=None)
+
+
+@contextlib.contextmanager
+def closed_with(owner: contextlib.ExitStack) -> Iterator[None]:
+    """Have `owner` close each store that this thread opens in the block, for a process that outlives its job."""
+    token = _OWNER.set(owner)
+    try:
+        yield
+    finally:
+        _OWNER.reset(token)
 
 
 def open_store(location: str | PathLike[str], options: Mapping[str, Any] | None = None) -> Reader:
@@ -31,6 +44,8 @@ def open_store(location: str | PathLike[str], options: Mapping[str, Any] | None 
         return LocalStore(rest)
     module, _, name = _STORES.get(protocol, "generic.FsspecStore").partition(".")
     store: Reader = getattr(import_module(f"{__name__}.{module}"), name)(url, options or {})
+    if owner := _OWNER.get():
+        owner.callback(store.close)
     return store
 
 

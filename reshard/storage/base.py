@@ -66,6 +66,14 @@ class Reader(ABC):
         info = self.child(folder).files().get(name)
         return info.version if info else None
 
+    def is_touched(self, path: str, listed: FileInfo) -> bool:
+        """Whether a file's bytes may have changed since it was listed, in a way that a pinned read would miss."""
+        return False
+
+    def close(self) -> None:
+        """End the idle connections that it shares with the stores of its folders. A later request makes new ones."""
+        return
+
     @contextlib.contextmanager
     def stopping(self) -> Iterator[None]:
         """Within this block, requests give up instead of waiting, so that the threads making them end soon."""

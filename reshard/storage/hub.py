@@ -139,6 +139,9 @@ class HubStore(PrefixReader):
         if buffer:
             self._retry.run(doing, attempt)
 
+    def close(self) -> None:
+        _session(os.getpid()).close()
+
     def get(self, path: str) -> bytes | None:
         check_name(self.url, path)
         info = self._files.get(self._prefix + path)

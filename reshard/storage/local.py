@@ -133,6 +133,11 @@ class LocalStore(Writer):
             return _version(os.stat(self.name(path)))
         return None
 
+    @_retried
+    def is_touched(self, path: str, listed: FileInfo) -> bool:
+        with self._explaining("read", path, self.changed):
+            return DiskFileInfo.of(os.stat(self.name(path))).stamp != listed.stamp
+
     def get(self, path: str) -> bytes | None:
         return self.first_bytes(path, -1)
 

@@ -94,6 +94,9 @@ class S3Store(PrefixReader, Writer):
                 return b""
             raise
 
+    def close(self) -> None:
+        self._client.close()
+
     def _get(self, path: str, **fields: Any) -> Reply:
         """GET an object. One that is missing is NoSuchKey, even where the store calls it forbidden."""
         try:

@@ -91,6 +91,12 @@ class S3Client:
         with memory_explained(f"trying to {doing}"):
             return self._retry.run(doing, attempt)
 
+    def close(self) -> None:
+        with self._lock:
+            if self._live is not None:
+                self._live.close()
+                self._live = None
+
     def _connection(self, doing: str) -> Connection:
         with self._lock:
             if self._live is None:

@@ -96,6 +96,9 @@ class Connection:
         reply: dict[str, Any] = getattr(self._client, method)(**self._defaults(method) | dict(fields))
         return reply
 
+    def close(self) -> None:
+        s3_sockets.close_in(self._client)
+
     def _accepted(self, method: str) -> dict[str, Any]:
         """Those of the fields for every request that this operation has."""
         meta = self._client.meta

@@ -80,6 +80,15 @@ def use_in(client: Any) -> None:
     client._endpoint.http_session._pool_classes_by_scheme.update(http=_HttpPool, https=_HttpsPool)
 
 
+def close_in(client: Any) -> None:
+    """Close a botocore client's sockets. Its own `close` leaves them to the garbage collector."""
+    session = client._endpoint.http_session
+    for manager in (session._manager, *session._proxy_managers.values()):
+        for key in manager.pools.keys():  # noqa: SIM118  (this mapping cannot be iterated)
+            manager.pools[key].close()
+    client.close()
+
+
 def _addresses(host: str, port: int) -> list[str]:
     """The host's addresses in the order to try them: at random, since a resolver's cache gives everyone one order."""
     found = socket.getaddrinfo(host, port, allowed_gai_family(), socket.SOCK_STREAM)

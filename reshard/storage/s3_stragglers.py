@@ -59,6 +59,8 @@ class Stragglers:
                 has_ended = self._watch(request, attempt)
             except BaseException:
                 attempt.line.cut()
+                if self._retry.stopped.is_set():  # so that no thread outlives a job that stops
+                    attempt.has_ended(within=POLL)
                 raise
             if has_ended:
                 reply = attempt.reply()

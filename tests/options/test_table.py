@@ -17,7 +17,8 @@ from reshard.options.table import OPTIONS, options_of
 from tests.support import golden
 from tests.support.command_line import run
 
-PATHS = {"src", "srcs", "dst", "ckpt", "a", "b"}
+PATHS = {"src", "srcs", "dst", "ckpt", "a", "b", "framework"}
+FUNCTIONS = [*app.commands, "open"]
 MEGATRONS_FLAGS = {
     "--tensor-model-parallel-size": "tp",
     "--pipeline-model-parallel-size": "pp",
@@ -43,7 +44,7 @@ def unusual_value(name):
     return others[0] if others else 3
 
 
-@pytest.mark.parametrize("command", app.commands)
+@pytest.mark.parametrize("command", FUNCTIONS)
 def test_a_functions_annotations_name_the_options_that_the_table_gives_it(command):
     parameters = dict(inspect.signature(getattr(reshard, command)).parameters)
     (keywords,) = typing.get_args(parameters.pop("options").annotation)
@@ -53,7 +54,7 @@ def test_a_functions_annotations_name_the_options_that_the_table_gives_it(comman
 
 def test_each_row_names_commands_and_formats_that_exist():
     for option in OPTIONS.values():
-        assert option.commands and set(option.commands) <= app.commands.keys()
+        assert option.commands and set(option.commands) <= set(FUNCTIONS)
         assert set(option.formats) <= set(WRITABLE)
     assert set(OPTIONS["loader"].formats) == {name for name in WRITABLE if FORMATS[name].loaders}
 

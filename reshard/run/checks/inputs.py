@@ -24,6 +24,11 @@ def damage_gaps(plan: Plan, written: Checkpoint, tallies: Mapping[str, Tally], s
     in_output = damage.find(written, tallies)
     known = {(one.kind, one.tensor) for one in in_output}
     hidden = [one for one in _hidden_damage(plan, scanner) if (one.kind, one.tensor) not in known]
+    return traced(plan, in_output, hidden, scanner)
+
+
+def traced(plan: Plan, in_output: list[Damage], hidden: list[Damage], scanner: Scanner) -> list[Gap]:
+    """The gaps for damage in the output, and for that which only the source shows, with where each lies."""
     gaps = []
     for kind, tensors in damage.by_kind(in_output + hidden).items():
         places = {}

@@ -29,10 +29,13 @@ def check_replicas(plan: Plan, scanner: Scanner, thorough: bool) -> Traffic:
     scanner = scanner.fresh()
     survey = scanner.survey(plan.source, (), plan.replicas(thorough), "Comparing copies")
     if survey.unequal:
-        replica = survey.unequal[0]
-        raise InputError(f"{describe_replica(replica, plan.source)}. {_remedy(replica, plan.source)}")
+        raise unequal_copy(survey.unequal[0], plan.source)
     check_masters(plan.source, scanner)  # in a flat buffer, a master weight is a copy too
     return scanner.traffic
+
+
+def unequal_copy(replica: Replica, source: Checkpoint) -> InputError:
+    return InputError(f"{describe_replica(replica, source)}. {_remedy(replica, source)}")
 
 
 def _remedy(replica: Replica, source: Checkpoint) -> str:

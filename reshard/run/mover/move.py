@@ -32,6 +32,7 @@ class CrcRun(NamedTuple):
 
 
 CrcRuns = Mapping[Fragment, list[CrcRun]]
+Spares = dict[tuple[Op, Box], Values]  # scales that were worked out with their codes, and come just after them
 
 
 class PartTag(NamedTuple):
@@ -112,20 +113,12 @@ class MoveTask:
         before: Counter[str] = Counter()
         losses: list[tuple[str, Distance]] = []
         for batch in self.unit.batches(self.budget):
-            spare: dict[tuple[Op, Box], Values] = {}  # scales, which come just after their codes
+            spares: Spares = {}
             for want, box, fetch in stream(batch, worker, room, self.budget.band, traffic):
                 op, _, (number, fill, piece) = want
                 part = piece.part(box)
                 place = _view(buffers[number], fill, part)
-                if spare and (op, box) in spare:
-                    known = spare.pop((op, box))
-                    kernels.copy(place, known)
-                    bits, loss, also = Made(known)
-                else:
-                    bits, loss, also = op.apply_into(box, fetch, place)
-                if also:
-                    other_op, other_box, other_bits = also
-                    spare[other_op, other_box] = other_bits
+                bits, loss, _ = make_into(op, box, fetch, place, spares)
                 if loss:
                     losses.append((piece.tensor, loss))
                 if self.unit.outputs[number].checksummed and place.flags.c_contiguous:
@@ -181,6 +174,19 @@ class MoveTask:
             room = min(spare, max(self.unit.size, self.budget.outputs))
             at_once = min(at_once, room // max(map(len, buffers)))
         return [tag for tag in overlapped(write, jobs, at_once) if tag]
+
+
+def make_into(op: Op, box: Box, fetch: Fetch, place: Values, spares: Spares) -> Made:
+    """Make one band in its place. The bands of a batch share their `spares`."""
+    if spares and (op, box) in spares:
+        known = spares.pop((op, box))
+        kernels.copy(place, known)
+        return Made(known)
+    made = op.apply_into(box, fetch, place)
+    if made.also:
+        other_op, other_box, other_bits = made.also
+        spares[other_op, other_box] = other_bits
+    return made
 
 
 def _offset_and_size(output: Output) -> tuple[int, int]:
