@@ -2,7 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Most of what is installed is never imported, so it is compiled on first use.
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --disable-pip-version-check --no-compile --constraint constraints.txt
+SHOW := $(PYTHON) scripts/with-progress
 PYTEST := scripts/offline pytest -q --numprocesses 2 --no-loadscope-reorder --durations 20
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DOWNLOAD := $(BIN)/python -c "import huggingface_hub as hub, sys; \
@@ -10,11 +11,17 @@ DOWNLOAD := $(BIN)/python -c "import huggingface_hub as hub, sys; \
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-all test-gpu quick lint bench tools engines frameworks
+.PHONY: demo install test test-all test-gpu quick lint bench tools engines frameworks
 
-demo: .venv/.installed
-	model=$$($(DOWNLOAD) $(DEMO_MODEL)) && scripts/offline reshard convert "$$model" out/demo --overwrite \
+demo: install
+	@$(SHOW) "Downloading $(DEMO_MODEL)" $(DOWNLOAD) $(DEMO_MODEL)
+	@model=$$(scripts/offline $(DOWNLOAD) $(DEMO_MODEL)) && \
+		$(SHOW) --every-line "Converting it to Megatron on Ray, and forward-checking the result" \
+		scripts/offline reshard convert "$$model" out/demo --overwrite \
 		--to megatron --tp 3 --pp 2 --executor ray --verify forward --report out/demo.html
+	@echo "The report is out/demo.html. docs/walkthrough.md goes on to train this model."
+
+install: .venv/.verify
 
 test: tools
 	$(PYTEST) --sample $(ARGS)
@@ -50,13 +57,24 @@ engines:
 
 frameworks: .venv/.installed
 	scripts/install-servers
-	test -x .tools/minio/bin/minio || command -v minio >/dev/null || $(PIP) 'moto[server]'
+	test -x .tools/minio/bin/minio || command -v minio >/dev/null || $(PIP) --quiet 'moto[server]'
 	scripts/install-oracles
 	scripts/install-nanotron
 
-# torch goes first and alone, so that no other package picks its build.
-.venv/.installed: pyproject.toml constraints.txt $(wildcard reshard/kernels/*.[ch])
-	$(PYTHON) -m venv .venv
-	$(PIP) torch
-	$(PIP) --editable '.[dev]'
-	touch $@
+# Install reshard with one of its extras. torch goes first and alone, so that no other package picks its build.
+define install_extra
+	@$(SHOW) "Making .venv" $(PYTHON) -m venv .venv
+	@$(SHOW) "Installing PyTorch" $(PIP) torch
+	@$(SHOW) "Installing reshard[$(1)]" $(PIP) --editable '.[$(1)]'
+endef
+INSTALLED_FROM := pyproject.toml constraints.txt $(wildcard reshard/kernels/*.[ch])
+
+# What a user needs: reshard and the forward check.
+.venv/.verify: $(INSTALLED_FROM)
+	$(call install_extra,verify)
+	@touch $@
+
+# That, and the tools of the tests and the lint.
+.venv/.installed: $(INSTALLED_FROM)
+	$(call install_extra,dev)
+	@touch $@ .venv/.verify
