@@ -1,12 +1,14 @@
 """The manual, tested against the code: its commands run, and its tables are whole."""
 
 import dataclasses
+import json
 import re
 import shlex
 import shutil
 
 import click
 import pytest
+import yaml
 
 import reshard
 from reshard.api import results
@@ -20,6 +22,7 @@ from tests.formats.trainers import saves
 from tests.support import golden, tiny
 from tests.support.command_line import run
 from tests.support.offline import ROOT
+from tests.support.presets import PRESETS
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FLAGS = (ROOT / "docs/command-line.md").read_text()
@@ -71,9 +74,35 @@ def test_every_recipe_runs(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_every_command_of_the_readme_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    moe(tmp_path / "Qwen/Qwen3-235B-A22B", 2)
+    moe(tmp_path / "Qwen/Qwen3-30B-A3B", 2)
     found = commands("README.md")
     assert found and [(words, ended[2]) for words in found if (ended := run(*words))[0]] == []
+
+
+def gigabytes_a_rank(config, folder):
+    """For the README's conversion of this model: the ranks, and the most that one holds in training."""
+    (folder / "config.json").write_text(json.dumps(config))
+    ((_, _, _, *flags),) = commands("README.md")
+    layout = flags[: flags.index("--verify")]
+    stages = json.loads(run("plan", folder / "config.json", *layout, "--json")[1])["ranks"]
+    held = []
+    for stage in stages:
+        gradients = 4 * stage["parameters_per_rank"]  # Megatron sums them in fp32
+        held.append(stage["weight_bytes_per_rank"] + gradients + stage["adam_bytes_per_rank"])
+    return sum(stage["ranks"] for stage in stages), round(max(held) / 1e9)
+
+
+def test_the_readmes_layout_fits_the_gpus_of_the_cluster(tmp_path):
+    cluster = (ROOT / "cluster.yaml").read_text()
+    nodes = yaml.safe_load(cluster)["available_node_types"]["verifier"]
+    (memory,) = map(int, re.findall(r"H100 (\d+) GB", cluster))
+    larger = PRESETS["qwen3-235b"]
+    sizes = {"num_hidden_layers": 48, "hidden_size": 2048, "num_attention_heads": 32, "moe_intermediate_size": 768}
+    ranks, held = gigabytes_a_rank(larger | sizes, tmp_path)  # Qwen3-30B-A3B
+    assert ranks == nodes["max_workers"] * nodes["resources"]["GPU"]
+    assert held < memory * 2 / 3  # activations need the rest
+    assert f"take {held} GB of its {memory}" in PAGES[0].read_text()
+    assert gigabytes_a_rank(larger, tmp_path)[1] > memory
 
 
 def test_the_flags_are_those_of_the_commands():
