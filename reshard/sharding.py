@@ -68,6 +68,7 @@ class Param:
     real_columns: int | None = None  # where the rest are padding
     first_column: int = 0  # of its logical tensors, where it holds only some
     integer: bool = False
+    scalar: bool = False  # it has no axes, and is laid out as one row
     # The rest are Megatron's. `name` and `parallel` are those of its Transformer Engine spec.
     key: str = ""  # its name in torch_dist, if that differs
     local_name: str = ""
@@ -79,6 +80,8 @@ class Param:
 
     @functools.cached_property
     def shape(self) -> Shape:
+        if self.scalar:
+            return ()
         return sum(section.rows for section in self.sections), *self.columns
 
     @functools.cached_property
@@ -167,7 +170,8 @@ class Param:
 
 def plain(name: str, tensor: str, shape: Shape, parallel: Parallel = "replicated") -> Param:
     """A parameter that is one whole logical tensor."""
-    return Param(name, (whole(tensor, shape[0]),), shape[1:], parallel)
+    rows, _ = matrix(shape)
+    return Param(name, (whole(tensor, rows),), shape[1:], parallel, scalar=not shape)
 
 
 @functools.lru_cache(8192)

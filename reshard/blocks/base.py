@@ -24,6 +24,7 @@ class Weight(NamedTuple):
     fused: tuple[str, ...] = ()  # the last names of the matrices in its module that serving engines join, in order
     ragged: bool = False  # the last of those, where it need not end on a block
     shares: str = ""  # Megatron has no such tensor, and uses this one of the model in its place
+    spare_of: str = ""  # the model reads this tensor in its place. Hugging Face files that lack it give a copy of that
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Block(ABC):
 
     title: ClassVar[str]  # for messages
     replaces_final_norm: ClassVar[bool] = False
+    spans_layers: ClassVar[bool] = False  # it ties the layers to each other, so that --layers cannot leave one out
     # For --layers. A tuple of whole numbers is a set of layers, unless it is named here.
     BY_LAYER: ClassVar[tuple[str, ...]] = ()  # fields with a value for each layer
     FIRST_LAYERS: ClassVar[tuple[str, ...]] = ()  # counts of layers from the first

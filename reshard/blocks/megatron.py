@@ -37,6 +37,7 @@ class ModuleNames(NamedTuple):
     local_keys: Mapping[str, str] = {}  # what the local spec renames in this block's layers, in torch_dist
     inner: str = ""  # if it wraps the layer's other blocks, what comes before their names
     stateful: tuple[str, ...] = ()  # its modules that have an _extra_state and no parameter
+    stateless: tuple[str, ...] = ()  # those of another block that have none beside this one
     buffers: tuple[str, ...] = ()  # the ends of the names, logical and Megatron's, that no optimizer sees
 
 

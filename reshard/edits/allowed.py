@@ -170,7 +170,8 @@ def _conflicts(config: Config, arch: Arch) -> Iterator[str]:
         yield "compressed attention needs a sliding_window"
     if arch.get("constants.logit_scale") and not arch.get("constants.logit_cap"):
         yield "logits that are scaled need a final_logit_softcapping"
-    if arch.get("parallel_moe.on") and text.get("pad_token_id", 0) is None:
+    pads_images = arch.get("parallel_moe.on") or arch.get("scaled_layer.on")
+    if pads_images and text.get("pad_token_id", 0) is None:
         yield "an image's tokens are embedded as pad_token_id, so there must be one"
     if arch.get("dsa.index_top_k") % arch.get("dsa.pool"):
         yield "index_topk must be a multiple of index_kpool"

@@ -34,6 +34,7 @@ def cut(source: Checkpoint, chosen: Sequence[int]) -> Checkpoint:
     arch = source.model.arch
     kept = [number for number in chosen if number < arch.layers]
     _require_layers_of(source, kept, chosen[len(kept) :])
+    _require_separable(arch, kept)
     _require_same_numbers(source.model, kept)
     _require_leaders(arch, kept)
     numbers = {old: new for new, old in enumerate(chosen)}
@@ -61,6 +62,12 @@ def _require_layers_of(source: Checkpoint, kept: list[int], rest: Sequence[int])
     if arch.mtp_layers:
         message += f" Its MTP layers count on from {arch.layers}, and can follow in order."
     raise InputError(message)
+
+
+def _require_separable(arch: Arch, kept: list[int]) -> None:
+    spanning = [block.title for block in arch.blocks if block.spans_layers]
+    if spanning and len(kept) < arch.layers:
+        raise InputError(f"This model's {spanning[0]} tie its layers to each other. Leave out --layers.")
 
 
 def _cut_model(model: Description, kept: list[int], numbers: dict[int, int], mtp_layers: int) -> Description:

@@ -8,11 +8,15 @@ from reshard.vision import Shapes, WholeTower
 
 
 def whole(shapes: Callable[[Config, Config, int], Shapes], buffers: tuple[str, ...] = ()) -> Field:
-    """A joint field. `shapes` takes the whole config, the tower's, and the language model's width."""
+    """A joint field. `shapes` takes the whole config, the tower's, and the language model's width.
+
+    `buffers` are the endings of the names of those tensors that are no parameters.
+    """
 
     def read(config: Config, known: Config) -> Config:
         tensors = tuple(shapes(config, config.get("vision_config") or {}, known["hidden"]))
-        return {"vision": WholeTower(tensors, buffers=tuple(f"vision.{name}" for name in buffers))}
+        of_buffers = tuple(f"vision.{name}" for name, _ in tensors if name.endswith(buffers))
+        return {"vision": WholeTower(tensors, buffers=of_buffers)}
 
     return Field(read, lambda arch: {})
 

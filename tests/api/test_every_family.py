@@ -16,6 +16,7 @@ LAYOUTS = {
     "bridge_qwen3_5_moe_text": {"tp": 2, "pp": 3, "vpp": 2, "ep": 2, "etp": 2},
     "bridge_qwen3_5": {"pp": 2, "first_stage_layers": 1},
     "bridge_gemma3_text": {"tp": 4, "pp": 3, "vpp": 2},
+    **{f"bridge_gemma4_{size}": {"tp": 4} for size in ("31b", "e2b", "e4b")},
     "bridge_deepseek_v4": {"pp": 3, "ep": 4},
     "bridge_nemotron_h": {"tp": 4, "pp": 3, "vpp": 2, "ep": 2, "etp": 2},
     "bridge_qwen4_exp": {"tp": 2, "ep": 2, "etp": 2},

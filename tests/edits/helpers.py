@@ -8,6 +8,7 @@ IDS = torch.arange(3, 15)[None]
 
 # A tiny model of each family that has a language model.
 MODELS = [*tiny.FAMILIES, *(name for name in tiny_vision.FAMILIES if not name.endswith("_vision")), *peers.TWINS]
+NEVER_CUT = ("bridge_gemma4_e2b", "bridge_gemma4_e4b")  # their layers share keys and values, and a table
 
 
 def save(name, folder):

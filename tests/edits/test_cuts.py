@@ -79,7 +79,7 @@ def test_each_kept_layer_computes_what_it_did(name, tmp_path):
             continue
         assert changed_layers(whole, tmp_path / str(number), kept) == [], kept
         done += 1
-    assert done
+    assert bool(done) == (name not in helpers.NEVER_CUT)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 
 import reshard
 from reshard import InputError
-from tests.edits.helpers import IDS, cut, logits
+from tests.edits.helpers import IDS, NEVER_CUT, cut, logits
 from tests.formats.trainers import saves
 from tests.support import peers, presets, tiny, weights
 
@@ -48,7 +48,8 @@ def test_every_newer_family_is_cut_or_refused(name, tmp_path):
         loaded = peers.model(tmp_path / str(number)).state_dict()
         weights.assert_same(loaded, cut(peers.model(source).state_dict(), kept))
         done += 1
-    assert done >= (1 if name == "bridge_glm_moe_dsa" else 2)  # its last layer needs the one before it
+    only_whole = (*NEVER_CUT, "bridge_glm_moe_dsa")  # the last layer of that one needs the one before it
+    assert done >= (1 if name in only_whole else 2)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from tests.support import peers, tiny, weights
 
 pytestmark = pytest.mark.slow
 TEXT_ONLY = ["olmoe", "minimax_m2", "mimo_v2_flash", "beam", "gemma3_text", "ernie4_5_moe", "exaone_moe"]
-WITH_TOWERS = ["qwen4_exp", "qwen4_moe", "minimax_m3_vl", "muse_spark", "gemma4"]
+WITH_TOWERS = ["qwen4_exp", "qwen4_moe", "minimax_m3_vl", "muse_spark", "gemma4", "gemma4_31b"]
 IDS = [5, 17, 3, 42, 8, 23, 11, 30, 9, 14, 27, 6]
 
 
@@ -82,6 +82,7 @@ def test_a_planted_fault_is_located(family, tensor, place, run, tmp_path):
     ("family", "tensor", "place"),
     [
         ("gemma4", "layers.1.experts.down_proj", (1, "expert", 0)),
+        ("gemma4_31b", "layers.1.mlp.up_proj.weight", (1, "mlp", None)),
         ("gemma4", "layers.0.router.scale", (0, "router", None)),
         ("gemma4", "layers.0.router.per_expert_scale", (0, "routing", None)),
         ("gemma4", "layers.1.mlp.up_proj.weight", (1, "mlp", None)),

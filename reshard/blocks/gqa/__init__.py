@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from reshard.blocks.base import Block, Weight, linear, norm
 
+_OF_KEYS_AND_VALUES = ("attn.k", "attn.v", "attn.k_norm")
+
 
 @dataclass(frozen=True)
 class Gqa(Block):
@@ -24,6 +26,7 @@ class Gqa(Block):
     l2_norm: bool = False  # they have no weights
     value_dim: int = 0  # where values are narrower than keys
     keys_are_values: bool = False
+    kv_from: int = -1  # the layer whose keys and values it uses, if not its own
     interleaved: bool = False  # RoPE turns neighbouring pairs
     no_rope: tuple[int, ...] = ()  # the layers without RoPE
 
@@ -45,6 +48,12 @@ class Gqa(Block):
         return 2 * rows if self.gates_among_queries else rows
 
     def weights(self) -> Iterator[Weight]:
+        for weight in self._all_weights():
+            if self.kv_from >= 0 and weight.name in _OF_KEYS_AND_VALUES and weight.start is None:
+                weight = weight._replace(buffer=True, spare_of=f"layers.{self.kv_from}.{weight.name}")
+            yield weight
+
+    def _all_weights(self) -> Iterator[Weight]:
         qkv = ("q", "k", "v")
         yield from linear("attn.q", self.query_rows, self.hidden, self.qkv_bias, fused=qkv)
         yield from linear("attn.k", self.kv_heads * self.head_dim, self.hidden, self.qkv_bias, fused=qkv)

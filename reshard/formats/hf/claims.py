@@ -13,6 +13,7 @@ from reshard.dtypes import INTEGERS, PLAIN_FLOATS
 from reshard.encodings.base import Encoding
 from reshard.formats.hf import quantisation
 from reshard.formats.hf.keys import MTP_COPIES, Entry
+from reshard.formats.hf.spares import with_spares
 from reshard.model import Shape, logical_tensors, weights
 
 _COPIES_DROPPED = "MTP's copies of the embedding and the head, which follow the main ones"
@@ -29,6 +30,7 @@ class ArrayClaims:
     """A checkpoint's arrays, as they pass into an inventory."""
 
     def __init__(self, model: Description, arrays: Arrays, reading: ReadOptions, where: str) -> None:
+        arrays = with_spares(model, arrays)
         self.inventory = Inventory(where)
         self.shapes: dict[str, Shape] = logical_tensors(model.arch, megatron=False)  # what the inventory must cover
         self.keys: dict[str, str] = {}  # of each logical tensor, for messages

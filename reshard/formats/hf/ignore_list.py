@@ -19,12 +19,25 @@ _MTP_HEAD = (r"\.shared_head\.head$", ".head")  # in vLLM's draft model
 _DRAFT_HEAD = "model.shared_head.head"  # in SGLang's. Only ModelOpt would take a head for quantised
 _WITHOUT_MODEL = (r"^model\.", "")  # SGLang leaves that out, or mislays an entry that starts with it
 _WITHOUT_LANGUAGE_MODEL = (r"^language_model\.", "")
+# SGLang's names for the modules in a layer of Gemma 4's audio tower.
+_CONFORMER = {
+    "feed_forward1": "ffw_layer_start",
+    "feed_forward2": "ffw_layer_end",
+    "lconv1d": "lconv1d",
+    "self_attn.post": "attention.post",
+    "self_attn.qkv_proj": "attention.attn.qkv_proj",
+    "self_attn.relative_k_proj": "attention.attn.relative_position_embedding.pos_proj",
+}
 _BY_FAMILY: dict[str, Renames] = {
     "gemma4": (
         (r"\.experts$", ".moe.experts"),
         (r"(?<=\.self_attn\.)k_proj$", "v_proj"),  # where the keys are the values too
         (r"\.q_proj\.linear$", ".qkv_proj"),
         (r"\.gate_proj\.linear$", ".gate_up_proj"),
+        *(
+            (rf"(audio_tower)\.layers(\.\d+)\.{module}\b", rf"\1.conformer\2.{in_sglang}")
+            for module, in_sglang in _CONFORMER.items()
+        ),
     ),
     "glm4v_moe": (
         (r"\.attn\.qkv$", ".attn.qkv_proj"),

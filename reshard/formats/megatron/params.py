@@ -137,7 +137,9 @@ class TransformerLayer:
 
     def stateful_modules(self) -> list[str]:
         """The modules with no parameter, whose _extra_state a rank file holds. One that wraps another has none."""
-        modules = [self.inner + module for block in self.blocks for module in block.MODULES.stateful]
+        stateless = {module for block in self.blocks for module in block.MODULES.stateless}
+        stateful = [module for block in self.blocks for module in block.MODULES.stateful]
+        modules = [self.inner + module for module in stateful if module not in stateless]
         return [module for module in modules if not any(other.startswith(f"{module}.") for other in modules)]
 
     def routed(self, count: int, fused: bool) -> list[tuple[int, Param]]:

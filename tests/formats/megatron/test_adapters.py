@@ -22,7 +22,7 @@ TOWER_QKV = "model.visual.blocks.0.attn.qkv.weight"
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 NO_LINEAR_MODULE = re.compile(r"embed|conv|norm|output_layer|\.[eh]_proj\.")
 # Values that only fill a place in Bridge's model: the V of Gemma 4's full layers, and the streams of GLM's MTP layer.
-FILLERS = {"frontier/bridge_gemma4": 1536, "frontier/bridge_glm5_next": 5376}
+FILLERS = {"frontier/bridge_gemma4": 1536, "frontier/bridge_gemma4_31b": 1536, "frontier/bridge_glm5_next": 5376}
 FC1 = "decoder.layers.0.mlp.linear_fc1"
 
 

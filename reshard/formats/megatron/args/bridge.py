@@ -65,7 +65,7 @@ def _with_towers(kind: Multimodal, args: Args, arch: Arch) -> dict[str, Any]:
 def _saved_parts(args: Args) -> dict[str, Any]:
     """Bridge saves transformers' config of a tower, and for some models more of the whole."""
     config = {name: value for name, value in args.items() if _OF_MEDIA_TOKENS.fullmatch(name)}
-    config |= {name: args[name] for name in ("text_config", "vision_config") if args.get(name)}
+    config |= {name: args[name] for name in ("text_config", "vision_config", "audio_config") if args.get(name)}
     config |= fields(args.get("hf_config") or args.get("hf_config_dict"))
     return {name: _plain(value) for name, value in config.items() if not name.startswith("_")}
 

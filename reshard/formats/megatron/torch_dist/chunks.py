@@ -77,7 +77,7 @@ class Mapper:
             alike = (offsets[depth:], blob.shape)
             geometry = geometries.get(alike)
             if geometry is None:
-                top = offsets[depth]
+                top = offsets[depth] if shape else 0
                 left = offsets[depth + 1] if len(shape) > 1 else 0
                 rows, columns = matrix(blob.shape[depth:])
                 real = padding.real_rows(top, rows) if padding else range(top, top + rows)

@@ -331,6 +331,8 @@ class _Packer:
 def _item(slot: Slot, dtype: str, window: Box, room: int) -> _Item:
     param = slot.param
     inner = window.shape if len(param.shape) == 2 else (window.shape[0], *param.shape[1:])
+    if param.scalar:
+        inner = ()
     shape = (1,) * len(slot.axes) + inner
     geometry = param.geometry([window])
     others = tuple(sorted({piece.tensor for piece in geometry} - {PADDING, param.strips[0].tensor}))

@@ -166,6 +166,8 @@ def set_latent_epsilon(model: Any, epsilon: float | None) -> bool:
 
 def _require_known(body: Any) -> None:
     """Refuse a decoder with a parameter or a module that the check has no row for."""
+    if getattr(body.config, "num_kv_shared_layers", 0):  # it runs each layer by itself
+        raise modules.unknown("a layer that takes its keys and values from another")
     table, norm = ends(body)
     for name in body.state_dict():
         is_inside = name.startswith(("layers.", "hc_head.")) or (name.startswith(f"{norm}.") and name.count(".") > 1)
