@@ -16,7 +16,7 @@ ENTRY_POINTS = "reshard.families"
 # Where two can express an architecture, the earlier is chosen. The rest come after these, by name.
 _FIRST = "llama mistral qwen2 qwen3 mixtral qwen2_moe qwen3_moe granitemoe deepseek_v2 deepseek_v3 kimi_k2 glm4_moe"
 _REFUSED = {
-    "kimi_k3": "transformers cannot build it, so nothing has judged how Megatron holds it. Use Megatron Bridge.",
+    "deepseek_v41": "no release of megatron-core builds it, so nothing has judged how Megatron holds it. Use ms-swift.",
 }
 
 
