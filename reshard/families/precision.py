@@ -8,6 +8,7 @@ _ALWAYS = {
     "beam": ("router",),
     "ernie4_5_moe": ("router",),
     "glm5_next": ("indexer.pool_positions",),
+    "kimi_k3": ("kda.?_conv", "kda.norm"),
     "mimo_v2_flash": ("router", "attn.sinks"),
     "minimax_m2": ("router",),
     "minimax_m3_vl": ("router", "vision.*.patch_embedding.weight"),

@@ -6,7 +6,7 @@ from reshard.blocks.megatron import HybridRole, MegatronBlock, ModuleNames, Supp
 from reshard.blocks.parameters import as_named
 from reshard.blocks.saved_args import SavedArgs
 from reshard.blocks.settings import UnlessDefault
-from reshard.layout import Layout, layout_string
+from reshard.layout import Layout, expand, layout_string
 from reshard.sharding import Param
 
 SPAN = UnlessDefault("kimi_attn_res_block_size", "attn_res.span", "attn_res_block_size", flag=no_flag)
@@ -37,15 +37,14 @@ class MegatronAttnRes(MegatronBlock[AttnRes]):
         if layout.vpp > 1:
             return "Megatron Bridge has no virtual stages for attention residuals. Leave out --vpp."
         least, longer = divmod(self.arch.layers, layout.pp)
+        need = "Megatron Bridge needs one or more whole layers in each stage, each with its attention and its MLP."
         if not least:
-            return f"Megatron Bridge needs a whole layer in each stage. Use --pp {self.arch.layers} or less."
-        if not any(start % 1 for start in starts):
+            return f"{need} Use --pp {self.arch.layers} or less."
+        has_empty_stage = layout.pipeline_layout and not all("t" in stage for stage in expand(layout.pipeline_layout))
+        if not has_empty_stage and not any(start % 1 for start in starts):
             return None
         counts = [2 * (least + 1)] * longer + [2 * least] * (layout.pp - longer)
-        return (
-            "A pipeline stage would start between a layer's attention and its MLP, which attention residuals keep "
-            f"together. Use --pipeline-layout '{layout_string(counts)}' with no other placement flag."
-        )
+        return f"{need} Use --pipeline-layout '{layout_string(counts)}' with no other placement flag."
 
     @classmethod
     def chosen_by(cls, saved: SavedArgs) -> bool:

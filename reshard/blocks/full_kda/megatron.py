@@ -33,7 +33,7 @@ class MegatronFullKda(MegatronBlock[FullKda]):
         UnlessDefault("kimi_linear_head_dim", "full_kda.size", "linear_attn_config's head_dim", flag=no_flag),
         UnlessDefault("kimi_linear_conv_kernel_size", "full_kda.taps", "short_conv_kernel_size", flag=no_flag),
         UnlessDefault("kimi_kda_gate_lower_bound", "full_kda.lower_bound", "gate_lower_bound", flag=no_flag),
-        Computed("kimi_kda_layers", flag=no_flag),  # Bridge saves it, and builds the layers by the pattern
+        Computed("kimi_kda_layers", flag=no_flag),  # only saved: Bridge builds the layers by the pattern
     )
     MODULES = ModuleNames(
         registered=tuple(f"self_attention.{name}" for name in (*_NAMES.values(), "o_proj.")),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from reshard.blocks.base import Layer, Weight, linear
+from reshard.blocks.base import Layer, Weight
 from reshard.blocks.mla import Mla
 
 
@@ -19,8 +19,10 @@ class GatedMla(Mla):
         return tuple(self if type(block) is Mla else block for block in layer)
 
     def weights(self) -> Iterator[Weight]:
-        yield from super().weights()
-        yield from linear("attn.gate", self.heads * self.v_dim, self.hidden)
+        """None is quantised: vLLM joins the gate to kv_down, which ends inside a block of scales."""
+        for weight in super().weights():
+            yield weight._replace(quantisable=False)
+        yield Weight("attn.gate", (self.heads * self.v_dim, self.hidden))
 
 
 BLOCK = GatedMla

@@ -81,6 +81,12 @@ _STRICT_WITH_EXPERTS = (
 _NO_MXFP4_EXPERTS = EngineLimit(
     SGLANG, "does not read this family's experts in MXFP4", (compressed_tensors.CompressedMxfp4,), weights=_EXPERTS
 )
+_PACKED_IN_K3 = EngineLimit(
+    SGLANG, "reads this family's packed weights only as routed experts in MXFP4", families=("kimi_k3",), silent=True
+)
+_MXFP4_IN_K3 = _PACKED_IN_K3._replace(
+    forms=(compressed_tensors.CompressedMxfp4,), weights=("mlp.*", "shared.*"), spared=True
+)
 _NOT_FOR_BEAM = EngineLimit(
     SGLANG, "takes a quantised Beam only as FP8 by channel, or as calibrated NVFP4", families=("beam",)
 )
@@ -191,7 +197,10 @@ LIMITS = (
         weights=_EXPERTS,
     ),
     _NO_MXFP4_EXPERTS._replace(families=_STRICT_WITH_EXPERTS),
-    _NO_MXFP4_EXPERTS._replace(but_for=(*_STRICT_WITH_EXPERTS, "granitemoe"), silent=True),
+    _NO_MXFP4_EXPERTS._replace(but_for=(*_STRICT_WITH_EXPERTS, "granitemoe", "kimi_k3"), silent=True),
+    _PACKED_IN_K3._replace(forms=(compressed_tensors.Int4, compressed_tensors.CompressedNvfp4)),
+    _MXFP4_IN_K3,
+    _MXFP4_IN_K3._replace(engine=VLLM, what="takes only this family's routed experts in MXFP4", silent=False),
     _NOT_FOR_BEAM._replace(forms=_NOT_MODELOPT),
     _NOT_FOR_BEAM._replace(declared="block"),
     _NOT_FOR_BEAM._replace(declared=modelopt.WEIGHTS_ONLY),
